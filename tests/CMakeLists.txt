@@ -1,0 +1,18 @@
+pkg_check_modules(CUNIT REQUIRED IMPORTED_TARGET cunit)
+
+add_library(test-suite STATIC support/suite.c)
+target_link_libraries(test-suite PUBLIC PkgConfig::CUNIT)
+
+# Registers a command as a test. Exit status 77 means that it skipped, and said why.
+function(gda_add_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+endfunction()
+
+# gda_add_suite(NAME SOURCES ... LIBRARIES ...) builds the CUnit program test-NAME and registers it.
+function(gda_add_suite name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(test-${name} ${ARG_SOURCES})
+  target_link_libraries(test-${name} PRIVATE test-suite ${ARG_LIBRARIES})
+  gda_add_test(${name} test-${name})
+endfunction()
