@@ -6,7 +6,10 @@ option(GDA_TESTS "Build the tests" ON)
 set(GDA_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
 
 include(contrib/cmake/Flags.cmake)
+include(contrib/cmake/Gpu.cmake)
 
+add_subdirectory(devkernels)
+add_subdirectory(dataplane)
 add_subdirectory(ctrl)
 add_subdirectory(cli)
 

@@ -31,5 +31,17 @@ if(GDA_SANITIZE)
   list(APPEND GDA_C_FLAGS -fsanitize=${GDA_SANITIZE} -fno-sanitize-recover=all
        -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${GDA_SANITIZE})
+  if(GDA_SANITIZE STREQUAL thread AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+    # TSan ignores lone fences. Signals and barriers order by their own loads and stores.
+    list(APPEND GDA_C_FLAGS -Wno-tsan)
+  endif()
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${GDA_C_FLAGS}>")
+
+# Gives a public library its version and its list of exported symbols.
+function(gda_shared_library target map)
+  set(map ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+  set_target_properties(${target} PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${map})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${map} LINKER:-Bsymbolic-functions)
+endfunction()

@@ -1,0 +1,35 @@
+add_library(dataplane-headers INTERFACE)
+target_include_directories(dataplane-headers INTERFACE include)
+target_link_libraries(dataplane-headers INTERFACE device-headers)
+
+add_library(dataplane-os STATIC os/os.c os/unix.c)
+target_link_libraries(dataplane-os PUBLIC dataplane-headers)
+
+add_library(dataplane-policy STATIC policy.c)
+target_link_libraries(dataplane-policy PUBLIC dataplane-headers)
+
+add_library(gdactl-dataplane SHARED
+  agree.c collective.c comm.c connect.c error.c fault.c window.c
+  backends/host.c backends/load.c
+  transports/mapped.c transports/parcel.c transports/region.c)
+target_link_libraries(gdactl-dataplane
+  PUBLIC dataplane-headers
+  PRIVATE dataplane-os dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
+gda_shared_library(gdactl-dataplane exports.map)
+
+# The back ends are found beside the library at run time, and nothing links to them.
+function(add_gpu_backend name)
+  add_library(gdactl-${name} MODULE
+    backends/gpu/backend.c backends/gpu/memory.c backends/gpu/queue.c backends/gpu/${name}.c)
+  target_compile_definitions(gdactl-${name} PRIVATE GDA_GPU_BACKEND)
+  target_link_libraries(gdactl-${name} PRIVATE gdactl-dataplane kernels-${name} Threads::Threads)
+  target_link_options(gdactl-${name} PRIVATE LINKER:--exclude-libs,ALL)
+endfunction()
+
+if(TARGET kernels-cuda)
+  add_gpu_backend(cuda)
+endif()
+if(TARGET kernels-hip)
+  add_gpu_backend(hip)
+  target_compile_definitions(gdactl-hip PRIVATE GDA_HIP)
+endif()

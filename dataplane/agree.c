@@ -1,0 +1,136 @@
+/* Steps that ranks take together through the exchange, so that all succeed or all fail. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "dataplane/comm.h"
+
+struct vote {
+    uint32_t step, status;
+    uint64_t bytes; /* of the record that follows */
+};
+
+static const char *doing(uint32_t step)
+{
+    switch (step) {
+    case GDA_STEP_CREATE: return "creating the communicator";
+    case GDA_STEP_WINDOW: return "creating a window";
+    case GDA_STEP_FREE: return "freeing a window";
+    case GDA_STEP_DESTROY: return "destroying the communicator";
+    default: return "in gda_comm_share";
+    }
+}
+
+/* After a failure here the ranks may be at different steps, so the exchange is not used again. */
+static gda_status all_gather(gda_comm *comm, enum gda_step step, const void *mine, size_t bytes,
+                             void **all)
+{
+    char *records = calloc((size_t)comm->handle.size, bytes ? bytes : 1);
+    gda_status status = GDA_OK;
+
+    if (!records) {
+        status = gda_out_of_memory();
+    } else if (comm->exchange_broken) {
+        status = GDA_FAIL(GDA_ERR_ABORTED, "the exchange has failed before");
+    } else if (comm->handle.size == 1) {
+        memcpy(records, mine, bytes);
+    } else {
+        gda_fail(GDA_OK, "the exchange's all_gather failed");
+        status = comm->exchange.all_gather(comm->exchange.context, mine, records, bytes,
+                                           comm->handle.watch.timeout);
+    }
+    if (status == GDA_OK) {
+        *all = records;
+        return GDA_OK;
+    }
+    free(records);
+    comm->exchange_broken = true;
+    return GDA_FAIL(status, "%s: %s", doing(step), gda_last_error());
+}
+
+static gda_status judge(gda_comm *comm, const struct vote *votes, const char *why)
+{
+    int size = comm->handle.size, failed = -1;
+    char *reasons;
+
+    for (int rank = size - 1; rank >= 0; rank--) {
+        if (votes[rank].step != votes[0].step)
+            return gda_fail(GDA_ERR_MISMATCH, "rank 0 is %s, but rank %d is %s",
+                            doing(votes[0].step), rank, doing(votes[rank].step));
+        if (votes[rank].status != GDA_OK)
+            failed = rank;
+    }
+    for (int rank = 1; failed < 0 && rank < size; rank++)
+        if (votes[rank].bytes != votes[0].bytes)
+            return gda_fail(GDA_ERR_MISMATCH, "%s: rank 0 gives %llu bytes, but rank %d %llu",
+                            doing(votes[0].step), (unsigned long long)votes[0].bytes, rank,
+                            (unsigned long long)votes[rank].bytes);
+    if (failed < 0)
+        return GDA_OK;
+
+    GDA_TRY(all_gather(comm, (enum gda_step)votes[0].step, why, GDA_MESSAGE, (void **)&reasons));
+    gda_status status = (gda_status)votes[failed].status;
+    gda_fail(status, "rank %d: %.*s", failed, GDA_MESSAGE - 1, reasons + failed * GDA_MESSAGE);
+    free(reasons);
+    return status;
+}
+
+static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes)
+{
+    char why[GDA_MESSAGE] = {0};
+    struct vote *votes;
+
+    if (mine != GDA_OK)
+        snprintf(why, sizeof why, "%s", gda_last_error());
+    gda_status status =
+        all_gather(comm, step, &(struct vote){step, mine, bytes}, sizeof *votes, (void **)&votes);
+    if (status != GDA_OK)
+        return mine == GDA_OK ? status : gda_fail(mine, "%s", why);
+    status = judge(comm, votes, why);
+    free(votes);
+    return status;
+}
+
+gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine)
+{
+    return vote(comm, step, mine, 0);
+}
+
+gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
+                      size_t bytes, void *all)
+{
+    GDA_TRY(vote(comm, step, mine, bytes));
+    return all_gather(comm, step, record, bytes, all);
+}
+
+gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *all)
+{
+    gda_status status = GDA_OK;
+    void *records = NULL;
+
+    if (!comm)
+        return gda_fail(GDA_ERR_INVALID, "gda_comm_share: comm is NULL");
+    if (!bytes)
+        return gda_agree_on(comm, GDA_STEP_SHARE, GDA_OK);
+    if (!mine || !all)
+        status = GDA_FAIL(GDA_ERR_INVALID, "gda_comm_share: a buffer is NULL");
+    GDA_TRY(gda_gather(comm, GDA_STEP_SHARE, status, mine, bytes, &records));
+    if (all && records)
+        memcpy(all, records, bytes * (size_t)comm->handle.size);
+    free(records);
+    return GDA_OK;
+}
+
+gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
+{
+    gda_status status = comm->backend->queue_drain(comm->queue);
+    uint64_t *all = NULL;
+
+    GDA_TRY(gda_comm_status(comm));
+    GDA_TRY(gda_gather(comm, step, status, &what, sizeof what, &all));
+    for (int rank = 1; status == GDA_OK && rank < comm->handle.size; rank++)
+        if (all[rank] != all[0])
+            status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
+    free(all);
+    return status;
+}

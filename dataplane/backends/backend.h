@@ -1,0 +1,88 @@
+/* What the dataplane needs from a kind of memory and its processor. Private to one release. */
+#ifndef DATAPLANE_BACKEND_H
+#define DATAPLANE_BACKEND_H
+
+#include <gdactl/dataplane.h>
+
+/* Memory of this process. */
+struct gda_block {
+    char *base;
+    size_t bytes;
+    int fd; /* what it is mapped from, or -1 */
+};
+
+/* Tells another process how to map a block: by its handle, or piece by piece from descriptors. */
+struct gda_ticket {
+    uint64_t span, skip; /* the size of the whole mapping, and where the block starts in it */
+    uint32_t pieces;
+    unsigned char handle[64];
+};
+
+struct gda_piece {
+    uint64_t offset, bytes;
+};
+
+/* Keeps one communicator's kernels in order across streams and graphs. */
+struct gda_queue;
+
+/* All but the first four calls act on the device that was entered. */
+struct gda_backend {
+    const char *version;
+    gda_status (*count)(int *count);
+    gda_status (*query)(int device, gda_gpu_info *info);
+    /* `outer` is what to give to `leave`. */
+    gda_status (*enter)(int device, int *outer);
+    void (*leave)(int outer);
+
+    /* Loads every kernel, and says how many blocks of any of them the device holds at once. */
+    gda_status (*prepare)(unsigned *capacity);
+
+    gda_status (*alloc)(size_t bytes, struct gda_block *block); /* zeroed */
+    void (*free)(const struct gda_block *block);
+    /* Checks that the device can use the caller's memory; if `whole`, that it can be a window. */
+    gda_status (*check)(const void *base, size_t bytes, bool whole);
+    /* Lets kernels use a page of host memory. */
+    gda_status (*pin)(void *page, size_t bytes, void **seen_as);
+    void (*unpin)(void *page);
+    /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
+    gda_status (*copy)(void *to, const void *from, size_t bytes);
+
+    /* Lets this device use a block that this process has on `device`. */
+    gda_status (*reach)(int device, const struct gda_block *block);
+    /* Fails unless this device's atomics are atomic in the memory of that GPU. */
+    gda_status (*check_atomics)(const char *bus_id);
+    gda_status (*export_block)(const struct gda_block *block, struct gda_ticket *ticket);
+    /* Exports the piece at piece->offset. The caller closes the descriptor. */
+    gda_status (*export_piece)(const struct gda_block *block, const struct gda_ticket *ticket,
+                               struct gda_piece *piece, int *fd);
+    gda_status (*map)(const struct gda_ticket *ticket, char **start);
+    gda_status (*map_piece)(char *start, struct gda_piece piece, int fd);
+    void (*unmap)(const struct gda_ticket *ticket, char *start);
+
+    /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
+    gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
+    gda_status (*queue_launch)(struct gda_queue *queue, unsigned kernel, unsigned blocks,
+                               unsigned lanes, const void *args, void *stream);
+    gda_status (*queue_drain)(struct gda_queue *queue);
+    gda_status (*queue_sync)(struct gda_queue *queue, void *stream);
+    void (*queue_close)(struct gda_queue *queue);
+
+    /* For the benchmarks and tests. Host memory has no graphs, and leaves those calls NULL. */
+    gda_status (*stream_open)(void **stream);
+    void (*stream_close)(void *stream);
+    gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
+    gda_status (*graph_begin)(void *stream);
+    gda_status (*graph_end)(void *stream, void **graph);
+    gda_status (*graph_launch)(void *graph, void *stream);
+    void (*graph_free)(void *graph);
+};
+
+extern const struct gda_backend gda_host_backend;
+
+/* The first GPU back end that loads and finds a device, or NULL and why in gda_last_error(). */
+const struct gda_backend *gda_gpu_backend(void);
+
+/* The one symbol of libgdactl-cuda and libgdactl-hip. */
+GDA_API const struct gda_backend gda_backend_table;
+
+#endif

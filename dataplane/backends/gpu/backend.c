@@ -1,0 +1,165 @@
+/* The GPU back end's table, with its devices, streams and graphs. */
+#include <ctype.h>
+#include <limits.h>
+#include <stdio.h>
+
+#include "dataplane/backends/gpu/runtime.h"
+#include "devkernels/kernels.h"
+
+gda_status gpu_status(gpu_error error, const char *call)
+{
+    if (error == GPU(Success))
+        return GDA_OK;
+    (void)GPU(GetLastError)(); /* reported here, so not again by the next launch */
+    return gda_fail(error == GPU(ErrorMemoryAllocation) ? GDA_ERR_NO_MEMORY : GDA_ERR_SYSTEM,
+                    "%s: %s", call, GPU(GetErrorString)(error));
+}
+
+static gda_status count(int *devices)
+{
+    gpu_error error = GPU(GetDeviceCount)(devices);
+
+    if (error == GPU(ErrorInsufficientDriver))
+        return gda_fail(GDA_ERR_UNSUPPORTED, "no driver, or one that is too old");
+    if (error != GPU(ErrorNoDevice))
+        return gpu_status(error, GPU_NAME "GetDeviceCount");
+    *devices = 0;
+    return GDA_OK;
+}
+
+static gda_status query(int device, gda_gpu_info *info)
+{
+    gpu_properties properties;
+
+    GPU_TRY(GetDeviceProperties, &properties, device);
+    GPU_TRY(DeviceGetPCIBusId, info->bus_id, sizeof info->bus_id, device);
+    for (char *c = info->bus_id; *c; c++)
+        *c = (char)tolower((unsigned char)*c);
+    snprintf(info->name, sizeof info->name, "%.127s", properties.name);
+    info->memory_bytes = properties.totalGlobalMem;
+    info->processors = properties.multiProcessorCount;
+    return gpu_query_more(device, &properties, info);
+}
+
+/* A thread that had no device keeps this one: going back to device 0 would open a context there. */
+static gda_status enter(int device, int *outer)
+{
+    int current = -1;
+
+    *outer = -1;
+    if (gpu_thread_has_device())
+        GPU_TRY(GetDevice, &current);
+    if (current != device) {
+        GPU_TRY(SetDevice, device);
+        *outer = current;
+    }
+    return GDA_OK;
+}
+
+static void leave(int outer)
+{
+    if (outer >= 0)
+        (void)GPU(SetDevice)(outer);
+}
+
+/* Loading a kernel later would wait for the running ones, which may be waiting for it. */
+static gda_status prepare(unsigned *capacity)
+{
+    int device, processors, fewest = INT_MAX;
+
+    GPU_TRY(GetDevice, &device);
+#ifdef GDA_HIP
+    GPU_TRY(DeviceGetAttribute, &processors, hipDeviceAttributeMultiprocessorCount, device);
+#else
+    GPU_TRY(DeviceGetAttribute, &processors, cudaDevAttrMultiProcessorCount, device);
+#endif
+    for (unsigned kernel = 0; kernel < GDA_KERNELS; kernel++) {
+        struct GPU(FuncAttributes) attributes;
+        int blocks;
+        GPU_TRY(FuncGetAttributes, &attributes, gda_kernel_at(kernel));
+        GPU_TRY(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, gda_kernel_at(kernel),
+                GDA_GPU_LANES, 0);
+        fewest = blocks < fewest ? blocks : fewest;
+    }
+    *capacity = (unsigned)(processors * fewest);
+    return GDA_OK;
+}
+
+static gda_status stream_open(void **stream)
+{
+    return GPU_CALL(StreamCreateWithFlags, (gpu_stream *)stream, GPU(StreamNonBlocking));
+}
+
+static void stream_close(void *stream)
+{
+    (void)GPU(StreamDestroy)(stream);
+}
+
+static gda_status stream_copy(void *to, const void *from, size_t bytes, void *stream)
+{
+    return GPU_CALL(MemcpyAsync, to, from, bytes, GPU(MemcpyDefault), stream);
+}
+
+static gda_status graph_begin(void *stream)
+{
+    return GPU_CALL(StreamBeginCapture, stream, GPU(StreamCaptureModeThreadLocal));
+}
+
+static gda_status graph_end(void *stream, void **graph)
+{
+    gpu_graph captured;
+
+    GPU_TRY(StreamEndCapture, stream, &captured);
+    gda_status status = GPU_CALL(GraphInstantiateWithFlags, (gpu_graph_exec *)graph, captured, 0);
+    (void)GPU(GraphDestroy)(captured);
+#ifndef GDA_HIP
+    /* Left to the first launch, the upload could wait for a kernel that waits for that launch. */
+    if (status == GDA_OK)
+        status = GPU_CALL(GraphUpload, *graph, stream);
+#endif
+    return status;
+}
+
+static gda_status graph_launch(void *graph, void *stream)
+{
+    return GPU_CALL(GraphLaunch, graph, stream);
+}
+
+static void graph_free(void *graph)
+{
+    (void)GPU(GraphExecDestroy)(graph);
+}
+
+const struct gda_backend gda_backend_table = {
+    .version = GDA_VERSION,
+    .count = count,
+    .query = query,
+    .enter = enter,
+    .leave = leave,
+    .prepare = prepare,
+    .alloc = gpu_alloc,
+    .free = gpu_free,
+    .check = gpu_check,
+    .pin = gpu_pin,
+    .unpin = gpu_unpin,
+    .copy = gpu_copy,
+    .reach = gpu_reach,
+    .check_atomics = gpu_check_atomics,
+    .export_block = gpu_export_block,
+    .export_piece = gpu_export_piece,
+    .map = gpu_map,
+    .map_piece = gpu_map_piece,
+    .unmap = gpu_unmap,
+    .queue_open = gpu_queue_open,
+    .queue_launch = gpu_queue_launch,
+    .queue_drain = gpu_queue_drain,
+    .queue_sync = gpu_queue_sync,
+    .queue_close = gpu_queue_close,
+    .stream_open = stream_open,
+    .stream_close = stream_close,
+    .stream_copy = stream_copy,
+    .graph_begin = graph_begin,
+    .graph_end = graph_end,
+    .graph_launch = graph_launch,
+    .graph_free = graph_free,
+};

@@ -1,0 +1,111 @@
+/* What HIP spells its own way. Memory from its virtual memory calls cannot be a window. */
+#include <string.h>
+
+#include <hip/hip_version.h>
+
+#include "dataplane/backends/gpu/runtime.h"
+
+bool gpu_thread_has_device(void)
+{
+    return true;
+}
+
+gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info)
+{
+    hipUUID uuid;
+
+    (void)properties;
+    GPU_TRY(DeviceGetUuid, &uuid, device);
+    memcpy(info->uuid, uuid.bytes, sizeof info->uuid);
+    info->concurrent_processes = true;
+    return GDA_OK;
+}
+
+/* Ordinary memory is coherent between GPUs only when a kernel ends. */
+gda_status gpu_alloc_coherent(void **base, size_t bytes)
+{
+    return GPU_CALL(ExtMallocWithFlags, base, bytes, hipDeviceMallocFinegrained);
+}
+
+int gpu_holder_of(const void *pointer)
+{
+    hipPointerAttribute_t found;
+
+    if (GPU_CALL(PointerGetAttributes, &found, pointer) != GDA_OK || !found.devicePointer)
+        return GPU_NONE;
+#if HIP_VERSION_MAJOR >= 6
+    return found.type == hipMemoryTypeDevice ? found.device : GPU_PINNED;
+#else
+    return found.memoryType == hipMemoryTypeDevice ? found.device : GPU_PINNED;
+#endif
+}
+
+gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes)
+{
+    return GPU_CALL(MemGetAddressRange, (hipDeviceptr_t *)base, bytes, (hipDeviceptr_t)pointer);
+}
+
+bool gpu_is_pieced(const void *pointer)
+{
+    (void)pointer;
+    return false;
+}
+
+static gda_status no_pieces(void)
+{
+    return gda_fail(GDA_ERR_UNSUPPORTED, "the HIP back end shares memory only by IPC handle");
+}
+
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+                            struct gda_piece *piece, int *fd)
+{
+    (void)block, (void)ticket, (void)piece, (void)fd;
+    return no_pieces();
+}
+
+gda_status gpu_reserve(size_t bytes, char **start)
+{
+    (void)bytes, (void)start;
+    return no_pieces();
+}
+
+gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd)
+{
+    (void)start, (void)piece, (void)fd;
+    return no_pieces();
+}
+
+gda_status gpu_grant(char *start, size_t bytes)
+{
+    (void)start, (void)bytes;
+    return no_pieces();
+}
+
+void gpu_unreserve(char *start, size_t bytes)
+{
+    (void)start, (void)bytes;
+}
+
+gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture)
+{
+    hipStreamCaptureStatus state = hipStreamCaptureStatusNone;
+
+    *capture = (struct gpu_capture){0};
+    if (stream)
+        GPU_TRY(StreamGetCaptureInfo_v2, stream, &state, &capture->id, &capture->graph,
+                &capture->tips, &capture->count);
+    capture->active = state == hipStreamCaptureStatusActive;
+    return GDA_OK;
+}
+
+gda_status gpu_capture_follow(gpu_stream stream, gpu_node node)
+{
+    return GPU_CALL(StreamUpdateCaptureDependencies, stream, &node, 1,
+                    hipStreamAddCaptureDependencies);
+}
+
+gda_status gpu_graph_rehang(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after)
+{
+    GPU_TRY(GraphRemoveDependencies, graph, &before, &node, 1);
+    return GPU_CALL(GraphAddDependencies, graph, &after, &node, 1);
+}

@@ -1,0 +1,174 @@
+/* Allocates GPU memory, and shares it with other GPUs and processes. */
+#include <pthread.h>
+#include <string.h>
+
+#include "dataplane/backends/gpu/runtime.h"
+
+#define MAX_DEVICES 128
+
+/* One for the whole process: streams that outnumber the hardware's queues wait for each other. */
+static gda_status side_stream(gpu_stream *stream)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static gpu_stream streams[MAX_DEVICES];
+    gda_status status = GDA_OK;
+    int device;
+
+    GPU_TRY(GetDevice, &device);
+    if (device >= MAX_DEVICES)
+        return GDA_FAIL(GDA_ERR_UNSUPPORTED, "only the first %d GPUs can be used", MAX_DEVICES);
+    pthread_mutex_lock(&lock);
+    if (!streams[device])
+        status = GPU_CALL(StreamCreateWithFlags, &streams[device], GPU(StreamNonBlocking));
+    *stream = streams[device];
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+gda_status gpu_copy(void *to, const void *from, size_t bytes)
+{
+    gpu_stream stream;
+
+    GDA_TRY(side_stream(&stream));
+    GPU_TRY(MemcpyAsync, to, from, bytes, GPU(MemcpyDefault), stream);
+    return GPU_CALL(StreamSynchronize, stream);
+}
+
+gda_status gpu_alloc(size_t bytes, struct gda_block *block)
+{
+    gpu_stream stream;
+    void *base;
+
+    GDA_TRY(side_stream(&stream));
+    gda_status status = gpu_alloc_coherent(&base, bytes);
+    if (status != GDA_OK)
+        return gda_fail(status, "cannot allocate %zu bytes on the GPU: %s", bytes,
+                        gda_last_error());
+    status = GPU_CALL(MemsetAsync, base, 0, bytes, stream);
+    if (status == GDA_OK)
+        status = GPU_CALL(StreamSynchronize, stream);
+    if (status == GDA_OK)
+        *block = (struct gda_block){base, bytes, -1};
+    else
+        (void)GPU(Free)(base);
+    return status;
+}
+
+void gpu_free(const struct gda_block *block)
+{
+    (void)GPU(Free)(block->base);
+}
+
+/* Finds the allocations that hold the bytes. Only pieces may follow one another. */
+static gda_status cover(const char *base, size_t bytes, struct gda_ticket *ticket)
+{
+    bool pieced = gpu_is_pieced(base);
+    char *start = NULL, *next = NULL;
+    size_t size = 0;
+
+    GDA_TRY(gpu_allocation_of(base, &start, &size));
+    *ticket = (struct gda_ticket){.span = size, .skip = (uint64_t)(base - start), .pieces = pieced};
+    while (ticket->span - ticket->skip < bytes) {
+        if (!pieced || !gpu_is_pieced(start + ticket->span))
+            return gda_fail(GDA_ERR_INVALID, "%zu bytes at %p run past their allocation, by %zu",
+                            bytes, (const void *)base,
+                            (size_t)(bytes - (ticket->span - ticket->skip)));
+        GDA_TRY(gpu_allocation_of(start + ticket->span, &next, &size));
+        ticket->span += size;
+        ticket->pieces++;
+    }
+    return GDA_OK;
+}
+
+gda_status gpu_check(const void *base, size_t bytes, bool whole)
+{
+    struct gda_ticket ticket;
+    int device, holder = gpu_holder_of(base);
+
+    GPU_TRY(GetDevice, &device);
+    if (holder == device || (holder == GPU_PINNED && !whole))
+        return whole ? cover(base, bytes, &ticket) : GDA_OK;
+    if (holder >= 0)
+        return gda_fail(GDA_ERR_INVALID, "%p is on GPU %d, and the communicator on GPU %d", base,
+                        holder, device);
+    return gda_fail(GDA_ERR_INVALID, "%p is not GPU memory, and the communicator is on GPU %d",
+                    base, device);
+}
+
+gda_status gpu_pin(void *page, size_t bytes, void **seen_as)
+{
+    GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped));
+    gda_status status = GPU_CALL(HostGetDevicePointer, seen_as, page, 0);
+    if (status != GDA_OK)
+        gpu_unpin(page);
+    return status;
+}
+
+void gpu_unpin(void *page)
+{
+    (void)GPU(HostUnregister)(page);
+}
+
+gda_status gpu_reach(int device, const struct gda_block *block)
+{
+    struct gda_ticket ticket;
+    int ours;
+
+    GPU_TRY(GetDevice, &ours);
+    if (device == ours)
+        return GDA_OK;
+    if (gpu_is_pieced(block->base)) {
+        GDA_TRY(cover(block->base, block->bytes, &ticket));
+        return gpu_grant(block->base - ticket.skip, ticket.span);
+    }
+    gpu_error error = GPU(DeviceEnablePeerAccess)(device, 0);
+    if (error != GPU(ErrorPeerAccessAlreadyEnabled))
+        return gpu_status(error, GPU_NAME "DeviceEnablePeerAccess");
+    (void)GPU(GetLastError)();
+    return GDA_OK;
+}
+
+gda_status gpu_check_atomics(const char *bus_id)
+{
+    int ours, theirs, native = 1;
+
+    GPU_TRY(GetDevice, &ours);
+    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "cannot tell whether atomics reach GPU %s, which is "
+                        "hidden from this process", bus_id);
+    if (theirs != ours)
+        GPU_TRY(DeviceGetP2PAttribute, &native, GPU(DevP2PAttrNativeAtomicSupported), ours, theirs);
+    return native ? GDA_OK
+                  : gda_fail(GDA_ERR_UNSUPPORTED, "the link to GPU %s has no atomics", bus_id);
+}
+
+gda_status gpu_export_block(const struct gda_block *block, struct gda_ticket *ticket)
+{
+    gpu_ipc_handle handle;
+    _Static_assert(sizeof handle == sizeof ticket->handle, "a ticket holds one handle");
+
+    GDA_TRY(cover(block->base, block->bytes, ticket));
+    if (ticket->pieces)
+        return GDA_OK;
+    GPU_TRY(IpcGetMemHandle, &handle, block->base - ticket->skip);
+    memcpy(ticket->handle, &handle, sizeof handle);
+    return GDA_OK;
+}
+
+gda_status gpu_map(const struct gda_ticket *ticket, char **start)
+{
+    gpu_ipc_handle handle;
+
+    if (ticket->pieces)
+        return gpu_reserve(ticket->span, start);
+    memcpy(&handle, ticket->handle, sizeof handle);
+    return GPU_CALL(IpcOpenMemHandle, (void **)start, handle, GPU(IpcMemLazyEnablePeerAccess));
+}
+
+void gpu_unmap(const struct gda_ticket *ticket, char *start)
+{
+    if (ticket->pieces)
+        gpu_unreserve(start, ticket->span);
+    else
+        (void)GPU(IpcCloseMemHandle)(start);
+}

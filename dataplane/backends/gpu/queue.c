@@ -1,0 +1,111 @@
+/*
+ * A communicator's kernels share its mailboxes, so they must run one after another. One event
+ * carries that order: a launch waits for it and records it, and a graph does so once at each end.
+ */
+#include <stdlib.h>
+
+#include "dataplane/backends/gpu/runtime.h"
+#include "devkernels/kernels.h"
+
+/* How many captures may be open on one communicator at once. */
+#define CAPTURES 16
+
+struct chain {
+    unsigned long long capture;
+    gpu_node last, record;
+};
+
+struct gda_queue {
+    gpu_event order;
+    gpu_stream fallback;
+    struct chain chains[CAPTURES];
+    unsigned chained;
+};
+
+gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
+{
+    struct gda_queue *made = calloc(1, sizeof *made);
+
+    if (!made)
+        return gda_out_of_memory();
+    /* In one stream, a rank's kernel would wait for a peer's that is queued behind it. */
+    made->fallback = shares_process ? GPU(StreamPerThread) : NULL;
+    gda_status status = GPU_CALL(EventCreateWithFlags, &made->order, GPU(EventDisableTiming));
+    if (status == GDA_OK)
+        *queue = made;
+    else
+        free(made);
+    return status;
+}
+
+void gpu_queue_close(struct gda_queue *queue)
+{
+    (void)GPU(EventDestroy)(queue->order);
+    free(queue);
+}
+
+gda_status gpu_queue_drain(struct gda_queue *queue)
+{
+    return GPU_CALL(EventSynchronize, queue->order);
+}
+
+gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
+{
+    return GPU_CALL(StreamSynchronize, stream ? stream : queue->fallback);
+}
+
+/* Makes the stream's next node follow this communicator's last one, in this graph or outside. */
+static gda_status join_chain(struct gda_queue *queue, gpu_stream stream,
+                             const struct gpu_capture *capture, struct chain **found)
+{
+    for (struct chain *chain = queue->chains; chain < queue->chains + CAPTURES; chain++) {
+        if (!chain->last || chain->capture != capture->id)
+            continue;
+        *found = chain;
+        for (size_t i = 0; i < capture->count; i++)
+            if (capture->tips[i] == chain->last)
+                return GDA_OK;
+        return gpu_capture_follow(stream, chain->last);
+    }
+
+    gpu_node wait;
+    *found = &queue->chains[queue->chained++ % CAPTURES];
+    **found = (struct chain){.capture = capture->id};
+    GPU_TRY(GraphAddEventWaitNode, &wait, capture->graph, NULL, 0, queue->order);
+    return gpu_capture_follow(stream, wait);
+}
+
+/* Moves the graph's record of the event behind the kernel that was just captured. */
+static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream, struct chain *chain)
+{
+    struct gpu_capture capture;
+
+    GDA_TRY(gpu_capture_of(stream, &capture));
+    if (capture.count != 1)
+        return gda_fail(GDA_ERR_SYSTEM, "the stream's capture ended during a collective");
+    gpu_node kernel = capture.tips[0];
+    if (chain->last)
+        GDA_TRY(gpu_graph_rehang(capture.graph, chain->record, chain->last, kernel));
+    else
+        GPU_TRY(GraphAddEventRecordNode, &chain->record, capture.graph, &kernel, 1, queue->order);
+    chain->last = kernel;
+    return GDA_OK;
+}
+
+gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
+                            unsigned lanes, const void *args, void *given)
+{
+    gpu_stream stream = given ? given : queue->fallback;
+    struct gpu_capture capture;
+    struct chain *chain = NULL;
+    void *parameters[] = {(void *)args};
+
+    GDA_TRY(gpu_capture_of(stream, &capture));
+    if (capture.active)
+        GDA_TRY(join_chain(queue, stream, &capture, &chain));
+    else
+        GPU_TRY(StreamWaitEvent, stream, queue->order, 0);
+    GPU_TRY(LaunchKernel, gda_kernel_at(kernel), (dim3){blocks, 1, 1}, (dim3){lanes, 1, 1},
+            parameters, 0, stream);
+    return chain ? extend_chain(queue, stream, chain) : GPU_CALL(EventRecord, queue->order, stream);
+}

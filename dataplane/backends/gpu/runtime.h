@@ -1,0 +1,86 @@
+/* CUDA's and HIP's runtimes under one set of names: GPU(Malloc) is cudaMalloc or hipMalloc. */
+#ifndef DATAPLANE_GPU_RUNTIME_H
+#define DATAPLANE_GPU_RUNTIME_H
+
+#include "dataplane/backends/backend.h"
+#include "dataplane/os/os.h"
+
+#ifdef GDA_HIP
+#include <hip/hip_runtime_api.h>
+#define GPU(name) hip##name
+#define GPU_NAME "hip"
+typedef hipDeviceProp_t gpu_properties;
+#else
+#include <cuda_runtime_api.h>
+#define GPU(name) cuda##name
+#define GPU_NAME "cuda"
+typedef struct cudaDeviceProp gpu_properties;
+#endif
+
+typedef GPU(Error_t) gpu_error;
+typedef GPU(Stream_t) gpu_stream;
+typedef GPU(Event_t) gpu_event;
+typedef GPU(Graph_t) gpu_graph;
+typedef GPU(GraphExec_t) gpu_graph_exec;
+typedef GPU(GraphNode_t) gpu_node;
+typedef GPU(IpcMemHandle_t) gpu_ipc_handle;
+
+gda_status gpu_status(gpu_error error, const char *call);
+
+#define GPU_CALL(name, ...) gpu_status(GPU(name)(__VA_ARGS__), GPU_NAME #name)
+#define GPU_TRY(name, ...) GDA_TRY(GPU_CALL(name, __VA_ARGS__))
+
+/* memory.c */
+gda_status gpu_alloc(size_t bytes, struct gda_block *block);
+void gpu_free(const struct gda_block *block);
+gda_status gpu_check(const void *base, size_t bytes, bool whole);
+gda_status gpu_pin(void *page, size_t bytes, void **seen_as);
+void gpu_unpin(void *page);
+gda_status gpu_copy(void *to, const void *from, size_t bytes);
+gda_status gpu_reach(int device, const struct gda_block *block);
+gda_status gpu_check_atomics(const char *bus_id);
+gda_status gpu_export_block(const struct gda_block *block, struct gda_ticket *ticket);
+gda_status gpu_map(const struct gda_ticket *ticket, char **start);
+void gpu_unmap(const struct gda_ticket *ticket, char *start);
+
+/* queue.c */
+gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
+gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
+                            unsigned lanes, const void *args, void *stream);
+gda_status gpu_queue_drain(struct gda_queue *queue);
+gda_status gpu_queue_sync(struct gda_queue *queue, void *stream);
+void gpu_queue_close(struct gda_queue *queue);
+
+/* cuda.c or hip.c: where the two differ by more than a name. */
+bool gpu_thread_has_device(void);
+gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
+gda_status gpu_alloc_coherent(void **base, size_t bytes);
+/* The device that holds the memory, GPU_PINNED for host memory that kernels reach, or GPU_NONE. */
+enum {
+    GPU_PINNED = -1,
+    GPU_NONE = -2,
+};
+int gpu_holder_of(const void *pointer);
+gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
+/* Memory that its owner maps piece by piece has no IPC handle, and goes as descriptors. */
+bool gpu_is_pieced(const void *pointer);
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+                            struct gda_piece *piece, int *fd);
+gda_status gpu_reserve(size_t bytes, char **start);
+gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
+gda_status gpu_grant(char *start, size_t bytes);
+void gpu_unreserve(char *start, size_t bytes);
+
+struct gpu_capture {
+    bool active;
+    unsigned long long id;
+    gpu_graph graph;
+    const gpu_node *tips; /* what the stream's next node would follow */
+    size_t count;
+};
+gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture);
+gda_status gpu_capture_follow(gpu_stream stream, gpu_node node);
+/* Makes `node` follow `after` in place of `before`. */
+gda_status gpu_graph_rehang(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after);
+
+#endif

@@ -1,0 +1,222 @@
+/* Host memory and the CPU. Shared memory has no name, so it cannot outlive its last user. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <gdactl/device/port.h>
+
+#include "dataplane/backends/backend.h"
+#include "dataplane/os/os.h"
+#include "devkernels/kernels.h"
+
+static gda_status enter(int device, int *outer)
+{
+    *outer = device;
+    return GDA_OK;
+}
+
+static void leave(int outer)
+{
+    (void)outer;
+}
+
+static gda_status prepare(unsigned *capacity)
+{
+    *capacity = GDA_BARRIERS;
+    return GDA_OK;
+}
+
+static gda_status map_at(char **start, size_t bytes, int fd)
+{
+    void *mapped = mmap(*start, bytes, fd < 0 ? PROT_NONE : PROT_READ | PROT_WRITE,
+                        (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED) |
+                            (*start ? MAP_FIXED : 0),
+                        fd, 0);
+
+    if (mapped == MAP_FAILED)
+        return gda_fail_errno("cannot map %zu bytes", bytes);
+    *start = mapped;
+    return GDA_OK;
+}
+
+static gda_status alloc(size_t bytes, struct gda_block *block)
+{
+    /* Asking the kernel for more would wake its out-of-memory killer, and not fail. */
+    uint64_t available = gda_available_memory();
+    if (bytes > available)
+        return gda_fail(GDA_ERR_NO_MEMORY,
+                        "cannot allocate %zu bytes of host memory: %llu are available", bytes,
+                        (unsigned long long)available);
+
+    int fd = memfd_create("gdactl", MFD_CLOEXEC), error;
+    if (fd < 0)
+        return gda_fail_errno("cannot create shared memory");
+    /* Taking the pages now puts them on their owner's NUMA node, and rules out a later SIGBUS. */
+    do
+        error = posix_fallocate(fd, 0, (off_t)bytes);
+    while (error == EINTR);
+    errno = error;
+
+    char *base = NULL;
+    gda_status status = error ? gda_fail_errno("cannot allocate %zu bytes of host memory", bytes)
+                              : map_at(&base, bytes, fd);
+    if (status == GDA_OK)
+        *block = (struct gda_block){base, bytes, fd};
+    else
+        close(fd);
+    return status;
+}
+
+static void release(const struct gda_block *block)
+{
+    munmap(block->base, block->bytes);
+    if (block->fd >= 0)
+        close(block->fd);
+}
+
+static gda_status check(const void *base, size_t bytes, bool whole)
+{
+    (void)base, (void)bytes, (void)whole;
+    return GDA_OK;
+}
+
+static gda_status pin(void *page, size_t bytes, void **seen_as)
+{
+    (void)bytes;
+    *seen_as = page;
+    return GDA_OK;
+}
+
+static void ignore(void *object)
+{
+    (void)object;
+}
+
+static gda_status copy(void *to, const void *from, size_t bytes)
+{
+    memcpy(to, from, bytes);
+    return GDA_OK;
+}
+
+static gda_status reach(int device, const struct gda_block *block)
+{
+    (void)device, (void)block;
+    return GDA_OK;
+}
+
+static gda_status check_atomics(const char *bus_id)
+{
+    (void)bus_id;
+    return GDA_OK;
+}
+
+static gda_status export_block(const struct gda_block *block, struct gda_ticket *ticket)
+{
+    if (block->fd < 0)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "other processes cannot map this host memory; get it "
+                                             "from gda_window_alloc");
+    *ticket = (struct gda_ticket){.span = block->bytes, .pieces = 1};
+    return GDA_OK;
+}
+
+static gda_status export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+                               struct gda_piece *piece, int *fd)
+{
+    piece->bytes = ticket->span;
+    *fd = fcntl(block->fd, F_DUPFD_CLOEXEC, 0);
+    return *fd < 0 ? gda_fail_errno("cannot share host memory") : GDA_OK;
+}
+
+static gda_status map(const struct gda_ticket *ticket, char **start)
+{
+    *start = NULL;
+    return map_at(start, ticket->span, -1);
+}
+
+static gda_status map_piece(char *start, struct gda_piece piece, int fd)
+{
+    return map_at(&start, piece.bytes, fd);
+}
+
+static void unmap(const struct gda_ticket *ticket, char *start)
+{
+    munmap(start, ticket->span);
+}
+
+/* A launch has finished when it returns, so queues and streams have nothing to hold. */
+
+static gda_status queue_open(bool shares_process, struct gda_queue **queue)
+{
+    (void)shares_process;
+    *queue = NULL;
+    return GDA_OK;
+}
+
+static gda_status queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
+                               unsigned lanes, const void *args, void *stream)
+{
+    (void)queue, (void)stream;
+    gda_status status = gda_cpu_launch(gda_kernel_at(kernel), blocks, lanes, args);
+    return status == GDA_OK ? status : gda_fail(status, "cannot start %u threads", blocks * lanes);
+}
+
+static gda_status queue_drain(struct gda_queue *queue)
+{
+    (void)queue;
+    return GDA_OK;
+}
+
+static gda_status queue_sync(struct gda_queue *queue, void *stream)
+{
+    (void)queue, (void)stream;
+    return GDA_OK;
+}
+
+static void queue_close(struct gda_queue *queue)
+{
+    (void)queue;
+}
+
+static gda_status stream_open(void **stream)
+{
+    *stream = NULL;
+    return GDA_OK;
+}
+
+static gda_status stream_copy(void *to, const void *from, size_t bytes, void *stream)
+{
+    (void)stream;
+    return copy(to, from, bytes);
+}
+
+const struct gda_backend gda_host_backend = {
+    .version = GDA_VERSION,
+    .enter = enter,
+    .leave = leave,
+    .prepare = prepare,
+    .alloc = alloc,
+    .free = release,
+    .check = check,
+    .pin = pin,
+    .unpin = ignore,
+    .copy = copy,
+    .reach = reach,
+    .check_atomics = check_atomics,
+    .export_block = export_block,
+    .export_piece = export_piece,
+    .map = map,
+    .map_piece = map_piece,
+    .unmap = unmap,
+    .queue_open = queue_open,
+    .queue_launch = queue_launch,
+    .queue_drain = queue_drain,
+    .queue_sync = queue_sync,
+    .queue_close = queue_close,
+    .stream_open = stream_open,
+    .stream_close = ignore,
+    .stream_copy = stream_copy,
+};

@@ -1,0 +1,169 @@
+/*
+ * Communicators, windows and collectives. docs/api.md has the promises that they keep.
+ *
+ * A call marked "collective" is made by every rank, in the same order, and fails on all of them
+ * if it fails on one. Outputs come last and are written only on success. Calls on one communicator
+ * must not overlap, except for gda_comm_abort, gda_comm_status and the plain getters.
+ */
+#ifndef GDACTL_DATAPLANE_H
+#define GDACTL_DATAPLANE_H
+
+#include <gdactl/device/handles.h>
+#include <gdactl/types.h>
+
+typedef struct gda_comm gda_comm;
+typedef struct gda_window gda_window;
+
+GDA_API const char *gda_version(void);
+GDA_API const char *gda_status_name(gda_status status);
+
+/* Why this thread's last failed call failed. */
+GDA_API const char *gda_last_error(void);
+
+/* Sets that text and returns `status`. An exchange callback says with it why it failed. */
+GDA_API gda_status gda_fail(gda_status status, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Devices */
+
+typedef struct gda_gpu_info {
+    size_t struct_size; /* set by the caller */
+    char name[128];
+    char bus_id[32];
+    unsigned char uuid[16];
+    uint64_t memory_bytes;
+    int processors;
+    bool concurrent_processes; /* kernels of several processes run at once, as under MPS */
+} gda_gpu_info;
+
+/* Returns 0 where there is no usable GPU, and gda_last_error() then says why. */
+GDA_API int gda_gpu_count(void);
+GDA_API gda_status gda_gpu_query(int gpu, gda_gpu_info *info);
+
+/* Communicators */
+
+typedef enum gda_memory {
+    GDA_MEMORY_AUTO, /* the GPU's where there is one */
+    GDA_MEMORY_HOST,
+    GDA_MEMORY_GPU,
+} gda_memory;
+
+typedef enum gda_path {
+    GDA_PATH_NONE = 0,
+    GDA_PATH_MAPPED = 1,
+    GDA_PATH_DIRECT = 2,
+    GDA_PATH_VERBS = 4,
+    GDA_PATH_TCP = 8,
+    GDA_PATH_COPY = 16,
+} gda_path;
+
+/* Returns NULL for anything but a single path. */
+GDA_API const char *gda_path_name(unsigned path);
+
+/* How ranks find each other. It is used to set up and tear down, never to move data. */
+typedef struct gda_exchange {
+    size_t struct_size;
+    void *context;
+    /* Fills `all` with every rank's `bytes` in rank order, or fails within `timeout` ns. */
+    gda_status (*all_gather)(void *context, const void *mine, void *all, size_t bytes,
+                             uint64_t timeout);
+    /* Optional. Called when a communicator that was made with this table is destroyed. */
+    void (*release)(void *context);
+} gda_exchange;
+
+/* Zero is the default of every field. Ranks must agree on memory, channels and blocks. */
+typedef struct gda_comm_options {
+    size_t struct_size;
+    int rank, size;
+    const gda_exchange *exchange; /* copied; may be NULL for one rank */
+    gda_memory memory;
+    int gpu;
+    unsigned paths;    /* the gda_path values that may be used; default: any */
+    unsigned channels; /* to each peer; default: 1 */
+    unsigned blocks;   /* pins the blocks of a collective, as far as they fit; default: by size */
+    uint64_t timeout;  /* of waits and collectives, in ns; default: 10 minutes */
+    const char *nics;  /* comma-separated names */
+    /* The ranks to connect, which must all give the same set, themselves included; default: all. */
+    const int *peers;
+    int peer_count;
+} gda_comm_options;
+
+/* Collective. */
+GDA_API gda_status gda_comm_create(const gda_comm_options *options, gda_comm **comm);
+
+/* Collective, unless the communicator has failed. Frees it and its windows whatever it returns. */
+GDA_API gda_status gda_comm_destroy(gda_comm *comm);
+
+/* Fails the communicator on this rank and its peers, and ends their waits. `why` may be NULL. */
+GDA_API void gda_comm_abort(gda_comm *comm, const char *why);
+
+/* The communicator's first error, which stays. Does not wait. */
+GDA_API gda_status gda_comm_status(gda_comm *comm);
+
+/* Waits for the stream, then returns gda_comm_status. Streams mean nothing on host memory. */
+GDA_API gda_status gda_comm_sync(gda_comm *comm, void *stream);
+
+/* Collective. Gathers a few bytes of host memory from every rank, through the exchange. */
+GDA_API gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *all);
+
+GDA_API int gda_comm_rank(const gda_comm *comm);
+GDA_API int gda_comm_size(const gda_comm *comm);
+GDA_API int gda_comm_gpu(const gda_comm *comm); /* -1 on host memory */
+GDA_API const char *gda_comm_nics(const gda_comm *comm);
+GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
+
+/* Windows */
+
+enum {
+    GDA_WINDOW_ACCUMULATE = 1,
+};
+
+typedef struct gda_window_options {
+    size_t struct_size;
+    void *base;     /* the caller's memory, which must outlive the window; default: allocate */
+    size_t bytes;   /* may differ by rank, and be 0 */
+    unsigned flags; /* the same on all ranks */
+} gda_window_options;
+
+/* Collective. Memory that the library allocates is zeroed, and aligned to 256 bytes. */
+GDA_API gda_status gda_window_create(gda_comm *comm, const gda_window_options *options,
+                                     gda_window **window);
+GDA_API gda_status gda_window_alloc(gda_comm *comm, size_t bytes, gda_window **window);
+GDA_API gda_status gda_window_register(gda_comm *comm, void *base, size_t bytes,
+                                       gda_window **window);
+
+/* Like gda_comm_destroy, for one window. The caller's own kernels must have finished with it. */
+GDA_API gda_status gda_window_free(gda_window *window);
+
+GDA_API void *gda_window_base(const gda_window *window);
+GDA_API size_t gda_window_bytes(const gda_window *window);
+
+/* Handles for <gdactl/device.h>. They stay valid until their object is freed. */
+#define gda_comm_handle(comm, handle) gda_comm_handle_as(comm, GDA_LAYOUT, handle)
+#define gda_window_handle(window, handle) gda_window_handle_as(window, GDA_LAYOUT, handle)
+GDA_API gda_status gda_comm_handle_as(const gda_comm *comm, unsigned layout, gda_dev_comm *handle);
+GDA_API gda_status gda_window_handle_as(const gda_window *window, unsigned layout,
+                                        gda_dev_window *handle);
+
+/* Collectives */
+
+/*
+ * Rank r receives the reduction of elements r * count to (r + 1) * count of every rank's `send`,
+ * which must lie in a window. In place, `recv` is that slice of `send`. On a GPU the call is
+ * queued on `stream`, and may be captured in a graph; on host memory it has finished on return.
+ * A bad argument is refused on its own rank, and leaves the communicator as it was.
+ */
+GDA_API gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type,
+                                      gda_op op, gda_comm *comm, void *stream);
+
+typedef enum gda_scalar {
+    GDA_SCALAR_DEVICE,    /* in the communicator's memory, and read whenever a collective runs */
+    GDA_SCALAR_IMMEDIATE, /* in host memory, and read now */
+} gda_scalar;
+
+/* A sum in which this rank's input is first multiplied by this rank's scalar, of the same type. */
+GDA_API gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type type,
+                                            gda_scalar where, gda_op *op);
+GDA_API gda_status gda_op_destroy(gda_comm *comm, gda_op op);
+
+#endif

@@ -1,0 +1,32 @@
+/*
+ * Picks the port for the compiler at hand. A port supplies, and nothing else may assume:
+ *
+ *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
+ *             gda_port_any
+ *   memory    gda_port_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
+ *             _fence[_acquire], all at system scope; gda_port_load_const; gda_port_copy
+ *   waiting   gda_clock_ns, gda_port_relax, GDA_SPINS_PER_CHECK
+ *   source    GDA_DEVICE, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
+ */
+#ifndef GDACTL_DEVICE_PORT_H
+#define GDACTL_DEVICE_PORT_H
+
+#include <gdactl/types.h>
+
+#define GDA_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define GDA_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+/* Two words that are each read or written whole, and together where the target can. */
+struct gda_pair {
+    uint64_t low, high;
+};
+
+#if defined(__HIP__) || defined(__CUDACC__)
+#define GDA_GPU 1
+#include <gdactl/device/port_gpu.h>
+#else
+#define GDA_GPU 0
+#include <gdactl/device/port_cpu.h>
+#endif
+
+#endif

@@ -1,0 +1,72 @@
+/* Memory accesses for the CPU and HIP ports, whose compilers give these builtins system scope. */
+#ifndef GDACTL_DEVICE_PORT_ATOMICS_H
+#define GDACTL_DEVICE_PORT_ATOMICS_H
+
+GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+GDA_DEVICE uint64_t gda_port_load_acquire(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+GDA_DEVICE void gda_port_store(uint64_t *word, uint64_t value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELAXED);
+}
+
+GDA_DEVICE void gda_port_store_release(uint64_t *word, uint64_t value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
+GDA_DEVICE void gda_port_add(uint64_t *word, uint64_t value)
+{
+    __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+
+GDA_DEVICE void gda_port_add_release(uint64_t *word, uint64_t value)
+{
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
+}
+
+/* Returns what the word held. */
+GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return expected;
+}
+
+GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
+{
+    struct gda_pair pair = {gda_port_load(words), gda_port_load(words + 1)};
+    return pair;
+}
+
+GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
+{
+    gda_port_store(words, pair.low);
+    gda_port_store(words + 1, pair.high);
+}
+
+/* Reads a table entry that does not change while kernels run. */
+GDA_DEVICE struct gda_pair gda_port_load_const(const void *entry)
+{
+    struct gda_pair pair;
+    __builtin_memcpy(&pair, entry, sizeof pair);
+    return pair;
+}
+
+GDA_DEVICE void gda_port_fence(void)
+{
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+}
+
+GDA_DEVICE void gda_port_fence_acquire(void)
+{
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+}
+
+#endif

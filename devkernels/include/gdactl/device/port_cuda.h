@@ -1,0 +1,113 @@
+/* What the GPU port needs from CUDA. */
+#ifndef GDACTL_DEVICE_PORT_CUDA_H
+#define GDACTL_DEVICE_PORT_CUDA_H
+
+#define GDA_WARP 32U
+#define GDA_GRID_CONSTANT __grid_constant__
+
+GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE uint64_t gda_port_load_acquire(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_port_store(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_store_release(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_add(uint64_t *word, uint64_t value)
+{
+    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_add_release(uint64_t *word, uint64_t value)
+{
+    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS_system((unsigned long long *)word, expected, value);
+}
+
+GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
+{
+    struct gda_pair pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(words)
+                 : "memory");
+    return pair;
+}
+
+GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
+                 "l"(pair.high)
+                 : "memory");
+}
+
+/* Not volatile and clobbers nothing, so that the compiler may lift it out of a loop. */
+GDA_DEVICE struct gda_pair gda_port_load_const(const void *entry)
+{
+    struct gda_pair pair;
+    asm("ld.global.nc.v2.u64 {%0, %1}, [%2];" : "=l"(pair.low), "=l"(pair.high) : "l"(entry));
+    return pair;
+}
+
+GDA_DEVICE void gda_port_fence(void)
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+GDA_DEVICE void gda_port_fence_acquire(void)
+{
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+    gda_port_fence();
+#endif
+}
+
+/* A block's last warp may be short. */
+GDA_DEVICE bool gda_port_warp_any(unsigned lanes, bool vote)
+{
+    unsigned mask = 0xffffffffU >> (GDA_WARP - lanes);
+    __syncwarp(mask);
+    return __any_sync(mask, vote);
+}
+
+GDA_DEVICE uint64_t gda_clock_ns(void)
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+GDA_DEVICE void gda_port_relax(uint64_t spins)
+{
+    (void)spins; /* a poll's own trip to the L2 cache is pause enough */
+}
+
+/* Spares an access the test for shared and local memory. */
+#ifdef __CUDA_ARCH__
+#define GDA_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
+#else
+#define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
+#endif
+
+#endif

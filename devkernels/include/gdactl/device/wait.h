@@ -1,0 +1,124 @@
+/* How every wait ends, and the pieces that barriers, packets and collectives share. Private. */
+#ifndef GDACTL_DEVICE_WAIT_H
+#define GDACTL_DEVICE_WAIT_H
+
+#include <gdactl/device/handles.h>
+#include <gdactl/device/port.h>
+
+/* Synchronises the group, and gives every lane the highest of their statuses. */
+GDA_DEVICE gda_status gda_agree(gda_group group, gda_status status)
+{
+    if (GDA_LIKELY(!gda_port_any(group, status != GDA_OK)))
+        return GDA_OK;
+    unsigned highest = 0;
+    GDA_NO_UNROLL
+    for (unsigned bit = 8; bit; bit >>= 1)
+        if (gda_port_any(group, (unsigned)status >= (highest | bit)))
+            highest |= bit;
+    return (gda_status)highest;
+}
+
+/* Returns the communicator's fault, or 0, and leaves it where both kernels and the host look. */
+GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
+{
+    uint64_t fault = gda_port_load(watch.fault), alarm = gda_port_load(watch.alarm);
+
+    if (fault && !alarm)
+        gda_port_store(watch.alarm, fault);
+    if (alarm && !fault)
+        gda_port_store(watch.fault, alarm);
+    return alarm ? alarm : fault;
+}
+
+struct gda_spin {
+    uint64_t spins, since;
+};
+
+/* Call after each failed poll. Returns GDA_OK while the wait may go on. */
+GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch watch,
+                                     uint64_t timeout)
+{
+    gda_port_relax(spin->spins);
+    if (GDA_LIKELY(++spin->spins % GDA_SPINS_PER_CHECK))
+        return GDA_OK;
+
+    uint64_t fault = gda_watch_fault(watch), now = gda_clock_ns();
+    if (fault)
+        return GDA_FAULT_STATUS(fault);
+    /* The clock is first read here, so that a short wait never pays for it. */
+    if (spin->spins == GDA_SPINS_PER_CHECK || now < spin->since)
+        spin->since = now;
+    return now - spin->since >= (timeout ? timeout : watch.timeout) ? GDA_ERR_TIMEOUT : GDA_OK;
+}
+
+GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
+{
+    struct gda_pair entry = gda_port_load_const(comm->team + member);
+    struct gda_member found = {(uint64_t *)entry.low, (int32_t)entry.high};
+    return found;
+}
+
+/* Makes `fault` the error of the whole team, unless there is an earlier one. */
+GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
+{
+    if (!gda_watch_fault(comm->watch))
+        gda_port_cas(comm->watch.fault, 0, fault);
+    fault = gda_watch_fault(comm->watch);
+    GDA_NO_UNROLL
+    for (int member = 0; member < comm->members; member++) {
+        uint64_t *theirs = gda_member_of(comm, member).control;
+        if (!gda_port_load(theirs))
+            gda_port_store(theirs, fault);
+    }
+    /* Pairs with the acquire in gda_round_leave: a peer that reads what this rank writes to its
+     * buffers after giving up also reads the fault. */
+    gda_port_fence();
+    return GDA_FAULT_STATUS(fault);
+}
+
+/* gda_spin_again for a wait on a member, whose expiry is the communicator's error. */
+GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_comm *comm,
+                                         enum gda_site site, int member)
+{
+    gda_status status = gda_spin_again(spin, comm->watch, GDA_DEFAULT_TIMEOUT);
+
+    if (GDA_LIKELY(status == GDA_OK))
+        return status;
+    int culprit = gda_member_of(comm, member).rank;
+    return gda_raise(comm, GDA_FAULT(status, site, GDA_ON_NOTHING, comm->rank, culprit));
+}
+
+/* Members are served from the group's last lane down, which leaves the first lanes to the data. */
+#define GDA_EACH_MEMBER(m, group, comm)                                                            \
+    GDA_NO_UNROLL                                                                                  \
+    for (int m = (int)((group).size - 1 - (group).rank); (m) < (comm)->members;                    \
+         (m) += (int)(group).size)
+
+/* Tells the team that this rank has reached `step`, after all that the group did before its last
+ * sync. Pairs with the acquire in gda_await. */
+GDA_DEVICE void gda_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot, uint64_t step)
+{
+    GDA_EACH_MEMBER (member, group, comm) {
+        uint64_t *control = gda_member_of(comm, member).control;
+        gda_port_store_release(control + GDA_PROGRESS_AT(comm->members, slot, comm->member), step);
+    }
+}
+
+/* Each lane waits for its share of the team, so gda_agree must follow. */
+GDA_DEVICE gda_status gda_await(gda_group group, const gda_dev_comm *comm, enum gda_site site,
+                                unsigned slot, uint64_t step)
+{
+    GDA_EACH_MEMBER (member, group, comm) {
+        const uint64_t *progress = comm->control + GDA_PROGRESS_AT(comm->members, slot, member);
+        struct gda_spin spin = {0, 0};
+        /* Pairs with the release in gda_arrive. */
+        while (gda_port_load_acquire(progress) < step) {
+            gda_status status = gda_spin_on_member(&spin, comm, site, member);
+            if (status != GDA_OK)
+                return status;
+        }
+    }
+    return GDA_OK;
+}
+
+#endif

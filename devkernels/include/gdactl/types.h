@@ -1,0 +1,63 @@
+/* What host code and kernels both name: statuses, element types, operations and limits. */
+#ifndef GDACTL_TYPES_H
+#define GDACTL_TYPES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define GDA_API extern "C" __attribute__((visibility("default")))
+#else
+#define GDA_API extern __attribute__((visibility("default")))
+#endif
+
+typedef enum gda_status {
+    GDA_OK = 0,
+    GDA_PENDING = 1,         /* a test found that it has not happened yet */
+    GDA_ERR_INVALID = 2,     /* a bad argument; nothing was done */
+    GDA_ERR_UNREACHABLE = 3, /* the peer is not connected, or no allowed path leads to it */
+    GDA_ERR_UNSUPPORTED = 4, /* this machine or this build cannot do it */
+    GDA_ERR_NO_MEMORY = 5,
+    GDA_ERR_SYSTEM = 6,   /* the operating system or the GPU runtime refused */
+    GDA_ERR_TIMEOUT = 7,  /* a deadline passed */
+    GDA_ERR_ABORTED = 8,  /* a rank aborted the communicator, or went away */
+    GDA_ERR_MISMATCH = 9, /* the ranks did not make the same call */
+    GDA_ERR_LAYOUT = 10,  /* the caller was built against another GDA_LAYOUT */
+} gda_status;
+
+/* Types and operations have NCCL's numbers. */
+typedef enum gda_type {
+    GDA_INT8,
+    GDA_UINT8,
+    GDA_INT32,
+    GDA_UINT32,
+    GDA_INT64,
+    GDA_UINT64,
+    GDA_FLOAT16,
+    GDA_FLOAT32,
+    GDA_FLOAT64,
+    GDA_BFLOAT16,
+    GDA_FLOAT8_E4M3,
+    GDA_FLOAT8_E5M2,
+} gda_type;
+
+typedef enum gda_op {
+    GDA_SUM = 0,
+    GDA_PROD = 1,
+    GDA_MAX = 2,
+    GDA_MIN = 3,
+    GDA_AVG = 4,
+    GDA_OP_LIMIT = 0x7fffffff, /* makes room for what gda_op_create_premul_sum returns */
+} gda_op;
+
+#define GDA_MAX_CHANNELS 256 /* to one peer */
+#define GDA_SIGNALS 16       /* on one channel */
+#define GDA_BARRIERS 128     /* for users' kernels; also the most blocks that a collective runs */
+#define GDA_MAX_TEAM 128     /* ranks that map each other's memory */
+
+/* Timeouts are in nanoseconds, or one of these. */
+#define GDA_DEFAULT_TIMEOUT UINT64_C(0)
+#define GDA_FOREVER UINT64_MAX
+
+#endif
