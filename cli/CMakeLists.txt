@@ -1,0 +1,9 @@
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(READLINE REQUIRED IMPORTED_TARGET readline)
+
+# All but main(), so that tests can link it.
+add_library(cli-core STATIC commands.c completion.c help.c parse.c print.c shell.c)
+target_link_libraries(cli-core PUBLIC ctrl-files PkgConfig::JANSSON PRIVATE PkgConfig::READLINE)
+
+add_executable(gdactl main.c)
+target_link_libraries(gdactl PRIVATE cli-core)

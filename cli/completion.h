@@ -1,0 +1,12 @@
+#ifndef CLI_COMPLETION_H
+#define CLI_COMPLETION_H
+
+#include <stdbool.h>
+#include <stdio.h>
+
+/* Writes a line for each word that could stand in place of the last of `words`, which follow the
+ * program's name. "--name=value" arrives as bash splits it, in three words. Returns whether a file
+ * name could stand there. */
+bool cli_complete(FILE *out, int count, char *const *words);
+
+#endif

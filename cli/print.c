@@ -1,0 +1,81 @@
+#include "cli/print.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+
+int cli_print_text(FILE *out, const char *text)
+{
+    int columns = 0;
+
+    for (size_t left = strlen(text); left > 0;) {
+        uint32_t code = 0;
+        size_t length = text_decode(text, left, &code);
+        char escape[16];
+
+        if (length > 0 && text_is_printable(code)) {
+            if (out)
+                fwrite(text, 1, length, out);
+            columns++;
+        } else {
+            columns += length > 1 ? snprintf(escape, sizeof(escape), "\\u%04x", code)
+                                  : snprintf(escape, sizeof(escape), "\\x%02x", *text & 0xff);
+            if (out)
+                fputs(escape, out);
+        }
+        length = length ? length : 1;
+        text += length;
+        left -= length;
+    }
+    return columns;
+}
+
+__attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const char *prefix,
+                                                             const char *format, va_list values)
+{
+    char *text = NULL, *line = NULL;
+    size_t size = 0;
+
+    if (vasprintf(&text, format, values) < 0)
+        text = NULL;
+    /* One write a line, so that the messages of several ranks do not mix on stderr. */
+    FILE *whole = open_memstream(&line, &size);
+    FILE *to = whole ? whole : out;
+    fputs(prefix, to);
+    cli_print_text(to, text ? text : "out of memory");
+    fputc('\n', to);
+    if (whole && fclose(whole) == 0)
+        fwrite(line, 1, size, out);
+    free(line);
+    free(text);
+}
+
+int cli_error(int status, const char *format, ...)
+{
+    va_list values;
+
+    va_start(values, format);
+    print_line(stderr, "gdactl: ", format, values);
+    va_end(values);
+    return status;
+}
+
+void cli_warn(const char *format, ...)
+{
+    va_list values;
+
+    va_start(values, format);
+    print_line(stderr, "gdactl: warning: ", format, values);
+    va_end(values);
+}
+
+void cli_print_line(FILE *out, const char *format, ...)
+{
+    va_list values;
+
+    va_start(values, format);
+    print_line(out, "", format, values);
+    va_end(values);
+}

@@ -1,0 +1,1 @@
+add_library(ctrl-files STATIC text.c)
