@@ -5,5 +5,7 @@ pkg_check_modules(READLINE REQUIRED IMPORTED_TARGET readline)
 add_library(cli-core STATIC commands.c completion.c help.c parse.c print.c shell.c)
 target_link_libraries(cli-core PUBLIC ctrl-files PkgConfig::JANSSON PRIVATE PkgConfig::READLINE)
 
+add_subdirectory(bench)
+
 add_executable(gdactl main.c)
 target_link_libraries(gdactl PRIVATE cli-core)

@@ -1,6 +1,15 @@
+#include <string.h>
+#include <unistd.h>
+
 #include "cli/command.h"
+#include "cli/print.h"
+#include "ctrl/job/settings.h"
 
 int main(int argc, char **argv)
 {
+    for (char **entry = environ; *entry; entry++)
+        if (strncmp(*entry, "GDA_", 4) == 0 && !settings_know(*entry))
+            cli_warn("%.*s is not a setting of gdactl, and is ignored", (int)strcspn(*entry, "="),
+                     *entry);
     return cli_main(argc, argv);
 }

@@ -81,7 +81,7 @@ struct gda_one_sided {
     int32_t peer, leads;
     uint64_t source, target, packets; /* offsets, the same on both ranks */
     uint64_t bytes;
-    uint64_t done; /* rounds that earlier launches of this kernel have made */
+    uint64_t *done; /* for each block, the rounds that its earlier launches have made */
     struct gda_rounds rounds;
     uint64_t *status; /* where a block that fails leaves its gda_status */
 };

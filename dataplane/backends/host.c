@@ -30,12 +30,12 @@ static gda_status prepare(unsigned *capacity)
     return GDA_OK;
 }
 
+/* Without a descriptor, only reserves the addresses. With one, leaves no page fault for later. */
 static gda_status map_at(char **start, size_t bytes, int fd)
 {
-    void *mapped = mmap(*start, bytes, fd < 0 ? PROT_NONE : PROT_READ | PROT_WRITE,
-                        (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED) |
-                            (*start ? MAP_FIXED : 0),
-                        fd, 0);
+    void *mapped = fd < 0 ? mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                          : mmap(*start, bytes, PROT_READ | PROT_WRITE,
+                                 MAP_SHARED | MAP_POPULATE | (*start ? MAP_FIXED : 0), fd, 0);
 
     if (mapped == MAP_FAILED)
         return gda_fail_errno("cannot map %zu bytes", bytes);
@@ -133,12 +133,12 @@ static gda_status export_piece(const struct gda_block *block, const struct gda_t
 
 static gda_status map(const struct gda_ticket *ticket, char **start)
 {
-    *start = NULL;
     return map_at(start, ticket->span, -1);
 }
 
 static gda_status map_piece(char *start, struct gda_piece piece, int fd)
 {
+    start += piece.offset;
     return map_at(&start, piece.bytes, fd);
 }
 

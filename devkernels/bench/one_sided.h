@@ -11,10 +11,11 @@ struct bench_share {
     gda_channel channel;
     gda_place source, target, packets;
     uint64_t bytes;
+    unsigned signal;
     bool leads;
 };
 
-/* Blocks split the bytes, each on its own channel and signal for as long as those last. */
+/* Blocks split the bytes, each with a signal of its own. */
 GDA_DEVICE struct bench_share bench_share_of(const struct gda_one_sided *args)
 {
     unsigned block = gda_block_index(), blocks = gda_block_count();
@@ -25,6 +26,7 @@ GDA_DEVICE struct bench_share bench_share_of(const struct gda_one_sided *args)
         gda_at(args->window, args->target + start),
         gda_at(args->window, args->packets + 2 * start),
         block + 1 < blocks ? each : args->bytes - start,
+        block / args->comm.channels,
         args->leads != 0,
     };
     return share;
@@ -38,7 +40,7 @@ GDA_DEVICE gda_status bench_send(gda_group group, const struct bench_share *shar
                               share->source.window.base + share->source.offset, share->bytes,
                               (uint32_t)round | 0x80000000U);
     return gda_put_signal(group, share->channel, share->target, share->source, share->bytes,
-                          gda_by(0, 1), NULL);
+                          gda_by(share->signal, 1), NULL);
 }
 
 GDA_DEVICE gda_status bench_receive(gda_group group, const struct bench_share *share,
@@ -48,7 +50,7 @@ GDA_DEVICE gda_status bench_receive(gda_group group, const struct bench_share *s
         return gda_packet_wait(
             group, share->channel, share->target.window.base + share->target.offset, share->packets,
             share->bytes, (uint32_t)round | 0x80000000U, GDA_DEFAULT_TIMEOUT);
-    return gda_wait(group, share->channel, gda_until(0, round), GDA_DEFAULT_TIMEOUT);
+    return gda_wait(group, share->channel, gda_until(share->signal, round), GDA_DEFAULT_TIMEOUT);
 }
 
 GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *share, unsigned kernel,
@@ -80,7 +82,7 @@ GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *sha
 GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, unsigned kernel)
 {
     const struct bench_share share = bench_share_of(args);
-    uint64_t round = args->done + 1, end = round + args->rounds.skip;
+    uint64_t *done = args->done + gda_block_index(), round = *done + 1, end = round + args->rounds.skip;
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
@@ -95,6 +97,8 @@ GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, un
     }
     if (status != GDA_OK)
         gda_port_store(args->status, status);
+    else if (group.rank == 0)
+        *done = round - 1;
 }
 
 /* One lane is spared the block's syncs, as it would be in a user's kernel. */

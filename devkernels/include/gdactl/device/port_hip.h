@@ -23,10 +23,10 @@ GDA_DEVICE uint64_t gda_clock_ns(void)
 {
 #if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
     return __builtin_amdgcn_s_memrealtime() * 40;
-#elif defined(__GFX9__)
-    return __builtin_amdgcn_s_memrealtime() * 10;
-#else
+#elif HIP_VERSION_MAJOR >= 6
     return (uint64_t)wall_clock64() * 10;
+#else
+    return __builtin_amdgcn_s_memrealtime() * 10;
 #endif
 }
 

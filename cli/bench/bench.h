@@ -1,0 +1,130 @@
+/* What the parts of `gdactl bench` share. */
+#ifndef CLI_BENCH_H
+#define CLI_BENCH_H
+
+#include <gdactl/ctrl.h>
+
+#include "cli/bench/reference.h"
+#include "cli/command.h"
+#include "dataplane/comm.h"
+
+enum bench_kind {
+    BENCH_COLLECTIVE,
+    BENCH_STREAM,
+    BENCH_PING_PONG,
+};
+
+struct bench_op {
+    const char *name;
+    enum bench_kind kind;
+    unsigned kernel; /* of a one-sided operation */
+};
+
+enum bench_average {
+    BENCH_RANK_ZERO,
+    BENCH_MEAN,
+    BENCH_FASTEST,
+    BENCH_SLOWEST,
+};
+
+struct bench_config {
+    const struct cli_args *args;
+    struct bench_op op;
+    uint64_t first, last, step, factor; /* `last` is the largest size that is reached */
+    uint64_t iters;                     /* 0 lets a one-sided operation choose by size */
+    uint64_t warmup, checks, replays, average;
+    unsigned types, ops; /* a bit for each */
+    int ranks;           /* 0 where none were asked for */
+    bool device_timing, json;
+    const char *output;
+    gda_job_options job;
+};
+
+/* What a rank says of itself in the header. */
+struct bench_device {
+    int pid, gpu;
+    char host[64], nics[128];
+    gda_gpu_info info;
+};
+
+struct bench_timing {
+    double micros;
+    uint64_t wrong;
+};
+
+struct bench_row {
+    uint64_t size, count, iters;
+    gda_type type;
+    int op;
+    unsigned blocks;
+    double moved;                   /* bytes that all ranks must read and write for one operation */
+    struct bench_timing timings[2]; /* a collective's second is in place */
+};
+
+/* One rank's run. */
+struct bench_run {
+    const struct bench_config *config;
+    gda_comm *comm;
+    int rank, ranks;
+    void *stream;
+    gda_window *window;
+    char *data;              /* the window, past `board` */
+    struct bench_board *board;
+    struct bench_device *devices; /* by rank */
+    uint64_t copy_bytes;
+    double copy_rate; /* bytes read and written in a second, by all */
+    uint64_t seed, wrong;
+    struct bench_report *report; /* rank 0's */
+};
+
+/* What kernels leave for the host, at the start of the window. */
+struct bench_board {
+    uint64_t stamps[2 * GDA_BARRIERS], done[GDA_BARRIERS], status;
+};
+#define BENCH_BOARD_BYTES 4096
+
+static inline uint64_t bench_pages(uint64_t bytes)
+{
+    return (bytes + 4095) / 4096 * 4096;
+}
+
+/* options.c */
+extern const struct cli_option bench_options[];
+extern const char *const bench_op_names[], *const bench_type_names[], *const bench_redop_names[];
+gda_status bench_configure(const struct cli_args *args, struct bench_config *config);
+/* Fills in the sizes that were not given, once the kind of memory is known. */
+void bench_choose_sizes(struct bench_config *config);
+/* Moves to the next size, unless this was the last. */
+bool bench_next_size(const struct bench_config *config, uint64_t *size);
+
+/* launch.c: both return the command's exit status. */
+int bench_as_processes(const struct bench_config *config);
+int bench_as_threads(const struct bench_config *config);
+
+/* rank.c: joins, runs and leaves. gda_last_error() says why it failed. */
+gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined);
+
+/* timing.c */
+/* Returns when every rank is idle, within microseconds of the others. */
+gda_status bench_line_up(struct bench_run *run);
+/* From the first block's start to the last block's end. */
+gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *nanoseconds);
+/* Sums the wrong elements, and averages the times of the ranks that have one (not negative). */
+gda_status bench_combine(struct bench_run *run, struct bench_timing *timing);
+gda_status bench_measure_copy(struct bench_run *run);
+
+/* collective.c and one_sided.c: the bytes that a rank needs, and the sweep. */
+uint64_t bench_collective_bytes(const struct bench_run *run);
+gda_status bench_collective(struct bench_run *run);
+uint64_t bench_one_sided_bytes(const struct bench_run *run);
+gda_status bench_one_sided(struct bench_run *run);
+bool bench_is_active(const struct bench_run *run);
+
+/* report.c: these do nothing except on rank 0. */
+gda_status bench_report_open(struct bench_run *run);
+void bench_report_header(struct bench_run *run);
+void bench_report_row(struct bench_run *run, const struct bench_row *row);
+/* `error` is why the run ended early, or NULL. */
+gda_status bench_report_close(struct bench_run *run, const char *error);
+
+#endif

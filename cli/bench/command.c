@@ -1,0 +1,59 @@
+/* `gdactl bench`: decides who the ranks are, and starts them. */
+#include <stdlib.h>
+
+#include "cli/bench/bench.h"
+#include "cli/print.h"
+
+/* Processes on one GPU take turns of milliseconds, unless MPS lets them run together. */
+static gda_status must_be_threads(int ranks, int gpus, bool *threads)
+{
+    for (int gpu = 0; gpu < gpus && gpu + gpus < ranks; gpu++) {
+        gda_gpu_info info = {.struct_size = sizeof info};
+        GDA_TRY(gda_gpu_query(gpu, &info));
+        *threads |= !info.concurrent_processes;
+    }
+    return GDA_OK;
+}
+
+static int run(const struct cli_args *args)
+{
+    struct bench_config config;
+    bool threads = false, joined;
+
+    if (bench_configure(args, &config) != GDA_OK)
+        return cli_error(CLI_USAGE, "%s", gda_last_error());
+    /* Ranks that are threads each need a hardware queue, and CUDA reads this as it starts. */
+    if (!config.job.size)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    int gpus = config.job.memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
+    if (config.job.memory == GDA_MEMORY_GPU && !gpus)
+        return cli_error(CLI_FAILED, "%s; try --memory host", gda_last_error());
+    config.job.memory = gpus ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
+    bench_choose_sizes(&config);
+
+    if (config.replays && (!gpus || config.device_timing || config.op.kind != BENCH_COLLECTIVE)) {
+        if (!config.job.rank)
+            cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
+        config.replays = 0;
+    }
+    if (config.job.size) {
+        if (bench_rank(&config, &config.job, &joined) != GDA_OK)
+            return cli_error(CLI_FAILED, "%s", gda_last_error());
+        return CLI_OK;
+    }
+    if (!config.ranks)
+        config.ranks = gpus > 2 ? gpus : 2;
+    if (must_be_threads(config.ranks, gpus, &threads) != GDA_OK)
+        return cli_error(CLI_FAILED, "%s", gda_last_error());
+    return threads ? bench_as_threads(&config) : bench_as_processes(&config);
+}
+
+const struct cli_command cli_bench = {
+    .name = "bench",
+    .summary = "time and check an operation between ranks",
+    .details = "Sizes are one rank's larger buffer. One-sided operations run between ranks 0 and 1,\n"
+               "2 and 3, and so on. The exit status is 1 if any result is wrong.",
+    .options = bench_options,
+    .operands = {"OP", 1, 1, bench_op_names, false},
+    .run = run,
+};

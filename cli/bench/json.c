@@ -1,0 +1,128 @@
+/* The results as JSON. A collective's keys are those of nccl-tests, less its dump of the
+ * environment; schemas/result.schema.json describes both kinds. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/bench/report.h"
+#include "ctrl/files/text.h"
+
+/* JSON must be UTF-8, and arguments and host names need not be. */
+static json_t *text_of(const char *text)
+{
+    char *copy = strdup(text);
+    size_t size = strlen(text);
+    uint32_t code;
+
+    for (size_t at = 0, length; copy && at < size; at += length ? length : 1) {
+        length = text_decode(copy + at, size - at, &code);
+        if (!length)
+            copy[at] = '?';
+    }
+    json_t *string = json_string(copy);
+    free(copy);
+    return string;
+}
+
+static json_t *time_of(time_t when)
+{
+    char text[32];
+    struct tm parts;
+
+    strftime(text, sizeof text, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&when, &parts));
+    return json_string(text);
+}
+
+static json_t *wrong_of(const struct bench_run *run, uint64_t wrong)
+{
+    return run->config->checks ? json_integer((json_int_t)wrong) : json_null();
+}
+
+static json_t *placement_of(const struct bench_run *run, const struct bench_row *row, int placement)
+{
+    return json_pack("{sf sf sf so}", "time", row->timings[placement].micros, "alg_bw",
+                     bench_bandwidth(row, placement), "bus_bw",
+                     bench_bus_bandwidth(run, row, placement), "nwrong",
+                     wrong_of(run, row->timings[placement].wrong));
+}
+
+json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row)
+{
+    json_t *result;
+
+    if (run->config->op.kind == BENCH_COLLECTIVE)
+        result = json_pack("{sI sI ss ss ss so so ss}", "size", (json_int_t)row->size, "count",
+                           (json_int_t)row->count, "type", bench_type_names[row->type], "redop",
+                           bench_redop_names[row->op], "root", "    -1", "out_of_place",
+                           placement_of(run, row, 0), "in_place", placement_of(run, row, 1),
+                           "experiment_name", "");
+    else
+        result = json_pack("{sI sf sf sf so}", "size", (json_int_t)row->size, "time",
+                           row->timings[0].micros, "bandwidth", bench_bandwidth(row, 0), "rate",
+                           bench_rate(row), "nwrong", wrong_of(run, row->timings[0].wrong));
+    json_object_update_new(result, json_pack("{sI si sf}", "actual_iterations",
+                                             (json_int_t)row->iters, "blocks", (int)row->blocks,
+                                             "copy_share", bench_copy_share(run, row)));
+    return result;
+}
+
+static json_t *device_of(const struct bench_run *run, int rank)
+{
+    const struct bench_device *device = &run->devices[rank];
+    json_t *nics = json_array();
+    char names[sizeof device->nics], *rest;
+    bool gpu = device->gpu >= 0;
+
+    memcpy(names, device->nics, sizeof names);
+    for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
+        json_array_append_new(nics, text_of(name));
+    return json_pack("{si si so si ss? so si s[s] so}", "rank", rank, "pid", device->pid, "hostname",
+                     text_of(device->host), "device", device->gpu, "bus_id",
+                     gpu ? device->info.bus_id : NULL, "device_info",
+                     text_of(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
+                     bench_gpu_sharers(run, rank), "paths",
+                     gda_path_name(gda_comm_path(run->comm, rank)), "nics", nics);
+}
+
+static json_t *config_of(const struct bench_run *run)
+{
+    const struct bench_config *config = run->config;
+    json_t *devices = json_array();
+
+    for (int rank = 0; run->window && rank < run->ranks; rank++)
+        json_array_append_new(devices, device_of(run, rank));
+    return json_pack(
+        "{si sI sI sI sI sI sI sI ss ss si so}", "ranks", run->ranks, "minimum_bytes",
+        (json_int_t)config->first, "maximum_bytes", (json_int_t)config->last,
+        config->factor > 1 ? "step_factor" : "step_bytes",
+        (json_int_t)(config->factor > 1 ? config->factor : config->step), "warmup_iters",
+        (json_int_t)config->warmup, "iterations", (json_int_t)config->iters, "validation",
+        (json_int_t)config->checks, "graph", (json_int_t)config->replays, "timing",
+        config->device_timing ? "device" : "host", "memory",
+        gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels", (int)run->comm->handle.channels,
+        "devices", devices);
+}
+
+json_t *bench_json_document(const struct bench_run *run, const char *error)
+{
+    const struct bench_config *config = run->config;
+    bool collective = config->op.kind == BENCH_COLLECTIVE;
+    json_t *args = json_array(), *errors = json_array();
+
+    for (int i = 0; i < config->args->argc; i++)
+        json_array_append_new(args, text_of(config->args->argv[i]));
+    if (error)
+        json_array_append_new(errors, text_of(error));
+
+    json_t *document = json_pack(
+        "{si ss ss so so so s{sI sf} sO s{so sb} so so}", "version", collective ? 3 : 1,
+        "gdactl_version", gda_version(), "operation", config->op.name, "start_time",
+        time_of(run->report->started), "args", args, "config", config_of(run), "copy_rate", "size",
+        (json_int_t)run->copy_bytes, "bandwidth", run->copy_rate / 1e9, "results",
+        run->report->results, "out_of_bounds", "count", wrong_of(run, run->wrong), "okay",
+        !run->wrong && !error, "errors", errors, "end_time", time_of(time(NULL)));
+    if (collective)
+        json_object_set_new(document, "average_bus_bandwidth",
+                            json_pack("{sf sb}", "bandwidth", bench_average_bus_bandwidth(run),
+                                      "okay", !error));
+    return document;
+}

@@ -1,0 +1,157 @@
+/* Times and checks one-sided operations between pairs of ranks. The even rank of a pair leads. */
+#include "cli/bench/bench.h"
+#include "cli/bench/pattern.h"
+
+#define CHECKED_ROUNDS 3
+
+static uint64_t area_bytes(const struct bench_run *run)
+{
+    return bench_pages(run->config->last + 8);
+}
+
+/* The source, the target, and packets at twice the size. */
+uint64_t bench_one_sided_bytes(const struct bench_run *run)
+{
+    return (run->config->op.kernel == GDA_KERNEL_PACKET ? 4 : 2) * area_bytes(run);
+}
+
+/* An odd rank out has no partner. */
+bool bench_is_active(const struct bench_run *run)
+{
+    return (run->rank ^ 1) < run->ranks;
+}
+
+static bool leads(const struct bench_run *run)
+{
+    return bench_is_active(run) && run->rank % 2 == 0;
+}
+
+static unsigned blocks_for(const struct bench_run *run, uint64_t bytes)
+{
+    unsigned blocks = gda_policy_blocks(&run->comm->limits, bytes);
+    unsigned signals = GDA_SIGNALS * run->comm->handle.channels;
+
+    /* Blocks count their rounds apart, so one block's flags could pass for another's. */
+    if (run->config->op.kernel == GDA_KERNEL_PACKET)
+        return 1;
+    return run->config->op.kernel == GDA_KERNEL_PUT_SIGNAL && blocks > signals ? signals : blocks;
+}
+
+static unsigned lanes_for(const struct bench_run *run, uint64_t bytes)
+{
+    uint64_t words = (bytes + 7) / 8, lanes = words <= 1 ? 1 : (words + 63) / 64 * 64;
+    return lanes < run->comm->limits.lanes ? (unsigned)lanes : run->comm->limits.lanes;
+}
+
+static gda_status run_rounds(struct bench_run *run, const struct bench_row *row, uint64_t skip,
+                             uint64_t count, uint64_t *nanoseconds)
+{
+    const struct bench_config *config = run->config;
+    struct gda_one_sided args = {
+        .comm = run->comm->handle,
+        .window = run->window->handle,
+        .peer = run->rank ^ 1,
+        .leads = leads(run),
+        .source = BENCH_BOARD_BYTES,
+        .target = BENCH_BOARD_BYTES + area_bytes(run),
+        .packets = BENCH_BOARD_BYTES + 2 * area_bytes(run),
+        .bytes = row->size,
+        .done = run->board->done,
+        .rounds = {skip, count, run->board->stamps},
+        .status = &run->board->status,
+    };
+    uint64_t status = GDA_OK;
+
+    GDA_TRY(bench_line_up(run));
+    if (config->op.kind == BENCH_STREAM ? leads(run) : bench_is_active(run)) {
+        uint64_t start = gda_now();
+        GDA_TRY(gda_private_launch(run->comm, config->op.kernel, row->blocks,
+                                   lanes_for(run, row->size), &args, run->stream));
+        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+        *nanoseconds = gda_now() - start;
+        if (config->device_timing)
+            GDA_TRY(bench_kernel_time(run, row->blocks, nanoseconds));
+        GDA_TRY(run->comm->backend->copy(&status, args.status, sizeof status));
+    }
+    if (status != GDA_OK)
+        return gda_fail((gda_status)status, "%s between ranks %d and %d: %s", config->op.name,
+                        run->rank, args.peer, gda_status_name((gda_status)status));
+    return gda_comm_share(run->comm, NULL, 0, NULL);
+}
+
+static gda_status check(struct bench_run *run, const struct bench_row *row, uint64_t *wrong)
+{
+    unsigned kernel = run->config->op.kernel;
+    bool adds = kernel == GDA_KERNEL_ACCUMULATE;
+    bool receives = bench_is_active(run) && (run->config->op.kind == BENCH_PING_PONG ||
+                                             leads(run) == (kernel == GDA_KERNEL_GET));
+    char *target = run->data + area_bytes(run);
+    uint64_t seed = ++run->seed, unused;
+    struct pattern pattern;
+
+    pattern_of_inputs(&pattern, row->type, GDA_SUM, seed, run->rank, row->count);
+    GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
+    pattern_of_inputs(&pattern, row->type, GDA_SUM, seed, run->rank ^ 1, row->count);
+    GDA_TRY(pattern_poison(run->comm, &pattern, target));
+    for (size_t i = 0; adds && i < pattern_length(&pattern); i++) {
+        uint64_t operand = reference_input(row->type, GDA_SUM, seed, run->rank ^ 1, i);
+        pattern_set(&pattern, i, ~operand + CHECKED_ROUNDS * operand);
+    }
+    GDA_TRY(run_rounds(run, row, 0, CHECKED_ROUNDS, &unused));
+    return receives ? pattern_check(run->comm, &pattern, target, wrong) : GDA_OK;
+}
+
+/* Enough that a launch is lost in the total, and few enough that a sweep takes seconds. */
+static uint64_t iters_for(const struct bench_run *run, uint64_t bytes)
+{
+    uint64_t most = run->config->op.kind == BENCH_STREAM ? 500000 : 20000;
+    uint64_t budget = UINT64_C(1) << (run->config->op.kernel == GDA_KERNEL_PUT ||
+                                              run->config->op.kernel == GDA_KERNEL_GET
+                                          ? 30
+                                          : 26);
+    uint64_t iters = budget / (bytes + 1);
+
+    if (run->config->iters)
+        return run->config->iters;
+    return iters < 20 ? 20 : iters < most ? iters : most;
+}
+
+static gda_status measure(struct bench_run *run, struct bench_row *row)
+{
+    const struct bench_config *config = run->config;
+    double ways = config->op.kind == BENCH_PING_PONG ? 2 : 1;
+    uint64_t nanoseconds = 0;
+
+    if (!config->device_timing)
+        GDA_TRY(run_rounds(run, row, 0, config->warmup, &nanoseconds));
+    GDA_TRY(run_rounds(run, row, config->device_timing ? config->warmup : 0, row->iters,
+                       &nanoseconds));
+    row->timings[0].micros = leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
+    for (uint64_t i = 0; i < config->checks; i++)
+        GDA_TRY(check(run, row, &row->timings[0].wrong));
+    return bench_combine(run, &row->timings[0]);
+}
+
+gda_status bench_one_sided(struct bench_run *run)
+{
+    bool adds = run->config->op.kernel == GDA_KERNEL_ACCUMULATE;
+    uint64_t size = run->config->first, pairs = (uint64_t)run->ranks / 2;
+    struct pattern pattern;
+
+    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->config->last);
+    GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
+    do {
+        uint64_t bytes = adds ? size / 8 * 8 : size;
+        struct bench_row row = {
+            .size = bytes,
+            .count = adds ? bytes / 8 : bytes,
+            .iters = iters_for(run, bytes),
+            .type = adds ? GDA_INT64 : GDA_UINT8,
+            .blocks = blocks_for(run, bytes),
+            .moved = (double)(2 * bytes * pairs),
+        };
+        GDA_TRY(measure(run, &row));
+        bench_report_row(run, &row);
+    } while (bench_next_size(run->config, &size));
+    return GDA_OK;
+}

@@ -1,0 +1,205 @@
+/* Turns flags and variables into a bench_config. */
+#include <limits.h>
+#include <string.h>
+
+#include "cli/bench/bench.h"
+#include "ctrl/job/numbers.h"
+#include "ctrl/job/settings.h"
+
+/* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
+#define MAX_SIZE (UINT64_C(1) << 48)
+#define MIB (UINT64_C(1) << 20)
+
+const char *const bench_op_names[] = {"reduce_scatter", "put",    "get", "accumulate",
+                                      "put_signal",     "packet", NULL};
+static const struct bench_op ops[] = {
+    {.kind = BENCH_COLLECTIVE},
+    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_PUT},
+    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_GET},
+    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_ACCUMULATE},
+    {.kind = BENCH_PING_PONG, .kernel = GDA_KERNEL_PUT_SIGNAL},
+    {.kind = BENCH_PING_PONG, .kernel = GDA_KERNEL_PACKET},
+};
+
+/* In the order of gda_type and gda_op. */
+const char *const bench_type_names[] = {"int8",   "uint8",  "int32", "uint32", "int64",
+                                        "uint64", "half",   "float", "double", "bfloat16",
+                                        "f8e4m3", "f8e5m2", "all",   NULL};
+const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "all", NULL};
+
+#define CHOICES(...) .choices = (const char *const[]){__VA_ARGS__, NULL}
+
+const struct cli_option bench_options[] = {
+    {"minbytes", 'b', "SIZE", .help = "the first size, such as 8 or 64K"},
+    {"maxbytes", 'e', "SIZE", .help = "the last size"},
+    {"stepfactor", 'f', "N", .help = "multiply the size by this (default 4)"},
+    {"stepbytes", 'i', "SIZE", .help = "or add this (the default, 1M, when -b and -e are given)"},
+    {"iters", 'n', "N", .help = "timed operations (default 20; one-sided: by size)"},
+    {"warmup_iters", 'w', "N", .help = "operations before those (default 1)"},
+    {"check", 'c', "N", .help = "checked runs after them (default 1)"},
+    {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
+    {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
+    {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
+    {"average", 'a', "N", .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
+    {"output_file", 'J', "FILE", "also write JSON; a file that exists is kept", .file = true},
+    {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
+    {"memory", 0, "KIND", "default gpu, where there is one", CHOICES("host", "gpu")},
+    {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
+    {"channels", 0, "N", .help = "channels to each peer (default 1)"},
+    {"nics", 0, "LIST", .help = "the NICs that may be used"},
+    {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
+    {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
+    {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", CHOICES("host", "device")},
+    {"format", 0, "FORMAT", "default table", CHOICES("table", "json")},
+    {0},
+};
+
+static int index_of(const char *const *names, const char *name)
+{
+    int index = 0;
+    while (strcmp(names[index], name) != 0)
+        index++;
+    return index;
+}
+
+/* The last name is "all". */
+static unsigned chosen(const char *const *names, const char *name, int fallback)
+{
+    int index = name ? index_of(names, name) : fallback;
+    return names[index + 1] ? 1U << index : (1U << index) - 1;
+}
+
+struct flag {
+    char text[48];
+};
+
+static struct flag flag_named(const char *name)
+{
+    const struct cli_option *option = bench_options;
+    struct flag flag;
+
+    while (strcmp(option->name, name) != 0)
+        option++;
+    if (option->letter)
+        snprintf(flag.text, sizeof flag.text, "--%s (-%c)", name, option->letter);
+    else
+        snprintf(flag.text, sizeof flag.text, "--%s", name);
+    return flag;
+}
+
+/* These two leave the value alone when the flag is absent. */
+static gda_status take_count(const struct cli_args *args, const char *name, uint64_t min,
+                             uint64_t max, uint64_t *count)
+{
+    const char *text = cli_value(args, name);
+    struct flag flag = flag_named(name);
+    return text ? parse_count(flag.text, text, min, max, count) : GDA_OK;
+}
+
+static gda_status take_size(const struct cli_args *args, const char *name, uint64_t *size)
+{
+    const char *text = cli_value(args, name);
+    struct flag flag = flag_named(name);
+
+    if (text)
+        GDA_TRY(parse_size(flag.text, text, size));
+    if (text && *size > MAX_SIZE)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T", flag.text, text);
+    return GDA_OK;
+}
+
+static gda_status take_sizes(const struct cli_args *args, struct bench_config *config)
+{
+    bool both = cli_value(args, "minbytes") && cli_value(args, "maxbytes");
+
+    config->step = MIB;
+    config->factor = both || cli_value(args, "stepbytes") ? 1 : 4;
+    GDA_TRY(take_size(args, "minbytes", &config->first));
+    GDA_TRY(take_size(args, "maxbytes", &config->last));
+    GDA_TRY(take_size(args, "stepbytes", &config->step));
+    GDA_TRY(take_count(args, "stepfactor", 1, INT_MAX, &config->factor));
+    if (both && config->first > config->last)
+        return gda_fail(GDA_ERR_INVALID, "the first size (-b %s) is above the last (-e %s)",
+                        cli_value(args, "minbytes"), cli_value(args, "maxbytes"));
+    if (!config->step && config->factor == 1)
+        return gda_fail(GDA_ERR_INVALID, "a step (-i) of 0 would never reach the last size");
+    return GDA_OK;
+}
+
+gda_status bench_configure(const struct cli_args *args, struct bench_config *config)
+{
+    int op = index_of(bench_op_names, args->operands[0]);
+    uint64_t ranks = 0;
+
+    *config = (struct bench_config){
+        .args = args,
+        .op = {bench_op_names[op], ops[op].kind, ops[op].kernel},
+        .iters = ops[op].kind == BENCH_COLLECTIVE ? 20 : 0,
+        .warmup = 1,
+        .checks = 1,
+        .average = BENCH_MEAN,
+        .types = chosen(bench_type_names, cli_value(args, "datatype"), GDA_FLOAT32),
+        .ops = chosen(bench_redop_names, cli_value(args, "op"), GDA_SUM),
+        .device_timing = cli_value_is(args, "timing", "device"),
+        .json = cli_value_is(args, "format", "json"),
+        .output = cli_value(args, "output_file"),
+        .job.struct_size = sizeof config->job,
+    };
+    GDA_TRY(take_sizes(args, config));
+    GDA_TRY(take_count(args, "iters", 1, INT_MAX, &config->iters));
+    GDA_TRY(take_count(args, "warmup_iters", 0, INT_MAX, &config->warmup));
+    GDA_TRY(take_count(args, "check", 0, INT_MAX, &config->checks));
+    GDA_TRY(take_count(args, "cudagraph", 0, INT_MAX, &config->replays));
+    GDA_TRY(take_count(args, "average", 0, BENCH_SLOWEST, &config->average));
+    GDA_TRY(take_count(args, "ranks", 1, GDA_MAX_TEAM, &ranks));
+    config->ranks = (int)ranks;
+    for (const struct setting *setting = job_settings; setting->name; setting++) {
+        const char *text = cli_value(args, setting->name);
+        struct flag flag = flag_named(setting->name);
+        if (text)
+            GDA_TRY(setting->parse(flag.text, text, &config->job));
+    }
+    GDA_TRY(settings_from_environment(&config->job));
+
+    if (config->job.size && config->ranks && config->ranks != config->job.size)
+        return gda_fail(GDA_ERR_INVALID, "--ranks is %d, but this is a rank of a job of %d",
+                        config->ranks, config->job.size);
+    if (config->op.kind != BENCH_COLLECTIVE && (config->ranks == 1 || config->job.size == 1))
+        return gda_fail(GDA_ERR_INVALID, "%s needs at least 2 ranks", config->op.name);
+    return GDA_OK;
+}
+
+bool bench_next_size(const struct bench_config *config, uint64_t *size)
+{
+    uint64_t next = *size + config->step;
+
+    if (config->factor > 1 && __builtin_mul_overflow(*size, config->factor, &next))
+        return false;
+    next += !next;
+    if (next > config->last)
+        return false;
+    *size = next;
+    return true;
+}
+
+void bench_choose_sizes(struct bench_config *config)
+{
+    bool gpu = config->job.memory == GDA_MEMORY_GPU, collective = config->op.kind == BENCH_COLLECTIVE;
+    uint64_t first = collective ? 1024 : 8, last = (gpu ? 256 : 16) * MIB;
+
+    if (!collective)
+        last = config->op.kernel == GDA_KERNEL_ACCUMULATE ? 8
+               : config->op.kernel == GDA_KERNEL_PACKET   ? 8192
+                                                          : 8 * MIB;
+    if (!cli_value(config->args, "maxbytes"))
+        config->last = last > config->first ? last : config->first;
+    if (!cli_value(config->args, "minbytes"))
+        config->first = first < config->last ? first : config->last;
+
+    uint64_t size = config->first;
+    if (config->factor == 1)
+        size += (config->last - size) / config->step * config->step;
+    while (bench_next_size(config, &size))
+        continue;
+    config->last = size;
+}

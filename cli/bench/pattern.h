@@ -1,0 +1,37 @@
+/*
+ * Fills and checks a communicator's memory with a tile that repeats, so that gigabytes are as
+ * quick to check as to copy. A tile's length is prime: no wrong offset is likely to be a multiple.
+ */
+#ifndef CLI_BENCH_PATTERN_H
+#define CLI_BENCH_PATTERN_H
+
+#include <gdactl/dataplane.h>
+
+#define PATTERN_PERIOD 8191
+
+struct pattern {
+    size_t size;    /* of an element */
+    uint64_t count; /* elements in the whole buffer */
+    unsigned char tile[PATTERN_PERIOD * 8];
+};
+
+/* How many elements of the tile are in use. */
+size_t pattern_length(const struct pattern *pattern);
+void pattern_set(struct pattern *pattern, size_t index, uint64_t element);
+
+/* The inputs of `rank`, from reference_input. */
+void pattern_of_inputs(struct pattern *pattern, gda_type type, int op, uint64_t seed, int rank,
+                       uint64_t count);
+/* The slice of `rank`, when all of comm's peers reduce such inputs. */
+void pattern_of_slice(struct pattern *pattern, const gda_comm *comm, gda_type type, int op,
+                      uint64_t seed, uint64_t count);
+uint64_t pattern_scalar(gda_type type, int rank);
+
+gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to);
+/* Fills with the opposite of every bit, so that an element that is left unwritten counts. */
+gda_status pattern_poison(gda_comm *comm, const struct pattern *pattern, void *to);
+/* Adds the elements that differ to `*wrong`. */
+gda_status pattern_check(gda_comm *comm, const struct pattern *pattern, const void *at,
+                         uint64_t *wrong);
+
+#endif

@@ -1,0 +1,102 @@
+/* One rank's run, from joining to leaving. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "cli/bench/bench.h"
+
+static gda_status meet(struct bench_run *run)
+{
+    struct bench_device own = {
+        .pid = getpid(), .gpu = gda_comm_gpu(run->comm), .info.struct_size = sizeof own.info};
+
+    gethostname(own.host, sizeof own.host - 1);
+    snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
+    if (own.gpu >= 0)
+        GDA_TRY(gda_gpu_query(own.gpu, &own.info));
+    run->devices = calloc((size_t)run->ranks, sizeof own);
+    if (!run->devices)
+        return gda_out_of_memory();
+    return gda_comm_share(run->comm, &own, sizeof own, run->devices);
+}
+
+/* Each rank's allocation could pass alone, and together they would wake the kernel's killer. */
+static gda_status check_memory(struct bench_run *run, uint64_t bytes)
+{
+    uint64_t available = gda_available_memory(), needed = bytes * (uint64_t)run->ranks;
+
+    if (run->rank == 0 && gda_comm_gpu(run->comm) < 0 && needed > available)
+        return gda_fail(GDA_ERR_NO_MEMORY,
+                        "%d ranks need %" PRIu64 " MiB of host memory, and %" PRIu64
+                        " MiB are available; lower -e or --ranks",
+                        run->ranks, needed >> 20, available >> 20);
+    return gda_comm_share(run->comm, NULL, 0, NULL);
+}
+
+/* A stream that is first used while another rank's kernel spins can hang behind that kernel. */
+static gda_status open_stream(struct bench_run *run)
+{
+    gda_dev_comm nobody = {0}; /* the barrier refuses it at once */
+
+    GDA_TRY(run->comm->backend->stream_open(&run->stream));
+    GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, run->stream));
+    return gda_comm_sync(run->comm, run->stream);
+}
+
+static gda_status sweep(struct bench_run *run)
+{
+    bool collective = run->config->op.kind == BENCH_COLLECTIVE;
+    gda_window_options window = {
+        .struct_size = sizeof window,
+        .bytes = BENCH_BOARD_BYTES + (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
+        .flags = run->config->op.kernel == GDA_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
+    };
+    int outer; /* never left: the thread is this rank's alone */
+
+    GDA_TRY(run->comm->backend->enter(gda_comm_gpu(run->comm), &outer));
+    GDA_TRY(bench_report_open(run));
+    GDA_TRY(open_stream(run));
+    GDA_TRY(meet(run));
+    GDA_TRY(check_memory(run, window.bytes));
+    GDA_TRY(bench_measure_copy(run));
+    GDA_TRY(gda_window_create(run->comm, &window, &run->window));
+    run->board = gda_window_base(run->window);
+    run->data = (char *)run->board + BENCH_BOARD_BYTES;
+    bench_report_header(run);
+    return (collective ? bench_collective : bench_one_sided)(run);
+}
+
+gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined)
+{
+    struct bench_run run = {.config = config};
+    char why[GDA_MESSAGE];
+
+    GDA_TRY(gda_job_join(job, &run.comm));
+    *joined = true;
+    run.rank = gda_comm_rank(run.comm);
+    run.ranks = gda_comm_size(run.comm);
+    const struct gda_backend *backend = run.comm->backend;
+
+    gda_status status = sweep(&run);
+    snprintf(why, sizeof why, "%s", gda_last_error());
+    /* "Rank 2 has left" says less than what rank 2 said as it left. */
+    if (status != GDA_OK && gda_comm_status(run.comm) != GDA_OK)
+        snprintf(why, sizeof why, "%s", gda_last_error());
+    gda_status written = bench_report_close(&run, status == GDA_OK ? NULL : why);
+    if (status == GDA_OK && written != GDA_OK) {
+        status = written;
+        snprintf(why, sizeof why, "%s", gda_last_error());
+    }
+    if (status != GDA_OK)
+        gda_comm_abort(run.comm, why);
+
+    gda_status left = gda_job_leave(run.comm);
+    if (run.stream)
+        backend->stream_close(run.stream);
+    free(run.devices);
+    if (status != GDA_OK)
+        return gda_fail(status, "%s", why);
+    if (run.wrong)
+        return gda_fail(GDA_ERR_MISMATCH, "wrong elements: %" PRIu64, run.wrong);
+    return left;
+}

@@ -1,0 +1,172 @@
+#include "cli/bench/reference.h"
+
+#include <math.h>
+
+static const struct layout {
+    int bits;
+    bool is_signed;
+    int mantissa; /* 0 for an integer */
+    double largest;
+    bool has_infinity, saturates;
+} layouts[REFERENCE_TYPES] = {
+    [GDA_INT8] = {.bits = 8, .is_signed = true},
+    [GDA_UINT8] = {.bits = 8},
+    [GDA_INT32] = {.bits = 32, .is_signed = true},
+    [GDA_UINT32] = {.bits = 32},
+    [GDA_INT64] = {.bits = 64, .is_signed = true},
+    [GDA_UINT64] = {.bits = 64},
+    [GDA_FLOAT16] = {16, true, 10, 65504, true, false},
+    [GDA_FLOAT32] = {32, true, 23, 0x1.fffffep127, true, false},
+    [GDA_FLOAT64] = {64, true, 52, 0x1.fffffffffffffp1023, true, false},
+    [GDA_BFLOAT16] = {16, true, 7, 0x1.fep127, true, false},
+    [GDA_FLOAT8_E4M3] = {8, true, 3, 448, false, true},
+    [GDA_FLOAT8_E5M2] = {8, true, 2, 57344, true, true},
+};
+
+static uint64_t ones(int bits)
+{
+    return bits == 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
+}
+
+static int exponent_bits(const struct layout *layout)
+{
+    return layout->bits - 1 - layout->mantissa;
+}
+
+static int lowest_exponent(const struct layout *layout)
+{
+    return 1 - (int)ones(exponent_bits(layout) - 1);
+}
+
+size_t reference_size(gda_type type)
+{
+    return (size_t)layouts[type].bits / 8;
+}
+
+double reference_to_double(gda_type type, uint64_t element)
+{
+    const struct layout *layout = &layouts[type];
+    uint64_t fraction = element & ones(layout->mantissa);
+    int field = (int)(element >> layout->mantissa & ones(exponent_bits(layout)));
+    double significand = (double)(field ? fraction + ones(layout->mantissa) + 1 : fraction);
+    double value =
+        ldexp(significand, (field ? field - 1 : 0) + lowest_exponent(layout) - layout->mantissa);
+
+    if (value > layout->largest)
+        value = layout->has_infinity && !fraction ? INFINITY : NAN;
+    return element >> (layout->bits - 1) & 1 ? -value : value;
+}
+
+uint64_t reference_from_double(gda_type type, double value)
+{
+    const struct layout *layout = &layouts[type];
+    uint64_t sign = signbit(value) ? UINT64_C(1) << (layout->bits - 1) : 0;
+    double magnitude = fabs(value);
+    int lowest = lowest_exponent(layout);
+
+    if (isnan(value))
+        return ones(layout->bits - 1);
+    if (layout->saturates)
+        magnitude = fmin(magnitude, layout->largest);
+    uint64_t infinity = ones(exponent_bits(layout)) << layout->mantissa;
+    if (isinf(magnitude))
+        return sign | infinity;
+
+    int exponent = magnitude < ldexp(1, lowest) ? lowest : ilogb(magnitude);
+    double places = nearbyint(ldexp(magnitude, layout->mantissa - exponent));
+    if (ldexp(places, exponent - layout->mantissa) > layout->largest)
+        return sign | infinity;
+    /* The leading one, and a carry from rounding, both count up the exponent. */
+    return sign | (((uint64_t)(exponent - lowest) << layout->mantissa) + (uint64_t)places);
+}
+
+bool reference_is_nan(gda_type type, uint64_t element)
+{
+    return layouts[type].mantissa && isnan(reference_to_double(type, element));
+}
+
+uint64_t reference_random(uint64_t seed, uint64_t a, uint64_t b)
+{
+    const uint64_t parts[] = {seed, a, b, 0};
+    uint64_t state = 0;
+
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+        state = (state + parts[i] + 1) * UINT64_C(0x9e3779b97f4a7c15);
+        state ^= state >> 31;
+    }
+    return state;
+}
+
+uint64_t reference_input(gda_type type, int op, uint64_t seed, int rank, uint64_t index)
+{
+    const struct layout *layout = &layouts[type];
+    uint64_t random = reference_random(seed, (uint64_t)rank, index);
+
+    if (!layout->mantissa)
+        return (random | (op == GDA_PROD)) & ones(layout->bits);
+    /* Any sign and fraction, from 0.5 up to 2. */
+    uint64_t field = (uint64_t)-lowest_exponent(layout) + (random >> 62 & 1);
+    return random >> 63 << (layout->bits - 1) | field << layout->mantissa |
+           (random & ones(layout->mantissa));
+}
+
+static double extreme(int op, double a, double b)
+{
+    if (isnan(a) || isnan(b))
+        return isnan(a) ? b : a;
+    bool below = a < b || (a == b && signbit(a));
+    return below == (op == GDA_MIN) ? a : b;
+}
+
+/* A sum, product or quotient of two floats, rounded to double and then to float, is exact. */
+static double rounded(gda_type type, double value)
+{
+    return type == GDA_FLOAT64 ? value : (double)(float)value;
+}
+
+static uint64_t reduce_floats(gda_type type, int op, const uint64_t *inputs,
+                              const uint64_t *scalars, int count, int ranks)
+{
+    double result = 0;
+
+    for (int i = 0; i < count; i++) {
+        double value = reference_to_double(type, inputs[i]);
+        if (op == REFERENCE_MULSUM)
+            value = rounded(type, value * reference_to_double(type, scalars[i]));
+        if (i == 0)
+            result = value;
+        else if (op == GDA_MIN || op == GDA_MAX)
+            result = extreme(op, result, value);
+        else
+            result = rounded(type, op == GDA_PROD ? result * value : result + value);
+    }
+    return reference_from_double(type, op == GDA_AVG ? rounded(type, result / ranks) : result);
+}
+
+static uint64_t reduce_integers(const struct layout *layout, int op, const uint64_t *inputs,
+                                const uint64_t *scalars, int count, int ranks)
+{
+    uint64_t mask = ones(layout->bits), sign = layout->is_signed ? mask / 2 + 1 : 0, result = 0;
+
+    for (int i = 0; i < count; i++) {
+        uint64_t value = op == REFERENCE_MULSUM ? inputs[i] * scalars[i] : inputs[i];
+        if (i == 0)
+            result = value;
+        else if (op == GDA_MIN || op == GDA_MAX)
+            result = ((result ^ sign) < (value ^ sign)) == (op == GDA_MIN) ? result : value;
+        else
+            result = op == GDA_PROD ? result * value : result + value;
+        result &= mask;
+    }
+    if (op != GDA_AVG)
+        return result;
+    return result & sign ? -((-result & mask) / (uint64_t)ranks) & mask : result / (uint64_t)ranks;
+}
+
+uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const uint64_t *scalars,
+                          int count, int ranks)
+{
+    if (layouts[type].mantissa)
+        return reduce_floats(type, op, inputs, scalars, count, ranks);
+    return reduce_integers(&layouts[type], op, inputs, scalars, count, ranks);
+}

@@ -1,0 +1,134 @@
+#include "cli/bench/report.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+double bench_bandwidth(const struct bench_row *row, int placement)
+{
+    double micros = row->timings[placement].micros;
+    return micros > 0 ? (double)row->size / micros / 1e3 : 0;
+}
+
+double bench_bus_bandwidth(const struct bench_run *run, const struct bench_row *row, int placement)
+{
+    return bench_bandwidth(row, placement) * (run->ranks - 1) / run->ranks;
+}
+
+double bench_average_bus_bandwidth(const struct bench_run *run)
+{
+    return run->report->rows ? run->report->bus_sum / 2 / (double)run->report->rows : 0;
+}
+
+double bench_rate(const struct bench_row *row)
+{
+    return row->timings[0].micros > 0 ? 1 / row->timings[0].micros : 0;
+}
+
+double bench_copy_share(const struct bench_run *run, const struct bench_row *row)
+{
+    double micros = row->timings[0].micros;
+    return micros > 0 ? row->moved * 1e6 / micros / run->copy_rate : 0;
+}
+
+int bench_gpu_sharers(const struct bench_run *run, int rank)
+{
+    const gda_gpu_info *own = &run->devices[rank].info;
+    int sharers = 0;
+
+    for (const struct bench_device *other = run->devices; other < run->devices + run->ranks; other++)
+        sharers += other->gpu >= 0 && memcmp(other->info.uuid, own->uuid, sizeof own->uuid) == 0;
+    return sharers;
+}
+
+/* x.json is followed by x.1.json, x.2.json and so on. */
+static gda_status open_new_file(struct bench_report *report, const char *path)
+{
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    const char *dot = strrchr(name, '.');
+    size_t stem = dot && dot != name ? (size_t)(dot - path) : strlen(path);
+
+    errno = *name ? ENAMETOOLONG : EISDIR;
+    if (!*name || strlen(path) + 16 > sizeof report->path)
+        return gda_fail_errno("cannot write '%s'", path);
+    snprintf(report->path, sizeof report->path, "%s", path);
+    for (unsigned number = 1;; number++) {
+        report->file = fopen(report->path, "wxe");
+        if (report->file)
+            return GDA_OK;
+        if (errno != EEXIST)
+            return gda_fail_errno("cannot write '%s'", report->path);
+        snprintf(report->path, sizeof report->path, "%.*s.%u%s", (int)stem, path, number,
+                 path + stem);
+    }
+}
+
+gda_status bench_report_open(struct bench_run *run)
+{
+    if (run->rank != 0)
+        return GDA_OK;
+    run->report = calloc(1, sizeof *run->report);
+    if (!run->report)
+        return gda_out_of_memory();
+    run->report->started = time(NULL);
+    run->report->results = json_array();
+    return run->config->output ? open_new_file(run->report, run->config->output) : GDA_OK;
+}
+
+void bench_report_header(struct bench_run *run)
+{
+    if (run->report && !run->config->json)
+        bench_table_header(run);
+    fflush(stdout);
+}
+
+void bench_report_row(struct bench_run *run, const struct bench_row *row)
+{
+    struct bench_report *report = run->report;
+
+    if (!report)
+        return;
+    report->rows++;
+    report->bus_sum += bench_bus_bandwidth(run, row, 0) + bench_bus_bandwidth(run, row, 1);
+    report->last = *row;
+    if (report->file || run->config->json)
+        json_array_append_new(report->results, bench_json_row(run, row));
+    if (!run->config->json)
+        bench_table_row(run, row);
+    fflush(stdout);
+}
+
+static bool dump(const json_t *document, FILE *file)
+{
+    return document && json_dumpf(document, file, JSON_INDENT(2) | JSON_REAL_PRECISION(7)) == 0 &&
+           fputc('\n', file) != EOF;
+}
+
+gda_status bench_report_close(struct bench_run *run, const char *error)
+{
+    struct bench_report *report = run->report;
+    gda_status status = GDA_OK;
+
+    if (!report)
+        return GDA_OK;
+    if (!error && !report->rows) {
+        error = "nothing was measured";
+        status = gda_fail(GDA_ERR_INVALID, "%s", error);
+    }
+    if (!error && !run->config->json)
+        bench_table_footer(run);
+
+    json_t *document = report->file || run->config->json ? bench_json_document(run, error) : NULL;
+    if ((run->config->json && !dump(document, stdout)) || fflush(stdout) != 0 || ferror(stdout))
+        status = gda_fail(GDA_ERR_SYSTEM, "cannot write the results to stdout");
+    if (report->file) {
+        bool whole = dump(document, report->file);
+        if (fclose(report->file) != 0 || !whole)
+            status = gda_fail_errno("cannot write '%s'", report->path);
+    }
+    json_decref(document);
+    json_decref(report->results);
+    free(report);
+    run->report = NULL;
+    return status;
+}

@@ -1,0 +1,127 @@
+/* The results as text. A collective's rows and closing lines are those of nccl-tests. */
+#include <inttypes.h>
+
+#include "cli/bench/report.h"
+#include "cli/print.h"
+
+static void print_device(const struct bench_run *run, int rank)
+{
+    const struct bench_device *device = &run->devices[rank];
+    const char *nics = *device->nics ? ", NICs " : "";
+
+    if (device->gpu < 0)
+        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device cpu, host memory%s%s", rank,
+                       device->pid, device->host, nics, device->nics);
+    else
+        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device %d [%s] %s%s%s", rank, device->pid,
+                       device->host, device->gpu, device->info.bus_id, device->info.name, nics,
+                       device->nics);
+}
+
+static void print_setting(const struct bench_run *run)
+{
+    const struct bench_device *first = &run->devices[0];
+    int sharers = bench_gpu_sharers(run, 0);
+
+    printf("# Path: %s, %u channel%s to each peer\n", gda_path_name(gda_comm_path(run->comm, 0)),
+           run->comm->handle.channels, run->comm->handle.channels > 1 ? "s" : "");
+    if (sharers > 1)
+        printf("# GPU sharing: %d ranks share one GPU as %s; this measures its memory, not NVLink "
+               "or a network\n",
+               sharers,
+               first->pid == run->devices[1].pid    ? "threads"
+               : first->info.concurrent_processes ? "concurrent processes (MPS)"
+                                                  : "processes that take turns (no MPS)");
+    else if (first->gpu >= 0)
+        printf("# GPU sharing: none\n");
+    printf("# Copy rate: %.1f GB/s read plus written (%s of %" PRIu64 " B, in this run)\n",
+           run->copy_rate / 1e9, first->gpu < 0 ? "memcpy" : "device copy", run->copy_bytes);
+}
+
+void bench_table_header(const struct bench_run *run)
+{
+    const struct bench_config *config = run->config;
+
+    printf("# gdactl %s bench %s\n", gda_version(), config->op.name);
+    printf("# ranks %d minBytes %" PRIu64 " maxBytes %" PRIu64 " step: %" PRIu64
+           "(%s) warmup iters: %" PRIu64,
+           run->ranks, config->first, config->last,
+           config->factor > 1 ? config->factor : config->step,
+           config->factor > 1 ? "factor" : "bytes", config->warmup);
+    if (config->iters)
+        printf(" iters: %" PRIu64, config->iters);
+    printf(" validation: %" PRIu64 " graph: %" PRIu64 " timing: %s\n#\n# Using devices\n",
+           config->checks, config->replays, config->device_timing ? "device" : "host");
+    for (int rank = 0; rank < run->ranks; rank++)
+        print_device(run, rank);
+    print_setting(run);
+    if (config->op.kind != BENCH_COLLECTIVE) {
+        printf("#\n# Time is %s.\n",
+               config->op.kind == BENCH_STREAM ? "for one operation of a stream" : "one way");
+        printf("#%11s  %12s  %9s  %9s  %6s\n", "size", "time", "bandwidth", "rate", "#wrong");
+        printf("#%11s  %12s  %9s  %9s\n", "(B)", "(us)", "(GB/s)", "(M/s)");
+        return;
+    }
+    printf("#\n#%74s%31s\n", "out-of-place", "in-place");
+    printf("#       size         count      type   redop    root     time   algbw   busbw  #wrong"
+           "     time   algbw   busbw  #wrong\n"
+           "#        (B)    (elements)                               (us)  (GB/s)  (GB/s)        "
+           "     (us)  (GB/s)  (GB/s)\n");
+}
+
+/* Gives up decimals where they would widen the column. */
+static void print_number(int width, int decimals, double value)
+{
+    while (decimals && snprintf(NULL, 0, "%.*f", decimals, value) > width)
+        decimals--;
+    printf("  %*.*f", width, decimals, value);
+}
+
+static void print_wrong(const struct bench_run *run, uint64_t wrong)
+{
+    if (run->config->checks)
+        printf("  %6" PRIu64, wrong);
+    else
+        printf("  %6s", "N/A");
+}
+
+void bench_table_row(const struct bench_run *run, const struct bench_row *row)
+{
+    printf("%12" PRIu64, row->size);
+    if (run->config->op.kind != BENCH_COLLECTIVE) {
+        print_number(12, 4, row->timings[0].micros);
+        print_number(9, 2, bench_bandwidth(row, 0));
+        print_number(9, 3, bench_rate(row));
+        print_wrong(run, row->timings[0].wrong);
+    } else {
+        printf("  %12" PRIu64 "  %8s  %6s  %6d", row->count, bench_type_names[row->type],
+               bench_redop_names[row->op], -1);
+        for (int placement = 0; placement < 2; placement++) {
+            print_number(7, 2, row->timings[placement].micros);
+            print_number(6, 2, bench_bandwidth(row, placement));
+            print_number(6, 2, bench_bus_bandwidth(run, row, placement));
+            print_wrong(run, row->timings[placement].wrong);
+        }
+    }
+    putchar('\n');
+}
+
+void bench_table_footer(const struct bench_run *run)
+{
+    const struct bench_report *report = run->report;
+    bool collective = run->config->op.kind == BENCH_COLLECTIVE;
+
+    if (run->config->checks)
+        printf("# Out of bounds values : %" PRIu64 " %s\n", run->wrong, run->wrong ? "FAILED" : "OK");
+    else
+        printf("# Out of bounds values : N/A (not checked)\n");
+    if (collective)
+        printf("# Avg bus bandwidth    : %g\n", bench_average_bus_bandwidth(run));
+    printf("# Share of copy rate   : %.1f%% (the last row%s, with %u block%s a rank)\n",
+           100 * bench_copy_share(run, &report->last), collective ? " out of place" : "",
+           report->last.blocks, report->last.blocks > 1 ? "s" : "");
+    if (report->file)
+        cli_print_line(stdout, "# JSON written to      : %s", report->path);
+    printf("#\n# %s test concluded: %s%s\n", collective ? "Collective" : "One-sided",
+           run->config->op.name, collective ? "_perf" : "");
+}

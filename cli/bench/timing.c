@@ -1,0 +1,132 @@
+/* Lines ranks up, reads their clocks, and measures the copy rate that results are held against. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/bench/bench.h"
+#include "cli/bench/pattern.h"
+
+#define COPY_TRIALS 5
+
+gda_status bench_line_up(struct bench_run *run)
+{
+    /* First on the hosts, so that no kernel spins while a peer is still in a call that it blocks. */
+    GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
+    /* The second barrier is left by ranks that have all been running for a while. */
+    for (int i = 0; i < 2; i++) {
+        GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_BARRIER, 1, run->comm->limits.lanes,
+                                   &run->comm->handle, run->stream));
+        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+    }
+    return GDA_OK;
+}
+
+gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *nanoseconds)
+{
+    uint64_t stamps[GDA_BARRIERS][2], start = UINT64_MAX, end = 0;
+
+    GDA_TRY(run->comm->backend->copy(stamps, run->board->stamps, sizeof stamps));
+    for (unsigned block = 0; block < blocks; block++) {
+        start = stamps[block][0] < start ? stamps[block][0] : start;
+        end = stamps[block][1] > end ? stamps[block][1] : end;
+    }
+    *nanoseconds = end - start;
+    return GDA_OK;
+}
+
+gda_status bench_combine(struct bench_run *run, struct bench_timing *timing)
+{
+    struct bench_timing all[GDA_MAX_TEAM];
+    int timed = 1;
+
+    GDA_TRY(gda_comm_share(run->comm, timing, sizeof *timing, all));
+    *timing = all[0];
+    for (int rank = 1; rank < run->ranks; rank++) {
+        double micros = all[rank].micros;
+        timing->wrong += all[rank].wrong;
+        if (micros < 0)
+            continue;
+        if (run->config->average == BENCH_MEAN)
+            timing->micros += (micros - timing->micros) / ++timed;
+        else if (run->config->average != BENCH_RANK_ZERO &&
+                 (micros < timing->micros) == (run->config->average == BENCH_FASTEST))
+            timing->micros = micros;
+    }
+    run->wrong += timing->wrong;
+    return GDA_OK;
+}
+
+/* A GPU is measured once, by its first rank. On the host, every rank that will work copies. */
+static bool copies(const struct bench_run *run)
+{
+    const struct bench_device *own = &run->devices[run->rank];
+
+    if (own->gpu < 0)
+        return run->config->op.kind == BENCH_COLLECTIVE ||
+               (bench_is_active(run) && run->rank % 2 == 0);
+    for (const struct bench_device *other = run->devices; other < own; other++)
+        if (memcmp(other->info.uuid, own->info.uuid, sizeof own->info.uuid) == 0)
+            return false;
+    return true;
+}
+
+/* The rate of all that copy, from the first one's start to the last one's end. */
+static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, double *rate)
+{
+    uint64_t bytes = run->copy_bytes, total = gda_comm_gpu(run->comm) < 0 ? 128 << 20 : 8 * bytes;
+    uint64_t repeats = total / (bytes > 1024 ? bytes : 1024) + 1;
+    uint64_t span[2] = {0, 0}, all[GDA_MAX_TEAM][2], start = UINT64_MAX, end = 0, copiers = 0;
+
+    GDA_TRY(bench_line_up(run));
+    if (base) {
+        span[0] = gda_now();
+        for (uint64_t i = 0; i < repeats; i++)
+            GDA_TRY(run->comm->backend->stream_copy(base + apart, base, bytes, run->stream));
+        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+        span[1] = gda_now();
+    }
+    GDA_TRY(gda_comm_share(run->comm, span, sizeof span, all));
+    for (int rank = 0; rank < run->ranks; rank++) {
+        if (!all[rank][1])
+            continue;
+        start = all[rank][0] < start ? all[rank][0] : start;
+        end = all[rank][1] > end ? all[rank][1] : end;
+        copiers++;
+    }
+    *rate = 2e9 * (double)(copiers * repeats * bytes) / (double)(end - start);
+    return GDA_OK;
+}
+
+static int by_rate(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* A GPU's limit is its memory's. A CPU's depends on which cache the largest size fits in. */
+gda_status bench_measure_copy(struct bench_run *run)
+{
+    uint64_t most = UINT64_C(1) << 30, wanted = run->config->last;
+    struct gda_block block = {0};
+    double rates[COPY_TRIALS];
+    gda_status status = GDA_OK;
+
+    if (run->devices[0].gpu >= 0)
+        wanted = run->devices[0].info.memory_bytes / 16;
+    else
+        most /= 4;
+    run->copy_bytes = wanted < 8 ? 8 : wanted < most ? wanted : most;
+    uint64_t apart = bench_pages(run->copy_bytes);
+    if (copies(run)) {
+        struct pattern pattern;
+        pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->copy_bytes);
+        GDA_TRY(run->comm->backend->alloc(2 * apart, &block));
+        status = pattern_fill(run->comm, &pattern, block.base);
+    }
+    for (int trial = 0; status == GDA_OK && trial < COPY_TRIALS; trial++)
+        status = copy_once(run, block.base, apart, &rates[trial]);
+    if (block.base)
+        run->comm->backend->free(&block);
+    GDA_TRY(status);
+    qsort(rates, COPY_TRIALS, sizeof *rates, by_rate);
+    run->copy_rate = rates[COPY_TRIALS / 2];
+    return GDA_OK;
+}
