@@ -16,3 +16,8 @@ function(gda_add_suite name)
   target_link_libraries(test-${name} PRIVATE test-suite ${ARG_LIBRARIES})
   gda_add_test(${name} test-${name})
 endfunction()
+
+add_library(test-ranks STATIC support/ranks.c)
+target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Threads::Threads)
+
+add_subdirectory(dataplane)

@@ -7,8 +7,6 @@
 
 #include <gdactl/device/port.h>
 
-/* Small, so that a block of a few threads has several warps, and a short last one. */
-#define WARP 4U
 #define MAX_LANES 4096U
 
 struct gda_cpu_barrier {
@@ -136,13 +134,13 @@ static gda_status launch_threads(struct launch *launch, unsigned blocks, unsigne
         return GDA_ERR_NO_MEMORY;
     pthread_mutex_lock(&launch->gate);
     while (started < blocks * lanes && !launch->cancelled) {
-        unsigned rank = started % lanes, left = lanes - rank / WARP * WARP;
+        unsigned rank = started % lanes, left = lanes - rank / GDA_WARP * GDA_WARP;
         struct lane *lane = &all[started];
 
         lane->launch = launch;
         lane->self = (struct gda_cpu_lane){
             started / lanes, blocks,
-            join_group(&(lane - rank % WARP)->warp, rank % WARP, left < WARP ? left : WARP),
+            join_group(&(lane - rank % GDA_WARP)->warp, rank % GDA_WARP, left < GDA_WARP ? left : GDA_WARP),
             join_group(&(lane - rank)->block, rank, lanes), (lane - rank)->shared};
         launch->cancelled = pthread_create(&lane->thread, NULL, run_lane, lane) != 0;
         started += !launch->cancelled;

@@ -2,7 +2,7 @@
  * Picks the port for the compiler at hand. A port supplies, and nothing else may assume:
  *
  *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
- *             gda_port_any
+ *             gda_port_any, GDA_WARP
  *   memory    gda_port_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
  *             _fence[_acquire], all at system scope; gda_port_load_const; gda_port_copy
  *   waiting   gda_clock_ns, gda_port_relax, GDA_SPINS_PER_CHECK

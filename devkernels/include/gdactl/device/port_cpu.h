@@ -6,6 +6,8 @@
 #define GDA_UNROLL
 #define GDA_NO_UNROLL
 #define GDA_SPINS_PER_CHECK 64U
+/* Small, so that a block of a few threads has several warps. */
+#define GDA_WARP 4U
 
 /* Defines a kernel whose body sees `const Args *args`. */
 #define GDA_KERNEL(name, Args)                                                                     \

@@ -1,0 +1,195 @@
+/* What only a CUDA program does: its own memory as windows, its own streams, and graphs. */
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "tests/dataplane/stage.h"
+
+#define MIB ((size_t)1 << 20)
+#define CUDA(call) MUST((call) == 0 ? GDA_OK : GDA_ERR_SYSTEM)
+
+static void *driver_call(const char *name)
+{
+    void *call = NULL;
+    CUDA(cudaGetDriverEntryPointByVersion(name, &call, 12000, 0, NULL));
+    return call;
+}
+
+#define DRIVER(name, ...) CUDA((__extension__(__typeof__(&(name))) driver_call(#name))(__VA_ARGS__))
+
+static void scatter_in(struct rank *self, char *base, size_t bytes, char *recv)
+{
+    gda_window *window = NULL;
+
+    MUST(gda_window_register(self->comm, base, bytes, &window));
+    CHECK(gda_window_base(window) == base);
+    stage_scatter(self, &(struct scatter){GDA_FLOAT32, GDA_SUM, bytes / 4 / (size_t)self->size, 1,
+                                          base, recv});
+    MUST(gda_window_free(window));
+}
+
+static void inside_cuda_malloc(struct rank *self)
+{
+    gda_window *whole = NULL, *none = NULL;
+    char *base = NULL, *recv = NULL;
+
+    CUDA(cudaMalloc((void **)&base, 8 * MIB));
+    CUDA(cudaMalloc((void **)&recv, 2 * MIB));
+    scatter_in(self, base + MIB + 4 * (size_t)self->rank, 3 * MIB, recv);
+    /* One allocation under two windows outlives the first to be freed. */
+    MUST(gda_window_register(self->comm, base, 4 * MIB, &whole));
+    scatter_in(self, base + 4 * MIB, 3 * MIB, NULL);
+    stage_scatter(self, &(struct scatter){GDA_INT8, GDA_MAX, MIB, 2, base, recv});
+    MUST(gda_window_free(whole));
+    CHECK_FAILS(gda_window_register(self->comm, base + 4, 8 * MIB, &none), GDA_ERR_INVALID,
+                "run past their allocation, by 4");
+    CUDA(cudaFree(base));
+    CUDA(cudaFree(recv));
+}
+
+static void a_pointer_inside_an_allocation_is_a_window(void)
+{
+    ranks_run((struct world){3, .body = inside_cuda_malloc});
+}
+
+static void across_pieces(struct rank *self)
+{
+    CUmemAllocationProp kind = {CU_MEM_ALLOCATION_TYPE_PINNED,
+                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                .location = {CU_MEM_LOCATION_TYPE_DEVICE, gda_comm_gpu(self->comm)}};
+    CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    size_t piece = self->rank ? 2 * MIB : 4 * MIB, total = 12 * MIB;
+    gda_window *none = NULL;
+    CUdeviceptr base = 0;
+
+    DRIVER(cuMemAddressReserve, &base, 2 * total, 0, 0, 0);
+    for (size_t at = 0; at < total; at += piece) {
+        CUmemGenericAllocationHandle handle = 0;
+        DRIVER(cuMemCreate, &handle, piece, &kind, 0);
+        DRIVER(cuMemMap, base + at, piece, 0, handle, 0);
+        DRIVER(cuMemRelease, handle);
+    }
+    DRIVER(cuMemSetAccess, base, total, &access, 1);
+    scatter_in(self, (char *)base + 3 * MIB, 6 * MIB, NULL);
+    CHECK_FAILS(gda_window_register(self->comm, (char *)base, total + 1, &none), GDA_ERR_INVALID,
+                "run past their allocation, by 1");
+    DRIVER(cuMemUnmap, base, total);
+    DRIVER(cuMemAddressFree, base, 2 * total);
+}
+
+static void virtual_memory_in_pieces_is_a_window(void)
+{
+    ranks_run((struct world){3, .body = across_pieces});
+}
+
+enum {
+    CALLS = 4
+};
+
+/* Small and large calls alternate, each on buffers of its own. */
+static void make_calls(struct rank *self, struct scatter calls[CALLS])
+{
+    for (int i = 0; i < CALLS; i++) {
+        size_t slice = i % 2 ? 4 * MIB : 256, whole = slice * (size_t)self->size;
+        char *send = stage_window(self, whole + slice);
+        calls[i] = (struct scatter){GDA_BFLOAT16, GDA_AVG, slice / 2, 0, send, send + whole};
+    }
+}
+
+static void refill(struct rank *self, struct scatter calls[CALLS])
+{
+    for (int i = 0; i < CALLS; i++) {
+        calls[i].seed += (uint64_t)i + 1;
+        stage_fill(self, &calls[i]);
+    }
+    ranks_meet();
+}
+
+static struct rank with_own_stream(struct rank *self)
+{
+    struct rank other = *self;
+    gda_dev_comm nobody = {0};
+
+    MUST(self->comm->backend->stream_open(&other.stream));
+    MUST(gda_private_launch(self->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, other.stream));
+    MUST(gda_comm_sync(self->comm, other.stream));
+    return other;
+}
+
+/* The two calls are on branches that only the library puts in order. */
+static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
+                                      const struct scatter calls[2])
+{
+    void *graph = NULL;
+    cudaEvent_t event = NULL;
+
+    CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    MUST(self->comm->backend->graph_begin(self->stream));
+    CUDA(cudaEventRecord(event, self->stream));
+    CUDA(cudaStreamWaitEvent(other->stream, event, 0));
+    MUST(stage_launch(self, &calls[1]));
+    MUST(stage_launch(other, &calls[0]));
+    CUDA(cudaEventRecord(event, other->stream));
+    CUDA(cudaStreamWaitEvent(self->stream, event, 0));
+    MUST(self->comm->backend->graph_end(self->stream, &graph));
+    CUDA(cudaEventDestroy(event));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    return graph;
+}
+
+static void mix_streams_and_graphs(struct rank *self)
+{
+    struct rank other = with_own_stream(self), third = with_own_stream(self);
+    struct scatter calls[CALLS];
+
+    make_calls(self, calls);
+    cudaGraphExec_t graph = capture_forked(self, &other, calls);
+    for (int replay = 0; replay < 20; replay++) {
+        refill(self, calls);
+        MUST(stage_launch(&other, &calls[3]));
+        CUDA(cudaGraphLaunch(graph, self->stream));
+        MUST(stage_launch(&third, &calls[2]));
+        /* The last call's stream has waited for all the others. */
+        for (int i = 0; i < CALLS; i++)
+            stage_check(&third, &calls[i]);
+    }
+    ranks_meet();
+    CUDA(cudaGraphExecDestroy(graph));
+    CUDA(cudaStreamDestroy(other.stream));
+    CUDA(cudaStreamDestroy(third.stream));
+}
+
+static void calls_keep_their_order_across_streams_and_graphs(void)
+{
+    ranks_run((struct world){3, .body = mix_streams_and_graphs});
+}
+
+static void use_no_stream(struct rank *self)
+{
+    struct rank plain = *self;
+    struct scatter calls[CALLS];
+
+    plain.stream = NULL;
+    make_calls(self, calls);
+    refill(self, calls);
+    for (int i = 0; i < CALLS; i++)
+        MUST(stage_launch(&plain, &calls[i]));
+    for (int i = 0; i < CALLS; i++)
+        stage_check(&plain, &calls[i]);
+}
+
+static void the_null_stream_works_for_ranks_that_share_a_gpu(void)
+{
+    ranks_run((struct world){3, .body = use_no_stream});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_pointer_inside_an_allocation_is_a_window),
+        TEST(virtual_memory_in_pieces_is_a_window),
+        TEST(calls_keep_their_order_across_streams_and_graphs),
+        TEST(the_null_stream_works_for_ranks_that_share_a_gpu),
+    };
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}

@@ -1,0 +1,78 @@
+/* Each of the CPU's inner loops, on every small float and at every length of tail. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "devkernels/cpu/reduce.h"
+#include "tests/dataplane/specials.h"
+#include "tests/support/suite.h"
+
+#define RANKS 3
+
+static gda_cpu_reducer *reducer;
+static uint64_t inputs[RANKS][SPECIALS], outputs[SPECIALS + 1];
+
+static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t count)
+{
+    static struct gda_sources sources;
+    size_t size = reference_size(type);
+
+    for (int rank = 0; rank < ranks; rank++) {
+        for (uint64_t i = 0; i < count; i++)
+            memcpy((char *)inputs[rank] + i * size, &(uint64_t){special_input(type, rank, i)}, size);
+        sources.from[rank] = (const char *)inputs[rank];
+        sources.scale[rank] = gda_widen(type, reference_input(type, GDA_PROD, 0, rank, 0));
+    }
+    return (struct gda_reduction){(char *)outputs, &sources, ranks, op == GDA_AVG ? ranks : 0,
+                                  (uint32_t)op, count * size};
+}
+
+static void check(gda_type type, int op, int ranks, uint64_t count)
+{
+    struct gda_reduction reduction = prepare(type, op, ranks, count);
+    size_t size = reference_size(type);
+    uint64_t wrong = 0;
+
+    reduction.to[reduction.bytes] = 0x5a;
+    reducer(type, &reduction, 0, reduction.bytes);
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t got = 0;
+        memcpy(&got, reduction.to + i * size, size);
+        if (!special_matches(type, got, special_result(type, op, ranks, i)) && !wrong++)
+            printf("\ntype %d, op %d, %d ranks: element %d is wrong\n", type, op, ranks, (int)i);
+    }
+    CU_ASSERT(wrong == 0 && reduction.to[reduction.bytes] == 0x5a);
+}
+
+static void corner_values_match_the_reference(void)
+{
+    for (int type = 0; type < REFERENCE_TYPES; type++) {
+        bool small = type >= GDA_FLOAT16 && reference_size((gda_type)type) <= 2;
+        for (int op = 0; op < REFERENCE_OPS; op++) {
+            check((gda_type)type, op, 2, small ? SPECIALS : 4096);
+            check((gda_type)type, op, 1 + op % 2 * 2, 4096);
+        }
+    }
+}
+
+static void a_tail_of_any_length_stops_at_its_end(void)
+{
+    for (int type = 0; type < REFERENCE_TYPES; type++)
+        for (uint64_t count = 0; count < 270; count++)
+            check((gda_type)type, (int)(count % REFERENCE_OPS), RANKS, count);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(corner_values_match_the_reference),
+        TEST(a_tail_of_any_length_stops_at_its_end),
+    };
+    const char *name = argc > 1 ? argv[1] : "";
+
+    reducer = gda_cpu_reducer_for(strcmp(name, "avx512") == 0 ? GDA_ISA_AVX512
+                                  : strcmp(name, "avx2") == 0 ? GDA_ISA_AVX2
+                                                              : GDA_ISA_PORTABLE);
+    if (!reducer)
+        suite_skip("this processor lacks those instructions");
+    return SUITE_RUN(1, argv, tests);
+}

@@ -1,0 +1,381 @@
+#include "tests/dataplane/scenarios.h"
+
+#include <gdactl/device.h>
+
+#define ROUNDS 21
+#define MILLISECOND 1000000
+#define SOURCE 0
+#define TARGET 4096
+#define PACKETS 8192
+#define ENTRIES 12288
+#define MOST 3000
+
+/* One group of the block, with the channels to its neighbours in a ring of ranks. */
+struct actor {
+    const struct scenario_args *args;
+    gda_group group;
+    unsigned index, count, data, credit;
+    gda_channel next, previous;
+    uint64_t area;
+    char *memory;
+};
+
+GDA_DEVICE void expect(const struct actor *self, bool holds, unsigned line)
+{
+    if (self->index == 0 && self->group.rank == 0)
+        gda_port_add(&self->args->verdict->checks, 1);
+    if (!holds)
+        gda_port_cas(&self->args->verdict->failed_line, 0, line);
+}
+
+#define EXPECT(condition) expect(self, condition, __LINE__)
+#define DO(call) EXPECT((call) == GDA_OK)
+#define REFUSED(call) EXPECT((call) == GDA_ERR_INVALID)
+#define EACH_OF(i, count) for (uint64_t i = self->group.rank; (i) < (count); (i) += self->group.size)
+
+#if GDA_GPU
+#define SCENARIO static __device__ __attribute__((noinline)) void
+#else
+#define SCENARIO static void
+#endif
+
+GDA_DEVICE gda_place at(const struct actor *self, uint64_t offset)
+{
+    return gda_at(self->args->window, self->area + offset);
+}
+
+GDA_DEVICE gda_channel channel_to(const struct actor *self, int peer)
+{
+    return gda_channel_to(&self->args->comm, peer, self->index % SCENARIO_CHANNELS);
+}
+
+GDA_DEVICE char byte_of(const struct actor *self, int rank, unsigned round, uint64_t i)
+{
+    return (char)((i * 7 + (uint64_t)rank * 31 + round * 13 + self->index) % 255 + 1);
+}
+
+GDA_DEVICE uint64_t size_of(unsigned round)
+{
+    return round < 10 ? (0x40301810090807ULL << 8) >> 8 * (round % 8) & 0xff : round * 997 % MOST;
+}
+
+/* Each round takes the same bytes to the next rank in another way. */
+SCENARIO send_to_next(const struct actor *self, unsigned way, uint64_t to, uint64_t from,
+                      uint64_t bytes)
+{
+    gda_group group = self->group;
+    gda_channel next = self->next;
+    gda_increment one = gda_by(self->data, 1);
+    gda_request request;
+    gda_call deferred = {GDA_DEFER, &request}, rung = {GDA_RING, NULL};
+    gda_entry *entries = (gda_entry *)(self->memory + ENTRIES);
+    gda_list list = {self->args->window, self->args->window, entries, 3};
+    char *theirs = (char *)gda_peer_pointer(next, at(self, to), bytes);
+
+    if (way == 0) {
+        DO(gda_put_signal(group, next, at(self, to), at(self, from), bytes, one, NULL));
+    } else if (way == 1) {
+        DO(gda_put(group, next, at(self, to), at(self, from), bytes, &deferred));
+        DO(gda_signal(group, next, one, &rung));
+        DO(gda_request_wait(group, next, &request, GDA_DEFAULT_TIMEOUT));
+        DO(gda_request_test(group, next, &request));
+    } else if (way == 2) {
+        DO(gda_put(group, next, at(self, to), at(self, PACKETS), bytes, NULL));
+        DO(gda_fence(group, next));
+        DO(gda_put_signal(group, next, at(self, to), at(self, from), bytes, one, NULL));
+    } else if (way == 3) {
+        EACH_OF (i, 3) {
+            uint64_t start = bytes * i / 3;
+            gda_entry entry = {self->area + to + start, self->area + from + start,
+                               bytes * (i + 1) / 3 - start};
+            entries[2 - i] = entry;
+        }
+        DO(gda_put_list(group, next, list, one, NULL));
+    } else {
+        EXPECT(theirs != NULL);
+        EACH_OF (i, theirs && way == 4 ? bytes : 0)
+            theirs[i] = self->memory[from + i];
+        DO(gda_signal(group, next, one, NULL)); /* in the last way, it fetches them itself */
+    }
+    DO(gda_flush(group, next));
+}
+
+SCENARIO ring(const struct actor *self)
+{
+    gda_group group = self->group;
+
+    for (unsigned round = 0; round < 2 * ROUNDS; round++) {
+        uint64_t bytes = size_of(round % ROUNDS), from = SOURCE + (round % 3 ? round % 17 : 0);
+        uint64_t to = TARGET + 32 + (round % 2 ? round % 17 : round % 5 * 4);
+        unsigned way = (round + self->args->launch) % 6;
+
+        EACH_OF (i, bytes)
+            self->memory[from + i] = byte_of(self, self->args->comm.rank, round, i);
+        EACH_OF (i, bytes + 32)
+            self->memory[to - 16 + i] = 0;
+        DO(gda_signal(group, self->previous, gda_by(self->credit, 1), NULL));
+        DO(gda_wait(group, self->next, gda_next(self->credit, 1), GDA_DEFAULT_TIMEOUT));
+        send_to_next(self, way, to, from, bytes);
+        DO(gda_wait(group, self->previous, gda_next(self->data, 1), GDA_DEFAULT_TIMEOUT));
+        if (way == 5) {
+            DO(gda_get(group, self->previous, at(self, to), at(self, from), bytes, NULL));
+            DO(gda_flush(group, self->previous));
+        }
+
+        bool right = true;
+        EACH_OF (i, bytes + 32)
+            right &= self->memory[to - 16 + i] ==
+                     (i - 16 < bytes ? byte_of(self, self->previous.peer, round, i - 16) : 0);
+        EXPECT(right);
+        DO(gda_signal(group, self->previous, gda_by(self->credit, 1), NULL));
+        DO(gda_wait(group, self->next, gda_next(self->credit, 1), GDA_DEFAULT_TIMEOUT));
+    }
+}
+
+/* Every group of every rank adds into one word of rank 0. */
+SCENARIO accumulate(const struct actor *self)
+{
+    const gda_dev_comm *comm = &self->args->comm;
+    gda_channel root = channel_to(self, 0);
+    gda_place word = gda_at(self->args->window, 8);
+
+    for (int round = 0; round < ROUNDS; round++) {
+        DO(gda_accumulate(self->group, root, word, 0, NULL));
+        DO(gda_accumulate(self->group, root, word, -5, NULL));
+        DO(gda_accumulate(self->group, root, word, INT64_MAX, NULL));
+        DO(gda_accumulate(self->group, root, word, INT64_MAX, NULL));
+    }
+    DO(gda_signal(self->group, root, gda_by(self->data, 1), NULL));
+    for (int rank = 0; comm->rank == 0 && rank < comm->size; rank++)
+        DO(gda_wait(self->group, channel_to(self, rank), gda_next(self->data, 1), 0));
+    gda_sync(gda_block());
+    int64_t adders = (int64_t)self->count * comm->size * (self->args->launch + 1);
+    EXPECT(((int64_t *)self->args->window.base)[1] == (comm->rank ? 0 : -7 * ROUNDS * adders));
+}
+
+SCENARIO packets(const struct actor *self)
+{
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        uint64_t bytes = size_of(round) % 2000;
+        uint32_t flag = self->args->launch * ROUNDS + round + 1;
+        char *from = self->memory + SOURCE + round % 9, *to = self->memory + TARGET + round % 2;
+
+        EACH_OF (i, bytes + 1) {
+            from[i] = byte_of(self, self->args->comm.rank, round, i);
+            to[i] = 0;
+        }
+        DO(gda_packet_put(self->group, self->next, at(self, PACKETS), from, bytes, flag));
+        DO(gda_packet_wait(self->group, self->previous, to, at(self, PACKETS), bytes, flag, 0));
+        bool right = true;
+        EACH_OF (i, bytes + 1)
+            right &= to[i] == (i < bytes ? byte_of(self, self->previous.peer, round, i) : 0);
+        EXPECT(right);
+        DO(gda_signal(self->group, self->previous, gda_by(self->credit, 1), NULL));
+        DO(gda_wait(self->group, self->next, gda_next(self->credit, 1), 0));
+    }
+}
+
+SCENARIO barrier(const struct actor *self)
+{
+    const gda_dev_comm *comm = &self->args->comm;
+
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        self->memory[self->group.rank] = byte_of(self, comm->rank, round, self->group.rank);
+        DO(gda_barrier(self->group, comm, self->index));
+        for (int rank = 0; rank < comm->size; rank++) {
+            unsigned lane = (self->group.rank + 1) % self->group.size;
+            char *theirs = (char *)gda_peer_pointer(channel_to(self, rank), at(self, lane), 1);
+            EXPECT(!theirs || *theirs == byte_of(self, rank, round, lane));
+        }
+        DO(gda_barrier(self->group, comm, self->index));
+    }
+}
+
+/* A rank signals itself, so that what has arrived is known at every step. */
+SCENARIO waits(const struct actor *self)
+{
+    gda_group group = self->group;
+    gda_channel own = channel_to(self, self->args->comm.rank);
+    uint64_t before = self->args->launch * (UINT64_C(5) << 32);
+
+    DO(gda_test(group, own, gda_until(self->data, before)));
+    EXPECT(gda_test(group, own, gda_until(self->data, before + 1)) == GDA_PENDING);
+    EXPECT(gda_test(group, own, gda_until(self->data, UINT64_MAX)) == GDA_PENDING);
+    EXPECT(gda_wait(group, own, gda_next(self->data, 1), MILLISECOND) == GDA_ERR_TIMEOUT);
+    EXPECT(gda_packet_wait(group, own, NULL, at(self, PACKETS), 0, 9, 1) == GDA_ERR_TIMEOUT);
+    DO(gda_signal(group, own, gda_by(self->data, 0), NULL));
+    DO(gda_wait(group, own, gda_next(self->data, 0), GDA_FOREVER));
+    DO(gda_put_signal(group, own, at(self, 0), at(self, 0), 0, gda_by(self->data, UINT64_C(5) << 32),
+                      NULL));
+    EXPECT(gda_test(group, own, gda_until(self->credit, 1)) == GDA_PENDING);
+    DO(gda_wait(group, own, gda_next(self->data, UINT64_C(2) << 32), GDA_FOREVER));
+    EXPECT(gda_test(group, own, gda_next(self->data, UINT64_C(4) << 32)) == GDA_PENDING);
+    DO(gda_test(group, own, gda_next(self->data, UINT64_C(3) << 32)));
+    DO(gda_wait(group, own, gda_until(self->data, before + (UINT64_C(5) << 32)), GDA_FOREVER));
+}
+
+/* All groups send and consume on one signal, and each arrival goes to exactly one of them. */
+SCENARIO consumers(const struct actor *self)
+{
+    gda_channel next = gda_channel_to(&self->args->comm, self->next.peer, 0);
+    gda_channel previous = gda_channel_to(&self->args->comm, self->previous.peer, 0);
+
+    for (int round = 0; round < ROUNDS; round++) {
+        DO(gda_signal(self->group, next, gda_by(3, 1), NULL));
+        DO(gda_wait(self->group, previous, gda_next(3, 1), GDA_DEFAULT_TIMEOUT));
+    }
+    DO(gda_barrier(gda_block(), &self->args->comm, 0));
+    EXPECT(gda_test(self->group, previous, gda_next(3, 1)) == GDA_PENDING);
+    DO(gda_barrier(gda_block(), &self->args->comm, 0));
+}
+
+SCENARIO bad_transfers(const struct actor *self, gda_channel channel, gda_place good, gda_place bad,
+                       uint64_t bytes)
+{
+    gda_group group = self->group;
+
+    REFUSED(gda_put(group, channel, bad, good, bytes, NULL));
+    REFUSED(gda_put(group, channel, good, bad, bytes, NULL));
+    REFUSED(gda_get(group, channel, bad, good, bytes, NULL));
+    REFUSED(gda_put_signal(group, channel, good, bad, bytes, gda_by(0, 1), NULL));
+    REFUSED(gda_accumulate(group, channel, bad, 1, NULL));
+    REFUSED(gda_packet_put(group, channel, bad, self->memory, bytes, 1));
+    REFUSED(gda_packet_wait(group, channel, self->memory, bad, bytes, 1, GDA_FOREVER));
+    EXPECT(!gda_peer_pointer(channel, bad, bytes));
+}
+
+/* The host checks afterwards that no byte has changed. */
+SCENARIO bad_arguments(const struct actor *self)
+{
+    const struct scenario_args *args = self->args;
+    gda_group group = self->group;
+    gda_channel next = self->next;
+    gda_place start = gda_at(args->window, 0), other = gda_at(args->window, 64);
+    gda_call both = {GDA_DEFER | GDA_RING, NULL};
+    gda_entry entries[2] = {{0, 64, 8}, {SCENARIO_BYTES - 4, 0, 8}};
+    gda_list list = {args->window, args->window, entries, 2};
+    gda_dev_comm stale = args->comm;
+
+    bad_transfers(self, next, start, gda_at(args->window, SCENARIO_BYTES - 7), 8);
+    bad_transfers(self, next, start, gda_at(args->window, SCENARIO_BYTES + 16), 0);
+    bad_transfers(self, next, start, gda_at(args->window, UINT64_C(1) << 32), 8);
+    bad_transfers(self, next, start, gda_at(args->window, UINT64_MAX - 15), 32);
+    bad_transfers(self, next, start, gda_at(args->foreign, 0), 8);
+    bad_transfers(self, gda_channel_to(&args->comm, -1, 0), start, other, 8);
+    bad_transfers(self, gda_channel_to(&args->comm, args->comm.size, 0), start, other, 8);
+    bad_transfers(self, gda_channel_to(&args->comm, 0, SCENARIO_CHANNELS), start, other, 8);
+    REFUSED(gda_put(group, next, other, start, UINT64_MAX - 31, NULL));
+    REFUSED(gda_packet_put(group, next, start, self->memory, UINT64_C(1) << 63, 1));
+    /* In this window, rank r has 64 r bytes. */
+    REFUSED(gda_put(group, next, gda_at(args->plain, 0), start, 64 * next.peer + 1, NULL));
+    REFUSED(gda_get(group, next, gda_at(args->plain, 0), start, 64 * args->comm.rank + 1, NULL));
+    REFUSED(gda_accumulate(group, next, gda_at(args->plain, 0), 1, NULL));
+    REFUSED(gda_accumulate(group, next, gda_at(args->window, 4), 1, NULL));
+    REFUSED(gda_put(group, next, other, start, 8, &both));
+    REFUSED(gda_put_list(group, next, list, gda_by(0, 1), NULL));
+    REFUSED(gda_put_signal(group, next, other, start, 8, gda_by(GDA_SIGNALS, 1), NULL));
+    REFUSED(gda_signal(group, next, gda_by(GDA_SIGNALS, 1), NULL));
+    REFUSED(gda_wait(group, next, gda_until(GDA_SIGNALS, 1), GDA_FOREVER));
+    REFUSED(gda_packet_put(group, next, start, self->memory, 8, 0));
+    REFUSED(gda_packet_put(group, next, gda_at(args->window, 8), self->memory, 8, 1));
+    REFUSED(gda_barrier(group, &args->comm, GDA_BARRIERS));
+    stale.layout++;
+    EXPECT(gda_flush(group, gda_channel_to(&stale, 0, 0)) == GDA_ERR_LAYOUT);
+
+    DO(gda_barrier(group, &args->comm, self->index));
+    EXPECT(gda_test(group, self->previous, gda_until(0, 1)) == GDA_PENDING);
+}
+
+/* Ranks are connected to those of their own parity only, so no member's number is its rank. */
+SCENARIO unconnected(const struct actor *self)
+{
+    const gda_dev_comm *comm = &self->args->comm;
+
+    EACH_OF (i, 1)
+        self->memory[TARGET] = (char)(comm->rank + 1);
+    for (int rank = 0; rank < comm->size; rank++)
+        EXPECT(gda_put_signal(self->group, channel_to(self, rank), at(self, comm->rank),
+                              at(self, TARGET), 1, gda_by(self->data, comm->rank + 1),
+                              NULL) == ((rank ^ comm->rank) & 1 ? GDA_ERR_UNREACHABLE : GDA_OK));
+    DO(gda_barrier(self->group, comm, self->index));
+    for (int rank = comm->rank % 2; rank < comm->size; rank += 2) {
+        DO(gda_test(self->group, channel_to(self, rank), gda_next(self->data, rank + 1)));
+        EXPECT(self->memory[rank] == rank + 1);
+    }
+}
+
+SCENARIO endless_waits(const struct actor *self)
+{
+    gda_status status = GDA_PENDING;
+
+    if (self->args->comm.rank == 0)
+        status = gda_wait(self->group, self->next, gda_until(0, 1), GDA_FOREVER);
+    else if (self->args->comm.rank == 1)
+        status = gda_packet_wait(self->group, self->next, NULL, at(self, 0), 0, 1, GDA_FOREVER);
+    while (status == GDA_PENDING)
+        status = gda_test(self->group, self->next, gda_until(0, 1));
+    EXPECT(status == GDA_ERR_ABORTED);
+}
+
+GDA_DEVICE struct actor actor_of(const struct scenario_args *args)
+{
+    const gda_dev_comm *comm = &args->comm;
+    gda_group block = gda_block();
+    unsigned warp = GDA_WARP;
+    unsigned each = args->grouping == BY_THREAD ? 1 : args->grouping == BY_WARP ? warp : block.size;
+    struct actor actor;
+
+    actor.args = args;
+    actor.group = args->grouping == BY_THREAD ? gda_thread()
+                  : args->grouping == BY_WARP ? gda_warp()
+                                              : block;
+    actor.index = block.rank / each;
+    actor.count = (block.size + each - 1) / each;
+    actor.data = actor.index / SCENARIO_CHANNELS * 2;
+    actor.credit = actor.data + 1;
+    actor.next = channel_to(&actor, (comm->rank + 1) % comm->size);
+    actor.previous = channel_to(&actor, (comm->rank + comm->size - 1) % comm->size);
+    actor.area = (uint64_t)actor.index * SCENARIO_AREA;
+    actor.memory = args->window.base + actor.area;
+    return actor;
+}
+
+GDA_KERNEL(play, struct scenario_args)
+{
+    const struct actor actor = actor_of(args), *self = &actor;
+
+    switch (args->scenario) {
+    case SCENARIO_NOTHING: break;
+    case SCENARIO_RING: ring(self); break;
+    case SCENARIO_ACCUMULATE: accumulate(self); break;
+    case SCENARIO_PACKETS: packets(self); break;
+    case SCENARIO_BARRIER: barrier(self); break;
+    case SCENARIO_WAITS: waits(self); break;
+    case SCENARIO_CONSUMERS: consumers(self); break;
+    case SCENARIO_BAD_ARGUMENTS: bad_arguments(self); break;
+    case SCENARIO_UNCONNECTED: unconnected(self); break;
+    case SCENARIO_ENDLESS_WAITS: endless_waits(self); break;
+    case SCENARIO_LONELY_BARRIER:
+        EXPECT(gda_barrier(self->group, &args->comm, self->index) == GDA_ERR_TIMEOUT);
+    }
+}
+
+/* Both sizes of block leave the last warp short. */
+#if GDA_GPU
+gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream)
+{
+#ifdef __HIP__
+    play<<<1, dim3(16, 5), 0, (hipStream_t)stream>>>(*args);
+    return hipGetLastError() == hipSuccess ? GDA_OK : GDA_ERR_SYSTEM;
+#else
+    play<<<1, dim3(16, 5), 0, (cudaStream_t)stream>>>(*args);
+    return cudaGetLastError() == cudaSuccess ? GDA_OK : GDA_ERR_SYSTEM;
+#endif
+}
+#else
+gda_status scenario_launch_cpu(const struct scenario_args *args, void *stream)
+{
+    (void)stream;
+    return gda_cpu_launch(play, 1, 6, args);
+}
+#endif

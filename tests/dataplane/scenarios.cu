@@ -1,0 +1,1 @@
+#include "tests/dataplane/scenarios.c" // NOLINT(bugprone-suspicious-include)

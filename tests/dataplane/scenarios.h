@@ -1,0 +1,55 @@
+/* What the device API's tests run inside a kernel, on whichever target. */
+#ifndef TESTS_SCENARIOS_H
+#define TESTS_SCENARIOS_H
+
+#include <gdactl/device/handles.h>
+
+enum scenario {
+    SCENARIO_NOTHING,
+    SCENARIO_RING,
+    SCENARIO_ACCUMULATE,
+    SCENARIO_PACKETS,
+    SCENARIO_BARRIER,
+    SCENARIO_WAITS,
+    SCENARIO_CONSUMERS,
+    SCENARIO_BAD_ARGUMENTS,
+    SCENARIO_UNCONNECTED,
+    SCENARIO_ENDLESS_WAITS,
+    SCENARIO_LONELY_BARRIER,
+};
+
+enum grouping {
+    BY_THREAD,
+    BY_WARP,
+    BY_BLOCK,
+};
+
+#define SCENARIO_CHANNELS 16
+#define SCENARIO_MOST_GROUPS 80
+/* Each group works in an area of its own. */
+#define SCENARIO_AREA 16384
+#define SCENARIO_BYTES (SCENARIO_MOST_GROUPS * SCENARIO_AREA)
+
+struct verdict {
+    uint64_t checks, failed_line;
+};
+
+struct scenario_args {
+    gda_dev_comm comm;
+    gda_dev_window window, plain, foreign; /* `plain` does not accumulate */
+    enum scenario scenario;
+    enum grouping grouping;
+    unsigned launch; /* how many of this scenario have gone before */
+    struct verdict *verdict;
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+gda_status scenario_launch_cpu(const struct scenario_args *args, void *stream);
+gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream);
+#ifdef __cplusplus
+}
+#endif
+
+#endif

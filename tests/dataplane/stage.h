@@ -1,0 +1,35 @@
+/* Set-up that the dataplane's suites share. */
+#ifndef TESTS_STAGE_H
+#define TESTS_STAGE_H
+
+#include "tests/support/ranks.h"
+
+/* Options for a second communicator that borrows the rank's exchange. */
+gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed);
+
+/* A communicator in which a rank is connected to those of its own parity. */
+gda_comm *stage_parity_comm(const struct rank *self);
+
+char *stage_window(struct rank *self, size_t bytes);
+
+/* One reduce-scatter of seeded inputs. */
+struct scatter {
+    gda_type type;
+    int op;
+    uint64_t count, seed;
+    char *send, *recv; /* recv is NULL for in place */
+};
+
+char *stage_output(const struct rank *self, const struct scatter *call);
+/* Writes the inputs, and poisons the output. */
+void stage_fill(struct rank *self, const struct scatter *call);
+gda_status stage_launch(struct rank *self, const struct scatter *call);
+void stage_check(struct rank *self, const struct scatter *call);
+/* All three. */
+void stage_scatter(struct rank *self, const struct scatter *call);
+
+/* Bytes of a slice that go as packets, with every packet in use, and that are read. */
+uint64_t stage_packet_bytes(const struct rank *self);
+uint64_t stage_read_bytes(const struct rank *self);
+
+#endif

@@ -1,0 +1,173 @@
+#include "tests/support/ranks.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+bool on_gpu, as_processes;
+
+/* In memory that child processes share. */
+static struct tally {
+    atomic_uint checks, failures;
+    pthread_barrier_t meeting;
+} *tally;
+
+static _Thread_local int own_rank;
+
+bool ranks_check(bool holds, const char *what, const char *file, int line)
+{
+    /* Relaxed, or the count would order ranks and hide their races from TSan. */
+    atomic_fetch_add_explicit(&tally->checks, 1, memory_order_relaxed);
+    if (!holds && atomic_fetch_add(&tally->failures, 1) < 20)
+        fprintf(stderr, "\n%s:%d: rank %d: %s\n    last error: %s\n", file, line, own_rank, what,
+                gda_last_error());
+    return holds;
+}
+
+void ranks_meet(void)
+{
+    pthread_barrier_wait(&tally->meeting);
+}
+
+void ranks_set_timeout(struct rank *self, uint64_t timeout)
+{
+    self->comm->handle.watch.timeout = timeout;
+}
+
+void ranks_nap(unsigned microseconds)
+{
+    nanosleep(&(struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000L}, NULL);
+}
+
+void ranks_copy(struct rank *self, void *to, const void *from, size_t bytes)
+{
+    MUST(self->comm->backend->copy(to, from, bytes));
+}
+
+static void check_gpu(void)
+{
+    gda_gpu_info info = {.struct_size = sizeof info};
+
+    if (gda_gpu_query(0, &info) != GDA_OK)
+        suite_skip(gda_last_error());
+    if (as_processes && !info.concurrent_processes)
+        suite_skip("processes share a GPU only under MPS");
+}
+
+void ranks_choose(int *argc, char ***argv)
+{
+    int ending = 0;
+
+    if (*argc < 3) {
+        fprintf(stderr, "usage: %s host|gpu threads|processes [TEST...]\n", **argv);
+        exit(2);
+    }
+    on_gpu = strcmp((*argv)[1], "gpu") == 0;
+    as_processes = strcmp((*argv)[2], "processes") == 0;
+    (*argv)[2] = **argv;
+    *argv += 2;
+    *argc -= 2;
+    tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    if (!on_gpu)
+        return;
+
+    /* A process that has touched the GPU cannot fork ranks, so a child looks. */
+    pid_t child = as_processes ? fork() : 0;
+    if (child == 0)
+        check_gpu();
+    if (child == 0 && as_processes)
+        exit(0);
+    if (child && (waitpid(child, &ending, 0) != child || ending))
+        exit(WIFEXITED(ending) && ending ? WEXITSTATUS(ending) : 1);
+}
+
+static void join(struct rank *self)
+{
+    gda_dev_comm nobody = {0};
+    int outer;
+
+    MUST(gda_job_join(&self->job, &self->comm));
+    MUST(self->comm->backend->enter(gda_comm_gpu(self->comm), &outer));
+    MUST(self->comm->backend->stream_open(&self->stream));
+    /* A stream that is first used while another rank's kernel spins can hang behind it. */
+    MUST(gda_private_launch(self->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    if (self->world->lanes && !on_gpu)
+        self->comm->limits.lanes = self->world->lanes;
+    ranks_meet();
+}
+
+static void *run_rank(void *argument)
+{
+    struct rank *self = argument;
+
+    own_rank = self->rank;
+    if (!self->world->unjoined)
+        join(self);
+    const struct gda_backend *backend = self->comm ? self->comm->backend : NULL;
+    self->world->body(self);
+    ranks_meet();
+    if (self->comm)
+        CHECK((gda_job_leave(self->comm) != GDA_OK) == self->world->fails);
+    if (backend)
+        backend->stream_close(self->stream);
+    return NULL;
+}
+
+static pid_t fork_rank(struct rank *self)
+{
+    pid_t child = fork();
+
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        run_rank(self);
+        exit(0);
+    }
+    return child;
+}
+
+void ranks_run(struct world world)
+{
+    struct rank ranks[GDA_MAX_TEAM];
+    pthread_t threads[GDA_MAX_TEAM];
+    pthread_barrierattr_t shared;
+    char address[GDA_UNIX_ADDRESS];
+    int ending = 0;
+
+    tally->checks = tally->failures = 0;
+    pthread_barrierattr_init(&shared);
+    pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&tally->meeting, &shared, (unsigned)world.size);
+    MUST(gda_unix_fresh_address(address));
+    for (int rank = 0; rank < world.size; rank++) {
+        ranks[rank] = (struct rank){rank, world.size, .world = &world};
+        ranks[rank].job = (gda_job_options){
+            .struct_size = sizeof(gda_job_options),
+            .rank = rank,
+            .size = world.size,
+            .local_rank = rank,
+            .address = address,
+            .memory = on_gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST,
+            .channels = world.channels,
+            .blocks = world.blocks,
+            .timeout = 60 * GDA_SECOND,
+        };
+        if (as_processes ? fork_rank(&ranks[rank]) < 0
+                         : pthread_create(&threads[rank], NULL, run_rank, &ranks[rank]) != 0)
+            abort();
+    }
+    for (int rank = 0; rank < world.size; rank++) {
+        /* A rank that dies leaves the others waiting for it, and they die with this process. */
+        if (as_processes ? wait(&ending) < 0 || ending : pthread_join(threads[rank], NULL) != 0)
+            abort();
+    }
+    pthread_barrier_destroy(&tally->meeting);
+    CU_ASSERT(tally->checks > 1);
+    CU_ASSERT_EQUAL(tally->failures, 0);
+}
