@@ -131,7 +131,6 @@ gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count
         .comm = comm->handle,
         .scratch = comm->scratch,
         .packet_blocks = comm->limits.packet_blocks,
-        .packet_units = comm->limits.packet_units,
         .site = GDA_IN_REDUCE_SCATTER,
         .type = type,
         .count = count,
@@ -150,7 +149,7 @@ gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count
 
     struct gda_plan plan = gda_policy_plan(&comm->limits, count * GDA_SIZE_OF(type));
     unsigned kernel = plan.packets ? GDA_KERNEL_SCATTER_PACKETS : GDA_KERNEL_SCATTER_READ;
-    return gda_private_launch(comm, kernel + type, plan.blocks, comm->limits.lanes, &call, stream);
+    return gda_private_launch(comm, kernel + type, plan.blocks, plan.lanes, &call, stream);
 }
 
 gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type, gda_op op,

@@ -149,7 +149,7 @@ static gda_status set_limits(gda_comm *comm)
                             sharers, card->bus_id, card->capacity);
         share = theirs < share ? theirs : share;
     }
-    comm->limits = gda_policy_limits(own->gpu, share, own->pin);
+    comm->limits = gda_policy_limits(own->gpu, (unsigned)comm->handle.members, share, own->pin);
     return comm->backend->queue_open(shares_process, &comm->queue);
 }
 

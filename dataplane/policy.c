@@ -18,14 +18,15 @@ unsigned gda_policy_share(unsigned capacity, unsigned sharers)
     return capacity / sharers;
 }
 
-struct gda_limits gda_policy_limits(bool gpu, unsigned share, unsigned pin)
+struct gda_limits gda_policy_limits(bool gpu, unsigned members, unsigned share, unsigned pin)
 {
     struct gda_limits limits = {
         .gpu = gpu,
         .blocks = share < GDA_BARRIERS ? share : GDA_BARRIERS,
         .pin = pin,
+        .members = members,
         .lanes = gpu ? GDA_GPU_LANES : 1,
-        .packet_units = gpu ? 128 : 8,
+        .packet_units = GDA_PACKET_UNITS(gpu),
     };
 
     /* Packets double the bytes that cross, and on the CPU they lose within a few cache lines. */
@@ -55,7 +56,11 @@ struct gda_plan gda_policy_plan(const struct gda_limits *limits, uint64_t bytes)
 {
     uint64_t each = 8 * (uint64_t)limits->packet_units;
 
-    if (bytes <= each * limits->packet_blocks)
-        return (struct gda_plan){true, gda_policy_grid(limits, (bytes + each - 1) / each)};
-    return (struct gda_plan){false, gda_policy_blocks(limits, bytes)};
+    if (bytes > each * limits->packet_blocks)
+        return (struct gda_plan){false, gda_policy_blocks(limits, bytes), limits->lanes};
+
+    /* A lane for each packet and a warp for the headers. Idle warps would only slow those. */
+    uint64_t lanes = ((bytes + 7) / 8 * limits->members + 63) / 64 * 64 + 64;
+    return (struct gda_plan){true, gda_policy_grid(limits, (bytes + each - 1) / each),
+                             lanes < limits->lanes ? (unsigned)lanes : limits->lanes};
 }

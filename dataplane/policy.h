@@ -8,20 +8,20 @@ struct gda_limits {
     bool gpu;
     unsigned blocks; /* no grid is larger */
     unsigned pin;    /* or 0 */
-    unsigned lanes;
+    unsigned lanes, members;
     unsigned packet_blocks, packet_units;
 };
 
 struct gda_plan {
     bool packets;
-    unsigned blocks;
+    unsigned blocks, lanes;
 };
 
 /* The blocks that each of `sharers` ranks may run on a GPU that holds `capacity` at once. */
 unsigned gda_policy_share(unsigned capacity, unsigned sharers);
 
 /* `share` is the smallest that any rank has, and at least 1. */
-struct gda_limits gda_policy_limits(bool gpu, unsigned share, unsigned pin);
+struct gda_limits gda_policy_limits(bool gpu, unsigned members, unsigned share, unsigned pin);
 
 /* Holds any grid to the barrier pool and to what is resident together. All launches pass here. */
 unsigned gda_policy_grid(const struct gda_limits *limits, uint64_t wanted);

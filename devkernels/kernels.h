@@ -54,6 +54,7 @@ struct gda_rounds {
  *   headers[block][set][member] | packets[block][set][member][unit]
  */
 #define GDA_HEADER_WORDS 8U
+#define GDA_PACKET_UNITS(gpu) ((gpu) ? 128U : 8U)
 #define GDA_MAILBOX(members, block, set, member) ((2U * (block) + (set)) * (members) + (member))
 #define GDA_PACKETS_AT(members) (GDA_MAILBOX(members, GDA_BARRIERS, 0, 0) * GDA_HEADER_WORDS)
 
@@ -63,7 +64,7 @@ struct gda_rounds {
 struct gda_collective {
     gda_dev_comm comm;
     uint32_t scratch;
-    uint32_t packet_blocks, packet_units; /* the first blocks have this many packets a mailbox */
+    uint32_t packet_blocks; /* only the first blocks have mailboxes for packets */
     uint32_t site, type, op;              /* with count, the call's signature */
     uint64_t count;
     const char *send;

@@ -79,9 +79,9 @@ GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *sha
     return status == GDA_OK ? bench_send(group, share, kernel, round) : status;
 }
 
-GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, unsigned kernel)
+GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, unsigned kernel,
+ struct bench_share share)
 {
-    const struct bench_share share = bench_share_of(args);
     uint64_t *done = args->done + gda_block_index(), round = *done + 1, end = round + args->rounds.skip;
     gda_status status = GDA_OK;
 
@@ -101,14 +101,23 @@ GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, un
         *done = round - 1;
 }
 
-/* One lane is spared the block's syncs, as it would be in a user's kernel. */
+/* One word is moved as a user's kernel would move it: by one thread, with a constant length. */
+GDA_DEVICE void bench_run(const struct gda_one_sided *args, unsigned kernel)
+{
+    struct bench_share share = bench_share_of(args);
+
+    if (gda_block().size == 1 && share.bytes == 8) {
+        share.bytes = 8;
+        bench_loop(gda_thread(), args, kernel, share);
+    } else {
+        bench_loop(gda_block(), args, kernel, share);
+    }
+}
+
 #define BENCH_KERNEL(name, kernel)                                                                 \
     GDA_KERNEL(name, struct gda_one_sided)                                                         \
     {                                                                                              \
-        if (gda_block().size == 1)                                                                 \
-            bench_loop(gda_thread(), args, kernel);                                                \
-        else                                                                                       \
-            bench_loop(gda_block(), args, kernel);                                                 \
+        bench_run(args, kernel); \
     }
 
 BENCH_KERNEL(bench_put, GDA_KERNEL_PUT)

@@ -12,6 +12,8 @@
 
 #include "devkernels/collectives/numeric.h"
 
+#define GDA_UNITS GDA_PACKET_UNITS(GDA_GPU)
+
 struct gda_round {
     const struct gda_collective *call;
     gda_group group;
@@ -27,6 +29,13 @@ enum gda_phase {
     GDA_WIPED = 3,
 };
 
+/* Headers are the last lanes' work, so that they overlap with the first lanes' data or barrier. */
+GDA_DEVICE gda_group gda_mirrored(gda_group group)
+{
+    group.rank = group.size - 1 - group.rank;
+    return group;
+}
+
 GDA_DEVICE unsigned gda_round_slot(const struct gda_round *round)
 {
     return GDA_BARRIERS + round->block;
@@ -38,7 +47,9 @@ GDA_DEVICE struct gda_round gda_round_begin(const struct gda_collective *call)
 
     round.epoch = gda_port_load(call->comm.control + GDA_EPOCH_AT(gda_round_slot(&round))) + 1;
     round.fault = gda_port_load(call->comm.watch.fault);
-    round.flag = (uint32_t)round.epoch | 0x80000000U;
+    /* A failed rank sends packets that nobody takes, which spares every call a vote here. */
+    round.flag = (uint32_t)round.epoch & 0x7fffffffU;
+    round.flag |= round.fault ? 0 : 0x80000000U;
     return round;
 }
 
@@ -55,7 +66,7 @@ GDA_DEVICE uint64_t *gda_round_packets(const struct gda_round *round, uint64_t *
     const struct gda_collective *call = round->call;
     unsigned box = GDA_MAILBOX(call->comm.members, round->block, round->flag & 1, sender);
     return control +
-           (call->scratch + GDA_PACKETS_AT(call->comm.members) + box * 2 * call->packet_units);
+           (call->scratch + GDA_PACKETS_AT(call->comm.members) + box * 2 * GDA_UNITS);
 }
 
 GDA_DEVICE uint64_t gda_signature(const struct gda_collective *call)
@@ -64,13 +75,13 @@ GDA_DEVICE uint64_t gda_signature(const struct gda_collective *call)
 }
 
 /* `address` is this rank's input, as the member can read it. */
-GDA_DEVICE void gda_header_send(const struct gda_round *round, uint64_t *control, uint64_t address)
+GDA_DEVICE void gda_header_send(const struct gda_round *round, gda_type type, uint64_t *control, uint64_t address)
 {
     const struct gda_collective *call = round->call;
     uint64_t *header = gda_round_header(round, control, call->comm.member), scalar = call->scalar;
 
     if (call->scalar_at)
-        scalar = gda_word_read((const char *)call->scalar_at, GDA_SIZE_OF(call->type));
+        scalar = gda_word_read((const char *)call->scalar_at, GDA_SIZE_OF(type));
     gda_packet_store(header, gda_signature(call), round->flag);
     gda_packet_store(header + 2, call->count, round->flag);
     gda_packet_store(header + 4, address, round->flag);
@@ -95,7 +106,9 @@ GDA_DEVICE gda_status gda_headers_take(const struct gda_round *round, gda_type t
 {
     const struct gda_collective *call = round->call;
 
-    GDA_EACH_MEMBER (member, round->group, &call->comm) {
+    if (GDA_UNLIKELY(round->fault))
+        return GDA_FAULT_STATUS(round->fault);
+    GDA_EACH_MEMBER (member, gda_mirrored(round->group), &call->comm) {
         const uint64_t *header = gda_round_header(round, call->comm.control, member);
         struct gda_pair field[GDA_HEADER_WORDS / 2];
         for (struct gda_spin spin = {0, 0};;) {
@@ -136,15 +149,18 @@ GDA_DEVICE gda_status gda_round_await(const struct gda_round *round, enum gda_ph
 GDA_DEVICE gda_status gda_round_leave(const struct gda_round *round)
 {
     const gda_dev_comm *comm = &round->call->comm;
+    uint64_t fault = 0;
 
     gda_sync(round->group);
     gda_round_arrive(round, GDA_DONE);
-    /* Pairs with the fence in gda_raise. A member that gave up waiting for this slow reader may
+    /* Pairs with the fence in gda_spread_fault. A member that gave up waiting for this slow reader may
      * have overwritten its input already, and then what was read is no result. */
-    gda_port_fence_acquire();
-    uint64_t fault = gda_port_load(comm->watch.fault);
+    if (gda_mirrored(round->group).rank == 0) {
+        gda_port_fence_acquire();
+        fault = gda_port_load(comm->watch.fault);
+    }
     gda_status status = gda_round_await(round, GDA_DONE);
-    return gda_agree(round->group, fault ? gda_raise(comm, fault) : status);
+    return gda_agree(round->group, fault ? GDA_FAULT_STATUS(fault) : status);
 }
 
 /* Follows a gda_agree that found no error. */
@@ -159,7 +175,7 @@ GDA_DEVICE gda_status gda_round_end(const struct gda_round *round)
 
     /* The period is even, so this round's set is the first of the two. */
     uint64_t *packets = gda_round_packets(round, call->comm.control, 0);
-    unsigned words = 2 * call->comm.members * 2 * call->packet_units;
+    unsigned words = 2 * call->comm.members * 2 * GDA_UNITS;
     GDA_NO_UNROLL
     for (unsigned i = round->group.rank; i < words; i += round->group.size)
         gda_port_store(packets + i, 0);

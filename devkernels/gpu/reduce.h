@@ -4,11 +4,8 @@
 
 #include "devkernels/collectives/numeric.h"
 
-/* A lane has this many members' vectors, at this many places, in flight before its first add. */
-#ifndef GDA_BATCH
+/* The members whose loads a lane has in flight before its first add. */
 #define GDA_BATCH 8
-#define GDA_PLACES 2
-#endif
 
 GDA_DEVICE struct gda_sources *gda_port_sources(void)
 {
@@ -57,32 +54,31 @@ GDA_DEVICE void gda_vector_store(gda_type type, char *to, uint64_t low, uint64_t
     }
 }
 
-typedef struct gda_partial gda_vector_partials[GDA_PLACES][2];
-
-/* Folds the next GDA_BATCH members' vectors in. */
+/* Folds the next `batch` members' vectors in, at each of a lane's places. */
+template <int batch, int places>
 GDA_DEVICE void gda_fold_vectors(gda_type type, unsigned op, const struct gda_reduction *reduction,
                                  int first, const uint64_t *at, const bool *live,
-                                 gda_vector_partials partials)
+                                 struct gda_partial (*partials)[2])
 {
-    ulonglong2 vectors[GDA_BATCH][GDA_PLACES];
+    ulonglong2 vectors[batch][places];
     int count = reduction->members - first;
 
     GDA_UNROLL
-    for (int i = 0; i < GDA_BATCH; i++) {
+    for (int i = 0; i < batch; i++) {
         GDA_UNROLL
-        for (int place = 0; place < GDA_PLACES; place++)
+        for (int place = 0; place < places; place++)
             if (i < count && live[place])
                 vectors[i][place] = gda_vector_load(reduction->sources->from[first + i] + at[place]);
             else
                 vectors[i][place] = make_ulonglong2(0, 0);
     }
     GDA_UNROLL
-    for (int i = 0; i < GDA_BATCH; i++) {
+    for (int i = 0; i < batch; i++) {
         if (i >= count)
             continue;
         uint64_t scale = op == GDA_PREMUL_SUM ? reduction->sources->scale[first + i] : 0;
         GDA_UNROLL
-        for (int place = 0; place < GDA_PLACES; place++) {
+        for (int place = 0; place < places; place++) {
             gda_partial_fold(type, op, &partials[place][0], vectors[i][place].x, scale);
             gda_partial_fold(type, op, &partials[place][1], vectors[i][place].y, scale);
         }
@@ -90,6 +86,7 @@ GDA_DEVICE void gda_fold_vectors(gda_type type, unsigned op, const struct gda_re
 }
 
 /* Reduces the bytes from `start` to `end`, where every input is 16-byte aligned. */
+template <int batch, int places>
 GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *reduction,
                                    uint64_t start, uint64_t end)
 {
@@ -97,25 +94,25 @@ GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *re
 
     GDA_NO_UNROLL
     for (start += 16 * (blockIdx.x * blockDim.x + threadIdx.x); start < end;
-         start += GDA_PLACES * step) {
-        gda_vector_partials partials;
-        uint64_t at[GDA_PLACES];
-        bool live[GDA_PLACES];
+         start += places * step) {
+        struct gda_partial partials[places][2];
+        uint64_t at[places];
+        bool live[places];
         GDA_UNROLL
-        for (int place = 0; place < GDA_PLACES; place++) {
+        for (int place = 0; place < places; place++) {
             at[place] = start + place * step;
             live[place] = at[place] < end;
             gda_partial_start(type, reduction->op, &partials[place][0]);
             gda_partial_start(type, reduction->op, &partials[place][1]);
         }
         GDA_NO_UNROLL
-        for (int first = 0; first < reduction->members; first += GDA_BATCH) {
-#define GDA_FOLD(op) gda_fold_vectors(type, op, reduction, first, at, live, partials)
+        for (int first = 0; first < reduction->members; first += batch) {
+#define GDA_FOLD(op) gda_fold_vectors<batch, places>(type, op, reduction, first, at, live, partials)
             GDA_WITH_CONSTANT_OP(reduction->op, GDA_FOLD);
 #undef GDA_FOLD
         }
         GDA_UNROLL
-        for (int place = 0; place < GDA_PLACES; place++)
+        for (int place = 0; place < places; place++)
             if (live[place])
                 gda_vector_store(type, reduction->to + at[place],
                                  gda_partial_finish(type, &partials[place][0], reduction->divisor),
@@ -164,7 +161,11 @@ GDA_DEVICE void gda_port_reduce(gda_type type, const struct gda_reduction *reduc
         start = 0;
     else
         end = reduction->bytes - (reduction->bytes - start) % 16;
-    gda_reduce_vectors(type, reduction, start, end);
+    /* Memory runs at its rate only with about 64 KiB in flight on each processor. */
+    if (reduction->members <= 2)
+        gda_reduce_vectors<2, 4>(type, reduction, start, end);
+    else
+        gda_reduce_vectors<GDA_BATCH, 2>(type, reduction, start, end);
     gda_reduce_rest(type, reduction, start, end);
 }
 

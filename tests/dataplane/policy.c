@@ -4,7 +4,7 @@
 
 static void the_ladder_rises_with_size(void)
 {
-    struct gda_limits limits = gda_policy_limits(true, 132, 0);
+    struct gda_limits limits = gda_policy_limits(true, 8, 132, 0);
     unsigned last = 0;
 
     for (uint64_t bytes = 1; bytes; bytes *= 2) {
@@ -20,8 +20,8 @@ static void the_ladder_rises_with_size(void)
 
 static void the_cpu_runs_one_block_unless_pinned(void)
 {
-    struct gda_limits plain = gda_policy_limits(false, 128, 0);
-    struct gda_limits pinned = gda_policy_limits(false, 128, 3);
+    struct gda_limits plain = gda_policy_limits(false, 8, 128, 0);
+    struct gda_limits pinned = gda_policy_limits(false, 8, 128, 3);
 
     CU_ASSERT_EQUAL(gda_policy_plan(&plain, 1 << 30).blocks, 1);
     CU_ASSERT_EQUAL(gda_policy_plan(&pinned, 1 << 30).blocks, 3);
@@ -30,13 +30,14 @@ static void the_cpu_runs_one_block_unless_pinned(void)
 static void check_all_sizes(unsigned capacity, unsigned sharers, unsigned pin)
 {
     unsigned share = gda_policy_share(capacity, sharers);
-    struct gda_limits limits = gda_policy_limits(true, share, pin);
+    struct gda_limits limits = gda_policy_limits(true, 8, share, pin);
     bool holds = true;
 
     for (uint64_t bytes = 0; bytes < UINT64_C(1) << 40; bytes += bytes / 3 + 1) {
         struct gda_plan plan = gda_policy_plan(&limits, bytes);
         holds &= plan.blocks >= 1 && plan.blocks <= GDA_BARRIERS;
         holds &= plan.blocks * sharers <= capacity && (!pin || plan.blocks <= pin);
+        holds &= plan.lanes >= 1 && plan.lanes <= limits.lanes;
         if (plan.packets)
             holds &= plan.blocks <= limits.packet_blocks &&
                      bytes <= UINT64_C(8) * plan.blocks * limits.packet_units;

@@ -11,7 +11,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
     } else if (peer < 0 || peer >= comm->size || index >= comm->channels) {
         channel.status = GDA_ERR_INVALID;
     } else {
-        struct gda_pair entry = gda_port_load_const(comm->peers + peer);
+        struct gda_pair entry = gda_port_load_const(comm->peers, peer, true);
         if (entry.low) {
             channel.outbox = (uint64_t *)entry.low +
                              GDA_SIGNALS_AT(comm->members, comm->channels, comm->member, index);
@@ -78,10 +78,7 @@ GDA_DEVICE struct gda_span gda_local_span(gda_channel channel, gda_place place, 
 GDA_DEVICE struct gda_span gda_remote_span(gda_channel channel, gda_place place, uint64_t bytes)
 {
     bool fits = gda_window_fits(channel, place.window);
-    struct gda_pair extent = {0, 0};
-
-    if (GDA_LIKELY(fits))
-        extent = gda_port_load_const(place.window.extents + channel.peer);
+    struct gda_pair extent = gda_port_load_const(place.window.extents, channel.peer, fits);
     return gda_span_in(extent, fits, place.offset, bytes);
 }
 

@@ -182,14 +182,16 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
         return GDA_ERR_INVALID;
 
     uint64_t *epoch = comm->control + GDA_EPOCH_AT(index), step = gda_port_load(epoch) + 1;
-    uint64_t fault = gda_port_load(comm->watch.fault);
-    gda_status status = gda_agree(group, fault ? gda_raise(comm, fault) : GDA_OK);
-    if (status != GDA_OK)
-        return status;
-    gda_arrive(group, comm, index, step);
-    if (group.rank == 0)
-        gda_port_store(epoch, step);
-    return gda_agree(group, gda_await(group, comm, GDA_IN_BARRIER, index, step));
+    gda_status status = gda_agree(group, GDA_FAULT_STATUS(gda_port_load(comm->watch.fault)));
+    if (status == GDA_OK) {
+        gda_arrive(group, comm, index, step);
+        if (group.rank == 0)
+            gda_port_store(epoch, step);
+        status = gda_agree(group, gda_await(group, comm, GDA_IN_BARRIER, index, step));
+    }
+    if (GDA_UNLIKELY(status != GDA_OK))
+        gda_spread_fault(group, comm);
+    return status;
 }
 
 GDA_DEVICE void *gda_peer_pointer(gda_channel channel, gda_place place, uint64_t bytes)

@@ -51,11 +51,12 @@ GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
     gda_port_store(words + 1, pair.high);
 }
 
-/* Reads a table entry that does not change while kernels run. */
-GDA_DEVICE struct gda_pair gda_port_load_const(const void *entry)
+/* Reads from a table of 16-byte entries that does not change while kernels run, or gives zeros. */
+GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, bool exists)
 {
-    struct gda_pair pair;
-    __builtin_memcpy(&pair, entry, sizeof pair);
+    struct gda_pair pair = {0, 0};
+    if (exists)
+        __builtin_memcpy(&pair, (const char *)table + sizeof pair * index, sizeof pair);
     return pair;
 }
 

@@ -61,11 +61,13 @@ GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
                  : "memory");
 }
 
-/* Not volatile and clobbers nothing, so that the compiler may lift it out of a loop. */
-GDA_DEVICE struct gda_pair gda_port_load_const(const void *entry)
+/* No branch, not volatile and no clobber, so that the compiler may lift it out of a loop. */
+GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, bool exists)
 {
-    struct gda_pair pair;
-    asm("ld.global.nc.v2.u64 {%0, %1}, [%2];" : "=l"(pair.low), "=l"(pair.high) : "l"(entry));
+    struct gda_pair pair = {0, 0};
+    asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u64 {%0, %1}, [%2]; }"
+        : "+l"(pair.low), "+l"(pair.high)
+        : "l"((const struct gda_pair *)table + index), "r"((unsigned)exists));
     return pair;
 }
 

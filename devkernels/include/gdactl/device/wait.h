@@ -53,17 +53,25 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch wat
 
 GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
 {
-    struct gda_pair entry = gda_port_load_const(comm->team + member);
+    struct gda_pair entry = gda_port_load_const(comm->team, member, true);
     struct gda_member found = {(uint64_t *)entry.low, (int32_t)entry.high};
     return found;
 }
 
-/* Makes `fault` the error of the whole team, unless there is an earlier one. */
+/* Makes `fault` this rank's error, unless it has one, which ends its other waits. The group must
+ * then call gda_spread_fault. */
 GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
 {
-    if (!gda_watch_fault(comm->watch))
-        gda_port_cas(comm->watch.fault, 0, fault);
-    fault = gda_watch_fault(comm->watch);
+    uint64_t earlier = gda_port_cas(comm->watch.fault, 0, fault);
+    return GDA_FAULT_STATUS(earlier ? earlier : fault);
+}
+
+/* Tells the host and the team of the fault that a gda_agree has just reported. */
+GDA_DEVICE void gda_spread_fault(gda_group group, const gda_dev_comm *comm)
+{
+    if (group.rank != 0)
+        return;
+    uint64_t fault = gda_watch_fault(comm->watch);
     GDA_NO_UNROLL
     for (int member = 0; member < comm->members; member++) {
         uint64_t *theirs = gda_member_of(comm, member).control;
@@ -73,7 +81,6 @@ GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
     /* Pairs with the acquire in gda_round_leave: a peer that reads what this rank writes to its
      * buffers after giving up also reads the fault. */
     gda_port_fence();
-    return GDA_FAULT_STATUS(fault);
 }
 
 /* gda_spin_again for a wait on a member, whose expiry is the communicator's error. */
@@ -88,10 +95,10 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
     return gda_raise(comm, GDA_FAULT(status, site, GDA_ON_NOTHING, comm->rank, culprit));
 }
 
-/* Members are served from the group's last lane down, which leaves the first lanes to the data. */
+/* Shares the team's members out among the group's lanes. */
 #define GDA_EACH_MEMBER(m, group, comm)                                                            \
     GDA_NO_UNROLL                                                                                  \
-    for (int m = (int)((group).size - 1 - (group).rank); (m) < (comm)->members;                    \
+    for (int m = (int)(group).rank; (m) < (comm)->members;                    \
          (m) += (int)(group).size)
 
 /* Tells the team that this rank has reached `step`, after all that the group did before its last
