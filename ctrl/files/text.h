@@ -1,4 +1,4 @@
-/* UTF-8, and guessing which word was meant. */
+/* UTF-8, numbers, and guessing which word was meant. */
 #ifndef CTRL_FILES_TEXT_H
 #define CTRL_FILES_TEXT_H
 
@@ -9,8 +9,31 @@
 /* Decodes one character and returns its length in bytes, or 0 where it is not valid UTF-8. */
 size_t text_decode(const char *text, size_t size, uint32_t *code);
 
+bool text_is_utf8(const char *text, size_t size);
+
+/* Replaces each byte that is not UTF-8 by ?. */
+void text_repair(char *text);
+
 /* False for characters that move a terminal's cursor or reorder what it shows. */
 bool text_is_printable(uint32_t code);
+
+/* Reads an unsigned number in base 10 or 16 and moves *text past it. False, with nothing moved,
+ * where there is no digit or the number is above max. */
+bool text_number(const char **text, int base, uint64_t max, uint64_t *number);
+
+/* Reads a number such as 2.5 as 2500, in the same way and whatever the locale. At most 1,000,000.
+ */
+bool text_thousandths(const char **text, int *number);
+
+/* Writes 2500 as "2.5", and returns the buffer. */
+const char *text_from_thousandths(int number, char buffer[static 16]);
+
+bool text_starts(const char *text, const char *prefix);
+
+/* Adds to the string in a buffer. What does not fit is cut, between characters, and shown as "...".
+ */
+__attribute__((format(printf, 3, 4))) void text_append(char *buffer, size_t size,
+                                                       const char *format, ...);
 
 /* Start with {.word = WORD}, offer each candidate, and read .best, which is NULL if none is near.
  */

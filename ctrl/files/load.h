@@ -1,0 +1,54 @@
+/* One load of a file: its memory, its text, and the first thing that went wrong.
+ *
+ * The error is sticky. Readers carry on with harmless defaults after it, so that they need not
+ * check every value, and whoever began the load looks at `failed` once. */
+#ifndef CTRL_FILES_LOAD_H
+#define CTRL_FILES_LOAD_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "ctrl/files/arena.h"
+
+/* Both count from 1, and columns count characters. Line 0 is no place at all. */
+struct position {
+    uint32_t line, column;
+};
+
+#define FILE_START ((struct position){1, 1})
+#define NOWHERE ((struct position){0, 0})
+
+/* Starts as zero. */
+struct load {
+    struct arena arena;
+    const char *path; /* NULL when no file is behind the load */
+    char *text;       /* UTF-8 with no BOM or NUL; every line ends in \n alone */
+    size_t size;
+    bool failed;
+    char error[2048]; /* "file:line:column: what, and how to mend it"; may hold users' text */
+};
+
+/* Reads the file, or standard input for "-", in whichever encoding it was saved. */
+bool load_file(struct load *load, const char *path);
+
+/* The same for bytes already in memory. */
+bool load_bytes(struct load *load, const char *path, const void *bytes, size_t size);
+
+void load_free(struct load *load);
+
+/* Records the error unless there is one already. Returns false. */
+__attribute__((format(printf, 3, 4))) bool load_fail(struct load *load, struct position at,
+                                                     const char *format, ...);
+
+struct position load_position(const struct load *load, size_t offset);
+
+/* These take from the arena, and fail the load when they return NULL. */
+void *load_alloc(struct load *load, size_t size);
+char *load_copy(struct load *load, const char *text, size_t length);
+void **load_slot(struct load *load, struct lookup *lookup, const char *name);
+
+/* Returns an array that holds the `count` items of `items` and has room for one more. The array
+ * must have grown from NULL through this function alone. */
+void *load_grow(struct load *load, void *items, size_t count, size_t item_size);
+
+#endif
