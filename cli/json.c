@@ -1,0 +1,32 @@
+#include "cli/json.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/print.h"
+#include "ctrl/files/text.h"
+
+const char *const cli_table_or_json[] = {"table", "json", NULL};
+
+json_t *cli_json_text(const char *text)
+{
+    char *copy = text ? strdup(text) : NULL;
+
+    if (!copy)
+        return text ? NULL : json_null();
+    text_repair(copy);
+    json_t *string = json_string(copy);
+    free(copy);
+    return string;
+}
+
+int cli_print_json(json_t *document, int status)
+{
+    if (!document)
+        return cli_error(CLI_FAILED, "out of memory");
+    json_dumpf(document, stdout, CLI_JSON_FLAGS);
+    putchar('\n');
+    json_decref(document);
+    return status;
+}

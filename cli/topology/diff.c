@@ -1,0 +1,138 @@
+/* gdactl topology diff */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/json.h"
+#include "cli/print.h"
+#include "cli/topology/source.h"
+#include "ctrl/topology/diff.h"
+#include "ctrl/topology/discover.h"
+
+struct diff {
+    struct topo before, after;
+    struct topo_filter filter;
+    struct topo_map maps[2];
+    const char *host; /* being compared */
+    json_t *changes;  /* NULL unless JSON was asked for */
+    size_t faults, others;
+};
+
+static void report(void *context, enum topo_change change, const char *device, const char *detail)
+{
+    struct diff *diff = context;
+    bool fault = change <= TOPO_SLOWER, named = strcmp(diff->host, TOPO_ANY_HOST) != 0;
+
+    ++*(fault ? &diff->faults : &diff->others);
+    if (diff->changes)
+        json_array_append_new(diff->changes, json_pack("{ss ss sb ss ss}", "host", diff->host,
+                                                       "change", topo_change_names[change], "fault",
+                                                       fault, "device", device, "detail", detail));
+    else
+        cli_print_line(stdout, "%-8s %s%s%s: %s", topo_change_names[change],
+                       named ? diff->host : "", named ? ": " : "", device, detail);
+}
+
+/* Either host may be NULL. A filter must match on the first; on the second its NICs may be gone. */
+static int compare(struct diff *diff, const char *name, const struct topo_host *before,
+                   const struct topo_host *after)
+{
+    diff->host = name;
+    if (!before || !after) {
+        report(diff, before ? TOPO_MISSING : TOPO_ADDED, "host", before ? "is gone" : "is new");
+        return CLI_OK;
+    }
+    int status =
+        diff->maps[0].host == before ? CLI_OK : source_map(&diff->maps[0], before, &diff->filter);
+    if (diff->maps[1].host != after)
+        topo_map(&diff->maps[1], after, &diff->filter);
+    if (status == CLI_OK)
+        topo_diff(&diff->maps[0], &diff->maps[1], report, diff);
+    return status;
+}
+
+static const struct topo_host *named(const struct topo *topo, const char *name)
+{
+    const struct topo_host *host = lookup_get(&topo->by_name, name);
+
+    return host ? host : lookup_get(&topo->by_name, TOPO_ANY_HOST);
+}
+
+/* Hosts are paired by name. A first file with one host is the model for all of the second's. */
+static int compare_files(struct diff *diff)
+{
+    const struct topo *before = &diff->before, *after = &diff->after;
+    int status = CLI_OK;
+
+    for (size_t i = 0; i < after->names.count && status == CLI_OK; i++) {
+        const char *name = after->names.names[i];
+        const struct topo_host *model =
+            before->names.count == 1 ? before->hosts[0] : named(before, name);
+        if (model || strcmp(name, TOPO_ANY_HOST) != 0)
+            status = compare(diff, name, model, named(after, name));
+    }
+    for (size_t i = 0; before->names.count > 1 && i < before->names.count && status == CLI_OK;
+         i++) {
+        const char *name = before->names.names[i];
+        if (!lookup_get(&after->by_name, name) && strcmp(name, TOPO_ANY_HOST) != 0)
+            status = compare(diff, name, named(before, name), named(after, name));
+    }
+    return status;
+}
+
+static int compare_live(struct diff *diff, const struct cli_args *args)
+{
+    int status = source_live(args, &diff->filter, &diff->after);
+
+    if (status != CLI_OK)
+        return status;
+    const struct topo_host *live = diff->after.hosts[0];
+    const struct topo_host *described = topo_need_host(&diff->before, live->name);
+    return described ? compare(diff, live->name, described, live)
+                     : source_failed(&diff->before.load);
+}
+
+static int compare_all(struct diff *diff, const struct cli_args *args)
+{
+    bool two = args->operand_count == 2;
+
+    if (two && cli_value(args, "sysroot"))
+        return cli_error(CLI_USAGE, "--sysroot stands in for B; give one or the other");
+    int status = source_filter(args, &diff->filter);
+    status = status ? status : source_file(args->operands[0], &diff->before);
+    if (status == CLI_OK && two)
+        status = source_file(args->operands[1], &diff->after);
+    return status ? status : two ? compare_files(diff) : compare_live(diff, args);
+}
+
+static int run(const struct cli_args *args)
+{
+    struct diff *diff = calloc(1, sizeof(*diff));
+
+    if (!diff)
+        return cli_error(CLI_FAILED, "out of memory");
+    diff->changes = cli_value_is(args, "format", "json") ? json_array() : NULL;
+    int status = compare_all(diff, args), verdict = diff->faults ? CLI_FAILED : CLI_OK;
+    if (status == CLI_OK && diff->changes)
+        status =
+            cli_print_json(json_pack("{si sO}", "version", 1, "changes", diff->changes), status);
+    else if (status == CLI_OK && diff->faults + diff->others == 0)
+        puts("No differences.");
+    json_decref(diff->changes);
+    topo_free(&diff->before);
+    topo_free(&diff->after);
+    free(diff);
+    return status ? status : verdict;
+}
+
+static const struct cli_option options[] = {SYSROOT_OPTION, NICS_OPTION, CLI_FORMAT_OPTION, {0}};
+
+const struct cli_command cli_topology_diff = {
+    .name = "topology diff",
+    .summary = "Compare a topology file with another, or with this machine",
+    .details =
+        "Exits 1 where B, or this machine, lacks a device of A's, maps a GPU to other NICs, or\n"
+        "has a slower link. New devices and faster links are only listed.",
+    .options = options,
+    .operands = {.usage = "A [B]", .min = 1, .max = 2, .file = true},
+    .run = run,
+};

@@ -1,0 +1,210 @@
+/* gdactl topology show */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/json.h"
+#include "cli/print.h"
+#include "cli/topology/source.h"
+#include "cli/topology/view.h"
+#include "ctrl/files/limits.h"
+#include "ctrl/files/text.h"
+#include "ctrl/topology/discover.h"
+#include "ctrl/topology/write_yaml.h"
+
+struct show {
+    const struct cli_args *args;
+    struct topo file, live;
+    struct topo shown; /* borrows from one of them */
+    struct topo_host *only_host;
+    const char *only_name;
+    struct topo_filter filter;
+    struct topo_map map;
+    int ordinals[TOPO_MAX_GPUS];
+    bool has_ordinals;
+};
+
+/* Narrows what is shown to one host of the file. */
+static int pick_host(struct show *show, const char *name)
+{
+    const struct topo_host *host = topo_find_host(&show->file, name);
+
+    show->only_host = host ? load_alloc(&show->file.load, sizeof(*host)) : NULL;
+    if (!show->only_host)
+        return cli_error(CLI_USAGE, "%s describes no host called '%s'", show->file.load.path, name);
+    show->only_name = name;
+    *show->only_host = *host;
+    show->only_host->name = name;
+    show->only_host->name_is_list = false;
+    show->only_host->first_name = 0;
+    show->only_host->name_count = 1;
+    show->shown =
+        (struct topo){.hosts = &show->only_host, .host_count = 1, .names = {&show->only_name, 1}};
+    return CLI_OK;
+}
+
+static int gather(struct show *show)
+{
+    const char *path = cli_value(show->args, "file"), *name = cli_value(show->args, "host");
+    bool live = !path || cli_value(show->args, "live") || cli_value(show->args, "sysroot");
+
+    if (name && !path)
+        return cli_error(CLI_USAGE, "--host picks a host from a file; give --file too");
+    if (name && (!*name || strlen(name) > LIMIT_NAME_BYTES || !text_is_utf8(name, strlen(name))))
+        return cli_error(CLI_USAGE, "'%.80s' cannot be a host's name", name);
+    int status = path ? source_file(path, &show->file) : CLI_OK;
+    if (status == CLI_OK && live)
+        status = source_live(show->args, &show->filter, &show->live);
+    if (status != CLI_OK)
+        return status;
+    if (!live) {
+        show->shown = show->file;
+        return name ? pick_host(show, name) : CLI_OK;
+    }
+    if (path) {
+        const struct topo_host *described =
+            topo_need_host(&show->file, name ? name : show->live.hosts[0]->name);
+        if (!described || !topo_overlay(&show->live, &show->file, described))
+            return source_failed(&show->file.load);
+    }
+    show->shown = show->live;
+    show->has_ordinals = topo_ordinals(show->live.hosts[0], show->ordinals);
+    return CLI_OK;
+}
+
+static bool matches_somewhere(const struct topo *topo, const char *item)
+{
+    for (size_t i = 0; i < topo->host_count; i++)
+        for (int j = 0; j < topo->hosts[i]->nic_count; j++)
+            if (topo_names_nic(item, true, topo->hosts[i]->nics[j]))
+                return true;
+    return false;
+}
+
+/* Before anything is printed, so that an error leaves no half of a document. */
+static int check(struct show *show)
+{
+    for (size_t i = 0; i < show->shown.host_count; i++) {
+        const struct topo_host *host = show->shown.hosts[i];
+        int status = source_map(&show->map, host, &show->filter);
+
+        if (status != CLI_OK)
+            return status;
+        if (host->unidentified)
+            cli_warn("%d PCI devices have no class in the file, so they cannot be told to be GPUs "
+                     "or NICs",
+                     host->unidentified);
+        if (host->no_verbs)
+            cli_warn("libibverbs cannot open any RDMA device; see 'gdactl doctor'");
+        for (int j = 0; j < host->gpu_count; j++)
+            if (host->gpus[j]->pin_count && !show->map.choices[j].pinned)
+                cli_warn("the NICs that GPU%d is pinned to are not up, or are filtered out",
+                         host->gpus[j]->index);
+    }
+    for (int i = 0; i < show->filter.count; i++)
+        if (!matches_somewhere(&show->shown, topo_filter_item(&show->filter, i)))
+            cli_warn("'%s' in the filter matches no NIC", topo_filter_item(&show->filter, i));
+    return CLI_OK;
+}
+
+static int write_indented(const char *text, size_t size, void *context)
+{
+    (void)context;
+    fwrite_unlocked(text, 1, size, stdout);
+    if (size == 1 && *text == '\n')
+        fputs_unlocked("    ", stdout);
+    return 0;
+}
+
+/* Host by host, as a whole cluster's document would take gigabytes. */
+static int print_json_hosts(const struct show *show, const struct view *view)
+{
+    const struct topo_host *host = view->map->host;
+    json_t *object = view_json(view);
+
+    if (!object)
+        return cli_error(CLI_FAILED, "out of memory");
+    for (size_t i = 0; i < host->name_count; i++) {
+        json_object_set_new(object, "name",
+                            json_string(show->shown.names.names[host->first_name + i]));
+        fputs(view->number + i ? ",\n    " : "\n    ", stdout);
+        json_dump_callback(object, write_indented, NULL, CLI_JSON_FLAGS);
+    }
+    json_decref(object);
+    return CLI_OK;
+}
+
+static int print(struct show *show)
+{
+    const struct cli_args *args = show->args;
+    bool json = cli_value_is(args, "format", "json"), dot = cli_value_is(args, "format", "dot");
+    struct view view = {stdout, &show->map, show->has_ordinals ? show->ordinals : NULL,
+                        cli_value(args, "explain") != NULL, 0};
+    int status = CLI_OK;
+
+    if (view.explain && (dot || cli_value_is(args, "format", "yaml")))
+        return cli_error(CLI_USAGE, "--explain goes with the table, tree and json formats");
+    if (cli_value_is(args, "format", "yaml"))
+        return topo_write_yaml(stdout, &show->shown, &show->filter) ? CLI_OK : CLI_FAILED;
+    fputs(json ? "{\n  \"version\": 1,\n  \"hosts\": [" : dot ? DOT_BEGIN : "", stdout);
+    for (; view.number < show->shown.host_count && status == CLI_OK && !ferror(stdout);
+         view.number++) {
+        topo_map(&show->map, show->shown.hosts[view.number], &show->filter);
+        if (json)
+            status = print_json_hosts(show, &view);
+        else if (dot)
+            view_dot(&view);
+        else if (cli_value_is(args, "format", "tree"))
+            view_tree(&view);
+        else
+            view_table(&view);
+    }
+    fputs(json ? "\n  ]\n}\n" : dot ? DOT_END : "", stdout);
+    return status;
+}
+
+static int run(const struct cli_args *args)
+{
+    struct show *show = calloc(1, sizeof(*show));
+
+    if (!show)
+        return cli_error(CLI_FAILED, "out of memory");
+    show->args = args;
+    int status = source_filter(args, &show->filter);
+    status = status ? status : gather(show);
+    status = status ? status : check(show);
+    status = status ? status : print(show);
+    topo_free(&show->file);
+    topo_free(&show->live);
+    free(show);
+    return status;
+}
+
+static const char *const formats[] = {"table", "tree", "json", "yaml", "dot", NULL};
+
+static const struct cli_option options[] = {
+    {.name = "file",
+     .letter = 'f',
+     .value = "FILE",
+     .file = true,
+     .help = "Read this file, or - for standard input"},
+    {.name = "host", .value = "NAME", .help = "Take only this host from the file"},
+    {.name = "live", .help = "Lay the file over this machine, as a job does"},
+    SYSROOT_OPTION,
+    NICS_OPTION,
+    {.name = "format",
+     .value = "FORMAT",
+     .choices = formats,
+     .help = "What to print (default: table)"},
+    {.name = "explain", .help = "Give the reason for each choice"},
+    {0},
+};
+
+const struct cli_command cli_topology_show = {
+    .name = "topology show",
+    .summary = "Show the GPUs and NICs, and which NICs each GPU uses",
+    .details =
+        "Without --file, this machine is discovered. FILE is gdactl's YAML, NCCL's, RCCL's or\n"
+        "hwloc's XML, or the output of 'nvidia-smi topo -m'.",
+    .options = options,
+    .run = run,
+};

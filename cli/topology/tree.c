@@ -1,0 +1,152 @@
+/* The PCIe tree, as indented text and as a Graphviz graph. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/print.h"
+#include "cli/topology/view.h"
+#include "ctrl/files/text.h"
+
+/* A node's facts, one to a part. */
+struct facts {
+    char parts[5][VIEW_TEXT];
+};
+
+static void describe(const struct topo_node *node, struct facts *facts)
+{
+    char *title = facts->parts[0], *more = facts->parts[3], id[TOPO_ID_SIZE];
+
+    for (size_t i = 0; i < sizeof(facts->parts) / sizeof(*facts->parts); i++)
+        *facts->parts[i] = '\0';
+    topo_bus_text(node->bus, node->bus ? facts->parts[1] : id);
+    topo_link_text(node->link, facts->parts[2]);
+    if (node->kind == TOPO_GPU)
+        text_append(title, VIEW_TEXT, "%s", topo_label(node, id));
+    else if (node->kind == TOPO_NIC)
+        text_append(title, VIEW_TEXT, node->rdma ? "RDMA NIC" : "NIC");
+    else if (node->kind == TOPO_NUMA && node->numa >= 0)
+        text_append(title, VIEW_TEXT, "NUMA node %d", node->numa);
+    else
+        text_append(title, VIEW_TEXT,
+                    node->kind == TOPO_NUMA     ? "NUMA node unknown"
+                    : node->kind == TOPO_SWITCH ? "Switch"
+                                                : "Host bridge");
+    if (node->model)
+        text_append(more, VIEW_TEXT, "%s", node->model);
+    for (int i = 0; i < node->port_count; i++) {
+        text_append(more, VIEW_TEXT, "%s", i ? ", " : "");
+        view_port(node, &node->ports[i], more);
+    }
+    if (node->cpus)
+        text_append(facts->parts[4], VIEW_TEXT, "CPUs %s", node->cpus);
+}
+
+static void print_node(const struct view *view, const struct topo_node *node)
+{
+    struct facts facts;
+    char uses[VIEW_TEXT] = "  uses ";
+
+    describe(node, &facts);
+    for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
+        fputs(i && *facts.parts[i] ? "  " : "", view->out);
+        cli_print_text(view->out, facts.parts[i]);
+    }
+    if (node->kind == TOPO_GPU) {
+        view_assigned(view, node, uses);
+        cli_print_text(view->out, uses);
+    }
+    fputc('\n', view->out);
+}
+
+/* `indent` holds four characters for each level above. */
+static void print_children(const struct view *view, const struct topo_node *parent, char *indent,
+                           size_t used)
+{
+    const struct topo_host *host = view->map->host;
+    int last = host->node_count - 1;
+
+    while (last >= 0 && host->nodes[last]->parent != parent)
+        last--;
+    for (int i = 0; i <= last; i++) {
+        if (host->nodes[i]->parent != parent)
+            continue;
+        fprintf(view->out, "%.*s%s", (int)used, indent, i == last ? "`-- " : "|-- ");
+        print_node(view, host->nodes[i]);
+        memset(indent + used, ' ', 4);
+        indent[used] = i == last ? ' ' : '|';
+        if (host->nodes[i]->kind > TOPO_NIC)
+            print_children(view, host->nodes[i], indent, used + 4);
+    }
+}
+
+void view_tree(const struct view *view)
+{
+    char indent[4 * TOPO_MAX_DEPTH + 1] = "";
+
+    view_heading(view);
+    print_children(view, NULL, indent, 0);
+    view_reasons(view);
+}
+
+/* Inside a label's quotes, Graphviz gives a meaning to quotes, backslashes and HTML entities. */
+static void print_label(FILE *out, const char *text)
+{
+    char *safe = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&safe, &size);
+
+    if (!stream)
+        return;
+    cli_print_text(stream, text);
+    fclose(stream);
+    for (size_t i = 0; i < size; i++) {
+        if (safe[i] == '"' || safe[i] == '\\')
+            fputc('\\', out);
+        fputc(safe[i], out);
+        if (safe[i] == '&')
+            fputs("amp;", out);
+    }
+    free(safe);
+}
+
+static void print_dot_node(const struct view *view, const struct topo_node *node)
+{
+    static const char *const looks[TOPO_OTHER] = {
+        [TOPO_GPU] = ", style=filled, fillcolor=palegreen",
+        [TOPO_NIC] = ", style=filled, fillcolor=lightblue",
+        [TOPO_NUMA] = ", style=rounded",
+    };
+    struct facts facts;
+
+    describe(node, &facts);
+    fprintf(view->out, "    n%zu_%d [label=\"", view->number, node->place);
+    for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
+        fputs(i && *facts.parts[i] ? "\\n" : "", view->out);
+        print_label(view->out, facts.parts[i]);
+    }
+    fprintf(view->out, "\"%s];\n", looks[node->kind] ? looks[node->kind] : "");
+    if (node->parent)
+        fprintf(view->out, "    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->place,
+                view->number, node->place);
+}
+
+void view_dot(const struct view *view)
+{
+    const struct topo_host *host = view->map->host;
+    char name[VIEW_TEXT] = ""; /* Graphviz limits a string's length. */
+
+    text_append(name, sizeof(name) / 4, "%s",
+                strcmp(host->name, TOPO_ANY_HOST) == 0 ? "" : host->name);
+    fprintf(view->out, "  subgraph cluster_%zu {\n    label=\"", view->number);
+    print_label(view->out, name);
+    fputs("\";\n", view->out);
+    for (int i = 0; i < host->node_count; i++)
+        print_dot_node(view, host->nodes[i]);
+    for (int i = 0; i < host->gpu_count; i++) {
+        const struct topo_choice *choice = &view->map->choices[i];
+        for (int j = 0; j < choice->count; j++)
+            fprintf(view->out,
+                    "    n%zu_%d -- n%zu_%d [style=dashed, color=blue, constraint=false];\n",
+                    view->number, i, view->number, choice->nics[j]->place);
+    }
+    fputs("  }\n", view->out);
+}

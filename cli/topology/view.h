@@ -1,0 +1,42 @@
+/* The ways in which `topology show` prints one mapped host. */
+#ifndef CLI_TOPOLOGY_VIEW_H
+#define CLI_TOPOLOGY_VIEW_H
+
+#include <stdio.h>
+
+#include <jansson.h>
+
+#include "ctrl/topology/map.h"
+
+enum {
+    VIEW_TEXT = 4096
+};
+
+struct view {
+    FILE *out;
+    const struct topo_map *map;
+    const int *ordinals; /* from topo_ordinals, or NULL */
+    bool explain;
+    size_t number; /* of the host in the output */
+};
+
+void view_table(const struct view *view);
+void view_tree(const struct view *view);
+
+/* One subgraph, to go between DOT_BEGIN and DOT_END. */
+void view_dot(const struct view *view);
+#define DOT_BEGIN "graph topology {\n  rankdir=LR;\n  node [shape=box];\n"
+#define DOT_END "}\n"
+
+/* NULL when memory has run out. */
+json_t *view_json(const struct view *view);
+
+/* Pieces that the table and the tree share. The two that fill a buffer add to what it holds. */
+void view_heading(const struct view *view);
+void view_reasons(const struct view *view);
+void view_assigned(const struct view *view, const struct topo_node *gpu,
+                   char text[static VIEW_TEXT]);
+void view_port(const struct topo_node *nic, const struct topo_port *port,
+               char text[static VIEW_TEXT]);
+
+#endif

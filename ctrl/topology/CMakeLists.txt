@@ -1,0 +1,14 @@
+pkg_check_modules(EXPAT REQUIRED IMPORTED_TARGET expat)
+pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
+pkg_check_modules(IBVERBS REQUIRED IMPORTED_TARGET libibverbs)
+pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
+
+add_library(ctrl-topology STATIC
+  build.c cpus.c model.c names.c
+  read.c read_hwloc.c read_nccl.c read_smi.c read_yaml.c write_yaml.c xml.c
+  discover.c discover_ports.c discover_tree.c overlay.c sysfs.c visible.c
+  diff.c explain.c map.c place.c
+  doctor.c doctor_drivers.c doctor_pcie.c doctor_ports.c)
+target_link_libraries(ctrl-topology
+  PUBLIC ctrl-files
+  PRIVATE PkgConfig::EXPAT PkgConfig::HWLOC PkgConfig::IBVERBS PkgConfig::YAML Threads::Threads)

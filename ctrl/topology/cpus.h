@@ -1,0 +1,27 @@
+/* Sets of CPU numbers, in the two forms that Linux and the files write them. */
+#ifndef CTRL_TOPOLOGY_CPUS_H
+#define CTRL_TOPOLOGY_CPUS_H
+
+#include <sched.h>
+
+#include "ctrl/files/load.h"
+
+enum {
+    TOPO_MAX_CPUS = 8192
+};
+
+/* For the CPU_*_S macros and sched_setaffinity, with sizeof(struct topo_cpus) as the size. */
+struct topo_cpus {
+    cpu_set_t set[TOPO_MAX_CPUS / CPU_SETSIZE];
+};
+
+/* "0-47,96-143" */
+bool topo_cpus_from_list(const char *text, struct topo_cpus *cpus);
+
+/* Hexadecimal words of 32 bits, highest first, as "0x000000ff,,0x0" or "000000ff,ffff0000". */
+bool topo_cpus_from_mask(const char *text, struct topo_cpus *cpus);
+
+/* The list form, in the load's arena. NULL for an empty set. */
+const char *topo_cpus_to_list(struct load *load, const struct topo_cpus *cpus);
+
+#endif

@@ -1,0 +1,167 @@
+#include "ctrl/topology/diff.h"
+
+#include <string.h>
+
+#include "ctrl/files/text.h"
+
+const char *const topo_change_names[] = {"missing", "mapping", "slower", "added", "faster"};
+
+struct comparison {
+    const struct topo_map *before, *after;
+    topo_diff_report *report;
+    void *context;
+};
+
+static void tell(const struct comparison *c, enum topo_change change, const struct topo_node *node,
+                 const char *detail)
+{
+    char device[512] = "", label[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
+
+    text_append(device, sizeof(device), "%s%s",
+                node->kind == TOPO_NIC      ? "NIC "
+                : node->kind == TOPO_SWITCH ? "switch "
+                                            : "",
+                topo_label(node, label));
+    if (node->bus && (node->kind == TOPO_GPU || topo_nic_name(node)))
+        text_append(device, sizeof(device), " (%s)", topo_bus_text(node->bus, bus));
+    c->report(c->context, change, device, detail);
+}
+
+/* Sources round, and count a link's overhead, differently. Real steps are a fifth or more. */
+static bool differs(int a, int b)
+{
+    return a && b && ((int64_t)a * 10 < (int64_t)b * 9 || (int64_t)b * 10 < (int64_t)a * 9);
+}
+
+static void compare_links(const struct comparison *c, const struct topo_node *a,
+                          const struct topo_node *b)
+{
+    int was = topo_link_bandwidth(a->link), is = topo_link_bandwidth(b->link);
+    char detail[256] = "", from[48], to[48];
+
+    if (!was || !is) { /* A file may give one half of a link. */
+        bool speeds = a->link.speed && b->link.speed;
+        was = speeds ? a->link.speed : a->link.width;
+        is = speeds ? b->link.speed : b->link.width;
+    }
+    if (!differs(was, is))
+        return;
+    text_append(detail, sizeof(detail), "its PCIe link went from %s to %s",
+                topo_link_text(a->link, from), topo_link_text(b->link, to));
+    if (topo_may_be_idle(b) && is < was)
+        text_append(detail, sizeof(detail), " (an idle GPU may do this; compare under load)");
+    tell(c, is < was ? TOPO_SLOWER : TOPO_FASTER, a, detail);
+}
+
+static const struct topo_port *find_port(const struct topo_node *nic, const struct topo_port *other)
+{
+    for (int i = 0; other->name && i < nic->port_count; i++)
+        if (nic->ports[i].name && strcmp(nic->ports[i].name, other->name) == 0 &&
+            nic->ports[i].number == other->number)
+            return &nic->ports[i];
+    return NULL;
+}
+
+static void compare_ports(const struct comparison *c, const struct topo_node *a,
+                          const struct topo_node *b)
+{
+    for (int i = 0; i < a->port_count && b->port_count; i++) {
+        const struct topo_port *was = &a->ports[i], *is = find_port(b, was);
+        char detail[512] = "", from[16], to[16];
+
+        /* Devices get renamed; with as many ports as before, their order tells which is which. */
+        is = is || a->port_count != b->port_count ? is : &b->ports[i];
+        if (!topo_filter_takes(c->before->filter, a, was))
+            continue;
+        text_append(detail, sizeof(detail), "port %s:%d ", was->name ? was->name : "", was->number);
+        if (!is && b->port_count < a->port_count) {
+            text_append(detail, sizeof(detail), "is gone");
+            tell(c, TOPO_MISSING, a, detail);
+        } else if (is && topo_port_is_up(was) != topo_port_is_up(is) && is->state) {
+            text_append(detail, sizeof(detail), "is now %s", topo_state_names[is->state]);
+            tell(c, topo_port_is_up(is) ? TOPO_FASTER : TOPO_SLOWER, a, detail);
+        } else if (is && topo_port_is_up(is) && was->rate && is->rate && was->rate != is->rate) {
+            text_append(detail, sizeof(detail), "went from %s to %s Gb/s",
+                        text_from_thousandths(was->rate, from),
+                        text_from_thousandths(is->rate, to));
+            tell(c, is->rate < was->rate ? TOPO_SLOWER : TOPO_FASTER, a, detail);
+        }
+    }
+}
+
+static void list_choice(const struct topo_choice *choice, char *text, size_t size)
+{
+    char id[TOPO_ID_SIZE];
+
+    for (int i = 0; i < choice->count; i++)
+        text_append(text, size, "%s%s", i ? ", " : "", topo_label(choice->nics[i], id));
+    if (choice->count == 0)
+        text_append(text, size, "no NIC");
+}
+
+static void compare_choices(const struct comparison *c, const struct topo_node *a,
+                            const struct topo_node *b)
+{
+    const struct topo_choice *was = &c->before->choices[a->place],
+                             *is = &c->after->choices[b->place];
+    bool same = was->count == is->count;
+    char detail[2400] = "used ";
+
+    for (int i = 0; same && i < was->count; i++)
+        same = topo_is_assigned(c->after, b, topo_counterpart(c->after->host, was->nics[i]));
+    if (same)
+        return;
+    list_choice(was, detail, sizeof(detail));
+    text_append(detail, sizeof(detail), " and now uses ");
+    list_choice(is, detail, sizeof(detail));
+    tell(c, TOPO_REMAPPED, a, detail);
+}
+
+/* The one switch with this bus id. Hint files invent such ids, and may repeat them. */
+static const struct topo_node *only_switch(const struct topo_host *host, topo_bus bus)
+{
+    const struct topo_node *found = NULL;
+    int count = 0;
+
+    for (int i = 0; bus && i < host->node_count; i++) {
+        if (host->nodes[i]->kind == TOPO_SWITCH && host->nodes[i]->bus == bus) {
+            found = host->nodes[i];
+            count++;
+        }
+    }
+    return count == 1 ? found : NULL;
+}
+
+static bool matters(const struct topo_map *map, const struct topo_node *node)
+{
+    return node->kind == TOPO_GPU ||
+           (node->kind == TOPO_NIC && (topo_standing(map, node) >= TOPO_NOT_UP ||
+                                       map->users[topo_nic_place(map->host, node)]));
+}
+
+void topo_diff(const struct topo_map *before, const struct topo_map *after,
+               topo_diff_report *report, void *context)
+{
+    const struct comparison c = {before, after, report, context};
+
+    for (int i = 0; i < before->host->node_count; i++) {
+        const struct topo_node *a = before->host->nodes[i];
+        const struct topo_node *b = matters(before, a) ? topo_counterpart(after->host, a) : NULL;
+
+        if (a->kind == TOPO_SWITCH && only_switch(before->host, a->bus))
+            b = only_switch(after->host, a->bus);
+        if (!b && matters(before, a))
+            tell(&c, TOPO_MISSING, a, "is gone");
+        if (!b)
+            continue;
+        compare_links(&c, a, b);
+        compare_ports(&c, a, b);
+        if (a->kind == TOPO_GPU)
+            compare_choices(&c, a, b);
+    }
+    for (int i = 0; i < after->host->node_count; i++) {
+        const struct topo_node *b = after->host->nodes[i];
+        if (matters(after, b) && !topo_counterpart(before->host, b))
+            tell(&c, TOPO_ADDED, b, "is new");
+    }
+}

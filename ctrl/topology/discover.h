@@ -1,0 +1,47 @@
+/* Finds out what a machine has, with no GPU driver and no privilege. */
+#ifndef CTRL_TOPOLOGY_DISCOVER_H
+#define CTRL_TOPOLOGY_DISCOVER_H
+
+#include "ctrl/topology/names.h"
+
+/* The folder that stands for /: the one given, else hwloc's HWLOC_FSROOT, else "". */
+const char *topo_root(const char *sysroot);
+
+/* Fills an empty topo with one host. `root` is from topo_root. Virtual network interfaces are
+ * listed only where the filter, which may be NULL, asks for them. A root other than "" is passed to
+ * hwloc through the environment, so no other thread may be using that. */
+bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter);
+
+/* The description in `file` of the host called `name`. A file that names one host alone is taken
+ * for a description of its twin. Otherwise fails the file's load. */
+const struct topo_host *topo_need_host(struct topo *file, const char *name);
+
+/* Lays a description over the discovered host: its pins, its paths and its GPUs' CPUs. Names and
+ * states stay as discovered. Errors go to the file's load, which must outlive `live`. */
+bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described);
+
+enum {
+    TOPO_HIDDEN = -1,
+    TOPO_UNSURE = -2
+};
+
+/* The number that CUDA or HIP gives each GPU under the *_VISIBLE_DEVICES variables, or one of the
+ * two above. False, with nothing written, where no such variable applies. */
+bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GPUS]);
+
+/* A device's link as sysfs has it. `which` is "current" or "max". */
+struct topo_link discover_link(const char *root, topo_bus bus, const char *which);
+
+/* The steps of topo_discover, for its own files. */
+struct discovery {
+    struct topo *topo;
+    struct topo_host *host;
+    const char *root;
+};
+
+/* The host's node with this bus id, or NULL. */
+struct topo_node *discovered(const struct discovery *discovery, topo_bus bus);
+void discover_tree(struct discovery *discovery);
+void discover_ports(struct discovery *discovery, const struct topo_filter *filter);
+
+#endif

@@ -1,0 +1,181 @@
+/* NICs' ports. sysfs lists them, in a saved tree too. On the running machine libibverbs adds what
+ * sysfs cannot say: the MTU, and whether this process may open the device. */
+#include <string.h>
+
+#include <infiniband/verbs.h>
+
+#include "ctrl/files/limits.h"
+#include "ctrl/files/text.h"
+#include "ctrl/topology/discover.h"
+#include "ctrl/topology/sysfs.h"
+
+enum {
+    ROCE_HEADERS = 96
+}; /* what the kernel sets aside from an interface's MTU */
+
+/* The NIC that is the last PCI device on the way to an RDMA device or an interface. */
+static struct topo_node *owner(const struct discovery *discovery, const char *folder,
+                               const char *name)
+{
+    char path[PATH_MAX];
+
+    if (!*sysfs_resolve(discovery->root, path, "%s/%s/device", folder, name))
+        sysfs_resolve(discovery->root, path, "%s/%s", folder, name);
+    for (char *last = strrchr(path, '/'); last; last = strrchr(path, '/')) {
+        topo_bus bus = topo_bus_parse(last + 1);
+        struct topo_node *node = discovered(discovery, bus);
+        if (bus)
+            return node && node->kind == TOPO_NIC ? node : NULL;
+        *last = '\0';
+    }
+    return NULL;
+}
+
+static struct topo_node *add_loose_nic(struct discovery *discovery)
+{
+    return topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE);
+}
+
+/* The largest RDMA packet that the port's Ethernet interface carries, or 0 if that is unknown. */
+static int roce_mtu(const char *root, const char *device, int number)
+{
+    struct sysfs_text interface;
+    int mtu = -1, packet = 4096;
+
+    if (*sysfs_read(root, &interface, SYSFS_RDMA "/%s/ports/%d/gid_attrs/ndevs/0", device, number))
+        mtu = sysfs_number(root, SYSFS_NET "/%s/mtu", interface.text);
+    struct sysfs_list own = sysfs_list(root, SYSFS_RDMA "/%s/device/net", device);
+    for (const char *name = sysfs_next(&own); name; name = sysfs_next(&own))
+        if (mtu < 0 && own.next == number)
+            mtu = sysfs_number(root, SYSFS_RDMA "/%s/device/net/%s/mtu", device, name);
+    while (packet >= 256 && packet + ROCE_HEADERS > mtu)
+        packet /= 2;
+    return packet >= 256 ? packet : 0;
+}
+
+static void add_rdma_port(struct discovery *discovery, struct topo_node *nic, const char *device,
+                          int number)
+{
+    const char *root = discovery->root;
+    struct topo_port *port = topo_port(discovery->topo, nic, device, number);
+    struct sysfs_text file;
+
+    if (!port)
+        return;
+    port->state =
+        topo_state_of(sysfs_number(root, SYSFS_RDMA "/%s/ports/%d/state", device, number));
+    port->rate = sysfs_thousandths(root, SYSFS_RDMA "/%s/ports/%d/rate", device, number);
+    sysfs_read(root, &file, SYSFS_RDMA "/%s/ports/%d/link_layer", device, number);
+    for (enum topo_layer layer = TOPO_INFINIBAND; layer <= TOPO_ETHERNET; layer++)
+        if (strcmp(file.text, topo_layer_names[layer]) == 0)
+            port->layer = layer;
+    port->mtu = port->layer == TOPO_ETHERNET ? roce_mtu(root, device, number) : 0;
+    size_t length = strlen(sysfs_read(root, &file, SYSFS_RDMA "/%s/node_guid", device));
+    if (length > 0 && length <= LIMIT_NAME_BYTES)
+        port->guid = load_copy(&discovery->topo->load, file.text, length);
+}
+
+static void add_rdma_device(struct discovery *discovery, const char *device)
+{
+    struct topo_node *nic = owner(discovery, SYSFS_RDMA, device);
+    struct sysfs_list ports = sysfs_list(discovery->root, SYSFS_RDMA "/%s/ports", device);
+
+    nic = nic ? nic : add_loose_nic(discovery);
+    if (nic)
+        nic->rdma = true;
+    if (nic && ports.count == 0)
+        topo_port(discovery->topo, nic, device, 1);
+    for (const char *name = sysfs_next(&ports); name; name = sysfs_next(&ports)) {
+        uint64_t number = 0;
+        if (nic && text_number(&name, 10, 255, &number) && number > 0)
+            add_rdma_port(discovery, nic, device, (int)number);
+    }
+}
+
+static void add_interface(struct discovery *discovery, const struct topo_filter *filter,
+                          const char *name)
+{
+    struct topo_node *nic = owner(discovery, SYSFS_NET, name);
+    struct topo_port named = {.name = name, .number = 1};
+    struct sysfs_text file;
+
+    if (!nic || nic->rdma) {
+        bool wanted = filter && filter->wanted &&
+                      topo_filter_takes(filter, &(struct topo_node){0}, &named) &&
+                      sysfs_exists(discovery->root, SYSFS_NET "/%s/.", name);
+        nic = wanted ? add_loose_nic(discovery) : NULL;
+    }
+    struct topo_port *port = nic ? topo_port(discovery->topo, nic, name, 1) : NULL;
+    if (!port)
+        return;
+    sysfs_read(discovery->root, &file, SYSFS_NET "/%s/operstate", name);
+    port->state = strcmp(file.text, "up") == 0 ? TOPO_ACTIVE
+                  : strstr(file.text, "down")  ? TOPO_DOWN
+                                               : TOPO_STATE_UNKNOWN;
+    int speed = sysfs_number(discovery->root, SYSFS_NET "/%s/speed", name);
+    port->rate = speed > 0 && speed <= 1000000000 ? speed : 0;
+    port->layer = sysfs_number(discovery->root, SYSFS_NET "/%s/type", name) == 1
+                      ? TOPO_ETHERNET
+                      : TOPO_LAYER_UNKNOWN;
+}
+
+/* Whether the port's device is among libibverbs' and opens. */
+static bool query_port(struct ibv_device **devices, struct topo_port *port)
+{
+    struct ibv_port_attr facts = {0};
+
+    while (*devices && strcmp(ibv_get_device_name(*devices), port->name) != 0)
+        devices++;
+    struct ibv_context *context = *devices ? ibv_open_device(*devices) : NULL;
+    if (!context)
+        return false;
+    if (ibv_query_port(context, (uint8_t)port->number, &facts) == 0) {
+        port->state = topo_state_of((int)facts.state);
+        port->mtu = facts.active_mtu ? 128 << facts.active_mtu : 0;
+    }
+    ibv_close_device(context);
+    return true;
+}
+
+/* A container sees all of its host's devices in sysfs, and can open only those that it was given.
+ * Where none opens, the states stay as sysfs has them: the cabling is still worth showing. */
+static void ask_verbs(struct discovery *discovery)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    struct topo_port **closed = NULL;
+    size_t count = 0;
+
+    discovery->host->no_verbs = true;
+    for (int i = 0; devices && i < discovery->host->node_count; i++) {
+        const struct topo_node *nic = discovery->host->nodes[i];
+        for (int j = 0; nic->rdma && j < nic->port_count && !discovery->topo->load.failed; j++) {
+            if (query_port(devices, &nic->ports[j])) {
+                discovery->host->no_verbs = false;
+                continue;
+            }
+            closed = load_grow(&discovery->topo->load, closed, count, sizeof(void *));
+            if (closed)
+                closed[count++] = &nic->ports[j];
+        }
+    }
+    for (size_t i = 0; closed && !discovery->host->no_verbs && i < count; i++)
+        closed[i]->state = TOPO_INACCESSIBLE;
+    if (devices)
+        ibv_free_device_list(devices);
+}
+
+void discover_ports(struct discovery *discovery, const struct topo_filter *filter)
+{
+    struct sysfs_list list = sysfs_list(discovery->root, SYSFS_RDMA);
+    bool ask = list.count > 0 && !*discovery->root;
+
+    for (const char *name = sysfs_next(&list); name; name = sysfs_next(&list))
+        add_rdma_device(discovery, name);
+    if (ask)
+        ask_verbs(discovery);
+    for (int i = 0; i < discovery->host->node_count; i++)
+        topo_mark_unbound(discovery->topo, discovery->host->nodes[i]);
+    list = sysfs_list(discovery->root, SYSFS_NET);
+    for (const char *name = sysfs_next(&list); name; name = sysfs_next(&list))
+        add_interface(discovery, filter, name);
+}

@@ -1,0 +1,124 @@
+/* Runs the checks, and works out which path the host qualifies for. */
+#include "ctrl/topology/doctor.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+
+static const struct {
+    const char *id;
+    void (*run)(struct exam *exam);
+} checks[DOCTOR_CHECKS] = {
+    [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock},
+    [DOCTOR_ACS] = {"acs", doctor_check_acs},
+    [DOCTOR_IOMMU] = {"iommu", doctor_check_iommu},
+    [DOCTOR_PEER_MEMORY] = {"peer-memory", doctor_check_peer_memory},
+    [DOCTOR_DOORBELL] = {"gpu-doorbell", doctor_check_doorbell},
+    [DOCTOR_PORT_STATE] = {"port-state", doctor_check_port_state},
+    [DOCTOR_PORT_RATE] = {"port-rate", doctor_check_port_rate},
+    [DOCTOR_PCIE_LINK] = {"pcie-link", doctor_check_pcie_link},
+    [DOCTOR_ROCE_GID] = {"roce-gid", doctor_check_roce_gid},
+    [DOCTOR_MTU] = {"mtu", doctor_check_mtu},
+};
+
+void doctor_note(struct exam *exam, enum doctor_verdict verdict, const char *remedy,
+                 const char *format, ...)
+{
+    struct doctor_result *result = exam->result;
+    char note[sizeof(result->detail) + 1];
+    va_list values;
+
+    if (verdict < result->verdict)
+        return;
+    if (verdict > result->verdict) {
+        *result->detail = '\0';
+        result->remedy = NULL;
+    }
+    va_start(values, format);
+    vsnprintf(note, sizeof(note), format, values);
+    va_end(values);
+    result->verdict = verdict;
+    result->remedy = result->remedy ? result->remedy : remedy;
+    if (!strstr(result->detail, note))
+        text_append(result->detail, sizeof(result->detail), "%s%s", *result->detail ? "; " : "",
+                    note);
+}
+
+bool doctor_examines(const struct exam *exam, const struct topo_node *node)
+{
+    return node->kind == TOPO_NIC && node->rdma && topo_standing(exam->map, node) >= TOPO_NOT_UP;
+}
+
+bool doctor_applies(struct exam *exam, bool needs_gpu)
+{
+    bool nic = false, gpu = !needs_gpu || exam->host->gpu_count > 0;
+
+    for (int i = 0; i < exam->host->nic_count; i++)
+        nic = nic || doctor_examines(exam, exam->host->nics[i]);
+    if (!nic || !gpu)
+        doctor_note(exam, DOCTOR_FINE, NULL, "does not apply: there is no %s",
+                    nic ? "GPU" : "RDMA NIC");
+    return nic && gpu;
+}
+
+/* udev may rename devices, so the PCI id counts too: from Connect-IB on, and BlueField. */
+bool doctor_is_mlx5(const struct topo_node *nic)
+{
+    const char *name = topo_nic_name(nic);
+    bool recent = (nic->device >= 0x1011 && nic->device < 0x1100) || nic->device >> 8 == 0xa2;
+
+    return (name && text_starts(name, "mlx5")) || (nic->vendor == TOPO_MELLANOX && recent);
+}
+
+static void conclude(struct doctor_report *report, const char *path, const char *reason)
+{
+    report->path = path;
+    text_append(report->reason, sizeof(report->reason), "%s", reason);
+}
+
+static void find_path(const struct topo_map *map, struct doctor_report *report)
+{
+    const struct topo_host *host = map->host;
+    bool any = false, up = false, connected = false, mlx5 = true;
+
+    for (int i = 0; i < host->nic_count; i++) {
+        const struct topo_node *nic = host->nics[i];
+        any = any || (nic->rdma && map->standing[i] >= TOPO_NOT_UP);
+        if (!nic->rdma || map->standing[i] != TOPO_USABLE || (host->gpu_count && !map->users[i]))
+            continue;
+        up = true;
+        connected = connected || nic->vendor != TOPO_AMAZON;
+        mlx5 = mlx5 && doctor_is_mlx5(nic);
+    }
+    const struct doctor_result *memory = &report->results[DOCTOR_PEER_MEMORY];
+    const struct doctor_result *doorbell = &report->results[DOCTOR_DOORBELL];
+    const struct doctor_result *worse = doorbell->verdict > memory->verdict ? doorbell : memory;
+    if (!up) {
+        conclude(report, "tcp", any ? "no RDMA port is up" : "there is no RDMA NIC");
+    } else if (host->no_verbs) {
+        conclude(report, "tcp", "libibverbs cannot open any device");
+    } else if (!connected) {
+        conclude(report, "tcp", "EFA has no reliable-connection queue pairs");
+    } else if (!mlx5) {
+        conclude(report, "verbs", "direct needs mlx5 NICs");
+    } else if (worse->verdict != DOCTOR_FINE) {
+        conclude(report, "verbs", "direct needs ");
+        text_append(report->reason, sizeof(report->reason), "%s to be fine", worse->id);
+    } else {
+        conclude(report, "direct",
+                 host->gpu_count ? "the GPUs' NICs are mlx5, and the drivers are ready"
+                                 : "the NICs are mlx5");
+    }
+}
+
+void doctor_run(const struct topo_map *map, const char *root, struct doctor_report *report)
+{
+    memset(report, 0, sizeof(*report));
+    for (int i = 0; i < DOCTOR_CHECKS; i++) {
+        report->results[i].id = checks[i].id;
+        checks[i].run(&(struct exam){map, map->host, root, &report->results[i]});
+    }
+    find_path(map, report);
+}

@@ -1,0 +1,78 @@
+/* Health checks of a discovered host. They only read. */
+#ifndef CTRL_TOPOLOGY_DOCTOR_H
+#define CTRL_TOPOLOGY_DOCTOR_H
+
+#include "ctrl/topology/map.h"
+
+/* From best to worst. A check's result is the worst that it saw. */
+enum doctor_verdict {
+    DOCTOR_FINE,
+    DOCTOR_UNKNOWN,
+    DOCTOR_FINDING,
+};
+
+enum doctor_check {
+    DOCTOR_MEMLOCK,
+    DOCTOR_ACS,
+    DOCTOR_IOMMU,
+    DOCTOR_PEER_MEMORY,
+    DOCTOR_DOORBELL,
+    DOCTOR_PORT_STATE,
+    DOCTOR_PORT_RATE,
+    DOCTOR_PCIE_LINK,
+    DOCTOR_ROCE_GID,
+    DOCTOR_MTU,
+    DOCTOR_CHECKS,
+};
+
+struct doctor_result {
+    const char *id; /* stable: scripts depend on it */
+    enum doctor_verdict verdict;
+    char detail[2048];
+    const char *remedy; /* for a finding, or how to find out; may be NULL */
+};
+
+struct doctor_report {
+    struct doctor_result results[DOCTOR_CHECKS];
+    const char *path; /* between hosts: direct, verbs or tcp */
+    char reason[256];
+};
+
+/* `root` is the one that the map's host was discovered under. */
+void doctor_run(const struct topo_map *map, const char *root, struct doctor_report *report);
+
+/* For the files that hold the checks. */
+
+struct exam {
+    const struct topo_map *map;
+    const struct topo_host *host;
+    const char *root;
+    struct doctor_result *result;
+};
+
+/* Records one observation. It replaces better ones and joins equal ones. */
+__attribute__((format(printf, 4, 5))) void doctor_note(struct exam *exam,
+                                                       enum doctor_verdict verdict,
+                                                       const char *remedy, const char *format, ...);
+
+/* Whether the node is an RDMA NIC that the filter takes. */
+bool doctor_examines(const struct exam *exam, const struct topo_node *node);
+
+/* Whether there is such a NIC, and a GPU if asked. Otherwise notes that the check does not apply.
+ */
+bool doctor_applies(struct exam *exam, bool needs_gpu);
+
+bool doctor_is_mlx5(const struct topo_node *nic);
+
+void doctor_check_memlock(struct exam *exam);
+void doctor_check_peer_memory(struct exam *exam);
+void doctor_check_doorbell(struct exam *exam);
+void doctor_check_acs(struct exam *exam);
+void doctor_check_iommu(struct exam *exam);
+void doctor_check_pcie_link(struct exam *exam);
+void doctor_check_port_state(struct exam *exam);
+void doctor_check_port_rate(struct exam *exam);
+void doctor_check_roce_gid(struct exam *exam);
+void doctor_check_mtu(struct exam *exam);
+
+#endif

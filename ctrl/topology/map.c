@@ -1,0 +1,240 @@
+#include "ctrl/topology/map.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+
+bool topo_nearer(enum topo_path a, enum topo_path b)
+{
+    return a != TOPO_PATH_UNKNOWN && (b == TOPO_PATH_UNKNOWN || a < b);
+}
+
+bool topo_counts(const struct topo_map *map, int place)
+{
+    return map->standing[place] != TOPO_IGNORED || map->users[place];
+}
+
+enum topo_standing topo_standing(const struct topo_map *map, const struct topo_node *nic)
+{
+    return map->standing[topo_nic_place(map->host, nic)];
+}
+
+bool topo_is_nearest(const struct topo_map *map, const struct topo_node *gpu,
+                     const struct topo_node *nic)
+{
+    return topo_standing(map, nic) >= TOPO_NOT_UP &&
+           topo_path(map->host, gpu, nic) == map->choices[gpu->place].nearest;
+}
+
+bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,
+                      const struct topo_node *nic)
+{
+    const struct topo_choice *choice = &map->choices[gpu->place];
+
+    for (int i = 0; i < choice->count; i++)
+        if (choice->nics[i] == nic)
+            return true;
+    return false;
+}
+
+bool topo_is_candidate(const struct topo_map *map, const struct topo_node *gpu,
+                       const struct topo_node *nic)
+{
+    int place = topo_nic_place(map->host, nic);
+
+    return map->choices[gpu->place].candidates[place / 64] >> place % 64 & 1;
+}
+
+static bool is_open(const struct topo_map *map, const struct topo_node *nic,
+                    const struct topo_port *port)
+{
+    return topo_filter_takes(map->filter, nic, port) && (!port || topo_port_is_up(port));
+}
+
+bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
+                    const struct topo_node *nic, const struct topo_port *port)
+{
+    bool named = !gpu || !map->choices[gpu->place].pinned;
+
+    for (int i = 0; !named && i < gpu->pin_count; i++)
+        named = gpu->pins[i].nic == nic && topo_names_port(gpu->pins[i].text, false, nic, port);
+    return named && is_open(map, nic, port);
+}
+
+static int64_t slower(int64_t a, int64_t b)
+{
+    return a && (!b || a < b) ? a : b;
+}
+
+/* The GPU's side is left out. It is the same for all the NICs being compared, and an idle GPU slows
+ * its link, which would hide their differences on one host and not on its twin. */
+int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
+                   const struct topo_node *nic)
+{
+    const struct topo_node *common = gpu ? topo_common(gpu, nic) : NULL;
+    int64_t rate = 0;
+
+    for (int i = 0; i < nic->port_count; i++)
+        rate += is_open(map, nic, &nic->ports[i]) ? nic->ports[i].rate : 0;
+    for (const struct topo_node *node = nic; node && node != common; node = node->parent)
+        rate = slower(rate, 8 * (int64_t)topo_link_bandwidth(node->link));
+    return rate < 1000000000 ? (int)rate : 1000000000;
+}
+
+static enum topo_standing judge(const struct topo_map *map, const struct topo_node *nic,
+                                bool counts)
+{
+    enum topo_standing best = TOPO_FILTERED;
+
+    for (int i = 0; i < nic->port_count || i == 0; i++) {
+        const struct topo_port *port = nic->port_count ? &nic->ports[i] : NULL;
+        if (is_open(map, nic, port))
+            best = TOPO_USABLE;
+        else if (best == TOPO_FILTERED && topo_filter_takes(map->filter, nic, port))
+            best = TOPO_NOT_UP;
+    }
+    bool named = map->filter->wanted && best != TOPO_FILTERED;
+    return counts || named ? best : TOPO_IGNORED;
+}
+
+static void assign(struct topo_map *map, const struct topo_node *gpu, const struct topo_node *nic)
+{
+    struct topo_choice *choice = &map->choices[gpu->place];
+
+    choice->nics[choice->count++] = nic;
+    map->users[topo_nic_place(map->host, nic)]++;
+}
+
+/* A pin holds unless all that it names is down or filtered out. */
+static void follow_pins(struct topo_map *map, const struct topo_node *gpu)
+{
+    struct topo_choice *choice = &map->choices[gpu->place];
+
+    choice->pinned = true;
+    for (int i = 0; i < gpu->pin_count; i++) {
+        const struct topo_node *nic = gpu->pins[i].nic;
+        bool usable = nic->port_count == 0 && topo_uses_port(map, gpu, nic, NULL);
+        for (int j = 0; j < nic->port_count; j++)
+            usable = usable || topo_uses_port(map, gpu, nic, &nic->ports[j]);
+        if (usable && !topo_is_assigned(map, gpu, nic))
+            assign(map, gpu, nic);
+    }
+    choice->pinned = choice->count > 0;
+}
+
+static void find_candidates(struct topo_map *map, const struct topo_node *gpu)
+{
+    struct topo_choice *choice = &map->choices[gpu->place];
+
+    for (int i = 0; i < map->host->nic_count; i++) {
+        const struct topo_node *nic = map->host->nics[i];
+        enum topo_path path = topo_path(map->host, gpu, nic);
+
+        if (map->standing[i] >= TOPO_NOT_UP && topo_nearer(path, choice->nearest))
+            choice->nearest = path;
+        if (choice->pinned || map->standing[i] != TOPO_USABLE || topo_nearer(choice->path, path))
+            continue;
+        int bandwidth = topo_bandwidth(map, gpu, nic);
+        if (topo_nearer(path, choice->path) || bandwidth > choice->bandwidth) {
+            memset(choice->candidates, 0, sizeof(choice->candidates));
+            choice->candidate_count = 0;
+            choice->path = path;
+            choice->bandwidth = bandwidth;
+        }
+        if (bandwidth == choice->bandwidth) {
+            choice->candidates[i / 64] |= (uint64_t)1 << i % 64;
+            choice->candidate_count++;
+        }
+    }
+}
+
+/* Takes the GPU's share of its candidates, the least used first. */
+static void take_share(struct topo_map *map, const struct topo_node *gpu)
+{
+    struct topo_choice *choice = &map->choices[gpu->place];
+
+    for (int i = 0; i < map->host->gpu_count; i++)
+        choice->sharers +=
+            memcmp(map->choices[i].candidates, choice->candidates, sizeof(choice->candidates)) == 0;
+    while (choice->count < TOPO_MAX_NICS_PER_GPU &&
+           choice->count * choice->sharers < choice->candidate_count) {
+        int best = -1;
+        for (int i = 0; i < map->host->nic_count; i++) {
+            const struct topo_node *nic = map->host->nics[i];
+            if (topo_is_candidate(map, gpu, nic) && !topo_is_assigned(map, gpu, nic) &&
+                (best < 0 || map->users[i] < map->users[best]))
+                best = i;
+        }
+        if (best < 0)
+            return;
+        assign(map, gpu, map->host->nics[best]);
+    }
+}
+
+/* GPUs with fewer candidates choose first. Then the bus id decides, as sources differ on the index.
+ */
+static int compare_turns(const void *left, const void *right, void *context)
+{
+    const struct topo_map *map = context;
+    const struct topo_node *a = *(const struct topo_node *const *)left;
+    const struct topo_node *b = *(const struct topo_node *const *)right;
+    int order = map->choices[a->place].candidate_count - map->choices[b->place].candidate_count;
+
+    order = order ? order : (a->bus > b->bus) - (a->bus < b->bus);
+    return order ? order : a->place - b->place;
+}
+
+void topo_map(struct topo_map *map, const struct topo_host *host, const struct topo_filter *filter)
+{
+    static const struct topo_filter everything;
+    const struct topo_node *turns[TOPO_MAX_GPUS];
+    size_t waiting = 0;
+    bool any_rdma = false;
+
+    map->host = host;
+    map->filter = filter ? filter : &everything;
+    for (int i = 0; i < host->nic_count; i++)
+        any_rdma = any_rdma || host->nics[i]->rdma;
+    for (int i = 0; i < host->nic_count; i++) {
+        const struct topo_node *nic = host->nics[i];
+        map->standing[i] = judge(map, nic, any_rdma ? nic->rdma : nic->bus != 0);
+        map->users[i] = 0;
+    }
+    for (int i = 0; i < host->gpu_count; i++) {
+        map->choices[i] = (struct topo_choice){0};
+        follow_pins(map, host->gpus[i]);
+        find_candidates(map, host->gpus[i]);
+        if (map->choices[i].candidate_count)
+            turns[waiting++] = host->gpus[i];
+    }
+    qsort_r(turns, waiting, sizeof(void *), compare_turns, map);
+    for (size_t i = 0; i < waiting; i++)
+        take_share(map, turns[i]);
+}
+
+bool topo_map_check(const struct topo_map *map, char *error, size_t size)
+{
+    const struct topo_filter *filter = map->filter;
+    bool removed = filter->wanted > 0;
+
+    for (int i = 0; i < map->host->nic_count; i++) {
+        if (map->standing[i] > TOPO_FILTERED)
+            return true;
+        removed = removed || map->standing[i] == TOPO_FILTERED;
+    }
+    if (!removed)
+        return true;
+    *error = '\0';
+    text_append(error, size, "the filter '");
+    for (int i = 0; i < filter->count; i++)
+        text_append(error, size, "%s%s%s", i ? "," : "", i == filter->wanted ? "^" : "",
+                    topo_filter_item(filter, i));
+    text_append(error, size, "' matches no NIC; ");
+    if (strcmp(map->host->name, TOPO_ANY_HOST) == 0)
+        text_append(error, size, "the host has ");
+    else
+        text_append(error, size, "%.80s has ", map->host->name);
+    topo_list_nics(map->host, error, size);
+    return false;
+}

@@ -1,0 +1,69 @@
+/* Chooses each GPU's NICs. The choice depends on the host's description and the filter alone: not
+ * on the order of a file, on which GPUs a process can see, or on who asks. */
+#ifndef CTRL_TOPOLOGY_MAP_H
+#define CTRL_TOPOLOGY_MAP_H
+
+#include "ctrl/topology/names.h"
+
+/* How far a NIC gets towards being chosen. */
+enum topo_standing {
+    TOPO_IGNORED,  /* not RDMA where others are, or neither RDMA nor a PCI device; and not named */
+    TOPO_FILTERED, /* left out by the filter */
+    TOPO_NOT_UP,
+    TOPO_USABLE,
+};
+
+struct topo_choice {
+    enum topo_path nearest; /* to any NIC that the filter takes, up or not */
+    enum topo_path path;    /* to the candidates */
+    int bandwidth;          /* of the candidates, in Mb/s; 0 if unknown */
+    uint64_t candidates[TOPO_MAX_NICS / 64];
+    int candidate_count;
+    int sharers; /* GPUs with the same candidates, this one included */
+    bool pinned; /* a pin decided it, and there are no candidates */
+    int count;
+    const struct topo_node *nics[TOPO_MAX_NICS_PER_GPU];
+};
+
+struct topo_map {
+    const struct topo_host *host;
+    const struct topo_filter *filter;
+    enum topo_standing standing[TOPO_MAX_NICS]; /* by place in host->nics */
+    int users[TOPO_MAX_NICS];
+    struct topo_choice choices[TOPO_MAX_GPUS]; /* by place in host->gpus */
+};
+
+/* The map refers to the host and the filter, which may be NULL. */
+void topo_map(struct topo_map *map, const struct topo_host *host, const struct topo_filter *filter);
+
+/* False where the filter leaves the host no NIC, with that said in `error`. */
+bool topo_map_check(const struct topo_map *map, char *error, size_t size);
+
+/* Whether host->nics[place] is one of the host's NICs for our purposes: not ignored, or pinned. */
+bool topo_counts(const struct topo_map *map, int place);
+
+enum topo_standing topo_standing(const struct topo_map *map, const struct topo_node *nic);
+bool topo_is_nearest(const struct topo_map *map, const struct topo_node *gpu,
+                     const struct topo_node *nic);
+bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,
+                      const struct topo_node *nic);
+bool topo_is_candidate(const struct topo_map *map, const struct topo_node *gpu,
+                       const struct topo_node *nic);
+
+/* Whether the port is up, and neither the filter nor the GPU's pins leave it out. `gpu` may be
+ * NULL. */
+bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
+                    const struct topo_node *nic, const struct topo_port *port);
+
+/* Mb/s through the NIC's usable ports and its side of the path, or 0 if unknown. `gpu` may be NULL.
+ */
+int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
+                   const struct topo_node *nic);
+
+/* Whether path a is nearer than path b. An unknown one is the farthest. */
+bool topo_nearer(enum topo_path a, enum topo_path b);
+
+/* Says in a few sentences why the GPU has its NICs. */
+void topo_explain(const struct topo_map *map, const struct topo_node *gpu, char *text, size_t size);
+
+#endif

@@ -1,0 +1,230 @@
+/* A cluster's hosts, each as a tree of NUMA nodes, host bridges, PCIe switches, GPUs and NICs.
+ * Every reader, and discovery, builds this. Whatever a source does not say stays unknown. */
+#ifndef CTRL_TOPOLOGY_MODEL_H
+#define CTRL_TOPOLOGY_MODEL_H
+
+#include "ctrl/files/hostlist.h"
+#include "ctrl/files/load.h"
+
+enum {
+    TOPO_MAX_NICS_PER_GPU = 4,
+    TOPO_MAX_GPUS = 256,   /* in a host */
+    TOPO_MAX_NICS = 1024,  /* in a host */
+    TOPO_MAX_NODES = 4096, /* in a host */
+    TOPO_MAX_PORTS = 256,  /* in a NIC */
+    TOPO_MAX_DEPTH = 24,
+    TOPO_MAX_PARTS = 1000000, /* nodes and ports in a file */
+};
+
+enum {
+    TOPO_NVIDIA = 0x10de,
+    TOPO_AMD = 0x1002,
+    TOPO_MELLANOX = 0x15b3,
+    TOPO_AMAZON = 0x1d0f,
+};
+
+/* The name of a host that a file leaves unnamed. It stands for any host. */
+#define TOPO_ANY_HOST "*"
+
+/* A PCI address that sorts as it reads, with TOPO_BUS_KNOWN set; 0 for none. */
+typedef uint64_t topo_bus;
+#define TOPO_BUS_KNOWN ((topo_bus)1 << 63)
+enum {
+    TOPO_ID_SIZE = 24
+};
+
+/* Takes either case, and a domain of any length or none. Returns 0 for anything else. */
+topo_bus topo_bus_parse(const char *text);
+const char *topo_bus_text(topo_bus bus, char buffer[static TOPO_ID_SIZE]);
+
+/* In the order in which a host's nodes are sorted. */
+enum topo_kind {
+    TOPO_GPU,
+    TOPO_NIC,
+    TOPO_SWITCH,
+    TOPO_HOST_BRIDGE,
+    TOPO_NUMA,
+    TOPO_PCI_BRIDGE, /* one port; topo_finish folds these into switches */
+    TOPO_OTHER,
+};
+
+/* Nearest first, after the unknown. */
+enum topo_path {
+    TOPO_PATH_UNKNOWN,
+    TOPO_PIX,
+    TOPO_PXB,
+    TOPO_PHB,
+    TOPO_NODE,
+    TOPO_SYS,
+};
+
+enum topo_state {
+    TOPO_STATE_UNKNOWN, /* taken to be up */
+    TOPO_ACTIVE,
+    TOPO_DOWN,
+    TOPO_INIT,
+    TOPO_ARMED,
+    TOPO_UNBOUND,      /* the card has no driver */
+    TOPO_INACCESSIBLE, /* libibverbs opens other devices, but not this one */
+};
+
+enum topo_layer {
+    TOPO_LAYER_UNKNOWN,
+    TOPO_INFINIBAND,
+    TOPO_ETHERNET,
+};
+
+/* By the enums above; each ends with NULL. */
+extern const char *const topo_path_names[], *const topo_state_names[], *const topo_layer_names[];
+
+/* A PCIe link. hwloc's files give only the bandwidth. */
+struct topo_link {
+    int speed; /* MT/s */
+    int width;
+    int bandwidth; /* MB/s */
+};
+
+struct topo_port {
+    const char *name; /* of its device, such as mlx5_0; NULL if unknown */
+    const char *guid;
+    int number;
+    int rate; /* Mb/s */
+    int mtu;  /* of RDMA packets; known only to discovery */
+    enum topo_state state;
+    enum topo_layer layer;
+};
+
+/* A NIC that a GPU is told to use. */
+struct topo_pin {
+    struct topo_node *nic;
+    const char *text; /* as written; it may name one device or port of the NIC */
+    struct position at;
+};
+
+struct topo_node {
+    enum topo_kind kind;
+    int place;                /* in host->nodes once finished, and until then in the source */
+    struct topo_node *parent; /* NULL at the top */
+    struct position at;
+    topo_bus bus;
+    topo_bus slot; /* the port that it hangs from, where the source lists ports */
+    struct topo_link link;
+    uint16_t vendor, device;
+    int numa;         /* of a NUMA node, or of a GPU in spite of the tree; otherwise -1 */
+    const char *cpus; /* likewise, as a list; otherwise NULL */
+
+    /* A GPU's */
+    int index;
+    int pin_count;
+    struct topo_pin *pins;
+    const char *model, *uuid;
+    unsigned char *paths; /* enum topo_path for each NIC, in spite of the tree; may be NULL */
+
+    /* A NIC's */
+    struct topo_port *ports;
+    int port_count;
+    bool rdma;
+};
+
+/* One description, which several hosts may share. */
+struct topo_host {
+    const char *name;
+    bool name_is_list;
+    size_t first_name, name_count; /* in topo.names */
+    struct topo_node **nodes;
+    int node_count;
+    /* Once finished, the runs of `nodes` that hold GPUs by index, and NICs by bus id and name. */
+    struct topo_node **gpus, **nics;
+    int gpu_count, nic_count;
+    int unidentified; /* devices for which a file gives no class */
+    bool no_verbs;    /* discovery found RDMA devices, and libibverbs could open none of them */
+};
+
+/* Starts as zero. Everything in it is freed by topo_free, whether or not it loaded. */
+struct topo {
+    struct load load;
+    const char *format;
+    struct topo_host **hosts;
+    size_t host_count;
+    struct hostlist names;
+    struct lookup by_name;
+    size_t parts;
+};
+
+void topo_free(struct topo *topo);
+
+/* Building. These fail topo->load when they return NULL or false. */
+
+struct topo_host *topo_add_host(struct topo *topo);
+
+/* Names the host that was added last. It may be given several names. */
+bool topo_name_host(struct topo *topo, struct position at, const char *name, bool is_list);
+
+struct topo_node *topo_add_node(struct topo *topo, struct topo_host *host, struct topo_node *parent,
+                                enum topo_kind kind, struct position at);
+
+/* The NUMA node with this id, made if need be. Those with id -1 are told apart by their CPUs. */
+struct topo_node *topo_numa_node(struct topo *topo, struct topo_host *host, int id,
+                                 const char *cpus, struct position at);
+
+/* The NIC's port with this name and number, made if need be. The name is copied. */
+struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char *name, int number);
+
+/* Gives an RDMA card that has no port a nameless one, which says that it has no driver. */
+void topo_mark_unbound(struct topo *topo, struct topo_node *node);
+
+/* Sets the kind, the ids and `rdma` from PCI ids. The class has 16 bits; vendor 0 is unknown. */
+void topo_identify(struct topo_node *node, unsigned pci_class, unsigned vendor, unsigned device);
+
+/* Drops what leads to no GPU or NIC, sorts and numbers the rest, and refuses duplicates. */
+bool topo_finish(struct topo *topo, struct topo_host *host);
+
+/* Records a path that overrides the tree, on a finished host. */
+bool topo_set_path(struct topo *topo, const struct topo_host *host, struct topo_node *gpu,
+                   const struct topo_node *nic, enum topo_path path);
+
+/* Asking, of a finished host. */
+
+/* The description of the host with this name, its short name or any name. NULL if there is none. */
+struct topo_host *topo_find_host(const struct topo *topo, const char *name);
+
+/* The host's GPU or NIC that is the same device as `other` of another description: by bus id
+ * where both have one, and otherwise by index or by name. */
+struct topo_node *topo_counterpart(const struct topo_host *host, const struct topo_node *other);
+
+/* The lowest node above both, or NULL. */
+const struct topo_node *topo_common(const struct topo_node *a, const struct topo_node *b);
+
+enum topo_path topo_path(const struct topo_host *host, const struct topo_node *gpu,
+                         const struct topo_node *nic);
+
+/* The NIC's place in host->nics. */
+int topo_nic_place(const struct topo_host *host, const struct topo_node *nic);
+
+int topo_numa(const struct topo_node *node);
+const char *topo_cpus(const struct topo_node *node);
+
+/* MB/s, or 0 if unknown. */
+int topo_link_bandwidth(struct topo_link link);
+
+/* "32 GT/s x16", "63 GB/s" or "". */
+const char *topo_link_text(struct topo_link link, char buffer[static 48]);
+
+/* Whether it is a GPU at the link speed that many drop to when they have no work. */
+bool topo_may_be_idle(const struct topo_node *node);
+
+/* From the number that InfiniBand gives a port's state. */
+enum topo_state topo_state_of(int number);
+
+bool topo_port_is_up(const struct topo_port *port);
+
+/* A NIC's first device name, or NULL. */
+const char *topo_nic_name(const struct topo_node *nic);
+
+/* A NIC's bus id, or its name where it has none. */
+const char *topo_nic_id(const struct topo_node *nic, char buffer[static TOPO_ID_SIZE]);
+
+/* What people call it: "GPU3", a NIC's name, or a bus id. */
+const char *topo_label(const struct topo_node *node, char buffer[static TOPO_ID_SIZE]);
+
+#endif

@@ -1,0 +1,112 @@
+#include "ctrl/topology/names.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "ctrl/files/limits.h"
+#include "ctrl/files/text.h"
+
+bool topo_names_port(const char *text, bool wild, const struct topo_node *nic,
+                     const struct topo_port *port)
+{
+    const char *colon = strrchr(text, ':'), *digits = colon ? colon + 1 : "";
+    char name[LIMIT_NAME_BYTES + 1];
+    uint64_t number = 0;
+
+    if (colon && nic->bus && topo_bus_parse(text) == nic->bus)
+        return true;
+    if (!port || !port->name)
+        return false;
+    if (strcmp(text, port->name) == 0 || (wild && fnmatch(text, port->name, FNM_NOESCAPE) == 0))
+        return true;
+    if (!text_number(&digits, 10, 255, &number) || *digits || (int)number != port->number ||
+        colon - text > LIMIT_NAME_BYTES)
+        return false;
+    memcpy(name, text, (size_t)(colon - text));
+    name[colon - text] = '\0';
+    return strcmp(name, port->name) == 0 || (wild && fnmatch(name, port->name, FNM_NOESCAPE) == 0);
+}
+
+bool topo_names_nic(const char *text, bool wild, const struct topo_node *nic)
+{
+    for (int i = 0; i < nic->port_count; i++)
+        if (topo_names_port(text, wild, nic, &nic->ports[i]))
+            return true;
+    return nic->port_count == 0 && topo_names_port(text, wild, nic, NULL);
+}
+
+void topo_list_nics(const struct topo_host *host, char *buffer, size_t size)
+{
+    char id[TOPO_ID_SIZE];
+
+    for (int i = 0; i < host->nic_count; i++) {
+        const struct topo_node *nic = host->nics[i];
+        text_append(buffer, size, "%s%s", i ? ", " : "", topo_label(nic, id));
+        for (int j = 1; j < nic->port_count && nic->ports[j].name; j++)
+            if (strcmp(nic->ports[j].name, nic->ports[j - 1].name) != 0)
+                text_append(buffer, size, ", %s", nic->ports[j].name);
+    }
+    if (host->nic_count == 0)
+        text_append(buffer, size, "none");
+}
+
+struct topo_node *topo_need_nic(struct load *load, struct position at, const struct topo_host *host,
+                                const char *text)
+{
+    char list[1024] = "";
+
+    for (int i = 0; i < host->nic_count; i++)
+        if (topo_names_nic(text, false, host->nics[i]))
+            return host->nics[i];
+    topo_list_nics(host, list, sizeof(list));
+    load_fail(load, at, "unknown NIC '%.80s'; this host has %s", text, list);
+    return NULL;
+}
+
+const char *topo_filter_parse(struct topo_filter *filter, const char *text)
+{
+    char *item = filter->items;
+    bool leaving_out = false;
+
+    filter->wanted = filter->count = 0;
+    if (!text || !*text)
+        return NULL;
+    if (strlen(text) >= TOPO_MAX_FILTER)
+        return "is too long";
+    while (*text) {
+        size_t marks = strspn(text, ", ^=");
+        leaving_out = leaving_out || memchr(text, '^', marks);
+        text += marks;
+        size_t length = strcspn(text, ", ");
+        if (length == 0)
+            break;
+        memcpy(item, text, length);
+        item[length] = '\0';
+        item += length + 1;
+        text += length;
+        filter->count++;
+        filter->wanted += !leaving_out;
+    }
+    return filter->count ? NULL : "names nothing; write it as mlx5_0,mlx5_2:1 or mlx5_* or ^mlx5_1";
+}
+
+const char *topo_filter_item(const struct topo_filter *filter, int place)
+{
+    const char *item = filter->items;
+
+    for (; place > 0; place--)
+        item += strlen(item) + 1;
+    return item;
+}
+
+bool topo_filter_takes(const struct topo_filter *filter, const struct topo_node *nic,
+                       const struct topo_port *port)
+{
+    const char *item = filter->items;
+    bool taken = filter->wanted == 0;
+
+    for (int i = 0; i < filter->count; i++, item += strlen(item) + 1)
+        if (topo_names_port(item, true, nic, port))
+            taken = i < filter->wanted;
+    return taken;
+}

@@ -1,0 +1,64 @@
+/* What a file says of a host, laid over what discovery found. */
+#include "ctrl/topology/discover.h"
+
+const struct topo_host *topo_need_host(struct topo *file, const char *name)
+{
+    const struct topo_host *host =
+        file->names.count == 1 ? file->hosts[0] : topo_find_host(file, name);
+
+    if (!host)
+        load_fail(
+            &file->load, NOWHERE,
+            "it describes no host called '%s'; add one, or a host with no name for all the rest",
+            name);
+    return host;
+}
+
+static bool copy_pins(struct load *load, const struct topo_host *host, struct topo_node *gpu,
+                      const struct topo_node *described)
+{
+    if (!described->pin_count)
+        return true;
+    if (gpu->pins)
+        return load_fail(load, described->at, "GPU%d is pinned twice; keep one pin", gpu->index);
+    gpu->pins = load_alloc(load, (size_t)described->pin_count * sizeof(*gpu->pins));
+    for (int i = 0; gpu->pins && i < described->pin_count; i++) {
+        struct topo_pin pin = described->pins[i];
+        pin.nic = topo_need_nic(load, pin.at, host, pin.text);
+        if (!pin.nic)
+            return false;
+        gpu->pins[gpu->pin_count++] = pin;
+    }
+    return gpu->pins;
+}
+
+bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described)
+{
+    const struct topo_host *host = live->hosts[0];
+    const struct topo_node *nics[TOPO_MAX_NICS] = {0};
+    char id[TOPO_ID_SIZE];
+
+    for (int i = 0; i < host->nic_count; i++)
+        nics[i] = topo_counterpart(described, host->nics[i]);
+    for (int i = 0; i < described->gpu_count; i++) {
+        const struct topo_node *from = described->gpus[i];
+        struct topo_node *gpu = topo_counterpart(host, from);
+
+        if (!gpu && from->pin_count)
+            return load_fail(&file->load, from->at,
+                             "unknown GPU '%s'; 'gdactl topology show' lists this host's %d",
+                             from->bus ? topo_bus_text(from->bus, id) : topo_label(from, id),
+                             host->gpu_count);
+        if (!gpu)
+            continue;
+        if (!copy_pins(&file->load, host, gpu, from))
+            return false;
+        gpu->numa = topo_numa(from);
+        gpu->cpus = topo_cpus(from);
+        for (int j = 0; j < host->nic_count; j++)
+            if (nics[j] &&
+                !topo_set_path(live, host, gpu, host->nics[j], topo_path(described, from, nics[j])))
+                return load_fail(&file->load, NOWHERE, "out of memory");
+    }
+    return true;
+}

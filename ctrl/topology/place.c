@@ -1,0 +1,144 @@
+#include "ctrl/topology/place.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+#include "ctrl/topology/discover.h"
+#include "ctrl/topology/map.h"
+#include "ctrl/topology/read.h"
+#include "ctrl/topology/sysfs.h"
+
+struct work {
+    struct topo live, file;
+    struct topo_filter filter;
+    struct topo_map map;
+};
+
+/* A rank with no GPU takes the NICs that the filter names, or else one of the fastest. Where there
+ * are more than it takes, the ranks of a host take turns. */
+static struct topo_choice choose_for_host(const struct topo_map *map, int local_rank)
+{
+    const struct topo_node *fastest[TOPO_MAX_NICS];
+    struct topo_choice choice = {0};
+    int count = 0, share = map->filter->wanted ? TOPO_MAX_NICS_PER_GPU : 1;
+
+    for (int i = 0; i < map->host->nic_count; i++) {
+        int bandwidth = map->filter->wanted ? 0 : topo_bandwidth(map, NULL, map->host->nics[i]);
+        if (map->standing[i] != TOPO_USABLE || bandwidth < choice.bandwidth)
+            continue;
+        count = bandwidth > choice.bandwidth ? 0 : count;
+        choice.bandwidth = bandwidth;
+        fastest[count++] = map->host->nics[i];
+    }
+    size_t first = count > share ? (size_t)local_rank * share : 0;
+    for (; choice.count < share && choice.count < count; choice.count++)
+        choice.nics[choice.count] = fastest[(first + choice.count) % count];
+    return choice;
+}
+
+/* Takes a port of each NIC in turn, so that the limit costs second ports and not whole NICs. */
+static void name_ports(const struct topo_map *map, const struct topo_node *gpu,
+                       const struct topo_choice *choice, char *names, size_t size)
+{
+    int next[TOPO_MAX_NICS_PER_GPU] = {0}, named = 0;
+    bool asked = map->filter->wanted || choice->pinned;
+
+    for (int turn = 0; turn < TOPO_MAX_NICS_PER_GPU * choice->count; turn++) {
+        const struct topo_node *nic = choice->nics[turn % choice->count];
+        int *at = &next[turn % choice->count];
+
+        while (*at < nic->port_count && !topo_uses_port(map, gpu, nic, &nic->ports[*at]))
+            ++*at;
+        bool wanted = asked || (nic->rdma && !map->host->no_verbs);
+        if (*at == nic->port_count || !nic->ports[*at].name || !wanted ||
+            named == TOPO_MAX_NICS_PER_GPU)
+            continue;
+        text_append(names, size, "%s%s", named++ ? "," : "", nic->ports[*at].name);
+        if (nic->rdma)
+            text_append(names, size, ":%d", nic->ports[*at].number);
+        ++*at;
+    }
+}
+
+static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus bus)
+{
+    return bus ? topo_counterpart(host,
+                                  &(struct topo_node){.kind = TOPO_GPU, .bus = bus, .index = -1})
+               : NULL;
+}
+
+/* This host, as discovered and as the file corrects it. NULL with one of the loads failed. */
+static const struct topo_host *survey(struct work *work, const char *path, topo_bus bus)
+{
+    /* hwloc loads and unloads its plugins, and libraries of theirs, as topologies come and go. */
+    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+
+    pthread_mutex_lock(&one_at_a_time);
+    bool found = topo_discover(&work->live, topo_root(NULL), &work->filter);
+    pthread_mutex_unlock(&one_at_a_time);
+    if (!found || !path)
+        return found ? work->live.hosts[0] : NULL;
+
+    const struct topo_host *host = work->live.hosts[0];
+    const struct topo_host *described =
+        topo_read_file(&work->file, path) ? topo_need_host(&work->file, host->name) : NULL;
+    /* A sandbox may show no PCI devices at all, and then the file is all that there is. */
+    if (!described || (host->gpu_count == 0 && find_gpu(described, bus)))
+        return described;
+    return host->gpu_count == 0 || topo_overlay(&work->live, &work->file, described) ? host : NULL;
+}
+
+static bool place(struct work *work, const struct topo_request *request, struct topo_placement *out)
+{
+    topo_bus bus = request->gpu ? topo_bus_parse(request->gpu) : 0;
+    const char *wrong = topo_filter_parse(&work->filter, request->nics);
+
+    if (wrong)
+        text_append(out->error, sizeof(out->error), "the filter '%.80s' %s", request->nics, wrong);
+    else if (request->gpu && !bus)
+        text_append(out->error, sizeof(out->error), "'%.80s' is not a bus id", request->gpu);
+    if (*out->error)
+        return false;
+    const struct topo_host *host = survey(work, request->file, bus);
+    if (!host) {
+        text_append(out->error, sizeof(out->error), "%s%s", work->live.load.error,
+                    work->file.load.error);
+        return false;
+    }
+    topo_map(&work->map, host, &work->filter);
+    if (!topo_map_check(&work->map, out->error, sizeof(out->error)))
+        return false;
+
+    const struct topo_node *gpu = find_gpu(host, bus);
+    struct topo_choice choice =
+        gpu ? work->map.choices[gpu->place] : choose_for_host(&work->map, request->local_rank);
+    name_ports(&work->map, gpu, &choice, out->nics, sizeof(out->nics));
+    if (work->filter.wanted && !*out->nics) {
+        text_append(out->error, sizeof(out->error), "no NIC that the filter '%.80s' takes is up",
+                    request->nics);
+        return false;
+    }
+    if (gpu && topo_cpus(gpu))
+        topo_cpus_from_list(topo_cpus(gpu), &out->cpus);
+    return true;
+}
+
+bool topo_place(const struct topo_request *request, struct topo_placement *placement)
+{
+    memset(placement, 0, sizeof(*placement));
+    if (!request->gpu && !request->nics && !request->file &&
+        !sysfs_exists(topo_root(NULL), SYSFS_RDMA))
+        return true;
+    struct work *work = calloc(1, sizeof(*work));
+    if (!work) {
+        text_append(placement->error, sizeof(placement->error), "out of memory");
+        return false;
+    }
+    bool placed = place(work, request, placement);
+    topo_free(&work->live);
+    topo_free(&work->file);
+    free(work);
+    return placed;
+}

@@ -1,0 +1,25 @@
+/* The one question that a rank asks of the topology: which NICs, and which CPUs? */
+#ifndef CTRL_TOPOLOGY_PLACE_H
+#define CTRL_TOPOLOGY_PLACE_H
+
+#include "ctrl/topology/cpus.h"
+
+struct topo_request {
+    const char *gpu;  /* its bus id; NULL for a rank in host memory */
+    int local_rank;   /* spreads ranks that have no GPU over the NICs */
+    const char *nics; /* a filter; may be NULL */
+    const char *file; /* may be NULL */
+};
+
+struct topo_placement {
+    /* Up to TOPO_MAX_NICS_PER_GPU of "name:port" for RDMA and "name" for other interfaces, with
+     * commas between. Empty where there is no RDMA NIC and none was named. */
+    char nics[1100];
+    struct topo_cpus cpus; /* near the GPU; empty if unknown */
+    char error[2048];
+};
+
+/* Prints nothing, and may be called from several threads at once. */
+bool topo_place(const struct topo_request *request, struct topo_placement *placement);
+
+#endif

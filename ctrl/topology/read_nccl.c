@@ -1,0 +1,140 @@
+/* NCCL's and RCCL's XML: dumps, and hint files that list only <pci> elements. */
+#include <string.h>
+
+#include "ctrl/files/text.h"
+#include "ctrl/topology/xml.h"
+
+static void open_cpu(struct xml_element *element)
+{
+    struct topo *topo = element->topo;
+    /* A dump from several hosts that share NVLink tells them apart by this alone. */
+    const char *hash = xml_attribute(element, "host_hash");
+    const char *name = hash ? hash : TOPO_ANY_HOST;
+
+    element->host = lookup_get(&topo->by_name, name);
+    if (!element->host) {
+        element->host = topo_add_host(topo);
+        if (!element->host || !topo_name_host(topo, element->at, name, false))
+            return;
+    }
+    element->node =
+        topo_numa_node(topo, element->host, xml_number(element, "numaid", 10, -1),
+                       xml_cpus(element, xml_attribute(element, "affinity")), element->at);
+}
+
+static void open_pci(struct xml_element *element)
+{
+    struct topo_node *parent = element->node;
+    const char *speed = xml_attribute(element, "link_speed");
+
+    if (parent->kind != TOPO_NUMA && parent->kind != TOPO_SWITCH) {
+        if (parent->port_count || parent->index >= 0) {
+            load_fail(&element->topo->load, element->at, "<pci> cannot be inside a GPU or a NIC");
+            return;
+        }
+        parent->kind = TOPO_SWITCH;
+    }
+    struct topo_node *node =
+        topo_add_node(element->topo, element->host, parent, TOPO_OTHER, element->at);
+    if (!node)
+        return;
+    int pci_class = xml_number(element, "class", 16, -1);
+    const char *digits = xml_attribute(element, "class");
+    topo_identify(node, pci_class < 0 ? 0 : (unsigned)pci_class >> (strlen(digits) > 6 ? 8 : 0),
+                  xml_number(element, "vendor", 16, 0) & 0xffff,
+                  xml_number(element, "device", 16, 0) & 0xffff);
+    if (pci_class < 0) /* Marks it, until something inside it says what it is. */
+        node->kind = TOPO_PCI_BRIDGE;
+    node->bus = xml_bus(element, "busid");
+    int width = xml_number(element, "link_width", 10, 0);
+    node->link.width = width <= 32 ? width : 0; /* 63 and 255 mean unknown */
+    if (speed)
+        text_thousandths(&speed, &node->link.speed);
+    element->node = node;
+}
+
+/* Whether a <gpu> or <nic> may make this <pci> a device of that kind. */
+static bool claim(struct xml_element *element, enum topo_kind kind)
+{
+    struct topo_node *node = element->node;
+    bool taken = kind == TOPO_GPU ? node->port_count > 0 : node->index >= 0;
+
+    if (node->kind == TOPO_NUMA || node->kind == TOPO_SWITCH || taken)
+        return load_fail(&element->topo->load, element->at,
+                         "<%s> must be inside a <pci> of its own", element->name);
+    node->kind = kind;
+    return true;
+}
+
+static void open_net(struct xml_element *element)
+{
+    const char *name = xml_attribute(element, "name"), *guid = xml_attribute(element, "guid");
+    int number = xml_number(element, "port", 10, 1);
+    struct topo_node *nic = element->node;
+
+    /* The socket transport reports port 0, with the device's number for a GUID. */
+    bool real_guid = guid && strlen(guid) > strlen("0xffff") && guid[strspn(guid, "0x")];
+    nic->rdma = nic->rdma || real_guid || xml_number(element, "gdr", 10, 0) > 0 ||
+                (number > 0 && xml_attribute(element, "port"));
+    struct topo_port *port =
+        topo_port(element->topo, nic, name, number > 0 && number < 256 ? number : 1);
+    if (!port)
+        return;
+    port->rate = xml_number(element, "speed", 10, 0);
+    port->guid = real_guid ? load_copy(&element->topo->load, guid, strnlen(guid, 64)) : NULL;
+}
+
+void nccl_open(struct xml_element *element)
+{
+    const char *name = element->name;
+    struct topo_node *node = element->node;
+
+    if (strcmp(name, "cpu") == 0) {
+        open_cpu(element);
+    } else if (!node) {
+        if (strcmp(name, "pci") == 0 || strcmp(name, "nic") == 0 || strcmp(name, "gpu") == 0)
+            load_fail(&element->topo->load, element->at, "<%s> must be inside a <cpu>", name);
+    } else if (strcmp(name, "pci") == 0) {
+        open_pci(element);
+    } else if (strcmp(name, "gpu") == 0) {
+        int index = xml_number(element, "dev", 10, -1);
+        if (claim(element, TOPO_GPU) && node->index < 0)
+            node->index = index;
+    } else if (strcmp(name, "net") == 0) {
+        /* With no <pci>, one <nic> gathers all the interfaces, though they are not one card. */
+        if (node->kind == TOPO_NUMA)
+            element->node =
+                topo_add_node(element->topo, element->host, node, TOPO_NIC, element->at);
+        if (element->node && claim(element, TOPO_NIC))
+            open_net(element);
+    } else if (strcmp(name, "nic") == 0 && node->kind != TOPO_NUMA) {
+        claim(element, TOPO_NIC);
+    }
+}
+
+void nccl_close(struct topo *topo, struct topo_host *host)
+{
+    bool numbered[TOPO_MAX_GPUS] = {0}, trusted = true;
+
+    for (int i = 0; i < host->node_count; i++) {
+        struct topo_node *node = host->nodes[i];
+        if (node->kind == TOPO_PCI_BRIDGE) {
+            node->kind = TOPO_OTHER;
+            host->unidentified++;
+        }
+        if (node->index >= TOPO_MAX_GPUS || (node->index >= 0 && numbered[node->index]))
+            trusted = false;
+        else if (node->index >= 0)
+            numbered[node->index] = true;
+    }
+    /* Ranks that each see one GPU all call it 0. */
+    for (int i = 0; !trusted && i < host->node_count; i++)
+        host->nodes[i]->index = -1;
+    /* A lone hash names nothing that a person would know. */
+    if (topo->host_count == 1 && strcmp(host->name, TOPO_ANY_HOST) != 0) {
+        topo->names = (struct hostlist){0};
+        topo->by_name = (struct lookup){0};
+        host->name_count = 0;
+        topo_name_host(topo, FILE_START, TOPO_ANY_HOST, false);
+    }
+}

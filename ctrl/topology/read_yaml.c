@@ -1,0 +1,430 @@
+/* gdactl's own YAML. schemas/topology.schema.json describes the same format. */
+#include <limits.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+#include "ctrl/files/yaml.h"
+#include "ctrl/topology/cpus.h"
+#include "ctrl/topology/names.h"
+#include "ctrl/topology/read.h"
+
+static const char *const file_keys[] = {"version", "templates", "hosts", NULL};
+static const char *const host_keys[] = {"name", "pins", "numa", NULL};
+static const char *const numa_keys[] = {"id", "cpus", "bridges", NULL};
+static const char *const branch_keys[] = {"switches", "gpus", "nics", NULL};
+static const char *const pci_keys[] = {"bus_id", "link_speed", "link_width", "link_bandwidth",
+                                       NULL};
+static const char *const gpu_keys[] = {"index", "pci_id", "model", "uuid",
+                                       "numa",  "cpus",   "paths", NULL};
+static const char *const nic_keys[] = {"pci_id", "rdma", "ports", NULL};
+static const char *const port_keys[] = {"name",       "port", "state", "rate",
+                                        "link_layer", "guid", NULL};
+
+struct reader {
+    struct topo *topo;
+    struct load *load;
+    struct topo_host *host;
+    int gpus, nics; /* that the host lists */
+    /* `paths` name NICs, so they wait until the host is finished. */
+    struct {
+        struct topo_node *gpu;
+        const struct value *map;
+    } paths[TOPO_MAX_GPUS];
+    int path_count;
+};
+
+typedef void item_reader(struct reader *reader, const struct value *item, struct topo_node *parent);
+
+static void read_each(struct reader *reader, const struct value *map, const char *key,
+                      item_reader *read, struct topo_node *parent)
+{
+    size_t count = 0;
+    const struct value *items = value_items(reader->load, value_get(map, key), key, &count);
+
+    for (size_t i = 0; i < count && !reader->load->failed; i++)
+        read(reader, &items[i], parent);
+}
+
+static struct topo_node *add(struct reader *reader, const struct value *item,
+                             struct topo_node *parent, enum topo_kind kind)
+{
+    return topo_add_node(reader->topo, reader->host, parent, kind, item->at);
+}
+
+static const char *read_cpus(struct load *load, const struct value *map)
+{
+    const struct value *value = value_get(map, "cpus");
+    const char *text = value_text(load, value, "cpus");
+    struct topo_cpus cpus;
+
+    if (text && !topo_cpus_from_list(text, &cpus))
+        load_fail(load, value->at, "cpus must be a list such as 0-31,64-95, below %d, not '%.80s'",
+                  TOPO_MAX_CPUS, text);
+    return text;
+}
+
+static void read_pci(struct load *load, const struct value *map, struct topo_node *node)
+{
+    const struct value *bus = value_get(map, "bus_id"), *ids = value_get(map, "pci_id");
+    const char *text = value_text(load, bus, "bus_id");
+    uint64_t vendor = 0, device = 0;
+
+    node->bus = text ? topo_bus_parse(text) : 0;
+    if (text && !node->bus)
+        load_fail(load, bus->at, "bus_id must be as in 0000:1b:00.0, not '%.80s'", text);
+    text = value_text(load, ids, "pci_id");
+    if (text && (!text_number(&text, 16, 0xffff, &vendor) || *text++ != ':' ||
+                 !text_number(&text, 16, 0xffff, &device) || *text))
+        load_fail(load, ids->at, "pci_id must be as in 10de:2330, not '%.80s'", ids->text);
+    node->vendor = (uint16_t)vendor;
+    node->device = (uint16_t)(vendor ? device : 0);
+    node->link.speed = value_thousandths(load, value_get(map, "link_speed"), "link_speed", "GT/s");
+    node->link.width = value_int(load, value_get(map, "link_width"), "link_width", 0, 32, 0);
+    node->link.bandwidth =
+        value_thousandths(load, value_get(map, "link_bandwidth"), "link_bandwidth", "GB/s");
+}
+
+/* A GPU written as one word: a bus id, 3 or GPU3. */
+static bool read_gpu_word(struct load *load, const struct value *word, struct topo_node *gpu)
+{
+    const char *text = value_text(load, word, "a GPU");
+    uint64_t index = 0;
+
+    if (!text)
+        return false;
+    gpu->bus = topo_bus_parse(text);
+    if (gpu->bus)
+        return true;
+    text += text_starts(text, "GPU") || text_starts(text, "gpu") ? strlen("GPU") : 0;
+    if (!text_number(&text, 10, INT_MAX, &index) || *text)
+        return load_fail(load, word->at,
+                         "'%.80s' is no GPU; give its bus id, such as 0000:1b:00.0, or its index",
+                         word->text);
+    gpu->index = (int)index;
+    return true;
+}
+
+static void read_gpu(struct reader *reader, const struct value *item, struct topo_node *parent)
+{
+    struct load *load = reader->load;
+    struct topo_node *gpu = add(reader, item, parent, TOPO_GPU);
+    const struct value *pin = value_get(item, "nics"), *paths = value_get(item, "paths");
+
+    reader->gpus++;
+    if (gpu && item->kind == VALUE_SCALAR)
+        read_gpu_word(load, item, gpu);
+    if (pin)
+        load_fail(load, pin[-1].at,
+                  "a GPU has no 'nics'; put them under the host's 'pins', as in "
+                  "pins: {0: [mlx5_0, mlx5_1]}");
+    if (!gpu || item->kind == VALUE_SCALAR ||
+        !value_check_keys(load, item, "a GPU", VALUE_KEYS(pci_keys, gpu_keys)))
+        return;
+    read_pci(load, item, gpu);
+    gpu->index = value_int(load, value_get(item, "index"), "index", 0, INT_MAX, -1);
+    gpu->model = value_name(load, value_get(item, "model"), "model");
+    gpu->uuid = value_name(load, value_get(item, "uuid"), "uuid");
+    gpu->numa = value_int(load, value_get(item, "numa"), "numa", -1, INT_MAX, -1);
+    gpu->cpus = read_cpus(load, item);
+    if (!gpu->bus && gpu->index < 0)
+        load_fail(load, item->at, "this GPU needs a bus_id or an index");
+    if (paths && reader->path_count < TOPO_MAX_GPUS) {
+        reader->paths[reader->path_count].gpu = gpu;
+        reader->paths[reader->path_count++].map = paths;
+    }
+}
+
+/* `map` is the port's own, or that of a NIC with one port. */
+static void read_port(struct reader *reader, const struct value *map, struct topo_node *nic)
+{
+    struct load *load = reader->load;
+    const char *name = value_name(load, value_get(map, "name"), "name");
+    int number = value_int(load, value_get(map, "port"), "port", 1, 255, 1);
+    int before = nic->port_count;
+    struct topo_port *port = topo_port(reader->topo, nic, name, number);
+
+    if (!port)
+        return;
+    if (nic->port_count == before)
+        load_fail(load, map->at, "this port is listed twice; give each its own name or 'port'");
+    port->state = value_choice(load, value_get(map, "state"), "state", topo_state_names);
+    port->rate = value_thousandths(load, value_get(map, "rate"), "rate", "Gb/s");
+    port->layer = value_choice(load, value_get(map, "link_layer"), "link_layer", topo_layer_names);
+    port->guid = value_name(load, value_get(map, "guid"), "guid");
+}
+
+static void read_listed_port(struct reader *reader, const struct value *item, struct topo_node *nic)
+{
+    if (value_check_keys(reader->load, item, "a port", VALUE_KEYS(port_keys)))
+        read_port(reader, item, nic);
+}
+
+/* A NIC written as one word: a bus id, a name or name:port. */
+static void read_nic_word(struct reader *reader, const struct value *word, struct topo_node *nic)
+{
+    const char *text = value_name(reader->load, word, "a NIC");
+    const char *colon = text ? strrchr(text, ':') : NULL, *digits = colon ? colon + 1 : "";
+    uint64_t number = 0;
+
+    nic->rdma = true;
+    nic->bus = text ? topo_bus_parse(text) : 0;
+    if (!text || nic->bus)
+        return;
+    if (text_number(&digits, 10, 255, &number) && !*digits && number > 0)
+        topo_port(reader->topo, nic, load_copy(reader->load, text, (size_t)(colon - text)),
+                  (int)number);
+    else
+        topo_port(reader->topo, nic, text, 1);
+}
+
+static void read_nic(struct reader *reader, const struct value *item, struct topo_node *parent)
+{
+    struct load *load = reader->load;
+    struct topo_node *nic = add(reader, item, parent, TOPO_NIC);
+    const struct value *own = NULL;
+
+    reader->nics++;
+    if (nic && item->kind == VALUE_SCALAR)
+        read_nic_word(reader, item, nic);
+    if (!nic || item->kind == VALUE_SCALAR ||
+        !value_check_keys(load, item, "a NIC", VALUE_KEYS(pci_keys, nic_keys, port_keys)))
+        return;
+    read_pci(load, item, nic);
+    nic->rdma = value_bool(load, value_get(item, "rdma"), "rdma", true);
+    for (const char *const *key = port_keys; *key && !own; key++)
+        own = value_get(item, *key);
+    if (own && value_get(item, "ports"))
+        load_fail(load, own[-1].at, "this NIC lists its ports, so '%s' belongs in each of them",
+                  own[-1].text);
+    if (own)
+        read_port(reader, item, nic);
+    read_each(reader, item, "ports", read_listed_port, nic);
+}
+
+static void read_switch(struct reader *reader, const struct value *item, struct topo_node *parent);
+
+static void read_branches(struct reader *reader, const struct value *map, struct topo_node *node)
+{
+    read_each(reader, map, "switches", read_switch, node);
+    read_each(reader, map, "gpus", read_gpu, node);
+    read_each(reader, map, "nics", read_nic, node);
+}
+
+static void read_switch(struct reader *reader, const struct value *item, struct topo_node *parent)
+{
+    struct topo_node *node = add(reader, item, parent, TOPO_SWITCH);
+
+    if (!node ||
+        !value_check_keys(reader->load, item, "a switch", VALUE_KEYS(pci_keys, branch_keys)))
+        return;
+    read_pci(reader->load, item, node);
+    read_branches(reader, item, node);
+}
+
+static void read_bridge(struct reader *reader, const struct value *item, struct topo_node *parent)
+{
+    struct topo_node *node = add(reader, item, parent, TOPO_HOST_BRIDGE);
+
+    if (node && value_check_keys(reader->load, item, "a host bridge", VALUE_KEYS(branch_keys)))
+        read_branches(reader, item, node);
+}
+
+static void read_numa(struct reader *reader, const struct value *item, struct topo_node *parent)
+{
+    struct load *load = reader->load;
+    struct topo_node *node = add(reader, item, parent, TOPO_NUMA);
+
+    if (!node || !value_check_keys(load, item, "a NUMA node", VALUE_KEYS(numa_keys, branch_keys)))
+        return;
+    node->numa = value_int(load, value_get(item, "id"), "id", -1, INT_MAX, -1);
+    node->cpus = read_cpus(load, item);
+    for (int i = 0; node->numa >= 0 && i < node->place; i++)
+        if (reader->host->nodes[i]->kind == TOPO_NUMA && reader->host->nodes[i]->numa == node->numa)
+            load_fail(load, item->at, "NUMA node %d is listed twice; list it once", node->numa);
+    read_each(reader, item, "bridges", read_bridge, node);
+    read_branches(reader, item, node);
+}
+
+/* The number of keys and values in a map whose keys are the user's own. */
+static uint32_t open_map(struct load *load, const struct value *map, const char *form)
+{
+    if (map && map->kind != VALUE_MAP && map->kind != VALUE_NULL)
+        load_fail(load, map->at, "this must be a map, as in %s", form);
+    return map && map->kind == VALUE_MAP ? map->count : 0;
+}
+
+static const struct value *pinned_nics(struct load *load, const struct value *pin, size_t *count)
+{
+    const struct value *items = value_items(load, pin + 1, "a GPU's NICs", count);
+
+    if (*count < 1 || *count > TOPO_MAX_NICS_PER_GPU) {
+        load_fail(load, pin->at, "a GPU takes from 1 to %d NICs, not %zu", TOPO_MAX_NICS_PER_GPU,
+                  *count);
+        *count = 0;
+    }
+    return items;
+}
+
+/* Finds or makes the NIC that a pin names, in a host that is not finished yet. */
+static void imply_nic(struct reader *reader, const struct value *word)
+{
+    struct topo_node named = {.at = word->at};
+
+    read_nic_word(reader, word, &named);
+    const char *name = topo_nic_name(&named);
+    struct topo_node *nic = NULL;
+    for (int i = 0; !nic && i < reader->host->node_count; i++) {
+        struct topo_node *node = reader->host->nodes[i];
+        if (node->kind == TOPO_NIC &&
+            (name ? topo_names_nic(name, false, node) : node->bus == named.bus))
+            nic = node;
+    }
+    nic = nic ? nic : add(reader, word, NULL, TOPO_NIC);
+    if (!nic)
+        return;
+    nic->rdma = true;
+    nic->bus = named.bus;
+    if (name)
+        topo_port(reader->topo, nic, name, named.ports[0].number);
+}
+
+/* In the short form a host lists no GPUs, or no NICs, and has those that its pins name. */
+static void imply_devices(struct reader *reader, const struct value *pins, uint32_t count)
+{
+    for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
+        size_t nics = 0;
+        const struct value *words = pinned_nics(reader->load, &pins->items[i], &nics);
+        struct topo_node *gpu = reader->gpus ? NULL : add(reader, &pins->items[i], NULL, TOPO_GPU);
+
+        if (gpu)
+            read_gpu_word(reader->load, &pins->items[i], gpu);
+        for (size_t j = 0; j < nics && !reader->nics; j++)
+            imply_nic(reader, &words[j]);
+    }
+}
+
+static void read_pin(struct reader *reader, const struct value *pin)
+{
+    struct load *load = reader->load;
+    struct topo_node named = {.kind = TOPO_GPU, .index = -1}, *gpu = NULL;
+    size_t count = 0;
+    const struct value *words = pinned_nics(load, pin, &count);
+
+    if (!read_gpu_word(load, pin, &named))
+        return;
+    gpu = topo_counterpart(reader->host, &named);
+    if (!gpu || gpu->pins) {
+        load_fail(load, pin->at,
+                  gpu ? "GPU '%.80s' is pinned twice; keep one pin"
+                      : "unknown GPU '%.80s'; this host lists no such bus id or index",
+                  pin->text);
+        return;
+    }
+    gpu->at = pin->at;
+    gpu->pins = load_alloc(load, count * sizeof(*gpu->pins));
+    for (size_t i = 0; gpu->pins && i < count; i++) {
+        const char *text = value_name(load, &words[i], "a NIC");
+        struct topo_node *nic = text ? topo_need_nic(load, words[i].at, reader->host, text) : NULL;
+        if (!nic)
+            return;
+        for (size_t j = 0; j < i; j++)
+            if (strcmp(gpu->pins[j].text, text) == 0)
+                load_fail(load, words[i].at, "'%s' is listed twice for this GPU; list it once",
+                          text);
+        gpu->pins[gpu->pin_count++] = (struct topo_pin){nic, text, words[i].at};
+    }
+}
+
+static void read_paths(struct reader *reader, struct topo_node *gpu, const struct value *map)
+{
+    uint32_t count = open_map(reader->load, map, "paths: {mlx5_0: PIX}");
+
+    for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
+        const struct value *key = &map->items[i];
+        const struct topo_node *nic = topo_need_nic(reader->load, key->at, reader->host, key->text);
+        if (nic)
+            topo_set_path(reader->topo, reader->host, gpu, nic,
+                          value_choice(reader->load, key + 1, "a path", topo_path_names));
+    }
+}
+
+/* Several names are joined into one list, which is how the host is shown and written. */
+static void read_names(struct reader *reader, const struct value *map)
+{
+    size_t count = 0, size = 0;
+    const struct value *value = value_get(map, "name");
+    const struct value *names = value_items(reader->load, value, "name", &count);
+
+    if (!value)
+        topo_name_host(reader->topo, map->at, TOPO_ANY_HOST, false);
+    else if (count == 0)
+        load_fail(reader->load, value->at, "name is empty; give one, or leave the key out");
+    for (size_t i = 0; i < count; i++) {
+        const char *text = value_text(reader->load, &names[i], "name");
+        if (!text || !topo_name_host(reader->topo, names[i].at, text, true))
+            return;
+        size += strlen(text) + 1;
+    }
+    char *joined = count > 1 ? load_alloc(reader->load, size) : NULL, *end = joined;
+    for (size_t i = 0; joined && i < count; i++)
+        end = stpcpy(stpcpy(end, i ? "," : ""), names[i].text);
+    if (joined)
+        reader->host->name = joined;
+}
+
+static void read_host(struct reader *reader, const struct value *map)
+{
+    const struct value *pins = value_get(map, "pins");
+    uint32_t pin_count = open_map(reader->load, pins, "pins: {0: mlx5_0, 1: [mlx5_1, mlx5_2]}");
+
+    reader->gpus = reader->nics = reader->path_count = 0;
+    reader->host = topo_add_host(reader->topo);
+    if (!reader->host)
+        return;
+    read_names(reader, map);
+    read_each(reader, map, "numa", read_numa, NULL);
+    read_branches(reader, map, NULL);
+    imply_devices(reader, pins, pin_count);
+    if (!topo_finish(reader->topo, reader->host))
+        return;
+    for (uint32_t i = 0; i < pin_count && !reader->load->failed; i += 2)
+        read_pin(reader, &pins->items[i]);
+    for (int i = 0; i < reader->path_count; i++)
+        read_paths(reader, reader->paths[i].gpu, reader->paths[i].map);
+}
+
+static void read_listed_host(struct reader *reader, const struct value *item,
+                             struct topo_node *parent)
+{
+    (void)parent;
+    if (value_check_keys(reader->load, item, "a host", VALUE_KEYS(host_keys, branch_keys)))
+        read_host(reader, item);
+}
+
+bool topo_read_yaml(struct topo *topo)
+{
+    struct load *load = &topo->load;
+    struct reader reader = {.topo = topo, .load = load};
+    const struct value *root = value_parse(load), *hosts = value_get(root, "hosts");
+
+    topo->format = "gdactl YAML";
+    if (root && root->kind != VALUE_MAP)
+        load_fail(load, root->at,
+                  "this is no topology; gdactl reads its own YAML, NCCL's and "
+                  "hwloc's XML, and the output of nvidia-smi topo -m");
+    if (!root || load->failed || !value_check_version(load, root, TOPO_YAML_VERSION) ||
+        !value_check_keys(load, root, "a topology", VALUE_KEYS(file_keys, host_keys, branch_keys)))
+        return false;
+    uint32_t host_pairs = root->count / 2;
+    for (const char *const *key = file_keys; *key; key++)
+        host_pairs -= value_get(root, *key) != NULL;
+    if (hosts && host_pairs)
+        return load_fail(load, hosts[-1].at,
+                         "a file with 'hosts' describes them only there; move the other keys in");
+    if (host_pairs)
+        read_host(&reader, root);
+    read_each(&reader, root, "hosts", read_listed_host, NULL);
+    if (topo->host_count == 0)
+        load_fail(load, root->at, "the file describes no host; add 'pins', 'numa' or 'hosts'");
+    return !load->failed;
+}

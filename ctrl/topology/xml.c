@@ -1,0 +1,187 @@
+/* Runs expat over a file and hands its elements to the reader that the root calls for. */
+#include "ctrl/topology/xml.h"
+
+#include <string.h>
+
+#include <expat.h>
+
+#include "ctrl/files/limits.h"
+#include "ctrl/files/text.h"
+#include "ctrl/topology/cpus.h"
+#include "ctrl/topology/read.h"
+
+static const struct dialect {
+    const char *root, *format;
+    void (*open)(struct xml_element *element);
+    void (*close)(struct topo *topo, struct topo_host *host);
+} dialects[] = {
+    {"system", "NCCL XML", nccl_open, nccl_close},
+    {"topology", "hwloc XML", hwloc_xml_open, hwloc_xml_close},
+};
+
+/* expat keeps every distinct name that it meets, at many times its size, so XML gets less room
+ * than YAML. A file describes one host, and the largest seen is under 1 MiB. */
+enum {
+    MAX_XML_MIB = 16
+};
+
+struct reader {
+    struct topo *topo;
+    XML_Parser expat;
+    struct position start; /* of the text that expat is given */
+    const struct dialect *dialect;
+    struct xml_element open[LIMIT_DEPTH];
+    int depth;
+};
+
+const char *xml_attribute(const struct xml_element *element, const char *name)
+{
+    for (const char **pair = element->attributes; *pair; pair += 2)
+        if (strcmp(pair[0], name) == 0)
+            return *pair[1] ? pair[1] : NULL;
+    return NULL;
+}
+
+int xml_number(const struct xml_element *element, const char *name, int base, int fallback)
+{
+    const char *value = xml_attribute(element, name), *text = value;
+    uint64_t number = 0;
+
+    if (!value)
+        return fallback;
+    bool negative = *text == '-';
+    text += negative;
+    text += base == 16 && text[0] == '0' && (text[1] == 'x' || text[1] == 'X') ? 2 : 0;
+    if (text_number(&text, base, UINT32_MAX, &number) && !*text)
+        return negative || number > 1000000000 ? fallback : (int)number; /* -1, in either sign */
+    load_fail(&element->topo->load, element->at, "%s must be a number, not '%.80s'", name, value);
+    return fallback;
+}
+
+topo_bus xml_bus(const struct xml_element *element, const char *name)
+{
+    const char *value = xml_attribute(element, name);
+    topo_bus bus = value ? topo_bus_parse(value) : 0;
+
+    if (!bus)
+        load_fail(&element->topo->load, element->at,
+                  "%s must be a bus id such as 0000:1b:00.0, not '%.80s'", name,
+                  value ? value : "");
+    return bus;
+}
+
+const char *xml_cpus(const struct xml_element *element, const char *mask)
+{
+    struct topo_cpus cpus;
+
+    if (mask && topo_cpus_from_mask(mask, &cpus))
+        return topo_cpus_to_list(&element->topo->load, &cpus);
+    if (mask)
+        load_fail(&element->topo->load, element->at,
+                  "'%.80s' is not a mask of up to %d CPUs, such as 000000ff,ffff0000", mask,
+                  TOPO_MAX_CPUS);
+    return NULL;
+}
+
+static struct position position_of(const struct reader *reader)
+{
+    uint32_t line = (uint32_t)XML_GetCurrentLineNumber(reader->expat);
+    uint32_t column = (uint32_t)XML_GetCurrentColumnNumber(reader->expat);
+
+    return (struct position){reader->start.line + line - 1,
+                             column + (line == 1 ? reader->start.column : 1)};
+}
+
+static void open_element(struct reader *reader, const char *name, const char **attributes)
+{
+    struct load *load = &reader->topo->load;
+
+    if (reader->depth == LIMIT_DEPTH) {
+        load_fail(load, position_of(reader), "this is nested deeper than the limit of %d levels",
+                  LIMIT_DEPTH);
+        return;
+    }
+    struct xml_element *element = &reader->open[reader->depth++];
+    if (element > reader->open) {
+        *element = element[-1];
+        element->parent = element - 1;
+    }
+    element->topo = reader->topo;
+    element->name = name;
+    element->attributes = attributes;
+    element->at = position_of(reader);
+    for (size_t i = 0; !reader->dialect && i < sizeof(dialects) / sizeof(*dialects); i++)
+        if (strcmp(name, dialects[i].root) == 0)
+            reader->dialect = &dialects[i];
+    if (reader->dialect)
+        reader->dialect->open(element);
+    else
+        load_fail(load, element->at,
+                  "<%.80s> starts no topology: NCCL's files start with <system>, and hwloc's with "
+                  "<topology>",
+                  name);
+}
+
+static void on_start(void *context, const char *name, const char **attributes)
+{
+    struct reader *reader = context;
+
+    open_element(reader, name, attributes);
+    if (reader->topo->load.failed)
+        XML_StopParser(reader->expat, XML_FALSE);
+}
+
+static void on_end(void *context, const char *name)
+{
+    struct reader *reader = context;
+
+    (void)name;
+    reader->depth--;
+}
+
+/* Entities and default attributes can only be declared in an internal subset. External ones are
+ * never fetched, as no handler is set for them. */
+static void on_doctype(void *context, const char *name, const char *system, const char *public,
+                       int has_subset)
+{
+    struct reader *reader = context;
+
+    (void)name, (void)system, (void)public;
+    if (!has_subset)
+        return;
+    load_fail(&reader->topo->load, position_of(reader),
+              "entities and other declarations are not expanded; remove the DOCTYPE's [...]");
+    XML_StopParser(reader->expat, XML_FALSE);
+}
+
+bool topo_read_xml(struct topo *topo)
+{
+    struct load *load = &topo->load;
+    size_t blank = strspn(load->text, " \t\n"); /* A pasted declaration may not come first. */
+    struct reader reader = {.topo = topo, .start = load_position(load, blank)};
+
+    if (load->size > (size_t)MAX_XML_MIB << 20)
+        return load_fail(load, FILE_START, "the file is larger than the limit of %d MiB for XML",
+                         MAX_XML_MIB);
+    reader.expat = XML_ParserCreate("UTF-8"); /* whatever it declares: it has been converted */
+    if (!reader.expat)
+        return load_fail(load, NOWHERE, "out of memory");
+    XML_SetUserData(reader.expat, &reader);
+    XML_SetElementHandler(reader.expat, on_start, on_end);
+    XML_SetStartDoctypeDeclHandler(reader.expat, on_doctype);
+    if (XML_Parse(reader.expat, load->text + blank, (int)(load->size - blank), XML_TRUE) !=
+        XML_STATUS_OK)
+        load_fail(load, position_of(&reader), "bad XML: %s; check that the file is whole",
+                  XML_ErrorString(XML_GetErrorCode(reader.expat)));
+    XML_ParserFree(reader.expat);
+    if (load->failed || !reader.dialect)
+        return false;
+    topo->format = reader.dialect->format;
+    if (topo->host_count == 0)
+        return load_fail(load, reader.open[0].at, "<%s> is empty", reader.dialect->root);
+    for (size_t i = 0; i < topo->host_count; i++) {
+        reader.dialect->close(topo, topo->hosts[i]);
+        topo_finish(topo, topo->hosts[i]);
+    }
+    return !load->failed;
+}
