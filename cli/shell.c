@@ -2,6 +2,7 @@
  * threads, or be interrupted, and leave nothing behind in the shell. */
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -17,6 +18,7 @@
 #include "cli/command.h"
 #include "cli/completion.h"
 #include "cli/print.h"
+#include "ctrl/files/text.h"
 
 enum {
     HISTORY_LINES = 1000,
@@ -38,16 +40,29 @@ static void on_interrupt(int number, siginfo_t *info, void *context)
     errno = saved;
 }
 
-static int discard_line(void)
+/* Readline's own reader sleeps through a Ctrl-C that comes just before it starts to wait. */
+static int read_key(FILE *in)
 {
-    if (interrupted) {
-        interrupted = 0;
-        rl_replace_line("", 1);
-        rl_crlf();
-        rl_on_new_line();
-        rl_redisplay();
+    struct pollfd input = {.fd = fileno(in), .events = POLLIN};
+    sigset_t all, usual;
+
+    sigfillset(&all);
+    for (;;) {
+        sigprocmask(SIG_BLOCK, &all, &usual);
+        bool ready = !interrupted && !rl_pending_signal() &&
+                     (ppoll(&input, 1, NULL, &usual) > 0 || errno != EINTR);
+        sigprocmask(SIG_SETMASK, &usual, NULL);
+        rl_check_signals();
+        if (interrupted) {
+            interrupted = 0;
+            rl_replace_line("", 1);
+            rl_crlf();
+            rl_on_new_line();
+            rl_redisplay();
+        } else if (ready) {
+            return rl_getc(in);
+        }
     }
-    return 0;
 }
 
 static char *offers; /* what cli_complete wrote */
@@ -78,7 +93,7 @@ static char **complete(const char *typed, int start, int end)
         rl_attempted_completion_over = !cli_complete(out, count, words);
         for (const char *const *own = (const char *const[]){"cd", "exit", "help", NULL}; *own;
              own++)
-            if (count == 1 && strncmp(*own, typed, strlen(typed)) == 0)
+            if (count == 1 && text_starts(*own, typed))
                 fprintf(out, "%s\n", *own);
         if (fclose(out) == 0)
             matches = rl_completion_matches(typed, next_offer);
@@ -181,7 +196,7 @@ static int run_script(void)
     int worst = CLI_OK, status = CLI_OK;
 
     while (status != LEAVE && getline(&line, &size, stdin) >= 0) {
-        status = run_line(strncmp(line, bom, strlen(bom)) == 0 ? line + strlen(bom) : line, false);
+        status = run_line(text_starts(line, bom) ? line + strlen(bom) : line, false);
         worst = status > worst ? status : worst;
     }
     free(line);
@@ -211,7 +226,7 @@ static int run_terminal(void)
     rl_completer_word_break_characters = " \t=\"'";
     rl_completer_quote_characters = "\"'";
     rl_filename_quote_characters = " \t\"'\\|&;<>(){}$`*?[#";
-    rl_signal_event_hook = discard_line;
+    rl_getc_function = read_key;
     rl_outstream = stderr;
     using_history();
     char *history = open_history();

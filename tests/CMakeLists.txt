@@ -21,3 +21,6 @@ add_library(test-ranks STATIC support/ranks.c)
 target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Threads::Threads)
 
 add_subdirectory(dataplane)
+add_subdirectory(cli)
+add_subdirectory(fuzz)
+add_subdirectory(topology)

@@ -47,6 +47,7 @@ const struct cli_option bench_options[] = {
     {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
     {"channels", 0, "N", .help = "channels to each peer (default 1)"},
     {"nics", 0, "LIST", .help = "the NICs that may be used"},
+    {"topology", 0, "FILE", "a file that overrides the discovered topology", .file = true},
     {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
     {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
     {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", CHOICES("host", "device")},

@@ -31,7 +31,7 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
 {
     const char *root = topo_root(cli_value(args, "sysroot"));
 
-    if (topo_discover(topo, root, filter))
+    if (topo_discover(topo, root, filter, TOPO_WITH_HWLOC))
         return CLI_OK;
     return cli_error(*root ? CLI_USAGE : CLI_FAILED, "%s", topo->load.error);
 }

@@ -161,8 +161,10 @@ static const struct value *find_merge(struct load *load, const struct value *ite
 }
 
 /* The map's own keys win over merged ones, and earlier merged maps over later ones. */
-static bool build_map(struct load *load, const struct value *items, size_t count, struct value *out)
+static bool build_map(struct parser *parser, const struct value *items, size_t count,
+                      struct value *out)
 {
+    struct load *load = parser->load;
     const struct value *merge = find_merge(load, items, count);
     bool several = merge && merge[1].kind == VALUE_LIST;
     const struct value *sources = several ? merge[1].items : merge ? merge + 1 : NULL;
@@ -173,6 +175,7 @@ static bool build_map(struct load *load, const struct value *items, size_t count
             return load_fail(load, merge->at, "<< takes a map or a list of maps, as in <<: *name");
         total += sources[i].count;
     }
+    weigh(parser, out->at, total - count); /* Merging copies, at every level. */
     struct builder map = {.indexed = total / 2 > FEW_KEYS};
     map.items = load->failed ? NULL : load_alloc(load, total * sizeof(*items));
     if (!map.items)
@@ -213,7 +216,7 @@ static bool parse_items(struct parser *parser, int depth, struct value *out)
     if (parser->load->failed || count == 0)
         return !parser->load->failed;
     if (out->kind == VALUE_MAP)
-        return build_map(parser->load, parser->stack + base, count, out);
+        return build_map(parser, parser->stack + base, count, out);
     struct value *items = load_alloc(parser->load, count * sizeof(*items));
     out->items = items ? memcpy(items, parser->stack + base, count * sizeof(*items)) : NULL;
     out->count = (uint32_t)count;

@@ -1,6 +1,7 @@
 #include <gdactl/ctrl.h>
 
 #include "ctrl/job/exchange.h"
+#include "ctrl/job/placement.h"
 #include "ctrl/job/settings.h"
 #include "dataplane/os/os.h"
 
@@ -38,12 +39,11 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
         .channels = job.channels,
         .blocks = job.blocks,
         .timeout = job.timeout ? job.timeout : GDA_DEFAULT_DEADLINE,
-        .nics = job.nics,
     };
 
     if (job.size > 1)
         GDA_TRY(exchange_open(job.address, job.rank, job.size, options.timeout, &exchange));
-    gda_status status = gda_comm_create(&options, comm);
+    gda_status status = placement_create(&job, gpus > 0, &options, comm);
     if (status != GDA_OK && exchange.release)
         exchange.release(exchange.context);
     return status;

@@ -78,6 +78,13 @@ static gda_status parse_nics(const char *source, const char *text, gda_job_optio
     return GDA_OK;
 }
 
+static gda_status parse_topology(const char *source, const char *text, gda_job_options *options)
+{
+    (void)source;
+    options->topology = text;
+    return GDA_OK;
+}
+
 const struct setting job_settings[] = {
     {"memory", "GDA_MEMORY", parse_memory},
     {"path", "GDA_PATH", parse_paths},
@@ -85,6 +92,7 @@ const struct setting job_settings[] = {
     {"blocks", "GDA_BLOCKS", parse_blocks},
     {"timeout", "GDA_TIMEOUT", parse_timeout},
     {"nics", "GDA_NICS", parse_nics},
+    {"topology", "GDA_TOPOLOGY", parse_topology},
     {NULL, NULL, NULL},
 };
 
@@ -150,6 +158,7 @@ gda_status settings_from_environment(gda_job_options *options)
     FALL_BACK(blocks);
     FALL_BACK(timeout);
     FALL_BACK(nics);
+    FALL_BACK(topology);
     return options->size ? GDA_OK : read_identity(options);
 }
 

@@ -11,4 +11,4 @@ add_library(ctrl-topology STATIC
   doctor.c doctor_drivers.c doctor_pcie.c doctor_ports.c)
 target_link_libraries(ctrl-topology
   PUBLIC ctrl-files
-  PRIVATE PkgConfig::EXPAT PkgConfig::HWLOC PkgConfig::IBVERBS PkgConfig::YAML Threads::Threads)
+  PRIVATE PkgConfig::EXPAT PkgConfig::HWLOC PkgConfig::IBVERBS PkgConfig::YAML)

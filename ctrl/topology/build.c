@@ -261,13 +261,13 @@ static bool check_duplicates(struct load *load, const struct topo_host *host)
         }
         if (node->kind == TOPO_NIC && !node->bus && !topo_nic_name(node))
             load_fail(load, node->at, "this NIC needs a name or a bus id");
-        /* A name is an id only for a NIC with no bus id. */
-        void **slot =
-            topo_nic_name(node) ? lookup_slot(&names, &scratch, topo_nic_name(node)) : NULL;
-        if (slot && *slot && !node->bus)
-            listed_twice(load, *slot, node, topo_nic_name(node));
-        if (slot)
-            *slot = node;
+        for (int j = 0; j < node->port_count && node->ports[j].name; j++) {
+            void **slot = lookup_slot(&names, &scratch, node->ports[j].name);
+            if (slot && *slot && *slot != node)
+                listed_twice(load, *slot, node, node->ports[j].name);
+            if (slot)
+                *slot = node;
+        }
     }
     arena_free(&scratch);
     return !load->failed;

@@ -78,7 +78,8 @@ static void number_amd_gpus(struct discovery *discovery)
     }
 }
 
-bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter)
+bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter,
+                   enum topo_method method)
 {
     struct discovery discovery = {topo, topo_add_host(topo), root};
     struct sysfs_text name;
@@ -92,7 +93,7 @@ bool topo_discover(struct topo *topo, const char *root, const struct topo_filter
     if (!discovery.host ||
         !topo_name_host(topo, NOWHERE, *name.text ? name.text : TOPO_ANY_HOST, false))
         return false;
-    discover_tree(&discovery);
+    discover_tree(&discovery, method);
     discover_ports(&discovery, filter);
     for (int i = 0; i < discovery.host->node_count; i++)
         if (discovery.host->nodes[i]->kind == TOPO_GPU)

@@ -7,10 +7,18 @@
 /* The folder that stands for /: the one given, else hwloc's HWLOC_FSROOT, else "". */
 const char *topo_root(const char *sysroot);
 
+enum topo_method {
+    /* hwloc is told of a root through the environment, and reports faulty firmware on stderr. */
+    TOPO_WITH_HWLOC,
+    /* Silent and safe among threads, as the library must be. A kernel's sysfs gives the same tree.
+     */
+    TOPO_SYSFS_ONLY,
+};
+
 /* Fills an empty topo with one host. `root` is from topo_root. Virtual network interfaces are
- * listed only where the filter, which may be NULL, asks for them. A root other than "" is passed to
- * hwloc through the environment, so no other thread may be using that. */
-bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter);
+ * listed only where the filter, which may be NULL, asks for them. */
+bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter,
+                   enum topo_method method);
 
 /* The description in `file` of the host called `name`. A file that names one host alone is taken
  * for a description of its twin. Otherwise fails the file's load. */
@@ -41,7 +49,7 @@ struct discovery {
 
 /* The host's node with this bus id, or NULL. */
 struct topo_node *discovered(const struct discovery *discovery, topo_bus bus);
-void discover_tree(struct discovery *discovery);
+void discover_tree(struct discovery *discovery, enum topo_method method);
 void discover_ports(struct discovery *discovery, const struct topo_filter *filter);
 
 #endif

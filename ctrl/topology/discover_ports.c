@@ -99,6 +99,9 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
     struct topo_port named = {.name = name, .number = 1};
     struct sysfs_text file;
 
+    /* Some sites give an RDMA device and its interface one name, which then means the device. */
+    if (sysfs_exists(discovery->root, SYSFS_RDMA "/%s", name))
+        return;
     if (!nic || nic->rdma) {
         bool wanted = filter && filter->wanted &&
                       topo_filter_takes(filter, &(struct topo_node){0}, &named) &&

@@ -1,6 +1,5 @@
 #include "ctrl/topology/place.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -72,12 +71,8 @@ static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus b
 /* This host, as discovered and as the file corrects it. NULL with one of the loads failed. */
 static const struct topo_host *survey(struct work *work, const char *path, topo_bus bus)
 {
-    /* hwloc loads and unloads its plugins, and libraries of theirs, as topologies come and go. */
-    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+    bool found = topo_discover(&work->live, topo_root(NULL), &work->filter, TOPO_SYSFS_ONLY);
 
-    pthread_mutex_lock(&one_at_a_time);
-    bool found = topo_discover(&work->live, topo_root(NULL), &work->filter);
-    pthread_mutex_unlock(&one_at_a_time);
     if (!found || !path)
         return found ? work->live.hosts[0] : NULL;
 

@@ -25,20 +25,21 @@ static int resolve(struct view *view, const char *item, bool ordered)
     const char *text = item, *start = bare_uuid(item);
     uint64_t index = 0;
     int found = -1, matches = 0;
+    bool unnamed = false;
 
     if (text_number(&text, 10, TOPO_MAX_GPUS, &index) && !*text) {
         view->unsure = view->unsure || !ordered;
         return (int)index < view->count ? (int)index : -1;
     }
-    view->unsure = view->unsure || text_starts(item, "MIG-");
     for (int i = 0; start != item && i < view->count; i++) {
         const char *uuid = view->gpus[i]->uuid;
-        view->unsure = view->unsure || !uuid;
+        unnamed = unnamed || !uuid;
         if (uuid && strncasecmp(bare_uuid(uuid), start, strlen(start)) == 0) {
             found = i;
             matches++;
         }
     }
+    view->unsure = view->unsure || (unnamed && !matches) || text_starts(item, "MIG-");
     return matches == 1 ? found : -1;
 }
 

@@ -18,10 +18,13 @@ typedef struct gda_job_options {
     gda_memory memory;
     unsigned paths, channels, blocks;
     uint64_t timeout;
-    const char *nics;
+
+    const char *nics;     /* narrows the choice of NICs: "mlx5_0,mlx5_2:1", "mlx5_*" or "^mlx5_1" */
+    const char *topology; /* a file whose pins, paths and CPUs override discovery */
 } gda_job_options;
 
-/* Collective. `options` may be NULL. A program that was started alone is a job of one rank. */
+/* Collective. `options` may be NULL. A program that was started alone is a job of one rank.
+ * On a GPU, the calling thread is narrowed to those of its CPUs that are near that GPU, if any are. */
 GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm);
 
 /* Like gda_comm_destroy. */

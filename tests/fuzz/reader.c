@@ -1,0 +1,82 @@
+/* A libFuzzer target for the reader that READER names. Whatever loads must also map, and must
+ * write YAML that reads back to the same. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/topology/view.h"
+#include "ctrl/topology/diff.h"
+#include "ctrl/topology/read.h"
+#include "ctrl/topology/write_yaml.h"
+#include "tests/fuzz/fuzz.h"
+
+static struct topo_map map, twin_map;
+
+static void require(bool holds, const char *what, const char *detail)
+{
+    if (holds)
+        return;
+    fprintf(stderr, "%s: %s\n", what, detail);
+    abort();
+}
+
+static void no_change(void *context, enum topo_change change, const char *device,
+                      const char *detail)
+{
+    (void)context, (void)change;
+    require(false, device, detail);
+}
+
+/* The YAML, or else every other view. The caller frees it. */
+static char *print(const struct topo *topo, bool yaml)
+{
+    char *text = NULL;
+    size_t size = 0;
+    struct view view = {.out = open_memstream(&text, &size), .map = &map, .explain = true};
+
+    require(view.out && (!yaml || topo_write_yaml(view.out, topo, NULL)), "cannot write", "");
+    for (size_t i = 0; !yaml && i < topo->host_count; i++) {
+        topo_map(&map, topo->hosts[i], NULL);
+        view_table(&view);
+        view_tree(&view);
+        view_dot(&view);
+        json_t *json = view_json(&view);
+        require(json, "no JSON", topo->hosts[i]->name);
+        json_decref(json);
+    }
+    fclose(view.out);
+    require(!strchr(text, '\x1b'), "an escape got through", "");
+    return text;
+}
+
+static void check(const struct topo *topo)
+{
+    struct topo twin = {0};
+    char *yaml = print(topo, true);
+
+    require(load_bytes(&twin.load, "twin", yaml, strlen(yaml)) && topo_read(&twin), twin.load.error,
+            yaml);
+    char *again = print(&twin, true);
+    require(strcmp(yaml, again) == 0, yaml, again);
+    for (size_t i = 0; i < topo->host_count; i++) {
+        topo_map(&map, topo->hosts[i], NULL);
+        topo_map(&twin_map, twin.hosts[i], NULL);
+        topo_diff(&map, &twin_map, no_change, NULL);
+    }
+    free(print(topo, false));
+    free(again);
+    free(yaml);
+    topo_free(&twin);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct topo topo = {0};
+
+    if (load_bytes(&topo.load, "input", data, size) && READER(&topo))
+        check(&topo);
+    else
+        require(topo.load.failed, "refused with no error", "");
+    topo_free(&topo);
+    return 0;
+}

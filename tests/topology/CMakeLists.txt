@@ -1,0 +1,13 @@
+gda_add_suite(file-reading SOURCES reading.c LIBRARIES ctrl-files)
+gda_add_suite(topology-mapping SOURCES mapping.c LIBRARIES ctrl-topology)
+
+add_executable(join-probe join_probe.c
+  ${PROJECT_SOURCE_DIR}/ctrl/job/join.c ${PROJECT_SOURCE_DIR}/ctrl/job/placement.c)
+target_link_libraries(join-probe PRIVATE ctrl-job ctrl-topology)
+target_link_options(join-probe PRIVATE
+  LINKER:--wrap=gda_gpu_count,--wrap=gda_gpu_query,--wrap=gda_comm_create)
+
+foreach(name discovery doctor files schema shared views)
+  gda_add_test(topology-${name} /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py
+    $<TARGET_FILE:gdactl> $<TARGET_FILE:join-probe>)
+endforeach()

@@ -1,0 +1,185 @@
+/* Properties of the mapping, on seeded random hosts. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/topology/map.h"
+#include "ctrl/topology/read.h"
+#include "tests/support/suite.h"
+
+enum {
+    ROUNDS = 400,
+    MAX_DEVICES = 40,
+    PLACES = 6
+};
+
+struct device {
+    bool gpu, down;
+    int place, rate;
+};
+
+static struct topo_map map, twin_map;
+static uint64_t state;
+
+static int pick(int below)
+{
+    state = state * 6364136223846793005U + 1442695040888963407U;
+    return (int)(state >> 33) % below;
+}
+
+static void write_place(FILE *out, const struct device *devices, int count, int place,
+                        bool backwards)
+{
+    for (int gpus = 0; gpus < 2; gpus++) {
+        fputs(gpus ? "], gpus: [" : "nics: [", out);
+        for (int n = 0; n < count; n++) {
+            int i = backwards ? count - 1 - n : n;
+            if (devices[i].place != place || devices[i].gpu != gpus)
+                continue;
+            fprintf(out, "{bus_id: '%x:00.0'", i);
+            if (!gpus)
+                fprintf(out, ", rate: %d, state: %s", devices[i].rate,
+                        devices[i].down ? "down" : "active");
+            fputs("},", out);
+        }
+    }
+    fputs("]", out);
+}
+
+/* Each NUMA node has a host bridge, a switch below that and another below the first. */
+static const struct topo_host *load_host(struct topo *topo, const struct device *devices, int count,
+                                         bool backwards)
+{
+    char *text = NULL;
+    size_t size = 0;
+    FILE *out = open_memstream(&text, &size);
+
+    if (!out)
+        abort();
+    fputs("numa:\n", out);
+    for (int n = 0; n < 2; n++) {
+        int numa = backwards ? 1 - n : n;
+        fprintf(out, "- {id: %d, bridges: [{", numa);
+        for (int level = 0; level < 3; level++) {
+            write_place(out, devices, count, 3 * numa + level, backwards);
+            fputs(level < 2 ? ", switches: [{" : "}]}]}]}\n", out);
+        }
+    }
+    fclose(out);
+    if (!load_bytes(&topo->load, "random", text, size) || !topo_read(topo)) {
+        puts(topo->load.error);
+        abort();
+    }
+    free(text);
+    return topo->hosts[0];
+}
+
+/* The path, worked out from the places alone. */
+static enum topo_path path_between(const struct device *a, const struct device *b)
+{
+    if (a->place / 3 != b->place / 3)
+        return TOPO_SYS;
+    if (a->place % 3 == 0 || b->place % 3 == 0)
+        return TOPO_PHB;
+    return a->place == b->place ? TOPO_PIX : TOPO_PXB;
+}
+
+static const struct device *device_of(const struct device *devices, const struct topo_node *node)
+{
+    return &devices[node->bus >> 16 & 0xff];
+}
+
+static void check_choice(const struct device *devices, int count, const struct topo_node *gpu)
+{
+    const struct topo_choice *choice = &map.choices[gpu->place];
+    const struct device *own = device_of(devices, gpu);
+    bool any_up = false;
+
+    for (const struct device *rival = devices; rival < devices + count; rival++) {
+        if (rival->gpu || rival->down)
+            continue;
+        any_up = true;
+        for (int i = 0; i < choice->count; i++) {
+            const struct device *chosen = device_of(devices, choice->nics[i]);
+            int farther = (int)path_between(own, rival) - (int)path_between(own, chosen);
+            CU_ASSERT(!chosen->down &&
+                      (farther > 0 || (farther == 0 && rival->rate <= chosen->rate)));
+        }
+    }
+    CU_ASSERT_EQUAL(choice->count > 0, any_up);
+}
+
+static void best_path_then_bandwidth_in_any_order(void)
+{
+    for (int round = 0; round < ROUNDS; round++) {
+        struct device devices[MAX_DEVICES];
+        struct topo topo = {0}, twin = {0};
+
+        state = (uint64_t)round;
+        int count = 1 + pick(MAX_DEVICES);
+        for (int i = 0; i < count; i++) {
+            devices[i].gpu = pick(2);
+            devices[i].down = pick(5) == 0;
+            devices[i].place = pick(PLACES);
+            devices[i].rate = pick(4) ? 400 : 100;
+        }
+        topo_map(&map, load_host(&topo, devices, count, false), NULL);
+        topo_map(&twin_map, load_host(&twin, devices, count, true), NULL);
+        for (int i = 0; i < map.host->gpu_count; i++) {
+            check_choice(devices, count, map.host->gpus[i]);
+            CU_ASSERT_EQUAL(map.choices[i].count, twin_map.choices[i].count);
+            for (int j = 0; j < map.choices[i].count && j < twin_map.choices[i].count; j++)
+                CU_ASSERT_EQUAL(map.choices[i].nics[j]->bus, twin_map.choices[i].nics[j]->bus);
+        }
+        topo_free(&topo);
+        topo_free(&twin);
+    }
+}
+
+static void ties_are_spread_evenly(void)
+{
+    for (int gpus = 1; gpus <= 16; gpus++) {
+        for (int nics = 1; nics <= 24; nics++) {
+            struct device devices[MAX_DEVICES];
+            struct topo topo = {0};
+            int share = (nics + gpus - 1) / gpus;
+
+            share = share > 4 ? 4 : share;
+            for (int i = 0; i < gpus + nics; i++)
+                devices[i] = (struct device){.gpu = i < gpus, .rate = 400};
+            topo_map(&map, load_host(&topo, devices, gpus + nics, false), NULL);
+            for (int i = 0; i < gpus; i++)
+                CU_ASSERT_EQUAL(map.choices[i].count, share);
+            for (int i = 0, least = gpus * share / nics; i < nics; i++)
+                CU_ASSERT(map.users[i] == least || map.users[i] == least + 1);
+            topo_free(&topo);
+        }
+    }
+}
+
+static void a_nic_is_as_fast_as_its_link_and_an_idle_gpu_hides_nothing(void)
+{
+    static const char text[] = "numa:\n"
+                               "- gpus: [{index: 0, link_speed: 2.5, link_width: 16}]\n"
+                               "  nics:\n"
+                               "  - {name: a, rate: 400, link_speed: 16, link_width: 8}\n"
+                               "  - {name: b, rate: 200, link_speed: 32, link_width: 16}\n";
+    struct topo topo = {0};
+
+    CU_ASSERT_FATAL(load_bytes(&topo.load, "text", text, strlen(text)) && topo_read(&topo));
+    topo_map(&map, topo.hosts[0], NULL);
+    CU_ASSERT_FATAL(map.choices[0].count == 1);
+    CU_ASSERT_STRING_EQUAL(topo_nic_name(map.choices[0].nics[0]), "b");
+    topo_free(&topo);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(best_path_then_bandwidth_in_any_order),
+        TEST(ties_are_spread_evenly),
+        TEST(a_nic_is_as_fast_as_its_link_and_an_idle_gpu_hides_nothing),
+    };
+
+    return SUITE_RUN(argc, argv, tests);
+}

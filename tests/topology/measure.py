@@ -1,0 +1,69 @@
+"""Prints the time and memory that large and hostile files take. Usage: measure.py GDACTL"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+
+def tree():
+    """One host of 8 GPUs and 8 NICs, each pair under a switch of its own."""
+    link = "link_speed: 32, link_width: 16"
+    text = "  numa:\n"
+    for n in range(8):
+        if n % 4 == 0:
+            text += f"  - id: {n // 4}\n    cpus: {n * 14}-{n * 14 + 55}\n    bridges:\n"
+        text += (
+            f"    - switches:\n      - bus_id: '0000:{n}1:00.0'\n"
+            f"        gpus: [{{bus_id: '0000:{n}3:00.0', {link}}}]\n"
+            f"        nics: [{{name: mlx5_{n}, bus_id: '0000:{n}4:00.0', rate: 400, {link}}}]\n"
+        )
+    return text
+
+
+def cluster(count, body, head=""):
+    yield head + "hosts:\n"
+    yield from (f"- name: node{n}\n{body}" for n in range(count))
+
+
+TEMPLATE = f"templates: &t\n{tree()}"
+PINS = "  pins:\n" + "".join(f"    '0000:{n}3:00.0': mlx5_{n}\n" for n in range(8))
+CASES = {
+    "10,000 hosts as one range": [f"{TEMPLATE}<<: *t\nname: node[1-10000]\n"],
+    "10,000 hosts, each with its pins": cluster(10000, PINS),
+    "10,000 hosts, each merging a tree": cluster(10000, "  <<: *t\n", TEMPLATE),
+    "2,500 trees written out": cluster(2500, tree()),
+    "5,000 trees written out": cluster(5000, tree()),
+    "10,000 trees written out": cluster(10000, tree()),
+    "20,000 trees written out": cluster(20000, tree()),
+    "aliases that double 40 times": [
+        "templates:\n- &a0 [x, x]\n",
+        *(f"- &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+    ],
+    "a range of 10^12 hosts": ["name: n[1-1000000000000]"],
+    "a list of 9 million items": ["templates: [", *["x," * 1000] * 9000],
+    "a map of 3.9 million long keys": (f"{n:030}: x\n" for n in range(3900000)),
+    "a scalar of 127 MiB": ["name: ", *["x" * 2**20] * 127],
+    "a file of 129 MiB": ["#" * 2**20] * 129,
+}
+
+
+def run(path):
+    start = time.monotonic()
+    command = [sys.argv[1], "validate", path]
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    return time.monotonic() - start, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status)
+
+
+for name, pieces in CASES.items():
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.writelines(pieces)
+        file.flush()
+        seconds, memory, codes = zip(*(run(file.name) for _ in range(5)), strict=True)
+        print(
+            f"{name:36}{file.tell() / 1e6:7.1f} MB{statistics.median(seconds):7.2f} s"
+            f"{max(memory):6.0f} MiB  exit {codes[0]}"
+        )

@@ -1,0 +1,142 @@
+"""The output formats, diff, and names that try to be more than text."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+from harness import FILES, Case, main, skip
+from machine import GPUS, NICS, server
+
+TABLE = """\
+node01: 2 GPUs and 2 NICs
+
+GPU   Bus id        NUMA  PCIe link  CPUs  Path  Uses
+GPU0  0000:13:00.0  0     63 GB/s    0-3   NODE  mlx5_1
+GPU1  0000:90:00.0  1     -          4-7   SYS   mlx5_1
+
+NIC     Bus id        NUMA  PCIe link  State   Gb/s  Link layer  Used by
+mlx5_0  0000:14:00.0  0     63 GB/s    down    -     -           -
+mlx5_1  0000:30:00.0  0     -          active  -     -           GPU0, GPU1
+Not RDMA, and used only when named: eno1
+
+      mlx5_0  mlx5_1
+GPU0  PIX     NODE*
+GPU1  SYS     SYS*
+"""
+
+TREE = """\
+node01: 2 GPUs and 2 NICs
+|-- NUMA node 0  CPUs 0-3
+|   |-- Host bridge
+|   |   `-- Switch  0000:11:00.0  63 GB/s
+|   |       |-- GPU0  0000:13:00.0  63 GB/s  uses mlx5_1
+|   |       `-- RDMA NIC  0000:14:00.0  63 GB/s  mlx5_0 down
+|   `-- Host bridge
+|       `-- RDMA NIC  0000:30:00.0  mlx5_1 active
+`-- NUMA node 1  CPUs 4-7
+    `-- Host bridge
+        |-- GPU1  0000:90:00.0  uses mlx5_1
+        `-- NIC  0000:90:01.0  eno1 Ethernet
+"""
+
+NASTY = ['a"]; x [label="', "\\N\\", "&lt;<b>", "\x1b[2J\x9b\u202e", "x\ny: #z", "null", "%s%n"]
+
+
+class Views(Case):
+    def test_table_and_tree(self):
+        self.assertEqual(self.show("--file", FILES / "hwloc.xml").stdout.split("* is in")[0], TABLE)
+        self.assertEqual(self.show("--file", FILES / "hwloc.xml", "--format=tree").stdout, TREE)
+
+    def test_explain(self):
+        nics = [{"name": name, "rate": 100 if name == "k" else 200} for name in "abcdefghijk"]
+        file = self.write(
+            json.dumps({"numa": [{"gpus": [0, 1, 2], "nics": nics}], "pins": {2: "a"}})
+        )
+        text = self.show("--file", file, "--explain").stdout
+        self.assertRegex(text, "GPU0: .* PHB.* 200 Gb/s.* 2 GPUs tie for these 10, so each takes 4")
+        self.assertRegex(text, r"GPU1: .*at most 4.* k \(PHB\) gives only 100 Gb/s")
+        self.assertIn("GPU2: Pinned to a.", text)
+
+    def draw(self, file):
+        graph = self.show("--file", file, "--format", "dot").stdout
+        svg = ElementTree.fromstring(self.run_program("dot", "-Tsvg", input=graph).stdout)
+        kinds = [group.get("class") for group in svg.iter()]
+        texts = [text.text for text in svg.iter("{http://www.w3.org/2000/svg}text")]
+        return kinds.count("node"), kinds.count("edge"), texts
+
+    def test_graph(self):
+        nodes, edges, texts = self.draw(FILES / "hwloc.xml")
+        self.assertEqual((nodes, edges), (11, 9 + 2))
+        self.assertIn("mlx5_0 down", texts)
+
+    def test_names_stay_text(self):
+        file = self.write(json.dumps({"name": 'h"\x1b', "gpus": [0], "nics": NASTY}))
+        host = self.host("--file", file)
+        self.assertEqual(sorted(nic["name"] for nic in host["nics"]), sorted(NASTY))
+        self.check_round_trip("--file", file)
+        outputs = [self.show("--file", file, "--nics", "none", status=2).stderr]
+        outputs += [self.gdactl("topology", "diff", file, FILES / "smi.txt", status=1).stdout]
+        for form in ["table", "--explain"], ["tree"], ["json"], ["yaml"], ["dot"]:
+            outputs.append(self.show("--file", file, "--format", *form).stdout)
+        for output in outputs:
+            self.assertNotRegex(output, "[\x1b\x9b\u202e]|\ny")
+        nodes, _, texts = self.draw(file)
+        self.assertEqual(nodes, 1 + len(NASTY))
+        self.assertLessEqual({*NASTY[:3], r"\x1b[2J\u009b\u202e"}, set(texts))
+
+    def test_a_host_name_is_not_a_range(self):
+        text = self.edit((FILES / "hwloc.xml").read_text(), "node01", "n[1-2],\\x")
+        self.check_round_trip("--file", self.write(text))
+
+
+class Diff(Case):
+    def changes(self, *args, status):
+        done = self.gdactl("topology", "diff", "--format", "json", *args, status=status)
+        return [(each["change"], each["device"]) for each in json.loads(done.stdout)["changes"]]
+
+    def test_against_the_machine(self):
+        machine = server(self.fresh())
+        where = ["--sysroot", machine.root]
+        saved = self.write(self.show(*where, "--format", "yaml").stdout)
+        self.assertEqual(self.gdactl("topology", "diff", saved, *where).stdout, "No differences.\n")
+
+        machine.set(GPUS[1], current_link_width=8)
+        machine.set("0000:91:00.0", current_link_speed="16.0 GT/s PCIe")
+        machine.set_port("mlx5_1", rate="200 Gb/sec")
+        slow = [f"GPU1 ({GPUS[1]})", f"NIC mlx5_1 ({NICS[0]})", "switch 0000:91:00.0"]
+        self.assertEqual(self.changes(saved, *where, status=1), [("slower", each) for each in slow])
+        now = self.write(self.show(*where, "--format", "yaml").stdout)
+        self.assertEqual(self.changes(now, saved, status=0), [("faster", each) for each in slow])
+
+        machine.set_port("mlx5_11", state="1: DOWN")
+        (machine.root / "sys/bus/pci/devices" / GPUS[0]).unlink()
+        self.assertEqual(
+            self.changes(now, *where, status=1),
+            [
+                ("missing", f"GPU0 ({GPUS[0]})"),
+                ("mapping", f"GPU3 ({GPUS[3]})"),
+                ("slower", f"NIC mlx5_11 ({NICS[3]})"),
+            ],
+        )
+
+    def test_mapping_alone(self):
+        files = [self.write(f"nics: [a, b]\npins: {{0: {nic}}}") for nic in "ab"]
+        done = self.gdactl("topology", "diff", *files, status=1)
+        self.assertEqual(done.stdout, "mapping  GPU0: used a and now uses b\n")
+
+    def test_clusters(self):
+        cluster = FILES / "cluster.yaml"
+        fewer = self.write(self.edit(cluster.read_text(), "01-03", "01-02"))
+        self.assertEqual(self.changes(cluster, fewer, status=1), [("missing", "host")])
+        self.assertEqual(self.changes(fewer, cluster, status=0), [("added", "host")])
+        self.assertEqual(self.changes(cluster, cluster, status=0), [])
+        rack = self.write("hosts:\n- {name: 'n[1-3]', nics: [a, b]}\n- {name: n4, nics: [a]}")
+        done = self.gdactl("topology", "diff", self.write("nics: [a, b]"), rack, status=1)
+        self.assertEqual(done.stdout, "missing  n4: NIC b: is gone\n")
+        self.gdactl("topology", "diff", cluster, self.write("nmae: x"), status=2)
+
+
+if __name__ == "__main__":
+    if not shutil.which("dot"):
+        skip("Graphviz is not installed")
+    main()
