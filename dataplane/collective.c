@@ -44,7 +44,8 @@ gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type
     size_t index = 0;
 
     if (!comm || !scalar || !op || (unsigned)where > GDA_SCALAR_IMMEDIATE)
-        return gda_fail(GDA_ERR_INVALID, "gda_op_create_premul_sum: an argument is NULL or unknown");
+        return gda_fail(GDA_ERR_INVALID,
+                        "gda_op_create_premul_sum: an argument is NULL or unknown");
     GDA_TRY(check_type(type));
     if (where == GDA_SCALAR_DEVICE) {
         GDA_TRY(check_pointer(comm, "scalar", scalar, GDA_SIZE_OF(type), type));

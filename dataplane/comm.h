@@ -101,7 +101,8 @@ void gda_window_release(gda_window *window);
 /* Allocates a block on the communicator's device, and fills it. */
 gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda_block *block);
 
-/* Waits until no rank's collectives run, so that memory can go. Gives up on a failed communicator. */
+/* Waits until no rank's collectives run, so that memory can go. Gives up on a failed communicator.
+ */
 gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what);
 
 /* These are exported for the benchmarks and tests of the same release only. */

@@ -64,8 +64,8 @@ struct gda_rounds {
 struct gda_collective {
     gda_dev_comm comm;
     uint32_t scratch;
-    uint32_t packet_blocks; /* only the first blocks have mailboxes for packets */
-    uint32_t site, type, op;              /* with count, the call's signature */
+    uint32_t packet_blocks;  /* only the first blocks have mailboxes for packets */
+    uint32_t site, type, op; /* with count, the call's signature */
     uint64_t count;
     const char *send;
     char *recv;

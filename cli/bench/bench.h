@@ -68,7 +68,7 @@ struct bench_run {
     int rank, ranks;
     void *stream;
     gda_window *window;
-    char *data;              /* the window, past `board` */
+    char *data; /* the window, past `board` */
     struct bench_board *board;
     struct bench_device *devices; /* by rank */
     uint64_t copy_bytes;

@@ -128,7 +128,8 @@ static gda_status measure(const struct trial *trial, struct bench_timing *timing
     return bench_combine(trial->run, timing);
 }
 
-/* Real numbers everywhere, since zeros can run faster, and one pass so that all pages are mapped. */
+/* Real numbers everywhere, since zeros can run faster, and one pass so that all pages are mapped.
+ */
 static gda_status prepare(struct trial trial, struct bench_row row)
 {
     struct bench_run *run = trial.run;

@@ -75,8 +75,8 @@ static json_t *device_of(const struct bench_run *run, int rank)
     memcpy(names, device->nics, sizeof names);
     for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
         json_array_append_new(nics, text_of(name));
-    return json_pack("{si si so si ss? so si s[s] so}", "rank", rank, "pid", device->pid, "hostname",
-                     text_of(device->host), "device", device->gpu, "bus_id",
+    return json_pack("{si si so si ss? so si s[s] so}", "rank", rank, "pid", device->pid,
+                     "hostname", text_of(device->host), "device", device->gpu, "bus_id",
                      gpu ? device->info.bus_id : NULL, "device_info",
                      text_of(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
                      bench_gpu_sharers(run, rank), "paths",
@@ -90,16 +90,16 @@ static json_t *config_of(const struct bench_run *run)
 
     for (int rank = 0; run->window && rank < run->ranks; rank++)
         json_array_append_new(devices, device_of(run, rank));
-    return json_pack(
-        "{si sI sI sI sI sI sI sI ss ss si so}", "ranks", run->ranks, "minimum_bytes",
-        (json_int_t)config->first, "maximum_bytes", (json_int_t)config->last,
-        config->factor > 1 ? "step_factor" : "step_bytes",
-        (json_int_t)(config->factor > 1 ? config->factor : config->step), "warmup_iters",
-        (json_int_t)config->warmup, "iterations", (json_int_t)config->iters, "validation",
-        (json_int_t)config->checks, "graph", (json_int_t)config->replays, "timing",
-        config->device_timing ? "device" : "host", "memory",
-        gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels", (int)run->comm->handle.channels,
-        "devices", devices);
+    return json_pack("{si sI sI sI sI sI sI sI ss ss si so}", "ranks", run->ranks, "minimum_bytes",
+                     (json_int_t)config->first, "maximum_bytes", (json_int_t)config->last,
+                     config->factor > 1 ? "step_factor" : "step_bytes",
+                     (json_int_t)(config->factor > 1 ? config->factor : config->step),
+                     "warmup_iters", (json_int_t)config->warmup, "iterations",
+                     (json_int_t)config->iters, "validation", (json_int_t)config->checks, "graph",
+                     (json_int_t)config->replays, "timing",
+                     config->device_timing ? "device" : "host", "memory",
+                     gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels",
+                     (int)run->comm->handle.channels, "devices", devices);
 }
 
 json_t *bench_json_document(const struct bench_run *run, const char *error)
@@ -121,8 +121,8 @@ json_t *bench_json_document(const struct bench_run *run, const char *error)
         run->report->results, "out_of_bounds", "count", wrong_of(run, run->wrong), "okay",
         !run->wrong && !error, "errors", errors, "end_time", time_of(time(NULL)));
     if (collective)
-        json_object_set_new(document, "average_bus_bandwidth",
-                            json_pack("{sf sb}", "bandwidth", bench_average_bus_bandwidth(run),
-                                      "okay", !error));
+        json_object_set_new(
+            document, "average_bus_bandwidth",
+            json_pack("{sf sb}", "bandwidth", bench_average_bus_bandwidth(run), "okay", !error));
     return document;
 }

@@ -124,9 +124,10 @@ static gda_status measure(struct bench_run *run, struct bench_row *row)
 
     if (!config->device_timing)
         GDA_TRY(run_rounds(run, row, 0, config->warmup, &nanoseconds));
-    GDA_TRY(run_rounds(run, row, config->device_timing ? config->warmup : 0, row->iters,
-                       &nanoseconds));
-    row->timings[0].micros = leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
+    GDA_TRY(
+        run_rounds(run, row, config->device_timing ? config->warmup : 0, row->iters, &nanoseconds));
+    row->timings[0].micros =
+        leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
     for (uint64_t i = 0; i < config->checks; i++)
         GDA_TRY(check(run, row, &row->timings[0].wrong));
     return bench_combine(run, &row->timings[0]);

@@ -27,7 +27,11 @@ const char *const bench_type_names[] = {"int8",   "uint8",  "int32", "uint32", "
                                         "f8e4m3", "f8e5m2", "all",   NULL};
 const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "all", NULL};
 
-#define CHOICES(...) .choices = (const char *const[]){__VA_ARGS__, NULL}
+#define CHOICES(...)                                                                               \
+    .choices = (const char *const[])                                                               \
+    {                                                                                              \
+        __VA_ARGS__, NULL                                                                          \
+    }
 
 const struct cli_option bench_options[] = {
     {"minbytes", 'b', "SIZE", .help = "the first size, such as 8 or 64K"},
@@ -40,7 +44,8 @@ const struct cli_option bench_options[] = {
     {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
     {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
     {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
-    {"average", 'a', "N", .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
+    {"average", 'a', "N",
+     .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
     {"output_file", 'J', "FILE", "also write JSON; a file that exists is kept", .file = true},
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
     {"memory", 0, "KIND", "default gpu, where there is one", CHOICES("host", "gpu")},
@@ -50,7 +55,8 @@ const struct cli_option bench_options[] = {
     {"topology", 0, "FILE", "a file that overrides the discovered topology", .file = true},
     {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
     {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
-    {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", CHOICES("host", "device")},
+    {"timing", 0, "CLOCK", "device loops inside one kernel (default host)",
+     CHOICES("host", "device")},
     {"format", 0, "FORMAT", "default table", CHOICES("table", "json")},
     {0},
 };
@@ -105,7 +111,8 @@ static gda_status take_size(const struct cli_args *args, const char *name, uint6
     if (text)
         GDA_TRY(parse_size(flag.text, text, size));
     if (text && *size > MAX_SIZE)
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T", flag.text, text);
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T", flag.text,
+                        text);
     return GDA_OK;
 }
 
@@ -185,7 +192,8 @@ bool bench_next_size(const struct bench_config *config, uint64_t *size)
 
 void bench_choose_sizes(struct bench_config *config)
 {
-    bool gpu = config->job.memory == GDA_MEMORY_GPU, collective = config->op.kind == BENCH_COLLECTIVE;
+    bool gpu = config->job.memory == GDA_MEMORY_GPU,
+         collective = config->op.kind == BENCH_COLLECTIVE;
     uint64_t first = collective ? 1024 : 8, last = (gpu ? 256 : 16) * MIB;
 
     if (!collective)

@@ -59,7 +59,8 @@ gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to)
     if (done)
         GDA_TRY(comm->backend->copy(to, pattern->tile, done));
     for (; done < bytes; done *= 2)
-        GDA_TRY(comm->backend->copy((char *)to + done, to, done < bytes - done ? done : bytes - done));
+        GDA_TRY(
+            comm->backend->copy((char *)to + done, to, done < bytes - done ? done : bytes - done));
     return GDA_OK;
 }
 

@@ -48,7 +48,8 @@ static gda_status sweep(struct bench_run *run)
     bool collective = run->config->op.kind == BENCH_COLLECTIVE;
     gda_window_options window = {
         .struct_size = sizeof window,
-        .bytes = BENCH_BOARD_BYTES + (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
+        .bytes =
+            BENCH_BOARD_BYTES + (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
         .flags = run->config->op.kernel == GDA_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
     };
     int outer; /* never left: the thread is this rank's alone */

@@ -36,7 +36,8 @@ int bench_gpu_sharers(const struct bench_run *run, int rank)
     const gda_gpu_info *own = &run->devices[rank].info;
     int sharers = 0;
 
-    for (const struct bench_device *other = run->devices; other < run->devices + run->ranks; other++)
+    for (const struct bench_device *other = run->devices; other < run->devices + run->ranks;
+         other++)
         sharers += other->gpu >= 0 && memcmp(other->info.uuid, own->uuid, sizeof own->uuid) == 0;
     return sharers;
 }

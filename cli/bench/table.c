@@ -29,7 +29,7 @@ static void print_setting(const struct bench_run *run)
         printf("# GPU sharing: %d ranks share one GPU as %s; this measures its memory, not NVLink "
                "or a network\n",
                sharers,
-               first->pid == run->devices[1].pid    ? "threads"
+               first->pid == run->devices[1].pid  ? "threads"
                : first->info.concurrent_processes ? "concurrent processes (MPS)"
                                                   : "processes that take turns (no MPS)");
     else if (first->gpu >= 0)
@@ -112,7 +112,8 @@ void bench_table_footer(const struct bench_run *run)
     bool collective = run->config->op.kind == BENCH_COLLECTIVE;
 
     if (run->config->checks)
-        printf("# Out of bounds values : %" PRIu64 " %s\n", run->wrong, run->wrong ? "FAILED" : "OK");
+        printf("# Out of bounds values : %" PRIu64 " %s\n", run->wrong,
+               run->wrong ? "FAILED" : "OK");
     else
         printf("# Out of bounds values : N/A (not checked)\n");
     if (collective)

@@ -57,8 +57,8 @@ static gda_status name_the_missing(const struct star *star, const char *what)
         if ((star->lines[rank] < 0 || star->waits[rank].fd >= 0) && ++missing <= 8)
             snprintf(names + used, sizeof names - used, "%s%d", used ? ", " : "", rank);
     }
-    return gda_fail(GDA_ERR_TIMEOUT, "rank%s %s%s did not %s in time", missing > 1 ? "s" : "", names,
-                    missing > 8 ? " and others" : "", what);
+    return gda_fail(GDA_ERR_TIMEOUT, "rank%s %s%s did not %s in time", missing > 1 ? "s" : "",
+                    names, missing > 8 ? " and others" : "", what);
 }
 
 static void answer(int line, gda_status status, const void *data, size_t bytes, uint64_t deadline)
@@ -153,11 +153,13 @@ static gda_status collect(struct star *star, char *all, size_t bytes, uint64_t d
             struct request request;
             if (!star->waits[rank].revents)
                 continue;
-            GDA_TRY(lost(wire_receive(star->lines[rank], &request, sizeof request, deadline), rank));
+            GDA_TRY(
+                lost(wire_receive(star->lines[rank], &request, sizeof request, deadline), rank));
             if (request.bytes != bytes)
                 return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d are in different calls", rank);
-            GDA_TRY(lost(wire_receive(star->lines[rank], all + (size_t)rank * bytes, bytes, deadline),
-                         rank));
+            GDA_TRY(
+                lost(wire_receive(star->lines[rank], all + (size_t)rank * bytes, bytes, deadline),
+                     rank));
             deadline = request.deadline < deadline ? request.deadline : deadline;
             star->waits[rank].fd = -1;
             due--;
@@ -209,7 +211,8 @@ static gda_status all_gather(void *context, const void *mine, void *all, size_t 
         return ask(star, mine, all, bytes, deadline);
     memcpy(all, mine, bytes);
     gda_status status = collect(star, all, bytes, deadline);
-    return answer_all(star, status, all, bytes * (size_t)star->size, status == GDA_OK ? deadline : 0);
+    return answer_all(star, status, all, bytes * (size_t)star->size,
+                      status == GDA_OK ? deadline : 0);
 }
 
 static void release(void *context)

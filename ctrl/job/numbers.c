@@ -61,7 +61,9 @@ gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_
 
 #define BINARY(letter, shift)                                                                      \
     {letter, UINT64_C(1) << (shift)}, {letter "B", UINT64_C(1) << (shift)},                        \
-        {letter "iB", UINT64_C(1) << (shift)}
+    {                                                                                              \
+        letter "iB", UINT64_C(1) << (shift)                                                        \
+    }
 
 gda_status parse_size(const char *name, const char *text, uint64_t *bytes)
 {
@@ -73,7 +75,8 @@ gda_status parse_size(const char *name, const char *text, uint64_t *bytes)
     enum outcome outcome = parse(text, units, &value);
 
     if (outcome == MALFORMED)
-        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not a size, such as 8, 64K or 1G", name, text);
+        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not a size, such as 8, 64K or 1G", name,
+                        text);
     if (outcome == TOO_LARGE)
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too large for 64 bits", name, text);
     *bytes = value;
@@ -93,8 +96,8 @@ gda_status parse_duration(const char *name, const char *text, uint64_t *nanoseco
     if (outcome == TOO_LARGE)
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too long a time", name, text);
     if (outcome == MALFORMED || !value)
-        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not a time above 0, such as 500ms, 60s or 10m",
-                        name, text);
+        return GDA_FAIL(GDA_ERR_INVALID,
+                        "%s: '%s' is not a time above 0, such as 500ms, 60s or 10m", name, text);
     *nanoseconds = value;
     return GDA_OK;
 }

@@ -86,14 +86,10 @@ static gda_status parse_topology(const char *source, const char *text, gda_job_o
 }
 
 const struct setting job_settings[] = {
-    {"memory", "GDA_MEMORY", parse_memory},
-    {"path", "GDA_PATH", parse_paths},
-    {"channels", "GDA_CHANNELS", parse_channels},
-    {"blocks", "GDA_BLOCKS", parse_blocks},
-    {"timeout", "GDA_TIMEOUT", parse_timeout},
-    {"nics", "GDA_NICS", parse_nics},
-    {"topology", "GDA_TOPOLOGY", parse_topology},
-    {NULL, NULL, NULL},
+    {"memory", "GDA_MEMORY", parse_memory},       {"path", "GDA_PATH", parse_paths},
+    {"channels", "GDA_CHANNELS", parse_channels}, {"blocks", "GDA_BLOCKS", parse_blocks},
+    {"timeout", "GDA_TIMEOUT", parse_timeout},    {"nics", "GDA_NICS", parse_nics},
+    {"topology", "GDA_TOPOLOGY", parse_topology}, {NULL, NULL, NULL},
 };
 
 enum {

@@ -15,7 +15,8 @@ gda_status gda_region_make(const struct gda_backend *backend, int device, void *
     if (!made)
         return gda_out_of_memory();
     *made = (struct gda_region){backend, device, {base, bytes, -1}, .owned = !base, .holders = 1};
-    gda_status status = base ? backend->check(base, bytes, true) : backend->alloc(bytes, &made->block);
+    gda_status status =
+        base ? backend->check(base, bytes, true) : backend->alloc(bytes, &made->block);
     if (status != GDA_OK) {
         free(made);
         return status;

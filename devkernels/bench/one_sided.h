@@ -47,9 +47,9 @@ GDA_DEVICE gda_status bench_receive(gda_group group, const struct bench_share *s
                                     unsigned kernel, uint64_t round)
 {
     if (kernel == GDA_KERNEL_PACKET)
-        return gda_packet_wait(
-            group, share->channel, share->target.window.base + share->target.offset, share->packets,
-            share->bytes, (uint32_t)round | 0x80000000U, GDA_DEFAULT_TIMEOUT);
+        return gda_packet_wait(group, share->channel,
+                               share->target.window.base + share->target.offset, share->packets,
+                               share->bytes, (uint32_t)round | 0x80000000U, GDA_DEFAULT_TIMEOUT);
     return gda_wait(group, share->channel, gda_until(share->signal, round), GDA_DEFAULT_TIMEOUT);
 }
 
@@ -80,9 +80,10 @@ GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *sha
 }
 
 GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, unsigned kernel,
- struct bench_share share)
+                           struct bench_share share)
 {
-    uint64_t *done = args->done + gda_block_index(), round = *done + 1, end = round + args->rounds.skip;
+    uint64_t *done = args->done + gda_block_index(), round = *done + 1,
+             end = round + args->rounds.skip;
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
@@ -117,7 +118,7 @@ GDA_DEVICE void bench_run(const struct gda_one_sided *args, unsigned kernel)
 #define BENCH_KERNEL(name, kernel)                                                                 \
     GDA_KERNEL(name, struct gda_one_sided)                                                         \
     {                                                                                              \
-        bench_run(args, kernel); \
+        bench_run(args, kernel);                                                                   \
     }
 
 BENCH_KERNEL(bench_put, GDA_KERNEL_PUT)

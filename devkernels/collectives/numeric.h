@@ -56,9 +56,9 @@ GDA_DEVICE uint64_t gda_narrow(gda_type type, uint64_t wide)
 
 /* A NaN loses to any number, and -0 is below +0. Equal numbers differ at most in their sign bit. */
 #define GDA_FLOAT_EXTREME(op, a, b, x, y)                                                          \
-    ((x) == (y)                                                  ? ((op) == GDA_MIN ? (a) | (b) : (a) & (b)) \
-     : (((op) == GDA_MIN ? (y) < (x) : (y) > (x)) | __builtin_isnan(x)) ? (b)                             \
-                                                                 : (a))
+    ((x) == (y) ? ((op) == GDA_MIN ? (a) | (b) : (a) & (b))                                        \
+     : (((op) == GDA_MIN ? (y) < (x) : (y) > (x)) | __builtin_isnan(x)) ? (b)                      \
+                                                                        : (a))
 
 GDA_DEVICE uint32_t gda_combine_32(gda_type type, unsigned op, uint32_t a, uint32_t b)
 {
@@ -142,8 +142,8 @@ struct gda_partial {
 /* The bound is a plain constant, so that the loop unrolls before `type` is known. */
 #define GDA_EACH_ELEMENT(i, type)                                                                  \
     GDA_UNROLL                                                                                     \
-    for (unsigned i = 0; (i) < 8; (i)++) \
- if ((i) * GDA_SIZE_OF(type) < 8)
+    for (unsigned i = 0; (i) < 8; (i)++)                                                           \
+        if ((i) * GDA_SIZE_OF(type) < 8)
 
 GDA_DEVICE void gda_partial_start(gda_type type, unsigned op, struct gda_partial *partial)
 {

@@ -57,8 +57,9 @@ GDA_DEVICE gda_status gda_scatter_read(const struct gda_collective *call, gda_ty
     if (status != GDA_OK)
         return status;
 
-    struct gda_reduction reduction = {call->recv,        sources,  call->comm.members,
-                                      call->op == GDA_AVG ? call->comm.size : 0, call->op, slice};
+    struct gda_reduction reduction = {call->recv,         sources,
+                                      call->comm.members, call->op == GDA_AVG ? call->comm.size : 0,
+                                      call->op,           slice};
     gda_port_reduce(type, &reduction);
     return gda_round_leave(round);
 }
@@ -82,7 +83,8 @@ GDA_DEVICE gda_status gda_reduce_unit(const struct gda_round *round, gda_type ty
             unsigned late = 0;
             GDA_UNROLL
             for (int i = 0; i < GDA_POLL_BATCH; i++)
-                packets[i] = gda_port_load_pair(mine + (first + (i < count ? i : 0)) * 2 * GDA_UNITS);
+                packets[i] =
+                    gda_port_load_pair(mine + (first + (i < count ? i : 0)) * 2 * GDA_UNITS);
             GDA_UNROLL
             for (int i = 0; i < GDA_POLL_BATCH; i++)
                 late |= (unsigned)!gda_packet_has(packets[i], round->flag) << i;
@@ -133,9 +135,11 @@ GDA_DEVICE struct gda_outgoing gda_fetch_unit(const struct gda_collective *call,
     outgoing.control = peer.control;
     /* Where the team is everyone, the input need not wait for the table. */
     if (GDA_LIKELY(call->comm.members == call->comm.size))
-        outgoing.word = gda_word_read(call->send + (uint64_t)member * run.slice + at, run.slice - at);
+        outgoing.word =
+            gda_word_read(call->send + (uint64_t)member * run.slice + at, run.slice - at);
     else
-        outgoing.word = gda_word_read(call->send + (uint64_t)peer.rank * run.slice + at, run.slice - at);
+        outgoing.word =
+            gda_word_read(call->send + (uint64_t)peer.rank * run.slice + at, run.slice - at);
     return outgoing;
 }
 

@@ -65,8 +65,7 @@ GDA_DEVICE uint64_t *gda_round_packets(const struct gda_round *round, uint64_t *
 {
     const struct gda_collective *call = round->call;
     unsigned box = GDA_MAILBOX(call->comm.members, round->block, round->flag & 1, sender);
-    return control +
-           (call->scratch + GDA_PACKETS_AT(call->comm.members) + box * 2 * GDA_UNITS);
+    return control + (call->scratch + GDA_PACKETS_AT(call->comm.members) + box * 2 * GDA_UNITS);
 }
 
 GDA_DEVICE uint64_t gda_signature(const struct gda_collective *call)
@@ -75,7 +74,8 @@ GDA_DEVICE uint64_t gda_signature(const struct gda_collective *call)
 }
 
 /* `address` is this rank's input, as the member can read it. */
-GDA_DEVICE void gda_header_send(const struct gda_round *round, gda_type type, uint64_t *control, uint64_t address)
+GDA_DEVICE void gda_header_send(const struct gda_round *round, gda_type type, uint64_t *control,
+                                uint64_t address)
 {
     const struct gda_collective *call = round->call;
     uint64_t *header = gda_round_header(round, control, call->comm.member), scalar = call->scalar;
@@ -153,8 +153,8 @@ GDA_DEVICE gda_status gda_round_leave(const struct gda_round *round)
 
     gda_sync(round->group);
     gda_round_arrive(round, GDA_DONE);
-    /* Pairs with the fence in gda_spread_fault. A member that gave up waiting for this slow reader may
-     * have overwritten its input already, and then what was read is no result. */
+    /* Pairs with the fence in gda_spread_fault. A member that gave up waiting for this slow reader
+     * may have overwritten its input already, and then what was read is no result. */
     if (gda_mirrored(round->group).rank == 0) {
         gda_port_fence_acquire();
         fault = gda_port_load(comm->watch.fault);

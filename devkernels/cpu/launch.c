@@ -140,7 +140,8 @@ static gda_status launch_threads(struct launch *launch, unsigned blocks, unsigne
         lane->launch = launch;
         lane->self = (struct gda_cpu_lane){
             started / lanes, blocks,
-            join_group(&(lane - rank % GDA_WARP)->warp, rank % GDA_WARP, left < GDA_WARP ? left : GDA_WARP),
+            join_group(&(lane - rank % GDA_WARP)->warp, rank % GDA_WARP,
+                       left < GDA_WARP ? left : GDA_WARP),
             join_group(&(lane - rank)->block, rank, lanes), (lane - rank)->shared};
         launch->cancelled = pthread_create(&lane->thread, NULL, run_lane, lane) != 0;
         started += !launch->cancelled;

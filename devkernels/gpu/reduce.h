@@ -68,7 +68,8 @@ GDA_DEVICE void gda_fold_vectors(gda_type type, unsigned op, const struct gda_re
         GDA_UNROLL
         for (int place = 0; place < places; place++)
             if (i < count && live[place])
-                vectors[i][place] = gda_vector_load(reduction->sources->from[first + i] + at[place]);
+                vectors[i][place] =
+                    gda_vector_load(reduction->sources->from[first + i] + at[place]);
             else
                 vectors[i][place] = make_ulonglong2(0, 0);
     }

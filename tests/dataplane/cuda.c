@@ -53,9 +53,9 @@ static void a_pointer_inside_an_allocation_is_a_window(void)
 
 static void across_pieces(struct rank *self)
 {
-    CUmemAllocationProp kind = {CU_MEM_ALLOCATION_TYPE_PINNED,
-                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                .location = {CU_MEM_LOCATION_TYPE_DEVICE, gda_comm_gpu(self->comm)}};
+    CUmemAllocationProp kind = {
+        CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {CU_MEM_LOCATION_TYPE_DEVICE, gda_comm_gpu(self->comm)}};
     CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     size_t piece = self->rank ? 2 * MIB : 4 * MIB, total = 12 * MIB;
     gda_window *none = NULL;

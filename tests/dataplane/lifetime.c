@@ -25,7 +25,8 @@ static void disagree_on_options(struct rank *self)
     REFUSED(GDA_ERR_INVALID, "rank 1: 257 channels", options.channels = 257);
     REFUSED(GDA_ERR_INVALID, "rank 1: 129 blocks", options.blocks = 129);
     REFUSED(GDA_ERR_UNSUPPORTED, "tcp is not", options.paths = GDA_PATH_TCP);
-    REFUSED(GDA_ERR_MISMATCH, "another set of peers", (options.peers = own, options.peer_count = 1));
+    REFUSED(GDA_ERR_MISMATCH, "another set of peers",
+            (options.peers = own, options.peer_count = 1));
     REFUSED(GDA_ERR_INVALID, "listed twice", (options.peers = twice, options.peer_count = 3));
     REFUSED(GDA_ERR_INVALID, "its own set", (options.peers = twice, options.peer_count = 1));
     REFUSED(GDA_ERR_MISMATCH, "calls itself rank 2", options.rank = 2);

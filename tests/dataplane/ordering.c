@@ -63,7 +63,8 @@ static void many_small_calls(struct rank *self)
     MUST(gda_comm_sync(self->comm, self->stream));
     ranks_copy(self, numbers, out, sizeof numbers);
     for (int i = 0; i < TIMES * COUNT; i++)
-        right &= numbers[i] == (uint64_t)(i / COUNT + i % COUNT + self->rank * COUNT) * (uint64_t)self->size;
+        right &= numbers[i] ==
+                 (uint64_t)(i / COUNT + i % COUNT + self->rank * COUNT) * (uint64_t)self->size;
     CHECK(right);
 }
 
@@ -106,25 +107,29 @@ static const struct dispute {
     gda_type type;
     int op;
     const char *text;
-} disputes[] = {
-    {false, false, 1, GDA_INT32, GDA_SUM, "disagree on the count"},
-    {true, true, 1, GDA_INT32, GDA_SUM, "disagree on the count"},
-    {true, false, 0, GDA_INT32, GDA_SUM, "disagree on the count"},
-    {false, true, 0, GDA_INT32, GDA_SUM, "disagree on the count"},
-    {false, false, 0, GDA_FLOAT32, GDA_SUM, "disagree on the type"},
-    {true, true, 0, GDA_INT32, GDA_AVG, "disagree on the operation"},
-    {false, false, 0, GDA_INT32, REFERENCE_MULSUM, "disagree on the operation"},
-}, *dispute;
+} disputes[] =
+    {
+        {false, false, 1, GDA_INT32, GDA_SUM, "disagree on the count"},
+        {true, true, 1, GDA_INT32, GDA_SUM, "disagree on the count"},
+        {true, false, 0, GDA_INT32, GDA_SUM, "disagree on the count"},
+        {false, true, 0, GDA_INT32, GDA_SUM, "disagree on the count"},
+        {false, false, 0, GDA_FLOAT32, GDA_SUM, "disagree on the type"},
+        {true, true, 0, GDA_INT32, GDA_AVG, "disagree on the operation"},
+        {false, false, 0, GDA_INT32, REFERENCE_MULSUM, "disagree on the operation"},
+},
+  *dispute;
 
 static void disagree(struct rank *self)
 {
     uint64_t large = stage_read_bytes(self) / 4, small = stage_packet_bytes(self) / 8;
     char *send = stage_window(self, 4 * (large + 1) * (size_t)self->size);
-    struct scatter call = {GDA_INT32, GDA_SUM, dispute->others_large ? large : small, 1, send, NULL};
+    struct scatter call = {GDA_INT32, GDA_SUM, dispute->others_large ? large : small,
+                           1,         send,    NULL};
 
     if (self->rank == 1)
         call = (struct scatter){
-            dispute->type, dispute->op, (dispute->large ? large : small) + dispute->more, 1, send, NULL};
+            dispute->type, dispute->op, (dispute->large ? large : small) + dispute->more, 1,
+            send,          NULL};
     stage_launch(self, &call);
     CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, dispute->text);
     CHECK(strstr(gda_last_error(), "reduce_scatter: ranks 0 and 1") ||

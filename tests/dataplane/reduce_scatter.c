@@ -37,7 +37,8 @@ static void scatter_between_guards(struct rank *self, const struct scatter *call
 static void sweep(struct rank *self)
 {
     size_t room = (size_t)self->size * stage_read_bytes(self) + 256;
-    char *inputs[2] = {stage_window(self, room), stage_window(self, room + 64 * (size_t)self->rank)};
+    char *inputs[2] = {stage_window(self, room),
+                       stage_window(self, room + 64 * (size_t)self->rank)};
     char *outputs = stage_window(self, stage_read_bytes(self) + 256);
     unsigned passes = self->size <= 3 && !self->world->lanes ? 5 : 1;
 
@@ -46,8 +47,12 @@ static void sweep(struct rank *self)
         uint64_t size = reference_size(type), seed = i + 1000 * (uint64_t)self->size;
         uint64_t own = reference_random(seed, (uint64_t)self->rank, 1);
         uint64_t skew = (reference_random(seed, 0, 2) % 2 ? own >> 8 : seed) % 16 * size;
-        struct scatter call = {type, (int)(i / REFERENCE_TYPES % REFERENCE_OPS),
-                               random_slice(self, seed) / size, seed, inputs[own % 2] + skew, NULL};
+        struct scatter call = {type,
+                               (int)(i / REFERENCE_TYPES % REFERENCE_OPS),
+                               random_slice(self, seed) / size,
+                               seed,
+                               inputs[own % 2] + skew,
+                               NULL};
         if (own >> 1 & 1) {
             stage_scatter(self, &call);
         } else {
@@ -76,7 +81,8 @@ static void the_grid_changes_no_bit(void)
 static void reduce_specials(struct rank *self, gda_type type, int op, char *send, uint64_t count)
 {
     size_t size = reference_size(type);
-    uint64_t first = (uint64_t)self->rank * count, scalar = reference_input(type, GDA_PROD, 0, self->rank, 0);
+    uint64_t first = (uint64_t)self->rank * count,
+             scalar = reference_input(type, GDA_PROD, 0, self->rank, 0);
     char *recv = send + 8 * (SPECIALS + GDA_MAX_TEAM), *results = malloc(count * size);
     gda_op handle = (gda_op)op;
     uint64_t wrong = 0;
@@ -106,10 +112,12 @@ static void specials(struct rank *self)
     for (int type = 0; type < REFERENCE_TYPES; type++) {
         size_t size = reference_size((gda_type)type);
         /* The CPU's inner loops meet all of these in a test of their own. */
-        uint64_t total = on_gpu && size <= 2 ? SPECIALS : 2048, count = total / (uint64_t)self->size;
+        uint64_t total = on_gpu && size <= 2 ? SPECIALS : 2048,
+                 count = total / (uint64_t)self->size;
         uint64_t packets = stage_packet_bytes(self) / size;
         for (uint64_t i = 0; i < total; i++)
-            memcpy(inputs + i * size, &(uint64_t){special_input((gda_type)type, self->rank, i)}, size);
+            memcpy(inputs + i * size, &(uint64_t){special_input((gda_type)type, self->rank, i)},
+                   size);
         ranks_copy(self, send, inputs, total * size);
         for (int op = 0; op < REFERENCE_OPS; op++) {
             reduce_specials(self, (gda_type)type, op, send, count);
@@ -174,7 +182,8 @@ static void refusals(struct rank *self)
     gda_op premul = GDA_SUM;
     float half = 0.5F;
 
-#define REFUSES(text, ...) CHECK_FAILS(gda_reduce_scatter(__VA_ARGS__, comm, NULL), GDA_ERR_INVALID, text)
+#define REFUSES(text, ...)                                                                         \
+    CHECK_FAILS(gda_reduce_scatter(__VA_ARGS__, comm, NULL), GDA_ERR_INVALID, text)
     REFUSES("not a gda_type", base, out, 1, (gda_type)12, GDA_SUM);
     REFUSES("not an operation", base, out, 1, GDA_INT8, (gda_op)5);
     REFUSES("not an operation", base, out, 1, GDA_INT8, GDA_OP_LIMIT);

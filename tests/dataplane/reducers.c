@@ -18,12 +18,13 @@ static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t c
 
     for (int rank = 0; rank < ranks; rank++) {
         for (uint64_t i = 0; i < count; i++)
-            memcpy((char *)inputs[rank] + i * size, &(uint64_t){special_input(type, rank, i)}, size);
+            memcpy((char *)inputs[rank] + i * size, &(uint64_t){special_input(type, rank, i)},
+                   size);
         sources.from[rank] = (const char *)inputs[rank];
         sources.scale[rank] = gda_widen(type, reference_input(type, GDA_PROD, 0, rank, 0));
     }
-    return (struct gda_reduction){(char *)outputs, &sources, ranks, op == GDA_AVG ? ranks : 0,
-                                  (uint32_t)op, count * size};
+    return (struct gda_reduction){(char *)outputs,           &sources,     ranks,
+                                  op == GDA_AVG ? ranks : 0, (uint32_t)op, count * size};
 }
 
 static void check(gda_type type, int op, int ranks, uint64_t count)

@@ -31,7 +31,8 @@ GDA_DEVICE void expect(const struct actor *self, bool holds, unsigned line)
 #define EXPECT(condition) expect(self, condition, __LINE__)
 #define DO(call) EXPECT((call) == GDA_OK)
 #define REFUSED(call) EXPECT((call) == GDA_ERR_INVALID)
-#define EACH_OF(i, count) for (uint64_t i = self->group.rank; (i) < (count); (i) += self->group.size)
+#define EACH_OF(i, count)                                                                          \
+    for (uint64_t i = self->group.rank; (i) < (count); (i) += self->group.size)
 
 #if GDA_GPU
 #define SCENARIO static __device__ __attribute__((noinline)) void
@@ -205,8 +206,8 @@ SCENARIO waits(const struct actor *self)
     EXPECT(gda_packet_wait(group, own, NULL, at(self, PACKETS), 0, 9, 1) == GDA_ERR_TIMEOUT);
     DO(gda_signal(group, own, gda_by(self->data, 0), NULL));
     DO(gda_wait(group, own, gda_next(self->data, 0), GDA_FOREVER));
-    DO(gda_put_signal(group, own, at(self, 0), at(self, 0), 0, gda_by(self->data, UINT64_C(5) << 32),
-                      NULL));
+    DO(gda_put_signal(group, own, at(self, 0), at(self, 0), 0,
+                      gda_by(self->data, UINT64_C(5) << 32), NULL));
     EXPECT(gda_test(group, own, gda_until(self->credit, 1)) == GDA_PENDING);
     DO(gda_wait(group, own, gda_next(self->data, UINT64_C(2) << 32), GDA_FOREVER));
     EXPECT(gda_test(group, own, gda_next(self->data, UINT64_C(4) << 32)) == GDA_PENDING);

@@ -22,9 +22,9 @@ struct world {
     int size;
     void (*body)(struct rank *self);
     unsigned channels, blocks;
-    unsigned lanes;   /* of a CPU block in a collective */
-    bool unjoined;    /* the body joins by itself */
-    bool fails;       /* the communicator is to end in an error */
+    unsigned lanes; /* of a CPU block in a collective */
+    bool unjoined;  /* the body joins by itself */
+    bool fails;     /* the communicator is to end in an error */
 };
 
 extern bool on_gpu, as_processes;

@@ -24,7 +24,8 @@ typedef struct gda_job_options {
 } gda_job_options;
 
 /* Collective. `options` may be NULL. A program that was started alone is a job of one rank.
- * On a GPU, the calling thread is narrowed to those of its CPUs that are near that GPU, if any are. */
+ * On a GPU, the calling thread is narrowed to those of its CPUs that are near that GPU, if any are.
+ */
 GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm);
 
 /* Like gda_comm_destroy. */

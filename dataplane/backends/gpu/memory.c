@@ -134,8 +134,10 @@ gda_status gpu_check_atomics(const char *bus_id)
 
     GPU_TRY(GetDevice, &ours);
     if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "cannot tell whether atomics reach GPU %s, which is "
-                        "hidden from this process", bus_id);
+        return gda_fail(GDA_ERR_UNSUPPORTED,
+                        "cannot tell whether atomics reach GPU %s, which is "
+                        "hidden from this process",
+                        bus_id);
     if (theirs != ours)
         GPU_TRY(DeviceGetP2PAttribute, &native, GPU(DevP2PAttrNativeAtomicSupported), ours, theirs);
     return native ? GDA_OK

@@ -63,9 +63,8 @@ GDA_DEVICE bool gda_window_fits(gda_channel channel, gda_dev_window window)
 GDA_DEVICE struct gda_span gda_span_in(struct gda_pair extent, bool fits, uint64_t offset,
                                        uint64_t bytes)
 {
-    struct gda_span span = {(char *)(extent.low + offset),
-                            (bool)(fits & (offset <= extent.high) &
-                                   (bytes <= extent.high - offset))};
+    struct gda_span span = {(char *)(extent.low + offset), (bool)(fits & (offset <= extent.high) &
+                                                                  (bytes <= extent.high - offset))};
     return span;
 }
 

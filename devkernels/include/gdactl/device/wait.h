@@ -98,8 +98,7 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
 /* Shares the team's members out among the group's lanes. */
 #define GDA_EACH_MEMBER(m, group, comm)                                                            \
     GDA_NO_UNROLL                                                                                  \
-    for (int m = (int)(group).rank; (m) < (comm)->members;                    \
-         (m) += (int)(group).size)
+    for (int m = (int)(group).rank; (m) < (comm)->members; (m) += (int)(group).size)
 
 /* Tells the team that this rank has reached `step`, after all that the group did before its last
  * sync. Pairs with the acquire in gda_await. */
