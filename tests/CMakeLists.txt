@@ -20,6 +20,7 @@ endfunction()
 add_library(test-ranks STATIC support/ranks.c)
 target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Threads::Threads)
 
+add_subdirectory(nic)
 add_subdirectory(dataplane)
 add_subdirectory(cli)
 add_subdirectory(fuzz)

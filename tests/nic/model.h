@@ -1,0 +1,26 @@
+/* What a test can ask of the NIC model besides verbs. All of it concerns the calling process. */
+#ifndef TESTS_NIC_MODEL_H
+#define TESTS_NIC_MODEL_H
+
+#include <stdint.h>
+
+/* Counts run from the start of the process, so compare two readings. */
+struct nic_model_counts {
+    uint64_t live; /* device lists, contexts, domains, regions, channels and queues not released */
+    uint64_t calls, failed_calls; /* set-up calls, and those that were made to fail */
+    uint64_t violations;
+    uint64_t doorbells, requests;
+    uint64_t overtakes;    /* requests that landed before an earlier one of their queue */
+    uint64_t lost_atomics; /* updates that another NIC overwrote */
+    char last_violation[256];
+};
+
+struct nic_model_counts nic_model_counts(void);
+
+/* Makes the Nth set-up call from now fail, or with 0, none. */
+void nic_model_fail_call(uint64_t nth);
+
+/* Takes mlx5_<nic>'s link down, until the settings are next read. */
+void nic_model_fail_link(unsigned nic);
+
+#endif
