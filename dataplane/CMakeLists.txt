@@ -5,17 +5,15 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_library(dataplane-os STATIC os/os.c os/unix.c)
 target_link_libraries(dataplane-os PUBLIC dataplane-headers)
 
-add_library(dataplane-policy STATIC policy.c)
-target_link_libraries(dataplane-policy PUBLIC dataplane-headers)
-
 add_library(gdactl-dataplane SHARED
-  agree.c collective.c comm.c connect.c error.c fault.c window.c
+  agree.c comm.c connect.c error.c fault.c window.c
   backends/host.c backends/load.c
   transports/mapped.c transports/parcel.c transports/region.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
   PRIVATE dataplane-os dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-dataplane exports.map)
+add_subdirectory(collectives)
 
 # The back ends are found beside the library at run time, and nothing links to them.
 function(add_gpu_backend name)

@@ -21,6 +21,7 @@ static void release(gda_comm *comm)
 {
     while (comm->windows)
         gda_window_release(comm->windows);
+    gda_collectives_close(comm);
     if (comm->handle.watch.alarm)
         comm->backend->unpin(comm->alarms.parts[comm->handle.member].base);
     if (comm->tables.base)
@@ -32,7 +33,6 @@ static void release(gda_comm *comm)
     if (comm->mailbox >= 0)
         close(comm->mailbox);
     pthread_mutex_destroy(&comm->lock);
-    free(comm->premuls);
     free(comm->cards);
     free(comm->nics);
     free(comm);
@@ -113,20 +113,6 @@ gda_status gda_comm_sync(gda_comm *comm, void *stream)
     gda_status status = comm->backend->queue_sync(comm->queue, stream);
     comm->backend->leave(outer);
     return status == GDA_OK ? gda_comm_status(comm) : status;
-}
-
-gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks, unsigned lanes,
-                              const void *args, void *stream)
-{
-    int outer;
-
-    GDA_TRY(gda_comm_status(comm));
-    GDA_TRY(comm->backend->enter(comm->device, &outer));
-    gda_status status = comm->backend->queue_launch(
-        comm->queue, kernel, gda_policy_grid(&comm->limits, blocks), lanes, args, stream);
-    comm->backend->leave(outer);
-    /* On a GPU the kernel is only queued, and a fault may well come from a later call. */
-    return status != GDA_OK || comm->limits.gpu ? status : gda_comm_status(comm);
 }
 
 int gda_comm_rank(const gda_comm *comm)

@@ -5,9 +5,8 @@
 #include <pthread.h>
 
 #include "dataplane/backends/backend.h"
+#include "dataplane/collectives/hooks.h"
 #include "dataplane/os/os.h"
-#include "dataplane/policy.h"
-#include "devkernels/kernels.h"
 
 #define GDA_MESSAGE 512
 
@@ -44,13 +43,6 @@ struct gda_window {
     gda_dev_window handle;
 };
 
-struct gda_premul {
-    bool used;
-    gda_type type;
-    uint64_t scalar;
-    const void *scalar_at;
-};
-
 struct gda_comm {
     gda_dev_comm handle;
     gda_exchange exchange;
@@ -64,15 +56,13 @@ struct gda_comm {
     uint64_t deliveries;
 
     struct gda_limits limits;
+    struct gda_collectives *collectives;
     struct gda_queue *queue;
     struct gda_shared control, alarms;
     struct gda_block tables;
-    uint32_t scratch;
 
     gda_window *windows;
     uint64_t windows_made;
-    struct gda_premul *premuls;
-    size_t premul_count;
 
     pthread_mutex_t lock; /* guards the two below, and the reason for an abort */
     gda_status failure;
@@ -104,13 +94,5 @@ gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda
 /* Waits until no rank's collectives run, so that memory can go. Gives up on a failed communicator.
  */
 gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what);
-
-/* These are exported for the benchmarks and tests of the same release only. */
-GDA_API gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
-                                      unsigned lanes, const void *args, void *stream);
-/* gda_reduce_scatter among the connected ranks, looped inside its kernel. */
-GDA_API gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count,
-                                              gda_type type, gda_op op, gda_comm *comm,
-                                              void *stream, struct gda_rounds rounds);
 
 #endif

@@ -124,32 +124,14 @@ static gda_status compare_cards(const gda_comm *comm)
     return GDA_OK;
 }
 
-static bool same_gpu(const struct gda_card *a, const struct gda_card *b)
-{
-    return a->gpu && memcmp(a->uuid, b->uuid, sizeof a->uuid) == 0;
-}
-
-static gda_status set_limits(gda_comm *comm)
+static gda_status open_queue(gda_comm *comm)
 {
     const struct gda_card *cards = comm->cards, *own = &cards[comm->handle.rank];
-    unsigned share = GDA_BARRIERS;
     bool shares_process = false;
 
-    for (int member = 0; member < comm->handle.members; member++) {
-        const struct gda_card *card = &cards[comm->team[member]];
-        unsigned sharers = 1;
-        for (const struct gda_card *other = cards; other < cards + comm->handle.size; other++) {
-            bool shares = other != card && same_gpu(card, other);
-            sharers += shares;
-            shares_process |= shares && card == own && gda_same_process(own, other);
-        }
-        unsigned theirs = gda_policy_share(card->capacity, sharers);
-        if (!theirs)
-            return gda_fail(GDA_ERR_UNSUPPORTED, "%u ranks share GPU %s, which holds %u blocks",
-                            sharers, card->bus_id, card->capacity);
-        share = theirs < share ? theirs : share;
-    }
-    comm->limits = gda_policy_limits(own->gpu, (unsigned)comm->handle.members, share, own->pin);
+    for (const struct gda_card *other = cards; other < cards + comm->handle.size; other++)
+        shares_process |= other != own && own->gpu && gda_same_process(own, other) &&
+                          memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
     return comm->backend->queue_open(shares_process, &comm->queue);
 }
 
@@ -187,18 +169,18 @@ gda_status gda_connect(gda_comm *comm, const gda_comm_options *options, int *out
     GDA_TRY(gda_gather(comm, GDA_STEP_CREATE, status, &card, sizeof card, &comm->cards));
     status = compare_cards(comm);
     if (status == GDA_OK)
-        status = set_limits(comm);
+        status = open_queue(comm);
+    unsigned members = (unsigned)comm->handle.members;
+    size_t words = GDA_SIGNALS_AT(members, comm->handle.channels, members, 0), more = 0;
+    if (status == GDA_OK)
+        status = gda_collectives_plan(comm, words, &more);
 
     /* This is also the trial of whether the ranks share a host. */
     comm->alarms.backend = &gda_host_backend;
     GDA_TRY(gda_share(comm, GDA_STEP_CREATE, status, NULL, ALARM_BYTES, &comm->alarms));
 
-    unsigned members = (unsigned)comm->handle.members;
-    comm->scratch = GDA_SIGNALS_AT(members, comm->handle.channels, members, 0);
-    size_t words = comm->scratch + GDA_PACKETS_AT(members) +
-                   GDA_MAILBOX(members, comm->limits.packet_blocks, 0, 0) * 2 *
-                       (size_t)comm->limits.packet_units;
     comm->control.backend = comm->backend;
-    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * words, &comm->control));
-    return gda_agree_on(comm, GDA_STEP_CREATE, write_tables(comm));
+    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control));
+    GDA_TRY(gda_agree_on(comm, GDA_STEP_CREATE, write_tables(comm)));
+    return gda_collectives_open(comm);
 }

@@ -11,15 +11,11 @@ static uint64_t *alarm_of(const gda_comm *comm, int member)
 
 static void describe(gda_comm *comm, uint64_t fault)
 {
-    static const char *const disputes[] = {
-        [GDA_ON_NOTHING] = "call", [GDA_ON_COLLECTIVE] = "collective", [GDA_ON_COUNT] = "count",
-        [GDA_ON_TYPE] = "type",    [GDA_ON_OP] = "operation",
-    };
-    const char *call = GDA_FAULT_SITE(fault) == GDA_IN_BARRIER ? "barrier" : "reduce_scatter";
+    const char *call = gda_site_name(GDA_FAULT_SITE(fault));
     int reporter = GDA_FAULT_REPORTER(fault), culprit = GDA_FAULT_CULPRIT(fault);
-    unsigned dispute = GDA_FAULT_DISPUTE(fault);
+    const char *dispute = gda_dispute_name(GDA_FAULT_DISPUTE(fault));
 
-    if (reporter >= comm->handle.size || culprit >= comm->handle.size || dispute > GDA_ON_OP)
+    if (reporter >= comm->handle.size || culprit >= comm->handle.size || !call || !dispute)
         snprintf(comm->cause, sizeof comm->cause, "the communicator's memory was overwritten");
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
         snprintf(comm->cause, sizeof comm->cause,
@@ -29,7 +25,7 @@ static void describe(gda_comm *comm, uint64_t fault)
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_MISMATCH)
         snprintf(comm->cause, sizeof comm->cause, "%s: ranks %d and %d disagree on the %s", call,
                  reporter < culprit ? reporter : culprit, reporter < culprit ? culprit : reporter,
-                 disputes[dispute]);
+                 dispute);
     else
         snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator", culprit);
 }

@@ -1,6 +1,7 @@
 /* Reduce-scatter with ranks that are late, early, absent or in disagreement. */
 #include "cli/bench/pattern.h"
 #include "cli/bench/reference.h"
+#include "dataplane/collectives/state.h"
 #include "tests/dataplane/stage.h"
 
 #define CALLS 24
@@ -87,7 +88,7 @@ static void wrap_the_flags(struct rank *self)
     tiny.count = 1;
     stage_scatter(self, &tiny);
     ranks_copy(self, &stale,
-               control + self->comm->scratch + GDA_PACKETS_AT(2) +
+               control + self->comm->collectives->scratch + GDA_PACKETS_AT(2) +
                    GDA_MAILBOX(2, 0, 1, 1) * 2 * self->comm->limits.packet_units + 2,
                sizeof stale);
     CHECK(stale == 0);

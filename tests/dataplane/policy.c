@@ -1,5 +1,5 @@
 /* The launch policy. */
-#include "dataplane/policy.h"
+#include "dataplane/collectives/policy.h"
 #include "tests/support/suite.h"
 
 static void the_ladder_rises_with_size(void)

@@ -2,6 +2,7 @@
 #ifndef GDACTL_DEVICE_HANDLES_H
 #define GDACTL_DEVICE_HANDLES_H
 
+#include <gdactl/device/sites.h>
 #include <gdactl/types.h>
 
 #define GDA_LAYOUT 1U
@@ -66,19 +67,6 @@ typedef struct gda_dev_window {
     (GDA_PROGRESS_AT(members, GDA_SLOTS, 0) + ((member) * (channels) + (channel)) * 2 * GDA_SIGNALS)
 
 /* A fault is one word, so that it is never seen half written. Zero means none. */
-enum gda_site {
-    GDA_IN_BARRIER = 1,
-    GDA_IN_REDUCE_SCATTER = 2,
-};
-
-enum gda_dispute {
-    GDA_ON_NOTHING,
-    GDA_ON_COLLECTIVE,
-    GDA_ON_COUNT,
-    GDA_ON_TYPE,
-    GDA_ON_OP,
-};
-
 #define GDA_MAX_RANKS (1 << 20)
 #define GDA_FAULT(status, site, dispute, reporter, culprit)                                        \
     ((uint64_t)(status) | (uint64_t)(site) << 8 | (uint64_t)(dispute) << 16 |                      \

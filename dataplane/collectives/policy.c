@@ -1,4 +1,4 @@
-#include "dataplane/policy.h"
+#include "dataplane/collectives/policy.h"
 
 #include "devkernels/kernels.h"
 

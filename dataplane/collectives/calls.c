@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/collectives/state.h"
 
 static gda_status check_type(gda_type type)
 {
@@ -33,8 +33,9 @@ static gda_status check_pointer(gda_comm *comm, const char *name, const void *st
 static struct gda_premul *premul_of(gda_comm *comm, gda_op op)
 {
     size_t index = (size_t)(unsigned)op - GDA_PREMUL_SUM;
-    return comm && index < comm->premul_count && comm->premuls[index].used ? &comm->premuls[index]
-                                                                           : NULL;
+    return comm && index < comm->collectives->premul_count && comm->collectives->premuls[index].used
+               ? &comm->collectives->premuls[index]
+               : NULL;
 }
 
 gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type type,
@@ -54,16 +55,16 @@ gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type
         memcpy(&premul.scalar, scalar, GDA_SIZE_OF(type));
     }
 
-    while (index < comm->premul_count && comm->premuls[index].used)
+    while (index < comm->collectives->premul_count && comm->collectives->premuls[index].used)
         index++;
-    if (index == comm->premul_count) {
-        struct gda_premul *more = realloc(comm->premuls, (index + 1) * sizeof *more);
+    if (index == comm->collectives->premul_count) {
+        struct gda_premul *more = realloc(comm->collectives->premuls, (index + 1) * sizeof *more);
         if (!more)
             return gda_out_of_memory();
-        comm->premuls = more;
-        comm->premul_count++;
+        comm->collectives->premuls = more;
+        comm->collectives->premul_count++;
     }
-    comm->premuls[index] = premul;
+    comm->collectives->premuls[index] = premul;
     *op = (gda_op)(GDA_PREMUL_SUM + index);
     return GDA_OK;
 }
@@ -130,7 +131,7 @@ gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count
 {
     struct gda_collective call = {
         .comm = comm->handle,
-        .scratch = comm->scratch,
+        .scratch = comm->collectives->scratch,
         .packet_blocks = comm->limits.packet_blocks,
         .site = GDA_IN_REDUCE_SCATTER,
         .type = type,

@@ -1,6 +1,6 @@
 /* Chooses the algorithm and grid of a collective. Every rank must come to the same answer. */
-#ifndef DATAPLANE_POLICY_H
-#define DATAPLANE_POLICY_H
+#ifndef DATAPLANE_COLLECTIVES_POLICY_H
+#define DATAPLANE_COLLECTIVES_POLICY_H
 
 #include <gdactl/types.h>
 

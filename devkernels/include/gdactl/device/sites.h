@@ -1,0 +1,32 @@
+/* Where a fault arose, and what ranks disagreed on. Private. */
+#ifndef GDACTL_DEVICE_SITES_H
+#define GDACTL_DEVICE_SITES_H
+
+enum gda_site {
+    GDA_IN_NO_CALL,
+    GDA_IN_BARRIER,
+    GDA_IN_REDUCE_SCATTER,
+    GDA_IN_ALL_REDUCE,
+    GDA_IN_ALL_GATHER,
+    GDA_IN_BROADCAST,
+    GDA_IN_REDUCE,
+    GDA_IN_ALL_TO_ALL,
+    GDA_IN_ALL_TO_ALL_V,
+    GDA_IN_SEND,
+    GDA_IN_RECV,
+    GDA_SITES,
+};
+
+enum gda_dispute {
+    GDA_ON_NOTHING,
+    GDA_ON_COLLECTIVE,
+    GDA_ON_COUNT,
+    GDA_ON_TYPE,
+    GDA_ON_OP,
+    GDA_ON_ROOT,
+    GDA_ON_OPTIONS,
+    GDA_ON_ROOM,
+    GDA_DISPUTES,
+};
+
+#endif
