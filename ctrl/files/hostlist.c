@@ -95,7 +95,7 @@ static bool expand(struct expansion *e, const char *text, size_t length)
 bool hostlist_expand(struct load *load, struct position at, const char *pattern,
                      struct hostlist *list)
 {
-    struct expansion e = {.load = load, .at = at, .pattern = pattern, .list = list};
+    struct expansion e = {.load = load, .at = at, .pattern = pattern, .list = list, .end = pattern};
 
     for (const char *text = pattern; expand(&e, text, 0); text = e.end + 1 + strspn(e.end + 1, " "))
         if (!*e.end)

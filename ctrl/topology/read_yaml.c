@@ -284,7 +284,7 @@ static void imply_nic(struct reader *reader, const struct value *word)
         return;
     nic->rdma = true;
     nic->bus = named.bus;
-    if (name)
+    if (named.ports)
         topo_port(reader->topo, nic, name, named.ports[0].number);
 }
 
