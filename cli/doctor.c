@@ -8,7 +8,7 @@
 #include "ctrl/topology/doctor.h"
 
 struct visit {
-    struct topo topo;
+    struct topo topo, file;
     struct topo_filter filter;
     struct topo_map map;
     struct doctor_report report;
@@ -26,8 +26,7 @@ static void print_table(const struct doctor_report *report)
             cli_print_line(stdout, "%-29s %s%s", "",
                            result->verdict == DOCTOR_FINDING ? "Remedy: " : "", result->remedy);
     }
-    printf("\nWith --path auto this host qualifies for mapped within the host and %s between "
-           "hosts: %s.\n",
+    printf("\n--path auto would take mapped within the host and %s between hosts: %s.\n",
            report->path, report->reason);
 }
 
@@ -53,6 +52,8 @@ static int examine(struct visit *visit, const struct cli_args *args)
     int status = source_filter(args, &visit->filter);
 
     status = status ? status : source_live(args, &visit->filter, &visit->topo);
+    if (status == CLI_OK && source_ambient_file())
+        status = source_overlay(source_ambient_file(), NULL, &visit->file, &visit->topo);
     status = status ? status : source_map(&visit->map, visit->topo.hosts[0], &visit->filter);
     if (status != CLI_OK)
         return status;
@@ -74,6 +75,7 @@ static int run(const struct cli_args *args)
         return cli_error(CLI_FAILED, "out of memory");
     int status = examine(visit, args);
     topo_free(&visit->topo);
+    topo_free(&visit->file);
     free(visit);
     return status;
 }

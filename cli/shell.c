@@ -90,7 +90,10 @@ static char **complete(const char *typed, int start, int end)
              word = strtok_r(NULL, " \t=", &rest))
             words[count++] = word;
         words[count++] = (char *)typed;
-        rl_attempted_completion_over = !cli_complete(out, count, words);
+        int skipped = count > 1 && strcmp(words[0], "gdactl") == 0;
+        bool folder = count == 2 && strcmp(words[0], "cd") == 0;
+        rl_attempted_completion_over =
+            !folder && !cli_complete(out, count - skipped, words + skipped);
         for (const char *const *own = (const char *const[]){"cd", "exit", "help", NULL}; *own;
              own++)
             if (count == 1 && text_starts(*own, typed))

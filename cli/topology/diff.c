@@ -9,7 +9,7 @@
 #include "ctrl/topology/discover.h"
 
 struct diff {
-    struct topo before, after;
+    struct topo before, after, ambient;
     struct topo_filter filter;
     struct topo_map maps[2];
     const char *host; /* being compared */
@@ -83,6 +83,8 @@ static int compare_live(struct diff *diff, const struct cli_args *args)
 {
     int status = source_live(args, &diff->filter, &diff->after);
 
+    if (status == CLI_OK && source_ambient_file())
+        status = source_overlay(source_ambient_file(), NULL, &diff->ambient, &diff->after);
     if (status != CLI_OK)
         return status;
     const struct topo_host *live = diff->after.hosts[0];
@@ -120,6 +122,7 @@ static int run(const struct cli_args *args)
     json_decref(diff->changes);
     topo_free(&diff->before);
     topo_free(&diff->after);
+    topo_free(&diff->ambient);
     free(diff);
     return status ? status : verdict;
 }

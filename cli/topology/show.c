@@ -51,21 +51,18 @@ static int gather(struct show *show)
         return cli_error(CLI_USAGE, "--host picks a host from a file; give --file too");
     if (name && (!*name || strlen(name) > LIMIT_NAME_BYTES || !text_is_utf8(name, strlen(name))))
         return cli_error(CLI_USAGE, "'%.80s' cannot be a host's name", name);
-    int status = path ? source_file(path, &show->file) : CLI_OK;
-    if (status == CLI_OK && live)
-        status = source_live(show->args, &show->filter, &show->live);
+    int status =
+        live ? source_live(show->args, &show->filter, &show->live) : source_file(path, &show->file);
     if (status != CLI_OK)
         return status;
     if (!live) {
         show->shown = show->file;
         return name ? pick_host(show, name) : CLI_OK;
     }
-    if (path) {
-        const struct topo_host *described =
-            topo_need_host(&show->file, name ? name : show->live.hosts[0]->name);
-        if (!described || !topo_overlay(&show->live, &show->file, described))
-            return source_failed(&show->file.load);
-    }
+    path = path ? path : source_ambient_file();
+    status = path ? source_overlay(path, name, &show->file, &show->live) : CLI_OK;
+    if (status != CLI_OK)
+        return status;
     show->shown = show->live;
     show->has_ordinals = topo_ordinals(show->live.hosts[0], show->ordinals);
     return CLI_OK;
@@ -89,12 +86,7 @@ static int check(struct show *show)
 
         if (status != CLI_OK)
             return status;
-        if (host->unidentified)
-            cli_warn("%d PCI devices have no class in the file, so they cannot be told to be GPUs "
-                     "or NICs",
-                     host->unidentified);
-        if (host->no_verbs)
-            cli_warn("libibverbs cannot open any RDMA device; see 'gdactl doctor'");
+        source_warn(host);
         for (int j = 0; j < host->gpu_count; j++)
             if (host->gpus[j]->pin_count && !show->map.choices[j].pinned)
                 cli_warn("the NICs that GPU%d is pinned to are not up, or are filtered out",
@@ -203,8 +195,9 @@ const struct cli_command cli_topology_show = {
     .name = "topology show",
     .summary = "Show the GPUs and NICs, and which NICs each GPU uses",
     .details =
-        "Without --file, this machine is discovered. FILE is gdactl's YAML, NCCL's, RCCL's or\n"
-        "hwloc's XML, or the output of 'nvidia-smi topo -m'.",
+        "Without --file, this machine is discovered, and GDA_TOPOLOGY's file is laid over it.\n"
+        "FILE is gdactl's YAML, NCCL's, RCCL's or hwloc's XML, or the output of\n"
+        "'nvidia-smi topo -m'.",
     .options = options,
     .run = run,
 };

@@ -31,9 +31,48 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
 {
     const char *root = topo_root(cli_value(args, "sysroot"));
 
+    /* hwloc would print a page about faulty firmware, which it then copes with. */
+    setenv("HWLOC_HIDE_ERRORS", "2", 0);
     if (topo_discover(topo, root, filter, TOPO_WITH_HWLOC))
         return CLI_OK;
     return cli_error(*root ? CLI_USAGE : CLI_FAILED, "%s", topo->load.error);
+}
+
+const char *source_ambient_file(void)
+{
+    const char *path = getenv("GDA_TOPOLOGY");
+
+    return path && *path ? path : NULL;
+}
+
+int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live)
+{
+    const struct topo_host *host = live->hosts[0];
+    bool met = false;
+
+    file->machine = host;
+    const struct topo_host *described =
+        topo_read_file(file, path) ? topo_need_host(file, name ? name : host->name) : NULL;
+    if (!described || !topo_overlay(live, file, described))
+        return source_failed(&file->load);
+    for (int i = 0; i < described->gpu_count; i++)
+        met = met || topo_counterpart(host, described->gpus[i]);
+    if (!met)
+        cli_warn("%s describes none of this machine's GPUs, so it changes nothing", path);
+    source_warn(described);
+    return CLI_OK;
+}
+
+void source_warn(const struct topo_host *host)
+{
+    if (host->unidentified)
+        cli_warn("%d PCI devices have no class in the file, so they cannot be told to be GPUs or "
+                 "NICs, except with --live on their machine",
+                 host->unidentified);
+    if (host->no_legend)
+        cli_warn("the matrix lacks its NIC legend, so the NICs' real names are unknown");
+    if (host->no_verbs)
+        cli_warn("libibverbs cannot open any RDMA device; see 'gdactl doctor'");
 }
 
 int source_map(struct topo_map *map, const struct topo_host *host, const struct topo_filter *filter)

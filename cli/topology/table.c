@@ -6,16 +6,29 @@
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
 
+enum {
+    MATRIX_WIDTH = 120
+};
+
 /* A table is filled twice: once to measure its columns, and once to print them. */
 struct grid {
     const struct view *view;
     FILE *out; /* NULL while measuring */
     int widths[TOPO_MAX_NICS + 1];
-    int column, owed; /* spaces, which are not printed at the end of a line */
+    bool known[TOPO_MAX_NICS + 1]; /* A column with nothing known in it is left out. */
+    int row, column;
+    int owed;        /* spaces, which are not printed at the end of a line */
+    int first, last; /* the run of the host's NICs that a block of the matrix holds */
 };
 
 static void cell(struct grid *grid, const char *text)
 {
+    if (!grid->out && grid->row > 0 && strcmp(text, "-") != 0)
+        grid->known[grid->column] = true;
+    if (grid->out && !grid->known[grid->column]) {
+        grid->column++;
+        return;
+    }
     if (grid->out && *text)
         fprintf(grid->out, "%*s", grid->owed, "");
     int width = cli_print_text(grid->out, text), *widest = &grid->widths[grid->column++];
@@ -41,16 +54,15 @@ static void end_row(struct grid *grid)
     if (grid->out)
         fputc('\n', grid->out);
     grid->column = grid->owed = 0;
+    grid->row++;
 }
 
-static void print_grid(const struct view *view, void (*fill)(struct grid *grid))
+static void print_grid(struct grid *grid, void (*fill)(struct grid *grid))
 {
-    struct grid grid = {.view = view};
-
-    fill(&grid);
-    grid.out = view->out;
-    fputc('\n', grid.out);
-    fill(&grid);
+    fill(grid);
+    grid->out = grid->view->out;
+    fputc('\n', grid->out);
+    fill(grid);
 }
 
 static void head_cells(struct grid *grid, const char *first)
@@ -195,20 +207,33 @@ static void fill_nics(struct grid *grid)
     }
 }
 
+/* All of a card's devices, as in "mlx5_0+mlx5_1". */
+static const char *name_card(const struct topo_node *nic, char text[static VIEW_TEXT])
+{
+    char id[TOPO_ID_SIZE];
+
+    *text = '\0';
+    text_append(text, VIEW_TEXT, "%s", topo_label(nic, id));
+    for (int i = 1; i < nic->port_count && nic->ports[i].name; i++)
+        if (strcmp(nic->ports[i].name, nic->ports[i - 1].name) != 0)
+            text_append(text, VIEW_TEXT, "+%s", nic->ports[i].name);
+    return text;
+}
+
 static void fill_matrix(struct grid *grid)
 {
     const struct topo_map *map = grid->view->map;
     const struct topo_host *host = map->host;
-    char id[TOPO_ID_SIZE], text[16];
+    char id[TOPO_ID_SIZE], text[VIEW_TEXT];
 
     cell(grid, "");
-    for (int j = 0; j < host->nic_count; j++)
+    for (int j = grid->first; j < grid->last; j++)
         if (topo_counts(map, j))
-            cell(grid, topo_label(host->nics[j], id));
+            cell(grid, name_card(host->nics[j], text));
     end_row(grid);
     for (int i = 0; i < host->gpu_count; i++) {
         cell(grid, topo_label(host->gpus[i], id));
-        for (int j = 0; j < host->nic_count; j++) {
+        for (int j = grid->first; j < grid->last; j++) {
             enum topo_path path = topo_path(host, host->gpus[i], host->nics[j]);
             snprintf(text, sizeof(text), "%s%s", path ? topo_path_names[path] : "?",
                      topo_is_assigned(map, host->gpus[i], host->nics[j]) ? "*" : "");
@@ -217,6 +242,29 @@ static void fill_matrix(struct grid *grid)
         }
         end_row(grid);
     }
+}
+
+/* In blocks, as a matrix whose lines wrap cannot be read. */
+static void print_matrix(const struct view *view)
+{
+    const struct topo_host *host = view->map->host;
+    const int cell_width = (int)strlen("NODE*"), room = MATRIX_WIDTH - (int)strlen("GPU10");
+    char text[VIEW_TEXT];
+    int first = 0, used = 0;
+
+    for (int i = 0; i < host->nic_count; i++) {
+        if (!topo_counts(view->map, i))
+            continue;
+        int width = cli_print_text(NULL, name_card(host->nics[i], text));
+        width = 2 + (width > cell_width ? width : cell_width);
+        if (used > 0 && used + width > room) {
+            print_grid(&(struct grid){.view = view, .first = first, .last = i}, fill_matrix);
+            first = i;
+            used = 0;
+        }
+        used += width;
+    }
+    print_grid(&(struct grid){.view = view, .first = first, .last = host->nic_count}, fill_matrix);
 }
 
 static int count_listed(const struct topo_map *map)
@@ -273,9 +321,9 @@ void view_table(const struct view *view)
 
     view_heading(view);
     if (host->gpu_count)
-        print_grid(view, fill_gpus);
+        print_grid(&(struct grid){.view = view}, fill_gpus);
     if (nics)
-        print_grid(view, fill_nics);
+        print_grid(&(struct grid){.view = view}, fill_nics);
     for (int i = 0; i < host->nic_count; i++)
         if (!topo_counts(view->map, i))
             text_append(others, sizeof(others), "%s%s", *others ? ", " : "",
@@ -283,7 +331,7 @@ void view_table(const struct view *view)
     if (*others)
         cli_print_line(view->out, "Not RDMA, and used only when named: %s", others);
     if (host->gpu_count && nics) {
-        print_grid(view, fill_matrix);
+        print_matrix(view);
         fputs("* is in use. Nearest first: PIX (one switch), PXB (several), PHB (a host bridge),\n"
               "NODE (between host bridges), SYS (between NUMA nodes).\n",
               view->out);

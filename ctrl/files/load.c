@@ -120,6 +120,21 @@ static bool convert(struct load *load, const char *encoding)
                                "this is not text, or it is cut short; save the file as UTF-8");
 }
 
+/* Blanks the ``` lines around text that was copied from Markdown. Lines keep their numbers. */
+static void unfence(char *text, size_t size)
+{
+    char *first = text + strspn(text, " \n"), *last = text + size;
+
+    while (last > first && (last[-1] == ' ' || last[-1] == '\n'))
+        last--;
+    size_t length = strcspn(first, " \t\n");
+    if (text_starts(first, "```") && first[length] == '\n' && last - 4 >= first + length &&
+        text_starts(last - 4, "\n```")) {
+        memset(first, ' ', length);
+        memset(last - 3, ' ', 3);
+    }
+}
+
 /* Brings load->text, which has a byte to spare at its end, to the form that load.h promises. */
 static bool decode(struct load *load)
 {
@@ -146,6 +161,7 @@ static bool decode(struct load *load)
     }
     text[to] = '\0';
     load->size = to;
+    unfence(text, to);
     return from == size || load_fail(load, load_position(load, to),
                                      "this is not a text file: it holds a zero byte");
 }

@@ -9,6 +9,7 @@
 #include <yaml.h>
 
 #include "ctrl/files/limits.h"
+#include "ctrl/files/text.h"
 
 enum {
     FEW_KEYS = 16,
@@ -46,6 +47,14 @@ static const char *line_at(const struct load *load, size_t line)
     return text;
 }
 
+#define NO_BREAK_SPACE "\xc2\xa0"
+
+/* Web pages put a no-break space where YAML needs a plain one. */
+static bool bad_space(struct load *load, struct position at)
+{
+    return load_fail(load, at, "this holds a no-break space; replace it with a plain one");
+}
+
 static bool syntax_error(struct parser *parser)
 {
     const yaml_parser_t *yaml = &parser->yaml;
@@ -58,6 +67,11 @@ static bool syntax_error(struct parser *parser)
         return load_fail(load, load_position(load, yaml->problem_offset), "%s; remove it",
                          yaml->problem);
     const char *line = line_at(load, yaml->problem_mark.line);
+    if (memmem(line, strcspn(line, "\n"), NO_BREAK_SPACE, strlen(NO_BREAK_SPACE)))
+        return bad_space(load, at);
+    const char *glued = strstr(load->text, ":" NO_BREAK_SPACE);
+    if (glued && glued < line)
+        return bad_space(load, load_position(load, (size_t)(glued - load->text)));
     size_t indent = strspn(line, " -");
     if (line[indent] == '\t' && yaml->error == YAML_SCANNER_ERROR)
         return load_fail(load, (struct position){at.line, (uint32_t)indent + 1},
@@ -234,6 +248,9 @@ static bool parse_scalar(struct parser *parser, struct value *out)
                          LIMIT_SCALAR_BYTES);
     if (strlen(text) != length)
         return load_fail(parser->load, out->at, "text cannot hold a zero byte; remove it");
+    if (plain && (text_starts(text, NO_BREAK_SPACE) || strstr(text, ":" NO_BREAK_SPACE) ||
+                  text_starts(text, "-" NO_BREAK_SPACE)))
+        return bad_space(parser->load, out->at);
     bool null = plain && (!length || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
     out->kind = null ? VALUE_NULL : VALUE_SCALAR;
     out->text = load_copy(parser->load, text, length);

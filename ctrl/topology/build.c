@@ -188,7 +188,7 @@ static void prune(struct topo_host *host)
     memset(needed, 0, (size_t)host->node_count);
     for (int i = host->node_count - 1; i >= 0; i--) {
         const struct topo_node *node = host->nodes[i];
-        needed[i] = needed[i] || node->kind <= TOPO_NIC || node->kind == TOPO_NUMA;
+        needed[i] = needed[i] || node->kind <= TOPO_NIC || node->numa >= 0;
         if (needed[i] && node->parent)
             needed[node->parent->place] = true;
     }

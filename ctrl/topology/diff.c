@@ -53,12 +53,17 @@ static void compare_links(const struct comparison *c, const struct topo_node *a,
     tell(c, is < was ? TOPO_SLOWER : TOPO_FASTER, a, detail);
 }
 
-static const struct topo_port *find_port(const struct topo_node *nic, const struct topo_port *other)
+/* The port may be on any function of the card. */
+static const struct topo_port *find_port(const struct topo_host *host, const struct topo_node *was,
+                                         const struct topo_port *other)
 {
-    for (int i = 0; other->name && i < nic->port_count; i++)
-        if (nic->ports[i].name && strcmp(nic->ports[i].name, other->name) == 0 &&
-            nic->ports[i].number == other->number)
-            return &nic->ports[i];
+    for (int i = 0; other->name && i < host->nic_count; i++) {
+        const struct topo_node *nic = host->nics[i];
+        for (int j = 0, count = topo_same_device(nic, was) ? nic->port_count : 0; j < count; j++)
+            if (nic->ports[j].name && strcmp(nic->ports[j].name, other->name) == 0 &&
+                nic->ports[j].number == other->number)
+                return &nic->ports[j];
+    }
     return NULL;
 }
 
@@ -66,7 +71,7 @@ static void compare_ports(const struct comparison *c, const struct topo_node *a,
                           const struct topo_node *b)
 {
     for (int i = 0; i < a->port_count && b->port_count; i++) {
-        const struct topo_port *was = &a->ports[i], *is = find_port(b, was);
+        const struct topo_port *was = &a->ports[i], *is = find_port(c->after->host, a, was);
         char detail[512] = "", from[16], to[16];
 
         /* Devices get renamed; with as many ports as before, their order tells which is which. */
@@ -99,17 +104,27 @@ static void list_choice(const struct topo_choice *choice, char *text, size_t siz
         text_append(text, size, "no NIC");
 }
 
+/* Whether each NIC of a is among b's. */
+static bool within(const struct topo_choice *a, const struct topo_choice *b)
+{
+    for (int i = 0; i < a->count; i++) {
+        bool found = false;
+        for (int j = 0; j < b->count; j++)
+            found = found || topo_same_device(a->nics[i], b->nics[j]);
+        if (!found)
+            return false;
+    }
+    return true;
+}
+
 static void compare_choices(const struct comparison *c, const struct topo_node *a,
                             const struct topo_node *b)
 {
     const struct topo_choice *was = &c->before->choices[a->place],
                              *is = &c->after->choices[b->place];
-    bool same = was->count == is->count;
     char detail[2400] = "used ";
 
-    for (int i = 0; same && i < was->count; i++)
-        same = topo_is_assigned(c->after, b, topo_counterpart(c->after->host, was->nics[i]));
-    if (same)
+    if (within(was, is) && within(is, was))
         return;
     list_choice(was, detail, sizeof(detail));
     text_append(detail, sizeof(detail), " and now uses ");

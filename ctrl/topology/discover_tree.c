@@ -6,9 +6,12 @@
 
 #include <hwloc.h>
 
+#include "ctrl/files/text.h"
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/sysfs.h"
+
+#define NUMA_NODES "/sys/devices/system/node"
 
 /* The way up from a device to its host bridge: the device first, then each bridge. */
 struct chain {
@@ -186,6 +189,25 @@ static void add_device(struct discovery *discovery, hwloc_topology_t machine, co
         topo_identify(node, (unsigned)pci_class, vendor, device);
 }
 
+/* Nodes with no device count too, as a hint file may move a GPU to one. */
+static void add_numa_nodes(struct discovery *discovery)
+{
+    struct sysfs_list nodes = sysfs_list(discovery->root, NUMA_NODES);
+    struct sysfs_text file;
+    struct topo_cpus cpus;
+
+    for (const char *name = sysfs_next(&nodes); name; name = sysfs_next(&nodes)) {
+        const char *digits = text_starts(name, "node") ? name + strlen("node") : "";
+        uint64_t id = 0;
+        if (text_number(&digits, 10, INT_MAX, &id) &&
+            topo_cpus_from_mask(sysfs_read(discovery->root, &file, NUMA_NODES "/%s/cpumap", name),
+                                &cpus) &&
+            CPU_COUNT_S(sizeof(cpus), cpus.set) > 0)
+            topo_numa_node(discovery->topo, discovery->host, (int)id,
+                           topo_cpus_to_list(&discovery->topo->load, &cpus), NOWHERE);
+    }
+}
+
 void discover_tree(struct discovery *discovery, enum topo_method method)
 {
     hwloc_topology_t machine = method == TOPO_WITH_HWLOC ? load_hwloc(discovery->root) : NULL;
@@ -197,6 +219,8 @@ void discover_tree(struct discovery *discovery, enum topo_method method)
         topo_numa_node(discovery->topo, discovery->host, (int)numa->os_index,
                        list_of(discovery, numa->cpuset), NOWHERE);
     }
+    if (!machine)
+        add_numa_nodes(discovery);
     for (const char *id = sysfs_next(&devices); id; id = sysfs_next(&devices))
         add_device(discovery, machine, id);
     if (machine)

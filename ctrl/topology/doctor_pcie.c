@@ -155,7 +155,8 @@ void doctor_check_pcie_link(struct exam *exam)
         any = true;
         if (!check_link(exam, node))
             doctor_note(exam, DOCTOR_UNKNOWN, "A virtual machine hides links; check on its host.",
-                        "%s reports no link speed", topo_label(node, label));
+                        "%s reports no %s", topo_label(node, label),
+                        node->link.speed && node->link.width ? "rated speed" : "link speed");
         for (node = node->parent; node && node->kind == TOPO_SWITCH; node = node->parent)
             check_link(exam, node);
     }

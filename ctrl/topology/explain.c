@@ -57,8 +57,10 @@ static void explain_share(struct words *words)
     if (choice->sharers > 1 && choice->candidate_count == 1)
         SAY(words, " %d GPUs share it.", choice->sharers);
     else if (choice->sharers > 1)
-        SAY(words, " %d GPUs tie for these %d, so each takes %d, the least used first.",
-            choice->sharers, choice->candidate_count, choice->count);
+        SAY(words, " %d GPUs tie for these %d, so it takes %d, the least used:", choice->sharers,
+            choice->candidate_count, choice->count);
+    for (int i = 0; choice->sharers > 1 && choice->candidate_count > 1 && i < choice->count; i++)
+        SAY(words, " %s%s", topo_label(choice->nics[i], id), i + 1 < choice->count ? "," : ".");
     if (choice->count * choice->sharers < choice->candidate_count)
         SAY(words, " A GPU takes at most %d.", TOPO_MAX_NICS_PER_GPU);
 }

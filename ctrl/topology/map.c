@@ -149,14 +149,24 @@ static void find_candidates(struct topo_map *map, const struct topo_node *gpu)
     }
 }
 
+/* A GPU that is pinned to one of the candidates has had its share of them. */
+static bool competes(const struct topo_map *map, const struct topo_node *gpu,
+                     const struct topo_choice *other)
+{
+    for (int i = 0; other->pinned && i < other->count; i++)
+        if (topo_is_candidate(map, gpu, other->nics[i]))
+            return true;
+    return memcmp(map->choices[gpu->place].candidates, other->candidates,
+                  sizeof(other->candidates)) == 0;
+}
+
 /* Takes the GPU's share of its candidates, the least used first. */
 static void take_share(struct topo_map *map, const struct topo_node *gpu)
 {
     struct topo_choice *choice = &map->choices[gpu->place];
 
     for (int i = 0; i < map->host->gpu_count; i++)
-        choice->sharers +=
-            memcmp(map->choices[i].candidates, choice->candidates, sizeof(choice->candidates)) == 0;
+        choice->sharers += competes(map, gpu, &map->choices[i]);
     while (choice->count < TOPO_MAX_NICS_PER_GPU &&
            choice->count * choice->sharers < choice->candidate_count) {
         int best = -1;

@@ -19,7 +19,7 @@ struct topo_choice {
     int bandwidth;          /* of the candidates, in Mb/s; 0 if unknown */
     uint64_t candidates[TOPO_MAX_NICS / 64];
     int candidate_count;
-    int sharers; /* GPUs with the same candidates, this one included */
+    int sharers; /* GPUs with the same candidates or pinned to one, this one included */
     bool pinned; /* a pin decided it, and there are no candidates */
     int count;
     const struct topo_node *nics[TOPO_MAX_NICS_PER_GPU];

@@ -58,18 +58,33 @@ static bool share_a_name(const struct topo_node *a, const struct topo_node *b)
     return false;
 }
 
+static bool is_folded(const struct topo_node *nic)
+{
+    const char *last = nic->port_count ? nic->ports[nic->port_count - 1].name : NULL;
+
+    return last && strcmp(last, nic->ports[0].name) != 0;
+}
+
+bool topo_same_device(const struct topo_node *a, const struct topo_node *b)
+{
+    if (a->kind != b->kind)
+        return false;
+    if (!a->bus || !b->bus)
+        return a->kind == TOPO_GPU ? a->index == b->index : share_a_name(a, b);
+    return a->bus == b->bus ||
+           (a->bus >> 8 == b->bus >> 8 && (is_folded(a) || is_folded(b)) && share_a_name(a, b));
+}
+
 struct topo_node *topo_counterpart(const struct topo_host *host, const struct topo_node *other)
 {
+    struct topo_node *found = NULL;
+
     for (int i = 0; i < host->gpu_count + host->nic_count; i++) {
         struct topo_node *node = host->nodes[i];
-        if (node->kind != other->kind)
-            continue;
-        if (node->bus && other->bus  ? node->bus == other->bus
-            : node->kind == TOPO_GPU ? node->index == other->index
-                                     : share_a_name(node, other))
-            return node;
+        if (topo_same_device(node, other) && (!found || (node->bus && node->bus == other->bus)))
+            found = node;
     }
-    return NULL;
+    return found;
 }
 
 const struct topo_node *topo_common(const struct topo_node *a, const struct topo_node *b)

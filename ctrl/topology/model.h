@@ -137,6 +137,7 @@ struct topo_host {
     struct topo_node **gpus, **nics;
     int gpu_count, nic_count;
     int unidentified; /* devices for which a file gives no class */
+    bool no_legend;   /* a pasted matrix lacks the names of its NICs */
     bool no_verbs;    /* discovery found RDMA devices, and libibverbs could open none of them */
 };
 
@@ -144,6 +145,8 @@ struct topo_host {
 struct topo {
     struct load load;
     const char *format;
+    /* May be set before a file is read: the host that says what its unclassed bus ids are. */
+    const struct topo_host *machine;
     struct topo_host **hosts;
     size_t host_count;
     struct hostlist names;
@@ -188,8 +191,11 @@ bool topo_set_path(struct topo *topo, const struct topo_host *host, struct topo_
 /* The description of the host with this name, its short name or any name. NULL if there is none. */
 struct topo_host *topo_find_host(const struct topo *topo, const char *name);
 
-/* The host's GPU or NIC that is the same device as `other` of another description: by bus id
- * where both have one, and otherwise by index or by name. */
+/* Whether two descriptions mean one GPU or NIC: by bus id where both have one, and otherwise by
+ * index or by name. NCCL folds a card's functions into the first, so that one matches them all. */
+bool topo_same_device(const struct topo_node *a, const struct topo_node *b);
+
+/* The host's GPU or NIC that is the same device as `other` of another description. */
 struct topo_node *topo_counterpart(const struct topo_host *host, const struct topo_node *other);
 
 /* The lowest node above both, or NULL. */

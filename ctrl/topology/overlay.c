@@ -32,6 +32,15 @@ static bool copy_pins(struct load *load, const struct topo_host *host, struct to
     return gpu->pins;
 }
 
+/* A hint file may give a GPU's NUMA node and leave out that node's CPUs. */
+static const char *cpus_of(const struct topo_host *host, int numa)
+{
+    for (int i = 0; numa >= 0 && i < host->node_count; i++)
+        if (host->nodes[i]->kind == TOPO_NUMA && host->nodes[i]->numa == numa)
+            return host->nodes[i]->cpus;
+    return NULL;
+}
+
 bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described)
 {
     const struct topo_host *host = live->hosts[0];
@@ -54,7 +63,7 @@ bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *
         if (!copy_pins(&file->load, host, gpu, from))
             return false;
         gpu->numa = topo_numa(from);
-        gpu->cpus = topo_cpus(from);
+        gpu->cpus = topo_cpus(from) ? topo_cpus(from) : cpus_of(host, gpu->numa);
         for (int j = 0; j < host->nic_count; j++)
             if (nics[j] &&
                 !topo_set_path(live, host, gpu, host->nics[j], topo_path(described, from, nics[j])))

@@ -77,6 +77,7 @@ static const struct topo_host *survey(struct work *work, const char *path, topo_
         return found ? work->live.hosts[0] : NULL;
 
     const struct topo_host *host = work->live.hosts[0];
+    work->file.machine = host;
     const struct topo_host *described =
         topo_read_file(&work->file, path) ? topo_need_host(&work->file, host->name) : NULL;
     /* A sandbox may show no PCI devices at all, and then the file is all that there is. */

@@ -5,10 +5,12 @@
 bool topo_read(struct topo *topo)
 {
     const char *text = topo->load.text + strspn(topo->load.text, " \t\n");
+    bool markup = text[0] == '<' && text[1] != '<';
 
-    if (text[0] == '<' && text[1] != '<')
-        return topo_read_xml(topo);
-    return topo_is_smi(text) ? topo_read_smi(topo) : topo_read_yaml(topo);
+    /* A matrix may be pasted inside HTML, or in the comment of an XML file. */
+    if (!(markup && (strstr(text, "<system") || strstr(text, "<topology"))) && topo_is_smi(text))
+        return topo_read_smi(topo);
+    return markup ? topo_read_xml(topo) : topo_read_yaml(topo);
 }
 
 bool topo_read_file(struct topo *topo, const char *path)

@@ -1,6 +1,7 @@
 /* NCCL's and RCCL's XML: dumps, and hint files that list only <pci> elements. */
 #include <string.h>
 
+#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/xml.h"
 
@@ -76,12 +77,22 @@ static void open_net(struct xml_element *element)
     bool real_guid = guid && strlen(guid) > strlen("0xffff") && guid[strspn(guid, "0x")];
     nic->rdma = nic->rdma || real_guid || xml_number(element, "gdr", 10, 0) > 0 ||
                 (number > 0 && xml_attribute(element, "port"));
-    struct topo_port *port =
-        topo_port(element->topo, nic, name, number > 0 && number < 256 ? number : 1);
-    if (!port)
-        return;
-    port->rate = xml_number(element, "speed", 10, 0);
-    port->guid = real_guid ? load_copy(&element->topo->load, guid, strnlen(guid, 64)) : NULL;
+    /* NCCL fuses devices into one called "mlx5_0+mlx5_1", with the sum of their speeds. */
+    char names[LIMIT_NAME_BYTES + 1] = "", *rest = names;
+    bool fused = name && strchr(name, '+') && strlen(name) < sizeof(names);
+    int members = 1;
+    for (size_t i = 0; fused && name[i]; i++)
+        members += name[i] == '+';
+    if (fused)
+        memcpy(names, name, strlen(name) + 1);
+    for (int i = 0; i < members; i++) {
+        struct topo_port *port = topo_port(element->topo, nic, fused ? strsep(&rest, "+") : name,
+                                           number > 0 && number < 256 ? number : 1);
+        if (!port)
+            return;
+        port->rate = xml_number(element, "speed", 10, 0) / members;
+        port->guid = real_guid ? load_copy(&element->topo->load, guid, strnlen(guid, 64)) : NULL;
+    }
 }
 
 void nccl_open(struct xml_element *element)
@@ -112,6 +123,15 @@ void nccl_open(struct xml_element *element)
     }
 }
 
+/* NCCL completes a hint file from the machine that it runs on, and so do we. */
+static enum topo_kind kind_on(const struct topo_host *machine, topo_bus bus)
+{
+    for (int i = 0; machine && i < machine->gpu_count + machine->nic_count; i++)
+        if (machine->nodes[i]->bus == bus)
+            return machine->nodes[i]->kind;
+    return TOPO_OTHER;
+}
+
 void nccl_close(struct topo *topo, struct topo_host *host)
 {
     bool numbered[TOPO_MAX_GPUS] = {0}, trusted = true;
@@ -119,8 +139,8 @@ void nccl_close(struct topo *topo, struct topo_host *host)
     for (int i = 0; i < host->node_count; i++) {
         struct topo_node *node = host->nodes[i];
         if (node->kind == TOPO_PCI_BRIDGE) {
-            node->kind = TOPO_OTHER;
-            host->unidentified++;
+            node->kind = kind_on(topo->machine, node->bus);
+            host->unidentified += node->kind == TOPO_OTHER;
         }
         if (node->index >= TOPO_MAX_GPUS || (node->index >= 0 && numbered[node->index]))
             trusted = false;

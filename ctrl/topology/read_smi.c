@@ -8,10 +8,12 @@
 
 enum {
     MAX_WORD = 1024,
+    MAX_GAP = 3, /* lines from the header to the first row */
     MAX_COLUMNS = TOPO_MAX_GPUS + TOPO_MAX_NICS
 };
 
 struct scanner {
+    const char *line;
     const char *next;  /* never passes the end of the line */
     const char *start; /* of the last word */
     char word[MAX_WORD];
@@ -60,17 +62,6 @@ static bool scan(struct scanner *scanner)
     return length > 0;
 }
 
-/* Moves to the next line and scans its first word. False at the end of the text. */
-static bool scan_line(struct scanner *scanner)
-{
-    scanner->next = strchrnul(scanner->next, '\n');
-    if (!*scanner->next)
-        return false;
-    scanner->next++;
-    scan(scanner);
-    return true;
-}
-
 /* The n of "GPUn" or "NICn", followed by the suffix; otherwise -1. */
 static int numbered(const char *word, const char *prefix, const char *suffix)
 {
@@ -81,33 +72,78 @@ static int numbered(const char *word, const char *prefix, const char *suffix)
                                                                                      : -1;
 }
 
-/* Whether the line that the scanner has just begun is a header, as against a row or a sentence. */
-static bool at_header(const struct scanner *scanner)
+/* Scans up to the line's next label, "GPU0" or "NIC0:", past whatever pdsh or a log put first. */
+static bool scan_label(struct scanner *scanner)
 {
-    if (numbered(scanner->word, "GPU", "") < 0)
-        return false;
-    struct scanner rest = {.next = scanner->next};
-    bool second_gpu = scan(&rest) && numbered(rest.word, "GPU", "") >= 0;
-    while (!second_gpu && *rest.word && strcmp(rest.word, "Affinity") != 0)
-        scan(&rest);
-    return *rest.word;
+    while (scan(scanner))
+        if (numbered(scanner->word, "GPU", "") >= 0 || numbered(scanner->word, "NIC", ":") >= 0)
+            return true;
+    return false;
 }
 
-static bool find_header(struct scanner *scanner, const char *text)
+/* Moves to the next line and scans its first label, if any. False at the end of the text. */
+static bool scan_line(struct scanner *scanner)
 {
-    scanner->next = text;
-    scan(scanner);
-    while (!at_header(scanner))
-        if (!scan_line(scanner))
-            return false;
+    scanner->next = strchrnul(scanner->next, '\n');
+    if (!*scanner->next)
+        return false;
+    scanner->line = ++scanner->next;
+    scan_label(scanner);
     return true;
+}
+
+/* How sure it is that a line is the header. */
+enum header {
+    NO_HEADER,
+    BARE_HEADER,    /* it starts with two GPUs, though no row follows */
+    MATRIX_HEADER,  /* of any matrix, which may be that of `topo -p2p` */
+    AFFINITY_HEADER /* of a matrix with affinity columns */
+};
+
+/* The scanner is at a line's first label. One in a YAML comment or string counts for nothing. */
+static enum header judge_line(const struct scanner *scanner)
+{
+    const char *line = scanner->line, *end = strchrnul(scanner->next, '\n');
+    struct scanner ahead;
+
+    if (numbered(scanner->word, "GPU", "") < 0 || line[strspn(line, " \t")] == '#' ||
+        memchr(line, '"', (size_t)(scanner->start - line)))
+        return NO_HEADER;
+    ahead.next = scanner->next;
+    for (int left = MAX_GAP; left > 0 && scan_line(&ahead) && !*ahead.word; left--)
+        continue;
+    if (ahead.next > end && strcmp(ahead.word, scanner->word) == 0 && scan(&ahead) &&
+        strcmp(ahead.word, "X") == 0)
+        return memmem(line, (size_t)(end - line), "Affinity", strlen("Affinity")) ? AFFINITY_HEADER
+                                                                                  : MATRIX_HEADER;
+    ahead.next = line;
+    bool first = scan(&ahead) && ahead.start == scanner->start;
+    return first && scan(&ahead) && numbered(ahead.word, "GPU", "") >= 0 ? BARE_HEADER : NO_HEADER;
+}
+
+/* Leaves the scanner at the first of the likeliest lines. */
+static bool find_header(struct scanner *found, const char *text)
+{
+    struct scanner scanner;
+    enum header best = NO_HEADER;
+
+    for (const char *at = strstr(text, "GPU"); at; at = strstr(strchrnul(at, '\n'), "GPU")) {
+        const char *before = memrchr(text, '\n', (size_t)(at - text));
+        scanner.line = scanner.next = before ? before + 1 : text;
+        enum header header = scan_label(&scanner) ? judge_line(&scanner) : NO_HEADER;
+        if (header > best) {
+            best = header;
+            *found = scanner;
+        }
+    }
+    return best != NO_HEADER;
 }
 
 bool topo_is_smi(const char *text)
 {
     struct scanner scanner;
 
-    return strstr(text, "GPU0") && find_header(&scanner, text);
+    return find_header(&scanner, text);
 }
 
 static struct position here(const struct reader *reader)
@@ -172,15 +208,13 @@ static void find_rows(struct reader *reader)
 
     while (!reader->topo->load.failed && scan_line(scanner)) {
         int index = numbered(scanner->word, "GPU", "");
-        if (at_header(scanner)) {
-            const char *end = strchrnul(scanner->next, '\n');
-            if (memmem(scanner->next, (size_t)(end - scanner->next), "Affinity", 8))
-                load_fail(&reader->topo->load, here(reader),
-                          "a second matrix starts here; put each host in a file of its own");
-            ours = false;
-        } else if (numbered(scanner->word, "NIC", ":") >= 0) {
+        enum header header = judge_line(scanner);
+        if (header == AFFINITY_HEADER)
+            load_fail(&reader->topo->load, here(reader),
+                      "a second matrix starts here; put each host in a file of its own");
+        ours = ours && header == NO_HEADER;
+        for (; numbered(scanner->word, "NIC", ":") >= 0; scan_label(scanner))
             read_legend(reader);
-        }
         for (int i = 0; ours && index >= 0 && i < reader->column_count; i++)
             if (reader->columns[i].node->index == index && !reader->columns[i].row)
                 reader->columns[i].row = scanner->next;
@@ -201,7 +235,11 @@ static void read_affinity(struct reader *reader, struct topo_node *gpu)
     struct topo_cpus cpus;
     uint64_t numa = 0;
 
-    if (reader->has_cpus && scan(scanner) && topo_cpus_from_list(scanner->word, &cpus))
+    /* After an empty cell, a lone number is a NUMA node and not a CPU. */
+    bool empty = text_starts(scanner->next + strspn(scanner->next, " "), "\t\t");
+    if (reader->has_cpus && scan(scanner) && empty && !strpbrk(scanner->word, "-,"))
+        return;
+    if (reader->has_cpus && topo_cpus_from_list(scanner->word, &cpus))
         gpu->cpus = topo_cpus_to_list(&reader->topo->load, &cpus);
     else if (reader->has_cpus && *scanner->word && strcmp(scanner->word, "N/A") != 0)
         load_fail(&reader->topo->load, here(reader),
@@ -252,12 +290,15 @@ bool topo_read_smi(struct topo *topo)
     if (!reader.host || !reader.columns || !topo_name_host(topo, FILE_START, TOPO_ANY_HOST, false))
         return false;
     if (!find_header(&reader.scanner, topo->load.text))
-        return load_fail(&topo->load, FILE_START, "no line starts with GPU0, as the header does");
+        return load_fail(&topo->load, FILE_START, "there is no header, as in GPU0 GPU1 NIC0");
     if (!read_header(&reader))
         return false;
     find_rows(&reader);
     if (!topo_finish(topo, reader.host))
         return false;
+    for (int i = 0; i < reader.host->nic_count; i++)
+        if (numbered(topo_nic_name(reader.host->nics[i]), "NIC", "") >= 0)
+            reader.host->no_legend = true;
     for (int i = 0; i < reader.column_count; i++)
         if (reader.columns[i].node->kind == TOPO_GPU && !read_row(&reader, &reader.columns[i]))
             return false;

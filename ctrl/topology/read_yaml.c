@@ -177,12 +177,28 @@ static void read_nic_word(struct reader *reader, const struct value *word, struc
         topo_port(reader->topo, nic, text, 1);
 }
 
+/* In [mlx5_0:1, mlx5_0:2], the second word adds a port to the NIC that the first made. */
+static struct topo_node *device_of_port(struct reader *reader, const struct value *item,
+                                        const struct topo_node *parent)
+{
+    const struct topo_host *host = reader->host;
+    struct topo_node *last = host->node_count ? host->nodes[host->node_count - 1] : NULL;
+    const char *name = last && !last->bus && last->parent == parent ? topo_nic_name(last) : NULL;
+
+    return name && item->kind == VALUE_SCALAR && text_starts(item->text, name) &&
+                   strrchr(item->text, ':') == item->text + strlen(name) &&
+                   !topo_bus_parse(item->text) && !topo_names_nic(item->text, false, last)
+               ? last
+               : NULL;
+}
+
 static void read_nic(struct reader *reader, const struct value *item, struct topo_node *parent)
 {
     struct load *load = reader->load;
-    struct topo_node *nic = add(reader, item, parent, TOPO_NIC);
+    struct topo_node *nic = device_of_port(reader, item, parent);
     const struct value *own = NULL;
 
+    nic = nic ? nic : add(reader, item, parent, TOPO_NIC);
     reader->nics++;
     if (nic && item->kind == VALUE_SCALAR)
         read_nic_word(reader, item, nic);
@@ -253,10 +269,34 @@ static uint32_t open_map(struct load *load, const struct value *map, const char 
     return map && map->kind == VALUE_MAP ? map->count : 0;
 }
 
+/* Splits "mlx5_0,mlx5_1", as people write it after NCCL_IB_HCA and --nics. Other text is one name.
+ */
+static const struct value *split_names(struct load *load, const struct value *list, size_t *count)
+{
+    static const char plain[] = ", _.:-0123456789abcdefghijklmnopqrstuvwxyz"
+                                "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
+    const char *text = list->text;
+
+    if (!strpbrk(text, ", ") || text[strspn(text, plain)])
+        return list;
+    struct value *names = load_alloc(load, TOPO_MAX_NICS_PER_GPU * sizeof(*names));
+    *count = 0;
+    for (text += strspn(text, ", "); names && *text; text += strspn(text, ", "), ++*count) {
+        size_t length = strcspn(text, ", ");
+        const char *name = *count < TOPO_MAX_NICS_PER_GPU ? load_copy(load, text, length) : NULL;
+        if (name)
+            names[*count] = (struct value){.at = list->at, .kind = VALUE_SCALAR, .text = name};
+        text += length;
+    }
+    return names;
+}
+
 static const struct value *pinned_nics(struct load *load, const struct value *pin, size_t *count)
 {
     const struct value *items = value_items(load, pin + 1, "a GPU's NICs", count);
 
+    if (pin[1].kind == VALUE_SCALAR)
+        items = split_names(load, pin + 1, count);
     if (*count < 1 || *count > TOPO_MAX_NICS_PER_GPU) {
         load_fail(load, pin->at, "a GPU takes from 1 to %d NICs, not %zu", TOPO_MAX_NICS_PER_GPU,
                   *count);
@@ -272,6 +312,9 @@ static void imply_nic(struct reader *reader, const struct value *word)
 
     read_nic_word(reader, word, &named);
     const char *name = topo_nic_name(&named);
+    if (name && (name[strlen(name) - 1] == '*' || *name == '^'))
+        load_fail(reader->load, word->at,
+                  "a pin names each NIC in full, not as '%.80s'; patterns go in --nics", name);
     struct topo_node *nic = NULL;
     for (int i = 0; !nic && i < reader->host->node_count; i++) {
         struct topo_node *node = reader->host->nodes[i];
@@ -397,6 +440,9 @@ static void read_listed_host(struct reader *reader, const struct value *item,
                              struct topo_node *parent)
 {
     (void)parent;
+    if (value_get(item, "other_nics"))
+        load_fail(reader->load, item->at,
+                  "this is the JSON report, which does not read back; save it with --format yaml");
     if (value_check_keys(reader->load, item, "a host", VALUE_KEYS(host_keys, branch_keys)))
         read_host(reader, item);
 }

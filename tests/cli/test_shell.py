@@ -60,6 +60,13 @@ class Shell(unittest.TestCase):
         terminal.type("top\tsh\t--fo\tj\t--fi\tmy\t\r", '"name": "rack7"', PROMPT)
         terminal.type("topology show --format=ya\t--file=my\t\r", 'name: "rack7"', PROMPT)
 
+    def test_completion_after_its_own_words(self):
+        (self.home / "racks").mkdir()
+        (self.home / "racks/one.yaml").write_text("name: rack7")
+        terminal = self.start()
+        terminal.type("cd ra\t\r", PROMPT)
+        terminal.type("gdactl top\tsh\t-f o\t\r", "rack7: no GPU", PROMPT)
+
     def test_history_outlives_the_shell(self):
         terminal = self.start()
         terminal.type("validate absent.yaml\r", "cannot open", PROMPT)

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from harness import Case, main, nearest, uses
+from harness import FILES, Case, main, nearest, uses
 from machine import AMD_GPU, CONNECTX, GPU, GPUS, NAMES, NICS, Machine, server, uuid
 
 RAILS = [[name] for name in NAMES]
@@ -132,6 +132,26 @@ class Discovery(OnServer):
         done = self.show(*self.where, "--file", self.write("pins: {7: mlx5_1}"), status=2)
         self.assertIn(":1:8: unknown GPU", done.stderr)
 
+    def test_the_file_that_jobs_would_follow(self):
+        env = {"GDA_TOPOLOGY": str(self.write("pins: {0: mlx5_11}"))}
+        self.assertEqual(uses(self.host(*self.where, env=env))[0], ["mlx5_11"])
+        self.assertEqual(uses(self.host("--file", self.write("pins: {0: a}"), env=env)), [["a"]])
+        saved = self.write(self.show(*self.where, "--format=yaml", env=env).stdout)
+        self.gdactl("topology", "diff", saved, *self.where, env=env)
+        self.gdactl("topology", "diff", saved, *self.where, status=1)
+        env = {"GDA_TOPOLOGY": str(self.write("pins: {0: mlx5_3}"))}
+        self.assertIn("unknown NIC", self.gdactl("doctor", *self.where, env=env, status=2).stderr)
+
+    def test_a_file_of_another_machine(self):
+        done = self.show(*self.where, "--file", FILES / "nccl.xml")
+        self.assertIn("describes none of this machine's GPUs", done.stderr)
+
+    def test_firmware_that_hwloc_complains_of(self):
+        for bus_id in "0000:10:01.0", GPUS[0]:
+            self.machine.set(bus_id, local_cpus="3c")
+        self.assertIn("hwloc", self.show(*self.where, env={"HWLOC_HIDE_ERRORS": "0"}).stderr)
+        self.assertEqual(self.show(*self.where).stderr, "")
+
     def test_a_pin_to_a_nic_that_is_down(self):
         self.machine.set_port("mlx5_11", state="1: DOWN")
         where = [*self.where, "--file", self.write("pins: {0: mlx5_11}")]
@@ -167,6 +187,28 @@ class OtherMachines(Case):
         host = self.host("--sysroot", self.flat().root, "--file", self.write(hint))
         self.assertEqual((uses(host), nearest(host)), ([["mlx5_1"], ["mlx5_0"]], ["PIX", "PIX"]))
         self.assertEqual([gpu["cpus"] for gpu in host["gpus"]], ["0-3", "4-7"])
+
+    def test_a_hint_file_with_only_bus_ids_and_numa_ids(self):
+        node = '<cpu numaid="%d"><pci busid="%s:00:00.0"/><pci busid="%s:00:00.0"/></cpu>'
+        hint = self.write(f"<system>{node % (1, 10000, 101)}{node % (0, 10001, 100)}</system>")
+        root = self.flat().root
+        for _ in "with hwloc", "without":
+            host = self.host("--sysroot", root, "--file", hint)
+            self.assertEqual(uses(host), [["mlx5_1"], ["mlx5_0"]])
+            self.assertEqual([gpu["cpus"] for gpu in host["gpus"]], ["4-7", "0-3"])
+            shutil.rmtree(root / "sys/devices/system/cpu", ignore_errors=True)
+        env = {"HWLOC_FSROOT": str(root), "GDA_TOPOLOGY": str(hint)}
+        joined = self.run_program(sys.argv[2], "10000:00:00.0", env=env).stdout
+        self.assertEqual(joined.splitlines()[0], "mlx5_1:1")
+
+    def test_a_dump_that_folds_a_card_places_both_its_functions(self):
+        machine = self.flat()
+        machine.rdma(machine.device("0101:00:00.1", CONNECTX, -1), "mlx5_2")
+        dump = '<system><cpu><pci busid="1:0.0"><pci busid="10000:00:00.0"><gpu/></pci>'
+        dump += '<pci busid="101:00:00.0"><nic><net name="mlx5_1+mlx5_2"/></nic></pci>'
+        dump += "</pci></cpu></system>"
+        host = self.host("--sysroot", machine.root, "--file", self.write(dump))
+        self.assertEqual(uses(host)[0], ["mlx5_1", "mlx5_2"])
 
     def test_no_gpu_or_no_nic(self):
         machine = Machine(self.fresh())
@@ -211,8 +253,8 @@ class Join(OnServer):
         self.assertEqual(self.join(GPUS[0], GDA_TOPOLOGY=file)[1], {high})
         self.assertEqual(self.join(GPUS[0], {low}, GDA_TOPOLOGY=file)[1], {low})
         self.assertEqual(self.join(f"{GPUS[0]} fail", status=1, GDA_TOPOLOGY=file)[1], allowed)
-        for device in self.machine.root.glob("sys/bus/pci/devices/*"):
-            self.machine.set(device.name, local_cpulist=high)
+        mask = f"{1 << high % 32:x}" + ",00000000" * (high // 32)
+        self.machine.put("sys/devices/system/node/node0/cpumap", mask)
         self.assertEqual(self.join(GPUS[0])[1], {high})
         self.assertEqual(self.join("host")[1], allowed)
 

@@ -42,6 +42,22 @@ class Meaning(Case):
         (nic,) = self.read(NCCL, "--nics", "mlx5_1")["nics"]
         self.assertEqual([port["usable"] for port in nic["ports"]], [False, True])
 
+    def test_devices_that_nccl_fused(self):
+        fused = self.edit(NCCL, '"mlx5_0" dev="0" speed="2', '"mlx5_0+mlx5_1" dev="0" speed="4')
+        self.assertEqual(self.read(re.sub('<net name="mlx5_1".*', "", fused)), self.read(NCCL))
+
+    def test_pins_leave_the_other_nics_to_the_other_gpus(self):
+        host = self.read("gpus: [0, 1, 2, 3]\nnics: [a, b, c, d]\npins: {0: c, 3: a}")
+        self.assertEqual(uses(host), [["c"], ["b"], ["d"], ["a"]])
+
+    def test_ports_listed_as_words(self):
+        (nic,) = self.read("nics: ['a:1', 'a:2']")["nics"]
+        self.assertEqual([port["port"] for port in nic["ports"]], [1, 2])
+
+    def test_an_unknown_numa_node_with_no_device_is_not_listed(self):
+        host = self.read(self.edit(NCCL, "</system>", '<cpu numaid="-1" affinity="f"/></system>'))
+        self.assertEqual(host, self.read(NCCL))
+
     def test_nccl_ranks_that_each_call_their_gpu_0(self):
         host = self.read(self.edit(NCCL, '<gpu dev="1"', '<gpu dev="0"'))
         self.assertEqual([gpu["bus_id"] for gpu in host["gpus"]], ["0000:1b:00.0", "0000:9b:00.0"])
@@ -67,6 +83,16 @@ class Meaning(Case):
         host = self.read(SMI)
         self.assertEqual((uses(host), nearest(host)), ([["mlx5_2"], ["mlx5_10"]], ["PXB", "PIX"]))
         self.assertEqual((host["gpus"][1]["numa"], host["gpus"][1]["cpus"]), (1, "8-15,24-31"))
+
+    def test_small_matrices(self):
+        self.assertEqual(uses(self.read("\tGPU0\tmlx5_0\nGPU0\t X \tPIX\n")), [["mlx5_0"]])
+        (gpu,) = self.read("GPU3\tCPU Affinity\tNUMA Affinity\nGPU3\t X \t\t1\n")["gpus"]
+        self.assertEqual((gpu["index"], gpu["cpus"]), (3, None))
+
+    def test_a_matrix_with_no_legend_says_so(self):
+        done = self.show("--file", self.write(SMI[: SMI.index("NIC Legend")]))
+        self.assertIn("lacks its NIC legend", done.stderr)
+        self.assertEqual(self.show("--file", FILES / "smi.txt").stderr, "")
 
     def test_yaml_reads_back(self):
         for path in FILES.iterdir():
@@ -95,6 +121,7 @@ class AsSaved(Case):
                 "UTF-16 with no BOM": text.encode("utf-16-le"),
                 "UTF-32": text.encode("utf-32"),
                 "blank lines": f"\n \n{text}\t\n",
+                "fenced": f"```text\n{text}```\n",
             }
             self.same(text, variants)
 
@@ -104,6 +131,7 @@ class AsSaved(Case):
             {
                 "markers": f"%YAML 1.1\n---\n{CLUSTER}...\n---\n",
                 "comments": CLUSTER.replace("\n", " # note\n\t# more\n"),
+                "a matrix in a comment": "# " + SMI.replace("\n", "\n# ") + "\n" + CLUSTER,
                 "Windows-1252": f"# caf\xe9\n{CLUSTER}".encode("cp1252"),
                 "quoted numbers": re.sub(r": (\d+)([,}\n])", r': "\1"\2', CLUSTER),
                 "units": CLUSTER.replace("rate: 400", "rate: 400.0 Gb/s"),
@@ -112,6 +140,11 @@ class AsSaved(Case):
         )
         flow = '{"pins": {"0": ["a", "b"], "GPU1": ["c"]}}'
         self.same("pins:\n  0:\n    - a\n    - b\n  1: c\n", {"JSON": flow})
+        lists = {text: f"pins:\n  0: {text}\n  1: c" for text in ["a,b", "a, b", "a b"]}
+        self.same(flow, {**lists, "a remark": "pins:\n  GPU0 : [a, b] # Affinity\n  GPU1: c"})
+
+    def test_a_matrix_in_an_xml_comment(self):
+        self.same(NCCL, {"comment": f"<!--\n{SMI}-->{NCCL}"})
 
     def test_bus_ids(self):
         for text in CLUSTER, NCCL, HWLOC:
@@ -137,6 +170,12 @@ class AsSaved(Case):
                 "no-break spaces": SMI.replace("\t", "\xa0 "),
                 "SOC": SMI.replace("SYS", "SOC"),
                 "another matrix": SMI + peers,
+                "another matrix first": peers + SMI,
+                "in HTML": f"<details>\n<summary>GPU0 is slow</summary>\n\n{SMI}</details>",
+                "after a title": "GPU Topology: " + SMI,
+                "through pdsh": "n1: " + SMI.replace("\n", "\nn1: "),
+                "double-spaced": SMI.replace("\n", "\n\n"),
+                "legend on one line": SMI.replace("\n  NIC", " NIC"),
             },
         )
 
@@ -161,6 +200,17 @@ class Refusals(Case):
             ("gpus:\n  - {busid: 1}\n", "2:6", "did you mean 'bus_id'?"),
             ("colour: red\n", "1:1", "its keys are version"),
             ("nics: [a, b]\npins: {0: [a, c]}\n", "2:15", "unknown NIC 'c'; this host has a, b"),
+            ("pins:\n  0: a,b,c,d,e\n", "2:3", "from 1 to 4 NICs, not 5"),
+            ("pins:\n  0: mlx5_*\n", "2:6", "names each NIC in full"),
+            ("nics: ['a:1', 'a:1']", "1:15", "listed twice"),
+            ("pins:\n\xa0\xa00: a\n", "2:1", "no-break space"),
+            ("version:\xa01\nname: a\n", r"1:\d+", "no-break space"),
+            ("name: a\npins:\xa0{}\n", r"2:\d+", "no-break space"),
+            (
+                self.show("--file", FILES / "smi.txt", "--format=json").stdout,
+                "4:5",
+                "--format yaml",
+            ),
             ("gpus: [0]\npins: {1: a}\n", "2:8", "unknown GPU '1'"),
             ("gpus: ['1b:00.0']\npins: {0: a, '1B:00.0': b}", "2:14", "pinned twice"),
             ("novelty: 1\nversion: 2\n", "2:10", "version 2 is newer"),

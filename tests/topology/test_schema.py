@@ -40,6 +40,8 @@ FILES_AND_VERDICTS = [
     ("{hosts: []}", False),
     ("{hosts: [{}], name: a}", False),
     ("{pins: {0: [a, b, c, d, e]}}", False),
+    ("{pins: {0: 'a,b, c d'}}", True),
+    ("{pins: {0: 'a,b,c,d,e'}}", False),
     ("{pins: {0: [a, a]}}", False),
     ("{pins: {first: a}}", False),
     ("{gpus: [{model: x}]}", False),

@@ -14,9 +14,9 @@ GPU   Bus id        NUMA  PCIe link  CPUs  Path  Uses
 GPU0  0000:13:00.0  0     63 GB/s    0-3   NODE  mlx5_1
 GPU1  0000:90:00.0  1     -          4-7   SYS   mlx5_1
 
-NIC     Bus id        NUMA  PCIe link  State   Gb/s  Link layer  Used by
-mlx5_0  0000:14:00.0  0     63 GB/s    down    -     -           -
-mlx5_1  0000:30:00.0  0     -          active  -     -           GPU0, GPU1
+NIC     Bus id        NUMA  PCIe link  State   Used by
+mlx5_0  0000:14:00.0  0     63 GB/s    down    -
+mlx5_1  0000:30:00.0  0     -          active  GPU0, GPU1
 Not RDMA, and used only when named: eno1
 
       mlx5_0  mlx5_1
@@ -53,9 +53,20 @@ class Views(Case):
             json.dumps({"numa": [{"gpus": [0, 1, 2], "nics": nics}], "pins": {2: "a"}})
         )
         text = self.show("--file", file, "--explain").stdout
-        self.assertRegex(text, "GPU0: .* PHB.* 200 Gb/s.* 2 GPUs tie for these 10, so each takes 4")
-        self.assertRegex(text, r"GPU1: .*at most 4.* k \(PHB\) gives only 100 Gb/s")
+        self.assertRegex(text, "GPU0: .* PHB.* 200 Gb/s.* 3 GPUs tie for these 10.*: b, c, d, e.")
+        self.assertRegex(text, r"GPU1: .*: f, g, h, i. .* k \(PHB\) gives only 100 Gb/s")
         self.assertIn("GPU2: Pinned to a.", text)
+        file = self.write(json.dumps({"gpus": [0], "nics": nics}))
+        self.assertIn("at most 4", self.show("--file", file, "--explain").stdout)
+
+    def test_a_wide_matrix_comes_in_blocks(self):
+        nics = [f"rdmap{n}s0" for n in range(100, 132)]
+        file = self.write(json.dumps({"numa": [{"gpus": list(range(8)), "nics": nics}]}))
+        lines = self.show("--file", file).stdout.splitlines()
+        self.assertLessEqual(max(map(len, lines)), 120)
+        self.assertEqual(" ".join(line for line in lines if line[:1] == " ").split(), nics)
+        self.assertEqual(sum(line.count("PHB*") for line in lines), 32)
+        self.assertIn("\n      mlx5_0+mlx5_1\n", self.show("--file", FILES / "nccl.xml").stdout)
 
     def draw(self, file):
         graph = self.show("--file", file, "--format", "dot").stdout
@@ -123,6 +134,24 @@ class Diff(Case):
         files = [self.write(f"nics: [a, b]\npins: {{0: {nic}}}") for nic in "ab"]
         done = self.gdactl("topology", "diff", *files, status=1)
         self.assertEqual(done.stdout, "mapping  GPU0: used a and now uses b\n")
+
+    def test_a_card_that_nccl_folds(self):
+        def card(*names):
+            nics = [{"name": name, "bus_id": f"18:00.{n}"} for n, name in enumerate(names)]
+            gpus = [{"index": 0, "bus_id": "9b:00.0"}, {"index": 1, "bus_id": "1b:00.0"}]
+            return self.write(
+                json.dumps({"pins": {0: names, 1: names}, "gpus": gpus, "nics": nics})
+            )
+
+        dump, both, one = FILES / "nccl.xml", card("mlx5_0", "mlx5_1"), card("mlx5_0")
+        self.assertEqual(self.changes(dump, both, status=0), [])
+        self.assertEqual(self.changes(both, dump, status=0), [])
+        self.assertEqual(
+            self.changes(dump, one, status=1), [("missing", "NIC mlx5_0 (0000:18:00.0)")]
+        )
+        self.assertIn(
+            ("missing", "NIC mlx5_1 (0000:18:00.1)"), self.changes(both, card("mlx5_1"), status=1)
+        )
 
     def test_clusters(self):
         cluster = FILES / "cluster.yaml"
