@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(gdactl VERSION 0.1.0 LANGUAGES C)
+project(gdactl VERSION 0.1.0 LANGUAGES C
+  DESCRIPTION "GPU-initiated, kernel-bypass communication")
 
 option(GDA_WERROR "Treat warnings as errors" OFF)
-option(GDA_TESTS "Build the tests" ON)
+option(GDA_TOOLS "Build ctrl and the command. Without them, only libc is needed" ON)
+option(GDA_TESTS "Build the tests, which need the tools" ON)
 set(GDA_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
 
 include(contrib/cmake/Flags.cmake)
@@ -10,10 +12,13 @@ include(contrib/cmake/Gpu.cmake)
 
 add_subdirectory(devkernels)
 add_subdirectory(dataplane)
-add_subdirectory(ctrl)
-add_subdirectory(cli)
+if(GDA_TOOLS)
+  add_subdirectory(ctrl)
+  add_subdirectory(cli)
+endif()
+include(contrib/cmake/Install.cmake)
 
-if(GDA_TESTS)
+if(GDA_TOOLS AND GDA_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -41,7 +41,7 @@ def main() -> int:
         elif flags is None and source.endswith(NEEDS_GPU_HEADERS):
             print(f"{source}: not linted, as its GPU toolkit is not installed")
             return True
-        command = ["clang-tidy-22", "--quiet", source, "--", *(flags or PLAIN)]
+        command = ["clang-tidy-22", "--quiet", source, "--", *(flags or PLAIN), "-UNDEBUG"]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if run.returncode:
             print(run.stdout or run.stderr, end="", flush=True)

@@ -7,6 +7,11 @@ target_link_libraries(test-suite PUBLIC PkgConfig::CUNIT)
 function(gda_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+  # A sanitizer's usual status, 1, would pass for a failure that a test expects.
+  set_property(TEST ${name} PROPERTY ENVIRONMENT_MODIFICATION
+    "ASAN_OPTIONS=string_append::exitcode=66"
+    "UBSAN_OPTIONS=string_append::exitcode=66:print_stacktrace=1"
+    "PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/tests/support")
 endfunction()
 
 # gda_add_suite(NAME SOURCES ... LIBRARIES ...) builds the CUnit program test-NAME and registers it.
@@ -25,3 +30,4 @@ add_subdirectory(dataplane)
 add_subdirectory(cli)
 add_subdirectory(fuzz)
 add_subdirectory(topology)
+add_subdirectory(install)

@@ -1,5 +1,6 @@
 #include "cli/bench/reference.h"
 
+#include <assert.h>
 #include <math.h>
 
 static const struct layout {
@@ -25,7 +26,7 @@ static const struct layout {
 
 static uint64_t ones(int bits)
 {
-    return bits == 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
+    return bits >= 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
 }
 
 static int exponent_bits(const struct layout *layout)
@@ -46,6 +47,8 @@ size_t reference_size(gda_type type)
 double reference_to_double(gda_type type, uint64_t element)
 {
     const struct layout *layout = &layouts[type];
+
+    assert(layout->mantissa > 0 && layout->mantissa < 64);
     uint64_t fraction = element & ones(layout->mantissa);
     int field = (int)(element >> layout->mantissa & ones(exponent_bits(layout)));
     double significand = (double)(field ? fraction + ones(layout->mantissa) + 1 : fraction);

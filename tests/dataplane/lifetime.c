@@ -153,11 +153,12 @@ static int holdings(void)
     char line[512];
     int count = 0;
 
-    if (!descriptors || !maps)
+    int folder = descriptors ? dirfd(descriptors) : -1;
+    if (folder < 0 || !maps)
         abort();
     for (const struct dirent *entry; (entry = readdir(descriptors));) {
         memset(line, 0, sizeof line);
-        if (readlinkat(dirfd(descriptors), entry->d_name, line, sizeof line - 1) > 0)
+        if (readlinkat(folder, entry->d_name, line, sizeof line - 1) > 0)
             count += strstr(line, "socket:") || strstr(line, "memfd:gdactl");
     }
     while (fgets(line, sizeof line, maps))

@@ -1,5 +1,6 @@
 #include "tests/support/ranks.h"
 
+#include <assert.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -93,6 +94,7 @@ static void join(struct rank *self)
     int outer;
 
     MUST(gda_job_join(&self->job, &self->comm));
+    assert(self->comm);
     MUST(self->comm->backend->enter(gda_comm_gpu(self->comm), &outer));
     MUST(self->comm->backend->stream_open(&self->stream));
     /* A stream that is first used while another rank's kernel spins can hang behind it. */
