@@ -25,7 +25,9 @@ PAGES = [Path(name).resolve() for name in sys.argv[3:]] or [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
 ]
-BLOCK = re.compile(r"(?:^ *<!-- ([a-z ]+): ([^\n]+) -->\n+)?^( *)```(\S*)\n(.*?)^\3```$", re.M | re.S)
+BLOCK = re.compile(
+    r"(?:^ *<!-- ([a-z ]+): ([^\n]+) -->\n+)?^( *)```(\S*)\n(.*?)^\3```$", re.M | re.S
+)
 
 
 def prose(page):
@@ -107,6 +109,13 @@ class Manual(ProgramCase):
         listed = re.findall(r"\]\((docs/[^)#]*)", prose(ROOT / "README.md"))
         pages = {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")}
         self.assertEqual(pages - set(listed), set(), "add a row to the README's table")
+
+    def test_settings_lists_every_variable(self):
+        sources = "".join(path.read_text() for path in ROOT.glob("ctrl/job/*.c"))
+        variables = set(re.findall(r'"(GDA_[A-Z_]*[A-Z])"', sources))
+        listed = re.findall(r"`(GDA_\w+)`", prose(ROOT / "docs/settings.md"))
+        self.assertIn("GDA_TIMEOUT", variables)
+        self.assertEqual(variables - set(listed), set(), "add a row to docs/settings.md")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,57 @@
+/* Linked into a copy of gdactl, to break the part that the variable FAULT names. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/bench/bench.h"
+#include "cli/bench/pattern.h"
+
+#define WRAP(name)                                                                                 \
+    __typeof__(name) real_##name __asm__("__real_" #name), faulty_##name __asm__("__wrap_" #name)
+
+WRAP(gda_reduce_scatter);
+WRAP(gda_private_launch);
+WRAP(pattern_check);
+WRAP(bench_report_row);
+
+static bool planted(const char *name)
+{
+    const char *fault = getenv("FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+gda_status faulty_gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type,
+                                     gda_op op, gda_comm *comm, void *stream)
+{
+    unsigned char *last = (unsigned char *)recv + (count - 1) * reference_size(type);
+    bool victim = count && gda_comm_rank(comm) == 1;
+    unsigned char before = victim && planted("unwritten") ? *last : 0;
+
+    GDA_TRY(real_gda_reduce_scatter(send, recv, count, type, op, comm, stream));
+    if (victim && planted("last-bit"))
+        *last ^= 1;
+    if (victim && planted("unwritten"))
+        *last = before;
+    return GDA_OK;
+}
+
+gda_status faulty_gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
+                                     unsigned lanes, const void *args, void *stream)
+{
+    if (planted("idle") && kernel != GDA_KERNEL_BARRIER)
+        return GDA_OK;
+    return real_gda_private_launch(comm, kernel, blocks, lanes, args, stream);
+}
+
+gda_status faulty_pattern_check(gda_comm *comm, const struct pattern *pattern, const void *at,
+                                uint64_t *wrong)
+{
+    if (planted("last-byte") && pattern->count)
+        ((unsigned char *)at)[pattern->count * pattern->size - 1] ^= 0x40;
+    return real_pattern_check(comm, pattern, at, wrong);
+}
+
+void faulty_bench_report_row(struct bench_run *run, const struct bench_row *row)
+{
+    if (!planted("no-rows"))
+        real_bench_report_row(run, row);
+}

@@ -1,0 +1,54 @@
+"""`gdactl bench` on a GPU. usage: test_gpu.py GDACTL [processes]"""
+
+import json
+import os
+import subprocess
+import sys
+
+from bench import ONE_SIDED, OPERATIONS, Case
+from case import ENV, GDACTL, main, skip
+
+
+class Gpu(Case):
+    memory = "gpu"
+
+    def test_graph_replay(self):
+        for operation in sorted(set(OPERATIONS) - set(ONE_SIDED)):
+            with self.subTest(operation=operation):
+                document = self.checked(f"{operation} -b 1K -e 16M -f 128 -n 4 -G 3 --ranks 4", 3)
+                self.assertEqual(document["config"]["graph"], 3)
+                self.assertEqual({row["actual_iterations"] for row in document["results"]}, {12})
+
+    def test_both_clocks(self):
+        for operation in ("reduce_scatter", *ONE_SIDED):
+            for clock in ("host", "device"):
+                with self.subTest(operation=operation, clock=clock):
+                    self.checked(f"{operation} -b 1K -e 1M -f 1024 -n 5 --timing {clock}", 2)
+
+    def test_every_type_and_reduction(self):
+        self.check_types_and_reductions("-b 3M -e 3M --ranks 3")
+
+    def test_the_header_says_who_shares(self):
+        table = self.bench("reduce_scatter -e 1K --ranks 2").stdout
+        buses = {line.split("[")[1].split("]")[0] for line in table.splitlines() if " Pid " in line}
+        self.assertIn(f"# GPU sharing: {'none' if len(buses) == 2 else '2 ranks share'}", table)
+
+
+if __name__ == "__main__":
+    # These say which GPUs are ours, and where MPS listens.
+    ENV.update(
+        item for item in os.environ.items() if item[0].startswith(("CUDA_", "HIP_", "ROCR_"))
+    )
+    probe = subprocess.run(
+        [GDACTL, *"bench put --memory gpu --ranks 2 -e 8 -n 1 --format json".split()],
+        capture_output=True,
+        text=True,
+        env=ENV,
+        check=False,
+    )
+    if "no usable GPU" in probe.stderr:
+        skip(probe.stderr[probe.stderr.index("no usable GPU") :].split("; try")[0])
+    if sys.argv[2:] and probe.returncode == 0:
+        if len({device["pid"] for device in json.loads(probe.stdout)["config"]["devices"]}) == 1:
+            skip("processes share a GPU only under MPS")
+    main()
