@@ -71,6 +71,8 @@ struct bench_run {
     char *data; /* the window, past `board` */
     struct bench_board *board;
     struct bench_device *devices; /* by rank */
+    struct bench_timing *timings; /* by rank, as last gathered */
+    uint64_t (*spans)[2];         /* likewise: when each began and ended its copies */
     uint64_t copy_bytes;
     double copy_rate; /* bytes read and written in a second, by all */
     uint64_t seed, wrong;

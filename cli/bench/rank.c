@@ -15,7 +15,9 @@ static gda_status meet(struct bench_run *run)
     if (own.gpu >= 0)
         GDA_TRY(gda_gpu_query(own.gpu, &own.info));
     run->devices = calloc((size_t)run->ranks, sizeof own);
-    if (!run->devices)
+    run->timings = calloc((size_t)run->ranks, sizeof *run->timings);
+    run->spans = calloc((size_t)run->ranks, sizeof *run->spans);
+    if (!run->devices || !run->timings || !run->spans)
         return gda_out_of_memory();
     return gda_comm_share(run->comm, &own, sizeof own, run->devices);
 }
@@ -95,6 +97,8 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
     if (run.stream)
         backend->stream_close(run.stream);
     free(run.devices);
+    free(run.timings);
+    free(run.spans);
     if (status != GDA_OK)
         return gda_fail(status, "%s", why);
     if (run.wrong)

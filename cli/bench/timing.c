@@ -36,7 +36,7 @@ gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *n
 
 gda_status bench_combine(struct bench_run *run, struct bench_timing *timing)
 {
-    struct bench_timing all[GDA_MAX_TEAM];
+    struct bench_timing *all = run->timings;
     int timed = 1;
 
     GDA_TRY(gda_comm_share(run->comm, timing, sizeof *timing, all));
@@ -75,7 +75,7 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
 {
     uint64_t bytes = run->copy_bytes, total = gda_comm_gpu(run->comm) < 0 ? 128 << 20 : 8 * bytes;
     uint64_t repeats = total / (bytes > 1024 ? bytes : 1024) + 1;
-    uint64_t span[2] = {0, 0}, all[GDA_MAX_TEAM][2], start = UINT64_MAX, end = 0, copiers = 0;
+    uint64_t span[2] = {0, 0}, (*all)[2] = run->spans, start = UINT64_MAX, end = 0, copiers = 0;
 
     GDA_TRY(bench_line_up(run));
     if (base) {
