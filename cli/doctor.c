@@ -22,7 +22,7 @@ static void print_table(const struct doctor_report *report)
         const struct doctor_result *result = &report->results[i];
         cli_print_line(stdout, "%-13s %-15s %s", result->id, verdicts[result->verdict],
                        result->detail);
-        if (result->remedy)
+        if (*result->remedy)
             cli_print_line(stdout, "%-29s %s%s", "",
                            result->verdict == DOCTOR_FINDING ? "Remedy: " : "", result->remedy);
     }
@@ -37,10 +37,10 @@ static json_t *report_json(const struct visit *visit)
 
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
         const struct doctor_result *result = &visit->report.results[i];
-        json_array_append_new(checks,
-                              json_pack("{ss ss so ss?}", "id", result->id, "status",
-                                        verdicts[result->verdict], "detail",
-                                        cli_json_text(result->detail), "remedy", result->remedy));
+        json_array_append_new(checks, json_pack("{ss ss so ss?}", "id", result->id, "status",
+                                                verdicts[result->verdict], "detail",
+                                                cli_json_text(result->detail), "remedy",
+                                                *result->remedy ? result->remedy : NULL));
     }
     return json_pack("{si ss so s{ss ss ss}}", "version", 1, "host", visit->map.host->name,
                      "checks", checks, "path", "within_host", "mapped", "between_hosts",

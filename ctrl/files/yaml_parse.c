@@ -220,6 +220,9 @@ static bool parse_items(struct parser *parser, int depth, struct value *out)
     while (advance(parser) && parser->event.type != YAML_SEQUENCE_END_EVENT &&
            parser->event.type != YAML_MAPPING_END_EVENT) {
         struct value item;
+        if (parser->used - base == (out->kind == VALUE_MAP ? 2 * LIMIT_ITEMS : LIMIT_ITEMS))
+            return load_fail(parser->load, out->at,
+                             "this passes the limit of %d items in one list or map", LIMIT_ITEMS);
         if (!parse_value(parser, depth + 1, &item) || !push(parser, item))
             return false;
         if (item.height >= out->height)

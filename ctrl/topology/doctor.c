@@ -34,13 +34,15 @@ void doctor_note(struct exam *exam, enum doctor_verdict verdict, const char *rem
         return;
     if (verdict > result->verdict) {
         *result->detail = '\0';
-        result->remedy = NULL;
+        *result->remedy = '\0';
     }
     va_start(values, format);
     vsnprintf(note, sizeof(note), format, values);
     va_end(values);
     result->verdict = verdict;
-    result->remedy = result->remedy ? result->remedy : remedy;
+    if (remedy && !strstr(result->remedy, remedy))
+        text_append(result->remedy, sizeof(result->remedy), "%s%s", *result->remedy ? " " : "",
+                    remedy);
     if (!strstr(result->detail, note))
         text_append(result->detail, sizeof(result->detail), "%s%s", *result->detail ? "; " : "",
                     note);

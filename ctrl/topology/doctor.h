@@ -29,7 +29,7 @@ struct doctor_result {
     const char *id; /* stable: scripts depend on it */
     enum doctor_verdict verdict;
     char detail[2048];
-    const char *remedy; /* for a finding, or how to find out; may be NULL */
+    char remedy[1024]; /* empty where there is none */
 };
 
 struct doctor_report {

@@ -35,11 +35,15 @@ static bool next_active_port(const struct exam *exam, struct walk *walk)
 
 void doctor_check_port_state(struct exam *exam)
 {
-    static const char remedy[] =
-        "For a port that is down, check the cable and the switch, and 'ip link set up' a RoCE "
-        "interface. One that stays in init has no subnet manager. An unbound card needs its "
-        "driver, "
-        "and an inaccessible one its /dev/infiniband files. Leave out unused ports with --nics.";
+    static const char *const remedies[] = {
+        [TOPO_DOWN] = "Check the cable and the switch, and 'ip link set up' a RoCE interface. "
+                      "Leave out unused ports with --nics.",
+        [TOPO_INIT] = "Start a subnet manager, such as opensm, on the fabric.",
+        [TOPO_ARMED] = "If the port stays armed, read the subnet manager's log.",
+        [TOPO_UNBOUND] = "Load the card's RDMA driver, such as mlx5_ib, and read dmesg.",
+        [TOPO_INACCESSIBLE] = "Give this user or container the device's files in /dev/infiniband, "
+                              "or leave it out with --nics.",
+    };
     char id[TOPO_ID_SIZE];
     int count = 0;
 
@@ -56,8 +60,8 @@ void doctor_check_port_state(struct exam *exam)
         if (port->state == TOPO_STATE_UNKNOWN)
             doctor_note(exam, DOCTOR_UNKNOWN, NULL, "%s:%d reports no state", name, port->number);
         else if (port->state != TOPO_ACTIVE)
-            doctor_note(exam, DOCTOR_FINDING, remedy, "%s:%d is %s", name, port->number,
-                        topo_state_names[port->state]);
+            doctor_note(exam, DOCTOR_FINDING, remedies[port->state], "%s:%d is %s", name,
+                        port->number, topo_state_names[port->state]);
     }
     doctor_note(exam, DOCTOR_FINE, NULL, "%d of %d are active", count, count);
 }

@@ -16,6 +16,16 @@ bool topo_names_nic(const char *text, bool wild, const struct topo_node *nic);
 struct topo_node *topo_need_nic(struct load *load, struct position at, const struct topo_host *host,
                                 const char *text);
 
+/* The same as topo_need_nic, for many names at once. Starts as zero; free its arena after use. */
+struct topo_nic_index {
+    struct arena arena;
+    struct lookup nics; /* by bus id, and by each device's name */
+};
+
+struct topo_node *topo_indexed_nic(struct topo_nic_index *index, struct load *load,
+                                   struct position at, const struct topo_host *host,
+                                   const char *text);
+
 /* Adds the host's NICs to the string, as "mlx5_0, mlx5_1", or "none". */
 void topo_list_nics(const struct topo_host *host, char *buffer, size_t size);
 

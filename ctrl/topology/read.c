@@ -8,7 +8,8 @@ bool topo_read(struct topo *topo)
     bool markup = text[0] == '<' && text[1] != '<';
 
     /* A matrix may be pasted inside HTML, or in the comment of an XML file. */
-    if (!(markup && (strstr(text, "<system") || strstr(text, "<topology"))) && topo_is_smi(text))
+    bool rooted = markup && (strstr(text, "<system") || strstr(text, "<topology"));
+    if (!rooted && topo->load.size <= (size_t)TOPO_MAX_DUMP_MIB << 20 && topo_is_smi(text))
         return topo_read_smi(topo);
     return markup ? topo_read_xml(topo) : topo_read_yaml(topo);
 }

@@ -5,7 +5,9 @@
 #include "ctrl/topology/model.h"
 
 enum {
-    TOPO_YAML_VERSION = 1
+    TOPO_YAML_VERSION = 1,
+    /* XML and matrices describe one host, and the largest seen is under 1 MiB. */
+    TOPO_MAX_DUMP_MIB = 16
 };
 
 /* Reads a file, whose kind is told from its content. On failure topo->load.error says why. */

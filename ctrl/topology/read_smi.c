@@ -28,6 +28,7 @@ struct reader {
         const char *row; /* what follows a GPU's label, once its row is found */
     } *columns;
     int column_count;
+    struct column *gpus[MAX_COLUMNS + 1], *nics[MAX_COLUMNS + 1]; /* by the n of GPUn and NICn */
     bool has_cpus, has_numa;
 };
 
@@ -172,7 +173,12 @@ static bool read_header(struct reader *reader)
             return false;
         node->index = index;
         node->rdma = index < 0;
-        reader->columns[reader->column_count++].node = node;
+        struct column *column = &reader->columns[reader->column_count++];
+        column->node = node;
+        if (index >= 0)
+            reader->gpus[index] = column;
+        else if (numbered(word, "NIC", "") >= 0)
+            reader->nics[numbered(word, "NIC", "")] = column;
     }
     /* "CPU Affinity", "NUMA Affinity" and "GPU NUMA ID", of which the last is not needed. */
     for (; *scanner->word && strcmp(scanner->word, "GPU") != 0; scan(scanner)) {
@@ -186,18 +192,14 @@ static bool read_header(struct reader *reader)
 static void read_legend(struct reader *reader)
 {
     struct scanner *scanner = &reader->scanner;
-    size_t length = strlen(scanner->word) - 1;
+    int number = numbered(scanner->word, "NIC", ":");
+    const struct column *column = number < 0 ? NULL : reader->nics[number];
 
-    for (int i = 0; i < reader->column_count; i++) {
-        struct topo_node *nic = reader->columns[i].node;
-        const char *name = topo_nic_name(nic);
-        if (name && strlen(name) == length && strncmp(name, scanner->word, length) == 0) {
-            nic->port_count = scan(scanner) ? 0 : 1;
-            if (nic->port_count == 0)
-                topo_port(reader->topo, nic, scanner->word, 1);
-            return;
-        }
-    }
+    if (!column || !scan(scanner))
+        return;
+    reader->nics[number] = NULL;
+    column->node->port_count = 0;
+    topo_port(reader->topo, column->node, scanner->word, 1);
 }
 
 /* Finds each GPU's row, and the legend. Other matrices, as of `topo -p2p`, may follow. */
@@ -215,9 +217,8 @@ static void find_rows(struct reader *reader)
         ours = ours && header == NO_HEADER;
         for (; numbered(scanner->word, "NIC", ":") >= 0; scan_label(scanner))
             read_legend(reader);
-        for (int i = 0; ours && index >= 0 && i < reader->column_count; i++)
-            if (reader->columns[i].node->index == index && !reader->columns[i].row)
-                reader->columns[i].row = scanner->next;
+        if (ours && index >= 0 && reader->gpus[index] && !reader->gpus[index]->row)
+            reader->gpus[index]->row = scanner->next;
     }
 }
 

@@ -378,13 +378,15 @@ static void read_pin(struct reader *reader, const struct value *pin)
     }
 }
 
-static void read_paths(struct reader *reader, struct topo_node *gpu, const struct value *map)
+static void read_paths(struct reader *reader, struct topo_nic_index *index, struct topo_node *gpu,
+                       const struct value *map)
 {
     uint32_t count = open_map(reader->load, map, "paths: {mlx5_0: PIX}");
 
     for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
         const struct value *key = &map->items[i];
-        const struct topo_node *nic = topo_need_nic(reader->load, key->at, reader->host, key->text);
+        const struct topo_node *nic =
+            topo_indexed_nic(index, reader->load, key->at, reader->host, key->text);
         if (nic)
             topo_set_path(reader->topo, reader->host, gpu, nic,
                           value_choice(reader->load, key + 1, "a path", topo_path_names));
@@ -432,8 +434,10 @@ static void read_host(struct reader *reader, const struct value *map)
         return;
     for (uint32_t i = 0; i < pin_count && !reader->load->failed; i += 2)
         read_pin(reader, &pins->items[i]);
+    struct topo_nic_index index = {0};
     for (int i = 0; i < reader->path_count; i++)
-        read_paths(reader, reader->paths[i].gpu, reader->paths[i].map);
+        read_paths(reader, &index, reader->paths[i].gpu, reader->paths[i].map);
+    arena_free(&index.arena);
 }
 
 static void read_listed_host(struct reader *reader, const struct value *item,

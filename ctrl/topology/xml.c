@@ -19,12 +19,6 @@ static const struct dialect {
     {"topology", "hwloc XML", hwloc_xml_open, hwloc_xml_close},
 };
 
-/* expat keeps every distinct name that it meets, at many times its size, so XML gets less room
- * than YAML. A file describes one host, and the largest seen is under 1 MiB. */
-enum {
-    MAX_XML_MIB = 16
-};
-
 struct reader {
     struct topo *topo;
     XML_Parser expat;
@@ -160,9 +154,10 @@ bool topo_read_xml(struct topo *topo)
     size_t blank = strspn(load->text, " \t\n"); /* A pasted declaration may not come first. */
     struct reader reader = {.topo = topo, .start = load_position(load, blank)};
 
-    if (load->size > (size_t)MAX_XML_MIB << 20)
+    /* expat keeps every distinct name that it meets, at many times its size. */
+    if (load->size > (size_t)TOPO_MAX_DUMP_MIB << 20)
         return load_fail(load, FILE_START, "the file is larger than the limit of %d MiB for XML",
-                         MAX_XML_MIB);
+                         TOPO_MAX_DUMP_MIB);
     reader.expat = XML_ParserCreate("UTF-8"); /* whatever it declares: it has been converted */
     if (!reader.expat)
         return load_fail(load, NOWHERE, "out of memory");

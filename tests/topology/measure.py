@@ -44,7 +44,10 @@ CASES = {
     ],
     "a range of 10^12 hosts": ["name: n[1-1000000000000]"],
     "a list of 9 million items": ["templates: [", *["x," * 1000] * 9000],
-    "a map of 3.9 million long keys": (f"{n:030}: x\n" for n in range(3900000)),
+    "9 million values in short lists": ["templates: [", *["[" + "x," * 1000 + "],"] * 9000],
+    "3.9 million long keys in 20 maps": (
+        ("" if n % 195000 else f"m{n}:\n") + f" {n:029}: x\n" for n in range(3900000)
+    ),
     "a scalar of 127 MiB": ["name: ", *["x" * 2**20] * 127],
     "a file of 129 MiB": ["#" * 2**20] * 129,
 }

@@ -34,6 +34,7 @@ class Doctor(Case):
             self.assertIn(detail, checks[check]["detail"])
             self.assertTrue(checks[check]["remedy"] or status != "finding")
         self.assertEqual(report["path"]["between_hosts"], path)
+        return checks.get(check)
 
     def test_healthy_and_untouched(self):
         root = self.start().root
@@ -107,8 +108,11 @@ class Doctor(Case):
 
     def test_port_state(self):
         self.start().set_port("mlx5_10", state="2: INIT")
-        self.expect("port-state", detail="mlx5_10:1 is init")
+        remedy = self.expect("port-state", detail="mlx5_10:1 is init")["remedy"]
+        self.assertRegex(remedy, "^Start a subnet manager[^.]*.$")
         self.expect(args=["--nics", "^mlx5_10"])
+        self.machine.set_port("mlx5_2", state="1: DOWN")
+        self.assertRegex(self.expect("port-state")["remedy"], "cable.*subnet manager")
         for name in NAMES:
             self.machine.set_port(name, state="1: DOWN")
         self.expect("port-state", detail="mlx5_11:1 is down", path="tcp")
@@ -131,6 +135,11 @@ class Doctor(Case):
         self.expect("pcie-link", detail="in a slot that offers 16 GT/s x16")
         self.machine.set("0000:91:00.0", current_link_width=4)
         self.expect("pcie-link", detail="switch 0000:91:00.0")
+
+    def test_a_link_with_no_rating(self):
+        self.start()
+        self.remove(f"sys/bus/pci/devices/{NICS[0]}/max_link_speed")
+        self.expect("pcie-link", "unknown", "mlx5_1 reports no rated speed")
 
     def test_roce_gid(self):
         self.start().set_port("mlx5_2", **{"gids/5": "2001:0db8" + ":0001" * 6})

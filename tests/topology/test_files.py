@@ -50,6 +50,13 @@ class Meaning(Case):
         host = self.read("gpus: [0, 1, 2, 3]\nnics: [a, b, c, d]\npins: {0: c, 3: a}")
         self.assertEqual(uses(host), [["c"], ["b"], ["d"], ["a"]])
 
+    def test_paths_name_nics_in_any_way(self):
+        text = "nics: [a, {name: b, port: 2}, '1b:00.0']\n"
+        text += "gpus: [{index: 0, paths: {a: SYS, 'b:%d': PIX, '00000000:1B:00.0': PHB}}]"
+        (gpu,) = self.read(text % 2)["gpus"]
+        self.assertEqual(gpu["paths"], {"a": "SYS", "b": "PIX", "0000:1b:00.0": "PHB"})
+        self.assertIn("unknown NIC 'b:1'", self.show("-f", self.write(text % 1), status=2).stderr)
+
     def test_ports_listed_as_words(self):
         (nic,) = self.read("nics: ['a:1', 'a:2']")["nics"]
         self.assertEqual([port["port"] for port in nic["ports"]], [1, 2])
@@ -271,6 +278,7 @@ class Refusals(Case):
                 + "}" * 60,
                 "values",
             ),
+            ("[" + "x," * 200001, "limit of 200000 items"),
             (chain, "limit of 64 levels"),
             ("[" * 100000, "limit of 64 levels"),
             ("<system>" + "<a>" * 100000, "limit of 64 levels"),
