@@ -92,7 +92,7 @@ static void name_port(const struct topo_node *nic, const struct topo_port *port,
     for (int i = 0; port && port->name && i < nic->port_count; i++)
         namesakes += nic->ports[i].name && strcmp(nic->ports[i].name, port->name) == 0;
     text_append(text, VIEW_TEXT, "%s", namesakes ? port->name : topo_label(nic, id));
-    if (namesakes > 1)
+    if (namesakes > 1 || (namesakes && port->number != 1))
         text_append(text, VIEW_TEXT, ":%d", port->number);
 }
 
@@ -333,7 +333,7 @@ void view_table(const struct view *view)
     if (host->gpu_count && nics) {
         print_matrix(view);
         fputs("* is in use. Nearest first: PIX (one switch), PXB (several), PHB (a host bridge),\n"
-              "NODE (between host bridges), SYS (between NUMA nodes).\n",
+              "NODE (between host bridges), SYS (between NUMA nodes), ? (unknown).\n",
               view->out);
     }
     view_reasons(view);

@@ -31,7 +31,9 @@ bool topo_name_host(struct topo *topo, struct position at, const char *name, boo
     struct topo_host *host = topo->hosts[topo->host_count - 1];
     size_t next = topo->names.count;
 
-    host->name = load_copy(load, name, is_list ? strlen(name) : strnlen(name, LIMIT_NAME_BYTES));
+    if (!is_list && strlen(name) > LIMIT_NAME_BYTES)
+        return load_fail(load, at, "this passes the limit of %d bytes in a name", LIMIT_NAME_BYTES);
+    host->name = load_copy(load, name, strlen(name));
     host->name_is_list = is_list;
     if (!host->name || !(is_list ? hostlist_expand(load, at, name, &topo->names)
                                  : hostlist_add(load, at, host->name, &topo->names)))

@@ -1,5 +1,6 @@
 #include "ctrl/topology/diff.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "ctrl/files/text.h"
@@ -117,6 +118,44 @@ static bool within(const struct topo_choice *a, const struct topo_choice *b)
     return true;
 }
 
+/* Whether a pin now keeps the GPU off this port, though its NICs have a device of that name. */
+static bool pinned_away(const struct topo_map *map, const struct topo_node *gpu,
+                        const struct topo_port *port)
+{
+    const struct topo_choice *choice = &map->choices[gpu->place];
+    bool named = false;
+
+    for (int i = 0; choice->pinned && port->name && i < choice->count; i++) {
+        for (int j = 0; j < choice->nics[i]->port_count; j++) {
+            const struct topo_port *each = &choice->nics[i]->ports[j];
+            if (!each->name || strcmp(each->name, port->name) != 0)
+                continue;
+            if (each->number == port->number && topo_uses_port(map, gpu, choice->nics[i], each))
+                return false;
+            named = true;
+        }
+    }
+    return named;
+}
+
+static void compare_used_ports(const struct comparison *c, const struct topo_node *a,
+                               const struct topo_node *b)
+{
+    const struct topo_choice *was = &c->before->choices[a->place];
+    char detail[512];
+
+    for (int i = 0; i < was->count; i++) {
+        for (int j = 0; j < was->nics[i]->port_count; j++) {
+            const struct topo_port *port = &was->nics[i]->ports[j];
+            if (!topo_uses_port(c->before, a, was->nics[i], port) ||
+                !pinned_away(c->after, b, port))
+                continue;
+            snprintf(detail, sizeof(detail), "no longer uses port %s:%d", port->name, port->number);
+            tell(c, TOPO_REMAPPED, a, detail);
+        }
+    }
+}
+
 static void compare_choices(const struct comparison *c, const struct topo_node *a,
                             const struct topo_node *b)
 {
@@ -124,8 +163,10 @@ static void compare_choices(const struct comparison *c, const struct topo_node *
                              *is = &c->after->choices[b->place];
     char detail[2400] = "used ";
 
-    if (within(was, is) && within(is, was))
+    if (within(was, is) && within(is, was)) {
+        compare_used_ports(c, a, b);
         return;
+    }
     list_choice(was, detail, sizeof(detail));
     text_append(detail, sizeof(detail), " and now uses ");
     list_choice(is, detail, sizeof(detail));

@@ -91,7 +91,8 @@ static void open_net(struct xml_element *element)
         if (!port)
             return;
         port->rate = xml_number(element, "speed", 10, 0) / members;
-        port->guid = real_guid ? load_copy(&element->topo->load, guid, strnlen(guid, 64)) : NULL;
+        if (real_guid && strlen(guid) <= LIMIT_NAME_BYTES)
+            port->guid = load_copy(&element->topo->load, guid, strlen(guid));
     }
 }
 

@@ -50,6 +50,14 @@ class Meaning(Case):
         host = self.read("gpus: [0, 1, 2, 3]\nnics: [a, b, c, d]\npins: {0: c, 3: a}")
         self.assertEqual(uses(host), [["c"], ["b"], ["d"], ["a"]])
 
+    def test_long_text_is_never_cut_inside_a_character(self):
+        for length, kept in (40, True), (400, False):
+            guid = "0x1" + "\xe9" * length
+            path = self.write(self.edit(NCCL, "0x11223344aabbccdd", guid))
+            (nic,) = self.host("--file", path)["nics"]
+            self.assertEqual(nic["ports"][0]["guid"], guid if kept else None)
+            self.check_round_trip("--file", path)
+
     def test_paths_name_nics_in_any_way(self):
         text = "nics: [a, {name: b, port: 2}, '1b:00.0']\n"
         text += "gpus: [{index: 0, paths: {a: SYS, 'b:%d': PIX, '00000000:1B:00.0': PHB}}]"
@@ -284,6 +292,7 @@ class Refusals(Case):
             ("<system>" + "<a>" * 100000, "limit of 64 levels"),
             ("name: n[1-99999999999]", "limit of 100000 hosts"),
             ("name: a[1-999]b[1-999]c[1-999]", "limit of 100000 hosts"),
+            (NCCL.replace("<cpu", '<cpu host_hash="' + "\xe9" * 200 + '"'), "limit of 255 bytes"),
             ("name: " + "n" * 256, "limit of 255 bytes"),
             ("name: " + "n" * (1 + 2**20), "limit of 1048576 bytes"),
             (f"gpus: [{gpus}, 250, 251, 252, 253, 254, 255, 256]", "limit of 256 GPUs"),

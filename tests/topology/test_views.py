@@ -135,6 +135,13 @@ class Diff(Case):
         done = self.gdactl("topology", "diff", *files, status=1)
         self.assertEqual(done.stdout, "mapping  GPU0: used a and now uses b\n")
 
+    def test_another_port_of_the_same_nic(self):
+        files = [self.write(f"nics: ['a:1', 'a:2']\npins: {{0: 'a:{n}'}}") for n in (1, 2)]
+        done = self.gdactl("topology", "diff", *files, status=1)
+        self.assertEqual(done.stdout, "mapping  GPU0: no longer uses port a:1\n")
+        self.gdactl("topology", "diff", files[1], files[1])
+        self.assertIn("a:2 (pinned)", self.show("-f", self.write("pins: {0: 'a:2'}")).stdout)
+
     def test_a_card_that_nccl_folds(self):
         def card(*names):
             nics = [{"name": name, "bus_id": f"18:00.{n}"} for n, name in enumerate(names)]
