@@ -69,6 +69,14 @@ static gda_status sweep(struct bench_run *run)
     return (collective ? bench_collective : bench_one_sided)(run);
 }
 
+static void note_cause(gda_comm *comm, char why[GDA_MESSAGE])
+{
+    snprintf(why, GDA_MESSAGE, "%s", gda_last_error());
+    /* "Rank 2 has left" says less than what rank 2 said as it left. */
+    if (gda_comm_status(comm) != GDA_OK)
+        snprintf(why, GDA_MESSAGE, "%s", gda_last_error());
+}
+
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined)
 {
     struct bench_run run = {.config = config};
@@ -81,14 +89,13 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
     const struct gda_backend *backend = run.comm->backend;
 
     gda_status status = sweep(&run);
-    snprintf(why, sizeof why, "%s", gda_last_error());
-    /* "Rank 2 has left" says less than what rank 2 said as it left. */
-    if (status != GDA_OK && gda_comm_status(run.comm) != GDA_OK)
-        snprintf(why, sizeof why, "%s", gda_last_error());
+    if (status != GDA_OK)
+        note_cause(run.comm, why);
     gda_status written = bench_report_close(&run, status == GDA_OK ? NULL : why);
-    if (status == GDA_OK && written != GDA_OK) {
-        status = written;
-        snprintf(why, sizeof why, "%s", gda_last_error());
+    /* The others wait for rank 0's report, so that they can all say why it failed. */
+    if (status == GDA_OK) {
+        status = written == GDA_OK ? gda_comm_share(run.comm, NULL, 0, NULL) : written;
+        note_cause(run.comm, why);
     }
     if (status != GDA_OK)
         gda_comm_abort(run.comm, why);

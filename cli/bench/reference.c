@@ -26,6 +26,7 @@ static const struct layout {
 
 static uint64_t ones(int bits)
 {
+    assert(bits >= 0);
     return bits >= 64 ? UINT64_MAX : (UINT64_C(1) << bits) - 1;
 }
 

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import ONE_SIDED, OPERATIONS, Case, rows, wrong
@@ -54,6 +55,16 @@ class Planted(Case):
         document = self.document("put -e 8 -n 1", status=1, env={"FAULT": "no-rows"})
         self.assertFalse(document["out_of_bounds"]["okay"])
         self.assertEqual(document["errors"], ["nothing was measured"])
+
+    def test_every_rank_knows_why_the_report_failed(self):
+        # The launcher passes on the words of whichever rank ends first.
+        def rank(number):
+            env = {"GDA_RANK": str(number), "GDA_SIZE": "2", "GDA_ADDRESS": f"{self.scratch}/s"}
+            return self.bench("put -e 8 -n 1", status=1, env=env | {"FAULT": "no-rows"})
+
+        with ThreadPoolExecutor(2) as pool:
+            for done in pool.map(rank, range(2)):
+                self.assertIn("nothing was measured", done.stderr)
 
 
 def is_running(pid):
