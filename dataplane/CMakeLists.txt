@@ -6,9 +6,13 @@ add_library(dataplane-os STATIC os/os.c os/unix.c)
 target_link_libraries(dataplane-os PUBLIC dataplane-headers)
 
 add_library(gdactl-dataplane SHARED
-  agree.c comm.c connect.c error.c fault.c window.c
+  agree.c comm.c connect.c error.c fault.c lobby.c split.c teams.c window.c
   backends/host.c backends/load.c
-  transports/mapped.c transports/parcel.c transports/region.c)
+  engine/drive.c engine/land.c engine/mover.c engine/open.c engine/tracks.c
+  host/calls.c host/messages.c host/stream.c
+  transports/copy.c transports/mapped.c transports/parcel.c transports/region.c
+  transports/addresses.c transports/handshake.c transports/tcp.c
+  transports/wire_in.c transports/wire_out.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
   PRIVATE dataplane-os dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})

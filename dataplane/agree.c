@@ -6,7 +6,8 @@
 #include "dataplane/comm.h"
 
 struct vote {
-    uint32_t step, status;
+    uint16_t step, doubts;
+    uint32_t status;
     uint64_t bytes; /* of the record that follows */
 };
 
@@ -14,6 +15,8 @@ static const char *doing(uint32_t step)
 {
     switch (step) {
     case GDA_STEP_CREATE: return "creating the communicator";
+    case GDA_STEP_CONNECT: return "connecting to its peers";
+    case GDA_STEP_SPLIT: return "splitting the communicator";
     case GDA_STEP_WINDOW: return "creating a window";
     case GDA_STEP_FREE: return "freeing a window";
     case GDA_STEP_DESTROY: return "destroying the communicator";
@@ -21,9 +24,12 @@ static const char *doing(uint32_t step)
     }
 }
 
-/* After a failure here the ranks may be at different steps, so the exchange is not used again. */
-static gda_status all_gather(gda_comm *comm, enum gda_step step, const void *mine, size_t bytes,
-                             void **all)
+/*
+ * Takes `bytes` from each rank: the same for all, or with `pairwise` its own for this one. After a
+ * failure here the ranks may be at different steps, so the exchange is not used again.
+ */
+static gda_status collect(gda_comm *comm, enum gda_step step, bool pairwise, const void *mine,
+                          size_t bytes, void **all)
 {
     char *records = calloc((size_t)comm->handle.size, bytes ? bytes : 1);
     gda_status status = GDA_OK;
@@ -35,9 +41,9 @@ static gda_status all_gather(gda_comm *comm, enum gda_step step, const void *min
     } else if (comm->handle.size == 1) {
         memcpy(records, mine, bytes);
     } else {
-        gda_fail(GDA_OK, "the exchange's all_gather failed");
-        status = comm->exchange.all_gather(comm->exchange.context, mine, records, bytes,
-                                           comm->handle.watch.timeout);
+        gda_fail(GDA_OK, "the exchange's %s failed", pairwise ? "all_to_all" : "all_gather");
+        status = (pairwise ? comm->exchange.all_to_all : comm->exchange.all_gather)(
+            comm->exchange.context, mine, records, bytes, comm->handle.watch.timeout);
     }
     if (status == GDA_OK) {
         *all = records;
@@ -68,39 +74,63 @@ static gda_status judge(gda_comm *comm, const struct vote *votes, const char *wh
     if (failed < 0)
         return GDA_OK;
 
-    GDA_TRY(all_gather(comm, (enum gda_step)votes[0].step, why, GDA_MESSAGE, (void **)&reasons));
+    GDA_TRY(
+        collect(comm, (enum gda_step)votes[0].step, false, why, GDA_MESSAGE, (void **)&reasons));
     gda_status status = (gda_status)votes[failed].status;
     gda_fail(status, "rank %d: %.*s", failed, GDA_MESSAGE - 1, reasons + failed * GDA_MESSAGE);
     free(reasons);
     return status;
 }
 
-static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes)
+static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes,
+                       bool *holds)
 {
     char why[GDA_MESSAGE] = {0};
     struct vote *votes;
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    gda_status status =
-        all_gather(comm, step, &(struct vote){step, mine, bytes}, sizeof *votes, (void **)&votes);
+    struct vote own = {(uint16_t)step, holds && !*holds, mine, bytes};
+    gda_status status = collect(comm, step, false, &own, sizeof own, (void **)&votes);
     if (status != GDA_OK)
         return mine == GDA_OK ? status : gda_fail(mine, "%s", why);
     status = judge(comm, votes, why);
+    for (int rank = 0; holds && rank < comm->handle.size; rank++)
+        *holds &= !votes[rank].doubts;
     free(votes);
     return status;
 }
 
 gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine)
 {
-    return vote(comm, step, mine, 0);
+    return vote(comm, step, mine, 0, NULL);
+}
+
+gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, bool *holds)
+{
+    return vote(comm, step, mine, 0, holds);
 }
 
 gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
                       size_t bytes, void *all)
 {
-    GDA_TRY(vote(comm, step, mine, bytes));
-    return all_gather(comm, step, record, bytes, all);
+    GDA_TRY(vote(comm, step, mine, bytes, NULL));
+    return collect(comm, step, false, record, bytes, all);
+}
+
+gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const void *records,
+                    size_t bytes, void *theirs)
+{
+    size_t size = (size_t)comm->handle.size;
+    bool pairwise = comm->exchange.all_to_all != NULL;
+    char *all;
+
+    GDA_TRY(vote(comm, step, mine, bytes, &pairwise));
+    GDA_TRY(collect(comm, step, pairwise, records, pairwise ? bytes : size * bytes, (void **)&all));
+    for (size_t rank = 0; !pairwise && rank < size; rank++)
+        memmove(all + rank * bytes, all + (rank * size + (size_t)comm->handle.rank) * bytes, bytes);
+    *(void **)theirs = all;
+    return GDA_OK;
 }
 
 gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *all)
@@ -119,18 +149,4 @@ gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *
         memcpy(all, records, bytes * (size_t)comm->handle.size);
     free(records);
     return GDA_OK;
-}
-
-gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
-{
-    gda_status status = comm->backend->queue_drain(comm->queue);
-    uint64_t *all = NULL;
-
-    GDA_TRY(gda_comm_status(comm));
-    GDA_TRY(gda_gather(comm, step, status, &what, sizeof what, &all));
-    for (int rank = 1; status == GDA_OK && rank < comm->handle.size; rank++)
-        if (all[rank] != all[0])
-            status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
-    free(all);
-    return status;
 }

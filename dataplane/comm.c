@@ -1,10 +1,13 @@
 /* The life of a communicator. */
 #include "dataplane/comm.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "dataplane/connect.h"
+#include "dataplane/engine/engine.h"
 #include "dataplane/transports/mapped.h"
 
 gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda_block *block)
@@ -13,28 +16,58 @@ gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda
     if (block->fd >= 0)
         close(block->fd);
     block->fd = -1;
-    return comm->backend->copy(block->base, data, bytes);
+    return data ? comm->backend->copy(block->base, data, bytes) : GDA_OK;
+}
+
+gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
+{
+    gda_status status = comm->backend->queue_drain(comm->queue);
+    uint64_t *all = NULL;
+
+    if (status == GDA_OK && comm->errands.stream)
+        status = comm->backend->queue_sync(comm->queue, comm->errands.stream);
+    if (status == GDA_OK)
+        status = gda_engine_settle(comm->engine);
+    GDA_TRY(gda_comm_status(comm));
+    GDA_TRY(gda_gather(comm, step, status, &what, sizeof what, &all));
+    for (int rank = 1; status == GDA_OK && rank < comm->handle.size; rank++)
+        if (all[rank] != all[0])
+            status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
+    free(all);
+    return status;
 }
 
 /* Undoes as much as was done. */
 static void release(gda_comm *comm)
 {
+    gda_engine_stop(comm->engine);
+    gda_mover_close(&comm->errands);
     while (comm->windows)
         gda_window_release(comm->windows);
     gda_collectives_close(comm);
+    gda_engine_free(comm->engine);
     if (comm->handle.watch.alarm)
-        comm->backend->unpin(comm->alarms.parts[comm->handle.member].base);
+        comm->backend->unpin(gda_lobby_of(comm, comm->near_self));
     if (comm->tables.base)
         comm->backend->free(&comm->tables);
     gda_shared_release(comm, &comm->control);
-    gda_shared_release(comm, &comm->alarms);
+    gda_shared_release(comm, &comm->lobbies);
     if (comm->queue)
         comm->backend->queue_close(comm->queue);
     if (comm->mailbox >= 0)
         close(comm->mailbox);
     pthread_mutex_destroy(&comm->lock);
+    pthread_mutex_destroy(&comm->errands_lock);
+    free((void *)comm->host_handle.team);
+    free(comm->consumed);
+    free(comm->numbered);
+    free(comm->links);
+    free(comm->team_of);
+    free(comm->host_of);
     free(comm->cards);
-    free(comm->nics);
+    free((void *)comm->options.nics);
+    free((void *)comm->options.interface);
+    free((void *)comm->options.gid);
     free(comm);
 }
 
@@ -66,6 +99,7 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
         .backend = &gda_host_backend,
         .device = -1,
         .mailbox = -1,
+        .errands_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     made->handle.watch.timeout = options.timeout ? options.timeout : GDA_DEFAULT_DEADLINE;
@@ -77,6 +111,8 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
     else
         release(made);
     backend->leave(outer);
+    if (status == GDA_OK && exchange.watch)
+        exchange.watch(exchange.context, made);
     return status;
 }
 
@@ -91,11 +127,14 @@ gda_status gda_comm_destroy(gda_comm *comm)
 
     backend->enter(comm->device, &outer);
     gda_status status = gda_quiesce(comm, GDA_STEP_DESTROY, 0);
+    gda_engine_stop(comm->engine);
     for (gda_window *window = comm->windows; window; window = window->next)
         gda_shared_unmap(comm, &window->memory);
     gda_shared_unmap(comm, &comm->control);
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_DESTROY, GDA_OK);
+    if (exchange.watch)
+        exchange.watch(exchange.context, NULL);
     release(comm);
     backend->leave(outer);
     if (exchange.release)
@@ -132,15 +171,32 @@ int gda_comm_gpu(const gda_comm *comm)
 
 const char *gda_comm_nics(const gda_comm *comm)
 {
-    return comm ? comm->nics : "";
+    return comm && comm->options.nics ? comm->options.nics : "";
 }
 
 gda_path gda_comm_path(const gda_comm *comm, int peer)
 {
-    for (int member = 0; comm && member < comm->handle.members; member++)
-        if (comm->team[member] == peer)
-            return GDA_PATH_MAPPED;
-    return GDA_PATH_NONE;
+    const struct gda_link *link = comm ? gda_link_to(comm, peer) : NULL;
+    return link ? link->path : GDA_PATH_NONE;
+}
+
+void gda_pass_over(gda_comm *comm, gda_path path, const char *format, ...)
+{
+    char *why = comm->passed_over[__builtin_ctz(path)];
+    va_list args;
+
+    va_start(args, format);
+    if (!*why)
+        vsnprintf(why, sizeof *comm->passed_over, format, args);
+    va_end(args);
+}
+
+const char *gda_comm_passed_over(const gda_comm *comm, gda_path path)
+{
+    if (!comm || !gda_path_name(path))
+        return "";
+    return comm->options.paths & path ? comm->passed_over[__builtin_ctz(path)]
+                                      : "it is not among the allowed paths";
 }
 
 static gda_status check_handle(const void *object, unsigned layout, const void *handle)

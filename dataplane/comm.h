@@ -6,22 +6,24 @@
 
 #include "dataplane/backends/backend.h"
 #include "dataplane/collectives/hooks.h"
+#include "dataplane/engine/mover.h"
+#include "dataplane/lobby.h"
 #include "dataplane/os/os.h"
 
-#define GDA_MESSAGE 512
+#define GDA_PATHS 5
 
 /* What a rank tells the others about itself. */
 struct gda_card {
-    uint32_t layout, gpu, channels, pin, capacity;
+    uint32_t layout, gpu, channels, pin, capacity, paths, team_size;
     int32_t rank, device;
     uint64_t process[2], peer_set, secret, timeout;
     unsigned char uuid[16];
     char bus_id[32], host[64], mailbox[GDA_UNIX_ADDRESS];
 };
 
-/* A member's part of some shared memory, as this rank reaches it. */
+/* A rank's part of some shared memory, as this rank reaches it. */
 struct gda_part {
-    char *base;
+    char *base, *seen; /* by the host, and by kernels */
     uint64_t bytes;
     struct gda_region *region; /* held, when it belongs to this process */
     char *mapping;             /* when it belongs to another */
@@ -30,7 +32,25 @@ struct gda_part {
 
 struct gda_shared {
     const struct gda_backend *backend;
-    struct gda_part *parts; /* by member */
+    const struct gda_backend *pinner; /* the GPU's, where its kernels are to use host memory */
+    struct gda_part *parts;           /* by place in comm->near */
+};
+
+/* A connected rank. */
+struct gda_link {
+    int rank;
+    int near; /* its place in comm->near, or -1 */
+    gda_path path;
+
+    /* A transport may set these. Otherwise signals arrive in the lobby, and GPU data is staged. */
+    uint64_t *inbox; /* GDA_FAR_SIGNALS for each channel, as kernels see them */
+    bool inbox_on_gpu, reaches_gpu;
+
+    /* The engine's. A mapped or direct link has one track, for detours, or none. */
+    const struct gda_transport *transport;
+    void **shared, *state; /* the transport's own: for all its links, and for this one */
+    struct gda_track *tracks;
+    unsigned channels;
 };
 
 struct gda_window {
@@ -38,33 +58,56 @@ struct gda_window {
     gda_window *next;
     uint64_t serial;
     struct gda_shared memory;
-    struct gda_block table; /* the extents by rank, then the views by member */
-    const uint64_t *views;
+    char *base;
+    bool on_gpu;
+    struct gda_extent *extents; /* by rank, and after them the views */
+    struct gda_block table;     /* the same for kernels */
+    const uint64_t *views;      /* there, by member: where it has mapped this rank's part */
     gda_dev_window handle;
 };
 
 struct gda_comm {
     gda_dev_comm handle;
+    gda_comm_options options; /* with defaults filled in, its own strings, and no peers */
     gda_exchange exchange;
     bool exchange_broken;
+    uint64_t splits;
     const struct gda_backend *backend;
     int device;
-    char *nics;
     struct gda_card *cards; /* by rank */
-    int team[GDA_MAX_TEAM]; /* each member's rank */
     int mailbox;
     uint64_t deliveries;
+
+    int *host_of;        /* by rank: the lowest of its peers with which it could share memory */
+    int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
+    /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
+    int near[GDA_MAX_TEAM], near_count, near_self;
+    const int *team;                   /* each member's rank; a stretch of `near` */
+    struct gda_link *links, *own_link; /* in rank order */
+    bool stage_on_host; /* on a GPU, some rank has a path that cannot reach its memory itself */
+    char passed_over[GDA_PATHS][GDA_MESSAGE / 2];
+    struct gda_engine *engine;
+
+    /* For the host's one-sided calls. The handle has host addresses for all that a CPU reads. */
+    gda_dev_comm host_handle;
+    struct gda_links host_links;
+    uint64_t *consumed; /* on a GPU: GDA_SIGNALS for each track */
+    struct gda_mover errands;
+    pthread_mutex_t errands_lock;
+    gda_handler *handler;
+    void *handler_context;
+    bool handling;
 
     struct gda_limits limits;
     struct gda_collectives *collectives;
     struct gda_queue *queue;
-    struct gda_shared control, alarms;
+    struct gda_shared control, lobbies;
     struct gda_block tables;
 
-    gda_window *windows;
+    gda_window *windows, **numbered;
     uint64_t windows_made;
 
-    pthread_mutex_t lock; /* guards the two below, and the reason for an abort */
+    pthread_mutex_t lock; /* guards the two below, and the writing of the lobby's note */
     gda_status failure;
     char cause[GDA_MESSAGE];
 };
@@ -72,27 +115,83 @@ struct gda_comm {
 /* Each collective step of setting up or tearing down, so that ranks out of step are told so. */
 enum gda_step {
     GDA_STEP_CREATE,
+    GDA_STEP_CONNECT,
+    GDA_STEP_SPLIT,
     GDA_STEP_WINDOW,
     GDA_STEP_FREE,
     GDA_STEP_DESTROY,
     GDA_STEP_SHARE,
 };
 
-/* agree.c: both return the failure of the lowest rank that brought one, on every rank. */
+/* agree.c: all return the failure of the lowest rank that brought one, on every rank. */
 gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine);
+/* Also leaves `*holds` true only if it was on every rank. */
+gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, bool *holds);
 /* Allocates `*all`, with a record for each rank, unless it fails. */
 gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
                       size_t bytes, void *all);
+/* The same with a record for each rank, which that rank alone gets. */
+gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const void *records,
+                    size_t bytes, void *theirs);
+
+/* teams.c: NULL for a rank that is not connected. */
+struct gda_link *gda_link_to(const gda_comm *comm, int rank);
+
+/* Says why a path was not taken, unless that has been said. */
+void gda_pass_over(gda_comm *comm, gda_path path, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+static inline uint32_t gda_track_number(const gda_comm *comm, const struct gda_link *link,
+                                        unsigned channel)
+{
+    return (uint32_t)(link - comm->links) * comm->handle.channels + channel;
+}
+
+static inline struct gda_lobby *gda_lobby_of(const gda_comm *comm, int near)
+{
+    return (struct gda_lobby *)comm->lobbies.parts[near].base;
+}
+
+/* The fault, or 0. Pairs with the release in gda_comm_raise. */
+static inline uint64_t gda_comm_fault(const gda_comm *comm)
+{
+    return __atomic_load_n(&gda_lobby_of(comm, comm->near_self)->alarm, __ATOMIC_ACQUIRE);
+}
+
+/* fault.c: fails this rank and those near it, unless they have failed. `note` may be NULL. */
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note);
+const char *gda_fault_note(const gda_comm *comm, uint64_t fault);
+
+/* NULL for a number that is not in use. Pairs with the release in window.c. */
+static inline gda_window *gda_window_numbered(const gda_comm *comm, unsigned number)
+{
+    return number < GDA_MAX_WINDOWS ? __atomic_load_n(&comm->numbered[number], __ATOMIC_ACQUIRE)
+                                    : NULL;
+}
+
+static inline bool gda_window_has(const gda_window *window, int rank, uint64_t offset,
+                                  uint64_t bytes)
+{
+    return offset <= window->extents[rank].bytes && bytes <= window->extents[rank].bytes - offset;
+}
+
+static inline gda_dev_window gda_window_for_host(const gda_window *window)
+{
+    gda_dev_window handle = window->handle;
+
+    handle.extents = window->extents;
+    return handle;
+}
 
 /* window.c: the window that holds all of these bytes, or NULL. */
 gda_window *gda_window_holding(const gda_comm *comm, const void *start, size_t bytes);
 void gda_window_release(gda_window *window);
 
-/* Allocates a block on the communicator's device, and fills it. */
+/* Allocates a block on the communicator's device, and fills it unless `data` is NULL. */
 gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda_block *block);
 
-/* Waits until no rank's collectives run, so that memory can go. Gives up on a failed communicator.
- */
+/* Waits until no rank's collectives or transfers run, so that memory can go. Gives up on a failed
+ * communicator. */
 gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what);
 
 #endif

@@ -4,9 +4,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "dataplane/engine/engine.h"
+#include "dataplane/teams.h"
 #include "dataplane/transports/mapped.h"
 
-#define ALARM_BYTES 4096
+#define NETWORKS (GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP)
 
 static gda_status check_options(const gda_comm_options *options)
 {
@@ -20,42 +22,39 @@ static gda_status check_options(const gda_comm_options *options)
         return gda_fail(GDA_ERR_INVALID, "%u is not a gda_memory", (unsigned)options->memory);
     if (options->paths >= 2 * GDA_PATH_COPY)
         return gda_fail(GDA_ERR_INVALID, "%#x is not a set of gda_path", options->paths);
-    if (options->paths && !(options->paths & GDA_PATH_MAPPED))
-        return gda_fail(GDA_ERR_UNSUPPORTED, "mapped is the only path in this build, and %s is not",
-                        gda_path_name(options->paths & -options->paths));
+    if (options->team_size > GDA_MAX_TEAM)
+        return gda_fail(GDA_ERR_INVALID, "teams of %u were asked for, and the most is %d",
+                        options->team_size, GDA_MAX_TEAM);
+    if (options->first_port > options->last_port || options->last_port > UINT16_MAX ||
+        (options->last_port && !options->first_port))
+        return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options->first_port,
+                        options->last_port);
+    if (options->traffic_class > 255 || options->service_level > 15)
+        return gda_fail(GDA_ERR_INVALID,
+                        "the traffic class goes up to 255, and the service level to 15");
     return GDA_OK;
 }
 
-static int by_value(const void *a, const void *b)
+static bool keep_text(const char **kept, const char *text)
 {
-    return (*(const int *)a > *(const int *)b) - (*(const int *)a < *(const int *)b);
+    *kept = text && *text ? strdup(text) : NULL;
+    return *kept || !text || !*text;
 }
 
-static gda_status form_team(gda_comm *comm, const gda_comm_options *options, struct gda_card *card)
+static gda_status keep_options(gda_comm *comm, const gda_comm_options *given)
 {
-    int members = options->peers ? options->peer_count : options->size, self = -1;
+    gda_comm_options *options = &comm->options;
 
-    if (members > GDA_MAX_TEAM)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks cannot all map each other: the most is %d",
-                        members, GDA_MAX_TEAM);
-    for (int member = 0; member < members; member++)
-        comm->team[member] = options->peers ? options->peers[member] : member;
-    qsort(comm->team, members > 0 ? (size_t)members : 0, sizeof *comm->team, by_value);
-    for (int member = 0; member < members; member++) {
-        int rank = comm->team[member];
-        if (rank < 0 || rank >= options->size || (member && rank == comm->team[member - 1]))
-            return gda_fail(GDA_ERR_INVALID, "peer %d is listed twice, or is not one of %d ranks",
-                            rank, options->size);
-        if (rank == options->rank)
-            self = member;
-        card->peer_set = (card->peer_set + (uint64_t)rank + 1) * UINT64_C(0x9e3779b97f4a7c15);
-        card->peer_set ^= card->peer_set >> 29;
-    }
-    if (self < 0)
-        return gda_fail(GDA_ERR_INVALID, "a rank must be in its own set of peers");
-    comm->handle.member = self;
-    comm->handle.members = members;
-    return GDA_OK;
+    *options = *given;
+    options->struct_size = sizeof *options;
+    options->exchange = NULL;
+    options->peers = NULL;
+    options->paths = given->paths ? given->paths : GDA_PATH_MAPPED | NETWORKS;
+    options->channels += !options->channels;
+    bool kept = keep_text(&options->nics, given->nics);
+    kept &= keep_text(&options->interface, given->interface);
+    kept &= keep_text(&options->gid, given->gid);
+    return kept ? GDA_OK : gda_out_of_memory();
 }
 
 static gda_status open_device(gda_comm *comm, const gda_comm_options *options,
@@ -72,6 +71,7 @@ static gda_status open_device(gda_comm *comm, const gda_comm_options *options,
         memcpy(card->bus_id, info.bus_id, sizeof card->bus_id);
     }
     card->device = comm->device;
+    comm->options.memory = card->gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
     GDA_TRY(comm->backend->enter(comm->device, outer));
     return comm->backend->prepare(&card->capacity);
 }
@@ -80,16 +80,19 @@ static gda_status write_card(gda_comm *comm, const gda_comm_options *options, st
                              int *outer)
 {
     GDA_TRY(check_options(options));
+    GDA_TRY(keep_options(comm, options));
     card->layout = GDA_LAYOUT;
     card->rank = options->rank;
-    card->channels = comm->handle.channels = options->channels ? options->channels : 1;
+    card->channels = comm->handle.channels = comm->options.channels;
+    card->paths = comm->options.paths;
+    card->team_size = options->team_size;
     card->pin = options->blocks;
     card->timeout = comm->handle.watch.timeout;
     gethostname(card->host, sizeof card->host - 1);
-    comm->nics = strdup(options->nics ? options->nics : "");
-    if (!comm->nics)
+    comm->numbered = calloc(GDA_MAX_WINDOWS, sizeof(gda_window *));
+    if (!comm->numbered)
         return gda_out_of_memory();
-    GDA_TRY(form_team(comm, options, card));
+    GDA_TRY(gda_list_peers(comm, options, &card->peer_set));
     GDA_TRY(open_device(comm, options, card, outer));
     return gda_mapped_open(comm, card);
 }
@@ -113,14 +116,17 @@ static gda_status compare_cards(const gda_comm *comm)
         GDA_TRY(same("the device layout", cards[0].layout, rank, cards[rank].layout));
         GDA_TRY(same("channels", cards[0].channels, rank, cards[rank].channels));
         GDA_TRY(same("blocks", cards[0].pin, rank, cards[rank].pin));
+        if (cards[rank].paths != cards[0].paths)
+            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
+        GDA_TRY(same("the team size", cards[0].team_size, rank, cards[rank].team_size));
         if (cards[rank].gpu != cards[0].gpu)
             return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
                             cards[0].gpu ? 0 : rank, cards[0].gpu ? rank : 0);
     }
-    for (int member = 0; member < comm->handle.members; member++)
-        if (cards[comm->team[member]].peer_set != own->peer_set)
+    for (int i = 0; i < comm->handle.connected; i++)
+        if (cards[comm->links[i].rank].peer_set != own->peer_set)
             return gda_fail(GDA_ERR_MISMATCH, "its peer, rank %d, gives another set of peers",
-                            comm->team[member]);
+                            comm->links[i].rank);
     return GDA_OK;
 }
 
@@ -135,29 +141,140 @@ static gda_status open_queue(gda_comm *comm)
     return comm->backend->queue_open(shares_process, &comm->queue);
 }
 
-static gda_status write_tables(gda_comm *comm)
+static size_t track_count(const gda_comm *comm)
+{
+    return (size_t)comm->handle.connected * comm->handle.channels;
+}
+
+static size_t lobby_bytes(const gda_comm *comm)
+{
+    size_t far = comm->handle.members < comm->handle.connected ? track_count(comm) : 0;
+    return (sizeof(struct gda_lobby) + 8 * far * GDA_FAR_SIGNALS + 4095) / 4096 * 4096;
+}
+
+static gda_status share_control(gda_comm *comm, bool alone)
+{
+    gda_status status = gda_form_teams(comm, alone);
+    size_t words =
+        GDA_CONSUMED_AT((size_t)comm->handle.members, comm->handle.channels, track_count(comm));
+    size_t more = 0;
+
+    if (status == GDA_OK)
+        status = gda_collectives_plan(comm, words, &more);
+    comm->lobbies.backend = &gda_host_backend;
+    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, status, NULL, lobby_bytes(comm), &comm->lobbies));
+    comm->control.backend = comm->backend;
+    return gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control);
+}
+
+/* GPUs of one host may have no way to each other's memory, and only trying tells. */
+static gda_status form_teams(gda_comm *comm)
+{
+    gda_status status = share_control(comm, false);
+
+    if ((status != GDA_ERR_SYSTEM && status != GDA_ERR_UNSUPPORTED) || comm->device < 0 ||
+        !comm->control.backend || comm->exchange_broken || !(comm->options.paths & NETWORKS))
+        return status;
+    memset(comm->passed_over, 0, sizeof comm->passed_over);
+    gda_pass_over(comm, GDA_PATH_MAPPED, "%s", gda_last_error());
+    gda_pass_over(comm, GDA_PATH_COPY, "%s", gda_last_error());
+    gda_collectives_close(comm);
+    comm->collectives = NULL;
+    gda_shared_release(comm, &comm->control);
+    gda_shared_release(comm, &comm->lobbies);
+    return share_control(comm, true);
+}
+
+/* What kernels read, after the head of their ring: links | team[member] | peers[rank] */
+#define LINKS_AT (sizeof(uint64_t) * 2 * GDA_LINE)
+#define TEAM_AT (LINKS_AT + (sizeof(struct gda_links) + 15) / 16 * 16)
+
+static size_t table_bytes(const gda_comm *comm)
+{
+    return (size_t)comm->handle.members * sizeof(struct gda_member) +
+           (size_t)comm->handle.size * sizeof(struct gda_peer);
+}
+
+static gda_status make_engine(gda_comm *comm)
 {
     gda_dev_comm *handle = &comm->handle;
-    size_t team_bytes = (size_t)handle->members * sizeof(struct gda_member);
-    size_t bytes = team_bytes + (size_t)handle->size * sizeof(struct gda_peer);
-    struct gda_member *team = calloc(1, bytes);
 
-    if (!team)
-        return gda_out_of_memory();
-    struct gda_peer *peers = (struct gda_peer *)(team + handle->members);
-    for (int member = 0; member < handle->members; member++) {
-        int rank = team[member].rank = comm->team[member];
-        team[member].control = peers[rank].control = (uint64_t *)comm->control.parts[member].base;
-        peers[rank].member = member;
+    handle->control = handle->watch.fault = (uint64_t *)comm->control.parts[comm->near_self].base;
+    GDA_TRY(comm->backend->pin(gda_lobby_of(comm, comm->near_self), lobby_bytes(comm),
+                               (void **)&handle->watch.alarm));
+    GDA_TRY(gda_upload(comm, NULL, TEAM_AT + table_bytes(comm), &comm->tables));
+    GDA_TRY(gda_engine_make(comm, (uint64_t *)comm->tables.base));
+    if (comm->device < 0 && comm->options.paths != GDA_PATH_MAPPED)
+        handle->watch.hook = &comm->engine->hook;
+    return GDA_OK;
+}
+
+/* `lobby` is this rank's, as the tables' reader sees it. */
+static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, struct gda_member *team)
+{
+    struct gda_peer *peers = (struct gda_peer *)(team + comm->handle.members);
+
+    for (int i = 0; i < comm->handle.connected; i++) {
+        const struct gda_link *link = &comm->links[i];
+        struct gda_peer *peer = &peers[link->rank];
+        *peer = (struct gda_peer){link->inbox, (uint32_t)i, (uint16_t)link->path, 0};
+        if (link->path == GDA_PATH_MAPPED) {
+            peer->member = (uint16_t)(comm->near + link->near - comm->team);
+            peer->words = (uint64_t *)comm->control.parts[link->near].base;
+            team[peer->member] = (struct gda_member){peer->words, link->rank};
+        } else if (!peer->words) {
+            peer->words =
+                lobby->signals + (size_t)gda_track_number(comm, link, 0) * GDA_FAR_SIGNALS;
+        }
     }
-    handle->control = handle->watch.fault = team[handle->member].control;
-    gda_status status = gda_upload(comm, team, bytes, &comm->tables);
-    free(team);
-    GDA_TRY(status);
-    handle->team = (const struct gda_member *)comm->tables.base;
-    handle->peers = (const struct gda_peer *)(comm->tables.base + team_bytes);
-    return comm->backend->pin(comm->alarms.parts[handle->member].base, ALARM_BYTES,
-                              (void **)&handle->watch.alarm);
+}
+
+static gda_status write_tables(gda_comm *comm)
+{
+    gda_dev_comm *handle = &comm->handle, *host = &comm->host_handle;
+    struct gda_lobby *lobby = gda_lobby_of(comm, comm->near_self);
+    struct gda_member *team = calloc(1, table_bytes(comm));
+    struct gda_links links = comm->host_links;
+
+    handle->links = (const struct gda_links *)(comm->tables.base + LINKS_AT);
+    handle->team = (const struct gda_member *)(comm->tables.base + TEAM_AT);
+    handle->peers = (const struct gda_peer *)(handle->team + handle->members);
+    *host = *handle;
+    host->team = team;
+    if (comm->device >= 0)
+        comm->consumed = calloc(track_count(comm) * GDA_SIGNALS, sizeof *comm->consumed);
+    if (!team || (comm->device >= 0 && !comm->consumed))
+        return gda_out_of_memory();
+
+    links.ring = comm->engine->kernels_ring;
+    links.rank = handle->rank;
+    fill_tables(comm, (struct gda_lobby *)handle->watch.alarm, team);
+    GDA_TRY(comm->backend->copy((void *)handle->links, &links, sizeof links));
+    GDA_TRY(comm->backend->copy((void *)handle->team, team, table_bytes(comm)));
+    if (comm->device < 0)
+        return GDA_OK;
+
+    fill_tables(comm, lobby, team);
+    comm->host_links = links;
+    comm->host_links.ring = comm->engine->rings[GDA_HOST_RING];
+    host->links = &comm->host_links;
+    host->peers = (const struct gda_peer *)(team + handle->members);
+    host->watch.fault = host->watch.alarm = &lobby->alarm;
+    return GDA_OK;
+}
+
+static gda_status open_links(gda_comm *comm)
+{
+    bool one_team = comm->handle.members == comm->handle.connected, reach_gpu = true;
+
+    GDA_TRY(gda_agree_if(comm, GDA_STEP_CREATE, make_engine(comm), &one_team));
+    if (!one_team)
+        GDA_TRY(gda_engine_open(comm->engine));
+    for (int i = 0; i < comm->handle.connected; i++)
+        reach_gpu &= comm->links[i].path == GDA_PATH_MAPPED || comm->links[i].reaches_gpu;
+    GDA_TRY(gda_agree_if(comm, GDA_STEP_CREATE, write_tables(comm), &reach_gpu));
+    comm->stage_on_host = comm->device >= 0 && !reach_gpu;
+    return GDA_OK;
 }
 
 gda_status gda_connect(gda_comm *comm, const gda_comm_options *options, int *outer)
@@ -170,17 +287,8 @@ gda_status gda_connect(gda_comm *comm, const gda_comm_options *options, int *out
     status = compare_cards(comm);
     if (status == GDA_OK)
         status = open_queue(comm);
-    unsigned members = (unsigned)comm->handle.members;
-    size_t words = GDA_SIGNALS_AT(members, comm->handle.channels, members, 0), more = 0;
-    if (status == GDA_OK)
-        status = gda_collectives_plan(comm, words, &more);
-
-    /* This is also the trial of whether the ranks share a host. */
-    comm->alarms.backend = &gda_host_backend;
-    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, status, NULL, ALARM_BYTES, &comm->alarms));
-
-    comm->control.backend = comm->backend;
-    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control));
-    GDA_TRY(gda_agree_on(comm, GDA_STEP_CREATE, write_tables(comm)));
+    GDA_TRY(gda_find_hosts(comm, status));
+    GDA_TRY(form_teams(comm));
+    GDA_TRY(open_links(comm));
     return gda_collectives_open(comm);
 }

@@ -4,9 +4,14 @@
 
 #include "dataplane/comm.h"
 
-static uint64_t *alarm_of(const gda_comm *comm, int member)
+/* A note lies in the lobby of the rank that raised its fault, or that heard of it from afar. */
+const char *gda_fault_note(const gda_comm *comm, uint64_t fault)
 {
-    return (uint64_t *)comm->alarms.parts[member].base;
+    for (int near = 0; near < comm->near_count; near++)
+        /* Pairs with the release in gda_comm_raise. */
+        if (__atomic_load_n(&gda_lobby_of(comm, near)->noted, __ATOMIC_ACQUIRE) == fault)
+            return gda_lobby_of(comm, near)->note;
+    return "";
 }
 
 static void describe(gda_comm *comm, uint64_t fault)
@@ -14,9 +19,15 @@ static void describe(gda_comm *comm, uint64_t fault)
     const char *call = gda_site_name(GDA_FAULT_SITE(fault));
     int reporter = GDA_FAULT_REPORTER(fault), culprit = GDA_FAULT_CULPRIT(fault);
     const char *dispute = gda_dispute_name(GDA_FAULT_DISPUTE(fault));
+    const char *note = gda_fault_note(comm, fault);
 
     if (reporter >= comm->handle.size || culprit >= comm->handle.size || !call || !dispute)
         snprintf(comm->cause, sizeof comm->cause, "the communicator's memory was overwritten");
+    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *note)
+        snprintf(comm->cause, sizeof comm->cause, "%.*s", GDA_MESSAGE - 1, note);
+    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
+        snprintf(comm->cause, sizeof comm->cause, "rank %d has lost its connection to rank %d",
+                 reporter, culprit);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
         snprintf(comm->cause, sizeof comm->cause,
                  "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter,
@@ -27,33 +38,15 @@ static void describe(gda_comm *comm, uint64_t fault)
                  reporter < culprit ? reporter : culprit, reporter < culprit ? culprit : reporter,
                  dispute);
     else
-        snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator", culprit);
-}
-
-/* An abort's reason lies beside its rank's alarm, where the team can read it. */
-static char *reason_of(const gda_comm *comm, int member)
-{
-    return (char *)(alarm_of(comm, member) + GDA_LINE);
-}
-
-static void add_reason(gda_comm *comm, int rank)
-{
-    size_t used = strlen(comm->cause);
-
-    for (int member = 0; member < comm->handle.members; member++)
-        /* Pairs with the release in gda_comm_abort. */
-        if (comm->team[member] == rank &&
-            __atomic_load_n(alarm_of(comm, member) + 1, __ATOMIC_ACQUIRE))
-            snprintf(comm->cause + used, sizeof comm->cause - used, ": %.*s", GDA_MESSAGE - 64,
-                     reason_of(comm, member));
+        snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator%s%.*s", culprit,
+                 *note ? ": " : "", GDA_MESSAGE - 64, note);
 }
 
 gda_status gda_comm_status(gda_comm *comm)
 {
     if (!comm)
         return gda_fail(GDA_ERR_INVALID, "comm is NULL");
-    /* Pairs with the release in gda_comm_abort. */
-    uint64_t fault = __atomic_load_n(alarm_of(comm, comm->handle.member), __ATOMIC_ACQUIRE);
+    uint64_t fault = gda_comm_fault(comm);
     if (!fault)
         return GDA_OK;
 
@@ -62,8 +55,6 @@ gda_status gda_comm_status(gda_comm *comm)
     if (comm->failure == GDA_OK) {
         comm->failure = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
         describe(comm, fault);
-        if (comm->failure == GDA_ERR_ABORTED)
-            add_reason(comm, GDA_FAULT_CULPRIT(fault));
     }
     gda_status status = gda_fail(comm->failure, "%s", comm->cause);
     pthread_mutex_unlock(&comm->lock);
@@ -71,23 +62,40 @@ gda_status gda_comm_status(gda_comm *comm)
 }
 
 /* Makes no GPU call, since any could wait for the very kernels that it is to end. */
-void gda_comm_abort(gda_comm *comm, const char *why)
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note)
 {
-    if (!comm)
-        return;
-    int self = comm->handle.member, rank = comm->handle.rank;
-    uint64_t *has_reason = alarm_of(comm, self) + 1;
+    struct gda_lobby *own = gda_lobby_of(comm, comm->near_self);
 
     pthread_mutex_lock(&comm->lock);
-    if (why && !__atomic_load_n(has_reason, __ATOMIC_RELAXED)) {
-        snprintf(reason_of(comm, self), GDA_MESSAGE, "%s", why);
-        /* Pairs with the acquire in add_reason. */
-        __atomic_store_n(has_reason, 1, __ATOMIC_RELEASE);
+    if (note && !__atomic_load_n(&own->noted, __ATOMIC_RELAXED)) {
+        snprintf(own->note, sizeof own->note, "%s", note);
+        /* Pairs with the acquire in gda_fault_note. */
+        __atomic_store_n(&own->noted, fault, __ATOMIC_RELEASE);
     }
     pthread_mutex_unlock(&comm->lock);
-    for (int member = 0; member < comm->handle.members; member++)
-        /* Pairs with the acquire in gda_comm_status. */
-        __atomic_compare_exchange_n(alarm_of(comm, member), &(uint64_t){0},
-                                    GDA_FAULT(GDA_ERR_ABORTED, 0, 0, rank, rank), false,
+    for (int near = 0; near < comm->near_count; near++)
+        /* Pairs with the acquire in gda_comm_fault. */
+        __atomic_compare_exchange_n(&gda_lobby_of(comm, near)->alarm, &(uint64_t){0}, fault, false,
                                     __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+}
+
+void gda_comm_abort(gda_comm *comm, const char *why)
+{
+    if (comm)
+        gda_comm_raise(
+            comm,
+            GDA_FAULT(GDA_ERR_ABORTED, GDA_IN_NO_CALL, 0, comm->handle.rank, comm->handle.rank),
+            why);
+}
+
+void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause)
+{
+    bool error = status > GDA_PENDING && status <= GDA_ERR_LAYOUT;
+
+    if (comm)
+        gda_comm_raise(comm,
+                       GDA_FAULT(error ? status : GDA_ERR_ABORTED,
+                                 cause ? GDA_IN_TRANSPORT : GDA_IN_NO_CALL, 0, comm->handle.rank,
+                                 comm->handle.rank),
+                       cause);
 }

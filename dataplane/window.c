@@ -1,22 +1,78 @@
 /* The life of a window. */
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "dataplane/engine/engine.h"
 #include "dataplane/transports/mapped.h"
 
-/* Where a rank has mapped each member's part. */
+/* What a rank tells the others of its part. */
 struct atlas {
-    uint64_t flags;
-    uint64_t bases[GDA_MAX_TEAM];
+    uint64_t flags, bytes, start;
+    uint64_t adds_itself;         /* its processor's atomics are good in all its team's parts */
+    uint64_t bases[GDA_MAX_TEAM]; /* where it has mapped each member's part */
 };
 
-static gda_status check_options(gda_comm *comm, const gda_window_options *options)
+static gda_status check_options(gda_window *window, const gda_window_options *options)
 {
-    if (options->flags & ~(unsigned)GDA_WINDOW_ACCUMULATE)
+    unsigned number = 0;
+
+    if (options->flags & ~(unsigned)(GDA_WINDOW_ACCUMULATE | GDA_WINDOW_HOST))
         return gda_fail(GDA_ERR_INVALID, "%#x is not a set of window flags", options->flags);
     if (options->bytes > UINTPTR_MAX - (uintptr_t)options->base)
         return gda_fail(GDA_ERR_INVALID, "%zu bytes at %p pass the end of memory", options->bytes,
                         options->base);
-    for (int member = 0; options->flags && member < comm->handle.members; member++)
+    if (options->bytes >> GDA_OFFSET_BITS)
+        return gda_fail(options->base ? GDA_ERR_INVALID : GDA_ERR_NO_MEMORY,
+                        "cannot allocate or register %zu bytes: a window holds less than 256 TiB",
+                        options->bytes);
+    while (gda_window_numbered(window->comm, number))
+        number++;
+    if (number == GDA_MAX_WINDOWS)
+        return gda_fail(GDA_ERR_NO_MEMORY, "a communicator holds at most %u windows", number);
+    window->handle.number = (uint16_t)number;
+    return GDA_OK;
+}
+
+/* Without `mapped`, each rank is left with its own part alone. */
+static gda_status share(gda_window *window, const gda_window_options *options, bool *mapped)
+{
+    gda_comm *comm = window->comm;
+    char why[GDA_MESSAGE];
+
+    window->on_gpu = comm->device >= 0 && !(options->flags & GDA_WINDOW_HOST);
+    window->memory.backend = window->on_gpu ? comm->backend : &gda_host_backend;
+    window->memory.pinner = window->on_gpu || comm->device < 0 ? NULL : comm->backend;
+    gda_status status = gda_share(comm, GDA_STEP_WINDOW, check_options(window, options),
+                                  options->base, options->bytes, &window->memory);
+    *mapped = status == GDA_OK;
+    if ((status != GDA_ERR_UNSUPPORTED && status != GDA_ERR_SYSTEM) || comm->exchange_broken ||
+        !(comm->options.paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP)))
+        return status;
+
+    snprintf(why, sizeof why, "%s", gda_last_error());
+    gda_shared_release(comm, &window->memory);
+    GDA_TRY(gda_agree_on(comm, GDA_STEP_WINDOW,
+                         gda_keep(comm, options->base, options->bytes, &window->memory)));
+    status = gda_engine_open(comm->engine);
+    if (status == GDA_OK) {
+        for (int near = 0; near < comm->near_count; near++) {
+            const struct gda_transport *transport = gda_link_to(comm, comm->near[near])->transport;
+            if (near != comm->near_self && (!transport || transport == &gda_copy_transport))
+                status =
+                    gda_fail(GDA_ERR_UNSUPPORTED, "no network leads to rank %d", comm->near[near]);
+        }
+        status = gda_agree_on(comm, GDA_STEP_WINDOW, status);
+    }
+    return status == GDA_OK ? status : gda_fail(status, "%s; and %s", why, gda_last_error());
+}
+
+static gda_status check_atomics(const gda_window *window)
+{
+    const gda_comm *comm = window->comm;
+
+    if (window->memory.pinner)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "a GPU's atomics are not atomic in host memory");
+    for (int member = 0; member < comm->handle.members; member++)
         GDA_TRY(comm->backend->check_atomics(comm->cards[comm->team[member]].bus_id));
     return GDA_OK;
 }
@@ -24,8 +80,7 @@ static gda_status check_options(gda_comm *comm, const gda_window_options *option
 static gda_status write_table(gda_window *window, const struct atlas *atlases)
 {
     gda_comm *comm = window->comm;
-    const struct gda_part *parts = window->memory.parts;
-    int size = comm->handle.size, members = comm->handle.members, self = comm->handle.member;
+    int size = comm->handle.size, members = comm->handle.members;
 
     for (int rank = 1; rank < size; rank++)
         if (atlases[rank].flags != atlases[0].flags)
@@ -33,43 +88,86 @@ static gda_status write_table(gda_window *window, const struct atlas *atlases)
 
     size_t views_at = (size_t)size * sizeof(struct gda_extent);
     size_t bytes = views_at + (size_t)members * sizeof(uint64_t);
-    struct gda_extent *extents = calloc(1, bytes);
+    struct gda_extent *extents = window->extents = calloc(1, bytes);
     if (!extents)
         return gda_out_of_memory();
-    uint64_t *views = (uint64_t *)(extents + size);
-    for (int member = 0; member < members; member++) {
-        extents[comm->team[member]] = (struct gda_extent){parts[member].base, parts[member].bytes};
-        views[member] = atlases[comm->team[member]].bases[self];
+    for (int i = 0; i < comm->handle.connected; i++) {
+        const struct gda_link *link = &comm->links[i];
+        char *seen = link->near < 0 ? NULL : window->memory.parts[link->near].seen;
+        extents[link->rank] =
+            (struct gda_extent){seen ? seen : (char *)(4096 + atlases[link->rank].start % 4096),
+                                atlases[link->rank].bytes};
     }
-    gda_status status = gda_upload(comm, extents, bytes, &window->table);
-    free(extents);
-    GDA_TRY(status);
+    uint64_t *views = (uint64_t *)(extents + size);
+    for (int member = 0; member < members; member++)
+        views[member] = atlases[comm->team[member]].bases[comm->handle.member];
+    GDA_TRY(gda_upload(comm, extents, bytes, &window->table));
 
+    const struct gda_part *own = &window->memory.parts[comm->near_self];
+    window->base = own->base;
     window->views = (const uint64_t *)(window->table.base + views_at);
-    window->handle = (gda_dev_window){
-        .layout = GDA_LAYOUT,
-        .accumulates = atlases[0].flags & GDA_WINDOW_ACCUMULATE,
-        .base = parts[self].base,
-        .bytes = parts[self].bytes,
-        .owner = comm->handle.control,
-        .extents = (const struct gda_extent *)window->table.base,
-    };
+    window->handle.layout = GDA_LAYOUT;
+    window->handle.base = own->seen;
+    window->handle.bytes = own->bytes;
+    window->handle.owner = comm->handle.control;
+    window->handle.extents = (const struct gda_extent *)window->table.base;
     return GDA_OK;
+}
+
+/* With any other agent than their own processors, the team's accumulates take a detour. */
+static gda_status check_detours(const gda_window *window)
+{
+    const gda_comm *comm = window->comm;
+
+    for (int member = 0;
+         window->handle.agent > GDA_AGENT_PROCESSORS && member < comm->handle.members; member++)
+        if (!gda_link_to(comm, comm->team[member])->transport)
+            return gda_fail(GDA_ERR_UNSUPPORTED,
+                            "the processors cannot accumulate into this window themselves, and no "
+                            "allowed path leads from the engine to rank %d; allow tcp or copy",
+                            comm->team[member]);
+    return GDA_OK;
+}
+
+static gda_status add_to_engine(gda_window *window, bool accumulates, bool by_processors)
+{
+    gda_comm *comm = window->comm;
+    gda_dev_window *handle = &window->handle;
+
+    if (accumulates)
+        handle->agent = by_processors ? GDA_AGENT_PROCESSORS : GDA_AGENT_ENGINE;
+    if (handle->agent == GDA_AGENT_ENGINE)
+        GDA_TRY(gda_engine_open(comm->engine));
+    GDA_TRY(gda_engine_add_window(comm->engine, window));
+    /* On a CPU, the engine's atomics are the processor's. */
+    if (handle->agent == GDA_AGENT_ENGINE && comm->device < 0 && handle->mapped)
+        handle->agent = GDA_AGENT_PROCESSORS;
+    /* Pairs with the acquire in gda_window_numbered. */
+    __atomic_store_n(&comm->numbered[handle->number], window, __ATOMIC_RELEASE);
+    return gda_agree_on(comm, GDA_STEP_WINDOW, check_detours(window));
 }
 
 static gda_status set_up(gda_window *window, const gda_window_options *options)
 {
     gda_comm *comm = window->comm;
-    struct atlas atlas = {.flags = options->flags}, *atlases = NULL;
+    struct atlas atlas = {options->flags, options->bytes, 0, 0, {0}}, *atlases = NULL;
+    bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, mapped, by_processors = true;
 
-    GDA_TRY(gda_share(comm, GDA_STEP_WINDOW, check_options(comm, options), options->base,
-                      options->bytes, &window->memory));
+    GDA_TRY(share(window, options, &mapped));
+    window->handle.mapped = mapped;
+    const struct gda_part *parts = window->memory.parts + (comm->team - comm->near);
+    atlas.start = (uintptr_t)parts[comm->handle.member].base;
+    atlas.adds_itself = accumulates && mapped && comm->handle.members == comm->handle.connected &&
+                        check_atomics(window) == GDA_OK;
     for (int member = 0; member < comm->handle.members; member++)
-        atlas.bases[member] = (uintptr_t)window->memory.parts[member].base;
+        atlas.bases[member] = (uintptr_t)parts[member].seen;
     GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, GDA_OK, &atlas, sizeof atlas, &atlases));
     gda_status status = write_table(window, atlases);
+    for (int rank = 0; rank < comm->handle.size; rank++)
+        by_processors &= atlases[rank].adds_itself != 0;
     free(atlases);
-    return gda_agree_on(comm, GDA_STEP_WINDOW, status);
+    GDA_TRY(gda_agree_on(comm, GDA_STEP_WINDOW, status));
+    return add_to_engine(window, accumulates, by_processors);
 }
 
 /* `status` is what is known against the arguments so far. The peers hear of it, and do not wait. */
@@ -92,7 +190,7 @@ static gda_status create(gda_comm *comm, gda_status status, const gda_window_opt
         return gda_agree_on(comm, GDA_STEP_WINDOW, status == GDA_OK ? gda_out_of_memory() : status);
     }
 
-    *made = (gda_window){comm, comm->windows, comm->windows_made, .memory.backend = comm->backend};
+    *made = (gda_window){.comm = comm, .next = comm->windows, .serial = comm->windows_made};
     comm->windows = made;
     status = set_up(made, options);
     if (status == GDA_OK)
@@ -132,6 +230,8 @@ void gda_window_release(gda_window *window)
     while (*link != window)
         link = &(*link)->next;
     *link = window->next;
+    gda_engine_remove_window(comm->engine, window);
+    free(window->extents);
     if (window->table.base)
         comm->backend->free(&window->table);
     gda_shared_release(comm, &window->memory);
@@ -148,8 +248,10 @@ gda_status gda_window_free(gda_window *window)
     comm->backend->enter(comm->device, &outer);
     gda_status status = gda_quiesce(comm, GDA_STEP_FREE, window->serial);
     /* The peers' next collective could name a part that this rank no longer maps. */
-    if (status != GDA_OK)
+    if (status != GDA_OK) {
         gda_comm_abort(comm, gda_last_error());
+        gda_engine_stop(comm->engine);
+    }
     gda_shared_unmap(comm, &window->memory);
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
@@ -163,7 +265,7 @@ gda_status gda_window_free(gda_window *window)
 
 void *gda_window_base(const gda_window *window)
 {
-    return window ? window->handle.base : NULL;
+    return window ? window->base : NULL;
 }
 
 size_t gda_window_bytes(const gda_window *window)

@@ -3,6 +3,7 @@
 
 #include "devkernels/bench/one_sided.h"
 #include "devkernels/collectives/reduce_scatter.h"
+#include "devkernels/errand.h"
 
 #define DEFINE(name, type)                                                                         \
     GDA_KERNEL(scatter_packets_##name, struct gda_collective)                                      \
@@ -26,6 +27,11 @@ DEFINE(any, (gda_type)args->type)
 #define READ(type) scatter_read_any,
 #endif
 
+GDA_KERNEL(errand, struct gda_errand)
+{
+    gda_errand_report(args);
+}
+
 gda_kernel gda_kernel_at(unsigned number)
 {
     /* clang-format off */
@@ -38,6 +44,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)bench_accumulate,
         (gda_kernel)bench_put_signal,
         (gda_kernel)bench_packet,
+        (gda_kernel)errand,
     };
     /* clang-format on */
     return kernels[number];

@@ -241,7 +241,7 @@ gda_status exchange_open(const char *address, int rank, int size, uint64_t timeo
 
     gda_status status = (rank == 0 ? host : call)(star, address, gda_deadline(timeout));
     if (status == GDA_OK)
-        *exchange = (gda_exchange){sizeof *exchange, star, all_gather, release};
+        *exchange = (gda_exchange){sizeof *exchange, star, all_gather, .release = release};
     else
         release(star);
     return status;

@@ -41,7 +41,7 @@ struct gda_backend {
     void (*free)(const struct gda_block *block);
     /* Checks that the device can use the caller's memory; if `whole`, that it can be a window. */
     gda_status (*check)(const void *base, size_t bytes, bool whole);
-    /* Lets kernels use a page of host memory. */
+    /* Lets kernels use host memory. */
     gda_status (*pin)(void *page, size_t bytes, void **seen_as);
     void (*unpin)(void *page);
     /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
@@ -67,10 +67,18 @@ struct gda_backend {
     gda_status (*queue_sync)(struct gda_queue *queue, void *stream);
     void (*queue_close)(struct gda_queue *queue);
 
-    /* For the benchmarks and tests. Host memory has no graphs, and leaves those calls NULL. */
+    /* Makes this thread the device's for good, and one whose calls disturb nobody's capture. */
+    gda_status (*adopt_thread)(int device);
     gda_status (*stream_open)(void **stream);
     void (*stream_close)(void *stream);
     gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
+
+    /* Host memory leaves the rest NULL. */
+    gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
+    gda_status (*event_open)(void **event);
+    void (*event_close)(void *event);
+    gda_status (*event_record)(void *event, void *stream);
+    gda_status (*event_test)(void *event); /* may return GDA_PENDING */
     gda_status (*graph_begin)(void *stream);
     gda_status (*graph_end)(void *stream, void **graph);
     gda_status (*graph_launch)(void *graph, void *stream);
@@ -78,6 +86,11 @@ struct gda_backend {
 };
 
 extern const struct gda_backend gda_host_backend;
+
+/* Zeroed host memory that the back end's kernels see at `*seen`. Freeing an empty block is fine. */
+gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
+                            struct gda_block *block, void **seen);
+void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block);
 
 /* The first GPU back end that loads and finds a device, or NULL and why in gda_last_error(). */
 const struct gda_backend *gda_gpu_backend(void);

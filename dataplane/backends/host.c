@@ -78,6 +78,31 @@ static void release(const struct gda_block *block)
         close(block->fd);
 }
 
+gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
+                            struct gda_block *block, void **seen)
+{
+    struct gda_block made = {NULL, 0, -1};
+
+    GDA_TRY(alloc(bytes, &made));
+    close(made.fd);
+    made.fd = -1;
+    gda_status status = backend->pin(made.base, bytes, seen);
+    if (status == GDA_OK)
+        *block = made;
+    else
+        release(&made);
+    return status;
+}
+
+void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
+{
+    if (!block->base)
+        return;
+    backend->unpin(block->base);
+    release(block);
+    block->base = NULL;
+}
+
 static gda_status check(const void *base, size_t bytes, bool whole)
 {
     (void)base, (void)bytes, (void)whole;
@@ -181,6 +206,12 @@ static void queue_close(struct gda_queue *queue)
     (void)queue;
 }
 
+static gda_status adopt_thread(int device)
+{
+    (void)device;
+    return GDA_OK;
+}
+
 static gda_status stream_open(void **stream)
 {
     *stream = NULL;
@@ -216,6 +247,7 @@ const struct gda_backend gda_host_backend = {
     .queue_drain = queue_drain,
     .queue_sync = queue_sync,
     .queue_close = queue_close,
+    .adopt_thread = adopt_thread,
     .stream_open = stream_open,
     .stream_close = ignore,
     .stream_copy = stream_copy,

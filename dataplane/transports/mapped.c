@@ -42,37 +42,48 @@ bool gda_same_process(const struct gda_card *a, const struct gda_card *b)
 
 static const struct gda_card *card_of(const gda_comm *comm, int member)
 {
-    return &comm->cards[comm->team[member]];
+    return &comm->cards[comm->near[member]];
 }
 
 static bool is_foreign(const gda_comm *comm, int member)
 {
-    return !gda_same_process(card_of(comm, member), card_of(comm, comm->handle.member));
+    return !gda_same_process(card_of(comm, member), card_of(comm, comm->near_self));
 }
 
 static gda_status blame(const gda_comm *comm, int member, gda_status status)
 {
     if (status == GDA_OK)
         return status;
-    return gda_fail(status, "cannot share memory with rank %d (on %s): %s", comm->team[member],
+    return gda_fail(status, "cannot share memory with rank %d (on %s): %s", comm->near[member],
                     card_of(comm, member)->host, gda_last_error());
 }
 
-static gda_status make_offer(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared,
-                             struct offer *offer)
+gda_status gda_keep(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared)
 {
-    shared->parts = calloc((size_t)comm->handle.members, sizeof *shared->parts);
+    shared->parts = calloc((size_t)comm->near_count, sizeof *shared->parts);
     if (!shared->parts)
         return gda_out_of_memory();
     if (!bytes)
         return GDA_OK;
 
-    struct gda_part *own = &shared->parts[comm->handle.member];
-    GDA_TRY(gda_region_make(shared->backend, comm->device, base, bytes, &own->region));
+    struct gda_part *own = &shared->parts[comm->near_self];
+    GDA_TRY(gda_region_make(shared, comm->device, base, bytes, &own->region));
     own->base = own->region->block.base;
-    own->bytes = offer->bytes = bytes;
+    own->seen = own->region->seen;
+    own->bytes = bytes;
+    return GDA_OK;
+}
+
+static gda_status make_offer(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared,
+                             struct offer *offer)
+{
+    GDA_TRY(gda_keep(comm, base, bytes, shared));
+    const struct gda_part *own = &shared->parts[comm->near_self];
+    if (!own->region)
+        return GDA_OK;
+    offer->bytes = bytes;
     offer->region = own->region->id;
-    for (int member = 0; member < comm->handle.members; member++)
+    for (int member = 0; member < comm->near_count; member++)
         if (is_foreign(comm, member))
             return shared->backend->export_block(&own->region->block, &offer->ticket);
     return GDA_OK;
@@ -83,20 +94,22 @@ static gda_status take_offer(gda_comm *comm, int member, const struct offer *off
 {
     struct gda_part *part = &shared->parts[member];
 
-    if (member == comm->handle.member || !offer->bytes)
+    if (member == comm->near_self || !offer->bytes)
         return GDA_OK;
     part->bytes = offer->bytes;
     if (is_foreign(comm, member)) {
         char *mapping = NULL;
         GDA_TRY(shared->backend->map(&offer->ticket, &mapping));
-        *part = (struct gda_part){mapping + offer->ticket.skip, offer->bytes, NULL, mapping,
-                                  offer->ticket};
+        char *base = mapping + offer->ticket.skip;
+        *part = (struct gda_part){
+            base, shared->pinner ? NULL : base, offer->bytes, NULL, mapping, offer->ticket};
         return GDA_OK;
     }
     part->region = gda_region_hold(offer->region);
     if (!part->region)
         return gda_fail(GDA_ERR_ABORTED, "it has given up");
     part->base = part->region->block.base;
+    part->seen = part->region->seen;
     return shared->backend->reach(part->region->device, &part->region->block);
 }
 
@@ -109,7 +122,7 @@ struct delivery {
 static gda_status send_piece(gda_comm *comm, struct delivery delivery, struct gda_piece piece,
                              int fd)
 {
-    int self = comm->handle.member, members = comm->handle.members;
+    int self = comm->near_self, members = comm->near_count;
 
     for (int step = delivery.from; step < delivery.to && step < members; step++) {
         int member = (self + step) % members;
@@ -123,7 +136,7 @@ static gda_status send_piece(gda_comm *comm, struct delivery delivery, struct gd
 
 static gda_status take_pieces(gda_comm *comm, struct delivery delivery, struct gda_shared *shared)
 {
-    int self = comm->handle.member, members = comm->handle.members, due = 0, fd = -1;
+    int self = comm->near_self, members = comm->near_count, due = 0, fd = -1;
     struct gda_parcel parcel;
     gda_status status = GDA_OK;
 
@@ -152,7 +165,7 @@ static gda_status deliver(gda_comm *comm, enum gda_step step, gda_status status,
                           const struct offer *offers, struct gda_shared *shared)
 {
     const struct gda_ticket *ticket = &offers[comm->handle.rank].ticket;
-    const struct gda_region *own = shared->parts[comm->handle.member].region;
+    const struct gda_region *own = shared->parts[comm->near_self].region;
     struct gda_piece piece = {0, 0};
     uint32_t pieces = 0;
     int members = 1;
@@ -188,23 +201,33 @@ static gda_status deliver(gda_comm *comm, enum gda_step step, gda_status status,
     return pieces ? GDA_OK : gda_agree_on(comm, step, status);
 }
 
+static gda_status pin_mappings(const gda_comm *comm, struct gda_shared *shared)
+{
+    for (struct gda_part *part = shared->parts; part < shared->parts + comm->near_count; part++)
+        if (part->mapping)
+            GDA_TRY(shared->pinner->pin(part->base, part->bytes, (void **)&part->seen));
+    return GDA_OK;
+}
+
 gda_status gda_share(gda_comm *comm, enum gda_step step, gda_status mine, void *base, size_t bytes,
                      struct gda_shared *shared)
 {
     struct offer offer, *offers = NULL;
 
     memset(&offer, 0, sizeof offer);
-    offer.members = (uint64_t)comm->handle.members;
+    offer.members = (uint64_t)comm->near_count;
     if (mine == GDA_OK)
         mine = make_offer(comm, base, bytes, shared, &offer);
     GDA_TRY(gda_gather(comm, step, mine, &offer, sizeof offer, &offers));
-    for (int member = 0; mine == GDA_OK && member < comm->handle.members; member++)
-        mine = blame(comm, member, take_offer(comm, member, &offers[comm->team[member]], shared));
+    for (int member = 0; mine == GDA_OK && member < comm->near_count; member++)
+        mine = blame(comm, member, take_offer(comm, member, &offers[comm->near[member]], shared));
     mine = deliver(comm, step, mine, offers, shared);
     free(offers);
+    if (mine == GDA_OK && shared->pinner)
+        mine = gda_agree_on(comm, step, pin_mappings(comm, shared));
 
     /* Nobody else will map it, and a program may have more windows than descriptors. */
-    struct gda_region *own = shared->parts[comm->handle.member].region;
+    struct gda_region *own = shared->parts[comm->near_self].region;
     if (own && own->block.fd >= 0) {
         close(own->block.fd);
         own->block.fd = -1;
@@ -214,8 +237,10 @@ gda_status gda_share(gda_comm *comm, enum gda_step step, gda_status mine, void *
 
 void gda_shared_unmap(const gda_comm *comm, struct gda_shared *shared)
 {
-    for (int member = 0; shared->parts && member < comm->handle.members; member++) {
+    for (int member = 0; shared->parts && member < comm->near_count; member++) {
         struct gda_part *part = &shared->parts[member];
+        if (part->mapping && part->seen && shared->pinner)
+            shared->pinner->unpin(part->base);
         if (part->mapping)
             shared->backend->unmap(&part->ticket, part->mapping);
         part->mapping = NULL;
@@ -225,7 +250,7 @@ void gda_shared_unmap(const gda_comm *comm, struct gda_shared *shared)
 void gda_shared_release(const gda_comm *comm, struct gda_shared *shared)
 {
     gda_shared_unmap(comm, shared);
-    for (int member = 0; shared->parts && member < comm->handle.members; member++)
+    for (int member = 0; shared->parts && member < comm->near_count; member++)
         if (shared->parts[member].region)
             gda_region_drop(shared->parts[member].region);
     free(shared->parts);

@@ -1,4 +1,4 @@
-/* The mapped path's set-up: every member of a team maps every other member's memory. */
+/* Set-up for the mapped and copy paths: the ranks of comm->near all map each other's memory. */
 #ifndef DATAPLANE_MAPPED_H
 #define DATAPLANE_MAPPED_H
 
@@ -16,22 +16,26 @@ bool gda_same_process(const struct gda_card *a, const struct gda_card *b);
 gda_status gda_share(gda_comm *comm, enum gda_step step, gda_status mine, void *base, size_t bytes,
                      struct gda_shared *shared);
 
+/* Sets up this rank's part alone. */
+gda_status gda_keep(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared);
+
 /* Lets go of other processes' parts, which should happen before their owners free them. */
 void gda_shared_unmap(const gda_comm *comm, struct gda_shared *shared);
 void gda_shared_release(const gda_comm *comm, struct gda_shared *shared);
 
 /* region.c: memory of this process, freed when the last rank in it lets go. */
 struct gda_region {
-    const struct gda_backend *backend;
+    const struct gda_backend *backend, *pinner; /* the second only if it was pinned here */
     int device;
     struct gda_block block;
+    char *seen;
     bool owned;
     uint64_t id;
     unsigned holders;
     struct gda_region *next;
 };
 
-gda_status gda_region_make(const struct gda_backend *backend, int device, void *base, size_t bytes,
+gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
                            struct gda_region **region);
 /* NULL if its owner has given it up in the meantime. */
 struct gda_region *gda_region_hold(uint64_t id);

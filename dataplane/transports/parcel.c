@@ -30,8 +30,7 @@ gda_status gda_parcel_send(const char *mailbox, const struct gda_parcel *parcel,
     int line = gda_unix_connect(mailbox, SOCK_SEQPACKET);
 
     if (line < 0 && (errno == ECONNREFUSED || errno == EACCES))
-        return gda_fail(GDA_ERR_UNREACHABLE, "it has ended, or is not on this host as this user, "
-                                             "and mapped is the only path in this build");
+        return gda_fail(GDA_ERR_UNREACHABLE, "it has ended");
     if (line < 0)
         return gda_fail_errno("cannot connect to it");
     wrap(&envelope, parcel);

@@ -7,18 +7,51 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gda_region *regions;
 static uint64_t last_id;
 
-gda_status gda_region_make(const struct gda_backend *backend, int device, void *base, size_t bytes,
+static void destroy(struct gda_region *region)
+{
+    const struct gda_backend *backend = region->pinner ? region->pinner : region->backend;
+    int outer;
+
+    if ((region->owned || region->pinner) && backend->enter(region->device, &outer) == GDA_OK) {
+        if (region->pinner)
+            region->pinner->unpin(region->block.base);
+        if (region->owned)
+            region->backend->free(&region->block);
+        backend->leave(outer);
+    }
+    free(region);
+}
+
+static gda_status fill(struct gda_region *region, const struct gda_backend *pinner)
+{
+    struct gda_block *block = &region->block;
+
+    if (block->base) {
+        GDA_TRY(region->backend->check(block->base, block->bytes, true));
+    } else {
+        GDA_TRY(region->backend->alloc(block->bytes, block));
+        region->owned = true;
+    }
+    region->seen = block->base;
+    /* The caller may have pinned its memory itself. */
+    if (!pinner || (!region->owned && pinner->check(block->base, block->bytes, false) == GDA_OK))
+        return GDA_OK;
+    GDA_TRY(pinner->pin(block->base, block->bytes, (void **)&region->seen));
+    region->pinner = pinner;
+    return GDA_OK;
+}
+
+gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
                            struct gda_region **region)
 {
     struct gda_region *made = malloc(sizeof *made);
 
     if (!made)
         return gda_out_of_memory();
-    *made = (struct gda_region){backend, device, {base, bytes, -1}, .owned = !base, .holders = 1};
-    gda_status status =
-        base ? backend->check(base, bytes, true) : backend->alloc(bytes, &made->block);
+    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .holders = 1};
+    gda_status status = fill(made, shared->pinner);
     if (status != GDA_OK) {
-        free(made);
+        destroy(made);
         return status;
     }
     pthread_mutex_lock(&lock);
@@ -44,8 +77,6 @@ struct gda_region *gda_region_hold(uint64_t id)
 
 void gda_region_drop(struct gda_region *region)
 {
-    int outer;
-
     pthread_mutex_lock(&lock);
     bool last = --region->holders == 0;
     for (struct gda_region **link = &regions; last && *link; link = &(*link)->next) {
@@ -55,11 +86,6 @@ void gda_region_drop(struct gda_region *region)
         }
     }
     pthread_mutex_unlock(&lock);
-    if (!last)
-        return;
-    if (region->owned && region->backend->enter(region->device, &outer) == GDA_OK) {
-        region->backend->free(&region->block);
-        region->backend->leave(outer);
-    }
-    free(region);
+    if (last)
+        destroy(region);
 }

@@ -24,7 +24,10 @@ static void disagree_on_options(struct rank *self)
     REFUSED(GDA_ERR_MISMATCH, "blocks: rank 0 has 0, and rank 1 has 2", options.blocks = 2);
     REFUSED(GDA_ERR_INVALID, "rank 1: 257 channels", options.channels = 257);
     REFUSED(GDA_ERR_INVALID, "rank 1: 129 blocks", options.blocks = 129);
-    REFUSED(GDA_ERR_UNSUPPORTED, "tcp is not", options.paths = GDA_PATH_TCP);
+    REFUSED(GDA_ERR_MISMATCH, "ranks 0 and 1 allow different paths", options.paths = GDA_PATH_TCP);
+    REFUSED(GDA_ERR_MISMATCH, "team size: rank 0 has 0, and rank 1 has 2", options.team_size = 2);
+    REFUSED(GDA_ERR_INVALID, "9 to 8 is not a range",
+            (options.first_port = 9, options.last_port = 8));
     REFUSED(GDA_ERR_MISMATCH, "another set of peers",
             (options.peers = own, options.peer_count = 1));
     REFUSED(GDA_ERR_INVALID, "listed twice", (options.peers = twice, options.peer_count = 3));
@@ -116,7 +119,17 @@ static void register_host_memory(struct rank *self)
     if (on_gpu) {
         CHECK_FAILS(status, GDA_ERR_INVALID, "is not GPU memory");
     } else if (as_processes) {
-        CHECK_FAILS(status, GDA_ERR_UNSUPPORTED, "gda_window_alloc");
+        gda_exchange exchange;
+        gda_comm_options options = stage_options(self, &exchange);
+        gda_comm *comm = NULL;
+        MUST(status);
+        CHECK(window && !window->handle.mapped);
+        MUST(gda_window_free(window));
+        options.paths = GDA_PATH_MAPPED;
+        MUST(gda_comm_create(&options, &comm));
+        CHECK_FAILS(gda_window_register(comm, own, 8000, &window), GDA_ERR_UNSUPPORTED,
+                    "gda_window_alloc");
+        MUST(gda_comm_destroy(comm));
     } else {
         MUST(status);
         stage_scatter(self, &(struct scatter){GDA_FLOAT32, GDA_SUM, 1000, 1, own + 4, NULL});
@@ -125,7 +138,7 @@ static void register_host_memory(struct rank *self)
     free(own);
 }
 
-static void malloc_memory_is_a_window_only_between_host_threads(void)
+static void malloc_memory_is_mapped_only_between_host_threads(void)
 {
     ranks_run((struct world){2, .body = register_host_memory});
 }
@@ -211,7 +224,8 @@ static void fail_each_exchange(struct rank *self)
     struct flaky flaky = {.calls_left = -1};
     gda_comm_options options = stage_options(self, &flaky.real);
 
-    options.exchange = &(gda_exchange){sizeof(gda_exchange), &flaky, flaky_all_gather, NULL};
+    options.exchange =
+        &(gda_exchange){sizeof(gda_exchange), &flaky, .all_gather = flaky_all_gather};
     MUST(live_once(&options));
     int calls = -1 - flaky.calls_left, before = holdings_at_rest();
     CHECK(calls > 10);
@@ -249,7 +263,7 @@ int main(int argc, char **argv)
         TEST(one_ranks_bad_option_fails_all_and_is_named),
         TEST(options_of_other_releases_are_told_apart),
         TEST(windows_differ_in_size_and_fail_together),
-        TEST(malloc_memory_is_a_window_only_between_host_threads),
+        TEST(malloc_memory_is_mapped_only_between_host_threads),
         TEST(freeing_different_windows_fails_the_communicator),
         TEST(a_failure_at_any_step_leaves_nothing_behind),
         TEST(many_ranks_connect),

@@ -7,6 +7,7 @@ gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed)
 {
     *borrowed = self->comm->exchange;
     borrowed->release = NULL;
+    borrowed->watch = NULL;
     return (gda_comm_options){
         .struct_size = sizeof(gda_comm_options),
         .rank = self->rank,

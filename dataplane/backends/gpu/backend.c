@@ -85,6 +85,14 @@ static gda_status prepare(unsigned *capacity)
     return GDA_OK;
 }
 
+static gda_status adopt_thread(int device)
+{
+    enum GPU(StreamCaptureMode) mode = GPU(StreamCaptureModeRelaxed);
+
+    GPU_TRY(SetDevice, device);
+    return GPU_CALL(ThreadExchangeStreamCaptureMode, &mode);
+}
+
 static gda_status stream_open(void **stream)
 {
     return GPU_CALL(StreamCreateWithFlags, (gpu_stream *)stream, GPU(StreamNonBlocking));
@@ -98,6 +106,35 @@ static void stream_close(void *stream)
 static gda_status stream_copy(void *to, const void *from, size_t bytes, void *stream)
 {
     return GPU_CALL(MemcpyAsync, to, from, bytes, GPU(MemcpyDefault), stream);
+}
+
+static gda_status stream_launch(unsigned kernel, const void *args, void *stream)
+{
+    void *parameters[] = {(void *)args};
+    dim3 one = {1, 1, 1};
+
+    return GPU_CALL(LaunchKernel, gda_kernel_at(kernel), one, one, parameters, 0, stream);
+}
+
+static gda_status event_open(void **event)
+{
+    return GPU_CALL(EventCreateWithFlags, (gpu_event *)event, GPU(EventDisableTiming));
+}
+
+static void event_close(void *event)
+{
+    (void)GPU(EventDestroy)(event);
+}
+
+static gda_status event_record(void *event, void *stream)
+{
+    return GPU_CALL(EventRecord, event, stream);
+}
+
+static gda_status event_test(void *event)
+{
+    gpu_error error = GPU(EventQuery)(event);
+    return error == GPU(ErrorNotReady) ? GDA_PENDING : gpu_status(error, GPU_NAME "EventQuery");
 }
 
 static gda_status graph_begin(void *stream)
@@ -155,9 +192,15 @@ const struct gda_backend gda_backend_table = {
     .queue_drain = gpu_queue_drain,
     .queue_sync = gpu_queue_sync,
     .queue_close = gpu_queue_close,
+    .adopt_thread = adopt_thread,
     .stream_open = stream_open,
     .stream_close = stream_close,
     .stream_copy = stream_copy,
+    .stream_launch = stream_launch,
+    .event_open = event_open,
+    .event_close = event_close,
+    .event_record = event_record,
+    .event_test = event_test,
     .graph_begin = graph_begin,
     .graph_end = graph_end,
     .graph_launch = graph_launch,

@@ -20,7 +20,7 @@
     X(cuMemUnmap)                                                                                  \
     X(cuMemSetAccess)
 
-static struct {
+static struct driver {
 #define DECLARE(name) __typeof__(name) *(name);
     EACH_DRIVER_CALL(DECLARE)
 } calls;
@@ -32,7 +32,7 @@ static void find_calls(void)
     EACH_DRIVER_CALL(FIND)
 }
 
-static __typeof__(calls) *driver(void)
+static struct driver *driver(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_calls);

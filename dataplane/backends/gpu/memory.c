@@ -97,7 +97,7 @@ gda_status gpu_check(const void *base, size_t bytes, bool whole)
 
 gda_status gpu_pin(void *page, size_t bytes, void **seen_as)
 {
-    GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped));
+    GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped) | GPU(HostRegisterPortable));
     gda_status status = GPU_CALL(HostGetDevicePointer, seen_as, page, 0);
     if (status != GDA_OK)
         gpu_unpin(page);

@@ -46,7 +46,7 @@ void gpu_unmap(const struct gda_ticket *ticket, char *start);
 /* queue.c */
 gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
-                            unsigned lanes, const void *args, void *stream);
+                            unsigned lanes, const void *args, void *given);
 gda_status gpu_queue_drain(struct gda_queue *queue);
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream);
 void gpu_queue_close(struct gda_queue *queue);

@@ -3,7 +3,8 @@
  *
  * A call marked "collective" is made by every rank, in the same order, and fails on all of them
  * if it fails on one. Outputs come last and are written only on success. Calls on one communicator
- * must not overlap, except for gda_comm_abort, gda_comm_status and the plain getters.
+ * must not overlap, except for gda_comm_abort, gda_comm_fail, gda_comm_status, the getters and
+ * those of <gdactl/host.h>.
  */
 #ifndef GDACTL_DATAPLANE_H
 #define GDACTL_DATAPLANE_H
@@ -48,15 +49,6 @@ typedef enum gda_memory {
     GDA_MEMORY_GPU,
 } gda_memory;
 
-typedef enum gda_path {
-    GDA_PATH_NONE = 0,
-    GDA_PATH_MAPPED = 1,
-    GDA_PATH_DIRECT = 2,
-    GDA_PATH_VERBS = 4,
-    GDA_PATH_TCP = 8,
-    GDA_PATH_COPY = 16,
-} gda_path;
-
 /* Returns NULL for anything but a single path. */
 GDA_API const char *gda_path_name(unsigned path);
 
@@ -69,16 +61,30 @@ typedef struct gda_exchange {
                              uint64_t timeout);
     /* Optional. Called when a communicator that was made with this table is destroyed. */
     void (*release)(void *context);
+    /* Optional. Is given the communicator once it is made, and NULL before it is freed. */
+    void (*watch)(void *context, gda_comm *comm);
+    /*
+     * For gda_comm_split. Fills in the table for a part of the ranks, in which this one is `rank`
+     * of `size`. `tag` is the same within that part, and differs from that of any other.
+     */
+    gda_status (*split)(void *context, int rank, int size, uint64_t tag, struct gda_exchange *part);
+    /*
+     * Optional, and keeps set-up data from growing with the square of the ranks. Both arrays have
+     * `bytes` for each rank: this one's for it, and its for this one.
+     */
+    gda_status (*all_to_all)(void *context, const void *mine, void *theirs, size_t bytes,
+                             uint64_t timeout);
 } gda_exchange;
 
-/* Zero is the default of every field. Ranks must agree on memory, channels and blocks. */
+/* Zero is the default of every field. Ranks must agree on memory, paths, channels, blocks and
+ * team_size. */
 typedef struct gda_comm_options {
     size_t struct_size;
     int rank, size;
     const gda_exchange *exchange; /* copied; may be NULL for one rank */
     gda_memory memory;
     int gpu;
-    unsigned paths;    /* the gda_path values that may be used; default: any */
+    unsigned paths;    /* the gda_path values that may be used; default: all but copy */
     unsigned channels; /* to each peer; default: 1 */
     unsigned blocks;   /* pins the blocks of a collective, as far as they fit; default: by size */
     uint64_t timeout;  /* of waits and collectives, in ns; default: 10 minutes */
@@ -86,16 +92,34 @@ typedef struct gda_comm_options {
     /* The ranks to connect, which must all give the same set, themselves included; default: all. */
     const int *peers;
     int peer_count;
+    unsigned team_size; /* the most ranks that map each other's memory; default: GDA_MAX_TEAM */
+
+    const char *interface;          /* for tcp: comma-separated names, which may hold a '*' */
+    unsigned first_port, last_port; /* on which tcp may listen while it connects */
+
+    const char *gid; /* for RDMA: an index in the table, or an address or prefix/length in it */
+    unsigned traffic_class, service_level;
 } gda_comm_options;
 
 /* Collective. */
 GDA_API gda_status gda_comm_create(const gda_comm_options *options, gda_comm **comm);
+
+#define GDA_NO_COLOR (-1)
+
+/*
+ * Collective. Ranks of one color make a communicator with this one's options, numbered by key and
+ * then by rank. It is independent of this one. With GDA_NO_COLOR, `*part` is set to NULL.
+ */
+GDA_API gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part);
 
 /* Collective, unless the communicator has failed. Frees it and its windows whatever it returns. */
 GDA_API gda_status gda_comm_destroy(gda_comm *comm);
 
 /* Fails the communicator on this rank and its peers, and ends their waits. `why` may be NULL. */
 GDA_API void gda_comm_abort(gda_comm *comm, const char *why);
+
+/* The same for a failure that is not this rank's doing: `cause` becomes the whole message. */
+GDA_API void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause);
 
 /* The communicator's first error, which stays. Does not wait. */
 GDA_API gda_status gda_comm_status(gda_comm *comm);
@@ -112,10 +136,23 @@ GDA_API int gda_comm_gpu(const gda_comm *comm); /* -1 on host memory */
 GDA_API const char *gda_comm_nics(const gda_comm *comm);
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
 
+/* Why a path was not taken to some peer. Empty if there was no need of it, or it was. */
+GDA_API const char *gda_comm_passed_over(const gda_comm *comm, gda_path path);
+
+/* What this rank has sent on a channel. The mapped path's loads and stores are not counted. */
+typedef struct gda_counters {
+    size_t struct_size; /* set by the caller */
+    uint64_t operations, bytes, doorbells, strict_writes, errors;
+} gda_counters;
+
+GDA_API gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
+                                     gda_counters *counters);
+
 /* Windows */
 
 enum {
     GDA_WINDOW_ACCUMULATE = 1,
+    GDA_WINDOW_HOST = 2, /* in pinned host memory, though the communicator is on a GPU */
 };
 
 typedef struct gda_window_options {
@@ -146,5 +183,6 @@ GDA_API gda_status gda_window_handle_as(const gda_window *window, unsigned layou
                                         gda_dev_window *handle);
 
 #include <gdactl/collectives.h>
+#include <gdactl/host.h>
 
 #endif

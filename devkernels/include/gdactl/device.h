@@ -15,8 +15,10 @@
 typedef struct gda_channel {
     gda_status status;
     int32_t peer;
+    uint32_t path, index, first_track, signals;
     const uint64_t *owner;
-    uint64_t *outbox, *inbox;
+    uint64_t *outbox, *inbox, *consumed;
+    const struct gda_links *links;
     struct gda_watch watch;
 } gda_channel;
 
@@ -26,43 +28,12 @@ typedef struct gda_place {
     uint64_t offset;
 } gda_place;
 
-typedef struct gda_increment {
-    unsigned signal;
-    uint64_t by;
-} gda_increment;
-
-typedef struct gda_condition {
-    unsigned signal;
-    bool consume;
-    uint64_t value;
-} gda_condition;
-
-typedef struct gda_entry {
-    uint64_t to, from, bytes;
-} gda_entry;
-
 /* Puts between two windows. Any run of entries will do, and a kernel may write its own. */
 typedef struct gda_list {
     gda_dev_window to, from;
     const gda_entry *entries;
     uint64_t count;
 } gda_list;
-
-/* Stands for one call, so that it can be finished without flushing its whole channel. */
-typedef struct gda_request {
-    uint64_t ticket;
-} gda_request;
-
-enum {
-    GDA_DEFER = 1, /* more follows: the call need not start before a later one, or a flush */
-    GDA_RING = 2,  /* start now, with all that was deferred */
-};
-
-/* What is optional about a call. NULL is the fast case. */
-typedef struct gda_call {
-    unsigned flags;
-    gda_request *request; /* each lane's own, or NULL */
-} gda_call;
 
 /* The room that gda_packet_put needs at its target for `bytes` of data. */
 #define GDA_PACKET_BYTES(bytes) ((bytes) ? ((uint64_t)(bytes) + 7) / 8 * 16 : 16)
@@ -114,7 +85,7 @@ GDA_DEVICE gda_status gda_request_wait(gda_group group, gda_channel channel, gda
 
 /*
  * Meets one group of every connected rank at barrier `index` (below GDA_BARRIERS), and sees all
- * that they wrote before it. Its expiry is the communicator's error.
+ * that they wrote and put before it. Its expiry is the communicator's error.
  */
 GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, unsigned index);
 

@@ -51,6 +51,48 @@ typedef enum gda_op {
     GDA_OP_LIMIT = 0x7fffffff, /* makes room for what gda_op_create_premul_sum returns */
 } gda_op;
 
+typedef enum gda_path {
+    GDA_PATH_NONE = 0,
+    GDA_PATH_MAPPED = 1,
+    GDA_PATH_DIRECT = 2,
+    GDA_PATH_VERBS = 4,
+    GDA_PATH_TCP = 8,
+    GDA_PATH_COPY = 16,
+} gda_path;
+
+typedef struct gda_increment {
+    unsigned signal;
+    uint64_t by;
+} gda_increment;
+
+typedef struct gda_condition {
+    unsigned signal;
+    bool consume;
+    uint64_t value;
+} gda_condition;
+
+/* One put of a list, as offsets in the list's two windows. */
+typedef struct gda_entry {
+    uint64_t to, from, bytes;
+} gda_entry;
+
+/* Stands for one call, so that it can be finished without flushing what follows it. */
+typedef struct gda_request {
+    uint64_t ticket;
+    bool open;
+} gda_request;
+
+enum {
+    GDA_DEFER = 1, /* more follows: the call need not start before a later one, or a flush */
+    GDA_RING = 2,  /* start now, with all that was deferred */
+};
+
+/* What is optional about a call. NULL is the fast case. */
+typedef struct gda_call {
+    unsigned flags;
+    gda_request *request; /* each lane's own, for the same group to finish; or NULL */
+} gda_call;
+
 #define GDA_MAX_CHANNELS 256 /* to one peer */
 #define GDA_SIGNALS 16       /* on one channel */
 #define GDA_BARRIERS 128     /* for users' kernels; also the most blocks that a collective runs */

@@ -4,7 +4,8 @@
 
 GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index)
 {
-    gda_channel channel = {GDA_OK, peer, comm->control, NULL, NULL, comm->watch};
+    gda_channel channel = {GDA_OK,        peer, GDA_PATH_NONE, index, 0,           GDA_SIGNALS,
+                           comm->control, NULL, NULL,          NULL,  comm->links, comm->watch};
 
     if (comm->layout != GDA_LAYOUT) {
         channel.status = GDA_ERR_LAYOUT;
@@ -12,15 +13,29 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
         channel.status = GDA_ERR_INVALID;
     } else {
         struct gda_pair entry = gda_port_load_const(comm->peers, peer, true);
-        if (entry.low) {
-            channel.outbox = (uint64_t *)entry.low +
-                             GDA_SIGNALS_AT(comm->members, comm->channels, comm->member, index);
+        uint64_t *words = (uint64_t *)entry.low;
+        channel.path = (uint16_t)(entry.high >> 32);
+        channel.first_track = (uint32_t)entry.high * comm->channels;
+        channel.consumed = comm->control + GDA_CONSUMED_AT(comm->members, comm->channels,
+                                                           channel.first_track + index);
+        if (GDA_LIKELY(channel.path == GDA_PATH_MAPPED)) {
+            channel.outbox =
+                words + GDA_SIGNALS_AT(comm->members, comm->channels, comm->member, index);
             channel.inbox = comm->control + GDA_SIGNALS_AT(comm->members, comm->channels,
-                                                           (int32_t)entry.high, index);
+                                                           (uint32_t)(entry.high >> 48), index);
+        } else if (words) {
+            channel.inbox = words + index * GDA_FAR_SIGNALS;
         } else {
             channel.status = GDA_ERR_UNREACHABLE;
         }
     }
+    return channel;
+}
+
+/* The same channel, with the collectives' signals too. */
+GDA_DEVICE gda_channel gda_channel_private(gda_channel channel)
+{
+    channel.signals = GDA_ALL_SIGNALS;
     return channel;
 }
 
@@ -88,9 +103,11 @@ GDA_DEVICE gda_status gda_admit(gda_channel channel, bool valid, const gda_call 
         valid &= call->flags <= GDA_RING;
     if (GDA_UNLIKELY(!(valid & (channel.status == GDA_OK))))
         return channel.status == GDA_OK ? GDA_ERR_INVALID : channel.status;
-    /* On the mapped path a call has been carried out when it returns, so none needs a ticket. */
-    if (call && call->request)
+    /* On the mapped path a call has been carried out when it returns. */
+    if (call && call->request) {
         call->request->ticket = 0;
+        call->request->open = false;
+    }
     return GDA_OK;
 }
 

@@ -1,75 +1,135 @@
-/* The calls of <gdactl/device.h> on the mapped path: the kernel's own loads, stores and atomics. */
+/*
+ * The calls of <gdactl/device.h>. Each checks its arguments, and on the mapped path goes on with
+ * the kernel's own loads, stores and atomics. far.h has the other paths.
+ */
 #ifndef GDACTL_DEVICE_CALLS_H
 #define GDACTL_DEVICE_CALLS_H
 
 #include <gdactl/device/arguments.h>
+#include <gdactl/device/far.h>
 #include <gdactl/device/packet.h>
-#include <gdactl/device/wait.h>
 
-GDA_DEVICE gda_status gda_move(gda_group group, gda_channel channel, struct gda_span to,
-                               struct gda_span from, uint64_t bytes, const gda_call *call)
+GDA_DEVICE bool gda_is_mapped(gda_channel channel, gda_dev_window theirs)
 {
-    gda_status status = gda_admit(channel, to.valid & from.valid, call);
+    return (channel.path == GDA_PATH_MAPPED) & (theirs.mapped != 0);
+}
+
+GDA_DEVICE struct gda_trigger gda_trigger_between(enum gda_opcode opcode, gda_place to,
+                                                  gda_place from, uint64_t bytes,
+                                                  const gda_call *call)
+{
+    struct gda_trigger trigger = gda_trigger_of(opcode, call);
+
+    trigger.to = gda_address_of(to);
+    trigger.from = gda_address_of(from);
+    trigger.bytes = bytes;
+    return trigger;
+}
+
+/* A put or a get. */
+GDA_DEVICE gda_status gda_move(gda_group group, gda_channel channel, enum gda_opcode opcode,
+                               gda_place to, gda_place from, uint64_t bytes, const gda_call *call)
+{
+    gda_place theirs = opcode == GDA_DO_PUT ? to : from, ours = opcode == GDA_DO_PUT ? from : to;
+    struct gda_span remote = gda_remote_span(channel, theirs, bytes);
+    struct gda_span local = gda_local_span(channel, ours, bytes);
+    gda_status status = gda_admit(channel, remote.valid & local.valid, call);
 
     gda_sync(group);
-    if (GDA_LIKELY(status == GDA_OK)) {
-        gda_port_copy(group, to.start, from.start, bytes);
+    if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, theirs.window))) {
+        gda_port_copy(group, opcode == GDA_DO_PUT ? remote.start : local.start,
+                      opcode == GDA_DO_PUT ? local.start : remote.start, bytes);
         gda_sync(group);
+    } else if (status == GDA_OK) {
+        status = gda_far_call(group, channel, gda_trigger_between(opcode, to, from, bytes, call),
+                              gda_detours(channel, theirs.window), call);
     }
     return status;
 }
 
 /* Follows a sync, so it covers every lane's writes. Pairs with the acquire in gda_poll. */
-GDA_DEVICE void gda_send_signal(gda_group group, gda_channel channel, gda_increment increment)
+GDA_DEVICE void gda_signal_member(gda_group group, gda_channel channel, gda_increment increment)
 {
     if (group.rank == 0)
         gda_port_add_release(channel.outbox + increment.signal, increment.by);
     gda_sync(group);
 }
 
+GDA_DEVICE gda_status gda_send_signal(gda_group group, gda_channel channel, gda_increment increment,
+                                      const gda_call *call)
+{
+    if (GDA_LIKELY(channel.path == GDA_PATH_MAPPED)) {
+        gda_signal_member(group, channel, increment);
+        return GDA_OK;
+    }
+    struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, call);
+    trigger.signal = increment.signal;
+    trigger.operand = increment.by;
+    return gda_far_call(group, channel, trigger, false, call);
+}
+
 GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call)
 {
-    return gda_move(group, channel, gda_remote_span(channel, to, bytes),
-                    gda_local_span(channel, from, bytes), bytes, call);
+    return gda_move(group, channel, GDA_DO_PUT, to, from, bytes, call);
 }
 
 GDA_DEVICE gda_status gda_get(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call)
 {
-    return gda_move(group, channel, gda_local_span(channel, to, bytes),
-                    gda_remote_span(channel, from, bytes), bytes, call);
+    return gda_move(group, channel, GDA_DO_GET, to, from, bytes, call);
 }
 
 GDA_DEVICE gda_status gda_signal(gda_group group, gda_channel channel, gda_increment increment,
                                  const gda_call *call)
 {
-    gda_status status = gda_admit(channel, increment.signal < GDA_SIGNALS, call);
+    gda_status status = gda_admit(channel, increment.signal < channel.signals, call);
 
     gda_sync(group);
-    if (GDA_LIKELY(status == GDA_OK))
-        gda_send_signal(group, channel, increment);
-    return status;
+    return GDA_LIKELY(status == GDA_OK) ? gda_send_signal(group, channel, increment, call) : status;
 }
 
 GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_place to,
                                      gda_place from, uint64_t bytes, gda_increment increment,
                                      const gda_call *call)
 {
+    struct gda_span target = gda_remote_span(channel, to, bytes);
     struct gda_span source = gda_local_span(channel, from, bytes);
+    gda_status status = gda_admit(
+        channel, target.valid & source.valid & (increment.signal < channel.signals), call);
 
-    source.valid &= increment.signal < GDA_SIGNALS;
-    gda_status status =
-        gda_move(group, channel, gda_remote_span(channel, to, bytes), source, bytes, call);
-    if (GDA_LIKELY(status == GDA_OK))
-        gda_send_signal(group, channel, increment);
+    gda_sync(group);
+    if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
+        gda_port_copy(group, target.start, source.start, bytes);
+        gda_sync(group);
+        gda_signal_member(group, channel, increment);
+    } else if (status == GDA_OK) {
+        bool detour = gda_detours(channel, to.window);
+        struct gda_trigger trigger =
+            gda_trigger_between(detour ? GDA_DO_PUT : GDA_DO_PUT_SIGNAL, to, from, bytes, call);
+        trigger.signal = increment.signal;
+        trigger.operand = increment.by;
+        status = gda_far_call(group, channel, trigger, detour, call);
+        if (detour && status == GDA_OK)
+            status = gda_send_signal(group, channel, increment, call);
+    }
     return status;
+}
+
+/* Ends a call in which every lane has posted its share. */
+GDA_DEVICE gda_status gda_far_join(gda_group group, gda_channel channel, gda_status status,
+                                   bool detour)
+{
+    status = gda_agree(group, status);
+    if (!detour || status != GDA_OK)
+        return status;
+    return gda_agree(group, group.rank == 0 ? gda_far_settle(channel) : GDA_OK);
 }
 
 GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_list list,
                                    gda_increment increment, const gda_call *call)
 {
-    bool listed = list.entries || !list.count, valid = listed && increment.signal < GDA_SIGNALS;
+    bool listed = list.entries || !list.count, valid = listed && increment.signal < channel.signals;
 
     gda_sync(group);
     for (uint64_t i = group.rank; listed && valid && i < list.count; i += group.size) {
@@ -78,36 +138,60 @@ GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_lis
                 gda_local_span(channel, gda_at(list.from, entry.from), entry.bytes).valid;
     }
     gda_status status = gda_admit(channel, !gda_port_any(group, !valid), call);
-    if (status != GDA_OK)
+    if (status != GDA_OK || !listed)
         return status;
-    for (uint64_t i = 0; listed && i < list.count; i++) {
-        gda_entry entry = list.entries[i];
-        gda_port_copy(group, gda_remote_span(channel, gda_at(list.to, entry.to), 0).start,
-                      list.from.base + entry.from, entry.bytes);
+    if (gda_is_mapped(channel, list.to)) {
+        for (uint64_t i = 0; i < list.count; i++) {
+            gda_entry entry = list.entries[i];
+            gda_port_copy(group, gda_remote_span(channel, gda_at(list.to, entry.to), 0).start,
+                          list.from.base + entry.from, entry.bytes);
+        }
+        gda_sync(group);
+    } else {
+        bool detour = list.count && gda_detours(channel, list.to);
+        gda_call deferred = {GDA_DEFER, NULL};
+        GDA_NO_UNROLL
+        for (uint64_t i = group.rank; status == GDA_OK && i < list.count; i += group.size) {
+            gda_entry entry = list.entries[i];
+            status = gda_far_post(channel,
+                                  gda_trigger_between(GDA_DO_PUT, gda_at(list.to, entry.to),
+                                                      gda_at(list.from, entry.from), entry.bytes,
+                                                      &deferred),
+                                  detour, NULL);
+        }
+        status = gda_far_join(group, channel, status, detour);
     }
-    gda_sync(group);
-    gda_send_signal(group, channel, increment);
-    return GDA_OK;
+    return status == GDA_OK ? gda_send_signal(group, channel, increment, call) : status;
 }
 
 GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_place to,
                                      int64_t value, const gda_call *call)
 {
     struct gda_span word = gda_remote_span(channel, to, 8);
-    bool allowed = (to.window.accumulates != 0) & ((uintptr_t)word.start % 8 == 0);
+    bool allowed = (to.window.agent != GDA_AGENT_NONE) & ((uintptr_t)word.start % 8 == 0);
+    bool own = gda_is_mapped(channel, to.window) & (to.window.agent == GDA_AGENT_PROCESSORS);
     gda_status status = gda_admit(channel, word.valid & allowed, call);
 
     gda_sync(group);
-    if (GDA_LIKELY(status == GDA_OK) && group.rank == 0)
-        gda_port_add((uint64_t *)word.start, (uint64_t)value);
-    gda_sync(group);
+    if (GDA_LIKELY((status == GDA_OK) & own)) {
+        if (group.rank == 0)
+            gda_port_add((uint64_t *)word.start, (uint64_t)value);
+        gda_sync(group);
+    } else if (status == GDA_OK) {
+        struct gda_trigger trigger = gda_trigger_of(GDA_DO_ACCUMULATE, call);
+        trigger.to = gda_address_of(to);
+        trigger.operand = (uint64_t)value;
+        status =
+            gda_far_call(group, channel, trigger, gda_accumulate_detours(channel, to.window), call);
+    }
     return status;
 }
 
-/* The loads of the counter pair with the release in gda_send_signal. */
+/* The loads of the counter pair with the release in gda_signal_member or gda_land_signal. */
 GDA_DEVICE bool gda_poll(gda_channel channel, gda_condition condition)
 {
-    uint64_t *counter = channel.inbox + condition.signal, *consumed = counter + GDA_SIGNALS;
+    uint64_t *counter = channel.inbox + condition.signal,
+             *consumed = channel.consumed + condition.signal;
 
     if (!condition.consume)
         return gda_port_load_acquire(counter) >= condition.value;
@@ -125,7 +209,7 @@ GDA_DEVICE bool gda_poll(gda_channel channel, gda_condition condition)
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout)
 {
-    gda_status status = gda_admit(channel, condition.signal < GDA_SIGNALS, NULL);
+    gda_status status = gda_admit(channel, condition.signal < channel.signals, NULL);
     struct gda_spin spin = {0, 0};
 
     if (group.rank == 0)
@@ -136,11 +220,11 @@ GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_conditi
 
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition)
 {
-    gda_status status = gda_admit(channel, condition.signal < GDA_SIGNALS, NULL);
+    gda_status status = gda_admit(channel, condition.signal < channel.signals, NULL);
 
     if (group.rank == 0 && status == GDA_OK && !gda_poll(channel, condition)) {
-        uint64_t fault = gda_watch_fault(channel.watch);
-        status = fault ? GDA_FAULT_STATUS(fault) : GDA_PENDING;
+        gda_port_drive(channel.watch.hook, true);
+        status = gda_pending(channel.watch);
     }
     return gda_agree(group, status);
 }
@@ -148,6 +232,8 @@ GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_conditi
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 {
     gda_sync(group);
+    if (channel.status == GDA_OK && channel.path != GDA_PATH_MAPPED)
+        return gda_far_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), false, NULL);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     if (group.rank == 0)
         gda_port_fence();
@@ -155,22 +241,42 @@ GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
     return channel.status;
 }
 
+GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda_request *request,
+                                 uint64_t timeout, bool once)
+{
+    gda_status status = gda_admit(channel, request != NULL, NULL);
+
+    if (status != GDA_OK || !request)
+        return gda_agree(group, status);
+    if (channel.path == GDA_PATH_MAPPED)
+        return gda_fence(group, channel);
+    return gda_agree(group,
+                     group.rank == 0 ? gda_far_finish(channel, *request, timeout, once) : GDA_OK);
+}
+
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
 {
-    return gda_fence(group, channel);
+    if (GDA_LIKELY(channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED))
+        return gda_fence(group, channel);
+
+    gda_request request = {0, false};
+    gda_call call = {0, &request};
+    gda_sync(group);
+    gda_status status =
+        gda_far_call(group, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, &call);
+    return status == GDA_OK ? gda_finish(group, channel, &request, GDA_DEFAULT_TIMEOUT, false)
+                            : status;
 }
 
 GDA_DEVICE gda_status gda_request_test(gda_group group, gda_channel channel, gda_request *request)
 {
-    gda_status status = gda_flush(group, channel);
-    return status == GDA_OK && !request ? GDA_ERR_INVALID : status;
+    return gda_finish(group, channel, request, GDA_DEFAULT_TIMEOUT, true);
 }
 
 GDA_DEVICE gda_status gda_request_wait(gda_group group, gda_channel channel, gda_request *request,
                                        uint64_t timeout)
 {
-    (void)timeout;
-    return gda_request_test(group, channel, request);
+    return gda_finish(group, channel, request, timeout, false);
 }
 
 GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, unsigned index)
@@ -183,11 +289,18 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
 
     uint64_t *epoch = comm->control + GDA_EPOCH_AT(index), step = gda_port_load(epoch) + 1;
     gda_status status = gda_agree(group, GDA_FAULT_STATUS(gda_port_load(comm->watch.fault)));
+    bool far = comm->connected != comm->members;
+    if (status == GDA_OK && far)
+        status = gda_agree(group, gda_far_meet(*comm, group.rank, group.size, index, step, true));
     if (status == GDA_OK) {
         gda_arrive(group, comm, index, step);
         if (group.rank == 0)
             gda_port_store(epoch, step);
-        status = gda_agree(group, gda_await(group, comm, GDA_IN_BARRIER, index, step));
+        if (far)
+            status = gda_far_meet(*comm, group.rank, group.size, index, step, false);
+        if (status == GDA_OK)
+            status = gda_await(group, comm, GDA_IN_BARRIER, index, step);
+        status = gda_agree(group, status);
     }
     if (GDA_UNLIKELY(status != GDA_OK))
         gda_spread_fault(group, comm);
@@ -197,7 +310,7 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
 GDA_DEVICE void *gda_peer_pointer(gda_channel channel, gda_place place, uint64_t bytes)
 {
     struct gda_span span = gda_remote_span(channel, place, bytes);
-    return span.valid ? span.start : NULL;
+    return span.valid && gda_is_mapped(channel, place.window) ? span.start : NULL;
 }
 
 GDA_DEVICE gda_status gda_admit_packet(gda_channel channel, struct gda_span span, const void *data,
@@ -214,15 +327,31 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
     gda_status status = gda_admit_packet(channel, span, data, bytes, flag);
 
     gda_sync(group);
-    if (GDA_UNLIKELY(status != GDA_OK))
-        return status;
-    GDA_NO_UNROLL
-    for (uint64_t at = 8 * (uint64_t)group.rank; at < bytes || at == 0; at += 8 * group.size) {
-        uint64_t word = bytes ? gda_word_read((const char *)data + at, bytes - at) : 0;
-        gda_packet_store((uint64_t *)(span.start + 2 * at), word, flag);
+    if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
+        GDA_NO_UNROLL
+        for (uint64_t at = 8 * (uint64_t)group.rank; at < bytes || at == 0; at += 8 * group.size) {
+            uint64_t word = bytes ? gda_word_read((const char *)data + at, bytes - at) : 0;
+            gda_packet_store((uint64_t *)(span.start + 2 * at), word, flag);
+        }
+        gda_sync(group);
+        return GDA_OK;
     }
-    gda_sync(group);
-    return GDA_OK;
+    if (status != GDA_OK)
+        return status;
+
+    bool detour = gda_detours(channel, to.window);
+    struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);
+    trigger.bytes = flag;
+    GDA_NO_UNROLL
+    for (uint64_t at = 8 * (uint64_t)group.rank; status == GDA_OK && (at < bytes || at == 0);
+         at += 8 * group.size) {
+        trigger.to = gda_address_of(to) + 2 * at;
+        trigger.operand = bytes ? gda_word_read((const char *)data + at, bytes - at) : 0;
+        /* Each lane's last packet starts them all. */
+        trigger.flags = at + 8 * group.size < bytes ? GDA_DEFER : 0;
+        status = gda_far_post(channel, trigger, detour, NULL);
+    }
+    return gda_far_join(group, channel, status, detour);
 }
 
 GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void *data,

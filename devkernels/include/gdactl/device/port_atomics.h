@@ -39,6 +39,23 @@ GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t val
     return expected;
 }
 
+/* Adds `count`, and returns what the word held. */
+GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
+{
+    return __atomic_fetch_add(word, count, __ATOMIC_RELAXED);
+}
+
+/* These two hand on what one lane has learnt, so that a store that depends on it comes after. */
+GDA_DEVICE uint64_t gda_port_load_near(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+GDA_DEVICE void gda_port_store_near(uint64_t *word, uint64_t value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
 GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
 {
     struct gda_pair pair = {gda_port_load(words), gda_port_load(words + 1)};

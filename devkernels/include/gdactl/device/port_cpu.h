@@ -3,6 +3,7 @@
 #define GDACTL_DEVICE_PORT_CPU_H
 
 #define GDA_DEVICE static inline __attribute__((always_inline, unused))
+#define GDA_OUTLINED static __attribute__((noinline, unused))
 #define GDA_UNROLL
 #define GDA_NO_UNROLL
 #define GDA_SPINS_PER_CHECK 64U
@@ -86,6 +87,11 @@ GDA_DEVICE uint64_t gda_clock_ns(void)
     return gda_cpu_clock();
 }
 
+GDA_DEVICE bool gda_port_drive(struct gda_hook *hook, bool receive)
+{
+    return hook && hook->drive(hook, receive);
+}
+
 /* Ranks may outnumber cores, so only the first few spins keep the core. */
 GDA_DEVICE void gda_port_relax(uint64_t spins)
 {
@@ -100,6 +106,8 @@ GDA_DEVICE void gda_port_relax(uint64_t spins)
 
 GDA_DEVICE void gda_port_copy(gda_group group, char *to, const char *from, uint64_t bytes)
 {
+    /* GCC would warn of the null address that a refused call has, and never uses. */
+    __asm__("" : "+r"(to), "+r"(from));
     if (group.size > 1) {
         uint64_t share = bytes / group.size;
         to += group.rank * share;

@@ -44,6 +44,35 @@ GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t val
     return atomicCAS_system((unsigned long long *)word, expected, value);
 }
 
+/* Lanes that happen to come together with the same arguments share one atomic. */
+GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
+{
+    unsigned here = __activemask(), lane;
+
+    if (!(here & (here - 1)))
+        return atomicAdd((unsigned long long *)word, count);
+    asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+    unsigned same = __match_any_sync(here, (uintptr_t)word) & __match_any_sync(here, count);
+    unsigned before = __popc(same & ((1U << lane) - 1));
+    unsigned long long first = 0;
+    if (!before)
+        first = atomicAdd((unsigned long long *)word, (uint64_t)count * __popc(same));
+    return __shfl_sync(same, first, __ffs((int)same) - 1) + (uint64_t)count * before;
+}
+
+/* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
+GDA_DEVICE uint64_t gda_port_load_near(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_port_store_near(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
 {
     struct gda_pair pair;

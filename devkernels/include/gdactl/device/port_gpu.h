@@ -3,6 +3,7 @@
 #define GDACTL_DEVICE_PORT_GPU_H
 
 #define GDA_DEVICE static __device__ __forceinline__ __attribute__((unused))
+#define GDA_OUTLINED static __device__ __attribute__((noinline, unused))
 #define GDA_UNROLL _Pragma("unroll")
 #define GDA_NO_UNROLL _Pragma("unroll 1")
 /* A check reads host memory, which costs as much as ten polls. */
@@ -82,6 +83,12 @@ GDA_DEVICE void gda_sync(gda_group group)
         __syncthreads();
     else
         gda_port_any(group, false);
+}
+
+/* The engine's own thread serves a GPU. */
+GDA_DEVICE bool gda_port_drive(struct gda_hook *, bool)
+{
+    return false;
 }
 
 /* Several loads are in flight before the first store, or latency would set the rate. */

@@ -30,6 +30,13 @@ GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
     return alarm ? alarm : fault;
 }
 
+/* What a test returns where a wait would go on. */
+GDA_DEVICE gda_status gda_pending(struct gda_watch watch)
+{
+    uint64_t fault = gda_watch_fault(watch);
+    return fault ? GDA_FAULT_STATUS(fault) : GDA_PENDING;
+}
+
 struct gda_spin {
     uint64_t spins, since;
 };
@@ -38,7 +45,11 @@ struct gda_spin {
 GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch watch,
                                      uint64_t timeout)
 {
-    gda_port_relax(spin->spins);
+    /* A waiter that is moving data must not take itself for idle, and nap. */
+    if (!gda_port_drive(watch.hook, true))
+        gda_port_relax(spin->spins);
+    else if (spin->spins >= 2 * GDA_SPINS_PER_CHECK)
+        spin->spins = GDA_SPINS_PER_CHECK + spin->spins % GDA_SPINS_PER_CHECK;
     if (GDA_LIKELY(++spin->spins % GDA_SPINS_PER_CHECK))
         return GDA_OK;
 

@@ -1,0 +1,210 @@
+/* Who turns the engine: callers that post or wait on the host, and its own thread otherwise. */
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+#include "dataplane/engine/engine.h"
+
+#define MICROSECOND UINT64_C(1000)
+/* Nothing but time wakes the thread for a ring, so an idle nap is also the longest delay. */
+#define IDLE_NAP (1000 * MICROSECOND)
+#define RELIEVED_NAP (500 * MICROSECOND)
+/* How long it spins after traffic. A GPU has nobody else, and ranks on a CPU want the core. */
+#define GPU_SPIN (20000 * MICROSECOND)
+#define HOST_SPIN (300 * MICROSECOND)
+#define LAST_WORDS (200000 * MICROSECOND)
+
+void gda_engine_lock(struct gda_engine *engine)
+{
+    /* Mutexes are not fair, and the thread takes this one again at once. */
+    __atomic_fetch_add(&engine->wanted, 1, __ATOMIC_RELAXED);
+    pthread_mutex_lock(&engine->lock);
+    __atomic_fetch_sub(&engine->wanted, 1, __ATOMIC_RELAXED);
+}
+
+void gda_engine_unlock(struct gda_engine *engine)
+{
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* After a fault nothing moves any more, and the engine stops once the peers have heard of it. */
+static void tell(struct gda_engine *engine, uint64_t fault)
+{
+    const char *note = gda_fault_note(engine->comm, fault);
+    bool told = true;
+
+    gda_comm_raise(engine->comm, fault, NULL);
+    for (unsigned i = 0; i < engine->transports; i++)
+        if (engine->opened[i].transport->tell && engine->opened[i].state)
+            told &= engine->opened[i].transport->tell(engine->opened[i].state, fault, note);
+    engine->stopped = told;
+}
+
+static bool turn(struct gda_engine *engine, bool receive)
+{
+    uint64_t fault = gda_comm_fault(engine->comm);
+
+    if (!engine->stopped && fault)
+        tell(engine, fault);
+    if (engine->stopped || fault)
+        return false;
+
+    bool busy = gda_engine_take(engine);
+    busy |= gda_engine_post(engine);
+    for (unsigned i = 0; i < engine->transports; i++)
+        if (engine->opened[i].state)
+            busy |= engine->opened[i].transport->progress(engine->opened[i].state, receive);
+    if (engine->mover.failure != GDA_OK)
+        gda_engine_fail(engine, NULL, engine->mover.failure);
+    return busy;
+}
+
+static bool try_turn(struct gda_engine *engine, bool receive)
+{
+    if (gda_port_load(&engine->wanted) || pthread_mutex_trylock(&engine->lock) != 0)
+        return false;
+    bool busy = turn(engine, receive);
+    pthread_mutex_unlock(&engine->lock);
+    return busy;
+}
+
+bool gda_engine_drive(struct gda_hook *hook, bool receive)
+{
+    struct gda_engine *engine = (struct gda_engine *)hook;
+
+    /* Pairs with the release in gda_engine_start. */
+    if (!__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE))
+        return false;
+    if (!gda_port_load(&engine->callers))
+        gda_port_store(&engine->callers, 1);
+    return try_turn(engine, receive);
+}
+
+/* Returns whether a descriptor ended it. */
+static bool nap(const struct gda_engine *engine, uint64_t nanoseconds, bool listening)
+{
+    struct pollfd watched[GDA_TRANSPORTS];
+    nfds_t count = 0;
+
+    for (unsigned i = 0; listening && i < engine->transports; i++)
+        if (engine->opened[i].transport->descriptor && engine->opened[i].state)
+            watched[count++] = (struct pollfd){
+                .fd = engine->opened[i].transport->descriptor(engine->opened[i].state),
+                .events = POLLIN};
+    return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
+}
+
+static void *serve(void *argument)
+{
+    struct gda_engine *engine = argument;
+    const gda_comm *comm = engine->comm;
+    bool gpu = comm->device >= 0, woken = false;
+    uint64_t spin_until = 0, spins = 0;
+    gda_status status = comm->backend->adopt_thread(comm->device);
+
+    if (status != GDA_OK)
+        gda_engine_fail(engine, NULL, status);
+    while (!gda_port_load(&engine->ending)) {
+        bool busy = try_turn(engine, true);
+        if (gda_port_load(&engine->callers)) {
+            gda_port_store(&engine->callers, 0);
+            spin_until = 0;
+            woken = nap(engine, RELIEVED_NAP, false);
+        } else if (busy) {
+            spin_until = gda_now() + (gpu ? GPU_SPIN : HOST_SPIN);
+            woken = false;
+        } else if (gda_now() >= spin_until) {
+            /* A descriptor stays readable while what it holds cannot be taken. */
+            woken = nap(engine, IDLE_NAP, !woken);
+        } else if (!gpu || ++spins % 1024 == 0) {
+            sched_yield();
+        }
+    }
+    return NULL;
+}
+
+gda_status gda_engine_start(struct gda_engine *engine)
+{
+    sigset_t all, outer;
+
+    /* The program's signal handlers expect the program's threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &outer);
+    engine->running = pthread_create(&engine->thread, NULL, serve, engine) == 0;
+    pthread_sigmask(SIG_SETMASK, &outer, NULL);
+    if (!engine->running)
+        return gda_fail(GDA_ERR_SYSTEM, "cannot start the engine's thread");
+    pthread_setname_np(engine->thread, "gdactl-engine");
+    /* Pairs with the acquire in gda_engine_drive and gda_comm_counters. */
+    __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
+    return GDA_OK;
+}
+
+/* Turns once for a caller that holds the lock and waits for `link`. */
+static gda_status turn_again(struct gda_engine *engine, struct gda_link *link, uint64_t deadline)
+{
+    if (!turn(engine, true)) {
+        gda_engine_unlock(engine);
+        nap(engine, 50 * MICROSECOND, true);
+        gda_engine_lock(engine);
+    }
+    if (gda_now() > deadline)
+        gda_engine_fail(
+            engine, link,
+            GDA_FAIL(GDA_ERR_TIMEOUT, "rank %d does not take what was sent to it", link->rank));
+    return gda_comm_status(engine->comm);
+}
+
+static gda_status settle_all(struct gda_engine *engine)
+{
+    gda_comm *comm = engine->comm;
+    uint64_t deadline = gda_deadline(comm->handle.watch.timeout);
+
+    /* A full track may have held triggers back in the ring, so it takes a pass that finds none. */
+    for (bool again = true; again;) {
+        again = gda_engine_take(engine);
+        for (int i = 0; i < comm->handle.connected; i++) {
+            struct gda_link *link = &comm->links[i];
+            for (struct gda_track *track = link->tracks; track < link->tracks + link->channels;
+                 track++) {
+                while (track->settled != track->queued && !gda_track_settle(engine, track))
+                    GDA_TRY(turn_again(engine, link, deadline));
+                for (uint64_t last = track->queued; track->settled < last; again = true)
+                    GDA_TRY(turn_again(engine, link, deadline));
+            }
+        }
+    }
+    return GDA_OK;
+}
+
+gda_status gda_engine_settle(struct gda_engine *engine)
+{
+    if (!engine->open)
+        return GDA_OK;
+    GDA_TRY(gda_comm_status(engine->comm));
+    gda_engine_lock(engine);
+    gda_status status = settle_all(engine);
+    gda_engine_unlock(engine);
+    return status;
+}
+
+void gda_engine_stop(struct gda_engine *engine)
+{
+    if (!engine || !engine->running)
+        return;
+    gda_port_store(&engine->ending, 1);
+    pthread_join(engine->thread, NULL);
+    engine->running = false;
+
+    gda_engine_lock(engine);
+    for (uint64_t end = gda_deadline(LAST_WORDS);
+         gda_comm_fault(engine->comm) && !engine->stopped && gda_now() < end;) {
+        turn(engine, false);
+        nap(engine, 50 * MICROSECOND, false);
+    }
+    engine->stopped = true;
+    if (engine->mover.stream)
+        engine->comm->backend->queue_sync(NULL, engine->mover.stream);
+    gda_engine_unlock(engine);
+}

@@ -1,0 +1,49 @@
+/* Carries out at the target what is more than a copy. */
+#include "dataplane/engine/engine.h"
+
+void gda_land_signal(struct gda_lobby *lobby, uint32_t track, unsigned signal, uint64_t by)
+{
+    /* Pairs with the acquire in gda_poll and gda_far_meet. */
+    gda_port_add_release(lobby->signals + (size_t)track * GDA_FAR_SIGNALS + signal, by);
+}
+
+bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, char *word,
+                         bool on_gpu, uint64_t value)
+{
+    const struct gda_backend *backend = engine->comm->backend;
+    uint64_t sum = 0;
+
+    if (!on_gpu) {
+        gda_port_add((uint64_t *)word, value);
+        return true;
+    }
+    /* A kernel could not start on a full GPU, but the copy engines can. Every engine that adds for
+     * this rank takes its lock; the acquire pairs with the release below. */
+    if (__atomic_exchange_n(&lobby->adding, 1, __ATOMIC_ACQUIRE))
+        return false;
+    gda_status status = backend->copy(&sum, word, sizeof sum);
+    sum += value;
+    if (status == GDA_OK)
+        status = backend->copy(word, &sum, sizeof sum);
+    gda_port_store_release(&lobby->adding, 0);
+    if (status != GDA_OK)
+        gda_engine_fail(engine, NULL, status);
+    return status == GDA_OK;
+}
+
+void gda_land_packet(char *to, const uint64_t words[2])
+{
+    /* After a fence, pairs with the acquire of a reader that has seen the packet. */
+    gda_port_store_release((uint64_t *)to, words[0]);
+    gda_port_store_release((uint64_t *)to + 1, words[1]);
+}
+
+void gda_engine_fail(struct gda_engine *engine, struct gda_link *link, gda_status status)
+{
+    int rank = engine->comm->handle.rank;
+
+    gda_fail(status, "%s (as rank %d found)", gda_last_error(), rank);
+    gda_comm_raise(engine->comm,
+                   GDA_FAULT(status, GDA_IN_TRANSPORT, 0, rank, link ? link->rank : rank),
+                   gda_last_error());
+}

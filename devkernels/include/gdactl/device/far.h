@@ -1,0 +1,174 @@
+/*
+ * Calls that are not the kernel's own loads and stores. One lane makes each. Private.
+ *
+ * A call takes a detour when its channel's path cannot carry it: a window that the peer could not
+ * map, or an accumulate whose agent lies elsewhere. It then goes through the engine on the peer's
+ * first track, and has landed when it returns, so that no later signal needs to know of it.
+ */
+#ifndef GDACTL_DEVICE_FAR_H
+#define GDACTL_DEVICE_FAR_H
+
+#include <gdactl/device/ring.h>
+
+/* A CPU leaves this many slots to pile up before it drives the engine unasked. */
+#define GDA_LAZY_SLOTS 1024U
+
+GDA_DEVICE struct gda_trigger gda_trigger_of(enum gda_opcode opcode, const gda_call *call)
+{
+    struct gda_trigger trigger = {(uint32_t)opcode, call ? call->flags : 0, 0, 0, 0, 0, 0, 0};
+    return trigger;
+}
+
+GDA_DEVICE uint64_t gda_address_of(gda_place place)
+{
+    return GDA_ADDRESS(place.window.number, place.offset);
+}
+
+GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigger trigger,
+                                   bool detour, uint64_t *end)
+{
+    const struct gda_links *links = channel->links;
+    unsigned opcode = trigger.opcode;
+    /* A get overwrites what the group may have read, and a signal lets the peer do so. */
+    bool fenced = opcode < GDA_DO_ACCUMULATE;
+    bool awaited = opcode != GDA_DO_PUT && opcode != GDA_DO_GET && opcode != GDA_DO_ACCUMULATE &&
+                   opcode != GDA_DO_FENCE;
+
+    trigger.track = channel->first_track + (detour ? 0 : channel->index);
+    gda_status status = gda_ring_push(links->ring, channel->watch, trigger, fenced, end);
+    if (GDA_UNLIKELY(status != GDA_OK)) {
+        gda_port_cas(channel->watch.fault, 0,
+                     GDA_FAULT(status, GDA_IN_RING, GDA_ON_NOTHING, links->rank, channel->peer));
+        return GDA_FAULT_STATUS(gda_watch_fault(channel->watch));
+    }
+    /* The engine's thread would get there too, but later, and on a core that may be taken. */
+    if (trigger.flags == GDA_RING || (awaited && !trigger.flags) ||
+        *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
+        gda_port_drive(channel->watch.hook, false);
+    return GDA_OK;
+}
+
+GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, uint64_t ticket,
+                                    uint64_t timeout)
+{
+    struct gda_spin spin = {0, 0};
+    gda_status status = GDA_OK;
+
+    while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket))
+        status = gda_spin_again(&spin, channel->watch, timeout);
+    return status;
+}
+
+/* Posts a trigger. The request, if there is one, stands for it and all before it. */
+GDA_OUTLINED gda_status gda_far_post(gda_channel channel, struct gda_trigger trigger, bool detour,
+                                     gda_request *request)
+{
+    uint64_t end = 0;
+
+    if (request && trigger.opcode == GDA_DO_PUT_SIGNAL) {
+        trigger.opcode = GDA_DO_PUT_SIGNAL_FLUSH;
+        trigger.flags = GDA_RING;
+    }
+    bool flushes = trigger.opcode == GDA_DO_PUT_SIGNAL_FLUSH || trigger.opcode >= GDA_DO_FLUSH;
+    gda_status status = gda_far_push(&channel, trigger, detour, &end);
+    if (request && !flushes && status == GDA_OK)
+        status = gda_far_push(&channel, gda_trigger_of(GDA_DO_FLUSH, NULL), detour, &end);
+    if (request) {
+        request->ticket = end;
+        request->open = status == GDA_OK;
+    }
+    return status;
+}
+
+/* With `once`, returns GDA_PENDING where it would wait. */
+GDA_OUTLINED gda_status gda_far_finish(gda_channel channel, gda_request request, uint64_t timeout,
+                                       bool once)
+{
+    uint32_t track = channel.first_track + channel.index;
+
+    if (!request.open)
+        return GDA_OK;
+    if (!once)
+        return gda_far_await(&channel, track, request.ticket, timeout);
+    gda_port_drive(channel.watch.hook, true);
+    return gda_ring_finished(channel.links->ring, track, request.ticket)
+               ? GDA_OK
+               : gda_pending(channel.watch);
+}
+
+/* Ends a detour. */
+GDA_OUTLINED gda_status gda_far_settle(gda_channel channel)
+{
+    gda_request request = {0, false};
+    gda_status status = gda_far_post(channel, gda_trigger_of(GDA_DO_SETTLE, NULL), true, &request);
+
+    if (status != GDA_OK)
+        return status;
+    return gda_far_await(&channel, channel.first_track, request.ticket, GDA_DEFAULT_TIMEOUT);
+}
+
+/* Whether a put, get or packet takes a detour. `theirs` is the window at the peer's end. */
+GDA_DEVICE bool gda_detours(gda_channel channel, gda_dev_window theirs)
+{
+    return (channel.path == GDA_PATH_MAPPED) & !theirs.mapped;
+}
+
+GDA_DEVICE bool gda_accumulate_detours(gda_channel channel, gda_dev_window window)
+{
+    if (channel.path == GDA_PATH_MAPPED)
+        return window.agent != GDA_AGENT_PROCESSORS;
+    return window.agent == GDA_AGENT_FIRST_CHANNEL && channel.index != 0;
+}
+
+/* One trigger for a group that has just synchronised. */
+GDA_DEVICE gda_status gda_far_call(gda_group group, gda_channel channel, struct gda_trigger trigger,
+                                   bool detour, const gda_call *call)
+{
+    gda_status status = GDA_OK;
+
+    if (group.rank == 0) {
+        status = gda_far_post(channel, trigger, detour, call && !detour ? call->request : NULL);
+        if (status == GDA_OK && detour)
+            status = gda_far_settle(channel);
+    }
+    return gda_agree(group, status);
+}
+
+/*
+ * One lane's share of one half of a barrier with the ranks outside the team. In the first half
+ * every channel carries a signal, behind its puts. The second tells each rank that all have landed.
+ */
+GDA_OUTLINED gda_status gda_far_meet(gda_dev_comm comm, unsigned lane, unsigned lanes,
+                                     unsigned index, uint64_t step, bool first)
+{
+    uint64_t channels = first ? comm.channels : 1;
+    struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, NULL);
+    gda_status status = GDA_OK;
+
+    trigger.signal = GDA_ALL_SIGNALS + index;
+    trigger.operand = 1;
+    GDA_NO_UNROLL
+    for (int waits = 0; waits < 2; waits++) {
+        GDA_NO_UNROLL
+        for (uint64_t i = lane; i < channels * (uint64_t)comm.size; i += lanes) {
+            gda_channel channel =
+                gda_channel_to(&comm, (int)(i / channels), (unsigned)(i % channels));
+            uint64_t due = channel.index ? step : 2 * step - first;
+            struct gda_spin spin = {0, 0};
+            if (channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED)
+                continue;
+            if (!waits)
+                status = gda_far_post(channel, trigger, false, NULL);
+            /* Pairs with the release in gda_land_signal. */
+            while (waits && status == GDA_OK &&
+                   gda_port_load_acquire(channel.inbox + trigger.signal) < due)
+                status = gda_spin_again(&spin, comm.watch, GDA_DEFAULT_TIMEOUT);
+            if (status != GDA_OK)
+                return gda_raise(&comm, GDA_FAULT(status, GDA_IN_BARRIER, GDA_ON_NOTHING, comm.rank,
+                                                  channel.peer));
+        }
+    }
+    return GDA_OK;
+}
+
+#endif
