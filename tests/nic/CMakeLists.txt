@@ -9,3 +9,26 @@ function(gda_add_nic_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARG_SETTINGS}"
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GDA_NIC_MODEL_DIR})
 endfunction()
+
+function(add_stand_in target name map)
+  add_library(${target} SHARED ${ARGN})
+  set(map ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} SOVERSION 1 LINK_DEPENDS ${map}
+    C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${GDA_NIC_MODEL_DIR})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${map} LINKER:-z,nodelete)
+  # dma.c tells ThreadSanitizer what the NIC does.
+  target_compile_options(${target} PRIVATE -fno-sanitize=thread -fno-semantic-interposition)
+endfunction()
+
+add_stand_in(nic-verbs ibverbs verbs.map connect.c cq.c decode.c device.c dma.c domain.c doorbell.c
+  events.c gpu.c post.c qp.c region.c requester.c responder.c settings.c state.c wire.c worker.c)
+target_link_libraries(nic-verbs PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+add_stand_in(nic-mlx5 mlx5 mlx5.map mlx5.c)
+target_link_libraries(nic-mlx5 PRIVATE nic-verbs)
+
+# Both are loaded from the start, so that a later dlopen finds them by name.
+add_library(nic-model INTERFACE)
+target_link_libraries(nic-model INTERFACE
+  -Wl,--push-state,--no-as-needed nic-mlx5 nic-verbs -Wl,--pop-state)
+
+add_subdirectory(selftest)

@@ -1,0 +1,88 @@
+/* The stand-in for libmlx5. */
+#include "tests/nic/nic.h"
+
+bool mlx5dv_is_supported(struct ibv_device *device)
+{
+    return ((struct device *)device)->set.mlx5 != MLX5_NO;
+}
+
+int mlx5dv_query_device(struct ibv_context *ctx_in, struct mlx5dv_context *attrs_out)
+{
+    if (!mlx5dv_is_supported(ctx_in->device))
+        return EOPNOTSUPP;
+    if (nic_call_fails())
+        return errno;
+    attrs_out->version = 0;
+    attrs_out->flags = MLX5DV_CONTEXT_FLAGS_CQE_V1;
+    attrs_out->comp_mask &= MLX5DV_CONTEXT_MASK_DYN_BFREGS;
+    if (attrs_out->comp_mask)
+        attrs_out->max_dynamic_bfregs = 1024;
+    return 0;
+}
+
+struct ibv_cq_ex *mlx5dv_create_cq(struct ibv_context *context, struct ibv_cq_init_attr_ex *cq_attr,
+                                   struct mlx5dv_cq_init_attr *mlx5_cq_attr)
+{
+    uint64_t mask = mlx5_cq_attr ? mlx5_cq_attr->comp_mask : 0;
+    unsigned stride = mask ? mlx5_cq_attr->cqe_size : 0;
+
+    if (!mlx5dv_is_supported(context->device) || mask & ~MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE)
+        return nic_refuse(EOPNOTSUPP);
+    if (mask && stride != 64 && stride != 128)
+        return nic_refuse(nic_misuse(EINVAL, "completion entries have 64 or 128 bytes"));
+    return nic_cq_create(context, cq_attr, stride);
+}
+
+struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *qp_attr,
+                                struct mlx5dv_qp_init_attr *mlx5_qp_attr)
+{
+    uint64_t mask = mlx5_qp_attr ? mlx5_qp_attr->comp_mask : 0;
+
+    if (!mlx5dv_is_supported(context->device) || mask & ~MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS)
+        return nic_refuse(EOPNOTSUPP);
+    return nic_qp_create(
+        context, qp_attr,
+        !mask || !(mlx5_qp_attr->create_flags & MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE));
+}
+
+static int expose_qp(struct qp *qp, struct mlx5dv_qp *out)
+{
+    if (!mlx5dv_is_supported(&qp->device->verbs))
+        return EOPNOTSUPP;
+    if (qp->filled)
+        return nic_misuse(EINVAL, "ibv_post_send is mixed with raw access to the queue");
+    *out = (struct mlx5dv_qp){
+        .dbrec = (__be32 *)qp->record.base,
+        .sq = {qp->send_ring, qp->blocks, MLX5_SEND_WQE_BB},
+        .rq = {qp->ring.base, qp->attr.cap.max_recv_wr, qp->receive_stride},
+        .bf = {qp->doorbell, qp->domain->parent.td ? REGISTER_HALF : 0},
+    };
+    STORE(qp->raw, true);
+    return 0;
+}
+
+static int expose_cq(struct cq *cq, struct mlx5dv_cq *out)
+{
+    if (!mlx5dv_is_supported(cq->verbs.cq.context->device))
+        return EOPNOTSUPP;
+    *out = (struct mlx5dv_cq){.buf = cq->ring.base,
+                              .dbrec = (__be32 *)cq->record.base,
+                              .cqe_cnt = cq->entries,
+                              .cqe_size = cq->stride,
+                              .cqn = cq->verbs.cq.handle};
+    STORE(cq->raw, true);
+    return 0;
+}
+
+int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t obj_type)
+{
+    int error = obj_type & ~(MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ) ? EOPNOTSUPP : 0;
+
+    if (nic_call_fails())
+        return errno;
+    if (!error && obj_type & MLX5DV_OBJ_QP)
+        error = expose_qp((struct qp *)obj->qp.in, obj->qp.out);
+    if (!error && obj_type & MLX5DV_OBJ_CQ)
+        error = expose_cq((struct cq *)obj->cq.in, obj->cq.out);
+    return error;
+}

@@ -1,0 +1,380 @@
+/*
+ * The model's insides. Posted verbs are encoded into the same rings that raw users fill, so one
+ * route serves both: doorbell.c, decode.c, requester.c, wire.c, responder.c, dma.c.
+ */
+#ifndef TESTS_NIC_NIC_H
+#define TESTS_NIC_NIC_H
+
+#include <infiniband/mlx5dv.h>
+
+#include "tests/nic/model.h"
+
+enum {
+    MAX_NICS = 8,
+    MAX_WORKERS = 16,
+    MAX_READS = 16, /* and atomics, outstanding */
+    MAX_BLOCKS = 32768,
+    MAX_SEGMENTS = 30,
+    GID_TABLE = 64,
+    PAGE = 4096,
+    REGISTER_HALF = 256,
+    PIECE = 1 << 20, /* the most that moves at once */
+    /* A queue pair's number is its process's slot, then its index there. */
+    INDEX_BITS = 14,
+    MAX_QPS = 1 << INDEX_BITS,
+    SLOTS = 1 << (24 - INDEX_BITS),
+    /* A key is its region's serial number, then these bits. */
+    KEY_RELAXED = 1,
+    KEY_REMOTE = 2,
+    KEY_SHIFT = 8,
+    OPCODE_DUMP = 0x23,
+    GONE = MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR,
+    /* Outcomes besides the syndromes, which ask for another try. */
+    NOT_READY = 0x100,
+    NO_RECEIVE,
+};
+
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
+#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
+#define ADD(place, value) __atomic_add_fetch(&(place), value, __ATOMIC_ACQ_REL)
+#define PRINTF(at) __attribute__((format(printf, at, (at) + 1)))
+
+/* In the order of the words in settings.c. */
+enum {
+    LINK_ROCE,
+    LINK_IB
+};
+enum {
+    GIDS_IPV4,
+    GIDS_IPV6,
+    GIDS_LINK_LOCAL,
+    GIDS_HOLES
+};
+enum {
+    RELAXED_YES,
+    RELAXED_IGNORED,
+    RELAXED_REFUSED
+};
+enum {
+    GPU_BOTH,
+    GPU_DMABUF,
+    GPU_PEERMEM,
+    GPU_NONE
+};
+enum {
+    MLX5_YES,
+    MLX5_NO,
+    MLX5_DEAF
+};
+
+struct settings {
+    unsigned nics, seed, delay_us, fail_call, sink, patience_ms, tolerate;
+    unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
+};
+
+struct device {
+    struct ibv_device verbs;
+    struct settings set;
+    unsigned index;
+    uint64_t sent;
+};
+
+struct events {
+    int fd;
+    pthread_mutex_t lock;
+    struct event *first;
+};
+
+struct context {
+    struct verbs_context verbs;
+    struct device *device;
+    struct context *next;
+    struct events events;
+    struct register_page *pages;
+    unsigned users;
+};
+
+struct channel {
+    struct ibv_comp_channel verbs;
+    struct events events;
+};
+
+struct thread_domain {
+    struct ibv_td verbs;
+    unsigned users;
+};
+
+struct domain {
+    struct ibv_pd verbs;
+    struct domain *base; /* itself, unless it is a parent domain */
+    struct ibv_parent_domain_init_attr parent;
+    unsigned users;
+};
+
+/* Queue memory, from a parent domain's allocator if `type` is set. */
+struct buffer {
+    char *base;
+    uint64_t type;
+};
+
+/* Where registered bytes are. */
+struct place {
+    char *at;
+    struct gpu *gpu; /* NULL in host memory */
+};
+
+struct cq {
+    union {
+        struct ibv_cq cq;
+        struct ibv_cq_ex ex;
+    } verbs;
+    struct domain *domain;
+    struct buffer ring, record;
+    uint32_t entries, stride, produced, consumed;
+    struct worker *worker;
+    unsigned users, unacknowledged;
+    unsigned armed; /* 1 for any entry, 2 for a solicited one */
+    bool raw, ignores_overrun, overrun, writing;
+    pthread_mutex_t polling;
+};
+
+/* What a connection's packets say of it. */
+struct route {
+    uint32_t from, to, psn;
+    uint32_t link, gid_type, mtu, reads;
+    uint16_t lid;
+    union ibv_gid gid;
+};
+
+/* One piece of a request, as its target sees it. */
+struct packet {
+    struct route route;
+    uint64_t address, operand, compare;
+    uint64_t fetched_at;
+    uint32_t key, length, offset, bytes, immediate;
+    uint8_t opcode;
+    uint8_t verdict; /* on its probe, if the target refused that */
+    bool probe;      /* only asks whether it would be accepted */
+    bool last, solicited;
+};
+
+/* A fetched work request. */
+struct request {
+    struct request *next;
+    struct packet packet;
+    uint64_t index, due;
+    uint32_t low, high; /* what has yet to move */
+    unsigned blocks, tries;
+    int syndrome;
+    bool signalled, fenced, relaxed, tail_first, landed;
+    const char *inlined;
+    const struct mlx5_wqe_data_seg *data;
+    unsigned segments;
+    uint64_t copy[]; /* of its blocks */
+};
+
+struct posted {
+    uint64_t id;
+    uint32_t number; /* among sends; of a receive, how many segments it has */
+};
+
+/* The NIC's side of a queue pair. */
+struct progress {
+    uint64_t reported, fetched, rung, asked; /* blocks, each at most the next */
+    struct request *first, *last;
+    unsigned in_flight, last_half;
+    uint64_t admitted, random, half_rung_since, refused_since;
+    uint32_t receives_used;
+    bool noted;
+};
+
+struct qp {
+    struct ibv_qp verbs;
+    struct device *device;
+    struct domain *domain;
+    struct qp *next; /* of its worker */
+    struct ibv_qp_attr attr;
+    enum ibv_qp_state state;
+    struct route route;
+    uint32_t serial;
+    unsigned unacknowledged;
+    bool raw, signals_all, scatters;
+
+    struct buffer ring, record;
+    char *send_ring;
+    uint64_t *doorbell;
+    uint32_t blocks, receive_stride;
+
+    /* The library's side, under `posting`. */
+    pthread_mutex_t posting;
+    struct posted *sends, *receives;
+    uint32_t sends_posted, sends_polled, receives_posted, receives_polled;
+    uint64_t filled;
+
+    struct progress nic;
+};
+
+struct worker {
+    _Alignas(64) pthread_mutex_t lock; /* held while it serves its queues */
+    pthread_t thread;
+    struct qp *qps;
+    char *staging;
+    uint64_t doorbells, requests, overtakes;
+};
+
+struct nic {
+    struct settings set;
+    struct device devices[MAX_NICS];
+    struct worker workers[MAX_WORKERS];
+    /* Held, after a worker's lock, to use keys, registered memory, or a queue pair as a target. */
+    pthread_mutex_t memory;
+    struct context *contexts;
+    struct qp *qps[MAX_QPS];
+    struct nic_model_counts counts;
+    uint64_t fail_at;
+    unsigned worker_count, slot, waiters;
+};
+
+extern struct nic nic;
+
+static inline struct context *context_of(struct ibv_context *verbs)
+{
+    return (struct context *)((char *)verbs - offsetof(struct context, verbs.context));
+}
+
+static inline char *block_at(const struct qp *qp, uint64_t index)
+{
+    return qp->send_ring + (index & (qp->blocks - 1)) * MLX5_SEND_WQE_BB;
+}
+
+static inline unsigned blocks_of(unsigned segments)
+{
+    return (segments + 3) / 4;
+}
+
+static inline bool is_atomic(uint8_t opcode)
+{
+    return opcode == MLX5_OPCODE_ATOMIC_FA || opcode == MLX5_OPCODE_ATOMIC_CS;
+}
+
+static inline bool is_send(uint8_t opcode)
+{
+    return opcode == MLX5_OPCODE_SEND || opcode == MLX5_OPCODE_SEND_IMM;
+}
+
+/* Whether the target answers with data. */
+static inline bool fetches(uint8_t opcode)
+{
+    return opcode == MLX5_OPCODE_RDMA_READ || is_atomic(opcode);
+}
+
+static inline uint32_t power_of_two(uint32_t at_least)
+{
+    return at_least <= 1 ? 1 : 1U << (32 - __builtin_clz(at_least - 1));
+}
+
+/* settings.c */
+void settings_read(struct settings *set, unsigned nic_index);
+
+/* state.c. The lock stops every thread of the model, and guards whatever names no other lock. */
+void nic_lock(void);
+void nic_unlock(void);
+bool nic_call_fails(void); /* counts a set-up call, and sets errno if it is to fail */
+/* These report a violation and return `result`, which the first also puts in errno. */
+PRINTF(2) int nic_misuse(int result, const char *format, ...);
+PRINTF(3) int qp_violation(const struct qp *qp, int result, const char *format, ...);
+void *nic_refuse(int error);
+void *nic_zeroed(size_t bytes);
+void object_made(unsigned *owner_users);
+int object_release(const char *what, const unsigned *users, unsigned *owner_users);
+uint64_t now_ns(void);
+uint64_t patience_ns(void);
+
+/* device.c */
+bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *entry);
+void link_fail(struct device *device);
+uint64_t *register_take(struct context *context);
+
+/* events.c */
+bool events_open(struct events *events);
+void events_close(struct events *events);
+void events_push(struct events *events, enum ibv_event_type type, void *object);
+void events_forget(struct events *events, const void *object);
+
+/* domain.c */
+struct ibv_td *td_alloc(struct ibv_context *context, struct ibv_td_init_attr *attr);
+int td_dealloc(struct ibv_td *td);
+struct ibv_pd *parent_alloc(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr);
+bool buffer_alloc(struct domain *domain, uint64_t type, size_t bytes, struct buffer *buffer);
+void buffer_free(struct domain *domain, const struct buffer *buffer);
+
+/* region.c, under the memory lock. */
+bool key_resolve(const struct qp *qp, uint32_t key, uint64_t address, uint64_t bytes,
+                 unsigned access, struct place *place);
+/* Moves part of a local list, or with no `staged`, only checks it. */
+bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsigned count,
+               uint32_t offset, uint32_t bytes, char *staged, bool into_list);
+
+/* gpu.c */
+struct gpu *gpu_holding(const void *address);
+bool gpu_read(struct gpu *gpu, void *to, const void *from, size_t bytes);
+bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes);
+
+/* dma.c: every access to the user's memory, and what ThreadSanitizer learns of it. */
+bool dma_read(void *to, struct place from, size_t bytes);
+bool dma_write(struct place to, const void *from, size_t bytes, bool strict);
+void dma_acquire(const void *address);
+void dma_note_read(const void *address, size_t bytes);
+void dma_thread_begin(void);
+void dma_thread_end(void);
+void dma_queue_enter(const struct qp *qp);
+void dma_queue_leave(void);
+void dma_setup_enter(void);
+void dma_setup_leave(void);
+void caller_acquire(const void *address);
+void caller_release(const void *address);
+
+/* cq.c */
+struct ibv_cq_ex *nic_cq_create(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr,
+                                unsigned stride);
+void cq_push(struct cq *cq, const struct qp *qp, struct mlx5_cqe64 *entry, int syndrome);
+int cq_poll(struct ibv_cq *verbs, int count, struct ibv_wc *wc);
+int cq_arm(struct ibv_cq *verbs, int solicited_only);
+
+/* qp.c */
+struct ibv_qp *nic_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                             bool scatters);
+void qp_reset(struct qp *qp);
+
+/* post.c */
+int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
+int post_receive(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
+
+/* doorbell.c */
+bool doorbell_rang(const struct qp *qp);
+bool doorbell_listen(struct qp *qp);
+void doorbell_watch(struct qp *qp, uint64_t now);
+
+/* decode.c. A malformed request comes back with its syndrome set. */
+struct request *request_fetch(const struct qp *qp);
+bool request_unchanged(const struct qp *qp, const struct request *request);
+
+/* requester.c. Says whether anything moved. */
+bool requester_step(struct worker *worker, struct qp *qp);
+
+/* responder.c. `data` is the piece, on its way in or out. Returns 0, a syndrome, or "try again". */
+int respond(const struct packet *packet, char *data);
+void receives_flush(struct qp *qp);
+
+/* wire.c */
+bool wire_open(void);
+void wire_close(void);
+void wire_forget(void);
+int wire_send(const struct packet *packet, char *data);
+
+/* worker.c */
+bool workers_hold(void);
+void workers_drop(void);
+void thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
+
+#endif
