@@ -1,11 +1,10 @@
-"""Prints the time and memory that large and hostile files take. Usage: measure.py GDACTL"""
+"""Prints the CPU time and memory that large and hostile files take. Usage: measure.py GDACTL"""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 
 def tree():
@@ -53,20 +52,29 @@ CASES = {
 }
 
 
-def run(path):
-    start = time.monotonic()
-    command = [sys.argv[1], "validate", path]
+# The floor: libyaml's parser alone, building nothing.
+LIBYAML = "import sys, yaml; yaml.cyaml.CParser(open(sys.argv[1], 'rb')).raw_parse()"
+
+
+def run(*command):
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
-    return time.monotonic() - start, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status)
+    seconds = usage.ru_utime + usage.ru_stime
+    return seconds, usage.ru_maxrss / 1024, os.waitstatus_to_exitcode(status)
+
+
+def measure(*command):
+    seconds, memory, codes = zip(*(run(*command) for _ in range(3)), strict=True)
+    return statistics.median(seconds), max(memory), codes[0]
 
 
 for name, pieces in CASES.items():
     with tempfile.NamedTemporaryFile("w") as file:
         file.writelines(pieces)
         file.flush()
-        seconds, memory, codes = zip(*(run(file.name) for _ in range(5)), strict=True)
-        print(
-            f"{name:36}{file.tell() / 1e6:7.1f} MB{statistics.median(seconds):7.2f} s"
-            f"{max(memory):6.0f} MiB  exit {codes[0]}"
-        )
+        seconds, memory, code = measure(sys.argv[1], "validate", file.name)
+        line = f"{name:36}{file.tell() / 1e6:7.1f} MB{seconds:7.2f} s{memory:6.0f} MiB  exit {code}"
+        if "written out" in name:
+            floor, _, code = measure("/usr/bin/python3", "-c", LIBYAML, file.name)
+            line += "  libyaml needs python3-yaml" if code else f"  libyaml {floor:.2f} s"
+        print(line)
