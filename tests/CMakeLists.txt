@@ -26,6 +26,7 @@ add_library(test-ranks STATIC support/ranks.c)
 target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Threads::Threads)
 
 add_subdirectory(nic)
+add_subdirectory(softroce)
 add_subdirectory(dataplane)
 add_subdirectory(cli)
 add_subdirectory(fuzz)

@@ -6,7 +6,8 @@ function(gda_add_nic_test name)
   cmake_parse_arguments(ARG "" "" "SETTINGS;COMMAND" ${ARGN})
   list(TRANSFORM ARG_SETTINGS PREPEND NIC_MODEL_)
   gda_add_test(${name} ${ARG_COMMAND})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARG_SETTINGS}"
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ${ARG_SETTINGS})
+  set_property(TEST ${name} APPEND PROPERTY
     ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GDA_NIC_MODEL_DIR})
 endfunction()
 
