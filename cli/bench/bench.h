@@ -35,16 +35,20 @@ struct bench_config {
     uint64_t warmup, checks, replays, average;
     unsigned types, ops; /* a bit for each */
     int ranks;           /* 0 where none were asked for */
-    bool device_timing, json;
+    bool device_timing, graphs_ignored, json;
     const char *output;
     gda_job_options job;
 };
+
+#define BENCH_BETTER_PATHS 3 /* than tcp: mapped, direct and verbs */
 
 /* What a rank says of itself in the header. */
 struct bench_device {
     int pid, gpu;
     char host[64], nics[128];
     gda_gpu_info info;
+    unsigned paths; /* to its peers */
+    char passed_over[BENCH_BETTER_PATHS][GDA_MESSAGE / 2];
 };
 
 struct bench_timing {
@@ -105,6 +109,11 @@ int bench_as_threads(const struct bench_config *config);
 
 /* rank.c: joins, runs and leaves. gda_last_error() says why it failed. */
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined);
+
+/* paths.c */
+void bench_paths_find(const gda_comm *comm, struct bench_device *own);
+void bench_paths_print(const struct bench_run *run);
+void bench_paths_warn(const struct bench_run *run);
 
 /* timing.c */
 /* Returns when every rank is idle, within microseconds of the others. */

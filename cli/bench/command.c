@@ -32,8 +32,7 @@ static int run(const struct cli_args *args)
     bench_choose_sizes(&config);
 
     if (config.replays && (!gpus || config.device_timing || config.op.kind != BENCH_COLLECTIVE)) {
-        if (!config.job.rank)
-            cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
+        config.graphs_ignored = true;
         config.replays = 0;
     }
     if (config.job.size) {

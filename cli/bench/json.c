@@ -65,6 +65,16 @@ json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row)
     return result;
 }
 
+static json_t *paths_of(const struct bench_device *device)
+{
+    json_t *names = json_array();
+
+    for (unsigned path = 1; gda_path_name(path); path *= 2)
+        if (device->paths & path)
+            json_array_append_new(names, json_string(gda_path_name(path)));
+    return names;
+}
+
 static json_t *device_of(const struct bench_run *run, int rank)
 {
     const struct bench_device *device = &run->devices[rank];
@@ -75,12 +85,11 @@ static json_t *device_of(const struct bench_run *run, int rank)
     memcpy(names, device->nics, sizeof names);
     for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
         json_array_append_new(nics, text_of(name));
-    return json_pack("{si si so si ss? so si s[s] so}", "rank", rank, "pid", device->pid,
-                     "hostname", text_of(device->host), "device", device->gpu, "bus_id",
+    return json_pack("{si si so si ss? so si so so}", "rank", rank, "pid", device->pid, "hostname",
+                     text_of(device->host), "device", device->gpu, "bus_id",
                      gpu ? device->info.bus_id : NULL, "device_info",
                      text_of(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
-                     bench_gpu_sharers(run, rank), "paths",
-                     gda_path_name(gda_comm_path(run->comm, rank)), "nics", nics);
+                     bench_gpu_sharers(run, rank), "paths", paths_of(device), "nics", nics);
 }
 
 static json_t *config_of(const struct bench_run *run)

@@ -11,6 +11,7 @@
 
 #include "cli/bench/bench.h"
 #include "cli/print.h"
+#include "ctrl/job/settings.h"
 
 /* CUDA has 32 hardware queues, and the library's own copies take one. */
 #define MAX_THREADS 30
@@ -42,6 +43,17 @@ static bool set_number(const char *name, int value)
     return setenv(name, text, 1) == 0;
 }
 
+/* This process has warned of them, and its ranks would do so again. */
+static void drop_unknown_variables(void)
+{
+    char **kept = environ;
+
+    for (char **entry = environ; *entry; entry++)
+        if (strncmp(*entry, "GDA_", 4) != 0 || settings_know(*entry))
+            *kept++ = *entry;
+    *kept = NULL;
+}
+
 /* The program is started anew because a GPU runtime does not survive a fork. */
 static bool start(const struct bench_config *config, int rank, struct child *child)
 {
@@ -57,6 +69,7 @@ static bool start(const struct bench_config *config, int rank, struct child *chi
     if (config->job.memory == GDA_MEMORY_HOST)
         take_share_of_cpus(rank, config->ranks);
     signal(SIGTERM, SIG_DFL);
+    drop_unknown_variables();
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
         dup2(child->log, STDERR_FILENO) >= 0)
         execv("/proc/self/exe", config->args->argv);
@@ -98,18 +111,26 @@ static int reap(struct child *children, int count)
     return culprit;
 }
 
-static int report(const struct child *child, int rank)
+/* Returns whether the rank had written anything. */
+static bool pass_on_log(const struct child *child)
 {
     char text[4096];
     ssize_t got;
     off_t at = 0;
 
-    for (; child->ending && (got = pread(child->log, text, sizeof text, at)) > 0; at += got)
+    for (; (got = pread(child->log, text, sizeof text, at)) > 0; at += got)
         fwrite(text, 1, (size_t)got, stderr);
+    return at > 0;
+}
+
+static int report(const struct child *child, int rank)
+{
+    bool spoke = pass_on_log(child);
+
     if (WIFSIGNALED(child->ending))
         return cli_error(CLI_FAILED, "rank %d was killed by signal %d (%s)", rank,
                          WTERMSIG(child->ending), strsignal(WTERMSIG(child->ending)));
-    if (!at)
+    if (!spoke)
         cli_error(CLI_FAILED, "rank %d exited with status %d", rank, WEXITSTATUS(child->ending));
     return CLI_FAILED;
 }
@@ -134,6 +155,8 @@ int bench_as_processes(const struct bench_config *config)
     int culprit = reap(children, started);
     if (status == CLI_OK && culprit >= 0)
         status = report(&children[culprit], culprit);
+    else if (status == CLI_OK)
+        pass_on_log(&children[0]); /* rank 0 gives the warnings */
     for (int rank = 0; rank < started; rank++)
         close(children[rank].log);
     return status;

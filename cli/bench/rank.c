@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
+#include "cli/print.h"
 
 static gda_status meet(struct bench_run *run)
 {
@@ -12,6 +13,7 @@ static gda_status meet(struct bench_run *run)
 
     gethostname(own.host, sizeof own.host - 1);
     snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
+    bench_paths_find(run->comm, &own);
     if (own.gpu >= 0)
         GDA_TRY(gda_gpu_query(own.gpu, &own.info));
     run->devices = calloc((size_t)run->ranks, sizeof own);
@@ -60,6 +62,10 @@ static gda_status sweep(struct bench_run *run)
     GDA_TRY(bench_report_open(run));
     GDA_TRY(open_stream(run));
     GDA_TRY(meet(run));
+    if (run->rank == 0 && run->config->graphs_ignored)
+        cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
+    if (run->rank == 0)
+        bench_paths_warn(run);
     GDA_TRY(check_memory(run, window.bytes));
     GDA_TRY(bench_measure_copy(run));
     GDA_TRY(gda_window_create(run->comm, &window, &run->window));

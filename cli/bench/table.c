@@ -23,8 +23,7 @@ static void print_setting(const struct bench_run *run)
     const struct bench_device *first = &run->devices[0];
     int sharers = bench_gpu_sharers(run, 0);
 
-    printf("# Path: %s, %u channel%s to each peer\n", gda_path_name(gda_comm_path(run->comm, 0)),
-           run->comm->handle.channels, run->comm->handle.channels > 1 ? "s" : "");
+    bench_paths_print(run);
     if (sharers > 1)
         printf("# GPU sharing: %d ranks share one GPU as %s; this measures its memory, not NVLink "
                "or a network\n",

@@ -10,6 +10,8 @@ endforeach()
 set(PYTHON /usr/bin/python3 -B)
 set(HERE ${CMAKE_CURRENT_SOURCE_DIR})
 gda_add_test(bench-output ${PYTHON} ${HERE}/test_output.py $<TARGET_FILE:gdactl>)
+set_property(TEST bench-output APPEND PROPERTY ENVIRONMENT_MODIFICATION
+  PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/tests/topology) # for its made-up machines
 gda_add_test(bench-failures ${PYTHON} ${HERE}/test_failures.py $<TARGET_FILE:gdactl-faulty>)
 gda_add_test(bench-gpu-threads ${PYTHON} ${HERE}/test_gpu.py $<TARGET_FILE:gdactl>)
 gda_add_test(bench-gpu-processes ${PROJECT_SOURCE_DIR}/tests/support/with-mps

@@ -5,6 +5,7 @@ import json
 import re
 
 import jsonschema
+import machine
 from bench import ONE_SIDED, OPERATIONS, Case, rows, wrong
 from case import main
 
@@ -52,8 +53,9 @@ class Sweeps(Case):
             self.assertEqual(document["config"]["channels"], channels)
             self.assertEqual(document["results"][0]["blocks"], blocks)
 
-    def test_graphs_are_ignored_with_a_warning(self):
-        done = self.bench("reduce_scatter -e 1K -G 5 --format json")
+    def test_warnings_come_once(self):
+        done = self.bench("reduce_scatter -e 1K -G 5 --format json", env={"GDA_BLOKS": "1"})
+        self.assertEqual(done.stderr.count("GDA_BLOKS is not a setting"), 1)
         self.assertEqual(done.stderr.count("-G is ignored"), 1)
         self.assertEqual(self.parse(done.stdout)["results"][0]["actual_iterations"], 20)
 
@@ -93,6 +95,29 @@ class Table(Case):
         document = self.parse((self.scratch / "x.json").read_text())
         self.assertEqual(wrong(document["results"][0]), [None, None])
         self.assertIsNone(document["out_of_bounds"]["count"])
+
+
+class Paths(Case):
+    def test_the_path_to_the_peers_is_named(self):
+        for path in ("mapped", "tcp", "copy"):
+            with self.subTest(path=path):
+                flags = f"put -e 8 -n 1 --path {path} --channels 2"
+                self.assertIn(f"# Path: {path}, 2 channels", self.bench(flags).stdout)
+                devices = self.checked(flags, 1)["config"]["devices"]
+                self.assertEqual([device["paths"] for device in devices], [[path]] * 2)
+
+    def test_tcp_beside_rdma_nics_draws_a_warning(self):
+        machine.server(self.scratch / "server")
+        machine.Machine(self.scratch / "laptop")
+        for root, path, count in (
+            ("server", "tcp", 1),
+            ("server", "mapped", 0),
+            ("laptop", "tcp", 0),
+        ):
+            env = {"HWLOC_FSROOT": str(self.scratch / root)}
+            errors = self.bench(f"put -e 8 -n 1 --path {path}", env=env).stderr
+            warning = r"rank 0 has RDMA NICs \(mlx5_.*took tcp; verbs: it is not among the allowed"
+            self.assertEqual(len(re.findall(warning, errors)), count, errors)
 
 
 class Json(Case):
