@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,9 +31,19 @@ def cuda_flags(nvcc: str, flags: list[str]) -> list[str]:
     ]
 
 
+def print_new(report: str, seen: set[str]) -> None:
+    """A finding in a header is reported by every source that includes it."""
+    for finding in re.split(r"(?m)^(?=\S+ error: )", report):
+        heading = finding.partition("\n")[0]
+        if heading not in seen:
+            seen.add(heading)
+            print(finding, end="", flush=True)
+
+
 def main() -> int:
     known = known_flags(Path(sys.argv[1]))
     nvcc = shutil.which("nvcc")
+    seen: set[str] = set()
 
     def passes(source: str) -> bool:
         flags = known.get(Path(source).resolve())
@@ -44,7 +55,7 @@ def main() -> int:
         command = ["clang-tidy-22", "--quiet", source, "--", *(flags or PLAIN), "-UNDEBUG"]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if run.returncode:
-            print(run.stdout or run.stderr, end="", flush=True)
+            print_new(run.stdout or run.stderr, seen)
         return run.returncode == 0
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

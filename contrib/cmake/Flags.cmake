@@ -1,8 +1,10 @@
 # Compiler settings and output folders that every target shares.
 
 if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
+# So that a release is the code that is debugged and measured. The loops that gain ask for -O3.
+string(REPLACE -O3 -O2 CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
@@ -34,7 +36,7 @@ if(GDA_WERROR)
 endif()
 if(GDA_SANITIZE)
   list(APPEND GDA_C_FLAGS -fsanitize=${GDA_SANITIZE} -fno-sanitize-recover=all
-       -fno-omit-frame-pointer)
+       -fno-omit-frame-pointer -UNDEBUG)
   add_link_options(-fsanitize=${GDA_SANITIZE})
   if(GDA_SANITIZE STREQUAL thread AND CMAKE_C_COMPILER_ID STREQUAL GNU)
     # TSan ignores lone fences. Signals and barriers order by their own loads and stores.

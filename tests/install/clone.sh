@@ -20,5 +20,6 @@ mv home/first moved
 rm -rf home
 
 use_prefix "$scratch/moved" ctrl
+check_size
 run_main_job
 build_c_programs
