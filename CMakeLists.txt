@@ -4,11 +4,13 @@ project(gdactl VERSION 0.1.0 LANGUAGES C
 
 option(GDA_WERROR "Treat warnings as errors" OFF)
 option(GDA_TOOLS "Build ctrl and the command. Without them, only libc is needed" ON)
-option(GDA_TESTS "Build the tests, which need the tools" ON)
 set(GDA_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
 
 include(contrib/cmake/Flags.cmake)
 include(contrib/cmake/Gpu.cmake)
+
+pkg_check_modules(ANY_CUNIT QUIET cunit)
+option(GDA_TESTS "Build the tests, which need CUnit and the tools" ${ANY_CUNIT_FOUND})
 
 add_subdirectory(devkernels)
 add_subdirectory(dataplane)
