@@ -20,7 +20,7 @@ struct nic_model_counts nic_model_counts(void);
 /* Makes the Nth set-up call from now fail, or with 0, none. */
 void nic_model_fail_call(uint64_t nth);
 
-/* Takes mlx5_<nic>'s link down, until the settings are next read. */
-void nic_model_fail_link(unsigned nic);
+/* Takes mlx5_<index>'s link down, until the settings are next read. */
+void nic_model_fail_link(unsigned index);
 
 #endif

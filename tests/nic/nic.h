@@ -184,6 +184,7 @@ struct progress {
     struct request *first, *last;
     unsigned in_flight, last_half;
     uint64_t admitted, random, half_rung_since, refused_since;
+    uint64_t clock, stepped_at; /* what delays are measured by, and when it was last advanced */
     uint32_t receives_used;
     bool noted;
 };

@@ -186,7 +186,7 @@ bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsign
 {
     for (; count && bytes; count--, list++) {
         uint32_t length = be32toh(list->byte_count);
-        struct place place;
+        struct place place = {0};
 
         if (offset >= length) {
             offset -= length;

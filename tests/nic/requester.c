@@ -93,7 +93,7 @@ static bool admit(struct worker *worker, struct qp *qp, uint64_t now)
     }
     packet->fetched_at = now;
     request->landed = request->syndrome;
-    request->due = now + delay(qp);
+    request->due = qp->nic.clock + delay(qp);
     request->relaxed = packet->key & KEY_RELAXED && packet->length &&
                        (packet->opcode == MLX5_OPCODE_RDMA_WRITE || is_atomic(packet->opcode));
     request->tail_first =
@@ -151,13 +151,13 @@ static void advance(struct worker *worker, struct qp *qp, struct request *reques
         outcome = MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR;
     if (outcome == NO_RECEIVE || keeps_trying(qp, outcome, now)) {
         request->tries++;
-        request->due = now + RECEIVER_NOT_READY_NS;
+        request->due = qp->nic.clock + RECEIVER_NOT_READY_NS;
         return;
     }
     request->syndrome = outcome == NOT_READY ? GONE : outcome;
     request->landed = outcome || piece.last;
     if (request->landed || request->tail_first)
-        request->due = now + delay(qp);
+        request->due = qp->nic.clock + delay(qp);
     if (request->tail_first)
         request->high = piece.offset;
     else
@@ -203,7 +203,7 @@ static bool land(struct worker *worker, struct qp *qp, uint64_t now)
 
         if (request->fenced && (ahead.reads || ahead.atomics))
             break;
-        if (!request->landed && request->due <= now && may_land(qp, request, ahead)) {
+        if (!request->landed && request->due <= qp->nic.clock && may_land(qp, request, ahead)) {
             advance(worker, qp, request, now);
             worker->overtakes += request->landed && (ahead.reads || ahead.atomics || ahead.writes);
             moved = true;
@@ -230,7 +230,7 @@ static void report(struct qp *qp, uint64_t index, unsigned blocks, const struct 
     cq_push((struct cq *)qp->verbs.send_cq, qp, &entry, syndrome);
 }
 
-static bool retire(struct qp *qp, uint64_t now)
+static bool retire(struct qp *qp)
 {
     struct request *request = qp->nic.first;
 
@@ -238,7 +238,7 @@ static bool retire(struct qp *qp, uint64_t now)
         return false;
     if (LOAD(qp->state) == IBV_QPS_ERR && !request->syndrome)
         request->syndrome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
-    else if (!request->syndrome && (!request->landed || request->due > now))
+    else if (!request->syndrome && (!request->landed || request->due > qp->nic.clock))
         return false;
     if (!request->syndrome && !request_unchanged(qp, request))
         request->syndrome = MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
@@ -294,12 +294,15 @@ bool requester_step(struct worker *worker, struct qp *qp)
     if (!qp->nic.first && qp->nic.fetched == qp->nic.rung)
         return moved;
 
-    uint64_t now = now_ns();
+    /* Were the clock to leap while the model waits for a core, all would land at once, in order. */
+    uint64_t now = now_ns(), passed = now - qp->nic.stepped_at, most = nic.set.delay_us * 500ULL;
+    qp->nic.clock += most && passed > most ? most : passed;
+    qp->nic.stepped_at = now;
     while (admit(worker, qp, now))
         moved = true;
     if (LOAD(qp->state) != IBV_QPS_ERR)
         moved |= land(worker, qp, now);
-    while (retire(qp, now))
+    while (retire(qp))
         moved = true;
     return moved;
 }

@@ -52,10 +52,10 @@ static void only_relaxed_writes_pass_writes(void)
     CU_ASSERT(!overtakes("RELAXED=ignored", relaxed, relaxed, SHORT));
     CU_ASSERT(!overtakes("DELAY_US=0", relaxed, relaxed, SHORT));
     CU_ASSERT_EQUAL(nic_model_counts().overtakes, before);
-    CU_ASSERT(overtakes("DELAY_US=500", relaxed, relaxed, LONG));
-    CU_ASSERT(overtakes("DELAY_US=500", strict, relaxed, LONG));
-    CU_ASSERT(overtakes("DELAY_US=500", relaxed, fenced, LONG));
-    CU_ASSERT(overtakes("DELAY_US=500", read, strict, LONG));
+    CU_ASSERT(overtakes("", relaxed, relaxed, LONG));
+    CU_ASSERT(overtakes("", strict, relaxed, LONG));
+    CU_ASSERT(overtakes("", relaxed, fenced, LONG));
+    CU_ASSERT(overtakes("", read, strict, LONG));
     CU_ASSERT(nic_model_counts().overtakes >= before + 4);
 }
 
@@ -75,7 +75,7 @@ static bool comes_early(enum sign sign, int rounds)
     struct work add = {ADDING, IBV_SEND_SIGNALED, 40, 40, 8, sign == RELAXED_ADD, .operand = 1};
     bool seen = false;
 
-    pair_connect("DELAY_US=300", (struct end){0});
+    pair_connect("", (struct end){0});
     NEED(end_open(&c) && end_open(&d));
     NEED(!end_connect(&c, end_route(&c, &d)) && !end_connect(&d, end_route(&d, &c)));
     for (uint64_t round = 1; (int)round <= rounds && !seen; round++) {
