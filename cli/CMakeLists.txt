@@ -9,6 +9,7 @@ add_library(cli-core STATIC
 target_link_libraries(cli-core PUBLIC ctrl-topology PkgConfig::JANSSON PRIVATE PkgConfig::READLINE)
 
 add_subdirectory(bench)
+add_subdirectory(job)
 
 add_executable(gdactl main.c)
 target_link_libraries(gdactl PRIVATE cli-core)

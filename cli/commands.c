@@ -2,10 +2,15 @@
 
 extern const struct cli_command cli_bench, cli_topology_show, cli_topology_diff, cli_doctor;
 extern const struct cli_command cli_validate, cli_shell, cli_completion;
+extern const struct cli_command cli_run, cli_job_status, cli_stop, cli_agent, cli_bench_pairs;
 
 /* In the order of --help. */
 /* clang-format off */
 const struct cli_command *const cli_commands[] = {
+    &cli_run,
+    &cli_job_status,
+    &cli_stop,
+    &cli_bench_pairs, /* before the command whose name it begins with */
     &cli_bench,
     &cli_topology_show,
     &cli_topology_diff,
@@ -13,6 +18,7 @@ const struct cli_command *const cli_commands[] = {
     &cli_validate,
     &cli_shell,
     &cli_completion,
+    &cli_agent,
     NULL,
 };
 /* clang-format on */

@@ -1,6 +1,7 @@
 /* gdactl doctor */
 #include <stdlib.h>
 
+#include "cli/job/survey.h"
 #include "cli/json.h"
 #include "cli/print.h"
 #include "cli/topology/source.h"
@@ -69,6 +70,8 @@ static int examine(struct visit *visit, const struct cli_args *args)
 
 static int run(const struct cli_args *args)
 {
+    if (cli_value(args, "job"))
+        return survey_doctor(args);
     struct visit *visit = calloc(1, sizeof(*visit));
 
     if (!visit)
@@ -80,7 +83,8 @@ static int run(const struct cli_args *args)
     return status;
 }
 
-static const struct cli_option options[] = {SYSROOT_OPTION, NICS_OPTION, CLI_FORMAT_OPTION, {0}};
+static const struct cli_option options[] = {
+    JOB_OPTION, SYSROOT_OPTION, NICS_OPTION, CLI_FORMAT_OPTION, {0}};
 
 const struct cli_command cli_doctor = {
     .name = "doctor",

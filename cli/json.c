@@ -21,6 +21,18 @@ json_t *cli_json_text(const char *text)
     return string;
 }
 
+json_t *cli_json_list(const char *text)
+{
+    json_t *list = json_array();
+    char *copy = strdup(text), *rest = NULL;
+
+    for (char *item = copy ? strtok_r(copy, ",", &rest) : NULL; item;
+         item = strtok_r(NULL, ",", &rest))
+        json_array_append_new(list, cli_json_text(item));
+    free(copy);
+    return list;
+}
+
 int cli_print_json(json_t *document, int status)
 {
     if (!document)

@@ -17,6 +17,9 @@ extern const char *const cli_table_or_json[];
 /* A string, with what is not UTF-8 replaced by ?; null for NULL. */
 json_t *cli_json_text(const char *text);
 
+/* An array of the items that have commas between them. */
+json_t *cli_json_list(const char *text);
+
 /* Prints and releases the document, and returns the status. NULL is taken for a lack of memory. */
 int cli_print_json(json_t *document, int status);
 

@@ -1,27 +1,48 @@
 /* gdactl validate */
 #include <limits.h>
 
+#include "cli/job/plan.h"
 #include "cli/json.h"
 #include "cli/print.h"
 #include "cli/topology/source.h"
 #include "ctrl/topology/read.h"
 
 /* Adds the result to `results`, or prints it where that is NULL. */
-static bool validate(const char *path, json_t *results)
+static bool report(const char *path, const struct load *load, const char *format,
+                   const char *summary, json_t *results)
 {
-    struct topo topo = {0};
-    bool valid = topo_read_file(&topo, path);
-
-    if (!valid)
-        source_failed(&topo.load);
+    if (load->failed)
+        source_failed(load);
     if (results)
         json_array_append_new(results,
                               json_pack("{so sb ss? so}", "file", cli_json_text(path), "valid",
-                                        valid, "format", valid ? topo.format : NULL, "error",
-                                        cli_json_text(valid ? NULL : topo.load.error)));
-    else if (valid)
-        cli_print_line(stdout, "%s: valid topology (%s), %zu host%s", topo.load.path, topo.format,
-                       topo.names.count, topo.names.count == 1 ? "" : "s");
+                                        !load->failed, "format", load->failed ? NULL : format,
+                                        "error", cli_json_text(load->failed ? load->error : NULL)));
+    else if (!load->failed)
+        cli_print_line(stdout, "%s: valid %s", load->path, summary);
+    return !load->failed;
+}
+
+static bool validate(const char *path, json_t *results)
+{
+    struct topo topo = {0};
+    struct job_file job = {0};
+    struct plan plan;
+    char summary[128] = "";
+    bool valid;
+
+    if (load_file(&topo.load, path) && job_file_recognize(&topo.load, &job)) {
+        plan_check(&job, &plan);
+        snprintf(summary, sizeof summary, "job, %d rank%s", job.ranks, job.ranks == 1 ? "" : "s");
+        valid = report(path, &job.load, "job", summary, results);
+    } else {
+        load_free(&job.load);
+        if (!topo.load.failed && topo_read(&topo))
+            snprintf(summary, sizeof summary, "topology (%s), %zu host%s", topo.format,
+                     topo.names.count, topo.names.count == 1 ? "" : "s");
+        valid = report(path, &topo.load, topo.format, summary, results);
+    }
+    load_free(&job.load);
     topo_free(&topo);
     return valid;
 }
@@ -42,7 +63,7 @@ static const struct cli_option options[] = {CLI_FORMAT_OPTION, {0}};
 
 const struct cli_command cli_validate = {
     .name = "validate",
-    .summary = "Check files without using them",
+    .summary = "Check job and topology files without using them",
     .details = "Exits 2 if any file is bad, and gives the first error of each.",
     .options = options,
     .operands = {.usage = "FILE...", .min = 1, .max = INT_MAX, .file = true},

@@ -4,4 +4,5 @@ target_link_libraries(bench-check PUBLIC gdactl-dataplane m)
 
 target_sources(cli-core PRIVATE
   collective.c command.c json.c launch.c one_sided.c options.c paths.c rank.c report.c table.c timing.c)
+target_sources(cli-core PRIVATE pairs.c pairs_report.c)
 target_link_libraries(cli-core PUBLIC gdactl-ctrl ctrl-job bench-check dataplane-policy)

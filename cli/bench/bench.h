@@ -27,6 +27,8 @@ enum bench_average {
     BENCH_SLOWEST,
 };
 
+struct bench_run;
+
 struct bench_config {
     const struct cli_args *args;
     struct bench_op op;
@@ -38,6 +40,7 @@ struct bench_config {
     bool device_timing, graphs_ignored, json;
     const char *output;
     gda_job_options job;
+    gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
 };
 
 #define BENCH_BETTER_PATHS 3 /* than tcp: mapped, direct and verbs */
@@ -80,6 +83,7 @@ struct bench_run {
     uint64_t copy_bytes;
     double copy_rate; /* bytes read and written in a second, by all */
     uint64_t seed, wrong;
+    int slow_links;
     struct bench_report *report; /* rank 0's */
 };
 
@@ -103,12 +107,16 @@ void bench_choose_sizes(struct bench_config *config);
 /* Moves to the next size, unless this was the last. */
 bool bench_next_size(const struct bench_config *config, uint64_t *size);
 
+/* command.c: chooses the memory, and is a rank or starts them. Returns the exit status. */
+int bench_start(struct bench_config *config);
+
 /* launch.c: both return the command's exit status. */
 int bench_as_processes(const struct bench_config *config);
 int bench_as_threads(const struct bench_config *config);
 
 /* rank.c: joins, runs and leaves. gda_last_error() says why it failed. */
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined);
+gda_status bench_open_stream(struct bench_run *run);
 
 /* paths.c */
 void bench_paths_find(const gda_comm *comm, struct bench_device *own);

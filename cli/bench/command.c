@@ -3,6 +3,7 @@
 
 #include "cli/bench/bench.h"
 #include "cli/print.h"
+#include "ctrl/job/identity.h"
 
 /* Processes on one GPU take turns of milliseconds, unless MPS lets them run together. */
 static gda_status must_be_threads(int ranks, int gpus, bool *threads)
@@ -15,36 +16,61 @@ static gda_status must_be_threads(int ranks, int gpus, bool *threads)
     return GDA_OK;
 }
 
-static int run(const struct cli_args *args)
+/* Under a launcher, this process is one of the ranks, and starts none. */
+static gda_status count_ranks(struct bench_config *config, struct identity *identity)
 {
-    struct bench_config config;
+    GDA_TRY(identity_find(&config->job, identity));
+    if (identity->launched && config->ranks && config->ranks != identity->size)
+        return gda_fail(GDA_ERR_INVALID, "--ranks is %d, but this is a rank of a job of %d",
+                        config->ranks, identity->size);
+    if (identity->launched)
+        config->ranks = identity->size;
+    if (config->op.kind != BENCH_COLLECTIVE && config->ranks == 1)
+        return gda_fail(GDA_ERR_INVALID, "%s needs at least 2 ranks", config->op.name);
+    return GDA_OK;
+}
+
+int bench_start(struct bench_config *config)
+{
+    struct identity identity;
     bool threads = false, joined;
 
-    if (bench_configure(args, &config) != GDA_OK)
+    if (count_ranks(config, &identity) != GDA_OK)
         return cli_error(CLI_USAGE, "%s", gda_last_error());
     /* Ranks that are threads each need a hardware queue, and CUDA reads this as it starts. */
-    if (!config.job.size)
+    if (!identity.launched)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-    int gpus = config.job.memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
-    if (config.job.memory == GDA_MEMORY_GPU && !gpus)
+    int gpus = config->job.memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
+    if (config->job.memory == GDA_MEMORY_GPU && !gpus)
         return cli_error(CLI_FAILED, "%s; try --memory host", gda_last_error());
-    config.job.memory = gpus ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
-    bench_choose_sizes(&config);
+    config->job.memory = gpus ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
+    if (!config->sweep)
+        bench_choose_sizes(config);
 
-    if (config.replays && (!gpus || config.device_timing || config.op.kind != BENCH_COLLECTIVE)) {
-        config.graphs_ignored = true;
-        config.replays = 0;
+    if (config->replays &&
+        (!gpus || config->device_timing || config->op.kind != BENCH_COLLECTIVE)) {
+        config->graphs_ignored = true;
+        config->replays = 0;
     }
-    if (config.job.size) {
-        if (bench_rank(&config, &config.job, &joined) != GDA_OK)
+    if (identity.launched) {
+        if (bench_rank(config, &config->job, &joined) != GDA_OK)
             return cli_error(CLI_FAILED, "%s", gda_last_error());
         return CLI_OK;
     }
-    if (!config.ranks)
-        config.ranks = gpus > 2 ? gpus : 2;
-    if (must_be_threads(config.ranks, gpus, &threads) != GDA_OK)
+    if (!config->ranks)
+        config->ranks = gpus > 2 ? gpus : 2;
+    if (must_be_threads(config->ranks, gpus, &threads) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
-    return threads ? bench_as_threads(&config) : bench_as_processes(&config);
+    return threads ? bench_as_threads(config) : bench_as_processes(config);
+}
+
+static int run(const struct cli_args *args)
+{
+    struct bench_config config;
+
+    if (bench_configure(args, &config) != GDA_OK)
+        return cli_error(CLI_USAGE, "%s", gda_last_error());
+    return bench_start(&config);
 }
 
 const struct cli_command cli_bench = {

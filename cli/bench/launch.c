@@ -1,6 +1,5 @@
 /* Starts the benchmark's own ranks, and reports the first failure among them once. */
 #include <errno.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
+#include "cli/job/ranks.h"
 #include "cli/print.h"
 #include "ctrl/job/settings.h"
 
@@ -21,20 +21,6 @@ struct child {
     int log; /* its stderr */
     int ending;
 };
-
-/* Two spinning ranks that the scheduler leaves on one core would be timed taking turns. */
-static void take_share_of_cpus(int rank, int ranks)
-{
-    cpu_set_t allowed, share;
-
-    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < ranks)
-        return;
-    CPU_ZERO(&share);
-    for (int cpu = 0, index = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &allowed) && index++ * ranks / CPU_COUNT(&allowed) == rank)
-            CPU_SET(cpu, &share);
-    sched_setaffinity(0, sizeof share, &share);
-}
 
 static bool set_number(const char *name, int value)
 {
@@ -145,6 +131,7 @@ int bench_as_processes(const struct bench_config *config)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no exit status to wait for */
     fflush(NULL);
+    unsetenv("GDA_JOB");
     if (setenv("GDA_ADDRESS", address, 1) == 0 && set_number("GDA_SIZE", config->ranks))
         while (started < config->ranks && start(config, started, &children[started]))
             started++;

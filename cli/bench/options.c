@@ -55,6 +55,7 @@ const struct cli_option bench_options[] = {
     {"topology", 0, "FILE", "a file that overrides the discovered topology", .file = true},
     {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
     {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
+    {"liveness", 0, "TIME", .help = "give up a stopped rank within this (default 10s)"},
     {"timing", 0, "CLOCK", "device loops inside one kernel (default host)",
      CHOICES("host", "device")},
     {"format", 0, "FORMAT", "default table", CHOICES("table", "json")},
@@ -167,14 +168,7 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
         if (text)
             GDA_TRY(setting->parse(flag.text, text, &config->job));
     }
-    GDA_TRY(settings_from_environment(&config->job));
-
-    if (config->job.size && config->ranks && config->ranks != config->job.size)
-        return gda_fail(GDA_ERR_INVALID, "--ranks is %d, but this is a rank of a job of %d",
-                        config->ranks, config->job.size);
-    if (config->op.kind != BENCH_COLLECTIVE && (config->ranks == 1 || config->job.size == 1))
-        return gda_fail(GDA_ERR_INVALID, "%s needs at least 2 ranks", config->op.name);
-    return GDA_OK;
+    return settings_from_environment(&config->job);
 }
 
 bool bench_next_size(const struct bench_config *config, uint64_t *size)

@@ -38,7 +38,7 @@ static gda_status check_memory(struct bench_run *run, uint64_t bytes)
 }
 
 /* A stream that is first used while another rank's kernel spins can hang behind that kernel. */
-static gda_status open_stream(struct bench_run *run)
+gda_status bench_open_stream(struct bench_run *run)
 {
     gda_dev_comm nobody = {0}; /* the barrier refuses it at once */
 
@@ -60,7 +60,7 @@ static gda_status sweep(struct bench_run *run)
 
     GDA_TRY(run->comm->backend->enter(gda_comm_gpu(run->comm), &outer));
     GDA_TRY(bench_report_open(run));
-    GDA_TRY(open_stream(run));
+    GDA_TRY(bench_open_stream(run));
     GDA_TRY(meet(run));
     if (run->rank == 0 && run->config->graphs_ignored)
         cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
@@ -94,7 +94,7 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
     run.ranks = gda_comm_size(run.comm);
     const struct gda_backend *backend = run.comm->backend;
 
-    gda_status status = sweep(&run);
+    gda_status status = (config->sweep ? config->sweep : sweep)(&run);
     if (status != GDA_OK)
         note_cause(run.comm, why);
     gda_status written = bench_report_close(&run, status == GDA_OK ? NULL : why);
@@ -116,5 +116,7 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
         return gda_fail(status, "%s", why);
     if (run.wrong)
         return gda_fail(GDA_ERR_MISMATCH, "wrong elements: %" PRIu64, run.wrong);
+    if (run.slow_links)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "links below --min-bandwidth: %d", run.slow_links);
     return left;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/job/survey.h"
 #include "cli/json.h"
 #include "cli/print.h"
 #include "cli/topology/source.h"
@@ -14,7 +15,9 @@
 struct show {
     const struct cli_args *args;
     struct topo file, live;
-    struct topo shown; /* borrows from one of them */
+    struct survey survey;
+    json_t *differences; /* among the hosts of a job */
+    struct topo shown;   /* borrows from one of those */
     struct topo_host *only_host;
     const char *only_name;
     struct topo_filter filter;
@@ -40,6 +43,18 @@ static int pick_host(struct show *show, const char *name)
     show->shown =
         (struct topo){.hosts = &show->only_host, .host_count = 1, .names = {&show->only_name, 1}};
     return CLI_OK;
+}
+
+static int gather_job(struct show *show)
+{
+    const struct cli_args *args = show->args;
+
+    if (cli_value(args, "file") || cli_value(args, "host") || cli_value(args, "live"))
+        return cli_error(CLI_USAGE, "--job goes without --file, --host and --live");
+    int status = survey_topologies(&show->survey, args, &show->shown);
+    if (status == CLI_OK)
+        show->differences = survey_differences(&show->shown);
+    return status || show->differences ? status : cli_error(CLI_FAILED, "out of memory");
 }
 
 static int gather(struct show *show)
@@ -135,6 +150,8 @@ static int print(struct show *show)
 
     if (view.explain && (dot || cli_value_is(args, "format", "yaml")))
         return cli_error(CLI_USAGE, "--explain goes with the table, tree and json formats");
+    if (show->differences && (dot || cli_value_is(args, "format", "yaml")))
+        survey_print_differences(show->differences, true);
     if (cli_value_is(args, "format", "yaml"))
         return topo_write_yaml(stdout, &show->shown, &show->filter) ? CLI_OK : CLI_FAILED;
     fputs(json ? "{\n  \"version\": 1,\n  \"hosts\": [" : dot ? DOT_BEGIN : "", stdout);
@@ -150,7 +167,14 @@ static int print(struct show *show)
         else
             view_table(&view);
     }
-    fputs(json ? "\n  ]\n}\n" : dot ? DOT_END : "", stdout);
+    fputs(json ? "\n  ]" : dot ? DOT_END : "", stdout);
+    if (show->differences && json) {
+        fputs(",\n  \"differences\": ", stdout);
+        json_dump_callback(show->differences, write_indented, NULL, CLI_JSON_FLAGS);
+    } else if (show->differences && !dot) {
+        survey_print_differences(show->differences, false);
+    }
+    fputs(json ? "\n}\n" : "", stdout);
     return status;
 }
 
@@ -162,11 +186,13 @@ static int run(const struct cli_args *args)
         return cli_error(CLI_FAILED, "out of memory");
     show->args = args;
     int status = source_filter(args, &show->filter);
-    status = status ? status : gather(show);
+    status = status ? status : (cli_value(args, "job") ? gather_job : gather)(show);
     status = status ? status : check(show);
     status = status ? status : print(show);
     topo_free(&show->file);
     topo_free(&show->live);
+    json_decref(show->differences);
+    survey_free(&show->survey);
     free(show);
     return status;
 }
@@ -181,6 +207,7 @@ static const struct cli_option options[] = {
      .help = "Read this file, or - for standard input"},
     {.name = "host", .value = "NAME", .help = "Take only this host from the file"},
     {.name = "live", .help = "Lay the file over this machine, as a job does"},
+    JOB_OPTION,
     SYSROOT_OPTION,
     NICS_OPTION,
     {.name = "format",

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ctrl/job/identity.h"
 #include "ctrl/job/numbers.h"
 #include "dataplane/os/os.h"
 
@@ -71,6 +72,14 @@ static gda_status parse_timeout(const char *source, const char *text, gda_job_op
     return parse_duration(source, text, &options->timeout);
 }
 
+static gda_status parse_liveness(const char *source, const char *text, gda_job_options *options)
+{
+    GDA_TRY(parse_duration(source, text, &options->liveness));
+    if (options->liveness < SHORTEST_LIVENESS)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too short; the least is 500ms", source, text);
+    return GDA_OK;
+}
+
 static gda_status parse_nics(const char *source, const char *text, gda_job_options *options)
 {
     (void)source;
@@ -86,56 +95,22 @@ static gda_status parse_topology(const char *source, const char *text, gda_job_o
 }
 
 const struct setting job_settings[] = {
-    {"memory", "GDA_MEMORY", parse_memory},       {"path", "GDA_PATH", parse_paths},
-    {"channels", "GDA_CHANNELS", parse_channels}, {"blocks", "GDA_BLOCKS", parse_blocks},
-    {"timeout", "GDA_TIMEOUT", parse_timeout},    {"nics", "GDA_NICS", parse_nics},
-    {"topology", "GDA_TOPOLOGY", parse_topology}, {NULL, NULL, NULL},
+    {"memory", "GDA_MEMORY", parse_memory},
+    {"path", "GDA_PATH", parse_paths},
+    {"channels", "GDA_CHANNELS", parse_channels},
+    {"blocks", "GDA_BLOCKS", parse_blocks},
+    {"timeout", "GDA_TIMEOUT", parse_timeout},
+    {"nics", "GDA_NICS", parse_nics},
+    {"topology", "GDA_TOPOLOGY", parse_topology},
+    {"liveness", "GDA_LIVENESS", parse_liveness},
+    {NULL, NULL, NULL},
 };
-
-enum {
-    RANK,
-    SIZE,
-    ADDRESS,
-    LOCAL_RANK,
-    IDENTITY,
-};
-
-static const char *const identity[IDENTITY] = {"GDA_RANK", "GDA_SIZE", "GDA_ADDRESS",
-                                               "GDA_LOCAL_RANK"};
 
 /* An empty variable counts as unset. */
 static const char *variable(const char *name)
 {
     const char *text = getenv(name);
     return text && *text ? text : NULL;
-}
-
-static gda_status read_identity(gda_job_options *options)
-{
-    const char *texts[IDENTITY], *given = NULL;
-    uint64_t size, rank, local_rank;
-
-    for (int i = IDENTITY - 1; i >= 0; i--) {
-        texts[i] = variable(identity[i]);
-        given = texts[i] ? identity[i] : given;
-    }
-    if (!given)
-        return GDA_OK;
-    bool lacks_address = !texts[ADDRESS] && !(texts[SIZE] && strcmp(texts[SIZE], "1") == 0);
-    if (!texts[RANK] || !texts[SIZE] || lacks_address)
-        return gda_fail(GDA_ERR_INVALID, "%s is set, but a rank also needs%s%s%s", given,
-                        texts[RANK] ? "" : " GDA_RANK", texts[SIZE] ? "" : " GDA_SIZE",
-                        lacks_address ? " GDA_ADDRESS" : "");
-    GDA_TRY(parse_count(identity[SIZE], texts[SIZE], 1, GDA_MAX_RANKS, &size));
-    GDA_TRY(parse_count(identity[RANK], texts[RANK], 0, size - 1, &rank));
-    local_rank = rank;
-    if (texts[LOCAL_RANK])
-        GDA_TRY(parse_count(identity[LOCAL_RANK], texts[LOCAL_RANK], 0, size - 1, &local_rank));
-    options->size = (int)size;
-    options->rank = (int)rank;
-    options->local_rank = (int)local_rank;
-    options->address = texts[ADDRESS];
-    return GDA_OK;
 }
 
 gda_status settings_from_environment(gda_job_options *options)
@@ -153,9 +128,10 @@ gda_status settings_from_environment(gda_job_options *options)
     FALL_BACK(channels);
     FALL_BACK(blocks);
     FALL_BACK(timeout);
+    FALL_BACK(liveness);
     FALL_BACK(nics);
     FALL_BACK(topology);
-    return options->size ? GDA_OK : read_identity(options);
+    return GDA_OK;
 }
 
 bool settings_know(const char *entry)
@@ -165,8 +141,5 @@ bool settings_know(const char *entry)
     for (const struct setting *setting = job_settings; setting->name; setting++)
         if (is_word(entry, length, setting->variable))
             return true;
-    for (int i = 0; i < IDENTITY; i++)
-        if (is_word(entry, length, identity[i]))
-            return true;
-    return is_word(entry, length, "GDA_TEST_STRICT");
+    return identity_knows(entry) || is_word(entry, length, "GDA_TEST_STRICT");
 }

@@ -4,6 +4,8 @@
 
 #include <gdactl/ctrl.h>
 
+#define SHORTEST_LIVENESS UINT64_C(500000000)
+
 struct setting {
     const char *name, *variable;
     /* `source` names the flag or variable in messages. The text must outlive the options. */
@@ -13,7 +15,7 @@ struct setting {
 /* Ends with a NULL name. */
 extern const struct setting job_settings[];
 
-/* Fills the options' zero fields from the environment. Sets `size` only if a launcher gave one. */
+/* Fills the options' zero fields from the environment. */
 gda_status settings_from_environment(gda_job_options *options);
 
 /* Whether gdactl reads the variable that a NAME=value entry sets. */

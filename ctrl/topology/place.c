@@ -61,6 +61,17 @@ static void name_ports(const struct topo_map *map, const struct topo_node *gpu,
     }
 }
 
+void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int local_rank,
+                   struct topo_placement *placement)
+{
+    struct topo_choice choice = gpu ? map->choices[gpu->place] : choose_for_host(map, local_rank);
+
+    *placement->nics = '\0';
+    name_ports(map, gpu, &choice, placement->nics, sizeof(placement->nics));
+    if (gpu && topo_cpus(gpu))
+        topo_cpus_from_list(topo_cpus(gpu), &placement->cpus);
+}
+
 static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus bus)
 {
     return bus ? topo_counterpart(host,
@@ -108,16 +119,12 @@ static bool place(struct work *work, const struct topo_request *request, struct 
         return false;
 
     const struct topo_node *gpu = find_gpu(host, bus);
-    struct topo_choice choice =
-        gpu ? work->map.choices[gpu->place] : choose_for_host(&work->map, request->local_rank);
-    name_ports(&work->map, gpu, &choice, out->nics, sizeof(out->nics));
+    topo_place_on(&work->map, gpu, request->local_rank, out);
     if (work->filter.wanted && !*out->nics) {
         text_append(out->error, sizeof(out->error), "no NIC that the filter '%.80s' takes is up",
                     request->nics);
         return false;
     }
-    if (gpu && topo_cpus(gpu))
-        topo_cpus_from_list(topo_cpus(gpu), &out->cpus);
     return true;
 }
 

@@ -3,6 +3,7 @@
 #define CTRL_TOPOLOGY_PLACE_H
 
 #include "ctrl/topology/cpus.h"
+#include "ctrl/topology/map.h"
 
 struct topo_request {
     const char *gpu;  /* its bus id; NULL for a rank in host memory */
@@ -21,5 +22,9 @@ struct topo_placement {
 
 /* Prints nothing, and may be called from several threads at once. */
 bool topo_place(const struct topo_request *request, struct topo_placement *placement);
+
+/* The same answer from a host that has been mapped already. `gpu` may be NULL. */
+void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int local_rank,
+                   struct topo_placement *placement);
 
 #endif

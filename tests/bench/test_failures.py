@@ -59,7 +59,7 @@ class Planted(Case):
     def test_every_rank_knows_why_the_report_failed(self):
         # The launcher passes on the words of whichever rank ends first.
         def rank(number):
-            env = {"GDA_RANK": str(number), "GDA_SIZE": "2", "GDA_ADDRESS": f"{self.scratch}/s"}
+            env = {"GDA_RANK": str(number), "GDA_SIZE": "2", "GDA_ADDRESS": f"@{self.scratch}"}
             return self.bench("put -e 8 -n 1", status=1, env=env | {"FAULT": "no-rows"})
 
         with ThreadPoolExecutor(2) as pool:

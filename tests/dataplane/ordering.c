@@ -181,12 +181,10 @@ static void *abort_soon(void *comm)
 static void abort_from_another_thread(struct rank *self)
 {
     struct scatter call = {GDA_INT8, GDA_SUM, 8, 1, stage_window(self, 64), NULL};
-    gda_exchange exchange;
-    gda_comm_options options = stage_options(self, &exchange);
     struct rank second = *self;
     pthread_t thread;
 
-    MUST(gda_comm_create(&options, &second.comm));
+    MUST(gda_comm_split(self->comm, 0, 0, &second.comm));
     ranks_set_timeout(self, GDA_FOREVER);
     if (self->rank == 0 && CHECK(pthread_create(&thread, NULL, abort_soon, self->comm) == 0)) {
         stage_launch(self, &call);

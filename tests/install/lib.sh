@@ -30,7 +30,7 @@ run_main_job() {
 }
 
 run_as_two_ranks() {
-    local job=(env GDA_SIZE=2 "GDA_ADDRESS=$scratch/socket" GDA_TIMEOUT=60s)
+    local job=(env GDA_SIZE=2 "GDA_ADDRESS=@$scratch/socket" GDA_TIMEOUT=60s)
     "${job[@]}" GDA_RANK=1 "$1" >second &
     expect 0 "${job[@]}" GDA_RANK=0 "$1"
     wait $! || fail "rank 1 of $1 failed: $(cat second)"

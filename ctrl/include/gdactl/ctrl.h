@@ -1,16 +1,27 @@
-/* Joins the job that this program was started in. */
+/* Joins the job that this program was started in. docs/jobs.md says how jobs start and fail. */
 #ifndef GDACTL_CTRL_H
 #define GDACTL_CTRL_H
 
 #include <gdactl/dataplane.h>
 
+/* A job's address and key. Plain bytes, to be sent to the ranks and kept from everyone else. */
+typedef struct gda_job_id {
+    unsigned char bytes[128];
+} gda_job_id;
+
+/* Starts a new job's control service on a thread of this process, which need not be a rank and
+ * must outlive the job. The service ends when its ranks have left. `host` is where they will reach
+ * it: a name, an IP address or an interface; "localhost" for one host; NULL for this host's own. */
+GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
+
 /* A field that is zero is taken from its GDA_* variable; docs/settings.md lists them. */
 typedef struct gda_job_options {
     size_t struct_size;
 
-    /* With a size, these four stand in for the launcher's, as ranks that are threads need. */
+    /* With a size, these stand in for the launcher's. Several ranks need an address or an id. */
     int rank, size, local_rank;
-    const char *address; /* a Unix socket that rank 0 opens: a path, or "@name" */
+    const char *address; /* where rank 0 listens: "host:port", or "@name" within one host */
+    const gda_job_id *id;
 
     const int *gpu; /* default: the local rank, modulo the number of GPUs */
 
@@ -19,16 +30,27 @@ typedef struct gda_job_options {
     unsigned paths, channels, blocks;
     uint64_t timeout;
 
+    /* A stopped or unreachable rank is given up within this many ns; default: 10 s. */
+    uint64_t liveness;
+
     const char *nics;     /* narrows the choice of NICs: "mlx5_0,mlx5_2:1", "mlx5_*" or "^mlx5_1" */
     const char *topology; /* a file whose pins, paths and CPUs override discovery */
 } gda_job_options;
 
 /* Collective. `options` may be NULL. A program that was started alone is a job of one rank.
  * On a GPU, the calling thread is narrowed to those of its CPUs that are near that GPU, if any are.
- */
+ * When a rank dies, every communicator of the job fails with an error that names it. */
 GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm);
 
-/* Like gda_comm_destroy. */
+/* Collective among the job's living ranks: makes a communicator of them all, in their old order.
+ * `comm` came from gda_job_join or from here. It has failed afterwards, but its windows can still
+ * be read, and it must still be left. */
+GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
+
+/* The number with which a rank of such a communicator joined the job, or -1. */
+GDA_API int gda_job_rank(const gda_comm *comm, int rank);
+
+/* Like gda_comm_destroy. A process that ends without leaving has died, as its peers see it. */
 GDA_API gda_status gda_job_leave(gda_comm *comm);
 
 #endif

@@ -1,0 +1,257 @@
+/* Measures the pairs, in rounds in which each rank has one partner. */
+#include "cli/bench/pairs.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/bench/pattern.h"
+#include "cli/json.h"
+#include "cli/print.h"
+#include "ctrl/files/text.h"
+#include "ctrl/job/numbers.h"
+#include "ctrl/job/settings.h"
+
+/* A link is judged by its best, so that one hiccup does not condemn it. */
+#define TRIALS 3
+
+int pairs_opponent(int width, int round, int place)
+{
+    int circle = width - 1 + width % 2;
+
+    if (place == circle)
+        return round;
+    return place == round ? circle : (2 * round + circle - place) % circle;
+}
+
+/* A rail is the ranks that have the same place on their hosts. */
+static gda_status form_rails(struct pairs *pairs)
+{
+    int *sizes = calloc((size_t)pairs->ranks, sizeof *sizes);
+
+    if (!sizes)
+        return gda_out_of_memory();
+    for (struct pairs_rank *rank = pairs->each; rank < pairs->each + pairs->ranks; rank++) {
+        for (const struct pairs_rank *other = pairs->each; pairs->config->rails && other < rank;
+             other++)
+            rank->rail += strcmp(other->host, rank->host) == 0;
+        rank->place = sizes[rank->rail]++;
+        pairs->rails += !rank->place;
+    }
+    pairs->width = sizes[0];
+    free(sizes);
+    if (pairs->width < 2)
+        return GDA_FAIL(GDA_ERR_INVALID, "rails run between hosts, and every rank is on %s",
+                        pairs->each[0].host);
+
+    size_t places = (size_t)pairs->rails * (size_t)pairs->width;
+    pairs->members = malloc(places * sizeof *pairs->members);
+    pairs->links = calloc((size_t)pairs->ranks * (size_t)pairs->width, sizeof *pairs->links);
+    if (!pairs->members || !pairs->links)
+        return gda_out_of_memory();
+    memset(pairs->members, -1, places * sizeof *pairs->members);
+    for (int rank = 0; rank < pairs->ranks; rank++)
+        pairs->members[pairs->each[rank].rail * pairs->width + pairs->each[rank].place] = rank;
+    return GDA_OK;
+}
+
+static gda_status meet(struct bench_run *run, struct pairs *pairs)
+{
+    struct pairs_rank own = {.gpu = gda_comm_gpu(run->comm)};
+
+    gethostname(own.host, sizeof own.host - 1);
+    snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
+    pairs->ranks = run->ranks;
+    pairs->each = calloc((size_t)run->ranks, sizeof own);
+    if (!pairs->each)
+        return gda_out_of_memory();
+    GDA_TRY(gda_comm_share(run->comm, &own, sizeof own, pairs->each));
+    return form_rails(pairs);
+}
+
+static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *link)
+{
+    uint64_t size = run->config->last, iters = run->config->iters, status = GDA_OK;
+    struct gda_one_sided args = {
+        .comm = run->comm->handle,
+        .window = run->window->handle,
+        .peer = peer,
+        .leads = true,
+        .source = BENCH_BOARD_BYTES,
+        .target = BENCH_BOARD_BYTES + bench_pages(size),
+        .bytes = size,
+        .done = run->board->done,
+        .rounds = {0, iters, run->board->stamps},
+        .status = &run->board->status,
+    };
+    /* Enough blocks to use every channel, and with them every NIC. */
+    unsigned blocks = gda_policy_blocks(&run->comm->limits, size);
+    if (blocks < run->comm->handle.channels && gda_comm_gpu(run->comm) >= 0)
+        blocks = gda_policy_grid(&run->comm->limits, run->comm->handle.channels);
+
+    link->path = gda_comm_path(run->comm, peer);
+    for (int trial = 0; trial < TRIALS && status == GDA_OK; trial++) {
+        uint64_t start = gda_now();
+        GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_PUT, blocks, run->comm->limits.lanes,
+                                   &args, run->stream));
+        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+        float bandwidth = (float)((double)size * (double)iters / (double)(gda_now() - start));
+        link->bandwidth = bandwidth > link->bandwidth ? bandwidth : link->bandwidth;
+        GDA_TRY(run->comm->backend->copy(&status, args.status, sizeof status));
+    }
+    if (status != GDA_OK)
+        return gda_fail((gda_status)status, "put from rank %d to rank %d: %s", run->rank, peer,
+                        gda_status_name((gda_status)status));
+    return GDA_OK;
+}
+
+/* One way at a time. `link` is NULL for the rank that receives, and `peer` -1 for one that rests.
+ */
+static gda_status take_turn(struct bench_run *run, int peer, struct pairs_link *link)
+{
+    char *target = run->data + bench_pages(run->config->last);
+    bool receives = peer >= 0 && !link;
+    struct pattern pattern;
+    uint64_t wrong = 0;
+
+    if (receives) {
+        pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, peer, run->config->last);
+        GDA_TRY(pattern_poison(run->comm, &pattern, target));
+    }
+    GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
+    if (link)
+        GDA_TRY(send_to(run, peer, link));
+    GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
+    if (receives)
+        GDA_TRY(pattern_check(run->comm, &pattern, target, &wrong));
+    if (wrong)
+        return gda_fail(GDA_ERR_MISMATCH, "%" PRIu64 " bytes from rank %d reached rank %d wrong",
+                        wrong, peer, run->rank);
+    return GDA_OK;
+}
+
+static gda_status play_rounds(struct bench_run *run, struct pairs *pairs, struct pairs_link *row)
+{
+    const struct pairs_rank *own = &pairs->each[run->rank];
+    int width = pairs->width;
+
+    for (int round = 0; round < width - 1 + width % 2; round++) {
+        int place = pairs_opponent(width, round, own->place);
+        int peer = place < width ? pairs->members[own->rail * width + place] : -1;
+        for (int way = 0; way < 2; way++)
+            GDA_TRY(
+                take_turn(run, peer, peer >= 0 && (peer > run->rank) != way ? &row[place] : NULL));
+    }
+    return gda_comm_share(run->comm, row, (size_t)width * sizeof *row, pairs->links);
+}
+
+static gda_status measure(struct bench_run *run, struct pairs *pairs)
+{
+    uint64_t size = run->config->last;
+    struct pattern pattern;
+    int outer; /* never left: the thread is this rank's alone */
+
+    GDA_TRY(run->comm->backend->enter(gda_comm_gpu(run->comm), &outer));
+    GDA_TRY(bench_open_stream(run));
+    GDA_TRY(meet(run, pairs));
+    GDA_TRY(gda_window_alloc(run->comm, BENCH_BOARD_BYTES + 2 * bench_pages(size), &run->window));
+    run->board = gda_window_base(run->window);
+    run->data = (char *)run->board + BENCH_BOARD_BYTES;
+    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, size);
+    GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
+
+    struct pairs_link *row = calloc((size_t)pairs->width, sizeof *row);
+    gda_status status = row ? play_rounds(run, pairs, row) : gda_out_of_memory();
+    free(row);
+    return status;
+}
+
+/* Only rank 0 fails for a slow link, so that it is said once, and after the matrix. */
+static gda_status sweep(struct bench_run *run)
+{
+    struct pairs pairs = {.config = (const struct pairs_config *)run->config};
+    gda_status status = measure(run, &pairs);
+
+    if (status == GDA_OK && run->rank == 0) {
+        status = pairs_report(&pairs);
+        run->slow_links = pairs_failures(&pairs);
+    }
+    free(pairs.each);
+    free(pairs.members);
+    free(pairs.links);
+    return status;
+}
+
+gda_status pairs_configure(const struct cli_args *args, struct pairs_config *config)
+{
+    const char *size = cli_value(args, "size"), *minimum = cli_value(args, "min-bandwidth");
+    struct bench_config *bench = &config->bench;
+    uint64_t ranks = 0;
+    int thousandths = 0;
+
+    *config = (struct pairs_config){
+        .bench = {.args = args,
+                  .op = {.name = "pairs", .kind = BENCH_STREAM},
+                  .last = 4 << 20,
+                  .iters = 8,
+                  .json = cli_value_is(args, "format", "json"),
+                  .job.struct_size = sizeof bench->job,
+                  .sweep = sweep},
+        .rails = cli_value(args, "rails"),
+    };
+    if (size)
+        GDA_TRY(parse_size("--size", size, &bench->last));
+    if (!bench->last || bench->last > 1 << 30)
+        return gda_fail(GDA_ERR_INVALID, "--size: '%s' is not from 1 to 1G", size);
+    if (cli_value(args, "iters"))
+        GDA_TRY(parse_count("--iters", cli_value(args, "iters"), 1, INT_MAX, &bench->iters));
+    if (cli_value(args, "ranks"))
+        GDA_TRY(parse_count("--ranks", cli_value(args, "ranks"), 2, GDA_MAX_TEAM, &ranks));
+    bench->ranks = (int)ranks;
+    const char *rest = minimum;
+    if (minimum && (!text_thousandths(&rest, &thousandths) || *rest || !thousandths))
+        return gda_fail(GDA_ERR_INVALID,
+                        "--min-bandwidth: '%s' is not a number of GB/s from 0.001, such as 22.5",
+                        minimum);
+    config->minimum = thousandths / 1000.0;
+    for (const struct cli_option *option = args->command->options; option->name; option++)
+        for (const struct setting *setting = job_settings; setting->name; setting++)
+            if (strcmp(setting->name, option->name) == 0 && cli_value(args, option->name))
+                GDA_TRY(setting->parse(option->name, cli_value(args, option->name), &bench->job));
+    return settings_from_environment(&bench->job);
+}
+
+static int run(const struct cli_args *args)
+{
+    struct pairs_config config;
+
+    if (pairs_configure(args, &config) != GDA_OK)
+        return cli_error(CLI_USAGE, "%s", gda_last_error());
+    return bench_start(&config.bench);
+}
+
+static const struct cli_option options[] = {
+    {"rails", .help = "pair only the ranks that have the same place on their hosts"},
+    {"min-bandwidth", 0, "GB/S", .help = "exit 1 if any link is slower"},
+    {"size", 's', "SIZE", .help = "of each put (default 4M)"},
+    {"iters", 'n', "N", .help = "puts in each of a link's three trials (default 8)"},
+    {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
+    {"memory", 0, "KIND", .help = "host or gpu (default gpu, where there is one)"},
+    {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
+    {"channels", 0, "N", .help = "channels to each peer (default 1)"},
+    {"nics", 0, "LIST", .help = "the NICs that may be used"},
+    {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
+    CLI_FORMAT_OPTION,
+    {0},
+};
+
+const struct cli_command cli_bench_pairs = {
+    .name = "bench pairs",
+    .summary = "Measure every pair of ranks, and name the slow rank or link",
+    .details = "A link is slow below --min-bandwidth, or at under half of what others of its kind\n"
+               "reach. Other settings come from their GDA_* variables.",
+    .options = options,
+    .run = run,
+};

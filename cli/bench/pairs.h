@@ -1,0 +1,46 @@
+/* `gdactl bench pairs`: the bandwidth from every rank to every other, or along each rail. */
+#ifndef CLI_BENCH_PAIRS_H
+#define CLI_BENCH_PAIRS_H
+
+#include "cli/bench/bench.h"
+
+extern const struct cli_command cli_bench_pairs;
+
+struct pairs_config {
+    struct bench_config bench; /* first, as the ranks are handed only this */
+    double minimum;            /* GB/s, or 0 */
+    bool rails;
+};
+
+gda_status pairs_configure(const struct cli_args *args, struct pairs_config *config);
+
+struct pairs_rank {
+    char host[64], nics[128];
+    int gpu;
+    int rail, place; /* which ranks it is paired with, and its place among them */
+};
+
+struct pairs_link {
+    float bandwidth; /* GB/s */
+    uint32_t path;   /* none where nothing was measured */
+};
+
+struct pairs {
+    const struct pairs_config *config;
+    int ranks, rails, width; /* `width` is the size of the largest rail */
+    struct pairs_rank *each;
+    int *members;             /* by rail and place: a rank, or -1 */
+    struct pairs_link *links; /* by sender and the receiver's place */
+};
+
+/* Whom a place meets in a round, of the `width - 1 + width % 2` that bring every two together. It
+ * may be given a place that is not there. */
+int pairs_opponent(int width, int round, int place);
+
+/* How many links are below the minimum. */
+int pairs_failures(const struct pairs *pairs);
+
+/* Prints the matrix, and names what is slow. */
+gda_status pairs_report(const struct pairs *pairs);
+
+#endif

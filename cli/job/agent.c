@@ -1,0 +1,259 @@
+/* `gdactl agent`: what `gdactl run` starts on each host. It starts that host's ranks, relays their
+ * output, and ends them and their descendants when it is told to, or when the launcher is lost. */
+#include <errno.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/job/family.h"
+#include "cli/job/ranks.h"
+#include "cli/print.h"
+#include "ctrl/job/dial.h"
+#include "ctrl/job/numbers.h"
+
+#define DIAL_TIME (30 * GDA_SECOND)
+/* Whoever ends the agent may not wait long itself. */
+#define SHORT_GRACE (GDA_SECOND / 2)
+
+struct agent {
+    struct ranks ranks;
+    struct pulse pulse;
+    struct pollfd *events; /* the signals, the link, and each rank's streams */
+    int signals;
+    uint64_t kill_at; /* 0 until the ranks have been asked to end */
+    bool orphaned;
+};
+
+static gda_status find_index(const struct cli_args *args, int *index)
+{
+    const char *given = cli_value(args, "index"), *nodes = cli_value(args, "nodes");
+    const char *node = getenv("SLURMD_NODENAME"), *task = getenv("SLURM_PROCID");
+    uint64_t number = 0;
+
+    if (!given && nodes && node) {
+        for (size_t length; *nodes; nodes += length + (nodes[length] == ','), ++*index) {
+            length = strcspn(nodes, ",");
+            if (length == strlen(node) && strncmp(nodes, node, length) == 0)
+                return GDA_OK;
+        }
+        return gda_fail(GDA_ERR_INVALID, "%s is not among the job's hosts", node);
+    }
+    if (!given && !task)
+        return gda_fail(GDA_ERR_INVALID, "an agent is started by 'gdactl run'");
+    GDA_TRY(parse_count("--index", given ? given : task, 0, INT_MAX, &number));
+    *index = (int)number;
+    return GDA_OK;
+}
+
+/* The ranks get the key as a file in this process's memory, which cannot be left behind. */
+static gda_status take_key(struct key *key)
+{
+    char secret[SECRET_SIZE + 1] = "", path[64];
+
+    if (getenv("GDA_KEY"))
+        snprintf(secret, sizeof secret, "%s", getenv("GDA_KEY"));
+    else if (!fgets(secret, sizeof secret, stdin))
+        return gda_fail(GDA_ERR_INVALID, "the job's key did not arrive");
+    unsetenv("GDA_KEY");
+    GDA_TRY(key_from_secret("the job's key", secret, strlen(secret), key));
+
+    int file = memfd_create("gdactl-key", MFD_CLOEXEC);
+    if (file < 0 || fchmod(file, S_IRUSR) != 0 || write(file, secret, strlen(secret)) < 0)
+        return gda_fail_errno("cannot hold the job's key");
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), file);
+    setenv("GDA_KEY_FILE", path, 1);
+    return GDA_OK;
+}
+
+static int free_port(void)
+{
+    struct address address = {.host = "127.0.0.1"};
+    int listener = -1;
+
+    net_listen(&address, &listener);
+    net_close(listener);
+    return address.port;
+}
+
+static gda_status report_in(struct agent *agent, const struct cli_args *args)
+{
+    struct hello hello = hello_from(ROLE_AGENT, 0);
+    uint64_t deadline = gda_deadline(DIAL_TIME), nap = 0;
+    struct welcome welcome = {0};
+    struct ticket ticket;
+    gda_status status;
+
+    GDA_TRY(address_parse("agent", args->operands[0], true, &ticket.address));
+    GDA_TRY(find_index(args, &hello.index));
+    GDA_TRY(take_key(&ticket.key));
+    hello.size = free_port();
+    /* The launcher listened before it started this, so only a lost connection is worth a retry. */
+    for (int tries = 0;; tries++) {
+        status = dial(&ticket, &hello, deadline, &agent->ranks.link, &welcome);
+        if (status != GDA_PENDING || tries == 3 || !dial_pause(&nap, deadline))
+            break;
+    }
+    if (status != GDA_OK)
+        return gda_fail(status,
+                        "%s cannot reach the launcher: %s; 'address' in the job file says "
+                        "where to call it",
+                        hello.host, gda_last_error());
+    agent->pulse = pulse_start(welcome.liveness);
+    return GDA_OK;
+}
+
+static void end_ranks(struct agent *agent, uint64_t grace)
+{
+    if (!agent->kill_at) {
+        family_signal(SIGTERM);
+        family_signal(SIGCONT);
+    }
+    if (!agent->kill_at || gda_deadline(grace) < agent->kill_at)
+        agent->kill_at = gda_deadline(grace);
+}
+
+static void obey(struct agent *agent, const struct message *message)
+{
+    struct ranks *ranks = &agent->ranks;
+
+    if (message->type == MSG_ORDERS && !agent->kill_at && !ranks_start(ranks, message)) {
+        cli_error(CLI_FAILED, "the agent cannot carry out its orders");
+        end_ranks(agent, 0);
+    } else if (message->type == MSG_CREDIT && message->size == sizeof(uint64_t)) {
+        ranks->uncredited -= *(const uint64_t *)message->body;
+    } else if (message->type == MSG_KILL && message->size == sizeof(int32_t)) {
+        int local_rank = *(const int32_t *)message->body - ranks->first;
+        if (local_rank >= 0 && local_rank < ranks->count && ranks->each[local_rank].pid)
+            kill(-ranks->each[local_rank].pid, SIGKILL);
+    } else if (message->type == MSG_END) {
+        end_ranks(agent, TERM_GRACE);
+    }
+}
+
+static void hear(struct agent *agent)
+{
+    struct link *link = agent->ranks.link;
+    struct message message;
+
+    link_flush(link);
+    while (link_receive(link, &message))
+        obey(agent, &message);
+    if (pulse_is_due(&agent->pulse))
+        link_send(link, MSG_BEAT, NULL, 0, NULL, 0);
+    agent->orphaned = link_state(link) != LINK_OPEN || pulse_has_stopped(&agent->pulse, link);
+    if (agent->orphaned)
+        end_ranks(agent, SHORT_GRACE);
+}
+
+static bool wait_and_relay(struct agent *agent)
+{
+    struct ranks *ranks = &agent->ranks;
+    size_t streams = ranks->uncredited < OUTPUT_WINDOW ? 2 * (size_t)ranks->count : 0;
+    struct pollfd *events = realloc(agent->events, (2 + 2 * (size_t)ranks->count) * sizeof *events);
+
+    if (!events)
+        return false;
+    agent->events = events;
+    events[0] = (struct pollfd){agent->signals, POLLIN, 0};
+    events[1] = (struct pollfd){agent->orphaned ? -1 : link_fd(ranks->link),
+                                link_is_blocked(ranks->link) ? POLLIN | POLLOUT : POLLIN, 0};
+    for (size_t i = 0; i < streams; i++)
+        events[2 + i] = (struct pollfd){ranks->each[i / 2].streams[i % 2].fd, POLLIN, 0};
+    poll(events, 2 + streams, pulse_poll_ms(&agent->pulse));
+    for (size_t i = 0; i < streams; i++)
+        if (events[2 + i].revents)
+            ranks_read(ranks, (int)(i / 2), (int)(i % 2));
+    return true;
+}
+
+static void supervise(struct agent *agent)
+{
+    do {
+        if (!agent->orphaned)
+            hear(agent);
+        for (int signal; (signal = family_next_signal(agent->signals));)
+            if (signal != SIGCHLD)
+                end_ranks(agent, SHORT_GRACE);
+        bool children = ranks_reap(&agent->ranks);
+        if (agent->ranks.count && !agent->ranks.running && children)
+            end_ranks(agent, SHORT_GRACE);
+        if (!children && (agent->ranks.count || agent->kill_at))
+            return;
+        if (agent->kill_at && gda_now() >= agent->kill_at)
+            family_signal(SIGKILL);
+        if (agent->kill_at && gda_now() >= agent->kill_at + 4 * TERM_GRACE)
+            return;
+    } while (wait_and_relay(agent));
+}
+
+/* Closing before the launcher has read all could lose the end of the output. */
+static void sign_off(struct agent *agent)
+{
+    struct link *link = agent->ranks.link;
+    struct message message;
+
+    for (int local_rank = 0; local_rank < agent->ranks.count; local_rank++)
+        ranks_drain(&agent->ranks, local_rank);
+    link_send(link, MSG_DONE, NULL, 0, NULL, 0);
+    while (!agent->orphaned && link_await(link, gda_deadline(agent->pulse.liveness), &message))
+        if (message.type == MSG_DONE)
+            return;
+}
+
+static int serve(const struct cli_args *args)
+{
+    struct agent agent = {.signals = -1};
+
+    if (report_in(&agent, args) != GDA_OK)
+        return cli_error(CLI_FAILED, "%s", gda_last_error());
+    agent.signals = family_watch_signals();
+    if (agent.signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0) {
+        supervise(&agent);
+        sign_off(&agent);
+    }
+    ranks_free(&agent.ranks);
+    link_close(agent.ranks.link);
+    free(agent.events);
+    return CLI_OK;
+}
+
+/* As two processes, so that whichever is killed, the other is left to end the ranks' descendants.
+ */
+static int run(const struct cli_args *args)
+{
+    int status = 0;
+
+    signal(SIGCHLD, SIG_DFL);
+    pid_t inner = prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? family_fork(SIGTERM) : -1;
+    if (inner == 0)
+        exit(serve(args));
+    if (inner < 0)
+        return cli_error(CLI_FAILED, "cannot start the agent: %s", strerror(errno));
+    while (waitpid(inner, &status, 0) < 0 && errno == EINTR)
+        continue;
+    family_sweep();
+    return status ? CLI_FAILED : CLI_OK;
+}
+
+static const struct cli_option options[] = {
+    {.name = "index", .value = "N", .help = "This host's place in the job (default: Slurm's task)"},
+    {.name = "nodes", .value = "LIST", .help = "Or the place of Slurm's node in this list"},
+    {0},
+};
+
+const struct cli_command cli_agent = {
+    .name = "agent",
+    .summary = "Run one host's ranks for 'gdactl run', which starts it",
+    .details = "The job's key comes in GDA_KEY or on standard input. The options are not stable.",
+    .options = options,
+    .operands = {.usage = "ADDRESS", .min = 1, .max = 1},
+    .run = run,
+};

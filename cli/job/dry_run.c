@@ -1,0 +1,220 @@
+/* gdactl run --dry-run: where each rank would go, what it would get, and the commands. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/job/grid.h"
+#include "cli/job/plan.h"
+#include "cli/json.h"
+#include "cli/print.h"
+#include "cli/topology/source.h"
+#include "ctrl/topology/discover.h"
+#include "ctrl/topology/place.h"
+#include "ctrl/topology/read.h"
+
+struct preview {
+    struct plan *plan;
+    struct topo file, live;
+    struct topo_filter filter;
+    struct topo_map map;
+    const struct topo_node *gpus[TOPO_MAX_GPUS]; /* that the ranks of the mapped host will see */
+    int gpu_count;
+    bool known; /* the host at hand is described */
+    char address[ADDRESS_TEXT];
+};
+
+struct seat {
+    const struct topo_node *gpu;
+    char bus_id[TOPO_ID_SIZE];
+    struct topo_placement placement;
+};
+
+static int load_topology(struct preview *preview)
+{
+    const char *path = plan_variable(preview->plan, "GDA_TOPOLOGY");
+    int status = path ? source_file(path, &preview->file) : CLI_OK;
+
+    topo_filter_parse(&preview->filter, plan_variable(preview->plan, "GDA_NICS"));
+    if (!path && !topo_discover(&preview->live, topo_root(NULL), &preview->filter, TOPO_SYSFS_ONLY))
+        status = cli_error(CLI_FAILED, "%s", preview->live.load.error);
+    return status;
+}
+
+static void find_gpus(struct preview *preview, const struct topo_host *host, bool is_here)
+{
+    const char *memory = plan_variable(preview->plan, "GDA_MEMORY");
+    int ordinals[TOPO_MAX_GPUS];
+    bool renumbered = is_here && topo_ordinals(host, ordinals);
+
+    memset(preview->gpus, 0, sizeof preview->gpus);
+    preview->gpu_count = 0;
+    for (int i = 0; i < host->gpu_count && !(memory && strcmp(memory, "host") == 0); i++) {
+        int ordinal = renumbered ? ordinals[i] : i;
+        if (ordinal >= 0 && ordinal < TOPO_MAX_GPUS)
+            preview->gpus[ordinal] = host->gpus[i];
+    }
+    while (preview->gpu_count < TOPO_MAX_GPUS && preview->gpus[preview->gpu_count])
+        preview->gpu_count++;
+}
+
+static int map_host(struct preview *preview, const struct plan_host *planned)
+{
+    const struct topo_host *host = NULL;
+
+    if (preview->file.host_count && planned->name) {
+        host = topo_need_host(&preview->file, plan_bare_name(planned->name));
+        if (!host)
+            return source_failed(&preview->file.load);
+    } else if (preview->live.host_count && planned->is_here) {
+        host = preview->live.hosts[0];
+    }
+    preview->known = host;
+    if (host)
+        find_gpus(preview, host, planned->is_here);
+    return host && host != preview->map.host ? source_map(&preview->map, host, &preview->filter)
+                                             : CLI_OK;
+}
+
+static void find_seat(const struct preview *preview, int local_rank, struct seat *seat)
+{
+    seat->gpu = preview->known && preview->gpu_count
+                    ? preview->gpus[local_rank % preview->gpu_count]
+                    : NULL;
+    *seat->bus_id = *seat->placement.nics = '\0';
+    if (seat->gpu && seat->gpu->bus)
+        topo_bus_text(seat->gpu->bus, seat->bus_id);
+    if (preview->known)
+        topo_place_on(&preview->map, seat->gpu, local_rank, &seat->placement);
+}
+
+static void put_row(struct grid *grid, const struct preview *preview, const struct plan_host *host,
+                    int local_rank)
+{
+    const char *unknown = preview->known ? "" : "?";
+    struct seat seat;
+
+    find_seat(preview, local_rank, &seat);
+    grid_cell(grid, "%d", host->first + local_rank);
+    grid_cell(grid, "%s", host->name ? host->name : "?");
+    grid_cell(grid, "%d", local_rank);
+    if (seat.gpu)
+        grid_cell(grid, "%d%s%s", seat.gpu->index, *seat.bus_id ? " " : "", seat.bus_id);
+    else
+        grid_cell(grid, "%s", unknown);
+    grid_cell(grid, "%s%s", seat.placement.nics, unknown);
+    grid_last(grid, "%s", seat.gpu && topo_cpus(seat.gpu) ? topo_cpus(seat.gpu) : unknown);
+}
+
+static void print_table(struct preview *preview)
+{
+    struct plan *plan = preview->plan;
+    struct load *load = &plan->job->load;
+    struct grid grid = {0};
+    bool unknown = false;
+
+    cli_print_line(stdout, "Job %s: %d rank%s on %d host%s, by the %s launcher", plan->job->name,
+                   plan->job->ranks, plan->job->ranks == 1 ? "" : "s", plan->host_count,
+                   plan->host_count == 1 ? "" : "s", launcher_names[plan->launcher]);
+    putchar('\n');
+    for (int pass = 0; pass < 2; pass++, grid.printing = true) {
+        grid_heading(&grid, "RANK\tHOST\tLOCAL\tGPU\tNICS\tCPUS");
+        for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
+             host++) {
+            map_host(preview, host);
+            unknown |= !preview->known;
+            for (int local_rank = 0; local_rank < host->count; local_rank++)
+                put_row(&grid, preview, host, local_rank);
+        }
+    }
+    if (unknown)
+        puts("\n? is found out on the host itself; a topology file would show it here.");
+    puts("\nEach rank runs:");
+    cli_print_line(stdout, "  %s", shell_line(load, &plan->command));
+    if (plan->env.count)
+        puts("with:");
+    for (size_t i = 0; i < plan->env.count; i++)
+        cli_print_line(stdout, "  %s", shell_line(load, &(struct words){&plan->env.items[i], 1}));
+    printf("\nAn agent on each host starts them, and is started by%s:\n",
+           plan->address.port ? "" : " (the port is chosen then)");
+    for (int carrier = 0; carrier < plan_carrier_count(plan); carrier++) {
+        struct words words = plan_carrier(plan, carrier, preview->address);
+        cli_print_line(stdout, "  %s", shell_line(load, &words));
+    }
+}
+
+static json_t *words_json(const struct words *words)
+{
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < words->count; i++)
+        json_array_append_new(list, cli_json_text(words->items[i]));
+    return list;
+}
+
+/* Item by item, as a large job's whole document would take gigabytes. */
+static void put_json(const char *before, json_t *value)
+{
+    fputs(before, stdout);
+    json_dumpf(value, stdout, JSON_ENSURE_ASCII | JSON_ENCODE_ANY);
+    json_decref(value);
+}
+
+static json_t *seat_json(const struct preview *preview, const struct plan_host *host,
+                         int local_rank)
+{
+    struct seat seat;
+
+    find_seat(preview, local_rank, &seat);
+    return json_pack("{si so si so ss? so ss?}", "rank", host->first + local_rank, "host",
+                     cli_json_text(host->name), "local_rank", local_rank, "gpu",
+                     seat.gpu ? json_integer(seat.gpu->index) : json_null(), "bus_id",
+                     *seat.bus_id ? seat.bus_id : NULL, "nics",
+                     preview->known ? cli_json_list(seat.placement.nics) : json_null(), "cpus",
+                     seat.gpu ? topo_cpus(seat.gpu) : NULL);
+}
+
+static void print_json(struct preview *preview)
+{
+    struct plan *plan = preview->plan;
+
+    put_json("{\n  \"version\": 1,\n  \"name\": ", cli_json_text(plan->job->name));
+    put_json(",\n  \"launcher\": ", json_string(launcher_names[plan->launcher]));
+    put_json(",\n  \"command\": ", words_json(&plan->command));
+    put_json(",\n  \"env\": ", words_json(&plan->env));
+    fputs(",\n  \"launch\": [", stdout);
+    for (int carrier = 0; carrier < plan_carrier_count(plan); carrier++) {
+        struct words words = plan_carrier(plan, carrier, preview->address);
+        put_json(carrier ? ",\n    " : "\n    ", words_json(&words));
+    }
+    fputs("\n  ],\n  \"ranks\": [", stdout);
+    for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
+         host++) {
+        map_host(preview, host);
+        for (int local_rank = 0; local_rank < host->count; local_rank++)
+            put_json(host->first + local_rank ? ",\n    " : "\n    ",
+                     seat_json(preview, host, local_rank));
+    }
+    puts("\n  ]\n}");
+}
+
+int plan_print(struct plan *plan, bool json)
+{
+    struct preview *preview = calloc(1, sizeof *preview);
+
+    if (!preview)
+        return cli_error(CLI_FAILED, "out of memory");
+    preview->plan = plan;
+    address_text(&plan->address, preview->address);
+    if (!plan->address.port)
+        memcpy(strrchr(preview->address, ':'), ":PORT", sizeof ":PORT");
+
+    /* Before anything is printed, so that an error leaves no half of a document. */
+    int status = load_topology(preview);
+    for (int host = 0; host < plan->host_count && status == CLI_OK; host++)
+        status = map_host(preview, &plan->hosts[host]);
+    if (status == CLI_OK)
+        (json ? print_json : print_table)(preview);
+    topo_free(&preview->file);
+    topo_free(&preview->live);
+    free(preview);
+    return status == CLI_OK && plan->job->load.failed ? source_failed(&plan->job->load) : status;
+}

@@ -1,0 +1,100 @@
+#include "cli/job/family.h"
+
+#include <dirent.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "dataplane/os/os.h"
+
+/* A process can be held in a driver, where not even SIGKILL reaches it. */
+#define SWEEP_TIME (10 * GDA_SECOND)
+
+static const int watched[] = {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGHUP};
+
+int family_watch_signals(void)
+{
+    struct sigaction hangup;
+    sigset_t set;
+
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
+        sigaddset(&set, watched[i]);
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN)
+        sigdelset(&set, SIGHUP);
+    signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no status to wait for */
+    signal(SIGPIPE, SIG_IGN);
+    pthread_sigmask(SIG_BLOCK, &set, NULL);
+    return signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
+}
+
+int family_next_signal(int fd)
+{
+    struct signalfd_siginfo info;
+
+    return read(fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
+}
+
+pid_t family_fork(int parting)
+{
+    pid_t parent = getpid(), child = fork();
+    sigset_t none;
+
+    if (child != 0)
+        return child;
+    setsid();
+    for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
+        signal(watched[i], SIG_DFL);
+    signal(SIGPIPE, SIG_DFL);
+    signal(SIGTSTP, SIG_DFL);
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+    if (prctl(PR_SET_PDEATHSIG, parting) != 0 || getppid() != parent)
+        _exit(127);
+    return 0;
+}
+
+void family_signal(int signal)
+{
+    DIR *processes = opendir("/proc");
+
+    if (!processes)
+        return;
+    for (const struct dirent *entry; (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        siginfo_t info;
+        /* This succeeds for children alone, whose ids cannot be reused until they are reaped. */
+        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
+            kill(getpgid(pid) == pid ? -pid : pid, signal);
+    }
+    closedir(processes);
+}
+
+void family_sweep(void)
+{
+    for (uint64_t deadline = gda_deadline(SWEEP_TIME); gda_now() < deadline;) {
+        pid_t reaped = waitpid(-1, NULL, WNOHANG);
+        if (reaped < 0)
+            return;
+        if (reaped > 0)
+            continue;
+        family_signal(SIGKILL);
+        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+    }
+}
+
+const char *family_describe(int status, char text[static 80])
+{
+    if (WIFSIGNALED(status))
+        snprintf(text, 80, "was killed by signal %d (%s)", WTERMSIG(status),
+                 strsignal(WTERMSIG(status)));
+    else
+        snprintf(text, 80, "exited with status %d", WEXITSTATUS(status));
+    return text;
+}

@@ -1,0 +1,51 @@
+/* What the launcher's own files share. */
+#ifndef CLI_JOB_LAUNCH_H
+#define CLI_JOB_LAUNCH_H
+
+#include "cli/job/launcher.h"
+#include "cli/job/orders.h"
+#include "cli/job/verdict.h"
+#include "ctrl/job/service.h"
+
+struct host {
+    enum {
+        HOST_AWAITED,
+        HOST_PRESENT,
+        HOST_GONE,
+    } state;
+    bool lost;
+    char name[64]; /* as it calls itself */
+    int free_port;
+    uint64_t owed; /* bytes of output that are still to be credited */
+};
+
+enum fate {
+    FATE_OPEN,
+    FATE_GIVEN_UP, /* the job has gone on without it, or will end for it, whatever its status */
+    FATE_ENDED,
+};
+
+struct launch {
+    struct plan *plan;
+    FILE **captures;
+    struct service *service;
+    char number[JOB_NUMBER_SIZE], address[ADDRESS_TEXT];
+    int signals, interruptions;
+
+    struct host *hosts;
+    int awaited, present;
+    unsigned char *fates; /* by rank */
+    pid_t *carriers;      /* 0 once reaped */
+    int carriers_running;
+
+    struct verdict verdict;
+    bool ordered, ending;
+    uint64_t arrive_by, end_at, give_up_at; /* UINT64_MAX for never */
+};
+
+/* start.c */
+gda_status launch_carriers(struct launch *launch, const char *secret);
+void launch_send_orders(struct launch *launch);
+const char *launch_host_name(const struct launch *launch, int host);
+
+#endif

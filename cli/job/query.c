@@ -1,0 +1,171 @@
+#include "cli/job/query.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/print.h"
+#include "ctrl/files/text.h"
+#include "ctrl/job/dial.h"
+
+#define KNOCK_TIME (2 * GDA_SECOND)
+#define ANSWER_TIME (10 * GDA_SECOND)
+#define STOP_TIME (25 * GDA_SECOND)
+
+/* Leaves the link open, with the answer in it. */
+static gda_status ask(const struct found_job *job, uint32_t type, bool in_full, struct link **link,
+                      struct message *answer)
+{
+    struct hello hello = hello_from(ROLE_OBSERVER, 0);
+    uint64_t deadline = gda_deadline(ANSWER_TIME);
+    struct welcome welcome;
+
+    if (job->mute)
+        return GDA_FAIL(GDA_ERR_TIMEOUT,
+                        "job %s does not answer: its launcher, or its rank 0, is stopped",
+                        job->number);
+    GDA_TRY(dial(&job->ticket, &hello, deadline, link, &welcome));
+    link_send(*link, type, &in_full, in_full, NULL, 0);
+    if (!link_await(*link, deadline, answer) || answer->type != type)
+        return GDA_FAIL(GDA_PENDING, "the job's service does not answer");
+    return GDA_OK;
+}
+
+static gda_status take_status(struct found_job *job, bool with_ranks, const struct message *answer)
+{
+    struct job_summary summary = {0};
+
+    memcpy(&summary, answer->body, answer->size < sizeof summary ? 0 : sizeof summary);
+    size_t bytes = with_ranks ? (size_t)summary.size * sizeof *job->ranks : 0;
+    if (summary.size < 0 || answer->size != sizeof summary + bytes)
+        return gda_fail(GDA_ERR_MISMATCH, "the job's service speaks another protocol");
+    job->summary = summary;
+    free(job->ranks);
+    job->ranks = with_ranks ? malloc(bytes + 1) : NULL;
+    if (job->ranks)
+        memcpy(job->ranks, answer->body + sizeof summary, bytes);
+    return with_ranks && !job->ranks ? gda_out_of_memory() : GDA_OK;
+}
+
+gda_status query_ask(struct found_job *job, bool with_ranks)
+{
+    struct link *link = NULL;
+    struct message answer = {0};
+    gda_status status = ask(job, MSG_STATUS, with_ranks, &link, &answer);
+
+    if (status == GDA_OK)
+        status = take_status(job, with_ranks, &answer);
+    link_close(link);
+    return status;
+}
+
+gda_status query_stop(const struct found_job *job)
+{
+    struct link *link = NULL;
+    struct message answer;
+    gda_status status = ask(job, MSG_STOP, false, &link, &answer);
+
+    if (status == GDA_OK &&
+        (link_await(link, gda_deadline(STOP_TIME), &answer) || link_state(link) == LINK_OPEN))
+        status = gda_fail(GDA_ERR_TIMEOUT,
+                          "every communicator of job %s has failed, but some of its ranks have not "
+                          "left; 'gdactl status %s' lists their processes",
+                          job->summary.number, job->summary.number);
+    link_close(link);
+    return status;
+}
+
+static void add(struct found_jobs *jobs, const struct found_job *job)
+{
+    struct found_job *larger = realloc(jobs->each, (jobs->count + 1) * sizeof *larger);
+
+    if (!larger) {
+        cli_warn("out of memory; job %s is left out", job->number);
+        return;
+    }
+    jobs->each = larger;
+    jobs->each[jobs->count++] = *job;
+}
+
+/* A door that has closed is a job that has just ended, or a name that another user took. */
+static void knock(void *jobs, const char *number)
+{
+    struct found_job job = {0};
+
+    snprintf(job.number, sizeof job.number, "%s", number);
+    snprintf(job.summary.number, sizeof job.summary.number, "%s", number);
+    bool answered = door_knock(number, gda_deadline(KNOCK_TIME), &job.ticket);
+    job.mute = !answered && errno == ETIMEDOUT;
+    gda_status status = answered ? query_ask(&job, false) : GDA_PENDING;
+    if (status == GDA_OK || job.mute)
+        add(jobs, &job);
+    else if (status == GDA_ERR_MISMATCH)
+        cli_warn("job %s: %s", number, gda_last_error());
+}
+
+static int by_age(const void *a, const void *b)
+{
+    uint64_t first = ((const struct found_job *)a)->summary.age;
+    uint64_t second = ((const struct found_job *)b)->summary.age;
+
+    return (first < second) - (first > second);
+}
+
+static int find_at_address(const struct address *address, struct found_jobs *jobs)
+{
+    struct found_job job = {.ticket.address = *address};
+    gda_status status = key_from_environment(&job.ticket.key);
+
+    if (status == GDA_PENDING)
+        return cli_error(CLI_USAGE, "a job's address needs its key, in GDA_KEY_FILE or GDA_KEY");
+    if (status != GDA_OK || query_ask(&job, false) != GDA_OK)
+        return cli_error(status == GDA_OK ? CLI_FAILED : CLI_USAGE, "%s", gda_last_error());
+    add(jobs, &job);
+    return jobs->count ? CLI_OK : CLI_FAILED;
+}
+
+int query_find(const char *which, struct found_jobs *jobs)
+{
+    char numbers[256] = "";
+    struct address address;
+    size_t kept = 0;
+    bool mute = false;
+
+    if (which && strlen(which) == JOB_NUMBER_SIZE - 1)
+        knock(jobs, which);
+    if (jobs->count)
+        return CLI_OK;
+    if (door_list(knock, jobs) != GDA_OK)
+        return cli_error(CLI_FAILED, "%s", gda_last_error());
+    if (jobs->count)
+        qsort(jobs->each, jobs->count, sizeof *jobs->each, by_age);
+    if (!which)
+        return CLI_OK;
+
+    for (size_t i = 0; i < jobs->count; i++) {
+        mute |= jobs->each[i].mute;
+        if (jobs->each[i].mute || strcmp(jobs->each[i].summary.name, which) != 0)
+            continue;
+        text_append(numbers, sizeof numbers, "%s%s", kept ? ", " : "", jobs->each[i].number);
+        jobs->each[kept++] = jobs->each[i];
+    }
+    jobs->count = kept;
+    if (kept > 1)
+        return cli_error(CLI_USAGE, "%zu jobs are called '%s'; give one of %s", kept, which,
+                         numbers);
+    if (kept)
+        return CLI_OK;
+    if (address_parse("", which, true, &address) == GDA_OK)
+        return find_at_address(&address, jobs);
+    return cli_error(CLI_FAILED, "no job '%s' of yours %s on this host; 'gdactl status' lists them",
+                     which, mute ? "answers" : "runs");
+}
+
+void query_free(struct found_jobs *jobs)
+{
+    for (size_t i = 0; i < jobs->count; i++)
+        free(jobs->each[i].ranks);
+    free(jobs->each);
+    *jobs = (struct found_jobs){0};
+}

@@ -1,0 +1,40 @@
+/* Finding running jobs, and asking them how they are. */
+#ifndef CLI_JOB_QUERY_H
+#define CLI_JOB_QUERY_H
+
+#include <jansson.h>
+
+#include "ctrl/job/protocol.h"
+
+struct found_job {
+    struct ticket ticket;
+    char number[JOB_NUMBER_SIZE];
+    bool mute; /* its service does not answer, and nothing else is known of it */
+    struct job_summary summary;
+    struct rank_summary *ranks; /* once they have been asked for */
+};
+
+/* Starts as zero. */
+struct found_jobs {
+    struct found_job *each;
+    size_t count;
+};
+
+/* This user's jobs on this host, or else the one with this number, name or address. Prints any
+ * error, and returns an enum cli_status. */
+int query_find(const char *which, struct found_jobs *jobs);
+void query_free(struct found_jobs *jobs);
+
+/* Brings the summary up to date. */
+gda_status query_ask(struct found_job *job, bool with_ranks);
+
+/* Returns once the job has ended. */
+gda_status query_stop(const struct found_job *job);
+
+/* views.c. A job's ranks are shown where they have been asked for. */
+void view_job_list(const struct found_jobs *jobs);
+void view_job(const struct found_job *job);
+json_t *view_jobs_json(const struct found_jobs *jobs);
+void view_jobs_prometheus(const struct found_jobs *jobs);
+
+#endif

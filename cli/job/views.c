@@ -1,0 +1,280 @@
+/* What `gdactl status` prints: tables, JSON and Prometheus text. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "cli/job/grid.h"
+#include "cli/job/query.h"
+#include "cli/json.h"
+#include "cli/print.h"
+#include "ctrl/files/text.h"
+
+struct text {
+    char chars[64];
+};
+
+static double seconds(uint64_t nanoseconds)
+{
+    return (double)nanoseconds / (double)GDA_SECOND;
+}
+
+static const char *job_state(const struct found_job *job)
+{
+    return job->mute ? "silent" : *job->summary.cause ? "failed" : "running";
+}
+
+static const char *rank_state(const struct found_job *job, const struct rank_summary *rank)
+{
+    switch (rank->state) {
+    case RANK_ABSENT: return "absent";
+    case RANK_LEFT: return "left";
+    case RANK_DEAD: return "dead";
+    case RANK_ENDED: return "ended";
+    default: break;
+    }
+    if (rank->silence > 3 * beat_period(job->summary.liveness))
+        return "silent";
+    return rank->shrinking ? "shrinking" : rank->gathering ? "exchanging" : "running";
+}
+
+/* The communicator that is in a collective, or else the oldest, which is reported last. */
+static const struct group_report *focus(const struct rank_summary *rank)
+{
+    const struct group_report *groups = rank->report.groups;
+    int i = 0;
+
+    while (i + 1 < REPORTED_GROUPS && !*groups[i].inside && groups[i + 1].group)
+        i++;
+    return &groups[i];
+}
+
+static struct text duration_text(uint64_t nanoseconds)
+{
+    uint64_t whole = nanoseconds / GDA_SECOND;
+    struct text text;
+
+    snprintf(text.chars, sizeof text.chars, "%" PRIu64 ":%02" PRIu64 ":%02" PRIu64, whole / 3600,
+             whole / 60 % 60, whole % 60);
+    return text;
+}
+
+static void put_bytes(struct grid *grid, uint64_t bytes)
+{
+    const char *unit = " KMGTPE";
+    double amount = (double)bytes;
+
+    for (; amount >= 1024; unit++)
+        amount /= 1024;
+    if (bytes < 1024)
+        grid_cell(grid, "%" PRIu64 " B", bytes);
+    else
+        grid_cell(grid, "%.1f %ciB", amount, *unit);
+}
+
+static struct text paths_text(unsigned paths)
+{
+    struct text text = {""};
+
+    for (unsigned path = 1; gda_path_name(path); path *= 2)
+        if (paths & path)
+            text_append(text.chars, sizeof text.chars, "%s%s", *text.chars ? "," : "",
+                        gda_path_name(path));
+    return text;
+}
+
+void view_job_list(const struct found_jobs *jobs)
+{
+    struct grid grid = {0};
+
+    if (!jobs->count)
+        puts("You have no jobs on this host.");
+    for (int pass = 0; pass < 2 && jobs->count; pass++, grid.printing = true) {
+        grid_heading(&grid, "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
+        for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
+            grid_cell(&grid, "%s", job->summary.number);
+            grid_cell(&grid, "%s", job->summary.name);
+            grid_cell(&grid, "%d/%d", job->summary.joined, job->summary.size);
+            grid_cell(&grid, "%s", duration_text(job->summary.age).chars);
+            grid_cell(&grid, "%.0d", job->summary.pid);
+            grid_last(&grid, "%s", job_state(job));
+        }
+    }
+}
+
+static void put_rank(struct grid *grid, const struct found_job *job, int number)
+{
+    const struct rank_summary *rank = &job->ranks[number];
+    const struct group_report *group = focus(rank);
+    const char *state = rank_state(job, rank);
+    char gpu[16] = "", since[48] = "";
+
+    if (rank->report.gpu >= 0)
+        snprintf(gpu, sizeof gpu, "%d", rank->report.gpu);
+    if (strcmp(state, "silent") == 0)
+        snprintf(since, sizeof since, " for %.0f s", seconds(rank->silence));
+    else if (rank->state == RANK_JOINED && *group->inside && group->still > 2 * GDA_SECOND)
+        snprintf(since, sizeof since, ", in it for %.0f s", seconds(group->still));
+    grid_cell(grid, "%d", number);
+    grid_cell(grid, "%s", rank->host);
+    grid_cell(grid, "%.0d", rank->pid);
+    grid_cell(grid, "%s", gpu);
+    grid_cell(grid, "%s", rank->report.nics);
+    grid_cell(grid, "%s", paths_text(rank->report.paths).chars);
+    put_bytes(grid, rank->report.traffic.sent_bytes);
+    put_bytes(grid, rank->report.traffic.collective_bytes);
+    grid_cell(grid, "%" PRIu64, group->started);
+    grid_cell(grid, "%s", group->inside);
+    grid_last(grid, "%s%s%s", state, since, rank->lags ? "  <- LAGS" : "");
+}
+
+void view_job(const struct found_job *job)
+{
+    const struct job_summary *summary = &job->summary;
+    struct grid grid = {0};
+
+    cli_print_line(stdout, "Job %s (%s): %d of %d ranks joined, %s for %s", summary->name,
+                   summary->number, summary->joined, summary->size,
+                   summary->shrinks ? "shrunk, up" : "up", duration_text(summary->age).chars);
+    if (*summary->cause)
+        cli_print_line(stdout, "It has failed: %s", summary->cause);
+    putchar('\n');
+    for (int pass = 0; pass < 2; pass++, grid.printing = true) {
+        grid_heading(&grid, "RANK\tHOST\tPID\tGPU\tNICS\tPATHS\tSENT\tHANDLED\tSTARTED\tIN\tSTATE");
+        for (int rank = 0; rank < summary->size; rank++)
+            put_rank(&grid, job, rank);
+    }
+}
+
+static json_t *text_or_null(const char *text)
+{
+    return cli_json_text(*text ? text : NULL);
+}
+
+static json_t *rank_json(const struct found_job *job, int number)
+{
+    const struct rank_summary *rank = &job->ranks[number];
+    const struct report *report = &rank->report;
+    const struct group_report *group = focus(rank);
+
+    return json_pack(
+        "{si so so so so so sI sI so sI sf ss sf sb}", "rank", number, "host",
+        text_or_null(rank->host), "pid", rank->pid ? json_integer(rank->pid) : json_null(), "gpu",
+        report->gpu >= 0 ? json_integer(report->gpu) : json_null(), "nics",
+        cli_json_list(report->nics), "paths", cli_json_list(paths_text(report->paths).chars),
+        "sent_bytes", (json_int_t)report->traffic.sent_bytes, "collective_bytes",
+        (json_int_t)report->traffic.collective_bytes, "collective", text_or_null(group->inside),
+        "collectives_started", (json_int_t)group->started, "unchanged_seconds",
+        seconds(group->still), "state", rank_state(job, rank), "silent_seconds",
+        seconds(rank->silence), "lagging", rank->lags);
+}
+
+json_t *view_jobs_json(const struct found_jobs *jobs)
+{
+    json_t *list = json_array();
+
+    for (const struct found_job *job = jobs->each; job && job < jobs->each + jobs->count; job++) {
+        const struct job_summary *summary = &job->summary;
+        json_t *ranks = job->ranks ? json_array() : NULL;
+
+        for (int rank = 0; ranks && rank < summary->size; rank++)
+            json_array_append_new(ranks, rank_json(job, rank));
+        json_array_append_new(
+            list, json_pack("{ss so ss so si si si si sf so*}", "id", summary->number, "name",
+                            cli_json_text(summary->name), "state", job_state(job), "cause",
+                            text_or_null(summary->cause), "size", summary->size, "joined",
+                            summary->joined, "shrinks", (int)summary->shrinks, "pid", summary->pid,
+                            "seconds", seconds(summary->age), "ranks", ranks));
+    }
+    return json_pack("{si so}", "version", 1, "jobs", list);
+}
+
+static void put_label(const char *name, const char *value)
+{
+    char text[sizeof((struct job_summary *)0)->name];
+
+    snprintf(text, sizeof text, "%s", value);
+    text_repair(text);
+    printf(",%s=\"", name);
+    for (const char *at = text; *at; at++) {
+        if (*at == '\n' || *at == '"' || *at == '\\')
+            putchar('\\');
+        putchar(*at == '\n' ? 'n' : (unsigned char)*at < ' ' ? '?' : *at);
+    }
+    putchar('"');
+}
+
+/* Prometheus keeps the label `job` for itself. */
+static void begin_sample(const char *metric, const struct found_job *job)
+{
+    printf("gdactl_%s{id=\"%s\"", metric, job->summary.number);
+    put_label("name", job->summary.name);
+}
+
+enum metric {
+    JOB_RANKS,
+    JOB_JOINED,
+    JOB_FAILED,
+    RANK_INFO,
+    RANK_UP,
+    RANK_LAGGING,
+    RANK_COLLECTIVES,
+    RANK_SENT,
+    RANK_HANDLED,
+    METRICS,
+};
+
+static const char *const metrics[METRICS][2] = {
+    {"job_ranks", "The ranks that the job began with."},
+    {"job_joined_ranks", "The ranks that are in the job."},
+    {"job_failed", "Whether the job's communicators have failed."},
+    {"rank_info", "Where the rank runs, and what it uses."},
+    {"rank_up", "Whether the rank is in the job and answers."},
+    {"rank_lagging", "Whether other ranks have been waiting for this one."},
+    {"rank_collectives_total", "The collectives that the rank has started."},
+    {"rank_sent_bytes_total", "The bytes that the rank has sent by any path but mapped."},
+    {"rank_collective_bytes_total", "The bytes that the rank has given to collectives."},
+};
+
+static void put_rank_sample(enum metric metric, const struct found_job *job, int number)
+{
+    const struct rank_summary *rank = &job->ranks[number];
+    const uint64_t values[METRICS] = {
+        [RANK_INFO] = 1,
+        [RANK_UP] = rank->state == RANK_JOINED && strcmp(rank_state(job, rank), "silent") != 0,
+        [RANK_LAGGING] = rank->lags,
+        [RANK_COLLECTIVES] = rank->report.traffic.collectives,
+        [RANK_SENT] = rank->report.traffic.sent_bytes,
+        [RANK_HANDLED] = rank->report.traffic.collective_bytes,
+    };
+
+    begin_sample(metrics[metric][0], job);
+    printf(",rank=\"%d\"", number);
+    if (metric == RANK_INFO) {
+        put_label("host", rank->host);
+        printf(",pid=\"%d\",gpu=\"%d\"", rank->pid, rank->report.gpu);
+        put_label("nics", rank->report.nics);
+        put_label("paths", paths_text(rank->report.paths).chars);
+        put_label("collective", focus(rank)->inside);
+    }
+    printf("} %" PRIu64 "\n", values[metric]);
+}
+
+void view_jobs_prometheus(const struct found_jobs *jobs)
+{
+    for (enum metric metric = 0; metric < METRICS; metric++) {
+        const char *name = metrics[metric][0];
+
+        printf("# HELP gdactl_%s %s\n# TYPE gdactl_%s %s\n", name, metrics[metric][1], name,
+               strstr(name, "_total") ? "counter" : "gauge");
+        for (const struct found_job *job = jobs->each; job && job < jobs->each + jobs->count;
+             job++) {
+            const int values[] = {job->summary.size, job->summary.joined, *job->summary.cause != 0};
+            if (metric < RANK_INFO && job->ranks) {
+                begin_sample(name, job);
+                printf("} %d\n", values[metric]);
+            }
+            for (int rank = 0; metric >= RANK_INFO && job->ranks && rank < job->summary.size;
+                 rank++)
+                put_rank_sample(metric, job, rank);
+        }
+    }
+}

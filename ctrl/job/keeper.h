@@ -1,0 +1,20 @@
+/* Runs a job's service on a thread, where there is no launcher to run it. */
+#ifndef CTRL_JOB_KEEPER_H
+#define CTRL_JOB_KEEPER_H
+
+#include "ctrl/job/service.h"
+
+struct keeper;
+
+/* Fills in the ticket's port. Without a `keeper` to release, the service ends with its job. */
+gda_status keeper_start(struct service_options *options, struct keeper **keeper);
+
+/* Lets the service end as soon as no rank is connected, and waits a little for that: the process
+ * may be about to exit, and the others are still to have their last answers. Takes NULL. */
+void keeper_release(struct keeper *keeper);
+
+/* Waits on a condition until a time of gda_now(). False once that has passed. */
+bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);
+void condition_init(pthread_cond_t *condition);
+
+#endif

@@ -1,0 +1,110 @@
+/*
+ * One exchange among many ranks, each with a TLS connection of its own and a record as large as the
+ * dataplane's card. Prints the time and the service's memory, and checks every byte that arrives.
+ * Usage: job-scale RANKS
+ */
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ctrl/job/dial.h"
+#include "ctrl/job/service.h"
+#include "dataplane/comm.h"
+#include "tests/support/suite.h"
+
+#define RECORD sizeof(struct gda_card)
+#define PATIENCE (250 * GDA_SECOND)
+
+static bool call_all(const struct ticket *ticket, int ranks, struct link **links,
+                     const char *records)
+{
+    uint64_t deadline = gda_deadline(PATIENCE);
+    size_t bytes = (size_t)ranks * RECORD;
+    struct message answer;
+    struct welcome welcome;
+
+    for (int rank = 0; rank < ranks; rank++) {
+        struct hello hello = hello_from(ROLE_RANK, rank);
+        struct gather gather = {FIRST_GROUP, PATIENCE, 0, rank, ranks, false};
+        hello.size = ranks;
+        if (dial(ticket, &hello, deadline, &links[rank], &welcome) != GDA_OK)
+            return false;
+        link_send(links[rank], MSG_GATHER, &gather, sizeof gather, records + rank * RECORD, RECORD);
+    }
+    /* One by one, so the service has to hold the answer for all the others meanwhile. */
+    for (int rank = 0; rank < ranks; rank++) {
+        if (!link_await(links[rank], deadline, &answer) || answer.type != MSG_GATHERED ||
+            answer.size != sizeof(struct gathered) + bytes ||
+            memcmp(answer.body + sizeof(struct gathered), records, bytes) != 0) {
+            gda_fail(GDA_ERR_MISMATCH, "rank %d got a wrong answer", rank);
+            return false;
+        }
+        link_send(links[rank], MSG_LEAVE, NULL, 0, NULL, 0);
+        link_await(links[rank], deadline, &answer);
+        link_close(links[rank]);
+    }
+    return true;
+}
+
+static _Noreturn void be_the_ranks(const struct ticket *ticket, int ranks)
+{
+    struct link **links = calloc((size_t)ranks, sizeof(struct link *));
+    char *records = malloc((size_t)ranks * RECORD);
+
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (size_t i = 0; records && i < (size_t)ranks * RECORD; i++)
+        records[i] = (char)(i * UINT64_C(0x9e3779b97f4a7c15) >> 56);
+    bool right = links && records && call_all(ticket, ranks, links, records);
+    if (!right)
+        fprintf(stderr, "%s\n", gda_last_error());
+    _exit(!right);
+}
+
+static long peak_kib(void)
+{
+    struct rusage usage;
+
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+}
+
+int main(int argc, char **argv)
+{
+    char number[JOB_NUMBER_SIZE];
+    struct service_options options = {
+        .ticket.address.host = "127.0.0.1",
+        .number = number,
+        .name = "scale",
+        .keeper = "the test",
+        .size = argc == 2 ? (int)strtol(argv[1], NULL, 10) : 0,
+        .liveness = PATIENCE,
+    };
+    struct service *service = NULL;
+    int status = 1;
+
+    if (options.size < 2 || job_number(NULL, number) != GDA_OK || link_prepare() != GDA_OK ||
+        gda_random(&options.ticket.key, sizeof options.ticket.key) != GDA_OK)
+        return 2;
+    if (net_reserve((size_t)options.size) != GDA_OK)
+        suite_skip(gda_last_error());
+    long before = peak_kib();
+    uint64_t start = gda_now();
+    pid_t child = service_open(&options, &service) == GDA_OK ? fork() : -1;
+    if (child == 0)
+        be_the_ranks(service_ticket(service), options.size);
+    for (unsigned steps = 1; child > 0 && (steps % 16 || waitpid(child, &status, WNOHANG) == 0);
+         steps++) {
+        net_wait(service_fd(service), POLLIN, service_is_done(service) ? 0 : UINT64_MAX);
+        service_step(service);
+    }
+    long grown = peak_kib() - before;
+    printf("%d ranks, %zu bytes each: %.2f s; the service grew by %ld KiB, %ld KiB for each rank\n",
+           options.size, RECORD, (double)(gda_now() - start) / 1e9, grown, grown / options.size);
+    service_close(service);
+    return status != 0;
+}

@@ -1,0 +1,275 @@
+/* The control service as ranks and strangers meet it. The ranks are threads that share an id. */
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "ctrl/job/client.h"
+#include "tests/support/ranks.h"
+
+#define PATIENCE (60 * GDA_SECOND)
+
+static gda_job_id ids[2];
+
+static gda_job_options by_id(const struct rank *self, int job)
+{
+    gda_job_options options = self->job;
+
+    options.address = NULL;
+    options.id = &ids[job];
+    return options;
+}
+
+static void run_with_ids(int size, int jobs, void (*body)(struct rank *self))
+{
+    for (int job = 0; job < jobs; job++)
+        CU_ASSERT_EQUAL_FATAL(gda_job_id_create("localhost", &ids[job]), GDA_OK);
+    ranks_run((struct world){size, body, .unjoined = true});
+}
+
+static void check_share(gda_comm *comm, int salt)
+{
+    int mine = salt + gda_comm_rank(comm), all[8];
+
+    MUST(gda_comm_share(comm, &mine, sizeof mine, all));
+    for (int rank = 0; rank < gda_comm_size(comm); rank++)
+        CHECK(all[rank] == salt + rank);
+}
+
+static void await_failure(gda_comm *comm)
+{
+    for (uint64_t end = gda_deadline(PATIENCE); gda_comm_status(comm) == GDA_OK && gda_now() < end;)
+        ranks_nap(1000);
+}
+
+static void two_jobs(struct rank *self)
+{
+    gda_job_options first = by_id(self, 0), second = by_id(self, 1);
+    gda_comm *comms[2];
+
+    second.rank = self->size - 1 - self->rank;
+    MUST(gda_job_join(&first, &comms[0]));
+    MUST(gda_job_join(&second, &comms[1]));
+    check_share(comms[0], 100);
+    ranks_meet();
+    if (self->rank == 1)
+        gda_comm_abort(comms[0], "on purpose");
+    await_failure(comms[0]);
+    CHECK_FAILS(gda_job_leave(comms[0]), GDA_ERR_ABORTED, "on purpose");
+    check_share(comms[1], 200);
+    CHECK(gda_job_rank(comms[1], 2) == 2 && gda_job_rank(comms[1], 3) == -1);
+    CHECK(gda_job_leave(comms[1]) == GDA_OK);
+}
+
+static void jobs_in_one_process_stay_apart(void)
+{
+    run_with_ids(3, 2, two_jobs);
+}
+
+static gda_status try_hello(const struct ticket *ticket, struct hello hello)
+{
+    struct link *link = NULL;
+    struct welcome welcome;
+    gda_status status = dial(ticket, &hello, gda_deadline(PATIENCE), &link, &welcome);
+
+    link_close(link);
+    return status;
+}
+
+static void send_garbage(const struct ticket *ticket, const char *start)
+{
+    char bytes[4096];
+    int fd = net_connect(&ticket->address, gda_deadline(PATIENCE));
+
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = i < strlen(start) ? start[i] : (char)(i * 131 + 7);
+    CHECK(send(fd, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);
+    while (CHECK(net_wait(fd, POLLIN, gda_deadline(PATIENCE))) && recv(fd, bytes, 64, 0) > 0)
+        continue;
+    net_close(fd);
+}
+
+static void disturb(const struct rank *self, const struct ticket *ticket)
+{
+    gda_job_options options = by_id(self, 0);
+    struct hello hello = hello_from(ROLE_RANK, 1);
+    struct ticket wrong = *ticket;
+    gda_comm *comm;
+
+    wrong.key.bytes[31] ^= 1;
+    hello.size = self->size;
+    CHECK_FAILS(try_hello(&wrong, hello), GDA_ERR_UNREACHABLE, "does not have this key");
+    hello.version++;
+    CHECK_FAILS(try_hello(ticket, hello), GDA_ERR_MISMATCH, "protocol version 1");
+    CHECK_FAILS(try_hello(ticket, hello_from(ROLE_AGENT, 0)), GDA_ERR_MISMATCH, "no place");
+    send_garbage(ticket, "GET / HTTP/1.0\r\n\r\n");
+    send_garbage(ticket, "\x16\x03\x01\x01\x01");
+    CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_MISMATCH, "already has a rank 0");
+    options.size++;
+    CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_MISMATCH, "has 2 ranks, not 3");
+    options.id = &(gda_job_id){{0}};
+    CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_INVALID, "did not come from");
+}
+
+static void strangers(struct rank *self)
+{
+    gda_job_options options = by_id(self, 0);
+    struct ticket ticket;
+    int silent[200], count = self->rank == 0 ? 200 : 0;
+
+    MUST(ticket_from_id(&ids[0], &ticket));
+    for (int i = 0; i < count; i++)
+        silent[i] = net_connect(&ticket.address, gda_deadline(PATIENCE));
+    ranks_meet();
+    MUST(gda_job_join(&options, &self->comm));
+    if (self->rank == 0) {
+        disturb(self, &ticket);
+        /* The oldest has made room, and the newest still waits. */
+        CHECK(net_wait(silent[0], POLLIN, gda_deadline(PATIENCE)));
+        CHECK(!net_wait(silent[count - 1], POLLIN, 0));
+    }
+    check_share(self->comm, 5);
+    for (int i = 0; i < count; i++)
+        net_close(silent[i]);
+}
+
+static void strangers_do_not_disturb_the_job(void)
+{
+    run_with_ids(2, 1, strangers);
+}
+
+static void absent(struct rank *self)
+{
+    gda_job_options options = by_id(self, 0);
+    gda_comm *comm;
+
+    options.size = 5;
+    options.rank = 2 * self->rank;
+    options.timeout = self->rank == 1 ? 2 * GDA_SECOND : PATIENCE;
+    CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_TIMEOUT, "ranks 1, 3 did not join");
+}
+
+static void ranks_that_never_arrive_are_named(void)
+{
+    run_with_ids(3, 1, absent);
+}
+
+static void absent_host(struct rank *self)
+{
+    gda_comm *comm;
+
+    self->job.size = 2;
+    self->job.rank = 1;
+    self->job.timeout = GDA_SECOND / 20;
+    CHECK_FAILS(gda_job_join(&self->job, &comm), GDA_ERR_TIMEOUT, "rank 0 did not");
+}
+
+static void rank_zero_is_named_too(void)
+{
+    ranks_run((struct world){1, absent_host, .unjoined = true});
+}
+
+static void again(struct rank *self)
+{
+    for (int round = 0; round < 5; round++) {
+        gda_comm *first, *second;
+        MUST(gda_job_join(&self->job, &first));
+        MUST(gda_job_join(&self->job, &second));
+        check_share(first, round);
+        CHECK(gda_job_leave(first) == GDA_OK);
+        check_share(second, round);
+        CHECK(gda_job_leave(second) == GDA_OK);
+    }
+}
+
+static void a_job_can_be_joined_twice_and_again(void)
+{
+    ranks_run((struct world){3, again, .unjoined = true});
+}
+
+static void pairwise(struct rank *self)
+{
+    const gda_exchange *exchange = &self->comm->exchange;
+    size_t words = 100000,
+           total = words * (size_t)self->size; /* more than a socket takes at once */
+    uint32_t *mine = calloc(2 * total, sizeof *mine), *theirs = mine + total;
+    size_t wrong = 0;
+
+    if (!mine)
+        abort();
+    for (size_t i = 0; i < total; i++)
+        mine[i] = (uint32_t)self->rank << 24 | (uint32_t)i;
+    MUST(exchange->all_to_all(exchange->context, mine, theirs, words * sizeof *mine, PATIENCE));
+    for (size_t i = 0; i < total; i++)
+        wrong += theirs[i] != (i / words << 24 | ((size_t)self->rank * words + i % words));
+    CHECK(!wrong);
+    CHECK_FAILS((self->rank == 1 ? exchange->all_to_all : exchange->all_gather)(
+                    exchange->context, mine, theirs, 4, PATIENCE),
+                GDA_ERR_MISMATCH, "different calls");
+    free(mine);
+}
+
+static void pairwise_records_reach_their_ranks(void)
+{
+    ranks_run((struct world){3, pairwise, .fails = true});
+}
+
+static void aborted(struct rank *self)
+{
+    gda_window *window;
+
+    if (self->rank == 2)
+        gda_comm_abort(self->comm, "on purpose");
+    else
+        CHECK_FAILS(gda_window_alloc(self->comm, 8, &window), GDA_ERR_ABORTED, "on purpose");
+}
+
+static void an_abort_reaches_ranks_in_the_exchange(void)
+{
+    ranks_run((struct world){3, aborted, .fails = true});
+}
+
+static void unplaced(struct rank *self)
+{
+    gda_comm *comm;
+
+    self->job.topology = self->rank == 1 ? "/nowhere.yaml" : NULL;
+    CHECK_FAILS(gda_job_join(&self->job, &comm), GDA_ERR_INVALID, "/nowhere.yaml");
+}
+
+static void one_ranks_bad_setting_fails_all(void)
+{
+    ranks_run((struct world){3, unplaced, .unjoined = true});
+}
+
+static void quitter(struct rank *self)
+{
+    gda_comm *old = self->comm;
+
+    if (self->rank == 1) {
+        gda_comm_abort(old, "on purpose");
+        self->comm = NULL;
+    } else {
+        MUST(gda_job_shrink(old, &self->comm));
+        CHECK(gda_comm_size(self->comm) == 2 && gda_job_rank(self->comm, 1) == 2);
+        check_share(self->comm, 9);
+    }
+    CHECK(gda_job_leave(old) == GDA_ERR_ABORTED);
+}
+
+static void a_shrink_leaves_out_a_rank_that_left(void)
+{
+    ranks_run((struct world){3, quitter, .fails = false});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(jobs_in_one_process_stay_apart),         TEST(strangers_do_not_disturb_the_job),
+        TEST(ranks_that_never_arrive_are_named),      TEST(rank_zero_is_named_too),
+        TEST(a_job_can_be_joined_twice_and_again),    TEST(pairwise_records_reach_their_ranks),
+        TEST(an_abort_reaches_ranks_in_the_exchange), TEST(one_ranks_bad_setting_fails_all),
+        TEST(a_shrink_leaves_out_a_rank_that_left),
+    };
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}

@@ -1,0 +1,158 @@
+/* Numbers, settings and addresses as users type them, and the launcher's and pairs' arithmetic. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/bench/pairs.h"
+#include "cli/job/verdict.h"
+#include "ctrl/job/numbers.h"
+#include "ctrl/job/settings.h"
+#include "tests/support/suite.h"
+
+#define EACH_OF(item, ...)                                                                         \
+    for (const char *const *item = (const char *const[]){__VA_ARGS__, NULL}; *(item); (item)++)
+#define REFUSED(call, text) CU_ASSERT((call) == GDA_ERR_INVALID && strstr(gda_last_error(), text))
+
+static void counts(void)
+{
+    uint64_t count = 7;
+
+    EACH_OF (text, "-2", "8foo", "", " 8", "8 ", "+8", "1.5", "0x10", "0", "101",
+             "18446744073709551617")
+        REFUSED(parse_count("--n", *text, 1, 100, &count), "--n: ");
+    CU_ASSERT_EQUAL(count, 7);
+    CU_ASSERT(parse_count("n", "100", 1, 100, &count) == GDA_OK && count == 100);
+    CU_ASSERT(parse_count("n", "18446744073709551615", 0, UINT64_MAX, &count) == GDA_OK &&
+              count == UINT64_MAX);
+}
+
+static uint64_t size_of(const char *text)
+{
+    uint64_t bytes = 0;
+
+    CU_ASSERT_EQUAL(parse_size("size", text, &bytes), GDA_OK);
+    return bytes;
+}
+
+static void sizes(void)
+{
+    uint64_t bytes = 7;
+
+    EACH_OF (text, "-2", "8foo", "", "K", "1.5", "1.K", "1e6", "8 K", "1KK")
+        REFUSED(parse_size("-b", *text, &bytes), "is not a size");
+    /* 2^64 exactly, which would wrap to 0, and others that would wrap to something small. */
+    EACH_OF (text, "16777216T", "17179869184G", "17179869185G", "18446744073709551616",
+             "18014398509481985K")
+        REFUSED(parse_size("-b", *text, &bytes), "too large");
+    CU_ASSERT_EQUAL(bytes, 7);
+    CU_ASSERT_EQUAL(size_of("0"), 0);
+    CU_ASSERT_EQUAL(size_of("64k"), 65536);
+    CU_ASSERT_EQUAL(size_of("1.5MiB"), 3 << 19);
+    CU_ASSERT_EQUAL(size_of("16777215T"), UINT64_C(16777215) << 40);
+}
+
+static void durations(void)
+{
+    uint64_t time = 0;
+
+    EACH_OF (text, "-2", "8foo", "0", "0ms", "s", "1d")
+        REFUSED(parse_duration("-T", *text, &time), "is not a time");
+    REFUSED(parse_duration("-T", "5124096h", &time), "too long");
+    CU_ASSERT(parse_duration("T", "2.5", &time) == GDA_OK && time == 2500000000);
+    CU_ASSERT(parse_duration("T", "10m", &time) == GDA_OK && time == 600 * GDA_SECOND);
+}
+
+static void options_come_before_variables(void)
+{
+    gda_job_options options = {.channels = 2};
+
+    setenv("GDA_CHANNELS", "4", 1);
+    setenv("GDA_PATH", "tcp,mapped", 1);
+    setenv("GDA_LIVENESS", "3s", 1);
+    setenv("GDA_BLOCKS", "", 1);
+    CU_ASSERT_EQUAL(settings_from_environment(&options), GDA_OK);
+    CU_ASSERT(options.channels == 2 && options.blocks == 0 && options.liveness == 3 * GDA_SECOND);
+    CU_ASSERT_EQUAL(options.paths, GDA_PATH_TCP | GDA_PATH_MAPPED);
+    setenv("GDA_LIVENESS", "10ms", 1);
+    REFUSED(settings_from_environment(&options), "GDA_LIVENESS: '10ms' is too short");
+    setenv("GDA_PATH", "tcp,", 1);
+    REFUSED(settings_from_environment(&options), "GDA_PATH: '' is not a path");
+    EACH_OF (name, "GDA_CHANNELS", "GDA_PATH", "GDA_LIVENESS", "GDA_BLOCKS")
+        unsetenv(*name);
+    CU_ASSERT(settings_know("GDA_KEY_FILE=x") && settings_know("GDA_PATH=x"));
+    CU_ASSERT(!settings_know("GDA_PAT=x") && !settings_know("GDA_RANKS=2"));
+}
+
+static void addresses(void)
+{
+    struct address address;
+    char spelt[ADDRESS_TEXT];
+
+    EACH_OF (text, "", "n1", ":80", "n1:", "n1:0", "n1:65536", "n1:8x", "::1:80", "[::1", "[::1]80",
+             "/tmp/socket", "n 1:80")
+        REFUSED(address_parse("GDA_ADDRESS", *text, true, &address), "is not an address");
+    EACH_OF (text, "127.3.2.1:1", "localhost:65535", "[::1]:80") {
+        CU_ASSERT_EQUAL(address_parse("", *text, true, &address), GDA_OK);
+        CU_ASSERT(address_is_loopback(&address));
+        CU_ASSERT_STRING_EQUAL(address_text(&address, spelt), *text);
+    }
+    EACH_OF (text, "0.0.0.0", "[::]", "128.0.0.1", "127.example", "localhost.example")
+        CU_ASSERT(address_parse("", *text, false, &address) == GDA_OK &&
+                  !address_is_loopback(&address));
+}
+
+static void every_pair_meets_once(void)
+{
+    for (int width = 2; width <= 33; width++) {
+        for (int place = 0; place < width; place++) {
+            int meetings[34] = {0};
+            for (int round = 0; round < width - 1 + width % 2; round++) {
+                int other = pairs_opponent(width, round, place);
+                CU_ASSERT_EQUAL(pairs_opponent(width, round, other), place);
+                meetings[other]++;
+            }
+            for (int other = 0; other < width; other++)
+                CU_ASSERT_EQUAL(meetings[other], other != place);
+        }
+    }
+}
+
+static void the_cause_does_not_depend_on_the_order_of_the_news(void)
+{
+    struct verdict late = {0}, crashed = {0}, vanished = {0}, timed_out = {0};
+
+    verdict_exit(&late, 0, false, "0 exited");
+    verdict_hint(&late, 2, "2 is gone");
+    verdict_exit(&late, 2, true, "2 was killed");
+    verdict_exit(&late, 1, true, "1 was killed");
+    CU_ASSERT_STRING_EQUAL(late.cause, "2 was killed");
+
+    verdict_hint(&crashed, 2, "2 is gone");
+    CU_ASSERT_FALSE(crashed.failed);
+    verdict_exit(&crashed, 0, false, "0 exited");
+    verdict_exit(&crashed, 2, false, "2 crashed");
+    verdict_fail(&crashed, "interrupted");
+    CU_ASSERT_STRING_EQUAL(crashed.cause, "2 crashed");
+
+    verdict_hint(&vanished, 2, "2 is gone");
+    verdict_exit(&vanished, 0, false, "0 exited");
+    CU_ASSERT(vanished.failed && strcmp(vanished.cause, "2 is gone") == 0);
+
+    verdict_hint(&timed_out, -1, "3 never came");
+    verdict_exit(&timed_out, 0, false, "0 exited");
+    verdict_exit(&timed_out, 1, false, "1 exited");
+    CU_ASSERT_STRING_EQUAL(timed_out.cause, "3 never came; then 0 exited");
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(counts),
+        TEST(sizes),
+        TEST(durations),
+        TEST(options_come_before_variables),
+        TEST(addresses),
+        TEST(every_pair_meets_once),
+        TEST(the_cause_does_not_depend_on_the_order_of_the_news),
+    };
+    return SUITE_RUN(argc, argv, tests);
+}
