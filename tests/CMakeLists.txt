@@ -28,6 +28,7 @@ target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Thre
 add_subdirectory(nic)
 add_subdirectory(softroce)
 add_subdirectory(dataplane)
+add_subdirectory(conformance)
 add_subdirectory(cli)
 add_subdirectory(fuzz)
 add_subdirectory(topology)

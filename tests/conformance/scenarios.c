@@ -1,4 +1,4 @@
-#include "tests/dataplane/scenarios.h"
+#include "tests/conformance/scenarios.h"
 
 #include <gdactl/device.h>
 
@@ -47,7 +47,7 @@ GDA_DEVICE gda_place at(const struct actor *self, uint64_t offset)
 
 GDA_DEVICE gda_channel channel_to(const struct actor *self, int peer)
 {
-    return gda_channel_to(&self->args->comm, peer, self->index % SCENARIO_CHANNELS);
+    return gda_channel_to(&self->args->comm, peer, self->index % self->args->comm.channels);
 }
 
 GDA_DEVICE char byte_of(const struct actor *self, int rank, unsigned round, uint64_t i)
@@ -93,12 +93,16 @@ SCENARIO send_to_next(const struct actor *self, unsigned way, uint64_t to, uint6
         }
         DO(gda_put_list(group, next, list, one, NULL));
     } else {
-        EXPECT(theirs != NULL);
+        EXPECT((theirs != NULL) == (next.path == GDA_PATH_MAPPED && self->args->window.mapped));
+        if (way == 4 && !theirs)
+            DO(gda_put(group, next, at(self, to), at(self, from), bytes, NULL));
         EACH_OF (i, theirs && way == 4 ? bytes : 0)
             theirs[i] = self->memory[from + i];
         DO(gda_signal(group, next, one, NULL)); /* in the last way, it fetches them itself */
     }
     DO(gda_flush(group, next));
+    EACH_OF (i, way == 5 ? 0 : bytes)
+        self->memory[from + i] = 0;
 }
 
 SCENARIO ring(const struct actor *self)
@@ -133,14 +137,73 @@ SCENARIO ring(const struct actor *self)
     }
 }
 
+GDA_DEVICE void trade_credit(const struct actor *self, gda_channel to, gda_channel from, unsigned signal)
+{
+    DO(gda_signal(self->group, to, gda_by(signal, 1), NULL));
+    DO(gda_wait(self->group, from, gda_next(signal, 1), GDA_DEFAULT_TIMEOUT));
+}
+
+/* In `put A; fence; put B; put C`, C must not overtake A either. */
+SCENARIO fences(const struct actor *self)
+{
+    gda_group group = self->group;
+    gda_call deferred = {GDA_DEFER, NULL};
+
+    EACH_OF (i, 3 * 256)
+        self->memory[SOURCE + i] = (char)('A' + i / 256);
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        const gda_call *call = round % 2 ? &deferred : NULL;
+        uint64_t bytes = round % 3 ? 256 : 8;
+        DO(gda_put(group, self->next, at(self, TARGET), at(self, SOURCE), bytes, call));
+        DO(gda_fence(group, self->next));
+        DO(gda_put(group, self->next, at(self, PACKETS), at(self, SOURCE + 256), bytes, call));
+        DO(gda_put(group, self->next, at(self, TARGET), at(self, SOURCE + 512), bytes, call));
+        trade_credit(self, self->next, self->previous, self->data);
+        bool right = true;
+        EACH_OF (i, bytes) {
+            right &= self->memory[TARGET + i] == 'C' && self->memory[PACKETS + i] == 'B';
+            self->memory[TARGET + i] = self->memory[PACKETS + i] = 0;
+        }
+        EXPECT(right);
+        trade_credit(self, self->previous, self->next, self->credit);
+    }
+}
+
+/* Together the groups put more than any ring or queue holds, and none of it may start early. */
+SCENARIO flood(const struct actor *self)
+{
+    unsigned words = TARGET / 8, puts = 12000 / self->count / words * words + words;
+    uint64_t *source = (uint64_t *)(self->memory + SOURCE), stamp = self->args->launch + 1;
+    gda_call deferred = {GDA_DEFER, NULL};
+    bool right = true;
+
+    EACH_OF (i, words)
+        source[i] = stamp << 32 | i;
+    for (unsigned i = 0; i < puts; i++) {
+        /* Puts to one place need a fence between them. */
+        if (i % words == 0)
+            right &= gda_fence(self->group, self->next) == GDA_OK;
+        unsigned from = i + words < puts ? 0 : i % words;
+        right &= gda_put(self->group, self->next, at(self, TARGET + 8 * (i % words)),
+                         at(self, SOURCE + 8 * from), 8, &deferred) == GDA_OK;
+    }
+    trade_credit(self, self->next, self->previous, self->data);
+    EACH_OF (i, words)
+        right &= source[words + i] == source[i];
+    EXPECT(right);
+    DO(gda_flush(self->group, self->next));
+}
+
 /* Every group of every rank adds into one word of rank 0. */
 SCENARIO accumulate(const struct actor *self)
 {
     const gda_dev_comm *comm = &self->args->comm;
     gda_channel root = channel_to(self, 0);
     gda_place word = gda_at(self->args->window, 8);
+    /* An engine takes two copies for each one into a GPU. */
+    int rounds = self->count > 8 ? 2 : ROUNDS;
 
-    for (int round = 0; round < ROUNDS; round++) {
+    for (int round = 0; round < rounds; round++) {
         DO(gda_accumulate(self->group, root, word, 0, NULL));
         DO(gda_accumulate(self->group, root, word, -5, NULL));
         DO(gda_accumulate(self->group, root, word, INT64_MAX, NULL));
@@ -151,7 +214,7 @@ SCENARIO accumulate(const struct actor *self)
         DO(gda_wait(self->group, channel_to(self, rank), gda_next(self->data, 1), 0));
     gda_sync(gda_block());
     int64_t adders = (int64_t)self->count * comm->size * (self->args->launch + 1);
-    EXPECT(((int64_t *)self->args->window.base)[1] == (comm->rank ? 0 : -7 * ROUNDS * adders));
+    EXPECT(((int64_t *)self->args->window.base)[1] == (comm->rank ? 0 : -7 * rounds * adders));
 }
 
 SCENARIO packets(const struct actor *self)
@@ -171,8 +234,7 @@ SCENARIO packets(const struct actor *self)
         EACH_OF (i, bytes + 1)
             right &= to[i] == (i < bytes ? byte_of(self, self->previous.peer, round, i) : 0);
         EXPECT(right);
-        DO(gda_signal(self->group, self->previous, gda_by(self->credit, 1), NULL));
-        DO(gda_wait(self->group, self->next, gda_next(self->credit, 1), 0));
+        trade_credit(self, self->previous, self->next, self->credit);
     }
 }
 
@@ -182,7 +244,14 @@ SCENARIO barrier(const struct actor *self)
 
     for (unsigned round = 0; round < ROUNDS; round++) {
         self->memory[self->group.rank] = byte_of(self, comm->rank, round, self->group.rank);
+        DO(gda_put(self->group, self->next, at(self, TARGET), at(self, 0), 1, NULL));
         DO(gda_barrier(self->group, comm, self->index));
+        EXPECT(self->memory[TARGET] == byte_of(self, self->previous.peer, round, 0));
+        /* What one peer has put to another is there for a third to get. */
+        DO(gda_get(self->group, self->previous, at(self, PACKETS), at(self, TARGET), 1, NULL));
+        DO(gda_flush(self->group, self->previous));
+        EXPECT(self->memory[PACKETS] ==
+               byte_of(self, (comm->rank + 2 * comm->size - 2) % comm->size, round, 0));
         for (int rank = 0; rank < comm->size; rank++) {
             unsigned lane = (self->group.rank + 1) % self->group.size;
             char *theirs = (char *)gda_peer_pointer(channel_to(self, rank), at(self, lane), 1);
@@ -264,7 +333,7 @@ SCENARIO bad_arguments(const struct actor *self)
     bad_transfers(self, next, start, gda_at(args->foreign, 0), 8);
     bad_transfers(self, gda_channel_to(&args->comm, -1, 0), start, other, 8);
     bad_transfers(self, gda_channel_to(&args->comm, args->comm.size, 0), start, other, 8);
-    bad_transfers(self, gda_channel_to(&args->comm, 0, SCENARIO_CHANNELS), start, other, 8);
+    bad_transfers(self, gda_channel_to(&args->comm, 0, args->comm.channels), start, other, 8);
     REFUSED(gda_put(group, next, other, start, UINT64_MAX - 31, NULL));
     REFUSED(gda_packet_put(group, next, start, self->memory, UINT64_C(1) << 63, 1));
     /* In this window, rank r has 64 r bytes. */
@@ -318,6 +387,16 @@ SCENARIO endless_waits(const struct actor *self)
     EXPECT(status == GDA_ERR_ABORTED);
 }
 
+/* Spins until every other rank has signalled, and then finds what their hosts have added. */
+SCENARIO hog(const struct actor *self)
+{
+    const gda_dev_comm *comm = &self->args->comm;
+
+    for (int rank = 1; rank < comm->size; rank++)
+        DO(gda_wait(self->group, gda_channel_to(comm, rank, 0), gda_until(0, 1), 0));
+    EXPECT(((int64_t *)self->args->window.base)[1] == -3 * (comm->size - 1));
+}
+
 GDA_DEVICE struct actor actor_of(const struct scenario_args *args)
 {
     const gda_dev_comm *comm = &args->comm;
@@ -332,7 +411,7 @@ GDA_DEVICE struct actor actor_of(const struct scenario_args *args)
                                               : block;
     actor.index = block.rank / each;
     actor.count = (block.size + each - 1) / each;
-    actor.data = actor.index / SCENARIO_CHANNELS * 2;
+    actor.data = actor.index / comm->channels * 2;
     actor.credit = actor.data + 1;
     actor.next = channel_to(&actor, (comm->rank + 1) % comm->size);
     actor.previous = channel_to(&actor, (comm->rank + comm->size - 1) % comm->size);
@@ -348,6 +427,8 @@ GDA_KERNEL(play, struct scenario_args)
     switch (args->scenario) {
     case SCENARIO_NOTHING: break;
     case SCENARIO_RING: ring(self); break;
+    case SCENARIO_FENCES: fences(self); break;
+    case SCENARIO_FLOOD: flood(self); break;
     case SCENARIO_ACCUMULATE: accumulate(self); break;
     case SCENARIO_PACKETS: packets(self); break;
     case SCENARIO_BARRIER: barrier(self); break;
@@ -356,6 +437,12 @@ GDA_KERNEL(play, struct scenario_args)
     case SCENARIO_BAD_ARGUMENTS: bad_arguments(self); break;
     case SCENARIO_UNCONNECTED: unconnected(self); break;
     case SCENARIO_ENDLESS_WAITS: endless_waits(self); break;
+    case SCENARIO_HOG: hog(self); break;
+    case SCENARIO_BRIEF_WAIT: {
+        gda_status status = gda_wait(self->group, self->next, gda_until(0, 1), 300 * MILLISECOND);
+        EXPECT(status == GDA_OK || status == GDA_ERR_TIMEOUT);
+        break;
+    }
     case SCENARIO_LONELY_BARRIER:
         EXPECT(gda_barrier(self->group, &args->comm, self->index) == GDA_ERR_TIMEOUT);
     }
@@ -365,11 +452,15 @@ GDA_KERNEL(play, struct scenario_args)
 #if GDA_GPU
 gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream)
 {
+    /* A channel has signals for eight groups. */
+    unsigned rows = args->grouping == BY_THREAD && args->comm.channels < 10 ? args->comm.channels : 10;
+    dim3 grid(args->blocks ? args->blocks : 1), block(8, args->blocks ? 64 : rows);
+
 #ifdef __HIP__
-    play<<<1, dim3(16, 5), 0, (hipStream_t)stream>>>(*args);
+    play<<<grid, block, 0, (hipStream_t)stream>>>(*args);
     return hipGetLastError() == hipSuccess ? GDA_OK : GDA_ERR_SYSTEM;
 #else
-    play<<<1, dim3(16, 5), 0, (cudaStream_t)stream>>>(*args);
+    play<<<grid, block, 0, (cudaStream_t)stream>>>(*args);
     return cudaGetLastError() == cudaSuccess ? GDA_OK : GDA_ERR_SYSTEM;
 #endif
 }

@@ -7,6 +7,8 @@
 enum scenario {
     SCENARIO_NOTHING,
     SCENARIO_RING,
+    SCENARIO_FENCES,
+    SCENARIO_FLOOD,
     SCENARIO_ACCUMULATE,
     SCENARIO_PACKETS,
     SCENARIO_BARRIER,
@@ -16,6 +18,8 @@ enum scenario {
     SCENARIO_UNCONNECTED,
     SCENARIO_ENDLESS_WAITS,
     SCENARIO_LONELY_BARRIER,
+    SCENARIO_HOG,
+    SCENARIO_BRIEF_WAIT,
 };
 
 enum grouping {
@@ -24,7 +28,6 @@ enum grouping {
     BY_BLOCK,
 };
 
-#define SCENARIO_CHANNELS 16
 #define SCENARIO_MOST_GROUPS 80
 /* Each group works in an area of its own. */
 #define SCENARIO_AREA 16384
@@ -40,6 +43,7 @@ struct scenario_args {
     enum scenario scenario;
     enum grouping grouping;
     unsigned launch; /* how many of this scenario have gone before */
+    unsigned blocks; /* of a hog that is to fill a GPU */
     struct verdict *verdict;
 };
 

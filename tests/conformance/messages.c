@@ -1,0 +1,149 @@
+/* Host messages. */
+#include "tests/conformance/conformance.h"
+
+#define PAGE 5000
+#define PAGES 40
+#define FLOOD 3000
+
+struct inbox {
+    gda_window *window;
+    int handled, from[3];
+};
+
+/* Message n has n % 240 + 1 bytes, all n. */
+static void send_numbered(gda_host_channel channel, int number)
+{
+    unsigned char data[GDA_MAX_MESSAGE];
+
+    memset(data, number, sizeof data);
+    MUST(gda_host_message(channel, data, (size_t)number % GDA_MAX_MESSAGE + 1));
+}
+
+static void take_numbered(void *context, gda_host_channel from, const void *data, size_t bytes)
+{
+    struct inbox *inbox = context;
+    int number = inbox->from[from.peer]++;
+
+    inbox->handled++;
+    CHECK(bytes == (size_t)number % GDA_MAX_MESSAGE + 1);
+    CHECK(((const unsigned char *)data)[bytes - 1] == (unsigned char)number);
+    if (inbox->window) {
+        CHECK(from.index == from.comm->handle.channels - 1);
+        CHECK(
+            conformance_holds(inbox->window, (uint64_t)(PAGES + number) * PAGE, PAGE, 1 + number));
+    }
+}
+
+static void handle_until(struct rank *self, const struct inbox *inbox, int count)
+{
+    for (uint64_t end = gda_deadline(self->job.timeout);
+         inbox->handled < count && gda_now() < end;) {
+        MUST(gda_comm_progress(self->comm));
+        ranks_nap(inbox->handled < count ? 10 : 0);
+    }
+    CHECK(inbox->handled == count);
+}
+
+static void announce_pages(struct rank *self)
+{
+    struct inbox inbox = {.window = conformance_window(self->comm, 2 * PAGES * PAGE, 0)};
+    gda_host_channel other = {self->comm, 1 - self->rank, self->comm->handle.channels - 1};
+
+    MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+    for (int page = 0; page < PAGES; page++) {
+        gda_host_place from = {inbox.window, (uint64_t)page * PAGE};
+        conformance_fill(inbox.window, from.offset, PAGE, 1 + page);
+        MUST(gda_host_put(other, (gda_host_place){inbox.window, from.offset + PAGES * PAGE}, from,
+                          PAGE, page % 2 ? &(gda_call){GDA_DEFER, NULL} : NULL));
+        send_numbered(other, page);
+    }
+    handle_until(self, &inbox, PAGES);
+}
+
+static void a_handler_sees_the_puts_before_its_message(void)
+{
+    conformance_run((struct world){2, .body = announce_pages});
+}
+
+static void flood(struct rank *self)
+{
+    struct inbox inbox = {0};
+
+    MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+    for (int number = 0; number < FLOOD; number++)
+        for (int peer = 0; peer < self->size; peer++)
+            send_numbered((gda_host_channel){self->comm, peer, 0}, number);
+    handle_until(self, &inbox, FLOOD * self->size);
+}
+
+static void ranks_that_flood_each_other_lose_nothing(void)
+{
+    conformance_run((struct world){3, .body = flood});
+}
+
+static void answer(void *context, gda_host_channel from, const void *data, size_t bytes)
+{
+    struct inbox *inbox = context;
+
+    CHECK(bytes == 0 && data != NULL);
+    CHECK(gda_comm_on_message(from.comm, NULL, NULL) == GDA_ERR_INVALID);
+    if (++inbox->handled < 20 || from.peer == 0)
+        MUST(gda_host_message(from, NULL, 0));
+}
+
+static void volley(struct rank *self)
+{
+    struct inbox inbox = {0};
+
+    MUST(gda_comm_on_message(self->comm, answer, &inbox));
+    if (self->rank == 0)
+        MUST(gda_host_message((gda_host_channel){self->comm, 1, 0}, NULL, 0));
+    handle_until(self, &inbox, 20);
+}
+
+static void a_handler_may_answer(void)
+{
+    conformance_run((struct world){2, .body = volley});
+}
+
+/* Messages that nobody handles hold their channel up, and with it a flush. */
+static void hold_one_channel(struct rank *self)
+{
+    gda_host_channel held = {self->comm, 1 - self->rank, 0}, open = {self->comm, 1 - self->rank, 1};
+    gda_path path = gda_comm_path(self->comm, held.peer);
+    bool holds = path == GDA_PATH_TCP || path == GDA_PATH_COPY;
+    int count = GDA_LETTERS + holds;
+    struct inbox inbox = {0};
+    gda_request request;
+
+    if (self->rank == 0) {
+        for (int number = 0; number < count; number++)
+            send_numbered(held, number);
+        MUST(gda_host_signal(held, (gda_increment){0, 1}, &(gda_call){0, &request}));
+        for (int i = 0; i < 20; i++) {
+            MUST(gda_host_signal(open, (gda_increment){0, 1}, NULL));
+            MUST(gda_host_flush(open));
+        }
+        CHECK(!holds || gda_host_request_wait(held, &request, 1000000) == GDA_ERR_TIMEOUT);
+        MUST(gda_host_signal(open, (gda_increment){0, 1}, NULL));
+        MUST(gda_host_request_wait(held, &request, GDA_DEFAULT_TIMEOUT));
+    } else {
+        MUST(gda_host_wait(open, (gda_condition){0, false, 21}, GDA_DEFAULT_TIMEOUT));
+        MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+        MUST(gda_host_wait(held, (gda_condition){0, false, 1}, GDA_DEFAULT_TIMEOUT));
+        handle_until(self, &inbox, count);
+    }
+}
+
+static void a_flush_that_waits_stalls_no_other_channel(void)
+{
+    conformance_run((struct world){2, hold_one_channel, .channels = 2});
+}
+
+const struct test message_tests[] = {
+    TEST(a_handler_sees_the_puts_before_its_message),
+    TEST(ranks_that_flood_each_other_lose_nothing),
+    TEST(a_handler_may_answer),
+    TEST(a_flush_that_waits_stalls_no_other_channel),
+    {0},
+};

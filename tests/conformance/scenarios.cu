@@ -1,0 +1,1 @@
+#include "tests/conformance/scenarios.c" // NOLINT(bugprone-suspicious-include)

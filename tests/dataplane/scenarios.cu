@@ -1,1 +1,0 @@
-#include "tests/dataplane/scenarios.c" // NOLINT(bugprone-suspicious-include)
