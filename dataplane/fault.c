@@ -28,6 +28,13 @@ static void describe(gda_comm *comm, uint64_t fault)
     else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
         snprintf(comm->cause, sizeof comm->cause, "rank %d has lost its connection to rank %d",
                  reporter, culprit);
+    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
+        snprintf(comm->cause, sizeof comm->cause, "%s: rank %d has no room in its %s rank %d", call,
+                 reporter, dispute, culprit);
+    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
+        snprintf(comm->cause, sizeof comm->cause,
+                 "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
+                 call, reporter, culprit, comm->cards[culprit].host);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
         snprintf(comm->cause, sizeof comm->cause,
                  "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter,

@@ -2,30 +2,11 @@
 #include "devkernels/kernels.h"
 
 #include "devkernels/bench/one_sided.h"
-#include "devkernels/collectives/reduce_scatter.h"
+#include "devkernels/collectives/exchange.h"
+#include "devkernels/collectives/flow.h"
+#include "devkernels/collectives/small.h"
+#include "devkernels/collectives/transfers.h"
 #include "devkernels/errand.h"
-
-#define DEFINE(name, type)                                                                         \
-    GDA_KERNEL(scatter_packets_##name, struct gda_collective)                                      \
-    {                                                                                              \
-        gda_reduce_scatter_rounds(args, type, true);                                               \
-    }                                                                                              \
-    GDA_KERNEL(scatter_read_##name, struct gda_collective)                                         \
-    {                                                                                              \
-        gda_reduce_scatter_rounds(args, type, false);                                              \
-    }
-
-#if GDA_GPU
-#define DEFINE_FOR(type) DEFINE(type, type)
-GDA_EACH_TYPE(DEFINE_FOR)
-#define PACKETS(type) (gda_kernel) scatter_packets_##type,
-#define READ(type) (gda_kernel) scatter_read_##type,
-#else
-/* The CPU's inner loops choose their type themselves, so one kernel serves all. */
-DEFINE(any, (gda_type)args->type)
-#define PACKETS(type) scatter_packets_any,
-#define READ(type) scatter_read_any,
-#endif
 
 GDA_KERNEL(errand, struct gda_errand)
 {
@@ -36,8 +17,10 @@ gda_kernel gda_kernel_at(unsigned number)
 {
     /* clang-format off */
     static const gda_kernel kernels[GDA_KERNELS] = {
-        GDA_EACH_TYPE(PACKETS)
-        GDA_EACH_TYPE(READ)
+        (gda_kernel)collective_small,
+        (gda_kernel)collective_flow,
+        (gda_kernel)collective_exchange,
+        (gda_kernel)collective_transfers,
         (gda_kernel)bench_barrier,
         (gda_kernel)bench_put,
         (gda_kernel)bench_get,

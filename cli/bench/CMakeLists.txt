@@ -1,8 +1,9 @@
 # The tests check results in the same way.
-add_library(bench-check STATIC pattern.c reference.c)
+add_library(bench-check STATIC pattern.c reference.c workload.c)
 target_link_libraries(bench-check PUBLIC gdactl-dataplane m)
 
 target_sources(cli-core PRIVATE
-  collective.c command.c json.c launch.c one_sided.c options.c paths.c rank.c report.c table.c timing.c)
+  collective.c command.c json.c launch.c one_sided.c options.c paths.c plot.c rank.c report.c
+  table.c timing.c)
 target_sources(cli-core PRIVATE pairs.c pairs_report.c)
 target_link_libraries(cli-core PUBLIC gdactl-ctrl ctrl-job bench-check dataplane-policy)

@@ -17,7 +17,8 @@ enum bench_kind {
 struct bench_op {
     const char *name;
     enum bench_kind kind;
-    unsigned kernel; /* of a one-sided operation */
+    unsigned kernel;    /* of a one-sided operation */
+    enum gda_site site; /* of a collective */
 };
 
 enum bench_average {
@@ -37,8 +38,10 @@ struct bench_config {
     uint64_t warmup, checks, replays, average;
     unsigned types, ops; /* a bit for each */
     int ranks;           /* 0 where none were asked for */
+    uint64_t root;
     bool device_timing, graphs_ignored, json;
-    const char *output;
+    bool ordinary; /* a collective's buffers lie outside windows */
+    const char *output, *plot;
     gda_job_options job;
     gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
 };
@@ -62,8 +65,9 @@ struct bench_timing {
 struct bench_row {
     uint64_t size, count, iters;
     gda_type type;
-    int op;
+    int op, root; /* -1 where there is none */
     unsigned blocks;
+    double bus;                     /* the bytes that a link carries for each byte of the size */
     double moved;                   /* bytes that all ranks must read and write for one operation */
     struct bench_timing timings[2]; /* a collective's second is in place */
 };

@@ -1,41 +1,55 @@
-/* Times and checks reduce-scatter, the way nccl-tests does. */
+/* Times and checks the collectives, the way nccl-tests does. */
 #include "cli/bench/bench.h"
 #include "cli/bench/pattern.h"
+#include "cli/bench/workload.h"
 
 struct trial {
     struct bench_run *run;
-    const struct bench_row *row;
+    struct bench_row *row;
+    struct workload work; /* with the buffers at their start, and apart */
     gda_op op;
     bool in_place;
 };
 
-uint64_t bench_collective_bytes(const struct bench_run *run)
+static uint64_t room_for(const struct bench_run *run, enum gda_site slicer)
 {
-    return bench_pages(run->config->last) + bench_pages(run->config->last / (uint64_t)run->ranks);
+    const struct bench_config *config = run->config;
+    return bench_pages(config->last / (uint64_t)(config->op.site == slicer ? run->ranks : 1));
 }
 
-struct buffers {
-    char *send, *recv;
-};
+static uint64_t room_for_parts(const struct bench_run *run)
+{
+    return bench_pages(2 * (uint64_t)run->ranks * sizeof(uint64_t));
+}
+
+uint64_t bench_collective_bytes(const struct bench_run *run)
+{
+    return room_for_parts(run) + room_for(run, GDA_IN_ALL_GATHER) +
+           room_for(run, GDA_IN_REDUCE_SCATTER);
+}
 
 /* Each iteration moves on through the buffers, for as far as the largest size leaves room. */
-static struct buffers buffers_of(const struct trial *trial, uint64_t iteration)
+static struct workload work_of(const struct trial *trial, uint64_t iteration)
 {
-    const struct bench_run *run = trial->run;
-    uint64_t size = trial->row->size, slice = size / (uint64_t)run->ranks;
-    uint64_t place = size ? iteration % (run->config->last / size) : 0;
-    char *send = run->data + place * size, *outputs = run->data + bench_pages(run->config->last);
+    struct workload work = trial->work;
+    uint64_t size = trial->row->size, part = work.count * reference_size(work.type);
+    /* Only a size that is itself a multiple of 16 would keep the buffers aligned. */
+    uint64_t step = (size + 15) / 16 * 16, places = size ? trial->run->config->last / step : 0;
+    uint64_t place = places > 1 ? iteration % places : 0;
 
-    return (struct buffers){send, trial->in_place ? send + (uint64_t)run->rank * slice
-                                                  : outputs + place * slice};
+    work.send += place * (work.site == GDA_IN_ALL_GATHER ? part : step);
+    work.recv += place * (work.site == GDA_IN_REDUCE_SCATTER ? part : step);
+    if (trial->in_place)
+        workload_in_place(&work, trial->run->comm,
+                          work.site == GDA_IN_ALL_GATHER ? work.recv : work.send);
+    return work;
 }
 
 static gda_status enqueue(const struct trial *trial, uint64_t iterations)
 {
     for (uint64_t i = 0; i < iterations; i++) {
-        struct buffers buffers = buffers_of(trial, i);
-        GDA_TRY(gda_reduce_scatter(buffers.send, buffers.recv, trial->row->count, trial->row->type,
-                                   trial->op, trial->run->comm, trial->run->stream));
+        struct workload work = work_of(trial, i);
+        GDA_TRY(workload_launch(trial->run->comm, &work, trial->op, trial->run->stream));
     }
     return GDA_OK;
 }
@@ -80,35 +94,30 @@ static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint6
                                  uint64_t *nanoseconds)
 {
     struct bench_run *run = trial->run;
-    struct buffers buffers = buffers_of(trial, 0);
+    struct workload work = work_of(trial, 0);
 
     GDA_TRY(bench_line_up(run));
-    GDA_TRY(gda_private_reduce_scatter(buffers.send, buffers.recv, trial->row->count,
-                                       trial->row->type, trial->op, run->comm, run->stream,
-                                       (struct gda_rounds){skip, iterations, run->board->stamps}));
+    GDA_TRY(workload_loop(run->comm, &work, trial->op,
+                          (struct gda_rounds){skip, iterations, run->board->stamps},
+                          &trial->row->blocks, run->stream));
     GDA_TRY(gda_comm_sync(run->comm, run->stream));
     return bench_kernel_time(run, trial->row->blocks, nanoseconds);
 }
 
 /* One call on fresh inputs, launched the way the timed ones were. */
-static gda_status check(const struct trial *trial, uint64_t *wrong)
+static gda_status check(struct trial trial, uint64_t *wrong)
 {
-    struct bench_run *run = trial->run;
-    const struct bench_row *row = trial->row;
-    struct buffers buffers = buffers_of(trial, 0);
-    struct pattern pattern;
-    uint64_t seed = ++run->seed, unused;
+    struct bench_run *run = trial.run;
+    uint64_t unused;
 
-    pattern_of_inputs(&pattern, row->type, row->op, seed, run->rank,
-                      row->count * (uint64_t)run->ranks);
-    GDA_TRY(pattern_fill(run->comm, &pattern, buffers.send));
-    pattern_of_slice(&pattern, run->comm, row->type, row->op, seed, row->count);
-    if (!trial->in_place)
-        GDA_TRY(pattern_poison(run->comm, &pattern, buffers.recv));
+    trial.work.seed = ++run->seed;
+    struct workload work = work_of(&trial, 0);
+    GDA_TRY(workload_fill(run->comm, &work));
     /* Out of place, a second round inside the kernel must give the same again. */
-    GDA_TRY(run->config->device_timing ? time_on_device(trial, !trial->in_place, 1, &unused)
-                                       : time_on_host(trial, 1, run->config->replays > 0, &unused));
-    return pattern_check(run->comm, &pattern, buffers.recv, wrong);
+    GDA_TRY(run->config->device_timing
+                ? time_on_device(&trial, !trial.in_place, 1, &unused)
+                : time_on_host(&trial, 1, run->config->replays > 0, &unused));
+    return workload_check(run->comm, &work, wrong);
 }
 
 static gda_status measure(const struct trial *trial, struct bench_timing *timing)
@@ -124,63 +133,110 @@ static gda_status measure(const struct trial *trial, struct bench_timing *timing
     }
     timing->micros = (double)nanoseconds / 1e3 / (double)trial->row->iters;
     for (uint64_t i = 0; i < config->checks; i++)
-        GDA_TRY(check(trial, &timing->wrong));
+        GDA_TRY(check(*trial, &timing->wrong));
     return bench_combine(trial->run, timing);
 }
 
-/* Real numbers everywhere, since zeros can run faster, and one pass so that all pages are mapped.
- */
-static gda_status prepare(struct trial trial, struct bench_row row)
-{
-    struct bench_run *run = trial.run;
-    uint64_t elements = run->config->last / reference_size(row.type), unused;
-    struct pattern pattern;
-
-    pattern_of_inputs(&pattern, row.type, row.op, 0, run->rank, elements);
-    GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
-    row.count = elements / (uint64_t)run->ranks;
-    trial.row = &row;
-    return time_on_host(&trial, 1, 0, &unused);
-}
-
-static gda_status sweep(struct bench_run *run, gda_type type, int op, gda_op handle)
+/* Sets the workload's count for a size, and describes its row. */
+static struct bench_row row_for(const struct bench_run *run, struct workload *work, uint64_t size)
 {
     const struct bench_config *config = run->config;
-    uint64_t size = config->first, ranks = (uint64_t)run->ranks;
+    enum gda_site site = work->site;
+    uint64_t ranks = (uint64_t)run->ranks, element = reference_size(work->type);
+    bool sliced = workload_is_sliced(site);
 
-    GDA_TRY(prepare((struct trial){.run = run, .op = handle},
-                    (struct bench_row){.type = type, .op = op}));
+    work->count = (sliced ? size / ranks / 16 * 16 : size) / element;
+    size = element *
+           (site == GDA_IN_ALL_GATHER ? ranks * work->count : workload_sent(work, run->ranks));
+    /* Most read and write a whole buffer on every rank. These have just one in all on one side. */
+    bool one =
+        workload_has_root(site) || site == GDA_IN_ALL_GATHER || site == GDA_IN_REDUCE_SCATTER;
+    double others = (double)(ranks - 1) / (double)ranks;
+    return (struct bench_row){
+        .size = size,
+        .count = work->count,
+        .iters = config->iters * (config->replays ? config->replays : 1),
+        .type = work->type,
+        .op = workload_reduces(site) || site == GDA_IN_SEND ? work->op : -1,
+        .root = workload_has_root(site) ? work->root : -1,
+        .bus = site == GDA_IN_ALL_REDUCE ? 2 * others
+               : sliced                  ? others
+                                         : 1,
+        .moved = (double)(size * (one ? ranks + 1 : 2 * ranks)),
+    };
+}
+
+/* Maps the pages of the buffers, and learns the grid. */
+static gda_status rehearse(struct trial *trial)
+{
+    uint64_t unused;
+
+    GDA_TRY(workload_write_parts(trial->run->comm, &trial->work));
+    return time_on_device(trial, 0, 1, &unused);
+}
+
+static gda_status sweep(struct bench_run *run, struct workload work)
+{
+    const struct bench_config *config = run->config;
+    uint64_t size = config->first;
+    struct bench_row row = row_for(run, &work, config->last);
+    struct trial trial = {run, &row, work, GDA_SUM, false};
+    struct pattern pattern;
+
+    /* Real numbers everywhere, since zeros can run faster. */
+    pattern_of_inputs(&pattern, work.type, work.op, 0, run->rank,
+                      (room_for(run, GDA_IN_ALL_GATHER) + room_for(run, GDA_IN_REDUCE_SCATTER)) /
+                          reference_size(work.type));
+    GDA_TRY(pattern_fill(run->comm, &pattern, work.send));
+    GDA_TRY(workload_op(run->comm, &work, &trial.op));
+    GDA_TRY(rehearse(&trial));
     do {
-        uint64_t slice = size / ranks / 16 * 16;
-        struct bench_row row = {
-            .size = slice * ranks,
-            .count = slice / reference_size(type),
-            .iters = config->iters * (config->replays ? config->replays : 1),
-            .type = type,
-            .op = op,
-            .blocks = gda_policy_plan(&run->comm->limits, slice).blocks,
-            .moved = (double)((ranks + 1) * ranks * slice),
-        };
-        for (int in_place = 0; in_place < 2; in_place++)
-            GDA_TRY(measure(&(struct trial){run, &row, handle, in_place}, &row.timings[in_place]));
+        row = row_for(run, &trial.work, size);
+        trial.in_place = false;
+        GDA_TRY(rehearse(&trial));
+        GDA_TRY(measure(&trial, &row.timings[0]));
+        trial.in_place = true;
+        GDA_TRY(measure(&trial, &row.timings[1]));
         bench_report_row(run, &row);
     } while (bench_next_size(config, &size));
     return GDA_OK;
 }
 
-gda_status bench_collective(struct bench_run *run)
+static gda_status sweep_all(struct bench_run *run, char *memory)
 {
+    const struct bench_config *config = run->config;
+    enum gda_site site = config->op.site;
+    unsigned ops = workload_reduces(site) ? config->ops : 1U << GDA_SUM;
+    struct workload work = {
+        .site = site,
+        .root = workload_has_root(site) ? (int)config->root : 0,
+        .parts = (uint64_t *)memory,
+        .send = memory + room_for_parts(run),
+        .recv = memory + room_for_parts(run) + room_for(run, GDA_IN_ALL_GATHER),
+    };
+
     for (int type = 0; type < REFERENCE_TYPES; type++) {
-        for (int op = 0; op < REFERENCE_OPS; op++) {
-            uint64_t scalar = pattern_scalar((gda_type)type, run->rank);
-            gda_op handle = (gda_op)op;
-            if (!(run->config->types >> type & run->config->ops >> op & 1))
-                continue;
-            if (op == REFERENCE_MULSUM)
-                GDA_TRY(gda_op_create_premul_sum(run->comm, &scalar, (gda_type)type,
-                                                 GDA_SCALAR_IMMEDIATE, &handle));
-            GDA_TRY(sweep(run, (gda_type)type, op, handle));
-        }
+        work.type = (gda_type)type;
+        for (work.op = 0; work.op < REFERENCE_OPS; work.op++)
+            if (config->types >> type & ops >> work.op & 1)
+                GDA_TRY(sweep(run, work));
     }
     return GDA_OK;
+}
+
+gda_status bench_collective(struct bench_run *run)
+{
+    struct gda_block ordinary;
+
+    if (!run->config->ordinary)
+        return sweep_all(run, run->data);
+    GDA_TRY(run->comm->backend->alloc(bench_collective_bytes(run), &ordinary));
+    gda_status status = sweep_all(run, ordinary.base);
+    /* Freeing GPU memory waits for the process's kernels, which must not wait for this rank. */
+    if (status == GDA_OK)
+        status = gda_comm_share(run->comm, NULL, 0, NULL);
+    else
+        gda_comm_abort(run->comm, gda_last_error());
+    run->comm->backend->free(&ordinary);
+    return status;
 }

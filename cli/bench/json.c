@@ -40,21 +40,22 @@ static json_t *wrong_of(const struct bench_run *run, uint64_t wrong)
 static json_t *placement_of(const struct bench_run *run, const struct bench_row *row, int placement)
 {
     return json_pack("{sf sf sf so}", "time", row->timings[placement].micros, "alg_bw",
-                     bench_bandwidth(row, placement), "bus_bw",
-                     bench_bus_bandwidth(run, row, placement), "nwrong",
-                     wrong_of(run, row->timings[placement].wrong));
+                     bench_bandwidth(row, placement), "bus_bw", bench_bus_bandwidth(row, placement),
+                     "nwrong", wrong_of(run, row->timings[placement].wrong));
 }
 
 json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row)
 {
     json_t *result;
+    char root[16];
 
+    snprintf(root, sizeof root, "%6d", row->root);
     if (run->config->op.kind == BENCH_COLLECTIVE)
-        result = json_pack("{sI sI ss ss ss so so ss}", "size", (json_int_t)row->size, "count",
-                           (json_int_t)row->count, "type", bench_type_names[row->type], "redop",
-                           bench_redop_names[row->op], "root", "    -1", "out_of_place",
-                           placement_of(run, row, 0), "in_place", placement_of(run, row, 1),
-                           "experiment_name", "");
+        result =
+            json_pack("{sI sI ss ss ss so so ss}", "size", (json_int_t)row->size, "count",
+                      (json_int_t)row->count, "type", bench_type_names[row->type], "redop",
+                      bench_row_redop(row), "root", root, "out_of_place", placement_of(run, row, 0),
+                      "in_place", placement_of(run, row, 1), "experiment_name", "");
     else
         result = json_pack("{sI sf sf sf so}", "size", (json_int_t)row->size, "time",
                            row->timings[0].micros, "bandwidth", bench_bandwidth(row, 0), "rate",
@@ -99,14 +100,15 @@ static json_t *config_of(const struct bench_run *run)
 
     for (int rank = 0; run->window && rank < run->ranks; rank++)
         json_array_append_new(devices, device_of(run, rank));
-    return json_pack("{si sI sI sI sI sI sI sI ss ss si so}", "ranks", run->ranks, "minimum_bytes",
-                     (json_int_t)config->first, "maximum_bytes", (json_int_t)config->last,
-                     config->factor > 1 ? "step_factor" : "step_bytes",
+    return json_pack("{si sI sI sI sI sI sI sI ss ss ss si so}", "ranks", run->ranks,
+                     "minimum_bytes", (json_int_t)config->first, "maximum_bytes",
+                     (json_int_t)config->last, config->factor > 1 ? "step_factor" : "step_bytes",
                      (json_int_t)(config->factor > 1 ? config->factor : config->step),
                      "warmup_iters", (json_int_t)config->warmup, "iterations",
                      (json_int_t)config->iters, "validation", (json_int_t)config->checks, "graph",
                      (json_int_t)config->replays, "timing",
-                     config->device_timing ? "device" : "host", "memory",
+                     config->device_timing ? "device" : "host", "buffers",
+                     config->ordinary ? "ordinary" : "window", "memory",
                      gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels",
                      (int)run->comm->handle.channels, "devices", devices);
 }

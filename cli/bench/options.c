@@ -10,10 +10,20 @@
 #define MAX_SIZE (UINT64_C(1) << 48)
 #define MIB (UINT64_C(1) << 20)
 
-const char *const bench_op_names[] = {"reduce_scatter", "put",    "get", "accumulate",
-                                      "put_signal",     "packet", NULL};
+const char *const bench_op_names[] = {
+    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
+    "alltoall",   "alltoallv",      "sendrecv",   "barrier",   "put",
+    "get",        "accumulate",     "put_signal", "packet",    NULL};
 static const struct bench_op ops[] = {
-    {.kind = BENCH_COLLECTIVE},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_REDUCE},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_REDUCE_SCATTER},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_GATHER},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_BROADCAST},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_REDUCE},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_TO_ALL},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_TO_ALL_V},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_SEND},
+    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_BARRIER},
     {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_PUT},
     {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_GET},
     {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_ACCUMULATE},
@@ -43,10 +53,14 @@ const struct cli_option bench_options[] = {
     {"check", 'c', "N", .help = "checked runs after them (default 1)"},
     {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
     {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
+    {"root", 'r', "RANK", .help = "of a broadcast or a reduce (default 0)"},
+    {"buffers", 0, "KIND", "a collective's buffers (default window)",
+     CHOICES("window", "ordinary")},
     {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
     {"average", 'a', "N",
      .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
     {"output_file", 'J', "FILE", "also write JSON; a file that exists is kept", .file = true},
+    {"plot", 0, "FILE", "also draw an SVG image; a file that exists is kept", .file = true},
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
     {"memory", 0, "KIND", "default gpu, where there is one", CHOICES("host", "gpu")},
     {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
@@ -142,7 +156,7 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
 
     *config = (struct bench_config){
         .args = args,
-        .op = {bench_op_names[op], ops[op].kind, ops[op].kernel},
+        .op = {bench_op_names[op], ops[op].kind, ops[op].kernel, ops[op].site},
         .iters = ops[op].kind == BENCH_COLLECTIVE ? 20 : 0,
         .warmup = 1,
         .checks = 1,
@@ -152,6 +166,8 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
         .device_timing = cli_value_is(args, "timing", "device"),
         .json = cli_value_is(args, "format", "json"),
         .output = cli_value(args, "output_file"),
+        .plot = cli_value(args, "plot"),
+        .ordinary = cli_value_is(args, "buffers", "ordinary"),
         .job.struct_size = sizeof config->job,
     };
     GDA_TRY(take_sizes(args, config));
@@ -161,13 +177,22 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
     GDA_TRY(take_count(args, "cudagraph", 0, INT_MAX, &config->replays));
     GDA_TRY(take_count(args, "average", 0, BENCH_SLOWEST, &config->average));
     GDA_TRY(take_count(args, "ranks", 1, GDA_MAX_TEAM, &ranks));
+    GDA_TRY(take_count(args, "root", 0, GDA_MAX_RANKS - 1, &config->root));
     config->ranks = (int)ranks;
+    /* A barrier has one size, and no output. */
+    if (config->op.site == GDA_IN_BARRIER) {
+        config->checks = 0;
+        config->types = 1U << GDA_INT8;
+    }
     for (const struct setting *setting = job_settings; setting->name; setting++) {
         const char *text = cli_value(args, setting->name);
         struct flag flag = flag_named(setting->name);
         if (text)
             GDA_TRY(setting->parse(flag.text, text, &config->job));
     }
+    if (config->ranks && config->root >= (uint64_t)config->ranks)
+        return gda_fail(GDA_ERR_INVALID, "--root (-r) is %d, but there are only %d ranks",
+                        (int)config->root, config->ranks);
     return settings_from_environment(&config->job);
 }
 
@@ -198,6 +223,9 @@ void bench_choose_sizes(struct bench_config *config)
         config->last = last > config->first ? last : config->first;
     if (!cli_value(config->args, "minbytes"))
         config->first = first < config->last ? first : config->last;
+
+    if (config->op.site == GDA_IN_BARRIER)
+        config->first = config->last = 0;
 
     uint64_t size = config->first;
     if (config->factor == 1)

@@ -6,7 +6,7 @@
 #include "cli/bench/reference.h"
 #include "dataplane/comm.h"
 
-#define TILES_A_READ 256
+#define TILES_A_READ 2048
 
 size_t pattern_length(const struct pattern *pattern)
 {
@@ -18,13 +18,20 @@ void pattern_set(struct pattern *pattern, size_t index, uint64_t element)
     memcpy(pattern->tile + index * pattern->size, &element, pattern->size);
 }
 
+void pattern_of_rank(struct pattern *pattern, int rank, struct pattern_source source)
+{
+    pattern->size = reference_size(source.type);
+    pattern->count = source.count;
+    for (size_t i = 0; i < pattern_length(pattern); i++)
+        pattern_set(pattern, i,
+                    reference_input(source.type, source.op, source.seed, rank,
+                                    (source.first + i) % PATTERN_PERIOD));
+}
+
 void pattern_of_inputs(struct pattern *pattern, gda_type type, int op, uint64_t seed, int rank,
                        uint64_t count)
 {
-    pattern->size = reference_size(type);
-    pattern->count = count;
-    for (size_t i = 0; i < pattern_length(pattern); i++)
-        pattern_set(pattern, i, reference_input(type, op, seed, rank, i));
+    pattern_of_rank(pattern, rank, (struct pattern_source){type, op, seed, 0, count});
 }
 
 uint64_t pattern_scalar(gda_type type, int rank)
@@ -32,24 +39,29 @@ uint64_t pattern_scalar(gda_type type, int rank)
     return reference_input(type, GDA_PROD, UINT64_MAX, rank, 0);
 }
 
-void pattern_of_slice(struct pattern *pattern, const gda_comm *comm, gda_type type, int op,
-                      uint64_t seed, uint64_t count)
+gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
+                                struct pattern_source source)
 {
-    uint64_t inputs[GDA_MAX_TEAM], scalars[GDA_MAX_TEAM];
-    uint64_t first = (uint64_t)gda_comm_rank(comm) * count;
-    int members = comm->handle.members;
+    int ranks = gda_comm_size(comm);
+    uint64_t *inputs = calloc(3 * (size_t)ranks, sizeof *inputs);
 
-    for (int member = 0; member < members; member++)
-        scalars[member] = pattern_scalar(type, comm->team[member]);
-    pattern->size = reference_size(type);
-    pattern->count = count;
+    if (!inputs)
+        return gda_out_of_memory();
+    uint64_t *scalars = inputs + ranks, *partials = scalars + ranks;
+    for (int rank = 0; rank < ranks; rank++)
+        scalars[rank] = pattern_scalar(source.type, rank);
+    pattern->size = reference_size(source.type);
+    pattern->count = source.count;
     for (size_t i = 0; i < pattern_length(pattern); i++) {
-        for (int member = 0; member < members; member++)
-            inputs[member] =
-                reference_input(type, op, seed, comm->team[member], (first + i) % PATTERN_PERIOD);
+        for (int rank = 0; rank < ranks; rank++)
+            inputs[rank] = reference_input(source.type, source.op, source.seed, rank,
+                                           (source.first + i) % PATTERN_PERIOD);
         pattern_set(pattern, i,
-                    reference_reduce(type, op, inputs, scalars, members, gda_comm_size(comm)));
+                    reference_reduce_teams(source.type, source.op, inputs, scalars, comm->team_of,
+                                           ranks, partials));
     }
+    free(inputs);
+    return GDA_OK;
 }
 
 gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to)

@@ -7,7 +7,7 @@
 
 #include <gdactl/dataplane.h>
 
-#define PATTERN_PERIOD 8191
+#define PATTERN_PERIOD 1021
 
 struct pattern {
     size_t size;    /* of an element */
@@ -22,9 +22,18 @@ void pattern_set(struct pattern *pattern, size_t index, uint64_t element);
 /* The inputs of `rank`, from reference_input. */
 void pattern_of_inputs(struct pattern *pattern, gda_type type, int op, uint64_t seed, int rank,
                        uint64_t count);
-/* The slice of `rank`, when all of comm's peers reduce such inputs. */
-void pattern_of_slice(struct pattern *pattern, const gda_comm *comm, gda_type type, int op,
-                      uint64_t seed, uint64_t count);
+
+/* Some of the elements that ranks have as such inputs. */
+struct pattern_source {
+    gda_type type;
+    int op;
+    uint64_t seed, first, count;
+};
+
+void pattern_of_rank(struct pattern *pattern, int rank, struct pattern_source source);
+/* Of all ranks: within each of comm's teams, and then of the teams. */
+gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
+                                struct pattern_source source);
 uint64_t pattern_scalar(gda_type type, int rank);
 
 gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to);

@@ -67,6 +67,8 @@ static gda_status sweep(struct bench_run *run)
     if (run->rank == 0)
         bench_paths_warn(run);
     GDA_TRY(check_memory(run, window.bytes));
+    if (collective && run->config->ordinary)
+        window.bytes = BENCH_BOARD_BYTES;
     GDA_TRY(bench_measure_copy(run));
     GDA_TRY(gda_window_create(run->comm, &window, &run->window));
     run->board = gda_window_base(run->window);

@@ -174,3 +174,29 @@ uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const u
         return reduce_floats(type, op, inputs, scalars, count, ranks);
     return reduce_integers(&layouts[type], op, inputs, scalars, count, ranks);
 }
+
+uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
+                                const uint64_t *scalars, const int *team_of, int ranks,
+                                uint64_t *partials)
+{
+    uint64_t own_inputs[GDA_MAX_TEAM], own_scalars[GDA_MAX_TEAM];
+    int teams = 0;
+
+    for (int first = 0; first < ranks; first++) {
+        int members = 0;
+        if (team_of[first] != teams)
+            continue;
+        for (int rank = first; rank < ranks; rank++) {
+            if (team_of[rank] == teams) {
+                own_inputs[members] = inputs[rank];
+                own_scalars[members++] = scalars[rank];
+            }
+        }
+        if (members == ranks)
+            return reference_reduce(type, op, inputs, scalars, ranks, ranks);
+        partials[teams++] = reference_reduce(type, op == GDA_AVG ? GDA_SUM : op, own_inputs,
+                                             own_scalars, members, ranks);
+    }
+    return reference_reduce(type, op == REFERENCE_MULSUM ? GDA_SUM : op, partials, NULL, teams,
+                            ranks);
+}

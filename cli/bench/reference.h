@@ -26,4 +26,10 @@ uint64_t reference_input(gda_type type, int op, uint64_t seed, int rank, uint64_
 uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const uint64_t *scalars,
                           int count, int ranks);
 
+/* Folds each team's inputs, and then the teams' results, for which `partials` is room. Teams are
+ * numbered by their lowest rank. */
+uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
+                                const uint64_t *scalars, const int *team_of, int ranks,
+                                uint64_t *partials);
+
 #endif

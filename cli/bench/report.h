@@ -8,19 +8,24 @@
 
 #include "cli/bench/bench.h"
 
-struct bench_report {
-    FILE *file; /* of -J */
+struct bench_file {
+    FILE *file; /* NULL unless it was asked for */
     char path[4096];
+};
+
+struct bench_report {
+    struct bench_file json, plot;
     time_t started;
     json_t *results;
     uint64_t rows;
     double bus_sum;
-    struct bench_row last;
+    struct bench_row last, *all; /* `all` is kept for a plot */
+    bool short_of_memory;
 };
 
 /* In GB/s. */
 double bench_bandwidth(const struct bench_row *row, int placement);
-double bench_bus_bandwidth(const struct bench_run *run, const struct bench_row *row, int placement);
+double bench_bus_bandwidth(const struct bench_row *row, int placement);
 double bench_average_bus_bandwidth(const struct bench_run *run);
 /* Operations a microsecond, which is millions a second. */
 double bench_rate(const struct bench_row *row);
@@ -32,6 +37,10 @@ int bench_gpu_sharers(const struct bench_run *run, int rank);
 void bench_table_header(const struct bench_run *run);
 void bench_table_row(const struct bench_run *run, const struct bench_row *row);
 void bench_table_footer(const struct bench_run *run);
+
+const char *bench_row_redop(const struct bench_row *row);
+
+void bench_plot(FILE *file, const struct bench_run *run);
 
 json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row);
 json_t *bench_json_document(const struct bench_run *run, const char *error);

@@ -61,6 +61,7 @@ void bench_table_header(const struct bench_run *run)
         printf("#%11s  %12s  %9s  %9s\n", "(B)", "(us)", "(GB/s)", "(M/s)");
         return;
     }
+    printf("# Buffers: %s\n", config->ordinary ? "ordinary memory" : "in a window");
     printf("#\n#%74s%31s\n", "out-of-place", "in-place");
     printf("#       size         count      type   redop    root     time   algbw   busbw  #wrong"
            "     time   algbw   busbw  #wrong\n"
@@ -94,11 +95,11 @@ void bench_table_row(const struct bench_run *run, const struct bench_row *row)
         print_wrong(run, row->timings[0].wrong);
     } else {
         printf("  %12" PRIu64 "  %8s  %6s  %6d", row->count, bench_type_names[row->type],
-               bench_redop_names[row->op], -1);
+               bench_row_redop(row), row->root);
         for (int placement = 0; placement < 2; placement++) {
             print_number(7, 2, row->timings[placement].micros);
             print_number(6, 2, bench_bandwidth(row, placement));
-            print_number(6, 2, bench_bus_bandwidth(run, row, placement));
+            print_number(6, 2, bench_bus_bandwidth(row, placement));
             print_wrong(run, row->timings[placement].wrong);
         }
     }
@@ -120,8 +121,10 @@ void bench_table_footer(const struct bench_run *run)
     printf("# Share of copy rate   : %.1f%% (the last row%s, with %u block%s a rank)\n",
            100 * bench_copy_share(run, &report->last), collective ? " out of place" : "",
            report->last.blocks, report->last.blocks > 1 ? "s" : "");
-    if (report->file)
-        cli_print_line(stdout, "# JSON written to      : %s", report->path);
+    if (report->json.file)
+        cli_print_line(stdout, "# JSON written to      : %s", report->json.path);
+    if (report->plot.file)
+        cli_print_line(stdout, "# Plot written to      : %s", report->plot.path);
     printf("#\n# %s test concluded: %s%s\n", collective ? "Collective" : "One-sided",
            run->config->op.name, collective ? "_perf" : "");
 }

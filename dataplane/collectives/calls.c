@@ -1,168 +1,306 @@
 /* Checks a collective's arguments, and launches it. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "dataplane/collectives/state.h"
 
-static gda_status check_type(gda_type type)
+/* Past this, a call has time to tell the host that it has ended. */
+#define LENGTHY_BYTES (UINT64_C(4) << 20)
+
+/* A buffer holds `count` elements, or that many for each rank. */
+static const struct kind {
+    bool reduces, sliced_send, sliced_recv;
+} kinds[GDA_SITES] = {
+    [GDA_IN_REDUCE_SCATTER] = {.reduces = true, .sliced_send = true},
+    [GDA_IN_ALL_REDUCE] = {.reduces = true},
+    [GDA_IN_REDUCE] = {.reduces = true},
+    [GDA_IN_ALL_GATHER] = {.sliced_recv = true},
+    [GDA_IN_ALL_TO_ALL] = {.sliced_send = true, .sliced_recv = true},
+};
+
+struct buffer {
+    char *start;
+    size_t bytes; /* 0 where this rank has no use for it */
+    const gda_window *window;
+};
+
+struct call {
+    const struct gda_order *order;
+    struct kind kind;
+    size_t bytes; /* of `count` elements */
+    struct buffer send, recv;
+    gda_parts parts;
+};
+
+static gda_status measure(size_t count, gda_type type, int times, size_t *bytes)
 {
-    if ((unsigned)type >= GDA_TYPES)
-        return gda_fail(GDA_ERR_INVALID, "%d is not a gda_type", (int)type);
+    if (__builtin_mul_overflow(count, (size_t)GDA_SIZE_OF(type) * (size_t)times, bytes) ||
+        *bytes > SIZE_MAX / 2)
+        return gda_fail(GDA_ERR_INVALID, "%zu elements%s do not fit in memory", count,
+                        times > 1 ? " for each rank" : "");
     return GDA_OK;
 }
 
-static gda_status check_pointer(gda_comm *comm, const char *name, const void *start, size_t bytes,
-                                gda_type type)
+static gda_status check_parts(gda_comm *comm, struct call *call)
 {
-    int outer;
+    gda_parts *parts = &call->parts;
+    size_t bytes = (size_t)comm->handle.size * sizeof(uint64_t);
 
-    if (!start || (uintptr_t)start % GDA_SIZE_OF(type) || bytes > UINTPTR_MAX - (uintptr_t)start)
-        return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
-                        start, GDA_SIZE_OF(type));
-    if (gda_window_holding(comm, start, bytes))
-        return GDA_OK;
-    if (gda_window_holding(comm, start, 1))
-        return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
-                        bytes, name);
-    GDA_TRY(comm->backend->enter(comm->device, &outer));
-    gda_status status = comm->backend->check(start, bytes, false);
-    comm->backend->leave(outer);
-    return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
-}
+    if (!call->order->parts)
+        return gda_fail(GDA_ERR_INVALID, "parts is NULL");
+    GDA_TRY(gda_options_copy(parts, sizeof *parts, call->order->parts, "gda_parts"));
+    if (parts->flags & ~(unsigned)(GDA_LEARN_COUNTS | GDA_PACK_OFFSETS))
+        return gda_fail(GDA_ERR_INVALID, "%#x is not a set of flags for parts", parts->flags);
 
-static struct gda_premul *premul_of(gda_comm *comm, gda_op op)
-{
-    size_t index = (size_t)(unsigned)op - GDA_PREMUL_SUM;
-    return comm && index < comm->collectives->premul_count && comm->collectives->premuls[index].used
-               ? &comm->collectives->premuls[index]
-               : NULL;
-}
-
-gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type type,
-                                    gda_scalar where, gda_op *op)
-{
-    struct gda_premul premul = {.used = true, .type = type};
-    size_t index = 0;
-
-    if (!comm || !scalar || !op || (unsigned)where > GDA_SCALAR_IMMEDIATE)
-        return gda_fail(GDA_ERR_INVALID,
-                        "gda_op_create_premul_sum: an argument is NULL or unknown");
-    GDA_TRY(check_type(type));
-    if (where == GDA_SCALAR_DEVICE) {
-        GDA_TRY(check_pointer(comm, "scalar", scalar, GDA_SIZE_OF(type), type));
-        premul.scalar_at = scalar;
-    } else {
-        memcpy(&premul.scalar, scalar, GDA_SIZE_OF(type));
-    }
-
-    while (index < comm->collectives->premul_count && comm->collectives->premuls[index].used)
-        index++;
-    if (index == comm->collectives->premul_count) {
-        struct gda_premul *more = realloc(comm->collectives->premuls, (index + 1) * sizeof *more);
-        if (!more)
-            return gda_out_of_memory();
-        comm->collectives->premuls = more;
-        comm->collectives->premul_count++;
-    }
-    comm->collectives->premuls[index] = premul;
-    *op = (gda_op)(GDA_PREMUL_SUM + index);
-    return GDA_OK;
-}
-
-gda_status gda_op_destroy(gda_comm *comm, gda_op op)
-{
-    struct gda_premul *premul = premul_of(comm, op);
-
-    if (!premul)
-        return gda_fail(GDA_ERR_INVALID, "operation %d was not created on this communicator", op);
-    premul->used = false;
-    return GDA_OK;
-}
-
-static gda_status set_op(gda_comm *comm, gda_op op, struct gda_collective *call)
-{
-    const struct gda_premul *premul = premul_of(comm, op);
-
-    if ((unsigned)op < GDA_PREMUL_SUM) {
-        call->op = op;
-        return GDA_OK;
-    }
-    if (!premul)
-        return gda_fail(GDA_ERR_INVALID, "%d is not an operation of this communicator", op);
-    if (premul->type != call->type)
-        return gda_fail(GDA_ERR_INVALID, "the pre-multiplied sum was created for another type");
-    call->op = GDA_PREMUL_SUM;
-    call->scalar = premul->scalar;
-    call->scalar_at = premul->scalar_at;
-    return GDA_OK;
-}
-
-static gda_status set_buffers(gda_comm *comm, struct gda_collective *call)
-{
-    gda_type type = (gda_type)call->type;
-    size_t slice, whole;
-
-    if (__builtin_mul_overflow(call->count, GDA_SIZE_OF(type), &slice) ||
-        __builtin_mul_overflow(slice, (size_t)comm->handle.size, &whole))
-        return gda_fail(GDA_ERR_INVALID, "%zu elements for each of %d ranks do not fit in memory",
-                        (size_t)call->count, comm->handle.size);
-    /* An empty call still meets the others, which may not have been given an empty one. */
-    if (!whole)
-        return GDA_OK;
-    GDA_TRY(check_pointer(comm, "send", call->send, whole, type));
-    GDA_TRY(check_pointer(comm, "recv", call->recv, slice, type));
-
-    const gda_window *window = gda_window_holding(comm, call->send, whole);
-    if (!window)
-        return gda_fail(GDA_ERR_INVALID, "send is in no window of this communicator; get it from "
-                                         "gda_window_alloc, or pass it to gda_window_register");
-    uintptr_t send = (uintptr_t)call->send, recv = (uintptr_t)call->recv;
-    if (recv < send + whole && send < recv + slice &&
-        recv != send + slice * (size_t)comm->handle.rank)
-        return gda_fail(GDA_ERR_INVALID, "recv overlaps send, and is not this rank's slice of it");
-    call->views = window->views;
-    call->send_offset = send - (uintptr_t)window->handle.base;
-    return GDA_OK;
-}
-
-gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count, gda_type type,
-                                      gda_op op, gda_comm *comm, void *stream,
-                                      struct gda_rounds rounds)
-{
-    struct gda_collective call = {
-        .comm = comm->handle,
-        .scratch = comm->collectives->scratch,
-        .packet_blocks = comm->limits.packet_blocks,
-        .site = GDA_IN_REDUCE_SCATTER,
-        .type = type,
-        .count = count,
-        .send = send,
-        .recv = recv,
-        .rounds = rounds,
+    const struct {
+        const char *name;
+        const uint64_t *start;
+        bool written;
+    } arrays[] = {
+        {"send_counts", parts->send_counts, false},
+        {"send_offsets", parts->send_offsets, false},
+        {"recv_counts", parts->recv_counts, parts->flags & GDA_LEARN_COUNTS},
+        {"recv_offsets", parts->recv_offsets, parts->flags & GDA_PACK_OFFSETS},
     };
+    for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) {
+        if (arrays[i].written && !arrays[i].start)
+            continue;
+        GDA_TRY(gda_check_buffer(comm, arrays[i].name, arrays[i].start, bytes, GDA_UINT64, NULL));
+        for (size_t j = 0; j < i; j++)
+            if ((arrays[i].written || arrays[j].written) &&
+                (uintptr_t)arrays[i].start - (uintptr_t)arrays[j].start + bytes - 1 < 2 * bytes - 1)
+                return gda_fail(GDA_ERR_INVALID, "%s overlaps %s", arrays[i].name, arrays[j].name);
+    }
+    GDA_TRY(measure(parts->send_capacity, call->order->type, 1, &call->send.bytes));
+    return measure(parts->recv_capacity, call->order->type, 1, &call->recv.bytes);
+}
 
-    gda_status status = check_type(type);
-    if (status == GDA_OK)
-        status = set_op(comm, op, &call);
-    if (status == GDA_OK)
-        status = set_buffers(comm, &call);
+static gda_status check_sizes(gda_comm *comm, struct call *call)
+{
+    const struct gda_order *order = call->order;
+    int size = comm->handle.size;
+    bool is_root = order->root == comm->handle.rank;
+    size_t whole;
+
+    if (order->site == GDA_IN_ALL_TO_ALL_V)
+        return check_parts(comm, call);
+    if (order->root < 0 || order->root >= size)
+        return gda_fail(GDA_ERR_INVALID, "the root is %d, and there are %d ranks", order->root,
+                        size);
+    GDA_TRY(measure(order->count, order->type,
+                    call->kind.sliced_send || call->kind.sliced_recv ? size : 1, &whole));
+    call->bytes = order->count * GDA_SIZE_OF(order->type);
+    if (order->site != GDA_IN_BROADCAST || is_root)
+        call->send.bytes = call->kind.sliced_send ? whole : call->bytes;
+    if (order->site != GDA_IN_REDUCE || is_root)
+        call->recv.bytes = call->kind.sliced_recv ? whole : call->bytes;
+    return GDA_OK;
+}
+
+static gda_status check_overlap(const gda_comm *comm, struct call *call)
+{
+    uintptr_t send = (uintptr_t)call->send.start, recv = (uintptr_t)call->recv.start;
+    size_t own = call->bytes * (size_t)comm->handle.rank;
+
+    if (!call->send.bytes || !call->recv.bytes || recv >= send + call->send.bytes ||
+        send >= recv + call->recv.bytes)
+        return GDA_OK;
+    if (call->order->site == GDA_IN_ALL_TO_ALL_V)
+        return gda_fail(GDA_ERR_INVALID, "recv overlaps send");
+    if (send + (call->kind.sliced_send ? own : 0) != recv + (call->kind.sliced_recv ? own : 0))
+        return gda_fail(GDA_ERR_INVALID,
+                        "recv overlaps send, and is not where it would be in place");
+    /* Peers would read slices that this rank is overwriting. */
+    if (call->order->site == GDA_IN_ALL_TO_ALL)
+        call->send.window = NULL;
+    return GDA_OK;
+}
+
+/* An empty call still meets the others, which may not have been given an empty one. */
+static gda_status check_buffer(gda_comm *comm, const char *name, gda_type type,
+                               struct buffer *buffer)
+{
+    if (buffer->bytes)
+        return gda_check_buffer(comm, name, buffer->start, buffer->bytes, type, &buffer->window);
+    buffer->start = (char *)comm->handle.control; /* something that offsets may be added to */
+    return GDA_OK;
+}
+
+static gda_status check(gda_comm *comm, struct call *call)
+{
+    if (comm->handle.connected != comm->handle.size)
+        return gda_fail(GDA_ERR_UNREACHABLE,
+                        "it needs all %d ranks, and this one is connected to %d", comm->handle.size,
+                        comm->handle.connected);
+    if (!comm->limits.exchange_chunk)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
+                        comm->handle.size);
+    GDA_TRY(gda_check_type(call->order->type));
+    GDA_TRY(check_sizes(comm, call));
+    GDA_TRY(check_buffer(comm, "send", call->order->type, &call->send));
+    GDA_TRY(check_buffer(comm, "recv", call->order->type, &call->recv));
+    return check_overlap(comm, call);
+}
+
+static gda_status fill_common(gda_comm *comm, const struct call *call, struct gda_common *common)
+{
+    const struct gda_order *order = call->order;
+
+    common->site = (uint8_t)order->site;
+    common->type = (uint8_t)order->type;
+    GDA_TRY(gda_set_op(comm, order->op, common));
+    common->signature =
+        GDA_SIGNATURE(order->site, order->type, common->op, order->root, (uint64_t)order->count);
+    common->send = call->send.start;
+    common->recv = call->recv.start;
+    common->only_from = order->site == GDA_IN_BROADCAST ? order->root : -1;
+    common->only_to = order->site == GDA_IN_REDUCE ? order->root : -1;
+    common->rounds = order->rounds;
+    common->lengthy = !comm->limits.shape.gpu || comm->limits.shape.teams > 1 ||
+                      call->send.bytes + call->recv.bytes > LENGTHY_BYTES;
+    common->comm.watch.timeout = comm->handle.watch.timeout;
+    return GDA_OK;
+}
+
+static void fill_small(const struct call *call, struct gda_plan plan, struct gda_small_call *small)
+{
+    small->bytes = (uint32_t)call->bytes;
+    small->send_stride = call->kind.sliced_send ? small->bytes : 0;
+    small->recv_stride = call->kind.sliced_recv ? small->bytes : 0;
+    small->lead = 1 + (small->common.op == GDA_PREMUL_SUM);
+    small->width = small->lead + plan.units;
+    small->reciprocal = ((1U << GDA_RECIPROCAL_BITS) + small->width - 1) / small->width;
+    small->folds = call->kind.reduces;
+}
+
+static struct gda_exposure expose(const gda_comm *comm, struct buffer buffer, bool wanted)
+{
+    if (!wanted || !buffer.bytes || comm->handle.members == 1)
+        return (struct gda_exposure){NULL, (uintptr_t)buffer.start};
+    if (!buffer.window || !buffer.window->handle.mapped)
+        return (struct gda_exposure){NULL, 0};
+    return (struct gda_exposure){buffer.window->views,
+                                 (uint64_t)(buffer.start - buffer.window->base)};
+}
+
+static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
+                                  struct gda_large_call *large)
+{
+    enum gda_site site = call->order->site;
+    uint64_t ranks = (uint64_t)comm->handle.size;
+    bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
+    bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
+    const gda_parts *parts = &call->parts;
+
+    large->count = call->order->count;
+    large->total = sliced ? ranks * call->bytes : call->bytes;
+    /* Slices start on cache lines, so that no two ranks write the same one. */
+    large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
+    large->send = expose(comm, call->send, site != GDA_IN_ALL_GATHER);
+    large->recv = expose(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
+    large->varying = (struct gda_varying){parts->send_counts,
+                                          parts->send_offsets,
+                                          parts->recv_counts,
+                                          parts->recv_offsets,
+                                          parts->send_capacity,
+                                          parts->recv_capacity,
+                                          parts->flags & GDA_LEARN_COUNTS,
+                                          parts->flags & GDA_PACK_OFFSETS};
+
+    /* Only the kernel knows the sizes of varying parts. */
+    struct gda_plan plan =
+        gda_policy_large(&comm->limits, site == GDA_IN_ALL_TO_ALL_V ? UINT64_MAX : large->slice,
+                         exchanges ? comm->limits.exchange_chunk : comm->limits.chunk);
+    large->chunk = plan.chunk;
+    return plan;
+}
+
+static gda_status refuse(const struct gda_order *order, gda_status status)
+{
+    return gda_fail(status, "%s: %s", gda_site_name(order->site), gda_last_error());
+}
+
+gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm, void *stream)
+{
+    enum gda_site site = order->site;
+    struct call call = {order, kinds[site], .send.start = (char *)order->send,
+                        .recv.start = order->recv};
+    struct gda_plan plan = {0};
+
+    if (!comm)
+        return refuse(order, GDA_FAIL(GDA_ERR_INVALID, "comm is NULL"));
+    gda_status status = check(comm, &call);
     if (status != GDA_OK)
-        return gda_fail(status, "reduce_scatter: %s", gda_last_error());
+        return refuse(order, status);
 
-    struct gda_plan plan = gda_policy_plan(&comm->limits, count * GDA_SIZE_OF(type));
-    unsigned kernel = plan.packets ? GDA_KERNEL_SCATTER_PACKETS : GDA_KERNEL_SCATTER_READ;
-    return gda_private_launch(comm, kernel + type, plan.blocks, plan.lanes, &call, stream);
+    /* Packets order no memory, which is all that a barrier is for. */
+    if (site != GDA_IN_BARRIER && site != GDA_IN_ALL_TO_ALL_V)
+        plan = gda_policy_small(&comm->limits, call.bytes);
+    struct gda_collectives *state = comm->collectives;
+    status = fill_common(comm, &call, plan.units ? &state->small.common : &state->large.common);
+    if (status != GDA_OK)
+        return refuse(order, status);
+
+    unsigned kernel = GDA_KERNEL_SMALL;
+    const void *args = &state->small;
+    if (plan.units) {
+        fill_small(&call, plan, &state->small);
+    } else {
+        plan = fill_large(comm, &call, &state->large);
+        kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE
+                                                                          : GDA_KERNEL_FLOW;
+        args = &state->large;
+    }
+    gda_count_bytes(state, call.bytes);
+    if (order->blocks)
+        *order->blocks = plan.blocks;
+    return gda_private_launch(comm, kernel, plan.blocks, plan.lanes, args, stream);
+}
+
+#define RUN(site, ...)                                                                             \
+    gda_private_collective(&(struct gda_order){site, send, recv, .type = type, __VA_ARGS__}, comm, \
+                           stream)
+
+gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
+                          gda_comm *comm, void *stream)
+{
+    return RUN(GDA_IN_ALL_REDUCE, .count = count, .op = op);
+}
+
+gda_status gda_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
+                      int root, gda_comm *comm, void *stream)
+{
+    return RUN(GDA_IN_REDUCE, .count = count, .op = op, .root = root);
+}
+
+gda_status gda_broadcast(const void *send, void *recv, size_t count, gda_type type, int root,
+                         gda_comm *comm, void *stream)
+{
+    return RUN(GDA_IN_BROADCAST, .count = count, .root = root);
 }
 
 gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                               gda_comm *comm, void *stream)
 {
-    if (!comm)
-        return gda_fail(GDA_ERR_INVALID, "reduce_scatter: comm is NULL");
-    if (comm->handle.members != comm->handle.size)
-        return gda_fail(GDA_ERR_UNREACHABLE,
-                        "reduce_scatter needs all %d ranks, and this one is connected to %d",
-                        comm->handle.size, comm->handle.members);
-    return gda_private_reduce_scatter(send, recv, count, type, op, comm, stream,
-                                      (struct gda_rounds){.count = 1});
+    return RUN(GDA_IN_REDUCE_SCATTER, .count = count, .op = op);
+}
+
+gda_status gda_all_gather(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
+                          void *stream)
+{
+    return RUN(GDA_IN_ALL_GATHER, .count = count);
+}
+
+gda_status gda_all_to_all(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
+                          void *stream)
+{
+    return RUN(GDA_IN_ALL_TO_ALL, .count = count);
+}
+
+gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts, gda_type type,
+                            gda_comm *comm, void *stream)
+{
+    return RUN(GDA_IN_ALL_TO_ALL_V, .parts = parts);
+}
+
+gda_status gda_comm_barrier(gda_comm *comm, void *stream)
+{
+    return gda_private_collective(&(struct gda_order){.site = GDA_IN_BARRIER}, comm, stream);
 }

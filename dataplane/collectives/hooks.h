@@ -26,9 +26,26 @@ const char *gda_dispute_name(unsigned dispute);
 /* These are exported for the benchmarks and tests of the same release only. */
 GDA_API gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
                                       unsigned lanes, const void *args, void *stream);
-/* gda_reduce_scatter among the connected ranks, looped inside its kernel. */
-GDA_API gda_status gda_private_reduce_scatter(const void *send, void *recv, size_t count,
-                                              gda_type type, gda_op op, gda_comm *comm,
-                                              void *stream, struct gda_rounds rounds);
+
+/* Any collective. What it does not use is zero. */
+struct gda_order {
+    enum gda_site site;
+    const void *send;
+    void *recv;
+    size_t count;
+    gda_type type;
+    gda_op op;
+    int root;
+    const gda_parts *parts;
+    struct gda_rounds rounds; /* to loop inside the kernel */
+    unsigned *blocks;         /* if not NULL, is told the grid */
+};
+GDA_API gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
+                                          void *stream);
+/* gda_send_recv with the order's `rounds` and `blocks`. */
+GDA_API gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
+                                         const gda_transfer_options *options,
+                                         const struct gda_order *order, gda_comm *comm,
+                                         void *stream);
 
 #endif

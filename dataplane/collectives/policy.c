@@ -1,66 +1,185 @@
 #include "dataplane/collectives/policy.h"
 
-#include "devkernels/kernels.h"
+#include "devkernels/collectives/call.h"
 
 #define KIB UINT64_C(1024)
+#define MIB (KIB * KIB)
 
-/* A block gets 8 KiB, which is one vector a lane, until more blocks only lengthen the barriers. */
+#define MOST_BLOCKS 64U
+#define PACKET_BLOCKS 16U
+
+/* A block gets 8 KiB, which it loads at once, until more blocks only lengthen the barriers. */
 static const struct {
     uint64_t up_to;
     unsigned blocks;
 } gpu_ladder[] = {
-    {8 * KIB, 1},    {16 * KIB, 2},    {32 * KIB, 4},    {64 * KIB, 8},
-    {256 * KIB, 16}, {1024 * KIB, 32}, {UINT64_MAX, 64},
+    {8 * KIB, 1},
+    {16 * KIB, 2},
+    {32 * KIB, 4},
+    {64 * KIB, 8},
+    {256 * KIB, 16},
+    {1024 * KIB, 32},
+    {UINT64_MAX, MOST_BLOCKS},
 };
+
+static uint64_t least(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static uint64_t round_up(uint64_t value, uint64_t multiple)
+{
+    return (value + multiple - 1) / multiple * multiple;
+}
 
 unsigned gda_policy_share(unsigned capacity, unsigned sharers)
 {
     return capacity / sharers;
 }
 
-struct gda_limits gda_policy_limits(bool gpu, unsigned members, unsigned share, unsigned pin)
+/* The size of each of `count` slots with a head of `head` bytes, in an area of at most `budget`.
+ * Host memory is committed at once, so there an eighth must do while slots still get a page. */
+static unsigned fit(struct gda_shape shape, uint64_t wanted, uint64_t count, unsigned head,
+                    uint64_t budget)
 {
+    uint64_t room = budget / count, thrifty = room / 8 > 4 * KIB ? room / 8 : 4 * KIB;
+
+    room = least(room > head ? room - head : 0, shape.gpu ? wanted : least(wanted, thrifty));
+    return (unsigned)(room < 256 ? room / 64 * 64 : room / 256 * 256);
+}
+
+/* The budgets in these two add up to less than GDA_STAGING_LIMIT. */
+static void size_chunks(struct gda_limits *limits)
+{
+    struct gda_shape shape = limits->shape;
+    uint64_t blocks = limits->staged_blocks, ranks = shape.ranks;
+    /* Within a team a block's step stays in cache. Between teams it must outweigh two round trips.
+     */
+    uint64_t wanted = shape.teams > 1 ? 256 * KIB : round_up(256 * KIB / ranks, 256);
+
+    limits->chunk = limits->exchange_chunk =
+        fit(shape, wanted, blocks * (ranks + 1), sizeof(struct gda_arrival) + 64,
+            shape.teams > 1 ? 16 * MIB : 30 * MIB);
+    if (shape.teams == 1)
+        return;
+    limits->slots = (shape.ranks + shape.fewest - 1) / shape.fewest;
+    limits->chunk = fit(shape, limits->chunk, blocks * (1 + shape.teams + 2 * limits->slots),
+                        GDA_LETTER_HEAD, 14 * MIB);
+    limits->exchange_chunk =
+        fit(shape, limits->chunk, blocks * 2 * ranks, GDA_LETTER_HEAD, 12 * MIB);
+}
+
+static void size_pipes(struct gda_limits *limits)
+{
+    struct gda_shape shape = limits->shape;
+    uint64_t far_rings = shape.teams > 1 ? 2 * (uint64_t)shape.ranks : 1, far_budget = 12 * MIB;
+    uint64_t usual = !shape.gpu ? 2 : shape.teams > 1 ? 4 : GDA_MAX_PIPES;
+
+    limits->pipes = (unsigned)least(shape.pin > usual ? shape.pin : usual, GDA_MAX_PIPES);
+    while (limits->pipes > 1 && far_budget / (far_rings * limits->pipes) < 16 * KIB)
+        limits->pipes /= 2;
+    limits->near_ring = fit(shape, shape.gpu ? 256 * KIB : 128 * KIB, shape.members * limits->pipes,
+                            GDA_PIPE_HEAD, shape.teams > 1 ? 8 * MIB : 24 * MIB);
+    if (shape.teams > 1)
+        limits->far_ring =
+            fit(shape, 512 * KIB, far_rings * limits->pipes, GDA_PIPE_HEAD, far_budget);
+    if (shape.teams > 1 && limits->far_ring < GDA_LEAST_RING)
+        limits->pipes = 0;
+}
+
+struct gda_limits gda_policy_limits(struct gda_shape shape)
+{
+    unsigned usual = !shape.gpu ? 1 : shape.teams > 1 ? 8 : MOST_BLOCKS;
+    unsigned packets = GDA_PACKET_ITEMS / shape.members;
     struct gda_limits limits = {
-        .gpu = gpu,
-        .blocks = share < GDA_BARRIERS ? share : GDA_BARRIERS,
-        .pin = pin,
-        .members = members,
-        .lanes = gpu ? GDA_GPU_LANES : 1,
-        .packet_units = GDA_PACKET_UNITS(gpu),
+        .shape = shape,
+        .blocks = GDA_BARRIERS,
+        .lanes = shape.gpu ? GDA_GPU_LANES : 1,
+        .staged_blocks = (unsigned)least(shape.pin ? shape.pin : usual,
+                                         shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
+        /* Packets double the bytes that cross, and on the CPU they lose within a few cache lines.
+         */
+        .packet_units = (unsigned)least(shape.gpu ? packets : 18, packets) - 2,
     };
 
-    /* Packets double the bytes that cross, and on the CPU they lose within a few cache lines. */
-    limits.packet_blocks = gda_policy_grid(&limits, gpu ? 16 : 1);
-    if (pin && pin < limits.packet_blocks)
-        limits.packet_blocks = pin;
+    /* Many ranks need the staging more than they need the blocks. */
+    while (limits.staged_blocks > 1 && (uint64_t)limits.staged_blocks * shape.ranks > 16 * KIB)
+        limits.staged_blocks /= 2;
+    size_chunks(&limits);
+    size_pipes(&limits);
     return limits;
+}
+
+struct gda_areas gda_policy_areas(const struct gda_limits *limits)
+{
+    uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
+    struct gda_areas areas = {
+        .near_pipes =
+            (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->near_ring),
+    };
+
+    if (limits->exchange_chunk)
+        areas.near_block =
+            round_up((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_arrival), 128);
+    if (limits->exchange_chunk && teams > 1)
+        areas.far_block = (1 + teams + 2 * limits->slots) * (GDA_LETTER_HEAD + limits->chunk) +
+                          2 * ranks * (GDA_LETTER_HEAD + limits->exchange_chunk);
+    if (teams > 1)
+        areas.far_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->far_ring);
+    return areas;
 }
 
 unsigned gda_policy_grid(const struct gda_limits *limits, uint64_t wanted)
 {
-    return wanted < 1 ? 1 : wanted < limits->blocks ? (unsigned)wanted : limits->blocks;
+    return wanted < 1 ? 1 : (unsigned)least(wanted, limits->blocks);
 }
 
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)
 {
     size_t rung = 0;
 
-    if (limits->pin || !limits->gpu)
-        return gda_policy_grid(limits, limits->pin);
+    if (limits->shape.pin || !limits->shape.gpu)
+        return gda_policy_grid(limits, limits->shape.pin);
     while (bytes > gpu_ladder[rung].up_to)
         rung++;
     return gda_policy_grid(limits, gpu_ladder[rung].blocks);
 }
 
-struct gda_plan gda_policy_plan(const struct gda_limits *limits, uint64_t bytes)
+static unsigned packet_blocks(const struct gda_limits *limits)
 {
-    uint64_t each = 8 * (uint64_t)limits->packet_units;
+    return gda_policy_grid(limits, least(limits->staged_blocks, PACKET_BLOCKS));
+}
 
-    if (bytes > each * limits->packet_blocks)
-        return (struct gda_plan){false, gda_policy_blocks(limits, bytes), limits->lanes};
+uint64_t gda_policy_small_limit(const struct gda_limits *limits)
+{
+    return UINT64_C(8) * packet_blocks(limits) * limits->packet_units;
+}
 
-    /* A lane for each packet and a warp for the headers. Idle warps would only slow those. */
-    uint64_t lanes = ((bytes + 7) / 8 * limits->members + 63) / 64 * 64 + 64;
-    return (struct gda_plan){true, gda_policy_grid(limits, (bytes + each - 1) / each),
-                             lanes < limits->lanes ? (unsigned)lanes : limits->lanes};
+struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes)
+{
+    unsigned most = packet_blocks(limits);
+    unsigned members = limits->shape.members;
+
+    if (limits->shape.teams > 1 || bytes > gda_policy_small_limit(limits))
+        return (struct gda_plan){0};
+    unsigned units = bytes ? (unsigned)(bytes + 7) / 8 : 1;
+    if (most == 1 && !limits->shape.gpu)
+        return (struct gda_plan){1, limits->lanes, units, 0};
+
+    /* As few blocks as give every packet a lane of its own. Idle warps would only slow them. */
+    unsigned each = GDA_COLLECTIVE_LANES / members > 2 ? GDA_COLLECTIVE_LANES / members - 2 : 1;
+    each = (unsigned)least(each, limits->packet_units);
+    unsigned blocks = (unsigned)least((units + each - 1) / each, most);
+    units = (units + blocks - 1) / blocks;
+    uint64_t lanes = least(round_up((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
+    return (struct gda_plan){blocks, limits->shape.gpu ? (unsigned)lanes : limits->lanes, units, 0};
+}
+
+struct gda_plan gda_policy_large(const struct gda_limits *limits, uint64_t slice, unsigned chunk)
+{
+    unsigned blocks = (unsigned)least(gda_policy_blocks(limits, slice), limits->staged_blocks);
+
+    return (struct gda_plan){
+        blocks, limits->shape.gpu ? GDA_COLLECTIVE_LANES : limits->lanes, 0,
+        (unsigned)least(round_up(least(slice / blocks, chunk) + 1, 256), chunk)};
 }

@@ -189,19 +189,4 @@ GDA_DEVICE uint64_t gda_partial_finish(gda_type type, struct gda_partial *partia
             call(GDA_PREMUL_SUM);                                                                  \
     } while (0)
 
-/* Each member's input and widened scalar, in memory that a block shares. */
-struct gda_sources {
-    const char *from[GDA_MAX_TEAM];
-    uint64_t scale[GDA_MAX_TEAM];
-};
-
-/* One output that a whole grid folds, in member order. `to` may be one of the inputs. */
-struct gda_reduction {
-    char *to;
-    const struct gda_sources *sources;
-    int32_t members, divisor;
-    uint32_t op;
-    uint64_t bytes;
-};
-
 #endif

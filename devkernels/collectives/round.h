@@ -2,7 +2,7 @@
  * One block's part in one collective call. Block b of each rank talks only to block b of the
  * others, and waits for everything that it reads itself.
  *
- * A round opens with a header from every member to every member. No rank can finish a round
+ * A round opens with a signature from every member to every member. No rank can finish a round
  * before all have opened it, so none gets two rounds ahead, and two sets of mailboxes are enough.
  */
 #ifndef DEVKERNELS_ROUND_H
@@ -10,178 +10,186 @@
 
 #include <gdactl/device.h>
 
-#include "devkernels/collectives/numeric.h"
+#include "devkernels/collectives/call.h"
+#include "devkernels/rounds.h"
 
-#define GDA_UNITS GDA_PACKET_UNITS(GDA_GPU)
+#if GDA_GPU
+#include "devkernels/gpu/copy.h"
+#include "devkernels/gpu/reduce.h"
+#else
+#include "devkernels/cpu/reduce.h"
+#endif
 
 struct gda_round {
-    const struct gda_collective *call;
+    const struct gda_common *call;
     gda_group group;
     unsigned block;
-    uint64_t epoch; /* kept in the communicator's memory, so that a graph can be replayed */
-    uint32_t flag;
+    /* The block's earlier rounds and barriers. They are kept in the communicator's memory, in the
+     * line before its mailboxes, so that a graph can be replayed. */
+    uint64_t before, barriers;
     uint64_t fault; /* as it stood when the round began */
 };
 
-enum gda_phase {
-    GDA_READY = 1, /* my input may be read */
-    GDA_DONE = 2,  /* I have read yours */
-    GDA_WIPED = 3,
-};
+#define GDA_COUNTERS_AT(boxes, block) ((boxes) - GDA_LINE * ((block) + 1))
 
-/* Headers are the last lanes' work, so that they overlap with the first lanes' data or barrier. */
-GDA_DEVICE gda_group gda_mirrored(gda_group group)
+/* Only starts its loads, so that the caller's first ones take the same trip to the L2 cache. */
+GDA_DEVICE struct gda_round gda_round_begin(const struct gda_common *call)
 {
-    group.rank = group.size - 1 - group.rank;
-    return group;
-}
-
-GDA_DEVICE unsigned gda_round_slot(const struct gda_round *round)
-{
-    return GDA_BARRIERS + round->block;
-}
-
-GDA_DEVICE struct gda_round gda_round_begin(const struct gda_collective *call)
-{
-    struct gda_round round = {call, gda_block(), gda_block_index(), 0, 0, 0};
-
-    round.epoch = gda_port_load(call->comm.control + GDA_EPOCH_AT(gda_round_slot(&round))) + 1;
-    round.fault = gda_port_load(call->comm.watch.fault);
-    /* A failed rank sends packets that nobody takes, which spares every call a vote here. */
-    round.flag = (uint32_t)round.epoch & 0x7fffffffU;
-    round.flag |= round.fault ? 0 : 0x80000000U;
+    unsigned block = gda_block_index();
+    struct gda_pair counters =
+        gda_port_load_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, block));
+    struct gda_round round = {call,         gda_block(),   block,
+                              counters.low, counters.high, gda_port_load(call->comm.watch.fault)};
     return round;
 }
 
-/* The mailboxes in one member's `control` words that `sender` writes in this round. */
-GDA_DEVICE uint64_t *gda_round_header(const struct gda_round *round, uint64_t *control, int sender)
+/* A failed rank sends packets that nobody takes, which spares every call a vote as it begins. */
+GDA_DEVICE uint32_t gda_round_flag(const struct gda_round *round)
 {
-    const struct gda_collective *call = round->call;
-    unsigned box = GDA_MAILBOX(call->comm.members, round->block, round->flag & 1, sender);
-    return control + (call->scratch + box * GDA_HEADER_WORDS);
+    return ((uint32_t)(round->before + 1) & 0x7fffffffU) | (round->fault ? 0 : 0x80000000U);
 }
 
-GDA_DEVICE uint64_t *gda_round_packets(const struct gda_round *round, uint64_t *control, int sender)
+/* The mailbox in one member's `control` words that `sender` writes in this round. */
+GDA_DEVICE uint64_t *gda_round_box(const struct gda_round *round, uint64_t *control, int sender)
 {
-    const struct gda_collective *call = round->call;
-    unsigned box = GDA_MAILBOX(call->comm.members, round->block, round->flag & 1, sender);
-    return control + (call->scratch + GDA_PACKETS_AT(call->comm.members) + box * 2 * GDA_UNITS);
+    const struct gda_common *call = round->call;
+    unsigned set = (unsigned)round->before & 1;
+
+    return control + (call->boxes +
+                      GDA_MAILBOX(call->comm.members, round->block, set, sender) * call->box_words);
 }
 
-GDA_DEVICE uint64_t gda_signature(const struct gda_collective *call)
+GDA_DEVICE void gda_round_report(const struct gda_round *round, bool busy)
 {
-    return call->site | call->type << 8 | call->op << 16;
+    const struct gda_common *call = round->call;
+
+    if (round->block == 0 && round->group.rank == 0)
+        gda_port_store(call->activity + GDA_ACTIVITY_CALL,
+                       (round->before + 1) << 8 | (busy ? GDA_BUSY : 0) | call->site);
 }
 
-/* `address` is this rank's input, as the member can read it. */
-GDA_DEVICE void gda_header_send(const struct gda_round *round, gda_type type, uint64_t *control,
-                                uint64_t address)
+GDA_DEVICE uint64_t gda_own_scalar(const struct gda_common *call)
 {
-    const struct gda_collective *call = round->call;
-    uint64_t *header = gda_round_header(round, control, call->comm.member), scalar = call->scalar;
-
-    if (call->scalar_at)
-        scalar = gda_word_read((const char *)call->scalar_at, GDA_SIZE_OF(type));
-    gda_packet_store(header, gda_signature(call), round->flag);
-    gda_packet_store(header + 2, call->count, round->flag);
-    gda_packet_store(header + 4, address, round->flag);
-    gda_packet_store(header + 6, scalar, round->flag);
+    return GDA_UNLIKELY(call->scalar_at)
+               ? gda_word_read((const char *)call->scalar_at, GDA_SIZE_OF(call->type))
+               : call->scalar;
 }
 
-GDA_DEVICE gda_status gda_dispute(const struct gda_collective *call, int member, uint64_t signature)
+GDA_DEVICE gda_status gda_dispute(const struct gda_common *call, int rank, enum gda_dispute dispute)
 {
-    uint64_t differs = signature ^ gda_signature(call);
-    enum gda_dispute dispute = differs & 0xff     ? GDA_ON_COLLECTIVE
-                               : differs & 0xff00 ? GDA_ON_TYPE
-                               : differs          ? GDA_ON_OP
-                                                  : GDA_ON_COUNT;
-
-    return gda_raise(&call->comm, GDA_FAULT(GDA_ERR_MISMATCH, call->site, dispute, call->comm.rank,
-                                            gda_member_of(&call->comm, member).rank));
+    return gda_raise(&call->comm,
+                     GDA_FAULT(GDA_ERR_MISMATCH, call->site, dispute, call->comm.rank, rank));
 }
 
-/* Each lane takes and checks its share of the headers, so gda_agree must precede their use. */
-GDA_DEVICE gda_status gda_headers_take(const struct gda_round *round, gda_type type,
-                                       struct gda_sources *sources)
+GDA_DEVICE enum gda_dispute gda_difference(uint64_t ours, uint64_t theirs)
 {
-    const struct gda_collective *call = round->call;
+    uint64_t differs = ours ^ theirs;
 
-    if (GDA_UNLIKELY(round->fault))
-        return GDA_FAULT_STATUS(round->fault);
-    GDA_EACH_MEMBER (member, gda_mirrored(round->group), &call->comm) {
-        const uint64_t *header = gda_round_header(round, call->comm.control, member);
-        struct gda_pair field[GDA_HEADER_WORDS / 2];
-        for (struct gda_spin spin = {0, 0};;) {
-            bool whole = true;
-            GDA_UNROLL
-            for (unsigned i = 0; i < GDA_HEADER_WORDS / 2; i++) {
-                field[i] = gda_port_load_pair(header + 2 * i);
-                whole &= gda_packet_has(field[i], round->flag);
+    return differs & 0xf          ? GDA_ON_COLLECTIVE
+           : differs & 0xf0       ? GDA_ON_TYPE
+           : differs & 0x700      ? GDA_ON_OP
+           : differs & 0x7ffff800 ? GDA_ON_ROOT
+                                  : GDA_ON_COUNT;
+}
+
+/*
+ * Waits for `count` packets from a member. If the first is its signature, that is checked as soon
+ * as it comes: a member that disagrees may send nothing more, and the fault ends every other wait.
+ */
+GDA_DEVICE gda_status gda_round_take(const struct gda_round *round, int member, unsigned slot,
+                                     unsigned count, uint64_t *words)
+{
+    const struct gda_common *call = round->call;
+    const uint64_t *box = gda_round_box(round, call->comm.control, member) + 2 * slot;
+    uint64_t *held_up = call->activity + GDA_ACTIVITY_WAITS + member;
+    bool reports = slot == 0 && round->block == 0;
+    uint32_t flag = gda_round_flag(round);
+    struct gda_spin spin = {0, 0};
+
+    for (;;) {
+        unsigned late = 0;
+        GDA_UNROLL
+        for (unsigned i = 0; i < GDA_HEADER_PACKETS; i++) {
+            if (i < count) {
+                struct gda_pair packet = gda_port_load_pair(box + 2 * i);
+                late |= (unsigned)!gda_packet_has(packet, flag) << i;
+                words[i] = gda_packet_data(packet);
             }
-            if (whole)
-                break;
-            gda_status status =
-                gda_spin_on_member(&spin, &call->comm, (enum gda_site)call->site, member);
-            if (status != GDA_OK)
-                return status;
         }
-        if (GDA_UNLIKELY(gda_packet_data(field[0]) != gda_signature(call) ||
-                         gda_packet_data(field[1]) != call->count))
-            return gda_dispute(call, member, gda_packet_data(field[0]));
-        sources->from[member] = (const char *)gda_packet_data(field[2]);
-        sources->scale[member] = gda_widen(type, gda_packet_data(field[3]));
+        if (GDA_UNLIKELY(slot == 0 && !(late & 1) && words[0] != call->signature))
+            return gda_dispute(call, gda_member_of(&call->comm, member).rank,
+                               gda_difference(call->signature, words[0]));
+        if (!late)
+            break;
+        gda_status status =
+            gda_spin_on_member(&spin, &call->comm, (enum gda_site)call->site, member);
+        if (GDA_UNLIKELY(status != GDA_OK))
+            return status;
+        if (GDA_UNLIKELY(spin.spins == GDA_SPINS_PER_CHECK) && reports)
+            gda_port_store(held_up, 1);
     }
+    if (GDA_UNLIKELY(spin.spins >= GDA_SPINS_PER_CHECK) && reports)
+        gda_port_store(held_up, 0);
     return GDA_OK;
 }
 
-GDA_DEVICE void gda_round_arrive(const struct gda_round *round, enum gda_phase phase)
-{
-    gda_arrive(round->group, &round->call->comm, gda_round_slot(round), 4 * round->epoch + phase);
-}
-
-GDA_DEVICE gda_status gda_round_await(const struct gda_round *round, enum gda_phase phase)
-{
-    return gda_await(round->group, &round->call->comm, (enum gda_site)round->call->site,
-                     gda_round_slot(round), 4 * round->epoch + phase);
-}
-
-/* Returns once no member reads this rank's input any more, so that the caller may overwrite it. */
-GDA_DEVICE gda_status gda_round_leave(const struct gda_round *round)
+/* Meets the team, and sees all that its blocks of this number did before. */
+GDA_DEVICE gda_status gda_round_meet(struct gda_round *round)
 {
     const gda_dev_comm *comm = &round->call->comm;
+    unsigned slot = GDA_BARRIERS + round->block;
     uint64_t fault = 0;
 
     gda_sync(round->group);
-    gda_round_arrive(round, GDA_DONE);
+    gda_arrive(round->group, comm, slot, ++round->barriers);
     /* Pairs with the fence in gda_spread_fault. A member that gave up waiting for this slow reader
      * may have overwritten its input already, and then what was read is no result. */
-    if (gda_mirrored(round->group).rank == 0) {
+    if (round->group.rank == round->group.size - 1) {
         gda_port_fence_acquire();
         fault = gda_port_load(comm->watch.fault);
     }
-    gda_status status = gda_round_await(round, GDA_DONE);
+    gda_status status =
+        gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
     return gda_agree(round->group, fault ? GDA_FAULT_STATUS(fault) : status);
 }
 
 /* Follows a gda_agree that found no error. */
-GDA_DEVICE gda_status gda_round_end(const struct gda_round *round)
+GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
 {
-    const struct gda_collective *call = round->call;
+    const struct gda_common *call = round->call;
+    gda_status status = GDA_OK;
 
+    if (GDA_UNLIKELY((round->before + 1) % GDA_WIPE_PERIOD == 0)) {
+        unsigned boxes = 2 * (unsigned)call->comm.members;
+        uint64_t *first =
+            call->comm.control + (call->boxes + round->block * boxes * call->box_words);
+        GDA_NO_UNROLL
+        for (unsigned i = round->group.rank; i < boxes * call->box_words; i += round->group.size)
+            gda_port_store(first + i, 0);
+        status = gda_round_meet(round);
+    }
+    struct gda_pair counters = {round->before + 1, round->barriers};
     if (round->group.rank == 0)
-        gda_port_store(call->comm.control + GDA_EPOCH_AT(gda_round_slot(round)), round->epoch);
-    if (GDA_LIKELY(round->epoch % GDA_WIPE_PERIOD || round->block >= call->packet_blocks))
-        return GDA_OK;
-
-    /* The period is even, so this round's set is the first of the two. */
-    uint64_t *packets = gda_round_packets(round, call->comm.control, 0);
-    unsigned words = 2 * call->comm.members * 2 * GDA_UNITS;
-    GDA_NO_UNROLL
-    for (unsigned i = round->group.rank; i < words; i += round->group.size)
-        gda_port_store(packets + i, 0);
-    gda_sync(round->group);
-    gda_round_arrive(round, GDA_WIPED);
-    return gda_agree(round->group, gda_round_await(round, GDA_WIPED));
+        gda_port_store_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, round->block),
+                            counters);
+    if (call->lengthy)
+        gda_round_report(round, false);
+    return status;
 }
+
+/* Defines a collective's kernel from a function that makes one round of it. */
+#define GDA_COLLECTIVE_KERNEL(name, Args, one_round)                                               \
+    GDA_KERNEL(name, Args)                                                                         \
+    {                                                                                              \
+        GDA_NO_UNROLL                                                                              \
+        for (uint64_t done = 0; gda_rounds_go_on(&args->common.rounds, done); done++) {            \
+            struct gda_round round = gda_round_begin(&args->common);                               \
+            if (GDA_UNLIKELY(one_round(args, &round) != GDA_OK ||                                  \
+                             gda_round_end(&round) != GDA_OK)) {                                   \
+                gda_spread_fault(round.group, &args->common.comm);                                 \
+                return;                                                                            \
+            }                                                                                      \
+        }                                                                                          \
+    }
 
 #endif

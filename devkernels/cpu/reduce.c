@@ -1,6 +1,8 @@
-/* Plain loops over a tile of fixed length, which the compiler turns into vector code. */
+/* Plain loops over a tile that stays in the first cache, which the compiler turns into vector code.
+ */
 #include "devkernels/cpu/reduce.h"
 
+#include <stdalign.h>
 #include <string.h>
 
 #ifdef __F16C__
@@ -11,112 +13,128 @@
 #define GDA_REDUCER gda_reduce_portable
 #endif
 
-#define TILE 64
+#define TILE 256
 
-/* Only the array of the type's own width is used, so that vectors have no idle lanes. */
-struct tile {
-    uint32_t narrow[TILE];
-    uint64_t wide[TILE];
-};
-
-GDA_DEVICE uint64_t get(gda_type type, const struct tile *tile, unsigned i)
-{
-    return GDA_SIZE_OF(type) == 8 ? tile->wide[i] : tile->narrow[i];
-}
-
-GDA_DEVICE void set(gda_type type, struct tile *tile, unsigned i, uint64_t value)
-{
-    if (GDA_SIZE_OF(type) == 8)
-        tile->wide[i] = value;
-    else
-        tile->narrow[i] = (uint32_t)value;
-}
-
-#define ELEMENT(bits, base, i) (((uint##bits##_t __attribute__((may_alias)) *)(base))[i])
-
-GDA_DEVICE void load(gda_type type, struct tile *tile, const char *from)
-{
-#ifdef __F16C__
-    if (type == GDA_FLOAT16) {
-        for (unsigned i = 0; i < TILE; i += 8)
-            _mm256_storeu_ps((float *)&tile->narrow[i],
-                             _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + 2 * i))));
-        return;
-    }
+/* A target may be a source, but only element for element. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
 #endif
-    for (unsigned i = 0; i < TILE; i++) {
-        switch (GDA_SIZE_OF(type)) {
-        case 1: set(type, tile, i, gda_widen(type, ELEMENT(8, from, i))); break;
-        case 2: set(type, tile, i, gda_widen(type, ELEMENT(16, from, i))); break;
-        case 4: set(type, tile, i, ELEMENT(32, from, i)); break;
-        default: set(type, tile, i, ELEMENT(64, from, i));
-        }
-    }
+
+/* The type in which elements are folded. */
+GDA_DEVICE gda_type wide(gda_type type)
+{
+    return GDA_SIZE_OF(type) == 8 ? GDA_UINT64 : GDA_UINT32;
 }
 
-GDA_DEVICE void store(gda_type type, char *to, const struct tile *tile)
+GDA_DEVICE uint64_t load(gda_type type, const char *from, size_t i)
 {
+    return gda_widen(type, gda_element_load(type, from, i));
+}
+
+GDA_DEVICE void widen(gda_type type, char *restrict tile, const char *from, size_t count)
+{
+    size_t i = 0;
+
 #ifdef __F16C__
-    if (type == GDA_FLOAT16) {
-        for (unsigned i = 0; i < TILE; i += 8)
-            _mm_storeu_si128((__m128i *)(to + 2 * i),
-                             _mm256_cvtps_ph(_mm256_loadu_ps((const float *)&tile->narrow[i]), 0));
-        return;
-    }
+    for (; type == GDA_FLOAT16 && i + 8 <= count; i += 8)
+        _mm256_store_ps((float *)tile + i,
+                        _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + 2 * i))));
 #endif
-    for (unsigned i = 0; i < TILE; i++) {
-        uint64_t element = gda_narrow(type, get(type, tile, i));
-        switch (GDA_SIZE_OF(type)) {
-        case 1: ELEMENT(8, to, i) = (uint8_t)element; break;
-        case 2: ELEMENT(16, to, i) = (uint16_t)element; break;
-        case 4: ELEMENT(32, to, i) = (uint32_t)element; break;
-        default: ELEMENT(64, to, i) = element;
-        }
-    }
+    for (; i < count; i++)
+        gda_element_store(wide(type), tile, i, load(type, from, i));
 }
 
-GDA_DEVICE void fold(gda_type type, unsigned op, struct tile *sum, const struct tile *next,
-                     uint64_t scale)
+GDA_DEVICE void narrow(gda_type type, char *to, const char *restrict tile, size_t count)
 {
-    for (unsigned i = 0; i < TILE; i++)
-        set(type, sum, i, gda_fold(type, op, get(type, sum, i), get(type, next, i), scale));
+    size_t i = 0;
+
+#ifdef __F16C__
+    for (; type == GDA_FLOAT16 && i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)(to + 2 * i),
+                         _mm256_cvtps_ph(_mm256_load_ps((const float *)tile + i), 0));
+#endif
+    for (; i < count; i++)
+        gda_element_store(type, to, i, gda_narrow(type, gda_element_load(wide(type), tile, i)));
 }
 
-GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction, uint64_t start,
-                       uint64_t end)
+/* Folds two rows of wide elements. */
+GDA_DEVICE void fold(gda_type type, unsigned op, char *to, const char *so_far, const char *next,
+                     uint64_t scale, size_t count)
+{
+    INDEPENDENT
+    for (size_t i = 0; i < count; i++)
+        gda_element_store(wide(type), to, i,
+                          gda_fold(type, op, gda_element_load(wide(type), so_far, i),
+                                   gda_element_load(wide(type), next, i), scale));
+}
+
+/* A type that is its own wide form is read where it lies, and its last fold is its result. */
+GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
+                            const struct gda_ends *ends, uint64_t at, size_t count)
+{
+    alignas(64) char tiles[2][TILE * 8];
+    char *sum = tiles[0], *to = ends->to[0] + at;
+    const char *so_far = sum;
+    bool small = GDA_SIZE_OF(type) < 4;
+    int source = 0;
+
+    if (job->op == GDA_PREMUL_SUM) {
+        for (size_t i = 0; i < count; i++)
+            gda_element_store(wide(type), sum, i, gda_identity(type, GDA_SUM));
+    } else if (small) {
+        widen(type, sum, ends->from[source++] + at, count);
+    } else {
+        so_far = ends->from[source++] + at;
+    }
+    for (; source < job->sources; source++) {
+        const char *next = gda_source(ends, job->stride, source) + at;
+        char *into = !small && !job->divisor && source + 1 == job->sources ? to : sum;
+        if (small) {
+            widen(type, tiles[1], next, count);
+            next = tiles[1];
+        }
+#define FOLD(op)                                                                                   \
+    fold(type, op, into, so_far, next,                                                             \
+         (op) == GDA_PREMUL_SUM ? gda_widen(type, ends->scale[source]) : 0, count)
+        GDA_WITH_CONSTANT_OP(job->op, FOLD);
+        so_far = into;
+    }
+    if (job->divisor) {
+        INDEPENDENT
+        for (size_t i = 0; i < count; i++)
+            gda_element_store(
+                wide(type), sum, i,
+                gda_average(type, gda_element_load(wide(type), so_far, i), job->divisor));
+        so_far = sum;
+    }
+    if (small)
+        narrow(type, to, sum, count);
+    else if (so_far != to)
+        memcpy(to, so_far, count * GDA_SIZE_OF(type));
+    for (int target = 1; target < job->targets; target++)
+        memcpy(ends->to[target] + at, to, count * GDA_SIZE_OF(type));
+}
+
+GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
+                       const struct gda_ends *ends, uint64_t start, uint64_t end)
 {
     const struct gda_reduction job = *reduction; /* a copy that the stores cannot alias */
-    const uint64_t whole = TILE * GDA_SIZE_OF(type), identity = gda_identity(type, job.op);
-    uint64_t padded[TILE];
+    const uint64_t whole = TILE * GDA_SIZE_OF(type);
 
-    for (uint64_t at = start; at < end; at += whole) {
-        bool partial = GDA_UNLIKELY(end - at < whole);
-        struct tile sum, next;
-
-        if (partial)
-            memset(padded, 0, whole);
-        for (unsigned i = 0; i < TILE; i++)
-            set(type, &sum, i, identity);
-        for (int member = 0; member < job.members; member++) {
-            const char *from = job.sources->from[member] + at;
-            load(type, &next, partial ? memcpy(padded, from, end - at) : from);
-#define FOLD(op) fold(type, op, &sum, &next, job.sources->scale[member])
-            GDA_WITH_CONSTANT_OP(job.op, FOLD);
-        }
-        if (job.divisor)
-            for (unsigned i = 0; i < TILE; i++)
-                set(type, &sum, i, gda_average(type, get(type, &sum, i), job.divisor));
-        store(type, partial ? (char *)padded : job.to + at, &sum);
-        if (partial)
-            memcpy(job.to + at, padded, end - at);
-    }
+    for (uint64_t at = start; at < end; at += whole)
+        reduce_tile(type, &job, ends, at,
+                    (end - at < whole ? end - at : whole) / GDA_SIZE_OF(type));
 }
 
-void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction, uint64_t start, uint64_t end)
+void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction, const struct gda_ends *ends,
+                 uint64_t start, uint64_t end)
 {
     switch (type) {
 #define CASE(constant)                                                                             \
-    case constant: reduce(constant, reduction, start, end); break;
+    case constant: reduce(constant, reduction, ends, start, end); break;
         GDA_EACH_TYPE(CASE)
     }
 }

@@ -1,12 +1,12 @@
-/* The CPU's inner loop of a reduction: one build for each instruction set, chosen at run time. */
+/* The CPU's inner loops. A reduction has one build for each instruction set, chosen at run time. */
 #ifndef DEVKERNELS_CPU_REDUCE_H
 #define DEVKERNELS_CPU_REDUCE_H
 
-#include "devkernels/collectives/numeric.h"
+#include "devkernels/collectives/desk.h"
 
 /* Reduces the bytes from `start` to `end`. */
-typedef void gda_cpu_reducer(gda_type type, const struct gda_reduction *reduction, uint64_t start,
-                             uint64_t end);
+typedef void gda_cpu_reducer(gda_type type, const struct gda_reduction *reduction,
+                             const struct gda_ends *ends, uint64_t start, uint64_t end);
 
 gda_cpu_reducer gda_reduce_portable, gda_reduce_avx2, gda_reduce_avx512;
 
@@ -19,12 +19,13 @@ enum gda_isa {
 /* NULL where this processor cannot run it. */
 gda_cpu_reducer *gda_cpu_reducer_for(enum gda_isa isa);
 
-/* Reduces the calling lane's share with the best reducer that there is. */
-void gda_port_reduce(gda_type type, const struct gda_reduction *reduction);
+/* These make the block's share of the work whose ends are on the desk, between two syncs. */
+void gda_port_reduce(gda_type type, struct gda_reduction reduction);
+void gda_port_copy_all(int count, struct gda_share share);
 
-GDA_DEVICE struct gda_sources *gda_port_sources(void)
+GDA_DEVICE union gda_desk *gda_port_desk(void)
 {
-    _Static_assert(sizeof(struct gda_sources) <= GDA_CPU_SHARED_BYTES, "a block must hold them");
+    _Static_assert(sizeof(union gda_desk) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
     return gda_cpu_self()->shared;
 }
 

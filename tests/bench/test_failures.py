@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import ONE_SIDED, OPERATIONS, Case, rows, wrong
+from bench import CHECKED, ONE_SIDED, Case, rows, wrong
 from case import ENV, GDACTL, main
 
 
@@ -37,7 +37,7 @@ class Planted(Case):
         self.assertEqual(self.wrong_under("unwritten", "reduce_scatter -e 1K"), [[1, 1]])
 
     def test_every_operation_is_checked(self):
-        for operation in OPERATIONS:
+        for operation in CHECKED:
             with self.subTest(operation=operation):
                 self.assertGreater(
                     self.wrong_under("last-byte", f"{operation} -b 1K -e 1K")[0][0], 0

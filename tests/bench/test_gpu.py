@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from bench import ONE_SIDED, OPERATIONS, Case
+from bench import CHECKED, ONE_SIDED, Case
 from case import ENV, GDACTL, main, skip
 
 
@@ -13,7 +13,7 @@ class Gpu(Case):
     memory = "gpu"
 
     def test_graph_replay(self):
-        for operation in sorted(set(OPERATIONS) - set(ONE_SIDED)):
+        for operation in sorted(set(CHECKED) - set(ONE_SIDED)):
             with self.subTest(operation=operation):
                 document = self.checked(f"{operation} -b 1K -e 16M -f 128 -n 4 -G 3 --ranks 4", 3)
                 self.assertEqual(document["config"]["graph"], 3)

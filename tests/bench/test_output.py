@@ -3,10 +3,11 @@
 import copy
 import json
 import re
+from xml.etree import ElementTree
 
 import jsonschema
 import machine
-from bench import ONE_SIDED, OPERATIONS, Case, rows, wrong
+from bench import CHECKED, ONE_SIDED, Case, rows, wrong
 from case import main
 
 
@@ -27,14 +28,35 @@ class Sweeps(Case):
         self.assertEqual([int(row[0]) for row in rows(table)], [1024 * 4**i for i in range(8)])
 
     def test_every_operation_on_both_clocks(self):
-        self.assertLessEqual({"reduce_scatter", *ONE_SIDED}, set(OPERATIONS))
-        for operation in OPERATIONS:
+        self.assertLessEqual({"reduce_scatter", *ONE_SIDED}, set(CHECKED))
+        for operation in CHECKED:
             for clock, ranks in (("host", 3), ("device", 2)):
                 with self.subTest(operation=operation, clock=clock):
                     flags = f"-b 1K -e 64K -f 64 -n 2 --ranks {ranks} --timing {clock}"
                     document = self.checked(f"{operation} {flags}", 2)
                     self.assertEqual(document["operation"], operation)
                     self.assertEqual(document["config"]["timing"], clock)
+
+    def test_ordinary_buffers_and_another_root(self):
+        for operation, root in (("all_reduce", -1), ("reduce", 2), ("broadcast", 2)):
+            document = self.checked(f"{operation} -b 1M -e 1M -n 1 -g 3 -r 2 --buffers ordinary", 1)
+            self.assertEqual(document["config"]["buffers"], "ordinary")
+            self.assertEqual(int(document["results"][0]["root"]), root)
+
+    def test_a_barrier_has_one_unchecked_row(self):
+        (result,) = self.document("barrier --ranks 3")["results"]
+        self.assertEqual((result["size"], wrong(result)), (0, [None, None]))
+        self.assertGreater(result["out_of_place"]["time"], 0)
+
+    def test_the_plot_has_a_point_for_each_row_that_has_a_size(self):
+        for number, (flags, points) in enumerate(
+            (("all_gather -b 8 -e 8K -f 32", [2] * 4), ("put -e 8", [1] * 2), ("barrier", [0] * 4))
+        ):
+            self.bench(f"{flags} -n 2 --plot {number}.svg", cwd=self.scratch)
+            image = ElementTree.parse(self.scratch / f"{number}.svg")
+            dots = image.findall(".//{*}path[@stroke-linecap='round']")
+            self.assertEqual([path.get("d").count("M") for path in dots], points)
+            self.assertNotRegex(ElementTree.tostring(image.getroot()).decode(), "nan|inf")
 
     def test_every_type_and_reduction(self):
         self.check_types_and_reductions("-b 4K -e 4K --ranks 3")
@@ -139,6 +161,23 @@ class Json(Case):
             self.close(result["copy_share"], moved / document["copy_rate"]["bandwidth"])
         self.close(document["average_bus_bandwidth"]["bandwidth"], sum(bus) / 4)
 
+    def test_each_collective_has_its_own_factors(self):
+        for operation, count, bus, moved in (
+            ("all_reduce", 3072, 1.5, 8),
+            ("all_gather", 768, 0.75, 5),
+            ("broadcast", 3072, 1, 5),
+            ("reduce", 3072, 1, 5),
+            ("alltoall", 768, 0.75, 8),
+            ("alltoallv", 768, 0.75, 8),
+            ("sendrecv", 3072, 1, 8),
+        ):
+            document = self.checked(f"{operation} -b 12K -e 12K -n 1 --ranks 4", 1)
+            (result,) = document["results"]
+            rate = result["out_of_place"]["alg_bw"]
+            self.assertEqual((result["size"], result["count"]), (12288, count))
+            self.close(result["out_of_place"]["bus_bw"], rate * bus)
+            self.close(result["copy_share"], moved * rate / document["copy_rate"]["bandwidth"])
+
     def test_one_sided_arithmetic(self):
         (result,) = self.checked("accumulate -b 20 -e 20 -n 7", 1)["results"]
         self.assertEqual((result["size"], result["actual_iterations"]), (16, 7))
@@ -196,6 +235,7 @@ class Refusals(Case):
     def test_nonsense(self):
         self.refused("put -b 2K -e 1K", "above the last")
         self.refused("put -b 1 -e 2 -i 0", "never reach")
+        self.refused("reduce -r 2 --ranks 2", "only 2 ranks")
         self.refused("put -n 0", "'0'")
         self.refused("put --ranks 1", "at least 2 ranks")
         self.refused("put -d float16", "'float16'")

@@ -1,15 +1,5 @@
-gda_add_suite(policy SOURCES policy.c LIBRARIES dataplane-policy)
-
-add_executable(test-reducers reducers.c)
-target_link_libraries(test-reducers PRIVATE test-suite kernels-cpu bench-check)
-gda_add_test(reducers-portable test-reducers portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  gda_add_test(reducers-avx2 test-reducers avx2)
-  gda_add_test(reducers-avx512 test-reducers avx512)
-endif()
-
 add_library(test-stage STATIC stage.c)
-target_link_libraries(test-stage PUBLIC test-ranks bench-check)
+target_link_libraries(test-stage PUBLIC test-ranks bench-check dataplane-policy)
 
 # Builds test-NAME from NAME.c, and runs it in each of the given "MEMORY-RANKS" ways.
 function(add_ranks_suite name)
@@ -31,14 +21,4 @@ endfunction()
 
 set(ALL_WAYS host-threads host-processes gpu-threads gpu-processes)
 add_ranks_suite(lifetime ${ALL_WAYS})
-add_ranks_suite(ordering ${ALL_WAYS})
-add_ranks_suite(reduce-scatter ${ALL_WAYS})
-# A sanitizer's shadow of 8 GiB would not fit.
-if(NOT GDA_SANITIZE)
-  add_ranks_suite(large host-threads gpu-threads)
-endif()
 
-if(GDA_HAS_CUDA)
-  add_ranks_suite(cuda gpu-threads gpu-processes)
-  target_link_libraries(test-cuda PRIVATE CUDA::cudart_static)
-endif()

@@ -1,7 +1,6 @@
 #include "tests/dataplane/stage.h"
 
-#include "cli/bench/pattern.h"
-#include "cli/bench/reference.h"
+#include "cli/bench/workload.h"
 
 gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed)
 {
@@ -43,67 +42,27 @@ char *stage_window(struct rank *self, size_t bytes)
     return gda_window_base(window);
 }
 
-char *stage_output(const struct rank *self, const struct scatter *call)
-{
-    return call->recv ? call->recv
-                      : call->send + (size_t)self->rank * call->count * reference_size(call->type);
-}
-
-void stage_fill(struct rank *self, const struct scatter *call)
-{
-    struct pattern pattern;
-
-    if (call->recv) {
-        pattern_of_slice(&pattern, self->comm, call->type, call->op, call->seed, call->count);
-        MUST(pattern_poison(self->comm, &pattern, call->recv));
-    }
-    pattern_of_inputs(&pattern, call->type, call->op, call->seed, self->rank,
-                      call->count * (uint64_t)self->size);
-    MUST(pattern_fill(self->comm, &pattern, call->send));
-}
-
-gda_status stage_launch(struct rank *self, const struct scatter *call)
-{
-    uint64_t scalar = pattern_scalar(call->type, self->rank);
-    gda_op op = (gda_op)call->op;
-
-    if (call->op == REFERENCE_MULSUM)
-        MUST(gda_op_create_premul_sum(self->comm, &scalar, call->type, GDA_SCALAR_IMMEDIATE, &op));
-    gda_status status = gda_reduce_scatter(call->send, stage_output(self, call), call->count,
-                                           call->type, op, self->comm, self->stream);
-    if (call->op == REFERENCE_MULSUM)
-        MUST(gda_op_destroy(self->comm, op));
-    return status;
-}
-
-void stage_check(struct rank *self, const struct scatter *call)
-{
-    struct pattern pattern;
-    uint64_t wrong = 0;
-
-    MUST(gda_comm_sync(self->comm, self->stream));
-    pattern_of_slice(&pattern, self->comm, call->type, call->op, call->seed, call->count);
-    MUST(pattern_check(self->comm, &pattern, stage_output(self, call), &wrong));
-    if (wrong)
-        gda_fail(GDA_OK, "%llu wrong of %llu: type %d, op %d, seed %llu, %d ranks, %s",
-                 (unsigned long long)wrong, (unsigned long long)call->count, call->type, call->op,
-                 (unsigned long long)call->seed, self->size, call->recv ? "apart" : "in place");
-    CHECK(wrong == 0);
-}
-
 void stage_scatter(struct rank *self, const struct scatter *call)
 {
-    stage_fill(self, call);
-    MUST(stage_launch(self, call));
-    stage_check(self, call);
+    struct workload work = {GDA_IN_REDUCE_SCATTER, call->type, call->op,   0,
+                            call->count,           call->seed, call->send, .recv = call->recv};
+    uint64_t wrong = 0;
+
+    if (!call->recv)
+        workload_in_place(&work, self->comm, call->send);
+    MUST(workload_fill(self->comm, &work));
+    MUST(workload_launch(self->comm, &work, (gda_op)call->op, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    MUST(workload_check(self->comm, &work, &wrong));
+    CHECK(wrong == 0);
 }
 
 uint64_t stage_packet_bytes(const struct rank *self)
 {
-    return UINT64_C(8) * self->comm->limits.packet_blocks * self->comm->limits.packet_units;
+    return gda_policy_small_limit(&self->comm->limits);
 }
 
 uint64_t stage_read_bytes(const struct rank *self)
 {
-    return 8 * stage_packet_bytes(self) + 4104;
+    return 4 * stage_packet_bytes(self) + 4104;
 }

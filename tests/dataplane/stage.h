@@ -20,12 +20,7 @@ struct scatter {
     char *send, *recv; /* recv is NULL for in place */
 };
 
-char *stage_output(const struct rank *self, const struct scatter *call);
-/* Writes the inputs, and poisons the output. */
-void stage_fill(struct rank *self, const struct scatter *call);
-gda_status stage_launch(struct rank *self, const struct scatter *call);
-void stage_check(struct rank *self, const struct scatter *call);
-/* All three. */
+/* Makes it, and checks its output. */
 void stage_scatter(struct rank *self, const struct scatter *call);
 
 /* Bytes of a slice that go as packets, with every packet in use, and that are read. */

@@ -89,6 +89,7 @@ typedef struct gda_activity {
     size_t struct_size; /* set by the caller */
     const char *call;   /* what the rank is in, such as "all_reduce", or NULL; never freed */
     uint64_t started, finished; /* collectives, replays included, but not sends and receives */
+    uint64_t bytes; /* the sum of count times size over the calls made, which leaves out replays */
 } gda_activity;
 
 /* May be called from any thread at any time, and makes no GPU call. On a GPU, a short collective

@@ -27,7 +27,8 @@ enum gda_dispute {
     GDA_ON_OP,
     GDA_ON_ROOT,
     GDA_ON_OPTIONS,
-    GDA_ON_ROOM,
+    GDA_ON_SEND_ROOM, /* these two are the reporter's own error, with its part for the culprit */
+    GDA_ON_RECV_ROOM,
     GDA_DISPUTES,
 };
 

@@ -20,7 +20,22 @@ typedef struct gda_transfer_options {
     uint64_t timeout; /* in ns without progress, which fails the communicator; default: its own */
 } gda_transfer_options;
 
-/* A rank as this one sees it. Private. */
+/* The rest is private, but for the fields that say otherwise. */
+
+#define GDA_TYPES (GDA_FLOAT8_E5M2 + 1)
+#define GDA_SIZE_OF(type)                                                                          \
+    ((type) == GDA_INT64 || (type) == GDA_UINT64 || (type) == GDA_FLOAT64   ? 8U                   \
+     : (type) == GDA_INT32 || (type) == GDA_UINT32 || (type) == GDA_FLOAT32 ? 4U                   \
+     : (type) == GDA_FLOAT16 || (type) == GDA_BFLOAT16                      ? 2U                   \
+                                                                            : 1U)
+
+/* Each pipe has two signals, after those of the collectives' blocks. */
+#define GDA_MAX_PIPES 16U
+#define GDA_LEAST_RING 1024U
+#define GDA_PIPE_HEAD 64U
+#define GDA_PIPE_SHARE 32768U /* the least that is worth a block of its own */
+
+/* A rank as this one sees it. */
 struct gda_route {
     int32_t team;
     int32_t member; /* in this rank's team, or -1 */
@@ -30,12 +45,36 @@ struct gda_route {
 
 /* Passed to a kernel by value. A pipe is one block's ring of staging from one rank to another. */
 typedef struct gda_dev_pipes {
-    gda_dev_comm comm;              /* public */
-    uint32_t blocks;                /* public: the most that may share a transfer */
+    gda_dev_comm comm; /* public */
+    uint32_t blocks;   /* public: the most that may share a transfer */
+    uint32_t usual_blocks;
     uint32_t near_bytes, far_bytes; /* of a ring within the team, and between teams */
     uint64_t near_at, far_at;       /* in the control words, and in `far` */
     const struct gda_route *routes; /* by rank */
     gda_dev_window far;
 } gda_dev_pipes;
+
+#if defined(__HIP__) || defined(__CUDACC__)
+#define GDA_ANYWHERE static __host__ __device__ inline __attribute__((unused))
+#else
+#define GDA_ANYWHERE static inline __attribute__((unused))
+#endif
+
+/* The blocks that share a transfer by default. */
+GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, uint64_t bytes)
+{
+    uint64_t blocks = bytes / GDA_PIPE_SHARE;
+    return blocks < 1 ? 1 : blocks < pipes->usual_blocks ? (unsigned)blocks : pipes->usual_blocks;
+}
+
+/* Pieces are counted in 32 bits, and none is under half of signal_bytes or of 1 KiB. */
+GDA_ANYWHERE bool gda_transfer_valid(gda_transfer transfer, uint64_t signal_bytes)
+{
+    uint64_t most = (signal_bytes && signal_bytes < 1024 ? signal_bytes : 1024) << 30;
+    unsigned size = GDA_SIZE_OF(transfer.type);
+
+    return (unsigned)transfer.type < GDA_TYPES && transfer.count <= most / size &&
+           (!transfer.count || (transfer.data && (uintptr_t)transfer.data % size == 0));
+}
 
 #endif

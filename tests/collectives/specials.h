@@ -1,6 +1,6 @@
 /* Inputs that reach the corners of each type: signed zeros, subnormals, infinities, NaNs, wrap. */
-#ifndef TESTS_SPECIALS_H
-#define TESTS_SPECIALS_H
+#ifndef TESTS_COLLECTIVES_SPECIALS_H
+#define TESTS_COLLECTIVES_SPECIALS_H
 
 #include "cli/bench/reference.h"
 

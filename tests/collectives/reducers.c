@@ -3,28 +3,32 @@
 #include <string.h>
 
 #include "devkernels/cpu/reduce.h"
-#include "tests/dataplane/specials.h"
+#include "tests/collectives/specials.h"
 #include "tests/support/suite.h"
 
 #define RANKS 3
 
 static gda_cpu_reducer *reducer;
-static uint64_t inputs[RANKS][SPECIALS], outputs[SPECIALS + 1];
+static uint64_t inputs[RANKS][SPECIALS], outputs[2][SPECIALS + 1];
+static struct gda_ends ends = {.to = {(char *)outputs[0], (char *)outputs[1]}};
 
 static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t count)
 {
-    static struct gda_sources sources;
     size_t size = reference_size(type);
 
     for (int rank = 0; rank < ranks; rank++) {
         for (uint64_t i = 0; i < count; i++)
             memcpy((char *)inputs[rank] + i * size, &(uint64_t){special_input(type, rank, i)},
                    size);
-        sources.from[rank] = (const char *)inputs[rank];
-        sources.scale[rank] = gda_widen(type, reference_input(type, GDA_PROD, 0, rank, 0));
+        ends.from[rank] = (const char *)inputs[rank];
+        ends.scale[rank] = reference_input(type, GDA_PROD, 0, rank, 0);
     }
-    return (struct gda_reduction){(char *)outputs,           &sources,     ranks,
-                                  op == GDA_AVG ? ranks : 0, (uint32_t)op, count * size};
+    return (struct gda_reduction){.bytes = count * size,
+                                  .stride = count % 2 * sizeof *inputs,
+                                  .sources = ranks,
+                                  .targets = 2,
+                                  .divisor = op == GDA_AVG ? ranks : 0,
+                                  .op = (uint32_t)op};
 }
 
 static void check(gda_type type, int op, int ranks, uint64_t count)
@@ -33,15 +37,16 @@ static void check(gda_type type, int op, int ranks, uint64_t count)
     size_t size = reference_size(type);
     uint64_t wrong = 0;
 
-    reduction.to[reduction.bytes] = 0x5a;
-    reducer(type, &reduction, 0, reduction.bytes);
+    ends.to[0][reduction.bytes] = ends.to[1][reduction.bytes] = 0x5a;
+    reducer(type, &reduction, &ends, 0, reduction.bytes);
     for (uint64_t i = 0; i < count; i++) {
         uint64_t got = 0;
-        memcpy(&got, reduction.to + i * size, size);
+        memcpy(&got, ends.to[1] + i * size, size);
         if (!special_matches(type, got, special_result(type, op, ranks, i)) && !wrong++)
             printf("\ntype %d, op %d, %d ranks: element %d is wrong\n", type, op, ranks, (int)i);
     }
-    CU_ASSERT(wrong == 0 && reduction.to[reduction.bytes] == 0x5a);
+    CU_ASSERT(wrong == 0 && ends.to[0][reduction.bytes] == 0x5a &&
+              memcmp(ends.to[0], ends.to[1], reduction.bytes + 1) == 0);
 }
 
 static void corner_values_match_the_reference(void)
@@ -58,7 +63,7 @@ static void corner_values_match_the_reference(void)
 static void a_tail_of_any_length_stops_at_its_end(void)
 {
     for (int type = 0; type < REFERENCE_TYPES; type++)
-        for (uint64_t count = 0; count < 270; count++)
+        for (uint64_t count = 0; count < 530; count += 1 + count / 270)
             check((gda_type)type, (int)(count % REFERENCE_OPS), RANKS, count);
 }
 

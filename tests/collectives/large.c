@@ -1,5 +1,5 @@
 /* Offsets past 4 GiB, and on a GPU, counts past 2^32. */
-#include "tests/dataplane/stage.h"
+#include "tests/collectives/rig.h"
 
 #define GIB (UINT64_C(1) << 30)
 
@@ -9,6 +9,8 @@ static void past_4_gib(struct rank *self)
     char *send = stage_window(self, 2 * count);
 
     stage_scatter(self, &(struct scatter){GDA_INT8, GDA_SUM, count, 1, send, NULL});
+    rig_try(self, &(struct workload){GDA_IN_ALL_TO_ALL, GDA_INT8, .count = count, .send = send,
+                                     .recv = send});
 }
 
 static void a_buffer_past_4_gib_is_reduced_whole(void)
@@ -21,7 +23,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {TEST(a_buffer_past_4_gib_is_reduced_whole)};
     gda_gpu_info info = {.struct_size = sizeof info};
 
-    ranks_choose(&argc, &argv);
+    rig_choose(&argc, &argv);
     if (on_gpu ? gda_gpu_query(0, &info) != GDA_OK || info.memory_bytes < 20 * GIB
                : gda_available_memory() < 12 * GIB)
         suite_skip(on_gpu ? "needs a GPU with 20 GiB" : "needs 12 GiB of free memory");

@@ -2,7 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "tests/dataplane/stage.h"
+#include "tests/collectives/rig.h"
 
 #define MIB ((size_t)1 << 20)
 #define CUDA(call) MUST((call) == 0 ? GDA_OK : GDA_ERR_SYSTEM)
@@ -86,20 +86,25 @@ enum {
 };
 
 /* Small and large calls alternate, each on buffers of its own. */
-static void make_calls(struct rank *self, struct scatter calls[CALLS])
+static void make_calls(struct rank *self, struct workload calls[CALLS])
 {
     for (int i = 0; i < CALLS; i++) {
         size_t slice = i % 2 ? 4 * MIB : 256, whole = slice * (size_t)self->size;
         char *send = stage_window(self, whole + slice);
-        calls[i] = (struct scatter){GDA_BFLOAT16, GDA_AVG, slice / 2, 0, send, send + whole};
+        calls[i] = (struct workload){i < 2 ? GDA_IN_REDUCE_SCATTER : GDA_IN_ALL_REDUCE,
+                                     GDA_BFLOAT16,
+                                     GDA_AVG,
+                                     .count = slice / 2,
+                                     .send = send,
+                                     .recv = send + whole};
     }
 }
 
-static void refill(struct rank *self, struct scatter calls[CALLS])
+static void refill(struct rank *self, struct workload calls[CALLS])
 {
     for (int i = 0; i < CALLS; i++) {
         calls[i].seed += (uint64_t)i + 1;
-        stage_fill(self, &calls[i]);
+        MUST(workload_fill(self->comm, &calls[i]));
     }
     ranks_meet();
 }
@@ -117,7 +122,7 @@ static struct rank with_own_stream(struct rank *self)
 
 /* The two calls are on branches that only the library puts in order. */
 static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
-                                      const struct scatter calls[2])
+                                      const struct workload calls[2])
 {
     void *graph = NULL;
     cudaEvent_t event = NULL;
@@ -126,8 +131,8 @@ static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
     MUST(self->comm->backend->graph_begin(self->stream));
     CUDA(cudaEventRecord(event, self->stream));
     CUDA(cudaStreamWaitEvent(other->stream, event, 0));
-    MUST(stage_launch(self, &calls[1]));
-    MUST(stage_launch(other, &calls[0]));
+    MUST(rig_launch(self, &calls[1]));
+    MUST(rig_launch(other, &calls[0]));
     CUDA(cudaEventRecord(event, other->stream));
     CUDA(cudaStreamWaitEvent(self->stream, event, 0));
     MUST(self->comm->backend->graph_end(self->stream, &graph));
@@ -139,18 +144,18 @@ static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
 static void mix_streams_and_graphs(struct rank *self)
 {
     struct rank other = with_own_stream(self), third = with_own_stream(self);
-    struct scatter calls[CALLS];
+    struct workload calls[CALLS];
 
     make_calls(self, calls);
     cudaGraphExec_t graph = capture_forked(self, &other, calls);
     for (int replay = 0; replay < 20; replay++) {
         refill(self, calls);
-        MUST(stage_launch(&other, &calls[3]));
+        MUST(rig_launch(&other, &calls[3]));
         CUDA(cudaGraphLaunch(graph, self->stream));
-        MUST(stage_launch(&third, &calls[2]));
+        MUST(rig_launch(&third, &calls[2]));
         /* The last call's stream has waited for all the others. */
         for (int i = 0; i < CALLS; i++)
-            stage_check(&third, &calls[i]);
+            rig_check(&third, &calls[i]);
     }
     ranks_meet();
     CUDA(cudaGraphExecDestroy(graph));
@@ -166,15 +171,15 @@ static void calls_keep_their_order_across_streams_and_graphs(void)
 static void use_no_stream(struct rank *self)
 {
     struct rank plain = *self;
-    struct scatter calls[CALLS];
+    struct workload calls[CALLS];
 
     plain.stream = NULL;
     make_calls(self, calls);
     refill(self, calls);
     for (int i = 0; i < CALLS; i++)
-        MUST(stage_launch(&plain, &calls[i]));
+        MUST(rig_launch(&plain, &calls[i]));
     for (int i = 0; i < CALLS; i++)
-        stage_check(&plain, &calls[i]);
+        rig_check(&plain, &calls[i]);
 }
 
 static void the_null_stream_works_for_ranks_that_share_a_gpu(void)
@@ -190,6 +195,6 @@ int main(int argc, char **argv)
         TEST(calls_keep_their_order_across_streams_and_graphs),
         TEST(the_null_stream_works_for_ranks_that_share_a_gpu),
     };
-    ranks_choose(&argc, &argv);
+    rig_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);
 }

@@ -1,0 +1,104 @@
+/* Checks the types, buffers and operations that calls are given, and keeps users' own operations.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "dataplane/collectives/state.h"
+
+gda_status gda_check_type(gda_type type)
+{
+    if ((unsigned)type >= GDA_TYPES)
+        return GDA_FAIL(GDA_ERR_INVALID, "%d is not a gda_type", (int)type);
+    return GDA_OK;
+}
+
+gda_status gda_check_buffer(gda_comm *comm, const char *name, const void *start, size_t bytes,
+                            gda_type type, const gda_window **window)
+{
+    int outer;
+
+    if (!start || (uintptr_t)start & (GDA_SIZE_OF(type) - 1) ||
+        bytes > UINTPTR_MAX - (uintptr_t)start)
+        return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
+                        start, GDA_SIZE_OF(type));
+    const gda_window *holder = gda_window_holding(comm, start, bytes);
+    if (window)
+        *window = holder;
+    if (holder)
+        return GDA_OK;
+    if (gda_window_holding(comm, start, 1))
+        return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
+                        bytes, name);
+    GDA_TRY(comm->backend->enter(comm->device, &outer));
+    gda_status status = comm->backend->check(start, bytes, false);
+    comm->backend->leave(outer);
+    return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
+}
+
+static struct gda_premul *premul_of(gda_comm *comm, gda_op op)
+{
+    size_t index = (size_t)(unsigned)op - GDA_PREMUL_SUM;
+    return comm && index < comm->collectives->premul_count && comm->collectives->premuls[index].used
+               ? &comm->collectives->premuls[index]
+               : NULL;
+}
+
+gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type type,
+                                    gda_scalar where, gda_op *op)
+{
+    struct gda_premul premul = {.used = true, .type = type};
+    size_t index = 0;
+
+    if (!comm || !scalar || !op || (unsigned)where > GDA_SCALAR_IMMEDIATE)
+        return gda_fail(GDA_ERR_INVALID,
+                        "gda_op_create_premul_sum: an argument is NULL or unknown");
+    GDA_TRY(gda_check_type(type));
+    if (where == GDA_SCALAR_DEVICE) {
+        GDA_TRY(gda_check_buffer(comm, "scalar", scalar, GDA_SIZE_OF(type), type, NULL));
+        premul.scalar_at = scalar;
+    } else {
+        memcpy(&premul.scalar, scalar, GDA_SIZE_OF(type));
+    }
+
+    while (index < comm->collectives->premul_count && comm->collectives->premuls[index].used)
+        index++;
+    if (index == comm->collectives->premul_count) {
+        struct gda_premul *more = realloc(comm->collectives->premuls, (index + 1) * sizeof *more);
+        if (!more)
+            return gda_out_of_memory();
+        comm->collectives->premuls = more;
+        comm->collectives->premul_count++;
+    }
+    comm->collectives->premuls[index] = premul;
+    *op = (gda_op)(GDA_PREMUL_SUM + index);
+    return GDA_OK;
+}
+
+gda_status gda_op_destroy(gda_comm *comm, gda_op op)
+{
+    struct gda_premul *premul = premul_of(comm, op);
+
+    if (!premul)
+        return gda_fail(GDA_ERR_INVALID, "operation %d was not created on this communicator", op);
+    premul->used = false;
+    return GDA_OK;
+}
+
+gda_status gda_set_op(gda_comm *comm, gda_op op, struct gda_common *call)
+{
+    const struct gda_premul *premul = premul_of(comm, op);
+
+    if ((unsigned)op < GDA_PREMUL_SUM) {
+        call->op = (uint8_t)op;
+        call->scalar_at = NULL;
+        return GDA_OK;
+    }
+    if (!premul)
+        return gda_fail(GDA_ERR_INVALID, "%d is not an operation of this communicator", op);
+    if (premul->type != call->type)
+        return gda_fail(GDA_ERR_INVALID, "the pre-multiplied sum was created for another type");
+    call->op = GDA_PREMUL_SUM;
+    call->scalar = premul->scalar;
+    call->scalar_at = premul->scalar_at;
+    return GDA_OK;
+}

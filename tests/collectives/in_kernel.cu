@@ -1,0 +1,1 @@
+#include "tests/collectives/in_kernel.c" // NOLINT(bugprone-suspicious-include)

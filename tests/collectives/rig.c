@@ -1,0 +1,152 @@
+#include "tests/collectives/rig.h"
+
+#include <stdio.h>
+
+#define PAINT 0x5a
+
+unsigned rig_path;
+
+void rig_choose(int *argc, char ***argv)
+{
+    ranks_choose(argc, argv);
+    for (rig_path = 1; *argc > 1 && gda_path_name(rig_path); rig_path *= 2) {
+        if (strcmp((*argv)[1], gda_path_name(rig_path)) == 0) {
+            (*argv)[1] = **argv;
+            ++*argv;
+            --*argc;
+            return;
+        }
+    }
+    fprintf(stderr, "usage: %s host|gpu threads|processes PATH [TEST...]\n", **argv);
+    exit(2);
+}
+
+static struct rig current;
+static _Thread_local const struct rank *outer;
+
+/* Makes the cards of other hosts' ranks name a process and a socket that are not there. */
+static gda_status gather_across_hosts(void *context, const void *mine, void *all, size_t bytes,
+                                      uint64_t timeout)
+{
+    const struct gda_card *own = &outer->comm->cards[outer->rank];
+    const char *named = memmem(mine, bytes, own->process, sizeof own->process);
+
+    GDA_TRY(outer->comm->exchange.all_gather(context, mine, all, bytes, timeout));
+    if (!named || bytes < sizeof *own || bytes > 2 * sizeof *own)
+        return GDA_OK;
+    for (int rank = 0; rank < outer->size; rank++) {
+        char *process = (char *)all + (size_t)rank * bytes + (named - (const char *)mine);
+        char *mailbox =
+            process + offsetof(struct gda_card, mailbox) - offsetof(struct gda_card, process);
+        if (rank % current.hosts != outer->rank % current.hosts) {
+            process[0] ^= 1;
+            mailbox[1] = '!';
+        }
+    }
+    return GDA_OK;
+}
+
+static void run_on_path(struct rank *self)
+{
+    struct rank inner = *self;
+    gda_exchange exchange;
+    gda_comm_options options = stage_options(self, &exchange);
+
+    outer = self;
+    options.paths = rig_path | (current.team_size || current.hosts ? GDA_PATH_MAPPED : 0);
+    options.team_size = current.team_size;
+    options.blocks = current.blocks;
+    if (current.hosts)
+        exchange.all_gather = gather_across_hosts;
+    MUST(gda_comm_create(&options, &inner.comm));
+    CHECK(inner.comm->teams > 1 || self->size <= 1);
+    if (current.lanes && !on_gpu)
+        inner.comm->limits.lanes = current.lanes;
+    ranks_meet();
+    current.body(&inner);
+    ranks_meet();
+    CHECK((gda_comm_destroy(inner.comm) != GDA_OK) == current.fails);
+}
+
+void rig_run(struct rig rig)
+{
+    current = rig;
+    if (rig_path == GDA_PATH_MAPPED)
+        ranks_run((struct world){rig.size, rig.body, rig.channels, rig.blocks, rig.lanes,
+                                 .fails = rig.fails});
+    else
+        ranks_run((struct world){rig.size, run_on_path, .channels = rig.channels});
+}
+
+struct rig_memory rig_memory(struct rank *self, size_t bytes)
+{
+    struct rig_memory memory = {0};
+
+    MUST(self->comm->backend->alloc(bytes, &memory.block));
+    memory.ordinary = memory.block.base;
+    memory.window = stage_window(self, bytes);
+    return memory;
+}
+
+void rig_free(struct rank *self, const struct rig_memory *memory)
+{
+    ranks_meet();
+    self->comm->backend->free(&memory->block);
+    ranks_meet();
+}
+
+void rig_shrink(struct rank *self)
+{
+    self->comm->limits.chunk = self->comm->limits.exchange_chunk = on_gpu ? 2048 : 512;
+}
+
+gda_status rig_launch(struct rank *self, const struct workload *work)
+{
+    gda_op op = GDA_SUM;
+
+    MUST(workload_op(self->comm, work, &op));
+    gda_status status = workload_launch(self->comm, work, op, self->stream);
+    if (work->op == REFERENCE_MULSUM)
+        MUST(gda_op_destroy(self->comm, op));
+    return status;
+}
+
+void rig_check(struct rank *self, const struct workload *work)
+{
+    uint64_t wrong = 0;
+
+    MUST(gda_comm_sync(self->comm, self->stream));
+    MUST(workload_check(self->comm, work, &wrong));
+    if (wrong)
+        gda_fail(GDA_OK, "%llu wrong: site %d, count %llu, type %d, op %d, seed %llu, %d ranks",
+                 (unsigned long long)wrong, work->site, (unsigned long long)work->count, work->type,
+                 work->op, (unsigned long long)work->seed, self->size);
+    CHECK(wrong == 0);
+}
+
+void rig_try(struct rank *self, const struct workload *work)
+{
+    MUST(workload_fill(self->comm, work));
+    MUST(rig_launch(self, work));
+    rig_check(self, work);
+}
+
+void rig_paint(struct rank *self, char *start, size_t bytes)
+{
+    char *paint = malloc(bytes);
+
+    MUST(paint ? GDA_OK : GDA_ERR_NO_MEMORY);
+    ranks_copy(self, start, memset(paint, PAINT, bytes), bytes);
+    free(paint);
+}
+
+bool rig_is_painted(struct rank *self, const char *start, size_t bytes)
+{
+    char *seen = malloc(bytes);
+
+    MUST(seen ? GDA_OK : GDA_ERR_NO_MEMORY);
+    ranks_copy(self, seen, start, bytes);
+    bool painted = *seen == PAINT && memcmp(seen, seen + 1, bytes - 1) == 0;
+    free(seen);
+    return painted;
+}

@@ -1,0 +1,49 @@
+/* Set-up that the collectives' suites share. */
+#ifndef TESTS_COLLECTIVES_RIG_H
+#define TESTS_COLLECTIVES_RIG_H
+
+#include "cli/bench/reference.h"
+#include "cli/bench/workload.h"
+#include "tests/dataplane/stage.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))
+
+/* ranks_choose, and then the name of a path. */
+void rig_choose(int *argc, char ***argv);
+extern unsigned rig_path;
+
+/* As struct world, for a communicator on that path. */
+struct rig {
+    int size;
+    void (*body)(struct rank *self);
+    unsigned channels, blocks, lanes;
+    bool fails;
+    /* On any path but `mapped`, a rank is a team of its own unless one of these is set. */
+    unsigned team_size;
+    int hosts; /* the ranks are dealt out to this many, which seem unable to share memory */
+};
+
+void rig_run(struct rig rig);
+
+/* The same amount of memory in a window and outside any. */
+struct rig_memory {
+    char *window, *ordinary;
+    struct gda_block block;
+};
+
+struct rig_memory rig_memory(struct rank *self, size_t bytes);
+void rig_free(struct rank *self, const struct rig_memory *memory);
+
+/* Makes the staging hold so little that small buffers take many steps. */
+void rig_shrink(struct rank *self);
+
+gda_status rig_launch(struct rank *self, const struct workload *work);
+void rig_check(struct rank *self, const struct workload *work);
+/* Fills, launches and checks. */
+void rig_try(struct rank *self, const struct workload *work);
+
+/* Sets bytes of the communicator's memory, and tells whether they are still so. */
+void rig_paint(struct rank *self, char *start, size_t bytes);
+bool rig_is_painted(struct rank *self, const char *start, size_t bytes);
+
+#endif

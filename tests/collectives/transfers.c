@@ -1,0 +1,251 @@
+/* Sends and receives, from the host and from inside a kernel. */
+#include "cli/bench/pattern.h"
+#include "tests/collectives/in_kernel.h"
+#include "tests/collectives/rig.h"
+
+static gda_transfer sending(struct rank *self, char *data, size_t bytes, int peer, uint64_t seed)
+{
+    struct pattern pattern;
+
+    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, seed, self->rank * self->size + peer, bytes);
+    MUST(pattern_fill(self->comm, &pattern, data));
+    return (gda_transfer){data, bytes, GDA_UINT8, peer, false};
+}
+
+static gda_transfer receiving(struct rank *self, char *data, size_t bytes, int peer)
+{
+    rig_paint(self, data, bytes + 1);
+    return (gda_transfer){data, bytes, GDA_UINT8, peer, true};
+}
+
+static void check_received(struct rank *self, gda_transfer transfer, uint64_t seed)
+{
+    struct pattern pattern;
+    uint64_t wrong = 0;
+
+    MUST(gda_comm_sync(self->comm, self->stream));
+    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, seed, transfer.peer * self->size + self->rank,
+                      transfer.count);
+    MUST(pattern_check(self->comm, &pattern, transfer.data, &wrong));
+    CHECK(wrong == 0 && rig_is_painted(self, (char *)transfer.data + transfer.count, 1));
+}
+
+static size_t messages; /* each way between any two ranks */
+
+static size_t bytes_of(int from, int to, size_t nth, size_t most)
+{
+    uint64_t random = reference_random(nth, (uint64_t)from, (uint64_t)to);
+    return random % 4 ? (random >> 8) % most : 0;
+}
+
+/* Each rank lists its transfers in an order of its own, in which single calls would deadlock. */
+static void shuffled_group(struct rank *self)
+{
+    size_t lanes = 2 * (size_t)self->size, count = lanes * messages,
+           most = 1500000 / messages / messages;
+    struct rig_memory memory = rig_memory(self, count * (most + 1));
+    gda_transfer *transfers = calloc(count, sizeof *transfers);
+    size_t *nths = calloc(count, sizeof *nths), next[2 * GDA_MAX_TEAM] = {0};
+
+    MUST(transfers && nths ? GDA_OK : GDA_ERR_NO_MEMORY);
+    for (size_t i = 0; i < count; i++) {
+        size_t lane = reference_random(i / 8, (uint64_t)self->rank, 0) % lanes;
+        while (next[lane] == messages)
+            lane = (lane + 1) % lanes;
+        int peer = (int)lane / 2;
+        char *data = memory.ordinary + i * (most + 1);
+        nths[i] = next[lane]++;
+        transfers[i] =
+            lane % 2
+                ? receiving(self, data, bytes_of(peer, self->rank, nths[i], most), peer)
+                : sending(self, data, bytes_of(self->rank, peer, nths[i], most), peer, nths[i]);
+    }
+    ranks_meet();
+    MUST(gda_send_recv(transfers, count, NULL, self->comm, self->stream));
+    for (size_t i = 0; i < count; i++)
+        if (transfers[i].receive)
+            check_received(self, transfers[i], nths[i]);
+    free(nths);
+    free(transfers);
+    rig_free(self, &memory);
+}
+
+static void a_group_cannot_deadlock_on_its_order(void)
+{
+    messages = 2;
+    rig_run((struct rig){3, shuffled_group, .channels = 3, .team_size = 2});
+    messages = 21; /* more than one kernel takes */
+    rig_run((struct rig){5, shuffled_group, .team_size = 3});
+}
+
+static void run_in_kernel(struct rank *self, struct in_kernel *args, unsigned blocks,
+                          gda_status due)
+{
+    uint64_t statuses[GDA_MAX_PIPES];
+
+    MUST(gda_comm_pipes(self->comm, &args->pipes));
+#ifdef GDA_TEST_GPU
+    if (on_gpu)
+        CHECK(in_kernel_on_gpu(args, blocks, self->stream));
+#endif
+    if (!on_gpu)
+        CHECK(in_kernel_on_cpu(args, blocks));
+    gda_comm_sync(self->comm, self->stream);
+    ranks_copy(self, statuses, args->statuses, blocks * sizeof *statuses);
+    for (unsigned block = 0; block < blocks; block++)
+        CHECK(statuses[block] == due);
+}
+
+static void load_kernel(void)
+{
+#ifdef GDA_TEST_GPU
+    CHECK(!on_gpu || in_kernel_on_gpu(NULL, 0, NULL));
+#endif
+    ranks_meet();
+}
+
+/* Rank 0 uses the host's call throughout, and the others a kernel of their own. */
+static void around_a_ring(struct rank *self)
+{
+    static const struct {
+        size_t bytes, signal_bytes;
+        unsigned blocks;
+    } cases[] = {{0, 0, 2},      {1, 0, 2},      {37, 1, 1},
+                 {5000, 100, 2}, {700001, 0, 1}, {700001, 40000, 2}};
+    struct rig_memory memory = rig_memory(self, 1500000);
+    int next = (self->rank + 1) % self->size, before = (self->rank + self->size - 1) % self->size;
+
+    load_kernel();
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+        size_t bytes = cases[i / 2].bytes, first = self->rank == 1 && i % 2;
+        struct in_kernel args = {
+            .options = {sizeof args.options, cases[i / 2].blocks, cases[i / 2].signal_bytes, 0},
+            .together = i % 2 == 0,
+            .by_warps = self->rank == 2,
+            .statuses = (uint64_t *)memory.window,
+        };
+        args.transfers[first] = sending(self, memory.ordinary + i, bytes, next, i);
+        args.transfers[!first] = receiving(self, memory.ordinary + 750000, bytes, before);
+        ranks_meet();
+        if (self->rank == 0)
+            MUST(gda_send_recv(args.transfers, 2, &args.options, self->comm, self->stream));
+        else
+            run_in_kernel(self, &args, 3, GDA_OK);
+        check_received(self, args.transfers[!first], i);
+    }
+    rig_free(self, &memory);
+}
+
+static void kernels_and_hosts_meet_with_any_options(void)
+{
+    rig_run((struct rig){3, around_a_ring, .channels = 2, .team_size = 2});
+}
+
+static const struct dispute {
+    gda_transfer_options options;
+    size_t more;
+    gda_type type;
+    const char *text;
+} disputes[] =
+    {
+        {.more = 1, .text = "recv: ranks 0 and 1 disagree on the count"},
+        {.type = GDA_UINT8, .text = "recv: ranks 0 and 1 disagree on the type"},
+        {.options.blocks = 2, .text = "recv: ranks 0 and 1 disagree on the options"},
+        {.options.signal_bytes = 64, .text = "disagree on the options"},
+        {.options.timeout = 50 * GDA_SECOND, .text = "disagree on the options"},
+},
+  *dispute;
+static int odd_one;
+
+static void disagree(struct rank *self)
+{
+    char *data = stage_window(self, 4096);
+    struct dispute own = self->rank == odd_one ? *dispute : (struct dispute){0};
+    gda_transfer transfer = {data, 1000 + own.more, own.type, !self->rank, self->rank};
+
+    own.options.struct_size = sizeof own.options;
+    rig_paint(self, data, 4096);
+    gda_send_recv(&transfer, 1, &own.options, self->comm, self->stream);
+    CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, dispute->text);
+}
+
+static void ends_that_disagree_both_get_an_error(void)
+{
+    for (dispute = disputes; dispute < disputes + COUNT_OF(disputes); dispute++)
+        for (odd_one = 0; odd_one < 2; odd_one++)
+            rig_run((struct rig){2, disagree, .fails = true});
+}
+
+static void wait_in_vain(struct rank *self)
+{
+    gda_transfer transfer = {stage_window(self, 8), 8, GDA_INT8, 1, true};
+    gda_transfer_options options = {sizeof options, .timeout = GDA_SECOND / 50};
+
+    if (self->rank == 0)
+        gda_send_recv(&transfer, 1, &options, self->comm, self->stream);
+    gda_comm_sync(self->comm, self->stream);
+    ranks_meet();
+    if (self->rank == 1)
+        gda_send(transfer.data, 8, GDA_INT8, 0, self->comm, self->stream);
+    CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT,
+                "recv: rank 0 gave up waiting for rank 1");
+}
+
+static void a_timeout_names_the_absent_end(void)
+{
+    rig_run((struct rig){2, wait_in_vain, .fails = true});
+}
+
+static void refusals(struct rank *self)
+{
+    gda_comm *comm = self->comm;
+    char *data = stage_window(self, 4096);
+    gda_transfer good = {data + 1024, 8, GDA_INT32, !self->rank, self->rank};
+    struct in_kernel args = {
+        .transfers = {good, good}, .together = true, .statuses = (uint64_t *)data};
+
+    load_kernel();
+    CHECK_FAILS(gda_send(data, 1, GDA_INT8, 2, comm, NULL), GDA_ERR_INVALID, "send: the peer is 2");
+    CHECK_FAILS(gda_recv(NULL, 1, GDA_INT8, 0, comm, NULL), GDA_ERR_INVALID, "recv: data is");
+    CHECK_FAILS(gda_send(data, 1, (gda_type)12, 0, comm, NULL), GDA_ERR_INVALID, "not a gda_type");
+    CHECK_FAILS(gda_send(data, SIZE_MAX / 4 + 2, GDA_INT32, 0, comm, NULL), GDA_ERR_INVALID,
+                "too many");
+    CHECK_FAILS(gda_send_recv(&good, 1, &(gda_transfer_options){sizeof args.options, .blocks = 17},
+                              comm, NULL),
+                GDA_ERR_INVALID, "17 blocks");
+    args.transfers[1].peer = -1;
+    run_in_kernel(self, &args, 1, GDA_ERR_INVALID);
+    args.transfers[1] = (gda_transfer){data + 2, 1, GDA_INT32, 0, false};
+    run_in_kernel(self, &args, 1, GDA_ERR_INVALID);
+    args.transfers[1] = good;
+    args.options.blocks = 17;
+    run_in_kernel(self, &args, 1, GDA_ERR_INVALID);
+
+    good = self->rank ? receiving(self, data, 100, 0) : sending(self, data, 100, 1, 0);
+    MUST(self->rank ? gda_recv(data, 100, GDA_UINT8, 0, comm, self->stream)
+                    : gda_send(data, 100, GDA_UINT8, 1, comm, self->stream));
+    if (self->rank)
+        check_received(self, good, 0);
+}
+
+static void bad_arguments_are_refused_and_harm_nothing(void)
+{
+    rig_run((struct rig){2, .body = refusals});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_group_cannot_deadlock_on_its_order),
+        TEST(kernels_and_hosts_meet_with_any_options),
+        TEST(ends_that_disagree_both_get_an_error),
+        TEST(a_timeout_names_the_absent_end),
+        TEST(bad_arguments_are_refused_and_harm_nothing),
+    };
+    rig_choose(&argc, &argv);
+#ifndef GDA_TEST_GPU
+    if (on_gpu)
+        suite_skip("its kernel is built only with CUDA");
+#endif
+    return SUITE_RUN(argc, argv, tests);
+}
