@@ -5,6 +5,8 @@
 
 #include "dataplane/comm.h"
 
+#define FEW 256
+
 struct vote {
     uint16_t step, doubts;
     uint32_t status;
@@ -29,27 +31,23 @@ static const char *doing(uint32_t step)
  * failure here the ranks may be at different steps, so the exchange is not used again.
  */
 static gda_status collect(gda_comm *comm, enum gda_step step, bool pairwise, const void *mine,
-                          size_t bytes, void **all)
+                          size_t bytes, void *all)
 {
-    char *records = calloc((size_t)comm->handle.size, bytes ? bytes : 1);
     gda_status status = GDA_OK;
 
-    if (!records) {
+    if (!all) {
         status = gda_out_of_memory();
     } else if (comm->exchange_broken) {
         status = GDA_FAIL(GDA_ERR_ABORTED, "the exchange has failed before");
     } else if (comm->handle.size == 1) {
-        memcpy(records, mine, bytes);
+        memcpy(all, mine, bytes);
     } else {
         gda_fail(GDA_OK, "the exchange's %s failed", pairwise ? "all_to_all" : "all_gather");
         status = (pairwise ? comm->exchange.all_to_all : comm->exchange.all_gather)(
-            comm->exchange.context, mine, records, bytes, comm->handle.watch.timeout);
+            comm->exchange.context, mine, all, bytes, comm->handle.watch.timeout);
     }
-    if (status == GDA_OK) {
-        *all = records;
+    if (status == GDA_OK)
         return GDA_OK;
-    }
-    free(records);
     comm->exchange_broken = true;
     return GDA_FAIL(status, "%s: %s", doing(step), gda_last_error());
 }
@@ -57,7 +55,6 @@ static gda_status collect(gda_comm *comm, enum gda_step step, bool pairwise, con
 static gda_status judge(gda_comm *comm, const struct vote *votes, const char *why)
 {
     int size = comm->handle.size, failed = -1;
-    char *reasons;
 
     for (int rank = size - 1; rank >= 0; rank--) {
         if (votes[rank].step != votes[0].step)
@@ -74,10 +71,12 @@ static gda_status judge(gda_comm *comm, const struct vote *votes, const char *wh
     if (failed < 0)
         return GDA_OK;
 
-    GDA_TRY(
-        collect(comm, (enum gda_step)votes[0].step, false, why, GDA_MESSAGE, (void **)&reasons));
-    gda_status status = (gda_status)votes[failed].status;
-    gda_fail(status, "rank %d: %.*s", failed, GDA_MESSAGE - 1, reasons + failed * GDA_MESSAGE);
+    char *reasons = calloc((size_t)size, GDA_MESSAGE);
+    gda_status status =
+        collect(comm, (enum gda_step)votes[0].step, false, why, GDA_MESSAGE, reasons);
+    if (status == GDA_OK)
+        status = gda_fail((gda_status)votes[failed].status, "rank %d: %.*s", failed,
+                          GDA_MESSAGE - 1, reasons + (size_t)failed * GDA_MESSAGE);
     free(reasons);
     return status;
 }
@@ -85,19 +84,39 @@ static gda_status judge(gda_comm *comm, const struct vote *votes, const char *wh
 static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes,
                        bool *holds)
 {
+    size_t size = (size_t)comm->handle.size;
+    struct vote own = {(uint16_t)step, holds && !*holds, mine, bytes};
+    /* A rank that has run out of memory should still be able to say so. */
+    struct vote few[FEW] = {{0}}, *votes = size <= FEW ? few : calloc(size, sizeof *votes);
     char why[GDA_MESSAGE] = {0};
-    struct vote *votes;
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    struct vote own = {(uint16_t)step, holds && !*holds, mine, bytes};
-    gda_status status = collect(comm, step, false, &own, sizeof own, (void **)&votes);
-    if (status != GDA_OK)
-        return mine == GDA_OK ? status : gda_fail(mine, "%s", why);
-    status = judge(comm, votes, why);
-    for (int rank = 0; holds && rank < comm->handle.size; rank++)
+    gda_status status = collect(comm, step, false, &own, sizeof own, votes);
+    if (status == GDA_OK)
+        status = judge(comm, votes, why);
+    else if (mine != GDA_OK)
+        status = gda_fail(mine, "%s", why);
+    for (size_t rank = 0; holds && status == GDA_OK && rank < size; rank++)
         *holds &= !votes[rank].doubts;
-    free(votes);
+    if (votes != few)
+        free(votes);
+    return status == GDA_OK ? mine : status;
+}
+
+static gda_status gather(gda_comm *comm, enum gda_step step, gda_status mine, bool pairwise,
+                         const void *record, size_t bytes, char **all)
+{
+    char *records = mine == GDA_OK ? calloc((size_t)comm->handle.size, bytes ? bytes : 1) : NULL;
+    gda_status status =
+        vote(comm, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
+
+    if (status == GDA_OK)
+        status = collect(comm, step, pairwise, record, bytes, records);
+    if (status == GDA_OK)
+        *all = records;
+    else
+        free(records);
     return status;
 }
 
@@ -114,8 +133,7 @@ gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, boo
 gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
                       size_t bytes, void *all)
 {
-    GDA_TRY(vote(comm, step, mine, bytes, NULL));
-    return collect(comm, step, false, record, bytes, all);
+    return gather(comm, step, mine, false, record, bytes, all);
 }
 
 gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const void *records,
@@ -123,10 +141,10 @@ gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const v
 {
     size_t size = (size_t)comm->handle.size;
     bool pairwise = comm->exchange.all_to_all != NULL;
-    char *all;
+    char *all = NULL;
 
     GDA_TRY(vote(comm, step, mine, bytes, &pairwise));
-    GDA_TRY(collect(comm, step, pairwise, records, pairwise ? bytes : size * bytes, (void **)&all));
+    GDA_TRY(gather(comm, step, GDA_OK, pairwise, records, pairwise ? bytes : size * bytes, &all));
     for (size_t rank = 0; !pairwise && rank < size; rank++)
         memmove(all + rank * bytes, all + (rank * size + (size_t)comm->handle.rank) * bytes, bytes);
     *(void **)theirs = all;

@@ -90,10 +90,7 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
         return gda_fail(GDA_ERR_INVALID, "%d ranks need an exchange with an all_gather",
                         options.size);
 
-    gda_comm *made = malloc(sizeof *made);
-    if (!made)
-        return gda_out_of_memory();
-    *made = (gda_comm){
+    gda_comm fresh = {
         .handle = {.layout = GDA_LAYOUT, .rank = options.rank, .size = options.size},
         .exchange = exchange,
         .backend = &gda_host_backend,
@@ -102,7 +99,11 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
         .errands_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
-    made->handle.watch.timeout = options.timeout ? options.timeout : GDA_DEFAULT_DEADLINE;
+    fresh.handle.watch.timeout = options.timeout ? options.timeout : GDA_DEFAULT_DEADLINE;
+    gda_comm *made = malloc(sizeof *made);
+    if (!made)
+        return gda_agree_on(&fresh, GDA_STEP_CREATE, gda_out_of_memory());
+    *made = fresh;
 
     gda_status status = gda_connect(made, &options, &outer);
     const struct gda_backend *backend = made->backend;

@@ -41,7 +41,7 @@ struct recipe {
 
 static struct recipe *write_recipe(gda_job_options job, int gpu)
 {
-    const char **texts[] = {&job.nics, &job.topology};
+    const char **texts[] = {&job.nics, &job.topology, &job.interface, &job.gid};
     const size_t count = sizeof texts / sizeof *texts;
     size_t size = sizeof(struct recipe);
 
@@ -81,6 +81,13 @@ static gda_status create(const gda_job_options *job, struct party *party, gda_co
         .channels = job->channels,
         .blocks = job->blocks,
         .timeout = job->timeout,
+        .team_size = job->team_size,
+        .interface = job->interface,
+        .first_port = job->first_port,
+        .last_port = job->last_port,
+        .gid = job->gid,
+        .traffic_class = job->traffic_class,
+        .service_level = job->service_level,
     };
 
     if (party) {

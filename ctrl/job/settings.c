@@ -1,5 +1,6 @@
 #include "ctrl/job/settings.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -48,23 +49,24 @@ static gda_status parse_paths(const char *source, const char *text, gda_job_opti
     return GDA_OK;
 }
 
-static gda_status parse_up_to(const char *source, const char *text, unsigned max, unsigned *field)
+static gda_status parse_within(const char *source, const char *text, unsigned min, unsigned max,
+                               unsigned *field)
 {
     uint64_t value;
 
-    GDA_TRY(parse_count(source, text, 1, max, &value));
+    GDA_TRY(parse_count(source, text, min, max, &value));
     *field = (unsigned)value;
     return GDA_OK;
 }
 
 static gda_status parse_channels(const char *source, const char *text, gda_job_options *options)
 {
-    return parse_up_to(source, text, GDA_MAX_CHANNELS, &options->channels);
+    return parse_within(source, text, 1, GDA_MAX_CHANNELS, &options->channels);
 }
 
 static gda_status parse_blocks(const char *source, const char *text, gda_job_options *options)
 {
-    return parse_up_to(source, text, GDA_BARRIERS, &options->blocks);
+    return parse_within(source, text, 1, GDA_BARRIERS, &options->blocks);
 }
 
 static gda_status parse_timeout(const char *source, const char *text, gda_job_options *options)
@@ -94,6 +96,49 @@ static gda_status parse_topology(const char *source, const char *text, gda_job_o
     return GDA_OK;
 }
 
+static gda_status parse_team_size(const char *source, const char *text, gda_job_options *options)
+{
+    return parse_within(source, text, 1, GDA_MAX_TEAM, &options->team_size);
+}
+
+static gda_status parse_interface(const char *source, const char *text, gda_job_options *options)
+{
+    (void)source;
+    options->interface = text;
+    return GDA_OK;
+}
+
+static gda_status parse_ports(const char *source, const char *text, gda_job_options *options)
+{
+    size_t length = strcspn(text, "-");
+    char first[16];
+
+    if (!length || length >= sizeof first)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is not a port, or a range like 40000-40099",
+                        source, text);
+    snprintf(first, sizeof first, "%.*s", (int)length, text);
+    GDA_TRY(parse_within(source, first, 1, UINT16_MAX, &options->first_port));
+    return parse_within(source, text[length] ? text + length + 1 : text, options->first_port,
+                        UINT16_MAX, &options->last_port);
+}
+
+static gda_status parse_gid(const char *source, const char *text, gda_job_options *options)
+{
+    (void)source;
+    options->gid = text;
+    return GDA_OK;
+}
+
+static gda_status parse_class(const char *source, const char *text, gda_job_options *options)
+{
+    return parse_within(source, text, 0, 255, &options->traffic_class);
+}
+
+static gda_status parse_level(const char *source, const char *text, gda_job_options *options)
+{
+    return parse_within(source, text, 0, 15, &options->service_level);
+}
+
 const struct setting job_settings[] = {
     {"memory", "GDA_MEMORY", parse_memory},
     {"path", "GDA_PATH", parse_paths},
@@ -103,6 +148,12 @@ const struct setting job_settings[] = {
     {"nics", "GDA_NICS", parse_nics},
     {"topology", "GDA_TOPOLOGY", parse_topology},
     {"liveness", "GDA_LIVENESS", parse_liveness},
+    {"team-size", "GDA_TEAM_SIZE", parse_team_size},
+    {"interface", "GDA_INTERFACE", parse_interface},
+    {"ports", "GDA_PORTS", parse_ports},
+    {"gid", "GDA_GID", parse_gid},
+    {"traffic-class", "GDA_TRAFFIC_CLASS", parse_class},
+    {"service-level", "GDA_SERVICE_LEVEL", parse_level},
     {NULL, NULL, NULL},
 };
 
@@ -131,6 +182,13 @@ gda_status settings_from_environment(gda_job_options *options)
     FALL_BACK(liveness);
     FALL_BACK(nics);
     FALL_BACK(topology);
+    FALL_BACK(team_size);
+    FALL_BACK(interface);
+    FALL_BACK(first_port);
+    FALL_BACK(last_port);
+    FALL_BACK(gid);
+    FALL_BACK(traffic_class);
+    FALL_BACK(service_level);
     return GDA_OK;
 }
 

@@ -170,7 +170,8 @@ static gda_status settle_all(struct gda_engine *engine)
                  track++) {
                 while (track->settled != track->queued && !gda_track_settle(engine, track))
                     GDA_TRY(turn_again(engine, link, deadline));
-                for (uint64_t last = track->queued; track->settled < last; again = true)
+                for (uint64_t last = track->queued; (int64_t)(last - track->settled) > 0;
+                     again = true)
                     GDA_TRY(turn_again(engine, link, deadline));
             }
         }

@@ -18,7 +18,7 @@ struct gda_task {
     uint64_t to_offset, from_offset, bytes;
     uint64_t operand; /* of a flush: its ticket; of a message: its struct gda_letter */
     uint64_t *report; /* where a flush's ticket goes, or NULL */
-    uint64_t serial;  /* counts from 1 on each track */
+    uint64_t serial;  /* its place on its track; wraps */
 };
 
 /* One channel to one peer. */

@@ -6,6 +6,8 @@
 #include "dataplane/engine/engine.h"
 
 #define RING_ORDER 14U
+/* Just short of wrapping, so that every track tests that. */
+#define FIRST_SERIAL (-UINT64_C(5))
 
 /* Lays out: tail | head and the copy of the tail | slots | finished[track] */
 static size_t ring_words(const gda_comm *comm)
@@ -56,7 +58,14 @@ gda_status gda_link_claim(struct gda_engine *engine, struct gda_link *link, gda_
     if (!link->tracks)
         return gda_out_of_memory();
     for (unsigned channel = 0; channel < channels; channel++)
-        link->tracks[channel] = (struct gda_track){.link = link, .channel = channel};
+        link->tracks[channel] = (struct gda_track){
+            .link = link,
+            .channel = channel,
+            .queued = FIRST_SERIAL,
+            .taken = FIRST_SERIAL,
+            .finished = FIRST_SERIAL,
+            .settled = FIRST_SERIAL,
+        };
     link->channels = channels;
     link->transport = engine->opened[engine->transports - 1].transport;
     link->shared = &engine->opened[engine->transports - 1].state;

@@ -21,6 +21,8 @@ gda_status gda_wire_open(struct gda_engine *engine, struct gda_link *link,
     made->engine = engine;
     made->link = link;
     made->carrier = carrier;
+    /* Just short of wrapping, so that every wire tests that. */
+    made->asked = made->answered = made->heard = made->replied = -UINT64_C(3);
     *wire = made;
     return GDA_OK;
 }

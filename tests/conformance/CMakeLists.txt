@@ -37,3 +37,7 @@ add_conformance(tcp threads GDA_PATH=tcp GDA_CHANNELS=1)
 add_conformance(copy threads GDA_PATH=copy)
 add_conformance(mapped-and-tcp processes GDA_PATH=mapped,tcp GDA_TEAM_SIZE=2)
 add_conformance(mapped-and-copy processes GDA_PATH=mapped,copy GDA_TEAM_SIZE=2)
+
+gda_add_test(conformance-launched gdactl run ${CMAKE_CURRENT_SOURCE_DIR}/job.yaml)
+set_property(TEST conformance-launched APPEND PROPERTY ENVIRONMENT_MODIFICATION
+  PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

@@ -20,6 +20,12 @@ static struct tally {
 
 static _Thread_local int own_rank;
 
+/* Where a launcher started several of this program: their job, and a rank's way to meet the rest.
+ */
+static gda_comm *launched;
+static gda_job_id ids[2];
+static _Thread_local gda_comm *meeting;
+
 bool ranks_check(bool holds, const char *what, const char *file, int line)
 {
     /* Relaxed, or the count would order ranks and hide their races from TSan. */
@@ -32,7 +38,10 @@ bool ranks_check(bool holds, const char *what, const char *file, int line)
 
 void ranks_meet(void)
 {
-    pthread_barrier_wait(&tally->meeting);
+    if (meeting)
+        MUST(gda_comm_share(meeting, NULL, 0, NULL));
+    else
+        pthread_barrier_wait(&tally->meeting);
 }
 
 void ranks_set_timeout(struct rank *self, uint64_t timeout)
@@ -60,21 +69,72 @@ static void check_gpu(void)
         suite_skip("processes share a GPU only under MPS");
 }
 
+static void leave_job(void)
+{
+    gda_job_leave(launched);
+}
+
+static void join_job(void)
+{
+    gda_job_options options = {sizeof options, .memory = on_gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST};
+
+    if (gda_job_join(&options, &launched) != GDA_OK) {
+        fprintf(stderr, "%s\n", gda_last_error());
+        exit(1);
+    }
+    atexit(leave_job);
+}
+
+/* A world's ranks are threads, dealt out in turn, so that neighbours are in different processes. */
+static void share_ids(void)
+{
+    gda_job_id *all = calloc((size_t)gda_comm_size(launched), sizeof ids);
+
+    for (int i = 0; gda_comm_rank(launched) == 0 && i < 2; i++)
+        MUST(gda_job_id_create(getenv("GDA_INTERFACE"), &ids[i]));
+    MUST(gda_comm_share(launched, ids, sizeof ids, all));
+    if (all)
+        memcpy(ids, all, sizeof ids);
+    free(all);
+}
+
+static bool runs_here(int rank)
+{
+    return !launched || rank % gda_comm_size(launched) == gda_comm_rank(launched);
+}
+
+static void join_launched(struct rank *self)
+{
+    gda_job_options options = self->job;
+
+    options.address = self->job.address = NULL;
+    self->job.id = &ids[0];
+    self->job.gpu = on_gpu ? &launched->device : NULL;
+    options.id = &ids[1];
+    options.memory = GDA_MEMORY_HOST;
+    options.paths = GDA_PATH_TCP;
+    options.channels = 1;
+    MUST(gda_job_join(&options, &meeting));
+}
+
 void ranks_choose(int *argc, char ***argv)
 {
     int ending = 0;
 
     if (*argc < 3) {
-        fprintf(stderr, "usage: %s host|gpu threads|processes [TEST...]\n", **argv);
+        fprintf(stderr, "usage: %s host|gpu threads|processes|launched [TEST...]\n", **argv);
         exit(2);
     }
     on_gpu = strcmp((*argv)[1], "gpu") == 0;
     as_processes = strcmp((*argv)[2], "processes") == 0;
+    bool by_launcher = strcmp((*argv)[2], "launched") == 0;
     (*argv)[2] = **argv;
     *argv += 2;
     *argc -= 2;
     tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    if (by_launcher)
+        join_job();
     if (!on_gpu)
         return;
 
@@ -110,6 +170,8 @@ static void *run_rank(void *argument)
     struct rank *self = argument;
 
     own_rank = self->rank;
+    if (launched)
+        join_launched(self);
     if (!self->world->unjoined)
         join(self);
     const struct gda_backend *backend = self->comm ? self->comm->backend : NULL;
@@ -119,6 +181,8 @@ static void *run_rank(void *argument)
         CHECK((gda_job_leave(self->comm) != GDA_OK) == self->world->fails);
     if (backend)
         backend->stream_close(self->stream);
+    if (meeting)
+        MUST(gda_job_leave(meeting));
     return NULL;
 }
 
@@ -147,7 +211,11 @@ void ranks_run(struct world world)
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
     pthread_barrier_init(&tally->meeting, &shared, (unsigned)world.size);
     MUST(gda_unix_fresh_address(address));
+    if (launched)
+        share_ids();
     for (int rank = 0; rank < world.size; rank++) {
+        if (!runs_here(rank))
+            continue;
         ranks[rank] = (struct rank){rank, world.size, .world = &world};
         ranks[rank].job = (gda_job_options){
             .struct_size = sizeof(gda_job_options),
@@ -158,6 +226,8 @@ void ranks_run(struct world world)
             .memory = on_gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST,
             .channels = world.channels,
             .blocks = world.blocks,
+            .paths = world.paths,
+            .team_size = world.team_size,
             .timeout = 60 * GDA_SECOND,
         };
         if (as_processes ? fork_rank(&ranks[rank]) < 0
@@ -165,6 +235,8 @@ void ranks_run(struct world world)
             abort();
     }
     for (int rank = 0; rank < world.size; rank++) {
+        if (!runs_here(rank))
+            continue;
         /* A rank that dies leaves the others waiting for it, and they die with this process. */
         if (as_processes ? wait(&ending) < 0 || ending : pthread_join(threads[rank], NULL) != 0)
             abort();

@@ -21,7 +21,7 @@ struct rank {
 struct world {
     int size;
     void (*body)(struct rank *self);
-    unsigned channels, blocks;
+    unsigned channels, blocks, paths, team_size;
     unsigned lanes; /* of a CPU block in a collective */
     bool unjoined;  /* the body joins by itself */
     bool fails;     /* the communicator is to end in an error */
@@ -29,7 +29,9 @@ struct world {
 
 extern bool on_gpu, as_processes;
 
-/* Takes "host|gpu threads|processes" off the front of the arguments, and skips without a GPU. */
+/* Takes "host|gpu threads|processes|launched" off the front of the arguments, and skips without a
+ * GPU. With the last, the ranks are threads, spread over the processes of the job that this is in.
+ */
 void ranks_choose(int *argc, char ***argv);
 
 /* Asserts to CUnit that the ranks made checks, and that all of them held. */

@@ -35,6 +35,10 @@ typedef struct gda_job_options {
 
     const char *nics;     /* narrows the choice of NICs: "mlx5_0,mlx5_2:1", "mlx5_*" or "^mlx5_1" */
     const char *topology; /* a file whose pins, paths and CPUs override discovery */
+
+    /* As in gda_comm_options. */
+    unsigned team_size, first_port, last_port, traffic_class, service_level;
+    const char *interface, *gid;
 } gda_job_options;
 
 /* Collective. `options` may be NULL. A program that was started alone is a job of one rank.

@@ -5,7 +5,10 @@
 #ifndef GDACTL_HOST_H
 #define GDACTL_HOST_H
 
-#include <gdactl/dataplane.h>
+#include <gdactl/types.h>
+
+typedef struct gda_comm gda_comm;
+typedef struct gda_window gda_window;
 
 typedef struct gda_host_channel {
     gda_comm *comm;

@@ -1,0 +1,40 @@
+set(DATAPLANE ${PROJECT_SOURCE_DIR}/dataplane)
+
+add_executable(test-ring ring.c pusher.c)
+target_link_libraries(test-ring PRIVATE test-ranks)
+gda_add_test(ring-host test-ring host threads)
+if(GDA_HAS_CUDA)
+  target_sources(test-ring PRIVATE pusher.cu)
+  target_link_libraries(test-ring PRIVATE CUDA::cudart_static)
+  target_compile_definitions(test-ring PRIVATE GDA_TEST_GPU)
+  gda_add_test(ring-gpu test-ring gpu threads)
+  set_tests_properties(ring-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+endif()
+
+add_library(test-wire-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/lobby.c ${DATAPLANE}/engine/land.c
+  ${DATAPLANE}/engine/mover.c ${DATAPLANE}/transports/wire_in.c ${DATAPLANE}/transports/wire_out.c)
+target_link_libraries(test-wire-end PUBLIC gdactl-dataplane)
+gda_add_suite(wire SOURCES wire.c LIBRARIES test-wire-end)
+if(GDA_SANITIZE MATCHES "fuzzer")
+  add_executable(fuzz-frames)
+  target_link_libraries(fuzz-frames PRIVATE test-wire-end)
+  target_link_options(fuzz-frames PRIVATE -fsanitize=fuzzer)
+endif()
+
+add_library(test-spy STATIC spy.c ${DATAPLANE}/transports/addresses.c)
+target_link_libraries(test-spy PUBLIC test-ranks)
+
+function(add_spy_suite name ranks)
+  string(REPLACE - _ source ${name}.c)
+  add_executable(test-${name} ${source})
+  target_link_libraries(test-${name} PRIVATE test-spy)
+  gda_add_test(${name} test-${name} host ${ranks})
+endfunction()
+
+add_spy_suite(tcp threads)
+add_spy_suite(split threads)
+add_spy_suite(two-hosts processes)
+# A sanitizer has a malloc of its own.
+if(NOT GDA_SANITIZE)
+  add_spy_suite(allocations processes)
+endif()

@@ -1,0 +1,233 @@
+#include "tests/engine/end.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define PIPE_BYTES (1U << 18)
+
+struct copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+};
+
+/* Both the stream and its event. */
+struct stream {
+    struct copy *copies;
+    size_t count, done, marked, tests;
+};
+
+static struct stream *latest;
+
+static void *must(void *pointer)
+{
+    if (!pointer)
+        abort();
+    return pointer;
+}
+
+static gda_status stream_open(void **stream)
+{
+    *stream = latest = must(calloc(1, sizeof *latest));
+    return GDA_OK;
+}
+
+static void stream_close(void *handle)
+{
+    free(((struct stream *)handle)->copies);
+    free(handle);
+}
+
+static gda_status stream_copy(void *to, const void *from, size_t bytes, void *handle)
+{
+    struct stream *stream = handle;
+
+    if (stream->count % 1024 == 0)
+        stream->copies =
+            must(realloc(stream->copies, (stream->count + 1024) * sizeof(struct copy)));
+    stream->copies[stream->count++] = (struct copy){to, from, bytes};
+    return GDA_OK;
+}
+
+static gda_status run_until(struct stream *stream, size_t end)
+{
+    for (; stream->done < end; stream->done++) {
+        struct copy copy = stream->copies[stream->done];
+        memcpy(copy.to, copy.from, copy.bytes);
+    }
+    return GDA_OK;
+}
+
+static gda_status stream_sync(struct gda_queue *queue, void *stream)
+{
+    (void)queue;
+    return run_until(stream, ((struct stream *)stream)->count);
+}
+
+static gda_status event_open(void **event)
+{
+    *event = latest;
+    return GDA_OK;
+}
+
+static void ignore(void *object)
+{
+    (void)object;
+}
+
+static gda_status event_record(void *event, void *stream)
+{
+    ((struct stream *)event)->marked = ((struct stream *)stream)->count;
+    return GDA_OK;
+}
+
+static gda_status event_test(void *event)
+{
+    struct stream *stream = event;
+    return ++stream->tests % 3 ? GDA_PENDING : run_until(stream, stream->marked);
+}
+
+static gda_status copy_now(void *to, const void *from, size_t bytes)
+{
+    memcpy(to, from, bytes);
+    return GDA_OK;
+}
+
+static const struct gda_backend gpu = {
+    .copy = copy_now,
+    .queue_sync = stream_sync,
+    .stream_open = stream_open,
+    .stream_close = stream_close,
+    .stream_copy = stream_copy,
+    .event_open = event_open,
+    .event_close = ignore,
+    .event_record = event_record,
+    .event_test = event_test,
+};
+
+/* These four stand in for the rest of the library. */
+
+gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
+                            struct gda_block *block, void **seen)
+{
+    static void *spare[2]; /* a fuzzer would spend its time on allocating them */
+    static unsigned turn;
+    void **memory = &spare[turn++ % 2];
+
+    (void)backend;
+    *seen = *memory = *memory ? *memory : must(malloc(bytes));
+    *block = (struct gda_block){*seen, bytes, -1};
+    return GDA_OK;
+}
+
+void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
+{
+    (void)backend, (void)block;
+}
+
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note)
+{
+    gda_lobby_of(comm, 0)->alarm = fault;
+    strncpy(comm->cause, note, sizeof comm->cause - 1);
+}
+
+void gda_track_finish(struct gda_track *track, const struct gda_task *flush)
+{
+    track->finished = flush->serial;
+}
+
+uint64_t end_random(struct end *end, uint64_t below)
+{
+    end->random = end->random * UINT64_C(6364136223846793005) + 1442695040888963407;
+    return (end->random >> 24) % below;
+}
+
+void end_feed(struct end *end, const void *bytes, size_t count)
+{
+    end->unread = must(realloc(end->unread, end->unread_bytes + count + 1));
+    memcpy(end->unread + end->unread_bytes, bytes, count);
+    end->unread_bytes += count;
+}
+
+static size_t some(struct end *end, size_t most)
+{
+    size_t bytes = end_random(end, 2) ? end_random(end, 60) : end_random(end, PIPE_BYTES);
+    return bytes < most ? bytes : most;
+}
+
+static size_t end_write(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+{
+    struct end *end = (struct end *)carrier;
+    size_t room = some(end, end->other ? PIPE_BYTES - end->other->unread_bytes : SIZE_MAX),
+           wrote = 0;
+
+    for (unsigned i = 0; i < count; i++) {
+        size_t bytes = parts[i].iov_len < room - wrote ? parts[i].iov_len : room - wrote;
+        if (end->other)
+            end_feed(end->other, parts[i].iov_base, bytes);
+        wrote += bytes;
+    }
+    return wrote;
+}
+
+static size_t end_read(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+{
+    struct end *end = (struct end *)carrier;
+    size_t ready = some(end, end->unread_bytes), got = 0;
+
+    for (unsigned i = 0; i < count && ready; i++) {
+        size_t bytes = parts[i].iov_len < ready - got ? parts[i].iov_len : ready - got;
+        memcpy(parts[i].iov_base, end->unread + got, bytes);
+        got += bytes;
+    }
+    if (got)
+        memmove(end->unread, end->unread + got, end->unread_bytes - got);
+    end->unread_bytes -= got;
+    return got;
+}
+
+struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
+{
+    static gda_window *numbered[2][GDA_MAX_WINDOWS];
+    size_t lobby_bytes = sizeof(struct gda_lobby) + 8 * 2 * END_CHANNELS * GDA_FAR_SIGNALS;
+    struct end *end = must(calloc(1, sizeof *end));
+
+    end->carrier = (struct gda_carrier){end_write, end_read};
+    end->random = seed;
+    end->comm.handle =
+        (gda_dev_comm){.rank = rank, .size = 2, .channels = END_CHANNELS, .connected = 2};
+    end->comm.backend = &gpu;
+    end->comm.links = end->links;
+    end->comm.lobbies.parts = &end->lobby;
+    end->comm.numbered = numbered[rank];
+    end->lobby.base = memset(must(aligned_alloc(128, lobby_bytes)), 0, lobby_bytes);
+    end->links[!rank] = (struct gda_link){!rank, -1, GDA_PATH_TCP, .tracks = &end->track};
+    end->track = (struct gda_track){&end->links[!rank], .channel = 1};
+    end->extents[0].bytes = end->extents[1].bytes = window_bytes;
+    for (int i = 0; i < END_WINDOWS; i++) {
+        end->windows[i] = (gda_window){
+            .base = must(calloc(1, window_bytes)),
+            .on_gpu = i == END_GPU,
+            .extents = end->extents,
+            .handle = {.number = (uint16_t)i, .agent = GDA_AGENT_ENGINE},
+        };
+        numbered[rank][i] = &end->windows[i];
+    }
+    end->engine.comm = &end->comm;
+    if (gda_mover_open(&end->engine.mover, &gpu) != GDA_OK ||
+        gda_wire_open(&end->engine, end->track.link, &end->carrier, &end->wire) != GDA_OK)
+        abort();
+    return end;
+}
+
+void end_close(struct end *end)
+{
+    gda_staging_close(end->engine.staging);
+    gda_mover_close(&end->engine.mover);
+    gda_wire_close(end->wire);
+    for (int i = 0; i < END_WINDOWS; i++)
+        free(end->windows[i].base);
+    free(end->lobby.base);
+    free(end->unread);
+    free(end);
+}

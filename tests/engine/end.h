@@ -1,0 +1,41 @@
+/*
+ * One end of a wire with no communicator, socket or GPU behind it. Its "GPU" makes each copy as
+ * late as it may, and its carrier moves a few bytes at a time.
+ */
+#ifndef TESTS_END_H
+#define TESTS_END_H
+
+#include "dataplane/transports/frames.h"
+
+enum {
+    END_HOST,
+    END_GPU,
+    END_WINDOWS,
+};
+
+#define END_CHANNELS 2
+
+struct end {
+    struct gda_carrier carrier;
+    gda_comm comm;
+    struct gda_engine engine;
+    struct gda_link links[2];
+    struct gda_track track;
+    struct gda_part lobby;
+    gda_window windows[END_WINDOWS];
+    struct gda_extent extents[2];
+    struct gda_wire *wire;
+    uint64_t random;
+
+    struct end *other; /* or NULL, to drop what is written */
+    unsigned char *unread;
+    size_t unread_bytes;
+};
+
+struct end *end_open(int rank, size_t window_bytes, uint64_t seed);
+void end_close(struct end *end);
+uint64_t end_random(struct end *end, uint64_t below);
+/* Adds to what the end will read. */
+void end_feed(struct end *end, const void *bytes, size_t count);
+
+#endif

@@ -1,0 +1,19 @@
+/* Any bytes into a wire that has a get and a flush to be answered. */
+#include "tests/engine/end.h"
+#include "tests/fuzz/fuzz.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct end *end = end_open(0, 4096, size);
+    struct gda_task get = {GDA_DO_GET, 0, &end->windows[size % 2], end->windows, .bytes = 16};
+
+    gda_wire_take(end->wire, &end->track, &get);
+    gda_wire_take(end->wire, &end->track, &(struct gda_task){.opcode = GDA_DO_FLUSH});
+    end_feed(end, data, size);
+    for (int idle = 0; idle < 8;) {
+        bool busy = gda_wire_pull(end->wire);
+        idle = gda_wire_push(end->wire) || busy ? 0 : idle + 1;
+    }
+    end_close(end);
+    return 0;
+}

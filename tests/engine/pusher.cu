@@ -1,0 +1,1 @@
+#include "tests/engine/pusher.c" // NOLINT(bugprone-suspicious-include)

@@ -1,0 +1,167 @@
+/* How the tcp path connects, and what becomes of a connection that breaks. */
+#include "dataplane/transports/tcp.h"
+
+#include <arpa/inet.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include "tests/engine/spy.h"
+
+#define STRANGERS 150
+
+static _Thread_local struct gda_door door;
+static _Thread_local int strangers[STRANGERS];
+
+static void note_door(struct spy *spy, const void *all, size_t bytes)
+{
+    (void)spy;
+    if (all && bytes == sizeof door)
+        memcpy(&door, all, sizeof door);
+}
+
+/* Rank 0 is listening, and rank 1 has yet to call. Most of its own strangers say nothing at all. */
+static void send_strangers(struct spy *spy, const void *all, size_t bytes)
+{
+    struct {
+        uint8_t secret[16];
+        int32_t rank, index;
+        char more[4000];
+    } hello = {.rank = 1};
+
+    note_door(spy, all, bytes);
+    if (!all || bytes != sizeof door || spy->self->rank != 1)
+        return;
+    memcpy(hello.secret, door.secret, sizeof hello.secret);
+    hello.secret[15] ^= 1;
+    for (int i = 0; i < STRANGERS; i++) {
+        static const size_t lengths[] = {1, 23, 24, sizeof hello};
+        strangers[i] = gda_door_knock(&gda_loopback, door.port);
+        CHECK(poll(&(struct pollfd){strangers[i], POLLOUT, 0}, 1, 60000) == 1);
+        if (i < 8)
+            CHECK(send(strangers[i], &hello, lengths[i % 4], MSG_NOSIGNAL) > 0);
+        if (i >= 4 && i < 9)
+            shutdown(strangers[i], SHUT_WR);
+    }
+}
+
+static void connect_among_strangers(struct rank *self)
+{
+    struct spy spy = {.look = send_strangers};
+    gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
+    gda_comm *comm = NULL;
+    char byte;
+
+    MUST(gda_comm_create(&options, &comm));
+    MUST(spy_use(comm));
+    for (int i = 0; self->rank == 1 && i < STRANGERS; i++) {
+        CHECK(poll(&(struct pollfd){strangers[i], POLLIN, 0}, 1, 60000) == 1);
+        CHECK(recv(strangers[i], &byte, 1, 0) <= 0);
+        close(strangers[i]);
+    }
+    MUST(gda_comm_destroy(comm));
+}
+
+static void strangers_are_told_nothing_and_hold_nobody_up(void)
+{
+    ranks_run((struct world){2, .body = connect_among_strangers});
+}
+
+static void choose_ports(struct rank *self)
+{
+    struct spy spy = {.look = note_door};
+    gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
+    gda_comm *comm = NULL;
+    uint16_t taken = 0;
+    int holder = -1;
+
+    MUST(gda_door_open(&gda_loopback, 0, 0, &taken, &holder));
+    options.first_port = options.last_port = taken;
+    CHECK_FAILS(gda_comm_create(&options, &comm), GDA_ERR_SYSTEM,
+                "rank 0: cannot listen on a port from");
+    options.last_port = taken + 200 < UINT16_MAX ? taken + 200 : UINT16_MAX;
+    options.interface = "nothing*,no";
+    CHECK_FAILS(gda_comm_create(&options, &comm), GDA_ERR_UNREACHABLE,
+                "no interface that matches nothing*,no");
+    options.interface = "l?";
+    MUST(gda_comm_create(&options, &comm));
+    CHECK(self->rank || (door.port > taken && door.port <= options.last_port && !door.count));
+    MUST(spy_use(comm));
+    MUST(gda_comm_destroy(comm));
+    close(holder);
+}
+
+static void the_interface_and_the_ports_can_be_set(void)
+{
+    ranks_run((struct world){2, .body = choose_ports});
+}
+
+static struct gda_address address(const char *text, uint8_t prefix, bool doubtful)
+{
+    struct gda_address made = {.prefix = prefix, .doubtful = doubtful};
+
+    CU_ASSERT_EQUAL(inet_pton(AF_INET6, text, &made.ip), 1);
+    return made;
+}
+
+static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
+{
+    struct gda_door ours = {.count = 2}, theirs = {.count = 4, .has_loopback = true};
+    struct in6_addr routes[GDA_ADDRESSES + 1];
+
+    ours.addresses[0] = address("::ffff:192.0.2.1", 121, false);
+    ours.addresses[1] = theirs.addresses[0] = address("::ffff:198.51.100.1", 120, true);
+    theirs.addresses[1] = address("::ffff:203.0.113.9", 120, true);
+    theirs.addresses[2] = address("2001:db8::2", 64, false);
+    theirs.addresses[3] = address("::ffff:192.0.2.127", 121, false);
+    CU_ASSERT_EQUAL(gda_door_routes(&ours, &theirs, false, routes), 3);
+    for (int i = 0; i < 3; i++)
+        CU_ASSERT(IN6_ARE_ADDR_EQUAL(&routes[i], &theirs.addresses[3 - i].ip));
+    CU_ASSERT_EQUAL(gda_door_routes(&ours, &theirs, true, routes), 5);
+    CU_ASSERT(IN6_ARE_ADDR_EQUAL(routes, &gda_loopback));
+}
+
+/* With no exchange to say so, the sockets alone must tell. Rank 2 shuts them in mid-transfer. */
+static void lose_a_peer(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
+    gda_host_place start = {NULL, 0};
+    gda_comm *comm = NULL;
+    gda_status status = GDA_OK;
+
+    MUST(gda_comm_create(&options, &comm));
+    MUST(gda_window_alloc(comm, 8 << 20, &start.window));
+    gda_host_channel last = {comm, 2, 0};
+    if (self->rank == 2) {
+        MUST(gda_host_wait((gda_host_channel){comm, 0, 0}, (gda_condition){0, false, 1}, 0));
+        gda_port_store(&comm->engine->ending, 1);
+        pthread_join(comm->engine->thread, NULL);
+        comm->engine->running = false;
+        gda_comm_abort(comm, NULL);
+    } else {
+        while (self->rank == 0 && status == GDA_OK) {
+            status = gda_host_put_signal(last, start, start, 8 << 20, (gda_increment){0, 1}, NULL);
+            status = status == GDA_OK ? gda_host_flush(last) : status;
+        }
+        status = gda_host_wait(last, (gda_condition){0, false, 1}, GDA_FOREVER);
+        CHECK_FAILS(status, GDA_ERR_ABORTED, "tcp: rank 2 (on ");
+    }
+    CHECK(gda_comm_destroy(comm) == GDA_ERR_ABORTED);
+}
+
+static void a_peer_that_vanishes_is_named(void)
+{
+    ranks_run((struct world){3, .body = lose_a_peer});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(strangers_are_told_nothing_and_hold_nobody_up),
+        TEST(the_interface_and_the_ports_can_be_set),
+        TEST(a_shared_subnet_is_tried_first_and_ones_own_address_never),
+        TEST(a_peer_that_vanishes_is_named),
+    };
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}

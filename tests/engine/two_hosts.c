@@ -1,0 +1,97 @@
+/* Two network namespaces as two hosts, each with two ranks, a docker0 and link-local addresses. */
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "tests/engine/spy.h"
+
+/* The first and the second host's address on the link between them, or NULL for none. */
+static const char *const *addresses;
+
+static bool shell(const char *command)
+{
+    return system(command) == 0; /* NOLINT(cert-env33-c,bugprone-command-processor) */
+}
+
+static void move_in(struct rank *self)
+{
+    char text[400];
+    int pids[4], pid = getpid(), host = self->rank / 2;
+
+    CHECK(self->rank % 2 || unshare(CLONE_NEWNET) == 0);
+    MUST(gda_comm_share(self->comm, &pid, sizeof pid, pids));
+    snprintf(text, sizeof text, "/proc/%d/ns/net", pids[2 * host]);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    CHECK(fd >= 0 && setns(fd, CLONE_NEWNET) == 0 && close(fd) == 0);
+    snprintf(text, sizeof text, "ip link add eth0 type veth peer name eth0 netns %d", pids[2]);
+    CHECK(self->rank || shell(text));
+    ranks_meet();
+    snprintf(text, sizeof text,
+             "set -e; ip link add docker0 type veth peer name veth1; "
+             "ip address add 198.51.100.1/24 dev docker0; ip address add 169.254.0.%d/16 dev eth0; "
+             "%s ip address add %s dev eth0; for name in lo docker0 veth1 eth0; do ip link set "
+             "$name up; done",
+             1 + host, addresses ? "" : ":", addresses ? addresses[host] : "");
+    CHECK(self->rank % 2 || shell(text));
+    ranks_meet();
+}
+
+static void connect_across(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, 0);
+    gda_comm *comm = NULL;
+
+    move_in(self);
+    if (!addresses) {
+        CHECK_FAILS(gda_comm_create(&options, &comm), GDA_ERR_UNREACHABLE,
+                    "has no address that leads there");
+        options.paths = GDA_PATH_MAPPED;
+        CHECK_FAILS(gda_comm_create(&options, &comm), GDA_ERR_UNREACHABLE,
+                    "; mapped: not every peer is on this host");
+        return;
+    }
+    MUST(gda_comm_create(&options, &comm));
+    for (int peer = 0; peer < self->size; peer++)
+        CHECK(gda_comm_path(comm, peer) ==
+              (peer / 2 == self->rank / 2 ? GDA_PATH_MAPPED : GDA_PATH_TCP));
+    CHECK(strstr(gda_comm_passed_over(comm, GDA_PATH_MAPPED), "this host") != NULL);
+    MUST(spy_use(comm));
+    MUST(gda_comm_destroy(comm));
+}
+
+static void run(const char *const *given)
+{
+    addresses = given;
+    ranks_run((struct world){4, .body = connect_across});
+}
+
+static void hosts_with_one_name_are_told_apart_and_meet_over_ipv4(void)
+{
+    run((const char *const[]){"192.0.2.1/24", "192.0.2.2/24"});
+}
+
+static void they_meet_over_ipv6_alone(void)
+{
+    run((const char *const[]){"2001:db8::1/64 nodad", "2001:db8::2/64 nodad"});
+}
+
+static void docker0_and_link_local_addresses_are_no_way_across(void)
+{
+    run(NULL);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(hosts_with_one_name_are_told_apart_and_meet_over_ipv4),
+        TEST(they_meet_over_ipv6_alone),
+        TEST(docker0_and_link_local_addresses_are_no_way_across),
+    };
+
+    if (!shell("unshare --net sh -c 'ip link add v0 type veth && ip address add ::2 dev v0'"))
+        suite_skip("it takes root, iproute2 and IPv6 to make two hosts of network namespaces");
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}

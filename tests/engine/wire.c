@@ -1,0 +1,228 @@
+/* Frames, with GPU memory staged and the stream cut at random. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/engine/end.h"
+#include "tests/fuzz/fuzz.h"
+#include "tests/support/suite.h"
+
+#define BYTES (UINT64_C(5) << 20)
+#define HALF (BYTES / 2)
+
+static struct end *ends[2];
+
+static void open_both(uint64_t seed)
+{
+    for (int rank = 0; rank < 2; rank++)
+        ends[rank] = end_open(rank, BYTES, seed + (uint64_t)rank);
+    ends[0]->other = ends[1];
+    ends[1]->other = ends[0];
+}
+
+static void turn_both(void)
+{
+    for (int rank = 0; rank < 2; rank++) {
+        gda_wire_push(ends[rank]->wire);
+        gda_wire_pull(ends[rank]->wire);
+    }
+}
+
+static void take(struct end *end, struct gda_task task)
+{
+    while (!gda_wire_take(end->wire, &end->track, &task))
+        turn_both();
+}
+
+static void flush(struct end *end)
+{
+    uint64_t serial = end->track.finished + 1;
+
+    take(end, (struct gda_task){GDA_DO_FLUSH, .serial = serial});
+    while (end->track.finished != serial && !gda_comm_fault(&ends[1]->comm))
+        turn_both();
+}
+
+static uint64_t *signal_of(const struct end *end)
+{
+    return gda_lobby_of(&end->comm, 0)->signals +
+           (size_t)END_CHANNELS * !end->comm.handle.rank * GDA_FAR_SIGNALS + GDA_FAR_SIGNALS + 3;
+}
+
+/* First halves are only read, and second halves only written: by puts at rank 1, by gets at rank 0.
+ */
+static struct gda_task transfer_at_random(struct end *end, char *expected[2][END_WINDOWS])
+{
+    static const uint64_t longest[] = {20, 20, 3000, 3000, 90000, HALF};
+    bool gets = end_random(end, 3) == 0;
+    uint64_t bytes = 1 + end_random(end, longest[end_random(end, 6)] - 1);
+    uint64_t to = end_random(end, END_WINDOWS), from = end_random(end, END_WINDOWS);
+    struct gda_task task = {
+        .opcode = gets ? GDA_DO_GET : GDA_DO_PUT,
+        .to = &end->windows[to],
+        .from = &end->windows[from],
+        .to_offset = HALF + end_random(end, HALF - bytes),
+        .from_offset = end_random(end, HALF - bytes),
+        .bytes = bytes,
+    };
+
+    memcpy(expected[!gets][to] + task.to_offset, expected[gets][from] + task.from_offset, bytes);
+    return task;
+}
+
+static bool holds(int rank, char *expected[2][END_WINDOWS])
+{
+    return memcmp(ends[rank]->windows[END_HOST].base, expected[rank][END_HOST], BYTES) == 0 &&
+           memcmp(ends[rank]->windows[END_GPU].base, expected[rank][END_GPU], BYTES) == 0;
+}
+
+static void all_lands_in_order_and_before_its_signal(void)
+{
+    char *expected[2][END_WINDOWS];
+
+    open_both(20261);
+    for (int i = 0; i < 2 * END_WINDOWS; i++) {
+        struct end *end = ends[i / 2];
+        for (uint64_t at = 0; at < HALF; at += 7)
+            end->windows[i % 2].base[at] = (char)(1 + end_random(end, 255));
+        expected[i / 2][i % 2] = malloc(BYTES);
+        if (!expected[i / 2][i % 2])
+            abort();
+        memcpy(expected[i / 2][i % 2], end->windows[i % 2].base, BYTES);
+    }
+    for (uint64_t round = 1; round <= 10; round++) {
+        for (uint64_t left = 1 + end_random(ends[0], 16); left; left--)
+            take(ends[0], transfer_at_random(ends[0], expected));
+        take(ends[0], (struct gda_task){GDA_DO_SIGNAL, 3, .operand = 1});
+        while (*signal_of(ends[1]) < round)
+            turn_both();
+        CU_ASSERT(holds(1, expected));
+        flush(ends[0]);
+        CU_ASSERT(holds(0, expected));
+    }
+    for (int i = 0; i < 2 * END_WINDOWS; i++)
+        free(expected[i / 2][i % 2]);
+    end_close(ends[0]);
+    end_close(ends[1]);
+}
+
+static void more_gets_than_may_be_unanswered_wait_their_turn(void)
+{
+    open_both(7);
+    for (uint64_t i = 0; i < 4 * GDA_QUESTIONS; i++) {
+        struct end *end = ends[i % 2];
+        gda_window *window = &end->windows[i / 2 % 2];
+        end->other->windows[i / 2 % 2].base[i] = (char)(i | 1);
+        take(end, (struct gda_task){GDA_DO_GET, 0, window, window, i, i, .bytes = 1});
+        take(end, (struct gda_task){GDA_DO_ACCUMULATE, 0, window, NULL, HALF, .operand = -i});
+    }
+    flush(ends[0]);
+    flush(ends[1]);
+    uint64_t sum = 0, wrong = 0;
+    for (uint64_t i = 0; i < 4 * GDA_QUESTIONS; i++) {
+        wrong += ends[i % 2]->windows[i / 2 % 2].base[i] != (char)(i | 1);
+        sum += i + (i < 4 ? *(uint64_t *)(ends[i % 2]->windows[i / 2].base + HALF) : 0);
+    }
+    CU_ASSERT(wrong == 0 && sum == 0);
+    CU_ASSERT(ends[0]->wire->asked < 4 * GDA_QUESTIONS); /* so it has wrapped */
+    end_close(ends[0]);
+    end_close(ends[1]);
+}
+
+static const struct gda_frame bad_frames[] = {
+    {0},
+    {.kind = GDA_FRAME_FAULT + 1},
+    {GDA_FRAME_PUT, END_WINDOWS, .value = 1},
+    {GDA_FRAME_PUT, UINT16_MAX, .value = 1},
+    {GDA_FRAME_PUT, .offset = 4095, .value = 2},
+    {GDA_FRAME_PUT, .offset = UINT64_MAX, .value = 2},
+    {GDA_FRAME_PUT, .offset = 2, .value = UINT64_MAX},
+    {GDA_FRAME_GET, .offset = 4096, .value = 1},
+    {GDA_FRAME_PACKET, .offset = 8, .value = 16},
+    {GDA_FRAME_PACKET, .value = 15},
+    {GDA_FRAME_DATA, .value = 1},
+    {.kind = GDA_FRAME_ANSWER},
+    {GDA_FRAME_SIGNAL, .channel = END_CHANNELS, .value = 1},
+    {GDA_FRAME_SIGNAL, .signal = GDA_FAR_SIGNALS, .value = 1},
+    {GDA_FRAME_ACCUMULATE, .offset = 4, .value = 1},
+    {GDA_FRAME_ACCUMULATE, .offset = 4096, .value = 1},
+    {GDA_FRAME_MESSAGE, .value = GDA_MAX_MESSAGE + 1},
+    {GDA_FRAME_MESSAGE, .channel = END_CHANNELS},
+    {GDA_FRAME_FAULT, .offset = GDA_ERR_ABORTED, .value = UINT64_MAX},
+    {GDA_FRAME_FAULT, .offset = GDA_OK},
+};
+
+#define BAD_FRAMES (sizeof bad_frames / sizeof *bad_frames)
+
+static void a_bad_frame_writes_nothing_and_names_its_sender(void)
+{
+    static const char zeros[4096];
+    char ones[300];
+
+    memset(ones, 1, sizeof ones);
+    for (size_t i = 0; i < BAD_FRAMES; i++) {
+        struct end *end = end_open(0, sizeof zeros, i);
+        end_feed(end, &bad_frames[i], sizeof *bad_frames);
+        end_feed(end, ones, sizeof ones);
+        for (int turn = 0; turn < 100; turn++)
+            gda_wire_pull(end->wire);
+        CU_ASSERT_EQUAL(GDA_FAULT_CULPRIT(gda_comm_fault(&end->comm)), 1);
+        CU_ASSERT(strstr(end->comm.cause, "rank 1 sent a frame that is not valid") != NULL);
+        CU_ASSERT(memcmp(end->windows[END_HOST].base, zeros, sizeof zeros) == 0);
+        CU_ASSERT_EQUAL(end->track.counters.errors, 1);
+        end_close(end);
+    }
+}
+
+/* The fuzzer's target, on frames that are nearly right. Under ASan, a stray access fails it. */
+static void seeded_frames_stay_in_bounds(void)
+{
+    struct end *dice = end_open(1, 1, 99);
+    struct gda_frame frames[12];
+
+    for (int round = 0; round < 1500; round++) {
+        for (size_t i = 0; i < sizeof frames / sizeof *frames; i++)
+            frames[i] = (struct gda_frame){(uint16_t)(1 + end_random(dice, GDA_FRAME_MESSAGE)),
+                                           (uint16_t)end_random(dice, 2),
+                                           (uint16_t)end_random(dice, 2),
+                                           (uint16_t)end_random(dice, 200),
+                                           4112 - 16 * end_random(dice, 12),
+                                           end_random(dice, 2) ? 24 * end_random(dice, 4) : 16};
+        CU_ASSERT_EQUAL(LLVMFuzzerTestOneInput((const uint8_t *)frames, sizeof frames - round % 2),
+                        0);
+    }
+    end_close(dice);
+}
+
+static void letters_keep_their_order_across_the_wrap(void)
+{
+    struct end *end = end_open(0, 1, 0);
+    struct gda_lobby *lobby = gda_lobby_of(&end->comm, 0);
+    struct gda_letter letter = {0};
+    int taken = 0;
+
+    /* As if the last lap had been delivered and taken. */
+    lobby->sent = lobby->taken = -(uint64_t)GDA_LETTERS;
+    for (unsigned i = 0; i < GDA_LETTERS; i++)
+        lobby->letters[i].number = lobby->sent - GDA_LETTERS + i + 1;
+    for (int sent = 0, lap = 0; lap < 3; lap++) {
+        while (gda_letter_deliver(lobby, &(struct gda_letter){.source = sent}))
+            sent++;
+        CU_ASSERT_EQUAL(sent - taken, GDA_LETTERS);
+        while (gda_letter_take(lobby, &letter) && letter.source == taken)
+            taken++;
+        CU_ASSERT_EQUAL(taken, sent);
+    }
+    end_close(end);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(all_lands_in_order_and_before_its_signal),
+        TEST(more_gets_than_may_be_unanswered_wait_their_turn),
+        TEST(a_bad_frame_writes_nothing_and_names_its_sender),
+        TEST(seeded_frames_stay_in_bounds),
+        TEST(letters_keep_their_order_across_the_wrap),
+    };
+    return SUITE_RUN(argc, argv, tests);
+}
