@@ -104,15 +104,20 @@ static gda_status check(struct bench_run *run, const struct bench_row *row, uint
 /* Enough that a launch is lost in the total, and few enough that a sweep takes seconds. */
 static uint64_t iters_for(const struct bench_run *run, uint64_t bytes)
 {
+    unsigned kernel = run->config->op.kernel;
+    bool copies = kernel == GDA_KERNEL_PUT || kernel == GDA_KERNEL_GET;
+    bool words = kernel == GDA_KERNEL_ACCUMULATE || kernel == GDA_KERNEL_PACKET;
     uint64_t most = run->config->op.kind == BENCH_STREAM ? 500000 : 20000;
-    uint64_t budget = UINT64_C(1) << (run->config->op.kernel == GDA_KERNEL_PUT ||
-                                              run->config->op.kernel == GDA_KERNEL_GET
-                                          ? 30
-                                          : 26);
-    uint64_t iters = budget / (bytes + 1);
+    uint64_t budget = UINT64_C(1) << (copies ? 30 : 26);
 
     if (run->config->iters)
         return run->config->iters;
+    /* Outside a team every call, and every word of these two, is a trigger of its own. */
+    if (run->comm->teams > 1) {
+        most /= gda_comm_gpu(run->comm) < 0 ? 4 : 20;
+        budget >>= words ? 8 : 1;
+    }
+    uint64_t iters = budget / (bytes + 1);
     return iters < 20 ? 20 : iters < most ? iters : most;
 }
 
