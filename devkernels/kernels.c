@@ -18,6 +18,9 @@ gda_kernel gda_kernel_at(unsigned number)
     /* clang-format off */
     static const gda_kernel kernels[GDA_KERNELS] = {
         (gda_kernel)collective_small,
+        (gda_kernel)collective_sum_float16,
+        (gda_kernel)collective_sum_float32,
+        (gda_kernel)collective_sum_bfloat16,
         (gda_kernel)collective_flow,
         (gda_kernel)collective_exchange,
         (gda_kernel)collective_transfers,

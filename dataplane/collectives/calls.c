@@ -150,8 +150,6 @@ static gda_status fill_common(gda_comm *comm, const struct call *call, struct gd
         GDA_SIGNATURE(order->site, order->type, common->op, order->root, (uint64_t)order->count);
     common->send = call->send.start;
     common->recv = call->recv.start;
-    common->only_from = order->site == GDA_IN_BROADCAST ? order->root : -1;
-    common->only_to = order->site == GDA_IN_REDUCE ? order->root : -1;
     common->rounds = order->rounds;
     common->lengthy = !comm->limits.shape.gpu || comm->limits.shape.teams > 1 ||
                       call->send.bytes + call->recv.bytes > LENGTHY_BYTES;
@@ -161,13 +159,35 @@ static gda_status fill_common(gda_comm *comm, const struct call *call, struct gd
 
 static void fill_small(const struct call *call, struct gda_plan plan, struct gda_small_call *small)
 {
+    const gda_dev_comm *comm = &small->common.comm;
+    enum gda_site site = call->order->site;
+    struct gda_run all = {0, (uint16_t)comm->members}, root = {(uint16_t)call->order->root, 1};
+    struct gda_run if_root = {0, root.first == comm->rank ? all.count : 0};
+
     small->bytes = (uint32_t)call->bytes;
     small->send_stride = call->kind.sliced_send ? small->bytes : 0;
     small->recv_stride = call->kind.sliced_recv ? small->bytes : 0;
     small->lead = 1 + (small->common.op == GDA_PREMUL_SUM);
     small->width = small->lead + plan.units;
     small->reciprocal = ((1U << GDA_RECIPROCAL_BITS) + small->width - 1) / small->width;
-    small->folds = call->kind.reduces;
+    small->takers = site == GDA_IN_REDUCE ? root : site == GDA_IN_BROADCAST ? if_root : all;
+    small->givers = site == GDA_IN_BROADCAST ? root : site == GDA_IN_REDUCE ? if_root : all;
+    small->folds = call->kind.reduces && small->givers.count;
+}
+
+static unsigned small_kernel(const struct gda_small_call *small, struct gda_plan plan)
+{
+    const struct gda_common *common = &small->common;
+    bool short_sum = (common->site == GDA_IN_ALL_REDUCE || common->site == GDA_IN_REDUCE_SCATTER) &&
+                     common->op == GDA_SUM && !common->rounds.stamps &&
+                     ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
+                     small->width * (unsigned)common->comm.members <= plan.lanes;
+
+    return !short_sum                     ? GDA_KERNEL_SMALL
+           : common->type == GDA_FLOAT32  ? GDA_KERNEL_SUM_FLOAT32
+           : common->type == GDA_BFLOAT16 ? GDA_KERNEL_SUM_BFLOAT16
+           : common->type == GDA_FLOAT16  ? GDA_KERNEL_SUM_FLOAT16
+                                          : GDA_KERNEL_SMALL;
 }
 
 static struct gda_exposure expose(const gda_comm *comm, struct buffer buffer, bool wanted)
@@ -189,6 +209,8 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
     const gda_parts *parts = &call->parts;
 
+    large->only_from = site == GDA_IN_BROADCAST ? call->order->root : -1;
+    large->only_to = site == GDA_IN_REDUCE ? call->order->root : -1;
     large->count = call->order->count;
     large->total = sliced ? ranks * call->bytes : call->bytes;
     /* Slices start on cache lines, so that no two ranks write the same one. */
@@ -238,10 +260,11 @@ gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
     if (status != GDA_OK)
         return refuse(order, status);
 
-    unsigned kernel = GDA_KERNEL_SMALL;
+    unsigned kernel;
     const void *args = &state->small;
     if (plan.units) {
         fill_small(&call, plan, &state->small);
+        kernel = small_kernel(&state->small, plan);
     } else {
         plan = fill_large(comm, &call, &state->large);
         kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE

@@ -41,12 +41,16 @@ struct gda_common {
     uint64_t *activity;
     uint32_t boxes, box_words; /* where the mailboxes start in the control words, and their size */
     uint8_t site, type, op;
-    bool lengthy;               /* long enough to report its end to the host at no cost */
-    int32_t only_from, only_to; /* the root of a broadcast and of a reduce, or -1 */
+    bool lengthy; /* long enough to report its end to the host at no cost */
     struct gda_rounds rounds;
     gda_dev_comm comm;
     uint64_t scalar; /* of a pre-multiplied sum, unless scalar_at points to it */
     const void *scalar_at;
+};
+
+/* Some members in a row. */
+struct gda_run {
+    uint16_t first, count;
 };
 
 struct gda_small_call {
@@ -54,6 +58,7 @@ struct gda_small_call {
     uint32_t send_stride, recv_stride; /* between ranks' slices, or 0 */
     uint32_t lead, width;              /* a mailbox's packets before the data, and in all */
     uint32_t reciprocal;               /* of width */
+    struct gda_run takers, givers;     /* of the data that this rank sends and receives */
     bool folds;
     struct gda_common common;
 };
@@ -108,6 +113,7 @@ struct gda_varying {
 
 struct gda_large_call {
     struct gda_common common;
+    int32_t only_from, only_to; /* the root of a broadcast and of a reduce, or -1 */
     uint64_t count;
     uint64_t slice, total; /* in bytes; the last slices may be short, or empty */
     uint64_t chunk;        /* of each slice, in one step through the staging */

@@ -19,6 +19,7 @@ union gda_desk {
         /* By member: its buffers, or 0 where they are staged, and its part of the far window. */
         uint64_t send[GDA_MAX_TEAM], recv[GDA_MAX_TEAM];
         char *far[GDA_MAX_TEAM];
+        struct gda_large_call call;
     } large;
     uint64_t packets[GDA_PACKET_ITEMS];
 };

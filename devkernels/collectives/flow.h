@@ -32,20 +32,20 @@ GDA_DEVICE struct gda_cut gda_cut_of(const struct gda_large_call *call, int owne
 
 GDA_DEVICE bool gda_flow_folds(const struct gda_large_call *call)
 {
-    return call->common.site != GDA_IN_ALL_GATHER && call->common.only_from < 0;
+    return call->common.site != GDA_IN_ALL_GATHER && call->only_from < 0;
 }
 
 /* Whether a team has inputs for other teams' slices, and whether it wants their results. */
 GDA_DEVICE bool gda_team_gives(const struct gda_large_call *call, int team)
 {
-    int root = call->common.only_from;
+    int root = call->only_from;
     return root < 0 ? call->common.site != GDA_IN_ALL_GATHER
                     : call->staging.routes[root].team == team;
 }
 
 GDA_DEVICE bool gda_team_takes(const struct gda_large_call *call, int team)
 {
-    int root = call->common.only_to;
+    int root = call->only_to;
     return root < 0 ? call->common.site != GDA_IN_REDUCE_SCATTER
                     : call->staging.routes[root].team == team;
 }
@@ -67,7 +67,7 @@ GDA_DEVICE const char *gda_flow_input(const struct gda_large_call *call, int mem
 GDA_DEVICE const char *gda_flow_origin(const struct gda_large_call *call, int owner,
                                        struct gda_stretch stretch)
 {
-    int root = call->common.only_from;
+    int root = call->only_from;
     return gda_flow_input(call, root < 0 ? 0 : call->staging.routes[root].member, owner, stretch);
 }
 
@@ -110,10 +110,10 @@ GDA_DEVICE void gda_flow_direct(const struct gda_large_call *call)
 
     if (gda_flow_folds(call)) {
         bool scatters = common->site == GDA_IN_REDUCE_SCATTER;
-        int targets = scatters || common->only_to >= 0 ? 1 : members;
+        int targets = scatters || call->only_to >= 0 ? 1 : members;
         GDA_EACH_ENTRY(target, targets)
         {
-            uint64_t recv = desk->large.recv[common->only_to < 0 ? target : common->only_to];
+            uint64_t recv = desk->large.recv[call->only_to < 0 ? target : call->only_to];
             desk->large.ends.to[target] = scatters ? common->recv : (char *)(recv + piece.at);
         }
         gda_flow_fold(call, common->comm.rank, all, targets, gda_whole_grid());
@@ -123,12 +123,12 @@ GDA_DEVICE void gda_flow_direct(const struct gda_large_call *call)
     /* An owner reads its slice from a broadcast's root once, and passes its own copy on. */
     const char *from = gda_flow_origin(call, common->comm.rank, all);
     int done = -1;
-    if (common->only_from >= 0) {
+    if (call->only_from >= 0) {
         if (gda_block().rank == 0)
             gda_list_copy(0, common->recv + piece.at, from, piece.bytes);
         gda_port_copy_all(1, gda_whole_grid());
-        done = desk->large.send[common->only_from] == desk->large.recv[common->only_from]
-                   ? common->only_from
+        done = desk->large.send[call->only_from] == desk->large.recv[call->only_from]
+                   ? call->only_from
                    : -1;
         from = common->recv + piece.at;
     }
@@ -227,7 +227,7 @@ GDA_DEVICE void gda_flow_combine(const struct gda_large_call *call, uint64_t byt
 {
     const struct gda_common *common = &call->common;
     const struct gda_staging *staging = &call->staging;
-    int first = common->only_from < 0 ? 0 : staging->routes[common->only_from].team;
+    int first = call->only_from < 0 ? 0 : staging->routes[call->only_from].team;
     const char *partials = gda_letter_body(call, gda_flow_letter(staging, 1 + first));
     struct gda_reduction reduction = {bytes,
                                       GDA_LETTER_HEAD + staging->chunk,
@@ -237,7 +237,7 @@ GDA_DEVICE void gda_flow_combine(const struct gda_large_call *call, uint64_t byt
                                       common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
                                       gda_this_block()};
 
-    if (common->only_from >= 0) {
+    if (call->only_from >= 0) {
         gda_flow_spread(partials, targets, bytes);
         return;
     }
@@ -311,7 +311,7 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
     if (status == GDA_OK)
         status = gda_round_meet(round);
     if (status != GDA_OK || common->site == GDA_IN_REDUCE_SCATTER ||
-        (common->only_to >= 0 && common->only_to != common->comm.rank))
+        (call->only_to >= 0 && call->only_to != common->comm.rank))
         return status;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
         struct gda_cut piece = gda_cut_of(call, rank, stretch);
@@ -320,32 +320,61 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
     return GDA_OK;
 }
 
-GDA_DEVICE gda_status gda_flow_staged(const struct gda_large_call *call, struct gda_round *round,
-                                      struct gda_stretch stretch)
+GDA_DEVICE struct gda_stretch gda_first_stretch(const struct gda_large_call *call)
 {
+    struct gda_stretch stretch = {gda_block_index() * call->chunk, call->chunk};
+    return stretch;
+}
+
+/* Outside the kernel's own body, a GPU reads its arguments as slowly as any other memory. */
+GDA_DEVICE const struct gda_large_call *gda_call_at_hand(const struct gda_large_call *call)
+{
+    struct gda_large_call *copy = &gda_port_desk()->large.call;
+
+    if (!GDA_GPU)
+        return call;
+    GDA_EACH_ENTRY(word, (int)(sizeof *call / sizeof(gda_any_word)))
+    ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
+    gda_sync(gda_block());
+    return copy;
+}
+
+struct gda_outcome {
+    gda_status status;
+    uint64_t barriers;
+};
+
+/* Kept apart, so that its state takes no registers from the direct way. */
+GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *given, uint64_t before,
+                                                uint64_t barriers)
+{
+    gda_assume_flat();
+    const struct gda_large_call *call = gda_call_at_hand(given);
     const gda_dev_comm *comm = &call->common.comm;
+    struct gda_round round = {&call->common, gda_block(), gda_block_index(), before, barriers, 0};
+    struct gda_stretch stretch = gda_first_stretch(call);
+    gda_status status = GDA_OK;
 
     GDA_EACH_ENTRY(member, call->staging.teams > 1 ? comm->members : 0)
     gda_port_desk()->large.far[member] = (char *)gda_peer_pointer(
         gda_channel_to(comm, gda_member_of(comm, member).rank, 0), gda_at(call->staging.far, 0), 0);
-    for (;;) {
-        gda_status status = gda_flow_step(call, round, stretch);
+    while (status == GDA_OK) {
+        status = gda_flow_step(call, &round, stretch);
         stretch.at += gda_block_count() * stretch.span;
         if (status != GDA_OK || stretch.at >= call->slice)
-            return status;
+            break;
         gda_flow_stage(call, stretch);
-        status = gda_round_meet(round);
-        if (status != GDA_OK)
-            return status;
+        status = gda_round_meet(&round);
     }
+    struct gda_outcome outcome = {status, round.barriers};
+    return outcome;
 }
 
 GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct gda_round *round)
 {
     union gda_desk *desk = gda_port_desk();
-    struct gda_stretch first = {round->block * call->chunk, call->chunk};
 
-    gda_flow_stage(call, first);
+    gda_flow_stage(call, gda_first_stretch(call));
     GDA_EACH_ENTRY(member, call->common.comm.members)
     {
         desk->large.send[member] = gda_exposed(call->send, member);
@@ -355,8 +384,11 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
     gda_status status = gda_large_open(call, round);
     if (status != GDA_OK)
         return status;
-    if (GDA_UNLIKELY(gda_must_stage(call, desk->large.send, desk->large.recv)))
-        return gda_flow_staged(call, round, first);
+    if (GDA_UNLIKELY(gda_must_stage(call, desk->large.send, desk->large.recv))) {
+        struct gda_outcome outcome = gda_flow_staged(call, round->before, round->barriers);
+        round->barriers = outcome.barriers;
+        return outcome.status;
+    }
     /* The header was all of a barrier. */
     if (!call->total)
         return GDA_OK;

@@ -68,11 +68,15 @@ GDA_DEVICE void gda_round_report(const struct gda_round *round, bool busy)
                        (round->before + 1) << 8 | (busy ? GDA_BUSY : 0) | call->site);
 }
 
+GDA_OUTLINED uint64_t gda_scalar_at(const void *scalar, gda_type type)
+{
+    return gda_element_load(type, (const char *)scalar, 0);
+}
+
 GDA_DEVICE uint64_t gda_own_scalar(const struct gda_common *call)
 {
-    return GDA_UNLIKELY(call->scalar_at)
-               ? gda_word_read((const char *)call->scalar_at, GDA_SIZE_OF(call->type))
-               : call->scalar;
+    return GDA_UNLIKELY(call->scalar_at) ? gda_scalar_at(call->scalar_at, (gda_type)call->type)
+                                         : call->scalar;
 }
 
 GDA_DEVICE gda_status gda_dispute(const struct gda_common *call, int rank, enum gda_dispute dispute)
@@ -153,13 +157,30 @@ GDA_DEVICE gda_status gda_round_meet(struct gda_round *round)
     return gda_agree(round->group, fault ? GDA_FAULT_STATUS(fault) : status);
 }
 
+GDA_DEVICE bool gda_round_wipes(const struct gda_round *round)
+{
+    return (round->before + 1) % GDA_WIPE_PERIOD == 0;
+}
+
+GDA_DEVICE void gda_round_close(const struct gda_round *round)
+{
+    const struct gda_common *call = round->call;
+    struct gda_pair counters = {round->before + 1, round->barriers};
+
+    if (round->group.rank == 0)
+        gda_port_store_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, round->block),
+                            counters);
+    if (GDA_UNLIKELY(call->lengthy))
+        gda_round_report(round, false);
+}
+
 /* Follows a gda_agree that found no error. */
 GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
 {
     const struct gda_common *call = round->call;
     gda_status status = GDA_OK;
 
-    if (GDA_UNLIKELY((round->before + 1) % GDA_WIPE_PERIOD == 0)) {
+    if (GDA_UNLIKELY(gda_round_wipes(round))) {
         unsigned boxes = 2 * (unsigned)call->comm.members;
         uint64_t *first =
             call->comm.control + (call->boxes + round->block * boxes * call->box_words);
@@ -168,28 +189,42 @@ GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
             gda_port_store(first + i, 0);
         status = gda_round_meet(round);
     }
-    struct gda_pair counters = {round->before + 1, round->barriers};
-    if (round->group.rank == 0)
-        gda_port_store_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, round->block),
-                            counters);
-    if (call->lengthy)
-        gda_round_report(round, false);
+    gda_round_close(round);
     return status;
 }
 
-/* Defines a collective's kernel from a function that makes one round of it. */
+/* Collectives are launched in one dimension, which spares them the sums over three. */
+GDA_DEVICE void gda_assume_flat(void)
+{
+#if GDA_GPU
+    __builtin_assume(threadIdx.y == 0 && threadIdx.z == 0 && blockIdx.y == 0 && blockIdx.z == 0);
+    __builtin_assume(blockDim.y == 1 && blockDim.z == 1 && gridDim.y == 1 && gridDim.z == 1);
+#endif
+}
+
+/* Defines a collective's kernel from a function that makes one round of it. A single round has its
+ * own copy: out of a loop, the compiler would lift what every branch needs to the kernel's start.
+ */
 #define GDA_COLLECTIVE_KERNEL(name, Args, one_round)                                               \
+    GDA_DEVICE bool name##_once(const Args *args)                                                  \
+    {                                                                                              \
+        struct gda_round round = gda_round_begin(&args->common);                                   \
+        if (GDA_LIKELY(one_round(args, &round) == GDA_OK && gda_round_end(&round) == GDA_OK))      \
+            return true;                                                                           \
+        gda_spread_fault(round.group, &args->common.comm);                                         \
+        return false;                                                                              \
+    }                                                                                              \
     GDA_KERNEL(name, Args)                                                                         \
     {                                                                                              \
-        GDA_NO_UNROLL                                                                              \
-        for (uint64_t done = 0; gda_rounds_go_on(&args->common.rounds, done); done++) {            \
-            struct gda_round round = gda_round_begin(&args->common);                               \
-            if (GDA_UNLIKELY(one_round(args, &round) != GDA_OK ||                                  \
-                             gda_round_end(&round) != GDA_OK)) {                                   \
-                gda_spread_fault(round.group, &args->common.comm);                                 \
-                return;                                                                            \
-            }                                                                                      \
+        gda_assume_flat();                                                                         \
+        if (GDA_GPU && GDA_LIKELY(!args->common.rounds.stamps)) {                                  \
+            name##_once(args);                                                                     \
+            return;                                                                                \
         }                                                                                          \
+        GDA_NO_UNROLL                                                                              \
+        for (uint64_t done = 0;                                                                    \
+             gda_rounds_go_on(&args->common.rounds, done) && name##_once(args);)                   \
+            done++;                                                                                \
     }
 
 #endif

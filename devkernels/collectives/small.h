@@ -24,33 +24,34 @@ GDA_DEVICE struct gda_item gda_item_of(const struct gda_small_call *call, uint32
     return item;
 }
 
-GDA_DEVICE bool gda_item_travels(const struct gda_small_call *call, struct gda_item item, int from,
-                                 int to)
+GDA_DEVICE bool gda_item_travels(const struct gda_small_call *call, struct gda_item item,
+                                 struct gda_run run)
 {
-    int only_from = call->common.only_from, only_to = call->common.only_to;
-
     return (item.slot < call->lead) |
-           ((item.at < call->bytes) & ((only_from < 0) | (only_from == from)) &
-            ((only_to < 0) | (only_to == to)));
+           ((item.at < call->bytes) & ((uint32_t)item.member - run.first < run.count));
 }
 
-GDA_DEVICE void gda_small_send(const struct gda_small_call *call, const struct gda_round *round,
-                               uint32_t index)
+struct gda_outgoing {
+    uint64_t *control; /* NULL when there is nothing to send */
+    uint64_t word;
+    uint32_t slot;
+};
+
+GDA_DEVICE struct gda_outgoing gda_small_fetch(const struct gda_small_call *call, uint32_t index)
 {
     const struct gda_common *common = &call->common;
     struct gda_item item = gda_item_of(call, index);
-    uint64_t *control = gda_member_of(&common->comm, item.member).control;
-    uint64_t word = common->signature;
+    struct gda_outgoing outgoing = {NULL, common->signature, item.slot};
 
-    if (!gda_item_travels(call, item, common->comm.member, item.member))
-        return;
+    if (item.member >= common->comm.members || !gda_item_travels(call, item, call->takers))
+        return outgoing;
+    outgoing.control = gda_member_of(&common->comm, item.member).control;
     if (item.slot >= call->lead)
-        word = gda_word_read(common->send + (item.member * call->send_stride + item.at),
-                             call->bytes - item.at);
-    else if (item.slot)
-        word = gda_own_scalar(common);
-    gda_packet_store(gda_round_box(round, control, common->comm.member) + 2 * item.slot, word,
-                     gda_round_flag(round));
+        outgoing.word = gda_word_read(common->send + (item.member * call->send_stride + item.at),
+                                      call->bytes - item.at);
+    else if (GDA_UNLIKELY(item.slot))
+        outgoing.word = gda_own_scalar(common);
+    return outgoing;
 }
 
 GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
@@ -59,7 +60,7 @@ GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
     struct gda_item item = gda_item_of(call, index);
     uint64_t word;
 
-    if (!gda_item_travels(call, item, item.member, call->common.comm.member))
+    if (!gda_item_travels(call, item, call->givers))
         return GDA_OK;
     gda_status status = gda_round_take(round, item.member, item.slot, 1, &word);
     if (call->folds)
@@ -100,9 +101,18 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
     uint32_t items = (uint32_t)common->comm.members * call->width;
     gda_group group = round->group;
 
+    /* The first fetch comes before any use of the round, so that their loads overlap. */
+    struct gda_outgoing next = gda_small_fetch(call, group.rank);
     GDA_NO_UNROLL
-    for (uint32_t index = group.rank; index < items; index += group.size)
-        gda_small_send(call, round, index);
+    for (uint32_t index = group.rank;; next = gda_small_fetch(call, index)) {
+        if (next.control)
+            gda_packet_store(gda_round_box(round, next.control, common->comm.member) +
+                                 2 * next.slot,
+                             next.word, gda_round_flag(round));
+        index += group.size;
+        if (GDA_LIKELY(index >= items))
+            break;
+    }
     gda_round_report(round, common->lengthy);
     /* In place, a root or a gatherer writes back the very bytes that other lanes read. That harms
      * nothing, but is a race in C. */
@@ -114,15 +124,9 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
     for (uint32_t index = group.rank; status == GDA_OK && index < items; index += group.size)
         status = gda_small_take(call, round, index);
     status = gda_agree(group, status);
-    if (status != GDA_OK || !call->folds ||
-        (common->only_to >= 0 && common->only_to != common->comm.member))
+    if (status != GDA_OK || !call->folds)
         return status;
 
-    /* Fetching instructions is much of the latency, so the usual case gets a short path. */
-    if (GDA_LIKELY(common->op == GDA_SUM && common->type == GDA_FLOAT32)) {
-        gda_small_fold(call, GDA_FLOAT32, GDA_SUM);
-        return GDA_OK;
-    }
     switch (common->type) {
 #define GDA_CASE(type)                                                                             \
     case type: gda_small_fold(call, type, common->op); break;
@@ -134,5 +138,81 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
 }
 
 GDA_COLLECTIVE_KERNEL(collective_small, struct gda_small_call, gda_small_round)
+
+/* Polls before a wait is handed to the code that can also end it. */
+#define GDA_QUICK_SPINS 64U
+
+/* What a short sum leaves to the general code. */
+GDA_OUTLINED gda_status gda_sum_take_late(const struct gda_small_call *call, uint64_t before,
+                                          uint64_t fault, uint32_t index)
+{
+    struct gda_round round = {&call->common, gda_block(), gda_block_index(), before, 0, fault};
+    return fault ? GDA_FAULT_STATUS(fault) : gda_small_take(call, &round, index);
+}
+
+GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t before,
+                                     uint64_t barriers, gda_status status)
+{
+    struct gda_round round = {call, gda_block(), gda_block_index(), before, barriers, 0};
+
+    if (gda_agree(round.group, status) != GDA_OK || gda_round_end(&round) != GDA_OK)
+        gda_spread_fault(round.group, &call->comm);
+}
+
+/*
+ * The same round for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a
+ * lane for each. One warp's instructions are most of such a call's time, and this has a third of
+ * them. Its packets are those of the general kernel, so each rank may choose for itself.
+ */
+GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
+{
+    const struct gda_common *common = &call->common;
+    struct gda_round round = gda_round_begin(common);
+    uint32_t index = round.group.rank, units = call->width - 1, start = 8 * round.block * units;
+    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
+    uint32_t slot = index - member * call->width, at = start + 8 * slot - 8;
+    bool live = (member < (uint32_t)common->comm.members) & ((slot == 0) | (at < call->bytes));
+    uint64_t *control = (uint64_t *)gda_port_load_const(common->comm.team, (int)member, live).low;
+    uint64_t word = common->signature, *packets = gda_port_desk()->packets;
+    gda_status status = GDA_OK;
+
+    if (live & (slot != 0))
+        word = gda_element_load(GDA_UINT64, common->send + (member * call->send_stride + at), 0);
+    uint32_t flag = gda_round_flag(&round);
+    if (live)
+        gda_packet_store(gda_round_box(&round, control, common->comm.member) + 2 * slot, word,
+                         flag);
+    gda_round_report(&round, common->lengthy);
+    if (live) {
+        const uint64_t *box = gda_round_box(&round, common->comm.control, (int)member) + 2 * slot;
+        struct gda_pair packet = gda_port_load_pair(box);
+        GDA_NO_UNROLL
+        for (unsigned spins = 0; !gda_packet_has(packet, flag) && spins < GDA_QUICK_SPINS; spins++)
+            packet = gda_port_load_pair(box);
+        packets[index] = gda_packet_data(packet);
+        if (GDA_UNLIKELY(!gda_packet_has(packet, flag) | (round.fault != 0) |
+                         ((slot == 0) & (gda_packet_data(packet) != word))))
+            status = gda_sum_take_late(call, round.before, round.fault, index);
+    }
+
+    bool failed = gda_port_any(round.group, status != GDA_OK);
+    if (GDA_LIKELY(!failed))
+        gda_small_fold(call, type, GDA_SUM);
+    if (GDA_UNLIKELY(failed || gda_round_wipes(&round)))
+        gda_sum_end_rarely(common, round.before, round.barriers, status);
+    else
+        gda_round_close(&round);
+}
+
+#define GDA_SHORT_SUM_KERNEL(name, type)                                                           \
+    GDA_KERNEL(name, struct gda_small_call)                                                        \
+    {                                                                                              \
+        gda_assume_flat();                                                                         \
+        gda_short_sum(args, type);                                                                 \
+    }
+
+GDA_SHORT_SUM_KERNEL(collective_sum_float16, GDA_FLOAT16)
+GDA_SHORT_SUM_KERNEL(collective_sum_float32, GDA_FLOAT32)
+GDA_SHORT_SUM_KERNEL(collective_sum_bfloat16, GDA_BFLOAT16)
 
 #endif

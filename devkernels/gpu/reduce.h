@@ -19,11 +19,14 @@ GDA_DEVICE void gda_vector_store(char *to, ulonglong2 vector)
     }
     unsigned size = (uintptr_t)to % 4 == 0 ? 4 : (uintptr_t)to % 2 == 0 ? 2 : 1;
     GDA_NO_UNROLL
-    for (unsigned at = 0; at < 16; at += size)
+    for (unsigned at = 0; at < 16; at += size) {
         gda_element_store(size == 4   ? GDA_UINT32
                           : size == 2 ? GDA_FLOAT16
                                       : GDA_UINT8,
-                          to + at, 0, (at < 8 ? vector.x : vector.y) >> at % 8 * 8);
+                          to + at, 0, vector.x);
+        vector.x = vector.x >> 8 * size | vector.y << (64 - 8 * size);
+        vector.y >>= 8 * size;
+    }
 }
 
 /* A lane's `places` vectors, which lie a block's width apart. */
@@ -169,9 +172,13 @@ GDA_DEVICE void gda_reduce_as(gda_type type, const struct gda_reduction *reducti
         gda_reduce_rest(type, reduction, start, end);
 }
 
-/* Makes the block's share of the reduction whose ends are on the desk, between two syncs. */
-GDA_OUTLINED void gda_port_reduce(gda_type type, struct gda_reduction reduction)
+/* A struct would be passed through memory. */
+GDA_OUTLINED void gda_reduce_any(gda_type type, uint64_t bytes, uint32_t stride, int32_t sources,
+                                 int32_t targets, int32_t divisor, uint32_t op, uint32_t part,
+                                 uint32_t parts)
 {
+    const struct gda_reduction reduction = {bytes,   stride, sources,      targets,
+                                            divisor, op,     {part, parts}};
     const char *const *from = gda_port_desk()->large.ends.from;
     int source = !reduction.stride && (int)threadIdx.x < reduction.sources ? (int)threadIdx.x : 0;
 
@@ -189,6 +196,13 @@ GDA_OUTLINED void gda_port_reduce(gda_type type, struct gda_reduction reduction)
 #undef GDA_CASE
     }
     __syncthreads();
+}
+
+/* Makes the block's share of the reduction whose ends are on the desk, between two syncs. */
+GDA_DEVICE void gda_port_reduce(gda_type type, struct gda_reduction job)
+{
+    gda_reduce_any(type, job.bytes, job.stride, job.sources, job.targets, job.divisor, job.op,
+                   job.share.part, job.share.parts);
 }
 
 #endif

@@ -109,17 +109,6 @@ static void refill(struct rank *self, struct workload calls[CALLS])
     ranks_meet();
 }
 
-static struct rank with_own_stream(struct rank *self)
-{
-    struct rank other = *self;
-    gda_dev_comm nobody = {0};
-
-    MUST(self->comm->backend->stream_open(&other.stream));
-    MUST(gda_private_launch(self->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, other.stream));
-    MUST(gda_comm_sync(self->comm, other.stream));
-    return other;
-}
-
 /* The two calls are on branches that only the library puts in order. */
 static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
                                       const struct workload calls[2])
@@ -143,9 +132,11 @@ static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
 
 static void mix_streams_and_graphs(struct rank *self)
 {
-    struct rank other = with_own_stream(self), third = with_own_stream(self);
+    struct rank other = *self, third = *self;
     struct workload calls[CALLS];
 
+    rig_own_stream(&other);
+    rig_own_stream(&third);
     make_calls(self, calls);
     cudaGraphExec_t graph = capture_forked(self, &other, calls);
     for (int replay = 0; replay < 20; replay++) {

@@ -85,6 +85,28 @@ static void specials(struct rank *self)
     free(inputs);
 }
 
+/* A GPU's quickest kernels, which a CPU runs only with a lane for each packet. */
+static void short_sums(struct rank *self)
+{
+    static const gda_type types[] = {GDA_FLOAT16, GDA_FLOAT32, GDA_BFLOAT16};
+    char *base = stage_window(self, 65536);
+
+    for (uint64_t i = 0; i < 24; i++) {
+        gda_type type = types[i % 3];
+        uint64_t bytes = 8 * (i / 6) * (on_gpu ? 101 : 1);
+        /* Now and then one rank's input is out of line, and it takes the general kernel alone. */
+        rig_try(self, &(struct workload){i / 3 % 2 ? GDA_IN_ALL_REDUCE : GDA_IN_REDUCE_SCATTER,
+                                         type, .count = bytes / reference_size(type), .seed = i,
+                                         .send = base + (i % 5 == (uint64_t)self->rank ? 4 : 0),
+                                         .recv = base + 32768});
+    }
+}
+
+static void short_sums_have_the_same_bits(void)
+{
+    rig_run((struct rig){2, short_sums, .lanes = 9});
+}
+
 /* These are folded on one level, as by one team. */
 static void zeros_subnormals_infinities_and_nans(void)
 {
@@ -115,6 +137,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(every_type_and_operation_at_any_count_and_alignment),
+        TEST(short_sums_have_the_same_bits),
         TEST(zeros_subnormals_infinities_and_nans),
         TEST(the_callers_float_mode_changes_no_bit),
     };

@@ -119,7 +119,7 @@ static void wrap_the_flags(struct rank *self)
     const struct gda_common *common = &self->comm->collectives->small.common;
     uint64_t slice = stage_packet_bytes(self), before = 2 * GDA_WIPE_PERIOD - 1, stale = 0;
     char *send = stage_window(self, 2 * slice);
-    struct scatter full = {GDA_INT32, GDA_SUM, slice / 4, 1, send, NULL}, tiny = full;
+    struct scatter full = {GDA_FLOAT32, GDA_SUM, slice / 4, 1, send, NULL}, tiny = full;
     uint64_t *boxes = self->comm->handle.control + common->boxes;
     uint64_t *packet = boxes + GDA_MAILBOX(2, 0, 0, 1) * common->box_words + 4;
 
@@ -127,7 +127,7 @@ static void wrap_the_flags(struct rank *self)
     ranks_copy(self, &stale, packet, sizeof stale);
     CHECK(stale != 0);
     ranks_copy(self, boxes - GDA_LINE, &before, sizeof before);
-    tiny.count = 1;
+    tiny.count = 2;
     stage_scatter(self, &tiny);
     ranks_copy(self, &stale, packet, sizeof stale);
     CHECK(stale == 0);
@@ -139,6 +139,7 @@ static void wrap_the_flags(struct rank *self)
 static void stale_packets_are_wiped_before_their_flag_returns(void)
 {
     ranks_run((struct world){2, .body = wrap_the_flags});
+    ranks_run((struct world){2, wrap_the_flags, .lanes = 4});
 }
 
 /* What rank 1 calls, where the others call the same with its zeros. */
@@ -146,7 +147,7 @@ static const struct dispute {
     enum gda_site site, other_site;
     bool large, others_large;
     uint64_t more;
-    gda_type type;
+    gda_type type, usual;
     int op, root;
     const char *text;
 } disputes[] =
@@ -155,6 +156,7 @@ static const struct dispute {
         {GDA_IN_ALL_REDUCE, .large = true, .others_large = true, .more = 1, .text = "count"},
         {GDA_IN_ALL_GATHER, .large = true, .text = "count"},
         {GDA_IN_ALL_TO_ALL, .others_large = true, .text = "count"},
+        {GDA_IN_ALL_REDUCE, .more = 2, .usual = GDA_FLOAT32, .type = GDA_FLOAT32, .text = "count"},
         {GDA_IN_ALL_GATHER, .type = GDA_UINT8, .text = "type"},
         {GDA_IN_REDUCE, .large = true, .others_large = true, .op = GDA_AVG, .text = "operation"},
         {GDA_IN_ALL_REDUCE, .op = REFERENCE_MULSUM, .text = "operation"},
@@ -167,12 +169,12 @@ static const struct dispute {
 
 static void disagree(struct rank *self)
 {
-    uint64_t large = stage_read_bytes(self), small = stage_packet_bytes(self) / 2;
-    uint64_t room = (large + 1) * (size_t)self->size;
+    uint64_t large = stage_read_bytes(self), small = 2;
+    uint64_t room = (large + 8) * (size_t)self->size;
     char *send = stage_window(self, 2 * room), text[64];
     struct workload work = {dispute->other_site ? dispute->other_site : dispute->site,
-                            .count = dispute->others_large ? large : small, .send = send,
-                            .recv = send + room};
+                            dispute->usual, .count = dispute->others_large ? large : small,
+                            .send = send, .recv = send + room};
 
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
@@ -198,7 +200,7 @@ static void disagree(struct rank *self)
 static void ranks_that_disagree_all_get_an_error(void)
 {
     for (dispute = disputes; dispute < disputes + COUNT_OF(disputes); dispute++)
-        rig_run((struct rig){3, disagree, .lanes = 2, .fails = true});
+        rig_run((struct rig){3, disagree, .lanes = dispute->usual ? 9 : 2, .fails = true});
 }
 
 static bool large_call;

@@ -72,8 +72,8 @@ void rig_run(struct rig rig)
 {
     current = rig;
     if (rig_path == GDA_PATH_MAPPED)
-        ranks_run((struct world){rig.size, rig.body, rig.channels, rig.blocks, rig.lanes,
-                                 .fails = rig.fails});
+        ranks_run((struct world){rig.size, rig.body, .channels = rig.channels, .blocks = rig.blocks,
+                                 .lanes = rig.lanes, .paths = rig_path, .fails = rig.fails});
     else
         ranks_run((struct world){rig.size, run_on_path, .channels = rig.channels});
 }
@@ -98,6 +98,15 @@ void rig_free(struct rank *self, const struct rig_memory *memory)
 void rig_shrink(struct rank *self)
 {
     self->comm->limits.chunk = self->comm->limits.exchange_chunk = on_gpu ? 2048 : 512;
+}
+
+void rig_own_stream(struct rank *copy)
+{
+    gda_dev_comm nobody = {0};
+
+    MUST(copy->comm->backend->stream_open(&copy->stream));
+    MUST(gda_private_launch(copy->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, copy->stream));
+    MUST(gda_comm_sync(copy->comm, copy->stream));
 }
 
 gda_status rig_launch(struct rank *self, const struct workload *work)

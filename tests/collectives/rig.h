@@ -37,6 +37,9 @@ void rig_free(struct rank *self, const struct rig_memory *memory);
 /* Makes the staging hold so little that small buffers take many steps. */
 void rig_shrink(struct rank *self);
 
+/* Gives a copy of a rank another stream, which has been used once. */
+void rig_own_stream(struct rank *copy);
+
 gda_status rig_launch(struct rank *self, const struct workload *work);
 void rig_check(struct rank *self, const struct workload *work);
 /* Fills, launches and checks. */

@@ -1,0 +1,129 @@
+/* What crosses between teams, and communicators that are only parts of a job. */
+#include "tests/collectives/rig.h"
+
+#define BYTES ((uint64_t)1 << 20)
+#define CHANNELS 4
+
+/* The bytes that this rank's whole team has sent to the other, on each channel. */
+static void count_traffic(struct rank *self, uint64_t bytes[CHANNELS])
+{
+    uint64_t own[CHANNELS] = {0}, all[GDA_MAX_TEAM][CHANNELS];
+    const int *team_of = self->comm->team_of;
+
+    /* An engine counts what it has sent by the time that its peer has answered. */
+    MUST(gda_comm_barrier(self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    for (int peer = 0; peer < self->size; peer++) {
+        for (unsigned channel = 0; channel < CHANNELS; channel++) {
+            gda_counters counters = {.struct_size = sizeof counters};
+            MUST(gda_comm_counters(self->comm, peer, channel, &counters));
+            own[channel] += counters.bytes;
+        }
+    }
+    MUST(gda_comm_share(self->comm, own, sizeof own, all));
+    for (unsigned channel = 0; channel < CHANNELS; channel++) {
+        bytes[channel] = 0;
+        for (int rank = 0; rank < self->size; rank++)
+            bytes[channel] += team_of[rank] == team_of[self->rank] ? all[rank][channel] : 0;
+    }
+}
+
+static void between_two_teams(struct rank *self)
+{
+    /* Halves of the whole buffer that each team must send; the root's team first. */
+    static const struct {
+        enum gda_site site;
+        uint64_t halves[2];
+    } cases[] = {
+        {GDA_IN_ALL_REDUCE, {2, 2}}, {GDA_IN_REDUCE_SCATTER, {1, 1}}, {GDA_IN_ALL_GATHER, {1, 1}},
+        {GDA_IN_BROADCAST, {2, 1}},  {GDA_IN_REDUCE, {1, 2}},
+    };
+    struct rig_memory memory = rig_memory(self, 2 * BYTES);
+    uint64_t before[CHANNELS], after[CHANNELS];
+
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        uint64_t due = cases[i].halves[self->comm->team_of[self->rank]] * BYTES / 2, sent = 0;
+        uint64_t slices = workload_is_sliced(cases[i].site) ? (uint64_t)self->size : 1;
+        count_traffic(self, before);
+        rig_try(self,
+                &(struct workload){cases[i].site, GDA_BFLOAT16, .count = BYTES / 2 / slices,
+                                   .seed = i, .send = memory.ordinary, .recv = memory.window});
+        count_traffic(self, after);
+        for (unsigned channel = 0; channel < CHANNELS; channel++) {
+            sent += after[channel] - before[channel];
+            CHECK(after[channel] - before[channel] > due / CHANNELS / 2);
+        }
+        CHECK(sent >= due && sent < due + due / 32);
+    }
+    rig_free(self, &memory);
+}
+
+static void traffic_is_spread_over_channels_and_does_not_grow_with_a_team(void)
+{
+    for (unsigned members = 1; members <= 4; members *= 2)
+        rig_run((struct rig){2 * (int)members, between_two_teams, CHANNELS, .team_size = members});
+}
+
+static void in_parts(struct rank *self)
+{
+    struct rank part = *self;
+
+    MUST(gda_comm_split(self->comm, self->rank % 2, -self->rank, &part.comm));
+    part.rank = gda_comm_rank(part.comm);
+    part.size = gda_comm_size(part.comm);
+    char *data = stage_window(&part, 65536);
+    for (uint64_t count = 1; count < 5000; count *= 70) {
+        struct workload work = {GDA_IN_REDUCE_SCATTER, GDA_FLOAT32,  GDA_AVG,
+                                .count = count,        .send = data, .recv = data};
+        workload_in_place(&work, part.comm, data);
+        rig_try(&part, &work);
+        /* To the parent, the part's window is ordinary memory. */
+        rig_try(self, &(struct workload){GDA_IN_ALL_REDUCE, GDA_INT32, .count = count, .send = data,
+                                         .recv = data});
+    }
+    ranks_meet();
+    MUST(gda_comm_destroy(part.comm));
+}
+
+static void a_split_has_collectives_of_its_own(void)
+{
+    ranks_run((struct world){5, .body = in_parts});
+}
+
+/* A rank's place in its team is not its rank here. */
+static void along_rails(struct rank *self)
+{
+    gda_comm *rail = stage_parity_comm(self);
+    int next = self->rank + 2 < self->size ? self->rank + 2 : self->rank % 2;
+    int before =
+        self->rank >= 2 ? self->rank - 2 : self->size - 1 - (self->size - 1 - self->rank) % 2;
+    int32_t *data = (int32_t *)stage_window(self, 8), got = -1;
+    gda_transfer ring[] = {{data, 1, GDA_INT32, next, false},
+                           {data + 1, 1, GDA_INT32, before, true}};
+
+    CHECK_FAILS(gda_comm_barrier(rail, self->stream), GDA_ERR_UNREACHABLE, "needs all 5 ranks");
+    CHECK_FAILS(gda_send(data, 1, GDA_INT32, !(self->rank % 2), rail, self->stream),
+                GDA_ERR_UNREACHABLE, "not connected");
+    ranks_copy(self, data, &self->rank, sizeof self->rank);
+    MUST(gda_send_recv(ring, 2, NULL, rail, self->stream));
+    MUST(gda_comm_sync(rail, self->stream));
+    ranks_copy(self, &got, data + 1, sizeof got);
+    CHECK(got == before);
+    MUST(gda_comm_destroy(rail));
+}
+
+static void a_rail_has_sends_but_no_collectives(void)
+{
+    ranks_run((struct world){5, .body = along_rails});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
+        TEST(a_split_has_collectives_of_its_own),
+        TEST(a_rail_has_sends_but_no_collectives),
+    };
+    rig_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}
