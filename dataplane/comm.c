@@ -46,8 +46,6 @@ static void release(gda_comm *comm)
         gda_window_release(comm->windows);
     gda_collectives_close(comm);
     gda_engine_free(comm->engine);
-    if (comm->handle.watch.alarm)
-        comm->backend->unpin(gda_lobby_of(comm, comm->near_self));
     if (comm->tables.base)
         comm->backend->free(&comm->tables);
     gda_shared_release(comm, &comm->control);

@@ -162,6 +162,7 @@ static gda_status share_control(gda_comm *comm, bool alone)
     if (status == GDA_OK)
         status = gda_collectives_plan(comm, words, &more);
     comm->lobbies.backend = &gda_host_backend;
+    comm->lobbies.pinner = comm->device < 0 ? NULL : comm->backend;
     GDA_TRY(gda_share(comm, GDA_STEP_CREATE, status, NULL, lobby_bytes(comm), &comm->lobbies));
     comm->control.backend = comm->backend;
     return gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control);
@@ -200,8 +201,7 @@ static gda_status make_engine(gda_comm *comm)
     gda_dev_comm *handle = &comm->handle;
 
     handle->control = handle->watch.fault = (uint64_t *)comm->control.parts[comm->near_self].base;
-    GDA_TRY(comm->backend->pin(gda_lobby_of(comm, comm->near_self), lobby_bytes(comm),
-                               (void **)&handle->watch.alarm));
+    handle->watch.alarm = (uint64_t *)comm->lobbies.parts[comm->near_self].seen;
     GDA_TRY(gda_upload(comm, NULL, TEAM_AT + table_bytes(comm), &comm->tables));
     GDA_TRY(gda_engine_make(comm, (uint64_t *)comm->tables.base));
     if (comm->device < 0 && comm->options.paths != GDA_PATH_MAPPED)

@@ -22,6 +22,11 @@ struct gda_piece {
     uint64_t offset, bytes;
 };
 
+struct gda_store {
+    void *word;
+    uint64_t value;
+};
+
 /* Keeps one communicator's kernels in order across streams and graphs. */
 struct gda_queue;
 
@@ -75,6 +80,8 @@ struct gda_backend {
 
     /* Host memory leaves the rest NULL. */
     gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
+    /* At most 64, in order, each after all before it is visible. A GPU may leave this NULL too. */
+    gda_status (*stream_store)(const struct gda_store *stores, unsigned count, void *stream);
     gda_status (*event_open)(void **event);
     void (*event_close)(void *event);
     gda_status (*event_record)(void *event, void *stream);

@@ -55,6 +55,7 @@ static bool turn(struct gda_engine *engine, bool receive)
     for (unsigned i = 0; i < engine->transports; i++)
         if (engine->opened[i].state)
             busy |= engine->opened[i].transport->progress(engine->opened[i].state, receive);
+    gda_mover_start(&engine->mover);
     if (engine->mover.failure != GDA_OK)
         gda_engine_fail(engine, NULL, engine->mover.failure);
     return busy;

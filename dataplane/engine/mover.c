@@ -25,10 +25,42 @@ void gda_mover_close(struct gda_mover *mover)
     *mover = (struct gda_mover){0};
 }
 
-uint64_t gda_mover_copy(struct gda_mover *mover, void *to, const void *from, size_t bytes)
+void gda_mover_start(struct gda_mover *mover)
 {
-    if (mover->failure == GDA_OK)
-        mover->failure = mover->backend->stream_copy(to, from, bytes, mover->stream);
+    if (mover->bytes && mover->failure == GDA_OK)
+        mover->failure = mover->backend->stream_copy(mover->to.base + mover->to.offset,
+                                                     mover->from.base + mover->from.offset,
+                                                     mover->bytes, mover->stream);
+    if (mover->store_count && mover->failure == GDA_OK)
+        mover->failure =
+            mover->backend->stream_store(mover->stores, mover->store_count, mover->stream);
+    mover->bytes = mover->store_count = 0;
+}
+
+static bool follows(struct gda_spot next, struct gda_spot first, size_t bytes)
+{
+    return next.base == first.base && next.offset == first.offset + bytes;
+}
+
+uint64_t gda_mover_copy(struct gda_mover *mover, struct gda_spot to, struct gda_spot from,
+                        size_t bytes)
+{
+    /* Within one allocation, the second copy could read what the first one writes. */
+    if (!mover->bytes || mover->store_count || to.base == from.base ||
+        !follows(to, mover->to, mover->bytes) || !follows(from, mover->from, mover->bytes)) {
+        gda_mover_start(mover);
+        mover->to = to;
+        mover->from = from;
+    }
+    mover->bytes += bytes;
+    return ++mover->issued;
+}
+
+uint64_t gda_mover_store(struct gda_mover *mover, void *word, uint64_t value)
+{
+    if (mover->store_count == GDA_MOVER_STORES)
+        gda_mover_start(mover);
+    mover->stores[mover->store_count++] = (struct gda_store){word, value};
     return ++mover->issued;
 }
 
@@ -37,8 +69,10 @@ bool gda_mover_done(struct gda_mover *mover, uint64_t ticket)
 {
     while (ticket > mover->done && mover->failure == GDA_OK) {
         if (mover->marked == mover->done) {
+            gda_mover_start(mover);
             mover->marked = mover->issued;
-            mover->failure = mover->backend->event_record(mover->event, mover->stream);
+            if (mover->failure == GDA_OK)
+                mover->failure = mover->backend->event_record(mover->event, mover->stream);
             break;
         }
         gda_status status = mover->backend->event_test(mover->event);
@@ -100,9 +134,10 @@ void gda_staging_return(struct gda_staging *staging, char *chunk)
     staging->spare[staging->spares++] = chunk;
 }
 
-static char *inward_room(const struct gda_staging *staging)
+static struct gda_spot inward_room(const struct gda_staging *staging)
 {
-    return staging->memory.base + (size_t)staging->inward * GDA_CHUNK_BYTES + staging->filled;
+    return (struct gda_spot){staging->memory.base + (size_t)staging->inward * GDA_CHUNK_BYTES,
+                             staging->filled};
 }
 
 char *gda_staging_room(struct gda_staging *staging, size_t *room)
@@ -116,10 +151,10 @@ char *gda_staging_room(struct gda_staging *staging, size_t *room)
         staging->filled = 0;
     }
     *room = GDA_CHUNK_BYTES - staging->filled;
-    return inward_room(staging);
+    return inward_room(staging).base + staging->filled;
 }
 
-uint64_t gda_staging_land(struct gda_staging *staging, char *to, size_t bytes)
+uint64_t gda_staging_land(struct gda_staging *staging, struct gda_spot to, size_t bytes)
 {
     uint64_t ticket = gda_mover_copy(staging->mover, to, inward_room(staging), bytes);
 

@@ -38,6 +38,8 @@ static inline unsigned gda_ring_pop(struct gda_ring ring, uint64_t position,
         .from = GDA_HAS_SOURCE(opcode) ? words[1] : 0,
         .bytes = words[3],
         .operand = (GDA_HAS_SOURCE(opcode) ? words[4] : words[1]) | words[0] >> 62 << 63,
+        .has_word = words[0] >> 60 & 1,
+        .word = words[5] | words[0] >> 61 << 63,
     };
     return slots;
 }

@@ -113,6 +113,8 @@ static struct gda_track *decode(const gda_comm *comm, const struct gda_trigger *
     *task = (struct gda_task){.signal = trigger->signal, .operand = trigger->operand};
     if (GDA_HAS_SOURCE(opcode)) {
         task->bytes = trigger->bytes;
+        task->has_word = trigger->has_word && task->bytes == 8;
+        task->word = trigger->word;
         valid = find_place(comm, gets ? own : peer, trigger->to, task->bytes, &task->to,
                            &task->to_offset) &&
                 find_place(comm, gets ? peer : own, trigger->from, task->bytes, &task->from,

@@ -33,11 +33,10 @@ static gda_status enqueue(gda_comm *comm, const struct gda_errand *errand, bool 
         return GDA_OK;
     if (mapped && GDA_HAS_SOURCE(opcode) && theirs.window.mapped) {
         const gda_window *window = gda_window_numbered(comm, theirs.window.number);
-        char *remote = window->extents[errand->channel.peer].base + theirs.offset;
-        char *local = ours.window.base + ours.offset;
-        if (errand->bytes)
-            gda_mover_copy(&comm->errands, gets ? local : remote, gets ? remote : local,
-                           errand->bytes);
+        struct gda_spot remote = {window->extents[errand->channel.peer].base, theirs.offset};
+        struct gda_spot local = {ours.window.base, ours.offset};
+        gda_mover_copy(&comm->errands, gets ? local : remote, gets ? remote : local, errand->bytes);
+        gda_mover_start(&comm->errands);
         GDA_TRY(comm->errands.failure);
         return opcode == GDA_DO_PUT_SIGNAL ? launch(comm, errand, GDA_DO_SIGNAL) : GDA_OK;
     }

@@ -1,6 +1,6 @@
 /*
  * The copy path: the origin's engine has the GPU's copy engines move bytes between mapped windows,
- * and signals in the target's lobby once they have finished. Host memory it copies itself.
+ * and signals in the target's lobby behind them. Host memory it copies itself.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -12,16 +12,24 @@
 /* Of a copy by the CPU, so that a long one does not hold up the other tracks. */
 #define PIECE (1U << 20)
 
+/* One channel to a near rank. */
+struct route {
+    uint64_t ticket; /* of the last thing that the GPU was given to do */
+    bool copied;     /* it has been given a put since the last signal */
+    /* Nobody else writes its signals, so they can be stored, which a GPU's stream can do too. */
+    uint64_t totals[GDA_FAR_SIGNALS];
+};
+
 struct copier {
     struct gda_engine *engine;
-    uint64_t tickets[]; /* each track's last copy by the GPU */
+    struct route routes[];
 };
 
 static gda_status copy_open(struct gda_engine *engine, void **state)
 {
     gda_comm *comm = engine->comm;
     size_t tracks = (size_t)comm->near_count * comm->handle.channels;
-    struct copier *copier = *state = calloc(1, sizeof *copier + tracks * sizeof(uint64_t));
+    struct copier *copier = *state = calloc(1, sizeof *copier + tracks * sizeof(struct route));
     bool allowed = comm->options.paths & GDA_PATH_COPY;
     /* A network can also carry the windows that a member cannot map, so it gets the first choice.
      */
@@ -41,76 +49,110 @@ static gda_status copy_open(struct gda_engine *engine, void **state)
     return gda_agree_on(comm, GDA_STEP_CONNECT, status);
 }
 
-/* Returns false where the task must wait. */
-static bool move(struct copier *copier, struct gda_track *track, struct gda_task *task,
-                 uint64_t *ticket)
+/* These return false where the task must wait. */
+
+static bool move(struct gda_engine *engine, struct route *route, struct gda_task *task, int peer)
 {
-    struct gda_engine *engine = copier->engine;
-    int peer = track->link->near, self = engine->comm->near_self;
+    int self = engine->comm->near_self;
     bool gets = task->opcode == GDA_DO_GET;
-    char *to = task->to->memory.parts[gets ? self : peer].base + task->to_offset;
-    const char *from = task->from->memory.parts[gets ? peer : self].base + task->from_offset;
+    struct gda_spot to = {task->to->memory.parts[gets ? self : peer].base, task->to_offset};
+    struct gda_spot from = {task->from->memory.parts[gets ? peer : self].base, task->from_offset};
     size_t bytes = task->bytes < PIECE ? task->bytes : PIECE;
 
-    if (task->to->on_gpu || task->from->on_gpu) {
-        *ticket = gda_mover_copy(&engine->mover, to, from, task->bytes);
+    route->copied |= task->to->on_gpu || task->from->on_gpu;
+    if (task->has_word && task->to->on_gpu && engine->comm->backend->stream_store &&
+        (uintptr_t)(to.base + to.offset) % 8 == 0) {
+        route->ticket = gda_mover_store(&engine->mover, to.base + to.offset, task->word);
         return true;
     }
-    if (!gda_mover_done(&engine->mover, *ticket))
+    if (task->to->on_gpu || task->from->on_gpu) {
+        route->ticket = gda_mover_copy(&engine->mover, to, from, task->bytes);
+        return true;
+    }
+    if (!gda_mover_done(&engine->mover, route->ticket))
         return false;
-    memmove(to, from, bytes);
+    memmove(to.base + to.offset, from.base + from.offset, bytes);
     task->to_offset += bytes;
     task->from_offset += bytes;
     task->bytes -= bytes;
     return !task->bytes;
 }
 
-static bool land_packet(struct gda_engine *engine, const struct gda_task *task, char *to)
+static bool send_signal(struct gda_engine *engine, struct route *route, const struct gda_task *task,
+                        const struct gda_track *track)
 {
+    const gda_comm *comm = engine->comm;
+    const struct gda_part *lobby = &comm->lobbies.parts[track->link->near];
+    size_t index =
+        (size_t)gda_track_number(comm, comm->own_link, track->channel) * GDA_FAR_SIGNALS +
+        task->signal;
+    /* Behind the GPU's copies it goes in their stream, which is quicker than waiting for them. */
+    bool in_stream = route->copied && comm->backend->stream_store;
+
+    if (!in_stream && !gda_mover_done(&engine->mover, route->ticket))
+        return false;
+    route->copied = false;
+    uint64_t total = route->totals[task->signal] += task->operand;
+    if (in_stream)
+        route->ticket = gda_mover_store(&engine->mover,
+                                        ((struct gda_lobby *)lobby->seen)->signals + index, total);
+    else /* Pairs with the acquire in gda_poll and gda_far_meet. */
+        gda_port_store_release(((struct gda_lobby *)lobby->base)->signals + index, total);
+    return true;
+}
+
+static bool send_packet(struct gda_engine *engine, struct route *route, const struct gda_task *task,
+                        char *to)
+{
+    const struct gda_backend *backend = engine->comm->backend;
     uint64_t words[2];
 
     gda_packet_store(words, task->operand, task->signal);
-    if (!task->to->on_gpu) {
-        gda_land_packet(to, words);
+    if (task->to->on_gpu && backend->stream_store) {
+        gda_mover_store(&engine->mover, to, words[0]);
+        route->ticket = gda_mover_store(&engine->mover, to + 8, words[1]);
         return true;
     }
-    gda_status status = engine->comm->backend->copy(to, words, sizeof words);
-    if (status != GDA_OK)
-        gda_engine_fail(engine, NULL, status);
-    return status == GDA_OK;
+    if (!gda_mover_done(&engine->mover, route->ticket))
+        return false;
+    if (task->to->on_gpu)
+        engine->mover.failure = backend->copy(to, words, sizeof words);
+    else
+        gda_land_packet(to, words);
+    return engine->mover.failure == GDA_OK;
 }
 
 static bool carry_out(struct copier *copier, struct gda_track *track, struct gda_task *task)
 {
     struct gda_engine *engine = copier->engine;
-    const gda_comm *comm = engine->comm;
     int peer = track->link->near;
-    uint64_t *ticket = &copier->tickets[(size_t)peer * comm->handle.channels + track->channel];
-    struct gda_lobby *lobby = gda_lobby_of(comm, peer);
+    struct route *route =
+        &copier->routes[(size_t)peer * engine->comm->handle.channels + track->channel];
+    struct gda_lobby *lobby = gda_lobby_of(engine->comm, peer);
+    char *to = task->to && task->opcode != GDA_DO_GET
+                   ? task->to->memory.parts[peer].base + task->to_offset
+                   : NULL;
 
-    if (task->opcode == GDA_DO_PUT || task->opcode == GDA_DO_GET)
-        return move(copier, track, task, ticket);
-    if (task->opcode == GDA_DO_FENCE) {
+    switch (task->opcode) {
+    case GDA_DO_PUT:
+    case GDA_DO_GET: return task->to && move(engine, route, task, peer);
+    case GDA_DO_SIGNAL: return send_signal(engine, route, task, track);
+    case GDA_DO_PACKET: return to && send_packet(engine, route, task, to);
+    case GDA_DO_FENCE:
         /* The GPU's copies are in order already. Pairs with the acquire of a reader at the target.
          */
         gda_port_fence();
         return true;
+    default: break;
     }
-    if (!gda_mover_done(&engine->mover, *ticket))
+    if (!gda_mover_done(&engine->mover, route->ticket))
         return false;
-
-    char *to = task->to ? task->to->memory.parts[peer].base + task->to_offset : NULL;
-    switch (task->opcode) {
-    case GDA_DO_SIGNAL:
-        gda_land_signal(lobby, gda_track_number(comm, comm->own_link, track->channel), task->signal,
-                        task->operand);
-        return true;
-    case GDA_DO_ACCUMULATE:
+    if (task->opcode == GDA_DO_ACCUMULATE)
         return to && gda_land_accumulate(engine, lobby, to, task->to->on_gpu, task->operand);
-    case GDA_DO_PACKET: return to && land_packet(engine, task, to);
-    case GDA_DO_MESSAGE: return gda_letter_deliver(lobby, (const struct gda_letter *)task->operand);
-    default: gda_track_finish(track, task); return true;
-    }
+    if (task->opcode == GDA_DO_MESSAGE)
+        return gda_letter_deliver(lobby, (const struct gda_letter *)task->operand);
+    gda_track_finish(track, task);
+    return true;
 }
 
 static bool copy_post(void *state, struct gda_track *track)

@@ -47,7 +47,7 @@ struct gda_question {
 
 /* Bytes of a window of this rank. */
 struct gda_stretch {
-    char *start;
+    struct gda_spot start;
     uint64_t bytes;
     bool on_gpu;
 };
@@ -68,7 +68,7 @@ struct gda_wire {
     bool stalled, refused;
 
     struct gda_question questions[GDA_QUESTIONS];
-    struct gda_stretch replies[GDA_QUESTIONS]; /* one without a start answers an ask */
+    struct gda_stretch replies[GDA_QUESTIONS]; /* one without bytes answers an ask */
     struct gda_batch batches[2];
     char in[GDA_IN_BYTES];
 };

@@ -17,6 +17,11 @@ enum outcome {
     BAD,
 };
 
+static char *address_of(struct gda_stretch stretch)
+{
+    return stretch.start.base + stretch.start.offset;
+}
+
 static bool find_stretch(const struct gda_wire *wire, const struct gda_frame *frame, uint64_t bytes,
                          struct gda_stretch *stretch)
 {
@@ -26,7 +31,7 @@ static bool find_stretch(const struct gda_wire *wire, const struct gda_frame *fr
     if (!window || !bytes || bytes > GDA_CHUNK_BYTES ||
         !gda_window_has(window, comm->handle.rank, frame->offset, bytes))
         return false;
-    *stretch = (struct gda_stretch){window->base + frame->offset, bytes, window->on_gpu};
+    *stretch = (struct gda_stretch){{window->base, frame->offset}, bytes, window->on_gpu};
     return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.agent != GDA_AGENT_NONE;
 }
 
@@ -53,7 +58,7 @@ static enum outcome take_answer(struct gda_wire *wire, const struct gda_frame *f
         return BAD;
     if (data)
         wire->payload =
-            (struct gda_stretch){task->to->base + task->to_offset, task->bytes, task->to->on_gpu};
+            (struct gda_stretch){{task->to->base, task->to_offset}, task->bytes, task->to->on_gpu};
     else if (question->track)
         gda_track_finish(question->track, task);
     else
@@ -70,11 +75,13 @@ static enum outcome take_packet(struct gda_wire *wire, const struct gda_frame *f
     size_t room;
 
     if (frame->value != sizeof words || !find_stretch(wire, frame, sizeof words, &to) ||
-        (uintptr_t)to.start % 16)
+        (uintptr_t)address_of(to) % 16)
         return BAD;
     memcpy(words, body, sizeof words);
     if (!to.on_gpu) {
-        gda_land_packet(to.start, words);
+        if (!gda_mover_done(&wire->engine->mover, wire->landing))
+            return LATER;
+        gda_land_packet(address_of(to), words);
         return DONE;
     }
     char *staged = gda_staging_room(wire->engine->staging, &room);
@@ -131,9 +138,9 @@ static enum outcome take_frame(struct gda_wire *wire, const struct gda_frame *fr
                         frame->value);
         return DONE;
     case GDA_FRAME_ACCUMULATE:
-        if (!find_stretch(wire, frame, 8, &word) || (uintptr_t)word.start % 8)
+        if (!find_stretch(wire, frame, 8, &word) || (uintptr_t)address_of(word) % 8)
             return BAD;
-        return gda_land_accumulate(wire->engine, lobby, word.start, word.on_gpu, frame->value)
+        return gda_land_accumulate(wire->engine, lobby, address_of(word), word.on_gpu, frame->value)
                    ? DONE
                    : LATER;
     case GDA_FRAME_MESSAGE: return take_message(wire, frame, body);
@@ -145,7 +152,7 @@ static enum outcome take_frame(struct gda_wire *wire, const struct gda_frame *fr
 /* Where the payload's next bytes go. Empty while the GPU's copies are behind. */
 static struct iovec payload_room(struct gda_wire *wire)
 {
-    struct iovec room = {wire->payload.start, wire->payload.bytes};
+    struct iovec room = {address_of(wire->payload), wire->payload.bytes};
     size_t staging = 0;
 
     if (wire->payload.on_gpu) {
@@ -163,7 +170,7 @@ static void payload_filled(struct gda_wire *wire, size_t bytes)
 {
     if (wire->payload.on_gpu && bytes)
         wire->landing = gda_staging_land(wire->engine->staging, wire->payload.start, bytes);
-    wire->payload.start += bytes;
+    wire->payload.start.offset += bytes;
     wire->payload.bytes -= bytes;
 }
 
@@ -207,7 +214,8 @@ static enum outcome parse(struct gda_wire *wire)
             break;
         memcpy(&frame, wire->in + wire->start, sizeof frame);
         bool has_body = frame.kind == GDA_FRAME_PACKET || frame.kind >= GDA_FRAME_MESSAGE;
-        bool copies = frame.kind == GDA_FRAME_PUT || frame.kind == GDA_FRAME_DATA;
+        bool copies = frame.kind == GDA_FRAME_PUT || frame.kind == GDA_FRAME_DATA ||
+                      frame.kind == GDA_FRAME_PACKET;
         enum outcome outcome = has_body && frame.value >= GDA_MESSAGE ? BAD : DONE;
         size_t length = sizeof frame + (has_body ? frame.value : 0);
         if (outcome == DONE && wire->end - wire->start < length)

@@ -70,25 +70,31 @@ static bool add_frame(struct gda_wire *wire, struct gda_frame frame, struct gda_
         return false;
     add_copy(batch, &frame, sizeof frame);
     if (payload.on_gpu) {
-        char *staged = batch->chunk + batch->staged;
+        struct gda_spot staged = {batch->chunk, batch->staged};
         batch->ready = gda_mover_copy(&wire->engine->mover, staged, payload.start, payload.bytes);
         batch->staged += (payload.bytes + 15) / 16 * 16;
-        add_part(batch, staged, payload.bytes);
+        add_part(batch, staged.base + staged.offset, payload.bytes);
     } else if (payload.bytes > SMALL) {
-        add_part(batch, payload.start, payload.bytes);
+        add_part(batch, payload.start.base + payload.start.offset, payload.bytes);
     } else if (payload.bytes) {
-        add_copy(batch, payload.start, payload.bytes);
+        add_copy(batch, payload.start.base + payload.start.offset, payload.bytes);
     }
     return true;
 }
 
 static const struct gda_stretch nothing;
 
+/* Bytes that are few enough to be copied at once. */
+static struct gda_stretch body(const void *start, size_t bytes)
+{
+    return (struct gda_stretch){{(char *)start, 0}, bytes, false};
+}
+
 static void add_replies(struct gda_wire *wire)
 {
     for (; wire->replied != wire->heard; wire->replied++) {
         struct gda_stretch reply = wire->replies[wire->replied % GDA_QUESTIONS];
-        struct gda_frame frame = {.kind = reply.start ? GDA_FRAME_DATA : GDA_FRAME_ANSWER,
+        struct gda_frame frame = {.kind = reply.bytes ? GDA_FRAME_DATA : GDA_FRAME_ANSWER,
                                   .value = reply.bytes};
         if (!add_frame(wire, frame, reply))
             return;
@@ -113,8 +119,10 @@ static bool add_piece(struct gda_wire *wire, struct gda_track *track, const stru
     return add_frame(wire,
                      (struct gda_frame){GDA_FRAME_PUT, piece->to->handle.number,
                                         .offset = piece->to_offset, .value = piece->bytes},
-                     (struct gda_stretch){piece->from->base + piece->from_offset, piece->bytes,
-                                          piece->from->on_gpu});
+                     piece->has_word ? body(&piece->word, 8)
+                                     : (struct gda_stretch){{piece->from->base, piece->from_offset},
+                                                            piece->bytes,
+                                                            piece->from->on_gpu});
 }
 
 static bool add_transfer(struct gda_wire *wire, struct gda_track *track, struct gda_task *task)
@@ -157,12 +165,11 @@ bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_ta
         frame.kind = GDA_FRAME_PACKET;
         frame.value = sizeof words;
         gda_packet_store(words, task->operand, task->signal);
-        return add_frame(wire, frame, (struct gda_stretch){(char *)words, sizeof words, false});
+        return add_frame(wire, frame, body(words, sizeof words));
     case GDA_DO_MESSAGE:
         frame = (struct gda_frame){GDA_FRAME_MESSAGE, .channel = letter->channel,
                                    .value = letter->bytes};
-        return add_frame(wire, frame,
-                         (struct gda_stretch){(char *)letter->data, letter->bytes, false});
+        return add_frame(wire, frame, body(letter->data, letter->bytes));
     case GDA_DO_FENCE: return true;
     default:
         return ask(wire, (struct gda_frame){.kind = GDA_FRAME_ASK},
@@ -224,7 +231,7 @@ bool gda_wire_must_push(const struct gda_wire *wire)
 
 bool gda_wire_tell(struct gda_wire *wire, uint64_t fault, const char *note)
 {
-    struct gda_stretch text = {(char *)note, strnlen(note, GDA_MESSAGE - 1), false};
+    struct gda_stretch text = body(note, strnlen(note, GDA_MESSAGE - 1));
 
     wire->replied = wire->heard;
     if (!wire->told)

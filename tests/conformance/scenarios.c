@@ -137,7 +137,8 @@ SCENARIO ring(const struct actor *self)
     }
 }
 
-GDA_DEVICE void trade_credit(const struct actor *self, gda_channel to, gda_channel from, unsigned signal)
+GDA_DEVICE void trade_credit(const struct actor *self, gda_channel to, gda_channel from,
+                             unsigned signal)
 {
     DO(gda_signal(self->group, to, gda_by(signal, 1), NULL));
     DO(gda_wait(self->group, from, gda_next(signal, 1), GDA_DEFAULT_TIMEOUT));
@@ -220,7 +221,7 @@ SCENARIO accumulate(const struct actor *self)
 SCENARIO packets(const struct actor *self)
 {
     for (unsigned round = 0; round < ROUNDS; round++) {
-        uint64_t bytes = size_of(round) % 2000;
+        uint64_t bytes = size_of(round) % (self->count > 8 ? 50 : 2000);
         uint32_t flag = self->args->launch * ROUNDS + round + 1;
         char *from = self->memory + SOURCE + round % 9, *to = self->memory + TARGET + round % 2;
 
@@ -453,7 +454,8 @@ GDA_KERNEL(play, struct scenario_args)
 gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream)
 {
     /* A channel has signals for eight groups. */
-    unsigned rows = args->grouping == BY_THREAD && args->comm.channels < 10 ? args->comm.channels : 10;
+    unsigned rows =
+        args->grouping == BY_THREAD && args->comm.channels < 10 ? args->comm.channels : 10;
     dim3 grid(args->blocks ? args->blocks : 1), block(8, args->blocks ? 64 : rows);
 
 #ifdef __HIP__

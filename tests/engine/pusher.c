@@ -9,7 +9,7 @@ GDA_KERNEL(push, struct pusher_args)
     uint64_t end;
 
     for (uint64_t i = 0; args->plain && status == GDA_OK && i < args->each; i++) {
-        struct gda_trigger trigger = {GDA_DO_SIGNAL, 0, 0, lane, 0, 0, 0, i};
+        struct gda_trigger trigger = {GDA_DO_SIGNAL, 0, 0, lane, 0, 0, 0, i, 0, 0};
         status = gda_ring_push(args->ring, args->watch, trigger, false, &end);
     }
     for (uint64_t i = 0; !args->plain && status == GDA_OK && i < args->each; i++) {
@@ -23,6 +23,8 @@ GDA_KERNEL(push, struct pusher_args)
             ~GDA_LAP - i,
             number,
             PUSHER_OPERAND(number),
+            i % 2,
+            PUSHER_OPERAND(i / 2),
         };
         status = gda_ring_push(args->ring, args->watch, trigger, i % 16 == 0, &end);
     }

@@ -26,6 +26,7 @@ static bool is_as_pushed(const struct gda_trigger *got, uint64_t lane, uint64_t 
     return got->opcode == opcode && got->flags == number % 3 && got->signal == i % 256 &&
            (slots == 1 || (got->to == ~GDA_LAP - number && got->bytes == number)) &&
            (!GDA_HAS_SOURCE(opcode) || got->from == ~GDA_LAP - i) &&
+           (slots < 3 || (got->has_word == i % 2 && got->word == PUSHER_OPERAND(i / 2))) &&
            (!has_operand || got->operand == PUSHER_OPERAND(number));
 }
 
@@ -111,8 +112,10 @@ static void plant(struct rank *self)
     MUST(gda_window_alloc(self->comm, 64, &window));
     ranks_meet();
     /* An opcode of 0 would be written as two slots, which is no matter. */
+    struct gda_trigger trigger = planted;
+    trigger.to |= GDA_ADDRESS(window ? window->handle.number : 0, 0);
     if (self->rank == 0)
-        MUST(gda_ring_push(handle->links->ring, handle->watch, planted, false, &end));
+        MUST(gda_ring_push(handle->links->ring, handle->watch, trigger, false, &end));
     CHECK_FAILS(gda_host_wait((gda_host_channel){self->comm, 1 - self->rank, 0},
                               (gda_condition){0, false, 1}, 0),
                 GDA_ERR_INVALID, "a trigger that no call makes");

@@ -197,6 +197,9 @@ const struct gda_backend gda_backend_table = {
     .stream_close = stream_close,
     .stream_copy = stream_copy,
     .stream_launch = stream_launch,
+#ifndef GDA_HIP
+    .stream_store = gpu_stream_store,
+#endif
     .event_open = event_open,
     .event_close = event_close,
     .event_record = event_record,

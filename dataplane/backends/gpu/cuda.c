@@ -8,6 +8,7 @@
 
 #define EACH_DRIVER_CALL(X)                                                                        \
     X(cuGetErrorString)                                                                            \
+    X(cuStreamBatchMemOp)                                                                          \
     X(cuCtxGetCurrent)                                                                             \
     X(cuMemGetAddressRange)                                                                        \
     X(cuMemRetainAllocationHandle)                                                                 \
@@ -163,6 +164,19 @@ void gpu_unreserve(char *start, size_t bytes)
             break;
     }
     driver()->cuMemAddressFree((CUdeviceptr)start, bytes);
+}
+
+gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream)
+{
+    CUstreamBatchMemOpParams all[64];
+
+    memset(all, 0, count * sizeof *all);
+    for (unsigned i = 0; i < count; i++) {
+        all[i].writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
+        all[i].writeValue.address = (CUdeviceptr)stores[i].word;
+        all[i].writeValue.value64 = stores[i].value;
+    }
+    return DRIVER(cuStreamBatchMemOp, stream, count, all, 0);
 }
 
 /* CUDA 13 gave the plain names to the calls that know of edge data. */

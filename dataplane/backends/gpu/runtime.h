@@ -71,6 +71,9 @@ gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
 gda_status gpu_grant(char *start, size_t bytes);
 void gpu_unreserve(char *start, size_t bytes);
 
+/* CUDA only. */
+gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream);
+
 struct gpu_capture {
     bool active;
     unsigned long long id;

@@ -99,9 +99,16 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
         channel, target.valid & source.valid & (increment.signal < channel.signals), call);
 
     gda_sync(group);
+    /* A wait empties a GPU's nearest cache, so one word is read while the target is looked up. */
+    bool has_word = GDA_GPU & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
+    uint64_t word = gda_port_load_if(source.start, has_word & (group.rank == 0));
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
-        gda_port_copy(group, target.start, source.start, bytes);
-        gda_sync(group);
+        if (!(has_word & ((uintptr_t)target.start % 8 == 0))) {
+            gda_port_copy(group, target.start, source.start, bytes);
+            gda_sync(group);
+        } else if (group.rank == 0) {
+            gda_port_store((uint64_t *)target.start, word);
+        }
         gda_signal_member(group, channel, increment);
     } else if (status == GDA_OK) {
         bool detour = gda_detours(channel, to.window);
@@ -109,6 +116,8 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
             gda_trigger_between(detour ? GDA_DO_PUT : GDA_DO_PUT_SIGNAL, to, from, bytes, call);
         trigger.signal = increment.signal;
         trigger.operand = increment.by;
+        trigger.has_word = has_word & !detour;
+        trigger.word = word;
         status = gda_far_call(group, channel, trigger, detour, call);
         if (detour && status == GDA_OK)
             status = gda_send_signal(group, channel, increment, call);

@@ -15,7 +15,7 @@
 
 GDA_DEVICE struct gda_trigger gda_trigger_of(enum gda_opcode opcode, const gda_call *call)
 {
-    struct gda_trigger trigger = {(uint32_t)opcode, call ? call->flags : 0, 0, 0, 0, 0, 0, 0};
+    struct gda_trigger trigger = {(uint32_t)opcode, call ? call->flags : 0, 0, 0, 0, 0, 0, 0, 0, 0};
     return trigger;
 }
 

@@ -4,7 +4,7 @@
  *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
  *             gda_port_any, GDA_WARP
  *   memory    gda_port_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
- *             _fence[_acquire], all at system scope; gda_port_load_const; gda_port_copy;
+ *             _fence[_acquire], all at system scope; gda_port_load_{const,if}; gda_port_copy;
  *             gda_port_reserve and gda_port_{load,store}_near, among the lanes of one device
  *   waiting   gda_clock_ns, gda_port_relax, gda_port_drive, GDA_SPINS_PER_CHECK
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL

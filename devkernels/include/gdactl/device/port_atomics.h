@@ -77,6 +77,11 @@ GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, boo
     return pair;
 }
 
+GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
+{
+    return wanted ? gda_port_load((const uint64_t *)word) : 0;
+}
+
 GDA_DEVICE void gda_port_fence(void)
 {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);

@@ -100,6 +100,17 @@ GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, boo
     return pair;
 }
 
+/* No branch, so that it goes out together with the loads around it. */
+GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
+{
+    uint64_t value = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u64 %0, [%1]; }"
+                 : "+l"(value)
+                 : "l"(word), "r"((unsigned)wanted)
+                 : "memory");
+    return value;
+}
+
 GDA_DEVICE void gda_port_fence(void)
 {
     asm volatile("fence.acq_rel.sys;" ::: "memory");

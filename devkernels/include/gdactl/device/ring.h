@@ -6,7 +6,7 @@
  *   signal, fence, flush, settle    header  operand
  *   accumulate, packet, message     header  operand | to  bytes
  *   put, get                        header  from    | to  bytes
- *   put with signal (and flush)     header  from    | to  bytes | operand  0
+ *   put with signal (and flush)     header  from    | to  bytes | operand  word
  *
  * The top bit of every word is 1 on even laps and 0 on odd ones. So a zeroed ring is empty, a slot
  * is never cleared, any operand is legal, and the words may land in any order.
@@ -42,6 +42,8 @@ struct gda_trigger {
     uint32_t opcode, flags, signal, track;
     uint64_t to, from; /* GDA_ADDRESS */
     uint64_t bytes, operand;
+    /* A GPU sends the source of an 8-byte put with signal along, to spare the engine a copy. */
+    uint64_t has_word, word;
 };
 
 #define GDA_LAP (UINT64_C(1) << 63)
@@ -74,14 +76,15 @@ GDA_DEVICE void gda_ring_write(struct gda_ring ring, uint64_t position, uint64_t
 GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gda_trigger trigger)
 {
     uint64_t header = trigger.opcode | trigger.flags << 8 | trigger.signal << 16 |
-                      (uint64_t)trigger.track << 24 | trigger.operand >> 63 << 62;
+                      (uint64_t)trigger.track << 24 | trigger.has_word << 60 |
+                      trigger.word >> 63 << 61 | trigger.operand >> 63 << 62;
 
     gda_ring_write(ring, position, header,
                    GDA_HAS_SOURCE(trigger.opcode) ? trigger.from : trigger.operand);
     if (GDA_TRIGGER_SLOTS(trigger.opcode) > 1)
         gda_ring_write(ring, position + 1, trigger.to, trigger.bytes);
     if (GDA_TRIGGER_SLOTS(trigger.opcode) > 2)
-        gda_ring_write(ring, position + 2, trigger.operand, 0);
+        gda_ring_write(ring, position + 2, trigger.operand, trigger.word);
 }
 
 /*
