@@ -34,7 +34,7 @@ gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part)
             choices[rank].key < key || (choices[rank].key == key && rank < comm->handle.rank);
     }
     free(choices);
-    options.exchange = options.size > 1 ? &exchange : NULL;
+    options.exchange = comm->exchange.split ? &exchange : NULL;
     if (color != GDA_NO_COLOR && options.exchange)
         status = comm->exchange.split(comm->exchange.context, options.rank, options.size, tag,
                                       &exchange);

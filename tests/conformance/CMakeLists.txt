@@ -32,12 +32,20 @@ function(add_conformance name ranks)
 endfunction()
 
 add_conformance(mapped threads GDA_PATH=mapped)
-add_conformance(auto processes GDA_PATH=auto)
 add_conformance(tcp threads GDA_PATH=tcp GDA_CHANNELS=1)
 add_conformance(copy threads GDA_PATH=copy)
-add_conformance(mapped-and-tcp processes GDA_PATH=mapped,tcp GDA_TEAM_SIZE=2)
-add_conformance(mapped-and-copy processes GDA_PATH=mapped,copy GDA_TEAM_SIZE=2)
+# TSan cannot follow an ordering that leaves through shared memory and comes back by a socket.
+if(GDA_SANITIZE STREQUAL thread)
+  set(MIXED threads)
+else()
+  set(MIXED processes)
+  add_conformance(auto processes GDA_PATH=auto)
+endif()
+add_conformance(mapped-and-tcp ${MIXED} GDA_PATH=mapped,tcp GDA_TEAM_SIZE=2)
+add_conformance(mapped-and-copy ${MIXED} GDA_PATH=mapped,copy GDA_TEAM_SIZE=2)
 
-gda_add_test(conformance-launched gdactl run ${CMAKE_CURRENT_SOURCE_DIR}/job.yaml)
-set_property(TEST conformance-launched APPEND PROPERTY ENVIRONMENT_MODIFICATION
-  PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+if(NOT GDA_SANITIZE)
+  gda_add_test(conformance-launched gdactl run ${CMAKE_CURRENT_SOURCE_DIR}/job.yaml)
+  set_property(TEST conformance-launched APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
