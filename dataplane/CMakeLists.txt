@@ -18,6 +18,7 @@ target_link_libraries(gdactl-dataplane
   PRIVATE dataplane-os dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-dataplane exports.map)
 add_subdirectory(collectives)
+add_subdirectory(transports/rdma)
 
 # The back ends are found beside the library at run time, and nothing links to them.
 function(add_gpu_backend name)

@@ -43,7 +43,8 @@ struct gda_link {
     gda_path path;
 
     /* A transport may set these. Otherwise signals arrive in the lobby, and GPU data is staged. */
-    uint64_t *inbox; /* GDA_FAR_SIGNALS for each channel, as kernels see them */
+    uint64_t *inbox;      /* GDA_FAR_SIGNALS for each channel, as kernels see them */
+    uint64_t *host_inbox; /* and as the host does */
     bool inbox_on_gpu, reaches_gpu;
 
     /* The engine's. A mapped or direct link has one track, for detours, or none. */
@@ -64,6 +65,7 @@ struct gda_window {
     struct gda_block table;     /* the same for kernels */
     const uint64_t *views;      /* there, by member: where it has mapped this rank's part */
     gda_dev_window handle;
+    struct gda_registration *registration; /* with the NICs, or NULL */
 };
 
 struct gda_comm {

@@ -29,6 +29,8 @@ static gda_status check_options(const gda_comm_options *options)
         (options->last_port && !options->first_port))
         return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options->first_port,
                         options->last_port);
+    if ((unsigned)options->doorbell > GDA_DOORBELL_ENGINE)
+        return gda_fail(GDA_ERR_INVALID, "%u is not a gda_doorbell", (unsigned)options->doorbell);
     if (options->traffic_class > 255 || options->service_level > 15)
         return gda_fail(GDA_ERR_INVALID,
                         "the traffic class goes up to 255, and the service level to 15");
@@ -210,14 +212,16 @@ static gda_status make_engine(gda_comm *comm)
 }
 
 /* `lobby` is this rank's, as the tables' reader sees it. */
-static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, struct gda_member *team)
+static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, bool for_host,
+                        struct gda_member *team)
 {
     struct gda_peer *peers = (struct gda_peer *)(team + comm->handle.members);
 
     for (int i = 0; i < comm->handle.connected; i++) {
         const struct gda_link *link = &comm->links[i];
         struct gda_peer *peer = &peers[link->rank];
-        *peer = (struct gda_peer){link->inbox, (uint32_t)i, (uint16_t)link->path, 0};
+        *peer = (struct gda_peer){for_host ? link->host_inbox : link->inbox, (uint32_t)i,
+                                  (uint16_t)link->path, 0};
         if (link->path == GDA_PATH_MAPPED) {
             peer->member = (uint16_t)(comm->near + link->near - comm->team);
             peer->words = (uint64_t *)comm->control.parts[link->near].base;
@@ -248,15 +252,16 @@ static gda_status write_tables(gda_comm *comm)
 
     links.ring = comm->engine->kernels_ring;
     links.rank = handle->rank;
-    fill_tables(comm, (struct gda_lobby *)handle->watch.alarm, team);
+    fill_tables(comm, (struct gda_lobby *)handle->watch.alarm, false, team);
     GDA_TRY(comm->backend->copy((void *)handle->links, &links, sizeof links));
     GDA_TRY(comm->backend->copy((void *)handle->team, team, table_bytes(comm)));
     if (comm->device < 0)
         return GDA_OK;
 
-    fill_tables(comm, lobby, team);
+    fill_tables(comm, lobby, true, team);
     comm->host_links = links;
     comm->host_links.ring = comm->engine->rings[GDA_HOST_RING];
+    comm->host_links.direct = (struct gda_direct){0};
     host->links = &comm->host_links;
     host->peers = (const struct gda_peer *)(team + handle->members);
     host->watch.fault = host->watch.alarm = &lobby->alarm;

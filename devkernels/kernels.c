@@ -7,10 +7,16 @@
 #include "devkernels/collectives/small.h"
 #include "devkernels/collectives/transfers.h"
 #include "devkernels/errand.h"
+#include "devkernels/loopback.h"
 
 GDA_KERNEL(errand, struct gda_errand)
 {
     gda_errand_report(args);
+}
+
+GDA_KERNEL(loopback, struct gda_loopback)
+{
+    gda_loopback_check(args);
 }
 
 gda_kernel gda_kernel_at(unsigned number)
@@ -31,6 +37,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)bench_put_signal,
         (gda_kernel)bench_packet,
         (gda_kernel)errand,
+        (gda_kernel)loopback,
     };
     /* clang-format on */
     return kernels[number];

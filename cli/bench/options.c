@@ -72,6 +72,7 @@ const struct cli_option bench_options[] = {
     {"gid", 0, "GID", .help = "an index in the RDMA port's table, or an address or prefix in it"},
     {"traffic-class", 0, "N", .help = "of RoCE packets (default 0)"},
     {"service-level", 0, "N", .help = "of InfiniBand packets (default 0)"},
+    {"doorbell", 0, "WHO", .help = "rings the NIC on the direct path: kernel (default) or engine"},
     {"topology", 0, "FILE", "a file that overrides the discovered topology", .file = true},
     {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
     {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},

@@ -88,6 +88,7 @@ static gda_status create(const gda_job_options *job, struct party *party, gda_co
         .gid = job->gid,
         .traffic_class = job->traffic_class,
         .service_level = job->service_level,
+        .doorbell = job->doorbell,
     };
 
     if (party) {

@@ -139,6 +139,17 @@ static gda_status parse_level(const char *source, const char *text, gda_job_opti
     return parse_within(source, text, 0, 15, &options->service_level);
 }
 
+static gda_status parse_doorbell(const char *source, const char *text, gda_job_options *options)
+{
+    if (strcmp(text, "kernel") == 0)
+        options->doorbell = GDA_DOORBELL_KERNEL;
+    else if (strcmp(text, "engine") == 0)
+        options->doorbell = GDA_DOORBELL_ENGINE;
+    else
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither kernel nor engine", source, text);
+    return GDA_OK;
+}
+
 const struct setting job_settings[] = {
     {"memory", "GDA_MEMORY", parse_memory},
     {"path", "GDA_PATH", parse_paths},
@@ -154,6 +165,7 @@ const struct setting job_settings[] = {
     {"gid", "GDA_GID", parse_gid},
     {"traffic-class", "GDA_TRAFFIC_CLASS", parse_class},
     {"service-level", "GDA_SERVICE_LEVEL", parse_level},
+    {"doorbell", "GDA_DOORBELL", parse_doorbell},
     {NULL, NULL, NULL},
 };
 
@@ -189,6 +201,7 @@ gda_status settings_from_environment(gda_job_options *options)
     FALL_BACK(gid);
     FALL_BACK(traffic_class);
     FALL_BACK(service_level);
+    FALL_BACK(doorbell);
     return GDA_OK;
 }
 

@@ -48,6 +48,7 @@ struct gda_backend {
     gda_status (*check)(const void *base, size_t bytes, bool whole);
     /* Lets kernels use host memory. */
     gda_status (*pin)(void *page, size_t bytes, void **seen_as);
+    gda_status (*pin_registers)(void *page, size_t bytes, void **seen_as); /* a NIC's */
     void (*unpin)(void *page);
     /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
     gda_status (*copy)(void *to, const void *from, size_t bytes);
@@ -79,6 +80,10 @@ struct gda_backend {
     gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
 
     /* Host memory leaves the rest NULL. */
+    /* The bytes start at `*offset` in the dma-buf, which the caller closes. */
+    gda_status (*export_dmabuf)(const char *base, size_t bytes, int *fd, uint64_t *offset);
+    /* Whether a running kernel sees a NIC's writes in the order in which they arrive. */
+    bool (*orders_nic_writes)(void);
     gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
     /* At most 64, in order, each after all before it is visible. A GPU may leave this NULL too. */
     gda_status (*stream_store)(const struct gda_store *stores, unsigned count, void *stream);

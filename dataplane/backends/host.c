@@ -233,6 +233,7 @@ const struct gda_backend gda_host_backend = {
     .free = release,
     .check = check,
     .pin = pin,
+    .pin_registers = pin,
     .unpin = ignore,
     .copy = copy,
     .reach = reach,

@@ -185,6 +185,9 @@ gda_status gda_engine_settle(struct gda_engine *engine)
     if (!engine->open)
         return GDA_OK;
     GDA_TRY(gda_comm_status(engine->comm));
+    for (unsigned i = 0; i < engine->transports; i++)
+        if (engine->opened[i].transport->settle && engine->opened[i].state)
+            GDA_TRY(engine->opened[i].transport->settle(engine->opened[i].state));
     gda_engine_lock(engine);
     gda_status status = settle_all(engine);
     gda_engine_unlock(engine);

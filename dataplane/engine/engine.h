@@ -39,7 +39,7 @@ struct gda_track {
 
 struct gda_engine;
 
-/* Calls that return a bool say whether they got anything done. The last four may be NULL. */
+/* Calls that return a bool say whether they got anything done. The last six may be NULL. */
 struct gda_transport {
     /*
      * Collective, and without the lock. Calls gda_link_claim for each link that has no transport
@@ -61,9 +61,12 @@ struct gda_transport {
     gda_status (*add_window)(void *state, gda_window *window);
     /* Undoes as much of that as was done. */
     void (*remove_window)(void *state, gda_window *window);
+    /* These two are for what kernels post to direct links themselves, and run without the lock. */
+    gda_status (*settle)(void *state);
+    void (*count)(void *state, uint32_t track, gda_counters *counters);
 };
 
-extern const struct gda_transport gda_copy_transport, gda_tcp_transport;
+extern const struct gda_transport gda_copy_transport, gda_rdma_transport, gda_tcp_transport;
 
 /* Who pushes. On host memory the host's calls are kernels like any other. */
 enum gda_producer {

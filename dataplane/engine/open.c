@@ -100,6 +100,7 @@ static gda_status open_transports(struct gda_engine *engine)
         unsigned paths;
     } order[] = {
         {&gda_copy_transport, GDA_PATH_COPY},
+        {&gda_rdma_transport, GDA_PATH_DIRECT | GDA_PATH_VERBS},
         {&gda_tcp_transport, GDA_PATH_TCP},
         {&gda_copy_transport, ~0U},
     };
@@ -176,7 +177,7 @@ gda_status gda_engine_open(struct gda_engine *engine)
 gda_status gda_engine_add_window(struct gda_engine *engine, gda_window *window)
 {
     for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].transport->add_window)
+        if (engine->opened[i].transport->add_window && engine->opened[i].state)
             GDA_TRY(engine->opened[i].transport->add_window(engine->opened[i].state, window));
     return GDA_OK;
 }
@@ -225,6 +226,8 @@ gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
         found.strict_writes = gda_port_load(&live->strict_writes);
         found.errors = gda_port_load(&live->errors);
     }
+    if (link->path == GDA_PATH_DIRECT)
+        link->transport->count(*link->shared, gda_track_number(comm, link, channel), &found);
     found.struct_size = counters->struct_size;
     memset(counters, 0, found.struct_size);
     memcpy(counters, &found, found.struct_size < sizeof found ? found.struct_size : sizeof found);

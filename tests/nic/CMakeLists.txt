@@ -1,14 +1,24 @@
 # Not in lib/, where the product's run path would find it.
 set(GDA_NIC_MODEL_DIR ${PROJECT_BINARY_DIR}/nic CACHE INTERNAL "")
 
+# A job finds its NICs in sysfs, so the first two get a tree of their own.
+foreach(nic mlx5_0 mlx5_1)
+  file(WRITE ${GDA_NIC_MODEL_DIR}/sys/class/infiniband/${nic}/ports/1/state "4: ACTIVE\n")
+endforeach()
+
+# Puts tests that have been registered on the model.
+function(gda_use_nic_model)
+  set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    LD_LIBRARY_PATH=path_list_prepend:${GDA_NIC_MODEL_DIR} HWLOC_FSROOT=set:${GDA_NIC_MODEL_DIR})
+endfunction()
+
 # gda_add_nic_test(NAME [SETTINGS NICS=2 ...] COMMAND ...) registers a test that runs on the model.
 function(gda_add_nic_test name)
   cmake_parse_arguments(ARG "" "" "SETTINGS;COMMAND" ${ARGN})
   list(TRANSFORM ARG_SETTINGS PREPEND NIC_MODEL_)
   gda_add_test(${name} ${ARG_COMMAND})
   set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ${ARG_SETTINGS})
-  set_property(TEST ${name} APPEND PROPERTY
-    ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${GDA_NIC_MODEL_DIR})
+  gda_use_nic_model(${name})
 endfunction()
 
 function(add_stand_in target name map)

@@ -39,6 +39,7 @@ typedef struct gda_job_options {
     /* As in gda_comm_options. */
     unsigned team_size, first_port, last_port, traffic_class, service_level;
     const char *interface, *gid;
+    gda_doorbell doorbell;
 } gda_job_options;
 
 /* Collective. `options` may be NULL. A program that was started alone is a job of one rank.

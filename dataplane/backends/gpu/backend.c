@@ -178,6 +178,7 @@ const struct gda_backend gda_backend_table = {
     .free = gpu_free,
     .check = gpu_check,
     .pin = gpu_pin,
+    .pin_registers = gpu_pin_registers,
     .unpin = gpu_unpin,
     .copy = gpu_copy,
     .reach = gpu_reach,
@@ -196,6 +197,8 @@ const struct gda_backend gda_backend_table = {
     .stream_open = stream_open,
     .stream_close = stream_close,
     .stream_copy = stream_copy,
+    .export_dmabuf = gpu_export_dmabuf,
+    .orders_nic_writes = gpu_orders_nic_writes,
     .stream_launch = stream_launch,
 #ifndef GDA_HIP
     .stream_store = gpu_stream_store,

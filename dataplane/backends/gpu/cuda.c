@@ -1,6 +1,7 @@
 /* What only CUDA has, or spells its own way. The driver is reached through the runtime. */
 #include <pthread.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <cuda.h>
 
@@ -11,6 +12,7 @@
     X(cuStreamBatchMemOp)                                                                          \
     X(cuCtxGetCurrent)                                                                             \
     X(cuMemGetAddressRange)                                                                        \
+    X(cuMemGetHandleForAddressRange)                                                               \
     X(cuMemRetainAllocationHandle)                                                                 \
     X(cuMemRelease)                                                                                \
     X(cuMemExportToShareableHandle)                                                                \
@@ -90,6 +92,29 @@ gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes)
     GDA_TRY(DRIVER(cuMemGetAddressRange, &start, bytes, (CUdeviceptr)pointer));
     *base = (char *)start;
     return GDA_OK;
+}
+
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+
+    *offset = (uintptr_t)base % page;
+    return DRIVER(cuMemGetHandleForAddressRange, fd, (CUdeviceptr)(base - *offset),
+                  (*offset + bytes + page - 1) / page * page, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+                  0);
+}
+
+/* Before Hopper the attribute does not speak for a kernel that is already running. */
+bool gpu_orders_nic_writes(void)
+{
+    int device = 0, major = 0, ordering = 0;
+
+    return GPU_CALL(GetDevice, &device) == GDA_OK &&
+           GPU_CALL(DeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, device) ==
+               GDA_OK &&
+           GPU_CALL(DeviceGetAttribute, &ordering, cudaDevAttrGPUDirectRDMAWritesOrdering,
+                    device) == GDA_OK &&
+           major >= 9 && ordering >= cudaGPUDirectRDMAWritesOrderingOwner;
 }
 
 bool gpu_is_pieced(const void *pointer)

@@ -1,4 +1,5 @@
 /* What HIP spells its own way. Memory from its virtual memory calls cannot be a window. */
+#include <dlfcn.h>
 #include <string.h>
 
 #include <hip/hip_version.h>
@@ -43,6 +44,25 @@ int gpu_holder_of(const void *pointer)
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes)
 {
     return GPU_CALL(MemGetAddressRange, (hipDeviceptr_t *)base, bytes, (hipDeviceptr_t)pointer);
+}
+
+/* Only the runtime beneath HIP has this, and only from ROCm 5.6. */
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset)
+{
+    void *runtime = dlopen("libhsa-runtime64.so.1", RTLD_NOW | RTLD_NOLOAD);
+    int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
+
+    if (runtime)
+        *(void **)&export = dlsym(runtime, "hsa_amd_portable_export_dmabuf");
+    bool done = export && export(base, bytes, fd, offset) == 0;
+    if (runtime)
+        dlclose(runtime);
+    return done ? GDA_OK : gda_fail(GDA_ERR_UNSUPPORTED, "ROCm cannot export a dma-buf");
+}
+
+bool gpu_orders_nic_writes(void)
+{
+    return false;
 }
 
 bool gpu_is_pieced(const void *pointer)

@@ -95,13 +95,25 @@ gda_status gpu_check(const void *base, size_t bytes, bool whole)
                     base, device);
 }
 
-gda_status gpu_pin(void *page, size_t bytes, void **seen_as)
+static gda_status pin_as(void *page, size_t bytes, unsigned flags, void **seen_as)
 {
-    GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped) | GPU(HostRegisterPortable));
+    GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped) | GPU(HostRegisterPortable) | flags);
     gda_status status = GPU_CALL(HostGetDevicePointer, seen_as, page, 0);
     if (status != GDA_OK)
         gpu_unpin(page);
     return status;
+}
+
+gda_status gpu_pin(void *page, size_t bytes, void **seen_as)
+{
+    return pin_as(page, bytes, 0, seen_as);
+}
+
+/* A NIC that is emulated keeps its registers in ordinary memory. */
+gda_status gpu_pin_registers(void *page, size_t bytes, void **seen_as)
+{
+    gda_status status = pin_as(page, bytes, GPU(HostRegisterIoMemory), seen_as);
+    return status == GDA_OK ? GDA_OK : gpu_pin(page, bytes, seen_as);
 }
 
 void gpu_unpin(void *page)

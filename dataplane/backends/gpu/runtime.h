@@ -35,6 +35,7 @@ gda_status gpu_alloc(size_t bytes, struct gda_block *block);
 void gpu_free(const struct gda_block *block);
 gda_status gpu_check(const void *base, size_t bytes, bool whole);
 gda_status gpu_pin(void *page, size_t bytes, void **seen_as);
+gda_status gpu_pin_registers(void *page, size_t bytes, void **seen_as);
 void gpu_unpin(void *page);
 gda_status gpu_copy(void *to, const void *from, size_t bytes);
 gda_status gpu_reach(int device, const struct gda_block *block);
@@ -62,6 +63,8 @@ enum {
 };
 int gpu_holder_of(const void *pointer);
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset);
+bool gpu_orders_nic_writes(void);
 /* Memory that its owner maps piece by piece has no IPC handle, and goes as descriptors. */
 bool gpu_is_pieced(const void *pointer);
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,

@@ -49,6 +49,13 @@ typedef enum gda_memory {
     GDA_MEMORY_GPU,
 } gda_memory;
 
+/* Who rings the NIC on the direct path. */
+typedef enum gda_doorbell {
+    GDA_DOORBELL_DEFAULT,
+    GDA_DOORBELL_KERNEL, /* the default; the engine stands in where the GPU's driver refuses */
+    GDA_DOORBELL_ENGINE,
+} gda_doorbell;
+
 /* Returns NULL for anything but a single path. */
 GDA_API const char *gda_path_name(unsigned path);
 
@@ -99,6 +106,7 @@ typedef struct gda_comm_options {
 
     const char *gid; /* for RDMA: an index in the table, or an address or prefix/length in it */
     unsigned traffic_class, service_level;
+    gda_doorbell doorbell;
 } gda_comm_options;
 
 /* Collective. */

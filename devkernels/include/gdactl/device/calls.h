@@ -215,6 +215,14 @@ GDA_DEVICE bool gda_poll(gda_channel channel, gda_condition condition)
     }
 }
 
+/* Ends a wait or a test: what came before the signal must show too. */
+GDA_DEVICE gda_status gda_seen(gda_group group, gda_channel channel, gda_status status)
+{
+    if (GDA_UNLIKELY(channel.path == GDA_PATH_DIRECT) && group.rank == 0 && status == GDA_OK)
+        status = gda_far_see(channel);
+    return gda_agree(group, status);
+}
+
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout)
 {
@@ -224,7 +232,7 @@ GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_conditi
     if (group.rank == 0)
         while (status == GDA_OK && !gda_poll(channel, condition))
             status = gda_spin_again(&spin, channel.watch, timeout);
-    return gda_agree(group, status);
+    return gda_seen(group, channel, status);
 }
 
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition)
@@ -235,7 +243,7 @@ GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_conditi
         gda_port_drive(channel.watch.hook, true);
         status = gda_pending(channel.watch);
     }
-    return gda_agree(group, status);
+    return gda_seen(group, channel, status);
 }
 
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)

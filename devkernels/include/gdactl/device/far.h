@@ -8,6 +8,7 @@
 #ifndef GDACTL_DEVICE_FAR_H
 #define GDACTL_DEVICE_FAR_H
 
+#include <gdactl/device/direct.h>
 #include <gdactl/device/ring.h>
 
 /* A CPU leaves this many slots to pile up before it drives the engine unasked. */
@@ -36,11 +37,8 @@ GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigge
 
     trigger.track = channel->first_track + (detour ? 0 : channel->index);
     gda_status status = gda_ring_push(links->ring, channel->watch, trigger, fenced, end);
-    if (GDA_UNLIKELY(status != GDA_OK)) {
-        gda_port_cas(channel->watch.fault, 0,
-                     GDA_FAULT(status, GDA_IN_RING, GDA_ON_NOTHING, links->rank, channel->peer));
-        return GDA_FAULT_STATUS(gda_watch_fault(channel->watch));
-    }
+    if (GDA_UNLIKELY(status != GDA_OK))
+        return gda_queue_fault(channel, status);
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
     if (trigger.flags == GDA_RING || (awaited && !trigger.flags) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
@@ -59,12 +57,48 @@ GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, 
     return status;
 }
 
+/*
+ * A call on a direct channel. Where the NICs have not taken its windows it is a detour, between two
+ * waits. All from here on takes pointers, since a kernel has as many registers as its deepest call.
+ */
+GDA_OUTLINED gda_status gda_far_direct(const gda_channel *channel, struct gda_trigger *trigger,
+                                       gda_request *request)
+{
+    gda_status status = gda_direct_post(channel, trigger, request);
+
+    if (GDA_LIKELY(status != GDA_PENDING))
+        return status;
+    struct gda_trigger part = gda_trigger_of(GDA_DO_FLUSH, NULL);
+    gda_request flush = {0, false};
+    uint64_t end = 0;
+    status = gda_direct_post(channel, &part, &flush);
+    if (status == GDA_OK)
+        status = gda_direct_finish(channel, flush.ticket, GDA_DEFAULT_TIMEOUT, false);
+
+    bool signals = trigger->opcode == GDA_DO_PUT_SIGNAL;
+    trigger->opcode = signals ? (uint32_t)GDA_DO_PUT : trigger->opcode;
+    part.opcode = GDA_DO_SETTLE;
+    GDA_NO_UNROLL
+    for (int i = 0; i < 2 && status == GDA_OK; i++)
+        status = gda_far_push(channel, *(i ? &part : trigger), true, &end);
+    if (status == GDA_OK)
+        status = gda_far_await(channel, channel->first_track, end, GDA_DEFAULT_TIMEOUT);
+    trigger->opcode = GDA_DO_SIGNAL;
+    return status == GDA_OK && signals ? gda_direct_post(channel, trigger, request) : status;
+}
+
 /* Posts a trigger. The request, if there is one, stands for it and all before it. */
 GDA_OUTLINED gda_status gda_far_post(gda_channel channel, struct gda_trigger trigger, bool detour,
                                      gda_request *request)
 {
     uint64_t end = 0;
 
+    if (channel.path == GDA_PATH_DIRECT && !detour) {
+        /* Copies, so that the other paths keep theirs in registers. */
+        gda_channel kept = channel;
+        struct gda_trigger own = trigger;
+        return gda_far_direct(&kept, &own, request);
+    }
     if (request && trigger.opcode == GDA_DO_PUT_SIGNAL) {
         trigger.opcode = GDA_DO_PUT_SIGNAL_FLUSH;
         trigger.flags = GDA_RING;
@@ -88,12 +122,22 @@ GDA_OUTLINED gda_status gda_far_finish(gda_channel channel, gda_request request,
 
     if (!request.open)
         return GDA_OK;
+    if (channel.path == GDA_PATH_DIRECT) {
+        gda_channel kept = channel;
+        return gda_direct_finish(&kept, request.ticket, timeout, once);
+    }
     if (!once)
         return gda_far_await(&channel, track, request.ticket, timeout);
     gda_port_drive(channel.watch.hook, true);
     return gda_ring_finished(channel.links->ring, track, request.ticket)
                ? GDA_OK
                : gda_pending(channel.watch);
+}
+
+/* Follows a signal's arrival on a direct channel. */
+GDA_OUTLINED gda_status gda_far_see(gda_channel channel)
+{
+    return channel.links->direct.flushes ? gda_direct_see(&channel) : GDA_OK;
 }
 
 /* Ends a detour. */
@@ -117,6 +161,8 @@ GDA_DEVICE bool gda_accumulate_detours(gda_channel channel, gda_dev_window windo
 {
     if (channel.path == GDA_PATH_MAPPED)
         return window.agent != GDA_AGENT_PROCESSORS;
+    if (window.agent < GDA_AGENT_NIC)
+        return channel.path == GDA_PATH_DIRECT;
     return window.agent == GDA_AGENT_FIRST_CHANNEL && channel.index != 0;
 }
 
@@ -163,6 +209,8 @@ GDA_OUTLINED gda_status gda_far_meet(gda_dev_comm comm, unsigned lane, unsigned 
             while (waits && status == GDA_OK &&
                    gda_port_load_acquire(channel.inbox + trigger.signal) < due)
                 status = gda_spin_again(&spin, comm.watch, GDA_DEFAULT_TIMEOUT);
+            if (waits && first && status == GDA_OK && channel.path == GDA_PATH_DIRECT)
+                status = gda_far_see(channel);
             if (status != GDA_OK)
                 return gda_raise(&comm, GDA_FAULT(status, GDA_IN_BARRIER, GDA_ON_NOTHING, comm.rank,
                                                   channel.peer));

@@ -47,9 +47,17 @@ struct gda_ring {
     unsigned order;         /* log2 of the slots */
 };
 
+/* See direct.h. */
+struct gda_direct {
+    struct gda_sq *queues;   /* by track */
+    const uint64_t *windows; /* by number: the address of its keys */
+    bool flushes;            /* this GPU must be read by a NIC before it shows that NIC's writes */
+};
+
 /* How a kernel reaches what is not mapped. */
 struct gda_links {
     struct gda_ring ring;
+    struct gda_direct direct;
     int32_t rank;
 };
 
