@@ -30,7 +30,7 @@ static void offer_commands(FILE *out, int count, char *const *words)
         const char *name = (*each)->name;
         size_t first = strcspn(name, " ");
 
-        if (count == 1 && strncmp(previous, name, first + 1) != 0)
+        if (count == 1 && (strcspn(previous, " ") != first || strncmp(previous, name, first) != 0))
             offer(out, words[0], "", name, first);
         if (count == 2 && cli_in_group(*each, words[0]))
             offer(out, words[1], "", name + first + 1, strlen(name + first + 1));
@@ -51,10 +51,10 @@ bool cli_complete(FILE *out, int count, char *const *words)
         return false;
     }
     const struct cli_command *command = cli_find_command(count - 1, words, &at);
-    if (!command) {
-        offer_commands(out, count, words);
+    /* A command's name may also begin a longer one, as "bench" does. */
+    offer_commands(out, count, words);
+    if (!command)
         return false;
-    }
     for (; at < count - 1; at++) {
         const char *attached;
         const struct cli_option *option = cli_find_option(command, words[at], &attached);

@@ -42,7 +42,7 @@ static gda_status form_rails(struct pairs *pairs)
     }
     pairs->width = sizes[0];
     free(sizes);
-    if (pairs->width < 2)
+    if (pairs->width < 2 || pairs->rails < 1)
         return GDA_FAIL(GDA_ERR_INVALID, "rails run between hosts, and every rank is on %s",
                         pairs->each[0].host);
 

@@ -229,16 +229,16 @@ static int serve(const struct cli_args *args)
  */
 static int run(const struct cli_args *args)
 {
-    int status = 0;
+    int signals = family_watch_signals(), status = 0;
+    pid_t inner = signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? family_fork(SIGTERM) : -1;
 
-    signal(SIGCHLD, SIG_DFL);
-    pid_t inner = prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? family_fork(SIGTERM) : -1;
     if (inner == 0)
         exit(serve(args));
     if (inner < 0)
         return cli_error(CLI_FAILED, "cannot start the agent: %s", strerror(errno));
-    while (waitpid(inner, &status, 0) < 0 && errno == EINTR)
-        continue;
+    while (waitpid(inner, &status, WNOHANG) == 0 && net_wait(signals, POLLIN, UINT64_MAX))
+        if (family_next_signal(signals) != SIGCHLD)
+            kill(inner, SIGTERM);
     family_sweep();
     return status ? CLI_FAILED : CLI_OK;
 }

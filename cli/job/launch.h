@@ -39,8 +39,12 @@ struct launch {
     int carriers_running;
 
     struct verdict verdict;
+    char absentee[CAUSE_SIZE]; /* the first rank to end well unjoined, which fails any that join */
     bool ordered, ending;
-    uint64_t arrive_by, end_at, give_up_at; /* UINT64_MAX for never */
+
+    /* Deadlines, with UINT64_MAX for none: for the agents to report, for survivors to shrink, for
+     * the ranks to end by themselves, and for the agents to end them. */
+    uint64_t arrive_by, mend_by, end_at, give_up_at;
 };
 
 /* start.c */

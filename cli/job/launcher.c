@@ -54,10 +54,14 @@ __attribute__((format(printf, 2, 3))) static void end_for(struct launch *launch,
 
 static void after_failure(struct launch *launch, const char *cause)
 {
-    if (launch->plan->job->shrink)
-        output_say("%s", cause);
-    else
+    uint64_t mend_by = gda_deadline(launch->plan->timeout);
+
+    if (!launch->plan->job->shrink) {
         end_within(launch, service_is_empty(launch->service) ? 0 : LAST_WORDS);
+        return;
+    }
+    output_say("%s", cause);
+    launch->mend_by = mend_by < launch->mend_by ? mend_by : launch->mend_by;
 }
 
 /* The service's hooks */
@@ -93,6 +97,7 @@ static void job_shrunk(void *context, int survivors)
     if (launch->end_at != UINT64_MAX)
         return;
     launch->verdict = (struct verdict){0};
+    launch->mend_by = UINT64_MAX;
     for (int rank = 0; rank < launch->plan->job->ranks; rank++)
         if (launch->fates[rank] == FATE_OPEN &&
             service_rank(launch->service, rank)->state != RANK_JOINED)
@@ -119,13 +124,14 @@ static void rank_ended(struct launch *launch, int rank, bool failed, bool from_o
              launch_host_name(launch, plan_host_of(launch->plan, rank)), how);
     /* The ending's own signals are no news, but a late word of the rank that began it is. */
     bool counts = fate == FATE_OPEN && (!launch->ending || launch->verdict.rank == rank);
+    bool joined = service_rank(launch->service, rank)->state != RANK_ABSENT;
     if (failed && counts) {
+        if (joined && *launch->absentee)
+            verdict_hint(&launch->verdict, -1, launch->absentee);
         verdict_exit(&launch->verdict, rank, from_outside, cause);
         after_failure(launch, cause);
-    } else if (counts && !service_is_empty(launch->service) &&
-               service_rank(launch->service, rank)->state == RANK_ABSENT) {
-        strncat(cause, ", and never joined", sizeof cause - strlen(cause) - 1);
-        verdict_hint(&launch->verdict, rank, cause);
+    } else if (counts && !joined && !*launch->absentee) {
+        snprintf(launch->absentee, sizeof launch->absentee, "%.400s without joining", cause);
     }
     service_bury(launch->service, rank, cause);
 }
@@ -268,6 +274,9 @@ static void keep_time(struct launch *launch)
             break;
         }
     }
+    if (launch->mend_by != UINT64_MAX &&
+        (gda_now() >= launch->mend_by || service_is_empty(launch->service)))
+        end_within(launch, LAST_WORDS);
     if (output_error())
         end_for(launch, "cannot write the output: %s", strerror(output_error()));
     if (!launch->ending && gda_now() >= launch->end_at) {
@@ -405,6 +414,7 @@ int launcher_run(struct plan *plan, FILE **captures)
         .arrive_by = queued ? UINT64_MAX
                             : gda_deadline(plan->timeout > 60 * GDA_SECOND ? plan->timeout
                                                                            : 60 * GDA_SECOND),
+        .mend_by = UINT64_MAX,
         .end_at = UINT64_MAX,
         .give_up_at = UINT64_MAX,
     };

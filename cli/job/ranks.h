@@ -28,7 +28,7 @@ bool ranks_start(struct ranks *ranks, const struct message *orders);
 void ranks_free(struct ranks *ranks);
 
 /* Sends on the whole lines that one read brings. Returns the bytes that it read. */
-size_t ranks_read(struct ranks *ranks, int local_rank, int stream);
+size_t ranks_read(struct ranks *ranks, int local_rank, int which);
 
 /* Sends what a rank has written, its last line too if that has no end. */
 void ranks_drain(struct ranks *ranks, int local_rank);

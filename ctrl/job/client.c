@@ -199,6 +199,8 @@ gda_status client_open(const struct identity *identity, uint64_t liveness, uint6
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
+    /* First, so that a fork takes the lock of the list before the lock around OpenSSL. */
+    GDA_TRY(link_prepare());
     pthread_once(&once, watch_forks);
     lock_clients();
     struct client *client = *identity->number ? clients : NULL;

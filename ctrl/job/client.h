@@ -57,7 +57,7 @@ struct client {
 /* A process that joins the same job again shares the connection. *joins counts the earlier times.
  */
 gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
-                       struct client **client, unsigned *joins);
+                       struct client **opened, unsigned *joins);
 void client_hold(struct client *client);
 void client_drop(struct client *client);
 
@@ -75,8 +75,8 @@ gda_status client_reach(struct client *client, uint64_t liveness, uint64_t deadl
 
 /* These return once every member has come, with a party that the exchange's release will free. */
 gda_status party_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
-                      struct party **party);
-gda_status party_of_survivors(struct party *old, uint64_t timeout, struct party **party);
+                      struct party **joined);
+gda_status party_of_survivors(struct party *old, uint64_t timeout, struct party **made);
 
 gda_exchange party_exchange(struct party *party);
 

@@ -9,7 +9,7 @@ struct hello hello_from(enum role role, int index);
 /* One attempt. GDA_PENDING where a later one may succeed, and GDA_ERR_UNREACHABLE for a key that
  * the other end does not have. Every failure sets the message. */
 gda_status dial(const struct ticket *ticket, const struct hello *hello, uint64_t deadline,
-                struct link **link, struct welcome *welcome);
+                struct link **opened, struct welcome *welcome);
 
 /* Sleeps before another attempt, longer each time. *nap starts as 0. False at the deadline. */
 bool dial_pause(uint64_t *nap, uint64_t deadline);

@@ -18,9 +18,9 @@
 const char *const launcher_names[] = {"auto", "local", "ssh", "slurm", "mpi", NULL};
 
 static const char *const keys[] = {
-    "version",  "name",          "ranks",    "hosts",     "ranks_per_host",
-    "launcher", "launcher_args", "topology", "dataplane", "env",
-    "command",  "bench",         "address",  "shrink",    NULL,
+    "version",       "name",     "ranks",     "hosts", "ranks_per_host", "launcher",
+    "launcher_args", "topology", "dataplane", "env",   "command",        "bench",
+    "address",       "shrink",   "templates", NULL,
 };
 
 void words_add(struct load *load, struct words *words, const char *word)

@@ -6,8 +6,8 @@
 
 struct keeper;
 
-/* Fills in the ticket's port. Without a `keeper` to release, the service ends with its job. */
-gda_status keeper_start(struct service_options *options, struct keeper **keeper);
+/* Fills in the ticket's port. Where `started` is NULL, the service ends with its job. */
+gda_status keeper_start(struct service_options *options, struct keeper **started);
 
 /* Lets the service end as soon as no rank is connected, and waits a little for that: the process
  * may be about to exit, and the others are still to have their last answers. Takes NULL. */

@@ -109,8 +109,36 @@ static unsigned offer_key(SSL *ssl, const char *hint, char *identity, unsigned i
 static SSL_CTX *context;
 static BIO_METHOD *sockets;
 
+/* A program may make a job's id and then fork its ranks, while the service's thread is inside
+ * OpenSSL and holds its locks. So calls into it share this lock, and a fork waits for them. */
+static pthread_rwlock_t in_openssl = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+static void before_fork(void)
+{
+    pthread_rwlock_wrlock(&in_openssl);
+}
+
+static void leave_openssl(void)
+{
+    pthread_rwlock_unlock(&in_openssl);
+}
+
+/* The child's thread has another id, and cannot unlock it. */
+static void in_child(void)
+{
+    in_openssl = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+}
+
+/* SSL_get_error needs the thread's queue of errors to have been empty. */
+static void enter_openssl(void)
+{
+    pthread_rwlock_rdlock(&in_openssl);
+    ERR_clear_error();
+}
+
 static void set_up(void)
 {
+    pthread_atfork(before_fork, leave_openssl, in_child);
     /* A program may exit while the threads that watch its job still run. */
     OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     SSL_CTX *made = SSL_CTX_new(TLS_method());
@@ -123,6 +151,9 @@ static void set_up(void)
         SSL_CTX_free(made);
         return;
     }
+    /* A system's first choice may cost twenty times as much, for each of thousands of ranks. */
+    if (!SSL_CTX_set1_groups_list(made, "X25519:P-256"))
+        SSL_CTX_set1_groups_list(made, "P-256");
     SSL_CTX_set_num_tickets(made, 0);
     SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(made, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_RELEASE_BUFFERS);
@@ -142,7 +173,9 @@ gda_status link_prepare(void)
 
 void link_thread_ends(void)
 {
+    enter_openssl();
     OPENSSL_thread_stop();
+    leave_openssl();
 }
 
 struct link *link_open(int fd, const struct key *key, bool accepting)
@@ -153,20 +186,23 @@ struct link *link_open(int fd, const struct key *key, bool accepting)
         net_close(fd);
         return NULL;
     }
+    enter_openssl();
     *link = (struct link){.fd = fd, .ssl = SSL_new(context), .key = *key};
     BIO *bio = link->ssl ? BIO_new(sockets) : NULL;
-    if (!bio) {
-        link_close(link);
-        return NULL;
+    if (bio) {
+        BIO_set_data(bio, link);
+        BIO_set_init(bio, 1);
+        SSL_set_bio(link->ssl, bio, bio);
+        SSL_set_app_data(link->ssl, link);
+        /* The service has no certificate and a caller trusts none, so only the key can do. */
+        SSL_set_verify(link->ssl, accepting ? SSL_VERIFY_NONE : SSL_VERIFY_PEER, NULL);
+        (accepting ? SSL_set_accept_state : SSL_set_connect_state)(link->ssl);
     }
-    BIO_set_data(bio, link);
-    BIO_set_init(bio, 1);
-    SSL_set_bio(link->ssl, bio, bio);
-    SSL_set_app_data(link->ssl, link);
-    /* The service has no certificate and a caller trusts none, so only the key can do. */
-    SSL_set_verify(link->ssl, accepting ? SSL_VERIFY_NONE : SSL_VERIFY_PEER, NULL);
-    (accepting ? SSL_set_accept_state : SSL_set_connect_state)(link->ssl);
-    return link;
+    leave_openssl();
+    if (bio)
+        return link;
+    link_close(link);
+    return NULL;
 }
 
 static void dequeue(struct link *link)
@@ -185,7 +221,9 @@ void link_close(struct link *link)
         return;
     while (link->first)
         dequeue(link);
+    enter_openssl();
     SSL_free(link->ssl);
+    leave_openssl();
     net_close(link->fd);
     free(link->body);
     explicit_bzero(&link->key, sizeof link->key);
@@ -215,7 +253,7 @@ bool link_heard(struct link *link)
     return heard;
 }
 
-/* Takes what an SSL call returned. The thread's queue of errors must be empty before each call. */
+/* Takes what an SSL call returned. */
 static bool went(struct link *link, int result)
 {
     int error = result > 0 ? SSL_ERROR_NONE : SSL_get_error(link->ssl, result);
@@ -229,13 +267,12 @@ static bool went(struct link *link, int result)
 
 static bool is_ready(struct link *link)
 {
-    ERR_clear_error();
     if (link->state == LINK_OPEN && !link->shaken)
         link->shaken = went(link, SSL_do_handshake(link->ssl));
     return link->state == LINK_OPEN && link->shaken;
 }
 
-void link_flush(struct link *link)
+static void flush(struct link *link)
 {
     link->blocked = false;
     if (!is_ready(link))
@@ -252,6 +289,13 @@ void link_flush(struct link *link)
         if (link->sent == size)
             dequeue(link);
     }
+}
+
+void link_flush(struct link *link)
+{
+    enter_openssl();
+    flush(link);
+    leave_openssl();
 }
 
 void link_share(struct link *link, struct frame *frame)
@@ -296,12 +340,12 @@ static bool fill(struct link *link, void *part, size_t from, size_t until)
     return true;
 }
 
-bool link_receive(struct link *link, struct message *message)
+static bool receive(struct link *link, struct message *message)
 {
     const size_t header = sizeof link->header;
 
     if (!link->shaken)
-        link_flush(link);
+        flush(link);
     if (!link->received) {
         free(link->body);
         link->body = NULL;
@@ -319,6 +363,14 @@ bool link_receive(struct link *link, struct message *message)
     link->received = 0;
     *message = (struct message){link->header.type, size, link->body};
     return true;
+}
+
+bool link_receive(struct link *link, struct message *message)
+{
+    enter_openssl();
+    bool received = receive(link, message);
+    leave_openssl();
+    return received;
 }
 
 bool link_await(struct link *link, uint64_t deadline, struct message *message)

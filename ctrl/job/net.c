@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
@@ -99,7 +100,20 @@ bool address_towards(const char *peer, struct address *address)
     return routed;
 }
 
-static bool address_of_interface(const char *name, struct address *address)
+static bool is_listed(const char *name, const char *patterns)
+{
+    char pattern[64];
+
+    for (size_t length; *patterns; patterns += length + (patterns[length] == ',')) {
+        length = strcspn(patterns, ",");
+        snprintf(pattern, sizeof pattern, "%.*s", (int)length, patterns);
+        if (fnmatch(pattern, name, 0) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool address_of_interface(const char *names, struct address *address)
 {
     struct ifaddrs *all;
     bool found = false;
@@ -108,8 +122,8 @@ static bool address_of_interface(const char *name, struct address *address)
         return false;
     for (const struct ifaddrs *each = all; each && !found; each = each->ifa_next)
         found = each->ifa_addr &&
-                (name ? strcmp(name, each->ifa_name) == 0
-                      : (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
+                (names ? (each->ifa_flags & IFF_UP) && is_listed(each->ifa_name, names)
+                       : (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
                 spell(each->ifa_addr, address);
     freeifaddrs(all);
     return found;
@@ -117,6 +131,7 @@ static bool address_of_interface(const char *name, struct address *address)
 
 gda_status address_of_this_host(const char *hint, struct address *address)
 {
+    const char *interfaces = getenv("GDA_INTERFACE");
     char name[256] = "";
 
     *address = (struct address){0};
@@ -124,6 +139,13 @@ gda_status address_of_this_host(const char *hint, struct address *address)
         return address_of_interface(hint, address)
                    ? GDA_OK
                    : address_parse("the job's host", hint, false, address);
+    if (interfaces && *interfaces)
+        return address_of_interface(interfaces, address)
+                   ? GDA_OK
+                   : gda_fail(
+                         GDA_ERR_INVALID,
+                         "GDA_INTERFACE: no interface that matches %s is up and has an address",
+                         interfaces);
     gethostname(name, sizeof name - 1);
     if (!(address_towards(name, address) && !address_is_loopback(address)) &&
         !address_of_interface(NULL, address))
@@ -167,7 +189,7 @@ int net_own(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    if (fd < 0)
+    if (fd < 0 || fd > 1 << 24)
         return fd;
     pthread_once(&once, watch_forks);
     lock_owned();

@@ -24,7 +24,7 @@ const char *address_text(const struct address *address, char text[static ADDRESS
 bool address_is_loopback(const struct address *address);
 
 /* An address of this host for others to call: `hint`, or its address if that names an interface.
- * With no hint, the host's name resolved, or else the first interface that is up. */
+ * With no hint, GDA_INTERFACE's, the host's name resolved, or the first interface that is up. */
 gda_status address_of_this_host(const char *hint, struct address *address);
 
 /* The address from which this host would call `peer`. Sends nothing. */

@@ -201,7 +201,7 @@ static gda_status split(void *context, int rank, int size, uint64_t tag, gda_exc
         return gda_out_of_memory();
     *party = (struct party){
         .client = parent->client,
-        .place = {group, 0, parent->place.generation, rank, size},
+        .place = {group, 0, parent->place.generation, rank, size, false},
     };
     client_hold(party->client);
     pthread_mutex_lock(&party->client->lock);

@@ -4,13 +4,11 @@
 
 #include "ctrl/job/client.h"
 
-#pragma weak gda_comm_activity
-
 const char *party_note_activity(struct party *party)
 {
     gda_activity activity = {.struct_size = sizeof activity};
 
-    if (!party->comm || !gda_comm_activity || gda_comm_activity(party->comm, &activity) != GDA_OK)
+    if (!party->comm || gda_comm_activity(party->comm, &activity) != GDA_OK)
         return NULL;
     if (activity.started != party->started)
         party->started_at = gda_now();
@@ -23,9 +21,9 @@ void party_add_traffic(const struct party *party, struct traffic *traffic)
     gda_activity activity = {.struct_size = sizeof activity};
     gda_counters counters = {.struct_size = sizeof counters};
 
-    if (gda_comm_activity)
-        gda_comm_activity(party->comm, &activity);
+    gda_comm_activity(party->comm, &activity);
     traffic->collectives += activity.started;
+    traffic->collective_bytes += activity.bytes;
     for (int peer = 0; party->paths & ~GDA_PATH_MAPPED && peer < party->place.members; peer++)
         for (unsigned channel = 0;
              gda_comm_counters(party->comm, peer, channel, &counters) == GDA_OK; channel++)

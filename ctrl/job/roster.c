@@ -101,7 +101,7 @@ static void begin_again(struct service *service)
 
 gda_status roster_admit(struct service *service, struct peer *peer, const struct hello *hello)
 {
-    if (!service->seats)
+    if (!service->job.size)
         GDA_TRY(roster_open(service, hello->size));
     if (hello->size != service->job.size)
         return gda_fail(GDA_ERR_MISMATCH, "the job has %d ranks, not %d", service->job.size,

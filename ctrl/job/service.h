@@ -32,7 +32,7 @@ struct service_options {
 };
 
 /* GDA_PENDING where a job of that number runs here already. */
-gda_status service_open(const struct service_options *options, struct service **service);
+gda_status service_open(const struct service_options *options, struct service **opened);
 void service_close(struct service *service);
 
 const struct ticket *service_ticket(const struct service *service);

@@ -60,10 +60,10 @@ static gda_status key_from_file(const char *path, struct key *key)
     char secret[LONGEST_SECRET + 1];
     struct stat file;
     gda_status status;
-    ssize_t length = -1;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    ssize_t length = fd < 0 ? -1 : read(fd, secret, sizeof secret);
 
-    if (fd < 0 || fstat(fd, &file) != 0 || (length = read(fd, secret, sizeof secret)) < 0)
+    if (length < 0 || fstat(fd, &file) != 0)
         status = gda_fail_errno("GDA_KEY_FILE: cannot read %s", path);
     else if (file.st_mode & (S_IRWXG | S_IRWXO))
         status = gda_fail(GDA_ERR_INVALID, "GDA_KEY_FILE: %s is open to other users; chmod 600 it",

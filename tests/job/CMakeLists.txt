@@ -3,7 +3,41 @@ gda_add_suite(job-units SOURCES units.c LIBRARIES cli-core)
 add_executable(test-job-service service.c)
 target_link_libraries(test-job-service PRIVATE test-ranks ctrl-job)
 gda_add_test(job-service test-job-service host threads)
+if(NOT GDA_SANITIZE) # whose run-times do not let a process with threads fork
+  gda_add_test(job-service-forked test-job-service host processes jobs_in_one_process_stay_apart)
+endif()
 
 add_executable(job-scale scale.c)
 target_link_libraries(job-scale PRIVATE test-suite ctrl-job)
 gda_add_test(job-scale job-scale 512)
+
+add_executable(job-subject subject.c)
+target_link_libraries(job-subject PRIVATE gdactl-ctrl dataplane-os rt)
+
+# add_job_test(NAME [ARGUMENT...]) registers test_NAME.py.
+function(add_job_test name)
+  gda_add_test(job-${name} ${wrapper} /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py
+    $<TARGET_FILE:gdactl> $<TARGET_FILE:job-subject> ${ARGN})
+  set_property(TEST job-${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    PYTHONPATH=path_list_append:${PROJECT_SOURCE_DIR}/tests/topology) # for its made-up machines
+endfunction()
+
+foreach(name failures files join pairs run status)
+  add_job_test(${name})
+endforeach()
+add_job_test(chaos 4 1 mapped tcp copy)
+if(NOT GDA_SANITIZE)
+  add_job_test(many)
+  add_job_test(slurm)
+  pkg_check_modules(OMPI QUIET IMPORTED_TARGET ompi-c)
+  if(OMPI_FOUND AND NOT CMAKE_CROSSCOMPILING)
+    add_executable(job-with-mpi with_mpi.c)
+    target_link_libraries(job-with-mpi PRIVATE gdactl-ctrl PkgConfig::OMPI)
+  endif()
+  add_job_test(hosts)
+  add_job_test(mpi)
+endif()
+
+set(wrapper ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
+add_job_test(gpu)
+set_tests_properties(job-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)

@@ -17,14 +17,15 @@
 #include "dataplane/comm.h"
 #include "tests/support/suite.h"
 
-#define RECORD sizeof(struct gda_card)
 #define PATIENCE (250 * GDA_SECOND)
+
+static const size_t record_bytes = sizeof(struct gda_card);
 
 static bool call_all(const struct ticket *ticket, int ranks, struct link **links,
                      const char *records)
 {
     uint64_t deadline = gda_deadline(PATIENCE);
-    size_t bytes = (size_t)ranks * RECORD;
+    size_t bytes = (size_t)ranks * record_bytes;
     struct message answer;
     struct welcome welcome;
 
@@ -34,7 +35,8 @@ static bool call_all(const struct ticket *ticket, int ranks, struct link **links
         hello.size = ranks;
         if (dial(ticket, &hello, deadline, &links[rank], &welcome) != GDA_OK)
             return false;
-        link_send(links[rank], MSG_GATHER, &gather, sizeof gather, records + rank * RECORD, RECORD);
+        link_send(links[rank], MSG_GATHER, &gather, sizeof gather, records + rank * record_bytes,
+                  record_bytes);
     }
     /* One by one, so the service has to hold the answer for all the others meanwhile. */
     for (int rank = 0; rank < ranks; rank++) {
@@ -54,10 +56,10 @@ static bool call_all(const struct ticket *ticket, int ranks, struct link **links
 static _Noreturn void be_the_ranks(const struct ticket *ticket, int ranks)
 {
     struct link **links = calloc((size_t)ranks, sizeof(struct link *));
-    char *records = malloc((size_t)ranks * RECORD);
+    char *records = malloc((size_t)ranks * record_bytes);
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    for (size_t i = 0; records && i < (size_t)ranks * RECORD; i++)
+    for (size_t i = 0; records && i < (size_t)ranks * record_bytes; i++)
         records[i] = (char)(i * UINT64_C(0x9e3779b97f4a7c15) >> 56);
     bool right = links && records && call_all(ticket, ranks, links, records);
     if (!right)
@@ -104,7 +106,8 @@ int main(int argc, char **argv)
     }
     long grown = peak_kib() - before;
     printf("%d ranks, %zu bytes each: %.2f s; the service grew by %ld KiB, %ld KiB for each rank\n",
-           options.size, RECORD, (double)(gda_now() - start) / 1e9, grown, grown / options.size);
+           options.size, record_bytes, (double)(gda_now() - start) / 1e9, grown,
+           grown / options.size);
     service_close(service);
     return status != 0;
 }

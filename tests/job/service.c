@@ -114,7 +114,7 @@ static void strangers(struct rank *self)
 {
     gda_job_options options = by_id(self, 0);
     struct ticket ticket;
-    int silent[200], count = self->rank == 0 ? 200 : 0;
+    int silent[200] = {0}, count = self->rank == 0 ? 200 : 0;
 
     MUST(ticket_from_id(&ids[0], &ticket));
     for (int i = 0; i < count; i++)

@@ -11,7 +11,8 @@ typedef struct gda_job_id {
 
 /* Starts a new job's control service on a thread of this process, which need not be a rank and
  * must outlive the job. The service ends when its ranks have left. `host` is where they will reach
- * it: a name, an IP address or an interface; "localhost" for one host; NULL for this host's own. */
+ * it: a name, an IP address or an interface, and "localhost" for one host. NULL takes
+ * GDA_INTERFACE, or else this host's own address. */
 GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
 
 /* A field that is zero is taken from its GDA_* variable; docs/settings.md lists them. */

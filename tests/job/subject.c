@@ -1,0 +1,180 @@
+/*
+ * A rank for the job tests to start, watch and kill. It runs checked all-reduces.
+ * Usage: job-subject [NAME=NUMBER...], with the names of `options` below.
+ *
+ * It prints "ready PID" after the first, "error MESSAGE" when a call fails, and at the end "done"
+ * with the job's ranks and its path to each. Status 1 is an error, and 3 a wrong result.
+ */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <gdactl/ctrl.h>
+
+#include "dataplane/comm.h"
+
+enum {
+    STEPS,     /* all-reduces; 0 for no end */
+    COUNT,     /* of elements */
+    JOINS,     /* one after the other */
+    SPLIT,     /* reduce among the ranks of the same parity */
+    SHRINK,    /* after a failure, go on for this many steps */
+    FORK,      /* this rank has a child that outlives it */
+    IDLE,      /* this rank never enters the second collective */
+    SLOW,      /* this rank computes for AFTER microseconds before it */
+    INSIDE,    /* this rank is killed inside it */
+    DOOMED,    /* this rank is killed AFTER microseconds from its start */
+    SHRINKING, /* this rank is killed AFTER microseconds into its shrink */
+    AFTER,
+    OPTIONS,
+};
+
+static struct {
+    const char *name;
+    long value;
+} options[OPTIONS] = {
+    {"steps", 1}, {"count", 1000}, {"joins", 1},   {"split", 0},   {"shrink", 0},     {"fork", -1},
+    {"idle", -1}, {"slow", -1},    {"inside", -1}, {"doomed", -1}, {"shrinking", -1}, {"after", 1},
+};
+
+#define OPTION(name) options[name].value
+
+static long own_rank;
+
+static void die_after(long microseconds)
+{
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    struct itimerspec when = {
+        .it_value = {microseconds / 1000000, microseconds % 1000000 * 1000 + 1}};
+    timer_t timer;
+
+    if (timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 || timer_settime(timer, 0, &when, NULL))
+        abort();
+}
+
+static void misbehave(void)
+{
+    uint64_t until = gda_deadline((uint64_t)OPTION(AFTER) * 1000);
+
+    while (own_rank == OPTION(IDLE))
+        pause();
+    while (own_rank == OPTION(SLOW) && gda_now() < until)
+        continue;
+    /* The others keep it waiting until then. */
+    if (own_rank == OPTION(INSIDE))
+        die_after(50000);
+    else if (OPTION(INSIDE) >= 0 && own_rank != OPTION(SHRINKING))
+        nanosleep(&(struct timespec){.tv_nsec = 300000000}, NULL);
+}
+
+static gda_status reduce_once(gda_comm *comm, uint32_t *buffer, uint32_t *copy, uint32_t step)
+{
+    uint32_t size = (uint32_t)gda_comm_size(comm), rank = (uint32_t)gda_comm_rank(comm);
+    size_t count = (size_t)OPTION(COUNT);
+
+    for (uint32_t i = 0; i < count; i++)
+        copy[i] = (rank + 1) * (step * 7919 + i + 1);
+    GDA_TRY(comm->backend->copy(buffer, copy, count * sizeof *copy));
+    GDA_TRY(gda_all_reduce(buffer, buffer, count, GDA_UINT32, GDA_SUM, comm, NULL));
+    GDA_TRY(gda_comm_sync(comm, NULL));
+    GDA_TRY(comm->backend->copy(copy, buffer, count * sizeof *copy));
+    for (uint32_t i = 0; i < count; i++) {
+        if (copy[i] != size * (size + 1) / 2 * (step * 7919 + i + 1)) {
+            printf("WRONG element %u in step %u\n", i, step);
+            _exit(3);
+        }
+    }
+    return GDA_OK;
+}
+
+static gda_status work(gda_comm *comm, long steps, bool first)
+{
+    gda_window *window = NULL;
+    int outer;
+
+    GDA_TRY(comm->backend->enter(gda_comm_gpu(comm), &outer));
+    GDA_TRY(gda_window_alloc(comm, (size_t)OPTION(COUNT) * sizeof(uint32_t), &window));
+    uint32_t *copy = calloc((size_t)OPTION(COUNT), sizeof *copy);
+    gda_status status = copy ? GDA_OK : gda_out_of_memory();
+    for (long step = 0; status == GDA_OK && (!steps || step < steps); step++) {
+        status = reduce_once(comm, gda_window_base(window), copy, (uint32_t)step);
+        if (status == GDA_OK && first && step == 0) {
+            printf("ready %d\n", getpid());
+            misbehave();
+        }
+    }
+    free(copy);
+    return status;
+}
+
+static gda_status tell(gda_status status)
+{
+    if (status != GDA_OK)
+        printf("error %s\n", gda_last_error());
+    return status;
+}
+
+static void print_done(const gda_comm *comm)
+{
+    printf("done");
+    for (int rank = 0; rank < gda_comm_size(comm); rank++) {
+        const char *path = gda_path_name(gda_comm_path(comm, rank));
+        printf(" %d:%s", gda_job_rank(comm, rank), rank == gda_comm_rank(comm) ? "self" : path);
+    }
+    putchar('\n');
+}
+
+static gda_status take_part(void)
+{
+    gda_comm *comm = NULL, *other = NULL;
+
+    GDA_TRY(tell(gda_job_join(NULL, &comm)));
+    own_rank = gda_comm_rank(comm);
+    if (own_rank == OPTION(FORK) && fork() == 0)
+        for (alarm(60);;)
+            pause();
+    gda_status status =
+        OPTION(SPLIT) ? gda_comm_split(comm, gda_comm_rank(comm) % 2, 0, &other) : GDA_OK;
+    status = tell(status == GDA_OK ? work(other ? other : comm, OPTION(STEPS), true) : status);
+    gda_comm_destroy(other);
+
+    while (status != GDA_OK && OPTION(SHRINK)) {
+        if (own_rank == OPTION(SHRINKING))
+            die_after(OPTION(AFTER));
+        if (tell(gda_job_shrink(comm, &other)) != GDA_OK)
+            break;
+        gda_job_leave(comm);
+        comm = other;
+        while (own_rank == OPTION(SHRINKING))
+            pause();
+        status = tell(work(comm, OPTION(SHRINK), false));
+    }
+    if (status == GDA_OK)
+        print_done(comm);
+    gda_status left = gda_job_leave(comm);
+    return status == GDA_OK ? tell(left) : status;
+}
+
+int main(int argc, char **argv)
+{
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    for (int i = 1; i < argc; i++) {
+        size_t length = strcspn(argv[i], "="), option = 0;
+        while (option < OPTIONS && (strlen(options[option].name) != length ||
+                                    strncmp(options[option].name, argv[i], length) != 0))
+            option++;
+        if (option == OPTIONS || !argv[i][length])
+            return 2;
+        options[option].value = strtol(argv[i] + length + 1, NULL, 10);
+    }
+    const char *rank = getenv("GDA_RANK");
+    if (rank && strtol(rank, NULL, 10) == OPTION(DOOMED))
+        die_after(OPTION(AFTER));
+    for (long join = 0; join < OPTION(JOINS); join++)
+        if (take_part() != GDA_OK)
+            return 1;
+    return 0;
+}

@@ -1,0 +1,54 @@
+"""Kills a random rank at a random moment, set-up included. Nothing may hang, no wrong sum may pass
+for a success, and every error must name that rank. Takes: GDACTL SUBJECT ROUNDS SEED PATH..."""
+
+import collections
+import random
+import sys
+
+from case import main
+from jobs import Case, by_rank, subject
+
+ROUNDS, SEED, PATHS = int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:]
+
+
+class Chaos(Case):
+    def play(self, draw, path):
+        ranks = draw.randint(2, 5)
+        victim, shrinks = draw.randrange(ranks), draw.random() < 0.5
+        survivors = sorted(set(range(ranks)) - {victim})
+        command = subject(
+            steps=0,
+            count=draw.choice([1, 1000, 300000]),
+            split=int(draw.random() < 0.4 and ranks > 3),
+            shrink=3 if shrinks else 0,
+            doomed=victim,
+            after=draw.randrange(draw.choice([60000, 400000])),
+        )
+        # Only the death itself can end a wait in time.
+        settings = {"path": path, "liveness": "1h", "timeout": "1h"}
+        job = self.start(ranks, command, shrink=shrinks, dataplane=settings)
+        try:
+            output = job.finish((0, 1))
+        finally:
+            job.process.kill()
+        self.nothing_is_left()
+        for message in by_rank(output, "error").values():
+            self.assertRegex(message, rf"rank {victim} \(", (command, output))
+        if job.process.returncode == 0:
+            self.assertEqual(sorted(by_rank(output, "done")), survivors, (command, output))
+            return "shrank"
+        self.check_cause(output, rf"rank {victim} \(on .*\) was killed by signal 9")
+        # Ranks that have not finished joining have no communicator to shrink.
+        self.assertFalse(shrinks and by_rank(output, "ready"), (command, output))
+        return "failed while working" if by_rank(output, "ready") else "failed in set-up"
+
+    def test_rounds(self):
+        for path in PATHS:
+            outcomes = collections.Counter()
+            for number in range(ROUNDS):
+                with self.subTest(path=path, seed=SEED, round=number):
+                    outcomes[self.play(random.Random(f"{SEED} {path} {number}"), path)] += 1
+            print(path, dict(outcomes), flush=True)
+
+
+main()

@@ -1,0 +1,91 @@
+"""Ranks that die, stop, dawdle or never come, and survivors that go on."""
+
+import os
+import signal
+import time
+
+from case import main
+from jobs import SUBJECT, Case, by_rank, subject
+
+
+class Failures(Case):
+    def test_a_killed_rank_is_named(self):
+        for path, victim, split in (("mapped", 0, 0), ("tcp", 2, 0), ("mapped", 3, 1)):
+            with self.subTest(path=path, split=split):
+                # Only the death itself can end the wait.
+                slow = {"path": path, "liveness": "1h"}
+                job = self.start(4, subject(steps=0, split=split), dataplane=slow)
+                os.kill(job.pids(4)[victim], signal.SIGKILL)
+                killed = time.monotonic()
+                print(f"{path}: told in {job.until(' error ', 3) - killed:.3f} s")
+                output = job.finish(1)
+                self.check_named(output, sorted({0, 1, 2, 3} - {victim}), rf"rank {victim} \(")
+                self.check_cause(output, rf"rank {victim} \(on .*\) was killed by signal 9")
+                self.nothing_is_left()
+
+    def test_a_stopped_rank_is_named(self):
+        job = self.start(3, subject(steps=0), dataplane={"liveness": "2s"})
+        os.kill(job.pids(3)[1], signal.SIGSTOP)
+        output = job.finish(1)
+        self.check_named(output, [0, 2], "rank 1 .* has been silent for 1.6 s")
+        self.check_cause(output, "rank 1 .* is stopped or cut off")
+        self.nothing_is_left()
+
+    def test_a_slow_rank_is_not_dead(self):
+        done = self.launch(2, subject(steps=3, slow=1, after=2500000), dataplane={"liveness": "2s"})
+        self.assertEqual(sorted(by_rank(done.stdout, "done")), [0, 1])
+
+    def test_a_rank_that_never_enters_is_named(self):
+        quick = {"path": "tcp", "timeout": "2s", "liveness": "3s"}
+        done = self.launch(4, subject(steps=0, idle=2), dataplane=quick, status=1)
+        self.check_named(done.stdout, [0, 1, 3], "for rank 2 |rank 2 never entered")
+        self.check_cause(done.stderr, "rank 2 never entered the collective")
+        self.nothing_is_left()
+
+    def test_a_rank_that_ends_without_joining_is_named(self):
+        done = self.launch(3, ["sh", "-c", '[ "$RANK" = 1 ] || exec "$0"', SUBJECT], status=1)
+        self.assertRegex(done.stdout, r"error rank 1 \(on .*\) exited with status 0")
+        self.check_cause(done.stderr, "rank 1 .* exited with status 0")
+
+
+class Shrinking(Case):
+    def check_survivors(self, done, ranks):
+        finished = by_rank(done.stdout, "done")
+        self.assertEqual(sorted(finished), ranks, done.stdout)
+        for members in finished.values():
+            self.assertEqual([int(each.split(":")[0]) for each in members.split()], ranks)
+        self.assertRegex(done.stderr, f"gdactl: {len(ranks)} of . ranks go on")
+
+    def test_rank_zero_dies_inside_a_collective(self):
+        for path in ("mapped", "tcp"):
+            command = subject(steps=0, inside=0, shrink=5)
+            done = self.launch(4, command, shrink=True, dataplane={"path": path})
+            self.check_named(done.stdout, [1, 2, 3], r"rank 0 \(")
+            self.check_survivors(done, [1, 2, 3])
+
+    def test_a_second_rank_dies_during_the_shrink(self):
+        # Before it asks, while it waits for the others, and while the communicator is made.
+        for after in (0, 100000, 251000, 254000):
+            with self.subTest(after):
+                command = subject(steps=0, inside=0, shrinking=2, after=after, shrink=5)
+                self.check_survivors(self.launch(4, command, shrink=True), [1, 3])
+
+    def test_down_to_one(self):
+        self.check_survivors(self.launch(2, subject(steps=0, inside=1, shrink=2), shrink=True), [0])
+
+    def test_only_where_the_file_allows_it(self):
+        done = self.launch(2, subject(steps=0, inside=0, shrink=5), status=1)
+        self.check_named(done.stdout, [1], "does not say 'shrink: true'")
+
+    def test_a_death_that_nobody_gets_over_fails_the_job(self):
+        done = self.launch(2, subject(steps=0, inside=0), shrink=True, status=1)
+        self.check_cause(done.stderr, "rank 0 .* killed by signal 9")
+
+    def test_a_rank_that_never_shrinks_does_not_hold_the_job(self):
+        command = subject(steps=0, idle=1, shrink=1)
+        done = self.launch(2, command, shrink=True, dataplane={"timeout": "2s"}, status=1)
+        self.check_named(done.stdout, [0], "rank 1 did not call gda_job_shrink in time")
+        self.nothing_is_left()
+
+
+main()

@@ -1,0 +1,74 @@
+"""A real Slurm of two nodes: as the launcher of a job file, and by itself through PMIx."""
+
+import signal
+import subprocess
+
+from case import ENV, GDACTL, main
+from cluster import isolate, need, sh, start_on
+from jobs import PATIENCE, SUBJECT, Case, by_rank, subject, wait_for
+
+need("slurmctld", "slurmd", "srun", "salloc", "munged", "mungekey", "nsenter")
+FOLDER = isolate(["n1", "n2"])
+ENV["SLURM_CONF"] = str(FOLDER / "slurm.conf")
+(FOLDER / "slurm.conf").write_text(f"""ClusterName=test
+SlurmctldHost=head
+AuthInfo=socket={FOLDER}/munge.socket
+StateSaveLocation={FOLDER}
+SlurmdSpoolDir={FOLDER}/%n
+SlurmctldPidFile={FOLDER}/head.pid
+SlurmdPidFile={FOLDER}/%n.pid
+SlurmctldLogFile={FOLDER}/head.log
+SlurmdLogFile={FOLDER}/%n.log
+TmpFS={FOLDER}/tmp
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+ReturnToService=2
+SchedulerParameters=sched_min_interval=0,sched_interval=1
+SlurmdParameters=config_overrides
+NodeName=n[1-2] CPUs=2
+PartitionName=all Nodes=ALL Default=YES
+""")
+sh(f"""cd {FOLDER}; mkdir n1 n2 tmp; mungekey -c -k munge.key
+    munged -f --key-file=$PWD/munge.key -S $PWD/munge.socket --pid-file=$PWD/munge.pid \
+        --log-file=$PWD/munge.log --seed-file=$PWD/munge.seed
+    SLURM_CONF=$PWD/slurm.conf slurmctld""")
+for node in ("n1", "n2"):
+    start_on(node, ["slurmd"], f"mount -t tmpfs tmp {FOLDER}/tmp")
+SINFO = ["sinfo", "--noheader", "--states=idle", "--format=%D"]
+wait_for(
+    lambda: subprocess.run(SINFO, env=ENV, capture_output=True, check=False).stdout == b"2\n",
+    "Slurm",
+)
+
+
+class Slurm(Case):
+    def test_arguments_and_variables(self):
+        places = self.check_byte_for_byte(3, launcher="slurm", hosts=["n2", "n1"])
+        self.assertEqual([env["SLURMD_NODENAME"] for env in places], ["n2", "n2", "n1"])
+
+    def test_an_allocation_gives_the_hosts(self):
+        done = self.run_program(
+            "salloc", "-N2", GDACTL, "run", self.job(4, subject()), timeout=PATIENCE
+        )
+        self.assertEqual(by_rank(done.stdout, "done")[1], "0:mapped 1:self 2:tcp 3:tcp")
+
+    def test_a_failure(self):
+        keys = {"launcher": "slurm", "ranks_per_host": 1}
+        done = self.launch(2, subject(steps=0, inside=1), status=1, **keys)
+        self.check_cause(done.stderr, r"rank 1 \(on n2\) was killed by signal 9")
+
+    def test_a_killed_launcher_leaves_nothing(self):
+        self.check_ends_cleanly(2, signal.SIGKILL, launcher="slurm", hosts="n[1-2]")
+
+    def test_bench_through_pmix(self):
+        bench = [GDACTL, "bench", "all_reduce", "-b", "64", "-e", "64", "--memory", "host"]
+        output = self.spawn(["srun", "--mpi=pmix", "-N2", "-n4", *bench]).finish(0)
+        self.assertRegex(output, r"Rank +3 .* on +n2")
+        self.assertEqual(output.count("Out of bounds values : 0 OK"), 1)
+
+    def test_tasks_without_pmix_are_refused(self):
+        self.assertIn("srun --mpi=pmix", self.spawn(["srun", "-n2", SUBJECT]).finish(1))
+
+
+main()
