@@ -15,11 +15,12 @@ class Chaos(Case):
     def play(self, draw, path):
         ranks = draw.randint(2, 5)
         victim, shrinks = draw.randrange(ranks), draw.random() < 0.5
+        split = draw.random() < 0.25
         survivors = sorted(set(range(ranks)) - {victim})
         command = subject(
             steps=0,
             count=draw.choice([1, 1000, 300000]),
-            split=int(draw.random() < 0.4 and ranks > 3),
+            split=int(split),
             shrink=3 if shrinks else 0,
             doomed=victim,
             after=draw.randrange(draw.choice([60000, 400000])),
@@ -32,8 +33,10 @@ class Chaos(Case):
         finally:
             job.process.kill()
         self.nothing_is_left()
+        # A transport knows a rank by its number in the communicator, and the service by the job's.
+        named = rf"rank {victim} \(" + (rf"|^tcp: rank {victim // 2} \(" if split else "")
         for message in by_rank(output, "error").values():
-            self.assertRegex(message, rf"rank {victim} \(", (command, output))
+            self.assertRegex(message, named, (command, output))
         if job.process.returncode == 0:
             self.assertEqual(sorted(by_rank(output, "done")), survivors, (command, output))
             return "shrank"
