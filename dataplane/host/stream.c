@@ -51,7 +51,7 @@ gda_status gda_stream_errand(gda_comm *comm, struct gda_errand errand, const gda
     int outer;
 
     errand.channel = for_kernel(comm, errand.channel);
-    errand.failure = comm->handle.watch.alarm + offsetof(struct gda_lobby, errand_failure) / 8;
+    errand.failure = &((struct gda_lobby *)comm->handle.watch.alarm)->errand_failure;
     if (to)
         errand.to.window = to->handle;
     if (from)

@@ -142,7 +142,6 @@ static bool add_transfer(struct gda_wire *wire, struct gda_track *track, struct 
 bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_task *task)
 {
     struct gda_frame frame = {
-        .window = task->to ? task->to->handle.number : 0,
         .channel = (uint16_t)track->channel,
         .offset = task->to_offset,
         .value = task->operand,
@@ -160,9 +159,11 @@ bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_ta
         return add_frame(wire, frame, nothing);
     case GDA_DO_ACCUMULATE:
         frame.kind = GDA_FRAME_ACCUMULATE;
+        frame.window = task->to->handle.number;
         return add_frame(wire, frame, nothing);
     case GDA_DO_PACKET:
         frame.kind = GDA_FRAME_PACKET;
+        frame.window = task->to->handle.number;
         frame.value = sizeof words;
         gda_packet_store(words, task->operand, task->signal);
         return add_frame(wire, frame, body(words, sizeof words));

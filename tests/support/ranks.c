@@ -201,7 +201,7 @@ static pid_t fork_rank(struct rank *self)
 void ranks_run(struct world world)
 {
     struct rank ranks[GDA_MAX_TEAM];
-    pthread_t threads[GDA_MAX_TEAM];
+    pthread_t threads[GDA_MAX_TEAM] = {0};
     pthread_barrierattr_t shared;
     char address[GDA_UNIX_ADDRESS];
     int ending = 0;
