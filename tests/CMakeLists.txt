@@ -7,6 +7,9 @@ target_link_libraries(test-suite PUBLIC PkgConfig::CUNIT)
 function(gda_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+  if(GDA_SANITIZE)
+    set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  endif()
   # A sanitizer's usual status, 1, would pass for a failure that a test expects.
   set_property(TEST ${name} PROPERTY ENVIRONMENT_MODIFICATION
     "ASAN_OPTIONS=string_append::exitcode=66"

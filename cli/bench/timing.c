@@ -70,11 +70,18 @@ static bool copies(const struct bench_run *run)
     return true;
 }
 
+/* Enough that the ranks' staggered start is lost in the total. */
+static uint64_t host_repeats(uint64_t bytes)
+{
+    uint64_t total = bytes < 256 << 10 ? 16 << 20 : 128 << 20;
+    return total / (bytes > 1024 ? bytes : 1024) + 1;
+}
+
 /* The rate of all that copy, from the first one's start to the last one's end. */
 static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, double *rate)
 {
-    uint64_t bytes = run->copy_bytes, total = gda_comm_gpu(run->comm) < 0 ? 128 << 20 : 8 * bytes;
-    uint64_t repeats = total / (bytes > 1024 ? bytes : 1024) + 1;
+    uint64_t bytes = run->copy_bytes;
+    uint64_t repeats = gda_comm_gpu(run->comm) < 0 ? host_repeats(bytes) : 9;
     uint64_t span[2] = {0, 0}, (*all)[2] = run->spans, start = UINT64_MAX, end = 0, copiers = 0;
 
     GDA_TRY(bench_line_up(run));
