@@ -1,7 +1,10 @@
 """Kills a random rank at a random moment, set-up included. Nothing may hang, no wrong sum may pass
-for a success, and every error must name that rank. Takes: GDACTL SUBJECT ROUNDS SEED PATH..."""
+for a success, and every error must name that rank. Takes: GDACTL SUBJECT ROUNDS SEED PATH...
+
+The RDMA paths run on the NIC model, which LD_LIBRARY_PATH and HWLOC_FSROOT must lead to."""
 
 import collections
+import os
 import random
 import sys
 
@@ -27,14 +30,15 @@ class Chaos(Case):
         )
         # Only the death itself can end a wait in time.
         settings = {"path": path, "liveness": "1h", "timeout": "1h"}
-        job = self.start(ranks, command, shrink=shrinks, dataplane=settings)
+        env = {"HWLOC_FSROOT": os.environ["HWLOC_FSROOT"]} if path in ("verbs", "direct") else {}
+        job = self.start(ranks, command, env=env, shrink=shrinks, dataplane=settings)
         try:
             output = job.finish((0, 1))
         finally:
             job.process.kill()
         self.nothing_is_left()
         # A transport knows a rank by its number in the communicator, and the service by the job's.
-        named = rf"rank {victim} \(" + (rf"|^tcp: rank {victim // 2} \(" if split else "")
+        named = rf"rank {victim} \(" + (rf"|rank {victim // 2} \(on " if split else "")
         for message in by_rank(output, "error").values():
             self.assertRegex(message, named, (command, output))
         if job.process.returncode == 0:
