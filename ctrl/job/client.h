@@ -49,7 +49,8 @@ struct client {
     bool leaving, gone, has_shrunk;
     gda_status failure; /* of this generation */
     char cause[CAUSE_SIZE];
-    struct party *shrinker; /* waits to be told its place among the survivors */
+    char finding[CAUSE_SIZE]; /* the last failure that this rank found for itself */
+    struct party *shrinker;   /* waits to be told its place among the survivors */
 };
 
 /* client.c */

@@ -24,8 +24,10 @@ static void tell_failure(struct party *party, gda_status status, const char *cau
 {
     struct failure failure = {party->place.group, party->place.generation, status};
 
-    if (!party->shared)
-        client_send(party->client, MSG_FAILED, &failure, sizeof failure, cause, strlen(cause));
+    if (party->shared)
+        return;
+    client_send(party->client, MSG_FAILED, &failure, sizeof failure, cause, strlen(cause));
+    snprintf(party->client->finding, sizeof party->client->finding, "%s", cause);
     party->shared = true;
 }
 
@@ -301,7 +303,11 @@ gda_status party_of_survivors(struct party *old, uint64_t timeout, struct party 
     else if (!client->welcome.may_shrink)
         party_fail(party, GDA_ERR_UNSUPPORTED, "the job file does not say 'shrink: true'");
     client->shrinker = party;
-    gda_status status = ask(party, MSG_SHRINK, NULL, false, timeout);
+    /* A transport may have found the death before the service, and the others should hear of it. */
+    party_share_failure(old);
+    party->bytes = strlen(client->finding);
+    gda_status status = ask(party, MSG_SHRINK, client->finding, false, timeout);
+    *client->finding = '\0';
     client->shrinker = NULL;
     pthread_mutex_unlock(&client->lock);
     if (status == GDA_OK) {

@@ -28,7 +28,7 @@ enum message_type {
     /* From a rank */
     MSG_GATHER, /* struct gather and a record */
     MSG_CLOSE,  /* struct gather: it has done with the group */
-    MSG_SHRINK, /* struct gather, for its generation and timeout */
+    MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
     MSG_LEAVE,
 
     /* To a rank */

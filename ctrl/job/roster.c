@@ -172,10 +172,11 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
     struct rank_summary *summary = &service->seats[rank].summary;
     char cause[CAUSE_SIZE];
 
-    if (message->size != sizeof(struct gather) || summary->shrinking ||
-        !service->welcome.may_shrink)
+    if (message->size < sizeof(struct gather) || summary->shrinking || !service->welcome.may_shrink)
         return false;
     snprintf(cause, sizeof cause, "rank %d is shrinking the job", rank);
+    if (message->size > sizeof(struct gather))
+        text_append(cause, sizeof cause, ", after: %s", message->body + sizeof(struct gather));
     service_fail(service, cause);
 
     uint64_t deadline = gda_deadline(((const struct gather *)message->body)->timeout);

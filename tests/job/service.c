@@ -256,6 +256,28 @@ static void quitter(struct rank *self)
     CHECK(gda_job_leave(old) == GDA_ERR_ABORTED);
 }
 
+static void explained(struct rank *self)
+{
+    gda_comm *old = self->comm, *part;
+
+    MUST(gda_comm_split(old, self->rank, 0, &part));
+    ranks_meet();
+    if (self->rank == 0) {
+        gda_comm_abort(part, "on purpose");
+    } else {
+        await_failure(part);
+        CHECK_FAILS(gda_comm_status(part), GDA_ERR_ABORTED, "shrinking the job, after: ");
+    }
+    CHECK_FAILS(gda_comm_destroy(part), GDA_ERR_ABORTED, "on purpose");
+    MUST(gda_job_shrink(old, &self->comm));
+    gda_job_leave(old);
+}
+
+static void a_shrink_tells_the_others_its_reason(void)
+{
+    ranks_run((struct world){2, explained, .fails = false});
+}
+
 static void a_shrink_leaves_out_a_rank_that_left(void)
 {
     ranks_run((struct world){3, quitter, .fails = false});
@@ -268,7 +290,7 @@ int main(int argc, char **argv)
         TEST(ranks_that_never_arrive_are_named),      TEST(rank_zero_is_named_too),
         TEST(a_job_can_be_joined_twice_and_again),    TEST(pairwise_records_reach_their_ranks),
         TEST(an_abort_reaches_ranks_in_the_exchange), TEST(one_ranks_bad_setting_fails_all),
-        TEST(a_shrink_leaves_out_a_rank_that_left),
+        TEST(a_shrink_leaves_out_a_rank_that_left),   TEST(a_shrink_tells_the_others_its_reason),
     };
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);
