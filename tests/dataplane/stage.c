@@ -16,6 +16,7 @@ gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed)
         .gpu = gda_comm_gpu(self->comm),
         .channels = self->job.channels,
         .timeout = self->job.timeout,
+        .nics = gda_comm_nics(self->comm),
     };
 }
 

@@ -80,7 +80,8 @@ gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
         struct ibv_gid_entry entry = {0};
         int error = verbs._ibv_query_gid_ex(nic->context, nic->port, (uint32_t)index, &entry, 0,
                                             sizeof entry);
-        if (error && error != ENODATA)
+        /* Through sysfs, a hole or another namespace's entry may read as any of these. */
+        if (error && error != ENODATA && error != EINVAL && error != ENODEV)
             return rdma_refused(nic, error, "read its GID table");
         if (error || memcmp(entry.gid.raw, hole.raw, sizeof hole.raw) == 0 ||
             !is_wished(wish, index, &entry.gid))

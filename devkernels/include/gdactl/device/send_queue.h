@@ -19,6 +19,7 @@
 #define GDA_SQ_STRIDE 64U
 #define GDA_SQ_LEAST_DEPTH 256U
 #define GDA_SQ_MOST_WORKS 2U /* that one lane submits at once */
+#define GDA_SQ_YIELDS 16U
 /* The NIC counts from 0 in 16 bits. This wraps with it the first time, so that tests get there. */
 #define GDA_SQ_START (-UINT64_C(65536))
 
@@ -164,6 +165,17 @@ GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_watc
     return status;
 }
 
+/* Threads that outnumber the cores would hand the turn on through the scheduler, at every request.
+ */
+GDA_DEVICE void gda_sq_give_way(const struct gda_sq *queue)
+{
+    for (uint64_t spins = 0;
+         !GDA_GPU && spins < GDA_SPINS_PER_CHECK + GDA_SQ_YIELDS &&
+         (gda_port_load(&queue->turn) ^ 2 * gda_port_load(&queue->reserved)) > 1;
+         spins++)
+        gda_port_relax(spins);
+}
+
 /*
  * Posts one lane's works with a call's flags, and gives the index after them. A failure leaves a
  * gap in the queue, so it must become a fault.
@@ -179,6 +191,7 @@ GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wat
         unsigned all = convoy.size * count;
         uint64_t first = 0;
         if (convoy.rank == 0) {
+            gda_sq_give_way(queue);
             first = gda_port_reserve(&queue->reserved, all);
             status = gda_sq_await(queue, watch, first + all - queue->depth, GDA_DEFAULT_TIMEOUT);
         }

@@ -1,0 +1,147 @@
+#include "tests/rdma/kernels.h"
+
+#include <gdactl/device.h>
+
+#define EXPECT(condition)                                                                          \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            gda_port_store((uint64_t *)(args->window.base + PLOT_VERDICT), __LINE__);              \
+    } while (0)
+#define DOES(call) EXPECT((call) == GDA_OK)
+
+GDA_DEVICE gda_place word_at(const struct plot_args *args, uint64_t index)
+{
+    return gda_at(args->window, PLOT_DATA + 8 * index);
+}
+
+GDA_DEVICE uint64_t *words_of(const struct plot_args *args)
+{
+    return (uint64_t *)(args->window.base + PLOT_DATA);
+}
+
+/* The receiver answers each round, so that the next cannot overwrite what it is reading. */
+GDA_DEVICE void in_order(const struct plot_args *args, gda_channel peer)
+{
+    enum {
+        WORDS = 64,
+        FLAG = WORDS + 1,
+    };
+    gda_group self = gda_thread();
+    uint64_t *words = words_of(args);
+    bool fences = args->plot == PLOT_FENCES;
+
+    for (uint64_t round = 1; args->comm.rank == 0 && round <= args->rounds; round++) {
+        for (unsigned i = 0; i <= FLAG; i++)
+            words[i] = round;
+        DOES(gda_put(self, peer, word_at(args, 0), word_at(args, 0), 8 * (uint64_t)WORDS, NULL));
+        if (fences)
+            DOES(gda_fence(self, peer));
+        for (unsigned i = WORDS; fences && i <= FLAG; i++)
+            DOES(gda_put(self, peer, word_at(args, i), word_at(args, i), 8, NULL));
+        if (!fences)
+            DOES(gda_signal(self, peer, gda_by(0, 1), NULL));
+        DOES(gda_flush(self, peer));
+        DOES(gda_wait(self, peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT));
+    }
+    for (uint64_t round = 1; args->comm.rank == 1 && round <= args->rounds; round++) {
+        gda_status status =
+            fences ? GDA_OK : gda_wait(self, peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT);
+        struct gda_spin spin = {0, 0};
+        while (fences && status == GDA_OK && gda_port_load_acquire(words + FLAG) != round)
+            status = gda_spin_again(&spin, peer.watch, GDA_DEFAULT_TIMEOUT);
+        DOES(status);
+        for (unsigned i = 0; i < WORDS; i++)
+            EXPECT(gda_port_load(words + i) == round);
+        DOES(gda_signal(self, peer, gda_by(0, 1), NULL));
+    }
+}
+
+GDA_DEVICE uint64_t stamp(uint64_t index)
+{
+    return (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+GDA_DEVICE void flood_words(const struct plot_args *args, gda_channel peer, uint64_t first)
+{
+    gda_group self = gda_thread();
+
+    for (uint64_t index = first; index < first + args->rounds; index++) {
+        gda_request request = {0, false};
+        uint64_t way = stamp(index) >> 56;
+        gda_call call = {way < 128    ? (unsigned)GDA_DEFER
+                         : way == 128 ? (unsigned)GDA_RING
+                                      : 0U,
+                         way == 129 ? &request : NULL};
+        gda_place place = word_at(args, index);
+        words_of(args)[index] = stamp(index);
+        if (way == 130)
+            DOES(gda_fence(self, peer));
+        if (way == 131)
+            DOES(gda_put_signal(self, peer, place, place, 8, gda_by(1, 1), &call));
+        else
+            DOES(gda_put(self, peer, place, place, 8, &call));
+        DOES(gda_request_wait(self, peer, &request, GDA_DEFAULT_TIMEOUT));
+    }
+}
+
+GDA_DEVICE void flood(const struct plot_args *args, gda_channel peer)
+{
+    gda_group block = gda_block();
+    uint64_t lanes = (uint64_t)args->blocks * args->lanes, words = lanes * args->rounds;
+    uint64_t lane = (uint64_t)gda_block_index() * args->lanes + block.rank;
+    gda_entry *entries = (gda_entry *)(words_of(args) + words + PLOT_ENTRIES);
+
+    if (args->comm.rank == 1) {
+        DOES(gda_wait(block, peer, gda_until(0, lanes + 1), GDA_DEFAULT_TIMEOUT));
+        for (uint64_t index = lane; index < words + PLOT_ENTRIES; index += lanes)
+            EXPECT(words_of(args)[index] == stamp(index));
+        return;
+    }
+    flood_words(args, peer, lane * args->rounds);
+    DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
+    if (gda_block_index() != 0)
+        return;
+    for (uint64_t i = block.rank; i < PLOT_ENTRIES; i += block.size) {
+        gda_entry entry = {PLOT_DATA + 8 * (words + i), PLOT_DATA + 8 * (words + i), 8};
+        words_of(args)[words + i] = stamp(words + i);
+        entries[i] = entry;
+    }
+    gda_list list = {args->window, args->window, entries, PLOT_ENTRIES};
+    DOES(gda_put_list(block, peer, list, gda_by(0, 1), NULL));
+}
+
+GDA_DEVICE void rate(const struct plot_args *args)
+{
+    gda_channel peer = gda_channel_to(&args->comm, 1, gda_block_index() % args->comm.channels);
+    gda_place place = word_at(args, gda_block().rank);
+
+    if (args->comm.rank != 0)
+        return;
+    for (unsigned round = 0; round < args->rounds; round++)
+        DOES(gda_put(gda_thread(), peer, place, place, 8, NULL));
+    DOES(gda_flush(gda_block(), peer));
+}
+
+GDA_KERNEL(play, struct plot_args)
+{
+    if (args->plot == PLOT_RATE)
+        rate(args);
+    else if (args->plot == PLOT_FLOOD)
+        flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
+    else if (args->plot != PLOT_NOTHING)
+        in_order(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
+}
+
+#if GDA_GPU
+gda_status plot_launch_gpu(const struct plot_args *args, void *stream)
+{
+    play<<<args->blocks, args->lanes, 0, (cudaStream_t)stream>>>(*args);
+    return cudaGetLastError() == cudaSuccess ? GDA_OK : GDA_ERR_SYSTEM;
+}
+#else
+gda_status plot_launch_cpu(const struct plot_args *args, void *stream)
+{
+    (void)stream;
+    return gda_cpu_launch(play, args->blocks, args->lanes, args);
+}
+#endif

@@ -1,0 +1,1 @@
+#include "tests/rdma/kernels.c" // NOLINT(bugprone-suspicious-include)

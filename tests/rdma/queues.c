@@ -1,0 +1,64 @@
+/* Order and flow control as kernels meet them, on a NIC that does all that it may to upset them. */
+#include "tests/rdma/rig.h"
+
+static enum plot plot;
+static gda_doorbell doorbell;
+
+static void keep_order(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){.doorbell = doorbell}, RIG_BYTES);
+
+    rig_play(&rig, (struct plot_args){plot, 1, 1, .rounds = 300});
+    rig_close(&rig);
+}
+
+static void a_signal_follows_its_data(void)
+{
+    plot = PLOT_SIGNALS;
+    rig_run_both("DELAY_US=100", keep_order);
+}
+
+static void no_put_overtakes_a_fence(void)
+{
+    plot = PLOT_FENCES;
+    rig_run_both("DELAY_US=100", keep_order);
+}
+
+static void flood(struct rank *self)
+{
+    /* Three wraps of the NIC's 16-bit counter, the first of which wraps the 64-bit indices too. */
+    unsigned lanes = on_gpu ? 512 : 2, rounds = 3 * 65536 / (2 * lanes);
+    struct rig rig = rig_open(self, (gda_comm_options){.doorbell = doorbell},
+                              PLOT_FLOOD_BYTES(2 * lanes, rounds));
+
+    rig_play(&rig, (struct plot_args){PLOT_FLOOD, 2, lanes, .rounds = rounds});
+    gda_counters counted = rig_counters(&rig, 0);
+    CHECK(self->rank || counted.bytes == 8 * (3 * UINT64_C(65536) + PLOT_ENTRIES));
+    CHECK(self->rank || (counted.doorbells && counted.doorbells < counted.operations));
+    rig_close(&rig);
+}
+
+static void many_threads_share_a_queue(void)
+{
+    rig_run(GDA_PATH_DIRECT, "DELAY_US=2", flood);
+}
+
+static void the_engine_can_ring_for_them(void)
+{
+    doorbell = GDA_DOORBELL_ENGINE;
+    rig_run(GDA_PATH_DIRECT, "DELAY_US=2", flood);
+    doorbell = GDA_DOORBELL_DEFAULT;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_signal_follows_its_data),
+        TEST(no_put_overtakes_a_fence),
+        TEST(many_threads_share_a_queue),
+        TEST(the_engine_can_ring_for_them),
+    };
+
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}

@@ -1,0 +1,199 @@
+/* Which addresses, NICs and path ranks settle on, and what they say when there is none. */
+#include "dataplane/transports/rdma/rdma.h"
+#include "tests/nic/model.h"
+#include "tests/rdma/rig.h"
+
+#define BOTH_NICS "mlx5_0,mlx5_1:1"
+
+static struct fabric {
+    const char *model;
+    const char *nics[2]; /* by rank; default: each has one of its own */
+    const char *gid;
+    gda_status status;
+    gda_path path;   /* the one that auto takes */
+    const char *why; /* the error, or why the path before that one was passed over */
+} fabric;
+
+static gda_comm_options options_for(const struct rank *self)
+{
+    const char *nics = fabric.nics[self->rank], *own = self->rank ? "mlx5_1" : "mlx5_0";
+    /* A NIC that does not answer is given a quarter of the deadline. */
+    uint64_t timeout = strstr(fabric.model, "deaf") ? 10 * GDA_SECOND : 0;
+
+    return (gda_comm_options){
+        .nics = nics ? nics : own, .gid = fabric.gid, .channels = 3, .timeout = timeout};
+}
+
+static void settle(struct rank *self)
+{
+    struct rig rig;
+    gda_status status = rig_try_open(self, options_for(self), RIG_BYTES, &rig);
+
+    if (fabric.status != GDA_OK) {
+        CHECK_FAILS(status, fabric.status, fabric.why);
+        return;
+    }
+    MUST(status);
+    const char *why = gda_comm_passed_over(rig.comm, (gda_path)(fabric.path / 2));
+    gda_fail(GDA_OK, "%s: %s", fabric.model, why);
+    CHECK(gda_comm_path(rig.comm, rig.peer.peer) == fabric.path);
+    CHECK(!fabric.why || strstr(why, fabric.why));
+    rig_exercise(&rig);
+    rig_close(&rig);
+}
+
+#define TRY_EACH(paths, fabrics)                                                                   \
+    for (size_t i = 0; i < sizeof(fabrics) / sizeof *(fabrics); i++) {                             \
+        fabric = (fabrics)[i];                                                                     \
+        rig_run(paths, fabric.model, settle);                                                      \
+        CU_ASSERT_EQUAL(nic_model_counts().live, 0);                                               \
+    }
+
+static void awkward_fabrics_work(void)
+{
+    static const struct fabric fabrics[] = {
+        {"GIDS=holes", .path = GDA_PATH_DIRECT},
+        {"GIDS=ipv6", .path = GDA_PATH_DIRECT},
+        {"GIDS=link-local", .path = GDA_PATH_DIRECT},
+        {"LINK=ib", .path = GDA_PATH_DIRECT},
+        {"MTU=4096,512", .path = GDA_PATH_DIRECT},
+        {"RELAXED=yes,ignored", .path = GDA_PATH_DIRECT},
+        {"NICS=3", {"mlx5_2", BOTH_NICS}, .path = GDA_PATH_DIRECT},
+        {"NICS=3 ATOMICS=1,0,1", {BOTH_NICS ",mlx5_2", BOTH_NICS}, .path = GDA_PATH_VERBS},
+    };
+    TRY_EACH(RIG_AUTO, fabrics)
+}
+
+static void auto_says_why_it_passed_a_path_over(void)
+{
+    static const struct fabric fabrics[] = {
+        {"MLX5=yes,no", .path = GDA_PATH_VERBS, .why = "rank 1: mlx5_1 is not an mlx5"},
+        {"MLX5=deaf,yes", .path = GDA_PATH_VERBS,
+         .why = "rank 0: mlx5_0 failed the loopback check"},
+        {"ATOMICS=1,0", .path = GDA_PATH_VERBS, .why = "rank 1: mlx5_1 has no atomics"},
+        {"PORT=up,down", .path = GDA_PATH_TCP, .why = "rank 1: the port of mlx5_1 is not active"},
+        {"NICS=1", .path = GDA_PATH_TCP, .why = "rank 1: libibverbs finds no mlx5_1"},
+        {"", {"", NULL}, .path = GDA_PATH_TCP, .why = "rank 0: it has no RDMA NIC"},
+        {"LINK=ib,roce", .path = GDA_PATH_TCP, .why = "no kind of link and address in common"},
+        /* These two have link-local addresses in common, and only trying shows that to be no use.
+         */
+        {"GIDS=ipv4,ipv6 TOLERATE=1", .path = GDA_PATH_TCP, .why = "at start-up"},
+        {"", .gid = "10.99.0.0/16", .path = GDA_PATH_TCP,
+         .why = "no GID that the gid setting takes"},
+    };
+    TRY_EACH(RIG_AUTO, fabrics)
+}
+
+static void a_path_that_is_insisted_on_fails_with_its_reason(void)
+{
+    static const struct fabric fabrics[] = {
+        {"MLX5=no", .status = GDA_ERR_UNREACHABLE, .why = "direct: rank 0: mlx5_0 is not an mlx5"},
+        {"NICS=0", .status = GDA_ERR_UNREACHABLE,
+         .why = "direct: rank 0: libibverbs finds no mlx5_0"},
+        {"", {"mlx5_0", "mlx5_1:x"}, .status = GDA_ERR_INVALID, .why = "'mlx5_1:x' is not a NIC's"},
+        {"", {"mlx5_0:0", NULL}, .status = GDA_ERR_INVALID, .why = "'mlx5_0:0' is not a NIC's"},
+        {"", .gid = "256", .status = GDA_ERR_INVALID, .why = "the gid '256' is not"},
+        {"", .gid = "10.0.0.0/33", .status = GDA_ERR_INVALID, .why = "is not an index"},
+        {"", .gid = "fd00::/", .status = GDA_ERR_INVALID, .why = "is not an index"},
+        {"", .gid = "-1", .status = GDA_ERR_INVALID, .why = "is not an index"},
+    };
+    TRY_EACH(GDA_PATH_DIRECT, fabrics)
+}
+
+static struct ibv_qp_attr attributes_of(const struct rig *rig, unsigned channel)
+{
+    const struct rdma_lane *lane = rig->comm->links[rig->peer.peer].tracks[channel].state;
+    struct ibv_qp_attr attributes = {0};
+
+    CHECK(ibv_query_qp(lane->pair, &attributes, IBV_QP_AV | IBV_QP_PATH_MTU,
+                       &(struct ibv_qp_init_attr){0}) == 0);
+    attributes.port_num = (uint8_t)lane->nic;
+    return attributes;
+}
+
+static void apply_settings(struct rank *self)
+{
+    gda_comm_options options = {.nics = self->rank ? BOTH_NICS : "mlx5_0",
+                                .channels = 3,
+                                .traffic_class = 106,
+                                .service_level = 3,
+                                .gid = fabric.gid};
+    struct rig rig = rig_open(self, options, RIG_BYTES);
+
+    for (unsigned channel = 0; channel < 3; channel++) {
+        struct ibv_qp_attr found = attributes_of(&rig, channel);
+        CHECK(found.port_num == (self->rank ? channel % 2 : 0));
+        CHECK(found.path_mtu == (channel % 2 ? IBV_MTU_1024 : IBV_MTU_4096));
+        CHECK(found.ah_attr.sl == 3 && found.ah_attr.grh.traffic_class == 106);
+        CHECK(found.ah_attr.grh.dgid.raw[0] == (fabric.gid ? 0xfe : 0));
+        CHECK(!fabric.gid || found.ah_attr.grh.sgid_index == (strcmp(fabric.gid, "0") != 0));
+    }
+    rig_close(&rig);
+}
+
+static void settings_and_ports_decide_each_connection(void)
+{
+    fabric.gid = NULL;
+    rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=holes", apply_settings);
+    fabric.gid = "0";
+    rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=link-local", apply_settings);
+    fabric.gid = "fe80::/10";
+    rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=link-local", apply_settings);
+}
+
+/* Some failures leave a slower way open, which must then work. Returns whether the call was
+ * reached. */
+static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
+{
+    uint64_t failed = nic_model_counts().failed_calls;
+    gda_status statuses[2];
+    struct rig rig;
+
+    ranks_meet();
+    if (self->rank == 0)
+        nic_model_fail_call(nth);
+    ranks_meet();
+    gda_status status =
+        rig_try_open(self, (gda_comm_options){.nics = BOTH_NICS, .channels = 2}, RIG_BYTES, &rig);
+    CHECK(status == GDA_OK || strstr(gda_last_error(), "mlx5_") ||
+          strstr(gda_last_error(), "rank"));
+    MUST(gda_comm_share(self->comm, &status, sizeof status, statuses));
+    CHECK(statuses[0] == statuses[1]);
+    *failures += status != GDA_OK;
+    if (status == GDA_OK)
+        rig_exercise(&rig);
+    rig_close(&rig);
+    ranks_meet();
+    CHECK(nic_model_counts().live == 0);
+    return nic_model_counts().failed_calls != failed;
+}
+
+static void fail_each_call(struct rank *self)
+{
+    unsigned failures = 0;
+    uint64_t nth = 1;
+
+    while (fail_call(self, nth, &failures))
+        nth++;
+    nic_model_fail_call(0);
+    CHECK(nth > 100 && failures > nth / 4);
+}
+
+static void each_verb_may_fail(void)
+{
+    rig_run(GDA_PATH_DIRECT, "DELAY_US=0", fail_each_call);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(awkward_fabrics_work),
+        TEST(auto_says_why_it_passed_a_path_over),
+        TEST(a_path_that_is_insisted_on_fails_with_its_reason),
+        TEST(settings_and_ports_decide_each_connection),
+        TEST(each_verb_may_fail),
+    };
+
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}
