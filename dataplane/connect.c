@@ -188,13 +188,13 @@ static gda_status form_teams(gda_comm *comm)
     return share_control(comm, true);
 }
 
-/* What kernels read, after the head of their ring: links | team[member] | peers[rank] */
+/* What kernels read, after the head of their ring: links | team[2][member] | peers[rank] */
 #define LINKS_AT (sizeof(uint64_t) * 2 * GDA_LINE)
 #define TEAM_AT (LINKS_AT + (sizeof(struct gda_links) + 15) / 16 * 16)
 
 static size_t table_bytes(const gda_comm *comm)
 {
-    return (size_t)comm->handle.members * sizeof(struct gda_member) +
+    return 2 * (size_t)comm->handle.members * sizeof(struct gda_member) +
            (size_t)comm->handle.size * sizeof(struct gda_peer);
 }
 
@@ -215,7 +215,7 @@ static gda_status make_engine(gda_comm *comm)
 static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, bool for_host,
                         struct gda_member *team)
 {
-    struct gda_peer *peers = (struct gda_peer *)(team + comm->handle.members);
+    struct gda_peer *peers = (struct gda_peer *)(team + 2 * comm->handle.members);
 
     for (int i = 0; i < comm->handle.connected; i++) {
         const struct gda_link *link = &comm->links[i];
@@ -226,6 +226,8 @@ static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, bool for_
             peer->member = (uint16_t)(comm->near + link->near - comm->team);
             peer->words = (uint64_t *)comm->control.parts[link->near].base;
             team[peer->member] = (struct gda_member){peer->words, link->rank};
+            team[comm->handle.members + peer->member].control =
+                (uint64_t *)comm->lobbies.parts[link->near].seen;
         } else if (!peer->words) {
             peer->words =
                 lobby->signals + (size_t)gda_track_number(comm, link, 0) * GDA_FAR_SIGNALS;
@@ -242,7 +244,7 @@ static gda_status write_tables(gda_comm *comm)
 
     handle->links = (const struct gda_links *)(comm->tables.base + LINKS_AT);
     handle->team = (const struct gda_member *)(comm->tables.base + TEAM_AT);
-    handle->peers = (const struct gda_peer *)(handle->team + handle->members);
+    handle->peers = (const struct gda_peer *)(handle->team + 2 * handle->members);
     *host = *handle;
     host->team = team;
     if (comm->device >= 0)
@@ -263,7 +265,7 @@ static gda_status write_tables(gda_comm *comm)
     comm->host_links.ring = comm->engine->rings[GDA_HOST_RING];
     comm->host_links.direct = (struct gda_direct){0};
     host->links = &comm->host_links;
-    host->peers = (const struct gda_peer *)(team + handle->members);
+    host->peers = (const struct gda_peer *)(team + 2 * handle->members);
     host->watch.fault = host->watch.alarm = &lobby->alarm;
     return GDA_OK;
 }

@@ -157,26 +157,29 @@ static gda_status turn_again(struct gda_engine *engine, struct gda_link *link, u
     return gda_comm_status(engine->comm);
 }
 
-static gda_status settle_all(struct gda_engine *engine)
+/* Other threads may go on pushing, so it goes only as far as the heads that it is given. */
+static gda_status settle_all(struct gda_engine *engine, const uint64_t heads[GDA_RINGS])
 {
     gda_comm *comm = engine->comm;
+    struct gda_link *end = comm->links + comm->handle.connected;
     uint64_t deadline = gda_deadline(comm->handle.watch.timeout);
 
-    /* A full track may have held triggers back in the ring, so it takes a pass that finds none. */
-    for (bool again = true; again;) {
-        again = gda_engine_take(engine);
-        for (int i = 0; i < comm->handle.connected; i++) {
-            struct gda_link *link = &comm->links[i];
-            for (struct gda_track *track = link->tracks; track < link->tracks + link->channels;
-                 track++) {
-                while (track->settled != track->queued && !gda_track_settle(engine, track))
-                    GDA_TRY(turn_again(engine, link, deadline));
-                for (uint64_t last = track->queued; (int64_t)(last - track->settled) > 0;
-                     again = true)
-                    GDA_TRY(turn_again(engine, link, deadline));
-            }
+    for (int ring = 0; ring < GDA_RINGS; ring++)
+        while ((int64_t)(heads[ring] - engine->positions[ring]) > 0)
+            GDA_TRY(turn_again(engine, engine->first_due ? engine->first_due->link : comm->own_link,
+                               deadline));
+    for (struct gda_link *link = comm->links; link < end; link++) {
+        for (struct gda_track *track = link->tracks; track < link->tracks + link->channels;
+             track++) {
+            while (track->settled != track->queued && !gda_track_settle(engine, track))
+                GDA_TRY(turn_again(engine, link, deadline));
+            track->awaited = track->queued;
         }
     }
+    for (struct gda_link *link = comm->links; link < end; link++)
+        for (struct gda_track *track = link->tracks; track < link->tracks + link->channels; track++)
+            while ((int64_t)(track->awaited - track->settled) > 0)
+                GDA_TRY(turn_again(engine, link, deadline));
     return GDA_OK;
 }
 
@@ -188,8 +191,16 @@ gda_status gda_engine_settle(struct gda_engine *engine)
     for (unsigned i = 0; i < engine->transports; i++)
         if (engine->opened[i].transport->settle && engine->opened[i].state)
             GDA_TRY(engine->opened[i].transport->settle(engine->opened[i].state));
+
+    uint64_t heads[GDA_RINGS] = {0};
+    if (engine->comm->device < 0) {
+        heads[GDA_KERNELS_RING] = gda_port_load(engine->kernels_ring.head);
+    } else {
+        heads[GDA_HOST_RING] = gda_port_load(engine->rings[GDA_HOST_RING].head);
+        GDA_TRY(engine->comm->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
+    }
     gda_engine_lock(engine);
-    gda_status status = settle_all(engine);
+    gda_status status = settle_all(engine, heads);
     gda_engine_unlock(engine);
     return status;
 }

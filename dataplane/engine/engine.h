@@ -32,7 +32,7 @@ struct gda_track {
 
     struct gda_task *tasks;
     unsigned capacity;
-    uint64_t queued, taken, finished, settled; /* serials */
+    uint64_t queued, taken, finished, settled, awaited; /* serials */
     bool due;
     struct gda_track *next_due;
 };
@@ -153,6 +153,7 @@ void gda_land_signal(struct gda_lobby *lobby, uint32_t track, unsigned signal, u
 /* Returns false where it must be tried again. */
 bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, char *word,
                          bool on_gpu, uint64_t value);
+void gda_land_fence(struct gda_engine *engine);
 /* Two words, each stored whole. */
 void gda_land_packet(char *to, const uint64_t words[2]);
 

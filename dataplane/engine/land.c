@@ -31,6 +31,14 @@ bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, cha
     return status == GDA_OK;
 }
 
+void gda_land_fence(struct gda_engine *engine)
+{
+    /* The GPU's copies keep their order, unless they are joined into one. */
+    gda_mover_start(&engine->mover);
+    /* Pairs with the acquire of a reader at the target that has seen a later put. */
+    gda_port_fence();
+}
+
 void gda_land_packet(char *to, const uint64_t words[2])
 {
     /* After a fence, pairs with the acquire of a reader that has seen the packet. */

@@ -7,15 +7,15 @@
 
 #define FIRST_CAPACITY 16U
 #define LAST_CAPACITY 4096U
-/* A put with a signal and a flush. */
-#define MOST_TASKS 3U
+/* A put with a signal and a flush, and one to spare, so that triggers never keep a settle out. */
+#define MOST_TASKS 4U
 /* Deferred tasks are started anyway once there are this many. */
 #define MOST_DEFERRED 256U
 #define BATCH 512U
 
-static bool make_room(struct gda_engine *engine, struct gda_track *track)
+static bool make_room(struct gda_engine *engine, struct gda_track *track, unsigned tasks_more)
 {
-    if (track->queued - track->taken + MOST_TASKS <= track->capacity)
+    if (track->queued - track->taken + tasks_more <= track->capacity)
         return true;
     if (track->capacity == LAST_CAPACITY)
         return false;
@@ -60,7 +60,7 @@ static void enqueue(struct gda_track *track, struct gda_task *task, enum gda_opc
 
 bool gda_track_settle(struct gda_engine *engine, struct gda_track *track)
 {
-    bool room = make_room(engine, track);
+    bool room = make_room(engine, track, 1);
 
     if (room)
         enqueue(track, &(struct gda_task){0}, GDA_DO_SETTLE);
@@ -167,7 +167,7 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
             break;
         }
         /* A full track holds the ring up, and so in the end its producers. */
-        if (!make_room(engine, track))
+        if (!make_room(engine, track, MOST_TASKS))
             break;
         *position += slots;
         enqueue_trigger(track, &task, trigger.opcode, ring.finished + trigger.track, *position);

@@ -138,11 +138,7 @@ static bool carry_out(struct copier *copier, struct gda_track *track, struct gda
     case GDA_DO_GET: return task->to && move(engine, route, task, peer);
     case GDA_DO_SIGNAL: return send_signal(engine, route, task, track);
     case GDA_DO_PACKET: return to && send_packet(engine, route, task, to);
-    case GDA_DO_FENCE:
-        /* The GPU's copies are in order already. Pairs with the acquire of a reader at the target.
-         */
-        gda_port_fence();
-        return true;
+    case GDA_DO_FENCE: gda_land_fence(engine); return true;
     default: break;
     }
     if (!gda_mover_done(&engine->mover, route->ticket))

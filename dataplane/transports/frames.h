@@ -15,6 +15,8 @@ enum gda_frame_kind {
     GDA_FRAME_ACCUMULATE, /* window, offset, value */
     GDA_FRAME_ASK,        /* to be answered when all before it has landed */
     GDA_FRAME_ANSWER,
+    GDA_FRAME_FENCE,
+    GDA_FRAME_CREDIT,  /* `value` more messages may be sent */
     GDA_FRAME_MESSAGE, /* channel; `value` bytes follow */
     GDA_FRAME_FAULT,   /* `offset` is the fault; `value` bytes of its note follow */
 };
@@ -26,6 +28,8 @@ struct gda_frame {
 
 /* Gets and asks that may be unanswered. The other end needs no more room than this to answer. */
 #define GDA_QUESTIONS 256U
+/* Messages that may be on their way or waiting for the lobby. So none ever holds the stream up. */
+#define GDA_CREDITS 32U
 #define GDA_BATCH_BYTES 32768U
 #define GDA_BATCH_PARTS 64U
 #define GDA_IN_BYTES 65536U
@@ -62,6 +66,9 @@ struct gda_wire {
     uint64_t asked, answered; /* by this end, and by the other */
     uint64_t heard, replied;  /* the other end's questions */
 
+    unsigned credits, owed; /* this end's, and the other end's that it has yet to be given back */
+    unsigned first_held, held;
+
     size_t start, end; /* of what has not been parsed */
     struct gda_stretch payload;
     uint64_t landing; /* the mover's ticket for the last payload */
@@ -69,6 +76,7 @@ struct gda_wire {
 
     struct gda_question questions[GDA_QUESTIONS];
     struct gda_stretch replies[GDA_QUESTIONS]; /* one without bytes answers an ask */
+    struct gda_letter letters[GDA_CREDITS];
     struct gda_batch batches[2];
     char in[GDA_IN_BYTES];
 };

@@ -17,6 +17,7 @@
 /* For an address that says nothing, when there is another to try and when there is not. */
 #define SHORT_PATIENCE (4 * GDA_SECOND)
 #define LONG_PATIENCE (30 * GDA_SECOND)
+#define RESETS 16
 #define CALLS 32
 /* Callers that have not yet said who they are. One more pushes out the oldest. */
 #define VISITORS 128
@@ -33,7 +34,7 @@ struct pending {
     struct hello hello;
     /* Of a call only. */
     size_t socket;
-    unsigned route;
+    unsigned route, resets;
     bool greeted;
     uint64_t patience;
 };
@@ -81,6 +82,7 @@ static gda_status knock(struct meeting *meeting, struct pending *call, int error
             .fd = gda_door_knock(&routes[call->route], door->port),
             .socket = call->socket,
             .route = call->route,
+            .resets = call->resets,
             .patience = gda_deadline(call->route + 1 < count ? SHORT_PATIENCE : LONG_PATIENCE),
         };
         if (call->fd >= 0)
@@ -146,9 +148,11 @@ static gda_status serve_call(struct meeting *meeting, struct pending *call, bool
     }
     if (!error && call->hello.rank == rank)
         keep(meeting, call, call->socket);
-    else if (error != EAGAIN && ++call->route)
-        return knock(meeting, call, error ? error : EACCES);
-    return GDA_OK;
+    if (call->fd < 0 || error == EAGAIN)
+        return GDA_OK;
+    /* A caller that was slow to speak may have been pushed out by others. */
+    call->route += (error != ECONNRESET && error != EPIPE) || ++call->resets % RESETS == 0;
+    return knock(meeting, call, error ? error : EACCES);
 }
 
 static void serve_visitor(struct meeting *meeting, struct pending *visitor)

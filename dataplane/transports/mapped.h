@@ -29,6 +29,7 @@ struct gda_region {
     int device;
     struct gda_block block;
     char *seen;
+    struct gda_region *lender; /* held: an earlier one that has pinned the same memory */
     bool owned;
     uint64_t id;
     unsigned holders;

@@ -19,7 +19,22 @@ static void destroy(struct gda_region *region)
             region->backend->free(&region->block);
         backend->leave(outer);
     }
+    if (region->lender)
+        gda_region_drop(region->lender);
     free(region);
+}
+
+static void borrow_pin(struct gda_region *region)
+{
+    pthread_mutex_lock(&lock);
+    for (struct gda_region *other = regions; other && !region->lender; other = other->next) {
+        if (other->pinner &&
+            (uintptr_t)region->block.base - (uintptr_t)other->block.base < other->block.bytes) {
+            other->holders++;
+            region->lender = other;
+        }
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 static gda_status fill(struct gda_region *region, const struct gda_backend *pinner)
@@ -33,9 +48,14 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
         region->owned = true;
     }
     region->seen = block->base;
-    /* The caller may have pinned its memory itself. */
-    if (!pinner || (!region->owned && pinner->check(block->base, block->bytes, false) == GDA_OK))
+    if (!pinner)
         return GDA_OK;
+    /* The caller may have pinned its memory itself, or through another window. */
+    if (!region->owned && pinner->check(block->base, 1, false) == GDA_OK &&
+        pinner->check(block->base + block->bytes - 1, 1, false) == GDA_OK) {
+        borrow_pin(region);
+        return GDA_OK;
+    }
     GDA_TRY(pinner->pin(block->base, block->bytes, (void **)&region->seen));
     region->pinner = pinner;
     return GDA_OK;

@@ -23,8 +23,8 @@ gda_status gda_wire_open(struct gda_engine *engine, struct gda_link *link,
 void gda_wire_close(struct gda_wire *wire);
 
 /*
- * Frames as much of the task as there is room for, and returns whether that was all of it. Tasks
- * land in order, so a fence costs nothing. A flush goes to gda_track_finish once all has landed.
+ * Frames as much of the task as there is room for, and returns whether that was all of it. A
+ * flush goes to gda_track_finish once all has landed.
  */
 bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_task *task);
 /* Like a flush that is reported to nobody: stores `value` in `*word` once all has landed. */

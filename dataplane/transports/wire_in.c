@@ -92,16 +92,33 @@ static enum outcome take_packet(struct gda_wire *wire, const struct gda_frame *f
     return DONE;
 }
 
-static enum outcome take_message(const struct gda_wire *wire, const struct gda_frame *frame,
-                                 const char *body)
+static bool deliver_letters(struct gda_wire *wire)
 {
     const gda_comm *comm = wire->engine->comm;
-    struct gda_letter letter = {wire->link->rank, frame->channel, (uint16_t)frame->value, {0}};
+    unsigned held = wire->held;
 
-    if (frame->value > sizeof letter.data || frame->channel >= comm->handle.channels)
+    while (wire->held && gda_letter_deliver(gda_lobby_of(comm, comm->near_self),
+                                            &wire->letters[wire->first_held])) {
+        wire->first_held = (wire->first_held + 1) % GDA_CREDITS;
+        wire->held--;
+        wire->owed++;
+    }
+    return wire->held != held;
+}
+
+static enum outcome take_message(struct gda_wire *wire, const struct gda_frame *frame,
+                                 const char *body)
+{
+    struct gda_letter *letter = &wire->letters[(wire->first_held + wire->held) % GDA_CREDITS];
+
+    if (wire->held + wire->owed >= GDA_CREDITS || frame->value > sizeof letter->data ||
+        frame->channel >= wire->engine->comm->handle.channels)
         return BAD;
-    memcpy(letter.data, body, frame->value);
-    return gda_letter_deliver(gda_lobby_of(comm, comm->near_self), &letter) ? DONE : LATER;
+    *letter = (struct gda_letter){wire->link->rank, frame->channel, (uint16_t)frame->value, {0}};
+    memcpy(letter->data, body, frame->value);
+    wire->held++;
+    deliver_letters(wire);
+    return DONE;
 }
 
 static enum outcome take_fault(const struct gda_wire *wire, const struct gda_frame *frame,
@@ -143,6 +160,12 @@ static enum outcome take_frame(struct gda_wire *wire, const struct gda_frame *fr
         return gda_land_accumulate(wire->engine, lobby, address_of(word), word.on_gpu, frame->value)
                    ? DONE
                    : LATER;
+    case GDA_FRAME_FENCE: gda_land_fence(wire->engine); return DONE;
+    case GDA_FRAME_CREDIT:
+        if (frame->value > GDA_CREDITS - wire->credits)
+            return BAD;
+        wire->credits += (unsigned)frame->value;
+        return DONE;
     case GDA_FRAME_MESSAGE: return take_message(wire, frame, body);
     case GDA_FRAME_FAULT: return take_fault(wire, frame, body);
     default: return BAD;
@@ -161,8 +184,6 @@ static struct iovec payload_room(struct gda_wire *wire)
     } else if (!gda_mover_done(&wire->engine->mover, wire->landing)) {
         room.iov_len = 0;
     }
-    /* Any put may follow a fence. Pairs with the acquire of a reader that has seen this one. */
-    __atomic_thread_fence(__ATOMIC_RELEASE);
     return room;
 }
 
@@ -215,7 +236,7 @@ static enum outcome parse(struct gda_wire *wire)
         memcpy(&frame, wire->in + wire->start, sizeof frame);
         bool has_body = frame.kind == GDA_FRAME_PACKET || frame.kind >= GDA_FRAME_MESSAGE;
         bool copies = frame.kind == GDA_FRAME_PUT || frame.kind == GDA_FRAME_DATA ||
-                      frame.kind == GDA_FRAME_PACKET;
+                      frame.kind == GDA_FRAME_PACKET || frame.kind == GDA_FRAME_FENCE;
         enum outcome outcome = has_body && frame.value >= GDA_MESSAGE ? BAD : DONE;
         size_t length = sizeof frame + (has_body ? frame.value : 0);
         if (outcome == DONE && wire->end - wire->start < length)
@@ -263,11 +284,11 @@ static size_t read_more(struct gda_wire *wire, bool *more)
 
 bool gda_wire_pull(struct gda_wire *wire)
 {
-    size_t held = wire->end - wire->start;
-    bool more = !wire->refused, busy = false;
+    size_t unparsed = wire->end - wire->start;
+    bool more = !wire->refused, busy = deliver_letters(wire);
 
     wire->stalled = more && parse(wire) == LATER;
-    busy = wire->end - wire->start != held;
+    busy |= wire->end - wire->start != unparsed;
     for (int reads = 0; more && !wire->stalled && !wire->refused && reads < READS; reads++) {
         if (!read_more(wire, &more))
             break;
@@ -279,5 +300,5 @@ bool gda_wire_pull(struct gda_wire *wire)
 
 bool gda_wire_must_pull(const struct gda_wire *wire)
 {
-    return wire->stalled;
+    return wire->stalled || wire->held;
 }

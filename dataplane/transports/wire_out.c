@@ -21,6 +21,7 @@ gda_status gda_wire_open(struct gda_engine *engine, struct gda_link *link,
     made->engine = engine;
     made->link = link;
     made->carrier = carrier;
+    made->credits = GDA_CREDITS;
     /* Just short of wrapping, so that every wire tests that. */
     made->asked = made->answered = made->heard = made->replied = -UINT64_C(3);
     *wire = made;
@@ -90,8 +91,17 @@ static struct gda_stretch body(const void *start, size_t bytes)
     return (struct gda_stretch){{(char *)start, 0}, bytes, false};
 }
 
+/* Credits go back several at a time, and long before the other end can have run out. */
+static bool owes_credit(const struct gda_wire *wire)
+{
+    return wire->owed >= GDA_CREDITS / 4;
+}
+
 static void add_replies(struct gda_wire *wire)
 {
+    if (owes_credit(wire) &&
+        add_frame(wire, (struct gda_frame){GDA_FRAME_CREDIT, .value = wire->owed}, nothing))
+        wire->owed = 0;
     for (; wire->replied != wire->heard; wire->replied++) {
         struct gda_stretch reply = wire->replies[wire->replied % GDA_QUESTIONS];
         struct gda_frame frame = {.kind = reply.bytes ? GDA_FRAME_DATA : GDA_FRAME_ANSWER,
@@ -170,8 +180,11 @@ bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_ta
     case GDA_DO_MESSAGE:
         frame = (struct gda_frame){GDA_FRAME_MESSAGE, .channel = letter->channel,
                                    .value = letter->bytes};
-        return add_frame(wire, frame, body(letter->data, letter->bytes));
-    case GDA_DO_FENCE: return true;
+        if (!wire->credits || !add_frame(wire, frame, body(letter->data, letter->bytes)))
+            return false;
+        wire->credits--;
+        return true;
+    case GDA_DO_FENCE: return add_frame(wire, (struct gda_frame){.kind = GDA_FRAME_FENCE}, nothing);
     default:
         return ask(wire, (struct gda_frame){.kind = GDA_FRAME_ASK},
                    (struct gda_question){track, *task});
@@ -227,7 +240,8 @@ bool gda_wire_push(struct gda_wire *wire)
 
 bool gda_wire_must_push(const struct gda_wire *wire)
 {
-    return wire->batches[0].count || wire->batches[1].count || wire->replied != wire->heard;
+    return wire->batches[0].count || wire->batches[1].count || wire->replied != wire->heard ||
+           owes_credit(wire);
 }
 
 bool gda_wire_tell(struct gda_wire *wire, uint64_t fault, const char *note)
@@ -235,6 +249,7 @@ bool gda_wire_tell(struct gda_wire *wire, uint64_t fault, const char *note)
     struct gda_stretch text = body(note, strnlen(note, GDA_MESSAGE - 1));
 
     wire->replied = wire->heard;
+    wire->owed = 0;
     if (!wire->told)
         wire->told = add_frame(
             wire, (struct gda_frame){GDA_FRAME_FAULT, .offset = fault, .value = text.bytes}, text);

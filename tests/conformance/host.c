@@ -118,6 +118,69 @@ static void a_target_need_not_take_part(void)
     conformance_run((struct world){2, .body = leave_to_the_engine});
 }
 
+struct streamer {
+    gda_host_channel channel;
+    gda_host_place start;
+    uint64_t stop;
+};
+
+static void *stream(void *argument)
+{
+    struct streamer *self = argument;
+
+    for (unsigned i = 1; !__atomic_load_n(&self->stop, __ATOMIC_RELAXED); i++) {
+        MUST(gda_host_put(self->channel, (gda_host_place){self->start.window, 8}, self->start, 8,
+                          NULL));
+        MUST(i % 64 ? gda_host_fence(self->channel) : gda_host_flush(self->channel));
+    }
+    return NULL;
+}
+
+static void free_beside_a_stream(struct rank *self)
+{
+    struct streamer streamer = {
+        channel_to(self, 1, 0), {conformance_window(self->comm, 16, GDA_WINDOW_HOST), 0}, 0};
+    gda_window *other = conformance_window(self->comm, 0, GDA_WINDOW_HOST);
+    pthread_t thread;
+
+    if (pthread_create(&thread, NULL, stream, &streamer) != 0)
+        abort();
+    ranks_nap(2000);
+    CHECK(gda_window_free(other) == GDA_OK);
+    __atomic_store_n(&streamer.stop, 1, __ATOMIC_RELAXED);
+    pthread_join(thread, NULL);
+}
+
+static void a_window_is_freed_while_another_is_busy(void)
+{
+    conformance_run((struct world){2, .body = free_beside_a_stream});
+}
+
+/* On a GPU, both registrations rest on the first one's pin. */
+static void register_twice(struct rank *self)
+{
+    gda_window_options options = {sizeof options, calloc(1, 8192), 8192, GDA_WINDOW_HOST};
+    gda_host_channel own = channel_to(self, 0, 0);
+    gda_window *first = NULL, *second = NULL;
+
+    MUST(gda_window_create(self->comm, &options, &first));
+    MUST(gda_window_create(self->comm, &options, &second));
+    MUST(gda_window_free(first));
+    MUST(self->comm->backend->check(options.base, options.bytes, false));
+    conformance_fill(second, 0, 4096, 1);
+    MUST(
+        gda_host_put(own, (gda_host_place){second, 4096}, (gda_host_place){second, 0}, 4096, NULL));
+    MUST(gda_host_flush(own));
+    CHECK(conformance_holds(second, 4096, 4096, 1));
+    MUST(gda_window_free(second));
+    free(options.base);
+}
+
+static void memory_may_be_in_two_windows(void)
+{
+    conformance_run((struct world){1, .body = register_twice});
+}
+
 #define ADDERS 3
 #define ADDS (on_gpu ? 20 : 300)
 
@@ -250,6 +313,8 @@ static void there_may_be_256_channels(void)
 const struct test host_tests[] = {
     TEST(the_host_moves_bytes_in_every_way),
     TEST(a_target_need_not_take_part),
+    TEST(a_window_is_freed_while_another_is_busy),
+    TEST(memory_may_be_in_two_windows),
     TEST(threads_of_the_host_accumulate_together),
     TEST(the_host_is_told_what_was_wrong),
     TEST(a_channel_counts_what_it_sends),

@@ -223,8 +223,11 @@ static void wait_alone(struct rank *self)
     }
     ranks_meet();
     /* The absent rank is told too, and does not sail through on rank 0's arrival. */
-    if (self->rank == 1)
+    if (self->rank == 1) {
+        CHECK(gda_comm_path(self->comm, 0) != GDA_PATH_MAPPED ||
+              gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
         play(self, &args);
+    }
 }
 
 static void an_expired_barrier_names_the_absent_rank(void)

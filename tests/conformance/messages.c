@@ -106,13 +106,45 @@ static void a_handler_may_answer(void)
     conformance_run((struct world){2, .body = volley});
 }
 
+static void serve_page(void *context, gda_host_channel from, const void *data, size_t bytes)
+{
+    struct inbox *inbox = context;
+    gda_host_place start = {inbox->window, 0};
+
+    (void)data, (void)bytes;
+    inbox->handled++;
+    MUST(gda_host_put_signal(from, start, start, PAGE, (gda_increment){0, 1}, NULL));
+    MUST(gda_host_flush(from));
+}
+
+static void ask_for_pages(struct rank *self)
+{
+    struct inbox inbox = {.window = conformance_window(self->comm, PAGE, 0)};
+    gda_host_channel other = {self->comm, 1 - self->rank, 0};
+
+    if (self->rank == 0) {
+        for (int i = 0; i < 2 * (int)GDA_LETTERS; i++)
+            send_numbered(other, i);
+        MUST(gda_host_wait(other, (gda_condition){0, false, 2 * GDA_LETTERS}, GDA_DEFAULT_TIMEOUT));
+    } else {
+        ranks_nap(20000);
+        MUST(gda_comm_on_message(self->comm, serve_page, &inbox));
+        handle_until(self, &inbox, 2 * GDA_LETTERS);
+    }
+}
+
+static void a_handler_may_flush_while_messages_pile_up(void)
+{
+    conformance_run((struct world){2, .body = ask_for_pages});
+}
+
 /* Messages that nobody handles hold their channel up, and with it a flush. */
 static void hold_one_channel(struct rank *self)
 {
     gda_host_channel held = {self->comm, 1 - self->rank, 0}, open = {self->comm, 1 - self->rank, 1};
     gda_path path = gda_comm_path(self->comm, held.peer);
     bool holds = path == GDA_PATH_TCP || path == GDA_PATH_COPY;
-    int count = GDA_LETTERS + holds;
+    int count = GDA_LETTERS + (holds ? 100 : 0);
     struct inbox inbox = {0};
     gda_request request;
 
@@ -144,6 +176,7 @@ const struct test message_tests[] = {
     TEST(a_handler_sees_the_puts_before_its_message),
     TEST(ranks_that_flood_each_other_lose_nothing),
     TEST(a_handler_may_answer),
+    TEST(a_handler_may_flush_while_messages_pile_up),
     TEST(a_flush_that_waits_stalls_no_other_channel),
     {0},
 };

@@ -142,6 +142,11 @@ uint64_t end_random(struct end *end, uint64_t below)
     return (end->random >> 24) % below;
 }
 
+size_t end_copies(const struct end *end)
+{
+    return ((const struct stream *)end->engine.mover.stream)->count;
+}
+
 void end_feed(struct end *end, const void *bytes, size_t count)
 {
     end->unread = must(realloc(end->unread, end->unread_bytes + count + 1));
@@ -152,7 +157,7 @@ void end_feed(struct end *end, const void *bytes, size_t count)
 static size_t some(struct end *end, size_t most)
 {
     size_t bytes = end_random(end, 2) ? end_random(end, 60) : end_random(end, PIPE_BYTES);
-    return bytes < most ? bytes : most;
+    return bytes < most && !end->whole ? bytes : most;
 }
 
 static size_t end_write(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)

@@ -26,6 +26,7 @@ struct end {
     struct gda_extent extents[2];
     struct gda_wire *wire;
     uint64_t random;
+    bool whole; /* it reads all that there is */
 
     struct end *other; /* or NULL, to drop what is written */
     unsigned char *unread;
@@ -35,6 +36,7 @@ struct end {
 struct end *end_open(int rank, size_t window_bytes, uint64_t seed);
 void end_close(struct end *end);
 uint64_t end_random(struct end *end, uint64_t below);
+size_t end_copies(const struct end *end);
 /* Adds to what the end will read. */
 void end_feed(struct end *end, const void *bytes, size_t count);
 

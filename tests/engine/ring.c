@@ -161,6 +161,31 @@ static void a_wait_for_room_ends_and_says_so(void)
     ranks_run((struct world){2, overfill, .paths = GDA_PATH_TCP, .fails = true});
 }
 
+static void hold_a_detour(struct rank *self)
+{
+    gda_window *window = NULL;
+
+    MUST(gda_window_alloc(self->comm, 16, &window));
+    if (window)
+        window->handle.mapped = false;
+    ranks_meet();
+    self->comm->host_handle.watch.timeout = self->comm->handle.watch.timeout = GDA_SECOND / 50;
+    pthread_mutex_lock(&self->comm->engine->lock);
+    gda_host_channel own = {self->comm, self->rank, 0};
+    gda_status status =
+        gda_host_put(own, (gda_host_place){window, 8}, (gda_host_place){window, 0}, 8, NULL);
+    while (status == GDA_OK) /* on a GPU it was only queued */
+        status = gda_comm_status(self->comm);
+    pthread_mutex_unlock(&self->comm->engine->lock);
+    CHECK_FAILS(status, GDA_ERR_TIMEOUT, "a detour through the engine: rank ");
+    CHECK(gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
+}
+
+static void a_detour_that_expires_fails_the_communicator(void)
+{
+    ranks_run((struct world){2, hold_a_detour, .paths = GDA_PATH_TCP, .fails = true});
+}
+
 static void measure(struct rank *self)
 {
     unsigned order = self->comm->engine->kernels_ring.order;
@@ -188,6 +213,7 @@ int main(int argc, char **argv)
         TEST(more_producers_than_slots_lose_and_mangle_nothing),
         TEST(a_trigger_that_no_call_makes_fails_every_rank),
         TEST(a_wait_for_room_ends_and_says_so),
+        TEST(a_detour_that_expires_fails_the_communicator),
     };
     static const struct test benchmarks[] = {TEST(rates)};
 

@@ -128,6 +128,52 @@ static void more_gets_than_may_be_unanswered_wait_their_turn(void)
     end_close(ends[1]);
 }
 
+static size_t copies_for_two_puts(bool fenced)
+{
+    open_both(3);
+    gda_window *gpu = &ends[0]->windows[END_GPU], *host = &ends[0]->windows[END_HOST];
+    ends[1]->whole = true;
+    take(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, .bytes = 64});
+    if (fenced)
+        take(ends[0], (struct gda_task){.opcode = GDA_DO_FENCE});
+    take(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, 64, .bytes = 8});
+    while (gda_wire_must_push(ends[0]->wire))
+        gda_wire_push(ends[0]->wire);
+    flush(ends[0]);
+    size_t copies = end_copies(ends[1]);
+    end_close(ends[0]);
+    end_close(ends[1]);
+    return copies;
+}
+
+/* The bytes of one copy land in no order. */
+static void neighbouring_puts_are_one_copy_unless_a_fence_parts_them(void)
+{
+    CU_ASSERT_EQUAL(copies_for_two_puts(false), 1);
+    CU_ASSERT_EQUAL(copies_for_two_puts(true), 2);
+}
+
+static void a_fault_gets_past_messages_that_nobody_takes(void)
+{
+    struct gda_letter letter = {0};
+    struct gda_task message = {GDA_DO_MESSAGE, .operand = (uintptr_t)&letter};
+    unsigned sent = 0;
+
+    open_both(5);
+    for (int turn = 0; turn < 2000; turn++) {
+        sent += gda_wire_take(ends[0]->wire, &ends[0]->track, &message);
+        turn_both();
+    }
+    CU_ASSERT(sent > GDA_LETTERS && sent <= GDA_LETTERS + GDA_CREDITS);
+    for (int turn = 0; turn < 100; turn++) {
+        gda_wire_tell(ends[0]->wire, GDA_ERR_ABORTED, "enough");
+        gda_wire_pull(ends[1]->wire);
+    }
+    CU_ASSERT_STRING_EQUAL(ends[1]->comm.cause, "enough");
+    end_close(ends[0]);
+    end_close(ends[1]);
+}
+
 static const struct gda_frame bad_frames[] = {
     {0},
     {.kind = GDA_FRAME_FAULT + 1},
@@ -141,6 +187,7 @@ static const struct gda_frame bad_frames[] = {
     {GDA_FRAME_PACKET, .value = 15},
     {GDA_FRAME_DATA, .value = 1},
     {.kind = GDA_FRAME_ANSWER},
+    {GDA_FRAME_CREDIT, .value = 1},
     {GDA_FRAME_SIGNAL, .channel = END_CHANNELS, .value = 1},
     {GDA_FRAME_SIGNAL, .signal = GDA_FAR_SIGNALS, .value = 1},
     {GDA_FRAME_ACCUMULATE, .offset = 4, .value = 1},
@@ -220,6 +267,8 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(all_lands_in_order_and_before_its_signal),
         TEST(more_gets_than_may_be_unanswered_wait_their_turn),
+        TEST(neighbouring_puts_are_one_copy_unless_a_fence_parts_them),
+        TEST(a_fault_gets_past_messages_that_nobody_takes),
         TEST(a_bad_frame_writes_nothing_and_names_its_sender),
         TEST(seeded_frames_stay_in_bounds),
         TEST(letters_keep_their_order_across_the_wrap),

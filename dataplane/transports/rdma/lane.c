@@ -311,6 +311,8 @@ static bool needs_wire(const struct rdma_lane *lane, const struct gda_task *task
 static bool carry_out(struct rdma_lane *lane, struct gda_task *task)
 {
     if (task->opcode == GDA_DO_FENCE) {
+        if (lane->wired && !gda_wire_take(lane->peer->stream->wire, lane->track, task))
+            return false;
         lane->guard = lane->dirty || lane->apart.address ? NOT_YET_POSTED : lane->cover;
         return true;
     }

@@ -110,12 +110,12 @@ GDA_DEVICE void gda_direct_guard(struct gda_sq *queue, uint64_t end)
     }
 }
 
-/* Makes a failed wait in a ring or a send queue the communicator's error. */
-GDA_DEVICE gda_status gda_queue_fault(const gda_channel *channel, gda_status status)
+/* Makes a failed wait the communicator's error, where nothing could go on after it. */
+GDA_DEVICE gda_status gda_channel_fault(const gda_channel *channel, enum gda_site site,
+                                        gda_status status)
 {
-    gda_port_cas(
-        channel->watch.fault, 0,
-        GDA_FAULT(status, GDA_IN_RING, GDA_ON_NOTHING, channel->links->rank, channel->peer));
+    gda_port_cas(channel->watch.fault, 0,
+                 GDA_FAULT(status, site, GDA_ON_NOTHING, channel->links->rank, channel->peer));
     return GDA_FAULT_STATUS(gda_watch_fault(channel->watch));
 }
 
@@ -168,7 +168,7 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
         status = gda_sq_submit(queue, &channel->watch, works, count,
                                opcode == GDA_DO_FENCE ? (unsigned)GDA_DEFER : flags, &end);
     if (GDA_UNLIKELY(status != GDA_OK))
-        return gda_queue_fault(channel, status);
+        return gda_channel_fault(channel, GDA_IN_RING, status);
     if (opcode == GDA_DO_FENCE)
         gda_direct_guard(queue, end);
     if (request) {
@@ -194,7 +194,7 @@ GDA_OUTLINED gda_status gda_direct_see(const gda_channel *channel)
      * see. */
     gda_port_fence_acquire();
     /* The signal may have been consumed, so this cannot be left as a harmless expiry. */
-    return status == GDA_OK ? GDA_OK : gda_queue_fault(channel, status);
+    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_IN_RING, status);
 }
 
 /* Like gda_far_finish. */

@@ -38,7 +38,7 @@ GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigge
     trigger.track = channel->first_track + (detour ? 0 : channel->index);
     gda_status status = gda_ring_push(links->ring, channel->watch, trigger, fenced, end);
     if (GDA_UNLIKELY(status != GDA_OK))
-        return gda_queue_fault(channel, status);
+        return gda_channel_fault(channel, GDA_IN_RING, status);
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
     if (trigger.flags == GDA_RING || (awaited && !trigger.flags) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
@@ -55,6 +55,13 @@ GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, 
     while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket))
         status = gda_spin_again(&spin, channel->watch, timeout);
     return status;
+}
+
+/* A detour that has not landed would be overtaken by the next signal, so it cannot just expire. */
+GDA_DEVICE gda_status gda_detour_await(const gda_channel *channel, uint64_t ticket)
+{
+    gda_status status = gda_far_await(channel, channel->first_track, ticket, GDA_DEFAULT_TIMEOUT);
+    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_IN_DETOUR, status);
 }
 
 /*
@@ -82,7 +89,7 @@ GDA_OUTLINED gda_status gda_far_direct(const gda_channel *channel, struct gda_tr
     for (int i = 0; i < 2 && status == GDA_OK; i++)
         status = gda_far_push(channel, *(i ? &part : trigger), true, &end);
     if (status == GDA_OK)
-        status = gda_far_await(channel, channel->first_track, end, GDA_DEFAULT_TIMEOUT);
+        status = gda_detour_await(channel, end);
     trigger->opcode = GDA_DO_SIGNAL;
     return status == GDA_OK && signals ? gda_direct_post(channel, trigger, request) : status;
 }
@@ -148,7 +155,7 @@ GDA_OUTLINED gda_status gda_far_settle(gda_channel channel)
 
     if (status != GDA_OK)
         return status;
-    return gda_far_await(&channel, channel.first_track, request.ticket, GDA_DEFAULT_TIMEOUT);
+    return gda_detour_await(&channel, request.ticket);
 }
 
 /* Whether a put, get or packet takes a detour. `theirs` is the window at the peer's end. */

@@ -68,7 +68,7 @@ typedef struct gda_dev_comm {
     int32_t member, members;
     int32_t connected; /* ranks, this one included */
     uint64_t *control;
-    const struct gda_member *team; /* by member */
+    const struct gda_member *team; /* by member, and then again with each one's alarm */
     const struct gda_peer *peers;  /* by rank */
     const struct gda_links *links;
     struct gda_watch watch;

@@ -4,7 +4,8 @@
 
 enum gda_site {
     GDA_IN_NO_CALL,
-    GDA_IN_RING,      /* a wait for room in a queue to the culprit */
+    GDA_IN_RING, /* a wait for room in a queue to the culprit */
+    GDA_IN_DETOUR,
     GDA_IN_TRANSPORT, /* its reporter has left a note that says the rest */
     GDA_IN_BARRIER,
     GDA_IN_REDUCE_SCATTER,

@@ -77,15 +77,15 @@ GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
     return GDA_FAULT_STATUS(earlier ? earlier : fault);
 }
 
-/* Tells the host and the team of the fault that a gda_agree has just reported. */
+/* Tells the team's kernels and hosts of the fault that a gda_agree has just reported. */
 GDA_DEVICE void gda_spread_fault(gda_group group, const gda_dev_comm *comm)
 {
     if (group.rank != 0)
         return;
     uint64_t fault = gda_watch_fault(comm->watch);
     GDA_NO_UNROLL
-    for (int member = 0; member < comm->members; member++) {
-        uint64_t *theirs = gda_member_of(comm, member).control;
+    for (int entry = 0; entry < 2 * comm->members; entry++) {
+        uint64_t *theirs = gda_member_of(comm, entry).control;
         if (!gda_port_load(theirs))
             gda_port_store(theirs, fault);
     }
