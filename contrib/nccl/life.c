@@ -1,0 +1,370 @@
+/* Makes, splits and ends communicators. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "contrib/nccl/cuda.h"
+#include "contrib/nccl/interfaces.h"
+#include "contrib/nccl/memory.h"
+
+/* NCCL's calls have no deadline, and its programs bring their own. */
+#define DEFAULT_TIMEOUT (UINT64_C(1000000000) * 24 * 60 * 60)
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(gda_job_id), "an id is a job's id");
+
+/* The communicators of this process. */
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t shrunk;
+    struct ncclComm *first;
+} living = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL};
+
+static void enlist(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&living.lock);
+    comm->next = living.first;
+    living.first = comm;
+    pthread_mutex_unlock(&living.lock);
+}
+
+static void delist(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&living.lock);
+    struct ncclComm **link = &living.first;
+    while (*link && *link != comm)
+        link = &(*link)->next;
+    if (*link)
+        *link = comm->next;
+    pthread_cond_broadcast(&living.shrunk);
+    pthread_mutex_unlock(&living.lock);
+}
+
+/* With the list's lock held. */
+static bool family_has(uint64_t family, bool leaving)
+{
+    const struct ncclComm *comm = living.first;
+
+    while (comm && (comm->family != family || comm->leaving != leaving))
+        comm = comm->next;
+    return comm != NULL;
+}
+
+/* A step of FNV-1a, which also takes whole numbers. */
+static uint64_t mix(uint64_t hash, uint64_t number)
+{
+    return (hash ^ number) * UINT64_C(0x100000001b3);
+}
+
+static uint64_t family_of(const ncclUniqueId *id)
+{
+    uint64_t hash = 1;
+
+    for (size_t i = 0; i < sizeof id->internal; i++)
+        hash = mix(hash, (unsigned char)id->internal[i]);
+    return hash;
+}
+
+static void set_up(struct ncclComm *comm, gda_comm *inner, ncclResult_t state)
+{
+    pthread_mutex_lock(&comm->lock);
+    comm->inner = inner;
+    comm->state = state;
+    if (comm->aborted)
+        gda_comm_abort(inner, NULL);
+    pthread_mutex_unlock(&comm->lock);
+    if (inner)
+        report_info("rank %d of %d runs on gdactl %s, in %s memory; its path to the next is %s",
+                    comm->rank, comm->size, gda_version(), comm->device < 0 ? "host" : "GPU",
+                    gda_path_name(gda_comm_path(inner, (comm->rank + 1) % comm->size)));
+}
+
+static ncclResult_t join(const struct task *task, gda_comm **inner)
+{
+    const struct ncclComm *comm = task->comm;
+    const char *timeout = getenv("GDA_TIMEOUT");
+    char interfaces[INTERFACES_SIZE];
+
+    TRY(interfaces_choose(task->call, interfaces));
+    gda_job_options options = {
+        .struct_size = sizeof options,
+        .rank = comm->rank,
+        .size = comm->size,
+        .local_rank = comm->device < 0 ? comm->rank : comm->device,
+        .id = &task->init.id,
+        .gpu = comm->device < 0 ? NULL : &comm->device,
+        /* Never left to choose: the CPU would be handed a GPU's pointers. */
+        .memory = comm->device < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU,
+        .timeout = timeout && *timeout ? 0 : DEFAULT_TIMEOUT,
+        .interface = *interfaces ? interfaces : NULL,
+    };
+    TRY(result_of(task->call, gda_job_join(&options, inner)));
+
+    /* The service behind an id ends only when its job does, so an unused one is given a job. */
+    gda_comm *alone = NULL;
+    options.id = &task->init.spare;
+    options.rank = 0;
+    options.size = 1;
+    options.memory = GDA_MEMORY_HOST;
+    if (task->init.has_spare && gda_job_join(&options, &alone) == GDA_OK)
+        gda_job_leave(alone);
+    return ncclSuccess;
+}
+
+/* Being on a thread of its own, it also leaves the caller's CPUs as they were. */
+static ncclResult_t run_init(struct task *task)
+{
+    gda_comm *inner = NULL;
+    ncclResult_t result = join(task, &inner);
+
+    set_up(task->comm, inner, result);
+    return result;
+}
+
+static void cancel_init(struct task *task)
+{
+    *task->init.out = NULL;
+    delist(task->comm);
+    comm_drop(task->comm);
+}
+
+static ncclResult_t settle_init(struct task *task)
+{
+    ncclResult_t result = task->init.blocking ? task_await(task, -1) : ncclInProgress;
+
+    if (result != ncclSuccess && result != ncclInProgress)
+        cancel_init(task);
+    return result;
+}
+
+static ncclResult_t check_config(const char *call, const ncclConfig_t *config)
+{
+    if (config && config->magic != NCCL_API_MAGIC)
+        return FAIL(ncclInvalidArgument, call, "config did not come from NCCL_CONFIG_INITIALIZER");
+    if (config && config->blocking != NCCL_CONFIG_UNDEF_INT && (unsigned)config->blocking > 1)
+        return FAIL(ncclInvalidArgument, call, "config.blocking is %d, and not 0 or 1",
+                    config->blocking);
+    return ncclSuccess;
+}
+
+struct joiner {
+    int rank, size;
+    int device; /* or -1 for the calling thread's */
+    const ncclUniqueId *ids;
+    int id_count;
+    const ncclConfig_t *config;
+};
+
+static ncclResult_t init(const char *call, struct joiner who, ncclComm_t *out)
+{
+    static const struct kind kind = {.run = run_init, .settle = settle_init, .cancel = cancel_init};
+    struct task task = {call, &kind, .init.out = out};
+    const char *memory = getenv("GDA_MEMORY");
+
+    if (!out || !who.ids)
+        return FAIL(ncclInvalidArgument, call, "comm or ids is NULL");
+    *out = NULL;
+    if (who.rank < 0 || who.rank >= who.size)
+        return FAIL(ncclInvalidArgument, call, "there is no rank %d in a communicator of %d",
+                    who.rank, who.size);
+    if (who.id_count < 1 || who.id_count > who.size)
+        return FAIL(ncclInvalidArgument, call, "%d ids cannot serve %d ranks", who.id_count,
+                    who.size);
+    TRY(check_config(call, who.config));
+    if (!cuda_in_use() && memory && strcmp(memory, "gpu") == 0)
+        return FAIL(ncclUnhandledCudaError, call, "GDA_MEMORY is gpu, but CUDA finds none");
+
+    task.init.blocking = !who.config || who.config->blocking;
+    task.init.has_spare = who.rank > 0 && who.rank < who.id_count;
+    memcpy(&task.init.id, who.ids, sizeof task.init.id);
+    memcpy(&task.init.spare, who.ids + (task.init.has_spare ? who.rank : 0), sizeof task.init.id);
+    int device = !cuda_in_use() ? -1 : who.device < 0 ? cuda_device() : who.device;
+    *out = task.comm = comm_new(who.rank, who.size, device, family_of(who.ids));
+    if (!task.comm)
+        return FAIL(ncclSystemError, call, "out of host memory");
+    enlist(task.comm);
+    return submit(&task);
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    char names[INTERFACES_SIZE];
+
+    TRY(interfaces_choose(__func__, names));
+    names[strcspn(names, ",")] = '\0';
+    return result_of(__func__, gda_job_id_create(*names ? names : NULL, (gda_job_id *)id));
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
+{
+    return group_note(init(__func__, (struct joiner){rank, size, -1, &id, 1, NULL}, comm));
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
+{
+    return group_note(init(__func__, (struct joiner){rank, size, -1, &id, 1, config}, comm));
+}
+
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int id_count,
+                                      ncclUniqueId *ids, ncclConfig_t *config)
+{
+    return group_note(init(__func__, (struct joiner){rank, size, -1, ids, id_count, config}, comm));
+}
+
+static ncclResult_t init_all(const char *call, ncclComm_t *comms, int size, const int *devices)
+{
+    ncclUniqueId id;
+
+    if (!comms || size < 1)
+        return FAIL(ncclInvalidArgument, call, "comms is NULL, or size is below 1");
+    for (int rank = 0; rank < size && cuda_in_use(); rank++) {
+        gda_gpu_info info = {.struct_size = sizeof info};
+        if (gda_gpu_query(devices ? devices[rank] : rank, &info) != GDA_OK)
+            return result_of(call, GDA_ERR_INVALID);
+    }
+    TRY(result_of(call, gda_job_id_create("localhost", (gda_job_id *)&id)));
+    for (int rank = 0; rank < size; rank++)
+        TRY(init(call, (struct joiner){rank, size, devices ? devices[rank] : rank, &id, 1, NULL},
+                 &comms[rank]));
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
+{
+    ncclGroupStart();
+    ncclResult_t result = group_note(init_all(__func__, comms, size, devices));
+    ncclResult_t ended = ncclGroupEnd();
+    return result == ncclSuccess ? ended : result;
+}
+
+static ncclResult_t run_split(struct task *task)
+{
+    struct ncclComm *parent = task->comm;
+    uint64_t family = mix(mix(parent->family, ++parent->splits), (uint64_t)task->split.color);
+    gda_comm *inner = NULL;
+
+    TRY(result_of(task->call,
+                  gda_comm_split(parent->inner, task->split.color, task->split.key, &inner)));
+    if (!inner)
+        return ncclSuccess;
+    struct ncclComm *part =
+        comm_new(gda_comm_rank(inner), gda_comm_size(inner), parent->device, family);
+    if (!part) {
+        gda_comm_abort(inner, "out of host memory");
+        return result_of(task->call, gda_comm_destroy(inner));
+    }
+    set_up(part, inner, ncclSuccess);
+    enlist(part);
+    *task->split.out = part;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part,
+                           ncclConfig_t *config)
+{
+    static const struct kind kind = {.run = run_split};
+
+    if (!part)
+        return group_note(FAIL(ncclInvalidArgument, __func__, "part is NULL"));
+    *part = NULL;
+    TRY(group_note(comm_check(__func__, comm)));
+    TRY(group_note(check_config(__func__, config)));
+    return submit(&(struct task){__func__, &kind, comm, .split = {color, key, part}});
+}
+
+/* A communicator's kernels run in order, so an empty message to itself follows them all. */
+static ncclResult_t run_finalize(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+    gda_transfer echo[] = {{.peer = comm->rank}, {.peer = comm->rank, .receive = true}};
+
+    pthread_mutex_lock(&comm->lock);
+    comm->finalized = true;
+    pthread_mutex_unlock(&comm->lock);
+    TRY(result_of(task->call, gda_send_recv(echo, 2, NULL, comm->inner, THREAD_STREAM)));
+    return result_of(task->call, gda_comm_sync(comm->inner, THREAD_STREAM));
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    static const struct kind kind = {.run = run_finalize};
+
+    if (!comm)
+        return ncclSuccess;
+    TRY(group_note(comm_check(__func__, comm)));
+    return submit(&(struct task){__func__, &kind, comm, .data = {0}});
+}
+
+static ncclResult_t run_leave(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+    gda_activity activity = {.struct_size = sizeof activity};
+
+    pthread_mutex_lock(&comm->lock);
+    gda_comm *inner = comm->inner;
+    bool aborted = comm->aborted;
+    comm->inner = NULL;
+    memory_forget(comm);
+    pthread_mutex_unlock(&comm->lock);
+
+    if (inner && gda_comm_activity(inner, &activity) == GDA_OK)
+        report_info("rank %d of %d leaves after %llu collectives and %llu bytes", comm->rank,
+                    comm->size, (unsigned long long)activity.started,
+                    (unsigned long long)activity.bytes);
+    gda_status status = gda_job_leave(inner);
+    delist(comm);
+    return aborted ? ncclSuccess : result_of(task->call, status);
+}
+
+/* One thread may destroy rank after rank. So only a process's last rank waits, for them all. */
+static ncclResult_t settle_destroy(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+
+    pthread_mutex_lock(&living.lock);
+    comm->leaving = true;
+    bool last = !family_has(comm->family, false);
+    while (last && family_has(comm->family, true))
+        pthread_cond_wait(&living.shrunk, &living.lock);
+    pthread_mutex_unlock(&living.lock);
+    ncclResult_t result = last ? task_await(task, -1) : ncclSuccess;
+    comm_drop(comm);
+    return result;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    static const struct kind kind = {
+        .run = run_leave, .settle = settle_destroy, .inevitable = true};
+
+    return comm ? submit(&(struct task){__func__, &kind, comm, .data = {0}}) : ncclSuccess;
+}
+
+/* A set-up that waits for a missing rank cannot be cut short, so it is left to end by itself. */
+static ncclResult_t settle_abort(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+
+    pthread_mutex_lock(&comm->lock);
+    bool setting_up = comm->state == ncclInProgress;
+    pthread_mutex_unlock(&comm->lock);
+    if (setting_up)
+        delist(comm);
+    else
+        task_await(task, -1);
+    comm_drop(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    static const struct kind kind = {.run = run_leave, .settle = settle_abort, .inevitable = true};
+
+    if (!comm)
+        return ncclSuccess;
+    /* At once, in a group too: freeing GPU memory waits for every communicator's kernels. */
+    pthread_mutex_lock(&comm->lock);
+    comm->aborted = true;
+    gda_comm_abort(comm->inner, NULL);
+    pthread_mutex_unlock(&comm->lock);
+    return submit(&(struct task){__func__, &kind, comm, .data = {0}});
+}

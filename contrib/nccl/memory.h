@@ -1,0 +1,9 @@
+#ifndef NCCL_MEMORY_H
+#define NCCL_MEMORY_H
+
+#include "contrib/nccl/task.h"
+
+/* Frees the handles of what is still registered. The windows go with the communicator. */
+void memory_forget(struct ncclComm *comm);
+
+#endif

@@ -1,0 +1,183 @@
+#include "contrib/nccl/task.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t family)
+{
+    struct ncclComm *comm = malloc(sizeof *comm);
+    pthread_condattr_t attributes;
+
+    if (!comm)
+        return NULL;
+    *comm = (struct ncclComm){
+        .rank = rank,
+        .size = size,
+        .device = device,
+        .holders = 1,
+        .family = family,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .state = ncclInProgress,
+    };
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&comm->changed, &attributes);
+    pthread_condattr_destroy(&attributes);
+    return comm;
+}
+
+void comm_drop(struct ncclComm *comm)
+{
+    if (--comm->holders)
+        return;
+    pthread_cond_destroy(&comm->changed);
+    pthread_mutex_destroy(&comm->lock);
+    free(comm);
+}
+
+ncclResult_t comm_check(const char *call, struct ncclComm *comm)
+{
+    if (!comm)
+        return FAIL(ncclInvalidArgument, call, "comm is NULL");
+    pthread_mutex_lock(&comm->lock);
+    const char *fault = comm->state == ncclInProgress ? "is still being set up"
+                        : comm->state != ncclSuccess  ? "could not be set up"
+                        : comm->finalized             ? "has been finalized"
+                                                      : NULL;
+    pthread_mutex_unlock(&comm->lock);
+    return fault ? FAIL(ncclInvalidUsage, call, "the communicator %s", fault) : ncclSuccess;
+}
+
+struct task *task_keep(const struct task *task)
+{
+    struct task *kept = malloc(sizeof *kept);
+
+    if (kept) {
+        *kept = *task;
+        kept->holders = 1;
+        kept->comm->holders++;
+    }
+    return kept;
+}
+
+void task_drop(struct task *task)
+{
+    while (task && --task->holders == 0) {
+        struct task *more = task->more;
+        comm_drop(task->comm);
+        free(task);
+        task = more;
+    }
+}
+
+static ncclResult_t run(struct task *task)
+{
+    gda_comm *inner = task->comm->inner;
+
+    /* Another thread may have aborted it while the task waited, or sat in its group. */
+    if (!inner && !task->kind->settle)
+        return FAIL(ncclInvalidUsage, task->call, "the communicator has been freed");
+    ncclResult_t result = task->kind->run(task);
+    if (result != ncclSuccess && task->accompanied && task->kind->launches)
+        gda_comm_abort(inner, ncclGetLastError(NULL));
+    return result;
+}
+
+/* With the lock held: takes the next task, or leaves the communicator idle. */
+static struct task *advance(struct ncclComm *comm)
+{
+    struct task *next = comm->queue;
+
+    comm->busy = next != NULL;
+    comm->queue = next ? next->next_in_queue : NULL;
+    pthread_cond_broadcast(&comm->changed);
+    return next;
+}
+
+static void *work(void *first)
+{
+    for (struct task *task = first, *next; task; task = next) {
+        struct ncclComm *comm = task->comm;
+        ncclResult_t result = run(task);
+
+        pthread_mutex_lock(&comm->lock);
+        task->result = result;
+        task->done = true;
+        next = advance(comm);
+        pthread_mutex_unlock(&comm->lock);
+        task_drop(task);
+    }
+    return NULL;
+}
+
+/* The thread takes none of the program's signals. Where none can be had, the caller stands in. */
+static void start_worker(struct task *first)
+{
+    sigset_t all, before;
+    pthread_t thread;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread, NULL, work, first);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error)
+        work(first);
+    else
+        pthread_detach(thread);
+}
+
+ncclResult_t task_perform(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+
+    comm->holders++;
+    pthread_mutex_lock(&comm->lock);
+    while (comm->busy)
+        pthread_cond_wait(&comm->changed, &comm->lock);
+    comm->busy = true;
+    pthread_mutex_unlock(&comm->lock);
+
+    ncclResult_t result = run(task);
+
+    pthread_mutex_lock(&comm->lock);
+    struct task *next = advance(comm);
+    pthread_mutex_unlock(&comm->lock);
+    if (next)
+        start_worker(next);
+    comm_drop(comm);
+    return result;
+}
+
+void task_post(struct task *task)
+{
+    struct ncclComm *comm = task->comm;
+    struct task **end = &comm->queue;
+
+    task->holders++;
+    pthread_mutex_lock(&comm->lock);
+    bool behind = task->behind = comm->busy;
+    while (*end)
+        end = &(*end)->next_in_queue;
+    *end = behind ? task : NULL;
+    comm->busy = true;
+    pthread_mutex_unlock(&comm->lock);
+    if (!behind)
+        start_worker(task);
+}
+
+ncclResult_t task_await(struct task *task, int seconds)
+{
+    struct ncclComm *comm = task->comm;
+    struct timespec deadline;
+
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec += seconds;
+    pthread_mutex_lock(&comm->lock);
+    for (int error = 0; !task->done && error != ETIMEDOUT;)
+        error = seconds < 0 ? pthread_cond_wait(&comm->changed, &comm->lock)
+                            : pthread_cond_timedwait(&comm->changed, &comm->lock, &deadline);
+    ncclResult_t result = task->done ? task->result : ncclInProgress;
+    pthread_mutex_unlock(&comm->lock);
+    return result;
+}

@@ -1,0 +1,122 @@
+/*
+ * Every NCCL call on a communicator becomes a task. A communicator's tasks run one after another:
+ * on the caller's thread where that cannot deadlock, and otherwise on a thread of its own.
+ */
+#ifndef NCCL_TASK_H
+#define NCCL_TASK_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include <gdactl/ctrl.h>
+
+#include "contrib/nccl/report.h"
+
+struct ncclComm {
+    int rank, size, device;
+    atomic_int holders; /* the program, and each of its tasks that is kept */
+
+    /* The same for all ranks of one communicator. life.c guards `next` and `leaving`. */
+    uint64_t family, splits;
+    struct ncclComm *next;
+    bool leaving;
+
+    /* Guards the rest. Only a running task writes `inner`, so tasks read it freely. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    gda_comm *inner;
+    ncclResult_t state; /* of its set-up */
+    bool finalized, aborted;
+    bool busy;
+    struct task *queue;
+    struct ncclWindow_vidmem *registered;
+};
+
+struct task;
+
+struct kind {
+    ncclResult_t (*run)(struct task *task);
+    /* Optional. The task then never runs on the caller's thread, and this waits as long as it must.
+     */
+    ncclResult_t (*settle)(struct task *task);
+    /* Optional. Is called in place of both, if the task's group is dropped. */
+    void (*cancel)(struct task *task);
+    bool launches;   /* on a GPU it only queues a kernel, and waits for no peer */
+    bool inevitable; /* it frees something, and runs even if its group is dropped */
+};
+
+struct data_call {
+    const void *send;
+    void *recv;
+    size_t count;
+    gda_type type;
+    gda_op op;
+    int peer; /* or the root */
+    bool receives;
+    cudaStream_t stream;
+};
+
+struct task {
+    const char *call;
+    const struct kind *kind;
+    struct ncclComm *comm;
+    union {
+        struct data_call data;
+        struct {
+            gda_job_id id, spare;
+            bool has_spare, blocking;
+            ncclComm_t *out;
+        } init;
+        struct {
+            int color, key;
+            ncclComm_t *out;
+        } split;
+        struct {
+            void *base;
+            size_t bytes;
+            ncclWindow_t *out;
+        } window;
+        struct {
+            const void *scalar;
+            gda_type type;
+            gda_scalar where;
+            gda_op op;
+        } premul;
+        gda_window *freed;
+    };
+
+    struct task *more; /* a group's later sends and receives on this communicator */
+    bool accompanied;  /* by other tasks, which may wait for ever if this one is refused */
+    bool behind;       /* it had to wait for earlier tasks */
+    bool done;         /* guarded by the communicator's lock, with `result` */
+    ncclResult_t result;
+    atomic_int holders;
+    struct task *next_in_group, *next_in_queue;
+};
+
+/* Returns NULL without memory. */
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t family);
+void comm_drop(struct ncclComm *comm);
+
+/* Fails unless the communicator takes calls. */
+ncclResult_t comm_check(const char *call, struct ncclComm *comm);
+
+/* Copies a task, so that it can outlive its call. Returns NULL without memory. */
+struct task *task_keep(const struct task *task);
+void task_drop(struct task *task);
+
+ncclResult_t task_perform(struct task *task);
+/* For a task that is kept. */
+void task_post(struct task *task);
+/* Returns its result, or ncclInProgress after that many seconds; a negative number never ends. */
+ncclResult_t task_await(struct task *task, int seconds);
+
+/* group.c: runs the task, or adds it to this thread's open group. */
+ncclResult_t submit(struct task *task);
+/* Returns `result`, and makes the open group fail if that is an error. */
+ncclResult_t group_note(ncclResult_t result);
+
+/* calls.c: sends and receives, which a group joins into one task for each communicator. */
+extern const struct kind transfers;
+
+#endif

@@ -1,0 +1,31 @@
+set(NCCL ${PROJECT_SOURCE_DIR}/contrib/nccl)
+set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
+
+gda_add_suite(nccl-units SOURCES units.c ${NCCL}/interfaces.c ${NCCL}/report.c
+  LIBRARIES gdactl-dataplane Threads::Threads)
+target_include_directories(test-nccl-units PRIVATE ${NCCL}/include)
+target_link_options(test-nccl-units PRIVATE LINKER:--wrap=getifaddrs,--wrap=freeifaddrs)
+
+foreach(name ranks alone)
+  add_executable(test-nccl-${name} ${name}.c rig.c)
+  target_link_libraries(test-nccl-${name} PRIVATE test-ranks gdactl-nccl ${CMAKE_DL_LIBS})
+endforeach()
+foreach(memory host gpu)
+  gda_add_test(nccl-alone-${memory} test-nccl-alone ${memory} threads)
+  gda_add_test(nccl-threads-${memory} test-nccl-ranks ${memory} threads)
+  gda_add_test(nccl-processes-${memory} ${WITH_MPS} $<TARGET_FILE:test-nccl-ranks> ${memory} processes)
+endforeach()
+set_tests_properties(nccl-alone-gpu nccl-threads-gpu nccl-processes-gpu
+  PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+
+# installed.sh builds it again. Here it is only compiled, for the warnings and the linter.
+add_library(nccl-program OBJECT program.c)
+target_link_libraries(nccl-program PRIVATE gdactl-nccl)
+
+if(NOT GDA_SANITIZE)
+  gda_add_test(nccl-installed ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(nccl-installed PROPERTIES RESOURCE_LOCK install)
+  gda_add_test(nccl-pytorch ${WITH_MPS} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch.sh
+    $<TARGET_FILE:gdactl-nccl>)
+  set_tests_properties(nccl-pytorch PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+endif()
