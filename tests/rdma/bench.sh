@@ -5,15 +5,13 @@
 gdactl=$1
 
 bench() {
-    "$gdactl" bench reduce_scatter --memory host --ranks 3 -b 12 -e 3M -f 64 -n 2 "$@" >"$out" 2>"$err"
+    expect "$1" "$gdactl" bench reduce_scatter --memory host --ranks 3 -b 48 -e 3M -f 256 -n 2 "${@:2}"
 }
 
 takes() {
-    local path=$1
-    shift
-    bench "$@" || fail "bench $*"
-    grep -q "^# Path: .*$path" "$out" || fail "bench $* did not take $path"
-    grep -q "Out of bounds values : 0 OK" "$out" || fail "bench $* gave wrong sums"
+    bench 0 "${@:2}"
+    has "$out" "^# Path: .*$1"
+    has "$out" "Out of bounds values : 0 OK"
 }
 
 for nics in mlx5_0 mlx5_0,mlx5_1; do
@@ -26,9 +24,6 @@ takes verbs --path verbs --nics mlx5_0,mlx5_1 --channels 3
 
 export NIC_MODEL_MLX5=no
 takes verbs --team-size 2
-grep -q "direct.*is not an mlx5" "$out" || fail "auto did not say why it passed over direct"
-status=0
-bench --path direct || status=$?
-if ((status != 1)) || ! grep -q "direct: rank 0: mlx5_.* is not an mlx5" "$err"; then
-    fail "--path direct gave status $status"
-fi
+has "$out" "direct.*is not an mlx5"
+bench 1 --path direct
+has "$err" "direct: rank 0: mlx5_.* is not an mlx5"
