@@ -46,10 +46,11 @@ GDA_DEVICE gda_status gda_parts_measure(const struct gda_large_call *call, uint6
     const gda_dev_comm *comm = &call->common.comm;
     gda_status status = GDA_OK;
 
-    GDA_EACH_ENTRY(rank, comm->size)
-    if (!gda_part_fits(parts->send_counts[rank], parts->send_offsets[rank], parts->send_capacity))
-        status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.site, GDA_ON_SEND_ROOM,
-                                           comm->rank, rank));
+    GDA_EACH_ENTRY (rank, comm->size)
+        if (!gda_part_fits(parts->send_counts[rank], parts->send_offsets[rank],
+                           parts->send_capacity))
+            status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.site, GDA_ON_SEND_ROOM,
+                                               comm->rank, rank));
     *most = 0;
     for (int rank = 0; rank < comm->size; rank++)
         *most = parts->send_counts[rank] > *most ? parts->send_counts[rank] : *most;
@@ -67,8 +68,7 @@ GDA_DEVICE gda_status gda_parts_place(const struct gda_large_call *call, uint64_
     gda_status status = GDA_OK;
 
     gda_sync(gda_block());
-    GDA_EACH_ENTRY(rank, comm->size)
-    {
+    GDA_EACH_ENTRY (rank, comm->size) {
         uint64_t count = arrivals[rank].bytes >> shift;
         uint64_t offset = parts->packs ? 0 : parts->recv_offsets[rank];
         for (int before = 0; parts->packs && before < rank; before++)
@@ -84,8 +84,7 @@ GDA_DEVICE gda_status gda_parts_place(const struct gda_large_call *call, uint64_
         *most = arrivals[rank].most > *most ? arrivals[rank].most : *most;
     status = gda_agree(gda_block(), status);
 
-    GDA_EACH_ENTRY(rank, status == GDA_OK && gda_block_index() == 0 ? comm->size : 0)
-    {
+    GDA_EACH_ENTRY (rank, status == GDA_OK && gda_block_index() == 0 ? comm->size : 0) {
         if (parts->learns && parts->recv_counts)
             parts->recv_counts[rank] = arrivals[rank].bytes >> shift;
         if (parts->packs && parts->recv_offsets)
@@ -193,17 +192,14 @@ GDA_DEVICE gda_status gda_exchange_open(const struct gda_large_call *call,
     const gda_dev_comm *comm = &call->common.comm;
     union gda_desk *desk = gda_port_desk();
 
-    GDA_EACH_ENTRY(member, comm->members)
-    {
+    gda_large_release(call);
+    GDA_EACH_ENTRY (member, comm->members) {
         struct gda_arrival part = gda_part_to(call, gda_member_of(comm, member).rank);
         uint64_t exposed = gda_exposed(call->send, member);
-        desk->large.send[member] = exposed ? exposed + part.offset : 0;
-        desk->large.recv[member] = part.bytes;
-        desk->large.ends.scale[member] = most;
+        gda_large_address(round, member, exposed ? exposed + part.offset : 0, part.bytes, most);
     }
     gda_status status = gda_large_open(call, round);
-    GDA_EACH_ENTRY(member, gda_varies(call) ? comm->members : 0)
-    {
+    GDA_EACH_ENTRY (member, gda_varies(call) ? comm->members : 0) {
         struct gda_arrival *arrival = gda_arrivals(call) + gda_member_of(comm, member).rank;
         arrival->bytes = desk->large.recv[member];
         arrival->most = desk->large.ends.scale[member];
@@ -213,6 +209,7 @@ GDA_DEVICE gda_status gda_exchange_open(const struct gda_large_call *call,
 
 GDA_DEVICE gda_status gda_exchange_round(const struct gda_large_call *call, struct gda_round *round)
 {
+    *round = gda_round_begin(&call->common);
     const uint64_t *exposed = gda_port_desk()->large.send;
     uint64_t at = round->block * call->chunk, most = call->slice;
     gda_status status = gda_varies(call) ? gda_parts_measure(call, &most) : GDA_OK;

@@ -76,8 +76,8 @@ GDA_DEVICE void gda_flow_spread(const char *from, int targets, uint64_t bytes)
 {
     struct gda_ends *ends = &gda_port_desk()->large.ends;
 
-    GDA_EACH_ENTRY(target, targets)
-    gda_list_copy(target, ends->to[target], from, bytes);
+    GDA_EACH_ENTRY (target, targets)
+        gda_list_copy(target, ends->to[target], from, bytes);
     gda_port_copy_all(targets, gda_this_block());
 }
 
@@ -95,8 +95,8 @@ GDA_DEVICE void gda_flow_fold(const struct gda_large_call *call, int owner,
                                       common->op,
                                       share};
 
-    GDA_EACH_ENTRY(member, common->comm.members)
-    gda_port_desk()->large.ends.from[member] = gda_flow_input(call, member, owner, stretch);
+    GDA_EACH_ENTRY (member, common->comm.members)
+        gda_port_desk()->large.ends.from[member] = gda_flow_input(call, member, owner, stretch);
     gda_port_reduce((gda_type)common->type, reduction);
 }
 
@@ -111,8 +111,7 @@ GDA_DEVICE void gda_flow_direct(const struct gda_large_call *call)
     if (gda_flow_folds(call)) {
         bool scatters = common->site == GDA_IN_REDUCE_SCATTER;
         int targets = scatters || call->only_to >= 0 ? 1 : members;
-        GDA_EACH_ENTRY(target, targets)
-        {
+        GDA_EACH_ENTRY (target, targets) {
             uint64_t recv = desk->large.recv[call->only_to < 0 ? target : call->only_to];
             desk->large.ends.to[target] = scatters ? common->recv : (char *)(recv + piece.at);
         }
@@ -132,9 +131,9 @@ GDA_DEVICE void gda_flow_direct(const struct gda_large_call *call)
                    : -1;
         from = common->recv + piece.at;
     }
-    GDA_EACH_ENTRY(member, members)
-    gda_list_copy(member, (char *)(desk->large.recv[member] + piece.at), from,
-                  member == done ? 0 : piece.bytes);
+    GDA_EACH_ENTRY (member, members)
+        gda_list_copy(member, (char *)(desk->large.recv[member] + piece.at), from,
+                      member == done ? 0 : piece.bytes);
     gda_port_copy_all(members, gda_whole_grid());
 }
 
@@ -333,8 +332,8 @@ GDA_DEVICE const struct gda_large_call *gda_call_at_hand(const struct gda_large_
 
     if (!GDA_GPU)
         return call;
-    GDA_EACH_ENTRY(word, (int)(sizeof *call / sizeof(gda_any_word)))
-    ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
+    GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
+        ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
     gda_sync(gda_block());
     return copy;
 }
@@ -355,9 +354,10 @@ GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *giv
     struct gda_stretch stretch = gda_first_stretch(call);
     gda_status status = GDA_OK;
 
-    GDA_EACH_ENTRY(member, call->staging.teams > 1 ? comm->members : 0)
-    gda_port_desk()->large.far[member] = (char *)gda_peer_pointer(
-        gda_channel_to(comm, gda_member_of(comm, member).rank, 0), gda_at(call->staging.far, 0), 0);
+    GDA_EACH_ENTRY (member, call->staging.teams > 1 ? comm->members : 0)
+        gda_port_desk()->large.far[member] =
+            (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
+                                     gda_at(call->staging.far, 0), 0);
     while (status == GDA_OK) {
         status = gda_flow_step(call, &round, stretch);
         stretch.at += gda_block_count() * stretch.span;
@@ -375,12 +375,11 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
     union gda_desk *desk = gda_port_desk();
 
     gda_flow_stage(call, gda_first_stretch(call));
-    GDA_EACH_ENTRY(member, call->common.comm.members)
-    {
-        desk->large.send[member] = gda_exposed(call->send, member);
-        desk->large.recv[member] = gda_exposed(call->recv, member);
-        desk->large.ends.scale[member] = gda_own_scalar(&call->common);
-    }
+    gda_large_release(call);
+    *round = gda_round_begin(&call->common);
+    GDA_EACH_ENTRY (member, call->common.comm.members)
+        gda_large_address(round, member, gda_exposed(call->send, member),
+                          gda_exposed(call->recv, member), gda_own_scalar(&call->common));
     gda_status status = gda_large_open(call, round);
     if (status != GDA_OK)
         return status;

@@ -50,8 +50,7 @@ GDA_DEVICE void gda_list_copy(int entry, char *to, const char *from, uint64_t by
     GDA_NO_UNROLL                                                                                  \
     for (int batch = 0; batch < (call)->common.comm.size; batch += GDA_MAX_TEAM) {                 \
         int entries = (int)gda_least((uint64_t)((call)->common.comm.size - batch), GDA_MAX_TEAM);  \
-        GDA_EACH_ENTRY(entry, entries)                                                             \
-        {                                                                                          \
+        GDA_EACH_ENTRY (entry, entries) {                                                          \
             int rank = batch + entry;                                                              \
             list;                                                                                  \
         }                                                                                          \
@@ -75,24 +74,54 @@ GDA_DEVICE char *gda_near_input(const struct gda_large_call *call, int member, i
     return gda_near_result(call, member) + (uint64_t)(rank + 1) * call->staging.chunk;
 }
 
+/* Headers are sent by the last lanes, while the first ones fetch what goes in them. */
+#define GDA_EACH_HEADER(member, comm)                                                              \
+    GDA_NO_UNROLL                                                                                  \
+    for (int member = (int)(gda_block().size - 1 - gda_block().rank); (member) < (comm)->members;  \
+         (member) += (int)gda_block().size)
+
 /*
- * Sends each member its entries of the desk's send, recv and scale, and replaces them with that
- * member's. The lane that wrote an entry must be GDA_EACH_ENTRY's. Is a barrier besides.
+ * The release of a GPU's headers, which pairs with the acquire in gda_large_open. It is slow, so it
+ * comes as soon as the block has staged what it must. A CPU's is in the store, where TSan sees it.
  */
+GDA_DEVICE void gda_large_release(const struct gda_large_call *call)
+{
+    if (GDA_GPU && gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
+        gda_port_fence();
+}
+
+/* Lists a member's header, and comes between gda_large_release and gda_large_open. */
+GDA_DEVICE void gda_large_address(const struct gda_round *round, int member, uint64_t send,
+                                  uint64_t recv, uint64_t scale)
+{
+    const gda_dev_comm *comm = &round->call->comm;
+    union gda_desk *desk = gda_port_desk();
+
+    desk->large.ends.to[member] =
+        (char *)gda_round_box(round, gda_member_of(comm, member).control, comm->member);
+    desk->large.ends.bytes[member] = gda_round_flag(round);
+    desk->large.send[member] = send;
+    desk->large.recv[member] = recv;
+    desk->large.ends.scale[member] = scale;
+}
+
+/* Sends the headers, and leaves the members' own in the desk's send, recv and scale. Is a barrier
+ * besides. */
 GDA_DEVICE gda_status gda_large_open(const struct gda_large_call *call,
                                      const struct gda_round *round)
 {
     const gda_dev_comm *comm = &call->common.comm;
     union gda_desk *desk = gda_port_desk();
 
-    GDA_EACH_ENTRY(member, comm->members)
-    {
-        uint64_t *box = gda_round_box(round, gda_member_of(comm, member).control, comm->member);
-        uint32_t flag = gda_round_flag(round);
-        uint64_t signature = call->common.signature, flagged = (uint64_t)flag << 32;
-        /* Pairs with the acquire below. */
-        gda_port_store_release(box, flagged | (uint32_t)signature);
-        gda_port_store(box + 1, flagged | signature >> 32);
+    gda_sync(round->group);
+    GDA_EACH_HEADER (member, comm) {
+        uint64_t *box = (uint64_t *)desk->large.ends.to[member], signature = call->common.signature;
+        uint32_t flag = (uint32_t)desk->large.ends.bytes[member];
+        if (GDA_GPU)
+            gda_port_store(box, (uint64_t)flag << 32 | (uint32_t)signature);
+        else
+            gda_port_store_release(box, (uint64_t)flag << 32 | (uint32_t)signature);
+        gda_port_store(box + 1, (uint64_t)flag << 32 | signature >> 32);
         gda_packet_store(box + 2, call->count, flag);
         gda_packet_store(box + 4, desk->large.send[member], flag);
         gda_packet_store(box + 6, desk->large.recv[member], flag);
@@ -101,13 +130,14 @@ GDA_DEVICE gda_status gda_large_open(const struct gda_large_call *call,
     gda_round_report(round, call->common.lengthy);
 
     gda_status status = GDA_FAULT_STATUS(round->fault);
-    GDA_EACH_ENTRY(member, status == GDA_OK ? comm->members : 0)
-    {
+    GDA_EACH_HEADER (member, comm) {
+        if (status != GDA_OK)
+            break;
         uint64_t words[GDA_HEADER_PACKETS];
         status = gda_round_take(round, member, 0, GDA_HEADER_PACKETS, words);
         if (GDA_UNLIKELY(status == GDA_OK && words[1] != call->count))
             status = gda_dispute(&call->common, gda_member_of(comm, member).rank, GDA_ON_COUNT);
-        /* Pairs with the release above. A fence spares a GPU a trip, but TSan would not see it. */
+        /* Pairs with the release of the header. */
         if (GDA_GPU)
             gda_port_fence_acquire();
         else
@@ -125,8 +155,8 @@ GDA_DEVICE bool gda_must_stage(const struct gda_large_call *call, const uint64_t
 {
     bool staged = call->staging.teams > 1;
 
-    GDA_EACH_ENTRY(member, call->common.comm.members)
-    staged |= !send[member] | !recv[member];
+    GDA_EACH_ENTRY (member, call->common.comm.members)
+        staged |= !send[member] | !recv[member];
     return gda_port_any(gda_block(), staged);
 }
 

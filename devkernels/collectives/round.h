@@ -202,13 +202,14 @@ GDA_DEVICE void gda_assume_flat(void)
 #endif
 }
 
-/* Defines a collective's kernel from a function that makes one round of it. A single round has its
- * own copy: out of a loop, the compiler would lift what every branch needs to the kernel's start.
+/* Defines a collective's kernel from a function that begins a round and makes it. A single round
+ * has its own copy: out of a loop, the compiler would lift what every branch needs to the kernel's
+ * start.
  */
 #define GDA_COLLECTIVE_KERNEL(name, Args, one_round)                                               \
     GDA_DEVICE bool name##_once(const Args *args)                                                  \
     {                                                                                              \
-        struct gda_round round = gda_round_begin(&args->common);                                   \
+        struct gda_round round = {&args->common, gda_block(), 0, 0, 0, 0};                         \
         if (GDA_LIKELY(one_round(args, &round) == GDA_OK && gda_round_end(&round) == GDA_OK))      \
             return true;                                                                           \
         gda_spread_fault(round.group, &args->common.comm);                                         \

@@ -98,6 +98,7 @@ GDA_DEVICE void gda_small_fold(const struct gda_small_call *call, gda_type type,
 GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct gda_round *round)
 {
     const struct gda_common *common = &call->common;
+    *round = gda_round_begin(common);
     uint32_t items = (uint32_t)common->comm.members * call->width;
     gda_group group = round->group;
 

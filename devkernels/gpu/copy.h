@@ -66,6 +66,34 @@ GDA_DEVICE void gda_copy_tile(unsigned lane, char *to, const char *from, uint32_
         to[odd] = byte;
 }
 
+/* Loads each aligned vector once for all the copies. A tile is two vectors for each lane. */
+GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes, struct gda_share share)
+{
+    const struct gda_ends *ends = &gda_port_desk()->large.ends;
+    const uint32_t step = share.parts * GDA_TILE, tiles = 4;
+
+    static_assert(GDA_PLACE(2) == GDA_TILE, "a tile must go to the block that it always does");
+    GDA_ASSUME_GLOBAL(from);
+    GDA_NO_UNROLL
+    for (uint64_t at = share.part * GDA_TILE + 16 * threadIdx.x; at < bytes; at += tiles * step) {
+        uint4 vectors[2 * tiles] = {};
+        GDA_UNROLL
+        for (unsigned i = 0; i < 2 * tiles; i++)
+            if (at + (i / 2 * step + GDA_PLACE(i % 2)) < bytes)
+                vectors[i] = *(const uint4 *)(from + at + (i / 2 * step + GDA_PLACE(i % 2)));
+        GDA_NO_UNROLL
+        for (int copy = 0; copy < count; copy++) {
+            char *to = ends->to[copy] + at;
+            uint64_t end = ends->bytes[copy];
+            GDA_ASSUME_GLOBAL(to);
+            GDA_UNROLL
+            for (unsigned i = 0; i < 2 * tiles; i++)
+                if (at + (i / 2 * step + GDA_PLACE(i % 2)) < end)
+                    *(uint4 *)(to + (i / 2 * step + GDA_PLACE(i % 2))) = vectors[i];
+        }
+    }
+}
+
 /* Makes the block's share of the first `count` copies on the desk, between two syncs. */
 GDA_OUTLINED void gda_port_copy_all(int count, struct gda_share share)
 {
@@ -76,6 +104,13 @@ GDA_OUTLINED void gda_port_copy_all(int count, struct gda_share share)
     __syncthreads();
     for (int i = 0; i < count; i++)
         longest = ends->bytes[i] > longest ? ends->bytes[i] : longest;
+    int own = (int)threadIdx.x < count ? (int)threadIdx.x : 0;
+    uintptr_t ends_of_own =
+        (uintptr_t)ends->from[own] | (uintptr_t)ends->to[own] | ends->bytes[own];
+    if (!__syncthreads_or(ends->from[own] != ends->from[0] || ends_of_own % 16) && count > 1) {
+        gda_fan_out(count, ends->from[0], longest, share);
+        longest = 0;
+    }
     /* Crews move on to another copy with every tile, so that one long copy keeps them all busy. */
     GDA_NO_UNROLL
     for (uint64_t at = (uint64_t)share.part * GDA_TILE; at < longest;
