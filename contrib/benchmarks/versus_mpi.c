@@ -49,8 +49,8 @@ static size_t call(bool scatters, enum way way, struct buffers on, size_t count)
         check((scatters ? gda_reduce_scatter : gda_all_reduce)(on.send, on.recv, count, GDA_FLOAT32,
                                                                GDA_SUM, comm, NULL));
     else
-        (scatters ? MPI_Reduce_scatter_block : MPI_Allreduce)(on.send, on.recv, (int)count, MPI_FLOAT,
-                                                              MPI_SUM, MPI_COMM_WORLD);
+        (scatters ? MPI_Reduce_scatter_block : MPI_Allreduce)(on.send, on.recv, (int)count,
+                                                              MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     return count;
 }
 
@@ -91,13 +91,15 @@ static void compare(bool scatters, const struct buffers on[WAYS], size_t bytes)
     }
     if (rank == 0)
         printf("%-14s %9zu %10.2f %10.2f %5.2fx %10.2f %5.2fx\n",
-               scatters ? "reduce_scatter" : "all_reduce", bytes, median[WITH_MPI], median[IN_WINDOW],
-               median[WITH_MPI] / median[IN_WINDOW], median[ORDINARY], median[WITH_MPI] / median[ORDINARY]);
+               scatters ? "reduce_scatter" : "all_reduce", bytes, median[WITH_MPI],
+               median[IN_WINDOW], median[WITH_MPI] / median[IN_WINDOW], median[ORDINARY],
+               median[WITH_MPI] / median[ORDINARY]);
 }
 
 int main(int argc, char **argv)
 {
-    static const size_t sizes[] = {8, 128, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 8 << 20, 64 << 20};
+    static const size_t sizes[] = {8,         128,     4 << 10, 64 << 10,
+                                   256 << 10, 1 << 20, 8 << 20, 64 << 20};
     const size_t most = 64 << 20, largest = argc > 1 ? strtoull(argv[1], NULL, 10) : most;
     gda_exchange exchange = {sizeof exchange, .all_gather = gather};
     struct buffers on[WAYS];
@@ -107,7 +109,8 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     check(gda_comm_create(&(gda_comm_options){sizeof(gda_comm_options), rank, ranks, &exchange,
-                                              .memory = GDA_MEMORY_HOST}, &comm));
+                                              .memory = GDA_MEMORY_HOST},
+                          &comm));
     size_t room = (largest < most ? largest : most) / 4096 * 4096 + 4096;
     check(gda_window_alloc(comm, 2 * room, &window));
     for (enum way way = WITH_MPI; way < WAYS; way++) {
@@ -121,7 +124,8 @@ int main(int argc, char **argv)
 
     if (rank == 0)
         printf("# %d ranks, float sums; microseconds, as the median of %d trials\n"
-               "# %-12s %9s %10s %17s %17s\n", ranks, TRIALS, "call", "bytes", "MPI", "in a window", "ordinary memory");
+               "# %-12s %9s %10s %17s %17s\n",
+               ranks, TRIALS, "call", "bytes", "MPI", "in a window", "ordinary memory");
     for (int scatters = 0; scatters < 2; scatters++)
         for (size_t i = 0; i < sizeof sizes / sizeof *sizes && sizes[i] <= largest; i++)
             compare(scatters, on, sizes[i]);

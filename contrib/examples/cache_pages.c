@@ -32,7 +32,8 @@ static void copy_all(gda_comm *comm, gda_window *to, gda_window *from)
 {
     gda_host_channel self = {comm, gda_comm_rank(comm), 0};
 
-    check(gda_host_put(self, (gda_host_place){to, 0}, (gda_host_place){from, 0}, PAGES * PAGE, NULL));
+    check(
+        gda_host_put(self, (gda_host_place){to, 0}, (gda_host_place){from, 0}, PAGES * PAGE, NULL));
     check(gda_host_flush(self));
 }
 
@@ -46,7 +47,8 @@ static void send_pages(gda_host_channel peer, gda_window *cache)
             pages[nth] = (gda_entry){.to = page_of(1, request, nth) * PAGE,
                                      .from = page_of(0, request, nth) * PAGE,
                                      .bytes = PAGE};
-        check(gda_host_put_list(peer, (gda_host_list){cache, cache, pages, PAGES_EACH}, (gda_increment){.signal = 0, .by = 1},
+        check(gda_host_put_list(peer, (gda_host_list){cache, cache, pages, PAGES_EACH},
+                                (gda_increment){.signal = 0, .by = 1},
                                 &(gda_call){.request = &moves[request]}));
     }
     /* Once a request's move has finished, its pages can be given to another. */
@@ -81,7 +83,8 @@ int main(void)
         send_pages(peer, cache);
     } else {
         /* Each signal says that one more request has all its pages. */
-        check(gda_host_wait(peer, (gda_condition){.signal = 0, .value = REQUESTS}, GDA_DEFAULT_TIMEOUT));
+        check(gda_host_wait(peer, (gda_condition){.signal = 0, .value = REQUESTS},
+                            GDA_DEFAULT_TIMEOUT));
         copy_all(comm, mirror, cache);
         for (uint64_t i = 0; i < PAGES * each; i++) {
             int request = (int)(i / each / PAGES_EACH), nth = (int)(i / each % PAGES_EACH);

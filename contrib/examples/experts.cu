@@ -92,7 +92,8 @@ static __global__ void run_experts(Layer layer)
     for (uint64_t nth = blockIdx.x; nth < bytes / sizeof(Row); nth += gridDim.x) {
         Row *row = layer.incoming + nth;
         for (unsigned i = threadIdx.x; i < HIDDEN; i += blockDim.x)
-            row->values[i] = apply(layer.rank * (EXPERTS / layer.ranks) + row->expert, row->values[i]);
+            row->values[i] =
+                apply(layer.rank * (EXPERTS / layer.ranks) + row->expert, row->values[i]);
     }
 }
 
@@ -125,7 +126,8 @@ static void check(gda_status status)
 
 static void check(cudaError_t error)
 {
-    check(error == cudaSuccess ? GDA_OK : gda_fail(GDA_ERR_SYSTEM, "%s", cudaGetErrorString(error)));
+    check(error == cudaSuccess ? GDA_OK
+                               : gda_fail(GDA_ERR_SYSTEM, "%s", cudaGetErrorString(error)));
 }
 
 static void enqueue(Layer layer, gda_comm *comm, cudaStream_t stream)
@@ -133,8 +135,8 @@ static void enqueue(Layer layer, gda_comm *comm, cudaStream_t stream)
     Routing *r = layer.routing;
     size_t ours = sizeof(Row) * layer.tokens * TOP, all = ours * layer.ranks;
     /* Receivers learn their counts on the way out, and use them as they are on the way back. */
-    gda_parts out = {sizeof out, r->sent, r->sent_at, r->got, r->got_at, ours, all,
-                     GDA_LEARN_COUNTS | GDA_PACK_OFFSETS};
+    gda_parts out = {sizeof out, r->sent, r->sent_at, r->got,
+                     r->got_at,  ours,    all,        GDA_LEARN_COUNTS | GDA_PACK_OFFSETS};
     gda_parts back = {sizeof back, r->got, r->got_at, r->sent, r->sent_at, all, ours, 0};
 
     route<<<1, MAX_TOKENS, 0, stream>>>(layer);
@@ -160,7 +162,8 @@ int main(int argc, char **argv)
     check(gda_job_join(NULL, &comm));
     Layer layer = {gda_comm_rank(comm), gda_comm_size(comm), (int)tokens, NULL, NULL, NULL};
     if (gda_comm_gpu(comm) < 0 || EXPERTS % layer.ranks || tokens < 1 || tokens > MAX_TOKENS)
-        check(gda_fail(GDA_ERR_INVALID, "it needs GPUs, ranks that divide %d, and 1 to %d tokens", EXPERTS, MAX_TOKENS));
+        check(gda_fail(GDA_ERR_INVALID, "it needs GPUs, ranks that divide %d, and 1 to %d tokens",
+                       EXPERTS, MAX_TOKENS));
     check(cudaSetDevice(gda_comm_gpu(comm)));
     check(gda_window_alloc(comm, sizeof(Row) * tokens * TOP * (1 + layer.ranks), &window));
     layer.outgoing = (Row *)gda_window_base(window);

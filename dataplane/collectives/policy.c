@@ -1,5 +1,7 @@
 #include "dataplane/collectives/policy.h"
 
+#include <assert.h>
+
 #include "devkernels/collectives/call.h"
 
 #define KIB UINT64_C(1024)
@@ -167,9 +169,10 @@ struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes
         return (struct gda_plan){1, limits->lanes, units, 0};
 
     /* As few blocks as give every packet a lane of its own. Idle warps would only slow them. */
-    unsigned each = GDA_COLLECTIVE_LANES / members > 2 ? GDA_COLLECTIVE_LANES / members - 2 : 1;
-    each = (unsigned)least(each, limits->packet_units);
-    unsigned blocks = (unsigned)least((units + each - 1) / each, most);
+    unsigned each = (unsigned)least(GDA_COLLECTIVE_LANES / members, limits->packet_units + 2);
+    each = each > 2 ? each - 2 : 1;
+    unsigned blocks = gda_policy_grid(limits, least((units + each - 1) / each, most));
+    assert(blocks > 0);
     units = (units + blocks - 1) / blocks;
     uint64_t lanes = least(round_up((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
     return (struct gda_plan){blocks, limits->shape.gpu ? (unsigned)lanes : limits->lanes, units, 0};

@@ -1,6 +1,7 @@
 /* Sets up and takes down what a communicator's collectives need. */
 #include "dataplane/collectives/state.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -117,6 +118,7 @@ static void fill_tables(gda_comm *comm, const struct roster *roster, struct gda_
     staging->ward_count--; /* the last is this rank itself */
     for (int team = 0; team < roster->teams; team++) {
         int count = team_size(roster, team);
+        assert(count > 0);
         deputies[team] = (struct gda_partner){
             roster->ranks[roster->first[team] + own_place % count], own_place / count};
     }

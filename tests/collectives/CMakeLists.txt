@@ -33,13 +33,13 @@ function(add_collectives_suite name)
 endfunction()
 
 set(USUAL_WAYS host-threads-mapped host-processes-tcp gpu-threads-mapped gpu-threads-tcp)
-add_collectives_suite(mixed host-threads-direct gpu-threads-direct gpu-threads-verbs
-  ${USUAL_WAYS} host-processes-mapped host-threads-copy
-  gpu-processes-mapped gpu-threads-copy)
+add_collectives_suite(mixed ${USUAL_WAYS} host-processes-mapped host-threads-copy
+  host-processes-verbs host-threads-direct gpu-processes-mapped gpu-threads-copy gpu-threads-verbs
+  gpu-threads-direct)
 add_collectives_suite(numbers ${USUAL_WAYS})
 add_collectives_suite(ordering ${USUAL_WAYS} gpu-processes-mapped)
 add_collectives_suite(soak host-processes-mapped host-processes-tcp gpu-threads-mapped)
-add_collectives_suite(teams host-processes-tcp gpu-threads-tcp)
+add_collectives_suite(teams host-processes-tcp host-threads-direct gpu-threads-tcp)
 add_collectives_suite(transfers ${USUAL_WAYS} host-threads-verbs)
 add_collectives_suite(varying ${USUAL_WAYS})
 # A sanitizer's shadow of 8 GiB would not fit.

@@ -124,9 +124,11 @@ static void wrap_the_flags(struct rank *self)
     uint64_t *packet = boxes + GDA_MAILBOX(2, 0, 0, 1) * common->box_words + 4;
 
     stage_scatter(self, &full);
+    ranks_meet();
     ranks_copy(self, &stale, packet, sizeof stale);
     CHECK(stale != 0);
     ranks_copy(self, boxes - GDA_LINE, &before, sizeof before);
+    ranks_meet();
     tiny.count = 2;
     stage_scatter(self, &tiny);
     ranks_copy(self, &stale, packet, sizeof stale);

@@ -39,7 +39,7 @@ static uint64_t count_of(uint64_t seed, int from, int to)
 
 static char byte_of(uint64_t seed, int from, int to, uint64_t at)
 {
-    return (char)(reference_random(seed, (uint64_t)(from * RANKS + to), 1) + at * 7 + at / 251);
+    return (char)(reference_random(seed, (uint64_t)from, RANKS + (uint64_t)to) + at * 7 + at / 251);
 }
 
 static struct exchange open_exchange(struct rank *self, unsigned flags, bool ordinary)

@@ -36,7 +36,7 @@ struct gda_pipe {
     unsigned block;
     int member;
     uint64_t start, bytes;
-    uint32_t ring, piece, pieces;
+    uint32_t ring, piece, pieces, slots;
 };
 
 GDA_DEVICE struct gda_pipe gda_pipe_for(const gda_dev_pipes *pipes, unsigned block,
@@ -65,7 +65,8 @@ GDA_DEVICE struct gda_pipe gda_pipe_for(const gda_dev_pipes *pipes, unsigned blo
         share,
         ring,
         piece,
-        pieces};
+        pieces,
+        ring / piece};
     return pipe;
 }
 
@@ -135,7 +136,7 @@ GDA_DEVICE gda_status gda_pipe_move(gda_group group, const struct gda_pipe *pipe
     int self = pipes->comm.member;
     uint64_t done = (uint64_t)piece * pipe->piece, left = pipe->bytes - done;
     uint64_t bytes = left < pipe->piece ? left : pipe->piece;
-    uint64_t at = GDA_PIPE_HEAD + (uint64_t)(piece % (pipe->ring / pipe->piece)) * pipe->piece;
+    uint64_t at = GDA_PIPE_HEAD + (uint64_t)(piece % pipe->slots) * pipe->piece;
     uint64_t letter = gda_pipe_far(pipe, pipe->transfer.peer, !receive);
     char *ring = far       ? pipes->far.base + letter
                  : receive ? gda_pipe_near(pipe, self, pipe->member)
@@ -166,8 +167,8 @@ GDA_DEVICE gda_status gda_pipe_step(gda_group group, const struct gda_pipe *pipe
                                     struct gda_cursor *cursor)
 {
     bool receive = pipe->transfer.receive;
-    bool room = !receive && cursor->moved < pipe->pieces &&
-                cursor->moved - cursor->taken < pipe->ring / pipe->piece;
+    bool room =
+        !receive && cursor->moved < pipe->pieces && cursor->moved - cursor->taken < pipe->slots;
 
     if (!room) {
         gda_status status = gda_test(group, gda_pipe_channel(pipe, cursor->taken),
