@@ -4,7 +4,7 @@ set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
 gda_add_suite(nccl-units SOURCES units.c ${NCCL}/interfaces.c ${NCCL}/report.c
   LIBRARIES gdactl-dataplane Threads::Threads)
 target_include_directories(test-nccl-units PRIVATE ${NCCL}/include)
-target_link_options(test-nccl-units PRIVATE LINKER:--wrap=getifaddrs,--wrap=freeifaddrs)
+target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free)
 
 foreach(name ranks alone)
   add_executable(test-nccl-${name} ${name}.c rig.c)

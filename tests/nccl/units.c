@@ -22,11 +22,8 @@ static void binary_interface(void)
     CU_ASSERT_STRING_EQUAL(ncclGetErrorString(ncclNumResults), "not an ncclResult_t");
 }
 
-/* The linker puts these in place of the C library's. */
-int fake_getifaddrs(struct ifaddrs **all) __asm__("__wrap_getifaddrs");
-void fake_freeifaddrs(struct ifaddrs *all) __asm__("__wrap_freeifaddrs");
-
-int fake_getifaddrs(struct ifaddrs **all)
+/* The build puts these in place of getifaddrs and freeifaddrs. */
+int fake_list(struct ifaddrs **ifap)
 {
     static struct sockaddr four = {.sa_family = AF_INET};
     static struct sockaddr_in6 local = {AF_INET6, .sin6_addr.s6_addr = {0xfe, 0x80}};
@@ -41,13 +38,13 @@ int fake_getifaddrs(struct ifaddrs **all)
         {NULL, "docker0", IFF_UP, .ifa_addr = &four},
     };
 
-    *all = list;
+    *ifap = list;
     return 0;
 }
 
-void fake_freeifaddrs(struct ifaddrs *all)
+void fake_free(struct ifaddrs *ifa)
 {
-    (void)all;
+    (void)ifa;
 }
 
 static void interfaces(void)
