@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -110,35 +111,38 @@ static SSL_CTX *context;
 static BIO_METHOD *sockets;
 
 /* A program may make a job's id and then fork its ranks, while the service's thread is inside
- * OpenSSL and holds its locks. So calls into it share this lock, and a fork waits for them. */
-static pthread_rwlock_t in_openssl = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+ * OpenSSL and holds its locks. So a fork shuts the gate, and waits for the calls under way. */
+static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+static atomic_int calls_under_way;
 
 static void before_fork(void)
 {
-    pthread_rwlock_wrlock(&in_openssl);
+    pthread_mutex_lock(&gate);
+    while (calls_under_way)
+        sched_yield();
+}
+
+static void after_fork(void)
+{
+    pthread_mutex_unlock(&gate);
+}
+
+static void enter_openssl(void)
+{
+    pthread_mutex_lock(&gate);
+    calls_under_way++;
+    pthread_mutex_unlock(&gate);
+    ERR_clear_error(); /* as SSL_get_error needs */
 }
 
 static void leave_openssl(void)
 {
-    pthread_rwlock_unlock(&in_openssl);
-}
-
-/* The child's thread has another id, and cannot unlock it. */
-static void in_child(void)
-{
-    in_openssl = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-}
-
-/* SSL_get_error needs the thread's queue of errors to have been empty. */
-static void enter_openssl(void)
-{
-    pthread_rwlock_rdlock(&in_openssl);
-    ERR_clear_error();
+    calls_under_way--;
 }
 
 static void set_up(void)
 {
-    pthread_atfork(before_fork, leave_openssl, in_child);
+    pthread_atfork(before_fork, after_fork, after_fork);
     /* A program may exit while the threads that watch its job still run. */
     OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     SSL_CTX *made = SSL_CTX_new(TLS_method());
@@ -224,6 +228,7 @@ void link_close(struct link *link)
     enter_openssl();
     SSL_free(link->ssl);
     leave_openssl();
+    shutdown(link->fd, SHUT_WR); /* in case a child was forked just as the socket was made */
     net_close(link->fd);
     free(link->body);
     explicit_bzero(&link->key, sizeof link->key);

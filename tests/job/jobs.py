@@ -23,6 +23,8 @@ PATIENCE = int(os.environ.get("TEST_PATIENCE", "60"))
 for name in [name for name in ENV if name.startswith(("SLURM_", "PMI", "OMPI_", "MASTER_"))]:
     del ENV[name]
 
+ENV["TSAN_OPTIONS"] = ENV.get("TSAN_OPTIONS", "") + ":atexit_sleep_ms=0"
+
 # Where it may, the test takes a network of its own, in which `gdactl status` finds no other job.
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 if ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0:
@@ -47,6 +49,11 @@ ECHO = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])
 
 def subject(**options):
     return [SUBJECT, *(f"{name}={value}" for name, value in options.items())]
+
+
+def blames(rank):
+    """Matches the errors of the service and of the transports that lay a failure on the rank."""
+    return rf"rank {rank} \(|connection to rank {rank}\b"
 
 
 def wait_for(condition, what):

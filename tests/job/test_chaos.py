@@ -9,7 +9,7 @@ import random
 import sys
 
 from case import main
-from jobs import Case, by_rank, subject
+from jobs import Case, blames, by_rank, subject
 
 ROUNDS, SEED, PATHS = int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:]
 
@@ -38,7 +38,7 @@ class Chaos(Case):
             job.process.kill()
         self.nothing_is_left()
         # A transport knows a rank by its number in the communicator, and the service by the job's.
-        named = rf"rank {victim} \(" + (rf"|rank {victim // 2} \(on " if split else "")
+        named = f"{blames(victim)}|{blames(victim // 2)}" if split else blames(victim)
         for message in by_rank(output, "error").values():
             self.assertRegex(message, named, (command, output))
         if job.process.returncode == 0:

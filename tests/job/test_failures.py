@@ -5,7 +5,7 @@ import signal
 import time
 
 from case import main
-from jobs import SUBJECT, Case, by_rank, subject
+from jobs import SUBJECT, Case, blames, by_rank, subject
 
 
 class Failures(Case):
@@ -19,7 +19,7 @@ class Failures(Case):
                 killed = time.monotonic()
                 print(f"{path}: told in {job.until(' error ', 3) - killed:.3f} s")
                 output = job.finish(1)
-                self.check_named(output, sorted({0, 1, 2, 3} - {victim}), rf"rank {victim} \(")
+                self.check_named(output, sorted({0, 1, 2, 3} - {victim}), blames(victim))
                 self.check_cause(output, rf"rank {victim} \(on .*\) was killed by signal 9")
                 self.nothing_is_left()
 
@@ -60,7 +60,7 @@ class Shrinking(Case):
         for path in ("mapped", "tcp"):
             command = subject(steps=0, inside=0, shrink=5)
             done = self.launch(4, command, shrink=True, dataplane={"path": path})
-            self.check_named(done.stdout, [1, 2, 3], r"rank 0 \(")
+            self.check_named(done.stdout, [1, 2, 3], blames(0))
             self.check_survivors(done, [1, 2, 3])
 
     def test_a_second_rank_dies_during_the_shrink(self):

@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from case import ENV, main, skip
-from jobs import Case, by_rank, subject
+from jobs import Case, blames, by_rank, subject
 
 GPU = {"memory": "gpu", "liveness": "1h"}
 
@@ -21,7 +21,7 @@ class Killed(Case):
         killed = time.monotonic()
         print(f"{path}: every kernel had returned after {job.until(' error ', 2) - killed:.3f} s")
         output = job.finish(0 if keys else 1)
-        self.check_named(output, [1, 2], r"rank 0 \(")
+        self.check_named(output, [1, 2], blames(0))
         self.nothing_is_left()
         return output
 

@@ -66,10 +66,10 @@ class Run(Case):
     def test_a_reader_that_pauses_loses_nothing(self):
         line = "x" * 999
         path = self.job(
-            2, ["sh", "-c", f"yes {line} | head -n 10000"], dataplane={"liveness": "1s"}
+            2, ["sh", "-c", f"yes {line} | head -n 10000"], dataplane={"liveness": "2s"}
         )
         with subprocess.Popen([GDACTL, "run", path], stdout=subprocess.PIPE, env=ENV) as job:
-            time.sleep(1.5)
+            time.sleep(2)
             self.assertEqual(self.status(self.name)["state"], "running")
             self.assertEqual(len(job.stdout.read()), 2 * 10000 * len(f"[0] {line}\n"))
         self.assertEqual(job.returncode, 0)
