@@ -95,7 +95,7 @@ static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size
     gda_status status = collect(comm, step, false, &own, sizeof own, votes);
     if (status == GDA_OK)
         status = judge(comm, votes, why);
-    else if (mine != GDA_OK)
+    else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a death says more than its effects */
         status = gda_fail(mine, "%s", why);
     for (size_t rank = 0; holds && status == GDA_OK && rank < size; rank++)
         *holds &= !votes[rank].doubts;

@@ -82,6 +82,7 @@ struct gda_comm {
 
     int *host_of;        /* by rank: the lowest of its peers with which it could share memory */
     int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
+    int largest_team;
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
     int near[GDA_MAX_TEAM], near_count, near_self;
     const int *team;                   /* each member's rank; a stretch of `near` */

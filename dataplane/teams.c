@@ -86,13 +86,15 @@ static void place_ranks(gda_comm *comm, int most, int span, int *scratch)
     int size = comm->handle.size, self = comm->handle.rank, own_run = 0;
     int *places = scratch, *counts = scratch + size, *latest = counts + size;
 
-    comm->teams = comm->near_count = 0;
+    comm->teams = comm->largest_team = comm->near_count = 0;
     for (int rank = 0; rank < size; rank++) {
         int host = comm->host_of[rank];
         places[rank] = counts[host]++;
         if (places[rank] % most == 0)
             latest[host] = comm->teams++;
         comm->team_of[rank] = latest[host];
+        if (places[rank] % most >= comm->largest_team)
+            comm->largest_team = places[rank] % most + 1;
         own_run = rank == self ? places[rank] / span : own_run;
     }
     for (int rank = 0; rank < size; rank++)

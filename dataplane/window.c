@@ -5,12 +5,22 @@
 #include "dataplane/engine/engine.h"
 #include "dataplane/transports/mapped.h"
 
-/* What a rank tells the others of its part. */
+/* What a rank tells the others of its part. Only as many bases are sent as the largest team has. */
 struct atlas {
     uint64_t flags, bytes, start;
-    uint64_t adds_itself;         /* its processor's atomics are good in all its team's parts */
-    uint64_t bases[GDA_MAX_TEAM]; /* where it has mapped each member's part */
+    uint64_t adds_itself; /* its processor's atomics are good in all its team's parts */
+    uint64_t bases[];     /* where it has mapped each member's part */
 };
+
+static size_t atlas_bytes(const gda_comm *comm)
+{
+    return sizeof(struct atlas) + (size_t)comm->largest_team * sizeof(uint64_t);
+}
+
+static const struct atlas *atlas_of(const gda_comm *comm, const void *atlases, int rank)
+{
+    return (const struct atlas *)((const char *)atlases + (size_t)rank * atlas_bytes(comm));
+}
 
 static gda_status check_options(gda_window *window, const gda_window_options *options)
 {
@@ -77,13 +87,13 @@ static gda_status check_atomics(const gda_window *window)
     return GDA_OK;
 }
 
-static gda_status write_table(gda_window *window, const struct atlas *atlases)
+static gda_status write_table(gda_window *window, const void *atlases)
 {
     gda_comm *comm = window->comm;
     int size = comm->handle.size, members = comm->handle.members;
 
     for (int rank = 1; rank < size; rank++)
-        if (atlases[rank].flags != atlases[0].flags)
+        if (atlas_of(comm, atlases, rank)->flags != atlas_of(comm, atlases, 0)->flags)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on a window's flags", rank);
 
     size_t views_at = (size_t)size * sizeof(struct gda_extent);
@@ -94,13 +104,13 @@ static gda_status write_table(gda_window *window, const struct atlas *atlases)
     for (int i = 0; i < comm->handle.connected; i++) {
         const struct gda_link *link = &comm->links[i];
         char *seen = link->near < 0 ? NULL : window->memory.parts[link->near].seen;
-        extents[link->rank] =
-            (struct gda_extent){seen ? seen : (char *)(4096 + atlases[link->rank].start % 4096),
-                                atlases[link->rank].bytes};
+        extents[link->rank] = (struct gda_extent){
+            seen ? seen : (char *)(4096 + atlas_of(comm, atlases, link->rank)->start % 4096),
+            atlas_of(comm, atlases, link->rank)->bytes};
     }
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
-        views[member] = atlases[comm->team[member]].bases[comm->handle.member];
+        views[member] = atlas_of(comm, atlases, comm->team[member])->bases[comm->handle.member];
     GDA_TRY(gda_upload(comm, extents, bytes, &window->table));
 
     const struct gda_part *own = &window->memory.parts[comm->near_self];
@@ -150,21 +160,28 @@ static gda_status add_to_engine(gda_window *window, bool accumulates, bool by_pr
 static gda_status set_up(gda_window *window, const gda_window_options *options)
 {
     gda_comm *comm = window->comm;
-    struct atlas atlas = {options->flags, options->bytes, 0, 0, {0}}, *atlases = NULL;
+    union {
+        struct atlas atlas;
+        char room[sizeof(struct atlas) + GDA_MAX_TEAM * sizeof(uint64_t)];
+    } own = {.room = {0}};
+    struct atlas *atlas = &own.atlas;
+    void *atlases = NULL;
     bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, mapped, by_processors = true;
 
     GDA_TRY(share(window, options, &mapped));
     window->handle.mapped = mapped;
     const struct gda_part *parts = window->memory.parts + (comm->team - comm->near);
-    atlas.start = (uintptr_t)parts[comm->handle.member].base;
-    atlas.adds_itself = accumulates && mapped && comm->handle.members == comm->handle.connected &&
-                        check_atomics(window) == GDA_OK;
+    atlas->flags = options->flags;
+    atlas->bytes = options->bytes;
+    atlas->start = (uintptr_t)parts[comm->handle.member].base;
+    atlas->adds_itself = accumulates && mapped && comm->handle.members == comm->handle.connected &&
+                         check_atomics(window) == GDA_OK;
     for (int member = 0; member < comm->handle.members; member++)
-        atlas.bases[member] = (uintptr_t)parts[member].seen;
-    GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, GDA_OK, &atlas, sizeof atlas, &atlases));
+        atlas->bases[member] = (uintptr_t)parts[member].seen;
+    GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, GDA_OK, atlas, atlas_bytes(comm), &atlases));
     gda_status status = write_table(window, atlases);
     for (int rank = 0; rank < comm->handle.size; rank++)
-        by_processors &= atlases[rank].adds_itself != 0;
+        by_processors &= atlas_of(comm, atlases, rank)->adds_itself != 0;
     free(atlases);
     GDA_TRY(gda_agree_on(comm, GDA_STEP_WINDOW, status));
     return add_to_engine(window, accumulates, by_processors);
