@@ -1,4 +1,4 @@
-"""A rank is killed while the others' kernels spin, waiting for it."""
+"""A rank is killed while the others' kernels spin, waiting for it. And pairs on a GPU."""
 
 import os
 import signal
@@ -33,6 +33,10 @@ class Killed(Case):
     def test_the_survivors_go_on(self):
         output = self.kill_under_spinning_kernels("mapped", shrink=True)
         self.assertEqual(sorted(by_rank(output, "done")), [1, 2])
+
+    def test_pairs(self):
+        done = self.launch(3, bench={"operation": "pairs"}, dataplane=GPU)
+        self.assertIn("of 6 links are slow", done.stdout)
 
 
 ALONE = subprocess.run(
