@@ -12,6 +12,7 @@
 /* To one peer. More channels than this share them, so that descriptors do not run out. */
 #define MOST_SOCKETS 4U
 #define EVENTS 32
+#define BULK 16384
 
 struct line {
     struct gda_carrier carrier;
@@ -30,6 +31,7 @@ struct tcp {
     size_t count, connected;
     struct line *listed; /* those that need attention whether or not they are readable */
     struct line *last;
+    bool bulk;           /* the last read or write was a long one */
     struct line lines[]; /* by link, then socket */
 };
 
@@ -42,6 +44,8 @@ static size_t line_write(struct gda_carrier *carrier, const struct iovec *parts,
 
     /* Reading reports it, after any last words of the peer's that say more. */
     line->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
+    if (wrote > 0)
+        line->tcp->bulk = wrote > BULK;
     return wrote < 0 ? 0 : (size_t)wrote;
 }
 
@@ -52,8 +56,10 @@ static size_t line_read(struct gda_carrier *carrier, const struct iovec *parts, 
     ssize_t got = count == 1 ? recv(line->fd, parts->iov_base, parts->iov_len, 0)
                              : recvmsg(line->fd, &message, 0);
 
-    if (got > 0)
+    if (got > 0) {
+        line->tcp->bulk = got > BULK;
         return (size_t)got;
+    }
     if (got < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
     const gda_comm *comm = line->tcp->engine->comm;
@@ -128,8 +134,9 @@ static bool tcp_progress(void *state, bool receive)
 
     if (!receive)
         return busy;
-    /* With one socket, asking whether it is readable would cost as much as reading it. */
-    if (tcp->connected == 1)
+    /* With one socket, asking whether it is readable would cost as much as reading it. But a read
+     * takes the socket's lock, which a stream of data needs for itself. */
+    if (tcp->connected == 1 && !tcp->bulk)
         heard = pull(tcp->last);
     else
         for (int i = epoll_wait(tcp->poller, events, EVENTS, 0); i-- > 0;)
@@ -169,9 +176,14 @@ static void tcp_close(void *state)
 
 static gda_status open_line(struct tcp *tcp, struct line *line)
 {
+    const gda_comm *comm = tcp->engine->comm;
     struct epoll_event event = {EPOLLIN, {.ptr = line}};
 
     setsockopt(line->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* Within a host there is no congestion, and an algorithm that paces costs a third of the rate.
+     */
+    if (comm->host_of[line->link->rank] == comm->host_of[comm->handle.rank])
+        setsockopt(line->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     GDA_TRY(gda_wire_open(tcp->engine, line->link, &line->carrier, &line->wire));
     if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, line->fd, &event) != 0)
         return gda_fail_errno("tcp: cannot watch a socket");
