@@ -11,6 +11,9 @@ if(GDA_HAS_CUDA)
   set_tests_properties(ring-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 endif()
 
+add_executable(measure-idle idle.c)
+target_link_libraries(measure-idle PRIVATE test-ranks)
+
 add_library(test-wire-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/lobby.c ${DATAPLANE}/engine/land.c
   ${DATAPLANE}/engine/mover.c ${DATAPLANE}/transports/wire_in.c ${DATAPLANE}/transports/wire_out.c)
 target_link_libraries(test-wire-end PUBLIC gdactl-dataplane)
