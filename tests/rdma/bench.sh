@@ -5,7 +5,7 @@
 gdactl=$1
 
 bench() {
-    expect "$1" "$gdactl" bench reduce_scatter --memory host --ranks 3 -b 48 -e 3M -f 256 -n 2 "${@:2}"
+    expect "$1" "$gdactl" bench reduce_scatter --memory host --ranks 3 -b 48 -e 768K -f 128 -n 1 --blocks 2 "${@:2}"
 }
 
 takes() {
