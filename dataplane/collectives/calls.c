@@ -26,7 +26,7 @@ struct call {
     struct kind kind;
     size_t bytes; /* of `count` elements */
     struct buffer send, recv;
-    gda_parts parts;
+    gda_parts *parts; /* room for a copy, which only an all-to-all-v fills in */
 };
 
 static gda_status measure(size_t count, gda_type type, int times, size_t *bytes)
@@ -40,7 +40,7 @@ static gda_status measure(size_t count, gda_type type, int times, size_t *bytes)
 
 static gda_status check_parts(gda_comm *comm, struct call *call)
 {
-    gda_parts *parts = &call->parts;
+    gda_parts *parts = call->parts;
     size_t bytes = (size_t)comm->handle.size * sizeof(uint64_t);
 
     if (!call->order->parts)
@@ -207,7 +207,7 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     uint64_t ranks = (uint64_t)comm->handle.size;
     bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
     bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
-    const gda_parts *parts = &call->parts;
+    const gda_parts *parts = call->parts;
 
     large->only_from = site == GDA_IN_BROADCAST ? call->order->root : -1;
     large->only_to = site == GDA_IN_REDUCE ? call->order->root : -1;
@@ -217,14 +217,15 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
     large->send = expose(comm, call->send, site != GDA_IN_ALL_GATHER);
     large->recv = expose(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
-    large->varying = (struct gda_varying){parts->send_counts,
-                                          parts->send_offsets,
-                                          parts->recv_counts,
-                                          parts->recv_offsets,
-                                          parts->send_capacity,
-                                          parts->recv_capacity,
-                                          parts->flags & GDA_LEARN_COUNTS,
-                                          parts->flags & GDA_PACK_OFFSETS};
+    if (site == GDA_IN_ALL_TO_ALL_V)
+        large->varying = (struct gda_varying){parts->send_counts,
+                                              parts->send_offsets,
+                                              parts->recv_counts,
+                                              parts->recv_offsets,
+                                              parts->send_capacity,
+                                              parts->recv_capacity,
+                                              parts->flags & GDA_LEARN_COUNTS,
+                                              parts->flags & GDA_PACK_OFFSETS};
 
     /* Only the kernel knows the sizes of varying parts. */
     struct gda_plan plan =
@@ -242,8 +243,9 @@ static gda_status refuse(const struct gda_order *order, gda_status status)
 gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm, void *stream)
 {
     enum gda_site site = order->site;
-    struct call call = {order, kinds[site], .send.start = (char *)order->send,
-                        .recv.start = order->recv};
+    gda_parts parts;
+    struct call call = {
+        order, kinds[site], 0, {(char *)order->send, 0, NULL}, {order->recv, 0, NULL}, &parts};
     struct gda_plan plan = {0};
 
     if (!comm)
@@ -277,50 +279,52 @@ gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
     return gda_private_launch(comm, kernel, plan.blocks, plan.lanes, args, stream);
 }
 
-#define RUN(site, ...)                                                                             \
-    gda_private_collective(&(struct gda_order){site, send, recv, .type = type, __VA_ARGS__}, comm, \
-                           stream)
+/* Naming every field is quicker than having the compiler clear them all first. */
+#define RUN(site, count, op, root, parts)                                                          \
+    gda_private_collective(                                                                        \
+        &(struct gda_order){site, send, recv, count, type, op, root, parts, {0, 0, NULL}, NULL},   \
+        comm, stream)
 
 gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                           gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_ALL_REDUCE, .count = count, .op = op);
+    return RUN(GDA_IN_ALL_REDUCE, count, op, 0, NULL);
 }
 
 gda_status gda_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                       int root, gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_REDUCE, .count = count, .op = op, .root = root);
+    return RUN(GDA_IN_REDUCE, count, op, root, NULL);
 }
 
 gda_status gda_broadcast(const void *send, void *recv, size_t count, gda_type type, int root,
                          gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_BROADCAST, .count = count, .root = root);
+    return RUN(GDA_IN_BROADCAST, count, GDA_SUM, root, NULL);
 }
 
 gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                               gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_REDUCE_SCATTER, .count = count, .op = op);
+    return RUN(GDA_IN_REDUCE_SCATTER, count, op, 0, NULL);
 }
 
 gda_status gda_all_gather(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
                           void *stream)
 {
-    return RUN(GDA_IN_ALL_GATHER, .count = count);
+    return RUN(GDA_IN_ALL_GATHER, count, GDA_SUM, 0, NULL);
 }
 
 gda_status gda_all_to_all(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
                           void *stream)
 {
-    return RUN(GDA_IN_ALL_TO_ALL, .count = count);
+    return RUN(GDA_IN_ALL_TO_ALL, count, GDA_SUM, 0, NULL);
 }
 
 gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts, gda_type type,
                             gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_ALL_TO_ALL_V, .parts = parts);
+    return RUN(GDA_IN_ALL_TO_ALL_V, 0, GDA_SUM, 0, parts);
 }
 
 gda_status gda_comm_barrier(gda_comm *comm, void *stream)

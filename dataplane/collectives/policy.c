@@ -101,7 +101,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
                                          shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
         /* Packets double the bytes that cross, and on the CPU they lose within a few cache lines.
          */
-        .packet_units = (unsigned)least(shape.gpu ? packets : 18, packets) - 2,
+        .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
     };
 
     /* Many ranks need the staging more than they need the blocks. */

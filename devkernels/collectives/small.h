@@ -128,6 +128,10 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
     if (status != GDA_OK || !call->folds)
         return status;
 
+    if (GDA_LIKELY(common->op == GDA_SUM && common->type == GDA_FLOAT32)) {
+        gda_small_fold(call, GDA_FLOAT32, GDA_SUM);
+        return GDA_OK;
+    }
     switch (common->type) {
 #define GDA_CASE(type)                                                                             \
     case type: gda_small_fold(call, type, common->op); break;

@@ -38,8 +38,9 @@ struct gda_cpu_lane {
 GDA_API gda_status gda_cpu_launch(void (*kernel)(const void *), unsigned blocks, unsigned lanes,
                                   const void *args);
 
-/* Outside a launch, the caller is the only lane of the only block. */
-GDA_API const struct gda_cpu_lane *gda_cpu_self(void);
+/* Outside a launch, the caller is the only lane of the only block. A launch restores the answer
+ * before it returns, so no function sees it change. */
+GDA_API const struct gda_cpu_lane *gda_cpu_self(void) __attribute__((const));
 GDA_API bool gda_cpu_vote(struct gda_cpu_barrier *barrier, bool vote);
 GDA_API void gda_cpu_yield(uint64_t spins);
 GDA_API uint64_t gda_cpu_clock(void);
