@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "dataplane/collectives/state.h"
+#include "dataplane/transports/mapped.h"
 
 gda_status gda_check_type(gda_type type)
 {
@@ -26,7 +27,9 @@ gda_status gda_check_buffer(gda_comm *comm, const char *name, const void *start,
         *window = holder;
     if (holder)
         return GDA_OK;
-    if (gda_window_holding(comm, start, 1))
+    /* The caller's own memory may go on past what it has registered. */
+    holder = gda_window_holding(comm, start, 1);
+    if (holder && holder->memory.parts[comm->near_self].region->owned)
         return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
                         bytes, name);
     GDA_TRY(comm->backend->enter(comm->device, &outer));

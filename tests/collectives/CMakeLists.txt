@@ -16,6 +16,10 @@ function(add_collectives_suite name)
   add_executable(test-${name} ${name}.c)
   target_link_libraries(test-${name} PRIVATE test-rig)
   foreach(way ${ARGN})
+    # Processes run the same code as threads, where the sanitizers see more of it.
+    if(GDA_SANITIZE AND way MATCHES processes)
+      continue()
+    endif()
     string(REPLACE - ";" arguments ${way})
     set(command $<TARGET_FILE:test-${name}> ${arguments})
     if(way MATCHES ^gpu-processes)
@@ -32,19 +36,19 @@ function(add_collectives_suite name)
   endforeach()
 endfunction()
 
-set(USUAL_WAYS host-threads-mapped host-processes-tcp gpu-threads-mapped gpu-threads-tcp)
-add_collectives_suite(mixed ${USUAL_WAYS} host-processes-mapped host-threads-copy
+set(USUAL_WAYS host-threads-mapped host-threads-tcp gpu-threads-mapped gpu-threads-tcp)
+add_collectives_suite(mixed ${USUAL_WAYS} host-processes-mapped host-processes-copy
   host-processes-verbs host-threads-direct gpu-processes-mapped gpu-threads-copy gpu-threads-verbs
   gpu-threads-direct)
 add_collectives_suite(numbers ${USUAL_WAYS})
 add_collectives_suite(ordering ${USUAL_WAYS} gpu-processes-mapped)
-add_collectives_suite(soak host-processes-mapped host-processes-tcp gpu-threads-mapped)
-add_collectives_suite(teams host-processes-tcp host-threads-direct gpu-threads-tcp)
-add_collectives_suite(transfers ${USUAL_WAYS} host-threads-verbs)
+add_collectives_suite(teams host-threads-tcp host-processes-direct gpu-threads-tcp)
+add_collectives_suite(transfers ${USUAL_WAYS} host-processes-verbs)
 add_collectives_suite(varying ${USUAL_WAYS})
-# A sanitizer's shadow of 8 GiB would not fit.
+# A sanitizer's shadow of 8 GiB would not fit, and its own memory grows.
 if(NOT GDA_SANITIZE)
   add_collectives_suite(large host-threads-mapped gpu-threads-mapped)
+  add_collectives_suite(soak host-processes-mapped host-processes-tcp gpu-threads-mapped)
 endif()
 
 target_sources(test-transfers PRIVATE in_kernel.c)

@@ -46,36 +46,39 @@ static gda_status gather_across_hosts(void *context, const void *mine, void *all
     return GDA_OK;
 }
 
-static void run_on_path(struct rank *self)
+static void run_across_hosts(struct rank *self)
 {
     struct rank inner = *self;
     gda_exchange exchange;
     gda_comm_options options = stage_options(self, &exchange);
 
     outer = self;
-    options.paths = rig_path | (current.team_size || current.hosts ? GDA_PATH_MAPPED : 0);
+    options.paths = rig_path | GDA_PATH_MAPPED;
     options.team_size = current.team_size;
-    options.blocks = current.blocks;
-    if (current.hosts)
-        exchange.all_gather = gather_across_hosts;
+    exchange.all_gather = gather_across_hosts;
     MUST(gda_comm_create(&options, &inner.comm));
-    CHECK(inner.comm->teams > 1 || self->size <= 1);
-    if (current.lanes && !on_gpu)
-        inner.comm->limits.lanes = current.lanes;
+    CHECK(inner.comm->team_of[0] != inner.comm->team_of[1] &&
+          inner.comm->team_of[0] == inner.comm->team_of[current.hosts]);
     ranks_meet();
     current.body(&inner);
     ranks_meet();
-    CHECK((gda_comm_destroy(inner.comm) != GDA_OK) == current.fails);
+    MUST(gda_comm_destroy(inner.comm));
 }
 
 void rig_run(struct rig rig)
 {
+    struct world world = {
+        rig.size,           rig.body,           .channels = rig.channels, .blocks = rig.blocks,
+        .lanes = rig.lanes, .fails = rig.fails, .paths = rig_path};
+
     current = rig;
-    if (rig_path == GDA_PATH_MAPPED)
-        ranks_run((struct world){rig.size, rig.body, .channels = rig.channels, .blocks = rig.blocks,
-                                 .lanes = rig.lanes, .paths = rig_path, .fails = rig.fails});
-    else
-        ranks_run((struct world){rig.size, run_on_path, .channels = rig.channels});
+    if (rig.hosts) {
+        world = (struct world){rig.size, run_across_hosts, .paths = GDA_PATH_MAPPED};
+    } else if (rig.team_size && rig_path != GDA_PATH_MAPPED) {
+        world.paths |= GDA_PATH_MAPPED;
+        world.team_size = rig.team_size;
+    }
+    ranks_run(world);
 }
 
 struct rig_memory rig_memory(struct rank *self, size_t bytes)

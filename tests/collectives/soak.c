@@ -6,12 +6,8 @@
 
 #define KINDS 8
 
-/* Sanitizers hold on to freed memory, and engines are slow. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define CALLS (rig_path == GDA_PATH_MAPPED ? 40000 : 4000)
-#else
+/* Over a network a million take a minute, and are left to those who ask. */
 #define CALLS (rig_path == GDA_PATH_MAPPED || getenv("GDA_TEST_LONG") ? 1000000 : 20000)
-#endif
 
 struct usage {
     size_t heap;

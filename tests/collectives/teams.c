@@ -90,6 +90,25 @@ static void a_split_has_collectives_of_its_own(void)
     ranks_run((struct world){5, .body = in_parts});
 }
 
+/* Processes cannot map such memory, and reach it through the engine if at all. */
+static void in_the_callers_window(struct rank *self)
+{
+    struct rig_memory memory = rig_memory(self, 2 * BYTES);
+    gda_window *window = NULL;
+
+    MUST(gda_window_register(self->comm, memory.ordinary, BYTES, &window));
+    for (uint64_t bytes = BYTES / 2; bytes <= 2 * BYTES; bytes *= 4)
+        rig_try(self, &(struct workload){GDA_IN_ALL_REDUCE, GDA_INT32, .count = bytes / 4,
+                                         .send = memory.ordinary, .recv = memory.ordinary});
+    MUST(gda_window_free(window));
+    rig_free(self, &memory);
+}
+
+static void a_buffer_may_lie_in_or_run_past_registered_memory(void)
+{
+    rig_run((struct rig){2, in_the_callers_window, .team_size = 2});
+}
+
 /* A rank's place in its team is not its rank here. */
 static void along_rails(struct rank *self)
 {
@@ -122,6 +141,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
         TEST(a_split_has_collectives_of_its_own),
+        TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),
     };
     rig_choose(&argc, &argv);
