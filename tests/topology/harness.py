@@ -1,28 +1,10 @@
 """Runs gdactl for the topology tests. Each test file is run as: FILE GDACTL [PROBE]."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
-import unittest
-from pathlib import Path
 
-FILES = Path(__file__).resolve().parent / "files"
-ROOT = FILES.parents[2]
-GDACTL = sys.argv[1]
-AMBIENT = ("GDA_", "CUDA_", "HIP_", "ROCR_", "HWLOC_", "GPU_DEVICE_")
-ENV = {name: value for name, value in os.environ.items() if not name.startswith(AMBIENT)}
+from case import ROOT, ProgramCase
 
-
-def skip(why):
-    strict = os.environ.get("GDA_TEST_STRICT") == "1"
-    print("failed, as GDA_TEST_STRICT allows no skips:" if strict else "skipped:", why)
-    sys.exit(1 if strict else 77)
-
-
-def main():
-    unittest.main(argv=sys.argv[:1])
+FILES = ROOT / "tests/topology/files"
 
 
 def uses(host):
@@ -35,14 +17,8 @@ def nearest(host):
     return [gpu["nearest"]["path"] for gpu in host["gpus"]]
 
 
-class Case(unittest.TestCase):
-    maxDiff = None
-
-    def setUp(self):
-        folder = tempfile.TemporaryDirectory()
-        self.addCleanup(folder.cleanup)
-        self.scratch = Path(folder.name)
-        self.made = 0
+class Case(ProgramCase):
+    made = 0
 
     def fresh(self):
         self.made += 1
@@ -52,22 +28,6 @@ class Case(unittest.TestCase):
         path = self.fresh()
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return path
-
-    def run_program(self, program, *args, status=0, env=None, **more):
-        done = subprocess.run(
-            [program, *map(str, args)],
-            capture_output=True,
-            encoding="utf-8",
-            env=ENV | (env or {}),
-            check=False,
-            **more,
-        )
-        self.assertEqual(done.returncode, status, f"{args}\n{done.stdout[-2000:]}{done.stderr}")
-        self.assertNotIn("Sanitizer", done.stderr)
-        return done
-
-    def gdactl(self, *args, **more):
-        return self.run_program(GDACTL, *args, **more)
 
     def show(self, *args, **more):
         return self.gdactl("topology", "show", *args, **more)

@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 
-from harness import FILES, Case, main, nearest, uses
+from case import main
+from harness import FILES, Case, nearest, uses
 from machine import AMD_GPU, CONNECTX, GPU, GPUS, NAMES, NICS, Machine, server, uuid
 
 RAILS = [[name] for name in NAMES]

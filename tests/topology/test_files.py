@@ -3,7 +3,8 @@
 import json
 import re
 
-from harness import FILES, Case, main, nearest, uses
+from case import main
+from harness import FILES, Case, nearest, uses
 
 CLUSTER, NCCL, HWLOC, SMI = (
     (FILES / name).read_text() for name in ["cluster.yaml", "nccl.xml", "hwloc.xml", "smi.txt"]

@@ -3,7 +3,8 @@
 import json
 import re
 
-from harness import FILES, ROOT, Case, main, skip
+from case import ROOT, main, skip
+from harness import FILES, Case
 
 try:
     import jsonschema

@@ -2,7 +2,8 @@
 
 import json
 
-from harness import ROOT, Case, main, nearest, skip, uses
+from case import ROOT, main, skip
+from harness import Case, nearest, uses
 
 SHARED = ROOT.parent / "shared" / "topologies"
 

@@ -4,7 +4,8 @@ import json
 import shutil
 from xml.etree import ElementTree
 
-from harness import FILES, Case, main, skip
+from case import main, skip
+from harness import FILES, Case
 from machine import GPUS, NICS, server
 
 TABLE = """\
