@@ -126,6 +126,7 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
 static bool query_port(struct ibv_device **devices, struct topo_port *port)
 {
     struct ibv_port_attr facts = {0};
+    struct ibv_device_attr device = {0};
 
     while (*devices && strcmp(ibv_get_device_name(*devices), port->name) != 0)
         devices++;
@@ -136,6 +137,8 @@ static bool query_port(struct ibv_device **devices, struct topo_port *port)
         port->state = topo_state_of((int)facts.state);
         port->mtu = facts.active_mtu ? 128 << facts.active_mtu : 0;
     }
+    if (ibv_query_device(context, &device) == 0)
+        port->no_atomics = device.atomic_cap == IBV_ATOMIC_NONE;
     ibv_close_device(context);
     return true;
 }

@@ -80,10 +80,38 @@ static void conclude(struct doctor_report *report, const char *path, const char 
     text_append(report->reason, sizeof(report->reason), "%s", reason);
 }
 
+/* Only opening a connection shows whether these stop an RDMA path. */
+static void add_doubt(struct doctor_report *report)
+{
+    static const enum doctor_check doubts[] = {DOCTOR_MEMLOCK, DOCTOR_ROCE_GID, DOCTOR_IOMMU,
+                                               DOCTOR_ACS};
+
+    for (size_t i = 0; i < sizeof(doubts) / sizeof(*doubts); i++) {
+        const struct doctor_result *result = &report->results[doubts[i]];
+        if (result->verdict == DOCTOR_FINDING) {
+            text_append(report->reason, sizeof(report->reason),
+                        ", but the %s finding may rule it out", result->id);
+            return;
+        }
+    }
+}
+
+static const char *why_direct(const struct topo_host *host, const struct doctor_report *report)
+{
+    if (!host->gpu_count)
+        return "the NICs are mlx5";
+    if (report->results[DOCTOR_PEER_MEMORY].verdict == DOCTOR_UNKNOWN)
+        return "the GPUs' NICs are mlx5, and it is verbs if they cannot reach GPU memory";
+    if (report->results[DOCTOR_DOORBELL].verdict == DOCTOR_FINDING)
+        return "the GPUs' NICs are mlx5, and a CPU thread will ring them";
+    return "the GPUs' NICs are mlx5, and can reach GPU memory";
+}
+
+/* Follows the choice that dataplane/transports/rdma makes. */
 static void find_path(const struct topo_map *map, struct doctor_report *report)
 {
     const struct topo_host *host = map->host;
-    bool any = false, up = false, connected = false, mlx5 = true;
+    bool any = false, up = false, connected = false, mlx5 = true, atomics = true;
 
     for (int i = 0; i < host->nic_count; i++) {
         const struct topo_node *nic = host->nics[i];
@@ -93,26 +121,25 @@ static void find_path(const struct topo_map *map, struct doctor_report *report)
         up = true;
         connected = connected || nic->vendor != TOPO_AMAZON;
         mlx5 = mlx5 && doctor_is_mlx5(nic);
+        for (int j = 0; j < nic->port_count; j++)
+            atomics = atomics && !nic->ports[j].no_atomics;
     }
-    const struct doctor_result *memory = &report->results[DOCTOR_PEER_MEMORY];
-    const struct doctor_result *doorbell = &report->results[DOCTOR_DOORBELL];
-    const struct doctor_result *worse = doorbell->verdict > memory->verdict ? doorbell : memory;
-    if (!up) {
+    if (!up)
         conclude(report, "tcp", any ? "no RDMA port is up" : "there is no RDMA NIC");
-    } else if (host->no_verbs) {
+    else if (host->no_verbs)
         conclude(report, "tcp", "libibverbs cannot open any device");
-    } else if (!connected) {
+    else if (!connected)
         conclude(report, "tcp", "EFA has no reliable-connection queue pairs");
-    } else if (!mlx5) {
+    else if (!mlx5)
         conclude(report, "verbs", "direct needs mlx5 NICs");
-    } else if (worse->verdict != DOCTOR_FINE) {
-        conclude(report, "verbs", "direct needs ");
-        text_append(report->reason, sizeof(report->reason), "%s to be fine", worse->id);
-    } else {
-        conclude(report, "direct",
-                 host->gpu_count ? "the GPUs' NICs are mlx5, and the drivers are ready"
-                                 : "the NICs are mlx5");
-    }
+    else if (!atomics)
+        conclude(report, "verbs", "direct needs NICs with atomics");
+    else if (report->results[DOCTOR_PEER_MEMORY].verdict == DOCTOR_FINDING)
+        conclude(report, "verbs", "direct needs NICs that reach GPU memory");
+    else
+        conclude(report, "direct", why_direct(host, report));
+    if (strcmp(report->path, "tcp") != 0)
+        add_doubt(report);
 }
 
 void doctor_run(const struct topo_map *map, const char *root, struct doctor_report *report)

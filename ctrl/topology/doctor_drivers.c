@@ -169,8 +169,9 @@ void doctor_check_doorbell(struct exam *exam)
     else if (overrides_peer_mapping(line))
         doctor_note(exam, DOCTOR_FINE, NULL, "PeerMappingOverride is set");
     else
-        doctor_note(exam, DOCTOR_FINDING,
-                    "Put 'options nvidia NVreg_RegistryDwords=\"PeerMappingOverride=1;\"' in "
-                    "/etc/modprobe.d/nvidia.conf, rebuild the initramfs and reboot.",
-                    "PeerMappingOverride is not set, so GPUs cannot map a NIC's doorbell");
+        doctor_note(
+            exam, DOCTOR_FINDING,
+            "Put 'options nvidia NVreg_RegistryDwords=\"PeerMappingOverride=1;\"' in "
+            "/etc/modprobe.d/nvidia.conf, rebuild the initramfs and reboot.",
+            "PeerMappingOverride is not set, so a CPU thread must ring the NIC for a kernel");
 }

@@ -88,8 +88,9 @@ struct topo_port {
     const char *name; /* of its device, such as mlx5_0; NULL if unknown */
     const char *guid;
     int number;
-    int rate; /* Mb/s */
-    int mtu;  /* of RDMA packets; known only to discovery */
+    int rate;        /* Mb/s */
+    int mtu;         /* of RDMA packets; known only to discovery */
+    bool no_atomics; /* as libibverbs says of its device */
     enum topo_state state;
     enum topo_layer layer;
 };

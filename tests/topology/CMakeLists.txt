@@ -11,3 +11,6 @@ foreach(name discovery doctor files schema shared views)
   gda_add_test(topology-${name} /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py
     $<TARGET_FILE:gdactl> $<TARGET_FILE:join-probe>)
 endforeach()
+
+gda_add_nic_test(topology-doctor-agrees
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/agrees.sh $<TARGET_FILE:gdactl>)

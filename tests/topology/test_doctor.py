@@ -3,7 +3,8 @@
 import json
 import shutil
 
-from harness import Case, main
+from case import main
+from harness import Case
 from machine import AMD_GPU, GPU, GPUS, NAMES, NICS, Machine, bridge_config, server
 
 IDS = "memlock acs iommu peer-memory gpu-doorbell port-state port-rate pcie-link roce-gid mtu"
@@ -18,7 +19,7 @@ class Doctor(Case):
         path = self.machine.root / path
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def expect(self, check=None, status="finding", detail="", path="direct", args=()):
+    def expect(self, check=None, status="finding", detail="", path="direct", reason="", args=()):
         """The one check has this status, and all the others are fine."""
         code = 1 if check and status == "finding" else 0
         done = self.gdactl(
@@ -34,6 +35,7 @@ class Doctor(Case):
             self.assertIn(detail, checks[check]["detail"])
             self.assertTrue(checks[check]["remedy"] or status != "finding")
         self.assertEqual(report["path"]["between_hosts"], path)
+        self.assertIn(reason, report["path"]["reason"])
         return checks.get(check)
 
     def test_healthy_and_untouched(self):
@@ -51,7 +53,7 @@ class Doctor(Case):
 
     def test_memlock(self):
         self.start().put("proc/self/limits", "Max locked memory   65536   unlimited   bytes")
-        self.expect("memlock", detail="64 KiB")
+        self.expect("memlock", detail="64 KiB", reason="the memlock finding may rule it out")
         table = self.gdactl("doctor", "--sysroot", self.machine.root, status=1).stdout
         self.assertRegex(table, r"memlock +FINDING.*\n +Remedy: ")
         self.remove("proc/self/limits")
@@ -83,13 +85,13 @@ class Doctor(Case):
         )
         self.expect("peer-memory", detail="closed", path="verbs")
         self.remove("proc/driver/nvidia/version")
-        self.expect("peer-memory", "unknown", path="verbs")
+        self.expect("peer-memory", "unknown", reason="verbs if")
         self.machine.put("sys/module/nvidia_peermem/version", "570.1")
         self.expect()
 
     def test_peer_memory_of_amd(self):
         self.start(AMD_GPU).put("sys/module/amdgpu/version", "6.10")
-        self.expect("peer-memory", "unknown", path="verbs")
+        self.expect("peer-memory", "unknown", reason="verbs if")
         config = "CONFIG_PCI_P2PDMA=y\n%sCONFIG_DMABUF_MOVE_NOTIFY=y"
         self.machine.put("boot/config-6.8.0-31-generic", config % "")
         self.expect()
@@ -102,9 +104,9 @@ class Doctor(Case):
         self.start()
         for value in "", "PeerMappingOverride=0;":
             self.machine.put("proc/driver/nvidia/params", f'RegistryDwords: "{value}"')
-            self.expect("gpu-doorbell", path="verbs")
+            self.expect("gpu-doorbell", reason="a CPU thread will ring")
         self.remove("proc/driver/nvidia/params")
-        self.expect("gpu-doorbell", "unknown", path="verbs")
+        self.expect("gpu-doorbell", "unknown")
 
     def test_port_state(self):
         self.start().set_port("mlx5_10", state="2: INIT")
@@ -145,7 +147,7 @@ class Doctor(Case):
         self.start().set_port("mlx5_2", **{"gids/5": "2001:0db8" + ":0001" * 6})
         self.expect()
         self.machine.set_port("mlx5_2", **{"gids/5": "0000:0000:0000:0000:0000:ffff:a9fe:0001"})
-        self.expect("roce-gid", detail="mlx5_2:1")
+        self.expect("roce-gid", detail="mlx5_2:1", reason="roce-gid finding")
         self.remove("sys/class/infiniband/mlx5_2/ports/1/gid_attrs")
         self.expect("roce-gid", "unknown")
 
