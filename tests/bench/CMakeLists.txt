@@ -1,4 +1,6 @@
 gda_add_suite(bench-reference SOURCES reference.c LIBRARIES bench-check)
+gda_add_suite(bench-gathering SOURCES gathering.c LIBRARIES cli-core)
+target_link_options(test-bench-gathering PRIVATE LINKER:--wrap=gda_comm_share)
 
 # gdactl itself, with faults that the environment switches on.
 add_executable(gdactl-faulty faults.c ${PROJECT_SOURCE_DIR}/cli/main.c)
