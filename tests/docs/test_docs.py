@@ -39,6 +39,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def sources():
+    for layer in ("cli", "ctrl", "dataplane", "devkernels"):
+        yield from (path.read_text() for path in (ROOT / layer).rglob("*.[ch]"))
+
+
 class Manual(ProgramCase):
     def install(self):
         prefix = self.scratch / "prefix"
@@ -116,6 +121,27 @@ class Manual(ProgramCase):
         listed = re.findall(r"`(GDA_\w+)`", prose(ROOT / "docs/settings.md"))
         self.assertIn("GDA_TIMEOUT", variables)
         self.assertEqual(variables - set(listed), set(), "add a row to docs/settings.md")
+
+    def test_troubleshooting_quotes_real_messages(self):
+        code = re.sub(r'"\s+"', "", re.sub(r"/\*.*?\*/", "", "".join(sources()), flags=re.S))
+        tables = prose(ROOT / "docs/troubleshooting.md").split("\n## ", 1)[1]
+        messages = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| (`.*?) \|", tables, re.M)))
+        self.assertIn("no usable GPU (…)", messages)
+        for message in messages:
+            pattern = '[^"\n]*'.join(map(re.escape, message.strip("…").split("…")))
+            with self.subTest(message=message):
+                self.assertTrue(re.search(pattern, code), "no source has this message")
+
+    def test_named_files_and_symbols_exist(self):
+        code = "".join(sources())
+        code += "".join(path.read_text() for path in ROOT.glob("contrib/nccl/**/*.[ch]"))
+        symbols = set(re.findall(r"\bgda_\w+", code))
+        for page in PAGES:
+            for quoted in re.findall(r"`([^`]+)`", prose(page)):
+                with self.subTest(page=page.name, quoted=quoted):
+                    self.assertEqual(set(re.findall(r"\bgda_\w*[a-z]\b", quoted)) - symbols, set())
+                    if re.fullmatch(r"(cli|contrib|ctrl|dataplane|devkernels|schemas|tests)/[\w./-]*", quoted):
+                        self.assertTrue((ROOT / quoted).exists())
 
 
 if __name__ == "__main__":
