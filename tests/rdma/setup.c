@@ -78,6 +78,10 @@ static void auto_says_why_it_passed_a_path_over(void)
         /* These two have link-local addresses in common, and only trying shows that to be no use.
          */
         {"GIDS=ipv4,ipv6 TOLERATE=1", .path = GDA_PATH_TCP, .why = "at start-up"},
+        {"NICS=3 GIDS=ipv4,ipv6,ipv4 TOLERATE=1",
+         {"mlx5_2", BOTH_NICS},
+         .path = GDA_PATH_TCP,
+         .why = "at start-up"},
         {"", .gid = "10.99.0.0/16", .path = GDA_PATH_TCP,
          .why = "no GID that the gid setting takes"},
     };

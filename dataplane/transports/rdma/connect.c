@@ -49,12 +49,16 @@ static bool may_reach(const struct rdma_peer *peer)
     return true;
 }
 
-/* Besides its stream. This rank has one from each NIC to itself. */
+/* Besides its stream. Those that no track takes stand in for the raw queues in the probe. */
 static unsigned lanes_for(const struct rdma_peer *peer, bool direct)
 {
-    if (peer == rdma_self(peer->rdma))
-        return peer->card->nics;
-    return direct || peer->link->path == GDA_PATH_MAPPED ? 1 : peer->rdma->comm->handle.channels;
+    const struct rdma *rdma = peer->rdma;
+
+    if (peer->link->path == GDA_PATH_MAPPED)
+        return peer == rdma_self(rdma) ? rdma->card.nics : 1;
+    if (direct)
+        return rdma->card.nics > peer->card->nics ? rdma->card.nics : peer->card->nics;
+    return rdma->comm->handle.channels;
 }
 
 static unsigned channel_of(const struct rdma_lane *lane)
@@ -216,7 +220,7 @@ static void refuse(struct rdma_peer *peer, uint8_t *answers)
 static gda_status connect_peers(struct rdma *rdma, gda_status status, uint8_t *answers)
 {
     gda_comm *comm = rdma->comm;
-    size_t each = comm->handle.channels + 2;
+    size_t each = RDMA_MAX_NICS + 1 + comm->handle.channels;
     uint32_t *ours = calloc((size_t)comm->handle.size * each, sizeof *ours), *theirs = NULL;
     struct rdma_peer *end = rdma->peers + comm->handle.connected;
 

@@ -2,7 +2,8 @@
  * The verbs and direct paths, which share their NICs, keys and connections.
  *
  * A lane is a queue pair that the engine posts to. A peer has one for each of the engine's tracks,
- * and one more whose messages carry a wire. On the direct path each channel also has a raw queue.
+ * and one more whose messages carry a wire; this rank also has one from each NIC to itself. On the
+ * direct path each channel also has a raw queue.
  */
 #ifndef DATAPLANE_RDMA_H
 #define DATAPLANE_RDMA_H
