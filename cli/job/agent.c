@@ -54,11 +54,11 @@ static gda_status find_index(const struct cli_args *args, int *index)
 }
 
 /* The ranks get the key as a file in this process's memory, which cannot be left behind. */
-static gda_status take_key(struct key *key)
+static gda_status take_key(bool on_stdin, struct key *key)
 {
     char secret[SECRET_SIZE + 1] = "", path[64];
 
-    if (getenv("GDA_KEY"))
+    if (!on_stdin && getenv("GDA_KEY"))
         snprintf(secret, sizeof secret, "%s", getenv("GDA_KEY"));
     else if (!fgets(secret, sizeof secret, stdin))
         return gda_fail(GDA_ERR_INVALID, "the job's key did not arrive");
@@ -93,7 +93,7 @@ static gda_status report_in(struct agent *agent, const struct cli_args *args)
 
     GDA_TRY(address_parse("agent", args->operands[0], true, &ticket.address));
     GDA_TRY(find_index(args, &hello.index));
-    GDA_TRY(take_key(&ticket.key));
+    GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &ticket.key));
     hello.size = free_port();
     /* The launcher listened before it started this, so only a lost connection is worth a retry. */
     for (int tries = 0;; tries++) {
@@ -183,6 +183,7 @@ static void supervise(struct agent *agent)
             if (signal != SIGCHLD)
                 end_ranks(agent, SHORT_GRACE);
         bool children = ranks_reap(&agent->ranks);
+        ranks_time_stops(&agent->ranks, agent->pulse.liveness);
         if (agent->ranks.count && !agent->ranks.running && children)
             end_ranks(agent, SHORT_GRACE);
         if (!children && (agent->ranks.count || agent->kill_at))
@@ -246,13 +247,14 @@ static int run(const struct cli_args *args)
 static const struct cli_option options[] = {
     {.name = "index", .value = "N", .help = "This host's place in the job (default: Slurm's task)"},
     {.name = "nodes", .value = "LIST", .help = "Or the place of Slurm's node in this list"},
+    {.name = "stdin", .help = "Read the job's key from standard input, and not from GDA_KEY"},
     {0},
 };
 
 const struct cli_command cli_agent = {
     .name = "agent",
     .summary = "Run one host's ranks for 'gdactl run', which starts it",
-    .details = "The job's key comes in GDA_KEY or on standard input. The options are not stable.",
+    .details = "Its options are not stable.",
     .options = options,
     .operands = {.usage = "ADDRESS", .min = 1, .max = 1},
     .run = run,

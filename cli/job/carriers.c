@@ -41,6 +41,8 @@ static void add_agent(const struct plan *plan, struct words *words, const char *
     struct load *load = &plan->job->load;
 
     ADD(plan->program, "agent", address);
+    if (!plan_sends_key_in_environment(plan))
+        ADD("--stdin");
     if (host >= 0)
         words_format(load, words, "--index=%d", host);
 }

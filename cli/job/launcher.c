@@ -66,19 +66,29 @@ static void after_failure(struct launch *launch, const char *cause)
 
 /* The service's hooks */
 
-static void rank_lost(void *context, int rank, bool silent, const char *cause)
+static void kill_rank(struct launch *launch, int rank)
+{
+    tell(launch, plan_host_of(launch->plan, rank), MSG_KILL, &(int32_t){rank}, sizeof(int32_t));
+}
+
+/* A death counts by itself, as a script around the rank may hide its status, or go on. */
+static void rank_lost(void *context, int rank, enum loss loss, const char *cause)
 {
     struct launch *launch = context;
 
     if (launch->ending)
         return;
-    if (!silent) {
+    if (loss == LOSS_EXIT) {
         verdict_hint(&launch->verdict, rank, cause);
         return;
     }
-    verdict_exit(&launch->verdict, rank, true, cause);
-    launch->fates[rank] = FATE_GIVEN_UP;
-    tell(launch, plan_host_of(launch->plan, rank), MSG_KILL, &(int32_t){rank}, sizeof(int32_t));
+    if (loss == LOSS_DEATH) {
+        verdict_death(&launch->verdict, rank, cause);
+    } else {
+        verdict_exit(&launch->verdict, rank, true, cause);
+        launch->fates[rank] = FATE_GIVEN_UP;
+        kill_rank(launch, rank);
+    }
     after_failure(launch, cause);
 }
 
@@ -98,10 +108,14 @@ static void job_shrunk(void *context, int survivors)
         return;
     launch->verdict = (struct verdict){0};
     launch->mend_by = UINT64_MAX;
-    for (int rank = 0; rank < launch->plan->job->ranks; rank++)
-        if (launch->fates[rank] == FATE_OPEN &&
-            service_rank(launch->service, rank)->state != RANK_JOINED)
-            launch->fates[rank] = FATE_GIVEN_UP;
+    for (int rank = 0; rank < launch->plan->job->ranks; rank++) {
+        enum rank_state state = service_rank(launch->service, rank)->state;
+        if (launch->fates[rank] != FATE_OPEN || state == RANK_JOINED)
+            continue;
+        launch->fates[rank] = FATE_GIVEN_UP;
+        if (state != RANK_LEFT)
+            kill_rank(launch, rank);
+    }
     output_say("%d of %d ranks go on", survivors, launch->plan->job->ranks);
 }
 
@@ -122,8 +136,7 @@ static void rank_ended(struct launch *launch, int rank, bool failed, bool from_o
     launch->fates[rank] = FATE_ENDED;
     snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
              launch_host_name(launch, plan_host_of(launch->plan, rank)), how);
-    /* The ending's own signals are no news, but a late word of the rank that began it is. */
-    bool counts = fate == FATE_OPEN && (!launch->ending || launch->verdict.rank == rank);
+    bool counts = fate == FATE_OPEN && !launch->ending;
     bool joined = service_rank(launch->service, rank)->state != RANK_ABSENT;
     if (failed && counts) {
         if (joined && *launch->absentee)
@@ -134,6 +147,20 @@ static void rank_ended(struct launch *launch, int rank, bool failed, bool from_o
         snprintf(launch->absentee, sizeof launch->absentee, "%.400s without joining", cause);
     }
     service_bury(launch->service, rank, cause);
+    /* Ranks that a shrink left behind do not hold the job. */
+    if (launch->plan->job->shrink &&
+        !memchr(launch->fates, FATE_OPEN, (size_t)launch->plan->job->ranks))
+        end_within(launch, LAST_WORDS);
+}
+
+/* The service watches only the ranks that are in the job. */
+static void rank_stopped(struct launch *launch, int rank)
+{
+    if (launch->fates[rank] != FATE_OPEN ||
+        service_rank(launch->service, rank)->state == RANK_JOINED)
+        return;
+    kill_rank(launch, rank);
+    rank_ended(launch, rank, true, true, "is stopped");
 }
 
 static void hear_ending(struct launch *launch, const struct message *message)
@@ -147,7 +174,7 @@ static void hear_ending(struct launch *launch, const struct message *message)
     else
         family_describe(status, how);
     rank_ended(launch, ending->rank, status && !(launch->captures && status == W_EXITCODE(1, 0)),
-               WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL && !launch->ending, how);
+               WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, how);
 }
 
 static void hear_output(struct launch *launch, int host, const struct message *message)
@@ -226,6 +253,8 @@ static void hear_agent(void *context, int index, const struct message *message)
             hear_output(launch, index, message);
         else if (message->type == MSG_ENDED)
             hear_ending(launch, message);
+        else if (message->type == MSG_STOPPED)
+            rank_stopped(launch, rank);
         else if (message->type == MSG_STARTED)
             service_expect(launch->service, rank, host->name,
                            ((const struct started *)message->body)->pid);
@@ -283,7 +312,7 @@ static void keep_time(struct launch *launch)
         launch->ending = true;
         if (launch->give_up_at)
             launch->give_up_at = gda_deadline(ENDING_TIME);
-        service_fail(launch->service, launch->verdict.cause);
+        service_stop(launch->service, launch->verdict.cause);
         for (int host = 0; host < launch->plan->host_count; host++)
             tell(launch, host, MSG_END, NULL, 0);
     }

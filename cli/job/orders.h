@@ -13,6 +13,7 @@ enum {
     MSG_END,                   /* end all ranks */
 
     MSG_STARTED, /* struct started */
+    MSG_STOPPED, /* struct started: a signal has held it for too long */
     MSG_OUTPUT,  /* struct output and whole lines */
     MSG_ENDED,   /* struct ending and, for a rank that could not start, why */
     MSG_DONE,    /* nothing is left on the host; the launcher answers with the same */

@@ -223,8 +223,16 @@ static void choose_address(struct plan *plan, const struct plan_host *other)
     plan->address = (struct address){.host = "127.0.0.1"};
     if (!job->address && !other)
         return;
-    if (!job->address && other->name &&
-        address_towards(plan_bare_name(other->name), &plan->address))
+    /* A name of this host that is_here did not know may lead to loopback. */
+    for (; !job->address && other < plan->hosts + plan->host_count && other->name; other++) {
+        if (other->is_here)
+            continue;
+        if (!address_towards(plan_bare_name(other->name), &plan->address))
+            break;
+        if (!address_is_loopback(&plan->address))
+            return;
+    }
+    if (!job->address && other == plan->hosts + plan->host_count)
         return;
     if (address_of_this_host(job->address, &plan->address) != GDA_OK)
         load_fail(&job->load, job_file_position(job, "address"), "%s", gda_last_error());

@@ -109,7 +109,7 @@ static void start_rank(struct ranks *ranks, int local_rank, const struct start *
         struct started started = {ranks->first + local_rank, pid};
         link_send(ranks->link, MSG_STARTED, &started, sizeof started, NULL, 0);
     }
-    *rank = (struct rank){pid > 0 ? pid : 0, {{.fd = out[0]}, {.fd = err[0]}}};
+    *rank = (struct rank){.pid = pid > 0 ? pid : 0, .streams = {{.fd = out[0]}, {.fd = err[0]}}};
     ranks->running += pid > 0;
     if (out[1] >= 0)
         close(out[1]);
@@ -231,9 +231,12 @@ bool ranks_reap(struct ranks *ranks)
     int status;
     pid_t pid;
 
-    while ((pid = waitpid(-1, &status, WNOHANG)) > 0) {
+    while ((pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0) {
         for (int local_rank = 0; local_rank < ranks->count; local_rank++) {
             if (ranks->each[local_rank].pid != pid)
+                continue;
+            ranks->each[local_rank].stopped = WIFSTOPPED(status);
+            if (WIFSTOPPED(status) || WIFCONTINUED(status))
                 continue;
             struct ending ending = {ranks->first + local_rank, status};
             ranks->each[local_rank].pid = 0;
@@ -243,6 +246,22 @@ bool ranks_reap(struct ranks *ranks)
         }
     }
     return pid == 0;
+}
+
+void ranks_time_stops(struct ranks *ranks, uint64_t liveness)
+{
+    uint64_t passed = time_awake(&ranks->last_look, liveness);
+
+    for (int local_rank = 0; local_rank < ranks->count; local_rank++) {
+        struct rank *rank = &ranks->each[local_rank];
+        struct started which = {ranks->first + local_rank, rank->pid};
+
+        rank->stopped_for = rank->stopped ? rank->stopped_for + passed : 0;
+        if (rank->stopped_for > longest_silence(liveness) + beat_period(liveness)) {
+            link_send(ranks->link, MSG_STOPPED, &which, sizeof which, NULL, 0);
+            rank->stopped_for = 0;
+        }
+    }
 }
 
 void ranks_free(struct ranks *ranks)

@@ -13,13 +13,15 @@ struct stream {
 struct rank {
     pid_t pid; /* 0 unless it runs */
     struct stream streams[2];
+    bool stopped;
+    uint64_t stopped_for;
 };
 
 struct ranks {
     struct link *link;
     int first, count, running;
     struct rank *each;
-    uint64_t uncredited;
+    uint64_t uncredited, last_look;
 };
 
 /* Takes the body of MSG_ORDERS. False if it makes no sense or memory has run out; a rank that
@@ -35,6 +37,9 @@ void ranks_drain(struct ranks *ranks, int local_rank);
 
 /* Reports the ranks that have ended. Returns whether this process has any child left. */
 bool ranks_reap(struct ranks *ranks);
+
+/* Reports the ranks that have been stopped for as long as a rank may be silent. */
+void ranks_time_stops(struct ranks *ranks, uint64_t liveness);
 
 /* Two spinning ranks that the scheduler leaves on one core would take turns. Leaves the calling
  * thread as it is where there are fewer CPUs than ranks. */

@@ -20,8 +20,6 @@ static _Noreturn void become_carrier(const struct launch *launch, const struct w
         _exit(127);
     if (plan_sends_key_in_environment(launch->plan))
         setenv("GDA_KEY", secret, 1);
-    else
-        unsetenv("GDA_KEY");
     execvp(command->items[0], (char *const *)command->items);
     _exit(cli_error(127, "cannot run %s: %s", command->items[0], strerror(errno)));
 }

@@ -4,6 +4,14 @@
 
 #include "ctrl/files/text.h"
 
+/* Ranks that have gone on for this long after an error have got over it. */
+#define HINT_TIME (5 * GDA_SECOND)
+
+static void follow(struct verdict *verdict, const char *cause)
+{
+    text_append(verdict->cause, sizeof verdict->cause, "; then %s", cause);
+}
+
 static void blame(struct verdict *verdict, int how, int rank, const char *cause)
 {
     verdict->blame = how;
@@ -13,8 +21,21 @@ static void blame(struct verdict *verdict, int how, int rank, const char *cause)
 
 void verdict_hint(struct verdict *verdict, int rank, const char *cause)
 {
-    if (verdict->blame == BLAME_NOBODY)
-        blame(verdict, BLAME_HINT, rank, cause);
+    bool stale = verdict->blame == BLAME_HINT && !verdict->failed &&
+                 gda_now() - verdict->hinted_at > HINT_TIME;
+
+    if (verdict->blame != BLAME_NOBODY && !stale)
+        return;
+    blame(verdict, BLAME_HINT, rank, cause);
+    verdict->hinted_at = gda_now();
+}
+
+void verdict_death(struct verdict *verdict, int rank, const char *cause)
+{
+    verdict_hint(verdict, rank, cause);
+    if (verdict->blame == BLAME_HINT && verdict->rank != rank && !verdict->failed)
+        follow(verdict, cause);
+    verdict->failed = true;
 }
 
 void verdict_exit(struct verdict *verdict, int rank, bool from_outside, const char *cause)
@@ -27,8 +48,8 @@ void verdict_exit(struct verdict *verdict, int rank, bool from_outside, const ch
         blame(verdict, BLAME_CERTAIN, rank, cause);
     } else if (verdict->blame == BLAME_NOBODY) {
         blame(verdict, BLAME_EXIT, rank, cause);
-    } else if (hinted && verdict->rank < 0 && !verdict->failed) {
-        text_append(verdict->cause, sizeof verdict->cause, "; then %s", cause);
+    } else if (hinted && !verdict->failed) {
+        follow(verdict, cause);
     }
     verdict->failed = true;
 }

@@ -15,11 +15,15 @@ struct verdict {
         BLAME_CERTAIN, /* nothing that follows can explain it */
     } blame;
     int rank; /* or -1 */
+    uint64_t hinted_at;
     char cause[2 * CAUSE_SIZE];
 };
 
-/* A communicator failed (rank -1), or a rank's connection closed. */
+/* A communicator failed (rank -1), or a rank exited without leaving. */
 void verdict_hint(struct verdict *verdict, int rank, const char *cause);
+
+/* A rank's connection broke. Its process's status may follow, and say more. */
+void verdict_death(struct verdict *verdict, int rank, const char *cause);
 
 /* A rank's process failed. `from_outside`: it was killed, and not by the launcher. */
 void verdict_exit(struct verdict *verdict, int rank, bool from_outside, const char *cause);

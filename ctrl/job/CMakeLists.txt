@@ -22,4 +22,5 @@ endif()
 add_library(gdactl-ctrl SHARED join.c placement.c)
 target_include_directories(gdactl-ctrl PUBLIC ../include)
 target_link_libraries(gdactl-ctrl PUBLIC gdactl-dataplane PRIVATE ctrl-job ctrl-topology)
+target_link_options(gdactl-ctrl PRIVATE LINKER:-z,nodelete) # it has threads, and a handler for exit
 gda_shared_library(gdactl-ctrl exports.map)

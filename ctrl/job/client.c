@@ -186,22 +186,62 @@ static void unlock_clients(void)
 static void forget_clients(void)
 {
     clients = NULL;
+    keepers_forget();
     unlock_clients();
 }
 
-static void watch_forks(void)
+/* Exit may be called from a signal handler, on a thread that holds the lock. */
+static bool lock_soon(pthread_mutex_t *lock)
 {
-    pthread_atfork(lock_clients, unlock_clients, forget_clients);
+    for (int tries = 0; tries < 200; tries++) {
+        if (pthread_mutex_trylock(lock) == 0)
+            return true;
+        poll(NULL, 0, 1);
+    }
+    return false;
 }
 
-gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
-                       struct client **opened, unsigned *joins)
+/* A rank that exits without leaving says so, which tells that from a death. And other ranks may
+ * still be working, in communicators that this process is not in, with a service that it runs. */
+static void at_exit(int status, void *unused)
+{
+    bool told = lock_soon(&clients_lock);
+
+    (void)unused;
+    if (!told)
+        return;
+    for (struct client *client = clients; client && told; client = client->next) {
+        told = lock_soon(&client->lock);
+        if (told) {
+            client_send(client, MSG_EXIT, NULL, 0, NULL, 0);
+            pthread_mutex_unlock(&client->lock);
+        }
+    }
+    unlock_clients();
+    if (told && status == 0)
+        keepers_outlast_ranks();
+}
+
+static void watch_process(void)
+{
+    pthread_atfork(lock_clients, unlock_clients, forget_clients);
+    on_exit(at_exit, NULL);
+}
+
+gda_status client_prepare(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     /* First, so that a fork takes the lock of the list before the lock around OpenSSL. */
     GDA_TRY(link_prepare());
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, watch_process);
+    return GDA_OK;
+}
+
+gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
+                       struct client **opened, unsigned *joins)
+{
+    GDA_TRY(client_prepare());
     lock_clients();
     struct client *client = *identity->number ? clients : NULL;
     while (client && (strcmp(client->identity.number, identity->number) != 0 ||

@@ -24,6 +24,7 @@ gda_status gda_job_id_create(const char *host, gda_job_id *id)
     if (!id)
         return gda_fail(GDA_ERR_INVALID, "gda_job_id_create: id is NULL");
     snprintf(keeper, sizeof keeper, "process %d on %s", self.pid, self.host);
+    GDA_TRY(client_prepare());
     GDA_TRY(job_number(NULL, number));
     GDA_TRY(address_of_this_host(host, &options.ticket.address));
     GDA_TRY(gda_random(&options.ticket.key, sizeof options.ticket.key));

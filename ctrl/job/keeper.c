@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 struct keeper {
@@ -12,6 +13,8 @@ struct keeper {
     bool released;
     int holders;
 };
+
+static atomic_int keepers_needed;
 
 void condition_init(pthread_cond_t *condition)
 {
@@ -52,10 +55,13 @@ static void *keep(void *argument)
 {
     struct keeper *keeper = argument;
     struct service *service = keeper->service;
+    int needed = 0;
 
     for (bool released = false; !(released ? service_is_empty : service_is_done)(service);) {
         net_wait(service_fd(service), POLLIN, UINT64_MAX);
         service_step(service);
+        keepers_needed += service_is_needed(service) - needed;
+        needed = service_is_needed(service);
         pthread_mutex_lock(&keeper->lock);
         released = keeper->released;
         pthread_mutex_unlock(&keeper->lock);
@@ -97,6 +103,17 @@ gda_status keeper_start(struct service_options *options, struct keeper **started
     if (started)
         *started = keeper;
     return GDA_OK;
+}
+
+void keepers_outlast_ranks(void)
+{
+    while (keepers_needed)
+        poll(NULL, 0, 5);
+}
+
+void keepers_forget(void)
+{
+    keepers_needed = 0;
 }
 
 void keeper_release(struct keeper *keeper)

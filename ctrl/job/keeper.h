@@ -13,6 +13,12 @@ gda_status keeper_start(struct service_options *options, struct keeper **started
  * may be about to exit, and the others are still to have their last answers. Takes NULL. */
 void keeper_release(struct keeper *keeper);
 
+/* Returns once no service of this process is needed. Liveness bounds the wait for a dead rank. */
+void keepers_outlast_ranks(void);
+
+/* For a forked child, which has none of their threads. */
+void keepers_forget(void);
+
 /* Waits on a condition until a time of gda_now(). False once that has passed. */
 bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);
 void condition_init(pthread_cond_t *condition);

@@ -11,6 +11,8 @@
 #include <openssl/ssl.h>
 
 #define IDENTITY "gdactl"
+/* Of one flush, so that a large answer to thousands goes out in turns, and none hears silence. */
+#define TURN_BYTES (64 << 10)
 
 /* A frame goes out from its `type` on, so this is how every message begins. */
 struct header {
@@ -282,7 +284,7 @@ static void flush(struct link *link)
     link->blocked = false;
     if (!is_ready(link))
         return;
-    while (link->first) {
+    for (size_t turn = 0; link->first && !link->blocked;) {
         const struct frame *frame = link->first->frame;
         const char *bytes = (const char *)frame + offsetof(struct frame, type);
         size_t size = sizeof(struct header) + frame->size;
@@ -293,6 +295,8 @@ static void flush(struct link *link)
         link->sent += (size_t)sent;
         if (link->sent == size)
             dequeue(link);
+        turn += (size_t)sent;
+        link->blocked = link->first && turn >= TURN_BYTES;
     }
 }
 

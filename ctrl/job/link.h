@@ -45,7 +45,7 @@ void link_close(struct link *link);
 int link_fd(const struct link *link);
 enum link_state link_state(const struct link *link);
 
-/* Whether it waits for room in the socket, and link_flush is then due. */
+/* Whether link_flush is due once there is room in the socket. */
 bool link_is_blocked(const struct link *link);
 
 /* Whether bytes have come since the last call. */

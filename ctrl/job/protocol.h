@@ -30,6 +30,7 @@ enum message_type {
     MSG_CLOSE,  /* struct gather: it has done with the group */
     MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
     MSG_LEAVE,
+    MSG_EXIT, /* its process is exiting in good order, though it has not left */
 
     /* To a rank */
     MSG_GATHERED,  /* struct gathered and the records */

@@ -51,7 +51,7 @@ static void fail_job(struct service *service, gda_status status, const char *cau
     frame_drop(frame);
 }
 
-void service_fail(struct service *service, const char *cause)
+static void service_fail(struct service *service, const char *cause)
 {
     fail_job(service, GDA_ERR_ABORTED, cause);
 }
@@ -72,6 +72,11 @@ bool service_is_empty(const struct service *service)
 bool service_is_done(const struct service *service)
 {
     return service->seats && !service->job.joined && (!service->absent || service->abandoned);
+}
+
+bool service_is_needed(const struct service *service)
+{
+    return service->job.joined && (!service->failure || service->shrinking);
 }
 
 const struct rank_summary *service_rank(const struct service *service, int rank)
@@ -110,7 +115,7 @@ gda_status roster_admit(struct service *service, struct peer *peer, const struct
         return gda_fail(GDA_ERR_INVALID, "the job has no rank %d", hello->index);
 
     struct seat *seat = &service->seats[hello->index];
-    if (service->hooks.agent && service_is_done(service))
+    if (service->hooks.agent && service_is_done(service) && !service->stopped)
         begin_again(service);
     if (seat->summary.state == RANK_JOINED)
         return gda_fail(GDA_ERR_MISMATCH, "the job already has a rank %d: process %d on %s",
@@ -140,6 +145,20 @@ static void answer_shrinkers(struct service *service, struct frame *frame)
     }
     service->shrinking = 0;
     frame_drop(frame);
+}
+
+static void refuse_shrinkers(struct service *service, gda_status status, const char *cause)
+{
+    struct failure failure = {THE_SHRINK, service->welcome.generation, status};
+
+    answer_shrinkers(service, failure_frame(MSG_FAILED, failure, cause));
+}
+
+void service_stop(struct service *service, const char *cause)
+{
+    service_fail(service, cause);
+    service->stopped = true;
+    refuse_shrinkers(service, GDA_ERR_ABORTED, "it has been stopped");
 }
 
 /* Once every living rank has asked, they are the next generation. */
@@ -183,6 +202,8 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
     if (!service->shrinking++ || deadline < service->shrink_deadline)
         service->shrink_deadline = deadline;
     summary->shrinking = true;
+    if (service->stopped)
+        service_stop(service, cause);
     try_to_shrink(service);
     return true;
 }
@@ -192,17 +213,17 @@ void roster_tick(struct service *service)
     struct roll missing = {0};
     char cause[CAUSE_SIZE];
 
+    /* A failed job waits only so long to tell the ranks that have not come. */
+    if (service->job.joined || !service->failure)
+        service->last_needed = gda_now();
+    service->abandoned |= gda_now() - service->last_needed > GDA_DEFAULT_DEADLINE;
     if (!service->shrinking || gda_now() < service->shrink_deadline)
         return;
     for (int rank = 0; rank < service->job.size; rank++)
         if (service->seats[rank].peer && !service->seats[rank].summary.shrinking)
             roll_add(&missing, rank);
     snprintf(cause, sizeof cause, "%s did not call gda_job_shrink in time", roll_text(&missing));
-    answer_shrinkers(
-        service,
-        failure_frame(MSG_FAILED,
-                      (struct failure){THE_SHRINK, service->welcome.generation, GDA_ERR_TIMEOUT},
-                      cause));
+    refuse_shrinkers(service, GDA_ERR_TIMEOUT, cause);
 }
 
 static void vacate(struct service *service, struct seat *seat, enum rank_state state)
@@ -218,22 +239,23 @@ static void vacate(struct service *service, struct seat *seat, enum rank_state s
     try_to_shrink(service);
 }
 
-void roster_lose(struct service *service, int rank, bool silent)
+void roster_lose(struct service *service, int rank, enum loss loss)
 {
     struct seat *seat = &service->seats[rank];
     char cause[CAUSE_SIZE];
 
     snprintf(cause, sizeof cause, "rank %d (process %d on %s) ", rank, seat->summary.pid,
              seat->summary.host);
-    if (silent)
+    if (loss == LOSS_SILENCE)
         text_append(cause, sizeof cause, "has been silent for %.3g s: it is stopped or cut off",
                     (double)longest_silence(service->welcome.liveness) / (double)GDA_SECOND);
     else
-        text_append(cause, sizeof cause, "has died, or ended without leaving the job");
+        text_append(cause, sizeof cause,
+                    loss == LOSS_EXIT ? "has exited without leaving the job" : "has died");
     /* It is told too, in case it wakes. */
     service_fail(service, cause);
     if (service->hooks.lost)
-        service->hooks.lost(service->hooks.context, rank, silent, cause);
+        service->hooks.lost(service->hooks.context, rank, loss, cause);
     vacate(service, seat, RANK_DEAD);
 }
 
@@ -282,6 +304,7 @@ bool roster_hear(struct service *service, struct peer *peer, const struct messag
         peer_send(service, peer, MSG_BEAT, NULL, 0);
         return take_report(&seat->summary.report, message);
     case MSG_SHRINK: return ask_to_shrink(service, peer->index, message);
+    case MSG_EXIT: roster_lose(service, peer->index, LOSS_EXIT); return true;
     case MSG_LEAVE: vacate(service, seat, RANK_LEFT); return true;
     default: return groups_hear(service, peer->index, message);
     }

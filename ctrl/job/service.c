@@ -59,7 +59,7 @@ struct frame *failure_frame(uint32_t type, struct failure failure, const char *t
 static void drop(struct service *service, struct peer *peer, bool silent)
 {
     if (peer->role == ROLE_RANK && !peer->dismissed)
-        roster_lose(service, peer->index, silent);
+        roster_lose(service, peer->index, silent ? LOSS_SILENCE : LOSS_DEATH);
     if (peer->role == ROLE_AGENT) {
         service->agents[peer->index] = NULL;
         service->hooks.agent(service->hooks.context, peer->index, NULL);
@@ -157,7 +157,7 @@ static bool hear(struct service *service, struct peer *peer, const struct messag
     } else if (message->type == MSG_STATUS) {
         report(service, peer, message->size > 0);
     } else if (message->type == MSG_STOP) {
-        service_fail(service, "the job was stopped by 'gdactl stop'");
+        service_stop(service, "the job was stopped by 'gdactl stop'");
         if (service->hooks.stop)
             service->hooks.stop(service->hooks.context);
         peer_send(service, peer, MSG_STOP, NULL, 0);
@@ -308,6 +308,7 @@ gda_status service_open(const struct service_options *options, struct service **
         .timer = -1,
         .born = gda_now(),
         .last_tick = gda_now(),
+        .last_needed = gda_now(),
         .agents = calloc((size_t)options->hosts + 1, sizeof(struct peer *)),
         .hosts = options->hosts,
     };

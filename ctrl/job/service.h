@@ -7,13 +7,18 @@
 
 struct service;
 
+enum loss {
+    LOSS_EXIT,
+    LOSS_DEATH,
+    LOSS_SILENCE, /* its process may well be there still */
+};
+
 /* What a launcher hears from its service. */
 struct service_hooks {
     void *context;
     /* An agent's hello, and then each of its messages. NULL when it is lost. */
     void (*agent)(void *context, int host, const struct message *message);
-    /* `silent`: it was given up, and its process may well be there still. */
-    void (*lost)(void *context, int rank, bool silent, const char *cause);
+    void (*lost)(void *context, int rank, enum loss loss, const char *cause);
     void (*failed)(void *context, const char *cause); /* a communicator, of itself */
     void (*shrunk)(void *context, int survivors);
     void (*stop)(void *context);
@@ -49,8 +54,11 @@ void service_expect(struct service *service, int rank, const char *host, int pid
 /* Says that a rank's process has ended. Unless it had left, the job fails with this cause. */
 void service_bury(struct service *service, int rank, const char *cause);
 
-/* Fails every communicator. */
-void service_fail(struct service *service, const char *cause);
+/* Whether ranks are at work, and would fail if the service went. */
+bool service_is_needed(const struct service *service);
+
+/* Fails every communicator, for good: the job cannot shrink afterwards. */
+void service_stop(struct service *service, const char *cause);
 
 const struct rank_summary *service_rank(const struct service *service, int rank);
 

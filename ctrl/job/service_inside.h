@@ -45,7 +45,8 @@ struct service {
     int absent, shrinking;
     bool used;      /* a launcher's command need not join at all */
     bool abandoned; /* a deadline has passed, so the absent are no longer waited for */
-    uint64_t shrink_deadline;
+    bool stopped;
+    uint64_t shrink_deadline, last_needed;
     struct group *groups[GROUP_BUCKETS];
 };
 
@@ -60,7 +61,7 @@ gda_status roster_open(struct service *service, int size);
 gda_status roster_admit(struct service *service, struct peer *peer, const struct hello *hello);
 /* False for a message that makes no sense. */
 bool roster_hear(struct service *service, struct peer *peer, const struct message *message);
-void roster_lose(struct service *service, int rank, bool silent);
+void roster_lose(struct service *service, int rank, enum loss loss);
 void roster_tick(struct service *service);
 
 /* Builds "rank 3" or "ranks 3, 5 and 2 more". Starts as zero. */

@@ -22,6 +22,8 @@ enum {
     JOINS,     /* one after the other */
     SPLIT,     /* reduce among the ranks of the same parity */
     SHRINK,    /* after a failure, go on for this many steps */
+    QUIT,      /* this rank exits after its work, and does not leave */
+    EARLY,     /* this rank leaves the job, and the others go on without it in a part */
     FORK,      /* this rank has a child that outlives it */
     IDLE,      /* this rank never enters the second collective */
     SLOW,      /* this rank computes for AFTER microseconds before it */
@@ -36,8 +38,9 @@ static struct {
     const char *name;
     long value;
 } options[OPTIONS] = {
-    {"steps", 1}, {"count", 1000}, {"joins", 1},   {"split", 0},   {"shrink", 0},     {"fork", -1},
-    {"idle", -1}, {"slow", -1},    {"inside", -1}, {"doomed", -1}, {"shrinking", -1}, {"after", 1},
+    {"steps", 1},   {"count", 1000}, {"joins", 1},      {"split", 0}, {"shrink", 0},
+    {"quit", -1},   {"early", -1},   {"fork", -1},      {"idle", -1}, {"slow", -1},
+    {"inside", -1}, {"doomed", -1},  {"shrinking", -1}, {"after", 1},
 };
 
 #define OPTION(name) options[name].value
@@ -136,6 +139,15 @@ static gda_status take_part(void)
     if (own_rank == OPTION(FORK) && fork() == 0)
         for (alarm(60);;)
             pause();
+    if (OPTION(EARLY) >= 0) {
+        GDA_TRY(
+            tell(gda_comm_split(comm, own_rank == OPTION(EARLY) ? GDA_NO_COLOR : 0, 0, &other)));
+        GDA_TRY(tell(gda_job_leave(comm)));
+        if (!other)
+            return GDA_OK;
+        comm = other;
+        other = NULL;
+    }
     gda_status status =
         OPTION(SPLIT) ? gda_comm_split(comm, gda_comm_rank(comm) % 2, 0, &other) : GDA_OK;
     status = tell(status == GDA_OK ? work(other ? other : comm, OPTION(STEPS), true) : status);
@@ -154,6 +166,8 @@ static gda_status take_part(void)
     }
     if (status == GDA_OK)
         print_done(comm);
+    if (own_rank == OPTION(QUIT))
+        exit(0);
     gda_status left = gda_job_leave(comm);
     return status == GDA_OK ? tell(left) : status;
 }

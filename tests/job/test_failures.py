@@ -31,6 +31,19 @@ class Failures(Case):
         self.check_cause(output, "rank 1 .* is stopped or cut off")
         self.nothing_is_left()
 
+    def test_a_script_does_not_hide_a_death(self):
+        for script in ('"$@" | cat', '"$@"; exec sleep 600'):
+            done = self.launch(2, ["sh", "-c", script, "sh", *subject(steps=0, inside=1)], status=1)
+            self.check_cause(done.stderr, r"rank 1 \(process .* has died")
+
+    def test_an_exit_without_leaving_is_no_death(self):
+        self.launch(1, subject(quit=0))
+
+    def test_a_rank_that_is_stopped_before_it_joins(self):
+        command = ["sh", "-c", '[ "$RANK" = 0 ] || kill -STOP $$; exec "$0"', SUBJECT]
+        done = self.launch(2, command, dataplane={"liveness": "2s"}, status=1)
+        self.check_cause(done.stderr, r"rank 1 \(on .*\) is stopped")
+
     def test_a_slow_rank_is_not_dead(self):
         done = self.launch(2, subject(steps=3, slow=1, after=2500000), dataplane={"liveness": "2s"})
         self.assertEqual(sorted(by_rank(done.stdout, "done")), [0, 1])
@@ -71,7 +84,9 @@ class Shrinking(Case):
                 self.check_survivors(self.launch(4, command, shrink=True), [1, 3])
 
     def test_down_to_one(self):
-        self.check_survivors(self.launch(2, subject(steps=0, inside=1, shrink=2), shrink=True), [0])
+        script = ["sh", "-c", '"$@" || exec sleep 600', "sh"]  # which must not hold the job
+        command = script + subject(steps=0, inside=1, shrink=2)
+        self.check_survivors(self.launch(2, command, shrink=True), [0])
 
     def test_only_where_the_file_allows_it(self):
         done = self.launch(2, subject(steps=0, inside=0, shrink=5), status=1)

@@ -73,7 +73,7 @@ class Join(Case):
         first.finish(0)
 
     def test_duplicates_status_and_stop(self):
-        ranks = self.ranks(2, subject(steps=0), GDA_KEY=KEY)
+        ranks = self.ranks(2, subject(steps=0, shrink=1), GDA_KEY=KEY)
         for rank in (0, 1):
             self.assertIn(
                 f"already has a rank {rank}", self.rank(rank, 2, subject(), GDA_KEY=KEY).finish(1)
@@ -84,7 +84,7 @@ class Join(Case):
         self.assertEqual((job["state"], job["joined"]), ("running", 2))
         self.gdactl("stop", job["id"])
         for rank in ranks:
-            self.assertIn("stopped by 'gdactl stop'", rank.finish(1))
+            self.assertRegex(rank.finish(1), "stopped by 'gdactl stop'\n.*cannot shrink.*stopped")
 
     def test_rank_zero_takes_the_service_with_it(self):
         for how, liveness in ((signal.SIGKILL, "1h"), (signal.SIGSTOP, "2s")):
@@ -94,6 +94,16 @@ class Join(Case):
                 self.assertRegex(rank.finish(1), r"(?s)error .*rank 0 \(.*cannot shrink")
             first.process.kill()
             first.process.wait()
+
+    def test_rank_zero_may_finish_first(self):
+        command = subject(early=0, steps=2, slow=1, after=2500000)
+        for rank in [self.rank(rank, 3, command) for rank in range(3)]:
+            self.assertNotIn("error", rank.finish(0))
+
+    def test_an_exit_without_leaving_is_named(self):
+        ranks = [self.rank(rank, 2, subject(steps=1 + 9 * rank, quit=0)) for rank in range(2)]
+        ranks[0].finish(0)
+        self.assertRegex(ranks[1].finish(1), r"error .*rank 0 \(")
 
     def test_a_child_does_not_hide_a_death(self):
         *others, last = self.ranks(3, subject(steps=0, fork=2, shrink=1), GDA_LIVENESS="1h")

@@ -118,7 +118,7 @@ static void every_pair_meets_once(void)
 
 static void the_cause_does_not_depend_on_the_order_of_the_news(void)
 {
-    struct verdict late = {0}, crashed = {0}, vanished = {0}, timed_out = {0};
+    struct verdict late = {0}, crashed = {0}, vanished = {0}, timed_out = {0}, forgotten = {0};
 
     verdict_exit(&late, 0, false, "0 exited");
     verdict_hint(&late, 2, "2 is gone");
@@ -135,7 +135,12 @@ static void the_cause_does_not_depend_on_the_order_of_the_news(void)
 
     verdict_hint(&vanished, 2, "2 is gone");
     verdict_exit(&vanished, 0, false, "0 exited");
-    CU_ASSERT(vanished.failed && strcmp(vanished.cause, "2 is gone") == 0);
+    CU_ASSERT(vanished.failed && strcmp(vanished.cause, "2 is gone; then 0 exited") == 0);
+
+    verdict_hint(&forgotten, -1, "a harmless abort");
+    forgotten.hinted_at -= 60 * GDA_SECOND;
+    verdict_death(&forgotten, 2, "2 died");
+    CU_ASSERT(forgotten.failed && strcmp(forgotten.cause, "2 died") == 0);
 
     verdict_hint(&timed_out, -1, "3 never came");
     verdict_exit(&timed_out, 0, false, "0 exited");

@@ -9,9 +9,9 @@ typedef struct gda_job_id {
     unsigned char bytes[128];
 } gda_job_id;
 
-/* Starts a new job's control service on a thread of this process, which need not be a rank and
- * must outlive the job. The service ends when its ranks have left. `host` is where they will reach
- * it: a name, an IP address or an interface, and "localhost" for one host. NULL takes
+/* Starts a new job's control service on a thread of this process, which need not be a rank. The
+ * service ends when its ranks have left, and exit(0) waits for that. `host` is where they will
+ * reach it: a name, an IP address or an interface, and "localhost" for one host. NULL takes
  * GDA_INTERFACE, or else this host's own address. */
 GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
 
