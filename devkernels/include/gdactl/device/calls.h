@@ -344,7 +344,17 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
     gda_status status = gda_admit_packet(channel, span, data, bytes, flag);
 
     gda_sync(group);
-    if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
+    bool mapped = (status == GDA_OK) & gda_is_mapped(channel, to.window);
+    /* One lane's instructions are much of the latency, so one whole word gets the shortest way. */
+    bool one = GDA_GPU & (bytes == 8) & (data != NULL) & ((uintptr_t)data % 8 == 0);
+    uint64_t first = one ? *(const gda_any_word *)data : 0;
+    if (GDA_LIKELY(mapped & one)) {
+        if (group.rank == 0)
+            gda_packet_store((uint64_t *)span.start, first, flag);
+        gda_sync(group);
+        return GDA_OK;
+    }
+    if (GDA_LIKELY(mapped)) {
         GDA_NO_UNROLL
         for (uint64_t at = 8 * (uint64_t)group.rank; at < bytes || at == 0; at += 8 * group.size) {
             uint64_t word = bytes ? gda_word_read((const char *)data + at, bytes - at) : 0;
@@ -380,15 +390,15 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
     struct gda_spin spin = {0, 0};
 
     gda_sync(group);
-    for (uint64_t at = 8 * (uint64_t)group.rank; status == GDA_OK && (at < bytes || at == 0);) {
-        struct gda_pair packet = gda_port_load_pair((const uint64_t *)(span.start + 2 * at));
-        if (gda_packet_has(packet, flag)) {
-            if (bytes)
-                gda_word_write((char *)data + at, bytes - at, gda_packet_data(packet));
-            at += 8 * group.size;
-        } else {
-            status = gda_spin_again(&spin, channel.watch, timeout);
-        }
+    for (uint64_t at = 8 * (uint64_t)group.rank; status == GDA_OK && (at < bytes || at == 0);
+         at += 8 * group.size) {
+        const uint64_t *words = (const uint64_t *)(span.start + 2 * at);
+        struct gda_pair packet = gda_port_load_pair(words);
+        while (!gda_packet_has(packet, flag) &&
+               (status = gda_spin_again(&spin, channel.watch, timeout)) == GDA_OK)
+            packet = gda_port_load_pair(words);
+        if (status == GDA_OK && bytes)
+            gda_word_write((char *)data + at, bytes - at, gda_packet_data(packet));
     }
     return gda_agree(group, status);
 }

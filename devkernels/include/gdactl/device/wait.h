@@ -10,6 +10,8 @@ GDA_DEVICE gda_status gda_agree(gda_group group, gda_status status)
 {
     if (GDA_LIKELY(!gda_port_any(group, status != GDA_OK)))
         return GDA_OK;
+    if (group.size == 1)
+        return status;
     unsigned highest = 0;
     GDA_NO_UNROLL
     for (unsigned bit = 8; bit; bit >>= 1)
