@@ -59,7 +59,7 @@ struct gda_transport {
     int (*descriptor)(void *state);
     /* Collective, and without the lock. May turn an agent of GDA_AGENT_ENGINE into a NIC. */
     gda_status (*add_window)(void *state, gda_window *window);
-    /* Undoes as much of that as was done. */
+    /* Undoes as much of that as was done, also without the lock. */
     void (*remove_window)(void *state, gda_window *window);
     /* These two are for what kernels post to direct links themselves, and run without the lock. */
     gda_status (*settle)(void *state);

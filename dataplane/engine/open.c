@@ -192,8 +192,9 @@ void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
     gda_engine_lock(engine);
     if (*entry == window)
         __atomic_store_n(entry, NULL, __ATOMIC_RELAXED);
-    remove_window(engine, window);
     gda_engine_unlock(engine);
+    /* This may free GPU memory, and so wait for kernels that wait for the engine. */
+    remove_window(engine, window);
 }
 
 void gda_engine_free(struct gda_engine *engine)

@@ -188,9 +188,9 @@ static bool may_land(const struct qp *qp, const struct request *request, struct 
 {
     if (!nic.set.delay_us || only_reads(request->packet.opcode))
         return !ahead.reads && !ahead.atomics && !ahead.writes;
-    if (!request->relaxed)
-        return !ahead.atomics && !ahead.writes;
-    return !is_atomic(request->packet.opcode) || (!ahead.atomics && !overlaps_earlier(qp, request));
+    if (is_atomic(request->packet.opcode))
+        return (request->relaxed || !ahead.writes) && !overlaps_earlier(qp, request);
+    return request->relaxed || (!ahead.atomics && !ahead.writes);
 }
 
 static bool land(struct worker *worker, struct qp *qp, uint64_t now)

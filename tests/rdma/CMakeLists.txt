@@ -63,6 +63,8 @@ if(NOT GDA_SANITIZE AND NOT GDA_HAS_CUDA)
     a_signal_follows_its_data "failed_line == 0")
   add_mutant(relaxed-fence direct.h "guarded \\|\\| adds" "adds"
     no_put_overtakes_a_fence "failed_line == 0")
+  add_mutant(unfenced-add direct.h "follows_add \\?" "follows_add && 0 ?"
+    a_signal_follows_an_accumulate "failed_line == 0")
   add_mutant(no-room send_queue.h "first \\+ all - queue->depth" "GDA_SQ_START"
     many_threads_share_a_queue "violation")
 endif()

@@ -56,6 +56,20 @@ GDA_DEVICE void in_order(const struct plot_args *args, gda_channel peer)
     }
 }
 
+GDA_DEVICE void adds(const struct plot_args *args, gda_channel peer)
+{
+    for (uint64_t round = 1; args->comm.rank == 0 && round <= args->rounds; round++) {
+        DOES(gda_accumulate(gda_thread(), peer, word_at(args, 0), 1, NULL));
+        DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
+        DOES(gda_wait(gda_thread(), peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT));
+    }
+    for (uint64_t round = 1; args->comm.rank == 1 && round <= args->rounds; round++) {
+        DOES(gda_wait(gda_thread(), peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT));
+        EXPECT(gda_port_load(words_of(args)) == round);
+        DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
+    }
+}
+
 GDA_DEVICE uint64_t stamp(uint64_t index)
 {
     return (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
@@ -128,6 +142,8 @@ GDA_KERNEL(play, struct plot_args)
         rate(args);
     else if (args->plot == PLOT_FLOOD)
         flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
+    else if (args->plot == PLOT_ADDS)
+        adds(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
     else if (args->plot != PLOT_NOTHING)
         in_order(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
 }

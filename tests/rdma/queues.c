@@ -25,6 +25,12 @@ static void no_put_overtakes_a_fence(void)
     rig_run_both("DELAY_US=100", keep_order);
 }
 
+static void a_signal_follows_an_accumulate(void)
+{
+    plot = PLOT_ADDS;
+    rig_run_both("DELAY_US=100", keep_order);
+}
+
 static void flood(struct rank *self)
 {
     /* Three wraps of the NIC's 16-bit counter, the first of which wraps the 64-bit indices too. */
@@ -56,9 +62,8 @@ static void the_engine_can_ring_for_them(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(a_signal_follows_its_data),
-        TEST(no_put_overtakes_a_fence),
-        TEST(many_threads_share_a_queue),
+        TEST(a_signal_follows_its_data),      TEST(no_put_overtakes_a_fence),
+        TEST(a_signal_follows_an_accumulate), TEST(many_threads_share_a_queue),
         TEST(the_engine_can_ring_for_them),
     };
 

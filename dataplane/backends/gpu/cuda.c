@@ -104,17 +104,26 @@ gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *
                   0);
 }
 
-/* Before Hopper the attribute does not speak for a kernel that is already running. */
+/* -1 where it cannot be told. */
+static int attribute(enum cudaDeviceAttr which)
+{
+    int device = 0, value = -1;
+
+    if (GPU_CALL(GetDevice, &device) == GDA_OK)
+        (void)GPU_CALL(DeviceGetAttribute, &value, which, device);
+    return value;
+}
+
+/*
+ * Before Hopper the ordering does not hold for a kernel that is already running. A GPU with a link
+ * of its own to the CPU may read a completion there while the data is still in a PCIe switch.
+ */
 bool gpu_orders_nic_writes(void)
 {
-    int device = 0, major = 0, ordering = 0;
-
-    return GPU_CALL(GetDevice, &device) == GDA_OK &&
-           GPU_CALL(DeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor, device) ==
-               GDA_OK &&
-           GPU_CALL(DeviceGetAttribute, &ordering, cudaDevAttrGPUDirectRDMAWritesOrdering,
-                    device) == GDA_OK &&
-           major >= 9 && ordering >= cudaGPUDirectRDMAWritesOrderingOwner;
+    return attribute(cudaDevAttrComputeCapabilityMajor) >= 9 &&
+           attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) >=
+               cudaGPUDirectRDMAWritesOrderingOwner &&
+           attribute(cudaDevAttrHostNativeAtomicSupported) == 0;
 }
 
 bool gpu_is_pieced(const void *pointer)

@@ -9,6 +9,7 @@
  *   apart   and this is a place that has, in a host window of a peer whose inboxes are on its GPU
  *   cover   the last such request
  *   guard   the cover of what came before the last fence; puts are strict until it is done
+ *   added   the last accumulate, which another atomic may overtake unless the NIC holds it back
  *
  * What only the peer's engine can do takes the peer's wire. Each route is drained before the other
  * is used.
@@ -171,6 +172,7 @@ static void add_signal(struct rdma_lane *lane, const struct gda_task *task)
 
     if (lane->apart.address || lane->peer->card->unordered)
         hold(lane);
+    lane->fence_next |= lane->done < lane->added;
     /* Nobody else writes this counter, so its new total does as well as an addition. */
     if (lane->totals) {
         lane->totals[task->signal] += task->operand;
@@ -218,6 +220,7 @@ static void add_write(struct rdma_lane *lane, const struct gda_task *task, uint3
 
     if (task->opcode == GDA_DO_ACCUMULATE) {
         add_atomic(lane, remote.address, key, task->operand);
+        lane->added = lane->posted;
     } else if (task->opcode == GDA_DO_PACKET) {
         gda_packet_store(words, task->operand, task->signal);
         aim(add_words(lane, words, sizeof words), remote.address, key);

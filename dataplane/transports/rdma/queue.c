@@ -150,6 +150,7 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .turn = 2 * GDA_SQ_START,
         .finished = GDA_SQ_START,
         .guard = GDA_SQ_START,
+        .added = GDA_SQ_START,
     };
 
     /* A driver that has refused one doorbell will refuse the rest. */

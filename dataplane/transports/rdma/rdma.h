@@ -132,7 +132,7 @@ struct rdma_lane {
     /* The order of its writes; see lane.c. */
     bool dirty, fence_next, wired, got;
     struct gda_key apart;
-    uint64_t cover, guard, marked, passed, seen;
+    uint64_t cover, guard, added, marked, passed, seen;
 
     unsigned first_flush, flush_count;
     struct {

@@ -102,12 +102,26 @@ GDA_DEVICE gda_status gda_direct_split(struct gda_sq *queue, const struct gda_wa
     return status;
 }
 
-GDA_DEVICE void gda_direct_guard(struct gda_sq *queue, uint64_t end)
+GDA_DEVICE void gda_direct_advance(uint64_t *index, uint64_t end)
 {
-    for (uint64_t guard = gda_port_load_near(&queue->guard); gda_sq_before(guard, end);) {
-        uint64_t seen = gda_port_cas(&queue->guard, guard, end);
-        guard = seen == guard ? end : seen;
+    for (uint64_t known = gda_port_load_near(index); gda_sq_before(known, end);) {
+        uint64_t seen = gda_port_cas(index, known, end);
+        known = seen == known ? end : seen;
     }
+}
+
+GDA_DEVICE struct gda_work gda_direct_signal(struct gda_sq *queue,
+                                             const struct gda_trigger *trigger)
+{
+    bool follows_add = !gda_sq_poll(queue, gda_port_load_near(&queue->added));
+    struct gda_work work =
+        gda_direct_touch(queue, GDA_MLX5_ADD, queue->inbox.address + UINT64_C(8) * trigger->signal,
+                         queue->inbox.strict, trigger->operand);
+
+    /* On PCIe one atomic may overtake another. Its completion spares the next signals this wait. */
+    work.flags = follows_add ? GDA_MLX5_FENCED | GDA_MLX5_SIGNALLED : 0;
+    gda_port_add(&queue->counts.strict_writes, 1);
+    return work;
 }
 
 /* Makes a failed wait the communicator's error, where nothing could go on after it. */
@@ -152,14 +166,10 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
         works[0] = nothing;
         works[0].flags = GDA_MLX5_FENCED;
     }
-    if (signals) {
-        works[count++] = gda_direct_touch(queue, GDA_MLX5_ADD,
-                                          queue->inbox.address + UINT64_C(8) * trigger->signal,
-                                          queue->inbox.strict, trigger->operand);
-        gda_port_add(&queue->counts.strict_writes, 1);
-    } else if (!count) {
+    if (signals)
+        works[count++] = gda_direct_signal(queue, trigger);
+    else if (!count)
         works[count++] = opcode >= GDA_DO_FENCE ? gda_direct_landing(queue) : nothing;
-    }
 
     unsigned flags = request ? (unsigned)GDA_RING : trigger->flags;
     if (request)
@@ -169,8 +179,8 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
                                opcode == GDA_DO_FENCE ? (unsigned)GDA_DEFER : flags, &end);
     if (GDA_UNLIKELY(status != GDA_OK))
         return gda_channel_fault(channel, GDA_IN_RING, status);
-    if (opcode == GDA_DO_FENCE)
-        gda_direct_guard(queue, end);
+    if (opcode == GDA_DO_FENCE || opcode == GDA_DO_ACCUMULATE)
+        gda_direct_advance(opcode == GDA_DO_FENCE ? &queue->guard : &queue->added, end);
     if (request) {
         request->ticket = end;
         request->open = true;

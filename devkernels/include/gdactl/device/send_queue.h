@@ -59,6 +59,7 @@ struct gda_sq {
     alignas(128) uint64_t finished;
     uint64_t polling; /* twice the completions consumed, plus 1 while a thread is at it */
     uint64_t guard;   /* puts take the strict key until this much has finished */
+    uint64_t added;   /* the end of the last accumulate */
     uint64_t got;     /* there has been a get */
     alignas(128) struct gda_sq_counts counts;
 };
