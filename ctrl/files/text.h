@@ -21,8 +21,7 @@ bool text_is_printable(uint32_t code);
  * where there is no digit or the number is above max. */
 bool text_number(const char **text, int base, uint64_t max, uint64_t *number);
 
-/* Reads a number such as 2.5 as 2500, in the same way and whatever the locale. At most 1,000,000.
- */
+/* Likewise reads a number such as 2.5 as 2500, whatever the locale. At most 1,000,000. */
 bool text_thousandths(const char **text, int *number);
 
 /* Writes 2500 as "2.5", and returns the buffer. */
@@ -30,13 +29,11 @@ const char *text_from_thousandths(int number, char buffer[static 16]);
 
 bool text_starts(const char *text, const char *prefix);
 
-/* Adds to the string in a buffer. What does not fit is cut, between characters, and shown as "...".
- */
+/* Adds to a buffer's string. What does not fit is cut between characters, and shown as "...". */
 __attribute__((format(printf, 3, 4))) void text_append(char *buffer, size_t size,
                                                        const char *format, ...);
 
-/* Start with {.word = WORD}, offer each candidate, and read .best, which is NULL if none is near.
- */
+/* Start with {.word = WORD}, offer each candidate, and read .best: NULL if none is near. */
 struct text_guess {
     const char *word;
     const char *best;

@@ -275,8 +275,7 @@ static bool check_duplicates(struct load *load, const struct topo_host *host)
     return !load->failed;
 }
 
-/* GPUs with no index take the free ones in the order of their bus ids, as nvidia-smi numbers them.
- */
+/* GPUs with no index take the free ones in bus order, as nvidia-smi numbers them. */
 static void number_gpus(struct topo_host *host)
 {
     int given = 0, next = 0;

@@ -10,8 +10,7 @@ const char *topo_root(const char *sysroot);
 enum topo_method {
     /* hwloc is told of a root through the environment, and reports faulty firmware on stderr. */
     TOPO_WITH_HWLOC,
-    /* Silent and safe among threads, as the library must be. A kernel's sysfs gives the same tree.
-     */
+    /* Silent and thread-safe, as the library must be. A kernel's sysfs gives the same tree. */
     TOPO_SYSFS_ONLY,
 };
 

@@ -58,8 +58,7 @@ __attribute__((format(printf, 4, 5))) void doctor_note(struct exam *exam,
 /* Whether the node is an RDMA NIC that the filter takes. */
 bool doctor_examines(const struct exam *exam, const struct topo_node *node);
 
-/* Whether there is such a NIC, and a GPU if asked. Otherwise notes that the check does not apply.
- */
+/* Whether there is such a NIC, and a GPU if asked. If not, notes that the check is moot. */
 bool doctor_applies(struct exam *exam, bool needs_gpu);
 
 bool doctor_is_mlx5(const struct topo_node *nic);

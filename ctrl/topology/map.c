@@ -182,8 +182,7 @@ static void take_share(struct topo_map *map, const struct topo_node *gpu)
     }
 }
 
-/* GPUs with fewer candidates choose first. Then the bus id decides, as sources differ on the index.
- */
+/* GPUs with fewer candidates choose first. Then the bus id decides: sources differ on indices. */
 static int compare_turns(const void *left, const void *right, void *context)
 {
     const struct topo_map *map = context;

@@ -55,8 +55,7 @@ bool topo_is_candidate(const struct topo_map *map, const struct topo_node *gpu,
 bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
                     const struct topo_node *nic, const struct topo_port *port);
 
-/* Mb/s through the NIC's usable ports and its side of the path, or 0 if unknown. `gpu` may be NULL.
- */
+/* Mb/s through the NIC's usable ports and its side of the path; 0 if unknown. `gpu` is optional. */
 int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
                    const struct topo_node *nic);
 

@@ -269,8 +269,7 @@ static uint32_t open_map(struct load *load, const struct value *map, const char 
     return map && map->kind == VALUE_MAP ? map->count : 0;
 }
 
-/* Splits "mlx5_0,mlx5_1", as people write it after NCCL_IB_HCA and --nics. Other text is one name.
- */
+/* Splits "mlx5_0,mlx5_1", as written after NCCL_IB_HCA and --nics. Other text is one name. */
 static const struct value *split_names(struct load *load, const struct value *list, size_t *count)
 {
     static const char plain[] = ", _.:-0123456789abcdefghijklmnopqrstuvwxyz"

@@ -20,8 +20,7 @@ static struct tally {
 
 static _Thread_local int own_rank;
 
-/* Where a launcher started several of this program: their job, and a rank's way to meet the rest.
- */
+/* Under a launcher: the job of this program's processes, and a rank's way to meet the rest. */
 static gda_comm *launched;
 static gda_job_id ids[2];
 static _Thread_local gda_comm *meeting;
