@@ -116,7 +116,7 @@ int main(int argc, char **argv)
     for (enum way way = WITH_MPI; way < WAYS; way++) {
         float *memory = way == IN_WINDOW ? gda_window_base(window) : aligned_alloc(4096, 2 * room);
         check(memory ? GDA_OK : gda_fail(GDA_ERR_NO_MEMORY, "out of memory"));
-        on[way] = (struct buffers){memory, memory + room / sizeof *memory};
+        on[way] = (struct buffers){memory, (float *)((char *)memory + room)};
         /* Whole numbers sum to the same in any order. */
         for (size_t i = 0; i < room / sizeof *memory; i++)
             memory[i] = (float)((i * 7 + (size_t)rank) % 1021);

@@ -68,7 +68,10 @@ static size_t lay_out(gda_comm *comm, size_t first)
         .near_at = near_at + limits->staged_blocks * areas.near_block,
         .far_at = limits->staged_blocks * areas.far_block,
     };
-    return (state->pipes.near_at + areas.near_pipes) / 8 - first;
+    state->list_at = (state->pipes.near_at + areas.near_pipes) / 8;
+    return state->list_at - first +
+           GDA_MAX_TRANSFERS * (sizeof(gda_transfer) + limits->pipes * sizeof(struct gda_cursor)) /
+               8;
 }
 
 gda_status gda_collectives_plan(gda_comm *comm, size_t first, size_t *words)
@@ -201,6 +204,8 @@ static gda_status open_far_window(gda_comm *comm)
     if (comm->handle.connected > comm->handle.members)
         options.bytes = state->pipes.far_at + gda_policy_areas(&comm->limits).far_pipes;
     GDA_TRY(gda_window_create(comm, &options, &window));
+    if (!window->handle.mapped)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
     state->large.staging.far = state->pipes.far = window->handle;
     return GDA_OK;
 }

@@ -21,68 +21,46 @@ static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfe
     return GDA_OK;
 }
 
-static gda_status launch(gda_comm *comm, struct gda_transfers_call *call, unsigned *grid,
+static gda_status launch(gda_comm *comm, const struct gda_transfers_call *call, unsigned blocks,
                          void *stream)
 {
-    unsigned blocks = call->options.blocks;
-
-    for (uint32_t i = 0; i < call->count; i++) {
-        const gda_transfer *transfer = &call->transfers[i];
-        uint64_t bytes = transfer->count * GDA_SIZE_OF(transfer->type);
-        unsigned own = call->options.blocks ? 0 : gda_pipe_blocks(&call->pipes, bytes);
-        blocks = own > blocks ? own : blocks;
-        gda_count_bytes(comm->collectives, bytes);
-    }
-    if (grid)
-        *grid = blocks;
     return gda_private_launch(comm, GDA_KERNEL_TRANSFERS, blocks,
                               comm->limits.shape.gpu ? GDA_COLLECTIVE_LANES : comm->limits.lanes,
                               call, stream);
 }
 
-/* A transfer's place in an order that both of its ends work out alike. */
-struct turn {
-    size_t nth;   /* between these two ranks, in this direction */
-    int distance; /* from the sender on to the receiver */
-    size_t index;
-};
-
-static int by_turn(const void *left, const void *right)
+/* Within a pipe, transfers keep the caller's order. */
+static int by_pipe(const void *left, const void *right)
 {
-    const struct turn *a = left, *b = right;
+    const gda_transfer *a = *(const gda_transfer *const *)left,
+                       *b = *(const gda_transfer *const *)right;
+    int apart = 2 * (a->peer - b->peer) + a->receive - b->receive;
 
-    if (a->nth != b->nth)
-        return a->nth < b->nth ? -1 : 1;
-    return (a->distance > b->distance) - (a->distance < b->distance);
+    return apart ? apart : (a > b) - (a < b);
 }
 
-/*
- * A kernel takes only so many transfers. In one turn a rank has at most one send and one receive,
- * and no kernel ends inside a turn. So all ranks can always finish the earliest turn that is left.
- */
-static gda_status launch_in_turns(gda_comm *comm, struct gda_transfers_call *call,
-                                  const gda_transfer *transfers, size_t count, void *stream)
+/* The list goes through kernels' arguments, so that a graph holds its own copy. */
+static gda_status write_list(gda_comm *comm, struct gda_transfers_call *call,
+                             const gda_transfer *transfers, size_t count, void *stream)
 {
-    int rank = comm->handle.rank, size = comm->handle.size;
-    struct turn *turns = calloc(count, sizeof *turns);
-    size_t *seen = calloc(2 * (size_t)size, sizeof *seen);
-    gda_status status = turns && seen ? GDA_OK : gda_out_of_memory();
+    const gda_transfer **sorted = (const gda_transfer **)calloc(count, sizeof *sorted);
+    gda_status status = GDA_OK;
 
-    for (size_t i = 0; status == GDA_OK && i < count; i++) {
-        int peer = transfers[i].peer, ahead = transfers[i].receive ? rank - peer : peer - rank;
-        turns[i] = (struct turn){seen[2 * peer + transfers[i].receive]++, (ahead + size) % size, i};
+    if (!sorted)
+        return gda_out_of_memory();
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = &transfers[i];
+    qsort((void *)sorted, count, sizeof *sorted, by_pipe);
+    call->list = (gda_transfer *)(comm->handle.control + comm->collectives->list_at);
+    for (; status == GDA_OK && call->listed < count; call->listed += call->count) {
+        for (call->count = 0;
+             call->count < GDA_LAUNCH_TRANSFERS && call->listed + call->count < count;
+             call->count++)
+            call->transfers[call->count] = *sorted[call->listed + call->count];
+        status = launch(comm, call, 1, stream);
     }
-    if (status == GDA_OK)
-        qsort(turns, count, sizeof *turns, by_turn);
-    for (size_t done = 0; status == GDA_OK && done < count; done += call->count) {
-        size_t end = count - done > GDA_LAUNCH_TRANSFERS ? done + GDA_LAUNCH_TRANSFERS : count;
-        end -= end < count && by_turn(&turns[end - 1], &turns[end]) == 0;
-        for (call->count = 0; done + call->count < end; call->count++)
-            call->transfers[call->count] = transfers[turns[done + call->count].index];
-        status = launch(comm, call, NULL, stream);
-    }
-    free(seen);
-    free(turns);
+    call->count = 0;
+    free((void *)sorted);
     return status;
 }
 
@@ -94,6 +72,9 @@ gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
 
     if (!comm || (count && !transfers))
         return gda_fail(GDA_ERR_INVALID, "cannot send or receive: comm or transfers is NULL");
+    if (count > GDA_MAX_TRANSFERS)
+        return gda_fail(GDA_ERR_INVALID, "a call takes %d sends and receives, not %zu",
+                        GDA_MAX_TRANSFERS, count);
     call.options = (gda_transfer_options){0};
     if (options)
         GDA_TRY(
@@ -111,13 +92,25 @@ gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
     if (!count)
         return gda_comm_status(comm);
 
+    unsigned blocks = call.options.blocks;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bytes = transfers[i].count * GDA_SIZE_OF(transfers[i].type);
+        if (!call.options.blocks && gda_pipe_blocks(&call.pipes, bytes) > blocks)
+            blocks = gda_pipe_blocks(&call.pipes, bytes);
+        gda_count_bytes(comm->collectives, bytes);
+    }
+    if (order->blocks)
+        *order->blocks = blocks;
     call.activity = comm->collectives->activity_as_seen;
     call.rounds = order->rounds;
-    if (count > GDA_LAUNCH_TRANSFERS)
-        return launch_in_turns(comm, &call, transfers, count, stream);
+    call.list = NULL;
+    call.listed = 0;
     call.count = (uint32_t)count;
-    memcpy(call.transfers, transfers, count * sizeof *transfers);
-    return launch(comm, &call, order->blocks, stream);
+    if (count > GDA_LAUNCH_TRANSFERS)
+        GDA_TRY(write_list(comm, &call, transfers, count, stream));
+    else
+        memcpy(call.transfers, transfers, count * sizeof *transfers);
+    return launch(comm, &call, blocks, stream);
 }
 
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,

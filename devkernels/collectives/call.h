@@ -124,12 +124,14 @@ struct gda_large_call {
 
 #define GDA_LAUNCH_TRANSFERS 64
 
+/* A longer list is first written to `list`, by launches that do nothing else. */
 struct gda_transfers_call {
     gda_dev_pipes pipes;
     gda_transfer_options options;
     uint64_t *activity;
     struct gda_rounds rounds;
-    uint32_t count;
+    gda_transfer *list; /* or NULL; each block's cursors follow it */
+    uint32_t listed, count;
     gda_transfer transfers[GDA_LAUNCH_TRANSFERS];
 };
 

@@ -151,9 +151,9 @@ GDA_DEVICE gda_status gda_exchange_with(const struct gda_large_call *call,
         return gda_letter_send(call, rank, theirs, out, gda_clip(bytes, at, call->chunk));
     }
     if (chore == GDA_SEND_RECEIPT)
-        return gda_letter_receipt(&call->common, rank);
+        return gda_stripe_signal(&call->common, rank, gda_stripe_channel(comm, 0));
     if (chore == GDA_AWAIT_RECEIPT)
-        return gda_stripes_wait(&call->common, rank, 0, 1);
+        return gda_stripe_wait(&call->common, rank, gda_stripe_channel(comm, 0));
 
     gda_status status = gda_letter_open(call, round, rank, in);
     if (status != GDA_OK)

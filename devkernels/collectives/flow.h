@@ -328,10 +328,9 @@ GDA_DEVICE struct gda_stretch gda_first_stretch(const struct gda_large_call *cal
 /* Outside the kernel's own body, a GPU reads its arguments as slowly as any other memory. */
 GDA_DEVICE const struct gda_large_call *gda_call_at_hand(const struct gda_large_call *call)
 {
-    struct gda_large_call *copy = &gda_port_desk()->large.call;
-
     if (!GDA_GPU)
         return call;
+    struct gda_large_call *copy = &gda_port_desk()->large.call;
     GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
         ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
     gda_sync(gda_block());
@@ -358,6 +357,8 @@ GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *giv
         gda_port_desk()->large.far[member] =
             (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
                                      gda_at(call->staging.far, 0), 0);
+    if (call->common.site == GDA_IN_BARRIER && round.block == 0)
+        status = gda_await_puts(call);
     while (status == GDA_OK) {
         status = gda_flow_step(call, &round, stretch);
         stretch.at += gda_block_count() * stretch.span;

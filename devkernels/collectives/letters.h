@@ -56,10 +56,9 @@ GDA_DEVICE uint32_t gda_stripes(const gda_dev_comm *comm, uint64_t bytes)
     return stripes ? stripes : 1;
 }
 
-GDA_DEVICE gda_channel gda_stripe_channel(const gda_dev_comm *comm, int peer, uint32_t stripe)
+GDA_DEVICE unsigned gda_stripe_channel(const gda_dev_comm *comm, uint32_t stripe)
 {
-    unsigned index = (gda_block_index() + stripe * gda_block_count()) % comm->channels;
-    return gda_channel_private(gda_channel_to(comm, peer, index));
+    return (gda_block_index() + stripe * gda_block_count()) % comm->channels;
 }
 
 GDA_DEVICE gda_status gda_letter_outcome(const struct gda_common *call, int peer, gda_status status)
@@ -75,47 +74,64 @@ GDA_DEVICE gda_status gda_letter_outcome(const struct gda_common *call, int peer
 GDA_OUTLINED gda_status gda_letter_send(const struct gda_large_call *call, int peer, uint64_t to,
                                         uint64_t from, uint64_t bytes)
 {
-    uint32_t stripes = gda_stripes(&call->common.comm, bytes);
-    uint32_t each = (uint32_t)bytes / stripes / 256 * 256;
-    gda_status status = GDA_OK;
+    const gda_dev_comm *comm = &call->common.comm;
+    uint32_t stripes = gda_stripes(comm, bytes), each = (uint32_t)bytes / stripes / 256 * 256;
 
+    gda_sync(gda_block());
+    gda_status status = gda_agree(gda_block(), gda_fault_since_reading(comm));
     GDA_NO_UNROLL
     for (uint32_t stripe = 0; status == GDA_OK && stripe < stripes; stripe++) {
         uint64_t at = (uint64_t)stripe * each;
-        status =
-            gda_put_signal(gda_block(), gda_stripe_channel(&call->common.comm, peer, stripe),
-                           gda_at(call->staging.far, to + at), gda_at(call->staging.far, from + at),
-                           stripe + 1 < stripes ? each : GDA_LETTER_HEAD + bytes - at,
-                           gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL);
+        status = gda_put_signal(
+            gda_block(),
+            gda_channel_private(gda_channel_to(comm, peer, gda_stripe_channel(comm, stripe))),
+            gda_at(call->staging.far, to + at), gda_at(call->staging.far, from + at),
+            stripe + 1 < stripes ? each : GDA_LETTER_HEAD + bytes - at,
+            gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL);
     }
     return gda_letter_outcome(&call->common, peer, status);
 }
 
-/* Answers a letter with a bare signal, which counts as one stripe. */
-GDA_DEVICE gda_status gda_letter_receipt(const struct gda_common *call, int peer)
+/* A bare signal, which counts as one stripe of a letter. */
+GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int peer, unsigned channel)
 {
-    return gda_letter_outcome(call, peer,
-                              gda_signal(gda_block(), gda_stripe_channel(&call->comm, peer, 0),
-                                         gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL));
+    return gda_letter_outcome(
+        call, peer,
+        gda_signal(gda_block(), gda_channel_private(gda_channel_to(&call->comm, peer, channel)),
+                   gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL));
 }
 
-GDA_OUTLINED gda_status gda_stripes_wait(const struct gda_common *call, int peer, uint32_t first,
-                                         uint32_t end)
+GDA_OUTLINED gda_status gda_stripe_wait(const struct gda_common *call, int peer, unsigned channel)
 {
+    return gda_letter_outcome(
+        call, peer,
+        gda_wait(gda_block(), gda_channel_private(gda_channel_to(&call->comm, peer, channel)),
+                 gda_next(GDA_SIGNALS + gda_block_index(), 1), GDA_DEFAULT_TIMEOUT));
+}
+
+/* Follows the user's puts to other teams with a signal on every channel, and waits for theirs. */
+GDA_DEVICE gda_status gda_await_puts(const struct gda_large_call *call)
+{
+    const gda_dev_comm *comm = &call->common.comm;
+    uint32_t tracks = (uint32_t)comm->size * comm->channels;
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
-    for (uint32_t stripe = first; status == GDA_OK && stripe < end; stripe++)
-        status = gda_wait(gda_block(), gda_stripe_channel(&call->comm, peer, stripe),
-                          gda_next(GDA_SIGNALS + gda_block_index(), 1), GDA_DEFAULT_TIMEOUT);
-    return gda_letter_outcome(call, peer, status);
+    for (uint32_t i = 0; status == GDA_OK && i < 2 * tracks; i++) {
+        int peer = (int)(i % tracks / comm->channels);
+        if (call->staging.routes[peer].member < 0)
+            status = i < tracks ? gda_stripe_signal(&call->common, peer, i % comm->channels)
+                                : gda_stripe_wait(&call->common, peer, i % comm->channels);
+    }
+    return status;
 }
 
 /* Waits for the head of the peer's next letter, which is to be in slot `letter`. */
 GDA_DEVICE gda_status gda_letter_open(const struct gda_large_call *call,
                                       const struct gda_round *round, int peer, uint64_t letter)
 {
-    gda_status status = gda_stripes_wait(&call->common, peer, 0, 1);
+    gda_status status =
+        gda_stripe_wait(&call->common, peer, gda_stripe_channel(&call->common.comm, 0));
 
     if (status == GDA_OK && round->group.rank == 0) {
         struct gda_letter head = *gda_letter_head(call, letter);
@@ -132,7 +148,13 @@ GDA_DEVICE gda_status gda_letter_open(const struct gda_large_call *call,
 /* Waits for the rest of a letter that has been opened. */
 GDA_DEVICE gda_status gda_letter_finish(const struct gda_large_call *call, int peer, uint64_t bytes)
 {
-    return gda_stripes_wait(&call->common, peer, 1, gda_stripes(&call->common.comm, bytes));
+    const gda_dev_comm *comm = &call->common.comm;
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (uint32_t stripe = 1; status == GDA_OK && stripe < gda_stripes(comm, bytes); stripe++)
+        status = gda_stripe_wait(&call->common, peer, gda_stripe_channel(comm, stripe));
+    return status;
 }
 
 GDA_DEVICE gda_status gda_letter_wait(const struct gda_large_call *call,

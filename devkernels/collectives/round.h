@@ -137,24 +137,31 @@ GDA_DEVICE gda_status gda_round_take(const struct gda_round *round, int member, 
     return GDA_OK;
 }
 
+/*
+ * A member that gave up waiting for this slow reader may have overwritten its input already, and
+ * then what was read is no result. Follows a sync, and gda_agree must follow.
+ */
+GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
+{
+    if (gda_block().rank != gda_block().size - 1)
+        return GDA_OK;
+    /* Pairs with the fence in gda_spread_fault. */
+    gda_port_fence_acquire();
+    return GDA_FAULT_STATUS(gda_port_load(comm->watch.fault));
+}
+
 /* Meets the team, and sees all that its blocks of this number did before. */
 GDA_DEVICE gda_status gda_round_meet(struct gda_round *round)
 {
     const gda_dev_comm *comm = &round->call->comm;
     unsigned slot = GDA_BARRIERS + round->block;
-    uint64_t fault = 0;
 
     gda_sync(round->group);
     gda_arrive(round->group, comm, slot, ++round->barriers);
-    /* Pairs with the fence in gda_spread_fault. A member that gave up waiting for this slow reader
-     * may have overwritten its input already, and then what was read is no result. */
-    if (round->group.rank == round->group.size - 1) {
-        gda_port_fence_acquire();
-        fault = gda_port_load(comm->watch.fault);
-    }
+    gda_status fault = gda_fault_since_reading(comm);
     gda_status status =
         gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
-    return gda_agree(round->group, fault ? GDA_FAULT_STATUS(fault) : status);
+    return gda_agree(round->group, fault != GDA_OK ? fault : status);
 }
 
 GDA_DEVICE bool gda_round_wipes(const struct gda_round *round)
@@ -197,8 +204,10 @@ GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
 GDA_DEVICE void gda_assume_flat(void)
 {
 #if GDA_GPU
-    __builtin_assume(threadIdx.y == 0 && threadIdx.z == 0 && blockIdx.y == 0 && blockIdx.z == 0);
-    __builtin_assume(blockDim.y == 1 && blockDim.z == 1 && gridDim.y == 1 && gridDim.z == 1);
+    unsigned place = threadIdx.y | threadIdx.z | blockIdx.y | blockIdx.z;
+    bool flat = blockDim.y == 1 && blockDim.z == 1 && gridDim.y == 1 && gridDim.z == 1;
+    __builtin_assume(flat);
+    __builtin_assume(place == 0);
 #endif
 }
 

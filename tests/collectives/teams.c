@@ -64,6 +64,36 @@ static void traffic_is_spread_over_channels_and_does_not_grow_with_a_team(void)
         rig_run((struct rig){2 * (int)members, between_two_teams, CHANNELS, .team_size = members});
 }
 
+/* The puts are long, and go to a rank and on a channel that no letter of the barrier takes. */
+static void put_then_meet(struct rank *self)
+{
+    const uint64_t bytes = 8 * BYTES;
+    gda_window *window = NULL;
+
+    MUST(gda_window_alloc(self->comm, 2 * bytes, &window));
+    char *base = gda_window_base(window);
+    for (uint64_t round = 1, seen = 0; round <= 3; round++) {
+        ranks_copy(self, base + bytes - 8, &round, sizeof round);
+        if (self->rank == 0)
+            MUST(gda_host_put((gda_host_channel){self->comm, 3, 1}, (gda_host_place){window, bytes},
+                              (gda_host_place){window, 0}, bytes, NULL));
+        MUST(gda_comm_barrier(self->comm, NULL));
+        ranks_copy(self, &seen, base + 2 * bytes - 8, sizeof seen);
+        CHECK(seen == (self->rank == 3 ? round : 0));
+        ranks_meet();
+    }
+}
+
+static void a_barrier_covers_puts_to_other_teams(void)
+{
+    bool chosen = on_gpu;
+
+    /* On host memory the host's puts are a kernel's. */
+    on_gpu = false;
+    rig_run((struct rig){4, put_then_meet, .channels = 2, .team_size = 2});
+    on_gpu = chosen;
+}
+
 static void in_parts(struct rank *self)
 {
     struct rank part = *self;
@@ -140,6 +170,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
+        TEST(a_barrier_covers_puts_to_other_teams),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

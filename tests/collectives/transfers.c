@@ -70,11 +70,35 @@ static void shuffled_group(struct rank *self)
     rig_free(self, &memory);
 }
 
+/* Rank 1 sends everything before it receives anything, so rank 0 must serve its whole list at once.
+ */
+static void long_list_against_single_calls(struct rank *self)
+{
+    enum {
+        EACH_WAY = 70
+    };
+    char *data = stage_window(self, 2 * EACH_WAY * 16);
+    gda_transfer transfers[2 * EACH_WAY], *receives = transfers + EACH_WAY;
+
+    for (size_t i = 0; i < EACH_WAY; i++) {
+        transfers[i] = sending(self, data + 16 * i, 8, !self->rank, i);
+        receives[i] = receiving(self, data + 16 * (EACH_WAY + i), 8, !self->rank);
+    }
+    ranks_meet();
+    if (self->rank == 0)
+        MUST(gda_send_recv(transfers, COUNT_OF(transfers), NULL, self->comm, self->stream));
+    for (size_t i = 0; self->rank == 1 && i < COUNT_OF(transfers); i++)
+        MUST(gda_send_recv(&transfers[i], 1, NULL, self->comm, self->stream));
+    for (size_t i = 0; i < EACH_WAY; i++)
+        check_received(self, receives[i], i);
+}
+
 static void a_group_cannot_deadlock_on_its_order(void)
 {
     messages = 2;
     rig_run((struct rig){3, shuffled_group, .channels = 3, .team_size = 2});
-    messages = 21; /* more than one kernel takes */
+    rig_run((struct rig){2, long_list_against_single_calls, .lanes = 2});
+    messages = 21; /* more than a kernel's arguments hold */
     rig_run((struct rig){5, shuffled_group, .team_size = 3});
 }
 
@@ -213,6 +237,8 @@ static void refusals(struct rank *self)
     CHECK_FAILS(gda_send_recv(&good, 1, &(gda_transfer_options){sizeof args.options, .blocks = 17},
                               comm, NULL),
                 GDA_ERR_INVALID, "17 blocks");
+    CHECK_FAILS(gda_send_recv(&good, GDA_MAX_TRANSFERS + 1, NULL, comm, NULL), GDA_ERR_INVALID,
+                "not 4097");
     args.transfers[1].peer = -1;
     run_in_kernel(self, &args, 1, GDA_ERR_INVALID);
     args.transfers[1] = (gda_transfer){data + 2, 1, GDA_INT32, 0, false};

@@ -57,7 +57,7 @@ typedef struct gda_parts {
 GDA_API gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts,
                                     gda_type type, gda_comm *comm, void *stream);
 
-/* What follows it on any rank sees what came before it on every rank. */
+/* What follows it on any rank sees what every rank stored, or put from a kernel, before it. */
 GDA_API gda_status gda_comm_barrier(gda_comm *comm, void *stream);
 
 typedef enum gda_scalar {
@@ -76,8 +76,8 @@ GDA_API gda_status gda_send(const void *send, size_t count, gda_type type, int p
 GDA_API gda_status gda_recv(void *recv, size_t count, gda_type type, int peer, gda_comm *comm,
                             void *stream);
 
-/* Any number of sends and receives, which cannot deadlock on their order. A rank may be its own
- * peer. `options` may be NULL. */
+/* Up to GDA_MAX_TRANSFERS sends and receives, which cannot deadlock on their order. A rank may be
+ * its own peer. `options` may be NULL. */
 GDA_API gda_status gda_send_recv(const gda_transfer *transfers, size_t count,
                                  const gda_transfer_options *options, gda_comm *comm, void *stream);
 

@@ -23,11 +23,6 @@ struct gda_pipe_head {
     uint64_t count, type, blocks, signal_bytes, timeout;
 };
 
-/* In pieces. */
-struct gda_cursor {
-    uint32_t moved, taken;
-};
-
 /* One block's share of one transfer. */
 struct gda_pipe {
     const gda_dev_pipes *pipes;
@@ -180,42 +175,73 @@ GDA_DEVICE gda_status gda_pipe_step(gda_group group, const struct gda_pipe *pipe
     return gda_pipe_move(group, pipe, cursor->moved++);
 }
 
-/* Whether an unfinished transfer before this one needs the same pipe. */
-GDA_DEVICE bool gda_pipe_taken(const gda_transfer *transfers, unsigned index, uint64_t left)
+#define GDA_ENDED UINT32_MAX /* as a cursor's `taken` */
+
+/* Checked transfers, with room for their cursors. */
+struct gda_docket {
+    const gda_transfer *transfers;
+    struct gda_cursor *cursors;
+    unsigned count;
+    /* Transfers through one pipe stand together, and the lanes have one set of cursors in common.
+     */
+    bool is_long;
+};
+
+/* Whether the last transfer before this one through the same pipe has ended. */
+GDA_DEVICE bool gda_pipe_is_free(struct gda_docket docket, unsigned index)
 {
     GDA_NO_UNROLL
-    for (unsigned i = 0; i < index; i++)
-        if (left >> i & 1 && transfers[i].peer == transfers[index].peer &&
-            transfers[i].receive == transfers[index].receive)
-            return true;
-    return false;
+    for (unsigned i = index; i > 0 && (i == index || !docket.is_long); i--)
+        if (docket.transfers[i - 1].peer == docket.transfers[index].peer &&
+            docket.transfers[i - 1].receive == docket.transfers[index].receive)
+            return docket.cursors[i - 1].taken == GDA_ENDED;
+    return true;
 }
 
-/* Serves checked transfers in turn until all have ended. */
-GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipes, unsigned block,
-                                      const gda_transfer *transfers, unsigned count,
-                                      gda_transfer_options options, struct gda_cursor *cursors)
+GDA_DEVICE void gda_cursor_set(gda_group group, struct gda_docket docket, unsigned index,
+                               struct gda_cursor cursor)
 {
-    uint64_t left = count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX;
+    if (docket.is_long)
+        gda_sync(group);
+    if (!docket.is_long || group.rank == 0)
+        docket.cursors[index] = cursor;
+    if (docket.is_long)
+        gda_sync(group);
+}
+
+/* Serves the transfers in turn until all have ended. */
+GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipes, unsigned block,
+                                      struct gda_docket docket, gda_transfer_options options)
+{
+    const gda_transfer *transfers = docket.transfers;
     gda_status status = gda_agree(group, GDA_FAULT_STATUS(gda_port_load(pipes->comm.watch.fault)));
+    struct gda_cursor fresh = {0, 0};
     struct gda_spin spin = {0, 0};
-    unsigned last = 0;
+    unsigned left = docket.count, last = 0;
 
     GDA_NO_UNROLL
-    for (unsigned i = 0; i < count; i++)
-        cursors[i].moved = cursors[i].taken = 0;
+    for (unsigned i = 0; i < docket.count; i++)
+        gda_cursor_set(group, docket, i, fresh);
     while (left && status == GDA_OK) {
         bool moved = false;
         GDA_NO_UNROLL
-        for (unsigned i = 0; i < count && status == GDA_OK; i++) {
-            if (!(left >> i & 1) || (!cursors[i].moved && gda_pipe_taken(transfers, i, left)))
+        for (unsigned i = 0; i < docket.count && status == GDA_OK; i++) {
+            struct gda_cursor cursor = docket.cursors[i];
+            if (cursor.taken == GDA_ENDED || (!cursor.moved && !gda_pipe_is_free(docket, i)))
                 continue;
             struct gda_pipe pipe = gda_pipe_for(pipes, block, transfers[i], options);
-            status = pipe.pieces ? gda_pipe_step(group, &pipe, &cursors[i]) : GDA_OK;
-            moved |= status == GDA_OK;
-            status = status == GDA_PENDING ? GDA_OK : status;
-            left &= ~((uint64_t)(cursors[i].taken == pipe.pieces) << i);
+            status = pipe.pieces ? gda_pipe_step(group, &pipe, &cursor) : GDA_OK;
             last = i;
+            if (status != GDA_OK) {
+                status = status == GDA_PENDING ? GDA_OK : status;
+                continue;
+            }
+            moved = true;
+            if (cursor.taken == pipe.pieces) {
+                cursor.taken = GDA_ENDED;
+                left--;
+            }
+            gda_cursor_set(group, docket, i, cursor);
         }
         if (moved)
             spin.spins = 0;
@@ -256,7 +282,8 @@ GDA_DEVICE gda_status gda_pipes_admit(gda_group group, const gda_dev_pipes *pipe
     }
     if (!count || block >= options.blocks)
         return GDA_OK;
-    return gda_pipes_run(group, pipes, block, transfers, count, options, cursors);
+    struct gda_docket docket = {transfers, cursors, count, false};
+    return gda_pipes_run(group, pipes, block, docket, options);
 }
 
 GDA_DEVICE gda_status gda_pipe_transfer(gda_group group, const gda_dev_pipes *pipes, unsigned block,

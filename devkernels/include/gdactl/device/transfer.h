@@ -12,6 +12,8 @@ typedef struct gda_transfer {
     bool receive;
 } gda_transfer;
 
+#define GDA_MAX_TRANSFERS 4096 /* in one call from the host */
+
 /* Zero is the default of every field. Both ends must give the same. */
 typedef struct gda_transfer_options {
     size_t struct_size;
@@ -34,6 +36,11 @@ typedef struct gda_transfer_options {
 #define GDA_LEAST_RING 1024U
 #define GDA_PIPE_HEAD 64U
 #define GDA_PIPE_SHARE 32768U /* the least that is worth a block of its own */
+
+/* How far a transfer has come, in pieces. */
+struct gda_cursor {
+    uint32_t moved, taken;
+};
 
 /* A rank as this one sees it. */
 struct gda_route {
