@@ -195,8 +195,8 @@ GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
         for (unsigned spins = 0; !gda_packet_has(packet, flag) && spins < GDA_QUICK_SPINS; spins++)
             packet = gda_port_load_pair(box);
         packets[index] = gda_packet_data(packet);
-        if (GDA_UNLIKELY(!gda_packet_has(packet, flag) | (round.fault != 0) |
-                         ((slot == 0) & (gda_packet_data(packet) != word))))
+        bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
+        if (GDA_UNLIKELY(late | (round.fault != 0) | ((slot == 0) & differs)))
             status = gda_sum_take_late(call, round.before, round.fault, index);
     }
 
