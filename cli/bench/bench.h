@@ -50,7 +50,7 @@ struct bench_config {
 
 /* What a rank says of itself in the header. */
 struct bench_device {
-    int pid, gpu;
+    int pid, gpu, lowest_on_host;
     char host[64], nics[128];
     gda_gpu_info info;
     unsigned paths; /* to its peers */

@@ -11,6 +11,7 @@ static gda_status meet(struct bench_run *run)
     struct bench_device own = {
         .pid = getpid(), .gpu = gda_comm_gpu(run->comm), .info.struct_size = sizeof own.info};
 
+    own.lowest_on_host = run->comm->host_of[run->rank];
     gethostname(own.host, sizeof own.host - 1);
     snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
     bench_paths_find(run->comm, &own);

@@ -77,12 +77,28 @@ static uint64_t host_repeats(uint64_t bytes)
     return total / (bytes > 1024 ? bytes : 1024) + 1;
 }
 
-/* The rate of all that copy, from the first one's start to the last one's end. */
+/* From the first one's start to the last one's end. Only one host's clocks can be compared. */
+static double copiers_a_nanosecond(const struct bench_run *run, int host)
+{
+    uint64_t start = UINT64_MAX, end = 0, copiers = 0;
+
+    for (int rank = host; rank < run->ranks; rank++) {
+        const uint64_t *span = run->spans[rank];
+        if (!span[1] || run->devices[rank].lowest_on_host != host)
+            continue;
+        start = span[0] < start ? span[0] : start;
+        end = span[1] > end ? span[1] : end;
+        copiers++;
+    }
+    return copiers ? (double)copiers / (double)(end - start) : 0;
+}
+
+/* The rate of all that copy. */
 static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, double *rate)
 {
     uint64_t bytes = run->copy_bytes;
     uint64_t repeats = gda_comm_gpu(run->comm) < 0 ? host_repeats(bytes) : 9;
-    uint64_t span[2] = {0, 0}, (*all)[2] = run->spans, start = UINT64_MAX, end = 0, copiers = 0;
+    uint64_t span[2] = {0, 0}, (*all)[2] = run->spans;
 
     GDA_TRY(bench_line_up(run));
     if (base) {
@@ -93,14 +109,10 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
         span[1] = gda_now();
     }
     GDA_TRY(gda_comm_share(run->comm, span, sizeof span, all));
-    for (int rank = 0; rank < run->ranks; rank++) {
-        if (!all[rank][1])
-            continue;
-        start = all[rank][0] < start ? all[rank][0] : start;
-        end = all[rank][1] > end ? all[rank][1] : end;
-        copiers++;
-    }
-    *rate = 2e9 * (double)(copiers * repeats * bytes) / (double)(end - start);
+    *rate = 0;
+    for (int host = 0; host < run->ranks; host++)
+        if (run->devices[host].lowest_on_host == host)
+            *rate += 2e9 * (double)(repeats * bytes) * copiers_a_nanosecond(run, host);
     return GDA_OK;
 }
 

@@ -53,8 +53,11 @@ static void every_rank_counts_in_a_row(void)
 
 static void copies_for_a_second(int rank, void *record)
 {
-    (void)rank;
-    memcpy(record, (uint64_t[]){GDA_SECOND, 2 * GDA_SECOND}, sizeof *spans);
+    /* The second of two hosts has been up for a day longer. */
+    uint64_t start = (rank % 2 ? 86401 : 1) * GDA_SECOND;
+
+    devices[rank].lowest_on_host = rank % 2;
+    memcpy(record, (uint64_t[]){start, start + GDA_SECOND}, sizeof *spans);
 }
 
 static void every_rank_counts_in_the_copy_rate(void)
