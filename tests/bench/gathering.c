@@ -12,7 +12,8 @@ static struct bench_timing timings[RANKS];
 static uint64_t spans[RANKS][2];
 static void (*make_up)(int rank, void *record);
 
-__typeof__(gda_comm_share) share_made_up __asm__("__wrap_gda_comm_share");
+gda_status share_made_up(gda_comm *comm, const void *mine, size_t bytes,
+                         void *all) __asm__("__wrap_gda_comm_share");
 
 gda_status share_made_up(gda_comm *comm, const void *mine, size_t bytes, void *all)
 {

@@ -28,6 +28,7 @@ PAGES = [Path(name).resolve() for name in sys.argv[3:]] or [
 BLOCK = re.compile(
     r"(?:^ *<!-- ([a-z ]+): ([^\n]+) -->\n+)?^( *)```(\S*)\n(.*?)^\3```$", re.M | re.S
 )
+IN_TREE = re.compile(r"(cli|contrib|ctrl|dataplane|devkernels|schemas|tests)/[\w./-]*")
 
 
 def prose(page):
@@ -140,7 +141,7 @@ class Manual(ProgramCase):
             for quoted in re.findall(r"`([^`]+)`", prose(page)):
                 with self.subTest(page=page.name, quoted=quoted):
                     self.assertEqual(set(re.findall(r"\bgda_\w*[a-z]\b", quoted)) - symbols, set())
-                    if re.fullmatch(r"(cli|contrib|ctrl|dataplane|devkernels|schemas|tests)/[\w./-]*", quoted):
+                    if IN_TREE.fullmatch(quoted):
                         self.assertTrue((ROOT / quoted).exists())
 
 
