@@ -57,7 +57,9 @@ static void after_failure(struct launch *launch, const char *cause)
     uint64_t mend_by = gda_deadline(launch->plan->timeout);
 
     if (!launch->plan->job->shrink) {
-        end_within(launch, service_is_empty(launch->service) ? 0 : LAST_WORDS);
+        /* The status of the rank that died first may still be on its way. */
+        bool settled = service_is_empty(launch->service) && launch->verdict.blame != BLAME_HINT;
+        end_within(launch, settled ? 0 : LAST_WORDS);
         return;
     }
     output_say("%s", cause);

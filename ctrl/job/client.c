@@ -122,6 +122,9 @@ static void *watch(void *argument)
             eventfd_read(client->waker, &wakes);
         pthread_mutex_lock(&client->lock);
     }
+    /* A program that exits without leaving would otherwise leave an ended thread unjoined. */
+    while (!client->leaving)
+        pthread_cond_wait(&client->changed, &client->lock);
     pthread_mutex_unlock(&client->lock);
     return NULL;
 }
@@ -286,6 +289,7 @@ void client_drop(struct client *client)
 
     pthread_mutex_lock(&client->lock);
     client->leaving = true;
+    pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->lock);
     eventfd_write(client->waker, 1);
     pthread_join(client->thread, NULL);

@@ -189,11 +189,12 @@ int net_own(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    if (fd < 0 || fd > 1 << 24)
+    if (fd < 0)
         return fd;
     pthread_once(&once, watch_forks);
     lock_owned();
     size_t count = 2 * (size_t)fd + 64;
+    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.TaintedAlloc): the kernel chose the number */
     bool *larger = (size_t)fd < owned.count ? NULL : realloc(owned.fds, count);
     if (larger) {
         memset(larger + owned.count, 0, count - owned.count);

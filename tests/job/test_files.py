@@ -53,9 +53,11 @@ ERRORS = [
 ]
 
 # Every key is tried with every one of these.
-VALUES = [None, -1, 0, 1, 3, 2.5, "", "2", "yes", "ssh", "a b", "n[1-2]", "n[1", "n:80", "n:x:"]
-VALUES += [[], ["x"], ["x", 3], [[]], {}, {"a": 1}, {"a": []}, {"RANK": 1}, {"memory": "host"}]
-VALUES += [{"memory": "disk"}, {"operation": "put"}]
+VALUES = [
+    *[None, -1, 0, 1, 3, 2.5, "", "2", "yes", "ssh", "a b", "n[1-2]", "n[1", "n:80", "n:x:"],
+    *[[], ["x"], ["x", 3], [[]], {}, {"a": 1}, {"a": []}, {"RANK": 1}, {"memory": "host"}],
+    *[{"memory": "disk"}, {"operation": "put"}],
+]
 
 
 class Files(Case):
