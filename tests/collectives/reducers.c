@@ -1,4 +1,5 @@
 /* Each of the CPU's inner loops, on every small float and at every length of tail. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -67,10 +68,53 @@ static void a_tail_of_any_length_stops_at_its_end(void)
             check((gda_type)type, (int)(count % REFERENCE_OPS), RANKS, count);
 }
 
+/* Whether the fp32 magnitudes from `first` to `last` round to `code`, with either sign. */
+static bool all_round_to(gda_type type, uint32_t first, uint32_t last, uint32_t code, uint32_t step)
+{
+    uint32_t sign = 1U << (8 * reference_size(type) - 1), wrong = 0;
+
+    for (uint32_t next = first; next < last + step; next += step) {
+        uint32_t bits = next < last ? next : last;
+        wrong |= (gda_small_encode(type, bits) ^ code) |
+                 (gda_small_encode(type, bits | 0x80000000U) ^ code ^ sign);
+    }
+    return !wrong;
+}
+
+/* Finds where each code's numbers end by the reference, and tries both ends and some between, or
+ * with GDA_TEST_LONG, every fp32 number. */
+static void every_small_float_converts_both_ways(void)
+{
+    static const gda_type types[] = {GDA_FLOAT16, GDA_BFLOAT16, GDA_FLOAT8_E4M3, GDA_FLOAT8_E5M2};
+    uint32_t step = getenv("GDA_TEST_LONG") ? 1 : 4099, infinity = 0x7f800000;
+
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        gda_type type = types[i];
+        bool right = reference_is_nan(type, gda_small_encode(type, infinity + 1));
+        for (uint32_t code = 0; code < 1U << 8 * reference_size(type); code++) {
+            float wide = gda_float_of(gda_small_decode(type, code));
+            right &= reference_is_nan(type, code)
+                         ? isnan(wide) != 0
+                         : gda_bits_of(wide) == gda_bits_of((float)reference_to_double(type, code));
+        }
+        for (uint32_t first = 0, last; first <= infinity; first = last + 1) {
+            uint64_t code = reference_from_double(type, gda_float_of(first));
+            last = first;
+            for (uint32_t leap = 1U << 30; leap; leap /= 2)
+                if (leap <= infinity - last &&
+                    reference_from_double(type, gda_float_of(last + leap)) == code)
+                    last += leap;
+            right &= all_round_to(type, first, last, (uint32_t)code, step);
+        }
+        CU_ASSERT(right);
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(corner_values_match_the_reference),
+        TEST(every_small_float_converts_both_ways),
         TEST(a_tail_of_any_length_stops_at_its_end),
     };
     const char *name = argc > 1 ? argv[1] : "";
