@@ -36,8 +36,7 @@ struct task;
 
 struct kind {
     ncclResult_t (*run)(struct task *task);
-    /* Optional. The task then never runs on the caller's thread, and this waits as long as it must.
-     */
+    /* Optional. The task then never runs on the caller's thread, and this does any waiting. */
     ncclResult_t (*settle)(struct task *task);
     /* Optional. Is called in place of both, if the task's group is dropped. */
     void (*cancel)(struct task *task);

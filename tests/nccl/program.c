@@ -1,5 +1,4 @@
-/* An NCCL program of two processes that knows nothing of gdactl. With an argument, one rank dies.
- */
+/* Two processes that know nothing of gdactl. With an argument, one of them dies. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>

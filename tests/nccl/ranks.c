@@ -1,5 +1,4 @@
-/* NCCL's calls with a thread or a process for each rank. tests/collectives covers the arithmetic.
- */
+/* NCCL's calls with a thread or a process for each rank. tests/collectives has the arithmetic. */
 #include "tests/nccl/rig.h"
 
 #define INTS(count) count, ncclInt32
@@ -134,8 +133,7 @@ static void mixed_group(void)
     rig_run(3, run_mixed_group);
 }
 
-/* An operation may be destroyed before its group ends, and its number must not be given out anew.
- */
+/* An operation may be destroyed before its group ends, and must keep its number until then. */
 static void run_premultiplied(struct rig *rig)
 {
     OK(ncclGroupStart());

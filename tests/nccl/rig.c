@@ -86,7 +86,8 @@ void rig_run_alone(void (*body)(struct rank *self))
     ranks_run((struct world){1, body, .unjoined = true});
 }
 
-int32_t rig_value(int rank, size_t i)
+/* Element i of a rank's `send`. */
+static int32_t rig_value(int rank, size_t i)
 {
     return (int32_t)i * (2 * rank + 1) + (1 << (rank + 20));
 }

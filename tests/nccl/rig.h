@@ -34,9 +34,6 @@ void rig_open(struct rig *rig, ncclComm_t comm);
 void rig_close(struct rig *rig);
 cudaStream_t rig_stream(const struct rig *rig);
 
-/* Element i of a rank's `send`. */
-int32_t rig_value(int rank, size_t i);
-
 /* Gives `send` its values, and sets all of `recv` to UNTOUCHED. */
 void rig_reset(const struct rig *rig);
 

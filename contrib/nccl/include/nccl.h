@@ -72,7 +72,7 @@ typedef struct ncclConfig_v22800 {
 /* clang-format on */
 #define NCCL_SPLIT_NOCOLOR (-1)
 
-/* The id holds the job's key. The calling process must outlive the communicators made from it. */
+/* The id holds the job's key. The calling process serves the job until its ranks have left. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank);
