@@ -75,7 +75,7 @@ static int run(const struct cli_args *args)
 
 const struct cli_command cli_bench = {
     .name = "bench",
-    .summary = "time and check an operation between ranks",
+    .summary = "Time and check an operation between ranks",
     .details =
         "Sizes are one rank's larger buffer. One-sided operations run between ranks 0 and 1,\n"
         "2 and 3, and so on. The exit status is 1 if any result is wrong.",

@@ -1,5 +1,4 @@
-/* Checks the types, buffers and operations that calls are given, and keeps users' own operations.
- */
+/* Checks the types, buffers and operations of calls, and keeps users' own operations. */
 #include <stdlib.h>
 #include <string.h>
 

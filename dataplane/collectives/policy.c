@@ -55,8 +55,7 @@ static void size_chunks(struct gda_limits *limits)
 {
     struct gda_shape shape = limits->shape;
     uint64_t blocks = limits->staged_blocks, ranks = shape.ranks;
-    /* Within a team a block's step stays in cache. Between teams it must outweigh two round trips.
-     */
+    /* Within a team a step stays in cache. Between teams it must outweigh two round trips. */
     uint64_t wanted = shape.teams > 1 ? 256 * KIB : round_up(256 * KIB / ranks, 256);
 
     limits->chunk = limits->exchange_chunk =
@@ -99,8 +98,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
         .staged_blocks = (unsigned)least(shape.pin ? shape.pin : usual,
                                          shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
-        /* Packets double the bytes that cross, and on the CPU they lose within a few cache lines.
-         */
+        /* Packets double the bytes that cross, and on the CPU they lose after two cache lines. */
         .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
     };
 

@@ -18,8 +18,7 @@ struct gda_limits {
     unsigned blocks; /* no grid is larger */
     unsigned lanes;
 
-    /* The blocks that have staging and mailboxes, and the packets of data that one of those holds.
-     */
+    /* The blocks that have staging and mailboxes, and the packets of data in a mailbox. */
     unsigned staged_blocks, packet_units;
     unsigned slots;                 /* for the results of other teams' ranks */
     unsigned chunk, exchange_chunk; /* or 0, where there are too many ranks to stage for */

@@ -1,5 +1,4 @@
-/* Plain loops over a tile that stays in the first cache, which the compiler turns into vector code.
- */
+/* Plain loops over a tile that stays in the first cache, for the compiler to vectorise. */
 #include "devkernels/cpu/reduce.h"
 
 #include <stdalign.h>

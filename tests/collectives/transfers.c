@@ -70,8 +70,7 @@ static void shuffled_group(struct rank *self)
     rig_free(self, &memory);
 }
 
-/* Rank 1 sends everything before it receives anything, so rank 0 must serve its whole list at once.
- */
+/* Rank 1 sends all before it receives any, so rank 0 must serve its whole list at once. */
 static void long_list_against_single_calls(struct rank *self)
 {
     enum {

@@ -182,8 +182,7 @@ struct gda_docket {
     const gda_transfer *transfers;
     struct gda_cursor *cursors;
     unsigned count;
-    /* Transfers through one pipe stand together, and the lanes have one set of cursors in common.
-     */
+    /* Transfers through one pipe stand together, and all lanes share the cursors. */
     bool is_long;
 };
 
