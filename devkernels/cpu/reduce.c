@@ -13,6 +13,8 @@
 #endif
 
 #define TILE 256
+#define AHEAD 2048
+#define UNCACHED (1U << 20) /* bytes that will not all be in a core's own caches */
 
 /* A target may be a source, but only element for element. */
 #ifdef __clang__
@@ -117,15 +119,31 @@ GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
         memcpy(ends->to[target] + at, to, count * GDA_SIZE_OF(type));
 }
 
+/* The processor's own prefetcher starts afresh on each page of each stream. */
+GDA_DEVICE void prefetch(const struct gda_reduction *job, const struct gda_ends *ends, uint64_t at,
+                         uint64_t bytes)
+{
+    for (uint64_t line = at; line < at + bytes; line += 64) {
+        for (int source = 0; source < job->sources; source++)
+            __builtin_prefetch(gda_source(ends, job->stride, source) + line, 0, 2);
+        for (int target = 0; target < job->targets; target++)
+            __builtin_prefetch(ends->to[target] + line, 1, 2);
+    }
+}
+
 GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
                        const struct gda_ends *ends, uint64_t start, uint64_t end)
 {
     const struct gda_reduction job = *reduction; /* a copy that the stores cannot alias */
     const uint64_t whole = TILE * GDA_SIZE_OF(type);
+    const uint64_t last = end - start > UNCACHED ? end - AHEAD - whole : 0;
 
-    for (uint64_t at = start; at < end; at += whole)
+    for (uint64_t at = start; at < end; at += whole) {
+        if (at < last)
+            prefetch(&job, ends, at + AHEAD, whole);
         reduce_tile(type, &job, ends, at,
                     (end - at < whole ? end - at : whole) / GDA_SIZE_OF(type));
+    }
 }
 
 void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction, const struct gda_ends *ends,
