@@ -1,5 +1,4 @@
-/* Serves a send queue: admits requests in order, lands them in any that is allowed, retires them.
- */
+/* Serves a send queue: admits requests in order, and lands them in any that is allowed. */
 #include <stdlib.h>
 
 #include "tests/nic/nic.h"

@@ -37,11 +37,14 @@ endfunction()
 set(TWO_NICS GDA_NICS=mlx5_0,mlx5_1)
 add_nic_conformance(direct-1 threads GDA_PATH=direct GDA_CHANNELS=1)
 add_nic_conformance(direct-32 threads GDA_PATH=direct GDA_CHANNELS=32 ${TWO_NICS})
-add_nic_conformance(mapped-and-direct processes GDA_PATH=auto GDA_TEAM_SIZE=2 GDA_CHANNELS=32
-  GDA_NICS=mlx5_0 GDA_DOORBELL=engine)
 add_nic_conformance(verbs threads GDA_PATH=verbs ${TWO_NICS} MODEL_GIDS=holes MODEL_GPU=peermem)
-add_nic_conformance(verbs-bare processes GDA_PATH=mapped,verbs GDA_TEAM_SIZE=2 MODEL_ATOMICS=0
-  MODEL_RELAXED=refused MODEL_GPU=none MODEL_MAX_MESSAGE=65536)
+# The model's traffic between processes is hidden from TSan.
+if(NOT GDA_SANITIZE STREQUAL thread)
+  add_nic_conformance(mapped-and-direct processes GDA_PATH=auto GDA_TEAM_SIZE=2 GDA_CHANNELS=32
+    GDA_NICS=mlx5_0 GDA_DOORBELL=engine)
+  add_nic_conformance(verbs-bare processes GDA_PATH=mapped,verbs GDA_TEAM_SIZE=2 MODEL_ATOMICS=0
+    MODEL_RELAXED=refused MODEL_GPU=none MODEL_MAX_MESSAGE=65536)
+endif()
 
 # Builds the kernels against a device header with one thing taken out, and expects TEST to notice.
 function(add_mutant name header from to test symptom)

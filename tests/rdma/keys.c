@@ -130,8 +130,7 @@ static void exercise(struct rank *self)
     rig_close(&rig);
 }
 
-/* The model takes a longer request for a violation. The last piece here is short enough to go
- * inline. */
+/* To the model a longer request is a violation. One last piece is short enough to go inline. */
 static void transfers_are_split_at_the_smaller_limit(void)
 {
     rig_run_both("MAX_MESSAGE=4990,65536", exercise);

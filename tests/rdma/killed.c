@@ -1,5 +1,4 @@
-/* On real libibverbs, with the NICs that are named: a rank is killed in the middle of a transfer.
- */
+/* A rank is killed in the middle of a transfer, on the NICs that are named. */
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>

@@ -1,5 +1,4 @@
-/* Doorbell pages and queue memory, against a driver that maps each page once, at another address.
- */
+/* Doorbell pages and queue memory, under a driver that maps each page once, elsewhere. */
 #include <stdlib.h>
 #include <unistd.h>
 

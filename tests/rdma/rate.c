@@ -1,5 +1,4 @@
-/* A benchmark: how fast kernels post 8-byte puts to a NIC model that does nothing but complete
- * them. */
+/* A benchmark: how fast kernels post 8-byte puts to a NIC model that only completes them. */
 #include <stdio.h>
 
 #include "tests/rdma/rig.h"

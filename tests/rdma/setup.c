@@ -75,8 +75,7 @@ static void auto_says_why_it_passed_a_path_over(void)
         {"NICS=1", .path = GDA_PATH_TCP, .why = "rank 1: libibverbs finds no mlx5_1"},
         {"", {"", NULL}, .path = GDA_PATH_TCP, .why = "rank 0: it has no RDMA NIC"},
         {"LINK=ib,roce", .path = GDA_PATH_TCP, .why = "no kind of link and address in common"},
-        /* These two have link-local addresses in common, and only trying shows that to be no use.
-         */
+        /* Only trying shows that the link-local addresses which both have are no use. */
         {"GIDS=ipv4,ipv6 TOLERATE=1", .path = GDA_PATH_TCP, .why = "at start-up"},
         {"NICS=3 GIDS=ipv4,ipv6,ipv4 TOLERATE=1",
          {"mlx5_2", BOTH_NICS},
@@ -145,8 +144,7 @@ static void settings_and_ports_decide_each_connection(void)
     rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=link-local", apply_settings);
 }
 
-/* Some failures leave a slower way open, which must then work. Returns whether the call was
- * reached. */
+/* A failure may leave a slower way open, which must work. False once no call was the nth. */
 static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
 {
     uint64_t failed = nic_model_counts().failed_calls;

@@ -1,5 +1,4 @@
-/* Takes the lanes' completions, and turns a failed one of either path into the communicator's
- * error. */
+/* Takes completions, and makes a failed one of either path the communicator's error. */
 #include "dataplane/transports/rdma/rdma.h"
 
 #define AT_ONCE 32

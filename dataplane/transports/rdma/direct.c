@@ -1,5 +1,4 @@
-/* The host's part of the direct path: tries it at start-up, watches for errors, and may ring for
- * it. */
+/* The host's part of the direct path: the start-up check, errors, and ringing for kernels. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,8 +45,7 @@ static enum ibv_wc_status error_in(const struct mlx5_err_cqe *entry)
     }
 }
 
-/* Kernels stop at the first failed entry, so it is never overwritten, and is found before the rest.
- */
+/* Kernels stop at the first failed entry, so it is never overwritten. */
 static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
     for (;; queue->watched++) {
@@ -214,8 +212,7 @@ static gda_status flush(gda_host_channel channel)
     return status;
 }
 
-/* One copy tells which queues have anything unfinished, since on a GPU each flush takes a kernel.
- */
+/* On a GPU each flush takes a kernel, so one copy tells which queues need it. */
 static gda_status find_unfinished(const struct rdma *rdma, bool *unfinished)
 {
     size_t tracks = rdma_tracks(rdma);

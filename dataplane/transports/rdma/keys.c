@@ -1,5 +1,4 @@
-/* Registers memory with every NIC, twice: for writes that may be reordered, and for those that may
- * not. */
+/* Registers memory with every NIC, under a relaxed key and a strict one. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -16,8 +16,7 @@ static void rdma_close(void *state)
     free(rdma);
 }
 
-/* Only a bad setting is an error. Whatever else is wrong goes on the card, and rules the path out.
- */
+/* Only a bad setting is an error. Anything else goes on the card, and rules the path out. */
 static gda_status write_card(struct rdma *rdma, bool direct)
 {
     gda_comm *comm = rdma->comm;
@@ -81,8 +80,7 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
     return rdma_stream_open(peer->stream);
 }
 
-/* A NIC can add for a window only if all writers come through it, the window's own rank included.
- */
+/* A NIC can add for a window only if all writers come through it, the owner included. */
 static gda_status choose_agent(struct rdma *rdma)
 {
     gda_comm *comm = rdma->comm;

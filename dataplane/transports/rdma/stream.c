@@ -1,5 +1,4 @@
-/* What lanes send and receive: the host's messages on a track's own lane, and a wire on the stream.
- */
+/* What lanes send and receive: the host's messages, and on a peer's stream its wire. */
 #include <string.h>
 
 #include "dataplane/transports/rdma/rdma.h"

@@ -188,8 +188,7 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
     return GDA_OK;
 }
 
-/* Has the channel's NIC read this GPU, which only then is sure to show what that NIC has written.
- */
+/* Has the channel's NIC read this GPU, which only then is sure to show that NIC's writes. */
 GDA_OUTLINED gda_status gda_direct_see(const gda_channel *channel)
 {
     const struct gda_direct *direct = &channel->links->direct;
@@ -200,8 +199,7 @@ GDA_OUTLINED gda_status gda_direct_see(const gda_channel *channel)
     gda_status status = gda_sq_submit(queue, &channel->watch, &work, 1, 0, &end);
     if (status == GDA_OK)
         status = gda_sq_await(queue, &channel->watch, end, GDA_DEFAULT_TIMEOUT);
-    /* Pairs with the NIC's write of the completion, which another thread may have been first to
-     * see. */
+    /* Pairs with the NIC's write of the completion, which another thread may have polled. */
     gda_port_fence_acquire();
     /* The signal may have been consumed, so this cannot be left as a harmless expiry. */
     return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_IN_RING, status);

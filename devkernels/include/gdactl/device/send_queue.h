@@ -76,8 +76,7 @@ GDA_DEVICE bool gda_sq_before(uint64_t index, uint64_t other)
     return (int64_t)(index - other) < 0;
 }
 
-/* Whether the requests before `end` have finished. Only one thread at a time looks across the bus.
- */
+/* Whether the requests before `end` have finished. One thread at a time looks across the bus. */
 GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
 {
     if (!gda_sq_before(gda_port_load_near(&queue->finished), end))
@@ -166,8 +165,7 @@ GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_watc
     return status;
 }
 
-/* Threads that outnumber the cores would hand the turn on through the scheduler, at every request.
- */
+/* Threads that outnumber the cores would pass every turn on through the scheduler. */
 GDA_DEVICE void gda_sq_give_way(const struct gda_sq *queue)
 {
     for (uint64_t spins = 0;
