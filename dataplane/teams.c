@@ -79,8 +79,7 @@ gda_status gda_find_hosts(gda_comm *comm, gda_status mine)
     return GDA_OK;
 }
 
-/* A host's ranks are taken in order: in runs of `span` that map each other, and `most` to a team.
- */
+/* A host's ranks go in order: `span` to a run that map each other, and `most` to a team. */
 static void place_ranks(gda_comm *comm, int most, int span, int *scratch)
 {
     int size = comm->handle.size, self = comm->handle.rank, own_run = 0;

@@ -31,8 +31,7 @@ static gda_status copy_open(struct gda_engine *engine, void **state)
     size_t tracks = (size_t)comm->near_count * comm->handle.channels;
     struct copier *copier = *state = calloc(1, sizeof *copier + tracks * sizeof(struct route));
     bool allowed = comm->options.paths & GDA_PATH_COPY;
-    /* A network can also carry the windows that a member cannot map, so it gets the first choice.
-     */
+    /* A network can also carry the windows that a member cannot map, so it chooses first. */
     bool last = engine->transports > 1 || !allowed;
     gda_status status = copier ? GDA_OK : gda_out_of_memory();
 

@@ -180,8 +180,7 @@ static gda_status open_line(struct tcp *tcp, struct line *line)
     struct epoll_event event = {EPOLLIN, {.ptr = line}};
 
     setsockopt(line->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    /* Within a host there is no congestion, and an algorithm that paces costs a third of the rate.
-     */
+    /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
     if (comm->host_of[line->link->rank] == comm->host_of[comm->handle.rank])
         setsockopt(line->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     GDA_TRY(gda_wire_open(tcp->engine, line->link, &line->carrier, &line->wire));

@@ -6,8 +6,7 @@
 
 /* Reads in one pull, so that a busy wire leaves time for the others. */
 #define READS 4
-/* Behind a long payload this much is read ahead: the next frame, and little that is copied twice.
- */
+/* Read ahead behind a long payload: the next frame, and little that is copied twice. */
 #define LOOKAHEAD 256U
 
 /* What became of a frame. */

@@ -1,5 +1,4 @@
-/* A wire's sending half. One batch fills, and its GPU data is fetched, while the other is written.
- */
+/* A wire's sending half. One batch fills, from the GPU too, while the other is written. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,5 +1,4 @@
-/* A benchmark: what an idle engine costs, and how long the first call after a second's rest takes.
- */
+/* A benchmark: what an idle engine costs, and how long the first call after a rest takes. */
 #include <stdio.h>
 #include <time.h>
 

@@ -48,8 +48,7 @@ static uint64_t *signal_of(const struct end *end)
            (size_t)END_CHANNELS * !end->comm.handle.rank * GDA_FAR_SIGNALS + GDA_FAR_SIGNALS + 3;
 }
 
-/* First halves are only read, and second halves only written: by puts at rank 1, by gets at rank 0.
- */
+/* First halves are only read, and second halves only written, by rank 0's puts and gets. */
 static struct gda_task transfer_at_random(struct end *end, char *expected[2][END_WINDOWS])
 {
     static const uint64_t longest[] = {20, 20, 3000, 3000, 90000, HALF};

@@ -108,8 +108,7 @@ typedef struct gda_dev_window {
 #define GDA_EPOCH_AT(slot) (GDA_LINE + (slot))
 #define GDA_PROGRESS_AT(members, slot, member)                                                     \
     (GDA_EPOCH_AT(GDA_SLOTS) + (slot) * (((members) + GDA_LINE - 1) & ~(GDA_LINE - 1)) + (member))
-/* The signals past the users' are the collectives'. Outside the team, one for each barrier follows.
- */
+/* Signals past the users' are the collectives'. Outside the team, each barrier has one too. */
 #define GDA_ALL_SIGNALS 64U
 #define GDA_FAR_SIGNALS (GDA_ALL_SIGNALS + GDA_BARRIERS)
 #define GDA_SIGNALS_AT(members, channels, member, channel)                                         \
