@@ -36,7 +36,9 @@ static gda_status start_carrier(struct launch *launch, int carrier, const char *
     if (!plan_sends_key_in_environment(launch->plan))
         dprintf(ends[1], "%s\n", secret);
     close(ends[1]);
-    pid_t pid = family_fork(SIGTERM);
+    /* SIGTERM has srun kill the agents before they can end the ranks' descendants. One SIGINT only
+     * takes it out of the queue, and otherwise it ends when they do. */
+    pid_t pid = family_fork(launch->plan->launcher == LAUNCHER_SLURM ? SIGINT : SIGTERM);
     if (pid == 0)
         become_carrier(launch, &command, ends[0], secret);
     gda_status status = pid < 0 ? gda_fail_errno("cannot start %s", command.items[0]) : GDA_OK;

@@ -159,7 +159,11 @@ class Case(ProgramCase):
                 continue
 
     def nothing_is_left(self):
-        wait_for(lambda: not marked(f"TEST_MARK={self.name}"), "the job's processes to end")
+        try:
+            wait_for(lambda: not marked(f"TEST_MARK={self.name}"), "the job's processes to end")
+        except AssertionError as error:
+            left = marked(f"TEST_MARK={self.name}")
+            self.fail(f"{error}: {[Path(f'/proc/{pid}/cmdline').read_text() for pid in left]}")
 
     def job(self, ranks, command=None, env=None, dataplane=None, **keys):
         path = self.scratch / "job.yaml"

@@ -61,6 +61,17 @@ class Slurm(Case):
     def test_a_killed_launcher_leaves_nothing(self):
         self.check_ends_cleanly(2, signal.SIGKILL, launcher="slurm", hosts="n[1-2]")
 
+    def test_a_killed_launcher_leaves_the_queue(self):
+        def queued():
+            return self.run_program("squeue", "--noheader", f"--name={self.name}").stdout
+
+        job = self.start(1, subject(), launcher="slurm", launcher_args=["--begin=now+3600"])
+        job.until("queued and waiting")
+        self.assertTrue(queued())
+        job.process.kill()
+        self.nothing_is_left()
+        wait_for(lambda: not queued(), "Slurm to forget the job")
+
     def test_bench_through_pmix(self):
         bench = [GDACTL, "bench", "all_reduce", "-b", "64", "-e", "64", "--memory", "host"]
         output = self.spawn(["srun", "--mpi=pmix", "-N2", "-n4", *bench]).finish(0)
