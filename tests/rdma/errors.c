@@ -1,6 +1,7 @@
 /* How a failure ends the waits of both ranks, and what it is called. */
 #include <gdactl/device.h>
 
+#include "dataplane/transports/rdma/rdma.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 
@@ -61,6 +62,37 @@ static void a_kernel_that_waits_for_room_is_let_go(void)
     rig_run_both("", fill_dead_queue);
 }
 
+/* Rank 1 plays dead. */
+static void lose_keys(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+    struct rdma_region *region = &rig.window->registration->region;
+
+    ranks_meet();
+    if (self->rank == 1) {
+        pthread_mutex_lock(&rig.comm->engine->lock);
+        CHECK(ibv_dereg_mr(region->relaxed[0]) == 0);
+        region->relaxed[0] = NULL;
+    }
+    ranks_meet();
+    if (self->rank == 0) {
+        MUST(gda_host_put(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 0), 100, NULL));
+        CHECK_FAILS(gda_host_wait(rig.peer, gda_until(0, 1), GDA_FOREVER), GDA_ERR_ABORTED,
+                    "remote access error: the rank has ended");
+    }
+    ranks_meet();
+    if (self->rank == 1) {
+        gda_comm_abort(rig.comm, NULL);
+        pthread_mutex_unlock(&rig.comm->engine->lock);
+    }
+    CHECK(gda_comm_destroy(rig.comm) == GDA_ERR_ABORTED);
+}
+
+static void a_rank_whose_keys_go_first_has_ended_too(void)
+{
+    rig_run_both("TOLERATE=1", lose_keys);
+}
+
 static void abort_and_leave(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
@@ -105,6 +137,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(a_dead_link_ends_every_wait_with_its_first_cause),
         TEST(a_kernel_that_waits_for_room_is_let_go),
+        TEST(a_rank_whose_keys_go_first_has_ended_too),
         TEST(a_rank_that_aborts_is_not_taken_for_a_dead_link),
         TEST(a_window_outlives_the_puts_from_it),
     };

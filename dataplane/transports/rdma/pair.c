@@ -97,7 +97,7 @@ static const char *likely_cause(enum ibv_wc_status error)
     case IBV_WC_RETRY_EXC_ERR:
     case IBV_WC_RESP_TIMEOUT_ERR:
         return "the rank has ended, a link is down, or the network does not carry this GID or MTU";
-    case IBV_WC_REM_ACCESS_ERR: return "the rank has freed the window, or has failed";
+    case IBV_WC_REM_ACCESS_ERR: return "the rank has ended, or has failed and freed the window";
     case IBV_WC_LOC_PROT_ERR:
         return "a window's memory was freed, or the NIC cannot reach it (see gdactl doctor)";
     case IBV_WC_REM_OP_ERR: return "its NIC cannot reach the memory (see gdactl doctor there)";
@@ -111,10 +111,12 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
 {
     const struct rdma *rdma = peer->rdma;
     int rank = peer->link->rank;
+    /* The kernel takes a dead process's keys away before its queue pairs. */
+    bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
+                error == IBV_WC_REM_ACCESS_ERR;
 
-    return gda_fail(error == IBV_WC_RETRY_EXC_ERR ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM,
-                    "%s to rank %d (on %s), channel %u: %s: %s",
-                    rdma->nics[rdma_nic_of(&rdma->card, channel)].name, rank,
-                    rdma->comm->cards[rank].host, channel, verbs.ibv_wc_status_str(error),
-                    likely_cause(error));
+    return gda_fail(
+        gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",
+        rdma->nics[rdma_nic_of(&rdma->card, channel)].name, rank, rdma->comm->cards[rank].host,
+        channel, verbs.ibv_wc_status_str(error), likely_cause(error));
 }
