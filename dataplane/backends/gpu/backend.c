@@ -62,10 +62,12 @@ static void leave(int outer)
         (void)GPU(SetDevice)(outer);
 }
 
-/* Loading a kernel later would wait for the running ones, which may be waiting for it. */
+/* Loading a kernel later would wait for the running ones, which may be waiting for it. So would
+ * growing the stacks for it. */
 static gda_status prepare(unsigned *capacity)
 {
     int device, processors, fewest = INT_MAX;
+    size_t stack = 0;
 
     GPU_TRY(GetDevice, &device);
 #ifdef GDA_HIP
@@ -80,7 +82,14 @@ static gda_status prepare(unsigned *capacity)
         GPU_TRY(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, gda_kernel_at(kernel),
                 GDA_GPU_LANES, 0);
         fewest = blocks < fewest ? blocks : fewest;
+        stack = attributes.localSizeBytes > stack ? attributes.localSizeBytes : stack;
     }
+#ifndef GDA_HIP
+    size_t limit;
+    GPU_TRY(DeviceGetLimit, &limit, cudaLimitStackSize);
+    if (limit < stack)
+        GPU_TRY(DeviceSetLimit, cudaLimitStackSize, stack);
+#endif
     *capacity = (unsigned)(processors * fewest);
     return GDA_OK;
 }
