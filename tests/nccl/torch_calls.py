@@ -91,7 +91,9 @@ class Calls(unittest.TestCase):
 
     def test_registered_pool(self):
         backend = dist.group.WORLD._get_backend(DEVICE)
-        pool, mine = torch.cuda.MemPool(backend.mem_allocator), values(RANK, 3_000_000)
+        # PyTorch offers NCCL's allocator only on a GPU that has multicast.
+        allocator = backend.mem_allocator if backend.supports_tensor_alloc(DEVICE) else None
+        pool, mine = torch.cuda.MemPool(allocator), values(RANK, 3_000_000)
         with torch.cuda.use_mem_pool(pool):
             data = torch.empty_like(mine)
         backend.register_mem_pool(pool, symm=True)

@@ -93,15 +93,17 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
                                      gda_place from, uint64_t bytes, gda_increment increment,
                                      const gda_call *call)
 {
-    struct gda_span target = gda_remote_span(channel, to, bytes);
     struct gda_span source = gda_local_span(channel, from, bytes);
-    gda_status status = gda_admit(
-        channel, target.valid & source.valid & (increment.signal < channel.signals), call);
 
     gda_sync(group);
     /* A wait empties a GPU's nearest cache, so one word is read while the target is looked up. */
     bool has_word = GDA_GPU & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
     uint64_t word = gda_port_load_if(source.start, has_word & (group.rank == 0));
+    struct gda_span target = gda_remote_span(channel, to, bytes);
+    gda_status status = gda_admit(
+        channel, target.valid & source.valid & (increment.signal < channel.signals), call);
+    if (call) /* its lanes may share the request that they have just cleared */
+        gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
         if (!(has_word & ((uintptr_t)target.start % 8 == 0))) {
             gda_port_copy(group, target.start, source.start, bytes);

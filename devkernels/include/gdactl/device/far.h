@@ -13,6 +13,7 @@
 
 /* A CPU leaves this many slots to pile up before it drives the engine unasked. */
 #define GDA_LAZY_SLOTS 1024U
+#define GDA_LONGEST_REST 400000U /* nanoseconds */
 
 GDA_DEVICE struct gda_trigger gda_trigger_of(enum gda_opcode opcode, const gda_call *call)
 {
@@ -46,14 +47,34 @@ GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigge
     return GDA_OK;
 }
 
+/*
+ * A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
+ * wait that began at `start` rests for a small part of its age, and looks at its deadline sooner.
+ */
+GDA_DEVICE void gda_far_rest(struct gda_spin *spin, uint64_t start)
+{
+    uint64_t now = gda_clock_ns(), rest = (now - start) / 16;
+
+    if (rest >= GDA_LONGEST_REST) {
+        rest = GDA_LONGEST_REST;
+        spin->spins |= GDA_SPINS_PER_CHECK - 1;
+    }
+    while (gda_clock_ns() - now < rest)
+        continue;
+}
+
 GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, uint64_t ticket,
                                     uint64_t timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
+    uint64_t start = GDA_GPU ? gda_clock_ns() : 0;
 
-    while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket))
+    while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket)) {
+        if (GDA_GPU)
+            gda_far_rest(&spin, start);
         status = gda_spin_again(&spin, channel->watch, timeout);
+    }
     return status;
 }
 

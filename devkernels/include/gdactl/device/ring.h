@@ -53,6 +53,9 @@ struct gda_trigger {
                                                                             : 2U)
 #define GDA_HAS_SOURCE(opcode) ((opcode) < GDA_DO_ACCUMULATE && (opcode) != GDA_DO_SIGNAL)
 
+/* Polls of the tail's copy for each one of the tail. */
+#define GDA_RING_PATIENCE 128U
+
 /* Positions start two laps short of wrapping, so that every busy ring tests the wrap. */
 #define GDA_RING_START(ring) (-(UINT64_C(2) << (ring).order))
 #define GDA_RING_WORD(ring, position)                                                              \
@@ -108,12 +111,16 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch
             gda_ring_fill(ring, position, trigger);
             status = GDA_OK;
         } else {
-            /* Pairs with the release in gda_ring_retire. */
-            uint64_t newer = gda_port_load_acquire(ring.tail);
-            gda_status waited = newer == tail ? gda_spin_again(&spin, watch, 0) : GDA_OK;
-            if (newer != tail)
+            /* The first in line looks across the bus, and the rest only in case the copy has gone
+             * back. Pairs with the release in gda_ring_retire. */
+            bool looks = !GDA_GPU || position - tail <= UINT64_C(1) << ring.order ||
+                         spin.spins % GDA_RING_PATIENCE == GDA_RING_PATIENCE - 1;
+            uint64_t newer = looks ? gda_port_load_acquire(ring.tail) : gda_port_load_near(copy);
+            bool moved = (int64_t)(newer - tail) > 0;
+            gda_status waited = moved ? GDA_OK : gda_spin_again(&spin, watch, 0);
+            if (moved && looks)
                 gda_port_store_near(copy, newer);
-            tail = newer;
+            tail = moved ? newer : tail;
             status = waited == GDA_OK ? GDA_PENDING : waited;
         }
     }
