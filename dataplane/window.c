@@ -269,13 +269,20 @@ gda_status gda_window_free(gda_window *window)
         gda_comm_abort(comm, gda_last_error());
         gda_engine_stop(comm->engine);
     }
+    /* Freeing GPU memory waits for the process's kernels, and holds up the copies that they may
+     * wait for. So until every rank has freed, none starts a kernel, not even for another thread.
+     */
+    pthread_mutex_lock(&comm->errands_lock);
+    gda_status drained = comm->errands.stream
+                             ? comm->backend->queue_sync(comm->queue, comm->errands.stream)
+                             : GDA_OK;
     gda_shared_unmap(comm, &window->memory);
     if (status == GDA_OK)
-        status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
+        status = gda_agree_on(comm, GDA_STEP_FREE, drained);
     gda_window_release(window);
-    /* Freeing GPU memory waits for the process's kernels, so no peer may start one before. */
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
+    pthread_mutex_unlock(&comm->errands_lock);
     comm->backend->leave(outer);
     return status;
 }

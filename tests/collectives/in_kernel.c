@@ -21,10 +21,6 @@ GDA_KERNEL(transfer, struct in_kernel)
 #if GDA_GPU
 bool in_kernel_on_gpu(const struct in_kernel *args, unsigned blocks, void *stream)
 {
-    cudaFuncAttributes attributes;
-
-    if (!blocks)
-        return cudaFuncGetAttributes(&attributes, transfer) == cudaSuccess;
     transfer<<<blocks, 200, 0, (cudaStream_t)stream>>>(*args);
     return cudaGetLastError() == cudaSuccess;
 }

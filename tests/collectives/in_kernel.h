@@ -16,7 +16,6 @@ struct in_kernel {
 extern "C" {
 #endif
 bool in_kernel_on_cpu(const struct in_kernel *args, unsigned blocks);
-/* With no blocks, only loads the kernel. */
 bool in_kernel_on_gpu(const struct in_kernel *args, unsigned blocks, void *stream);
 #ifdef __cplusplus
 }

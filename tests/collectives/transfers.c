@@ -101,12 +101,11 @@ static void a_group_cannot_deadlock_on_its_order(void)
     rig_run((struct rig){5, shuffled_group, .team_size = 3});
 }
 
-static void run_in_kernel(struct rank *self, struct in_kernel *args, unsigned blocks,
-                          gda_status due)
+static void run_as_given(struct rank *self, const struct in_kernel *args, unsigned blocks,
+                         gda_status due)
 {
     uint64_t statuses[GDA_MAX_PIPES];
 
-    MUST(gda_comm_pipes(self->comm, &args->pipes));
 #ifdef GDA_TEST_GPU
     if (on_gpu)
         CHECK(in_kernel_on_gpu(args, blocks, self->stream));
@@ -119,11 +118,17 @@ static void run_in_kernel(struct rank *self, struct in_kernel *args, unsigned bl
         CHECK(statuses[block] == due);
 }
 
-static void load_kernel(void)
+static void run_in_kernel(struct rank *self, struct in_kernel *args, unsigned blocks,
+                          gda_status due)
 {
-#ifdef GDA_TEST_GPU
-    CHECK(!on_gpu || in_kernel_on_gpu(NULL, 0, NULL));
-#endif
+    MUST(gda_comm_pipes(self->comm, &args->pipes));
+    run_as_given(self, args, blocks, due);
+}
+
+/* On a GPU, the first launch grows the stacks, and for that waits for every running kernel. */
+static void load_kernel(struct rank *self, struct in_kernel args)
+{
+    run_as_given(self, &args, 1, GDA_ERR_LAYOUT);
     ranks_meet();
 }
 
@@ -138,7 +143,7 @@ static void around_a_ring(struct rank *self)
     struct rig_memory memory = rig_memory(self, 1500000);
     int next = (self->rank + 1) % self->size, before = (self->rank + self->size - 1) % self->size;
 
-    load_kernel();
+    load_kernel(self, (struct in_kernel){.statuses = (uint64_t *)memory.window});
     for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
         size_t bytes = cases[i / 2].bytes, first = self->rank == 1 && i % 2;
         struct in_kernel args = {
@@ -227,7 +232,7 @@ static void refusals(struct rank *self)
     struct in_kernel args = {
         .transfers = {good, good}, .together = true, .statuses = (uint64_t *)data};
 
-    load_kernel();
+    load_kernel(self, args);
     CHECK_FAILS(gda_send(data, 1, GDA_INT8, 2, comm, NULL), GDA_ERR_INVALID, "send: the peer is 2");
     CHECK_FAILS(gda_recv(NULL, 1, GDA_INT8, 0, comm, NULL), GDA_ERR_INVALID, "recv: data is");
     CHECK_FAILS(gda_send(data, 1, (gda_type)12, 0, comm, NULL), GDA_ERR_INVALID, "not a gda_type");

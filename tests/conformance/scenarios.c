@@ -242,8 +242,10 @@ SCENARIO packets(const struct actor *self)
 SCENARIO barrier(const struct actor *self)
 {
     const gda_dev_comm *comm = &self->args->comm;
+    /* Outside a team, a barrier costs a signal on every channel. */
+    unsigned rounds = comm->connected == comm->members ? ROUNDS : 2 + ROUNDS / comm->channels;
 
-    for (unsigned round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         self->memory[self->group.rank] = byte_of(self, comm->rank, round, self->group.rank);
         DO(gda_put(self->group, self->next, at(self, TARGET), at(self, 0), 1, NULL));
         DO(gda_barrier(self->group, comm, self->index));
