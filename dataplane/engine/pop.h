@@ -4,44 +4,67 @@
 
 #include <gdactl/device/ring.h>
 
+/* A trigger as it stood in the ring, lap bits included. Words past its last slot are left as they
+ * were. */
+struct gda_popped {
+    uint64_t words[6];
+};
+
 /* Pairs with the release in gda_ring_write, or the fence in gda_ring_push. */
 static inline bool gda_ring_read(struct gda_ring ring, uint64_t position, uint64_t words[2])
 {
     const uint64_t *slot = GDA_RING_WORD(ring, position);
-    uint64_t lap = GDA_RING_LAP(ring, position);
+    uint64_t stale = position << (63 - ring.order); /* in its top bit */
 
-    words[0] = gda_port_load_acquire(slot) ^ lap;
-    words[1] = gda_port_load_acquire(slot + 1) ^ lap;
-    return !((words[0] | words[1]) & GDA_LAP);
+    words[0] = gda_port_load_acquire(slot);
+    words[1] = gda_port_load_acquire(slot + 1);
+    return (words[0] ^ stale) & (words[1] ^ stale) & GDA_LAP;
 }
 
-/* Returns the slots of the trigger at `position`, or 0 while it is not whole. An opcode that is
- * none takes one slot, and is the caller's to refuse. */
-static inline unsigned gda_ring_pop(struct gda_ring ring, uint64_t position,
-                                    struct gda_trigger *trigger)
+/* An opcode that is none takes one slot, and is the caller's to refuse. */
+static inline unsigned gda_popped_slots(const struct gda_popped *popped)
 {
-    uint64_t words[6] = {0};
+    uint8_t opcode = (uint8_t)popped->words[0];
+    return opcode ? GDA_TRIGGER_SLOTS(opcode) : 1;
+}
 
-    if (!gda_ring_read(ring, position, words))
+/* Returns the slots of the trigger at `position`, or 0 while it is not whole. */
+static inline unsigned gda_ring_pop(struct gda_ring ring, uint64_t position,
+                                    struct gda_popped *popped)
+{
+    if (!gda_ring_read(ring, position, popped->words))
         return 0;
-    uint32_t opcode = words[0] & 0xff;
-    unsigned slots = opcode ? GDA_TRIGGER_SLOTS(opcode) : 1;
-    if ((slots > 1 && !gda_ring_read(ring, position + 1, words + 2)) ||
-        (slots > 2 && !gda_ring_read(ring, position + 2, words + 4)))
+    /* Constants, so that the next position need not wait for these loads. */
+    unsigned slots = gda_popped_slots(popped);
+    if (slots == 1)
+        return 1;
+    if (!gda_ring_read(ring, position + 1, popped->words + 2))
         return 0;
-    *trigger = (struct gda_trigger){
+    if (slots == 2)
+        return 2;
+    return gda_ring_read(ring, position + 2, popped->words + 4) ? 3 : 0;
+}
+
+static inline struct gda_trigger gda_ring_decode(const struct gda_popped *popped)
+{
+    const uint64_t *words = popped->words;
+    unsigned slots = gda_popped_slots(popped);
+    uint64_t header = words[0] & ~GDA_LAP, second = words[1] & ~GDA_LAP;
+    uint32_t opcode = header & 0xff;
+    uint64_t operand = slots > 2 ? words[4] & ~GDA_LAP : GDA_HAS_SOURCE(opcode) ? 0 : second;
+
+    return (struct gda_trigger){
         .opcode = opcode,
-        .flags = words[0] >> 8 & 0xff,
-        .signal = words[0] >> 16 & 0xff,
-        .track = (uint32_t)(words[0] >> 24),
-        .to = words[2],
-        .from = GDA_HAS_SOURCE(opcode) ? words[1] : 0,
-        .bytes = words[3],
-        .operand = (GDA_HAS_SOURCE(opcode) ? words[4] : words[1]) | words[0] >> 62 << 63,
-        .has_word = words[0] >> 60 & 1,
-        .word = words[5] | words[0] >> 61 << 63,
+        .flags = header >> 8 & 0xff,
+        .signal = header >> 16 & 0xff,
+        .track = (uint32_t)(header >> 24),
+        .to = slots > 1 ? words[2] & ~GDA_LAP : 0,
+        .from = GDA_HAS_SOURCE(opcode) ? second : 0,
+        .bytes = slots > 1 ? words[3] & ~GDA_LAP : 0,
+        .operand = operand | header >> 62 << 63,
+        .has_word = header >> 60 & 1,
+        .word = (slots > 2 ? words[5] & ~GDA_LAP : 0) | header >> 61 << 63,
     };
-    return slots;
 }
 
 /* Frees the slots before `position`. Pairs with the acquire in gda_ring_push. */

@@ -148,13 +148,14 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
 {
     struct gda_ring ring = engine->rings[producer];
     uint64_t *position = &engine->positions[producer], start = *position;
-    struct gda_trigger trigger;
+    struct gda_popped popped = {{0}};
     struct gda_task task;
 
     for (unsigned taken = 0; taken < BATCH; taken++) {
-        unsigned slots = gda_ring_pop(ring, *position, &trigger);
+        unsigned slots = gda_ring_pop(ring, *position, &popped);
         if (!slots)
             break;
+        struct gda_trigger trigger = gda_ring_decode(&popped);
         struct gda_track *track = decode(engine->comm, &trigger, &task);
         if (!track || (trigger.opcode == GDA_DO_MESSAGE && producer != GDA_HOST_RING &&
                        engine->comm->device >= 0)) {
@@ -213,10 +214,11 @@ void gda_engine_discard(struct gda_engine *engine)
 {
     const gda_comm *comm = engine->comm;
     enum gda_producer host = comm->device < 0 ? GDA_KERNELS_RING : GDA_HOST_RING;
-    struct gda_trigger trigger;
+    struct gda_popped popped = {{0}};
 
     for (unsigned slots;
-         (slots = gda_ring_pop(engine->rings[host], engine->positions[host], &trigger));) {
+         (slots = gda_ring_pop(engine->rings[host], engine->positions[host], &popped));) {
+        struct gda_trigger trigger = gda_ring_decode(&popped);
         if (trigger.opcode == GDA_DO_MESSAGE)
             free((void *)trigger.operand);
         engine->positions[host] += slots;

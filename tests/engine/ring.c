@@ -37,16 +37,19 @@ static void *consume(void *argument)
     uint64_t lanes = (uint64_t)self->args.blocks * self->args.lanes, start = 0;
     uint64_t *next = calloc(lanes, sizeof *next), deadline = gda_deadline(60 * GDA_SECOND);
     uint64_t position = GDA_RING_START(ring), popped = 0;
-    struct gda_trigger trigger;
+    struct gda_popped taken = {{0}};
+    bool plain = self->args.plain;
 
     while (next && popped < lanes * self->args.each) {
         unsigned batch = 0;
-        for (unsigned slots; batch < 512 && (slots = gda_ring_pop(ring, position, &trigger));
+        for (unsigned slots; batch < 512 && (slots = gda_ring_pop(ring, position, &taken));
              batch++) {
-            uint64_t lane = ~trigger.track & 0xfffffffU;
             position += slots;
-            if (!self->args.plain)
-                self->wrong += lane >= lanes || !is_as_pushed(&trigger, lane, next[lane]++);
+            if (plain)
+                continue;
+            struct gda_trigger trigger = gda_ring_decode(&taken);
+            uint64_t lane = ~trigger.track & 0xfffffffU;
+            self->wrong += lane >= lanes || !is_as_pushed(&trigger, lane, next[lane]++);
         }
         start = batch && !popped ? gda_now() : start;
         popped += batch;
