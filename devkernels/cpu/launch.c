@@ -61,9 +61,17 @@ bool gda_cpu_vote(struct gda_cpu_barrier *barrier, bool vote)
 
 void gda_cpu_yield(uint64_t spins)
 {
-    /* A wait that has lasted milliseconds will not notice a nap, and frees its core by it. */
-    if (spins > 20000)
-        nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+    const uint64_t patience = 4000000, longest_nap = 500000;
+    static _Thread_local uint64_t since;
+    uint64_t now = gda_clock_ns();
+
+    if (spins <= GDA_SPINS_PER_CHECK + 1)
+        since = now;
+    /* A wait hardly notices a nap of a small part of its age. Yields would keep half of the core
+     * from the kernel's own threads, which may be moving what it waits for. */
+    uint64_t nap = (now - since) / 32 < longest_nap ? (now - since) / 32 : longest_nap;
+    if (now - since > patience)
+        nanosleep(&(struct timespec){.tv_nsec = (long)nap}, NULL);
     else
         sched_yield();
 }

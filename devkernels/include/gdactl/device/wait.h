@@ -50,9 +50,11 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch wat
     /* A waiter that is moving data must not take itself for idle, and nap. */
     if (!gda_port_drive(watch.hook, true))
         gda_port_relax(spin->spins);
-    else if (spin->spins >= 2 * GDA_SPINS_PER_CHECK)
-        spin->spins = GDA_SPINS_PER_CHECK + spin->spins % GDA_SPINS_PER_CHECK;
-    if (GDA_LIKELY(++spin->spins % GDA_SPINS_PER_CHECK))
+    else if (spin->spins > GDA_SPINS_PER_CHECK)
+        spin->spins = GDA_SPINS_PER_CHECK;
+    spin->spins++;
+    /* Once a CPU gives its core away between polls, a check costs it nothing. */
+    if (GDA_LIKELY(GDA_GPU ? spin->spins % GDA_SPINS_PER_CHECK : spin->spins < GDA_SPINS_PER_CHECK))
         return GDA_OK;
 
     uint64_t fault = gda_watch_fault(watch), now = gda_clock_ns();
