@@ -269,9 +269,8 @@ gda_status gda_window_free(gda_window *window)
         gda_comm_abort(comm, gda_last_error());
         gda_engine_stop(comm->engine);
     }
-    /* Freeing GPU memory waits for the process's kernels, and holds up the copies that they may
-     * wait for. So until every rank has freed, none starts a kernel, not even for another thread.
-     */
+    /* Freeing GPU memory waits for the process's kernels, and holds up copies that they may wait
+     * for. So until every rank has freed, none starts a kernel, not even for another thread. */
     pthread_mutex_lock(&comm->errands_lock);
     gda_status drained = comm->errands.stream
                              ? comm->backend->queue_sync(comm->queue, comm->errands.stream)

@@ -107,8 +107,7 @@ static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *li
     return GDA_OK;
 }
 
-/* One way at a time. `link` is NULL for the rank that receives, and `peer` -1 for one that rests.
- */
+/* One way at a time. `link` is NULL for a receiver, and `peer` -1 for a rank that rests. */
 static gda_status take_turn(struct bench_run *run, int peer, struct pairs_link *link)
 {
     char *target = run->data + bench_pages(run->config->last);

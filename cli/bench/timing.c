@@ -9,8 +9,7 @@
 
 gda_status bench_line_up(struct bench_run *run)
 {
-    /* First on the hosts, so that no kernel spins while a peer is still in a call that it blocks.
-     */
+    /* First on the hosts, so that no kernel spins while a peer is in a call that it blocks. */
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     /* The second barrier is left by ranks that have all been running for a while. */
     for (int i = 0; i < 2; i++) {

@@ -226,8 +226,7 @@ static int serve(const struct cli_args *args)
     return CLI_OK;
 }
 
-/* As two processes, so that whichever is killed, the other is left to end the ranks' descendants.
- */
+/* As two processes, so that whichever is killed, the other ends the ranks' descendants. */
 static int run(const struct cli_args *args)
 {
     int signals = family_watch_signals(), status = 0;

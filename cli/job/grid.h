@@ -1,5 +1,4 @@
-/* A table whose columns fit what is in them. Its rows are given twice: to measure, then to print.
- */
+/* A table whose columns fit their text. Its rows are given twice: to measure, then to print. */
 #ifndef CLI_JOB_GRID_H
 #define CLI_JOB_GRID_H
 

@@ -58,8 +58,7 @@ struct client {
 /* Sets up what happens when this process forks or exits. */
 gda_status client_prepare(void);
 
-/* A process that joins the same job again shares the connection. *joins counts the earlier times.
- */
+/* A process that joins a job again shares the connection. *joins counts the earlier times. */
 gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
                        struct client **opened, unsigned *joins);
 void client_hold(struct client *client);

@@ -32,8 +32,7 @@ gda_status placement_create(const gda_job_options *job, bool on_gpu,
         return gda_fail(GDA_ERR_INVALID, "%s", placement.error);
     placed.nics = placement.nics;
 
-    /* First, so that the engine's thread inherits the CPUs and its memory is allocated near them.
-     */
+    /* First, so that the engine's thread inherits the CPUs, and its memory is near them. */
     bool bound = bind_near(&placement.cpus, &before);
     gda_status status = gda_comm_create(&placed, comm);
     if (status != GDA_OK && bound)

@@ -38,8 +38,7 @@ enum message_type {
     MSG_SURVIVORS, /* struct gathered and the ranks, as int32_t */
 
     /* An observer asks, and is answered with the same type. */
-    MSG_STATUS, /* struct job_summary, and a struct rank_summary each unless the question is empty
-                 */
+    MSG_STATUS, /* struct job_summary, then each rank_summary unless the question is empty */
     MSG_STOP,
 
     MSG_LAUNCHER, /* the first of those between a launcher and its agents */

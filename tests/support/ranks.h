@@ -30,8 +30,7 @@ struct world {
 extern bool on_gpu, as_processes;
 
 /* Takes "host|gpu threads|processes|launched" off the front of the arguments, and skips without a
- * GPU. With the last, the ranks are threads, spread over the processes of the job that this is in.
- */
+ * GPU. With the last, the ranks are threads, spread over the processes of this job. */
 void ranks_choose(int *argc, char ***argv);
 
 /* Asserts to CUnit that the ranks made checks, and that all of them held. */
