@@ -97,6 +97,7 @@ struct gda_comm {
     uint64_t *consumed; /* on a GPU: GDA_SIGNALS for each track */
     struct gda_mover errands;
     pthread_mutex_t errands_lock;
+    bool shares_runtime; /* another rank has the same process and GPU */
     gda_handler *handler;
     void *handler_context;
     bool handling;

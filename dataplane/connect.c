@@ -135,12 +135,11 @@ static gda_status compare_cards(const gda_comm *comm)
 static gda_status open_queue(gda_comm *comm)
 {
     const struct gda_card *cards = comm->cards, *own = &cards[comm->handle.rank];
-    bool shares_process = false;
 
     for (const struct gda_card *other = cards; other < cards + comm->handle.size; other++)
-        shares_process |= other != own && own->gpu && gda_same_process(own, other) &&
-                          memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
-    return comm->backend->queue_open(shares_process, &comm->queue);
+        comm->shares_runtime |= other != own && own->gpu && gda_same_process(own, other) &&
+                                memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
+    return comm->backend->queue_open(comm->shares_runtime, &comm->queue);
 }
 
 static size_t track_count(const gda_comm *comm)

@@ -255,6 +255,14 @@ void gda_window_release(gda_window *window)
     free(window);
 }
 
+/* Takes their lock. Whoever waits for an errand that failed is told of that. */
+static void pause_errands(gda_comm *comm)
+{
+    pthread_mutex_lock(&comm->errands_lock);
+    if (comm->errands.stream)
+        comm->backend->queue_sync(comm->queue, comm->errands.stream);
+}
+
 gda_status gda_window_free(gda_window *window)
 {
     int outer = -1;
@@ -269,19 +277,22 @@ gda_status gda_window_free(gda_window *window)
         gda_comm_abort(comm, gda_last_error());
         gda_engine_stop(comm->engine);
     }
-    /* Freeing GPU memory waits for the process's kernels, and holds up copies that they may wait
-     * for. So until every rank has freed, none starts a kernel, not even for another thread. */
-    pthread_mutex_lock(&comm->errands_lock);
-    gda_status drained = comm->errands.stream
-                             ? comm->backend->queue_sync(comm->queue, comm->errands.stream)
-                             : GDA_OK;
     gda_shared_unmap(comm, &window->memory);
-    if (status == GDA_OK)
-        status = gda_agree_on(comm, GDA_STEP_FREE, drained);
-    gda_window_release(window);
+    /* Freeing GPU memory waits for the process's kernels, and holds up copies that they may wait
+     * for. So none starts meanwhile, from this rank or from one that shares its runtime. */
+    if (comm->shares_runtime)
+        pause_errands(comm);
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
-    pthread_mutex_unlock(&comm->errands_lock);
+    if (!comm->shares_runtime)
+        pause_errands(comm);
+    gda_window_release(window);
+    if (!comm->shares_runtime)
+        pthread_mutex_unlock(&comm->errands_lock);
+    if (status == GDA_OK)
+        status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
+    if (comm->shares_runtime)
+        pthread_mutex_unlock(&comm->errands_lock);
     comm->backend->leave(outer);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "cli/job/family.h"
 
 #include <dirent.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "ctrl/job/net.h"
 #include "dataplane/os/os.h"
 
 /* A process can be held in a driver, where not even SIGKILL reaches it. */
@@ -57,6 +59,55 @@ pid_t family_fork(int parting)
     pthread_sigmask(SIG_SETMASK, &none, NULL);
     if (prctl(PR_SET_PDEATHSIG, parting) != 0 || getppid() != parent)
         _exit(127);
+    return 0;
+}
+
+/* With no exec to do so, its parent's sockets would stay open after the parent's death. */
+static void close_inherited(void)
+{
+    DIR *open = opendir("/proc/self/fd");
+
+    if (!open)
+        return;
+    for (const struct dirent *entry; (entry = readdir(open));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != dirfd(open))
+            close(fd);
+    }
+    closedir(open);
+}
+
+/* Linux repeats a parting signal for each of the parent's threads. */
+static _Noreturn void keep(pid_t child, uint64_t grace)
+{
+    uint64_t end = UINT64_MAX;
+    bool interrupted = false;
+    int status = 0;
+
+    close_inherited();
+    int signals = family_watch_signals();
+    while (waitpid(child, &status, signals < 0 ? 0 : WNOHANG) == 0) {
+        int signal = net_wait(signals, POLLIN, end) ? family_next_signal(signals) : SIGTERM;
+        if (signal == SIGTERM || (signal == SIGINT && !interrupted)) {
+            kill(child, signal);
+            interrupted = true;
+            end = signal == SIGINT ? gda_deadline(grace) : UINT64_MAX;
+        }
+    }
+    _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+}
+
+pid_t family_fork_kept(uint64_t grace)
+{
+    pid_t keeper = family_fork(SIGINT);
+
+    if (keeper != 0)
+        return keeper;
+    pid_t child = family_fork(SIGKILL);
+    if (child < 0)
+        _exit(127);
+    if (child > 0)
+        keep(child, grace);
     return 0;
 }
 

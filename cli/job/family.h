@@ -3,6 +3,7 @@
 #define CLI_JOB_FAMILY_H
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 /* Blocks SIGCHLD and the signals that end a job, and returns a signalfd for them, or -1. A SIGHUP
@@ -15,6 +16,10 @@ int family_next_signal(int fd);
 /* Forks a child with a session of its own and ordinary signals, which gets `parting` when this
  * thread ends. */
 pid_t family_fork(int parting);
+
+/* Like family_fork, but the child gets exactly one SIGINT, and SIGTERM only `grace` nanoseconds
+ * later. The id returned is of a keeper in between, which passes on SIGTERM and the status. */
+pid_t family_fork_kept(uint64_t grace);
 
 /* For a subreaper: signals each child, adopted ones included, with the group that it leads. */
 void family_signal(int signal);

@@ -38,7 +38,8 @@ static gda_status start_carrier(struct launch *launch, int carrier, const char *
     close(ends[1]);
     /* SIGTERM has srun kill the agents before they can end the ranks' descendants. One SIGINT only
      * takes it out of the queue, and otherwise it ends when they do. */
-    pid_t pid = family_fork(launch->plan->launcher == LAUNCHER_SLURM ? SIGINT : SIGTERM);
+    pid_t pid = launch->plan->launcher == LAUNCHER_SLURM ? family_fork_kept(5 * TERM_GRACE)
+                                                         : family_fork(SIGTERM);
     if (pid == 0)
         become_carrier(launch, &command, ends[0], secret);
     gda_status status = pid < 0 ? gda_fail_errno("cannot start %s", command.items[0]) : GDA_OK;

@@ -69,13 +69,16 @@ gda_status gda_stream_errand(gda_comm *comm, struct gda_errand errand, const gda
 gda_status gda_stream_test(gda_comm *comm, uint64_t ticket)
 {
     int outer;
+    gda_status status = GDA_PENDING;
 
     GDA_TRY(comm->backend->enter(comm->device, &outer));
-    pthread_mutex_lock(&comm->errands_lock);
-    gda_status status = gda_mover_done(&comm->errands, ticket) ? GDA_OK : GDA_PENDING;
-    if (comm->errands.failure != GDA_OK)
-        status = comm->errands.failure;
-    pthread_mutex_unlock(&comm->errands_lock);
+    /* A thread that frees a window may hold the lock past this caller's deadline. */
+    if (pthread_mutex_trylock(&comm->errands_lock) == 0) {
+        status = gda_mover_done(&comm->errands, ticket) ? GDA_OK : GDA_PENDING;
+        if (comm->errands.failure != GDA_OK)
+            status = comm->errands.failure;
+        pthread_mutex_unlock(&comm->errands_lock);
+    }
     comm->backend->leave(outer);
     /* It is not known whose call that was, so it cannot be left to that call alone. */
     uint64_t failure = gda_port_load(&gda_lobby_of(comm, comm->near_self)->errand_failure);

@@ -118,6 +118,14 @@ static void a_target_need_not_take_part(void)
     conformance_run((struct world){2, .body = leave_to_the_engine});
 }
 
+/* A kernel's first launch on a stream must not come while another rank's is waiting. */
+static void warm_up(struct rank *self)
+{
+    MUST(gda_host_signal(channel_to(self, 0, 0), (gda_increment){CREDIT, 0}, NULL));
+    MUST(gda_host_flush(channel_to(self, 0, 0)));
+    ranks_meet();
+}
+
 struct streamer {
     gda_host_channel channel;
     gda_host_place start;
@@ -143,6 +151,7 @@ static void free_beside_a_stream(struct rank *self)
     gda_window *other = conformance_window(self->comm, 0, GDA_WINDOW_HOST);
     pthread_t thread;
 
+    warm_up(self);
     if (pthread_create(&thread, NULL, stream, &streamer) != 0)
         abort();
     ranks_nap(2000);
@@ -206,10 +215,7 @@ static void add_from_threads(struct rank *self)
     gda_window *window = conformance_window(self->comm, 64, GDA_WINDOW_ACCUMULATE);
     struct adder adders[ADDERS];
 
-    /* A kernel's first launch on a stream must not come while another rank's is waiting. */
-    MUST(gda_host_signal(channel_to(self, 0, 0), (gda_increment){CREDIT, 0}, NULL));
-    MUST(gda_host_flush(channel_to(self, 0, 0)));
-    ranks_meet();
+    warm_up(self);
     for (unsigned i = 0; i < ADDERS; i++) {
         adders[i] = (struct adder){channel_to(self, -self->rank, i), .word = {window, 8}};
         if (pthread_create(&adders[i].thread, NULL, add, &adders[i]) != 0)

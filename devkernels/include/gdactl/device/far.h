@@ -49,18 +49,19 @@ GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigge
 
 /*
  * A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
- * wait that began at `start` rests for a small part of its age, and looks at its deadline sooner.
+ * wait that began at `start` rests for a small part of its age, which is returned.
  */
-GDA_DEVICE void gda_far_rest(struct gda_spin *spin, uint64_t start)
+GDA_DEVICE uint64_t gda_far_rest(struct gda_spin *spin, uint64_t start)
 {
-    uint64_t now = gda_clock_ns(), rest = (now - start) / 16;
+    uint64_t now = gda_clock_ns(), age = now > start ? now - start : 0, rest = age / 16;
 
     if (rest >= GDA_LONGEST_REST) {
         rest = GDA_LONGEST_REST;
-        spin->spins |= GDA_SPINS_PER_CHECK - 1;
+        spin->spins |= GDA_SPINS_PER_CHECK - 1; /* each poll now looks for a fault too */
     }
     while (gda_clock_ns() - now < rest)
         continue;
+    return age;
 }
 
 GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, uint64_t ticket,
@@ -71,9 +72,10 @@ GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, 
     uint64_t start = GDA_GPU ? gda_clock_ns() : 0;
 
     while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket)) {
-        if (GDA_GPU)
-            gda_far_rest(&spin, start);
+        bool late =
+            GDA_GPU && gda_far_rest(&spin, start) >= (timeout ? timeout : channel->watch.timeout);
         status = gda_spin_again(&spin, channel->watch, timeout);
+        status = status == GDA_OK && late ? GDA_ERR_TIMEOUT : status;
     }
     return status;
 }
