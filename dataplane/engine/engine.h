@@ -17,7 +17,8 @@ struct gda_task {
     gda_window *to, *from;
     uint64_t to_offset, from_offset, bytes;
     uint64_t operand; /* of a flush: its ticket; of a message: its struct gda_letter */
-    bool has_word;    /* the put is of 8 bytes, and `word` is what its source holds */
+    bool after_signals;
+    bool has_word; /* the put is of 8 bytes, and `word` is what its source holds */
     uint64_t word;
     uint64_t *report; /* where a flush's ticket goes, or NULL */
     uint64_t serial;  /* its place on its track; wraps */

@@ -110,7 +110,9 @@ static struct gda_track *decode(const gda_comm *comm, const struct gda_trigger *
 
     int own = comm->handle.rank, peer = comm->links[number].rank;
     bool gets = opcode == GDA_DO_GET, valid = true;
-    *task = (struct gda_task){.signal = trigger->signal, .operand = trigger->operand};
+    *task = (struct gda_task){.signal = trigger->signal,
+                              .operand = trigger->operand,
+                              .after_signals = trigger->flags & GDA_AFTER_SIGNALS};
     if (GDA_HAS_SOURCE(opcode)) {
         task->bytes = trigger->bytes;
         task->has_word = trigger->has_word && task->bytes == 8;

@@ -95,10 +95,13 @@ GDA_OUTLINED gda_status gda_letter_send(const struct gda_large_call *call, int p
 /* A bare signal, which counts as one stripe of a letter. */
 GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int peer, unsigned channel)
 {
-    return gda_letter_outcome(
-        call, peer,
-        gda_signal(gda_block(), gda_channel_private(gda_channel_to(&call->comm, peer, channel)),
-                   gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL));
+    gda_call how = {call->site == GDA_IN_BARRIER ? GDA_AFTER_SIGNALS : 0, NULL};
+
+    gda_sync(gda_block());
+    return gda_letter_outcome(call, peer,
+                              gda_send_signal(gda_block(),
+                                              gda_channel_to(&call->comm, peer, channel),
+                                              gda_by(GDA_SIGNALS + gda_block_index(), 1), &how));
 }
 
 GDA_OUTLINED gda_status gda_stripe_wait(const struct gda_common *call, int peer, unsigned channel)

@@ -60,7 +60,13 @@ void stage_scatter(struct rank *self, const struct scatter *call)
 
 uint64_t stage_packet_bytes(const struct rank *self)
 {
-    return gda_policy_small_limit(&self->comm->limits);
+    struct gda_limits limits = self->comm->limits;
+    struct gda_shape shape = limits.shape;
+
+    /* Ranks must agree on it, and teams may differ in size. */
+    shape.members = shape.fewest;
+    limits.packet_units = gda_policy_limits(shape).packet_units;
+    return gda_policy_small_limit(&limits);
 }
 
 uint64_t stage_read_bytes(const struct rank *self)

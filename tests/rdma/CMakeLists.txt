@@ -68,6 +68,8 @@ if(NOT GDA_SANITIZE AND NOT GDA_HAS_CUDA)
     no_put_overtakes_a_fence "failed_line == 0")
   add_mutant(unfenced-add direct.h "follows_add \\?" "follows_add && 0 ?"
     a_signal_follows_an_accumulate "failed_line == 0")
+  add_mutant(unfenced-barrier direct.h "flags & GDA_AFTER_SIGNALS" "flags & 0"
+    a_barrier_follows_a_signal "failed_line == 0")
   add_mutant(no-room send_queue.h "first \\+ all - queue->depth" "GDA_SQ_START"
     many_threads_share_a_queue "violation")
 endif()

@@ -70,6 +70,15 @@ GDA_DEVICE void adds(const struct plot_args *args, gda_channel peer)
     }
 }
 
+GDA_DEVICE void barriers(const struct plot_args *args, gda_channel peer)
+{
+    for (uint64_t round = 1; round <= args->rounds; round++) {
+        DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
+        DOES(gda_barrier(gda_thread(), &args->comm, 0));
+        DOES(gda_test(gda_thread(), peer, gda_until(0, round)));
+    }
+}
+
 GDA_DEVICE uint64_t stamp(uint64_t index)
 {
     return (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
@@ -144,6 +153,8 @@ GDA_KERNEL(play, struct plot_args)
         flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
     else if (args->plot == PLOT_ADDS)
         adds(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
+    else if (args->plot == PLOT_BARRIERS)
+        barriers(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
     else if (args->plot != PLOT_NOTHING)
         in_order(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
 }

@@ -6,11 +6,12 @@
 
 enum plot {
     PLOT_NOTHING,
-    PLOT_SIGNALS, /* one lane: data, then its signal */
-    PLOT_FENCES,  /* one lane: data, a fence, a put, then a flag */
-    PLOT_ADDS,    /* one lane: an accumulate, then a signal */
-    PLOT_FLOOD,   /* every lane puts words of its own through channel 0, in every way */
-    PLOT_RATE,    /* every lane puts 8 bytes, with the blocks spread over the channels */
+    PLOT_SIGNALS,  /* one lane: data, then its signal */
+    PLOT_FENCES,   /* one lane: data, a fence, a put, then a flag */
+    PLOT_ADDS,     /* one lane: an accumulate, then a signal */
+    PLOT_BARRIERS, /* one lane: a signal, then a barrier */
+    PLOT_FLOOD,    /* every lane puts words of its own through channel 0, in every way */
+    PLOT_RATE,     /* every lane puts 8 bytes, with the blocks spread over the channels */
 };
 
 /* Offsets in the window. A failed check leaves its line at the first. */

@@ -31,6 +31,31 @@ static void a_signal_follows_an_accumulate(void)
     rig_run_both("DELAY_US=100", keep_order);
 }
 
+static void a_barrier_follows_a_signal(void)
+{
+    plot = PLOT_BARRIERS;
+    rig_run_both("DELAY_US=100", keep_order);
+}
+
+static void meet_after_signals(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+
+    for (uint64_t round = 1; round <= 200; round++) {
+        MUST(gda_host_signal(rig.peer, (gda_increment){0, 1}, NULL));
+        MUST(gda_comm_barrier(rig.comm, self->stream));
+        MUST(gda_comm_sync(rig.comm, self->stream));
+        CHECK(gda_host_test(rig.peer, (gda_condition){0, false, round}) == GDA_OK);
+    }
+    rig_close(&rig);
+}
+
+/* Only on the CPU are the host's calls a kernel's. */
+static void so_does_the_collective_one(void)
+{
+    rig_run_both("DELAY_US=100", meet_after_signals);
+}
+
 static void flood(struct rank *self)
 {
     /* Three wraps of the NIC's 16-bit counter, the first of which wraps the 64-bit indices too. */
@@ -64,9 +89,10 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(a_signal_follows_its_data),      TEST(no_put_overtakes_a_fence),
         TEST(a_signal_follows_an_accumulate), TEST(many_threads_share_a_queue),
-        TEST(the_engine_can_ring_for_them),
+        TEST(the_engine_can_ring_for_them),   TEST(a_barrier_follows_a_signal),
+        TEST(so_does_the_collective_one),
     };
 
     ranks_choose(&argc, &argv);
-    return SUITE_RUN(argc, argv, tests);
+    return suite_run(argc, argv, tests, sizeof tests / sizeof *tests - on_gpu);
 }

@@ -57,7 +57,8 @@ typedef struct gda_parts {
 GDA_API gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts,
                                     gda_type type, gda_comm *comm, void *stream);
 
-/* What follows it on any rank sees what every rank stored, or put from a kernel, before it. */
+/* What follows it on any rank sees what every rank stored before it, and its kernels' puts and
+ * signals. */
 GDA_API gda_status gda_comm_barrier(gda_comm *comm, void *stream);
 
 typedef enum gda_scalar {

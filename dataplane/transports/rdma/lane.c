@@ -173,6 +173,7 @@ static void add_signal(struct rdma_lane *lane, const struct gda_task *task)
     if (lane->apart.address || lane->peer->card->unordered)
         hold(lane);
     lane->fence_next |= lane->done < lane->added;
+    lane->fence_next |= task->after_signals && lane->done < lane->cover;
     /* Nobody else writes this counter, so its new total does as well as an addition. */
     if (lane->totals) {
         lane->totals[task->signal] += task->operand;

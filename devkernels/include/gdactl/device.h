@@ -85,7 +85,7 @@ GDA_DEVICE gda_status gda_request_wait(gda_group group, gda_channel channel, gda
 
 /*
  * Meets one group of every connected rank at barrier `index` (below GDA_BARRIERS), and sees all
- * that they wrote and put before it. Its expiry is the communicator's error.
+ * that they wrote, put and signalled before it. Its expiry is the communicator's error.
  */
 GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, unsigned index);
 

@@ -120,6 +120,8 @@ GDA_DEVICE struct gda_work gda_direct_signal(struct gda_sq *queue,
 
     /* On PCIe one atomic may overtake another. Its completion spares the next signals this wait. */
     work.flags = follows_add ? GDA_MLX5_FENCED | GDA_MLX5_SIGNALLED : 0;
+    if (trigger->flags & GDA_AFTER_SIGNALS)
+        work.flags |= GDA_MLX5_FENCED;
     gda_port_add(&queue->counts.strict_writes, 1);
     return work;
 }
@@ -171,7 +173,7 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
     else if (!count)
         works[count++] = opcode >= GDA_DO_FENCE ? gda_direct_landing(queue) : nothing;
 
-    unsigned flags = request ? (unsigned)GDA_RING : trigger->flags;
+    unsigned flags = request ? (unsigned)GDA_RING : GDA_START(trigger->flags);
     if (request)
         works[count - 1].flags |= GDA_MLX5_SIGNALLED;
     if (status == GDA_OK)

@@ -41,7 +41,7 @@ GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigge
     if (GDA_UNLIKELY(status != GDA_OK))
         return gda_channel_fault(channel, GDA_IN_RING, status);
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
-    if (trigger.flags == GDA_RING || (awaited && !trigger.flags) ||
+    if (trigger.flags == GDA_RING || (awaited && !GDA_START(trigger.flags)) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
         gda_port_drive(channel->watch.hook, false);
     return GDA_OK;
@@ -221,6 +221,7 @@ GDA_OUTLINED gda_status gda_far_meet(gda_dev_comm comm, unsigned lane, unsigned 
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, NULL);
     gda_status status = GDA_OK;
 
+    trigger.flags = first ? GDA_AFTER_SIGNALS : 0;
     trigger.signal = GDA_ALL_SIGNALS + index;
     trigger.operand = 1;
     GDA_NO_UNROLL

@@ -37,6 +37,10 @@ enum gda_opcode {
 #define GDA_ADDRESS_WINDOW(address) ((unsigned)((address) >> GDA_OFFSET_BITS))
 #define GDA_ADDRESS_OFFSET(address) ((address) & ((UINT64_C(1) << GDA_OFFSET_BITS) - 1))
 
+/* Beside a call's flags, for a barrier's signal: a NIC may otherwise let it overtake other ones. */
+#define GDA_AFTER_SIGNALS 4U
+#define GDA_START(flags) ((flags) & ~GDA_AFTER_SIGNALS)
+
 /* A call whose arguments have been checked. */
 struct gda_trigger {
     uint32_t opcode, flags, signal, track;
