@@ -200,6 +200,12 @@ static struct gda_exposure expose(const gda_comm *comm, struct buffer buffer, bo
                                  (uint64_t)(buffer.start - buffer.window->base)};
 }
 
+static bool is_at_rest(struct buffer buffer, bool wanted)
+{
+    return !wanted || !buffer.bytes ||
+           (buffer.window && buffer.window->handle.mapped && buffer.window->on_gpu);
+}
+
 static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
                                   struct gda_large_call *large)
 {
@@ -217,6 +223,11 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
     large->send = expose(comm, call->send, site != GDA_IN_ALL_GATHER);
     large->recv = expose(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
+    /* A barrier also shows what was written to other memory, and a loop has no kernel's end. */
+    large->common.at_rest = site != GDA_IN_BARRIER && !call->order->rounds.stamps &&
+                            comm->limits.shape.teams == 1 &&
+                            is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&
+                            is_at_rest(call->recv, site != GDA_IN_REDUCE_SCATTER && !exchanges);
     if (site == GDA_IN_ALL_TO_ALL_V)
         large->varying = (struct gda_varying){parts->send_counts,
                                               parts->send_offsets,

@@ -24,8 +24,16 @@ static inline bool gda_ring_read(struct gda_ring ring, uint64_t position, uint64
 /* An opcode that is none takes one slot, and is the caller's to refuse. */
 static inline unsigned gda_popped_slots(const struct gda_popped *popped)
 {
-    uint8_t opcode = (uint8_t)popped->words[0];
-    return opcode ? GDA_TRIGGER_SLOTS(opcode) : 1;
+#define MORE(opcode) [opcode] = GDA_TRIGGER_SLOTS(opcode) - 1
+    /* A table, since branches are most of a pop's time. */
+    static const uint8_t more[UINT8_MAX + 1] = {
+        MORE(GDA_DO_PUT),        MORE(GDA_DO_GET),
+        MORE(GDA_DO_PUT_SIGNAL), MORE(GDA_DO_PUT_SIGNAL_FLUSH),
+        MORE(GDA_DO_ACCUMULATE), MORE(GDA_DO_PACKET),
+        MORE(GDA_DO_MESSAGE),
+    };
+#undef MORE
+    return 1U + more[(uint8_t)popped->words[0]];
 }
 
 /* Returns the slots of the trigger at `position`, or 0 while it is not whole. */
@@ -36,7 +44,7 @@ static inline unsigned gda_ring_pop(struct gda_ring ring, uint64_t position,
         return 0;
     /* Constants, so that the next position need not wait for these loads. */
     unsigned slots = gda_popped_slots(popped);
-    if (slots == 1)
+    if (GDA_LIKELY(slots == 1))
         return 1;
     if (!gda_ring_read(ring, position + 1, popped->words + 2))
         return 0;

@@ -308,7 +308,7 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
     if (far)
         status = gda_flow_return(call, round, stretch);
     if (status == GDA_OK)
-        status = gda_round_meet(round);
+        status = gda_round_meet(round, common->site != GDA_IN_REDUCE_SCATTER);
     if (status != GDA_OK || common->site == GDA_IN_REDUCE_SCATTER ||
         (call->only_to >= 0 && call->only_to != common->comm.rank))
         return status;
@@ -365,7 +365,7 @@ GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *giv
         if (status != GDA_OK || stretch.at >= call->slice)
             break;
         gda_flow_stage(call, stretch);
-        status = gda_round_meet(&round);
+        status = gda_round_meet(&round, true);
     }
     struct gda_outcome outcome = {status, round.barriers};
     return outcome;
@@ -375,7 +375,8 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
 {
     union gda_desk *desk = gda_port_desk();
 
-    gda_flow_stage(call, gda_first_stretch(call));
+    if (!call->common.at_rest)
+        gda_flow_stage(call, gda_first_stretch(call));
     gda_large_release(call);
     *round = gda_round_begin(&call->common);
     GDA_EACH_ENTRY (member, call->common.comm.members)
@@ -393,7 +394,7 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
     if (!call->total)
         return GDA_OK;
     gda_flow_direct(call);
-    return gda_round_meet(round);
+    return gda_round_meet(round, call->common.site != GDA_IN_REDUCE_SCATTER);
 }
 
 GDA_COLLECTIVE_KERNEL(collective_flow, struct gda_large_call, gda_flow_round)

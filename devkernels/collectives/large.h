@@ -81,13 +81,19 @@ GDA_DEVICE char *gda_near_input(const struct gda_large_call *call, int member, i
          (member) += (int)gda_block().size)
 
 /*
- * The release of a GPU's headers, which pairs with the acquire in gda_large_open. It is slow, so it
- * comes as soon as the block has staged what it must. A CPU's is in the store, where TSan sees it.
+ * The release of a GPU's headers, which pairs with the acquire in gda_large_open. It takes 2 us, so
+ * it comes as soon as the block has staged what it must, and not at all where the end of the last
+ * kernel has done its work. A CPU's is in the store, where TSan sees it.
  */
 GDA_DEVICE void gda_large_release(const struct gda_large_call *call)
 {
-    if (GDA_GPU && gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
+#if GDA_GPU
+    if (!(GDA_KERNELS_END_SHOWN && call->common.at_rest) &&
+        gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
         gda_port_fence();
+#else
+    (void)call;
+#endif
 }
 
 /* Lists a member's header, and comes between gda_large_release and gda_large_open. */

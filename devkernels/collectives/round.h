@@ -150,14 +150,15 @@ GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
     return GDA_FAULT_STATUS(gda_port_load(comm->watch.fault));
 }
 
-/* Meets the team, and sees all that its blocks of this number did before. */
-GDA_DEVICE gda_status gda_round_meet(struct gda_round *round)
+/* Meets the team's blocks of this number, which have then finished reading. It sees what they wrote
+ * if they say `shows`. */
+GDA_DEVICE gda_status gda_round_meet(struct gda_round *round, bool shows)
 {
     const gda_dev_comm *comm = &round->call->comm;
     unsigned slot = GDA_BARRIERS + round->block;
 
     gda_sync(round->group);
-    gda_arrive(round->group, comm, slot, ++round->barriers);
+    gda_arrive(round->group, comm, slot, ++round->barriers, shows);
     gda_status fault = gda_fault_since_reading(comm);
     gda_status status =
         gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
@@ -194,7 +195,7 @@ GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
         GDA_NO_UNROLL
         for (unsigned i = round->group.rank; i < boxes * call->box_words; i += round->group.size)
             gda_port_store(first + i, 0);
-        status = gda_round_meet(round);
+        status = gda_round_meet(round, true);
     }
     gda_round_close(round);
     return status;

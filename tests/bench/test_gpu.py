@@ -28,6 +28,9 @@ class Gpu(Case):
     def test_every_type_and_reduction(self):
         self.check_types_and_reductions("-b 3M -e 3M --ranks 3")
 
+    def test_eight_ranks_find_room(self):
+        self.checked("all_reduce -b 1K -e 1M -f 1024 -n 2 --ranks 8", 2)
+
     def test_the_header_says_who_shares(self):
         table = self.bench("reduce_scatter -e 1K --ranks 2").stdout
         buses = {line.split("[")[1].split("]")[0] for line in table.splitlines() if " Pid " in line}

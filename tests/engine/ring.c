@@ -12,6 +12,8 @@
 #define pusher_launch_gpu pusher_launch_cpu
 #endif
 
+#define BATCH 512 /* as the engine's */
+
 struct consumer {
     struct pusher_args args;
     uint64_t popped, wrong, position, nanoseconds;
@@ -30,6 +32,35 @@ static bool is_as_pushed(const struct gda_trigger *got, uint64_t lane, uint64_t 
            (!has_operand || got->operand == PUSHER_OPERAND(number));
 }
 
+/* These two take a batch from `position` on, and return its triggers. */
+static unsigned dequeue(struct gda_ring ring, uint64_t *position)
+{
+    struct gda_popped taken;
+    unsigned count = 0;
+    uint64_t at = *position;
+
+    for (unsigned slots; count < BATCH && (slots = gda_ring_pop(ring, at, &taken)); count++)
+        at += slots;
+    *position = at;
+    return count;
+}
+
+static unsigned check(struct consumer *self, uint64_t *position, uint64_t *next)
+{
+    uint64_t lanes = (uint64_t)self->args.blocks * self->args.lanes;
+    struct gda_popped taken = {{0}};
+    unsigned count = 0;
+
+    for (unsigned slots;
+         count < BATCH && (slots = gda_ring_pop(self->args.ring, *position, &taken)); count++) {
+        struct gda_trigger trigger = gda_ring_decode(&taken);
+        uint64_t lane = ~trigger.track & 0xfffffffU;
+        self->wrong += lane >= lanes || !is_as_pushed(&trigger, lane, next[lane]++);
+        *position += slots;
+    }
+    return count;
+}
+
 static void *consume(void *argument)
 {
     struct consumer *self = argument;
@@ -37,20 +68,9 @@ static void *consume(void *argument)
     uint64_t lanes = (uint64_t)self->args.blocks * self->args.lanes, start = 0;
     uint64_t *next = calloc(lanes, sizeof *next), deadline = gda_deadline(60 * GDA_SECOND);
     uint64_t position = GDA_RING_START(ring), popped = 0;
-    struct gda_popped taken = {{0}};
-    bool plain = self->args.plain;
 
     while (next && popped < lanes * self->args.each) {
-        unsigned batch = 0;
-        for (unsigned slots; batch < 512 && (slots = gda_ring_pop(ring, position, &taken));
-             batch++) {
-            position += slots;
-            if (plain)
-                continue;
-            struct gda_trigger trigger = gda_ring_decode(&taken);
-            uint64_t lane = ~trigger.track & 0xfffffffU;
-            self->wrong += lane >= lanes || !is_as_pushed(&trigger, lane, next[lane]++);
-        }
+        unsigned batch = self->args.plain ? dequeue(ring, &position) : check(self, &position, next);
         start = batch && !popped ? gda_now() : start;
         popped += batch;
         if (batch)

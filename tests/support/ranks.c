@@ -131,7 +131,8 @@ void ranks_choose(int *argc, char ***argv)
     *argv += 2;
     *argc -= 2;
     tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    /* Threads need a hardware queue each, and processes share 96 under MPS. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", as_processes ? "8" : "32", 1);
     if (by_launcher)
         join_job();
     if (!on_gpu)

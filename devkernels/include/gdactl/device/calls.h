@@ -312,7 +312,7 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
     if (status == GDA_OK && far)
         status = gda_agree(group, gda_far_meet(*comm, group.rank, group.size, index, step, true));
     if (status == GDA_OK) {
-        gda_arrive(group, comm, index, step);
+        gda_arrive(group, comm, index, step, true);
         if (group.rank == 0)
             gda_port_store(epoch, step);
         if (far)

@@ -33,7 +33,9 @@ struct gda_hook {
 
 /* Everything that can end a wait early. */
 struct gda_watch {
-    uint64_t *fault; /* in the communicator's memory: cheap to read, and written by kernels */
+    /* In the communicator's memory: cheap to read, and written by kernels. On a GPU, the time of
+     * their last glance at the alarm follows it. */
+    uint64_t *fault;
     uint64_t *alarm; /* the same word in host memory, where hosts read it and write aborts */
     uint64_t timeout;
     struct gda_hook *hook; /* or NULL */
@@ -100,8 +102,8 @@ typedef struct gda_dev_window {
  * Every member has the same control words, counted here in words. Each area starts on a cache
  * line of its own. The first GDA_BARRIERS barrier slots are the users', the rest the collectives'.
  *
- *   fault | epoch[slot] | progress[slot][member] | signals[member][channel] | consumed[track] |
- *   collectives' scratch
+ *   fault, glance | epoch[slot] | progress[slot][member] | signals[member][channel] |
+ * consumed[track] | collectives' scratch
  */
 #define GDA_LINE 16U
 #define GDA_SLOTS (2U * GDA_BARRIERS)

@@ -4,6 +4,8 @@
 
 #define GDA_WARP 32U
 #define GDA_GRID_CONSTANT __grid_constant__
+/* What an ended kernel wrote to its GPU's memory is in the L2 cache, which peers read through. */
+#define GDA_KERNELS_END_SHOWN 1
 
 GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
 {

@@ -6,7 +6,7 @@
 #define GDA_OUTLINED static __device__ __attribute__((noinline, unused))
 #define GDA_UNROLL _Pragma("unroll")
 #define GDA_NO_UNROLL _Pragma("unroll 1")
-/* A check reads host memory, which costs as much as ten polls. */
+/* A check may read host memory, which costs as much as ten polls. */
 #define GDA_SPINS_PER_CHECK 512U
 
 #ifdef __HIP__

@@ -32,10 +32,28 @@ GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
     return alarm ? alarm : fault;
 }
 
+/*
+ * The same for a wait that will look again. A GPU's reads of one word of host memory go one at a
+ * time, and hold its copies up, so all its waiters together make one in GDA_GLANCE nanoseconds.
+ */
+#define GDA_GLANCE 50000U
+
+GDA_DEVICE uint64_t gda_watch_glance(struct gda_watch watch)
+{
+    if (GDA_GPU) {
+        struct gda_pair known = gda_port_load_pair(watch.fault);
+        uint64_t now = gda_clock_ns();
+        if (!known.low && now - known.high < GDA_GLANCE)
+            return 0;
+        gda_port_store_near(watch.fault + 1, now);
+    }
+    return gda_watch_fault(watch);
+}
+
 /* What a test returns where a wait would go on. */
 GDA_DEVICE gda_status gda_pending(struct gda_watch watch)
 {
-    uint64_t fault = gda_watch_fault(watch);
+    uint64_t fault = gda_watch_glance(watch);
     return fault ? GDA_FAULT_STATUS(fault) : GDA_PENDING;
 }
 
@@ -57,7 +75,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch wat
     if (GDA_LIKELY(GDA_GPU ? spin->spins % GDA_SPINS_PER_CHECK : spin->spins < GDA_SPINS_PER_CHECK))
         return GDA_OK;
 
-    uint64_t fault = gda_watch_fault(watch), now = gda_clock_ns();
+    uint64_t fault = gda_watch_glance(watch), now = gda_clock_ns();
     if (fault)
         return GDA_FAULT_STATUS(fault);
     /* The clock is first read here, so that a short wait never pays for it. */
@@ -93,8 +111,8 @@ GDA_DEVICE void gda_spread_fault(gda_group group, const gda_dev_comm *comm)
         if (!gda_port_load(theirs))
             gda_port_store(theirs, fault);
     }
-    /* Pairs with the acquire in gda_round_leave: a peer that reads what this rank writes to its
-     * buffers after giving up also reads the fault. */
+    /* Pairs with the acquire in gda_fault_since_reading: a peer that reads what this rank writes to
+     * its buffers after giving up also reads the fault. */
     gda_port_fence();
 }
 
@@ -115,13 +133,22 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
     GDA_NO_UNROLL                                                                                  \
     for (int m = (int)(group).rank; (m) < (comm)->members; (m) += (int)(group).size)
 
-/* Tells the team that this rank has reached `step`, after all that the group did before its last
- * sync. Pairs with the acquire in gda_await. */
-GDA_DEVICE void gda_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot, uint64_t step)
+/*
+ * Tells the team that this rank has reached `step`. If it `shows` them all that the group did
+ * before its last sync, this pairs with the acquire in gda_await. Otherwise it says only that the
+ * group has finished reading, for which a GPU needs no fence: the values had arrived before that
+ * sync.
+ */
+GDA_DEVICE void gda_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot, uint64_t step,
+                           bool shows)
 {
     GDA_EACH_MEMBER (member, group, comm) {
-        uint64_t *control = gda_member_of(comm, member).control;
-        gda_port_store_release(control + GDA_PROGRESS_AT(comm->members, slot, comm->member), step);
+        uint64_t *progress = gda_member_of(comm, member).control +
+                             GDA_PROGRESS_AT(comm->members, slot, comm->member);
+        if (shows || !GDA_GPU)
+            gda_port_store_release(progress, step);
+        else
+            gda_port_store(progress, step);
     }
 }
 
