@@ -11,6 +11,7 @@
     X(cuGetErrorString)                                                                            \
     X(cuStreamBatchMemOp)                                                                          \
     X(cuCtxGetCurrent)                                                                             \
+    X(cuPointerGetAttribute)                                                                       \
     X(cuMemGetAddressRange)                                                                        \
     X(cuMemGetHandleForAddressRange)                                                               \
     X(cuMemRetainAllocationHandle)                                                                 \
@@ -129,8 +130,12 @@ bool gpu_orders_nic_writes(void)
 bool gpu_is_pieced(const void *pointer)
 {
     CUmemGenericAllocationHandle handle;
+    unsigned plain = 0;
 
-    if (driver()->cuMemRetainAllocationHandle(&handle, (void *)pointer) != CUDA_SUCCESS)
+    /* Asked first, since compute-sanitizer reports a call that fails as the program's error. */
+    driver()->cuPointerGetAttribute(&plain, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                    (CUdeviceptr)pointer);
+    if (plain || driver()->cuMemRetainAllocationHandle(&handle, (void *)pointer) != CUDA_SUCCESS)
         return false;
     driver()->cuMemRelease(handle);
     return true;
