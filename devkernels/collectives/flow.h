@@ -168,6 +168,15 @@ GDA_DEVICE void gda_flow_target(int target, char *to)
         gda_port_desk()->large.ends.to[target] = to;
 }
 
+/*
+ * Whether an owner writes its result over the staged inputs that it has just read. Between a CPU's
+ * caches those lines then move twice, where a result of its own would make it four times.
+ */
+GDA_DEVICE bool gda_flow_hands_back(const struct gda_large_call *call)
+{
+    return !GDA_GPU && call->common.site == GDA_IN_ALL_REDUCE && call->staging.teams == 1;
+}
+
 /* Lists where this rank's result goes, and returns how many places that is. */
 GDA_DEVICE int gda_flow_results(const struct gda_large_call *call, struct gda_stretch stretch)
 {
@@ -176,6 +185,13 @@ GDA_DEVICE int gda_flow_results(const struct gda_large_call *call, struct gda_st
     if (common->site == GDA_IN_REDUCE_SCATTER) {
         gda_flow_target(0, common->recv + stretch.at);
         return 1;
+    }
+    if (gda_flow_hands_back(call)) {
+        int self = common->comm.member, members = common->comm.members;
+        gda_flow_target(0, common->recv + gda_cut_of(call, self, stretch).at);
+        for (int target = 1; target < members; target++)
+            gda_flow_target(target, gda_near_input(call, (self + target) % members, self));
+        return members;
     }
     gda_flow_target(0, gda_near_result(call, common->comm.member));
     if (call->staging.teams == 1)
@@ -276,11 +292,15 @@ GDA_DEVICE gda_status gda_flow_return(const struct gda_large_call *call,
     return status;
 }
 
-GDA_DEVICE const char *gda_flow_result_of(const struct gda_large_call *call, int owner)
+GDA_DEVICE const char *gda_flow_result_of(const struct gda_large_call *call, int owner,
+                                          const char *output)
 {
     const struct gda_staging *staging = &call->staging;
     struct gda_route route = staging->routes[owner];
+    int self = call->common.comm.member;
 
+    if (gda_flow_hands_back(call))
+        return owner == self ? output : gda_near_input(call, self, owner);
     if (route.member >= 0)
         return gda_near_result(call, route.member);
     return gda_port_desk()->large.far[route.holder] + GDA_LETTER_HEAD +
@@ -314,7 +334,8 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
         return status;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
         struct gda_cut piece = gda_cut_of(call, rank, stretch);
-        gda_list_copy(entry, common->recv + piece.at, gda_flow_result_of(call, rank), piece.bytes);
+        char *output = common->recv + piece.at;
+        gda_list_copy(entry, output, gda_flow_result_of(call, rank, output), piece.bytes);
     })
     return GDA_OK;
 }
