@@ -7,8 +7,7 @@
 #include "ctrl/job/identity.h"
 
 #define QUEUES "CUDA_DEVICE_MAX_CONNECTIONS"
-/* MPS divides this many hardware queues among a GPU's processes, and refuses any that wants more.
- */
+/* MPS divides this many hardware queues among a GPU's processes, and has no more to give. */
 #define MPS_QUEUES 96
 
 static void ask_for_queues(int count)

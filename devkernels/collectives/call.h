@@ -42,8 +42,7 @@ struct gda_common {
     uint32_t boxes, box_words; /* where the mailboxes start in the control words, and their size */
     uint8_t site, type, op;
     bool lengthy; /* long enough to report its end to the host at no cost */
-    bool at_rest; /* the team uses only this rank's windows on its GPU, as earlier kernels left them
-                   */
+    bool at_rest; /* peers use only its windows on the GPU, as earlier kernels left them */
     struct gda_rounds rounds;
     gda_dev_comm comm;
     uint64_t scalar; /* of a pre-multiplied sum, unless scalar_at points to it */

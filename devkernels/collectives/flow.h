@@ -309,7 +309,8 @@ GDA_DEVICE const char *gda_flow_result_of(const struct gda_large_call *call, int
 
 /*
  * Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the
- * next step's, or the next call's header, frees the results.
+ * next step's, or the next call's header, frees the results. Results that are handed back lie where
+ * only their holder reads them, before it stages again.
  */
 GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gda_round *round,
                                     struct gda_stretch stretch)

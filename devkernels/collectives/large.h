@@ -143,7 +143,7 @@ GDA_DEVICE gda_status gda_large_open(const struct gda_large_call *call,
         status = gda_round_take(round, member, 0, GDA_HEADER_PACKETS, words);
         if (GDA_UNLIKELY(status == GDA_OK && words[1] != call->count))
             status = gda_dispute(&call->common, gda_member_of(comm, member).rank, GDA_ON_COUNT);
-        /* Pairs with the release of the header. */
+        /* Pairs with the release of the header, or the end of the kernels before it. */
         if (GDA_GPU)
             gda_port_fence_acquire();
         else

@@ -144,9 +144,6 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
 
 GDA_COLLECTIVE_KERNEL(collective_small, struct gda_small_call, gda_small_round)
 
-/* Polls before a wait is handed to the code that can also end it. */
-#define GDA_QUICK_SPINS 64U
-
 /* What a short sum leaves to the general code. */
 GDA_OUTLINED gda_status gda_sum_take_late(const struct gda_small_call *call, uint64_t before,
                                           uint64_t fault, uint32_t index)

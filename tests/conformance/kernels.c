@@ -142,6 +142,11 @@ static void packets_carry_any_length(void)
     run(SCENARIO_PACKETS, (struct world){2, .body = play_twice});
 }
 
+static void a_flush_or_a_barrier_orders_signals(void)
+{
+    run_by(BY_WARP, SCENARIO_SIGNALS, (struct world){3, .body = play_twice});
+}
+
 static void a_barrier_shows_what_came_before(void)
 {
     run(SCENARIO_BARRIER, (struct world){3, .body = play_twice});
@@ -314,6 +319,7 @@ const struct test kernel_tests[] = {
     TEST(any_host_memory_will_do),
     TEST(packets_carry_any_length),
     TEST(a_barrier_shows_what_came_before),
+    TEST(a_flush_or_a_barrier_orders_signals),
     TEST(an_expired_wait_harms_nothing),
     TEST(a_put_that_is_held_up_arrives_after_the_deadline),
     TEST(an_arrival_is_consumed_once),

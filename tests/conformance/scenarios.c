@@ -359,6 +359,22 @@ SCENARIO bad_arguments(const struct actor *self)
     EXPECT(gda_test(group, self->previous, gda_until(0, 1)) == GDA_PENDING);
 }
 
+/* Two signals keep their order across a flush, and one comes before a barrier's end. */
+SCENARIO signals(const struct actor *self)
+{
+    for (uint64_t round = 1; round <= ROUNDS; round++) {
+        DO(gda_signal(self->group, self->next, gda_by(self->data, 1), NULL));
+        DO(gda_flush(self->group, self->next));
+        DO(gda_signal(self->group, self->next, gda_by(self->credit, 1), NULL));
+        DO(gda_wait(self->group, self->previous, gda_next(self->credit, 1), GDA_DEFAULT_TIMEOUT));
+        DO(gda_test(self->group, self->previous, gda_next(self->data, 1)));
+
+        DO(gda_signal(self->group, self->next, gda_by(self->data, 1), NULL));
+        DO(gda_barrier(self->group, &self->args->comm, self->index));
+        DO(gda_test(self->group, self->previous, gda_next(self->data, 1)));
+    }
+}
+
 /* Ranks are connected to those of their own parity only, so no member's number is its rank. */
 SCENARIO unconnected(const struct actor *self)
 {
@@ -435,6 +451,7 @@ GDA_KERNEL(play, struct scenario_args)
     case SCENARIO_ACCUMULATE: accumulate(self); break;
     case SCENARIO_PACKETS: packets(self); break;
     case SCENARIO_BARRIER: barrier(self); break;
+    case SCENARIO_SIGNALS: signals(self); break;
     case SCENARIO_WAITS: waits(self); break;
     case SCENARIO_CONSUMERS: consumers(self); break;
     case SCENARIO_BAD_ARGUMENTS: bad_arguments(self); break;

@@ -198,9 +198,29 @@ static void read_back(struct rank *self)
     rig_close(&rig);
 }
 
+static void read_a_total_back(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+
+    state_of(&rig)->cards[rig.peer.peer].unordered = true;
+    ranks_nap(20000);
+    ranks_meet();
+    uint64_t before = nic_model_counts().requests;
+    ranks_meet();
+    if (self->rank == 0) {
+        MUST(gda_host_signal(rig.peer, gda_by(0, 1), NULL));
+        MUST(gda_host_flush(rig.peer));
+    }
+    /* Without atomics a signal is a write, which a flush must read back like any other. */
+    CHECK(requests_since(before, 2) >= 2);
+    ranks_meet();
+    rig_close(&rig);
+}
+
 static void a_gpu_that_reorders_is_read_before_it_is_trusted(void)
 {
     rig_run_both("", read_back);
+    rig_run(GDA_PATH_VERBS, "ATOMICS=0", read_a_total_back);
 }
 
 static void write_apart(struct rank *self)

@@ -7,7 +7,7 @@
  *
  *   dirty   the memory of the peer's inboxes has been written since the last cover
  *   apart   and this is a place that has, in a host window of a peer whose inboxes are on its GPU
- *   cover   the last such request
+ *   cover   the last such request; a barrier's signal waits for it, as it may be another signal
  *   guard   the cover of what came before the last fence; puts are strict until it is done
  *   added   the last accumulate, which another atomic may overtake unless the NIC holds it back
  *
@@ -178,6 +178,7 @@ static void add_signal(struct rdma_lane *lane, const struct gda_task *task)
     if (lane->totals) {
         lane->totals[task->signal] += task->operand;
         aim(add_words(lane, &lane->totals[task->signal], sizeof(uint64_t)), address, key);
+        lane->dirty |= lane->peer->card->unordered; /* such a GPU may show the next one first */
         return;
     }
     add_atomic(lane, address, key, task->operand);

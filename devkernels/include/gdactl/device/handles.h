@@ -103,7 +103,7 @@ typedef struct gda_dev_window {
  * line of its own. The first GDA_BARRIERS barrier slots are the users', the rest the collectives'.
  *
  *   fault, glance | epoch[slot] | progress[slot][member] | signals[member][channel] |
- * consumed[track] | collectives' scratch
+ *   consumed[track] | collectives' scratch
  */
 #define GDA_LINE 16U
 #define GDA_SLOTS (2U * GDA_BARRIERS)

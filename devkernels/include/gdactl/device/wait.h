@@ -34,7 +34,7 @@ GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
 
 /*
  * The same for a wait that will look again. A GPU's reads of one word of host memory go one at a
- * time, and hold its copies up, so all its waiters together make one in GDA_GLANCE nanoseconds.
+ * time, and hold its copies up, so a communicator's waiters make one in GDA_GLANCE nanoseconds.
  */
 #define GDA_GLANCE 50000U
 
@@ -56,6 +56,9 @@ GDA_DEVICE gda_status gda_pending(struct gda_watch watch)
     uint64_t fault = gda_watch_glance(watch);
     return fault ? GDA_FAULT_STATUS(fault) : GDA_PENDING;
 }
+
+/* Polls before a wait is handed to the code that can also end it. */
+#define GDA_QUICK_SPINS 64U
 
 struct gda_spin {
     uint64_t spins, since;
