@@ -61,7 +61,7 @@ function(add_mutant name header from to test symptom)
     $<TARGET_FILE:test-rdma-${name}> host threads ${test})
 endfunction()
 
-if(NOT GDA_SANITIZE AND NOT GDA_HAS_CUDA)
+if(NOT GDA_SANITIZE)
   add_mutant(relaxed-signal direct.h "inbox.strict, trigger" "inbox.relaxed, trigger"
     a_signal_follows_its_data "failed_line == 0")
   add_mutant(relaxed-fence direct.h "guarded \\|\\| adds" "adds"
