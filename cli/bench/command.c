@@ -1,22 +1,14 @@
 /* `gdactl bench`: decides who the ranks are, and starts them. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "cli/bench/bench.h"
+#include "cli/job/ranks.h"
 #include "cli/print.h"
 #include "ctrl/job/identity.h"
 
 #define QUEUES "CUDA_DEVICE_MAX_CONNECTIONS"
 /* MPS divides this many hardware queues among a GPU's processes, and has no more to give. */
 #define MPS_QUEUES 96
-
-static void ask_for_queues(int count)
-{
-    char text[16];
-
-    snprintf(text, sizeof text, "%d", count < 1 ? 1 : count);
-    setenv(QUEUES, text, 1);
-}
 
 /* Processes on one GPU take turns of milliseconds, unless MPS lets them run together. */
 static gda_status must_be_threads(int ranks, int gpus, bool *threads)
@@ -53,7 +45,7 @@ int bench_start(struct bench_config *config)
     /* Ranks that are threads each need a hardware queue, and CUDA reads this as it starts. */
     bool chooses_queues = !identity.launched && !getenv(QUEUES);
     if (chooses_queues)
-        ask_for_queues(32);
+        set_number(QUEUES, 32);
     int gpus = config->job.memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
     if (config->job.memory == GDA_MEMORY_GPU && !gpus)
         return cli_error(CLI_FAILED, "%s; try --memory host", gda_last_error());
@@ -77,7 +69,7 @@ int bench_start(struct bench_config *config)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     if (chooses_queues && !threads && gpus) {
         int share = MPS_QUEUES / ((config->ranks + gpus - 1) / gpus);
-        ask_for_queues(share < 8 ? share : 8);
+        set_number(QUEUES, share < 1 ? 1 : share < 8 ? share : 8);
     }
     return threads ? bench_as_threads(config) : bench_as_processes(config);
 }

@@ -22,13 +22,6 @@ struct child {
     int ending;
 };
 
-static bool set_number(const char *name, int value)
-{
-    char text[16];
-    snprintf(text, sizeof text, "%d", value);
-    return setenv(name, text, 1) == 0;
-}
-
 /* This process has warned of them, and its ranks would do so again. */
 static void drop_unknown_variables(void)
 {

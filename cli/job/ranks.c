@@ -66,13 +66,12 @@ static bool open_stream(bool terminal, int ends[2])
     return true;
 }
 
-static void set_number(const char *const *names, int value)
+bool set_number(const char *name, int value)
 {
     char text[16];
 
     snprintf(text, sizeof text, "%d", value);
-    for (; *names; names++)
-        setenv(*names, text, 1);
+    return setenv(name, text, 1) == 0;
 }
 
 static _Noreturn void become_rank(const struct ranks *ranks, int local_rank,
@@ -83,8 +82,11 @@ static _Noreturn void become_rank(const struct ranks *ranks, int local_rank,
     if (dup2(out, STDOUT_FILENO) < 0 || dup2(err, STDERR_FILENO) < 0 || nothing < 0 ||
         dup2(nothing, STDIN_FILENO) < 0)
         _exit(127);
-    set_number((const char *[]){"GDA_RANK", "RANK", "ROLE_RANK", NULL}, ranks->first + local_rank);
-    set_number((const char *[]){"GDA_LOCAL_RANK", "LOCAL_RANK", NULL}, local_rank);
+    set_number("GDA_RANK", ranks->first + local_rank);
+    set_number("RANK", ranks->first + local_rank);
+    set_number("ROLE_RANK", ranks->first + local_rank);
+    set_number("GDA_LOCAL_RANK", local_rank);
+    set_number("LOCAL_RANK", local_rank);
     if (start->share_cpus)
         take_share_of_cpus(local_rank, ranks->count);
     execvp(start->argv[0], start->argv);

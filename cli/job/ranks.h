@@ -41,6 +41,9 @@ bool ranks_reap(struct ranks *ranks);
 /* Reports the ranks that have been stopped for as long as a rank may be silent. */
 void ranks_time_stops(struct ranks *ranks, uint64_t liveness);
 
+/* Sets a variable of the environment, for the ranks that are started next. */
+bool set_number(const char *name, int value);
+
 /* Two spinning ranks that the scheduler leaves on one core would take turns. Leaves the calling
  * thread as it is where there are fewer CPUs than ranks. */
 void take_share_of_cpus(int rank, int ranks);
