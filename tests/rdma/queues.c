@@ -1,4 +1,6 @@
 /* Order and flow control as kernels meet them, on a NIC that does all that it may to upset them. */
+#include <stdio.h>
+
 #include "dataplane/transports/rdma/rdma.h"
 #include "tests/rdma/rig.h"
 
@@ -94,5 +96,7 @@ int main(int argc, char **argv)
     };
 
     ranks_choose(&argc, &argv);
+    if (on_gpu)
+        puts("so_does_the_collective_one is skipped: it needs host memory");
     return suite_run(argc, argv, tests, sizeof tests / sizeof *tests - on_gpu);
 }
