@@ -38,8 +38,8 @@ endfunction()
 
 set(USUAL_WAYS host-threads-mapped host-threads-tcp gpu-threads-mapped gpu-threads-tcp)
 add_collectives_suite(mixed ${USUAL_WAYS} host-processes-mapped host-processes-copy
-  host-processes-verbs host-threads-direct gpu-processes-mapped gpu-threads-copy gpu-threads-verbs
-  gpu-threads-direct)
+  host-processes-verbs host-threads-verbs host-threads-direct gpu-processes-mapped gpu-threads-copy
+  gpu-threads-verbs gpu-threads-direct)
 add_collectives_suite(numbers ${USUAL_WAYS})
 add_collectives_suite(ordering ${USUAL_WAYS} gpu-processes-mapped)
 add_collectives_suite(teams host-threads-tcp host-processes-direct gpu-threads-tcp)

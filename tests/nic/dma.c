@@ -38,6 +38,12 @@ static _Thread_local struct {
 /* Set-up calls release the first and acquire the second, and queues do the reverse. */
 static char set_up, quiet;
 
+/*
+ * The sanitizer cannot see into another process. So, as it does for sockets, whatever comes from
+ * one is taken to follow all that this process has sent.
+ */
+static char abroad;
+
 #define AS_QUEUE(statement)                                                                        \
     do {                                                                                           \
         if (self.queue) {                                                                          \
@@ -96,18 +102,35 @@ void dma_thread_end(void)
         tsan_heed();
 }
 
-void dma_queue_enter(const struct qp *qp)
+static void enter_fiber(unsigned serial, bool checked)
 {
     if (!self.own)
         return;
-    void **fiber = &self.fibers[qp->serial % FIBERS];
+    void **fiber = &self.fibers[serial % FIBERS];
     if (!*fiber) {
         *fiber = tsan_fiber_create(0);
         tsan_fiber_name(*fiber, "NIC queue");
     }
     self.queue = *fiber;
-    self.checked = qp->route.to >> INDEX_BITS == nic.slot;
+    self.checked = checked;
     dma_acquire(&set_up);
+}
+
+void dma_queue_enter(const struct qp *qp)
+{
+    enter_fiber(qp->serial, qp->route.to >> INDEX_BITS == nic.slot);
+}
+
+void dma_packet_out(void)
+{
+    dma_release(&abroad);
+}
+
+void dma_packet_in(void)
+{
+    if (!self.queue)
+        enter_fiber(0, false);
+    dma_acquire(&abroad);
 }
 
 void dma_queue_leave(void)

@@ -330,6 +330,9 @@ void dma_thread_begin(void);
 void dma_thread_end(void);
 void dma_queue_enter(const struct qp *qp);
 void dma_queue_leave(void);
+/* To and from another process. The second enters a queue, if the thread is in none. */
+void dma_packet_out(void);
+void dma_packet_in(void);
 void dma_setup_enter(void);
 void dma_setup_leave(void);
 void caller_acquire(const void *address);

@@ -81,7 +81,9 @@ static bool answer(int fd, char *data)
     if (!transfer(fd, &packet, sizeof packet, false) || packet.bytes > PIECE ||
         !transfer(fd, data, bytes_out(&packet), false))
         return false;
+    dma_packet_in();
     int outcome = respond(&packet, data);
+    dma_queue_leave();
     return transfer(fd, &outcome, sizeof outcome, true) &&
            transfer(fd, data, bytes_back(&packet, outcome), true);
 }
@@ -184,6 +186,7 @@ int wire_send(const struct packet *packet, char *data)
 
     if (link == &wire.links[nic.slot])
         return respond(packet, data);
+    dma_packet_out();
     pthread_mutex_lock(&wire.calling);
     if (now_ns() >= link->silent_until &&
         !(begin_call(link, packet) && transfer(link->fd - 1, data, bytes_out(packet), true) &&
@@ -193,5 +196,7 @@ int wire_send(const struct packet *packet, char *data)
         outcome = GONE;
     }
     pthread_mutex_unlock(&wire.calling);
+    if (fetches(packet->opcode))
+        dma_packet_in();
     return outcome;
 }

@@ -38,7 +38,7 @@ set(TWO_NICS GDA_NICS=mlx5_0,mlx5_1)
 add_nic_conformance(direct-1 threads GDA_PATH=direct GDA_CHANNELS=1)
 add_nic_conformance(direct-32 threads GDA_PATH=direct GDA_CHANNELS=32 ${TWO_NICS})
 add_nic_conformance(verbs threads GDA_PATH=verbs ${TWO_NICS} MODEL_GIDS=holes MODEL_GPU=peermem)
-# The model's traffic between processes is hidden from TSan.
+# TSan checks none of the model's traffic between processes.
 if(NOT GDA_SANITIZE STREQUAL thread)
   add_nic_conformance(mapped-and-direct processes GDA_PATH=auto GDA_TEAM_SIZE=2 GDA_CHANNELS=32
     GDA_NICS=mlx5_0 GDA_DOORBELL=engine)

@@ -9,6 +9,8 @@ err=$scratch/stderr
 
 fail() {
     echo "FAILED: $*" >&2
+    # A sanitizer says the most at the top of its report.
+    grep -Ehs -m 1 -A 40 '(WARNING|ERROR): [A-Za-z]+Sanitizer' "$err" >&2 || true
     tail -n 40 "$out" "$err" >&2 || true
     exit 1
 }

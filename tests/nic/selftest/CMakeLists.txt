@@ -21,4 +21,12 @@ if(GDA_SANITIZE STREQUAL thread)
   endforeach()
   set_tests_properties(nic-signal-relaxed nic-signal-other-queue PROPERTIES
     PASS_REGULAR_EXPRESSION "data race.*read_after_signal.*NIC queue")
+
+  add_executable(test-nic-reply reply.c)
+  target_link_libraries(test-nic-reply PRIVATE nic-rig Threads::Threads)
+  foreach(how strict message relaxed)
+    gda_add_nic_test(nic-reply-${how} COMMAND test-nic-reply ${how})
+  endforeach()
+  set_tests_properties(nic-reply-relaxed PROPERTIES
+    PASS_REGULAR_EXPRESSION "data race.*reuse_after_reply.*encode_data")
 endif()

@@ -1,7 +1,6 @@
 /* Posted verbs on the model: what they move, how they fail, and what is checked. */
 #include <poll.h>
 #include <signal.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -208,41 +207,19 @@ static void retries_last_only_so_long(void)
     }
 }
 
-struct card {
-    uint32_t number, key;
-    uint64_t address;
-};
-
-static struct card meet(int fd, struct end *end)
-{
-    struct card card = {end->qp->qp_num, end->relaxed->rkey, (uintptr_t)end->words};
-    struct ibv_qp_attr route = end_route(end, end);
-
-    NEED(write(fd, &card, sizeof card) == sizeof card &&
-         read(fd, &card, sizeof card) == sizeof card);
-    route.dest_qp_num = card.number;
-    NEED(!end_connect(end, route));
-    return card;
-}
-
 static void reaches_another_process_until(int signal)
 {
-    int fds[2];
+    struct twin peer = twin_fork(signal == SIGSTOP ? "PATIENCE_MS=1000" : "");
+    pid_t child = peer.child;
 
-    rig_settings(signal == SIGSTOP ? "PATIENCE_MS=1000" : "");
-    NEED(!socketpair(AF_UNIX, SOCK_STREAM, 0, fds));
-    pid_t child = fork();
-    close(fds[!child]);
-    NEED(child >= 0 && end_open(&a));
-    struct card peer = meet(fds[!!child], &a);
     if (!child)
-        _exit((int)read(fds[0], &peer, 1));
+        _exit((int)read(peer.fd, &child, 1));
 
-    struct work work = {.bytes = 3 << 19, .rkey = peer.key, .remote_address = peer.address};
+    struct work work = {.bytes = 3 << 19, .rkey = peer.relaxed, .remote_address = peer.address};
     fill(&a);
     CU_ASSERT(!outcome(work));
     CU_ASSERT(!outcome((struct work){ADDING, .local = WORDS - 1, .bytes = 8, .operand = 3,
-                                     .rkey = peer.key, .remote_address = peer.address}));
+                                     .rkey = peer.relaxed, .remote_address = peer.address}));
     CU_ASSERT_EQUAL(a.words[WORDS - 1], a.words[0]);
     a.words[0] += 3;
     work.opcode = IBV_WR_RDMA_READ;
@@ -253,7 +230,7 @@ static void reaches_another_process_until(int signal)
     CU_ASSERT_EQUAL(outcome(work), IBV_WC_RETRY_EXC_ERR);
     if (signal == SIGSTOP)
         NEED(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
-    close(fds[1]);
+    close(peer.fd);
     pair_close();
 }
 

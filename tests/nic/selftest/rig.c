@@ -1,5 +1,6 @@
 #include "tests/nic/selftest/rig.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 struct end a, b;
@@ -210,6 +211,28 @@ void pair_close(void)
     CU_ASSERT_EQUAL(nic_model_counts().live, 0);
     CU_ASSERT_EQUAL(nic_model_counts().violations, claimed);
     claimed = nic_model_counts().violations;
+}
+
+struct twin twin_fork(const char *settings)
+{
+    int fds[2];
+
+    rig_settings(settings);
+    NEED(!socketpair(AF_UNIX, SOCK_STREAM, 0, fds));
+    pid_t child = fork();
+    close(fds[!child]);
+    NEED(child >= 0 && end_open(&a));
+
+    int fd = fds[!!child];
+    struct twin twin = {0, 0, a.qp->qp_num, a.strict->rkey, a.relaxed->rkey, (uintptr_t)a.words};
+    struct ibv_qp_attr route = end_route(&a, &a);
+    NEED(write(fd, &twin, sizeof twin) == sizeof twin &&
+         read(fd, &twin, sizeof twin) == sizeof twin);
+    route.dest_qp_num = twin.number;
+    NEED(!end_connect(&a, route));
+    twin.child = child;
+    twin.fd = fd;
+    return twin;
 }
 
 void rig_wait(unsigned *naps)

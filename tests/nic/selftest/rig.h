@@ -63,6 +63,16 @@ void pair_connect(const char *settings, struct end first);
 /* Also asserts that nothing is left, and that no violation went unclaimed. */
 void pair_close(void);
 
+/* The other of two processes, whose ends `a` are connected. */
+struct twin {
+    pid_t child; /* 0 in the child */
+    int fd;      /* a socket to it */
+    uint32_t number, strict, relaxed;
+    uint64_t address;
+};
+
+struct twin twin_fork(const char *settings);
+
 /* Naps, and fails if the caller has been at it for too long. */
 void rig_wait(unsigned *naps);
 uint64_t rig_await(const uint64_t *word, uint64_t at_least);
