@@ -319,6 +319,8 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
     bool far = call->staging.teams > 1;
     gda_status status = far ? gda_flow_partials(call, round, stretch) : GDA_OK;
 
+    if (far && status == GDA_OK && common->site == GDA_IN_BARRIER && round->block == 0)
+        status = gda_await_puts(call);
     if (status != GDA_OK)
         return status;
     int targets = gda_flow_results(call, stretch);
@@ -379,8 +381,6 @@ GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *giv
         gda_port_desk()->large.far[member] =
             (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
                                      gda_at(call->staging.far, 0), 0);
-    if (call->common.site == GDA_IN_BARRIER && round.block == 0)
-        status = gda_await_puts(call);
     while (status == GDA_OK) {
         status = gda_flow_step(call, &round, stretch);
         stretch.at += gda_block_count() * stretch.span;

@@ -92,7 +92,10 @@ GDA_OUTLINED gda_status gda_letter_send(const struct gda_large_call *call, int p
     return gda_letter_outcome(&call->common, peer, status);
 }
 
-/* A bare signal, which counts as one stripe of a letter. */
+/*
+ * A bare signal, which counts as one stripe of a letter. It may follow only once letters have shown
+ * that all teams are in the same call: another would open a letter that has yet to land.
+ */
 GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int peer, unsigned channel)
 {
     gda_call how = {call->site == GDA_IN_BARRIER ? GDA_AFTER_SIGNALS : 0, NULL};

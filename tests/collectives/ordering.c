@@ -165,6 +165,7 @@ static const struct dispute {
         {GDA_IN_BROADCAST, .root = 1, .text = "root"},
         {GDA_IN_ALL_REDUCE, GDA_IN_ALL_GATHER, .text = "collective"},
         {GDA_IN_BARRIER, GDA_IN_BROADCAST, .text = "collective"},
+        {GDA_IN_BARRIER, GDA_IN_ALL_TO_ALL, .text = "collective"},
         {GDA_IN_ALL_TO_ALL, GDA_IN_ALL_REDUCE, true, true, .text = "collective"},
 },
   *dispute;

@@ -94,6 +94,48 @@ static void a_barrier_covers_puts_to_other_teams(void)
     on_gpu = chosen;
 }
 
+static gda_counters sent_to_rank_1(const gda_comm *comm)
+{
+    gda_counters counters = {.struct_size = sizeof counters};
+
+    MUST(gda_comm_counters(comm, 1, 0, &counters));
+    return counters;
+}
+
+static gda_counters at_first;
+
+/* Lets rank 1 go on only when rank 0 has sent it something. */
+static void *watch_the_opening(void *comm)
+{
+    while (sent_to_rank_1(comm).operations == at_first.operations)
+        ranks_nap(100);
+    CHECK(sent_to_rank_1(comm).bytes > at_first.bytes);
+    ranks_meet();
+    return NULL;
+}
+
+/* A peer in another collective would take a bare signal for a letter's, and read as that landed. */
+static void open_alone(struct rank *self)
+{
+    pthread_t thread;
+
+    if (self->rank == 0)
+        at_first = sent_to_rank_1(self->comm);
+    bool watched =
+        self->rank == 0 && CHECK(pthread_create(&thread, NULL, watch_the_opening, self->comm) == 0);
+    if (!watched)
+        ranks_meet();
+    MUST(gda_comm_barrier(self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    if (watched)
+        pthread_join(thread, NULL);
+}
+
+static void a_barrier_opens_with_a_letter(void)
+{
+    rig_run((struct rig){2, .body = open_alone});
+}
+
 static void in_parts(struct rank *self)
 {
     struct rank part = *self;
@@ -171,6 +213,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
         TEST(a_barrier_covers_puts_to_other_teams),
+        TEST(a_barrier_opens_with_a_letter),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),
