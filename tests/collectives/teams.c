@@ -94,22 +94,22 @@ static void a_barrier_covers_puts_to_other_teams(void)
     on_gpu = chosen;
 }
 
-static gda_counters sent_to_rank_1(const gda_comm *comm)
+static uint64_t sent_to_rank_1(const gda_comm *comm)
 {
     gda_counters counters = {.struct_size = sizeof counters};
 
     MUST(gda_comm_counters(comm, 1, 0, &counters));
-    return counters;
+    return counters.bytes;
 }
 
-static gda_counters at_first;
+static uint64_t at_first;
 
-/* Lets rank 1 go on only when rank 0 has sent it something. */
+/* Holds rank 1 back until rank 0 has sent it more than a signal. */
 static void *watch_the_opening(void *comm)
 {
-    while (sent_to_rank_1(comm).operations == at_first.operations)
-        ranks_nap(100);
-    CHECK(sent_to_rank_1(comm).bytes > at_first.bytes);
+    for (int naps = 0; naps < 20000 && sent_to_rank_1(comm) == at_first; naps++)
+        ranks_nap(1000);
+    CHECK(sent_to_rank_1(comm) > at_first);
     ranks_meet();
     return NULL;
 }
