@@ -241,34 +241,25 @@ static gda_activity activity_of(const gda_comm *comm)
     return activity;
 }
 
-/* Lets rank 1 go on only when rank 0 is seen waiting for it. */
-static void *release_when_stuck(void *comm)
+static void await_the_stuck_call(const gda_comm *comm)
 {
     gda_activity seen;
 
     while (!(seen = activity_of(comm)).call)
         ranks_nap(100);
     CHECK(strcmp(seen.call, "all_gather") == 0 && seen.started == 2 && seen.finished == 1);
-    ranks_meet();
-    return NULL;
 }
 
 static void be_watched(struct rank *self)
 {
     char *data = stage_window(self, 64);
-    pthread_t thread;
+    struct workload work = {GDA_IN_ALL_GATHER, GDA_INT8, .count = 4, .send = data,
+                            .recv = data + 32};
 
     CHECK(activity_of(self->comm).started == 0 && !activity_of(self->comm).call);
     MUST(gda_all_reduce(data, data, 2, GDA_INT32, GDA_SUM, self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
-    bool watched =
-        self->rank == 0 && pthread_create(&thread, NULL, release_when_stuck, self->comm) == 0;
-    if (!watched)
-        ranks_meet();
-    MUST(gda_all_gather(data, data + 32, 4, GDA_INT8, self->comm, self->stream));
-    MUST(gda_comm_sync(self->comm, self->stream));
-    if (watched)
-        pthread_join(thread, NULL);
+    rig_watch(self, &work, await_the_stuck_call);
     gda_activity after = activity_of(self->comm);
     CHECK(!after.call && after.started == 2 && after.finished == 2 && after.bytes == 12);
 }

@@ -143,6 +143,35 @@ void rig_try(struct rank *self, const struct workload *work)
     rig_check(self, work);
 }
 
+struct watcher {
+    void (*watch)(const gda_comm *comm);
+    const gda_comm *comm;
+};
+
+static void *watch_then_meet(void *argument)
+{
+    const struct watcher *watcher = argument;
+
+    watcher->watch(watcher->comm);
+    ranks_meet();
+    return NULL;
+}
+
+void rig_watch(struct rank *self, const struct workload *work, void (*watch)(const gda_comm *comm))
+{
+    struct watcher watcher = {watch, self->comm};
+    pthread_t thread;
+    bool watched =
+        self->rank == 0 && CHECK(pthread_create(&thread, NULL, watch_then_meet, &watcher) == 0);
+
+    if (!watched)
+        ranks_meet();
+    MUST(rig_launch(self, work));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    if (watched)
+        pthread_join(thread, NULL);
+}
+
 void rig_paint(struct rank *self, char *start, size_t bytes)
 {
     char *paint = malloc(bytes);

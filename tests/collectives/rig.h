@@ -44,6 +44,8 @@ gda_status rig_launch(struct rank *self, const struct workload *work);
 void rig_check(struct rank *self, const struct workload *work);
 /* Fills, launches and checks. */
 void rig_try(struct rank *self, const struct workload *work);
+/* Launches and syncs. The other ranks start only when `watch`, in a thread of rank 0, returns. */
+void rig_watch(struct rank *self, const struct workload *work, void (*watch)(const gda_comm *comm));
 
 /* Sets bytes of the communicator's memory, and tells whether they are still so. */
 void rig_paint(struct rank *self, char *start, size_t bytes);

@@ -104,31 +104,19 @@ static uint64_t sent_to_rank_1(const gda_comm *comm)
 
 static uint64_t at_first;
 
-/* Holds rank 1 back until rank 0 has sent it more than a signal. */
-static void *watch_the_opening(void *comm)
+static void await_more_than_a_signal(const gda_comm *comm)
 {
     for (int naps = 0; naps < 20000 && sent_to_rank_1(comm) == at_first; naps++)
         ranks_nap(1000);
     CHECK(sent_to_rank_1(comm) > at_first);
-    ranks_meet();
-    return NULL;
 }
 
 /* A peer in another collective would take a bare signal for a letter's, and read as that landed. */
 static void open_alone(struct rank *self)
 {
-    pthread_t thread;
-
     if (self->rank == 0)
         at_first = sent_to_rank_1(self->comm);
-    bool watched =
-        self->rank == 0 && CHECK(pthread_create(&thread, NULL, watch_the_opening, self->comm) == 0);
-    if (!watched)
-        ranks_meet();
-    MUST(gda_comm_barrier(self->comm, self->stream));
-    MUST(gda_comm_sync(self->comm, self->stream));
-    if (watched)
-        pthread_join(thread, NULL);
+    rig_watch(self, &(struct workload){.site = GDA_IN_BARRIER}, await_more_than_a_signal);
 }
 
 static void a_barrier_opens_with_a_letter(void)
