@@ -102,23 +102,18 @@ void dma_thread_end(void)
         tsan_heed();
 }
 
-static void enter_fiber(unsigned serial, bool checked)
+void dma_queue_enter(const struct qp *qp)
 {
     if (!self.own)
         return;
-    void **fiber = &self.fibers[serial % FIBERS];
+    void **fiber = &self.fibers[qp ? qp->serial % FIBERS : 0];
     if (!*fiber) {
         *fiber = tsan_fiber_create(0);
         tsan_fiber_name(*fiber, "NIC queue");
     }
     self.queue = *fiber;
-    self.checked = checked;
+    self.checked = qp && qp->route.to >> INDEX_BITS == nic.slot;
     dma_acquire(&set_up);
-}
-
-void dma_queue_enter(const struct qp *qp)
-{
-    enter_fiber(qp->serial, qp->route.to >> INDEX_BITS == nic.slot);
 }
 
 void dma_packet_out(void)
@@ -128,8 +123,6 @@ void dma_packet_out(void)
 
 void dma_packet_in(void)
 {
-    if (!self.queue)
-        enter_fiber(0, false);
     dma_acquire(&abroad);
 }
 

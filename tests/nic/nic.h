@@ -328,9 +328,9 @@ void dma_acquire(const void *address);
 void dma_note_read(const void *address, size_t bytes);
 void dma_thread_begin(void);
 void dma_thread_end(void);
-void dma_queue_enter(const struct qp *qp);
+void dma_queue_enter(const struct qp *qp); /* NULL for a queue of another process */
 void dma_queue_leave(void);
-/* To and from another process. The second enters a queue, if the thread is in none. */
+/* To and from another process. */
 void dma_packet_out(void);
 void dma_packet_in(void);
 void dma_setup_enter(void);

@@ -81,6 +81,7 @@ static bool answer(int fd, char *data)
     if (!transfer(fd, &packet, sizeof packet, false) || packet.bytes > PIECE ||
         !transfer(fd, data, bytes_out(&packet), false))
         return false;
+    dma_queue_enter(NULL);
     dma_packet_in();
     int outcome = respond(&packet, data);
     dma_queue_leave();
