@@ -397,8 +397,7 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
 {
     union gda_desk *desk = gda_port_desk();
 
-    if (!call->common.at_rest)
-        gda_flow_stage(call, gda_first_stretch(call));
+    gda_flow_stage(call, gda_first_stretch(call));
     gda_large_release(call);
     *round = gda_round_begin(&call->common);
     GDA_EACH_ENTRY (member, call->common.comm.members)

@@ -87,13 +87,9 @@ GDA_DEVICE char *gda_near_input(const struct gda_large_call *call, int member, i
  */
 GDA_DEVICE void gda_large_release(const struct gda_large_call *call)
 {
-#if GDA_GPU
-    if (!(GDA_KERNELS_END_SHOWN && call->common.at_rest) &&
+    if (GDA_GPU && !(GDA_KERNELS_END_SHOWN && call->common.at_rest) &&
         gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
         gda_port_fence();
-#else
-    (void)call;
-#endif
 }
 
 /* Lists a member's header, and comes between gda_large_release and gda_large_open. */

@@ -187,10 +187,7 @@ GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
     gda_round_report(&round, common->lengthy);
     if (live) {
         const uint64_t *box = gda_round_box(&round, common->comm.control, (int)member) + 2 * slot;
-        struct gda_pair packet = gda_port_load_pair(box);
-        GDA_NO_UNROLL
-        for (unsigned spins = 0; !gda_packet_has(packet, flag) && spins < GDA_QUICK_SPINS; spins++)
-            packet = gda_port_load_pair(box);
+        struct gda_pair packet = gda_packet_poll(box, flag, GDA_QUICK_SPINS);
         packets[index] = gda_packet_data(packet);
         bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
         if (GDA_UNLIKELY(late | (round.fault != 0) | ((slot == 0) & differs)))

@@ -84,7 +84,14 @@ static bool ring_for_check(struct gda_hook *hook, bool receive)
     return rdma_direct_ring(((struct ringer *)hook)->rdma);
 }
 
-/* `words` are the check's own fault, glance and verdict, in pinned memory. */
+/* The check's own words, in pinned memory. */
+enum {
+    FAULT,
+    GLANCE,
+    VERDICT,
+    WORDS,
+};
+
 static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const uint64_t *words)
 {
     const gda_comm *comm = rdma->comm;
@@ -100,7 +107,7 @@ static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const
     GDA_TRY(comm->backend->stream_launch(GDA_KERNEL_LOOPBACK, check, stream));
     /* The kernel has a deadline of its own, once it has started. */
     for (uint64_t spins = 0, deadline = gda_deadline(comm->handle.watch.timeout);
-         !gda_port_load(words + 2) && gda_now() < deadline; spins++)
+         !gda_port_load(words + VERDICT) && gda_now() < deadline; spins++)
         if (!rdma_direct_ring(rdma))
             gda_port_relax(spins);
     return comm->backend->queue_sync(NULL, stream);
@@ -111,7 +118,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     const gda_comm *comm = rdma->comm;
     const struct rdma_peer *self = rdma_self(rdma);
     uint64_t timeout = comm->handle.watch.timeout / 4;
-    uint64_t *words = rdma_pinned_take(rdma, 3 * sizeof *words, 2 * sizeof *words);
+    uint64_t *words = rdma_pinned_take(rdma, WORDS * sizeof *words, 2 * sizeof *words);
 
     if (!words)
         return gda_out_of_memory();
@@ -119,17 +126,17 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     struct gda_loopback check = {
         rdma_shared_queues(rdma) + gda_track_number(comm, self->link, nic),
         rdma->inbox_region.strict[nic]->lkey,
-        {seen, seen, timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
-        seen + 2,
+        {seen + FAULT, seen + FAULT, timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
+        seen + VERDICT,
     };
     GDA_TRY(run_check(rdma, &check, words));
-    if (words[2] == 1U + GDA_OK)
+    if (words[VERDICT] == 1U + GDA_OK)
         return GDA_OK;
 
     enum ibv_wc_status error = first_error(rdma_queues_of(self) + nic);
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
-                    error                               ? verbs.ibv_wc_status_str(error)
-                    : words[2] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
+                    error                                     ? verbs.ibv_wc_status_str(error)
+                    : words[VERDICT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
                     : rdma->engine_rings ? "no answer to the doorbell"
                                          : "no answer to the doorbell; try doorbell=engine");
 }

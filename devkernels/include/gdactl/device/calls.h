@@ -395,13 +395,7 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
     for (uint64_t at = 8 * (uint64_t)group.rank; status == GDA_OK && (at < bytes || at == 0);
          at += 8 * group.size) {
         const uint64_t *words = (const uint64_t *)(span.start + 2 * at);
-        struct gda_pair packet;
-        /* A loop of nothing else takes a tenth off a GPU's latency. */
-        unsigned polls = GDA_GPU ? GDA_QUICK_SPINS : 1;
-        GDA_NO_UNROLL
-        do
-            packet = gda_port_load_pair(words);
-        while (!gda_packet_has(packet, flag) && --polls);
+        struct gda_pair packet = gda_packet_poll(words, flag, GDA_GPU ? GDA_QUICK_SPINS : 1);
         while (GDA_UNLIKELY(!gda_packet_has(packet, flag)) &&
                (status = gda_spin_again(&spin, channel.watch, timeout)) == GDA_OK)
             packet = gda_port_load_pair(words);

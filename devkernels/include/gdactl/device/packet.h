@@ -19,6 +19,18 @@ GDA_DEVICE bool gda_packet_has(struct gda_pair pair, uint32_t flag)
     return (((uint32_t)(pair.low >> 32) ^ flag) | ((uint32_t)(pair.high >> 32) ^ flag)) == 0;
 }
 
+/* Gives up after `polls` loads. A loop of nothing else takes a tenth off a GPU's latency. */
+GDA_DEVICE struct gda_pair gda_packet_poll(const uint64_t *packet, uint32_t flag, unsigned polls)
+{
+    struct gda_pair pair;
+
+    GDA_NO_UNROLL
+    do
+        pair = gda_port_load_pair(packet);
+    while (!gda_packet_has(pair, flag) && --polls);
+    return pair;
+}
+
 GDA_DEVICE uint64_t gda_packet_data(struct gda_pair pair)
 {
     return (uint32_t)pair.low | pair.high << 32;

@@ -9,6 +9,7 @@
 #define GDA_SPINS_PER_CHECK 64U
 /* Small, so that a block of a few threads has several warps. */
 #define GDA_WARP 4U
+#define GDA_KERNELS_END_SHOWN 0
 
 /* Defines a kernel whose body sees `const Args *args`. */
 #define GDA_KERNEL(name, Args)                                                                     \
