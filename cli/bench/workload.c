@@ -207,8 +207,8 @@ gda_status workload_launch(gda_comm *comm, const struct workload *work, gda_op o
 gda_status workload_loop(gda_comm *comm, const struct workload *work, gda_op op,
                          struct gda_rounds rounds, unsigned *blocks, void *stream)
 {
-    struct gda_order order = {work->site, work->send, work->recv, work->count, work->type,
-                              op,         work->root, NULL,       rounds,      blocks};
+    struct gda_order order = {work->site, work->send, work->recv, work->count, work->type, op,
+                              work->root, NULL,       rounds,     blocks,      false};
     gda_transfer ring[2];
     gda_parts parts;
 

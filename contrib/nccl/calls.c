@@ -3,6 +3,7 @@
 
 #include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
+#include "dataplane/collectives/hooks.h"
 
 _Static_assert((gda_type)ncclFloat8e5m2 == GDA_FLOAT8_E5M2 && (gda_op)ncclAvg == GDA_AVG &&
                    (gda_scalar)ncclScalarHostImmediate == GDA_SCALAR_IMMEDIATE,
@@ -166,7 +167,10 @@ static ncclResult_t run_transfers(struct task *first)
         const struct data_call *data = &task->data;
         *next++ = (gda_transfer){data->recv, data->count, data->type, data->peer, data->receives};
     }
-    gda_status status = gda_send_recv(list, count, NULL, first->comm->inner, first->data.stream);
+    /* NCCL leaves an overlap undefined but takes it, and nccl-tests times one. */
+    gda_status status =
+        gda_private_send_recv(list, count, NULL, &(struct gda_order){.may_overlap = true},
+                              first->comm->inner, first->data.stream);
     free(list);
     TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
     return tie_streams(first, true);

@@ -197,7 +197,7 @@ static struct gda_exposure expose(const gda_comm *comm, struct buffer buffer, bo
     if (!buffer.window || !buffer.window->handle.mapped)
         return (struct gda_exposure){NULL, 0};
     return (struct gda_exposure){buffer.window->views,
-                                 (uint64_t)(buffer.start - buffer.window->base)};
+                                 (uint64_t)(buffer.start - buffer.window->handle.base)};
 }
 
 static bool is_at_rest(struct buffer buffer, bool wanted)
@@ -293,7 +293,8 @@ gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
 /* Naming every field is quicker than having the compiler clear them all first. */
 #define RUN(site, count, op, root, parts)                                                          \
     gda_private_collective(                                                                        \
-        &(struct gda_order){site, send, recv, count, type, op, root, parts, {0, 0, NULL}, NULL},   \
+        &(struct gda_order){                                                                       \
+            site, send, recv, count, type, op, root, parts, {0, 0, NULL}, NULL, false},            \
         comm, stream)
 
 gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,

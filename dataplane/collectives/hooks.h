@@ -23,7 +23,7 @@ void gda_collectives_close(gda_comm *comm);
 const char *gda_site_name(unsigned site);
 const char *gda_dispute_name(unsigned dispute);
 
-/* These are exported for the benchmarks and tests of the same release only. */
+/* These are exported for the programs and libraries of the same release only. */
 GDA_API gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
                                       unsigned lanes, const void *args, void *stream);
 
@@ -39,10 +39,11 @@ struct gda_order {
     const gda_parts *parts;
     struct gda_rounds rounds; /* to loop inside the kernel */
     unsigned *blocks;         /* if not NULL, is told the grid */
+    bool may_overlap;         /* a call's sends and receives, whose result is then undefined */
 };
 GDA_API gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
                                           void *stream);
-/* gda_send_recv with the order's `rounds` and `blocks`. */
+/* gda_send_recv with the order's last three fields. */
 GDA_API gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
                                          const gda_transfer_options *options,
                                          const struct gda_order *order, gda_comm *comm,

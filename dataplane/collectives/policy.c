@@ -79,6 +79,8 @@ static void size_pipes(struct gda_limits *limits)
     limits->pipes = (unsigned)least(shape.pin > usual ? shape.pin : usual, GDA_MAX_PIPES);
     while (limits->pipes > 1 && far_budget / (far_rings * limits->pipes) < 16 * KIB)
         limits->pipes /= 2;
+    /* Between teams each block's share is a message of its own. */
+    limits->pipe_share_bits = shape.gpu && shape.teams == 1 ? 12 : 15;
     limits->near_ring = fit(shape, shape.gpu ? 256 * KIB : 128 * KIB, shape.members * limits->pipes,
                             GDA_PIPE_HEAD, shape.teams > 1 ? 8 * MIB : 24 * MIB);
     if (shape.teams > 1)

@@ -22,7 +22,7 @@ struct gda_limits {
     unsigned staged_blocks, packet_units;
     unsigned slots;                 /* for the results of other teams' ranks */
     unsigned chunk, exchange_chunk; /* or 0, where there are too many ranks to stage for */
-    unsigned pipes, near_ring, far_ring;
+    unsigned pipes, pipe_share_bits, near_ring, far_ring;
 };
 
 /* The bytes of each area of staging. */

@@ -65,12 +65,16 @@ static size_t lay_out(gda_comm *comm, size_t first)
     state->pipes = (gda_dev_pipes){
         .near_bytes = limits->near_ring,
         .far_bytes = limits->far_ring,
+        .share_bits = limits->pipe_share_bits,
         .near_at = near_at + limits->staged_blocks * areas.near_block,
         .far_at = limits->staged_blocks * areas.far_block,
     };
     state->list_at = (state->pipes.near_at + areas.near_pipes) / 8;
+    size_t strands = 2 * (size_t)comm->handle.size;
+    strands = strands < GDA_MAX_TRANSFERS ? strands : GDA_MAX_TRANSFERS;
     return state->list_at - first +
-           GDA_MAX_TRANSFERS * (sizeof(gda_transfer) + limits->pipes * sizeof(struct gda_cursor)) /
+           (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
+            limits->pipes * strands * sizeof(struct gda_strand)) /
                8;
 }
 
@@ -147,7 +151,7 @@ static gda_status write_tables(gda_comm *comm)
     free(tables);
     free(roster.first);
     GDA_TRY(status);
-    staging->routes = state->pipes.routes = (const struct gda_route *)state->tables.base;
+    staging->routes = (const struct gda_route *)state->tables.base;
     staging->deputies = (const struct gda_partner *)(state->tables.base + deputies_at);
     staging->wards = (const struct gda_partner *)(state->tables.base + wards_at);
     return GDA_OK;

@@ -17,7 +17,7 @@ struct gda_collectives {
     struct gda_small_call small;
     struct gda_large_call large;
     gda_dev_pipes pipes;
-    size_t list_at; /* the control word where a long list of transfers starts */
+    size_t list_at; /* the control word where a long list of transfers starts; strands follow it */
 
     struct gda_block tables;
     uint64_t *activity, *activity_as_seen; /* a page, for the host and for kernels */

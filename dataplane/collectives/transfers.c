@@ -4,8 +4,30 @@
 
 #include "dataplane/collectives/state.h"
 
-static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfer_options *options)
+/* Past this, one warp's copy loses the time that it saves. */
+#define BRIEF_SHARE 16384U
+
+/* Where the receiver can read a send's data, or 0. */
+static uint64_t lend(const gda_comm *comm, gda_transfer transfer, const gda_window *window)
 {
+    const struct gda_link *link = gda_link_to(comm, transfer.peer);
+
+    if (transfer.receive || link->path != GDA_PATH_MAPPED)
+        return 0;
+    if (link == comm->own_link)
+        return (uintptr_t)transfer.data;
+    if (!window || !window->handle.mapped)
+        return 0;
+    const uint64_t *views = (const uint64_t *)(window->extents + comm->handle.size);
+    return views[comm->near + link->near - comm->team] +
+           (uint64_t)((char *)transfer.data - window->handle.base);
+}
+
+static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfer_options *options,
+                        struct gda_listed *listed)
+{
+    const gda_window *window = NULL;
+
     if (transfer.peer < 0 || transfer.peer >= comm->handle.size)
         return gda_fail(GDA_ERR_INVALID, "the peer is %d, and there are %d ranks", transfer.peer,
                         comm->handle.size);
@@ -14,10 +36,17 @@ static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfe
     GDA_TRY(gda_check_type(transfer.type));
     if (transfer.count && transfer.count <= SIZE_MAX / 8)
         GDA_TRY(gda_check_buffer(comm, "data", transfer.data,
-                                 transfer.count * GDA_SIZE_OF(transfer.type), transfer.type, NULL));
+                                 transfer.count * GDA_SIZE_OF(transfer.type), transfer.type,
+                                 &window));
     if (!gda_transfer_valid(transfer, options->signal_bytes))
         return gda_fail(GDA_ERR_INVALID, "%zu elements are too many for one transfer",
                         transfer.count);
+    *listed = (struct gda_listed){transfer.data,
+                                  transfer.count,
+                                  lend(comm, transfer, window),
+                                  transfer.peer,
+                                  .type = (uint8_t)transfer.type,
+                                  .receive = transfer.receive};
     return GDA_OK;
 }
 
@@ -29,39 +58,137 @@ static gda_status launch(gda_comm *comm, const struct gda_transfers_call *call, 
                               call, stream);
 }
 
-/* Within a pipe, transfers keep the caller's order. */
+static int by_address(const void *left, const void *right)
+{
+    const struct gda_listed *a = left, *b = right;
+    return ((uintptr_t)a->data > (uintptr_t)b->data) - ((uintptr_t)a->data < (uintptr_t)b->data);
+}
+
+/* Transfers run at once, so only sends may share bytes. */
+static gda_status check_overlap(struct gda_listed *given, size_t count)
+{
+    uintptr_t used = 0, written = 0; /* up to here, by the transfers so far */
+
+    qsort(given, count, sizeof *given, by_address);
+    for (const struct gda_listed *one = given; one < given + count; one++) {
+        uintptr_t start = (uintptr_t)one->data, end = start + one->count * GDA_SIZE_OF(one->type);
+        if (!one->count)
+            continue;
+        if (start < (one->receive ? used : written))
+            return gda_fail(GDA_ERR_INVALID,
+                            "recv: its buffer overlaps another of the same call, at %p", one->data);
+        used = end > used ? end : used;
+        written = one->receive ? end : written;
+    }
+    return GDA_OK;
+}
+
+/* Sends come first. */
+static int pipe_of(const struct gda_listed *listed)
+{
+    return listed->receive * GDA_MAX_RANKS + listed->peer;
+}
+
+/* Until they are linked, `next` holds the caller's order, which a pipe's transfers keep. */
 static int by_pipe(const void *left, const void *right)
 {
-    const gda_transfer *a = *(const gda_transfer *const *)left,
-                       *b = *(const gda_transfer *const *)right;
-    int apart = 2 * (a->peer - b->peer) + a->receive - b->receive;
+    const struct gda_listed *a = left, *b = right;
+    return pipe_of(a) != pipe_of(b) ? pipe_of(a) - pipe_of(b) : a->next - b->next;
+}
 
-    return apart ? apart : (a > b) - (a < b);
+/* Lists each strand's first transfer and then all the others, and returns how many strands. */
+static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_listed *list)
+{
+    uint16_t strands = 0, first = 0, place = 0;
+
+    qsort(given, count, sizeof *given, by_pipe);
+    for (size_t i = 0; i < count; i++)
+        strands += !i || pipe_of(given + i) != pipe_of(given + i - 1);
+    uint16_t later = strands;
+    for (size_t i = 0; i < count; i++) {
+        if (!i || pipe_of(given + i) != pipe_of(given + i - 1))
+            place = first++;
+        else
+            place = list[place].next = later++;
+        list[place] = given[i];
+        list[place].next = 0;
+    }
+    return strands;
 }
 
 /* The list goes through kernels' arguments, so that a graph holds its own copy. */
 static gda_status write_list(gda_comm *comm, struct gda_transfers_call *call,
-                             const gda_transfer *transfers, size_t count, void *stream)
+                             const struct gda_listed *list, void *stream)
 {
-    const gda_transfer **sorted = (const gda_transfer **)calloc(count, sizeof *sorted);
-    gda_status status = GDA_OK;
+    uint32_t count = call->count;
 
-    if (!sorted)
-        return gda_out_of_memory();
-    for (size_t i = 0; i < count; i++)
-        sorted[i] = &transfers[i];
-    qsort((void *)sorted, count, sizeof *sorted, by_pipe);
-    call->list = (gda_transfer *)(comm->handle.control + comm->collectives->list_at);
-    for (; status == GDA_OK && call->listed < count; call->listed += call->count) {
-        for (call->count = 0;
-             call->count < GDA_LAUNCH_TRANSFERS && call->listed + call->count < count;
-             call->count++)
-            call->transfers[call->count] = *sorted[call->listed + call->count];
-        status = launch(comm, call, 1, stream);
+    for (call->listed = 0; call->listed < count; call->listed += call->count) {
+        uint32_t left = count - call->listed;
+        call->count = left < GDA_LAUNCH_TRANSFERS ? left : GDA_LAUNCH_TRANSFERS;
+        memcpy(call->transfers, list + call->listed, call->count * sizeof *list);
+        GDA_TRY(launch(comm, call, 1, stream));
     }
     call->count = 0;
-    free((void *)sorted);
-    return status;
+    return GDA_OK;
+}
+
+static unsigned blocks_of(const struct gda_transfers_call *call, uint64_t bytes)
+{
+    return call->options.blocks ? call->options.blocks : gda_pipe_blocks(&call->pipes, bytes);
+}
+
+/* Says what the kernel needs to know of a linked list, and returns its blocks. */
+static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
+                       const struct gda_listed *list)
+{
+    uint64_t piece = call->pipes.near_bytes / 2 / 256 * 256;
+    uint64_t brief = piece < BRIEF_SHARE ? piece : BRIEF_SHARE;
+    unsigned most = 0;
+
+    call->sends = 0;
+    /* A warp sees the progress of its own transfer only, and a timeout is to count them all. */
+    call->brief = call->strands == call->count && call->count <= GDA_LAUNCH_TRANSFERS &&
+                  !call->options.signal_bytes && !call->options.timeout && !call->rounds.stamps;
+    for (const struct gda_listed *one = list; one < list + call->count; one++) {
+        uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
+        unsigned blocks = blocks_of(call, bytes);
+        most = blocks > most ? blocks : most;
+        call->sends += !one->receive;
+        call->brief &= bytes <= blocks * brief && gda_comm_path(comm, one->peer) == GDA_PATH_MAPPED;
+        gda_count_bytes(comm->collectives, bytes);
+    }
+    return most;
+}
+
+/* `given` has room for the list, and twice if that is a long one. */
+static gda_status run(gda_comm *comm, struct gda_transfers_call *call,
+                      const gda_transfer *transfers, struct gda_listed *given,
+                      const struct gda_order *order, void *stream)
+{
+    struct gda_listed *kept = (void *)(comm->handle.control + comm->collectives->list_at);
+    bool is_long = call->count > GDA_LAUNCH_TRANSFERS;
+    struct gda_listed *list = is_long ? given + call->count : call->transfers;
+
+    for (uint32_t i = 0; i < call->count; i++) {
+        gda_status status = check(comm, transfers[i], &call->options, given + i);
+        if (status != GDA_OK)
+            return gda_fail(status, "%s: %s", transfers[i].receive ? "recv" : "send",
+                            gda_last_error());
+        given[i].next = (uint16_t)i;
+    }
+    if (!order->may_overlap)
+        GDA_TRY(check_overlap(given, call->count));
+    call->activity = comm->collectives->activity_as_seen;
+    call->rounds = order->rounds;
+    call->list = is_long ? kept : NULL;
+    call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
+    call->strands = link_strands(given, call->count, list);
+    unsigned blocks = survey(comm, call, list);
+    if (order->blocks)
+        *order->blocks = blocks;
+    if (is_long)
+        GDA_TRY(write_list(comm, call, list, stream));
+    return launch(comm, call, blocks, stream);
 }
 
 gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
@@ -83,34 +210,19 @@ gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
     if (call.options.blocks > call.pipes.blocks)
         return gda_fail(GDA_ERR_INVALID, "%u blocks were asked for, and %u can share a transfer",
                         call.options.blocks, call.pipes.blocks);
-    for (size_t i = 0; i < count; i++) {
-        gda_status status = check(comm, transfers[i], &call.options);
-        if (status != GDA_OK)
-            return gda_fail(status, "%s: %s", transfers[i].receive ? "recv" : "send",
-                            gda_last_error());
-    }
     if (!count)
         return gda_comm_status(comm);
 
-    unsigned blocks = call.options.blocks;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t bytes = transfers[i].count * GDA_SIZE_OF(transfers[i].type);
-        if (!call.options.blocks && gda_pipe_blocks(&call.pipes, bytes) > blocks)
-            blocks = gda_pipe_blocks(&call.pipes, bytes);
-        gda_count_bytes(comm->collectives, bytes);
-    }
-    if (order->blocks)
-        *order->blocks = blocks;
-    call.activity = comm->collectives->activity_as_seen;
-    call.rounds = order->rounds;
-    call.list = NULL;
-    call.listed = 0;
+    struct gda_listed few[GDA_LAUNCH_TRANSFERS];
+    struct gda_listed *given =
+        count > GDA_LAUNCH_TRANSFERS ? calloc(2 * count, sizeof *given) : few;
+    if (!given)
+        return gda_out_of_memory();
     call.count = (uint32_t)count;
-    if (count > GDA_LAUNCH_TRANSFERS)
-        GDA_TRY(write_list(comm, &call, transfers, count, stream));
-    else
-        memcpy(call.transfers, transfers, count * sizeof *transfers);
-    return launch(comm, &call, blocks, stream);
+    gda_status status = run(comm, &call, transfers, given, order, stream);
+    if (given != few)
+        free(given);
+    return status;
 }
 
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,

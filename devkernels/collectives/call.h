@@ -71,6 +71,14 @@ struct gda_exposure {
     uint64_t offset;
 };
 
+/* A rank as this one sees it. */
+struct gda_route {
+    int32_t team;
+    int32_t member; /* in this rank's team, or -1 */
+    int32_t holder; /* the member of this rank's team that reduces and receives its slice */
+    int32_t slot;   /* where, if it is of another team */
+};
+
 /* A rank of another team, and the slot that its team or this one keeps for a slice's result. */
 struct gda_partner {
     int32_t rank, slot;
@@ -124,6 +132,25 @@ struct gda_large_call {
 };
 
 #define GDA_LAUNCH_TRANSFERS 64
+#define GDA_DESK_STRANDS 32U
+
+/* A strand is a call's transfers through one pipe, in order. A list starts with each one's first.
+ */
+struct gda_listed {
+    void *data;
+    uint64_t count;
+    uint64_t lent; /* a send's data as its receiver has mapped it, or 0 */
+    int32_t peer;
+    uint16_t next; /* in the strand, or 0 */
+    uint8_t type;
+    bool receive;
+};
+
+struct gda_strand {
+    struct gda_pipe pipe;
+    uint16_t next;
+    bool live, due; /* a transfer is open, and a piece of it moves in this turn */
+};
 
 /* A longer list is first written to `list`, by launches that do nothing else. */
 struct gda_transfers_call {
@@ -131,9 +158,13 @@ struct gda_transfers_call {
     gda_transfer_options options;
     uint64_t *activity;
     struct gda_rounds rounds;
-    gda_transfer *list; /* or NULL; each block's cursors follow it */
-    uint32_t listed, count;
-    gda_transfer transfers[GDA_LAUNCH_TRANSFERS];
+    struct gda_listed *list;  /* or NULL */
+    struct gda_strand *spare; /* for each block, where the strands are too many for its desk */
+    uint32_t listed, count, strands;
+    /* Each strand is one transfer within the team, of one small piece for each block. */
+    bool brief;
+    uint32_t sends; /* which then come first */
+    struct gda_listed transfers[GDA_LAUNCH_TRANSFERS];
 };
 
 #endif

@@ -21,6 +21,10 @@ union gda_desk {
         char *far[GDA_MAX_TEAM];
         struct gda_large_call call;
     } large;
+    struct {
+        struct gda_ends ends; /* the same as above */
+        struct gda_strand strands[GDA_DESK_STRANDS];
+    } transfers;
     uint64_t packets[GDA_PACKET_ITEMS];
 };
 

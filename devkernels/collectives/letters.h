@@ -78,7 +78,7 @@ GDA_OUTLINED gda_status gda_letter_send(const struct gda_large_call *call, int p
     uint32_t stripes = gda_stripes(comm, bytes), each = (uint32_t)bytes / stripes / 256 * 256;
 
     gda_sync(gda_block());
-    gda_status status = gda_agree(gda_block(), gda_fault_since_reading(comm));
+    gda_status status = gda_agree(gda_block(), gda_block_fault(comm));
     GDA_NO_UNROLL
     for (uint32_t stripe = 0; status == GDA_OK && stripe < stripes; stripe++) {
         uint64_t at = (uint64_t)stripe * each;

@@ -137,17 +137,10 @@ GDA_DEVICE gda_status gda_round_take(const struct gda_round *round, int member, 
     return GDA_OK;
 }
 
-/*
- * A member that gave up waiting for this slow reader may have overwritten its input already, and
- * then what was read is no result. Follows a sync, and gda_agree must follow.
- */
-GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
+/* One lane asks for the block. Follows a sync, and gda_agree must follow. */
+GDA_DEVICE gda_status gda_block_fault(const gda_dev_comm *comm)
 {
-    if (gda_block().rank != gda_block().size - 1)
-        return GDA_OK;
-    /* Pairs with the fence in gda_spread_fault. */
-    gda_port_fence_acquire();
-    return GDA_FAULT_STATUS(gda_port_load(comm->watch.fault));
+    return gda_block().rank == gda_block().size - 1 ? gda_fault_since_reading(comm) : GDA_OK;
 }
 
 /* Meets the team's blocks of this number, which have then finished reading. It sees what they wrote
@@ -159,7 +152,7 @@ GDA_DEVICE gda_status gda_round_meet(struct gda_round *round, bool shows)
 
     gda_sync(round->group);
     gda_arrive(round->group, comm, slot, ++round->barriers, shows);
-    gda_status fault = gda_fault_since_reading(comm);
+    gda_status fault = gda_block_fault(comm);
     gda_status status =
         gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
     return gda_agree(round->group, fault != GDA_OK ? fault : status);

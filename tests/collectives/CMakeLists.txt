@@ -43,7 +43,8 @@ add_collectives_suite(mixed ${USUAL_WAYS} host-processes-mapped host-processes-c
 add_collectives_suite(numbers ${USUAL_WAYS})
 add_collectives_suite(ordering ${USUAL_WAYS} gpu-processes-mapped)
 add_collectives_suite(teams host-threads-tcp host-processes-direct gpu-threads-tcp)
-add_collectives_suite(transfers ${USUAL_WAYS} host-processes-verbs)
+add_collectives_suite(transfers ${USUAL_WAYS} host-processes-verbs host-processes-mapped
+  gpu-threads-direct)
 add_collectives_suite(varying ${USUAL_WAYS})
 # A sanitizer's shadow of 8 GiB would not fit, and its own memory grows.
 if(NOT GDA_SANITIZE)

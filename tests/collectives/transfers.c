@@ -1,5 +1,6 @@
 /* Sends and receives, from the host and from inside a kernel. */
 #include "cli/bench/pattern.h"
+#include "devkernels/collectives/call.h"
 #include "tests/collectives/in_kernel.h"
 #include "tests/collectives/rig.h"
 
@@ -30,20 +31,19 @@ static void check_received(struct rank *self, gda_transfer transfer, uint64_t se
     CHECK(wrong == 0 && rig_is_painted(self, (char *)transfer.data + transfer.count, 1));
 }
 
-static size_t messages; /* each way between any two ranks */
+static size_t messages, longest; /* each way between any two ranks, and a bound on their bytes */
 
-static size_t bytes_of(int from, int to, size_t nth, size_t most)
+static size_t bytes_of(int from, int to, size_t nth)
 {
     uint64_t random = reference_random(nth, (uint64_t)from, (uint64_t)to);
-    return random % 4 ? (random >> 8) % most : 0;
+    return random % 4 ? (random >> 8) % longest : 0;
 }
 
 /* Each rank lists its transfers in an order of its own, in which single calls would deadlock. */
 static void shuffled_group(struct rank *self)
 {
-    size_t lanes = 2 * (size_t)self->size, count = lanes * messages,
-           most = 1500000 / messages / messages;
-    struct rig_memory memory = rig_memory(self, count * (most + 1));
+    size_t lanes = 2 * (size_t)self->size, count = lanes * messages;
+    struct rig_memory memory = rig_memory(self, count * (longest + 1));
     gda_transfer *transfers = calloc(count, sizeof *transfers);
     size_t *nths = calloc(count, sizeof *nths), next[2 * GDA_MAX_TEAM] = {0};
 
@@ -53,12 +53,12 @@ static void shuffled_group(struct rank *self)
         while (next[lane] == messages)
             lane = (lane + 1) % lanes;
         int peer = (int)lane / 2;
-        char *data = memory.ordinary + i * (most + 1);
+        bool in_window = reference_random(i, (uint64_t)self->rank, 1) % 2;
+        char *data = (in_window ? memory.window : memory.ordinary) + i * (longest + 1);
         nths[i] = next[lane]++;
         transfers[i] =
-            lane % 2
-                ? receiving(self, data, bytes_of(peer, self->rank, nths[i], most), peer)
-                : sending(self, data, bytes_of(self->rank, peer, nths[i], most), peer, nths[i]);
+            lane % 2 ? receiving(self, data, bytes_of(peer, self->rank, nths[i]), peer)
+                     : sending(self, data, bytes_of(self->rank, peer, nths[i]), peer, nths[i]);
     }
     ranks_meet();
     MUST(gda_send_recv(transfers, count, NULL, self->comm, self->stream));
@@ -92,13 +92,92 @@ static void long_list_against_single_calls(struct rank *self)
         check_received(self, receives[i], i);
 }
 
+/* Rank 0 takes in all at once, while each of the others must wait for the next one's turn. */
+static void group_against_a_chain(struct rank *self)
+{
+    char *data = stage_window(self, 1024);
+    gda_transfer receives[3], send = sending(self, data, 50, 0, 0);
+    int last = self->size - 1;
+
+    for (int peer = 1; peer <= last; peer++)
+        receives[peer - 1] = receiving(self, data + 64 * peer, 50, peer);
+    ranks_meet();
+    if (self->rank == 0) {
+        MUST(gda_send_recv(receives, (size_t)last, NULL, self->comm, self->stream));
+        for (int i = 0; i < last; i++)
+            check_received(self, receives[i], 0);
+        return;
+    }
+    if (self->rank < last)
+        MUST(gda_recv(NULL, 0, GDA_INT8, self->rank + 1, self->comm, self->stream));
+    MUST(gda_send_recv(&send, 1, NULL, self->comm, self->stream));
+    if (self->rank > 1)
+        MUST(gda_send(NULL, 0, GDA_INT8, self->rank - 1, self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+}
+
+static void shuffle(size_t each_way, size_t bound, struct rig rig)
+{
+    messages = each_way;
+    longest = bound;
+    rig.body = shuffled_group;
+    rig_run(rig);
+}
+
 static void a_group_cannot_deadlock_on_its_order(void)
 {
-    messages = 2;
-    rig_run((struct rig){3, shuffled_group, .channels = 3, .team_size = 2});
+    shuffle(2, 375000, (struct rig){3, .channels = 3, .team_size = 2});
     rig_run((struct rig){2, long_list_against_single_calls, .lanes = 2});
-    messages = 21; /* more than a kernel's arguments hold */
-    rig_run((struct rig){5, shuffled_group, .team_size = 3});
+    /* More than a kernel's arguments hold, and more pipes than its desk does. */
+    shuffle(21, 3400, (struct rig){5, .team_size = 3});
+    shuffle(1, 9000, (struct rig){GDA_DESK_STRANDS / 2 + 1, .lanes = 2, .team_size = 9});
+}
+
+/* Nine lanes of a CPU are three warps: enough for these ranks' transfers to have one each. */
+static void small_transfers_end_in_any_order(void)
+{
+    for (size_t bound = 30; bound < 100000; bound *= 14)
+        shuffle(1, bound, (struct rig){3, .blocks = 2, .lanes = 9});
+    shuffle(1, 5000, (struct rig){8, .lanes = 1});
+    rig_run((struct rig){4, group_against_a_chain, .lanes = 9});
+    rig_run((struct rig){4, group_against_a_chain, .lanes = 5});
+}
+
+/* Returns whether rank 0's transfer left anything in its ring at rank 1. */
+static bool passes_through_staging(struct rank *self, char *data, size_t bytes, uint64_t seed)
+{
+    gda_dev_pipes pipes;
+    gda_transfer transfer =
+        self->rank ? receiving(self, data, bytes, 0) : sending(self, data, bytes, 1, seed);
+
+    MUST(gda_comm_pipes(self->comm, &pipes));
+    char *ring = (char *)pipes.comm.control + pipes.near_at + GDA_PIPE_HEAD;
+    rig_paint(self, ring, pipes.near_bytes);
+    ranks_meet();
+    MUST(gda_send_recv(&transfer, 1, NULL, self->comm, self->stream));
+    if (self->rank)
+        check_received(self, transfer, seed);
+    MUST(gda_comm_sync(self->comm, self->stream));
+    return !rig_is_painted(self, ring, pipes.near_bytes);
+}
+
+static void lend_or_stage(struct rank *self)
+{
+    const size_t most = 2 * GDA_LENT_PIECE + 77;
+    struct rig_memory memory = rig_memory(self, most + 16);
+
+    for (size_t i = 0; i < 4; i++) {
+        bool from_window = i % 2;
+        char *data = (from_window != self->rank ? memory.window : memory.ordinary) + 5 * self->rank;
+        bool staged = passes_through_staging(self, data + i, i < 2 ? 100 : most, i);
+        CHECK(self->rank == 0 || staged != from_window);
+    }
+    rig_free(self, &memory);
+}
+
+static void a_send_from_a_window_is_read_where_it_lies(void)
+{
+    rig_run((struct rig){2, lend_or_stage, .blocks = 1, .team_size = 2});
 }
 
 static void run_as_given(struct rank *self, const struct in_kernel *args, unsigned blocks,
@@ -132,7 +211,7 @@ static void load_kernel(struct rank *self, struct in_kernel args)
     ranks_meet();
 }
 
-/* Rank 0 uses the host's call throughout, and the others a kernel of their own. */
+/* Rank 0 uses the host's call, at times from a window, and the others a kernel of their own. */
 static void around_a_ring(struct rank *self)
 {
     static const struct {
@@ -152,7 +231,8 @@ static void around_a_ring(struct rank *self)
             .by_warps = self->rank == 2,
             .statuses = (uint64_t *)memory.window,
         };
-        args.transfers[first] = sending(self, memory.ordinary + i, bytes, next, i);
+        char *source = i % 2 ? memory.window + 1024 : memory.ordinary;
+        args.transfers[first] = sending(self, source + i, bytes, next, i);
         args.transfers[!first] = receiving(self, memory.ordinary + 750000, bytes, before);
         ranks_meet();
         if (self->rank == 0)
@@ -219,9 +299,76 @@ static void wait_in_vain(struct rank *self)
                 "recv: rank 0 gave up waiting for rank 1");
 }
 
-static void a_timeout_names_the_absent_end(void)
+/* The last sender comes after the timeout, but well within it of the one before. */
+static void come_one_by_one(struct rank *self)
+{
+    char *data = stage_window(self, 32);
+    gda_transfer_options options = {sizeof options, .timeout = 2 * GDA_SECOND};
+    gda_transfer transfers[3];
+
+    for (int i = 0; i < 3; i++)
+        transfers[i] =
+            (gda_transfer){data + 8 * i, 8, GDA_INT8, self->rank ? 0 : i + 1, !self->rank};
+    ranks_meet();
+    ranks_nap(700000U * (unsigned)self->rank);
+    MUST(gda_send_recv(transfers, self->rank ? 1 : 3, &options, self->comm, self->stream));
+    CHECK(gda_comm_sync(self->comm, self->stream) == GDA_OK);
+}
+
+static void a_timeout_needs_a_standstill_and_names_the_absent_end(void)
 {
     rig_run((struct rig){2, wait_in_vain, .fails = true});
+    if (rig_path == GDA_PATH_MAPPED)
+        rig_run((struct rig){4, come_one_by_one, .lanes = 9});
+}
+
+static void await_the_stuck_transfer(const gda_comm *comm)
+{
+    gda_activity seen = {.struct_size = sizeof seen};
+
+    while (CHECK(gda_comm_activity(comm, &seen) == GDA_OK) && !seen.call)
+        ranks_nap(100);
+    CHECK(seen.call && (strcmp(seen.call, "send") == 0 || strcmp(seen.call, "recv") == 0));
+}
+
+static void be_watched(struct rank *self)
+{
+    char *data = stage_window(self, 2 << 20);
+    gda_activity after = {.struct_size = sizeof after};
+
+    for (size_t count = 4; count <= 1 << 20; count <<= 18) {
+        struct workload work = {GDA_IN_SEND, GDA_INT8, .count = count, .send = data,
+                                .recv = data + count};
+        rig_watch(self, &work, await_the_stuck_transfer);
+        CHECK(gda_comm_activity(self->comm, &after) == GDA_OK && !after.call);
+    }
+}
+
+static void another_thread_sees_a_waiting_transfer(void)
+{
+    rig_run((struct rig){2, .body = be_watched});
+}
+
+/* One buffer goes to both ranks, and arrives right behind itself. */
+static void share_a_source(struct rank *self)
+{
+    char *data = stage_window(self, 256);
+    gda_transfer all[] = {
+        {data, 64, GDA_INT8, 0, false},     {data, 64, GDA_INT8, 1, false},
+        {data + 64, 64, GDA_INT8, 0, true}, {data + 128, 64, GDA_INT8, 1, true},
+        {data + 1, 0, GDA_INT8, 0, true},   {data + 65, 0, GDA_INT8, 0, false},
+    };
+
+    rig_paint(self, data, 64);
+    ranks_meet();
+    MUST(gda_send_recv(all, self->rank ? 4 : 6, NULL, self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    CHECK(rig_is_painted(self, data, 192));
+}
+
+static void sends_and_empty_transfers_may_overlap(void)
+{
+    rig_run((struct rig){2, share_a_source, .lanes = 9});
 }
 
 static void refusals(struct rank *self)
@@ -243,6 +390,13 @@ static void refusals(struct rank *self)
                 GDA_ERR_INVALID, "17 blocks");
     CHECK_FAILS(gda_send_recv(&good, GDA_MAX_TRANSFERS + 1, NULL, comm, NULL), GDA_ERR_INVALID,
                 "not 4097");
+    for (size_t i = 0; i < 4; i++) {
+        /* The short send must not hide the long transfer before it. */
+        gda_transfer three[] = {{data + 31, 1, GDA_INT8, 0, i != 0},
+                                {data + i / 3, i == 3, GDA_INT8, 0, false},
+                                {data, 8, GDA_INT32, 1, i % 2 == 0}};
+        CHECK_FAILS(gda_send_recv(three, 3, NULL, comm, NULL), GDA_ERR_INVALID, "overlaps another");
+    }
     args.transfers[1].peer = -1;
     run_in_kernel(self, &args, 1, GDA_ERR_INVALID);
     args.transfers[1] = (gda_transfer){data + 2, 1, GDA_INT32, 0, false};
@@ -267,9 +421,13 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(a_group_cannot_deadlock_on_its_order),
+        TEST(small_transfers_end_in_any_order),
+        TEST(a_send_from_a_window_is_read_where_it_lies),
         TEST(kernels_and_hosts_meet_with_any_options),
         TEST(ends_that_disagree_both_get_an_error),
-        TEST(a_timeout_names_the_absent_end),
+        TEST(a_timeout_needs_a_standstill_and_names_the_absent_end),
+        TEST(another_thread_sees_a_waiting_transfer),
+        TEST(sends_and_empty_transfers_may_overlap),
         TEST(bad_arguments_are_refused_and_harm_nothing),
     };
     rig_choose(&argc, &argv);

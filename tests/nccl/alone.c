@@ -174,6 +174,13 @@ static void run_bad_groups(struct rank *self)
     CHECK(ncclGroupEnd() == ncclInvalidArgument);
     CHECK(rig_holds(rigs, rigs->recv, 4, 0, 0));
 
+    /* nccl-tests sends in place, which gdactl's own call would refuse. */
+    OK(ncclGroupStart());
+    OK(ncclSend(rigs->recv, 4, ncclInt32, 0, rigs->comm, rigs->stream));
+    OK(ncclRecv(rigs->recv, 4, ncclInt32, 0, rigs->comm, rigs->stream));
+    OK(ncclGroupEnd());
+    CHECK(rig_holds(rigs, rigs->recv, 4, 0, 0));
+
     REFUSED(ncclBcast(rigs->send, 4, ncclNumTypes, 0, rigs->comm, NULL), ncclInvalidArgument, "12");
     REFUSED(ncclBcast(rigs->send, 4, ncclInt8, 0, NULL, NULL), ncclInvalidArgument, "comm is NULL");
     REFUSED(ncclGather(rigs->send, rigs->recv, SIZE_MAX / 2, ncclInt32, 0, rigs->comm, NULL),

@@ -78,7 +78,7 @@ GDA_API gda_status gda_recv(void *recv, size_t count, gda_type type, int peer, g
                             void *stream);
 
 /* Up to GDA_MAX_TRANSFERS sends and receives, which cannot deadlock on their order. A rank may be
- * its own peer. `options` may be NULL. */
+ * its own peer. Only sends may overlap. `options` may be NULL. */
 GDA_API gda_status gda_send_recv(const gda_transfer *transfers, size_t count,
                                  const gda_transfer_options *options, gda_comm *comm, void *stream);
 

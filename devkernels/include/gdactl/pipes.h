@@ -22,11 +22,12 @@ GDA_DEVICE gda_transfer gda_receiving(void *data, size_t count, gda_type type, i
 GDA_DEVICE gda_status gda_pipe_transfer(gda_group group, const gda_dev_pipes *pipes, unsigned block,
                                         gda_transfer transfer, const gda_transfer_options *options);
 
-/* Up to GDA_GROUP_TRANSFERS at once, so that they cannot deadlock on their order. */
+/* Up to GDA_GROUP_TRANSFERS at once, so that they cannot deadlock on their order. Only sends may
+ * overlap, which is not checked. */
 GDA_DEVICE gda_status gda_pipe_group(gda_group group, const gda_dev_pipes *pipes, unsigned block,
                                      const gda_transfer *transfers, unsigned count,
                                      const gda_transfer_options *options);
 
-#include <gdactl/device/pipe.h>
+#include <gdactl/device/pipe_calls.h>
 
 #endif

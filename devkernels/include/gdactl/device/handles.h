@@ -5,7 +5,7 @@
 #include <gdactl/device/sites.h>
 #include <gdactl/types.h>
 
-#define GDA_LAYOUT 1U
+#define GDA_LAYOUT 2U
 
 /* A team is the ranks that map each other's memory, numbered from 0 in rank order. */
 struct gda_member {

@@ -18,7 +18,7 @@ typedef struct gda_transfer {
 typedef struct gda_transfer_options {
     size_t struct_size;
     unsigned blocks;     /* that share each transfer; default: by size, or 1 in a kernel */
-    size_t signal_bytes; /* the most between two signals; default: half a block's staging */
+    size_t signal_bytes; /* the most between two signals; default: up to 1 MiB */
     uint64_t timeout; /* in ns without progress, which fails the communicator; default: its own */
 } gda_transfer_options;
 
@@ -35,19 +35,30 @@ typedef struct gda_transfer_options {
 #define GDA_MAX_PIPES 16U
 #define GDA_LEAST_RING 1024U
 #define GDA_PIPE_HEAD 64U
-#define GDA_PIPE_SHARE 32768U /* the least that is worth a block of its own */
+#define GDA_LENT_PIECE (1U << 20)
+
+/* Stands before the ring, and travels with the first piece. Ends must agree on the first line. */
+struct gda_pipe_head {
+    uint64_t count, type, blocks, signal_bytes, timeout;
+    uint64_t lent; /* where the receiver can read the share itself, or 0 */
+};
 
 /* How far a transfer has come, in pieces. */
 struct gda_cursor {
     uint32_t moved, taken;
 };
 
-/* A rank as this one sees it. */
-struct gda_route {
-    int32_t team;
-    int32_t member; /* in this rank's team, or -1 */
-    int32_t holder; /* the member of this rank's team that reduces and receives its slice */
-    int32_t slot;   /* where, if it is of another team */
+/* One block's share of one transfer. */
+struct gda_pipe {
+    struct gda_pipe_head head;
+    char *data, *ring;
+    uint64_t bytes;
+    uint64_t *inbox, *consumed, *outbox; /* its signals; the last is NULL outside the team */
+    struct gda_cursor cursor;
+    uint32_t piece, slots;
+    int32_t peer;
+    uint8_t block;
+    bool receive;
 };
 
 /* Passed to a kernel by value. A pipe is one block's ring of staging from one rank to another. */
@@ -57,7 +68,7 @@ typedef struct gda_dev_pipes {
     uint32_t usual_blocks;
     uint32_t near_bytes, far_bytes; /* of a ring within the team, and between teams */
     uint64_t near_at, far_at;       /* in the control words, and in `far` */
-    const struct gda_route *routes; /* by rank */
+    uint32_t share_bits;            /* log2 of the least that is worth a block of its own */
     gda_dev_window far;
 } gda_dev_pipes;
 
@@ -70,7 +81,7 @@ typedef struct gda_dev_pipes {
 /* The blocks that share a transfer by default. */
 GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, uint64_t bytes)
 {
-    uint64_t blocks = bytes / GDA_PIPE_SHARE;
+    uint64_t blocks = bytes >> pipes->share_bits;
     return blocks < 1 ? 1 : blocks < pipes->usual_blocks ? (unsigned)blocks : pipes->usual_blocks;
 }
 

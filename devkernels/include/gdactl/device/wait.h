@@ -119,6 +119,15 @@ GDA_DEVICE void gda_spread_fault(gda_group group, const gda_dev_comm *comm)
     gda_port_fence();
 }
 
+/* A member that gave up waiting for this slow reader may have overwritten its input already, and
+ * then what was read is no result. */
+GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
+{
+    /* Pairs with the fence in gda_spread_fault. */
+    gda_port_fence_acquire();
+    return GDA_FAULT_STATUS(gda_port_load(comm->watch.fault));
+}
+
 /* gda_spin_again for a wait on a member, whose expiry is the communicator's error. */
 GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_comm *comm,
                                          enum gda_site site, int member)
