@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the programs of contrib/examples. usage: examples.sh BIN_FOLDER host|mpi|gpu
+# Runs the programs of contrib/examples and benchmarks.
+# usage: examples.sh BIN_FOLDER host|mpi|gpu
 # shellcheck source=tests/support/lib.sh
 . "$(dirname "$0")/../support/lib.sh"
 bin=$(realpath "$1")
@@ -44,6 +45,8 @@ gpu)
     "$bin/gdactl" bench put --memory gpu --ranks 2 -e 8 -n 1 >"$out" 2>"$err" ||
         skip "$(head -n 1 "$err")"
     ! grep -q 'share one GPU as threads' "$out" || skip "processes share a GPU only under MPS"
+    expect 0 "$bin/nccl-sweep" 3 32768
+    has "$out" '^sends_to_all +32768 '
     one_sided gpu ping-pong-cuda
     for path in mapped tcp; do
         job 4 "path: $path" experts "32, 1000"
