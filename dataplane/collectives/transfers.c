@@ -132,11 +132,6 @@ static gda_status write_list(gda_comm *comm, struct gda_transfers_call *call,
     return GDA_OK;
 }
 
-static unsigned blocks_of(const struct gda_transfers_call *call, uint64_t bytes)
-{
-    return call->options.blocks ? call->options.blocks : gda_pipe_blocks(&call->pipes, bytes);
-}
-
 /* Says what the kernel needs to know of a linked list, and returns its blocks. */
 static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
                        const struct gda_listed *list)
@@ -151,7 +146,7 @@ static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
                   !call->options.signal_bytes && !call->options.timeout && !call->rounds.stamps;
     for (const struct gda_listed *one = list; one < list + call->count; one++) {
         uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
-        unsigned blocks = blocks_of(call, bytes);
+        unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
         most = blocks > most ? blocks : most;
         call->sends += !one->receive;
         call->brief &= bytes <= blocks * brief && gda_comm_path(comm, one->peer) == GDA_PATH_MAPPED;

@@ -134,8 +134,8 @@ struct gda_large_call {
 #define GDA_LAUNCH_TRANSFERS 64
 #define GDA_DESK_STRANDS 32U
 
-/* A strand is a call's transfers through one pipe, in order. A list starts with each one's first.
- */
+/* A strand is a call's transfers through one pipe, in order. A list starts with the first
+ * transfer of every strand. */
 struct gda_listed {
     void *data;
     uint64_t count;

@@ -22,12 +22,12 @@ static void *free_memory(void *memory)
 
 static void await_activity(const struct rank *self, uint64_t started, uint64_t finished)
 {
-    gda_activity seen = {.struct_size = sizeof seen};
+    gda_activity seen;
 
     do {
         ranks_nap(100);
         MUST(gda_comm_status(self->comm));
-        MUST(gda_comm_activity(self->comm, &seen));
+        seen = rig_activity(self->comm);
     } while (seen.started < started || seen.finished < finished);
 }
 

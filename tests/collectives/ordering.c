@@ -233,19 +233,11 @@ static void an_absent_rank_is_named_and_fails_too(void)
     }
 }
 
-static gda_activity activity_of(const gda_comm *comm)
-{
-    gda_activity activity = {.struct_size = sizeof activity};
-
-    MUST(gda_comm_activity(comm, &activity));
-    return activity;
-}
-
 static void await_the_stuck_call(const gda_comm *comm)
 {
     gda_activity seen;
 
-    while (!(seen = activity_of(comm)).call)
+    while (!(seen = rig_activity(comm)).call)
         ranks_nap(100);
     CHECK(strcmp(seen.call, "all_gather") == 0 && seen.started == 2 && seen.finished == 1);
 }
@@ -256,11 +248,11 @@ static void be_watched(struct rank *self)
     struct workload work = {GDA_IN_ALL_GATHER, GDA_INT8, .count = 4, .send = data,
                             .recv = data + 32};
 
-    CHECK(activity_of(self->comm).started == 0 && !activity_of(self->comm).call);
+    CHECK(rig_activity(self->comm).started == 0 && !rig_activity(self->comm).call);
     MUST(gda_all_reduce(data, data, 2, GDA_INT32, GDA_SUM, self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
     rig_watch(self, &work, await_the_stuck_call);
-    gda_activity after = activity_of(self->comm);
+    gda_activity after = rig_activity(self->comm);
     CHECK(!after.call && after.started == 2 && after.finished == 2 && after.bytes == 12);
 }
 

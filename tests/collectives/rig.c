@@ -143,6 +143,14 @@ void rig_try(struct rank *self, const struct workload *work)
     rig_check(self, work);
 }
 
+gda_activity rig_activity(const gda_comm *comm)
+{
+    gda_activity activity = {.struct_size = sizeof activity};
+
+    MUST(gda_comm_activity(comm, &activity));
+    return activity;
+}
+
 struct watcher {
     void (*watch)(const gda_comm *comm);
     const gda_comm *comm;

@@ -44,6 +44,8 @@ gda_status rig_launch(struct rank *self, const struct workload *work);
 void rig_check(struct rank *self, const struct workload *work);
 /* Fills, launches and checks. */
 void rig_try(struct rank *self, const struct workload *work);
+
+gda_activity rig_activity(const gda_comm *comm);
 /* Launches and syncs. The other ranks start only when `watch`, in a thread of rank 0, returns. */
 void rig_watch(struct rank *self, const struct workload *work, void (*watch)(const gda_comm *comm));
 

@@ -324,23 +324,22 @@ static void a_timeout_needs_a_standstill_and_names_the_absent_end(void)
 
 static void await_the_stuck_transfer(const gda_comm *comm)
 {
-    gda_activity seen = {.struct_size = sizeof seen};
+    gda_activity seen;
 
-    while (CHECK(gda_comm_activity(comm, &seen) == GDA_OK) && !seen.call)
+    while (!(seen = rig_activity(comm)).call)
         ranks_nap(100);
-    CHECK(seen.call && (strcmp(seen.call, "send") == 0 || strcmp(seen.call, "recv") == 0));
+    CHECK(strcmp(seen.call, "send") == 0 || strcmp(seen.call, "recv") == 0);
 }
 
 static void be_watched(struct rank *self)
 {
     char *data = stage_window(self, 2 << 20);
-    gda_activity after = {.struct_size = sizeof after};
 
     for (size_t count = 4; count <= 1 << 20; count <<= 18) {
         struct workload work = {GDA_IN_SEND, GDA_INT8, .count = count, .send = data,
                                 .recv = data + count};
         rig_watch(self, &work, await_the_stuck_transfer);
-        CHECK(gda_comm_activity(self->comm, &after) == GDA_OK && !after.call);
+        CHECK(!rig_activity(self->comm).call);
     }
 }
 

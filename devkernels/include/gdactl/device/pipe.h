@@ -58,7 +58,7 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
                                          uint64_t lent)
 {
     uint64_t bytes = transfer.count * GDA_SIZE_OF(transfer.type);
-    uint64_t blocks = options.blocks ? options.blocks : gda_pipe_blocks(pipes, bytes);
+    uint64_t blocks = gda_pipe_blocks(pipes, options.blocks, bytes);
     uint64_t share = bytes ? ((bytes - 1) / blocks / 256 + 1) * 256 : 0;
     uint64_t start = block * share < bytes ? block * share : bytes;
     struct gda_pipe pipe = {{transfer.count, (uint64_t)transfer.type, blocks, options.signal_bytes,
@@ -111,7 +111,8 @@ GDA_OUTLINED gda_status gda_pipe_far_test(gda_group group, const gda_dev_pipes *
                     gda_next(gda_pipe_signal(pipe.block, !pipe.receive), 1));
 }
 
-/* Takes the peer's next signal, or returns GDA_PENDING. */
+/* Takes the peer's next signal, or returns GDA_PENDING. A pipe has one consumer, so within the
+ * team this needs none of gda_poll's compare-and-swap. */
 GDA_DEVICE gda_status gda_pipe_test(gda_group group, const gda_dev_pipes *pipes,
                                     const struct gda_pipe *pipe)
 {

@@ -37,7 +37,7 @@ typedef struct gda_transfer_options {
 #define GDA_PIPE_HEAD 64U
 #define GDA_LENT_PIECE (1U << 20)
 
-/* Stands before the ring, and travels with the first piece. Ends must agree on the first line. */
+/* Stands before the ring, and travels with the first piece. Ends must agree on all but `lent`. */
 struct gda_pipe_head {
     uint64_t count, type, blocks, signal_bytes, timeout;
     uint64_t lent; /* where the receiver can read the share itself, or 0 */
@@ -78,9 +78,11 @@ typedef struct gda_dev_pipes {
 #define GDA_ANYWHERE static inline __attribute__((unused))
 #endif
 
-/* The blocks that share a transfer by default. */
-GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, uint64_t bytes)
+/* The blocks that share a transfer: those `asked` for, or else by its size. */
+GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, unsigned asked, uint64_t bytes)
 {
+    if (asked)
+        return asked;
     uint64_t blocks = bytes >> pipes->share_bits;
     return blocks < 1 ? 1 : blocks < pipes->usual_blocks ? (unsigned)blocks : pipes->usual_blocks;
 }
