@@ -2,8 +2,7 @@ add_library(dataplane-headers INTERFACE)
 target_include_directories(dataplane-headers INTERFACE include)
 target_link_libraries(dataplane-headers INTERFACE device-headers)
 
-add_library(dataplane-os STATIC os/os.c os/unix.c)
-target_link_libraries(dataplane-os PUBLIC dataplane-headers)
+add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
   agree.c comm.c connect.c error.c fault.c lobby.c split.c teams.c window.c
@@ -15,7 +14,7 @@ add_library(gdactl-dataplane SHARED
   transports/wire_in.c transports/wire_out.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
-  PRIVATE dataplane-os dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE dataplane-base dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-dataplane exports.map)
 add_subdirectory(collectives)
 add_subdirectory(transports/rdma)

@@ -1,19 +1,17 @@
 /* Who turns the engine: callers that post or wait on the host, and its own thread otherwise. */
 #include <poll.h>
 #include <sched.h>
-#include <signal.h>
-#include <time.h>
 
+#include "dataplane/base/thread.h"
 #include "dataplane/engine/engine.h"
 
-#define MICROSECOND UINT64_C(1000)
 /* Nothing but time wakes the thread for a ring, so an idle nap is also the longest delay. */
-#define IDLE_NAP (1000 * MICROSECOND)
-#define RELIEVED_NAP (500 * MICROSECOND)
+#define IDLE_NAP (1000 * GDA_MICROSECOND)
+#define RELIEVED_NAP (500 * GDA_MICROSECOND)
 /* How long it spins after traffic. A GPU has nobody else, and ranks on a CPU want the core. */
-#define GPU_SPIN (20000 * MICROSECOND)
-#define HOST_SPIN (300 * MICROSECOND)
-#define LAST_WORDS (200000 * MICROSECOND)
+#define GPU_SPIN (20000 * GDA_MICROSECOND)
+#define HOST_SPIN (300 * GDA_MICROSECOND)
+#define LAST_WORDS (200000 * GDA_MICROSECOND)
 
 void gda_engine_lock(struct gda_engine *engine)
 {
@@ -127,15 +125,8 @@ static void *serve(void *argument)
 
 gda_status gda_engine_start(struct gda_engine *engine)
 {
-    sigset_t all, outer;
-
-    /* The program's signal handlers expect the program's threads. */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &outer);
-    engine->running = pthread_create(&engine->thread, NULL, serve, engine) == 0;
-    pthread_sigmask(SIG_SETMASK, &outer, NULL);
-    if (!engine->running)
-        return gda_fail(GDA_ERR_SYSTEM, "cannot start the engine's thread");
+    GDA_TRY(gda_thread_start(serve, engine, &engine->thread));
+    engine->running = true;
     pthread_setname_np(engine->thread, "gdactl-engine");
     /* Pairs with the acquire in gda_engine_drive and gda_comm_counters. */
     __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
@@ -147,7 +138,7 @@ static gda_status turn_again(struct gda_engine *engine, struct gda_link *link, u
 {
     if (!turn(engine, true)) {
         gda_engine_unlock(engine);
-        nap(engine, 50 * MICROSECOND, true);
+        nap(engine, 50 * GDA_MICROSECOND, true);
         gda_engine_lock(engine);
     }
     if (gda_now() > deadline)
@@ -217,7 +208,7 @@ void gda_engine_stop(struct gda_engine *engine)
     for (uint64_t end = gda_deadline(LAST_WORDS);
          gda_comm_fault(engine->comm) && !engine->stopped && gda_now() < end;) {
         turn(engine, false);
-        nap(engine, 50 * MICROSECOND, false);
+        nap(engine, 50 * GDA_MICROSECOND, false);
     }
     engine->stopped = true;
     if (engine->mover.stream)

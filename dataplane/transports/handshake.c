@@ -173,7 +173,7 @@ static void serve_visitor(struct meeting *meeting, struct pending *visitor)
 static gda_status admit_visitors(struct meeting *meeting)
 {
     for (int i = 0; i < VISITORS / 4; i++) {
-        int fd = accept4(meeting->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        int fd = gda_tcp_accept(meeting->listener);
         if (fd < 0)
             return errno == EMFILE || errno == ENFILE
                        ? gda_fail_errno("tcp: cannot take a connection (see ulimit -n)")
@@ -278,7 +278,7 @@ static gda_status meet(struct meeting *meeting)
     return GDA_OK;
 }
 
-gda_status gda_tcp_connect(gda_comm *comm, gda_status mine, unsigned each, int *sockets)
+gda_status gda_tcp_handshake(gda_comm *comm, gda_status mine, unsigned each, int *sockets)
 {
     struct meeting meeting = {comm, each, sockets, .listener = -1};
     struct gda_door door;

@@ -220,14 +220,14 @@ static gda_status tcp_open(struct gda_engine *engine, void **state)
     if (!tcp || !sockets) {
         free(tcp);
         free(sockets);
-        return gda_tcp_connect(comm, gda_out_of_memory(), each, NULL);
+        return gda_tcp_handshake(comm, gda_out_of_memory(), each, NULL);
     }
     for (size_t i = 0; i < count; i++) {
         const struct gda_link *link = &comm->links[i / each];
         bool needed = link->path != GDA_PATH_MAPPED || i % each == 0;
         sockets[i] = !link->transport && link != comm->own_link && needed ? -1 : -2;
     }
-    gda_status status = gda_tcp_connect(comm, GDA_OK, each, sockets);
+    gda_status status = gda_tcp_handshake(comm, GDA_OK, each, sockets);
     *tcp = (struct tcp){engine, -1, each, .count = count};
     for (size_t i = 0; i < count; i++)
         tcp->lines[i] =

@@ -38,6 +38,6 @@ extern const struct in6_addr gda_loopback;
 
 /* handshake.c: collective. Fills `sockets`, which has `each` for every link and holds -1 where one
  * is wanted and -2 elsewhere. The caller closes them whatever it returns. */
-gda_status gda_tcp_connect(gda_comm *comm, gda_status mine, unsigned each, int *sockets);
+gda_status gda_tcp_handshake(gda_comm *comm, gda_status mine, unsigned each, int *sockets);
 
 #endif

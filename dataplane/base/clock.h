@@ -1,0 +1,23 @@
+/* The monotonic clock. Times, timeouts and deadlines are all in nanoseconds. */
+#ifndef DATAPLANE_BASE_CLOCK_H
+#define DATAPLANE_BASE_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+#define GDA_MICROSECOND UINT64_C(1000)
+#define GDA_MILLISECOND UINT64_C(1000000)
+#define GDA_SECOND UINT64_C(1000000000)
+#define GDA_DEFAULT_DEADLINE (600 * GDA_SECOND)
+
+uint64_t gda_now(void);
+
+/* gda_now() + timeout, without wrapping. */
+uint64_t gda_deadline(uint64_t timeout);
+
+struct timespec gda_timespec(uint64_t nanoseconds);
+
+/* A signal ends it early. */
+void gda_sleep(uint64_t nanoseconds);
+
+#endif

@@ -1,0 +1,22 @@
+/* Reporting and passing on errors. The text goes to gda_last_error. */
+#ifndef DATAPLANE_BASE_ERROR_H
+#define DATAPLANE_BASE_ERROR_H
+
+#include <gdactl/dataplane.h>
+
+/* Returns from the calling function when the call fails. */
+#define GDA_TRY(call)                                                                              \
+    do {                                                                                           \
+        gda_status tried_ = (call);                                                                \
+        if (tried_ != GDA_OK)                                                                      \
+            return tried_;                                                                         \
+    } while (0)
+
+/* gda_fail with errno's text after the message. */
+gda_status gda_fail_errno(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* gda_fail for callers whose static analysis should see that the status is the one returned. */
+#define GDA_FAIL(status, ...) (gda_fail(status, __VA_ARGS__), (status))
+#define gda_out_of_memory() GDA_FAIL(GDA_ERR_NO_MEMORY, "out of host memory")
+
+#endif

@@ -1,0 +1,12 @@
+/* Free memory and random bytes, from the kernel. */
+#ifndef DATAPLANE_BASE_SYSTEM_H
+#define DATAPLANE_BASE_SYSTEM_H
+
+#include "dataplane/base/error.h"
+
+/* The bytes of host memory that can be had without swapping, or UINT64_MAX if that is unknown. */
+uint64_t gda_available_memory(void);
+
+gda_status gda_random(void *bytes, size_t count);
+
+#endif
