@@ -1,3 +1,5 @@
 add_subdirectory(files)
 add_subdirectory(topology)
-add_subdirectory(job)
+add_subdirectory(protocol)
+add_subdirectory(server)
+add_subdirectory(client)

@@ -1,7 +1,5 @@
-target_sources(cli-core PRIVATE
-  carriers.c dry_run.c grid.c plan.c run.c
-  family.c launcher.c output.c start.c verdict.c
-  agent.c ranks.c
-  query.c status.c views.c
-  survey.c survey_doctor.c)
-target_link_libraries(cli-core PRIVATE util Threads::Threads)
+target_sources(cli-core PRIVATE agent.c dry_run.c grid.c query.c run.c status.c views.c)
+
+# TRANSITIONAL: cli/CMakeLists.txt takes these over.
+add_subdirectory(../launch ../launch)
+target_sources(cli-core PRIVATE ../doctor/hosts.c ../topology/hosts.c)

@@ -13,11 +13,11 @@
 #include <unistd.h>
 
 #include "cli/command.h"
-#include "cli/job/family.h"
-#include "cli/job/ranks.h"
+#include "cli/launch/process_tree.h"
+#include "cli/launch/ranks.h"
 #include "cli/print.h"
-#include "ctrl/job/dial.h"
-#include "ctrl/job/numbers.h"
+#include "ctrl/client/numbers.h"
+#include "ctrl/protocol/handshake.h"
 
 #define DIAL_TIME (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */

@@ -1,9 +1,10 @@
 /* gdactl run --dry-run: where each rank would go, what it would get, and the commands. */
+#include "cli/job/dry_run.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/job/grid.h"
-#include "cli/job/plan.h"
 #include "cli/json.h"
 #include "cli/print.h"
 #include "cli/topology/source.h"
@@ -196,7 +197,7 @@ static void print_json(struct preview *preview)
     puts("\n  ]\n}");
 }
 
-int plan_print(struct plan *plan, bool json)
+int plan_print(struct plan *plan, const struct cli_args *args)
 {
     struct preview *preview = calloc(1, sizeof *preview);
 
@@ -212,7 +213,7 @@ int plan_print(struct plan *plan, bool json)
     for (int host = 0; host < plan->host_count && status == CLI_OK; host++)
         status = map_host(preview, &plan->hosts[host]);
     if (status == CLI_OK)
-        (json ? print_json : print_table)(preview);
+        (cli_value_is(args, "format", "json") ? print_json : print_table)(preview);
     topo_free(&preview->file);
     topo_free(&preview->live);
     free(preview);

@@ -7,7 +7,7 @@
 #include "cli/command.h"
 #include "cli/print.h"
 #include "ctrl/files/text.h"
-#include "ctrl/job/dial.h"
+#include "ctrl/protocol/handshake.h"
 
 #define KNOCK_TIME (2 * GDA_SECOND)
 #define ANSWER_TIME (10 * GDA_SECOND)

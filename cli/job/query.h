@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "ctrl/job/protocol.h"
+#include "ctrl/protocol/messages.h"
 
 struct found_job {
     struct ticket ticket;

@@ -1,7 +1,7 @@
 /* gdactl run */
-#include "cli/command.h"
-#include "cli/job/launcher.h"
+#include "cli/job/dry_run.h"
 #include "cli/json.h"
+#include "cli/launch/launcher.h"
 #include "cli/print.h"
 
 static int run(const struct cli_args *args)
@@ -14,9 +14,7 @@ static int run(const struct cli_args *args)
     int status = plan_read(args->operands[0], &job, &plan);
     status = status ? status : plan_place(&plan);
     if (status == CLI_OK)
-        status = cli_value(args, "dry-run")
-                     ? plan_print(&plan, cli_value_is(args, "format", "json"))
-                     : launcher_run(&plan, NULL);
+        status = cli_value(args, "dry-run") ? plan_print(&plan, args) : launcher_run(&plan, NULL);
     load_free(&job.load);
     return status;
 }

@@ -1,14 +1,14 @@
 gda_add_suite(job-units SOURCES units.c LIBRARIES cli-core)
 
 add_executable(test-job-service service.c)
-target_link_libraries(test-job-service PRIVATE test-ranks ctrl-job)
+target_link_libraries(test-job-service PRIVATE test-ranks ctrl-client)
 gda_add_test(job-service test-job-service host threads)
 if(NOT GDA_SANITIZE) # whose run-times do not let a process with threads fork
   gda_add_test(job-service-forked test-job-service host processes jobs_in_one_process_stay_apart)
 endif()
 
 add_executable(job-scale scale.c)
-target_link_libraries(job-scale PRIVATE test-suite ctrl-job)
+target_link_libraries(job-scale PRIVATE test-suite ctrl-server)
 gda_add_test(job-scale job-scale 256)
 
 add_executable(job-subject subject.c)

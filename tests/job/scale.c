@@ -12,8 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ctrl/job/dial.h"
-#include "ctrl/job/service.h"
+#include "ctrl/protocol/handshake.h"
+#include "ctrl/server/service.h"
 #include "dataplane/comm.h"
 #include "tests/support/suite.h"
 

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "ctrl/job/client.h"
+#include "ctrl/client/client.h"
 #include "tests/support/ranks.h"
 
 #define PATIENCE (60 * GDA_SECOND)

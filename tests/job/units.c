@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "cli/bench/pairs.h"
-#include "cli/job/verdict.h"
-#include "ctrl/job/numbers.h"
-#include "ctrl/job/settings.h"
+#include "cli/launch/root_cause.h"
+#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 #include "tests/support/suite.h"
 
 #define EACH_OF(item, ...)                                                                         \

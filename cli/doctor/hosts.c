@@ -1,0 +1,142 @@
+/* gdactl doctor --job: each check once for all the hosts that it finds alike. */
+#include "cli/doctor/hosts.h"
+
+#include <string.h>
+
+#include "cli/json.h"
+#include "cli/print.h"
+#include "ctrl/files/text.h"
+
+static const char *text_at(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+
+    return text ? text : "";
+}
+
+/* Sorts the hosts by a check's status, and findings by their detail too. */
+static void file_result(json_t *checks, const json_t *result, const char *host)
+{
+    bool finding = strcmp(text_at(result, "status"), "finding") == 0;
+    const char *kind = text_at(result, finding ? "detail" : "status");
+
+    if (!json_object_get(checks, text_at(result, "id")))
+        json_object_set_new(checks, text_at(result, "id"), json_object());
+    json_t *kinds = json_object_get(checks, text_at(result, "id"));
+    if (!json_object_get(kinds, kind))
+        json_object_set_new(kinds, kind, json_pack("{sO s[]}", "result", result, "hosts"));
+    json_array_append_new(json_object_get(json_object_get(kinds, kind), "hosts"),
+                          json_string(host));
+}
+
+static json_t *sort_results(const json_t *reports)
+{
+    json_t *checks = json_object();
+
+    for (size_t i = 0; i < json_array_size(reports); i++) {
+        const json_t *report = json_array_get(reports, i);
+        const json_t *results = json_object_get(report, "checks");
+        const json_t *path = json_object_get(report, "path");
+        json_t *choice =
+            json_pack("{ss ss ss}", "id", "path", "status", text_at(path, "between_hosts"),
+                      "detail", text_at(path, "reason"));
+
+        for (size_t j = 0; j < json_array_size(results); j++)
+            file_result(checks, json_array_get(results, j), text_at(report, "host"));
+        file_result(checks, choice, text_at(report, "host"));
+        json_decref(choice);
+    }
+    return checks;
+}
+
+/* Of kinds that are as common, one that is no finding. */
+static const json_t *commonest(json_t *kinds)
+{
+    const json_t *best = NULL;
+    size_t most = 0;
+
+    for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
+        const json_t *kind = json_object_iter_value(at);
+        size_t score = 2 * json_array_size(json_object_get(kind, "hosts")) +
+                       (strcmp(text_at(json_object_get(kind, "result"), "status"), "finding") != 0);
+        if (score > most)
+            best = kind;
+        most = score > most ? score : most;
+    }
+    return best;
+}
+
+static void print_kind(const json_t *kind, size_t all, bool usual)
+{
+    const json_t *result = json_object_get(kind, "result"), *hosts = json_object_get(kind, "hosts");
+    const char *status = text_at(result, "status");
+    bool finding = strcmp(status, "finding") == 0;
+    char names[400] = "";
+
+    if (usual)
+        snprintf(names, sizeof names, "%zu of %zu hosts", json_array_size(hosts), all);
+    for (size_t i = 0; !usual && i < json_array_size(hosts); i++)
+        text_append(names, sizeof names, "%s%s", i ? ", " : "DIFFERS on ",
+                    json_string_value(json_array_get(hosts, i)));
+    cli_print_line(stdout, "%-13s %-15s %s: %s", text_at(result, "id"),
+                   finding                          ? "FINDING"
+                   : strcmp(status, "unknown") == 0 ? "could not tell"
+                                                    : status,
+                   names, text_at(result, "detail"));
+    if (finding && *text_at(result, "remedy"))
+        cli_print_line(stdout, "%-29s Remedy: %s", "", text_at(result, "remedy"));
+}
+
+static int report(json_t *reports, bool json)
+{
+    json_t *checks = sort_results(reports), *differences = json_array();
+    int status = CLI_OK;
+
+    for (void *check = json_object_iter(checks); check;
+         check = json_object_iter_next(checks, check)) {
+        json_t *kinds = json_object_iter_value(check);
+        const json_t *usual = commonest(kinds);
+
+        if (!json)
+            print_kind(usual, json_array_size(reports), true);
+        for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
+            const json_t *kind = json_object_iter_value(at);
+            const char *verdict = text_at(json_object_get(kind, "result"), "status");
+            status = strcmp(verdict, "finding") == 0 ? CLI_FAILED : status;
+            if (kind == usual)
+                continue;
+            json_array_append_new(
+                differences, json_pack("{ss ss sO}", "id", json_object_iter_key(check), "status",
+                                       verdict, "hosts", json_object_get(kind, "hosts")));
+            if (!json)
+                print_kind(kind, json_array_size(reports), false);
+        }
+    }
+    if (json)
+        status = cli_print_json(
+            json_pack("{si sO sO}", "version", 1, "hosts", reports, "differences", differences),
+            status);
+    json_decref(differences);
+    json_decref(checks);
+    return status;
+}
+
+int survey_doctor(const struct cli_args *args)
+{
+    struct survey survey = {0};
+    json_t *reports = json_array();
+    int status = survey_run(&survey, args, (const char *[]){"doctor", "--format=json", NULL});
+
+    for (int host = 0; status == CLI_OK && host < survey.plan.host_count; host++) {
+        json_t *answer = json_loadb(survey.answers[host].text, survey.answers[host].size, 0, NULL);
+        if (survey.plan.hosts[host].name)
+            json_object_set_new(answer, "host", cli_json_text(survey.plan.hosts[host].name));
+        if (json_array_append_new(reports, answer) != 0)
+            status = cli_error(CLI_FAILED, "the job's host number %d gave no report", host + 1);
+    }
+    if (status == CLI_OK)
+        status = report(reports, cli_value_is(args, "format", "json"));
+    json_decref(reports);
+    survey_free(&survey);
+    return status;
+}

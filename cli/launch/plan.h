@@ -1,0 +1,52 @@
+/* From a job file to which ranks run where, and the commands that start them. */
+#ifndef CLI_LAUNCH_PLAN_H
+#define CLI_LAUNCH_PLAN_H
+
+#include "cli/launch/job_file.h"
+#include "ctrl/protocol/net.h"
+
+struct plan_host {
+    const char *name; /* NULL where Slurm is yet to choose it */
+    int first, count; /* of its ranks */
+    bool is_here;
+};
+
+/* Lives in its job file's load, where errors go too. */
+struct plan {
+    struct job_file *job;
+    const char *program; /* gdactl itself, which every host has at the same path */
+    enum launcher_kind launcher;
+    bool allocated; /* inside a Slurm allocation */
+    struct plan_host *hosts;
+    int host_count;
+    struct address address; /* of the service */
+    struct words command;
+    struct words env; /* the settings and the file's variables; a later entry overrides */
+    uint64_t liveness, timeout;
+};
+
+/* Reads the file and checks all that does not depend on where it is run. Prints any error, and
+ * returns an enum cli_status. plan_check does the same for a file that has been loaded. */
+int plan_read(const char *path, struct job_file *job, struct plan *plan);
+bool plan_check(struct job_file *job, struct plan *plan);
+
+/* Chooses the launcher, the hosts and the address. Returns an enum cli_status likewise. */
+int plan_place(struct plan *plan);
+
+/* The value that the ranks will have for a variable of the plan, or NULL. */
+const char *plan_variable(const struct plan *plan, const char *name);
+
+/* Without the user that ssh takes before an @. */
+const char *plan_bare_name(const char *host);
+
+int plan_host_of(const struct plan *plan, int rank);
+
+/* carriers.c: the processes that bring the agents to their hosts, one for each host or for all. */
+int plan_carrier_count(const struct plan *plan);
+struct words plan_carrier(const struct plan *plan, int carrier, const char *address);
+bool plan_sends_key_in_environment(const struct plan *plan);
+
+/* The words as a POSIX shell reads them back. */
+const char *shell_line(struct load *load, const struct words *words);
+
+#endif

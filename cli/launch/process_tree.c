@@ -1,0 +1,151 @@
+#include "cli/launch/process_tree.h"
+
+#include <dirent.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "ctrl/protocol/net.h"
+#include "dataplane/os/os.h"
+
+/* A process can be held in a driver, where not even SIGKILL reaches it. */
+#define SWEEP_TIME (10 * GDA_SECOND)
+
+static const int watched[] = {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGHUP};
+
+int family_watch_signals(void)
+{
+    struct sigaction hangup;
+    sigset_t set;
+
+    sigemptyset(&set);
+    for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
+        sigaddset(&set, watched[i]);
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN)
+        sigdelset(&set, SIGHUP);
+    signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no status to wait for */
+    signal(SIGPIPE, SIG_IGN);
+    pthread_sigmask(SIG_BLOCK, &set, NULL);
+    return signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
+}
+
+int family_next_signal(int fd)
+{
+    struct signalfd_siginfo info;
+
+    return read(fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
+}
+
+pid_t family_fork(int parting)
+{
+    pid_t parent = getpid(), child = fork();
+    sigset_t none;
+
+    if (child != 0)
+        return child;
+    setsid();
+    for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
+        signal(watched[i], SIG_DFL);
+    signal(SIGPIPE, SIG_DFL);
+    signal(SIGTSTP, SIG_DFL);
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+    if (prctl(PR_SET_PDEATHSIG, parting) != 0 || getppid() != parent)
+        _exit(127);
+    return 0;
+}
+
+/* With no exec to do so, its parent's sockets would stay open after the parent's death. */
+static void close_inherited(void)
+{
+    DIR *open = opendir("/proc/self/fd");
+
+    if (!open)
+        return;
+    for (const struct dirent *entry; (entry = readdir(open));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != dirfd(open))
+            close(fd);
+    }
+    closedir(open);
+}
+
+/* Linux repeats a parting signal for each of the parent's threads. */
+static _Noreturn void keep(pid_t child, uint64_t grace)
+{
+    uint64_t end = UINT64_MAX;
+    bool interrupted = false;
+    int status = 0;
+
+    close_inherited();
+    int signals = family_watch_signals();
+    while (waitpid(child, &status, signals < 0 ? 0 : WNOHANG) == 0) {
+        int signal = net_wait(signals, POLLIN, end) ? family_next_signal(signals) : SIGTERM;
+        if (signal == SIGTERM || (signal == SIGINT && !interrupted)) {
+            kill(child, signal);
+            interrupted = true;
+            end = signal == SIGINT ? gda_deadline(grace) : UINT64_MAX;
+        }
+    }
+    _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+}
+
+pid_t family_fork_kept(uint64_t grace)
+{
+    pid_t keeper = family_fork(SIGINT);
+
+    if (keeper != 0)
+        return keeper;
+    pid_t child = family_fork(SIGKILL);
+    if (child < 0)
+        _exit(127);
+    if (child > 0)
+        keep(child, grace);
+    return 0;
+}
+
+void family_signal(int signal)
+{
+    DIR *processes = opendir("/proc");
+
+    if (!processes)
+        return;
+    for (const struct dirent *entry; (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        siginfo_t info;
+        /* This succeeds for children alone, whose ids cannot be reused until they are reaped. */
+        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
+            kill(getpgid(pid) == pid ? -pid : pid, signal);
+    }
+    closedir(processes);
+}
+
+void family_sweep(void)
+{
+    for (uint64_t deadline = gda_deadline(SWEEP_TIME); gda_now() < deadline;) {
+        pid_t reaped = waitpid(-1, NULL, WNOHANG);
+        if (reaped < 0)
+            return;
+        if (reaped > 0)
+            continue;
+        family_signal(SIGKILL);
+        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+    }
+}
+
+const char *family_describe(int status, char text[static 80])
+{
+    if (WIFSIGNALED(status))
+        snprintf(text, 80, "was killed by signal %d (%s)", WTERMSIG(status),
+                 strsignal(WTERMSIG(status)));
+    else
+        snprintf(text, 80, "exited with status %d", WEXITSTATUS(status));
+    return text;
+}

@@ -1,0 +1,126 @@
+/* gdactl topology show --job: collects each host's topology, and finds the hosts that differ. */
+#include "cli/topology/hosts.h"
+
+#include <stdlib.h>
+
+#include "cli/json.h"
+#include "cli/print.h"
+#include "cli/topology/source.h"
+#include "ctrl/topology/diff.h"
+#include "ctrl/topology/read.h"
+
+/* Each host is compared with one of each kind, and no cluster worth comparing has more. */
+#define MOST_KINDS 32
+
+int survey_topologies(struct survey *survey, const struct cli_args *args, struct topo *all)
+{
+    int status =
+        survey_run(survey, args, (const char *[]){"topology", "show", "--format=yaml", NULL});
+    struct load *load = &survey->job.load;
+    struct lookup seen = {0};
+
+    if (status != CLI_OK)
+        return status;
+    all->hosts = load_alloc(load, (size_t)survey->plan.host_count * sizeof(struct topo_host *));
+    for (int i = 0; i < survey->plan.host_count && !load->failed; i++) {
+        struct answer *answer = &survey->answers[i];
+        const char *listed = survey->plan.hosts[i].name;
+        if (!load_bytes(&answer->topo.load, listed ? listed : "a node", answer->text,
+                        answer->size) ||
+            !topo_read_yaml(&answer->topo))
+            return cli_error(CLI_FAILED, "%s", answer->topo.load.error);
+
+        /* As it calls itself, which is how a rank looks itself up, unless another does so too. */
+        struct topo_host *host = answer->topo.hosts[0];
+        const char *name = answer->topo.names.names[0];
+        host->name = lookup_get(&seen, name) && listed ? listed : name;
+        host->name_is_list = false;
+        host->first_name = all->host_count;
+        all->hosts[all->host_count++] = host;
+        void **slot = load_slot(load, &seen, name);
+        if (slot)
+            *slot = host;
+        hostlist_add(load, NOWHERE, host->name, &all->names);
+    }
+    return load->failed ? source_failed(load) : CLI_OK;
+}
+
+struct comparison {
+    struct topo_filter everything;
+    struct topo_map model, host;
+    json_t *found;
+};
+
+static void note(void *context, enum topo_change change, const char *device, const char *detail)
+{
+    struct comparison *comparison = context;
+
+    json_array_append_new(comparison->found,
+                          json_pack("{ss ss ss so so}", "host", comparison->host.host->name,
+                                    "model", comparison->model.host->name, "change",
+                                    topo_change_names[change], "device", cli_json_text(device),
+                                    "detail", cli_json_text(detail)));
+}
+
+static bool differs(struct comparison *comparison, const struct topo_host *model,
+                    const struct topo_host *host)
+{
+    size_t before = json_array_size(comparison->found);
+
+    topo_map(&comparison->model, model, &comparison->everything);
+    topo_map(&comparison->host, host, &comparison->everything);
+    topo_diff(&comparison->model, &comparison->host, note, comparison);
+    return json_array_size(comparison->found) > before;
+}
+
+/* Of kinds that are as common, the one with more devices, since devices fail and do not appear. */
+static const struct topo_host *commonest(struct comparison *comparison, const struct topo *all)
+{
+    const struct topo_host *kinds[MOST_KINDS] = {0};
+    size_t scores[MOST_KINDS] = {0}, best = 0;
+
+    for (size_t i = 0; i < all->host_count; i++) {
+        const struct topo_host *host = all->hosts[i];
+        size_t kind = 0;
+        while (kind < MOST_KINDS && kinds[kind] && differs(comparison, kinds[kind], host))
+            kind++;
+        json_array_clear(comparison->found);
+        if (kind == MOST_KINDS)
+            continue;
+        if (!kinds[kind]) {
+            kinds[kind] = host;
+            scores[kind] = (size_t)host->gpu_count + (size_t)host->nic_count;
+        }
+        scores[kind] += TOPO_MAX_NODES;
+        best = scores[kind] > scores[best] ? kind : best;
+    }
+    return kinds[best];
+}
+
+json_t *survey_differences(const struct topo *all)
+{
+    struct comparison *comparison = calloc(1, sizeof *comparison);
+    json_t *found = comparison ? json_array() : NULL;
+
+    if (found) {
+        comparison->found = found;
+        const struct topo_host *model = commonest(comparison, all);
+        for (size_t i = 0; i < all->host_count; i++)
+            differs(comparison, model, all->hosts[i]);
+    }
+    free(comparison);
+    return found;
+}
+
+void survey_print_differences(const json_t *differences, bool as_warnings)
+{
+    if (!as_warnings)
+        puts(json_array_size(differences) ? "" : "\nNo host differs from the others.");
+    for (size_t i = 0; i < json_array_size(differences); i++) {
+        const char *host = "", *model = "", *device = "", *detail = "";
+        json_unpack(json_array_get(differences, i), "{ss ss ss ss}", "host", &host, "model", &model,
+                    "device", &device, "detail", &detail);
+        cli_print_line(as_warnings ? stderr : stdout, "%s%s differs from %s: %s: %s",
+                       as_warnings ? "gdactl: warning: " : "", host, model, device, detail);
+    }
+}

@@ -1,0 +1,19 @@
+# The CLI and the tests share these with the library, which exports none of them.
+add_library(ctrl-client STATIC
+  bootstrap.c client.c identity.c numbers.c pmix.c rendezvous.c report.c settings.c)
+target_link_libraries(ctrl-client PUBLIC ctrl-server ctrl-topology PRIVATE ${CMAKE_DL_LIBS})
+add_library(ctrl-job ALIAS ctrl-client) # TRANSITIONAL
+
+# Only its headers are used here. The library is loaded under a launcher that offers PMIx.
+option(GDA_PMIX "Join jobs of mpirun and srun, if PMIx's headers are found" ON)
+pkg_check_modules(PMIX QUIET pmix)
+if(GDA_PMIX AND PMIX_FOUND)
+  target_include_directories(ctrl-client SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
+  set_source_files_properties(pmix.c PROPERTIES COMPILE_DEFINITIONS GDA_PMIX="${PMIX_LIBDIR}")
+endif()
+
+add_library(gdactl-ctrl SHARED join.c placement.c)
+target_include_directories(gdactl-ctrl PUBLIC ../include)
+target_link_libraries(gdactl-ctrl PUBLIC gdactl-dataplane PRIVATE ctrl-client)
+target_link_options(gdactl-ctrl PRIVATE LINKER:-z,nodelete) # it has threads, and a handler for exit
+gda_shared_library(gdactl-ctrl exports.map)

@@ -1,0 +1,163 @@
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <gdactl/ctrl.h>
+
+#include "ctrl/client/client.h"
+#include "ctrl/client/placement.h"
+#include "ctrl/client/settings.h"
+
+gda_status gda_job_id_create(const char *host, gda_job_id *id)
+{
+    struct hello self = hello_from(ROLE_OBSERVER, 0);
+    char number[JOB_NUMBER_SIZE], keeper[sizeof self.host + 32];
+    struct service_options options = {
+        .number = number,
+        .name = program_invocation_short_name,
+        .keeper = keeper,
+        .may_shrink = true,
+    };
+    gda_job_id trial;
+
+    if (!id)
+        return gda_fail(GDA_ERR_INVALID, "gda_job_id_create: id is NULL");
+    snprintf(keeper, sizeof keeper, "process %d on %s", self.pid, self.host);
+    GDA_TRY(client_prepare());
+    GDA_TRY(job_number(NULL, number));
+    GDA_TRY(address_of_this_host(host, &options.ticket.address));
+    GDA_TRY(gda_random(&options.ticket.key, sizeof options.ticket.key));
+    GDA_TRY(ticket_to_id(&options.ticket, &trial));
+    GDA_TRY(keeper_start(&options, NULL));
+    return ticket_to_id(&options.ticket, id);
+}
+
+/* The options of a join, with copies of what they point to, for a shrink to use again. */
+struct recipe {
+    gda_job_options job;
+    int gpu;
+    char texts[];
+};
+
+static struct recipe *write_recipe(gda_job_options job, int gpu)
+{
+    const char **texts[] = {&job.nics, &job.topology, &job.interface, &job.gid};
+    const size_t count = sizeof texts / sizeof *texts;
+    size_t size = sizeof(struct recipe);
+
+    for (size_t i = 0; i < count; i++)
+        size += *texts[i] ? strlen(*texts[i]) + 1 : 0;
+    struct recipe *recipe = malloc(size);
+    if (!recipe)
+        return NULL;
+    char *next = recipe->texts;
+    for (size_t i = 0; i < count; i++) {
+        const char *text = *texts[i];
+        if (text) {
+            *texts[i] = next;
+            next = stpcpy(next, text) + 1;
+        }
+    }
+    recipe->job = job;
+    recipe->gpu = gpu;
+    recipe->job.gpu = &recipe->gpu;
+    return recipe;
+}
+
+/* The party is NULL for a rank that is alone. */
+static gda_status create(const gda_job_options *job, struct party *party, gda_comm **comm)
+{
+    gda_exchange exchange =
+        party ? party_exchange(party) : (gda_exchange){.struct_size = sizeof exchange};
+    int gpus = job->memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
+    gda_comm_options options = {
+        .struct_size = sizeof options,
+        .rank = party ? party->place.member : 0,
+        .size = party ? party->place.members : 1,
+        .exchange = &exchange,
+        .memory = job->memory,
+        .gpu = job->gpu ? *job->gpu : job->local_rank % (gpus ? gpus : 1),
+        .paths = job->paths,
+        .channels = job->channels,
+        .blocks = job->blocks,
+        .timeout = job->timeout,
+        .team_size = job->team_size,
+        .interface = job->interface,
+        .first_port = job->first_port,
+        .last_port = job->last_port,
+        .gid = job->gid,
+        .traffic_class = job->traffic_class,
+        .service_level = job->service_level,
+        .doorbell = job->doorbell,
+    };
+
+    if (party) {
+        party->recipe = write_recipe(*job, options.gpu);
+        if (!party->recipe)
+            return gda_out_of_memory();
+    }
+    return placement_create(job, gpus > 0, &options, comm);
+}
+
+gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
+{
+    gda_job_options job = {0};
+    struct identity identity;
+    struct party *party = NULL;
+    bool retry;
+
+    if (!comm)
+        return gda_fail(GDA_ERR_INVALID, "gda_job_join: comm is NULL");
+    if (given)
+        GDA_TRY(gda_options_copy(&job, sizeof job, given, "gda_job_options"));
+    GDA_TRY(settings_from_environment(&job));
+    if (job.liveness && job.liveness < SHORTEST_LIVENESS)
+        return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
+    GDA_TRY(identity_find(&job, &identity));
+    job.local_rank = identity.local_rank;
+    job.timeout = job.timeout ? job.timeout : GDA_DEFAULT_DEADLINE;
+    if (identity.way == WAY_ALONE)
+        return create(&job, NULL, comm);
+
+    GDA_TRY(party_join(&identity, job.liveness, job.timeout, &party));
+    gda_status status = create(&job, party, comm);
+    return status == GDA_OK ? status : party_abandon(party, status, &retry);
+}
+
+gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
+{
+    struct party *old = client_find_party(comm), *party = NULL;
+    gda_status status = GDA_OK;
+
+    if (!old || !old->recipe || !survivors)
+        return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
+                                         "several ranks, and somewhere to put the new one");
+    const gda_job_options *job = &((const struct recipe *)old->recipe)->job;
+
+    /* Each further death costs a rank, so this ends. */
+    for (bool retry = true; retry;) {
+        GDA_TRY(party_of_survivors(old, job->timeout, &party));
+        status = create(job, party, survivors);
+        if (status == GDA_OK)
+            break;
+        status = party_abandon(party, status, &retry);
+    }
+    return status;
+}
+
+int gda_job_rank(const gda_comm *comm, int rank)
+{
+    const struct party *party = client_find_party(comm);
+
+    if (rank < 0 || rank >= gda_comm_size(comm))
+        return -1;
+    if (!party)
+        return gda_comm_size(comm) == 1 ? 0 : -1;
+    return party->ranks ? party->ranks[rank] : party->recipe ? rank : -1;
+}
+
+gda_status gda_job_leave(gda_comm *comm)
+{
+    return gda_comm_destroy(comm);
+}

@@ -1,0 +1,103 @@
+#include "ctrl/client/numbers.h"
+
+#include <inttypes.h>
+#include <strings.h>
+
+#include "dataplane/os/os.h"
+
+struct unit {
+    const char *name;
+    uint64_t factor;
+};
+
+enum outcome {
+    PARSED,
+    MALFORMED,
+    TOO_LARGE,
+};
+
+static bool is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+/* A fraction is allowed where the unit is more than 1, and what it leaves over is dropped. */
+static enum outcome parse(const char *text, const struct unit *units, uint64_t *value)
+{
+    uint64_t whole = 0, fraction = 0, scale = 1;
+    bool wrapped = false;
+
+    if (!is_digit(*text))
+        return MALFORMED;
+    for (; is_digit(*text); text++)
+        wrapped |= __builtin_mul_overflow(whole, 10, &whole) ||
+                   __builtin_add_overflow(whole, *text - '0', &whole);
+    if (*text == '.' && is_digit(text[1])) {
+        for (text++; is_digit(*text) && scale < 1000000; text++, scale *= 10)
+            fraction = fraction * 10 + (uint64_t)(*text - '0');
+    }
+    while (units->name && strcasecmp(text, units->name) != 0)
+        units++;
+    if (!units->name || (scale > 1 && units->factor == 1))
+        return MALFORMED;
+    wrapped |= __builtin_mul_overflow(whole, units->factor, &whole) ||
+               __builtin_add_overflow(whole, fraction * units->factor / scale, value);
+    return wrapped ? TOO_LARGE : PARSED;
+}
+
+gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_t max,
+                       uint64_t *count)
+{
+    static const struct unit none[] = {{"", 1}, {NULL, 0}};
+    uint64_t value = 0;
+
+    if (parse(text, none, &value) != PARSED || value < min || value > max)
+        return GDA_FAIL(GDA_ERR_INVALID,
+                        "%s: '%s' is not a whole number from %" PRIu64 " to %" PRIu64, name, text,
+                        min, max);
+    *count = value;
+    return GDA_OK;
+}
+
+#define BINARY(letter, shift)                                                                      \
+    {letter, UINT64_C(1) << (shift)}, {letter "B", UINT64_C(1) << (shift)},                        \
+    {                                                                                              \
+        letter "iB", UINT64_C(1) << (shift)                                                        \
+    }
+
+gda_status parse_size(const char *name, const char *text, uint64_t *bytes)
+{
+    static const struct unit units[] = {
+        {"", 1},         {"B", 1},        BINARY("K", 10), BINARY("M", 20),
+        BINARY("G", 30), BINARY("T", 40), {NULL, 0},
+    };
+    uint64_t value = 0;
+    enum outcome outcome = parse(text, units, &value);
+
+    if (outcome == MALFORMED)
+        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not a size, such as 8, 64K or 1G", name,
+                        text);
+    if (outcome == TOO_LARGE)
+        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too large for 64 bits", name, text);
+    *bytes = value;
+    return GDA_OK;
+}
+
+gda_status parse_duration(const char *name, const char *text, uint64_t *nanoseconds)
+{
+    static const struct unit units[] = {
+        {"", GDA_SECOND},  {"us", 1000},           {"ms", 1000000},
+        {"s", GDA_SECOND}, {"m", 60 * GDA_SECOND}, {"h", 3600 * GDA_SECOND},
+        {NULL, 0},
+    };
+    uint64_t value = 0;
+    enum outcome outcome = parse(text, units, &value);
+
+    if (outcome == TOO_LARGE)
+        return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too long a time", name, text);
+    if (outcome == MALFORMED || !value)
+        return GDA_FAIL(GDA_ERR_INVALID,
+                        "%s: '%s' is not a time above 0, such as 500ms, 60s or 10m", name, text);
+    *nanoseconds = value;
+    return GDA_OK;
+}

@@ -1,0 +1,17 @@
+/* PMIx, which mpirun and srun offer. Its library is loaded at the first call. */
+#ifndef CTRL_CLIENT_PMIX_H
+#define CTRL_CLIENT_PMIX_H
+
+#include "ctrl/protocol/credentials.h"
+
+struct pmix_place {
+    int rank, size, local_rank, local_size;
+    char job[320];
+};
+
+gda_status pmix_find_place(struct pmix_place *place);
+
+/* Rank 0 gives the id and the others take it. Every rank makes as many calls as the others. */
+gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id);
+
+#endif

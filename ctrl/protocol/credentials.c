@@ -1,0 +1,190 @@
+#include "ctrl/protocol/credentials.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <openssl/sha.h>
+
+#include "ctrl/protocol/connection.h"
+
+#define SHORTEST_SECRET 16
+#define LONGEST_SECRET 4096
+#define DOOR_PREFIX "@gdactl-job-%u-"
+
+static void write_hex(const unsigned char *bytes, size_t count, char *text)
+{
+    for (size_t i = 0; i < count; i++)
+        snprintf(text + 2 * i, 3, "%02x", bytes[i]);
+}
+
+static gda_status digest(const char *text, size_t length, struct key *key)
+{
+    GDA_TRY(link_prepare());
+    if (!SHA256((const unsigned char *)text, length, key->bytes))
+        return gda_fail(GDA_ERR_SYSTEM, "OpenSSL offers no SHA-256");
+    return GDA_OK;
+}
+
+gda_status secret_create(char secret[static SECRET_SIZE])
+{
+    unsigned char bytes[SECRET_SIZE / 2];
+
+    GDA_TRY(gda_random(bytes, sizeof bytes));
+    write_hex(bytes, sizeof bytes, secret);
+    return GDA_OK;
+}
+
+gda_status key_from_secret(const char *source, const char *secret, size_t length, struct key *key)
+{
+    bool too_long = length > LONGEST_SECRET;
+
+    while (length && isspace((unsigned char)secret[length - 1]))
+        length--;
+    if (length < SHORTEST_SECRET || too_long)
+        return GDA_FAIL(GDA_ERR_INVALID,
+                        "%s: a key has %d to %d characters; make one with 'openssl rand -hex 32'",
+                        source, SHORTEST_SECRET, LONGEST_SECRET);
+    return digest(secret, length, key);
+}
+
+static gda_status key_from_file(const char *path, struct key *key)
+{
+    char secret[LONGEST_SECRET + 1];
+    struct stat file;
+    gda_status status;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    ssize_t length = fd < 0 ? -1 : read(fd, secret, sizeof secret);
+
+    if (length < 0 || fstat(fd, &file) != 0)
+        status = gda_fail_errno("GDA_KEY_FILE: cannot read %s", path);
+    else if (file.st_mode & (S_IRWXG | S_IRWXO))
+        status = gda_fail(GDA_ERR_INVALID, "GDA_KEY_FILE: %s is open to other users; chmod 600 it",
+                          path);
+    else
+        status = key_from_secret("GDA_KEY_FILE", secret, (size_t)length, key);
+    explicit_bzero(secret, sizeof secret);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+gda_status key_from_environment(struct key *key)
+{
+    const char *secret = getenv("GDA_KEY"), *path = getenv("GDA_KEY_FILE");
+
+    if (secret && *secret)
+        return key_from_secret("GDA_KEY", secret, strlen(secret), key);
+    return path && *path ? key_from_file(path, key) : GDA_PENDING;
+}
+
+struct packed_id {
+    char magic[4];
+    uint16_t port;
+    struct key key;
+    char host[90];
+};
+_Static_assert(sizeof(struct packed_id) == sizeof(gda_job_id), "an id has no bytes to spare");
+
+static const char id_magic[4] = {'g', 'd', 'a', 1};
+
+gda_status ticket_to_id(const struct ticket *ticket, gda_job_id *id)
+{
+    struct packed_id packed = {.port = ticket->address.port, .key = ticket->key};
+    size_t length = strlen(ticket->address.host);
+
+    if (length >= sizeof packed.host)
+        return gda_fail(GDA_ERR_INVALID, "the name %s is too long for a job's id; give its address",
+                        ticket->address.host);
+    memcpy(packed.magic, id_magic, sizeof id_magic);
+    memcpy(packed.host, ticket->address.host, length + 1);
+    memcpy(id, &packed, sizeof packed);
+    return GDA_OK;
+}
+
+gda_status ticket_from_id(const gda_job_id *id, struct ticket *ticket)
+{
+    struct packed_id packed;
+
+    memcpy(&packed, id, sizeof packed);
+    if (memcmp(packed.magic, id_magic, sizeof id_magic) != 0 || packed.host[sizeof packed.host - 1])
+        return GDA_FAIL(GDA_ERR_INVALID, "the job's id did not come from gda_job_id_create");
+    *ticket = (struct ticket){.key = packed.key, .address.port = packed.port};
+    memcpy(ticket->address.host, packed.host, sizeof packed.host);
+    return GDA_OK;
+}
+
+gda_status job_number(const char *text, char number[static JOB_NUMBER_SIZE])
+{
+    struct key hash;
+
+    GDA_TRY(text ? digest(text, strlen(text), &hash) : gda_random(&hash, sizeof hash));
+    write_hex(hash.bytes, JOB_NUMBER_SIZE / 2, number);
+    return GDA_OK;
+}
+
+static const char *door_name(const char *number, char name[static GDA_UNIX_ADDRESS])
+{
+    snprintf(name, GDA_UNIX_ADDRESS, DOOR_PREFIX "%s", geteuid(), number);
+    return name;
+}
+
+int door_open(const char *number)
+{
+    char name[GDA_UNIX_ADDRESS];
+
+    return net_own(gda_unix_listen(door_name(number, name), SOCK_STREAM));
+}
+
+void door_serve(int door, const struct ticket *ticket)
+{
+    for (int caller; (caller = gda_unix_accept(door)) >= 0; close(caller))
+        send(caller, ticket, sizeof *ticket, MSG_NOSIGNAL);
+}
+
+bool door_knock(const char *number, uint64_t deadline, struct ticket *ticket)
+{
+    char name[GDA_UNIX_ADDRESS];
+    int fd = gda_unix_connect(door_name(number, name), SOCK_STREAM), error = 0;
+
+    if (fd < 0)
+        return false;
+    if (!net_wait(fd, POLLIN, deadline))
+        error = ETIMEDOUT;
+    else if (recv(fd, ticket, sizeof *ticket, 0) != sizeof *ticket)
+        error = ECONNRESET;
+    ticket->address.host[sizeof ticket->address.host - 1] = '\0';
+    close(fd);
+    errno = error;
+    return !error;
+}
+
+gda_status door_list(void (*found)(void *context, const char *number), void *context)
+{
+    FILE *sockets = fopen("/proc/net/unix", "re");
+    char line[512], prefix[GDA_UNIX_ADDRESS];
+
+    if (!sockets)
+        return gda_fail_errno("cannot read /proc/net/unix");
+    door_name("", prefix);
+    while (fgets(line, sizeof line, sockets)) {
+        char *name = strstr(line, prefix);
+        /* The flag marks a listener; its callers' sockets bear the same name. */
+        if (!name || !strstr(line, " 00010000 "))
+            continue;
+        char *number = name + strlen(prefix);
+        if (strspn(number, "0123456789abcdef") == JOB_NUMBER_SIZE - 1) {
+            number[JOB_NUMBER_SIZE - 1] = '\0';
+            found(context, number);
+        }
+    }
+    fclose(sockets);
+    return GDA_OK;
+}

@@ -1,0 +1,54 @@
+/* What it takes to reach a job's service, and the ways in which a process comes by it. */
+#ifndef CTRL_PROTOCOL_CREDENTIALS_H
+#define CTRL_PROTOCOL_CREDENTIALS_H
+
+#include <gdactl/ctrl.h>
+
+#include "ctrl/protocol/net.h"
+#include "dataplane/os/os.h"
+
+struct key {
+    unsigned char bytes[32];
+};
+
+struct ticket {
+    struct key key;
+    struct address address;
+};
+
+/* A key is the SHA-256 of a secret, which is text. */
+enum {
+    SECRET_SIZE = 65
+};
+gda_status secret_create(char secret[static SECRET_SIZE]);
+gda_status key_from_secret(const char *source, const char *secret, size_t length, struct key *key);
+
+/* From GDA_KEY or GDA_KEY_FILE. GDA_PENDING where neither is set. */
+gda_status key_from_environment(struct key *key);
+
+gda_status ticket_to_id(const struct ticket *ticket, gda_job_id *id);
+gda_status ticket_from_id(const gda_job_id *id, struct ticket *ticket);
+
+/*
+ * A door is an abstract Unix socket at which a service hands its ticket to processes of the same
+ * user. That is how `gdactl status` finds jobs, and how ranks on one host share a generated key.
+ * It is named by the job's number, and goes away with its process.
+ */
+enum {
+    JOB_NUMBER_SIZE = 13
+};
+
+/* The number for a job that its ranks know by this text, or a random one for NULL. */
+gda_status job_number(const char *text, char number[static JOB_NUMBER_SIZE]);
+
+/* Returns the listener, or -1 with errno. */
+int door_open(const char *number);
+void door_serve(int door, const struct ticket *ticket);
+
+/* False with errno, which is ETIMEDOUT if the door is there and does not answer. */
+bool door_knock(const char *number, uint64_t deadline, struct ticket *ticket);
+
+/* Calls back with the number of each job that this user seems to have on this host. */
+gda_status door_list(void (*found)(void *context, const char *number), void *context);
+
+#endif

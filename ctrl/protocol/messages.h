@@ -1,0 +1,161 @@
+/*
+ * What a job's service and its callers say to each other. Like the dataplane's own records, these
+ * are in the byte order of the hosts. Text follows a struct, or stands alone, with no terminator.
+ *
+ * A job lives in generations. A death fails the generation, and with it every communicator, and a
+ * shrink begins the next. A group is the ranks of one communicator, within one generation.
+ */
+#ifndef CTRL_PROTOCOL_MESSAGES_H
+#define CTRL_PROTOCOL_MESSAGES_H
+
+#include "ctrl/protocol/connection.h"
+
+#define PROTOCOL_VERSION 1
+#define DEFAULT_LIVENESS (10 * GDA_SECOND)
+
+enum {
+    CAUSE_SIZE = 448,
+    REPORTED_GROUPS = 8,
+};
+
+enum message_type {
+    /* Every version begins with these two, and with a hello's first field. */
+    MSG_HELLO,   /* struct hello */
+    MSG_REFUSED, /* struct failure and text; GDA_PENDING asks the caller to try again */
+    MSG_WELCOME, /* struct welcome */
+    MSG_BEAT,    /* both ways; a rank's has a struct report */
+
+    /* From a rank */
+    MSG_GATHER, /* struct gather and a record */
+    MSG_CLOSE,  /* struct gather: it has done with the group */
+    MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
+    MSG_LEAVE,
+    MSG_EXIT, /* its process is exiting in good order, though it has not left */
+
+    /* To a rank */
+    MSG_GATHERED,  /* struct gathered and the records */
+    MSG_FAILED,    /* struct failure and text; a rank sends it too, for its communicator */
+    MSG_SURVIVORS, /* struct gathered and the ranks, as int32_t */
+
+    /* An observer asks, and is answered with the same type. */
+    MSG_STATUS, /* struct job_summary, then each rank_summary unless the question is empty */
+    MSG_STOP,
+
+    MSG_LAUNCHER, /* the first of those between a launcher and its agents */
+};
+
+enum role {
+    ROLE_STRANGER,
+    ROLE_RANK,
+    ROLE_AGENT,
+    ROLE_OBSERVER,
+};
+
+struct hello {
+    uint32_t version, role;
+    int32_t index, size; /* a rank and the job's size, or an agent's host */
+    int32_t pid;
+    char host[64];
+    uint32_t unused;
+    uint64_t liveness; /* counts where the service was started without one */
+};
+
+struct welcome {
+    uint64_t liveness;
+    uint32_t generation, may_shrink;
+    char keeper[96]; /* who runs the service, in words */
+};
+
+struct gather {
+    uint64_t group, timeout;
+    uint32_t generation;
+    int32_t member, members;
+    uint32_t pairwise; /* there is a record for each member, who gets only those that are for it */
+};
+
+struct gathered {
+    uint64_t group;
+    uint32_t generation;
+    uint32_t alike; /* the records were all the same, and only one follows */
+};
+
+/* In place of a group's number. */
+enum {
+    WHOLE_JOB,
+    THE_SHRINK,
+    FIRST_GROUP,
+};
+
+struct failure {
+    uint64_t group;
+    uint32_t generation, status;
+};
+
+struct group_report {
+    uint64_t group, started;
+    uint64_t still;  /* ns since `started` last grew */
+    char inside[24]; /* the collective that it is in, or empty */
+};
+
+struct traffic {
+    uint64_t collectives, collective_bytes;
+    uint64_t sent_bytes; /* by every path but the mapped one, which nothing counts */
+};
+
+/* Only the groups that are in use are sent. */
+struct report {
+    struct traffic traffic; /* of all its communicators, past ones too */
+    int32_t gpu;
+    uint32_t paths;
+    char nics[128];
+    struct group_report groups[REPORTED_GROUPS];
+};
+
+enum rank_state {
+    RANK_ABSENT,
+    RANK_JOINED,
+    RANK_LEFT,
+    RANK_DEAD,
+    RANK_ENDED, /* without having joined */
+};
+
+struct job_summary {
+    char number[16], name[256], cause[CAUSE_SIZE];
+    uint64_t age, liveness;
+    int32_t size, joined, pid;
+    uint32_t shrinks;
+};
+
+struct rank_summary {
+    uint32_t state;
+    int32_t pid;
+    uint8_t gathering, shrinking;
+    uint8_t lags; /* others have waited a while for it, in a collective or a gather */
+    uint8_t unused[5];
+    uint64_t silence;
+    char host[64];
+    struct report report;
+};
+
+/* How often each end of a link speaks, and the silence after which the other gives it up. */
+static inline uint64_t beat_period(uint64_t liveness)
+{
+    return liveness / 10 < GDA_SECOND ? liveness / 10 : GDA_SECOND;
+}
+
+static inline uint64_t longest_silence(uint64_t liveness)
+{
+    return liveness - liveness / 5;
+}
+
+/* The time since *last, which it moves on. What a suspended or starved watcher slept through is not
+ * held against those whom it watches. */
+static inline uint64_t time_awake(uint64_t *last, uint64_t liveness)
+{
+    uint64_t now = gda_now(), passed = now - *last;
+
+    *last = now;
+    return passed < liveness / 4 ? passed : liveness / 4;
+}
+
+#endif

@@ -1,0 +1,53 @@
+/* TCP sockets for the control service. They never block, and a forked child does not keep them. */
+#ifndef CTRL_PROTOCOL_NET_H
+#define CTRL_PROTOCOL_NET_H
+
+#include <pthread.h>
+
+#include <gdactl/dataplane.h>
+
+struct address {
+    char host[256];
+    uint16_t port;
+};
+
+enum {
+    ADDRESS_TEXT = 272
+};
+
+/* "host:port" or "[IPv6]:port"; without `needs_port`, also a host alone. `name` is for errors. */
+gda_status address_parse(const char *name, const char *text, bool needs_port,
+                         struct address *address);
+const char *address_text(const struct address *address, char text[static ADDRESS_TEXT]);
+
+/* By its spelling alone: a host's own name may resolve to loopback there, and to more elsewhere. */
+bool address_is_loopback(const struct address *address);
+
+/* An address of this host for others to call: `hint`, or its address if that names an interface.
+ * With no hint, GDA_INTERFACE's, the host's name resolved, or the first interface that is up. */
+gda_status address_of_this_host(const char *hint, struct address *address);
+
+/* The address from which this host would call `peer`. Sends nothing. */
+bool address_towards(const char *peer, struct address *address);
+
+/* Listens on an IP address alone, and for a name on all of them. Fills in a port of 0. */
+gda_status net_listen(struct address *address, int *listener);
+
+/* These return -1 with errno set, which is EHOSTUNREACH for a name that does not resolve. */
+int net_accept(int listener);
+int net_connect(const struct address *address, uint64_t deadline);
+
+/* Makes a forked child close the descriptor, as the three above do. Returns it. */
+int net_own(int fd);
+void net_close(int fd);
+
+/* Whether the poll events came before the deadline. */
+bool net_wait(int fd, short events, uint64_t deadline);
+
+/* Makes room for this many more descriptors, within the hard limit. */
+gda_status net_reserve(size_t descriptors);
+
+/* Starts a thread that takes none of the program's signals. */
+gda_status quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument);
+
+#endif

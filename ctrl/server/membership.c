@@ -1,0 +1,311 @@
+/* Who is in the job: ranks that join, leave and die, and the survivors' agreement to go on. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/files/text.h"
+#include "ctrl/server/state.h"
+
+#define NAMED_RANKS 8
+
+void roll_add(struct roll *roll, int rank)
+{
+    if (++roll->count <= NAMED_RANKS)
+        text_append(roll->names, sizeof roll->names, "%s%d", *roll->names ? ", " : "", rank);
+}
+
+const char *roll_text(struct roll *roll)
+{
+    snprintf(roll->text, sizeof roll->text, "rank%s %s", roll->count > 1 ? "s" : "", roll->names);
+    if (roll->count > NAMED_RANKS)
+        text_append(roll->text, sizeof roll->text, " and %d more", roll->count - NAMED_RANKS);
+    return roll->text;
+}
+
+gda_status roster_open(struct service *service, int size)
+{
+    if (size < 1 || size > GDA_MAX_RANKS)
+        return gda_fail(GDA_ERR_INVALID, "a job cannot have %d ranks", size);
+    GDA_TRY(net_reserve((size_t)size + (size_t)service->hosts));
+    service->seats = calloc((size_t)size, sizeof *service->seats);
+    if (!service->seats)
+        return gda_out_of_memory();
+    for (int rank = 0; rank < size; rank++)
+        service->seats[rank].summary.report.gpu = -1;
+    service->job.size = service->absent = size;
+    return GDA_OK;
+}
+
+static void fail_job(struct service *service, gda_status status, const char *cause)
+{
+    if (service->failure)
+        return;
+    service->failure = status;
+    snprintf(service->job.cause, sizeof service->job.cause, "%s", cause);
+    groups_clear(service);
+
+    struct frame *frame = failure_frame(
+        MSG_FAILED, (struct failure){WHOLE_JOB, service->welcome.generation, status}, cause);
+    for (int rank = 0; rank < service->job.size; rank++)
+        peer_share(service, service->seats[rank].peer, frame);
+    frame_drop(frame);
+}
+
+static void service_fail(struct service *service, const char *cause)
+{
+    fail_job(service, GDA_ERR_ABORTED, cause);
+}
+
+static void begin_generation(struct service *service)
+{
+    groups_clear(service);
+    service->welcome.generation++;
+    service->failure = GDA_OK;
+    *service->job.cause = '\0';
+}
+
+bool service_is_empty(const struct service *service)
+{
+    return !service->job.joined;
+}
+
+bool service_is_done(const struct service *service)
+{
+    return service->seats && !service->job.joined && (!service->absent || service->abandoned);
+}
+
+bool service_is_needed(const struct service *service)
+{
+    return service->job.joined && (!service->failure || service->shrinking);
+}
+
+const struct rank_summary *service_rank(const struct service *service, int rank)
+{
+    return &service->seats[rank].summary;
+}
+
+/* A launcher's command may run several programs, each of which joins. */
+static void begin_again(struct service *service)
+{
+    char cause[CAUSE_SIZE] = "";
+
+    begin_generation(service);
+    service->abandoned = false;
+    service->absent = 0;
+    for (int rank = 0; rank < service->job.size; rank++) {
+        struct seat *seat = &service->seats[rank];
+        if (seat->buried)
+            snprintf(cause, sizeof cause, "rank %d has ended, and cannot join again", rank);
+        else
+            *seat = (struct seat){.summary.report.gpu = -1};
+        service->absent += !seat->buried;
+    }
+    if (*cause)
+        service_fail(service, cause);
+}
+
+gda_status roster_admit(struct service *service, struct peer *peer, const struct hello *hello)
+{
+    if (!service->job.size)
+        GDA_TRY(roster_open(service, hello->size));
+    if (hello->size != service->job.size)
+        return gda_fail(GDA_ERR_MISMATCH, "the job has %d ranks, not %d", service->job.size,
+                        hello->size);
+    if (hello->index < 0 || hello->index >= hello->size)
+        return gda_fail(GDA_ERR_INVALID, "the job has no rank %d", hello->index);
+
+    struct seat *seat = &service->seats[hello->index];
+    if (service->hooks.agent && service_is_done(service) && !service->stopped)
+        begin_again(service);
+    if (seat->summary.state == RANK_JOINED)
+        return gda_fail(GDA_ERR_MISMATCH, "the job already has a rank %d: process %d on %s",
+                        hello->index, seat->summary.pid, seat->summary.host);
+    if (seat->summary.state != RANK_ABSENT)
+        return gda_fail(GDA_PENDING, "the job has had a rank %d, and its other ranks are not done",
+                        hello->index);
+    seat->peer = peer;
+    seat->summary =
+        (struct rank_summary){.state = RANK_JOINED, .pid = hello->pid, .report.gpu = -1};
+    memcpy(seat->summary.host, hello->host, sizeof hello->host - 1);
+    service->absent--;
+    service->job.joined++;
+    service->used = true;
+    if (!service->welcome.liveness)
+        service->welcome.liveness = hello->liveness ? hello->liveness : DEFAULT_LIVENESS;
+    return GDA_OK;
+}
+
+static void answer_shrinkers(struct service *service, struct frame *frame)
+{
+    for (int rank = 0; rank < service->job.size; rank++) {
+        struct seat *seat = &service->seats[rank];
+        if (seat->summary.shrinking)
+            peer_share(service, seat->peer, frame);
+        seat->summary.shrinking = false;
+    }
+    service->shrinking = 0;
+    frame_drop(frame);
+}
+
+static void refuse_shrinkers(struct service *service, gda_status status, const char *cause)
+{
+    struct failure failure = {THE_SHRINK, service->welcome.generation, status};
+
+    answer_shrinkers(service, failure_frame(MSG_FAILED, failure, cause));
+}
+
+void service_stop(struct service *service, const char *cause)
+{
+    service_fail(service, cause);
+    service->stopped = true;
+    refuse_shrinkers(service, GDA_ERR_ABORTED, "it has been stopped");
+}
+
+/* Once every living rank has asked, they are the next generation. */
+static void try_to_shrink(struct service *service)
+{
+    int count = service->shrinking;
+
+    if (!count || count < service->job.joined)
+        return;
+    begin_generation(service);
+    service->job.shrinks++;
+
+    struct gathered head = {THE_SHRINK, service->welcome.generation, false};
+    struct frame *frame =
+        frame_create(MSG_SURVIVORS, sizeof head + (size_t)count * sizeof(int32_t));
+    if (frame) {
+        int32_t *ranks = (int32_t *)(frame->body + sizeof head);
+        memcpy(frame->body, &head, sizeof head);
+        for (int rank = 0; rank < service->job.size; rank++)
+            if (service->seats[rank].summary.shrinking)
+                *ranks++ = rank;
+    }
+    answer_shrinkers(service, frame);
+    if (service->hooks.shrunk)
+        service->hooks.shrunk(service->hooks.context, count);
+}
+
+static bool ask_to_shrink(struct service *service, int rank, const struct message *message)
+{
+    struct rank_summary *summary = &service->seats[rank].summary;
+    char cause[CAUSE_SIZE];
+
+    if (message->size < sizeof(struct gather) || summary->shrinking || !service->welcome.may_shrink)
+        return false;
+    snprintf(cause, sizeof cause, "rank %d is shrinking the job", rank);
+    if (message->size > sizeof(struct gather))
+        text_append(cause, sizeof cause, ", after: %s", message->body + sizeof(struct gather));
+    service_fail(service, cause);
+
+    uint64_t deadline = gda_deadline(((const struct gather *)message->body)->timeout);
+    if (!service->shrinking++ || deadline < service->shrink_deadline)
+        service->shrink_deadline = deadline;
+    summary->shrinking = true;
+    if (service->stopped)
+        service_stop(service, cause);
+    try_to_shrink(service);
+    return true;
+}
+
+void roster_tick(struct service *service)
+{
+    struct roll missing = {0};
+    char cause[CAUSE_SIZE];
+
+    /* A failed job waits only so long to tell the ranks that have not come. */
+    if (service->job.joined || !service->failure)
+        service->last_needed = gda_now();
+    service->abandoned |= gda_now() - service->last_needed > GDA_DEFAULT_DEADLINE;
+    if (!service->shrinking || gda_now() < service->shrink_deadline)
+        return;
+    for (int rank = 0; rank < service->job.size; rank++)
+        if (service->seats[rank].peer && !service->seats[rank].summary.shrinking)
+            roll_add(&missing, rank);
+    snprintf(cause, sizeof cause, "%s did not call gda_job_shrink in time", roll_text(&missing));
+    refuse_shrinkers(service, GDA_ERR_TIMEOUT, cause);
+}
+
+static void vacate(struct service *service, struct seat *seat, enum rank_state state)
+{
+    if (seat->peer)
+        seat->peer->dismissed = true;
+    seat->peer = NULL;
+    service->job.joined -= seat->summary.state == RANK_JOINED;
+    service->absent -= seat->summary.state == RANK_ABSENT;
+    service->shrinking -= (int)seat->summary.shrinking;
+    seat->summary.shrinking = seat->summary.gathering = false;
+    seat->summary.state = state;
+    try_to_shrink(service);
+}
+
+void roster_lose(struct service *service, int rank, enum loss loss)
+{
+    struct seat *seat = &service->seats[rank];
+    char cause[CAUSE_SIZE];
+
+    snprintf(cause, sizeof cause, "rank %d (process %d on %s) ", rank, seat->summary.pid,
+             seat->summary.host);
+    if (loss == LOSS_SILENCE)
+        text_append(cause, sizeof cause, "has been silent for %.3g s: it is stopped or cut off",
+                    (double)longest_silence(service->welcome.liveness) / (double)GDA_SECOND);
+    else
+        text_append(cause, sizeof cause,
+                    loss == LOSS_EXIT ? "has exited without leaving the job" : "has died");
+    /* It is told too, in case it wakes. */
+    service_fail(service, cause);
+    if (service->hooks.lost)
+        service->hooks.lost(service->hooks.context, rank, loss, cause);
+    vacate(service, seat, RANK_DEAD);
+}
+
+void service_bury(struct service *service, int rank, const char *cause)
+{
+    struct seat *seat = &service->seats[rank];
+
+    seat->buried = true;
+    /* A rank's leaving is acknowledged before it goes on, so it cannot still be on its way. */
+    if (seat->summary.state != RANK_ABSENT && seat->summary.state != RANK_JOINED)
+        return;
+    service_fail(service, cause);
+    vacate(service, seat, seat->summary.state == RANK_JOINED ? RANK_DEAD : RANK_ENDED);
+}
+
+void service_expect(struct service *service, int rank, const char *host, int pid)
+{
+    struct rank_summary *summary = &service->seats[rank].summary;
+
+    if (summary->state != RANK_ABSENT)
+        return;
+    snprintf(summary->host, sizeof summary->host, "%s", host);
+    summary->pid = pid;
+}
+
+static bool take_report(struct report *report, const struct message *message)
+{
+    if (message->size > sizeof *report)
+        return false;
+    if (!message->size)
+        return true;
+    memset(report, 0, sizeof *report);
+    memcpy(report, message->body, message->size);
+    report->nics[sizeof report->nics - 1] = '\0';
+    for (int i = 0; i < REPORTED_GROUPS; i++)
+        report->groups[i].inside[sizeof report->groups[i].inside - 1] = '\0';
+    return true;
+}
+
+bool roster_hear(struct service *service, struct peer *peer, const struct message *message)
+{
+    struct seat *seat = &service->seats[peer->index];
+
+    switch (message->type) {
+    case MSG_BEAT:
+        peer_send(service, peer, MSG_BEAT, NULL, 0);
+        return take_report(&seat->summary.report, message);
+    case MSG_SHRINK: return ask_to_shrink(service, peer->index, message);
+    case MSG_EXIT: roster_lose(service, peer->index, LOSS_EXIT); return true;
+    case MSG_LEAVE: vacate(service, seat, RANK_LEFT); return true;
+    default: return groups_hear(service, peer->index, message);
+    }
+}

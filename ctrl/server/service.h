@@ -1,0 +1,68 @@
+/* A job's control service: it gathers set-up records, watches liveness and answers queries. One
+ * thread drives it, by calling service_step whenever service_fd is readable. */
+#ifndef CTRL_SERVER_SERVICE_H
+#define CTRL_SERVER_SERVICE_H
+
+#include "ctrl/protocol/messages.h"
+
+struct service;
+
+enum loss {
+    LOSS_EXIT,
+    LOSS_DEATH,
+    LOSS_SILENCE, /* its process may well be there still */
+};
+
+/* What a launcher hears from its service. */
+struct service_hooks {
+    void *context;
+    /* An agent's hello, and then each of its messages. NULL when it is lost. */
+    void (*agent)(void *context, int host, const struct message *message);
+    void (*lost)(void *context, int rank, enum loss loss, const char *cause);
+    void (*failed)(void *context, const char *cause); /* a communicator, of itself */
+    void (*shrunk)(void *context, int survivors);
+    void (*stop)(void *context);
+};
+
+struct service_options {
+    struct ticket ticket; /* a port of 0 takes any */
+    const char *number;   /* of the job */
+    const char *name, *keeper;
+    int size;          /* 0 takes the first rank's */
+    uint64_t liveness; /* likewise */
+    int hosts;         /* that have an agent */
+    bool may_shrink;
+    /* With hooks, the job can be joined anew once all have left. Without, the service is done. */
+    const struct service_hooks *hooks;
+};
+
+/* GDA_PENDING where a job of that number runs here already. */
+gda_status service_open(const struct service_options *options, struct service **opened);
+void service_close(struct service *service);
+
+const struct ticket *service_ticket(const struct service *service);
+int service_fd(const struct service *service);
+void service_step(struct service *service);
+
+/* Whether no rank is connected; and whether, besides, none is waited for. */
+bool service_is_empty(const struct service *service);
+bool service_is_done(const struct service *service);
+
+/* Says where a rank has been started, for as long as it has not joined. */
+void service_expect(struct service *service, int rank, const char *host, int pid);
+
+/* Says that a rank's process has ended. Unless it had left, the job fails with this cause. */
+void service_bury(struct service *service, int rank, const char *cause);
+
+/* Whether ranks are at work, and would fail if the service went. */
+bool service_is_needed(const struct service *service);
+
+/* Fails every communicator, for good: the job cannot shrink afterwards. */
+void service_stop(struct service *service, const char *cause);
+
+const struct rank_summary *service_rank(const struct service *service, int rank);
+
+/* Does nothing if that agent is not connected. */
+void service_tell(struct service *service, int host, struct frame *frame);
+
+#endif
