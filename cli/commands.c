@@ -1,4 +1,4 @@
-#include "cli/command.h"
+#include "cli/commands.h"
 
 extern const struct cli_command cli_bench, cli_topology_show, cli_topology_diff, cli_doctor;
 extern const struct cli_command cli_validate, cli_shell, cli_completion;

@@ -4,8 +4,8 @@
 #include <limits.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/commands.h"
+#include "cli/common/print.h"
 
 static void offer(FILE *out, const char *typed, const char *dashes, const char *word, size_t length)
 {

@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "cli/command.h"
+#include "cli/commands.h"
 
 enum {
     HELP_COLUMN = 26,

@@ -1,8 +1,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/commands.h"
+#include "cli/common/print.h"
 #include "ctrl/job/settings.h"
 
 int main(int argc, char **argv)

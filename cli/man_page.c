@@ -1,5 +1,5 @@
 /* A program of the build: prints gdactl(1), from the tables that --help reads. */
-#include "cli/command.h"
+#include "cli/commands.h"
 #include "ctrl/job/settings.h"
 
 /* The leading \& keeps a line that starts with a dot or a quote from being read as a request. */

@@ -3,24 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/commands.h"
+#include "cli/common/print.h"
 #include "ctrl/files/text.h"
-
-const char *cli_value(const struct cli_args *args, const char *name)
-{
-    for (int i = 0; args->command->options[i].name; i++)
-        if (strcmp(args->command->options[i].name, name) == 0)
-            return args->values[i];
-    abort();
-}
-
-bool cli_value_is(const struct cli_args *args, const char *name, const char *value)
-{
-    const char *given = cli_value(args, name);
-
-    return given && strcmp(given, value) == 0;
-}
 
 bool cli_in_group(const struct cli_command *command, const char *word)
 {

@@ -15,9 +15,9 @@
 #include <readline/history.h>
 #include <readline/readline.h>
 
-#include "cli/command.h"
+#include "cli/common/command.h"
+#include "cli/common/print.h"
 #include "cli/completion.h"
-#include "cli/print.h"
 #include "ctrl/files/text.h"
 
 enum {

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "cli/job/survey.h"
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"

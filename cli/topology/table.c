@@ -1,7 +1,7 @@
 /* The default view: GPUs, NICs and the matrix between them. */
 #include <string.h>
 
-#include "cli/print.h"
+#include "cli/common/print.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/print.h"
+#include "cli/common/print.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
 

@@ -1,8 +1,8 @@
-#include "cli/topology/source.h"
+#include "cli/common/source.h"
 
 #include <stdlib.h>
 
-#include "cli/print.h"
+#include "cli/common/print.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/read.h"
 

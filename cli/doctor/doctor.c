@@ -1,10 +1,10 @@
 /* gdactl doctor */
 #include <stdlib.h>
 
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "cli/job/survey.h"
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/doctor.h"
 

@@ -1,10 +1,10 @@
-#include "cli/json.h"
+#include "cli/common/json.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/common/command.h"
+#include "cli/common/print.h"
 #include "ctrl/files/text.h"
 
 const char *const cli_table_or_json[] = {"table", "json", NULL};

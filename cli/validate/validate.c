@@ -1,10 +1,10 @@
 /* gdactl validate */
 #include <limits.h>
 
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "cli/job/plan.h"
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
 #include "ctrl/topology/read.h"
 
 /* Adds the result to `results`, or prints it where that is NULL. */

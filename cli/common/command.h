@@ -1,0 +1,57 @@
+/* What a command of gdactl is made of. Parsing, --help and completion all read these tables. */
+#ifndef CLI_COMMON_COMMAND_H
+#define CLI_COMMON_COMMAND_H
+
+#include <stdbool.h>
+
+enum cli_status {
+    CLI_OK = 0,
+    CLI_FAILED = 1, /* the work ran and failed, or this machine cannot do it */
+    CLI_USAGE = 2,  /* bad usage or a bad file */
+};
+
+enum {
+    CLI_MAX_OPTIONS = 64
+};
+
+struct cli_option {
+    const char *name;  /* without dashes; NULL ends a table */
+    char letter;       /* 0 for none */
+    const char *value; /* what --help calls the value; NULL for a flag */
+    const char *help;
+    const char *const *choices; /* ends with NULL; any other value is refused */
+    bool file;                  /* the value completes as a file name */
+};
+
+struct cli_operands {
+    const char *usage; /* such as "A [B]"; NULL where there are none */
+    int min, max;
+    const char *const *choices; /* ends with NULL; any other operand is refused */
+    bool file;
+};
+
+struct cli_args {
+    const struct cli_command *command;
+    const char *values[CLI_MAX_OPTIONS]; /* as cli_value gives them, by place in the table */
+    char **operands;
+    int operand_count;
+    int argc; /* as main got them */
+    char **argv;
+};
+
+struct cli_command {
+    const char *name; /* one word, or two with a space between */
+    const char *summary;
+    const char *details;              /* ends --help; may be NULL */
+    const struct cli_option *options; /* may be NULL */
+    struct cli_operands operands;
+    int (*run)(const struct cli_args *args); /* returns an enum cli_status */
+};
+
+/* The option's last value, "" for a flag that was given, or NULL. The name must be in the table. */
+const char *cli_value(const struct cli_args *args, const char *name);
+
+/* Whether the option was given with this value. */
+bool cli_value_is(const struct cli_args *args, const char *name, const char *value);
+
+#endif
