@@ -3,7 +3,7 @@ pkg_check_modules(READLINE REQUIRED IMPORTED_TARGET readline)
 
 # All but main(), so that tests can link it.
 add_library(cli-core STATIC
-  common/command.c common/json.c common/print.c common/source.c
+  common/command.c common/json.c common/print.c common/source.c common/table.c
   doctor/doctor.c validate/validate.c
   topology/diff.c topology/json.c topology/show.c topology/table.c topology/tree.c
   commands.c completion.c help.c parse.c shell.c)

@@ -144,7 +144,7 @@ static int print(struct show *show)
 {
     const struct cli_args *args = show->args;
     bool json = cli_value_is(args, "format", "json"), dot = cli_value_is(args, "format", "dot");
-    struct view view = {stdout, &show->map, show->has_ordinals ? show->ordinals : NULL,
+    struct view view = {&show->map, show->has_ordinals ? show->ordinals : NULL,
                         cli_value(args, "explain") != NULL, 0};
     int status = CLI_OK;
 

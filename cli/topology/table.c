@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cli/common/print.h"
+#include "cli/common/table.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
@@ -10,76 +11,38 @@ enum {
     MATRIX_WIDTH = 120
 };
 
-/* A table is filled twice: once to measure its columns, and once to print them. */
-struct grid {
+/* What one table shows. The matrix has a table for each run of NICs that fits the width. */
+struct section {
     const struct view *view;
-    FILE *out; /* NULL while measuring */
-    int widths[TOPO_MAX_NICS + 1];
-    bool known[TOPO_MAX_NICS + 1]; /* A column with nothing known in it is left out. */
-    int row, column;
-    int owed;        /* spaces, which are not printed at the end of a line */
-    int first, last; /* the run of the host's NICs that a block of the matrix holds */
+    int first, last; /* of the host's NICs, for the matrix */
 };
 
-static void cell(struct grid *grid, const char *text)
+static void print_section(struct section section, void (*fill)(struct table *table, void *section))
 {
-    if (!grid->out && grid->row > 0 && strcmp(text, "-") != 0)
-        grid->known[grid->column] = true;
-    if (grid->out && !grid->known[grid->column]) {
-        grid->column++;
-        return;
-    }
-    if (grid->out && *text)
-        fprintf(grid->out, "%*s", grid->owed, "");
-    int width = cli_print_text(grid->out, text), *widest = &grid->widths[grid->column++];
-    *widest = width > *widest ? width : *widest;
-    grid->owed = (*text ? 0 : grid->owed) + *widest - width + 2;
+    putchar('\n');
+    table_print(TABLE_FILLED_COLUMNS, fill, &section);
 }
 
-static void known_cell(struct grid *grid, const char *text)
+static void text_cell(struct table *table, const char *text)
 {
-    cell(grid, text && *text ? text : "-");
+    table_cell(table, "%s", text ? text : "");
 }
 
-static void number_cell(struct grid *grid, int number)
+static void number_cell(struct table *table, int number)
 {
-    char text[16];
-
-    snprintf(text, sizeof(text), "%d", number);
-    known_cell(grid, number < 0 ? NULL : text);
+    if (number < 0)
+        text_cell(table, NULL);
+    else
+        table_cell(table, "%d", number);
 }
 
-static void end_row(struct grid *grid)
-{
-    if (grid->out)
-        fputc('\n', grid->out);
-    grid->column = grid->owed = 0;
-    grid->row++;
-}
-
-static void print_grid(struct grid *grid, void (*fill)(struct grid *grid))
-{
-    fill(grid);
-    grid->out = grid->view->out;
-    fputc('\n', grid->out);
-    fill(grid);
-}
-
-static void head_cells(struct grid *grid, const char *first)
-{
-    cell(grid, first);
-    cell(grid, "Bus id");
-    cell(grid, "NUMA");
-    cell(grid, "PCIe link");
-}
-
-static void place_cells(struct grid *grid, const struct topo_node *node)
+static void place_cells(struct table *table, const struct topo_node *node)
 {
     char id[TOPO_ID_SIZE], link[48];
 
-    known_cell(grid, topo_bus_text(node->bus, id));
-    number_cell(grid, topo_numa(node));
-    known_cell(grid, topo_link_text(node->link, link));
+    text_cell(table, topo_bus_text(node->bus, id));
+    number_cell(table, topo_numa(node));
+    text_cell(table, topo_link_text(node->link, link));
 }
 
 /* The device's name, with the port's number where the name alone would be ambiguous. */
@@ -133,19 +96,16 @@ void view_port(const struct topo_node *nic, const struct topo_port *port,
         text_append(text, VIEW_TEXT, " %s", topo_layer_names[port->layer]);
 }
 
-static void fill_gpus(struct grid *grid)
+static void fill_gpus(struct table *table, void *context)
 {
-    const struct view *view = grid->view;
+    const struct section *section = context;
+    const struct view *view = section->view;
     const struct topo_host *host = view->map->host;
     char id[TOPO_ID_SIZE];
 
-    head_cells(grid, "GPU");
-    cell(grid, "CPUs");
-    if (view->ordinals)
-        cell(grid, "Visible as");
-    cell(grid, "Path");
-    cell(grid, "Uses");
-    end_row(grid);
+    table_heading(table, "GPU\tBus id\tNUMA\tPCIe link\tCPUs");
+    table_heading(table, view->ordinals ? "Visible as\tPath\tUses" : "Path\tUses");
+    table_end_row(table);
     for (int i = 0; i < host->gpu_count; i++) {
         const struct topo_node *gpu = host->gpus[i];
         const struct topo_choice *choice = &view->map->choices[i];
@@ -153,57 +113,54 @@ static void fill_gpus(struct grid *grid)
             choice->count ? topo_path(host, gpu, choice->nics[0]) : TOPO_PATH_UNKNOWN;
         char uses[VIEW_TEXT];
 
-        cell(grid, topo_label(gpu, id));
-        place_cells(grid, gpu);
-        known_cell(grid, topo_cpus(gpu));
+        text_cell(table, topo_label(gpu, id));
+        place_cells(table, gpu);
+        text_cell(table, topo_cpus(gpu));
         if (view->ordinals && view->ordinals[i] < 0)
-            cell(grid, view->ordinals[i] == TOPO_HIDDEN ? "hidden" : "unknown");
+            text_cell(table, view->ordinals[i] == TOPO_HIDDEN ? "hidden" : "unknown");
         else if (view->ordinals)
-            number_cell(grid, view->ordinals[i]);
-        known_cell(grid, path ? topo_path_names[path] : NULL);
+            number_cell(table, view->ordinals[i]);
+        text_cell(table, path ? topo_path_names[path] : NULL);
         *uses = '\0';
         view_assigned(view, gpu, uses);
-        cell(grid, uses);
-        end_row(grid);
+        text_cell(table, uses);
+        table_end_row(table);
     }
 }
 
-static void fill_port(struct grid *grid, const struct topo_node *nic, const struct topo_port *port)
+static void fill_port(struct table *table, const struct topo_map *map, const struct topo_node *nic,
+                      const struct topo_port *port)
 {
-    const struct topo_map *map = grid->view->map;
     char text[VIEW_TEXT], id[TOPO_ID_SIZE];
 
     *text = '\0';
     name_port(nic, port, text);
-    cell(grid, text);
-    place_cells(grid, nic);
-    known_cell(grid, port && port->state ? topo_state_names[port->state] : NULL);
-    known_cell(grid, port && port->rate ? text_from_thousandths(port->rate, text) : NULL);
-    known_cell(grid, port && port->layer ? topo_layer_names[port->layer] : NULL);
+    text_cell(table, text);
+    place_cells(table, nic);
+    text_cell(table, port && port->state ? topo_state_names[port->state] : NULL);
+    text_cell(table, port && port->rate ? text_from_thousandths(port->rate, text) : NULL);
+    text_cell(table, port && port->layer ? topo_layer_names[port->layer] : NULL);
     *text = '\0';
     for (int i = 0; i < map->host->gpu_count; i++) {
         const struct topo_node *gpu = map->host->gpus[i];
         if (topo_is_assigned(map, gpu, nic) && topo_uses_port(map, gpu, nic, port))
             text_append(text, sizeof(text), "%s%s", *text ? ", " : "", topo_label(gpu, id));
     }
-    known_cell(grid, topo_filter_takes(map->filter, nic, port) ? text : "(filtered out)");
-    end_row(grid);
+    text_cell(table, topo_filter_takes(map->filter, nic, port) ? text : "(filtered out)");
+    table_end_row(table);
 }
 
-static void fill_nics(struct grid *grid)
+static void fill_nics(struct table *table, void *context)
 {
-    const struct topo_map *map = grid->view->map;
+    const struct section *section = context;
+    const struct topo_map *map = section->view->map;
 
-    head_cells(grid, "NIC");
-    cell(grid, "State");
-    cell(grid, "Gb/s");
-    cell(grid, "Link layer");
-    cell(grid, "Used by");
-    end_row(grid);
+    table_heading(table, "NIC\tBus id\tNUMA\tPCIe link\tState\tGb/s\tLink layer\tUsed by");
+    table_end_row(table);
     for (int i = 0; i < map->host->nic_count; i++) {
         const struct topo_node *nic = map->host->nics[i];
         for (int j = 0; topo_counts(map, i) && (j < nic->port_count || j == 0); j++)
-            fill_port(grid, nic, nic->port_count ? &nic->ports[j] : NULL);
+            fill_port(table, map, nic, nic->port_count ? &nic->ports[j] : NULL);
     }
 }
 
@@ -220,27 +177,28 @@ static const char *name_card(const struct topo_node *nic, char text[static VIEW_
     return text;
 }
 
-static void fill_matrix(struct grid *grid)
+static void fill_matrix(struct table *table, void *context)
 {
-    const struct topo_map *map = grid->view->map;
+    const struct section *section = context;
+    const struct topo_map *map = section->view->map;
     const struct topo_host *host = map->host;
     char id[TOPO_ID_SIZE], text[VIEW_TEXT];
 
-    cell(grid, "");
-    for (int j = grid->first; j < grid->last; j++)
+    table_heading(table, "");
+    for (int j = section->first; j < section->last; j++)
         if (topo_counts(map, j))
-            cell(grid, name_card(host->nics[j], text));
-    end_row(grid);
+            text_cell(table, name_card(host->nics[j], text));
+    table_end_row(table);
     for (int i = 0; i < host->gpu_count; i++) {
-        cell(grid, topo_label(host->gpus[i], id));
-        for (int j = grid->first; j < grid->last; j++) {
+        text_cell(table, topo_label(host->gpus[i], id));
+        for (int j = section->first; j < section->last; j++) {
             enum topo_path path = topo_path(host, host->gpus[i], host->nics[j]);
             snprintf(text, sizeof(text), "%s%s", path ? topo_path_names[path] : "?",
                      topo_is_assigned(map, host->gpus[i], host->nics[j]) ? "*" : "");
             if (topo_counts(map, j))
-                cell(grid, text);
+                text_cell(table, text);
         }
-        end_row(grid);
+        table_end_row(table);
     }
 }
 
@@ -258,13 +216,14 @@ static void print_matrix(const struct view *view)
         int width = cli_print_text(NULL, name_card(host->nics[i], text));
         width = 2 + (width > cell_width ? width : cell_width);
         if (used > 0 && used + width > room) {
-            print_grid(&(struct grid){.view = view, .first = first, .last = i}, fill_matrix);
+            print_section((struct section){.view = view, .first = first, .last = i}, fill_matrix);
             first = i;
             used = 0;
         }
         used += width;
     }
-    print_grid(&(struct grid){.view = view, .first = first, .last = host->nic_count}, fill_matrix);
+    print_section((struct section){.view = view, .first = first, .last = host->nic_count},
+                  fill_matrix);
 }
 
 static int count_listed(const struct topo_map *map)
@@ -295,8 +254,8 @@ void view_heading(const struct view *view)
     text_append(counts, sizeof(counts), " and ");
     add_count(counts, count_listed(view->map), "NIC");
     if (view->number > 0)
-        fputc('\n', view->out);
-    cli_print_line(view->out, "%s: %s",
+        putchar('\n');
+    cli_print_line(stdout, "%s: %s",
                    strcmp(host->name, TOPO_ANY_HOST) == 0 ? "Unnamed host" : host->name, counts);
 }
 
@@ -307,9 +266,9 @@ void view_reasons(const struct view *view)
 
     for (int i = 0; view->explain && i < host->gpu_count; i++) {
         if (i == 0)
-            fputc('\n', view->out);
+            putchar('\n');
         topo_explain(view->map, host->gpus[i], text, sizeof(text));
-        cli_print_line(view->out, "GPU%d: %s", host->gpus[i]->index, text);
+        cli_print_line(stdout, "GPU%d: %s", host->gpus[i]->index, text);
     }
 }
 
@@ -321,20 +280,20 @@ void view_table(const struct view *view)
 
     view_heading(view);
     if (host->gpu_count)
-        print_grid(&(struct grid){.view = view}, fill_gpus);
+        print_section((struct section){.view = view}, fill_gpus);
     if (nics)
-        print_grid(&(struct grid){.view = view}, fill_nics);
+        print_section((struct section){.view = view}, fill_nics);
     for (int i = 0; i < host->nic_count; i++)
         if (!topo_counts(view->map, i))
             text_append(others, sizeof(others), "%s%s", *others ? ", " : "",
                         topo_label(host->nics[i], id));
     if (*others)
-        cli_print_line(view->out, "Not RDMA, and used only when named: %s", others);
+        cli_print_line(stdout, "Not RDMA, and used only when named: %s", others);
     if (host->gpu_count && nics) {
         print_matrix(view);
         fputs("* is in use. Nearest first: PIX (one switch), PXB (several), PHB (a host bridge),\n"
               "NODE (between host bridges), SYS (between NUMA nodes), ? (unknown).\n",
-              view->out);
+              stdout);
     }
     view_reasons(view);
 }

@@ -47,14 +47,14 @@ static void print_node(const struct view *view, const struct topo_node *node)
 
     describe(node, &facts);
     for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
-        fputs(i && *facts.parts[i] ? "  " : "", view->out);
-        cli_print_text(view->out, facts.parts[i]);
+        fputs(i && *facts.parts[i] ? "  " : "", stdout);
+        cli_print_text(stdout, facts.parts[i]);
     }
     if (node->kind == TOPO_GPU) {
         view_assigned(view, node, uses);
-        cli_print_text(view->out, uses);
+        cli_print_text(stdout, uses);
     }
-    fputc('\n', view->out);
+    putchar('\n');
 }
 
 /* `indent` holds four characters for each level above. */
@@ -69,7 +69,7 @@ static void print_children(const struct view *view, const struct topo_node *pare
     for (int i = 0; i <= last; i++) {
         if (host->nodes[i]->parent != parent)
             continue;
-        fprintf(view->out, "%.*s%s", (int)used, indent, i == last ? "`-- " : "|-- ");
+        printf("%.*s%s", (int)used, indent, i == last ? "`-- " : "|-- ");
         print_node(view, host->nodes[i]);
         memset(indent + used, ' ', 4);
         indent[used] = i == last ? ' ' : '|';
@@ -88,7 +88,7 @@ void view_tree(const struct view *view)
 }
 
 /* Inside a label's quotes, Graphviz gives a meaning to quotes, backslashes and HTML entities. */
-static void print_label(FILE *out, const char *text)
+static void print_label(const char *text)
 {
     char *safe = NULL;
     size_t size = 0;
@@ -100,10 +100,10 @@ static void print_label(FILE *out, const char *text)
     fclose(stream);
     for (size_t i = 0; i < size; i++) {
         if (safe[i] == '"' || safe[i] == '\\')
-            fputc('\\', out);
-        fputc(safe[i], out);
+            putchar('\\');
+        putchar(safe[i]);
         if (safe[i] == '&')
-            fputs("amp;", out);
+            fputs("amp;", stdout);
     }
     free(safe);
 }
@@ -118,15 +118,15 @@ static void print_dot_node(const struct view *view, const struct topo_node *node
     struct facts facts;
 
     describe(node, &facts);
-    fprintf(view->out, "    n%zu_%d [label=\"", view->number, node->place);
+    printf("    n%zu_%d [label=\"", view->number, node->place);
     for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
-        fputs(i && *facts.parts[i] ? "\\n" : "", view->out);
-        print_label(view->out, facts.parts[i]);
+        fputs(i && *facts.parts[i] ? "\\n" : "", stdout);
+        print_label(facts.parts[i]);
     }
-    fprintf(view->out, "\"%s];\n", looks[node->kind] ? looks[node->kind] : "");
+    printf("\"%s];\n", looks[node->kind] ? looks[node->kind] : "");
     if (node->parent)
-        fprintf(view->out, "    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->place,
-                view->number, node->place);
+        printf("    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->place, view->number,
+               node->place);
 }
 
 void view_dot(const struct view *view)
@@ -136,17 +136,16 @@ void view_dot(const struct view *view)
 
     text_append(name, sizeof(name) / 4, "%s",
                 strcmp(host->name, TOPO_ANY_HOST) == 0 ? "" : host->name);
-    fprintf(view->out, "  subgraph cluster_%zu {\n    label=\"", view->number);
-    print_label(view->out, name);
-    fputs("\";\n", view->out);
+    printf("  subgraph cluster_%zu {\n    label=\"", view->number);
+    print_label(name);
+    fputs("\";\n", stdout);
     for (int i = 0; i < host->node_count; i++)
         print_dot_node(view, host->nodes[i]);
     for (int i = 0; i < host->gpu_count; i++) {
         const struct topo_choice *choice = &view->map->choices[i];
         for (int j = 0; j < choice->count; j++)
-            fprintf(view->out,
-                    "    n%zu_%d -- n%zu_%d [style=dashed, color=blue, constraint=false];\n",
-                    view->number, i, view->number, choice->nics[j]->place);
+            printf("    n%zu_%d -- n%zu_%d [style=dashed, color=blue, constraint=false];\n",
+                   view->number, i, view->number, choice->nics[j]->place);
     }
-    fputs("  }\n", view->out);
+    fputs("  }\n", stdout);
 }

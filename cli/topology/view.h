@@ -2,8 +2,6 @@
 #ifndef CLI_TOPOLOGY_VIEW_H
 #define CLI_TOPOLOGY_VIEW_H
 
-#include <stdio.h>
-
 #include <jansson.h>
 
 #include "ctrl/topology/map.h"
@@ -13,7 +11,6 @@ enum {
 };
 
 struct view {
-    FILE *out;
     const struct topo_map *map;
     const int *ordinals; /* from topo_ordinals, or NULL */
     bool explain;
