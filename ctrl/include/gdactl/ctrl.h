@@ -1,4 +1,4 @@
-/* Joins the job that this program was started in. docs/jobs.md says how jobs start and fail. */
+/* Joining the job that this program was started in. docs/jobs.md says how jobs start and fail. */
 #ifndef GDACTL_CTRL_H
 #define GDACTL_CTRL_H
 
@@ -9,9 +9,10 @@ typedef struct gda_job_id {
     unsigned char bytes[128];
 } gda_job_id;
 
-/* Starts a new job's control service on a thread of this process, which need not be a rank. The
- * service ends when its ranks have left, and exit(0) waits for that. `host` is where they will
- * reach it: a name, an IP address or an interface, and "localhost" for one host. NULL takes
+/* Starts a new job and gives its id, like ncclGetUniqueId. Send the id to the ranks, for
+ * gda_job_join. The job's control service runs on a thread of this process, which need not be a
+ * rank. It ends when its ranks have left, and exit(0) waits for that. `host` is where they will
+ * reach it: a name, an IP address or an interface, and "localhost" for one host. NULL means
  * GDA_INTERFACE, or else this host's own address. */
 GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
 
@@ -19,7 +20,7 @@ GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
 typedef struct gda_job_options {
     size_t struct_size;
 
-    /* With a size, these stand in for the launcher's. Several ranks need an address or an id. */
+    /* If `size` is set, these replace the launcher's. Several ranks need an address or an id. */
     int rank, size, local_rank;
     const char *address; /* where rank 0 listens: "host:port", or "@name" within one host */
     const gda_job_id *id;
@@ -31,7 +32,7 @@ typedef struct gda_job_options {
     unsigned paths, channels, blocks;
     uint64_t timeout;
 
-    /* A stopped or unreachable rank is given up within this many ns; default: 10 s. */
+    /* A stopped or unreachable rank is declared dead within this many ns; default: 10 s. */
     uint64_t liveness;
 
     const char *nics;     /* narrows the choice of NICs: "mlx5_0,mlx5_2:1", "mlx5_*" or "^mlx5_1" */
@@ -43,20 +44,23 @@ typedef struct gda_job_options {
     gda_doorbell doorbell;
 } gda_job_options;
 
-/* Collective. `options` may be NULL. A program that was started alone is a job of one rank.
- * On a GPU, the calling thread is narrowed to those of its CPUs that are near that GPU, if any are.
- * When a rank dies, every communicator of the job fails with an error that names it. */
+/* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may
+ * be NULL. A program that was started alone is a job of one rank. On a GPU, the calling thread is
+ * bound to those of its CPUs that are near that GPU, if any are. When a rank dies, every
+ * communicator of the job fails with an error that names it. End with gda_job_leave. */
 GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm);
 
-/* Collective among the job's living ranks: makes a communicator of them all, in their old order.
- * `comm` came from gda_job_join or from here. It has failed afterwards, but its windows can still
- * be read, and it must still be left. */
+/* Creates a communicator of the job's surviving ranks, in their old order. All of them must call
+ * it. `comm` came from gda_job_join or from this call. It has failed afterwards, but its windows
+ * can still be read, and it still needs gda_job_leave. */
 GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
 
-/* The number with which a rank of such a communicator joined the job, or -1. */
+/* Finds a rank's original number after gda_job_shrink. Returns the number with which `rank` of
+ * `comm` joined the job, or -1. */
 GDA_API int gda_job_rank(const gda_comm *comm, int rank);
 
-/* Like gda_comm_destroy. A process that ends without leaving has died, as its peers see it. */
+/* Leaves the job, and frees `comm` as gda_comm_destroy does. The peers of a process that ends
+ * without this call treat it as dead. */
 GDA_API gda_status gda_job_leave(gda_comm *comm);
 
 #endif

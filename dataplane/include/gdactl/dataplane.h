@@ -1,10 +1,10 @@
 /*
- * Communicators, windows and collectives. docs/api.md has the promises that they keep.
+ * Communicators, windows and collectives. docs/api.md has the ordering promises.
  *
- * A call marked "collective" is made by every rank, in the same order, and fails on all of them
- * if it fails on one. Outputs come last and are written only on success. Calls on one communicator
- * must not overlap, except for gda_comm_abort, gda_comm_fail, gda_comm_status, the getters and
- * those of <gdactl/host.h>.
+ * Every rank must make a call marked "collective", in the same order. If it fails on one rank, it
+ * fails on all. Outputs come last and are written only on success. Calls on one communicator must
+ * not overlap, except for gda_comm_abort, gda_comm_fail, gda_comm_status, the getters and the calls
+ * of <gdactl/host.h>.
  */
 #ifndef GDACTL_DATAPLANE_H
 #define GDACTL_DATAPLANE_H
@@ -15,13 +15,15 @@
 typedef struct gda_comm gda_comm;
 typedef struct gda_window gda_window;
 
+/* Gives the version of the library. Returns a constant string, "MAJOR.MINOR.PATCH". */
 GDA_API const char *gda_version(void);
+/* Puts a status into words. Returns a constant string, such as "timed out". */
 GDA_API const char *gda_status_name(gda_status status);
 
-/* Why this thread's last failed call failed. */
+/* Explains this thread's last failed call. Returns text that the next failure overwrites. */
 GDA_API const char *gda_last_error(void);
-
-/* Sets that text and returns `status`. An exchange callback says with it why it failed. */
+/* Sets the text of gda_last_error, so that a gda_exchange callback can say why it failed.
+ * `format` is as for printf. Returns `status`. */
 GDA_API gda_status gda_fail(gda_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
@@ -37,29 +39,30 @@ typedef struct gda_gpu_info {
     bool concurrent_processes; /* kernels of several processes run at once, as under MPS */
 } gda_gpu_info;
 
-/* Returns 0 where there is no usable GPU, and gda_last_error() then says why. */
+/* Counts the GPUs that this process can use. Returns 0 if none, and gda_last_error says why. */
 GDA_API int gda_gpu_count(void);
+/* Describes a GPU. `gpu` counts from 0, as in the GPU's runtime, and is below gda_gpu_count. */
 GDA_API gda_status gda_gpu_query(int gpu, gda_gpu_info *info);
 
 /* Communicators */
 
 typedef enum gda_memory {
-    GDA_MEMORY_AUTO, /* the GPU's where there is one */
+    GDA_MEMORY_AUTO, /* GPU memory if there is a GPU, else host memory */
     GDA_MEMORY_HOST,
     GDA_MEMORY_GPU,
 } gda_memory;
 
-/* Who rings the NIC on the direct path. */
+/* Who rings the NIC's doorbell on the direct path. The engine is the CPU's proxy thread. */
 typedef enum gda_doorbell {
     GDA_DOORBELL_DEFAULT,
-    GDA_DOORBELL_KERNEL, /* the default; the engine stands in where the GPU's driver refuses */
+    GDA_DOORBELL_KERNEL, /* the default; falls back to the engine if the driver refuses */
     GDA_DOORBELL_ENGINE,
 } gda_doorbell;
 
-/* Returns NULL for anything but a single path. */
+/* Names a path. Returns a constant such as "tcp", or NULL unless `path` is exactly one path. */
 GDA_API const char *gda_path_name(unsigned path);
 
-/* How ranks find each other. It is used to set up and tear down, never to move data. */
+/* The bootstrap: how ranks share small records during set-up and teardown. It carries no data. */
 typedef struct gda_exchange {
     size_t struct_size;
     void *context;
@@ -70,15 +73,11 @@ typedef struct gda_exchange {
     void (*release)(void *context);
     /* Optional. Is given the communicator once it is made, and NULL before it is freed. */
     void (*watch)(void *context, gda_comm *comm);
-    /*
-     * For gda_comm_split. Fills in the table for a part of the ranks, in which this one is `rank`
-     * of `size`. `tag` is the same within that part, and differs from that of any other.
-     */
+    /* For gda_comm_split. Fills in the table for a subset of the ranks, in which this one is `rank`
+     * of `size`. `tag` is the same within that subset, and differs from that of any other. */
     gda_status (*split)(void *context, int rank, int size, uint64_t tag, struct gda_exchange *part);
-    /*
-     * Optional, and keeps set-up data from growing with the square of the ranks. Both arrays have
-     * `bytes` for each rank: this one's for it, and its for this one.
-     */
+    /* Optional; keeps set-up data from growing with the square of the ranks. Sends `bytes` from
+     * `mine` to each rank, and receives as many from each into `theirs`, in rank order. */
     gda_status (*all_to_all)(void *context, const void *mine, void *theirs, size_t bytes,
                              uint64_t timeout);
 } gda_exchange;
@@ -93,7 +92,7 @@ typedef struct gda_comm_options {
     int gpu;
     unsigned paths;    /* the gda_path values that may be used; default: all but copy */
     unsigned channels; /* to each peer; default: 1 */
-    unsigned blocks;   /* pins the blocks of a collective, as far as they fit; default: by size */
+    unsigned blocks;   /* thread blocks of a collective, as far as they fit; default: by size */
     uint64_t timeout;  /* of waits and collectives, in ns; default: 10 minutes */
     const char *nics;  /* comma-separated names */
     /* The ranks to connect, which must all give the same set, themselves included; default: all. */
@@ -109,50 +108,61 @@ typedef struct gda_comm_options {
     gda_doorbell doorbell;
 } gda_comm_options;
 
-/* Collective. */
+/* Creates a communicator and connects its ranks. Collective. It reads no file or environment
+ * variable. gda_job_join does the same, with options from the launcher and the environment. */
 GDA_API gda_status gda_comm_create(const gda_comm_options *options, gda_comm **comm);
 
 #define GDA_NO_COLOR (-1)
 
-/*
- * Collective. Ranks of one color make a communicator with this one's options, numbered by key and
- * then by rank. It is independent of this one. With GDA_NO_COLOR, `*part` is set to NULL.
- */
+/* Splits a communicator, like MPI_Comm_split. Collective. The ranks of one `color` get a new,
+ * independent communicator with the options of `comm`, and are numbered by `key` and then by old
+ * rank. With GDA_NO_COLOR, `*part` is set to NULL. */
 GDA_API gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part);
 
-/* Collective, unless the communicator has failed. Frees it and its windows whatever it returns. */
+/* Frees a communicator and its windows, even if the call fails. Collective, unless the
+ * communicator has failed. */
 GDA_API gda_status gda_comm_destroy(gda_comm *comm);
 
-/* Fails the communicator on this rank and its peers, and ends their waits. `why` may be NULL. */
+/* Fails a communicator on this rank and its peers, and ends all their waits. The error says that
+ * this rank aborted it, followed by `why`, which may be NULL. gda_comm_destroy still frees it. */
 GDA_API void gda_comm_abort(gda_comm *comm, const char *why);
 
-/* The same for a failure that is not this rank's doing: `cause` becomes the whole message. */
+/* Fails a communicator as gda_comm_abort does, but for a cause outside this rank. `status` becomes
+ * its error, and `cause` the whole message. */
 GDA_API void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause);
 
-/* The communicator's first error, which stays. Does not wait. */
+/* Checks whether a communicator has failed, without waiting. Returns GDA_OK, or its first error,
+ * which is permanent. gda_last_error then has the cause. */
 GDA_API gda_status gda_comm_status(gda_comm *comm);
 
-/* Waits for the stream, then returns gda_comm_status. Streams mean nothing on host memory. */
+/* Waits for the work queued on a GPU stream. On host memory, `stream` is ignored. Returns the
+ * GPU's error if there is one, and otherwise what gda_comm_status does. */
 GDA_API gda_status gda_comm_sync(gda_comm *comm, void *stream);
 
-/* Collective. Gathers a few bytes of host memory from every rank, through the exchange. */
+/* Gathers a few bytes of host memory from every rank, through the bootstrap. Collective. `all`
+ * receives the `bytes` at each rank's `mine`, in rank order. */
 GDA_API gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *all);
 
+/* Gives the caller's position in a communicator. Returns its rank, the number of ranks, and the
+ * number of its GPU, respectively. The GPU is -1 on host memory. */
 GDA_API int gda_comm_rank(const gda_comm *comm);
 GDA_API int gda_comm_size(const gda_comm *comm);
-GDA_API int gda_comm_gpu(const gda_comm *comm); /* -1 on host memory */
+GDA_API int gda_comm_gpu(const gda_comm *comm);
+/* Lists the NICs that this rank was given. Returns comma-separated names, or an empty string. */
 GDA_API const char *gda_comm_nics(const gda_comm *comm);
+/* Tells which path carries data to `peer`. Returns GDA_PATH_NONE if `peer` is not connected. */
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
-
-/* Why a path was not taken to some peer. Empty if there was no need of it, or it was. */
+/* Explains a fallback: why `path` was not used for some peer. Returns the reason, or an empty
+ * string if the path was used or was not needed. */
 GDA_API const char *gda_comm_passed_over(const gda_comm *comm, gda_path path);
 
-/* What this rank has sent on a channel. The mapped path's loads and stores are not counted. */
+/* The mapped path's loads and stores are not counted. */
 typedef struct gda_counters {
     size_t struct_size; /* set by the caller */
     uint64_t operations, bytes, doorbells, strict_writes, errors;
 } gda_counters;
 
+/* Reads the counters of what this rank has sent to `peer` on one channel. */
 GDA_API gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
                                      gda_counters *counters);
 
@@ -170,20 +180,27 @@ typedef struct gda_window_options {
     unsigned flags; /* the same on all ranks */
 } gda_window_options;
 
-/* Collective. Memory that the library allocates is zeroed, and aligned to 256 bytes. */
+/* Creates a window: memory that peers can read and write. Collective. gda_window_alloc allocates
+ * the memory, zeroed and aligned to 256 bytes. gda_window_register takes the caller's, which must
+ * outlive the window. gda_window_create does either, and takes flags. `bytes` may differ by rank,
+ * and be 0. */
 GDA_API gda_status gda_window_create(gda_comm *comm, const gda_window_options *options,
                                      gda_window **window);
 GDA_API gda_status gda_window_alloc(gda_comm *comm, size_t bytes, gda_window **window);
 GDA_API gda_status gda_window_register(gda_comm *comm, void *base, size_t bytes,
                                        gda_window **window);
 
-/* Like gda_comm_destroy, for one window. The caller's own kernels must have finished with it. */
+/* Frees a window, even if the call fails. Collective, unless the communicator has failed. The
+ * caller's own kernels must have finished with the window. */
 GDA_API gda_status gda_window_free(gda_window *window);
 
+/* Locates this rank's memory in a window. Returns its address and its size, respectively. */
 GDA_API void *gda_window_base(const gda_window *window);
 GDA_API size_t gda_window_bytes(const gda_window *window);
 
-/* Handles for <gdactl/device.h>. They stay valid until their object is freed. */
+/* Gets the handle through which a kernel uses a communicator or a window. Pass it to the kernel by
+ * value. It is valid until its object is freed. Call the macros, which fail with GDA_ERR_LAYOUT if
+ * the program must be rebuilt for this library. */
 #define gda_comm_handle(comm, handle) gda_comm_handle_as(comm, GDA_LAYOUT, handle)
 #define gda_window_handle(window, handle) gda_window_handle_as(window, GDA_LAYOUT, handle)
 GDA_API gda_status gda_comm_handle_as(const gda_comm *comm, unsigned layout, gda_dev_comm *handle);

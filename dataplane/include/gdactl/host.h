@@ -1,6 +1,6 @@
 /*
- * The one-sided calls of <gdactl/device.h> for the host, on windows of either kind of memory, and
- * small messages. Any number of threads may make them at once. Part of <gdactl/dataplane.h>.
+ * One-sided calls and active messages for host threads, on windows in GPU or host memory. Any
+ * number of threads may make them at once. <gdactl/dataplane.h> includes this file.
  */
 #ifndef GDACTL_HOST_H
 #define GDACTL_HOST_H
@@ -28,10 +28,15 @@ typedef struct gda_host_list {
     uint64_t count;
 } gda_host_list;
 
+/* Starts a copy to or from a peer's window, from the host. A put copies `bytes` from this rank to
+ * the peer, and a get the other way. gda_host_flush completes them. `call` is as for gda_put. */
 GDA_API gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
                                 uint64_t bytes, const gda_call *call);
 GDA_API gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
                                 uint64_t bytes, const gda_call *call);
+/* Adds to one of the peer's signals, from the host. gda_host_put_signal first puts one range, and
+ * gda_host_put_list every entry of `list`. A peer that sees the signal sees those puts, and all
+ * that the host made on the channel before. See gda_signal. */
 GDA_API gda_status gda_host_signal(gda_host_channel channel, gda_increment increment,
                                    const gda_call *call);
 GDA_API gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to,
@@ -39,35 +44,43 @@ GDA_API gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place 
                                        const gda_call *call);
 GDA_API gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list,
                                      gda_increment increment, const gda_call *call);
+/* Atomically adds `value` to a peer's 64-bit word, from the host. See gda_accumulate. */
 GDA_API gda_status gda_host_accumulate(gda_host_channel channel, gda_host_place to, int64_t value,
                                        const gda_call *call);
 
-/* On a GPU, the host and the kernels each keep their own count of what they have consumed. */
+/* Waits or tests for a signal from the channel's peer, on the host. See gda_wait. On a GPU, the
+ * host and the kernels keep separate counts of consumed signals. Returns GDA_OK if `condition`
+ * holds, else GDA_ERR_TIMEOUT from the wait, GDA_PENDING from the test, or another error. */
 GDA_API gda_status gda_host_wait(gda_host_channel channel, gda_condition condition,
                                  uint64_t timeout);
 GDA_API gda_status gda_host_test(gda_host_channel channel, gda_condition condition);
 
+/* Orders the host's puts on a channel: the peer gets the earlier ones before any later one. */
 GDA_API gda_status gda_host_fence(gda_host_channel channel);
+/* Waits until the host's puts on a channel have read their sources, and its gets have arrived. */
 GDA_API gda_status gda_host_flush(gda_host_channel channel);
+/* Tests or waits for the completion of one host call. See gda_request_wait. Returns GDA_OK if it is
+ * complete, else GDA_PENDING from the test, GDA_ERR_TIMEOUT from the wait, or another error. */
 GDA_API gda_status gda_host_request_test(gda_host_channel channel, gda_request *request);
 GDA_API gda_status gda_host_request_wait(gda_host_channel channel, gda_request *request,
                                          uint64_t timeout);
 
 #define GDA_MAX_MESSAGE 240
 
-/* `from` leads back to the sender. `data` lasts until the handler returns. */
+/* `from` is the channel back to the sender. `data` lasts until the handler returns. */
 typedef void gda_handler(void *context, gda_host_channel from, const void *data, size_t bytes);
 
-/*
- * The handler runs for one message at a time, inside gda_comm_progress and the waits, tests and
- * flushes above. Until there is one, messages wait, and in the end so do their senders.
- */
+/* Sets the handler for the messages of gda_host_message. It runs for one message at a time, inside
+ * gda_comm_progress and the host's waits, tests and flushes. Until a handler is set, messages are
+ * queued, and their senders block once the queues are full. */
 GDA_API gda_status gda_comm_on_message(gda_comm *comm, gda_handler *handler, void *context);
 
-/* The peer's handler sees the puts that the host has made on the channel before. */
+/* Sends an active message of up to GDA_MAX_MESSAGE bytes. The peer's handler, which
+ * gda_comm_on_message sets, sees the puts that the host made on the channel before. */
 GDA_API gda_status gda_host_message(gda_host_channel channel, const void *data, size_t bytes);
 
-/* Gets on with transfers and handles the messages that have come. Returns gda_comm_status. */
+/* Advances transfers, and handles the messages that have arrived. Returns as gda_comm_status does.
+ */
 GDA_API gda_status gda_comm_progress(gda_comm *comm);
 
 #endif
