@@ -19,14 +19,14 @@
 #include "ctrl/client/numbers.h"
 #include "ctrl/protocol/handshake.h"
 
-#define DIAL_TIME (30 * GDA_SECOND)
+#define CONNECT_TIMEOUT (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */
 #define SHORT_GRACE (GDA_SECOND / 2)
 
 struct agent {
     struct ranks ranks;
-    struct pulse pulse;
-    struct pollfd *events; /* the signals, the link, and each rank's streams */
+    struct heartbeat heartbeat;
+    struct pollfd *events; /* the signals, the connection, and each rank's streams */
     int signals;
     uint64_t kill_at; /* 0 until the ranks have been asked to end */
     bool orphaned;
@@ -83,49 +83,50 @@ static int free_port(void)
     return address.port;
 }
 
-static gda_status report_in(struct agent *agent, const struct cli_args *args)
+static gda_status connect_to_launcher(struct agent *agent, const struct cli_args *args)
 {
-    struct hello hello = hello_from(ROLE_AGENT, 0);
-    uint64_t deadline = gda_deadline(DIAL_TIME), nap = 0;
+    struct service_hello hello = hello_from(ROLE_AGENT, 0);
+    uint64_t deadline = gda_deadline(CONNECT_TIMEOUT), delay = 0;
     struct welcome welcome = {0};
-    struct ticket ticket;
+    struct credentials credentials;
     gda_status status;
 
-    GDA_TRY(address_parse("agent", args->operands[0], true, &ticket.address));
+    GDA_TRY(address_parse("agent", args->operands[0], true, &credentials.address));
     GDA_TRY(find_index(args, &hello.index));
-    GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &ticket.key));
+    GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &credentials.key));
     hello.size = free_port();
     /* The launcher listened before it started this, so only a lost connection is worth a retry. */
     for (int tries = 0;; tries++) {
-        status = dial(&ticket, &hello, deadline, &agent->ranks.link, &welcome);
-        if (status != GDA_PENDING || tries == 3 || !dial_pause(&nap, deadline))
+        status =
+            service_connect(&credentials, &hello, deadline, &agent->ranks.connection, &welcome);
+        if (status != GDA_PENDING || tries == 3 || !backoff_sleep(&delay, deadline))
             break;
     }
     if (status != GDA_OK)
         return gda_fail(status,
                         "%s cannot reach the launcher: %s; 'address' in the job file says "
-                        "where to call it",
+                        "where to reach it",
                         hello.host, gda_last_error());
-    agent->pulse = pulse_start(welcome.liveness);
+    agent->heartbeat = heartbeat_start(welcome.liveness);
     return GDA_OK;
 }
 
 static void end_ranks(struct agent *agent, uint64_t grace)
 {
     if (!agent->kill_at) {
-        family_signal(SIGTERM);
-        family_signal(SIGCONT);
+        process_tree_signal(SIGTERM);
+        process_tree_signal(SIGCONT);
     }
     if (!agent->kill_at || gda_deadline(grace) < agent->kill_at)
         agent->kill_at = gda_deadline(grace);
 }
 
-static void obey(struct agent *agent, const struct message *message)
+static void handle_message(struct agent *agent, const struct message *message)
 {
     struct ranks *ranks = &agent->ranks;
 
-    if (message->type == MSG_ORDERS && !agent->kill_at && !ranks_start(ranks, message)) {
-        cli_error(CLI_FAILED, "the agent cannot carry out its orders");
+    if (message->type == MSG_SPAWN && !agent->kill_at && !ranks_start(ranks, message)) {
+        cli_error(CLI_FAILED, "the agent cannot start the ranks that the launcher asks for");
         end_ranks(agent, 0);
     } else if (message->type == MSG_CREDIT && message->size == sizeof(uint64_t)) {
         ranks->uncredited -= *(const uint64_t *)message->body;
@@ -138,17 +139,18 @@ static void obey(struct agent *agent, const struct message *message)
     }
 }
 
-static void hear(struct agent *agent)
+static void poll_launcher(struct agent *agent)
 {
-    struct link *link = agent->ranks.link;
+    struct connection *connection = agent->ranks.connection;
     struct message message;
 
-    link_flush(link);
-    while (link_receive(link, &message))
-        obey(agent, &message);
-    if (pulse_is_due(&agent->pulse))
-        link_send(link, MSG_BEAT, NULL, 0, NULL, 0);
-    agent->orphaned = link_state(link) != LINK_OPEN || pulse_has_stopped(&agent->pulse, link);
+    connection_flush(connection);
+    while (connection_receive(connection, &message))
+        handle_message(agent, &message);
+    if (heartbeat_is_due(&agent->heartbeat))
+        connection_send(connection, MSG_HEARTBEAT, NULL, 0, NULL, 0);
+    agent->orphaned = connection_state(connection) != CONNECTION_OPEN ||
+                      heartbeat_timed_out(&agent->heartbeat, connection);
     if (agent->orphaned)
         end_ranks(agent, SHORT_GRACE);
 }
@@ -163,11 +165,12 @@ static bool wait_and_relay(struct agent *agent)
         return false;
     agent->events = events;
     events[0] = (struct pollfd){agent->signals, POLLIN, 0};
-    events[1] = (struct pollfd){agent->orphaned ? -1 : link_fd(ranks->link),
-                                link_is_blocked(ranks->link) ? POLLIN | POLLOUT : POLLIN, 0};
+    events[1] =
+        (struct pollfd){agent->orphaned ? -1 : connection_fd(ranks->connection),
+                        connection_is_blocked(ranks->connection) ? POLLIN | POLLOUT : POLLIN, 0};
     for (size_t i = 0; i < streams; i++)
         events[2 + i] = (struct pollfd){ranks->each[i / 2].streams[i % 2].fd, POLLIN, 0};
-    poll(events, 2 + streams, pulse_poll_ms(&agent->pulse));
+    poll(events, 2 + streams, heartbeat_poll_ms(&agent->heartbeat));
     for (size_t i = 0; i < streams; i++)
         if (events[2 + i].revents)
             ranks_read(ranks, (int)(i / 2), (int)(i % 2));
@@ -178,33 +181,34 @@ static void supervise(struct agent *agent)
 {
     do {
         if (!agent->orphaned)
-            hear(agent);
-        for (int signal; (signal = family_next_signal(agent->signals));)
+            poll_launcher(agent);
+        for (int signal; (signal = process_next_signal(agent->signals));)
             if (signal != SIGCHLD)
                 end_ranks(agent, SHORT_GRACE);
         bool children = ranks_reap(&agent->ranks);
-        ranks_time_stops(&agent->ranks, agent->pulse.liveness);
+        ranks_time_stops(&agent->ranks, agent->heartbeat.liveness);
         if (agent->ranks.count && !agent->ranks.running && children)
             end_ranks(agent, SHORT_GRACE);
         if (!children && (agent->ranks.count || agent->kill_at))
             return;
         if (agent->kill_at && gda_now() >= agent->kill_at)
-            family_signal(SIGKILL);
+            process_tree_signal(SIGKILL);
         if (agent->kill_at && gda_now() >= agent->kill_at + 4 * TERM_GRACE)
             return;
     } while (wait_and_relay(agent));
 }
 
 /* Closing before the launcher has read all could lose the end of the output. */
-static void sign_off(struct agent *agent)
+static void send_done(struct agent *agent)
 {
-    struct link *link = agent->ranks.link;
+    struct connection *connection = agent->ranks.connection;
     struct message message;
 
     for (int local_rank = 0; local_rank < agent->ranks.count; local_rank++)
         ranks_drain(&agent->ranks, local_rank);
-    link_send(link, MSG_DONE, NULL, 0, NULL, 0);
-    while (!agent->orphaned && link_await(link, gda_deadline(agent->pulse.liveness), &message))
+    connection_send(connection, MSG_DONE, NULL, 0, NULL, 0);
+    while (!agent->orphaned &&
+           connection_await(connection, gda_deadline(agent->heartbeat.liveness), &message))
         if (message.type == MSG_DONE)
             return;
 }
@@ -213,15 +217,15 @@ static int serve(const struct cli_args *args)
 {
     struct agent agent = {.signals = -1};
 
-    if (report_in(&agent, args) != GDA_OK)
+    if (connect_to_launcher(&agent, args) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
-    agent.signals = family_watch_signals();
+    agent.signals = process_watch_signals();
     if (agent.signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0) {
         supervise(&agent);
-        sign_off(&agent);
+        send_done(&agent);
     }
     ranks_free(&agent.ranks);
-    link_close(agent.ranks.link);
+    connection_close(agent.ranks.connection);
     free(agent.events);
     return CLI_OK;
 }
@@ -229,17 +233,18 @@ static int serve(const struct cli_args *args)
 /* As two processes, so that whichever is killed, the other ends the ranks' descendants. */
 static int run(const struct cli_args *args)
 {
-    int signals = family_watch_signals(), status = 0;
-    pid_t inner = signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? family_fork(SIGTERM) : -1;
+    int signals = process_watch_signals(), status = 0;
+    pid_t inner =
+        signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? process_fork(SIGTERM) : -1;
 
     if (inner == 0)
         exit(serve(args));
     if (inner < 0)
         return cli_error(CLI_FAILED, "cannot start the agent: %s", strerror(errno));
     while (waitpid(inner, &status, WNOHANG) == 0 && net_wait(signals, POLLIN, UINT64_MAX))
-        if (family_next_signal(signals) != SIGCHLD)
+        if (process_next_signal(signals) != SIGCHLD)
             kill(inner, SIGTERM);
-    family_sweep();
+    process_tree_kill();
     return status ? CLI_FAILED : CLI_OK;
 }
 

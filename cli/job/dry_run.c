@@ -23,7 +23,7 @@ struct preview {
     char address[ADDRESS_TEXT];
 };
 
-struct seat {
+struct rank_devices {
     const struct topo_node *gpu;
     char bus_id[TOPO_ID_SIZE];
     struct topo_placement placement;
@@ -75,34 +75,35 @@ static int map_host(struct preview *preview, const struct plan_host *planned)
                                              : CLI_OK;
 }
 
-static void find_seat(const struct preview *preview, int local_rank, struct seat *seat)
+static void find_devices(const struct preview *preview, int local_rank,
+                         struct rank_devices *devices)
 {
-    seat->gpu = preview->known && preview->gpu_count
-                    ? preview->gpus[local_rank % preview->gpu_count]
-                    : NULL;
-    *seat->bus_id = *seat->placement.nics = '\0';
-    if (seat->gpu && seat->gpu->bus)
-        topo_bus_text(seat->gpu->bus, seat->bus_id);
+    devices->gpu = preview->known && preview->gpu_count
+                       ? preview->gpus[local_rank % preview->gpu_count]
+                       : NULL;
+    *devices->bus_id = *devices->placement.nics = '\0';
+    if (devices->gpu && devices->gpu->bus)
+        topo_bus_text(devices->gpu->bus, devices->bus_id);
     if (preview->known)
-        topo_place_on(&preview->map, seat->gpu, local_rank, &seat->placement);
+        topo_place_on(&preview->map, devices->gpu, local_rank, &devices->placement);
 }
 
 static void put_row(struct grid *grid, const struct preview *preview, const struct plan_host *host,
                     int local_rank)
 {
     const char *unknown = preview->known ? "" : "?";
-    struct seat seat;
+    struct rank_devices devices;
 
-    find_seat(preview, local_rank, &seat);
+    find_devices(preview, local_rank, &devices);
     grid_cell(grid, "%d", host->first + local_rank);
     grid_cell(grid, "%s", host->name ? host->name : "?");
     grid_cell(grid, "%d", local_rank);
-    if (seat.gpu)
-        grid_cell(grid, "%d%s%s", seat.gpu->index, *seat.bus_id ? " " : "", seat.bus_id);
+    if (devices.gpu)
+        grid_cell(grid, "%d%s%s", devices.gpu->index, *devices.bus_id ? " " : "", devices.bus_id);
     else
         grid_cell(grid, "%s", unknown);
-    grid_cell(grid, "%s%s", seat.placement.nics, unknown);
-    grid_last(grid, "%s", seat.gpu && topo_cpus(seat.gpu) ? topo_cpus(seat.gpu) : unknown);
+    grid_cell(grid, "%s%s", devices.placement.nics, unknown);
+    grid_last(grid, "%s", devices.gpu && topo_cpus(devices.gpu) ? topo_cpus(devices.gpu) : unknown);
 }
 
 static void print_table(struct preview *preview)
@@ -136,8 +137,8 @@ static void print_table(struct preview *preview)
         cli_print_line(stdout, "  %s", shell_line(load, &(struct words){&plan->env.items[i], 1}));
     printf("\nAn agent on each host starts them, and is started by%s:\n",
            plan->address.port ? "" : " (the port is chosen then)");
-    for (int carrier = 0; carrier < plan_carrier_count(plan); carrier++) {
-        struct words words = plan_carrier(plan, carrier, preview->address);
+    for (int index = 0; index < plan_launch_command_count(plan); index++) {
+        struct words words = plan_launch_command(plan, index, preview->address);
         cli_print_line(stdout, "  %s", shell_line(load, &words));
     }
 }
@@ -159,18 +160,18 @@ static void put_json(const char *before, json_t *value)
     json_decref(value);
 }
 
-static json_t *seat_json(const struct preview *preview, const struct plan_host *host,
+static json_t *rank_json(const struct preview *preview, const struct plan_host *host,
                          int local_rank)
 {
-    struct seat seat;
+    struct rank_devices devices;
 
-    find_seat(preview, local_rank, &seat);
+    find_devices(preview, local_rank, &devices);
     return json_pack("{si so si so ss? so ss?}", "rank", host->first + local_rank, "host",
                      cli_json_text(host->name), "local_rank", local_rank, "gpu",
-                     seat.gpu ? json_integer(seat.gpu->index) : json_null(), "bus_id",
-                     *seat.bus_id ? seat.bus_id : NULL, "nics",
-                     preview->known ? cli_json_list(seat.placement.nics) : json_null(), "cpus",
-                     seat.gpu ? topo_cpus(seat.gpu) : NULL);
+                     devices.gpu ? json_integer(devices.gpu->index) : json_null(), "bus_id",
+                     *devices.bus_id ? devices.bus_id : NULL, "nics",
+                     preview->known ? cli_json_list(devices.placement.nics) : json_null(), "cpus",
+                     devices.gpu ? topo_cpus(devices.gpu) : NULL);
 }
 
 static void print_json(struct preview *preview)
@@ -182,9 +183,9 @@ static void print_json(struct preview *preview)
     put_json(",\n  \"command\": ", words_json(&plan->command));
     put_json(",\n  \"env\": ", words_json(&plan->env));
     fputs(",\n  \"launch\": [", stdout);
-    for (int carrier = 0; carrier < plan_carrier_count(plan); carrier++) {
-        struct words words = plan_carrier(plan, carrier, preview->address);
-        put_json(carrier ? ",\n    " : "\n    ", words_json(&words));
+    for (int index = 0; index < plan_launch_command_count(plan); index++) {
+        struct words words = plan_launch_command(plan, index, preview->address);
+        put_json(index ? ",\n    " : "\n    ", words_json(&words));
     }
     fputs("\n  ],\n  \"ranks\": [", stdout);
     for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
@@ -192,7 +193,7 @@ static void print_json(struct preview *preview)
         map_host(preview, host);
         for (int local_rank = 0; local_rank < host->count; local_rank++)
             put_json(host->first + local_rank ? ",\n    " : "\n    ",
-                     seat_json(preview, host, local_rank));
+                     rank_json(preview, host, local_rank));
     }
     puts("\n  ]\n}");
 }

@@ -1,3 +1,4 @@
+/* Finds jobs through their discovery sockets, and talks to their services as an observer. */
 #include "cli/job/query.h"
 
 #include <errno.h>
@@ -9,25 +10,25 @@
 #include "ctrl/files/text.h"
 #include "ctrl/protocol/handshake.h"
 
-#define KNOCK_TIME (2 * GDA_SECOND)
+#define DISCOVERY_TIMEOUT (2 * GDA_SECOND)
 #define ANSWER_TIME (10 * GDA_SECOND)
 #define STOP_TIME (25 * GDA_SECOND)
 
-/* Leaves the link open, with the answer in it. */
-static gda_status ask(const struct found_job *job, uint32_t type, bool in_full, struct link **link,
-                      struct message *answer)
+/* Leaves the connection open, because it holds the answer's body. */
+static gda_status ask(const struct found_job *job, uint32_t type, bool in_full,
+                      struct connection **connection, struct message *answer)
 {
-    struct hello hello = hello_from(ROLE_OBSERVER, 0);
+    struct service_hello hello = hello_from(ROLE_OBSERVER, 0);
     uint64_t deadline = gda_deadline(ANSWER_TIME);
     struct welcome welcome;
 
-    if (job->mute)
+    if (job->unresponsive)
         return GDA_FAIL(GDA_ERR_TIMEOUT,
                         "job %s does not answer: its launcher, or its rank 0, is stopped",
                         job->number);
-    GDA_TRY(dial(&job->ticket, &hello, deadline, link, &welcome));
-    link_send(*link, type, &in_full, in_full, NULL, 0);
-    if (!link_await(*link, deadline, answer) || answer->type != type)
+    GDA_TRY(service_connect(&job->credentials, &hello, deadline, connection, &welcome));
+    connection_send(*connection, type, &in_full, in_full, NULL, 0);
+    if (!connection_await(*connection, deadline, answer) || answer->type != type)
         return GDA_FAIL(GDA_PENDING, "the job's service does not answer");
     return GDA_OK;
 }
@@ -50,29 +51,29 @@ static gda_status take_status(struct found_job *job, bool with_ranks, const stru
 
 gda_status query_ask(struct found_job *job, bool with_ranks)
 {
-    struct link *link = NULL;
+    struct connection *connection = NULL;
     struct message answer = {0};
-    gda_status status = ask(job, MSG_STATUS, with_ranks, &link, &answer);
+    gda_status status = ask(job, MSG_STATUS, with_ranks, &connection, &answer);
 
     if (status == GDA_OK)
         status = take_status(job, with_ranks, &answer);
-    link_close(link);
+    connection_close(connection);
     return status;
 }
 
 gda_status query_stop(const struct found_job *job)
 {
-    struct link *link = NULL;
+    struct connection *connection = NULL;
     struct message answer;
-    gda_status status = ask(job, MSG_STOP, false, &link, &answer);
+    gda_status status = ask(job, MSG_STOP, false, &connection, &answer);
 
-    if (status == GDA_OK &&
-        (link_await(link, gda_deadline(STOP_TIME), &answer) || link_state(link) == LINK_OPEN))
+    if (status == GDA_OK && (connection_await(connection, gda_deadline(STOP_TIME), &answer) ||
+                             connection_state(connection) == CONNECTION_OPEN))
         status = gda_fail(GDA_ERR_TIMEOUT,
                           "every communicator of job %s has failed, but some of its ranks have not "
                           "left; 'gdactl status %s' lists their processes",
                           job->summary.number, job->summary.number);
-    link_close(link);
+    connection_close(connection);
     return status;
 }
 
@@ -88,17 +89,17 @@ static void add(struct found_jobs *jobs, const struct found_job *job)
     jobs->each[jobs->count++] = *job;
 }
 
-/* A door that has closed is a job that has just ended, or a name that another user took. */
-static void knock(void *jobs, const char *number)
+/* A socket that refuses belongs to a job that has just ended, or to another user. */
+static void add_local_job(void *jobs, const char *number)
 {
     struct found_job job = {0};
 
     snprintf(job.number, sizeof job.number, "%s", number);
     snprintf(job.summary.number, sizeof job.summary.number, "%s", number);
-    bool answered = door_knock(number, gda_deadline(KNOCK_TIME), &job.ticket);
-    job.mute = !answered && errno == ETIMEDOUT;
+    bool answered = discovery_fetch(number, gda_deadline(DISCOVERY_TIMEOUT), &job.credentials);
+    job.unresponsive = !answered && errno == ETIMEDOUT;
     gda_status status = answered ? query_ask(&job, false) : GDA_PENDING;
-    if (status == GDA_OK || job.mute)
+    if (status == GDA_OK || job.unresponsive)
         add(jobs, &job);
     else if (status == GDA_ERR_MISMATCH)
         cli_warn("job %s: %s", number, gda_last_error());
@@ -114,8 +115,8 @@ static int by_age(const void *a, const void *b)
 
 static int find_at_address(const struct address *address, struct found_jobs *jobs)
 {
-    struct found_job job = {.ticket.address = *address};
-    gda_status status = key_from_environment(&job.ticket.key);
+    struct found_job job = {.credentials.address = *address};
+    gda_status status = key_from_environment(&job.credentials.key);
 
     if (status == GDA_PENDING)
         return cli_error(CLI_USAGE, "a job's address needs its key, in GDA_KEY_FILE or GDA_KEY");
@@ -130,13 +131,13 @@ int query_find(const char *which, struct found_jobs *jobs)
     char numbers[256] = "";
     struct address address;
     size_t kept = 0;
-    bool mute = false;
+    bool unresponsive = false;
 
     if (which && strlen(which) == JOB_NUMBER_SIZE - 1)
-        knock(jobs, which);
+        add_local_job(jobs, which);
     if (jobs->count)
         return CLI_OK;
-    if (door_list(knock, jobs) != GDA_OK)
+    if (discovery_list(add_local_job, jobs) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     if (jobs->count)
         qsort(jobs->each, jobs->count, sizeof *jobs->each, by_age);
@@ -144,8 +145,8 @@ int query_find(const char *which, struct found_jobs *jobs)
         return CLI_OK;
 
     for (size_t i = 0; i < jobs->count; i++) {
-        mute |= jobs->each[i].mute;
-        if (jobs->each[i].mute || strcmp(jobs->each[i].summary.name, which) != 0)
+        unresponsive |= jobs->each[i].unresponsive;
+        if (jobs->each[i].unresponsive || strcmp(jobs->each[i].summary.name, which) != 0)
             continue;
         text_append(numbers, sizeof numbers, "%s%s", kept ? ", " : "", jobs->each[i].number);
         jobs->each[kept++] = jobs->each[i];
@@ -159,7 +160,7 @@ int query_find(const char *which, struct found_jobs *jobs)
     if (address_parse("", which, true, &address) == GDA_OK)
         return find_at_address(&address, jobs);
     return cli_error(CLI_FAILED, "no job '%s' of yours %s on this host; 'gdactl status' lists them",
-                     which, mute ? "answers" : "runs");
+                     which, unresponsive ? "answers" : "runs");
 }
 
 void query_free(struct found_jobs *jobs)

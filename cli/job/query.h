@@ -1,4 +1,4 @@
-/* Finding running jobs, and asking them how they are. */
+/* Finds running jobs, and queries or stops them. */
 #ifndef CLI_JOB_QUERY_H
 #define CLI_JOB_QUERY_H
 
@@ -7,9 +7,9 @@
 #include "ctrl/protocol/messages.h"
 
 struct found_job {
-    struct ticket ticket;
+    struct credentials credentials;
     char number[JOB_NUMBER_SIZE];
-    bool mute; /* its service does not answer, and nothing else is known of it */
+    bool unresponsive; /* its service does not answer, and nothing else is known of it */
     struct job_summary summary;
     struct rank_summary *ranks; /* once they have been asked for */
 };

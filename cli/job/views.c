@@ -19,7 +19,7 @@ static double seconds(uint64_t nanoseconds)
 
 static const char *job_state(const struct found_job *job)
 {
-    return job->mute ? "silent" : *job->summary.cause ? "failed" : "running";
+    return job->unresponsive ? "silent" : *job->summary.cause ? "failed" : "running";
 }
 
 static const char *rank_state(const struct found_job *job, const struct rank_summary *rank)
@@ -31,7 +31,7 @@ static const char *rank_state(const struct found_job *job, const struct rank_sum
     case RANK_ENDED: return "ended";
     default: break;
     }
-    if (rank->silence > 3 * beat_period(job->summary.liveness))
+    if (rank->silence > 3 * heartbeat_period(job->summary.liveness))
         return "silent";
     return rank->shrinking ? "shrinking" : rank->gathering ? "exchanging" : "running";
 }
@@ -42,7 +42,7 @@ static const struct group_report *focus(const struct rank_summary *rank)
     const struct group_report *groups = rank->report.groups;
     int i = 0;
 
-    while (i + 1 < REPORTED_GROUPS && !*groups[i].inside && groups[i + 1].group)
+    while (i + 1 < REPORTED_GROUPS && !*groups[i].collective && groups[i + 1].group)
         i++;
     return &groups[i];
 }
@@ -111,8 +111,8 @@ static void put_rank(struct grid *grid, const struct found_job *job, int number)
         snprintf(gpu, sizeof gpu, "%d", rank->report.gpu);
     if (strcmp(state, "silent") == 0)
         snprintf(since, sizeof since, " for %.0f s", seconds(rank->silence));
-    else if (rank->state == RANK_JOINED && *group->inside && group->still > 2 * GDA_SECOND)
-        snprintf(since, sizeof since, ", in it for %.0f s", seconds(group->still));
+    else if (rank->state == RANK_JOINED && *group->collective && group->unchanged > 2 * GDA_SECOND)
+        snprintf(since, sizeof since, ", in it for %.0f s", seconds(group->unchanged));
     grid_cell(grid, "%d", number);
     grid_cell(grid, "%s", rank->host);
     grid_cell(grid, "%.0d", rank->pid);
@@ -122,7 +122,7 @@ static void put_rank(struct grid *grid, const struct found_job *job, int number)
     put_bytes(grid, rank->report.traffic.sent_bytes);
     put_bytes(grid, rank->report.traffic.collective_bytes);
     grid_cell(grid, "%" PRIu64, group->started);
-    grid_cell(grid, "%s", group->inside);
+    grid_cell(grid, "%s", group->collective);
     grid_last(grid, "%s%s%s", state, since, rank->lags ? "  <- LAGS" : "");
 }
 
@@ -161,9 +161,9 @@ static json_t *rank_json(const struct found_job *job, int number)
         report->gpu >= 0 ? json_integer(report->gpu) : json_null(), "nics",
         cli_json_list(report->nics), "paths", cli_json_list(paths_text(report->paths).chars),
         "sent_bytes", (json_int_t)report->traffic.sent_bytes, "collective_bytes",
-        (json_int_t)report->traffic.collective_bytes, "collective", text_or_null(group->inside),
+        (json_int_t)report->traffic.collective_bytes, "collective", text_or_null(group->collective),
         "collectives_started", (json_int_t)group->started, "unchanged_seconds",
-        seconds(group->still), "state", rank_state(job, rank), "silent_seconds",
+        seconds(group->unchanged), "state", rank_state(job, rank), "silent_seconds",
         seconds(rank->silence), "lagging", rank->lags);
 }
 
@@ -253,7 +253,7 @@ static void put_rank_sample(enum metric metric, const struct found_job *job, int
         printf(",pid=\"%d\",gpu=\"%d\"", rank->pid, rank->report.gpu);
         put_label("nics", rank->report.nics);
         put_label("paths", paths_text(rank->report.paths).chars);
-        put_label("collective", focus(rank)->inside);
+        put_label("collective", focus(rank)->collective);
     }
     printf("} %" PRIu64 "\n", values[metric]);
 }

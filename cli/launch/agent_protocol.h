@@ -1,5 +1,6 @@
-/* What `gdactl run` and the agent on each host say to each other, over the service's links. The
- * command, the environment and the output all travel here, so no shell ever sees them. */
+/* The messages between `gdactl run` and the agent on each host, which use the service's
+ * connections. The command, the environment and the output all travel here, so no shell ever sees
+ * them. */
 #ifndef CLI_LAUNCH_AGENT_PROTOCOL_H
 #define CLI_LAUNCH_AGENT_PROTOCOL_H
 
@@ -7,20 +8,20 @@
 
 /* An agent's hello has, in place of a size, a port that is free on its host. */
 enum {
-    MSG_ORDERS = MSG_LAUNCHER, /* struct orders and its words */
-    MSG_CREDIT,                /* uint64_t: so many bytes of output have been taken */
-    MSG_KILL,                  /* int32_t: a rank that was given up */
-    MSG_END,                   /* end all ranks */
+    MSG_SPAWN = MSG_LAUNCHER, /* struct spawn_request and its strings */
+    MSG_CREDIT,               /* uint64_t: so many bytes of output have been taken */
+    MSG_KILL,                 /* int32_t: a rank that was given up */
+    MSG_END,                  /* end all ranks */
 
     MSG_STARTED, /* struct started */
-    MSG_STOPPED, /* struct started: a signal has held it for too long */
+    MSG_STOPPED, /* struct started: a signal has stopped it for too long */
     MSG_OUTPUT,  /* struct output and whole lines */
     MSG_ENDED,   /* struct ending and, for a rank that could not start, why */
     MSG_DONE,    /* nothing is left on the host; the launcher answers with the same */
 };
 
 /* Followed by the directory, the arguments and the variables, each with its zero byte. */
-struct orders {
+struct spawn_request {
     int32_t first, count; /* of this host's ranks */
     uint32_t arguments;
     uint32_t terminal; /* the launcher's stdout is one, so the ranks' should be */

@@ -1,4 +1,5 @@
-/* The command lines that bring an agent to each host. None holds the key or the user's command. */
+/* The launch commands: the ssh, srun or mpirun lines that start an agent on each host. None holds
+ * the key or the user's command. */
 #include <string.h>
 
 #include "cli/launch/plan.h"
@@ -114,20 +115,20 @@ bool plan_sends_key_in_environment(const struct plan *plan)
     return plan->launcher == LAUNCHER_SLURM || plan->launcher == LAUNCHER_MPI;
 }
 
-int plan_carrier_count(const struct plan *plan)
+int plan_launch_command_count(const struct plan *plan)
 {
     return plan_sends_key_in_environment(plan) ? 1 : plan->host_count;
 }
 
-struct words plan_carrier(const struct plan *plan, int carrier, const char *address)
+struct words plan_launch_command(const struct plan *plan, int index, const char *address)
 {
     struct words words = {0};
 
     switch (plan->launcher) {
-    case LAUNCHER_SSH: add_ssh(plan, &words, address, carrier); break;
+    case LAUNCHER_SSH: add_ssh(plan, &words, address, index); break;
     case LAUNCHER_SLURM: add_srun(plan, &words, address); break;
     case LAUNCHER_MPI: add_mpirun(plan, &words, address); break;
-    default: add_agent(plan, &words, address, carrier);
+    default: add_agent(plan, &words, address, index);
     }
     return words;
 }

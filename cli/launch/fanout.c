@@ -1,3 +1,4 @@
+/* Runs a fan-out as a job with one rank on each host. */
 #include "cli/launch/fanout.h"
 
 #include <stdlib.h>
@@ -6,11 +7,11 @@
 #include "cli/print.h"
 
 /* One rank on each of the hosts that the job would use. */
-static void replan(struct survey *survey, const struct cli_args *args, const char *const *words)
+static void replan(struct fanout *fanout, const struct cli_args *args, const char *const *words)
 {
     static const char *const passed[] = {"nics", "sysroot"};
-    struct plan *plan = &survey->plan;
-    struct load *load = &survey->job.load;
+    struct plan *plan = &fanout->plan;
+    struct load *load = &fanout->job.load;
 
     plan->command = (struct words){0};
     words_add(load, &plan->command, plan->program);
@@ -23,42 +24,42 @@ static void replan(struct survey *survey, const struct cli_args *args, const cha
         plan->hosts[host].first = host;
         plan->hosts[host].count = 1;
     }
-    survey->job.ranks = plan->host_count;
-    survey->job.shrink = false;
+    fanout->job.ranks = plan->host_count;
+    fanout->job.shrink = false;
 }
 
-int survey_run(struct survey *survey, const struct cli_args *args, const char *const *words)
+int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words)
 {
-    struct load *load = &survey->job.load;
-    int status = plan_read(cli_value(args, "job"), &survey->job, &survey->plan), opened = 0;
+    struct load *load = &fanout->job.load;
+    int status = plan_read(cli_value(args, "job"), &fanout->job, &fanout->plan), opened = 0;
 
-    status = status ? status : plan_place(&survey->plan);
+    status = status ? status : plan_place(&fanout->plan);
     if (status != CLI_OK)
         return status;
-    replan(survey, args, words);
+    replan(fanout, args, words);
 
-    int hosts = survey->plan.host_count;
+    int hosts = fanout->plan.host_count;
     FILE **captures = load_alloc(load, (size_t)hosts * sizeof(FILE *));
-    survey->answers = load_alloc(load, (size_t)hosts * sizeof *survey->answers);
+    fanout->outputs = load_alloc(load, (size_t)hosts * sizeof *fanout->outputs);
     for (; !load->failed && opened < hosts; opened++) {
         captures[opened] =
-            open_memstream(&survey->answers[opened].text, &survey->answers[opened].size);
+            open_memstream(&fanout->outputs[opened].text, &fanout->outputs[opened].size);
         if (!captures[opened])
             break;
     }
-    status = opened == hosts ? launcher_run(&survey->plan, captures)
+    status = opened == hosts ? launcher_run(&fanout->plan, captures)
                              : cli_error(CLI_FAILED, "out of memory");
     for (int host = 0; host < opened; host++)
-        if ((fclose(captures[host]) != 0 || !survey->answers[host].size) && status == CLI_OK)
+        if ((fclose(captures[host]) != 0 || !fanout->outputs[host].size) && status == CLI_OK)
             status = cli_error(CLI_FAILED, "the job's host number %d gave no answer", host + 1);
     return status;
 }
 
-void survey_free(struct survey *survey)
+void fanout_free(struct fanout *fanout)
 {
-    for (int host = 0; survey->answers && host < survey->plan.host_count; host++) {
-        free(survey->answers[host].text);
-        topo_free(&survey->answers[host].topo);
+    for (int host = 0; fanout->outputs && host < fanout->plan.host_count; host++) {
+        free(fanout->outputs[host].text);
+        topo_free(&fanout->outputs[host].topo);
     }
-    load_free(&survey->job.load);
+    load_free(&fanout->job.load);
 }

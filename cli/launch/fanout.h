@@ -1,4 +1,4 @@
-/* `topology show --job` and `doctor --job`: the same command on each of a job's hosts. */
+/* Fan-out: runs one gdactl command on each of a job's hosts, and collects what each prints. */
 #ifndef CLI_LAUNCH_FANOUT_H
 #define CLI_LAUNCH_FANOUT_H
 
@@ -11,23 +11,30 @@
     .help = "Ask each host of this job, and point out those that differ"}
 /* clang-format on */
 
-struct answer {
+struct host_output {
     char *text;
     size_t size;
     struct topo topo;
 };
 
 /* Starts as zero. */
-struct survey {
+struct fanout {
     struct job_file job;
     struct plan plan;
-    struct answer *answers; /* by host */
+    struct host_output *outputs; /* by host */
 };
 
 /* Those that return an int print any error, and return an enum cli_status. */
 
 /* Runs gdactl with these words, which end with NULL, and with the caller's --nics and --sysroot. */
-int survey_run(struct survey *survey, const struct cli_args *args, const char *const *words);
-void survey_free(struct survey *survey);
+int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words);
+void fanout_free(struct fanout *fanout);
 
 #endif
+
+/* TRANSITIONAL */
+#define survey fanout
+#define survey_run fanout_run
+#define survey_free fanout_free
+#define answers outputs
+#define answer host_output

@@ -1,3 +1,4 @@
+/* Reads a job file's keys, and checks each value. */
 #include "cli/launch/job_file.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* The launcher's event loop: follows agents and ranks, and decides when the job ends. */
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
@@ -15,32 +16,33 @@
 #include "cli/print.h"
 #include "ctrl/protocol/handshake.h"
 
-/* For the survivors of a failure to say what they saw, and to leave. */
-#define LAST_WORDS (2 * GDA_SECOND)
+/* For the survivors of a failure to print their errors and leave. */
+#define SURVIVOR_GRACE (2 * GDA_SECOND)
 /* For the agents to end their ranks, and then for ssh, srun or mpirun to return. */
 #define ENDING_TIME (6 * TERM_GRACE)
-#define CARRIER_TIME (5 * GDA_SECOND)
+#define COMMAND_EXIT_TIME (5 * GDA_SECOND)
 /* Agents are given no credit while this much output waits to be written. */
 #define MOST_BACKLOG (4 << 20)
 
-static void tell(struct launch *launch, int host, uint32_t type, const void *body, size_t size)
+static void send_to_agent(struct launcher *launcher, int host, uint32_t type, const void *body,
+                          size_t size)
 {
     struct frame *frame = frame_create(type, size);
 
     if (frame && size)
         memcpy(frame->body, body, size);
-    service_tell(launch->service, host, frame);
-    frame_drop(frame);
+    service_send_to_agent(launcher->service, host, frame);
+    frame_release(frame);
 }
 
-static void end_within(struct launch *launch, uint64_t time)
+static void end_within(struct launcher *launcher, uint64_t time)
 {
-    if (gda_deadline(time) < launch->end_at)
-        launch->end_at = gda_deadline(time);
+    if (gda_deadline(time) < launcher->end_at)
+        launcher->end_at = gda_deadline(time);
 }
 
-__attribute__((format(printf, 2, 3))) static void end_for(struct launch *launch, const char *format,
-                                                          ...)
+__attribute__((format(printf, 2, 3))) static void end_for(struct launcher *launcher,
+                                                          const char *format, ...)
 {
     char cause[CAUSE_SIZE];
     va_list values;
@@ -48,77 +50,79 @@ __attribute__((format(printf, 2, 3))) static void end_for(struct launch *launch,
     va_start(values, format);
     vsnprintf(cause, sizeof cause, format, values);
     va_end(values);
-    verdict_fail(&launch->verdict, cause);
-    end_within(launch, 0);
+    root_cause_fail(&launcher->root_cause, cause);
+    end_within(launcher, 0);
 }
 
-static void after_failure(struct launch *launch, const char *cause)
+static void after_failure(struct launcher *launcher, const char *cause)
 {
-    uint64_t mend_by = gda_deadline(launch->plan->timeout);
+    uint64_t shrink_by = gda_deadline(launcher->plan->timeout);
 
-    if (!launch->plan->job->shrink) {
+    if (!launcher->plan->job->shrink) {
         /* The status of the rank that died first may still be on its way. */
-        bool settled = service_is_empty(launch->service) && launch->verdict.blame != BLAME_HINT;
-        end_within(launch, settled ? 0 : LAST_WORDS);
+        bool settled =
+            service_is_empty(launcher->service) && launcher->root_cause.evidence != EVIDENCE_HINT;
+        end_within(launcher, settled ? 0 : SURVIVOR_GRACE);
         return;
     }
     output_say("%s", cause);
-    launch->mend_by = mend_by < launch->mend_by ? mend_by : launch->mend_by;
+    launcher->shrink_by = shrink_by < launcher->shrink_by ? shrink_by : launcher->shrink_by;
 }
 
 /* The service's hooks */
 
-static void kill_rank(struct launch *launch, int rank)
+static void kill_rank(struct launcher *launcher, int rank)
 {
-    tell(launch, plan_host_of(launch->plan, rank), MSG_KILL, &(int32_t){rank}, sizeof(int32_t));
+    send_to_agent(launcher, plan_host_of(launcher->plan, rank), MSG_KILL, &(int32_t){rank},
+                  sizeof(int32_t));
 }
 
 /* A death counts by itself, as a script around the rank may hide its status, or go on. */
 static void rank_lost(void *context, int rank, enum loss loss, const char *cause)
 {
-    struct launch *launch = context;
+    struct launcher *launcher = context;
 
-    if (launch->ending)
+    if (launcher->ending)
         return;
     if (loss == LOSS_EXIT) {
-        verdict_hint(&launch->verdict, rank, cause);
+        root_cause_hint(&launcher->root_cause, rank, cause);
         return;
     }
     if (loss == LOSS_DEATH) {
-        verdict_death(&launch->verdict, rank, cause);
+        root_cause_death(&launcher->root_cause, rank, cause);
     } else {
-        verdict_exit(&launch->verdict, rank, true, cause);
-        launch->fates[rank] = FATE_GIVEN_UP;
-        kill_rank(launch, rank);
+        root_cause_exit(&launcher->root_cause, rank, true, cause);
+        launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
+        kill_rank(launcher, rank);
     }
-    after_failure(launch, cause);
+    after_failure(launcher, cause);
 }
 
 static void communicator_failed(void *context, const char *cause)
 {
-    struct launch *launch = context;
+    struct launcher *launcher = context;
 
-    if (!launch->ending)
-        verdict_hint(&launch->verdict, -1, cause);
+    if (!launcher->ending)
+        root_cause_hint(&launcher->root_cause, -1, cause);
 }
 
 static void job_shrunk(void *context, int survivors)
 {
-    struct launch *launch = context;
+    struct launcher *launcher = context;
 
-    if (launch->end_at != UINT64_MAX)
+    if (launcher->end_at != UINT64_MAX)
         return;
-    launch->verdict = (struct verdict){0};
-    launch->mend_by = UINT64_MAX;
-    for (int rank = 0; rank < launch->plan->job->ranks; rank++) {
-        enum rank_state state = service_rank(launch->service, rank)->state;
-        if (launch->fates[rank] != FATE_OPEN || state == RANK_JOINED)
+    launcher->root_cause = (struct root_cause){0};
+    launcher->shrink_by = UINT64_MAX;
+    for (int rank = 0; rank < launcher->plan->job->ranks; rank++) {
+        enum rank_state state = service_rank(launcher->service, rank)->state;
+        if (launcher->outcomes[rank] != OUTCOME_OPEN || state == RANK_JOINED)
             continue;
-        launch->fates[rank] = FATE_GIVEN_UP;
+        launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
         if (state != RANK_LEFT)
-            kill_rank(launch, rank);
+            kill_rank(launcher, rank);
     }
-    output_say("%d of %d ranks go on", survivors, launch->plan->job->ranks);
+    output_say("%d of %d ranks go on", survivors, launcher->plan->job->ranks);
 }
 
 static void stop_asked(void *context)
@@ -127,45 +131,46 @@ static void stop_asked(void *context)
 }
 
 /* `how` is what happened to the rank's process. */
-static void rank_ended(struct launch *launch, int rank, bool failed, bool from_outside,
+static void rank_ended(struct launcher *launcher, int rank, bool failed, bool from_outside,
                        const char *how)
 {
-    enum fate fate = launch->fates[rank];
+    enum rank_outcome outcome = launcher->outcomes[rank];
     char cause[CAUSE_SIZE];
 
-    if (fate == FATE_ENDED)
+    if (outcome == OUTCOME_ENDED)
         return;
-    launch->fates[rank] = FATE_ENDED;
+    launcher->outcomes[rank] = OUTCOME_ENDED;
     snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
-             launch_host_name(launch, plan_host_of(launch->plan, rank)), how);
-    bool counts = fate == FATE_OPEN && !launch->ending;
-    bool joined = service_rank(launch->service, rank)->state != RANK_ABSENT;
+             launcher_host_name(launcher, plan_host_of(launcher->plan, rank)), how);
+    bool counts = outcome == OUTCOME_OPEN && !launcher->ending;
+    bool joined = service_rank(launcher->service, rank)->state != RANK_ABSENT;
     if (failed && counts) {
-        if (joined && *launch->absentee)
-            verdict_hint(&launch->verdict, -1, launch->absentee);
-        verdict_exit(&launch->verdict, rank, from_outside, cause);
-        after_failure(launch, cause);
-    } else if (counts && !joined && !*launch->absentee) {
-        snprintf(launch->absentee, sizeof launch->absentee, "%.400s without joining", cause);
+        if (joined && *launcher->unjoined_cause)
+            root_cause_hint(&launcher->root_cause, -1, launcher->unjoined_cause);
+        root_cause_exit(&launcher->root_cause, rank, from_outside, cause);
+        after_failure(launcher, cause);
+    } else if (counts && !joined && !*launcher->unjoined_cause) {
+        snprintf(launcher->unjoined_cause, sizeof launcher->unjoined_cause,
+                 "%.400s without joining", cause);
     }
-    service_bury(launch->service, rank, cause);
+    service_rank_reaped(launcher->service, rank, cause);
     /* Ranks that a shrink left behind do not hold the job. */
-    if (launch->plan->job->shrink &&
-        !memchr(launch->fates, FATE_OPEN, (size_t)launch->plan->job->ranks))
-        end_within(launch, LAST_WORDS);
+    if (launcher->plan->job->shrink &&
+        !memchr(launcher->outcomes, OUTCOME_OPEN, (size_t)launcher->plan->job->ranks))
+        end_within(launcher, SURVIVOR_GRACE);
 }
 
 /* The service watches only the ranks that are in the job. */
-static void rank_stopped(struct launch *launch, int rank)
+static void rank_stopped(struct launcher *launcher, int rank)
 {
-    if (launch->fates[rank] != FATE_OPEN ||
-        service_rank(launch->service, rank)->state == RANK_JOINED)
+    if (launcher->outcomes[rank] != OUTCOME_OPEN ||
+        service_rank(launcher->service, rank)->state == RANK_JOINED)
         return;
-    kill_rank(launch, rank);
-    rank_ended(launch, rank, true, true, "is stopped");
+    kill_rank(launcher, rank);
+    rank_ended(launcher, rank, true, true, "is stopped");
 }
 
-static void hear_ending(struct launch *launch, const struct message *message)
+static void handle_exit(struct launcher *launcher, const struct message *message)
 {
     const struct ending *ending = (const struct ending *)message->body;
     int status = ending->status;
@@ -174,12 +179,13 @@ static void hear_ending(struct launch *launch, const struct message *message)
     if (message->size > sizeof *ending)
         snprintf(how, sizeof how, "could not start: %s", message->body + sizeof *ending);
     else
-        family_describe(status, how);
-    rank_ended(launch, ending->rank, status && !(launch->captures && status == W_EXITCODE(1, 0)),
+        process_describe_exit(status, how);
+    rank_ended(launcher, ending->rank,
+               status && !(launcher->captures && status == W_EXITCODE(1, 0)),
                WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, how);
 }
 
-static void hear_output(struct launch *launch, int host, const struct message *message)
+static void handle_output(struct launcher *launcher, int host, const struct message *message)
 {
     const struct output *output = (const struct output *)message->body;
     const char *text = message->body + sizeof *output;
@@ -187,64 +193,64 @@ static void hear_output(struct launch *launch, int host, const struct message *m
     bool result = output->fd == STDOUT_FILENO;
     char prefix[300] = "";
 
-    launch->hosts[host].owed += message->size;
-    if (launch->captures && result) {
-        fwrite(text, 1, size, launch->captures[output->rank]);
+    launcher->hosts[host].uncredited += message->size;
+    if (launcher->captures && result) {
+        fwrite(text, 1, size, launcher->captures[output->rank]);
         return;
     }
     /* A benchmark's table or JSON comes from one rank, and is for other programs to read. */
-    if (launch->captures)
-        snprintf(prefix, sizeof prefix, "[%s] ", launch_host_name(launch, host));
-    else if (!result || launch->plan->job->command.count)
+    if (launcher->captures)
+        snprintf(prefix, sizeof prefix, "[%s] ", launcher_host_name(launcher, host));
+    else if (!result || launcher->plan->job->command.count)
         snprintf(prefix, sizeof prefix, "[%d] ", output->rank);
     output_lines(result ? STDOUT_FILENO : STDERR_FILENO, prefix, text, size);
 }
 
-static void host_gone(struct launch *launch, int index, const char *how)
+static void host_gone(struct launcher *launcher, int index, const char *how)
 {
-    const struct plan_host *planned = &launch->plan->hosts[index];
-    struct host *host = &launch->hosts[index];
+    const struct plan_host *planned = &launcher->plan->hosts[index];
+    struct host *host = &launcher->hosts[index];
 
-    launch->awaited -= host->state == HOST_AWAITED;
-    launch->present -= host->state == HOST_PRESENT;
+    launcher->awaited -= host->state == HOST_AWAITED;
+    launcher->present -= host->state == HOST_PRESENT;
     host->state = HOST_GONE;
-    if (!launch->ordered)
-        end_for(launch, "%s was lost before the job began", launch_host_name(launch, index));
-    for (int rank = planned->first; launch->ordered && rank < planned->first + planned->count;
+    if (!launcher->spawned)
+        end_for(launcher, "%s was lost before the job began", launcher_host_name(launcher, index));
+    for (int rank = planned->first; launcher->spawned && rank < planned->first + planned->count;
          rank++)
-        rank_ended(launch, rank, true, true, how);
+        rank_ended(launcher, rank, true, true, how);
 }
 
-static void greet_agent(struct launch *launch, int index, const struct hello *hello)
+static void handle_hello(struct launcher *launcher, int index, const struct service_hello *hello)
 {
-    struct host *host = &launch->hosts[index];
+    struct host *host = &launcher->hosts[index];
 
-    if (host->state != HOST_AWAITED || launch->ending) {
-        tell(launch, index, MSG_END, NULL, 0);
+    if (host->state != HOST_AWAITED || launcher->ending) {
+        send_to_agent(launcher, index, MSG_END, NULL, 0);
         return;
     }
     host->state = HOST_PRESENT;
     host->free_port = hello->size;
     memcpy(host->name, hello->host, sizeof host->name - 1);
-    launch->awaited--;
-    launch->present++;
+    launcher->awaited--;
+    launcher->present++;
 }
 
-static void hear_agent(void *context, int index, const struct message *message)
+static void handle_agent(void *context, int index, const struct message *message)
 {
-    struct launch *launch = context;
-    const struct plan_host *planned = &launch->plan->hosts[index];
-    struct host *host = &launch->hosts[index];
+    struct launcher *launcher = context;
+    const struct plan_host *planned = &launcher->plan->hosts[index];
+    struct host *host = &launcher->hosts[index];
 
     if (message && message->type == MSG_HELLO) {
-        greet_agent(launch, index, (const struct hello *)message->body);
+        handle_hello(launcher, index, (const struct service_hello *)message->body);
     } else if (!message || message->type == MSG_DONE) {
         if (message)
-            tell(launch, index, MSG_DONE, NULL, 0);
+            send_to_agent(launcher, index, MSG_DONE, NULL, 0);
         if (host->state != HOST_PRESENT)
             return;
         host->lost = !message;
-        host_gone(launch, index,
+        host_gone(launcher, index,
                   message ? "does not end"
                           : "is lost: its host is cut off, or its agent was killed");
     } else if (message->size >= sizeof(struct output)) {
@@ -252,151 +258,154 @@ static void hear_agent(void *context, int index, const struct message *message)
         if (rank < planned->first || rank >= planned->first + planned->count)
             return;
         if (message->type == MSG_OUTPUT)
-            hear_output(launch, index, message);
+            handle_output(launcher, index, message);
         else if (message->type == MSG_ENDED)
-            hear_ending(launch, message);
+            handle_exit(launcher, message);
         else if (message->type == MSG_STOPPED)
-            rank_stopped(launch, rank);
+            rank_stopped(launcher, rank);
         else if (message->type == MSG_STARTED)
-            service_expect(launch->service, rank, host->name,
-                           ((const struct started *)message->body)->pid);
+            service_rank_started(launcher->service, rank, host->name,
+                                 ((const struct started *)message->body)->pid);
     }
 }
 
 /* The loop */
 
-static void reap_carriers(struct launch *launch)
+static void reap_commands(struct launcher *launcher)
 {
-    int count = plan_carrier_count(launch->plan), status;
+    int count = plan_launch_command_count(launcher->plan), status;
     char how[80];
 
-    for (int carrier = 0; carrier < count; carrier++) {
-        if (!launch->carriers[carrier] || waitpid(launch->carriers[carrier], &status, WNOHANG) <= 0)
+    for (int index = 0; index < count; index++) {
+        if (!launcher->command_pids[index] ||
+            waitpid(launcher->command_pids[index], &status, WNOHANG) <= 0)
             continue;
-        launch->carriers[carrier] = 0;
-        launch->carriers_running--;
-        for (int host = carrier; host < launch->plan->host_count; host += count)
-            if (launch->hosts[host].state == HOST_AWAITED)
-                end_for(launch, "cannot start on %s: the %s launcher %s",
-                        launch_host_name(launch, host), launcher_names[launch->plan->launcher],
-                        family_describe(status, how));
+        launcher->command_pids[index] = 0;
+        launcher->commands_running--;
+        for (int host = index; host < launcher->plan->host_count; host += count)
+            if (launcher->hosts[host].state == HOST_AWAITED)
+                end_for(launcher, "cannot start on %s: the %s launcher %s",
+                        launcher_host_name(launcher, host),
+                        launcher_names[launcher->plan->launcher],
+                        process_describe_exit(status, how));
     }
 }
 
-static void take_signals(struct launch *launch)
+static void take_signals(struct launcher *launcher)
 {
-    for (int signal; (signal = family_next_signal(launch->signals));) {
+    for (int signal; (signal = process_next_signal(launcher->signals));) {
         if (signal == SIGCHLD) {
-            reap_carriers(launch);
+            reap_commands(launcher);
             continue;
         }
-        end_for(launch, "interrupted by signal %d (%s)", signal, strsignal(signal));
-        /* The agents need no launcher to finish the job off. */
-        if (launch->interruptions++)
-            launch->give_up_at = 0;
+        end_for(launcher, "interrupted by signal %d (%s)", signal, strsignal(signal));
+        /* After a second interrupt, stop waiting: the agents end their ranks without the
+         * launcher. */
+        if (launcher->interruptions++)
+            launcher->give_up_at = 0;
     }
 }
 
-static void keep_time(struct launch *launch)
+static void check_deadlines(struct launcher *launcher)
 {
-    for (int host = 0; launch->awaited && gda_now() >= launch->arrive_by; host++) {
-        if (launch->hosts[host].state == HOST_AWAITED) {
-            end_for(launch, "%s did not report in time", launch_host_name(launch, host));
+    for (int host = 0; launcher->awaited && gda_now() >= launcher->arrive_by; host++) {
+        if (launcher->hosts[host].state == HOST_AWAITED) {
+            end_for(launcher, "%s did not report in time", launcher_host_name(launcher, host));
             break;
         }
     }
-    if (launch->mend_by != UINT64_MAX &&
-        (gda_now() >= launch->mend_by || service_is_empty(launch->service)))
-        end_within(launch, LAST_WORDS);
+    if (launcher->shrink_by != UINT64_MAX &&
+        (gda_now() >= launcher->shrink_by || service_is_empty(launcher->service)))
+        end_within(launcher, SURVIVOR_GRACE);
     if (output_error())
-        end_for(launch, "cannot write the output: %s", strerror(output_error()));
-    if (!launch->ending && gda_now() >= launch->end_at) {
-        launch->ending = true;
-        if (launch->give_up_at)
-            launch->give_up_at = gda_deadline(ENDING_TIME);
-        service_stop(launch->service, launch->verdict.cause);
-        for (int host = 0; host < launch->plan->host_count; host++)
-            tell(launch, host, MSG_END, NULL, 0);
+        end_for(launcher, "cannot write the output: %s", strerror(output_error()));
+    if (!launcher->ending && gda_now() >= launcher->end_at) {
+        launcher->ending = true;
+        if (launcher->give_up_at)
+            launcher->give_up_at = gda_deadline(ENDING_TIME);
+        service_stop(launcher->service, launcher->root_cause.cause);
+        for (int host = 0; host < launcher->plan->host_count; host++)
+            send_to_agent(launcher, host, MSG_END, NULL, 0);
     }
-    if (!launch->ending && !launch->ordered && !launch->awaited) {
-        launch->ordered = true;
-        launch_send_orders(launch);
+    if (!launcher->ending && !launcher->spawned && !launcher->awaited) {
+        launcher->spawned = true;
+        launcher_spawn_ranks(launcher);
     }
 }
 
-static void give_credit(struct launch *launch)
+static void give_credit(struct launcher *launcher)
 {
     if (output_backlog() > MOST_BACKLOG)
         return;
-    for (int index = 0; index < launch->plan->host_count; index++) {
-        struct host *host = &launch->hosts[index];
-        if (host->owed >= OUTPUT_WINDOW / 2) {
-            tell(launch, index, MSG_CREDIT, &host->owed, sizeof host->owed);
-            host->owed = 0;
+    for (int index = 0; index < launcher->plan->host_count; index++) {
+        struct host *host = &launcher->hosts[index];
+        if (host->uncredited >= OUTPUT_WINDOW / 2) {
+            send_to_agent(launcher, index, MSG_CREDIT, &host->uncredited, sizeof host->uncredited);
+            host->uncredited = 0;
         }
     }
 }
 
-static void step(struct launch *launch)
+static void step(struct launcher *launcher)
 {
-    struct pollfd events[] = {{launch->signals, POLLIN, 0},
-                              {service_fd(launch->service), POLLIN, 0}};
+    struct pollfd events[] = {{launcher->signals, POLLIN, 0},
+                              {service_fd(launcher->service), POLLIN, 0}};
 
     poll(events, 2, -1);
-    service_step(launch->service);
+    service_step(launcher->service);
     if (events[0].revents)
-        take_signals(launch);
-    keep_time(launch);
-    give_credit(launch);
+        take_signals(launcher);
+    check_deadlines(launcher);
+    give_credit(launcher);
 }
 
-static void signal_carriers(struct launch *launch, int signal, bool all)
+static void signal_commands(struct launcher *launcher, int signal, bool all)
 {
-    int count = plan_carrier_count(launch->plan);
+    int count = plan_launch_command_count(launcher->plan);
 
-    for (int host = 0; host < launch->plan->host_count; host++) {
-        pid_t carrier = launch->carriers[host % count];
-        if (carrier &&
-            (all || launch->hosts[host].lost || launch->hosts[host].state != HOST_GONE)) {
-            kill(carrier, signal);
+    for (int host = 0; host < launcher->plan->host_count; host++) {
+        pid_t index = launcher->command_pids[host % count];
+        if (index &&
+            (all || launcher->hosts[host].lost || launcher->hosts[host].state != HOST_GONE)) {
+            kill(index, signal);
             if (count == 1)
                 return;
         }
     }
 }
 
-static void await_carriers(struct launch *launch, uint64_t time)
+static void await_commands(struct launcher *launcher, uint64_t time)
 {
     for (uint64_t deadline = gda_deadline(time);
-         launch->carriers_running && launch->interruptions < 2 && gda_now() < deadline;)
-        step(launch);
+         launcher->commands_running && launcher->interruptions < 2 && gda_now() < deadline;)
+        step(launcher);
 }
 
-static void supervise(struct launch *launch)
+static void supervise(struct launcher *launcher)
 {
-    while ((launch->present || (launch->awaited && !launch->ending)) &&
-           gda_now() < launch->give_up_at)
-        step(launch);
-    /* Those that still try to reach a host would take long to notice. */
-    signal_carriers(launch, SIGTERM, false);
-    await_carriers(launch, CARRIER_TIME);
-    signal_carriers(launch, SIGTERM, true);
-    await_carriers(launch, TERM_GRACE);
-    signal_carriers(launch, SIGKILL, true);
+    while ((launcher->present || (launcher->awaited && !launcher->ending)) &&
+           gda_now() < launcher->give_up_at)
+        step(launcher);
+    /* A launch command that is still connecting to its host would take long to give up. */
+    signal_commands(launcher, SIGTERM, false);
+    await_commands(launcher, COMMAND_EXIT_TIME);
+    signal_commands(launcher, SIGTERM, true);
+    await_commands(launcher, TERM_GRACE);
+    signal_commands(launcher, SIGKILL, true);
 }
 
-static gda_status open_service(struct launch *launch, const char *secret)
+static gda_status open_service(struct launcher *launcher, const char *secret)
 {
-    const struct plan *plan = launch->plan;
-    struct hello self = hello_from(ROLE_OBSERVER, 0);
-    char keeper[sizeof self.host + 32];
-    struct service_hooks hooks = {launch,     hear_agent, rank_lost, communicator_failed,
+    const struct plan *plan = launcher->plan;
+    struct service_hello self = hello_from(ROLE_OBSERVER, 0);
+    char owner[sizeof self.host + 32];
+    struct service_hooks hooks = {launcher,   handle_agent, rank_lost, communicator_failed,
                                   job_shrunk, stop_asked};
     struct service_options options = {
-        .ticket.address = plan->address,
-        .number = launch->number,
+        .credentials.address = plan->address,
+        .number = launcher->number,
         .name = plan->job->name,
-        .keeper = keeper,
+        .owner = owner,
         .size = plan->job->ranks,
         .liveness = plan->liveness,
         .hosts = plan->host_count,
@@ -404,40 +413,40 @@ static gda_status open_service(struct launch *launch, const char *secret)
         .hooks = &hooks,
     };
 
-    snprintf(keeper, sizeof keeper, "the launcher on %s", self.host);
-    GDA_TRY(job_number(NULL, launch->number));
-    GDA_TRY(key_from_secret("the job's key", secret, strlen(secret), &options.ticket.key));
-    GDA_TRY(service_open(&options, &launch->service));
-    address_text(&service_ticket(launch->service)->address, launch->address);
+    snprintf(owner, sizeof owner, "the launcher on %s", self.host);
+    GDA_TRY(job_number(NULL, launcher->number));
+    GDA_TRY(key_from_secret("the job's key", secret, strlen(secret), &options.credentials.key));
+    GDA_TRY(service_open(&options, &launcher->service));
+    address_text(&service_credentials(launcher->service)->address, launcher->address);
     return GDA_OK;
 }
 
-static gda_status start(struct launch *launch)
+static gda_status start(struct launcher *launcher)
 {
-    struct load *load = &launch->plan->job->load;
-    size_t hosts = (size_t)launch->plan->host_count;
+    struct load *load = &launcher->plan->job->load;
+    size_t hosts = (size_t)launcher->plan->host_count;
     char secret[SECRET_SIZE];
 
-    launch->hosts = load_alloc(load, hosts * sizeof *launch->hosts);
-    launch->carriers = load_alloc(load, hosts * sizeof *launch->carriers);
-    launch->fates = load_alloc(load, (size_t)launch->plan->job->ranks);
+    launcher->hosts = load_alloc(load, hosts * sizeof *launcher->hosts);
+    launcher->command_pids = load_alloc(load, hosts * sizeof *launcher->command_pids);
+    launcher->outcomes = load_alloc(load, (size_t)launcher->plan->job->ranks);
     if (load->failed)
         return gda_out_of_memory();
     /* The ranks would not be suspended with it, and would take it for dead. */
     signal(SIGTSTP, SIG_IGN);
-    launch->signals = family_watch_signals();
-    if (launch->signals < 0)
+    launcher->signals = process_watch_signals();
+    if (launcher->signals < 0)
         return gda_fail_errno("cannot watch for signals");
     GDA_TRY(secret_create(secret));
-    GDA_TRY(open_service(launch, secret));
-    GDA_TRY(launch_carriers(launch, secret));
+    GDA_TRY(open_service(launcher, secret));
+    GDA_TRY(launcher_start_agents(launcher, secret));
     return output_start() ? GDA_OK : GDA_ERR_SYSTEM;
 }
 
 int launcher_run(struct plan *plan, FILE **captures)
 {
     bool queued = plan->launcher == LAUNCHER_SLURM && !plan->allocated;
-    struct launch launch = {
+    struct launcher launcher = {
         .plan = plan,
         .captures = captures,
         .awaited = plan->host_count,
@@ -445,27 +454,27 @@ int launcher_run(struct plan *plan, FILE **captures)
         .arrive_by = queued ? UINT64_MAX
                             : gda_deadline(plan->timeout > 60 * GDA_SECOND ? plan->timeout
                                                                            : 60 * GDA_SECOND),
-        .mend_by = UINT64_MAX,
+        .shrink_by = UINT64_MAX,
         .end_at = UINT64_MAX,
         .give_up_at = UINT64_MAX,
     };
 
-    if (start(&launch) != GDA_OK) {
+    if (start(&launcher) != GDA_OK) {
         int status = cli_error(CLI_FAILED, "%s", gda_last_error());
-        service_close(launch.service);
+        service_close(launcher.service);
         return status;
     }
-    supervise(&launch);
-    service_close(launch.service);
-    launch.service = NULL;
-    if (launch.verdict.failed)
-        output_say("job %s failed: %s", plan->job->name, launch.verdict.cause);
+    supervise(&launcher);
+    service_close(launcher.service);
+    launcher.service = NULL;
+    if (launcher.root_cause.failed)
+        output_say("job %s failed: %s", plan->job->name, launcher.root_cause.cause);
     /* A reader may take its time, unless the user has asked for an end. */
-    while (!output_wait(launch.interruptions ? GDA_SECOND : GDA_SECOND / 10) &&
-           !launch.interruptions)
-        for (int signal; (signal = family_next_signal(launch.signals));)
-            launch.interruptions += signal != SIGCHLD;
-    if (!launch.verdict.failed && output_error())
+    while (!output_wait(launcher.interruptions ? GDA_SECOND : GDA_SECOND / 10) &&
+           !launcher.interruptions)
+        for (int signal; (signal = process_next_signal(launcher.signals));)
+            launcher.interruptions += signal != SIGCHLD;
+    if (!launcher.root_cause.failed && output_error())
         return cli_error(CLI_FAILED, "cannot write the output: %s", strerror(output_error()));
-    return launch.verdict.failed || launch.interruptions ? CLI_FAILED : CLI_OK;
+    return launcher.root_cause.failed || launcher.interruptions ? CLI_FAILED : CLI_OK;
 }

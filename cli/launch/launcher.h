@@ -1,4 +1,4 @@
-/* Runs a plan: keeps the job's service, starts the agents, relays output, and ends the job. */
+/* Runs a plan: runs the job's service, starts the agents, relays output, and ends the job. */
 #ifndef CLI_LAUNCH_LAUNCHER_H
 #define CLI_LAUNCH_LAUNCHER_H
 

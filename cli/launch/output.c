@@ -1,3 +1,4 @@
+/* A queue of output lines, and the thread that writes them. */
 #include "cli/launch/output.h"
 
 #include <errno.h>

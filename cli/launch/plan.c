@@ -1,3 +1,4 @@
+/* Checks a job file, spreads its ranks over the hosts, and chooses the launcher and the address. */
 #include "cli/launch/plan.h"
 
 #include <limits.h>

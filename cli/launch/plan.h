@@ -41,9 +41,9 @@ const char *plan_bare_name(const char *host);
 
 int plan_host_of(const struct plan *plan, int rank);
 
-/* carriers.c: the processes that bring the agents to their hosts, one for each host or for all. */
-int plan_carrier_count(const struct plan *plan);
-struct words plan_carrier(const struct plan *plan, int carrier, const char *address);
+/* commands.c: the commands that start the agents, one for each host or one for all. */
+int plan_launch_command_count(const struct plan *plan);
+struct words plan_launch_command(const struct plan *plan, int index, const char *address);
 bool plan_sends_key_in_environment(const struct plan *plan);
 
 /* The words as a POSIX shell reads them back. */

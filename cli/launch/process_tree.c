@@ -1,3 +1,4 @@
+/* Forks children that end with their parent, and signals and reaps a process tree. */
 #include "cli/launch/process_tree.h"
 
 #include <dirent.h>
@@ -16,11 +17,11 @@
 #include "dataplane/os/os.h"
 
 /* A process can be held in a driver, where not even SIGKILL reaches it. */
-#define SWEEP_TIME (10 * GDA_SECOND)
+#define KILL_TIMEOUT (10 * GDA_SECOND)
 
 static const int watched[] = {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGHUP};
 
-int family_watch_signals(void)
+int process_watch_signals(void)
 {
     struct sigaction hangup;
     sigset_t set;
@@ -36,14 +37,14 @@ int family_watch_signals(void)
     return signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
-int family_next_signal(int fd)
+int process_next_signal(int fd)
 {
     struct signalfd_siginfo info;
 
     return read(fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
 }
 
-pid_t family_fork(int parting)
+pid_t process_fork(int death_signal)
 {
     pid_t parent = getpid(), child = fork();
     sigset_t none;
@@ -57,37 +58,38 @@ pid_t family_fork(int parting)
     signal(SIGTSTP, SIG_DFL);
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, NULL);
-    if (prctl(PR_SET_PDEATHSIG, parting) != 0 || getppid() != parent)
+    if (prctl(PR_SET_PDEATHSIG, death_signal) != 0 || getppid() != parent)
         _exit(127);
     return 0;
 }
 
-/* With no exec to do so, its parent's sockets would stay open after the parent's death. */
+/* The relay never calls exec, so it would keep its parent's sockets open after the parent's
+ * death. */
 static void close_inherited(void)
 {
-    DIR *open = opendir("/proc/self/fd");
+    DIR *fds = opendir("/proc/self/fd");
 
-    if (!open)
+    if (!fds)
         return;
-    for (const struct dirent *entry; (entry = readdir(open));) {
+    for (const struct dirent *entry; (entry = readdir(fds));) {
         int fd = (int)strtol(entry->d_name, NULL, 10);
-        if (fd > STDERR_FILENO && fd != dirfd(open))
+        if (fd > STDERR_FILENO && fd != dirfd(fds))
             close(fd);
     }
-    closedir(open);
+    closedir(fds);
 }
 
-/* Linux repeats a parting signal for each of the parent's threads. */
-static _Noreturn void keep(pid_t child, uint64_t grace)
+/* Linux sends the parent-death signal once for each of the parent's threads. */
+static _Noreturn void relay_signals(pid_t child, uint64_t grace)
 {
     uint64_t end = UINT64_MAX;
     bool interrupted = false;
     int status = 0;
 
     close_inherited();
-    int signals = family_watch_signals();
+    int signals = process_watch_signals();
     while (waitpid(child, &status, signals < 0 ? 0 : WNOHANG) == 0) {
-        int signal = net_wait(signals, POLLIN, end) ? family_next_signal(signals) : SIGTERM;
+        int signal = net_wait(signals, POLLIN, end) ? process_next_signal(signals) : SIGTERM;
         if (signal == SIGTERM || (signal == SIGINT && !interrupted)) {
             kill(child, signal);
             interrupted = true;
@@ -97,21 +99,21 @@ static _Noreturn void keep(pid_t child, uint64_t grace)
     _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
 }
 
-pid_t family_fork_kept(uint64_t grace)
+pid_t process_fork_with_relay(uint64_t grace)
 {
-    pid_t keeper = family_fork(SIGINT);
+    pid_t relay = process_fork(SIGINT);
 
-    if (keeper != 0)
-        return keeper;
-    pid_t child = family_fork(SIGKILL);
+    if (relay != 0)
+        return relay;
+    pid_t child = process_fork(SIGKILL);
     if (child < 0)
         _exit(127);
     if (child > 0)
-        keep(child, grace);
+        relay_signals(child, grace);
     return 0;
 }
 
-void family_signal(int signal)
+void process_tree_signal(int signal)
 {
     DIR *processes = opendir("/proc");
 
@@ -127,20 +129,20 @@ void family_signal(int signal)
     closedir(processes);
 }
 
-void family_sweep(void)
+void process_tree_kill(void)
 {
-    for (uint64_t deadline = gda_deadline(SWEEP_TIME); gda_now() < deadline;) {
+    for (uint64_t deadline = gda_deadline(KILL_TIMEOUT); gda_now() < deadline;) {
         pid_t reaped = waitpid(-1, NULL, WNOHANG);
         if (reaped < 0)
             return;
         if (reaped > 0)
             continue;
-        family_signal(SIGKILL);
+        process_tree_signal(SIGKILL);
         nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
     }
 }
 
-const char *family_describe(int status, char text[static 80])
+const char *process_describe_exit(int status, char text[static 80])
 {
     if (WIFSIGNALED(status))
         snprintf(text, 80, "was killed by signal %d (%s)", WTERMSIG(status),

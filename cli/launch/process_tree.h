@@ -8,26 +8,27 @@
 
 /* Blocks SIGCHLD and the signals that end a job, and returns a signalfd for them, or -1. A SIGHUP
  * that nohup has ignored stays so. */
-int family_watch_signals(void);
+int process_watch_signals(void);
 
 /* The next of those that has come, or 0. */
-int family_next_signal(int fd);
+int process_next_signal(int fd);
 
-/* Forks a child with a session of its own and ordinary signals, which gets `parting` when this
- * thread ends. */
-pid_t family_fork(int parting);
+/* Forks a child with a session of its own and default signal handling. It gets `death_signal` when
+ * the calling thread ends. */
+pid_t process_fork(int death_signal);
 
-/* Like family_fork, but the child gets exactly one SIGINT, and SIGTERM only `grace` nanoseconds
- * later. The id returned is of a keeper in between, which passes on SIGTERM and the status. */
-pid_t family_fork_kept(uint64_t grace);
+/* Like process_fork, but the child gets exactly one SIGINT, and SIGTERM only `grace` nanoseconds
+ * later. Returns the id of a relay process in between, which passes on SIGTERM and the exit
+ * status. */
+pid_t process_fork_with_relay(uint64_t grace);
 
 /* For a subreaper: signals each child, adopted ones included, with the group that it leads. */
-void family_signal(int signal);
+void process_tree_signal(int signal);
 
 /* Kills and reaps until no child is left, or gives up on one that cannot die. */
-void family_sweep(void);
+void process_tree_kill(void);
 
 /* "exited with status 3" or "was killed by signal 9 (Killed)". */
-const char *family_describe(int status, char text[static 80]);
+const char *process_describe_exit(int status, char text[static 80]);
 
 #endif

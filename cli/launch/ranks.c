@@ -1,3 +1,4 @@
+/* Spawns a host's ranks, relays their output line by line, and reaps them. */
 #include "cli/launch/ranks.h"
 
 #include <errno.h>
@@ -74,8 +75,8 @@ bool set_number(const char *name, int value)
     return setenv(name, text, 1) == 0;
 }
 
-static _Noreturn void become_rank(const struct ranks *ranks, int local_rank,
-                                  const struct start *start, int out, int err)
+static _Noreturn void exec_rank(const struct ranks *ranks, int local_rank,
+                                const struct start *start, int out, int err)
 {
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
 
@@ -99,17 +100,17 @@ static void start_rank(struct ranks *ranks, int local_rank, const struct start *
     struct rank *rank = &ranks->each[local_rank];
     int out[2] = {-1, -1}, err[2] = {-1, -1};
     pid_t pid =
-        open_stream(start->terminal, out) && open_stream(false, err) ? family_fork(SIGKILL) : -1;
+        open_stream(start->terminal, out) && open_stream(false, err) ? process_fork(SIGKILL) : -1;
 
     if (pid == 0)
-        become_rank(ranks, local_rank, start, out[1], err[1]);
+        exec_rank(ranks, local_rank, start, out[1], err[1]);
     if (pid < 0) {
         const char *why = strerror(errno);
         struct ending ending = {ranks->first + local_rank, W_EXITCODE(127, 0)};
-        link_send(ranks->link, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
+        connection_send(ranks->connection, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
     } else {
         struct started started = {ranks->first + local_rank, pid};
-        link_send(ranks->link, MSG_STARTED, &started, sizeof started, NULL, 0);
+        connection_send(ranks->connection, MSG_STARTED, &started, sizeof started, NULL, 0);
     }
     *rank = (struct rank){.pid = pid > 0 ? pid : 0, .streams = {{.fd = out[0]}, {.fd = err[0]}}};
     ranks->running += pid > 0;
@@ -131,16 +132,16 @@ static void set_variable(char *entry)
 
 bool ranks_start(struct ranks *ranks, const struct message *message)
 {
-    const struct orders *orders = (const struct orders *)message->body;
+    const struct spawn_request *request = (const struct spawn_request *)message->body;
 
-    if (message->size < sizeof *orders || ranks->each || orders->count < 1 || !orders->arguments)
+    if (message->size < sizeof *request || ranks->each || request->count < 1 || !request->arguments)
         return false;
-    size_t count = 1 + (size_t)orders->arguments, found = 0;
+    size_t count = 1 + (size_t)request->arguments, found = 0;
     char **words = count <= message->size ? calloc(count + 1, sizeof *words) : NULL;
-    char *word = message->body + sizeof *orders, *end = message->body + message->size;
+    char *word = message->body + sizeof *request, *end = message->body + message->size;
     for (; words && found < count && word < end; word += strlen(word) + 1)
         words[found++] = word;
-    ranks->each = found == count ? calloc((size_t)orders->count, sizeof *ranks->each) : NULL;
+    ranks->each = found == count ? calloc((size_t)request->count, sizeof *ranks->each) : NULL;
     if (!ranks->each) {
         free(words);
         return false;
@@ -149,17 +150,17 @@ bool ranks_start(struct ranks *ranks, const struct message *message)
     if (chdir(words[0]) == 0)
         setenv("PWD", words[0], 1);
     else
-        cli_warn("ranks %d to %d do not start in %s: %s", orders->first,
-                 orders->first + orders->count - 1, words[0], strerror(errno));
+        cli_warn("ranks %d to %d do not start in %s: %s", request->first,
+                 request->first + request->count - 1, words[0], strerror(errno));
     for (size_t length; word < end; word += length + 1) {
         length = strlen(word);
         set_variable(word);
     }
-    ranks->first = orders->first;
-    ranks->count = orders->count;
+    ranks->first = request->first;
+    ranks->count = request->count;
     net_reserve(2 * (size_t)ranks->count); /* if it fails, so does a rank's start, and says why */
 
-    struct start start = {words + 1, orders->terminal, !uses_gpus()};
+    struct start start = {words + 1, request->terminal, !uses_gpus()};
     for (int local_rank = 0; local_rank < ranks->count; local_rank++)
         start_rank(ranks, local_rank, &start);
     free(words);
@@ -181,8 +182,8 @@ static void send_lines(struct ranks *ranks, int local_rank, int which, const cha
         memcpy(text + stream->size, more, size);
         ranks->uncredited += frame->size;
     }
-    link_share(ranks->link, frame);
-    frame_drop(frame);
+    connection_send_frame(ranks->connection, frame);
+    frame_release(frame);
     stream->size = 0;
 }
 
@@ -244,7 +245,7 @@ bool ranks_reap(struct ranks *ranks)
             ranks->each[local_rank].pid = 0;
             ranks->running--;
             ranks_drain(ranks, local_rank);
-            link_send(ranks->link, MSG_ENDED, &ending, sizeof ending, NULL, 0);
+            connection_send(ranks->connection, MSG_ENDED, &ending, sizeof ending, NULL, 0);
         }
     }
     return pid == 0;
@@ -252,15 +253,15 @@ bool ranks_reap(struct ranks *ranks)
 
 void ranks_time_stops(struct ranks *ranks, uint64_t liveness)
 {
-    uint64_t passed = time_awake(&ranks->last_look, liveness);
+    uint64_t passed = time_awake(&ranks->last_check, liveness);
 
     for (int local_rank = 0; local_rank < ranks->count; local_rank++) {
         struct rank *rank = &ranks->each[local_rank];
         struct started which = {ranks->first + local_rank, rank->pid};
 
         rank->stopped_for = rank->stopped ? rank->stopped_for + passed : 0;
-        if (rank->stopped_for > longest_silence(liveness) + beat_period(liveness)) {
-            link_send(ranks->link, MSG_STOPPED, &which, sizeof which, NULL, 0);
+        if (rank->stopped_for > longest_silence(liveness) + heartbeat_period(liveness)) {
+            connection_send(ranks->connection, MSG_STOPPED, &which, sizeof which, NULL, 0);
             rank->stopped_for = 0;
         }
     }

@@ -18,15 +18,15 @@ struct rank {
 };
 
 struct ranks {
-    struct link *link;
+    struct connection *connection;
     int first, count, running;
     struct rank *each;
-    uint64_t uncredited, last_look;
+    uint64_t uncredited, last_check;
 };
 
-/* Takes the body of MSG_ORDERS. False if it makes no sense or memory has run out; a rank that
+/* Takes the body of MSG_SPAWN. False if it makes no sense or memory has run out; a rank that
  * cannot start is reported as one that ended. */
-bool ranks_start(struct ranks *ranks, const struct message *orders);
+bool ranks_start(struct ranks *ranks, const struct message *request);
 void ranks_free(struct ranks *ranks);
 
 /* Sends on the whole lines that one read brings. Returns the bytes that it read. */

@@ -1,62 +1,63 @@
+/* Keeps the cause with the strongest evidence, and the earliest among equals. */
 #include "cli/launch/root_cause.h"
 
 #include <stdio.h>
 
 #include "ctrl/files/text.h"
 
-/* Ranks that have gone on for this long after an error have got over it. */
+/* Ranks that have gone on for this long after an error have recovered from it. */
 #define HINT_TIME (5 * GDA_SECOND)
 
-static void follow(struct verdict *verdict, const char *cause)
+static void append_effect(struct root_cause *root_cause, const char *cause)
 {
-    text_append(verdict->cause, sizeof verdict->cause, "; then %s", cause);
+    text_append(root_cause->cause, sizeof root_cause->cause, "; then %s", cause);
 }
 
-static void blame(struct verdict *verdict, int how, int rank, const char *cause)
+static void set_cause(struct root_cause *root_cause, int evidence, int rank, const char *cause)
 {
-    verdict->blame = how;
-    verdict->rank = rank;
-    snprintf(verdict->cause, sizeof verdict->cause, "%s", cause);
+    root_cause->evidence = evidence;
+    root_cause->rank = rank;
+    snprintf(root_cause->cause, sizeof root_cause->cause, "%s", cause);
 }
 
-void verdict_hint(struct verdict *verdict, int rank, const char *cause)
+void root_cause_hint(struct root_cause *root_cause, int rank, const char *cause)
 {
-    bool stale = verdict->blame == BLAME_HINT && !verdict->failed &&
-                 gda_now() - verdict->hinted_at > HINT_TIME;
+    bool stale = root_cause->evidence == EVIDENCE_HINT && !root_cause->failed &&
+                 gda_now() - root_cause->hinted_at > HINT_TIME;
 
-    if (verdict->blame != BLAME_NOBODY && !stale)
+    if (root_cause->evidence != EVIDENCE_NONE && !stale)
         return;
-    blame(verdict, BLAME_HINT, rank, cause);
-    verdict->hinted_at = gda_now();
+    set_cause(root_cause, EVIDENCE_HINT, rank, cause);
+    root_cause->hinted_at = gda_now();
 }
 
-void verdict_death(struct verdict *verdict, int rank, const char *cause)
+void root_cause_death(struct root_cause *root_cause, int rank, const char *cause)
 {
-    verdict_hint(verdict, rank, cause);
-    if (verdict->blame == BLAME_HINT && verdict->rank != rank && !verdict->failed)
-        follow(verdict, cause);
-    verdict->failed = true;
+    root_cause_hint(root_cause, rank, cause);
+    if (root_cause->evidence == EVIDENCE_HINT && root_cause->rank != rank && !root_cause->failed)
+        append_effect(root_cause, cause);
+    root_cause->failed = true;
 }
 
-void verdict_exit(struct verdict *verdict, int rank, bool from_outside, const char *cause)
+void root_cause_exit(struct root_cause *root_cause, int rank, bool from_outside, const char *cause)
 {
-    bool hinted = verdict->blame == BLAME_HINT;
+    bool hinted = root_cause->evidence == EVIDENCE_HINT;
 
-    if (verdict->blame == BLAME_CERTAIN) {
-        /* It stands. */
-    } else if (from_outside || (hinted && verdict->rank == rank)) {
-        blame(verdict, BLAME_CERTAIN, rank, cause);
-    } else if (verdict->blame == BLAME_NOBODY) {
-        blame(verdict, BLAME_EXIT, rank, cause);
-    } else if (hinted && !verdict->failed) {
-        follow(verdict, cause);
+    if (root_cause->evidence == EVIDENCE_CERTAIN) {
+        /* The first certain cause stands. */
+    } else if (from_outside || (hinted && root_cause->rank == rank)) {
+        set_cause(root_cause, EVIDENCE_CERTAIN, rank, cause);
+    } else if (root_cause->evidence == EVIDENCE_NONE) {
+        set_cause(root_cause, EVIDENCE_EXIT, rank, cause);
+    } else if (hinted && !root_cause->failed) {
+        append_effect(root_cause, cause);
     }
-    verdict->failed = true;
+    root_cause->failed = true;
 }
 
-void verdict_fail(struct verdict *verdict, const char *cause)
+void root_cause_fail(struct root_cause *root_cause, const char *cause)
 {
-    if (!verdict->failed)
-        blame(verdict, BLAME_CERTAIN, -1, cause);
-    verdict->failed = true;
+    if (!root_cause->failed)
+        set_cause(root_cause, EVIDENCE_CERTAIN, -1, cause);
+    root_cause->failed = true;
 }

@@ -1,4 +1,4 @@
-/* Starting the agents, and telling each what to run. */
+/* Starts the agents, and tells each which ranks to spawn. */
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -12,101 +12,102 @@
 
 #define TORCH_PORT 29500
 
-static _Noreturn void become_carrier(const struct launch *launch, const struct words *command,
-                                     int key_pipe, const char *secret)
+static _Noreturn void exec_command(const struct launcher *launcher, const struct words *command,
+                                   int key_pipe, const char *secret)
 {
     /* Whatever ssh or a login script prints is no output of the job. */
     if (dup2(key_pipe, STDIN_FILENO) < 0 || dup2(STDERR_FILENO, STDOUT_FILENO) < 0)
         _exit(127);
-    if (plan_sends_key_in_environment(launch->plan))
+    if (plan_sends_key_in_environment(launcher->plan))
         setenv("GDA_KEY", secret, 1);
     execvp(command->items[0], (char *const *)command->items);
     _exit(cli_error(127, "cannot run %s: %s", command->items[0], strerror(errno)));
 }
 
-static gda_status start_carrier(struct launch *launch, int carrier, const char *secret)
+static gda_status start_command(struct launcher *launcher, int index, const char *secret)
 {
-    struct words command = plan_carrier(launch->plan, carrier, launch->address);
+    struct words command = plan_launch_command(launcher->plan, index, launcher->address);
     int ends[2];
 
-    if (launch->plan->job->load.failed)
+    if (launcher->plan->job->load.failed)
         return gda_out_of_memory();
     if (pipe2(ends, O_CLOEXEC) != 0)
         return gda_fail_errno("cannot start %s", command.items[0]);
-    if (!plan_sends_key_in_environment(launch->plan))
+    if (!plan_sends_key_in_environment(launcher->plan))
         dprintf(ends[1], "%s\n", secret);
     close(ends[1]);
     /* SIGTERM has srun kill the agents before they can end the ranks' descendants. One SIGINT only
      * takes it out of the queue, and otherwise it ends when they do. */
-    pid_t pid = launch->plan->launcher == LAUNCHER_SLURM ? family_fork_kept(5 * TERM_GRACE)
-                                                         : family_fork(SIGTERM);
+    pid_t pid = launcher->plan->launcher == LAUNCHER_SLURM ? process_fork_with_relay(5 * TERM_GRACE)
+                                                           : process_fork(SIGTERM);
     if (pid == 0)
-        become_carrier(launch, &command, ends[0], secret);
+        exec_command(launcher, &command, ends[0], secret);
     gda_status status = pid < 0 ? gda_fail_errno("cannot start %s", command.items[0]) : GDA_OK;
     close(ends[0]);
-    launch->carriers[carrier] = pid > 0 ? pid : 0;
-    launch->carriers_running += pid > 0;
+    launcher->command_pids[index] = pid > 0 ? pid : 0;
+    launcher->commands_running += pid > 0;
     return status;
 }
 
-gda_status launch_carriers(struct launch *launch, const char *secret)
+gda_status launcher_start_agents(struct launcher *launcher, const char *secret)
 {
     fflush(NULL);
-    for (int carrier = 0; carrier < plan_carrier_count(launch->plan); carrier++) {
-        GDA_TRY(start_carrier(launch, carrier, secret));
+    for (int index = 0; index < plan_launch_command_count(launcher->plan); index++) {
+        GDA_TRY(start_command(launcher, index, secret));
         /* The first agents must not wait for the last of thousands to be started. */
-        if (carrier + 1 < plan_carrier_count(launch->plan))
-            service_step(launch->service);
+        if (index + 1 < plan_launch_command_count(launcher->plan))
+            service_step(launcher->service);
     }
     return GDA_OK;
 }
 
-const char *launch_host_name(const struct launch *launch, int host)
+const char *launcher_host_name(const struct launcher *launcher, int host)
 {
-    const char *name = launch->plan->hosts[host].name;
+    const char *name = launcher->plan->hosts[host].name;
 
-    return name ? name : *launch->hosts[host].name ? launch->hosts[host].name : "a node";
+    return name ? name : *launcher->hosts[host].name ? launcher->hosts[host].name : "a node";
 }
 
-static const char *master_address(const struct launch *launch)
+static const char *master_address(const struct launcher *launcher)
 {
-    const struct plan *plan = launch->plan;
+    const struct plan *plan = launcher->plan;
 
     return plan->hosts[0].is_here ? plan->address.host
-                                  : plan_bare_name(launch_host_name(launch, 0));
+                                  : plan_bare_name(launcher_host_name(launcher, 0));
 }
 
 /* Ours, and torchrun's. Those that differ by rank are the agent's to set. */
-static void write_variables(const struct launch *launch, int host, FILE *out)
+static void write_variables(const struct launcher *launcher, int host, FILE *out)
 {
-    const struct plan *plan = launch->plan;
-    int ranks = plan->job->ranks, port = launch->hosts[0].free_port;
+    const struct plan *plan = launcher->plan;
+    int ranks = plan->job->ranks, port = launcher->hosts[0].free_port;
 
 #define VARIABLE(format, value) fprintf(out, format "%c", value, 0)
     VARIABLE("GDA_SIZE=%d", ranks);
-    VARIABLE("GDA_ADDRESS=%s", launch->address);
-    VARIABLE("GDA_JOB=%s", launch->number);
+    VARIABLE("GDA_ADDRESS=%s", launcher->address);
+    VARIABLE("GDA_JOB=%s", launcher->number);
     VARIABLE("WORLD_SIZE=%d", ranks);
     VARIABLE("LOCAL_WORLD_SIZE=%d", plan->hosts[host].count);
     VARIABLE("GROUP_RANK=%d", host);
     VARIABLE("GROUP_WORLD_SIZE=%d", plan->host_count);
     VARIABLE("ROLE_NAME=%s", "default");
     VARIABLE("ROLE_WORLD_SIZE=%d", ranks);
-    VARIABLE("MASTER_ADDR=%s", master_address(launch));
+    VARIABLE("MASTER_ADDR=%s", master_address(launcher));
     VARIABLE("MASTER_PORT=%d", port ? port : TORCH_PORT);
-    VARIABLE("TORCHELASTIC_RUN_ID=%s", launch->number);
+    VARIABLE("TORCHELASTIC_RUN_ID=%s", launcher->number);
     VARIABLE("TORCHELASTIC_RESTART_COUNT=%d", 0);
     VARIABLE("TORCHELASTIC_MAX_RESTARTS=%d", 0);
     for (size_t i = 0; i < plan->env.count; i++)
         VARIABLE("%s", plan->env.items[i]);
 }
 
-static struct frame *write_orders(const struct launch *launch, int host, const char *directory)
+static struct frame *write_spawn_request(const struct launcher *launcher, int host,
+                                         const char *directory)
 {
-    const struct plan *plan = launch->plan;
-    struct orders orders = {plan->hosts[host].first, plan->hosts[host].count,
-                            (uint32_t)plan->command.count,
-                            !launch->captures && isatty(STDOUT_FILENO)};
+    const struct plan *plan = launcher->plan;
+    struct spawn_request request = {plan->hosts[host].first, plan->hosts[host].count,
+                                    (uint32_t)plan->command.count,
+                                    !launcher->captures && isatty(STDOUT_FILENO)};
     char *words = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&words, &size);
@@ -116,22 +117,22 @@ static struct frame *write_orders(const struct launch *launch, int host, const c
     VARIABLE("%s", directory);
     for (size_t i = 0; i < plan->command.count; i++)
         VARIABLE("%s", plan->command.items[i]);
-    write_variables(launch, host, out);
-    struct frame *frame = fclose(out) == 0 ? frame_create(MSG_ORDERS, sizeof orders + size) : NULL;
+    write_variables(launcher, host, out);
+    struct frame *frame = fclose(out) == 0 ? frame_create(MSG_SPAWN, sizeof request + size) : NULL;
     if (frame)
-        memcpy(mempcpy(frame->body, &orders, sizeof orders), words, size);
+        memcpy(mempcpy(frame->body, &request, sizeof request), words, size);
     free(words);
     return frame;
 }
 
-void launch_send_orders(struct launch *launch)
+void launcher_spawn_ranks(struct launcher *launcher)
 {
     char *directory = getcwd(NULL, 0);
 
-    for (int host = 0; host < launch->plan->host_count; host++) {
-        struct frame *frame = write_orders(launch, host, directory ? directory : ".");
-        service_tell(launch->service, host, frame);
-        frame_drop(frame);
+    for (int host = 0; host < launcher->plan->host_count; host++) {
+        struct frame *frame = write_spawn_request(launcher, host, directory ? directory : ".");
+        service_send_to_agent(launcher->service, host, frame);
+        frame_release(frame);
     }
     free(directory);
 }

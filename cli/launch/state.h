@@ -1,4 +1,4 @@
-/* What the launcher's own files share. */
+/* The launcher's state, which launcher.c and start.c share. */
 #ifndef CLI_LAUNCH_STATE_H
 #define CLI_LAUNCH_STATE_H
 
@@ -16,16 +16,16 @@ struct host {
     bool lost;
     char name[64]; /* as it calls itself */
     int free_port;
-    uint64_t owed; /* bytes of output that are still to be credited */
+    uint64_t uncredited; /* bytes of output that are still to be credited */
 };
 
-enum fate {
-    FATE_OPEN,
-    FATE_GIVEN_UP, /* the job has gone on without it, or will end for it, whatever its status */
-    FATE_ENDED,
+enum rank_outcome {
+    OUTCOME_OPEN,
+    OUTCOME_GIVEN_UP, /* the job has gone on without it, or will end for it, whatever its status */
+    OUTCOME_ENDED,
 };
 
-struct launch {
+struct launcher {
     struct plan *plan;
     FILE **captures;
     struct service *service;
@@ -34,22 +34,22 @@ struct launch {
 
     struct host *hosts;
     int awaited, present;
-    unsigned char *fates; /* by rank */
-    pid_t *carriers;      /* 0 once reaped */
-    int carriers_running;
+    unsigned char *outcomes; /* by rank */
+    pid_t *command_pids;     /* 0 once reaped */
+    int commands_running;
 
-    struct verdict verdict;
-    char absentee[CAUSE_SIZE]; /* the first rank to end well unjoined, which fails any that join */
-    bool ordered, ending;
+    struct root_cause root_cause;
+    char unjoined_cause[CAUSE_SIZE]; /* names the first rank that exited 0 without joining */
+    bool spawned, ending;
 
     /* Deadlines, with UINT64_MAX for none: for the agents to report, for survivors to shrink, for
      * the ranks to end by themselves, and for the agents to end them. */
-    uint64_t arrive_by, mend_by, end_at, give_up_at;
+    uint64_t arrive_by, shrink_by, end_at, give_up_at;
 };
 
 /* start.c */
-gda_status launch_carriers(struct launch *launch, const char *secret);
-void launch_send_orders(struct launch *launch);
-const char *launch_host_name(const struct launch *launch, int host);
+gda_status launcher_start_agents(struct launcher *launcher, const char *secret);
+void launcher_spawn_ranks(struct launcher *launcher);
+const char *launcher_host_name(const struct launcher *launcher, int host);
 
 #endif

@@ -1,4 +1,4 @@
-/* The exchange that a communicator of a job is made with. */
+/* Implements gda_exchange over the job's service, and creates groups by joining and shrinking. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,182 +8,184 @@
 /* A rank waits this much past its deadline for the service to say who is missing. */
 #define GRACE (3 * GDA_SECOND)
 
-void party_fail(struct party *party, gda_status status, const char *cause)
+void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause)
 {
-    if (party->failure)
+    if (group->failure)
         return;
-    party->failure = status;
-    party->shared = true;
-    snprintf(party->cause, sizeof party->cause, "%s", cause);
-    if (party->comm)
-        gda_comm_fail(party->comm, status, cause);
-    pthread_cond_broadcast(&party->client->changed);
+    group->failure = status;
+    group->reported = true;
+    snprintf(group->cause, sizeof group->cause, "%s", cause);
+    if (group->comm)
+        gda_comm_fail(group->comm, status, cause);
+    pthread_cond_broadcast(&group->client->changed);
 }
 
-static void tell_failure(struct party *party, gda_status status, const char *cause)
+static void send_failure(struct bootstrap_group *group, gda_status status, const char *cause)
 {
-    struct failure failure = {party->place.group, party->place.generation, status};
+    struct failure failure = {group->header.group, group->header.generation, status};
 
-    if (party->shared)
+    if (group->reported)
         return;
-    client_send(party->client, MSG_FAILED, &failure, sizeof failure, cause, strlen(cause));
-    snprintf(party->client->finding, sizeof party->client->finding, "%s", cause);
-    party->shared = true;
+    client_send(group->client, MSG_FAILED, &failure, sizeof failure, cause, strlen(cause));
+    snprintf(group->client->local_failure, sizeof group->client->local_failure, "%s", cause);
+    group->reported = true;
 }
 
-/* The dataplane tells only the ranks that it has reached, and none that waits in the exchange. */
-void party_share_failure(struct party *party)
+/* The dataplane reports a failure only to connected peers, and not to ranks that wait in the
+ * exchange. So the service is told too. */
+void bootstrap_report_failure(struct bootstrap_group *group)
 {
-    gda_status status = party->comm && !party->shared ? gda_comm_status(party->comm) : GDA_OK;
+    gda_status status = group->comm && !group->reported ? gda_comm_status(group->comm) : GDA_OK;
 
     if (status == GDA_OK)
         return;
     char cause[CAUSE_SIZE];
     snprintf(cause, sizeof cause, "%s", gda_last_error());
-    client_beat(party->client); /* by which the service tells who is behind */
-    tell_failure(party, status, cause);
+    client_send_heartbeat(group->client); /* from which the service works out who is behind */
+    send_failure(group, status, cause);
 }
 
-static void wake(struct party *party)
+static void wake(struct bootstrap_group *group)
 {
-    party->waits = false;
-    pthread_cond_broadcast(&party->client->changed);
+    group->waits = false;
+    pthread_cond_broadcast(&group->client->changed);
 }
 
-void party_take_records(struct party *party, const struct message *message)
+void bootstrap_take_records(struct bootstrap_group *group, const struct message *message)
 {
     const struct gathered *head = (const struct gathered *)message->body;
-    size_t members = (size_t)party->place.members, bytes = party->bytes;
+    size_t members = (size_t)group->header.members, bytes = group->bytes;
 
-    if (!party->waits || party->failure)
+    if (!group->waits || group->failure)
         return;
     if (message->size != sizeof *head + (head->alike ? 1 : members) * bytes) {
-        party_fail(party, GDA_ERR_MISMATCH, "the job's service gave an answer of the wrong size");
+        bootstrap_fail(group, GDA_ERR_MISMATCH,
+                       "the job's service gave an answer of the wrong size");
         return;
     }
     for (size_t member = 0; bytes && member < members; member++)
-        memcpy(party->all + member * bytes,
+        memcpy(group->all + member * bytes,
                message->body + sizeof *head + (head->alike ? 0 : member * bytes), bytes);
-    wake(party);
+    wake(group);
 }
 
-static void enlist(struct party *party)
+static void add_to_client(struct bootstrap_group *group)
 {
-    party->next = party->client->parties;
-    party->client->parties = party;
+    group->next = group->client->groups;
+    group->client->groups = group;
 }
 
-void party_take_survivors(struct party *party, const struct message *message)
+void bootstrap_take_survivors(struct bootstrap_group *group, const struct message *message)
 {
-    struct client *client = party->client;
+    struct client *client = group->client;
     const int32_t *ranks = (const int32_t *)(message->body + sizeof(struct gathered));
     size_t count = (message->size - sizeof(struct gathered)) / sizeof *ranks;
 
-    party->place = (struct gather){.group = FIRST_GROUP, .generation = client->welcome.generation};
+    group->header = (struct gather){.group = FIRST_GROUP, .generation = client->welcome.generation};
     for (size_t i = 0; i < count && i < (size_t)client->identity.size; i++) {
-        party->ranks[party->place.members++] = ranks[i];
+        group->ranks[group->header.members++] = ranks[i];
         if (ranks[i] == client->identity.rank)
-            party->place.member = (int32_t)i;
+            group->header.member = (int32_t)i;
     }
-    /* At once, as the very next message may be of another death. */
-    enlist(party);
+    /* At once, because the next message may report another death. */
+    add_to_client(group);
     client->shrinker = NULL;
-    wake(party);
+    wake(group);
 }
 
-/* Sends a request and waits for its answer, with the lock held. One that has come counts, even if
- * a failure came behind it, so that all members agree on how far they got. */
-static gda_status ask(struct party *party, uint32_t type, const void *records, bool pairwise,
-                      uint64_t timeout)
+/* Sends a request and waits for its reply, with the lock held. A reply counts even if a failure
+ * follows it, so that all members agree on how far they got. */
+static gda_status send_and_wait(struct bootstrap_group *group, uint32_t type, const void *records,
+                                bool pairwise, uint64_t timeout)
 {
-    struct client *client = party->client;
+    struct client *client = group->client;
     uint64_t deadline = gda_deadline(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE);
-    struct gather request = party->place;
+    struct gather request = group->header;
 
     request.timeout = timeout;
     request.pairwise = pairwise;
-    party->waits = true;
-    if (!party->failure)
+    group->waits = true;
+    if (!group->failure)
         client_send(client, type, &request, sizeof request, records,
-                    party->bytes * (pairwise ? (size_t)request.members : 1));
-    while (party->waits && !party->failure)
-        if (!wait_until(&client->changed, &client->lock, deadline) && party->waits)
-            party_fail(party, GDA_ERR_TIMEOUT, "the job's service did not answer in time");
-    gda_status status = party->waits ? gda_fail(party->failure, "%s", party->cause) : GDA_OK;
-    party->waits = false;
+                    group->bytes * (pairwise ? (size_t)request.members : 1));
+    while (group->waits && !group->failure)
+        if (!wait_until(&client->changed, &client->lock, deadline) && group->waits)
+            bootstrap_fail(group, GDA_ERR_TIMEOUT, "the job's service did not answer in time");
+    gda_status status = group->waits ? gda_fail(group->failure, "%s", group->cause) : GDA_OK;
+    group->waits = false;
     return status;
 }
 
-static gda_status gather(struct party *party, const void *mine, void *all, size_t bytes,
+static gda_status gather(struct bootstrap_group *group, const void *mine, void *all, size_t bytes,
                          bool pairwise, uint64_t timeout)
 {
-    if (bytes > LINK_MAX_BYTES / 2 / (size_t)party->place.members)
+    if (bytes > MESSAGE_MAX_BYTES / 2 / (size_t)group->header.members)
         return gda_fail(GDA_ERR_INVALID,
                         "%d records of %zu bytes are too much for the job's service",
-                        party->place.members, bytes);
-    pthread_mutex_lock(&party->client->lock);
-    party->all = all;
-    party->bytes = bytes;
-    gda_status status = ask(party, MSG_GATHER, mine, pairwise, timeout);
-    pthread_mutex_unlock(&party->client->lock);
+                        group->header.members, bytes);
+    pthread_mutex_lock(&group->client->lock);
+    group->all = all;
+    group->bytes = bytes;
+    gda_status status = send_and_wait(group, MSG_GATHER, mine, pairwise, timeout);
+    pthread_mutex_unlock(&group->client->lock);
     return status;
 }
 
-static gda_status all_gather(void *party, const void *mine, void *all, size_t bytes,
+static gda_status all_gather(void *group, const void *mine, void *all, size_t bytes,
                              uint64_t timeout)
 {
-    return gather(party, mine, all, bytes, false, timeout);
+    return gather(group, mine, all, bytes, false, timeout);
 }
 
-static gda_status all_to_all(void *party, const void *mine, void *theirs, size_t bytes,
+static gda_status all_to_all(void *group, const void *mine, void *theirs, size_t bytes,
                              uint64_t timeout)
 {
-    return gather(party, mine, theirs, bytes, true, timeout);
+    return gather(group, mine, theirs, bytes, true, timeout);
 }
 
 /* Keeps the caller's last error, which a destroy is about to return. */
 static void watch(void *context, gda_comm *comm)
 {
-    struct party *party = context;
+    struct bootstrap_group *group = context;
     char error[2 * CAUSE_SIZE];
 
     snprintf(error, sizeof error, "%s", gda_last_error());
-    pthread_mutex_lock(&party->client->lock);
-    party_share_failure(party);
-    if (party->comm) {
-        client_beat(party->client);
-        party_add_traffic(party, &party->client->past);
+    pthread_mutex_lock(&group->client->lock);
+    bootstrap_report_failure(group);
+    if (group->comm) {
+        client_send_heartbeat(group->client);
+        bootstrap_add_traffic(group, &group->client->past);
     }
-    party->comm = comm;
-    party->started_at = gda_now();
-    if (comm && party->failure)
-        gda_comm_fail(comm, party->failure, party->cause);
+    group->comm = comm;
+    group->started_at = gda_now();
+    if (comm && group->failure)
+        gda_comm_fail(comm, group->failure, group->cause);
     for (int peer = 0; peer < gda_comm_size(comm); peer++)
-        party->paths |= peer == party->place.member ? 0 : gda_comm_path(comm, peer);
+        group->paths |= peer == group->header.member ? 0 : gda_comm_path(comm, peer);
     if (comm)
-        client_beat(party->client);
-    pthread_mutex_unlock(&party->client->lock);
+        client_send_heartbeat(group->client);
+    pthread_mutex_unlock(&group->client->lock);
     gda_fail(GDA_OK, "%s", error);
 }
 
 static void release(void *context)
 {
-    struct party *party = context;
-    struct client *client = party->client;
-    struct party **slot = &client->parties;
+    struct bootstrap_group *group = context;
+    struct client *client = group->client;
+    struct bootstrap_group **slot = &client->groups;
 
     pthread_mutex_lock(&client->lock);
-    while (*slot && *slot != party)
+    while (*slot && *slot != group)
         slot = &(*slot)->next;
     if (*slot) {
-        *slot = party->next;
-        client_send(client, MSG_CLOSE, &party->place, sizeof party->place, NULL, 0);
+        *slot = group->next;
+        client_send(client, MSG_CLOSE, &group->header, sizeof group->header, NULL, 0);
     }
     pthread_mutex_unlock(&client->lock);
-    free(party->ranks);
-    free(party->recipe);
-    free(party);
-    client_drop(client);
+    free(group->ranks);
+    free(group->saved);
+    free(group);
+    client_release(client);
 }
 
 static uint64_t mix(uint64_t number)
@@ -195,31 +197,31 @@ static uint64_t mix(uint64_t number)
 
 static gda_status split(void *context, int rank, int size, uint64_t tag, gda_exchange *part)
 {
-    struct party *parent = context, *party = malloc(sizeof *party);
+    struct bootstrap_group *parent = context, *group = malloc(sizeof *group);
     /* The top bit keeps it apart from the numbers of whole jobs. */
-    uint64_t group = mix(mix(parent->place.group) + tag) | UINT64_C(1) << 63;
+    uint64_t number = mix(mix(parent->header.group) + tag) | UINT64_C(1) << 63;
 
-    if (!party)
+    if (!group)
         return gda_out_of_memory();
-    *party = (struct party){
+    *group = (struct bootstrap_group){
         .client = parent->client,
-        .place = {group, 0, parent->place.generation, rank, size, false},
+        .header = {number, 0, parent->header.generation, rank, size, false},
     };
-    client_hold(party->client);
-    pthread_mutex_lock(&party->client->lock);
-    enlist(party);
+    client_retain(group->client);
+    pthread_mutex_lock(&group->client->lock);
+    add_to_client(group);
     if (parent->failure)
-        party_fail(party, parent->failure, parent->cause);
-    pthread_mutex_unlock(&party->client->lock);
-    *part = party_exchange(party);
+        bootstrap_fail(group, parent->failure, parent->cause);
+    pthread_mutex_unlock(&group->client->lock);
+    *part = bootstrap_exchange(group);
     return GDA_OK;
 }
 
-gda_exchange party_exchange(struct party *party)
+gda_exchange bootstrap_exchange(struct bootstrap_group *group)
 {
     return (gda_exchange){
         .struct_size = sizeof(gda_exchange),
-        .context = party,
+        .context = group,
         .all_gather = all_gather,
         .release = release,
         .watch = watch,
@@ -228,92 +230,93 @@ gda_exchange party_exchange(struct party *party)
     };
 }
 
-gda_status party_abandon(struct party *party, gda_status status, bool *retry)
+gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, bool *retry)
 {
-    struct client *client = party->client;
+    struct client *client = group->client;
     char cause[CAUSE_SIZE];
 
     pthread_mutex_lock(&client->lock);
-    *retry =
-        client->failure && !client->gone && client->welcome.generation == party->place.generation;
+    *retry = client->failure && !client->disconnected &&
+             client->welcome.generation == group->header.generation;
     if (*retry)
         status = gda_fail(client->failure, "%s", client->cause);
     /* The dataplane's own errors begin with a rank already. */
     if (strncmp(gda_last_error(), "rank", 4) == 0)
         snprintf(cause, sizeof cause, "%s", gda_last_error());
     else
-        snprintf(cause, sizeof cause, "rank %d: %.400s", party->place.member, gda_last_error());
-    tell_failure(party, status, cause);
+        snprintf(cause, sizeof cause, "rank %d: %.400s", group->header.member, gda_last_error());
+    send_failure(group, status, cause);
     pthread_mutex_unlock(&client->lock);
-    release(party);
+    release(group);
     return status;
 }
 
-gda_status party_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
-                      struct party **joined)
+gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
+                          struct bootstrap_group **joined)
 {
     uint64_t deadline = gda_deadline(timeout);
-    struct party *party = calloc(1, sizeof *party);
+    struct bootstrap_group *group = calloc(1, sizeof *group);
     unsigned joins = 0;
 
-    if (!party)
+    if (!group)
         return gda_out_of_memory();
-    gda_status status = client_open(identity, liveness, deadline, &party->client, &joins);
+    gda_status status = client_open(identity, liveness, deadline, &group->client, &joins);
     if (status != GDA_OK) {
-        free(party);
+        free(group);
         return status;
     }
 
-    struct client *client = party->client;
+    struct client *client = group->client;
     uint64_t now = gda_now();
     pthread_mutex_lock(&client->lock);
-    party->place = (struct gather){
+    group->header = (struct gather){
         FIRST_GROUP + joins, 0, client->welcome.generation, identity->rank, identity->size, false};
     if (client->has_shrunk)
-        party_fail(party, GDA_ERR_INVALID, "a job that has shrunk cannot be joined again");
+        bootstrap_fail(group, GDA_ERR_INVALID, "a job that has shrunk cannot be joined again");
     else if (client->failure)
-        party_fail(party, client->failure, client->cause);
+        bootstrap_fail(group, client->failure, client->cause);
     else
-        enlist(party);
-    status = ask(party, MSG_GATHER, NULL, false, deadline > now ? deadline - now : 0);
+        add_to_client(group);
+    status = send_and_wait(group, MSG_GATHER, NULL, false, deadline > now ? deadline - now : 0);
     pthread_mutex_unlock(&client->lock);
     if (status == GDA_OK)
-        *joined = party;
+        *joined = group;
     else
-        release(party);
+        release(group);
     return status;
 }
 
-gda_status party_of_survivors(struct party *old, uint64_t timeout, struct party **made)
+gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
+                            struct bootstrap_group **made)
 {
     struct client *client = old->client;
-    struct party *party = calloc(1, sizeof *party);
+    struct bootstrap_group *group = calloc(1, sizeof *group);
     int32_t *ranks = calloc((size_t)client->identity.size, sizeof *ranks);
 
-    if (!party || !ranks) {
-        free(party);
+    if (!group || !ranks) {
+        free(group);
         free(ranks);
         return gda_out_of_memory();
     }
-    *party = (struct party){.client = client, .ranks = ranks};
-    client_hold(client);
+    *group = (struct bootstrap_group){.client = client, .ranks = ranks};
+    client_retain(client);
     pthread_mutex_lock(&client->lock);
-    if (client->gone)
-        party_fail(party, GDA_ERR_ABORTED, client->cause);
+    if (client->disconnected)
+        bootstrap_fail(group, GDA_ERR_ABORTED, client->cause);
     else if (!client->welcome.may_shrink)
-        party_fail(party, GDA_ERR_UNSUPPORTED, "the job file does not say 'shrink: true'");
-    client->shrinker = party;
+        bootstrap_fail(group, GDA_ERR_UNSUPPORTED, "the job file does not say 'shrink: true'");
+    client->shrinker = group;
     /* A transport may have found the death before the service, and the others should hear of it. */
-    party_share_failure(old);
-    party->bytes = strlen(client->finding);
-    gda_status status = ask(party, MSG_SHRINK, client->finding, false, timeout);
-    *client->finding = '\0';
+    bootstrap_report_failure(old);
+    group->bytes = strlen(client->local_failure);
+    gda_status status = send_and_wait(group, MSG_SHRINK, client->local_failure, false, timeout);
+    *client->local_failure = '\0';
     client->shrinker = NULL;
     pthread_mutex_unlock(&client->lock);
     if (status == GDA_OK) {
-        *made = party;
+        *made = group;
         return GDA_OK;
     }
-    release(party);
+    release(group);
     return gda_fail(status, "cannot shrink the job: %s", gda_last_error());
 }

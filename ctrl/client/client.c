@@ -1,3 +1,4 @@
+/* The client thread, the process's list of clients, and what a fork or an exit does to them. */
 #include "ctrl/client/client.h"
 
 #include <poll.h>
@@ -8,7 +9,7 @@
 #include <unistd.h>
 
 /* For the service to acknowledge that a rank leaves. */
-#define FAREWELL_TIME (2 * GDA_SECOND)
+#define LEAVE_TIMEOUT (2 * GDA_SECOND)
 
 /* Taken before any client's own lock. */
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -17,11 +18,12 @@ static struct client *clients;
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
                  const void *rest, size_t rest_size)
 {
-    if (client->gone)
+    if (client->disconnected)
         return;
-    link_send(client->link, type, head, head_size, rest, rest_size);
-    if (link_is_blocked(client->link) || link_state(client->link) != LINK_OPEN)
-        eventfd_write(client->waker, 1);
+    connection_send(client->connection, type, head, head_size, rest, rest_size);
+    if (connection_is_blocked(client->connection) ||
+        connection_state(client->connection) != CONNECTION_OPEN)
+        eventfd_write(client->wake_fd, 1);
 }
 
 static void fail_job(struct client *client, gda_status status, const char *cause)
@@ -30,49 +32,50 @@ static void fail_job(struct client *client, gda_status status, const char *cause
         client->failure = status;
         snprintf(client->cause, sizeof client->cause, "%s", cause);
     }
-    for (struct party *party = client->parties; party; party = party->next)
-        party_fail(party, client->failure, client->cause);
+    for (struct bootstrap_group *group = client->groups; group; group = group->next)
+        bootstrap_fail(group, client->failure, client->cause);
 }
 
-static struct party *party_named(const struct client *client, uint64_t group, uint32_t generation)
+static struct bootstrap_group *find_group(const struct client *client, uint64_t number,
+                                          uint32_t generation)
 {
-    struct party *party = client->parties;
+    struct bootstrap_group *group = client->groups;
 
-    while (party && (party->place.group != group || party->place.generation != generation))
-        party = party->next;
-    return party;
+    while (group && (group->header.group != number || group->header.generation != generation))
+        group = group->next;
+    return group;
 }
 
-static void hear_failure(struct client *client, const struct message *message)
+static void handle_failure(struct client *client, const struct message *message)
 {
     const struct failure *failure = (const struct failure *)message->body;
     const char *cause = message->body + sizeof *failure;
-    struct party *party = failure->group == THE_SHRINK
-                              ? client->shrinker
-                              : party_named(client, failure->group, failure->generation);
+    struct bootstrap_group *group = failure->group == THE_SHRINK
+                                        ? client->shrinker
+                                        : find_group(client, failure->group, failure->generation);
 
     if (failure->group == WHOLE_JOB)
         fail_job(client, (gda_status)failure->status, cause);
-    else if (party)
-        party_fail(party, (gda_status)failure->status, cause);
+    else if (group)
+        bootstrap_fail(group, (gda_status)failure->status, cause);
 }
 
-static void hear(struct client *client, const struct message *message)
+static void handle_message(struct client *client, const struct message *message)
 {
     const struct gathered *head = (const struct gathered *)message->body;
 
     if (message->type == MSG_FAILED && message->size >= sizeof(struct failure)) {
-        hear_failure(client, message);
+        handle_failure(client, message);
     } else if (message->type == MSG_GATHERED && message->size >= sizeof *head) {
-        struct party *party = party_named(client, head->group, head->generation);
-        if (party)
-            party_take_records(party, message);
+        struct bootstrap_group *group = find_group(client, head->group, head->generation);
+        if (group)
+            bootstrap_take_records(group, message);
     } else if (message->type == MSG_SURVIVORS && message->size >= sizeof *head) {
         client->welcome.generation = head->generation;
         client->failure = GDA_OK;
         client->has_shrunk = true;
         if (client->shrinker)
-            party_take_survivors(client->shrinker, message);
+            bootstrap_take_survivors(client->shrinker, message);
     }
 }
 
@@ -80,46 +83,47 @@ static void lose_service(struct client *client, const char *how)
 {
     char cause[CAUSE_SIZE];
 
-    snprintf(cause, sizeof cause, "%s %s, and with it the job's service", client->welcome.keeper,
+    snprintf(cause, sizeof cause, "%s %s, and with it the job's service", client->welcome.owner,
              how);
     fail_job(client, GDA_ERR_ABORTED, cause);
     if (client->shrinker)
-        party_fail(client->shrinker, GDA_ERR_ABORTED, client->cause);
-    client->gone = true;
+        bootstrap_fail(client->shrinker, GDA_ERR_ABORTED, client->cause);
+    client->disconnected = true;
 }
 
-static void look(struct client *client)
+static void progress(struct client *client)
 {
     struct message message;
 
-    link_flush(client->link);
-    while (link_receive(client->link, &message))
-        hear(client, &message);
-    if (link_state(client->link) != LINK_OPEN)
+    connection_flush(client->connection);
+    while (connection_receive(client->connection, &message))
+        handle_message(client, &message);
+    if (connection_state(client->connection) != CONNECTION_OPEN)
         lose_service(client, "has ended");
-    else if (pulse_has_stopped(&client->pulse, client->link))
+    else if (heartbeat_timed_out(&client->heartbeat, client->connection))
         lose_service(client, "is stopped or cut off");
-    for (struct party *party = client->parties; party; party = party->next) {
-        party_note_activity(party);
-        party_share_failure(party);
+    for (struct bootstrap_group *group = client->groups; group; group = group->next) {
+        bootstrap_note_activity(group);
+        bootstrap_report_failure(group);
     }
-    if (pulse_is_due(&client->pulse))
-        client_beat(client);
+    if (heartbeat_is_due(&client->heartbeat))
+        client_send_heartbeat(client);
 }
 
-static void *watch(void *argument)
+static void *run_client_thread(void *argument)
 {
     struct client *client = argument;
-    struct pollfd events[] = {{.fd = link_fd(client->link)}, {client->waker, POLLIN, 0}};
+    struct pollfd events[] = {{.fd = connection_fd(client->connection)},
+                              {client->wake_fd, POLLIN, 0}};
     eventfd_t wakes;
 
     pthread_mutex_lock(&client->lock);
-    for (look(client); !client->leaving && !client->gone; look(client)) {
-        int patience = pulse_poll_ms(&client->pulse);
-        events[0].events = link_is_blocked(client->link) ? POLLIN | POLLOUT : POLLIN;
+    for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
+        int timeout_ms = heartbeat_poll_ms(&client->heartbeat);
+        events[0].events = connection_is_blocked(client->connection) ? POLLIN | POLLOUT : POLLIN;
         pthread_mutex_unlock(&client->lock);
-        if (poll(events, 2, patience) > 0 && events[1].revents)
-            eventfd_read(client->waker, &wakes);
+        if (poll(events, 2, timeout_ms) > 0 && events[1].revents)
+            eventfd_read(client->wake_fd, &wakes);
         pthread_mutex_lock(&client->lock);
     }
     /* A program that exits without leaving would otherwise leave an ended thread unjoined. */
@@ -131,17 +135,17 @@ static void *watch(void *argument)
 
 static void destroy(struct client *client)
 {
-    uint64_t deadline = gda_deadline(FAREWELL_TIME);
+    uint64_t deadline = gda_deadline(LEAVE_TIMEOUT);
     struct message message;
 
-    if (client->link && !client->gone) {
-        link_send(client->link, MSG_LEAVE, NULL, 0, NULL, 0);
-        while (link_await(client->link, deadline, &message))
+    if (client->connection && !client->disconnected) {
+        connection_send(client->connection, MSG_LEAVE, NULL, 0, NULL, 0);
+        while (connection_await(client->connection, deadline, &message))
             continue;
     }
-    link_close(client->link);
-    keeper_release(client->keeper);
-    net_close(client->waker);
+    connection_close(client->connection);
+    server_thread_release(client->server);
+    net_close(client->wake_fd);
     pthread_cond_destroy(&client->changed);
     pthread_mutex_destroy(&client->lock);
     explicit_bzero(&client->identity, sizeof client->identity);
@@ -157,17 +161,17 @@ static gda_status create(const struct identity *identity, uint64_t liveness, uin
         return gda_out_of_memory();
     *client = (struct client){
         .identity = *identity,
-        .holders = 1,
+        .references = 1,
         .joins = 1,
-        .waker = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+        .wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     condition_init(&client->changed);
-    gda_status status = client->waker < 0 ? gda_fail_errno("cannot make an eventfd")
-                                          : client_reach(client, liveness, deadline);
-    client->pulse = pulse_start(client->welcome.liveness);
+    gda_status status = client->wake_fd < 0 ? gda_fail_errno("cannot make an eventfd")
+                                            : client_connect(client, liveness, deadline);
+    client->heartbeat = heartbeat_start(client->welcome.liveness);
     if (status == GDA_OK)
-        status = quiet_thread(&client->thread, watch, client);
+        status = quiet_thread(&client->thread, run_client_thread, client);
     if (status == GDA_OK)
         *made = client;
     else
@@ -189,7 +193,7 @@ static void unlock_clients(void)
 static void forget_clients(void)
 {
     clients = NULL;
-    keepers_forget();
+    server_threads_forget();
     unlock_clients();
 }
 
@@ -204,28 +208,28 @@ static bool lock_soon(pthread_mutex_t *lock)
     return false;
 }
 
-/* A rank that exits without leaving says so, which tells that from a death. And other ranks may
- * still be working, in communicators that this process is not in, with a service that it runs. */
+/* A rank that exits without leaving tells the service, so that it is not taken for a crash. If this
+ * process runs the service, it then waits for the ranks that still need it. */
 static void at_exit(int status, void *unused)
 {
-    bool told = lock_soon(&clients_lock);
+    bool sent = lock_soon(&clients_lock);
 
     (void)unused;
-    if (!told)
+    if (!sent)
         return;
-    for (struct client *client = clients; client && told; client = client->next) {
-        told = lock_soon(&client->lock);
-        if (told) {
+    for (struct client *client = clients; client && sent; client = client->next) {
+        sent = lock_soon(&client->lock);
+        if (sent) {
             client_send(client, MSG_EXIT, NULL, 0, NULL, 0);
             pthread_mutex_unlock(&client->lock);
         }
     }
     unlock_clients();
-    if (told && status == 0)
-        keepers_outlast_ranks();
+    if (sent && status == 0)
+        server_threads_wait();
 }
 
-static void watch_process(void)
+static void install_process_handlers(void)
 {
     pthread_atfork(lock_clients, unlock_clients, forget_clients);
     on_exit(at_exit, NULL);
@@ -236,8 +240,8 @@ gda_status client_prepare(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     /* First, so that a fork takes the lock of the list before the lock around OpenSSL. */
-    GDA_TRY(link_prepare());
-    pthread_once(&once, watch_process);
+    GDA_TRY(tls_init());
+    pthread_once(&once, install_process_handlers);
     return GDA_OK;
 }
 
@@ -252,7 +256,7 @@ gda_status client_open(const struct identity *identity, uint64_t liveness, uint6
         client = client->next;
     *joins = client ? client->joins++ : 0;
     if (client)
-        client->holders++;
+        client->references++;
     unlock_clients();
 
     if (!client) {
@@ -266,17 +270,17 @@ gda_status client_open(const struct identity *identity, uint64_t liveness, uint6
     return GDA_OK;
 }
 
-void client_hold(struct client *client)
+void client_retain(struct client *client)
 {
     lock_clients();
-    client->holders++;
+    client->references++;
     unlock_clients();
 }
 
-void client_drop(struct client *client)
+void client_release(struct client *client)
 {
     lock_clients();
-    bool last = --client->holders == 0;
+    bool last = --client->references == 0;
     for (struct client **slot = &clients; last && *slot; slot = &(*slot)->next) {
         if (*slot == client) {
             *slot = client->next;
@@ -291,22 +295,22 @@ void client_drop(struct client *client)
     client->leaving = true;
     pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->lock);
-    eventfd_write(client->waker, 1);
+    eventfd_write(client->wake_fd, 1);
     pthread_join(client->thread, NULL);
     destroy(client);
 }
 
-struct party *client_find_party(const gda_comm *comm)
+struct bootstrap_group *client_find_group(const gda_comm *comm)
 {
-    struct party *party = NULL;
+    struct bootstrap_group *group = NULL;
 
     lock_clients();
-    for (struct client *client = clients; comm && client && !party; client = client->next) {
+    for (struct client *client = clients; comm && client && !group; client = client->next) {
         pthread_mutex_lock(&client->lock);
-        for (party = client->parties; party && party->comm != comm;)
-            party = party->next;
+        for (group = client->groups; group && group->comm != comm;)
+            group = group->next;
         pthread_mutex_unlock(&client->lock);
     }
     unlock_clients();
-    return party;
+    return group;
 }

@@ -1,5 +1,5 @@
 /* A rank's connection to its job's service, and the communicators that use it. A thread for each
- * connection beats, takes the service's answers, and fails communicators when a rank dies. */
+ * connection sends heartbeats, receives replies, and fails communicators when a rank dies. */
 #ifndef CTRL_CLIENT_CLIENT_H
 #define CTRL_CLIENT_CLIENT_H
 
@@ -7,16 +7,16 @@
 #include "ctrl/protocol/handshake.h"
 #include "ctrl/server/thread.h"
 
-/* One communicator's side of a group. Its client's lock guards it. */
-struct party {
-    struct party *next;
+/* One communicator's side of a bootstrap group. Its client's lock guards it. */
+struct bootstrap_group {
+    struct bootstrap_group *next;
     struct client *client;
-    struct gather place;
+    struct gather header;
     gda_comm *comm; /* while it may be watched */
 
     gda_status failure;
     char cause[CAUSE_SIZE];
-    bool shared; /* the service knows of the failure */
+    bool reported; /* the service knows of the failure */
 
     /* Where the answer to a gather goes, until it has come */
     bool waits;
@@ -26,31 +26,31 @@ struct party {
     unsigned paths;
     uint64_t started, started_at; /* collectives, and when the last was first seen */
 
-    /* For a party of the whole job. Both are freed with it. */
+    /* Only for a group of the whole job. Both are freed with it. */
     int32_t *ranks; /* by member; NULL before any shrink */
-    void *recipe;
+    void *saved;
 };
 
 struct client {
     struct client *next;
     struct identity identity;
-    struct keeper *keeper;
-    unsigned holders, joins; /* under the lock of the list of clients */
+    struct server_thread *server;
+    unsigned references, joins; /* under the lock of the list of clients */
     pthread_t thread;
-    int waker;
+    int wake_fd;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct link *link;
+    struct connection *connection;
     struct welcome welcome; /* kept at the newest generation */
-    struct pulse pulse;
-    struct party *parties;
+    struct heartbeat heartbeat;
+    struct bootstrap_group *groups;
     struct traffic past; /* of the communicators that are gone */
-    bool leaving, gone, has_shrunk;
+    bool leaving, disconnected, has_shrunk;
     gda_status failure; /* of this generation */
     char cause[CAUSE_SIZE];
-    char finding[CAUSE_SIZE]; /* the last failure that this rank found for itself */
-    struct party *shrinker;   /* waits to be told its place among the survivors */
+    char local_failure[CAUSE_SIZE];   /* the last failure that this rank found for itself */
+    struct bootstrap_group *shrinker; /* waits for the list of survivors */
 };
 
 /* client.c */
@@ -61,42 +61,43 @@ gda_status client_prepare(void);
 /* A process that joins a job again shares the connection. *joins counts the earlier times. */
 gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
                        struct client **opened, unsigned *joins);
-void client_hold(struct client *client);
-void client_drop(struct client *client);
+void client_retain(struct client *client);
+void client_release(struct client *client);
 
-/* The party of a communicator that this library made, or NULL. */
-struct party *client_find_party(const gda_comm *comm);
+/* The group of a communicator that this library made, or NULL. */
+struct bootstrap_group *client_find_group(const gda_comm *comm);
 
 /* With the lock held. */
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
                  const void *rest, size_t rest_size);
 
-/* reach.c: starts the service if this rank is to, and gets through to it. */
-gda_status client_reach(struct client *client, uint64_t liveness, uint64_t deadline);
+/* rendezvous.c: starts the service if this rank is to run it, and connects to it. */
+gda_status client_connect(struct client *client, uint64_t liveness, uint64_t deadline);
 
-/* party.c */
+/* bootstrap.c */
 
-/* These return once every member has come, with a party that the exchange's release will free. */
-gda_status party_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
-                      struct party **joined);
-gda_status party_of_survivors(struct party *old, uint64_t timeout, struct party **made);
+/* These return once every member has arrived. The exchange's release frees the group. */
+gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
+                          struct bootstrap_group **joined);
+gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
+                            struct bootstrap_group **made);
 
-gda_exchange party_exchange(struct party *party);
+gda_exchange bootstrap_exchange(struct bootstrap_group *group);
 
-/* Tells the other members why no communicator came of the party, and frees it. Returns the status,
- * or the job's own failure with its message, if there is one; *retry then says whether a shrink
- * could mend that. */
-gda_status party_abandon(struct party *party, gda_status status, bool *retry);
+/* Tells the other members why the communicator could not be created, and frees the group. Returns
+ * the status, or the job's own failure with its message if there is one. *retry then says whether
+ * another shrink could succeed. */
+gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, bool *retry);
 
 /* For the client's thread, with the lock held. */
-void party_fail(struct party *party, gda_status status, const char *cause);
-void party_take_records(struct party *party, const struct message *message);
-void party_take_survivors(struct party *party, const struct message *message);
-void party_share_failure(struct party *party);
+void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause);
+void bootstrap_take_records(struct bootstrap_group *group, const struct message *message);
+void bootstrap_take_survivors(struct bootstrap_group *group, const struct message *message);
+void bootstrap_report_failure(struct bootstrap_group *group);
 
-/* report.c, likewise. The first returns the collective that the party is in, or NULL. */
-const char *party_note_activity(struct party *party);
-void party_add_traffic(const struct party *party, struct traffic *traffic);
-void client_beat(struct client *client);
+/* report.c, likewise. The first returns the collective that the group is in, or NULL. */
+const char *bootstrap_note_activity(struct bootstrap_group *group);
+void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic);
+void client_send_heartbeat(struct client *client);
 
 #endif

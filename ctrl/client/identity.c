@@ -1,3 +1,4 @@
+/* Reads a rank's identity from the options, or from gdactl's, torchrun's or PMIx's variables. */
 #include "ctrl/client/identity.h"
 
 #include <stdio.h>
@@ -59,31 +60,31 @@ static gda_status read_numbers(const struct names *names, struct identity *ident
 
 static gda_status look_for_key(struct identity *identity)
 {
-    gda_status status = key_from_environment(&identity->ticket.key);
+    gda_status status = key_from_environment(&identity->credentials.key);
 
     identity->has_key = status == GDA_OK;
     return status == GDA_PENDING ? GDA_OK : status;
 }
 
-static gda_status by_door(const char *name, struct identity *identity)
+static gda_status by_discovery(const char *name, struct identity *identity)
 {
-    identity->way = WAY_DOOR;
-    identity->ticket.address = loopback;
+    identity->rendezvous = RENDEZVOUS_DISCOVERY;
+    identity->credentials.address = loopback;
     return job_number(name, identity->number);
 }
 
 static gda_status by_address(const char *source, const char *text, struct identity *identity)
 {
     if (*text == '@')
-        return by_door(text, identity);
-    GDA_TRY(address_parse(source, text, true, &identity->ticket.address));
+        return by_discovery(text, identity);
+    GDA_TRY(address_parse(source, text, true, &identity->credentials.address));
     GDA_TRY(look_for_key(identity));
-    if (!identity->has_key && !address_is_loopback(&identity->ticket.address))
+    if (!identity->has_key && !address_is_loopback(&identity->credentials.address))
         return gda_fail(GDA_ERR_INVALID,
                         "the job's address, %s, is beyond loopback, and that needs a key: give "
                         "every rank the same GDA_KEY_FILE or GDA_KEY",
                         text);
-    identity->way = identity->has_key ? WAY_ADDRESS : WAY_DOOR;
+    identity->rendezvous = identity->has_key ? RENDEZVOUS_ADDRESS : RENDEZVOUS_DISCOVERY;
     return job_number(text, identity->number);
 }
 
@@ -97,8 +98,8 @@ static gda_status from_options(const gda_job_options *options, struct identity *
     identity->size = options->size;
     identity->local_rank = options->local_rank;
     if (options->id) {
-        identity->way = WAY_TICKET;
-        return ticket_from_id(options->id, &identity->ticket);
+        identity->rendezvous = RENDEZVOUS_RUNNING;
+        return credentials_from_id(options->id, &identity->credentials);
     }
     if (options->size > 1 && !options->address)
         return gda_fail(GDA_ERR_INVALID, "%d ranks need an address or an id", options->size);
@@ -117,7 +118,7 @@ static gda_status from_our_variables(const char *given, struct identity *identit
     GDA_TRY(by_address("GDA_ADDRESS", variable("GDA_ADDRESS"), identity));
     if (!variable("GDA_JOB"))
         return GDA_OK;
-    identity->way = WAY_TICKET;
+    identity->rendezvous = RENDEZVOUS_RUNNING;
     return identity->has_key ? GDA_OK : require("GDA_JOB", (const char *[]){"GDA_KEY_FILE", NULL});
 }
 
@@ -142,28 +143,28 @@ static gda_status from_torchrun(const char *given, struct identity *identity)
     if (!holds("LOCAL_WORLD_SIZE", variable(torchrun.size)) && !address_is_loopback(&master))
         return by_address("MASTER_ADDR", text, identity);
     snprintf(name, sizeof name, "torchrun %s", text);
-    return by_door(name, identity);
+    return by_discovery(name, identity);
 }
 
 static gda_status from_pmix(struct identity *identity)
 {
-    struct pmix_place place;
+    struct pmix_job job;
 
-    GDA_TRY(pmix_find_place(&place));
-    identity->rank = place.rank;
-    identity->size = place.size;
-    identity->local_rank = place.local_rank;
-    if (place.size == 1)
+    GDA_TRY(pmix_get_job(&job));
+    identity->rank = job.rank;
+    identity->size = job.size;
+    identity->local_rank = job.local_rank;
+    if (job.size == 1)
         return GDA_OK;
-    identity->way = WAY_PMIX;
+    identity->rendezvous = RENDEZVOUS_PMIX;
     GDA_TRY(look_for_key(identity));
     if (variable("GDA_ADDRESS"))
-        GDA_TRY(address_of_this_host(variable("GDA_ADDRESS"), &identity->ticket.address));
-    else if (place.local_size == place.size)
-        identity->ticket.address = loopback;
-    else if (place.rank == 0)
-        GDA_TRY(address_of_this_host(NULL, &identity->ticket.address));
-    return job_number(place.job, identity->number);
+        GDA_TRY(address_of_this_host(variable("GDA_ADDRESS"), &identity->credentials.address));
+    else if (job.local_size == job.size)
+        identity->credentials.address = loopback;
+    else if (job.rank == 0)
+        GDA_TRY(address_of_this_host(NULL, &identity->credentials.address));
+    return job_number(job.name, identity->number);
 }
 
 static const char *first_set(const char *const *names)

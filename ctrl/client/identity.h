@@ -4,19 +4,19 @@
 
 #include "ctrl/protocol/credentials.h"
 
-enum way {
-    WAY_ALONE,
-    WAY_TICKET,  /* the service runs already */
-    WAY_ADDRESS, /* rank 0 starts it at an address, with a key that every rank has */
-    WAY_DOOR,    /* rank 0 starts it on loopback, and the others fetch the ticket at its door */
-    WAY_PMIX,    /* rank 0 starts it, and publishes the ticket */
+enum rendezvous {
+    RENDEZVOUS_NONE,
+    RENDEZVOUS_RUNNING,   /* the service runs already */
+    RENDEZVOUS_ADDRESS,   /* rank 0 starts it at an address; every rank has the key */
+    RENDEZVOUS_DISCOVERY, /* rank 0 starts it on loopback, with a discovery socket */
+    RENDEZVOUS_PMIX,      /* rank 0 starts it, and publishes the credentials */
 };
 
 struct identity {
     int rank, size, local_rank;
     bool launched; /* these came from somewhere, and are not the defaults of a lone program */
-    enum way way;
-    struct ticket ticket; /* as far as it is known */
+    enum rendezvous rendezvous;
+    struct credentials credentials; /* as far as it is known */
     bool has_key;
     char number[JOB_NUMBER_SIZE]; /* the same for each join of this job; empty for an id */
 };

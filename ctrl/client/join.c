@@ -1,3 +1,4 @@
+/* The public calls of gdactl/ctrl.h: join, shrink and leave. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,47 +12,47 @@
 
 gda_status gda_job_id_create(const char *host, gda_job_id *id)
 {
-    struct hello self = hello_from(ROLE_OBSERVER, 0);
-    char number[JOB_NUMBER_SIZE], keeper[sizeof self.host + 32];
+    struct service_hello self = hello_from(ROLE_OBSERVER, 0);
+    char number[JOB_NUMBER_SIZE], owner[sizeof self.host + 32];
     struct service_options options = {
         .number = number,
         .name = program_invocation_short_name,
-        .keeper = keeper,
+        .owner = owner,
         .may_shrink = true,
     };
     gda_job_id trial;
 
     if (!id)
         return gda_fail(GDA_ERR_INVALID, "gda_job_id_create: id is NULL");
-    snprintf(keeper, sizeof keeper, "process %d on %s", self.pid, self.host);
+    snprintf(owner, sizeof owner, "process %d on %s", self.pid, self.host);
     GDA_TRY(client_prepare());
     GDA_TRY(job_number(NULL, number));
-    GDA_TRY(address_of_this_host(host, &options.ticket.address));
-    GDA_TRY(gda_random(&options.ticket.key, sizeof options.ticket.key));
-    GDA_TRY(ticket_to_id(&options.ticket, &trial));
-    GDA_TRY(keeper_start(&options, NULL));
-    return ticket_to_id(&options.ticket, id);
+    GDA_TRY(address_of_this_host(host, &options.credentials.address));
+    GDA_TRY(gda_random(&options.credentials.key, sizeof options.credentials.key));
+    GDA_TRY(credentials_to_id(&options.credentials, &trial));
+    GDA_TRY(server_thread_start(&options, NULL));
+    return credentials_to_id(&options.credentials, id);
 }
 
 /* The options of a join, with copies of what they point to, for a shrink to use again. */
-struct recipe {
+struct saved_options {
     gda_job_options job;
     int gpu;
     char texts[];
 };
 
-static struct recipe *write_recipe(gda_job_options job, int gpu)
+static struct saved_options *save_options(gda_job_options job, int gpu)
 {
     const char **texts[] = {&job.nics, &job.topology, &job.interface, &job.gid};
     const size_t count = sizeof texts / sizeof *texts;
-    size_t size = sizeof(struct recipe);
+    size_t size = sizeof(struct saved_options);
 
     for (size_t i = 0; i < count; i++)
         size += *texts[i] ? strlen(*texts[i]) + 1 : 0;
-    struct recipe *recipe = malloc(size);
-    if (!recipe)
+    struct saved_options *saved = malloc(size);
+    if (!saved)
         return NULL;
-    char *next = recipe->texts;
+    char *next = saved->texts;
     for (size_t i = 0; i < count; i++) {
         const char *text = *texts[i];
         if (text) {
@@ -59,22 +60,22 @@ static struct recipe *write_recipe(gda_job_options job, int gpu)
             next = stpcpy(next, text) + 1;
         }
     }
-    recipe->job = job;
-    recipe->gpu = gpu;
-    recipe->job.gpu = &recipe->gpu;
-    return recipe;
+    saved->job = job;
+    saved->gpu = gpu;
+    saved->job.gpu = &saved->gpu;
+    return saved;
 }
 
-/* The party is NULL for a rank that is alone. */
-static gda_status create(const gda_job_options *job, struct party *party, gda_comm **comm)
+/* The group is NULL for a rank that is alone. */
+static gda_status create(const gda_job_options *job, struct bootstrap_group *group, gda_comm **comm)
 {
     gda_exchange exchange =
-        party ? party_exchange(party) : (gda_exchange){.struct_size = sizeof exchange};
+        group ? bootstrap_exchange(group) : (gda_exchange){.struct_size = sizeof exchange};
     int gpus = job->memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
     gda_comm_options options = {
         .struct_size = sizeof options,
-        .rank = party ? party->place.member : 0,
-        .size = party ? party->place.members : 1,
+        .rank = group ? group->header.member : 0,
+        .size = group ? group->header.members : 1,
         .exchange = &exchange,
         .memory = job->memory,
         .gpu = job->gpu ? *job->gpu : job->local_rank % (gpus ? gpus : 1),
@@ -92,9 +93,9 @@ static gda_status create(const gda_job_options *job, struct party *party, gda_co
         .doorbell = job->doorbell,
     };
 
-    if (party) {
-        party->recipe = write_recipe(*job, options.gpu);
-        if (!party->recipe)
+    if (group) {
+        group->saved = save_options(*job, options.gpu);
+        if (!group->saved)
             return gda_out_of_memory();
     }
     return placement_create(job, gpus > 0, &options, comm);
@@ -104,7 +105,7 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
 {
     gda_job_options job = {0};
     struct identity identity;
-    struct party *party = NULL;
+    struct bootstrap_group *group = NULL;
     bool retry;
 
     if (!comm)
@@ -117,44 +118,44 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
     job.timeout = job.timeout ? job.timeout : GDA_DEFAULT_DEADLINE;
-    if (identity.way == WAY_ALONE)
+    if (identity.rendezvous == RENDEZVOUS_NONE)
         return create(&job, NULL, comm);
 
-    GDA_TRY(party_join(&identity, job.liveness, job.timeout, &party));
-    gda_status status = create(&job, party, comm);
-    return status == GDA_OK ? status : party_abandon(party, status, &retry);
+    GDA_TRY(bootstrap_join(&identity, job.liveness, job.timeout, &group));
+    gda_status status = create(&job, group, comm);
+    return status == GDA_OK ? status : bootstrap_abandon(group, status, &retry);
 }
 
 gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
 {
-    struct party *old = client_find_party(comm), *party = NULL;
+    struct bootstrap_group *old = client_find_group(comm), *group = NULL;
     gda_status status = GDA_OK;
 
-    if (!old || !old->recipe || !survivors)
+    if (!old || !old->saved || !survivors)
         return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
                                          "several ranks, and somewhere to put the new one");
-    const gda_job_options *job = &((const struct recipe *)old->recipe)->job;
+    const gda_job_options *job = &((const struct saved_options *)old->saved)->job;
 
     /* Each further death costs a rank, so this ends. */
     for (bool retry = true; retry;) {
-        GDA_TRY(party_of_survivors(old, job->timeout, &party));
-        status = create(job, party, survivors);
+        GDA_TRY(bootstrap_shrink(old, job->timeout, &group));
+        status = create(job, group, survivors);
         if (status == GDA_OK)
             break;
-        status = party_abandon(party, status, &retry);
+        status = bootstrap_abandon(group, status, &retry);
     }
     return status;
 }
 
 int gda_job_rank(const gda_comm *comm, int rank)
 {
-    const struct party *party = client_find_party(comm);
+    const struct bootstrap_group *group = client_find_group(comm);
 
     if (rank < 0 || rank >= gda_comm_size(comm))
         return -1;
-    if (!party)
+    if (!group)
         return gda_comm_size(comm) == 1 ? 0 : -1;
-    return party->ranks ? party->ranks[rank] : party->recipe ? rank : -1;
+    return group->ranks ? group->ranks[rank] : group->saved ? rank : -1;
 }
 
 gda_status gda_job_leave(gda_comm *comm)

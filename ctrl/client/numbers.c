@@ -1,3 +1,4 @@
+/* Parses counts, and sizes and durations with their units. */
 #include "ctrl/client/numbers.h"
 
 #include <inttypes.h>
@@ -10,7 +11,7 @@ struct unit {
     uint64_t factor;
 };
 
-enum outcome {
+enum parse_result {
     PARSED,
     MALFORMED,
     TOO_LARGE,
@@ -22,7 +23,7 @@ static bool is_digit(char c)
 }
 
 /* A fraction is allowed where the unit is more than 1, and what it leaves over is dropped. */
-static enum outcome parse(const char *text, const struct unit *units, uint64_t *value)
+static enum parse_result parse(const char *text, const struct unit *units, uint64_t *value)
 {
     uint64_t whole = 0, fraction = 0, scale = 1;
     bool wrapped = false;
@@ -72,12 +73,12 @@ gda_status parse_size(const char *name, const char *text, uint64_t *bytes)
         BINARY("G", 30), BINARY("T", 40), {NULL, 0},
     };
     uint64_t value = 0;
-    enum outcome outcome = parse(text, units, &value);
+    enum parse_result result = parse(text, units, &value);
 
-    if (outcome == MALFORMED)
+    if (result == MALFORMED)
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not a size, such as 8, 64K or 1G", name,
                         text);
-    if (outcome == TOO_LARGE)
+    if (result == TOO_LARGE)
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too large for 64 bits", name, text);
     *bytes = value;
     return GDA_OK;
@@ -91,11 +92,11 @@ gda_status parse_duration(const char *name, const char *text, uint64_t *nanoseco
         {NULL, 0},
     };
     uint64_t value = 0;
-    enum outcome outcome = parse(text, units, &value);
+    enum parse_result result = parse(text, units, &value);
 
-    if (outcome == TOO_LARGE)
+    if (result == TOO_LARGE)
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is too long a time", name, text);
-    if (outcome == MALFORMED || !value)
+    if (result == MALFORMED || !value)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "%s: '%s' is not a time above 0, such as 500ms, 60s or 10m", name, text);
     *nanoseconds = value;

@@ -1,3 +1,4 @@
+/* Asks the topology for a rank's NICs and CPUs, and binds the calling thread. */
 #include "ctrl/client/placement.h"
 
 #include "ctrl/topology/place.h"

@@ -1,3 +1,4 @@
+/* Places a rank on its host: its NICs and its CPUs. */
 #ifndef CTRL_CLIENT_PLACEMENT_H
 #define CTRL_CLIENT_PLACEMENT_H
 

@@ -1,10 +1,11 @@
+/* Loads libpmix, reads the rank and size from it, and passes the job's id through its store. */
 #include "ctrl/client/pmix.h"
 
 #ifndef GDA_PMIX
 
-gda_status pmix_find_place(struct pmix_place *place)
+gda_status pmix_get_job(struct pmix_job *job)
 {
-    (void)place;
+    (void)job;
     return gda_fail(GDA_ERR_UNSUPPORTED, "the launcher offers PMIx, but gdactl was built without "
                                          "it; use 'gdactl run', or rebuild with PMIx's headers");
 }
@@ -12,7 +13,7 @@ gda_status pmix_find_place(struct pmix_place *place)
 gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
 {
     (void)deadline, (void)id;
-    return pmix_find_place(NULL);
+    return pmix_get_job(NULL);
 }
 
 #else
@@ -35,7 +36,7 @@ static struct {
     CALLS(DECLARE)
     pmix_proc_t self;
     pid_t owner;
-    struct pmix_place place;
+    struct pmix_job job;
     unsigned passes;
     char error[512];
 } pmix;
@@ -68,7 +69,7 @@ static int get_number(pmix_rank_t rank, const char *key)
 static void start(void)
 {
     void *library = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL);
-    struct pmix_place *place = &pmix.place;
+    struct pmix_job *job = &pmix.job;
     bool found = true;
 
     if (!library)
@@ -87,27 +88,27 @@ static void start(void)
     }
     pmix.owner = getpid();
     atexit(finalize);
-    place->rank = (int)pmix.self.rank;
-    place->size = get_number(PMIX_RANK_WILDCARD, PMIX_JOB_SIZE);
-    place->local_size = get_number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE);
-    place->local_rank = get_number(pmix.self.rank, PMIX_LOCAL_RANK);
-    snprintf(place->job, sizeof place->job, "pmix %s", pmix.self.nspace);
-    if (place->rank < 0 || place->rank >= place->size || place->local_rank < 0)
+    job->rank = (int)pmix.self.rank;
+    job->size = get_number(PMIX_RANK_WILDCARD, PMIX_JOB_SIZE);
+    job->local_size = get_number(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE);
+    job->local_rank = get_number(pmix.self.rank, PMIX_LOCAL_RANK);
+    snprintf(job->name, sizeof job->name, "pmix %s", pmix.self.nspace);
+    if (job->rank < 0 || job->rank >= job->size || job->local_rank < 0)
         snprintf(pmix.error, sizeof pmix.error, "it gives no job size or no local rank");
 }
 
-gda_status pmix_find_place(struct pmix_place *place)
+gda_status pmix_get_job(struct pmix_job *job)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, start);
     if (*pmix.error)
         return GDA_FAIL(GDA_ERR_UNSUPPORTED, "cannot use the launcher's PMIx: %s", pmix.error);
-    *place = pmix.place;
+    *job = pmix.job;
     return GDA_OK;
 }
 
-static pmix_status_t give(const char *key, gda_job_id *id)
+static pmix_status_t put_id(const char *key, gda_job_id *id)
 {
     pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {(char *)id, sizeof *id}};
     pmix_status_t status = pmix.Put(PMIX_GLOBAL, key, &value);
@@ -115,9 +116,10 @@ static pmix_status_t give(const char *key, gda_job_id *id)
     return status == PMIX_SUCCESS ? pmix.Commit() : status;
 }
 
-/* With no fence, so that it is the service that waits for the ranks, and can name one that is late.
- * What was fetched of rank 0 before, by MPI or by an earlier join, lacks the key. */
-static pmix_status_t take(const char *key, bool refresh, gda_job_id *id)
+/* Uses no fence, so that the service is what waits for the ranks, and can name a late one. PMIx's
+ * cached copy of rank 0's data, fetched by MPI or an earlier join, lacks the key: hence the
+ * refresh. */
+static pmix_status_t get_id(const char *key, bool refresh, gda_job_id *id)
 {
     pmix_info_t how[] = {
         {.key = PMIX_TIMEOUT, .value = {.type = PMIX_INT, .data.integer = 1}},
@@ -144,18 +146,18 @@ gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
 {
     pmix_key_t key;
     pmix_status_t status;
-    uint64_t nap = 0;
+    uint64_t delay = 0;
 
     snprintf(key, sizeof key, "gdactl.id.%u", pmix.passes++);
-    if (pmix.place.rank == 0) {
-        status = give(key, id);
+    if (pmix.job.rank == 0) {
+        status = put_id(key, id);
         return status == PMIX_SUCCESS
                    ? GDA_OK
                    : gda_fail(GDA_ERR_SYSTEM, "PMIx_Put: %s", pmix.Error_string(status));
     }
     do
-        status = take(key, nap > 0, id);
-    while (status != PMIX_SUCCESS && dial_pause(&nap, deadline));
+        status = get_id(key, delay > 0, id);
+    while (status != PMIX_SUCCESS && backoff_sleep(&delay, deadline));
     return status == PMIX_SUCCESS
                ? GDA_OK
                : gda_fail(GDA_ERR_TIMEOUT, "rank 0 did not join in time (PMIx: %s)",

@@ -1,4 +1,5 @@
-/* From a rank's identity to an open link. */
+/* Rendezvous: finds or starts the job's service, as the rank's identity says, and connects to
+ * it. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,84 +10,86 @@
 static gda_status start_service(struct client *client, uint64_t liveness)
 {
     struct identity *identity = &client->identity;
-    struct hello self = hello_from(ROLE_RANK, 0);
-    char keeper[sizeof client->welcome.keeper], fresh[JOB_NUMBER_SIZE];
+    struct service_hello self = hello_from(ROLE_RANK, 0);
+    char owner[sizeof client->welcome.owner], fresh[JOB_NUMBER_SIZE];
     struct service_options options = {
-        .ticket = identity->ticket,
-        .number = identity->way == WAY_PMIX ? fresh : identity->number,
+        .credentials = identity->credentials,
+        .number = identity->rendezvous == RENDEZVOUS_PMIX ? fresh : identity->number,
         .name = program_invocation_short_name,
-        .keeper = keeper,
+        .owner = owner,
         .size = identity->size,
         .liveness = liveness,
         .may_shrink = true,
     };
 
-    snprintf(keeper, sizeof keeper, "rank 0 (process %d on %s)", self.pid, self.host);
+    snprintf(owner, sizeof owner, "rank 0 (process %d on %s)", self.pid, self.host);
     GDA_TRY(job_number(NULL, fresh));
     if (!identity->has_key)
-        GDA_TRY(gda_random(&options.ticket.key, sizeof options.ticket.key));
-    GDA_TRY(keeper_start(&options, &client->keeper));
-    identity->ticket = options.ticket;
+        GDA_TRY(gda_random(&options.credentials.key, sizeof options.credentials.key));
+    GDA_TRY(server_thread_start(&options, &client->server));
+    identity->credentials = options.credentials;
     return GDA_OK;
 }
 
-/* A key that the user gave every rank does not travel. */
-static gda_status pass_ticket(struct identity *identity, uint64_t deadline)
+/* Passes rank 0's credentials through PMIx. A key that the user gave every rank is left out. */
+static gda_status pass_credentials(struct identity *identity, uint64_t deadline)
 {
-    struct ticket ticket = identity->ticket;
+    struct credentials credentials = identity->credentials;
     gda_job_id id;
 
     if (identity->has_key)
-        ticket.key = (struct key){0};
-    GDA_TRY(ticket_to_id(&ticket, &id));
+        credentials.key = (struct key){0};
+    GDA_TRY(credentials_to_id(&credentials, &id));
     GDA_TRY(pmix_pass_id(deadline, &id));
-    GDA_TRY(ticket_from_id(&id, &ticket));
+    GDA_TRY(credentials_from_id(&id, &credentials));
     if (identity->has_key)
-        ticket.key = identity->ticket.key;
-    identity->ticket = ticket;
+        credentials.key = identity->credentials.key;
+    identity->credentials = credentials;
     return GDA_OK;
 }
 
 static gda_status attempt(struct client *client, uint64_t liveness, uint64_t deadline)
 {
     struct identity *identity = &client->identity;
-    struct hello hello = hello_from(ROLE_RANK, identity->rank);
-    bool keeps = identity->rank == 0 && identity->way != WAY_TICKET;
+    struct service_hello hello = hello_from(ROLE_RANK, identity->rank);
+    bool runs_service = identity->rank == 0 && identity->rendezvous != RENDEZVOUS_RUNNING;
 
-    /* If the address is taken, whoever has it says why: an earlier join, or another rank 0. */
-    if (keeps && !client->keeper) {
+    /* If the address is taken, its service will refuse this rank with the reason: an earlier join,
+     * or another rank 0. */
+    if (runs_service && !client->server) {
         gda_status status = start_service(client, liveness);
         if (status != GDA_OK && status != GDA_PENDING)
             return status;
     }
-    struct ticket ticket = identity->ticket;
-    bool knocks = identity->way == WAY_DOOR && !client->keeper;
-    if (knocks && !door_knock(identity->number, deadline, &ticket))
+    struct credentials credentials = identity->credentials;
+    bool discovers = identity->rendezvous == RENDEZVOUS_DISCOVERY && !client->server;
+    if (discovers && !discovery_fetch(identity->number, deadline, &credentials))
         return GDA_FAIL(GDA_PENDING, "it has not opened the job on this host");
 
     hello.size = identity->size;
     hello.liveness = liveness;
-    gda_status status = dial(&ticket, &hello, deadline, &client->link, &client->welcome);
-    /* A door's ticket is refused only when its service has just made way for another. */
-    return knocks && status == GDA_ERR_UNREACHABLE ? GDA_PENDING : status;
+    gda_status status =
+        service_connect(&credentials, &hello, deadline, &client->connection, &client->welcome);
+    /* Discovered credentials are refused only if another service has just replaced theirs. */
+    return discovers && status == GDA_ERR_UNREACHABLE ? GDA_PENDING : status;
 }
 
-gda_status client_reach(struct client *client, uint64_t liveness, uint64_t deadline)
+gda_status client_connect(struct client *client, uint64_t liveness, uint64_t deadline)
 {
     struct identity *identity = &client->identity;
     gda_status status;
-    uint64_t nap = 0;
+    uint64_t delay = 0;
 
-    if (identity->way == WAY_PMIX && identity->rank == 0)
+    if (identity->rendezvous == RENDEZVOUS_PMIX && identity->rank == 0)
         GDA_TRY(start_service(client, liveness));
-    if (identity->way == WAY_PMIX)
-        GDA_TRY(pass_ticket(identity, deadline));
+    if (identity->rendezvous == RENDEZVOUS_PMIX)
+        GDA_TRY(pass_credentials(identity, deadline));
     do
         status = attempt(client, liveness, deadline);
-    while (status == GDA_PENDING && dial_pause(&nap, deadline));
+    while (status == GDA_PENDING && backoff_sleep(&delay, deadline));
     if (status != GDA_PENDING)
         return status;
     return gda_fail(GDA_ERR_TIMEOUT, "%s did not let rank %d join in time: %s",
-                    identity->way == WAY_TICKET ? "the job's service" : "rank 0", identity->rank,
-                    gda_last_error());
+                    identity->rendezvous == RENDEZVOUS_RUNNING ? "the job's service" : "rank 0",
+                    identity->rank, gda_last_error());
 }

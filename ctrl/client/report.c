@@ -1,66 +1,66 @@
-/* What a rank says of itself with each beat, for `gdactl status`. */
+/* The report that a rank sends with each heartbeat, for `gdactl status`. */
 #include <stdio.h>
 #include <string.h>
 
 #include "ctrl/client/client.h"
 
-const char *party_note_activity(struct party *party)
+const char *bootstrap_note_activity(struct bootstrap_group *group)
 {
     gda_activity activity = {.struct_size = sizeof activity};
 
-    if (!party->comm || gda_comm_activity(party->comm, &activity) != GDA_OK)
+    if (!group->comm || gda_comm_activity(group->comm, &activity) != GDA_OK)
         return NULL;
-    if (activity.started != party->started)
-        party->started_at = gda_now();
-    party->started = activity.started;
+    if (activity.started != group->started)
+        group->started_at = gda_now();
+    group->started = activity.started;
     return activity.call;
 }
 
-void party_add_traffic(const struct party *party, struct traffic *traffic)
+void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic)
 {
     gda_activity activity = {.struct_size = sizeof activity};
     gda_counters counters = {.struct_size = sizeof counters};
 
-    gda_comm_activity(party->comm, &activity);
+    gda_comm_activity(group->comm, &activity);
     traffic->collectives += activity.started;
     traffic->collective_bytes += activity.bytes;
-    for (int peer = 0; party->paths & ~GDA_PATH_MAPPED && peer < party->place.members; peer++)
+    for (int peer = 0; group->paths & ~GDA_PATH_MAPPED && peer < group->header.members; peer++)
         for (unsigned channel = 0;
-             gda_comm_counters(party->comm, peer, channel, &counters) == GDA_OK; channel++)
+             gda_comm_counters(group->comm, peer, channel, &counters) == GDA_OK; channel++)
             traffic->sent_bytes += counters.bytes;
 }
 
-static void add_communicator(const struct party *party, struct report *report)
+static void add_communicator(const struct bootstrap_group *group, struct report *report)
 {
-    report->gpu = gda_comm_gpu(party->comm);
-    snprintf(report->nics, sizeof report->nics, "%s", gda_comm_nics(party->comm));
-    report->paths |= party->paths;
-    party_add_traffic(party, &report->traffic);
+    report->gpu = gda_comm_gpu(group->comm);
+    snprintf(report->nics, sizeof report->nics, "%s", gda_comm_nics(group->comm));
+    report->paths |= group->paths;
+    bootstrap_add_traffic(group, &report->traffic);
 }
 
-void client_beat(struct client *client)
+void client_send_heartbeat(struct client *client)
 {
     struct report report;
     size_t count = 0;
 
     memset(&report, 0, sizeof report);
     report.traffic = client->past;
-    for (struct party *party = client->parties; party; party = party->next) {
-        if (!party->comm)
+    for (struct bootstrap_group *group = client->groups; group; group = group->next) {
+        if (!group->comm)
             continue;
-        add_communicator(party, &report);
-        const char *call = party_note_activity(party);
-        /* Where there are too many, one that is in a collective says the most. */
-        if (party->place.generation != client->welcome.generation ||
+        add_communicator(group, &report);
+        const char *call = bootstrap_note_activity(group);
+        /* Where there are too many groups, prefer one that is in a collective. */
+        if (group->header.generation != client->welcome.generation ||
             (count == REPORTED_GROUPS && !call))
             continue;
         count += count < REPORTED_GROUPS;
-        struct group_report *group = &report.groups[count - 1];
-        *group = (struct group_report){party->place.group, party->started,
-                                       gda_now() - party->started_at, ""};
-        snprintf(group->inside, sizeof group->inside, "%s", call ? call : "");
+        struct group_report *entry = &report.groups[count - 1];
+        *entry = (struct group_report){group->header.group, group->started,
+                                       gda_now() - group->started_at, ""};
+        snprintf(entry->collective, sizeof entry->collective, "%s", call ? call : "");
     }
     /* With no communicator, the last report stands. */
     size_t bytes = count ? offsetof(struct report, groups) + count * sizeof *report.groups : 0;
-    client_send(client, MSG_BEAT, &report, bytes, NULL, 0);
+    client_send(client, MSG_HEARTBEAT, &report, bytes, NULL, 0);
 }

@@ -1,3 +1,4 @@
+/* The table of settings, and how each type of value is parsed. */
 #include "ctrl/client/settings.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Drives OpenSSL over a non-blocking socket, with a queue of outgoing frames. */
 #include "ctrl/protocol/connection.h"
 
 #include <errno.h>
@@ -11,11 +12,12 @@
 #include <openssl/ssl.h>
 
 #define IDENTITY "gdactl"
-/* Of one flush, so that a large answer to thousands goes out in turns, and none hears silence. */
-#define TURN_BYTES (64 << 10)
+/* The most that one flush sends, so that a large reply to thousands of ranks is interleaved, and
+ * none of them times out. */
+#define FLUSH_BYTES (64 << 10)
 
 /* A frame goes out from its `type` on, so this is how every message begins. */
-struct header {
+struct frame_header {
     uint32_t type, size;
 };
 
@@ -24,64 +26,66 @@ struct queued {
     struct frame *frame;
 };
 
-struct link {
+struct connection {
     int fd;
     SSL *ssl;
     struct key key;
-    enum link_state state;
-    bool shaken, blocked, heard, unwritable;
+    enum connection_state state;
+    bool handshake_done, blocked, had_input, unwritable;
 
     struct queued *first, *last;
     size_t sent;
 
-    struct header header;
+    struct frame_header header;
     char *body;
     size_t received; /* the header's bytes included */
 };
 
 struct frame *frame_create(uint32_t type, size_t size)
 {
-    struct frame *frame = size <= LINK_MAX_BYTES ? calloc(1, sizeof *frame + size) : NULL;
+    struct frame *frame = size <= MESSAGE_MAX_BYTES ? calloc(1, sizeof *frame + size) : NULL;
 
     if (frame)
         *frame = (struct frame){1, type, (uint32_t)size};
     return frame;
 }
 
-void frame_drop(struct frame *frame)
+void frame_release(struct frame *frame)
 {
-    if (frame && --frame->holders == 0)
+    if (frame && --frame->references == 0)
         free(frame);
 }
 
 /* OpenSSL's own socket code would raise SIGPIPE in the user's program. */
 static int socket_write(BIO *bio, const char *data, int size)
 {
-    struct link *link = BIO_get_data(bio);
-    ssize_t sent = link->unwritable ? size : send(link->fd, data, (size_t)size, MSG_NOSIGNAL);
+    struct connection *connection = BIO_get_data(bio);
+    ssize_t sent =
+        connection->unwritable ? size : send(connection->fd, data, (size_t)size, MSG_NOSIGNAL);
 
     BIO_clear_retry_flags(bio);
     if (sent >= 0)
         return (int)sent;
     if (errno == EAGAIN) {
         BIO_set_retry_write(bio);
-        link->blocked = true;
+        connection->blocked = true;
         return -1;
     }
-    /* What the other end said before it went is still to be read, and reading finds the end. */
-    link->unwritable = true;
+    /* The other end has closed. Its last messages can still be read, and the read then reports the
+     * close. */
+    connection->unwritable = true;
     return size;
 }
 
 static int socket_read(BIO *bio, char *data, int size)
 {
-    struct link *link = BIO_get_data(bio);
-    ssize_t got = recv(link->fd, data, (size_t)size, 0);
+    struct connection *connection = BIO_get_data(bio);
+    ssize_t got = recv(connection->fd, data, (size_t)size, 0);
 
     BIO_clear_retry_flags(bio);
     if (got < 0 && errno == EAGAIN)
         BIO_set_retry_read(bio);
-    link->heard |= got > 0;
+    connection->had_input |= got > 0;
     return (int)got;
 }
 
@@ -93,12 +97,12 @@ static long socket_control(BIO *bio, int command, long number, void *pointer)
 
 static unsigned give_key(SSL *ssl, const char *identity, unsigned char *key, unsigned room)
 {
-    const struct link *link = SSL_get_app_data(ssl);
+    const struct connection *connection = SSL_get_app_data(ssl);
 
-    if (room < sizeof link->key || !identity || strcmp(identity, IDENTITY) != 0)
+    if (room < sizeof connection->key || !identity || strcmp(identity, IDENTITY) != 0)
         return 0;
-    memcpy(key, &link->key, sizeof link->key);
-    return sizeof link->key;
+    memcpy(key, &connection->key, sizeof connection->key);
+    return sizeof connection->key;
 }
 
 static unsigned offer_key(SSL *ssl, const char *hint, char *identity, unsigned identity_room,
@@ -112,28 +116,28 @@ static unsigned offer_key(SSL *ssl, const char *hint, char *identity, unsigned i
 static SSL_CTX *context;
 static BIO_METHOD *sockets;
 
-/* A program may make a job's id and then fork its ranks, while the service's thread is inside
- * OpenSSL and holds its locks. So a fork shuts the gate, and waits for the calls under way. */
-static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+/* A program may fork its ranks while the server thread is inside OpenSSL and holds its locks. So a
+ * fork keeps new calls out, and waits for those under way. */
+static pthread_mutex_t fork_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int calls_under_way;
 
 static void before_fork(void)
 {
-    pthread_mutex_lock(&gate);
+    pthread_mutex_lock(&fork_lock);
     while (calls_under_way)
         sched_yield();
 }
 
 static void after_fork(void)
 {
-    pthread_mutex_unlock(&gate);
+    pthread_mutex_unlock(&fork_lock);
 }
 
 static void enter_openssl(void)
 {
-    pthread_mutex_lock(&gate);
+    pthread_mutex_lock(&fork_lock);
     calls_under_way++;
-    pthread_mutex_unlock(&gate);
+    pthread_mutex_unlock(&fork_lock);
     ERR_clear_error(); /* as SSL_get_error needs */
 }
 
@@ -157,7 +161,8 @@ static void set_up(void)
         SSL_CTX_free(made);
         return;
     }
-    /* A system's first choice may cost twenty times as much, for each of thousands of ranks. */
+    /* A system's default key exchange may cost twenty times as much, for each of thousands of
+     * ranks. */
     if (!SSL_CTX_set1_groups_list(made, "X25519:P-256"))
         SSL_CTX_set1_groups_list(made, "P-256");
     SSL_CTX_set_num_tickets(made, 0);
@@ -169,7 +174,7 @@ static void set_up(void)
     context = made;
 }
 
-gda_status link_prepare(void)
+gda_status tls_init(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -177,154 +182,158 @@ gda_status link_prepare(void)
     return context ? GDA_OK : gda_fail(GDA_ERR_SYSTEM, "OpenSSL cannot set up TLS 1.3");
 }
 
-void link_thread_ends(void)
+void tls_thread_exit(void)
 {
     enter_openssl();
     OPENSSL_thread_stop();
     leave_openssl();
 }
 
-struct link *link_open(int fd, const struct key *key, bool accepting)
+struct connection *connection_open(int fd, const struct key *key, bool accepting)
 {
-    struct link *link = link_prepare() == GDA_OK ? malloc(sizeof *link) : NULL;
+    struct connection *connection = tls_init() == GDA_OK ? malloc(sizeof *connection) : NULL;
 
-    if (!link) {
+    if (!connection) {
         net_close(fd);
         return NULL;
     }
     enter_openssl();
-    *link = (struct link){.fd = fd, .ssl = SSL_new(context), .key = *key};
-    BIO *bio = link->ssl ? BIO_new(sockets) : NULL;
+    *connection = (struct connection){.fd = fd, .ssl = SSL_new(context), .key = *key};
+    BIO *bio = connection->ssl ? BIO_new(sockets) : NULL;
     if (bio) {
-        BIO_set_data(bio, link);
+        BIO_set_data(bio, connection);
         BIO_set_init(bio, 1);
-        SSL_set_bio(link->ssl, bio, bio);
-        SSL_set_app_data(link->ssl, link);
-        /* The service has no certificate and a caller trusts none, so only the key can do. */
-        SSL_set_verify(link->ssl, accepting ? SSL_VERIFY_NONE : SSL_VERIFY_PEER, NULL);
-        (accepting ? SSL_set_accept_state : SSL_set_connect_state)(link->ssl);
+        SSL_set_bio(connection->ssl, bio, bio);
+        SSL_set_app_data(connection->ssl, connection);
+        /* The service has no certificate and a client trusts none, so only the key can
+         * authenticate. */
+        SSL_set_verify(connection->ssl, accepting ? SSL_VERIFY_NONE : SSL_VERIFY_PEER, NULL);
+        (accepting ? SSL_set_accept_state : SSL_set_connect_state)(connection->ssl);
     }
     leave_openssl();
     if (bio)
-        return link;
-    link_close(link);
+        return connection;
+    connection_close(connection);
     return NULL;
 }
 
-static void dequeue(struct link *link)
+static void dequeue(struct connection *connection)
 {
-    struct queued *first = link->first;
+    struct queued *first = connection->first;
 
-    link->first = first->next;
-    link->sent = 0;
-    frame_drop(first->frame);
+    connection->first = first->next;
+    connection->sent = 0;
+    frame_release(first->frame);
     free(first);
 }
 
-void link_close(struct link *link)
+void connection_close(struct connection *connection)
 {
-    if (!link)
+    if (!connection)
         return;
-    while (link->first)
-        dequeue(link);
+    while (connection->first)
+        dequeue(connection);
     enter_openssl();
-    SSL_free(link->ssl);
+    SSL_free(connection->ssl);
     leave_openssl();
-    shutdown(link->fd, SHUT_WR); /* in case a child was forked just as the socket was made */
-    net_close(link->fd);
-    free(link->body);
-    explicit_bzero(&link->key, sizeof link->key);
-    free(link);
+    shutdown(connection->fd, SHUT_WR); /* in case a child was forked just as the socket was made */
+    net_close(connection->fd);
+    free(connection->body);
+    explicit_bzero(&connection->key, sizeof connection->key);
+    free(connection);
 }
 
-int link_fd(const struct link *link)
+int connection_fd(const struct connection *connection)
 {
-    return link->fd;
+    return connection->fd;
 }
 
-enum link_state link_state(const struct link *link)
+enum connection_state connection_state(const struct connection *connection)
 {
-    return link->state;
+    return connection->state;
 }
 
-bool link_is_blocked(const struct link *link)
+bool connection_is_blocked(const struct connection *connection)
 {
-    return link->blocked;
+    return connection->blocked;
 }
 
-bool link_heard(struct link *link)
+bool connection_had_input(struct connection *connection)
 {
-    bool heard = link->heard;
+    bool had_input = connection->had_input;
 
-    link->heard = false;
-    return heard;
+    connection->had_input = false;
+    return had_input;
 }
 
-/* Takes what an SSL call returned. */
-static bool went(struct link *link, int result)
+/* Whether an SSL call succeeded. A fatal error closes the connection. */
+static bool check_result(struct connection *connection, int result)
 {
-    int error = result > 0 ? SSL_ERROR_NONE : SSL_get_error(link->ssl, result);
+    int error = result > 0 ? SSL_ERROR_NONE : SSL_get_error(connection->ssl, result);
 
     if (error != SSL_ERROR_NONE && error != SSL_ERROR_WANT_READ && error != SSL_ERROR_WANT_WRITE) {
-        link->state = !link->shaken && error == SSL_ERROR_SSL ? LINK_REFUSED : LINK_CLOSED;
+        connection->state = !connection->handshake_done && error == SSL_ERROR_SSL
+                                ? CONNECTION_REFUSED
+                                : CONNECTION_CLOSED;
         ERR_clear_error();
     }
     return result > 0;
 }
 
-static bool is_ready(struct link *link)
+static bool is_ready(struct connection *connection)
 {
-    if (link->state == LINK_OPEN && !link->shaken)
-        link->shaken = went(link, SSL_do_handshake(link->ssl));
-    return link->state == LINK_OPEN && link->shaken;
+    if (connection->state == CONNECTION_OPEN && !connection->handshake_done)
+        connection->handshake_done = check_result(connection, SSL_do_handshake(connection->ssl));
+    return connection->state == CONNECTION_OPEN && connection->handshake_done;
 }
 
-static void flush(struct link *link)
+static void flush(struct connection *connection)
 {
-    link->blocked = false;
-    if (!is_ready(link))
+    connection->blocked = false;
+    if (!is_ready(connection))
         return;
-    for (size_t turn = 0; link->first && !link->blocked;) {
-        const struct frame *frame = link->first->frame;
+    for (size_t flushed = 0; connection->first && !connection->blocked;) {
+        const struct frame *frame = connection->first->frame;
         const char *bytes = (const char *)frame + offsetof(struct frame, type);
-        size_t size = sizeof(struct header) + frame->size;
-        int sent = SSL_write(link->ssl, bytes + link->sent, (int)(size - link->sent));
+        size_t size = sizeof(struct frame_header) + frame->size;
+        int sent =
+            SSL_write(connection->ssl, bytes + connection->sent, (int)(size - connection->sent));
 
-        if (!went(link, sent))
+        if (!check_result(connection, sent))
             return;
-        link->sent += (size_t)sent;
-        if (link->sent == size)
-            dequeue(link);
-        turn += (size_t)sent;
-        link->blocked = link->first && turn >= TURN_BYTES;
+        connection->sent += (size_t)sent;
+        if (connection->sent == size)
+            dequeue(connection);
+        flushed += (size_t)sent;
+        connection->blocked = connection->first && flushed >= FLUSH_BYTES;
     }
 }
 
-void link_flush(struct link *link)
+void connection_flush(struct connection *connection)
 {
     enter_openssl();
-    flush(link);
+    flush(connection);
     leave_openssl();
 }
 
-void link_share(struct link *link, struct frame *frame)
+void connection_send_frame(struct connection *connection, struct frame *frame)
 {
     struct queued *queued = frame ? malloc(sizeof *queued) : NULL;
 
     if (!queued) {
-        link->state = LINK_CLOSED;
+        connection->state = CONNECTION_CLOSED;
         return;
     }
     *queued = (struct queued){NULL, frame};
-    frame->holders++;
-    *(link->first ? &link->last->next : &link->first) = queued;
-    link->last = queued;
-    if (!link->blocked)
-        link_flush(link);
+    frame->references++;
+    *(connection->first ? &connection->last->next : &connection->first) = queued;
+    connection->last = queued;
+    if (!connection->blocked)
+        connection_flush(connection);
 }
 
-void link_send(struct link *link, uint32_t type, const void *head, size_t head_size,
-               const void *rest, size_t rest_size)
+void connection_send(struct connection *connection, uint32_t type, const void *head,
+                     size_t head_size, const void *rest, size_t rest_size)
 {
     struct frame *frame = frame_create(type, head_size + rest_size);
 
@@ -332,64 +341,65 @@ void link_send(struct link *link, uint32_t type, const void *head, size_t head_s
         memcpy(frame->body, head, head_size);
     if (frame && rest_size)
         memcpy(frame->body + head_size, rest, rest_size);
-    link_share(link, frame);
-    frame_drop(frame);
+    connection_send_frame(connection, frame);
+    frame_release(frame);
 }
 
 /* Reads until the message has `until` bytes. `part` holds those from `from` on. */
-static bool fill(struct link *link, void *part, size_t from, size_t until)
+static bool fill(struct connection *connection, void *part, size_t from, size_t until)
 {
-    while (link->received < until) {
-        int got = SSL_read(link->ssl, (char *)part + (link->received - from),
-                           (int)(until - link->received));
-        if (!went(link, got))
+    while (connection->received < until) {
+        int got = SSL_read(connection->ssl, (char *)part + (connection->received - from),
+                           (int)(until - connection->received));
+        if (!check_result(connection, got))
             return false;
-        link->received += (size_t)got;
+        connection->received += (size_t)got;
     }
     return true;
 }
 
-static bool receive(struct link *link, struct message *message)
+static bool receive(struct connection *connection, struct message *message)
 {
-    const size_t header = sizeof link->header;
+    const size_t header = sizeof connection->header;
 
-    if (!link->shaken)
-        flush(link);
-    if (!link->received) {
-        free(link->body);
-        link->body = NULL;
+    if (!connection->handshake_done)
+        flush(connection);
+    if (!connection->received) {
+        free(connection->body);
+        connection->body = NULL;
     }
-    if (!link->shaken || !is_ready(link) || !fill(link, &link->header, 0, header))
+    if (!connection->handshake_done || !is_ready(connection) ||
+        !fill(connection, &connection->header, 0, header))
         return false;
-    size_t size = link->header.size;
-    if (!link->body && size <= LINK_MAX_BYTES)
-        link->body = malloc(size + 1);
-    if (!link->body)
-        link->state = LINK_CLOSED;
-    if (!link->body || !fill(link, link->body, header, header + size))
+    size_t size = connection->header.size;
+    if (!connection->body && size <= MESSAGE_MAX_BYTES)
+        connection->body = malloc(size + 1);
+    if (!connection->body)
+        connection->state = CONNECTION_CLOSED;
+    if (!connection->body || !fill(connection, connection->body, header, header + size))
         return false;
-    link->body[size] = '\0';
-    link->received = 0;
-    *message = (struct message){link->header.type, size, link->body};
+    connection->body[size] = '\0';
+    connection->received = 0;
+    *message = (struct message){connection->header.type, size, connection->body};
     return true;
 }
 
-bool link_receive(struct link *link, struct message *message)
+bool connection_receive(struct connection *connection, struct message *message)
 {
     enter_openssl();
-    bool received = receive(link, message);
+    bool received = receive(connection, message);
     leave_openssl();
     return received;
 }
 
-bool link_await(struct link *link, uint64_t deadline, struct message *message)
+bool connection_await(struct connection *connection, uint64_t deadline, struct message *message)
 {
     for (;;) {
-        link_flush(link);
-        if (link_receive(link, message))
+        connection_flush(connection);
+        if (connection_receive(connection, message))
             return true;
-        if (link->state != LINK_OPEN ||
-            !net_wait(link->fd, link->blocked ? POLLIN | POLLOUT : POLLIN, deadline))
+        if (connection->state != CONNECTION_OPEN ||
+            !net_wait(connection->fd, connection->blocked ? POLLIN | POLLOUT : POLLIN, deadline))
             return false;
     }
 }

@@ -1,23 +1,24 @@
-/* Messages over TLS 1.3 with a pre-shared key. Only link_await blocks. */
+/* Framed messages over TLS 1.3 with a pre-shared key. Only connection_await blocks. */
 #ifndef CTRL_PROTOCOL_CONNECTION_H
 #define CTRL_PROTOCOL_CONNECTION_H
 
 #include "ctrl/protocol/credentials.h"
 
-#define LINK_MAX_BYTES (UINT32_C(1) << 30)
+#define MESSAGE_MAX_BYTES (UINT32_C(1) << 30)
 
-struct link;
+struct connection;
 
-/* A message that is ready to go, to any number of links of one thread. */
+/* An outgoing message. It is reference-counted, so that one thread can queue it on many
+ * connections. */
 struct frame {
-    size_t holders;
+    size_t references;
     uint32_t type, size;
     char body[];
 };
 
 /* The body is the caller's to fill. NULL if memory has run out or the size is above the limit. */
 struct frame *frame_create(uint32_t type, size_t size);
-void frame_drop(struct frame *frame);
+void frame_release(struct frame *frame);
 
 /* A body is aligned for any type, is followed by a zero byte, and lasts until the next receive. */
 struct message {
@@ -26,41 +27,42 @@ struct message {
     char *body;
 };
 
-enum link_state {
-    LINK_OPEN,
-    LINK_CLOSED,
-    LINK_REFUSED, /* the handshake failed: the other end has another key, or speaks no TLS */
+enum connection_state {
+    CONNECTION_OPEN,
+    CONNECTION_CLOSED,
+    CONNECTION_REFUSED, /* the handshake failed: the other end has another key, or speaks no TLS */
 };
 
 /* Sets OpenSSL up, once. */
-gda_status link_prepare(void);
+gda_status tls_init(void);
 
-/* Frees what OpenSSL holds for this thread, for one that nobody will join. */
-void link_thread_ends(void);
+/* Frees OpenSSL's state for the calling thread. A detached thread calls it before it ends. */
+void tls_thread_exit(void);
 
-/* Takes the socket, even when it returns NULL. */
-struct link *link_open(int fd, const struct key *key, bool accepting);
-void link_close(struct link *link);
+/* Owns the socket from here on, and closes it on failure. */
+struct connection *connection_open(int fd, const struct key *key, bool accepting);
+void connection_close(struct connection *connection);
 
-int link_fd(const struct link *link);
-enum link_state link_state(const struct link *link);
+int connection_fd(const struct connection *connection);
+enum connection_state connection_state(const struct connection *connection);
 
-/* Whether link_flush is due once there is room in the socket. */
-bool link_is_blocked(const struct link *link);
+/* Whether connection_flush is due once there is room in the socket. */
+bool connection_is_blocked(const struct connection *connection);
 
 /* Whether bytes have come since the last call. */
-bool link_heard(struct link *link);
+bool connection_had_input(struct connection *connection);
 
-/* These queue a message and send what they can. A failure, or a NULL frame, closes the link. */
-void link_send(struct link *link, uint32_t type, const void *head, size_t head_size,
-               const void *rest, size_t rest_size);
-void link_share(struct link *link, struct frame *frame);
-void link_flush(struct link *link);
+/* These queue a message and send what they can. A failure, or a NULL frame, closes the
+ * connection. */
+void connection_send(struct connection *connection, uint32_t type, const void *head,
+                     size_t head_size, const void *rest, size_t rest_size);
+void connection_send_frame(struct connection *connection, struct frame *frame);
+void connection_flush(struct connection *connection);
 
 /* False when no whole message has come. Call it until then before polling the socket again. */
-bool link_receive(struct link *link, struct message *message);
+bool connection_receive(struct connection *connection, struct message *message);
 
-/* False when the link has closed or the deadline has passed. */
-bool link_await(struct link *link, uint64_t deadline, struct message *message);
+/* False when the connection has closed or the deadline has passed. */
+bool connection_await(struct connection *connection, uint64_t deadline, struct message *message);
 
 #endif

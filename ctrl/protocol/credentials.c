@@ -1,3 +1,4 @@
+/* Derives keys, packs job ids, and serves and queries discovery sockets. */
 #include "ctrl/protocol/credentials.h"
 
 #include <ctype.h>
@@ -17,7 +18,7 @@
 
 #define SHORTEST_SECRET 16
 #define LONGEST_SECRET 4096
-#define DOOR_PREFIX "@gdactl-job-%u-"
+#define DISCOVERY_PREFIX "@gdactl-job-%u-"
 
 static void write_hex(const unsigned char *bytes, size_t count, char *text)
 {
@@ -27,7 +28,7 @@ static void write_hex(const unsigned char *bytes, size_t count, char *text)
 
 static gda_status digest(const char *text, size_t length, struct key *key)
 {
-    GDA_TRY(link_prepare());
+    GDA_TRY(tls_init());
     if (!SHA256((const unsigned char *)text, length, key->bytes))
         return gda_fail(GDA_ERR_SYSTEM, "OpenSSL offers no SHA-256");
     return GDA_OK;
@@ -95,29 +96,29 @@ _Static_assert(sizeof(struct packed_id) == sizeof(gda_job_id), "an id has no byt
 
 static const char id_magic[4] = {'g', 'd', 'a', 1};
 
-gda_status ticket_to_id(const struct ticket *ticket, gda_job_id *id)
+gda_status credentials_to_id(const struct credentials *credentials, gda_job_id *id)
 {
-    struct packed_id packed = {.port = ticket->address.port, .key = ticket->key};
-    size_t length = strlen(ticket->address.host);
+    struct packed_id packed = {.port = credentials->address.port, .key = credentials->key};
+    size_t length = strlen(credentials->address.host);
 
     if (length >= sizeof packed.host)
         return gda_fail(GDA_ERR_INVALID, "the name %s is too long for a job's id; give its address",
-                        ticket->address.host);
+                        credentials->address.host);
     memcpy(packed.magic, id_magic, sizeof id_magic);
-    memcpy(packed.host, ticket->address.host, length + 1);
+    memcpy(packed.host, credentials->address.host, length + 1);
     memcpy(id, &packed, sizeof packed);
     return GDA_OK;
 }
 
-gda_status ticket_from_id(const gda_job_id *id, struct ticket *ticket)
+gda_status credentials_from_id(const gda_job_id *id, struct credentials *credentials)
 {
     struct packed_id packed;
 
     memcpy(&packed, id, sizeof packed);
     if (memcmp(packed.magic, id_magic, sizeof id_magic) != 0 || packed.host[sizeof packed.host - 1])
         return GDA_FAIL(GDA_ERR_INVALID, "the job's id did not come from gda_job_id_create");
-    *ticket = (struct ticket){.key = packed.key, .address.port = packed.port};
-    memcpy(ticket->address.host, packed.host, sizeof packed.host);
+    *credentials = (struct credentials){.key = packed.key, .address.port = packed.port};
+    memcpy(credentials->address.host, packed.host, sizeof packed.host);
     return GDA_OK;
 }
 
@@ -130,53 +131,53 @@ gda_status job_number(const char *text, char number[static JOB_NUMBER_SIZE])
     return GDA_OK;
 }
 
-static const char *door_name(const char *number, char name[static GDA_UNIX_ADDRESS])
+static const char *discovery_address(const char *number, char name[static GDA_UNIX_ADDRESS])
 {
-    snprintf(name, GDA_UNIX_ADDRESS, DOOR_PREFIX "%s", geteuid(), number);
+    snprintf(name, GDA_UNIX_ADDRESS, DISCOVERY_PREFIX "%s", geteuid(), number);
     return name;
 }
 
-int door_open(const char *number)
+int discovery_listen(const char *number)
 {
     char name[GDA_UNIX_ADDRESS];
 
-    return net_own(gda_unix_listen(door_name(number, name), SOCK_STREAM));
+    return net_own(gda_unix_listen(discovery_address(number, name), SOCK_STREAM));
 }
 
-void door_serve(int door, const struct ticket *ticket)
+void discovery_serve(int discovery, const struct credentials *credentials)
 {
-    for (int caller; (caller = gda_unix_accept(door)) >= 0; close(caller))
-        send(caller, ticket, sizeof *ticket, MSG_NOSIGNAL);
+    for (int caller; (caller = gda_unix_accept(discovery)) >= 0; close(caller))
+        send(caller, credentials, sizeof *credentials, MSG_NOSIGNAL);
 }
 
-bool door_knock(const char *number, uint64_t deadline, struct ticket *ticket)
+bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *credentials)
 {
     char name[GDA_UNIX_ADDRESS];
-    int fd = gda_unix_connect(door_name(number, name), SOCK_STREAM), error = 0;
+    int fd = gda_unix_connect(discovery_address(number, name), SOCK_STREAM), error = 0;
 
     if (fd < 0)
         return false;
     if (!net_wait(fd, POLLIN, deadline))
         error = ETIMEDOUT;
-    else if (recv(fd, ticket, sizeof *ticket, 0) != sizeof *ticket)
+    else if (recv(fd, credentials, sizeof *credentials, 0) != sizeof *credentials)
         error = ECONNRESET;
-    ticket->address.host[sizeof ticket->address.host - 1] = '\0';
+    credentials->address.host[sizeof credentials->address.host - 1] = '\0';
     close(fd);
     errno = error;
     return !error;
 }
 
-gda_status door_list(void (*found)(void *context, const char *number), void *context)
+gda_status discovery_list(void (*found)(void *context, const char *number), void *context)
 {
     FILE *sockets = fopen("/proc/net/unix", "re");
     char line[512], prefix[GDA_UNIX_ADDRESS];
 
     if (!sockets)
         return gda_fail_errno("cannot read /proc/net/unix");
-    door_name("", prefix);
+    discovery_address("", prefix);
     while (fgets(line, sizeof line, sockets)) {
         char *name = strstr(line, prefix);
-        /* The flag marks a listener; its callers' sockets bear the same name. */
+        /* The flag marks a listener. The sockets that it accepts have the same name. */
         if (!name || !strstr(line, " 00010000 "))
             continue;
         char *number = name + strlen(prefix);

@@ -1,4 +1,4 @@
-/* What it takes to reach a job's service, and the ways in which a process comes by it. */
+/* A job's credentials, which are its service's address and key, and how a process obtains them. */
 #ifndef CTRL_PROTOCOL_CREDENTIALS_H
 #define CTRL_PROTOCOL_CREDENTIALS_H
 
@@ -11,7 +11,7 @@ struct key {
     unsigned char bytes[32];
 };
 
-struct ticket {
+struct credentials {
     struct key key;
     struct address address;
 };
@@ -26,14 +26,12 @@ gda_status key_from_secret(const char *source, const char *secret, size_t length
 /* From GDA_KEY or GDA_KEY_FILE. GDA_PENDING where neither is set. */
 gda_status key_from_environment(struct key *key);
 
-gda_status ticket_to_id(const struct ticket *ticket, gda_job_id *id);
-gda_status ticket_from_id(const gda_job_id *id, struct ticket *ticket);
+gda_status credentials_to_id(const struct credentials *credentials, gda_job_id *id);
+gda_status credentials_from_id(const gda_job_id *id, struct credentials *credentials);
 
-/*
- * A door is an abstract Unix socket at which a service hands its ticket to processes of the same
- * user. That is how `gdactl status` finds jobs, and how ranks on one host share a generated key.
- * It is named by the job's number, and goes away with its process.
- */
+/* The discovery socket is an abstract Unix socket on which a service gives its credentials to
+ * processes of the same user. That is how `gdactl status` finds jobs, and how ranks on one host
+ * share a generated key. It is named by the job's number, and goes away with its process. */
 enum {
     JOB_NUMBER_SIZE = 13
 };
@@ -42,13 +40,13 @@ enum {
 gda_status job_number(const char *text, char number[static JOB_NUMBER_SIZE]);
 
 /* Returns the listener, or -1 with errno. */
-int door_open(const char *number);
-void door_serve(int door, const struct ticket *ticket);
+int discovery_listen(const char *number);
+void discovery_serve(int discovery, const struct credentials *credentials);
 
-/* False with errno, which is ETIMEDOUT if the door is there and does not answer. */
-bool door_knock(const char *number, uint64_t deadline, struct ticket *ticket);
+/* False with errno, which is ETIMEDOUT if the socket exists and nothing answers. */
+bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *credentials);
 
 /* Calls back with the number of each job that this user seems to have on this host. */
-gda_status door_list(void (*found)(void *context, const char *number), void *context);
+gda_status discovery_list(void (*found)(void *context, const char *number), void *context);
 
 #endif

@@ -1,3 +1,4 @@
+/* Sends the hello and reads the welcome, then times the heartbeats. */
 #include "ctrl/protocol/handshake.h"
 
 #include <errno.h>
@@ -7,21 +8,21 @@
 
 #define MILLISECOND (GDA_SECOND / 1000)
 
-struct hello hello_from(enum role role, int index)
+struct service_hello hello_from(enum role role, int index)
 {
-    struct hello hello = {PROTOCOL_VERSION, role, index, .pid = getpid()};
+    struct service_hello hello = {PROTOCOL_VERSION, role, index, .pid = getpid()};
 
     gethostname(hello.host, sizeof hello.host - 1);
     return hello;
 }
 
-static gda_status read_answer(struct link *link, const char *where, uint64_t deadline,
+static gda_status read_answer(struct connection *connection, const char *where, uint64_t deadline,
                               struct welcome *welcome)
 {
     struct message answer;
 
-    if (!link_await(link, deadline, &answer)) {
-        if (link_state(link) == LINK_REFUSED)
+    if (!connection_await(connection, deadline, &answer)) {
+        if (connection_state(connection) == CONNECTION_REFUSED)
             return GDA_FAIL(GDA_ERR_UNREACHABLE,
                             "whatever listens at %s does not have this key: it is another job, or "
                             "the ranks' keys differ",
@@ -30,7 +31,7 @@ static gda_status read_answer(struct link *link, const char *where, uint64_t dea
     }
     if (answer.type == MSG_WELCOME && answer.size == sizeof *welcome) {
         memcpy(welcome, answer.body, sizeof *welcome);
-        welcome->keeper[sizeof welcome->keeper - 1] = '\0';
+        welcome->owner[sizeof welcome->owner - 1] = '\0';
         return GDA_OK;
     }
     const struct failure *failure = (const struct failure *)answer.body;
@@ -39,64 +40,64 @@ static gda_status read_answer(struct link *link, const char *where, uint64_t dea
     return GDA_FAIL(GDA_ERR_MISMATCH, "the service at %s speaks another protocol", where);
 }
 
-gda_status dial(const struct ticket *ticket, const struct hello *hello, uint64_t deadline,
-                struct link **opened, struct welcome *welcome)
+gda_status service_connect(const struct credentials *credentials, const struct service_hello *hello,
+                           uint64_t deadline, struct connection **opened, struct welcome *welcome)
 {
     char where[ADDRESS_TEXT];
 
-    GDA_TRY(link_prepare());
-    address_text(&ticket->address, where);
-    int fd = net_connect(&ticket->address, deadline);
+    GDA_TRY(tls_init());
+    address_text(&credentials->address, where);
+    int fd = net_connect(&credentials->address, deadline);
     if (fd < 0) {
-        bool hopeless = errno == EMFILE || errno == EACCES || errno == EPERM;
+        bool permanent = errno == EMFILE || errno == EACCES || errno == EPERM;
         gda_fail_errno("cannot connect to %s", where);
-        return hopeless ? GDA_ERR_SYSTEM : GDA_PENDING;
+        return permanent ? GDA_ERR_SYSTEM : GDA_PENDING;
     }
-    struct link *link = link_open(fd, &ticket->key, false);
-    if (!link)
+    struct connection *connection = connection_open(fd, &credentials->key, false);
+    if (!connection)
         return gda_out_of_memory();
-    link_send(link, MSG_HELLO, hello, sizeof *hello, NULL, 0);
-    gda_status status = read_answer(link, where, deadline, welcome);
+    connection_send(connection, MSG_HELLO, hello, sizeof *hello, NULL, 0);
+    gda_status status = read_answer(connection, where, deadline, welcome);
     if (status == GDA_OK)
-        *opened = link;
+        *opened = connection;
     else
-        link_close(link);
+        connection_close(connection);
     return status;
 }
 
-bool dial_pause(uint64_t *nap, uint64_t deadline)
+bool backoff_sleep(uint64_t *delay, uint64_t deadline)
 {
-    *nap = *nap < 100 * MILLISECOND ? *nap + *nap / 2 + MILLISECOND / 2 : *nap;
-    if (gda_deadline(2 * *nap) >= deadline)
+    *delay = *delay < 100 * MILLISECOND ? *delay + *delay / 2 + MILLISECOND / 2 : *delay;
+    if (gda_deadline(2 * *delay) >= deadline)
         return false;
-    nanosleep(&(struct timespec){.tv_nsec = (long)*nap}, NULL);
+    nanosleep(&(struct timespec){.tv_nsec = (long)*delay}, NULL);
     return true;
 }
 
-struct pulse pulse_start(uint64_t liveness)
+struct heartbeat heartbeat_start(uint64_t liveness)
 {
-    return (struct pulse){.liveness = liveness, .last_look = gda_now()};
+    return (struct heartbeat){.liveness = liveness, .last_check = gda_now()};
 }
 
-bool pulse_is_due(struct pulse *pulse)
+bool heartbeat_is_due(struct heartbeat *heartbeat)
 {
-    if (gda_now() < pulse->next_beat)
+    if (gda_now() < heartbeat->next_due)
         return false;
-    pulse->next_beat = gda_deadline(beat_period(pulse->liveness));
+    heartbeat->next_due = gda_deadline(heartbeat_period(heartbeat->liveness));
     return true;
 }
 
-bool pulse_has_stopped(struct pulse *pulse, struct link *link)
+bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connection)
 {
-    uint64_t passed = time_awake(&pulse->last_look, pulse->liveness);
+    uint64_t passed = time_awake(&heartbeat->last_check, heartbeat->liveness);
 
-    pulse->silence = link_heard(link) ? 0 : pulse->silence + passed;
-    return pulse->silence > longest_silence(pulse->liveness);
+    heartbeat->silence = connection_had_input(connection) ? 0 : heartbeat->silence + passed;
+    return heartbeat->silence > longest_silence(heartbeat->liveness);
 }
 
-int pulse_poll_ms(const struct pulse *pulse)
+int heartbeat_poll_ms(const struct heartbeat *heartbeat)
 {
-    uint64_t half = beat_period(pulse->liveness) / 2 / MILLISECOND;
+    uint64_t half = heartbeat_period(heartbeat->liveness) / 2 / MILLISECOND;
 
     return half < 100 ? (int)half + 1 : 100;
 }

@@ -1,5 +1,5 @@
 /*
- * What a job's service and its callers say to each other. Like the dataplane's own records, these
+ * What a job's service and its clients say to each other. Like the dataplane's own records, these
  * are in the byte order of the hosts. Text follows a struct, or stands alone, with no terminator.
  *
  * A job lives in generations. A death fails the generation, and with it every communicator, and a
@@ -20,17 +20,17 @@ enum {
 
 enum message_type {
     /* Every version begins with these two, and with a hello's first field. */
-    MSG_HELLO,   /* struct hello */
-    MSG_REFUSED, /* struct failure and text; GDA_PENDING asks the caller to try again */
-    MSG_WELCOME, /* struct welcome */
-    MSG_BEAT,    /* both ways; a rank's has a struct report */
+    MSG_HELLO,     /* struct service_hello */
+    MSG_REFUSED,   /* struct failure and text; GDA_PENDING asks the client to try again */
+    MSG_WELCOME,   /* struct welcome */
+    MSG_HEARTBEAT, /* both ways; a rank's has a struct report */
 
     /* From a rank */
     MSG_GATHER, /* struct gather and a record */
-    MSG_CLOSE,  /* struct gather: it has done with the group */
+    MSG_CLOSE,  /* struct gather: the rank has finished with the group */
     MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
     MSG_LEAVE,
-    MSG_EXIT, /* its process is exiting in good order, though it has not left */
+    MSG_EXIT, /* its process is exiting normally, without having left */
 
     /* To a rank */
     MSG_GATHERED,  /* struct gathered and the records */
@@ -45,32 +45,32 @@ enum message_type {
 };
 
 enum role {
-    ROLE_STRANGER,
+    ROLE_UNAUTHENTICATED,
     ROLE_RANK,
     ROLE_AGENT,
     ROLE_OBSERVER,
 };
 
-struct hello {
+struct service_hello {
     uint32_t version, role;
     int32_t index, size; /* a rank and the job's size, or an agent's host */
     int32_t pid;
     char host[64];
     uint32_t unused;
-    uint64_t liveness; /* counts where the service was started without one */
+    uint64_t liveness; /* used if the service was started without one */
 };
 
 struct welcome {
     uint64_t liveness;
     uint32_t generation, may_shrink;
-    char keeper[96]; /* who runs the service, in words */
+    char owner[96]; /* the process that runs the service, for messages */
 };
 
 struct gather {
     uint64_t group, timeout;
     uint32_t generation;
     int32_t member, members;
-    uint32_t pairwise; /* there is a record for each member, who gets only those that are for it */
+    uint32_t pairwise; /* an all-to-all: each member gets only the records that are for it */
 };
 
 struct gathered {
@@ -79,7 +79,7 @@ struct gathered {
     uint32_t alike; /* the records were all the same, and only one follows */
 };
 
-/* In place of a group's number. */
+/* Special values of a group's number. */
 enum {
     WHOLE_JOB,
     THE_SHRINK,
@@ -93,8 +93,8 @@ struct failure {
 
 struct group_report {
     uint64_t group, started;
-    uint64_t still;  /* ns since `started` last grew */
-    char inside[24]; /* the collective that it is in, or empty */
+    uint64_t unchanged;  /* ns since `started` last grew */
+    char collective[24]; /* the collective that it is in, or empty */
 };
 
 struct traffic {
@@ -137,19 +137,20 @@ struct rank_summary {
     struct report report;
 };
 
-/* How often each end of a link speaks, and the silence after which the other gives it up. */
-static inline uint64_t beat_period(uint64_t liveness)
+/* How often each end of a connection sends a heartbeat. */
+static inline uint64_t heartbeat_period(uint64_t liveness)
 {
     return liveness / 10 < GDA_SECOND ? liveness / 10 : GDA_SECOND;
 }
 
+/* The silence after which one end takes the other for dead. */
 static inline uint64_t longest_silence(uint64_t liveness)
 {
     return liveness - liveness / 5;
 }
 
-/* The time since *last, which it moves on. What a suspended or starved watcher slept through is not
- * held against those whom it watches. */
+/* The time since *last, which it advances. It is capped, so that a process that was suspended or
+ * starved does not take its own pause for the other end's silence. */
 static inline uint64_t time_awake(uint64_t *last, uint64_t liveness)
 {
     uint64_t now = gda_now(), passed = now - *last;

@@ -1,3 +1,4 @@
+/* Parses and resolves the service's address, and keeps its sockets out of forked children. */
 #include "ctrl/protocol/net.h"
 
 #include <arpa/inet.h>
@@ -72,7 +73,7 @@ static struct addrinfo *resolve(const char *host, unsigned port, int flags)
 }
 
 /* False for an address that means nothing without its interface. */
-static bool spell(const struct sockaddr *ip, struct address *address)
+static bool format_ip(const struct sockaddr *ip, struct address *address)
 {
     socklen_t size =
         ip->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
@@ -95,7 +96,7 @@ bool address_towards(const char *peer, struct address *address)
             continue;
         routed = connect(fd, each->ai_addr, each->ai_addrlen) == 0 &&
                  getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
-                 spell((struct sockaddr *)&own, address);
+                 format_ip((struct sockaddr *)&own, address);
         close(fd);
     }
     if (found)
@@ -127,7 +128,7 @@ static bool address_of_interface(const char *names, struct address *address)
         found = each->ifa_addr &&
                 (names ? (each->ifa_flags & IFF_UP) && is_listed(each->ifa_name, names)
                        : (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
-                spell(each->ifa_addr, address);
+                format_ip(each->ifa_addr, address);
     freeifaddrs(all);
     return found;
 }
@@ -285,8 +286,9 @@ int net_accept(int listener)
     return tune(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-/* A call to a free port of this host can be given that very port, and answer itself. */
-static bool talks_to_itself(int fd)
+/* TCP self-connect: the kernel may give a socket the very port that it connects to, if that is
+ * free. */
+static bool is_self_connected(int fd)
 {
     struct sockaddr_storage own = {0}, peer = {0};
 
@@ -306,7 +308,7 @@ static int connect_to(const struct addrinfo *ip, uint64_t deadline)
         error = errno;
     else if (net_wait(fd, POLLOUT, soon < deadline ? soon : deadline))
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-    if (!error && !talks_to_itself(fd))
+    if (!error && !is_self_connected(fd))
         return fd;
     net_close(fd);
     errno = error ? error : ECONNREFUSED;

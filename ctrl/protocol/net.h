@@ -20,14 +20,15 @@ gda_status address_parse(const char *name, const char *text, bool needs_port,
                          struct address *address);
 const char *address_text(const struct address *address, char text[static ADDRESS_TEXT]);
 
-/* By its spelling alone: a host's own name may resolve to loopback there, and to more elsewhere. */
+/* Judges by the text alone: a host's own name may resolve to loopback on that host only. */
 bool address_is_loopback(const struct address *address);
 
-/* An address of this host for others to call: `hint`, or its address if that names an interface.
- * With no hint, GDA_INTERFACE's, the host's name resolved, or the first interface that is up. */
+/* An address of this host that others can connect to: `hint`, or its address if that names an
+ * interface. With no hint, GDA_INTERFACE's, the host's name resolved, or the first interface that
+ * is up. */
 gda_status address_of_this_host(const char *hint, struct address *address);
 
-/* The address from which this host would call `peer`. Sends nothing. */
+/* The source address that this host would use to reach `peer`. Sends nothing. */
 bool address_towards(const char *peer, struct address *address);
 
 /* Listens on an IP address alone, and for a name on all of them. Fills in a port of 0. */

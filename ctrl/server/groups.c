@@ -1,4 +1,5 @@
-/* The service's all-gathers. A result is held once, however many ranks it goes to. */
+/* The service's all-gathers and all-to-alls. A result is held once, however many ranks it goes
+ * to. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,92 +7,94 @@
 #include "ctrl/files/text.h"
 #include "ctrl/server/state.h"
 
-struct member {
-    int rank; /* in the job; -1 until it is first heard */
+struct group_member {
+    int rank; /* in the job; -1 until its first message */
     bool waits, closed;
-    struct frame *mail; /* what it is to get of a pairwise gather */
+    struct frame *reply; /* what it is to get of a pairwise gather */
 };
 
-struct group {
-    struct group *next;
+struct service_group {
+    struct service_group *next;
     uint64_t number;
     int size, closed;
     gda_status failure;
-    bool told; /* every member knows of the failure, not only those that were waiting */
+    bool all_notified; /* every member knows of the failure, not only those that were waiting */
     char cause[CAUSE_SIZE];
 
     /* The gather under way */
     struct frame *result; /* unless it is pairwise */
     size_t bytes;         /* that each member brings */
-    int arrived, opener;
+    int arrived, first_member;
     uint64_t opened, deadline;
-    bool has_met;
+    bool has_gathered;
 
-    struct member members[];
+    struct group_member members[];
 };
 
-static struct group **slot_of(struct service *service, uint64_t number)
+static struct service_group **slot_of(struct service *service, uint64_t number)
 {
-    struct group **slot = &service->groups[number % GROUP_BUCKETS];
+    struct service_group **slot = &service->groups[number % GROUP_BUCKETS];
 
     while (*slot && (*slot)->number != number)
         slot = &(*slot)->next;
     return slot;
 }
 
-static void forget_records(struct group *group)
+static void forget_records(struct service_group *group)
 {
     for (int member = 0; member < group->size; member++) {
-        frame_drop(group->members[member].mail);
-        group->members[member].mail = NULL;
+        frame_release(group->members[member].reply);
+        group->members[member].reply = NULL;
     }
-    frame_drop(group->result);
+    frame_release(group->result);
     group->result = NULL;
     group->arrived = 0;
 }
 
-/* Ends the gather under way. The frame, or without one each member's mail, goes to those who wait,
- * or to all who are still there. */
-static void answer(struct service *service, struct group *group, struct frame *frame, bool to_all)
+/* Ends the gather under way. Sends the frame, or without one each member's own reply. */
+static void answer(struct service *service, struct service_group *group, struct frame *frame,
+                   bool to_all)
 {
-    for (struct member *member = group->members; member < group->members + group->size; member++) {
+    for (struct group_member *member = group->members; member < group->members + group->size;
+         member++) {
         if (member->rank < 0 || member->closed || !(member->waits || to_all))
             continue;
-        peer_share(service, service->seats[member->rank].peer, frame ? frame : member->mail);
+        session_send_frame(service, service->entries[member->rank].session,
+                           frame ? frame : member->reply);
         if (member->waits)
-            service->seats[member->rank].summary.gathering = false;
+            service->entries[member->rank].summary.gathering = false;
         member->waits = false;
     }
     forget_records(group);
 }
 
-static struct frame *failure_of(const struct service *service, const struct group *group)
+static struct frame *failure_of(const struct service *service, const struct service_group *group)
 {
     return failure_frame(
         MSG_FAILED, (struct failure){group->number, service->welcome.generation, group->failure},
         group->cause);
 }
 
-static void fail(struct service *service, struct group *group, gda_status status, const char *cause,
-                 bool to_all)
+static void fail(struct service *service, struct service_group *group, gda_status status,
+                 const char *cause, bool to_all)
 {
-    if (group->told)
+    if (group->all_notified)
         return;
     group->failure = status;
     snprintf(group->cause, sizeof group->cause, "%s", cause);
-    group->told = to_all;
+    group->all_notified = to_all;
     if (!to_all && !group->arrived)
         return;
     struct frame *frame = failure_of(service, group);
     answer(service, group, frame, to_all);
-    frame_drop(frame);
+    frame_release(frame);
     if (to_all && service->hooks.failed)
         service->hooks.failed(service->hooks.context, cause);
 }
 
-static void discard(struct group **slot)
+static void discard(struct service_group **slot)
 {
-    struct group *group = *slot;
+    struct service_group *group = *slot;
 
     *slot = group->next;
     forget_records(group);
@@ -104,11 +107,11 @@ void groups_clear(struct service *service)
         while (service->groups[bucket])
             discard(&service->groups[bucket]);
     for (int rank = 0; rank < service->job.size; rank++)
-        service->seats[rank].summary.gathering = false;
+        service->entries[rank].summary.gathering = false;
 }
 
-/* Most gathers are votes on which all agree, and those then cost each rank one record. */
-static void finish(struct service *service, struct group *group)
+/* Most gathers agree on a status, so their records are equal, and only one is sent back. */
+static void finish(struct service *service, struct service_group *group)
 {
     struct frame *result = group->result;
     struct gathered head = {group->number, service->welcome.generation, false};
@@ -121,17 +124,17 @@ static void finish(struct service *service, struct group *group)
         memcpy(result->body, &head, sizeof head);
     }
     for (int member = 0; !result && member < group->size; member++)
-        memcpy(group->members[member].mail->body, &head, sizeof head);
-    group->has_met = true;
+        memcpy(group->members[member].reply->body, &head, sizeof head);
+    group->has_gathered = true;
     answer(service, group, result, false);
 }
 
-static bool make_room(struct group *group, bool pairwise)
+static bool allocate_replies(struct service_group *group, bool pairwise)
 {
     size_t size = sizeof(struct gathered) + (pairwise ? 1 : (size_t)group->size) * group->bytes;
 
     for (int member = 0; member < (pairwise ? group->size : 1); member++) {
-        struct frame **frame = pairwise ? &group->members[member].mail : &group->result;
+        struct frame **frame = pairwise ? &group->members[member].reply : &group->result;
         *frame = frame_create(MSG_GATHERED, size);
         if (!*frame)
             return false;
@@ -139,25 +142,26 @@ static bool make_room(struct group *group, bool pairwise)
     return true;
 }
 
-static gda_status take_records(struct group *group, const struct gather *gather, size_t bytes)
+static gda_status take_records(struct service_group *group, const struct gather *gather,
+                               size_t bytes)
 {
     uint64_t deadline = gda_deadline(gather->timeout);
     size_t count = gather->pairwise ? (size_t)group->size : 1, each = bytes / count;
 
     if (!group->arrived) {
         group->bytes = bytes;
-        group->opener = gather->member;
+        group->first_member = gather->member;
         group->opened = gda_now();
         group->deadline = deadline;
-        if (!make_room(group, gather->pairwise))
+        if (!allocate_replies(group, gather->pairwise))
             return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
                             group->size, bytes);
     }
     if (bytes != group->bytes || (gather->pairwise != 0) != !group->result)
-        return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls", group->opener,
-                        gather->member);
+        return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
+                        group->first_member, gather->member);
     for (size_t to = 0; to < count; to++) {
-        struct frame *frame = group->result ? group->result : group->members[to].mail;
+        struct frame *frame = group->result ? group->result : group->members[to].reply;
         memcpy(frame->body + sizeof(struct gathered) + gather->member * each,
                (const char *)(gather + 1) + to * each, each);
     }
@@ -166,20 +170,21 @@ static gda_status take_records(struct group *group, const struct gather *gather,
     return GDA_OK;
 }
 
-static void arrive(struct service *service, struct group *group, const struct message *message)
+static void arrive(struct service *service, struct service_group *group,
+                   const struct message *message)
 {
     const struct gather *gather = (const struct gather *)message->body;
-    struct member *member = &group->members[gather->member];
-    struct seat *seat = &service->seats[member->rank];
+    struct group_member *member = &group->members[gather->member];
+    struct rank_entry *entry = &service->entries[member->rank];
 
     if (group->failure) {
         struct frame *frame = failure_of(service, group);
-        peer_share(service, seat->peer, frame);
-        frame_drop(frame);
+        session_send_frame(service, entry->session, frame);
+        frame_release(frame);
         return;
     }
     member->waits = true;
-    seat->summary.gathering = true;
+    entry->summary.gathering = true;
     gda_status status = take_records(group, gather, message->size - sizeof *gather);
     if (status != GDA_OK)
         fail(service, group, status, gda_last_error(), true);
@@ -187,9 +192,10 @@ static void arrive(struct service *service, struct group *group, const struct me
         finish(service, group);
 }
 
-static bool open_group(struct group **slot, const struct gather *gather)
+static bool open_group(struct service_group **slot, const struct gather *gather)
 {
-    struct group *group = calloc(1, sizeof *group + gather->members * sizeof *group->members);
+    struct service_group *group =
+        calloc(1, sizeof *group + gather->members * sizeof *group->members);
 
     if (!group)
         return false;
@@ -202,34 +208,34 @@ static bool open_group(struct group **slot, const struct gather *gather)
 }
 
 static const struct group_report *report_on(const struct service *service,
-                                            const struct group *group, int member)
+                                            const struct service_group *group, int member)
 {
     int rank = group->members[member].rank;
 
     for (int i = 0; rank >= 0 && i < REPORTED_GROUPS; i++)
-        if (service->seats[rank].summary.report.groups[i].group == group->number)
-            return &service->seats[rank].summary.report.groups[i];
+        if (service->entries[rank].summary.report.groups[i].group == group->number)
+            return &service->entries[rank].summary.report.groups[i];
     return NULL;
 }
 
-/* How many collectives the foremost member has started, or 0 unless it has been at that number for
+/* How many collectives the leading member has started, or 0 unless it has been at that number for
  * so long that every other member has reported since. */
-static uint64_t settled_lead(const struct service *service, const struct group *group)
+static uint64_t settled_lead(const struct service *service, const struct service_group *group)
 {
-    uint64_t lead = 0, still = 0;
+    uint64_t lead = 0, unchanged = 0;
 
     for (int member = 0; member < group->size; member++) {
         const struct group_report *report = report_on(service, group, member);
-        if (report &&
-            (report->started > lead || (report->started == lead && report->still > still))) {
+        if (report && (report->started > lead ||
+                       (report->started == lead && report->unchanged > unchanged))) {
             lead = report->started;
-            still = report->still;
+            unchanged = report->unchanged;
         }
     }
-    return still > beat_period(service->welcome.liveness) / 2 * 3 ? lead : 0;
+    return unchanged > heartbeat_period(service->welcome.liveness) / 2 * 3 ? lead : 0;
 }
 
-static bool is_behind(const struct service *service, const struct group *group, int member,
+static bool is_behind(const struct service *service, const struct service_group *group, int member,
                       uint64_t lead)
 {
     const struct group_report *report = report_on(service, group, member);
@@ -237,58 +243,61 @@ static bool is_behind(const struct service *service, const struct group *group, 
     return report && report->started < lead;
 }
 
-static void mark_laggards(struct service *service, const struct group *group)
+static void mark_laggards(struct service *service, const struct service_group *group)
 {
     uint64_t lead = settled_lead(service, group);
     bool stalled =
-        group->arrived && gda_now() - group->opened > beat_period(service->welcome.liveness);
+        group->arrived && gda_now() - group->opened > heartbeat_period(service->welcome.liveness);
 
     for (int member = 0; member < group->size; member++) {
-        const struct member *own = &group->members[member];
+        const struct group_member *own = &group->members[member];
         if (own->rank >= 0 && ((stalled && !own->waits) || is_behind(service, group, member, lead)))
-            service->seats[own->rank].summary.lags = true;
+            service->entries[own->rank].summary.lags = true;
     }
 }
 
 void groups_mark_laggards(struct service *service)
 {
     for (int rank = 0; rank < service->job.size; rank++)
-        service->seats[rank].summary.lags = false;
+        service->entries[rank].summary.lags = false;
     for (int bucket = 0; bucket < GROUP_BUCKETS; bucket++)
-        for (const struct group *group = service->groups[bucket]; group; group = group->next)
+        for (const struct service_group *group = service->groups[bucket]; group;
+             group = group->next)
             mark_laggards(service, group);
 }
 
-/* A rank knows only whom it waited for, who may have been waiting for another. */
-static bool hear_failure(struct service *service, const struct message *message)
+/* A rank that timed out knows only whom it waited for, and that rank may have been waiting too. So
+ * this adds the ranks that never entered the collective. */
+static bool handle_failure(struct service *service, const struct message *message)
 {
     const struct failure *failure = (const struct failure *)message->body;
-    struct roll behind = {0};
+    struct rank_list behind = {0};
     char cause[CAUSE_SIZE] = "";
 
     if (message->size < sizeof *failure || failure->status <= GDA_PENDING)
         return false;
-    struct group *group = *slot_of(service, failure->group);
-    if (!group || group->told || failure->generation != service->welcome.generation)
+    struct service_group *group = *slot_of(service, failure->group);
+    if (!group || group->all_notified || failure->generation != service->welcome.generation)
         return true;
     uint64_t lead = failure->status == GDA_ERR_TIMEOUT ? settled_lead(service, group) : 0;
     for (int member = 0; lead && member < group->size; member++)
         if (is_behind(service, group, member, lead))
-            roll_add(&behind, member);
+            rank_list_add(&behind, member);
     text_append(cause, sizeof cause, "%s", message->body + sizeof *failure);
     if (behind.count)
-        text_append(cause, sizeof cause, "; %s never entered the collective", roll_text(&behind));
+        text_append(cause, sizeof cause, "; %s never entered the collective",
+                    rank_list_text(&behind));
     fail(service, group, (gda_status)failure->status, cause, true);
     return true;
 }
 
-bool groups_hear(struct service *service, int rank, const struct message *message)
+bool groups_handle(struct service *service, int rank, const struct message *message)
 {
     const struct gather *gather = (const struct gather *)message->body;
     char cause[CAUSE_SIZE];
 
     if (message->type == MSG_FAILED)
-        return hear_failure(service, message);
+        return handle_failure(service, message);
     if ((message->type != MSG_GATHER && message->type != MSG_CLOSE) ||
         message->size < sizeof *gather || gather->member < 0 || gather->member >= gather->members ||
         gather->members > service->job.size)
@@ -297,11 +306,12 @@ bool groups_hear(struct service *service, int rank, const struct message *messag
     if (service->failure || gather->generation != service->welcome.generation)
         return true;
 
-    struct group **slot = slot_of(service, gather->group);
+    struct service_group **slot = slot_of(service, gather->group);
     if (!*slot && !open_group(slot, gather))
         return false;
-    struct group *group = *slot;
-    struct member *member = gather->members == group->size ? &group->members[gather->member] : NULL;
+    struct service_group *group = *slot;
+    struct group_member *member =
+        gather->members == group->size ? &group->members[gather->member] : NULL;
     if (!member || member->closed || (member->rank >= 0 && member->rank != rank) ||
         (member->waits && message->type == MSG_GATHER))
         return false;
@@ -319,16 +329,16 @@ bool groups_hear(struct service *service, int rank, const struct message *messag
     return true;
 }
 
-static void expire(struct service *service, struct group *group)
+static void expire(struct service *service, struct service_group *group)
 {
-    struct roll missing = {0};
+    struct rank_list missing = {0};
     char cause[CAUSE_SIZE];
 
     for (int member = 0; member < group->size; member++)
         if (!group->members[member].waits)
-            roll_add(&missing, member);
-    snprintf(cause, sizeof cause, "%s did not %s in time", roll_text(&missing),
-             group->has_met ? "arrive" : "join");
+            rank_list_add(&missing, member);
+    snprintf(cause, sizeof cause, "%s did not %s in time", rank_list_text(&missing),
+             group->has_gathered ? "arrive" : "join");
     service->abandoned = true;
     fail(service, group, GDA_ERR_TIMEOUT, cause, true);
 }
@@ -338,7 +348,7 @@ void groups_tick(struct service *service)
     uint64_t now = gda_now();
 
     for (int bucket = 0; bucket < GROUP_BUCKETS; bucket++)
-        for (struct group *group = service->groups[bucket]; group; group = group->next)
+        for (struct service_group *group = service->groups[bucket]; group; group = group->next)
             if (group->arrived && now >= group->deadline)
                 expire(service, group);
 }

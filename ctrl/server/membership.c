@@ -1,4 +1,4 @@
-/* Who is in the job: ranks that join, leave and die, and the survivors' agreement to go on. */
+/* Membership: ranks that join, leave and die, and the survivors' agreement to shrink. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,30 +8,33 @@
 
 #define NAMED_RANKS 8
 
-void roll_add(struct roll *roll, int rank)
+void rank_list_add(struct rank_list *rank_list, int rank)
 {
-    if (++roll->count <= NAMED_RANKS)
-        text_append(roll->names, sizeof roll->names, "%s%d", *roll->names ? ", " : "", rank);
+    if (++rank_list->count <= NAMED_RANKS)
+        text_append(rank_list->names, sizeof rank_list->names, "%s%d",
+                    *rank_list->names ? ", " : "", rank);
 }
 
-const char *roll_text(struct roll *roll)
+const char *rank_list_text(struct rank_list *rank_list)
 {
-    snprintf(roll->text, sizeof roll->text, "rank%s %s", roll->count > 1 ? "s" : "", roll->names);
-    if (roll->count > NAMED_RANKS)
-        text_append(roll->text, sizeof roll->text, " and %d more", roll->count - NAMED_RANKS);
-    return roll->text;
+    snprintf(rank_list->text, sizeof rank_list->text, "rank%s %s", rank_list->count > 1 ? "s" : "",
+             rank_list->names);
+    if (rank_list->count > NAMED_RANKS)
+        text_append(rank_list->text, sizeof rank_list->text, " and %d more",
+                    rank_list->count - NAMED_RANKS);
+    return rank_list->text;
 }
 
-gda_status roster_open(struct service *service, int size)
+gda_status membership_open(struct service *service, int size)
 {
     if (size < 1 || size > GDA_MAX_RANKS)
         return gda_fail(GDA_ERR_INVALID, "a job cannot have %d ranks", size);
     GDA_TRY(net_reserve((size_t)size + (size_t)service->hosts));
-    service->seats = calloc((size_t)size, sizeof *service->seats);
-    if (!service->seats)
+    service->entries = calloc((size_t)size, sizeof *service->entries);
+    if (!service->entries)
         return gda_out_of_memory();
     for (int rank = 0; rank < size; rank++)
-        service->seats[rank].summary.report.gpu = -1;
+        service->entries[rank].summary.report.gpu = -1;
     service->job.size = service->absent = size;
     return GDA_OK;
 }
@@ -47,8 +50,8 @@ static void fail_job(struct service *service, gda_status status, const char *cau
     struct frame *frame = failure_frame(
         MSG_FAILED, (struct failure){WHOLE_JOB, service->welcome.generation, status}, cause);
     for (int rank = 0; rank < service->job.size; rank++)
-        peer_share(service, service->seats[rank].peer, frame);
-    frame_drop(frame);
+        session_send_frame(service, service->entries[rank].session, frame);
+    frame_release(frame);
 }
 
 static void service_fail(struct service *service, const char *cause)
@@ -71,7 +74,7 @@ bool service_is_empty(const struct service *service)
 
 bool service_is_done(const struct service *service)
 {
-    return service->seats && !service->job.joined && (!service->absent || service->abandoned);
+    return service->entries && !service->job.joined && (!service->absent || service->abandoned);
 }
 
 bool service_is_needed(const struct service *service)
@@ -81,7 +84,7 @@ bool service_is_needed(const struct service *service)
 
 const struct rank_summary *service_rank(const struct service *service, int rank)
 {
-    return &service->seats[rank].summary;
+    return &service->entries[rank].summary;
 }
 
 /* A launcher's command may run several programs, each of which joins. */
@@ -93,40 +96,41 @@ static void begin_again(struct service *service)
     service->abandoned = false;
     service->absent = 0;
     for (int rank = 0; rank < service->job.size; rank++) {
-        struct seat *seat = &service->seats[rank];
-        if (seat->buried)
+        struct rank_entry *entry = &service->entries[rank];
+        if (entry->reaped)
             snprintf(cause, sizeof cause, "rank %d has ended, and cannot join again", rank);
         else
-            *seat = (struct seat){.summary.report.gpu = -1};
-        service->absent += !seat->buried;
+            *entry = (struct rank_entry){.summary.report.gpu = -1};
+        service->absent += !entry->reaped;
     }
     if (*cause)
         service_fail(service, cause);
 }
 
-gda_status roster_admit(struct service *service, struct peer *peer, const struct hello *hello)
+gda_status membership_admit(struct service *service, struct session *session,
+                            const struct service_hello *hello)
 {
     if (!service->job.size)
-        GDA_TRY(roster_open(service, hello->size));
+        GDA_TRY(membership_open(service, hello->size));
     if (hello->size != service->job.size)
         return gda_fail(GDA_ERR_MISMATCH, "the job has %d ranks, not %d", service->job.size,
                         hello->size);
     if (hello->index < 0 || hello->index >= hello->size)
         return gda_fail(GDA_ERR_INVALID, "the job has no rank %d", hello->index);
 
-    struct seat *seat = &service->seats[hello->index];
+    struct rank_entry *entry = &service->entries[hello->index];
     if (service->hooks.agent && service_is_done(service) && !service->stopped)
         begin_again(service);
-    if (seat->summary.state == RANK_JOINED)
+    if (entry->summary.state == RANK_JOINED)
         return gda_fail(GDA_ERR_MISMATCH, "the job already has a rank %d: process %d on %s",
-                        hello->index, seat->summary.pid, seat->summary.host);
-    if (seat->summary.state != RANK_ABSENT)
+                        hello->index, entry->summary.pid, entry->summary.host);
+    if (entry->summary.state != RANK_ABSENT)
         return gda_fail(GDA_PENDING, "the job has had a rank %d, and its other ranks are not done",
                         hello->index);
-    seat->peer = peer;
-    seat->summary =
+    entry->session = session;
+    entry->summary =
         (struct rank_summary){.state = RANK_JOINED, .pid = hello->pid, .report.gpu = -1};
-    memcpy(seat->summary.host, hello->host, sizeof hello->host - 1);
+    memcpy(entry->summary.host, hello->host, sizeof hello->host - 1);
     service->absent--;
     service->job.joined++;
     service->used = true;
@@ -138,13 +142,13 @@ gda_status roster_admit(struct service *service, struct peer *peer, const struct
 static void answer_shrinkers(struct service *service, struct frame *frame)
 {
     for (int rank = 0; rank < service->job.size; rank++) {
-        struct seat *seat = &service->seats[rank];
-        if (seat->summary.shrinking)
-            peer_share(service, seat->peer, frame);
-        seat->summary.shrinking = false;
+        struct rank_entry *entry = &service->entries[rank];
+        if (entry->summary.shrinking)
+            session_send_frame(service, entry->session, frame);
+        entry->summary.shrinking = false;
     }
     service->shrinking = 0;
-    frame_drop(frame);
+    frame_release(frame);
 }
 
 static void refuse_shrinkers(struct service *service, gda_status status, const char *cause)
@@ -178,7 +182,7 @@ static void try_to_shrink(struct service *service)
         int32_t *ranks = (int32_t *)(frame->body + sizeof head);
         memcpy(frame->body, &head, sizeof head);
         for (int rank = 0; rank < service->job.size; rank++)
-            if (service->seats[rank].summary.shrinking)
+            if (service->entries[rank].summary.shrinking)
                 *ranks++ = rank;
     }
     answer_shrinkers(service, frame);
@@ -188,7 +192,7 @@ static void try_to_shrink(struct service *service)
 
 static bool ask_to_shrink(struct service *service, int rank, const struct message *message)
 {
-    struct rank_summary *summary = &service->seats[rank].summary;
+    struct rank_summary *summary = &service->entries[rank].summary;
     char cause[CAUSE_SIZE];
 
     if (message->size < sizeof(struct gather) || summary->shrinking || !service->welcome.may_shrink)
@@ -208,9 +212,9 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
     return true;
 }
 
-void roster_tick(struct service *service)
+void membership_tick(struct service *service)
 {
-    struct roll missing = {0};
+    struct rank_list missing = {0};
     char cause[CAUSE_SIZE];
 
     /* A failed job waits only so long to tell the ranks that have not come. */
@@ -220,60 +224,61 @@ void roster_tick(struct service *service)
     if (!service->shrinking || gda_now() < service->shrink_deadline)
         return;
     for (int rank = 0; rank < service->job.size; rank++)
-        if (service->seats[rank].peer && !service->seats[rank].summary.shrinking)
-            roll_add(&missing, rank);
-    snprintf(cause, sizeof cause, "%s did not call gda_job_shrink in time", roll_text(&missing));
+        if (service->entries[rank].session && !service->entries[rank].summary.shrinking)
+            rank_list_add(&missing, rank);
+    snprintf(cause, sizeof cause, "%s did not call gda_job_shrink in time",
+             rank_list_text(&missing));
     refuse_shrinkers(service, GDA_ERR_TIMEOUT, cause);
 }
 
-static void vacate(struct service *service, struct seat *seat, enum rank_state state)
+static void remove_rank(struct service *service, struct rank_entry *entry, enum rank_state state)
 {
-    if (seat->peer)
-        seat->peer->dismissed = true;
-    seat->peer = NULL;
-    service->job.joined -= seat->summary.state == RANK_JOINED;
-    service->absent -= seat->summary.state == RANK_ABSENT;
-    service->shrinking -= (int)seat->summary.shrinking;
-    seat->summary.shrinking = seat->summary.gathering = false;
-    seat->summary.state = state;
+    if (entry->session)
+        entry->session->closing = true;
+    entry->session = NULL;
+    service->job.joined -= entry->summary.state == RANK_JOINED;
+    service->absent -= entry->summary.state == RANK_ABSENT;
+    service->shrinking -= (int)entry->summary.shrinking;
+    entry->summary.shrinking = entry->summary.gathering = false;
+    entry->summary.state = state;
     try_to_shrink(service);
 }
 
-void roster_lose(struct service *service, int rank, enum loss loss)
+void membership_lose(struct service *service, int rank, enum loss loss)
 {
-    struct seat *seat = &service->seats[rank];
+    struct rank_entry *entry = &service->entries[rank];
     char cause[CAUSE_SIZE];
 
-    snprintf(cause, sizeof cause, "rank %d (process %d on %s) ", rank, seat->summary.pid,
-             seat->summary.host);
+    snprintf(cause, sizeof cause, "rank %d (process %d on %s) ", rank, entry->summary.pid,
+             entry->summary.host);
     if (loss == LOSS_SILENCE)
         text_append(cause, sizeof cause, "has been silent for %.3g s: it is stopped or cut off",
                     (double)longest_silence(service->welcome.liveness) / (double)GDA_SECOND);
     else
         text_append(cause, sizeof cause,
                     loss == LOSS_EXIT ? "has exited without leaving the job" : "has died");
-    /* It is told too, in case it wakes. */
+    /* The lost rank is told too, in case it was only stopped. */
     service_fail(service, cause);
     if (service->hooks.lost)
         service->hooks.lost(service->hooks.context, rank, loss, cause);
-    vacate(service, seat, RANK_DEAD);
+    remove_rank(service, entry, RANK_DEAD);
 }
 
-void service_bury(struct service *service, int rank, const char *cause)
+void service_rank_reaped(struct service *service, int rank, const char *cause)
 {
-    struct seat *seat = &service->seats[rank];
+    struct rank_entry *entry = &service->entries[rank];
 
-    seat->buried = true;
-    /* A rank's leaving is acknowledged before it goes on, so it cannot still be on its way. */
-    if (seat->summary.state != RANK_ABSENT && seat->summary.state != RANK_JOINED)
+    entry->reaped = true;
+    /* A rank waits for its MSG_LEAVE to be acknowledged, so none can still be in flight. */
+    if (entry->summary.state != RANK_ABSENT && entry->summary.state != RANK_JOINED)
         return;
     service_fail(service, cause);
-    vacate(service, seat, seat->summary.state == RANK_JOINED ? RANK_DEAD : RANK_ENDED);
+    remove_rank(service, entry, entry->summary.state == RANK_JOINED ? RANK_DEAD : RANK_ENDED);
 }
 
-void service_expect(struct service *service, int rank, const char *host, int pid)
+void service_rank_started(struct service *service, int rank, const char *host, int pid)
 {
-    struct rank_summary *summary = &service->seats[rank].summary;
+    struct rank_summary *summary = &service->entries[rank].summary;
 
     if (summary->state != RANK_ABSENT)
         return;
@@ -291,21 +296,22 @@ static bool take_report(struct report *report, const struct message *message)
     memcpy(report, message->body, message->size);
     report->nics[sizeof report->nics - 1] = '\0';
     for (int i = 0; i < REPORTED_GROUPS; i++)
-        report->groups[i].inside[sizeof report->groups[i].inside - 1] = '\0';
+        report->groups[i].collective[sizeof report->groups[i].collective - 1] = '\0';
     return true;
 }
 
-bool roster_hear(struct service *service, struct peer *peer, const struct message *message)
+bool membership_handle(struct service *service, struct session *session,
+                       const struct message *message)
 {
-    struct seat *seat = &service->seats[peer->index];
+    struct rank_entry *entry = &service->entries[session->index];
 
     switch (message->type) {
-    case MSG_BEAT:
-        peer_send(service, peer, MSG_BEAT, NULL, 0);
-        return take_report(&seat->summary.report, message);
-    case MSG_SHRINK: return ask_to_shrink(service, peer->index, message);
-    case MSG_EXIT: roster_lose(service, peer->index, LOSS_EXIT); return true;
-    case MSG_LEAVE: vacate(service, seat, RANK_LEFT); return true;
-    default: return groups_hear(service, peer->index, message);
+    case MSG_HEARTBEAT:
+        session_send(service, session, MSG_HEARTBEAT, NULL, 0);
+        return take_report(&entry->summary.report, message);
+    case MSG_SHRINK: return ask_to_shrink(service, session->index, message);
+    case MSG_EXIT: membership_lose(service, session->index, LOSS_EXIT); return true;
+    case MSG_LEAVE: remove_rank(service, entry, RANK_LEFT); return true;
+    default: return groups_handle(service, session->index, message);
     }
 }

@@ -1,4 +1,4 @@
-/* A job's control service: it gathers set-up records, watches liveness and answers queries. One
+/* A job's control service: it gathers bootstrap records, watches liveness and answers queries. One
  * thread drives it, by calling service_step whenever service_fd is readable. */
 #ifndef CTRL_SERVER_SERVICE_H
 #define CTRL_SERVER_SERVICE_H
@@ -13,21 +13,21 @@ enum loss {
     LOSS_SILENCE, /* its process may well be there still */
 };
 
-/* What a launcher hears from its service. */
+/* How the service reports to a launcher. */
 struct service_hooks {
     void *context;
     /* An agent's hello, and then each of its messages. NULL when it is lost. */
     void (*agent)(void *context, int host, const struct message *message);
     void (*lost)(void *context, int rank, enum loss loss, const char *cause);
-    void (*failed)(void *context, const char *cause); /* a communicator, of itself */
+    void (*failed)(void *context, const char *cause); /* a communicator, with no rank lost */
     void (*shrunk)(void *context, int survivors);
     void (*stop)(void *context);
 };
 
 struct service_options {
-    struct ticket ticket; /* a port of 0 takes any */
-    const char *number;   /* of the job */
-    const char *name, *keeper;
+    struct credentials credentials; /* a port of 0 takes any */
+    const char *number;             /* of the job */
+    const char *name, *owner;
     int size;          /* 0 takes the first rank's */
     uint64_t liveness; /* likewise */
     int hosts;         /* that have an agent */
@@ -40,19 +40,20 @@ struct service_options {
 gda_status service_open(const struct service_options *options, struct service **opened);
 void service_close(struct service *service);
 
-const struct ticket *service_ticket(const struct service *service);
+const struct credentials *service_credentials(const struct service *service);
 int service_fd(const struct service *service);
 void service_step(struct service *service);
 
-/* Whether no rank is connected; and whether, besides, none is waited for. */
+/* Whether no rank is connected. */
 bool service_is_empty(const struct service *service);
+/* Whether, besides, no rank is waited for. */
 bool service_is_done(const struct service *service);
 
 /* Says where a rank has been started, for as long as it has not joined. */
-void service_expect(struct service *service, int rank, const char *host, int pid);
+void service_rank_started(struct service *service, int rank, const char *host, int pid);
 
 /* Says that a rank's process has ended. Unless it had left, the job fails with this cause. */
-void service_bury(struct service *service, int rank, const char *cause);
+void service_rank_reaped(struct service *service, int rank, const char *cause);
 
 /* Whether ranks are at work, and would fail if the service went. */
 bool service_is_needed(const struct service *service);
@@ -63,6 +64,6 @@ void service_stop(struct service *service, const char *cause);
 const struct rank_summary *service_rank(const struct service *service, int rank);
 
 /* Does nothing if that agent is not connected. */
-void service_tell(struct service *service, int host, struct frame *frame);
+void service_send_to_agent(struct service *service, int host, struct frame *frame);
 
 #endif

@@ -1,4 +1,4 @@
-/* What the service's own files share. */
+/* The service's state, which its own files share. */
 #ifndef CTRL_SERVER_STATE_H
 #define CTRL_SERVER_STATE_H
 
@@ -10,70 +10,72 @@ enum {
     GROUP_BUCKETS = 256
 };
 
-/* A connection. */
-struct peer {
-    TAILQ_ENTRY(peer) order;
-    struct link *link;
+/* An accepted connection, and who is at its other end. */
+struct session {
+    TAILQ_ENTRY(session) order;
+    struct connection *connection;
     enum role role;
     int index;
     uint64_t silence;
     bool polls_output;
-    bool dismissed; /* it is no longer heard, and is closed once it has been told all */
+    bool closing; /* its messages are ignored, and it is closed once its queue is sent */
 };
 
-struct seat {
+struct rank_entry {
     struct rank_summary summary;
-    struct peer *peer;
-    bool buried;
+    struct session *session;
+    bool reaped;
 };
 
 struct service {
     struct service_hooks hooks;
-    struct ticket ticket;
+    struct credentials credentials;
     struct welcome welcome;
     struct job_summary job; /* has a cause once the generation has failed */
     gda_status failure;
-    int poller, listener, door, timer;
-    uint64_t born, last_tick;
+    int poller, listener, discovery, timer;
+    uint64_t started_at, last_tick;
 
-    TAILQ_HEAD(, peer) peers; /* oldest first */
-    int strangers;
-    struct peer **agents;
+    TAILQ_HEAD(, session) sessions; /* oldest first */
+    int unauthenticated;
+    struct session **agents;
     int hosts;
 
-    struct seat *seats;
+    struct rank_entry *entries;
     int absent, shrinking;
     bool used;      /* a launcher's command need not join at all */
-    bool abandoned; /* a deadline has passed, so the absent are no longer waited for */
+    bool abandoned; /* a deadline has passed, so absent ranks are no longer waited for */
     bool stopped;
     uint64_t shrink_deadline, last_needed;
-    struct group *groups[GROUP_BUCKETS];
+    struct service_group *groups[GROUP_BUCKETS];
 };
 
-/* service.c. A peer may be NULL, and is never freed by these. */
-void peer_share(struct service *service, struct peer *peer, struct frame *frame);
-void peer_send(struct service *service, struct peer *peer, uint32_t type, const void *body,
-               size_t size);
+/* service.c. These never free the session. The first takes NULL. */
+void session_send_frame(struct service *service, struct session *session, struct frame *frame);
+void session_send(struct service *service, struct session *session, uint32_t type, const void *body,
+                  size_t size);
 struct frame *failure_frame(uint32_t type, struct failure failure, const char *text);
 
-/* roster.c: who is in the job. */
-gda_status roster_open(struct service *service, int size);
-gda_status roster_admit(struct service *service, struct peer *peer, const struct hello *hello);
-/* False for a message that makes no sense. */
-bool roster_hear(struct service *service, struct peer *peer, const struct message *message);
-void roster_lose(struct service *service, int rank, enum loss loss);
-void roster_tick(struct service *service);
+/* membership.c */
+gda_status membership_open(struct service *service, int size);
+gda_status membership_admit(struct service *service, struct session *session,
+                            const struct service_hello *hello);
+/* False for a message that breaks the protocol. */
+bool membership_handle(struct service *service, struct session *session,
+                       const struct message *message);
+void membership_lose(struct service *service, int rank, enum loss loss);
+void membership_tick(struct service *service);
 
 /* Builds "rank 3" or "ranks 3, 5 and 2 more". Starts as zero. */
-struct roll {
+struct rank_list {
     char names[96], text[128];
     int count;
 };
-void roll_add(struct roll *roll, int rank);
-const char *roll_text(struct roll *roll);
+void rank_list_add(struct rank_list *rank_list, int rank);
+const char *rank_list_text(struct rank_list *rank_list);
 
-/* groups.c: all-gathers. */
-bool groups_hear(struct service *service, int rank, const struct message *message);
+/* groups.c */
+bool groups_handle(struct service *service, int rank, const struct message *message);
 void groups_mark_laggards(struct service *service);
 void groups_tick(struct service *service);
 void groups_clear(struct service *service);

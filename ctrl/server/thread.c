@@ -1,3 +1,4 @@
+/* The server thread, and the reference count that it shares with whoever started it. */
 #include "ctrl/server/thread.h"
 
 #include <errno.h>
@@ -5,16 +6,16 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-struct keeper {
+struct server_thread {
     struct service *service;
-    uint64_t patience;
+    uint64_t release_timeout;
     pthread_mutex_t lock;
     pthread_cond_t ended;
     bool released;
-    int holders;
+    int references;
 };
 
-static atomic_int keepers_needed;
+static atomic_int servers_needed;
 
 void condition_init(pthread_cond_t *condition)
 {
@@ -34,97 +35,97 @@ bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadl
     return pthread_cond_timedwait(condition, lock, &time) != ETIMEDOUT;
 }
 
-static void destroy(struct keeper *keeper)
+static void destroy(struct server_thread *server)
 {
-    pthread_cond_destroy(&keeper->ended);
-    pthread_mutex_destroy(&keeper->lock);
-    free(keeper);
+    pthread_cond_destroy(&server->ended);
+    pthread_mutex_destroy(&server->lock);
+    free(server);
 }
 
-static void unlock_and_drop(struct keeper *keeper)
+static void unlock_and_drop(struct server_thread *server)
 {
-    bool last = --keeper->holders == 0;
+    bool last = --server->references == 0;
 
-    pthread_cond_signal(&keeper->ended);
-    pthread_mutex_unlock(&keeper->lock);
+    pthread_cond_signal(&server->ended);
+    pthread_mutex_unlock(&server->lock);
     if (last)
-        destroy(keeper);
+        destroy(server);
 }
 
-static void *keep(void *argument)
+static void *serve(void *argument)
 {
-    struct keeper *keeper = argument;
-    struct service *service = keeper->service;
+    struct server_thread *server = argument;
+    struct service *service = server->service;
     int needed = 0;
 
     for (bool released = false; !(released ? service_is_empty : service_is_done)(service);) {
         net_wait(service_fd(service), POLLIN, UINT64_MAX);
         service_step(service);
-        keepers_needed += service_is_needed(service) - needed;
+        servers_needed += service_is_needed(service) - needed;
         needed = service_is_needed(service);
-        pthread_mutex_lock(&keeper->lock);
-        released = keeper->released;
-        pthread_mutex_unlock(&keeper->lock);
+        pthread_mutex_lock(&server->lock);
+        released = server->released;
+        pthread_mutex_unlock(&server->lock);
     }
     service_close(service);
-    link_thread_ends();
-    pthread_mutex_lock(&keeper->lock);
-    unlock_and_drop(keeper);
+    tls_thread_exit();
+    pthread_mutex_lock(&server->lock);
+    unlock_and_drop(server);
     return NULL;
 }
 
-gda_status keeper_start(struct service_options *options, struct keeper **started)
+gda_status server_thread_start(struct service_options *options, struct server_thread **started)
 {
     struct service *service = NULL;
     pthread_t thread;
 
     GDA_TRY(service_open(options, &service));
-    options->ticket = *service_ticket(service);
+    options->credentials = *service_credentials(service);
 
-    struct keeper *keeper = malloc(sizeof *keeper);
-    if (!keeper) {
+    struct server_thread *server = malloc(sizeof *server);
+    if (!server) {
         service_close(service);
         return gda_out_of_memory();
     }
-    *keeper = (struct keeper){
+    *server = (struct server_thread){
         .service = service,
-        .patience = 2 * GDA_SECOND + (uint64_t)options->size * (GDA_SECOND / 1000),
+        .release_timeout = 2 * GDA_SECOND + (uint64_t)options->size * (GDA_SECOND / 1000),
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .holders = started ? 2 : 1,
+        .references = started ? 2 : 1,
     };
-    condition_init(&keeper->ended);
-    gda_status status = quiet_thread(&thread, keep, keeper);
+    condition_init(&server->ended);
+    gda_status status = quiet_thread(&thread, serve, server);
     if (status != GDA_OK) {
         service_close(service);
-        destroy(keeper);
+        destroy(server);
         return status;
     }
     pthread_detach(thread);
     if (started)
-        *started = keeper;
+        *started = server;
     return GDA_OK;
 }
 
-void keepers_outlast_ranks(void)
+void server_threads_wait(void)
 {
-    while (keepers_needed)
+    while (servers_needed)
         poll(NULL, 0, 5);
 }
 
-void keepers_forget(void)
+void server_threads_forget(void)
 {
-    keepers_needed = 0;
+    servers_needed = 0;
 }
 
-void keeper_release(struct keeper *keeper)
+void server_thread_release(struct server_thread *server)
 {
-    if (!keeper)
+    if (!server)
         return;
-    uint64_t deadline = gda_deadline(keeper->patience);
+    uint64_t deadline = gda_deadline(server->release_timeout);
 
-    pthread_mutex_lock(&keeper->lock);
-    keeper->released = true;
-    while (keeper->holders > 1 && wait_until(&keeper->ended, &keeper->lock, deadline))
+    pthread_mutex_lock(&server->lock);
+    server->released = true;
+    while (server->references > 1 && wait_until(&server->ended, &server->lock, deadline))
         continue;
-    unlock_and_drop(keeper);
+    unlock_and_drop(server);
 }

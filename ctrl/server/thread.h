@@ -4,20 +4,20 @@
 
 #include "ctrl/server/service.h"
 
-struct keeper;
+struct server_thread;
 
-/* Fills in the ticket's port. Where `started` is NULL, the service ends with its job. */
-gda_status keeper_start(struct service_options *options, struct keeper **started);
+/* Fills in the port in the options. Where `started` is NULL, the service ends with its job. */
+gda_status server_thread_start(struct service_options *options, struct server_thread **started);
 
 /* Lets the service end as soon as no rank is connected, and waits a little for that: the process
- * may be about to exit, and the others are still to have their last answers. Takes NULL. */
-void keeper_release(struct keeper *keeper);
+ * may be about to exit while other ranks still wait for replies. Takes NULL. */
+void server_thread_release(struct server_thread *server);
 
 /* Returns once no service of this process is needed. Liveness bounds the wait for a dead rank. */
-void keepers_outlast_ranks(void);
+void server_threads_wait(void);
 
 /* For a forked child, which has none of their threads. */
-void keepers_forget(void);
+void server_threads_forget(void);
 
 /* Waits on a condition until a time of gda_now(). False once that has passed. */
 bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);

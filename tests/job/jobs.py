@@ -19,7 +19,7 @@ from pathlib import Path
 from case import ENV, GDACTL, ProgramCase
 
 SUBJECT = sys.argv[2]
-PATIENCE = int(os.environ.get("TEST_PATIENCE", "60"))
+TIMEOUT = int(os.environ.get("TEST_PATIENCE", "60"))
 for name in [name for name in ENV if name.startswith(("SLURM_", "PMI", "OMPI_", "MASTER_"))]:
     del ENV[name]
 
@@ -57,7 +57,7 @@ def blames(rank):
 
 
 def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"gave up waiting for {what}")
@@ -95,7 +95,7 @@ class Running:
             encoding="utf-8",
             env=ENV | env,
         )
-        self.deadline = time.monotonic() + PATIENCE
+        self.deadline = time.monotonic() + TIMEOUT
         self.lines = []
         self.times = []
         self.pending = queue.Queue()
@@ -135,7 +135,7 @@ class Running:
     def finish(self, status):
         while self.take() is not None:
             continue
-        got = self.process.wait(PATIENCE)
+        got = self.process.wait(TIMEOUT)
         assert got in (status if isinstance(status, tuple) else (status,)), (
             f"the status is {got}, not {status}:\n{self.output}"
         )
@@ -182,7 +182,7 @@ class Case(ProgramCase):
         return self.spawn([GDACTL, "run", self.job(*args, **keys)])
 
     def launch(self, *args, status=0, **keys):
-        return self.gdactl("run", self.job(*args, **keys), status=status, timeout=2 * PATIENCE)
+        return self.gdactl("run", self.job(*args, **keys), status=status, timeout=2 * TIMEOUT)
 
     def status(self, *args):
         (job,) = json.loads(self.gdactl("status", *args, "--format", "json").stdout)["jobs"]
@@ -202,7 +202,7 @@ class Case(ProgramCase):
         """Returns each rank's environment."""
         env = {f"AWKWARD_{i}": text for i, text in enumerate(AWKWARD)}
         path = self.job(ranks, [sys.executable, "-c", ECHO, *AWKWARD], env=env, **keys)
-        output = self.gdactl("run", path, cwd=self.scratch, timeout=PATIENCE).stdout
+        output = self.gdactl("run", path, cwd=self.scratch, timeout=TIMEOUT).stdout
         seen = {rank: json.loads(line) for rank, line in by_rank(output, "").items()}
         self.assertEqual(sorted(seen), list(range(ranks)))
         for arguments, environment in seen.values():

@@ -1,7 +1,7 @@
 /*
  * One exchange among many ranks, each with a TLS connection of its own and a record as large as the
- * dataplane's card. Prints the time and the service's memory, and checks every byte that arrives.
- * Usage: job-scale RANKS
+ * dataplane's peer info. Prints the time and the service's memory, and checks every byte that
+ * arrives. Usage: job-scale RANKS
  */
 #include <poll.h>
 #include <stdio.h>
@@ -17,51 +17,51 @@
 #include "dataplane/comm.h"
 #include "tests/support/suite.h"
 
-#define PATIENCE (250 * GDA_SECOND)
+#define TIMEOUT (250 * GDA_SECOND)
 
 static const size_t record_bytes = sizeof(struct gda_card);
 
-static bool call_all(const struct ticket *ticket, int ranks, struct link **links,
-                     const char *records)
+static bool call_all(const struct credentials *credentials, int ranks,
+                     struct connection **connections, const char *records)
 {
-    uint64_t deadline = gda_deadline(PATIENCE);
+    uint64_t deadline = gda_deadline(TIMEOUT);
     size_t bytes = (size_t)ranks * record_bytes;
     struct message answer;
     struct welcome welcome;
 
     for (int rank = 0; rank < ranks; rank++) {
-        struct hello hello = hello_from(ROLE_RANK, rank);
-        struct gather gather = {FIRST_GROUP, PATIENCE, 0, rank, ranks, false};
+        struct service_hello hello = hello_from(ROLE_RANK, rank);
+        struct gather gather = {FIRST_GROUP, TIMEOUT, 0, rank, ranks, false};
         hello.size = ranks;
-        if (dial(ticket, &hello, deadline, &links[rank], &welcome) != GDA_OK)
+        if (service_connect(credentials, &hello, deadline, &connections[rank], &welcome) != GDA_OK)
             return false;
-        link_send(links[rank], MSG_GATHER, &gather, sizeof gather, records + rank * record_bytes,
-                  record_bytes);
+        connection_send(connections[rank], MSG_GATHER, &gather, sizeof gather,
+                        records + rank * record_bytes, record_bytes);
     }
     /* One by one, so the service has to hold the answer for all the others meanwhile. */
     for (int rank = 0; rank < ranks; rank++) {
-        if (!link_await(links[rank], deadline, &answer) || answer.type != MSG_GATHERED ||
-            answer.size != sizeof(struct gathered) + bytes ||
+        if (!connection_await(connections[rank], deadline, &answer) ||
+            answer.type != MSG_GATHERED || answer.size != sizeof(struct gathered) + bytes ||
             memcmp(answer.body + sizeof(struct gathered), records, bytes) != 0) {
             gda_fail(GDA_ERR_MISMATCH, "rank %d got a wrong answer", rank);
             return false;
         }
-        link_send(links[rank], MSG_LEAVE, NULL, 0, NULL, 0);
-        link_await(links[rank], deadline, &answer);
-        link_close(links[rank]);
+        connection_send(connections[rank], MSG_LEAVE, NULL, 0, NULL, 0);
+        connection_await(connections[rank], deadline, &answer);
+        connection_close(connections[rank]);
     }
     return true;
 }
 
-static _Noreturn void be_the_ranks(const struct ticket *ticket, int ranks)
+static _Noreturn void be_the_ranks(const struct credentials *credentials, int ranks)
 {
-    struct link **links = calloc((size_t)ranks, sizeof(struct link *));
+    struct connection **connections = calloc((size_t)ranks, sizeof(struct connection *));
     char *records = malloc((size_t)ranks * record_bytes);
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (size_t i = 0; records && i < (size_t)ranks * record_bytes; i++)
         records[i] = (char)(i * UINT64_C(0x9e3779b97f4a7c15) >> 56);
-    bool right = links && records && call_all(ticket, ranks, links, records);
+    bool right = connections && records && call_all(credentials, ranks, connections, records);
     if (!right)
         fprintf(stderr, "%s\n", gda_last_error());
     _exit(!right);
@@ -79,18 +79,18 @@ int main(int argc, char **argv)
 {
     char number[JOB_NUMBER_SIZE];
     struct service_options options = {
-        .ticket.address.host = "127.0.0.1",
+        .credentials.address.host = "127.0.0.1",
         .number = number,
         .name = "scale",
-        .keeper = "the test",
+        .owner = "the test",
         .size = argc == 2 ? (int)strtol(argv[1], NULL, 10) : 0,
-        .liveness = PATIENCE,
+        .liveness = TIMEOUT,
     };
     struct service *service = NULL;
     int status = 1;
 
-    if (options.size < 2 || job_number(NULL, number) != GDA_OK || link_prepare() != GDA_OK ||
-        gda_random(&options.ticket.key, sizeof options.ticket.key) != GDA_OK)
+    if (options.size < 2 || job_number(NULL, number) != GDA_OK || tls_init() != GDA_OK ||
+        gda_random(&options.credentials.key, sizeof options.credentials.key) != GDA_OK)
         return 2;
     if (net_reserve((size_t)options.size) != GDA_OK)
         suite_skip(gda_last_error());
@@ -98,7 +98,7 @@ int main(int argc, char **argv)
     uint64_t start = gda_now();
     pid_t child = service_open(&options, &service) == GDA_OK ? fork() : -1;
     if (child == 0)
-        be_the_ranks(service_ticket(service), options.size);
+        be_the_ranks(service_credentials(service), options.size);
     for (unsigned steps = 1; child > 0 && (steps % 16 || waitpid(child, &status, WNOHANG) == 0);
          steps++) {
         net_wait(service_fd(service), POLLIN, service_is_done(service) ? 0 : UINT64_MAX);

@@ -1,4 +1,5 @@
-/* The control service as ranks and strangers meet it. The ranks are threads that share an id. */
+/* The control service, with ranks and with unauthenticated connections. The ranks are threads that
+ * share an id. */
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -6,7 +7,7 @@
 #include "ctrl/client/client.h"
 #include "tests/support/ranks.h"
 
-#define PATIENCE (60 * GDA_SECOND)
+#define TIMEOUT (60 * GDA_SECOND)
 
 static gda_job_id ids[2];
 
@@ -37,7 +38,7 @@ static void check_share(gda_comm *comm, int salt)
 
 static void await_failure(gda_comm *comm)
 {
-    for (uint64_t end = gda_deadline(PATIENCE); gda_comm_status(comm) == GDA_OK && gda_now() < end;)
+    for (uint64_t end = gda_deadline(TIMEOUT); gda_comm_status(comm) == GDA_OK && gda_now() < end;)
         ranks_nap(1000);
 }
 
@@ -65,44 +66,45 @@ static void jobs_in_one_process_stay_apart(void)
     run_with_ids(3, 2, two_jobs);
 }
 
-static gda_status try_hello(const struct ticket *ticket, struct hello hello)
+static gda_status try_hello(const struct credentials *credentials, struct service_hello hello)
 {
-    struct link *link = NULL;
+    struct connection *connection = NULL;
     struct welcome welcome;
-    gda_status status = dial(ticket, &hello, gda_deadline(PATIENCE), &link, &welcome);
+    gda_status status =
+        service_connect(credentials, &hello, gda_deadline(TIMEOUT), &connection, &welcome);
 
-    link_close(link);
+    connection_close(connection);
     return status;
 }
 
-static void send_garbage(const struct ticket *ticket, const char *start)
+static void send_garbage(const struct credentials *credentials, const char *start)
 {
     char bytes[4096];
-    int fd = net_connect(&ticket->address, gda_deadline(PATIENCE));
+    int fd = net_connect(&credentials->address, gda_deadline(TIMEOUT));
 
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = i < strlen(start) ? start[i] : (char)(i * 131 + 7);
     CHECK(send(fd, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);
-    while (CHECK(net_wait(fd, POLLIN, gda_deadline(PATIENCE))) && recv(fd, bytes, 64, 0) > 0)
+    while (CHECK(net_wait(fd, POLLIN, gda_deadline(TIMEOUT))) && recv(fd, bytes, 64, 0) > 0)
         continue;
     net_close(fd);
 }
 
-static void disturb(const struct rank *self, const struct ticket *ticket)
+static void disturb(const struct rank *self, const struct credentials *credentials)
 {
     gda_job_options options = by_id(self, 0);
-    struct hello hello = hello_from(ROLE_RANK, 1);
-    struct ticket wrong = *ticket;
+    struct service_hello hello = hello_from(ROLE_RANK, 1);
+    struct credentials wrong = *credentials;
     gda_comm *comm;
 
     wrong.key.bytes[31] ^= 1;
     hello.size = self->size;
     CHECK_FAILS(try_hello(&wrong, hello), GDA_ERR_UNREACHABLE, "does not have this key");
     hello.version++;
-    CHECK_FAILS(try_hello(ticket, hello), GDA_ERR_MISMATCH, "protocol version 1");
-    CHECK_FAILS(try_hello(ticket, hello_from(ROLE_AGENT, 0)), GDA_ERR_MISMATCH, "no place");
-    send_garbage(ticket, "GET / HTTP/1.0\r\n\r\n");
-    send_garbage(ticket, "\x16\x03\x01\x01\x01");
+    CHECK_FAILS(try_hello(credentials, hello), GDA_ERR_MISMATCH, "protocol version 1");
+    CHECK_FAILS(try_hello(credentials, hello_from(ROLE_AGENT, 0)), GDA_ERR_MISMATCH, "no place");
+    send_garbage(credentials, "GET / HTTP/1.0\r\n\r\n");
+    send_garbage(credentials, "\x16\x03\x01\x01\x01");
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_MISMATCH, "already has a rank 0");
     options.size++;
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_MISMATCH, "has 2 ranks, not 3");
@@ -110,21 +112,21 @@ static void disturb(const struct rank *self, const struct ticket *ticket)
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_INVALID, "did not come from");
 }
 
-static void strangers(struct rank *self)
+static void unauthenticated(struct rank *self)
 {
     gda_job_options options = by_id(self, 0);
-    struct ticket ticket;
+    struct credentials credentials;
     int silent[200] = {0}, count = self->rank == 0 ? 200 : 0;
 
-    MUST(ticket_from_id(&ids[0], &ticket));
+    MUST(credentials_from_id(&ids[0], &credentials));
     for (int i = 0; i < count; i++)
-        silent[i] = net_connect(&ticket.address, gda_deadline(PATIENCE));
+        silent[i] = net_connect(&credentials.address, gda_deadline(TIMEOUT));
     ranks_meet();
     MUST(gda_job_join(&options, &self->comm));
     if (self->rank == 0) {
-        disturb(self, &ticket);
+        disturb(self, &credentials);
         /* The oldest has made room, and the newest still waits. */
-        CHECK(net_wait(silent[0], POLLIN, gda_deadline(PATIENCE)));
+        CHECK(net_wait(silent[0], POLLIN, gda_deadline(TIMEOUT)));
         CHECK(!net_wait(silent[count - 1], POLLIN, 0));
     }
     check_share(self->comm, 5);
@@ -132,9 +134,9 @@ static void strangers(struct rank *self)
         net_close(silent[i]);
 }
 
-static void strangers_do_not_disturb_the_job(void)
+static void unauthenticated_connections_do_not_disturb_the_job(void)
 {
-    run_with_ids(2, 1, strangers);
+    run_with_ids(2, 1, unauthenticated);
 }
 
 static void absent(struct rank *self)
@@ -144,7 +146,7 @@ static void absent(struct rank *self)
 
     options.size = 5;
     options.rank = 2 * self->rank;
-    options.timeout = self->rank == 1 ? 2 * GDA_SECOND : PATIENCE;
+    options.timeout = self->rank == 1 ? 2 * GDA_SECOND : TIMEOUT;
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_TIMEOUT, "ranks 1, 3 did not join");
 }
 
@@ -198,12 +200,12 @@ static void pairwise(struct rank *self)
         abort();
     for (size_t i = 0; i < total; i++)
         mine[i] = (uint32_t)self->rank << 24 | (uint32_t)i;
-    MUST(exchange->all_to_all(exchange->context, mine, theirs, words * sizeof *mine, PATIENCE));
+    MUST(exchange->all_to_all(exchange->context, mine, theirs, words * sizeof *mine, TIMEOUT));
     for (size_t i = 0; i < total; i++)
         wrong += theirs[i] != (i / words << 24 | ((size_t)self->rank * words + i % words));
     CHECK(!wrong);
     CHECK_FAILS((self->rank == 1 ? exchange->all_to_all : exchange->all_gather)(
-                    exchange->context, mine, theirs, 4, PATIENCE),
+                    exchange->context, mine, theirs, 4, TIMEOUT),
                 GDA_ERR_MISMATCH, "different calls");
     free(mine);
 }
@@ -286,11 +288,16 @@ static void a_shrink_leaves_out_a_rank_that_left(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(jobs_in_one_process_stay_apart),         TEST(strangers_do_not_disturb_the_job),
-        TEST(ranks_that_never_arrive_are_named),      TEST(rank_zero_is_named_too),
-        TEST(a_job_can_be_joined_twice_and_again),    TEST(pairwise_records_reach_their_ranks),
-        TEST(an_abort_reaches_ranks_in_the_exchange), TEST(one_ranks_bad_setting_fails_all),
-        TEST(a_shrink_leaves_out_a_rank_that_left),   TEST(a_shrink_tells_the_others_its_reason),
+        TEST(jobs_in_one_process_stay_apart),
+        TEST(unauthenticated_connections_do_not_disturb_the_job),
+        TEST(ranks_that_never_arrive_are_named),
+        TEST(rank_zero_is_named_too),
+        TEST(a_job_can_be_joined_twice_and_again),
+        TEST(pairwise_records_reach_their_ranks),
+        TEST(an_abort_reaches_ranks_in_the_exchange),
+        TEST(one_ranks_bad_setting_fails_all),
+        TEST(a_shrink_leaves_out_a_rank_that_left),
+        TEST(a_shrink_tells_the_others_its_reason),
     };
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

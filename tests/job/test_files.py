@@ -109,9 +109,9 @@ class Files(Case):
         paths = [self.write(json.dumps(job), f"{i}.yaml") for i, job in enumerate(jobs)]
         results = json.loads(self.gdactl("validate", "--format", "json", *paths, status=2).stdout)
         validator = jsonschema.Draft7Validator(SCHEMA)
-        verdicts = zip(jobs, results["files"], strict=True)
+        outcomes = zip(jobs, results["files"], strict=True)
         self.assertEqual(
-            [job for job, file in verdicts if validator.is_valid(job) != file["valid"]], []
+            [job for job, file in outcomes if validator.is_valid(job) != file["valid"]], []
         )
 
     def test_the_schema_has_every_key(self):
@@ -144,10 +144,10 @@ class Files(Case):
         text = (
             "ranks: 4\nhosts: 'node0[3-4]'\naddress: localhost\ntopology: cluster.yaml\ncommand: x"
         )
-        seats = [(r["bus_id"], r["nics"], r["cpus"]) for r in self.plan(text)["ranks"]]
+        devices = [(r["bus_id"], r["nics"], r["cpus"]) for r in self.plan(text)["ranks"]]
         far = ("0000:9b:00.0", ["mlx5_10:1"], "16-31")
         near = [("0000:1b:00.0", [nic], "0-15") for nic in ("mlx5_1:1", "mlx5_2:1")]
-        self.assertEqual(seats, [near[0], far, near[1], far])
+        self.assertEqual(devices, [near[0], far, near[1], far])
         table = self.gdactl("run", self.write(text), "--dry-run").stdout
         self.assertRegex(table, r"\n2 +node04 +0 +0 0000:1b:00.0 +mlx5_2:1 +0-15\n")
         done = self.gdactl("run", self.write(text.replace("3-4", "4-5")), "--dry-run", status=2)

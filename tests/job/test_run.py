@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from case import ENV, GDACTL, ROOT, main
-from jobs import PATIENCE, SUBJECT, Case, by_rank, marked, subject, wait_for
+from jobs import TIMEOUT, SUBJECT, Case, by_rank, marked, subject, wait_for
 
 CHOPPED = """
 import os
@@ -76,7 +76,7 @@ class Run(Case):
 
     def test_a_reader_that_leaves_ends_the_job(self):
         script = '"$0" run "$1" | head -n 1'
-        done = self.run_program("sh", "-c", script, GDACTL, self.job(2, ["yes"]), timeout=PATIENCE)
+        done = self.run_program("sh", "-c", script, GDACTL, self.job(2, ["yes"]), timeout=TIMEOUT)
         self.check_cause(done.stderr, "cannot write the output")
         self.nothing_is_left()
 

@@ -5,7 +5,7 @@ import subprocess
 
 from case import ENV, GDACTL, main
 from cluster import isolate, need, sh, start_on
-from jobs import PATIENCE, SUBJECT, Case, by_rank, subject, wait_for
+from jobs import TIMEOUT, SUBJECT, Case, by_rank, subject, wait_for
 
 need("slurmctld", "slurmd", "srun", "salloc", "munged", "mungekey", "nsenter")
 FOLDER = isolate(["n1", "n2"])
@@ -49,7 +49,7 @@ class Slurm(Case):
 
     def test_an_allocation_gives_the_hosts(self):
         done = self.run_program(
-            "salloc", "-N2", GDACTL, "run", self.job(4, subject()), timeout=PATIENCE
+            "salloc", "-N2", GDACTL, "run", self.job(4, subject()), timeout=TIMEOUT
         )
         self.assertEqual(by_rank(done.stdout, "done")[1], "0:mapped 1:self 2:tcp 3:tcp")
 

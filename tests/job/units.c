@@ -116,35 +116,35 @@ static void every_pair_meets_once(void)
     }
 }
 
-static void the_cause_does_not_depend_on_the_order_of_the_news(void)
+static void the_cause_does_not_depend_on_the_order_of_reports(void)
 {
-    struct verdict late = {0}, crashed = {0}, vanished = {0}, timed_out = {0}, forgotten = {0};
+    struct root_cause late = {0}, crashed = {0}, vanished = {0}, timed_out = {0}, forgotten = {0};
 
-    verdict_exit(&late, 0, false, "0 exited");
-    verdict_hint(&late, 2, "2 is gone");
-    verdict_exit(&late, 2, true, "2 was killed");
-    verdict_exit(&late, 1, true, "1 was killed");
+    root_cause_exit(&late, 0, false, "0 exited");
+    root_cause_hint(&late, 2, "2 is gone");
+    root_cause_exit(&late, 2, true, "2 was killed");
+    root_cause_exit(&late, 1, true, "1 was killed");
     CU_ASSERT_STRING_EQUAL(late.cause, "2 was killed");
 
-    verdict_hint(&crashed, 2, "2 is gone");
+    root_cause_hint(&crashed, 2, "2 is gone");
     CU_ASSERT_FALSE(crashed.failed);
-    verdict_exit(&crashed, 0, false, "0 exited");
-    verdict_exit(&crashed, 2, false, "2 crashed");
-    verdict_fail(&crashed, "interrupted");
+    root_cause_exit(&crashed, 0, false, "0 exited");
+    root_cause_exit(&crashed, 2, false, "2 crashed");
+    root_cause_fail(&crashed, "interrupted");
     CU_ASSERT_STRING_EQUAL(crashed.cause, "2 crashed");
 
-    verdict_hint(&vanished, 2, "2 is gone");
-    verdict_exit(&vanished, 0, false, "0 exited");
+    root_cause_hint(&vanished, 2, "2 is gone");
+    root_cause_exit(&vanished, 0, false, "0 exited");
     CU_ASSERT(vanished.failed && strcmp(vanished.cause, "2 is gone; then 0 exited") == 0);
 
-    verdict_hint(&forgotten, -1, "a harmless abort");
+    root_cause_hint(&forgotten, -1, "a harmless abort");
     forgotten.hinted_at -= 60 * GDA_SECOND;
-    verdict_death(&forgotten, 2, "2 died");
+    root_cause_death(&forgotten, 2, "2 died");
     CU_ASSERT(forgotten.failed && strcmp(forgotten.cause, "2 died") == 0);
 
-    verdict_hint(&timed_out, -1, "3 never came");
-    verdict_exit(&timed_out, 0, false, "0 exited");
-    verdict_exit(&timed_out, 1, false, "1 exited");
+    root_cause_hint(&timed_out, -1, "3 never came");
+    root_cause_exit(&timed_out, 0, false, "0 exited");
+    root_cause_exit(&timed_out, 1, false, "1 exited");
     CU_ASSERT_STRING_EQUAL(timed_out.cause, "3 never came; then 0 exited");
 }
 
@@ -157,7 +157,7 @@ int main(int argc, char **argv)
         TEST(options_come_before_variables),
         TEST(addresses),
         TEST(every_pair_meets_once),
-        TEST(the_cause_does_not_depend_on_the_order_of_the_news),
+        TEST(the_cause_does_not_depend_on_the_order_of_reports),
     };
     return SUITE_RUN(argc, argv, tests);
 }
