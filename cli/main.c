@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/common/print.h"
-#include "ctrl/job/settings.h"
+#include "ctrl/client/settings.h"
 
 int main(int argc, char **argv)
 {

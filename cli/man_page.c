@@ -1,6 +1,6 @@
 /* A program of the build: prints gdactl(1), from the tables that --help reads. */
 #include "cli/commands.h"
-#include "ctrl/job/settings.h"
+#include "ctrl/client/settings.h"
 
 /* The leading \& keeps a line that starts with a dot or a quote from being read as a request. */
 static void print_text(const char *text)

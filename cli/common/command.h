@@ -46,12 +46,28 @@ struct cli_command {
     const struct cli_option *options; /* may be NULL */
     struct cli_operands operands;
     int (*run)(const struct cli_args *args); /* returns an enum cli_status */
+    /* Says what is wrong with the options' values, or NULL, and runs nothing. May be NULL. */
+    const char *(*check)(const struct cli_args *args);
 };
+
+/* All commands, then NULL. cli/commands.c defines it, so that no command need name another. */
+extern const struct cli_command *const cli_commands[];
 
 /* The option's last value, "" for a flag that was given, or NULL. The name must be in the table. */
 const char *cli_value(const struct cli_args *args, const char *name);
 
 /* Whether the option was given with this value. */
 bool cli_value_is(const struct cli_args *args, const char *name, const char *value);
+
+/* The command that the words begin with, or NULL. *used gets the number of words in its name. */
+const struct cli_command *cli_find_command(int count, char *const *words, int *used);
+
+/* Whether the word is the first of a two-word command, as "topology" is. */
+bool cli_in_group(const struct cli_command *command, const char *word);
+
+/* The option that "--name", "--name=value", "-l" or "-lvalue" names, or NULL. *attached gets the
+ * value where the word holds one, and NULL otherwise. */
+const struct cli_option *cli_find_option(const struct cli_command *command, const char *word,
+                                         const char **attached);
 
 #endif

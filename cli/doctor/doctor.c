@@ -4,7 +4,7 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/job/survey.h"
+#include "cli/doctor/hosts.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/doctor.h"
 

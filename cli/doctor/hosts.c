@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/common/json.h"
+#include "cli/common/print.h"
 #include "ctrl/files/text.h"
 
 static const char *text_at(const json_t *object, const char *key)

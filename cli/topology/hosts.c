@@ -3,9 +3,9 @@
 
 #include <stdlib.h>
 
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "ctrl/topology/diff.h"
 #include "ctrl/topology/read.h"
 

@@ -5,7 +5,7 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/job/survey.h"
+#include "cli/topology/hosts.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"

@@ -4,7 +4,7 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/job/plan.h"
+#include "cli/launch/plan.h"
 #include "ctrl/topology/read.h"
 
 /* Adds the result to `results`, or prints it where that is NULL. */

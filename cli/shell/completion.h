@@ -1,5 +1,5 @@
-#ifndef CLI_COMPLETION_H
-#define CLI_COMPLETION_H
+#ifndef CLI_SHELL_COMPLETION_H
+#define CLI_SHELL_COMPLETION_H
 
 #include <stdbool.h>
 #include <stdio.h>

@@ -1,10 +1,10 @@
 /* Completion from the command table, for bash and for gdactl's own shell. */
-#include "cli/completion.h"
+#include "cli/shell/completion.h"
 
 #include <limits.h>
 #include <string.h>
 
-#include "cli/commands.h"
+#include "cli/common/command.h"
 #include "cli/common/print.h"
 
 static void offer(FILE *out, const char *typed, const char *dashes, const char *word, size_t length)

@@ -17,7 +17,7 @@
 
 #include "cli/common/command.h"
 #include "cli/common/print.h"
-#include "cli/completion.h"
+#include "cli/shell/completion.h"
 #include "ctrl/files/text.h"
 
 enum {
