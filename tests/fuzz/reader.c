@@ -27,15 +27,16 @@ static void no_change(void *context, enum topo_change change, const char *device
     require(false, device, detail);
 }
 
-/* The YAML, or else every other view. The caller frees it. */
-static char *print(const struct topo *topo, bool yaml)
+static void write_yaml(const struct topo *topo)
 {
-    char *text = NULL;
-    size_t size = 0;
-    struct view view = {.out = open_memstream(&text, &size), .map = &map, .explain = true};
+    require(topo_write_yaml(stdout, topo, NULL), "cannot write", "");
+}
 
-    require(view.out && (!yaml || topo_write_yaml(view.out, topo, NULL)), "cannot write", "");
-    for (size_t i = 0; !yaml && i < topo->host_count; i++) {
+static void write_views(const struct topo *topo)
+{
+    struct view view = {.map = &map, .explain = true};
+
+    for (size_t i = 0; i < topo->host_count; i++) {
         topo_map(&map, topo->hosts[i], NULL);
         view_table(&view);
         view_tree(&view);
@@ -44,7 +45,21 @@ static char *print(const struct topo *topo, bool yaml)
         require(json, "no JSON", topo->hosts[i]->name);
         json_decref(json);
     }
-    fclose(view.out);
+}
+
+/* Returns what `write` prints on stdout. The caller frees it. */
+static char *capture(const struct topo *topo, void (*write)(const struct topo *topo))
+{
+    FILE *real = stdout;
+    char *text = NULL;
+    size_t size = 0;
+
+    stdout = open_memstream(&text, &size);
+    require(stdout, "cannot capture the output", "");
+    write(topo);
+    fclose(stdout);
+    stdout = real;
+    require(size > 0, "nothing was printed", "");
     require(!strchr(text, '\x1b'), "an escape got through", "");
     return text;
 }
@@ -52,18 +67,18 @@ static char *print(const struct topo *topo, bool yaml)
 static void check(const struct topo *topo)
 {
     struct topo twin = {0};
-    char *yaml = print(topo, true);
+    char *yaml = capture(topo, write_yaml);
 
     require(load_bytes(&twin.load, "twin", yaml, strlen(yaml)) && topo_read(&twin), twin.load.error,
             yaml);
-    char *again = print(&twin, true);
+    char *again = capture(&twin, write_yaml);
     require(strcmp(yaml, again) == 0, yaml, again);
     for (size_t i = 0; i < topo->host_count; i++) {
         topo_map(&map, topo->hosts[i], NULL);
         topo_map(&twin_map, twin.hosts[i], NULL);
         topo_diff(&map, &twin_map, no_change, NULL);
     }
-    free(print(topo, false));
+    free(capture(topo, write_views));
     free(again);
     free(yaml);
     topo_free(&twin);
