@@ -5,19 +5,21 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  agree.c comm.c connect.c error.c fault.c lobby.c split.c teams.c window.c
+  comm.c connect.c split.c
+  base/status.c # one copy, since it holds each thread's last error
   backends/host.c backends/load.c
-  engine/drive.c engine/land.c engine/mover.c engine/open.c engine/tracks.c
-  host/calls.c host/messages.c host/stream.c
-  transports/copy.c transports/mapped.c transports/parcel.c transports/region.c
-  transports/addresses.c transports/handshake.c transports/tcp.c
-  transports/wire_in.c transports/wire_out.c)
+  bootstrap/agree.c bootstrap/teams.c
+  memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c memory/region.c
+  net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
+  net/tcp/addresses.c net/tcp/handshake.c net/tcp/tcp.c
+  engine/dispatch.c engine/open.c engine/progress.c
+  rma/host_calls.c rma/host_ops.c rma/messages.c rma/window.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
   PRIVATE dataplane-base dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-dataplane exports.map)
 add_subdirectory(collectives)
-add_subdirectory(transports/rdma)
+add_subdirectory(net/rdma)
 
 # The back ends are found beside the library at run time, and nothing links to them.
 function(add_gpu_backend name)

@@ -8,7 +8,7 @@
 
 #include "dataplane/connect.h"
 #include "dataplane/engine/engine.h"
-#include "dataplane/transports/mapped.h"
+#include "dataplane/memory/ipc.h"
 
 gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda_block *block)
 {

@@ -5,10 +5,13 @@
 #include <pthread.h>
 
 #include "dataplane/backends/backend.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/options.h"
+#include "dataplane/base/socket.h"
+#include "dataplane/base/system.h"
 #include "dataplane/collectives/hooks.h"
-#include "dataplane/engine/mover.h"
-#include "dataplane/lobby.h"
-#include "dataplane/os/os.h"
+#include "dataplane/memory/control.h"
+#include "dataplane/net/copy_stream.h"
 
 #define GDA_PATHS 5
 

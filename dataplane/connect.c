@@ -4,9 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "dataplane/bootstrap/teams.h"
 #include "dataplane/engine/engine.h"
-#include "dataplane/teams.h"
-#include "dataplane/transports/mapped.h"
+#include "dataplane/memory/ipc.h"
 
 #define NETWORKS (GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP)
 

@@ -10,7 +10,7 @@
 #include <gdactl/device/port.h>
 
 #include "dataplane/backends/backend.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/system.h"
 #include "devkernels/kernels.h"
 
 static gda_status enter(int device, int *outer)

@@ -8,7 +8,7 @@
 #include <gdactl/device/ring.h>
 
 #include "dataplane/comm.h"
-#include "dataplane/engine/mover.h"
+#include "dataplane/net/copy_stream.h"
 
 /* A checked trigger. Those that do two things have been taken apart. */
 struct gda_task {

@@ -14,8 +14,8 @@ endif()
 add_executable(measure-idle idle.c)
 target_link_libraries(measure-idle PRIVATE test-ranks)
 
-add_library(test-wire-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/lobby.c ${DATAPLANE}/engine/land.c
-  ${DATAPLANE}/engine/mover.c ${DATAPLANE}/transports/wire_in.c ${DATAPLANE}/transports/wire_out.c)
+add_library(test-wire-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/memory/message_queue.c ${DATAPLANE}/net/deliver.c
+  ${DATAPLANE}/net/copy_stream.c ${DATAPLANE}/net/framing_recv.c ${DATAPLANE}/net/framing_send.c)
 target_link_libraries(test-wire-end PUBLIC gdactl-dataplane)
 gda_add_suite(wire SOURCES wire.c LIBRARIES test-wire-end)
 if(GDA_SANITIZE MATCHES "fuzzer")
@@ -24,7 +24,7 @@ if(GDA_SANITIZE MATCHES "fuzzer")
   target_link_options(fuzz-frames PRIVATE -fsanitize=fuzzer)
 endif()
 
-add_library(test-spy STATIC spy.c ${DATAPLANE}/transports/addresses.c)
+add_library(test-spy STATIC spy.c ${DATAPLANE}/net/tcp/addresses.c)
 target_link_libraries(test-spy PUBLIC test-ranks)
 
 function(add_spy_suite name ranks)

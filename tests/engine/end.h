@@ -5,7 +5,7 @@
 #ifndef TESTS_END_H
 #define TESTS_END_H
 
-#include "dataplane/transports/frames.h"
+#include "dataplane/net/frames.h"
 
 enum {
     END_HOST,

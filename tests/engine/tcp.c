@@ -1,5 +1,5 @@
 /* How the tcp path connects, and what becomes of a connection that breaks. */
-#include "dataplane/transports/tcp.h"
+#include "dataplane/net/tcp/tcp.h"
 
 #include <arpa/inet.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* How a failure ends the waits of both ranks, and what it is called. */
 #include <gdactl/device.h>
 
-#include "dataplane/transports/rdma/rdma.h"
+#include "dataplane/net/rdma/rdma.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 

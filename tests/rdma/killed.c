@@ -8,7 +8,8 @@
 
 #include <gdactl/device.h>
 
-#include "dataplane/os/os.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/error.h"
 #include "tests/support/suite.h"
 
 #define BYTES (1U << 18)

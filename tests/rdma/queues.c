@@ -1,7 +1,7 @@
 /* Order and flow control as kernels meet them, on a NIC that does all that it may to upset them. */
 #include <stdio.h>
 
-#include "dataplane/transports/rdma/rdma.h"
+#include "dataplane/net/rdma/rdma.h"
 #include "tests/rdma/rig.h"
 
 static enum plot plot;

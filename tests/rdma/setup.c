@@ -1,5 +1,5 @@
 /* Which addresses, NICs and path ranks settle on, and what they say when there is none. */
-#include "dataplane/transports/rdma/rdma.h"
+#include "dataplane/net/rdma/rdma.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 

@@ -3,7 +3,7 @@
 #define DATAPLANE_GPU_RUNTIME_H
 
 #include "dataplane/backends/backend.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/error.h"
 
 #ifdef GDA_HIP
 #include <hip/hip_runtime_api.h>

@@ -1,0 +1,111 @@
+/* Ranks of one process use the same addresses, so one that fails must not free under the rest. */
+#include <stdlib.h>
+
+#include "dataplane/memory/ipc.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct gda_region *regions;
+static uint64_t last_id;
+
+static void destroy(struct gda_region *region)
+{
+    const struct gda_backend *backend = region->pinner ? region->pinner : region->backend;
+    int outer;
+
+    if ((region->owned || region->pinner) && backend->enter(region->device, &outer) == GDA_OK) {
+        if (region->pinner)
+            region->pinner->unpin(region->block.base);
+        if (region->owned)
+            region->backend->free(&region->block);
+        backend->leave(outer);
+    }
+    if (region->lender)
+        gda_region_drop(region->lender);
+    free(region);
+}
+
+static void borrow_pin(struct gda_region *region)
+{
+    pthread_mutex_lock(&lock);
+    for (struct gda_region *other = regions; other && !region->lender; other = other->next) {
+        if (other->pinner &&
+            (uintptr_t)region->block.base - (uintptr_t)other->block.base < other->block.bytes) {
+            other->holders++;
+            region->lender = other;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static gda_status fill(struct gda_region *region, const struct gda_backend *pinner)
+{
+    struct gda_block *block = &region->block;
+
+    if (block->base) {
+        GDA_TRY(region->backend->check(block->base, block->bytes, true));
+    } else {
+        GDA_TRY(region->backend->alloc(block->bytes, block));
+        region->owned = true;
+    }
+    region->seen = block->base;
+    if (!pinner)
+        return GDA_OK;
+    /* The caller may have pinned its memory itself, or through another window. */
+    if (!region->owned && pinner->check(block->base, 1, false) == GDA_OK &&
+        pinner->check(block->base + block->bytes - 1, 1, false) == GDA_OK) {
+        borrow_pin(region);
+        return GDA_OK;
+    }
+    GDA_TRY(pinner->pin(block->base, block->bytes, (void **)&region->seen));
+    region->pinner = pinner;
+    return GDA_OK;
+}
+
+gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
+                           struct gda_region **region)
+{
+    struct gda_region *made = malloc(sizeof *made);
+
+    if (!made)
+        return gda_out_of_memory();
+    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .holders = 1};
+    gda_status status = fill(made, shared->pinner);
+    if (status != GDA_OK) {
+        destroy(made);
+        return status;
+    }
+    pthread_mutex_lock(&lock);
+    made->id = ++last_id;
+    made->next = regions;
+    regions = made;
+    pthread_mutex_unlock(&lock);
+    *region = made;
+    return GDA_OK;
+}
+
+struct gda_region *gda_region_hold(uint64_t id)
+{
+    pthread_mutex_lock(&lock);
+    struct gda_region *region = regions;
+    while (region && region->id != id)
+        region = region->next;
+    if (region)
+        region->holders++;
+    pthread_mutex_unlock(&lock);
+    return region;
+}
+
+void gda_region_drop(struct gda_region *region)
+{
+    pthread_mutex_lock(&lock);
+    bool last = --region->holders == 0;
+    for (struct gda_region **link = &regions; last && *link; link = &(*link)->next) {
+        if (*link == region) {
+            *link = region->next;
+            break;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    if (last)
+        destroy(region);
+}

@@ -1,0 +1,84 @@
+/* What the two halves of a wire share. */
+#ifndef DATAPLANE_FRAMES_H
+#define DATAPLANE_FRAMES_H
+
+#include "dataplane/net/framing.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames and packets are little-endian");
+
+enum gda_frame_kind {
+    GDA_FRAME_PUT = 1,    /* window, offset; `value` bytes follow */
+    GDA_FRAME_PACKET,     /* window, offset; 16 bytes follow */
+    GDA_FRAME_GET,        /* window, offset, `value` bytes */
+    GDA_FRAME_DATA,       /* answers a get; `value` bytes follow */
+    GDA_FRAME_SIGNAL,     /* channel, signal, value */
+    GDA_FRAME_ACCUMULATE, /* window, offset, value */
+    GDA_FRAME_ASK,        /* to be answered when all before it has landed */
+    GDA_FRAME_ANSWER,
+    GDA_FRAME_FENCE,
+    GDA_FRAME_CREDIT,  /* `value` more messages may be sent */
+    GDA_FRAME_MESSAGE, /* channel; `value` bytes follow */
+    GDA_FRAME_FAULT,   /* `offset` is the fault; `value` bytes of its note follow */
+};
+
+struct gda_frame {
+    uint16_t kind, window, channel, signal;
+    uint64_t offset, value;
+};
+
+/* Gets and asks that may be unanswered. The other end needs no more room than this to answer. */
+#define GDA_QUESTIONS 256U
+/* Messages that may be on their way or waiting for the lobby. So none ever holds the stream up. */
+#define GDA_CREDITS 32U
+#define GDA_BATCH_BYTES 32768U
+#define GDA_BATCH_PARTS 64U
+#define GDA_IN_BYTES 65536U
+
+/* What goes out in one write, unless the carrier takes less. */
+struct gda_batch {
+    size_t used, staged, total;
+    unsigned count, next;
+    char *chunk;
+    uint64_t ready; /* the mover's ticket for the chunk */
+    struct iovec parts[GDA_BATCH_PARTS];
+    char bytes[GDA_BATCH_BYTES];
+};
+
+struct gda_question {
+    struct gda_track *track; /* NULL for a mark */
+    struct gda_task task;
+};
+
+/* Bytes of a window of this rank. */
+struct gda_stretch {
+    struct gda_spot start;
+    uint64_t bytes;
+    bool on_gpu;
+};
+
+struct gda_wire {
+    struct gda_engine *engine;
+    struct gda_link *link;
+    struct gda_carrier *carrier;
+
+    unsigned filling; /* the other batch is being written */
+    bool told;
+    uint64_t asked, answered; /* by this end, and by the other */
+    uint64_t heard, replied;  /* the other end's questions */
+
+    unsigned credits, owed; /* this end's, and the other end's that it has yet to be given back */
+    unsigned first_held, held;
+
+    size_t start, end; /* of what has not been parsed */
+    struct gda_stretch payload;
+    uint64_t landing; /* the mover's ticket for the last payload */
+    bool stalled, refused;
+
+    struct gda_question questions[GDA_QUESTIONS];
+    struct gda_stretch replies[GDA_QUESTIONS]; /* one without bytes answers an ask */
+    struct gda_letter letters[GDA_CREDITS];
+    struct gda_batch batches[2];
+    char in[GDA_IN_BYTES];
+};
+
+#endif

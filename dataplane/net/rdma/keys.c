@@ -1,0 +1,186 @@
+/* Registers memory with every NIC, under a relaxed key and a strict one. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <gdactl/device.h>
+
+#include "dataplane/net/rdma/rdma.h"
+
+struct memory {
+    char *base;
+    size_t bytes;
+    uint64_t address;
+    int fd; /* a dma-buf in which it starts at `offset`, or -1 */
+    uint64_t offset;
+};
+
+static struct ibv_mr *register_as(const struct rdma_nic *nic, const struct memory *memory,
+                                  int access)
+{
+    if (memory->fd >= 0)
+        return verbs.ibv_reg_dmabuf_mr(nic->domain, memory->offset, memory->bytes, memory->address,
+                                       memory->fd, access);
+    return verbs.ibv_reg_mr_iova2(nic->domain, memory->base, memory->bytes, memory->address,
+                                  (unsigned)access);
+}
+
+static gda_status register_with(const struct rdma *rdma, unsigned index, struct memory memory,
+                                struct rdma_region *region)
+{
+    const struct rdma_nic *nic = &rdma->nics[index];
+    int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                 (rdma->card.ports[index].atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+
+    region->strict[index] = register_as(nic, &memory, access);
+    /* A plain address on a GPU needs the peer-memory module. */
+    if (!region->strict[index] && memory.fd >= 0) {
+        memory.fd = -1;
+        region->strict[index] = register_as(nic, &memory, access);
+    }
+    if (!region->strict[index])
+        return rdma_refused(nic, 0, "register memory");
+    /* Where this is refused the strict key serves for both, which is only slower. */
+    region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
+    return GDA_OK;
+}
+
+gda_status rdma_register(struct rdma *rdma, char *base, const void *seen, size_t bytes, bool on_gpu,
+                         struct rdma_region *region)
+{
+    struct memory memory = {base, bytes, (uintptr_t)seen, -1, 0};
+    gda_status status = GDA_OK;
+
+    if (on_gpu &&
+        rdma->comm->backend->export_dmabuf(base, bytes, &memory.fd, &memory.offset) != GDA_OK)
+        memory.fd = -1;
+    region->address = memory.address;
+    for (unsigned nic = 0; status == GDA_OK && nic < rdma->card.nics; nic++)
+        status = register_with(rdma, nic, memory, region);
+    if (memory.fd >= 0)
+        close(memory.fd);
+    if (status == GDA_OK)
+        return GDA_OK;
+    rdma_deregister(region);
+    return on_gpu ? gda_fail(status, "GPU memory needs dma-buf or the peer-memory module: %s",
+                             gda_last_error())
+                  : status;
+}
+
+void rdma_deregister(struct rdma_region *region)
+{
+    for (unsigned nic = 0; nic < RDMA_MAX_NICS; nic++) {
+        if (region->relaxed[nic])
+            verbs.ibv_dereg_mr(region->relaxed[nic]);
+        if (region->strict[nic])
+            verbs.ibv_dereg_mr(region->strict[nic]);
+    }
+    *region = (struct rdma_region){0};
+}
+
+static struct gda_key key_of(const struct rdma_region *region, unsigned nic, bool remote)
+{
+    const struct ibv_mr *strict = region->strict[nic];
+    const struct ibv_mr *relaxed = region->relaxed[nic] ? region->relaxed[nic] : strict;
+
+    if (!strict)
+        return (struct gda_key){0};
+    return remote ? (struct gda_key){region->address, relaxed->rkey, strict->rkey}
+                  : (struct gda_key){region->address, relaxed->lkey, strict->lkey};
+}
+
+struct gda_key rdma_remote_key(const struct rdma_region *region, unsigned nic)
+{
+    return key_of(region, nic, true);
+}
+
+gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
+                               struct ibv_mr **key)
+{
+    struct memory memory = {block->base, block->bytes, (uintptr_t)block->base, -1, 0};
+
+    *key = register_as(nic, &memory, IBV_ACCESS_LOCAL_WRITE);
+    return *key ? GDA_OK : rdma_refused(nic, 0, "register its buffers");
+}
+
+struct gda_key rdma_inbox_at(const struct rdma_peer *peer, unsigned channel)
+{
+    const gda_comm *comm = peer->rdma->comm;
+    struct gda_key key = peer->card->inboxes[rdma_nic_of(peer->card, channel)];
+
+    /* Peers have the same links, so this rank has the same number among theirs. */
+    key.address +=
+        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_track_number(comm, comm->own_link, channel);
+    return key;
+}
+
+static size_t key_bytes(const gda_comm *comm)
+{
+    return RDMA_KEY_AT(comm->handle.connected, 0) * sizeof(struct gda_key);
+}
+
+/* GPU memory that no NIC takes is left without keys, and staged. */
+static gda_status register_window(struct rdma *rdma, gda_window *window)
+{
+    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma->comm));
+
+    window->registration = made;
+    if (!made)
+        return gda_out_of_memory();
+    if (!window->handle.bytes || (window->on_gpu && !rdma->card.on_gpu))
+        return GDA_OK;
+    gda_status status = rdma_register(rdma, window->base, window->handle.base, window->handle.bytes,
+                                      window->on_gpu, &made->region);
+    for (unsigned nic = 0; nic < RDMA_MAX_NICS; nic++)
+        made->keys[nic] = key_of(&made->region, nic, false);
+    return window->on_gpu ? GDA_OK : status;
+}
+
+static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *window)
+{
+    gda_comm *comm = rdma->comm;
+    struct gda_registration *registration = window->registration;
+
+    GDA_TRY(gda_upload(comm, registration->keys, key_bytes(comm), &registration->table));
+    uint64_t entry = (uintptr_t)registration->table.base |
+                     (comm->device >= 0 && !window->on_gpu ? GDA_KEYS_APART : 0);
+    return comm->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number, &entry,
+                               sizeof entry);
+}
+
+gda_status rdma_add_window(void *state, gda_window *window)
+{
+    struct rdma *rdma = state;
+    gda_comm *comm = rdma->comm;
+    struct gda_key own[RDMA_MAX_NICS] = {0}, (*all)[RDMA_MAX_NICS];
+    gda_status status = register_window(rdma, window);
+
+    for (unsigned nic = 0; status == GDA_OK && nic < RDMA_MAX_NICS; nic++)
+        own[nic] = rdma_remote_key(&window->registration->region, nic);
+    GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
+    for (int i = 0; i < comm->handle.connected; i++)
+        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[comm->links[i].rank],
+               sizeof own);
+    free((void *)all);
+
+    bool everywhere = own[0].address || !window->handle.bytes;
+    GDA_TRY(gda_agree_if(comm, GDA_STEP_WINDOW,
+                         rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
+    if (window->handle.agent == GDA_AGENT_ENGINE && everywhere)
+        window->handle.agent = (uint8_t)rdma->agent;
+    return GDA_OK;
+}
+
+void rdma_remove_window(void *state, gda_window *window)
+{
+    const struct rdma *rdma = state;
+    struct gda_registration *registration = window->registration;
+
+    if (!registration)
+        return;
+    rdma_deregister(&registration->region);
+    if (registration->table.base)
+        rdma->comm->backend->free(&registration->table);
+    free(registration);
+    window->registration = NULL;
+}

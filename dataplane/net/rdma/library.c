@@ -1,0 +1,50 @@
+/* Loads rdma-core when it is first needed, so that a machine without it can use the other paths. */
+#include <dlfcn.h>
+
+#include "dataplane/net/rdma/rdma.h"
+
+struct rdma_verbs verbs;
+
+struct symbol {
+    const char *name;
+    void **address;
+};
+
+#define SYMBOL(name) {#name, (void **)&verbs.name},
+
+/* Never closed: providers keep state for the life of the process. */
+static gda_status load(const char *file, const struct symbol *symbols, bool *loaded)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    gda_status status = GDA_OK;
+
+    pthread_mutex_lock(&lock);
+    void *library = *loaded ? NULL : dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!*loaded && !library)
+        status = gda_fail(GDA_ERR_UNSUPPORTED, "%s; install rdma-core", dlerror());
+    for (; library && status == GDA_OK && symbols->name; symbols++) {
+        *symbols->address = dlsym(library, symbols->name);
+        if (!*symbols->address)
+            status = gda_fail(GDA_ERR_UNSUPPORTED, "%s lacks %s; it takes rdma-core 34 or later",
+                              file, symbols->name);
+    }
+    *loaded = status == GDA_OK;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+gda_status rdma_load_verbs(void)
+{
+    static const struct symbol symbols[] = {RDMA_EACH_VERB(SYMBOL){NULL, NULL}};
+    static bool loaded;
+
+    return load("libibverbs.so.1", symbols, &loaded);
+}
+
+gda_status rdma_load_mlx5(void)
+{
+    static const struct symbol symbols[] = {RDMA_EACH_MLX5_VERB(SYMBOL){NULL, NULL}};
+    static bool loaded;
+
+    return load("libmlx5.so.1", symbols, &loaded);
+}

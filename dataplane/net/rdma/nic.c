@@ -1,0 +1,173 @@
+/* Opens this rank's NICs, and gives them the memory in which its signals arrive. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "dataplane/net/rdma/rdma.h"
+
+/* Whatever a port says, no mlx5 driver is known to send more. */
+#define LARGEST_REQUEST (1U << 30)
+
+gda_status rdma_refused(const struct rdma_nic *nic, int error, const char *what)
+{
+    struct rlimit locked;
+    char advice[96] = "";
+
+    error = error ? error : errno;
+    if ((error == ENOMEM || error == EPERM) && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 &&
+        locked.rlim_cur != RLIM_INFINITY)
+        snprintf(advice, sizeof advice, "; locked memory is limited to %llu KiB (ulimit -l)",
+                 (unsigned long long)locked.rlim_cur / 1024);
+    errno = error;
+    gda_fail_errno("%s cannot %s", nic->name, what);
+    return GDA_FAIL(error == ENOMEM ? GDA_ERR_NO_MEMORY : GDA_ERR_SYSTEM, "%s%s", gda_last_error(),
+                    advice);
+}
+
+static gda_status open_device(struct rdma_nic *nic, struct ibv_device **devices)
+{
+    size_t length = strcspn(nic->name, ":");
+    char *end = nic->name + length;
+    unsigned long port = *end ? strtoul(end + 1, &end, 10) : 1;
+
+    if (*end || !port || port > UINT8_MAX)
+        return GDA_FAIL(GDA_ERR_INVALID, "'%s' is not a NIC's name, or name:port", nic->name);
+    nic->port = (uint8_t)port;
+    for (; *devices; devices++) {
+        const char *name = verbs.ibv_get_device_name(*devices);
+        if (strlen(name) != length || strncmp(name, nic->name, length) != 0)
+            continue;
+        nic->context = verbs.ibv_open_device(*devices);
+        return nic->context ? GDA_OK : rdma_refused(nic, 0, "be opened");
+    }
+    return GDA_FAIL(GDA_ERR_UNSUPPORTED, "libibverbs finds no %.*s; is its provider installed?",
+                    (int)length, nic->name);
+}
+
+static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_wish *wish,
+                                struct rdma_port *port)
+{
+    struct ibv_device_attr device = {0};
+    struct ibv_port_attr found = {0};
+    int error = verbs.ibv_query_device(nic->context, &device);
+
+    if (!error)
+        error =
+            (verbs.ibv_query_port)(nic->context, nic->port, (struct _compat_ibv_port_attr *)&found);
+    if (error)
+        return rdma_refused(nic, error, "describe its port");
+    if (found.state != IBV_PORT_ACTIVE)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "the port of %s is not active; see gdactl doctor",
+                        nic->name);
+
+    int reads = device.max_qp_rd_atom < device.max_qp_init_rd_atom ? device.max_qp_rd_atom
+                                                                   : device.max_qp_init_rd_atom;
+    if (reads < 1)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no reliable connections with reads",
+                        nic->name);
+    nic->most_completions = device.max_cqe;
+    port->largest = found.max_msg_sz < LARGEST_REQUEST ? found.max_msg_sz : LARGEST_REQUEST;
+    port->lid = found.lid;
+    port->mtu = (uint8_t)found.active_mtu;
+    port->reads = reads < 128 ? (uint8_t)reads : 128;
+    port->ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
+    port->global = port->ethernet || found.flags & IBV_QPF_GRH_REQUIRED;
+    port->atomics = device.atomic_cap != IBV_ATOMIC_NONE;
+    return rdma_gid_choose(nic, found.gid_tbl_len, wish, port);
+}
+
+/* No more are opened than there are channels to use them. */
+static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
+                             const struct rdma_gid_wish *wish)
+{
+    struct rdma_card *card = &rdma->card;
+    const char *names = rdma->comm->options.nics;
+
+    do {
+        struct rdma_nic *nic = &rdma->nics[card->nics];
+        size_t length = strcspn(names, ",");
+        snprintf(nic->name, sizeof nic->name, "%.*s",
+                 (int)(length < RDMA_NAME ? length : RDMA_NAME), names);
+        names += length;
+        GDA_TRY(open_device(nic, devices));
+        GDA_TRY(describe_port(nic, wish, &card->ports[card->nics]));
+        nic->domain = verbs.ibv_alloc_pd(nic->context);
+        if (!nic->domain)
+            return rdma_refused(nic, 0, "make a protection domain");
+        GDA_TRY(rdma_register_local(nic, &rdma->sink, &nic->sink));
+    } while (++card->nics < RDMA_MAX_NICS && card->nics < rdma->comm->handle.channels && *names++);
+    return GDA_OK;
+}
+
+static void free_inboxes(struct rdma *rdma)
+{
+    rdma_deregister(&rdma->inbox_region);
+    if (rdma->card.on_gpu && rdma->inboxes.base)
+        rdma->comm->backend->free(&rdma->inboxes);
+    else
+        gda_pinned_free(rdma->comm->backend, &rdma->inboxes);
+    rdma->inboxes.base = NULL;
+}
+
+/* A signal is ordered only behind data in the same memory, so they go where the windows will be. */
+static gda_status make_inboxes(struct rdma *rdma, bool on_gpu)
+{
+    size_t bytes = rdma_tracks(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);
+
+    free_inboxes(rdma);
+    rdma->card.on_gpu = on_gpu;
+    if (on_gpu) {
+        GDA_TRY(gda_upload(rdma->comm, NULL, bytes, &rdma->inboxes));
+        rdma->inboxes_seen = rdma->inboxes.base;
+    } else {
+        GDA_TRY(gda_pinned_alloc(rdma->comm->backend, bytes, &rdma->inboxes, &rdma->inboxes_seen));
+    }
+    GDA_TRY(rdma_register(rdma, rdma->inboxes.base, rdma->inboxes_seen, bytes, on_gpu,
+                          &rdma->inbox_region));
+    for (unsigned nic = 0; nic < rdma->card.nics; nic++)
+        rdma->card.inboxes[nic] = rdma_remote_key(&rdma->inbox_region, nic);
+    rdma->card.unordered = on_gpu && !rdma->comm->backend->orders_nic_writes();
+    return GDA_OK;
+}
+
+gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_wish *wish)
+{
+    const gda_comm *comm = rdma->comm;
+    void *seen;
+
+    if (!comm->options.nics)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "it has no RDMA NIC");
+    GDA_TRY(rdma_load_verbs());
+    GDA_TRY(gda_random(&rdma->card.first_packet, sizeof rdma->card.first_packet));
+    GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->sink, &seen));
+    struct ibv_device **devices = (verbs.ibv_get_device_list)(NULL);
+    if (!devices)
+        return gda_fail_errno("libibverbs cannot list the NICs");
+    gda_status status = open_named(rdma, devices, wish);
+    verbs.ibv_free_device_list(devices);
+    GDA_TRY(status);
+
+    if (comm->device >= 0 && make_inboxes(rdma, true) == GDA_OK)
+        return GDA_OK;
+    if (comm->device >= 0)
+        snprintf(rdma->card.why, sizeof rdma->card.why, "%s", gda_last_error());
+    return make_inboxes(rdma, false);
+}
+
+void rdma_nics_close(struct rdma *rdma)
+{
+    free_inboxes(rdma);
+    for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
+        if (nic->sink)
+            verbs.ibv_dereg_mr(nic->sink);
+        if (nic->domain)
+            verbs.ibv_dealloc_pd(nic->domain);
+        if (nic->context)
+            verbs.ibv_close_device(nic->context);
+        *nic = (struct rdma_nic){0};
+    }
+    gda_pinned_free(&gda_host_backend, &rdma->sink);
+    rdma->card.nics = 0;
+}

@@ -1,0 +1,103 @@
+/* What both a NIC and the kernels must reach: host memory for queues, and the doorbells' pages. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "dataplane/net/rdma/rdma.h"
+
+/* Pinning is slow, so it is done for several queues at once. */
+#define CHUNK_BYTES (1U << 20)
+
+struct rdma_chunk {
+    struct rdma_chunk *next;
+    struct gda_block block;
+    void *seen;
+    size_t used;
+};
+
+/* Several doorbells lie in one page, and a driver maps a page only once. */
+struct rdma_page {
+    struct rdma_page *next;
+    void *start, *seen;
+    unsigned users;
+};
+
+/* The memory is zeroed, and shared so that a fork cannot move it. Returns NULL on failure. */
+void *rdma_pinned_take(struct rdma *rdma, size_t bytes, size_t alignment)
+{
+    struct rdma_chunk *chunk = rdma->chunks;
+    size_t at = chunk ? (chunk->used + alignment - 1) / alignment * alignment : 0;
+
+    if (!chunk || at + bytes > chunk->block.bytes) {
+        chunk = calloc(1, sizeof *chunk);
+        if (!chunk ||
+            gda_pinned_alloc(rdma->comm->backend, bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES,
+                             &chunk->block, &chunk->seen) != GDA_OK) {
+            free(chunk);
+            return NULL;
+        }
+        chunk->next = rdma->chunks;
+        rdma->chunks = chunk;
+        at = 0;
+    }
+    chunk->used = at + bytes;
+    return chunk->block.base + at;
+}
+
+/* NULL for an address that was not taken here. */
+void *rdma_pinned_seen(const struct rdma *rdma, const void *address)
+{
+    for (const struct rdma_chunk *chunk = rdma->chunks; chunk; chunk = chunk->next) {
+        uintptr_t offset = (uintptr_t)address - (uintptr_t)chunk->block.base;
+        if (offset < chunk->block.bytes)
+            return (char *)chunk->seen + offset;
+    }
+    return NULL;
+}
+
+void rdma_pinned_free(struct rdma *rdma)
+{
+    for (struct rdma_chunk *chunk; (chunk = rdma->chunks); free(chunk)) {
+        rdma->chunks = chunk->next;
+        gda_pinned_free(rdma->comm->backend, &chunk->block);
+    }
+}
+
+static struct rdma_page **find_page(struct rdma *rdma, const void *start)
+{
+    struct rdma_page **link = &rdma->pages;
+
+    while (*link && (*link)->start != start)
+        link = &(*link)->next;
+    return link;
+}
+
+void *rdma_register_map(struct rdma *rdma, void *address, void **page)
+{
+    size_t bytes = (size_t)sysconf(_SC_PAGESIZE), offset = (uintptr_t)address % bytes;
+    char *start = (char *)address - offset;
+    struct rdma_page **link = find_page(rdma, start), *found = *link;
+
+    if (!found) {
+        found = calloc(1, sizeof *found);
+        if (!found || rdma->comm->backend->pin_registers(start, bytes, &found->seen) != GDA_OK) {
+            free(found);
+            return NULL;
+        }
+        found->start = start;
+        *link = found;
+    }
+    found->users++;
+    *page = start;
+    return (char *)found->seen + offset;
+}
+
+void rdma_register_unmap(struct rdma *rdma, void *page)
+{
+    struct rdma_page **link = find_page(rdma, page), *found = *link;
+
+    if (!found || --found->users)
+        return;
+    rdma->comm->backend->unpin(page);
+    *link = found->next;
+    free(found);
+}

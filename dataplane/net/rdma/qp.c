@@ -1,0 +1,122 @@
+/* Connects a queue pair of either path, and explains its errors. */
+#include "dataplane/net/rdma/rdma.h"
+
+/* Some NICs take 7 to mean for ever, and never report a dead peer. */
+#define RETRIES 6
+#define RECEIVER_RETRIES_FOR_EVER 7
+#define RECEIVER_PAUSE 8 /* 160 microseconds */
+
+/* A try lasts 4,096 ns times two to this power. All of them end well within the ranks' deadline. */
+static uint8_t patience(const gda_comm *comm)
+{
+    uint8_t power = 20;
+
+    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > comm->handle.watch.timeout / 4)
+        power--;
+    return power;
+}
+
+static const struct rdma_port *port_of(const struct rdma_card *card, unsigned channel)
+{
+    return &card->ports[rdma_nic_of(card, channel)];
+}
+
+unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel)
+{
+    unsigned ours = port_of(&peer->rdma->card, channel)->largest;
+    unsigned theirs = port_of(peer->card, channel)->largest;
+
+    return ours < theirs ? ours : theirs;
+}
+
+gda_status rdma_pair_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *pair,
+                             uint32_t their_number)
+{
+    const struct rdma *rdma = peer->rdma;
+    const gda_comm_options *options = &rdma->comm->options;
+    const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->card, channel)];
+    const struct rdma_port *ours = port_of(&rdma->card, channel),
+                           *theirs = port_of(peer->card, channel);
+    enum rdma_family family = rdma_common_family(ours, theirs);
+    uint8_t reads = ours->reads < theirs->reads ? ours->reads : theirs->reads;
+    struct ibv_qp_attr opened = {
+        .qp_state = IBV_QPS_INIT,
+        .port_num = nic->port,
+        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                           (ours->atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0),
+    };
+    struct ibv_qp_attr receiving = {
+        .qp_state = IBV_QPS_RTR,
+        .path_mtu = ours->mtu < theirs->mtu ? ours->mtu : theirs->mtu,
+        .dest_qp_num = their_number,
+        .rq_psn = peer->card->first_packet & 0xffffff,
+        .max_dest_rd_atomic = reads,
+        .min_rnr_timer = RECEIVER_PAUSE,
+        .ah_attr = {.dlid = theirs->lid,
+                    .sl = (uint8_t)options->service_level,
+                    .port_num = nic->port},
+    };
+    struct ibv_qp_attr sending = {
+        .qp_state = IBV_QPS_RTS,
+        .sq_psn = rdma->card.first_packet & 0xffffff,
+        .timeout = patience(rdma->comm),
+        .retry_cnt = RETRIES,
+        .rnr_retry = RECEIVER_RETRIES_FOR_EVER,
+        .max_rd_atomic = reads,
+    };
+
+    /* An InfiniBand LID holds only within one subnet. */
+    if (ours->global || theirs->global ||
+        ours->gids[family].global.subnet_prefix != theirs->gids[family].global.subnet_prefix) {
+        receiving.ah_attr.is_global = 1;
+        receiving.ah_attr.grh = (struct ibv_global_route){
+            .dgid = theirs->gids[family],
+            .sgid_index = (uint8_t)ours->gid_indices[family],
+            .hop_limit = UINT8_MAX,
+            .traffic_class = (uint8_t)options->traffic_class,
+        };
+    }
+    int error = verbs.ibv_modify_qp(
+        pair, &opened, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    if (!error)
+        error = verbs.ibv_modify_qp(pair, &receiving,
+                                    IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+                                        IBV_QP_MIN_RNR_TIMER);
+    if (!error)
+        error =
+            verbs.ibv_modify_qp(pair, &sending,
+                                IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                                    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+    return error ? rdma_refused(nic, error, "connect a queue pair") : GDA_OK;
+}
+
+static const char *likely_cause(enum ibv_wc_status error)
+{
+    switch (error) {
+    case IBV_WC_RETRY_EXC_ERR:
+    case IBV_WC_RESP_TIMEOUT_ERR:
+        return "the rank has ended, a link is down, or the network does not carry this GID or MTU";
+    case IBV_WC_REM_ACCESS_ERR: return "the rank has ended, or has failed and freed the window";
+    case IBV_WC_LOC_PROT_ERR:
+        return "a window's memory was freed, or the NIC cannot reach it (see gdactl doctor)";
+    case IBV_WC_REM_OP_ERR: return "its NIC cannot reach the memory (see gdactl doctor there)";
+    case IBV_WC_REM_INV_REQ_ERR: return "its NIC does not take this operation or length";
+    case IBV_WC_WR_FLUSH_ERR: return "the NIC has stopped the queue; that rank's error may say why";
+    default: return "the NIC has failed, or its queue was overwritten (see dmesg)";
+    }
+}
+
+gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error)
+{
+    const struct rdma *rdma = peer->rdma;
+    int rank = peer->link->rank;
+    /* The kernel takes a dead process's keys away before its queue pairs. */
+    bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
+                error == IBV_WC_REM_ACCESS_ERR;
+
+    return gda_fail(
+        gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",
+        rdma->nics[rdma_nic_of(&rdma->card, channel)].name, rank, rdma->comm->cards[rank].host,
+        channel, verbs.ibv_wc_status_str(error), likely_cause(error));
+}

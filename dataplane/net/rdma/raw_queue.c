@@ -1,0 +1,196 @@
+/* Makes the direct path's queues with plain verbs, in memory that kernels can reach. */
+#include "dataplane/net/rdma/rdma.h"
+
+#define DEEPEST 1024U
+/* Queues get shallower once all of them would hold more requests than this, which takes 32 MiB. */
+#define MOST_REQUESTS (1U << 18)
+
+static void *allocate(struct ibv_pd *domain, void *rdma, size_t bytes, size_t alignment,
+                      uint64_t kind)
+{
+    (void)domain, (void)kind;
+    /* A doorbell record gets a cache line to itself. */
+    return rdma_pinned_take(rdma, bytes < 64 ? 64 : bytes, alignment < 64 ? 64 : alignment);
+}
+
+/* All of it goes together, in rdma_direct_close. */
+static void keep(struct ibv_pd *domain, void *rdma, void *address, uint64_t kind)
+{
+    (void)domain, (void)rdma, (void)address, (void)kind;
+}
+
+static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
+                              struct rdma_queue *queue)
+{
+    /* It gives the queue a doorbell of its own. When they run out, sharing one is only slower. */
+    queue->threads = ibv_alloc_td(nic->context, &(struct ibv_td_init_attr){0});
+
+    struct ibv_parent_domain_init_attr attributes = {
+        .pd = nic->domain,
+        .td = queue->threads,
+        .comp_mask =
+            IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+        .alloc = allocate,
+        .free = keep,
+        .pd_context = rdma,
+    };
+    queue->domain = ibv_alloc_parent_domain(nic->context, &attributes);
+    return queue->domain ? GDA_OK : rdma_refused(nic, 0, "make a parent domain");
+}
+
+static gda_status make_pair(const struct rdma_nic *nic, struct rdma_queue *queue, unsigned depth)
+{
+    /* The library adds one. It cannot overrun, since it is as deep as the send queue. */
+    struct ibv_cq_init_attr_ex completions = {
+        .cqe = depth - 1,
+        .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
+        .flags = IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+        .parent_domain = queue->domain,
+    };
+    struct mlx5dv_cq_init_attr entries = {.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE,
+                                          .cqe_size = GDA_MLX5_WORDS * sizeof(uint64_t)};
+    queue->completions =
+        ibv_cq_ex_to_cq(verbs.mlx5dv_create_cq(nic->context, &completions, &entries));
+    if (!queue->completions)
+        return rdma_refused(nic, 0, "make a raw completion queue");
+
+    /* With only these operations, the library budgets one block for each request. */
+    struct ibv_qp_init_attr_ex pair = {
+        .send_cq = queue->completions,
+        .recv_cq = queue->completions,
+        .cap = {.max_send_wr = depth, .max_send_sge = 1},
+        .qp_type = IBV_QPT_RC,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .pd = queue->domain,
+        .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
+                          IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+    };
+    struct mlx5dv_qp_init_attr results = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+                                          .create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE};
+    queue->pair = verbs.mlx5dv_create_qp(nic->context, &pair, &results);
+    return queue->pair ? GDA_OK : rdma_refused(nic, 0, "make a raw queue pair");
+}
+
+static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct rdma_queue *queue)
+{
+    struct mlx5dv_qp pair = {0};
+    struct mlx5dv_cq completions = {0};
+    struct mlx5dv_obj objects = {.qp = {queue->pair, &pair},
+                                 .cq = {queue->completions, &completions}};
+    int error = verbs.mlx5dv_init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ);
+
+    if (error)
+        return rdma_refused(nic, error, "show its queues");
+    if (pair.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
+        pair.sq.wqe_cnt < GDA_SQ_LEAST_DEPTH || completions.cqe_cnt != pair.sq.wqe_cnt ||
+        !rdma_pinned_seen(rdma, pair.sq.buf) || !rdma_pinned_seen(rdma, pair.dbrec) ||
+        !rdma_pinned_seen(rdma, completions.buf))
+        return gda_fail(GDA_ERR_UNSUPPORTED, "libmlx5 has not laid out the queues of %s as asked",
+                        nic->name);
+    queue->requests = pair.sq.buf;
+    queue->entries = completions.buf;
+    queue->record = pair.dbrec + MLX5_SND_DBR;
+    queue->doorbell = pair.bf.reg;
+    queue->depth = pair.sq.wqe_cnt;
+    queue->mirror = rdma_pinned_take(rdma, sizeof *queue->mirror, sizeof *queue->mirror);
+    return queue->mirror ? GDA_OK : gda_out_of_memory();
+}
+
+struct rdma_queue *rdma_queues_of(const struct rdma_peer *peer)
+{
+    return peer->rdma->queues + gda_track_number(peer->rdma->comm, peer->link, 0);
+}
+
+static unsigned queue_count(const struct rdma_peer *peer)
+{
+    const struct rdma *rdma = peer->rdma;
+    return peer == rdma_self(rdma) ? rdma->card.nics : rdma->comm->handle.channels;
+}
+
+gda_status rdma_queues_make(struct rdma_peer *peer)
+{
+    struct rdma *rdma = peer->rdma;
+    unsigned depth = DEEPEST;
+
+    while (depth > GDA_SQ_LEAST_DEPTH && rdma_tracks(rdma) * depth > MOST_REQUESTS)
+        depth /= 2;
+    for (unsigned channel = 0; channel < queue_count(peer); channel++) {
+        const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->card, channel)];
+        struct rdma_queue *queue = rdma_queues_of(peer) + channel;
+        GDA_TRY(make_domain(rdma, nic, queue));
+        GDA_TRY(make_pair(nic, queue, depth));
+        GDA_TRY(expose(rdma, nic, queue));
+    }
+    return GDA_OK;
+}
+
+static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
+{
+    struct rdma *rdma = peer->rdma;
+    const gda_comm *comm = rdma->comm;
+    struct rdma_queue *queue = rdma_queues_of(peer) + channel;
+    unsigned nic = rdma_nic_of(&rdma->card, channel);
+    uint32_t sink_key = rdma->nics[nic].sink->lkey;
+    struct gda_sq made = {
+        .requests = rdma_pinned_seen(rdma, queue->requests),
+        .completions = rdma_pinned_seen(rdma, queue->entries),
+        .record = rdma_pinned_seen(rdma, queue->record),
+        .mirror = rdma_pinned_seen(rdma, queue->mirror),
+        .inbox = rdma_inbox_at(peer, channel),
+        .sink = {(uintptr_t)rdma->sink.base, sink_key, sink_key},
+        .number = queue->pair->qp_num,
+        .depth = queue->depth,
+        .largest = rdma_largest(peer, channel),
+        .own_key = nic,
+        .their_key =
+            (uint32_t)RDMA_KEY_AT(rdma_link_number(peer), rdma_nic_of(peer->card, channel)),
+        .loopback = gda_track_number(comm, comm->own_link, nic),
+        .unordered = peer->card->unordered,
+        .reserved = GDA_SQ_START,
+        .turn = 2 * GDA_SQ_START,
+        .finished = GDA_SQ_START,
+        .guard = GDA_SQ_START,
+        .added = GDA_SQ_START,
+    };
+
+    /* A driver that has refused one doorbell will refuse the rest. */
+    if (!rdma->engine_rings)
+        made.doorbell = rdma_register_map(rdma, queue->doorbell, &queue->page);
+    rdma->engine_rings = !made.doorbell;
+    queue->rung = queue->mirror->wanted = GDA_SQ_START;
+    return made;
+}
+
+gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers)
+{
+    const gda_comm *comm = peer->rdma->comm;
+
+    for (unsigned channel = 0; channel < queue_count(peer); channel++) {
+        GDA_TRY(rdma_pair_connect(peer, channel, rdma_queues_of(peer)[channel].pair,
+                                  their_numbers[channel]));
+        struct gda_sq made = for_kernels(peer, channel);
+        GDA_TRY(comm->backend->copy(rdma_shared_queues(peer->rdma) +
+                                        gda_track_number(comm, peer->link, channel),
+                                    &made, sizeof made));
+    }
+    return GDA_OK;
+}
+
+void rdma_queues_destroy(struct rdma_peer *peer)
+{
+    struct rdma *rdma = peer->rdma;
+
+    for (unsigned channel = 0; rdma->queues && channel < rdma->comm->handle.channels; channel++) {
+        struct rdma_queue *queue = rdma_queues_of(peer) + channel;
+        rdma_register_unmap(rdma, queue->page);
+        if (queue->pair)
+            verbs.ibv_destroy_qp(queue->pair);
+        if (queue->completions)
+            verbs.ibv_destroy_cq(queue->completions);
+        if (queue->domain)
+            verbs.ibv_dealloc_pd(queue->domain);
+        if (queue->threads)
+            ibv_dealloc_td(queue->threads);
+        *queue = (struct rdma_queue){0};
+    }
+}

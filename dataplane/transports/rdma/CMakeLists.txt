@@ -1,4 +1,0 @@
-# Needs rdma-core's headers only: library.c loads the rest when it is first needed.
-target_sources(gdactl-dataplane PRIVATE
-  completions.c connect.c direct.c gid.c keys.c lane.c library.c nic.c open.c pair.c pinned.c
-  queue.c stream.c)
