@@ -1,9 +1,10 @@
 /*
  * Communication from inside a kernel, the same in C, CUDA and HIP.
  *
- * A call is made by a whole group (gda_thread(), gda_warp() or gda_block()) with the same
- * arguments. It synchronises the group, and gives every lane the same status. A bad argument is
- * an error and writes nothing. docs/api.md has the ordering promises.
+ * All threads of `group` (gda_thread(), gda_warp() or gda_block()) make a call together, with the
+ * same arguments. It synchronises them, and gives each the same status. A bad argument is an error
+ * and writes nothing. A `timeout` is in ns, or is GDA_DEFAULT_TIMEOUT or GDA_FOREVER. docs/api.md
+ * has the ordering promises.
  */
 #ifndef GDACTL_DEVICE_H
 #define GDACTL_DEVICE_H
@@ -11,7 +12,7 @@
 #include <gdactl/device/handles.h>
 #include <gdactl/device/port.h>
 
-/* An ordered lane to one peer. A bad one gives its error to every call that is made on it. */
+/* One queue of calls to one peer. If it is bad, every call on it returns the error. */
 typedef struct gda_channel {
     gda_status status;
     int32_t peer;
@@ -22,13 +23,13 @@ typedef struct gda_channel {
     struct gda_watch watch;
 } gda_channel;
 
-/* An offset in a window: this rank's part of it or the peer's, as each call says. */
+/* An offset in a window: in this rank's memory or the peer's, as each call says. */
 typedef struct gda_place {
     gda_dev_window window;
     uint64_t offset;
 } gda_place;
 
-/* Puts between two windows. Any run of entries will do, and a kernel may write its own. */
+/* Several puts between two windows. A kernel may write the entries itself. */
 typedef struct gda_list {
     gda_dev_window to, from;
     const gda_entry *entries;
@@ -38,68 +39,96 @@ typedef struct gda_list {
 /* The room that gda_packet_put needs at its target for `bytes` of data. */
 #define GDA_PACKET_BYTES(bytes) ((bytes) ? ((uint64_t)(bytes) + 7) / 8 * 16 : 16)
 
-/* A rank may be its own peer. */
-GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index);
-GDA_DEVICE gda_place gda_at(gda_dev_window window, uint64_t offset);
+/* Names the threads that make a call together: the caller alone, its warp or its block. Returns a
+ * group of `size` threads, in which the caller is number `rank`.
+ *     gda_group gda_thread(void);
+ *     gda_group gda_warp(void);
+ *     gda_group gda_block(void); */
+/* Locates the caller's block in the grid. Returns its index, and the number of blocks.
+ *     unsigned gda_block_index(void);
+ *     unsigned gda_block_count(void); */
+/* Reads the clock of the GPU or CPU that runs the caller. Returns ns since an arbitrary start.
+ *     uint64_t gda_clock_ns(void); */
+/* Runs a GDA_KERNEL on the CPU, and waits for it. Each of its `blocks` has `lanes` threads.
+ *     gda_status gda_cpu_launch(void (*kernel)(const void *), unsigned blocks, unsigned lanes,
+ *                               const void *args); */
 
-/* Adds `by` to one of the channel's GDA_SIGNALS counters. */
+/* Selects channel `index` to `peer`. A rank may be its own peer. `comm` is from gda_comm_handle.
+ * Returns the channel. If an argument is bad, every call on that channel returns the error. */
+GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index);
+/* Names a byte offset in a window, which is from gda_window_handle. Returns that place. */
+GDA_DEVICE gda_place gda_at(gda_dev_window window, uint64_t offset);
+/* Describes what gda_signal adds. Returns an increment of `by` to the channel's counter number
+ * `signal`, which is below GDA_SIGNALS. */
 GDA_DEVICE gda_increment gda_by(unsigned signal, uint64_t by);
-/* Holds once the counter has reached `value`. */
+/* Describes what gda_wait waits for. gda_until holds once the counter has reached `value`. gda_next
+ * holds once it has grown by `count` beyond what was consumed before, and consumes that much, so it
+ * also works in a replayed graph. Returns the condition. */
 GDA_DEVICE gda_condition gda_until(unsigned signal, uint64_t value);
-/* Holds once `count` more has arrived than was consumed before, and consumes it. */
 GDA_DEVICE gda_condition gda_next(unsigned signal, uint64_t count);
 
-/* Copies from this rank to the peer. */
+/* Starts a copy from this rank to the peer. `from` is in this rank's memory, and `to` in the
+ * peer's. The source may be reused after gda_flush. The peer may read the data once it
+ * sees a later gda_signal on the channel. `call` may be NULL. */
 GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call);
-/* Copies from the peer to this rank. */
+/* Starts a copy from the peer to this rank. `from` is in the peer's memory, and `to` in this
+ * rank's. The data is there after gda_flush. `call` may be NULL. */
 GDA_DEVICE gda_status gda_get(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call);
-/* Whoever sees the signal sees every put and accumulate made before it on the channel. */
+/* Adds to one of the peer's signal counters. gda_put_signal first copies data, as gda_put does. A
+ * peer that sees the signal in gda_wait also sees every put and accumulate made before it on the
+ * channel. `increment` is from gda_by. `call` may be NULL. */
 GDA_DEVICE gda_status gda_signal(gda_group group, gda_channel channel, gda_increment increment,
                                  const gda_call *call);
 GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_place to,
                                      gda_place from, uint64_t bytes, gda_increment increment,
                                      const gda_call *call);
-/* Every entry, then one signal. If any entry is bad, none is written. */
+/* Puts every entry of `list`, and then signals once. If any entry is bad, none is written. See
+ * gda_put and gda_signal. */
 GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_list list,
                                    gda_increment increment, const gda_call *call);
-/* Adds once to the peer's aligned 64-bit word, in a window made with GDA_WINDOW_ACCUMULATE. */
+/* Atomically adds `value` to a 64-bit word of the peer. The word must be aligned, and in a window
+ * made with GDA_WINDOW_ACCUMULATE. Only accumulates may write it meanwhile. `call` may be NULL. */
 GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_place to,
                                      int64_t value, const gda_call *call);
 
-/* Waits for a signal from the channel's peer. GDA_ERR_TIMEOUT consumes and harms nothing. */
+/* Waits or tests for a signal from the channel's peer. `condition` is from gda_until or gda_next.
+ * Returns GDA_OK if it holds, else GDA_ERR_TIMEOUT from the wait, GDA_PENDING from the test, or
+ * another error. A timeout consumes nothing, and the communicator stays usable. */
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout);
-/* Returns GDA_PENDING where gda_wait would wait. */
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition);
 
-/* The channel's earlier puts land before its later ones. */
+/* Orders the puts on a channel: the peer gets the earlier ones before any later one. */
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel);
-/* Afterwards, the sources of the channel's puts may be reused, and its gets have landed. */
+/* Waits until a channel's puts and gets are complete. The puts' sources may then be reused, and the
+ * gets' data has arrived. The peer still needs a gda_signal before it reads a put. */
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel);
-/* The same for one call, made on this channel. The test may return GDA_PENDING. */
+/* Tests or waits for the completion of one call, as gda_flush does for all. That call was made on
+ * this channel by the same group, with `request` in its gda_call. Returns GDA_OK if it is complete,
+ * else GDA_PENDING from the test, GDA_ERR_TIMEOUT from the wait, or another error. */
 GDA_DEVICE gda_status gda_request_test(gda_group group, gda_channel channel, gda_request *request);
 GDA_DEVICE gda_status gda_request_wait(gda_group group, gda_channel channel, gda_request *request,
                                        uint64_t timeout);
 
-/*
- * Meets one group of every connected rank at barrier `index` (below GDA_BARRIERS), and sees all
- * that they wrote, put and signalled before it. Its expiry is the communicator's error.
- */
+/* Waits for one group of every connected rank. `index` is below GDA_BARRIERS, and picks one of
+ * several independent barriers. Afterwards the caller sees all that those groups wrote, put and
+ * signalled before it. A timeout fails the communicator. */
 GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, unsigned index);
 
-/* The address of `bytes` at the peer's place, or NULL when they are out of range or not mapped. */
+/* Gives a pointer for loads and stores in the peer's window. Returns the address of `place`, or
+ * NULL if `bytes` there are out of range or the peer's memory is not mapped. */
 GDA_DEVICE void *gda_peer_pointer(gda_channel channel, gda_place place, uint64_t bytes);
 
-/*
- * Sends data from anywhere to the peer's 16-byte aligned place, with the flag inside it. This is
- * the quickest way to move a few bytes, and orders nothing else. The flag must not be 0, nor one
- * that the place may still hold, and the peer must have read the place's last packet.
- */
+/* Sends a few bytes with the lowest latency, like NCCL's LL protocol. `flag` travels inside the
+ * data, so gda_packet_wait needs no signal, but no other call is ordered by it. `data` need not be
+ * in a window. `to` is aligned to 16 bytes and has room for GDA_PACKET_BYTES(bytes). `flag` must
+ * not be 0, nor one that `to` may still hold, and the peer must have read the last packet there. */
 GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_place to,
                                      const void *data, uint64_t bytes, uint32_t flag);
-/* Unpacks such a packet from this rank's place. Each lane writes its share of `data`. */
+/* Waits for a packet from gda_packet_put, and unpacks it. `from` is in this rank's memory, and
+ * `bytes` and `flag` are the sender's. Each thread of the group writes its share of `data`. */
 GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void *data,
                                       gda_place from, uint64_t bytes, uint32_t flag,
                                       uint64_t timeout);

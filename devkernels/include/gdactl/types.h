@@ -1,4 +1,4 @@
-/* What host code and kernels both name: statuses, element types, operations and limits. */
+/* The statuses, element types, operations and limits that host code and kernels share. */
 #ifndef GDACTL_TYPES_H
 #define GDACTL_TYPES_H
 
@@ -14,14 +14,14 @@
 
 typedef enum gda_status {
     GDA_OK = 0,
-    GDA_PENDING = 1,         /* a test found that it has not happened yet */
+    GDA_PENDING = 1,         /* a test found that its condition does not hold yet */
     GDA_ERR_INVALID = 2,     /* a bad argument; nothing was done */
     GDA_ERR_UNREACHABLE = 3, /* the peer is not connected, or no allowed path leads to it */
     GDA_ERR_UNSUPPORTED = 4, /* this machine or this build cannot do it */
     GDA_ERR_NO_MEMORY = 5,
     GDA_ERR_SYSTEM = 6,   /* the operating system or the GPU runtime refused */
-    GDA_ERR_TIMEOUT = 7,  /* a deadline passed */
-    GDA_ERR_ABORTED = 8,  /* a rank aborted the communicator, or went away */
+    GDA_ERR_TIMEOUT = 7,  /* a wait timed out */
+    GDA_ERR_ABORTED = 8,  /* a rank aborted the communicator, or died */
     GDA_ERR_MISMATCH = 9, /* the ranks did not make the same call */
     GDA_ERR_LAYOUT = 10,  /* the caller was built against another GDA_LAYOUT */
 } gda_status;
@@ -76,7 +76,7 @@ typedef struct gda_entry {
     uint64_t to, from, bytes;
 } gda_entry;
 
-/* Stands for one call, so that it can be finished without flushing what follows it. */
+/* Identifies one call, so that it can be completed without flushing the calls after it. */
 typedef struct gda_request {
     uint64_t ticket;
     bool open;
@@ -87,10 +87,10 @@ enum {
     GDA_RING = 2,  /* start now, with all that was deferred */
 };
 
-/* What is optional about a call. NULL is the fast case. */
+/* The options of one call. Passing NULL for them is fastest. */
 typedef struct gda_call {
-    unsigned flags;
-    gda_request *request; /* each lane's own, for the same group to finish; or NULL */
+    unsigned flags;       /* 0, GDA_DEFER or GDA_RING */
+    gda_request *request; /* NULL, or each thread's own, for gda_request_wait */
 } gda_call;
 
 #define GDA_MAX_CHANNELS 256 /* to one peer */
