@@ -117,7 +117,7 @@ class Manual(ProgramCase):
         self.assertEqual(pages - set(listed), set(), "add a row to the README's table")
 
     def test_settings_lists_every_variable(self):
-        sources = "".join(path.read_text() for path in ROOT.glob("ctrl/job/*.c"))
+        sources = "".join(path.read_text() for path in ROOT.glob("ctrl/*/*.c"))
         variables = set(re.findall(r'"(GDA_[A-Z_]*[A-Z])"', sources))
         listed = re.findall(r"`(GDA_\w+)`", prose(ROOT / "docs/settings.md"))
         self.assertIn("GDA_TIMEOUT", variables)
