@@ -42,7 +42,7 @@ ORDER = {
         "./",
     ],
     "ctrl": ["include/gdactl/", "files/", "topology/", "protocol/", "server/", "client/", "./"],
-    "cli": ["common/", "launch/", "bench/ job/ topology/", "./"],
+    "cli": ["common/", "launch/", "bench/ doctor/ job/ topology/ validate/", "./"],
     "contrib": ["nccl/include/", "nccl/ examples/ benchmarks/"],
 }
 
