@@ -26,7 +26,7 @@ function(gda_add_suite name)
 endfunction()
 
 add_library(test-ranks STATIC support/ranks.c)
-target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-os Threads::Threads)
+target_link_libraries(test-ranks PUBLIC test-suite gdactl-ctrl dataplane-base Threads::Threads)
 
 add_subdirectory(nic)
 add_subdirectory(softroce)
@@ -44,3 +44,4 @@ add_subdirectory(docs)
 add_subdirectory(rdma)
 add_subdirectory(nccl)
 add_subdirectory(layout)
+add_subdirectory(compat)
