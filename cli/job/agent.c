@@ -12,10 +12,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/command.h"
+#include "cli/common/command.h"
+#include "cli/common/print.h"
 #include "cli/launch/process_tree.h"
 #include "cli/launch/ranks.h"
-#include "cli/print.h"
 #include "ctrl/client/numbers.h"
 #include "ctrl/protocol/handshake.h"
 
@@ -241,7 +241,7 @@ static int run(const struct cli_args *args)
         exit(serve(args));
     if (inner < 0)
         return cli_error(CLI_FAILED, "cannot start the agent: %s", strerror(errno));
-    while (waitpid(inner, &status, WNOHANG) == 0 && net_wait(signals, POLLIN, UINT64_MAX))
+    while (waitpid(inner, &status, WNOHANG) == 0 && gda_fd_wait(signals, POLLIN, UINT64_MAX))
         if (process_next_signal(signals) != SIGCHLD)
             kill(inner, SIGTERM);
     process_tree_kill();

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "cli/job/grid.h"
-#include "cli/json.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/place.h"
 #include "ctrl/topology/read.h"

@@ -2,7 +2,7 @@
 #ifndef CLI_JOB_DRY_RUN_H
 #define CLI_JOB_DRY_RUN_H
 
-#include "cli/command.h"
+#include "cli/common/command.h"
 #include "cli/launch/plan.h"
 
 /* Prints the plan as --format asks. Returns an enum cli_status. */

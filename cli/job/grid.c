@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "cli/print.h"
+#include "cli/common/print.h"
 
 __attribute__((format(printf, 3, 0))) static void put(struct grid *grid, bool last,
                                                       const char *format, va_list values)

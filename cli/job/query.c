@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/print.h"
+#include "cli/common/command.h"
+#include "cli/common/print.h"
 #include "ctrl/files/text.h"
 #include "ctrl/protocol/handshake.h"
 

@@ -1,8 +1,8 @@
 /* gdactl run */
+#include "cli/common/json.h"
+#include "cli/common/print.h"
 #include "cli/job/dry_run.h"
-#include "cli/json.h"
 #include "cli/launch/launcher.h"
-#include "cli/print.h"
 
 static int run(const struct cli_args *args)
 {

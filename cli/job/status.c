@@ -1,11 +1,10 @@
 /* gdactl status, and gdactl stop */
-#include <time.h>
 #include <unistd.h>
 
-#include "cli/command.h"
+#include "cli/common/command.h"
+#include "cli/common/json.h"
+#include "cli/common/print.h"
 #include "cli/job/query.h"
-#include "cli/json.h"
-#include "cli/print.h"
 
 static int print(const struct cli_args *args, const struct found_jobs *jobs)
 {
@@ -25,7 +24,7 @@ static bool pause_watching(void)
 {
     if (fflush(stdout) != 0)
         return false;
-    nanosleep(&(struct timespec){.tv_sec = 1}, NULL);
+    gda_sleep(GDA_SECOND);
     return true;
 }
 

@@ -2,10 +2,10 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cli/common/json.h"
+#include "cli/common/print.h"
 #include "cli/job/grid.h"
 #include "cli/job/query.h"
-#include "cli/json.h"
-#include "cli/print.h"
 #include "ctrl/files/text.h"
 
 struct text {

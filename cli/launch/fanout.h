@@ -2,7 +2,7 @@
 #ifndef CLI_LAUNCH_FANOUT_H
 #define CLI_LAUNCH_FANOUT_H
 
-#include "cli/command.h"
+#include "cli/common/command.h"
 #include "cli/launch/plan.h"
 #include "ctrl/topology/map.h"
 

@@ -9,11 +9,11 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "cli/command.h"
+#include "cli/common/command.h"
+#include "cli/common/print.h"
 #include "cli/launch/output.h"
 #include "cli/launch/process_tree.h"
 #include "cli/launch/state.h"
-#include "cli/print.h"
 #include "ctrl/protocol/handshake.h"
 
 /* For the survivors of a failure to print their errors and leave. */

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/print.h"
+#include "cli/common/print.h"
 #include "ctrl/server/thread.h"
 
 struct piece {
@@ -34,7 +34,7 @@ static int write_piece(const struct piece *piece)
         if (written >= 0)
             done += (size_t)written;
         else if (errno == EAGAIN)
-            net_wait(piece->fd, POLLOUT, UINT64_MAX);
+            gda_fd_wait(piece->fd, POLLOUT, UINT64_MAX);
         else if (errno != EINTR)
             return errno;
     }
@@ -67,7 +67,7 @@ bool output_start(void)
     pthread_t thread;
 
     condition_init(&queue.changed);
-    queue.started = quiet_thread(&thread, write_all, NULL) == GDA_OK;
+    queue.started = gda_thread_start(write_all, NULL, &thread) == GDA_OK;
     if (queue.started)
         pthread_detach(thread);
     return queue.started;

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "cli/bench/pairs.h"
-#include "cli/print.h"
-#include "cli/topology/source.h"
+#include "cli/common/print.h"
+#include "cli/common/source.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
 #include "ctrl/protocol/messages.h"

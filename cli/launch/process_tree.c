@@ -10,11 +10,10 @@
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "ctrl/protocol/net.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/socket.h"
 
 /* A process can be held in a driver, where not even SIGKILL reaches it. */
 #define KILL_TIMEOUT (10 * GDA_SECOND)
@@ -89,7 +88,7 @@ static _Noreturn void relay_signals(pid_t child, uint64_t grace)
     close_inherited();
     int signals = process_watch_signals();
     while (waitpid(child, &status, signals < 0 ? 0 : WNOHANG) == 0) {
-        int signal = net_wait(signals, POLLIN, end) ? process_next_signal(signals) : SIGTERM;
+        int signal = gda_fd_wait(signals, POLLIN, end) ? process_next_signal(signals) : SIGTERM;
         if (signal == SIGTERM || (signal == SIGINT && !interrupted)) {
             kill(child, signal);
             interrupted = true;
@@ -138,7 +137,7 @@ void process_tree_kill(void)
         if (reaped > 0)
             continue;
         process_tree_signal(SIGKILL);
-        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+        gda_sleep(5 * GDA_MILLISECOND);
     }
 }
 

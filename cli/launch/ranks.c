@@ -11,8 +11,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/common/print.h"
 #include "cli/launch/process_tree.h"
-#include "cli/print.h"
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/discover.h"
 

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/common/print.h"
 #include "cli/launch/process_tree.h"
 #include "cli/launch/state.h"
-#include "cli/print.h"
 
 #define TORCH_PORT 29500
 

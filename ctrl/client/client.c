@@ -171,7 +171,7 @@ static gda_status create(const struct identity *identity, uint64_t liveness, uin
                                             : client_connect(client, liveness, deadline);
     client->heartbeat = heartbeat_start(client->welcome.liveness);
     if (status == GDA_OK)
-        status = quiet_thread(&client->thread, run_client_thread, client);
+        status = gda_thread_start(run_client_thread, client, &client->thread);
     if (status == GDA_OK)
         *made = client;
     else
@@ -203,7 +203,7 @@ static bool lock_soon(pthread_mutex_t *lock)
     for (int tries = 0; tries < 200; tries++) {
         if (pthread_mutex_trylock(lock) == 0)
             return true;
-        poll(NULL, 0, 1);
+        gda_sleep(GDA_MILLISECOND);
     }
     return false;
 }

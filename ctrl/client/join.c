@@ -9,6 +9,7 @@
 #include "ctrl/client/client.h"
 #include "ctrl/client/placement.h"
 #include "ctrl/client/settings.h"
+#include "dataplane/base/options.h"
 
 gda_status gda_job_id_create(const char *host, gda_job_id *id)
 {

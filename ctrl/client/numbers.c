@@ -4,7 +4,8 @@
 #include <inttypes.h>
 #include <strings.h>
 
-#include "dataplane/os/os.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/error.h"
 
 struct unit {
     const char *name;

@@ -2,7 +2,7 @@
 #include "ctrl/client/placement.h"
 
 #include "ctrl/topology/place.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/error.h"
 
 /* Never widens what a scheduler or taskset allowed. Where none of that is near, it stays. */
 static bool bind_near(const struct topo_cpus *near, struct topo_cpus *before)

@@ -19,6 +19,7 @@ gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
 #else
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

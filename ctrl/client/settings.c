@@ -7,7 +7,7 @@
 
 #include "ctrl/client/identity.h"
 #include "ctrl/client/numbers.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/error.h"
 
 static gda_status parse_memory(const char *source, const char *text, gda_job_options *options)
 {

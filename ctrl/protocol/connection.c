@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -399,7 +400,7 @@ bool connection_await(struct connection *connection, uint64_t deadline, struct m
         if (connection_receive(connection, message))
             return true;
         if (connection->state != CONNECTION_OPEN ||
-            !net_wait(connection->fd, connection->blocked ? POLLIN | POLLOUT : POLLIN, deadline))
+            !gda_fd_wait(connection->fd, connection->blocked ? POLLIN | POLLOUT : POLLIN, deadline))
             return false;
     }
 }

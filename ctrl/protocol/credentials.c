@@ -157,7 +157,7 @@ bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *
 
     if (fd < 0)
         return false;
-    if (!net_wait(fd, POLLIN, deadline))
+    if (!gda_fd_wait(fd, POLLIN, deadline))
         error = ETIMEDOUT;
     else if (recv(fd, credentials, sizeof *credentials, 0) != sizeof *credentials)
         error = ECONNRESET;

@@ -5,7 +5,7 @@
 #include <gdactl/ctrl.h>
 
 #include "ctrl/protocol/net.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/system.h"
 
 struct key {
     unsigned char bytes[32];

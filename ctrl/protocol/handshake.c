@@ -3,10 +3,7 @@
 
 #include <errno.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
-
-#define MILLISECOND (GDA_SECOND / 1000)
 
 struct service_hello hello_from(enum role role, int index)
 {
@@ -67,10 +64,10 @@ gda_status service_connect(const struct credentials *credentials, const struct s
 
 bool backoff_sleep(uint64_t *delay, uint64_t deadline)
 {
-    *delay = *delay < 100 * MILLISECOND ? *delay + *delay / 2 + MILLISECOND / 2 : *delay;
+    *delay = *delay < 100 * GDA_MILLISECOND ? *delay + *delay / 2 + GDA_MILLISECOND / 2 : *delay;
     if (gda_deadline(2 * *delay) >= deadline)
         return false;
-    nanosleep(&(struct timespec){.tv_nsec = (long)*delay}, NULL);
+    gda_sleep(*delay);
     return true;
 }
 
@@ -97,7 +94,7 @@ bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connect
 
 int heartbeat_poll_ms(const struct heartbeat *heartbeat)
 {
-    uint64_t half = heartbeat_period(heartbeat->liveness) / 2 / MILLISECOND;
+    uint64_t half = heartbeat_period(heartbeat->liveness) / 2 / GDA_MILLISECOND;
 
     return half < 100 ? (int)half + 1 : 100;
 }

@@ -3,13 +3,10 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
-#include <fnmatch.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <signal.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +14,7 @@
 #include <unistd.h>
 
 #include "ctrl/files/text.h"
-#include "dataplane/os/os.h"
+#include "dataplane/base/interfaces.h"
 
 /* Bounds what the kernel holds for each connection, however large an exchange is. */
 #define UNSENT_BYTES (128 << 10)
@@ -62,14 +59,13 @@ bool address_is_loopback(const struct address *address)
     return strcmp(address->host, "localhost") == 0 || strcmp(address->host, "::1") == 0;
 }
 
-static struct addrinfo *resolve(const char *host, unsigned port, int flags)
+/* Any port will do: only address_towards uses it, for a socket that sends nothing. */
+static struct addrinfo *resolve(const char *host, int flags)
 {
     struct addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM}, *found;
-    char service[8];
 
-    snprintf(service, sizeof service, "%u", port);
     host = strcmp(host, "localhost") == 0 ? "127.0.0.1" : host;
-    return getaddrinfo(host, service, &hints, &found) == 0 ? found : NULL;
+    return getaddrinfo(host, "9", &hints, &found) == 0 ? found : NULL;
 }
 
 /* False for an address that means nothing without its interface. */
@@ -86,7 +82,7 @@ static bool format_ip(const struct sockaddr *ip, struct address *address)
 
 bool address_towards(const char *peer, struct address *address)
 {
-    struct addrinfo *found = resolve(peer, 9, 0);
+    struct addrinfo *found = resolve(peer, 0);
     bool routed = false;
 
     for (const struct addrinfo *each = found; each && !routed; each = each->ai_next) {
@@ -104,32 +100,18 @@ bool address_towards(const char *peer, struct address *address)
     return routed;
 }
 
-static bool is_listed(const char *name, const char *patterns)
+/* Without patterns, the first interface that is running and is not loopback. */
+static bool address_of_interface(const char *patterns, struct address *address)
 {
-    char pattern[64];
-
-    for (size_t length; *patterns; patterns += length + (patterns[length] == ',')) {
-        length = strcspn(patterns, ",");
-        snprintf(pattern, sizeof pattern, "%.*s", (int)length, patterns);
-        if (fnmatch(pattern, name, 0) == 0)
-            return true;
-    }
-    return false;
-}
-
-static bool address_of_interface(const char *names, struct address *address)
-{
-    struct ifaddrs *all;
+    struct gda_interface *all;
     bool found = false;
 
-    if (getifaddrs(&all) != 0)
+    if (gda_interfaces(patterns, &all) != GDA_OK)
         return false;
-    for (const struct ifaddrs *each = all; each && !found; each = each->ifa_next)
-        found = each->ifa_addr &&
-                (names ? (each->ifa_flags & IFF_UP) && is_listed(each->ifa_name, names)
-                       : (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
-                format_ip(each->ifa_addr, address);
-    freeifaddrs(all);
+    for (const struct gda_interface *each = all; *each->name && !found; each++)
+        found = (patterns || (each->flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
+                format_ip(&each->ip.any, address);
+    free(all);
     return found;
 }
 
@@ -225,65 +207,30 @@ void net_close(int fd)
     errno = error;
 }
 
-static void set(int fd, int level, int option, int value)
-{
-    setsockopt(fd, level, option, &value, sizeof value);
-}
-
 static int tune(int fd)
 {
     if (fd >= 0) {
-        set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-        set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+        gda_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        gda_socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     }
     return net_own(fd);
 }
 
-static int open_for(const struct addrinfo *ip)
-{
-    return tune(socket(ip->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-}
-
-/* Takes a list from resolve, and frees it. */
-static int listen_on(struct addrinfo *ip)
-{
-    int fd = ip ? open_for(ip) : -1;
-
-    if (fd >= 0) {
-        set(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-        set(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-        if (bind(fd, ip->ai_addr, ip->ai_addrlen) != 0 || listen(fd, UINT16_MAX) != 0) {
-            net_close(fd);
-            fd = -1;
-        }
-    }
-    if (ip)
-        freeaddrinfo(ip);
-    return fd;
-}
-
 gda_status net_listen(struct address *address, int *listener)
 {
-    struct addrinfo *numeric = resolve(address->host, address->port, AI_NUMERICHOST);
-    bool named = !numeric;
-    struct sockaddr_in6 bound = {0}; /* an IPv4 address has its port in the same place */
+    struct addrinfo *numeric = resolve(address->host, AI_NUMERICHOST);
     char text[ADDRESS_TEXT];
-    int fd = listen_on(named ? resolve("::", address->port, AI_NUMERICHOST) : numeric);
 
-    if (fd < 0 && named && errno != EADDRINUSE)
-        fd = listen_on(resolve("0.0.0.0", address->port, AI_NUMERICHOST));
-    if (fd < 0 || getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0) {
-        net_close(fd);
-        return gda_fail_errno("cannot listen at %s", address_text(address, text));
-    }
-    address->port = ntohs(bound.sin6_port);
-    *listener = fd;
-    return GDA_OK;
+    *listener = net_own(gda_tcp_listen(numeric ? numeric->ai_addr : NULL, &address->port));
+    if (numeric)
+        freeaddrinfo(numeric);
+    return *listener < 0 ? gda_fail_errno("cannot listen at %s", address_text(address, text))
+                         : GDA_OK;
 }
 
 int net_accept(int listener)
 {
-    return tune(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    return tune(gda_tcp_accept(listener));
 }
 
 /* TCP self-connect: the kernel may give a socket the very port that it connects to, if that is
@@ -297,16 +244,14 @@ static bool is_self_connected(int fd)
     return memcmp(&own, &peer, sizeof own) == 0;
 }
 
-static int connect_to(const struct addrinfo *ip, uint64_t deadline)
+static int connect_to(const struct sockaddr *ip, uint16_t port, uint64_t deadline)
 {
     uint64_t soon = gda_deadline(CONNECT_TIME);
-    int fd = open_for(ip), error = ETIMEDOUT;
+    int fd = tune(gda_tcp_connect(ip, port)), error = ETIMEDOUT;
 
     if (fd < 0)
         return fd;
-    if (connect(fd, ip->ai_addr, ip->ai_addrlen) != 0 && errno != EINPROGRESS)
-        error = errno;
-    else if (net_wait(fd, POLLOUT, soon < deadline ? soon : deadline))
+    if (gda_fd_wait(fd, POLLOUT, soon < deadline ? soon : deadline))
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
     if (!error && !is_self_connected(fd))
         return fd;
@@ -317,27 +262,15 @@ static int connect_to(const struct addrinfo *ip, uint64_t deadline)
 
 int net_connect(const struct address *address, uint64_t deadline)
 {
-    struct addrinfo *found = resolve(address->host, address->port, 0);
+    struct addrinfo *found = resolve(address->host, 0);
     int fd = -1;
 
     errno = EHOSTUNREACH;
     for (const struct addrinfo *each = found; each && fd < 0; each = each->ai_next)
-        fd = connect_to(each, deadline);
+        fd = connect_to(each->ai_addr, address->port, deadline);
     if (found)
         freeaddrinfo(found);
     return fd;
-}
-
-bool net_wait(int fd, short events, uint64_t deadline)
-{
-    for (;;) {
-        uint64_t now = gda_now(), left = deadline > now ? deadline - now : 0;
-        struct timespec wait = {(time_t)(left / GDA_SECOND), (long)(left % GDA_SECOND)};
-        int ready = ppoll(&(struct pollfd){fd, events, 0}, 1, &wait, NULL);
-
-        if (ready >= 0 || errno != EINTR)
-            return ready > 0;
-    }
 }
 
 gda_status net_reserve(size_t descriptors)
@@ -356,16 +289,4 @@ gda_status net_reserve(size_t descriptors)
     limit.rlim_cur = limit.rlim_max;
     return setrlimit(RLIMIT_NOFILE, &limit) == 0 ? GDA_OK
                                                  : gda_fail_errno("cannot open more files");
-}
-
-gda_status quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument)
-{
-    sigset_t all, before;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    errno = error;
-    return error ? gda_fail_errno("cannot start a thread") : GDA_OK;
 }

@@ -1,10 +1,9 @@
-/* TCP sockets for the control service. They never block, and a forked child does not keep them. */
+/* The control service's address, and its TCP sockets, which a forked child does not keep. */
 #ifndef CTRL_PROTOCOL_NET_H
 #define CTRL_PROTOCOL_NET_H
 
-#include <pthread.h>
-
-#include <gdactl/dataplane.h>
+#include "dataplane/base/clock.h"
+#include "dataplane/base/socket.h"
 
 struct address {
     char host[256];
@@ -42,13 +41,7 @@ int net_connect(const struct address *address, uint64_t deadline);
 int net_own(int fd);
 void net_close(int fd);
 
-/* Whether the poll events came before the deadline. */
-bool net_wait(int fd, short events, uint64_t deadline);
-
 /* Makes room for this many more descriptors, within the hard limit. */
 gda_status net_reserve(size_t descriptors);
-
-/* Starts a thread that takes none of the program's signals. */
-gda_status quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 #endif

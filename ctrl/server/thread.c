@@ -29,7 +29,7 @@ void condition_init(pthread_cond_t *condition)
 
 bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline)
 {
-    struct timespec time = {(time_t)(deadline / GDA_SECOND), (long)(deadline % GDA_SECOND)};
+    struct timespec time = gda_timespec(deadline);
 
     /* NOLINTNEXTLINE(bugprone-spuriously-wake-up-functions,cert-con36-c,cert-con54-cpp) */
     return pthread_cond_timedwait(condition, lock, &time) != ETIMEDOUT;
@@ -59,7 +59,7 @@ static void *serve(void *argument)
     int needed = 0;
 
     for (bool released = false; !(released ? service_is_empty : service_is_done)(service);) {
-        net_wait(service_fd(service), POLLIN, UINT64_MAX);
+        gda_fd_wait(service_fd(service), POLLIN, UINT64_MAX);
         service_step(service);
         servers_needed += service_is_needed(service) - needed;
         needed = service_is_needed(service);
@@ -89,12 +89,12 @@ gda_status server_thread_start(struct service_options *options, struct server_th
     }
     *server = (struct server_thread){
         .service = service,
-        .release_timeout = 2 * GDA_SECOND + (uint64_t)options->size * (GDA_SECOND / 1000),
+        .release_timeout = 2 * GDA_SECOND + (uint64_t)options->size * GDA_MILLISECOND,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .references = started ? 2 : 1,
     };
     condition_init(&server->ended);
-    gda_status status = quiet_thread(&thread, serve, server);
+    gda_status status = gda_thread_start(serve, server, &thread);
     if (status != GDA_OK) {
         service_close(service);
         destroy(server);
@@ -109,7 +109,7 @@ gda_status server_thread_start(struct service_options *options, struct server_th
 void server_threads_wait(void)
 {
     while (servers_needed)
-        poll(NULL, 0, 5);
+        gda_sleep(5 * GDA_MILLISECOND);
 }
 
 void server_threads_forget(void)

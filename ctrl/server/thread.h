@@ -3,6 +3,7 @@
 #define CTRL_SERVER_THREAD_H
 
 #include "ctrl/server/service.h"
+#include "dataplane/base/thread.h"
 
 struct server_thread;
 

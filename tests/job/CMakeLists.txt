@@ -12,7 +12,7 @@ target_link_libraries(job-scale PRIVATE test-suite ctrl-server)
 gda_add_test(job-scale job-scale 256)
 
 add_executable(job-subject subject.c)
-target_link_libraries(job-subject PRIVATE gdactl-ctrl dataplane-os rt)
+target_link_libraries(job-subject PRIVATE gdactl-ctrl dataplane-base rt)
 
 # add_job_test(NAME [ARGUMENT...]) registers test_NAME.py.
 function(add_job_test name)

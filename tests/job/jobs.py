@@ -19,7 +19,7 @@ from pathlib import Path
 from case import ENV, GDACTL, ProgramCase
 
 SUBJECT = sys.argv[2]
-TIMEOUT = int(os.environ.get("TEST_PATIENCE", "60"))
+TIMEOUT = int(os.environ.get("TEST_TIMEOUT", "60"))
 for name in [name for name in ENV if name.startswith(("SLURM_", "PMI", "OMPI_", "MASTER_"))]:
     del ENV[name]
 

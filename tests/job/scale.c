@@ -101,7 +101,7 @@ int main(int argc, char **argv)
         be_the_ranks(service_credentials(service), options.size);
     for (unsigned steps = 1; child > 0 && (steps % 16 || waitpid(child, &status, WNOHANG) == 0);
          steps++) {
-        net_wait(service_fd(service), POLLIN, service_is_done(service) ? 0 : UINT64_MAX);
+        gda_fd_wait(service_fd(service), POLLIN, service_is_done(service) ? 0 : UINT64_MAX);
         service_step(service);
     }
     long grown = peak_kib() - before;

@@ -85,7 +85,7 @@ static void send_garbage(const struct credentials *credentials, const char *star
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = i < strlen(start) ? start[i] : (char)(i * 131 + 7);
     CHECK(send(fd, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);
-    while (CHECK(net_wait(fd, POLLIN, gda_deadline(TIMEOUT))) && recv(fd, bytes, 64, 0) > 0)
+    while (CHECK(gda_fd_wait(fd, POLLIN, gda_deadline(TIMEOUT))) && recv(fd, bytes, 64, 0) > 0)
         continue;
     net_close(fd);
 }
@@ -126,8 +126,8 @@ static void unauthenticated(struct rank *self)
     if (self->rank == 0) {
         disturb(self, &credentials);
         /* The oldest has made room, and the newest still waits. */
-        CHECK(net_wait(silent[0], POLLIN, gda_deadline(TIMEOUT)));
-        CHECK(!net_wait(silent[count - 1], POLLIN, 0));
+        CHECK(gda_fd_wait(silent[0], POLLIN, gda_deadline(TIMEOUT)));
+        CHECK(!gda_fd_wait(silent[count - 1], POLLIN, 0));
     }
     check_share(self->comm, 5);
     for (int i = 0; i < count; i++)
