@@ -7,7 +7,7 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/job/grid.h"
+#include "cli/common/table.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/place.h"
 #include "ctrl/topology/read.h"
@@ -20,6 +20,7 @@ struct preview {
     const struct topo_node *gpus[TOPO_MAX_GPUS]; /* that the ranks of the mapped host will see */
     int gpu_count;
     bool known; /* the host at hand is described */
+    bool any_unknown;
     char address[ADDRESS_TEXT];
 };
 
@@ -88,46 +89,53 @@ static void find_devices(const struct preview *preview, int local_rank,
         topo_place_on(&preview->map, devices->gpu, local_rank, &devices->placement);
 }
 
-static void put_row(struct grid *grid, const struct preview *preview, const struct plan_host *host,
-                    int local_rank)
+static void put_row(struct table *table, const struct preview *preview,
+                    const struct plan_host *host, int local_rank)
 {
     const char *unknown = preview->known ? "" : "?";
     struct rank_devices devices;
 
     find_devices(preview, local_rank, &devices);
-    grid_cell(grid, "%d", host->first + local_rank);
-    grid_cell(grid, "%s", host->name ? host->name : "?");
-    grid_cell(grid, "%d", local_rank);
+    table_cell(table, "%d", host->first + local_rank);
+    table_cell(table, "%s", host->name ? host->name : "?");
+    table_cell(table, "%d", local_rank);
     if (devices.gpu)
-        grid_cell(grid, "%d%s%s", devices.gpu->index, *devices.bus_id ? " " : "", devices.bus_id);
+        table_cell(table, "%d%s%s", devices.gpu->index, *devices.bus_id ? " " : "", devices.bus_id);
     else
-        grid_cell(grid, "%s", unknown);
-    grid_cell(grid, "%s%s", devices.placement.nics, unknown);
-    grid_last(grid, "%s", devices.gpu && topo_cpus(devices.gpu) ? topo_cpus(devices.gpu) : unknown);
+        table_cell(table, "%s", unknown);
+    table_cell(table, "%s%s", devices.placement.nics, unknown);
+    table_cell(table, "%s",
+               devices.gpu && topo_cpus(devices.gpu) ? topo_cpus(devices.gpu) : unknown);
+    table_end_row(table);
+}
+
+static void fill_ranks(struct table *table, void *context)
+{
+    struct preview *preview = context;
+    const struct plan *plan = preview->plan;
+
+    table_heading(table, "RANK\tHOST\tLOCAL\tGPU\tNICS\tCPUS");
+    table_end_row(table);
+    for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
+         host++) {
+        map_host(preview, host);
+        preview->any_unknown |= !preview->known;
+        for (int local_rank = 0; local_rank < host->count; local_rank++)
+            put_row(table, preview, host, local_rank);
+    }
 }
 
 static void print_table(struct preview *preview)
 {
     struct plan *plan = preview->plan;
     struct load *load = &plan->job->load;
-    struct grid grid = {0};
-    bool unknown = false;
 
     cli_print_line(stdout, "Job %s: %d rank%s on %d host%s, by the %s launcher", plan->job->name,
                    plan->job->ranks, plan->job->ranks == 1 ? "" : "s", plan->host_count,
                    plan->host_count == 1 ? "" : "s", launcher_names[plan->launcher]);
     putchar('\n');
-    for (int pass = 0; pass < 2; pass++, grid.printing = true) {
-        grid_heading(&grid, "RANK\tHOST\tLOCAL\tGPU\tNICS\tCPUS");
-        for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
-             host++) {
-            map_host(preview, host);
-            unknown |= !preview->known;
-            for (int local_rank = 0; local_rank < host->count; local_rank++)
-                put_row(&grid, preview, host, local_rank);
-        }
-    }
-    if (unknown)
+    table_print(TABLE_ALL_COLUMNS, fill_ranks, preview);
+    if (preview->any_unknown)
         puts("\n? is found out on the host itself; a topology file would show it here.");
     puts("\nEach rank runs:");
     cli_print_line(stdout, "  %s", shell_line(load, &plan->command));

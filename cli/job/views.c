@@ -4,7 +4,7 @@
 
 #include "cli/common/json.h"
 #include "cli/common/print.h"
-#include "cli/job/grid.h"
+#include "cli/common/table.h"
 #include "cli/job/query.h"
 #include "ctrl/files/text.h"
 
@@ -57,7 +57,7 @@ static struct text duration_text(uint64_t nanoseconds)
     return text;
 }
 
-static void put_bytes(struct grid *grid, uint64_t bytes)
+static void put_bytes(struct table *table, uint64_t bytes)
 {
     const char *unit = " KMGTPE";
     double amount = (double)bytes;
@@ -65,9 +65,9 @@ static void put_bytes(struct grid *grid, uint64_t bytes)
     for (; amount >= 1024; unit++)
         amount /= 1024;
     if (bytes < 1024)
-        grid_cell(grid, "%" PRIu64 " B", bytes);
+        table_cell(table, "%" PRIu64 " B", bytes);
     else
-        grid_cell(grid, "%.1f %ciB", amount, *unit);
+        table_cell(table, "%.1f %ciB", amount, *unit);
 }
 
 static struct text paths_text(unsigned paths)
@@ -81,26 +81,32 @@ static struct text paths_text(unsigned paths)
     return text;
 }
 
-void view_job_list(const struct found_jobs *jobs)
+static void fill_jobs(struct table *table, void *context)
 {
-    struct grid grid = {0};
+    const struct found_jobs *jobs = context;
 
-    if (!jobs->count)
-        puts("You have no jobs on this host.");
-    for (int pass = 0; pass < 2 && jobs->count; pass++, grid.printing = true) {
-        grid_heading(&grid, "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
-        for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
-            grid_cell(&grid, "%s", job->summary.number);
-            grid_cell(&grid, "%s", job->summary.name);
-            grid_cell(&grid, "%d/%d", job->summary.joined, job->summary.size);
-            grid_cell(&grid, "%s", duration_text(job->summary.age).chars);
-            grid_cell(&grid, "%.0d", job->summary.pid);
-            grid_last(&grid, "%s", job_state(job));
-        }
+    table_heading(table, "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
+    table_end_row(table);
+    for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
+        table_cell(table, "%s", job->summary.number);
+        table_cell(table, "%s", job->summary.name);
+        table_cell(table, "%d/%d", job->summary.joined, job->summary.size);
+        table_cell(table, "%s", duration_text(job->summary.age).chars);
+        table_cell(table, "%.0d", job->summary.pid);
+        table_cell(table, "%s", job_state(job));
+        table_end_row(table);
     }
 }
 
-static void put_rank(struct grid *grid, const struct found_job *job, int number)
+void view_job_list(const struct found_jobs *jobs)
+{
+    if (jobs->count)
+        table_print(TABLE_ALL_COLUMNS, fill_jobs, (void *)jobs);
+    else
+        puts("You have no jobs on this host.");
+}
+
+static void put_rank(struct table *table, const struct found_job *job, int number)
 {
     const struct rank_summary *rank = &job->ranks[number];
     const struct group_report *group = focus(rank);
@@ -113,23 +119,33 @@ static void put_rank(struct grid *grid, const struct found_job *job, int number)
         snprintf(since, sizeof since, " for %.0f s", seconds(rank->silence));
     else if (rank->state == RANK_JOINED && *group->collective && group->unchanged > 2 * GDA_SECOND)
         snprintf(since, sizeof since, ", in it for %.0f s", seconds(group->unchanged));
-    grid_cell(grid, "%d", number);
-    grid_cell(grid, "%s", rank->host);
-    grid_cell(grid, "%.0d", rank->pid);
-    grid_cell(grid, "%s", gpu);
-    grid_cell(grid, "%s", rank->report.nics);
-    grid_cell(grid, "%s", paths_text(rank->report.paths).chars);
-    put_bytes(grid, rank->report.traffic.sent_bytes);
-    put_bytes(grid, rank->report.traffic.collective_bytes);
-    grid_cell(grid, "%" PRIu64, group->started);
-    grid_cell(grid, "%s", group->collective);
-    grid_last(grid, "%s%s%s", state, since, rank->lags ? "  <- LAGS" : "");
+    table_cell(table, "%d", number);
+    table_cell(table, "%s", rank->host);
+    table_cell(table, "%.0d", rank->pid);
+    table_cell(table, "%s", gpu);
+    table_cell(table, "%s", rank->report.nics);
+    table_cell(table, "%s", paths_text(rank->report.paths).chars);
+    put_bytes(table, rank->report.traffic.sent_bytes);
+    put_bytes(table, rank->report.traffic.collective_bytes);
+    table_cell(table, "%" PRIu64, group->started);
+    table_cell(table, "%s", group->collective);
+    table_cell(table, "%s%s%s", state, since, rank->lags ? "  <- LAGS" : "");
+    table_end_row(table);
+}
+
+static void fill_ranks(struct table *table, void *context)
+{
+    const struct found_job *job = context;
+
+    table_heading(table, "RANK\tHOST\tPID\tGPU\tNICS\tPATHS\tSENT\tHANDLED\tSTARTED\tIN\tSTATE");
+    table_end_row(table);
+    for (int rank = 0; rank < job->summary.size; rank++)
+        put_rank(table, job, rank);
 }
 
 void view_job(const struct found_job *job)
 {
     const struct job_summary *summary = &job->summary;
-    struct grid grid = {0};
 
     cli_print_line(stdout, "Job %s (%s): %d of %d ranks joined, %s for %s", summary->name,
                    summary->number, summary->joined, summary->size,
@@ -137,11 +153,7 @@ void view_job(const struct found_job *job)
     if (*summary->cause)
         cli_print_line(stdout, "It has failed: %s", summary->cause);
     putchar('\n');
-    for (int pass = 0; pass < 2; pass++, grid.printing = true) {
-        grid_heading(&grid, "RANK\tHOST\tPID\tGPU\tNICS\tPATHS\tSENT\tHANDLED\tSTARTED\tIN\tSTATE");
-        for (int rank = 0; rank < summary->size; rank++)
-            put_rank(&grid, job, rank);
-    }
+    table_print(TABLE_ALL_COLUMNS, fill_ranks, (void *)job);
 }
 
 static json_t *text_or_null(const char *text)
