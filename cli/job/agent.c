@@ -91,7 +91,7 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
     struct credentials credentials;
     gda_status status;
 
-    GDA_TRY(address_parse("agent", args->operands[0], true, &credentials.address));
+    GDA_TRY(address_parse("agent", args->operands[0], PORT_REQUIRED, &credentials.address));
     GDA_TRY(find_index(args, &hello.index));
     GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &credentials.key));
     hello.size = free_port();

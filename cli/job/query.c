@@ -15,7 +15,7 @@
 #define STOP_TIME (25 * GDA_SECOND)
 
 /* Leaves the connection open, because it holds the answer's body. */
-static gda_status ask(const struct found_job *job, uint32_t type, bool in_full,
+static gda_status ask(const struct found_job *job, uint32_t type, enum query_detail detail,
                       struct connection **connection, struct message *answer)
 {
     struct service_hello hello = hello_from(ROLE_OBSERVER, 0);
@@ -27,15 +27,17 @@ static gda_status ask(const struct found_job *job, uint32_t type, bool in_full,
                         "job %s does not answer: its launcher, or its rank 0, is stopped",
                         job->number);
     GDA_TRY(service_connect(&job->credentials, &hello, deadline, connection, &welcome));
-    connection_send(*connection, type, &in_full, in_full, NULL, 0);
+    connection_send(*connection, type, "\1", detail == QUERY_RANKS ? 1 : 0, NULL, 0);
     if (!connection_await(*connection, deadline, answer) || answer->type != type)
         return GDA_FAIL(GDA_PENDING, "the job's service does not answer");
     return GDA_OK;
 }
 
-static gda_status take_status(struct found_job *job, bool with_ranks, const struct message *answer)
+static gda_status take_status(struct found_job *job, enum query_detail detail,
+                              const struct message *answer)
 {
     struct job_summary summary = {0};
+    bool with_ranks = detail == QUERY_RANKS;
 
     memcpy(&summary, answer->body, answer->size < sizeof summary ? 0 : sizeof summary);
     size_t bytes = with_ranks ? (size_t)summary.size * sizeof *job->ranks : 0;
@@ -49,14 +51,14 @@ static gda_status take_status(struct found_job *job, bool with_ranks, const stru
     return with_ranks && !job->ranks ? gda_out_of_memory() : GDA_OK;
 }
 
-gda_status query_ask(struct found_job *job, bool with_ranks)
+gda_status query_ask(struct found_job *job, enum query_detail detail)
 {
     struct connection *connection = NULL;
     struct message answer = {0};
-    gda_status status = ask(job, MSG_STATUS, with_ranks, &connection, &answer);
+    gda_status status = ask(job, MSG_STATUS, detail, &connection, &answer);
 
     if (status == GDA_OK)
-        status = take_status(job, with_ranks, &answer);
+        status = take_status(job, detail, &answer);
     connection_close(connection);
     return status;
 }
@@ -65,7 +67,7 @@ gda_status query_stop(const struct found_job *job)
 {
     struct connection *connection = NULL;
     struct message answer;
-    gda_status status = ask(job, MSG_STOP, false, &connection, &answer);
+    gda_status status = ask(job, MSG_STOP, QUERY_SUMMARY, &connection, &answer);
 
     if (status == GDA_OK && (connection_await(connection, gda_deadline(STOP_TIME), &answer) ||
                              connection_state(connection) == CONNECTION_OPEN))
@@ -98,7 +100,7 @@ static void add_local_job(void *jobs, const char *number)
     snprintf(job.summary.number, sizeof job.summary.number, "%s", number);
     bool answered = discovery_fetch(number, gda_deadline(DISCOVERY_TIMEOUT), &job.credentials);
     job.unresponsive = !answered && errno == ETIMEDOUT;
-    gda_status status = answered ? query_ask(&job, false) : GDA_PENDING;
+    gda_status status = answered ? query_ask(&job, QUERY_SUMMARY) : GDA_PENDING;
     if (status == GDA_OK || job.unresponsive)
         add(jobs, &job);
     else if (status == GDA_ERR_MISMATCH)
@@ -120,7 +122,7 @@ static int find_at_address(const struct address *address, struct found_jobs *job
 
     if (status == GDA_PENDING)
         return cli_error(CLI_USAGE, "a job's address needs its key, in GDA_KEY_FILE or GDA_KEY");
-    if (status != GDA_OK || query_ask(&job, false) != GDA_OK)
+    if (status != GDA_OK || query_ask(&job, QUERY_SUMMARY) != GDA_OK)
         return cli_error(status == GDA_OK ? CLI_FAILED : CLI_USAGE, "%s", gda_last_error());
     add(jobs, &job);
     return jobs->count ? CLI_OK : CLI_FAILED;
@@ -157,7 +159,7 @@ int query_find(const char *which, struct found_jobs *jobs)
                          numbers);
     if (kept)
         return CLI_OK;
-    if (address_parse("", which, true, &address) == GDA_OK)
+    if (address_parse("", which, PORT_REQUIRED, &address) == GDA_OK)
         return find_at_address(&address, jobs);
     return cli_error(CLI_FAILED, "no job '%s' of yours %s on this host; 'gdactl status' lists them",
                      which, unresponsive ? "answers" : "runs");

@@ -25,8 +25,13 @@ struct found_jobs {
 int query_find(const char *which, struct found_jobs *jobs);
 void query_free(struct found_jobs *jobs);
 
-/* Brings the summary up to date. */
-gda_status query_ask(struct found_job *job, bool with_ranks);
+enum query_detail {
+    QUERY_SUMMARY,
+    QUERY_RANKS, /* each rank's summary too */
+};
+
+/* Brings the job up to date. */
+gda_status query_ask(struct found_job *job, enum query_detail detail);
 
 /* Returns once the job has ended. */
 gda_status query_stop(const struct found_job *job);

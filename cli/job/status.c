@@ -42,7 +42,7 @@ static int show_one(const struct cli_args *args, struct found_jobs *jobs)
 
     for (bool first = true; status == CLI_OK; first = false) {
         uint64_t asked = gda_now();
-        if (query_ask(jobs->each, true) != GDA_OK) {
+        if (query_ask(jobs->each, QUERY_RANKS) != GDA_OK) {
             /* A job that has ended refuses at once, and one that is stopped says nothing. */
             bool ended = !first && gda_now() - asked < 5 * GDA_SECOND;
             return ended ? cli_error(CLI_OK, "job %s has ended", jobs->each->summary.number)
@@ -65,7 +65,7 @@ static int show_all(const struct cli_args *args, struct found_jobs *jobs)
             return status;
         /* One that has just ended is left without ranks, and so left out. */
         for (size_t i = 0; i < jobs->count && cli_value_is(args, "format", "prometheus"); i++)
-            query_ask(&jobs->each[i], true);
+            query_ask(&jobs->each[i], QUERY_RANKS);
         begin_screen(args, first);
         status = print(args, jobs);
         if (status != CLI_OK || !cli_value(args, "watch") || !pause_watching())

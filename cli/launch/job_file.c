@@ -305,7 +305,7 @@ bool job_file_read(struct job_file *job)
     job->launcher = value_choice(load, get(root, "launcher"), "launcher", launcher_names);
     job->shrink = value_bool(load, get(root, "shrink"), "shrink", false);
     job->address = value_name(load, get(root, "address"), "address");
-    if (job->address && address_parse("address", job->address, false, &address) != GDA_OK)
+    if (job->address && address_parse("address", job->address, PORT_OPTIONAL, &address) != GDA_OK)
         load_fail(load, job_file_position(job, "address"), "%s", gda_last_error());
     read_name(job);
     read_hosts(job);

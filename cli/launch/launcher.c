@@ -91,7 +91,7 @@ static void rank_lost(void *context, int rank, enum loss loss, const char *cause
     if (loss == LOSS_DEATH) {
         root_cause_death(&launcher->root_cause, rank, cause);
     } else {
-        root_cause_exit(&launcher->root_cause, rank, true, cause);
+        root_cause_exit(&launcher->root_cause, rank, RANK_KILLED, cause);
         launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
         kill_rank(launcher, rank);
     }
@@ -130,9 +130,8 @@ static void stop_asked(void *context)
     end_for(context, "stopped by 'gdactl stop'");
 }
 
-/* `how` is what happened to the rank's process. */
-static void rank_ended(struct launcher *launcher, int rank, bool failed, bool from_outside,
-                       const char *how)
+/* `what` says in words what happened to the rank's process. */
+static void rank_ended(struct launcher *launcher, int rank, enum rank_exit how, const char *what)
 {
     enum rank_outcome outcome = launcher->outcomes[rank];
     char cause[CAUSE_SIZE];
@@ -141,13 +140,13 @@ static void rank_ended(struct launcher *launcher, int rank, bool failed, bool fr
         return;
     launcher->outcomes[rank] = OUTCOME_ENDED;
     snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
-             launcher_host_name(launcher, plan_host_of(launcher->plan, rank)), how);
+             launcher_host_name(launcher, plan_host_of(launcher->plan, rank)), what);
     bool counts = outcome == OUTCOME_OPEN && !launcher->ending;
     bool joined = service_rank(launcher->service, rank)->state != RANK_ABSENT;
-    if (failed && counts) {
+    if (how != RANK_SUCCEEDED && counts) {
         if (joined && *launcher->unjoined_cause)
             root_cause_hint(&launcher->root_cause, -1, launcher->unjoined_cause);
-        root_cause_exit(&launcher->root_cause, rank, from_outside, cause);
+        root_cause_exit(&launcher->root_cause, rank, how, cause);
         after_failure(launcher, cause);
     } else if (counts && !joined && !*launcher->unjoined_cause) {
         snprintf(launcher->unjoined_cause, sizeof launcher->unjoined_cause,
@@ -167,13 +166,15 @@ static void rank_stopped(struct launcher *launcher, int rank)
         service_rank(launcher->service, rank)->state == RANK_JOINED)
         return;
     kill_rank(launcher, rank);
-    rank_ended(launcher, rank, true, true, "is stopped");
+    rank_ended(launcher, rank, RANK_KILLED, "is stopped");
 }
 
 static void handle_exit(struct launcher *launcher, const struct message *message)
 {
     const struct ending *ending = (const struct ending *)message->body;
     int status = ending->status;
+    bool failed = status && !(launcher->captures && status == W_EXITCODE(1, 0));
+    bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     char how[160];
 
     if (message->size > sizeof *ending)
@@ -181,8 +182,10 @@ static void handle_exit(struct launcher *launcher, const struct message *message
     else
         process_describe_exit(status, how);
     rank_ended(launcher, ending->rank,
-               status && !(launcher->captures && status == W_EXITCODE(1, 0)),
-               WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, how);
+               killed   ? RANK_KILLED
+               : failed ? RANK_FAILED
+                        : RANK_SUCCEEDED,
+               how);
 }
 
 static void handle_output(struct launcher *launcher, int host, const struct message *message)
@@ -218,7 +221,7 @@ static void host_gone(struct launcher *launcher, int index, const char *how)
         end_for(launcher, "%s was lost before the job began", launcher_host_name(launcher, index));
     for (int rank = planned->first; launcher->spawned && rank < planned->first + planned->count;
          rank++)
-        rank_ended(launcher, rank, true, true, how);
+        rank_ended(launcher, rank, RANK_KILLED, how);
 }
 
 static void handle_hello(struct launcher *launcher, int index, const struct service_hello *hello)
@@ -359,14 +362,19 @@ static void step(struct launcher *launcher)
     give_credit(launcher);
 }
 
-static void signal_commands(struct launcher *launcher, int signal, bool all)
+enum which_hosts {
+    UNFINISHED_HOSTS,
+    ALL_HOSTS,
+};
+
+static void signal_commands(struct launcher *launcher, int signal, enum which_hosts which)
 {
     int count = plan_launch_command_count(launcher->plan);
 
     for (int host = 0; host < launcher->plan->host_count; host++) {
         pid_t index = launcher->command_pids[host % count];
-        if (index &&
-            (all || launcher->hosts[host].lost || launcher->hosts[host].state != HOST_GONE)) {
+        if (index && (which == ALL_HOSTS || launcher->hosts[host].lost ||
+                      launcher->hosts[host].state != HOST_GONE)) {
             kill(index, signal);
             if (count == 1)
                 return;
@@ -387,11 +395,11 @@ static void supervise(struct launcher *launcher)
            gda_now() < launcher->give_up_at)
         step(launcher);
     /* A launch command that is still connecting to its host would take long to give up. */
-    signal_commands(launcher, SIGTERM, false);
+    signal_commands(launcher, SIGTERM, UNFINISHED_HOSTS);
     await_commands(launcher, COMMAND_EXIT_TIME);
-    signal_commands(launcher, SIGTERM, true);
+    signal_commands(launcher, SIGTERM, ALL_HOSTS);
     await_commands(launcher, TERM_GRACE);
-    signal_commands(launcher, SIGKILL, true);
+    signal_commands(launcher, SIGKILL, ALL_HOSTS);
 }
 
 static gda_status open_service(struct launcher *launcher, const char *secret)

@@ -39,13 +39,13 @@ void root_cause_death(struct root_cause *root_cause, int rank, const char *cause
     root_cause->failed = true;
 }
 
-void root_cause_exit(struct root_cause *root_cause, int rank, bool from_outside, const char *cause)
+void root_cause_exit(struct root_cause *root_cause, int rank, enum rank_exit how, const char *cause)
 {
     bool hinted = root_cause->evidence == EVIDENCE_HINT;
 
     if (root_cause->evidence == EVIDENCE_CERTAIN) {
         /* The first certain cause stands. */
-    } else if (from_outside || (hinted && root_cause->rank == rank)) {
+    } else if (how == RANK_KILLED || (hinted && root_cause->rank == rank)) {
         set_cause(root_cause, EVIDENCE_CERTAIN, rank, cause);
     } else if (root_cause->evidence == EVIDENCE_NONE) {
         set_cause(root_cause, EVIDENCE_EXIT, rank, cause);

@@ -5,6 +5,12 @@
 
 #include "ctrl/protocol/messages.h"
 
+enum rank_exit {
+    RANK_SUCCEEDED,
+    RANK_FAILED, /* by itself, perhaps only because another did */
+    RANK_KILLED, /* from outside the job, or lost with its host */
+};
+
 /* Starts as zero. */
 struct root_cause {
     bool failed;
@@ -25,8 +31,9 @@ void root_cause_hint(struct root_cause *root_cause, int rank, const char *cause)
 /* A rank's connection broke. Its process's status may follow, and say more. */
 void root_cause_death(struct root_cause *root_cause, int rank, const char *cause);
 
-/* A rank's process failed. `from_outside`: it was killed, and not by the launcher. */
-void root_cause_exit(struct root_cause *root_cause, int rank, bool from_outside, const char *cause);
+/* A rank's process failed or was killed. */
+void root_cause_exit(struct root_cause *root_cause, int rank, enum rank_exit how,
+                     const char *cause);
 
 /* Whatever else ends a job. */
 void root_cause_fail(struct root_cause *root_cause, const char *cause);

@@ -96,18 +96,18 @@ void bootstrap_take_survivors(struct bootstrap_group *group, const struct messag
 /* Sends a request and waits for its reply, with the lock held. A reply counts even if a failure
  * follows it, so that all members agree on how far they got. */
 static gda_status send_and_wait(struct bootstrap_group *group, uint32_t type, const void *records,
-                                bool pairwise, uint64_t timeout)
+                                enum gather_kind kind, uint64_t timeout)
 {
     struct client *client = group->client;
     uint64_t deadline = gda_deadline(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE);
     struct gather request = group->header;
 
     request.timeout = timeout;
-    request.pairwise = pairwise;
+    request.kind = kind;
     group->waits = true;
     if (!group->failure)
         client_send(client, type, &request, sizeof request, records,
-                    group->bytes * (pairwise ? (size_t)request.members : 1));
+                    group->bytes * (kind == GATHER_PAIRWISE ? (size_t)request.members : 1));
     while (group->waits && !group->failure)
         if (!wait_until(&client->changed, &client->lock, deadline) && group->waits)
             bootstrap_fail(group, GDA_ERR_TIMEOUT, "the job's service did not answer in time");
@@ -117,7 +117,7 @@ static gda_status send_and_wait(struct bootstrap_group *group, uint32_t type, co
 }
 
 static gda_status gather(struct bootstrap_group *group, const void *mine, void *all, size_t bytes,
-                         bool pairwise, uint64_t timeout)
+                         enum gather_kind kind, uint64_t timeout)
 {
     if (bytes > MESSAGE_MAX_BYTES / 2 / (size_t)group->header.members)
         return gda_fail(GDA_ERR_INVALID,
@@ -126,7 +126,7 @@ static gda_status gather(struct bootstrap_group *group, const void *mine, void *
     pthread_mutex_lock(&group->client->lock);
     group->all = all;
     group->bytes = bytes;
-    gda_status status = send_and_wait(group, MSG_GATHER, mine, pairwise, timeout);
+    gda_status status = send_and_wait(group, MSG_GATHER, mine, kind, timeout);
     pthread_mutex_unlock(&group->client->lock);
     return status;
 }
@@ -134,13 +134,13 @@ static gda_status gather(struct bootstrap_group *group, const void *mine, void *
 static gda_status all_gather(void *group, const void *mine, void *all, size_t bytes,
                              uint64_t timeout)
 {
-    return gather(group, mine, all, bytes, false, timeout);
+    return gather(group, mine, all, bytes, GATHER_ALL, timeout);
 }
 
 static gda_status all_to_all(void *group, const void *mine, void *theirs, size_t bytes,
                              uint64_t timeout)
 {
-    return gather(group, mine, theirs, bytes, true, timeout);
+    return gather(group, mine, theirs, bytes, GATHER_PAIRWISE, timeout);
 }
 
 /* Keeps the caller's last error, which a destroy is about to return. */
@@ -205,7 +205,10 @@ static gda_status split(void *context, int rank, int size, uint64_t tag, gda_exc
         return gda_out_of_memory();
     *group = (struct bootstrap_group){
         .client = parent->client,
-        .header = {number, 0, parent->header.generation, rank, size, false},
+        .header = {.group = number,
+                   .generation = parent->header.generation,
+                   .member = rank,
+                   .members = size},
     };
     client_retain(group->client);
     pthread_mutex_lock(&group->client->lock);
@@ -269,15 +272,18 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     struct client *client = group->client;
     uint64_t now = gda_now();
     pthread_mutex_lock(&client->lock);
-    group->header = (struct gather){
-        FIRST_GROUP + joins, 0, client->welcome.generation, identity->rank, identity->size, false};
+    group->header = (struct gather){.group = FIRST_GROUP + joins,
+                                    .generation = client->welcome.generation,
+                                    .member = identity->rank,
+                                    .members = identity->size};
     if (client->has_shrunk)
         bootstrap_fail(group, GDA_ERR_INVALID, "a job that has shrunk cannot be joined again");
     else if (client->failure)
         bootstrap_fail(group, client->failure, client->cause);
     else
         add_to_client(group);
-    status = send_and_wait(group, MSG_GATHER, NULL, false, deadline > now ? deadline - now : 0);
+    status =
+        send_and_wait(group, MSG_GATHER, NULL, GATHER_ALL, deadline > now ? deadline - now : 0);
     pthread_mutex_unlock(&client->lock);
     if (status == GDA_OK)
         *joined = group;
@@ -309,7 +315,8 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
     /* A transport may have found the death before the service, and the others should hear of it. */
     bootstrap_report_failure(old);
     group->bytes = strlen(client->local_failure);
-    gda_status status = send_and_wait(group, MSG_SHRINK, client->local_failure, false, timeout);
+    gda_status status =
+        send_and_wait(group, MSG_SHRINK, client->local_failure, GATHER_ALL, timeout);
     *client->local_failure = '\0';
     client->shrinker = NULL;
     pthread_mutex_unlock(&client->lock);

@@ -77,7 +77,7 @@ static gda_status by_address(const char *source, const char *text, struct identi
 {
     if (*text == '@')
         return by_discovery(text, identity);
-    GDA_TRY(address_parse(source, text, true, &identity->credentials.address));
+    GDA_TRY(address_parse(source, text, PORT_REQUIRED, &identity->credentials.address));
     GDA_TRY(look_for_key(identity));
     if (!identity->has_key && !address_is_loopback(&identity->credentials.address))
         return gda_fail(GDA_ERR_INVALID,

@@ -190,7 +190,7 @@ void tls_thread_exit(void)
     leave_openssl();
 }
 
-struct connection *connection_open(int fd, const struct key *key, bool accepting)
+struct connection *connection_open(int fd, const struct key *key, enum connection_side side)
 {
     struct connection *connection = tls_init() == GDA_OK ? malloc(sizeof *connection) : NULL;
 
@@ -208,8 +208,9 @@ struct connection *connection_open(int fd, const struct key *key, bool accepting
         SSL_set_app_data(connection->ssl, connection);
         /* The service has no certificate and a client trusts none, so only the key can
          * authenticate. */
-        SSL_set_verify(connection->ssl, accepting ? SSL_VERIFY_NONE : SSL_VERIFY_PEER, NULL);
-        (accepting ? SSL_set_accept_state : SSL_set_connect_state)(connection->ssl);
+        SSL_set_verify(connection->ssl, side == SIDE_SERVER ? SSL_VERIFY_NONE : SSL_VERIFY_PEER,
+                       NULL);
+        (side == SIDE_SERVER ? SSL_set_accept_state : SSL_set_connect_state)(connection->ssl);
     }
     leave_openssl();
     if (bio)

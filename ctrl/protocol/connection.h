@@ -33,6 +33,11 @@ enum connection_state {
     CONNECTION_REFUSED, /* the handshake failed: the other end has another key, or speaks no TLS */
 };
 
+enum connection_side {
+    SIDE_CLIENT,
+    SIDE_SERVER,
+};
+
 /* Sets OpenSSL up, once. */
 gda_status tls_init(void);
 
@@ -40,7 +45,7 @@ gda_status tls_init(void);
 void tls_thread_exit(void);
 
 /* Owns the socket from here on, and closes it on failure. */
-struct connection *connection_open(int fd, const struct key *key, bool accepting);
+struct connection *connection_open(int fd, const struct key *key, enum connection_side side);
 void connection_close(struct connection *connection);
 
 int connection_fd(const struct connection *connection);

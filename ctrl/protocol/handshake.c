@@ -50,7 +50,7 @@ gda_status service_connect(const struct credentials *credentials, const struct s
         gda_fail_errno("cannot connect to %s", where);
         return permanent ? GDA_ERR_SYSTEM : GDA_PENDING;
     }
-    struct connection *connection = connection_open(fd, &credentials->key, false);
+    struct connection *connection = connection_open(fd, &credentials->key, SIDE_CLIENT);
     if (!connection)
         return gda_out_of_memory();
     connection_send(connection, MSG_HELLO, hello, sizeof *hello, NULL, 0);

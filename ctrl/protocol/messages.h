@@ -66,11 +66,16 @@ struct welcome {
     char owner[96]; /* the process that runs the service, for messages */
 };
 
+enum gather_kind {
+    GATHER_ALL,      /* all-gather */
+    GATHER_PAIRWISE, /* all-to-all: a record for each member, who gets only its own */
+};
+
 struct gather {
     uint64_t group, timeout;
     uint32_t generation;
     int32_t member, members;
-    uint32_t pairwise; /* an all-to-all: each member gets only the records that are for it */
+    uint32_t kind;
 };
 
 struct gathered {

@@ -21,7 +21,7 @@
 /* One of a name's addresses may drop packets while another works. */
 #define CONNECT_TIME (3 * GDA_SECOND)
 
-gda_status address_parse(const char *name, const char *text, bool needs_port,
+gda_status address_parse(const char *name, const char *text, enum address_port rule,
                          struct address *address)
 {
     bool bracketed = *text == '[';
@@ -35,7 +35,8 @@ gda_status address_parse(const char *name, const char *text, bool needs_port,
     if (has_port)
         text_number(&rest, 10, UINT16_MAX, &port);
     if (!length || length >= sizeof address->host || (bracketed && !host[length]) ||
-        strcspn(host, " \t\n/@") < length || *rest || (!port && (has_port || needs_port)))
+        strcspn(host, " \t\n/@") < length || *rest ||
+        (!port && (has_port || rule == PORT_REQUIRED)))
         return GDA_FAIL(GDA_ERR_INVALID, "%s: '%s' is not an address such as node01:29400", name,
                         text);
     *address = (struct address){.port = (uint16_t)port};
@@ -124,7 +125,7 @@ gda_status address_of_this_host(const char *hint, struct address *address)
     if (hint)
         return address_of_interface(hint, address)
                    ? GDA_OK
-                   : address_parse("the job's host", hint, false, address);
+                   : address_parse("the job's host", hint, PORT_OPTIONAL, address);
     if (interfaces && *interfaces)
         return address_of_interface(interfaces, address)
                    ? GDA_OK

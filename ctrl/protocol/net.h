@@ -14,8 +14,13 @@ enum {
     ADDRESS_TEXT = 272
 };
 
-/* "host:port" or "[IPv6]:port"; without `needs_port`, also a host alone. `name` is for errors. */
-gda_status address_parse(const char *name, const char *text, bool needs_port,
+enum address_port {
+    PORT_OPTIONAL,
+    PORT_REQUIRED,
+};
+
+/* Reads "host:port" or "[IPv6]:port". `name` is for errors. */
+gda_status address_parse(const char *name, const char *text, enum address_port rule,
                          struct address *address);
 const char *address_text(const struct address *address, char text[static ADDRESS_TEXT]);
 

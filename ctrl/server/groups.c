@@ -31,6 +31,11 @@ struct service_group {
     struct group_member members[];
 };
 
+enum recipients {
+    TO_WAITING, /* the members that are in the gather */
+    TO_ALL,     /* that have not closed the group */
+};
+
 static struct service_group **slot_of(struct service *service, uint64_t number)
 {
     struct service_group **slot = &service->groups[number % GROUP_BUCKETS];
@@ -53,11 +58,11 @@ static void forget_records(struct service_group *group)
 
 /* Ends the gather under way. Sends the frame, or without one each member's own reply. */
 static void answer(struct service *service, struct service_group *group, struct frame *frame,
-                   bool to_all)
+                   enum recipients to)
 {
     for (struct group_member *member = group->members; member < group->members + group->size;
          member++) {
-        if (member->rank < 0 || member->closed || !(member->waits || to_all))
+        if (member->rank < 0 || member->closed || !(member->waits || to == TO_ALL))
             continue;
         session_send_frame(service, service->entries[member->rank].session,
                            frame ? frame : member->reply);
@@ -76,19 +81,19 @@ static struct frame *failure_of(const struct service *service, const struct serv
 }
 
 static void fail(struct service *service, struct service_group *group, gda_status status,
-                 const char *cause, bool to_all)
+                 const char *cause, enum recipients to)
 {
     if (group->all_notified)
         return;
     group->failure = status;
     snprintf(group->cause, sizeof group->cause, "%s", cause);
-    group->all_notified = to_all;
-    if (!to_all && !group->arrived)
+    group->all_notified = to == TO_ALL;
+    if (to == TO_WAITING && !group->arrived)
         return;
     struct frame *frame = failure_of(service, group);
-    answer(service, group, frame, to_all);
+    answer(service, group, frame, to);
     frame_release(frame);
-    if (to_all && service->hooks.failed)
+    if (to == TO_ALL && service->hooks.failed)
         service->hooks.failed(service->hooks.context, cause);
 }
 
@@ -114,7 +119,7 @@ void groups_clear(struct service *service)
 static void finish(struct service *service, struct service_group *group)
 {
     struct frame *result = group->result;
-    struct gathered head = {group->number, service->welcome.generation, false};
+    struct gathered head = {.group = group->number, .generation = service->welcome.generation};
 
     if (result) {
         const char *records = result->body + sizeof head;
@@ -126,11 +131,12 @@ static void finish(struct service *service, struct service_group *group)
     for (int member = 0; !result && member < group->size; member++)
         memcpy(group->members[member].reply->body, &head, sizeof head);
     group->has_gathered = true;
-    answer(service, group, result, false);
+    answer(service, group, result, TO_WAITING);
 }
 
-static bool allocate_replies(struct service_group *group, bool pairwise)
+static bool allocate_replies(struct service_group *group, enum gather_kind kind)
 {
+    bool pairwise = kind != GATHER_ALL;
     size_t size = sizeof(struct gathered) + (pairwise ? 1 : (size_t)group->size) * group->bytes;
 
     for (int member = 0; member < (pairwise ? group->size : 1); member++) {
@@ -146,18 +152,18 @@ static gda_status take_records(struct service_group *group, const struct gather 
                                size_t bytes)
 {
     uint64_t deadline = gda_deadline(gather->timeout);
-    size_t count = gather->pairwise ? (size_t)group->size : 1, each = bytes / count;
+    size_t count = gather->kind != GATHER_ALL ? (size_t)group->size : 1, each = bytes / count;
 
     if (!group->arrived) {
         group->bytes = bytes;
         group->first_member = gather->member;
         group->opened = gda_now();
         group->deadline = deadline;
-        if (!allocate_replies(group, gather->pairwise))
+        if (!allocate_replies(group, gather->kind))
             return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
                             group->size, bytes);
     }
-    if (bytes != group->bytes || (gather->pairwise != 0) != !group->result)
+    if (bytes != group->bytes || (gather->kind != GATHER_ALL) != !group->result)
         return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
                         group->first_member, gather->member);
     for (size_t to = 0; to < count; to++) {
@@ -187,7 +193,7 @@ static void arrive(struct service *service, struct service_group *group,
     entry->summary.gathering = true;
     gda_status status = take_records(group, gather, message->size - sizeof *gather);
     if (status != GDA_OK)
-        fail(service, group, status, gda_last_error(), true);
+        fail(service, group, status, gda_last_error(), TO_ALL);
     else if (group->arrived == group->size)
         finish(service, group);
 }
@@ -287,7 +293,7 @@ static bool handle_failure(struct service *service, const struct message *messag
     if (behind.count)
         text_append(cause, sizeof cause, "; %s never entered the collective",
                     rank_list_text(&behind));
-    fail(service, group, (gda_status)failure->status, cause, true);
+    fail(service, group, (gda_status)failure->status, cause, TO_ALL);
     return true;
 }
 
@@ -323,7 +329,7 @@ bool groups_handle(struct service *service, int rank, const struct message *mess
     member->closed = true;
     snprintf(cause, sizeof cause, "rank %d has left the communicator", gather->member);
     if (!group->failure)
-        fail(service, group, GDA_ERR_ABORTED, cause, false);
+        fail(service, group, GDA_ERR_ABORTED, cause, TO_WAITING);
     if (++group->closed == group->size)
         discard(slot);
     return true;
@@ -340,7 +346,7 @@ static void expire(struct service *service, struct service_group *group)
     snprintf(cause, sizeof cause, "%s did not %s in time", rank_list_text(&missing),
              group->has_gathered ? "arrive" : "join");
     service->abandoned = true;
-    fail(service, group, GDA_ERR_TIMEOUT, cause, true);
+    fail(service, group, GDA_ERR_TIMEOUT, cause, TO_ALL);
 }
 
 void groups_tick(struct service *service)

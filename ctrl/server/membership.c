@@ -175,7 +175,7 @@ static void try_to_shrink(struct service *service)
     begin_generation(service);
     service->job.shrinks++;
 
-    struct gathered head = {THE_SHRINK, service->welcome.generation, false};
+    struct gathered head = {.group = THE_SHRINK, .generation = service->welcome.generation};
     struct frame *frame =
         frame_create(MSG_SURVIVORS, sizeof head + (size_t)count * sizeof(int32_t));
     if (frame) {

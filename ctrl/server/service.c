@@ -57,10 +57,11 @@ struct frame *failure_frame(uint32_t type, struct failure failure, const char *t
     return frame;
 }
 
-static void drop(struct service *service, struct session *session, bool silent)
+/* `loss` is how the session's rank was lost, if it has one that has not left. */
+static void drop(struct service *service, struct session *session, enum loss loss)
 {
     if (session->role == ROLE_RANK && !session->closing)
-        membership_lose(service, session->index, silent ? LOSS_SILENCE : LOSS_DEATH);
+        membership_lose(service, session->index, loss);
     if (session->role == ROLE_AGENT) {
         service->agents[session->index] = NULL;
         service->hooks.agent(service->hooks.context, session->index, NULL);
@@ -122,9 +123,10 @@ static void handle_hello(struct service *service, struct session *session,
     frame_release(error);
 }
 
-static void report(struct service *service, struct session *session, bool with_ranks)
+static void send_status(struct service *service, struct session *session,
+                        const struct message *question)
 {
-    size_t ranks = with_ranks ? (size_t)service->job.size : 0;
+    size_t ranks = question->size ? (size_t)service->job.size : 0;
     struct frame *frame =
         frame_create(MSG_STATUS, sizeof service->job + ranks * sizeof(struct rank_summary));
 
@@ -159,7 +161,7 @@ static bool handle_message(struct service *service, struct session *session,
     } else if (session->role == ROLE_AGENT) {
         service->hooks.agent(service->hooks.context, session->index, message);
     } else if (message->type == MSG_STATUS) {
-        report(service, session, message->size > 0);
+        send_status(service, session, message);
     } else if (message->type == MSG_STOP) {
         service_stop(service, "the job was stopped by 'gdactl stop'");
         if (service->hooks.stop)
@@ -188,7 +190,7 @@ static void serve(struct service *service, struct session *session)
     if (connection_had_input(session->connection) && session->role != ROLE_UNAUTHENTICATED)
         session->silence = 0;
     if (!valid || is_finished(session))
-        drop(service, session, false);
+        drop(service, session, LOSS_DEATH);
     else
         update_polling(service, session);
 }
@@ -198,7 +200,7 @@ static bool evict_unauthenticated(struct service *service)
     for (struct session *session = TAILQ_FIRST(&service->sessions); session;
          session = TAILQ_NEXT(session, order)) {
         if (session->role == ROLE_UNAUTHENTICATED) {
-            drop(service, session, false);
+            drop(service, session, LOSS_DEATH);
             return true;
         }
     }
@@ -217,7 +219,7 @@ static void accept_connections(struct service *service)
         if (service->unauthenticated >= SPARE_UNAUTHENTICATED + service->absent + service->hosts)
             evict_unauthenticated(service);
 
-        struct connection *connection = connection_open(fd, &service->credentials.key, true);
+        struct connection *connection = connection_open(fd, &service->credentials.key, SIDE_SERVER);
         struct session *session = connection ? calloc(1, sizeof *session) : NULL;
         if (!session || !poll_for(service, EPOLL_CTL_ADD, fd, EPOLLIN, session)) {
             connection_close(connection);
@@ -243,9 +245,9 @@ static void tick(struct service *service)
         next = TAILQ_NEXT(session, order);
         session->silence += passed;
         if (is_finished(session))
-            drop(service, session, false);
+            drop(service, session, LOSS_DEATH);
         else if (session->silence > (member ? longest_silence(liveness) : IDLE_TIMEOUT))
-            drop(service, session, true);
+            drop(service, session, LOSS_SILENCE);
     }
     membership_tick(service);
     groups_tick(service);

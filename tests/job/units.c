@@ -89,14 +89,14 @@ static void addresses(void)
 
     EACH_OF (text, "", "n1", ":80", "n1:", "n1:0", "n1:65536", "n1:8x", "::1:80", "[::1", "[::1]80",
              "/tmp/socket", "n 1:80")
-        REFUSED(address_parse("GDA_ADDRESS", *text, true, &address), "is not an address");
+        REFUSED(address_parse("GDA_ADDRESS", *text, PORT_REQUIRED, &address), "is not an address");
     EACH_OF (text, "127.3.2.1:1", "localhost:65535", "[::1]:80") {
-        CU_ASSERT_EQUAL(address_parse("", *text, true, &address), GDA_OK);
+        CU_ASSERT_EQUAL(address_parse("", *text, PORT_REQUIRED, &address), GDA_OK);
         CU_ASSERT(address_is_loopback(&address));
         CU_ASSERT_STRING_EQUAL(address_text(&address, spelt), *text);
     }
     EACH_OF (text, "0.0.0.0", "[::]", "128.0.0.1", "127.example", "localhost.example")
-        CU_ASSERT(address_parse("", *text, false, &address) == GDA_OK &&
+        CU_ASSERT(address_parse("", *text, PORT_OPTIONAL, &address) == GDA_OK &&
                   !address_is_loopback(&address));
 }
 
@@ -120,21 +120,21 @@ static void the_cause_does_not_depend_on_the_order_of_reports(void)
 {
     struct root_cause late = {0}, crashed = {0}, vanished = {0}, timed_out = {0}, forgotten = {0};
 
-    root_cause_exit(&late, 0, false, "0 exited");
+    root_cause_exit(&late, 0, RANK_FAILED, "0 exited");
     root_cause_hint(&late, 2, "2 is gone");
-    root_cause_exit(&late, 2, true, "2 was killed");
-    root_cause_exit(&late, 1, true, "1 was killed");
+    root_cause_exit(&late, 2, RANK_KILLED, "2 was killed");
+    root_cause_exit(&late, 1, RANK_KILLED, "1 was killed");
     CU_ASSERT_STRING_EQUAL(late.cause, "2 was killed");
 
     root_cause_hint(&crashed, 2, "2 is gone");
     CU_ASSERT_FALSE(crashed.failed);
-    root_cause_exit(&crashed, 0, false, "0 exited");
-    root_cause_exit(&crashed, 2, false, "2 crashed");
+    root_cause_exit(&crashed, 0, RANK_FAILED, "0 exited");
+    root_cause_exit(&crashed, 2, RANK_FAILED, "2 crashed");
     root_cause_fail(&crashed, "interrupted");
     CU_ASSERT_STRING_EQUAL(crashed.cause, "2 crashed");
 
     root_cause_hint(&vanished, 2, "2 is gone");
-    root_cause_exit(&vanished, 0, false, "0 exited");
+    root_cause_exit(&vanished, 0, RANK_FAILED, "0 exited");
     CU_ASSERT(vanished.failed && strcmp(vanished.cause, "2 is gone; then 0 exited") == 0);
 
     root_cause_hint(&forgotten, -1, "a harmless abort");
@@ -143,8 +143,8 @@ static void the_cause_does_not_depend_on_the_order_of_reports(void)
     CU_ASSERT(forgotten.failed && strcmp(forgotten.cause, "2 died") == 0);
 
     root_cause_hint(&timed_out, -1, "3 never came");
-    root_cause_exit(&timed_out, 0, false, "0 exited");
-    root_cause_exit(&timed_out, 1, false, "1 exited");
+    root_cause_exit(&timed_out, 0, RANK_FAILED, "0 exited");
+    root_cause_exit(&timed_out, 1, RANK_FAILED, "1 exited");
     CU_ASSERT_STRING_EQUAL(timed_out.cause, "3 never came; then 0 exited");
 }
 
