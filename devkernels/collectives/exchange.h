@@ -216,7 +216,7 @@ GDA_DEVICE gda_status gda_exchange_round(const struct gda_large_call *call, stru
 
     for (bool first = true; status == GDA_OK && (first || at < most); first = false) {
         gda_exchange_stage(call, at);
-        status = first ? gda_exchange_open(call, round, most) : gda_round_meet(round, true);
+        status = first ? gda_exchange_open(call, round, most) : gda_round_meet(round, GDA_RELEASE);
         if (status == GDA_OK)
             status = gda_exchange_far(call, round, GDA_SEND_CHUNK, at, most);
         if (status == GDA_OK && first && gda_varies(call))
@@ -236,7 +236,7 @@ GDA_DEVICE gda_status gda_exchange_round(const struct gda_large_call *call, stru
         })
         status = gda_exchange_far(call, round, GDA_SEND_RECEIPT, at, most);
         if (status == GDA_OK)
-            status = gda_round_meet(round, false);
+            status = gda_round_meet(round, GDA_READS_DONE);
         at += gda_block_count() * span;
     }
     return status;

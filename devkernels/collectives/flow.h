@@ -35,6 +35,12 @@ GDA_DEVICE bool gda_flow_folds(const struct gda_large_call *call)
     return call->common.site != GDA_IN_ALL_GATHER && call->only_from < 0;
 }
 
+/* A reduce-scatter writes only its own output, so it has nothing to release. */
+GDA_DEVICE enum gda_barrier_order gda_flow_exit_order(const struct gda_large_call *call)
+{
+    return call->common.site != GDA_IN_REDUCE_SCATTER ? GDA_RELEASE : GDA_READS_DONE;
+}
+
 /* Whether a team has inputs for other teams' slices, and whether it wants their results. */
 GDA_DEVICE bool gda_team_gives(const struct gda_large_call *call, int team)
 {
@@ -174,7 +180,7 @@ GDA_DEVICE void gda_flow_target(int target, char *to)
  */
 GDA_DEVICE bool gda_flow_hands_back(const struct gda_large_call *call)
 {
-    return !GDA_GPU && call->common.site == GDA_IN_ALL_REDUCE && call->staging.teams == 1;
+    return GDA_PRIVATE_CACHES && call->common.site == GDA_IN_ALL_REDUCE && call->staging.teams == 1;
 }
 
 /* Lists where this rank's result goes, and returns how many places that is. */
@@ -331,7 +337,7 @@ GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gd
     if (far)
         status = gda_flow_return(call, round, stretch);
     if (status == GDA_OK)
-        status = gda_round_meet(round, common->site != GDA_IN_REDUCE_SCATTER);
+        status = gda_round_meet(round, gda_flow_exit_order(call));
     if (status != GDA_OK || common->site == GDA_IN_REDUCE_SCATTER ||
         (call->only_to >= 0 && call->only_to != common->comm.rank))
         return status;
@@ -352,7 +358,7 @@ GDA_DEVICE struct gda_stretch gda_first_stretch(const struct gda_large_call *cal
 /* Outside the kernel's own body, a GPU reads its arguments as slowly as any other memory. */
 GDA_DEVICE const struct gda_large_call *gda_call_at_hand(const struct gda_large_call *call)
 {
-    if (!GDA_GPU)
+    if (!GDA_SLOW_ARGUMENTS)
         return call;
     struct gda_large_call *copy = &gda_port_desk()->large.call;
     GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
@@ -387,7 +393,7 @@ GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *giv
         if (status != GDA_OK || stretch.at >= call->slice)
             break;
         gda_flow_stage(call, stretch);
-        status = gda_round_meet(&round, true);
+        status = gda_round_meet(&round, GDA_RELEASE);
     }
     struct gda_outcome outcome = {status, round.barriers};
     return outcome;
@@ -415,7 +421,7 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
     if (!call->total)
         return GDA_OK;
     gda_flow_direct(call);
-    return gda_round_meet(round, call->common.site != GDA_IN_REDUCE_SCATTER);
+    return gda_round_meet(round, gda_flow_exit_order(call));
 }
 
 GDA_COLLECTIVE_KERNEL(collective_flow, struct gda_large_call, gda_flow_round)

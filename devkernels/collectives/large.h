@@ -83,13 +83,13 @@ GDA_DEVICE char *gda_near_input(const struct gda_large_call *call, int member, i
 /*
  * The release of a GPU's headers, which pairs with the acquire in gda_large_open. It takes 2 us, so
  * it comes as soon as the block has staged what it must, and not at all where the end of the last
- * kernel has done its work. A CPU's is in the store, where TSan sees it.
+ * kernel has done its work.
  */
 GDA_DEVICE void gda_large_release(const struct gda_large_call *call)
 {
-    if (GDA_GPU && !(GDA_KERNELS_END_SHOWN && call->common.at_rest) &&
+    if (!(GDA_KERNELS_END_SHOWN && call->common.at_rest) &&
         gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
-        gda_port_fence();
+        gda_prepare_publish();
 }
 
 /* Lists a member's header, and comes between gda_large_release and gda_large_open. */
@@ -119,10 +119,7 @@ GDA_DEVICE gda_status gda_large_open(const struct gda_large_call *call,
     GDA_EACH_HEADER (member, comm) {
         uint64_t *box = (uint64_t *)desk->large.ends.to[member], signature = call->common.signature;
         uint32_t flag = (uint32_t)desk->large.ends.bytes[member];
-        if (GDA_GPU)
-            gda_port_store(box, (uint64_t)flag << 32 | (uint32_t)signature);
-        else
-            gda_port_store_release(box, (uint64_t)flag << 32 | (uint32_t)signature);
+        gda_publish(box, (uint64_t)flag << 32 | (uint32_t)signature);
         gda_port_store(box + 1, (uint64_t)flag << 32 | signature >> 32);
         gda_packet_store(box + 2, call->count, flag);
         gda_packet_store(box + 4, desk->large.send[member], flag);
@@ -140,10 +137,7 @@ GDA_DEVICE gda_status gda_large_open(const struct gda_large_call *call,
         if (GDA_UNLIKELY(status == GDA_OK && words[1] != call->count))
             status = gda_dispute(&call->common, gda_member_of(comm, member).rank, GDA_ON_COUNT);
         /* Pairs with the release of the header, or the end of the kernels before it. */
-        if (GDA_GPU)
-            gda_port_fence_acquire();
-        else
-            gda_port_load_acquire(gda_round_box(round, comm->control, member));
+        gda_observe(gda_round_box(round, comm->control, member));
         desk->large.send[member] = words[2];
         desk->large.recv[member] = words[3];
         desk->large.ends.scale[member] = words[4];

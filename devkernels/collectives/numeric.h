@@ -62,18 +62,15 @@ GDA_DEVICE uint64_t gda_narrow(gda_type type, uint64_t wide)
 
 GDA_DEVICE uint32_t gda_combine_32(gda_type type, unsigned op, uint32_t a, uint32_t b)
 {
-    float x = gda_float_of(a), y = gda_float_of(b);
+    float x = gda_float_of(a), y = gda_float_of(b), extreme = 0;
 
     if (op == GDA_SUM)
         return gda_is_float(type) ? gda_bits_of(x + y) : a + b;
     if (op == GDA_PROD)
         return gda_is_float(type) ? gda_bits_of(x * y) : a * b;
     if (gda_is_float(type))
-#ifdef __CUDA_ARCH__
-        return gda_bits_of(op == GDA_MIN ? fminf(x, y) : fmaxf(x, y));
-#else
-        return GDA_FLOAT_EXTREME(op, a, b, x, y);
-#endif
+        return gda_port_min_max(op, x, y, &extreme) ? gda_bits_of(extreme)
+                                                    : GDA_FLOAT_EXTREME(op, a, b, x, y);
     return (gda_is_signed(type) ? (int32_t)a < (int32_t)b : a < b) == (op == GDA_MIN) ? a : b;
 }
 

@@ -143,15 +143,14 @@ GDA_DEVICE gda_status gda_block_fault(const gda_dev_comm *comm)
     return gda_block().rank == gda_block().size - 1 ? gda_fault_since_reading(comm) : GDA_OK;
 }
 
-/* Meets the team's blocks of this number, which have then finished reading. It sees what they wrote
- * if they say `shows`. */
-GDA_DEVICE gda_status gda_round_meet(struct gda_round *round, bool shows)
+/* A barrier with the blocks of this number on all members. */
+GDA_DEVICE gda_status gda_round_meet(struct gda_round *round, enum gda_barrier_order order)
 {
     const gda_dev_comm *comm = &round->call->comm;
     unsigned slot = GDA_BARRIERS + round->block;
 
     gda_sync(round->group);
-    gda_arrive(round->group, comm, slot, ++round->barriers, shows);
+    gda_arrive(round->group, comm, slot, ++round->barriers, order);
     gda_status fault = gda_block_fault(comm);
     gda_status status =
         gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
@@ -188,21 +187,10 @@ GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
         GDA_NO_UNROLL
         for (unsigned i = round->group.rank; i < boxes * call->box_words; i += round->group.size)
             gda_port_store(first + i, 0);
-        status = gda_round_meet(round, true);
+        status = gda_round_meet(round, GDA_RELEASE);
     }
     gda_round_close(round);
     return status;
-}
-
-/* Collectives are launched in one dimension, which spares them the sums over three. */
-GDA_DEVICE void gda_assume_flat(void)
-{
-#if GDA_GPU
-    unsigned place = threadIdx.y | threadIdx.z | blockIdx.y | blockIdx.z;
-    bool flat = blockDim.y == 1 && blockDim.z == 1 && gridDim.y == 1 && gridDim.z == 1;
-    __builtin_assume(flat);
-    __builtin_assume(place == 0);
-#endif
 }
 
 /* Defines a collective's kernel from a function that begins a round and makes it. A single round
@@ -221,7 +209,7 @@ GDA_DEVICE void gda_assume_flat(void)
     GDA_KERNEL(name, Args)                                                                         \
     {                                                                                              \
         gda_assume_flat();                                                                         \
-        if (GDA_GPU && GDA_LIKELY(!args->common.rounds.stamps)) {                                  \
+        if (GDA_SLOW_LANES && GDA_LIKELY(!args->common.rounds.stamps)) {                           \
             name##_once(args);                                                                     \
             return;                                                                                \
         }                                                                                          \

@@ -115,10 +115,8 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
             break;
     }
     gda_round_report(round, common->lengthy);
-    /* In place, a root or a gatherer writes back the very bytes that other lanes read. That harms
-     * nothing, but is a race in C. */
-    if (!GDA_GPU)
-        gda_sync(group);
+    /* In place, a root or a gatherer writes back its own input. */
+    gda_sync_before_rewrite(group);
 
     gda_status status = GDA_FAULT_STATUS(round->fault);
     GDA_NO_UNROLL

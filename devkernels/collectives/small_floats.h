@@ -2,7 +2,7 @@
 #ifndef DEVKERNELS_SMALL_FLOATS_H
 #define DEVKERNELS_SMALL_FLOATS_H
 
-#include <gdactl/device/port.h>
+#include <gdactl/device/port_floats.h>
 
 GDA_DEVICE uint32_t gda_bits_of(float value)
 {
@@ -43,21 +43,10 @@ GDA_DEVICE uint32_t gda_small_decode(gda_type type, uint32_t code)
 {
     if (type == GDA_BFLOAT16)
         return code << 16;
-#if defined(__CUDA_ARCH__)
-    uint16_t half = (uint16_t)(type == GDA_FLOAT8_E5M2 ? code << 8 : code);
-    if (type != GDA_FLOAT8_E4M3 || __CUDA_ARCH__ >= 890) {
-        float value;
-#if __CUDA_ARCH__ >= 890
-        if (type == GDA_FLOAT8_E4M3) {
-            uint32_t halves;
-            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(half));
-            half = (uint16_t)halves;
-        }
-#endif
-        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    float value = 0;
+    if (gda_port_decode(type, code, &value))
         return gda_bits_of(value);
-    }
-#endif
+
     struct gda_format format = gda_format_of(type);
     uint32_t sign = code >> (format.width - 1) << 31;
     uint32_t magnitude = code & ((1U << (format.width - 1)) - 1);
@@ -78,22 +67,10 @@ GDA_DEVICE uint32_t gda_round_off(uint32_t bits, unsigned places)
 
 GDA_DEVICE uint32_t gda_small_encode(gda_type type, uint32_t bits)
 {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     uint16_t converted = 0;
-    float value = gda_float_of(bits);
-    if (type == GDA_FLOAT16)
-        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(converted) : "f"(value));
-    if (type == GDA_BFLOAT16)
-        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(converted) : "f"(value));
-#if __CUDA_ARCH__ >= 890
-    if (type == GDA_FLOAT8_E4M3)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(converted) : "f"(value));
-    if (type == GDA_FLOAT8_E5M2)
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(converted) : "f"(value));
-#endif
-    if (type == GDA_FLOAT16 || type == GDA_BFLOAT16 || __CUDA_ARCH__ >= 890)
+    if (gda_port_encode(type, gda_float_of(bits), &converted))
         return converted;
-#endif
+
     uint32_t magnitude = bits & 0x7fffffff;
     bool nan = magnitude > 0x7f800000;
     if (type == GDA_BFLOAT16)

@@ -97,7 +97,8 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
 
     gda_sync(group);
     /* A wait empties a GPU's nearest cache, so one word is read while the target is looked up. */
-    bool has_word = GDA_GPU & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
+    bool has_word =
+        GDA_SLOW_LANES & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
     uint64_t word = gda_port_load_if(source.start, has_word & (group.rank == 0));
     struct gda_span target = gda_remote_span(channel, to, bytes);
     gda_status status = gda_admit(
@@ -312,7 +313,7 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
     if (status == GDA_OK && far)
         status = gda_agree(group, gda_far_meet(*comm, group.rank, group.size, index, step, true));
     if (status == GDA_OK) {
-        gda_arrive(group, comm, index, step, true);
+        gda_arrive(group, comm, index, step, GDA_RELEASE);
         if (group.rank == 0)
             gda_port_store(epoch, step);
         if (far)
@@ -348,7 +349,7 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
     gda_sync(group);
     bool mapped = (status == GDA_OK) & gda_is_mapped(channel, to.window);
     /* One lane's instructions are much of the latency, so one whole word gets the shortest way. */
-    bool one = GDA_GPU & (bytes == 8) & (data != NULL) & ((uintptr_t)data % 8 == 0);
+    bool one = GDA_SLOW_LANES & (bytes == 8) & (data != NULL) & ((uintptr_t)data % 8 == 0);
     uint64_t first = one ? *(const gda_any_word *)data : 0;
     if (GDA_LIKELY(mapped & one)) {
         if (group.rank == 0)
@@ -395,7 +396,7 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
     for (uint64_t at = 8 * (uint64_t)group.rank; status == GDA_OK && (at < bytes || at == 0);
          at += 8 * group.size) {
         const uint64_t *words = (const uint64_t *)(span.start + 2 * at);
-        struct gda_pair packet = gda_packet_poll(words, flag, GDA_GPU ? GDA_QUICK_SPINS : 1);
+        struct gda_pair packet = gda_packet_poll(words, flag, GDA_SLOW_LANES ? GDA_QUICK_SPINS : 1);
         while (GDA_UNLIKELY(!gda_packet_has(packet, flag)) &&
                (status = gda_spin_again(&spin, channel.watch, timeout)) == GDA_OK)
             packet = gda_port_load_pair(words);

@@ -69,11 +69,11 @@ GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, 
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
-    uint64_t start = GDA_GPU ? gda_clock_ns() : 0;
+    uint64_t start = GDA_SLOW_HOST_READS ? gda_clock_ns() : 0;
 
     while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket)) {
-        bool late =
-            GDA_GPU && gda_far_rest(&spin, start) >= (timeout ? timeout : channel->watch.timeout);
+        bool late = GDA_SLOW_HOST_READS &&
+                    gda_far_rest(&spin, start) >= (timeout ? timeout : channel->watch.timeout);
         status = gda_spin_again(&spin, channel->watch, timeout);
         status = status == GDA_OK && late ? GDA_ERR_TIMEOUT : status;
     }

@@ -30,4 +30,19 @@ struct gda_pair {
 #include <gdactl/device/port_cpu.h>
 #endif
 
+#include <gdactl/device/port_order.h>
+
+/* What algorithms tune by, in place of asking for the target. None of these decides an order. */
+/* Host memory is across a bus, where polls of one word go one at a time and hold copies up. */
+#define GDA_SLOW_HOST_READS GDA_GPU
+/* One lane's instructions are much of a small call's latency, so an 8-byte call has its own code.
+ */
+#define GDA_SLOW_LANES GDA_GPU
+/* Outside a kernel's own body, its arguments are read as slowly as any other memory. */
+#define GDA_SLOW_ARGUMENTS GDA_GPU
+/* Lanes are threads, which the operating system may stop in favour of others. */
+#define GDA_PREEMPTED_LANES (!GDA_GPU)
+/* Each rank has a cache of its own, and a line moves there when it is read or written. */
+#define GDA_PRIVATE_CACHES (!GDA_GPU)
+
 #endif

@@ -106,6 +106,13 @@ GDA_DEVICE void gda_port_relax(uint64_t spins)
 #endif
 }
 
+/* Once a wait gives its core away between polls, a check costs it nothing. */
+#define GDA_SKIPS_CHECK(spins) ((spins) < GDA_SPINS_PER_CHECK)
+
+GDA_DEVICE void gda_assume_flat(void)
+{
+}
+
 GDA_DEVICE void gda_port_copy(gda_group group, char *to, const char *from, uint64_t bytes)
 {
     /* GCC would warn of the null address that a refused call has, and never uses. */

@@ -8,6 +8,7 @@
 #define GDA_NO_UNROLL _Pragma("unroll 1")
 /* A check may read host memory, which costs as much as ten polls. */
 #define GDA_SPINS_PER_CHECK 512U
+#define GDA_SKIPS_CHECK(spins) ((spins) % GDA_SPINS_PER_CHECK)
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
@@ -66,6 +67,15 @@ GDA_DEVICE unsigned gda_block_index(void)
 GDA_DEVICE unsigned gda_block_count(void)
 {
     return gridDim.x * gridDim.y * gridDim.z;
+}
+
+/* For a kernel that is launched in one dimension, which spares it the sums over three. */
+GDA_DEVICE void gda_assume_flat(void)
+{
+    unsigned place = threadIdx.y | threadIdx.z | blockIdx.y | blockIdx.z;
+    bool flat = blockDim.y == 1 && blockDim.z == 1 && gridDim.y == 1 && gridDim.z == 1;
+    __builtin_assume(flat);
+    __builtin_assume(place == 0);
 }
 
 GDA_DEVICE bool gda_port_any(gda_group group, bool vote)

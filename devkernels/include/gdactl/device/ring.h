@@ -71,13 +71,8 @@ GDA_DEVICE void gda_ring_write(struct gda_ring ring, uint64_t position, uint64_t
     uint64_t *slot = GDA_RING_WORD(ring, position), lap = GDA_RING_LAP(ring, position);
     struct gda_pair pair = {(low & ~GDA_LAP) | lap, (high & ~GDA_LAP) | lap};
 
-    /* With the fence in gda_ring_push, or alone on a CPU, pairs with the loads in gda_ring_pop. */
-    if (GDA_GPU) {
-        gda_port_store_pair(slot, pair);
-    } else {
-        gda_port_store(slot + 1, pair.high);
-        gda_port_store_release(slot, pair.low);
-    }
+    /* Pairs with the loads in gda_ring_pop. */
+    gda_publish_pair(slot, pair);
 }
 
 GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gda_trigger trigger)
@@ -107,8 +102,8 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch
     gda_status status = GDA_PENDING;
 
     *end = position + GDA_TRIGGER_SLOTS(trigger.opcode);
-    if (fenced && GDA_GPU)
-        gda_port_fence();
+    if (fenced)
+        gda_prepare_publish();
     /* The writes are inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
         if (GDA_LIKELY(*end - tail <= UINT64_C(1) << ring.order)) {
@@ -117,7 +112,7 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch
         } else {
             /* The first in line looks across the bus, and the rest only in case the copy has gone
              * back. Pairs with the release in gda_ring_retire. */
-            bool looks = !GDA_GPU || position - tail <= UINT64_C(1) << ring.order ||
+            bool looks = !GDA_SLOW_HOST_READS || position - tail <= UINT64_C(1) << ring.order ||
                          spin.spins % GDA_RING_PATIENCE == GDA_RING_PATIENCE - 1;
             uint64_t newer = looks ? gda_port_load_acquire(ring.tail) : gda_port_load_near(copy);
             bool moved = (int64_t)(newer - tail) > 0;

@@ -169,7 +169,7 @@ GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_watc
 GDA_DEVICE void gda_sq_give_way(const struct gda_sq *queue)
 {
     for (uint64_t spins = 0;
-         !GDA_GPU && spins < GDA_SPINS_PER_CHECK + GDA_SQ_YIELDS &&
+         GDA_PREEMPTED_LANES && spins < GDA_SPINS_PER_CHECK + GDA_SQ_YIELDS &&
          (gda_port_load(&queue->turn) ^ 2 * gda_port_load(&queue->reserved)) > 1;
          spins++)
         gda_port_relax(spins);

@@ -40,7 +40,7 @@ GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
 
 GDA_DEVICE uint64_t gda_watch_glance(struct gda_watch watch)
 {
-    if (GDA_GPU) {
+    if (GDA_SLOW_HOST_READS) {
         struct gda_pair known = gda_port_load_pair(watch.fault);
         uint64_t now = gda_clock_ns();
         if (!known.low && now - known.high < GDA_GLANCE)
@@ -74,8 +74,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch wat
     else if (spin->spins > GDA_SPINS_PER_CHECK)
         spin->spins = GDA_SPINS_PER_CHECK;
     spin->spins++;
-    /* Once a CPU gives its core away between polls, a check costs it nothing. */
-    if (GDA_LIKELY(GDA_GPU ? spin->spins % GDA_SPINS_PER_CHECK : spin->spins < GDA_SPINS_PER_CHECK))
+    if (GDA_LIKELY(GDA_SKIPS_CHECK(spin->spins)))
         return GDA_OK;
 
     uint64_t fault = gda_watch_glance(watch), now = gda_clock_ns();
@@ -145,22 +144,23 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
     GDA_NO_UNROLL                                                                                  \
     for (int m = (int)(group).rank; (m) < (comm)->members; (m) += (int)(group).size)
 
-/*
- * Tells the team that this rank has reached `step`. If it `shows` them all that the group did
- * before its last sync, this pairs with the acquire in gda_await. Otherwise it says only that the
- * group has finished reading, for which a GPU needs no fence: the values had arrived before that
- * sync.
- */
+/* What a barrier says of all that the group did before its last sync. */
+enum gda_barrier_order {
+    GDA_READS_DONE, /* only that it has finished reading */
+    GDA_RELEASE,    /* that its writes are visible too */
+};
+
+/* Tells the team that this rank has reached `step`. Pairs with the acquire in gda_await. */
 GDA_DEVICE void gda_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot, uint64_t step,
-                           bool shows)
+                           enum gda_barrier_order order)
 {
     GDA_EACH_MEMBER (member, group, comm) {
         uint64_t *progress = gda_member_of(comm, member).control +
                              GDA_PROGRESS_AT(comm->members, slot, comm->member);
-        if (shows || !GDA_GPU)
+        if (order == GDA_RELEASE)
             gda_port_store_release(progress, step);
         else
-            gda_port_store(progress, step);
+            gda_publish_reads_done(progress, step);
     }
 }
 
