@@ -1,13 +1,28 @@
 /* Every kernel, for whichever target compiles this file. */
 #include "devkernels/kernels.h"
 
-#include "devkernels/bench/one_sided.h"
 #include "devkernels/collectives/exchange.h"
 #include "devkernels/collectives/flow.h"
 #include "devkernels/collectives/small.h"
 #include "devkernels/collectives/transfers.h"
 #include "devkernels/errand.h"
 #include "devkernels/loopback.h"
+
+/* Collectives are launched in one dimension. */
+#define COLLECTIVE_KERNEL(name, Args, call)                                                        \
+    GDA_KERNEL(name, Args)                                                                         \
+    {                                                                                              \
+        gda_assume_flat();                                                                         \
+        call;                                                                                      \
+    }
+
+COLLECTIVE_KERNEL(collective_small, struct gda_small_call, gda_small(args))
+COLLECTIVE_KERNEL(collective_sum_float16, struct gda_small_call, gda_short_sum(args, GDA_FLOAT16))
+COLLECTIVE_KERNEL(collective_sum_float32, struct gda_small_call, gda_short_sum(args, GDA_FLOAT32))
+COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_small_call, gda_short_sum(args, GDA_BFLOAT16))
+COLLECTIVE_KERNEL(collective_flow, struct gda_large_call, gda_flow(args))
+COLLECTIVE_KERNEL(collective_exchange, struct gda_large_call, gda_all_pairs(args))
+COLLECTIVE_KERNEL(collective_transfers, struct gda_transfers_call, gda_transfers(args))
 
 GDA_KERNEL(errand, struct gda_errand)
 {
@@ -30,12 +45,6 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_flow,
         (gda_kernel)collective_exchange,
         (gda_kernel)collective_transfers,
-        (gda_kernel)bench_barrier,
-        (gda_kernel)bench_put,
-        (gda_kernel)bench_get,
-        (gda_kernel)bench_accumulate,
-        (gda_kernel)bench_put_signal,
-        (gda_kernel)bench_packet,
         (gda_kernel)errand,
         (gda_kernel)loopback,
     };

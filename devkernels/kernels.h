@@ -29,32 +29,9 @@ enum {
     GDA_KERNEL_FLOW,
     GDA_KERNEL_EXCHANGE,
     GDA_KERNEL_TRANSFERS,
-    GDA_KERNEL_BARRIER,
-    GDA_KERNEL_PUT,
-    GDA_KERNEL_GET,
-    GDA_KERNEL_ACCUMULATE,
-    GDA_KERNEL_PUT_SIGNAL,
-    GDA_KERNEL_PACKET,
     GDA_KERNEL_ERRAND,
     GDA_KERNEL_LOOPBACK,
     GDA_KERNELS,
-};
-
-/* A timed kernel does `skip` rounds, then `count` more between two readings of its clock. */
-struct gda_rounds {
-    uint64_t skip, count;
-    uint64_t *stamps; /* start and end for each block, or NULL */
-};
-
-struct gda_one_sided {
-    gda_dev_comm comm;
-    gda_dev_window window;
-    int32_t peer, leads;
-    uint64_t source, target, packets; /* offsets, the same on both ranks */
-    uint64_t bytes;
-    uint64_t *done; /* for each block, the rounds that its earlier launches have made */
-    struct gda_rounds rounds;
-    uint64_t *status; /* where a block that fails leaves its gda_status */
 };
 
 #if defined(__HIP__) || defined(__CUDACC__) || defined(GDA_GPU_BACKEND)

@@ -6,7 +6,10 @@
 
 #include "cli/bench/reference.h"
 #include "cli/command.h"
-#include "dataplane/comm.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/error.h"
+#include "dataplane/private.h"
+#include "devkernels/bench/kernels.h"
 
 enum bench_kind {
     BENCH_COLLECTIVE,
@@ -17,8 +20,8 @@ enum bench_kind {
 struct bench_op {
     const char *name;
     enum bench_kind kind;
-    unsigned kernel;    /* of a one-sided operation */
-    enum gda_site site; /* of a collective */
+    enum bench_kernel kernel; /* of a one-sided operation */
+    enum gda_site site;       /* of a collective */
 };
 
 enum bench_average {
@@ -46,6 +49,7 @@ struct bench_config {
     gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
 };
 
+#define BENCH_ERROR_TEXT 512
 #define BENCH_BETTER_PATHS 3 /* than tcp: mapped, direct and verbs */
 
 /* What a rank says of itself in the header. */
@@ -54,7 +58,7 @@ struct bench_device {
     char host[64], nics[128];
     gda_gpu_info info;
     unsigned paths; /* to its peers */
-    char passed_over[BENCH_BETTER_PATHS][GDA_MESSAGE / 2];
+    char passed_over[BENCH_BETTER_PATHS][BENCH_ERROR_TEXT / 2];
 };
 
 struct bench_timing {
@@ -76,7 +80,10 @@ struct bench_row {
 struct bench_run {
     const struct bench_config *config;
     gda_comm *comm;
+    gda_dev_comm handle;
+    struct gda_comm_shape shape;
     int rank, ranks;
+    const struct bench_kernels *kernels;
     void *stream;
     gda_window *window;
     char *data; /* the window, past `board` */
@@ -120,7 +127,12 @@ int bench_as_threads(const struct bench_config *config);
 
 /* rank.c: joins, runs and leaves. gda_last_error() says why it failed. */
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined);
-gda_status bench_open_stream(struct bench_run *run);
+
+/* device.c */
+gda_status bench_open_device(struct bench_run *run);
+/* Launches a kernel on the rank's stream, and waits for it. */
+gda_status bench_run_kernel(struct bench_run *run, enum bench_kernel kernel, unsigned blocks,
+                            unsigned lanes, const void *args);
 
 /* paths.c */
 void bench_paths_find(const gda_comm *comm, struct bench_device *own);

@@ -56,12 +56,10 @@ static gda_status enqueue(const struct trial *trial, uint64_t iterations)
 
 static gda_status capture(const struct trial *trial, uint64_t iterations, void **graph)
 {
-    const struct gda_backend *backend = trial->run->comm->backend;
-
     GDA_TRY(gda_comm_share(trial->run->comm, NULL, 0, NULL));
-    GDA_TRY(backend->graph_begin(trial->run->stream));
+    GDA_TRY(gda_private_graph_begin(trial->run->comm, trial->run->stream));
     gda_status status = enqueue(trial, iterations);
-    gda_status ended = backend->graph_end(trial->run->stream, graph);
+    gda_status ended = gda_private_graph_end(trial->run->comm, trial->run->stream, graph);
     return status == GDA_OK ? ended : status;
 }
 
@@ -79,15 +77,27 @@ static gda_status time_on_host(const struct trial *trial, uint64_t iterations, u
     if (status == GDA_OK && !replays)
         status = enqueue(trial, iterations);
     for (uint64_t i = 0; status == GDA_OK && i < replays; i++)
-        status = run->comm->backend->graph_launch(graph, run->stream);
+        status = gda_private_graph_launch(run->comm, graph, run->stream);
     if (status == GDA_OK)
         status = gda_comm_sync(run->comm, run->stream);
     *nanoseconds = gda_now() - start;
     if (status == GDA_OK && graph)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     if (graph)
-        run->comm->backend->graph_free(graph);
+        gda_private_graph_free(run->comm, graph);
     return status;
+}
+
+/* The kernel that repeats what the library would launch once. */
+static enum bench_kernel repeating_kernel(struct gda_launch *launch)
+{
+    if (launch->kernel == GDA_KERNEL_TRANSFERS)
+        return BENCH_KERNEL_TRANSFERS;
+    if (launch->kernel != GDA_KERNEL_FLOW && launch->kernel != GDA_KERNEL_EXCHANGE)
+        return BENCH_KERNEL_SMALL;
+    /* No kernel ends between two iterations, so each needs its own release. */
+    launch->args.large.common.at_rest = false;
+    return launch->kernel == GDA_KERNEL_FLOW ? BENCH_KERNEL_FLOW : BENCH_KERNEL_EXCHANGE;
 }
 
 static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint64_t iterations,
@@ -95,12 +105,13 @@ static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint6
 {
     struct bench_run *run = trial->run;
     struct workload work = work_of(trial, 0);
+    struct bench_collective_args args = {.iterations = {skip, iterations, run->board->stamps}};
 
+    GDA_TRY(workload_plan(run->comm, &work, trial->op, run->stream, &args.launch));
+    trial->row->blocks = args.launch.blocks;
     GDA_TRY(bench_line_up(run));
-    GDA_TRY(workload_loop(run->comm, &work, trial->op,
-                          (struct gda_rounds){skip, iterations, run->board->stamps},
-                          &trial->row->blocks, run->stream));
-    GDA_TRY(gda_comm_sync(run->comm, run->stream));
+    GDA_TRY(bench_run_kernel(run, repeating_kernel(&args.launch), args.launch.blocks,
+                             args.launch.lanes, &args));
     return bench_kernel_time(run, trial->row->blocks, nanoseconds);
 }
 
@@ -226,17 +237,18 @@ static gda_status sweep_all(struct bench_run *run, char *memory)
 
 gda_status bench_collective(struct bench_run *run)
 {
-    struct gda_block ordinary;
+    struct gda_allocation *allocation;
+    char *ordinary;
 
     if (!run->config->ordinary)
         return sweep_all(run, run->data);
-    GDA_TRY(run->comm->backend->alloc(bench_collective_bytes(run), &ordinary));
-    gda_status status = sweep_all(run, ordinary.base);
+    GDA_TRY(gda_private_alloc(run->comm, bench_collective_bytes(run), &ordinary, &allocation));
+    gda_status status = sweep_all(run, ordinary);
     /* Freeing GPU memory waits for the process's kernels, which must not wait for this rank. */
     if (status == GDA_OK)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     else
         gda_comm_abort(run->comm, gda_last_error());
-    run->comm->backend->free(&ordinary);
+    gda_private_free(run->comm, allocation);
     return status;
 }

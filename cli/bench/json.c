@@ -110,7 +110,7 @@ static json_t *config_of(const struct bench_run *run)
                      config->device_timing ? "device" : "host", "buffers",
                      config->ordinary ? "ordinary" : "window", "memory",
                      gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels",
-                     (int)run->comm->handle.channels, "devices", devices);
+                     (int)run->handle.channels, "devices", devices);
 }
 
 json_t *bench_json_document(const struct bench_run *run, const char *error)

@@ -12,7 +12,7 @@ static uint64_t area_bytes(const struct bench_run *run)
 /* The source, the target, and packets at twice the size. */
 uint64_t bench_one_sided_bytes(const struct bench_run *run)
 {
-    return (run->config->op.kernel == GDA_KERNEL_PACKET ? 4 : 2) * area_bytes(run);
+    return (run->config->op.kernel == BENCH_KERNEL_PACKET ? 4 : 2) * area_bytes(run);
 }
 
 /* An odd rank out has no partner. */
@@ -28,28 +28,27 @@ static bool leads(const struct bench_run *run)
 
 static unsigned blocks_for(const struct bench_run *run, uint64_t bytes)
 {
-    unsigned blocks = gda_policy_blocks(&run->comm->limits, bytes);
-    unsigned signals = GDA_SIGNALS * run->comm->handle.channels;
+    unsigned blocks = gda_private_blocks(run->comm, bytes);
+    unsigned signals = GDA_SIGNALS * run->handle.channels;
 
     /* Blocks count their rounds apart, so one block's flags could pass for another's. */
-    if (run->config->op.kernel == GDA_KERNEL_PACKET)
+    if (run->config->op.kernel == BENCH_KERNEL_PACKET)
         return 1;
-    return run->config->op.kernel == GDA_KERNEL_PUT_SIGNAL && blocks > signals ? signals : blocks;
+    return run->config->op.kernel == BENCH_KERNEL_PUT_SIGNAL && blocks > signals ? signals : blocks;
 }
 
 static unsigned lanes_for(const struct bench_run *run, uint64_t bytes)
 {
     uint64_t words = (bytes + 7) / 8, lanes = words <= 1 ? 1 : (words + 63) / 64 * 64;
-    return lanes < run->comm->limits.lanes ? (unsigned)lanes : run->comm->limits.lanes;
+    return lanes < run->shape.lanes ? (unsigned)lanes : run->shape.lanes;
 }
 
 static gda_status run_rounds(struct bench_run *run, const struct bench_row *row, uint64_t skip,
                              uint64_t count, uint64_t *nanoseconds)
 {
     const struct bench_config *config = run->config;
-    struct gda_one_sided args = {
-        .comm = run->comm->handle,
-        .window = run->window->handle,
+    struct bench_one_sided_args args = {
+        .comm = run->handle,
         .peer = run->rank ^ 1,
         .leads = leads(run),
         .source = BENCH_BOARD_BYTES,
@@ -57,21 +56,21 @@ static gda_status run_rounds(struct bench_run *run, const struct bench_row *row,
         .packets = BENCH_BOARD_BYTES + 2 * area_bytes(run),
         .bytes = row->size,
         .done = run->board->done,
-        .rounds = {skip, count, run->board->stamps},
+        .iterations = {skip, count, run->board->stamps},
         .status = &run->board->status,
     };
     uint64_t status = GDA_OK;
 
+    GDA_TRY(gda_window_handle(run->window, &args.window));
     GDA_TRY(bench_line_up(run));
     if (config->op.kind == BENCH_STREAM ? leads(run) : bench_is_active(run)) {
         uint64_t start = gda_now();
-        GDA_TRY(gda_private_launch(run->comm, config->op.kernel, row->blocks,
-                                   lanes_for(run, row->size), &args, run->stream));
-        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+        GDA_TRY(bench_run_kernel(run, config->op.kernel, row->blocks, lanes_for(run, row->size),
+                                 &args));
         *nanoseconds = gda_now() - start;
         if (config->device_timing)
             GDA_TRY(bench_kernel_time(run, row->blocks, nanoseconds));
-        GDA_TRY(run->comm->backend->copy(&status, args.status, sizeof status));
+        GDA_TRY(gda_private_copy(run->comm, &status, args.status, sizeof status));
     }
     if (status != GDA_OK)
         return gda_fail((gda_status)status, "%s between ranks %d and %d: %s", config->op.name,
@@ -81,10 +80,10 @@ static gda_status run_rounds(struct bench_run *run, const struct bench_row *row,
 
 static gda_status check(struct bench_run *run, const struct bench_row *row, uint64_t *wrong)
 {
-    unsigned kernel = run->config->op.kernel;
-    bool adds = kernel == GDA_KERNEL_ACCUMULATE;
+    enum bench_kernel kernel = run->config->op.kernel;
+    bool adds = kernel == BENCH_KERNEL_ACCUMULATE;
     bool receives = bench_is_active(run) && (run->config->op.kind == BENCH_PING_PONG ||
-                                             leads(run) == (kernel == GDA_KERNEL_GET));
+                                             leads(run) == (kernel == BENCH_KERNEL_GET));
     char *target = run->data + area_bytes(run);
     uint64_t seed = ++run->seed, unused;
     struct pattern pattern;
@@ -104,16 +103,16 @@ static gda_status check(struct bench_run *run, const struct bench_row *row, uint
 /* Enough that a launch is lost in the total, and few enough that a sweep takes seconds. */
 static uint64_t iters_for(const struct bench_run *run, uint64_t bytes)
 {
-    unsigned kernel = run->config->op.kernel;
-    bool copies = kernel == GDA_KERNEL_PUT || kernel == GDA_KERNEL_GET;
-    bool words = kernel == GDA_KERNEL_ACCUMULATE || kernel == GDA_KERNEL_PACKET;
+    enum bench_kernel kernel = run->config->op.kernel;
+    bool copies = kernel == BENCH_KERNEL_PUT || kernel == BENCH_KERNEL_GET;
+    bool words = kernel == BENCH_KERNEL_ACCUMULATE || kernel == BENCH_KERNEL_PACKET;
     uint64_t most = run->config->op.kind == BENCH_STREAM ? 500000 : 20000;
     uint64_t budget = UINT64_C(1) << (copies ? 30 : 26);
 
     if (run->config->iters)
         return run->config->iters;
     /* Outside a team every call, and every word of these two, is a trigger of its own. */
-    if (run->comm->teams > 1) {
+    if (run->shape.teams > 1) {
         most /= gda_comm_gpu(run->comm) < 0 ? 4 : 20;
         budget >>= words ? 8 : 1;
     }
@@ -140,7 +139,7 @@ static gda_status measure(struct bench_run *run, struct bench_row *row)
 
 gda_status bench_one_sided(struct bench_run *run)
 {
-    bool adds = run->config->op.kernel == GDA_KERNEL_ACCUMULATE;
+    bool adds = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE;
     uint64_t size = run->config->first, pairs = (uint64_t)run->ranks / 2;
     struct pattern pattern;
 

@@ -24,11 +24,11 @@ static const struct bench_op ops[] = {
     {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_TO_ALL_V},
     {.kind = BENCH_COLLECTIVE, .site = GDA_IN_SEND},
     {.kind = BENCH_COLLECTIVE, .site = GDA_IN_BARRIER},
-    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_PUT},
-    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_GET},
-    {.kind = BENCH_STREAM, .kernel = GDA_KERNEL_ACCUMULATE},
-    {.kind = BENCH_PING_PONG, .kernel = GDA_KERNEL_PUT_SIGNAL},
-    {.kind = BENCH_PING_PONG, .kernel = GDA_KERNEL_PACKET},
+    {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_PUT},
+    {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_GET},
+    {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_ACCUMULATE},
+    {.kind = BENCH_PING_PONG, .kernel = BENCH_KERNEL_PUT_SIGNAL},
+    {.kind = BENCH_PING_PONG, .kernel = BENCH_KERNEL_PACKET},
 };
 
 /* In the order of gda_type and gda_op. */
@@ -223,9 +223,9 @@ void bench_choose_sizes(struct bench_config *config)
     uint64_t first = collective ? 1024 : 8, last = (gpu ? 256 : 16) * MIB;
 
     if (!collective)
-        last = config->op.kernel == GDA_KERNEL_ACCUMULATE ? 8
-               : config->op.kernel == GDA_KERNEL_PACKET   ? 8192
-                                                          : 8 * MIB;
+        last = config->op.kernel == BENCH_KERNEL_ACCUMULATE ? 8
+               : config->op.kernel == BENCH_KERNEL_PACKET   ? 8192
+                                                            : 8 * MIB;
     if (!cli_value(config->args, "maxbytes"))
         config->last = last > config->first ? last : config->first;
     if (!cli_value(config->args, "minbytes"))

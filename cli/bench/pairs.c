@@ -74,32 +74,31 @@ static gda_status meet(struct bench_run *run, struct pairs *pairs)
 static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *link)
 {
     uint64_t size = run->config->last, iters = run->config->iters, status = GDA_OK;
-    struct gda_one_sided args = {
-        .comm = run->comm->handle,
-        .window = run->window->handle,
+    struct bench_one_sided_args args = {
+        .comm = run->handle,
         .peer = peer,
         .leads = true,
         .source = BENCH_BOARD_BYTES,
         .target = BENCH_BOARD_BYTES + bench_pages(size),
         .bytes = size,
         .done = run->board->done,
-        .rounds = {0, iters, run->board->stamps},
+        .iterations = {0, iters, run->board->stamps},
         .status = &run->board->status,
     };
     /* Enough blocks to use every channel, and with them every NIC. */
-    unsigned blocks = gda_policy_blocks(&run->comm->limits, size);
-    if (blocks < run->comm->handle.channels && gda_comm_gpu(run->comm) >= 0)
-        blocks = gda_policy_grid(&run->comm->limits, run->comm->handle.channels);
+    unsigned blocks = gda_private_blocks(run->comm, size);
+    if (blocks < run->handle.channels && gda_comm_gpu(run->comm) >= 0)
+        blocks =
+            run->handle.channels < run->shape.blocks ? run->handle.channels : run->shape.blocks;
 
+    GDA_TRY(gda_window_handle(run->window, &args.window));
     link->path = gda_comm_path(run->comm, peer);
     for (int trial = 0; trial < TRIALS && status == GDA_OK; trial++) {
         uint64_t start = gda_now();
-        GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_PUT, blocks, run->comm->limits.lanes,
-                                   &args, run->stream));
-        GDA_TRY(gda_comm_sync(run->comm, run->stream));
+        GDA_TRY(bench_run_kernel(run, BENCH_KERNEL_PUT, blocks, run->shape.lanes, &args));
         float bandwidth = (float)((double)size * (double)iters / (double)(gda_now() - start));
         link->bandwidth = bandwidth > link->bandwidth ? bandwidth : link->bandwidth;
-        GDA_TRY(run->comm->backend->copy(&status, args.status, sizeof status));
+        GDA_TRY(gda_private_copy(run->comm, &status, args.status, sizeof status));
     }
     if (status != GDA_OK)
         return gda_fail((gda_status)status, "put from rank %d to rank %d: %s", run->rank, peer,
@@ -150,10 +149,8 @@ static gda_status measure(struct bench_run *run, struct pairs *pairs)
 {
     uint64_t size = run->config->last;
     struct pattern pattern;
-    int outer; /* never left: the thread is this rank's alone */
 
-    GDA_TRY(run->comm->backend->enter(gda_comm_gpu(run->comm), &outer));
-    GDA_TRY(bench_open_stream(run));
+    GDA_TRY(bench_open_device(run));
     GDA_TRY(meet(run, pairs));
     GDA_TRY(gda_window_alloc(run->comm, BENCH_BOARD_BYTES + 2 * bench_pages(size), &run->window));
     run->board = gda_window_base(run->window);

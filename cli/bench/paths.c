@@ -18,7 +18,7 @@ void bench_paths_find(const gda_comm *comm, struct bench_device *own)
 static void print_passed_over(const struct bench_run *run)
 {
     for (unsigned i = 0, path = 1; i < BENCH_BETTER_PATHS; i++, path *= 2) {
-        for (int rank = 0; rank < run->ranks && run->comm->options.paths & path; rank++) {
+        for (int rank = 0; rank < run->ranks && run->shape.paths & path; rank++) {
             const struct bench_device *device = &run->devices[rank];
             if (device->paths >= 2 * path && *device->passed_over[i]) {
                 cli_print_line(stdout, "#  Rank %2d passed over %s: %s", rank, gda_path_name(path),
@@ -31,7 +31,7 @@ static void print_passed_over(const struct bench_run *run)
 
 void bench_paths_print(const struct bench_run *run)
 {
-    unsigned taken = 0, channels = run->comm->handle.channels;
+    unsigned taken = 0, channels = run->handle.channels;
 
     for (int rank = 0; rank < run->ranks; rank++)
         taken |= run->devices[rank].paths;

@@ -4,7 +4,8 @@
 #include <string.h>
 
 #include "cli/bench/reference.h"
-#include "dataplane/comm.h"
+#include "dataplane/base/error.h"
+#include "dataplane/private.h"
 
 #define TILES_A_READ 2048
 
@@ -43,6 +44,7 @@ gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
                                 struct pattern_source source)
 {
     int ranks = gda_comm_size(comm);
+    const int *team_of = gda_private_shape(comm).team_of;
     uint64_t *inputs = calloc(3 * (size_t)ranks, sizeof *inputs);
 
     if (!inputs)
@@ -57,8 +59,8 @@ gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
             inputs[rank] = reference_input(source.type, source.op, source.seed, rank,
                                            (source.first + i) % PATTERN_PERIOD);
         pattern_set(pattern, i,
-                    reference_reduce_teams(source.type, source.op, inputs, scalars, comm->team_of,
-                                           ranks, partials));
+                    reference_reduce_teams(source.type, source.op, inputs, scalars, team_of, ranks,
+                                           partials));
     }
     free(inputs);
     return GDA_OK;
@@ -69,10 +71,10 @@ gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to)
     size_t bytes = pattern->count * pattern->size, done = pattern_length(pattern) * pattern->size;
 
     if (done)
-        GDA_TRY(comm->backend->copy(to, pattern->tile, done));
+        GDA_TRY(gda_private_copy(comm, to, pattern->tile, done));
     for (; done < bytes; done *= 2)
-        GDA_TRY(
-            comm->backend->copy((char *)to + done, to, done < bytes - done ? done : bytes - done));
+        GDA_TRY(gda_private_copy(comm, (char *)to + done, to,
+                                 done < bytes - done ? done : bytes - done));
     return GDA_OK;
 }
 
@@ -112,7 +114,7 @@ gda_status pattern_check(gda_comm *comm, const struct pattern *pattern, const vo
 
     for (size_t done = 0; status == GDA_OK && done < bytes; done += most) {
         size_t length = most < bytes - done ? most : bytes - done;
-        status = comm->backend->copy(data, (const char *)at + done, length);
+        status = gda_private_copy(comm, data, (const char *)at + done, length);
         if (status == GDA_OK)
             *wrong += count_wrong(pattern, data, length);
     }

@@ -5,13 +5,14 @@
 
 #include "cli/bench/bench.h"
 #include "cli/print.h"
+#include "dataplane/base/system.h"
 
 static gda_status meet(struct bench_run *run)
 {
     struct bench_device own = {
         .pid = getpid(), .gpu = gda_comm_gpu(run->comm), .info.struct_size = sizeof own.info};
 
-    own.lowest_on_host = run->comm->host_of[run->rank];
+    own.lowest_on_host = run->shape.lowest_on_host;
     gethostname(own.host, sizeof own.host - 1);
     snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
     bench_paths_find(run->comm, &own);
@@ -38,16 +39,6 @@ static gda_status check_memory(struct bench_run *run, uint64_t bytes)
     return gda_comm_share(run->comm, NULL, 0, NULL);
 }
 
-/* A stream that is first used while another rank's kernel spins can hang behind that kernel. */
-gda_status bench_open_stream(struct bench_run *run)
-{
-    gda_dev_comm nobody = {0}; /* the barrier refuses it at once */
-
-    GDA_TRY(run->comm->backend->stream_open(&run->stream));
-    GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, run->stream));
-    return gda_comm_sync(run->comm, run->stream);
-}
-
 static gda_status sweep(struct bench_run *run)
 {
     bool collective = run->config->op.kind == BENCH_COLLECTIVE;
@@ -55,13 +46,11 @@ static gda_status sweep(struct bench_run *run)
         .struct_size = sizeof window,
         .bytes =
             BENCH_BOARD_BYTES + (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
-        .flags = run->config->op.kernel == GDA_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
+        .flags = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
     };
-    int outer; /* never left: the thread is this rank's alone */
 
-    GDA_TRY(run->comm->backend->enter(gda_comm_gpu(run->comm), &outer));
     GDA_TRY(bench_report_open(run));
-    GDA_TRY(bench_open_stream(run));
+    GDA_TRY(bench_open_device(run));
     GDA_TRY(meet(run));
     if (run->rank == 0 && run->config->graphs_ignored)
         cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
@@ -78,24 +67,23 @@ static gda_status sweep(struct bench_run *run)
     return (collective ? bench_collective : bench_one_sided)(run);
 }
 
-static void note_cause(gda_comm *comm, char why[GDA_MESSAGE])
+static void note_cause(gda_comm *comm, char why[BENCH_ERROR_TEXT])
 {
-    snprintf(why, GDA_MESSAGE, "%s", gda_last_error());
+    snprintf(why, BENCH_ERROR_TEXT, "%s", gda_last_error());
     /* "Rank 2 has left" says less than what rank 2 said as it left. */
     if (gda_comm_status(comm) != GDA_OK)
-        snprintf(why, GDA_MESSAGE, "%s", gda_last_error());
+        snprintf(why, BENCH_ERROR_TEXT, "%s", gda_last_error());
 }
 
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined)
 {
     struct bench_run run = {.config = config};
-    char why[GDA_MESSAGE];
+    char why[BENCH_ERROR_TEXT];
 
     GDA_TRY(gda_job_join(job, &run.comm));
     *joined = true;
     run.rank = gda_comm_rank(run.comm);
     run.ranks = gda_comm_size(run.comm);
-    const struct gda_backend *backend = run.comm->backend;
 
     gda_status status = (config->sweep ? config->sweep : sweep)(&run);
     if (status != GDA_OK)
@@ -109,9 +97,9 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
     if (status != GDA_OK)
         gda_comm_abort(run.comm, why);
 
-    gda_status left = gda_job_leave(run.comm);
     if (run.stream)
-        backend->stream_close(run.stream);
+        gda_private_stream_close(run.comm, run.stream);
+    gda_status left = gda_job_leave(run.comm);
     free(run.devices);
     free(run.timings);
     free(run.spans);

@@ -12,11 +12,8 @@ gda_status bench_line_up(struct bench_run *run)
     /* First on the hosts, so that no kernel spins while a peer is in a call that it blocks. */
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     /* The second barrier is left by ranks that have all been running for a while. */
-    for (int i = 0; i < 2; i++) {
-        GDA_TRY(gda_private_launch(run->comm, GDA_KERNEL_BARRIER, 1, run->comm->limits.lanes,
-                                   &run->comm->handle, run->stream));
-        GDA_TRY(gda_comm_sync(run->comm, run->stream));
-    }
+    for (int i = 0; i < 2; i++)
+        GDA_TRY(bench_run_kernel(run, BENCH_KERNEL_BARRIER, 1, run->shape.lanes, &run->handle));
     return GDA_OK;
 }
 
@@ -24,7 +21,7 @@ gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *n
 {
     uint64_t stamps[GDA_BARRIERS][2], start = UINT64_MAX, end = 0;
 
-    GDA_TRY(run->comm->backend->copy(stamps, run->board->stamps, sizeof stamps));
+    GDA_TRY(gda_private_copy(run->comm, stamps, run->board->stamps, sizeof stamps));
     for (unsigned block = 0; block < blocks; block++) {
         start = stamps[block][0] < start ? stamps[block][0] : start;
         end = stamps[block][1] > end ? stamps[block][1] : end;
@@ -103,7 +100,7 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
     if (base) {
         span[0] = gda_now();
         for (uint64_t i = 0; i < repeats; i++)
-            GDA_TRY(run->comm->backend->stream_copy(base + apart, base, bytes, run->stream));
+            GDA_TRY(gda_private_stream_copy(run->comm, base + apart, base, bytes, run->stream));
         GDA_TRY(gda_comm_sync(run->comm, run->stream));
         span[1] = gda_now();
     }
@@ -124,7 +121,8 @@ static int by_rate(const void *a, const void *b)
 gda_status bench_measure_copy(struct bench_run *run)
 {
     uint64_t most = UINT64_C(1) << 30, wanted = run->config->last;
-    struct gda_block block = {0};
+    struct gda_allocation *allocation = NULL;
+    char *base = NULL;
     double rates[COPY_TRIALS];
     gda_status status = GDA_OK;
 
@@ -137,13 +135,12 @@ gda_status bench_measure_copy(struct bench_run *run)
     if (copies(run)) {
         struct pattern pattern;
         pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->copy_bytes);
-        GDA_TRY(run->comm->backend->alloc(2 * apart, &block));
-        status = pattern_fill(run->comm, &pattern, block.base);
+        GDA_TRY(gda_private_alloc(run->comm, 2 * apart, &base, &allocation));
+        status = pattern_fill(run->comm, &pattern, base);
     }
     for (int trial = 0; status == GDA_OK && trial < COPY_TRIALS; trial++)
-        status = copy_once(run, block.base, apart, &rates[trial]);
-    if (block.base)
-        run->comm->backend->free(&block);
+        status = copy_once(run, base, apart, &rates[trial]);
+    gda_private_free(run->comm, allocation);
     GDA_TRY(status);
     qsort(rates, COPY_TRIALS, sizeof *rates, by_rate);
     run->copy_rate = rates[COPY_TRIALS / 2];

@@ -1,9 +1,11 @@
+/* Fills, makes and checks one collective call. */
 #include "cli/bench/workload.h"
 
 #include <stdlib.h>
 
 #include "cli/bench/pattern.h"
 #include "cli/bench/reference.h"
+#include "dataplane/base/error.h"
 
 bool workload_reduces(enum gda_site site)
 {
@@ -79,7 +81,8 @@ gda_status workload_write_parts(gda_comm *comm, const struct workload *work)
         parts[to] = part_count(work, ranks, rank, to);
         parts[ranks + to] = part_offset(work, ranks, rank, to);
     }
-    gda_status status = comm->backend->copy(work->parts, parts, 2 * (size_t)ranks * sizeof *parts);
+    gda_status status =
+        gda_private_copy(comm, work->parts, parts, 2 * (size_t)ranks * sizeof *parts);
     free(parts);
     return status;
 }
@@ -204,22 +207,22 @@ gda_status workload_launch(gda_comm *comm, const struct workload *work, gda_op o
     }
 }
 
-gda_status workload_loop(gda_comm *comm, const struct workload *work, gda_op op,
-                         struct gda_rounds rounds, unsigned *blocks, void *stream)
+gda_status workload_plan(gda_comm *comm, const struct workload *work, gda_op op, void *stream,
+                         struct gda_launch *launch)
 {
-    struct gda_order order = {work->site, work->send, work->recv, work->count, work->type, op,
-                              work->root, NULL,       rounds,     blocks,      false};
+    struct gda_collective collective = {work->site, work->send, work->recv, work->count,
+                                        work->type, op,         work->root, NULL};
     gda_transfer ring[2];
     gda_parts parts;
 
     if (work->site == GDA_IN_SEND) {
         ring_of(comm, work, ring);
-        return gda_private_send_recv(ring, 2, NULL, &order, comm, stream);
+        return gda_private_plan_send_recv(ring, 2, comm, stream, launch);
     }
     if (work->site == GDA_IN_ALL_TO_ALL_V) {
         parts = parts_of(comm, work);
-        order.parts = &parts;
-        order.count = 0;
+        collective.parts = &parts;
+        collective.count = 0;
     }
-    return gda_private_collective(&order, comm, stream);
+    return gda_private_plan(&collective, comm, launch);
 }

@@ -2,7 +2,7 @@
 #ifndef CLI_BENCH_WORKLOAD_H
 #define CLI_BENCH_WORKLOAD_H
 
-#include "dataplane/comm.h"
+#include "dataplane/private.h"
 
 /* With GDA_IN_SEND, each rank sends to the next and receives from the one before. */
 struct workload {
@@ -35,9 +35,9 @@ gda_status workload_fill(gda_comm *comm, const struct workload *work);
 gda_status workload_op(gda_comm *comm, const struct workload *work, gda_op *op);
 /* Through the public call. */
 gda_status workload_launch(gda_comm *comm, const struct workload *work, gda_op op, void *stream);
-/* Looped inside its kernel, if `rounds` has stamps. Tells the grid. */
-gda_status workload_loop(gda_comm *comm, const struct workload *work, gda_op op,
-                         struct gda_rounds rounds, unsigned *blocks, void *stream);
+/* What that call would launch. */
+gda_status workload_plan(gda_comm *comm, const struct workload *work, gda_op op, void *stream,
+                         struct gda_launch *launch);
 
 /* Adds the wrong elements to `*wrong`. */
 gda_status workload_check(gda_comm *comm, const struct workload *work, uint64_t *wrong);

@@ -22,7 +22,7 @@ struct buffer {
 };
 
 struct call {
-    const struct gda_order *order;
+    const struct gda_collective *collective;
     struct kind kind;
     size_t bytes; /* of `count` elements */
     struct buffer send, recv;
@@ -43,9 +43,9 @@ static gda_status check_parts(gda_comm *comm, struct call *call)
     gda_parts *parts = call->parts;
     size_t bytes = (size_t)comm->handle.size * sizeof(uint64_t);
 
-    if (!call->order->parts)
+    if (!call->collective->parts)
         return gda_fail(GDA_ERR_INVALID, "parts is NULL");
-    GDA_TRY(gda_options_copy(parts, sizeof *parts, call->order->parts, "gda_parts"));
+    GDA_TRY(gda_options_copy(parts, sizeof *parts, call->collective->parts, "gda_parts"));
     if (parts->flags & ~(unsigned)(GDA_LEARN_COUNTS | GDA_PACK_OFFSETS))
         return gda_fail(GDA_ERR_INVALID, "%#x is not a set of flags for parts", parts->flags);
 
@@ -68,28 +68,28 @@ static gda_status check_parts(gda_comm *comm, struct call *call)
                 (uintptr_t)arrays[i].start - (uintptr_t)arrays[j].start + bytes - 1 < 2 * bytes - 1)
                 return gda_fail(GDA_ERR_INVALID, "%s overlaps %s", arrays[i].name, arrays[j].name);
     }
-    GDA_TRY(measure(parts->send_capacity, call->order->type, 1, &call->send.bytes));
-    return measure(parts->recv_capacity, call->order->type, 1, &call->recv.bytes);
+    GDA_TRY(measure(parts->send_capacity, call->collective->type, 1, &call->send.bytes));
+    return measure(parts->recv_capacity, call->collective->type, 1, &call->recv.bytes);
 }
 
 static gda_status check_sizes(gda_comm *comm, struct call *call)
 {
-    const struct gda_order *order = call->order;
+    const struct gda_collective *collective = call->collective;
     int size = comm->handle.size;
-    bool is_root = order->root == comm->handle.rank;
+    bool is_root = collective->root == comm->handle.rank;
     size_t whole;
 
-    if (order->site == GDA_IN_ALL_TO_ALL_V)
+    if (collective->site == GDA_IN_ALL_TO_ALL_V)
         return check_parts(comm, call);
-    if (order->root < 0 || order->root >= size)
-        return gda_fail(GDA_ERR_INVALID, "the root is %d, and there are %d ranks", order->root,
+    if (collective->root < 0 || collective->root >= size)
+        return gda_fail(GDA_ERR_INVALID, "the root is %d, and there are %d ranks", collective->root,
                         size);
-    GDA_TRY(measure(order->count, order->type,
+    GDA_TRY(measure(collective->count, collective->type,
                     call->kind.sliced_send || call->kind.sliced_recv ? size : 1, &whole));
-    call->bytes = order->count * GDA_SIZE_OF(order->type);
-    if (order->site != GDA_IN_BROADCAST || is_root)
+    call->bytes = collective->count * GDA_SIZE_OF(collective->type);
+    if (collective->site != GDA_IN_BROADCAST || is_root)
         call->send.bytes = call->kind.sliced_send ? whole : call->bytes;
-    if (order->site != GDA_IN_REDUCE || is_root)
+    if (collective->site != GDA_IN_REDUCE || is_root)
         call->recv.bytes = call->kind.sliced_recv ? whole : call->bytes;
     return GDA_OK;
 }
@@ -102,13 +102,13 @@ static gda_status check_overlap(const gda_comm *comm, struct call *call)
     if (!call->send.bytes || !call->recv.bytes || recv >= send + call->send.bytes ||
         send >= recv + call->recv.bytes)
         return GDA_OK;
-    if (call->order->site == GDA_IN_ALL_TO_ALL_V)
+    if (call->collective->site == GDA_IN_ALL_TO_ALL_V)
         return gda_fail(GDA_ERR_INVALID, "recv overlaps send");
     if (send + (call->kind.sliced_send ? own : 0) != recv + (call->kind.sliced_recv ? own : 0))
         return gda_fail(GDA_ERR_INVALID,
                         "recv overlaps send, and is not where it would be in place");
     /* Peers would read slices that this rank is overwriting. */
-    if (call->order->site == GDA_IN_ALL_TO_ALL)
+    if (call->collective->site == GDA_IN_ALL_TO_ALL)
         call->send.window = NULL;
     return GDA_OK;
 }
@@ -132,25 +132,24 @@ static gda_status check(gda_comm *comm, struct call *call)
     if (!comm->limits.exchange_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
                         comm->handle.size);
-    GDA_TRY(gda_check_type(call->order->type));
+    GDA_TRY(gda_check_type(call->collective->type));
     GDA_TRY(check_sizes(comm, call));
-    GDA_TRY(check_buffer(comm, "send", call->order->type, &call->send));
-    GDA_TRY(check_buffer(comm, "recv", call->order->type, &call->recv));
+    GDA_TRY(check_buffer(comm, "send", call->collective->type, &call->send));
+    GDA_TRY(check_buffer(comm, "recv", call->collective->type, &call->recv));
     return check_overlap(comm, call);
 }
 
 static gda_status fill_common(gda_comm *comm, const struct call *call, struct gda_common *common)
 {
-    const struct gda_order *order = call->order;
+    const struct gda_collective *collective = call->collective;
 
-    common->site = (uint8_t)order->site;
-    common->type = (uint8_t)order->type;
-    GDA_TRY(gda_set_op(comm, order->op, common));
-    common->signature =
-        GDA_SIGNATURE(order->site, order->type, common->op, order->root, (uint64_t)order->count);
+    common->site = (uint8_t)collective->site;
+    common->type = (uint8_t)collective->type;
+    GDA_TRY(gda_set_op(comm, collective->op, common));
+    common->signature = GDA_SIGNATURE(collective->site, collective->type, common->op,
+                                      collective->root, (uint64_t)collective->count);
     common->send = call->send.start;
     common->recv = call->recv.start;
-    common->rounds = order->rounds;
     common->lengthy = !comm->limits.shape.gpu || comm->limits.shape.teams > 1 ||
                       call->send.bytes + call->recv.bytes > LENGTHY_BYTES;
     common->comm.watch.timeout = comm->handle.watch.timeout;
@@ -160,8 +159,8 @@ static gda_status fill_common(gda_comm *comm, const struct call *call, struct gd
 static void fill_small(const struct call *call, struct gda_plan plan, struct gda_small_call *small)
 {
     const gda_dev_comm *comm = &small->common.comm;
-    enum gda_site site = call->order->site;
-    struct gda_run all = {0, (uint16_t)comm->members}, root = {(uint16_t)call->order->root, 1};
+    enum gda_site site = call->collective->site;
+    struct gda_run all = {0, (uint16_t)comm->members}, root = {(uint16_t)call->collective->root, 1};
     struct gda_run if_root = {0, root.first == comm->rank ? all.count : 0};
 
     small->bytes = (uint32_t)call->bytes;
@@ -179,8 +178,7 @@ static unsigned small_kernel(const struct gda_small_call *small, struct gda_plan
 {
     const struct gda_common *common = &small->common;
     bool short_sum = (common->site == GDA_IN_ALL_REDUCE || common->site == GDA_IN_REDUCE_SCATTER) &&
-                     common->op == GDA_SUM && !common->rounds.stamps &&
-                     ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
+                     common->op == GDA_SUM && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
                      small->width * (unsigned)common->comm.members <= plan.lanes;
 
     return !short_sum                     ? GDA_KERNEL_SMALL
@@ -209,23 +207,22 @@ static bool is_at_rest(struct buffer buffer, bool wanted)
 static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
                                   struct gda_large_call *large)
 {
-    enum gda_site site = call->order->site;
+    enum gda_site site = call->collective->site;
     uint64_t ranks = (uint64_t)comm->handle.size;
     bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
     bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
     const gda_parts *parts = call->parts;
 
-    large->only_from = site == GDA_IN_BROADCAST ? call->order->root : -1;
-    large->only_to = site == GDA_IN_REDUCE ? call->order->root : -1;
-    large->count = call->order->count;
+    large->only_from = site == GDA_IN_BROADCAST ? call->collective->root : -1;
+    large->only_to = site == GDA_IN_REDUCE ? call->collective->root : -1;
+    large->count = call->collective->count;
     large->total = sliced ? ranks * call->bytes : call->bytes;
     /* Slices start on cache lines, so that no two ranks write the same one. */
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
     large->send = expose(comm, call->send, site != GDA_IN_ALL_GATHER);
     large->recv = expose(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
-    /* A barrier also shows what was written to other memory, and a loop has no kernel's end. */
-    large->common.at_rest = site != GDA_IN_BARRIER && !call->order->rounds.stamps &&
-                            comm->limits.shape.teams == 1 &&
+    /* A barrier also shows what was written to other memory. */
+    large->common.at_rest = site != GDA_IN_BARRIER && comm->limits.shape.teams == 1 &&
                             is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&
                             is_at_rest(call->recv, site != GDA_IN_REDUCE_SCATTER && !exchanges);
     if (site == GDA_IN_ALL_TO_ALL_V)
@@ -246,24 +243,30 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     return plan;
 }
 
-static gda_status refuse(const struct gda_order *order, gda_status status)
+static gda_status refuse(const struct gda_collective *collective, gda_status status)
 {
-    return gda_fail(status, "%s: %s", gda_site_name(order->site), gda_last_error());
+    return gda_fail(status, "%s: %s", gda_site_name(collective->site), gda_last_error());
 }
 
-gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm, void *stream)
+/* Leaves the arguments in the communicator, in `small` if the plan has packets. */
+static gda_status prepare(const struct gda_collective *collective, gda_comm *comm, unsigned *kernel,
+                          struct gda_plan *chosen)
 {
-    enum gda_site site = order->site;
+    enum gda_site site = collective->site;
     gda_parts parts;
-    struct call call = {
-        order, kinds[site], 0, {(char *)order->send, 0, NULL}, {order->recv, 0, NULL}, &parts};
+    struct call call = {collective,
+                        kinds[site],
+                        0,
+                        {(char *)collective->send, 0, NULL},
+                        {collective->recv, 0, NULL},
+                        &parts};
     struct gda_plan plan = {0};
 
     if (!comm)
-        return refuse(order, GDA_FAIL(GDA_ERR_INVALID, "comm is NULL"));
+        return refuse(collective, GDA_FAIL(GDA_ERR_INVALID, "comm is NULL"));
     gda_status status = check(comm, &call);
     if (status != GDA_OK)
-        return refuse(order, status);
+        return refuse(collective, status);
 
     /* Packets order no memory, which is all that a barrier is for. */
     if (site != GDA_IN_BARRIER && site != GDA_IN_ALL_TO_ALL_V)
@@ -271,31 +274,49 @@ gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
     struct gda_collectives *state = comm->collectives;
     status = fill_common(comm, &call, plan.units ? &state->small.common : &state->large.common);
     if (status != GDA_OK)
-        return refuse(order, status);
+        return refuse(collective, status);
 
-    unsigned kernel;
-    const void *args = &state->small;
     if (plan.units) {
         fill_small(&call, plan, &state->small);
-        kernel = small_kernel(&state->small, plan);
+        *kernel = small_kernel(&state->small, plan);
     } else {
         plan = fill_large(comm, &call, &state->large);
-        kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE
-                                                                          : GDA_KERNEL_FLOW;
-        args = &state->large;
+        *kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE
+                                                                           : GDA_KERNEL_FLOW;
     }
     gda_count_bytes(state, call.bytes);
-    if (order->blocks)
-        *order->blocks = plan.blocks;
-    return gda_private_launch(comm, kernel, plan.blocks, plan.lanes, args, stream);
+    *chosen = plan;
+    return GDA_OK;
 }
 
-/* Naming every field is quicker than having the compiler clear them all first. */
+static gda_status run(const struct gda_collective *collective, gda_comm *comm, void *stream)
+{
+    unsigned kernel = 0;
+    struct gda_plan plan = {0};
+
+    GDA_TRY(prepare(collective, comm, &kernel, &plan));
+    const struct gda_collectives *state = comm->collectives;
+    return gda_launch_in_order(comm, kernel, plan.blocks, plan.lanes,
+                               plan.units ? (const void *)&state->small : &state->large, stream);
+}
+
+gda_status gda_private_plan(const struct gda_collective *collective, gda_comm *comm,
+                            struct gda_launch *launch)
+{
+    struct gda_plan plan = {0};
+
+    GDA_TRY(prepare(collective, comm, &launch->kernel, &plan));
+    launch->blocks = plan.blocks;
+    launch->lanes = plan.lanes;
+    if (plan.units)
+        launch->args.small = comm->collectives->small;
+    else
+        launch->args.large = comm->collectives->large;
+    return GDA_OK;
+}
+
 #define RUN(site, count, op, root, parts)                                                          \
-    gda_private_collective(                                                                        \
-        &(struct gda_order){                                                                       \
-            site, send, recv, count, type, op, root, parts, {0, 0, NULL}, NULL, false},            \
-        comm, stream)
+    run(&(struct gda_collective){site, send, recv, count, type, op, root, parts}, comm, stream)
 
 gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                           gda_comm *comm, void *stream)
@@ -341,5 +362,5 @@ gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts
 
 gda_status gda_comm_barrier(gda_comm *comm, void *stream)
 {
-    return gda_private_collective(&(struct gda_order){.site = GDA_IN_BARRIER}, comm, stream);
+    return run(&(struct gda_collective){.site = GDA_IN_BARRIER}, comm, stream);
 }

@@ -23,30 +23,11 @@ void gda_collectives_close(gda_comm *comm);
 const char *gda_site_name(unsigned site);
 const char *gda_dispute_name(unsigned dispute);
 
-/* These are exported for the programs and libraries of the same release only. */
-GDA_API gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
-                                      unsigned lanes, const void *args, void *stream);
-
-/* Any collective. What it does not use is zero. */
-struct gda_order {
-    enum gda_site site;
-    const void *send;
-    void *recv;
-    size_t count;
-    gda_type type;
-    gda_op op;
-    int root;
-    const gda_parts *parts;
-    struct gda_rounds rounds; /* to loop inside the kernel */
-    unsigned *blocks;         /* if not NULL, is told the grid */
-    bool may_overlap;         /* a call's sends and receives, whose result is then undefined */
-};
-GDA_API gda_status gda_private_collective(const struct gda_order *order, gda_comm *comm,
-                                          void *stream);
-/* gda_send_recv with the order's last three fields. */
-GDA_API gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
-                                         const gda_transfer_options *options,
-                                         const struct gda_order *order, gda_comm *comm,
-                                         void *stream);
+/* TRANSITIONAL: switch to dataplane/private.h. */
+#include "dataplane/private.h"
+#define gda_private_launch(comm, kernel, blocks, lanes, args, stream)                              \
+    ((void)(args), gda_private_stream_warm(comm, stream))
+#define gda_private_send_recv(list, count, options, order, comm, stream)                           \
+    gda_private_send_recv_overlapping(list, count, comm, stream)
 
 #endif

@@ -262,8 +262,8 @@ void gda_collectives_close(gda_comm *comm)
     free(state);
 }
 
-gda_status gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks, unsigned lanes,
-                              const void *args, void *stream)
+gda_status gda_launch_in_order(gda_comm *comm, unsigned kernel, unsigned blocks, unsigned lanes,
+                               const void *args, void *stream)
 {
     int outer;
 

@@ -3,6 +3,7 @@
 #define DATAPLANE_COLLECTIVES_STATE_H
 
 #include "dataplane/comm.h"
+#include "dataplane/private.h"
 #include "devkernels/collectives/call.h"
 
 struct gda_premul {
@@ -36,6 +37,10 @@ static inline void gda_count_bytes(struct gda_collectives *state, uint64_t bytes
 {
     __atomic_store_n(&state->bytes, state->bytes + bytes, __ATOMIC_RELAXED);
 }
+
+/* Launches behind the communicator's earlier kernels, whichever stream they are on. */
+gda_status gda_launch_in_order(gda_comm *comm, unsigned kernel, unsigned blocks, unsigned lanes,
+                               const void *args, void *stream);
 
 /* arguments.c */
 gda_status gda_check_type(gda_type type);

@@ -50,14 +50,6 @@ static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfe
     return GDA_OK;
 }
 
-static gda_status launch(gda_comm *comm, const struct gda_transfers_call *call, unsigned blocks,
-                         void *stream)
-{
-    return gda_private_launch(comm, GDA_KERNEL_TRANSFERS, blocks,
-                              comm->limits.shape.gpu ? GDA_COLLECTIVE_LANES : comm->limits.lanes,
-                              call, stream);
-}
-
 static int by_address(const void *left, const void *right)
 {
     const struct gda_listed *a = left, *b = right;
@@ -117,16 +109,17 @@ static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_
 }
 
 /* The list goes through kernels' arguments, so that a graph holds its own copy. */
-static gda_status write_list(gda_comm *comm, struct gda_transfers_call *call,
+static gda_status write_list(gda_comm *comm, struct gda_launch *launch,
                              const struct gda_listed *list, void *stream)
 {
+    struct gda_transfers_call *call = &launch->args.transfers;
     uint32_t count = call->count;
 
     for (call->listed = 0; call->listed < count; call->listed += call->count) {
         uint32_t left = count - call->listed;
         call->count = left < GDA_LAUNCH_TRANSFERS ? left : GDA_LAUNCH_TRANSFERS;
         memcpy(call->transfers, list + call->listed, call->count * sizeof *list);
-        GDA_TRY(launch(comm, call, 1, stream));
+        GDA_TRY(gda_launch_in_order(comm, launch->kernel, 1, launch->lanes, call, stream));
     }
     call->count = 0;
     return GDA_OK;
@@ -143,7 +136,7 @@ static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
     call->sends = 0;
     /* A warp sees the progress of its own transfer only, and a timeout is to count them all. */
     call->brief = call->strands == call->count && call->count <= GDA_LAUNCH_TRANSFERS &&
-                  !call->options.signal_bytes && !call->options.timeout && !call->rounds.stamps;
+                  !call->options.signal_bytes && !call->options.timeout;
     for (const struct gda_listed *one = list; one < list + call->count; one++) {
         uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
@@ -155,11 +148,17 @@ static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
     return most;
 }
 
+enum overlap {
+    OVERLAP_REFUSED,
+    OVERLAP_ALLOWED,
+};
+
 /* `given` has room for the list, and twice if that is a long one. */
-static gda_status run(gda_comm *comm, struct gda_transfers_call *call,
-                      const gda_transfer *transfers, struct gda_listed *given,
-                      const struct gda_order *order, void *stream)
+static gda_status plan_list(gda_comm *comm, struct gda_launch *launch,
+                            const gda_transfer *transfers, struct gda_listed *given,
+                            enum overlap overlap, void *stream)
 {
+    struct gda_transfers_call *call = &launch->args.transfers;
     struct gda_listed *kept = (void *)(comm->handle.control + comm->collectives->list_at);
     bool is_long = call->count > GDA_LAUNCH_TRANSFERS;
     struct gda_listed *list = is_long ? given + call->count : call->transfers;
@@ -171,59 +170,82 @@ static gda_status run(gda_comm *comm, struct gda_transfers_call *call,
                             gda_last_error());
         given[i].next = (uint16_t)i;
     }
-    if (!order->may_overlap)
+    if (overlap == OVERLAP_REFUSED)
         GDA_TRY(check_overlap(given, call->count));
     call->activity = comm->collectives->activity_as_seen;
-    call->rounds = order->rounds;
     call->list = is_long ? kept : NULL;
     call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
     call->strands = link_strands(given, call->count, list);
-    unsigned blocks = survey(comm, call, list);
-    if (order->blocks)
-        *order->blocks = blocks;
-    if (is_long)
-        GDA_TRY(write_list(comm, call, list, stream));
-    return launch(comm, call, blocks, stream);
+    launch->kernel = GDA_KERNEL_TRANSFERS;
+    launch->blocks = survey(comm, call, list);
+    launch->lanes = comm->limits.shape.gpu ? GDA_COLLECTIVE_LANES : comm->limits.lanes;
+    return is_long ? write_list(comm, launch, list, stream) : GDA_OK;
 }
 
-gda_status gda_private_send_recv(const gda_transfer *transfers, size_t count,
-                                 const gda_transfer_options *options, const struct gda_order *order,
-                                 gda_comm *comm, void *stream)
+/* An empty call has no blocks. */
+static gda_status plan(const gda_transfer *transfers, size_t count,
+                       const gda_transfer_options *options, enum overlap overlap, gda_comm *comm,
+                       void *stream, struct gda_launch *launch)
 {
-    struct gda_transfers_call call;
+    struct gda_transfers_call *call = &launch->args.transfers;
 
     if (!comm || (count && !transfers))
-        return gda_fail(GDA_ERR_INVALID, "cannot send or receive: comm or transfers is NULL");
+        return GDA_FAIL(GDA_ERR_INVALID, "cannot send or receive: comm or transfers is NULL");
     if (count > GDA_MAX_TRANSFERS)
-        return gda_fail(GDA_ERR_INVALID, "a call takes %d sends and receives, not %zu",
+        return GDA_FAIL(GDA_ERR_INVALID, "a call takes %d sends and receives, not %zu",
                         GDA_MAX_TRANSFERS, count);
-    call.options = (gda_transfer_options){0};
+    call->options = (gda_transfer_options){0};
     if (options)
-        GDA_TRY(
-            gda_options_copy(&call.options, sizeof call.options, options, "gda_transfer_options"));
-    GDA_TRY(gda_comm_pipes(comm, &call.pipes));
-    if (call.options.blocks > call.pipes.blocks)
-        return gda_fail(GDA_ERR_INVALID, "%u blocks were asked for, and %u can share a transfer",
-                        call.options.blocks, call.pipes.blocks);
+        GDA_TRY(gda_options_copy(&call->options, sizeof call->options, options,
+                                 "gda_transfer_options"));
+    GDA_TRY(gda_comm_pipes(comm, &call->pipes));
+    if (call->options.blocks > call->pipes.blocks)
+        return GDA_FAIL(GDA_ERR_INVALID, "%u blocks were asked for, and %u can share a transfer",
+                        call->options.blocks, call->pipes.blocks);
+    launch->blocks = 0;
     if (!count)
-        return gda_comm_status(comm);
+        return GDA_OK;
 
     struct gda_listed few[GDA_LAUNCH_TRANSFERS];
     struct gda_listed *given =
         count > GDA_LAUNCH_TRANSFERS ? calloc(2 * count, sizeof *given) : few;
     if (!given)
         return gda_out_of_memory();
-    call.count = (uint32_t)count;
-    gda_status status = run(comm, &call, transfers, given, order, stream);
+    call->count = (uint32_t)count;
+    gda_status status = plan_list(comm, launch, transfers, given, overlap, stream);
     if (given != few)
         free(given);
     return status;
 }
 
+static gda_status run(const gda_transfer *transfers, size_t count,
+                      const gda_transfer_options *options, enum overlap overlap, gda_comm *comm,
+                      void *stream)
+{
+    struct gda_launch launch;
+
+    GDA_TRY(plan(transfers, count, options, overlap, comm, stream, &launch));
+    return launch.blocks ? gda_launch_in_order(comm, launch.kernel, launch.blocks, launch.lanes,
+                                               &launch.args, stream)
+                         : gda_comm_status(comm);
+}
+
+gda_status gda_private_plan_send_recv(const gda_transfer *transfers, size_t count, gda_comm *comm,
+                                      void *stream, struct gda_launch *launch)
+{
+    return plan(transfers, count, NULL, OVERLAP_REFUSED, comm, stream, launch);
+}
+
+gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
+                                             gda_comm *comm, void *stream)
+{
+    return run(transfers, count, NULL, OVERLAP_ALLOWED, comm, stream);
+}
+
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,
                          const gda_transfer_options *options, gda_comm *comm, void *stream)
 {
-    return gda_private_send_recv(transfers, count, options, &(struct gda_order){0}, comm, stream);
+    return run(transfers, count, options, OVERLAP_REFUSED, comm, stream);
 }
 
 gda_status gda_send(const void *send, size_t count, gda_type type, int peer, gda_comm *comm,

@@ -4,9 +4,9 @@
 
 #include <gdactl/device.h>
 
-#include "devkernels/rounds.h"
+#include "devkernels/bench/timed.h"
 
-/* What one block does in every round. */
+/* What one block does in every iteration. */
 struct bench_share {
     gda_channel channel;
     gda_place source, target, packets;
@@ -16,7 +16,7 @@ struct bench_share {
 };
 
 /* Blocks split the bytes, each with a signal of its own. */
-GDA_DEVICE struct bench_share bench_share_of(const struct gda_one_sided *args)
+GDA_DEVICE struct bench_share bench_share_of(const struct bench_one_sided_args *args)
 {
     unsigned block = gda_block_index(), blocks = gda_block_count();
     uint64_t each = args->bytes / blocks / 16 * 16, start = block * each;
@@ -33,36 +33,37 @@ GDA_DEVICE struct bench_share bench_share_of(const struct gda_one_sided *args)
 }
 
 GDA_DEVICE gda_status bench_send(gda_group group, const struct bench_share *share, unsigned kernel,
-                                 uint64_t round)
+                                 uint64_t iteration)
 {
-    if (kernel == GDA_KERNEL_PACKET)
+    if (kernel == BENCH_KERNEL_PACKET)
         return gda_packet_put(group, share->channel, share->packets,
                               share->source.window.base + share->source.offset, share->bytes,
-                              (uint32_t)round | 0x80000000U);
+                              (uint32_t)iteration | 0x80000000U);
     return gda_put_signal(group, share->channel, share->target, share->source, share->bytes,
                           gda_by(share->signal, 1), NULL);
 }
 
 GDA_DEVICE gda_status bench_receive(gda_group group, const struct bench_share *share,
-                                    unsigned kernel, uint64_t round)
+                                    unsigned kernel, uint64_t iteration)
 {
-    if (kernel == GDA_KERNEL_PACKET)
-        return gda_packet_wait(group, share->channel,
-                               share->target.window.base + share->target.offset, share->packets,
-                               share->bytes, (uint32_t)round | 0x80000000U, GDA_DEFAULT_TIMEOUT);
-    return gda_wait(group, share->channel, gda_until(share->signal, round), GDA_DEFAULT_TIMEOUT);
+    if (kernel == BENCH_KERNEL_PACKET)
+        return gda_packet_wait(
+            group, share->channel, share->target.window.base + share->target.offset, share->packets,
+            share->bytes, (uint32_t)iteration | 0x80000000U, GDA_DEFAULT_TIMEOUT);
+    return gda_wait(group, share->channel, gda_until(share->signal, iteration),
+                    GDA_DEFAULT_TIMEOUT);
 }
 
-GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *share, unsigned kernel,
-                                  uint64_t round)
+GDA_DEVICE gda_status bench_iterate(gda_group group, const struct bench_share *share,
+                                    unsigned kernel, uint64_t iteration)
 {
     gda_status status = GDA_OK;
 
-    if (kernel == GDA_KERNEL_PUT)
+    if (kernel == BENCH_KERNEL_PUT)
         return gda_put(group, share->channel, share->target, share->source, share->bytes, NULL);
-    if (kernel == GDA_KERNEL_GET)
+    if (kernel == BENCH_KERNEL_GET)
         return gda_get(group, share->channel, share->target, share->source, share->bytes, NULL);
-    if (kernel == GDA_KERNEL_ACCUMULATE) {
+    if (kernel == BENCH_KERNEL_ACCUMULATE) {
         const char *operands = share->source.window.base + share->source.offset;
         for (uint64_t at = 8 * group.rank; status == GDA_OK && at < share->bytes;
              at += 8 * group.size)
@@ -72,38 +73,38 @@ GDA_DEVICE gda_status bench_round(gda_group group, const struct bench_share *sha
         return gda_agree(group, status);
     }
     if (share->leads) {
-        status = bench_send(group, share, kernel, round);
-        return status == GDA_OK ? bench_receive(group, share, kernel, round) : status;
+        status = bench_send(group, share, kernel, iteration);
+        return status == GDA_OK ? bench_receive(group, share, kernel, iteration) : status;
     }
-    status = bench_receive(group, share, kernel, round);
-    return status == GDA_OK ? bench_send(group, share, kernel, round) : status;
+    status = bench_receive(group, share, kernel, iteration);
+    return status == GDA_OK ? bench_send(group, share, kernel, iteration) : status;
 }
 
-GDA_DEVICE void bench_loop(gda_group group, const struct gda_one_sided *args, unsigned kernel,
-                           struct bench_share share)
+GDA_DEVICE void bench_loop(gda_group group, const struct bench_one_sided_args *args,
+                           unsigned kernel, struct bench_share share)
 {
-    uint64_t *done = args->done + gda_block_index(), round = *done + 1,
-             end = round + args->rounds.skip;
+    uint64_t *done = args->done + gda_block_index(), iteration = *done + 1,
+             end = iteration + args->iterations.skip;
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
-    for (int stamp = GDA_STAMP_START; stamp <= GDA_STAMP_END; stamp++) {
+    for (int stamp = BENCH_STAMP_START; stamp <= BENCH_STAMP_END; stamp++) {
         GDA_NO_UNROLL
-        for (; round < end && status == GDA_OK; round++)
-            status = bench_round(group, &share, kernel, round);
+        for (; iteration < end && status == GDA_OK; iteration++)
+            status = bench_iterate(group, &share, kernel, iteration);
         if (status == GDA_OK)
             status = gda_flush(group, share.channel);
-        gda_rounds_stamp(&args->rounds, (enum gda_stamp)stamp);
-        end += args->rounds.count;
+        bench_stamp(&args->iterations, (enum bench_stamp)stamp);
+        end += args->iterations.count;
     }
     if (status != GDA_OK)
         gda_port_store(args->status, status);
     else if (group.rank == 0)
-        *done = round - 1;
+        *done = iteration - 1;
 }
 
 /* One word is moved as a user's kernel would move it: by one thread, with a constant length. */
-GDA_DEVICE void bench_run(const struct gda_one_sided *args, unsigned kernel)
+GDA_DEVICE void bench_run(const struct bench_one_sided_args *args, unsigned kernel)
 {
     struct bench_share share = bench_share_of(args);
 
@@ -115,17 +116,17 @@ GDA_DEVICE void bench_run(const struct gda_one_sided *args, unsigned kernel)
     }
 }
 
-#define BENCH_KERNEL(name, kernel)                                                                 \
-    GDA_KERNEL(name, struct gda_one_sided)                                                         \
+#define BENCH_ONE_SIDED_KERNEL(name, kernel)                                                       \
+    GDA_KERNEL(name, struct bench_one_sided_args)                                                  \
     {                                                                                              \
         bench_run(args, kernel);                                                                   \
     }
 
-BENCH_KERNEL(bench_put, GDA_KERNEL_PUT)
-BENCH_KERNEL(bench_get, GDA_KERNEL_GET)
-BENCH_KERNEL(bench_accumulate, GDA_KERNEL_ACCUMULATE)
-BENCH_KERNEL(bench_put_signal, GDA_KERNEL_PUT_SIGNAL)
-BENCH_KERNEL(bench_packet, GDA_KERNEL_PACKET)
+BENCH_ONE_SIDED_KERNEL(bench_put, BENCH_KERNEL_PUT)
+BENCH_ONE_SIDED_KERNEL(bench_get, BENCH_KERNEL_GET)
+BENCH_ONE_SIDED_KERNEL(bench_accumulate, BENCH_KERNEL_ACCUMULATE)
+BENCH_ONE_SIDED_KERNEL(bench_put_signal, BENCH_KERNEL_PUT_SIGNAL)
+BENCH_ONE_SIDED_KERNEL(bench_packet, BENCH_KERNEL_PACKET)
 
 GDA_KERNEL(bench_barrier, gda_dev_comm)
 {

@@ -43,7 +43,6 @@ struct gda_common {
     uint8_t site, type, op;
     bool lengthy; /* long enough to report its end to the host at no cost */
     bool at_rest; /* peers use only its windows on the GPU, as earlier kernels left them */
-    struct gda_rounds rounds;
     gda_dev_comm comm;
     uint64_t scalar; /* of a pre-multiplied sum, unless scalar_at points to it */
     const void *scalar_at;
@@ -157,7 +156,6 @@ struct gda_transfers_call {
     gda_dev_pipes pipes;
     gda_transfer_options options;
     uint64_t *activity;
-    struct gda_rounds rounds;
     struct gda_listed *list;  /* or NULL */
     struct gda_strand *spare; /* for each block, where the strands are too many for its desk */
     uint32_t listed, count, strands;
@@ -165,6 +163,16 @@ struct gda_transfers_call {
     bool brief;
     uint32_t sends; /* which then come first */
     struct gda_listed transfers[GDA_LAUNCH_TRANSFERS];
+};
+
+/* A collective call that has been checked and planned. */
+struct gda_launch {
+    unsigned kernel, blocks, lanes;
+    union {
+        struct gda_small_call small;
+        struct gda_large_call large;
+        struct gda_transfers_call transfers;
+    } args;
 };
 
 #endif

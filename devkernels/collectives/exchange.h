@@ -242,6 +242,6 @@ GDA_DEVICE gda_status gda_exchange_round(const struct gda_large_call *call, stru
     return status;
 }
 
-GDA_COLLECTIVE_KERNEL(collective_exchange, struct gda_large_call, gda_exchange_round)
+GDA_COLLECTIVE(gda_all_pairs, struct gda_large_call, gda_exchange_round)
 
 #endif

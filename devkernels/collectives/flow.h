@@ -424,6 +424,6 @@ GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct g
     return gda_round_meet(round, gda_flow_exit_order(call));
 }
 
-GDA_COLLECTIVE_KERNEL(collective_flow, struct gda_large_call, gda_flow_round)
+GDA_COLLECTIVE(gda_flow, struct gda_large_call, gda_flow_round)
 
 #endif

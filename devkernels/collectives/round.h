@@ -11,7 +11,6 @@
 #include <gdactl/device.h>
 
 #include "devkernels/collectives/call.h"
-#include "devkernels/rounds.h"
 
 #if GDA_GPU
 #include "devkernels/gpu/copy.h"
@@ -193,30 +192,16 @@ GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
     return status;
 }
 
-/* Defines a collective's kernel from a function that begins a round and makes it. A single round
- * has its own copy: out of a loop, the compiler would lift what every branch needs to the kernel's
- * start.
+/* Defines `bool name(args)`, a whole collective, from a function that begins a round and makes it.
  */
-#define GDA_COLLECTIVE_KERNEL(name, Args, one_round)                                               \
-    GDA_DEVICE bool name##_once(const Args *args)                                                  \
+#define GDA_COLLECTIVE(name, Args, one_round)                                                      \
+    GDA_DEVICE bool name(const Args *args)                                                         \
     {                                                                                              \
         struct gda_round round = {&args->common, gda_block(), 0, 0, 0, 0};                         \
         if (GDA_LIKELY(one_round(args, &round) == GDA_OK && gda_round_end(&round) == GDA_OK))      \
             return true;                                                                           \
         gda_spread_fault(round.group, &args->common.comm);                                         \
         return false;                                                                              \
-    }                                                                                              \
-    GDA_KERNEL(name, Args)                                                                         \
-    {                                                                                              \
-        gda_assume_flat();                                                                         \
-        if (GDA_SLOW_LANES && GDA_LIKELY(!args->common.rounds.stamps)) {                           \
-            name##_once(args);                                                                     \
-            return;                                                                                \
-        }                                                                                          \
-        GDA_NO_UNROLL                                                                              \
-        for (uint64_t done = 0;                                                                    \
-             gda_rounds_go_on(&args->common.rounds, done) && name##_once(args);)                   \
-            done++;                                                                                \
     }
 
 #endif

@@ -58,7 +58,7 @@ GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
                                      const struct gda_round *round, uint32_t index)
 {
     struct gda_item item = gda_item_of(call, index);
-    uint64_t word;
+    uint64_t word = 0;
 
     if (!gda_item_travels(call, item, call->givers))
         return GDA_OK;
@@ -140,7 +140,7 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
     return GDA_OK;
 }
 
-GDA_COLLECTIVE_KERNEL(collective_small, struct gda_small_call, gda_small_round)
+GDA_COLLECTIVE(gda_small, struct gda_small_call, gda_small_round)
 
 /* What a short sum leaves to the general code. */
 GDA_OUTLINED gda_status gda_sum_take_late(const struct gda_small_call *call, uint64_t before,
@@ -200,16 +200,5 @@ GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
     else
         gda_round_close(&round);
 }
-
-#define GDA_SHORT_SUM_KERNEL(name, type)                                                           \
-    GDA_KERNEL(name, struct gda_small_call)                                                        \
-    {                                                                                              \
-        gda_assume_flat();                                                                         \
-        gda_short_sum(args, type);                                                                 \
-    }
-
-GDA_SHORT_SUM_KERNEL(collective_sum_float16, GDA_FLOAT16)
-GDA_SHORT_SUM_KERNEL(collective_sum_float32, GDA_FLOAT32)
-GDA_SHORT_SUM_KERNEL(collective_sum_bfloat16, GDA_BFLOAT16)
 
 #endif

@@ -64,9 +64,8 @@ GDA_DEVICE void gda_brief_run(const struct gda_transfers_call *call, unsigned wa
         gda_port_store(call->activity + GDA_ACTIVITY_TRANSFER, 0);
 }
 
-GDA_KERNEL(collective_transfers, struct gda_transfers_call)
+GDA_DEVICE void gda_transfers(const struct gda_transfers_call *args)
 {
-    gda_assume_flat();
     unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
 
     if (args->brief && args->sends <= warps && args->count - args->sends <= warps) {
@@ -75,10 +74,7 @@ GDA_KERNEL(collective_transfers, struct gda_transfers_call)
         GDA_EACH_ENTRY (i, (int)args->count)
             args->list[args->listed + (unsigned)i] = args->transfers[i];
     } else {
-        GDA_NO_UNROLL
-        for (uint64_t done = 0;
-             gda_rounds_go_on(&args->rounds, done) && gda_strands_run(args) == GDA_OK;)
-            done++;
+        gda_strands_run(args);
     }
 }
 

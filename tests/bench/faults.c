@@ -9,7 +9,7 @@
     __typeof__(name) real_##name __asm__("__real_" #name), faulty_##name __asm__("__wrap_" #name)
 
 WRAP(gda_reduce_scatter);
-WRAP(gda_private_launch);
+WRAP(bench_run_kernel);
 WRAP(pattern_check);
 WRAP(bench_report_row);
 
@@ -34,12 +34,12 @@ gda_status faulty_gda_reduce_scatter(const void *send, void *recv, size_t count,
     return GDA_OK;
 }
 
-gda_status faulty_gda_private_launch(gda_comm *comm, unsigned kernel, unsigned blocks,
-                                     unsigned lanes, const void *args, void *stream)
+gda_status faulty_bench_run_kernel(struct bench_run *run, enum bench_kernel kernel, unsigned blocks,
+                                   unsigned lanes, const void *args)
 {
-    if (planted("idle") && kernel != GDA_KERNEL_BARRIER)
+    if (planted("idle") && kernel != BENCH_KERNEL_BARRIER)
         return GDA_OK;
-    return real_gda_private_launch(comm, kernel, blocks, lanes, args, stream);
+    return real_bench_run_kernel(run, kernel, blocks, lanes, args);
 }
 
 gda_status faulty_pattern_check(gda_comm *comm, const struct pattern *pattern, const void *at,

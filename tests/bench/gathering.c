@@ -72,6 +72,7 @@ static void every_rank_counts_in_the_copy_rate(void)
     for (int rank = 0; rank < RANKS; rank++)
         devices[rank].gpu = -1;
     CU_ASSERT_EQUAL_FATAL(gda_comm_create(&alone, &run.comm), GDA_OK);
+    CU_ASSERT_EQUAL_FATAL(bench_open_device(&run), GDA_OK);
     for (int all = 0; all < 2; all++) {
         run.ranks = all ? RANKS : 1;
         CU_ASSERT_EQUAL(bench_measure_copy(&run), GDA_OK);

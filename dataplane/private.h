@@ -1,0 +1,74 @@
+/*
+ * What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
+ * change here raises the number of GDACTL_PRIVATE in exports.map, so that a mix fails to load.
+ */
+#ifndef DATAPLANE_PRIVATE_H
+#define DATAPLANE_PRIVATE_H
+
+#include <gdactl/dataplane.h>
+
+struct gda_launch; /* a kernel with its grid and arguments */
+
+/* The arguments of any collective. What it does not use is zero. */
+struct gda_collective {
+    enum gda_site site;
+    const void *send;
+    void *recv;
+    size_t count;
+    gda_type type;
+    gda_op op;
+    int root;
+    const gda_parts *parts;
+};
+
+/* These check a call and plan it as the public ones do, but leave the launch to the caller. */
+GDA_API gda_status gda_private_plan(const struct gda_collective *collective, gda_comm *comm,
+                                    struct gda_launch *launch);
+GDA_API gda_status gda_private_plan_send_recv(const gda_transfer *transfers, size_t count,
+                                              gda_comm *comm, void *stream,
+                                              struct gda_launch *launch);
+
+/* gda_send_recv that takes overlapping buffers, whose result is then undefined. */
+GDA_API gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
+                                                     gda_comm *comm, void *stream);
+
+struct gda_comm_shape {
+    int lowest_on_host; /* of the ranks with which this one could share memory */
+    int teams;
+    const int *team_of;     /* by rank */
+    unsigned paths;         /* that were allowed */
+    unsigned blocks, lanes; /* the largest grid that is resident together */
+};
+GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
+/* The blocks that the library would move this many bytes with. */
+GDA_API unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes);
+
+/* The file that the communicator's back end was loaded from. */
+GDA_API const char *gda_private_backend_file(const gda_comm *comm);
+
+/* Makes the communicator's device the thread's own. The rest act on the thread's device. */
+GDA_API gda_status gda_private_set_device(const gda_comm *comm);
+
+/* Zeroed memory outside any window. */
+struct gda_allocation;
+GDA_API gda_status gda_private_alloc(const gda_comm *comm, size_t bytes, char **base,
+                                     struct gda_allocation **allocation);
+GDA_API void gda_private_free(const gda_comm *comm, struct gda_allocation *allocation);
+/* Between any two kinds of memory. Waits for the copy, and for no kernel. */
+GDA_API gda_status gda_private_copy(const gda_comm *comm, void *to, const void *from, size_t bytes);
+
+GDA_API gda_status gda_private_stream_open(const gda_comm *comm, void **stream);
+/* Runs a kernel that does nothing. A stream that is first used while another rank's kernel spins
+ * can hang behind that kernel. */
+GDA_API gda_status gda_private_stream_warm(gda_comm *comm, void *stream);
+GDA_API gda_status gda_private_stream_copy(const gda_comm *comm, void *to, const void *from,
+                                           size_t bytes, void *stream);
+GDA_API void gda_private_stream_close(const gda_comm *comm, void *stream);
+
+/* On a GPU only. */
+GDA_API gda_status gda_private_graph_begin(const gda_comm *comm, void *stream);
+GDA_API gda_status gda_private_graph_end(const gda_comm *comm, void *stream, void **graph);
+GDA_API gda_status gda_private_graph_launch(const gda_comm *comm, void *graph, void *stream);
+GDA_API void gda_private_graph_free(const gda_comm *comm, void *graph);
+
+#endif

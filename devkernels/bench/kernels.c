@@ -1,0 +1,66 @@
+/* Loads and launches the benchmark's kernels, for whichever target compiles this file. */
+#include "devkernels/bench/one_sided.h"
+#include "devkernels/bench/timed.h"
+
+static const gda_kernel table[BENCH_KERNELS] = {
+    (gda_kernel)bench_barrier,    (gda_kernel)bench_put,        (gda_kernel)bench_get,
+    (gda_kernel)bench_accumulate, (gda_kernel)bench_put_signal, (gda_kernel)bench_packet,
+    (gda_kernel)bench_small,      (gda_kernel)bench_flow,       (gda_kernel)bench_exchange,
+    (gda_kernel)bench_transfers,
+};
+
+#if GDA_GPU
+
+#ifdef __HIP__
+#define GPU(name) hip##name
+#else
+#define GPU(name) cuda##name
+#endif
+
+static const char *why(GPU(Error_t) error)
+{
+    return error == GPU(Success) ? NULL : GPU(GetErrorString)(error);
+}
+
+/* Loading a kernel at its first launch would wait for the running ones, which may wait for it. */
+static const char *load(void)
+{
+    GPU(FuncAttributes) attributes;
+    const char *failure = NULL;
+
+    for (unsigned kernel = 0; !failure && kernel < BENCH_KERNELS; kernel++)
+        failure = why(GPU(FuncGetAttributes)(&attributes, table[kernel]));
+    return failure;
+}
+
+static const char *launch(enum bench_kernel kernel, unsigned blocks, unsigned lanes,
+                          const void *args, void *stream)
+{
+    void *parameters[] = {(void *)args};
+    return why(
+        GPU(LaunchKernel)(table[kernel], blocks, lanes, parameters, 0, (GPU(Stream_t))stream));
+}
+
+#else
+
+static const char *load(void)
+{
+    return NULL;
+}
+
+static const char *launch(enum bench_kernel kernel, unsigned blocks, unsigned lanes,
+                          const void *args, void *stream)
+{
+    (void)stream;
+    return gda_cpu_launch(table[kernel], blocks, lanes, args) == GDA_OK
+               ? NULL
+               : "cannot start its threads";
+}
+
+#endif
+
+const struct bench_kernels *bench_kernels(void)
+{
+    static const struct bench_kernels kernels = {load, launch};
+    return &kernels;
+}

@@ -1,0 +1,48 @@
+/* Times a kernel's loop by its own clock, and repeats the library's collectives in such a loop. */
+#ifndef DEVKERNELS_BENCH_TIMED_H
+#define DEVKERNELS_BENCH_TIMED_H
+
+#include "devkernels/bench/kernels.h"
+#include "devkernels/collectives/exchange.h"
+#include "devkernels/collectives/flow.h"
+#include "devkernels/collectives/small.h"
+#include "devkernels/collectives/transfers.h"
+
+enum bench_stamp {
+    BENCH_STAMP_START,
+    BENCH_STAMP_END,
+};
+
+GDA_DEVICE void bench_stamp(const struct bench_iterations *iterations, enum bench_stamp which)
+{
+    if (gda_block().rank == 0)
+        iterations->stamps[2 * gda_block_index() + which] = gda_clock_ns();
+}
+
+/* The condition of a loop that has made `done` iterations. Keeps each apart from the next. */
+GDA_DEVICE bool bench_goes_on(const struct bench_iterations *iterations, uint64_t done)
+{
+    gda_sync(gda_block());
+    if (done == iterations->skip)
+        bench_stamp(iterations, BENCH_STAMP_START);
+    if (done < iterations->skip + iterations->count)
+        return true;
+    bench_stamp(iterations, BENCH_STAMP_END);
+    return false;
+}
+
+#define BENCH_COLLECTIVE_KERNEL(name, succeeds)                                                    \
+    GDA_KERNEL(name, struct bench_collective_args)                                                 \
+    {                                                                                              \
+        gda_assume_flat();                                                                         \
+        GDA_NO_UNROLL                                                                              \
+        for (uint64_t done = 0; bench_goes_on(&args->iterations, done) && (succeeds);)             \
+            done++;                                                                                \
+    }
+
+BENCH_COLLECTIVE_KERNEL(bench_small, gda_small(&args->launch.args.small))
+BENCH_COLLECTIVE_KERNEL(bench_flow, gda_flow(&args->launch.args.large))
+BENCH_COLLECTIVE_KERNEL(bench_exchange, gda_all_pairs(&args->launch.args.large))
+BENCH_COLLECTIVE_KERNEL(bench_transfers, gda_strands_run(&args->launch.args.transfers) == GDA_OK)
+
+#endif
