@@ -4,6 +4,8 @@
 
 #include <gdactl/dataplane.h>
 
+#define GDA_ERROR_TEXT 512 /* the size of gda_last_error's buffer */
+
 /* Returns from the calling function when the call fails. */
 #define GDA_TRY(call)                                                                              \
     do {                                                                                           \
