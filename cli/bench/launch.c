@@ -1,5 +1,6 @@
 /* Starts the benchmark's own ranks, and reports the first failure among them once. */
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
