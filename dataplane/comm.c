@@ -24,12 +24,12 @@ gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
     gda_status status = comm->backend->queue_drain(comm->queue);
     uint64_t *all = NULL;
 
-    if (status == GDA_OK && comm->errands.stream)
-        status = comm->backend->queue_sync(comm->queue, comm->errands.stream);
+    if (status == GDA_OK && comm->host_ops.stream)
+        status = comm->backend->queue_sync(comm->queue, comm->host_ops.stream);
     if (status == GDA_OK)
-        status = gda_engine_settle(comm->engine);
+        status = gda_engine_quiet(comm->engine);
     GDA_TRY(gda_comm_status(comm));
-    GDA_TRY(gda_gather(comm, step, status, &what, sizeof what, &all));
+    GDA_TRY(gda_bootstrap_gather(comm, step, status, &what, sizeof what, &all));
     for (int rank = 1; status == GDA_OK && rank < comm->handle.size; rank++)
         if (all[rank] != all[0])
             status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
@@ -41,7 +41,7 @@ gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
 static void release(gda_comm *comm)
 {
     gda_engine_stop(comm->engine);
-    gda_mover_close(&comm->errands);
+    gda_copy_stream_close(&comm->host_ops);
     while (comm->windows)
         gda_window_release(comm->windows);
     gda_collectives_close(comm);
@@ -49,20 +49,20 @@ static void release(gda_comm *comm)
     if (comm->tables.base)
         comm->backend->free(&comm->tables);
     gda_shared_release(comm, &comm->control);
-    gda_shared_release(comm, &comm->lobbies);
+    gda_shared_release(comm, &comm->host_controls);
     if (comm->queue)
         comm->backend->queue_close(comm->queue);
-    if (comm->mailbox >= 0)
-        close(comm->mailbox);
+    if (comm->ipc_socket >= 0)
+        close(comm->ipc_socket);
     pthread_mutex_destroy(&comm->lock);
-    pthread_mutex_destroy(&comm->errands_lock);
+    pthread_mutex_destroy(&comm->host_ops_lock);
     free((void *)comm->host_handle.team);
     free(comm->consumed);
     free(comm->numbered);
-    free(comm->links);
+    free(comm->peers);
     free(comm->team_of);
     free(comm->host_of);
-    free(comm->cards);
+    free(comm->peer_info);
     free((void *)comm->options.nics);
     free((void *)comm->options.interface);
     free((void *)comm->options.gid);
@@ -93,8 +93,8 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
         .exchange = exchange,
         .backend = &gda_host_backend,
         .device = -1,
-        .mailbox = -1,
-        .errands_lock = PTHREAD_MUTEX_INITIALIZER,
+        .ipc_socket = -1,
+        .host_ops_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     fresh.handle.watch.timeout = options.timeout ? options.timeout : GDA_DEFAULT_DEADLINE;
@@ -173,13 +173,13 @@ const char *gda_comm_nics(const gda_comm *comm)
     return comm && comm->options.nics ? comm->options.nics : "";
 }
 
-gda_path gda_comm_path(const gda_comm *comm, int peer)
+gda_path gda_comm_path(const gda_comm *comm, int rank)
 {
-    const struct gda_link *link = comm ? gda_link_to(comm, peer) : NULL;
-    return link ? link->path : GDA_PATH_NONE;
+    const struct gda_net_peer *peer = comm ? gda_peer_of(comm, rank) : NULL;
+    return peer ? peer->path : GDA_PATH_NONE;
 }
 
-void gda_pass_over(gda_comm *comm, gda_path path, const char *format, ...)
+void gda_skip_path(gda_comm *comm, gda_path path, const char *format, ...)
 {
     char *why = comm->passed_over[__builtin_ctz(path)];
     va_list args;

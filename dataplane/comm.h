@@ -14,23 +14,24 @@
 #include "dataplane/net/copy_stream.h"
 
 #define GDA_PATHS 5
+#define gda_card gda_peer_info /* TRANSITIONAL */
 
 /* What a rank tells the others about itself. */
-struct gda_card {
-    uint32_t layout, gpu, channels, pin, capacity, paths, team_size;
+struct gda_peer_info {
+    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size;
     int32_t rank, device;
     uint64_t process[2], peer_set, secret, timeout;
     unsigned char uuid[16];
-    char bus_id[32], host[64], mailbox[GDA_UNIX_ADDRESS];
+    char bus_id[32], host[64], ipc_address[GDA_UNIX_ADDRESS];
 };
 
 /* A rank's part of some shared memory, as this rank reaches it. */
 struct gda_part {
-    char *base, *seen; /* by the host, and by kernels */
+    char *base, *device_ptr; /* by the host, and by kernels */
     uint64_t bytes;
     struct gda_region *region; /* held, when it belongs to this process */
     char *mapping;             /* when it belongs to another */
-    struct gda_ticket ticket;
+    struct gda_ipc_handle ipc;
 };
 
 struct gda_shared {
@@ -40,20 +41,20 @@ struct gda_shared {
 };
 
 /* A connected rank. */
-struct gda_link {
+struct gda_net_peer {
     int rank;
-    int near; /* its place in comm->near, or -1 */
+    int local_index; /* its place in comm->near, or -1 */
     gda_path path;
 
     /* A transport may set these. Otherwise signals arrive in the lobby, and GPU data is staged. */
-    uint64_t *inbox;      /* GDA_FAR_SIGNALS for each channel, as kernels see them */
-    uint64_t *host_inbox; /* and as the host does */
-    bool inbox_on_gpu, reaches_gpu;
+    uint64_t *signals;      /* GDA_FAR_SIGNALS for each channel, as kernels see them */
+    uint64_t *host_signals; /* and as the host does */
+    bool signals_on_gpu, reaches_gpu;
 
     /* The engine's. A mapped or direct link has one track, for detours, or none. */
     const struct gda_transport *transport;
     void **shared, *state; /* the transport's own: for all its links, and for this one */
-    struct gda_track *tracks;
+    struct gda_endpoint *endpoints;
     unsigned channels;
 };
 
@@ -79,27 +80,27 @@ struct gda_comm {
     uint64_t splits;
     const struct gda_backend *backend;
     int device;
-    struct gda_card *cards; /* by rank */
-    int mailbox;
-    uint64_t deliveries;
+    struct gda_peer_info *peer_info; /* by rank */
+    int ipc_socket;
+    uint64_t fd_rounds;
 
     int *host_of;        /* by rank: the lowest of its peers with which it could share memory */
     int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
     int largest_team;
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
-    int near[GDA_MAX_TEAM], near_count, near_self;
-    const int *team;                   /* each member's rank; a stretch of `near` */
-    struct gda_link *links, *own_link; /* in rank order */
+    int local_ranks[GDA_MAX_TEAM], local_count, local_self;
+    const int *team;                       /* each member's rank; a stretch of `near` */
+    struct gda_net_peer *peers, *own_peer; /* in rank order */
     bool stage_on_host; /* on a GPU, some rank has a path that cannot reach its memory itself */
-    char passed_over[GDA_PATHS][GDA_MESSAGE / 2];
+    char passed_over[GDA_PATHS][GDA_ERROR_TEXT / 2];
     struct gda_engine *engine;
 
     /* For the host's one-sided calls. The handle has host addresses for all that a CPU reads. */
     gda_dev_comm host_handle;
     struct gda_links host_links;
     uint64_t *consumed; /* on a GPU: GDA_SIGNALS for each track */
-    struct gda_mover errands;
-    pthread_mutex_t errands_lock;
+    struct gda_copy_stream host_ops;
+    pthread_mutex_t host_ops_lock;
     bool shares_runtime; /* another rank has the same process and GPU */
     gda_handler *handler;
     void *handler_context;
@@ -108,7 +109,7 @@ struct gda_comm {
     struct gda_limits limits;
     struct gda_collectives *collectives;
     struct gda_queue *queue;
-    struct gda_shared control, lobbies;
+    struct gda_shared control, host_controls;
     struct gda_block tables;
 
     gda_window *windows, **numbered;
@@ -116,7 +117,7 @@ struct gda_comm {
 
     pthread_mutex_t lock; /* guards the two below, and the writing of the lobby's note */
     gda_status failure;
-    char cause[GDA_MESSAGE];
+    char cause[GDA_ERROR_TEXT];
 };
 
 /* Each collective step of setting up or tearing down, so that ranks out of step are told so. */
@@ -135,39 +136,40 @@ gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine);
 /* Also leaves `*holds` true only if it was on every rank. */
 gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, bool *holds);
 /* Allocates `*all`, with a record for each rank, unless it fails. */
-gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
-                      size_t bytes, void *all);
+gda_status gda_bootstrap_gather(gda_comm *comm, enum gda_step step, gda_status mine,
+                                const void *record, size_t bytes, void *all);
 /* The same with a record for each rank, which that rank alone gets. */
-gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const void *records,
-                    size_t bytes, void *theirs);
+gda_status gda_bootstrap_all_to_all(gda_comm *comm, enum gda_step step, gda_status mine,
+                                    const void *records, size_t bytes, void *theirs);
 
 /* teams.c: NULL for a rank that is not connected. */
-struct gda_link *gda_link_to(const gda_comm *comm, int rank);
+struct gda_net_peer *gda_peer_of(const gda_comm *comm, int rank);
 
 /* Says why a path was not taken, unless that has been said. */
-void gda_pass_over(gda_comm *comm, gda_path path, const char *format, ...)
+void gda_skip_path(gda_comm *comm, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-static inline uint32_t gda_track_number(const gda_comm *comm, const struct gda_link *link,
-                                        unsigned channel)
+static inline uint32_t gda_endpoint_number(const gda_comm *comm, const struct gda_net_peer *peer,
+                                           unsigned channel)
 {
-    return (uint32_t)(link - comm->links) * comm->handle.channels + channel;
+    return (uint32_t)(peer - comm->peers) * comm->handle.channels + channel;
 }
 
-static inline struct gda_lobby *gda_lobby_of(const gda_comm *comm, int near)
+static inline struct gda_host_control *gda_host_control_of(const gda_comm *comm, int local)
 {
-    return (struct gda_lobby *)comm->lobbies.parts[near].base;
+    return (struct gda_host_control *)comm->host_controls.parts[local].base;
 }
 
 /* The fault, or 0. Pairs with the release in gda_comm_raise. */
 static inline uint64_t gda_comm_fault(const gda_comm *comm)
 {
-    return __atomic_load_n(&gda_lobby_of(comm, comm->near_self)->alarm, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&gda_host_control_of(comm, comm->local_self)->abort_flag,
+                           __ATOMIC_ACQUIRE);
 }
 
 /* fault.c: fails this rank and those near it, unless they have failed. `note` may be NULL. */
-void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note);
-const char *gda_fault_note(const gda_comm *comm, uint64_t fault);
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *reason);
+const char *gda_fault_reason(const gda_comm *comm, uint64_t fault);
 
 /* NULL for a number that is not in use. Pairs with the release in window.c. */
 static inline gda_window *gda_window_numbered(const gda_comm *comm, unsigned number)

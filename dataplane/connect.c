@@ -60,43 +60,43 @@ static gda_status keep_options(gda_comm *comm, const gda_comm_options *given)
 }
 
 static gda_status open_device(gda_comm *comm, const gda_comm_options *options,
-                              struct gda_card *card, int *outer)
+                              struct gda_peer_info *info, int *outer)
 {
     if (options->memory == GDA_MEMORY_GPU ||
         (options->memory == GDA_MEMORY_AUTO && gda_gpu_count() > 0)) {
-        gda_gpu_info info = {.struct_size = sizeof info};
-        GDA_TRY(gda_gpu_query(options->gpu, &info));
+        gda_gpu_info gpu = {.struct_size = sizeof gpu};
+        GDA_TRY(gda_gpu_query(options->gpu, &gpu));
         comm->backend = gda_gpu_backend();
         comm->device = options->gpu;
-        card->gpu = true;
-        memcpy(card->uuid, info.uuid, sizeof card->uuid);
-        memcpy(card->bus_id, info.bus_id, sizeof card->bus_id);
+        info->gpu = true;
+        memcpy(info->uuid, gpu.uuid, sizeof info->uuid);
+        memcpy(info->bus_id, gpu.bus_id, sizeof info->bus_id);
     }
-    card->device = comm->device;
-    comm->options.memory = card->gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
+    info->device = comm->device;
+    comm->options.memory = info->gpu ? GDA_MEMORY_GPU : GDA_MEMORY_HOST;
     GDA_TRY(comm->backend->enter(comm->device, outer));
-    return comm->backend->prepare(&card->capacity);
+    return comm->backend->prepare(&info->capacity);
 }
 
-static gda_status write_card(gda_comm *comm, const gda_comm_options *options, struct gda_card *card,
-                             int *outer)
+static gda_status write_peer_info(gda_comm *comm, const gda_comm_options *options,
+                                  struct gda_peer_info *info, int *outer)
 {
     GDA_TRY(check_options(options));
     GDA_TRY(keep_options(comm, options));
-    card->layout = GDA_LAYOUT;
-    card->rank = options->rank;
-    card->channels = comm->handle.channels = comm->options.channels;
-    card->paths = comm->options.paths;
-    card->team_size = options->team_size;
-    card->pin = options->blocks;
-    card->timeout = comm->handle.watch.timeout;
-    gethostname(card->host, sizeof card->host - 1);
+    info->layout = GDA_LAYOUT;
+    info->rank = options->rank;
+    info->channels = comm->handle.channels = comm->options.channels;
+    info->paths = comm->options.paths;
+    info->team_size = options->team_size;
+    info->fixed_blocks = options->blocks;
+    info->timeout = comm->handle.watch.timeout;
+    gethostname(info->host, sizeof info->host - 1);
     comm->numbered = calloc(GDA_MAX_WINDOWS, sizeof(gda_window *));
     if (!comm->numbered)
         return gda_out_of_memory();
-    GDA_TRY(gda_list_peers(comm, options, &card->peer_set));
-    GDA_TRY(open_device(comm, options, card, outer));
-    return gda_mapped_open(comm, card);
+    GDA_TRY(gda_list_peers(comm, options, &info->peer_set));
+    GDA_TRY(open_device(comm, options, info, outer));
+    return gda_ipc_open(comm, info);
 }
 
 static gda_status same(const char *what, uint32_t first, int rank, uint32_t theirs)
@@ -107,66 +107,68 @@ static gda_status same(const char *what, uint32_t first, int rank, uint32_t thei
                     what, first, rank, theirs);
 }
 
-static gda_status compare_cards(const gda_comm *comm)
+static gda_status compare_peer_info(const gda_comm *comm)
 {
-    const struct gda_card *cards = comm->cards, *own = &cards[comm->handle.rank];
+    const struct gda_peer_info *peer_info = comm->peer_info, *own = &peer_info[comm->handle.rank];
 
     for (int rank = 0; rank < comm->handle.size; rank++) {
-        if (cards[rank].rank != rank)
+        if (peer_info[rank].rank != rank)
             return gda_fail(GDA_ERR_MISMATCH, "the exchange's rank %d calls itself rank %d", rank,
-                            cards[rank].rank);
-        GDA_TRY(same("the device layout", cards[0].layout, rank, cards[rank].layout));
-        GDA_TRY(same("channels", cards[0].channels, rank, cards[rank].channels));
-        GDA_TRY(same("blocks", cards[0].pin, rank, cards[rank].pin));
-        if (cards[rank].paths != cards[0].paths)
+                            peer_info[rank].rank);
+        GDA_TRY(same("the device layout", peer_info[0].layout, rank, peer_info[rank].layout));
+        GDA_TRY(same("channels", peer_info[0].channels, rank, peer_info[rank].channels));
+        GDA_TRY(same("blocks", peer_info[0].fixed_blocks, rank, peer_info[rank].fixed_blocks));
+        if (peer_info[rank].paths != peer_info[0].paths)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
-        GDA_TRY(same("the team size", cards[0].team_size, rank, cards[rank].team_size));
-        if (cards[rank].gpu != cards[0].gpu)
+        GDA_TRY(same("the team size", peer_info[0].team_size, rank, peer_info[rank].team_size));
+        if (peer_info[rank].gpu != peer_info[0].gpu)
             return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
-                            cards[0].gpu ? 0 : rank, cards[0].gpu ? rank : 0);
+                            peer_info[0].gpu ? 0 : rank, peer_info[0].gpu ? rank : 0);
     }
     for (int i = 0; i < comm->handle.connected; i++)
-        if (cards[comm->links[i].rank].peer_set != own->peer_set)
+        if (peer_info[comm->peers[i].rank].peer_set != own->peer_set)
             return gda_fail(GDA_ERR_MISMATCH, "its peer, rank %d, gives another set of peers",
-                            comm->links[i].rank);
+                            comm->peers[i].rank);
     return GDA_OK;
 }
 
 static gda_status open_queue(gda_comm *comm)
 {
-    const struct gda_card *cards = comm->cards, *own = &cards[comm->handle.rank];
+    const struct gda_peer_info *peer_info = comm->peer_info, *own = &peer_info[comm->handle.rank];
 
-    for (const struct gda_card *other = cards; other < cards + comm->handle.size; other++)
+    for (const struct gda_peer_info *other = peer_info; other < peer_info + comm->handle.size;
+         other++)
         comm->shares_runtime |= other != own && own->gpu && gda_same_process(own, other) &&
                                 memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
     return comm->backend->queue_open(comm->shares_runtime, &comm->queue);
 }
 
-static size_t track_count(const gda_comm *comm)
+static size_t endpoint_count(const gda_comm *comm)
 {
     return (size_t)comm->handle.connected * comm->handle.channels;
 }
 
-static size_t lobby_bytes(const gda_comm *comm)
+static size_t host_control_bytes(const gda_comm *comm)
 {
-    size_t far = comm->handle.members < comm->handle.connected ? track_count(comm) : 0;
-    return (sizeof(struct gda_lobby) + 8 * far * GDA_FAR_SIGNALS + 4095) / 4096 * 4096;
+    size_t remote = comm->handle.members < comm->handle.connected ? endpoint_count(comm) : 0;
+    return (sizeof(struct gda_host_control) + 8 * remote * GDA_FAR_SIGNALS + 4095) / 4096 * 4096;
 }
 
 static gda_status share_control(gda_comm *comm, bool alone)
 {
     gda_status status = gda_form_teams(comm, alone);
     size_t words =
-        GDA_CONSUMED_AT((size_t)comm->handle.members, comm->handle.channels, track_count(comm));
+        GDA_CONSUMED_AT((size_t)comm->handle.members, comm->handle.channels, endpoint_count(comm));
     size_t more = 0;
 
     if (status == GDA_OK)
         status = gda_collectives_plan(comm, words, &more);
-    comm->lobbies.backend = &gda_host_backend;
-    comm->lobbies.pinner = comm->device < 0 ? NULL : comm->backend;
-    GDA_TRY(gda_share(comm, GDA_STEP_CREATE, status, NULL, lobby_bytes(comm), &comm->lobbies));
+    comm->host_controls.backend = &gda_host_backend;
+    comm->host_controls.pinner = comm->device < 0 ? NULL : comm->backend;
+    GDA_TRY(gda_ipc_share(comm, GDA_STEP_CREATE, status, NULL, host_control_bytes(comm),
+                          &comm->host_controls));
     comm->control.backend = comm->backend;
-    return gda_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control);
+    return gda_ipc_share(comm, GDA_STEP_CREATE, GDA_OK, NULL, 8 * (words + more), &comm->control);
 }
 
 /* GPUs of one host may have no way to each other's memory, and only trying tells. */
@@ -178,12 +180,12 @@ static gda_status form_teams(gda_comm *comm)
         !comm->control.backend || comm->exchange_broken || !(comm->options.paths & NETWORKS))
         return status;
     memset(comm->passed_over, 0, sizeof comm->passed_over);
-    gda_pass_over(comm, GDA_PATH_MAPPED, "%s", gda_last_error());
-    gda_pass_over(comm, GDA_PATH_COPY, "%s", gda_last_error());
+    gda_skip_path(comm, GDA_PATH_MAPPED, "%s", gda_last_error());
+    gda_skip_path(comm, GDA_PATH_COPY, "%s", gda_last_error());
     gda_collectives_close(comm);
     comm->collectives = NULL;
     gda_shared_release(comm, &comm->control);
-    gda_shared_release(comm, &comm->lobbies);
+    gda_shared_release(comm, &comm->host_controls);
     return share_control(comm, true);
 }
 
@@ -201,8 +203,8 @@ static gda_status make_engine(gda_comm *comm)
 {
     gda_dev_comm *handle = &comm->handle;
 
-    handle->control = handle->watch.fault = (uint64_t *)comm->control.parts[comm->near_self].base;
-    handle->watch.alarm = (uint64_t *)comm->lobbies.parts[comm->near_self].seen;
+    handle->control = handle->watch.fault = (uint64_t *)comm->control.parts[comm->local_self].base;
+    handle->watch.alarm = (uint64_t *)comm->host_controls.parts[comm->local_self].device_ptr;
     GDA_TRY(gda_upload(comm, NULL, TEAM_AT + table_bytes(comm), &comm->tables));
     GDA_TRY(gda_engine_make(comm, (uint64_t *)comm->tables.base));
     if (comm->device < 0 && comm->options.paths != GDA_PATH_MAPPED)
@@ -211,25 +213,25 @@ static gda_status make_engine(gda_comm *comm)
 }
 
 /* `lobby` is this rank's, as the tables' reader sees it. */
-static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, bool for_host,
+static void fill_tables(const gda_comm *comm, struct gda_host_control *host_control, bool for_host,
                         struct gda_member *team)
 {
     struct gda_peer *peers = (struct gda_peer *)(team + 2 * comm->handle.members);
 
     for (int i = 0; i < comm->handle.connected; i++) {
-        const struct gda_link *link = &comm->links[i];
-        struct gda_peer *peer = &peers[link->rank];
-        *peer = (struct gda_peer){for_host ? link->host_inbox : link->inbox, (uint32_t)i,
-                                  (uint16_t)link->path, 0};
-        if (link->path == GDA_PATH_MAPPED) {
-            peer->member = (uint16_t)(comm->near + link->near - comm->team);
-            peer->words = (uint64_t *)comm->control.parts[link->near].base;
-            team[peer->member] = (struct gda_member){peer->words, link->rank};
-            team[comm->handle.members + peer->member].control =
-                (uint64_t *)comm->lobbies.parts[link->near].seen;
-        } else if (!peer->words) {
-            peer->words =
-                lobby->signals + (size_t)gda_track_number(comm, link, 0) * GDA_FAR_SIGNALS;
+        const struct gda_net_peer *peer = &comm->peers[i];
+        struct gda_peer *entry = &peers[peer->rank];
+        *entry = (struct gda_peer){for_host ? peer->host_signals : peer->signals, (uint32_t)i,
+                                   (uint16_t)peer->path, 0};
+        if (peer->path == GDA_PATH_MAPPED) {
+            entry->member = (uint16_t)(comm->local_ranks + peer->local_index - comm->team);
+            entry->words = (uint64_t *)comm->control.parts[peer->local_index].base;
+            team[entry->member] = (struct gda_member){entry->words, peer->rank};
+            team[comm->handle.members + entry->member].control =
+                (uint64_t *)comm->host_controls.parts[peer->local_index].device_ptr;
+        } else if (!entry->words) {
+            entry->words = host_control->signals +
+                           (size_t)gda_endpoint_number(comm, peer, 0) * GDA_FAR_SIGNALS;
         }
     }
 }
@@ -237,7 +239,7 @@ static void fill_tables(const gda_comm *comm, struct gda_lobby *lobby, bool for_
 static gda_status write_tables(gda_comm *comm)
 {
     gda_dev_comm *handle = &comm->handle, *host = &comm->host_handle;
-    struct gda_lobby *lobby = gda_lobby_of(comm, comm->near_self);
+    struct gda_host_control *host_control = gda_host_control_of(comm, comm->local_self);
     struct gda_member *team = calloc(1, table_bytes(comm));
     struct gda_links links = comm->host_links;
 
@@ -247,29 +249,29 @@ static gda_status write_tables(gda_comm *comm)
     *host = *handle;
     host->team = team;
     if (comm->device >= 0)
-        comm->consumed = calloc(track_count(comm) * GDA_SIGNALS, sizeof *comm->consumed);
+        comm->consumed = calloc(endpoint_count(comm) * GDA_SIGNALS, sizeof *comm->consumed);
     if (!team || (comm->device >= 0 && !comm->consumed))
         return gda_out_of_memory();
 
     links.ring = comm->engine->kernels_ring;
     links.rank = handle->rank;
-    fill_tables(comm, (struct gda_lobby *)handle->watch.alarm, false, team);
+    fill_tables(comm, (struct gda_host_control *)handle->watch.alarm, false, team);
     GDA_TRY(comm->backend->copy((void *)handle->links, &links, sizeof links));
     GDA_TRY(comm->backend->copy((void *)handle->team, team, table_bytes(comm)));
     if (comm->device < 0)
         return GDA_OK;
 
-    fill_tables(comm, lobby, true, team);
+    fill_tables(comm, host_control, true, team);
     comm->host_links = links;
     comm->host_links.ring = comm->engine->rings[GDA_HOST_RING];
     comm->host_links.direct = (struct gda_direct){0};
     host->links = &comm->host_links;
     host->peers = (const struct gda_peer *)(team + 2 * handle->members);
-    host->watch.fault = host->watch.alarm = &lobby->alarm;
+    host->watch.fault = host->watch.alarm = &host_control->abort_flag;
     return GDA_OK;
 }
 
-static gda_status open_links(gda_comm *comm)
+static gda_status open_peers(gda_comm *comm)
 {
     bool one_team = comm->handle.members == comm->handle.connected, reach_gpu = true;
 
@@ -277,7 +279,7 @@ static gda_status open_links(gda_comm *comm)
     if (!one_team)
         GDA_TRY(gda_engine_open(comm->engine));
     for (int i = 0; i < comm->handle.connected; i++)
-        reach_gpu &= comm->links[i].path == GDA_PATH_MAPPED || comm->links[i].reaches_gpu;
+        reach_gpu &= comm->peers[i].path == GDA_PATH_MAPPED || comm->peers[i].reaches_gpu;
     GDA_TRY(gda_agree_if(comm, GDA_STEP_CREATE, write_tables(comm), &reach_gpu));
     comm->stage_on_host = comm->device >= 0 && !reach_gpu;
     return GDA_OK;
@@ -285,16 +287,17 @@ static gda_status open_links(gda_comm *comm)
 
 gda_status gda_connect(gda_comm *comm, const gda_comm_options *options, int *outer)
 {
-    struct gda_card card;
+    struct gda_peer_info info;
 
-    memset(&card, 0, sizeof card);
-    gda_status status = write_card(comm, options, &card, outer);
-    GDA_TRY(gda_gather(comm, GDA_STEP_CREATE, status, &card, sizeof card, &comm->cards));
-    status = compare_cards(comm);
+    memset(&info, 0, sizeof info);
+    gda_status status = write_peer_info(comm, options, &info, outer);
+    GDA_TRY(
+        gda_bootstrap_gather(comm, GDA_STEP_CREATE, status, &info, sizeof info, &comm->peer_info));
+    status = compare_peer_info(comm);
     if (status == GDA_OK)
         status = open_queue(comm);
     GDA_TRY(gda_find_hosts(comm, status));
     GDA_TRY(form_teams(comm));
-    GDA_TRY(open_links(comm));
+    GDA_TRY(open_peers(comm));
     return gda_collectives_open(comm);
 }

@@ -20,8 +20,8 @@ gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part)
     else if (comm->handle.size > 1 && !comm->exchange.split)
         status = GDA_FAIL(GDA_ERR_UNSUPPORTED, "gda_comm_split: the exchange has no split");
     uint64_t tag = ++comm->splits << 32 | (uint32_t)color;
-    GDA_TRY(gda_gather(comm, GDA_STEP_SPLIT, status, &(struct choice){color, key}, sizeof *choices,
-                       &choices));
+    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_SPLIT, status, &(struct choice){color, key},
+                                 sizeof *choices, &choices));
 
     gda_comm_options options = comm->options;
     gda_comm *made = NULL;

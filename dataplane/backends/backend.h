@@ -12,10 +12,10 @@ struct gda_block {
 };
 
 /* Tells another process how to map a block: by its handle, or piece by piece from descriptors. */
-struct gda_ticket {
+struct gda_ipc_handle {
     uint64_t span, skip; /* the size of the whole mapping, and where the block starts in it */
     uint32_t pieces;
-    unsigned char handle[64];
+    unsigned char opaque[64];
 };
 
 struct gda_piece {
@@ -47,23 +47,23 @@ struct gda_backend {
     /* Checks that the device can use the caller's memory; if `whole`, that it can be a window. */
     gda_status (*check)(const void *base, size_t bytes, bool whole);
     /* Lets kernels use host memory. */
-    gda_status (*pin)(void *page, size_t bytes, void **seen_as);
-    gda_status (*pin_registers)(void *page, size_t bytes, void **seen_as); /* a NIC's */
+    gda_status (*pin)(void *page, size_t bytes, void **device_ptr);
+    gda_status (*pin_registers)(void *page, size_t bytes, void **device_ptr); /* a NIC's */
     void (*unpin)(void *page);
     /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
     gda_status (*copy)(void *to, const void *from, size_t bytes);
 
     /* Lets this device use a block that this process has on `device`. */
-    gda_status (*reach)(int device, const struct gda_block *block);
+    gda_status (*enable_peer_access)(int device, const struct gda_block *block);
     /* Fails unless this device's atomics are atomic in the memory of that GPU. */
     gda_status (*check_atomics)(const char *bus_id);
-    gda_status (*export_block)(const struct gda_block *block, struct gda_ticket *ticket);
+    gda_status (*export_block)(const struct gda_block *block, struct gda_ipc_handle *ipc);
     /* Exports the piece at piece->offset. The caller closes the descriptor. */
-    gda_status (*export_piece)(const struct gda_block *block, const struct gda_ticket *ticket,
+    gda_status (*export_piece)(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                                struct gda_piece *piece, int *fd);
-    gda_status (*map)(const struct gda_ticket *ticket, char **start);
+    gda_status (*map)(const struct gda_ipc_handle *ipc, char **start);
     gda_status (*map_piece)(char *start, struct gda_piece piece, int fd);
-    void (*unmap)(const struct gda_ticket *ticket, char *start);
+    void (*unmap)(const struct gda_ipc_handle *ipc, char *start);
 
     /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
     gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
@@ -74,7 +74,7 @@ struct gda_backend {
     void (*queue_close)(struct gda_queue *queue);
 
     /* Makes this thread the device's for good, and one whose calls disturb nobody's capture. */
-    gda_status (*adopt_thread)(int device);
+    gda_status (*bind_thread)(int device);
     gda_status (*stream_open)(void **stream);
     void (*stream_close)(void *stream);
     gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
@@ -101,7 +101,7 @@ extern const struct gda_backend gda_host_backend;
 
 /* Zeroed host memory that the back end's kernels see at `*seen`. Freeing an empty block is fine. */
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
-                            struct gda_block *block, void **seen);
+                            struct gda_block *block, void **device_ptr);
 void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block);
 
 /* The first GPU back end that loads and finds a device, or NULL and why in gda_last_error(). */

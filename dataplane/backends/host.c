@@ -79,14 +79,14 @@ static void release(const struct gda_block *block)
 }
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
-                            struct gda_block *block, void **seen)
+                            struct gda_block *block, void **device_ptr)
 {
     struct gda_block made = {NULL, 0, -1};
 
     GDA_TRY(alloc(bytes, &made));
     close(made.fd);
     made.fd = -1;
-    gda_status status = backend->pin(made.base, bytes, seen);
+    gda_status status = backend->pin(made.base, bytes, device_ptr);
     if (status == GDA_OK)
         *block = made;
     else
@@ -109,10 +109,10 @@ static gda_status check(const void *base, size_t bytes, bool whole)
     return GDA_OK;
 }
 
-static gda_status pin(void *page, size_t bytes, void **seen_as)
+static gda_status pin(void *page, size_t bytes, void **device_ptr)
 {
     (void)bytes;
-    *seen_as = page;
+    *device_ptr = page;
     return GDA_OK;
 }
 
@@ -127,7 +127,7 @@ static gda_status copy(void *to, const void *from, size_t bytes)
     return GDA_OK;
 }
 
-static gda_status reach(int device, const struct gda_block *block)
+static gda_status enable_peer_access(int device, const struct gda_block *block)
 {
     (void)device, (void)block;
     return GDA_OK;
@@ -139,26 +139,26 @@ static gda_status check_atomics(const char *bus_id)
     return GDA_OK;
 }
 
-static gda_status export_block(const struct gda_block *block, struct gda_ticket *ticket)
+static gda_status export_block(const struct gda_block *block, struct gda_ipc_handle *ipc)
 {
     if (block->fd < 0)
         return gda_fail(GDA_ERR_UNSUPPORTED, "other processes cannot map this host memory; get it "
                                              "from gda_window_alloc");
-    *ticket = (struct gda_ticket){.span = block->bytes, .pieces = 1};
+    *ipc = (struct gda_ipc_handle){.span = block->bytes, .pieces = 1};
     return GDA_OK;
 }
 
-static gda_status export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+static gda_status export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                                struct gda_piece *piece, int *fd)
 {
-    piece->bytes = ticket->span;
+    piece->bytes = ipc->span;
     *fd = fcntl(block->fd, F_DUPFD_CLOEXEC, 0);
     return *fd < 0 ? gda_fail_errno("cannot share host memory") : GDA_OK;
 }
 
-static gda_status map(const struct gda_ticket *ticket, char **start)
+static gda_status map(const struct gda_ipc_handle *ipc, char **start)
 {
-    return map_at(start, ticket->span, -1);
+    return map_at(start, ipc->span, -1);
 }
 
 static gda_status map_piece(char *start, struct gda_piece piece, int fd)
@@ -167,9 +167,9 @@ static gda_status map_piece(char *start, struct gda_piece piece, int fd)
     return map_at(&start, piece.bytes, fd);
 }
 
-static void unmap(const struct gda_ticket *ticket, char *start)
+static void unmap(const struct gda_ipc_handle *ipc, char *start)
 {
-    munmap(start, ticket->span);
+    munmap(start, ipc->span);
 }
 
 /* A launch has finished when it returns, so queues and streams have nothing to hold. */
@@ -206,7 +206,7 @@ static void queue_close(struct gda_queue *queue)
     (void)queue;
 }
 
-static gda_status adopt_thread(int device)
+static gda_status bind_thread(int device)
 {
     (void)device;
     return GDA_OK;
@@ -236,7 +236,7 @@ const struct gda_backend gda_host_backend = {
     .pin_registers = pin,
     .unpin = ignore,
     .copy = copy,
-    .reach = reach,
+    .enable_peer_access = enable_peer_access,
     .check_atomics = check_atomics,
     .export_block = export_block,
     .export_piece = export_piece,
@@ -248,7 +248,7 @@ const struct gda_backend gda_host_backend = {
     .queue_drain = queue_drain,
     .queue_sync = queue_sync,
     .queue_close = queue_close,
-    .adopt_thread = adopt_thread,
+    .bind_thread = bind_thread,
     .stream_open = stream_open,
     .stream_close = ignore,
     .stream_copy = stream_copy,

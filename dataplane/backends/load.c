@@ -11,7 +11,7 @@
 
 static const struct gda_backend *loaded;
 static int devices;
-static char folder[PATH_MAX], reasons[GDA_MESSAGE];
+static char folder[PATH_MAX], reasons[GDA_ERROR_TEXT];
 
 /* The loader's name for this library may be relative, and the program may change directory. */
 __attribute__((constructor)) static void find_folder(void)

@@ -5,7 +5,7 @@
 
 #include "dataplane/comm.h"
 
-static _Thread_local char last_error[GDA_MESSAGE];
+static _Thread_local char last_error[GDA_ERROR_TEXT];
 
 const char *gda_version(void)
 {

@@ -7,13 +7,13 @@
 
 #define FEW 256
 
-struct vote {
-    uint16_t step, doubts;
+struct outcome_record {
+    uint16_t step, is_false;
     uint32_t status;
     uint64_t bytes; /* of the record that follows */
 };
 
-static const char *doing(uint32_t step)
+static const char *step_name(uint32_t step)
 {
     switch (step) {
     case GDA_STEP_CREATE: return "creating the communicator";
@@ -49,58 +49,59 @@ static gda_status collect(gda_comm *comm, enum gda_step step, bool pairwise, con
     if (status == GDA_OK)
         return GDA_OK;
     comm->exchange_broken = true;
-    return GDA_FAIL(status, "%s: %s", doing(step), gda_last_error());
+    return GDA_FAIL(status, "%s: %s", step_name(step), gda_last_error());
 }
 
-static gda_status judge(gda_comm *comm, const struct vote *votes, const char *why)
+static gda_status compare(gda_comm *comm, const struct outcome_record *outcomes, const char *why)
 {
     int size = comm->handle.size, failed = -1;
 
     for (int rank = size - 1; rank >= 0; rank--) {
-        if (votes[rank].step != votes[0].step)
+        if (outcomes[rank].step != outcomes[0].step)
             return gda_fail(GDA_ERR_MISMATCH, "rank 0 is %s, but rank %d is %s",
-                            doing(votes[0].step), rank, doing(votes[rank].step));
-        if (votes[rank].status != GDA_OK)
+                            step_name(outcomes[0].step), rank, step_name(outcomes[rank].step));
+        if (outcomes[rank].status != GDA_OK)
             failed = rank;
     }
     for (int rank = 1; failed < 0 && rank < size; rank++)
-        if (votes[rank].bytes != votes[0].bytes)
+        if (outcomes[rank].bytes != outcomes[0].bytes)
             return gda_fail(GDA_ERR_MISMATCH, "%s: rank 0 gives %llu bytes, but rank %d %llu",
-                            doing(votes[0].step), (unsigned long long)votes[0].bytes, rank,
-                            (unsigned long long)votes[rank].bytes);
+                            step_name(outcomes[0].step), (unsigned long long)outcomes[0].bytes,
+                            rank, (unsigned long long)outcomes[rank].bytes);
     if (failed < 0)
         return GDA_OK;
 
-    char *reasons = calloc((size_t)size, GDA_MESSAGE);
+    char *reasons = calloc((size_t)size, GDA_ERROR_TEXT);
     gda_status status =
-        collect(comm, (enum gda_step)votes[0].step, false, why, GDA_MESSAGE, reasons);
+        collect(comm, (enum gda_step)outcomes[0].step, false, why, GDA_ERROR_TEXT, reasons);
     if (status == GDA_OK)
-        status = gda_fail((gda_status)votes[failed].status, "rank %d: %.*s", failed,
-                          GDA_MESSAGE - 1, reasons + (size_t)failed * GDA_MESSAGE);
+        status = gda_fail((gda_status)outcomes[failed].status, "rank %d: %.*s", failed,
+                          GDA_ERROR_TEXT - 1, reasons + (size_t)failed * GDA_ERROR_TEXT);
     free(reasons);
     return status;
 }
 
-static gda_status vote(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes,
-                       bool *holds)
+static gda_status agree(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes,
+                        bool *holds)
 {
     size_t size = (size_t)comm->handle.size;
-    struct vote own = {(uint16_t)step, holds && !*holds, mine, bytes};
+    struct outcome_record own = {(uint16_t)step, holds && !*holds, mine, bytes};
     /* A rank that has run out of memory should still be able to say so. */
-    struct vote few[FEW] = {{0}}, *votes = size <= FEW ? few : calloc(size, sizeof *votes);
-    char why[GDA_MESSAGE] = {0};
+    struct outcome_record few[FEW] = {{0}},
+                          *outcomes = size <= FEW ? few : calloc(size, sizeof *outcomes);
+    char why[GDA_ERROR_TEXT] = {0};
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    gda_status status = collect(comm, step, false, &own, sizeof own, votes);
+    gda_status status = collect(comm, step, false, &own, sizeof own, outcomes);
     if (status == GDA_OK)
-        status = judge(comm, votes, why);
+        status = compare(comm, outcomes, why);
     else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a death says more than its effects */
         status = gda_fail(mine, "%s", why);
     for (size_t rank = 0; holds && status == GDA_OK && rank < size; rank++)
-        *holds &= !votes[rank].doubts;
-    if (votes != few)
-        free(votes);
+        *holds &= !outcomes[rank].is_false;
+    if (outcomes != few)
+        free(outcomes);
     return status == GDA_OK ? mine : status;
 }
 
@@ -109,7 +110,7 @@ static gda_status gather(gda_comm *comm, enum gda_step step, gda_status mine, bo
 {
     char *records = mine == GDA_OK ? calloc((size_t)comm->handle.size, bytes ? bytes : 1) : NULL;
     gda_status status =
-        vote(comm, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
+        agree(comm, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
 
     if (status == GDA_OK)
         status = collect(comm, step, pairwise, record, bytes, records);
@@ -122,28 +123,28 @@ static gda_status gather(gda_comm *comm, enum gda_step step, gda_status mine, bo
 
 gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine)
 {
-    return vote(comm, step, mine, 0, NULL);
+    return agree(comm, step, mine, 0, NULL);
 }
 
 gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, bool *holds)
 {
-    return vote(comm, step, mine, 0, holds);
+    return agree(comm, step, mine, 0, holds);
 }
 
-gda_status gda_gather(gda_comm *comm, enum gda_step step, gda_status mine, const void *record,
-                      size_t bytes, void *all)
+gda_status gda_bootstrap_gather(gda_comm *comm, enum gda_step step, gda_status mine,
+                                const void *record, size_t bytes, void *all)
 {
     return gather(comm, step, mine, false, record, bytes, all);
 }
 
-gda_status gda_swap(gda_comm *comm, enum gda_step step, gda_status mine, const void *records,
-                    size_t bytes, void *theirs)
+gda_status gda_bootstrap_all_to_all(gda_comm *comm, enum gda_step step, gda_status mine,
+                                    const void *records, size_t bytes, void *theirs)
 {
     size_t size = (size_t)comm->handle.size;
     bool pairwise = comm->exchange.all_to_all != NULL;
     char *all = NULL;
 
-    GDA_TRY(vote(comm, step, mine, bytes, &pairwise));
+    GDA_TRY(agree(comm, step, mine, bytes, &pairwise));
     GDA_TRY(gather(comm, step, GDA_OK, pairwise, records, pairwise ? bytes : size * bytes, &all));
     for (size_t rank = 0; !pairwise && rank < size; rank++)
         memmove(all + rank * bytes, all + (rank * size + (size_t)comm->handle.rank) * bytes, bytes);
@@ -162,7 +163,7 @@ gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *
         return gda_agree_on(comm, GDA_STEP_SHARE, GDA_OK);
     if (!mine || !all)
         status = GDA_FAIL(GDA_ERR_INVALID, "gda_comm_share: a buffer is NULL");
-    GDA_TRY(gda_gather(comm, GDA_STEP_SHARE, status, mine, bytes, &records));
+    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_SHARE, status, mine, bytes, &records));
     if (all && records)
         memcpy(all, records, bytes * (size_t)comm->handle.size);
     free(records);

@@ -9,16 +9,17 @@
 
 static int by_rank(const void *a, const void *b)
 {
-    int left = ((const struct gda_link *)a)->rank, right = ((const struct gda_link *)b)->rank;
+    int left = ((const struct gda_net_peer *)a)->rank,
+        right = ((const struct gda_net_peer *)b)->rank;
     return (left > right) - (left < right);
 }
 
-struct gda_link *gda_link_to(const gda_comm *comm, int rank)
+struct gda_net_peer *gda_peer_of(const gda_comm *comm, int rank)
 {
     if (comm->handle.connected == comm->handle.size && rank >= 0 && rank < comm->handle.size)
-        return &comm->links[rank];
-    return bsearch(&(struct gda_link){.rank = rank}, comm->links, (size_t)comm->handle.connected,
-                   sizeof *comm->links, by_rank);
+        return &comm->peers[rank];
+    return bsearch(&(struct gda_net_peer){.rank = rank}, comm->peers,
+                   (size_t)comm->handle.connected, sizeof *comm->peers, by_rank);
 }
 
 gda_status gda_list_peers(gda_comm *comm, const gda_comm_options *options, uint64_t *digest)
@@ -28,41 +29,41 @@ gda_status gda_list_peers(gda_comm *comm, const gda_comm_options *options, uint6
     if (count < 1 || count > options->size)
         return gda_fail(GDA_ERR_INVALID, "%d peers cannot be this rank and some of %d others",
                         count, options->size - 1);
-    comm->links = calloc((size_t)count, sizeof *comm->links);
-    if (!comm->links)
+    comm->peers = calloc((size_t)count, sizeof *comm->peers);
+    if (!comm->peers)
         return gda_out_of_memory();
     for (int i = 0; i < count; i++)
-        comm->links[i].rank = options->peers ? options->peers[i] : i;
-    qsort(comm->links, (size_t)count, sizeof *comm->links, by_rank);
+        comm->peers[i].rank = options->peers ? options->peers[i] : i;
+    qsort(comm->peers, (size_t)count, sizeof *comm->peers, by_rank);
     for (int i = 0; i < count; i++) {
-        int rank = comm->links[i].rank;
-        if (rank < 0 || rank >= options->size || (i && rank == comm->links[i - 1].rank))
+        int rank = comm->peers[i].rank;
+        if (rank < 0 || rank >= options->size || (i && rank == comm->peers[i - 1].rank))
             return gda_fail(GDA_ERR_INVALID, "peer %d is listed twice, or is not one of %d ranks",
                             rank, options->size);
         *digest = (*digest + (uint64_t)rank + 1) * UINT64_C(0x9e3779b97f4a7c15);
         *digest ^= *digest >> 29;
     }
     comm->handle.connected = count;
-    comm->own_link = gda_link_to(comm, options->rank);
-    return comm->own_link ? GDA_OK
+    comm->own_peer = gda_peer_of(comm, options->rank);
+    return comm->own_peer ? GDA_OK
                           : gda_fail(GDA_ERR_INVALID, "a rank must be in its own set of peers");
 }
 
 /* Names say nothing: containers share a kernel under different ones, and clones share one name. */
 static gda_status lowest_on_this_host(const gda_comm *comm, int *lowest)
 {
-    for (const struct gda_link *link = comm->links;; link++) {
-        const struct gda_card *card = &comm->cards[link->rank];
-        *lowest = link->rank;
-        if (gda_same_process(card, &comm->cards[comm->handle.rank]))
+    for (const struct gda_net_peer *peer = comm->peers;; peer++) {
+        const struct gda_peer_info *info = &comm->peer_info[peer->rank];
+        *lowest = peer->rank;
+        if (gda_same_process(info, &comm->peer_info[comm->handle.rank]))
             return GDA_OK;
-        int line = gda_unix_connect(card->mailbox, SOCK_SEQPACKET);
-        if (line >= 0)
-            close(line);
-        if (line >= 0 || errno == EAGAIN)
+        int fd = gda_unix_connect(info->ipc_address, SOCK_SEQPACKET);
+        if (fd >= 0)
+            close(fd);
+        if (fd >= 0 || errno == EAGAIN)
             return GDA_OK;
         if (errno != ECONNREFUSED && errno != EACCES)
-            return gda_fail_errno("cannot tell whether rank %d is on this host", link->rank);
+            return gda_fail_errno("cannot tell whether rank %d is on this host", peer->rank);
     }
 }
 
@@ -72,7 +73,8 @@ gda_status gda_find_hosts(gda_comm *comm, gda_status mine)
 
     if (mine == GDA_OK)
         mine = lowest_on_this_host(comm, &lowest);
-    GDA_TRY(gda_gather(comm, GDA_STEP_CREATE, mine, &lowest, sizeof lowest, &comm->host_of));
+    GDA_TRY(
+        gda_bootstrap_gather(comm, GDA_STEP_CREATE, mine, &lowest, sizeof lowest, &comm->host_of));
     for (int rank = 0; rank < comm->handle.size; rank++)
         if (comm->host_of[rank] < 0 || comm->host_of[rank] > rank)
             return gda_fail(GDA_ERR_MISMATCH, "the exchange has garbled what rank %d said", rank);
@@ -85,7 +87,7 @@ static void place_ranks(gda_comm *comm, int most, int span, int *scratch)
     int size = comm->handle.size, self = comm->handle.rank, own_run = 0;
     int *places = scratch, *counts = scratch + size, *latest = counts + size;
 
-    comm->teams = comm->largest_team = comm->near_count = 0;
+    comm->teams = comm->largest_team = comm->local_count = 0;
     for (int rank = 0; rank < size; rank++) {
         int host = comm->host_of[rank];
         places[rank] = counts[host]++;
@@ -98,7 +100,7 @@ static void place_ranks(gda_comm *comm, int most, int span, int *scratch)
     }
     for (int rank = 0; rank < size; rank++)
         if (comm->host_of[rank] == comm->host_of[self] && places[rank] / span == own_run)
-            comm->near[comm->near_count++] = rank;
+            comm->local_ranks[comm->local_count++] = rank;
 }
 
 gda_status gda_form_teams(gda_comm *comm, bool alone)
@@ -121,24 +123,24 @@ gda_status gda_form_teams(gda_comm *comm, bool alone)
     free(scratch);
 
     handle->members = 0;
-    for (struct gda_link *link = comm->links; link < comm->links + handle->connected; link++)
-        *link = (struct gda_link){.rank = link->rank, .near = -1};
-    for (int near = 0; near < comm->near_count; near++) {
-        struct gda_link *link = gda_link_to(comm, comm->near[near]);
-        link->near = near;
-        if (link == comm->own_link) {
-            comm->near_self = near;
+    for (struct gda_net_peer *peer = comm->peers; peer < comm->peers + handle->connected; peer++)
+        *peer = (struct gda_net_peer){.rank = peer->rank, .local_index = -1};
+    for (int local = 0; local < comm->local_count; local++) {
+        struct gda_net_peer *peer = gda_peer_of(comm, comm->local_ranks[local]);
+        peer->local_index = local;
+        if (peer == comm->own_peer) {
+            comm->local_self = local;
             handle->member = handle->members;
         }
-        if (comm->team_of[link->rank] != comm->team_of[handle->rank])
+        if (comm->team_of[peer->rank] != comm->team_of[handle->rank])
             continue;
-        link->path = GDA_PATH_MAPPED;
-        link->inbox_on_gpu = comm->device >= 0;
+        peer->path = GDA_PATH_MAPPED;
+        peer->signals_on_gpu = comm->device >= 0;
         handle->members++;
     }
-    comm->team = comm->near + (comm->near_self - handle->member);
+    comm->team = comm->local_ranks + (comm->local_self - handle->member);
     if (!alone && options->paths & GDA_PATH_MAPPED && handle->members < handle->connected)
-        gda_pass_over(
+        gda_skip_path(
             comm, GDA_PATH_MAPPED, "%s",
             handle->members == most
                 ? "the team is full"

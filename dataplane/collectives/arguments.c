@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "dataplane/collectives/state.h"
-#include "dataplane/transports/mapped.h"
+#include "dataplane/memory/ipc.h"
 
 gda_status gda_check_type(gda_type type)
 {
@@ -21,14 +21,14 @@ gda_status gda_check_buffer(gda_comm *comm, const char *name, const void *start,
         bytes > UINTPTR_MAX - (uintptr_t)start)
         return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
                         start, GDA_SIZE_OF(type));
-    const gda_window *holder = gda_window_holding(comm, start, bytes);
+    const gda_window *found = gda_window_holding(comm, start, bytes);
     if (window)
-        *window = holder;
-    if (holder)
+        *window = found;
+    if (found)
         return GDA_OK;
     /* The caller's own memory may go on past what it has registered. */
-    holder = gda_window_holding(comm, start, 1);
-    if (holder && holder->memory.parts[comm->near_self].region->owned)
+    found = gda_window_holding(comm, start, 1);
+    if (found && found->memory.parts[comm->local_self].region->owned)
         return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
                         bytes, name);
     GDA_TRY(comm->backend->enter(comm->device, &outer));

@@ -2,7 +2,7 @@
 #include "dataplane/collectives/state.h"
 
 /* Past this, a call has time to tell the host that it has ended. */
-#define LENGTHY_BYTES (UINT64_C(4) << 20)
+#define REPORT_END_BYTES (UINT64_C(4) << 20)
 
 /* A buffer holds `count` elements, or that many for each rank. */
 static const struct kind {
@@ -151,7 +151,7 @@ static gda_status fill_common(gda_comm *comm, const struct call *call, struct gd
     common->send = call->send.start;
     common->recv = call->recv.start;
     common->lengthy = !comm->limits.shape.gpu || comm->limits.shape.teams > 1 ||
-                      call->send.bytes + call->recv.bytes > LENGTHY_BYTES;
+                      call->send.bytes + call->recv.bytes > REPORT_END_BYTES;
     common->comm.watch.timeout = comm->handle.watch.timeout;
     return GDA_OK;
 }
@@ -188,7 +188,7 @@ static unsigned small_kernel(const struct gda_small_call *small, struct gda_plan
                                           : GDA_KERNEL_SMALL;
 }
 
-static struct gda_exposure expose(const gda_comm *comm, struct buffer buffer, bool wanted)
+static struct gda_exposure peer_pointers(const gda_comm *comm, struct buffer buffer, bool wanted)
 {
     if (!wanted || !buffer.bytes || comm->handle.members == 1)
         return (struct gda_exposure){NULL, (uintptr_t)buffer.start};
@@ -219,8 +219,8 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     large->total = sliced ? ranks * call->bytes : call->bytes;
     /* Slices start on cache lines, so that no two ranks write the same one. */
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
-    large->send = expose(comm, call->send, site != GDA_IN_ALL_GATHER);
-    large->recv = expose(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
+    large->send = peer_pointers(comm, call->send, site != GDA_IN_ALL_GATHER);
+    large->recv = peer_pointers(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
     /* A barrier also shows what was written to other memory. */
     large->common.at_rest = site != GDA_IN_BARRIER && comm->limits.shape.teams == 1 &&
                             is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&

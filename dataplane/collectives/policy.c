@@ -73,20 +73,22 @@ static void size_chunks(struct gda_limits *limits)
 static void size_pipes(struct gda_limits *limits)
 {
     struct gda_shape shape = limits->shape;
-    uint64_t far_rings = shape.teams > 1 ? 2 * (uint64_t)shape.ranks : 1, far_budget = 12 * MIB;
+    uint64_t inter_rings = shape.teams > 1 ? 2 * (uint64_t)shape.ranks : 1, inter_budget = 12 * MIB;
     uint64_t usual = !shape.gpu ? 2 : shape.teams > 1 ? 4 : GDA_MAX_PIPES;
 
-    limits->pipes = (unsigned)least(shape.pin > usual ? shape.pin : usual, GDA_MAX_PIPES);
-    while (limits->pipes > 1 && far_budget / (far_rings * limits->pipes) < 16 * KIB)
+    limits->pipes =
+        (unsigned)least(shape.fixed_blocks > usual ? shape.fixed_blocks : usual, GDA_MAX_PIPES);
+    while (limits->pipes > 1 && inter_budget / (inter_rings * limits->pipes) < 16 * KIB)
         limits->pipes /= 2;
     /* Between teams each block's share is a message of its own. */
     limits->pipe_share_bits = shape.gpu && shape.teams == 1 ? 12 : 15;
-    limits->near_ring = fit(shape, shape.gpu ? 256 * KIB : 128 * KIB, shape.members * limits->pipes,
-                            GDA_PIPE_HEAD, shape.teams > 1 ? 8 * MIB : 24 * MIB);
+    limits->intra_ring =
+        fit(shape, shape.gpu ? 256 * KIB : 128 * KIB, shape.members * limits->pipes, GDA_PIPE_HEAD,
+            shape.teams > 1 ? 8 * MIB : 24 * MIB);
     if (shape.teams > 1)
-        limits->far_ring =
-            fit(shape, 512 * KIB, far_rings * limits->pipes, GDA_PIPE_HEAD, far_budget);
-    if (shape.teams > 1 && limits->far_ring < GDA_LEAST_RING)
+        limits->inter_ring =
+            fit(shape, 512 * KIB, inter_rings * limits->pipes, GDA_PIPE_HEAD, inter_budget);
+    if (shape.teams > 1 && limits->inter_ring < GDA_LEAST_RING)
         limits->pipes = 0;
 }
 
@@ -98,7 +100,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .shape = shape,
         .blocks = GDA_BARRIERS,
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
-        .staged_blocks = (unsigned)least(shape.pin ? shape.pin : usual,
+        .staged_blocks = (unsigned)least(shape.fixed_blocks ? shape.fixed_blocks : usual,
                                          shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
         /* Packets double the bytes that cross, and on the CPU they lose after two cache lines. */
         .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
@@ -116,18 +118,18 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
 {
     uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
     struct gda_areas areas = {
-        .near_pipes =
-            (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->near_ring),
+        .intra_pipes =
+            (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring),
     };
 
     if (limits->exchange_chunk)
-        areas.near_block =
+        areas.intra_block =
             round_up((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_arrival), 128);
     if (limits->exchange_chunk && teams > 1)
-        areas.far_block = (1 + teams + 2 * limits->slots) * (GDA_LETTER_HEAD + limits->chunk) +
-                          2 * ranks * (GDA_LETTER_HEAD + limits->exchange_chunk);
+        areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_LETTER_HEAD + limits->chunk) +
+                            2 * ranks * (GDA_LETTER_HEAD + limits->exchange_chunk);
     if (teams > 1)
-        areas.far_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->far_ring);
+        areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
     return areas;
 }
 
@@ -140,8 +142,8 @@ unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)
 {
     size_t rung = 0;
 
-    if (limits->shape.pin || !limits->shape.gpu)
-        return gda_policy_grid(limits, limits->shape.pin);
+    if (limits->shape.fixed_blocks || !limits->shape.gpu)
+        return gda_policy_grid(limits, limits->shape.fixed_blocks);
     while (bytes > gpu_ladder[rung].up_to)
         rung++;
     return gda_policy_grid(limits, gpu_ladder[rung].blocks);

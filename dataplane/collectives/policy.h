@@ -10,7 +10,7 @@ struct gda_shape {
     bool gpu;
     unsigned ranks, teams;
     unsigned members, fewest; /* of this rank's team, and of the smallest */
-    unsigned pin;             /* or 0 */
+    unsigned fixed_blocks;    /* or 0 */
 };
 
 struct gda_limits {
@@ -22,13 +22,13 @@ struct gda_limits {
     unsigned staged_blocks, packet_units;
     unsigned slots;                 /* for the results of other teams' ranks */
     unsigned chunk, exchange_chunk; /* or 0, where there are too many ranks to stage for */
-    unsigned pipes, pipe_share_bits, near_ring, far_ring;
+    unsigned pipes, pipe_share_bits, intra_ring, inter_ring;
 };
 
 /* The bytes of each area of staging. */
 struct gda_areas {
-    uint64_t near_block, near_pipes; /* in the control words */
-    uint64_t far_block, far_pipes;   /* in a window */
+    uint64_t intra_block, intra_pipes; /* in the control words */
+    uint64_t inter_block, inter_pipes; /* in a window */
 };
 
 struct gda_plan {

@@ -13,31 +13,31 @@ static struct gda_collectives *residents;
 static pthread_mutex_t residents_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* The teams' ranks, one team after another. */
-struct roster {
+struct team_table {
     int teams;
     int *first; /* by team, and one more */
     int *ranks;
 };
 
-static gda_status list_teams(const gda_comm *comm, struct roster *roster)
+static gda_status list_teams(const gda_comm *comm, struct team_table *table)
 {
     int size = comm->handle.size, *first = calloc(2 * (size_t)size + 2, sizeof *first);
 
     if (!first)
         return gda_out_of_memory();
-    *roster = (struct roster){comm->teams, first, first + size + 2};
+    *table = (struct team_table){comm->teams, first, first + size + 2};
     for (int rank = 0; rank < size; rank++)
         first[comm->team_of[rank] + 2]++;
-    for (int team = 1; team < roster->teams; team++)
+    for (int team = 1; team < table->teams; team++)
         first[team + 1] += first[team];
     for (int rank = 0; rank < size; rank++)
-        roster->ranks[first[comm->team_of[rank] + 1]++] = rank;
+        table->ranks[first[comm->team_of[rank] + 1]++] = rank;
     return GDA_OK;
 }
 
-static int team_size(const struct roster *roster, int team)
+static int team_size(const struct team_table *table, int team)
 {
-    return roster->first[team + 1] - roster->first[team];
+    return table->first[team + 1] - table->first[team];
 }
 
 /* Everything that does not depend on where memory will be. Counts in words from `first`. */
@@ -54,8 +54,8 @@ static size_t lay_out(gda_comm *comm, size_t first)
     state->large.common = (struct gda_common){.boxes = (uint32_t)boxes, .box_words = box_words};
     state->large.staging = (struct gda_staging){
         .near_at = near_at,
-        .near_bytes = areas.near_block,
-        .far_bytes = areas.far_block,
+        .near_bytes = areas.intra_block,
+        .far_bytes = areas.inter_block,
         .chunk = limits->chunk,
         .exchange_chunk = limits->exchange_chunk,
         .team = comm->team_of[comm->handle.rank],
@@ -63,13 +63,13 @@ static size_t lay_out(gda_comm *comm, size_t first)
         .slots = (int32_t)limits->slots,
     };
     state->pipes = (gda_dev_pipes){
-        .near_bytes = limits->near_ring,
-        .far_bytes = limits->far_ring,
+        .near_bytes = limits->intra_ring,
+        .far_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
-        .near_at = near_at + limits->staged_blocks * areas.near_block,
-        .far_at = limits->staged_blocks * areas.far_block,
+        .near_at = near_at + limits->staged_blocks * areas.intra_block,
+        .far_at = limits->staged_blocks * areas.inter_block,
     };
-    state->list_at = (state->pipes.near_at + areas.near_pipes) / 8;
+    state->list_at = (state->pipes.near_at + areas.intra_pipes) / 8;
     size_t strands = 2 * (size_t)comm->handle.size;
     strands = strands < GDA_MAX_TRANSFERS ? strands : GDA_MAX_TRANSFERS;
     return state->list_at - first +
@@ -80,22 +80,22 @@ static size_t lay_out(gda_comm *comm, size_t first)
 
 gda_status gda_collectives_plan(gda_comm *comm, size_t first, size_t *words)
 {
-    const struct gda_card *own = &comm->cards[comm->handle.rank];
-    struct roster roster;
+    const struct gda_peer_info *own = &comm->peer_info[comm->handle.rank];
+    struct team_table table;
 
-    GDA_TRY(list_teams(comm, &roster));
+    GDA_TRY(list_teams(comm, &table));
     struct gda_shape shape = {
         .gpu = own->gpu,
         .ranks = (unsigned)comm->handle.size,
-        .teams = (unsigned)roster.teams,
+        .teams = (unsigned)table.teams,
         .members = (unsigned)comm->handle.members,
         .fewest = (unsigned)comm->handle.members,
-        .pin = own->pin,
+        .fixed_blocks = own->fixed_blocks,
     };
-    for (int team = 0; team < roster.teams; team++)
-        if ((unsigned)team_size(&roster, team) < shape.fewest)
-            shape.fewest = (unsigned)team_size(&roster, team);
-    free(roster.first);
+    for (int team = 0; team < table.teams; team++)
+        if ((unsigned)team_size(&table, team) < shape.fewest)
+            shape.fewest = (unsigned)team_size(&table, team);
+    free(table.first);
 
     comm->limits = gda_policy_limits(shape);
     comm->collectives = calloc(1, sizeof *comm->collectives);
@@ -107,27 +107,27 @@ gda_status gda_collectives_plan(gda_comm *comm, size_t first, size_t *words)
 
 /* The rank at place p of the roster has member p % n as its deputy in a team of n, in slot p / n.
  * So equal teams pair off member by member, as their NICs' rails do. */
-static void fill_tables(gda_comm *comm, const struct roster *roster, struct gda_route *routes,
-                        struct gda_partner *deputies, struct gda_partner *wards)
+static void fill_tables(gda_comm *comm, const struct team_table *table, struct gda_route *routes,
+                        struct gda_partner *rail_peers, struct gda_partner *remote_owners)
 {
     struct gda_staging *staging = &comm->collectives->large.staging;
     int members = comm->handle.members, self = comm->handle.member;
-    int own_place = roster->first[staging->team] + self, size = comm->handle.size;
+    int own_place = table->first[staging->team] + self, size = comm->handle.size;
 
     for (int i = 1; i <= size; i++) {
-        int place = (own_place + i) % size, rank = roster->ranks[place], team = comm->team_of[rank];
-        int member = team == staging->team ? place - roster->first[team] : -1;
+        int place = (own_place + i) % size, rank = table->ranks[place], team = comm->team_of[rank];
+        int member = team == staging->team ? place - table->first[team] : -1;
         routes[rank] = (struct gda_route){team, member, member < 0 ? place % members : member,
                                           place / members};
         if (routes[rank].holder == self)
-            wards[staging->ward_count++] = (struct gda_partner){rank, routes[rank].slot};
+            remote_owners[staging->ward_count++] = (struct gda_partner){rank, routes[rank].slot};
     }
     staging->ward_count--; /* the last is this rank itself */
-    for (int team = 0; team < roster->teams; team++) {
-        int count = team_size(roster, team);
+    for (int team = 0; team < table->teams; team++) {
+        int count = team_size(table, team);
         assert(count > 0);
-        deputies[team] = (struct gda_partner){
-            roster->ranks[roster->first[team] + own_place % count], own_place / count};
+        rail_peers[team] = (struct gda_partner){
+            table->ranks[table->first[team] + own_place % count], own_place / count};
     }
 }
 
@@ -135,25 +135,25 @@ static gda_status write_tables(gda_comm *comm)
 {
     struct gda_collectives *state = comm->collectives;
     struct gda_staging *staging = &state->large.staging;
-    size_t size = (size_t)comm->handle.size, deputies_at = size * sizeof(struct gda_route);
-    size_t wards_at = deputies_at + (size_t)staging->teams * sizeof(struct gda_partner);
-    size_t bytes = wards_at + size * sizeof(struct gda_partner);
-    struct roster roster;
+    size_t size = (size_t)comm->handle.size, rail_peers_at = size * sizeof(struct gda_route);
+    size_t remote_owners_at = rail_peers_at + (size_t)staging->teams * sizeof(struct gda_partner);
+    size_t bytes = remote_owners_at + size * sizeof(struct gda_partner);
+    struct team_table table;
 
-    GDA_TRY(list_teams(comm, &roster));
+    GDA_TRY(list_teams(comm, &table));
     char *tables = calloc(1, bytes);
     if (tables)
-        fill_tables(comm, &roster, (struct gda_route *)tables,
-                    (struct gda_partner *)(tables + deputies_at),
-                    (struct gda_partner *)(tables + wards_at));
+        fill_tables(comm, &table, (struct gda_route *)tables,
+                    (struct gda_partner *)(tables + rail_peers_at),
+                    (struct gda_partner *)(tables + remote_owners_at));
     gda_status status =
         tables ? gda_upload(comm, tables, bytes, &state->tables) : gda_out_of_memory();
     free(tables);
-    free(roster.first);
+    free(table.first);
     GDA_TRY(status);
     staging->routes = (const struct gda_route *)state->tables.base;
-    staging->deputies = (const struct gda_partner *)(state->tables.base + deputies_at);
-    staging->wards = (const struct gda_partner *)(state->tables.base + wards_at);
+    staging->deputies = (const struct gda_partner *)(state->tables.base + rail_peers_at);
+    staging->wards = (const struct gda_partner *)(state->tables.base + remote_owners_at);
     return GDA_OK;
 }
 
@@ -165,19 +165,20 @@ static gda_status open_activity(gda_comm *comm)
     if (page == MAP_FAILED)
         return gda_out_of_memory();
     state->activity = page;
-    return comm->backend->pin(page, PAGE, (void **)&state->activity_as_seen);
+    return comm->backend->pin(page, PAGE, (void **)&state->activity_device_ptr);
 }
 
 /* A communicator that is made beside another, as by a split, leaves room for that one's ranks. */
 static gda_status take_share(gda_comm *comm, unsigned *share)
 {
-    const struct gda_card *cards = comm->cards, *own = &cards[comm->handle.rank];
+    const struct gda_peer_info *peer_info = comm->peer_info, *own = &peer_info[comm->handle.rank];
     struct gda_collectives *state = comm->collectives;
     unsigned sharers = 0;
 
     if (!own->gpu)
         return GDA_OK;
-    for (const struct gda_card *other = cards; other < cards + comm->handle.size; other++)
+    for (const struct gda_peer_info *other = peer_info; other < peer_info + comm->handle.size;
+         other++)
         sharers += memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
     pthread_mutex_lock(&residents_lock);
     for (const struct gda_collectives *other = residents; other; other = other->next)
@@ -196,7 +197,7 @@ static gda_status take_share(gda_comm *comm, unsigned *share)
 }
 
 /* Where the engine cannot reach GPU memory, its calls to the GPU could wait behind a kernel. */
-static gda_status open_far_window(gda_comm *comm)
+static gda_status open_inter_team_window(gda_comm *comm)
 {
     struct gda_collectives *state = comm->collectives;
     gda_window_options options = {sizeof options,
@@ -206,7 +207,7 @@ static gda_status open_far_window(gda_comm *comm)
     if (comm->teams == 1)
         return GDA_OK;
     if (comm->handle.connected > comm->handle.members)
-        options.bytes = state->pipes.far_at + gda_policy_areas(&comm->limits).far_pipes;
+        options.bytes = state->pipes.far_at + gda_policy_areas(&comm->limits).inter_pipes;
     GDA_TRY(gda_window_create(comm, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
@@ -225,34 +226,34 @@ gda_status gda_collectives_open(gda_comm *comm)
         status = write_tables(comm);
     if (status == GDA_OK)
         status = open_activity(comm);
-    GDA_TRY(gda_gather(comm, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
+    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
     for (int rank = 0; rank < comm->handle.size; rank++)
         limits->blocks = shares[rank] < limits->blocks ? shares[rank] : limits->blocks;
     free(shares);
 
-    state->large.common.activity = state->activity_as_seen;
+    state->large.common.activity = state->activity_device_ptr;
     state->large.common.comm = state->pipes.comm = comm->handle;
     state->small.common = state->large.common;
     state->pipes.blocks = limits->pipes < limits->blocks ? limits->pipes : limits->blocks;
     state->pipes.usual_blocks = gda_policy_blocks(limits, UINT64_MAX);
     if (state->pipes.usual_blocks > state->pipes.blocks)
         state->pipes.usual_blocks = state->pipes.blocks;
-    return open_far_window(comm);
+    return open_inter_team_window(comm);
 }
 
 void gda_collectives_close(gda_comm *comm)
 {
-    struct gda_collectives *state = comm->collectives, **link = &residents;
+    struct gda_collectives *state = comm->collectives, **entry = &residents;
 
     if (!state)
         return;
     pthread_mutex_lock(&residents_lock);
-    while (*link && *link != state)
-        link = &(*link)->next;
-    if (*link)
-        *link = state->next;
+    while (*entry && *entry != state)
+        entry = &(*entry)->next;
+    if (*entry)
+        *entry = state->next;
     pthread_mutex_unlock(&residents_lock);
-    if (state->activity_as_seen)
+    if (state->activity_device_ptr)
         comm->backend->unpin(state->activity);
     if (state->activity)
         munmap(state->activity, PAGE);

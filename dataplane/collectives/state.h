@@ -21,8 +21,8 @@ struct gda_collectives {
     size_t list_at; /* the control word where a long list of transfers starts; strands follow it */
 
     struct gda_block tables;
-    uint64_t *activity, *activity_as_seen; /* a page, for the host and for kernels */
-    uint64_t bytes;                        /* for gda_activity */
+    uint64_t *activity, *activity_device_ptr; /* a page, for the host and for kernels */
+    uint64_t bytes;                           /* for gda_activity */
     struct gda_premul *premuls;
     size_t premul_count;
 

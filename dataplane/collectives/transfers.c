@@ -5,21 +5,22 @@
 #include "dataplane/collectives/state.h"
 
 /* Past this, one warp's copy loses the time that it saves. */
-#define BRIEF_SHARE 16384U
+#define EAGER_BYTES 16384U
 
 /* Where the receiver can read a send's data, or 0. */
-static uint64_t lend(const gda_comm *comm, gda_transfer transfer, const gda_window *window)
+static uint64_t direct_read_address(const gda_comm *comm, gda_transfer transfer,
+                                    const gda_window *window)
 {
-    const struct gda_link *link = gda_link_to(comm, transfer.peer);
+    const struct gda_net_peer *peer = gda_peer_of(comm, transfer.peer);
 
-    if (transfer.receive || link->path != GDA_PATH_MAPPED)
+    if (transfer.receive || peer->path != GDA_PATH_MAPPED)
         return 0;
-    if (link == comm->own_link)
+    if (peer == comm->own_peer)
         return (uintptr_t)transfer.data;
     if (!window || !window->handle.mapped)
         return 0;
     const uint64_t *views = (const uint64_t *)(window->extents + comm->handle.size);
-    return views[comm->near + link->near - comm->team] +
+    return views[comm->local_ranks + peer->local_index - comm->team] +
            (uint64_t)((char *)transfer.data - window->handle.base);
 }
 
@@ -43,7 +44,7 @@ static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfe
                         transfer.count);
     *listed = (struct gda_listed){transfer.data,
                                   transfer.count,
-                                  lend(comm, transfer, window),
+                                  direct_read_address(comm, transfer, window),
                                   transfer.peer,
                                   .type = (uint8_t)transfer.type,
                                   .receive = transfer.receive};
@@ -126,11 +127,11 @@ static gda_status write_list(gda_comm *comm, struct gda_launch *launch,
 }
 
 /* Says what the kernel needs to know of a linked list, and returns its blocks. */
-static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
-                       const struct gda_listed *list)
+static unsigned size_call(gda_comm *comm, struct gda_transfers_call *call,
+                          const struct gda_listed *list)
 {
     uint64_t piece = call->pipes.near_bytes / 2 / 256 * 256;
-    uint64_t brief = piece < BRIEF_SHARE ? piece : BRIEF_SHARE;
+    uint64_t eager = piece < EAGER_BYTES ? piece : EAGER_BYTES;
     unsigned most = 0;
 
     call->sends = 0;
@@ -142,7 +143,7 @@ static unsigned survey(gda_comm *comm, struct gda_transfers_call *call,
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
         most = blocks > most ? blocks : most;
         call->sends += !one->receive;
-        call->brief &= bytes <= blocks * brief && gda_comm_path(comm, one->peer) == GDA_PATH_MAPPED;
+        call->brief &= bytes <= blocks * eager && gda_comm_path(comm, one->peer) == GDA_PATH_MAPPED;
         gda_count_bytes(comm->collectives, bytes);
     }
     return most;
@@ -172,12 +173,12 @@ static gda_status plan_list(gda_comm *comm, struct gda_launch *launch,
     }
     if (overlap == OVERLAP_REFUSED)
         GDA_TRY(check_overlap(given, call->count));
-    call->activity = comm->collectives->activity_as_seen;
+    call->activity = comm->collectives->activity_device_ptr;
     call->list = is_long ? kept : NULL;
     call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
     call->strands = link_strands(given, call->count, list);
     launch->kernel = GDA_KERNEL_TRANSFERS;
-    launch->blocks = survey(comm, call, list);
+    launch->blocks = size_call(comm, call, list);
     launch->lanes = comm->limits.shape.gpu ? GDA_COLLECTIVE_LANES : comm->limits.lanes;
     return is_long ? write_list(comm, launch, list, stream) : GDA_OK;
 }

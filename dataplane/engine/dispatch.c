@@ -13,77 +13,77 @@
 #define MOST_DEFERRED 256U
 #define BATCH 512U
 
-static bool make_room(struct gda_engine *engine, struct gda_track *track, unsigned tasks_more)
+static bool make_room(struct gda_engine *engine, struct gda_endpoint *endpoint, unsigned tasks_more)
 {
-    if (track->queued - track->taken + tasks_more <= track->capacity)
+    if (endpoint->queued - endpoint->taken + tasks_more <= endpoint->capacity)
         return true;
-    if (track->capacity == LAST_CAPACITY)
+    if (endpoint->capacity == LAST_CAPACITY)
         return false;
 
-    unsigned capacity = track->capacity ? 2 * track->capacity : FIRST_CAPACITY;
+    unsigned capacity = endpoint->capacity ? 2 * endpoint->capacity : FIRST_CAPACITY;
     struct gda_task *tasks = malloc(capacity * sizeof *tasks);
     if (!tasks) {
         gda_engine_fail(engine, NULL, gda_out_of_memory());
         return false;
     }
-    for (uint64_t i = track->taken; i != track->queued; i++)
-        tasks[i & (capacity - 1)] = track->tasks[i & (track->capacity - 1)];
-    free(track->tasks);
-    track->tasks = tasks;
-    track->capacity = capacity;
+    for (uint64_t i = endpoint->taken; i != endpoint->queued; i++)
+        tasks[i & (capacity - 1)] = endpoint->tasks[i & (endpoint->capacity - 1)];
+    free(endpoint->tasks);
+    endpoint->tasks = tasks;
+    endpoint->capacity = capacity;
     return true;
 }
 
-static void make_due(struct gda_engine *engine, struct gda_track *track)
+static void make_due(struct gda_engine *engine, struct gda_endpoint *endpoint)
 {
-    if (track->due)
+    if (endpoint->due)
         return;
-    track->due = true;
-    track->next_due = NULL;
-    *engine->last_due = track;
-    engine->last_due = &track->next_due;
+    endpoint->due = true;
+    endpoint->next_due = NULL;
+    *engine->last_due = endpoint;
+    engine->last_due = &endpoint->next_due;
 }
 
-static void enqueue(struct gda_track *track, struct gda_task *task, enum gda_opcode opcode)
+static void enqueue(struct gda_endpoint *endpoint, struct gda_task *task, enum gda_opcode opcode)
 {
     task->opcode = opcode;
-    task->serial = track->queued + 1;
-    if (opcode == GDA_DO_FLUSH && track->finished == track->queued) {
+    task->serial = endpoint->queued + 1;
+    if (opcode == GDA_DO_FLUSH && endpoint->finished == endpoint->queued) {
         task->serial--; /* nothing has happened since the last one */
-        gda_track_finish(track, task);
+        gda_endpoint_finish(endpoint, task);
         return;
     }
-    track->tasks[track->queued++ & (track->capacity - 1)] = *task;
+    endpoint->tasks[endpoint->queued++ & (endpoint->capacity - 1)] = *task;
     if (opcode < GDA_DO_FENCE)
-        gda_count(&track->counters.operations, 1);
+        gda_count(&endpoint->counters.operations, 1);
 }
 
-bool gda_track_settle(struct gda_engine *engine, struct gda_track *track)
+bool gda_endpoint_quiet(struct gda_engine *engine, struct gda_endpoint *endpoint)
 {
-    bool room = make_room(engine, track, 1);
+    bool room = make_room(engine, endpoint, 1);
 
     if (room)
-        enqueue(track, &(struct gda_task){0}, GDA_DO_SETTLE);
-    make_due(engine, track);
+        enqueue(endpoint, &(struct gda_task){0}, GDA_DO_SETTLE);
+    make_due(engine, endpoint);
     return room;
 }
 
-void gda_track_pop(struct gda_engine *engine, struct gda_track *track)
+void gda_endpoint_pop(struct gda_engine *engine, struct gda_endpoint *endpoint)
 {
-    const struct gda_task *task = gda_track_peek(track);
+    const struct gda_task *task = gda_endpoint_peek(endpoint);
 
     if (task->opcode == GDA_DO_MESSAGE) {
         free((void *)task->operand);
-        __atomic_fetch_sub(&engine->letters, 1, __ATOMIC_RELAXED);
+        __atomic_fetch_sub(&engine->messages, 1, __ATOMIC_RELAXED);
     }
-    track->taken++;
+    endpoint->taken++;
 }
 
-void gda_track_finish(struct gda_track *track, const struct gda_task *flush)
+void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
 {
-    track->finished = flush->serial;
+    endpoint->finished = flush->serial;
     if (flush->opcode == GDA_DO_SETTLE)
-        track->settled = flush->serial;
+        endpoint->quieted = flush->serial;
     /* Pairs with the acquire in gda_ring_finished. */
     if (flush->report)
         gda_port_store_release(flush->report, flush->operand);
@@ -98,17 +98,17 @@ static bool find_place(const gda_comm *comm, int rank, uint64_t address, uint64_
 }
 
 /* The calls have checked all this, but a kernel with a stray pointer can write anything. */
-static struct gda_track *decode(const gda_comm *comm, const struct gda_trigger *trigger,
-                                struct gda_task *task)
+static struct gda_endpoint *decode(const gda_comm *comm, const struct gda_trigger *trigger,
+                                   struct gda_task *task)
 {
     unsigned opcode = trigger->opcode, channels = comm->handle.channels;
     unsigned number = trigger->track / channels, channel = trigger->track % channels;
 
     if (!opcode || opcode >= GDA_OPCODES || trigger->signal >= GDA_FAR_SIGNALS ||
-        number >= (unsigned)comm->handle.connected || channel >= comm->links[number].channels)
+        number >= (unsigned)comm->handle.connected || channel >= comm->peers[number].channels)
         return NULL;
 
-    int own = comm->handle.rank, peer = comm->links[number].rank;
+    int own = comm->handle.rank, peer = comm->peers[number].rank;
     bool gets = opcode == GDA_DO_GET, valid = true;
     *task = (struct gda_task){.signal = trigger->signal,
                               .operand = trigger->operand,
@@ -126,23 +126,23 @@ static struct gda_track *decode(const gda_comm *comm, const struct gda_trigger *
         task->signal = (unsigned)trigger->bytes; /* a packet's flag */
         valid = find_place(comm, peer, trigger->to, task->bytes, &task->to, &task->to_offset);
     }
-    return valid ? &comm->links[number].tracks[channel] : NULL;
+    return valid ? &comm->peers[number].endpoints[channel] : NULL;
 }
 
-static void enqueue_trigger(struct gda_track *track, struct gda_task *task, unsigned opcode,
-                            uint64_t *report, uint64_t ticket)
+static void enqueue_trigger(struct gda_endpoint *endpoint, struct gda_task *task, unsigned opcode,
+                            uint64_t *report, uint64_t sequence)
 {
     bool both = opcode == GDA_DO_PUT_SIGNAL || opcode == GDA_DO_PUT_SIGNAL_FLUSH;
 
-    gda_count(&track->counters.bytes, task->bytes);
+    gda_count(&endpoint->counters.bytes, task->bytes);
     if (opcode < GDA_DO_FLUSH && !(GDA_HAS_SOURCE(opcode) && !task->bytes))
-        enqueue(track, task, both ? GDA_DO_PUT : (enum gda_opcode)opcode);
+        enqueue(endpoint, task, both ? GDA_DO_PUT : (enum gda_opcode)opcode);
     if (both)
-        enqueue(track, task, GDA_DO_SIGNAL);
+        enqueue(endpoint, task, GDA_DO_SIGNAL);
     if (opcode >= GDA_DO_FLUSH || opcode == GDA_DO_PUT_SIGNAL_FLUSH) {
         task->report = report;
-        task->operand = ticket;
-        enqueue(track, task, opcode == GDA_DO_SETTLE ? GDA_DO_SETTLE : GDA_DO_FLUSH);
+        task->operand = sequence;
+        enqueue(endpoint, task, opcode == GDA_DO_SETTLE ? GDA_DO_SETTLE : GDA_DO_FLUSH);
     }
 }
 
@@ -158,9 +158,9 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
         if (!slots)
             break;
         struct gda_trigger trigger = gda_ring_decode(&popped);
-        struct gda_track *track = decode(engine->comm, &trigger, &task);
-        if (!track || (trigger.opcode == GDA_DO_MESSAGE && producer != GDA_HOST_RING &&
-                       engine->comm->device >= 0)) {
+        struct gda_endpoint *endpoint = decode(engine->comm, &trigger, &task);
+        if (!endpoint || (trigger.opcode == GDA_DO_MESSAGE && producer != GDA_HOST_RING &&
+                          engine->comm->device >= 0)) {
             gda_engine_fail(
                 engine, NULL,
                 GDA_FAIL(GDA_ERR_INVALID,
@@ -170,12 +170,12 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
             break;
         }
         /* A full track holds the ring up, and so in the end its producers. */
-        if (!make_room(engine, track, MOST_TASKS))
+        if (!make_room(engine, endpoint, MOST_TASKS))
             break;
         *position += slots;
-        enqueue_trigger(track, &task, trigger.opcode, ring.finished + trigger.track, *position);
-        if (trigger.flags != GDA_DEFER || track->queued - track->taken >= MOST_DEFERRED)
-            make_due(engine, track);
+        enqueue_trigger(endpoint, &task, trigger.opcode, ring.finished + trigger.track, *position);
+        if (trigger.flags != GDA_DEFER || endpoint->queued - endpoint->taken >= MOST_DEFERRED)
+            make_due(engine, endpoint);
     }
     if (*position != start)
         gda_ring_retire(ring, *position);
@@ -190,24 +190,25 @@ bool gda_engine_take(struct gda_engine *engine)
 
 bool gda_engine_post(struct gda_engine *engine)
 {
-    struct gda_track *next = engine->first_due, *served = NULL;
+    struct gda_endpoint *next = engine->first_due, *served = NULL;
     bool busy = false;
 
     engine->first_due = NULL;
     engine->last_due = &engine->first_due;
-    for (struct gda_track *track = next; track; track = next) {
-        const struct gda_link *link = track->link;
-        next = track->next_due;
-        bool got_on = gda_track_peek(track) && link->transport->post(*link->shared, track);
-        track->due = false;
-        busy |= got_on;
+    for (struct gda_endpoint *endpoint = next; endpoint; endpoint = next) {
+        const struct gda_net_peer *peer = endpoint->peer;
+        next = endpoint->next_due;
+        bool progressed =
+            gda_endpoint_peek(endpoint) && peer->transport->post(*peer->shared, endpoint);
+        endpoint->due = false;
+        busy |= progressed;
         /* Tracks may share a queue, so the first that was served goes last next time. */
-        if (got_on && !served)
-            served = track;
-        else if (gda_track_peek(track))
-            make_due(engine, track);
+        if (progressed && !served)
+            served = endpoint;
+        else if (gda_endpoint_peek(endpoint))
+            make_due(engine, endpoint);
     }
-    if (served && gda_track_peek(served))
+    if (served && gda_endpoint_peek(served))
         make_due(engine, served);
     return busy;
 }
@@ -225,10 +226,12 @@ void gda_engine_discard(struct gda_engine *engine)
             free((void *)trigger.operand);
         engine->positions[host] += slots;
     }
-    for (struct gda_link *link = comm->links; link < comm->links + comm->handle.connected; link++)
-        for (struct gda_track *track = link->tracks; track < link->tracks + link->channels; track++)
-            while (gda_track_peek(track))
-                gda_track_pop(engine, track);
+    for (struct gda_net_peer *peer = comm->peers; peer < comm->peers + comm->handle.connected;
+         peer++)
+        for (struct gda_endpoint *endpoint = peer->endpoints;
+             endpoint < peer->endpoints + peer->channels; endpoint++)
+            while (gda_endpoint_peek(endpoint))
+                gda_endpoint_pop(engine, endpoint);
     engine->first_due = NULL;
     engine->last_due = &engine->first_due;
 }

@@ -25,17 +25,17 @@ struct gda_task {
 };
 
 /* One channel to one peer. */
-struct gda_track {
-    struct gda_link *link;
+struct gda_endpoint {
+    struct gda_net_peer *peer;
     unsigned channel;
     void *state;           /* the transport's */
     gda_counters counters; /* the engine counts operations and bytes, the transport the rest */
 
     struct gda_task *tasks;
     unsigned capacity;
-    uint64_t queued, taken, finished, settled, awaited; /* serials */
+    uint64_t queued, taken, finished, quieted, awaited; /* serials */
     bool due;
-    struct gda_track *next_due;
+    struct gda_endpoint *next_due;
 };
 
 struct gda_engine;
@@ -49,13 +49,13 @@ struct gda_transport {
      */
     gda_status (*open)(struct gda_engine *engine, void **state);
     /* Pops as many tasks as there is room for. It is called again until the track is empty. */
-    bool (*post)(void *state, struct gda_track *track);
+    bool (*post)(void *state, struct gda_endpoint *endpoint);
     /* Starts what was posted. With `receive`, also takes completions and arrivals. */
     bool (*progress)(void *state, bool receive);
     void (*close)(void *state);
 
     /* After a fault, called instead of post and progress until it returns true: tells the peers. */
-    bool (*tell)(void *state, uint64_t fault, const char *note);
+    bool (*send_fault)(void *state, uint64_t fault, const char *reason);
     /* Is readable when progress has something to receive. */
     int (*descriptor)(void *state);
     /* Collective, and without the lock. May turn an agent of GDA_AGENT_ENGINE into a NIC. */
@@ -63,8 +63,8 @@ struct gda_transport {
     /* Undoes as much of that as was done, also without the lock. */
     void (*remove_window)(void *state, gda_window *window);
     /* These two are for what kernels post to direct links themselves, and run without the lock. */
-    gda_status (*settle)(void *state);
-    void (*count)(void *state, uint32_t track, gda_counters *counters);
+    gda_status (*quiet)(void *state);
+    void (*count)(void *state, uint32_t endpoint, gda_counters *counters);
 };
 
 extern const struct gda_transport gda_copy_transport, gda_rdma_transport, gda_tcp_transport;
@@ -83,8 +83,8 @@ struct gda_engine {
     gda_comm *comm;
     pthread_mutex_t lock;
     bool open, stopped; /* `open` may be read without the lock */
-    struct gda_mover mover;
-    struct gda_staging *staging;
+    struct gda_copy_stream copy_stream;
+    struct gda_bounce *bounce;
 
     struct {
         const struct gda_transport *transport;
@@ -96,11 +96,11 @@ struct gda_engine {
     struct gda_ring rings[GDA_RINGS]; /* as the host sees them */
     struct gda_ring kernels_ring;     /* as kernels see theirs */
     uint64_t positions[GDA_RINGS];
-    struct gda_track *first_due, **last_due;
+    struct gda_endpoint *first_due, **last_due;
 
     pthread_t thread;
     bool running;
-    uint64_t ending, callers, wanted, letters; /* atomic */
+    uint64_t ending, callers, wanted, messages; /* atomic */
 };
 
 /* open.c, without the lock. `head` is two zeroed cache lines of the communicator's memory. */
@@ -111,7 +111,7 @@ gda_status gda_engine_add_window(struct gda_engine *engine, gda_window *window);
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 void gda_engine_free(struct gda_engine *engine);
 /* Gives the link its tracks: one if it is mapped or `path` is direct, else one for each channel. */
-gda_status gda_link_claim(struct gda_engine *engine, struct gda_link *link, gda_path path);
+gda_status gda_net_claim(struct gda_engine *engine, struct gda_net_peer *peer, gda_path path);
 
 /* drive.c, without the lock. */
 void gda_engine_lock(struct gda_engine *engine);
@@ -119,7 +119,7 @@ void gda_engine_unlock(struct gda_engine *engine);
 bool gda_engine_drive(struct gda_hook *hook, bool receive);
 gda_status gda_engine_start(struct gda_engine *engine);
 /* Waits until all that was pushed so far has landed. */
-gda_status gda_engine_settle(struct gda_engine *engine);
+gda_status gda_engine_quiet(struct gda_engine *engine);
 /* Afterwards it touches no window and no peer. A fault gets a moment to be told first. */
 void gda_engine_stop(struct gda_engine *engine);
 
@@ -129,18 +129,19 @@ bool gda_engine_take(struct gda_engine *engine);
 /* Gives the tracks that are due to their transports. */
 bool gda_engine_post(struct gda_engine *engine);
 /* Queues a settle that nobody but the engine waits for. Returns false if there is no room. */
-bool gda_track_settle(struct gda_engine *engine, struct gda_track *track);
+bool gda_endpoint_quiet(struct gda_engine *engine, struct gda_endpoint *endpoint);
 /* Drops all that is queued or still in a ring. */
 void gda_engine_discard(struct gda_engine *engine);
-void gda_track_pop(struct gda_engine *engine, struct gda_track *track);
+void gda_endpoint_pop(struct gda_engine *engine, struct gda_endpoint *endpoint);
 /* A transport reports each flush and settle with this, in order, from a copy of its task. */
-void gda_track_finish(struct gda_track *track, const struct gda_task *flush);
+void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush);
 
 /* The next task, or NULL. A transport may shorten it as it gets on. */
-static inline struct gda_task *gda_track_peek(const struct gda_track *track)
+static inline struct gda_task *gda_endpoint_peek(const struct gda_endpoint *endpoint)
 {
-    return track->taken == track->queued ? NULL
-                                         : &track->tasks[track->taken & (track->capacity - 1)];
+    return endpoint->taken == endpoint->queued
+               ? NULL
+               : &endpoint->tasks[endpoint->taken & (endpoint->capacity - 1)];
 }
 
 /* Counters have one writer, and readers that take no lock. */
@@ -150,15 +151,16 @@ static inline void gda_count(uint64_t *counter, uint64_t more)
 }
 
 /* land.c: what arrives for a rank whose lobby this one has mapped, usually itself. */
-void gda_land_signal(struct gda_lobby *lobby, uint32_t track, unsigned signal, uint64_t by);
+void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
+                        uint64_t by);
 /* Returns false where it must be tried again. */
-bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, char *word,
-                         bool on_gpu, uint64_t value);
-void gda_land_fence(struct gda_engine *engine);
+bool gda_deliver_accumulate(struct gda_engine *engine, struct gda_host_control *host_control,
+                            char *word, bool on_gpu, uint64_t value);
+void gda_deliver_fence(struct gda_engine *engine);
 /* Two words, each stored whole. */
-void gda_land_packet(char *to, const uint64_t words[2]);
+void gda_deliver_packet(char *to, const uint64_t words[2]);
 
 /* Fails the communicator, with gda_last_error() as the cause. `link` may be NULL. */
-void gda_engine_fail(struct gda_engine *engine, struct gda_link *link, gda_status status);
+void gda_engine_fail(struct gda_engine *engine, struct gda_net_peer *peer, gda_status status);
 
 #endif

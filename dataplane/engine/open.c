@@ -12,8 +12,8 @@
 /* Lays out: tail | head and the copy of the tail | slots | finished[track] */
 static size_t ring_words(const gda_comm *comm)
 {
-    size_t tracks = (size_t)comm->handle.connected * comm->handle.channels;
-    return 3 * GDA_LINE + (2U << RING_ORDER) + (tracks + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
+    size_t endpoints = (size_t)comm->handle.connected * comm->handle.channels;
+    return 3 * GDA_LINE + (2U << RING_ORDER) + (endpoints + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
 }
 
 static struct gda_ring ring_at(uint64_t *words)
@@ -27,7 +27,7 @@ gda_status gda_engine_make(gda_comm *comm, uint64_t *head)
 {
     struct gda_engine *engine = comm->engine = calloc(1, sizeof *engine);
     size_t rings = comm->device < 0 ? 1 : GDA_RINGS, words = ring_words(comm);
-    void *seen = NULL;
+    void *device_ptr = NULL;
 
     if (!engine)
         return gda_out_of_memory();
@@ -35,7 +35,7 @@ gda_status gda_engine_make(gda_comm *comm, uint64_t *head)
     engine->comm = comm;
     engine->last_due = &engine->first_due;
     pthread_mutex_init(&engine->lock, NULL);
-    GDA_TRY(gda_pinned_alloc(comm->backend, 8 * rings * words, &engine->ring_memory, &seen));
+    GDA_TRY(gda_pinned_alloc(comm->backend, 8 * rings * words, &engine->ring_memory, &device_ptr));
     for (size_t i = 0; i < rings; i++) {
         struct gda_ring ring = ring_at((uint64_t *)engine->ring_memory.base + i * words);
         engine->rings[i] = ring;
@@ -44,50 +44,50 @@ gda_status gda_engine_make(gda_comm *comm, uint64_t *head)
         for (uint64_t *finished = ring.finished; finished < ring.tail + words; finished++)
             *finished = GDA_RING_START(ring);
     }
-    engine->kernels_ring = ring_at(seen);
+    engine->kernels_ring = ring_at(device_ptr);
     engine->kernels_ring.head = head;
     return comm->backend->copy(head, engine->rings[GDA_KERNELS_RING].head, 8 * 2 * GDA_LINE);
 }
 
-gda_status gda_link_claim(struct gda_engine *engine, struct gda_link *link, gda_path path)
+gda_status gda_net_claim(struct gda_engine *engine, struct gda_net_peer *peer, gda_path path)
 {
-    bool aside = link->path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT;
-    unsigned channels = aside ? 1 : engine->comm->handle.channels;
+    bool fallback_only = peer->path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT;
+    unsigned channels = fallback_only ? 1 : engine->comm->handle.channels;
 
-    link->tracks = calloc(channels, sizeof *link->tracks);
-    if (!link->tracks)
+    peer->endpoints = calloc(channels, sizeof *peer->endpoints);
+    if (!peer->endpoints)
         return gda_out_of_memory();
     for (unsigned channel = 0; channel < channels; channel++)
-        link->tracks[channel] = (struct gda_track){
-            .link = link,
+        peer->endpoints[channel] = (struct gda_endpoint){
+            .peer = peer,
             .channel = channel,
             .queued = FIRST_SERIAL,
             .taken = FIRST_SERIAL,
             .finished = FIRST_SERIAL,
-            .settled = FIRST_SERIAL,
+            .quieted = FIRST_SERIAL,
         };
-    link->channels = channels;
-    link->transport = engine->opened[engine->transports - 1].transport;
-    link->shared = &engine->opened[engine->transports - 1].state;
-    if (link->path != GDA_PATH_MAPPED)
-        link->path = path;
+    peer->channels = channels;
+    peer->transport = engine->opened[engine->transports - 1].transport;
+    peer->shared = &engine->opened[engine->transports - 1].state;
+    if (peer->path != GDA_PATH_MAPPED)
+        peer->path = path;
     return GDA_OK;
 }
 
 /* A peer outside the team cannot do without a path, so its rank learns why each one failed. */
-static gda_status check_links(const gda_comm *comm)
+static gda_status check_peers(const gda_comm *comm)
 {
-    for (const struct gda_link *link = comm->links; link < comm->links + comm->handle.connected;
-         link++) {
-        char why[GDA_MESSAGE] = "";
-        if (link->path != GDA_PATH_NONE)
+    for (const struct gda_net_peer *peer = comm->peers; peer < comm->peers + comm->handle.connected;
+         peer++) {
+        char why[GDA_ERROR_TEXT] = "";
+        if (peer->path != GDA_PATH_NONE)
             continue;
         for (unsigned path = 1; gda_path_name(path); path *= 2)
             if (comm->options.paths & path)
                 snprintf(why + strlen(why), sizeof why - strlen(why), "; %s: %s",
                          gda_path_name(path), gda_comm_passed_over(comm, (gda_path)path));
         return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s)%s",
-                        link->rank, comm->cards[link->rank].host, why);
+                        peer->rank, comm->peer_info[peer->rank].host, why);
     }
     return GDA_OK;
 }
@@ -106,16 +106,16 @@ static gda_status open_transports(struct gda_engine *engine)
     };
     gda_comm *comm = engine->comm;
 
-    GDA_TRY(
-        gda_agree_on(comm, GDA_STEP_CONNECT,
-                     comm->device < 0 ? GDA_OK : gda_mover_open(&engine->mover, comm->backend)));
+    GDA_TRY(gda_agree_on(
+        comm, GDA_STEP_CONNECT,
+        comm->device < 0 ? GDA_OK : gda_copy_stream_open(&engine->copy_stream, comm->backend)));
     for (size_t i = 0; i < sizeof order / sizeof *order; i++) {
         if (!(comm->options.paths & order[i].paths))
             continue;
         engine->opened[engine->transports++].transport = order[i].transport;
         GDA_TRY(order[i].transport->open(engine, &engine->opened[engine->transports - 1].state));
     }
-    GDA_TRY(gda_agree_on(comm, GDA_STEP_CONNECT, check_links(comm)));
+    GDA_TRY(gda_agree_on(comm, GDA_STEP_CONNECT, check_peers(comm)));
     for (gda_window *window = comm->windows; window; window = window->next)
         if (gda_window_numbered(comm, window->handle.number) == window)
             GDA_TRY(gda_engine_add_window(engine, window));
@@ -145,23 +145,24 @@ static void close_transports(struct gda_engine *engine)
             engine->opened[engine->transports].transport->close(*state);
         *state = NULL;
     }
-    for (struct gda_link *link = comm->links; link < comm->links + comm->handle.connected; link++) {
-        for (unsigned channel = 0; channel < link->channels; channel++)
-            free(link->tracks[channel].tasks);
-        free(link->tracks);
-        link->tracks = NULL;
-        link->channels = 0;
-        link->transport = NULL;
+    for (struct gda_net_peer *peer = comm->peers; peer < comm->peers + comm->handle.connected;
+         peer++) {
+        for (unsigned channel = 0; channel < peer->channels; channel++)
+            free(peer->endpoints[channel].tasks);
+        free(peer->endpoints);
+        peer->endpoints = NULL;
+        peer->channels = 0;
+        peer->transport = NULL;
     }
-    gda_staging_close(engine->staging);
-    gda_mover_close(&engine->mover);
-    engine->staging = NULL;
+    gda_bounce_close(engine->bounce);
+    gda_copy_stream_close(&engine->copy_stream);
+    engine->bounce = NULL;
     engine->ending = engine->stopped = false;
 }
 
 gda_status gda_engine_open(struct gda_engine *engine)
 {
-    char why[GDA_MESSAGE];
+    char why[GDA_ERROR_TEXT];
     gda_status status = engine->open ? GDA_OK : open_transports(engine);
 
     if (status == GDA_OK)
@@ -207,28 +208,28 @@ void gda_engine_free(struct gda_engine *engine)
     free(engine);
 }
 
-gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
+gda_status gda_comm_counters(const gda_comm *comm, int rank, unsigned channel,
                              gda_counters *counters)
 {
-    const struct gda_link *link = comm ? gda_link_to(comm, peer) : NULL;
+    const struct gda_net_peer *peer = comm ? gda_peer_of(comm, rank) : NULL;
     gda_counters found = {0};
 
-    if (!link || channel >= comm->handle.channels || !counters ||
+    if (!peer || channel >= comm->handle.channels || !counters ||
         counters->struct_size < sizeof counters->struct_size)
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_counters: there is no channel %u to rank %d, or no struct_size",
-                        channel, peer);
+                        channel, rank);
     /* Pairs with the release in gda_engine_start. */
-    if (__atomic_load_n(&comm->engine->open, __ATOMIC_ACQUIRE) && channel < link->channels) {
-        const gda_counters *live = &link->tracks[channel].counters;
+    if (__atomic_load_n(&comm->engine->open, __ATOMIC_ACQUIRE) && channel < peer->channels) {
+        const gda_counters *live = &peer->endpoints[channel].counters;
         found.operations = gda_port_load(&live->operations);
         found.bytes = gda_port_load(&live->bytes);
         found.doorbells = gda_port_load(&live->doorbells);
         found.strict_writes = gda_port_load(&live->strict_writes);
         found.errors = gda_port_load(&live->errors);
     }
-    if (link->path == GDA_PATH_DIRECT)
-        link->transport->count(*link->shared, gda_track_number(comm, link, channel), &found);
+    if (peer->path == GDA_PATH_DIRECT)
+        peer->transport->count(*peer->shared, gda_endpoint_number(comm, peer, channel), &found);
     found.struct_size = counters->struct_size;
     memset(counters, 0, found.struct_size);
     memcpy(counters, &found, found.struct_size < sizeof found ? found.struct_size : sizeof found);

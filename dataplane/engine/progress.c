@@ -6,12 +6,12 @@
 #include "dataplane/engine/engine.h"
 
 /* Nothing but time wakes the thread for a ring, so an idle nap is also the longest delay. */
-#define IDLE_NAP (1000 * GDA_MICROSECOND)
-#define RELIEVED_NAP (500 * GDA_MICROSECOND)
+#define IDLE_SLEEP (1000 * GDA_MICROSECOND)
+#define CALLER_DRIVEN_SLEEP (500 * GDA_MICROSECOND)
 /* How long it spins after traffic. A GPU has nobody else, and ranks on a CPU want the core. */
 #define GPU_SPIN (20000 * GDA_MICROSECOND)
 #define HOST_SPIN (300 * GDA_MICROSECOND)
-#define LAST_WORDS (200000 * GDA_MICROSECOND)
+#define FAULT_SEND_TIME (200000 * GDA_MICROSECOND)
 
 void gda_engine_lock(struct gda_engine *engine)
 {
@@ -27,24 +27,25 @@ void gda_engine_unlock(struct gda_engine *engine)
 }
 
 /* After a fault nothing moves any more, and the engine stops once the peers have heard of it. */
-static void tell(struct gda_engine *engine, uint64_t fault)
+static void send_fault(struct gda_engine *engine, uint64_t fault)
 {
-    const char *note = gda_fault_note(engine->comm, fault);
-    bool told = true;
+    const char *reason = gda_fault_reason(engine->comm, fault);
+    bool fault_sent = true;
 
     gda_comm_raise(engine->comm, fault, NULL);
     for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].transport->tell && engine->opened[i].state)
-            told &= engine->opened[i].transport->tell(engine->opened[i].state, fault, note);
-    engine->stopped = told;
+        if (engine->opened[i].transport->send_fault && engine->opened[i].state)
+            fault_sent &=
+                engine->opened[i].transport->send_fault(engine->opened[i].state, fault, reason);
+    engine->stopped = fault_sent;
 }
 
-static bool turn(struct gda_engine *engine, bool receive)
+static bool progress(struct gda_engine *engine, bool receive)
 {
     uint64_t fault = gda_comm_fault(engine->comm);
 
     if (!engine->stopped && fault)
-        tell(engine, fault);
+        send_fault(engine, fault);
     if (engine->stopped || fault)
         return false;
 
@@ -53,17 +54,17 @@ static bool turn(struct gda_engine *engine, bool receive)
     for (unsigned i = 0; i < engine->transports; i++)
         if (engine->opened[i].state)
             busy |= engine->opened[i].transport->progress(engine->opened[i].state, receive);
-    gda_mover_start(&engine->mover);
-    if (engine->mover.failure != GDA_OK)
-        gda_engine_fail(engine, NULL, engine->mover.failure);
+    gda_copy_stream_submit(&engine->copy_stream);
+    if (engine->copy_stream.failure != GDA_OK)
+        gda_engine_fail(engine, NULL, engine->copy_stream.failure);
     return busy;
 }
 
-static bool try_turn(struct gda_engine *engine, bool receive)
+static bool try_progress(struct gda_engine *engine, bool receive)
 {
     if (gda_port_load(&engine->wanted) || pthread_mutex_trylock(&engine->lock) != 0)
         return false;
-    bool busy = turn(engine, receive);
+    bool busy = progress(engine, receive);
     pthread_mutex_unlock(&engine->lock);
     return busy;
 }
@@ -77,11 +78,11 @@ bool gda_engine_drive(struct gda_hook *hook, bool receive)
         return false;
     if (!gda_port_load(&engine->callers))
         gda_port_store(&engine->callers, 1);
-    return try_turn(engine, receive);
+    return try_progress(engine, receive);
 }
 
 /* Returns whether a descriptor ended it. */
-static bool nap(const struct gda_engine *engine, uint64_t nanoseconds, bool listening)
+static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds, bool listening)
 {
     struct pollfd watched[GDA_TRANSPORTS];
     nfds_t count = 0;
@@ -94,28 +95,28 @@ static bool nap(const struct gda_engine *engine, uint64_t nanoseconds, bool list
     return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
 }
 
-static void *serve(void *argument)
+static void *run_thread(void *argument)
 {
     struct gda_engine *engine = argument;
     const gda_comm *comm = engine->comm;
     bool gpu = comm->device >= 0, woken = false;
     uint64_t spin_until = 0, spins = 0;
-    gda_status status = comm->backend->adopt_thread(comm->device);
+    gda_status status = comm->backend->bind_thread(comm->device);
 
     if (status != GDA_OK)
         gda_engine_fail(engine, NULL, status);
     while (!gda_port_load(&engine->ending)) {
-        bool busy = try_turn(engine, true);
+        bool busy = try_progress(engine, true);
         if (gda_port_load(&engine->callers)) {
             gda_port_store(&engine->callers, 0);
             spin_until = 0;
-            woken = nap(engine, RELIEVED_NAP, false);
+            woken = idle_wait(engine, CALLER_DRIVEN_SLEEP, false);
         } else if (busy) {
             spin_until = gda_now() + (gpu ? GPU_SPIN : HOST_SPIN);
             woken = false;
         } else if (gda_now() >= spin_until) {
             /* A descriptor stays readable while what it holds cannot be taken. */
-            woken = nap(engine, IDLE_NAP, !woken);
+            woken = idle_wait(engine, IDLE_SLEEP, !woken);
         } else if (!gpu || ++spins % 1024 == 0) {
             sched_yield();
         }
@@ -125,7 +126,7 @@ static void *serve(void *argument)
 
 gda_status gda_engine_start(struct gda_engine *engine)
 {
-    GDA_TRY(gda_thread_start(serve, engine, &engine->thread));
+    GDA_TRY(gda_thread_start(run_thread, engine, &engine->thread));
     engine->running = true;
     pthread_setname_np(engine->thread, "gdactl-engine");
     /* Pairs with the acquire in gda_engine_drive and gda_comm_counters. */
@@ -134,54 +135,56 @@ gda_status gda_engine_start(struct gda_engine *engine)
 }
 
 /* Turns once for a caller that holds the lock and waits for `link`. */
-static gda_status turn_again(struct gda_engine *engine, struct gda_link *link, uint64_t deadline)
+static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_peer *peer,
+                                   uint64_t deadline)
 {
-    if (!turn(engine, true)) {
+    if (!progress(engine, true)) {
         gda_engine_unlock(engine);
-        nap(engine, 50 * GDA_MICROSECOND, true);
+        idle_wait(engine, 50 * GDA_MICROSECOND, true);
         gda_engine_lock(engine);
     }
     if (gda_now() > deadline)
         gda_engine_fail(
-            engine, link,
-            GDA_FAIL(GDA_ERR_TIMEOUT, "rank %d does not take what was sent to it", link->rank));
+            engine, peer,
+            GDA_FAIL(GDA_ERR_TIMEOUT, "rank %d does not take what was sent to it", peer->rank));
     return gda_comm_status(engine->comm);
 }
 
 /* Other threads may go on pushing, so it goes only as far as the heads that it is given. */
-static gda_status settle_all(struct gda_engine *engine, const uint64_t heads[GDA_RINGS])
+static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_RINGS])
 {
     gda_comm *comm = engine->comm;
-    struct gda_link *end = comm->links + comm->handle.connected;
+    struct gda_net_peer *end = comm->peers + comm->handle.connected;
     uint64_t deadline = gda_deadline(comm->handle.watch.timeout);
 
     for (int ring = 0; ring < GDA_RINGS; ring++)
         while ((int64_t)(heads[ring] - engine->positions[ring]) > 0)
-            GDA_TRY(turn_again(engine, engine->first_due ? engine->first_due->link : comm->own_link,
-                               deadline));
-    for (struct gda_link *link = comm->links; link < end; link++) {
-        for (struct gda_track *track = link->tracks; track < link->tracks + link->channels;
-             track++) {
-            while (track->settled != track->queued && !gda_track_settle(engine, track))
-                GDA_TRY(turn_again(engine, link, deadline));
-            track->awaited = track->queued;
+            GDA_TRY(progress_or_wait(
+                engine, engine->first_due ? engine->first_due->peer : comm->own_peer, deadline));
+    for (struct gda_net_peer *peer = comm->peers; peer < end; peer++) {
+        for (struct gda_endpoint *endpoint = peer->endpoints;
+             endpoint < peer->endpoints + peer->channels; endpoint++) {
+            while (endpoint->quieted != endpoint->queued && !gda_endpoint_quiet(engine, endpoint))
+                GDA_TRY(progress_or_wait(engine, peer, deadline));
+            endpoint->awaited = endpoint->queued;
         }
     }
-    for (struct gda_link *link = comm->links; link < end; link++)
-        for (struct gda_track *track = link->tracks; track < link->tracks + link->channels; track++)
-            while ((int64_t)(track->awaited - track->settled) > 0)
-                GDA_TRY(turn_again(engine, link, deadline));
+    for (struct gda_net_peer *peer = comm->peers; peer < end; peer++)
+        for (struct gda_endpoint *endpoint = peer->endpoints;
+             endpoint < peer->endpoints + peer->channels; endpoint++)
+            while ((int64_t)(endpoint->awaited - endpoint->quieted) > 0)
+                GDA_TRY(progress_or_wait(engine, peer, deadline));
     return GDA_OK;
 }
 
-gda_status gda_engine_settle(struct gda_engine *engine)
+gda_status gda_engine_quiet(struct gda_engine *engine)
 {
     if (!engine->open)
         return GDA_OK;
     GDA_TRY(gda_comm_status(engine->comm));
     for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].transport->settle && engine->opened[i].state)
-            GDA_TRY(engine->opened[i].transport->settle(engine->opened[i].state));
+        if (engine->opened[i].transport->quiet && engine->opened[i].state)
+            GDA_TRY(engine->opened[i].transport->quiet(engine->opened[i].state));
 
     uint64_t heads[GDA_RINGS] = {0};
     if (engine->comm->device < 0) {
@@ -191,7 +194,7 @@ gda_status gda_engine_settle(struct gda_engine *engine)
         GDA_TRY(engine->comm->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
     }
     gda_engine_lock(engine);
-    gda_status status = settle_all(engine, heads);
+    gda_status status = quiet_all(engine, heads);
     gda_engine_unlock(engine);
     return status;
 }
@@ -205,13 +208,13 @@ void gda_engine_stop(struct gda_engine *engine)
     engine->running = false;
 
     gda_engine_lock(engine);
-    for (uint64_t end = gda_deadline(LAST_WORDS);
+    for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
          gda_comm_fault(engine->comm) && !engine->stopped && gda_now() < end;) {
-        turn(engine, false);
-        nap(engine, 50 * GDA_MICROSECOND, false);
+        progress(engine, false);
+        idle_wait(engine, 50 * GDA_MICROSECOND, false);
     }
     engine->stopped = true;
-    if (engine->mover.stream)
-        engine->comm->backend->queue_sync(NULL, engine->mover.stream);
+    if (engine->copy_stream.stream)
+        engine->comm->backend->queue_sync(NULL, engine->copy_stream.stream);
     gda_engine_unlock(engine);
 }

@@ -5,48 +5,48 @@
 #include "dataplane/comm.h"
 
 /* A note lies in the lobby of the rank that raised its fault, or that heard of it from afar. */
-const char *gda_fault_note(const gda_comm *comm, uint64_t fault)
+const char *gda_fault_reason(const gda_comm *comm, uint64_t fault)
 {
-    for (int near = 0; near < comm->near_count; near++)
+    for (int local = 0; local < comm->local_count; local++)
         /* Pairs with the release in gda_comm_raise. */
-        if (__atomic_load_n(&gda_lobby_of(comm, near)->noted, __ATOMIC_ACQUIRE) == fault)
-            return gda_lobby_of(comm, near)->note;
+        if (__atomic_load_n(&gda_host_control_of(comm, local)->reason_for, __ATOMIC_ACQUIRE) ==
+            fault)
+            return gda_host_control_of(comm, local)->reason;
     return "";
 }
 
 static void describe(gda_comm *comm, uint64_t fault)
 {
     const char *call = gda_site_name(GDA_FAULT_SITE(fault));
-    int reporter = GDA_FAULT_REPORTER(fault), culprit = GDA_FAULT_CULPRIT(fault);
-    const char *dispute = gda_dispute_name(GDA_FAULT_DISPUTE(fault));
-    const char *note = gda_fault_note(comm, fault);
+    int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_CULPRIT(fault);
+    const char *mismatch = gda_dispute_name(GDA_FAULT_DISPUTE(fault));
+    const char *reason = gda_fault_reason(comm, fault);
 
-    if (reporter >= comm->handle.size || culprit >= comm->handle.size || !call || !dispute)
+    if (reporter >= comm->handle.size || peer >= comm->handle.size || !call || !mismatch)
         snprintf(comm->cause, sizeof comm->cause, "the communicator's memory was overwritten");
-    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *note)
-        snprintf(comm->cause, sizeof comm->cause, "%.*s", GDA_MESSAGE - 1, note);
+    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *reason)
+        snprintf(comm->cause, sizeof comm->cause, "%.*s", GDA_ERROR_TEXT - 1, reason);
     else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
         snprintf(comm->cause, sizeof comm->cause, "rank %d has lost its connection to rank %d",
-                 reporter, culprit);
+                 reporter, peer);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
         snprintf(comm->cause, sizeof comm->cause, "%s: rank %d has no room in its %s rank %d", call,
-                 reporter, dispute, culprit);
+                 reporter, mismatch, peer);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
         snprintf(comm->cause, sizeof comm->cause,
                  "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
-                 call, reporter, culprit, comm->cards[culprit].host);
+                 call, reporter, peer, comm->peer_info[peer].host);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
         snprintf(comm->cause, sizeof comm->cause,
-                 "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter,
-                 culprit, comm->cards[culprit].host,
-                 (double)comm->cards[reporter].timeout / (double)GDA_SECOND);
+                 "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter, peer,
+                 comm->peer_info[peer].host,
+                 (double)comm->peer_info[reporter].timeout / (double)GDA_SECOND);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_MISMATCH)
         snprintf(comm->cause, sizeof comm->cause, "%s: ranks %d and %d disagree on the %s", call,
-                 reporter < culprit ? reporter : culprit, reporter < culprit ? culprit : reporter,
-                 dispute);
+                 reporter < peer ? reporter : peer, reporter < peer ? peer : reporter, mismatch);
     else
-        snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator%s%.*s", culprit,
-                 *note ? ": " : "", GDA_MESSAGE - 64, note);
+        snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator%s%.*s", peer,
+                 *reason ? ": " : "", GDA_ERROR_TEXT - 64, reason);
 }
 
 gda_status gda_comm_status(gda_comm *comm)
@@ -69,21 +69,21 @@ gda_status gda_comm_status(gda_comm *comm)
 }
 
 /* Makes no GPU call, since any could wait for the very kernels that it is to end. */
-void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note)
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *reason)
 {
-    struct gda_lobby *own = gda_lobby_of(comm, comm->near_self);
+    struct gda_host_control *own = gda_host_control_of(comm, comm->local_self);
 
     pthread_mutex_lock(&comm->lock);
-    if (note && !__atomic_load_n(&own->noted, __ATOMIC_RELAXED)) {
-        snprintf(own->note, sizeof own->note, "%s", note);
+    if (reason && !__atomic_load_n(&own->reason_for, __ATOMIC_RELAXED)) {
+        snprintf(own->reason, sizeof own->reason, "%s", reason);
         /* Pairs with the acquire in gda_fault_note. */
-        __atomic_store_n(&own->noted, fault, __ATOMIC_RELEASE);
+        __atomic_store_n(&own->reason_for, fault, __ATOMIC_RELEASE);
     }
     pthread_mutex_unlock(&comm->lock);
-    for (int near = 0; near < comm->near_count; near++)
+    for (int local = 0; local < comm->local_count; local++)
         /* Pairs with the acquire in gda_comm_fault. */
-        __atomic_compare_exchange_n(&gda_lobby_of(comm, near)->alarm, &(uint64_t){0}, fault, false,
-                                    __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        __atomic_compare_exchange_n(&gda_host_control_of(comm, local)->abort_flag, &(uint64_t){0},
+                                    fault, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
 }
 
 void gda_comm_abort(gda_comm *comm, const char *why)

@@ -1,30 +1,33 @@
 #include "dataplane/memory/control.h"
 
-bool gda_letter_deliver(struct gda_lobby *lobby, const struct gda_letter *letter)
+bool gda_message_push(struct gda_host_control *host_control, const struct gda_message *message)
 {
-    uint64_t place = __atomic_load_n(&lobby->sent, __ATOMIC_RELAXED);
+    uint64_t position = __atomic_load_n(&host_control->sent, __ATOMIC_RELAXED);
 
     do {
         /* Pairs with the release in gda_letter_take. */
-        if ((int64_t)(place - __atomic_load_n(&lobby->taken, __ATOMIC_ACQUIRE)) >= GDA_LETTERS)
+        if ((int64_t)(position - __atomic_load_n(&host_control->taken, __ATOMIC_ACQUIRE)) >=
+            GDA_MESSAGE_SLOTS)
             return false;
-    } while (!__atomic_compare_exchange_n(&lobby->sent, &place, place + 1, true, __ATOMIC_RELAXED,
-                                          __ATOMIC_RELAXED));
-    lobby->letters[place % GDA_LETTERS].letter = *letter;
+    } while (!__atomic_compare_exchange_n(&host_control->sent, &position, position + 1, true,
+                                          __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    host_control->messages[position % GDA_MESSAGE_SLOTS].message = *message;
     /* Pairs with the acquire in gda_letter_take, and so covers the sender's puts as well. */
-    __atomic_store_n(&lobby->letters[place % GDA_LETTERS].number, place + 1, __ATOMIC_RELEASE);
+    __atomic_store_n(&host_control->messages[position % GDA_MESSAGE_SLOTS].number, position + 1,
+                     __ATOMIC_RELEASE);
     return true;
 }
 
-bool gda_letter_take(struct gda_lobby *lobby, struct gda_letter *letter)
+bool gda_message_pop(struct gda_host_control *host_control, struct gda_message *message)
 {
-    uint64_t place = __atomic_load_n(&lobby->taken, __ATOMIC_RELAXED);
+    uint64_t position = __atomic_load_n(&host_control->taken, __ATOMIC_RELAXED);
 
     /* Pairs with the release in gda_letter_deliver. */
-    if (__atomic_load_n(&lobby->letters[place % GDA_LETTERS].number, __ATOMIC_ACQUIRE) != place + 1)
+    if (__atomic_load_n(&host_control->messages[position % GDA_MESSAGE_SLOTS].number,
+                        __ATOMIC_ACQUIRE) != position + 1)
         return false;
-    *letter = lobby->letters[place % GDA_LETTERS].letter;
+    *message = host_control->messages[position % GDA_MESSAGE_SLOTS].message;
     /* Pairs with the acquire in gda_letter_deliver. */
-    __atomic_store_n(&lobby->taken, place + 1, __ATOMIC_RELEASE);
+    __atomic_store_n(&host_control->taken, position + 1, __ATOMIC_RELEASE);
     return true;
 }

@@ -19,19 +19,19 @@ static void destroy(struct gda_region *region)
             region->backend->free(&region->block);
         backend->leave(outer);
     }
-    if (region->lender)
-        gda_region_drop(region->lender);
+    if (region->pinned_by)
+        gda_region_unref(region->pinned_by);
     free(region);
 }
 
-static void borrow_pin(struct gda_region *region)
+static void share_pin(struct gda_region *region)
 {
     pthread_mutex_lock(&lock);
-    for (struct gda_region *other = regions; other && !region->lender; other = other->next) {
+    for (struct gda_region *other = regions; other && !region->pinned_by; other = other->next) {
         if (other->pinner &&
             (uintptr_t)region->block.base - (uintptr_t)other->block.base < other->block.bytes) {
-            other->holders++;
-            region->lender = other;
+            other->references++;
+            region->pinned_by = other;
         }
     }
     pthread_mutex_unlock(&lock);
@@ -47,16 +47,16 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
         GDA_TRY(region->backend->alloc(block->bytes, block));
         region->owned = true;
     }
-    region->seen = block->base;
+    region->device_ptr = block->base;
     if (!pinner)
         return GDA_OK;
     /* The caller may have pinned its memory itself, or through another window. */
     if (!region->owned && pinner->check(block->base, 1, false) == GDA_OK &&
         pinner->check(block->base + block->bytes - 1, 1, false) == GDA_OK) {
-        borrow_pin(region);
+        share_pin(region);
         return GDA_OK;
     }
-    GDA_TRY(pinner->pin(block->base, block->bytes, (void **)&region->seen));
+    GDA_TRY(pinner->pin(block->base, block->bytes, (void **)&region->device_ptr));
     region->pinner = pinner;
     return GDA_OK;
 }
@@ -68,7 +68,7 @@ gda_status gda_region_make(const struct gda_shared *shared, int device, void *ba
 
     if (!made)
         return gda_out_of_memory();
-    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .holders = 1};
+    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .references = 1};
     gda_status status = fill(made, shared->pinner);
     if (status != GDA_OK) {
         destroy(made);
@@ -83,25 +83,25 @@ gda_status gda_region_make(const struct gda_shared *shared, int device, void *ba
     return GDA_OK;
 }
 
-struct gda_region *gda_region_hold(uint64_t id)
+struct gda_region *gda_region_ref(uint64_t id)
 {
     pthread_mutex_lock(&lock);
     struct gda_region *region = regions;
     while (region && region->id != id)
         region = region->next;
     if (region)
-        region->holders++;
+        region->references++;
     pthread_mutex_unlock(&lock);
     return region;
 }
 
-void gda_region_drop(struct gda_region *region)
+void gda_region_unref(struct gda_region *region)
 {
     pthread_mutex_lock(&lock);
-    bool last = --region->holders == 0;
-    for (struct gda_region **link = &regions; last && *link; link = &(*link)->next) {
-        if (*link == region) {
-            *link = region->next;
+    bool last = --region->references == 0;
+    for (struct gda_region **entry = &regions; last && *entry; entry = &(*entry)->next) {
+        if (*entry == region) {
+            *entry = region->next;
             break;
         }
     }

@@ -4,161 +4,166 @@
 
 #include "dataplane/base/error.h"
 
-#define OUTWARD 16
-#define INWARD 4
+#define SEND_CHUNKS 16
+#define RECEIVE_CHUNKS 4
 
-gda_status gda_mover_open(struct gda_mover *mover, const struct gda_backend *backend)
+gda_status gda_copy_stream_open(struct gda_copy_stream *copy_stream,
+                                const struct gda_backend *backend)
 {
-    *mover = (struct gda_mover){.backend = backend};
-    GDA_TRY(backend->stream_open(&mover->stream));
-    return backend->event_open(&mover->event);
+    *copy_stream = (struct gda_copy_stream){.backend = backend};
+    GDA_TRY(backend->stream_open(&copy_stream->stream));
+    return backend->event_open(&copy_stream->event);
 }
 
-void gda_mover_close(struct gda_mover *mover)
+void gda_copy_stream_close(struct gda_copy_stream *copy_stream)
 {
-    if (mover->stream) {
-        mover->backend->queue_sync(NULL, mover->stream);
-        mover->backend->stream_close(mover->stream);
+    if (copy_stream->stream) {
+        copy_stream->backend->queue_sync(NULL, copy_stream->stream);
+        copy_stream->backend->stream_close(copy_stream->stream);
     }
-    if (mover->event)
-        mover->backend->event_close(mover->event);
-    *mover = (struct gda_mover){0};
+    if (copy_stream->event)
+        copy_stream->backend->event_close(copy_stream->event);
+    *copy_stream = (struct gda_copy_stream){0};
 }
 
-void gda_mover_start(struct gda_mover *mover)
+void gda_copy_stream_submit(struct gda_copy_stream *copy_stream)
 {
-    if (mover->bytes && mover->failure == GDA_OK)
-        mover->failure = mover->backend->stream_copy(mover->to.base + mover->to.offset,
-                                                     mover->from.base + mover->from.offset,
-                                                     mover->bytes, mover->stream);
-    if (mover->store_count && mover->failure == GDA_OK)
-        mover->failure =
-            mover->backend->stream_store(mover->stores, mover->store_count, mover->stream);
-    mover->bytes = mover->store_count = 0;
+    if (copy_stream->bytes && copy_stream->failure == GDA_OK)
+        copy_stream->failure =
+            copy_stream->backend->stream_copy(copy_stream->to.base + copy_stream->to.offset,
+                                              copy_stream->from.base + copy_stream->from.offset,
+                                              copy_stream->bytes, copy_stream->stream);
+    if (copy_stream->store_count && copy_stream->failure == GDA_OK)
+        copy_stream->failure = copy_stream->backend->stream_store(
+            copy_stream->stores, copy_stream->store_count, copy_stream->stream);
+    copy_stream->bytes = copy_stream->store_count = 0;
 }
 
-static bool follows(struct gda_spot next, struct gda_spot first, size_t bytes)
+static bool follows(struct gda_buffer_ref next, struct gda_buffer_ref first, size_t bytes)
 {
     return next.base == first.base && next.offset == first.offset + bytes;
 }
 
-uint64_t gda_mover_copy(struct gda_mover *mover, struct gda_spot to, struct gda_spot from,
-                        size_t bytes)
+uint64_t gda_copy_stream_copy(struct gda_copy_stream *copy_stream, struct gda_buffer_ref to,
+                              struct gda_buffer_ref from, size_t bytes)
 {
     /* Within one allocation, the second copy could read what the first one writes. */
-    if (!mover->bytes || mover->store_count || to.base == from.base ||
-        !follows(to, mover->to, mover->bytes) || !follows(from, mover->from, mover->bytes)) {
-        gda_mover_start(mover);
-        mover->to = to;
-        mover->from = from;
+    if (!copy_stream->bytes || copy_stream->store_count || to.base == from.base ||
+        !follows(to, copy_stream->to, copy_stream->bytes) ||
+        !follows(from, copy_stream->from, copy_stream->bytes)) {
+        gda_copy_stream_submit(copy_stream);
+        copy_stream->to = to;
+        copy_stream->from = from;
     }
-    mover->bytes += bytes;
-    return ++mover->issued;
+    copy_stream->bytes += bytes;
+    return ++copy_stream->issued;
 }
 
-uint64_t gda_mover_store(struct gda_mover *mover, void *word, uint64_t value)
+uint64_t gda_copy_stream_store(struct gda_copy_stream *copy_stream, void *word, uint64_t value)
 {
-    if (mover->store_count == GDA_MOVER_STORES)
-        gda_mover_start(mover);
-    mover->stores[mover->store_count++] = (struct gda_store){word, value};
-    return ++mover->issued;
+    if (copy_stream->store_count == GDA_BATCHED_STORES)
+        gda_copy_stream_submit(copy_stream);
+    copy_stream->stores[copy_stream->store_count++] = (struct gda_store){word, value};
+    return ++copy_stream->issued;
 }
 
 /* One event is enough: it is recorded again whenever somebody waits for more than it covered. */
-bool gda_mover_done(struct gda_mover *mover, uint64_t ticket)
+bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence)
 {
-    while (ticket > mover->done && mover->failure == GDA_OK) {
-        if (mover->marked == mover->done) {
-            gda_mover_start(mover);
-            mover->marked = mover->issued;
-            if (mover->failure == GDA_OK)
-                mover->failure = mover->backend->event_record(mover->event, mover->stream);
+    while (sequence > copy_stream->done && copy_stream->failure == GDA_OK) {
+        if (copy_stream->marked == copy_stream->done) {
+            gda_copy_stream_submit(copy_stream);
+            copy_stream->marked = copy_stream->issued;
+            if (copy_stream->failure == GDA_OK)
+                copy_stream->failure =
+                    copy_stream->backend->event_record(copy_stream->event, copy_stream->stream);
             break;
         }
-        gda_status status = mover->backend->event_test(mover->event);
+        gda_status status = copy_stream->backend->event_test(copy_stream->event);
         if (status == GDA_PENDING)
             break;
-        mover->failure = status;
+        copy_stream->failure = status;
         if (status == GDA_OK)
-            mover->done = mover->marked;
+            copy_stream->done = copy_stream->marked;
     }
-    return ticket <= mover->done;
+    return sequence <= copy_stream->done;
 }
 
-struct gda_staging {
-    struct gda_mover *mover;
+struct gda_bounce {
+    struct gda_copy_stream *copy_stream;
     struct gda_block memory;
-    char *spare[OUTWARD];
+    char *spare[SEND_CHUNKS];
     unsigned spares;
-    unsigned inward; /* the chunk that is being filled */
+    unsigned receiving; /* the chunk that is being filled */
     size_t filled;
-    uint64_t tickets[INWARD]; /* each chunk's last copy */
+    uint64_t sequences[RECEIVE_CHUNKS]; /* each chunk's last copy */
 };
 
-gda_status gda_staging_open(struct gda_mover *mover, struct gda_staging **staging)
+gda_status gda_bounce_open(struct gda_copy_stream *copy_stream, struct gda_bounce **bounce)
 {
-    struct gda_staging *made = calloc(1, sizeof *made);
-    void *seen;
+    struct gda_bounce *made = calloc(1, sizeof *made);
+    void *device_ptr;
 
     if (!made)
         return gda_out_of_memory();
-    gda_status status = gda_pinned_alloc(
-        mover->backend, (size_t)(INWARD + OUTWARD) * GDA_CHUNK_BYTES, &made->memory, &seen);
+    gda_status status = gda_pinned_alloc(copy_stream->backend,
+                                         (size_t)(RECEIVE_CHUNKS + SEND_CHUNKS) * GDA_CHUNK_BYTES,
+                                         &made->memory, &device_ptr);
     if (status != GDA_OK) {
         free(made);
         return status;
     }
-    made->mover = mover;
-    for (size_t i = INWARD; i < INWARD + OUTWARD; i++)
-        gda_staging_return(made, made->memory.base + i * GDA_CHUNK_BYTES);
-    *staging = made;
+    made->copy_stream = copy_stream;
+    for (size_t i = RECEIVE_CHUNKS; i < RECEIVE_CHUNKS + SEND_CHUNKS; i++)
+        gda_bounce_put(made, made->memory.base + i * GDA_CHUNK_BYTES);
+    *bounce = made;
     return GDA_OK;
 }
 
-void gda_staging_close(struct gda_staging *staging)
+void gda_bounce_close(struct gda_bounce *bounce)
 {
-    if (!staging)
+    if (!bounce)
         return;
-    staging->mover->backend->queue_sync(NULL, staging->mover->stream);
-    gda_pinned_free(staging->mover->backend, &staging->memory);
-    free(staging);
+    bounce->copy_stream->backend->queue_sync(NULL, bounce->copy_stream->stream);
+    gda_pinned_free(bounce->copy_stream->backend, &bounce->memory);
+    free(bounce);
 }
 
-char *gda_staging_borrow(struct gda_staging *staging)
+char *gda_bounce_get(struct gda_bounce *bounce)
 {
-    return staging->spares ? staging->spare[--staging->spares] : NULL;
+    return bounce->spares ? bounce->spare[--bounce->spares] : NULL;
 }
 
-void gda_staging_return(struct gda_staging *staging, char *chunk)
+void gda_bounce_put(struct gda_bounce *bounce, char *chunk)
 {
-    staging->spare[staging->spares++] = chunk;
+    bounce->spare[bounce->spares++] = chunk;
 }
 
-static struct gda_spot inward_room(const struct gda_staging *staging)
+static struct gda_buffer_ref receive_room(const struct gda_bounce *bounce)
 {
-    return (struct gda_spot){staging->memory.base + (size_t)staging->inward * GDA_CHUNK_BYTES,
-                             staging->filled};
+    return (struct gda_buffer_ref){
+        bounce->memory.base + (size_t)bounce->receiving * GDA_CHUNK_BYTES, bounce->filled};
 }
 
-char *gda_staging_room(struct gda_staging *staging, size_t *room)
+char *gda_bounce_room(struct gda_bounce *bounce, size_t *room)
 {
     /* A sliver at the end of a chunk would cost a read and a copy of its own. */
-    if (staging->filled > GDA_CHUNK_BYTES - GDA_CHUNK_BYTES / 8) {
-        unsigned next = (staging->inward + 1) % INWARD;
-        if (!gda_mover_done(staging->mover, staging->tickets[next]))
+    if (bounce->filled > GDA_CHUNK_BYTES - GDA_CHUNK_BYTES / 8) {
+        unsigned next = (bounce->receiving + 1) % RECEIVE_CHUNKS;
+        if (!gda_copy_stream_done(bounce->copy_stream, bounce->sequences[next]))
             return NULL;
-        staging->inward = next;
-        staging->filled = 0;
+        bounce->receiving = next;
+        bounce->filled = 0;
     }
-    *room = GDA_CHUNK_BYTES - staging->filled;
-    return inward_room(staging).base + staging->filled;
+    *room = GDA_CHUNK_BYTES - bounce->filled;
+    return receive_room(bounce).base + bounce->filled;
 }
 
-uint64_t gda_staging_land(struct gda_staging *staging, struct gda_spot to, size_t bytes)
+uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes)
 {
-    uint64_t ticket = gda_mover_copy(staging->mover, to, inward_room(staging), bytes);
+    uint64_t sequence = gda_copy_stream_copy(bounce->copy_stream, to, receive_room(bounce), bytes);
 
-    staging->filled += (bytes + 15) / 16 * 16;
-    staging->tickets[staging->inward] = ticket;
-    return ticket;
+    bounce->filled += (bytes + 15) / 16 * 16;
+    bounce->sequences[bounce->receiving] = sequence;
+    return sequence;
 }

@@ -4,51 +4,52 @@
 
 #include "dataplane/backends/backend.h"
 
-#define GDA_MOVER_STORES 64
+#define GDA_BATCHED_STORES 64
 
 /* An address, with the allocation that it lies in. */
-struct gda_spot {
+struct gda_buffer_ref {
     char *base;
     uint64_t offset;
 };
 
-struct gda_mover {
+struct gda_copy_stream {
     const struct gda_backend *backend; /* NULL until it is opened */
     void *stream, *event;
     uint64_t issued, marked, done; /* tickets */
     gda_status failure;            /* stays; gda_last_error() had its cause */
 
     /* A call to the GPU costs microseconds, so one copy or some stores are held back to grow. */
-    struct gda_spot to, from;
+    struct gda_buffer_ref to, from;
     size_t bytes;
-    struct gda_store stores[GDA_MOVER_STORES];
+    struct gda_store stores[GDA_BATCHED_STORES];
     unsigned store_count;
 };
 
-gda_status gda_mover_open(struct gda_mover *mover, const struct gda_backend *backend);
+gda_status gda_copy_stream_open(struct gda_copy_stream *copy_stream,
+                                const struct gda_backend *backend);
 /* Waits for its copies. */
-void gda_mover_close(struct gda_mover *mover);
+void gda_copy_stream_close(struct gda_copy_stream *copy_stream);
 /* Both return a ticket. The second needs a back end with stream_store. */
-uint64_t gda_mover_copy(struct gda_mover *mover, struct gda_spot to, struct gda_spot from,
-                        size_t bytes);
-uint64_t gda_mover_store(struct gda_mover *mover, void *word, uint64_t value);
+uint64_t gda_copy_stream_copy(struct gda_copy_stream *copy_stream, struct gda_buffer_ref to,
+                              struct gda_buffer_ref from, size_t bytes);
+uint64_t gda_copy_stream_store(struct gda_copy_stream *copy_stream, void *word, uint64_t value);
 /* Starts what is held back. */
-void gda_mover_start(struct gda_mover *mover);
+void gda_copy_stream_submit(struct gda_copy_stream *copy_stream);
 /* Holds for ticket 0, and for none that a failure has cut off. */
-bool gda_mover_done(struct gda_mover *mover, uint64_t ticket);
+bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence);
 
 /* Pinned host memory for GPU data on its way to or from a network. */
 #define GDA_CHUNK_BYTES (1U << 20)
-struct gda_staging;
+struct gda_bounce;
 
-gda_status gda_staging_open(struct gda_mover *mover, struct gda_staging **staging);
-void gda_staging_close(struct gda_staging *staging);
+gda_status gda_bounce_open(struct gda_copy_stream *copy_stream, struct gda_bounce **bounce);
+void gda_bounce_close(struct gda_bounce *bounce);
 /* Outward, a chunk is borrowed until its bytes have been sent. NULL when none is left. */
-char *gda_staging_borrow(struct gda_staging *staging);
-void gda_staging_return(struct gda_staging *staging, char *chunk);
+char *gda_bounce_get(struct gda_bounce *bounce);
+void gda_bounce_put(struct gda_bounce *bounce, char *chunk);
 /* Inward: room for at least 16 bytes and `*room` in all, or NULL while the GPU is behind. */
-char *gda_staging_room(struct gda_staging *staging, size_t *room);
+char *gda_bounce_room(struct gda_bounce *bounce, size_t *room);
 /* Copies the first `bytes` of that room to the GPU, and returns the ticket. */
-uint64_t gda_staging_land(struct gda_staging *staging, struct gda_spot to, size_t bytes);
+uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes);
 
 #endif

@@ -1,14 +1,15 @@
 /* Carries out at the target what is more than a copy. */
 #include "dataplane/engine/engine.h"
 
-void gda_land_signal(struct gda_lobby *lobby, uint32_t track, unsigned signal, uint64_t by)
+void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
+                        uint64_t by)
 {
     /* Pairs with the acquire in gda_poll and gda_far_meet. */
-    gda_port_add_release(lobby->signals + (size_t)track * GDA_FAR_SIGNALS + signal, by);
+    gda_port_add_release(host_control->signals + (size_t)endpoint * GDA_FAR_SIGNALS + signal, by);
 }
 
-bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, char *word,
-                         bool on_gpu, uint64_t value)
+bool gda_deliver_accumulate(struct gda_engine *engine, struct gda_host_control *host_control,
+                            char *word, bool on_gpu, uint64_t value)
 {
     const struct gda_backend *backend = engine->comm->backend;
     uint64_t sum = 0;
@@ -19,39 +20,39 @@ bool gda_land_accumulate(struct gda_engine *engine, struct gda_lobby *lobby, cha
     }
     /* A kernel could not start on a full GPU, but the copy engines can. Every engine that adds for
      * this rank takes its lock; the acquire pairs with the release below. */
-    if (__atomic_exchange_n(&lobby->adding, 1, __ATOMIC_ACQUIRE))
+    if (__atomic_exchange_n(&host_control->adding, 1, __ATOMIC_ACQUIRE))
         return false;
     gda_status status = backend->copy(&sum, word, sizeof sum);
     sum += value;
     if (status == GDA_OK)
         status = backend->copy(word, &sum, sizeof sum);
-    gda_port_store_release(&lobby->adding, 0);
+    gda_port_store_release(&host_control->adding, 0);
     if (status != GDA_OK)
         gda_engine_fail(engine, NULL, status);
     return status == GDA_OK;
 }
 
-void gda_land_fence(struct gda_engine *engine)
+void gda_deliver_fence(struct gda_engine *engine)
 {
     /* The GPU's copies keep their order, unless they are joined into one. */
-    gda_mover_start(&engine->mover);
+    gda_copy_stream_submit(&engine->copy_stream);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     gda_port_fence();
 }
 
-void gda_land_packet(char *to, const uint64_t words[2])
+void gda_deliver_packet(char *to, const uint64_t words[2])
 {
     /* After a fence, pairs with the acquire of a reader that has seen the packet. */
     gda_port_store_release((uint64_t *)to, words[0]);
     gda_port_store_release((uint64_t *)to + 1, words[1]);
 }
 
-void gda_engine_fail(struct gda_engine *engine, struct gda_link *link, gda_status status)
+void gda_engine_fail(struct gda_engine *engine, struct gda_net_peer *peer, gda_status status)
 {
     int rank = engine->comm->handle.rank;
 
     gda_fail(status, "%s (as rank %d found)", gda_last_error(), rank);
     gda_comm_raise(engine->comm,
-                   GDA_FAULT(status, GDA_IN_TRANSPORT, 0, rank, link ? link->rank : rank),
+                   GDA_FAULT(status, GDA_IN_TRANSPORT, 0, rank, peer ? peer->rank : rank),
                    gda_last_error());
 }

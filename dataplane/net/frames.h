@@ -13,8 +13,8 @@ enum gda_frame_kind {
     GDA_FRAME_DATA,       /* answers a get; `value` bytes follow */
     GDA_FRAME_SIGNAL,     /* channel, signal, value */
     GDA_FRAME_ACCUMULATE, /* window, offset, value */
-    GDA_FRAME_ASK,        /* to be answered when all before it has landed */
-    GDA_FRAME_ANSWER,
+    GDA_FRAME_FLUSH,      /* to be answered when all before it has landed */
+    GDA_FRAME_ACK,
     GDA_FRAME_FENCE,
     GDA_FRAME_CREDIT,  /* `value` more messages may be sent */
     GDA_FRAME_MESSAGE, /* channel; `value` bytes follow */
@@ -27,7 +27,7 @@ struct gda_frame {
 };
 
 /* Gets and asks that may be unanswered. The other end needs no more room than this to answer. */
-#define GDA_QUESTIONS 256U
+#define GDA_OUTSTANDING 256U
 /* Messages that may be on their way or waiting for the lobby. So none ever holds the stream up. */
 #define GDA_CREDITS 32U
 #define GDA_BATCH_BYTES 32768U
@@ -44,39 +44,39 @@ struct gda_batch {
     char bytes[GDA_BATCH_BYTES];
 };
 
-struct gda_question {
-    struct gda_track *track; /* NULL for a mark */
+struct gda_outstanding {
+    struct gda_endpoint *endpoint; /* NULL for a mark */
     struct gda_task task;
 };
 
 /* Bytes of a window of this rank. */
-struct gda_stretch {
-    struct gda_spot start;
+struct gda_range {
+    struct gda_buffer_ref start;
     uint64_t bytes;
     bool on_gpu;
 };
 
-struct gda_wire {
+struct gda_framer {
     struct gda_engine *engine;
-    struct gda_link *link;
-    struct gda_carrier *carrier;
+    struct gda_net_peer *peer;
+    struct gda_stream_ops *ops;
 
     unsigned filling; /* the other batch is being written */
-    bool told;
-    uint64_t asked, answered; /* by this end, and by the other */
-    uint64_t heard, replied;  /* the other end's questions */
+    bool fault_sent;
+    uint64_t requests_sent, replies_received; /* by this end, and by the other */
+    uint64_t requests_received, replies_sent; /* the other end's questions */
 
     unsigned credits, owed; /* this end's, and the other end's that it has yet to be given back */
     unsigned first_held, held;
 
     size_t start, end; /* of what has not been parsed */
-    struct gda_stretch payload;
-    uint64_t landing; /* the mover's ticket for the last payload */
+    struct gda_range payload;
+    uint64_t last_copy; /* the mover's ticket for the last payload */
     bool stalled, refused;
 
-    struct gda_question questions[GDA_QUESTIONS];
-    struct gda_stretch replies[GDA_QUESTIONS]; /* one without bytes answers an ask */
-    struct gda_letter letters[GDA_CREDITS];
+    struct gda_outstanding outstanding[GDA_OUTSTANDING];
+    struct gda_range replies[GDA_OUTSTANDING]; /* one without bytes answers an ask */
+    struct gda_message messages[GDA_CREDITS];
     struct gda_batch batches[2];
     char in[GDA_IN_BYTES];
 };

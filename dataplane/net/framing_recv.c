@@ -16,288 +16,294 @@ enum outcome {
     BAD,
 };
 
-static char *address_of(struct gda_stretch stretch)
+static char *address_of(struct gda_range range)
 {
-    return stretch.start.base + stretch.start.offset;
+    return range.start.base + range.start.offset;
 }
 
-static bool find_stretch(const struct gda_wire *wire, const struct gda_frame *frame, uint64_t bytes,
-                         struct gda_stretch *stretch)
+static bool find_range(const struct gda_framer *framer, const struct gda_frame *frame,
+                       uint64_t bytes, struct gda_range *range)
 {
-    const gda_comm *comm = wire->engine->comm;
+    const gda_comm *comm = framer->engine->comm;
     const gda_window *window = gda_window_numbered(comm, frame->window);
 
     if (!window || !bytes || bytes > GDA_CHUNK_BYTES ||
         !gda_window_has(window, comm->handle.rank, frame->offset, bytes))
         return false;
-    *stretch = (struct gda_stretch){{window->base, frame->offset}, bytes, window->on_gpu};
+    *range = (struct gda_range){{window->base, frame->offset}, bytes, window->on_gpu};
     return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.agent != GDA_AGENT_NONE;
 }
 
-static enum outcome take_question(struct gda_wire *wire, const struct gda_frame *frame)
+static enum outcome take_request(struct gda_framer *framer, const struct gda_frame *frame)
 {
-    struct gda_stretch reply = {0};
+    struct gda_range reply = {0};
 
-    if (wire->heard - wire->replied == GDA_QUESTIONS ||
-        (frame->kind == GDA_FRAME_GET && !find_stretch(wire, frame, frame->value, &reply)))
+    if (framer->requests_received - framer->replies_sent == GDA_OUTSTANDING ||
+        (frame->kind == GDA_FRAME_GET && !find_range(framer, frame, frame->value, &reply)))
         return BAD;
-    wire->replies[wire->heard++ % GDA_QUESTIONS] = reply;
+    framer->replies[framer->requests_received++ % GDA_OUTSTANDING] = reply;
     return DONE;
 }
 
 /* Answers come in the order of their questions, and say nothing of where they go. */
-static enum outcome take_answer(struct gda_wire *wire, const struct gda_frame *frame)
+static enum outcome take_reply(struct gda_framer *framer, const struct gda_frame *frame)
 {
-    const struct gda_question *question = &wire->questions[wire->answered % GDA_QUESTIONS];
-    const struct gda_task *task = &question->task;
+    const struct gda_outstanding *request =
+        &framer->outstanding[framer->replies_received % GDA_OUTSTANDING];
+    const struct gda_task *task = &request->task;
     bool data = frame->kind == GDA_FRAME_DATA;
 
-    if (wire->answered == wire->asked || data != (task->opcode == GDA_DO_GET) ||
+    if (framer->replies_received == framer->requests_sent || data != (task->opcode == GDA_DO_GET) ||
         (data && frame->value != task->bytes))
         return BAD;
     if (data)
-        wire->payload =
-            (struct gda_stretch){{task->to->base, task->to_offset}, task->bytes, task->to->on_gpu};
-    else if (question->track)
-        gda_track_finish(question->track, task);
+        framer->payload =
+            (struct gda_range){{task->to->base, task->to_offset}, task->bytes, task->to->on_gpu};
+    else if (request->endpoint)
+        gda_endpoint_finish(request->endpoint, task);
     else
         *task->report = task->operand;
-    wire->answered++;
+    framer->replies_received++;
     return DONE;
 }
 
-static enum outcome take_packet(struct gda_wire *wire, const struct gda_frame *frame,
+static enum outcome take_packet(struct gda_framer *framer, const struct gda_frame *frame,
                                 const char *body)
 {
-    struct gda_stretch to;
+    struct gda_range to;
     uint64_t words[2];
     size_t room;
 
-    if (frame->value != sizeof words || !find_stretch(wire, frame, sizeof words, &to) ||
+    if (frame->value != sizeof words || !find_range(framer, frame, sizeof words, &to) ||
         (uintptr_t)address_of(to) % 16)
         return BAD;
     memcpy(words, body, sizeof words);
     if (!to.on_gpu) {
-        if (!gda_mover_done(&wire->engine->mover, wire->landing))
+        if (!gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy))
             return LATER;
-        gda_land_packet(address_of(to), words);
+        gda_deliver_packet(address_of(to), words);
         return DONE;
     }
-    char *staged = gda_staging_room(wire->engine->staging, &room);
+    char *staged = gda_bounce_room(framer->engine->bounce, &room);
     if (!staged)
         return LATER;
     memcpy(staged, words, sizeof words);
-    wire->landing = gda_staging_land(wire->engine->staging, to.start, sizeof words);
+    framer->last_copy = gda_bounce_deliver(framer->engine->bounce, to.start, sizeof words);
     return DONE;
 }
 
-static bool deliver_letters(struct gda_wire *wire)
+static bool deliver_messages(struct gda_framer *framer)
 {
-    const gda_comm *comm = wire->engine->comm;
-    unsigned held = wire->held;
+    const gda_comm *comm = framer->engine->comm;
+    unsigned held = framer->held;
 
-    while (wire->held && gda_letter_deliver(gda_lobby_of(comm, comm->near_self),
-                                            &wire->letters[wire->first_held])) {
-        wire->first_held = (wire->first_held + 1) % GDA_CREDITS;
-        wire->held--;
-        wire->owed++;
+    while (framer->held && gda_message_push(gda_host_control_of(comm, comm->local_self),
+                                            &framer->messages[framer->first_held])) {
+        framer->first_held = (framer->first_held + 1) % GDA_CREDITS;
+        framer->held--;
+        framer->owed++;
     }
-    return wire->held != held;
+    return framer->held != held;
 }
 
-static enum outcome take_message(struct gda_wire *wire, const struct gda_frame *frame,
+static enum outcome take_message(struct gda_framer *framer, const struct gda_frame *frame,
                                  const char *body)
 {
-    struct gda_letter *letter = &wire->letters[(wire->first_held + wire->held) % GDA_CREDITS];
+    struct gda_message *message =
+        &framer->messages[(framer->first_held + framer->held) % GDA_CREDITS];
 
-    if (wire->held + wire->owed >= GDA_CREDITS || frame->value > sizeof letter->data ||
-        frame->channel >= wire->engine->comm->handle.channels)
+    if (framer->held + framer->owed >= GDA_CREDITS || frame->value > sizeof message->data ||
+        frame->channel >= framer->engine->comm->handle.channels)
         return BAD;
-    *letter = (struct gda_letter){wire->link->rank, frame->channel, (uint16_t)frame->value, {0}};
-    memcpy(letter->data, body, frame->value);
-    wire->held++;
-    deliver_letters(wire);
+    *message =
+        (struct gda_message){framer->peer->rank, frame->channel, (uint16_t)frame->value, {0}};
+    memcpy(message->data, body, frame->value);
+    framer->held++;
+    deliver_messages(framer);
     return DONE;
 }
 
-static enum outcome take_fault(const struct gda_wire *wire, const struct gda_frame *frame,
+static enum outcome take_fault(const struct gda_framer *framer, const struct gda_frame *frame,
                                const char *body)
 {
-    char note[GDA_MESSAGE] = "";
+    char reason[GDA_ERROR_TEXT] = "";
 
     if (GDA_FAULT_STATUS(frame->offset) <= GDA_PENDING)
         return BAD;
-    memcpy(note, body, frame->value);
-    gda_comm_raise(wire->engine->comm, frame->offset, note);
+    memcpy(reason, body, frame->value);
+    gda_comm_raise(framer->engine->comm, frame->offset, reason);
     return DONE;
 }
 
-static enum outcome take_frame(struct gda_wire *wire, const struct gda_frame *frame,
+static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame *frame,
                                const char *body)
 {
-    const gda_comm *comm = wire->engine->comm;
-    struct gda_lobby *lobby = gda_lobby_of(comm, comm->near_self);
-    struct gda_stretch word;
+    const gda_comm *comm = framer->engine->comm;
+    struct gda_host_control *host_control = gda_host_control_of(comm, comm->local_self);
+    struct gda_range word;
 
     switch (frame->kind) {
-    case GDA_FRAME_PUT: return find_stretch(wire, frame, frame->value, &wire->payload) ? DONE : BAD;
-    case GDA_FRAME_PACKET: return take_packet(wire, frame, body);
+    case GDA_FRAME_PUT:
+        return find_range(framer, frame, frame->value, &framer->payload) ? DONE : BAD;
+    case GDA_FRAME_PACKET: return take_packet(framer, frame, body);
     case GDA_FRAME_GET:
-    case GDA_FRAME_ASK: return take_question(wire, frame);
+    case GDA_FRAME_FLUSH: return take_request(framer, frame);
     case GDA_FRAME_DATA:
-    case GDA_FRAME_ANSWER: return take_answer(wire, frame);
+    case GDA_FRAME_ACK: return take_reply(framer, frame);
     case GDA_FRAME_SIGNAL:
-        if (wire->link->path == GDA_PATH_MAPPED || frame->channel >= comm->handle.channels ||
+        if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= comm->handle.channels ||
             frame->signal >= GDA_FAR_SIGNALS)
             return BAD;
-        gda_land_signal(lobby, gda_track_number(comm, wire->link, frame->channel), frame->signal,
-                        frame->value);
+        gda_deliver_signal(host_control, gda_endpoint_number(comm, framer->peer, frame->channel),
+                           frame->signal, frame->value);
         return DONE;
     case GDA_FRAME_ACCUMULATE:
-        if (!find_stretch(wire, frame, 8, &word) || (uintptr_t)address_of(word) % 8)
+        if (!find_range(framer, frame, 8, &word) || (uintptr_t)address_of(word) % 8)
             return BAD;
-        return gda_land_accumulate(wire->engine, lobby, address_of(word), word.on_gpu, frame->value)
+        return gda_deliver_accumulate(framer->engine, host_control, address_of(word), word.on_gpu,
+                                      frame->value)
                    ? DONE
                    : LATER;
-    case GDA_FRAME_FENCE: gda_land_fence(wire->engine); return DONE;
+    case GDA_FRAME_FENCE: gda_deliver_fence(framer->engine); return DONE;
     case GDA_FRAME_CREDIT:
-        if (frame->value > GDA_CREDITS - wire->credits)
+        if (frame->value > GDA_CREDITS - framer->credits)
             return BAD;
-        wire->credits += (unsigned)frame->value;
+        framer->credits += (unsigned)frame->value;
         return DONE;
-    case GDA_FRAME_MESSAGE: return take_message(wire, frame, body);
-    case GDA_FRAME_FAULT: return take_fault(wire, frame, body);
+    case GDA_FRAME_MESSAGE: return take_message(framer, frame, body);
+    case GDA_FRAME_FAULT: return take_fault(framer, frame, body);
     default: return BAD;
     }
 }
 
 /* Where the payload's next bytes go. Empty while the GPU's copies are behind. */
-static struct iovec payload_room(struct gda_wire *wire)
+static struct iovec payload_room(struct gda_framer *framer)
 {
-    struct iovec room = {address_of(wire->payload), wire->payload.bytes};
-    size_t staging = 0;
+    struct iovec room = {address_of(framer->payload), framer->payload.bytes};
+    size_t bounce = 0;
 
-    if (wire->payload.on_gpu) {
-        room.iov_base = gda_staging_room(wire->engine->staging, &staging);
-        room.iov_len = staging < room.iov_len ? staging : room.iov_len;
-    } else if (!gda_mover_done(&wire->engine->mover, wire->landing)) {
+    if (framer->payload.on_gpu) {
+        room.iov_base = gda_bounce_room(framer->engine->bounce, &bounce);
+        room.iov_len = bounce < room.iov_len ? bounce : room.iov_len;
+    } else if (!gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy)) {
         room.iov_len = 0;
     }
     return room;
 }
 
-static void payload_filled(struct gda_wire *wire, size_t bytes)
+static void payload_filled(struct gda_framer *framer, size_t bytes)
 {
-    if (wire->payload.on_gpu && bytes)
-        wire->landing = gda_staging_land(wire->engine->staging, wire->payload.start, bytes);
-    wire->payload.start.offset += bytes;
-    wire->payload.bytes -= bytes;
+    if (framer->payload.on_gpu && bytes)
+        framer->last_copy =
+            gda_bounce_deliver(framer->engine->bounce, framer->payload.start, bytes);
+    framer->payload.start.offset += bytes;
+    framer->payload.bytes -= bytes;
 }
 
-static enum outcome take_payload(struct gda_wire *wire)
+static enum outcome take_payload(struct gda_framer *framer)
 {
-    struct iovec room = payload_room(wire);
-    size_t have = wire->end - wire->start, bytes = have < room.iov_len ? have : room.iov_len;
+    struct iovec room = payload_room(framer);
+    size_t have = framer->end - framer->start, bytes = have < room.iov_len ? have : room.iov_len;
 
     if (!bytes)
         return LATER;
-    memcpy(room.iov_base, wire->in + wire->start, bytes);
-    wire->start += bytes;
-    payload_filled(wire, bytes);
+    memcpy(room.iov_base, framer->in + framer->start, bytes);
+    framer->start += bytes;
+    payload_filled(framer, bytes);
     return DONE;
 }
 
-static void refuse(struct gda_wire *wire, const struct gda_frame *frame)
+static void refuse(struct gda_framer *framer, const struct gda_frame *frame)
 {
-    wire->refused = true;
-    gda_count(&wire->link->tracks->counters.errors, 1);
-    gda_engine_fail(wire->engine, wire->link,
+    framer->refused = true;
+    gda_count(&framer->peer->endpoints->counters.errors, 1);
+    gda_engine_fail(framer->engine, framer->peer,
                     GDA_FAIL(GDA_ERR_INVALID,
                              "rank %d sent a frame that is not valid here (kind %u, window %u, "
                              "offset %" PRIu64 ", value %" PRIu64 ")",
-                             wire->link->rank, frame->kind, frame->window, frame->offset,
+                             framer->peer->rank, frame->kind, frame->window, frame->offset,
                              frame->value));
 }
 
 /* Takes all that is whole. Returns LATER where it has to stop short of that. */
-static enum outcome parse(struct gda_wire *wire)
+static enum outcome parse(struct gda_framer *framer)
 {
     struct gda_frame frame;
 
-    while (wire->start < wire->end) {
-        if (wire->payload.bytes) {
-            if (take_payload(wire) == LATER)
+    while (framer->start < framer->end) {
+        if (framer->payload.bytes) {
+            if (take_payload(framer) == LATER)
                 return LATER;
             continue;
         }
-        if (wire->end - wire->start < sizeof frame)
+        if (framer->end - framer->start < sizeof frame)
             break;
-        memcpy(&frame, wire->in + wire->start, sizeof frame);
+        memcpy(&frame, framer->in + framer->start, sizeof frame);
         bool has_body = frame.kind == GDA_FRAME_PACKET || frame.kind >= GDA_FRAME_MESSAGE;
         bool copies = frame.kind == GDA_FRAME_PUT || frame.kind == GDA_FRAME_DATA ||
                       frame.kind == GDA_FRAME_PACKET || frame.kind == GDA_FRAME_FENCE;
-        enum outcome outcome = has_body && frame.value >= GDA_MESSAGE ? BAD : DONE;
+        enum outcome outcome = has_body && frame.value >= GDA_ERROR_TEXT ? BAD : DONE;
         size_t length = sizeof frame + (has_body ? frame.value : 0);
-        if (outcome == DONE && wire->end - wire->start < length)
+        if (outcome == DONE && framer->end - framer->start < length)
             break;
         /* The GPU's copies keep their order, and everything else waits for them. */
-        if (!copies && !gda_mover_done(&wire->engine->mover, wire->landing))
+        if (!copies && !gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy))
             return LATER;
         if (outcome == DONE)
-            outcome = take_frame(wire, &frame, wire->in + wire->start + sizeof frame);
+            outcome = take_frame(framer, &frame, framer->in + framer->start + sizeof frame);
         if (outcome == BAD)
-            refuse(wire, &frame);
+            refuse(framer, &frame);
         if (outcome != DONE)
             return outcome;
-        wire->start += length;
+        framer->start += length;
     }
     return DONE;
 }
 
 /* Returns the bytes that it got, and says whether more may be waiting. */
-static size_t read_more(struct gda_wire *wire, bool *more)
+static size_t read_more(struct gda_framer *framer, bool *more)
 {
     struct iovec parts[2];
     unsigned count = 0;
 
-    memmove(wire->in, wire->in + wire->start, wire->end - wire->start);
-    wire->end -= wire->start;
-    wire->start = 0;
-    size_t ahead = GDA_IN_BYTES - wire->end, straight = 0;
-    if (wire->payload.bytes > 4 * LOOKAHEAD) {
-        parts[count++] = payload_room(wire);
+    memmove(framer->in, framer->in + framer->start, framer->end - framer->start);
+    framer->end -= framer->start;
+    framer->start = 0;
+    size_t ahead = GDA_IN_BYTES - framer->end, straight = 0;
+    if (framer->payload.bytes > 4 * LOOKAHEAD) {
+        parts[count++] = payload_room(framer);
         straight = parts[0].iov_len;
-        ahead = straight == wire->payload.bytes ? LOOKAHEAD : 0;
+        ahead = straight == framer->payload.bytes ? LOOKAHEAD : 0;
     }
     if (ahead)
-        parts[count++] = (struct iovec){wire->in + wire->end, ahead};
-    wire->stalled = !straight && !ahead;
+        parts[count++] = (struct iovec){framer->in + framer->end, ahead};
+    framer->stalled = !straight && !ahead;
 
-    size_t got = wire->stalled ? 0 : wire->carrier->read(wire->carrier, parts, count);
+    size_t got = framer->stalled ? 0 : framer->ops->read(framer->ops, parts, count);
     if (straight)
-        payload_filled(wire, got < straight ? got : straight);
-    wire->end += got > straight ? got - straight : 0;
+        payload_filled(framer, got < straight ? got : straight);
+    framer->end += got > straight ? got - straight : 0;
     *more = got && got == straight + ahead;
     return got;
 }
 
-bool gda_wire_pull(struct gda_wire *wire)
+bool gda_framer_receive(struct gda_framer *framer)
 {
-    size_t unparsed = wire->end - wire->start;
-    bool more = !wire->refused, busy = deliver_letters(wire);
+    size_t unparsed = framer->end - framer->start;
+    bool more = !framer->refused, busy = deliver_messages(framer);
 
-    wire->stalled = more && parse(wire) == LATER;
-    busy |= wire->end - wire->start != unparsed;
-    for (int reads = 0; more && !wire->stalled && !wire->refused && reads < READS; reads++) {
-        if (!read_more(wire, &more))
+    framer->stalled = more && parse(framer) == LATER;
+    busy |= framer->end - framer->start != unparsed;
+    for (int reads = 0; more && !framer->stalled && !framer->refused && reads < READS; reads++) {
+        if (!read_more(framer, &more))
             break;
         busy = true;
-        wire->stalled = parse(wire) == LATER;
+        framer->stalled = parse(framer) == LATER;
     }
     return busy;
 }
 
-bool gda_wire_must_pull(const struct gda_wire *wire)
+bool gda_framer_must_receive(const struct gda_framer *framer)
 {
-    return wire->stalled || wire->held;
+    return framer->stalled || framer->held;
 }

@@ -9,27 +9,28 @@
 /* Up to this, copying a payload behind its frame is cheaper than another part in the write. */
 #define SMALL 1024U
 
-gda_status gda_wire_open(struct gda_engine *engine, struct gda_link *link,
-                         struct gda_carrier *carrier, struct gda_wire **wire)
+gda_status gda_framer_open(struct gda_engine *engine, struct gda_net_peer *peer,
+                           struct gda_stream_ops *ops, struct gda_framer **framer)
 {
-    if (engine->comm->device >= 0 && !engine->staging)
-        GDA_TRY(gda_staging_open(&engine->mover, &engine->staging));
-    struct gda_wire *made = calloc(1, sizeof *made);
+    if (engine->comm->device >= 0 && !engine->bounce)
+        GDA_TRY(gda_bounce_open(&engine->copy_stream, &engine->bounce));
+    struct gda_framer *made = calloc(1, sizeof *made);
     if (!made)
         return gda_out_of_memory();
     made->engine = engine;
-    made->link = link;
-    made->carrier = carrier;
+    made->peer = peer;
+    made->ops = ops;
     made->credits = GDA_CREDITS;
     /* Just short of wrapping, so that every wire tests that. */
-    made->asked = made->answered = made->heard = made->replied = -UINT64_C(3);
-    *wire = made;
+    made->requests_sent = made->replies_received = made->requests_received = made->replies_sent =
+        -UINT64_C(3);
+    *framer = made;
     return GDA_OK;
 }
 
-void gda_wire_close(struct gda_wire *wire)
+void gda_framer_close(struct gda_framer *framer)
 {
-    free(wire);
+    free(framer);
 }
 
 static void add_part(struct gda_batch *batch, char *start, size_t bytes)
@@ -50,7 +51,7 @@ static void add_copy(struct gda_batch *batch, const void *from, size_t bytes)
     batch->used += bytes;
 }
 
-static bool has_room(struct gda_wire *wire, struct gda_batch *batch, struct gda_stretch payload)
+static bool has_room(struct gda_framer *framer, struct gda_batch *batch, struct gda_range payload)
 {
     if (batch->used + sizeof(struct gda_frame) + SMALL > GDA_BATCH_BYTES ||
         batch->count + 2 > GDA_BATCH_PARTS || batch->total >= 2 * GDA_CHUNK_BYTES)
@@ -58,20 +59,21 @@ static bool has_room(struct gda_wire *wire, struct gda_batch *batch, struct gda_
     if (!payload.on_gpu)
         return true;
     if (!batch->chunk)
-        batch->chunk = gda_staging_borrow(wire->engine->staging);
+        batch->chunk = gda_bounce_get(framer->engine->bounce);
     return batch->chunk && batch->staged + payload.bytes <= GDA_CHUNK_BYTES;
 }
 
-static bool add_frame(struct gda_wire *wire, struct gda_frame frame, struct gda_stretch payload)
+static bool add_frame(struct gda_framer *framer, struct gda_frame frame, struct gda_range payload)
 {
-    struct gda_batch *batch = &wire->batches[wire->filling];
+    struct gda_batch *batch = &framer->batches[framer->filling];
 
-    if (!has_room(wire, batch, payload))
+    if (!has_room(framer, batch, payload))
         return false;
     add_copy(batch, &frame, sizeof frame);
     if (payload.on_gpu) {
-        struct gda_spot staged = {batch->chunk, batch->staged};
-        batch->ready = gda_mover_copy(&wire->engine->mover, staged, payload.start, payload.bytes);
+        struct gda_buffer_ref staged = {batch->chunk, batch->staged};
+        batch->ready = gda_copy_stream_copy(&framer->engine->copy_stream, staged, payload.start,
+                                            payload.bytes);
         batch->staged += (payload.bytes + 15) / 16 * 16;
         add_part(batch, staged.base + staged.offset, payload.bytes);
     } else if (payload.bytes > SMALL) {
@@ -82,64 +84,68 @@ static bool add_frame(struct gda_wire *wire, struct gda_frame frame, struct gda_
     return true;
 }
 
-static const struct gda_stretch nothing;
+static const struct gda_range nothing;
 
 /* Bytes that are few enough to be copied at once. */
-static struct gda_stretch body(const void *start, size_t bytes)
+static struct gda_range body(const void *start, size_t bytes)
 {
-    return (struct gda_stretch){{(char *)start, 0}, bytes, false};
+    return (struct gda_range){{(char *)start, 0}, bytes, false};
 }
 
 /* Credits go back several at a time, and long before the other end can have run out. */
-static bool owes_credit(const struct gda_wire *wire)
+static bool owes_credit(const struct gda_framer *framer)
 {
-    return wire->owed >= GDA_CREDITS / 4;
+    return framer->owed >= GDA_CREDITS / 4;
 }
 
-static void add_replies(struct gda_wire *wire)
+static void add_replies(struct gda_framer *framer)
 {
-    if (owes_credit(wire) &&
-        add_frame(wire, (struct gda_frame){GDA_FRAME_CREDIT, .value = wire->owed}, nothing))
-        wire->owed = 0;
-    for (; wire->replied != wire->heard; wire->replied++) {
-        struct gda_stretch reply = wire->replies[wire->replied % GDA_QUESTIONS];
-        struct gda_frame frame = {.kind = reply.bytes ? GDA_FRAME_DATA : GDA_FRAME_ANSWER,
+    if (owes_credit(framer) &&
+        add_frame(framer, (struct gda_frame){GDA_FRAME_CREDIT, .value = framer->owed}, nothing))
+        framer->owed = 0;
+    for (; framer->replies_sent != framer->requests_received; framer->replies_sent++) {
+        struct gda_range reply = framer->replies[framer->replies_sent % GDA_OUTSTANDING];
+        struct gda_frame frame = {.kind = reply.bytes ? GDA_FRAME_DATA : GDA_FRAME_ACK,
                                   .value = reply.bytes};
-        if (!add_frame(wire, frame, reply))
+        if (!add_frame(framer, frame, reply))
             return;
     }
 }
 
-static bool ask(struct gda_wire *wire, struct gda_frame frame, struct gda_question question)
+static bool add_request(struct gda_framer *framer, struct gda_frame frame,
+                        struct gda_outstanding request)
 {
-    if (wire->asked - wire->answered == GDA_QUESTIONS || !add_frame(wire, frame, nothing))
+    if (framer->requests_sent - framer->replies_received == GDA_OUTSTANDING ||
+        !add_frame(framer, frame, nothing))
         return false;
-    wire->questions[wire->asked++ % GDA_QUESTIONS] = question;
+    framer->outstanding[framer->requests_sent++ % GDA_OUTSTANDING] = request;
     return true;
 }
 
-static bool add_piece(struct gda_wire *wire, struct gda_track *track, const struct gda_task *piece)
+static bool add_piece(struct gda_framer *framer, struct gda_endpoint *endpoint,
+                      const struct gda_task *piece)
 {
     if (piece->opcode == GDA_DO_GET)
-        return ask(wire,
-                   (struct gda_frame){GDA_FRAME_GET, piece->from->handle.number,
-                                      .offset = piece->from_offset, .value = piece->bytes},
-                   (struct gda_question){track, *piece});
-    return add_frame(wire,
+        return add_request(framer,
+                           (struct gda_frame){GDA_FRAME_GET, piece->from->handle.number,
+                                              .offset = piece->from_offset, .value = piece->bytes},
+                           (struct gda_outstanding){endpoint, *piece});
+    return add_frame(framer,
                      (struct gda_frame){GDA_FRAME_PUT, piece->to->handle.number,
                                         .offset = piece->to_offset, .value = piece->bytes},
                      piece->has_word ? body(&piece->word, 8)
-                                     : (struct gda_stretch){{piece->from->base, piece->from_offset},
-                                                            piece->bytes,
-                                                            piece->from->on_gpu});
+                                     : (struct gda_range){{piece->from->base, piece->from_offset},
+                                                          piece->bytes,
+                                                          piece->from->on_gpu});
 }
 
-static bool add_transfer(struct gda_wire *wire, struct gda_track *track, struct gda_task *task)
+static bool add_transfer(struct gda_framer *framer, struct gda_endpoint *endpoint,
+                         struct gda_task *task)
 {
     while (task->bytes) {
         struct gda_task piece = *task;
         piece.bytes = task->bytes < GDA_CHUNK_BYTES ? task->bytes : GDA_CHUNK_BYTES;
-        if (!add_piece(wire, track, &piece))
+        if (!add_piece(framer, endpoint, &piece))
             return false;
         task->to_offset += piece.bytes;
         task->from_offset += piece.bytes;
@@ -148,60 +154,64 @@ static bool add_transfer(struct gda_wire *wire, struct gda_track *track, struct 
     return true;
 }
 
-bool gda_wire_take(struct gda_wire *wire, struct gda_track *track, struct gda_task *task)
+bool gda_framer_post(struct gda_framer *framer, struct gda_endpoint *endpoint,
+                     struct gda_task *task)
 {
     struct gda_frame frame = {
-        .channel = (uint16_t)track->channel,
+        .channel = (uint16_t)endpoint->channel,
         .offset = task->to_offset,
         .value = task->operand,
     };
-    struct gda_letter *letter = (struct gda_letter *)task->operand;
+    struct gda_message *message = (struct gda_message *)task->operand;
     uint64_t words[2];
 
-    add_replies(wire); /* or a stream of tasks would keep them out */
+    add_replies(framer); /* or a stream of tasks would keep them out */
     switch (task->opcode) {
     case GDA_DO_PUT:
-    case GDA_DO_GET: return add_transfer(wire, track, task);
+    case GDA_DO_GET: return add_transfer(framer, endpoint, task);
     case GDA_DO_SIGNAL:
         frame.kind = GDA_FRAME_SIGNAL;
         frame.signal = (uint16_t)task->signal;
-        return add_frame(wire, frame, nothing);
+        return add_frame(framer, frame, nothing);
     case GDA_DO_ACCUMULATE:
         frame.kind = GDA_FRAME_ACCUMULATE;
         frame.window = task->to->handle.number;
-        return add_frame(wire, frame, nothing);
+        return add_frame(framer, frame, nothing);
     case GDA_DO_PACKET:
         frame.kind = GDA_FRAME_PACKET;
         frame.window = task->to->handle.number;
         frame.value = sizeof words;
         gda_packet_store(words, task->operand, task->signal);
-        return add_frame(wire, frame, body(words, sizeof words));
+        return add_frame(framer, frame, body(words, sizeof words));
     case GDA_DO_MESSAGE:
-        frame = (struct gda_frame){GDA_FRAME_MESSAGE, .channel = letter->channel,
-                                   .value = letter->bytes};
-        if (!wire->credits || !add_frame(wire, frame, body(letter->data, letter->bytes)))
+        frame = (struct gda_frame){GDA_FRAME_MESSAGE, .channel = message->channel,
+                                   .value = message->bytes};
+        if (!framer->credits || !add_frame(framer, frame, body(message->data, message->bytes)))
             return false;
-        wire->credits--;
+        framer->credits--;
         return true;
-    case GDA_DO_FENCE: return add_frame(wire, (struct gda_frame){.kind = GDA_FRAME_FENCE}, nothing);
+    case GDA_DO_FENCE:
+        return add_frame(framer, (struct gda_frame){.kind = GDA_FRAME_FENCE}, nothing);
     default:
-        return ask(wire, (struct gda_frame){.kind = GDA_FRAME_ASK},
-                   (struct gda_question){track, *task});
+        return add_request(framer, (struct gda_frame){.kind = GDA_FRAME_FLUSH},
+                           (struct gda_outstanding){endpoint, *task});
     }
 }
 
-bool gda_wire_mark(struct gda_wire *wire, uint64_t *word, uint64_t value)
+bool gda_framer_mark(struct gda_framer *framer, uint64_t *word, uint64_t value)
 {
-    return ask(wire, (struct gda_frame){.kind = GDA_FRAME_ASK},
-               (struct gda_question){.task = {GDA_DO_FLUSH, .operand = value, .report = word}});
+    return add_request(
+        framer, (struct gda_frame){.kind = GDA_FRAME_FLUSH},
+        (struct gda_outstanding){.task = {GDA_DO_FLUSH, .operand = value, .report = word}});
 }
 
 /* Returns whether the batch is empty afterwards. */
-static bool write_batch(struct gda_wire *wire, struct gda_batch *batch, bool *busy)
+static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool *busy)
 {
-    if (batch->next < batch->count && gda_mover_done(&wire->engine->mover, batch->ready)) {
-        size_t wrote = wire->carrier->write(wire->carrier, batch->parts + batch->next,
-                                            batch->count - batch->next);
+    if (batch->next < batch->count &&
+        gda_copy_stream_done(&framer->engine->copy_stream, batch->ready)) {
+        size_t wrote =
+            framer->ops->write(framer->ops, batch->parts + batch->next, batch->count - batch->next);
         *busy |= wrote > 0;
         while (wrote) {
             struct iovec *part = &batch->parts[batch->next];
@@ -214,44 +224,45 @@ static bool write_batch(struct gda_wire *wire, struct gda_batch *batch, bool *bu
     if (batch->next < batch->count)
         return false;
     if (batch->chunk)
-        gda_staging_return(wire->engine->staging, batch->chunk);
+        gda_bounce_put(framer->engine->bounce, batch->chunk);
     memset(batch, 0, offsetof(struct gda_batch, parts));
     return true;
 }
 
-static bool write_batches(struct gda_wire *wire)
+static bool write_batches(struct gda_framer *framer)
 {
     bool busy = false;
 
-    if (write_batch(wire, &wire->batches[!wire->filling], &busy) &&
-        wire->batches[wire->filling].count) {
-        wire->filling = !wire->filling;
-        write_batch(wire, &wire->batches[!wire->filling], &busy);
+    if (write_batch(framer, &framer->batches[!framer->filling], &busy) &&
+        framer->batches[framer->filling].count) {
+        framer->filling = !framer->filling;
+        write_batch(framer, &framer->batches[!framer->filling], &busy);
     }
     return busy;
 }
 
-bool gda_wire_push(struct gda_wire *wire)
+bool gda_framer_send(struct gda_framer *framer)
 {
-    add_replies(wire);
-    return write_batches(wire);
+    add_replies(framer);
+    return write_batches(framer);
 }
 
-bool gda_wire_must_push(const struct gda_wire *wire)
+bool gda_framer_must_send(const struct gda_framer *framer)
 {
-    return wire->batches[0].count || wire->batches[1].count || wire->replied != wire->heard ||
-           owes_credit(wire);
+    return framer->batches[0].count || framer->batches[1].count ||
+           framer->replies_sent != framer->requests_received || owes_credit(framer);
 }
 
-bool gda_wire_tell(struct gda_wire *wire, uint64_t fault, const char *note)
+bool gda_framer_send_fault(struct gda_framer *framer, uint64_t fault, const char *reason)
 {
-    struct gda_stretch text = body(note, strnlen(note, GDA_MESSAGE - 1));
+    struct gda_range text = body(reason, strnlen(reason, GDA_ERROR_TEXT - 1));
 
-    wire->replied = wire->heard;
-    wire->owed = 0;
-    if (!wire->told)
-        wire->told = add_frame(
-            wire, (struct gda_frame){GDA_FRAME_FAULT, .offset = fault, .value = text.bytes}, text);
-    write_batches(wire);
-    return wire->told && !gda_wire_must_push(wire);
+    framer->replies_sent = framer->requests_received;
+    framer->owed = 0;
+    if (!framer->fault_sent)
+        framer->fault_sent = add_frame(
+            framer, (struct gda_frame){GDA_FRAME_FAULT, .offset = fault, .value = text.bytes},
+            text);
+    write_batches(framer);
+    return framer->fault_sent && !gda_framer_must_send(framer);
 }

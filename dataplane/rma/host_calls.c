@@ -27,7 +27,7 @@ gda_status gda_host_explain(gda_host_channel channel, gda_status status)
     GDA_TRY(gda_comm_status(channel.comm));
     if (status == GDA_ERR_TIMEOUT)
         return gda_fail(status, "gave up waiting on channel %u to rank %d (on %s)", channel.index,
-                        channel.peer, channel.comm->cards[channel.peer].host);
+                        channel.peer, channel.comm->peer_info[channel.peer].host);
     return status;
 }
 
@@ -42,27 +42,27 @@ static gda_status check_place(const gda_comm *comm, int rank, gda_host_place pla
     return GDA_OK;
 }
 
-static gda_status check(gda_host_channel channel, struct gda_errand *errand, gda_host_place to,
+static gda_status check(gda_host_channel channel, struct gda_errand *op, gda_host_place to,
                         gda_host_place from, const gda_call *call)
 {
-    GDA_TRY(gda_host_open(channel, &errand->channel));
+    GDA_TRY(gda_host_open(channel, &op->channel));
     int own = channel.comm->handle.rank;
-    bool gets = errand->opcode == GDA_DO_GET, adds = errand->opcode == GDA_DO_ACCUMULATE;
+    bool gets = op->opcode == GDA_DO_GET, adds = op->opcode == GDA_DO_ACCUMULATE;
 
     if (call && call->flags > GDA_RING)
         return gda_fail(GDA_ERR_INVALID, "%#x is neither GDA_DEFER nor GDA_RING", call->flags);
-    if (errand->increment.signal >= GDA_SIGNALS)
+    if (op->increment.signal >= GDA_SIGNALS)
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
-                        errand->increment.signal, GDA_SIGNALS);
-    if (GDA_HAS_SOURCE(errand->opcode)) {
-        GDA_TRY(check_place(channel.comm, gets ? channel.peer : own, from, errand->bytes));
-        errand->from = gda_at(gda_window_for_host(from.window), from.offset);
+                        op->increment.signal, GDA_SIGNALS);
+    if (GDA_HAS_SOURCE(op->opcode)) {
+        GDA_TRY(check_place(channel.comm, gets ? channel.peer : own, from, op->bytes));
+        op->from = gda_at(gda_window_for_host(from.window), from.offset);
     } else if (!adds) {
         return GDA_OK;
     }
-    GDA_TRY(check_place(channel.comm, gets ? own : channel.peer, to, errand->bytes));
-    errand->to = gda_at(gda_window_for_host(to.window), to.offset);
-    if (adds && (errand->to.window.agent == GDA_AGENT_NONE ||
+    GDA_TRY(check_place(channel.comm, gets ? own : channel.peer, to, op->bytes));
+    op->to = gda_at(gda_window_for_host(to.window), to.offset);
+    if (adds && (op->to.window.agent == GDA_AGENT_NONE ||
                  ((uintptr_t)to.window->extents[channel.peer].base + to.offset) % 8))
         return gda_fail(
             GDA_ERR_INVALID,
@@ -70,18 +70,18 @@ static gda_status check(gda_host_channel channel, struct gda_errand *errand, gda
     return GDA_OK;
 }
 
-static gda_status issue(gda_host_channel channel, struct gda_errand errand, gda_host_place to,
+static gda_status issue(gda_host_channel channel, struct gda_errand op, gda_host_place to,
                         gda_host_place from, const gda_call *call)
 {
     gda_request *request = call ? call->request : NULL;
 
-    GDA_TRY(check(channel, &errand, to, from, call));
+    GDA_TRY(check(channel, &op, to, from, call));
     GDA_TRY(gda_comm_status(channel.comm));
     if (request)
         *request = (gda_request){0};
-    if (gda_needs_kernel(channel.comm, errand.channel.path))
-        return gda_stream_errand(channel.comm, errand, to.window, from.window, request);
-    return gda_host_explain(channel, gda_errand_run(&errand, call));
+    if (gda_needs_kernel(channel.comm, op.channel.path))
+        return gda_host_op_post(channel.comm, op, to.window, from.window, request);
+    return gda_host_explain(channel, gda_errand_run(&op, call));
 }
 
 gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
@@ -164,7 +164,7 @@ static gda_status poll_signal(gda_comm *comm, gda_channel channel, const void *a
     if (comm->device >= 0)
         channel.consumed =
             comm->consumed + (size_t)(channel.first_track + channel.index) * GDA_SIGNALS;
-    if (gda_link_to(comm, channel.peer)->inbox_on_gpu) {
+    if (gda_peer_of(comm, channel.peer)->signals_on_gpu) {
         int outer;
         GDA_TRY(comm->backend->enter(comm->device, &outer));
         gda_status status = comm->backend->copy(copy, channel.inbox, sizeof copy);
@@ -181,7 +181,7 @@ static gda_status poll_request(gda_comm *comm, gda_channel channel, const void *
 
     if (!gda_needs_kernel(comm, channel.path))
         return gda_request_test(gda_thread(), channel, &request);
-    return request.open ? gda_stream_test(comm, request.ticket) : GDA_OK;
+    return request.open ? gda_host_op_test(comm, request.ticket) : GDA_OK;
 }
 
 /* With no `timeout`, looks once. */
@@ -198,7 +198,7 @@ static gda_status await(gda_host_channel channel,
     watch.timeout = channel.comm->handle.watch.timeout;
     opened.watch.hook = timeout ? NULL : watch.hook; /* a wait drives as it spins */
     do {
-        gda_host_attend(channel.comm);
+        gda_handle_messages(channel.comm);
         status = poll(channel.comm, opened, argument);
     } while (status == GDA_PENDING && timeout &&
              (status = gda_spin_again(&spin, watch, *timeout)) == GDA_OK);

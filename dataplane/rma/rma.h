@@ -15,13 +15,13 @@ static inline bool gda_needs_kernel(const gda_comm *comm, unsigned path)
 }
 
 /* stream.c. The errand has the host's handles, and `to` and `from` are their windows, or NULL. */
-gda_status gda_stream_errand(gda_comm *comm, struct gda_errand errand, const gda_window *to,
-                             const gda_window *from, gda_request *request);
+gda_status gda_host_op_post(gda_comm *comm, struct gda_errand op, const gda_window *to,
+                            const gda_window *from, gda_request *request);
 /* May return GDA_PENDING. */
-gda_status gda_stream_test(gda_comm *comm, uint64_t ticket);
+gda_status gda_host_op_test(gda_comm *comm, uint64_t sequence);
 
 /* messages.c: runs the handler for the messages that have come, unless a thread is doing so. */
-void gda_host_attend(gda_comm *comm);
+void gda_handle_messages(gda_comm *comm);
 
 /* calls.c: words for a status that a device call has returned. */
 gda_status gda_host_explain(gda_host_channel channel, gda_status status);

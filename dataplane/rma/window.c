@@ -6,20 +6,20 @@
 #include "dataplane/memory/ipc.h"
 
 /* What a rank tells the others of its part. Only as many bases are sent as the largest team has. */
-struct atlas {
+struct window_info {
     uint64_t flags, bytes, start;
-    uint64_t adds_itself; /* its processor's atomics are good in all its team's parts */
-    uint64_t bases[];     /* where it has mapped each member's part */
+    uint64_t native_atomics; /* its processor's atomics are good in all its team's parts */
+    uint64_t bases[];        /* where it has mapped each member's part */
 };
 
-static size_t atlas_bytes(const gda_comm *comm)
+static size_t info_bytes(const gda_comm *comm)
 {
-    return sizeof(struct atlas) + (size_t)comm->largest_team * sizeof(uint64_t);
+    return sizeof(struct window_info) + (size_t)comm->largest_team * sizeof(uint64_t);
 }
 
-static const struct atlas *atlas_of(const gda_comm *comm, const void *atlases, int rank)
+static const struct window_info *info_of(const gda_comm *comm, const void *infos, int rank)
 {
-    return (const struct atlas *)((const char *)atlases + (size_t)rank * atlas_bytes(comm));
+    return (const struct window_info *)((const char *)infos + (size_t)rank * info_bytes(comm));
 }
 
 static gda_status check_options(gda_window *window, const gda_window_options *options)
@@ -47,13 +47,13 @@ static gda_status check_options(gda_window *window, const gda_window_options *op
 static gda_status share(gda_window *window, const gda_window_options *options, bool *mapped)
 {
     gda_comm *comm = window->comm;
-    char why[GDA_MESSAGE];
+    char why[GDA_ERROR_TEXT];
 
     window->on_gpu = comm->device >= 0 && !(options->flags & GDA_WINDOW_HOST);
     window->memory.backend = window->on_gpu ? comm->backend : &gda_host_backend;
     window->memory.pinner = window->on_gpu || comm->device < 0 ? NULL : comm->backend;
-    gda_status status = gda_share(comm, GDA_STEP_WINDOW, check_options(window, options),
-                                  options->base, options->bytes, &window->memory);
+    gda_status status = gda_ipc_share(comm, GDA_STEP_WINDOW, check_options(window, options),
+                                      options->base, options->bytes, &window->memory);
     *mapped = status == GDA_OK;
     if ((status != GDA_ERR_UNSUPPORTED && status != GDA_ERR_SYSTEM) || comm->exchange_broken ||
         !(comm->options.paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP)))
@@ -62,14 +62,15 @@ static gda_status share(gda_window *window, const gda_window_options *options, b
     snprintf(why, sizeof why, "%s", gda_last_error());
     gda_shared_release(comm, &window->memory);
     GDA_TRY(gda_agree_on(comm, GDA_STEP_WINDOW,
-                         gda_keep(comm, options->base, options->bytes, &window->memory)));
+                         gda_ipc_keep_local(comm, options->base, options->bytes, &window->memory)));
     status = gda_engine_open(comm->engine);
     if (status == GDA_OK) {
-        for (int near = 0; near < comm->near_count; near++) {
-            const struct gda_transport *transport = gda_link_to(comm, comm->near[near])->transport;
-            if (near != comm->near_self && (!transport || transport == &gda_copy_transport))
-                status =
-                    gda_fail(GDA_ERR_UNSUPPORTED, "no network leads to rank %d", comm->near[near]);
+        for (int local = 0; local < comm->local_count; local++) {
+            const struct gda_transport *transport =
+                gda_peer_of(comm, comm->local_ranks[local])->transport;
+            if (local != comm->local_self && (!transport || transport == &gda_copy_transport))
+                status = gda_fail(GDA_ERR_UNSUPPORTED, "no network leads to rank %d",
+                                  comm->local_ranks[local]);
         }
         status = gda_agree_on(comm, GDA_STEP_WINDOW, status);
     }
@@ -83,17 +84,17 @@ static gda_status check_atomics(const gda_window *window)
     if (window->memory.pinner)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a GPU's atomics are not atomic in host memory");
     for (int member = 0; member < comm->handle.members; member++)
-        GDA_TRY(comm->backend->check_atomics(comm->cards[comm->team[member]].bus_id));
+        GDA_TRY(comm->backend->check_atomics(comm->peer_info[comm->team[member]].bus_id));
     return GDA_OK;
 }
 
-static gda_status write_table(gda_window *window, const void *atlases)
+static gda_status write_table(gda_window *window, const void *infos)
 {
     gda_comm *comm = window->comm;
     int size = comm->handle.size, members = comm->handle.members;
 
     for (int rank = 1; rank < size; rank++)
-        if (atlas_of(comm, atlases, rank)->flags != atlas_of(comm, atlases, 0)->flags)
+        if (info_of(comm, infos, rank)->flags != info_of(comm, infos, 0)->flags)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on a window's flags", rank);
 
     size_t views_at = (size_t)size * sizeof(struct gda_extent);
@@ -102,22 +103,24 @@ static gda_status write_table(gda_window *window, const void *atlases)
     if (!extents)
         return gda_out_of_memory();
     for (int i = 0; i < comm->handle.connected; i++) {
-        const struct gda_link *link = &comm->links[i];
-        char *seen = link->near < 0 ? NULL : window->memory.parts[link->near].seen;
-        extents[link->rank] = (struct gda_extent){
-            seen ? seen : (char *)(4096 + atlas_of(comm, atlases, link->rank)->start % 4096),
-            atlas_of(comm, atlases, link->rank)->bytes};
+        const struct gda_net_peer *peer = &comm->peers[i];
+        char *device_ptr =
+            peer->local_index < 0 ? NULL : window->memory.parts[peer->local_index].device_ptr;
+        extents[peer->rank] = (struct gda_extent){
+            device_ptr ? device_ptr
+                       : (char *)(4096 + info_of(comm, infos, peer->rank)->start % 4096),
+            info_of(comm, infos, peer->rank)->bytes};
     }
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
-        views[member] = atlas_of(comm, atlases, comm->team[member])->bases[comm->handle.member];
+        views[member] = info_of(comm, infos, comm->team[member])->bases[comm->handle.member];
     GDA_TRY(gda_upload(comm, extents, bytes, &window->table));
 
-    const struct gda_part *own = &window->memory.parts[comm->near_self];
+    const struct gda_part *own = &window->memory.parts[comm->local_self];
     window->base = own->base;
     window->views = (const uint64_t *)(window->table.base + views_at);
     window->handle.layout = GDA_LAYOUT;
-    window->handle.base = own->seen;
+    window->handle.base = own->device_ptr;
     window->handle.bytes = own->bytes;
     window->handle.owner = comm->handle.control;
     window->handle.extents = (const struct gda_extent *)window->table.base;
@@ -125,13 +128,13 @@ static gda_status write_table(gda_window *window, const void *atlases)
 }
 
 /* With any other agent than their own processors, the team's accumulates take a detour. */
-static gda_status check_detours(const gda_window *window)
+static gda_status check_fallbacks(const gda_window *window)
 {
     const gda_comm *comm = window->comm;
 
     for (int member = 0;
          window->handle.agent > GDA_AGENT_PROCESSORS && member < comm->handle.members; member++)
-        if (!gda_link_to(comm, comm->team[member])->transport)
+        if (!gda_peer_of(comm, comm->team[member])->transport)
             return gda_fail(GDA_ERR_UNSUPPORTED,
                             "the processors cannot accumulate into this window themselves, and no "
                             "allowed path leads from the engine to rank %d; allow tcp or copy",
@@ -154,35 +157,36 @@ static gda_status add_to_engine(gda_window *window, bool accumulates, bool by_pr
         handle->agent = GDA_AGENT_PROCESSORS;
     /* Pairs with the acquire in gda_window_numbered. */
     __atomic_store_n(&comm->numbered[handle->number], window, __ATOMIC_RELEASE);
-    return gda_agree_on(comm, GDA_STEP_WINDOW, check_detours(window));
+    return gda_agree_on(comm, GDA_STEP_WINDOW, check_fallbacks(window));
 }
 
 static gda_status set_up(gda_window *window, const gda_window_options *options)
 {
     gda_comm *comm = window->comm;
     union {
-        struct atlas atlas;
-        char room[sizeof(struct atlas) + GDA_MAX_TEAM * sizeof(uint64_t)];
+        struct window_info info;
+        char room[sizeof(struct window_info) + GDA_MAX_TEAM * sizeof(uint64_t)];
     } own = {.room = {0}};
-    struct atlas *atlas = &own.atlas;
-    void *atlases = NULL;
+    struct window_info *info = &own.info;
+    void *infos = NULL;
     bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, mapped, by_processors = true;
 
     GDA_TRY(share(window, options, &mapped));
     window->handle.mapped = mapped;
-    const struct gda_part *parts = window->memory.parts + (comm->team - comm->near);
-    atlas->flags = options->flags;
-    atlas->bytes = options->bytes;
-    atlas->start = (uintptr_t)parts[comm->handle.member].base;
-    atlas->adds_itself = accumulates && mapped && comm->handle.members == comm->handle.connected &&
-                         check_atomics(window) == GDA_OK;
+    const struct gda_part *parts = window->memory.parts + (comm->team - comm->local_ranks);
+    info->flags = options->flags;
+    info->bytes = options->bytes;
+    info->start = (uintptr_t)parts[comm->handle.member].base;
+    info->native_atomics = accumulates && mapped &&
+                           comm->handle.members == comm->handle.connected &&
+                           check_atomics(window) == GDA_OK;
     for (int member = 0; member < comm->handle.members; member++)
-        atlas->bases[member] = (uintptr_t)parts[member].seen;
-    GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, GDA_OK, atlas, atlas_bytes(comm), &atlases));
-    gda_status status = write_table(window, atlases);
+        info->bases[member] = (uintptr_t)parts[member].device_ptr;
+    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_WINDOW, GDA_OK, info, info_bytes(comm), &infos));
+    gda_status status = write_table(window, infos);
     for (int rank = 0; rank < comm->handle.size; rank++)
-        by_processors &= atlas_of(comm, atlases, rank)->adds_itself != 0;
-    free(atlases);
+        by_processors &= info_of(comm, infos, rank)->native_atomics != 0;
+    free(infos);
     GDA_TRY(gda_agree_on(comm, GDA_STEP_WINDOW, status));
     return add_to_engine(window, accumulates, by_processors);
 }
@@ -242,11 +246,11 @@ gda_status gda_window_register(gda_comm *comm, void *base, size_t bytes, gda_win
 void gda_window_release(gda_window *window)
 {
     gda_comm *comm = window->comm;
-    gda_window **link = &comm->windows;
+    gda_window **entry = &comm->windows;
 
-    while (*link != window)
-        link = &(*link)->next;
-    *link = window->next;
+    while (*entry != window)
+        entry = &(*entry)->next;
+    *entry = window->next;
     gda_engine_remove_window(comm->engine, window);
     free(window->extents);
     if (window->table.base)
@@ -256,11 +260,11 @@ void gda_window_release(gda_window *window)
 }
 
 /* Takes their lock. Whoever waits for an errand that failed is told of that. */
-static void pause_errands(gda_comm *comm)
+static void host_ops_lock_and_drain(gda_comm *comm)
 {
-    pthread_mutex_lock(&comm->errands_lock);
-    if (comm->errands.stream)
-        comm->backend->queue_sync(comm->queue, comm->errands.stream);
+    pthread_mutex_lock(&comm->host_ops_lock);
+    if (comm->host_ops.stream)
+        comm->backend->queue_sync(comm->queue, comm->host_ops.stream);
 }
 
 gda_status gda_window_free(gda_window *window)
@@ -281,18 +285,18 @@ gda_status gda_window_free(gda_window *window)
     /* Freeing GPU memory waits for the process's kernels, and holds up copies that they may wait
      * for. So none starts meanwhile, from this rank or from one that shares its runtime. */
     if (comm->shares_runtime)
-        pause_errands(comm);
+        host_ops_lock_and_drain(comm);
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
     if (!comm->shares_runtime)
-        pause_errands(comm);
+        host_ops_lock_and_drain(comm);
     gda_window_release(window);
     if (!comm->shares_runtime)
-        pthread_mutex_unlock(&comm->errands_lock);
+        pthread_mutex_unlock(&comm->host_ops_lock);
     if (status == GDA_OK)
         status = gda_agree_on(comm, GDA_STEP_FREE, GDA_OK);
     if (comm->shares_runtime)
-        pthread_mutex_unlock(&comm->errands_lock);
+        pthread_mutex_unlock(&comm->host_ops_lock);
     comm->backend->leave(outer);
     return status;
 }

@@ -5,9 +5,9 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))
 
-static struct gda_limits one_team(bool gpu, unsigned members, unsigned pin)
+static struct gda_limits one_team(bool gpu, unsigned members, unsigned fixed_blocks)
 {
-    return gda_policy_limits((struct gda_shape){gpu, members, 1, members, members, pin});
+    return gda_policy_limits((struct gda_shape){gpu, members, 1, members, members, fixed_blocks});
 }
 
 static void the_ladder_rises_with_size(void)
@@ -34,10 +34,10 @@ static void the_cpu_runs_one_block_unless_pinned(void)
     CU_ASSERT_EQUAL(gda_policy_large(&pinned, 1 << 30, plain.chunk).blocks, 3);
 }
 
-static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsigned pin)
+static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsigned fixed_blocks)
 {
     unsigned share = gda_policy_share(capacity, sharers), members = sharers * 3;
-    struct gda_limits limits = one_team(gpu, members, pin);
+    struct gda_limits limits = one_team(gpu, members, fixed_blocks);
     bool holds = true;
 
     limits.blocks = share < limits.blocks ? share : limits.blocks;
@@ -50,11 +50,12 @@ static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsig
         } else {
             plan = gda_policy_large(&limits, bytes, limits.chunk);
             holds &= plan.chunk && plan.chunk <= limits.chunk && plan.chunk % 16 == 0;
-            holds &= !pin || pin > share || plan.blocks == pin;
+            holds &= !fixed_blocks || fixed_blocks > share || plan.blocks == fixed_blocks;
         }
         holds &=
             plan.blocks >= 1 && plan.blocks <= GDA_BARRIERS && plan.blocks <= limits.staged_blocks;
-        holds &= plan.blocks * sharers <= capacity && (!pin || plan.blocks <= pin);
+        holds &=
+            plan.blocks * sharers <= capacity && (!fixed_blocks || plan.blocks <= fixed_blocks);
         /* Half of what `capacity` counts, so a second communicator fits too. */
         holds &= plan.lanes >= 1 && (gpu + 1) * plan.lanes <= limits.lanes;
     }
@@ -78,10 +79,10 @@ static void check_staging(struct gda_shape shape)
     struct gda_limits limits = gda_policy_limits(shape);
     struct gda_areas areas = gda_policy_areas(&limits);
 
-    CU_ASSERT(limits.staged_blocks * (areas.near_block + areas.far_block) + areas.near_pipes +
-                  areas.far_pipes <=
+    CU_ASSERT(limits.staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
+                  areas.inter_pipes <=
               GDA_STAGING_LIMIT);
-    CU_ASSERT(limits.exchange_chunk <= limits.chunk && limits.near_ring >= GDA_LEAST_RING);
+    CU_ASSERT(limits.exchange_chunk <= limits.chunk && limits.intra_ring >= GDA_LEAST_RING);
     CU_ASSERT(shape.teams == 1 || limits.staged_blocks <= GDA_FAR_BLOCKS);
     CU_ASSERT(shape.ranks > 4096 || (limits.exchange_chunk >= 256 && limits.pipes));
 
@@ -89,7 +90,7 @@ static void check_staging(struct gda_shape shape)
     shape.members = shape.fewest;
     struct gda_limits other = gda_policy_limits(shape);
     CU_ASSERT(other.chunk == limits.chunk && other.exchange_chunk == limits.exchange_chunk &&
-              other.pipes == limits.pipes && other.far_ring == limits.far_ring &&
+              other.pipes == limits.pipes && other.inter_ring == limits.inter_ring &&
               other.staged_blocks == limits.staged_blocks);
 }
 

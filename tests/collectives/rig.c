@@ -28,7 +28,7 @@ static _Thread_local const struct rank *outer;
 static gda_status gather_across_hosts(void *context, const void *mine, void *all, size_t bytes,
                                       uint64_t timeout)
 {
-    const struct gda_card *own = &outer->comm->cards[outer->rank];
+    const struct gda_peer_info *own = &outer->comm->peer_info[outer->rank];
     const char *named = memmem(mine, bytes, own->process, sizeof own->process);
 
     GDA_TRY(outer->comm->exchange.all_gather(context, mine, all, bytes, timeout));
@@ -36,11 +36,11 @@ static gda_status gather_across_hosts(void *context, const void *mine, void *all
         return GDA_OK;
     for (int rank = 0; rank < outer->size; rank++) {
         char *process = (char *)all + (size_t)rank * bytes + (named - (const char *)mine);
-        char *mailbox =
-            process + offsetof(struct gda_card, mailbox) - offsetof(struct gda_card, process);
+        char *ipc_address = process + offsetof(struct gda_peer_info, ipc_address) -
+                            offsetof(struct gda_peer_info, process);
         if (rank % current.hosts != outer->rank % current.hosts) {
             process[0] ^= 1;
-            mailbox[1] = '!';
+            ipc_address[1] = '!';
         }
     }
     return GDA_OK;

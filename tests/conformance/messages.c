@@ -123,13 +123,14 @@ static void ask_for_pages(struct rank *self)
     gda_host_channel other = {self->comm, 1 - self->rank, 0};
 
     if (self->rank == 0) {
-        for (int i = 0; i < 2 * (int)GDA_LETTERS; i++)
+        for (int i = 0; i < 2 * (int)GDA_MESSAGE_SLOTS; i++)
             send_numbered(other, i);
-        MUST(gda_host_wait(other, (gda_condition){0, false, 2 * GDA_LETTERS}, GDA_DEFAULT_TIMEOUT));
+        MUST(gda_host_wait(other, (gda_condition){0, false, 2 * GDA_MESSAGE_SLOTS},
+                           GDA_DEFAULT_TIMEOUT));
     } else {
         ranks_nap(20000);
         MUST(gda_comm_on_message(self->comm, serve_page, &inbox));
-        handle_until(self, &inbox, 2 * GDA_LETTERS);
+        handle_until(self, &inbox, 2 * GDA_MESSAGE_SLOTS);
     }
 }
 
@@ -144,7 +145,7 @@ static void hold_one_channel(struct rank *self)
     gda_host_channel held = {self->comm, 1 - self->rank, 0}, open = {self->comm, 1 - self->rank, 1};
     gda_path path = gda_comm_path(self->comm, held.peer);
     bool holds = path == GDA_PATH_TCP || path == GDA_PATH_COPY;
-    int count = GDA_LETTERS + (holds ? 100 : 0);
+    int count = GDA_MESSAGE_SLOTS + (holds ? 100 : 0);
     struct inbox inbox = {0};
     gda_request request;
 

@@ -108,15 +108,15 @@ static const struct gda_backend gpu = {
 /* These four stand in for the rest of the library. */
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
-                            struct gda_block *block, void **seen)
+                            struct gda_block *block, void **device_ptr)
 {
     static void *spare[2]; /* a fuzzer would spend its time on allocating them */
     static unsigned turn;
     void **memory = &spare[turn++ % 2];
 
     (void)backend;
-    *seen = *memory = *memory ? *memory : must(malloc(bytes));
-    *block = (struct gda_block){*seen, bytes, -1};
+    *device_ptr = *memory = *memory ? *memory : must(malloc(bytes));
+    *block = (struct gda_block){*device_ptr, bytes, -1};
     return GDA_OK;
 }
 
@@ -125,15 +125,15 @@ void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
     (void)backend, (void)block;
 }
 
-void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *note)
+void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *reason)
 {
-    gda_lobby_of(comm, 0)->alarm = fault;
-    strncpy(comm->cause, note, sizeof comm->cause - 1);
+    gda_host_control_of(comm, 0)->abort_flag = fault;
+    strncpy(comm->cause, reason, sizeof comm->cause - 1);
 }
 
-void gda_track_finish(struct gda_track *track, const struct gda_task *flush)
+void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
 {
-    track->finished = flush->serial;
+    endpoint->finished = flush->serial;
 }
 
 uint64_t end_random(struct end *end, uint64_t below)
@@ -144,7 +144,7 @@ uint64_t end_random(struct end *end, uint64_t below)
 
 size_t end_copies(const struct end *end)
 {
-    return ((const struct stream *)end->engine.mover.stream)->count;
+    return ((const struct stream *)end->engine.copy_stream.stream)->count;
 }
 
 void end_feed(struct end *end, const void *bytes, size_t count)
@@ -160,9 +160,9 @@ static size_t some(struct end *end, size_t most)
     return bytes < most && !end->whole ? bytes : most;
 }
 
-static size_t end_write(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t end_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct end *end = (struct end *)carrier;
+    struct end *end = (struct end *)ops;
     size_t room = some(end, end->other ? PIPE_BYTES - end->other->unread_bytes : SIZE_MAX),
            wrote = 0;
 
@@ -175,9 +175,9 @@ static size_t end_write(struct gda_carrier *carrier, const struct iovec *parts, 
     return wrote;
 }
 
-static size_t end_read(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t end_read(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct end *end = (struct end *)carrier;
+    struct end *end = (struct end *)ops;
     size_t ready = some(end, end->unread_bytes), got = 0;
 
     for (unsigned i = 0; i < count && ready; i++) {
@@ -194,20 +194,22 @@ static size_t end_read(struct gda_carrier *carrier, const struct iovec *parts, u
 struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
 {
     static gda_window *numbered[2][GDA_MAX_WINDOWS];
-    size_t lobby_bytes = sizeof(struct gda_lobby) + 8 * 2 * END_CHANNELS * GDA_FAR_SIGNALS;
+    size_t host_control_bytes =
+        sizeof(struct gda_host_control) + 8 * 2 * END_CHANNELS * GDA_FAR_SIGNALS;
     struct end *end = must(calloc(1, sizeof *end));
 
-    end->carrier = (struct gda_carrier){end_write, end_read};
+    end->ops = (struct gda_stream_ops){end_write, end_read};
     end->random = seed;
     end->comm.handle =
         (gda_dev_comm){.rank = rank, .size = 2, .channels = END_CHANNELS, .connected = 2};
     end->comm.backend = &gpu;
-    end->comm.links = end->links;
-    end->comm.lobbies.parts = &end->lobby;
+    end->comm.peers = end->peers;
+    end->comm.host_controls.parts = &end->host_control;
     end->comm.numbered = numbered[rank];
-    end->lobby.base = memset(must(aligned_alloc(128, lobby_bytes)), 0, lobby_bytes);
-    end->links[!rank] = (struct gda_link){!rank, -1, GDA_PATH_TCP, .tracks = &end->track};
-    end->track = (struct gda_track){&end->links[!rank], .channel = 1};
+    end->host_control.base =
+        memset(must(aligned_alloc(128, host_control_bytes)), 0, host_control_bytes);
+    end->peers[!rank] = (struct gda_net_peer){!rank, -1, GDA_PATH_TCP, .endpoints = &end->endpoint};
+    end->endpoint = (struct gda_endpoint){&end->peers[!rank], .channel = 1};
     end->extents[0].bytes = end->extents[1].bytes = window_bytes;
     for (int i = 0; i < END_WINDOWS; i++) {
         end->windows[i] = (gda_window){
@@ -219,20 +221,20 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
         numbered[rank][i] = &end->windows[i];
     }
     end->engine.comm = &end->comm;
-    if (gda_mover_open(&end->engine.mover, &gpu) != GDA_OK ||
-        gda_wire_open(&end->engine, end->track.link, &end->carrier, &end->wire) != GDA_OK)
+    if (gda_copy_stream_open(&end->engine.copy_stream, &gpu) != GDA_OK ||
+        gda_framer_open(&end->engine, end->endpoint.peer, &end->ops, &end->framer) != GDA_OK)
         abort();
     return end;
 }
 
 void end_close(struct end *end)
 {
-    gda_staging_close(end->engine.staging);
-    gda_mover_close(&end->engine.mover);
-    gda_wire_close(end->wire);
+    gda_bounce_close(end->engine.bounce);
+    gda_copy_stream_close(&end->engine.copy_stream);
+    gda_framer_close(end->framer);
     for (int i = 0; i < END_WINDOWS; i++)
         free(end->windows[i].base);
-    free(end->lobby.base);
+    free(end->host_control.base);
     free(end->unread);
     free(end);
 }

@@ -16,15 +16,15 @@ enum {
 #define END_CHANNELS 2
 
 struct end {
-    struct gda_carrier carrier;
+    struct gda_stream_ops ops;
     gda_comm comm;
     struct gda_engine engine;
-    struct gda_link links[2];
-    struct gda_track track;
-    struct gda_part lobby;
+    struct gda_net_peer peers[2];
+    struct gda_endpoint endpoint;
+    struct gda_part host_control;
     gda_window windows[END_WINDOWS];
     struct gda_extent extents[2];
-    struct gda_wire *wire;
+    struct gda_framer *framer;
     uint64_t random;
     bool whole; /* it reads all that there is */
 

@@ -184,7 +184,7 @@ static void a_wait_for_room_ends_and_says_so(void)
     ranks_run((struct world){2, overfill, .paths = GDA_PATH_TCP, .fails = true});
 }
 
-static void hold_a_detour(struct rank *self)
+static void stall_a_fallback(struct rank *self)
 {
     gda_window *window = NULL;
 
@@ -204,9 +204,9 @@ static void hold_a_detour(struct rank *self)
     CHECK(gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
 }
 
-static void a_detour_that_expires_fails_the_communicator(void)
+static void a_fallback_that_expires_fails_the_communicator(void)
 {
-    ranks_run((struct world){2, hold_a_detour, .paths = GDA_PATH_TCP, .fails = true});
+    ranks_run((struct world){2, stall_a_fallback, .paths = GDA_PATH_TCP, .fails = true});
 }
 
 static void measure(struct rank *self)
@@ -236,7 +236,7 @@ int main(int argc, char **argv)
         TEST(more_producers_than_slots_lose_and_mangle_nothing),
         TEST(a_trigger_that_no_call_makes_fails_every_rank),
         TEST(a_wait_for_room_ends_and_says_so),
-        TEST(a_detour_that_expires_fails_the_communicator),
+        TEST(a_fallback_that_expires_fails_the_communicator),
     };
     static const struct test benchmarks[] = {TEST(rates)};
 

@@ -7,20 +7,20 @@
 
 #include "tests/engine/spy.h"
 
-#define STRANGERS 150
+#define UNKNOWN_CLIENTS 150
 
-static _Thread_local struct gda_door door;
-static _Thread_local int strangers[STRANGERS];
+static _Thread_local struct gda_tcp_info listener;
+static _Thread_local int clients[UNKNOWN_CLIENTS];
 
-static void note_door(struct spy *spy, const void *all, size_t bytes)
+static void record_listener(struct spy *spy, const void *all, size_t bytes)
 {
     (void)spy;
-    if (all && bytes == sizeof door)
-        memcpy(&door, all, sizeof door);
+    if (all && bytes == sizeof listener)
+        memcpy(&listener, all, sizeof listener);
 }
 
 /* Rank 0 is listening, and rank 1 has yet to call. Most of its own strangers say nothing at all. */
-static void send_strangers(struct spy *spy, const void *all, size_t bytes)
+static void connect_clients(struct spy *spy, const void *all, size_t bytes)
 {
     struct {
         uint8_t secret[16];
@@ -28,53 +28,53 @@ static void send_strangers(struct spy *spy, const void *all, size_t bytes)
         char more[4000];
     } hello = {.rank = 1};
 
-    note_door(spy, all, bytes);
-    if (!all || bytes != sizeof door || spy->self->rank != 1)
+    record_listener(spy, all, bytes);
+    if (!all || bytes != sizeof listener || spy->self->rank != 1)
         return;
-    memcpy(hello.secret, door.secret, sizeof hello.secret);
+    memcpy(hello.secret, listener.secret, sizeof hello.secret);
     hello.secret[15] ^= 1;
-    for (int i = 0; i < STRANGERS; i++) {
+    for (int i = 0; i < UNKNOWN_CLIENTS; i++) {
         static const size_t lengths[] = {1, 23, 24, sizeof hello};
-        strangers[i] = gda_door_knock(&gda_loopback, door.port);
-        CHECK(poll(&(struct pollfd){strangers[i], POLLOUT, 0}, 1, 60000) == 1);
+        clients[i] = gda_tcp_connect_to(&gda_loopback, listener.port);
+        CHECK(poll(&(struct pollfd){clients[i], POLLOUT, 0}, 1, 60000) == 1);
         if (i < 8)
-            CHECK(send(strangers[i], &hello, lengths[i % 4], MSG_NOSIGNAL) > 0);
+            CHECK(send(clients[i], &hello, lengths[i % 4], MSG_NOSIGNAL) > 0);
         if (i >= 4 && i < 9)
-            shutdown(strangers[i], SHUT_WR);
+            shutdown(clients[i], SHUT_WR);
     }
 }
 
-static void connect_among_strangers(struct rank *self)
+static void connect_among_clients(struct rank *self)
 {
-    struct spy spy = {.look = send_strangers};
+    struct spy spy = {.look = connect_clients};
     gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
     gda_comm *comm = NULL;
     char byte;
 
     MUST(gda_comm_create(&options, &comm));
     MUST(spy_use(comm));
-    for (int i = 0; self->rank == 1 && i < STRANGERS; i++) {
-        CHECK(poll(&(struct pollfd){strangers[i], POLLIN, 0}, 1, 60000) == 1);
-        CHECK(recv(strangers[i], &byte, 1, 0) <= 0);
-        close(strangers[i]);
+    for (int i = 0; self->rank == 1 && i < UNKNOWN_CLIENTS; i++) {
+        CHECK(poll(&(struct pollfd){clients[i], POLLIN, 0}, 1, 60000) == 1);
+        CHECK(recv(clients[i], &byte, 1, 0) <= 0);
+        close(clients[i]);
     }
     MUST(gda_comm_destroy(comm));
 }
 
-static void strangers_are_told_nothing_and_hold_nobody_up(void)
+static void unauthenticated_clients_learn_nothing_and_delay_nobody(void)
 {
-    ranks_run((struct world){2, .body = connect_among_strangers});
+    ranks_run((struct world){2, .body = connect_among_clients});
 }
 
 static void choose_ports(struct rank *self)
 {
-    struct spy spy = {.look = note_door};
+    struct spy spy = {.look = record_listener};
     gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
     gda_comm *comm = NULL;
     uint16_t taken = 0;
     int holder = -1;
 
-    MUST(gda_door_open(&gda_loopback, 0, 0, &taken, &holder));
+    MUST(gda_tcp_listen_in_range(&gda_loopback, 0, 0, &taken, &holder));
     options.first_port = options.last_port = taken;
     CHECK_FAILS(gda_comm_create(&options, &comm), GDA_ERR_SYSTEM,
                 "rank 0: cannot listen on a port from");
@@ -84,7 +84,8 @@ static void choose_ports(struct rank *self)
                 "no interface that matches nothing*,no");
     options.interface = "l?";
     MUST(gda_comm_create(&options, &comm));
-    CHECK(self->rank || (door.port > taken && door.port <= options.last_port && !door.count));
+    CHECK(self->rank ||
+          (listener.port > taken && listener.port <= options.last_port && !listener.count));
     MUST(spy_use(comm));
     MUST(gda_comm_destroy(comm));
     close(holder);
@@ -95,9 +96,9 @@ static void the_interface_and_the_ports_can_be_set(void)
     ranks_run((struct world){2, .body = choose_ports});
 }
 
-static struct gda_address address(const char *text, uint8_t prefix, bool doubtful)
+static struct gda_address address(const char *text, uint8_t prefix, bool unlikely)
 {
-    struct gda_address made = {.prefix = prefix, .doubtful = doubtful};
+    struct gda_address made = {.prefix = prefix, .unlikely = unlikely};
 
     CU_ASSERT_EQUAL(inet_pton(AF_INET6, text, &made.ip), 1);
     return made;
@@ -105,7 +106,7 @@ static struct gda_address address(const char *text, uint8_t prefix, bool doubtfu
 
 static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
 {
-    struct gda_door ours = {.count = 2}, theirs = {.count = 4, .has_loopback = true};
+    struct gda_tcp_info ours = {.count = 2}, theirs = {.count = 4, .has_loopback = true};
     struct in6_addr routes[GDA_ADDRESSES + 1];
 
     ours.addresses[0] = address("::ffff:192.0.2.1", 121, false);
@@ -113,10 +114,10 @@ static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
     theirs.addresses[1] = address("::ffff:203.0.113.9", 120, true);
     theirs.addresses[2] = address("2001:db8::2", 64, false);
     theirs.addresses[3] = address("::ffff:192.0.2.127", 121, false);
-    CU_ASSERT_EQUAL(gda_door_routes(&ours, &theirs, false, routes), 3);
+    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, false, routes), 3);
     for (int i = 0; i < 3; i++)
         CU_ASSERT(IN6_ARE_ADDR_EQUAL(&routes[i], &theirs.addresses[3 - i].ip));
-    CU_ASSERT_EQUAL(gda_door_routes(&ours, &theirs, true, routes), 5);
+    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, true, routes), 5);
     CU_ASSERT(IN6_ARE_ADDR_EQUAL(routes, &gda_loopback));
 }
 
@@ -157,7 +158,7 @@ static void a_peer_that_vanishes_is_named(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(strangers_are_told_nothing_and_hold_nobody_up),
+        TEST(unauthenticated_clients_learn_nothing_and_delay_nobody),
         TEST(the_interface_and_the_ports_can_be_set),
         TEST(a_shared_subnet_is_tried_first_and_ones_own_address_never),
         TEST(a_peer_that_vanishes_is_named),

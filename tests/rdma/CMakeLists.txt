@@ -17,7 +17,7 @@ gda_add_test(rdma-queues-gpu test-rdma-queues gpu threads)
 set_tests_properties(rdma-queues-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
 gda_add_suite(rdma-requests SOURCES requests.c LIBRARIES gdactl-dataplane)
-gda_add_suite(rdma-pages SOURCES pages.c ${PROJECT_SOURCE_DIR}/dataplane/transports/rdma/pinned.c
+gda_add_suite(rdma-pages SOURCES pages.c ${PROJECT_SOURCE_DIR}/dataplane/net/rdma/pinned.c
   LIBRARIES gdactl-dataplane)
 
 # The Soft-RoCE machine runs this one too.

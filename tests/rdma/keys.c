@@ -140,7 +140,7 @@ static void transfers_are_split_at_the_smaller_limit(void)
 /* The rest makes host memory look as GPU memory may. */
 static struct rdma *state_of(const struct rig *rig)
 {
-    return *rig->comm->links[rig->peer.peer].shared;
+    return *rig->comm->peers[rig->peer.peer].shared;
 }
 
 static void stage(struct rank *self)
@@ -177,7 +177,7 @@ static void read_back(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
     struct rdma *rdma = state_of(&rig);
 
-    rdma->card.unordered = rdma->cards[rig.peer.peer].unordered = true;
+    rdma->info.unordered = rdma->peer_info[rig.peer.peer].unordered = true;
     rig.window->on_gpu = true;
     ((struct gda_links *)rig.comm->handle.links)->direct.flushes = true;
     ranks_nap(20000);
@@ -202,7 +202,7 @@ static void read_a_total_back(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
 
-    state_of(&rig)->cards[rig.peer.peer].unordered = true;
+    state_of(&rig)->peer_info[rig.peer.peer].unordered = true;
     ranks_nap(20000);
     ranks_meet();
     uint64_t before = nic_model_counts().requests;
@@ -223,15 +223,16 @@ static void a_gpu_that_reorders_is_read_before_it_is_trusted(void)
     rig_run(GDA_PATH_VERBS, "ATOMICS=0", read_a_total_back);
 }
 
-static void write_apart(struct rank *self)
+static void write_to_host_memory(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
     struct rdma *rdma = state_of(&rig);
     struct gda_sq *queue = rdma->queues ? rdma_shared_queues(rdma) + rig.peer.peer : NULL;
 
     /* With no strict key to help, only the read and the wait for it keep a flag behind its data. */
-    rdma->cards[rig.peer.peer].on_gpu = true;
-    rdma->cards[rig.peer.peer].inboxes[0].strict = rdma->cards[rig.peer.peer].inboxes[0].relaxed;
+    rdma->peer_info[rig.peer.peer].on_gpu = true;
+    rdma->peer_info[rig.peer.peer].signals[0].strict =
+        rdma->peer_info[rig.peer.peer].signals[0].relaxed;
     if (queue) {
         queue->inbox.strict = queue->inbox.relaxed;
         ((uint64_t *)rdma->window_table.base)[rig.window->handle.number] |= GDA_KEYS_APART;
@@ -242,7 +243,7 @@ static void write_apart(struct rank *self)
 
 static void a_signal_waits_for_data_in_another_memory(void)
 {
-    rig_run_both("DELAY_US=100", write_apart);
+    rig_run_both("DELAY_US=100", write_to_host_memory);
 }
 
 int main(int argc, char **argv)

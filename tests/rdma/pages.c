@@ -10,7 +10,7 @@
 static size_t page_bytes;
 static unsigned mapped[4], blocks;
 
-static gda_status pin_registers(void *page, size_t bytes, void **seen_as)
+static gda_status pin_registers(void *page, size_t bytes, void **device_ptr)
 {
     size_t number = (uintptr_t)page / page_bytes;
 
@@ -18,7 +18,7 @@ static gda_status pin_registers(void *page, size_t bytes, void **seen_as)
     if (number == 3)
         return GDA_ERR_SYSTEM;
     mapped[number]++;
-    *seen_as = (void *)((uintptr_t)page + SHIFT);
+    *device_ptr = (void *)((uintptr_t)page + SHIFT);
     return GDA_OK;
 }
 
@@ -29,11 +29,11 @@ static void unpin(void *page)
 }
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
-                            struct gda_block *block, void **seen)
+                            struct gda_block *block, void **device_ptr)
 {
     (void)backend;
     *block = (struct gda_block){aligned_alloc(page_bytes, bytes), bytes, -1};
-    *seen = (void *)((uintptr_t)block->base + SHIFT);
+    *device_ptr = (void *)((uintptr_t)block->base + SHIFT);
     blocks++;
     return GDA_OK;
 }
@@ -55,15 +55,15 @@ static void a_page_stays_mapped_until_its_last_doorbell_goes(void)
     void *pages[3], *refused = NULL;
 
     for (int i = 0; i < 3; i++)
-        CU_ASSERT_EQUAL((uintptr_t)rdma_register_map(&rdma, (void *)doorbells[i], &pages[i]),
+        CU_ASSERT_EQUAL((uintptr_t)rdma_doorbell_map(&rdma, (void *)doorbells[i], &pages[i]),
                         doorbells[i] + SHIFT);
-    CU_ASSERT_PTR_NULL(rdma_register_map(&rdma, (void *)(3 * page_bytes + 0x800), &refused));
-    rdma_register_unmap(&rdma, refused);
-    rdma_register_unmap(&rdma, pages[0]);
+    CU_ASSERT_PTR_NULL(rdma_doorbell_map(&rdma, (void *)(3 * page_bytes + 0x800), &refused));
+    rdma_doorbell_unmap(&rdma, refused);
+    rdma_doorbell_unmap(&rdma, pages[0]);
     CU_ASSERT(mapped[1] && mapped[2]);
-    rdma_register_unmap(&rdma, pages[1]);
+    rdma_doorbell_unmap(&rdma, pages[1]);
     CU_ASSERT(!mapped[1] && mapped[2]);
-    rdma_register_unmap(&rdma, pages[2]);
+    rdma_doorbell_unmap(&rdma, pages[2]);
     CU_ASSERT(!mapped[2] && !rdma.pages);
 }
 
@@ -73,11 +73,11 @@ static void queues_are_aligned_and_found_again(void)
 
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
         size_t alignment = sizes[i] > 64 ? page_bytes : 64;
-        char *taken = rdma_pinned_take(&rdma, sizes[i], alignment), *last = taken + sizes[i] - 1;
+        char *taken = rdma_pinned_alloc(&rdma, sizes[i], alignment), *last = taken + sizes[i] - 1;
         CU_ASSERT_EQUAL((uintptr_t)taken % alignment, 0);
-        CU_ASSERT_EQUAL((uintptr_t)rdma_pinned_seen(&rdma, last), (uintptr_t)last + SHIFT);
+        CU_ASSERT_EQUAL((uintptr_t)rdma_pinned_device_ptr(&rdma, last), (uintptr_t)last + SHIFT);
     }
-    CU_ASSERT_PTR_NULL(rdma_pinned_seen(&rdma, &rdma));
+    CU_ASSERT_PTR_NULL(rdma_pinned_device_ptr(&rdma, &rdma));
     rdma_pinned_free(&rdma);
     CU_ASSERT_EQUAL(blocks, 0);
 }

@@ -105,12 +105,12 @@ static void a_path_that_is_insisted_on_fails_with_its_reason(void)
 
 static struct ibv_qp_attr attributes_of(const struct rig *rig, unsigned channel)
 {
-    const struct rdma_lane *lane = rig->comm->links[rig->peer.peer].tracks[channel].state;
+    const struct rdma_qp *qp = rig->comm->peers[rig->peer.peer].endpoints[channel].state;
     struct ibv_qp_attr attributes = {0};
 
-    CHECK(ibv_query_qp(lane->pair, &attributes, IBV_QP_AV | IBV_QP_PATH_MTU,
+    CHECK(ibv_query_qp(qp->handle, &attributes, IBV_QP_AV | IBV_QP_PATH_MTU,
                        &(struct ibv_qp_init_attr){0}) == 0);
-    attributes.port_num = (uint8_t)lane->nic;
+    attributes.port_num = (uint8_t)qp->nic;
     return attributes;
 }
 

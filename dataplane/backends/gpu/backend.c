@@ -94,7 +94,7 @@ static gda_status prepare(unsigned *capacity)
     return GDA_OK;
 }
 
-static gda_status adopt_thread(int device)
+static gda_status bind_thread(int device)
 {
     enum GPU(StreamCaptureMode) mode = GPU(StreamCaptureModeRelaxed);
 
@@ -190,7 +190,7 @@ const struct gda_backend gda_backend_table = {
     .pin_registers = gpu_pin_registers,
     .unpin = gpu_unpin,
     .copy = gpu_copy,
-    .reach = gpu_reach,
+    .enable_peer_access = gpu_enable_peer_access,
     .check_atomics = gpu_check_atomics,
     .export_block = gpu_export_block,
     .export_piece = gpu_export_piece,
@@ -202,7 +202,7 @@ const struct gda_backend gda_backend_table = {
     .queue_drain = gpu_queue_drain,
     .queue_sync = gpu_queue_sync,
     .queue_close = gpu_queue_close,
-    .adopt_thread = adopt_thread,
+    .bind_thread = bind_thread,
     .stream_open = stream_open,
     .stream_close = stream_close,
     .stream_copy = stream_copy,

@@ -76,7 +76,7 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
     return GPU_CALL(Malloc, base, bytes);
 }
 
-int gpu_holder_of(const void *pointer)
+int gpu_device_of(const void *pointer)
 {
     struct cudaPointerAttributes found;
 
@@ -127,7 +127,7 @@ bool gpu_orders_nic_writes(void)
            attribute(cudaDevAttrHostNativeAtomicSupported) == 0;
 }
 
-bool gpu_is_pieced(const void *pointer)
+bool gpu_is_vmm(const void *pointer)
 {
     CUmemGenericAllocationHandle handle;
     unsigned plain = 0;
@@ -141,10 +141,10 @@ bool gpu_is_pieced(const void *pointer)
     return true;
 }
 
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd)
 {
-    char *start = block->base - ticket->skip + piece->offset;
+    char *start = block->base - ipc->skip + piece->offset;
     CUmemGenericAllocationHandle handle;
     size_t bytes = 0;
 
@@ -232,7 +232,7 @@ gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture)
     const cudaGraphEdgeData *edges;
 
     *capture = (struct gpu_capture){0};
-    GPU_TRY(StreamGetCaptureInfo, stream, &state, &capture->id, &capture->graph, &capture->tips,
+    GPU_TRY(StreamGetCaptureInfo, stream, &state, &capture->id, &capture->graph, &capture->leaves,
             &edges, &capture->count);
     capture->active = state == cudaStreamCaptureStatusActive;
     return GDA_OK;
@@ -244,7 +244,7 @@ gda_status gpu_capture_follow(gpu_stream stream, gpu_node node)
                     cudaStreamAddCaptureDependencies);
 }
 
-gda_status gpu_graph_rehang(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after)
+gda_status gpu_graph_reparent(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after)
 {
     GPU_TRY(GraphRemoveDependencies, graph, &before, &node, NULL, 1);
     return GPU_CALL(GraphAddDependencies, graph, &after, &node, NULL, 1);

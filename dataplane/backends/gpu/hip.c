@@ -28,7 +28,7 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
     return GPU_CALL(ExtMallocWithFlags, base, bytes, hipDeviceMallocFinegrained);
 }
 
-int gpu_holder_of(const void *pointer)
+int gpu_device_of(const void *pointer)
 {
     hipPointerAttribute_t found;
 
@@ -65,7 +65,7 @@ bool gpu_orders_nic_writes(void)
     return false;
 }
 
-bool gpu_is_pieced(const void *pointer)
+bool gpu_is_vmm(const void *pointer)
 {
     (void)pointer;
     return false;
@@ -76,10 +76,10 @@ static gda_status no_pieces(void)
     return gda_fail(GDA_ERR_UNSUPPORTED, "the HIP back end shares memory only by IPC handle");
 }
 
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd)
 {
-    (void)block, (void)ticket, (void)piece, (void)fd;
+    (void)block, (void)ipc, (void)piece, (void)fd;
     return no_pieces();
 }
 
@@ -113,7 +113,7 @@ gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture)
     *capture = (struct gpu_capture){0};
     if (stream)
         GPU_TRY(StreamGetCaptureInfo_v2, stream, &state, &capture->id, &capture->graph,
-                &capture->tips, &capture->count);
+                &capture->leaves, &capture->count);
     capture->active = state == hipStreamCaptureStatusActive;
     return GDA_OK;
 }
@@ -124,7 +124,7 @@ gda_status gpu_capture_follow(gpu_stream stream, gpu_node node)
                     hipStreamAddCaptureDependencies);
 }
 
-gda_status gpu_graph_rehang(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after)
+gda_status gpu_graph_reparent(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after)
 {
     GPU_TRY(GraphRemoveDependencies, graph, &before, &node, 1);
     return GPU_CALL(GraphAddDependencies, graph, &after, &node, 1);

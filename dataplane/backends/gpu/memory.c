@@ -60,60 +60,59 @@ void gpu_free(const struct gda_block *block)
 }
 
 /* Finds the allocations that hold the bytes. Only pieces may follow one another. */
-static gda_status cover(const char *base, size_t bytes, struct gda_ticket *ticket)
+static gda_status find_allocations(const char *base, size_t bytes, struct gda_ipc_handle *ipc)
 {
-    bool pieced = gpu_is_pieced(base);
+    bool vmm = gpu_is_vmm(base);
     char *start = NULL, *next = NULL;
     size_t size = 0;
 
     GDA_TRY(gpu_allocation_of(base, &start, &size));
-    *ticket = (struct gda_ticket){.span = size, .skip = (uint64_t)(base - start), .pieces = pieced};
-    while (ticket->span - ticket->skip < bytes) {
-        if (!pieced || !gpu_is_pieced(start + ticket->span))
+    *ipc = (struct gda_ipc_handle){.span = size, .skip = (uint64_t)(base - start), .pieces = vmm};
+    while (ipc->span - ipc->skip < bytes) {
+        if (!vmm || !gpu_is_vmm(start + ipc->span))
             return gda_fail(GDA_ERR_INVALID, "%zu bytes at %p run past their allocation, by %zu",
-                            bytes, (const void *)base,
-                            (size_t)(bytes - (ticket->span - ticket->skip)));
-        GDA_TRY(gpu_allocation_of(start + ticket->span, &next, &size));
-        ticket->span += size;
-        ticket->pieces++;
+                            bytes, (const void *)base, (size_t)(bytes - (ipc->span - ipc->skip)));
+        GDA_TRY(gpu_allocation_of(start + ipc->span, &next, &size));
+        ipc->span += size;
+        ipc->pieces++;
     }
     return GDA_OK;
 }
 
 gda_status gpu_check(const void *base, size_t bytes, bool whole)
 {
-    struct gda_ticket ticket;
-    int device, holder = gpu_holder_of(base);
+    struct gda_ipc_handle ipc;
+    int device, owner = gpu_device_of(base);
 
     GPU_TRY(GetDevice, &device);
-    if (holder == device || (holder == GPU_PINNED && !whole))
-        return whole ? cover(base, bytes, &ticket) : GDA_OK;
-    if (holder >= 0)
+    if (owner == device || (owner == GPU_PINNED && !whole))
+        return whole ? find_allocations(base, bytes, &ipc) : GDA_OK;
+    if (owner >= 0)
         return gda_fail(GDA_ERR_INVALID, "%p is on GPU %d, and the communicator on GPU %d", base,
-                        holder, device);
+                        owner, device);
     return gda_fail(GDA_ERR_INVALID, "%p is not GPU memory, and the communicator is on GPU %d",
                     base, device);
 }
 
-static gda_status pin_as(void *page, size_t bytes, unsigned flags, void **seen_as)
+static gda_status pin_as(void *page, size_t bytes, unsigned flags, void **device_ptr)
 {
     GPU_TRY(HostRegister, page, bytes, GPU(HostRegisterMapped) | GPU(HostRegisterPortable) | flags);
-    gda_status status = GPU_CALL(HostGetDevicePointer, seen_as, page, 0);
+    gda_status status = GPU_CALL(HostGetDevicePointer, device_ptr, page, 0);
     if (status != GDA_OK)
         gpu_unpin(page);
     return status;
 }
 
-gda_status gpu_pin(void *page, size_t bytes, void **seen_as)
+gda_status gpu_pin(void *page, size_t bytes, void **device_ptr)
 {
-    return pin_as(page, bytes, 0, seen_as);
+    return pin_as(page, bytes, 0, device_ptr);
 }
 
 /* A NIC that is emulated keeps its registers in ordinary memory. */
-gda_status gpu_pin_registers(void *page, size_t bytes, void **seen_as)
+gda_status gpu_pin_registers(void *page, size_t bytes, void **device_ptr)
 {
-    gda_status status = pin_as(page, bytes, GPU(HostRegisterIoMemory), seen_as);
-    return status == GDA_OK ? GDA_OK : gpu_pin(page, bytes, seen_as);
+    gda_status status = pin_as(page, bytes, GPU(HostRegisterIoMemory), device_ptr);
+    return status == GDA_OK ? GDA_OK : gpu_pin(page, bytes, device_ptr);
 }
 
 void gpu_unpin(void *page)
@@ -121,17 +120,17 @@ void gpu_unpin(void *page)
     (void)GPU(HostUnregister)(page);
 }
 
-gda_status gpu_reach(int device, const struct gda_block *block)
+gda_status gpu_enable_peer_access(int device, const struct gda_block *block)
 {
-    struct gda_ticket ticket;
+    struct gda_ipc_handle ipc;
     int ours;
 
     GPU_TRY(GetDevice, &ours);
     if (device == ours)
         return GDA_OK;
-    if (gpu_is_pieced(block->base)) {
-        GDA_TRY(cover(block->base, block->bytes, &ticket));
-        return gpu_grant(block->base - ticket.skip, ticket.span);
+    if (gpu_is_vmm(block->base)) {
+        GDA_TRY(find_allocations(block->base, block->bytes, &ipc));
+        return gpu_grant(block->base - ipc.skip, ipc.span);
     }
     gpu_error error = GPU(DeviceEnablePeerAccess)(device, 0);
     if (error != GPU(ErrorPeerAccessAlreadyEnabled))
@@ -156,33 +155,33 @@ gda_status gpu_check_atomics(const char *bus_id)
                   : gda_fail(GDA_ERR_UNSUPPORTED, "the link to GPU %s has no atomics", bus_id);
 }
 
-gda_status gpu_export_block(const struct gda_block *block, struct gda_ticket *ticket)
+gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle *ipc)
 {
     gpu_ipc_handle handle;
-    _Static_assert(sizeof handle == sizeof ticket->handle, "a ticket holds one handle");
+    _Static_assert(sizeof handle == sizeof ipc->opaque, "a ticket holds one handle");
 
-    GDA_TRY(cover(block->base, block->bytes, ticket));
-    if (ticket->pieces)
+    GDA_TRY(find_allocations(block->base, block->bytes, ipc));
+    if (ipc->pieces)
         return GDA_OK;
-    GPU_TRY(IpcGetMemHandle, &handle, block->base - ticket->skip);
-    memcpy(ticket->handle, &handle, sizeof handle);
+    GPU_TRY(IpcGetMemHandle, &handle, block->base - ipc->skip);
+    memcpy(ipc->opaque, &handle, sizeof handle);
     return GDA_OK;
 }
 
-gda_status gpu_map(const struct gda_ticket *ticket, char **start)
+gda_status gpu_map(const struct gda_ipc_handle *ipc, char **start)
 {
     gpu_ipc_handle handle;
 
-    if (ticket->pieces)
-        return gpu_reserve(ticket->span, start);
-    memcpy(&handle, ticket->handle, sizeof handle);
+    if (ipc->pieces)
+        return gpu_reserve(ipc->span, start);
+    memcpy(&handle, ipc->opaque, sizeof handle);
     return GPU_CALL(IpcOpenMemHandle, (void **)start, handle, GPU(IpcMemLazyEnablePeerAccess));
 }
 
-void gpu_unmap(const struct gda_ticket *ticket, char *start)
+void gpu_unmap(const struct gda_ipc_handle *ipc, char *start)
 {
-    if (ticket->pieces)
-        gpu_unreserve(start, ticket->span);
+    if (ipc->pieces)
+        gpu_unreserve(start, ipc->span);
     else
         (void)GPU(IpcCloseMemHandle)(start);
 }

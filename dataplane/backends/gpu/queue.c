@@ -17,7 +17,7 @@ struct chain {
 
 struct gda_queue {
     gpu_event order;
-    gpu_stream fallback;
+    gpu_stream default_stream;
     struct chain chains[CAPTURES];
     unsigned chained;
 };
@@ -29,7 +29,7 @@ gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
     if (!made)
         return gda_out_of_memory();
     /* In one stream, a rank's kernel would wait for a peer's that is queued behind it. */
-    made->fallback = shares_process ? GPU(StreamPerThread) : NULL;
+    made->default_stream = shares_process ? GPU(StreamPerThread) : NULL;
     gda_status status = GPU_CALL(EventCreateWithFlags, &made->order, GPU(EventDisableTiming));
     if (status == GDA_OK)
         *queue = made;
@@ -51,7 +51,7 @@ gda_status gpu_queue_drain(struct gda_queue *queue)
 
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
 {
-    return GPU_CALL(StreamSynchronize, stream ? stream : queue->fallback);
+    return GPU_CALL(StreamSynchronize, stream ? stream : queue->default_stream);
 }
 
 /* Makes the stream's next node follow this communicator's last one, in this graph or outside. */
@@ -63,7 +63,7 @@ static gda_status join_chain(struct gda_queue *queue, gpu_stream stream,
             continue;
         *found = chain;
         for (size_t i = 0; i < capture->count; i++)
-            if (capture->tips[i] == chain->last)
+            if (capture->leaves[i] == chain->last)
                 return GDA_OK;
         return gpu_capture_follow(stream, chain->last);
     }
@@ -83,9 +83,9 @@ static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream, struc
     GDA_TRY(gpu_capture_of(stream, &capture));
     if (capture.count != 1)
         return gda_fail(GDA_ERR_SYSTEM, "the stream's capture ended during a collective");
-    gpu_node kernel = capture.tips[0];
+    gpu_node kernel = capture.leaves[0];
     if (chain->last)
-        GDA_TRY(gpu_graph_rehang(capture.graph, chain->record, chain->last, kernel));
+        GDA_TRY(gpu_graph_reparent(capture.graph, chain->record, chain->last, kernel));
     else
         GPU_TRY(GraphAddEventRecordNode, &chain->record, capture.graph, &kernel, 1, queue->order);
     chain->last = kernel;
@@ -95,7 +95,7 @@ static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream, struc
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given)
 {
-    gpu_stream stream = given ? given : queue->fallback;
+    gpu_stream stream = given ? given : queue->default_stream;
     struct gpu_capture capture;
     struct chain *chain = NULL;
     void *parameters[] = {(void *)args};

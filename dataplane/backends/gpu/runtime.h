@@ -34,15 +34,15 @@ gda_status gpu_status(gpu_error error, const char *call);
 gda_status gpu_alloc(size_t bytes, struct gda_block *block);
 void gpu_free(const struct gda_block *block);
 gda_status gpu_check(const void *base, size_t bytes, bool whole);
-gda_status gpu_pin(void *page, size_t bytes, void **seen_as);
-gda_status gpu_pin_registers(void *page, size_t bytes, void **seen_as);
+gda_status gpu_pin(void *page, size_t bytes, void **device_ptr);
+gda_status gpu_pin_registers(void *page, size_t bytes, void **device_ptr);
 void gpu_unpin(void *page);
 gda_status gpu_copy(void *to, const void *from, size_t bytes);
-gda_status gpu_reach(int device, const struct gda_block *block);
+gda_status gpu_enable_peer_access(int device, const struct gda_block *block);
 gda_status gpu_check_atomics(const char *bus_id);
-gda_status gpu_export_block(const struct gda_block *block, struct gda_ticket *ticket);
-gda_status gpu_map(const struct gda_ticket *ticket, char **start);
-void gpu_unmap(const struct gda_ticket *ticket, char *start);
+gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle *ipc);
+gda_status gpu_map(const struct gda_ipc_handle *ipc, char **start);
+void gpu_unmap(const struct gda_ipc_handle *ipc, char *start);
 
 /* queue.c */
 gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
@@ -61,13 +61,13 @@ enum {
     GPU_PINNED = -1,
     GPU_NONE = -2,
 };
-int gpu_holder_of(const void *pointer);
+int gpu_device_of(const void *pointer);
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
 gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset);
 bool gpu_orders_nic_writes(void);
 /* Memory that its owner maps piece by piece has no IPC handle, and goes as descriptors. */
-bool gpu_is_pieced(const void *pointer);
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ticket *ticket,
+bool gpu_is_vmm(const void *pointer);
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);
 gda_status gpu_reserve(size_t bytes, char **start);
 gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
@@ -81,12 +81,12 @@ struct gpu_capture {
     bool active;
     unsigned long long id;
     gpu_graph graph;
-    const gpu_node *tips; /* what the stream's next node would follow */
+    const gpu_node *leaves; /* what the stream's next node would follow */
     size_t count;
 };
 gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture);
 gda_status gpu_capture_follow(gpu_stream stream, gpu_node node);
 /* Makes `node` follow `after` in place of `before`. */
-gda_status gpu_graph_rehang(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after);
+gda_status gpu_graph_reparent(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after);
 
 #endif

@@ -13,36 +13,36 @@
 /* A few requests short of the wrap of what a completion tells. */
 #define FIRST_SERIAL (UINT32_MAX - UINT64_C(100))
 
-static void pass_over(struct rdma *rdma, const char *why)
+static void skip_paths(struct rdma *rdma, const char *why)
 {
-    gda_pass_over(rdma->comm, GDA_PATH_VERBS, "%s", why);
-    gda_pass_over(rdma->comm, GDA_PATH_DIRECT, "%s", why);
+    gda_skip_path(rdma->comm, GDA_PATH_VERBS, "%s", why);
+    gda_skip_path(rdma->comm, GDA_PATH_DIRECT, "%s", why);
 }
 
 /* Both ends come to the same answer. */
 static bool may_reach(const struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
-    const struct rdma_card *own = &rdma->card;
-    bool far = peer->link->path != GDA_PATH_MAPPED;
+    const struct rdma_info *own = &rdma->info;
+    bool remote = peer->base->path != GDA_PATH_MAPPED;
 
-    if (peer->link->transport)
+    if (peer->base->transport)
         return false;
-    if (!own->nics || !peer->card->nics) {
-        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->link->rank : rdma->comm->handle.rank,
-                 own->nics ? peer->card->why : own->why);
-        if (far)
-            pass_over(rdma, gda_last_error());
+    if (!own->nics || !peer->info->nics) {
+        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->comm->handle.rank,
+                 own->nics ? peer->info->why : own->why);
+        if (remote)
+            skip_paths(rdma, gda_last_error());
         return false;
     }
-    for (unsigned channel = 0; channel < (far ? rdma->comm->handle.channels : 1); channel++) {
+    for (unsigned channel = 0; channel < (remote ? rdma->comm->handle.channels : 1); channel++) {
         unsigned nic = rdma_nic_of(own, channel);
         if (rdma_common_family(&own->ports[nic],
-                               &peer->card->ports[rdma_nic_of(peer->card, channel)]) ==
+                               &peer->info->ports[rdma_nic_of(peer->info, channel)]) ==
             RDMA_FAMILIES) {
             gda_fail(GDA_OK, "%s and the NIC of rank %d have no kind of link and address in common",
-                     rdma->nics[nic].name, peer->link->rank);
-            pass_over(rdma, gda_last_error());
+                     rdma->nics[nic].name, peer->base->rank);
+            skip_paths(rdma, gda_last_error());
             return false;
         }
     }
@@ -50,20 +50,20 @@ static bool may_reach(const struct rdma_peer *peer)
 }
 
 /* Besides its stream. Those that no track takes stand in for the raw queues in the probe. */
-static unsigned lanes_for(const struct rdma_peer *peer, bool direct)
+static unsigned qps_for(const struct rdma_peer *peer, bool direct)
 {
     const struct rdma *rdma = peer->rdma;
 
-    if (peer->link->path == GDA_PATH_MAPPED)
-        return peer == rdma_self(rdma) ? rdma->card.nics : 1;
+    if (peer->base->path == GDA_PATH_MAPPED)
+        return peer == rdma_self(rdma) ? rdma->info.nics : 1;
     if (direct)
-        return rdma->card.nics > peer->card->nics ? rdma->card.nics : peer->card->nics;
+        return rdma->info.nics > peer->info->nics ? rdma->info.nics : peer->info->nics;
     return rdma->comm->handle.channels;
 }
 
-static unsigned channel_of(const struct rdma_lane *lane)
+static unsigned channel_of(const struct rdma_qp *qp)
 {
-    return lane == lane->peer->stream ? 0 : (unsigned)(lane - lane->peer->lanes);
+    return qp == qp->peer->stream ? 0 : (unsigned)(qp - qp->peer->qps);
 }
 
 /* A stream needs room for more than a few frames only where it carries a GPU's data. */
@@ -71,7 +71,7 @@ static size_t stream_slot_bytes(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
     size_t bytes =
-        rdma->comm->device >= 0 && !(rdma->card.on_gpu && peer->card->on_gpu) ? 65536 : 4096;
+        rdma->comm->device >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu) ? 65536 : 4096;
 
     return bytes < rdma_largest(peer, 0) ? bytes : rdma_largest(peer, 0);
 }
@@ -82,18 +82,17 @@ static size_t lay_out(struct rdma_peer *peer, unsigned count)
     struct rdma *rdma = peer->rdma;
     size_t bytes = 0;
 
-    peer->lanes = rdma->lanes + rdma->lane_count;
-    peer->stream = peer->lanes + count;
-    rdma->lane_count += count + 1;
-    for (struct rdma_lane *lane = peer->lanes; lane <= peer->stream; lane++) {
-        lane->peer = peer;
-        lane->nic = rdma_nic_of(&rdma->card, channel_of(lane));
-        lane->their_nic = rdma_nic_of(peer->card, channel_of(lane));
-        lane->largest = rdma_largest(peer, channel_of(lane));
-        lane->posted = lane->done = FIRST_SERIAL;
-        lane->slot_bytes =
-            lane == peer->stream ? stream_slot_bytes(peer) : sizeof(struct gda_letter);
-        bytes += lane->slot_bytes * 2 * RDMA_SLOTS;
+    peer->qps = rdma->qps + rdma->qp_count;
+    peer->stream = peer->qps + count;
+    rdma->qp_count += count + 1;
+    for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
+        qp->peer = peer;
+        qp->nic = rdma_nic_of(&rdma->info, channel_of(qp));
+        qp->their_nic = rdma_nic_of(peer->info, channel_of(qp));
+        qp->largest = rdma_largest(peer, channel_of(qp));
+        qp->posted = qp->done = FIRST_SERIAL;
+        qp->slot_bytes = qp == peer->stream ? stream_slot_bytes(peer) : sizeof(struct gda_message);
+        bytes += qp->slot_bytes * 2 * RDMA_SLOTS;
     }
     return bytes;
 }
@@ -101,110 +100,110 @@ static size_t lay_out(struct rdma_peer *peer, unsigned count)
 /* After an error every request completes, signalled or not, so there is room for them all. */
 static gda_status make_completion_queues(struct rdma *rdma)
 {
-    size_t lanes[RDMA_MAX_NICS] = {0};
+    size_t qps[RDMA_MAX_NICS] = {0};
 
-    for (size_t i = 0; i < rdma->lane_count; i++)
-        lanes[rdma->lanes[i].nic]++;
+    for (size_t i = 0; i < rdma->qp_count; i++)
+        qps[rdma->qps[i].nic]++;
     rdma->depth = DEEPEST;
-    while (rdma->depth > SHALLOWEST && lanes[0] * (rdma->depth + RDMA_SLOTS) > MOST_REQUESTS)
+    while (rdma->depth > SHALLOWEST && qps[0] * (rdma->depth + RDMA_SLOTS) > MOST_REQUESTS)
         rdma->depth /= 2;
-    for (unsigned i = 0; i < rdma->card.nics; i++) {
+    for (unsigned i = 0; i < rdma->info.nics; i++) {
         struct rdma_nic *nic = &rdma->nics[i];
-        size_t entries = lanes[i] * (rdma->depth + RDMA_SLOTS) + 1;
+        size_t entries = qps[i] * (rdma->depth + RDMA_SLOTS) + 1;
         if (entries > (size_t)nic->most_completions + 1)
             return gda_fail(GDA_ERR_UNSUPPORTED,
                             "%s cannot serve %zu queue pairs; use fewer channels", nic->name,
-                            lanes[i]);
+                            qps[i]);
         nic->completions =
             verbs.ibv_create_cq(nic->context, entries > 1 ? (int)entries - 1 : 1, NULL, NULL, 0);
         if (!nic->completions)
-            return rdma_refused(nic, 0, "make a completion queue");
+            return rdma_verb_failed(nic, 0, "make a completion queue");
         GDA_TRY(rdma_register_local(nic, &rdma->slots, &nic->slots));
     }
     return GDA_OK;
 }
 
-static gda_status make_pair(struct rdma_lane *lane)
+static gda_status make_qp(struct rdma_qp *qp)
 {
-    const struct rdma *rdma = lane->peer->rdma;
-    const struct rdma_nic *nic = &rdma->nics[lane->nic];
+    const struct rdma *rdma = qp->peer->rdma;
+    const struct rdma_nic *nic = &rdma->nics[qp->nic];
 
     /* No verb tells how much a NIC takes inline. Signals and packets need 16 bytes. */
-    for (unsigned bytes = RDMA_INLINE; !lane->pair && bytes >= 16; bytes /= 2) {
+    for (unsigned bytes = RDMA_INLINE; !qp->handle && bytes >= 16; bytes /= 2) {
         struct ibv_qp_init_attr attributes = {
             .send_cq = nic->completions,
             .recv_cq = nic->completions,
             .cap = {rdma->depth, RDMA_SLOTS, 1, 1, bytes},
             .qp_type = IBV_QPT_RC,
         };
-        lane->most_inline = bytes;
-        lane->pair = verbs.ibv_create_qp(nic->domain, &attributes);
-        if (!lane->pair && errno != EINVAL)
+        qp->most_inline = bytes;
+        qp->handle = verbs.ibv_create_qp(nic->domain, &attributes);
+        if (!qp->handle && errno != EINVAL)
             break;
     }
-    return lane->pair ? GDA_OK : rdma_refused(nic, 0, "make a queue pair");
+    return qp->handle ? GDA_OK : rdma_verb_failed(nic, 0, "make a queue pair");
 }
 
-static gda_status make_lanes(struct rdma *rdma, const bool *wanted, bool direct)
+static gda_status make_qps(struct rdma *rdma, const bool *wanted, bool direct)
 {
     size_t count = 0, bytes = 0;
-    void *seen;
+    void *device_ptr;
 
     for (int i = 0; i < rdma->comm->handle.connected; i++)
-        count += wanted[i] ? lanes_for(&rdma->peers[i], direct) + 1 : 0;
+        count += wanted[i] ? qps_for(&rdma->peers[i], direct) + 1 : 0;
     if (!count)
         return GDA_OK;
-    rdma->lanes = calloc(count, sizeof *rdma->lanes);
-    if (!rdma->lanes)
+    rdma->qps = calloc(count, sizeof *rdma->qps);
+    if (!rdma->qps)
         return gda_out_of_memory();
     for (int i = 0; i < rdma->comm->handle.connected; i++)
-        bytes += wanted[i] ? lay_out(&rdma->peers[i], lanes_for(&rdma->peers[i], direct)) : 0;
-    GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &seen));
+        bytes += wanted[i] ? lay_out(&rdma->peers[i], qps_for(&rdma->peers[i], direct)) : 0;
+    GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &device_ptr));
     GDA_TRY(make_completion_queues(rdma));
 
     char *slots = rdma->slots.base;
-    for (struct rdma_lane *lane = rdma->lanes; lane < rdma->lanes + count; lane++) {
-        lane->slots = slots;
-        slots += lane->slot_bytes * 2 * RDMA_SLOTS;
-        GDA_TRY(make_pair(lane));
+    for (struct rdma_qp *qp = rdma->qps; qp < rdma->qps + count; qp++) {
+        qp->slots = slots;
+        slots += qp->slot_bytes * 2 * RDMA_SLOTS;
+        GDA_TRY(make_qp(qp));
     }
     return GDA_OK;
 }
 
 static void drop(struct rdma_peer *peer)
 {
-    for (struct rdma_lane *lane = peer->lanes; lane && lane <= peer->stream; lane++) {
-        gda_wire_close(lane->wire);
-        free(lane->totals);
-        if (lane->pair)
-            verbs.ibv_destroy_qp(lane->pair);
-        *lane = (struct rdma_lane){0};
+    for (struct rdma_qp *qp = peer->qps; qp && qp <= peer->stream; qp++) {
+        gda_framer_close(qp->framer);
+        free(qp->totals);
+        if (qp->handle)
+            verbs.ibv_destroy_qp(qp->handle);
+        *qp = (struct rdma_qp){0};
     }
-    peer->lanes = peer->stream = NULL;
+    peer->qps = peer->stream = NULL;
     if (peer != rdma_self(peer->rdma))
         rdma_queues_destroy(peer);
 }
 
 static bool has_queues(const struct rdma_peer *peer)
 {
-    return peer->rdma->queues && peer->link->path != GDA_PATH_MAPPED;
+    return peer->rdma->queues && peer->base->path != GDA_PATH_MAPPED;
 }
 
 /* A record has the lanes' numbers, and after them the queues'. */
 static void write_numbers(const struct rdma_peer *peer, uint32_t *numbers)
 {
-    for (const struct rdma_lane *lane = peer->lanes; lane <= peer->stream; lane++)
-        *numbers++ = lane->pair->qp_num;
+    for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
+        *numbers++ = qp->handle->qp_num;
     for (unsigned i = 0; has_queues(peer) && i < peer->rdma->comm->handle.channels; i++)
-        numbers[i] = rdma_queues_of(peer)[i].pair->qp_num;
+        numbers[i] = rdma_queues_of(peer)[i].qp->qp_num;
 }
 
 static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
 {
-    for (struct rdma_lane *lane = peer->lanes; lane <= peer->stream; lane++) {
-        GDA_TRY(rdma_pair_connect(peer, channel_of(lane), lane->pair, *numbers++));
+    for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
+        GDA_TRY(rdma_qp_connect(peer, channel_of(qp), qp->handle, *numbers++));
         for (unsigned slot = 0; slot < RDMA_SLOTS; slot++)
-            rdma_expect(lane, slot);
+            rdma_post_recv(qp, slot);
     }
     return has_queues(peer) ? rdma_queues_connect(peer, numbers) : GDA_OK;
 }
@@ -213,8 +212,8 @@ static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
 static void refuse(struct rdma_peer *peer, uint8_t *answers)
 {
     gda_fail(GDA_OK, "at start-up: %s", gda_last_error());
-    pass_over(peer->rdma, gda_last_error());
-    answers[peer->link->rank] = false;
+    skip_paths(peer->rdma, gda_last_error());
+    answers[peer->base->rank] = false;
 }
 
 static gda_status connect_peers(struct rdma *rdma, gda_status status, uint8_t *answers)
@@ -227,14 +226,15 @@ static gda_status connect_peers(struct rdma *rdma, gda_status status, uint8_t *a
     if (!ours && status == GDA_OK)
         status = gda_out_of_memory();
     for (struct rdma_peer *peer = rdma->peers; status == GDA_OK && peer < end; peer++)
-        if (peer->lanes)
-            write_numbers(peer, ours + (size_t)peer->link->rank * each);
-    status = gda_swap(comm, GDA_STEP_CONNECT, status, ours, each * sizeof *ours, (void *)&theirs);
+        if (peer->qps)
+            write_numbers(peer, ours + (size_t)peer->base->rank * each);
+    status = gda_bootstrap_all_to_all(comm, GDA_STEP_CONNECT, status, ours, each * sizeof *ours,
+                                      (void *)&theirs);
     free(ours);
     GDA_TRY(status);
     for (struct rdma_peer *peer = rdma->peers; peer < end; peer++) {
-        answers[peer->link->rank] = peer->lanes != NULL;
-        if (peer->lanes && connect_peer(peer, theirs + (size_t)peer->link->rank * each) != GDA_OK)
+        answers[peer->base->rank] = peer->qps != NULL;
+        if (peer->qps && connect_peer(peer, theirs + (size_t)peer->base->rank * each) != GDA_OK)
             refuse(peer, answers);
     }
     free(theirs);
@@ -246,10 +246,11 @@ static gda_status compare_answers(struct rdma *rdma, uint8_t *answers)
 {
     uint8_t *theirs;
 
-    GDA_TRY(gda_swap(rdma->comm, GDA_STEP_CONNECT, GDA_OK, answers, 1, (void *)&theirs));
+    GDA_TRY(gda_bootstrap_all_to_all(rdma->comm, GDA_STEP_CONNECT, GDA_OK, answers, 1,
+                                     (void *)&theirs));
     for (int i = 0; i < rdma->comm->handle.connected; i++) {
         struct rdma_peer *peer = &rdma->peers[i];
-        int rank = peer->link->rank;
+        int rank = peer->base->rank;
         if (answers[rank] && !theirs[rank]) {
             gda_fail(GDA_OK, "rank %d cannot reach this one", rank);
             refuse(peer, answers);
@@ -266,27 +267,27 @@ static void probe(struct rdma *rdma, uint8_t *answers)
 {
     uint64_t timeout = rdma->comm->handle.watch.timeout / 2;
     uint64_t deadline = gda_deadline(timeout < PROBE_TIME ? timeout : PROBE_TIME);
-    struct rdma_lane *end = rdma->lanes + rdma->lane_count;
+    struct rdma_qp *end = rdma->qps + rdma->qp_count;
 
-    for (struct rdma_lane *lane = rdma->lanes; lane < end; lane++) {
-        if (!lane->pair)
+    for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
+        if (!qp->handle)
             continue;
-        struct gda_key inbox = rdma_inbox_at(lane->peer, channel_of(lane));
-        struct ibv_send_wr *request = rdma_add(lane, IBV_WR_RDMA_WRITE, 0, 0, 0);
-        request->wr.rdma.remote_addr = inbox.address;
-        request->wr.rdma.rkey = inbox.relaxed;
-        rdma_ring(rdma);
+        struct gda_key signals = rdma_signals_at(qp->peer, channel_of(qp));
+        struct ibv_send_wr *request = rdma_add(qp, IBV_WR_RDMA_WRITE, 0, 0, 0);
+        request->wr.rdma.remote_addr = signals.address;
+        request->wr.rdma.rkey = signals.relaxed;
+        rdma_post_batch(rdma);
     }
-    for (struct rdma_lane *lane = rdma->lanes; lane < end; lane++) {
-        for (uint64_t spins = 0; lane->done != lane->posted && !lane->error; spins++) {
+    for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
+        for (uint64_t spins = 0; qp->done != qp->posted && !qp->error; spins++) {
             if (!rdma_poll(rdma))
                 gda_port_relax(spins);
-            if (lane->done != lane->posted && gda_now() > deadline)
-                rdma_lane_fail(lane, IBV_WC_RESP_TIMEOUT_ERR);
+            if (qp->done != qp->posted && gda_now() > deadline)
+                rdma_qp_fail(qp, IBV_WC_RESP_TIMEOUT_ERR);
         }
-        if (lane->error) {
-            rdma_explain(lane->peer, channel_of(lane), lane->error);
-            refuse(lane->peer, answers);
+        if (qp->error) {
+            rdma_explain(qp->peer, channel_of(qp), qp->error);
+            refuse(qp->peer, answers);
         }
     }
     rdma->failed = NULL;
@@ -300,13 +301,13 @@ static gda_status make_queues(struct rdma *rdma, const bool *wanted, bool *direc
     for (int i = 0; *direct && i < comm->handle.connected; i++) {
         if (wanted[i] && has_queues(&rdma->peers[i]) &&
             rdma_queues_make(&rdma->peers[i]) != GDA_OK) {
-            gda_pass_over(comm, GDA_PATH_DIRECT, "%s", gda_last_error());
+            gda_skip_path(comm, GDA_PATH_DIRECT, "%s", gda_last_error());
             *direct = false;
         }
     }
     GDA_TRY(gda_agree_if(comm, GDA_STEP_CONNECT, GDA_OK, direct));
     if (!*direct) {
-        gda_pass_over(comm, GDA_PATH_DIRECT, "another rank cannot make its queues");
+        gda_skip_path(comm, GDA_PATH_DIRECT, "another rank cannot make its queues");
         rdma_direct_close(rdma);
     }
     return GDA_OK;
@@ -322,8 +323,8 @@ static gda_status connect_wanted(struct rdma *rdma, bool *direct, bool *wanted, 
         GDA_TRY(make_queues(rdma, wanted, direct));
     for (int i = 0;
          !*direct && !(comm->options.paths & GDA_PATH_VERBS) && i < comm->handle.connected; i++)
-        wanted[i] &= comm->links[i].path == GDA_PATH_MAPPED;
-    GDA_TRY(connect_peers(rdma, make_lanes(rdma, wanted, *direct), answers));
+        wanted[i] &= comm->peers[i].path == GDA_PATH_MAPPED;
+    GDA_TRY(connect_peers(rdma, make_qps(rdma, wanted, *direct), answers));
     GDA_TRY(compare_answers(rdma, answers));
     probe(rdma, answers);
     return compare_answers(rdma, answers);
@@ -355,5 +356,5 @@ void rdma_disconnect(struct rdma *rdma)
             verbs.ibv_dereg_mr(nic->slots);
     }
     gda_pinned_free(&gda_host_backend, &rdma->slots);
-    free(rdma->lanes);
+    free(rdma->qps);
 }

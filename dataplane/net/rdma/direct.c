@@ -8,19 +8,19 @@
 #include "devkernels/loopback.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)
-#define WATCHED_AT_ONCE 64U
+#define POLLED_AT_ONCE 64U
 
 bool rdma_direct_ring(struct rdma *rdma)
 {
     bool busy = false;
 
-    for (size_t track = 0; rdma->engine_rings && track < rdma_tracks(rdma); track++) {
-        struct rdma_queue *queue = &rdma->queues[track];
+    for (size_t endpoint = 0; rdma->engine_rings && endpoint < rdma_endpoints(rdma); endpoint++) {
+        struct rdma_queue *queue = &rdma->queues[endpoint];
         /* Pairs with the release in gda_sq_ring. */
-        uint64_t wanted = queue->mirror ? gda_port_load_acquire(&queue->mirror->wanted) : 0;
+        uint64_t wanted = queue->shadow ? gda_port_load_acquire(&queue->shadow->wanted) : 0;
         if (wanted == queue->rung)
             continue;
-        gda_mlx5_ring(queue->record, queue->doorbell, queue->pair->qp_num, wanted);
+        gda_mlx5_ring(queue->record, queue->doorbell, queue->qp->qp_num, wanted);
         queue->rung = wanted;
         busy = true;
     }
@@ -48,32 +48,32 @@ static enum ibv_wc_status error_in(const struct mlx5_err_cqe *entry)
 /* Kernels stop at the first failed entry, so it is never overwritten. */
 static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
-    for (;; queue->watched++) {
-        uint64_t polled = gda_port_load(&queue->mirror->polled);
-        queue->watched = queue->watched < polled ? polled : queue->watched;
-        unsigned kind = gda_mlx5_completion(queue->entries, queue->depth, queue->watched).kind;
+    for (;; queue->checked++) {
+        uint64_t polled = gda_port_load(&queue->shadow->polled);
+        queue->checked = queue->checked < polled ? polled : queue->checked;
+        unsigned kind = gda_mlx5_completion(queue->entries, queue->depth, queue->checked).kind;
         if (kind == GDA_MLX5_UNWRITTEN)
             return IBV_WC_SUCCESS;
         if (kind != GDA_MLX5_DONE)
             return error_in((const struct mlx5_err_cqe *)queue->entries +
-                            queue->watched % queue->depth);
+                            queue->checked % queue->depth);
     }
 }
 
-enum ibv_wc_status rdma_direct_watch(struct rdma *rdma, size_t *track)
+enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
 {
     enum ibv_wc_status error = IBV_WC_SUCCESS;
 
-    for (size_t i = 0; rdma->queues && !error && i < WATCHED_AT_ONCE && i < rdma_tracks(rdma);
+    for (size_t i = 0; rdma->queues && !error && i < POLLED_AT_ONCE && i < rdma_endpoints(rdma);
          i++) {
-        *track = rdma->watching++ % rdma_tracks(rdma);
-        if (rdma->queues[*track].pair)
-            error = first_error(&rdma->queues[*track]);
+        *endpoint = rdma->next_to_check++ % rdma_endpoints(rdma);
+        if (rdma->queues[*endpoint].qp)
+            error = first_error(&rdma->queues[*endpoint]);
     }
     return error;
 }
 
-struct ringer {
+struct doorbell_hook {
     struct gda_hook hook;
     struct rdma *rdma;
 };
@@ -81,25 +81,25 @@ struct ringer {
 static bool ring_for_check(struct gda_hook *hook, bool receive)
 {
     (void)receive;
-    return rdma_direct_ring(((struct ringer *)hook)->rdma);
+    return rdma_direct_ring(((struct doorbell_hook *)hook)->rdma);
 }
 
 /* The check's own words, in pinned memory. */
 enum {
     FAULT,
-    GLANCE,
-    VERDICT,
+    LAST_POLL,
+    RESULT,
     WORDS,
 };
 
 static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const uint64_t *words)
 {
     const gda_comm *comm = rdma->comm;
-    struct ringer ringer = {{ring_for_check}, rdma};
-    void *stream = rdma->engine->mover.stream;
+    struct doorbell_hook doorbell_hook = {{ring_for_check}, rdma};
+    void *stream = rdma->engine->copy_stream.stream;
 
     if (comm->device < 0) {
-        check->watch.hook = &ringer.hook;
+        check->watch.hook = &doorbell_hook.hook;
         gda_loopback_check(check);
         check->watch.hook = NULL;
         return GDA_OK;
@@ -107,7 +107,7 @@ static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const
     GDA_TRY(comm->backend->stream_launch(GDA_KERNEL_LOOPBACK, check, stream));
     /* The kernel has a deadline of its own, once it has started. */
     for (uint64_t spins = 0, deadline = gda_deadline(comm->handle.watch.timeout);
-         !gda_port_load(words + VERDICT) && gda_now() < deadline; spins++)
+         !gda_port_load(words + RESULT) && gda_now() < deadline; spins++)
         if (!rdma_direct_ring(rdma))
             gda_port_relax(spins);
     return comm->backend->queue_sync(NULL, stream);
@@ -118,37 +118,38 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     const gda_comm *comm = rdma->comm;
     const struct rdma_peer *self = rdma_self(rdma);
     uint64_t timeout = comm->handle.watch.timeout / 4;
-    uint64_t *words = rdma_pinned_take(rdma, WORDS * sizeof *words, 2 * sizeof *words);
+    uint64_t *words = rdma_pinned_alloc(rdma, WORDS * sizeof *words, 2 * sizeof *words);
 
     if (!words)
         return gda_out_of_memory();
-    uint64_t *seen = rdma_pinned_seen(rdma, words);
+    uint64_t *device_ptr = rdma_pinned_device_ptr(rdma, words);
     struct gda_loopback check = {
-        rdma_shared_queues(rdma) + gda_track_number(comm, self->link, nic),
-        rdma->inbox_region.strict[nic]->lkey,
-        {seen + FAULT, seen + FAULT, timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
-        seen + VERDICT,
+        rdma_shared_queues(rdma) + gda_endpoint_number(comm, self->base, nic),
+        rdma->signal_region.strict[nic]->lkey,
+        {device_ptr + FAULT, device_ptr + FAULT,
+         timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
+        device_ptr + RESULT,
     };
     GDA_TRY(run_check(rdma, &check, words));
-    if (words[VERDICT] == 1U + GDA_OK)
+    if (words[RESULT] == 1U + GDA_OK)
         return GDA_OK;
 
     enum ibv_wc_status error = first_error(rdma_queues_of(self) + nic);
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
-                    error                                     ? verbs.ibv_wc_status_str(error)
-                    : words[VERDICT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
+                    error                                    ? verbs.ibv_wc_status_str(error)
+                    : words[RESULT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
                     : rdma->engine_rings ? "no answer to the doorbell"
                                          : "no answer to the doorbell; try doorbell=engine");
 }
 
-static gda_status check_maker(const struct rdma *rdma)
+static gda_status check_mlx5(const struct rdma *rdma)
 {
     GDA_TRY(rdma_load_mlx5());
-    for (unsigned i = 0; i < rdma->card.nics; i++) {
+    for (unsigned i = 0; i < rdma->info.nics; i++) {
         const struct rdma_nic *nic = &rdma->nics[i];
         if (!verbs.mlx5dv_is_supported(nic->context->device))
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not an mlx5 (ConnectX) NIC", nic->name);
-        if (!rdma->card.ports[i].atomics)
+        if (!rdma->info.ports[i].atomics)
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no atomics", nic->name);
     }
     return GDA_OK;
@@ -160,23 +161,24 @@ gda_status rdma_direct_open(struct rdma *rdma)
     struct rdma_peer *self = rdma_self(rdma);
     uint32_t numbers[RDMA_MAX_NICS];
 
-    GDA_TRY(check_maker(rdma));
-    rdma->queues = calloc(rdma_tracks(rdma), sizeof *rdma->queues);
+    GDA_TRY(check_mlx5(rdma));
+    rdma->queues = calloc(rdma_endpoints(rdma), sizeof *rdma->queues);
     if (!rdma->queues)
         return gda_out_of_memory();
     rdma->engine_rings = comm->options.doorbell == GDA_DOORBELL_ENGINE;
-    GDA_TRY(gda_upload(comm, NULL, rdma_tracks(rdma) * sizeof(struct gda_sq), &rdma->queue_table));
+    GDA_TRY(
+        gda_upload(comm, NULL, rdma_endpoints(rdma) * sizeof(struct gda_sq), &rdma->queue_table));
     GDA_TRY(gda_upload(comm, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
     GDA_TRY(rdma_queues_make(self));
-    for (unsigned nic = 0; nic < rdma->card.nics; nic++)
-        numbers[nic] = rdma_queues_of(self)[nic].pair->qp_num;
+    for (unsigned nic = 0; nic < rdma->info.nics; nic++)
+        numbers[nic] = rdma_queues_of(self)[nic].qp->qp_num;
     GDA_TRY(rdma_queues_connect(self, numbers));
-    for (unsigned nic = 0; nic < rdma->card.nics; nic++)
+    for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         GDA_TRY(check_nic(rdma, nic));
     comm->host_links.direct = (struct gda_direct){
         rdma_shared_queues(rdma),
         (const uint64_t *)rdma->window_table.base,
-        rdma->card.on_gpu && (rdma->card.unordered || rdma->card.nics > 1),
+        rdma->info.on_gpu && (rdma->info.unordered || rdma->info.nics > 1),
     };
     return GDA_OK;
 }
@@ -203,18 +205,18 @@ void rdma_direct_close(struct rdma *rdma)
 /* Unlike gda_host_flush, it runs no handler of messages. */
 static gda_status flush(gda_host_channel channel)
 {
-    struct gda_errand errand = {.opcode = GDA_DO_FLUSH};
+    struct gda_errand op = {.opcode = GDA_DO_FLUSH};
     gda_comm *comm = channel.comm;
     gda_request request;
 
-    GDA_TRY(gda_host_open(channel, &errand.channel));
+    GDA_TRY(gda_host_open(channel, &op.channel));
     if (comm->device < 0)
-        return gda_host_explain(channel, gda_errand_run(&errand, NULL));
-    GDA_TRY(gda_stream_errand(comm, errand, NULL, NULL, &request));
+        return gda_host_explain(channel, gda_errand_run(&op, NULL));
+    GDA_TRY(gda_host_op_post(comm, op, NULL, NULL, &request));
     gda_status status = GDA_PENDING;
     for (uint64_t spins = 0; status == GDA_PENDING; spins++) {
         gda_port_relax(spins);
-        status = gda_stream_test(comm, request.ticket);
+        status = gda_host_op_test(comm, request.ticket);
     }
     return status;
 }
@@ -222,23 +224,24 @@ static gda_status flush(gda_host_channel channel)
 /* On a GPU each flush takes a kernel, so one copy tells which queues need it. */
 static gda_status find_unfinished(const struct rdma *rdma, bool *unfinished)
 {
-    size_t tracks = rdma_tracks(rdma);
+    size_t endpoints = rdma_endpoints(rdma);
     struct gda_sq *queues = rdma_shared_queues(rdma), *copy = NULL;
     gda_status status = GDA_OK;
 
     if (rdma->comm->device >= 0) {
-        queues = copy = aligned_alloc(alignof(struct gda_sq), tracks * sizeof *copy);
+        queues = copy = aligned_alloc(alignof(struct gda_sq), endpoints * sizeof *copy);
         if (!copy)
             return gda_out_of_memory();
-        status = rdma->comm->backend->copy(copy, rdma_shared_queues(rdma), tracks * sizeof *copy);
+        status =
+            rdma->comm->backend->copy(copy, rdma_shared_queues(rdma), endpoints * sizeof *copy);
     }
-    for (size_t i = 0; status == GDA_OK && i < tracks; i++)
+    for (size_t i = 0; status == GDA_OK && i < endpoints; i++)
         unfinished[i] = gda_port_load(&queues[i].finished) != gda_port_load(&queues[i].reserved);
     free(copy);
     return status;
 }
 
-gda_status rdma_direct_settle(void *state)
+gda_status rdma_direct_quiet(void *state)
 {
     const struct rdma *rdma = state;
     gda_comm *comm = rdma->comm;
@@ -246,20 +249,20 @@ gda_status rdma_direct_settle(void *state)
 
     if (!rdma->queues)
         return GDA_OK;
-    bool *unfinished = calloc(rdma_tracks(rdma), sizeof *unfinished);
+    bool *unfinished = calloc(rdma_endpoints(rdma), sizeof *unfinished);
     gda_status status = unfinished ? find_unfinished(rdma, unfinished) : gda_out_of_memory();
-    for (size_t i = 0; status == GDA_OK && i < rdma_tracks(rdma); i++)
-        if (unfinished[i] && comm->links[i / channels].path == GDA_PATH_DIRECT)
-            status = flush((gda_host_channel){comm, comm->links[i / channels].rank, i % channels});
+    for (size_t i = 0; status == GDA_OK && i < rdma_endpoints(rdma); i++)
+        if (unfinished[i] && comm->peers[i / channels].path == GDA_PATH_DIRECT)
+            status = flush((gda_host_channel){comm, comm->peers[i / channels].rank, i % channels});
     free(unfinished);
     return status;
 }
 
-void rdma_direct_count(void *state, uint32_t track, gda_counters *counters)
+void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters)
 {
     const struct rdma *rdma = state;
-    const struct rdma_queue *queue = &rdma->queues[track];
-    const struct gda_sq_counts *counts = &queue->mirror->counts;
+    const struct rdma_queue *queue = &rdma->queues[endpoint];
+    const struct gda_sq_counts *counts = &queue->shadow->counts;
 
     counters->operations += gda_port_load(&counts->operations);
     counters->bytes += gda_port_load(&counts->bytes);

@@ -20,34 +20,35 @@ static int number_in(const char *text, int most)
     return value <= most ? (int)value : -1;
 }
 
-gda_status rdma_gid_parse(const char *text, struct rdma_gid_wish *wish)
+gda_status rdma_gid_parse(const char *text, struct rdma_gid_filter *filter)
 {
     char address[INET6_ADDRSTRLEN] = "";
 
-    *wish = (struct rdma_gid_wish){text ? number_in(text, MOST_GIDS - 1) : -1, -1, {{0}}};
-    if (!text || wish->index >= 0)
+    *filter = (struct rdma_gid_filter){text ? number_in(text, MOST_GIDS - 1) : -1, -1, {{0}}};
+    if (!text || filter->index >= 0)
         return GDA_OK;
 
     size_t length = strcspn(text, "/");
     memcpy(address, text, length < sizeof address ? length : 0);
-    memcpy(wish->prefix.raw, ipv4_prefix, sizeof ipv4_prefix);
-    int width = inet_pton(AF_INET, address, wish->prefix.raw + sizeof ipv4_prefix) == 1 ? 32 : 128;
+    memcpy(filter->prefix.raw, ipv4_prefix, sizeof ipv4_prefix);
+    int width =
+        inet_pton(AF_INET, address, filter->prefix.raw + sizeof ipv4_prefix) == 1 ? 32 : 128;
     int bits = text[length] ? number_in(text + length + 1, width) : width;
-    if (bits < 0 || (width == 128 && inet_pton(AF_INET6, address, wish->prefix.raw) != 1))
+    if (bits < 0 || (width == 128 && inet_pton(AF_INET6, address, filter->prefix.raw) != 1))
         return gda_fail(GDA_ERR_INVALID,
                         "the gid '%.64s' is not an index below %d, an address, or a prefix such as "
                         "10.1.0.0/16",
                         text, MOST_GIDS);
-    wish->bits = 128 - width + bits;
+    filter->bits = 128 - width + bits;
     return GDA_OK;
 }
 
-static bool is_wished(const struct rdma_gid_wish *wish, int index, const union ibv_gid *gid)
+static bool passes(const struct rdma_gid_filter *filter, int index, const union ibv_gid *gid)
 {
-    for (int bit = 0; bit < wish->bits; bit++)
-        if ((gid->raw[bit / 8] ^ wish->prefix.raw[bit / 8]) & 0x80 >> bit % 8)
+    for (int bit = 0; bit < filter->bits; bit++)
+        if ((gid->raw[bit / 8] ^ filter->prefix.raw[bit / 8]) & 0x80 >> bit % 8)
             return false;
-    return wish->index < 0 || wish->index == index;
+    return filter->index < 0 || filter->index == index;
 }
 
 static enum rdma_family family_of(const struct ibv_gid_entry *entry)
@@ -64,13 +65,13 @@ static enum rdma_family family_of(const struct ibv_gid_entry *entry)
 }
 
 /* What an interface gives itself when it is given no IPv4 address. */
-static bool is_makeshift(const union ibv_gid *gid)
+static bool is_link_local(const union ibv_gid *gid)
 {
     return gid->raw[12] == 169 && gid->raw[13] == 254;
 }
 
 gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
-                           const struct rdma_gid_wish *wish, struct rdma_port *port)
+                           const struct rdma_gid_filter *filter, struct rdma_port *port)
 {
     static const union ibv_gid hole;
     bool found = false;
@@ -82,25 +83,25 @@ gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
                                             sizeof entry);
         /* Through sysfs, a hole or another namespace's entry may read as any of these. */
         if (error && error != ENODATA && error != EINVAL && error != ENODEV)
-            return rdma_refused(nic, error, "read its GID table");
+            return rdma_verb_failed(nic, error, "read its GID table");
         if (error || memcmp(entry.gid.raw, hole.raw, sizeof hole.raw) == 0 ||
-            !is_wished(wish, index, &entry.gid))
+            !passes(filter, index, &entry.gid))
             continue;
         enum rdma_family family = family_of(&entry);
         found = true;
         if (port->gid_indices[family] < 0 ||
-            (family == RDMA_IPV4 && is_makeshift(&port->gids[family]))) {
+            (family == RDMA_IPV4 && is_link_local(&port->gids[family]))) {
             port->gid_indices[family] = (int16_t)index;
             port->gids[family] = entry.gid;
         }
     }
-    if (port->gid_indices[RDMA_IPV6] >= 0 && is_makeshift(&port->gids[RDMA_IPV4]))
+    if (port->gid_indices[RDMA_IPV6] >= 0 && is_link_local(&port->gids[RDMA_IPV4]))
         port->gid_indices[RDMA_IPV4] = -1;
     if (found)
         return GDA_OK;
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no GID%s", nic->name,
-                    wish->index < 0 && wish->bits < 0 ? "; give its interface an IP address"
-                                                      : " that the gid setting takes");
+                    filter->index < 0 && filter->bits < 0 ? "; give its interface an IP address"
+                                                          : " that the gid setting takes");
 }
 
 enum rdma_family rdma_common_family(const struct rdma_port *ours, const struct rdma_port *theirs)

@@ -30,7 +30,7 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
 {
     const struct rdma_nic *nic = &rdma->nics[index];
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
-                 (rdma->card.ports[index].atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+                 (rdma->info.ports[index].atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
 
     region->strict[index] = register_as(nic, &memory, access);
     /* A plain address on a GPU needs the peer-memory module. */
@@ -39,23 +39,23 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
         region->strict[index] = register_as(nic, &memory, access);
     }
     if (!region->strict[index])
-        return rdma_refused(nic, 0, "register memory");
+        return rdma_verb_failed(nic, 0, "register memory");
     /* Where this is refused the strict key serves for both, which is only slower. */
     region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
     return GDA_OK;
 }
 
-gda_status rdma_register(struct rdma *rdma, char *base, const void *seen, size_t bytes, bool on_gpu,
-                         struct rdma_region *region)
+gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
+                         bool on_gpu, struct rdma_region *region)
 {
-    struct memory memory = {base, bytes, (uintptr_t)seen, -1, 0};
+    struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, 0};
     gda_status status = GDA_OK;
 
     if (on_gpu &&
         rdma->comm->backend->export_dmabuf(base, bytes, &memory.fd, &memory.offset) != GDA_OK)
         memory.fd = -1;
     region->address = memory.address;
-    for (unsigned nic = 0; status == GDA_OK && nic < rdma->card.nics; nic++)
+    for (unsigned nic = 0; status == GDA_OK && nic < rdma->info.nics; nic++)
         status = register_with(rdma, nic, memory, region);
     if (memory.fd >= 0)
         close(memory.fd);
@@ -100,17 +100,17 @@ gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *blo
     struct memory memory = {block->base, block->bytes, (uintptr_t)block->base, -1, 0};
 
     *key = register_as(nic, &memory, IBV_ACCESS_LOCAL_WRITE);
-    return *key ? GDA_OK : rdma_refused(nic, 0, "register its buffers");
+    return *key ? GDA_OK : rdma_verb_failed(nic, 0, "register its buffers");
 }
 
-struct gda_key rdma_inbox_at(const struct rdma_peer *peer, unsigned channel)
+struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
 {
     const gda_comm *comm = peer->rdma->comm;
-    struct gda_key key = peer->card->inboxes[rdma_nic_of(peer->card, channel)];
+    struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, channel)];
 
     /* Peers have the same links, so this rank has the same number among theirs. */
     key.address +=
-        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_track_number(comm, comm->own_link, channel);
+        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_endpoint_number(comm, comm->own_peer, channel);
     return key;
 }
 
@@ -127,7 +127,7 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
     window->registration = made;
     if (!made)
         return gda_out_of_memory();
-    if (!window->handle.bytes || (window->on_gpu && !rdma->card.on_gpu))
+    if (!window->handle.bytes || (window->on_gpu && !rdma->info.on_gpu))
         return GDA_OK;
     gda_status status = rdma_register(rdma, window->base, window->handle.base, window->handle.bytes,
                                       window->on_gpu, &made->region);
@@ -157,9 +157,9 @@ gda_status rdma_add_window(void *state, gda_window *window)
 
     for (unsigned nic = 0; status == GDA_OK && nic < RDMA_MAX_NICS; nic++)
         own[nic] = rdma_remote_key(&window->registration->region, nic);
-    GDA_TRY(gda_gather(comm, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
+    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
     for (int i = 0; i < comm->handle.connected; i++)
-        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[comm->links[i].rank],
+        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[comm->peers[i].rank],
                sizeof own);
     free((void *)all);
 
@@ -167,7 +167,7 @@ gda_status rdma_add_window(void *state, gda_window *window)
     GDA_TRY(gda_agree_if(comm, GDA_STEP_WINDOW,
                          rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
     if (window->handle.agent == GDA_AGENT_ENGINE && everywhere)
-        window->handle.agent = (uint8_t)rdma->agent;
+        window->handle.agent = (uint8_t)rdma->atomic_domain;
     return GDA_OK;
 }
 

@@ -10,7 +10,7 @@
 /* Whatever a port says, no mlx5 driver is known to send more. */
 #define LARGEST_REQUEST (1U << 30)
 
-gda_status rdma_refused(const struct rdma_nic *nic, int error, const char *what)
+gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *what)
 {
     struct rlimit locked;
     char advice[96] = "";
@@ -40,13 +40,13 @@ static gda_status open_device(struct rdma_nic *nic, struct ibv_device **devices)
         if (strlen(name) != length || strncmp(name, nic->name, length) != 0)
             continue;
         nic->context = verbs.ibv_open_device(*devices);
-        return nic->context ? GDA_OK : rdma_refused(nic, 0, "be opened");
+        return nic->context ? GDA_OK : rdma_verb_failed(nic, 0, "be opened");
     }
     return GDA_FAIL(GDA_ERR_UNSUPPORTED, "libibverbs finds no %.*s; is its provider installed?",
                     (int)length, nic->name);
 }
 
-static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_wish *wish,
+static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filter *filter,
                                 struct rdma_port *port)
 {
     struct ibv_device_attr device = {0};
@@ -57,7 +57,7 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_wish
         error =
             (verbs.ibv_query_port)(nic->context, nic->port, (struct _compat_ibv_port_attr *)&found);
     if (error)
-        return rdma_refused(nic, error, "describe its port");
+        return rdma_verb_failed(nic, error, "describe its port");
     if (found.state != IBV_PORT_ACTIVE)
         return gda_fail(GDA_ERR_UNSUPPORTED, "the port of %s is not active; see gdactl doctor",
                         nic->name);
@@ -75,99 +75,100 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_wish
     port->ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->global = port->ethernet || found.flags & IBV_QPF_GRH_REQUIRED;
     port->atomics = device.atomic_cap != IBV_ATOMIC_NONE;
-    return rdma_gid_choose(nic, found.gid_tbl_len, wish, port);
+    return rdma_gid_choose(nic, found.gid_tbl_len, filter, port);
 }
 
 /* No more are opened than there are channels to use them. */
 static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
-                             const struct rdma_gid_wish *wish)
+                             const struct rdma_gid_filter *filter)
 {
-    struct rdma_card *card = &rdma->card;
+    struct rdma_info *info = &rdma->info;
     const char *names = rdma->comm->options.nics;
 
     do {
-        struct rdma_nic *nic = &rdma->nics[card->nics];
+        struct rdma_nic *nic = &rdma->nics[info->nics];
         size_t length = strcspn(names, ",");
         snprintf(nic->name, sizeof nic->name, "%.*s",
                  (int)(length < RDMA_NAME ? length : RDMA_NAME), names);
         names += length;
         GDA_TRY(open_device(nic, devices));
-        GDA_TRY(describe_port(nic, wish, &card->ports[card->nics]));
+        GDA_TRY(describe_port(nic, filter, &info->ports[info->nics]));
         nic->domain = verbs.ibv_alloc_pd(nic->context);
         if (!nic->domain)
-            return rdma_refused(nic, 0, "make a protection domain");
-        GDA_TRY(rdma_register_local(nic, &rdma->sink, &nic->sink));
-    } while (++card->nics < RDMA_MAX_NICS && card->nics < rdma->comm->handle.channels && *names++);
+            return rdma_verb_failed(nic, 0, "make a protection domain");
+        GDA_TRY(rdma_register_local(nic, &rdma->scratch, &nic->scratch));
+    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->comm->handle.channels && *names++);
     return GDA_OK;
 }
 
-static void free_inboxes(struct rdma *rdma)
+static void free_signals(struct rdma *rdma)
 {
-    rdma_deregister(&rdma->inbox_region);
-    if (rdma->card.on_gpu && rdma->inboxes.base)
-        rdma->comm->backend->free(&rdma->inboxes);
+    rdma_deregister(&rdma->signal_region);
+    if (rdma->info.on_gpu && rdma->signals.base)
+        rdma->comm->backend->free(&rdma->signals);
     else
-        gda_pinned_free(rdma->comm->backend, &rdma->inboxes);
-    rdma->inboxes.base = NULL;
+        gda_pinned_free(rdma->comm->backend, &rdma->signals);
+    rdma->signals.base = NULL;
 }
 
 /* A signal is ordered only behind data in the same memory, so they go where the windows will be. */
-static gda_status make_inboxes(struct rdma *rdma, bool on_gpu)
+static gda_status make_signals(struct rdma *rdma, bool on_gpu)
 {
-    size_t bytes = rdma_tracks(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);
+    size_t bytes = rdma_endpoints(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);
 
-    free_inboxes(rdma);
-    rdma->card.on_gpu = on_gpu;
+    free_signals(rdma);
+    rdma->info.on_gpu = on_gpu;
     if (on_gpu) {
-        GDA_TRY(gda_upload(rdma->comm, NULL, bytes, &rdma->inboxes));
-        rdma->inboxes_seen = rdma->inboxes.base;
+        GDA_TRY(gda_upload(rdma->comm, NULL, bytes, &rdma->signals));
+        rdma->signals_device_ptr = rdma->signals.base;
     } else {
-        GDA_TRY(gda_pinned_alloc(rdma->comm->backend, bytes, &rdma->inboxes, &rdma->inboxes_seen));
+        GDA_TRY(gda_pinned_alloc(rdma->comm->backend, bytes, &rdma->signals,
+                                 &rdma->signals_device_ptr));
     }
-    GDA_TRY(rdma_register(rdma, rdma->inboxes.base, rdma->inboxes_seen, bytes, on_gpu,
-                          &rdma->inbox_region));
-    for (unsigned nic = 0; nic < rdma->card.nics; nic++)
-        rdma->card.inboxes[nic] = rdma_remote_key(&rdma->inbox_region, nic);
-    rdma->card.unordered = on_gpu && !rdma->comm->backend->orders_nic_writes();
+    GDA_TRY(rdma_register(rdma, rdma->signals.base, rdma->signals_device_ptr, bytes, on_gpu,
+                          &rdma->signal_region));
+    for (unsigned nic = 0; nic < rdma->info.nics; nic++)
+        rdma->info.signals[nic] = rdma_remote_key(&rdma->signal_region, nic);
+    rdma->info.unordered = on_gpu && !rdma->comm->backend->orders_nic_writes();
     return GDA_OK;
 }
 
-gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_wish *wish)
+gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
     const gda_comm *comm = rdma->comm;
-    void *seen;
+    void *device_ptr;
 
     if (!comm->options.nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "it has no RDMA NIC");
     GDA_TRY(rdma_load_verbs());
-    GDA_TRY(gda_random(&rdma->card.first_packet, sizeof rdma->card.first_packet));
-    GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->sink, &seen));
+    GDA_TRY(gda_random(&rdma->info.first_packet, sizeof rdma->info.first_packet));
+    GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->scratch, &device_ptr));
     struct ibv_device **devices = (verbs.ibv_get_device_list)(NULL);
     if (!devices)
         return gda_fail_errno("libibverbs cannot list the NICs");
-    gda_status status = open_named(rdma, devices, wish);
+    gda_status status = open_named(rdma, devices, filter);
     verbs.ibv_free_device_list(devices);
     GDA_TRY(status);
 
-    if (comm->device >= 0 && make_inboxes(rdma, true) == GDA_OK)
+    if (comm->device >= 0 && make_signals(rdma, true) == GDA_OK)
         return GDA_OK;
     if (comm->device >= 0)
-        snprintf(rdma->card.why, sizeof rdma->card.why, "%s", gda_last_error());
-    return make_inboxes(rdma, false);
+        snprintf(rdma->info.why, sizeof rdma->info.why, "%s", gda_last_error());
+    return make_signals(rdma, false);
 }
 
 void rdma_nics_close(struct rdma *rdma)
 {
-    free_inboxes(rdma);
+    free_signals(rdma);
     for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
-        if (nic->sink)
-            verbs.ibv_dereg_mr(nic->sink);
+        if (nic->scratch)
+            verbs.ibv_dereg_mr(nic->scratch);
         if (nic->domain)
             verbs.ibv_dealloc_pd(nic->domain);
         if (nic->context)
             verbs.ibv_close_device(nic->context);
         *nic = (struct rdma_nic){0};
     }
-    gda_pinned_free(&gda_host_backend, &rdma->sink);
-    rdma->card.nics = 0;
+    gda_pinned_free(&gda_host_backend, &rdma->scratch);
+    rdma->info.nics = 0;
 }

@@ -10,19 +10,19 @@
 struct rdma_chunk {
     struct rdma_chunk *next;
     struct gda_block block;
-    void *seen;
+    void *device_ptr;
     size_t used;
 };
 
 /* Several doorbells lie in one page, and a driver maps a page only once. */
 struct rdma_page {
     struct rdma_page *next;
-    void *start, *seen;
+    void *start, *device_ptr;
     unsigned users;
 };
 
 /* The memory is zeroed, and shared so that a fork cannot move it. Returns NULL on failure. */
-void *rdma_pinned_take(struct rdma *rdma, size_t bytes, size_t alignment)
+void *rdma_pinned_alloc(struct rdma *rdma, size_t bytes, size_t alignment)
 {
     struct rdma_chunk *chunk = rdma->chunks;
     size_t at = chunk ? (chunk->used + alignment - 1) / alignment * alignment : 0;
@@ -31,7 +31,7 @@ void *rdma_pinned_take(struct rdma *rdma, size_t bytes, size_t alignment)
         chunk = calloc(1, sizeof *chunk);
         if (!chunk ||
             gda_pinned_alloc(rdma->comm->backend, bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES,
-                             &chunk->block, &chunk->seen) != GDA_OK) {
+                             &chunk->block, &chunk->device_ptr) != GDA_OK) {
             free(chunk);
             return NULL;
         }
@@ -44,12 +44,12 @@ void *rdma_pinned_take(struct rdma *rdma, size_t bytes, size_t alignment)
 }
 
 /* NULL for an address that was not taken here. */
-void *rdma_pinned_seen(const struct rdma *rdma, const void *address)
+void *rdma_pinned_device_ptr(const struct rdma *rdma, const void *address)
 {
     for (const struct rdma_chunk *chunk = rdma->chunks; chunk; chunk = chunk->next) {
         uintptr_t offset = (uintptr_t)address - (uintptr_t)chunk->block.base;
         if (offset < chunk->block.bytes)
-            return (char *)chunk->seen + offset;
+            return (char *)chunk->device_ptr + offset;
     }
     return NULL;
 }
@@ -64,40 +64,41 @@ void rdma_pinned_free(struct rdma *rdma)
 
 static struct rdma_page **find_page(struct rdma *rdma, const void *start)
 {
-    struct rdma_page **link = &rdma->pages;
+    struct rdma_page **entry = &rdma->pages;
 
-    while (*link && (*link)->start != start)
-        link = &(*link)->next;
-    return link;
+    while (*entry && (*entry)->start != start)
+        entry = &(*entry)->next;
+    return entry;
 }
 
-void *rdma_register_map(struct rdma *rdma, void *address, void **page)
+void *rdma_doorbell_map(struct rdma *rdma, void *address, void **page)
 {
     size_t bytes = (size_t)sysconf(_SC_PAGESIZE), offset = (uintptr_t)address % bytes;
     char *start = (char *)address - offset;
-    struct rdma_page **link = find_page(rdma, start), *found = *link;
+    struct rdma_page **entry = find_page(rdma, start), *found = *entry;
 
     if (!found) {
         found = calloc(1, sizeof *found);
-        if (!found || rdma->comm->backend->pin_registers(start, bytes, &found->seen) != GDA_OK) {
+        if (!found ||
+            rdma->comm->backend->pin_registers(start, bytes, &found->device_ptr) != GDA_OK) {
             free(found);
             return NULL;
         }
         found->start = start;
-        *link = found;
+        *entry = found;
     }
     found->users++;
     *page = start;
-    return (char *)found->seen + offset;
+    return (char *)found->device_ptr + offset;
 }
 
-void rdma_register_unmap(struct rdma *rdma, void *page)
+void rdma_doorbell_unmap(struct rdma *rdma, void *page)
 {
-    struct rdma_page **link = find_page(rdma, page), *found = *link;
+    struct rdma_page **entry = find_page(rdma, page), *found = *entry;
 
     if (!found || --found->users)
         return;
     rdma->comm->backend->unpin(page);
-    *link = found->next;
+    *entry = found->next;
     free(found);
 }

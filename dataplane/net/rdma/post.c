@@ -22,28 +22,28 @@
 /* Two covers, and the request itself. */
 #define MOST_REQUESTS 3
 
-struct ibv_send_wr *rdma_add(struct rdma_lane *lane, enum ibv_wr_opcode opcode, uint64_t local,
+struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint64_t local,
                              uint32_t bytes, uint32_t local_key)
 {
-    struct rdma_batch *batch = &lane->peer->rdma->batch;
+    struct rdma_batch *batch = &qp->peer->rdma->batch;
 
-    if (batch->lane != lane || batch->count == RDMA_BATCH)
-        rdma_ring(lane->peer->rdma);
+    if (batch->qp != qp || batch->count == RDMA_BATCH)
+        rdma_post_batch(qp->peer->rdma);
     struct ibv_send_wr *request = &batch->requests[batch->count];
-    batch->lane = lane;
+    batch->qp = qp;
     batch->pieces[batch->count] = (struct ibv_sge){local, bytes, local_key};
-    request->wr_id = rdma_request_id(lane, ++lane->posted);
+    request->wr_id = rdma_request_id(qp, ++qp->posted);
     request->next = request + 1;
     request->sg_list = &batch->pieces[batch->count++];
     request->num_sge = bytes != 0;
     request->opcode = opcode;
-    request->send_flags = lane->fence_next ? IBV_SEND_FENCE : 0;
-    lane->fence_next = false;
+    request->send_flags = qp->fence_next ? IBV_SEND_FENCE : 0;
+    qp->fence_next = false;
     return request;
 }
 
 /* One completion stands for the whole batch. */
-void rdma_ring(struct rdma *rdma)
+void rdma_post_batch(struct rdma *rdma)
 {
     struct rdma_batch *batch = &rdma->batch;
     struct ibv_send_wr *refused;
@@ -53,91 +53,91 @@ void rdma_ring(struct rdma *rdma)
     batch->requests[batch->count - 1].next = NULL;
     batch->requests[batch->count - 1].send_flags |= IBV_SEND_SIGNALED;
     batch->count = 0;
-    if (ibv_post_send(batch->lane->pair, batch->requests, &refused) != 0)
-        rdma_lane_fail(batch->lane, IBV_WC_LOC_QP_OP_ERR);
-    if (batch->lane->track)
-        gda_count(&batch->lane->track->counters.doorbells, 1);
+    if (ibv_post_send(batch->qp->handle, batch->requests, &refused) != 0)
+        rdma_qp_fail(batch->qp, IBV_WC_LOC_QP_OP_ERR);
+    if (batch->qp->endpoint)
+        gda_count(&batch->qp->endpoint->counters.doorbells, 1);
 }
 
-static bool has_room(const struct rdma_lane *lane)
+static bool has_room(const struct rdma_qp *qp)
 {
-    return lane->posted - lane->done + MOST_REQUESTS <= lane->peer->rdma->depth;
+    return qp->posted - qp->done + MOST_REQUESTS <= qp->peer->rdma->depth;
 }
 
-static struct ibv_send_wr *add_to_sink(struct rdma_lane *lane, enum ibv_wr_opcode opcode,
-                                       uint32_t bytes)
+static struct ibv_send_wr *add_to_scratch(struct rdma_qp *qp, enum ibv_wr_opcode opcode,
+                                          uint32_t bytes)
 {
-    const struct rdma *rdma = lane->peer->rdma;
-    return rdma_add(lane, opcode, (uintptr_t)rdma->sink.base, bytes,
-                    rdma->nics[lane->nic].sink->lkey);
+    const struct rdma *rdma = qp->peer->rdma;
+    return rdma_add(qp, opcode, (uintptr_t)rdma->scratch.base, bytes,
+                    rdma->nics[qp->nic].scratch->lkey);
 }
 
-static void aim(struct ibv_send_wr *request, uint64_t address, uint32_t key)
+static void set_remote(struct ibv_send_wr *request, uint64_t address, uint32_t key)
 {
     request->wr.rdma.remote_addr = address;
     request->wr.rdma.rkey = key;
 }
 
-static struct gda_key inbox_of(const struct rdma_lane *lane)
+static struct gda_key signals_of(const struct rdma_qp *qp)
 {
-    return rdma_inbox_at(lane->peer, (unsigned)(lane - lane->peer->lanes));
+    return rdma_signals_at(qp->peer, (unsigned)(qp - qp->peer->qps));
 }
 
 /* For when the request just added covers all before it. */
-static void covered(struct rdma_lane *lane)
+static void covered(struct rdma_qp *qp)
 {
-    lane->dirty = false;
-    lane->cover = lane->posted;
-    if (lane->guard == NOT_YET_POSTED)
-        lane->guard = lane->cover;
+    qp->dirty = false;
+    qp->cover = qp->posted;
+    if (qp->guard == NOT_YET_POSTED)
+        qp->guard = qp->cover;
 }
 
-static void cover(struct rdma_lane *lane)
+static void cover(struct rdma_qp *qp)
 {
-    struct gda_key inbox = inbox_of(lane), apart = lane->apart;
+    struct gda_key signals = signals_of(qp), host_write = qp->host_write;
 
-    if (!lane->dirty && !apart.address)
+    if (!qp->dirty && !host_write.address)
         return;
-    if (lane->dirty)
-        aim(add_to_sink(lane, IBV_WR_RDMA_READ, 1), inbox.address, inbox.strict);
-    if (apart.address) {
-        aim(add_to_sink(lane, IBV_WR_RDMA_READ, 1), apart.address, apart.strict);
-        lane->apart.address = 0;
-        lane->fence_next = true;
+    if (qp->dirty)
+        set_remote(add_to_scratch(qp, IBV_WR_RDMA_READ, 1), signals.address, signals.strict);
+    if (host_write.address) {
+        set_remote(add_to_scratch(qp, IBV_WR_RDMA_READ, 1), host_write.address, host_write.strict);
+        qp->host_write.address = 0;
+        qp->fence_next = true;
     }
-    covered(lane);
+    covered(qp);
 }
 
 /* Has the NIC hold the next request back until all earlier writes have landed. */
-static void hold(struct rdma_lane *lane)
+static void hold(struct rdma_qp *qp)
 {
-    cover(lane);
-    lane->fence_next |= lane->done < lane->cover;
+    cover(qp);
+    qp->fence_next |= qp->done < qp->cover;
 }
 
-static bool nic_drained(struct rdma_lane *lane)
+static bool nic_drained(struct rdma_qp *qp)
 {
-    cover(lane);
-    return lane->done == lane->posted;
+    cover(qp);
+    return qp->done == qp->posted;
 }
 
-static bool wire_drained(struct rdma_lane *lane)
+static bool framer_drained(struct rdma_qp *qp)
 {
-    struct rdma_lane *stream = lane->peer->stream;
+    struct rdma_qp *stream = qp->peer->stream;
 
-    if (lane->wired && gda_wire_mark(stream->wire, &lane->passed, lane->marked + 1)) {
-        lane->marked++;
-        lane->wired = false;
-        rdma_list(stream);
+    if (qp->framed && gda_framer_mark(stream->framer, &qp->passed, qp->marked + 1)) {
+        qp->marked++;
+        qp->framed = false;
+        rdma_activate(stream);
     }
-    return !lane->wired && lane->passed == lane->marked;
+    return !qp->framed && qp->passed == qp->marked;
 }
 
 /* Writes words that need not outlive the call. */
-static struct ibv_send_wr *add_words(struct rdma_lane *lane, const uint64_t *words, uint32_t bytes)
+static struct ibv_send_wr *add_words(struct rdma_qp *qp, const uint64_t *words, uint32_t bytes)
 {
-    struct rdma_batch *batch = &lane->peer->rdma->batch;
-    struct ibv_send_wr *request = rdma_add(lane, IBV_WR_RDMA_WRITE, 0, bytes, 0);
+    struct rdma_batch *batch = &qp->peer->rdma->batch;
+    struct ibv_send_wr *request = rdma_add(qp, IBV_WR_RDMA_WRITE, 0, bytes, 0);
 
     request->sg_list->addr =
         (uintptr_t)memcpy(batch->words[request - batch->requests], words, bytes);
@@ -145,9 +145,9 @@ static struct ibv_send_wr *add_words(struct rdma_lane *lane, const uint64_t *wor
     return request;
 }
 
-static void add_atomic(struct rdma_lane *lane, uint64_t address, uint32_t key, uint64_t value)
+static void add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint64_t value)
 {
-    struct ibv_send_wr *request = add_to_sink(lane, IBV_WR_ATOMIC_FETCH_AND_ADD, sizeof value);
+    struct ibv_send_wr *request = add_to_scratch(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, sizeof value);
 
     request->wr.atomic.remote_addr = address;
     request->wr.atomic.rkey = key;
@@ -155,34 +155,34 @@ static void add_atomic(struct rdma_lane *lane, uint64_t address, uint32_t key, u
     request->wr.atomic.swap = 0;
 }
 
-static uint32_t choose_key(const struct rdma_lane *lane, struct gda_key key, bool strict)
+static uint32_t choose_key(const struct rdma_qp *qp, struct gda_key key, bool strict)
 {
     uint32_t chosen = strict ? key.strict : key.relaxed;
 
     if (chosen == key.strict)
-        gda_count(&lane->track->counters.strict_writes, 1);
+        gda_count(&qp->endpoint->counters.strict_writes, 1);
     return chosen;
 }
 
-static void add_signal(struct rdma_lane *lane, const struct gda_task *task)
+static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 {
-    struct gda_key inbox = inbox_of(lane);
-    uint64_t address = inbox.address + sizeof(uint64_t) * task->signal;
-    uint32_t key = choose_key(lane, inbox, true);
+    struct gda_key signals = signals_of(qp);
+    uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
+    uint32_t key = choose_key(qp, signals, true);
 
-    if (lane->apart.address || lane->peer->card->unordered)
-        hold(lane);
-    lane->fence_next |= lane->done < lane->added;
-    lane->fence_next |= task->after_signals && lane->done < lane->cover;
+    if (qp->host_write.address || qp->peer->info->unordered)
+        hold(qp);
+    qp->fence_next |= qp->done < qp->added;
+    qp->fence_next |= task->after_signals && qp->done < qp->cover;
     /* Nobody else writes this counter, so its new total does as well as an addition. */
-    if (lane->totals) {
-        lane->totals[task->signal] += task->operand;
-        aim(add_words(lane, &lane->totals[task->signal], sizeof(uint64_t)), address, key);
-        lane->dirty |= lane->peer->card->unordered; /* such a GPU may show the next one first */
+    if (qp->totals) {
+        qp->totals[task->signal] += task->operand;
+        set_remote(add_words(qp, &qp->totals[task->signal], sizeof(uint64_t)), address, key);
+        qp->dirty |= qp->peer->info->unordered; /* such a GPU may show the next one first */
         return;
     }
-    add_atomic(lane, address, key, task->operand);
-    covered(lane);
+    add_atomic(qp, address, key, task->operand);
+    covered(qp);
 }
 
 static struct gda_key key_at(const gda_window *window, size_t place, uint64_t offset)
@@ -193,65 +193,65 @@ static struct gda_key key_at(const gda_window *window, size_t place, uint64_t of
     return key;
 }
 
-static struct gda_key their_key(const struct rdma_lane *lane, const struct gda_task *task)
+static struct gda_key their_key(const struct rdma_qp *qp, const struct gda_task *task)
 {
-    size_t place = RDMA_KEY_AT(rdma_link_number(lane->peer), lane->their_nic);
+    size_t place = RDMA_KEY_AT(rdma_peer_number(qp->peer), qp->their_nic);
 
     return task->opcode == GDA_DO_GET ? key_at(task->from, place, task->from_offset)
                                       : key_at(task->to, place, task->to_offset);
 }
 
-static struct gda_key own_key(const struct rdma_lane *lane, const struct gda_task *task)
+static struct gda_key own_key(const struct rdma_qp *qp, const struct gda_task *task)
 {
-    return task->opcode == GDA_DO_GET ? key_at(task->to, lane->nic, task->to_offset)
-                                      : key_at(task->from, lane->nic, task->from_offset);
+    return task->opcode == GDA_DO_GET ? key_at(task->to, qp->nic, task->to_offset)
+                                      : key_at(task->from, qp->nic, task->from_offset);
 }
 
 /* A put's next `bytes`, a packet or an accumulate. */
-static void add_write(struct rdma_lane *lane, const struct gda_task *task, uint32_t bytes)
+static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t bytes)
 {
-    struct gda_key remote = their_key(lane, task);
-    bool guarded = lane->done < lane->guard, apart = lane->peer->card->on_gpu && !task->to->on_gpu;
-    uint32_t key = choose_key(lane, remote, guarded || task->opcode == GDA_DO_ACCUMULATE);
+    struct gda_key remote = their_key(qp, task);
+    bool guarded = qp->done < qp->guard, host_write = qp->peer->info->on_gpu && !task->to->on_gpu;
+    uint32_t key = choose_key(qp, remote, guarded || task->opcode == GDA_DO_ACCUMULATE);
     uint64_t words[2];
 
-    if (guarded && (apart || lane->apart.address || lane->peer->card->unordered))
-        hold(lane);
-    else if (lane->guard == NOT_YET_POSTED && lane->cover <= lane->done)
-        cover(lane); /* one at a time, however many fences there are */
+    if (guarded && (host_write || qp->host_write.address || qp->peer->info->unordered))
+        hold(qp);
+    else if (qp->guard == NOT_YET_POSTED && qp->cover <= qp->done)
+        cover(qp); /* one at a time, however many fences there are */
 
     if (task->opcode == GDA_DO_ACCUMULATE) {
-        add_atomic(lane, remote.address, key, task->operand);
-        lane->added = lane->posted;
+        add_atomic(qp, remote.address, key, task->operand);
+        qp->added = qp->posted;
     } else if (task->opcode == GDA_DO_PACKET) {
         gda_packet_store(words, task->operand, task->signal);
-        aim(add_words(lane, words, sizeof words), remote.address, key);
+        set_remote(add_words(qp, words, sizeof words), remote.address, key);
     } else {
-        struct gda_key local = own_key(lane, task);
-        bool inlined = bytes <= lane->most_inline && !task->from->on_gpu;
+        struct gda_key local = own_key(qp, task);
+        bool inlined = bytes <= qp->most_inline && !task->from->on_gpu;
         struct ibv_send_wr *request =
-            rdma_add(lane, IBV_WR_RDMA_WRITE,
+            rdma_add(qp, IBV_WR_RDMA_WRITE,
                      inlined ? (uintptr_t)task->from->base + task->from_offset : local.address,
                      bytes, local.relaxed);
         request->send_flags |= inlined ? IBV_SEND_INLINE : 0;
-        aim(request, remote.address, key);
+        set_remote(request, remote.address, key);
     }
-    if (apart)
-        lane->apart = remote;
-    lane->dirty |= !apart;
+    if (host_write)
+        qp->host_write = remote;
+    qp->dirty |= !host_write;
 }
 
-static bool add_transfer(struct rdma_lane *lane, struct gda_task *task)
+static bool add_transfer(struct rdma_qp *qp, struct gda_task *task)
 {
-    while (task->bytes && has_room(lane)) {
-        uint32_t bytes = task->bytes < lane->largest ? (uint32_t)task->bytes : lane->largest;
+    while (task->bytes && has_room(qp)) {
+        uint32_t bytes = task->bytes < qp->largest ? (uint32_t)task->bytes : qp->largest;
         if (task->opcode == GDA_DO_GET) {
-            struct gda_key local = own_key(lane, task), remote = their_key(lane, task);
-            aim(rdma_add(lane, IBV_WR_RDMA_READ, local.address, bytes, local.relaxed),
-                remote.address, remote.relaxed);
-            lane->got |= task->to->on_gpu && lane->peer->rdma->card.unordered;
+            struct gda_key local = own_key(qp, task), remote = their_key(qp, task);
+            set_remote(rdma_add(qp, IBV_WR_RDMA_READ, local.address, bytes, local.relaxed),
+                       remote.address, remote.relaxed);
+            qp->got |= task->to->on_gpu && qp->peer->rdma->info.unordered;
         } else {
-            add_write(lane, task, bytes);
+            add_write(qp, task, bytes);
         }
         task->to_offset += bytes;
         task->from_offset += bytes;
@@ -261,99 +261,99 @@ static bool add_transfer(struct rdma_lane *lane, struct gda_task *task)
 }
 
 /* Its arrival is told by a strict write to host memory, so only a GPU's data could come later. */
-static bool add_message(struct rdma_lane *lane, const struct gda_letter *letter)
+static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
 {
-    size_t bytes = offsetof(struct gda_letter, data) + letter->bytes;
-    char *slot = rdma_outgoing(lane);
+    size_t bytes = offsetof(struct gda_message, data) + message->bytes;
+    char *slot = rdma_send_slot(qp);
 
     if (!slot)
         return false;
-    if (lane->peer->card->on_gpu)
-        hold(lane);
-    memcpy(slot, letter, bytes);
-    rdma_send(lane, bytes);
+    if (qp->peer->info->on_gpu)
+        hold(qp);
+    memcpy(slot, message, bytes);
+    rdma_send(qp, bytes);
     return true;
 }
 
 /* This rank's GPU shows what a get has brought only once the same NIC has read it. */
-static bool gets_shown(struct rdma_lane *lane)
+static bool gets_visible(struct rdma_qp *qp)
 {
-    struct rdma_lane *loopback = rdma_self(lane->peer->rdma)->lanes + lane->nic;
+    struct rdma_qp *loopback = rdma_self(qp->peer->rdma)->qps + qp->nic;
 
-    if (lane->got && nic_drained(lane) && has_room(loopback)) {
+    if (qp->got && nic_drained(qp) && has_room(loopback)) {
         loopback->dirty = true;
         cover(loopback);
-        lane->seen = loopback->posted;
-        lane->got = false;
+        qp->flush_read = loopback->posted;
+        qp->got = false;
     }
-    return !lane->got && (!lane->seen || lane->seen <= loopback->done);
+    return !qp->got && (!qp->flush_read || qp->flush_read <= loopback->done);
 }
 
-static bool add_flush(struct rdma_lane *lane, const struct gda_task *task)
+static bool add_flush(struct rdma_qp *qp, const struct gda_task *task)
 {
-    if (lane->flush_count == RDMA_FLUSHES || ((lane->got || lane->seen) && !gets_shown(lane)))
+    if (qp->flush_count == RDMA_FLUSHES || ((qp->got || qp->flush_read) && !gets_visible(qp)))
         return false;
-    cover(lane);
-    unsigned place = (lane->first_flush + lane->flush_count++) % RDMA_FLUSHES;
-    lane->flushes[place].after = lane->posted;
-    lane->flushes[place].task = *task;
-    rdma_report_flushes(lane);
+    cover(qp);
+    unsigned place = (qp->first_flush + qp->flush_count++) % RDMA_FLUSHES;
+    qp->flushes[place].after = qp->posted;
+    qp->flushes[place].task = *task;
+    rdma_report_flushes(qp);
     return true;
 }
 
-static bool needs_wire(const struct rdma_lane *lane, const struct gda_task *task)
+static bool needs_framer(const struct rdma_qp *qp, const struct gda_task *task)
 {
     switch (task->opcode) {
     case GDA_DO_PUT:
-    case GDA_DO_GET: return !their_key(lane, task).address || !own_key(lane, task).address;
-    case GDA_DO_PACKET: return !their_key(lane, task).address;
+    case GDA_DO_GET: return !their_key(qp, task).address || !own_key(qp, task).address;
+    case GDA_DO_PACKET: return !their_key(qp, task).address;
     case GDA_DO_ACCUMULATE: return task->to->handle.agent < GDA_AGENT_NIC;
     default: return false;
     }
 }
 
 /* Returns false where the task, or what is left of it, must wait. */
-static bool carry_out(struct rdma_lane *lane, struct gda_task *task)
+static bool execute(struct rdma_qp *qp, struct gda_task *task)
 {
     if (task->opcode == GDA_DO_FENCE) {
-        if (lane->wired && !gda_wire_take(lane->peer->stream->wire, lane->track, task))
+        if (qp->framed && !gda_framer_post(qp->peer->stream->framer, qp->endpoint, task))
             return false;
-        lane->guard = lane->dirty || lane->apart.address ? NOT_YET_POSTED : lane->cover;
+        qp->guard = qp->dirty || qp->host_write.address ? NOT_YET_POSTED : qp->cover;
         return true;
     }
-    if (!has_room(lane))
+    if (!has_room(qp))
         return false;
-    if (needs_wire(lane, task)) {
-        if (!nic_drained(lane))
+    if (needs_framer(qp, task)) {
+        if (!nic_drained(qp))
             return false;
-        lane->wired = true;
-        rdma_list(lane->peer->stream);
-        return gda_wire_take(lane->peer->stream->wire, lane->track, task);
+        qp->framed = true;
+        rdma_activate(qp->peer->stream);
+        return gda_framer_post(qp->peer->stream->framer, qp->endpoint, task);
     }
-    if (!wire_drained(lane))
+    if (!framer_drained(qp))
         return false;
     switch (task->opcode) {
     case GDA_DO_PUT:
-    case GDA_DO_GET: return add_transfer(lane, task);
+    case GDA_DO_GET: return add_transfer(qp, task);
     case GDA_DO_ACCUMULATE:
-    case GDA_DO_PACKET: add_write(lane, task, 0); return true;
-    case GDA_DO_SIGNAL: add_signal(lane, task); return true;
-    case GDA_DO_MESSAGE: return add_message(lane, (const struct gda_letter *)task->operand);
-    default: return add_flush(lane, task);
+    case GDA_DO_PACKET: add_write(qp, task, 0); return true;
+    case GDA_DO_SIGNAL: add_signal(qp, task); return true;
+    case GDA_DO_MESSAGE: return add_message(qp, (const struct gda_message *)task->operand);
+    default: return add_flush(qp, task);
     }
 }
 
-bool rdma_post(void *state, struct gda_track *track)
+bool rdma_post(void *state, struct gda_endpoint *endpoint)
 {
     struct rdma *rdma = state;
-    struct rdma_lane *lane = track->state;
-    struct gda_task *task = gda_track_peek(track);
-    uint64_t taken = track->taken, left = task->bytes;
+    struct rdma_qp *qp = endpoint->state;
+    struct gda_task *task = gda_endpoint_peek(endpoint);
+    uint64_t taken = endpoint->taken, left = task->bytes;
 
-    while (task && !lane->error && carry_out(lane, task)) {
-        gda_track_pop(rdma->engine, track);
-        task = gda_track_peek(track);
+    while (task && !qp->error && execute(qp, task)) {
+        gda_endpoint_pop(rdma->engine, endpoint);
+        task = gda_endpoint_peek(endpoint);
     }
-    rdma_ring(rdma);
-    return !task || track->taken != taken || task->bytes != left;
+    rdma_post_batch(rdma);
+    return !task || endpoint->taken != taken || task->bytes != left;
 }

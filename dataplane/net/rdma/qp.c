@@ -7,7 +7,7 @@
 #define RECEIVER_PAUSE 8 /* 160 microseconds */
 
 /* A try lasts 4,096 ns times two to this power. All of them end well within the ranks' deadline. */
-static uint8_t patience(const gda_comm *comm)
+static uint8_t ack_timeout(const gda_comm *comm)
 {
     uint8_t power = 20;
 
@@ -16,27 +16,27 @@ static uint8_t patience(const gda_comm *comm)
     return power;
 }
 
-static const struct rdma_port *port_of(const struct rdma_card *card, unsigned channel)
+static const struct rdma_port *port_of(const struct rdma_info *info, unsigned channel)
 {
-    return &card->ports[rdma_nic_of(card, channel)];
+    return &info->ports[rdma_nic_of(info, channel)];
 }
 
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel)
 {
-    unsigned ours = port_of(&peer->rdma->card, channel)->largest;
-    unsigned theirs = port_of(peer->card, channel)->largest;
+    unsigned ours = port_of(&peer->rdma->info, channel)->largest;
+    unsigned theirs = port_of(peer->info, channel)->largest;
 
     return ours < theirs ? ours : theirs;
 }
 
-gda_status rdma_pair_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *pair,
-                             uint32_t their_number)
+gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *qp,
+                           uint32_t their_number)
 {
     const struct rdma *rdma = peer->rdma;
     const gda_comm_options *options = &rdma->comm->options;
-    const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->card, channel)];
-    const struct rdma_port *ours = port_of(&rdma->card, channel),
-                           *theirs = port_of(peer->card, channel);
+    const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
+    const struct rdma_port *ours = port_of(&rdma->info, channel),
+                           *theirs = port_of(peer->info, channel);
     enum rdma_family family = rdma_common_family(ours, theirs);
     uint8_t reads = ours->reads < theirs->reads ? ours->reads : theirs->reads;
     struct ibv_qp_attr opened = {
@@ -49,7 +49,7 @@ gda_status rdma_pair_connect(const struct rdma_peer *peer, unsigned channel, str
         .qp_state = IBV_QPS_RTR,
         .path_mtu = ours->mtu < theirs->mtu ? ours->mtu : theirs->mtu,
         .dest_qp_num = their_number,
-        .rq_psn = peer->card->first_packet & 0xffffff,
+        .rq_psn = peer->info->first_packet & 0xffffff,
         .max_dest_rd_atomic = reads,
         .min_rnr_timer = RECEIVER_PAUSE,
         .ah_attr = {.dlid = theirs->lid,
@@ -58,8 +58,8 @@ gda_status rdma_pair_connect(const struct rdma_peer *peer, unsigned channel, str
     };
     struct ibv_qp_attr sending = {
         .qp_state = IBV_QPS_RTS,
-        .sq_psn = rdma->card.first_packet & 0xffffff,
-        .timeout = patience(rdma->comm),
+        .sq_psn = rdma->info.first_packet & 0xffffff,
+        .timeout = ack_timeout(rdma->comm),
         .retry_cnt = RETRIES,
         .rnr_retry = RECEIVER_RETRIES_FOR_EVER,
         .max_rd_atomic = reads,
@@ -77,18 +77,18 @@ gda_status rdma_pair_connect(const struct rdma_peer *peer, unsigned channel, str
         };
     }
     int error = verbs.ibv_modify_qp(
-        pair, &opened, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+        qp, &opened, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (!error)
-        error = verbs.ibv_modify_qp(pair, &receiving,
+        error = verbs.ibv_modify_qp(qp, &receiving,
                                     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                                         IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
                                         IBV_QP_MIN_RNR_TIMER);
     if (!error)
         error =
-            verbs.ibv_modify_qp(pair, &sending,
+            verbs.ibv_modify_qp(qp, &sending,
                                 IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                                     IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
-    return error ? rdma_refused(nic, error, "connect a queue pair") : GDA_OK;
+    return error ? rdma_verb_failed(nic, error, "connect a queue pair") : GDA_OK;
 }
 
 static const char *likely_cause(enum ibv_wc_status error)
@@ -110,13 +110,13 @@ static const char *likely_cause(enum ibv_wc_status error)
 gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error)
 {
     const struct rdma *rdma = peer->rdma;
-    int rank = peer->link->rank;
+    int rank = peer->base->rank;
     /* The kernel takes a dead process's keys away before its queue pairs. */
     bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
                 error == IBV_WC_REM_ACCESS_ERR;
 
     return gda_fail(
         gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",
-        rdma->nics[rdma_nic_of(&rdma->card, channel)].name, rank, rdma->comm->cards[rank].host,
+        rdma->nics[rdma_nic_of(&rdma->info, channel)].name, rank, rdma->comm->peer_info[rank].host,
         channel, verbs.ibv_wc_status_str(error), likely_cause(error));
 }

@@ -10,7 +10,7 @@ static void *allocate(struct ibv_pd *domain, void *rdma, size_t bytes, size_t al
 {
     (void)domain, (void)kind;
     /* A doorbell record gets a cache line to itself. */
-    return rdma_pinned_take(rdma, bytes < 64 ? 64 : bytes, alignment < 64 ? 64 : alignment);
+    return rdma_pinned_alloc(rdma, bytes < 64 ? 64 : bytes, alignment < 64 ? 64 : alignment);
 }
 
 /* All of it goes together, in rdma_direct_close. */
@@ -35,10 +35,10 @@ static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
         .pd_context = rdma,
     };
     queue->domain = ibv_alloc_parent_domain(nic->context, &attributes);
-    return queue->domain ? GDA_OK : rdma_refused(nic, 0, "make a parent domain");
+    return queue->domain ? GDA_OK : rdma_verb_failed(nic, 0, "make a parent domain");
 }
 
-static gda_status make_pair(const struct rdma_nic *nic, struct rdma_queue *queue, unsigned depth)
+static gda_status make_qp(const struct rdma_nic *nic, struct rdma_queue *queue, unsigned depth)
 {
     /* The library adds one. It cannot overrun, since it is as deep as the send queue. */
     struct ibv_cq_init_attr_ex completions = {
@@ -52,10 +52,10 @@ static gda_status make_pair(const struct rdma_nic *nic, struct rdma_queue *queue
     queue->completions =
         ibv_cq_ex_to_cq(verbs.mlx5dv_create_cq(nic->context, &completions, &entries));
     if (!queue->completions)
-        return rdma_refused(nic, 0, "make a raw completion queue");
+        return rdma_verb_failed(nic, 0, "make a raw completion queue");
 
     /* With only these operations, the library budgets one block for each request. */
-    struct ibv_qp_init_attr_ex pair = {
+    struct ibv_qp_init_attr_ex qp = {
         .send_cq = queue->completions,
         .recv_cq = queue->completions,
         .cap = {.max_send_wr = depth, .max_send_sge = 1},
@@ -67,44 +67,43 @@ static gda_status make_pair(const struct rdma_nic *nic, struct rdma_queue *queue
     };
     struct mlx5dv_qp_init_attr results = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
                                           .create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE};
-    queue->pair = verbs.mlx5dv_create_qp(nic->context, &pair, &results);
-    return queue->pair ? GDA_OK : rdma_refused(nic, 0, "make a raw queue pair");
+    queue->qp = verbs.mlx5dv_create_qp(nic->context, &qp, &results);
+    return queue->qp ? GDA_OK : rdma_verb_failed(nic, 0, "make a raw queue pair");
 }
 
 static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct rdma_queue *queue)
 {
-    struct mlx5dv_qp pair = {0};
+    struct mlx5dv_qp qp = {0};
     struct mlx5dv_cq completions = {0};
-    struct mlx5dv_obj objects = {.qp = {queue->pair, &pair},
-                                 .cq = {queue->completions, &completions}};
+    struct mlx5dv_obj objects = {.qp = {queue->qp, &qp}, .cq = {queue->completions, &completions}};
     int error = verbs.mlx5dv_init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ);
 
     if (error)
-        return rdma_refused(nic, error, "show its queues");
-    if (pair.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
-        pair.sq.wqe_cnt < GDA_SQ_LEAST_DEPTH || completions.cqe_cnt != pair.sq.wqe_cnt ||
-        !rdma_pinned_seen(rdma, pair.sq.buf) || !rdma_pinned_seen(rdma, pair.dbrec) ||
-        !rdma_pinned_seen(rdma, completions.buf))
+        return rdma_verb_failed(nic, error, "show its queues");
+    if (qp.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
+        qp.sq.wqe_cnt < GDA_SQ_LEAST_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
+        !rdma_pinned_device_ptr(rdma, qp.sq.buf) || !rdma_pinned_device_ptr(rdma, qp.dbrec) ||
+        !rdma_pinned_device_ptr(rdma, completions.buf))
         return gda_fail(GDA_ERR_UNSUPPORTED, "libmlx5 has not laid out the queues of %s as asked",
                         nic->name);
-    queue->requests = pair.sq.buf;
+    queue->requests = qp.sq.buf;
     queue->entries = completions.buf;
-    queue->record = pair.dbrec + MLX5_SND_DBR;
-    queue->doorbell = pair.bf.reg;
-    queue->depth = pair.sq.wqe_cnt;
-    queue->mirror = rdma_pinned_take(rdma, sizeof *queue->mirror, sizeof *queue->mirror);
-    return queue->mirror ? GDA_OK : gda_out_of_memory();
+    queue->record = qp.dbrec + MLX5_SND_DBR;
+    queue->doorbell = qp.bf.reg;
+    queue->depth = qp.sq.wqe_cnt;
+    queue->shadow = rdma_pinned_alloc(rdma, sizeof *queue->shadow, sizeof *queue->shadow);
+    return queue->shadow ? GDA_OK : gda_out_of_memory();
 }
 
 struct rdma_queue *rdma_queues_of(const struct rdma_peer *peer)
 {
-    return peer->rdma->queues + gda_track_number(peer->rdma->comm, peer->link, 0);
+    return peer->rdma->queues + gda_endpoint_number(peer->rdma->comm, peer->base, 0);
 }
 
 static unsigned queue_count(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
-    return peer == rdma_self(rdma) ? rdma->card.nics : rdma->comm->handle.channels;
+    return peer == rdma_self(rdma) ? rdma->info.nics : rdma->comm->handle.channels;
 }
 
 gda_status rdma_queues_make(struct rdma_peer *peer)
@@ -112,13 +111,13 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
     struct rdma *rdma = peer->rdma;
     unsigned depth = DEEPEST;
 
-    while (depth > GDA_SQ_LEAST_DEPTH && rdma_tracks(rdma) * depth > MOST_REQUESTS)
+    while (depth > GDA_SQ_LEAST_DEPTH && rdma_endpoints(rdma) * depth > MOST_REQUESTS)
         depth /= 2;
     for (unsigned channel = 0; channel < queue_count(peer); channel++) {
-        const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->card, channel)];
+        const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
         struct rdma_queue *queue = rdma_queues_of(peer) + channel;
         GDA_TRY(make_domain(rdma, nic, queue));
-        GDA_TRY(make_pair(nic, queue, depth));
+        GDA_TRY(make_qp(nic, queue, depth));
         GDA_TRY(expose(rdma, nic, queue));
     }
     return GDA_OK;
@@ -129,23 +128,23 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
     struct rdma *rdma = peer->rdma;
     const gda_comm *comm = rdma->comm;
     struct rdma_queue *queue = rdma_queues_of(peer) + channel;
-    unsigned nic = rdma_nic_of(&rdma->card, channel);
-    uint32_t sink_key = rdma->nics[nic].sink->lkey;
+    unsigned nic = rdma_nic_of(&rdma->info, channel);
+    uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
     struct gda_sq made = {
-        .requests = rdma_pinned_seen(rdma, queue->requests),
-        .completions = rdma_pinned_seen(rdma, queue->entries),
-        .record = rdma_pinned_seen(rdma, queue->record),
-        .mirror = rdma_pinned_seen(rdma, queue->mirror),
-        .inbox = rdma_inbox_at(peer, channel),
-        .sink = {(uintptr_t)rdma->sink.base, sink_key, sink_key},
-        .number = queue->pair->qp_num,
+        .requests = rdma_pinned_device_ptr(rdma, queue->requests),
+        .completions = rdma_pinned_device_ptr(rdma, queue->entries),
+        .record = rdma_pinned_device_ptr(rdma, queue->record),
+        .mirror = rdma_pinned_device_ptr(rdma, queue->shadow),
+        .inbox = rdma_signals_at(peer, channel),
+        .sink = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
+        .number = queue->qp->qp_num,
         .depth = queue->depth,
         .largest = rdma_largest(peer, channel),
         .own_key = nic,
         .their_key =
-            (uint32_t)RDMA_KEY_AT(rdma_link_number(peer), rdma_nic_of(peer->card, channel)),
-        .loopback = gda_track_number(comm, comm->own_link, nic),
-        .unordered = peer->card->unordered,
+            (uint32_t)RDMA_KEY_AT(rdma_peer_number(peer), rdma_nic_of(peer->info, channel)),
+        .loopback = gda_endpoint_number(comm, comm->own_peer, nic),
+        .unordered = peer->info->unordered,
         .reserved = GDA_SQ_START,
         .turn = 2 * GDA_SQ_START,
         .finished = GDA_SQ_START,
@@ -155,9 +154,9 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 
     /* A driver that has refused one doorbell will refuse the rest. */
     if (!rdma->engine_rings)
-        made.doorbell = rdma_register_map(rdma, queue->doorbell, &queue->page);
+        made.doorbell = rdma_doorbell_map(rdma, queue->doorbell, &queue->page);
     rdma->engine_rings = !made.doorbell;
-    queue->rung = queue->mirror->wanted = GDA_SQ_START;
+    queue->rung = queue->shadow->wanted = GDA_SQ_START;
     return made;
 }
 
@@ -166,11 +165,11 @@ gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_num
     const gda_comm *comm = peer->rdma->comm;
 
     for (unsigned channel = 0; channel < queue_count(peer); channel++) {
-        GDA_TRY(rdma_pair_connect(peer, channel, rdma_queues_of(peer)[channel].pair,
-                                  their_numbers[channel]));
+        GDA_TRY(rdma_qp_connect(peer, channel, rdma_queues_of(peer)[channel].qp,
+                                their_numbers[channel]));
         struct gda_sq made = for_kernels(peer, channel);
         GDA_TRY(comm->backend->copy(rdma_shared_queues(peer->rdma) +
-                                        gda_track_number(comm, peer->link, channel),
+                                        gda_endpoint_number(comm, peer->base, channel),
                                     &made, sizeof made));
     }
     return GDA_OK;
@@ -182,9 +181,9 @@ void rdma_queues_destroy(struct rdma_peer *peer)
 
     for (unsigned channel = 0; rdma->queues && channel < rdma->comm->handle.channels; channel++) {
         struct rdma_queue *queue = rdma_queues_of(peer) + channel;
-        rdma_register_unmap(rdma, queue->page);
-        if (queue->pair)
-            verbs.ibv_destroy_qp(queue->pair);
+        rdma_doorbell_unmap(rdma, queue->page);
+        if (queue->qp)
+            verbs.ibv_destroy_qp(queue->qp);
         if (queue->completions)
             verbs.ibv_destroy_cq(queue->completions);
         if (queue->domain)

@@ -3,40 +3,39 @@
 
 #include "dataplane/net/rdma/rdma.h"
 
-static char *incoming(const struct rdma_lane *lane, uint64_t number)
+static char *incoming(const struct rdma_qp *qp, uint64_t number)
 {
-    return lane->slots + number % RDMA_SLOTS * lane->slot_bytes;
+    return qp->slots + number % RDMA_SLOTS * qp->slot_bytes;
 }
 
-static uint32_t key_of_slots(const struct rdma_lane *lane)
+static uint32_t key_of_slots(const struct rdma_qp *qp)
 {
-    return lane->peer->rdma->nics[lane->nic].slots->lkey;
+    return qp->peer->rdma->nics[qp->nic].slots->lkey;
 }
 
-char *rdma_outgoing(const struct rdma_lane *lane)
+char *rdma_send_slot(const struct rdma_qp *qp)
 {
-    bool in_flight = lane->done < lane->sent_as[lane->sent % RDMA_SLOTS];
-    return in_flight ? NULL : incoming(lane, lane->sent) + RDMA_SLOTS * lane->slot_bytes;
+    bool in_flight = qp->done < qp->sent_as[qp->sent % RDMA_SLOTS];
+    return in_flight ? NULL : incoming(qp, qp->sent) + RDMA_SLOTS * qp->slot_bytes;
 }
 
-void rdma_send(struct rdma_lane *lane, size_t bytes)
+void rdma_send(struct rdma_qp *qp, size_t bytes)
 {
-    struct ibv_send_wr *request = rdma_add(lane, IBV_WR_SEND, (uintptr_t)rdma_outgoing(lane),
-                                           (uint32_t)bytes, key_of_slots(lane));
+    struct ibv_send_wr *request =
+        rdma_add(qp, IBV_WR_SEND, (uintptr_t)rdma_send_slot(qp), (uint32_t)bytes, key_of_slots(qp));
 
-    request->send_flags |= bytes <= lane->most_inline ? IBV_SEND_INLINE : 0;
-    lane->sent_as[lane->sent++ % RDMA_SLOTS] = lane->posted;
+    request->send_flags |= bytes <= qp->most_inline ? IBV_SEND_INLINE : 0;
+    qp->sent_as[qp->sent++ % RDMA_SLOTS] = qp->posted;
 }
 
-void rdma_expect(struct rdma_lane *lane, uint64_t number)
+void rdma_post_recv(struct rdma_qp *qp, uint64_t number)
 {
-    struct ibv_sge slot = {(uintptr_t)incoming(lane, number), (uint32_t)lane->slot_bytes,
-                           key_of_slots(lane)};
-    struct ibv_recv_wr request = {rdma_request_id(lane, 0) | RDMA_RECEIVED, NULL, &slot, 1},
-                       *refused;
+    struct ibv_sge slot = {(uintptr_t)incoming(qp, number), (uint32_t)qp->slot_bytes,
+                           key_of_slots(qp)};
+    struct ibv_recv_wr request = {rdma_request_id(qp, 0) | RDMA_RECEIVED, NULL, &slot, 1}, *refused;
 
-    if (ibv_post_recv(lane->pair, &request, &refused) != 0)
-        rdma_lane_fail(lane, IBV_WC_LOC_QP_OP_ERR);
+    if (ibv_post_recv(qp->handle, &request, &refused) != 0)
+        rdma_qp_fail(qp, IBV_WC_LOC_QP_OP_ERR);
 }
 
 /* Copies between a slot and the parts, from `skip` bytes into these. Returns how much fitted. */
@@ -57,93 +56,93 @@ static size_t copy_parts(char *slot, size_t room, const struct iovec *parts, uns
     return copied;
 }
 
-static size_t stream_write(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t stream_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct rdma_lane *lane = (struct rdma_lane *)carrier;
+    struct rdma_qp *qp = (struct rdma_qp *)ops;
     size_t wrote = 0;
 
-    for (char *slot; !lane->error && (slot = rdma_outgoing(lane));) {
-        size_t bytes = copy_parts(slot, lane->slot_bytes, parts, count, wrote, true);
+    for (char *slot; !qp->error && (slot = rdma_send_slot(qp));) {
+        size_t bytes = copy_parts(slot, qp->slot_bytes, parts, count, wrote, true);
         if (!bytes)
             break;
-        rdma_send(lane, bytes);
-        rdma_ring(lane->peer->rdma);
+        rdma_send(qp, bytes);
+        rdma_post_batch(qp->peer->rdma);
         wrote += bytes;
     }
     return wrote;
 }
 
-static size_t stream_read(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t stream_read(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct rdma_lane *lane = (struct rdma_lane *)carrier;
+    struct rdma_qp *qp = (struct rdma_qp *)ops;
     size_t got = 0;
 
-    while (lane->taken != lane->arrived) {
-        size_t left = lane->lengths[lane->taken % RDMA_SLOTS] - lane->read;
+    while (qp->taken != qp->arrived) {
+        size_t left = qp->lengths[qp->taken % RDMA_SLOTS] - qp->read;
         size_t bytes =
-            copy_parts(incoming(lane, lane->taken) + lane->read, left, parts, count, got, false);
+            copy_parts(incoming(qp, qp->taken) + qp->read, left, parts, count, got, false);
         got += bytes;
-        lane->read += bytes;
+        qp->read += bytes;
         if (bytes < left)
             break;
-        lane->read = 0;
-        rdma_expect(lane, lane->taken++);
+        qp->read = 0;
+        rdma_post_recv(qp, qp->taken++);
     }
     return got;
 }
 
-gda_status rdma_stream_open(struct rdma_lane *stream)
+gda_status rdma_stream_open(struct rdma_qp *stream)
 {
-    stream->carrier = (struct gda_carrier){stream_write, stream_read};
-    return gda_wire_open(stream->peer->rdma->engine, stream->peer->link, &stream->carrier,
-                         &stream->wire);
+    stream->ops = (struct gda_stream_ops){stream_write, stream_read};
+    return gda_framer_open(stream->peer->rdma->engine, stream->peer->base, &stream->ops,
+                           &stream->framer);
 }
 
 /* A full lobby keeps the slots taken, and so in the end holds the sender up. */
-static bool deliver_letters(struct rdma_lane *lane)
+static bool deliver_messages(struct rdma_qp *qp)
 {
-    const gda_comm *comm = lane->peer->rdma->comm;
-    uint64_t taken = lane->taken;
+    const gda_comm *comm = qp->peer->rdma->comm;
+    uint64_t taken = qp->taken;
 
-    while (lane->taken != lane->arrived) {
-        struct gda_letter letter = {0};
-        memcpy(&letter, incoming(lane, lane->taken), lane->lengths[lane->taken % RDMA_SLOTS]);
-        letter.source = lane->peer->link->rank;
-        if (letter.bytes > sizeof letter.data || letter.channel >= comm->handle.channels)
-            rdma_lane_fail(lane, IBV_WC_BAD_RESP_ERR);
-        if (lane->error || !gda_letter_deliver(gda_lobby_of(comm, comm->near_self), &letter))
+    while (qp->taken != qp->arrived) {
+        struct gda_message message = {0};
+        memcpy(&message, incoming(qp, qp->taken), qp->lengths[qp->taken % RDMA_SLOTS]);
+        message.source = qp->peer->base->rank;
+        if (message.bytes > sizeof message.data || message.channel >= comm->handle.channels)
+            rdma_qp_fail(qp, IBV_WC_BAD_RESP_ERR);
+        if (qp->error || !gda_message_push(gda_host_control_of(comm, comm->local_self), &message))
             break;
-        rdma_expect(lane, lane->taken++);
+        rdma_post_recv(qp, qp->taken++);
     }
-    return lane->taken != taken;
+    return qp->taken != taken;
 }
 
-void rdma_list(struct rdma_lane *lane)
+void rdma_activate(struct rdma_qp *qp)
 {
-    if (lane->listed)
+    if (qp->active)
         return;
-    lane->listed = true;
-    lane->next_listed = lane->peer->rdma->listed;
-    lane->peer->rdma->listed = lane;
+    qp->active = true;
+    qp->next_active = qp->peer->rdma->active;
+    qp->peer->rdma->active = qp;
 }
 
-bool rdma_serve(struct rdma *rdma, bool receive)
+bool rdma_serve_active(struct rdma *rdma, bool receive)
 {
-    struct rdma_lane *next = rdma->listed;
+    struct rdma_qp *next = rdma->active;
     bool busy = false;
 
-    rdma->listed = NULL;
-    for (struct rdma_lane *lane = next; lane; lane = next) {
-        struct gda_wire *wire = lane->wire;
-        next = lane->next_listed;
+    rdma->active = NULL;
+    for (struct rdma_qp *qp = next; qp; qp = next) {
+        struct gda_framer *framer = qp->framer;
+        next = qp->next_active;
         if (receive)
-            busy |= wire ? gda_wire_pull(wire) : deliver_letters(lane);
-        if (wire)
-            busy |= gda_wire_push(wire);
-        lane->listed = false;
-        if (lane->taken != lane->arrived ||
-            (wire && (gda_wire_must_push(wire) || gda_wire_must_pull(wire))))
-            rdma_list(lane);
+            busy |= framer ? gda_framer_receive(framer) : deliver_messages(qp);
+        if (framer)
+            busy |= gda_framer_send(framer);
+        qp->active = false;
+        if (qp->taken != qp->arrived ||
+            (framer && (gda_framer_must_send(framer) || gda_framer_must_receive(framer))))
+            rdma_activate(qp);
     }
     return busy;
 }

@@ -36,7 +36,7 @@ static bool read_address(const struct gda_interface *entry, struct gda_address *
 
     *address = (struct gda_address){
         .ip = ip,
-        .doubtful = !(entry->flags & IFF_RUNNING) ||
+        .unlikely = !(entry->flags & IFF_RUNNING) ||
                     gda_name_matches("docker,veth,virbr,br-,cni,flannel,cali", entry->name,
                                      GDA_MATCH_PREFIX),
     };
@@ -45,25 +45,25 @@ static bool read_address(const struct gda_interface *entry, struct gda_address *
     return !(IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 169 && ip.s6_addr[13] == 254);
 }
 
-gda_status gda_door_addresses(const char *interfaces, struct gda_door *door)
+gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info)
 {
     struct gda_interface *all;
     struct gda_address address;
 
     GDA_TRY(gda_interfaces(interfaces, &all));
     /* The doubtful ones come second, so that they are the ones left out. */
-    for (int doubtful = 0; doubtful < 2; doubtful++) {
+    for (int unlikely = 0; unlikely < 2; unlikely++) {
         for (const struct gda_interface *entry = all; *entry->name; entry++) {
-            if (!read_address(entry, &address) || address.doubtful != doubtful)
+            if (!read_address(entry, &address) || address.unlikely != unlikely)
                 continue;
             if (entry->flags & IFF_LOOPBACK)
-                door->has_loopback = true;
-            else if (door->count < GDA_ADDRESSES)
-                door->addresses[door->count++] = address;
+                info->has_loopback = true;
+            else if (info->count < GDA_ADDRESSES)
+                info->addresses[info->count++] = address;
         }
     }
     free(all);
-    if (door->count || door->has_loopback)
+    if (info->count || info->has_loopback)
         return GDA_OK;
     return gda_fail(GDA_ERR_UNREACHABLE,
                     "no interface%s%s is up and has an address that is not link-local",
@@ -79,8 +79,8 @@ static bool in_subnet(const struct gda_address *net, const struct in6_addr *ip)
 }
 
 /* From 0, the likeliest, to 3; or 4 for an address that would lead back to this host. */
-static unsigned doubt_of(const struct gda_door *ours, const struct gda_address *theirs,
-                         bool same_host)
+static unsigned priority_of(const struct gda_tcp_info *ours, const struct gda_address *theirs,
+                            bool same_host)
 {
     bool neighbour = false;
 
@@ -90,25 +90,25 @@ static unsigned doubt_of(const struct gda_door *ours, const struct gda_address *
             return 4;
         neighbour |= in_subnet(own, &theirs->ip);
     }
-    return 2 * theirs->doubtful + !neighbour;
+    return 2 * theirs->unlikely + !neighbour;
 }
 
-unsigned gda_door_routes(const struct gda_door *ours, const struct gda_door *theirs, bool same_host,
-                         struct in6_addr routes[GDA_ADDRESSES + 1])
+unsigned gda_tcp_routes(const struct gda_tcp_info *ours, const struct gda_tcp_info *theirs,
+                        bool same_host, struct in6_addr routes[GDA_ADDRESSES + 1])
 {
     unsigned count = 0;
 
     if (same_host && theirs->has_loopback)
         routes[count++] = gda_loopback;
-    for (unsigned doubt = 0; doubt < 4; doubt++)
+    for (unsigned priority = 0; priority < 4; priority++)
         for (unsigned i = 0; i < theirs->count && i < GDA_ADDRESSES; i++)
-            if (doubt_of(ours, &theirs->addresses[i], same_host) == doubt)
+            if (priority_of(ours, &theirs->addresses[i], same_host) == priority)
                 routes[count++] = theirs->addresses[i].ip;
     return count;
 }
 
-gda_status gda_door_open(const struct in6_addr *only, unsigned first_port, unsigned last_port,
-                         uint16_t *port, int *listener)
+gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_port,
+                                   unsigned last_port, uint16_t *port, int *listener)
 {
     union gda_ip ip = socket_address(only ? only : &in6addr_any);
 
@@ -125,7 +125,7 @@ gda_status gda_door_open(const struct in6_addr *only, unsigned first_port, unsig
                : gda_fail_errno("cannot listen on a TCP port");
 }
 
-int gda_door_knock(const struct in6_addr *ip, uint16_t port)
+int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port)
 {
     union gda_ip address = socket_address(ip);
     return gda_tcp_connect(&address.any, port);

@@ -15,14 +15,14 @@
 /* Ranks compare notes this often, so that one's failure ends the others' waiting. */
 #define ROUND (GDA_SECOND / 5)
 /* For an address that says nothing, when there is another to try and when there is not. */
-#define SHORT_PATIENCE (4 * GDA_SECOND)
-#define LONG_PATIENCE (30 * GDA_SECOND)
+#define SHORT_TIMEOUT (4 * GDA_SECOND)
+#define LONG_TIMEOUT (30 * GDA_SECOND)
 #define RESETS 16
-#define CALLS 32
+#define CONNECTS 32
 /* Callers that have not yet said who they are. One more pushes out the oldest. */
-#define VISITORS 128
+#define ACCEPTS 128
 
-struct hello {
+struct tcp_hello {
     uint8_t secret[16];
     int32_t rank;
     uint32_t index;
@@ -31,21 +31,21 @@ struct hello {
 struct pending {
     int fd;
     size_t got;
-    struct hello hello;
+    struct tcp_hello hello;
     /* Of a call only. */
     size_t socket;
     unsigned route, resets;
-    bool greeted;
-    uint64_t patience;
+    bool hello_sent;
+    uint64_t deadline;
 };
 
-struct meeting {
+struct tcp_handshake {
     gda_comm *comm;
     unsigned each;
     int *sockets, listener;
-    struct gda_door *doors;
-    size_t next_call, missing, visits;
-    struct pending pending[CALLS + VISITORS];
+    struct gda_tcp_info *infos;
+    size_t next_connect, missing, accepts;
+    struct pending pending[CONNECTS + ACCEPTS];
 };
 
 static void drop(struct pending *pending)
@@ -61,31 +61,31 @@ static bool same_host(const gda_comm *comm, int rank)
 }
 
 /* Tries the routes from call->route on. `error` is what the one before came to. */
-static gda_status knock(struct meeting *meeting, struct pending *call, int error)
+static gda_status connect_next(struct tcp_handshake *handshake, struct pending *outgoing, int error)
 {
-    const gda_comm *comm = meeting->comm;
-    int rank = comm->links[call->socket / meeting->each].rank;
-    const struct gda_door *door = &meeting->doors[rank];
+    const gda_comm *comm = handshake->comm;
+    int rank = comm->peers[outgoing->socket / handshake->each].rank;
+    const struct gda_tcp_info *info = &handshake->infos[rank];
     struct in6_addr routes[GDA_ADDRESSES + 1];
     unsigned count =
-        gda_door_routes(&meeting->doors[comm->handle.rank], door, same_host(comm, rank), routes);
+        gda_tcp_routes(&handshake->infos[comm->handle.rank], info, same_host(comm, rank), routes);
     char text[INET6_ADDRSTRLEN];
 
-    drop(call);
+    drop(outgoing);
     if (!count)
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "tcp: rank %d (on %s) has no address that leads there from here; name an "
                         "interface",
-                        rank, comm->cards[rank].host);
-    for (; call->route < count; call->route++) {
-        *call = (struct pending){
-            .fd = gda_door_knock(&routes[call->route], door->port),
-            .socket = call->socket,
-            .route = call->route,
-            .resets = call->resets,
-            .patience = gda_deadline(call->route + 1 < count ? SHORT_PATIENCE : LONG_PATIENCE),
+                        rank, comm->peer_info[rank].host);
+    for (; outgoing->route < count; outgoing->route++) {
+        *outgoing = (struct pending){
+            .fd = gda_tcp_connect_to(&routes[outgoing->route], info->port),
+            .socket = outgoing->socket,
+            .route = outgoing->route,
+            .resets = outgoing->resets,
+            .deadline = gda_deadline(outgoing->route + 1 < count ? SHORT_TIMEOUT : LONG_TIMEOUT),
         };
-        if (call->fd >= 0)
+        if (outgoing->fd >= 0)
             return GDA_OK;
         error = errno;
     }
@@ -93,24 +93,24 @@ static gda_status knock(struct meeting *meeting, struct pending *call, int error
     inet_ntop(four ? AF_INET : AF_INET6, routes->s6_addr + (four ? 12 : 0), text, sizeof text);
     errno = error;
     gda_status status = gda_fail_errno("tcp: cannot connect to rank %d (on %s) at %s port %u%s",
-                                       rank, comm->cards[rank].host, text, door->port,
+                                       rank, comm->peer_info[rank].host, text, info->port,
                                        count > 1 ? ", or at its other addresses" : "");
     return error == EMFILE ? status : GDA_ERR_UNREACHABLE;
 }
 
-static bool greet(const struct meeting *meeting, int fd, int rank, uint32_t index)
+static bool send_hello(const struct tcp_handshake *handshake, int fd, int rank, uint32_t index)
 {
-    struct hello hello = {.rank = meeting->comm->handle.rank, .index = index};
+    struct tcp_hello hello = {.rank = handshake->comm->handle.rank, .index = index};
 
-    memcpy(hello.secret, meeting->doors[rank].secret, sizeof hello.secret);
+    memcpy(hello.secret, handshake->infos[rank].secret, sizeof hello.secret);
     /* A new socket has room for this much. */
     return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
 }
 
 /* Returns 0 for a whole hello with this rank's secret, EAGAIN for part of one, or another errno. */
-static int hear(const struct meeting *meeting, struct pending *pending)
+static int receive_hello(const struct tcp_handshake *handshake, struct pending *pending)
 {
-    const uint8_t *secret = meeting->doors[meeting->comm->handle.rank].secret;
+    const uint8_t *secret = handshake->infos[handshake->comm->handle.rank].secret;
     ssize_t got = recv(pending->fd, (char *)&pending->hello + pending->got,
                        sizeof pending->hello - pending->got, 0);
     unsigned differs = 0;
@@ -126,153 +126,158 @@ static int hear(const struct meeting *meeting, struct pending *pending)
     return differs ? EACCES : 0;
 }
 
-static void keep(struct meeting *meeting, struct pending *pending, size_t socket)
+static void keep(struct tcp_handshake *handshake, struct pending *pending, size_t socket)
 {
-    meeting->sockets[socket] = pending->fd;
+    handshake->sockets[socket] = pending->fd;
     pending->fd = -1;
-    meeting->missing--;
+    handshake->missing--;
 }
 
-static gda_status serve_call(struct meeting *meeting, struct pending *call, bool ready)
+static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending *outgoing,
+                                 bool ready)
 {
-    int rank = meeting->comm->links[call->socket / meeting->each].rank;
-    int error = gda_now() > call->patience ? ETIMEDOUT : EAGAIN;
+    int rank = handshake->comm->peers[outgoing->socket / handshake->each].rank;
+    int error = gda_now() > outgoing->deadline ? ETIMEDOUT : EAGAIN;
 
-    if (ready && call->greeted) {
-        error = hear(meeting, call);
+    if (ready && outgoing->hello_sent) {
+        error = receive_hello(handshake, outgoing);
     } else if (ready) {
-        call->greeted = greet(meeting, call->fd, rank, (uint32_t)(call->socket % meeting->each));
-        error = call->greeted ? EAGAIN : errno;
+        outgoing->hello_sent = send_hello(handshake, outgoing->fd, rank,
+                                          (uint32_t)(outgoing->socket % handshake->each));
+        error = outgoing->hello_sent ? EAGAIN : errno;
         /* The peer may have taken this connection for good, so it must not be given up lightly. */
-        call->patience = gda_deadline(LONG_PATIENCE);
+        outgoing->deadline = gda_deadline(LONG_TIMEOUT);
     }
-    if (!error && call->hello.rank == rank)
-        keep(meeting, call, call->socket);
-    if (call->fd < 0 || error == EAGAIN)
+    if (!error && outgoing->hello.rank == rank)
+        keep(handshake, outgoing, outgoing->socket);
+    if (outgoing->fd < 0 || error == EAGAIN)
         return GDA_OK;
     /* A caller that was slow to speak may have been pushed out by others. */
-    call->route += (error != ECONNRESET && error != EPIPE) || ++call->resets % RESETS == 0;
-    return knock(meeting, call, error ? error : EACCES);
+    outgoing->route += (error != ECONNRESET && error != EPIPE) || ++outgoing->resets % RESETS == 0;
+    return connect_next(handshake, outgoing, error ? error : EACCES);
 }
 
-static void serve_visitor(struct meeting *meeting, struct pending *visitor)
+static void serve_accepted(struct tcp_handshake *handshake, struct pending *accepted)
 {
-    const gda_comm *comm = meeting->comm;
-    int error = hear(meeting, visitor);
-    const struct gda_link *link = error ? NULL : gda_link_to(comm, visitor->hello.rank);
+    const gda_comm *comm = handshake->comm;
+    int error = receive_hello(handshake, accepted);
+    const struct gda_net_peer *peer = error ? NULL : gda_peer_of(comm, accepted->hello.rank);
 
-    if (link && link->rank > comm->handle.rank && visitor->hello.index < meeting->each) {
-        size_t socket = (size_t)(link - comm->links) * meeting->each + visitor->hello.index;
-        if (meeting->sockets[socket] == -1 && greet(meeting, visitor->fd, link->rank, 0))
-            keep(meeting, visitor, socket);
+    if (peer && peer->rank > comm->handle.rank && accepted->hello.index < handshake->each) {
+        size_t socket = (size_t)(peer - comm->peers) * handshake->each + accepted->hello.index;
+        if (handshake->sockets[socket] == -1 && send_hello(handshake, accepted->fd, peer->rank, 0))
+            keep(handshake, accepted, socket);
     }
     if (error != EAGAIN)
-        drop(visitor);
+        drop(accepted);
 }
 
-static gda_status admit_visitors(struct meeting *meeting)
+static gda_status accept_pending(struct tcp_handshake *handshake)
 {
-    for (int i = 0; i < VISITORS / 4; i++) {
-        int fd = gda_tcp_accept(meeting->listener);
+    for (int i = 0; i < ACCEPTS / 4; i++) {
+        int fd = gda_tcp_accept(handshake->listener);
         if (fd < 0)
             return errno == EMFILE || errno == ENFILE
                        ? gda_fail_errno("tcp: cannot take a connection (see ulimit -n)")
                        : GDA_OK;
-        struct pending *visitor = &meeting->pending[CALLS + meeting->visits++ % VISITORS];
-        for (int step = 0; step < VISITORS && visitor->fd >= 0; step++)
-            visitor = &meeting->pending[CALLS + meeting->visits++ % VISITORS];
-        drop(visitor);
-        *visitor = (struct pending){.fd = fd};
-        serve_visitor(meeting, visitor);
+        struct pending *accepted = &handshake->pending[CONNECTS + handshake->accepts++ % ACCEPTS];
+        for (int step = 0; step < ACCEPTS && accepted->fd >= 0; step++)
+            accepted = &handshake->pending[CONNECTS + handshake->accepts++ % ACCEPTS];
+        drop(accepted);
+        *accepted = (struct pending){.fd = fd};
+        serve_accepted(handshake, accepted);
     }
     return GDA_OK;
 }
 
-static gda_status start_calls(struct meeting *meeting)
+static gda_status start_connects(struct tcp_handshake *handshake)
 {
-    const gda_comm *comm = meeting->comm;
-    size_t end = (size_t)(comm->own_link - comm->links) * meeting->each;
+    const gda_comm *comm = handshake->comm;
+    size_t end = (size_t)(comm->own_peer - comm->peers) * handshake->each;
 
-    for (struct pending *call = meeting->pending; call < meeting->pending + CALLS; call++) {
-        while (meeting->next_call < end && meeting->sockets[meeting->next_call] != -1)
-            meeting->next_call++;
-        if (call->fd >= 0 || meeting->next_call == end)
+    for (struct pending *outgoing = handshake->pending; outgoing < handshake->pending + CONNECTS;
+         outgoing++) {
+        while (handshake->next_connect < end && handshake->sockets[handshake->next_connect] != -1)
+            handshake->next_connect++;
+        if (outgoing->fd >= 0 || handshake->next_connect == end)
             continue;
-        *call = (struct pending){.fd = -1, .socket = meeting->next_call++};
-        GDA_TRY(knock(meeting, call, 0));
+        *outgoing = (struct pending){.fd = -1, .socket = handshake->next_connect++};
+        GDA_TRY(connect_next(handshake, outgoing, 0));
     }
     return GDA_OK;
 }
 
-static gda_status work(struct meeting *meeting)
+static gda_status run_round(struct tcp_handshake *handshake)
 {
-    struct pollfd watched[CALLS + VISITORS + 1];
+    struct pollfd watched[CONNECTS + ACCEPTS + 1];
 
-    for (uint64_t end = gda_deadline(ROUND); meeting->missing && gda_now() < end;) {
-        GDA_TRY(start_calls(meeting));
-        for (int i = 0; i < CALLS + VISITORS; i++) {
-            bool connecting = i < CALLS && !meeting->pending[i].greeted;
-            watched[i] = (struct pollfd){meeting->pending[i].fd, connecting ? POLLOUT : POLLIN, 0};
+    for (uint64_t end = gda_deadline(ROUND); handshake->missing && gda_now() < end;) {
+        GDA_TRY(start_connects(handshake));
+        for (int i = 0; i < CONNECTS + ACCEPTS; i++) {
+            bool connecting = i < CONNECTS && !handshake->pending[i].hello_sent;
+            watched[i] =
+                (struct pollfd){handshake->pending[i].fd, connecting ? POLLOUT : POLLIN, 0};
         }
-        watched[CALLS + VISITORS] = (struct pollfd){meeting->listener, POLLIN, 0};
-        if (poll(watched, CALLS + VISITORS + 1, 20) < 0 && errno != EINTR)
+        watched[CONNECTS + ACCEPTS] = (struct pollfd){handshake->listener, POLLIN, 0};
+        if (poll(watched, CONNECTS + ACCEPTS + 1, 20) < 0 && errno != EINTR)
             return gda_fail_errno("tcp: cannot wait for connections");
-        for (int i = 0; i < CALLS; i++)
+        for (int i = 0; i < CONNECTS; i++)
             if (watched[i].fd >= 0)
-                GDA_TRY(serve_call(meeting, &meeting->pending[i], watched[i].revents));
-        for (int i = CALLS; i < CALLS + VISITORS; i++)
+                GDA_TRY(serve_outgoing(handshake, &handshake->pending[i], watched[i].revents));
+        for (int i = CONNECTS; i < CONNECTS + ACCEPTS; i++)
             if (watched[i].revents)
-                serve_visitor(meeting, &meeting->pending[i]);
-        if (watched[CALLS + VISITORS].revents)
-            GDA_TRY(admit_visitors(meeting));
+                serve_accepted(handshake, &handshake->pending[i]);
+        if (watched[CONNECTS + ACCEPTS].revents)
+            GDA_TRY(accept_pending(handshake));
     }
     return GDA_OK;
 }
 
-static gda_status open_door(struct meeting *meeting, struct gda_door *door)
+static gda_status open_listener(struct tcp_handshake *handshake, struct gda_tcp_info *info)
 {
-    const gda_comm *comm = meeting->comm;
+    const gda_comm *comm = handshake->comm;
     const gda_comm_options *options = &comm->options;
-    bool called = false, from_afar = false;
+    bool accepts_any = false, from_other_host = false;
 
-    for (size_t i = 0; i < (size_t)comm->handle.connected * meeting->each; i++) {
-        int rank = comm->links[i / meeting->each].rank;
-        bool wanted = meeting->sockets[i] == -1;
-        meeting->missing += wanted;
-        called |= wanted && rank > comm->handle.rank;
-        from_afar |= wanted && rank > comm->handle.rank && !same_host(comm, rank);
+    for (size_t i = 0; i < (size_t)comm->handle.connected * handshake->each; i++) {
+        int rank = comm->peers[i / handshake->each].rank;
+        bool wanted = handshake->sockets[i] == -1;
+        handshake->missing += wanted;
+        accepts_any |= wanted && rank > comm->handle.rank;
+        from_other_host |= wanted && rank > comm->handle.rank && !same_host(comm, rank);
     }
-    if (!meeting->missing)
+    if (!handshake->missing)
         return GDA_OK;
-    GDA_TRY(gda_random(door->secret, sizeof door->secret));
-    GDA_TRY(gda_door_addresses(options->interface, door));
-    if (!called)
+    GDA_TRY(gda_random(info->secret, sizeof info->secret));
+    GDA_TRY(gda_tcp_addresses(options->interface, info));
+    if (!accepts_any)
         return GDA_OK;
-    return gda_door_open(!from_afar && door->has_loopback ? &gda_loopback : NULL,
-                         options->first_port, options->last_port, &door->port, &meeting->listener);
+    return gda_tcp_listen_in_range(!from_other_host && info->has_loopback ? &gda_loopback : NULL,
+                                   options->first_port, options->last_port, &info->port,
+                                   &handshake->listener);
 }
 
-static gda_status late(const struct meeting *meeting)
+static gda_status time_out(const struct tcp_handshake *handshake)
 {
     size_t socket = 0;
 
-    while (meeting->sockets[socket] != -1)
+    while (handshake->sockets[socket] != -1)
         socket++;
-    int rank = meeting->comm->links[socket / meeting->each].rank;
+    int rank = handshake->comm->peers[socket / handshake->each].rank;
     return gda_fail(GDA_ERR_TIMEOUT, "tcp: no connection with rank %d (on %s) came about in time",
-                    rank, meeting->comm->cards[rank].host);
+                    rank, handshake->comm->peer_info[rank].host);
 }
 
-static gda_status meet(struct meeting *meeting)
+static gda_status connect_all(struct tcp_handshake *handshake)
 {
-    gda_comm *comm = meeting->comm;
+    gda_comm *comm = handshake->comm;
     uint64_t deadline = gda_deadline(comm->handle.watch.timeout);
 
     for (bool all = false; !all;) {
-        gda_status status = work(meeting);
-        if (status == GDA_OK && meeting->missing && gda_now() > deadline)
-            status = late(meeting);
-        all = !meeting->missing;
+        gda_status status = run_round(handshake);
+        if (status == GDA_OK && handshake->missing && gda_now() > deadline)
+            status = time_out(handshake);
+        all = !handshake->missing;
         GDA_TRY(gda_agree_if(comm, GDA_STEP_CONNECT, status, &all));
     }
     return GDA_OK;
@@ -280,22 +285,22 @@ static gda_status meet(struct meeting *meeting)
 
 gda_status gda_tcp_handshake(gda_comm *comm, gda_status mine, unsigned each, int *sockets)
 {
-    struct meeting meeting = {comm, each, sockets, .listener = -1};
-    struct gda_door door;
+    struct tcp_handshake handshake = {comm, each, sockets, .listener = -1};
+    struct gda_tcp_info info;
 
-    memset(&door, 0, sizeof door);
-    for (int i = 0; i < CALLS + VISITORS; i++)
-        meeting.pending[i].fd = -1;
+    memset(&info, 0, sizeof info);
+    for (int i = 0; i < CONNECTS + ACCEPTS; i++)
+        handshake.pending[i].fd = -1;
     if (mine == GDA_OK)
-        mine = open_door(&meeting, &door);
+        mine = open_listener(&handshake, &info);
     gda_status status =
-        gda_gather(comm, GDA_STEP_CONNECT, mine, &door, sizeof door, &meeting.doors);
+        gda_bootstrap_gather(comm, GDA_STEP_CONNECT, mine, &info, sizeof info, &handshake.infos);
     if (status == GDA_OK && mine == GDA_OK)
-        status = meet(&meeting);
-    for (int i = 0; i < CALLS + VISITORS; i++)
-        drop(&meeting.pending[i]);
-    if (meeting.listener >= 0)
-        close(meeting.listener);
-    free(meeting.doors);
+        status = connect_all(&handshake);
+    for (int i = 0; i < CONNECTS + ACCEPTS; i++)
+        drop(&handshake.pending[i]);
+    if (handshake.listener >= 0)
+        close(handshake.listener);
+    free(handshake.infos);
     return status;
 }

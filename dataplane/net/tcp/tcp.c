@@ -14,14 +14,14 @@
 #define EVENTS 32
 #define BULK 16384
 
-struct line {
-    struct gda_carrier carrier;
+struct tcp_socket {
+    struct gda_stream_ops ops;
     struct tcp *tcp;
-    struct gda_link *link;
-    struct gda_wire *wire;
+    struct gda_net_peer *peer;
+    struct gda_framer *framer;
     int fd;
-    bool broken, listed;
-    struct line *next;
+    bool broken, active;
+    struct tcp_socket *next;
 };
 
 struct tcp {
@@ -29,99 +29,100 @@ struct tcp {
     int poller;
     unsigned each;
     size_t count, connected;
-    struct line *listed; /* those that need attention whether or not they are readable */
-    struct line *last;
-    bool bulk;           /* the last read or write was a long one */
-    struct line lines[]; /* by link, then socket */
+    struct tcp_socket *active; /* those that need attention whether or not they are readable */
+    struct tcp_socket *last;
+    bool bulk;                 /* the last read or write was a long one */
+    struct tcp_socket socks[]; /* by link, then socket */
 };
 
-static size_t line_write(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct line *line = (struct line *)carrier;
+    struct tcp_socket *sock = (struct tcp_socket *)ops;
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
-    ssize_t wrote = count == 1 ? send(line->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
-                               : sendmsg(line->fd, &message, MSG_NOSIGNAL);
+    ssize_t wrote = count == 1 ? send(sock->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
+                               : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
 
     /* Reading reports it, after any last words of the peer's that say more. */
-    line->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
+    sock->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
     if (wrote > 0)
-        line->tcp->bulk = wrote > BULK;
+        sock->tcp->bulk = wrote > BULK;
     return wrote < 0 ? 0 : (size_t)wrote;
 }
 
-static size_t line_read(struct gda_carrier *carrier, const struct iovec *parts, unsigned count)
+static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
-    struct line *line = (struct line *)carrier;
+    struct tcp_socket *sock = (struct tcp_socket *)ops;
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
-    ssize_t got = count == 1 ? recv(line->fd, parts->iov_base, parts->iov_len, 0)
-                             : recvmsg(line->fd, &message, 0);
+    ssize_t got = count == 1 ? recv(sock->fd, parts->iov_base, parts->iov_len, 0)
+                             : recvmsg(sock->fd, &message, 0);
 
     if (got > 0) {
-        line->tcp->bulk = got > BULK;
+        sock->tcp->bulk = got > BULK;
         return (size_t)got;
     }
     if (got < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
-    const gda_comm *comm = line->tcp->engine->comm;
-    int rank = line->link->rank;
+    const gda_comm *comm = sock->tcp->engine->comm;
+    int rank = sock->peer->rank;
     errno = got ? errno : ECONNRESET;
-    gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank, comm->cards[rank].host);
-    line->broken = true;
-    gda_count(&line->link->tracks->counters.errors, 1);
-    gda_engine_fail(line->tcp->engine, line->link, GDA_ERR_ABORTED);
+    gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank,
+                   comm->peer_info[rank].host);
+    sock->broken = true;
+    gda_count(&sock->peer->endpoints->counters.errors, 1);
+    gda_engine_fail(sock->tcp->engine, sock->peer, GDA_ERR_ABORTED);
     return 0;
 }
 
-static void list(struct line *line)
+static void activate(struct tcp_socket *sock)
 {
-    if (line->listed)
+    if (sock->active)
         return;
-    line->listed = true;
-    line->next = line->tcp->listed;
-    line->tcp->listed = line;
+    sock->active = true;
+    sock->next = sock->tcp->active;
+    sock->tcp->active = sock;
 }
 
-static bool tcp_post(void *state, struct gda_track *track)
+static bool tcp_post(void *state, struct gda_endpoint *endpoint)
 {
     struct tcp *tcp = state;
-    struct line *line = track->state;
-    struct gda_task *task = gda_track_peek(track);
-    uint64_t taken = track->taken, left = task->bytes;
+    struct tcp_socket *sock = endpoint->state;
+    struct gda_task *task = gda_endpoint_peek(endpoint);
+    uint64_t taken = endpoint->taken, left = task->bytes;
 
-    while (task && gda_wire_take(line->wire, track, task)) {
-        gda_track_pop(tcp->engine, track);
-        task = gda_track_peek(track);
+    while (task && gda_framer_post(sock->framer, endpoint, task)) {
+        gda_endpoint_pop(tcp->engine, endpoint);
+        task = gda_endpoint_peek(endpoint);
     }
-    if (task && track->taken == taken && task->bytes == left)
+    if (task && endpoint->taken == taken && task->bytes == left)
         return false;
-    gda_count(&track->counters.doorbells, 1);
-    list(line);
+    gda_count(&endpoint->counters.doorbells, 1);
+    activate(sock);
     return true;
 }
 
-static bool pull(struct line *line)
+static bool receive_from(struct tcp_socket *sock)
 {
-    bool busy = gda_wire_pull(line->wire);
+    bool busy = gda_framer_receive(sock->framer);
 
-    if (gda_wire_must_push(line->wire) || gda_wire_must_pull(line->wire))
-        list(line);
+    if (gda_framer_must_send(sock->framer) || gda_framer_must_receive(sock->framer))
+        activate(sock);
     return busy;
 }
 
-static bool serve_listed(struct tcp *tcp, bool receive)
+static bool serve_active(struct tcp *tcp, bool receive)
 {
-    struct line *next = tcp->listed;
+    struct tcp_socket *next = tcp->active;
     bool busy = false;
 
-    tcp->listed = NULL;
-    for (struct line *line = next; line; line = next) {
-        next = line->next;
-        if (receive && gda_wire_must_pull(line->wire))
-            busy |= gda_wire_pull(line->wire);
-        busy |= gda_wire_push(line->wire);
-        line->listed = false;
-        if (gda_wire_must_push(line->wire) || gda_wire_must_pull(line->wire))
-            list(line);
+    tcp->active = NULL;
+    for (struct tcp_socket *sock = next; sock; sock = next) {
+        next = sock->next;
+        if (receive && gda_framer_must_receive(sock->framer))
+            busy |= gda_framer_receive(sock->framer);
+        busy |= gda_framer_send(sock->framer);
+        sock->active = false;
+        if (gda_framer_must_send(sock->framer) || gda_framer_must_receive(sock->framer))
+            activate(sock);
     }
     return busy;
 }
@@ -130,29 +131,29 @@ static bool tcp_progress(void *state, bool receive)
 {
     struct tcp *tcp = state;
     struct epoll_event events[EVENTS];
-    bool busy = serve_listed(tcp, receive), heard = false;
+    bool busy = serve_active(tcp, receive), received = false;
 
     if (!receive)
         return busy;
     /* With one socket, asking whether it is readable would cost as much as reading it. But a read
      * takes the socket's lock, which a stream of data needs for itself. */
     if (tcp->connected == 1 && !tcp->bulk)
-        heard = pull(tcp->last);
+        received = receive_from(tcp->last);
     else
         for (int i = epoll_wait(tcp->poller, events, EVENTS, 0); i-- > 0;)
-            heard |= pull(events[i].data.ptr);
-    return (heard && serve_listed(tcp, false)) || heard || busy;
+            received |= receive_from(events[i].data.ptr);
+    return (received && serve_active(tcp, false)) || received || busy;
 }
 
-static bool tcp_tell(void *state, uint64_t fault, const char *note)
+static bool tcp_send_fault(void *state, uint64_t fault, const char *reason)
 {
     struct tcp *tcp = state;
-    bool told = true;
+    bool fault_sent = true;
 
-    for (struct line *line = tcp->lines; line < tcp->lines + tcp->count; line++)
-        if (line->wire && !line->broken)
-            told &= gda_wire_tell(line->wire, fault, note);
-    return told;
+    for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++)
+        if (sock->framer && !sock->broken)
+            fault_sent &= gda_framer_send_fault(sock->framer, fault, reason);
+    return fault_sent;
 }
 
 static int tcp_descriptor(void *state)
@@ -164,46 +165,47 @@ static void tcp_close(void *state)
 {
     struct tcp *tcp = state;
 
-    for (struct line *line = tcp->lines; line < tcp->lines + tcp->count; line++) {
-        gda_wire_close(line->wire);
-        if (line->fd >= 0)
-            close(line->fd);
+    for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++) {
+        gda_framer_close(sock->framer);
+        if (sock->fd >= 0)
+            close(sock->fd);
     }
     if (tcp->poller >= 0)
         close(tcp->poller);
     free(tcp);
 }
 
-static gda_status open_line(struct tcp *tcp, struct line *line)
+static gda_status open_socket(struct tcp *tcp, struct tcp_socket *sock)
 {
     const gda_comm *comm = tcp->engine->comm;
-    struct epoll_event event = {EPOLLIN, {.ptr = line}};
+    struct epoll_event event = {EPOLLIN, {.ptr = sock}};
 
-    setsockopt(line->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(sock->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
-    if (comm->host_of[line->link->rank] == comm->host_of[comm->handle.rank])
-        setsockopt(line->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
-    GDA_TRY(gda_wire_open(tcp->engine, line->link, &line->carrier, &line->wire));
-    if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, line->fd, &event) != 0)
+    if (comm->host_of[sock->peer->rank] == comm->host_of[comm->handle.rank])
+        setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    GDA_TRY(gda_framer_open(tcp->engine, sock->peer, &sock->ops, &sock->framer));
+    if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, sock->fd, &event) != 0)
         return gda_fail_errno("tcp: cannot watch a socket");
     tcp->connected++;
-    tcp->last = line;
+    tcp->last = sock;
     return GDA_OK;
 }
 
-static gda_status open_lines(struct tcp *tcp)
+static gda_status open_sockets(struct tcp *tcp)
 {
     tcp->poller = epoll_create1(EPOLL_CLOEXEC);
     if (tcp->poller < 0)
         return gda_fail_errno("tcp: cannot watch sockets");
-    for (struct line *first = tcp->lines; first < tcp->lines + tcp->count; first += tcp->each) {
+    for (struct tcp_socket *first = tcp->socks; first < tcp->socks + tcp->count;
+         first += tcp->each) {
         if (first->fd < 0)
             continue;
-        GDA_TRY(gda_link_claim(tcp->engine, first->link, GDA_PATH_TCP));
-        for (unsigned channel = 0; channel < first->link->channels; channel++) {
-            first->link->tracks[channel].state = first + channel % tcp->each;
+        GDA_TRY(gda_net_claim(tcp->engine, first->peer, GDA_PATH_TCP));
+        for (unsigned channel = 0; channel < first->peer->channels; channel++) {
+            first->peer->endpoints[channel].state = first + channel % tcp->each;
             if (channel < tcp->each)
-                GDA_TRY(open_line(tcp, first + channel));
+                GDA_TRY(open_socket(tcp, first + channel));
         }
     }
     return GDA_OK;
@@ -214,7 +216,7 @@ static gda_status tcp_open(struct gda_engine *engine, void **state)
     gda_comm *comm = engine->comm;
     unsigned each = comm->handle.channels < MOST_SOCKETS ? comm->handle.channels : MOST_SOCKETS;
     size_t count = (size_t)comm->handle.connected * each;
-    struct tcp *tcp = calloc(1, sizeof *tcp + count * sizeof *tcp->lines);
+    struct tcp *tcp = calloc(1, sizeof *tcp + count * sizeof *tcp->socks);
     int *sockets = malloc(count * sizeof *sockets);
 
     if (!tcp || !sockets) {
@@ -223,18 +225,18 @@ static gda_status tcp_open(struct gda_engine *engine, void **state)
         return gda_tcp_handshake(comm, gda_out_of_memory(), each, NULL);
     }
     for (size_t i = 0; i < count; i++) {
-        const struct gda_link *link = &comm->links[i / each];
-        bool needed = link->path != GDA_PATH_MAPPED || i % each == 0;
-        sockets[i] = !link->transport && link != comm->own_link && needed ? -1 : -2;
+        const struct gda_net_peer *peer = &comm->peers[i / each];
+        bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
+        sockets[i] = !peer->transport && peer != comm->own_peer && needed ? -1 : -2;
     }
     gda_status status = gda_tcp_handshake(comm, GDA_OK, each, sockets);
     *tcp = (struct tcp){engine, -1, each, .count = count};
     for (size_t i = 0; i < count; i++)
-        tcp->lines[i] =
-            (struct line){{line_write, line_read}, tcp, &comm->links[i / each], .fd = sockets[i]};
+        tcp->socks[i] = (struct tcp_socket){
+            {socket_write, socket_read}, tcp, &comm->peers[i / each], .fd = sockets[i]};
     free(sockets);
     if (status == GDA_OK)
-        status = gda_agree_on(comm, GDA_STEP_CONNECT, open_lines(tcp));
+        status = gda_agree_on(comm, GDA_STEP_CONNECT, open_sockets(tcp));
     if (status == GDA_OK && !tcp->connected)
         tcp_close(tcp);
     else
@@ -247,6 +249,6 @@ const struct gda_transport gda_tcp_transport = {
     .post = tcp_post,
     .progress = tcp_progress,
     .close = tcp_close,
-    .tell = tcp_tell,
+    .send_fault = tcp_send_fault,
     .descriptor = tcp_descriptor,
 };

@@ -12,11 +12,11 @@
 struct gda_address {
     struct in6_addr ip;
     uint8_t prefix;
-    bool doubtful; /* on an interface that usually leads to containers or guests, and no further */
+    bool unlikely; /* on an interface that usually leads to containers or guests, and no further */
 };
 
 /* How to reach a rank. */
-struct gda_door {
+struct gda_tcp_info {
     uint8_t secret[16];
     uint16_t port, count;
     struct gda_address addresses[GDA_ADDRESSES];
@@ -25,15 +25,15 @@ struct gda_door {
 
 /* addresses.c */
 /* Lists the addresses of `interfaces`, or of any when it is NULL. Never a link-local one. */
-gda_status gda_door_addresses(const char *interfaces, struct gda_door *door);
+gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info);
 /* The addresses at which to try `theirs`, likeliest first. */
-unsigned gda_door_routes(const struct gda_door *ours, const struct gda_door *theirs, bool same_host,
-                         struct in6_addr routes[GDA_ADDRESSES + 1]);
+unsigned gda_tcp_routes(const struct gda_tcp_info *ours, const struct gda_tcp_info *theirs,
+                        bool same_host, struct in6_addr routes[GDA_ADDRESSES + 1]);
 /* Listens on a port of the range, or on any where it is 0 to 0. */
-gda_status gda_door_open(const struct in6_addr *only, unsigned first_port, unsigned last_port,
-                         uint16_t *port, int *listener);
+gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_port,
+                                   unsigned last_port, uint16_t *port, int *listener);
 /* Starts to connect, and returns the socket, or -1 and errno. */
-int gda_door_knock(const struct in6_addr *ip, uint16_t port);
+int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port);
 extern const struct in6_addr gda_loopback;
 
 /* handshake.c: collective. Fills `sockets`, which has `each` for every link and holds -1 where one

@@ -19,32 +19,32 @@ static void open_both(uint64_t seed)
     ends[1]->other = ends[0];
 }
 
-static void turn_both(void)
+static void progress_both(void)
 {
     for (int rank = 0; rank < 2; rank++) {
-        gda_wire_push(ends[rank]->wire);
-        gda_wire_pull(ends[rank]->wire);
+        gda_framer_send(ends[rank]->framer);
+        gda_framer_receive(ends[rank]->framer);
     }
 }
 
-static void take(struct end *end, struct gda_task task)
+static void post(struct end *end, struct gda_task task)
 {
-    while (!gda_wire_take(end->wire, &end->track, &task))
-        turn_both();
+    while (!gda_framer_post(end->framer, &end->endpoint, &task))
+        progress_both();
 }
 
 static void flush(struct end *end)
 {
-    uint64_t serial = end->track.finished + 1;
+    uint64_t serial = end->endpoint.finished + 1;
 
-    take(end, (struct gda_task){GDA_DO_FLUSH, .serial = serial});
-    while (end->track.finished != serial && !gda_comm_fault(&ends[1]->comm))
-        turn_both();
+    post(end, (struct gda_task){GDA_DO_FLUSH, .serial = serial});
+    while (end->endpoint.finished != serial && !gda_comm_fault(&ends[1]->comm))
+        progress_both();
 }
 
 static uint64_t *signal_of(const struct end *end)
 {
-    return gda_lobby_of(&end->comm, 0)->signals +
+    return gda_host_control_of(&end->comm, 0)->signals +
            (size_t)END_CHANNELS * !end->comm.handle.rank * GDA_FAR_SIGNALS + GDA_FAR_SIGNALS + 3;
 }
 
@@ -74,7 +74,7 @@ static bool holds(int rank, char *expected[2][END_WINDOWS])
            memcmp(ends[rank]->windows[END_GPU].base, expected[rank][END_GPU], BYTES) == 0;
 }
 
-static void all_lands_in_order_and_before_its_signal(void)
+static void all_is_delivered_in_order_and_before_its_signal(void)
 {
     char *expected[2][END_WINDOWS];
 
@@ -90,10 +90,10 @@ static void all_lands_in_order_and_before_its_signal(void)
     }
     for (uint64_t round = 1; round <= 10; round++) {
         for (uint64_t left = 1 + end_random(ends[0], 16); left; left--)
-            take(ends[0], transfer_at_random(ends[0], expected));
-        take(ends[0], (struct gda_task){GDA_DO_SIGNAL, 3, .operand = 1});
+            post(ends[0], transfer_at_random(ends[0], expected));
+        post(ends[0], (struct gda_task){GDA_DO_SIGNAL, 3, .operand = 1});
         while (*signal_of(ends[1]) < round)
-            turn_both();
+            progress_both();
         CU_ASSERT(holds(1, expected));
         flush(ends[0]);
         CU_ASSERT(holds(0, expected));
@@ -107,22 +107,22 @@ static void all_lands_in_order_and_before_its_signal(void)
 static void more_gets_than_may_be_unanswered_wait_their_turn(void)
 {
     open_both(7);
-    for (uint64_t i = 0; i < 4 * GDA_QUESTIONS; i++) {
+    for (uint64_t i = 0; i < 4 * GDA_OUTSTANDING; i++) {
         struct end *end = ends[i % 2];
         gda_window *window = &end->windows[i / 2 % 2];
         end->other->windows[i / 2 % 2].base[i] = (char)(i | 1);
-        take(end, (struct gda_task){GDA_DO_GET, 0, window, window, i, i, .bytes = 1});
-        take(end, (struct gda_task){GDA_DO_ACCUMULATE, 0, window, NULL, HALF, .operand = -i});
+        post(end, (struct gda_task){GDA_DO_GET, 0, window, window, i, i, .bytes = 1});
+        post(end, (struct gda_task){GDA_DO_ACCUMULATE, 0, window, NULL, HALF, .operand = -i});
     }
     flush(ends[0]);
     flush(ends[1]);
     uint64_t sum = 0, wrong = 0;
-    for (uint64_t i = 0; i < 4 * GDA_QUESTIONS; i++) {
+    for (uint64_t i = 0; i < 4 * GDA_OUTSTANDING; i++) {
         wrong += ends[i % 2]->windows[i / 2 % 2].base[i] != (char)(i | 1);
         sum += i + (i < 4 ? *(uint64_t *)(ends[i % 2]->windows[i / 2].base + HALF) : 0);
     }
     CU_ASSERT(wrong == 0 && sum == 0);
-    CU_ASSERT(ends[0]->wire->asked < 4 * GDA_QUESTIONS); /* so it has wrapped */
+    CU_ASSERT(ends[0]->framer->requests_sent < 4 * GDA_OUTSTANDING); /* so it has wrapped */
     end_close(ends[0]);
     end_close(ends[1]);
 }
@@ -132,12 +132,12 @@ static size_t copies_for_two_puts(bool fenced)
     open_both(3);
     gda_window *gpu = &ends[0]->windows[END_GPU], *host = &ends[0]->windows[END_HOST];
     ends[1]->whole = true;
-    take(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, .bytes = 64});
+    post(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, .bytes = 64});
     if (fenced)
-        take(ends[0], (struct gda_task){.opcode = GDA_DO_FENCE});
-    take(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, 64, .bytes = 8});
-    while (gda_wire_must_push(ends[0]->wire))
-        gda_wire_push(ends[0]->wire);
+        post(ends[0], (struct gda_task){.opcode = GDA_DO_FENCE});
+    post(ends[0], (struct gda_task){GDA_DO_PUT, 0, gpu, host, 64, .bytes = 8});
+    while (gda_framer_must_send(ends[0]->framer))
+        gda_framer_send(ends[0]->framer);
     flush(ends[0]);
     size_t copies = end_copies(ends[1]);
     end_close(ends[0]);
@@ -154,19 +154,19 @@ static void neighbouring_puts_are_one_copy_unless_a_fence_parts_them(void)
 
 static void a_fault_gets_past_messages_that_nobody_takes(void)
 {
-    struct gda_letter letter = {0};
-    struct gda_task message = {GDA_DO_MESSAGE, .operand = (uintptr_t)&letter};
+    struct gda_message message = {0};
+    struct gda_task task = {GDA_DO_MESSAGE, .operand = (uintptr_t)&message};
     unsigned sent = 0;
 
     open_both(5);
     for (int turn = 0; turn < 2000; turn++) {
-        sent += gda_wire_take(ends[0]->wire, &ends[0]->track, &message);
-        turn_both();
+        sent += gda_framer_post(ends[0]->framer, &ends[0]->endpoint, &task);
+        progress_both();
     }
-    CU_ASSERT(sent > GDA_LETTERS && sent <= GDA_LETTERS + GDA_CREDITS);
+    CU_ASSERT(sent > GDA_MESSAGE_SLOTS && sent <= GDA_MESSAGE_SLOTS + GDA_CREDITS);
     for (int turn = 0; turn < 100; turn++) {
-        gda_wire_tell(ends[0]->wire, GDA_ERR_ABORTED, "enough");
-        gda_wire_pull(ends[1]->wire);
+        gda_framer_send_fault(ends[0]->framer, GDA_ERR_ABORTED, "enough");
+        gda_framer_receive(ends[1]->framer);
     }
     CU_ASSERT_STRING_EQUAL(ends[1]->comm.cause, "enough");
     end_close(ends[0]);
@@ -185,7 +185,7 @@ static const struct gda_frame bad_frames[] = {
     {GDA_FRAME_PACKET, .offset = 8, .value = 16},
     {GDA_FRAME_PACKET, .value = 15},
     {GDA_FRAME_DATA, .value = 1},
-    {.kind = GDA_FRAME_ANSWER},
+    {.kind = GDA_FRAME_ACK},
     {GDA_FRAME_CREDIT, .value = 1},
     {GDA_FRAME_SIGNAL, .channel = END_CHANNELS, .value = 1},
     {GDA_FRAME_SIGNAL, .signal = GDA_FAR_SIGNALS, .value = 1},
@@ -210,11 +210,11 @@ static void a_bad_frame_writes_nothing_and_names_its_sender(void)
         end_feed(end, &bad_frames[i], sizeof *bad_frames);
         end_feed(end, ones, sizeof ones);
         for (int turn = 0; turn < 100; turn++)
-            gda_wire_pull(end->wire);
+            gda_framer_receive(end->framer);
         CU_ASSERT_EQUAL(GDA_FAULT_CULPRIT(gda_comm_fault(&end->comm)), 1);
         CU_ASSERT(strstr(end->comm.cause, "rank 1 sent a frame that is not valid") != NULL);
         CU_ASSERT(memcmp(end->windows[END_HOST].base, zeros, sizeof zeros) == 0);
-        CU_ASSERT_EQUAL(end->track.counters.errors, 1);
+        CU_ASSERT_EQUAL(end->endpoint.counters.errors, 1);
         end_close(end);
     }
 }
@@ -239,22 +239,22 @@ static void seeded_frames_stay_in_bounds(void)
     end_close(dice);
 }
 
-static void letters_keep_their_order_across_the_wrap(void)
+static void messages_keep_their_order_across_the_wrap(void)
 {
     struct end *end = end_open(0, 1, 0);
-    struct gda_lobby *lobby = gda_lobby_of(&end->comm, 0);
-    struct gda_letter letter = {0};
+    struct gda_host_control *host_control = gda_host_control_of(&end->comm, 0);
+    struct gda_message message = {0};
     int taken = 0;
 
     /* As if the last lap had been delivered and taken. */
-    lobby->sent = lobby->taken = -(uint64_t)GDA_LETTERS;
-    for (unsigned i = 0; i < GDA_LETTERS; i++)
-        lobby->letters[i].number = lobby->sent - GDA_LETTERS + i + 1;
+    host_control->sent = host_control->taken = -(uint64_t)GDA_MESSAGE_SLOTS;
+    for (unsigned i = 0; i < GDA_MESSAGE_SLOTS; i++)
+        host_control->messages[i].number = host_control->sent - GDA_MESSAGE_SLOTS + i + 1;
     for (int sent = 0, lap = 0; lap < 3; lap++) {
-        while (gda_letter_deliver(lobby, &(struct gda_letter){.source = sent}))
+        while (gda_message_push(host_control, &(struct gda_message){.source = sent}))
             sent++;
-        CU_ASSERT_EQUAL(sent - taken, GDA_LETTERS);
-        while (gda_letter_take(lobby, &letter) && letter.source == taken)
+        CU_ASSERT_EQUAL(sent - taken, GDA_MESSAGE_SLOTS);
+        while (gda_message_pop(host_control, &message) && message.source == taken)
             taken++;
         CU_ASSERT_EQUAL(taken, sent);
     }
@@ -264,13 +264,13 @@ static void letters_keep_their_order_across_the_wrap(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(all_lands_in_order_and_before_its_signal),
+        TEST(all_is_delivered_in_order_and_before_its_signal),
         TEST(more_gets_than_may_be_unanswered_wait_their_turn),
         TEST(neighbouring_puts_are_one_copy_unless_a_fence_parts_them),
         TEST(a_fault_gets_past_messages_that_nobody_takes),
         TEST(a_bad_frame_writes_nothing_and_names_its_sender),
         TEST(seeded_frames_stay_in_bounds),
-        TEST(letters_keep_their_order_across_the_wrap),
+        TEST(messages_keep_their_order_across_the_wrap),
     };
     return SUITE_RUN(argc, argv, tests);
 }

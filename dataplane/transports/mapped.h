@@ -1,2 +1,0 @@
-/* TRANSITIONAL */
-#include "dataplane/memory/ipc.h"

@@ -1,2 +1,0 @@
-/* TRANSITIONAL */
-#include "dataplane/net/rdma/pinned.c"
