@@ -3,14 +3,7 @@
 usage: test_docs.py GDACTL BUILD [PAGE...]
 
 A page's blocks run in order, in one scratch folder with a copy of contrib, schemas and tests.
-
-    ```sh                     is run by bash, and every command must succeed
-    ```console                the same for its `$ ` lines; the others must appear in their output
-    <!-- file: NAME -->       on the line before a block: saves it, for a later block to use
-    <!-- needs: PROGRAM -->   on the line before a block: runs it only where that is installed
-    <!-- not run: WHY -->     on the line before a block: leaves it out
-
-Code in C, CUDA or Python needs a mark. Other blocks are ignored.
+blocks.py says how to mark them.
 """
 
 import re
@@ -19,15 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from case import ENV, ROOT, ProgramCase, main
+from blocks import BLOCK, BlockCase
+from case import ROOT, main
 
 PAGES = [Path(name).resolve() for name in sys.argv[3:]] or [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/*.md")),
 ]
-BLOCK = re.compile(
-    r"(?:^ *<!-- ([a-z ]+): ([^\n]+) -->\n+)?^( *)```(\S*)\n(.*?)^\3```$", re.M | re.S
-)
 IN_TREE = re.compile(r"(cli|contrib|ctrl|dataplane|devkernels|schemas|tests)/[\w./-]*")
 
 
@@ -45,61 +36,15 @@ def sources():
         yield from (path.read_text() for path in (ROOT / layer).rglob("*.[ch]"))
 
 
-class Manual(ProgramCase):
-    def install(self):
-        prefix = self.scratch / "prefix"
-        self.run_program("cmake", "--install", sys.argv[2], "--prefix", prefix)
-        (library,) = prefix.rglob("libgdactl-dataplane.so")
-        return {
-            "PATH": f"{prefix}/bin:{ENV['PATH']}",
-            "PKG_CONFIG_PATH": f"{library.parent}/pkgconfig",
-            "LD_LIBRARY_PATH": str(library.parent),
-            "CMAKE_PREFIX_PATH": str(prefix),
-            "HOME": str(self.scratch),
-        }
-
-    def run_script(self, script, folder, env):
-        return self.run_program(
-            "bash", "-eo", "pipefail", "-c", script, cwd=folder, env=env, input="", timeout=120
-        ).stdout
-
-    def run_block(self, block, folder, env):
-        """Returns whether any command ran."""
-        mark, argument, indent, language, text = block.groups()
-        text = re.sub(f"(?m)^{indent}", "", text)
-        self.assertIn(mark, (None, "file", "needs", "not run"))
-        if mark == "file":
-            self.assertEqual(Path(argument).name, argument, "a file is named without a folder")
-            (folder / argument).write_text(text)
-        elif mark == "needs" and not shutil.which(argument):
-            print(f"skipped: a block of the manual needs {argument}")
-        elif mark == "not run":
-            pass
-        elif language in ("sh", "bash"):
-            self.run_script(text, folder, env)
-            return True
-        elif language == "console":
-            commands = re.findall(r"^\$ (.*)", text, re.M)
-            printed = self.run_script("\n".join(commands), folder, env)
-            for line in text.splitlines():
-                if not line.startswith("$ ") and line.strip() != "...":
-                    self.assertIn(line, printed)
-            return True
-        else:
-            self.assertNotIn(language, ("c", "cpp", "cuda", "python"), "code needs a mark")
-        return False
-
+class Manual(BlockCase):
     def test_blocks(self):
-        env = self.install()
+        env = self.install(self.scratch / "gdactl")
         ran = 0
         for page in PAGES:
             folder = Path(tempfile.mkdtemp(dir=self.scratch))
             for name in ("contrib", "schemas", "tests"):
                 shutil.copytree(ROOT / name, folder / name)
-            text = page.read_text()
-            for block in BLOCK.finditer(text):
-                with self.subTest(page=page.name, line=text.count("\n", 0, block.start()) + 1):
-                    ran += self.run_block(block, folder, env)
+            ran += self.run_page(page, folder, env)
         self.assertGreater(ran, 0)
 
     def test_links(self):
