@@ -49,15 +49,9 @@ static bool expand_ranges(struct expansion *e, const char *text, const char *res
 
     do {
         uint64_t first = 0, last = 0;
-        const char *digits = text + strspn(text, " ");
-        text = digits;
-        if (!text_number(&text, 10, INT64_MAX, &first))
-            return refuse(e, form);
-        int width = (int)(text - digits);
-        last = first;
-        if (*text == '-' && (text++, !text_number(&text, 10, INT64_MAX, &last)))
-            return refuse(e, form);
-        if (*text != ',' && *text != ']')
+        text += strspn(text, " ");
+        int width = (int)strspn(text, "0123456789");
+        if (!text_range(&text, INT64_MAX, &first, &last) || (*text != ',' && *text != ']'))
             return refuse(e, form);
         if (last < first)
             return refuse(e, "has a range that runs backwards; put the lower number first");

@@ -1,41 +1,45 @@
 #include "ctrl/files/text.h"
 
 #include <ctype.h>
+#include <errno.h>
+#include <iconv.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+/* Decodes up to `count` characters, and returns the bytes that they took; 0 for invalid UTF-8.
+ * Unlike mbrtowc, iconv needs no locale. It lets numbers beyond Unicode's last through. */
+static size_t decode(const char *text, size_t size, uint32_t *codes, size_t count)
+{
+    iconv_t converter = iconv_open("WCHAR_T", "UTF-8");
+    char *from = (char *)text, *to = (char *)codes;
+    size_t room = count * sizeof(*codes);
+
+    if ((intptr_t)converter == -1)
+        return 0;
+    iconv(converter, &from, &size, &to, &room);
+    iconv_close(converter);
+    for (; (char *)codes < to; codes++)
+        if (*codes > 0x10ffff)
+            return 0;
+    return (size_t)(from - text);
+}
 
 size_t text_decode(const char *text, size_t size, uint32_t *code)
 {
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char *bytes = (const unsigned char *)text;
-
-    *code = bytes[0];
-    if (*code < 0x80)
-        return 1;
-    size_t length = *code >= 0xf0 ? 4 : *code >= 0xe0 ? 3 : 2;
-    if (*code < 0xc0 || *code >= 0xf8 || length > size)
-        return 0;
-    *code &= 0x7fU >> length;
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80)
-            return 0;
-        *code = *code << 6 | (bytes[i] & 0x3f);
-    }
-    bool surrogate = *code >= 0xd800 && *code <= 0xdfff;
-    return *code < smallest[length] || *code > 0x10ffff || surrogate ? 0 : length;
+    *code = (unsigned char)*text;
+    return *code < 0x80 ? 1 : decode(text, size, code, 1);
 }
 
 bool text_is_utf8(const char *text, size_t size)
 {
-    uint32_t code = 0;
+    uint32_t codes[1024];
+    size_t length = 1;
 
-    for (size_t at = 0, length = 0; at < size; at += length) {
-        length = text[at] & 0x80 ? text_decode(text + at, size - at, &code) : 1;
-        if (length == 0)
-            return false;
-    }
-    return true;
+    for (size_t at = 0; at < size && length > 0; at += length)
+        length = decode(text + at, size - at, codes, sizeof(codes) / sizeof(*codes));
+    return length > 0;
 }
 
 void text_repair(char *text)
@@ -57,29 +61,34 @@ bool text_is_printable(uint32_t code)
     return !control && !layout;
 }
 
-static int digit_value(char digit)
-{
-    int letter = digit | 0x20;
-
-    if (digit >= '0' && digit <= '9')
-        return digit - '0';
-    return letter >= 'a' && letter <= 'f' ? letter - 'a' + 10 : 16;
-}
-
 bool text_number(const char **text, int base, uint64_t max, uint64_t *number)
 {
-    const char *at = *text;
-    uint64_t sum = 0;
+    /* strtoull would also take spaces, a sign and 0x. */
+    size_t digits = strspn(*text, base == 16 ? "0123456789abcdefABCDEF" : "0123456789");
 
-    for (; digit_value(*at) < base; at++)
-        if (__builtin_mul_overflow(sum, base, &sum) ||
-            __builtin_add_overflow(sum, digit_value(*at), &sum) || sum > max)
-            return false;
-    if (at == *text)
+    errno = 0;
+    uint64_t value = digits == 1 && **text == '0' ? 0 : strtoull(*text, NULL, base);
+    if (digits == 0 || errno == ERANGE || value > max)
         return false;
-    *text = at;
-    *number = sum;
+    *text += digits;
+    *number = value;
     return true;
+}
+
+bool text_whole_number(const char *text, int base, uint64_t max, uint64_t *number)
+{
+    return text_number(&text, base, max, number) && !*text;
+}
+
+bool text_range(const char **text, uint64_t max, uint64_t *first, uint64_t *last)
+{
+    if (!text_number(text, 10, max, first))
+        return false;
+    *last = *first;
+    if (**text != '-')
+        return true;
+    ++*text;
+    return text_number(text, 10, max, last);
 }
 
 bool text_thousandths(const char **text, int *number)
@@ -90,8 +99,8 @@ bool text_thousandths(const char **text, int *number)
         return false;
     *number = (int)whole * 1000;
     if (**text == '.')
-        for (int weight = 100; digit_value(*++*text) < 10; weight /= 10)
-            *number += digit_value(**text) * weight;
+        for (int weight = 100; isdigit(*++*text & 0xff); weight /= 10)
+            *number += (**text - '0') * weight;
     return true;
 }
 

@@ -21,7 +21,14 @@ bool text_is_printable(uint32_t code);
  * where there is no digit or the number is above max. */
 bool text_number(const char **text, int base, uint64_t max, uint64_t *number);
 
-/* Likewise reads a number such as 2.5 as 2500, whatever the locale. At most 1,000,000. */
+/* The same for a text that must hold nothing else. */
+bool text_whole_number(const char *text, int base, uint64_t max, uint64_t *number);
+
+/* Reads "3-7" or "3" in base 10, and moves *text past it. The range may run backwards. */
+bool text_range(const char **text, uint64_t max, uint64_t *first, uint64_t *last);
+
+/* Reads a number such as 2.5 as 2500 and moves *text past it, whatever the locale. At most
+ * 1,000,000. */
 bool text_thousandths(const char **text, int *number);
 
 /* Writes 2500 as "2.5", and returns the buffer. */

@@ -22,7 +22,7 @@ topo_bus topo_bus_parse(const char *text)
     /* Devices end at 1f and functions at 7, but hint files and GPU partitions invent more. */
     if (!text_number(&text, 16, 0xff, &bus) || *text++ != ':' ||
         !text_number(&text, 16, 0xff, &device) || *text++ != '.' ||
-        !text_number(&text, 16, 0xf, &function) || *text)
+        !text_whole_number(text, 16, 0xf, &function))
         return 0;
     return TOPO_BUS_KNOWN | domain << 24 | bus << 16 | device << 8 | function;
 }

@@ -20,7 +20,7 @@ bool topo_names_port(const char *text, bool wild, const struct topo_node *nic,
         return false;
     if (strcmp(text, port->name) == 0 || (wild && fnmatch(text, port->name, FNM_NOESCAPE) == 0))
         return true;
-    if (!text_number(&digits, 10, 255, &number) || *digits || (int)number != port->number ||
+    if (!text_whole_number(digits, 10, 255, &number) || (int)number != port->number ||
         colon - text > LIMIT_NAME_BYTES)
         return false;
     memcpy(name, text, (size_t)(colon - text));

@@ -248,7 +248,7 @@ static void read_affinity(struct reader *reader, struct topo_node *gpu)
                   "than the header",
                   scanner->word);
     const char *text = reader->has_numa && scan(scanner) ? scanner->word : "";
-    if (text_number(&text, 10, TOPO_MAX_CPUS, &numa) && !*text)
+    if (text_whole_number(text, 10, TOPO_MAX_CPUS, &numa))
         gpu->numa = (int)numa;
 }
 

@@ -74,7 +74,7 @@ static void read_pci(struct load *load, const struct value *map, struct topo_nod
         load_fail(load, bus->at, "bus_id must be as in 0000:1b:00.0, not '%.80s'", text);
     text = value_text(load, ids, "pci_id");
     if (text && (!text_number(&text, 16, 0xffff, &vendor) || *text++ != ':' ||
-                 !text_number(&text, 16, 0xffff, &device) || *text))
+                 !text_whole_number(text, 16, 0xffff, &device)))
         load_fail(load, ids->at, "pci_id must be as in 10de:2330, not '%.80s'", ids->text);
     node->vendor = (uint16_t)vendor;
     node->device = (uint16_t)(vendor ? device : 0);
@@ -96,7 +96,7 @@ static bool read_gpu_word(struct load *load, const struct value *word, struct to
     if (gpu->bus)
         return true;
     text += text_starts(text, "GPU") || text_starts(text, "gpu") ? strlen("GPU") : 0;
-    if (!text_number(&text, 10, INT_MAX, &index) || *text)
+    if (!text_whole_number(text, 10, INT_MAX, &index))
         return load_fail(load, word->at,
                          "'%.80s' is no GPU; give its bus id, such as 0000:1b:00.0, or its index",
                          word->text);
@@ -170,7 +170,7 @@ static void read_nic_word(struct reader *reader, const struct value *word, struc
     nic->bus = text ? topo_bus_parse(text) : 0;
     if (!text || nic->bus)
         return;
-    if (text_number(&digits, 10, 255, &number) && !*digits && number > 0)
+    if (text_whole_number(digits, 10, 255, &number) && number > 0)
         topo_port(reader->topo, nic, load_copy(reader->load, text, (size_t)(colon - text)),
                   (int)number);
     else

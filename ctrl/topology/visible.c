@@ -22,12 +22,12 @@ static const char *bare_uuid(const char *uuid)
 /* The place in the view of the GPU that an index or the start of a UUID names, or -1. */
 static int resolve(struct view *view, const char *item, bool ordered)
 {
-    const char *text = item, *start = bare_uuid(item);
+    const char *start = bare_uuid(item);
     uint64_t index = 0;
     int found = -1, matches = 0;
     bool unnamed = false;
 
-    if (text_number(&text, 10, TOPO_MAX_GPUS, &index) && !*text) {
+    if (text_whole_number(item, 10, TOPO_MAX_GPUS, &index)) {
         view->unsure = view->unsure || !ordered;
         return (int)index < view->count ? (int)index : -1;
     }

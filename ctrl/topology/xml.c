@@ -46,7 +46,7 @@ int xml_number(const struct xml_element *element, const char *name, int base, in
     bool negative = *text == '-';
     text += negative;
     text += base == 16 && text[0] == '0' && (text[1] == 'x' || text[1] == 'X') ? 2 : 0;
-    if (text_number(&text, base, UINT32_MAX, &number) && !*text)
+    if (text_whole_number(text, base, UINT32_MAX, &number))
         return negative || number > 1000000000 ? fallback : (int)number; /* -1, in either sign */
     load_fail(&element->topo->load, element->at, "%s must be a number, not '%.80s'", name, value);
     return fallback;
