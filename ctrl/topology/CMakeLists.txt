@@ -10,5 +10,5 @@ add_library(ctrl-topology STATIC
   diff.c explain.c map.c place.c
   doctor.c doctor_drivers.c doctor_pcie.c doctor_ports.c)
 target_link_libraries(ctrl-topology
-  PUBLIC ctrl-files
-  PRIVATE PkgConfig::EXPAT PkgConfig::HWLOC PkgConfig::IBVERBS PkgConfig::YAML)
+  PUBLIC ctrl-files PkgConfig::HWLOC
+  PRIVATE PkgConfig::EXPAT PkgConfig::IBVERBS PkgConfig::YAML)

@@ -4,6 +4,8 @@
 
 #include <sched.h>
 
+#include <hwloc.h>
+
 #include "ctrl/files/load.h"
 
 enum {
@@ -15,13 +17,15 @@ struct topo_cpus {
     cpu_set_t set[TOPO_MAX_CPUS / CPU_SETSIZE];
 };
 
+/* These two return NULL for bad text. The caller frees the bitmap. */
+
 /* "0-47,96-143" */
-bool topo_cpus_from_list(const char *text, struct topo_cpus *cpus);
+hwloc_bitmap_t topo_cpus_from_list(const char *text);
 
 /* Hexadecimal words of 32 bits, highest first, as "0x000000ff,,0x0" or "000000ff,ffff0000". */
-bool topo_cpus_from_mask(const char *text, struct topo_cpus *cpus);
+hwloc_bitmap_t topo_cpus_from_mask(const char *text);
 
-/* The list form, in the load's arena. NULL for an empty set. */
-const char *topo_cpus_to_list(struct load *load, const struct topo_cpus *cpus);
+/* The list form, in the load's arena. NULL for an empty set, or for none. */
+const char *topo_cpus_to_list(struct load *load, hwloc_const_bitmap_t cpus);
 
 #endif

@@ -53,16 +53,6 @@ static hwloc_topology_t load_hwloc(const char *root)
     return loaded ? machine : NULL;
 }
 
-static const char *list_of(struct discovery *discovery, hwloc_const_cpuset_t set)
-{
-    struct topo_cpus cpus = {0};
-
-    for (int cpu = hwloc_bitmap_first(set); cpu >= 0 && cpu < TOPO_MAX_CPUS;
-         cpu = hwloc_bitmap_next(set, cpu))
-        CPU_SET_S((size_t)cpu, sizeof(cpus), cpus.set);
-    return topo_cpus_to_list(&discovery->topo->load, &cpus);
-}
-
 static topo_bus bus_of(const struct hwloc_pcidev_attr_s *pci)
 {
     return TOPO_BUS_KNOWN | (topo_bus)pci->domain << 24 | (topo_bus)pci->bus << 16 |
@@ -109,14 +99,13 @@ static struct topo_node *locality(struct discovery *discovery, hwloc_topology_t 
     int numa = sysfs_number(discovery->root, SYSFS_PCI "/%s/numa_node", id);
     hwloc_obj_t near = object ? hwloc_get_non_io_ancestor_obj(machine, object) : NULL;
     struct sysfs_text file;
-    struct topo_cpus cpus;
 
     if (numa < 0 && near && hwloc_bitmap_weight(near->nodeset) == 1)
         numa = hwloc_bitmap_first(near->nodeset);
-    const char *list = sysfs_read(discovery->root, &file, SYSFS_PCI "/%s/local_cpulist", id);
-    list = topo_cpus_from_list(list, &cpus) ? topo_cpus_to_list(&discovery->topo->load, &cpus)
-           : near                           ? list_of(discovery, near->cpuset)
-                                            : NULL;
+    hwloc_bitmap_t own =
+        topo_cpus_from_list(sysfs_read(discovery->root, &file, SYSFS_PCI "/%s/local_cpulist", id));
+    const char *list = topo_cpus_to_list(&discovery->topo->load, own || !near ? own : near->cpuset);
+    hwloc_bitmap_free(own);
     return topo_numa_node(discovery->topo, discovery->host, numa, list, NOWHERE);
 }
 
@@ -194,17 +183,18 @@ static void add_numa_nodes(struct discovery *discovery)
 {
     struct sysfs_list nodes = sysfs_list(discovery->root, NUMA_NODES);
     struct sysfs_text file;
-    struct topo_cpus cpus;
 
     for (const char *name = sysfs_next(&nodes); name; name = sysfs_next(&nodes)) {
         const char *digits = text_starts(name, "node") ? name + strlen("node") : "";
         uint64_t id = 0;
-        if (text_number(&digits, 10, INT_MAX, &id) &&
-            topo_cpus_from_mask(sysfs_read(discovery->root, &file, NUMA_NODES "/%s/cpumap", name),
-                                &cpus) &&
-            CPU_COUNT_S(sizeof(cpus), cpus.set) > 0)
-            topo_numa_node(discovery->topo, discovery->host, (int)id,
-                           topo_cpus_to_list(&discovery->topo->load, &cpus), NOWHERE);
+        if (!text_number(&digits, 10, INT_MAX, &id))
+            continue;
+        hwloc_bitmap_t cpus =
+            topo_cpus_from_mask(sysfs_read(discovery->root, &file, NUMA_NODES "/%s/cpumap", name));
+        const char *list = topo_cpus_to_list(&discovery->topo->load, cpus);
+        if (list)
+            topo_numa_node(discovery->topo, discovery->host, (int)id, list, NOWHERE);
+        hwloc_bitmap_free(cpus);
     }
 }
 
@@ -217,7 +207,7 @@ void discover_tree(struct discovery *discovery, enum topo_method method)
     for (int i = 0; i < count; i++) {
         hwloc_obj_t numa = hwloc_get_obj_by_type(machine, HWLOC_OBJ_NUMANODE, (unsigned)i);
         topo_numa_node(discovery->topo, discovery->host, (int)numa->os_index,
-                       list_of(discovery, numa->cpuset), NOWHERE);
+                       topo_cpus_to_list(&discovery->topo->load, numa->cpuset), NOWHERE);
     }
     if (!machine)
         add_numa_nodes(discovery);

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <hwloc/glibc-sched.h>
+
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/map.h"
@@ -68,8 +70,11 @@ void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int 
 
     *placement->nics = '\0';
     name_ports(map, gpu, &choice, placement->nics, sizeof(placement->nics));
-    if (gpu && topo_cpus(gpu))
-        topo_cpus_from_list(topo_cpus(gpu), &placement->cpus);
+    hwloc_bitmap_t cpus = gpu && topo_cpus(gpu) ? topo_cpus_from_list(topo_cpus(gpu)) : NULL;
+    if (cpus)
+        hwloc_cpuset_to_glibc_sched_affinity(NULL, cpus, placement->cpus.set,
+                                             sizeof(placement->cpus));
+    hwloc_bitmap_free(cpus);
 }
 
 static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus bus)

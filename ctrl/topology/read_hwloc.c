@@ -34,21 +34,21 @@ static void open_root(struct xml_element *element)
 static struct topo_node *locality(struct xml_element *element)
 {
     const char *cpus = xml_cpus(element, element->cpuset);
-    struct topo_cpus nodes = {0};
+    hwloc_bitmap_t nodes = topo_cpus_from_mask(element->nodeset ? element->nodeset : "");
 
-    if (element->nodeset && !topo_cpus_from_mask(element->nodeset, &nodes))
+    if (!nodes) {
         load_fail(&element->topo->load, element->at, "the nodeset above this is not a mask");
-    bool one = CPU_COUNT_S(sizeof(nodes), nodes.set) == 1;
-    for (int i = 0; i < element->host->node_count; i++) {
-        struct topo_node *node = element->host->nodes[i];
-        if (node->numa >= 0 && CPU_ISSET_S((size_t)node->numa, sizeof(nodes), nodes.set) &&
-            (one || (cpus && node->cpus && strcmp(cpus, node->cpus) == 0)))
-            return node;
+        return NULL;
     }
-    /* A topology restricted to some CPUs may leave out the node itself. */
-    int id = one ? 0 : -1;
-    while (one && !CPU_ISSET_S((size_t)id, sizeof(nodes), nodes.set))
-        id++;
+    int id = hwloc_bitmap_weight(nodes) == 1 ? hwloc_bitmap_first(nodes) : -1;
+    for (int i = 0; id < 0 && cpus && i < element->host->node_count; i++) {
+        const struct topo_node *node = element->host->nodes[i];
+        if (node->numa >= 0 && hwloc_bitmap_isset(nodes, (unsigned)node->numa) && node->cpus &&
+            strcmp(cpus, node->cpus) == 0)
+            id = node->numa;
+    }
+    hwloc_bitmap_free(nodes);
+    /* A topology restricted to some CPUs may leave out the node itself, which is then made. */
     return topo_numa_node(element->topo, element->host, id, cpus, element->at);
 }
 

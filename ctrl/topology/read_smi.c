@@ -233,16 +233,16 @@ static enum topo_path path_named(const char *word)
 static void read_affinity(struct reader *reader, struct topo_node *gpu)
 {
     struct scanner *scanner = &reader->scanner;
-    struct topo_cpus cpus;
     uint64_t numa = 0;
 
     /* After an empty cell, a lone number is a NUMA node and not a CPU. */
     bool empty = text_starts(scanner->next + strspn(scanner->next, " "), "\t\t");
     if (reader->has_cpus && scan(scanner) && empty && !strpbrk(scanner->word, "-,"))
         return;
-    if (reader->has_cpus && topo_cpus_from_list(scanner->word, &cpus))
-        gpu->cpus = topo_cpus_to_list(&reader->topo->load, &cpus);
-    else if (reader->has_cpus && *scanner->word && strcmp(scanner->word, "N/A") != 0)
+    hwloc_bitmap_t cpus = reader->has_cpus ? topo_cpus_from_list(scanner->word) : NULL;
+    gpu->cpus = topo_cpus_to_list(&reader->topo->load, cpus);
+    hwloc_bitmap_free(cpus);
+    if (!gpu->cpus && reader->has_cpus && *scanner->word && strcmp(scanner->word, "N/A") != 0)
         load_fail(&reader->topo->load, here(reader),
                   "expected a list of CPUs such as 0-31, not '%.80s'; the row may have more cells "
                   "than the header",

@@ -55,11 +55,12 @@ static const char *read_cpus(struct load *load, const struct value *map)
 {
     const struct value *value = value_get(map, "cpus");
     const char *text = value_text(load, value, "cpus");
-    struct topo_cpus cpus;
+    hwloc_bitmap_t cpus = text ? topo_cpus_from_list(text) : NULL;
 
-    if (text && !topo_cpus_from_list(text, &cpus))
+    if (text && !cpus)
         load_fail(load, value->at, "cpus must be a list such as 0-31,64-95, below %d, not '%.80s'",
                   TOPO_MAX_CPUS, text);
+    hwloc_bitmap_free(cpus);
     return text;
 }
 

@@ -66,15 +66,15 @@ topo_bus xml_bus(const struct xml_element *element, const char *name)
 
 const char *xml_cpus(const struct xml_element *element, const char *mask)
 {
-    struct topo_cpus cpus;
+    hwloc_bitmap_t cpus = mask ? topo_cpus_from_mask(mask) : NULL;
+    const char *list = topo_cpus_to_list(&element->topo->load, cpus);
 
-    if (mask && topo_cpus_from_mask(mask, &cpus))
-        return topo_cpus_to_list(&element->topo->load, &cpus);
-    if (mask)
+    if (mask && !cpus)
         load_fail(&element->topo->load, element->at,
                   "'%.80s' is not a mask of up to %d CPUs, such as 000000ff,ffff0000", mask,
                   TOPO_MAX_CPUS);
-    return NULL;
+    hwloc_bitmap_free(cpus);
+    return list;
 }
 
 static struct position position_of(const struct reader *reader)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ctrl/topology/cpus.h"
 #include "ctrl/topology/map.h"
 #include "ctrl/topology/read.h"
 #include "tests/support/suite.h"
@@ -173,11 +174,40 @@ static void a_nic_is_as_fast_as_its_link_and_an_idle_gpu_hides_nothing(void)
     topo_free(&topo);
 }
 
+static void cpu_lists_and_masks(void)
+{
+    static const struct {
+        hwloc_bitmap_t (*read)(const char *text);
+        const char *text, *list; /* NULL where the text is refused */
+    } cases[] = {
+        {topo_cpus_from_list, "8191, 4-5,3", "3-5,8191"},
+        {topo_cpus_from_list, "08-010", "8-10"},
+        {topo_cpus_from_list, "7-3", NULL},
+        {topo_cpus_from_list, "0-", NULL},
+        {topo_cpus_from_list, "1x2", NULL},
+        {topo_cpus_from_list, "8192", NULL},
+        {topo_cpus_from_mask, "0x00000003,,0x1", "0,64-65"},
+        {topo_cpus_from_mask, "0xf...f,0x0000000f", "0-3"},
+        {topo_cpus_from_mask, "1ffffffff,0", NULL},
+        {topo_cpus_from_mask, "-1", NULL},
+    };
+    struct load load = {0};
+
+    for (size_t i = 0; i < sizeof(cases) / sizeof(*cases); i++) {
+        hwloc_bitmap_t cpus = cases[i].read(cases[i].text);
+        const char *list = topo_cpus_to_list(&load, cpus);
+        CU_ASSERT(cases[i].list ? list && strcmp(list, cases[i].list) == 0 : !cpus);
+        hwloc_bitmap_free(cpus);
+    }
+    load_free(&load);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(best_path_then_bandwidth_in_any_order),
         TEST(ties_are_spread_evenly),
+        TEST(cpu_lists_and_masks),
         TEST(a_nic_is_as_fast_as_its_link_and_an_idle_gpu_hides_nothing),
     };
 

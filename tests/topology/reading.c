@@ -1,4 +1,5 @@
 /* The file-reading layer, apart from any format. */
+#include <stdio.h>
 #include <string.h>
 
 #include "ctrl/files/hostlist.h"
@@ -75,6 +76,40 @@ static void text_is_cut_between_characters(void)
     CU_ASSERT_STRING_EQUAL(buffer, "ab\xc3\xa9....");
 }
 
+static void utf8_is_strict(void)
+{
+    static const char *const bad[] = {
+        "\x80",
+        "\xc3",
+        "\xc3(",
+        "\xc0\xaf",
+        "\xe0\x80\xaf",
+        "\xed\xa0\x80",
+        "\xf4\x90\x80\x80",
+        "\xf8\x88\x80\x80\x80",
+    };
+    char text[4096] = "";
+    uint32_t code = 0;
+
+    CU_ASSERT(text_decode("\xf4\x8f\xbf\xbf!", 5, &code) == 4 && code == 0x10ffff);
+    for (size_t i = 0; i < sizeof(bad) / sizeof(*bad); i++) {
+        CU_ASSERT_EQUAL(text_decode(bad[i], strlen(bad[i]), &code), 0);
+        snprintf(text, sizeof(text), "%3000s\xc3\xa9%s", "", bad[i]);
+        CU_ASSERT(text_is_utf8(text, 3002) && !text_is_utf8(text, strlen(text)));
+    }
+}
+
+static void numbers_are_digits_alone(void)
+{
+    static const char *const bad[] = {"", " 1", "+1", "-1", "1 ", "0x1", "10000000000000000"};
+    uint64_t number = 0;
+
+    for (size_t i = 0; i < sizeof(bad) / sizeof(*bad); i++)
+        CU_ASSERT_FALSE(text_whole_number(bad[i], 16, UINT64_MAX, &number));
+    CU_ASSERT(text_whole_number("010", 10, 10, &number) && number == 10);
+    CU_ASSERT_FALSE(text_whole_number("11", 10, 10, &number));
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -82,6 +117,8 @@ int main(int argc, char **argv)
         TEST(own_keys_win_then_earlier_merges),
         TEST(a_duplicate_among_many_keys),
         TEST(text_is_cut_between_characters),
+        TEST(utf8_is_strict),
+        TEST(numbers_are_digits_alone),
     };
 
     return SUITE_RUN(argc, argv, tests);
