@@ -16,30 +16,34 @@ void suite_skip(const char *why)
     exit(fail ? 1 : 77);
 }
 
-static bool wanted(int argc, char **argv, const char *name)
+static bool named(int argc, char **argv, const char *name)
 {
     for (int i = 1; i < argc; i++)
         if (strcmp(argv[i], name) == 0)
             return true;
-    return argc == 1;
+    return false;
 }
 
 int suite_run(int argc, char **argv, const struct test *tests, size_t count)
 {
-    int added = 0;
+    bool except = argc > 1 && strcmp(argv[1], "--except") == 0;
+    int unknown = argc - 1 - except;
 
     setvbuf(stdout, NULL, _IONBF, 0);
     if (CU_initialize_registry() != CUE_SUCCESS)
         return 1;
     CU_pSuite suite = CU_add_suite(argv[0], NULL, NULL);
-    for (size_t i = 0; i < count; i++)
-        if (wanted(argc, argv, tests[i].name) && CU_add_test(suite, tests[i].name, tests[i].run))
-            added++;
-    if (added < argc - 1)
+    for (size_t i = 0; i < count; i++) {
+        bool listed = named(argc, argv, tests[i].name);
+        unknown -= listed;
+        if ((argc == 1 || listed != except) && !CU_add_test(suite, tests[i].name, tests[i].run))
+            return 1;
+    }
+    if (unknown)
         fprintf(stderr, "%s: no such test\n", argv[0]);
 
     CU_basic_set_mode(CU_BRM_VERBOSE);
-    bool passed = added >= argc - 1 && CU_basic_run_tests() == CUE_SUCCESS &&
+    bool passed = !unknown && CU_basic_run_tests() == CUE_SUCCESS &&
                   CU_get_number_of_failures() == 0 && CU_get_number_of_asserts() > 0;
     CU_cleanup_registry();
     return passed ? 0 : 1;

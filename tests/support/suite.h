@@ -15,7 +15,8 @@ struct test {
 #define TEST(function) {#function, function}
 /* clang-format on */
 
-/* Runs the tests that argv names, or all of them, and returns the program's exit status. */
+/* Runs all the tests, or those that argv names, or with --except first all but those. Returns the
+ * program's exit status. */
 int suite_run(int argc, char **argv, const struct test *tests, size_t count);
 
 #define SUITE_RUN(argc, argv, tests) suite_run(argc, argv, tests, sizeof(tests) / sizeof(*(tests)))
