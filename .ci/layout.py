@@ -26,23 +26,26 @@ ORDER = {
         "launch/",
         "primitives/",
         "algorithms/*",
+        "bench/",
         "./",
     ],
     "dataplane": [
         "include/gdactl/",
+        "private.h",
         "base/",
         "backends/",
         "backends/gpu/",
         "bootstrap/",
         "memory/",
         "net/",
+        "net/rdma/ net/tcp/",
         "engine/",
         "rma/",
         "collectives/",
         "./",
     ],
     "ctrl": ["include/gdactl/", "files/", "topology/", "protocol/", "server/", "client/", "./"],
-    "cli": ["common/", "launch/", "bench/ doctor/ job/ topology/ validate/", "./"],
+    "cli": ["common/", "launch/", "bench/ doctor/ job/ shell/ topology/ validate/", "./"],
     "contrib": ["nccl/include/", "nccl/ examples/ benchmarks/"],
 }
 
@@ -52,7 +55,7 @@ FROM_BELOW = {
     "dataplane/": ["devkernels/include/", "devkernels/launch/"],
     "ctrl/": ["dataplane/base/"],
     "cli/": ["dataplane/base/", "ctrl/"],  # the command links ctrl's parts statically
-    "cli/bench/": ["dataplane/private.h", "devkernels/launch/"],
+    "cli/bench/": ["dataplane/private.h", "devkernels/launch/", "devkernels/bench/kernels.h"],
     "contrib/": ["dataplane/base/"],
     "contrib/nccl/": ["dataplane/private.h"],
 }
