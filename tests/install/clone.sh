@@ -15,6 +15,8 @@ if [ "$(id -u)" = 0 ]; then
 fi
 expect 0 "${user[@]}" home/gdactl/contrib/dev demo
 has "$out" '^# Out of bounds values : 0 OK'
+(($(wc -l <"$err") < 10)) || fail "the demo shows more than its build's progress"
+has home/gdactl/build/dev/build.log 'Linking'
 expect 0 "${user[@]}" cmake --install home/gdactl/build/dev --prefix "$scratch/home/first"
 mv home/first moved
 rm -rf home
