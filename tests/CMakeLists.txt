@@ -1,11 +1,12 @@
 pkg_check_modules(CUNIT REQUIRED IMPORTED_TARGET cunit)
+include(Schedule.cmake)
 
 add_library(test-suite STATIC support/suite.c)
 target_link_libraries(test-suite PUBLIC PkgConfig::CUNIT)
 
 # Registers a command as a test. Exit status 77 means that it skipped, and said why.
 function(gda_add_test name)
-  add_test(NAME ${name} COMMAND ${ARGN})
+  gda_add_scheduled_test(${name} ${ARGN})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
   if(GDA_SANITIZE)
     set_tests_properties(${name} PROPERTIES TIMEOUT 900)
@@ -45,3 +46,8 @@ add_subdirectory(rdma)
 add_subdirectory(nccl)
 add_subdirectory(layout)
 add_subdirectory(compat)
+
+# The builds that leave tests out would have patterns to spare.
+if(NOT GDA_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  gda_check_schedule()
+endif()
