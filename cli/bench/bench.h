@@ -5,7 +5,7 @@
 #include <gdactl/ctrl.h>
 
 #include "cli/bench/reference.h"
-#include "cli/command.h"
+#include "cli/common/command.h"
 #include "dataplane/base/clock.h"
 #include "dataplane/base/error.h"
 #include "dataplane/private.h"
@@ -49,16 +49,15 @@ struct bench_config {
     gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
 };
 
-#define BENCH_ERROR_TEXT 512
 #define BENCH_BETTER_PATHS 3 /* than tcp: mapped, direct and verbs */
 
-/* What a rank says of itself in the header. */
+/* A rank's entry in the report's header. */
 struct bench_device {
     int pid, gpu, lowest_on_host;
     char host[64], nics[128];
     gda_gpu_info info;
     unsigned paths; /* to its peers */
-    char passed_over[BENCH_BETTER_PATHS][BENCH_ERROR_TEXT / 2];
+    char passed_over[BENCH_BETTER_PATHS][GDA_ERROR_TEXT / 2];
 };
 
 struct bench_timing {
@@ -86,8 +85,8 @@ struct bench_run {
     const struct bench_kernels *kernels;
     void *stream;
     gda_window *window;
-    char *data; /* the window, past `board` */
-    struct bench_board *board;
+    char *data; /* the window, past `results` */
+    struct bench_results *results;
     struct bench_device *devices; /* by rank */
     struct bench_timing *timings; /* by rank, as last gathered */
     uint64_t (*spans)[2];         /* likewise: when each began and ended its copies */
@@ -98,11 +97,11 @@ struct bench_run {
     struct bench_report *report; /* rank 0's */
 };
 
-/* What kernels leave for the host, at the start of the window. */
-struct bench_board {
+/* The results buffer at the start of the window, which kernels write and the host reads. */
+struct bench_results {
     uint64_t stamps[2 * GDA_BARRIERS], done[GDA_BARRIERS], status;
 };
-#define BENCH_BOARD_BYTES 4096
+#define BENCH_RESULTS_BYTES 4096
 
 static inline uint64_t bench_pages(uint64_t bytes)
 {
@@ -141,7 +140,7 @@ void bench_paths_warn(const struct bench_run *run);
 
 /* timing.c */
 /* Returns when every rank is idle, within microseconds of the others. */
-gda_status bench_line_up(struct bench_run *run);
+gda_status bench_barrier(struct bench_run *run);
 /* From the first block's start to the last block's end. */
 gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *nanoseconds);
 /* Sums the wrong elements, and averages the times of the ranks that have one (not negative). */

@@ -34,11 +34,11 @@ static struct workload work_of(const struct trial *trial, uint64_t iteration)
     struct workload work = trial->work;
     uint64_t size = trial->row->size, part = work.count * reference_size(work.type);
     /* Only a size that is itself a multiple of 16 would keep the buffers aligned. */
-    uint64_t step = (size + 15) / 16 * 16, places = size ? trial->run->config->last / step : 0;
-    uint64_t place = places > 1 ? iteration % places : 0;
+    uint64_t step = (size + 15) / 16 * 16, slots = size ? trial->run->config->last / step : 0;
+    uint64_t slot = slots > 1 ? iteration % slots : 0;
 
-    work.send += place * (work.site == GDA_IN_ALL_GATHER ? part : step);
-    work.recv += place * (work.site == GDA_IN_REDUCE_SCATTER ? part : step);
+    work.send += slot * (work.site == GDA_IN_ALL_GATHER ? part : step);
+    work.recv += slot * (work.site == GDA_IN_REDUCE_SCATTER ? part : step);
     if (trial->in_place)
         workload_in_place(&work, trial->run->comm,
                           work.site == GDA_IN_ALL_GATHER ? work.recv : work.send);
@@ -72,7 +72,7 @@ static gda_status time_on_host(const struct trial *trial, uint64_t iterations, u
     gda_status status = replays ? capture(trial, iterations, &graph) : GDA_OK;
 
     if (status == GDA_OK)
-        status = bench_line_up(run);
+        status = bench_barrier(run);
     uint64_t start = gda_now();
     if (status == GDA_OK && !replays)
         status = enqueue(trial, iterations);
@@ -105,11 +105,11 @@ static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint6
 {
     struct bench_run *run = trial->run;
     struct workload work = work_of(trial, 0);
-    struct bench_collective_args args = {.iterations = {skip, iterations, run->board->stamps}};
+    struct bench_collective_args args = {.iterations = {skip, iterations, run->results->stamps}};
 
     GDA_TRY(workload_plan(run->comm, &work, trial->op, run->stream, &args.launch));
     trial->row->blocks = args.launch.blocks;
-    GDA_TRY(bench_line_up(run));
+    GDA_TRY(bench_barrier(run));
     GDA_TRY(bench_run_kernel(run, repeating_kernel(&args.launch), args.launch.blocks,
                              args.launch.lanes, &args));
     return bench_kernel_time(run, trial->row->blocks, nanoseconds);
@@ -124,7 +124,7 @@ static gda_status check(struct trial trial, uint64_t *wrong)
     trial.work.seed = ++run->seed;
     struct workload work = work_of(&trial, 0);
     GDA_TRY(workload_fill(run->comm, &work));
-    /* Out of place, a second round inside the kernel must give the same again. */
+    /* Out of place, a second iteration inside the kernel must give the same result. */
     GDA_TRY(run->config->device_timing
                 ? time_on_device(&trial, !trial.in_place, 1, &unused)
                 : time_on_host(&trial, 1, run->config->replays > 0, &unused));
@@ -177,8 +177,8 @@ static struct bench_row row_for(const struct bench_run *run, struct workload *wo
     };
 }
 
-/* Maps the pages of the buffers, and learns the grid. */
-static gda_status rehearse(struct trial *trial)
+/* Faults in the buffers' pages, and learns the grid. */
+static gda_status touch_buffers(struct trial *trial)
 {
     uint64_t unused;
 
@@ -191,7 +191,7 @@ static gda_status sweep(struct bench_run *run, struct workload work)
     const struct bench_config *config = run->config;
     uint64_t size = config->first;
     struct bench_row row = row_for(run, &work, config->last);
-    struct trial trial = {run, &row, work, GDA_SUM, false};
+    struct trial trial = {.run = run, .row = &row, .work = work};
     struct pattern pattern;
 
     /* Real numbers everywhere, since zeros can run faster. */
@@ -200,11 +200,11 @@ static gda_status sweep(struct bench_run *run, struct workload work)
                           reference_size(work.type));
     GDA_TRY(pattern_fill(run->comm, &pattern, work.send));
     GDA_TRY(workload_op(run->comm, &work, &trial.op));
-    GDA_TRY(rehearse(&trial));
+    GDA_TRY(touch_buffers(&trial));
     do {
         row = row_for(run, &trial.work, size);
         trial.in_place = false;
-        GDA_TRY(rehearse(&trial));
+        GDA_TRY(touch_buffers(&trial));
         GDA_TRY(measure(&trial, &row.timings[0]));
         trial.in_place = true;
         GDA_TRY(measure(&trial, &row.timings[1]));

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "cli/bench/bench.h"
-#include "cli/job/ranks.h"
-#include "cli/print.h"
-#include "ctrl/job/identity.h"
+#include "cli/common/print.h"
+#include "cli/launch/ranks.h"
+#include "ctrl/client/identity.h"
 
 #define QUEUES "CUDA_DEVICE_MAX_CONNECTIONS"
 /* MPS divides this many hardware queues among a GPU's processes, and has no more to give. */
@@ -90,6 +90,6 @@ const struct cli_command cli_bench = {
         "Sizes are one rank's larger buffer. One-sided operations run between ranks 0 and 1,\n"
         "2 and 3, and so on. The exit status is 1 if any result is wrong.",
     .options = bench_options,
-    .operands = {"OP", 1, 1, bench_op_names, false},
+    .operands = {.usage = "OP", .min = 1, .max = 1, .choices = bench_op_names},
     .run = run,
 };

@@ -10,9 +10,9 @@
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
-#include "cli/job/ranks.h"
-#include "cli/print.h"
-#include "ctrl/job/settings.h"
+#include "cli/common/print.h"
+#include "cli/launch/ranks.h"
+#include "ctrl/client/settings.h"
 
 /* CUDA has 32 hardware queues, and the library's own copies take one. */
 #define MAX_THREADS 30

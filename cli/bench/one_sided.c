@@ -2,7 +2,7 @@
 #include "cli/bench/bench.h"
 #include "cli/bench/pattern.h"
 
-#define CHECKED_ROUNDS 3
+#define CHECKED_ITERATIONS 3
 
 static uint64_t area_bytes(const struct bench_run *run)
 {
@@ -31,7 +31,8 @@ static unsigned blocks_for(const struct bench_run *run, uint64_t bytes)
     unsigned blocks = gda_private_blocks(run->comm, bytes);
     unsigned signals = GDA_SIGNALS * run->handle.channels;
 
-    /* Blocks count their rounds apart, so one block's flags could pass for another's. */
+    /* Blocks count their iterations separately, so one block's flags could be taken for
+     * another's. */
     if (run->config->op.kernel == BENCH_KERNEL_PACKET)
         return 1;
     return run->config->op.kernel == BENCH_KERNEL_PUT_SIGNAL && blocks > signals ? signals : blocks;
@@ -43,26 +44,26 @@ static unsigned lanes_for(const struct bench_run *run, uint64_t bytes)
     return lanes < run->shape.lanes ? (unsigned)lanes : run->shape.lanes;
 }
 
-static gda_status run_rounds(struct bench_run *run, const struct bench_row *row, uint64_t skip,
-                             uint64_t count, uint64_t *nanoseconds)
+static gda_status run_iterations(struct bench_run *run, const struct bench_row *row, uint64_t skip,
+                                 uint64_t count, uint64_t *nanoseconds)
 {
     const struct bench_config *config = run->config;
     struct bench_one_sided_args args = {
         .comm = run->handle,
         .peer = run->rank ^ 1,
         .leads = leads(run),
-        .source = BENCH_BOARD_BYTES,
-        .target = BENCH_BOARD_BYTES + area_bytes(run),
-        .packets = BENCH_BOARD_BYTES + 2 * area_bytes(run),
+        .source = BENCH_RESULTS_BYTES,
+        .target = BENCH_RESULTS_BYTES + area_bytes(run),
+        .packets = BENCH_RESULTS_BYTES + 2 * area_bytes(run),
         .bytes = row->size,
-        .done = run->board->done,
-        .iterations = {skip, count, run->board->stamps},
-        .status = &run->board->status,
+        .done = run->results->done,
+        .iterations = {skip, count, run->results->stamps},
+        .status = &run->results->status,
     };
     uint64_t status = GDA_OK;
 
     GDA_TRY(gda_window_handle(run->window, &args.window));
-    GDA_TRY(bench_line_up(run));
+    GDA_TRY(bench_barrier(run));
     if (config->op.kind == BENCH_STREAM ? leads(run) : bench_is_active(run)) {
         uint64_t start = gda_now();
         GDA_TRY(bench_run_kernel(run, config->op.kernel, row->blocks, lanes_for(run, row->size),
@@ -94,9 +95,9 @@ static gda_status check(struct bench_run *run, const struct bench_row *row, uint
     GDA_TRY(pattern_poison(run->comm, &pattern, target));
     for (size_t i = 0; adds && i < pattern_length(&pattern); i++) {
         uint64_t operand = reference_input(row->type, GDA_SUM, seed, run->rank ^ 1, i);
-        pattern_set(&pattern, i, ~operand + CHECKED_ROUNDS * operand);
+        pattern_set(&pattern, i, ~operand + CHECKED_ITERATIONS * operand);
     }
-    GDA_TRY(run_rounds(run, row, 0, CHECKED_ROUNDS, &unused));
+    GDA_TRY(run_iterations(run, row, 0, CHECKED_ITERATIONS, &unused));
     return receives ? pattern_check(run->comm, &pattern, target, wrong) : GDA_OK;
 }
 
@@ -127,9 +128,9 @@ static gda_status measure(struct bench_run *run, struct bench_row *row)
     uint64_t nanoseconds = 0;
 
     if (!config->device_timing)
-        GDA_TRY(run_rounds(run, row, 0, config->warmup, &nanoseconds));
-    GDA_TRY(
-        run_rounds(run, row, config->device_timing ? config->warmup : 0, row->iters, &nanoseconds));
+        GDA_TRY(run_iterations(run, row, 0, config->warmup, &nanoseconds));
+    GDA_TRY(run_iterations(run, row, config->device_timing ? config->warmup : 0, row->iters,
+                           &nanoseconds));
     row->timings[0].micros =
         leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
     for (uint64_t i = 0; i < config->checks; i++)

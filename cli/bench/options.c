@@ -1,10 +1,11 @@
 /* Turns flags and variables into a bench_config. */
 #include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "cli/bench/bench.h"
-#include "ctrl/job/numbers.h"
-#include "ctrl/job/settings.h"
+#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
 #define MAX_SIZE (UINT64_C(1) << 48)

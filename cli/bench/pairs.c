@@ -8,25 +8,25 @@
 #include <unistd.h>
 
 #include "cli/bench/pattern.h"
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/common/json.h"
+#include "cli/common/print.h"
+#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
-#include "ctrl/job/numbers.h"
-#include "ctrl/job/settings.h"
 
-/* A link is judged by its best, so that one hiccup does not condemn it. */
+/* A link's figure is its best trial, so that one disturbed trial does not mark it slow. */
 #define TRIALS 3
 
-int pairs_opponent(int width, int round, int place)
+int pairs_partner(int width, int round, int position)
 {
     int circle = width - 1 + width % 2;
 
-    if (place == circle)
+    if (position == circle)
         return round;
-    return place == round ? circle : (2 * round + circle - place) % circle;
+    return position == round ? circle : (2 * round + circle - position) % circle;
 }
 
-/* A rail is the ranks that have the same place on their hosts. */
+/* A rail is the ranks that have the same local rank on their hosts. */
 static gda_status form_rails(struct pairs *pairs)
 {
     int *sizes = calloc((size_t)pairs->ranks, sizeof *sizes);
@@ -37,8 +37,8 @@ static gda_status form_rails(struct pairs *pairs)
         for (const struct pairs_rank *other = pairs->each; pairs->config->rails && other < rank;
              other++)
             rank->rail += strcmp(other->host, rank->host) == 0;
-        rank->place = sizes[rank->rail]++;
-        pairs->rails += !rank->place;
+        rank->position = sizes[rank->rail]++;
+        pairs->rails += !rank->position;
     }
     pairs->width = sizes[0];
     free(sizes);
@@ -46,18 +46,18 @@ static gda_status form_rails(struct pairs *pairs)
         return GDA_FAIL(GDA_ERR_INVALID, "rails run between hosts, and every rank is on %s",
                         pairs->each[0].host);
 
-    size_t places = (size_t)pairs->rails * (size_t)pairs->width;
-    pairs->members = malloc(places * sizeof *pairs->members);
+    size_t positions = (size_t)pairs->rails * (size_t)pairs->width;
+    pairs->members = malloc(positions * sizeof *pairs->members);
     pairs->links = calloc((size_t)pairs->ranks * (size_t)pairs->width, sizeof *pairs->links);
     if (!pairs->members || !pairs->links)
         return gda_out_of_memory();
-    memset(pairs->members, -1, places * sizeof *pairs->members);
+    memset(pairs->members, -1, positions * sizeof *pairs->members);
     for (int rank = 0; rank < pairs->ranks; rank++)
-        pairs->members[pairs->each[rank].rail * pairs->width + pairs->each[rank].place] = rank;
+        pairs->members[pairs->each[rank].rail * pairs->width + pairs->each[rank].position] = rank;
     return GDA_OK;
 }
 
-static gda_status meet(struct bench_run *run, struct pairs *pairs)
+static gda_status gather_ranks(struct bench_run *run, struct pairs *pairs)
 {
     struct pairs_rank own = {.gpu = gda_comm_gpu(run->comm)};
 
@@ -78,12 +78,12 @@ static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *li
         .comm = run->handle,
         .peer = peer,
         .leads = true,
-        .source = BENCH_BOARD_BYTES,
-        .target = BENCH_BOARD_BYTES + bench_pages(size),
+        .source = BENCH_RESULTS_BYTES,
+        .target = BENCH_RESULTS_BYTES + bench_pages(size),
         .bytes = size,
-        .done = run->board->done,
-        .iterations = {0, iters, run->board->stamps},
-        .status = &run->board->status,
+        .done = run->results->done,
+        .iterations = {0, iters, run->results->stamps},
+        .status = &run->results->status,
     };
     /* Enough blocks to use every channel, and with them every NIC. */
     unsigned blocks = gda_private_blocks(run->comm, size);
@@ -106,8 +106,8 @@ static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *li
     return GDA_OK;
 }
 
-/* One way at a time. `link` is NULL for a receiver, and `peer` -1 for a rank that rests. */
-static gda_status take_turn(struct bench_run *run, int peer, struct pairs_link *link)
+/* `link` is NULL for a receiver, and `peer` is -1 for a rank with no partner in this round. */
+static gda_status measure_one_way(struct bench_run *run, int peer, struct pairs_link *link)
 {
     char *target = run->data + bench_pages(run->config->last);
     bool receives = peer >= 0 && !link;
@@ -130,17 +130,17 @@ static gda_status take_turn(struct bench_run *run, int peer, struct pairs_link *
     return GDA_OK;
 }
 
-static gda_status play_rounds(struct bench_run *run, struct pairs *pairs, struct pairs_link *row)
+static gda_status run_rounds(struct bench_run *run, struct pairs *pairs, struct pairs_link *row)
 {
     const struct pairs_rank *own = &pairs->each[run->rank];
     int width = pairs->width;
 
     for (int round = 0; round < width - 1 + width % 2; round++) {
-        int place = pairs_opponent(width, round, own->place);
-        int peer = place < width ? pairs->members[own->rail * width + place] : -1;
-        for (int way = 0; way < 2; way++)
-            GDA_TRY(
-                take_turn(run, peer, peer >= 0 && (peer > run->rank) != way ? &row[place] : NULL));
+        int position = pairs_partner(width, round, own->position);
+        int peer = position < width ? pairs->members[own->rail * width + position] : -1;
+        for (int direction = 0; direction < 2; direction++)
+            GDA_TRY(measure_one_way(
+                run, peer, peer >= 0 && (peer > run->rank) != direction ? &row[position] : NULL));
     }
     return gda_comm_share(run->comm, row, (size_t)width * sizeof *row, pairs->links);
 }
@@ -151,15 +151,15 @@ static gda_status measure(struct bench_run *run, struct pairs *pairs)
     struct pattern pattern;
 
     GDA_TRY(bench_open_device(run));
-    GDA_TRY(meet(run, pairs));
-    GDA_TRY(gda_window_alloc(run->comm, BENCH_BOARD_BYTES + 2 * bench_pages(size), &run->window));
-    run->board = gda_window_base(run->window);
-    run->data = (char *)run->board + BENCH_BOARD_BYTES;
+    GDA_TRY(gather_ranks(run, pairs));
+    GDA_TRY(gda_window_alloc(run->comm, BENCH_RESULTS_BYTES + 2 * bench_pages(size), &run->window));
+    run->results = gda_window_base(run->window);
+    run->data = (char *)run->results + BENCH_RESULTS_BYTES;
     pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, size);
     GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
 
     struct pairs_link *row = calloc((size_t)pairs->width, sizeof *row);
-    gda_status status = row ? play_rounds(run, pairs, row) : gda_out_of_memory();
+    gda_status status = row ? run_rounds(run, pairs, row) : gda_out_of_memory();
     free(row);
     return status;
 }

@@ -17,7 +17,7 @@ gda_status pairs_configure(const struct cli_args *args, struct pairs_config *con
 struct pairs_rank {
     char host[64], nics[128];
     int gpu;
-    int rail, place; /* which ranks it is paired with, and its place among them */
+    int rail, position; /* the set of ranks that it is paired with, and its position there */
 };
 
 struct pairs_link {
@@ -29,13 +29,13 @@ struct pairs {
     const struct pairs_config *config;
     int ranks, rails, width; /* `width` is the size of the largest rail */
     struct pairs_rank *each;
-    int *members;             /* by rail and place: a rank, or -1 */
-    struct pairs_link *links; /* by sender and the receiver's place */
+    int *members;             /* by rail and position: a rank, or -1 */
+    struct pairs_link *links; /* by sender and the receiver's position */
 };
 
-/* Whom a place meets in a round, of the `width - 1 + width % 2` that bring every two together. It
- * may be given a place that is not there. */
-int pairs_opponent(int width, int round, int place);
+/* Round-robin schedule: a position's partner in one of the `width - 1 + width % 2` rounds that pair
+ * every two. For an odd width the result may be `width`, which means no partner. */
+int pairs_partner(int width, int round, int position);
 
 /* How many links are below the minimum. */
 int pairs_failures(const struct pairs *pairs);

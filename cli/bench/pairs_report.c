@@ -1,11 +1,11 @@
-/* Judges the pairs' links, and prints them. */
+/* Finds the slow links and ranks among the pairs' results, and prints them. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/bench/pairs.h"
-#include "cli/json.h"
-#include "cli/print.h"
+#include "cli/common/json.h"
+#include "cli/common/print.h"
 
 #define WIDEST_MATRIX 64
 #define MOST_LISTED 32
@@ -43,9 +43,9 @@ static void list_edges(struct findings *found)
     const struct pairs *pairs = found->pairs;
 
     for (int from = 0; from < pairs->ranks; from++) {
-        for (int place = 0; place < pairs->width; place++) {
-            const struct pairs_link *link = &pairs->links[(size_t)from * pairs->width + place];
-            int to = pairs->members[pairs->each[from].rail * pairs->width + place];
+        for (int position = 0; position < pairs->width; position++) {
+            const struct pairs_link *link = &pairs->links[(size_t)from * pairs->width + position];
+            int to = pairs->members[pairs->each[from].rail * pairs->width + position];
             if (!link->path)
                 continue;
             bool leaves = strcmp(pairs->each[from].host, pairs->each[to].host) != 0;
@@ -89,9 +89,9 @@ static void mark_slow_edges(struct findings *found)
     qsort(found->edges, found->count, sizeof *found->edges, by_ends);
 }
 
-/* A rank is to blame where several links, and three quarters of all that it has one way, inside its
- * host or out of it, are slow, unless it is so for every rank. */
-static bool blame_ranks(struct findings *found)
+/* A rank is slow if several of its links in one direction are, and they are three quarters of those
+ * inside its host or of those out of it, unless every such link of the job is slow. */
+static bool mark_slow_ranks(struct findings *found)
 {
     struct tally {
         size_t all, slow;
@@ -110,10 +110,10 @@ static bool blame_ranks(struct findings *found)
     }
     for (struct edge *edge = found->edges; edge < found->edges + found->count; edge++) {
         const struct tally *total = &totals[edge->kind % 2];
-        for (int way = SENDING; edge->slow && way <= RECEIVING; way++) {
-            const struct tally *own = &tallies[edge->ends[way]][way][edge->kind % 2];
+        for (int direction = SENDING; edge->slow && direction <= RECEIVING; direction++) {
+            const struct tally *own = &tallies[edge->ends[direction]][direction][edge->kind % 2];
             if (own->slow > 1 && 4 * own->slow >= 3 * own->all && total->slow < total->all)
-                edge->explained = found->slow_ranks[edge->ends[way]][way] = true;
+                edge->explained = found->slow_ranks[edge->ends[direction]][direction] = true;
         }
     }
     free(tallies);
@@ -128,12 +128,12 @@ static void print_matrix(const struct findings *found, int rail)
     if (pairs->config->rails)
         printf("\nRail %d", rail);
     printf("\n%7s", "from\\to");
-    for (int place = 0; place < pairs->width && members[place] >= 0; place++)
-        printf(" %8d ", members[place]);
+    for (int position = 0; position < pairs->width && members[position] >= 0; position++)
+        printf(" %8d ", members[position]);
     for (int row = 0; row < pairs->width && members[row] >= 0; row++) {
         printf("\n%7d", members[row]);
-        for (int place = 0; place < pairs->width && members[place] >= 0; place++) {
-            struct edge key = {.ends = {members[row], members[place]}};
+        for (int position = 0; position < pairs->width && members[position] >= 0; position++) {
+            struct edge key = {.ends = {members[row], members[position]}};
             const struct edge *edge =
                 bsearch(&key, found->edges, found->count, sizeof key, by_ends);
             if (edge)
@@ -148,7 +148,7 @@ static void print_matrix(const struct findings *found, int rail)
     putchar('\n');
 }
 
-static void print_culprits(const struct findings *found)
+static void print_slow(const struct findings *found)
 {
     const struct pairs *pairs = found->pairs;
     size_t listed = 0;
@@ -187,7 +187,7 @@ static void print_table(const struct findings *found)
     for (int rail = 0; rail < pairs->rails && pairs->width <= WIDEST_MATRIX; rail++)
         print_matrix(found, rail);
     printf("\n%zu of %zu links are slow.\n", found->slow, found->count);
-    print_culprits(found);
+    print_slow(found);
 }
 
 static json_t *document(const struct findings *found)
@@ -228,7 +228,7 @@ gda_status pairs_report(const struct pairs *pairs)
     if (whole) {
         list_edges(&found);
         mark_slow_edges(&found);
-        whole = blame_ranks(&found);
+        whole = mark_slow_ranks(&found);
     }
     if (whole && pairs->config->bench.json)
         whole = cli_print_json(document(&found), CLI_OK) == CLI_OK;

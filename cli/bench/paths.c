@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "cli/bench/bench.h"
-#include "cli/print.h"
+#include "cli/common/print.h"
 
 void bench_paths_find(const gda_comm *comm, struct bench_device *own)
 {
@@ -14,7 +14,7 @@ void bench_paths_find(const gda_comm *comm, struct bench_device *own)
                  gda_comm_passed_over(comm, (gda_path)(1U << i)));
 }
 
-/* For each allowed path, the reason of the first rank that had to settle for a later one. */
+/* For each allowed path, the reason of the first rank that fell back to a later one. */
 static void print_passed_over(const struct bench_run *run)
 {
     for (unsigned i = 0, path = 1; i < BENCH_BETTER_PATHS; i++, path *= 2) {

@@ -1,3 +1,4 @@
+/* Builds a pattern's tile, and fills or checks a buffer with it. */
 #include "cli/bench/pattern.h"
 
 #include <stdlib.h>

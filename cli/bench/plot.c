@@ -9,7 +9,12 @@
 #define PANEL_HEIGHT 260
 #define TOP 100
 
-enum line {
+enum plot_style {
+    LINES,
+    POINTS,
+};
+
+enum series {
     FIRST,
     IN_PLACE,
     LIMIT,
@@ -30,16 +35,16 @@ struct panel {
     double smallest, largest, lowest, highest;
 };
 
-static bool is_drawn(const struct panel *panel, enum line line)
+static bool is_drawn(const struct panel *panel, enum series series)
 {
-    return line != IN_PLACE || panel->run->config->op.kind == BENCH_COLLECTIVE;
+    return series != IN_PLACE || panel->run->config->op.kind == BENCH_COLLECTIVE;
 }
 
 /* 0 for a row that has no place on such axes. */
-static double value_of(const struct panel *panel, const struct bench_row *row, enum line line)
+static double value_of(const struct panel *panel, const struct bench_row *row, enum series series)
 {
     double micros =
-        line == LIMIT ? row->moved * 1e6 / panel->run->copy_rate : row->timings[line].micros;
+        series == LIMIT ? row->moved * 1e6 / panel->run->copy_rate : row->timings[series].micros;
 
     if (!row->size || micros <= 0)
         return 0;
@@ -65,10 +70,10 @@ static void set_ranges(struct panel *panel)
     panel->smallest = panel->lowest = INFINITY;
     panel->largest = panel->highest = -INFINITY;
     for (const struct bench_row *row = report->all; row < report->all + report->rows; row++) {
-        for (enum line line = FIRST; line <= LIMIT; line++) {
-            double value = value_of(panel, row, line);
+        for (enum series series = FIRST; series <= LIMIT; series++) {
+            double value = value_of(panel, row, series);
             if (value <= 0 ||
-                (line == LIMIT && panel->time && row + 1 < report->all + report->rows))
+                (series == LIMIT && panel->time && row + 1 < report->all + report->rows))
                 continue;
             panel->smallest = fmin(panel->smallest, floor(log2((double)row->size)));
             panel->largest = fmax(panel->largest, ceil(log2((double)row->size)));
@@ -107,16 +112,17 @@ static void draw_axes(const struct panel *panel)
             TOP + PANEL_HEIGHT + 40);
 }
 
-/* Each type and reduction has its own stretch of the path. A point is a stroke of no length. */
-static void draw_line(const struct panel *panel, enum line line, bool points)
+/* Each type and reduction has its own subpath. A point is a stroke of no length. */
+static void draw_series(const struct panel *panel, enum series series, enum plot_style style)
 {
+    bool points = style == POINTS;
     const struct bench_report *report = panel->run->report;
     const struct bench_row *last = NULL;
 
-    fprintf(panel->file, "<path fill=\"none\" %s stroke-width=\"%d\"%s d=\"", strokes[line],
+    fprintf(panel->file, "<path fill=\"none\" %s stroke-width=\"%d\"%s d=\"", strokes[series],
             points ? 6 : 2, points ? " stroke-linecap=\"round\"" : "");
     for (const struct bench_row *row = report->all; row < report->all + report->rows; row++) {
-        double value = value_of(panel, row, line);
+        double value = value_of(panel, row, series);
         if (value <= 0)
             continue;
         bool joined = !points && last && last->type == row->type && last->op == row->op;
@@ -136,11 +142,12 @@ static void draw_panel(struct panel panel)
             "<clipPath id=\"p%d\"><rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\"/></clipPath>\n"
             "<g clip-path=\"url(#p%d)\">\n",
             panel.left, panel.left, TOP, PANEL_WIDTH, PANEL_HEIGHT, panel.left);
-    draw_line(&panel, LIMIT, false);
+    draw_series(&panel, LIMIT, LINES);
     fputs("</g>\n", panel.file);
-    for (int line = IN_PLACE; line >= FIRST; line--)
-        for (int points = 0; points < 2 && is_drawn(&panel, (enum line)line); points++)
-            draw_line(&panel, (enum line)line, points);
+    for (int series = IN_PLACE; series >= FIRST; series--)
+        for (enum plot_style style = LINES;
+             style <= POINTS && is_drawn(&panel, (enum series)series); style++)
+            draw_series(&panel, (enum series)series, style);
 }
 
 static void write_text(FILE *file, const char *text)
@@ -165,12 +172,12 @@ static void draw_heading(FILE *file, const struct bench_run *run)
             bench_gpu_sharers(run, 0) > 1 ? "sharing one" : "on");
     write_text(file, device->gpu < 0 ? "host memory" : device->info.name);
     fputs("</text>\n", file);
-    for (int line = FIRST, x = 70; line <= LIMIT; line++) {
-        if (line == IN_PLACE && !collective)
+    for (int series = FIRST, x = 70; series <= LIMIT; series++) {
+        if (series == IN_PLACE && !collective)
             continue;
         fprintf(file,
                 "<path d=\"M%d 54 h28\" %s stroke-width=\"2\"/><text x=\"%d\" y=\"58\">%s</text>\n",
-                x, strokes[line], x + 34, labels[line]);
+                x, strokes[series], x + 34, labels[series]);
         x += 140;
     }
     fprintf(

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
-#include "cli/print.h"
+#include "cli/common/print.h"
 #include "dataplane/base/system.h"
 
-static gda_status meet(struct bench_run *run)
+static gda_status gather_devices(struct bench_run *run)
 {
     struct bench_device own = {
         .pid = getpid(), .gpu = gda_comm_gpu(run->comm), .info.struct_size = sizeof own.info};
@@ -26,7 +26,7 @@ static gda_status meet(struct bench_run *run)
     return gda_comm_share(run->comm, &own, sizeof own, run->devices);
 }
 
-/* Each rank's allocation could pass alone, and together they would wake the kernel's killer. */
+/* Each rank's allocation could succeed alone, while together they trigger the OOM killer. */
 static gda_status check_memory(struct bench_run *run, uint64_t bytes)
 {
     uint64_t available = gda_available_memory(), needed = bytes * (uint64_t)run->ranks;
@@ -44,41 +44,41 @@ static gda_status sweep(struct bench_run *run)
     bool collective = run->config->op.kind == BENCH_COLLECTIVE;
     gda_window_options window = {
         .struct_size = sizeof window,
-        .bytes =
-            BENCH_BOARD_BYTES + (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
+        .bytes = BENCH_RESULTS_BYTES +
+                 (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
         .flags = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
     };
 
     GDA_TRY(bench_report_open(run));
     GDA_TRY(bench_open_device(run));
-    GDA_TRY(meet(run));
+    GDA_TRY(gather_devices(run));
     if (run->rank == 0 && run->config->graphs_ignored)
         cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
     if (run->rank == 0)
         bench_paths_warn(run);
     GDA_TRY(check_memory(run, window.bytes));
     if (collective && run->config->ordinary)
-        window.bytes = BENCH_BOARD_BYTES;
+        window.bytes = BENCH_RESULTS_BYTES;
     GDA_TRY(bench_measure_copy(run));
     GDA_TRY(gda_window_create(run->comm, &window, &run->window));
-    run->board = gda_window_base(run->window);
-    run->data = (char *)run->board + BENCH_BOARD_BYTES;
+    run->results = gda_window_base(run->window);
+    run->data = (char *)run->results + BENCH_RESULTS_BYTES;
     bench_report_header(run);
     return (collective ? bench_collective : bench_one_sided)(run);
 }
 
-static void note_cause(gda_comm *comm, char why[BENCH_ERROR_TEXT])
+static void note_cause(gda_comm *comm, char why[GDA_ERROR_TEXT])
 {
-    snprintf(why, BENCH_ERROR_TEXT, "%s", gda_last_error());
+    snprintf(why, GDA_ERROR_TEXT, "%s", gda_last_error());
     /* "Rank 2 has left" says less than what rank 2 said as it left. */
     if (gda_comm_status(comm) != GDA_OK)
-        snprintf(why, BENCH_ERROR_TEXT, "%s", gda_last_error());
+        snprintf(why, GDA_ERROR_TEXT, "%s", gda_last_error());
 }
 
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined)
 {
     struct bench_run run = {.config = config};
-    char why[BENCH_ERROR_TEXT];
+    char why[GDA_ERROR_TEXT];
 
     GDA_TRY(gda_job_join(job, &run.comm));
     *joined = true;

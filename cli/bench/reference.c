@@ -1,3 +1,4 @@
+/* Software floating point and integer reductions, one element at a time. */
 #include "cli/bench/reference.h"
 
 #include <assert.h>

@@ -21,11 +21,11 @@ uint64_t reference_random(uint64_t seed, uint64_t a, uint64_t b);
 /* A random element that does not soon sum or multiply to zero or infinity. */
 uint64_t reference_input(gda_type type, int op, uint64_t seed, int rank, uint64_t index);
 
-/* Folds `count` inputs in order. `scalars` is for REFERENCE_MULSUM, and `ranks` for GDA_AVG. */
+/* Reduces `count` inputs in order. `scalars` is for REFERENCE_MULSUM, and `ranks` for GDA_AVG. */
 uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const uint64_t *scalars,
                           int count, int ranks);
 
-/* Folds each team's inputs, and then the teams' results, for which `partials` is room. Teams are
+/* Reduces each team's inputs, and then the teams' results, for which `partials` is room. Teams are
  * numbered by their lowest rank. */
 uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
                                 const uint64_t *scalars, const int *team_of, int ranks,

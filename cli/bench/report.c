@@ -1,3 +1,4 @@
+/* Computes a run's figures, and sends each row to the table, the JSON and the plot. */
 #include "cli/bench/report.h"
 
 #include <errno.h>

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "cli/bench/report.h"
-#include "cli/print.h"
+#include "cli/common/print.h"
 
 static void print_device(const struct bench_run *run, int rank)
 {

@@ -1,4 +1,4 @@
-/* Lines ranks up, reads their clocks, and measures the copy rate that results are held against. */
+/* Synchronizes the ranks, combines their times, and measures the copy rate. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 
 #define COPY_TRIALS 5
 
-gda_status bench_line_up(struct bench_run *run)
+gda_status bench_barrier(struct bench_run *run)
 {
     /* First on the hosts, so that no kernel spins while a peer is in a call that it blocks. */
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
@@ -21,7 +21,7 @@ gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *n
 {
     uint64_t stamps[GDA_BARRIERS][2], start = UINT64_MAX, end = 0;
 
-    GDA_TRY(gda_private_copy(run->comm, stamps, run->board->stamps, sizeof stamps));
+    GDA_TRY(gda_private_copy(run->comm, stamps, run->results->stamps, sizeof stamps));
     for (unsigned block = 0; block < blocks; block++) {
         start = stamps[block][0] < start ? stamps[block][0] : start;
         end = stamps[block][1] > end ? stamps[block][1] : end;
@@ -74,7 +74,7 @@ static uint64_t host_repeats(uint64_t bytes)
 }
 
 /* From the first one's start to the last one's end. Only one host's clocks can be compared. */
-static double copiers_a_nanosecond(const struct bench_run *run, int host)
+static double copiers_per_nanosecond(const struct bench_run *run, int host)
 {
     uint64_t start = UINT64_MAX, end = 0, copiers = 0;
 
@@ -96,7 +96,7 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
     uint64_t repeats = gda_comm_gpu(run->comm) < 0 ? host_repeats(bytes) : 9;
     uint64_t span[2] = {0, 0}, (*all)[2] = run->spans;
 
-    GDA_TRY(bench_line_up(run));
+    GDA_TRY(bench_barrier(run));
     if (base) {
         span[0] = gda_now();
         for (uint64_t i = 0; i < repeats; i++)
@@ -108,7 +108,7 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
     *rate = 0;
     for (int host = 0; host < run->ranks; host++)
         if (run->devices[host].lowest_on_host == host)
-            *rate += 2e9 * (double)(repeats * bytes) * copiers_a_nanosecond(run, host);
+            *rate += 2e9 * (double)(repeats * bytes) * copiers_per_nanosecond(run, host);
     return GDA_OK;
 }
 

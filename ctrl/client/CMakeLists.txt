@@ -2,7 +2,6 @@
 add_library(ctrl-client STATIC
   bootstrap.c client.c identity.c numbers.c pmix.c rendezvous.c report.c settings.c)
 target_link_libraries(ctrl-client PUBLIC ctrl-server ctrl-topology PRIVATE ${CMAKE_DL_LIBS})
-add_library(ctrl-job ALIAS ctrl-client) # TRANSITIONAL
 
 # Only its headers are used here. The library is loaded under a launcher that offers PMIx.
 option(GDA_PMIX "Join jobs of mpirun and srun, if PMIx's headers are found" ON)

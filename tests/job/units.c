@@ -100,18 +100,18 @@ static void addresses(void)
                   !address_is_loopback(&address));
 }
 
-static void every_pair_meets_once(void)
+static void every_pair_occurs_once(void)
 {
     for (int width = 2; width <= 33; width++) {
-        for (int place = 0; place < width; place++) {
-            int meetings[34] = {0};
+        for (int position = 0; position < width; position++) {
+            int rounds_together[34] = {0};
             for (int round = 0; round < width - 1 + width % 2; round++) {
-                int other = pairs_opponent(width, round, place);
-                CU_ASSERT_EQUAL(pairs_opponent(width, round, other), place);
-                meetings[other]++;
+                int other = pairs_partner(width, round, position);
+                CU_ASSERT_EQUAL(pairs_partner(width, round, other), position);
+                rounds_together[other]++;
             }
             for (int other = 0; other < width; other++)
-                CU_ASSERT_EQUAL(meetings[other], other != place);
+                CU_ASSERT_EQUAL(rounds_together[other], other != position);
         }
     }
 }
@@ -156,7 +156,7 @@ int main(int argc, char **argv)
         TEST(durations),
         TEST(options_come_before_variables),
         TEST(addresses),
-        TEST(every_pair_meets_once),
+        TEST(every_pair_occurs_once),
         TEST(the_cause_does_not_depend_on_the_order_of_reports),
     };
     return SUITE_RUN(argc, argv, tests);

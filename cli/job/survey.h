@@ -1,3 +1,0 @@
-/* TRANSITIONAL */
-#include "cli/doctor/hosts.h"
-#include "cli/topology/hosts.h"
