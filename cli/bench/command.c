@@ -83,6 +83,13 @@ static int run(const struct cli_args *args)
     return bench_start(&config);
 }
 
+static const char *check(const struct cli_args *args)
+{
+    struct bench_config config;
+
+    return bench_configure(args, &config) == GDA_OK ? NULL : gda_last_error();
+}
+
 const struct cli_command cli_bench = {
     .name = "bench",
     .summary = "Time and check an operation between ranks",
@@ -92,4 +99,5 @@ const struct cli_command cli_bench = {
     .options = bench_options,
     .operands = {.usage = "OP", .min = 1, .max = 1, .choices = bench_op_names},
     .run = run,
+    .check = check,
 };

@@ -1,27 +1,7 @@
 /* The results as JSON. A collective's keys are those of nccl-tests, less its dump of the
  * environment; schemas/result.schema.json describes both kinds. */
-#include <stdlib.h>
-#include <string.h>
-
+#include "cli/common/json.h"
 #include "cli/bench/report.h"
-#include "ctrl/files/text.h"
-
-/* JSON must be UTF-8, and arguments and host names need not be. */
-static json_t *text_of(const char *text)
-{
-    char *copy = strdup(text);
-    size_t size = strlen(text);
-    uint32_t code;
-
-    for (size_t at = 0, length; copy && at < size; at += length ? length : 1) {
-        length = text_decode(copy + at, size - at, &code);
-        if (!length)
-            copy[at] = '?';
-    }
-    json_t *string = json_string(copy);
-    free(copy);
-    return string;
-}
 
 static json_t *time_of(time_t when)
 {
@@ -79,18 +59,14 @@ static json_t *paths_of(const struct bench_device *device)
 static json_t *device_of(const struct bench_run *run, int rank)
 {
     const struct bench_device *device = &run->devices[rank];
-    json_t *nics = json_array();
-    char names[sizeof device->nics], *rest;
     bool gpu = device->gpu >= 0;
 
-    memcpy(names, device->nics, sizeof names);
-    for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
-        json_array_append_new(nics, text_of(name));
     return json_pack("{si si so si ss? so si so so}", "rank", rank, "pid", device->pid, "hostname",
-                     text_of(device->host), "device", device->gpu, "bus_id",
+                     cli_json_text(device->host), "device", device->gpu, "bus_id",
                      gpu ? device->info.bus_id : NULL, "device_info",
-                     text_of(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
-                     bench_gpu_sharers(run, rank), "paths", paths_of(device), "nics", nics);
+                     cli_json_text(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
+                     bench_gpu_sharers(run, rank), "paths", paths_of(device), "nics",
+                     cli_json_list(device->nics));
 }
 
 static json_t *config_of(const struct bench_run *run)
@@ -120,9 +96,9 @@ json_t *bench_json_document(const struct bench_run *run, const char *error)
     json_t *args = json_array(), *errors = json_array();
 
     for (int i = 0; i < config->args->argc; i++)
-        json_array_append_new(args, text_of(config->args->argv[i]));
+        json_array_append_new(args, cli_json_text(config->args->argv[i]));
     if (error)
-        json_array_append_new(errors, text_of(error));
+        json_array_append_new(errors, cli_json_text(error));
 
     json_t *document = json_pack(
         "{si ss ss so so so s{sI sf} sO s{so sb} so so}", "version", collective ? 3 : 1,

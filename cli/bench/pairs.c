@@ -180,7 +180,7 @@ static gda_status sweep(struct bench_run *run)
     return status;
 }
 
-gda_status pairs_configure(const struct cli_args *args, struct pairs_config *config)
+static gda_status configure(const struct cli_args *args, struct pairs_config *config)
 {
     const char *size = cli_value(args, "size"), *minimum = cli_value(args, "min-bandwidth");
     struct bench_config *bench = &config->bench;
@@ -223,9 +223,16 @@ static int run(const struct cli_args *args)
 {
     struct pairs_config config;
 
-    if (pairs_configure(args, &config) != GDA_OK)
+    if (configure(args, &config) != GDA_OK)
         return cli_error(CLI_USAGE, "%s", gda_last_error());
     return bench_start(&config.bench);
+}
+
+static const char *check(const struct cli_args *args)
+{
+    struct pairs_config config;
+
+    return configure(args, &config) == GDA_OK ? NULL : gda_last_error();
 }
 
 static const struct cli_option options[] = {
@@ -250,4 +257,5 @@ const struct cli_command cli_bench_pairs = {
                "reach. Other settings come from their GDA_* variables.",
     .options = options,
     .run = run,
+    .check = check,
 };

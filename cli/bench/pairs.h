@@ -4,15 +4,11 @@
 
 #include "cli/bench/bench.h"
 
-extern const struct cli_command cli_bench_pairs;
-
 struct pairs_config {
     struct bench_config bench; /* first, as the ranks are handed only this */
     double minimum;            /* GB/s, or 0 */
     bool rails;
 };
-
-gda_status pairs_configure(const struct cli_args *args, struct pairs_config *config);
 
 struct pairs_rank {
     char host[64], nics[128];

@@ -6,15 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/bench/pairs.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
 #include "ctrl/protocol/messages.h"
 #include "ctrl/topology/read.h"
-
-extern const struct cli_command cli_bench;
 
 static const char *own_path(struct load *load)
 {
@@ -40,12 +37,20 @@ static const char *bench_value(struct load *load, const struct value *value, con
                    : value_text(load, value, name);
 }
 
+/* The command that `gdactl bench OPERATION` runs. */
+static const struct cli_command *bench_command(const char *operation)
+{
+    int used;
+
+    return cli_find_command(2, (char *[]){"bench", (char *)operation}, &used);
+}
+
 static const char *read_operation(struct load *load, const struct value *section)
 {
     const struct value *operation = value_get(section, "operation");
     struct words names = {0};
 
-    for (const char *const *name = bench_op_names; *name; name++)
+    for (const char *const *name = bench_command("")->operands.choices; *name; name++)
         words_add(load, &names, *name);
     words_add(load, &names, "pairs");
     if (!operation)
@@ -58,11 +63,9 @@ static void read_bench(struct plan *plan, const struct value *section)
 {
     struct load *load = &plan->job->load;
     const char *operation = read_operation(load, section);
-    bool pairs = strcmp(operation, "pairs") == 0;
-    struct cli_args args = {pairs ? &cli_bench_pairs : &cli_bench, .operands = (char **)&operation};
+    struct cli_args args = {bench_command(operation), .operands = (char **)&operation};
     const struct cli_option *options = args.command->options;
     struct words keys = {0};
-    struct pairs_config config;
 
     words_add(load, &keys, "operation");
     for (const struct cli_option *option = options; option->name; option++)
@@ -85,9 +88,9 @@ static void read_bench(struct plan *plan, const struct value *section)
         words_format(load, &plan->command, "--%s%s%s", option->name, option->value ? "=" : "",
                      text);
         args.values[option - options] = text;
-        if ((pairs ? pairs_configure(&args, &config) : bench_configure(&args, &config.bench)) !=
-            GDA_OK)
-            load_fail(load, value->at, "%s", gda_last_error());
+        const char *wrong = args.command->check(&args);
+        if (wrong)
+            load_fail(load, value->at, "%s", wrong);
     }
 }
 
