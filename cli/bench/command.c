@@ -3,7 +3,7 @@
 
 #include "cli/bench/bench.h"
 #include "cli/common/print.h"
-#include "cli/launch/ranks.h"
+#include "cli/launch/spawn.h"
 #include "ctrl/client/identity.h"
 
 #define QUEUES "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -45,7 +45,7 @@ int bench_start(struct bench_config *config)
     /* Ranks that are threads each need a hardware queue, and CUDA reads this as it starts. */
     bool chooses_queues = !identity.launched && !getenv(QUEUES);
     if (chooses_queues)
-        set_number(QUEUES, 32);
+        setenv_number(QUEUES, 32);
     int gpus = config->job.memory == GDA_MEMORY_HOST ? 0 : gda_gpu_count();
     if (config->job.memory == GDA_MEMORY_GPU && !gpus)
         return cli_error(CLI_FAILED, "%s; try --memory host", gda_last_error());
@@ -69,7 +69,7 @@ int bench_start(struct bench_config *config)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     if (chooses_queues && !threads && gpus) {
         int share = MPS_QUEUES / ((config->ranks + gpus - 1) / gpus);
-        set_number(QUEUES, share < 1 ? 1 : share < 8 ? share : 8);
+        setenv_number(QUEUES, share < 1 ? 1 : share < 8 ? share : 8);
     }
     return threads ? bench_as_threads(config) : bench_as_processes(config);
 }

@@ -5,23 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
 #include "cli/common/print.h"
-#include "cli/launch/ranks.h"
+#include "cli/launch/root_cause.h"
+#include "cli/launch/spawn.h"
 #include "ctrl/client/settings.h"
 
 /* CUDA has 32 hardware queues, and the library's own copies take one. */
 #define MAX_THREADS 30
-
-struct child {
-    pid_t pid;
-    int log; /* its stderr */
-    int ending;
-};
 
 /* This process has warned of them, and its ranks would do so again. */
 static void drop_unknown_variables(void)
@@ -34,112 +28,93 @@ static void drop_unknown_variables(void)
     *kept = NULL;
 }
 
-/* The program is started anew because a GPU runtime does not survive a fork. */
-static bool start(const struct bench_config *config, int rank, struct child *child)
+static void stop_all(const struct spawner *spawner)
 {
-    pid_t parent = getpid();
-
-    child->log = memfd_create("stderr", MFD_CLOEXEC);
-    if (child->log < 0 || !set_number("GDA_RANK", rank) || !set_number("GDA_LOCAL_RANK", rank))
-        return false;
-    child->pid = fork();
-    if (child->pid != 0)
-        return child->pid > 0;
-
-    if (config->job.memory == GDA_MEMORY_HOST)
-        take_share_of_cpus(rank, config->ranks);
-    signal(SIGTERM, SIG_DFL);
-    drop_unknown_variables();
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
-        dup2(child->log, STDERR_FILENO) >= 0)
-        execv("/proc/self/exe", config->args->argv);
-    _exit(127);
-}
-
-static void stop_all(const struct child *children, int count)
-{
-    for (int rank = 0; rank < count; rank++) {
-        if (children[rank].pid > 0) {
-            kill(children[rank].pid, SIGTERM);
-            kill(children[rank].pid, SIGCONT);
+    for (int rank = 0; rank < spawner->count; rank++) {
+        if (spawner->pids[rank]) {
+            kill(spawner->pids[rank], SIGTERM);
+            kill(spawner->pids[rank], SIGCONT);
         }
     }
-}
-
-/* Returns the rank to blame, or -1. One that was killed is the cause, whoever noticed first. */
-static int reap(struct child *children, int count)
-{
-    int culprit = -1, ending;
-
-    for (int running = count; running;) {
-        pid_t pid = wait(&ending);
-        if (pid < 0 && errno != EINTR)
-            break;
-        for (int rank = 0; rank < count; rank++) {
-            if (children[rank].pid != pid)
-                continue;
-            children[rank].pid = 0;
-            children[rank].ending = ending;
-            running--;
-            bool killed = WIFSIGNALED(ending) && WTERMSIG(ending) != SIGTERM;
-            if (culprit < 0 ? ending != 0 : killed && !WIFSIGNALED(children[culprit].ending))
-                culprit = rank;
-        }
-        if (culprit >= 0)
-            stop_all(children, count);
-    }
-    return culprit;
 }
 
 /* Returns whether the rank had written anything. */
-static bool pass_on_log(const struct child *child)
+static bool pass_on_log(int log)
 {
     char text[4096];
     ssize_t got;
     off_t at = 0;
 
-    for (; (got = pread(child->log, text, sizeof text, at)) > 0; at += got)
+    for (; (got = pread(log, text, sizeof text, at)) > 0; at += got)
         fwrite(text, 1, (size_t)got, stderr);
     return at > 0;
 }
 
-static int report(const struct child *child, int rank)
+/* Waits for all ranks, and ends the others once one has failed. */
+static void reap(struct spawner *spawner, struct root_cause *root_cause)
 {
-    bool spoke = pass_on_log(child);
+    char how[80], cause[CAUSE_SIZE];
+    int rank, status;
 
-    if (WIFSIGNALED(child->ending))
-        return cli_error(CLI_FAILED, "rank %d was killed by signal %d (%s)", rank,
-                         WTERMSIG(child->ending), strsignal(WTERMSIG(child->ending)));
-    if (!spoke)
-        cli_error(CLI_FAILED, "rank %d exited with status %d", rank, WEXITSTATUS(child->ending));
-    return CLI_FAILED;
+    while (spawner->running && spawner_wait(spawner, 0, &rank, &status) > 0) {
+        /* After a failure, SIGTERM comes from stop_all. */
+        bool killed = WIFSIGNALED(status) && (WTERMSIG(status) != SIGTERM || !root_cause->failed);
+        if (!status)
+            continue;
+        snprintf(cause, sizeof cause, "rank %d %s", rank, process_describe_exit(status, how));
+        root_cause_exit(root_cause, rank, killed ? RANK_KILLED : RANK_FAILED, cause);
+        stop_all(spawner);
+    }
+}
+
+/* Ranks fail together, so only the stderr of the one at fault is shown. Rank 0 gives warnings. */
+static int report(const struct root_cause *root_cause, const int *logs)
+{
+    bool explained = root_cause->rank >= 0 && pass_on_log(logs[root_cause->rank]) &&
+                     root_cause->evidence == EVIDENCE_EXIT;
+
+    if (!root_cause->failed)
+        return CLI_OK;
+    return explained ? CLI_FAILED : cli_error(CLI_FAILED, "%s", root_cause->cause);
 }
 
 int bench_as_processes(const struct bench_config *config)
 {
-    struct child children[GDA_MAX_TEAM] = {0};
-    char address[GDA_UNIX_ADDRESS];
-    int started = 0, status = CLI_OK;
+    pid_t pids[GDA_MAX_TEAM] = {0};
+    int logs[GDA_MAX_TEAM] = {0}, opened = 0;
+    /* The program is started anew because a GPU runtime does not survive a fork. */
+    struct spawner spawner = {
+        .program = "/proc/self/exe",
+        .argv = config->args->argv,
+        .count = config->ranks,
+        .session = SESSION_SHARED,
+        .share_cpus = config->job.memory == GDA_MEMORY_HOST,
+        .pids = pids,
+    };
+    struct root_cause root_cause = {0};
+    char address[GDA_UNIX_ADDRESS], cause[CAUSE_SIZE];
 
     if (gda_unix_fresh_address(address) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no exit status to wait for */
     fflush(NULL);
+    drop_unknown_variables();
     unsetenv("GDA_JOB");
-    if (setenv("GDA_ADDRESS", address, 1) == 0 && set_number("GDA_SIZE", config->ranks))
-        while (started < config->ranks && start(config, started, &children[started]))
-            started++;
-    if (started < config->ranks) {
-        status = cli_error(CLI_FAILED, "cannot start rank %d: %s", started, strerror(errno));
-        stop_all(children, started);
+    bool ready = setenv("GDA_ADDRESS", address, 1) == 0 && setenv_number("GDA_SIZE", config->ranks);
+    for (; opened < config->ranks && !root_cause.failed; opened++) {
+        int log = logs[opened] = memfd_create("stderr", MFD_CLOEXEC);
+        if (ready && log >= 0 &&
+            spawner_start(&spawner, opened, (int[]){STDIN_FILENO, STDOUT_FILENO, log}))
+            continue;
+        snprintf(cause, sizeof cause, "cannot start rank %d: %s", opened, strerror(errno));
+        root_cause_fail(&root_cause, cause);
+        stop_all(&spawner);
     }
-    int culprit = reap(children, started);
-    if (status == CLI_OK && culprit >= 0)
-        status = report(&children[culprit], culprit);
-    else if (status == CLI_OK)
-        pass_on_log(&children[0]); /* rank 0 gives the warnings */
-    for (int rank = 0; rank < started; rank++)
-        close(children[rank].log);
+    reap(&spawner, &root_cause);
+    int status = report(&root_cause, logs);
+    for (int rank = 0; rank < opened; rank++)
+        if (logs[rank] >= 0)
+            close(logs[rank]);
     return status;
 }
 

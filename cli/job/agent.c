@@ -14,8 +14,7 @@
 
 #include "cli/common/command.h"
 #include "cli/common/print.h"
-#include "cli/launch/process_tree.h"
-#include "cli/launch/ranks.h"
+#include "cli/job/relay.h"
 #include "ctrl/client/numbers.h"
 #include "ctrl/protocol/handshake.h"
 
@@ -24,7 +23,7 @@
 #define SHORT_GRACE (GDA_SECOND / 2)
 
 struct agent {
-    struct ranks ranks;
+    struct relay relay;
     struct heartbeat heartbeat;
     struct pollfd *events; /* the signals, the connection, and each rank's streams */
     int signals;
@@ -98,7 +97,7 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
     /* The launcher listened before it started this, so only a lost connection is worth a retry. */
     for (int tries = 0;; tries++) {
         status =
-            service_connect(&credentials, &hello, deadline, &agent->ranks.connection, &welcome);
+            service_connect(&credentials, &hello, deadline, &agent->relay.connection, &welcome);
         if (status != GDA_PENDING || tries == 3 || !backoff_sleep(&delay, deadline))
             break;
     }
@@ -123,17 +122,17 @@ static void end_ranks(struct agent *agent, uint64_t grace)
 
 static void handle_message(struct agent *agent, const struct message *message)
 {
-    struct ranks *ranks = &agent->ranks;
+    struct relay *relay = &agent->relay;
 
-    if (message->type == MSG_SPAWN && !agent->kill_at && !ranks_start(ranks, message)) {
+    if (message->type == MSG_SPAWN && !agent->kill_at && !relay_start(relay, message)) {
         cli_error(CLI_FAILED, "the agent cannot start the ranks that the launcher asks for");
         end_ranks(agent, 0);
     } else if (message->type == MSG_CREDIT && message->size == sizeof(uint64_t)) {
-        ranks->uncredited -= *(const uint64_t *)message->body;
+        relay->uncredited -= *(const uint64_t *)message->body;
     } else if (message->type == MSG_KILL && message->size == sizeof(int32_t)) {
-        int local_rank = *(const int32_t *)message->body - ranks->first;
-        if (local_rank >= 0 && local_rank < ranks->count && ranks->each[local_rank].pid)
-            kill(-ranks->each[local_rank].pid, SIGKILL);
+        int local_rank = *(const int32_t *)message->body - relay->spawner.first;
+        if (local_rank >= 0 && local_rank < relay->spawner.count && relay->spawner.pids[local_rank])
+            kill(-relay->spawner.pids[local_rank], SIGKILL);
     } else if (message->type == MSG_END) {
         end_ranks(agent, TERM_GRACE);
     }
@@ -141,7 +140,7 @@ static void handle_message(struct agent *agent, const struct message *message)
 
 static void poll_launcher(struct agent *agent)
 {
-    struct connection *connection = agent->ranks.connection;
+    struct connection *connection = agent->relay.connection;
     struct message message;
 
     connection_flush(connection);
@@ -157,23 +156,24 @@ static void poll_launcher(struct agent *agent)
 
 static bool wait_and_relay(struct agent *agent)
 {
-    struct ranks *ranks = &agent->ranks;
-    size_t streams = ranks->uncredited < OUTPUT_WINDOW ? 2 * (size_t)ranks->count : 0;
-    struct pollfd *events = realloc(agent->events, (2 + 2 * (size_t)ranks->count) * sizeof *events);
+    struct relay *relay = &agent->relay;
+    size_t streams = relay->uncredited < OUTPUT_WINDOW ? 2 * (size_t)relay->spawner.count : 0;
+    struct pollfd *events =
+        realloc(agent->events, (2 + 2 * (size_t)relay->spawner.count) * sizeof *events);
 
     if (!events)
         return false;
     agent->events = events;
     events[0] = (struct pollfd){agent->signals, POLLIN, 0};
     events[1] =
-        (struct pollfd){agent->orphaned ? -1 : connection_fd(ranks->connection),
-                        connection_is_blocked(ranks->connection) ? POLLIN | POLLOUT : POLLIN, 0};
+        (struct pollfd){agent->orphaned ? -1 : connection_fd(relay->connection),
+                        connection_is_blocked(relay->connection) ? POLLIN | POLLOUT : POLLIN, 0};
     for (size_t i = 0; i < streams; i++)
-        events[2 + i] = (struct pollfd){ranks->each[i / 2].streams[i % 2].fd, POLLIN, 0};
+        events[2 + i] = (struct pollfd){relay->each[i / 2].streams[i % 2].fd, POLLIN, 0};
     poll(events, 2 + streams, heartbeat_poll_ms(&agent->heartbeat));
     for (size_t i = 0; i < streams; i++)
         if (events[2 + i].revents)
-            ranks_read(ranks, (int)(i / 2), (int)(i % 2));
+            relay_read(relay, (int)(i / 2), (int)(i % 2));
     return true;
 }
 
@@ -185,11 +185,11 @@ static void supervise(struct agent *agent)
         for (int signal; (signal = process_next_signal(agent->signals));)
             if (signal != SIGCHLD)
                 end_ranks(agent, SHORT_GRACE);
-        bool children = ranks_reap(&agent->ranks);
-        ranks_time_stops(&agent->ranks, agent->heartbeat.liveness);
-        if (agent->ranks.count && !agent->ranks.running && children)
+        bool children = relay_reap(&agent->relay);
+        relay_time_stops(&agent->relay, agent->heartbeat.liveness);
+        if (agent->relay.spawner.count && !agent->relay.spawner.running && children)
             end_ranks(agent, SHORT_GRACE);
-        if (!children && (agent->ranks.count || agent->kill_at))
+        if (!children && (agent->relay.spawner.count || agent->kill_at))
             return;
         if (agent->kill_at && gda_now() >= agent->kill_at)
             process_tree_signal(SIGKILL);
@@ -201,11 +201,11 @@ static void supervise(struct agent *agent)
 /* Closing before the launcher has read all could lose the end of the output. */
 static void send_done(struct agent *agent)
 {
-    struct connection *connection = agent->ranks.connection;
+    struct connection *connection = agent->relay.connection;
     struct message message;
 
-    for (int local_rank = 0; local_rank < agent->ranks.count; local_rank++)
-        ranks_drain(&agent->ranks, local_rank);
+    for (int local_rank = 0; local_rank < agent->relay.spawner.count; local_rank++)
+        relay_drain(&agent->relay, local_rank);
     connection_send(connection, MSG_DONE, NULL, 0, NULL, 0);
     while (!agent->orphaned &&
            connection_await(connection, gda_deadline(agent->heartbeat.liveness), &message))
@@ -224,8 +224,8 @@ static int serve(const struct cli_args *args)
         supervise(&agent);
         send_done(&agent);
     }
-    ranks_free(&agent.ranks);
-    connection_close(agent.ranks.connection);
+    relay_free(&agent.relay);
+    connection_close(agent.relay.connection);
     free(agent.events);
     return CLI_OK;
 }
@@ -234,8 +234,9 @@ static int serve(const struct cli_args *args)
 static int run(const struct cli_args *args)
 {
     int signals = process_watch_signals(), status = 0;
-    pid_t inner =
-        signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? process_fork(SIGTERM) : -1;
+    pid_t inner = signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0
+                      ? process_fork(SESSION_NEW, SIGTERM)
+                      : -1;
 
     if (inner == 0)
         exit(serve(args));

@@ -43,13 +43,10 @@ int process_next_signal(int fd)
     return read(fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
 }
 
-pid_t process_fork(int death_signal)
+static void start_session(void)
 {
-    pid_t parent = getpid(), child = fork();
     sigset_t none;
 
-    if (child != 0)
-        return child;
     setsid();
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
         signal(watched[i], SIG_DFL);
@@ -57,12 +54,23 @@ pid_t process_fork(int death_signal)
     signal(SIGTSTP, SIG_DFL);
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, NULL);
+}
+
+pid_t process_fork(enum process_session session, int death_signal)
+{
+    pid_t parent = getpid(), child = fork();
+
+    if (child != 0)
+        return child;
+    if (session == SESSION_NEW)
+        start_session();
+    signal(SIGTERM, SIG_DFL); /* with which its parent ends it */
     if (prctl(PR_SET_PDEATHSIG, death_signal) != 0 || getppid() != parent)
         _exit(127);
     return 0;
 }
 
-/* The relay never calls exec, so it would keep its parent's sockets open after the parent's
+/* The supervisor never calls exec, so it would keep its parent's sockets open after the parent's
  * death. */
 static void close_inherited(void)
 {
@@ -79,7 +87,7 @@ static void close_inherited(void)
 }
 
 /* Linux sends the parent-death signal once for each of the parent's threads. */
-static _Noreturn void relay_signals(pid_t child, uint64_t grace)
+static _Noreturn void supervise(pid_t child, uint64_t grace)
 {
     uint64_t end = UINT64_MAX;
     bool interrupted = false;
@@ -98,17 +106,17 @@ static _Noreturn void relay_signals(pid_t child, uint64_t grace)
     _exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
 }
 
-pid_t process_fork_with_relay(uint64_t grace)
+pid_t process_fork_supervised(uint64_t grace)
 {
-    pid_t relay = process_fork(SIGINT);
+    pid_t supervisor = process_fork(SESSION_NEW, SIGINT);
 
-    if (relay != 0)
-        return relay;
-    pid_t child = process_fork(SIGKILL);
+    if (supervisor != 0)
+        return supervisor;
+    pid_t child = process_fork(SESSION_NEW, SIGKILL);
     if (child < 0)
         _exit(127);
     if (child > 0)
-        relay_signals(child, grace);
+        supervise(child, grace);
     return 0;
 }
 

@@ -13,14 +13,18 @@ int process_watch_signals(void);
 /* The next of those that has come, or 0. */
 int process_next_signal(int fd);
 
-/* Forks a child with a session of its own and default signal handling. It gets `death_signal` when
- * the calling thread ends. */
-pid_t process_fork(int death_signal);
+enum process_session {
+    SESSION_NEW,    /* with default signal handling, and out of the terminal's reach */
+    SESSION_SHARED, /* so that Ctrl-Z and nohup act on it as on this process */
+};
 
-/* Like process_fork, but the child gets exactly one SIGINT, and SIGTERM only `grace` nanoseconds
- * later. Returns the id of a relay process in between, which passes on SIGTERM and the exit
- * status. */
-pid_t process_fork_with_relay(uint64_t grace);
+/* Forks a child that gets `death_signal` when the calling thread ends. */
+pid_t process_fork(enum process_session session, int death_signal);
+
+/* Like process_fork with a new session, but the child gets exactly one SIGINT, and SIGTERM only
+ * `grace` nanoseconds later. Returns the id of a supervisor in between, which passes on SIGTERM and
+ * the exit status. */
+pid_t process_fork_supervised(uint64_t grace);
 
 /* For a subreaper: signals each child, adopted ones included, with the group that it leads. */
 void process_tree_signal(int signal);

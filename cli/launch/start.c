@@ -38,8 +38,8 @@ static gda_status start_command(struct launcher *launcher, int index, const char
     close(ends[1]);
     /* SIGTERM has srun kill the agents before they can end the ranks' descendants. One SIGINT only
      * takes it out of the queue, and otherwise it ends when they do. */
-    pid_t pid = launcher->plan->launcher == LAUNCHER_SLURM ? process_fork_with_relay(5 * TERM_GRACE)
-                                                           : process_fork(SIGTERM);
+    pid_t pid = launcher->plan->launcher == LAUNCHER_SLURM ? process_fork_supervised(5 * TERM_GRACE)
+                                                           : process_fork(SESSION_NEW, SIGTERM);
     if (pid == 0)
         exec_command(launcher, &command, ends[0], secret);
     gda_status status = pid < 0 ? gda_fail_errno("cannot start %s", command.items[0]) : GDA_OK;

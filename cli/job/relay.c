@@ -1,0 +1,240 @@
+/* Gives each rank its pipes, sends on whole lines, and reports ranks that end or stay stopped. */
+#include "cli/job/relay.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pty.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/common/print.h"
+#include "ctrl/topology/discover.h"
+
+#define READ_BYTES (64 << 10)
+/* A longer one is cut into lines. */
+#define LONGEST_LINE (1 << 20)
+
+/* A rank on a GPU is bound as it joins, when it is known which GPU the runtime has given it. */
+static bool uses_gpus(void)
+{
+    const char *memory = getenv("GDA_MEMORY");
+    struct topo topo = {0};
+
+    if (memory && *memory)
+        return strcmp(memory, "gpu") == 0;
+    bool found =
+        topo_discover(&topo, topo_root(NULL), NULL, TOPO_SYSFS_ONLY) && topo.hosts[0]->gpu_count;
+    topo_free(&topo);
+    return found || access("/dev/nvidiactl", F_OK) == 0 || access("/dev/kfd", F_OK) == 0;
+}
+
+enum stream_kind {
+    STREAM_PIPE,
+    STREAM_TERMINAL, /* to which programs write each line as it ends */
+};
+
+/* Opens the end that the agent reads, and the end that the rank writes. */
+static bool open_stream(enum stream_kind kind, int *reader, int *writer)
+{
+    struct termios raw = {0};
+    int ends[2];
+
+    cfmakeraw(&raw);
+    if (!(kind == STREAM_TERMINAL && openpty(&ends[0], &ends[1], NULL, &raw, NULL) == 0) &&
+        pipe(ends) != 0)
+        return false;
+    *reader = ends[0];
+    *writer = ends[1];
+    fcntl(*reader, F_SETFD, FD_CLOEXEC);
+    fcntl(*writer, F_SETFD, FD_CLOEXEC);
+    fcntl(*reader, F_SETFL, O_NONBLOCK);
+    return true;
+}
+
+static void start_rank(struct relay *relay, int local_rank, enum stream_kind output)
+{
+    struct stream *streams = relay->each[local_rank].streams;
+    int rank = relay->spawner.first + local_rank;
+    int stdio[] = {open("/dev/null", O_RDONLY | O_CLOEXEC), -1, -1};
+
+    streams[0].fd = streams[1].fd = -1;
+    if (stdio[0] >= 0 && open_stream(output, &streams[0].fd, &stdio[1]) &&
+        open_stream(STREAM_PIPE, &streams[1].fd, &stdio[2]) &&
+        spawner_start(&relay->spawner, local_rank, stdio)) {
+        struct started started = {rank, relay->spawner.pids[local_rank]};
+        connection_send(relay->connection, MSG_STARTED, &started, sizeof started, NULL, 0);
+    } else {
+        const char *why = strerror(errno);
+        struct ending ending = {rank, W_EXITCODE(127, 0)};
+        connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
+    }
+    for (int i = 0; i < 3; i++)
+        if (stdio[i] >= 0)
+            close(stdio[i]);
+}
+
+static void set_variable(char *entry)
+{
+    char *value = strchr(entry, '=');
+
+    if (value) {
+        *value++ = '\0';
+        setenv(entry, value, 1);
+    }
+}
+
+bool relay_start(struct relay *relay, const struct message *message)
+{
+    const struct spawn_request *request = (const struct spawn_request *)message->body;
+
+    if (message->size < sizeof *request || relay->each || request->count < 1 || !request->arguments)
+        return false;
+    size_t count = 1 + (size_t)request->arguments, found = 0;
+    char **words = count <= message->size ? calloc(count + 1, sizeof *words) : NULL;
+    char *word = message->body + sizeof *request, *end = message->body + message->size;
+    for (; words && found < count && word < end; word += strlen(word) + 1)
+        words[found++] = word;
+    relay->each = found == count ? calloc((size_t)request->count, sizeof *relay->each) : NULL;
+    pid_t *pids = relay->each ? calloc((size_t)request->count, sizeof *pids) : NULL;
+    if (!pids) {
+        free(words);
+        return false;
+    }
+
+    if (chdir(words[0]) == 0)
+        setenv("PWD", words[0], 1);
+    else
+        cli_warn("ranks %d to %d do not start in %s: %s", request->first,
+                 request->first + request->count - 1, words[0], strerror(errno));
+    for (size_t length; word < end; word += length + 1) {
+        length = strlen(word);
+        set_variable(word);
+    }
+    relay->spawner = (struct spawner){
+        .program = words[1],
+        .argv = words + 1,
+        .first = request->first,
+        .count = request->count,
+        .session = SESSION_NEW,
+        .share_cpus = !uses_gpus(),
+        .pids = pids,
+    };
+    net_reserve(
+        2 * (size_t)relay->spawner.count); /* if it fails, so does a rank's start, and says why */
+
+    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++)
+        start_rank(relay, local_rank, request->terminal ? STREAM_TERMINAL : STREAM_PIPE);
+    free(words);
+    return true;
+}
+
+/* Sends what is held, and then so many more bytes. */
+static void send_lines(struct relay *relay, int local_rank, int which, const char *more,
+                       size_t size)
+{
+    struct stream *stream = &relay->each[local_rank].streams[which];
+    struct output head = {relay->spawner.first + local_rank, STDOUT_FILENO + which};
+    struct frame *frame = frame_create(MSG_OUTPUT, sizeof head + stream->size + size);
+
+    if (frame) {
+        char *text = mempcpy(frame->body, &head, sizeof head);
+        if (stream->size)
+            memcpy(text, stream->held, stream->size);
+        memcpy(text + stream->size, more, size);
+        relay->uncredited += frame->size;
+    }
+    connection_send_frame(relay->connection, frame);
+    frame_release(frame);
+    stream->size = 0;
+}
+
+size_t relay_read(struct relay *relay, int local_rank, int which)
+{
+    static char bytes[READ_BYTES];
+    struct stream *stream = &relay->each[local_rank].streams[which];
+    ssize_t got = stream->fd < 0 ? 0 : read(stream->fd, bytes, sizeof bytes);
+
+    if (stream->fd >= 0 && (got == 0 || (got < 0 && errno != EAGAIN))) {
+        close(stream->fd);
+        stream->fd = -1;
+    }
+    if (got <= 0)
+        return 0;
+    const char *last = memrchr(bytes, '\n', (size_t)got);
+    size_t whole = last ? (size_t)(last + 1 - bytes) : 0, rest = (size_t)got - whole;
+    if (whole)
+        send_lines(relay, local_rank, which, bytes, whole);
+    if (!rest)
+        return (size_t)got;
+
+    char *held =
+        stream->size + rest <= LONGEST_LINE ? realloc(stream->held, stream->size + rest) : NULL;
+    if (held) {
+        memcpy(held + stream->size, bytes + whole, rest);
+        stream->held = held;
+        stream->size += rest;
+    } else {
+        send_lines(relay, local_rank, which, bytes + whole, rest);
+    }
+    return (size_t)got;
+}
+
+void relay_drain(struct relay *relay, int local_rank)
+{
+    for (int which = 0; which < 2; which++) {
+        /* No more than a pipe holds, as a descendant may be writing still. */
+        for (size_t total = 0, got = 1; got && total <= LONGEST_LINE; total += got)
+            got = relay_read(relay, local_rank, which);
+        if (relay->each[local_rank].streams[which].size)
+            send_lines(relay, local_rank, which, "", 0);
+    }
+}
+
+bool relay_reap(struct relay *relay)
+{
+    const int flags = WNOHANG | WUNTRACED | WCONTINUED;
+    int local_rank, status;
+    pid_t pid;
+
+    while ((pid = spawner_wait(&relay->spawner, flags, &local_rank, &status)) > 0) {
+        relay->each[local_rank].stopped = WIFSTOPPED(status);
+        if (WIFSTOPPED(status) || WIFCONTINUED(status))
+            continue;
+        struct ending ending = {relay->spawner.first + local_rank, status};
+        relay_drain(relay, local_rank);
+        connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, NULL, 0);
+    }
+    return pid == 0;
+}
+
+void relay_time_stops(struct relay *relay, uint64_t liveness)
+{
+    uint64_t passed = time_awake(&relay->last_check, liveness);
+
+    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++) {
+        struct relayed_rank *rank = &relay->each[local_rank];
+        struct started which = {relay->spawner.first + local_rank, relay->spawner.pids[local_rank]};
+
+        rank->stopped_for = rank->stopped ? rank->stopped_for + passed : 0;
+        if (rank->stopped_for > longest_silence(liveness) + heartbeat_period(liveness)) {
+            connection_send(relay->connection, MSG_STOPPED, &which, sizeof which, NULL, 0);
+            rank->stopped_for = 0;
+        }
+    }
+}
+
+void relay_free(struct relay *relay)
+{
+    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++) {
+        for (int which = 0; which < 2; which++) {
+            struct stream *stream = &relay->each[local_rank].streams[which];
+            if (stream->fd >= 0)
+                close(stream->fd);
+            free(stream->held);
+        }
+    }
+    free(relay->each);
+    free(relay->spawner.pids);
+}

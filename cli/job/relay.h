@@ -1,0 +1,44 @@
+/* The agent's ranks: it spawns them, and relays their output and their exits to the launcher. */
+#ifndef CLI_JOB_RELAY_H
+#define CLI_JOB_RELAY_H
+
+#include "cli/launch/agent_protocol.h"
+#include "cli/launch/spawn.h"
+
+struct stream {
+    int fd;
+    char *held; /* the line that has not ended yet */
+    size_t size;
+};
+
+struct relayed_rank {
+    struct stream streams[2];
+    bool stopped;
+    uint64_t stopped_for;
+};
+
+struct relay {
+    struct connection *connection;
+    struct spawner spawner;
+    struct relayed_rank *each;
+    uint64_t uncredited, last_check;
+};
+
+/* Takes the body of MSG_SPAWN. False if it makes no sense or memory has run out; a rank that
+ * cannot start is reported as one that ended. */
+bool relay_start(struct relay *relay, const struct message *request);
+void relay_free(struct relay *relay);
+
+/* Sends on the whole lines that one read brings. Returns the bytes that it read. */
+size_t relay_read(struct relay *relay, int local_rank, int which);
+
+/* Sends what a rank has written, its last line too if that has no end. */
+void relay_drain(struct relay *relay, int local_rank);
+
+/* Reports the ranks that have ended. Returns whether this process has any child left. */
+bool relay_reap(struct relay *relay);
+
+/* Reports the ranks that have been stopped for as long as a rank may be silent. */
+void relay_time_stops(struct relay *relay, uint64_t liveness);
+
+#endif
