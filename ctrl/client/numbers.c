@@ -1,11 +1,18 @@
 /* Parses counts, and sizes and durations with their units. */
 #include "ctrl/client/numbers.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <strings.h>
 
+#include "ctrl/files/text.h"
 #include "dataplane/base/clock.h"
 #include "dataplane/base/error.h"
+
+/* So that a fraction times the largest unit fits in 64 bits. */
+#define FRACTION_DIGITS 6
 
 struct unit {
     const char *name;
@@ -18,27 +25,27 @@ enum parse_result {
     TOO_LARGE,
 };
 
-static bool is_digit(char c)
-{
-    return c >= '0' && c <= '9';
-}
-
 /* A fraction is allowed where the unit is more than 1, and what it leaves over is dropped. */
 static enum parse_result parse(const char *text, const struct unit *units, uint64_t *value)
 {
-    uint64_t whole = 0, fraction = 0, scale = 1;
-    bool wrapped = false;
+    uint64_t fraction = 0, scale = 1;
+    char *end;
 
-    if (!is_digit(*text))
+    /* strtoull would also take a sign or a space. */
+    if (!isdigit((unsigned char)*text))
         return MALFORMED;
-    for (; is_digit(*text); text++)
-        wrapped |= __builtin_mul_overflow(whole, 10, &whole) ||
-                   __builtin_add_overflow(whole, *text - '0', &whole);
-    if (*text == '.' && is_digit(text[1])) {
-        for (text++; is_digit(*text) && scale < 1000000; text++, scale *= 10)
-            fraction = fraction * 10 + (uint64_t)(*text - '0');
+    errno = 0;
+    uint64_t whole = strtoull(text, &end, 10);
+    bool wrapped = errno == ERANGE;
+    if (*end == '.' && isdigit((unsigned char)end[1])) {
+        const char *digit = end + 1;
+        fraction = strtoull(digit, &end, 10);
+        if (end - digit > FRACTION_DIGITS)
+            return MALFORMED;
+        for (; digit < end; digit++)
+            scale *= 10;
     }
-    while (units->name && strcasecmp(text, units->name) != 0)
+    while (units->name && strcasecmp(end, units->name) != 0)
         units++;
     if (!units->name || (scale > 1 && units->factor == 1))
         return MALFORMED;
@@ -50,10 +57,10 @@ static enum parse_result parse(const char *text, const struct unit *units, uint6
 gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_t max,
                        uint64_t *count)
 {
-    static const struct unit none[] = {{"", 1}, {NULL, 0}};
+    const char *rest = text;
     uint64_t value = 0;
 
-    if (parse(text, none, &value) != PARSED || value < min || value > max)
+    if (!text_number(&rest, 10, max, &value) || *rest || value < min)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "%s: '%s' is not a whole number from %" PRIu64 " to %" PRIu64, name, text,
                         min, max);
