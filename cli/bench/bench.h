@@ -6,6 +6,7 @@
 
 #include "cli/bench/reference.h"
 #include "cli/common/command.h"
+#include "ctrl/client/settings.h"
 #include "dataplane/base/clock.h"
 #include "dataplane/base/error.h"
 #include "dataplane/private.h"
@@ -109,8 +110,13 @@ static inline uint64_t bench_pages(uint64_t bytes)
 }
 
 /* options.c */
-extern const struct cli_option bench_options[];
+extern struct cli_option bench_options[];
 extern const char *const bench_op_names[], *const bench_type_names[], *const bench_redop_names[];
+/* Appends to a table that has room. Constructors call it, so that the table is whole before main.
+ */
+void bench_add_setting_flag(struct cli_option *options, const struct setting *setting);
+/* From the command's flags, and then from the variables. */
+gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job);
 gda_status bench_configure(const struct cli_args *args, struct bench_config *config);
 /* Fills in the sizes that were not given, once the kind of memory is known. */
 void bench_choose_sizes(struct bench_config *config);

@@ -5,7 +5,6 @@
 
 #include "cli/bench/bench.h"
 #include "ctrl/client/numbers.h"
-#include "ctrl/client/settings.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
 #define MAX_SIZE (UINT64_C(1) << 48)
@@ -44,7 +43,8 @@ const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mu
         __VA_ARGS__, NULL                                                                          \
     }
 
-const struct cli_option bench_options[] = {
+/* The settings' flags follow these. */
+struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"minbytes", 'b', "SIZE", .help = "the first size, such as 8 or 64K"},
     {"maxbytes", 'e', "SIZE", .help = "the last size"},
     {"stepfactor", 'f', "N", .help = "multiply the size by this (default 4)"},
@@ -63,26 +63,24 @@ const struct cli_option bench_options[] = {
     {"output_file", 'J', "FILE", "also write JSON; a file that exists is kept", .file = true},
     {"plot", 0, "FILE", "also draw an SVG image; a file that exists is kept", .file = true},
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
-    {"memory", 0, "KIND", "default gpu, where there is one", CHOICES("host", "gpu")},
-    {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
-    {"channels", 0, "N", .help = "channels to each peer (default 1)"},
-    {"nics", 0, "LIST", .help = "the NICs that may be used"},
-    {"team-size", 0, "N", .help = "the most ranks that map each other's memory"},
-    {"interface", 0, "LIST", .help = "the interfaces that tcp may use"},
-    {"ports", 0, "RANGE", .help = "the ports on which tcp may listen, such as 40000-40099"},
-    {"gid", 0, "GID", .help = "an index in the RDMA port's table, or an address or prefix in it"},
-    {"traffic-class", 0, "N", .help = "of RoCE packets (default 0)"},
-    {"service-level", 0, "N", .help = "of InfiniBand packets (default 0)"},
-    {"doorbell", 0, "WHO", .help = "rings the NIC on the direct path: kernel (default) or engine"},
-    {"topology", 0, "FILE", "a file that overrides the discovered topology", .file = true},
-    {"blocks", 'V', "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
-    {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
-    {"liveness", 0, "TIME", .help = "give up a stopped rank within this (default 10s)"},
     {"timing", 0, "CLOCK", "device loops inside one kernel (default host)",
      CHOICES("host", "device")},
     {"format", 0, "FORMAT", "default table", CHOICES("table", "json")},
-    {0},
 };
+
+void bench_add_setting_flag(struct cli_option *options, const struct setting *setting)
+{
+    while (options->name)
+        options++;
+    *options = (struct cli_option){setting->name, setting->letter,  setting->value,
+                                   setting->help, setting->choices, setting->type == SETTING_FILE};
+}
+
+__attribute__((constructor)) static void add_setting_flags(void)
+{
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        bench_add_setting_flag(bench_options, setting);
+}
 
 static int index_of(const char *const *names, const char *name)
 {
@@ -157,6 +155,19 @@ static gda_status take_sizes(const struct cli_args *args, struct bench_config *c
     return GDA_OK;
 }
 
+gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job)
+{
+    for (const struct cli_option *option = args->command->options; option->name; option++) {
+        const struct setting *setting = setting_find(option->name);
+        const char *text = cli_value(args, option->name);
+        if (!setting || !text)
+            continue;
+        struct flag flag = flag_named(option->name);
+        GDA_TRY(setting_parse(setting, flag.text, text, job));
+    }
+    return settings_from_environment(job);
+}
+
 gda_status bench_configure(const struct cli_args *args, struct bench_config *config)
 {
     int op = index_of(bench_op_names, args->operands[0]);
@@ -192,16 +203,10 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
         config->checks = 0;
         config->types = 1U << GDA_INT8;
     }
-    for (const struct setting *setting = job_settings; setting->name; setting++) {
-        const char *text = cli_value(args, setting->name);
-        struct flag flag = flag_named(setting->name);
-        if (text)
-            GDA_TRY(setting->parse(flag.text, text, &config->job));
-    }
     if (config->ranks && config->root >= (uint64_t)config->ranks)
         return gda_fail(GDA_ERR_INVALID, "--root (-r) is %d, but there are only %d ranks",
                         (int)config->root, config->ranks);
-    return settings_from_environment(&config->job);
+    return bench_take_settings(args, &config->job);
 }
 
 bool bench_next_size(const struct bench_config *config, uint64_t *size)

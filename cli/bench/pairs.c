@@ -11,7 +11,6 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "ctrl/client/numbers.h"
-#include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
 
 /* A link's figure is its best trial, so that one disturbed trial does not mark it slow. */
@@ -212,11 +211,7 @@ static gda_status configure(const struct cli_args *args, struct pairs_config *co
                         "--min-bandwidth: '%s' is not a number of GB/s from 0.001, such as 22.5",
                         minimum);
     config->minimum = thousandths / 1000.0;
-    for (const struct cli_option *option = args->command->options; option->name; option++)
-        for (const struct setting *setting = job_settings; setting->name; setting++)
-            if (strcmp(setting->name, option->name) == 0 && cli_value(args, option->name))
-                GDA_TRY(setting->parse(option->name, cli_value(args, option->name), &bench->job));
-    return settings_from_environment(&bench->job);
+    return bench_take_settings(args, &bench->job);
 }
 
 static int run(const struct cli_args *args)
@@ -235,20 +230,22 @@ static const char *check(const struct cli_args *args)
     return configure(args, &config) == GDA_OK ? NULL : gda_last_error();
 }
 
-static const struct cli_option options[] = {
-    {"rails", .help = "pair only the ranks that have the same place on their hosts"},
+static struct cli_option options[CLI_MAX_OPTIONS] = {
+    {"rails", .help = "pair only the ranks that have the same local rank on their hosts"},
     {"min-bandwidth", 0, "GB/S", .help = "exit 1 if any link is slower"},
     {"size", 's', "SIZE", .help = "of each put (default 4M)"},
     {"iters", 'n', "N", .help = "puts in each of a link's three trials (default 8)"},
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
-    {"memory", 0, "KIND", .help = "host or gpu (default gpu, where there is one)"},
-    {"path", 0, "LIST", .help = "the paths that may be used (default auto)"},
-    {"channels", 0, "N", .help = "channels to each peer (default 1)"},
-    {"nics", 0, "LIST", .help = "the NICs that may be used"},
-    {"timeout", 'T', "TIME", .help = "the longest wait, such as 30s (default 10m)"},
     CLI_FORMAT_OPTION,
-    {0},
 };
+
+__attribute__((constructor)) static void add_setting_flags(void)
+{
+    static const char *const names[] = {"memory", "path", "channels", "nics", "timeout"};
+
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        bench_add_setting_flag(options, setting_find(names[i]));
+}
 
 const struct cli_command cli_bench_pairs = {
     .name = "bench pairs",

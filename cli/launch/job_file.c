@@ -181,7 +181,7 @@ static void check_setting(struct load *load, struct position at, const struct se
     gda_job_options options = {0};
     struct topo_filter filter;
 
-    if (setting->parse(source, text, &options) != GDA_OK)
+    if (setting_parse(setting, source, text, &options) != GDA_OK)
         load_fail(load, at, "%s", gda_last_error());
     const char *wrong = topo_filter_parse(&filter, options.nics);
     if (wrong)

@@ -10,7 +10,6 @@
 #include "cli/common/source.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
-#include "ctrl/protocol/messages.h"
 #include "ctrl/topology/read.h"
 
 static const char *own_path(struct load *load)
@@ -19,15 +18,6 @@ static const char *own_path(struct load *load)
     ssize_t length = readlink("/proc/self/exe", path, sizeof path);
 
     return length > 0 ? load_copy(load, path, (size_t)length) : "gdactl";
-}
-
-static bool is_setting(const char *name)
-{
-    const struct setting *setting = job_settings;
-
-    while (setting->name && strcmp(setting->name, name) != 0)
-        setting++;
-    return setting->name;
 }
 
 static const char *bench_value(struct load *load, const struct value *value, const char *name,
@@ -69,7 +59,7 @@ static void read_bench(struct plan *plan, const struct value *section)
 
     words_add(load, &keys, "operation");
     for (const struct cli_option *option = options; option->name; option++)
-        if (!is_setting(option->name) && strcmp(option->name, "ranks") != 0)
+        if (!setting_find(option->name) && strcmp(option->name, "ranks") != 0)
             words_add(load, &keys, option->name);
     if (load->failed || !value_check_keys(load, section, "bench", VALUE_KEYS(keys.items)))
         return;
@@ -146,7 +136,7 @@ const char *plan_variable(const struct plan *plan, const char *name)
 static void gather_variables(struct plan *plan)
 {
     struct job_file *job = plan->job;
-    gda_job_options options = {.liveness = DEFAULT_LIVENESS, .timeout = GDA_DEFAULT_DEADLINE};
+    gda_job_options options = {0};
 
     for (size_t i = 0; i < job->settings.count; i++)
         words_add(&job->load, &plan->env, job->settings.items[i]);
@@ -158,8 +148,9 @@ static void gather_variables(struct plan *plan)
             words_format(&job->load, &plan->env, "%s=%s", setting->variable, text);
         text = plan_variable(plan, setting->variable);
         if (text)
-            setting->parse(setting->variable, text, &options);
+            setting_parse(setting, setting->variable, text, &options);
     }
+    settings_from_defaults(&options);
     plan->liveness = options.liveness;
     plan->timeout = options.timeout;
 }

@@ -183,7 +183,7 @@ static void release(void *context)
     }
     pthread_mutex_unlock(&client->lock);
     free(group->ranks);
-    free(group->saved);
+    free(group->options);
     free(group);
     client_release(client);
 }

@@ -26,9 +26,10 @@ struct bootstrap_group {
     unsigned paths;
     uint64_t started, started_at; /* collectives, and when the last was first seen */
 
-    /* Only for a group of the whole job. Both are freed with it. */
-    int32_t *ranks; /* by member; NULL before any shrink */
-    void *saved;
+    /* Only for a group of the whole job, which owns them. */
+    int32_t *ranks;           /* by member; NULL before any shrink */
+    gda_job_options *options; /* of the join, for a shrink to use again */
+    int gpu;                  /* to which options->gpu points */
 };
 
 struct client {

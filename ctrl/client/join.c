@@ -1,8 +1,6 @@
 /* The public calls of gdactl/ctrl.h: join, shrink and leave. */
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include <gdactl/ctrl.h>
 
@@ -35,38 +33,6 @@ gda_status gda_job_id_create(const char *host, gda_job_id *id)
     return credentials_to_id(&options.credentials, id);
 }
 
-/* The options of a join, with copies of what they point to, for a shrink to use again. */
-struct saved_options {
-    gda_job_options job;
-    int gpu;
-    char texts[];
-};
-
-static struct saved_options *save_options(gda_job_options job, int gpu)
-{
-    const char **texts[] = {&job.nics, &job.topology, &job.interface, &job.gid};
-    const size_t count = sizeof texts / sizeof *texts;
-    size_t size = sizeof(struct saved_options);
-
-    for (size_t i = 0; i < count; i++)
-        size += *texts[i] ? strlen(*texts[i]) + 1 : 0;
-    struct saved_options *saved = malloc(size);
-    if (!saved)
-        return NULL;
-    char *next = saved->texts;
-    for (size_t i = 0; i < count; i++) {
-        const char *text = *texts[i];
-        if (text) {
-            *texts[i] = next;
-            next = stpcpy(next, text) + 1;
-        }
-    }
-    saved->job = job;
-    saved->gpu = gpu;
-    saved->job.gpu = &saved->gpu;
-    return saved;
-}
-
 /* The group is NULL for a rank that is alone. */
 static gda_status create(const gda_job_options *job, struct bootstrap_group *group, gda_comm **comm)
 {
@@ -78,26 +44,16 @@ static gda_status create(const gda_job_options *job, struct bootstrap_group *gro
         .rank = group ? group->header.member : 0,
         .size = group ? group->header.members : 1,
         .exchange = &exchange,
-        .memory = job->memory,
         .gpu = job->gpu ? *job->gpu : job->local_rank % (gpus ? gpus : 1),
-        .paths = job->paths,
-        .channels = job->channels,
-        .blocks = job->blocks,
-        .timeout = job->timeout,
-        .team_size = job->team_size,
-        .interface = job->interface,
-        .first_port = job->first_port,
-        .last_port = job->last_port,
-        .gid = job->gid,
-        .traffic_class = job->traffic_class,
-        .service_level = job->service_level,
-        .doorbell = job->doorbell,
     };
 
+    settings_to_comm_options(job, &options);
     if (group) {
-        group->saved = save_options(*job, options.gpu);
-        if (!group->saved)
+        group->options = settings_duplicate(job);
+        if (!group->options)
             return gda_out_of_memory();
+        group->gpu = options.gpu;
+        group->options->gpu = &group->gpu;
     }
     return placement_create(job, gpus > 0, &options, comm);
 }
@@ -118,7 +74,7 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
         return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
-    job.timeout = job.timeout ? job.timeout : GDA_DEFAULT_DEADLINE;
+    settings_from_defaults(&job);
     if (identity.rendezvous == RENDEZVOUS_NONE)
         return create(&job, NULL, comm);
 
@@ -132,10 +88,10 @@ gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
     struct bootstrap_group *old = client_find_group(comm), *group = NULL;
     gda_status status = GDA_OK;
 
-    if (!old || !old->saved || !survivors)
+    if (!old || !old->options || !survivors)
         return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
                                          "several ranks, and somewhere to put the new one");
-    const gda_job_options *job = &((const struct saved_options *)old->saved)->job;
+    const gda_job_options *job = old->options;
 
     /* Each further death costs a rank, so this ends. */
     for (bool retry = true; retry;) {
@@ -156,7 +112,7 @@ int gda_job_rank(const gda_comm *comm, int rank)
         return -1;
     if (!group)
         return gda_comm_size(comm) == 1 ? 0 : -1;
-    return group->ranks ? group->ranks[rank] : group->saved ? rank : -1;
+    return group->ranks ? group->ranks[rank] : group->options ? rank : -1;
 }
 
 gda_status gda_job_leave(gda_comm *comm)

@@ -1,23 +1,63 @@
-/* The table of settings, and how each type of value is parsed. */
+/* The table of settings, and the code that parses and copies any of them. */
 #include "ctrl/client/settings.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ctrl/client/identity.h"
 #include "ctrl/client/numbers.h"
-#include "dataplane/base/error.h"
+#include "dataplane/base/options.h"
 
-static gda_status parse_memory(const char *source, const char *text, gda_job_options *options)
+/* clang-format off */
+#define JOB_FIELD(field) \
+    .size = sizeof((gda_job_options *)0)->field, .job_offset = offsetof(gda_job_options, field)
+#define COMM_FIELD(field) JOB_FIELD(field), .comm_offset = offsetof(gda_comm_options, field)
+#define CHOICES(first, second) .choices = (const char *const[]){first, second, NULL}
+#define HELP_AND_DEFAULT(text, value) .help = text " (default " value ")", .default_text = (value)
+
+const struct setting job_settings[] = {
+    {"memory", "GDA_MEMORY", SETTING_CHOICE, CHOICES("host", "gpu"), COMM_FIELD(memory),
+     .value = "KIND", .help = "default gpu, where there is one"},
+    {"path", "GDA_PATH", SETTING_PATHS, COMM_FIELD(paths),
+     .value = "LIST", HELP_AND_DEFAULT("the paths that may be used", "auto")},
+    {"channels", "GDA_CHANNELS", SETTING_COUNT, 1, GDA_MAX_CHANNELS, COMM_FIELD(channels),
+     .value = "N", HELP_AND_DEFAULT("channels to each peer", "1")},
+    {"blocks", "GDA_BLOCKS", SETTING_COUNT, 1, GDA_BARRIERS, COMM_FIELD(blocks), .letter = 'V',
+     .value = "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
+    {"timeout", "GDA_TIMEOUT", SETTING_DURATION, COMM_FIELD(timeout), .letter = 'T',
+     .value = "TIME", HELP_AND_DEFAULT("the longest wait, such as 30s", "10m")},
+    {"nics", "GDA_NICS", SETTING_TEXT, JOB_FIELD(nics),
+     .value = "LIST", .help = "the NICs that may be used"},
+    {"topology", "GDA_TOPOLOGY", SETTING_FILE, JOB_FIELD(topology),
+     .value = "FILE", .help = "a file that overrides the discovered topology"},
+    {"liveness", "GDA_LIVENESS", SETTING_DURATION, SHORTEST_LIVENESS, JOB_FIELD(liveness),
+     .value = "TIME", HELP_AND_DEFAULT("give up a stopped rank within this", "10s")},
+    {"team-size", "GDA_TEAM_SIZE", SETTING_COUNT, 1, GDA_MAX_TEAM, COMM_FIELD(team_size),
+     .value = "N", .help = "the most ranks that map each other's memory"},
+    {"interface", "GDA_INTERFACE", SETTING_TEXT, COMM_FIELD(interface),
+     .value = "LIST", .help = "the interfaces that tcp may use"},
+    {"ports", "GDA_PORTS", SETTING_PORTS, COMM_FIELD(first_port),
+     .value = "RANGE", .help = "the ports on which tcp may listen, such as 40000-40099"},
+    {"gid", "GDA_GID", SETTING_TEXT, COMM_FIELD(gid),
+     .value = "GID", .help = "an index in the RDMA port's table, or an address or prefix in it"},
+    {"traffic-class", "GDA_TRAFFIC_CLASS", SETTING_COUNT, 0, GDA_MAX_TRAFFIC_CLASS,
+     COMM_FIELD(traffic_class), .value = "N", HELP_AND_DEFAULT("of RoCE packets", "0")},
+    {"service-level", "GDA_SERVICE_LEVEL", SETTING_COUNT, 0, GDA_MAX_SERVICE_LEVEL,
+     COMM_FIELD(service_level), .value = "N", HELP_AND_DEFAULT("of InfiniBand packets", "0")},
+    {"doorbell", "GDA_DOORBELL", SETTING_CHOICE, CHOICES("kernel", "engine"), COMM_FIELD(doorbell),
+     .value = "WHO", .help = "rings the NIC on the direct path (default kernel)"},
+    {0},
+};
+/* clang-format on */
+
+const struct setting *setting_find(const char *name)
 {
-    if (strcmp(text, "host") == 0)
-        options->memory = GDA_MEMORY_HOST;
-    else if (strcmp(text, "gpu") == 0)
-        options->memory = GDA_MEMORY_GPU;
-    else
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither host nor gpu", source, text);
-    return GDA_OK;
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        if (strcmp(setting->name, name) == 0)
+            return setting;
+    return NULL;
 }
 
 static bool is_word(const char *text, size_t length, const char *word)
@@ -25,12 +65,12 @@ static bool is_word(const char *text, size_t length, const char *word)
     return strlen(word) == length && strncmp(text, word, length) == 0;
 }
 
-static gda_status parse_paths(const char *source, const char *text, gda_job_options *options)
+static gda_status parse_paths(const char *source, const char *text, unsigned *field)
 {
     unsigned paths = 0;
 
     if (strcmp(text, "auto") == 0) {
-        options->paths = GDA_PATH_MAPPED | GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP;
+        *field = GDA_DEFAULT_PATHS;
         return GDA_OK;
     }
     do {
@@ -46,11 +86,11 @@ static gda_status parse_paths(const char *source, const char *text, gda_job_opti
         paths |= path;
         text += length;
     } while (*text++);
-    options->paths = paths;
+    *field = paths;
     return GDA_OK;
 }
 
-static gda_status parse_within(const char *source, const char *text, unsigned min, unsigned max,
+static gda_status parse_within(const char *source, const char *text, uint64_t min, uint64_t max,
                                unsigned *field)
 {
     uint64_t value;
@@ -60,56 +100,8 @@ static gda_status parse_within(const char *source, const char *text, unsigned mi
     return GDA_OK;
 }
 
-static gda_status parse_channels(const char *source, const char *text, gda_job_options *options)
-{
-    return parse_within(source, text, 1, GDA_MAX_CHANNELS, &options->channels);
-}
-
-static gda_status parse_blocks(const char *source, const char *text, gda_job_options *options)
-{
-    return parse_within(source, text, 1, GDA_BARRIERS, &options->blocks);
-}
-
-static gda_status parse_timeout(const char *source, const char *text, gda_job_options *options)
-{
-    return parse_duration(source, text, &options->timeout);
-}
-
-static gda_status parse_liveness(const char *source, const char *text, gda_job_options *options)
-{
-    GDA_TRY(parse_duration(source, text, &options->liveness));
-    if (options->liveness < SHORTEST_LIVENESS)
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too short; the least is 500ms", source, text);
-    return GDA_OK;
-}
-
-static gda_status parse_nics(const char *source, const char *text, gda_job_options *options)
-{
-    (void)source;
-    options->nics = text;
-    return GDA_OK;
-}
-
-static gda_status parse_topology(const char *source, const char *text, gda_job_options *options)
-{
-    (void)source;
-    options->topology = text;
-    return GDA_OK;
-}
-
-static gda_status parse_team_size(const char *source, const char *text, gda_job_options *options)
-{
-    return parse_within(source, text, 1, GDA_MAX_TEAM, &options->team_size);
-}
-
-static gda_status parse_interface(const char *source, const char *text, gda_job_options *options)
-{
-    (void)source;
-    options->interface = text;
-    return GDA_OK;
-}
-
-static gda_status parse_ports(const char *source, const char *text, gda_job_options *options)
+static gda_status parse_ports(const char *source, const char *text, unsigned *first_port,
+                              unsigned *last_port)
 {
     size_t length = strcspn(text, "-");
     char first[16];
@@ -118,92 +110,124 @@ static gda_status parse_ports(const char *source, const char *text, gda_job_opti
         return gda_fail(GDA_ERR_INVALID, "%s: '%s' is not a port, or a range like 40000-40099",
                         source, text);
     snprintf(first, sizeof first, "%.*s", (int)length, text);
-    GDA_TRY(parse_within(source, first, 1, UINT16_MAX, &options->first_port));
-    return parse_within(source, text[length] ? text + length + 1 : text, options->first_port,
-                        UINT16_MAX, &options->last_port);
+    GDA_TRY(parse_within(source, first, 1, UINT16_MAX, first_port));
+    return parse_within(source, text[length] ? text + length + 1 : text, *first_port, UINT16_MAX,
+                        last_port);
 }
 
-static gda_status parse_gid(const char *source, const char *text, gda_job_options *options)
+static gda_status parse_choice(const char *source, const char *text, const char *const *choices,
+                               unsigned *field)
 {
-    (void)source;
-    options->gid = text;
+    for (unsigned i = 0; choices[i]; i++) {
+        if (strcmp(text, choices[i]) == 0) {
+            *field = i + 1;
+            return GDA_OK;
+        }
+    }
+    return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither %s nor %s", source, text, choices[0],
+                    choices[1]);
+}
+
+static gda_status parse_time(const char *source, const char *text, uint64_t min, uint64_t *field)
+{
+    GDA_TRY(parse_duration(source, text, field));
+    if (*field < min)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too short; the least is %" PRIu64 "ms",
+                        source, text, min / GDA_MILLISECOND);
     return GDA_OK;
 }
 
-static gda_status parse_class(const char *source, const char *text, gda_job_options *options)
+static void *field_of(const gda_job_options *options, const struct setting *setting)
 {
-    return parse_within(source, text, 0, 255, &options->traffic_class);
+    return (char *)options + setting->job_offset;
 }
 
-static gda_status parse_level(const char *source, const char *text, gda_job_options *options)
+gda_status setting_parse(const struct setting *setting, const char *source, const char *text,
+                         gda_job_options *options)
 {
-    return parse_within(source, text, 0, 15, &options->service_level);
+    void *field = field_of(options, setting);
+
+    switch (setting->type) {
+    case SETTING_COUNT: return parse_within(source, text, setting->min, setting->max, field);
+    case SETTING_CHOICE: return parse_choice(source, text, setting->choices, field);
+    case SETTING_PATHS: return parse_paths(source, text, field);
+    case SETTING_PORTS: return parse_ports(source, text, field, &options->last_port);
+    case SETTING_DURATION: return parse_time(source, text, setting->min, field);
+    default: *(const char **)field = text; return GDA_OK;
+    }
 }
 
-static gda_status parse_doorbell(const char *source, const char *text, gda_job_options *options)
+/* A range of ports is two adjacent fields. */
+static size_t bytes_of(const struct setting *setting)
 {
-    if (strcmp(text, "kernel") == 0)
-        options->doorbell = GDA_DOORBELL_KERNEL;
-    else if (strcmp(text, "engine") == 0)
-        options->doorbell = GDA_DOORBELL_ENGINE;
-    else
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither kernel nor engine", source, text);
+    return setting->type == SETTING_PORTS ? 2 * setting->size : setting->size;
+}
+
+/* Parses the text, which is an error even where it is not needed, and keeps it in zero fields. */
+static gda_status fall_back(const struct setting *setting, const char *text,
+                            gda_job_options *options)
+{
+    static const uint64_t zero;
+    gda_job_options parsed = {0};
+    char *field = field_of(options, setting), *value = field_of(&parsed, setting);
+
+    /* An empty variable counts as unset. */
+    if (!text || !*text)
+        return GDA_OK;
+    GDA_TRY(setting_parse(setting, setting->variable, text, &parsed));
+    for (size_t at = 0; at < bytes_of(setting); at += setting->size)
+        if (memcmp(field + at, &zero, setting->size) == 0)
+            memcpy(field + at, value + at, setting->size);
     return GDA_OK;
-}
-
-const struct setting job_settings[] = {
-    {"memory", "GDA_MEMORY", parse_memory},
-    {"path", "GDA_PATH", parse_paths},
-    {"channels", "GDA_CHANNELS", parse_channels},
-    {"blocks", "GDA_BLOCKS", parse_blocks},
-    {"timeout", "GDA_TIMEOUT", parse_timeout},
-    {"nics", "GDA_NICS", parse_nics},
-    {"topology", "GDA_TOPOLOGY", parse_topology},
-    {"liveness", "GDA_LIVENESS", parse_liveness},
-    {"team-size", "GDA_TEAM_SIZE", parse_team_size},
-    {"interface", "GDA_INTERFACE", parse_interface},
-    {"ports", "GDA_PORTS", parse_ports},
-    {"gid", "GDA_GID", parse_gid},
-    {"traffic-class", "GDA_TRAFFIC_CLASS", parse_class},
-    {"service-level", "GDA_SERVICE_LEVEL", parse_level},
-    {"doorbell", "GDA_DOORBELL", parse_doorbell},
-    {NULL, NULL, NULL},
-};
-
-/* An empty variable counts as unset. */
-static const char *variable(const char *name)
-{
-    const char *text = getenv(name);
-    return text && *text ? text : NULL;
 }
 
 gda_status settings_from_environment(gda_job_options *options)
 {
-    gda_job_options found = {0};
-
-    for (const struct setting *setting = job_settings; setting->name; setting++) {
-        const char *text = variable(setting->variable);
-        if (text)
-            GDA_TRY(setting->parse(setting->variable, text, &found));
-    }
-#define FALL_BACK(field) options->field = options->field ? options->field : found.field
-    FALL_BACK(memory);
-    FALL_BACK(paths);
-    FALL_BACK(channels);
-    FALL_BACK(blocks);
-    FALL_BACK(timeout);
-    FALL_BACK(liveness);
-    FALL_BACK(nics);
-    FALL_BACK(topology);
-    FALL_BACK(team_size);
-    FALL_BACK(interface);
-    FALL_BACK(first_port);
-    FALL_BACK(last_port);
-    FALL_BACK(gid);
-    FALL_BACK(traffic_class);
-    FALL_BACK(service_level);
-    FALL_BACK(doorbell);
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        GDA_TRY(fall_back(setting, getenv(setting->variable), options));
     return GDA_OK;
+}
+
+void settings_from_defaults(gda_job_options *options)
+{
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        fall_back(setting, setting->default_text, options);
+}
+
+void settings_to_comm_options(const gda_job_options *job, gda_comm_options *comm)
+{
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        if (setting->comm_offset)
+            memcpy((char *)comm + setting->comm_offset, field_of(job, setting), bytes_of(setting));
+}
+
+/* NULL unless the setting is a text, and is set. */
+static const char *text_of(const gda_job_options *options, const struct setting *setting)
+{
+    bool is_text = setting->type == SETTING_TEXT || setting->type == SETTING_FILE;
+
+    return is_text ? *(const char **)field_of(options, setting) : NULL;
+}
+
+gda_job_options *settings_duplicate(const gda_job_options *options)
+{
+    size_t size = sizeof *options;
+
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        size += text_of(options, setting) ? strlen(text_of(options, setting)) + 1 : 0;
+    gda_job_options *copy = malloc(size);
+    if (!copy)
+        return NULL;
+    *copy = *options;
+    char *next = (char *)(copy + 1);
+    for (const struct setting *setting = job_settings; setting->name; setting++) {
+        const char *text = text_of(options, setting);
+        if (text) {
+            *(const char **)field_of(copy, setting) = next;
+            next = stpcpy(next, text) + 1;
+        }
+    }
+    return copy;
 }
 
 bool settings_know(const char *entry)

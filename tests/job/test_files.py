@@ -123,6 +123,29 @@ class Files(Case):
         self.assertEqual(keys("zzzzzzzz: 1"), sorted(SCHEMA["properties"]))
         self.assertEqual(keys("dataplane: {zzzzzzzz: 1}"), sorted(settings))
 
+    def test_the_manual_agrees_with_the_table_of_settings(self):
+        page = (ROOT / "docs/settings.md").read_text()
+        rows = re.findall(r"(?m)^\| `--([\w-]+)` \| `(GDA_\w+)` \| (.*) \| (.*) \|$", page)
+        keys = SCHEMA["properties"]["dataplane"]["propertyNames"]["enum"]
+        self.assertEqual(sorted(row[0] for row in rows), sorted([*keys, "topology"]))
+        flags = self.gdactl("bench", "--help").stdout
+        # A count's range is in the message that refuses -1.
+        paths = [self.write(f"{LEAST}env: {{{row[1]}: '-1'}}", f"{row[0]}.yaml") for row in rows]
+        files = json.loads(self.gdactl("validate", "--format=json", *paths, status=2).stdout)
+        compared = 0
+        for (name, variable, meaning, default), file in zip(rows, files["files"], strict=True):
+            with self.subTest(name):
+                self.assertEqual(variable, "GDA_" + name.upper().replace("-", "_"))
+                self.assertEqual(self.gdactl("--version", env={variable: "1"}).stderr, "")
+                (entry,) = re.findall(rf"(?s)--{name} .*?(?=\n +-|\n\n|$)", flags)
+                for value in re.findall(r"\(default (\w+)\)", entry):
+                    self.assertRegex(default, rf"^`?{value}\b")
+                    compared += 1
+                for most in re.findall(r"whole number from \d+ to (\d+)", file["error"] or ""):
+                    self.assertRegex(f"{meaning} {default}", rf"\b{most}\b")
+                    compared += 1
+        self.assertGreaterEqual(compared, 12)
+
     def test_ranks_are_spread(self):
         def hosts(text, **more):
             plan = self.plan(f"command: [x]\naddress: localhost\n{text}", **more)

@@ -37,7 +37,8 @@ static void sizes(void)
 {
     uint64_t bytes = 7;
 
-    EACH_OF (text, "-2", "8foo", "", "K", "1.5", "1.K", "1e6", "8 K", "1KK")
+    EACH_OF (text, "-2", "8foo", "", "K", "1.5", "1.K", "1.1234567K", "+8", " 8", "1e6", "8 K",
+             "1KK")
         REFUSED(parse_size("-b", *text, &bytes), "is not a size");
     /* 2^64 exactly, which would wrap to 0, and others that would wrap to something small. */
     EACH_OF (text, "16777216T", "17179869184G", "17179869185G", "18446744073709551616",
@@ -46,6 +47,7 @@ static void sizes(void)
     CU_ASSERT_EQUAL(bytes, 7);
     CU_ASSERT_EQUAL(size_of("0"), 0);
     CU_ASSERT_EQUAL(size_of("64k"), 65536);
+    CU_ASSERT_EQUAL(size_of("010.062500K"), 10304);
     CU_ASSERT_EQUAL(size_of("1.5MiB"), 3 << 19);
     CU_ASSERT_EQUAL(size_of("16777215T"), UINT64_C(16777215) << 40);
 }
@@ -80,6 +82,50 @@ static void options_come_before_variables(void)
         unsetenv(*name);
     CU_ASSERT(settings_know("GDA_KEY_FILE=x") && settings_know("GDA_PATH=x"));
     CU_ASSERT(!settings_know("GDA_PAT=x") && !settings_know("GDA_RANKS=2"));
+}
+
+/* Values that all differ, so that a wrong offset in the table shows. */
+static void every_setting_reaches_its_field(void)
+{
+    static const char *const values[][2] = {
+        {"memory", "gpu"},       {"path", "tcp"},         {"channels", "3"},
+        {"blocks", "5"},         {"timeout", "7s"},       {"nics", "n"},
+        {"topology", "t"},       {"liveness", "9s"},      {"team-size", "11"},
+        {"interface", "i"},      {"ports", "100-200"},    {"gid", "g"},
+        {"traffic-class", "13"}, {"service-level", "14"}, {"doorbell", "kernel"},
+    };
+    const size_t count = sizeof values / sizeof *values;
+    gda_job_options job = {0};
+    gda_comm_options comm = {0};
+
+    CU_ASSERT_PTR_NULL(job_settings[count].name);
+    for (size_t i = 0; i < count; i++)
+        CU_ASSERT_EQUAL(setting_parse(setting_find(values[i][0]), "", values[i][1], &job), GDA_OK);
+    settings_from_defaults(&job);
+    gda_job_options *copy = settings_duplicate(&job);
+    if (!copy)
+        abort();
+    settings_to_comm_options(copy, &comm);
+    CU_ASSERT(copy->gid != job.gid && copy->topology != job.topology);
+    CU_ASSERT(strcmp(copy->nics, "n") == 0 && strcmp(copy->topology, "t") == 0);
+    CU_ASSERT(strcmp(comm.interface, "i") == 0 && strcmp(comm.gid, "g") == 0);
+    CU_ASSERT(comm.memory == GDA_MEMORY_GPU && comm.doorbell == GDA_DOORBELL_KERNEL);
+    CU_ASSERT(comm.paths == GDA_PATH_TCP && comm.channels == 3 && comm.blocks == 5);
+    CU_ASSERT(comm.timeout == 7 * GDA_SECOND && copy->liveness == 9 * GDA_SECOND);
+    CU_ASSERT(comm.team_size == 11 && comm.first_port == 100 && comm.last_port == 200);
+    CU_ASSERT(comm.traffic_class == 13 && comm.service_level == 14);
+    CU_ASSERT(!comm.struct_size && !comm.nics);
+    free(copy);
+}
+
+static void defaults_agree_with_the_layers_below(void)
+{
+    gda_job_options job = {0};
+
+    settings_from_defaults(&job);
+    CU_ASSERT(job.timeout == GDA_DEFAULT_DEADLINE && job.liveness == DEFAULT_LIVENESS);
+    CU_ASSERT(job.paths == GDA_PATH_COPY - 1 && job.channels == 1);
+    CU_ASSERT(!job.memory && !job.blocks && !job.doorbell);
 }
 
 static void addresses(void)
@@ -155,6 +201,8 @@ int main(int argc, char **argv)
         TEST(sizes),
         TEST(durations),
         TEST(options_come_before_variables),
+        TEST(every_setting_reaches_its_field),
+        TEST(defaults_agree_with_the_layers_below),
         TEST(addresses),
         TEST(every_pair_occurs_once),
         TEST(the_cause_does_not_depend_on_the_order_of_reports),
