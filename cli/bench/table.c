@@ -106,6 +106,23 @@ void bench_table_row(const struct bench_run *run, const struct bench_row *row)
     putchar('\n');
 }
 
+static void print_copy_share(const struct bench_run *run)
+{
+    const struct bench_row *last = &run->report->last;
+    double share = bench_copy_share(run, last);
+
+    printf("# Share of copy rate   : %.1f%% (the last row%s, with %u block%s a rank)\n",
+           100 * share, run->config->op.kind == BENCH_COLLECTIVE ? " out of place" : "",
+           last->blocks, last->blocks > 1 ? "s" : "");
+    printf(
+        "#   That row read and wrote memory at %.1f GB/s or more, and a plain copy at %.1f GB/s.\n",
+        share * run->copy_rate / 1e9, run->copy_rate / 1e9);
+    if (share > 1)
+        puts("#   A copy is not an upper limit. An operation can be faster if it reads more than "
+             "it\n"
+             "#   writes, since writes cost more, or if more of its data stays in the cache.");
+}
+
 void bench_table_footer(const struct bench_run *run)
 {
     const struct bench_report *report = run->report;
@@ -118,9 +135,7 @@ void bench_table_footer(const struct bench_run *run)
         printf("# Out of bounds values : N/A (not checked)\n");
     if (collective)
         printf("# Avg bus bandwidth    : %g\n", bench_average_bus_bandwidth(run));
-    printf("# Share of copy rate   : %.1f%% (the last row%s, with %u block%s a rank)\n",
-           100 * bench_copy_share(run, &report->last), collective ? " out of place" : "",
-           report->last.blocks, report->last.blocks > 1 ? "s" : "");
+    print_copy_share(run);
     if (report->json.file)
         cli_print_line(stdout, "# JSON written to      : %s", report->json.path);
     if (report->plot.file)

@@ -12,6 +12,7 @@ WRAP(gda_reduce_scatter);
 WRAP(bench_run_kernel);
 WRAP(pattern_check);
 WRAP(bench_report_row);
+WRAP(bench_measure_copy);
 
 static bool planted(const char *name)
 {
@@ -54,4 +55,14 @@ void faulty_bench_report_row(struct bench_run *run, const struct bench_row *row)
 {
     if (!planted("no-rows"))
         real_bench_report_row(run, row);
+}
+
+gda_status faulty_bench_measure_copy(struct bench_run *run)
+{
+    GDA_TRY(real_bench_measure_copy(run));
+    if (planted("slow-copy"))
+        run->copy_rate = 1;
+    if (planted("fast-copy"))
+        run->copy_rate = 1e15;
+    return GDA_OK;
 }

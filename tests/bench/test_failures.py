@@ -48,6 +48,20 @@ class Planted(Case):
             with self.subTest(operation=operation):
                 self.assertEqual(self.wrong_under("idle", f"{operation} -b 64 -e 64"), [[elements]])
 
+    def test_the_share_of_the_copy_rate_is_explained(self):
+        for fault, copy_rate, above in (
+            ("slow-copy", "0.0", True),
+            ("fast-copy", "1000000.0", False),
+        ):
+            with self.subTest(fault):
+                table = self.bench("reduce_scatter -b 1M -e 1M", env={"FAULT": fault}).stdout
+                share = float(re.search(r"Share of copy rate +: ([\d.]+)%", table)[1])
+                rate = re.search(rf"at ([\d.]+) GB/s or more, .* at {copy_rate} GB/s", table)[1]
+                # Two ranks read a buffer each, and write half of one each.
+                self.assertAlmostEqual(float(rate), 3 * float(rows(table)[0][6]), delta=0.1)
+                self.assertEqual(share > 100, above)
+                self.assertEqual("not an upper limit" in table, above)
+
     def test_no_row_is_no_pass(self):
         done = self.bench("reduce_scatter -e 1K", status=1, env={"FAULT": "no-rows"})
         self.assertNotIn("OK", done.stdout)

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from case import ENV, GDACTL, ROOT, main
-from jobs import TIMEOUT, SUBJECT, Case, by_rank, marked, subject, wait_for
+from jobs import SUBJECT, TIMEOUT, Case, by_rank, marked, subject, wait_for
 
 CHOPPED = """
 import os

@@ -5,7 +5,7 @@ import subprocess
 
 from case import ENV, GDACTL, main
 from cluster import isolate, need, sh, start_on
-from jobs import TIMEOUT, SUBJECT, Case, by_rank, subject, wait_for
+from jobs import SUBJECT, TIMEOUT, Case, by_rank, subject, wait_for
 
 need("slurmctld", "slurmd", "srun", "salloc", "munged", "mungekey", "nsenter")
 FOLDER = isolate(["n1", "n2"])
