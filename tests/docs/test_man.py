@@ -6,11 +6,19 @@ usage: test_man.py GDACTL
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 from case import ROOT, ProgramCase, main, skip
 
 HEADERS = sorted(ROOT.glob("*/include/gdactl/*.h"))
 SECTIONS = ["NAME", "SYNOPSIS", "DESCRIPTION", "RETURN VALUE", "NOTES", "SEE ALSO"]
+# These share the comment of the call before them. Any other that does so has been left without one.
+SHARING = """
+gda_block gda_block_count gda_comm_gpu gda_comm_handle_as gda_comm_pipes_as gda_comm_size
+gda_host_get gda_host_put_list gda_host_put_signal gda_host_request_wait gda_host_test gda_next
+gda_op_destroy gda_put_signal gda_receiving gda_recv gda_request_wait gda_test gda_warp
+gda_window_alloc gda_window_bytes gda_window_handle gda_window_handle_as gda_window_register
+""".split()
 
 
 def squeezed(text):
@@ -43,7 +51,10 @@ class Pages(ProgramCase):
         return dict(zip(parts[1::2], map(squeezed, parts[2::2]), strict=True))
 
     def test_every_function_has_its_page(self):
-        pages = {name: self.render(name) for name in self.names}
+        names = sorted(self.names)
+        paths = self.run_program("man", "-M", self.scratch, "-w", "3", *names).stdout.splitlines()
+        rendered = {path: self.render(Path(path).stem) for path in set(paths)}
+        pages = {name: rendered[path] for name, path in zip(names, paths, strict=True)}
         declared = list(declarations())
         self.assertIn("gda_put", [name for _, name, _ in declared])
         for header, name, prototype in declared:
@@ -58,7 +69,8 @@ class Pages(ProgramCase):
                 self.assertEqual(list(page), SECTIONS)
                 named, summary = page["NAME"].split(" - ")
                 self.assertIn(name, named.split(", "))
-                self.assertLessEqual(named.count(","), 3, "does a comment cover a neighbour?")
+                if name != named.split(", ")[0]:
+                    self.assertIn(name, SHARING, "write a comment right above it")
                 self.assertRegex(summary, r"^[A-Z].{10,90}$", "start with what the call does")
                 self.assertIn(summary, page["DESCRIPTION"])
                 if not re.search(rf"(gda_status|void|#define) {name}\(", page["SYNOPSIS"]):
