@@ -34,9 +34,9 @@ GDA_API gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda
                                 uint64_t bytes, const gda_call *call);
 GDA_API gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
                                 uint64_t bytes, const gda_call *call);
-/* Adds to one of the peer's signals, from the host. gda_host_put_signal first puts one range, and
- * gda_host_put_list every entry of `list`. A peer that sees the signal sees those puts, and all
- * that the host made on the channel before. See gda_signal. */
+/* Signals the peer from the host, alone or after putting data. gda_host_put_signal first puts one
+ * range, and gda_host_put_list every entry of `list`. A peer that sees the signal sees those puts,
+ * and all that the host made on the channel before. See gda_signal. */
 GDA_API gda_status gda_host_signal(gda_host_channel channel, gda_increment increment,
                                    const gda_call *call);
 GDA_API gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to,
