@@ -1,3 +1,4 @@
+/* The table of all commands. */
 #include "cli/commands.h"
 
 extern const struct cli_command cli_bench, cli_topology_show, cli_topology_diff, cli_doctor;

@@ -1,3 +1,4 @@
+/* Prints --help from the table of commands. */
 #include <string.h>
 
 #include "cli/commands.h"

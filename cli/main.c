@@ -1,3 +1,4 @@
+/* Warns of unknown GDA_ variables, and runs the command line. */
 #include <string.h>
 #include <unistd.h>
 

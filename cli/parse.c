@@ -21,10 +21,10 @@ static int check_choice(const char *dashes, const char *what, const char *const 
         return CLI_OK;
     for (const char *const *choice = choices; *choice; choice++) {
         size_t used = strlen(list);
-        const char *joint = choice[1] ? ", " : " or ";
+        const char *separator = choice[1] ? ", " : " or ";
         if (strcmp(*choice, value) == 0)
             return CLI_OK;
-        snprintf(list + used, sizeof(list) - used, "%s%s", used ? joint : "", *choice);
+        snprintf(list + used, sizeof(list) - used, "%s%s", used ? separator : "", *choice);
     }
     return cli_error(CLI_USAGE, "%s%s takes %s, not '%s'", dashes, what, list, value);
 }

@@ -32,7 +32,7 @@ struct cli_operands {
 
 struct cli_args {
     const struct cli_command *command;
-    const char *values[CLI_MAX_OPTIONS]; /* as cli_value gives them, by place in the table */
+    const char *values[CLI_MAX_OPTIONS]; /* as cli_value gives them, by index in the table */
     char **operands;
     int operand_count;
     int argc; /* as main got them */

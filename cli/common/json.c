@@ -1,3 +1,4 @@
+/* Builds JSON strings from users' text, and prints documents. */
 #include "cli/common/json.h"
 
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* Prints errors, warnings and lines, with control characters escaped. */
 #include "cli/common/print.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* Gets a topology from a file or from this machine, and reports what goes wrong. */
 #include "cli/common/source.h"
 
 #include <stdlib.h>
@@ -38,7 +39,7 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
     return cli_error(*root ? CLI_USAGE : CLI_FAILED, "%s", topo->load.error);
 }
 
-const char *source_ambient_file(void)
+const char *source_env_file(void)
 {
     const char *path = getenv("GDA_TOPOLOGY");
 

@@ -1,5 +1,5 @@
-/* What the topology commands and the doctor share: getting a topology, with errors reported. Each
- * function returns an enum cli_status. */
+/* Getting a topology for a command, with errors reported. Functions that return an int
+ * return an enum cli_status. */
 #ifndef CLI_COMMON_SOURCE_H
 #define CLI_COMMON_SOURCE_H
 
@@ -22,7 +22,7 @@ int source_file(const char *path, struct topo *topo);
 int source_live(const struct cli_args *args, const struct topo_filter *filter, struct topo *topo);
 
 /* GDA_TOPOLOGY, which every job here would follow, or NULL. */
-const char *source_ambient_file(void);
+const char *source_env_file(void);
 
 /* Reads `file` and lays its host called `name`, or else this machine's own entry, over `live`. */
 int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live);

@@ -1,4 +1,4 @@
-/* gdactl doctor */
+/* gdactl doctor: runs the health checks on this host, and prints their results. */
 #include <stdlib.h>
 
 #include "cli/common/json.h"
@@ -8,7 +8,7 @@
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/doctor.h"
 
-struct visit {
+struct doctor {
     struct topo topo, file;
     struct topo_filter filter;
     struct topo_map map;
@@ -17,69 +17,68 @@ struct visit {
 
 static void print_table(const struct doctor_report *report)
 {
-    static const char *const verdicts[] = {"fine", "could not tell", "FINDING"};
+    static const char *const names[] = {"fine", "could not tell", "FINDING"};
 
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
         const struct doctor_result *result = &report->results[i];
-        cli_print_line(stdout, "%-13s %-15s %s", result->id, verdicts[result->verdict],
-                       result->detail);
+        cli_print_line(stdout, "%-13s %-15s %s", result->id, names[result->status], result->detail);
         if (*result->remedy)
             cli_print_line(stdout, "%-29s %s%s", "",
-                           result->verdict == DOCTOR_FINDING ? "Remedy: " : "", result->remedy);
+                           result->status == DOCTOR_FINDING ? "Remedy: " : "", result->remedy);
     }
     printf("\n--path auto would take mapped within the host and %s between hosts: %s.\n",
            report->path, report->reason);
 }
 
-static json_t *report_json(const struct visit *visit)
+static json_t *report_json(const struct doctor *doctor)
 {
-    static const char *const verdicts[] = {"fine", "unknown", "finding"};
+    static const char *const names[] = {"fine", "unknown", "finding"};
     json_t *checks = json_array();
 
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
-        const struct doctor_result *result = &visit->report.results[i];
+        const struct doctor_result *result = &doctor->report.results[i];
         json_array_append_new(checks, json_pack("{ss ss so ss?}", "id", result->id, "status",
-                                                verdicts[result->verdict], "detail",
+                                                names[result->status], "detail",
                                                 cli_json_text(result->detail), "remedy",
                                                 *result->remedy ? result->remedy : NULL));
     }
-    return json_pack("{si ss so s{ss ss ss}}", "version", 1, "host", visit->map.host->name,
+    return json_pack("{si ss so s{ss ss ss}}", "version", 1, "host", doctor->map.host->name,
                      "checks", checks, "path", "within_host", "mapped", "between_hosts",
-                     visit->report.path, "reason", visit->report.reason);
+                     doctor->report.path, "reason", doctor->report.reason);
 }
 
-static int examine(struct visit *visit, const struct cli_args *args)
+static int check_host(struct doctor *doctor, const struct cli_args *args)
 {
-    int status = source_filter(args, &visit->filter);
+    int status = source_filter(args, &doctor->filter);
 
-    status = status ? status : source_live(args, &visit->filter, &visit->topo);
-    if (status == CLI_OK && source_ambient_file())
-        status = source_overlay(source_ambient_file(), NULL, &visit->file, &visit->topo);
-    status = status ? status : source_map(&visit->map, visit->topo.hosts[0], &visit->filter);
+    status = status ? status : source_live(args, &doctor->filter, &doctor->topo);
+    if (status == CLI_OK && source_env_file())
+        status = source_overlay(source_env_file(), NULL, &doctor->file, &doctor->topo);
+    status = status ? status : source_map(&doctor->map, doctor->topo.hosts[0], &doctor->filter);
     if (status != CLI_OK)
         return status;
-    doctor_run(&visit->map, topo_root(cli_value(args, "sysroot")), &visit->report);
+    doctor_run(&doctor->map, topo_root(cli_value(args, "sysroot")), &doctor->report);
     for (int i = 0; i < DOCTOR_CHECKS; i++)
-        if (visit->report.results[i].verdict == DOCTOR_FINDING)
+        if (doctor->report.results[i].status == DOCTOR_FINDING)
             status = CLI_FAILED;
     if (cli_value_is(args, "format", "json"))
-        return cli_print_json(report_json(visit), status);
-    print_table(&visit->report);
+        return cli_print_json(report_json(doctor), status);
+    print_table(&doctor->report);
     return status;
 }
 
 static int run(const struct cli_args *args)
 {
     if (cli_value(args, "job"))
-        return survey_doctor(args);
-    struct visit *visit = calloc(1, sizeof(*visit));
+        return doctor_on_hosts(args);
+    struct doctor *doctor = calloc(1, sizeof(*doctor));
 
-    if (!visit)
+    if (!doctor)
         return cli_error(CLI_FAILED, "out of memory");
-    int status = examine(visit, args);
-    topo_free(&visit->topo);
-    topo_free(&visit->file);
-    free(visit);
+    int status = check_host(doctor, args);
+    topo_free(&doctor->topo);
+    topo_free(&doctor->file);
+    free(doctor);
     return status;
 }
 

@@ -15,7 +15,7 @@ static const char *text_at(const json_t *object, const char *key)
 }
 
 /* Sorts the hosts by a check's status, and findings by their detail too. */
-static void file_result(json_t *checks, const json_t *result, const char *host)
+static void add_result(json_t *checks, const json_t *result, const char *host)
 {
     bool finding = strcmp(text_at(result, "status"), "finding") == 0;
     const char *kind = text_at(result, finding ? "detail" : "status");
@@ -42,15 +42,15 @@ static json_t *sort_results(const json_t *reports)
                       "detail", text_at(path, "reason"));
 
         for (size_t j = 0; j < json_array_size(results); j++)
-            file_result(checks, json_array_get(results, j), text_at(report, "host"));
-        file_result(checks, choice, text_at(report, "host"));
+            add_result(checks, json_array_get(results, j), text_at(report, "host"));
+        add_result(checks, choice, text_at(report, "host"));
         json_decref(choice);
     }
     return checks;
 }
 
 /* Of kinds that are as common, one that is no finding. */
-static const json_t *commonest(json_t *kinds)
+static const json_t *most_common(json_t *kinds)
 {
     const json_t *best = NULL;
     size_t most = 0;
@@ -66,16 +66,16 @@ static const json_t *commonest(json_t *kinds)
     return best;
 }
 
-static void print_kind(const json_t *kind, size_t all, bool usual)
+static void print_kind(const json_t *kind, size_t all, bool majority)
 {
     const json_t *result = json_object_get(kind, "result"), *hosts = json_object_get(kind, "hosts");
     const char *status = text_at(result, "status");
     bool finding = strcmp(status, "finding") == 0;
     char names[400] = "";
 
-    if (usual)
+    if (majority)
         snprintf(names, sizeof names, "%zu of %zu hosts", json_array_size(hosts), all);
-    for (size_t i = 0; !usual && i < json_array_size(hosts); i++)
+    for (size_t i = 0; !majority && i < json_array_size(hosts); i++)
         text_append(names, sizeof names, "%s%s", i ? ", " : "DIFFERS on ",
                     json_string_value(json_array_get(hosts, i)));
     cli_print_line(stdout, "%-13s %-15s %s: %s", text_at(result, "id"),
@@ -95,19 +95,19 @@ static int report(json_t *reports, bool json)
     for (void *check = json_object_iter(checks); check;
          check = json_object_iter_next(checks, check)) {
         json_t *kinds = json_object_iter_value(check);
-        const json_t *usual = commonest(kinds);
+        const json_t *majority = most_common(kinds);
 
         if (!json)
-            print_kind(usual, json_array_size(reports), true);
+            print_kind(majority, json_array_size(reports), true);
         for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
             const json_t *kind = json_object_iter_value(at);
-            const char *verdict = text_at(json_object_get(kind, "result"), "status");
-            status = strcmp(verdict, "finding") == 0 ? CLI_FAILED : status;
-            if (kind == usual)
+            const char *word = text_at(json_object_get(kind, "result"), "status");
+            status = strcmp(word, "finding") == 0 ? CLI_FAILED : status;
+            if (kind == majority)
                 continue;
             json_array_append_new(
                 differences, json_pack("{ss ss sO}", "id", json_object_iter_key(check), "status",
-                                       verdict, "hosts", json_object_get(kind, "hosts")));
+                                       word, "hosts", json_object_get(kind, "hosts")));
             if (!json)
                 print_kind(kind, json_array_size(reports), false);
         }
@@ -121,22 +121,22 @@ static int report(json_t *reports, bool json)
     return status;
 }
 
-int survey_doctor(const struct cli_args *args)
+int doctor_on_hosts(const struct cli_args *args)
 {
-    struct survey survey = {0};
+    struct fanout fanout = {0};
     json_t *reports = json_array();
-    int status = survey_run(&survey, args, (const char *[]){"doctor", "--format=json", NULL});
+    int status = fanout_run(&fanout, args, (const char *[]){"doctor", "--format=json", NULL});
 
-    for (int host = 0; status == CLI_OK && host < survey.plan.host_count; host++) {
-        json_t *answer = json_loadb(survey.answers[host].text, survey.answers[host].size, 0, NULL);
-        if (survey.plan.hosts[host].name)
-            json_object_set_new(answer, "host", cli_json_text(survey.plan.hosts[host].name));
-        if (json_array_append_new(reports, answer) != 0)
+    for (int host = 0; status == CLI_OK && host < fanout.plan.host_count; host++) {
+        json_t *output = json_loadb(fanout.outputs[host].text, fanout.outputs[host].size, 0, NULL);
+        if (fanout.plan.hosts[host].name)
+            json_object_set_new(output, "host", cli_json_text(fanout.plan.hosts[host].name));
+        if (json_array_append_new(reports, output) != 0)
             status = cli_error(CLI_FAILED, "the job's host number %d gave no report", host + 1);
     }
     if (status == CLI_OK)
         status = report(reports, cli_value_is(args, "format", "json"));
     json_decref(reports);
-    survey_free(&survey);
+    fanout_free(&fanout);
     return status;
 }

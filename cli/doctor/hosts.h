@@ -5,6 +5,6 @@
 #include "cli/launch/fanout.h"
 
 /* Runs the checks on each of the job's hosts. Returns an enum cli_status. */
-int survey_doctor(const struct cli_args *args);
+int doctor_on_hosts(const struct cli_args *args);
 
 #endif

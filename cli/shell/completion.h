@@ -1,3 +1,4 @@
+/* Completion of a command line. */
 #ifndef CLI_SHELL_COMPLETION_H
 #define CLI_SHELL_COMPLETION_H
 

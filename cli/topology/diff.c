@@ -1,4 +1,4 @@
-/* gdactl topology diff */
+/* gdactl topology diff: pairs the hosts of two topologies, and prints how each pair differs. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +9,7 @@
 #include "ctrl/topology/discover.h"
 
 struct diff {
-    struct topo before, after, ambient;
+    struct topo before, after, env_file;
     struct topo_filter filter;
     struct topo_map maps[2];
     const char *host; /* being compared */
@@ -83,8 +83,8 @@ static int compare_live(struct diff *diff, const struct cli_args *args)
 {
     int status = source_live(args, &diff->filter, &diff->after);
 
-    if (status == CLI_OK && source_ambient_file())
-        status = source_overlay(source_ambient_file(), NULL, &diff->ambient, &diff->after);
+    if (status == CLI_OK && source_env_file())
+        status = source_overlay(source_env_file(), NULL, &diff->env_file, &diff->after);
     if (status != CLI_OK)
         return status;
     const struct topo_host *live = diff->after.hosts[0];
@@ -113,7 +113,7 @@ static int run(const struct cli_args *args)
     if (!diff)
         return cli_error(CLI_FAILED, "out of memory");
     diff->changes = cli_value_is(args, "format", "json") ? json_array() : NULL;
-    int status = compare_all(diff, args), verdict = diff->faults ? CLI_FAILED : CLI_OK;
+    int status = compare_all(diff, args), result = diff->faults ? CLI_FAILED : CLI_OK;
     if (status == CLI_OK && diff->changes)
         status =
             cli_print_json(json_pack("{si sO}", "version", 1, "changes", diff->changes), status);
@@ -122,9 +122,9 @@ static int run(const struct cli_args *args)
     json_decref(diff->changes);
     topo_free(&diff->before);
     topo_free(&diff->after);
-    topo_free(&diff->ambient);
+    topo_free(&diff->env_file);
     free(diff);
-    return status ? status : verdict;
+    return status ? status : result;
 }
 
 static const struct cli_option options[] = {SYSROOT_OPTION, NICS_OPTION, CLI_FORMAT_OPTION, {0}};

@@ -10,29 +10,29 @@
 #include "ctrl/topology/read.h"
 
 /* Each host is compared with one of each kind, and no cluster worth comparing has more. */
-#define MOST_KINDS 32
+#define MAX_KINDS 32
 
-int survey_topologies(struct survey *survey, const struct cli_args *args, struct topo *all)
+int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct topo *all)
 {
     int status =
-        survey_run(survey, args, (const char *[]){"topology", "show", "--format=yaml", NULL});
-    struct load *load = &survey->job.load;
+        fanout_run(fanout, args, (const char *[]){"topology", "show", "--format=yaml", NULL});
+    struct load *load = &fanout->job.load;
     struct lookup seen = {0};
 
     if (status != CLI_OK)
         return status;
-    all->hosts = load_alloc(load, (size_t)survey->plan.host_count * sizeof(struct topo_host *));
-    for (int i = 0; i < survey->plan.host_count && !load->failed; i++) {
-        struct answer *answer = &survey->answers[i];
-        const char *listed = survey->plan.hosts[i].name;
-        if (!load_bytes(&answer->topo.load, listed ? listed : "a node", answer->text,
-                        answer->size) ||
-            !topo_read_yaml(&answer->topo))
-            return cli_error(CLI_FAILED, "%s", answer->topo.load.error);
+    all->hosts = load_alloc(load, (size_t)fanout->plan.host_count * sizeof(struct topo_host *));
+    for (int i = 0; i < fanout->plan.host_count && !load->failed; i++) {
+        struct host_output *output = &fanout->outputs[i];
+        const char *listed = fanout->plan.hosts[i].name;
+        if (!load_bytes(&output->topo.load, listed ? listed : "a node", output->text,
+                        output->size) ||
+            !topo_read_yaml(&output->topo))
+            return cli_error(CLI_FAILED, "%s", output->topo.load.error);
 
         /* As it calls itself, which is how a rank looks itself up, unless another does so too. */
-        struct topo_host *host = answer->topo.hosts[0];
-        const char *name = answer->topo.names.names[0];
+        struct topo_host *host = output->topo.hosts[0];
+        const char *name = output->topo.names.names[0];
         host->name = lookup_get(&seen, name) && listed ? listed : name;
         host->name_is_list = false;
         host->first_name = all->host_count;
@@ -45,7 +45,7 @@ int survey_topologies(struct survey *survey, const struct cli_args *args, struct
     return load->failed ? source_failed(load) : CLI_OK;
 }
 
-struct comparison {
+struct host_comparison {
     struct topo_filter everything;
     struct topo_map model, host;
     json_t *found;
@@ -53,7 +53,7 @@ struct comparison {
 
 static void note(void *context, enum topo_change change, const char *device, const char *detail)
 {
-    struct comparison *comparison = context;
+    struct host_comparison *comparison = context;
 
     json_array_append_new(comparison->found,
                           json_pack("{ss ss ss so so}", "host", comparison->host.host->name,
@@ -62,7 +62,7 @@ static void note(void *context, enum topo_change change, const char *device, con
                                     "detail", cli_json_text(detail)));
 }
 
-static bool differs(struct comparison *comparison, const struct topo_host *model,
+static bool differs(struct host_comparison *comparison, const struct topo_host *model,
                     const struct topo_host *host)
 {
     size_t before = json_array_size(comparison->found);
@@ -74,18 +74,19 @@ static bool differs(struct comparison *comparison, const struct topo_host *model
 }
 
 /* Of kinds that are as common, the one with more devices, since devices fail and do not appear. */
-static const struct topo_host *commonest(struct comparison *comparison, const struct topo *all)
+static const struct topo_host *most_common(struct host_comparison *comparison,
+                                           const struct topo *all)
 {
-    const struct topo_host *kinds[MOST_KINDS] = {0};
-    size_t scores[MOST_KINDS] = {0}, best = 0;
+    const struct topo_host *kinds[MAX_KINDS] = {0};
+    size_t scores[MAX_KINDS] = {0}, best = 0;
 
     for (size_t i = 0; i < all->host_count; i++) {
         const struct topo_host *host = all->hosts[i];
         size_t kind = 0;
-        while (kind < MOST_KINDS && kinds[kind] && differs(comparison, kinds[kind], host))
+        while (kind < MAX_KINDS && kinds[kind] && differs(comparison, kinds[kind], host))
             kind++;
         json_array_clear(comparison->found);
-        if (kind == MOST_KINDS)
+        if (kind == MAX_KINDS)
             continue;
         if (!kinds[kind]) {
             kinds[kind] = host;
@@ -97,14 +98,14 @@ static const struct topo_host *commonest(struct comparison *comparison, const st
     return kinds[best];
 }
 
-json_t *survey_differences(const struct topo *all)
+json_t *hosts_differences(const struct topo *all)
 {
-    struct comparison *comparison = calloc(1, sizeof *comparison);
+    struct host_comparison *comparison = calloc(1, sizeof *comparison);
     json_t *found = comparison ? json_array() : NULL;
 
     if (found) {
         comparison->found = found;
-        const struct topo_host *model = commonest(comparison, all);
+        const struct topo_host *model = most_common(comparison, all);
         for (size_t i = 0; i < all->host_count; i++)
             differs(comparison, model, all->hosts[i]);
     }
@@ -112,7 +113,7 @@ json_t *survey_differences(const struct topo *all)
     return found;
 }
 
-void survey_print_differences(const json_t *differences, bool as_warnings)
+void hosts_print_differences(const json_t *differences, bool as_warnings)
 {
     if (!as_warnings)
         puts(json_array_size(differences) ? "" : "\nNo host differs from the others.");

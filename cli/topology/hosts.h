@@ -6,13 +6,13 @@
 
 #include "cli/launch/fanout.h"
 
-/* Fills `all` with the hosts, which it borrows from the survey. */
-int survey_topologies(struct survey *survey, const struct cli_args *args, struct topo *all);
+/* Fills `all` with the hosts, which it borrows from the fanout. */
+int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct topo *all);
 
-/* How each host differs from the commonest kind, as objects of host, model, device and detail. */
-json_t *survey_differences(const struct topo *all);
+/* How each host differs from the most common kind, as objects of host, model, device and detail. */
+json_t *hosts_differences(const struct topo *all);
 
 /* To stdout, or as warnings. */
-void survey_print_differences(const json_t *differences, bool as_warnings);
+void hosts_print_differences(const json_t *differences, bool as_warnings);
 
 #endif

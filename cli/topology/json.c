@@ -43,7 +43,7 @@ static json_t *pci_id(const struct topo_node *node)
 static json_t *gpu_json(const struct view *view, const struct topo_node *gpu)
 {
     const struct topo_host *host = view->map->host;
-    const struct topo_choice *choice = &view->map->choices[gpu->place];
+    const struct topo_choice *choice = &view->map->choices[gpu->order];
     json_t *nearest = json_array(), *assigned = json_array(), *paths = json_object();
     char id[TOPO_ID_SIZE], reason[VIEW_TEXT];
 
@@ -52,7 +52,7 @@ static json_t *gpu_json(const struct view *view, const struct topo_node *gpu)
         const char *path = known(topo_path_names, topo_path(host, gpu, nic));
         if (path && topo_is_nearest(view->map, gpu, nic))
             nearest = append(nearest, json_string(topo_nic_id(nic, id)));
-        if (topo_counts(view->map, i))
+        if (topo_is_listed(view->map, i))
             json_object_set_new(paths, topo_nic_id(nic, id),
                                 path ? json_string(path) : json_null());
     }
@@ -65,7 +65,7 @@ static json_t *gpu_json(const struct view *view, const struct topo_node *gpu)
                   link_json(gpu->link), "nearest", "path", known(topo_path_names, choice->nearest),
                   "nics", nearest, "assigned", assigned, "pinned", choice->pinned, "paths", paths);
     if (view->ordinals) {
-        int ordinal = view->ordinals[gpu->place];
+        int ordinal = view->ordinals[gpu->order];
         json_object_set_new(object, "visible",
                             ordinal == TOPO_UNSURE ? json_null() : json_boolean(ordinal >= 0));
         json_object_set_new(object, "ordinal", number(ordinal));
@@ -81,8 +81,8 @@ static json_t *nic_json(const struct view *view, const struct topo_node *nic)
 {
     json_t *ports = json_array();
     char id[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
-    bool usable = topo_standing(view->map, nic) == TOPO_USABLE ||
-                  view->map->users[topo_nic_place(view->map->host, nic)];
+    bool usable = topo_nic_status(view->map, nic) == TOPO_USABLE ||
+                  view->map->users[topo_nic_index(view->map->host, nic)];
 
     for (int i = 0; i < nic->port_count; i++) {
         const struct topo_port *port = &nic->ports[i];
@@ -107,7 +107,7 @@ json_t *view_json(const struct view *view)
     for (int i = 0; i < host->gpu_count; i++)
         gpus = append(gpus, gpu_json(view, host->gpus[i]));
     for (int i = 0; i < host->nic_count; i++) {
-        json_t **list = topo_counts(view->map, i) ? &nics : &others;
+        json_t **list = topo_is_listed(view->map, i) ? &nics : &others;
         *list = append(*list, nic_json(view, host->nics[i]));
     }
     for (int i = 0; i < host->node_count; i++)

@@ -1,4 +1,4 @@
-/* gdactl topology show */
+/* gdactl topology show: gets the hosts, maps each, and prints it in the format asked for. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +15,7 @@
 struct show {
     const struct cli_args *args;
     struct topo file, live;
-    struct survey survey;
+    struct fanout fanout;
     json_t *differences; /* among the hosts of a job */
     struct topo shown;   /* borrows from one of those */
     struct topo_host *only_host;
@@ -51,9 +51,9 @@ static int gather_job(struct show *show)
 
     if (cli_value(args, "file") || cli_value(args, "host") || cli_value(args, "live"))
         return cli_error(CLI_USAGE, "--job goes without --file, --host and --live");
-    int status = survey_topologies(&show->survey, args, &show->shown);
+    int status = hosts_collect(&show->fanout, args, &show->shown);
     if (status == CLI_OK)
-        show->differences = survey_differences(&show->shown);
+        show->differences = hosts_differences(&show->shown);
     return status || show->differences ? status : cli_error(CLI_FAILED, "out of memory");
 }
 
@@ -74,7 +74,7 @@ static int gather(struct show *show)
         show->shown = show->file;
         return name ? pick_host(show, name) : CLI_OK;
     }
-    path = path ? path : source_ambient_file();
+    path = path ? path : source_env_file();
     status = path ? source_overlay(path, name, &show->file, &show->live) : CLI_OK;
     if (status != CLI_OK)
         return status;
@@ -151,7 +151,7 @@ static int print(struct show *show)
     if (view.explain && (dot || cli_value_is(args, "format", "yaml")))
         return cli_error(CLI_USAGE, "--explain goes with the table, tree and json formats");
     if (show->differences && (dot || cli_value_is(args, "format", "yaml")))
-        survey_print_differences(show->differences, true);
+        hosts_print_differences(show->differences, true);
     if (cli_value_is(args, "format", "yaml"))
         return topo_write_yaml(stdout, &show->shown, &show->filter) ? CLI_OK : CLI_FAILED;
     fputs(json ? "{\n  \"version\": 1,\n  \"hosts\": [" : dot ? DOT_BEGIN : "", stdout);
@@ -172,7 +172,7 @@ static int print(struct show *show)
         fputs(",\n  \"differences\": ", stdout);
         json_dump_callback(show->differences, write_indented, NULL, CLI_JSON_FLAGS);
     } else if (show->differences && !dot) {
-        survey_print_differences(show->differences, false);
+        hosts_print_differences(show->differences, false);
     }
     fputs(json ? "\n}\n" : "", stdout);
     return status;
@@ -192,7 +192,7 @@ static int run(const struct cli_args *args)
     topo_free(&show->file);
     topo_free(&show->live);
     json_decref(show->differences);
-    survey_free(&show->survey);
+    fanout_free(&show->fanout);
     free(show);
     return status;
 }

@@ -36,7 +36,7 @@ static void number_cell(struct table *table, int number)
         table_cell(table, "%d", number);
 }
 
-static void place_cells(struct table *table, const struct topo_node *node)
+static void location_cells(struct table *table, const struct topo_node *node)
 {
     char id[TOPO_ID_SIZE], link[48];
 
@@ -50,30 +50,30 @@ static void name_port(const struct topo_node *nic, const struct topo_port *port,
                       char text[static VIEW_TEXT])
 {
     char id[TOPO_ID_SIZE];
-    int namesakes = 0;
+    int same_name = 0;
 
     for (int i = 0; port && port->name && i < nic->port_count; i++)
-        namesakes += nic->ports[i].name && strcmp(nic->ports[i].name, port->name) == 0;
-    text_append(text, VIEW_TEXT, "%s", namesakes ? port->name : topo_label(nic, id));
-    if (namesakes > 1 || (namesakes && port->number != 1))
+        same_name += nic->ports[i].name && strcmp(nic->ports[i].name, port->name) == 0;
+    text_append(text, VIEW_TEXT, "%s", same_name ? port->name : topo_label(nic, id));
+    if (same_name > 1 || (same_name && port->number != 1))
         text_append(text, VIEW_TEXT, ":%d", port->number);
 }
 
 void view_assigned(const struct view *view, const struct topo_node *gpu,
                    char text[static VIEW_TEXT])
 {
-    const struct topo_choice *choice = &view->map->choices[gpu->place];
+    const struct topo_choice *choice = &view->map->choices[gpu->order];
 
     for (int i = 0; i < choice->count; i++) {
         const struct topo_node *nic = choice->nics[i];
-        const char *joint = i ? ", " : "";
+        const char *separator = i ? ", " : "";
         for (int j = 0; j < nic->port_count || j == 0; j++) {
             const struct topo_port *port = nic->port_count ? &nic->ports[j] : NULL;
             if (!topo_uses_port(view->map, gpu, nic, port))
                 continue;
-            text_append(text, VIEW_TEXT, "%s", joint);
+            text_append(text, VIEW_TEXT, "%s", separator);
             name_port(nic, port, text);
-            joint = "+";
+            separator = "+";
         }
     }
     text_append(text, VIEW_TEXT, "%s",
@@ -114,7 +114,7 @@ static void fill_gpus(struct table *table, void *context)
         char uses[VIEW_TEXT];
 
         text_cell(table, topo_label(gpu, id));
-        place_cells(table, gpu);
+        location_cells(table, gpu);
         text_cell(table, topo_cpus(gpu));
         if (view->ordinals && view->ordinals[i] < 0)
             text_cell(table, view->ordinals[i] == TOPO_HIDDEN ? "hidden" : "unknown");
@@ -136,7 +136,7 @@ static void fill_port(struct table *table, const struct topo_map *map, const str
     *text = '\0';
     name_port(nic, port, text);
     text_cell(table, text);
-    place_cells(table, nic);
+    location_cells(table, nic);
     text_cell(table, port && port->state ? topo_state_names[port->state] : NULL);
     text_cell(table, port && port->rate ? text_from_thousandths(port->rate, text) : NULL);
     text_cell(table, port && port->layer ? topo_layer_names[port->layer] : NULL);
@@ -159,13 +159,13 @@ static void fill_nics(struct table *table, void *context)
     table_end_row(table);
     for (int i = 0; i < map->host->nic_count; i++) {
         const struct topo_node *nic = map->host->nics[i];
-        for (int j = 0; topo_counts(map, i) && (j < nic->port_count || j == 0); j++)
+        for (int j = 0; topo_is_listed(map, i) && (j < nic->port_count || j == 0); j++)
             fill_port(table, map, nic, nic->port_count ? &nic->ports[j] : NULL);
     }
 }
 
 /* All of a card's devices, as in "mlx5_0+mlx5_1". */
-static const char *name_card(const struct topo_node *nic, char text[static VIEW_TEXT])
+static const char *name_nic(const struct topo_node *nic, char text[static VIEW_TEXT])
 {
     char id[TOPO_ID_SIZE];
 
@@ -186,8 +186,8 @@ static void fill_matrix(struct table *table, void *context)
 
     table_heading(table, "");
     for (int j = section->first; j < section->last; j++)
-        if (topo_counts(map, j))
-            text_cell(table, name_card(host->nics[j], text));
+        if (topo_is_listed(map, j))
+            text_cell(table, name_nic(host->nics[j], text));
     table_end_row(table);
     for (int i = 0; i < host->gpu_count; i++) {
         text_cell(table, topo_label(host->gpus[i], id));
@@ -195,7 +195,7 @@ static void fill_matrix(struct table *table, void *context)
             enum topo_path path = topo_path(host, host->gpus[i], host->nics[j]);
             snprintf(text, sizeof(text), "%s%s", path ? topo_path_names[path] : "?",
                      topo_is_assigned(map, host->gpus[i], host->nics[j]) ? "*" : "");
-            if (topo_counts(map, j))
+            if (topo_is_listed(map, j))
                 text_cell(table, text);
         }
         table_end_row(table);
@@ -211,9 +211,9 @@ static void print_matrix(const struct view *view)
     int first = 0, used = 0;
 
     for (int i = 0; i < host->nic_count; i++) {
-        if (!topo_counts(view->map, i))
+        if (!topo_is_listed(view->map, i))
             continue;
-        int width = cli_print_text(NULL, name_card(host->nics[i], text));
+        int width = cli_print_text(NULL, name_nic(host->nics[i], text));
         width = 2 + (width > cell_width ? width : cell_width);
         if (used > 0 && used + width > room) {
             print_section((struct section){.view = view, .first = first, .last = i}, fill_matrix);
@@ -231,7 +231,7 @@ static int count_listed(const struct topo_map *map)
     int count = 0;
 
     for (int i = 0; i < map->host->nic_count; i++)
-        count += topo_counts(map, i);
+        count += topo_is_listed(map, i);
     return count;
 }
 
@@ -284,7 +284,7 @@ void view_table(const struct view *view)
     if (nics)
         print_section((struct section){.view = view}, fill_nics);
     for (int i = 0; i < host->nic_count; i++)
-        if (!topo_counts(view->map, i))
+        if (!topo_is_listed(view->map, i))
             text_append(others, sizeof(others), "%s%s", *others ? ", " : "",
                         topo_label(host->nics[i], id));
     if (*others)

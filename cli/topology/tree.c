@@ -6,19 +6,19 @@
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
 
-/* A node's facts, one to a part. */
-struct facts {
+/* A node's description, in parts that may be empty. */
+struct node_label {
     char parts[5][VIEW_TEXT];
 };
 
-static void describe(const struct topo_node *node, struct facts *facts)
+static void describe(const struct topo_node *node, struct node_label *label)
 {
-    char *title = facts->parts[0], *more = facts->parts[3], id[TOPO_ID_SIZE];
+    char *title = label->parts[0], *more = label->parts[3], id[TOPO_ID_SIZE];
 
-    for (size_t i = 0; i < sizeof(facts->parts) / sizeof(*facts->parts); i++)
-        *facts->parts[i] = '\0';
-    topo_bus_text(node->bus, node->bus ? facts->parts[1] : id);
-    topo_link_text(node->link, facts->parts[2]);
+    for (size_t i = 0; i < sizeof(label->parts) / sizeof(*label->parts); i++)
+        *label->parts[i] = '\0';
+    topo_bus_text(node->bus, node->bus ? label->parts[1] : id);
+    topo_link_text(node->link, label->parts[2]);
     if (node->kind == TOPO_GPU)
         text_append(title, VIEW_TEXT, "%s", topo_label(node, id));
     else if (node->kind == TOPO_NIC)
@@ -37,18 +37,18 @@ static void describe(const struct topo_node *node, struct facts *facts)
         view_port(node, &node->ports[i], more);
     }
     if (node->cpus)
-        text_append(facts->parts[4], VIEW_TEXT, "CPUs %s", node->cpus);
+        text_append(label->parts[4], VIEW_TEXT, "CPUs %s", node->cpus);
 }
 
 static void print_node(const struct view *view, const struct topo_node *node)
 {
-    struct facts facts;
+    struct node_label label;
     char uses[VIEW_TEXT] = "  uses ";
 
-    describe(node, &facts);
-    for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
-        fputs(i && *facts.parts[i] ? "  " : "", stdout);
-        cli_print_text(stdout, facts.parts[i]);
+    describe(node, &label);
+    for (size_t i = 0; i < sizeof(label.parts) / sizeof(*label.parts); i++) {
+        fputs(i && *label.parts[i] ? "  " : "", stdout);
+        cli_print_text(stdout, label.parts[i]);
     }
     if (node->kind == TOPO_GPU) {
         view_assigned(view, node, uses);
@@ -110,23 +110,23 @@ static void print_label(const char *text)
 
 static void print_dot_node(const struct view *view, const struct topo_node *node)
 {
-    static const char *const looks[TOPO_OTHER] = {
+    static const char *const styles[TOPO_OTHER] = {
         [TOPO_GPU] = ", style=filled, fillcolor=palegreen",
         [TOPO_NIC] = ", style=filled, fillcolor=lightblue",
         [TOPO_NUMA] = ", style=rounded",
     };
-    struct facts facts;
+    struct node_label label;
 
-    describe(node, &facts);
-    printf("    n%zu_%d [label=\"", view->number, node->place);
-    for (size_t i = 0; i < sizeof(facts.parts) / sizeof(*facts.parts); i++) {
-        fputs(i && *facts.parts[i] ? "\\n" : "", stdout);
-        print_label(facts.parts[i]);
+    describe(node, &label);
+    printf("    n%zu_%d [label=\"", view->number, node->order);
+    for (size_t i = 0; i < sizeof(label.parts) / sizeof(*label.parts); i++) {
+        fputs(i && *label.parts[i] ? "\\n" : "", stdout);
+        print_label(label.parts[i]);
     }
-    printf("\"%s];\n", looks[node->kind] ? looks[node->kind] : "");
+    printf("\"%s];\n", styles[node->kind] ? styles[node->kind] : "");
     if (node->parent)
-        printf("    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->place, view->number,
-               node->place);
+        printf("    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->order, view->number,
+               node->order);
 }
 
 void view_dot(const struct view *view)
@@ -145,7 +145,7 @@ void view_dot(const struct view *view)
         const struct topo_choice *choice = &view->map->choices[i];
         for (int j = 0; j < choice->count; j++)
             printf("    n%zu_%d -- n%zu_%d [style=dashed, color=blue, constraint=false];\n",
-                   view->number, i, view->number, choice->nics[j]->place);
+                   view->number, i, view->number, choice->nics[j]->order);
     }
     fputs("  }\n", stdout);
 }

@@ -1,4 +1,4 @@
-/* gdactl validate */
+/* gdactl validate: reads job and topology files, and reports the first error of each. */
 #include <limits.h>
 
 #include "cli/common/json.h"

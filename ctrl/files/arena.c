@@ -1,3 +1,4 @@
+/* A bump allocator, and a hash trie that is allocated from it. */
 #include "ctrl/files/arena.h"
 
 #include <stdint.h>
@@ -62,15 +63,15 @@ struct lookup_entry {
     void *value;
 };
 
-static struct lookup_entry **find(struct lookup_entry **link, const char *name)
+static struct lookup_entry **find(struct lookup_entry **slot, const char *name)
 {
     uint64_t hash = 0;
 
     for (const char *at = name; *at; at++)
         hash = (hash ^ (hash >> 32) ^ (unsigned char)*at) * 0x9e3779b97f4a7c15U;
-    for (; *link && strcmp((*link)->name, name) != 0; hash <<= 2)
-        link = &(*link)->below[hash >> 62];
-    return link;
+    for (; *slot && strcmp((*slot)->name, name) != 0; hash <<= 2)
+        slot = &(*slot)->below[hash >> 62];
+    return slot;
 }
 
 void *lookup_get(const struct lookup *lookup, const char *name)
@@ -82,12 +83,12 @@ void *lookup_get(const struct lookup *lookup, const char *name)
 
 void **lookup_slot(struct lookup *lookup, struct arena *arena, const char *name)
 {
-    struct lookup_entry **link = find(&lookup->root, name);
+    struct lookup_entry **slot = find(&lookup->root, name);
 
-    if (!*link)
-        *link = arena_alloc(arena, sizeof(**link));
-    if (!*link)
+    if (!*slot)
+        *slot = arena_alloc(arena, sizeof(**slot));
+    if (!*slot)
         return NULL;
-    (*link)->name = name;
-    return &(*link)->value;
+    (*slot)->name = name;
+    return &(*slot)->value;
 }

@@ -1,3 +1,4 @@
+/* Expands the ranges in a host list, by recursion over its brackets. */
 #include "ctrl/files/hostlist.h"
 
 #include <inttypes.h>
@@ -65,7 +66,7 @@ static bool expand_ranges(struct expansion *e, const char *text, const char *res
     return true;
 }
 
-/* The first `length` bytes of the name are settled, and `text` gives the rest. */
+/* The first `length` bytes of the name are written, and `text` gives the rest. */
 static bool expand(struct expansion *e, const char *text, size_t length)
 {
     for (; *text && *text != ','; text++) {

@@ -1,3 +1,4 @@
+/* Reads a file into memory as UTF-8 with plain line ends, and records the first error. */
 #include "ctrl/files/load.h"
 
 #include <errno.h>
@@ -76,7 +77,7 @@ void *load_grow(struct load *load, void *items, size_t count, size_t item_size)
     return larger && count ? memcpy(larger, items, count * item_size) : larger;
 }
 
-/* Every format begins with a BOM or with ASCII, so zero bytes give the wide encodings away.
+/* Every format begins with a BOM or with ASCII, so zero bytes identify UTF-16 and UTF-32.
  * Returns NULL for UTF-8. */
 static const char *guess_encoding(const char *text, size_t size)
 {
@@ -121,7 +122,7 @@ static bool convert(struct load *load, const char *encoding)
 }
 
 /* Blanks the ``` lines around text that was copied from Markdown. Lines keep their numbers. */
-static void unfence(char *text, size_t size)
+static void blank_code_fences(char *text, size_t size)
 {
     char *first = text + strspn(text, " \n"), *last = text + size;
 
@@ -161,7 +162,7 @@ static bool decode(struct load *load)
     }
     text[to] = '\0';
     load->size = to;
-    unfence(text, to);
+    blank_code_fences(text, to);
     return from == size || load_fail(load, load_position(load, to),
                                      "this is not a text file: it holds a zero byte");
 }

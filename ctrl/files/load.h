@@ -10,7 +10,7 @@
 
 #include "ctrl/files/arena.h"
 
-/* Both count from 1, and columns count characters. Line 0 is no place at all. */
+/* Both count from 1, and columns count characters. Line 0 means no position. */
 struct position {
     uint32_t line, column;
 };
@@ -25,7 +25,7 @@ struct load {
     char *text;       /* UTF-8 with no BOM or NUL; every line ends in \n alone */
     size_t size;
     bool failed;
-    char error[2048]; /* "file:line:column: what, and how to mend it"; may hold users' text */
+    char error[2048]; /* "file:line:column: what, and how to fix it"; may hold users' text */
 };
 
 /* Reads the file, or standard input for "-", in whichever encoding it was saved. */

@@ -1,3 +1,4 @@
+/* Text helpers over iconv and strtoull, and suggestions by Damerau-Levenshtein distance. */
 #include "ctrl/files/text.h"
 
 #include <ctype.h>

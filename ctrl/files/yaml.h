@@ -63,7 +63,7 @@ int value_thousandths(struct load *load, const struct value *value, const char *
 
 bool value_bool(struct load *load, const struct value *value, const char *what, bool fallback);
 
-/* The value's place among the choices, which end with NULL, whatever its case. The default is 0. */
+/* The value's index among the choices, which end with NULL, whatever its case. The default is 0. */
 int value_choice(struct load *load, const struct value *value, const char *what,
                  const char *const *choices);
 

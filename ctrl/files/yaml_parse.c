@@ -19,7 +19,7 @@ enum {
 
 struct anchor {
     struct value value;
-    size_t weight; /* what an alias to it adds; 0 while it is being read */
+    size_t value_count; /* what an alias to it adds; 0 while it is being read */
 };
 
 struct parser {
@@ -28,7 +28,7 @@ struct parser {
     yaml_event_t event;
     struct lookup anchors;
     size_t anchor_count;
-    size_t weight;       /* values so far, with aliases expanded */
+    size_t value_count;  /* values so far, with aliases expanded */
     struct value *stack; /* the items of every open list and map */
     size_t used, room;
 };
@@ -92,10 +92,10 @@ static bool advance(struct parser *parser)
     return yaml_parser_parse(&parser->yaml, &parser->event) || syntax_error(parser);
 }
 
-static bool weigh(struct parser *parser, struct position at, size_t weight)
+static bool count_values(struct parser *parser, struct position at, size_t value_count)
 {
-    parser->weight += weight;
-    return parser->weight <= LIMIT_VALUES ||
+    parser->value_count += value_count;
+    return parser->value_count <= LIMIT_VALUES ||
            load_fail(parser->load, at,
                      "with its aliases expanded the file passes the limit of %d values; describe "
                      "identical hosts once, with a range such as node[01-64]",
@@ -189,7 +189,7 @@ static bool build_map(struct parser *parser, const struct value *items, size_t c
             return load_fail(load, merge->at, "<< takes a map or a list of maps, as in <<: *name");
         total += sources[i].count;
     }
-    weigh(parser, out->at, total - count); /* Merging copies, at every level. */
+    count_values(parser, out->at, total - count); /* Merging copies, at every level. */
     struct builder map = {.indexed = total / 2 > FEW_KEYS};
     map.items = load->failed ? NULL : load_alloc(load, total * sizeof(*items));
     if (!map.items)
@@ -214,7 +214,7 @@ static bool parse_items(struct parser *parser, int depth, struct value *out)
 {
     size_t base = parser->used;
 
-    if (!check_depth(parser, out->at, depth + 1) || !weigh(parser, out->at, 1))
+    if (!check_depth(parser, out->at, depth + 1) || !count_values(parser, out->at, 1))
         return false;
     out->height = 1;
     while (advance(parser) && parser->event.type != YAML_SEQUENCE_END_EVENT &&
@@ -257,7 +257,7 @@ static bool parse_scalar(struct parser *parser, struct value *out)
     bool null = plain && (!length || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
     out->kind = null ? VALUE_NULL : VALUE_SCALAR;
     out->text = load_copy(parser->load, text, length);
-    return out->text && weigh(parser, out->at, 1 + length / BYTES_A_VALUE);
+    return out->text && count_values(parser, out->at, 1 + length / BYTES_A_VALUE);
 }
 
 static bool parse_alias(struct parser *parser, int depth, struct value *out)
@@ -271,11 +271,12 @@ static bool parse_alias(struct parser *parser, int depth, struct value *out)
                          "no anchor &%.80s stands above this alias; define it "
                          "first, or quote text that starts with *",
                          name);
-    if (anchor->weight == 0)
+    if (anchor->value_count == 0)
         return load_fail(parser->load, at, "the alias *%.80s is inside its own anchor", name);
     *out = anchor->value;
     out->at = at;
-    return check_depth(parser, at, depth + out->height) && weigh(parser, at, anchor->weight);
+    return check_depth(parser, at, depth + out->height) &&
+           count_values(parser, at, anchor->value_count);
 }
 
 /* Opens the anchor that the event defines. NULL if there is none, or on failure. */
@@ -304,7 +305,7 @@ static struct anchor *open_anchor(struct parser *parser, struct position at)
 static bool parse_value(struct parser *parser, int depth, struct value *out)
 {
     yaml_event_type_t type = parser->event.type;
-    size_t weight = parser->weight;
+    size_t value_count = parser->value_count;
 
     *out = (struct value){.at = position_of(parser->event.start_mark),
                           .kind = type == YAML_MAPPING_START_EVENT ? VALUE_MAP : VALUE_LIST};
@@ -315,7 +316,7 @@ static bool parse_value(struct parser *parser, int depth, struct value *out)
         !(type == YAML_SCALAR_EVENT ? parse_scalar(parser, out) : parse_items(parser, depth, out)))
         return false;
     if (anchor)
-        *anchor = (struct anchor){*out, parser->weight - weight};
+        *anchor = (struct anchor){*out, parser->value_count - value_count};
     return true;
 }
 
@@ -339,7 +340,7 @@ static void parse_documents(struct parser *parser, struct value *root)
         load_fail(parser->load, FILE_START, "the file is empty");
 }
 
-/* Steers around two habits of libyaml: it refuses a blank or comment line that starts with a tab,
+/* Works around two faults of libyaml: it refuses a blank or comment line that starts with a tab,
  * which YAML allows, and it takes quadratic time over directives. */
 static bool prepare(struct load *load)
 {

@@ -58,7 +58,7 @@ static bool within(struct topo *topo, struct position at, size_t count, int limi
            load_fail(&topo->load, at, "this passes the limit of %d %s", limit, what);
 }
 
-static bool count_part(struct topo *topo, struct position at)
+static bool count_item(struct topo *topo, struct position at)
 {
     return within(topo, at, ++topo->parts, TOPO_MAX_PARTS, "devices, switches and ports in a file");
 }
@@ -72,14 +72,14 @@ struct topo_node *topo_add_node(struct topo *topo, struct topo_host *host, struc
         depth++;
     if (topo->load.failed || !within(topo, at, depth, TOPO_MAX_DEPTH, "levels in a PCIe tree") ||
         !within(topo, at, count + 1, TOPO_MAX_NODES, "devices and switches in a host") ||
-        !count_part(topo, at))
+        !count_item(topo, at))
         return NULL;
     struct topo_node **nodes = load_grow(&topo->load, host->nodes, count, sizeof(void *));
     struct topo_node *node = nodes ? load_alloc(&topo->load, sizeof(*node)) : NULL;
     if (!node)
         return NULL;
     *node = (struct topo_node){
-        .kind = kind, .place = (int)count, .parent = parent, .at = at, .numa = -1, .index = -1};
+        .kind = kind, .order = (int)count, .parent = parent, .at = at, .numa = -1, .index = -1};
     nodes[host->node_count++] = node;
     host->nodes = nodes;
     return node;
@@ -116,7 +116,7 @@ struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char
             return &nic->ports[i];
     if (!within(topo, nic->at, count + 1, TOPO_MAX_PORTS, "ports in a NIC") ||
         !within(topo, nic->at, name ? strlen(name) : 0, LIMIT_NAME_BYTES, "bytes in a name") ||
-        !count_part(topo, nic->at))
+        !count_item(topo, nic->at))
         return NULL;
     struct topo_port *ports = load_grow(&topo->load, nic->ports, count, sizeof(*ports));
     if (!ports)
@@ -160,14 +160,14 @@ static bool fans_out(const struct topo_host *host, const struct topo_node *bridg
 {
     int below[TOPO_OTHER + 1] = {0};
 
-    for (int i = bridge->place + 1; i < host->node_count; i++)
+    for (int i = bridge->order + 1; i < host->node_count; i++)
         below[host->nodes[i]->kind] += host->nodes[i]->parent == bridge;
     return below[TOPO_PCI_BRIDGE] > 1 || (below[TOPO_GPU] && below[TOPO_GPU] + below[TOPO_NIC] > 1);
 }
 
 /* Bridges alternate on the way down: a root port, a switch's upstream port, its downstream port,
  * and so on. The upstream port stands for the switch. Parents come before their children. */
-static void fold_ports(struct topo_host *host)
+static void merge_ports(struct topo_host *host)
 {
     for (int i = 0; i < host->node_count; i++) {
         struct topo_node *node = host->nodes[i], *parent = node->parent;
@@ -192,7 +192,7 @@ static void prune(struct topo_host *host)
         const struct topo_node *node = host->nodes[i];
         needed[i] = needed[i] || node->kind <= TOPO_NIC || node->numa >= 0;
         if (needed[i] && node->parent)
-            needed[node->parent->place] = true;
+            needed[node->parent->order] = true;
     }
     for (int i = 0; i < host->node_count; i++)
         if (needed[i])
@@ -227,7 +227,7 @@ static int compare_nodes(const void *left, const void *right)
     order = order ? order : COMPARE(a->bus - 1, b->bus - 1);
     order = order ? order : compare_names(topo_nic_name(a), topo_nic_name(b));
     order = order ? order : COMPARE((unsigned)a->numa, (unsigned)b->numa);
-    return order ? order : COMPARE(a->place, b->place);
+    return order ? order : COMPARE(a->order, b->order);
 }
 
 static void sort(struct topo_host *host)
@@ -295,7 +295,7 @@ bool topo_finish(struct topo *topo, struct topo_host *host)
 {
     if (topo->load.failed || host->node_count == 0)
         return !topo->load.failed;
-    fold_ports(host);
+    merge_ports(host);
     prune(host);
     for (int i = 0; i < host->node_count; i++) {
         struct topo_node *node = host->nodes[i];
@@ -314,7 +314,7 @@ bool topo_finish(struct topo *topo, struct topo_host *host)
         return false;
     number_gpus(host);
     for (int i = 0; i < host->node_count; i++)
-        host->nodes[i]->place = i;
+        host->nodes[i]->order = i;
     return true;
 }
 
@@ -324,6 +324,6 @@ bool topo_set_path(struct topo *topo, const struct topo_host *host, struct topo_
     if (!gpu->paths)
         gpu->paths = load_alloc(&topo->load, (size_t)host->nic_count);
     if (gpu->paths)
-        gpu->paths[topo_nic_place(host, nic)] = (unsigned char)path;
+        gpu->paths[topo_nic_index(host, nic)] = (unsigned char)path;
     return gpu->paths;
 }

@@ -1,3 +1,4 @@
+/* Pairs two hosts' devices, and compares their links, ports and choices of NICs. */
 #include "ctrl/topology/diff.h"
 
 #include <stdio.h>
@@ -13,8 +14,8 @@ struct comparison {
     void *context;
 };
 
-static void tell(const struct comparison *c, enum topo_change change, const struct topo_node *node,
-                 const char *detail)
+static void report_change(const struct comparison *c, enum topo_change change,
+                          const struct topo_node *node, const char *detail)
 {
     char device[512] = "", label[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
 
@@ -51,7 +52,7 @@ static void compare_links(const struct comparison *c, const struct topo_node *a,
                 topo_link_text(a->link, from), topo_link_text(b->link, to));
     if (topo_may_be_idle(b) && is < was)
         text_append(detail, sizeof(detail), " (an idle GPU may do this; compare under load)");
-    tell(c, is < was ? TOPO_SLOWER : TOPO_FASTER, a, detail);
+    report_change(c, is < was ? TOPO_SLOWER : TOPO_FASTER, a, detail);
 }
 
 /* The port may be on any function of the card. */
@@ -82,15 +83,15 @@ static void compare_ports(const struct comparison *c, const struct topo_node *a,
         text_append(detail, sizeof(detail), "port %s:%d ", was->name ? was->name : "", was->number);
         if (!is && b->port_count < a->port_count) {
             text_append(detail, sizeof(detail), "is gone");
-            tell(c, TOPO_MISSING, a, detail);
+            report_change(c, TOPO_MISSING, a, detail);
         } else if (is && topo_port_is_up(was) != topo_port_is_up(is) && is->state) {
             text_append(detail, sizeof(detail), "is now %s", topo_state_names[is->state]);
-            tell(c, topo_port_is_up(is) ? TOPO_FASTER : TOPO_SLOWER, a, detail);
+            report_change(c, topo_port_is_up(is) ? TOPO_FASTER : TOPO_SLOWER, a, detail);
         } else if (is && topo_port_is_up(is) && was->rate && is->rate && was->rate != is->rate) {
             text_append(detail, sizeof(detail), "went from %s to %s Gb/s",
                         text_from_thousandths(was->rate, from),
                         text_from_thousandths(is->rate, to));
-            tell(c, is->rate < was->rate ? TOPO_SLOWER : TOPO_FASTER, a, detail);
+            report_change(c, is->rate < was->rate ? TOPO_SLOWER : TOPO_FASTER, a, detail);
         }
     }
 }
@@ -122,7 +123,7 @@ static bool within(const struct topo_choice *a, const struct topo_choice *b)
 static bool pinned_away(const struct topo_map *map, const struct topo_node *gpu,
                         const struct topo_port *port)
 {
-    const struct topo_choice *choice = &map->choices[gpu->place];
+    const struct topo_choice *choice = &map->choices[gpu->order];
     bool named = false;
 
     for (int i = 0; choice->pinned && port->name && i < choice->count; i++) {
@@ -141,7 +142,7 @@ static bool pinned_away(const struct topo_map *map, const struct topo_node *gpu,
 static void compare_used_ports(const struct comparison *c, const struct topo_node *a,
                                const struct topo_node *b)
 {
-    const struct topo_choice *was = &c->before->choices[a->place];
+    const struct topo_choice *was = &c->before->choices[a->order];
     char detail[512];
 
     for (int i = 0; i < was->count; i++) {
@@ -151,7 +152,7 @@ static void compare_used_ports(const struct comparison *c, const struct topo_nod
                 !pinned_away(c->after, b, port))
                 continue;
             snprintf(detail, sizeof(detail), "no longer uses port %s:%d", port->name, port->number);
-            tell(c, TOPO_REMAPPED, a, detail);
+            report_change(c, TOPO_REMAPPED, a, detail);
         }
     }
 }
@@ -159,8 +160,8 @@ static void compare_used_ports(const struct comparison *c, const struct topo_nod
 static void compare_choices(const struct comparison *c, const struct topo_node *a,
                             const struct topo_node *b)
 {
-    const struct topo_choice *was = &c->before->choices[a->place],
-                             *is = &c->after->choices[b->place];
+    const struct topo_choice *was = &c->before->choices[a->order],
+                             *is = &c->after->choices[b->order];
     char detail[2400] = "used ";
 
     if (within(was, is) && within(is, was)) {
@@ -170,7 +171,7 @@ static void compare_choices(const struct comparison *c, const struct topo_node *
     list_choice(was, detail, sizeof(detail));
     text_append(detail, sizeof(detail), " and now uses ");
     list_choice(is, detail, sizeof(detail));
-    tell(c, TOPO_REMAPPED, a, detail);
+    report_change(c, TOPO_REMAPPED, a, detail);
 }
 
 /* The one switch with this bus id. Hint files invent such ids, and may repeat them. */
@@ -191,8 +192,8 @@ static const struct topo_node *only_switch(const struct topo_host *host, topo_bu
 static bool matters(const struct topo_map *map, const struct topo_node *node)
 {
     return node->kind == TOPO_GPU ||
-           (node->kind == TOPO_NIC && (topo_standing(map, node) >= TOPO_NOT_UP ||
-                                       map->users[topo_nic_place(map->host, node)]));
+           (node->kind == TOPO_NIC && (topo_nic_status(map, node) >= TOPO_NOT_UP ||
+                                       map->users[topo_nic_index(map->host, node)]));
 }
 
 void topo_diff(const struct topo_map *before, const struct topo_map *after,
@@ -207,7 +208,7 @@ void topo_diff(const struct topo_map *before, const struct topo_map *after,
         if (a->kind == TOPO_SWITCH && only_switch(before->host, a->bus))
             b = only_switch(after->host, a->bus);
         if (!b && matters(before, a))
-            tell(&c, TOPO_MISSING, a, "is gone");
+            report_change(&c, TOPO_MISSING, a, "is gone");
         if (!b)
             continue;
         compare_links(&c, a, b);
@@ -218,6 +219,6 @@ void topo_diff(const struct topo_map *before, const struct topo_map *after,
     for (int i = 0; i < after->host->node_count; i++) {
         const struct topo_node *b = after->host->nodes[i];
         if (matters(after, b) && !topo_counterpart(before->host, b))
-            tell(&c, TOPO_ADDED, b, "is new");
+            report_change(&c, TOPO_ADDED, b, "is new");
     }
 }

@@ -1,4 +1,4 @@
-/* The order of discovery, and what the GPU drivers add when they are loaded. */
+/* Discovers this host: runs the steps, and adds what the GPU drivers say if they are loaded. */
 #include "ctrl/topology/discover.h"
 
 #include <stdlib.h>

@@ -20,7 +20,7 @@ bool topo_discover(struct topo *topo, const char *root, const struct topo_filter
                    enum topo_method method);
 
 /* The description in `file` of the host called `name`. A file that names one host alone is taken
- * for a description of its twin. Otherwise fails the file's load. */
+ * for a description of this one too. Otherwise fails the file's load. */
 const struct topo_host *topo_need_host(struct topo *file, const char *name);
 
 /* Lays a description over the discovered host: its pins, its paths and its GPUs' CPUs. Names and

@@ -31,7 +31,7 @@ static struct topo_node *owner(const struct discovery *discovery, const char *fo
     return NULL;
 }
 
-static struct topo_node *add_loose_nic(struct discovery *discovery)
+static struct topo_node *add_non_pci_nic(struct discovery *discovery)
 {
     return topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE);
 }
@@ -80,7 +80,7 @@ static void add_rdma_device(struct discovery *discovery, const char *device)
     struct topo_node *nic = owner(discovery, SYSFS_RDMA, device);
     struct sysfs_list ports = sysfs_list(discovery->root, SYSFS_RDMA "/%s/ports", device);
 
-    nic = nic ? nic : add_loose_nic(discovery);
+    nic = nic ? nic : add_non_pci_nic(discovery);
     if (nic)
         nic->rdma = true;
     if (nic && ports.count == 0)
@@ -106,7 +106,7 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
         bool wanted = filter && filter->wanted &&
                       topo_filter_takes(filter, &(struct topo_node){0}, &named) &&
                       sysfs_exists(discovery->root, SYSFS_NET "/%s/.", name);
-        nic = wanted ? add_loose_nic(discovery) : NULL;
+        nic = wanted ? add_non_pci_nic(discovery) : NULL;
     }
     struct topo_port *port = nic ? topo_port(discovery->topo, nic, name, 1) : NULL;
     if (!port)
@@ -125,7 +125,7 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
 /* Whether the port's device is among libibverbs' and opens. */
 static bool query_port(struct ibv_device **devices, struct topo_port *port)
 {
-    struct ibv_port_attr facts = {0};
+    struct ibv_port_attr attributes = {0};
     struct ibv_device_attr device = {0};
 
     while (*devices && strcmp(ibv_get_device_name(*devices), port->name) != 0)
@@ -133,9 +133,9 @@ static bool query_port(struct ibv_device **devices, struct topo_port *port)
     struct ibv_context *context = *devices ? ibv_open_device(*devices) : NULL;
     if (!context)
         return false;
-    if (ibv_query_port(context, (uint8_t)port->number, &facts) == 0) {
-        port->state = topo_state_of((int)facts.state);
-        port->mtu = facts.active_mtu ? 128 << facts.active_mtu : 0;
+    if (ibv_query_port(context, (uint8_t)port->number, &attributes) == 0) {
+        port->state = topo_state_of((int)attributes.state);
+        port->mtu = attributes.active_mtu ? 128 << attributes.active_mtu : 0;
     }
     if (ibv_query_device(context, &device) == 0)
         port->no_atomics = device.atomic_cap == IBV_ATOMIC_NONE;
@@ -145,7 +145,7 @@ static bool query_port(struct ibv_device **devices, struct topo_port *port)
 
 /* A container sees all of its host's devices in sysfs, and can open only those that it was given.
  * Where none opens, the states stay as sysfs has them: the cabling is still worth showing. */
-static void ask_verbs(struct discovery *discovery)
+static void query_verbs(struct discovery *discovery)
 {
     struct ibv_device **devices = ibv_get_device_list(NULL);
     struct topo_port **closed = NULL;
@@ -178,7 +178,7 @@ void discover_ports(struct discovery *discovery, const struct topo_filter *filte
     for (const char *name = sysfs_next(&list); name; name = sysfs_next(&list))
         add_rdma_device(discovery, name);
     if (ask)
-        ask_verbs(discovery);
+        query_verbs(discovery);
     for (int i = 0; i < discovery->host->node_count; i++)
         topo_mark_unbound(discovery->topo, discovery->host->nodes[i]);
     list = sysfs_list(discovery->root, SYSFS_NET);

@@ -14,7 +14,7 @@
 #define NUMA_NODES "/sys/devices/system/node"
 
 /* The way up from a device to its host bridge: the device first, then each bridge. */
-struct chain {
+struct pci_chain {
     topo_bus buses[TOPO_MAX_DEPTH];
     int count;
 };
@@ -59,9 +59,9 @@ static topo_bus bus_of(const struct hwloc_pcidev_attr_s *pci)
            (topo_bus)pci->dev << 8 | pci->func;
 }
 
-static struct chain chain_from_hwloc(hwloc_obj_t object)
+static struct pci_chain chain_from_hwloc(hwloc_obj_t object)
 {
-    struct chain chain = {0};
+    struct pci_chain chain = {0};
 
     for (; object && chain.count < TOPO_MAX_DEPTH; object = object->parent) {
         if (object->type == HWLOC_OBJ_PCI_DEVICE)
@@ -74,9 +74,9 @@ static struct chain chain_from_hwloc(hwloc_obj_t object)
 }
 
 /* The path ends as in pci0000:00/0000:00:01.0/0000:01:00.0. */
-static struct chain chain_from_path(const char *root, const char *id)
+static struct pci_chain chain_from_path(const char *root, const char *id)
 {
-    struct chain chain = {.buses = {topo_bus_parse(id)}, .count = 1};
+    struct pci_chain chain = {.buses = {topo_bus_parse(id)}, .count = 1};
     char path[PATH_MAX];
 
     sysfs_resolve(root, path, SYSFS_PCI "/%s/..", id);
@@ -97,14 +97,15 @@ static struct topo_node *locality(struct discovery *discovery, hwloc_topology_t 
                                   hwloc_obj_t object, const char *id)
 {
     int numa = sysfs_number(discovery->root, SYSFS_PCI "/%s/numa_node", id);
-    hwloc_obj_t near = object ? hwloc_get_non_io_ancestor_obj(machine, object) : NULL;
+    hwloc_obj_t ancestor = object ? hwloc_get_non_io_ancestor_obj(machine, object) : NULL;
     struct sysfs_text file;
 
-    if (numa < 0 && near && hwloc_bitmap_weight(near->nodeset) == 1)
-        numa = hwloc_bitmap_first(near->nodeset);
+    if (numa < 0 && ancestor && hwloc_bitmap_weight(ancestor->nodeset) == 1)
+        numa = hwloc_bitmap_first(ancestor->nodeset);
     hwloc_bitmap_t own =
         topo_cpus_from_list(sysfs_read(discovery->root, &file, SYSFS_PCI "/%s/local_cpulist", id));
-    const char *list = topo_cpus_to_list(&discovery->topo->load, own || !near ? own : near->cpuset);
+    const char *list =
+        topo_cpus_to_list(&discovery->topo->load, own || !ancestor ? own : ancestor->cpuset);
     hwloc_bitmap_free(own);
     return topo_numa_node(discovery->topo, discovery->host, numa, list, NOWHERE);
 }
@@ -123,16 +124,17 @@ static struct topo_node *host_bridge(struct discovery *discovery, struct topo_no
 }
 
 /* The node for chain->buses[level], made together with all that is missing above it. */
-static struct topo_node *place(struct discovery *discovery, struct topo_node *numa,
-                               const struct chain *chain, int level)
+static struct topo_node *add_chain(struct discovery *discovery, struct topo_node *numa,
+                                   const struct pci_chain *chain, int level)
 {
     topo_bus bus = chain->buses[level];
     struct topo_node *node = discovered(discovery, bus);
 
     if (node)
         return node;
-    struct topo_node *parent = level + 1 < chain->count ? place(discovery, numa, chain, level + 1)
-                                                        : host_bridge(discovery, numa, bus);
+    struct topo_node *parent = level + 1 < chain->count
+                                   ? add_chain(discovery, numa, chain, level + 1)
+                                   : host_bridge(discovery, numa, bus);
     node = topo_add_node(discovery->topo, discovery->host, parent, TOPO_PCI_BRIDGE, NOWHERE);
     if (!node)
         return NULL;
@@ -171,9 +173,10 @@ static void add_device(struct discovery *discovery, hwloc_topology_t machine, co
         return;
 
     hwloc_obj_t object = machine ? hwloc_get_pcidev_by_busidstring(machine, id) : NULL;
-    struct chain known = chain_from_hwloc(object), seen = chain_from_path(root, id);
+    struct pci_chain known = chain_from_hwloc(object), seen = chain_from_path(root, id);
     struct topo_node *numa = locality(discovery, machine, object, id);
-    struct topo_node *node = place(discovery, numa, seen.count > known.count ? &seen : &known, 0);
+    struct topo_node *node =
+        add_chain(discovery, numa, seen.count > known.count ? &seen : &known, 0);
     if (node)
         topo_identify(node, (unsigned)pci_class, vendor, device);
 }

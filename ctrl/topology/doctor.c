@@ -9,7 +9,7 @@
 
 static const struct {
     const char *id;
-    void (*run)(struct exam *exam);
+    void (*run)(struct doctor_context *context);
 } checks[DOCTOR_CHECKS] = {
     [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock},
     [DOCTOR_ACS] = {"acs", doctor_check_acs},
@@ -23,23 +23,23 @@ static const struct {
     [DOCTOR_MTU] = {"mtu", doctor_check_mtu},
 };
 
-void doctor_note(struct exam *exam, enum doctor_verdict verdict, const char *remedy,
+void doctor_note(struct doctor_context *context, enum doctor_status status, const char *remedy,
                  const char *format, ...)
 {
-    struct doctor_result *result = exam->result;
+    struct doctor_result *result = context->result;
     char note[sizeof(result->detail) + 1];
     va_list values;
 
-    if (verdict < result->verdict)
+    if (status < result->status)
         return;
-    if (verdict > result->verdict) {
+    if (status > result->status) {
         *result->detail = '\0';
         *result->remedy = '\0';
     }
     va_start(values, format);
     vsnprintf(note, sizeof(note), format, values);
     va_end(values);
-    result->verdict = verdict;
+    result->status = status;
     if (remedy && !strstr(result->remedy, remedy))
         text_append(result->remedy, sizeof(result->remedy), "%s%s", *result->remedy ? " " : "",
                     remedy);
@@ -48,19 +48,20 @@ void doctor_note(struct exam *exam, enum doctor_verdict verdict, const char *rem
                     note);
 }
 
-bool doctor_examines(const struct exam *exam, const struct topo_node *node)
+bool doctor_covers(const struct doctor_context *context, const struct topo_node *node)
 {
-    return node->kind == TOPO_NIC && node->rdma && topo_standing(exam->map, node) >= TOPO_NOT_UP;
+    return node->kind == TOPO_NIC && node->rdma &&
+           topo_nic_status(context->map, node) >= TOPO_NOT_UP;
 }
 
-bool doctor_applies(struct exam *exam, bool needs_gpu)
+bool doctor_applies(struct doctor_context *context, bool needs_gpu)
 {
-    bool nic = false, gpu = !needs_gpu || exam->host->gpu_count > 0;
+    bool nic = false, gpu = !needs_gpu || context->host->gpu_count > 0;
 
-    for (int i = 0; i < exam->host->nic_count; i++)
-        nic = nic || doctor_examines(exam, exam->host->nics[i]);
+    for (int i = 0; i < context->host->nic_count; i++)
+        nic = nic || doctor_covers(context, context->host->nics[i]);
     if (!nic || !gpu)
-        doctor_note(exam, DOCTOR_FINE, NULL, "does not apply: there is no %s",
+        doctor_note(context, DOCTOR_FINE, NULL, "does not apply: there is no %s",
                     nic ? "GPU" : "RDMA NIC");
     return nic && gpu;
 }
@@ -74,21 +75,21 @@ bool doctor_is_mlx5(const struct topo_node *nic)
     return (name && text_starts(name, "mlx5")) || (nic->vendor == TOPO_MELLANOX && recent);
 }
 
-static void conclude(struct doctor_report *report, const char *path, const char *reason)
+static void set_path(struct doctor_report *report, const char *path, const char *reason)
 {
     report->path = path;
     text_append(report->reason, sizeof(report->reason), "%s", reason);
 }
 
 /* Only opening a connection shows whether these stop an RDMA path. */
-static void add_doubt(struct doctor_report *report)
+static void add_caveat(struct doctor_report *report)
 {
-    static const enum doctor_check doubts[] = {DOCTOR_MEMLOCK, DOCTOR_ROCE_GID, DOCTOR_IOMMU,
-                                               DOCTOR_ACS};
+    static const enum doctor_check caveats[] = {DOCTOR_MEMLOCK, DOCTOR_ROCE_GID, DOCTOR_IOMMU,
+                                                DOCTOR_ACS};
 
-    for (size_t i = 0; i < sizeof(doubts) / sizeof(*doubts); i++) {
-        const struct doctor_result *result = &report->results[doubts[i]];
-        if (result->verdict == DOCTOR_FINDING) {
+    for (size_t i = 0; i < sizeof(caveats) / sizeof(*caveats); i++) {
+        const struct doctor_result *result = &report->results[caveats[i]];
+        if (result->status == DOCTOR_FINDING) {
             text_append(report->reason, sizeof(report->reason),
                         ", but the %s finding may rule it out", result->id);
             return;
@@ -100,9 +101,9 @@ static const char *why_direct(const struct topo_host *host, const struct doctor_
 {
     if (!host->gpu_count)
         return "the NICs are mlx5";
-    if (report->results[DOCTOR_PEER_MEMORY].verdict == DOCTOR_UNKNOWN)
+    if (report->results[DOCTOR_PEER_MEMORY].status == DOCTOR_UNKNOWN)
         return "the GPUs' NICs are mlx5, and it is verbs if they cannot reach GPU memory";
-    if (report->results[DOCTOR_DOORBELL].verdict == DOCTOR_FINDING)
+    if (report->results[DOCTOR_DOORBELL].status == DOCTOR_FINDING)
         return "the GPUs' NICs are mlx5, and a CPU thread will ring them";
     return "the GPUs' NICs are mlx5, and can reach GPU memory";
 }
@@ -115,8 +116,8 @@ static void find_path(const struct topo_map *map, struct doctor_report *report)
 
     for (int i = 0; i < host->nic_count; i++) {
         const struct topo_node *nic = host->nics[i];
-        any = any || (nic->rdma && map->standing[i] >= TOPO_NOT_UP);
-        if (!nic->rdma || map->standing[i] != TOPO_USABLE || (host->gpu_count && !map->users[i]))
+        any = any || (nic->rdma && map->nic_status[i] >= TOPO_NOT_UP);
+        if (!nic->rdma || map->nic_status[i] != TOPO_USABLE || (host->gpu_count && !map->users[i]))
             continue;
         up = true;
         connected = connected || nic->vendor != TOPO_AMAZON;
@@ -125,21 +126,21 @@ static void find_path(const struct topo_map *map, struct doctor_report *report)
             atomics = atomics && !nic->ports[j].no_atomics;
     }
     if (!up)
-        conclude(report, "tcp", any ? "no RDMA port is up" : "there is no RDMA NIC");
+        set_path(report, "tcp", any ? "no RDMA port is up" : "there is no RDMA NIC");
     else if (host->no_verbs)
-        conclude(report, "tcp", "libibverbs cannot open any device");
+        set_path(report, "tcp", "libibverbs cannot open any device");
     else if (!connected)
-        conclude(report, "tcp", "EFA has no reliable-connection queue pairs");
+        set_path(report, "tcp", "EFA has no reliable-connection queue pairs");
     else if (!mlx5)
-        conclude(report, "verbs", "direct needs mlx5 NICs");
+        set_path(report, "verbs", "direct needs mlx5 NICs");
     else if (!atomics)
-        conclude(report, "verbs", "direct needs NICs with atomics");
-    else if (report->results[DOCTOR_PEER_MEMORY].verdict == DOCTOR_FINDING)
-        conclude(report, "verbs", "direct needs NICs that reach GPU memory");
+        set_path(report, "verbs", "direct needs NICs with atomics");
+    else if (report->results[DOCTOR_PEER_MEMORY].status == DOCTOR_FINDING)
+        set_path(report, "verbs", "direct needs NICs that reach GPU memory");
     else
-        conclude(report, "direct", why_direct(host, report));
+        set_path(report, "direct", why_direct(host, report));
     if (strcmp(report->path, "tcp") != 0)
-        add_doubt(report);
+        add_caveat(report);
 }
 
 void doctor_run(const struct topo_map *map, const char *root, struct doctor_report *report)
@@ -147,7 +148,7 @@ void doctor_run(const struct topo_map *map, const char *root, struct doctor_repo
     memset(report, 0, sizeof(*report));
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
         report->results[i].id = checks[i].id;
-        checks[i].run(&(struct exam){map, map->host, root, &report->results[i]});
+        checks[i].run(&(struct doctor_context){map, map->host, root, &report->results[i]});
     }
     find_path(map, report);
 }

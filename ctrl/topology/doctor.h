@@ -5,7 +5,7 @@
 #include "ctrl/topology/map.h"
 
 /* From best to worst. A check's result is the worst that it saw. */
-enum doctor_verdict {
+enum doctor_status {
     DOCTOR_FINE,
     DOCTOR_UNKNOWN,
     DOCTOR_FINDING,
@@ -27,7 +27,7 @@ enum doctor_check {
 
 struct doctor_result {
     const char *id; /* stable: scripts depend on it */
-    enum doctor_verdict verdict;
+    enum doctor_status status;
     char detail[2048];
     char remedy[1024]; /* empty where there is none */
 };
@@ -43,7 +43,7 @@ void doctor_run(const struct topo_map *map, const char *root, struct doctor_repo
 
 /* For the files that hold the checks. */
 
-struct exam {
+struct doctor_context {
     const struct topo_map *map;
     const struct topo_host *host;
     const char *root;
@@ -51,27 +51,27 @@ struct exam {
 };
 
 /* Records one observation. It replaces better ones and joins equal ones. */
-__attribute__((format(printf, 4, 5))) void doctor_note(struct exam *exam,
-                                                       enum doctor_verdict verdict,
+__attribute__((format(printf, 4, 5))) void doctor_note(struct doctor_context *context,
+                                                       enum doctor_status status,
                                                        const char *remedy, const char *format, ...);
 
 /* Whether the node is an RDMA NIC that the filter takes. */
-bool doctor_examines(const struct exam *exam, const struct topo_node *node);
+bool doctor_covers(const struct doctor_context *context, const struct topo_node *node);
 
-/* Whether there is such a NIC, and a GPU if asked. If not, notes that the check is moot. */
-bool doctor_applies(struct exam *exam, bool needs_gpu);
+/* Whether there is such a NIC, and a GPU if asked. If not, notes that the check does not apply. */
+bool doctor_applies(struct doctor_context *context, bool needs_gpu);
 
 bool doctor_is_mlx5(const struct topo_node *nic);
 
-void doctor_check_memlock(struct exam *exam);
-void doctor_check_peer_memory(struct exam *exam);
-void doctor_check_doorbell(struct exam *exam);
-void doctor_check_acs(struct exam *exam);
-void doctor_check_iommu(struct exam *exam);
-void doctor_check_pcie_link(struct exam *exam);
-void doctor_check_port_state(struct exam *exam);
-void doctor_check_port_rate(struct exam *exam);
-void doctor_check_roce_gid(struct exam *exam);
-void doctor_check_mtu(struct exam *exam);
+void doctor_check_memlock(struct doctor_context *context);
+void doctor_check_peer_memory(struct doctor_context *context);
+void doctor_check_doorbell(struct doctor_context *context);
+void doctor_check_acs(struct doctor_context *context);
+void doctor_check_iommu(struct doctor_context *context);
+void doctor_check_pcie_link(struct doctor_context *context);
+void doctor_check_port_state(struct doctor_context *context);
+void doctor_check_port_rate(struct doctor_context *context);
+void doctor_check_roce_gid(struct doctor_context *context);
+void doctor_check_mtu(struct doctor_context *context);
 
 #endif

@@ -1,3 +1,4 @@
+/* Greedy assignment of NICs to GPUs: pins first, then by path, by bandwidth and by least use. */
 #include "ctrl/topology/map.h"
 
 #include <stdlib.h>
@@ -10,27 +11,27 @@ bool topo_nearer(enum topo_path a, enum topo_path b)
     return a != TOPO_PATH_UNKNOWN && (b == TOPO_PATH_UNKNOWN || a < b);
 }
 
-bool topo_counts(const struct topo_map *map, int place)
+bool topo_is_listed(const struct topo_map *map, int index)
 {
-    return map->standing[place] != TOPO_IGNORED || map->users[place];
+    return map->nic_status[index] != TOPO_IGNORED || map->users[index];
 }
 
-enum topo_standing topo_standing(const struct topo_map *map, const struct topo_node *nic)
+enum topo_nic_status topo_nic_status(const struct topo_map *map, const struct topo_node *nic)
 {
-    return map->standing[topo_nic_place(map->host, nic)];
+    return map->nic_status[topo_nic_index(map->host, nic)];
 }
 
 bool topo_is_nearest(const struct topo_map *map, const struct topo_node *gpu,
                      const struct topo_node *nic)
 {
-    return topo_standing(map, nic) >= TOPO_NOT_UP &&
-           topo_path(map->host, gpu, nic) == map->choices[gpu->place].nearest;
+    return topo_nic_status(map, nic) >= TOPO_NOT_UP &&
+           topo_path(map->host, gpu, nic) == map->choices[gpu->order].nearest;
 }
 
 bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,
                       const struct topo_node *nic)
 {
-    const struct topo_choice *choice = &map->choices[gpu->place];
+    const struct topo_choice *choice = &map->choices[gpu->order];
 
     for (int i = 0; i < choice->count; i++)
         if (choice->nics[i] == nic)
@@ -41,13 +42,13 @@ bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,
 bool topo_is_candidate(const struct topo_map *map, const struct topo_node *gpu,
                        const struct topo_node *nic)
 {
-    int place = topo_nic_place(map->host, nic);
+    int index = topo_nic_index(map->host, nic);
 
-    return map->choices[gpu->place].candidates[place / 64] >> place % 64 & 1;
+    return map->choices[gpu->order].candidates[index / 64] >> index % 64 & 1;
 }
 
-static bool is_open(const struct topo_map *map, const struct topo_node *nic,
-                    const struct topo_port *port)
+static bool is_usable(const struct topo_map *map, const struct topo_node *nic,
+                      const struct topo_port *port)
 {
     return topo_filter_takes(map->filter, nic, port) && (!port || topo_port_is_up(port));
 }
@@ -55,11 +56,11 @@ static bool is_open(const struct topo_map *map, const struct topo_node *nic,
 bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
                     const struct topo_node *nic, const struct topo_port *port)
 {
-    bool named = !gpu || !map->choices[gpu->place].pinned;
+    bool named = !gpu || !map->choices[gpu->order].pinned;
 
     for (int i = 0; !named && i < gpu->pin_count; i++)
         named = gpu->pins[i].nic == nic && topo_names_port(gpu->pins[i].text, false, nic, port);
-    return named && is_open(map, nic, port);
+    return named && is_usable(map, nic, port);
 }
 
 static int64_t slower(int64_t a, int64_t b)
@@ -68,7 +69,7 @@ static int64_t slower(int64_t a, int64_t b)
 }
 
 /* The GPU's side is left out. It is the same for all the NICs being compared, and an idle GPU slows
- * its link, which would hide their differences on one host and not on its twin. */
+ * its link, which would hide their differences on one host and not on an identical one. */
 int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
                    const struct topo_node *nic)
 {
@@ -76,20 +77,20 @@ int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
     int64_t rate = 0;
 
     for (int i = 0; i < nic->port_count; i++)
-        rate += is_open(map, nic, &nic->ports[i]) ? nic->ports[i].rate : 0;
+        rate += is_usable(map, nic, &nic->ports[i]) ? nic->ports[i].rate : 0;
     for (const struct topo_node *node = nic; node && node != common; node = node->parent)
         rate = slower(rate, 8 * (int64_t)topo_link_bandwidth(node->link));
     return rate < 1000000000 ? (int)rate : 1000000000;
 }
 
-static enum topo_standing judge(const struct topo_map *map, const struct topo_node *nic,
-                                bool counts)
+static enum topo_nic_status status_of(const struct topo_map *map, const struct topo_node *nic,
+                                      bool counts)
 {
-    enum topo_standing best = TOPO_FILTERED;
+    enum topo_nic_status best = TOPO_FILTERED;
 
     for (int i = 0; i < nic->port_count || i == 0; i++) {
         const struct topo_port *port = nic->port_count ? &nic->ports[i] : NULL;
-        if (is_open(map, nic, port))
+        if (is_usable(map, nic, port))
             best = TOPO_USABLE;
         else if (best == TOPO_FILTERED && topo_filter_takes(map->filter, nic, port))
             best = TOPO_NOT_UP;
@@ -100,16 +101,16 @@ static enum topo_standing judge(const struct topo_map *map, const struct topo_no
 
 static void assign(struct topo_map *map, const struct topo_node *gpu, const struct topo_node *nic)
 {
-    struct topo_choice *choice = &map->choices[gpu->place];
+    struct topo_choice *choice = &map->choices[gpu->order];
 
     choice->nics[choice->count++] = nic;
-    map->users[topo_nic_place(map->host, nic)]++;
+    map->users[topo_nic_index(map->host, nic)]++;
 }
 
 /* A pin holds unless all that it names is down or filtered out. */
 static void follow_pins(struct topo_map *map, const struct topo_node *gpu)
 {
-    struct topo_choice *choice = &map->choices[gpu->place];
+    struct topo_choice *choice = &map->choices[gpu->order];
 
     choice->pinned = true;
     for (int i = 0; i < gpu->pin_count; i++) {
@@ -125,15 +126,15 @@ static void follow_pins(struct topo_map *map, const struct topo_node *gpu)
 
 static void find_candidates(struct topo_map *map, const struct topo_node *gpu)
 {
-    struct topo_choice *choice = &map->choices[gpu->place];
+    struct topo_choice *choice = &map->choices[gpu->order];
 
     for (int i = 0; i < map->host->nic_count; i++) {
         const struct topo_node *nic = map->host->nics[i];
         enum topo_path path = topo_path(map->host, gpu, nic);
 
-        if (map->standing[i] >= TOPO_NOT_UP && topo_nearer(path, choice->nearest))
+        if (map->nic_status[i] >= TOPO_NOT_UP && topo_nearer(path, choice->nearest))
             choice->nearest = path;
-        if (choice->pinned || map->standing[i] != TOPO_USABLE || topo_nearer(choice->path, path))
+        if (choice->pinned || map->nic_status[i] != TOPO_USABLE || topo_nearer(choice->path, path))
             continue;
         int bandwidth = topo_bandwidth(map, gpu, nic);
         if (topo_nearer(path, choice->path) || bandwidth > choice->bandwidth) {
@@ -156,14 +157,14 @@ static bool competes(const struct topo_map *map, const struct topo_node *gpu,
     for (int i = 0; other->pinned && i < other->count; i++)
         if (topo_is_candidate(map, gpu, other->nics[i]))
             return true;
-    return memcmp(map->choices[gpu->place].candidates, other->candidates,
+    return memcmp(map->choices[gpu->order].candidates, other->candidates,
                   sizeof(other->candidates)) == 0;
 }
 
 /* Takes the GPU's share of its candidates, the least used first. */
 static void take_share(struct topo_map *map, const struct topo_node *gpu)
 {
-    struct topo_choice *choice = &map->choices[gpu->place];
+    struct topo_choice *choice = &map->choices[gpu->order];
 
     for (int i = 0; i < map->host->gpu_count; i++)
         choice->sharers += competes(map, gpu, &map->choices[i]);
@@ -183,21 +184,21 @@ static void take_share(struct topo_map *map, const struct topo_node *gpu)
 }
 
 /* GPUs with fewer candidates choose first. Then the bus id decides: sources differ on indices. */
-static int compare_turns(const void *left, const void *right, void *context)
+static int compare_choice_order(const void *left, const void *right, void *context)
 {
     const struct topo_map *map = context;
     const struct topo_node *a = *(const struct topo_node *const *)left;
     const struct topo_node *b = *(const struct topo_node *const *)right;
-    int order = map->choices[a->place].candidate_count - map->choices[b->place].candidate_count;
+    int order = map->choices[a->order].candidate_count - map->choices[b->order].candidate_count;
 
     order = order ? order : (a->bus > b->bus) - (a->bus < b->bus);
-    return order ? order : a->place - b->place;
+    return order ? order : a->order - b->order;
 }
 
 void topo_map(struct topo_map *map, const struct topo_host *host, const struct topo_filter *filter)
 {
     static const struct topo_filter everything;
-    const struct topo_node *turns[TOPO_MAX_GPUS];
+    const struct topo_node *queue[TOPO_MAX_GPUS];
     size_t waiting = 0;
     bool any_rdma = false;
 
@@ -207,7 +208,7 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
         any_rdma = any_rdma || host->nics[i]->rdma;
     for (int i = 0; i < host->nic_count; i++) {
         const struct topo_node *nic = host->nics[i];
-        map->standing[i] = judge(map, nic, any_rdma ? nic->rdma : nic->bus != 0);
+        map->nic_status[i] = status_of(map, nic, any_rdma ? nic->rdma : nic->bus != 0);
         map->users[i] = 0;
     }
     for (int i = 0; i < host->gpu_count; i++) {
@@ -215,11 +216,11 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
         follow_pins(map, host->gpus[i]);
         find_candidates(map, host->gpus[i]);
         if (map->choices[i].candidate_count)
-            turns[waiting++] = host->gpus[i];
+            queue[waiting++] = host->gpus[i];
     }
-    qsort_r(turns, waiting, sizeof(void *), compare_turns, map);
+    qsort_r(queue, waiting, sizeof(void *), compare_choice_order, map);
     for (size_t i = 0; i < waiting; i++)
-        take_share(map, turns[i]);
+        take_share(map, queue[i]);
 }
 
 bool topo_map_check(const struct topo_map *map, char *error, size_t size)
@@ -228,9 +229,9 @@ bool topo_map_check(const struct topo_map *map, char *error, size_t size)
     bool removed = filter->wanted > 0;
 
     for (int i = 0; i < map->host->nic_count; i++) {
-        if (map->standing[i] > TOPO_FILTERED)
+        if (map->nic_status[i] > TOPO_FILTERED)
             return true;
-        removed = removed || map->standing[i] == TOPO_FILTERED;
+        removed = removed || map->nic_status[i] == TOPO_FILTERED;
     }
     if (!removed)
         return true;

@@ -5,8 +5,8 @@
 
 #include "ctrl/topology/names.h"
 
-/* How far a NIC gets towards being chosen. */
-enum topo_standing {
+/* Why a NIC cannot be chosen, or that it can. Later values pass more of the tests. */
+enum topo_nic_status {
     TOPO_IGNORED,  /* not RDMA where others are, or neither RDMA nor a PCI device; and not named */
     TOPO_FILTERED, /* left out by the filter */
     TOPO_NOT_UP,
@@ -28,9 +28,9 @@ struct topo_choice {
 struct topo_map {
     const struct topo_host *host;
     const struct topo_filter *filter;
-    enum topo_standing standing[TOPO_MAX_NICS]; /* by place in host->nics */
+    enum topo_nic_status nic_status[TOPO_MAX_NICS]; /* by index in host->nics */
     int users[TOPO_MAX_NICS];
-    struct topo_choice choices[TOPO_MAX_GPUS]; /* by place in host->gpus */
+    struct topo_choice choices[TOPO_MAX_GPUS]; /* by index in host->gpus */
 };
 
 /* The map refers to the host and the filter, which may be NULL. */
@@ -39,10 +39,10 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
 /* False where the filter leaves the host no NIC, with that said in `error`. */
 bool topo_map_check(const struct topo_map *map, char *error, size_t size);
 
-/* Whether host->nics[place] is one of the host's NICs for our purposes: not ignored, or pinned. */
-bool topo_counts(const struct topo_map *map, int place);
+/* Whether host->nics[index] is shown among the host's NICs: it is not ignored, or it is pinned. */
+bool topo_is_listed(const struct topo_map *map, int index);
 
-enum topo_standing topo_standing(const struct topo_map *map, const struct topo_node *nic);
+enum topo_nic_status topo_nic_status(const struct topo_map *map, const struct topo_node *nic);
 bool topo_is_nearest(const struct topo_map *map, const struct topo_node *gpu,
                      const struct topo_node *nic);
 bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,

@@ -1,4 +1,4 @@
-/* Questions about a finished host. */
+/* Queries on a finished host: bus ids, paths between devices, links and names. */
 #include "ctrl/topology/model.h"
 
 #include <stdio.h>
@@ -58,7 +58,7 @@ static bool share_a_name(const struct topo_node *a, const struct topo_node *b)
     return false;
 }
 
-static bool is_folded(const struct topo_node *nic)
+static bool is_merged(const struct topo_node *nic)
 {
     const char *last = nic->port_count ? nic->ports[nic->port_count - 1].name : NULL;
 
@@ -72,7 +72,7 @@ bool topo_same_device(const struct topo_node *a, const struct topo_node *b)
     if (!a->bus || !b->bus)
         return a->kind == TOPO_GPU ? a->index == b->index : share_a_name(a, b);
     return a->bus == b->bus ||
-           (a->bus >> 8 == b->bus >> 8 && (is_folded(a) || is_folded(b)) && share_a_name(a, b));
+           (a->bus >> 8 == b->bus >> 8 && (is_merged(a) || is_merged(b)) && share_a_name(a, b));
 }
 
 struct topo_node *topo_counterpart(const struct topo_host *host, const struct topo_node *other)
@@ -103,16 +103,16 @@ static bool under_host_bridge(const struct topo_node *node)
     return node;
 }
 
-int topo_nic_place(const struct topo_host *host, const struct topo_node *nic)
+int topo_nic_index(const struct topo_host *host, const struct topo_node *nic)
 {
-    return nic->place - host->gpu_count;
+    return nic->order - host->gpu_count;
 }
 
 enum topo_path topo_path(const struct topo_host *host, const struct topo_node *gpu,
                          const struct topo_node *nic)
 {
-    if (gpu->paths && gpu->paths[topo_nic_place(host, nic)])
-        return gpu->paths[topo_nic_place(host, nic)];
+    if (gpu->paths && gpu->paths[topo_nic_index(host, nic)])
+        return gpu->paths[topo_nic_index(host, nic)];
     if (!gpu->parent || !nic->parent)
         return TOPO_PATH_UNKNOWN;
     const struct topo_node *common = topo_common(gpu, nic);
@@ -121,8 +121,9 @@ enum topo_path topo_path(const struct topo_host *host, const struct topo_node *g
     if (common->kind == TOPO_SWITCH)
         return gpu->parent == nic->parent ? TOPO_PIX : TOPO_PXB;
     /* Where a source lists no host bridges, a NUMA node counts as one. */
-    bool apart = common->kind == TOPO_NUMA && (under_host_bridge(gpu) || under_host_bridge(nic));
-    return apart ? TOPO_NODE : TOPO_PHB;
+    bool two_bridges =
+        common->kind == TOPO_NUMA && (under_host_bridge(gpu) || under_host_bridge(nic));
+    return two_bridges ? TOPO_NODE : TOPO_PHB;
 }
 
 int topo_numa(const struct topo_node *node)

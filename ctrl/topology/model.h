@@ -44,7 +44,7 @@ enum topo_kind {
     TOPO_SWITCH,
     TOPO_HOST_BRIDGE,
     TOPO_NUMA,
-    TOPO_PCI_BRIDGE, /* one port; topo_finish folds these into switches */
+    TOPO_PCI_BRIDGE, /* one port; topo_finish merges these into switches */
     TOPO_OTHER,
 };
 
@@ -104,14 +104,14 @@ struct topo_pin {
 
 struct topo_node {
     enum topo_kind kind;
-    int place;                /* in host->nodes once finished, and until then in the source */
+    int order;                /* index in host->nodes once finished, and until then in the source */
     struct topo_node *parent; /* NULL at the top */
     struct position at;
     topo_bus bus;
-    topo_bus slot; /* the port that it hangs from, where the source lists ports */
+    topo_bus slot; /* the PCIe port above it, where the source lists ports */
     struct topo_link link;
     uint16_t vendor, device;
-    int numa;         /* of a NUMA node, or of a GPU in spite of the tree; otherwise -1 */
+    int numa;         /* of a NUMA node, or of a GPU, overriding the tree; otherwise -1 */
     const char *cpus; /* likewise, as a list; otherwise NULL */
 
     /* A GPU's */
@@ -119,7 +119,7 @@ struct topo_node {
     int pin_count;
     struct topo_pin *pins;
     const char *model, *uuid;
-    unsigned char *paths; /* enum topo_path for each NIC, in spite of the tree; may be NULL */
+    unsigned char *paths; /* enum topo_path for each NIC, overriding the tree; may be NULL */
 
     /* A NIC's */
     struct topo_port *ports;
@@ -157,7 +157,7 @@ struct topo {
 
 void topo_free(struct topo *topo);
 
-/* Building. These fail topo->load when they return NULL or false. */
+/* Functions that build a host. These fail topo->load when they return NULL or false. */
 
 struct topo_host *topo_add_host(struct topo *topo);
 
@@ -187,13 +187,13 @@ bool topo_finish(struct topo *topo, struct topo_host *host);
 bool topo_set_path(struct topo *topo, const struct topo_host *host, struct topo_node *gpu,
                    const struct topo_node *nic, enum topo_path path);
 
-/* Asking, of a finished host. */
+/* Queries on a finished host. */
 
 /* The description of the host with this name, its short name or any name. NULL if there is none. */
 struct topo_host *topo_find_host(const struct topo *topo, const char *name);
 
 /* Whether two descriptions mean one GPU or NIC: by bus id where both have one, and otherwise by
- * index or by name. NCCL folds a card's functions into the first, so that one matches them all. */
+ * index or by name. NCCL merges a NIC's functions into the first, so that one matches them all. */
 bool topo_same_device(const struct topo_node *a, const struct topo_node *b);
 
 /* The host's GPU or NIC that is the same device as `other` of another description. */
@@ -205,8 +205,8 @@ const struct topo_node *topo_common(const struct topo_node *a, const struct topo
 enum topo_path topo_path(const struct topo_host *host, const struct topo_node *gpu,
                          const struct topo_node *nic);
 
-/* The NIC's place in host->nics. */
-int topo_nic_place(const struct topo_host *host, const struct topo_node *nic);
+/* The NIC's index in host->nics. */
+int topo_nic_index(const struct topo_host *host, const struct topo_node *nic);
 
 int topo_numa(const struct topo_node *node);
 const char *topo_cpus(const struct topo_node *node);

@@ -1,3 +1,4 @@
+/* Matches NIC names, bus ids and filters against the NICs of a host. */
 #include "ctrl/topology/names.h"
 
 #include <fnmatch.h>
@@ -64,8 +65,8 @@ struct topo_node *topo_need_nic(struct load *load, struct position at, const str
     return NULL;
 }
 
-/* A name that finds no room is looked for the slow way. */
-static void add_name(struct topo_nic_index *index, const char *name, struct topo_node *nic)
+/* If memory runs out, the name is left to the linear search. */
+static void add_name(struct topo_nic_lookup *index, const char *name, struct topo_node *nic)
 {
     void **slot = name ? lookup_slot(&index->nics, &index->arena, name) : NULL;
 
@@ -73,7 +74,7 @@ static void add_name(struct topo_nic_index *index, const char *name, struct topo
         *slot = nic;
 }
 
-static void fill_index(struct topo_nic_index *index, const struct topo_host *host)
+static void fill_index(struct topo_nic_lookup *index, const struct topo_host *host)
 {
     for (int i = 0; i < host->nic_count; i++) {
         struct topo_node *nic = host->nics[i];
@@ -84,7 +85,7 @@ static void fill_index(struct topo_nic_index *index, const struct topo_host *hos
     }
 }
 
-struct topo_node *topo_indexed_nic(struct topo_nic_index *index, struct load *load,
+struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *load,
                                    struct position at, const struct topo_host *host,
                                    const char *text)
 {
@@ -129,11 +130,11 @@ const char *topo_filter_parse(struct topo_filter *filter, const char *text)
     return filter->count ? NULL : "names nothing; write it as mlx5_0,mlx5_2:1 or mlx5_* or ^mlx5_1";
 }
 
-const char *topo_filter_item(const struct topo_filter *filter, int place)
+const char *topo_filter_item(const struct topo_filter *filter, int index)
 {
     const char *item = filter->items;
 
-    for (; place > 0; place--)
+    for (; index > 0; index--)
         item += strlen(item) + 1;
     return item;
 }

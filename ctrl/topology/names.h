@@ -17,12 +17,12 @@ struct topo_node *topo_need_nic(struct load *load, struct position at, const str
                                 const char *text);
 
 /* The same as topo_need_nic, for many names at once. Starts as zero; free its arena after use. */
-struct topo_nic_index {
+struct topo_nic_lookup {
     struct arena arena;
     struct lookup nics; /* by bus id, and by each device's name */
 };
 
-struct topo_node *topo_indexed_nic(struct topo_nic_index *index, struct load *load,
+struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *load,
                                    struct position at, const struct topo_host *host,
                                    const char *text);
 
@@ -43,7 +43,7 @@ struct topo_filter {
 /* NULL or "" takes everything. Returns what is wrong with the text, or NULL. */
 const char *topo_filter_parse(struct topo_filter *filter, const char *text);
 
-const char *topo_filter_item(const struct topo_filter *filter, int place);
+const char *topo_filter_item(const struct topo_filter *filter, int index);
 bool topo_filter_takes(const struct topo_filter *filter, const struct topo_node *nic,
                        const struct topo_port *port);
 

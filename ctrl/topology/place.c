@@ -1,3 +1,4 @@
+/* Discovers and maps this host, and picks out one rank's NICs and CPUs. */
 #include "ctrl/topology/place.h"
 
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 #include "ctrl/topology/read.h"
 #include "ctrl/topology/sysfs.h"
 
-struct work {
+struct place_state {
     struct topo live, file;
     struct topo_filter filter;
     struct topo_map map;
@@ -27,7 +28,7 @@ static struct topo_choice choose_for_host(const struct topo_map *map, int local_
 
     for (int i = 0; i < map->host->nic_count; i++) {
         int bandwidth = map->filter->wanted ? 0 : topo_bandwidth(map, NULL, map->host->nics[i]);
-        if (map->standing[i] != TOPO_USABLE || bandwidth < choice.bandwidth)
+        if (map->nic_status[i] != TOPO_USABLE || bandwidth < choice.bandwidth)
             continue;
         count = bandwidth > choice.bandwidth ? 0 : count;
         choice.bandwidth = bandwidth;
@@ -66,7 +67,7 @@ static void name_ports(const struct topo_map *map, const struct topo_node *gpu,
 void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int local_rank,
                    struct topo_placement *placement)
 {
-    struct topo_choice choice = gpu ? map->choices[gpu->place] : choose_for_host(map, local_rank);
+    struct topo_choice choice = gpu ? map->choices[gpu->order] : choose_for_host(map, local_rank);
 
     *placement->nics = '\0';
     name_ports(map, gpu, &choice, placement->nics, sizeof(placement->nics));
@@ -85,27 +86,30 @@ static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus b
 }
 
 /* This host, as discovered and as the file corrects it. NULL with one of the loads failed. */
-static const struct topo_host *survey(struct work *work, const char *path, topo_bus bus)
+static const struct topo_host *describe_host(struct place_state *state, const char *path,
+                                             topo_bus bus)
 {
-    bool found = topo_discover(&work->live, topo_root(NULL), &work->filter, TOPO_SYSFS_ONLY);
+    bool found = topo_discover(&state->live, topo_root(NULL), &state->filter, TOPO_SYSFS_ONLY);
 
     if (!found || !path)
-        return found ? work->live.hosts[0] : NULL;
+        return found ? state->live.hosts[0] : NULL;
 
-    const struct topo_host *host = work->live.hosts[0];
-    work->file.machine = host;
+    const struct topo_host *host = state->live.hosts[0];
+    state->file.machine = host;
     const struct topo_host *described =
-        topo_read_file(&work->file, path) ? topo_need_host(&work->file, host->name) : NULL;
+        topo_read_file(&state->file, path) ? topo_need_host(&state->file, host->name) : NULL;
     /* A sandbox may show no PCI devices at all, and then the file is all that there is. */
     if (!described || (host->gpu_count == 0 && find_gpu(described, bus)))
         return described;
-    return host->gpu_count == 0 || topo_overlay(&work->live, &work->file, described) ? host : NULL;
+    return host->gpu_count == 0 || topo_overlay(&state->live, &state->file, described) ? host
+                                                                                       : NULL;
 }
 
-static bool place(struct work *work, const struct topo_request *request, struct topo_placement *out)
+static bool place(struct place_state *state, const struct topo_request *request,
+                  struct topo_placement *out)
 {
     topo_bus bus = request->gpu ? topo_bus_parse(request->gpu) : 0;
-    const char *wrong = topo_filter_parse(&work->filter, request->nics);
+    const char *wrong = topo_filter_parse(&state->filter, request->nics);
 
     if (wrong)
         text_append(out->error, sizeof(out->error), "the filter '%.80s' %s", request->nics, wrong);
@@ -113,19 +117,19 @@ static bool place(struct work *work, const struct topo_request *request, struct 
         text_append(out->error, sizeof(out->error), "'%.80s' is not a bus id", request->gpu);
     if (*out->error)
         return false;
-    const struct topo_host *host = survey(work, request->file, bus);
+    const struct topo_host *host = describe_host(state, request->file, bus);
     if (!host) {
-        text_append(out->error, sizeof(out->error), "%s%s", work->live.load.error,
-                    work->file.load.error);
+        text_append(out->error, sizeof(out->error), "%s%s", state->live.load.error,
+                    state->file.load.error);
         return false;
     }
-    topo_map(&work->map, host, &work->filter);
-    if (!topo_map_check(&work->map, out->error, sizeof(out->error)))
+    topo_map(&state->map, host, &state->filter);
+    if (!topo_map_check(&state->map, out->error, sizeof(out->error)))
         return false;
 
     const struct topo_node *gpu = find_gpu(host, bus);
-    topo_place_on(&work->map, gpu, request->local_rank, out);
-    if (work->filter.wanted && !*out->nics) {
+    topo_place_on(&state->map, gpu, request->local_rank, out);
+    if (state->filter.wanted && !*out->nics) {
         text_append(out->error, sizeof(out->error), "no NIC that the filter '%.80s' takes is up",
                     request->nics);
         return false;
@@ -139,14 +143,14 @@ bool topo_place(const struct topo_request *request, struct topo_placement *place
     if (!request->gpu && !request->nics && !request->file &&
         !sysfs_exists(topo_root(NULL), SYSFS_RDMA))
         return true;
-    struct work *work = calloc(1, sizeof(*work));
-    if (!work) {
+    struct place_state *state = calloc(1, sizeof(*state));
+    if (!state) {
         text_append(placement->error, sizeof(placement->error), "out of memory");
         return false;
     }
-    bool placed = place(work, request, placement);
-    topo_free(&work->live);
-    topo_free(&work->file);
-    free(work);
+    bool placed = place(state, request, placement);
+    topo_free(&state->live);
+    topo_free(&state->file);
+    free(state);
     return placed;
 }

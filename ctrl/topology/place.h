@@ -1,4 +1,4 @@
-/* The one question that a rank asks of the topology: which NICs, and which CPUs? */
+/* A rank's placement: the NICs that it uses, and the CPUs nearest to its GPU. */
 #ifndef CTRL_TOPOLOGY_PLACE_H
 #define CTRL_TOPOLOGY_PLACE_H
 

@@ -1,3 +1,4 @@
+/* Tells a topology file's format from its content, and calls that format's reader. */
 #include "ctrl/topology/read.h"
 
 #include <string.h>

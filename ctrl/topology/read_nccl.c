@@ -80,17 +80,17 @@ static void open_net(struct xml_element *element)
     /* NCCL fuses devices into one called "mlx5_0+mlx5_1", with the sum of their speeds. */
     char names[LIMIT_NAME_BYTES + 1] = "", *rest = names;
     bool fused = name && strchr(name, '+') && strlen(name) < sizeof(names);
-    int members = 1;
+    int devices = 1;
     for (size_t i = 0; fused && name[i]; i++)
-        members += name[i] == '+';
+        devices += name[i] == '+';
     if (fused)
         memcpy(names, name, strlen(name) + 1);
-    for (int i = 0; i < members; i++) {
+    for (int i = 0; i < devices; i++) {
         struct topo_port *port = topo_port(element->topo, nic, fused ? strsep(&rest, "+") : name,
                                            number > 0 && number < 256 ? number : 1);
         if (!port)
             return;
-        port->rate = xml_number(element, "speed", 10, 0) / members;
+        port->rate = xml_number(element, "speed", 10, 0) / devices;
         if (real_guid && strlen(guid) <= LIMIT_NAME_BYTES)
             port->guid = load_copy(&element->topo->load, guid, strlen(guid));
     }

@@ -19,7 +19,7 @@ struct scanner {
     char word[MAX_WORD];
 };
 
-struct reader {
+struct smi_reader {
     struct topo *topo;
     struct topo_host *host;
     struct scanner scanner;
@@ -34,7 +34,7 @@ struct reader {
 
 /* The bytes of one piece of spacing or decoration: blanks, a table's or a quotation's marks, and
  * the underlining, whose ESC a paste may have dropped, replaced or spelt out. */
-static size_t filler(const char *text)
+static size_t separator_length(const char *text)
 {
     static const char *const pieces[] = {"\xc2\xa0", "\xef\xbf\xbd", "\xe2\x90\x9b", "^[", "\\x1b"};
 
@@ -53,10 +53,12 @@ static bool scan(struct scanner *scanner)
 {
     size_t length = 0;
 
-    for (size_t skip = filler(scanner->next); skip; skip = filler(scanner->next))
+    for (size_t skip = separator_length(scanner->next); skip;
+         skip = separator_length(scanner->next))
         scanner->next += skip;
     scanner->start = scanner->next;
-    for (; *scanner->next && *scanner->next != '\n' && !filler(scanner->next); scanner->next++)
+    for (; *scanner->next && *scanner->next != '\n' && !separator_length(scanner->next);
+         scanner->next++)
         if (length < MAX_WORD - 1)
             scanner->word[length++] = *scanner->next;
     scanner->word[length] = '\0';
@@ -94,7 +96,7 @@ static bool scan_line(struct scanner *scanner)
 }
 
 /* How sure it is that a line is the header. */
-enum header {
+enum header_kind {
     NO_HEADER,
     BARE_HEADER,    /* it starts with two GPUs, though no row follows */
     MATRIX_HEADER,  /* of any matrix, which may be that of `topo -p2p` */
@@ -102,7 +104,7 @@ enum header {
 };
 
 /* The scanner is at a line's first label. One in a YAML comment or string counts for nothing. */
-static enum header judge_line(const struct scanner *scanner)
+static enum header_kind classify_line(const struct scanner *scanner)
 {
     const char *line = scanner->line, *end = strchrnul(scanner->next, '\n');
     struct scanner ahead;
@@ -126,12 +128,12 @@ static enum header judge_line(const struct scanner *scanner)
 static bool find_header(struct scanner *found, const char *text)
 {
     struct scanner scanner;
-    enum header best = NO_HEADER;
+    enum header_kind best = NO_HEADER;
 
     for (const char *at = strstr(text, "GPU"); at; at = strstr(strchrnul(at, '\n'), "GPU")) {
         const char *before = memrchr(text, '\n', (size_t)(at - text));
         scanner.line = scanner.next = before ? before + 1 : text;
-        enum header header = scan_label(&scanner) ? judge_line(&scanner) : NO_HEADER;
+        enum header_kind header = scan_label(&scanner) ? classify_line(&scanner) : NO_HEADER;
         if (header > best) {
             best = header;
             *found = scanner;
@@ -147,14 +149,14 @@ bool topo_is_smi(const char *text)
     return find_header(&scanner, text);
 }
 
-static struct position here(const struct reader *reader)
+static struct position here(const struct smi_reader *reader)
 {
     const struct load *load = &reader->topo->load;
 
     return load_position(load, (size_t)(reader->scanner.start - load->text));
 }
 
-static bool read_header(struct reader *reader)
+static bool read_header(struct smi_reader *reader)
 {
     struct scanner *scanner = &reader->scanner;
     struct position at = here(reader);
@@ -189,7 +191,7 @@ static bool read_header(struct reader *reader)
 }
 
 /* A line such as "NIC0: mlx5_2" renames a column. */
-static void read_legend(struct reader *reader)
+static void read_legend(struct smi_reader *reader)
 {
     struct scanner *scanner = &reader->scanner;
     int number = numbered(scanner->word, "NIC", ":");
@@ -203,14 +205,14 @@ static void read_legend(struct reader *reader)
 }
 
 /* Finds each GPU's row, and the legend. Other matrices, as of `topo -p2p`, may follow. */
-static void find_rows(struct reader *reader)
+static void find_rows(struct smi_reader *reader)
 {
     struct scanner *scanner = &reader->scanner;
     bool ours = true;
 
     while (!reader->topo->load.failed && scan_line(scanner)) {
         int index = numbered(scanner->word, "GPU", "");
-        enum header header = judge_line(scanner);
+        enum header_kind header = classify_line(scanner);
         if (header == AFFINITY_HEADER)
             load_fail(&reader->topo->load, here(reader),
                       "a second matrix starts here; put each host in a file of its own");
@@ -230,7 +232,7 @@ static enum topo_path path_named(const char *word)
     return strcmp(word, "SOC") == 0 ? TOPO_SYS : TOPO_PATH_UNKNOWN; /* as old drivers call it */
 }
 
-static void read_affinity(struct reader *reader, struct topo_node *gpu)
+static void read_affinity(struct smi_reader *reader, struct topo_node *gpu)
 {
     struct scanner *scanner = &reader->scanner;
     uint64_t numa = 0;
@@ -252,7 +254,7 @@ static void read_affinity(struct reader *reader, struct topo_node *gpu)
         gpu->numa = (int)numa;
 }
 
-static bool read_row(struct reader *reader, const struct column *own)
+static bool read_row(struct smi_reader *reader, const struct column *own)
 {
     struct scanner *scanner = &reader->scanner;
     struct load *load = &reader->topo->load;
@@ -284,7 +286,7 @@ static bool read_row(struct reader *reader, const struct column *own)
 
 bool topo_read_smi(struct topo *topo)
 {
-    struct reader reader = {.topo = topo, .host = topo_add_host(topo)};
+    struct smi_reader reader = {.topo = topo, .host = topo_add_host(topo)};
 
     topo->format = "nvidia-smi topo -m";
     reader.columns = load_alloc(&topo->load, MAX_COLUMNS * sizeof(*reader.columns));

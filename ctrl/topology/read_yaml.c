@@ -20,7 +20,7 @@ static const char *const nic_keys[] = {"pci_id", "rdma", "ports", NULL};
 static const char *const port_keys[] = {"name",       "port", "state", "rate",
                                         "link_layer", "guid", NULL};
 
-struct reader {
+struct yaml_reader {
     struct topo *topo;
     struct load *load;
     struct topo_host *host;
@@ -33,9 +33,10 @@ struct reader {
     int path_count;
 };
 
-typedef void item_reader(struct reader *reader, const struct value *item, struct topo_node *parent);
+typedef void item_reader(struct yaml_reader *reader, const struct value *item,
+                         struct topo_node *parent);
 
-static void read_each(struct reader *reader, const struct value *map, const char *key,
+static void read_each(struct yaml_reader *reader, const struct value *map, const char *key,
                       item_reader *read, struct topo_node *parent)
 {
     size_t count = 0;
@@ -45,7 +46,7 @@ static void read_each(struct reader *reader, const struct value *map, const char
         read(reader, &items[i], parent);
 }
 
-static struct topo_node *add(struct reader *reader, const struct value *item,
+static struct topo_node *add(struct yaml_reader *reader, const struct value *item,
                              struct topo_node *parent, enum topo_kind kind)
 {
     return topo_add_node(reader->topo, reader->host, parent, kind, item->at);
@@ -105,7 +106,7 @@ static bool read_gpu_word(struct load *load, const struct value *word, struct to
     return true;
 }
 
-static void read_gpu(struct reader *reader, const struct value *item, struct topo_node *parent)
+static void read_gpu(struct yaml_reader *reader, const struct value *item, struct topo_node *parent)
 {
     struct load *load = reader->load;
     struct topo_node *gpu = add(reader, item, parent, TOPO_GPU);
@@ -136,7 +137,7 @@ static void read_gpu(struct reader *reader, const struct value *item, struct top
 }
 
 /* `map` is the port's own, or that of a NIC with one port. */
-static void read_port(struct reader *reader, const struct value *map, struct topo_node *nic)
+static void read_port(struct yaml_reader *reader, const struct value *map, struct topo_node *nic)
 {
     struct load *load = reader->load;
     const char *name = value_name(load, value_get(map, "name"), "name");
@@ -154,14 +155,16 @@ static void read_port(struct reader *reader, const struct value *map, struct top
     port->guid = value_name(load, value_get(map, "guid"), "guid");
 }
 
-static void read_listed_port(struct reader *reader, const struct value *item, struct topo_node *nic)
+static void read_listed_port(struct yaml_reader *reader, const struct value *item,
+                             struct topo_node *nic)
 {
     if (value_check_keys(reader->load, item, "a port", VALUE_KEYS(port_keys)))
         read_port(reader, item, nic);
 }
 
 /* A NIC written as one word: a bus id, a name or name:port. */
-static void read_nic_word(struct reader *reader, const struct value *word, struct topo_node *nic)
+static void read_nic_word(struct yaml_reader *reader, const struct value *word,
+                          struct topo_node *nic)
 {
     const char *text = value_name(reader->load, word, "a NIC");
     const char *colon = text ? strrchr(text, ':') : NULL, *digits = colon ? colon + 1 : "";
@@ -179,7 +182,7 @@ static void read_nic_word(struct reader *reader, const struct value *word, struc
 }
 
 /* In [mlx5_0:1, mlx5_0:2], the second word adds a port to the NIC that the first made. */
-static struct topo_node *device_of_port(struct reader *reader, const struct value *item,
+static struct topo_node *device_of_port(struct yaml_reader *reader, const struct value *item,
                                         const struct topo_node *parent)
 {
     const struct topo_host *host = reader->host;
@@ -193,7 +196,7 @@ static struct topo_node *device_of_port(struct reader *reader, const struct valu
                : NULL;
 }
 
-static void read_nic(struct reader *reader, const struct value *item, struct topo_node *parent)
+static void read_nic(struct yaml_reader *reader, const struct value *item, struct topo_node *parent)
 {
     struct load *load = reader->load;
     struct topo_node *nic = device_of_port(reader, item, parent);
@@ -218,16 +221,19 @@ static void read_nic(struct reader *reader, const struct value *item, struct top
     read_each(reader, item, "ports", read_listed_port, nic);
 }
 
-static void read_switch(struct reader *reader, const struct value *item, struct topo_node *parent);
+static void read_switch(struct yaml_reader *reader, const struct value *item,
+                        struct topo_node *parent);
 
-static void read_branches(struct reader *reader, const struct value *map, struct topo_node *node)
+static void read_branches(struct yaml_reader *reader, const struct value *map,
+                          struct topo_node *node)
 {
     read_each(reader, map, "switches", read_switch, node);
     read_each(reader, map, "gpus", read_gpu, node);
     read_each(reader, map, "nics", read_nic, node);
 }
 
-static void read_switch(struct reader *reader, const struct value *item, struct topo_node *parent)
+static void read_switch(struct yaml_reader *reader, const struct value *item,
+                        struct topo_node *parent)
 {
     struct topo_node *node = add(reader, item, parent, TOPO_SWITCH);
 
@@ -238,7 +244,8 @@ static void read_switch(struct reader *reader, const struct value *item, struct 
     read_branches(reader, item, node);
 }
 
-static void read_bridge(struct reader *reader, const struct value *item, struct topo_node *parent)
+static void read_bridge(struct yaml_reader *reader, const struct value *item,
+                        struct topo_node *parent)
 {
     struct topo_node *node = add(reader, item, parent, TOPO_HOST_BRIDGE);
 
@@ -246,7 +253,8 @@ static void read_bridge(struct reader *reader, const struct value *item, struct 
         read_branches(reader, item, node);
 }
 
-static void read_numa(struct reader *reader, const struct value *item, struct topo_node *parent)
+static void read_numa(struct yaml_reader *reader, const struct value *item,
+                      struct topo_node *parent)
 {
     struct load *load = reader->load;
     struct topo_node *node = add(reader, item, parent, TOPO_NUMA);
@@ -255,7 +263,7 @@ static void read_numa(struct reader *reader, const struct value *item, struct to
         return;
     node->numa = value_int(load, value_get(item, "id"), "id", -1, INT_MAX, -1);
     node->cpus = read_cpus(load, item);
-    for (int i = 0; node->numa >= 0 && i < node->place; i++)
+    for (int i = 0; node->numa >= 0 && i < node->order; i++)
         if (reader->host->nodes[i]->kind == TOPO_NUMA && reader->host->nodes[i]->numa == node->numa)
             load_fail(load, item->at, "NUMA node %d is listed twice; list it once", node->numa);
     read_each(reader, item, "bridges", read_bridge, node);
@@ -306,7 +314,7 @@ static const struct value *pinned_nics(struct load *load, const struct value *pi
 }
 
 /* Finds or makes the NIC that a pin names, in a host that is not finished yet. */
-static void imply_nic(struct reader *reader, const struct value *word)
+static void imply_nic(struct yaml_reader *reader, const struct value *word)
 {
     struct topo_node named = {.at = word->at};
 
@@ -332,7 +340,7 @@ static void imply_nic(struct reader *reader, const struct value *word)
 }
 
 /* In the short form a host lists no GPUs, or no NICs, and has those that its pins name. */
-static void imply_devices(struct reader *reader, const struct value *pins, uint32_t count)
+static void imply_devices(struct yaml_reader *reader, const struct value *pins, uint32_t count)
 {
     for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
         size_t nics = 0;
@@ -346,7 +354,7 @@ static void imply_devices(struct reader *reader, const struct value *pins, uint3
     }
 }
 
-static void read_pin(struct reader *reader, const struct value *pin)
+static void read_pin(struct yaml_reader *reader, const struct value *pin)
 {
     struct load *load = reader->load;
     struct topo_node named = {.kind = TOPO_GPU, .index = -1}, *gpu = NULL;
@@ -378,8 +386,8 @@ static void read_pin(struct reader *reader, const struct value *pin)
     }
 }
 
-static void read_paths(struct reader *reader, struct topo_nic_index *index, struct topo_node *gpu,
-                       const struct value *map)
+static void read_paths(struct yaml_reader *reader, struct topo_nic_lookup *index,
+                       struct topo_node *gpu, const struct value *map)
 {
     uint32_t count = open_map(reader->load, map, "paths: {mlx5_0: PIX}");
 
@@ -394,7 +402,7 @@ static void read_paths(struct reader *reader, struct topo_nic_index *index, stru
 }
 
 /* Several names are joined into one list, which is how the host is shown and written. */
-static void read_names(struct reader *reader, const struct value *map)
+static void read_names(struct yaml_reader *reader, const struct value *map)
 {
     size_t count = 0, size = 0;
     const struct value *value = value_get(map, "name");
@@ -417,7 +425,7 @@ static void read_names(struct reader *reader, const struct value *map)
         reader->host->name = joined;
 }
 
-static void read_host(struct reader *reader, const struct value *map)
+static void read_host(struct yaml_reader *reader, const struct value *map)
 {
     const struct value *pins = value_get(map, "pins");
     uint32_t pin_count = open_map(reader->load, pins, "pins: {0: mlx5_0, 1: [mlx5_1, mlx5_2]}");
@@ -434,13 +442,13 @@ static void read_host(struct reader *reader, const struct value *map)
         return;
     for (uint32_t i = 0; i < pin_count && !reader->load->failed; i += 2)
         read_pin(reader, &pins->items[i]);
-    struct topo_nic_index index = {0};
+    struct topo_nic_lookup index = {0};
     for (int i = 0; i < reader->path_count; i++)
         read_paths(reader, &index, reader->paths[i].gpu, reader->paths[i].map);
     arena_free(&index.arena);
 }
 
-static void read_listed_host(struct reader *reader, const struct value *item,
+static void read_listed_host(struct yaml_reader *reader, const struct value *item,
                              struct topo_node *parent)
 {
     (void)parent;
@@ -454,7 +462,7 @@ static void read_listed_host(struct reader *reader, const struct value *item,
 bool topo_read_yaml(struct topo *topo)
 {
     struct load *load = &topo->load;
-    struct reader reader = {.topo = topo, .load = load};
+    struct yaml_reader reader = {.topo = topo, .load = load};
     const struct value *root = value_parse(load), *hosts = value_get(root, "hosts");
 
     topo->format = "gdactl YAML";

@@ -1,3 +1,4 @@
+/* Reads files, numbers and folders of /sys and /proc. */
 #include "ctrl/topology/sysfs.h"
 
 #include <dirent.h>

@@ -10,7 +10,7 @@
 #define SYSFS_PCI "/sys/bus/pci/devices"
 #define SYSFS_RDMA "/sys/class/infiniband"
 #define SYSFS_NET "/sys/class/net"
-#define SYSFS_FORMAT(place) __attribute__((format(printf, place, (place) + 1)))
+#define SYSFS_FORMAT(index) __attribute__((format(printf, index, (index) + 1)))
 
 struct sysfs_text {
     char text[8192];

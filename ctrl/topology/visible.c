@@ -8,7 +8,7 @@
 #include "ctrl/topology/discover.h"
 
 /* GPUs in the order in which a runtime numbers them. */
-struct view {
+struct gpu_list {
     const struct topo_node *gpus[TOPO_MAX_GPUS];
     int count;
     bool unsure;
@@ -19,8 +19,8 @@ static const char *bare_uuid(const char *uuid)
     return strncasecmp(uuid, "GPU-", 4) == 0 ? uuid + 4 : uuid;
 }
 
-/* The place in the view of the GPU that an index or the start of a UUID names, or -1. */
-static int resolve(struct view *view, const char *item, bool ordered)
+/* The index in the list of the GPU that an index or the start of a UUID names, or -1. */
+static int resolve(struct gpu_list *list, const char *item, bool ordered)
 {
     const char *start = bare_uuid(item);
     uint64_t index = 0;
@@ -28,64 +28,64 @@ static int resolve(struct view *view, const char *item, bool ordered)
     bool unnamed = false;
 
     if (text_whole_number(item, 10, TOPO_MAX_GPUS, &index)) {
-        view->unsure = view->unsure || !ordered;
-        return (int)index < view->count ? (int)index : -1;
+        list->unsure = list->unsure || !ordered;
+        return (int)index < list->count ? (int)index : -1;
     }
-    for (int i = 0; start != item && i < view->count; i++) {
-        const char *uuid = view->gpus[i]->uuid;
+    for (int i = 0; start != item && i < list->count; i++) {
+        const char *uuid = list->gpus[i]->uuid;
         unnamed = unnamed || !uuid;
         if (uuid && strncasecmp(bare_uuid(uuid), start, strlen(start)) == 0) {
             found = i;
             matches++;
         }
     }
-    view->unsure = view->unsure || (unnamed && !matches) || text_starts(item, "MIG-");
+    list->unsure = list->unsure || (unnamed && !matches) || text_starts(item, "MIG-");
     return matches == 1 ? found : -1;
 }
 
 /* Keeps the GPUs that the variable lists. Like the runtimes, it stops at the first bad item. */
-static bool narrow(struct view *view, const char *variable, bool ordered)
+static bool narrow(struct gpu_list *list, const char *variable, bool ordered)
 {
     const char *text = getenv(variable);
     const struct topo_node *kept[TOPO_MAX_GPUS];
     bool taken[TOPO_MAX_GPUS] = {0};
     int count = 0;
 
-    if (!text || view->count == 0)
+    if (!text || list->count == 0)
         return false;
     for (text += strspn(text, " "); *text; text += strspn(text, ", ")) {
         char item[64] = "";
         size_t length = strcspn(text, ", ");
         memcpy(item, text, length < sizeof(item) ? length : sizeof(item) - 1);
         text += length;
-        int place = resolve(view, item, ordered);
-        if (place < 0 || taken[place])
+        int found = resolve(list, item, ordered);
+        if (found < 0 || taken[found])
             break;
-        taken[place] = true;
-        kept[count++] = view->gpus[place];
+        taken[found] = true;
+        kept[count++] = list->gpus[found];
     }
-    memcpy(view->gpus, kept, (size_t)count * sizeof(void *));
-    view->count = count;
+    memcpy(list->gpus, kept, (size_t)count * sizeof(void *));
+    list->count = count;
     return true;
 }
 
 /* A container's driver files list only the GPUs that it was given, and those are all that count. */
-static struct view whole_view(const struct topo_host *host, unsigned vendor)
+static struct gpu_list all_gpus(const struct topo_host *host, unsigned vendor)
 {
-    struct view view = {0};
+    struct gpu_list list = {0};
     bool any_uuid = false;
 
     for (int i = 0; vendor == TOPO_NVIDIA && i < host->gpu_count; i++)
         any_uuid = any_uuid || (host->gpus[i]->vendor == vendor && host->gpus[i]->uuid);
     for (int i = 0; i < host->gpu_count; i++)
         if (host->gpus[i]->vendor == vendor && (!any_uuid || host->gpus[i]->uuid))
-            view.gpus[view.count++] = host->gpus[i];
-    return view;
+            list.gpus[list.count++] = host->gpus[i];
+    return list;
 }
 
 bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GPUS])
 {
-    struct view cuda = whole_view(host, TOPO_NVIDIA), hip = whole_view(host, TOPO_AMD);
+    struct gpu_list cuda = all_gpus(host, TOPO_NVIDIA), hip = all_gpus(host, TOPO_AMD);
     const char *order = getenv("CUDA_DEVICE_ORDER");
     bool alike = true;
 
@@ -101,10 +101,10 @@ bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GP
     if (!by_cuda && !by_rocr && !by_hip)
         return false;
     for (int i = 0; i < host->gpu_count; i++) {
-        const struct view *view = host->gpus[i]->vendor == TOPO_AMD ? &hip : &cuda;
-        ordinals[i] = view->unsure ? TOPO_UNSURE : TOPO_HIDDEN;
-        for (int j = 0; !view->unsure && j < view->count; j++)
-            if (view->gpus[j] == host->gpus[i])
+        const struct gpu_list *list = host->gpus[i]->vendor == TOPO_AMD ? &hip : &cuda;
+        ordinals[i] = list->unsure ? TOPO_UNSURE : TOPO_HIDDEN;
+        for (int j = 0; !list->unsure && j < list->count; j++)
+            if (list->gpus[j] == host->gpus[i])
                 ordinals[i] = j;
     }
     return true;

@@ -1,3 +1,4 @@
+/* Writes a topology as gdactl's YAML, through libyaml's emitter. */
 #include "ctrl/topology/write_yaml.h"
 
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* Saving a topology. */
 #ifndef CTRL_TOPOLOGY_WRITE_YAML_H
 #define CTRL_TOPOLOGY_WRITE_YAML_H
 

@@ -19,7 +19,7 @@ static const struct dialect {
     {"topology", "hwloc XML", hwloc_xml_open, hwloc_xml_close},
 };
 
-struct reader {
+struct xml_reader {
     struct topo *topo;
     XML_Parser expat;
     struct position start; /* of the text that expat is given */
@@ -77,7 +77,7 @@ const char *xml_cpus(const struct xml_element *element, const char *mask)
     return list;
 }
 
-static struct position position_of(const struct reader *reader)
+static struct position position_of(const struct xml_reader *reader)
 {
     uint32_t line = (uint32_t)XML_GetCurrentLineNumber(reader->expat);
     uint32_t column = (uint32_t)XML_GetCurrentColumnNumber(reader->expat);
@@ -86,7 +86,7 @@ static struct position position_of(const struct reader *reader)
                              column + (line == 1 ? reader->start.column : 1)};
 }
 
-static void open_element(struct reader *reader, const char *name, const char **attributes)
+static void open_element(struct xml_reader *reader, const char *name, const char **attributes)
 {
     struct load *load = &reader->topo->load;
 
@@ -118,7 +118,7 @@ static void open_element(struct reader *reader, const char *name, const char **a
 
 static void on_start(void *context, const char *name, const char **attributes)
 {
-    struct reader *reader = context;
+    struct xml_reader *reader = context;
 
     open_element(reader, name, attributes);
     if (reader->topo->load.failed)
@@ -127,7 +127,7 @@ static void on_start(void *context, const char *name, const char **attributes)
 
 static void on_end(void *context, const char *name)
 {
-    struct reader *reader = context;
+    struct xml_reader *reader = context;
 
     (void)name;
     reader->depth--;
@@ -138,7 +138,7 @@ static void on_end(void *context, const char *name)
 static void on_doctype(void *context, const char *name, const char *system, const char *public,
                        int has_subset)
 {
-    struct reader *reader = context;
+    struct xml_reader *reader = context;
 
     (void)name, (void)system, (void)public;
     if (!has_subset)
@@ -152,7 +152,7 @@ bool topo_read_xml(struct topo *topo)
 {
     struct load *load = &topo->load;
     size_t blank = strspn(load->text, " \t\n"); /* A pasted declaration may not come first. */
-    struct reader reader = {.topo = topo, .start = load_position(load, blank)};
+    struct xml_reader reader = {.topo = topo, .start = load_position(load, blank)};
 
     /* expat keeps every distinct name that it meets, at many times its size. */
     if (load->size > (size_t)TOPO_MAX_DUMP_MIB << 20)

@@ -10,7 +10,7 @@
 #include "ctrl/topology/write_yaml.h"
 #include "tests/fuzz/fuzz.h"
 
-static struct topo_map map, twin_map;
+static struct topo_map map, reread_map;
 
 static void require(bool holds, const char *what, const char *detail)
 {
@@ -66,22 +66,22 @@ static char *capture(const struct topo *topo, void (*write)(const struct topo *t
 
 static void check(const struct topo *topo)
 {
-    struct topo twin = {0};
+    struct topo reread = {0};
     char *yaml = capture(topo, write_yaml);
 
-    require(load_bytes(&twin.load, "twin", yaml, strlen(yaml)) && topo_read(&twin), twin.load.error,
-            yaml);
-    char *again = capture(&twin, write_yaml);
+    require(load_bytes(&reread.load, "reread", yaml, strlen(yaml)) && topo_read(&reread),
+            reread.load.error, yaml);
+    char *again = capture(&reread, write_yaml);
     require(strcmp(yaml, again) == 0, yaml, again);
     for (size_t i = 0; i < topo->host_count; i++) {
         topo_map(&map, topo->hosts[i], NULL);
-        topo_map(&twin_map, twin.hosts[i], NULL);
-        topo_diff(&map, &twin_map, no_change, NULL);
+        topo_map(&reread_map, reread.hosts[i], NULL);
+        topo_diff(&map, &reread_map, no_change, NULL);
     }
     free(capture(topo, write_views));
     free(again);
     free(yaml);
-    topo_free(&twin);
+    topo_free(&reread);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -11,12 +11,12 @@
 enum {
     ROUNDS = 400,
     MAX_DEVICES = 40,
-    PLACES = 6
+    LOCATIONS = 6
 };
 
 struct device {
     bool gpu, down;
-    int place, rate;
+    int location, rate;
 };
 
 static struct topo_map map, twin_map;
@@ -28,14 +28,14 @@ static int pick(int below)
     return (int)(state >> 33) % below;
 }
 
-static void write_place(FILE *out, const struct device *devices, int count, int place,
+static void write_place(FILE *out, const struct device *devices, int count, int location,
                         bool backwards)
 {
     for (int gpus = 0; gpus < 2; gpus++) {
         fputs(gpus ? "], gpus: [" : "nics: [", out);
         for (int n = 0; n < count; n++) {
             int i = backwards ? count - 1 - n : n;
-            if (devices[i].place != place || devices[i].gpu != gpus)
+            if (devices[i].location != location || devices[i].gpu != gpus)
                 continue;
             fprintf(out, "{bus_id: '%x:00.0'", i);
             if (!gpus)
@@ -78,11 +78,11 @@ static const struct topo_host *load_host(struct topo *topo, const struct device 
 /* The path, worked out from the places alone. */
 static enum topo_path path_between(const struct device *a, const struct device *b)
 {
-    if (a->place / 3 != b->place / 3)
+    if (a->location / 3 != b->location / 3)
         return TOPO_SYS;
-    if (a->place % 3 == 0 || b->place % 3 == 0)
+    if (a->location % 3 == 0 || b->location % 3 == 0)
         return TOPO_PHB;
-    return a->place == b->place ? TOPO_PIX : TOPO_PXB;
+    return a->location == b->location ? TOPO_PIX : TOPO_PXB;
 }
 
 static const struct device *device_of(const struct device *devices, const struct topo_node *node)
@@ -92,7 +92,7 @@ static const struct device *device_of(const struct device *devices, const struct
 
 static void check_choice(const struct device *devices, int count, const struct topo_node *gpu)
 {
-    const struct topo_choice *choice = &map.choices[gpu->place];
+    const struct topo_choice *choice = &map.choices[gpu->order];
     const struct device *own = device_of(devices, gpu);
     bool any_up = false;
 
@@ -121,7 +121,7 @@ static void best_path_then_bandwidth_in_any_order(void)
         for (int i = 0; i < count; i++) {
             devices[i].gpu = pick(2);
             devices[i].down = pick(5) == 0;
-            devices[i].place = pick(PLACES);
+            devices[i].location = pick(LOCATIONS);
             devices[i].rate = pick(4) ? 400 : 100;
         }
         topo_map(&map, load_host(&topo, devices, count, false), NULL);
