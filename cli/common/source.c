@@ -39,26 +39,23 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
     return cli_error(*root ? CLI_USAGE : CLI_FAILED, "%s", topo->load.error);
 }
 
-const char *source_env_file(void)
-{
-    const char *path = getenv("GDA_TOPOLOGY");
-
-    return path && *path ? path : NULL;
-}
-
 int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live)
 {
     const struct topo_host *host = live->hosts[0];
-    bool met = false;
+    const char *variable = getenv("GDA_TOPOLOGY");
+    bool matched = false;
 
+    if (!path && !(variable && *variable))
+        return CLI_OK;
+    path = path ? path : variable;
     file->machine = host;
     const struct topo_host *described =
         topo_read_file(file, path) ? topo_need_host(file, name ? name : host->name) : NULL;
     if (!described || !topo_overlay(live, file, described))
         return source_failed(&file->load);
     for (int i = 0; i < described->gpu_count; i++)
-        met = met || topo_counterpart(host, described->gpus[i]);
-    if (!met)
+        matched = matched || topo_counterpart(host, described->gpus[i]);
+    if (!matched)
         cli_warn("%s describes none of this machine's GPUs, so it changes nothing", path);
     source_warn(described);
     return CLI_OK;

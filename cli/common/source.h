@@ -21,10 +21,8 @@ int source_file(const char *path, struct topo *topo);
 /* This machine, or the one under --sysroot. */
 int source_live(const struct cli_args *args, const struct topo_filter *filter, struct topo *topo);
 
-/* GDA_TOPOLOGY, which every job here would follow, or NULL. */
-const char *source_env_file(void);
-
-/* Reads `file` and lays its host called `name`, or else this machine's own entry, over `live`. */
+/* Reads `path` into `file`, and lays its host called `name`, or else this machine's entry, over
+ * `live`. A NULL path means GDA_TOPOLOGY, which every job here would follow, if that is set. */
 int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live);
 
 /* Says what the host's source left out. */

@@ -52,8 +52,7 @@ static int check_host(struct doctor *doctor, const struct cli_args *args)
     int status = source_filter(args, &doctor->filter);
 
     status = status ? status : source_live(args, &doctor->filter, &doctor->topo);
-    if (status == CLI_OK && source_env_file())
-        status = source_overlay(source_env_file(), NULL, &doctor->file, &doctor->topo);
+    status = status ? status : source_overlay(NULL, NULL, &doctor->file, &doctor->topo);
     status = status ? status : source_map(&doctor->map, doctor->topo.hosts[0], &doctor->filter);
     if (status != CLI_OK)
         return status;

@@ -66,16 +66,16 @@ static const json_t *most_common(json_t *kinds)
     return best;
 }
 
-static void print_kind(const json_t *kind, size_t all, bool majority)
+static void print_kind(const json_t *kind, const json_t *majority, size_t all)
 {
     const json_t *result = json_object_get(kind, "result"), *hosts = json_object_get(kind, "hosts");
     const char *status = text_at(result, "status");
     bool finding = strcmp(status, "finding") == 0;
     char names[400] = "";
 
-    if (majority)
+    if (kind == majority)
         snprintf(names, sizeof names, "%zu of %zu hosts", json_array_size(hosts), all);
-    for (size_t i = 0; !majority && i < json_array_size(hosts); i++)
+    for (size_t i = 0; kind != majority && i < json_array_size(hosts); i++)
         text_append(names, sizeof names, "%s%s", i ? ", " : "DIFFERS on ",
                     json_string_value(json_array_get(hosts, i)));
     cli_print_line(stdout, "%-13s %-15s %s: %s", text_at(result, "id"),
@@ -98,7 +98,7 @@ static int report(json_t *reports, bool json)
         const json_t *majority = most_common(kinds);
 
         if (!json)
-            print_kind(majority, json_array_size(reports), true);
+            print_kind(majority, majority, json_array_size(reports));
         for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
             const json_t *kind = json_object_iter_value(at);
             const char *word = text_at(json_object_get(kind, "result"), "status");
@@ -109,7 +109,7 @@ static int report(json_t *reports, bool json)
                 differences, json_pack("{ss ss sO}", "id", json_object_iter_key(check), "status",
                                        word, "hosts", json_object_get(kind, "hosts")));
             if (!json)
-                print_kind(kind, json_array_size(reports), false);
+                print_kind(kind, majority, json_array_size(reports));
         }
     }
     if (json)

@@ -27,6 +27,7 @@ enum {
 };
 
 static volatile sig_atomic_t child, interrupted;
+static bool terminal; /* whether commands come from one, and not from a script */
 
 static void on_interrupt(int number, siginfo_t *info, void *context)
 {
@@ -106,7 +107,7 @@ static char **complete(const char *typed, int start, int end)
     return matches;
 }
 
-static int spawn(char **argv, bool terminal)
+static int spawn(char **argv)
 {
     posix_spawn_file_actions_t actions;
     int status = 0;
@@ -135,10 +136,10 @@ static int spawn(char **argv, bool terminal)
 }
 
 /* argv[0] is free for the program's name. */
-static int run_words(size_t count, char **argv, bool terminal)
+static int run_words(size_t count, char **argv)
 {
     if (count > 0 && strcmp(argv[1], "gdactl") == 0) /* a line pasted from the manual */
-        return run_words(count - 1, argv + 1, terminal);
+        return run_words(count - 1, argv + 1);
     if (count == 0)
         return CLI_OK;
     if (strcmp(argv[1], "exit") == 0 || strcmp(argv[1], "quit") == 0)
@@ -146,7 +147,7 @@ static int run_words(size_t count, char **argv, bool terminal)
     if (strcmp(argv[1], "cd") != 0) {
         char *slot = argv[0];
         argv[0] = "gdactl";
-        int status = spawn(argv, terminal);
+        int status = spawn(argv);
         argv[0] = slot;
         return status;
     }
@@ -175,7 +176,7 @@ static void trim(char *line)
     }
 }
 
-static int run_line(char *line, bool terminal)
+static int run_line(char *line)
 {
     wordexp_t words = {.we_offs = 1};
 
@@ -186,7 +187,7 @@ static int run_line(char *line, bool terminal)
     if (error)
         return cli_error(CLI_USAGE, "this shell has no pipes, redirections or $(...); put "
                                     "| & ; < > ( ) { } and ` in single quotes");
-    int status = run_words(words.we_wordc, words.we_wordv, terminal);
+    int status = run_words(words.we_wordc, words.we_wordv);
     wordfree(&words);
     return status;
 }
@@ -199,7 +200,7 @@ static int run_script(void)
     int worst = CLI_OK, status = CLI_OK;
 
     while (status != LEAVE && getline(&line, &size, stdin) >= 0) {
-        status = run_line(text_starts(line, bom) ? line + strlen(bom) : line, false);
+        status = run_line(text_starts(line, bom) ? line + strlen(bom) : line);
         worst = status > worst ? status : worst;
     }
     free(line);
@@ -245,7 +246,7 @@ static int run_terminal(void)
             if (history)
                 append_history(1, history);
         }
-        status = run_line(line, true);
+        status = run_line(line);
         free(line);
     }
     free(history);
@@ -254,7 +255,7 @@ static int run_terminal(void)
 
 static int run(const struct cli_args *args)
 {
-    bool terminal = isatty(STDIN_FILENO);
+    terminal = isatty(STDIN_FILENO);
     struct sigaction action = {.sa_sigaction = on_interrupt,
                                .sa_flags = SA_SIGINFO | (terminal ? 0 : SA_RESTART)};
 

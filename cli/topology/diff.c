@@ -83,8 +83,7 @@ static int compare_live(struct diff *diff, const struct cli_args *args)
 {
     int status = source_live(args, &diff->filter, &diff->after);
 
-    if (status == CLI_OK && source_env_file())
-        status = source_overlay(source_env_file(), NULL, &diff->env_file, &diff->after);
+    status = status ? status : source_overlay(NULL, NULL, &diff->env_file, &diff->after);
     if (status != CLI_OK)
         return status;
     const struct topo_host *live = diff->after.hosts[0];

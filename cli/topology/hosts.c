@@ -113,15 +113,15 @@ json_t *hosts_differences(const struct topo *all)
     return found;
 }
 
-void hosts_print_differences(const json_t *differences, bool as_warnings)
+void hosts_print_differences(FILE *out, const json_t *differences)
 {
-    if (!as_warnings)
+    if (out == stdout)
         puts(json_array_size(differences) ? "" : "\nNo host differs from the others.");
     for (size_t i = 0; i < json_array_size(differences); i++) {
         const char *host = "", *model = "", *device = "", *detail = "";
         json_unpack(json_array_get(differences, i), "{ss ss ss ss}", "host", &host, "model", &model,
                     "device", &device, "detail", &detail);
-        cli_print_line(as_warnings ? stderr : stdout, "%s%s differs from %s: %s: %s",
-                       as_warnings ? "gdactl: warning: " : "", host, model, device, detail);
+        cli_print_line(out, "%s%s differs from %s: %s: %s",
+                       out == stderr ? "gdactl: warning: " : "", host, model, device, detail);
     }
 }

@@ -12,7 +12,7 @@ int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct top
 /* How each host differs from the most common kind, as objects of host, model, device and detail. */
 json_t *hosts_differences(const struct topo *all);
 
-/* To stdout, or as warnings. */
-void hosts_print_differences(const json_t *differences, bool as_warnings);
+/* On stderr they are warnings. */
+void hosts_print_differences(FILE *out, const json_t *differences);
 
 #endif

@@ -74,8 +74,7 @@ static int gather(struct show *show)
         show->shown = show->file;
         return name ? pick_host(show, name) : CLI_OK;
     }
-    path = path ? path : source_env_file();
-    status = path ? source_overlay(path, name, &show->file, &show->live) : CLI_OK;
+    status = source_overlay(path, name, &show->file, &show->live);
     if (status != CLI_OK)
         return status;
     show->shown = show->live;
@@ -87,7 +86,7 @@ static bool matches_somewhere(const struct topo *topo, const char *item)
 {
     for (size_t i = 0; i < topo->host_count; i++)
         for (int j = 0; j < topo->hosts[i]->nic_count; j++)
-            if (topo_names_nic(item, true, topo->hosts[i]->nics[j]))
+            if (topo_names_nic(item, TOPO_GLOB, topo->hosts[i]->nics[j]))
                 return true;
     return false;
 }
@@ -151,7 +150,7 @@ static int print(struct show *show)
     if (view.explain && (dot || cli_value_is(args, "format", "yaml")))
         return cli_error(CLI_USAGE, "--explain goes with the table, tree and json formats");
     if (show->differences && (dot || cli_value_is(args, "format", "yaml")))
-        hosts_print_differences(show->differences, true);
+        hosts_print_differences(stderr, show->differences);
     if (cli_value_is(args, "format", "yaml"))
         return topo_write_yaml(stdout, &show->shown, &show->filter) ? CLI_OK : CLI_FAILED;
     fputs(json ? "{\n  \"version\": 1,\n  \"hosts\": [" : dot ? DOT_BEGIN : "", stdout);
@@ -172,7 +171,7 @@ static int print(struct show *show)
         fputs(",\n  \"differences\": ", stdout);
         json_dump_callback(show->differences, write_indented, NULL, CLI_JSON_FLAGS);
     } else if (show->differences && !dot) {
-        hosts_print_differences(show->differences, false);
+        hosts_print_differences(stdout, show->differences);
     }
     fputs(json ? "\n}\n" : "", stdout);
     return status;

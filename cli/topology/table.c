@@ -164,17 +164,10 @@ static void fill_nics(struct table *table, void *context)
     }
 }
 
-/* All of a card's devices, as in "mlx5_0+mlx5_1". */
 static const char *name_nic(const struct topo_node *nic, char text[static VIEW_TEXT])
 {
-    char id[TOPO_ID_SIZE];
-
     *text = '\0';
-    text_append(text, VIEW_TEXT, "%s", topo_label(nic, id));
-    for (int i = 1; i < nic->port_count && nic->ports[i].name; i++)
-        if (strcmp(nic->ports[i].name, nic->ports[i - 1].name) != 0)
-            text_append(text, VIEW_TEXT, "+%s", nic->ports[i].name);
-    return text;
+    return topo_list_devices(nic, "+", text, VIEW_TEXT);
 }
 
 static void fill_matrix(struct table *table, void *context)

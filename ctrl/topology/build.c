@@ -25,11 +25,13 @@ struct topo_host *topo_add_host(struct topo *topo)
     return host;
 }
 
-bool topo_name_host(struct topo *topo, struct position at, const char *name, bool is_list)
+bool topo_name_host(struct topo *topo, struct position at, const char *name,
+                    enum topo_name_form form)
 {
     struct load *load = &topo->load;
     struct topo_host *host = topo->hosts[topo->host_count - 1];
     size_t next = topo->names.count;
+    bool is_list = form == TOPO_HOST_LIST;
 
     if (!is_list && strlen(name) > LIMIT_NAME_BYTES)
         return load_fail(load, at, "this passes the limit of %d bytes in a name", LIMIT_NAME_BYTES);

@@ -91,7 +91,7 @@ bool topo_discover(struct topo *topo, const char *root, const struct topo_filter
     if (!*sysfs_read(root, &name, "/proc/sys/kernel/hostname") && !*root)
         gethostname(name.text, LIMIT_NAME_BYTES);
     if (!discovery.host ||
-        !topo_name_host(topo, NOWHERE, *name.text ? name.text : TOPO_ANY_HOST, false))
+        !topo_name_host(topo, NOWHERE, *name.text ? name.text : TOPO_ANY_HOST, TOPO_ONE_NAME))
         return false;
     discover_tree(&discovery, method);
     discover_ports(&discovery, filter);

@@ -54,9 +54,9 @@ bool doctor_covers(const struct doctor_context *context, const struct topo_node 
            topo_nic_status(context->map, node) >= TOPO_NOT_UP;
 }
 
-bool doctor_applies(struct doctor_context *context, bool needs_gpu)
+bool doctor_applies(struct doctor_context *context, enum doctor_needs needs)
 {
-    bool nic = false, gpu = !needs_gpu || context->host->gpu_count > 0;
+    bool nic = false, gpu = needs == DOCTOR_NEEDS_NIC || context->host->gpu_count > 0;
 
     for (int i = 0; i < context->host->nic_count; i++)
         nic = nic || doctor_covers(context, context->host->nics[i]);

@@ -12,7 +12,7 @@ void doctor_check_memlock(struct doctor_context *context)
     struct sysfs_text file;
     uint64_t bytes = 0;
 
-    if (!doctor_applies(context, false))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC))
         return;
     const char *soft =
         sysfs_field(sysfs_read(context->root, &file, "/proc/self/limits"), "Max locked memory");
@@ -130,7 +130,7 @@ void doctor_check_peer_memory(struct doctor_context *context)
 {
     struct sysfs_text release;
 
-    if (!doctor_applies(context, true))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
     sysfs_read(context->root, &release, "/proc/sys/kernel/osrelease");
     if (has_gpu_of(context, TOPO_AMD))
@@ -153,7 +153,7 @@ void doctor_check_doorbell(struct doctor_context *context)
     struct sysfs_text file;
     bool mlx5 = false;
 
-    if (!doctor_applies(context, true))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
     for (int i = 0; i < context->host->nic_count; i++)
         mlx5 = mlx5 || (doctor_covers(context, context->host->nics[i]) &&

@@ -52,7 +52,7 @@ void doctor_check_acs(struct doctor_context *context)
 {
     bool switched = false;
 
-    if (!doctor_applies(context, true))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
     for (int i = 0; i < context->host->gpu_count; i++) {
         const struct topo_choice *choice = &context->map->choices[i];
@@ -102,7 +102,7 @@ void doctor_check_iommu(struct doctor_context *context)
 {
     bool arm = false;
 
-    if (!doctor_applies(context, true))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
     struct sysfs_list units = sysfs_list(context->root, "/sys/class/iommu");
     for (const char *name = sysfs_next(&units); name; name = sysfs_next(&units))

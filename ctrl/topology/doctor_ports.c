@@ -47,7 +47,7 @@ void doctor_check_port_state(struct doctor_context *context)
     char id[TOPO_ID_SIZE];
     int count = 0;
 
-    if (!doctor_applies(context, false))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC))
         return;
     if (context->host->no_verbs)
         doctor_note(context, DOCTOR_FINDING,
@@ -81,7 +81,7 @@ void doctor_check_port_rate(struct doctor_context *context)
 {
     char is[16], could[16];
 
-    if (!doctor_applies(context, false))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC))
         return;
     for (struct walk a = {0}; next_active_port(context, &a);) {
         const struct topo_port *best = a.port;
@@ -161,7 +161,7 @@ void doctor_check_roce_gid(struct doctor_context *context)
 
 void doctor_check_mtu(struct doctor_context *context)
 {
-    if (!doctor_applies(context, false))
+    if (!doctor_applies(context, DOCTOR_NEEDS_NIC))
         return;
     for (struct walk a = {0}; next_active_port(context, &a);) {
         const struct topo_port *best = a.port;

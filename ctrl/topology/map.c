@@ -59,7 +59,8 @@ bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
     bool named = !gpu || !map->choices[gpu->order].pinned;
 
     for (int i = 0; !named && i < gpu->pin_count; i++)
-        named = gpu->pins[i].nic == nic && topo_names_port(gpu->pins[i].text, false, nic, port);
+        named =
+            gpu->pins[i].nic == nic && topo_names_port(gpu->pins[i].text, TOPO_EXACT, nic, port);
     return named && is_usable(map, nic, port);
 }
 

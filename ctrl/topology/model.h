@@ -161,8 +161,14 @@ void topo_free(struct topo *topo);
 
 struct topo_host *topo_add_host(struct topo *topo);
 
+enum topo_name_form {
+    TOPO_ONE_NAME,
+    TOPO_HOST_LIST, /* with ranges and commas, as hostlist.h has it */
+};
+
 /* Names the host that was added last. It may be given several names. */
-bool topo_name_host(struct topo *topo, struct position at, const char *name, bool is_list);
+bool topo_name_host(struct topo *topo, struct position at, const char *name,
+                    enum topo_name_form form);
 
 struct topo_node *topo_add_node(struct topo *topo, struct topo_host *host, struct topo_node *parent,
                                 enum topo_kind kind, struct position at);

@@ -8,45 +8,54 @@
 #include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
-bool topo_names_port(const char *text, bool wild, const struct topo_node *nic,
+static bool matches(const char *text, enum topo_match match, const char *name)
+{
+    return strcmp(text, name) == 0 ||
+           (match == TOPO_GLOB && fnmatch(text, name, FNM_NOESCAPE) == 0);
+}
+
+bool topo_names_port(const char *text, enum topo_match match, const struct topo_node *nic,
                      const struct topo_port *port)
 {
     const char *colon = strrchr(text, ':'), *digits = colon ? colon + 1 : "";
-    char name[LIMIT_NAME_BYTES + 1];
     uint64_t number = 0;
 
     if (colon && nic->bus && topo_bus_parse(text) == nic->bus)
         return true;
     if (!port || !port->name)
         return false;
-    if (strcmp(text, port->name) == 0 || (wild && fnmatch(text, port->name, FNM_NOESCAPE) == 0))
+    if (matches(text, match, port->name))
         return true;
-    if (!text_whole_number(digits, 10, 255, &number) || (int)number != port->number ||
-        colon - text > LIMIT_NAME_BYTES)
-        return false;
-    memcpy(name, text, (size_t)(colon - text));
-    name[colon - text] = '\0';
-    return strcmp(name, port->name) == 0 || (wild && fnmatch(name, port->name, FNM_NOESCAPE) == 0);
+    return text_whole_number(digits, 10, 255, &number) && (int)number == port->number &&
+           colon - text <= LIMIT_NAME_BYTES &&
+           matches(strndupa(text, (size_t)(colon - text)), match, port->name);
 }
 
-bool topo_names_nic(const char *text, bool wild, const struct topo_node *nic)
+bool topo_names_nic(const char *text, enum topo_match match, const struct topo_node *nic)
 {
     for (int i = 0; i < nic->port_count; i++)
-        if (topo_names_port(text, wild, nic, &nic->ports[i]))
+        if (topo_names_port(text, match, nic, &nic->ports[i]))
             return true;
-    return nic->port_count == 0 && topo_names_port(text, wild, nic, NULL);
+    return nic->port_count == 0 && topo_names_port(text, match, nic, NULL);
+}
+
+const char *topo_list_devices(const struct topo_node *nic, const char *separator, char *buffer,
+                              size_t size)
+{
+    char id[TOPO_ID_SIZE];
+
+    text_append(buffer, size, "%s", topo_label(nic, id));
+    for (int i = 1; i < nic->port_count && nic->ports[i].name; i++)
+        if (strcmp(nic->ports[i].name, nic->ports[i - 1].name) != 0)
+            text_append(buffer, size, "%s%s", separator, nic->ports[i].name);
+    return buffer;
 }
 
 void topo_list_nics(const struct topo_host *host, char *buffer, size_t size)
 {
-    char id[TOPO_ID_SIZE];
-
     for (int i = 0; i < host->nic_count; i++) {
-        const struct topo_node *nic = host->nics[i];
-        text_append(buffer, size, "%s%s", i ? ", " : "", topo_label(nic, id));
-        for (int j = 1; j < nic->port_count && nic->ports[j].name; j++)
-            if (strcmp(nic->ports[j].name, nic->ports[j - 1].name) != 0)
-                text_append(buffer, size, ", %s", nic->ports[j].name);
+        text_append(buffer, size, "%s", i ? ", " : "");
+        topo_list_devices(host->nics[i], ", ", buffer, size);
     }
     if (host->nic_count == 0)
         text_append(buffer, size, "none");
@@ -58,7 +67,7 @@ struct topo_node *topo_need_nic(struct load *load, struct position at, const str
     char list[1024] = "";
 
     for (int i = 0; i < host->nic_count; i++)
-        if (topo_names_nic(text, false, host->nics[i]))
+        if (topo_names_nic(text, TOPO_EXACT, host->nics[i]))
             return host->nics[i];
     topo_list_nics(host, list, sizeof(list));
     load_fail(load, at, "unknown NIC '%.80s'; this host has %s", text, list);
@@ -100,7 +109,7 @@ struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *l
             snprintf(other, sizeof(other), "%.*s", (int)(colon - text), text);
         nic = lookup_get(&index->nics, other);
     }
-    return nic && topo_names_nic(text, false, nic) ? nic : topo_need_nic(load, at, host, text);
+    return nic && topo_names_nic(text, TOPO_EXACT, nic) ? nic : topo_need_nic(load, at, host, text);
 }
 
 const char *topo_filter_parse(struct topo_filter *filter, const char *text)
@@ -146,7 +155,7 @@ bool topo_filter_takes(const struct topo_filter *filter, const struct topo_node 
     bool taken = filter->wanted == 0;
 
     for (int i = 0; i < filter->count; i++, item += strlen(item) + 1)
-        if (topo_names_port(item, true, nic, port))
+        if (topo_names_port(item, TOPO_GLOB, nic, port))
             taken = i < filter->wanted;
     return taken;
 }

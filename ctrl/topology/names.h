@@ -4,13 +4,18 @@
 
 #include "ctrl/topology/model.h"
 
+enum topo_match {
+    TOPO_EXACT,
+    TOPO_GLOB, /* * and ? match as in a shell */
+};
+
 /* Whether "mlx5_0", "mlx5_0:1" or a bus id names this port. `port` is NULL for a NIC that lists
- * none. A name is matched whole; with `wild`, * and ? match as in a shell. */
-bool topo_names_port(const char *text, bool wild, const struct topo_node *nic,
+ * none. A name is matched whole. */
+bool topo_names_port(const char *text, enum topo_match match, const struct topo_node *nic,
                      const struct topo_port *port);
 
 /* The same for any of the NIC's ports. */
-bool topo_names_nic(const char *text, bool wild, const struct topo_node *nic);
+bool topo_names_nic(const char *text, enum topo_match match, const struct topo_node *nic);
 
 /* The NIC that the text names. Otherwise fails the load, saying which NICs there are. */
 struct topo_node *topo_need_nic(struct load *load, struct position at, const struct topo_host *host,
@@ -25,6 +30,10 @@ struct topo_nic_lookup {
 struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *load,
                                    struct position at, const struct topo_host *host,
                                    const char *text);
+
+/* Adds the names of the NIC's devices to the string, and returns it. */
+const char *topo_list_devices(const struct topo_node *nic, const char *separator, char *buffer,
+                              size_t size);
 
 /* Adds the host's NICs to the string, as "mlx5_0, mlx5_1", or "none". */
 void topo_list_nics(const struct topo_host *host, char *buffer, size_t size);

@@ -68,8 +68,9 @@ static void identify(struct xml_element *element)
     topo_identify(element->node, (unsigned)pci_class, (unsigned)vendor, (unsigned)device);
 }
 
-static void open_pci(struct xml_element *element, bool bridge)
+static void open_pci(struct xml_element *element, const char *type)
 {
+    bool bridge = strcmp(type, "Bridge") == 0;
     const char *sides = xml_attribute(element, "bridge_type");
     const char *speed = xml_attribute(element, "pci_link_speed");
     bool host_bridge = bridge && sides && *sides == '0';
@@ -135,7 +136,7 @@ static void open_object(struct xml_element *element)
         return;
     element->host = element->topo->hosts[0];
     if (strcmp(type, "Bridge") == 0 || strcmp(type, "PCIDev") == 0) {
-        open_pci(element, *type == 'B');
+        open_pci(element, type);
     } else if (strcmp(type, "OSDev") == 0) {
         open_os_device(element);
     } else if (xml_attribute(element, "cpuset")) {
@@ -173,7 +174,7 @@ static void open_info(struct xml_element *element)
     if (!name || !value || strlen(value) > LIMIT_NAME_BYTES)
         return;
     if (!node && strcmp(name, "HostName") == 0 && topo->host_count && !topo->names.count)
-        topo_name_host(topo, element->at, value, false);
+        topo_name_host(topo, element->at, value, TOPO_ONE_NAME);
     else if (node && element->device)
         describe_port(element, name, value);
     else if (!node || node->kind != TOPO_GPU)
@@ -199,7 +200,7 @@ void hwloc_xml_close(struct topo *topo, struct topo_host *host)
     bool named = false;
 
     if (!host->name)
-        topo_name_host(topo, FILE_START, TOPO_ANY_HOST, false);
+        topo_name_host(topo, FILE_START, TOPO_ANY_HOST, TOPO_ONE_NAME);
     /* Where the file lists RDMA devices at all, a card without one had no driver. */
     for (int i = 0; i < host->node_count; i++)
         named = named || (host->nodes[i]->rdma && host->nodes[i]->port_count);

@@ -15,7 +15,7 @@ static void open_cpu(struct xml_element *element)
     element->host = lookup_get(&topo->by_name, name);
     if (!element->host) {
         element->host = topo_add_host(topo);
-        if (!element->host || !topo_name_host(topo, element->at, name, false))
+        if (!element->host || !topo_name_host(topo, element->at, name, TOPO_ONE_NAME))
             return;
     }
     element->node =
@@ -156,6 +156,6 @@ void nccl_close(struct topo *topo, struct topo_host *host)
         topo->names = (struct hostlist){0};
         topo->by_name = (struct lookup){0};
         host->name_count = 0;
-        topo_name_host(topo, FILE_START, TOPO_ANY_HOST, false);
+        topo_name_host(topo, FILE_START, TOPO_ANY_HOST, TOPO_ONE_NAME);
     }
 }

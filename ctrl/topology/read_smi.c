@@ -290,7 +290,8 @@ bool topo_read_smi(struct topo *topo)
 
     topo->format = "nvidia-smi topo -m";
     reader.columns = load_alloc(&topo->load, MAX_COLUMNS * sizeof(*reader.columns));
-    if (!reader.host || !reader.columns || !topo_name_host(topo, FILE_START, TOPO_ANY_HOST, false))
+    if (!reader.host || !reader.columns ||
+        !topo_name_host(topo, FILE_START, TOPO_ANY_HOST, TOPO_ONE_NAME))
         return false;
     if (!find_header(&reader.scanner, topo->load.text))
         return load_fail(&topo->load, FILE_START, "there is no header, as in GPU0 GPU1 NIC0");

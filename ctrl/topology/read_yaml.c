@@ -191,7 +191,7 @@ static struct topo_node *device_of_port(struct yaml_reader *reader, const struct
 
     return name && item->kind == VALUE_SCALAR && text_starts(item->text, name) &&
                    strrchr(item->text, ':') == item->text + strlen(name) &&
-                   !topo_bus_parse(item->text) && !topo_names_nic(item->text, false, last)
+                   !topo_bus_parse(item->text) && !topo_names_nic(item->text, TOPO_EXACT, last)
                ? last
                : NULL;
 }
@@ -327,7 +327,7 @@ static void imply_nic(struct yaml_reader *reader, const struct value *word)
     for (int i = 0; !nic && i < reader->host->node_count; i++) {
         struct topo_node *node = reader->host->nodes[i];
         if (node->kind == TOPO_NIC &&
-            (name ? topo_names_nic(name, false, node) : node->bus == named.bus))
+            (name ? topo_names_nic(name, TOPO_EXACT, node) : node->bus == named.bus))
             nic = node;
     }
     nic = nic ? nic : add(reader, word, NULL, TOPO_NIC);
@@ -409,12 +409,12 @@ static void read_names(struct yaml_reader *reader, const struct value *map)
     const struct value *names = value_items(reader->load, value, "name", &count);
 
     if (!value)
-        topo_name_host(reader->topo, map->at, TOPO_ANY_HOST, false);
+        topo_name_host(reader->topo, map->at, TOPO_ANY_HOST, TOPO_ONE_NAME);
     else if (count == 0)
         load_fail(reader->load, value->at, "name is empty; give one, or leave the key out");
     for (size_t i = 0; i < count; i++) {
         const char *text = value_text(reader->load, &names[i], "name");
-        if (!text || !topo_name_host(reader->topo, names[i].at, text, true))
+        if (!text || !topo_name_host(reader->topo, names[i].at, text, TOPO_HOST_LIST))
             return;
         size += strlen(text) + 1;
     }

@@ -11,6 +11,7 @@
 struct gpu_list {
     const struct topo_node *gpus[TOPO_MAX_GPUS];
     int count;
+    bool order_unknown; /* so that an index names no particular GPU */
     bool unsure;
 };
 
@@ -20,7 +21,7 @@ static const char *bare_uuid(const char *uuid)
 }
 
 /* The index in the list of the GPU that an index or the start of a UUID names, or -1. */
-static int resolve(struct gpu_list *list, const char *item, bool ordered)
+static int resolve(struct gpu_list *list, const char *item)
 {
     const char *start = bare_uuid(item);
     uint64_t index = 0;
@@ -28,7 +29,7 @@ static int resolve(struct gpu_list *list, const char *item, bool ordered)
     bool unnamed = false;
 
     if (text_whole_number(item, 10, TOPO_MAX_GPUS, &index)) {
-        list->unsure = list->unsure || !ordered;
+        list->unsure = list->unsure || list->order_unknown;
         return (int)index < list->count ? (int)index : -1;
     }
     for (int i = 0; start != item && i < list->count; i++) {
@@ -44,7 +45,7 @@ static int resolve(struct gpu_list *list, const char *item, bool ordered)
 }
 
 /* Keeps the GPUs that the variable lists. Like the runtimes, it stops at the first bad item. */
-static bool narrow(struct gpu_list *list, const char *variable, bool ordered)
+static bool narrow(struct gpu_list *list, const char *variable)
 {
     const char *text = getenv(variable);
     const struct topo_node *kept[TOPO_MAX_GPUS];
@@ -58,7 +59,7 @@ static bool narrow(struct gpu_list *list, const char *variable, bool ordered)
         size_t length = strcspn(text, ", ");
         memcpy(item, text, length < sizeof(item) ? length : sizeof(item) - 1);
         text += length;
-        int found = resolve(list, item, ordered);
+        int found = resolve(list, item);
         if (found < 0 || taken[found])
             break;
         taken[found] = true;
@@ -92,12 +93,11 @@ bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GP
     /* CUDA puts the fastest GPU first, which among equals is the order of the bus. */
     for (int i = 1; i < cuda.count; i++)
         alike = alike && cuda.gpus[i]->device == cuda.gpus[0]->device;
-    bool by_cuda =
-        narrow(&cuda, "CUDA_VISIBLE_DEVICES", alike || (order && strcmp(order, "PCI_BUS_ID") == 0));
-    bool by_rocr = narrow(&hip, "ROCR_VISIBLE_DEVICES", true);
-    bool by_hip = narrow(&hip, "HIP_VISIBLE_DEVICES", true) ||
-                  narrow(&hip, "CUDA_VISIBLE_DEVICES", true) ||
-                  narrow(&hip, "GPU_DEVICE_ORDINAL", true);
+    cuda.order_unknown = !alike && !(order && strcmp(order, "PCI_BUS_ID") == 0);
+    bool by_cuda = narrow(&cuda, "CUDA_VISIBLE_DEVICES");
+    bool by_rocr = narrow(&hip, "ROCR_VISIBLE_DEVICES");
+    bool by_hip = narrow(&hip, "HIP_VISIBLE_DEVICES") || narrow(&hip, "CUDA_VISIBLE_DEVICES") ||
+                  narrow(&hip, "GPU_DEVICE_ORDINAL");
     if (!by_cuda && !by_rocr && !by_hip)
         return false;
     for (int i = 0; i < host->gpu_count; i++) {

@@ -44,11 +44,9 @@ static void quoted(struct writer *writer, const char *text)
     scalar(writer, text, YAML_DOUBLE_QUOTED_SCALAR_STYLE);
 }
 
-static void open_map(struct writer *writer, bool flow)
+static void open_map(struct writer *writer, yaml_mapping_style_t style)
 {
-    emit(writer, yaml_mapping_start_event_initialize(&writer->event, NULL, NULL, 1,
-                                                     flow ? YAML_FLOW_MAPPING_STYLE
-                                                          : YAML_BLOCK_MAPPING_STYLE));
+    emit(writer, yaml_mapping_start_event_initialize(&writer->event, NULL, NULL, 1, style));
 }
 
 static void close_map(struct writer *writer)
@@ -56,11 +54,9 @@ static void close_map(struct writer *writer)
     emit(writer, yaml_mapping_end_event_initialize(&writer->event));
 }
 
-static void open_list(struct writer *writer, bool flow)
+static void open_list(struct writer *writer, yaml_sequence_style_t style)
 {
-    emit(writer, yaml_sequence_start_event_initialize(&writer->event, NULL, NULL, 1,
-                                                      flow ? YAML_FLOW_SEQUENCE_STYLE
-                                                           : YAML_BLOCK_SEQUENCE_STYLE));
+    emit(writer, yaml_sequence_start_event_initialize(&writer->event, NULL, NULL, 1, style));
 }
 
 static void close_list(struct writer *writer)
@@ -124,7 +120,7 @@ static void put_gpu(struct writer *writer, const struct topo_node *gpu)
     if (!gpu->paths)
         return;
     word(writer, "paths");
-    open_map(writer, true);
+    open_map(writer, YAML_FLOW_MAPPING_STYLE);
     for (int i = 0; i < writer->host->nic_count; i++) {
         quoted(writer, topo_nic_id(writer->host->nics[i], id));
         word(writer, topo_path_names[gpu->paths[i]]);
@@ -154,9 +150,9 @@ static void put_nic(struct writer *writer, const struct topo_node *nic)
     if (nic->port_count < 2)
         return;
     word(writer, "ports");
-    open_list(writer, true);
+    open_list(writer, YAML_FLOW_SEQUENCE_STYLE);
     for (int i = 0; i < nic->port_count; i++) {
-        open_map(writer, true);
+        open_map(writer, YAML_FLOW_MAPPING_STYLE);
         put_port(writer, &nic->ports[i]);
         close_map(writer);
     }
@@ -167,7 +163,7 @@ static void put_children(struct writer *writer, const struct topo_node *parent);
 
 static void write_node(struct writer *writer, const struct topo_node *node)
 {
-    open_map(writer, node->kind <= TOPO_NIC);
+    open_map(writer, node->kind <= TOPO_NIC ? YAML_FLOW_MAPPING_STYLE : YAML_BLOCK_MAPPING_STYLE);
     if (node->kind == TOPO_GPU) {
         put_gpu(writer, node);
     } else if (node->kind == TOPO_NIC) {
@@ -194,7 +190,7 @@ static void put_children(struct writer *writer, const struct topo_node *parent)
             close_list(writer);
         if (!last || last->kind != node->kind) {
             word(writer, keys[node->kind]);
-            open_list(writer, false);
+            open_list(writer, YAML_BLOCK_SEQUENCE_STYLE);
         }
         write_node(writer, node);
         last = node;
@@ -235,11 +231,11 @@ static void put_pins(struct writer *writer, const struct topo_filter *filter)
             continue;
         if (!open) {
             word(writer, "pins");
-            open_map(writer, false);
+            open_map(writer, YAML_BLOCK_MAPPING_STYLE);
             open = true;
         }
         quoted(writer, gpu->bus ? topo_bus_text(gpu->bus, id) : topo_label(gpu, id));
-        open_list(writer, true);
+        open_list(writer, YAML_FLOW_SEQUENCE_STYLE);
         for (int j = 0; j < count; j++) {
             if (filtered)
                 put_choice(writer, gpu, choice->nics[j]);
@@ -278,13 +274,13 @@ bool topo_write_yaml(FILE *out, const struct topo *topo, const struct topo_filte
     yaml_emitter_set_width(&writer->yaml, -1);
     emit(writer, yaml_stream_start_event_initialize(&writer->event, YAML_UTF8_ENCODING));
     emit(writer, yaml_document_start_event_initialize(&writer->event, NULL, NULL, NULL, 1));
-    open_map(writer, false);
+    open_map(writer, YAML_BLOCK_MAPPING_STYLE);
     put_int(writer, "version", TOPO_YAML_VERSION);
     word(writer, "hosts");
-    open_list(writer, false);
+    open_list(writer, YAML_BLOCK_SEQUENCE_STYLE);
     for (size_t i = 0; i < topo->host_count; i++) {
         writer->host = topo->hosts[i];
-        open_map(writer, false);
+        open_map(writer, YAML_BLOCK_MAPPING_STYLE);
         put_name(writer, writer->host);
         put_children(writer, NULL);
         put_pins(writer, filter);
