@@ -1,6 +1,6 @@
 # It has NVIDIA's file name, so it lives in a folder that the loader never searches unasked.
 add_library(gdactl-nccl SHARED
-  calls.c cuda.c group.c interfaces.c life.c memory.c queries.c report.c task.c unsupported.c)
+  calls.c cuda.c group.c init.c interfaces.c memory.c queries.c report.c task.c unsupported.c)
 target_include_directories(gdactl-nccl PUBLIC include)
 target_link_libraries(gdactl-nccl PRIVATE gdactl-ctrl Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-nccl exports.map)

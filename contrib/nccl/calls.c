@@ -25,10 +25,10 @@ static ncclResult_t check(const char *call, struct ncclComm *comm, const struct 
     return ncclSuccess;
 }
 
-static ncclResult_t issue(const char *call, const struct kind *kind, struct ncclComm *comm,
+static ncclResult_t issue(const char *call, const struct task_kind *kind, struct ncclComm *comm,
                           struct data_call data)
 {
-    TRY(group_note(check(call, comm, &data)));
+    TRY(group_record(check(call, comm, &data)));
     /* gdactl takes NULL for the thread's own stream where ranks share a process. */
     data.stream = data.stream ? data.stream : LEGACY_STREAM;
     return submit(&(struct task){.call = call, .kind = kind, .comm = comm, .data = data});
@@ -48,7 +48,7 @@ static ncclResult_t issue(const char *call, const struct kind *kind, struct nccl
         return result_of(task->call, function(data->send, data->recv, data->count, __VA_ARGS__,    \
                                               task->comm->inner, data->stream));                   \
     }                                                                                              \
-    static const struct kind name = {.run = run_##name, .launches = true};
+    static const struct task_kind name = {.run = run_##name, .launches = true};
 
 /* Moves slice r of the root's buffer from or to rank r. */
 static gda_status with_root(const void *send, void *recv, size_t count, gda_type type, int root,
@@ -138,16 +138,18 @@ ncclResult_t ncclScatter(const void *send, void *recv, size_t count, ncclDataTyp
     return ISSUE(scatter, send, recv, .peer = root);
 }
 
-/* One kernel runs them all, on the first's stream. The others lead into it, and then follow it. */
-static ncclResult_t tie_streams(const struct task *first, bool follow)
+/* One kernel runs them all, on the first's stream. It waits for the other streams, and they for it.
+ */
+static ncclResult_t order_streams(const struct task *first, bool follow)
 {
     cudaStream_t main = first->data.stream, previous = main;
 
-    for (const struct task *task = first; task && first->comm->device >= 0; task = task->more) {
+    for (const struct task *task = first; task && first->comm->device >= 0;
+         task = task->next_transfer) {
         cudaStream_t other = task->data.stream;
         if (other != main && other != previous)
-            TRY(cuda_follow(task->call, first->comm->device, follow ? other : main,
-                            follow ? main : other));
+            TRY(cuda_stream_wait(task->call, first->comm->device, follow ? other : main,
+                                 follow ? main : other));
         previous = other;
     }
     return ncclSuccess;
@@ -157,13 +159,13 @@ static ncclResult_t run_transfers(struct task *first)
 {
     size_t count = 1;
 
-    for (const struct task *task = first->more; task; task = task->more)
+    for (const struct task *task = first->next_transfer; task; task = task->next_transfer)
         count++;
-    TRY(tie_streams(first, false));
+    TRY(order_streams(first, false));
     gda_transfer *list = malloc(count * sizeof *list), *next = list;
     if (!list)
         return FAIL(ncclSystemError, first->call, "out of host memory");
-    for (const struct task *task = first; task; task = task->more) {
+    for (const struct task *task = first; task; task = task->next_transfer) {
         const struct data_call *data = &task->data;
         *next++ = (gda_transfer){data->recv, data->count, data->type, data->peer, data->receives};
     }
@@ -173,10 +175,10 @@ static ncclResult_t run_transfers(struct task *first)
                               first->comm->inner, first->data.stream);
     free(list);
     TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
-    return tie_streams(first, true);
+    return order_streams(first, true);
 }
 
-const struct kind transfers = {.run = run_transfers, .launches = true};
+const struct task_kind transfers = {.run = run_transfers, .launches = true};
 
 ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream)
@@ -205,7 +207,7 @@ static ncclResult_t run_destroy_op(struct task *task)
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
                                       ncclScalarResidence_t where, ncclComm_t comm)
 {
-    static const struct kind kind = {.run = run_create_op};
+    static const struct task_kind kind = {.run = run_create_op};
     struct task task = {__func__, &kind, comm,
                         .premul = {scalar, (gda_type)type, (gda_scalar)where, GDA_SUM}};
 
@@ -220,9 +222,9 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
 /* In a group it takes its turn, after the collectives that use the operation. */
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
 {
-    static const struct kind kind = {.run = run_destroy_op, .launches = true};
+    static const struct task_kind kind = {.run = run_destroy_op, .launches = true};
 
     if (!comm)
-        return group_note(FAIL(ncclInvalidArgument, __func__, "comm is NULL"));
+        return group_record(FAIL(ncclInvalidArgument, __func__, "comm is NULL"));
     return submit(&(struct task){__func__, &kind, comm, .premul.op = (gda_op)op});
 }

@@ -1,3 +1,4 @@
+/* Loads the CUDA driver with dlopen, and calls it in the primary context of a device. */
 #include "contrib/nccl/cuda.h"
 
 #include <dlfcn.h>
@@ -94,7 +95,8 @@ ncclResult_t cuda_free(const char *call, void *pointer)
     return leave(DRIVER(cuMemFree_v2, pointer));
 }
 
-ncclResult_t cuda_follow(const char *call, int device, cudaStream_t follower, cudaStream_t leader)
+ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
+                              cudaStream_t awaited)
 {
     void *event = NULL;
 
@@ -102,9 +104,9 @@ ncclResult_t cuda_follow(const char *call, int device, cudaStream_t follower, cu
     ncclResult_t result = DRIVER(cuEventCreate, &event, EVENT_DISABLE_TIMING);
     if (result != ncclSuccess)
         return leave(result);
-    result = DRIVER(cuEventRecord, event, leader);
+    result = DRIVER(cuEventRecord, event, awaited);
     if (result == ncclSuccess)
-        result = DRIVER(cuStreamWaitEvent, follower, event, 0);
+        result = DRIVER(cuStreamWaitEvent, waiter, event, 0);
     driver.cuEventDestroy_v2(event);
     return leave(result);
 }

@@ -17,7 +17,8 @@ int cuda_device(void);
 ncclResult_t cuda_alloc(const char *call, size_t bytes, void **pointer);
 ncclResult_t cuda_free(const char *call, void *pointer);
 
-/* Makes `follower` wait for what `leader` holds now. */
-ncclResult_t cuda_follow(const char *call, int device, cudaStream_t follower, cudaStream_t leader);
+/* Makes `waiter` wait for what `awaited` holds now. */
+ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
+                              cudaStream_t awaited);
 
 #endif

@@ -1,7 +1,7 @@
 /* Collects a thread's calls between ncclGroupStart and ncclGroupEnd, and starts them together. */
 #include "contrib/nccl/task.h"
 
-static _Thread_local struct group {
+static _Thread_local struct call_group {
     int depth;
     ncclResult_t error;
     struct task *first, *last;
@@ -18,7 +18,7 @@ static ncclResult_t combine(ncclResult_t earlier, ncclResult_t later)
     return is_error(earlier) || later == ncclSuccess ? earlier : later;
 }
 
-ncclResult_t group_note(ncclResult_t result)
+ncclResult_t group_record(ncclResult_t result)
 {
     if (open_group.depth && is_error(result))
         open_group.error = combine(open_group.error, result);
@@ -27,45 +27,45 @@ ncclResult_t group_note(ncclResult_t result)
 
 ncclResult_t submit(struct task *task)
 {
-    if (!open_group.depth && !task->kind->settle)
+    if (!open_group.depth && !task->kind->finish)
         return task_perform(task);
 
-    struct task *kept = task_keep(task);
-    if (!kept) {
+    struct task *copy = task_copy(task);
+    if (!copy) {
         if (task->kind->cancel)
             task->kind->cancel(task);
-        return group_note(FAIL(ncclSystemError, task->call, "out of host memory"));
+        return group_record(FAIL(ncclSystemError, task->call, "out of host memory"));
     }
     ncclGroupStart();
-    *(open_group.last ? &open_group.last->next_in_group : &open_group.first) = kept;
-    open_group.last = kept;
+    *(open_group.last ? &open_group.last->next_in_group : &open_group.first) = copy;
+    open_group.last = copy;
     return ncclGroupEnd();
 }
 
 /* Takes a communicator's sends and receives out of the list, up to a task that may free their
- * buffers or the communicator. They go back as one task, after its collectives. Returns the link
+ * buffers or the communicator. They go back as one task, after its collectives. Returns the slot
  * at which to look for more. */
 static struct task **join_transfers(struct task **first)
 {
-    struct task *joined = *first, *last = joined, **link = first, **place = first;
+    struct task *joined = *first, *last = joined, **slot = first, **insert_at = first;
 
     *first = joined->next_in_group;
-    while (*link && ((*link)->comm != joined->comm || (*link)->kind->launches)) {
-        struct task *task = *link;
+    while (*slot && ((*slot)->comm != joined->comm || (*slot)->kind->launches)) {
+        struct task *task = *slot;
         if (task->comm == joined->comm && task->kind == &transfers) {
-            *link = task->next_in_group;
-            last = last->more = task;
+            *slot = task->next_in_group;
+            last = last->next_transfer = task;
         } else {
-            link = &task->next_in_group;
-            place = task->comm == joined->comm ? link : place;
+            slot = &task->next_in_group;
+            insert_at = task->comm == joined->comm ? slot : insert_at;
         }
     }
-    joined->next_in_group = *place;
-    *place = joined;
-    return place == first ? &joined->next_in_group : first;
+    joined->next_in_group = *insert_at;
+    *insert_at = joined;
+    return insert_at == first ? &joined->next_in_group : first;
 }
 
-/* One thread may stand for several ranks, which then must all be able to wait at once. */
+/* One thread may drive several ranks, which then must all be able to wait at once. */
 static bool needs_threads(const struct task *first)
 {
     bool several = false, waits = false;
@@ -81,24 +81,24 @@ static ncclResult_t run_group(struct task *first)
 {
     ncclResult_t result = ncclSuccess;
 
-    for (struct task **link = &first; *link;)
-        link = (*link)->kind == &transfers ? join_transfers(link) : &(*link)->next_in_group;
+    for (struct task **slot = &first; *slot;)
+        slot = (*slot)->kind == &transfers ? join_transfers(slot) : &(*slot)->next_in_group;
 
     bool threads = needs_threads(first);
     for (struct task *task = first; task; task = task->next_in_group) {
-        task->accompanied = first->next_in_group != NULL;
-        if (threads || task->kind->settle)
+        task->grouped = first->next_in_group != NULL;
+        if (threads || task->kind->finish)
             task_post(task);
         else
             result = combine(result, task_perform(task));
     }
     for (struct task *task = first, *next; task; task = next) {
         next = task->next_in_group;
-        if (task->kind->settle)
-            result = combine(result, task->kind->settle(task));
+        if (task->kind->finish)
+            result = combine(result, task->kind->finish(task));
         else if (threads)
             result = combine(result, task_await(task, -1));
-        task_drop(task);
+        task_release(task);
     }
     return result;
 }
@@ -116,18 +116,18 @@ ncclResult_t ncclGroupEnd(void)
     if (--open_group.depth)
         return ncclSuccess;
 
-    struct group group = open_group;
-    open_group = (struct group){0};
-    for (struct task **link = &group.first; group.error != ncclSuccess && *link;) {
-        struct task *task = *link;
-        if (task->kind->inevitable) {
-            link = &task->next_in_group;
+    struct call_group group = open_group;
+    open_group = (struct call_group){0};
+    for (struct task **slot = &group.first; group.error != ncclSuccess && *slot;) {
+        struct task *task = *slot;
+        if (task->kind->always_runs) {
+            slot = &task->next_in_group;
             continue;
         }
-        *link = task->next_in_group;
+        *slot = task->next_in_group;
         if (task->kind->cancel)
             task->kind->cancel(task);
-        task_drop(task);
+        task_release(task);
     }
     return combine(group.error, run_group(group.first));
 }
@@ -138,7 +138,7 @@ ncclResult_t ncclGroupSimulateEnd(void *estimate)
 {
     (void)estimate;
     if (open_group.depth) {
-        group_note(ncclInvalidUsage);
+        group_record(ncclInvalidUsage);
         ncclGroupEnd();
     }
     return FAIL(ncclInvalidUsage, __func__, "gdactl does not support this call");

@@ -1,3 +1,4 @@
+/* Applies GDA_INTERFACE or NCCL_SOCKET_IFNAME to the interfaces of this host. */
 #include "contrib/nccl/interfaces.h"
 
 #include <errno.h>

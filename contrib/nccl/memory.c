@@ -1,4 +1,4 @@
-/* Allocation and registration. */
+/* ncclMemAlloc, and the registration of buffers and windows. */
 #include "contrib/nccl/memory.h"
 
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include "contrib/nccl/cuda.h"
 
 /* How long ncclCommWindowDeregister waits for the peers before it leaves that to the next call. */
-#define PATIENCE_SECONDS 1
+#define DEREGISTER_TIMEOUT_SECONDS 1
 
 struct ncclWindow_vidmem {
     gda_window *window; /* NULL for a buffer of ncclCommRegister */
@@ -35,8 +35,8 @@ ncclResult_t ncclMemFree(void *pointer)
     return ncclSuccess;
 }
 
-static ncclResult_t remember(const char *call, struct ncclComm *comm, gda_window *window,
-                             ncclWindow_t *handle)
+static ncclResult_t add_handle(const char *call, struct ncclComm *comm, gda_window *window,
+                               ncclWindow_t *handle)
 {
     ncclWindow_t made = malloc(sizeof *made);
 
@@ -50,24 +50,24 @@ static ncclResult_t remember(const char *call, struct ncclComm *comm, gda_window
 }
 
 /* Takes a handle off the communicator's list, if it is there and of that sort. */
-static ncclResult_t withdraw(const char *call, struct ncclComm *comm, ncclWindow_t handle,
-                             bool is_window)
+static ncclResult_t remove_handle(const char *call, struct ncclComm *comm, ncclWindow_t handle,
+                                  bool is_window)
 {
-    ncclWindow_t *link = &comm->registered;
+    ncclWindow_t *slot = &comm->registered;
 
     pthread_mutex_lock(&comm->lock);
-    while (*link && *link != handle)
-        link = &(*link)->next;
-    bool found = *link && (handle->window != NULL) == is_window;
+    while (*slot && *slot != handle)
+        slot = &(*slot)->next;
+    bool found = *slot && (handle->window != NULL) == is_window;
     if (found)
-        *link = handle->next;
+        *slot = handle->next;
     pthread_mutex_unlock(&comm->lock);
     return found ? ncclSuccess
                  : FAIL(ncclInvalidArgument, call, "%p is not registered with this communicator",
                         (void *)handle);
 }
 
-void memory_forget(struct ncclComm *comm)
+void memory_free_handles(struct ncclComm *comm)
 {
     for (ncclWindow_t next; comm->registered; comm->registered = next) {
         next = comm->registered->next;
@@ -81,18 +81,18 @@ static ncclResult_t run_register(struct task *task)
 
     TRY(result_of(task->call, gda_window_register(task->comm->inner, task->window.base,
                                                   task->window.bytes, &window)));
-    return remember(task->call, task->comm, window, task->window.out);
+    return add_handle(task->call, task->comm, window, task->window.out);
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *base, size_t bytes, ncclWindow_t *window,
                                     int flags)
 {
-    static const struct kind kind = {.run = run_register};
+    static const struct task_kind kind = {.run = run_register};
 
     (void)flags; /* they promise symmetry, of which gdactl needs none */
-    TRY(group_note(comm_check(__func__, comm)));
+    TRY(group_record(comm_check(__func__, comm)));
     if (!window)
-        return group_note(FAIL(ncclInvalidArgument, __func__, "window is NULL"));
+        return group_record(FAIL(ncclInvalidArgument, __func__, "window is NULL"));
     *window = NULL;
     return submit(&(struct task){__func__, &kind, comm, .window = {base, bytes, window}});
 }
@@ -106,22 +106,22 @@ static ncclResult_t run_deregister(struct task *task)
 }
 
 /* NCCL's call is local: one thread makes it for rank after rank, and PyTorch before it aborts. */
-static ncclResult_t settle_deregister(struct task *task)
+static ncclResult_t finish_deregister(struct task *task)
 {
-    task_await(task, task->behind ? 0 : PATIENCE_SECONDS);
+    task_await(task, task->queued ? 0 : DEREGISTER_TIMEOUT_SECONDS);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
 {
-    static const struct kind kind = {
-        .run = run_deregister, .settle = settle_deregister, .inevitable = true};
+    static const struct task_kind kind = {
+        .run = run_deregister, .finish = finish_deregister, .always_runs = true};
 
     if (!comm)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (!window)
         return ncclSuccess;
-    TRY(withdraw(__func__, comm, window, true));
+    TRY(remove_handle(__func__, comm, window, true));
     struct task task = {__func__, &kind, comm, .freed = window->window};
     free(window);
     return submit(&task);
@@ -134,7 +134,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *base, size_t bytes, void **
     TRY(comm_check(__func__, comm));
     if (!handle || (!base && bytes))
         return FAIL(ncclInvalidArgument, __func__, "base or handle is NULL");
-    TRY(remember(__func__, comm, NULL, &made));
+    TRY(add_handle(__func__, comm, NULL, &made));
     *handle = made;
     return ncclSuccess;
 }
@@ -144,7 +144,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
     if (!comm)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (handle)
-        TRY(withdraw(__func__, comm, handle, false));
+        TRY(remove_handle(__func__, comm, handle, false));
     free(handle);
     return ncclSuccess;
 }

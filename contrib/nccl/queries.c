@@ -1,4 +1,4 @@
-/* What any thread may ask of a communicator, at any time. */
+/* Queries on a communicator, which any thread may make at any time. */
 #include "contrib/nccl/task.h"
 
 static ncclResult_t check(const char *call, const struct ncclComm *comm, const void *answer)

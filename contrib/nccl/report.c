@@ -1,3 +1,4 @@
+/* NCCL's last error, error strings and version, and the log that NCCL_DEBUG turns on. */
 #include "contrib/nccl/report.h"
 
 #include <pthread.h>

@@ -1,10 +1,11 @@
+/* A communicator's queue of tasks, and the worker thread that drains it. */
 #include "contrib/nccl/task.h"
 
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 
-struct ncclComm *comm_new(int rank, int size, int device, uint64_t family)
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
 {
     struct ncclComm *comm = malloc(sizeof *comm);
     pthread_condattr_t attributes;
@@ -15,8 +16,8 @@ struct ncclComm *comm_new(int rank, int size, int device, uint64_t family)
         .rank = rank,
         .size = size,
         .device = device,
-        .holders = 1,
-        .family = family,
+        .refs = 1,
+        .hash = hash,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .state = ncclInProgress,
     };
@@ -27,9 +28,9 @@ struct ncclComm *comm_new(int rank, int size, int device, uint64_t family)
     return comm;
 }
 
-void comm_drop(struct ncclComm *comm)
+void comm_release(struct ncclComm *comm)
 {
-    if (--comm->holders)
+    if (--comm->refs)
         return;
     pthread_cond_destroy(&comm->changed);
     pthread_mutex_destroy(&comm->lock);
@@ -41,33 +42,33 @@ ncclResult_t comm_check(const char *call, struct ncclComm *comm)
     if (!comm)
         return FAIL(ncclInvalidArgument, call, "comm is NULL");
     pthread_mutex_lock(&comm->lock);
-    const char *fault = comm->state == ncclInProgress ? "is still being set up"
-                        : comm->state != ncclSuccess  ? "could not be set up"
-                        : comm->finalized             ? "has been finalized"
-                                                      : NULL;
+    const char *problem = comm->state == ncclInProgress ? "is still being set up"
+                          : comm->state != ncclSuccess  ? "could not be set up"
+                          : comm->finalized             ? "has been finalized"
+                                                        : NULL;
     pthread_mutex_unlock(&comm->lock);
-    return fault ? FAIL(ncclInvalidUsage, call, "the communicator %s", fault) : ncclSuccess;
+    return problem ? FAIL(ncclInvalidUsage, call, "the communicator %s", problem) : ncclSuccess;
 }
 
-struct task *task_keep(const struct task *task)
+struct task *task_copy(const struct task *task)
 {
-    struct task *kept = malloc(sizeof *kept);
+    struct task *copy = malloc(sizeof *copy);
 
-    if (kept) {
-        *kept = *task;
-        kept->holders = 1;
-        kept->comm->holders++;
+    if (copy) {
+        *copy = *task;
+        copy->refs = 1;
+        copy->comm->refs++;
     }
-    return kept;
+    return copy;
 }
 
-void task_drop(struct task *task)
+void task_release(struct task *task)
 {
-    while (task && --task->holders == 0) {
-        struct task *more = task->more;
-        comm_drop(task->comm);
+    while (task && --task->refs == 0) {
+        struct task *next = task->next_transfer;
+        comm_release(task->comm);
         free(task);
-        task = more;
+        task = next;
     }
 }
 
@@ -76,10 +77,10 @@ static ncclResult_t run(struct task *task)
     gda_comm *inner = task->comm->inner;
 
     /* Another thread may have aborted it while the task waited, or sat in its group. */
-    if (!inner && !task->kind->settle)
+    if (!inner && !task->kind->finish)
         return FAIL(ncclInvalidUsage, task->call, "the communicator has been freed");
     ncclResult_t result = task->kind->run(task);
-    if (result != ncclSuccess && task->accompanied && task->kind->launches)
+    if (result != ncclSuccess && task->grouped && task->kind->launches)
         gda_comm_abort(inner, ncclGetLastError(NULL));
     return result;
 }
@@ -95,7 +96,7 @@ static struct task *advance(struct ncclComm *comm)
     return next;
 }
 
-static void *work(void *first)
+static void *run_queue(void *first)
 {
     for (struct task *task = first, *next; task; task = next) {
         struct ncclComm *comm = task->comm;
@@ -106,7 +107,7 @@ static void *work(void *first)
         task->done = true;
         next = advance(comm);
         pthread_mutex_unlock(&comm->lock);
-        task_drop(task);
+        task_release(task);
     }
     return NULL;
 }
@@ -119,10 +120,10 @@ static void start_worker(struct task *first)
 
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, work, first);
+    int error = pthread_create(&thread, NULL, run_queue, first);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error)
-        work(first);
+        run_queue(first);
     else
         pthread_detach(thread);
 }
@@ -131,7 +132,7 @@ ncclResult_t task_perform(struct task *task)
 {
     struct ncclComm *comm = task->comm;
 
-    comm->holders++;
+    comm->refs++;
     pthread_mutex_lock(&comm->lock);
     while (comm->busy)
         pthread_cond_wait(&comm->changed, &comm->lock);
@@ -145,7 +146,7 @@ ncclResult_t task_perform(struct task *task)
     pthread_mutex_unlock(&comm->lock);
     if (next)
         start_worker(next);
-    comm_drop(comm);
+    comm_release(comm);
     return result;
 }
 
@@ -154,15 +155,15 @@ void task_post(struct task *task)
     struct ncclComm *comm = task->comm;
     struct task **end = &comm->queue;
 
-    task->holders++;
+    task->refs++;
     pthread_mutex_lock(&comm->lock);
-    bool behind = task->behind = comm->busy;
+    bool queued = task->queued = comm->busy;
     while (*end)
         end = &(*end)->next_in_queue;
-    *end = behind ? task : NULL;
+    *end = queued ? task : NULL;
     comm->busy = true;
     pthread_mutex_unlock(&comm->lock);
-    if (!behind)
+    if (!queued)
         start_worker(task);
 }
 

@@ -14,10 +14,10 @@
 
 struct ncclComm {
     int rank, size, device;
-    atomic_int holders; /* the program, and each of its tasks that is kept */
+    atomic_int refs; /* one for the program, and one for each copied task */
 
-    /* The same for all ranks of one communicator. life.c guards `next` and `leaving`. */
-    uint64_t family, splits;
+    /* `hash` is the same on all ranks, like NCCL's commHash. init.c guards `next` and `leaving`. */
+    uint64_t hash, splits;
     struct ncclComm *next;
     bool leaving;
 
@@ -34,14 +34,14 @@ struct ncclComm {
 
 struct task;
 
-struct kind {
+struct task_kind {
     ncclResult_t (*run)(struct task *task);
     /* Optional. The task then never runs on the caller's thread, and this does any waiting. */
-    ncclResult_t (*settle)(struct task *task);
-    /* Optional. Is called in place of both, if the task's group is dropped. */
+    ncclResult_t (*finish)(struct task *task);
+    /* Optional. Is called in place of both, if the task's group has failed. */
     void (*cancel)(struct task *task);
-    bool launches;   /* on a GPU it only queues a kernel, and waits for no peer */
-    bool inevitable; /* it frees something, and runs even if its group is dropped */
+    bool launches;    /* on a GPU it only queues a kernel, and waits for no peer */
+    bool always_runs; /* it frees something, and runs even if its group has failed */
 };
 
 struct data_call {
@@ -57,7 +57,7 @@ struct data_call {
 
 struct task {
     const char *call;
-    const struct kind *kind;
+    const struct task_kind *kind;
     struct ncclComm *comm;
     union {
         struct data_call data;
@@ -84,28 +84,29 @@ struct task {
         gda_window *freed;
     };
 
-    struct task *more; /* a group's later sends and receives on this communicator */
-    bool accompanied;  /* by other tasks, which may wait for ever if this one is refused */
-    bool behind;       /* it had to wait for earlier tasks */
-    bool done;         /* guarded by the communicator's lock, with `result` */
+    struct task *next_transfer; /* a group's later sends and receives on this communicator */
+    bool grouped;               /* with other tasks, which may hang if this one fails */
+    bool queued;                /* it had to wait for earlier tasks */
+    bool done;                  /* guarded by the communicator's lock, with `result` */
     ncclResult_t result;
-    atomic_int holders;
+    atomic_int refs;
     struct task *next_in_group, *next_in_queue;
 };
 
 /* Returns NULL without memory. */
-struct ncclComm *comm_new(int rank, int size, int device, uint64_t family);
-void comm_drop(struct ncclComm *comm);
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash);
+void comm_release(struct ncclComm *comm);
 
 /* Fails unless the communicator takes calls. */
 ncclResult_t comm_check(const char *call, struct ncclComm *comm);
 
 /* Copies a task, so that it can outlive its call. Returns NULL without memory. */
-struct task *task_keep(const struct task *task);
-void task_drop(struct task *task);
+struct task *task_copy(const struct task *task);
+void task_release(struct task *task);
 
+/* Runs it on the calling thread, after those that are queued. */
 ncclResult_t task_perform(struct task *task);
-/* For a task that is kept. */
+/* Queues a copied task for the worker thread. */
 void task_post(struct task *task);
 /* Returns its result, or ncclInProgress after that many seconds; a negative number never ends. */
 ncclResult_t task_await(struct task *task, int seconds);
@@ -113,9 +114,9 @@ ncclResult_t task_await(struct task *task, int seconds);
 /* group.c: runs the task, or adds it to this thread's open group. */
 ncclResult_t submit(struct task *task);
 /* Returns `result`, and makes the open group fail if that is an error. */
-ncclResult_t group_note(ncclResult_t result);
+ncclResult_t group_record(ncclResult_t result);
 
 /* calls.c: sends and receives, which a group joins into one task for each communicator. */
-extern const struct kind transfers;
+extern const struct task_kind transfers;
 
 #endif

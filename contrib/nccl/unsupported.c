@@ -4,7 +4,7 @@
  */
 #include "contrib/nccl/report.h"
 
-struct team {
+struct nccl_team {
     int size, rank, stride;
 };
 
@@ -52,6 +52,6 @@ REFUSE(ncclLsaBarrierCreateRequirement)
 REFUSE_WITH(int, ncclLLA2ACalcSlots, -1)
 REFUSE_WITH(int, ncclTeamRankToLsa, -1)
 REFUSE_WITH(int, ncclTeamRankToWorld, -1)
-REFUSE_WITH(struct team, ncclTeamLsa, (struct team){0})
-REFUSE_WITH(struct team, ncclTeamRail, (struct team){0})
-REFUSE_WITH(struct team, ncclTeamWorld, (struct team){0})
+REFUSE_WITH(struct nccl_team, ncclTeamLsa, (struct nccl_team){0})
+REFUSE_WITH(struct nccl_team, ncclTeamRail, (struct nccl_team){0})
+REFUSE_WITH(struct nccl_team, ncclTeamWorld, (struct nccl_team){0})

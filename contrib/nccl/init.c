@@ -1,4 +1,4 @@
-/* Makes, splits and ends communicators. */
+/* Creates, splits, finalizes, destroys and aborts communicators. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,36 +14,36 @@ _Static_assert(sizeof(ncclUniqueId) == sizeof(gda_job_id), "an id is a job's id"
 /* The communicators of this process. */
 static struct {
     pthread_mutex_t lock;
-    pthread_cond_t shrunk;
+    pthread_cond_t removed;
     struct ncclComm *first;
-} living = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL};
+} live_comms = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL};
 
-static void enlist(struct ncclComm *comm)
+static void list_add(struct ncclComm *comm)
 {
-    pthread_mutex_lock(&living.lock);
-    comm->next = living.first;
-    living.first = comm;
-    pthread_mutex_unlock(&living.lock);
+    pthread_mutex_lock(&live_comms.lock);
+    comm->next = live_comms.first;
+    live_comms.first = comm;
+    pthread_mutex_unlock(&live_comms.lock);
 }
 
-static void delist(struct ncclComm *comm)
+static void list_remove(struct ncclComm *comm)
 {
-    pthread_mutex_lock(&living.lock);
-    struct ncclComm **link = &living.first;
-    while (*link && *link != comm)
-        link = &(*link)->next;
-    if (*link)
-        *link = comm->next;
-    pthread_cond_broadcast(&living.shrunk);
-    pthread_mutex_unlock(&living.lock);
+    pthread_mutex_lock(&live_comms.lock);
+    struct ncclComm **slot = &live_comms.first;
+    while (*slot && *slot != comm)
+        slot = &(*slot)->next;
+    if (*slot)
+        *slot = comm->next;
+    pthread_cond_broadcast(&live_comms.removed);
+    pthread_mutex_unlock(&live_comms.lock);
 }
 
 /* With the list's lock held. */
-static bool family_has(uint64_t family, bool leaving)
+static bool has_rank(uint64_t hash, bool leaving)
 {
-    const struct ncclComm *comm = living.first;
+    const struct ncclComm *comm = live_comms.first;
 
-    while (comm && (comm->family != family || comm->leaving != leaving))
+    while (comm && (comm->hash != hash || comm->leaving != leaving))
         comm = comm->next;
     return comm != NULL;
 }
@@ -54,7 +54,7 @@ static uint64_t mix(uint64_t hash, uint64_t number)
     return (hash ^ number) * UINT64_C(0x100000001b3);
 }
 
-static uint64_t family_of(const ncclUniqueId *id)
+static uint64_t hash_of(const ncclUniqueId *id)
 {
     uint64_t hash = 1;
 
@@ -63,7 +63,7 @@ static uint64_t family_of(const ncclUniqueId *id)
     return hash;
 }
 
-static void set_up(struct ncclComm *comm, gda_comm *inner, ncclResult_t state)
+static void end_setup(struct ncclComm *comm, gda_comm *inner, ncclResult_t state)
 {
     pthread_mutex_lock(&comm->lock);
     comm->inner = inner;
@@ -115,18 +115,18 @@ static ncclResult_t run_init(struct task *task)
     gda_comm *inner = NULL;
     ncclResult_t result = join(task, &inner);
 
-    set_up(task->comm, inner, result);
+    end_setup(task->comm, inner, result);
     return result;
 }
 
 static void cancel_init(struct task *task)
 {
     *task->init.out = NULL;
-    delist(task->comm);
-    comm_drop(task->comm);
+    list_remove(task->comm);
+    comm_release(task->comm);
 }
 
-static ncclResult_t settle_init(struct task *task)
+static ncclResult_t finish_init(struct task *task)
 {
     ncclResult_t result = task->init.blocking ? task_await(task, -1) : ncclInProgress;
 
@@ -145,7 +145,7 @@ static ncclResult_t check_config(const char *call, const ncclConfig_t *config)
     return ncclSuccess;
 }
 
-struct joiner {
+struct init_args {
     int rank, size;
     int device; /* or -1 for the calling thread's */
     const ncclUniqueId *ids;
@@ -153,34 +153,35 @@ struct joiner {
     const ncclConfig_t *config;
 };
 
-static ncclResult_t init(const char *call, struct joiner who, ncclComm_t *out)
+static ncclResult_t init(const char *call, struct init_args args, ncclComm_t *out)
 {
-    static const struct kind kind = {.run = run_init, .settle = settle_init, .cancel = cancel_init};
+    static const struct task_kind kind = {
+        .run = run_init, .finish = finish_init, .cancel = cancel_init};
     struct task task = {call, &kind, .init.out = out};
     const char *memory = getenv("GDA_MEMORY");
 
-    if (!out || !who.ids)
+    if (!out || !args.ids)
         return FAIL(ncclInvalidArgument, call, "comm or ids is NULL");
     *out = NULL;
-    if (who.rank < 0 || who.rank >= who.size)
+    if (args.rank < 0 || args.rank >= args.size)
         return FAIL(ncclInvalidArgument, call, "there is no rank %d in a communicator of %d",
-                    who.rank, who.size);
-    if (who.id_count < 1 || who.id_count > who.size)
-        return FAIL(ncclInvalidArgument, call, "%d ids cannot serve %d ranks", who.id_count,
-                    who.size);
-    TRY(check_config(call, who.config));
+                    args.rank, args.size);
+    if (args.id_count < 1 || args.id_count > args.size)
+        return FAIL(ncclInvalidArgument, call, "%d ids cannot serve %d ranks", args.id_count,
+                    args.size);
+    TRY(check_config(call, args.config));
     if (!cuda_in_use() && memory && strcmp(memory, "gpu") == 0)
         return FAIL(ncclUnhandledCudaError, call, "GDA_MEMORY is gpu, but CUDA finds none");
 
-    task.init.blocking = !who.config || who.config->blocking;
-    task.init.has_spare = who.rank > 0 && who.rank < who.id_count;
-    memcpy(&task.init.id, who.ids, sizeof task.init.id);
-    memcpy(&task.init.spare, who.ids + (task.init.has_spare ? who.rank : 0), sizeof task.init.id);
-    int device = !cuda_in_use() ? -1 : who.device < 0 ? cuda_device() : who.device;
-    *out = task.comm = comm_new(who.rank, who.size, device, family_of(who.ids));
+    task.init.blocking = !args.config || args.config->blocking;
+    task.init.has_spare = args.rank > 0 && args.rank < args.id_count;
+    memcpy(&task.init.id, args.ids, sizeof task.init.id);
+    memcpy(&task.init.spare, args.ids + (task.init.has_spare ? args.rank : 0), sizeof task.init.id);
+    int device = !cuda_in_use() ? -1 : args.device < 0 ? cuda_device() : args.device;
+    *out = task.comm = comm_new(args.rank, args.size, device, hash_of(args.ids));
     if (!task.comm)
         return FAIL(ncclSystemError, call, "out of host memory");
-    enlist(task.comm);
+    list_add(task.comm);
     return submit(&task);
 }
 
@@ -195,19 +196,20 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
 {
-    return group_note(init(__func__, (struct joiner){rank, size, -1, &id, 1, NULL}, comm));
+    return group_record(init(__func__, (struct init_args){rank, size, -1, &id, 1, NULL}, comm));
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config)
 {
-    return group_note(init(__func__, (struct joiner){rank, size, -1, &id, 1, config}, comm));
+    return group_record(init(__func__, (struct init_args){rank, size, -1, &id, 1, config}, comm));
 }
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int id_count,
                                       ncclUniqueId *ids, ncclConfig_t *config)
 {
-    return group_note(init(__func__, (struct joiner){rank, size, -1, ids, id_count, config}, comm));
+    return group_record(
+        init(__func__, (struct init_args){rank, size, -1, ids, id_count, config}, comm));
 }
 
 static ncclResult_t init_all(const char *call, ncclComm_t *comms, int size, const int *devices)
@@ -223,7 +225,7 @@ static ncclResult_t init_all(const char *call, ncclComm_t *comms, int size, cons
     }
     TRY(result_of(call, gda_job_id_create("localhost", (gda_job_id *)&id)));
     for (int rank = 0; rank < size; rank++)
-        TRY(init(call, (struct joiner){rank, size, devices ? devices[rank] : rank, &id, 1, NULL},
+        TRY(init(call, (struct init_args){rank, size, devices ? devices[rank] : rank, &id, 1, NULL},
                  &comms[rank]));
     return ncclSuccess;
 }
@@ -231,7 +233,7 @@ static ncclResult_t init_all(const char *call, ncclComm_t *comms, int size, cons
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
 {
     ncclGroupStart();
-    ncclResult_t result = group_note(init_all(__func__, comms, size, devices));
+    ncclResult_t result = group_record(init_all(__func__, comms, size, devices));
     ncclResult_t ended = ncclGroupEnd();
     return result == ncclSuccess ? ended : result;
 }
@@ -239,7 +241,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
 static ncclResult_t run_split(struct task *task)
 {
     struct ncclComm *parent = task->comm;
-    uint64_t family = mix(mix(parent->family, ++parent->splits), (uint64_t)task->split.color);
+    uint64_t hash = mix(mix(parent->hash, ++parent->splits), (uint64_t)task->split.color);
     gda_comm *inner = NULL;
 
     TRY(result_of(task->call,
@@ -247,13 +249,13 @@ static ncclResult_t run_split(struct task *task)
     if (!inner)
         return ncclSuccess;
     struct ncclComm *part =
-        comm_new(gda_comm_rank(inner), gda_comm_size(inner), parent->device, family);
+        comm_new(gda_comm_rank(inner), gda_comm_size(inner), parent->device, hash);
     if (!part) {
         gda_comm_abort(inner, "out of host memory");
         return result_of(task->call, gda_comm_destroy(inner));
     }
-    set_up(part, inner, ncclSuccess);
-    enlist(part);
+    end_setup(part, inner, ncclSuccess);
+    list_add(part);
     *task->split.out = part;
     return ncclSuccess;
 }
@@ -261,13 +263,13 @@ static ncclResult_t run_split(struct task *task)
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part,
                            ncclConfig_t *config)
 {
-    static const struct kind kind = {.run = run_split};
+    static const struct task_kind kind = {.run = run_split};
 
     if (!part)
-        return group_note(FAIL(ncclInvalidArgument, __func__, "part is NULL"));
+        return group_record(FAIL(ncclInvalidArgument, __func__, "part is NULL"));
     *part = NULL;
-    TRY(group_note(comm_check(__func__, comm)));
-    TRY(group_note(check_config(__func__, config)));
+    TRY(group_record(comm_check(__func__, comm)));
+    TRY(group_record(check_config(__func__, config)));
     return submit(&(struct task){__func__, &kind, comm, .split = {color, key, part}});
 }
 
@@ -275,22 +277,22 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
 static ncclResult_t run_finalize(struct task *task)
 {
     struct ncclComm *comm = task->comm;
-    gda_transfer echo[] = {{.peer = comm->rank}, {.peer = comm->rank, .receive = true}};
+    gda_transfer to_self[] = {{.peer = comm->rank}, {.peer = comm->rank, .receive = true}};
 
     pthread_mutex_lock(&comm->lock);
     comm->finalized = true;
     pthread_mutex_unlock(&comm->lock);
-    TRY(result_of(task->call, gda_send_recv(echo, 2, NULL, comm->inner, THREAD_STREAM)));
+    TRY(result_of(task->call, gda_send_recv(to_self, 2, NULL, comm->inner, THREAD_STREAM)));
     return result_of(task->call, gda_comm_sync(comm->inner, THREAD_STREAM));
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
-    static const struct kind kind = {.run = run_finalize};
+    static const struct task_kind kind = {.run = run_finalize};
 
     if (!comm)
         return ncclSuccess;
-    TRY(group_note(comm_check(__func__, comm)));
+    TRY(group_record(comm_check(__func__, comm)));
     return submit(&(struct task){__func__, &kind, comm, .data = {0}});
 }
 
@@ -303,7 +305,7 @@ static ncclResult_t run_leave(struct task *task)
     gda_comm *inner = comm->inner;
     bool aborted = comm->aborted;
     comm->inner = NULL;
-    memory_forget(comm);
+    memory_free_handles(comm);
     pthread_mutex_unlock(&comm->lock);
 
     if (inner && gda_comm_activity(inner, &activity) == GDA_OK)
@@ -311,36 +313,36 @@ static ncclResult_t run_leave(struct task *task)
                     comm->size, (unsigned long long)activity.started,
                     (unsigned long long)activity.bytes);
     gda_status status = gda_job_leave(inner);
-    delist(comm);
+    list_remove(comm);
     return aborted ? ncclSuccess : result_of(task->call, status);
 }
 
 /* One thread may destroy rank after rank. So only a process's last rank waits, for them all. */
-static ncclResult_t settle_destroy(struct task *task)
+static ncclResult_t finish_destroy(struct task *task)
 {
     struct ncclComm *comm = task->comm;
 
-    pthread_mutex_lock(&living.lock);
+    pthread_mutex_lock(&live_comms.lock);
     comm->leaving = true;
-    bool last = !family_has(comm->family, false);
-    while (last && family_has(comm->family, true))
-        pthread_cond_wait(&living.shrunk, &living.lock);
-    pthread_mutex_unlock(&living.lock);
+    bool last = !has_rank(comm->hash, false);
+    while (last && has_rank(comm->hash, true))
+        pthread_cond_wait(&live_comms.removed, &live_comms.lock);
+    pthread_mutex_unlock(&live_comms.lock);
     ncclResult_t result = last ? task_await(task, -1) : ncclSuccess;
-    comm_drop(comm);
+    comm_release(comm);
     return result;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    static const struct kind kind = {
-        .run = run_leave, .settle = settle_destroy, .inevitable = true};
+    static const struct task_kind kind = {
+        .run = run_leave, .finish = finish_destroy, .always_runs = true};
 
     return comm ? submit(&(struct task){__func__, &kind, comm, .data = {0}}) : ncclSuccess;
 }
 
 /* A set-up that waits for a missing rank cannot be cut short, so it is left to end by itself. */
-static ncclResult_t settle_abort(struct task *task)
+static ncclResult_t finish_abort(struct task *task)
 {
     struct ncclComm *comm = task->comm;
 
@@ -348,16 +350,17 @@ static ncclResult_t settle_abort(struct task *task)
     bool setting_up = comm->state == ncclInProgress;
     pthread_mutex_unlock(&comm->lock);
     if (setting_up)
-        delist(comm);
+        list_remove(comm);
     else
         task_await(task, -1);
-    comm_drop(comm);
+    comm_release(comm);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    static const struct kind kind = {.run = run_leave, .settle = settle_abort, .inevitable = true};
+    static const struct task_kind kind = {
+        .run = run_leave, .finish = finish_abort, .always_runs = true};
 
     if (!comm)
         return ncclSuccess;
