@@ -2,7 +2,7 @@
 add_library(gdactl-nccl SHARED
   calls.c cuda.c group.c init.c interfaces.c memory.c queries.c report.c task.c unsupported.c)
 target_include_directories(gdactl-nccl PUBLIC include)
-target_link_libraries(gdactl-nccl PRIVATE gdactl-ctrl Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(gdactl-nccl PRIVATE gdactl-ctrl dataplane-base ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-nccl exports.map)
 target_link_options(gdactl-nccl PRIVATE LINKER:-z,nodelete) # its threads may outlive a dlclose
 set_target_properties(gdactl-nccl PROPERTIES

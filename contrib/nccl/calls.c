@@ -3,7 +3,7 @@
 
 #include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
-#include "dataplane/collectives/hooks.h"
+#include "dataplane/private.h"
 
 _Static_assert((gda_type)ncclFloat8e5m2 == GDA_FLOAT8_E5M2 && (gda_op)ncclAvg == GDA_AVG &&
                    (gda_scalar)ncclScalarHostImmediate == GDA_SCALAR_IMMEDIATE,
@@ -171,8 +171,7 @@ static ncclResult_t run_transfers(struct task *first)
     }
     /* NCCL leaves an overlap undefined but takes it, and nccl-tests times one. */
     gda_status status =
-        gda_private_send_recv(list, count, NULL, &(struct gda_order){.may_overlap = true},
-                              first->comm->inner, first->data.stream);
+        gda_private_send_recv_overlapping(list, count, first->comm->inner, first->data.stream);
     free(list);
     TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
     return order_streams(first, true);

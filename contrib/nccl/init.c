@@ -5,9 +5,10 @@
 #include "contrib/nccl/cuda.h"
 #include "contrib/nccl/interfaces.h"
 #include "contrib/nccl/memory.h"
+#include "dataplane/base/clock.h"
 
 /* NCCL's calls have no deadline, and its programs bring their own. */
-#define DEFAULT_TIMEOUT (UINT64_C(1000000000) * 24 * 60 * 60)
+#define DEFAULT_TIMEOUT (GDA_SECOND * 24 * 60 * 60)
 
 _Static_assert(sizeof(ncclUniqueId) == sizeof(gda_job_id), "an id is a job's id");
 

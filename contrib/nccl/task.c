@@ -2,8 +2,9 @@
 #include "contrib/nccl/task.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <stdlib.h>
+
+#include "dataplane/base/thread.h"
 
 struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
 {
@@ -112,20 +113,15 @@ static void *run_queue(void *first)
     return NULL;
 }
 
-/* The thread takes none of the program's signals. Where none can be had, the caller stands in. */
+/* If no thread can be started, the caller runs the queue itself. */
 static void start_worker(struct task *first)
 {
-    sigset_t all, before;
     pthread_t thread;
 
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, run_queue, first);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error)
-        run_queue(first);
-    else
+    if (gda_thread_start(run_queue, first, &thread) == GDA_OK)
         pthread_detach(thread);
+    else
+        run_queue(first);
 }
 
 ncclResult_t task_perform(struct task *task)

@@ -2,7 +2,7 @@ set(NCCL ${PROJECT_SOURCE_DIR}/contrib/nccl)
 set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
 
 gda_add_suite(nccl-units SOURCES units.c ${NCCL}/interfaces.c ${NCCL}/report.c
-  LIBRARIES gdactl-dataplane Threads::Threads)
+  ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c LIBRARIES dataplane-base gdactl-dataplane)
 target_include_directories(test-nccl-units PRIVATE ${NCCL}/include)
 target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free)
 

@@ -18,13 +18,12 @@ void rig_choose(int *argc, char ***argv)
 
 cudaStream_t rig_stream(const struct rig *rig)
 {
-    gda_dev_comm nobody = {0};
     gda_comm *inner = gda_nccl_comm(rig->comm);
     void *stream = NULL;
 
     MUST(rig->backend->stream_open(&stream));
     /* A stream that is first used while another rank's kernel spins can hang behind it. */
-    MUST(gda_private_launch(inner, GDA_KERNEL_BARRIER, 1, 1, &nobody, stream));
+    MUST(gda_private_stream_warm(inner, stream));
     MUST(gda_comm_sync(inner, stream));
     return stream;
 }

@@ -38,6 +38,8 @@ int fake_list(struct ifaddrs **ifap)
         {NULL, "docker0", IFF_UP, .ifa_addr = &four},
     };
 
+    for (struct ifaddrs *each = list; each; each = each->ifa_next)
+        each->ifa_netmask = each->ifa_addr;
     *ifap = list;
     return 0;
 }
