@@ -50,10 +50,16 @@ static ncclResult_t issue(const char *call, const struct task_kind *kind, struct
     }                                                                                              \
     static const struct task_kind name = {.run = run_##name, .launches = true};
 
+enum root_direction {
+    TO_ROOT,
+    FROM_ROOT,
+};
+
 /* Moves slice r of the root's buffer from or to rank r. */
 static gda_status with_root(const void *send, void *recv, size_t count, gda_type type, int root,
-                            bool gathers, gda_comm *comm, void *stream)
+                            enum root_direction direction, gda_comm *comm, void *stream)
 {
+    bool gathers = direction == TO_ROOT;
     size_t bytes = count * type_bytes[type], used = 0;
     int slices = gda_comm_rank(comm) == root ? gda_comm_size(comm) : 0;
     char *own = gathers ? (char *)send : recv, *whole = gathers ? recv : (char *)send;
@@ -81,8 +87,8 @@ COLLECTIVE(reduce_scatter, gda_reduce_scatter, data->type, data->op)
 COLLECTIVE(broadcast, gda_broadcast, data->type, data->peer)
 COLLECTIVE(all_gather, gda_all_gather, data->type)
 COLLECTIVE(all_to_all, gda_all_to_all, data->type)
-COLLECTIVE(gather, with_root, data->type, data->peer, true)
-COLLECTIVE(scatter, with_root, data->type, data->peer, false)
+COLLECTIVE(gather, with_root, data->type, data->peer, TO_ROOT)
+COLLECTIVE(scatter, with_root, data->type, data->peer, FROM_ROOT)
 
 ncclResult_t ncclAllReduce(const void *send, void *recv, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
@@ -138,18 +144,24 @@ ncclResult_t ncclScatter(const void *send, void *recv, size_t count, ncclDataTyp
     return ISSUE(scatter, send, recv, .peer = root);
 }
 
+enum stream_phase {
+    BEFORE_KERNEL,
+    AFTER_KERNEL,
+};
+
 /* One kernel runs them all, on the first's stream. It waits for the other streams, and they for it.
  */
-static ncclResult_t order_streams(const struct task *first, bool follow)
+static ncclResult_t order_streams(const struct task *first, enum stream_phase phase)
 {
+    bool after = phase == AFTER_KERNEL;
     cudaStream_t main = first->data.stream, previous = main;
 
     for (const struct task *task = first; task && first->comm->device >= 0;
          task = task->next_transfer) {
         cudaStream_t other = task->data.stream;
         if (other != main && other != previous)
-            TRY(cuda_stream_wait(task->call, first->comm->device, follow ? other : main,
-                                 follow ? main : other));
+            TRY(cuda_stream_wait(task->call, first->comm->device, after ? other : main,
+                                 after ? main : other));
         previous = other;
     }
     return ncclSuccess;
@@ -161,7 +173,7 @@ static ncclResult_t run_transfers(struct task *first)
 
     for (const struct task *task = first->next_transfer; task; task = task->next_transfer)
         count++;
-    TRY(order_streams(first, false));
+    TRY(order_streams(first, BEFORE_KERNEL));
     gda_transfer *list = malloc(count * sizeof *list), *next = list;
     if (!list)
         return FAIL(ncclSystemError, first->call, "out of host memory");
@@ -174,7 +186,7 @@ static ncclResult_t run_transfers(struct task *first)
         gda_private_send_recv_overlapping(list, count, first->comm->inner, first->data.stream);
     free(list);
     TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
-    return order_streams(first, true);
+    return order_streams(first, AFTER_KERNEL);
 }
 
 const struct task_kind transfers = {.run = run_transfers, .launches = true};

@@ -39,12 +39,12 @@ static void list_remove(struct ncclComm *comm)
     pthread_mutex_unlock(&live_comms.lock);
 }
 
-/* With the list's lock held. */
-static bool has_rank(uint64_t hash, bool leaving)
+/* Whether this process has a rank of that communicator in that phase. Hold the list's lock. */
+static bool has_rank(uint64_t hash, enum comm_phase phase)
 {
     const struct ncclComm *comm = live_comms.first;
 
-    while (comm && (comm->hash != hash || comm->leaving != leaving))
+    while (comm && (comm->hash != hash || comm->phase != phase))
         comm = comm->next;
     return comm != NULL;
 }
@@ -324,9 +324,9 @@ static ncclResult_t finish_destroy(struct task *task)
     struct ncclComm *comm = task->comm;
 
     pthread_mutex_lock(&live_comms.lock);
-    comm->leaving = true;
-    bool last = !has_rank(comm->hash, false);
-    while (last && has_rank(comm->hash, true))
+    comm->phase = COMM_LEAVING;
+    bool last = !has_rank(comm->hash, COMM_IN_USE);
+    while (last && has_rank(comm->hash, COMM_LEAVING))
         pthread_cond_wait(&live_comms.removed, &live_comms.lock);
     pthread_mutex_unlock(&live_comms.lock);
     ncclResult_t result = last ? task_await(task, -1) : ncclSuccess;

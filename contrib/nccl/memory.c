@@ -8,6 +8,11 @@
 /* How long ncclCommWindowDeregister waits for the peers before it leaves that to the next call. */
 #define DEREGISTER_TIMEOUT_SECONDS 1
 
+enum handle_kind {
+    BUFFER_HANDLE,
+    WINDOW_HANDLE,
+};
+
 struct ncclWindow_vidmem {
     gda_window *window; /* NULL for a buffer of ncclCommRegister */
     struct ncclWindow_vidmem *next;
@@ -49,16 +54,16 @@ static ncclResult_t add_handle(const char *call, struct ncclComm *comm, gda_wind
     return ncclSuccess;
 }
 
-/* Takes a handle off the communicator's list, if it is there and of that sort. */
+/* Takes a handle off the communicator's list, if it is there and of that kind. */
 static ncclResult_t remove_handle(const char *call, struct ncclComm *comm, ncclWindow_t handle,
-                                  bool is_window)
+                                  enum handle_kind kind)
 {
     ncclWindow_t *slot = &comm->registered;
 
     pthread_mutex_lock(&comm->lock);
     while (*slot && *slot != handle)
         slot = &(*slot)->next;
-    bool found = *slot && (handle->window != NULL) == is_window;
+    bool found = *slot && (handle->window ? WINDOW_HANDLE : BUFFER_HANDLE) == kind;
     if (found)
         *slot = handle->next;
     pthread_mutex_unlock(&comm->lock);
@@ -121,7 +126,7 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (!window)
         return ncclSuccess;
-    TRY(remove_handle(__func__, comm, window, true));
+    TRY(remove_handle(__func__, comm, window, WINDOW_HANDLE));
     struct task task = {__func__, &kind, comm, .freed = window->window};
     free(window);
     return submit(&task);
@@ -144,7 +149,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
     if (!comm)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (handle)
-        TRY(remove_handle(__func__, comm, handle, false));
+        TRY(remove_handle(__func__, comm, handle, BUFFER_HANDLE));
     free(handle);
     return ncclSuccess;
 }

@@ -12,14 +12,19 @@
 
 #include "contrib/nccl/report.h"
 
+enum comm_phase {
+    COMM_IN_USE,
+    COMM_LEAVING,
+};
+
 struct ncclComm {
     int rank, size, device;
     atomic_int refs; /* one for the program, and one for each copied task */
 
-    /* `hash` is the same on all ranks, like NCCL's commHash. init.c guards `next` and `leaving`. */
+    /* `hash` is the same on all ranks, like NCCL's commHash. init.c guards `next` and `phase`. */
     uint64_t hash, splits;
     struct ncclComm *next;
-    bool leaving;
+    enum comm_phase phase;
 
     /* Guards the rest. Only a running task writes `inner`, so tasks read it freely. */
     pthread_mutex_t lock;
