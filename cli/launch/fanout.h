@@ -31,10 +31,3 @@ int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *c
 void fanout_free(struct fanout *fanout);
 
 #endif
-
-/* TRANSITIONAL */
-#define survey fanout
-#define survey_run fanout_run
-#define survey_free fanout_free
-#define answers outputs
-#define answer host_output

@@ -1,4 +1,0 @@
-/* TRANSITIONAL */
-#include <stdio.h>
-
-#include "cli/common/command.h"
