@@ -67,7 +67,8 @@ static void reap(struct spawner *spawner, struct root_cause *root_cause)
     }
 }
 
-/* Ranks fail together, so only the stderr of the one at fault is shown. Rank 0 gives warnings. */
+/* Ranks fail together, so only the stderr of the one at fault is shown. With no failure that is
+ * rank 0's, which has the warnings. */
 static int report(const struct root_cause *root_cause, const int *logs)
 {
     bool explained = root_cause->rank >= 0 && pass_on_log(logs[root_cause->rank]) &&

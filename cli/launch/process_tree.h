@@ -1,4 +1,4 @@
-/* Starting processes, and ending all that descend from this one. */
+/* Forks processes, and ends all that descend from this one. */
 #ifndef CLI_LAUNCH_PROCESS_TREE_H
 #define CLI_LAUNCH_PROCESS_TREE_H
 

@@ -5,7 +5,7 @@
 #include "cli/launch/process_tree.h"
 
 struct spawner {
-    const char *program; /* looked up in PATH */
+    const char *program; /* looked up in PATH; only spawner_start reads this and argv */
     char *const *argv;
     int first, count; /* of the ranks */
     enum process_session session;

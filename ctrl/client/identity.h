@@ -16,7 +16,7 @@ struct identity {
     int rank, size, local_rank;
     bool launched; /* these came from somewhere, and are not the defaults of a lone program */
     enum rendezvous rendezvous;
-    struct credentials credentials; /* as far as it is known */
+    struct credentials credentials; /* as far as they are known */
     bool has_key;
     char number[JOB_NUMBER_SIZE]; /* the same for each join of this job; empty for an id */
 };

@@ -57,10 +57,9 @@ static enum parse_result parse(const char *text, const struct unit *units, uint6
 gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_t max,
                        uint64_t *count)
 {
-    const char *rest = text;
     uint64_t value = 0;
 
-    if (!text_number(&rest, 10, max, &value) || *rest || value < min)
+    if (!text_whole_number(text, 10, max, &value) || value < min)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "%s: '%s' is not a whole number from %" PRIu64 " to %" PRIu64, name, text,
                         min, max);

@@ -1,5 +1,4 @@
-/* Rendezvous: finds or starts the job's service, as the rank's identity says, and connects to
- * it. */
+/* Rendezvous: finds or starts the job's service, and connects to it. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>

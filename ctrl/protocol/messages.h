@@ -75,7 +75,7 @@ struct gather {
     uint64_t group, timeout;
     uint32_t generation;
     int32_t member, members;
-    uint32_t kind;
+    uint32_t kind; /* enum gather_kind */
 };
 
 struct gathered {

@@ -8,21 +8,18 @@
 
 #define NAMED_RANKS 8
 
-void rank_list_add(struct rank_list *rank_list, int rank)
+void rank_list_add(struct rank_list *list, int rank)
 {
-    if (++rank_list->count <= NAMED_RANKS)
-        text_append(rank_list->names, sizeof rank_list->names, "%s%d",
-                    *rank_list->names ? ", " : "", rank);
+    if (++list->count <= NAMED_RANKS)
+        text_append(list->names, sizeof list->names, "%s%d", *list->names ? ", " : "", rank);
 }
 
-const char *rank_list_text(struct rank_list *rank_list)
+const char *rank_list_text(struct rank_list *list)
 {
-    snprintf(rank_list->text, sizeof rank_list->text, "rank%s %s", rank_list->count > 1 ? "s" : "",
-             rank_list->names);
-    if (rank_list->count > NAMED_RANKS)
-        text_append(rank_list->text, sizeof rank_list->text, " and %d more",
-                    rank_list->count - NAMED_RANKS);
-    return rank_list->text;
+    snprintf(list->text, sizeof list->text, "rank%s %s", list->count > 1 ? "s" : "", list->names);
+    if (list->count > NAMED_RANKS)
+        text_append(list->text, sizeof list->text, " and %d more", list->count - NAMED_RANKS);
+    return list->text;
 }
 
 gda_status membership_open(struct service *service, int size)

@@ -43,7 +43,7 @@ struct service {
 
     struct rank_entry *entries;
     int absent, shrinking;
-    bool used;      /* a launcher's command need not join at all */
+    bool used;      /* a rank has joined; a launcher's command need not join at all */
     bool abandoned; /* a deadline has passed, so absent ranks are no longer waited for */
     bool stopped;
     uint64_t shrink_deadline, last_needed;
@@ -71,8 +71,8 @@ struct rank_list {
     char names[96], text[128];
     int count;
 };
-void rank_list_add(struct rank_list *rank_list, int rank);
-const char *rank_list_text(struct rank_list *rank_list);
+void rank_list_add(struct rank_list *list, int rank);
+const char *rank_list_text(struct rank_list *list);
 
 /* groups.c */
 bool groups_handle(struct service *service, int rank, const struct message *message);

@@ -14,7 +14,9 @@
 
 #include <gdactl/ctrl.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/error.h"
+#include "dataplane/private.h"
 
 enum {
     STEPS,     /* all-reduces; 0 for no end */
@@ -80,10 +82,10 @@ static gda_status reduce_once(gda_comm *comm, uint32_t *buffer, uint32_t *copy, 
 
     for (uint32_t i = 0; i < count; i++)
         copy[i] = (rank + 1) * (step * 7919 + i + 1);
-    GDA_TRY(comm->backend->copy(buffer, copy, count * sizeof *copy));
+    GDA_TRY(gda_private_copy(comm, buffer, copy, count * sizeof *copy));
     GDA_TRY(gda_all_reduce(buffer, buffer, count, GDA_UINT32, GDA_SUM, comm, NULL));
     GDA_TRY(gda_comm_sync(comm, NULL));
-    GDA_TRY(comm->backend->copy(copy, buffer, count * sizeof *copy));
+    GDA_TRY(gda_private_copy(comm, copy, buffer, count * sizeof *copy));
     for (uint32_t i = 0; i < count; i++) {
         if (copy[i] != size * (size + 1) / 2 * (step * 7919 + i + 1)) {
             printf("WRONG element %u in step %u\n", i, step);
@@ -96,9 +98,8 @@ static gda_status reduce_once(gda_comm *comm, uint32_t *buffer, uint32_t *copy, 
 static gda_status work(gda_comm *comm, long steps, bool first)
 {
     gda_window *window = NULL;
-    int outer;
 
-    GDA_TRY(comm->backend->enter(gda_comm_gpu(comm), &outer));
+    GDA_TRY(gda_private_set_device(comm));
     GDA_TRY(gda_window_alloc(comm, (size_t)OPTION(COUNT) * sizeof(uint32_t), &window));
     uint32_t *copy = calloc((size_t)OPTION(COUNT), sizeof *copy);
     gda_status status = copy ? GDA_OK : gda_out_of_memory();
