@@ -5,15 +5,16 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  comm.c connect.c split.c
+  api.c api_collectives.c comm.c private.c
   base/status.c # one copy, since it holds each thread's last error
-  backends/host.c backends/load.c
-  bootstrap/agree.c bootstrap/teams.c
-  memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c memory/region.c
-  net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
-  net/tcp/addresses.c net/tcp/handshake.c net/tcp/tcp.c
+  backends/device.c backends/host.c backends/load.c
+  bootstrap/agree.c bootstrap/options.c bootstrap/peer_info.c bootstrap/teams.c
+  memory/control.c memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c
+  memory/region.c
+  net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
+  net/net.c net/tcp/addresses.c net/tcp/handshake.c net/tcp/tcp.c
   engine/dispatch.c engine/open.c engine/progress.c
-  rma/host_calls.c rma/host_ops.c rma/messages.c rma/window.c)
+  rma/handle.c rma/host_calls.c rma/host_ops.c rma/messages.c rma/quiet.c rma/window.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
   PRIVATE dataplane-base dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,117 +1,194 @@
-/* The life of a communicator. */
+/* Assembles a communicator from its parts, splits it, and takes it apart. */
 #include "dataplane/comm.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
-#include "dataplane/connect.h"
-#include "dataplane/engine/engine.h"
-#include "dataplane/memory/ipc.h"
+/* The copy transport comes twice: the second time it takes what the others have left. */
+static const struct gda_transport_choice transports[GDA_TRANSPORTS] = {
+    {&gda_copy_transport, GDA_PATH_COPY},
+    {&gda_rdma_transport, GDA_PATH_DIRECT | GDA_PATH_VERBS},
+    {&gda_tcp_transport, GDA_PATH_TCP},
+    {&gda_copy_transport, ~0U},
+};
 
-gda_status gda_upload(gda_comm *comm, const void *data, size_t bytes, struct gda_block *block)
+/* Gives each part those below it. Afterwards release() is safe. */
+static void assemble(gda_comm *comm)
 {
-    GDA_TRY(comm->backend->alloc(bytes, block));
-    if (block->fd >= 0)
-        close(block->fd);
-    block->fd = -1;
-    return data ? comm->backend->copy(block->base, data, bytes) : GDA_OK;
-}
+    struct gda_bootstrap *boot = &comm->boot;
+    struct gda_device *device = &comm->device;
+    struct gda_control *control = &comm->control;
+    struct gda_windows *windows = &comm->window_table;
 
-gda_status gda_quiesce(gda_comm *comm, enum gda_step step, uint64_t what)
-{
-    gda_status status = comm->backend->queue_drain(comm->queue);
-    uint64_t *all = NULL;
-
-    if (status == GDA_OK && comm->host_ops.stream)
-        status = comm->backend->queue_sync(comm->queue, comm->host_ops.stream);
-    if (status == GDA_OK)
-        status = gda_engine_quiet(comm->engine);
-    GDA_TRY(gda_comm_status(comm));
-    GDA_TRY(gda_bootstrap_gather(comm, step, status, &what, sizeof what, &all));
-    for (int rank = 1; status == GDA_OK && rank < comm->handle.size; rank++)
-        if (all[rank] != all[0])
-            status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
-    free(all);
-    return status;
+    *device = (struct gda_device){&gda_host_backend, .gpu = -1};
+    comm->ipc = (struct gda_ipc){boot, device, .socket = -1};
+    *control = (struct gda_control){&comm->ipc, .lock = PTHREAD_MUTEX_INITIALIZER};
+    comm->net = (struct gda_net){boot, device, control, windows, .choices = transports};
+    comm->rma =
+        (struct gda_rma){comm,    boot,    device,     &comm->ipc,
+                         control, windows, &comm->net, .host_ops_lock = PTHREAD_MUTEX_INITIALIZER};
+    comm->collectives =
+        (struct gda_collectives){boot, device, control, windows, &comm->net, .rma = &comm->rma};
 }
 
 /* Undoes as much as was done. */
 static void release(gda_comm *comm)
 {
     gda_engine_stop(comm->engine);
-    gda_copy_stream_close(&comm->host_ops);
-    while (comm->windows)
-        gda_window_release(comm->windows);
-    gda_collectives_close(comm);
+    gda_rma_close(&comm->rma);
+    gda_collectives_close(&comm->collectives);
     gda_engine_free(comm->engine);
-    if (comm->tables.base)
-        comm->backend->free(&comm->tables);
-    gda_shared_release(comm, &comm->control);
-    gda_shared_release(comm, &comm->host_controls);
-    if (comm->queue)
-        comm->backend->queue_close(comm->queue);
-    if (comm->ipc_socket >= 0)
-        close(comm->ipc_socket);
-    pthread_mutex_destroy(&comm->lock);
-    pthread_mutex_destroy(&comm->host_ops_lock);
-    free((void *)comm->host_handle.team);
-    free(comm->consumed);
-    free(comm->numbered);
-    free(comm->peers);
-    free(comm->team_of);
-    free(comm->host_of);
-    free(comm->peer_info);
-    free((void *)comm->options.nics);
-    free((void *)comm->options.interface);
-    free((void *)comm->options.gid);
+    free(comm->net.peers);
+    free(comm->window_table.numbered);
+    gda_control_close(&comm->control);
+    pthread_mutex_destroy(&comm->control.lock);
+    gda_ipc_close(&comm->ipc);
+    if (comm->device.queue)
+        comm->device.backend->queue_close(comm->device.queue);
+    gda_bootstrap_close(&comm->boot);
     free(comm);
+}
+
+/* All that a rank can do before it has heard from the others. */
+static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
+                               struct gda_peer_info *info, int *outer)
+{
+    struct gda_bootstrap *boot = &comm->boot;
+
+    GDA_TRY(gda_bootstrap_configure(boot, given));
+    comm->window_table.numbered = calloc(GDA_MAX_WINDOWS, sizeof(gda_window *));
+    if (!comm->window_table.numbered)
+        return gda_out_of_memory();
+    GDA_TRY(gda_list_peers(boot, given, &info->peer_set));
+    GDA_TRY(gda_device_open(&comm->device, given->memory, given->gpu, outer));
+    boot->options.memory = comm->device.gpu < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU;
+    gda_peer_info_write(boot, given, &comm->device, info);
+    return gda_ipc_open(&comm->ipc, info);
+}
+
+static gda_status open_control(gda_comm *comm, enum gda_teaming teaming)
+{
+    gda_status status = gda_form_teams(&comm->boot, teaming);
+    size_t words = gda_control_words(&comm->boot);
+
+    if (status == GDA_OK)
+        status = gda_collectives_lay_out(&comm->collectives, &words);
+    return gda_control_open(&comm->control, status, words);
+}
+
+/* GPUs of one host may have no way to each other's memory, and only trying tells. */
+static gda_status form_teams(gda_comm *comm)
+{
+    struct gda_bootstrap *boot = &comm->boot;
+    gda_status status = open_control(comm, GDA_TEAMS_BY_HOST);
+
+    if ((status != GDA_ERR_SYSTEM && status != GDA_ERR_UNSUPPORTED) || comm->device.gpu < 0 ||
+        !comm->control.words.backend || boot->exchange_broken ||
+        !(boot->options.paths & GDA_NETWORK_PATHS))
+        return status;
+    memset(boot->skip_reasons, 0, sizeof boot->skip_reasons);
+    gda_skip_path(boot, GDA_PATH_MAPPED, "%s", gda_last_error());
+    gda_skip_path(boot, GDA_PATH_COPY, "%s", gda_last_error());
+    gda_control_close(&comm->control);
+    return open_control(comm, GDA_TEAMS_OF_ONE);
+}
+
+/* Collective. Opens the parts from the bottom up. */
+static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int *outer)
+{
+    struct gda_bootstrap *boot = &comm->boot;
+    struct gda_device *device = &comm->device;
+    struct gda_peer_info info;
+
+    memset(&info, 0, sizeof info);
+    gda_status status = open_locally(comm, given, &info, outer);
+    GDA_TRY(
+        gda_bootstrap_gather(boot, GDA_STEP_CREATE, status, &info, sizeof info, &boot->peer_info));
+    status = gda_peer_info_compare(boot);
+    device->shares_runtime = gda_shares_runtime(boot);
+    if (status == GDA_OK)
+        status = device->backend->queue_open(device->shares_runtime, &device->queue);
+    GDA_TRY(gda_find_hosts(boot, status));
+    GDA_TRY(form_teams(comm));
+    status = gda_net_list_peers(&comm->net);
+    if (status == GDA_OK)
+        status = gda_engine_make(&comm->net, &comm->engine);
+    comm->rma.engine = comm->engine;
+    GDA_TRY(gda_rma_open(&comm->rma, status));
+    return gda_collectives_open(&comm->collectives);
 }
 
 gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
 {
     gda_comm_options options;
-    gda_exchange exchange = {0};
+    struct gda_bootstrap boot;
     int outer = -1;
 
     GDA_TRY(gda_options_copy(&options, sizeof options, given, "gda_comm_options"));
-    options.size += !options.size && !options.exchange;
     if (!comm)
         return gda_fail(GDA_ERR_INVALID, "gda_comm_create: comm is NULL");
-    if (options.size > GDA_MAX_RANKS || options.rank < 0 || options.rank >= options.size)
-        return gda_fail(GDA_ERR_INVALID, "there is no rank %d in a communicator of %d (at most %d)",
-                        options.rank, options.size, GDA_MAX_RANKS);
-    if (options.exchange)
-        GDA_TRY(gda_options_copy(&exchange, sizeof exchange, options.exchange, "gda_exchange"));
-    if (options.size > 1 && !exchange.all_gather)
-        return gda_fail(GDA_ERR_INVALID, "%d ranks need an exchange with an all_gather",
-                        options.size);
-
-    gda_comm fresh = {
-        .handle = {.layout = GDA_LAYOUT, .rank = options.rank, .size = options.size},
-        .exchange = exchange,
-        .backend = &gda_host_backend,
-        .device = -1,
-        .ipc_socket = -1,
-        .host_ops_lock = PTHREAD_MUTEX_INITIALIZER,
-        .lock = PTHREAD_MUTEX_INITIALIZER,
-    };
-    fresh.handle.watch.timeout = options.timeout ? options.timeout : GDA_DEFAULT_DEADLINE;
-    gda_comm *made = malloc(sizeof *made);
+    GDA_TRY(gda_bootstrap_init(&boot, &options));
+    gda_comm *made = calloc(1, sizeof *made);
     if (!made)
-        return gda_agree_on(&fresh, GDA_STEP_CREATE, gda_out_of_memory());
-    *made = fresh;
+        return gda_agree_on(&boot, GDA_STEP_CREATE, gda_out_of_memory());
+    made->boot = boot;
+    assemble(made);
 
-    gda_status status = gda_connect(made, &options, &outer);
-    const struct gda_backend *backend = made->backend;
+    gda_status status = open_parts(made, &options, &outer);
+    const struct gda_backend *backend = made->device.backend;
     if (status == GDA_OK)
         *comm = made;
     else
         release(made);
     backend->leave(outer);
-    if (status == GDA_OK && exchange.watch)
-        exchange.watch(exchange.context, made);
+    if (status == GDA_OK && boot.exchange.watch)
+        boot.exchange.watch(boot.exchange.context, made);
+    return status;
+}
+
+struct choice {
+    int32_t color, key;
+};
+
+gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part)
+{
+    gda_exchange exchange = {.struct_size = sizeof exchange};
+    struct choice *choices = NULL;
+    gda_status status = GDA_OK;
+
+    GDA_TRY(gda_comm_status(comm));
+    if (!part || color < GDA_NO_COLOR)
+        status =
+            GDA_FAIL(GDA_ERR_INVALID, "gda_comm_split: part is NULL, or the color is below -1");
+    else if (comm->boot.size > 1 && !comm->boot.exchange.split)
+        status = GDA_FAIL(GDA_ERR_UNSUPPORTED, "gda_comm_split: the exchange has no split");
+    uint64_t tag = ++comm->splits << 32 | (uint32_t)color;
+    GDA_TRY(gda_bootstrap_gather(&comm->boot, GDA_STEP_SPLIT, status, &(struct choice){color, key},
+                                 sizeof *choices, &choices));
+
+    gda_comm_options options = comm->boot.options;
+    gda_comm *made = NULL;
+    options.rank = options.size = 0;
+    for (int rank = 0; rank < comm->boot.size; rank++) {
+        if (choices[rank].color != color)
+            continue;
+        options.size++;
+        options.rank +=
+            choices[rank].key < key || (choices[rank].key == key && rank < comm->boot.rank);
+    }
+    free(choices);
+    options.exchange = comm->boot.exchange.split ? &exchange : NULL;
+    if (color != GDA_NO_COLOR && options.exchange)
+        status = comm->boot.exchange.split(comm->boot.exchange.context, options.rank, options.size,
+                                           tag, &exchange);
+    /* The others would wait in an exchange that this rank cannot enter. */
+    status = gda_agree_on(&comm->boot, GDA_STEP_SPLIT, status);
+    if (status == GDA_OK && color != GDA_NO_COLOR)
+        status = gda_comm_create(&options, &made);
+    if (status != GDA_OK && exchange.release)
+        exchange.release(exchange.context);
+    if (status == GDA_OK && part)
+        *part = made;
     return status;
 }
 
@@ -121,17 +198,17 @@ gda_status gda_comm_destroy(gda_comm *comm)
 
     if (!comm)
         return GDA_OK;
-    const struct gda_backend *backend = comm->backend;
-    gda_exchange exchange = comm->exchange;
+    const struct gda_backend *backend = comm->device.backend;
+    gda_exchange exchange = comm->boot.exchange;
 
-    backend->enter(comm->device, &outer);
-    gda_status status = gda_quiesce(comm, GDA_STEP_DESTROY, 0);
+    backend->enter(comm->device.gpu, &outer);
+    gda_status status = gda_rma_quiesce(&comm->rma, GDA_STEP_DESTROY, 0);
     gda_engine_stop(comm->engine);
-    for (gda_window *window = comm->windows; window; window = window->next)
-        gda_shared_unmap(comm, &window->memory);
-    gda_shared_unmap(comm, &comm->control);
+    for (gda_window *window = comm->window_table.newest; window; window = window->next)
+        gda_shared_unmap(&comm->ipc, &window->memory);
+    gda_shared_unmap(&comm->ipc, &comm->control.words);
     if (status == GDA_OK)
-        status = gda_agree_on(comm, GDA_STEP_DESTROY, GDA_OK);
+        status = gda_agree_on(&comm->boot, GDA_STEP_DESTROY, GDA_OK);
     if (exchange.watch)
         exchange.watch(exchange.context, NULL);
     release(comm);
@@ -139,87 +216,4 @@ gda_status gda_comm_destroy(gda_comm *comm)
     if (exchange.release)
         exchange.release(exchange.context);
     return status;
-}
-
-gda_status gda_comm_sync(gda_comm *comm, void *stream)
-{
-    int outer;
-
-    if (!comm)
-        return gda_fail(GDA_ERR_INVALID, "gda_comm_sync: comm is NULL");
-    GDA_TRY(comm->backend->enter(comm->device, &outer));
-    gda_status status = comm->backend->queue_sync(comm->queue, stream);
-    comm->backend->leave(outer);
-    return status == GDA_OK ? gda_comm_status(comm) : status;
-}
-
-int gda_comm_rank(const gda_comm *comm)
-{
-    return comm ? comm->handle.rank : -1;
-}
-
-int gda_comm_size(const gda_comm *comm)
-{
-    return comm ? comm->handle.size : 0;
-}
-
-int gda_comm_gpu(const gda_comm *comm)
-{
-    return comm ? comm->device : -1;
-}
-
-const char *gda_comm_nics(const gda_comm *comm)
-{
-    return comm && comm->options.nics ? comm->options.nics : "";
-}
-
-gda_path gda_comm_path(const gda_comm *comm, int rank)
-{
-    const struct gda_net_peer *peer = comm ? gda_peer_of(comm, rank) : NULL;
-    return peer ? peer->path : GDA_PATH_NONE;
-}
-
-void gda_skip_path(gda_comm *comm, gda_path path, const char *format, ...)
-{
-    char *why = comm->passed_over[__builtin_ctz(path)];
-    va_list args;
-
-    va_start(args, format);
-    if (!*why)
-        vsnprintf(why, sizeof *comm->passed_over, format, args);
-    va_end(args);
-}
-
-const char *gda_comm_passed_over(const gda_comm *comm, gda_path path)
-{
-    if (!comm || !gda_path_name(path))
-        return "";
-    return comm->options.paths & path ? comm->passed_over[__builtin_ctz(path)]
-                                      : "it is not among the allowed paths";
-}
-
-static gda_status check_handle(const void *object, unsigned layout, const void *handle)
-{
-    if (!object || !handle)
-        return GDA_FAIL(GDA_ERR_INVALID, "cannot get a handle from or into NULL");
-    if (layout != GDA_LAYOUT)
-        return GDA_FAIL(GDA_ERR_LAYOUT,
-                        "this program was built for device layout %u, and gdactl %s has layout %u; "
-                        "rebuild it",
-                        layout, GDA_VERSION, GDA_LAYOUT);
-    return GDA_OK;
-}
-
-gda_status gda_comm_handle_as(const gda_comm *comm, unsigned layout, gda_dev_comm *handle)
-{
-    GDA_TRY(check_handle(comm, layout, handle));
-    *handle = comm->handle;
-    return GDA_OK;
-}
-
-gda_status gda_window_handle_as(const gda_window *window, unsigned layout, gda_dev_window *handle)
-{
-    GDA_TRY(check_handle(window, layout, handle));
-    *handle = window->handle;
-    return GDA_OK;
 }

@@ -78,13 +78,13 @@ struct gda_backend {
     gda_status (*stream_open)(void **stream);
     void (*stream_close)(void *stream);
     gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
+    gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
 
     /* Host memory leaves the rest NULL. */
     /* The bytes start at `*offset` in the dma-buf, which the caller closes. */
     gda_status (*export_dmabuf)(const char *base, size_t bytes, int *fd, uint64_t *offset);
     /* Whether a running kernel sees a NIC's writes in the order in which they arrive. */
     bool (*orders_nic_writes)(void);
-    gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
     /* At most 64, in order, each after all before it is visible. A GPU may leave this NULL too. */
     gda_status (*stream_store)(const struct gda_store *stores, unsigned count, void *stream);
     gda_status (*event_open)(void **event);

@@ -224,6 +224,11 @@ static gda_status stream_copy(void *to, const void *from, size_t bytes, void *st
     return copy(to, from, bytes);
 }
 
+static gda_status stream_launch(unsigned kernel, const void *args, void *stream)
+{
+    return queue_launch(NULL, kernel, 1, 1, args, stream);
+}
+
 const struct gda_backend gda_host_backend = {
     .version = GDA_VERSION,
     .enter = enter,
@@ -252,4 +257,5 @@ const struct gda_backend gda_host_backend = {
     .stream_open = stream_open,
     .stream_close = ignore,
     .stream_copy = stream_copy,
+    .stream_launch = stream_launch,
 };

@@ -7,7 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/backends/backend.h"
+#include "dataplane/base/error.h"
 
 static const struct gda_backend *loaded;
 static int devices;

@@ -2,4 +2,3 @@
 add_library(dataplane-base STATIC
   clock.c error.c interfaces.c options.c socket.c system.c thread.c)
 target_link_libraries(dataplane-base PUBLIC dataplane-headers Threads::Threads)
-add_library(dataplane-os ALIAS dataplane-base) # TRANSITIONAL

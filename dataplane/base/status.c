@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/base/error.h"
 
 static _Thread_local char last_error[GDA_ERROR_TEXT];
 

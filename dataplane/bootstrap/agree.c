@@ -3,9 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/bootstrap/bootstrap.h"
 
 #define FEW 256
+
+enum exchange_pattern {
+    ALL_GATHER,
+    ALL_TO_ALL,
+};
 
 struct outcome_record {
     uint16_t step, is_false;
@@ -30,31 +35,33 @@ static const char *step_name(uint32_t step)
  * Takes `bytes` from each rank: the same for all, or with `pairwise` its own for this one. After a
  * failure here the ranks may be at different steps, so the exchange is not used again.
  */
-static gda_status collect(gda_comm *comm, enum gda_step step, bool pairwise, const void *mine,
-                          size_t bytes, void *all)
+static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
+                          enum exchange_pattern pattern, const void *mine, size_t bytes, void *all)
 {
+    bool pairwise = pattern == ALL_TO_ALL;
     gda_status status = GDA_OK;
 
     if (!all) {
         status = gda_out_of_memory();
-    } else if (comm->exchange_broken) {
+    } else if (boot->exchange_broken) {
         status = GDA_FAIL(GDA_ERR_ABORTED, "the exchange has failed before");
-    } else if (comm->handle.size == 1) {
+    } else if (boot->size == 1) {
         memcpy(all, mine, bytes);
     } else {
         gda_fail(GDA_OK, "the exchange's %s failed", pairwise ? "all_to_all" : "all_gather");
-        status = (pairwise ? comm->exchange.all_to_all : comm->exchange.all_gather)(
-            comm->exchange.context, mine, all, bytes, comm->handle.watch.timeout);
+        status = (pairwise ? boot->exchange.all_to_all : boot->exchange.all_gather)(
+            boot->exchange.context, mine, all, bytes, boot->timeout);
     }
     if (status == GDA_OK)
         return GDA_OK;
-    comm->exchange_broken = true;
+    boot->exchange_broken = true;
     return GDA_FAIL(status, "%s: %s", step_name(step), gda_last_error());
 }
 
-static gda_status compare(gda_comm *comm, const struct outcome_record *outcomes, const char *why)
+static gda_status compare(struct gda_bootstrap *boot, const struct outcome_record *outcomes,
+                          const char *why)
 {
-    int size = comm->handle.size, failed = -1;
+    int size = boot->size, failed = -1;
 
     for (int rank = size - 1; rank >= 0; rank--) {
         if (outcomes[rank].step != outcomes[0].step)
@@ -73,7 +80,7 @@ static gda_status compare(gda_comm *comm, const struct outcome_record *outcomes,
 
     char *reasons = calloc((size_t)size, GDA_ERROR_TEXT);
     gda_status status =
-        collect(comm, (enum gda_step)outcomes[0].step, false, why, GDA_ERROR_TEXT, reasons);
+        collect(boot, (enum gda_step)outcomes[0].step, ALL_GATHER, why, GDA_ERROR_TEXT, reasons);
     if (status == GDA_OK)
         status = gda_fail((gda_status)outcomes[failed].status, "rank %d: %.*s", failed,
                           GDA_ERROR_TEXT - 1, reasons + (size_t)failed * GDA_ERROR_TEXT);
@@ -81,10 +88,10 @@ static gda_status compare(gda_comm *comm, const struct outcome_record *outcomes,
     return status;
 }
 
-static gda_status agree(gda_comm *comm, enum gda_step step, gda_status mine, size_t bytes,
-                        bool *holds)
+static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                        size_t bytes, bool *holds)
 {
-    size_t size = (size_t)comm->handle.size;
+    size_t size = (size_t)boot->size;
     struct outcome_record own = {(uint16_t)step, holds && !*holds, mine, bytes};
     /* A rank that has run out of memory should still be able to say so. */
     struct outcome_record few[FEW] = {{0}},
@@ -93,9 +100,9 @@ static gda_status agree(gda_comm *comm, enum gda_step step, gda_status mine, siz
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    gda_status status = collect(comm, step, false, &own, sizeof own, outcomes);
+    gda_status status = collect(boot, step, ALL_GATHER, &own, sizeof own, outcomes);
     if (status == GDA_OK)
-        status = compare(comm, outcomes, why);
+        status = compare(boot, outcomes, why);
     else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a death says more than its effects */
         status = gda_fail(mine, "%s", why);
     for (size_t rank = 0; holds && status == GDA_OK && rank < size; rank++)
@@ -105,15 +112,16 @@ static gda_status agree(gda_comm *comm, enum gda_step step, gda_status mine, siz
     return status == GDA_OK ? mine : status;
 }
 
-static gda_status gather(gda_comm *comm, enum gda_step step, gda_status mine, bool pairwise,
-                         const void *record, size_t bytes, char **all)
+static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                         enum exchange_pattern pattern, const void *record, size_t bytes,
+                         char **all)
 {
-    char *records = mine == GDA_OK ? calloc((size_t)comm->handle.size, bytes ? bytes : 1) : NULL;
+    char *records = mine == GDA_OK ? calloc((size_t)boot->size, bytes ? bytes : 1) : NULL;
     gda_status status =
-        agree(comm, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
+        agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
 
     if (status == GDA_OK)
-        status = collect(comm, step, pairwise, record, bytes, records);
+        status = collect(boot, step, pattern, record, bytes, records);
     if (status == GDA_OK)
         *all = records;
     else
@@ -121,51 +129,35 @@ static gda_status gather(gda_comm *comm, enum gda_step step, gda_status mine, bo
     return status;
 }
 
-gda_status gda_agree_on(gda_comm *comm, enum gda_step step, gda_status mine)
+gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine)
 {
-    return agree(comm, step, mine, 0, NULL);
+    return agree(boot, step, mine, 0, NULL);
 }
 
-gda_status gda_agree_if(gda_comm *comm, enum gda_step step, gda_status mine, bool *holds)
+gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                        bool *holds)
 {
-    return agree(comm, step, mine, 0, holds);
+    return agree(boot, step, mine, 0, holds);
 }
 
-gda_status gda_bootstrap_gather(gda_comm *comm, enum gda_step step, gda_status mine,
+gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all)
 {
-    return gather(comm, step, mine, false, record, bytes, all);
+    return gather(boot, step, mine, ALL_GATHER, record, bytes, all);
 }
 
-gda_status gda_bootstrap_all_to_all(gda_comm *comm, enum gda_step step, gda_status mine,
+gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                     const void *records, size_t bytes, void *theirs)
 {
-    size_t size = (size_t)comm->handle.size;
-    bool pairwise = comm->exchange.all_to_all != NULL;
+    size_t size = (size_t)boot->size;
+    bool pairwise = boot->exchange.all_to_all != NULL;
     char *all = NULL;
 
-    GDA_TRY(agree(comm, step, mine, bytes, &pairwise));
-    GDA_TRY(gather(comm, step, GDA_OK, pairwise, records, pairwise ? bytes : size * bytes, &all));
+    GDA_TRY(agree(boot, step, mine, bytes, &pairwise));
+    GDA_TRY(gather(boot, step, GDA_OK, pairwise ? ALL_TO_ALL : ALL_GATHER, records,
+                   pairwise ? bytes : size * bytes, &all));
     for (size_t rank = 0; !pairwise && rank < size; rank++)
-        memmove(all + rank * bytes, all + (rank * size + (size_t)comm->handle.rank) * bytes, bytes);
+        memmove(all + rank * bytes, all + (rank * size + (size_t)boot->rank) * bytes, bytes);
     *(void **)theirs = all;
-    return GDA_OK;
-}
-
-gda_status gda_comm_share(gda_comm *comm, const void *mine, size_t bytes, void *all)
-{
-    gda_status status = GDA_OK;
-    void *records = NULL;
-
-    if (!comm)
-        return gda_fail(GDA_ERR_INVALID, "gda_comm_share: comm is NULL");
-    if (!bytes)
-        return gda_agree_on(comm, GDA_STEP_SHARE, GDA_OK);
-    if (!mine || !all)
-        status = GDA_FAIL(GDA_ERR_INVALID, "gda_comm_share: a buffer is NULL");
-    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_SHARE, status, mine, bytes, &records));
-    if (all && records)
-        memcpy(all, records, bytes * (size_t)comm->handle.size);
-    free(records);
     return GDA_OK;
 }

@@ -1,4 +1,4 @@
 add_library(dataplane-policy STATIC policy.c)
 target_link_libraries(dataplane-policy PUBLIC dataplane-headers)
 
-target_sources(gdactl-dataplane PRIVATE arguments.c calls.c state.c transfers.c ../private.c)
+target_sources(gdactl-dataplane PRIVATE arguments.c calls.c setup.c transfers.c)

@@ -2,8 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/collectives/state.h"
-#include "dataplane/memory/ipc.h"
+#include "dataplane/collectives/collectives.h"
 
 gda_status gda_check_type(gda_type type)
 {
@@ -12,8 +11,8 @@ gda_status gda_check_type(gda_type type)
     return GDA_OK;
 }
 
-gda_status gda_check_buffer(gda_comm *comm, const char *name, const void *start, size_t bytes,
-                            gda_type type, const gda_window **window)
+gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
+                            size_t bytes, gda_type type, const gda_window **window)
 {
     int outer;
 
@@ -21,64 +20,64 @@ gda_status gda_check_buffer(gda_comm *comm, const char *name, const void *start,
         bytes > UINTPTR_MAX - (uintptr_t)start)
         return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
                         start, GDA_SIZE_OF(type));
-    const gda_window *found = gda_window_holding(comm, start, bytes);
+    const gda_window *found = gda_window_holding(state->windows, start, bytes);
     if (window)
         *window = found;
     if (found)
         return GDA_OK;
     /* The caller's own memory may go on past what it has registered. */
-    found = gda_window_holding(comm, start, 1);
-    if (found && found->memory.parts[comm->local_self].region->owned)
+    found = gda_window_holding(state->windows, start, 1);
+    if (found && found->memory.parts[state->boot->local_self].region->owned)
         return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
                         bytes, name);
-    GDA_TRY(comm->backend->enter(comm->device, &outer));
-    gda_status status = comm->backend->check(start, bytes, false);
-    comm->backend->leave(outer);
+    GDA_TRY(state->device->backend->enter(state->device->gpu, &outer));
+    gda_status status = state->device->backend->check(start, bytes, false);
+    state->device->backend->leave(outer);
     return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
 }
 
-static struct gda_premul *premul_of(gda_comm *comm, gda_op op)
+static struct gda_premul *premul_of(struct gda_collectives *state, gda_op op)
 {
     size_t index = (size_t)(unsigned)op - GDA_PREMUL_SUM;
-    return comm && index < comm->collectives->premul_count && comm->collectives->premuls[index].used
-               ? &comm->collectives->premuls[index]
+    return state && index < state->premul_count && state->premuls[index].used
+               ? &state->premuls[index]
                : NULL;
 }
 
-gda_status gda_op_create_premul_sum(gda_comm *comm, const void *scalar, gda_type type,
-                                    gda_scalar where, gda_op *op)
+gda_status gda_premul_create(struct gda_collectives *state, const void *scalar, gda_type type,
+                             gda_scalar where, gda_op *op)
 {
     struct gda_premul premul = {.used = true, .type = type};
     size_t index = 0;
 
-    if (!comm || !scalar || !op || (unsigned)where > GDA_SCALAR_IMMEDIATE)
+    if (!state || !scalar || !op || (unsigned)where > GDA_SCALAR_IMMEDIATE)
         return gda_fail(GDA_ERR_INVALID,
                         "gda_op_create_premul_sum: an argument is NULL or unknown");
     GDA_TRY(gda_check_type(type));
     if (where == GDA_SCALAR_DEVICE) {
-        GDA_TRY(gda_check_buffer(comm, "scalar", scalar, GDA_SIZE_OF(type), type, NULL));
+        GDA_TRY(gda_check_buffer(state, "scalar", scalar, GDA_SIZE_OF(type), type, NULL));
         premul.scalar_at = scalar;
     } else {
         memcpy(&premul.scalar, scalar, GDA_SIZE_OF(type));
     }
 
-    while (index < comm->collectives->premul_count && comm->collectives->premuls[index].used)
+    while (index < state->premul_count && state->premuls[index].used)
         index++;
-    if (index == comm->collectives->premul_count) {
-        struct gda_premul *more = realloc(comm->collectives->premuls, (index + 1) * sizeof *more);
+    if (index == state->premul_count) {
+        struct gda_premul *more = realloc(state->premuls, (index + 1) * sizeof *more);
         if (!more)
             return gda_out_of_memory();
-        comm->collectives->premuls = more;
-        comm->collectives->premul_count++;
+        state->premuls = more;
+        state->premul_count++;
     }
-    comm->collectives->premuls[index] = premul;
+    state->premuls[index] = premul;
     *op = (gda_op)(GDA_PREMUL_SUM + index);
     return GDA_OK;
 }
 
-gda_status gda_op_destroy(gda_comm *comm, gda_op op)
+gda_status gda_premul_destroy(struct gda_collectives *state, gda_op op)
 {
-    struct gda_premul *premul = premul_of(comm, op);
+    struct gda_premul *premul = premul_of(state, op);
 
     if (!premul)
         return gda_fail(GDA_ERR_INVALID, "operation %d was not created on this communicator", op);
@@ -86,9 +85,9 @@ gda_status gda_op_destroy(gda_comm *comm, gda_op op)
     return GDA_OK;
 }
 
-gda_status gda_set_op(gda_comm *comm, gda_op op, struct gda_common *call)
+gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_common *call)
 {
-    const struct gda_premul *premul = premul_of(comm, op);
+    const struct gda_premul *premul = premul_of(state, op);
 
     if ((unsigned)op < GDA_PREMUL_SUM) {
         call->op = (uint8_t)op;

@@ -1,11 +1,11 @@
 /* Checks a collective's arguments, and launches it. */
-#include "dataplane/collectives/state.h"
+#include "dataplane/collectives/collectives.h"
 
 /* Past this, a call has time to tell the host that it has ended. */
 #define REPORT_END_BYTES (UINT64_C(4) << 20)
 
 /* A buffer holds `count` elements, or that many for each rank. */
-static const struct kind {
+static const struct buffer_use {
     bool reduces, sliced_send, sliced_recv;
 } kinds[GDA_SITES] = {
     [GDA_IN_REDUCE_SCATTER] = {.reduces = true, .sliced_send = true},
@@ -23,7 +23,7 @@ struct buffer {
 
 struct call {
     const struct gda_collective *collective;
-    struct kind kind;
+    struct buffer_use kind;
     size_t bytes; /* of `count` elements */
     struct buffer send, recv;
     gda_parts *parts; /* room for a copy, which only an all-to-all-v fills in */
@@ -38,10 +38,10 @@ static gda_status measure(size_t count, gda_type type, int times, size_t *bytes)
     return GDA_OK;
 }
 
-static gda_status check_parts(gda_comm *comm, struct call *call)
+static gda_status check_parts(struct gda_collectives *state, struct call *call)
 {
     gda_parts *parts = call->parts;
-    size_t bytes = (size_t)comm->handle.size * sizeof(uint64_t);
+    size_t bytes = (size_t)state->boot->size * sizeof(uint64_t);
 
     if (!call->collective->parts)
         return gda_fail(GDA_ERR_INVALID, "parts is NULL");
@@ -62,7 +62,7 @@ static gda_status check_parts(gda_comm *comm, struct call *call)
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) {
         if (arrays[i].written && !arrays[i].start)
             continue;
-        GDA_TRY(gda_check_buffer(comm, arrays[i].name, arrays[i].start, bytes, GDA_UINT64, NULL));
+        GDA_TRY(gda_check_buffer(state, arrays[i].name, arrays[i].start, bytes, GDA_UINT64, NULL));
         for (size_t j = 0; j < i; j++)
             if ((arrays[i].written || arrays[j].written) &&
                 (uintptr_t)arrays[i].start - (uintptr_t)arrays[j].start + bytes - 1 < 2 * bytes - 1)
@@ -72,15 +72,15 @@ static gda_status check_parts(gda_comm *comm, struct call *call)
     return measure(parts->recv_capacity, call->collective->type, 1, &call->recv.bytes);
 }
 
-static gda_status check_sizes(gda_comm *comm, struct call *call)
+static gda_status check_sizes(struct gda_collectives *state, struct call *call)
 {
     const struct gda_collective *collective = call->collective;
-    int size = comm->handle.size;
-    bool is_root = collective->root == comm->handle.rank;
+    int size = state->boot->size;
+    bool is_root = collective->root == state->boot->rank;
     size_t whole;
 
     if (collective->site == GDA_IN_ALL_TO_ALL_V)
-        return check_parts(comm, call);
+        return check_parts(state, call);
     if (collective->root < 0 || collective->root >= size)
         return gda_fail(GDA_ERR_INVALID, "the root is %d, and there are %d ranks", collective->root,
                         size);
@@ -94,10 +94,10 @@ static gda_status check_sizes(gda_comm *comm, struct call *call)
     return GDA_OK;
 }
 
-static gda_status check_overlap(const gda_comm *comm, struct call *call)
+static gda_status check_overlap(const struct gda_collectives *state, struct call *call)
 {
     uintptr_t send = (uintptr_t)call->send.start, recv = (uintptr_t)call->recv.start;
-    size_t own = call->bytes * (size_t)comm->handle.rank;
+    size_t own = call->bytes * (size_t)state->boot->rank;
 
     if (!call->send.bytes || !call->recv.bytes || recv >= send + call->send.bytes ||
         send >= recv + call->recv.bytes)
@@ -114,54 +114,56 @@ static gda_status check_overlap(const gda_comm *comm, struct call *call)
 }
 
 /* An empty call still meets the others, which may not have been given an empty one. */
-static gda_status check_buffer(gda_comm *comm, const char *name, gda_type type,
+static gda_status check_buffer(struct gda_collectives *state, const char *name, gda_type type,
                                struct buffer *buffer)
 {
     if (buffer->bytes)
-        return gda_check_buffer(comm, name, buffer->start, buffer->bytes, type, &buffer->window);
-    buffer->start = (char *)comm->handle.control; /* something that offsets may be added to */
+        return gda_check_buffer(state, name, buffer->start, buffer->bytes, type, &buffer->window);
+    buffer->start = (char *)state->rma->handle.control; /* something that offsets may be added to */
     return GDA_OK;
 }
 
-static gda_status check(gda_comm *comm, struct call *call)
+static gda_status check(struct gda_collectives *state, struct call *call)
 {
-    if (comm->handle.connected != comm->handle.size)
+    if (state->boot->connected != state->boot->size)
         return gda_fail(GDA_ERR_UNREACHABLE,
-                        "it needs all %d ranks, and this one is connected to %d", comm->handle.size,
-                        comm->handle.connected);
-    if (!comm->limits.exchange_chunk)
+                        "it needs all %d ranks, and this one is connected to %d", state->boot->size,
+                        state->boot->connected);
+    if (!state->limits.exchange_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
-                        comm->handle.size);
+                        state->boot->size);
     GDA_TRY(gda_check_type(call->collective->type));
-    GDA_TRY(check_sizes(comm, call));
-    GDA_TRY(check_buffer(comm, "send", call->collective->type, &call->send));
-    GDA_TRY(check_buffer(comm, "recv", call->collective->type, &call->recv));
-    return check_overlap(comm, call);
+    GDA_TRY(check_sizes(state, call));
+    GDA_TRY(check_buffer(state, "send", call->collective->type, &call->send));
+    GDA_TRY(check_buffer(state, "recv", call->collective->type, &call->recv));
+    return check_overlap(state, call);
 }
 
-static gda_status fill_common(gda_comm *comm, const struct call *call, struct gda_common *common)
+static gda_status fill_common(struct gda_collectives *state, const struct call *call,
+                              struct gda_common *common)
 {
     const struct gda_collective *collective = call->collective;
 
     common->site = (uint8_t)collective->site;
     common->type = (uint8_t)collective->type;
-    GDA_TRY(gda_set_op(comm, collective->op, common));
+    GDA_TRY(gda_set_op(state, collective->op, common));
     common->signature = GDA_SIGNATURE(collective->site, collective->type, common->op,
                                       collective->root, (uint64_t)collective->count);
     common->send = call->send.start;
     common->recv = call->recv.start;
-    common->lengthy = !comm->limits.shape.gpu || comm->limits.shape.teams > 1 ||
+    common->lengthy = !state->limits.shape.gpu || state->limits.shape.teams > 1 ||
                       call->send.bytes + call->recv.bytes > REPORT_END_BYTES;
-    common->comm.watch.timeout = comm->handle.watch.timeout;
+    common->comm.watch.timeout = state->rma->handle.watch.timeout;
     return GDA_OK;
 }
 
 static void fill_small(const struct call *call, struct gda_plan plan, struct gda_small_call *small)
 {
-    const gda_dev_comm *comm = &small->common.comm;
+    const gda_dev_comm *handle = &small->common.comm;
     enum gda_site site = call->collective->site;
-    struct gda_run all = {0, (uint16_t)comm->members}, root = {(uint16_t)call->collective->root, 1};
-    struct gda_run if_root = {0, root.first == comm->rank ? all.count : 0};
+    struct gda_run all = {0, (uint16_t)handle->members},
+                   root = {(uint16_t)call->collective->root, 1};
+    struct gda_run if_root = {0, root.first == handle->rank ? all.count : 0};
 
     small->bytes = (uint32_t)call->bytes;
     small->send_stride = call->kind.sliced_send ? small->bytes : 0;
@@ -188,9 +190,10 @@ static unsigned small_kernel(const struct gda_small_call *small, struct gda_plan
                                           : GDA_KERNEL_SMALL;
 }
 
-static struct gda_exposure peer_pointers(const gda_comm *comm, struct buffer buffer, bool wanted)
+static struct gda_exposure peer_pointers(const struct gda_collectives *state, struct buffer buffer,
+                                         bool wanted)
 {
-    if (!wanted || !buffer.bytes || comm->handle.members == 1)
+    if (!wanted || !buffer.bytes || state->boot->members == 1)
         return (struct gda_exposure){NULL, (uintptr_t)buffer.start};
     if (!buffer.window || !buffer.window->handle.mapped)
         return (struct gda_exposure){NULL, 0};
@@ -204,11 +207,11 @@ static bool is_at_rest(struct buffer buffer, bool wanted)
            (buffer.window && buffer.window->handle.mapped && buffer.window->on_gpu);
 }
 
-static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
+static struct gda_plan fill_large(const struct gda_collectives *state, const struct call *call,
                                   struct gda_large_call *large)
 {
     enum gda_site site = call->collective->site;
-    uint64_t ranks = (uint64_t)comm->handle.size;
+    uint64_t ranks = (uint64_t)state->boot->size;
     bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
     bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
     const gda_parts *parts = call->parts;
@@ -219,10 +222,10 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
     large->total = sliced ? ranks * call->bytes : call->bytes;
     /* Slices start on cache lines, so that no two ranks write the same one. */
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
-    large->send = peer_pointers(comm, call->send, site != GDA_IN_ALL_GATHER);
-    large->recv = peer_pointers(comm, call->recv, site != GDA_IN_REDUCE_SCATTER);
+    large->send = peer_pointers(state, call->send, site != GDA_IN_ALL_GATHER);
+    large->recv = peer_pointers(state, call->recv, site != GDA_IN_REDUCE_SCATTER);
     /* A barrier also shows what was written to other memory. */
-    large->common.at_rest = site != GDA_IN_BARRIER && comm->limits.shape.teams == 1 &&
+    large->common.at_rest = site != GDA_IN_BARRIER && state->limits.shape.teams == 1 &&
                             is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&
                             is_at_rest(call->recv, site != GDA_IN_REDUCE_SCATTER && !exchanges);
     if (site == GDA_IN_ALL_TO_ALL_V)
@@ -237,8 +240,8 @@ static struct gda_plan fill_large(const gda_comm *comm, const struct call *call,
 
     /* Only the kernel knows the sizes of varying parts. */
     struct gda_plan plan =
-        gda_policy_large(&comm->limits, site == GDA_IN_ALL_TO_ALL_V ? UINT64_MAX : large->slice,
-                         exchanges ? comm->limits.exchange_chunk : comm->limits.chunk);
+        gda_policy_large(&state->limits, site == GDA_IN_ALL_TO_ALL_V ? UINT64_MAX : large->slice,
+                         exchanges ? state->limits.exchange_chunk : state->limits.chunk);
     large->chunk = plan.chunk;
     return plan;
 }
@@ -249,8 +252,8 @@ static gda_status refuse(const struct gda_collective *collective, gda_status sta
 }
 
 /* Leaves the arguments in the communicator, in `small` if the plan has packets. */
-static gda_status prepare(const struct gda_collective *collective, gda_comm *comm, unsigned *kernel,
-                          struct gda_plan *chosen)
+static gda_status prepare(const struct gda_collective *collective, struct gda_collectives *state,
+                          unsigned *kernel, struct gda_plan *chosen)
 {
     enum gda_site site = collective->site;
     gda_parts parts;
@@ -262,17 +265,16 @@ static gda_status prepare(const struct gda_collective *collective, gda_comm *com
                         &parts};
     struct gda_plan plan = {0};
 
-    if (!comm)
+    if (!state)
         return refuse(collective, GDA_FAIL(GDA_ERR_INVALID, "comm is NULL"));
-    gda_status status = check(comm, &call);
+    gda_status status = check(state, &call);
     if (status != GDA_OK)
         return refuse(collective, status);
 
     /* Packets order no memory, which is all that a barrier is for. */
     if (site != GDA_IN_BARRIER && site != GDA_IN_ALL_TO_ALL_V)
-        plan = gda_policy_small(&comm->limits, call.bytes);
-    struct gda_collectives *state = comm->collectives;
-    status = fill_common(comm, &call, plan.units ? &state->small.common : &state->large.common);
+        plan = gda_policy_small(&state->limits, call.bytes);
+    status = fill_common(state, &call, plan.units ? &state->small.common : &state->large.common);
     if (status != GDA_OK)
         return refuse(collective, status);
 
@@ -280,7 +282,7 @@ static gda_status prepare(const struct gda_collective *collective, gda_comm *com
         fill_small(&call, plan, &state->small);
         *kernel = small_kernel(&state->small, plan);
     } else {
-        plan = fill_large(comm, &call, &state->large);
+        plan = fill_large(state, &call, &state->large);
         *kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE
                                                                            : GDA_KERNEL_FLOW;
     }
@@ -289,78 +291,28 @@ static gda_status prepare(const struct gda_collective *collective, gda_comm *com
     return GDA_OK;
 }
 
-static gda_status run(const struct gda_collective *collective, gda_comm *comm, void *stream)
+gda_status gda_collective_run(struct gda_collectives *state,
+                              const struct gda_collective *collective, void *stream)
 {
     unsigned kernel = 0;
     struct gda_plan plan = {0};
 
-    GDA_TRY(prepare(collective, comm, &kernel, &plan));
-    const struct gda_collectives *state = comm->collectives;
-    return gda_launch_in_order(comm, kernel, plan.blocks, plan.lanes,
+    GDA_TRY(prepare(collective, state, &kernel, &plan));
+    return gda_launch_in_order(state, kernel, plan.blocks, plan.lanes,
                                plan.units ? (const void *)&state->small : &state->large, stream);
 }
 
-gda_status gda_private_plan(const struct gda_collective *collective, gda_comm *comm,
-                            struct gda_launch *launch)
+gda_status gda_collective_plan(struct gda_collectives *state,
+                               const struct gda_collective *collective, struct gda_launch *launch)
 {
     struct gda_plan plan = {0};
 
-    GDA_TRY(prepare(collective, comm, &launch->kernel, &plan));
+    GDA_TRY(prepare(collective, state, &launch->kernel, &plan));
     launch->blocks = plan.blocks;
     launch->lanes = plan.lanes;
     if (plan.units)
-        launch->args.small = comm->collectives->small;
+        launch->args.small = state->small;
     else
-        launch->args.large = comm->collectives->large;
+        launch->args.large = state->large;
     return GDA_OK;
-}
-
-#define RUN(site, count, op, root, parts)                                                          \
-    run(&(struct gda_collective){site, send, recv, count, type, op, root, parts}, comm, stream)
-
-gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
-                          gda_comm *comm, void *stream)
-{
-    return RUN(GDA_IN_ALL_REDUCE, count, op, 0, NULL);
-}
-
-gda_status gda_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
-                      int root, gda_comm *comm, void *stream)
-{
-    return RUN(GDA_IN_REDUCE, count, op, root, NULL);
-}
-
-gda_status gda_broadcast(const void *send, void *recv, size_t count, gda_type type, int root,
-                         gda_comm *comm, void *stream)
-{
-    return RUN(GDA_IN_BROADCAST, count, GDA_SUM, root, NULL);
-}
-
-gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type, gda_op op,
-                              gda_comm *comm, void *stream)
-{
-    return RUN(GDA_IN_REDUCE_SCATTER, count, op, 0, NULL);
-}
-
-gda_status gda_all_gather(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
-                          void *stream)
-{
-    return RUN(GDA_IN_ALL_GATHER, count, GDA_SUM, 0, NULL);
-}
-
-gda_status gda_all_to_all(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
-                          void *stream)
-{
-    return RUN(GDA_IN_ALL_TO_ALL, count, GDA_SUM, 0, NULL);
-}
-
-gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts, gda_type type,
-                            gda_comm *comm, void *stream)
-{
-    return RUN(GDA_IN_ALL_TO_ALL_V, 0, GDA_SUM, 0, parts);
-}
-
-gda_status gda_comm_barrier(gda_comm *comm, void *stream)
-{
-    return run(&(struct gda_collective){.site = GDA_IN_BARRIER}, comm, stream);
 }

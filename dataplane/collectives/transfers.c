@@ -2,41 +2,41 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/collectives/state.h"
+#include "dataplane/collectives/collectives.h"
 
 /* Past this, one warp's copy loses the time that it saves. */
 #define EAGER_BYTES 16384U
 
 /* Where the receiver can read a send's data, or 0. */
-static uint64_t direct_read_address(const gda_comm *comm, gda_transfer transfer,
+static uint64_t direct_read_address(const struct gda_collectives *state, gda_transfer transfer,
                                     const gda_window *window)
 {
-    const struct gda_net_peer *peer = gda_peer_of(comm, transfer.peer);
+    const struct gda_net_peer *peer = gda_peer_of(state->net, transfer.peer);
 
     if (transfer.receive || peer->path != GDA_PATH_MAPPED)
         return 0;
-    if (peer == comm->own_peer)
+    if (peer == state->net->own_peer)
         return (uintptr_t)transfer.data;
     if (!window || !window->handle.mapped)
         return 0;
-    const uint64_t *views = (const uint64_t *)(window->extents + comm->handle.size);
-    return views[comm->local_ranks + peer->local_index - comm->team] +
+    const uint64_t *views = (const uint64_t *)(window->extents + state->boot->size);
+    return views[state->boot->local_ranks + peer->local_index - state->boot->team] +
            (uint64_t)((char *)transfer.data - window->handle.base);
 }
 
-static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfer_options *options,
-                        struct gda_listed *listed)
+static gda_status check(struct gda_collectives *state, gda_transfer transfer,
+                        const gda_transfer_options *options, struct gda_listed *listed)
 {
     const gda_window *window = NULL;
 
-    if (transfer.peer < 0 || transfer.peer >= comm->handle.size)
+    if (transfer.peer < 0 || transfer.peer >= state->boot->size)
         return gda_fail(GDA_ERR_INVALID, "the peer is %d, and there are %d ranks", transfer.peer,
-                        comm->handle.size);
-    if (gda_comm_path(comm, transfer.peer) == GDA_PATH_NONE)
+                        state->boot->size);
+    if (!gda_peer_of(state->net, transfer.peer))
         return gda_fail(GDA_ERR_UNREACHABLE, "rank %d is not connected", transfer.peer);
     GDA_TRY(gda_check_type(transfer.type));
     if (transfer.count && transfer.count <= SIZE_MAX / 8)
-        GDA_TRY(gda_check_buffer(comm, "data", transfer.data,
+        GDA_TRY(gda_check_buffer(state, "data", transfer.data,
                                  transfer.count * GDA_SIZE_OF(transfer.type), transfer.type,
                                  &window));
     if (!gda_transfer_valid(transfer, options->signal_bytes))
@@ -44,7 +44,7 @@ static gda_status check(gda_comm *comm, gda_transfer transfer, const gda_transfe
                         transfer.count);
     *listed = (struct gda_listed){transfer.data,
                                   transfer.count,
-                                  direct_read_address(comm, transfer, window),
+                                  direct_read_address(state, transfer, window),
                                   transfer.peer,
                                   .type = (uint8_t)transfer.type,
                                   .receive = transfer.receive};
@@ -110,7 +110,7 @@ static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_
 }
 
 /* The list goes through kernels' arguments, so that a graph holds its own copy. */
-static gda_status write_list(gda_comm *comm, struct gda_launch *launch,
+static gda_status write_list(struct gda_collectives *state, struct gda_launch *launch,
                              const struct gda_listed *list, void *stream)
 {
     struct gda_transfers_call *call = &launch->args.transfers;
@@ -120,14 +120,14 @@ static gda_status write_list(gda_comm *comm, struct gda_launch *launch,
         uint32_t left = count - call->listed;
         call->count = left < GDA_LAUNCH_TRANSFERS ? left : GDA_LAUNCH_TRANSFERS;
         memcpy(call->transfers, list + call->listed, call->count * sizeof *list);
-        GDA_TRY(gda_launch_in_order(comm, launch->kernel, 1, launch->lanes, call, stream));
+        GDA_TRY(gda_launch_in_order(state, launch->kernel, 1, launch->lanes, call, stream));
     }
     call->count = 0;
     return GDA_OK;
 }
 
 /* Says what the kernel needs to know of a linked list, and returns its blocks. */
-static unsigned size_call(gda_comm *comm, struct gda_transfers_call *call,
+static unsigned size_call(struct gda_collectives *state, struct gda_transfers_call *call,
                           const struct gda_listed *list)
 {
     uint64_t piece = call->pipes.near_bytes / 2 / 256 * 256;
@@ -143,54 +143,59 @@ static unsigned size_call(gda_comm *comm, struct gda_transfers_call *call,
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
         most = blocks > most ? blocks : most;
         call->sends += !one->receive;
-        call->brief &= bytes <= blocks * eager && gda_comm_path(comm, one->peer) == GDA_PATH_MAPPED;
-        gda_count_bytes(comm->collectives, bytes);
+        call->brief &=
+            bytes <= blocks * eager && gda_peer_of(state->net, one->peer)->path == GDA_PATH_MAPPED;
+        gda_count_bytes(state, bytes);
     }
     return most;
 }
 
-enum overlap {
-    OVERLAP_REFUSED,
-    OVERLAP_ALLOWED,
-};
-
 /* `given` has room for the list, and twice if that is a long one. */
-static gda_status plan_list(gda_comm *comm, struct gda_launch *launch,
+static gda_status plan_list(struct gda_collectives *state, struct gda_launch *launch,
                             const gda_transfer *transfers, struct gda_listed *given,
-                            enum overlap overlap, void *stream)
+                            enum gda_overlap overlap, void *stream)
 {
     struct gda_transfers_call *call = &launch->args.transfers;
-    struct gda_listed *kept = (void *)(comm->handle.control + comm->collectives->list_at);
+    struct gda_listed *kept = (void *)(state->rma->handle.control + state->list_at);
     bool is_long = call->count > GDA_LAUNCH_TRANSFERS;
     struct gda_listed *list = is_long ? given + call->count : call->transfers;
 
     for (uint32_t i = 0; i < call->count; i++) {
-        gda_status status = check(comm, transfers[i], &call->options, given + i);
+        gda_status status = check(state, transfers[i], &call->options, given + i);
         if (status != GDA_OK)
             return gda_fail(status, "%s: %s", transfers[i].receive ? "recv" : "send",
                             gda_last_error());
         given[i].next = (uint16_t)i;
     }
-    if (overlap == OVERLAP_REFUSED)
+    if (overlap == GDA_OVERLAP_REFUSED)
         GDA_TRY(check_overlap(given, call->count));
-    call->activity = comm->collectives->activity_device_ptr;
+    call->activity = state->activity_device_ptr;
     call->list = is_long ? kept : NULL;
     call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
     call->strands = link_strands(given, call->count, list);
     launch->kernel = GDA_KERNEL_TRANSFERS;
-    launch->blocks = size_call(comm, call, list);
-    launch->lanes = comm->limits.shape.gpu ? GDA_COLLECTIVE_LANES : comm->limits.lanes;
-    return is_long ? write_list(comm, launch, list, stream) : GDA_OK;
+    launch->blocks = size_call(state, call, list);
+    launch->lanes = state->limits.shape.gpu ? GDA_COLLECTIVE_LANES : state->limits.lanes;
+    return is_long ? write_list(state, launch, list, stream) : GDA_OK;
 }
 
-/* An empty call has no blocks. */
-static gda_status plan(const gda_transfer *transfers, size_t count,
-                       const gda_transfer_options *options, enum overlap overlap, gda_comm *comm,
-                       void *stream, struct gda_launch *launch)
+gda_status gda_collectives_pipes(const struct gda_collectives *state, gda_dev_pipes *pipes)
+{
+    if (!state->pipes.blocks)
+        return GDA_FAIL(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage sends for",
+                        state->boot->size);
+    *pipes = state->pipes;
+    pipes->comm = state->rma->handle;
+    return GDA_OK;
+}
+
+gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer *transfers,
+                              size_t count, const gda_transfer_options *options,
+                              enum gda_overlap overlap, void *stream, struct gda_launch *launch)
 {
     struct gda_transfers_call *call = &launch->args.transfers;
 
-    if (!comm || (count && !transfers))
+    if (!state || (count && !transfers))
         return GDA_FAIL(GDA_ERR_INVALID, "cannot send or receive: comm or transfers is NULL");
     if (count > GDA_MAX_TRANSFERS)
         return GDA_FAIL(GDA_ERR_INVALID, "a call takes %d sends and receives, not %zu",
@@ -199,7 +204,7 @@ static gda_status plan(const gda_transfer *transfers, size_t count,
     if (options)
         GDA_TRY(gda_options_copy(&call->options, sizeof call->options, options,
                                  "gda_transfer_options"));
-    GDA_TRY(gda_comm_pipes(comm, &call->pipes));
+    GDA_TRY(gda_collectives_pipes(state, &call->pipes));
     if (call->options.blocks > call->pipes.blocks)
         return GDA_FAIL(GDA_ERR_INVALID, "%u blocks were asked for, and %u can share a transfer",
                         call->options.blocks, call->pipes.blocks);
@@ -213,65 +218,20 @@ static gda_status plan(const gda_transfer *transfers, size_t count,
     if (!given)
         return gda_out_of_memory();
     call->count = (uint32_t)count;
-    gda_status status = plan_list(comm, launch, transfers, given, overlap, stream);
+    gda_status status = plan_list(state, launch, transfers, given, overlap, stream);
     if (given != few)
         free(given);
     return status;
 }
 
-static gda_status run(const gda_transfer *transfers, size_t count,
-                      const gda_transfer_options *options, enum overlap overlap, gda_comm *comm,
-                      void *stream)
+gda_status gda_transfers_run(struct gda_collectives *state, const gda_transfer *transfers,
+                             size_t count, const gda_transfer_options *options,
+                             enum gda_overlap overlap, void *stream)
 {
     struct gda_launch launch;
 
-    GDA_TRY(plan(transfers, count, options, overlap, comm, stream, &launch));
-    return launch.blocks ? gda_launch_in_order(comm, launch.kernel, launch.blocks, launch.lanes,
+    GDA_TRY(gda_transfers_plan(state, transfers, count, options, overlap, stream, &launch));
+    return launch.blocks ? gda_launch_in_order(state, launch.kernel, launch.blocks, launch.lanes,
                                                &launch.args, stream)
-                         : gda_comm_status(comm);
-}
-
-gda_status gda_private_plan_send_recv(const gda_transfer *transfers, size_t count, gda_comm *comm,
-                                      void *stream, struct gda_launch *launch)
-{
-    return plan(transfers, count, NULL, OVERLAP_REFUSED, comm, stream, launch);
-}
-
-gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
-                                             gda_comm *comm, void *stream)
-{
-    return run(transfers, count, NULL, OVERLAP_ALLOWED, comm, stream);
-}
-
-gda_status gda_send_recv(const gda_transfer *transfers, size_t count,
-                         const gda_transfer_options *options, gda_comm *comm, void *stream)
-{
-    return run(transfers, count, options, OVERLAP_REFUSED, comm, stream);
-}
-
-gda_status gda_send(const void *send, size_t count, gda_type type, int peer, gda_comm *comm,
-                    void *stream)
-{
-    return gda_send_recv(&(gda_transfer){(void *)send, count, type, peer, false}, 1, NULL, comm,
-                         stream);
-}
-
-gda_status gda_recv(void *recv, size_t count, gda_type type, int peer, gda_comm *comm, void *stream)
-{
-    return gda_send_recv(&(gda_transfer){recv, count, type, peer, true}, 1, NULL, comm, stream);
-}
-
-gda_status gda_comm_pipes_as(const gda_comm *comm, unsigned layout, gda_dev_pipes *pipes)
-{
-    gda_dev_comm handle;
-
-    if (!pipes)
-        return GDA_FAIL(GDA_ERR_INVALID, "cannot get a handle into NULL");
-    GDA_TRY(gda_comm_handle_as(comm, layout, &handle));
-    if (!comm->collectives->pipes.blocks)
-        return GDA_FAIL(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage sends for",
-                        handle.size);
-    *pipes = comm->collectives->pipes;
-    pipes->comm = handle;
-    return GDA_OK;
+                         : gda_fault_status(state->control);
 }

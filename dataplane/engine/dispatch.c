@@ -23,7 +23,7 @@ static bool make_room(struct gda_engine *engine, struct gda_endpoint *endpoint, 
     unsigned capacity = endpoint->capacity ? 2 * endpoint->capacity : FIRST_CAPACITY;
     struct gda_task *tasks = malloc(capacity * sizeof *tasks);
     if (!tasks) {
-        gda_engine_fail(engine, NULL, gda_out_of_memory());
+        gda_net_fail(engine->net, NULL, gda_out_of_memory());
         return false;
     }
     for (uint64_t i = endpoint->taken; i != endpoint->queued; i++)
@@ -68,47 +68,26 @@ bool gda_endpoint_quiet(struct gda_engine *engine, struct gda_endpoint *endpoint
     return room;
 }
 
-void gda_endpoint_pop(struct gda_engine *engine, struct gda_endpoint *endpoint)
-{
-    const struct gda_task *task = gda_endpoint_peek(endpoint);
-
-    if (task->opcode == GDA_DO_MESSAGE) {
-        free((void *)task->operand);
-        __atomic_fetch_sub(&engine->messages, 1, __ATOMIC_RELAXED);
-    }
-    endpoint->taken++;
-}
-
-void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
-{
-    endpoint->finished = flush->serial;
-    if (flush->opcode == GDA_DO_SETTLE)
-        endpoint->quieted = flush->serial;
-    /* Pairs with the acquire in gda_ring_finished. */
-    if (flush->report)
-        gda_port_store_release(flush->report, flush->operand);
-}
-
-static bool find_place(const gda_comm *comm, int rank, uint64_t address, uint64_t bytes,
+static bool find_place(const struct gda_net *net, int rank, uint64_t address, uint64_t bytes,
                        gda_window **window, uint64_t *offset)
 {
-    *window = gda_window_numbered(comm, GDA_ADDRESS_WINDOW(address));
+    *window = gda_window_numbered(net->windows, GDA_ADDRESS_WINDOW(address));
     *offset = GDA_ADDRESS_OFFSET(address);
     return *window && gda_window_has(*window, rank, *offset, bytes);
 }
 
 /* The calls have checked all this, but a kernel with a stray pointer can write anything. */
-static struct gda_endpoint *decode(const gda_comm *comm, const struct gda_trigger *trigger,
+static struct gda_endpoint *decode(const struct gda_net *net, const struct gda_trigger *trigger,
                                    struct gda_task *task)
 {
-    unsigned opcode = trigger->opcode, channels = comm->handle.channels;
+    unsigned opcode = trigger->opcode, channels = net->boot->channels;
     unsigned number = trigger->track / channels, channel = trigger->track % channels;
 
     if (!opcode || opcode >= GDA_OPCODES || trigger->signal >= GDA_FAR_SIGNALS ||
-        number >= (unsigned)comm->handle.connected || channel >= comm->peers[number].channels)
+        number >= (unsigned)net->boot->connected || channel >= net->peers[number].channels)
         return NULL;
 
-    int own = comm->handle.rank, peer = comm->peers[number].rank;
+    int own = net->boot->rank, peer = net->peers[number].rank;
     bool gets = opcode == GDA_DO_GET, valid = true;
     *task = (struct gda_task){.signal = trigger->signal,
                               .operand = trigger->operand,
@@ -117,16 +96,16 @@ static struct gda_endpoint *decode(const gda_comm *comm, const struct gda_trigge
         task->bytes = trigger->bytes;
         task->has_word = trigger->has_word && task->bytes == 8;
         task->word = trigger->word;
-        valid = find_place(comm, gets ? own : peer, trigger->to, task->bytes, &task->to,
+        valid = find_place(net, gets ? own : peer, trigger->to, task->bytes, &task->to,
                            &task->to_offset) &&
-                find_place(comm, gets ? peer : own, trigger->from, task->bytes, &task->from,
+                find_place(net, gets ? peer : own, trigger->from, task->bytes, &task->from,
                            &task->from_offset);
     } else if (opcode == GDA_DO_ACCUMULATE || opcode == GDA_DO_PACKET) {
         task->bytes = opcode == GDA_DO_PACKET ? 16 : 8;
         task->signal = (unsigned)trigger->bytes; /* a packet's flag */
-        valid = find_place(comm, peer, trigger->to, task->bytes, &task->to, &task->to_offset);
+        valid = find_place(net, peer, trigger->to, task->bytes, &task->to, &task->to_offset);
     }
-    return valid ? &comm->peers[number].endpoints[channel] : NULL;
+    return valid ? &net->peers[number].endpoints[channel] : NULL;
 }
 
 static void enqueue_trigger(struct gda_endpoint *endpoint, struct gda_task *task, unsigned opcode,
@@ -158,15 +137,14 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
         if (!slots)
             break;
         struct gda_trigger trigger = gda_ring_decode(&popped);
-        struct gda_endpoint *endpoint = decode(engine->comm, &trigger, &task);
+        struct gda_endpoint *endpoint = decode(engine->net, &trigger, &task);
         if (!endpoint || (trigger.opcode == GDA_DO_MESSAGE && producer != GDA_HOST_RING &&
-                          engine->comm->device >= 0)) {
-            gda_engine_fail(
-                engine, NULL,
-                GDA_FAIL(GDA_ERR_INVALID,
-                         "the engine was given a trigger that no call makes (opcode %u, "
-                         "track %u); was its window freed?",
-                         trigger.opcode, trigger.track));
+                          engine->net->device->gpu >= 0)) {
+            gda_net_fail(engine->net, NULL,
+                         GDA_FAIL(GDA_ERR_INVALID,
+                                  "the engine was given a trigger that no call makes (opcode %u, "
+                                  "track %u); was its window freed?",
+                                  trigger.opcode, trigger.track));
             break;
         }
         /* A full track holds the ring up, and so in the end its producers. */
@@ -215,8 +193,7 @@ bool gda_engine_post(struct gda_engine *engine)
 
 void gda_engine_discard(struct gda_engine *engine)
 {
-    const gda_comm *comm = engine->comm;
-    enum gda_producer host = comm->device < 0 ? GDA_KERNELS_RING : GDA_HOST_RING;
+    enum gda_producer host = engine->net->device->gpu < 0 ? GDA_KERNELS_RING : GDA_HOST_RING;
     struct gda_popped popped = {{0}};
 
     for (unsigned slots;
@@ -226,12 +203,6 @@ void gda_engine_discard(struct gda_engine *engine)
             free((void *)trigger.operand);
         engine->positions[host] += slots;
     }
-    for (struct gda_net_peer *peer = comm->peers; peer < comm->peers + comm->handle.connected;
-         peer++)
-        for (struct gda_endpoint *endpoint = peer->endpoints;
-             endpoint < peer->endpoints + peer->channels; endpoint++)
-            while (gda_endpoint_peek(endpoint))
-                gda_endpoint_pop(engine, endpoint);
     engine->first_due = NULL;
     engine->last_due = &engine->first_due;
 }

@@ -29,20 +29,20 @@ void gda_engine_unlock(struct gda_engine *engine)
 /* After a fault nothing moves any more, and the engine stops once the peers have heard of it. */
 static void send_fault(struct gda_engine *engine, uint64_t fault)
 {
-    const char *reason = gda_fault_reason(engine->comm, fault);
+    const char *reason = gda_fault_reason(engine->net->control, fault);
     bool fault_sent = true;
 
-    gda_comm_raise(engine->comm, fault, NULL);
-    for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].transport->send_fault && engine->opened[i].state)
-            fault_sent &=
-                engine->opened[i].transport->send_fault(engine->opened[i].state, fault, reason);
+    gda_fault_raise(engine->net->control, fault, NULL);
+    for (unsigned i = 0; i < engine->net->transports; i++)
+        if (engine->net->opened[i].transport->send_fault && engine->net->opened[i].state)
+            fault_sent &= engine->net->opened[i].transport->send_fault(engine->net->opened[i].state,
+                                                                       fault, reason);
     engine->stopped = fault_sent;
 }
 
 static bool progress(struct gda_engine *engine, bool receive)
 {
-    uint64_t fault = gda_comm_fault(engine->comm);
+    uint64_t fault = gda_fault(engine->net->control);
 
     if (!engine->stopped && fault)
         send_fault(engine, fault);
@@ -51,12 +51,13 @@ static bool progress(struct gda_engine *engine, bool receive)
 
     bool busy = gda_engine_take(engine);
     busy |= gda_engine_post(engine);
-    for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].state)
-            busy |= engine->opened[i].transport->progress(engine->opened[i].state, receive);
-    gda_copy_stream_submit(&engine->copy_stream);
-    if (engine->copy_stream.failure != GDA_OK)
-        gda_engine_fail(engine, NULL, engine->copy_stream.failure);
+    for (unsigned i = 0; i < engine->net->transports; i++)
+        if (engine->net->opened[i].state)
+            busy |=
+                engine->net->opened[i].transport->progress(engine->net->opened[i].state, receive);
+    gda_copy_stream_submit(&engine->net->copy_stream);
+    if (engine->net->copy_stream.failure != GDA_OK)
+        gda_net_fail(engine->net, NULL, engine->net->copy_stream.failure);
     return busy;
 }
 
@@ -87,10 +88,10 @@ static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds, boo
     struct pollfd watched[GDA_TRANSPORTS];
     nfds_t count = 0;
 
-    for (unsigned i = 0; listening && i < engine->transports; i++)
-        if (engine->opened[i].transport->descriptor && engine->opened[i].state)
+    for (unsigned i = 0; listening && i < engine->net->transports; i++)
+        if (engine->net->opened[i].transport->descriptor && engine->net->opened[i].state)
             watched[count++] = (struct pollfd){
-                .fd = engine->opened[i].transport->descriptor(engine->opened[i].state),
+                .fd = engine->net->opened[i].transport->descriptor(engine->net->opened[i].state),
                 .events = POLLIN};
     return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
 }
@@ -98,13 +99,13 @@ static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds, boo
 static void *run_thread(void *argument)
 {
     struct gda_engine *engine = argument;
-    const gda_comm *comm = engine->comm;
-    bool gpu = comm->device >= 0, woken = false;
+    const struct gda_net *net = engine->net;
+    bool gpu = net->device->gpu >= 0, woken = false;
     uint64_t spin_until = 0, spins = 0;
-    gda_status status = comm->backend->bind_thread(comm->device);
+    gda_status status = net->device->backend->bind_thread(net->device->gpu);
 
     if (status != GDA_OK)
-        gda_engine_fail(engine, NULL, status);
+        gda_net_fail(engine->net, NULL, status);
     while (!gda_port_load(&engine->ending)) {
         bool busy = try_progress(engine, true);
         if (gda_port_load(&engine->callers)) {
@@ -144,24 +145,24 @@ static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_pee
         gda_engine_lock(engine);
     }
     if (gda_now() > deadline)
-        gda_engine_fail(
-            engine, peer,
+        gda_net_fail(
+            engine->net, peer,
             GDA_FAIL(GDA_ERR_TIMEOUT, "rank %d does not take what was sent to it", peer->rank));
-    return gda_comm_status(engine->comm);
+    return gda_fault_status(engine->net->control);
 }
 
 /* Other threads may go on pushing, so it goes only as far as the heads that it is given. */
 static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_RINGS])
 {
-    gda_comm *comm = engine->comm;
-    struct gda_net_peer *end = comm->peers + comm->handle.connected;
-    uint64_t deadline = gda_deadline(comm->handle.watch.timeout);
+    struct gda_net *net = engine->net;
+    struct gda_net_peer *end = net->peers + net->boot->connected;
+    uint64_t deadline = gda_deadline(net->boot->timeout);
 
     for (int ring = 0; ring < GDA_RINGS; ring++)
         while ((int64_t)(heads[ring] - engine->positions[ring]) > 0)
             GDA_TRY(progress_or_wait(
-                engine, engine->first_due ? engine->first_due->peer : comm->own_peer, deadline));
-    for (struct gda_net_peer *peer = comm->peers; peer < end; peer++) {
+                engine, engine->first_due ? engine->first_due->peer : net->own_peer, deadline));
+    for (struct gda_net_peer *peer = net->peers; peer < end; peer++) {
         for (struct gda_endpoint *endpoint = peer->endpoints;
              endpoint < peer->endpoints + peer->channels; endpoint++) {
             while (endpoint->quieted != endpoint->queued && !gda_endpoint_quiet(engine, endpoint))
@@ -169,7 +170,7 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
             endpoint->awaited = endpoint->queued;
         }
     }
-    for (struct gda_net_peer *peer = comm->peers; peer < end; peer++)
+    for (struct gda_net_peer *peer = net->peers; peer < end; peer++)
         for (struct gda_endpoint *endpoint = peer->endpoints;
              endpoint < peer->endpoints + peer->channels; endpoint++)
             while ((int64_t)(endpoint->awaited - endpoint->quieted) > 0)
@@ -179,19 +180,14 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
 
 gda_status gda_engine_quiet(struct gda_engine *engine)
 {
-    if (!engine->open)
-        return GDA_OK;
-    GDA_TRY(gda_comm_status(engine->comm));
-    for (unsigned i = 0; i < engine->transports; i++)
-        if (engine->opened[i].transport->quiet && engine->opened[i].state)
-            GDA_TRY(engine->opened[i].transport->quiet(engine->opened[i].state));
-
     uint64_t heads[GDA_RINGS] = {0};
-    if (engine->comm->device < 0) {
+
+    if (engine->net->device->gpu < 0) {
         heads[GDA_KERNELS_RING] = gda_port_load(engine->kernels_ring.head);
     } else {
         heads[GDA_HOST_RING] = gda_port_load(engine->rings[GDA_HOST_RING].head);
-        GDA_TRY(engine->comm->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
+        GDA_TRY(
+            engine->net->device->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
     }
     gda_engine_lock(engine);
     gda_status status = quiet_all(engine, heads);
@@ -209,12 +205,12 @@ void gda_engine_stop(struct gda_engine *engine)
 
     gda_engine_lock(engine);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
-         gda_comm_fault(engine->comm) && !engine->stopped && gda_now() < end;) {
+         gda_fault(engine->net->control) && !engine->stopped && gda_now() < end;) {
         progress(engine, false);
         idle_wait(engine, 50 * GDA_MICROSECOND, false);
     }
     engine->stopped = true;
-    if (engine->copy_stream.stream)
-        engine->comm->backend->queue_sync(NULL, engine->copy_stream.stream);
+    if (engine->net->copy_stream.stream)
+        engine->net->device->backend->queue_sync(NULL, engine->net->copy_stream.stream);
     gda_engine_unlock(engine);
 }

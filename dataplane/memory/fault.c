@@ -2,107 +2,132 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "dataplane/comm.h"
+#include "dataplane/memory/control.h"
+
+const char *gda_site_name(unsigned site)
+{
+    static const char *const names[GDA_SITES] = {
+        [GDA_IN_NO_CALL] = "a call",
+        [GDA_IN_RING] = "a full queue",
+        [GDA_IN_DETOUR] = "a detour through the engine",
+        [GDA_IN_TRANSPORT] = "a transport",
+        [GDA_IN_BARRIER] = "barrier",
+        [GDA_IN_REDUCE_SCATTER] = "reduce_scatter",
+        [GDA_IN_ALL_REDUCE] = "all_reduce",
+        [GDA_IN_ALL_GATHER] = "all_gather",
+        [GDA_IN_BROADCAST] = "broadcast",
+        [GDA_IN_REDUCE] = "reduce",
+        [GDA_IN_ALL_TO_ALL] = "all_to_all",
+        [GDA_IN_ALL_TO_ALL_V] = "all_to_all_v",
+        [GDA_IN_SEND] = "send",
+        [GDA_IN_RECV] = "recv",
+    };
+    return site < GDA_SITES ? names[site] : NULL;
+}
+
+static const char *mismatch_name(unsigned mismatch)
+{
+    static const char *const names[GDA_DISPUTES] = {
+        [GDA_ON_NOTHING] = "call",
+        [GDA_ON_COLLECTIVE] = "collective",
+        [GDA_ON_COUNT] = "count",
+        [GDA_ON_TYPE] = "type",
+        [GDA_ON_OP] = "operation",
+        [GDA_ON_ROOT] = "root",
+        [GDA_ON_OPTIONS] = "options",
+        [GDA_ON_SEND_ROOM] = "send buffer for its part to",
+        [GDA_ON_RECV_ROOM] = "receive buffer for the part from",
+    };
+    return mismatch < GDA_DISPUTES ? names[mismatch] : NULL;
+}
 
 /* A note lies in the lobby of the rank that raised its fault, or that heard of it from afar. */
-const char *gda_fault_reason(const gda_comm *comm, uint64_t fault)
+const char *gda_fault_reason(const struct gda_control *control, uint64_t fault)
 {
-    for (int local = 0; local < comm->local_count; local++)
+    for (int local = 0; local < control->ipc->boot->local_count; local++)
         /* Pairs with the release in gda_comm_raise. */
-        if (__atomic_load_n(&gda_host_control_of(comm, local)->reason_for, __ATOMIC_ACQUIRE) ==
+        if (__atomic_load_n(&gda_host_control_of(control, local)->reason_for, __ATOMIC_ACQUIRE) ==
             fault)
-            return gda_host_control_of(comm, local)->reason;
+            return gda_host_control_of(control, local)->reason;
     return "";
 }
 
-static void describe(gda_comm *comm, uint64_t fault)
+static void describe(struct gda_control *control, uint64_t fault)
 {
+    const struct gda_bootstrap *boot = control->ipc->boot;
     const char *call = gda_site_name(GDA_FAULT_SITE(fault));
     int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_CULPRIT(fault);
-    const char *mismatch = gda_dispute_name(GDA_FAULT_DISPUTE(fault));
-    const char *reason = gda_fault_reason(comm, fault);
+    const char *mismatch = mismatch_name(GDA_FAULT_DISPUTE(fault));
+    const char *reason = gda_fault_reason(control, fault);
 
-    if (reporter >= comm->handle.size || peer >= comm->handle.size || !call || !mismatch)
-        snprintf(comm->cause, sizeof comm->cause, "the communicator's memory was overwritten");
+    if (reporter >= boot->size || peer >= boot->size || !call || !mismatch)
+        snprintf(control->cause, sizeof control->cause,
+                 "the communicator's memory was overwritten");
     else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *reason)
-        snprintf(comm->cause, sizeof comm->cause, "%.*s", GDA_ERROR_TEXT - 1, reason);
+        snprintf(control->cause, sizeof control->cause, "%.*s", GDA_ERROR_TEXT - 1, reason);
     else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
-        snprintf(comm->cause, sizeof comm->cause, "rank %d has lost its connection to rank %d",
-                 reporter, peer);
+        snprintf(control->cause, sizeof control->cause,
+                 "rank %d has lost its connection to rank %d", reporter, peer);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
-        snprintf(comm->cause, sizeof comm->cause, "%s: rank %d has no room in its %s rank %d", call,
-                 reporter, mismatch, peer);
+        snprintf(control->cause, sizeof control->cause, "%s: rank %d has no room in its %s rank %d",
+                 call, reporter, mismatch, peer);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
-        snprintf(comm->cause, sizeof comm->cause,
+        snprintf(control->cause, sizeof control->cause,
                  "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
-                 call, reporter, peer, comm->peer_info[peer].host);
+                 call, reporter, peer, boot->peer_info[peer].host);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
-        snprintf(comm->cause, sizeof comm->cause,
+        snprintf(control->cause, sizeof control->cause,
                  "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter, peer,
-                 comm->peer_info[peer].host,
-                 (double)comm->peer_info[reporter].timeout / (double)GDA_SECOND);
+                 boot->peer_info[peer].host,
+                 (double)boot->peer_info[reporter].timeout / (double)GDA_SECOND);
     else if (GDA_FAULT_STATUS(fault) == GDA_ERR_MISMATCH)
-        snprintf(comm->cause, sizeof comm->cause, "%s: ranks %d and %d disagree on the %s", call,
-                 reporter < peer ? reporter : peer, reporter < peer ? peer : reporter, mismatch);
+        snprintf(control->cause, sizeof control->cause, "%s: ranks %d and %d disagree on the %s",
+                 call, reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,
+                 mismatch);
     else
-        snprintf(comm->cause, sizeof comm->cause, "rank %d aborted the communicator%s%.*s", peer,
-                 *reason ? ": " : "", GDA_ERROR_TEXT - 64, reason);
+        snprintf(control->cause, sizeof control->cause, "rank %d aborted the communicator%s%.*s",
+                 peer, *reason ? ": " : "", GDA_ERROR_TEXT - 64, reason);
 }
 
-gda_status gda_comm_status(gda_comm *comm)
+gda_status gda_fault_status(struct gda_control *control)
 {
-    if (!comm)
-        return gda_fail(GDA_ERR_INVALID, "comm is NULL");
-    uint64_t fault = gda_comm_fault(comm);
+    uint64_t fault = gda_fault(control);
     if (!fault)
         return GDA_OK;
 
     /* Two faults can race for the word. The first one that is read here stays. */
-    pthread_mutex_lock(&comm->lock);
-    if (comm->failure == GDA_OK) {
-        comm->failure = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
-        describe(comm, fault);
+    pthread_mutex_lock(&control->lock);
+    if (control->failure == GDA_OK) {
+        control->failure = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
+        describe(control, fault);
     }
-    gda_status status = gda_fail(comm->failure, "%s", comm->cause);
-    pthread_mutex_unlock(&comm->lock);
+    gda_status status = gda_fail(control->failure, "%s", control->cause);
+    pthread_mutex_unlock(&control->lock);
     return status;
 }
 
 /* Makes no GPU call, since any could wait for the very kernels that it is to end. */
-void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *reason)
+void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *reason)
 {
-    struct gda_host_control *own = gda_host_control_of(comm, comm->local_self);
+    struct gda_host_control *own = control->own;
 
-    pthread_mutex_lock(&comm->lock);
+    pthread_mutex_lock(&control->lock);
     if (reason && !__atomic_load_n(&own->reason_for, __ATOMIC_RELAXED)) {
         snprintf(own->reason, sizeof own->reason, "%s", reason);
         /* Pairs with the acquire in gda_fault_note. */
         __atomic_store_n(&own->reason_for, fault, __ATOMIC_RELEASE);
     }
-    pthread_mutex_unlock(&comm->lock);
-    for (int local = 0; local < comm->local_count; local++)
+    pthread_mutex_unlock(&control->lock);
+    for (int local = 0; local < control->ipc->boot->local_count; local++)
         /* Pairs with the acquire in gda_comm_fault. */
-        __atomic_compare_exchange_n(&gda_host_control_of(comm, local)->abort_flag, &(uint64_t){0},
-                                    fault, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+        __atomic_compare_exchange_n(&gda_host_control_of(control, local)->abort_flag,
+                                    &(uint64_t){0}, fault, false, __ATOMIC_RELEASE,
+                                    __ATOMIC_RELAXED);
 }
 
-void gda_comm_abort(gda_comm *comm, const char *why)
+void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_site site,
+                         const char *reason)
 {
-    if (comm)
-        gda_comm_raise(
-            comm,
-            GDA_FAULT(GDA_ERR_ABORTED, GDA_IN_NO_CALL, 0, comm->handle.rank, comm->handle.rank),
-            why);
-}
-
-void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause)
-{
-    bool error = status > GDA_PENDING && status <= GDA_ERR_LAYOUT;
-
-    if (comm)
-        gda_comm_raise(comm,
-                       GDA_FAULT(error ? status : GDA_ERR_ABORTED,
-                                 cause ? GDA_IN_TRANSPORT : GDA_IN_NO_CALL, 0, comm->handle.rank,
-                                 comm->handle.rank),
-                       cause);
+    int rank = control->ipc->boot->rank;
+    gda_fault_raise(control, GDA_FAULT(status, site, 0, rank, rank), reason);
 }

@@ -1,11 +1,13 @@
 /* A parcel waits in its own connection until it is taken, so neither end ever blocks. */
+#include "dataplane/memory/fd_passing.h"
+
 #include <errno.h>
 #include <stdalign.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "dataplane/memory/ipc.h"
+#include "dataplane/base/socket.h"
 
 struct fd_message {
     struct msghdr message;

@@ -1,108 +1,103 @@
+/*
+ * Shares memory among local ranks. They all-gather their IPC handles, and memory that has no handle
+ * follows as file descriptors, in rounds. Ranks of one process just use the same addresses.
+ */
 #include "dataplane/memory/ipc.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
+
+#include "dataplane/base/system.h"
+#include "dataplane/memory/fd_passing.h"
 
 /* Linux counts a user's descriptors in flight against the limit on open files, often 1,024. */
 #define IN_FLIGHT 512
 
 struct export_info {
     uint64_t bytes, region, local_count;
-    struct gda_ipc_handle ipc;
+    struct gda_ipc_handle handle;
 };
 
-static uint64_t process_nonce;
-
-static void draw_nonce(void)
+gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info)
 {
-    if (gda_random(&process_nonce, sizeof process_nonce) != GDA_OK)
-        process_nonce = gda_now();
-}
-
-gda_status gda_ipc_open(gda_comm *comm, struct gda_peer_info *info)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    /* Containers repeat process ids, and a fork repeats the nonce. */
-    pthread_once(&once, draw_nonce);
-    info->process[0] = process_nonce;
-    info->process[1] = (uint64_t)getpid();
     GDA_TRY(gda_random(&info->secret, sizeof info->secret));
     GDA_TRY(gda_unix_fresh_address(info->ipc_address));
-    comm->ipc_socket = gda_unix_listen(info->ipc_address, SOCK_SEQPACKET);
-    return comm->ipc_socket < 0 ? gda_fail_errno("cannot open a Unix socket") : GDA_OK;
+    ipc->socket = gda_unix_listen(info->ipc_address, SOCK_SEQPACKET);
+    return ipc->socket < 0 ? gda_fail_errno("cannot open a Unix socket") : GDA_OK;
 }
 
-bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b)
+void gda_ipc_close(struct gda_ipc *ipc)
 {
-    return memcmp(a->process, b->process, sizeof a->process) == 0;
+    if (ipc->socket >= 0)
+        close(ipc->socket);
 }
 
-static const struct gda_peer_info *info_of(const gda_comm *comm, int local)
+static const struct gda_peer_info *info_of(const struct gda_ipc *ipc, int local)
 {
-    return &comm->peer_info[comm->local_ranks[local]];
+    return &ipc->boot->peer_info[ipc->boot->local_ranks[local]];
 }
 
-static bool in_other_process(const gda_comm *comm, int local)
+static bool in_other_process(const struct gda_ipc *ipc, int local)
 {
-    return !gda_same_process(info_of(comm, local), info_of(comm, comm->local_self));
+    return !gda_same_process(info_of(ipc, local), info_of(ipc, ipc->boot->local_self));
 }
 
-static gda_status name_peer(const gda_comm *comm, int local, gda_status status)
+static gda_status name_peer(const struct gda_ipc *ipc, int local, gda_status status)
 {
     if (status == GDA_OK)
         return status;
     return gda_fail(status, "cannot share memory with rank %d (on %s): %s",
-                    comm->local_ranks[local], info_of(comm, local)->host, gda_last_error());
+                    ipc->boot->local_ranks[local], info_of(ipc, local)->host, gda_last_error());
 }
 
-gda_status gda_ipc_keep_local(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared)
+gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
+                              struct gda_shared *shared)
 {
-    shared->parts = calloc((size_t)comm->local_count, sizeof *shared->parts);
+    shared->parts = calloc((size_t)ipc->boot->local_count, sizeof *shared->parts);
     if (!shared->parts)
         return gda_out_of_memory();
     if (!bytes)
         return GDA_OK;
 
-    struct gda_part *own = &shared->parts[comm->local_self];
-    GDA_TRY(gda_region_make(shared, comm->device, base, bytes, &own->region));
+    struct gda_part *own = &shared->parts[ipc->boot->local_self];
+    GDA_TRY(gda_region_make(shared->backend, shared->pinner, ipc->device->gpu, base, bytes,
+                            &own->region));
     own->base = own->region->block.base;
     own->device_ptr = own->region->device_ptr;
     own->bytes = bytes;
     return GDA_OK;
 }
 
-static gda_status export_part(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared,
-                              struct export_info *exported)
+static gda_status export_part(struct gda_ipc *ipc, void *base, size_t bytes,
+                              struct gda_shared *shared, struct export_info *exported)
 {
-    GDA_TRY(gda_ipc_keep_local(comm, base, bytes, shared));
-    const struct gda_part *own = &shared->parts[comm->local_self];
+    GDA_TRY(gda_ipc_keep_local(ipc, base, bytes, shared));
+    const struct gda_part *own = &shared->parts[ipc->boot->local_self];
     if (!own->region)
         return GDA_OK;
     exported->bytes = bytes;
     exported->region = own->region->id;
-    for (int local = 0; local < comm->local_count; local++)
-        if (in_other_process(comm, local))
-            return shared->backend->export_block(&own->region->block, &exported->ipc);
+    for (int local = 0; local < ipc->boot->local_count; local++)
+        if (in_other_process(ipc, local))
+            return shared->backend->export_block(&own->region->block, &exported->handle);
     return GDA_OK;
 }
 
-static gda_status import_part(gda_comm *comm, int local, const struct export_info *exported,
+static gda_status import_part(struct gda_ipc *ipc, int local, const struct export_info *exported,
                               struct gda_shared *shared)
 {
     struct gda_part *part = &shared->parts[local];
 
-    if (local == comm->local_self || !exported->bytes)
+    if (local == ipc->boot->local_self || !exported->bytes)
         return GDA_OK;
     part->bytes = exported->bytes;
-    if (in_other_process(comm, local)) {
+    if (in_other_process(ipc, local)) {
         char *mapping = NULL;
-        GDA_TRY(shared->backend->map(&exported->ipc, &mapping));
-        char *base = mapping + exported->ipc.skip;
+        GDA_TRY(shared->backend->map(&exported->handle, &mapping));
+        char *base = mapping + exported->handle.skip;
         *part = (struct gda_part){
-            base, shared->pinner ? NULL : base, exported->bytes, NULL, mapping, exported->ipc};
+            base, shared->pinner ? NULL : base, exported->bytes, NULL, mapping, exported->handle};
         return GDA_OK;
     }
     part->region = gda_region_ref(exported->region);
@@ -119,35 +114,37 @@ struct fd_round {
     int from, to;
 };
 
-static gda_status send_piece(gda_comm *comm, struct fd_round round, struct gda_piece piece, int fd)
+static gda_status send_piece(struct gda_ipc *ipc, struct fd_round round, struct gda_piece piece,
+                             int fd)
 {
-    int self = comm->local_self, local_count = comm->local_count;
+    int self = ipc->boot->local_self, local_count = ipc->boot->local_count;
 
     for (int step = round.from; step < round.to && step < local_count; step++) {
         int local = (self + step) % local_count;
-        const struct gda_peer_info *info = info_of(comm, local);
-        struct gda_fd_header header = {info->secret, comm->fd_rounds, self, piece};
-        if (in_other_process(comm, local))
-            GDA_TRY(name_peer(comm, local, gda_fd_send(info->ipc_address, &header, fd)));
+        const struct gda_peer_info *info = info_of(ipc, local);
+        struct gda_fd_header header = {info->secret, ipc->fd_rounds, self, piece};
+        if (in_other_process(ipc, local))
+            GDA_TRY(name_peer(ipc, local, gda_fd_send(info->ipc_address, &header, fd)));
     }
     return GDA_OK;
 }
 
-static gda_status receive_pieces(gda_comm *comm, struct fd_round round, struct gda_shared *shared)
+static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
+                                 struct gda_shared *shared)
 {
-    int self = comm->local_self, local_count = comm->local_count, due = 0, fd = -1;
+    int self = ipc->boot->local_self, local_count = ipc->boot->local_count, due = 0, fd = -1;
     struct gda_fd_header header;
     gda_status status = GDA_OK;
 
     for (int step = round.from; step < round.to && step < local_count; step++)
-        due += shared->parts[(self + local_count - step) % local_count].ipc.pieces > round.piece;
-    while (due && (status = gda_fd_receive(comm->ipc_socket, &header, &fd)) == GDA_OK) {
+        due += shared->parts[(self + local_count - step) % local_count].handle.pieces > round.piece;
+    while (due && (status = gda_fd_receive(ipc->socket, &header, &fd)) == GDA_OK) {
         /* Anything else is a stranger's, or left from a delivery that failed. */
-        if (header.secret == info_of(comm, self)->secret && header.round == comm->fd_rounds &&
+        if (header.secret == info_of(ipc, self)->secret && header.round == ipc->fd_rounds &&
             header.local >= 0 && header.local < local_count &&
             shared->parts[header.local].mapping) {
             char *mapping = shared->parts[header.local].mapping;
-            status = name_peer(comm, (int)header.local,
+            status = name_peer(ipc, (int)header.local,
                                shared->backend->map_piece(mapping, header.piece, fd));
             due--;
         }
@@ -161,75 +158,76 @@ static gda_status receive_pieces(gda_comm *comm, struct fd_round round, struct g
 }
 
 /* Every rank takes part in as many deliveries as the neediest one has to make. */
-static gda_status pass_descriptors(gda_comm *comm, enum gda_step step, gda_status status,
+static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_status status,
                                    const struct export_info *exports, struct gda_shared *shared)
 {
-    const struct gda_ipc_handle *ipc = &exports[comm->handle.rank].ipc;
-    const struct gda_region *own = shared->parts[comm->local_self].region;
+    const struct gda_ipc_handle *handle = &exports[ipc->boot->rank].handle;
+    const struct gda_region *own = shared->parts[ipc->boot->local_self].region;
     struct gda_piece piece = {0, 0};
     uint32_t pieces = 0;
     int local_count = 1;
 
-    for (int rank = 0; rank < comm->handle.size; rank++) {
-        pieces = exports[rank].ipc.pieces > pieces ? exports[rank].ipc.pieces : pieces;
+    for (int rank = 0; rank < ipc->boot->size; rank++) {
+        pieces = exports[rank].handle.pieces > pieces ? exports[rank].handle.pieces : pieces;
         local_count = (int)exports[rank].local_count > local_count ? (int)exports[rank].local_count
                                                                    : local_count;
     }
-    int batch = IN_FLIGHT / (comm->handle.size < IN_FLIGHT ? comm->handle.size : IN_FLIGHT);
+    int batch = IN_FLIGHT / (ipc->boot->size < IN_FLIGHT ? ipc->boot->size : IN_FLIGHT);
     for (uint32_t index = 0; index < pieces; index++) {
         gda_status agreed = GDA_OK;
         int fd = -1;
 
         piece.offset += piece.bytes;
-        if (status == GDA_OK && index < ipc->pieces)
-            status = shared->backend->export_piece(&own->block, ipc, &piece, &fd);
+        if (status == GDA_OK && index < handle->pieces)
+            status = shared->backend->export_piece(&own->block, handle, &piece, &fd);
         for (int from = 1; agreed == GDA_OK && from < local_count; from += batch) {
             struct fd_round round = {index, from, from + batch};
-            comm->fd_rounds++;
+            ipc->fd_rounds++;
             if (status == GDA_OK && fd >= 0)
-                status = send_piece(comm, round, piece, fd);
-            agreed = gda_agree_on(comm, step, status);
+                status = send_piece(ipc, round, piece, fd);
+            agreed = gda_agree_on(ipc->boot, step, status);
             if (agreed == GDA_OK)
-                status = receive_pieces(comm, round, shared);
+                status = receive_pieces(ipc, round, shared);
             /* A quick rank's next parcel must not be taken for this delivery's. */
             if (agreed == GDA_OK)
-                agreed = gda_agree_on(comm, step, status);
+                agreed = gda_agree_on(ipc->boot, step, status);
         }
         if (fd >= 0)
             close(fd);
         GDA_TRY(agreed);
     }
-    return pieces ? GDA_OK : gda_agree_on(comm, step, status);
+    return pieces ? GDA_OK : gda_agree_on(ipc->boot, step, status);
 }
 
-static gda_status pin_mappings(const gda_comm *comm, struct gda_shared *shared)
+static gda_status pin_mappings(const struct gda_ipc *ipc, struct gda_shared *shared)
 {
-    for (struct gda_part *part = shared->parts; part < shared->parts + comm->local_count; part++)
+    for (struct gda_part *part = shared->parts; part < shared->parts + ipc->boot->local_count;
+         part++)
         if (part->mapping)
             GDA_TRY(shared->pinner->pin(part->base, part->bytes, (void **)&part->device_ptr));
     return GDA_OK;
 }
 
-gda_status gda_ipc_share(gda_comm *comm, enum gda_step step, gda_status mine, void *base,
+gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
                          size_t bytes, struct gda_shared *shared)
 {
     struct export_info exported, *exports = NULL;
 
     memset(&exported, 0, sizeof exported);
-    exported.local_count = (uint64_t)comm->local_count;
+    exported.local_count = (uint64_t)ipc->boot->local_count;
     if (mine == GDA_OK)
-        mine = export_part(comm, base, bytes, shared, &exported);
-    GDA_TRY(gda_bootstrap_gather(comm, step, mine, &exported, sizeof exported, &exports));
-    for (int local = 0; mine == GDA_OK && local < comm->local_count; local++)
-        mine = name_peer(comm, local,
-                         import_part(comm, local, &exports[comm->local_ranks[local]], shared));
-    mine = pass_descriptors(comm, step, mine, exports, shared);
+        mine = export_part(ipc, base, bytes, shared, &exported);
+    GDA_TRY(gda_bootstrap_gather(ipc->boot, step, mine, &exported, sizeof exported, &exports));
+    for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++)
+        mine = name_peer(ipc, local,
+                         import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared));
+    mine = pass_descriptors(ipc, step, mine, exports, shared);
     free(exports);
     if (mine == GDA_OK && shared->pinner)
-        mine = gda_agree_on(comm, step, pin_mappings(comm, shared));
+        mine = gda_agree_on(ipc->boot, step, pin_mappings(ipc, shared));
 
     /* Nobody else will map it, and a program may have more windows than descriptors. */
-    struct gda_region *own = shared->parts[comm->local_self].region;
+    struct gda_region *own = shared->parts[ipc->boot->local_self].region;
     if (own && own->block.fd >= 0) {
         close(own->block.fd);
         own->block.fd = -1;
@@ -237,22 +235,22 @@ gda_status gda_ipc_share(gda_comm *comm, enum gda_step step, gda_status mine, vo
     return mine;
 }
 
-void gda_shared_unmap(const gda_comm *comm, struct gda_shared *shared)
+void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared)
 {
-    for (int local = 0; shared->parts && local < comm->local_count; local++) {
+    for (int local = 0; shared->parts && local < ipc->boot->local_count; local++) {
         struct gda_part *part = &shared->parts[local];
         if (part->mapping && part->device_ptr && shared->pinner)
             shared->pinner->unpin(part->base);
         if (part->mapping)
-            shared->backend->unmap(&part->ipc, part->mapping);
+            shared->backend->unmap(&part->handle, part->mapping);
         part->mapping = NULL;
     }
 }
 
-void gda_shared_release(const gda_comm *comm, struct gda_shared *shared)
+void gda_shared_release(const struct gda_ipc *ipc, struct gda_shared *shared)
 {
-    gda_shared_unmap(comm, shared);
-    for (int local = 0; shared->parts && local < comm->local_count; local++)
+    gda_shared_unmap(ipc, shared);
+    for (int local = 0; shared->parts && local < ipc->boot->local_count; local++)
         if (shared->parts[local].region)
             gda_region_unref(shared->parts[local].region);
     free(shared->parts);

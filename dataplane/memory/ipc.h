@@ -1,56 +1,49 @@
-/* Set-up for the mapped and copy paths: the ranks of comm->near all map each other's memory. */
-#ifndef DATAPLANE_MAPPED_H
-#define DATAPLANE_MAPPED_H
+/* The part of a communicator that has its local ranks map each other's memory. */
+#ifndef DATAPLANE_MEMORY_IPC_H
+#define DATAPLANE_MEMORY_IPC_H
 
-#include "dataplane/comm.h"
+#include "dataplane/bootstrap/bootstrap.h"
+#include "dataplane/memory/region.h"
 
-/* Opens the socket on which peers hand over descriptors, and fills in the card's part of that. */
-gda_status gda_ipc_open(gda_comm *comm, struct gda_peer_info *info);
+struct gda_ipc {
+    struct gda_bootstrap *boot;
+    const struct gda_device *device;
+    int socket; /* on which peers pass descriptors, or -1 */
+    uint64_t fd_rounds;
+};
 
-bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b);
+/* A rank's part of some shared memory, as this rank reaches it. */
+struct gda_part {
+    char *base, *device_ptr; /* for the host, and for kernels */
+    uint64_t bytes;
+    struct gda_region *region; /* referenced, when it belongs to this process */
+    char *mapping;             /* when it belongs to another */
+    struct gda_ipc_handle handle;
+};
+
+struct gda_shared {
+    const struct gda_backend *backend;
+    const struct gda_backend *pinner; /* the GPU's, where its kernels are to use host memory */
+    struct gda_part *parts;           /* by index among the local ranks */
+};
+
+/* Opens the IPC socket, and puts its address and secret in the peer info. */
+gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info);
+void gda_ipc_close(struct gda_ipc *ipc);
 
 /*
- * Collective. Shares the caller's `base`, or allocates when it is NULL. `mine` is how this rank
- * has fared so far. Whatever happens, gda_shared_unmap and gda_shared_release undo it.
+ * Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,
+ * gda_shared_release undoes it.
  */
-gda_status gda_ipc_share(gda_comm *comm, enum gda_step step, gda_status mine, void *base,
+gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
                          size_t bytes, struct gda_shared *shared);
 
 /* Sets up this rank's part alone. */
-gda_status gda_ipc_keep_local(gda_comm *comm, void *base, size_t bytes, struct gda_shared *shared);
+gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
+                              struct gda_shared *shared);
 
-/* Lets go of other processes' parts, which should happen before their owners free them. */
-void gda_shared_unmap(const gda_comm *comm, struct gda_shared *shared);
-void gda_shared_release(const gda_comm *comm, struct gda_shared *shared);
-
-/* region.c: memory of this process, freed when the last rank in it lets go. */
-struct gda_region {
-    const struct gda_backend *backend, *pinner; /* the second only if it was pinned here */
-    int device;
-    struct gda_block block;
-    char *device_ptr;
-    struct gda_region *pinned_by; /* held: an earlier one that has pinned the same memory */
-    bool owned;
-    uint64_t id;
-    unsigned references;
-    struct gda_region *next;
-};
-
-gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
-                           struct gda_region **region);
-/* NULL if its owner has given it up in the meantime. */
-struct gda_region *gda_region_ref(uint64_t id);
-void gda_region_unref(struct gda_region *region);
-
-/* parcel.c: one descriptor on its way between processes. */
-struct gda_fd_header {
-    uint64_t secret, round;
-    int64_t local;
-    struct gda_piece piece;
-};
-
-gda_status gda_fd_send(const char *ipc_address, const struct gda_fd_header *header, int fd);
-/* Returns GDA_PENDING when the mailbox is empty. */
-gda_status gda_fd_receive(int listener, struct gda_fd_header *header, int *fd);
+/* Unmaps other processes' parts, which should happen before their owners free them. */
+void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared);
+void gda_shared_release(const struct gda_ipc *ipc, struct gda_shared *shared);
 
 #endif

@@ -1,7 +1,10 @@
 /* Ranks of one process use the same addresses, so one that fails must not free under the rest. */
+#include "dataplane/memory/region.h"
+
+#include <pthread.h>
 #include <stdlib.h>
 
-#include "dataplane/memory/ipc.h"
+#include "dataplane/base/error.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gda_region *regions;
@@ -61,15 +64,15 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
     return GDA_OK;
 }
 
-gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
-                           struct gda_region **region)
+gda_status gda_region_make(const struct gda_backend *backend, const struct gda_backend *pinner,
+                           int device, void *base, size_t bytes, struct gda_region **region)
 {
     struct gda_region *made = malloc(sizeof *made);
 
     if (!made)
         return gda_out_of_memory();
-    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .references = 1};
-    gda_status status = fill(made, shared->pinner);
+    *made = (struct gda_region){backend, NULL, device, {base, bytes, -1}, .references = 1};
+    gda_status status = fill(made, pinner);
     if (status != GDA_OK) {
         destroy(made);
         return status;

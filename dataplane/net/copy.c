@@ -7,7 +7,7 @@
 
 #include <gdactl/device/packet.h>
 
-#include "dataplane/engine/engine.h"
+#include "dataplane/net/net.h"
 
 /* Of a copy by the CPU, so that a long one does not hold up the other tracks. */
 #define PIECE (1U << 20)
@@ -21,39 +21,38 @@ struct route {
 };
 
 struct copier {
-    struct gda_engine *engine;
+    struct gda_net *net;
     struct route routes[];
 };
 
-static gda_status copy_open(struct gda_engine *engine, void **state)
+static gda_status copy_open(struct gda_net *net, void **state)
 {
-    gda_comm *comm = engine->comm;
-    size_t endpoints = (size_t)comm->local_count * comm->handle.channels;
+    size_t endpoints = (size_t)net->boot->local_count * net->boot->channels;
     struct copier *copier = *state = calloc(1, sizeof *copier + endpoints * sizeof(struct route));
-    bool allowed = comm->options.paths & GDA_PATH_COPY;
+    bool allowed = net->boot->options.paths & GDA_PATH_COPY;
     /* A network can also carry the windows that a member cannot map, so it chooses first. */
-    bool last = engine->transports > 1 || !allowed;
+    bool last = net->transports > 1 || !allowed;
     gda_status status = copier ? GDA_OK : gda_out_of_memory();
 
     if (copier)
-        copier->engine = engine;
-    for (int local = 0; status == GDA_OK && local < comm->local_count; local++) {
-        struct gda_net_peer *peer = gda_peer_of(comm, comm->local_ranks[local]);
+        copier->net = net;
+    for (int local = 0; status == GDA_OK && local < net->boot->local_count; local++) {
+        struct gda_net_peer *peer = gda_peer_of(net, net->boot->local_ranks[local]);
         bool wanted =
-            peer->path == GDA_PATH_NONE || (last && (allowed || local == comm->local_self));
+            peer->path == GDA_PATH_NONE || (last && (allowed || local == net->boot->local_self));
         if (!peer->transport && wanted)
-            status = gda_net_claim(engine, peer, GDA_PATH_COPY);
+            status = gda_net_claim(net, peer, GDA_PATH_COPY);
     }
-    if (allowed && comm->local_count < comm->handle.connected)
-        gda_skip_path(comm, GDA_PATH_COPY, "not every peer's memory can be mapped");
-    return gda_agree_on(comm, GDA_STEP_CONNECT, status);
+    if (allowed && net->boot->local_count < net->boot->connected)
+        gda_skip_path(net->boot, GDA_PATH_COPY, "not every peer's memory can be mapped");
+    return gda_agree_on(net->boot, GDA_STEP_CONNECT, status);
 }
 
 /* These return false where the task must wait. */
 
-static bool move(struct gda_engine *engine, struct route *route, struct gda_task *task, int peer)
+static bool move(struct gda_net *net, struct route *route, struct gda_task *task, int peer)
 {
-    int self = engine->comm->local_self;
+    int self = net->boot->local_self;
     bool gets = task->opcode == GDA_DO_GET;
     struct gda_buffer_ref to = {task->to->memory.parts[gets ? self : peer].base, task->to_offset};
     struct gda_buffer_ref from = {task->from->memory.parts[gets ? peer : self].base,
@@ -61,17 +60,16 @@ static bool move(struct gda_engine *engine, struct route *route, struct gda_task
     size_t bytes = task->bytes < PIECE ? task->bytes : PIECE;
 
     route->copied |= task->to->on_gpu || task->from->on_gpu;
-    if (task->has_word && task->to->on_gpu && engine->comm->backend->stream_store &&
+    if (task->has_word && task->to->on_gpu && net->device->backend->stream_store &&
         (uintptr_t)(to.base + to.offset) % 8 == 0) {
-        route->sequence =
-            gda_copy_stream_store(&engine->copy_stream, to.base + to.offset, task->word);
+        route->sequence = gda_copy_stream_store(&net->copy_stream, to.base + to.offset, task->word);
         return true;
     }
     if (task->to->on_gpu || task->from->on_gpu) {
-        route->sequence = gda_copy_stream_copy(&engine->copy_stream, to, from, task->bytes);
+        route->sequence = gda_copy_stream_copy(&net->copy_stream, to, from, task->bytes);
         return true;
     }
-    if (!gda_copy_stream_done(&engine->copy_stream, route->sequence))
+    if (!gda_copy_stream_done(&net->copy_stream, route->sequence))
         return false;
     memmove(to.base + to.offset, from.base + from.offset, bytes);
     task->to_offset += bytes;
@@ -80,24 +78,23 @@ static bool move(struct gda_engine *engine, struct route *route, struct gda_task
     return !task->bytes;
 }
 
-static bool send_signal(struct gda_engine *engine, struct route *route, const struct gda_task *task,
+static bool send_signal(struct gda_net *net, struct route *route, const struct gda_task *task,
                         const struct gda_endpoint *endpoint)
 {
-    const gda_comm *comm = engine->comm;
-    const struct gda_part *host_control = &comm->host_controls.parts[endpoint->peer->local_index];
+    const struct gda_part *host_control = &net->control->host.parts[endpoint->peer->local_index];
     size_t index =
-        (size_t)gda_endpoint_number(comm, comm->own_peer, endpoint->channel) * GDA_FAR_SIGNALS +
+        (size_t)gda_endpoint_number(net, net->own_peer, endpoint->channel) * GDA_FAR_SIGNALS +
         task->signal;
     /* Behind the GPU's copies it goes in their stream, which is quicker than waiting for them. */
-    bool in_stream = route->copied && comm->backend->stream_store;
+    bool in_stream = route->copied && net->device->backend->stream_store;
 
-    if (!in_stream && !gda_copy_stream_done(&engine->copy_stream, route->sequence))
+    if (!in_stream && !gda_copy_stream_done(&net->copy_stream, route->sequence))
         return false;
     route->copied = false;
     uint64_t total = route->totals[task->signal] += task->operand;
     if (in_stream)
         route->sequence = gda_copy_stream_store(
-            &engine->copy_stream,
+            &net->copy_stream,
             ((struct gda_host_control *)host_control->device_ptr)->signals + index, total);
     else /* Pairs with the acquire in gda_poll and gda_far_meet. */
         gda_port_store_release(((struct gda_host_control *)host_control->base)->signals + index,
@@ -105,51 +102,49 @@ static bool send_signal(struct gda_engine *engine, struct route *route, const st
     return true;
 }
 
-static bool send_packet(struct gda_engine *engine, struct route *route, const struct gda_task *task,
+static bool send_packet(struct gda_net *net, struct route *route, const struct gda_task *task,
                         char *to)
 {
-    const struct gda_backend *backend = engine->comm->backend;
+    const struct gda_backend *backend = net->device->backend;
     uint64_t words[2];
 
     gda_packet_store(words, task->operand, task->signal);
     if (task->to->on_gpu && backend->stream_store) {
-        gda_copy_stream_store(&engine->copy_stream, to, words[0]);
-        route->sequence = gda_copy_stream_store(&engine->copy_stream, to + 8, words[1]);
+        gda_copy_stream_store(&net->copy_stream, to, words[0]);
+        route->sequence = gda_copy_stream_store(&net->copy_stream, to + 8, words[1]);
         return true;
     }
-    if (!gda_copy_stream_done(&engine->copy_stream, route->sequence))
+    if (!gda_copy_stream_done(&net->copy_stream, route->sequence))
         return false;
     if (task->to->on_gpu)
-        engine->copy_stream.failure = backend->copy(to, words, sizeof words);
+        net->copy_stream.failure = backend->copy(to, words, sizeof words);
     else
         gda_deliver_packet(to, words);
-    return engine->copy_stream.failure == GDA_OK;
+    return net->copy_stream.failure == GDA_OK;
 }
 
 static bool execute(struct copier *copier, struct gda_endpoint *endpoint, struct gda_task *task)
 {
-    struct gda_engine *engine = copier->engine;
+    struct gda_net *net = copier->net;
     int peer = endpoint->peer->local_index;
-    struct route *route =
-        &copier->routes[(size_t)peer * engine->comm->handle.channels + endpoint->channel];
-    struct gda_host_control *host_control = gda_host_control_of(engine->comm, peer);
+    struct route *route = &copier->routes[(size_t)peer * net->boot->channels + endpoint->channel];
+    struct gda_host_control *host_control = gda_host_control_of(net->control, peer);
     char *to = task->to && task->opcode != GDA_DO_GET
                    ? task->to->memory.parts[peer].base + task->to_offset
                    : NULL;
 
     switch (task->opcode) {
     case GDA_DO_PUT:
-    case GDA_DO_GET: return task->to && move(engine, route, task, peer);
-    case GDA_DO_SIGNAL: return send_signal(engine, route, task, endpoint);
-    case GDA_DO_PACKET: return to && send_packet(engine, route, task, to);
-    case GDA_DO_FENCE: gda_deliver_fence(engine); return true;
+    case GDA_DO_GET: return task->to && move(net, route, task, peer);
+    case GDA_DO_SIGNAL: return send_signal(net, route, task, endpoint);
+    case GDA_DO_PACKET: return to && send_packet(net, route, task, to);
+    case GDA_DO_FENCE: gda_deliver_fence(net); return true;
     default: break;
     }
-    if (!gda_copy_stream_done(&engine->copy_stream, route->sequence))
+    if (!gda_copy_stream_done(&net->copy_stream, route->sequence))
         return false;
     if (task->opcode == GDA_DO_ACCUMULATE)
-        return to &&
-               gda_deliver_accumulate(engine, host_control, to, task->to->on_gpu, task->operand);
+        return to && gda_deliver_accumulate(net, host_control, to, task->to->on_gpu, task->operand);
     if (task->opcode == GDA_DO_MESSAGE)
         return gda_message_push(host_control, (const struct gda_message *)task->operand);
     gda_endpoint_finish(endpoint, task);
@@ -163,7 +158,7 @@ static bool copy_post(void *state, struct gda_endpoint *endpoint)
     uint64_t taken = endpoint->taken, left = task->bytes;
 
     while (task && execute(copier, endpoint, task)) {
-        gda_endpoint_pop(copier->engine, endpoint);
+        gda_endpoint_pop(copier->net, endpoint);
         task = gda_endpoint_peek(endpoint);
     }
     if (endpoint->taken != taken)

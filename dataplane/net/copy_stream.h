@@ -38,18 +38,4 @@ void gda_copy_stream_submit(struct gda_copy_stream *copy_stream);
 /* Holds for ticket 0, and for none that a failure has cut off. */
 bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence);
 
-/* Pinned host memory for GPU data on its way to or from a network. */
-#define GDA_CHUNK_BYTES (1U << 20)
-struct gda_bounce;
-
-gda_status gda_bounce_open(struct gda_copy_stream *copy_stream, struct gda_bounce **bounce);
-void gda_bounce_close(struct gda_bounce *bounce);
-/* Outward, a chunk is borrowed until its bytes have been sent. NULL when none is left. */
-char *gda_bounce_get(struct gda_bounce *bounce);
-void gda_bounce_put(struct gda_bounce *bounce, char *chunk);
-/* Inward: room for at least 16 bytes and `*room` in all, or NULL while the GPU is behind. */
-char *gda_bounce_room(struct gda_bounce *bounce, size_t *room);
-/* Copies the first `bytes` of that room to the GPU, and returns the ticket. */
-uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes);
-
 #endif

@@ -1,5 +1,5 @@
 /* Carries out at the target what is more than a copy. */
-#include "dataplane/engine/engine.h"
+#include "dataplane/net/net.h"
 
 void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
                         uint64_t by)
@@ -8,10 +8,10 @@ void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint
     gda_port_add_release(host_control->signals + (size_t)endpoint * GDA_FAR_SIGNALS + signal, by);
 }
 
-bool gda_deliver_accumulate(struct gda_engine *engine, struct gda_host_control *host_control,
-                            char *word, bool on_gpu, uint64_t value)
+bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_control, char *word,
+                            bool on_gpu, uint64_t value)
 {
-    const struct gda_backend *backend = engine->comm->backend;
+    const struct gda_backend *backend = net->device->backend;
     uint64_t sum = 0;
 
     if (!on_gpu) {
@@ -28,14 +28,14 @@ bool gda_deliver_accumulate(struct gda_engine *engine, struct gda_host_control *
         status = backend->copy(word, &sum, sizeof sum);
     gda_port_store_release(&host_control->adding, 0);
     if (status != GDA_OK)
-        gda_engine_fail(engine, NULL, status);
+        gda_net_fail(net, NULL, status);
     return status == GDA_OK;
 }
 
-void gda_deliver_fence(struct gda_engine *engine)
+void gda_deliver_fence(struct gda_net *net)
 {
     /* The GPU's copies keep their order, unless they are joined into one. */
-    gda_copy_stream_submit(&engine->copy_stream);
+    gda_copy_stream_submit(&net->copy_stream);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     gda_port_fence();
 }
@@ -47,12 +47,12 @@ void gda_deliver_packet(char *to, const uint64_t words[2])
     gda_port_store_release((uint64_t *)to + 1, words[1]);
 }
 
-void gda_engine_fail(struct gda_engine *engine, struct gda_net_peer *peer, gda_status status)
+void gda_net_fail(struct gda_net *net, struct gda_net_peer *peer, gda_status status)
 {
-    int rank = engine->comm->handle.rank;
+    int rank = net->boot->rank;
 
     gda_fail(status, "%s (as rank %d found)", gda_last_error(), rank);
-    gda_comm_raise(engine->comm,
-                   GDA_FAULT(status, GDA_IN_TRANSPORT, 0, rank, peer ? peer->rank : rank),
-                   gda_last_error());
+    gda_fault_raise(net->control,
+                    GDA_FAULT(status, GDA_IN_TRANSPORT, 0, rank, peer ? peer->rank : rank),
+                    gda_last_error());
 }

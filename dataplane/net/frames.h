@@ -57,7 +57,7 @@ struct gda_range {
 };
 
 struct gda_framer {
-    struct gda_engine *engine;
+    struct gda_net *net;
     struct gda_net_peer *peer;
     struct gda_stream_ops *ops;
 

@@ -7,7 +7,7 @@
 
 #include <sys/uio.h>
 
-#include "dataplane/engine/engine.h"
+#include "dataplane/net/net.h"
 
 /* Both return the bytes that they moved, which is 0 for "not now". A carrier that breaks fails the
  * communicator itself, when it is read. */
@@ -18,7 +18,7 @@ struct gda_stream_ops {
 
 struct gda_framer;
 
-gda_status gda_framer_open(struct gda_engine *engine, struct gda_net_peer *peer,
+gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer);
 void gda_framer_close(struct gda_framer *framer);
 

@@ -24,11 +24,11 @@ static char *address_of(struct gda_range range)
 static bool find_range(const struct gda_framer *framer, const struct gda_frame *frame,
                        uint64_t bytes, struct gda_range *range)
 {
-    const gda_comm *comm = framer->engine->comm;
-    const gda_window *window = gda_window_numbered(comm, frame->window);
+    const struct gda_net *net = framer->net;
+    const gda_window *window = gda_window_numbered(net->windows, frame->window);
 
     if (!window || !bytes || bytes > GDA_CHUNK_BYTES ||
-        !gda_window_has(window, comm->handle.rank, frame->offset, bytes))
+        !gda_window_has(window, net->boot->rank, frame->offset, bytes))
         return false;
     *range = (struct gda_range){{window->base, frame->offset}, bytes, window->on_gpu};
     return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.agent != GDA_AGENT_NONE;
@@ -79,26 +79,26 @@ static enum outcome take_packet(struct gda_framer *framer, const struct gda_fram
         return BAD;
     memcpy(words, body, sizeof words);
     if (!to.on_gpu) {
-        if (!gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy))
+        if (!gda_copy_stream_done(&framer->net->copy_stream, framer->last_copy))
             return LATER;
         gda_deliver_packet(address_of(to), words);
         return DONE;
     }
-    char *staged = gda_bounce_room(framer->engine->bounce, &room);
+    char *staged = gda_bounce_room(framer->net->bounce, &room);
     if (!staged)
         return LATER;
     memcpy(staged, words, sizeof words);
-    framer->last_copy = gda_bounce_deliver(framer->engine->bounce, to.start, sizeof words);
+    framer->last_copy = gda_bounce_deliver(framer->net->bounce, to.start, sizeof words);
     return DONE;
 }
 
 static bool deliver_messages(struct gda_framer *framer)
 {
-    const gda_comm *comm = framer->engine->comm;
+    const struct gda_net *net = framer->net;
     unsigned held = framer->held;
 
-    while (framer->held && gda_message_push(gda_host_control_of(comm, comm->local_self),
-                                            &framer->messages[framer->first_held])) {
+    while (framer->held &&
+           gda_message_push(net->control->own, &framer->messages[framer->first_held])) {
         framer->first_held = (framer->first_held + 1) % GDA_CREDITS;
         framer->held--;
         framer->owed++;
@@ -113,7 +113,7 @@ static enum outcome take_message(struct gda_framer *framer, const struct gda_fra
         &framer->messages[(framer->first_held + framer->held) % GDA_CREDITS];
 
     if (framer->held + framer->owed >= GDA_CREDITS || frame->value > sizeof message->data ||
-        frame->channel >= framer->engine->comm->handle.channels)
+        frame->channel >= framer->net->boot->channels)
         return BAD;
     *message =
         (struct gda_message){framer->peer->rank, frame->channel, (uint16_t)frame->value, {0}};
@@ -131,15 +131,15 @@ static enum outcome take_fault(const struct gda_framer *framer, const struct gda
     if (GDA_FAULT_STATUS(frame->offset) <= GDA_PENDING)
         return BAD;
     memcpy(reason, body, frame->value);
-    gda_comm_raise(framer->engine->comm, frame->offset, reason);
+    gda_fault_raise(framer->net->control, frame->offset, reason);
     return DONE;
 }
 
 static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame *frame,
                                const char *body)
 {
-    const gda_comm *comm = framer->engine->comm;
-    struct gda_host_control *host_control = gda_host_control_of(comm, comm->local_self);
+    const struct gda_net *net = framer->net;
+    struct gda_host_control *host_control = net->control->own;
     struct gda_range word;
 
     switch (frame->kind) {
@@ -151,20 +151,20 @@ static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame
     case GDA_FRAME_DATA:
     case GDA_FRAME_ACK: return take_reply(framer, frame);
     case GDA_FRAME_SIGNAL:
-        if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= comm->handle.channels ||
+        if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= net->boot->channels ||
             frame->signal >= GDA_FAR_SIGNALS)
             return BAD;
-        gda_deliver_signal(host_control, gda_endpoint_number(comm, framer->peer, frame->channel),
+        gda_deliver_signal(host_control, gda_endpoint_number(net, framer->peer, frame->channel),
                            frame->signal, frame->value);
         return DONE;
     case GDA_FRAME_ACCUMULATE:
         if (!find_range(framer, frame, 8, &word) || (uintptr_t)address_of(word) % 8)
             return BAD;
-        return gda_deliver_accumulate(framer->engine, host_control, address_of(word), word.on_gpu,
+        return gda_deliver_accumulate(framer->net, host_control, address_of(word), word.on_gpu,
                                       frame->value)
                    ? DONE
                    : LATER;
-    case GDA_FRAME_FENCE: gda_deliver_fence(framer->engine); return DONE;
+    case GDA_FRAME_FENCE: gda_deliver_fence(framer->net); return DONE;
     case GDA_FRAME_CREDIT:
         if (frame->value > GDA_CREDITS - framer->credits)
             return BAD;
@@ -183,9 +183,9 @@ static struct iovec payload_room(struct gda_framer *framer)
     size_t bounce = 0;
 
     if (framer->payload.on_gpu) {
-        room.iov_base = gda_bounce_room(framer->engine->bounce, &bounce);
+        room.iov_base = gda_bounce_room(framer->net->bounce, &bounce);
         room.iov_len = bounce < room.iov_len ? bounce : room.iov_len;
-    } else if (!gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy)) {
+    } else if (!gda_copy_stream_done(&framer->net->copy_stream, framer->last_copy)) {
         room.iov_len = 0;
     }
     return room;
@@ -194,8 +194,7 @@ static struct iovec payload_room(struct gda_framer *framer)
 static void payload_filled(struct gda_framer *framer, size_t bytes)
 {
     if (framer->payload.on_gpu && bytes)
-        framer->last_copy =
-            gda_bounce_deliver(framer->engine->bounce, framer->payload.start, bytes);
+        framer->last_copy = gda_bounce_deliver(framer->net->bounce, framer->payload.start, bytes);
     framer->payload.start.offset += bytes;
     framer->payload.bytes -= bytes;
 }
@@ -217,12 +216,12 @@ static void refuse(struct gda_framer *framer, const struct gda_frame *frame)
 {
     framer->refused = true;
     gda_count(&framer->peer->endpoints->counters.errors, 1);
-    gda_engine_fail(framer->engine, framer->peer,
-                    GDA_FAIL(GDA_ERR_INVALID,
-                             "rank %d sent a frame that is not valid here (kind %u, window %u, "
-                             "offset %" PRIu64 ", value %" PRIu64 ")",
-                             framer->peer->rank, frame->kind, frame->window, frame->offset,
-                             frame->value));
+    gda_net_fail(framer->net, framer->peer,
+                 GDA_FAIL(GDA_ERR_INVALID,
+                          "rank %d sent a frame that is not valid here (kind %u, window %u, "
+                          "offset %" PRIu64 ", value %" PRIu64 ")",
+                          framer->peer->rank, frame->kind, frame->window, frame->offset,
+                          frame->value));
 }
 
 /* Takes all that is whole. Returns LATER where it has to stop short of that. */
@@ -247,7 +246,7 @@ static enum outcome parse(struct gda_framer *framer)
         if (outcome == DONE && framer->end - framer->start < length)
             break;
         /* The GPU's copies keep their order, and everything else waits for them. */
-        if (!copies && !gda_copy_stream_done(&framer->engine->copy_stream, framer->last_copy))
+        if (!copies && !gda_copy_stream_done(&framer->net->copy_stream, framer->last_copy))
             return LATER;
         if (outcome == DONE)
             outcome = take_frame(framer, &frame, framer->in + framer->start + sizeof frame);

@@ -9,15 +9,15 @@
 /* Up to this, copying a payload behind its frame is cheaper than another part in the write. */
 #define SMALL 1024U
 
-gda_status gda_framer_open(struct gda_engine *engine, struct gda_net_peer *peer,
+gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer)
 {
-    if (engine->comm->device >= 0 && !engine->bounce)
-        GDA_TRY(gda_bounce_open(&engine->copy_stream, &engine->bounce));
+    if (net->device->gpu >= 0 && !net->bounce)
+        GDA_TRY(gda_bounce_open(&net->copy_stream, &net->bounce));
     struct gda_framer *made = calloc(1, sizeof *made);
     if (!made)
         return gda_out_of_memory();
-    made->engine = engine;
+    made->net = net;
     made->peer = peer;
     made->ops = ops;
     made->credits = GDA_CREDITS;
@@ -59,7 +59,7 @@ static bool has_room(struct gda_framer *framer, struct gda_batch *batch, struct 
     if (!payload.on_gpu)
         return true;
     if (!batch->chunk)
-        batch->chunk = gda_bounce_get(framer->engine->bounce);
+        batch->chunk = gda_bounce_get(framer->net->bounce);
     return batch->chunk && batch->staged + payload.bytes <= GDA_CHUNK_BYTES;
 }
 
@@ -72,8 +72,8 @@ static bool add_frame(struct gda_framer *framer, struct gda_frame frame, struct 
     add_copy(batch, &frame, sizeof frame);
     if (payload.on_gpu) {
         struct gda_buffer_ref staged = {batch->chunk, batch->staged};
-        batch->ready = gda_copy_stream_copy(&framer->engine->copy_stream, staged, payload.start,
-                                            payload.bytes);
+        batch->ready =
+            gda_copy_stream_copy(&framer->net->copy_stream, staged, payload.start, payload.bytes);
         batch->staged += (payload.bytes + 15) / 16 * 16;
         add_part(batch, staged.base + staged.offset, payload.bytes);
     } else if (payload.bytes > SMALL) {
@@ -209,7 +209,7 @@ bool gda_framer_mark(struct gda_framer *framer, uint64_t *word, uint64_t value)
 static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool *busy)
 {
     if (batch->next < batch->count &&
-        gda_copy_stream_done(&framer->engine->copy_stream, batch->ready)) {
+        gda_copy_stream_done(&framer->net->copy_stream, batch->ready)) {
         size_t wrote =
             framer->ops->write(framer->ops, batch->parts + batch->next, batch->count - batch->next);
         *busy |= wrote > 0;
@@ -224,7 +224,7 @@ static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool
     if (batch->next < batch->count)
         return false;
     if (batch->chunk)
-        gda_bounce_put(framer->engine->bounce, batch->chunk);
+        gda_bounce_put(framer->net->bounce, batch->chunk);
     memset(batch, 0, offsetof(struct gda_batch, parts));
     return true;
 }

@@ -5,35 +5,50 @@
 
 static const gda_host_place nowhere;
 
-gda_status gda_host_open(gda_host_channel channel, gda_channel *opened)
+gda_status gda_host_open(const struct gda_rma *rma, gda_host_channel channel, gda_channel *opened)
 {
-    if (!channel.comm)
+    if (!rma)
         return GDA_FAIL(GDA_ERR_INVALID, "the channel's comm is NULL");
-    *opened = gda_channel_to(&channel.comm->host_handle, channel.peer, channel.index);
+    *opened = gda_channel_to(&rma->host_handle, channel.peer, channel.index);
     if (opened->status == GDA_ERR_UNREACHABLE)
         return GDA_FAIL(GDA_ERR_UNREACHABLE, "rank %d is not among this communicator's peers",
                         channel.peer);
     if (opened->status != GDA_OK)
-        return GDA_FAIL(
-            GDA_ERR_INVALID, "there is no channel %u to rank %d: there are %u to each of %d ranks",
-            channel.index, channel.peer, channel.comm->handle.channels, channel.comm->handle.size);
+        return GDA_FAIL(GDA_ERR_INVALID,
+                        "there is no channel %u to rank %d: there are %u to each of %d ranks",
+                        channel.index, channel.peer, rma->boot->channels, rma->boot->size);
     return GDA_OK;
 }
 
-gda_status gda_host_explain(gda_host_channel channel, gda_status status)
+gda_status gda_host_explain(struct gda_rma *rma, gda_host_channel channel, gda_status status)
 {
     if (status == GDA_OK)
         return GDA_OK;
-    GDA_TRY(gda_comm_status(channel.comm));
+    GDA_TRY(gda_fault_status(rma->control));
     if (status == GDA_ERR_TIMEOUT)
         return gda_fail(status, "gave up waiting on channel %u to rank %d (on %s)", channel.index,
-                        channel.peer, channel.comm->peer_info[channel.peer].host);
+                        channel.peer, rma->boot->peer_info[channel.peer].host);
     return status;
 }
 
-static gda_status check_place(const gda_comm *comm, int rank, gda_host_place place, uint64_t bytes)
+/* Whether only the GPU can make the channel's calls, so that they queue on a stream. */
+static bool needs_kernel(const struct gda_rma *rma, unsigned path)
 {
-    if (!place.window || place.window->comm != comm)
+    return rma->device->gpu >= 0 && (path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT);
+}
+
+static gda_place host_place(gda_host_place place)
+{
+    gda_dev_window handle = place.window->handle;
+
+    handle.extents = place.window->extents;
+    return gda_at(handle, place.offset);
+}
+
+static gda_status check_place(const struct gda_rma *rma, int rank, gda_host_place place,
+                              uint64_t bytes)
+{
+    if (!place.window || place.window->comm != rma->comm)
         return GDA_FAIL(GDA_ERR_INVALID, "a window is NULL, or another communicator's");
     if (!gda_window_has(place.window, rank, place.offset, bytes))
         return gda_fail(GDA_ERR_INVALID,
@@ -42,11 +57,11 @@ static gda_status check_place(const gda_comm *comm, int rank, gda_host_place pla
     return GDA_OK;
 }
 
-static gda_status check(gda_host_channel channel, struct gda_errand *op, gda_host_place to,
-                        gda_host_place from, const gda_call *call)
+static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gda_errand *op,
+                        gda_host_place to, gda_host_place from, const gda_call *call)
 {
-    GDA_TRY(gda_host_open(channel, &op->channel));
-    int own = channel.comm->handle.rank;
+    GDA_TRY(gda_host_open(rma, channel, &op->channel));
+    int own = rma->boot->rank;
     bool gets = op->opcode == GDA_DO_GET, adds = op->opcode == GDA_DO_ACCUMULATE;
 
     if (call && call->flags > GDA_RING)
@@ -55,13 +70,13 @@ static gda_status check(gda_host_channel channel, struct gda_errand *op, gda_hos
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
                         op->increment.signal, GDA_SIGNALS);
     if (GDA_HAS_SOURCE(op->opcode)) {
-        GDA_TRY(check_place(channel.comm, gets ? channel.peer : own, from, op->bytes));
-        op->from = gda_at(gda_window_for_host(from.window), from.offset);
+        GDA_TRY(check_place(rma, gets ? channel.peer : own, from, op->bytes));
+        op->from = host_place(from);
     } else if (!adds) {
         return GDA_OK;
     }
-    GDA_TRY(check_place(channel.comm, gets ? own : channel.peer, to, op->bytes));
-    op->to = gda_at(gda_window_for_host(to.window), to.offset);
+    GDA_TRY(check_place(rma, gets ? own : channel.peer, to, op->bytes));
+    op->to = host_place(to);
     if (adds && (op->to.window.agent == GDA_AGENT_NONE ||
                  ((uintptr_t)to.window->extents[channel.peer].base + to.offset) % 8))
         return gda_fail(
@@ -70,52 +85,26 @@ static gda_status check(gda_host_channel channel, struct gda_errand *op, gda_hos
     return GDA_OK;
 }
 
-static gda_status issue(gda_host_channel channel, struct gda_errand op, gda_host_place to,
-                        gda_host_place from, const gda_call *call)
+gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_errand *op,
+                         gda_host_place to, gda_host_place from, const gda_call *call)
 {
     gda_request *request = call ? call->request : NULL;
 
-    GDA_TRY(check(channel, &op, to, from, call));
-    GDA_TRY(gda_comm_status(channel.comm));
+    GDA_TRY(check(rma, channel, op, to, from, call));
+    GDA_TRY(gda_fault_status(rma->control));
     if (request)
         *request = (gda_request){0};
-    if (gda_needs_kernel(channel.comm, op.channel.path))
-        return gda_host_op_post(channel.comm, op, to.window, from.window, request);
-    return gda_host_explain(channel, gda_errand_run(&op, call));
+    if (needs_kernel(rma, op->channel.path))
+        return gda_host_op_post(rma, *op, to.window, from.window, request);
+    return gda_host_explain(rma, channel, gda_errand_run(op, call));
 }
 
-gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
-                        uint64_t bytes, const gda_call *call)
-{
-    return issue(channel, (struct gda_errand){GDA_DO_PUT, .bytes = bytes}, to, from, call);
-}
-
-gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
-                        uint64_t bytes, const gda_call *call)
-{
-    return issue(channel, (struct gda_errand){GDA_DO_GET, .bytes = bytes}, to, from, call);
-}
-
-gda_status gda_host_signal(gda_host_channel channel, gda_increment increment, const gda_call *call)
-{
-    return issue(channel, (struct gda_errand){GDA_DO_SIGNAL, .increment = increment}, nowhere,
-                 nowhere, call);
-}
-
-gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to, gda_host_place from,
-                               uint64_t bytes, gda_increment increment, const gda_call *call)
-{
-    return issue(channel,
-                 (struct gda_errand){GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment}, to,
-                 from, call);
-}
-
-gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list, gda_increment increment,
-                             const gda_call *call)
+gda_status gda_rma_put_list(struct gda_rma *rma, gda_host_channel channel, gda_host_list list,
+                            gda_increment increment, const gda_call *call)
 {
     struct gda_errand signal = {GDA_DO_SIGNAL, .increment = increment};
 
-    GDA_TRY(check(channel, &signal, nowhere, nowhere, call));
+    GDA_TRY(check(rma, channel, &signal, nowhere, nowhere, call));
     if (!list.entries && list.count)
         return gda_fail(GDA_ERR_INVALID, "the list's entries are NULL");
     for (int checked = 0; checked < 2; checked++) {
@@ -123,115 +112,86 @@ gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list, gda_i
             struct gda_errand put = {GDA_DO_PUT, .bytes = list.entries[i].bytes};
             gda_host_place to = {list.to, list.entries[i].to},
                            from = {list.from, list.entries[i].from};
-            gda_status status = checked
-                                    ? issue(channel, put, to, from, &(gda_call){GDA_DEFER, NULL})
-                                    : check(channel, &put, to, from, NULL);
+            gda_status status =
+                checked ? gda_rma_issue(rma, channel, &put, to, from, &(gda_call){GDA_DEFER, NULL})
+                        : check(rma, channel, &put, to, from, NULL);
             if (status != GDA_OK)
                 return gda_fail(status, "entry %" PRIu64 ": %s", i, gda_last_error());
         }
     }
-    return issue(channel, signal, nowhere, nowhere, call);
+    return gda_rma_issue(rma, channel, &signal, nowhere, nowhere, call);
 }
 
-gda_status gda_host_accumulate(gda_host_channel channel, gda_host_place to, int64_t value,
-                               const gda_call *call)
-{
-    return issue(
-        channel,
-        (struct gda_errand){GDA_DO_ACCUMULATE, .bytes = 8, .increment.by = (uint64_t)value}, to,
-        nowhere, call);
-}
-
-gda_status gda_host_fence(gda_host_channel channel)
-{
-    return issue(channel, (struct gda_errand){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
-}
-
-gda_status gda_host_flush(gda_host_channel channel)
+gda_status gda_rma_flush(struct gda_rma *rma, gda_host_channel channel)
 {
     gda_request request;
 
-    GDA_TRY(issue(channel, (struct gda_errand){.opcode = GDA_DO_FLUSH}, nowhere, nowhere,
-                  &(gda_call){0, &request}));
-    return gda_host_request_wait(channel, &request, GDA_DEFAULT_TIMEOUT);
+    GDA_TRY(gda_rma_issue(rma, channel, &(struct gda_errand){.opcode = GDA_DO_FLUSH}, nowhere,
+                          nowhere, &(gda_call){0, &request}));
+    return gda_rma_await_request(rma, channel, &request, &(uint64_t){GDA_DEFAULT_TIMEOUT});
 }
 
-static gda_status poll_signal(gda_comm *comm, gda_channel channel, const void *argument)
+static gda_status poll_signal(struct gda_rma *rma, gda_channel channel, const void *argument)
 {
     const gda_condition *condition = argument;
     uint64_t copy[GDA_SIGNALS];
 
-    if (comm->device >= 0)
+    if (rma->device->gpu >= 0)
         channel.consumed =
-            comm->consumed + (size_t)(channel.first_track + channel.index) * GDA_SIGNALS;
-    if (gda_peer_of(comm, channel.peer)->signals_on_gpu) {
+            rma->consumed + (size_t)(channel.first_track + channel.index) * GDA_SIGNALS;
+    if (gda_peer_of(rma->net, channel.peer)->signals_on_gpu) {
         int outer;
-        GDA_TRY(comm->backend->enter(comm->device, &outer));
-        gda_status status = comm->backend->copy(copy, channel.inbox, sizeof copy);
-        comm->backend->leave(outer);
+        GDA_TRY(rma->device->backend->enter(rma->device->gpu, &outer));
+        gda_status status = rma->device->backend->copy(copy, channel.inbox, sizeof copy);
+        rma->device->backend->leave(outer);
         GDA_TRY(status);
         channel.inbox = copy;
     }
     return gda_test(gda_thread(), channel, *condition);
 }
 
-static gda_status poll_request(gda_comm *comm, gda_channel channel, const void *argument)
+static gda_status poll_request(struct gda_rma *rma, gda_channel channel, const void *argument)
 {
     gda_request request = *(const gda_request *)argument;
 
-    if (!gda_needs_kernel(comm, channel.path))
+    if (!needs_kernel(rma, channel.path))
         return gda_request_test(gda_thread(), channel, &request);
-    return request.open ? gda_host_op_test(comm, request.ticket) : GDA_OK;
+    return request.open ? gda_host_op_test(rma, request.ticket) : GDA_OK;
 }
 
 /* With no `timeout`, looks once. */
-static gda_status await(gda_host_channel channel,
-                        gda_status (*poll)(gda_comm *, gda_channel, const void *),
+static gda_status await(struct gda_rma *rma, gda_host_channel channel,
+                        gda_status (*poll)(struct gda_rma *, gda_channel, const void *),
                         const void *argument, const uint64_t *timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_channel opened;
     gda_status status;
 
-    GDA_TRY(gda_host_open(channel, &opened));
+    GDA_TRY(gda_host_open(rma, channel, &opened));
     struct gda_watch watch = opened.watch;
-    watch.timeout = channel.comm->handle.watch.timeout;
+    watch.timeout = rma->handle.watch.timeout;
     opened.watch.hook = timeout ? NULL : watch.hook; /* a wait drives as it spins */
     do {
-        gda_handle_messages(channel.comm);
-        status = poll(channel.comm, opened, argument);
+        gda_handle_messages(rma);
+        status = poll(rma, opened, argument);
     } while (status == GDA_PENDING && timeout &&
              (status = gda_spin_again(&spin, watch, *timeout)) == GDA_OK);
-    return gda_host_explain(channel, status);
+    return gda_host_explain(rma, channel, status);
 }
 
-static gda_status await_signal(gda_host_channel channel, gda_condition condition,
-                               const uint64_t *timeout)
+gda_status gda_rma_await_signal(struct gda_rma *rma, gda_host_channel channel,
+                                gda_condition condition, const uint64_t *timeout)
 {
     if (condition.signal >= GDA_SIGNALS)
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
                         condition.signal, GDA_SIGNALS);
-    return await(channel, poll_signal, &condition, timeout);
+    return await(rma, channel, poll_signal, &condition, timeout);
 }
 
-gda_status gda_host_wait(gda_host_channel channel, gda_condition condition, uint64_t timeout)
+gda_status gda_rma_await_request(struct gda_rma *rma, gda_host_channel channel,
+                                 const gda_request *request, const uint64_t *timeout)
 {
-    return await_signal(channel, condition, &timeout);
-}
-
-gda_status gda_host_test(gda_host_channel channel, gda_condition condition)
-{
-    return await_signal(channel, condition, NULL);
-}
-
-gda_status gda_host_request_test(gda_host_channel channel, gda_request *request)
-{
-    return request ? await(channel, poll_request, request, NULL)
-                   : gda_fail(GDA_ERR_INVALID, "the request is NULL");
-}
-
-gda_status gda_host_request_wait(gda_host_channel channel, gda_request *request, uint64_t timeout)
-{
-    return request ? await(channel, poll_request, request, &timeout)
+    return request ? await(rma, channel, poll_request, request, timeout)
                    : gda_fail(GDA_ERR_INVALID, "the request is NULL");
 }

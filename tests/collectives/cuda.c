@@ -117,14 +117,14 @@ static cudaGraphExec_t capture_forked(struct rank *self, struct rank *other,
     cudaEvent_t event = NULL;
 
     CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    MUST(self->comm->backend->graph_begin(self->stream));
+    MUST(self->comm->device.backend->graph_begin(self->stream));
     CUDA(cudaEventRecord(event, self->stream));
     CUDA(cudaStreamWaitEvent(other->stream, event, 0));
     MUST(rig_launch(self, &calls[1]));
     MUST(rig_launch(other, &calls[0]));
     CUDA(cudaEventRecord(event, other->stream));
     CUDA(cudaStreamWaitEvent(self->stream, event, 0));
-    MUST(self->comm->backend->graph_end(self->stream, &graph));
+    MUST(self->comm->device.backend->graph_end(self->stream, &graph));
     CUDA(cudaEventDestroy(event));
     MUST(gda_comm_sync(self->comm, self->stream));
     return graph;

@@ -1,4 +1,5 @@
 /* Offsets past 4 GiB, and on a GPU, counts past 2^32. */
+#include "dataplane/base/system.h"
 #include "tests/collectives/rig.h"
 
 #define GIB (UINT64_C(1) << 30)

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "dataplane/collectives/state.h"
 #include "tests/collectives/rig.h"
 
 #define CALLS 24
@@ -17,7 +16,7 @@ static void reuse_the_buffers(struct rank *self)
                                           GDA_IN_ALL_TO_ALL, GDA_IN_ALL_GATHER, GDA_IN_BROADCAST};
     uint64_t most = 4 * stage_read_bytes(self), whole = most * (uint64_t)self->size;
     char *used = stage_window(self, 2 * whole), *stock = stage_window(self, CALLS * 2 * whole);
-    const struct gda_backend *backend = self->comm->backend;
+    const struct gda_backend *backend = self->comm->device.backend;
     struct workload works[CALLS];
 
     for (uint64_t i = 0; i < CALLS; i++) {
@@ -116,11 +115,11 @@ static void a_quick_rank_does_not_overrun_a_mailbox(void)
 /* Packets from the first call bear the same flag as call 2^31 + 1 will look for. */
 static void wrap_the_flags(struct rank *self)
 {
-    const struct gda_common *common = &self->comm->collectives->small.common;
+    const struct gda_common *common = &self->comm->collectives.small.common;
     uint64_t slice = stage_packet_bytes(self), before = 2 * GDA_WIPE_PERIOD - 1, stale = 0;
     char *send = stage_window(self, 2 * slice);
     struct scatter full = {GDA_FLOAT32, GDA_SUM, slice / 4, 1, send, NULL}, tiny = full;
-    uint64_t *boxes = self->comm->handle.control + common->boxes;
+    uint64_t *boxes = self->comm->rma.handle.control + common->boxes;
     uint64_t *packet = boxes + GDA_MAILBOX(2, 0, 0, 1) * common->box_words + 4;
 
     stage_scatter(self, &full);

@@ -28,10 +28,10 @@ static _Thread_local const struct rank *outer;
 static gda_status gather_across_hosts(void *context, const void *mine, void *all, size_t bytes,
                                       uint64_t timeout)
 {
-    const struct gda_peer_info *own = &outer->comm->peer_info[outer->rank];
+    const struct gda_peer_info *own = &outer->comm->boot.peer_info[outer->rank];
     const char *named = memmem(mine, bytes, own->process, sizeof own->process);
 
-    GDA_TRY(outer->comm->exchange.all_gather(context, mine, all, bytes, timeout));
+    GDA_TRY(outer->comm->boot.exchange.all_gather(context, mine, all, bytes, timeout));
     if (!named || bytes < sizeof *own || bytes > 2 * sizeof *own)
         return GDA_OK;
     for (int rank = 0; rank < outer->size; rank++) {
@@ -57,8 +57,8 @@ static void run_across_hosts(struct rank *self)
     options.team_size = current.team_size;
     exchange.all_gather = gather_across_hosts;
     MUST(gda_comm_create(&options, &inner.comm));
-    CHECK(inner.comm->team_of[0] != inner.comm->team_of[1] &&
-          inner.comm->team_of[0] == inner.comm->team_of[current.hosts]);
+    CHECK(inner.comm->boot.team_of[0] != inner.comm->boot.team_of[1] &&
+          inner.comm->boot.team_of[0] == inner.comm->boot.team_of[current.hosts]);
     ranks_meet();
     current.body(&inner);
     ranks_meet();
@@ -85,7 +85,7 @@ struct rig_memory rig_memory(struct rank *self, size_t bytes)
 {
     struct rig_memory memory = {0};
 
-    MUST(self->comm->backend->alloc(bytes, &memory.block));
+    MUST(self->comm->device.backend->alloc(bytes, &memory.block));
     memory.ordinary = memory.block.base;
     memory.window = stage_window(self, bytes);
     return memory;
@@ -94,22 +94,20 @@ struct rig_memory rig_memory(struct rank *self, size_t bytes)
 void rig_free(struct rank *self, const struct rig_memory *memory)
 {
     ranks_meet();
-    self->comm->backend->free(&memory->block);
+    self->comm->device.backend->free(&memory->block);
     ranks_meet();
 }
 
 void rig_shrink(struct rank *self)
 {
-    self->comm->limits.chunk = self->comm->limits.exchange_chunk = on_gpu ? 2048 : 512;
+    self->comm->collectives.limits.chunk = self->comm->collectives.limits.exchange_chunk =
+        on_gpu ? 2048 : 512;
 }
 
 void rig_own_stream(struct rank *copy)
 {
-    gda_dev_comm nobody = {0};
-
-    MUST(copy->comm->backend->stream_open(&copy->stream));
-    MUST(gda_private_launch(copy->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, copy->stream));
-    MUST(gda_comm_sync(copy->comm, copy->stream));
+    MUST(copy->comm->device.backend->stream_open(&copy->stream));
+    MUST(gda_private_stream_warm(copy->comm, copy->stream));
 }
 
 gda_status rig_launch(struct rank *self, const struct workload *work)

@@ -8,7 +8,7 @@
 static void count_traffic(struct rank *self, uint64_t bytes[CHANNELS])
 {
     uint64_t own[CHANNELS] = {0}, all[GDA_MAX_TEAM][CHANNELS];
-    const int *team_of = self->comm->team_of;
+    const int *team_of = self->comm->boot.team_of;
 
     /* An engine counts what it has sent by the time that its peer has answered. */
     MUST(gda_comm_barrier(self->comm, self->stream));
@@ -42,7 +42,7 @@ static void between_two_teams(struct rank *self)
     uint64_t before[CHANNELS], after[CHANNELS];
 
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        uint64_t due = cases[i].halves[self->comm->team_of[self->rank]] * BYTES / 2, sent = 0;
+        uint64_t due = cases[i].halves[self->comm->boot.team_of[self->rank]] * BYTES / 2, sent = 0;
         uint64_t slices = workload_is_sliced(cases[i].site) ? (uint64_t)self->size : 1;
         count_traffic(self, before);
         rig_try(self,

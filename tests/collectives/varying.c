@@ -123,7 +123,7 @@ static void check(struct exchange *it, uint64_t seed)
 /* On a GPU, each form is captured once and then replayed with other counts. */
 static void every_skew(struct rank *self)
 {
-    const struct gda_backend *backend = self->comm->backend;
+    const struct gda_backend *backend = self->comm->device.backend;
 
     for (unsigned flags = 0; flags <= (GDA_LEARN_COUNTS | GDA_PACK_OFFSETS); flags++) {
         struct exchange it =

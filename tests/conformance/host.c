@@ -13,7 +13,7 @@ enum {
 static gda_host_channel channel_to(const struct rank *self, int step, unsigned index)
 {
     return (gda_host_channel){self->comm, (self->rank + self->size + step) % self->size,
-                              index % self->comm->handle.channels};
+                              index % self->comm->boot.channels};
 }
 
 static void give(gda_host_channel to, gda_host_channel from)
@@ -175,7 +175,7 @@ static void register_twice(struct rank *self)
     MUST(gda_window_create(self->comm, &options, &first));
     MUST(gda_window_create(self->comm, &options, &second));
     MUST(gda_window_free(first));
-    MUST(self->comm->backend->check(options.base, options.bytes, false));
+    MUST(self->comm->device.backend->check(options.base, options.bytes, false));
     conformance_fill(second, 0, 4096, 1);
     MUST(
         gda_host_put(own, (gda_host_place){second, 4096}, (gda_host_place){second, 0}, 4096, NULL));
@@ -283,7 +283,7 @@ static void the_host_is_told_what_was_wrong(void)
 static void count(struct rank *self)
 {
     gda_host_place start = {conformance_window(self->comm, 4096, 0), 0}, end = {start.window, 2048};
-    gda_host_channel last = channel_to(self, 1, self->comm->handle.channels - 1);
+    gda_host_channel last = channel_to(self, 1, self->comm->boot.channels - 1);
     gda_counters before = {.struct_size = sizeof before}, after = before;
 
     MUST(gda_comm_counters(self->comm, last.peer, last.index, &before));

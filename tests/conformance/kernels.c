@@ -63,8 +63,9 @@ static void play(struct rank *self, const struct scenario_args *args)
 /* The second launch finds the counts that the first one left in device memory. */
 static void play_twice(struct rank *self)
 {
-    bool detours = self->comm->options.paths & (GDA_PATH_TCP | GDA_PATH_VERBS | GDA_PATH_DIRECT) &&
-                   !(self->comm->options.paths & GDA_PATH_COPY);
+    bool detours =
+        self->comm->boot.options.paths & (GDA_PATH_TCP | GDA_PATH_VERBS | GDA_PATH_DIRECT) &&
+        !(self->comm->boot.options.paths & GDA_PATH_COPY);
     gda_window_options options = {sizeof options, NULL, SCENARIO_BYTES, 0};
     gda_window *window = NULL;
 
@@ -166,7 +167,7 @@ static void refuse(struct rank *self)
 {
     struct scenario_args args = set_up(self, self->comm);
     gda_comm *other = conformance_parity_comm(self);
-    gda_window *window = gda_window_numbered(self->comm, args.window.number);
+    gda_window *window = gda_window_numbered(&self->comm->window_table, args.window.number);
 
     MUST(gda_window_handle(conformance_window(other, 4096, 0), &args.foreign));
     conformance_fill(window, 0, SCENARIO_BYTES, 1 + self->rank);
@@ -243,14 +244,14 @@ static void an_expired_barrier_names_the_absent_rank(void)
 /* Whether a rank's host reaches rank 0 without a kernel, for which a full GPU has no room. */
 static bool reaches_without_kernel(const struct rank *self)
 {
-    unsigned paths = self->comm->options.paths;
+    unsigned paths = self->comm->boot.options.paths;
     return !on_gpu || !(paths & (GDA_PATH_MAPPED | GDA_PATH_DIRECT));
 }
 
 static void add_to_a_hog(struct rank *self)
 {
     struct scenario_args args = set_up(self, self->comm);
-    gda_host_place word = {gda_window_numbered(self->comm, args.window.number), 8};
+    gda_host_place word = {gda_window_numbered(&self->comm->window_table, args.window.number), 8};
     gda_host_channel root = {self->comm, 0, 0};
     gda_gpu_info gpu = {.struct_size = sizeof gpu};
     bool fills = on_gpu && reaches_without_kernel(self);
@@ -283,12 +284,12 @@ static void accumulates_land_while_the_targets_kernel_spins(void)
 static void free_during_a_wait(struct rank *self)
 {
     struct scenario_args args = set_up(self, self->comm);
-    gda_host_place start = {gda_window_numbered(self->comm, args.window.number), 0};
+    gda_host_place start = {gda_window_numbered(&self->comm->window_table, args.window.number), 0};
     gda_host_channel other = {self->comm, 1 - self->rank, 0};
     struct gda_block block;
 
     conformance_fill(start.window, 0, 64, self->rank);
-    MUST(self->comm->backend->alloc(1 << 20, &block));
+    MUST(self->comm->device.backend->alloc(1 << 20, &block));
     ranks_meet();
     if (self->rank == 0) {
         launch(self, &args);
@@ -297,7 +298,7 @@ static void free_during_a_wait(struct rank *self)
         MUST(gda_host_put_signal(other, start, start, 64, (gda_increment){0, 1}, NULL));
         MUST(gda_host_flush(other));
     }
-    self->comm->backend->free(&block);
+    self->comm->device.backend->free(&block);
     if (self->rank == 0) {
         judge(self, &args);
         MUST(gda_host_wait(other, (gda_condition){0, false, 1}, GDA_DEFAULT_TIMEOUT));

@@ -20,8 +20,8 @@ gda_window *conformance_window(gda_comm *comm, size_t bytes, unsigned flags)
 
 gda_comm *conformance_parity_comm(const struct rank *self)
 {
-    gda_comm_options options = self->comm->options;
-    gda_exchange borrowed = self->comm->exchange;
+    gda_comm_options options = self->comm->boot.options;
+    gda_exchange borrowed = self->comm->boot.exchange;
     int peers[GDA_MAX_TEAM];
     gda_comm *comm = NULL;
 
@@ -53,7 +53,7 @@ void conformance_fill(gda_window *window, uint64_t offset, size_t bytes, unsigne
     unsigned char *all = pattern(bytes, seed);
 
     if (bytes)
-        MUST(window->comm->backend->copy(window->base + offset, all, bytes));
+        MUST(window->comm->device.backend->copy(window->base + offset, all, bytes));
     free(all);
 }
 
@@ -62,7 +62,7 @@ bool conformance_holds(gda_window *window, uint64_t offset, size_t bytes, unsign
     unsigned char *all = pattern(bytes, seed);
 
     if (bytes)
-        MUST(window->comm->backend->copy(all + bytes, window->base + offset, bytes));
+        MUST(window->comm->device.backend->copy(all + bytes, window->base + offset, bytes));
     bool same = memcmp(all, all + bytes, bytes) == 0;
     free(all);
     return same;
@@ -72,7 +72,7 @@ uint64_t conformance_word(gda_window *window, uint64_t offset)
 {
     uint64_t word = 0;
 
-    MUST(window->comm->backend->copy(&word, window->base + offset, sizeof word));
+    MUST(window->comm->device.backend->copy(&word, window->base + offset, sizeof word));
     return word;
 }
 
@@ -81,7 +81,7 @@ static void check_paths(struct rank *self)
     for (int peer = 0; peer < self->size; peer++) {
         gda_path path = gda_comm_path(self->comm, peer);
         CHECK(peer == self->rank ? path == GDA_PATH_MAPPED
-                                 : (path & self->comm->options.paths) != 0);
+                                 : (path & self->comm->boot.options.paths) != 0);
         if (self->rank == 0 && peer)
             printf(" %s to rank %d, ", gda_path_name(path), peer);
     }

@@ -28,7 +28,7 @@ static void take_numbered(void *context, gda_host_channel from, const void *data
     CHECK(bytes == (size_t)number % GDA_MAX_MESSAGE + 1);
     CHECK(((const unsigned char *)data)[bytes - 1] == (unsigned char)number);
     if (inbox->window) {
-        CHECK(from.index == from.comm->handle.channels - 1);
+        CHECK(from.index == from.comm->boot.channels - 1);
         CHECK(
             conformance_holds(inbox->window, (uint64_t)(PAGES + number) * PAGE, PAGE, 1 + number));
     }
@@ -47,7 +47,7 @@ static void handle_until(struct rank *self, const struct inbox *inbox, int count
 static void announce_pages(struct rank *self)
 {
     struct inbox inbox = {.window = conformance_window(self->comm, 2 * PAGES * PAGE, 0)};
-    gda_host_channel other = {self->comm, 1 - self->rank, self->comm->handle.channels - 1};
+    gda_host_channel other = {self->comm, 1 - self->rank, self->comm->boot.channels - 1};
 
     MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
     for (int page = 0; page < PAGES; page++) {

@@ -4,7 +4,7 @@
 
 gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed)
 {
-    *borrowed = self->comm->exchange;
+    *borrowed = self->comm->boot.exchange;
     borrowed->release = NULL;
     borrowed->watch = NULL;
     return (gda_comm_options){
@@ -60,7 +60,7 @@ void stage_scatter(struct rank *self, const struct scatter *call)
 
 uint64_t stage_packet_bytes(const struct rank *self)
 {
-    struct gda_limits limits = self->comm->limits;
+    struct gda_limits limits = self->comm->collectives.limits;
     struct gda_shape shape = limits.shape;
 
     /* Ranks must agree on it, and teams may differ in size. */

@@ -14,8 +14,9 @@ endif()
 add_executable(measure-idle idle.c)
 target_link_libraries(measure-idle PRIVATE test-ranks)
 
-add_library(test-framing-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/memory/message_queue.c ${DATAPLANE}/net/deliver.c
-  ${DATAPLANE}/net/copy_stream.c ${DATAPLANE}/net/framing_recv.c ${DATAPLANE}/net/framing_send.c)
+add_library(test-framing-end OBJECT end.c fuzz_frames.c ${DATAPLANE}/memory/message_queue.c
+  ${DATAPLANE}/net/bounce.c ${DATAPLANE}/net/copy_stream.c ${DATAPLANE}/net/deliver.c
+  ${DATAPLANE}/net/framing_recv.c ${DATAPLANE}/net/framing_send.c)
 target_link_libraries(test-framing-end PUBLIC gdactl-dataplane)
 gda_add_suite(framing SOURCES framing.c LIBRARIES test-framing-end)
 if(GDA_SANITIZE MATCHES "fuzzer")

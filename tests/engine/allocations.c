@@ -108,8 +108,8 @@ static void fail_each(struct rank *self)
             int struck, failed;
         } mine, all[3];
         /* A rank whose engine fails leaves its exchange at once, and so tells the others. */
-        MUST(self->comm->exchange.split(self->comm->exchange.context, self->rank, self->size,
-                                        (uint64_t)turn + 1, &spy.real));
+        MUST(self->comm->boot.exchange.split(self->comm->boot.exchange.context, self->rank,
+                                             self->size, (uint64_t)turn + 1, &spy.real));
         countdown = self->rank == 1 ? turn : -1;
         held = struck = 0;
         watching = true;

@@ -105,7 +105,7 @@ static const struct gda_backend gpu = {
     .event_test = event_test,
 };
 
-/* These four stand in for the rest of the library. */
+/* These three stand in for the rest of the library. */
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr)
@@ -125,15 +125,10 @@ void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
     (void)backend, (void)block;
 }
 
-void gda_comm_raise(gda_comm *comm, uint64_t fault, const char *reason)
+void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *reason)
 {
-    gda_host_control_of(comm, 0)->abort_flag = fault;
-    strncpy(comm->cause, reason, sizeof comm->cause - 1);
-}
-
-void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
-{
-    endpoint->finished = flush->serial;
+    control->own->abort_flag = fault;
+    strncpy(control->cause, reason, sizeof control->cause - 1);
 }
 
 uint64_t end_random(struct end *end, uint64_t below)
@@ -144,7 +139,7 @@ uint64_t end_random(struct end *end, uint64_t below)
 
 size_t end_copies(const struct end *end)
 {
-    return ((const struct stream *)end->engine.copy_stream.stream)->count;
+    return ((const struct stream *)end->net.copy_stream.stream)->count;
 }
 
 void end_feed(struct end *end, const void *bytes, size_t count)
@@ -200,14 +195,13 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
 
     end->ops = (struct gda_stream_ops){end_write, end_read};
     end->random = seed;
-    end->comm.handle =
-        (gda_dev_comm){.rank = rank, .size = 2, .channels = END_CHANNELS, .connected = 2};
-    end->comm.backend = &gpu;
-    end->comm.peers = end->peers;
-    end->comm.host_controls.parts = &end->host_control;
-    end->comm.numbered = numbered[rank];
-    end->host_control.base =
-        memset(must(aligned_alloc(128, host_control_bytes)), 0, host_control_bytes);
+    end->boot =
+        (struct gda_bootstrap){.rank = rank, .size = 2, .channels = END_CHANNELS, .connected = 2};
+    end->device.backend = &gpu;
+    end->control.own = memset(must(aligned_alloc(128, host_control_bytes)), 0, host_control_bytes);
+    end->window_table.numbered = numbered[rank];
+    end->net = (struct gda_net){&end->boot, &end->device, &end->control, &end->window_table,
+                                .peers = end->peers};
     end->peers[!rank] = (struct gda_net_peer){!rank, -1, GDA_PATH_TCP, .endpoints = &end->endpoint};
     end->endpoint = (struct gda_endpoint){&end->peers[!rank], .channel = 1};
     end->extents[0].bytes = end->extents[1].bytes = window_bytes;
@@ -220,21 +214,21 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
         };
         numbered[rank][i] = &end->windows[i];
     }
-    end->engine.comm = &end->comm;
-    if (gda_copy_stream_open(&end->engine.copy_stream, &gpu) != GDA_OK ||
-        gda_framer_open(&end->engine, end->endpoint.peer, &end->ops, &end->framer) != GDA_OK)
+
+    if (gda_copy_stream_open(&end->net.copy_stream, &gpu) != GDA_OK ||
+        gda_framer_open(&end->net, end->endpoint.peer, &end->ops, &end->framer) != GDA_OK)
         abort();
     return end;
 }
 
 void end_close(struct end *end)
 {
-    gda_bounce_close(end->engine.bounce);
-    gda_copy_stream_close(&end->engine.copy_stream);
+    gda_bounce_close(end->net.bounce);
+    gda_copy_stream_close(&end->net.copy_stream);
     gda_framer_close(end->framer);
     for (int i = 0; i < END_WINDOWS; i++)
         free(end->windows[i].base);
-    free(end->host_control.base);
+    free(end->control.own);
     free(end->unread);
     free(end);
 }

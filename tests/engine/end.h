@@ -17,11 +17,13 @@ enum {
 
 struct end {
     struct gda_stream_ops ops;
-    gda_comm comm;
-    struct gda_engine engine;
+    struct gda_bootstrap boot;
+    struct gda_device device;
+    struct gda_control control;
+    struct gda_windows window_table;
+    struct gda_net net;
     struct gda_net_peer peers[2];
     struct gda_endpoint endpoint;
-    struct gda_part host_control;
     gda_window windows[END_WINDOWS];
     struct gda_extent extents[2];
     struct gda_framer *framer;

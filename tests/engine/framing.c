@@ -38,14 +38,14 @@ static void flush(struct end *end)
     uint64_t serial = end->endpoint.finished + 1;
 
     post(end, (struct gda_task){GDA_DO_FLUSH, .serial = serial});
-    while (end->endpoint.finished != serial && !gda_comm_fault(&ends[1]->comm))
+    while (end->endpoint.finished != serial && !gda_fault(&ends[1]->control))
         progress_both();
 }
 
 static uint64_t *signal_of(const struct end *end)
 {
-    return gda_host_control_of(&end->comm, 0)->signals +
-           (size_t)END_CHANNELS * !end->comm.handle.rank * GDA_FAR_SIGNALS + GDA_FAR_SIGNALS + 3;
+    return end->control.own->signals + (size_t)END_CHANNELS * !end->boot.rank * GDA_FAR_SIGNALS +
+           GDA_FAR_SIGNALS + 3;
 }
 
 /* First halves are only read, and second halves only written, by rank 0's puts and gets. */
@@ -168,7 +168,7 @@ static void a_fault_gets_past_messages_that_nobody_takes(void)
         gda_framer_send_fault(ends[0]->framer, GDA_ERR_ABORTED, "enough");
         gda_framer_receive(ends[1]->framer);
     }
-    CU_ASSERT_STRING_EQUAL(ends[1]->comm.cause, "enough");
+    CU_ASSERT_STRING_EQUAL(ends[1]->control.cause, "enough");
     end_close(ends[0]);
     end_close(ends[1]);
 }
@@ -211,8 +211,8 @@ static void a_bad_frame_writes_nothing_and_names_its_sender(void)
         end_feed(end, ones, sizeof ones);
         for (int turn = 0; turn < 100; turn++)
             gda_framer_receive(end->framer);
-        CU_ASSERT_EQUAL(GDA_FAULT_CULPRIT(gda_comm_fault(&end->comm)), 1);
-        CU_ASSERT(strstr(end->comm.cause, "rank 1 sent a frame that is not valid") != NULL);
+        CU_ASSERT_EQUAL(GDA_FAULT_CULPRIT(gda_fault(&end->control)), 1);
+        CU_ASSERT(strstr(end->control.cause, "rank 1 sent a frame that is not valid") != NULL);
         CU_ASSERT(memcmp(end->windows[END_HOST].base, zeros, sizeof zeros) == 0);
         CU_ASSERT_EQUAL(end->endpoint.counters.errors, 1);
         end_close(end);
@@ -242,7 +242,7 @@ static void seeded_frames_stay_in_bounds(void)
 static void messages_keep_their_order_across_the_wrap(void)
 {
     struct end *end = end_open(0, 1, 0);
-    struct gda_host_control *host_control = gda_host_control_of(&end->comm, 0);
+    struct gda_host_control *host_control = end->control.own;
     struct gda_message message = {0};
     int taken = 0;
 

@@ -95,7 +95,7 @@ static struct consumer pass_through(struct rank *self, unsigned order, struct pu
     MUST(gda_window_alloc(self->comm, 256, &device));
     uint64_t *words = gda_window_base(host);
     args.ring = (struct gda_ring){words + GDA_LINE, words, NULL, gda_window_base(device), order};
-    args.watch = self->comm->handle.watch;
+    args.watch = self->comm->rma.handle.watch;
     *words = GDA_RING_START(args.ring);
     ranks_copy(self, args.ring.head, words, 8);
     ranks_copy(self, args.ring.head + GDA_LINE, words, 8);
@@ -128,7 +128,7 @@ static struct gda_trigger planted;
 
 static void plant(struct rank *self)
 {
-    const gda_dev_comm *handle = &self->comm->host_handle;
+    const gda_dev_comm *handle = &self->comm->rma.host_handle;
     gda_window *window = NULL;
     uint64_t end;
 
@@ -168,7 +168,7 @@ static void overfill(struct rank *self)
     gda_status status = GDA_OK;
 
     if (self->rank == 0) {
-        self->comm->host_handle.watch.timeout = GDA_SECOND / 50;
+        self->comm->rma.host_handle.watch.timeout = GDA_SECOND / 50;
         pthread_mutex_lock(&self->comm->engine->lock);
         for (int i = 0; status == GDA_OK && i <= 1 << self->comm->engine->kernels_ring.order; i++)
             status = gda_host_signal(other, (gda_increment){0, 1}, NULL);
@@ -192,7 +192,8 @@ static void stall_a_fallback(struct rank *self)
     if (window)
         window->handle.mapped = false;
     ranks_meet();
-    self->comm->host_handle.watch.timeout = self->comm->handle.watch.timeout = GDA_SECOND / 50;
+    self->comm->rma.host_handle.watch.timeout = self->comm->rma.handle.watch.timeout =
+        GDA_SECOND / 50;
     pthread_mutex_lock(&self->comm->engine->lock);
     gda_host_channel own = {self->comm, self->rank, 0};
     gda_status status =

@@ -15,9 +15,9 @@ static gda_status all_gather(void *context, const void *mine, void *all, size_t 
 
 gda_comm_options spy_options(struct spy *spy, struct rank *self, unsigned paths)
 {
-    gda_comm_options options = self->comm->options;
+    gda_comm_options options = self->comm->boot.options;
 
-    spy->real = self->comm->exchange;
+    spy->real = self->comm->boot.exchange;
     spy->table = (gda_exchange){sizeof spy->table, spy, .all_gather = all_gather};
     spy->self = self;
     options.exchange = &spy->table;

@@ -14,12 +14,12 @@
 
 #include "ctrl/protocol/handshake.h"
 #include "ctrl/server/service.h"
-#include "dataplane/comm.h"
+#include "dataplane/bootstrap/bootstrap.h"
 #include "tests/support/suite.h"
 
 #define TIMEOUT (250 * GDA_SECOND)
 
-static const size_t record_bytes = sizeof(struct gda_card);
+static const size_t record_bytes = sizeof(struct gda_peer_info);
 
 static bool call_all(const struct credentials *credentials, int ranks,
                      struct connection **connections, const char *records)

@@ -190,7 +190,7 @@ static void a_job_can_be_joined_twice_and_again(void)
 
 static void pairwise(struct rank *self)
 {
-    const gda_exchange *exchange = &self->comm->exchange;
+    const gda_exchange *exchange = &self->comm->boot.exchange;
     size_t words = 100000,
            total = words * (size_t)self->size; /* more than a socket takes at once */
     uint32_t *mine = calloc(2 * total, sizeof *mine), *theirs = mine + total;

@@ -1,7 +1,7 @@
 /* Which key each write takes and how requests are cut and batched, as the counters tell. */
 #include <gdactl/device.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/direct.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 
@@ -140,7 +140,7 @@ static void transfers_are_split_at_the_smaller_limit(void)
 /* The rest makes host memory look as GPU memory may. */
 static struct rdma *state_of(const struct rig *rig)
 {
-    return *rig->comm->peers[rig->peer.peer].shared;
+    return *rig->comm->net.peers[rig->peer.peer].shared;
 }
 
 static void stage(struct rank *self)
@@ -179,7 +179,7 @@ static void read_back(struct rank *self)
 
     rdma->info.unordered = rdma->peer_info[rig.peer.peer].unordered = true;
     rig.window->on_gpu = true;
-    ((struct gda_links *)rig.comm->handle.links)->direct.flushes = true;
+    ((struct gda_links *)rig.comm->rma.handle.links)->direct.flushes = true;
     ranks_nap(20000);
     ranks_meet();
     uint64_t before = nic_model_counts().requests;

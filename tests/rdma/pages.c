@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/pinned.h"
 #include "tests/support/suite.h"
 
 #define SHIFT ((uintptr_t)1 << 40)
@@ -46,8 +46,7 @@ void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
 }
 
 static const struct gda_backend driver = {.pin_registers = pin_registers, .unpin = unpin};
-static gda_comm comm = {.backend = &driver};
-static struct rdma rdma = {.comm = &comm};
+static struct rdma_pinned pinned = {.backend = &driver};
 
 static void a_page_stays_mapped_until_its_last_doorbell_goes(void)
 {
@@ -55,16 +54,16 @@ static void a_page_stays_mapped_until_its_last_doorbell_goes(void)
     void *pages[3], *refused = NULL;
 
     for (int i = 0; i < 3; i++)
-        CU_ASSERT_EQUAL((uintptr_t)rdma_doorbell_map(&rdma, (void *)doorbells[i], &pages[i]),
+        CU_ASSERT_EQUAL((uintptr_t)rdma_doorbell_map(&pinned, (void *)doorbells[i], &pages[i]),
                         doorbells[i] + SHIFT);
-    CU_ASSERT_PTR_NULL(rdma_doorbell_map(&rdma, (void *)(3 * page_bytes + 0x800), &refused));
-    rdma_doorbell_unmap(&rdma, refused);
-    rdma_doorbell_unmap(&rdma, pages[0]);
+    CU_ASSERT_PTR_NULL(rdma_doorbell_map(&pinned, (void *)(3 * page_bytes + 0x800), &refused));
+    rdma_doorbell_unmap(&pinned, refused);
+    rdma_doorbell_unmap(&pinned, pages[0]);
     CU_ASSERT(mapped[1] && mapped[2]);
-    rdma_doorbell_unmap(&rdma, pages[1]);
+    rdma_doorbell_unmap(&pinned, pages[1]);
     CU_ASSERT(!mapped[1] && mapped[2]);
-    rdma_doorbell_unmap(&rdma, pages[2]);
-    CU_ASSERT(!mapped[2] && !rdma.pages);
+    rdma_doorbell_unmap(&pinned, pages[2]);
+    CU_ASSERT(!mapped[2] && !pinned.pages);
 }
 
 static void queues_are_aligned_and_found_again(void)
@@ -73,12 +72,12 @@ static void queues_are_aligned_and_found_again(void)
 
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
         size_t alignment = sizes[i] > 64 ? page_bytes : 64;
-        char *taken = rdma_pinned_alloc(&rdma, sizes[i], alignment), *last = taken + sizes[i] - 1;
+        char *taken = rdma_pinned_alloc(&pinned, sizes[i], alignment), *last = taken + sizes[i] - 1;
         CU_ASSERT_EQUAL((uintptr_t)taken % alignment, 0);
-        CU_ASSERT_EQUAL((uintptr_t)rdma_pinned_device_ptr(&rdma, last), (uintptr_t)last + SHIFT);
+        CU_ASSERT_EQUAL((uintptr_t)rdma_pinned_device_ptr(&pinned, last), (uintptr_t)last + SHIFT);
     }
-    CU_ASSERT_PTR_NULL(rdma_pinned_device_ptr(&rdma, &rdma));
-    rdma_pinned_free(&rdma);
+    CU_ASSERT_PTR_NULL(rdma_pinned_device_ptr(&pinned, &pinned));
+    rdma_pinned_free(&pinned);
     CU_ASSERT_EQUAL(blocks, 0);
 }
 

@@ -1,7 +1,7 @@
 /* Order and flow control as kernels meet them, on a NIC that does all that it may to upset them. */
 #include <stdio.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/direct.h"
 #include "tests/rdma/rig.h"
 
 static enum plot plot;
@@ -66,7 +66,7 @@ static void flood(struct rank *self)
                               PLOT_FLOOD_BYTES(2 * lanes, rounds));
 
     rig_play(&rig, (struct plot_args){PLOT_FLOOD, 2, lanes, .rounds = rounds});
-    const struct rdma *rdma = *rig.comm->peers[rig.peer.peer].shared;
+    const struct rdma *rdma = *rig.comm->net.peers[rig.peer.peer].shared;
     CHECK(rdma->engine_rings == (doorbell == GDA_DOORBELL_ENGINE));
     gda_counters counted = rig_counters(&rig, 0);
     CHECK(self->rank || counted.bytes == 8 * (3 * UINT64_C(65536) + PLOT_ENTRIES));

@@ -32,7 +32,7 @@ void rig_run_both(const char *settings, void (*body)(struct rank *self))
 
 gda_status rig_try(const struct rank *self, gda_comm_options options, gda_comm **comm)
 {
-    gda_exchange borrowed = self->comm->exchange;
+    gda_exchange borrowed = self->comm->boot.exchange;
 
     borrowed.release = NULL;
     borrowed.watch = NULL;
@@ -40,7 +40,7 @@ gda_status rig_try(const struct rank *self, gda_comm_options options, gda_comm *
     options.rank = self->rank;
     options.size = self->size;
     options.exchange = &borrowed;
-    options.memory = self->comm->options.memory;
+    options.memory = self->comm->boot.options.memory;
     options.paths = options.paths ? options.paths : rig_path;
     options.nics = options.nics ? options.nics : "mlx5_0";
     options.timeout = options.timeout ? options.timeout : self->job.timeout;
@@ -79,7 +79,7 @@ void rig_exercise(const struct rig *rig)
         TARGETS = 8192,
     };
     unsigned char ours[BYTES], theirs[BYTES], came[2][BYTES];
-    unsigned channels = rig->comm->handle.channels;
+    unsigned channels = rig->comm->boot.channels;
     int rank = rig->self->rank;
     uint64_t sum = 0;
 

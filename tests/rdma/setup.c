@@ -1,5 +1,5 @@
 /* Which addresses, NICs and path ranks settle on, and what they say when there is none. */
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/qp.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 
@@ -105,7 +105,7 @@ static void a_path_that_is_insisted_on_fails_with_its_reason(void)
 
 static struct ibv_qp_attr attributes_of(const struct rig *rig, unsigned channel)
 {
-    const struct rdma_qp *qp = rig->comm->peers[rig->peer.peer].endpoints[channel].state;
+    const struct rdma_qp *qp = rig->comm->net.peers[rig->peer.peer].endpoints[channel].state;
     struct ibv_qp_attr attributes = {0};
 
     CHECK(ibv_query_qp(qp->handle, &attributes, IBV_QP_AV | IBV_QP_PATH_MTU,

@@ -45,7 +45,7 @@ void ranks_meet(void)
 
 void ranks_set_timeout(struct rank *self, uint64_t timeout)
 {
-    self->comm->handle.watch.timeout = timeout;
+    self->comm->boot.timeout = self->comm->rma.handle.watch.timeout = timeout;
 }
 
 void ranks_nap(unsigned microseconds)
@@ -55,7 +55,7 @@ void ranks_nap(unsigned microseconds)
 
 void ranks_copy(struct rank *self, void *to, const void *from, size_t bytes)
 {
-    MUST(self->comm->backend->copy(to, from, bytes));
+    MUST(self->comm->device.backend->copy(to, from, bytes));
 }
 
 static void check_gpu(void)
@@ -108,7 +108,7 @@ static void join_launched(struct rank *self)
 
     options.address = self->job.address = NULL;
     self->job.id = &ids[0];
-    self->job.gpu = on_gpu ? &launched->device : NULL;
+    self->job.gpu = on_gpu ? &launched->device.gpu : NULL;
     options.id = &ids[1];
     options.memory = GDA_MEMORY_HOST;
     options.paths = GDA_PATH_TCP;
@@ -150,18 +150,15 @@ void ranks_choose(int *argc, char ***argv)
 
 static void join(struct rank *self)
 {
-    gda_dev_comm nobody = {0};
     int outer;
 
     MUST(gda_job_join(&self->job, &self->comm));
     assert(self->comm);
-    MUST(self->comm->backend->enter(gda_comm_gpu(self->comm), &outer));
-    MUST(self->comm->backend->stream_open(&self->stream));
-    /* A stream that is first used while another rank's kernel spins can hang behind it. */
-    MUST(gda_private_launch(self->comm, GDA_KERNEL_BARRIER, 1, 1, &nobody, self->stream));
-    MUST(gda_comm_sync(self->comm, self->stream));
+    MUST(self->comm->device.backend->enter(gda_comm_gpu(self->comm), &outer));
+    MUST(self->comm->device.backend->stream_open(&self->stream));
+    MUST(gda_private_stream_warm(self->comm, self->stream));
     if (self->world->lanes && !on_gpu)
-        self->comm->limits.lanes = self->world->lanes;
+        self->comm->collectives.limits.lanes = self->world->lanes;
     ranks_meet();
 }
 
@@ -174,7 +171,7 @@ static void *run_rank(void *argument)
         join_launched(self);
     if (!self->world->unjoined)
         join(self);
-    const struct gda_backend *backend = self->comm ? self->comm->backend : NULL;
+    const struct gda_backend *backend = self->comm ? self->comm->device.backend : NULL;
     self->world->body(self);
     ranks_meet();
     if (self->comm)

@@ -10,7 +10,7 @@
 /* How many captures may be open on one communicator at once. */
 #define CAPTURES 16
 
-struct chain {
+struct capture_chain {
     unsigned long long capture;
     gpu_node last, record;
 };
@@ -18,7 +18,7 @@ struct chain {
 struct gda_queue {
     gpu_event order;
     gpu_stream default_stream;
-    struct chain chains[CAPTURES];
+    struct capture_chain chains[CAPTURES];
     unsigned chained;
 };
 
@@ -56,9 +56,9 @@ gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
 
 /* Makes the stream's next node follow this communicator's last one, in this graph or outside. */
 static gda_status join_chain(struct gda_queue *queue, gpu_stream stream,
-                             const struct gpu_capture *capture, struct chain **found)
+                             const struct gpu_capture *capture, struct capture_chain **found)
 {
-    for (struct chain *chain = queue->chains; chain < queue->chains + CAPTURES; chain++) {
+    for (struct capture_chain *chain = queue->chains; chain < queue->chains + CAPTURES; chain++) {
         if (!chain->last || chain->capture != capture->id)
             continue;
         *found = chain;
@@ -70,13 +70,14 @@ static gda_status join_chain(struct gda_queue *queue, gpu_stream stream,
 
     gpu_node wait;
     *found = &queue->chains[queue->chained++ % CAPTURES];
-    **found = (struct chain){.capture = capture->id};
+    **found = (struct capture_chain){.capture = capture->id};
     GPU_TRY(GraphAddEventWaitNode, &wait, capture->graph, NULL, 0, queue->order);
     return gpu_capture_follow(stream, wait);
 }
 
 /* Moves the graph's record of the event behind the kernel that was just captured. */
-static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream, struct chain *chain)
+static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream,
+                               struct capture_chain *chain)
 {
     struct gpu_capture capture;
 
@@ -97,7 +98,7 @@ gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned b
 {
     gpu_stream stream = given ? given : queue->default_stream;
     struct gpu_capture capture;
-    struct chain *chain = NULL;
+    struct capture_chain *chain = NULL;
     void *parameters[] = {(void *)args};
 
     GDA_TRY(gpu_capture_of(stream, &capture));

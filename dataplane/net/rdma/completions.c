@@ -1,5 +1,6 @@
 /* Takes completions, and makes a failed one of either path the communicator's error. */
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 
 #define AT_ONCE 32
 
@@ -47,8 +48,8 @@ bool rdma_poll(struct rdma *rdma)
     for (unsigned nic = 0; rdma->qps && nic < rdma->info.nics; nic++) {
         int count = ibv_poll_cq(rdma->nics[nic].completions, AT_ONCE, completions);
         if (count < 0)
-            gda_engine_fail(
-                rdma->engine, NULL,
+            gda_net_fail(
+                rdma->net, NULL,
                 GDA_FAIL(GDA_ERR_SYSTEM, "%s has failed; see dmesg", rdma->nics[nic].name));
         for (int i = 0; i < count; i++)
             take(rdma, &completions[i]);
@@ -66,13 +67,13 @@ static void fail(struct rdma *rdma, struct rdma_peer *peer, unsigned channel,
         gda_count(&rdma_queues_of(peer)[channel].errors, 1);
     else if (channel < base->channels)
         gda_count(&base->endpoints[channel].counters.errors, 1);
-    gda_engine_fail(rdma->engine, base, rdma_explain(peer, channel, error));
+    gda_net_fail(rdma->net, base, rdma_explain(peer, channel, error));
 }
 
 bool rdma_progress(void *state, bool receive)
 {
     struct rdma *rdma = state;
-    unsigned channels = rdma->comm->handle.channels;
+    unsigned channels = rdma->net->boot->channels;
     size_t endpoint = 0;
     bool busy = rdma_direct_ring(rdma);
 
@@ -84,10 +85,10 @@ bool rdma_progress(void *state, bool receive)
         return busy;
 
     /* A peer that failed first has said why before it left, and that says more. */
-    while (rdma_poll(rdma) && !gda_comm_fault(rdma->comm))
+    while (rdma_poll(rdma) && !gda_fault(rdma->net->control))
         rdma_serve_active(rdma, true);
     rdma_serve_active(rdma, true);
-    if (gda_comm_fault(rdma->comm))
+    if (gda_fault(rdma->net->control))
         return true;
 
     const struct rdma_qp *qp = rdma->failed;
@@ -105,7 +106,7 @@ bool rdma_send_fault(void *state, uint64_t fault, const char *reason)
     bool fault_sent = true;
 
     rdma_poll(rdma);
-    for (int i = 0; i < rdma->comm->handle.connected; i++) {
+    for (int i = 0; i < rdma->net->boot->connected; i++) {
         const struct rdma_qp *stream = rdma->peers[i].stream;
         if (stream && stream->framer && !stream->error && stream->peer != rdma_self(rdma))
             fault_sent &= gda_framer_send_fault(stream->framer, fault, reason) &&

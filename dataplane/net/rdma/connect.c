@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/base/backoff.h"
+#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 
 #define DEEPEST 256U
 #define SHALLOWEST 16U
@@ -15,8 +17,8 @@
 
 static void skip_paths(struct rdma *rdma, const char *why)
 {
-    gda_skip_path(rdma->comm, GDA_PATH_VERBS, "%s", why);
-    gda_skip_path(rdma->comm, GDA_PATH_DIRECT, "%s", why);
+    gda_skip_path(rdma->net->boot, GDA_PATH_VERBS, "%s", why);
+    gda_skip_path(rdma->net->boot, GDA_PATH_DIRECT, "%s", why);
 }
 
 /* Both ends come to the same answer. */
@@ -29,13 +31,13 @@ static bool may_reach(const struct rdma_peer *peer)
     if (peer->base->transport)
         return false;
     if (!own->nics || !peer->info->nics) {
-        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->comm->handle.rank,
+        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->net->boot->rank,
                  own->nics ? peer->info->why : own->why);
         if (remote)
             skip_paths(rdma, gda_last_error());
         return false;
     }
-    for (unsigned channel = 0; channel < (remote ? rdma->comm->handle.channels : 1); channel++) {
+    for (unsigned channel = 0; channel < (remote ? rdma->net->boot->channels : 1); channel++) {
         unsigned nic = rdma_nic_of(own, channel);
         if (rdma_common_family(&own->ports[nic],
                                &peer->info->ports[rdma_nic_of(peer->info, channel)]) ==
@@ -58,7 +60,7 @@ static unsigned qps_for(const struct rdma_peer *peer, bool direct)
         return peer == rdma_self(rdma) ? rdma->info.nics : 1;
     if (direct)
         return rdma->info.nics > peer->info->nics ? rdma->info.nics : peer->info->nics;
-    return rdma->comm->handle.channels;
+    return rdma->net->boot->channels;
 }
 
 static unsigned channel_of(const struct rdma_qp *qp)
@@ -71,7 +73,7 @@ static size_t stream_slot_bytes(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
     size_t bytes =
-        rdma->comm->device >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu) ? 65536 : 4096;
+        rdma->net->device->gpu >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu) ? 65536 : 4096;
 
     return bytes < rdma_largest(peer, 0) ? bytes : rdma_largest(peer, 0);
 }
@@ -149,14 +151,14 @@ static gda_status make_qps(struct rdma *rdma, const bool *wanted, bool direct)
     size_t count = 0, bytes = 0;
     void *device_ptr;
 
-    for (int i = 0; i < rdma->comm->handle.connected; i++)
+    for (int i = 0; i < rdma->net->boot->connected; i++)
         count += wanted[i] ? qps_for(&rdma->peers[i], direct) + 1 : 0;
     if (!count)
         return GDA_OK;
     rdma->qps = calloc(count, sizeof *rdma->qps);
     if (!rdma->qps)
         return gda_out_of_memory();
-    for (int i = 0; i < rdma->comm->handle.connected; i++)
+    for (int i = 0; i < rdma->net->boot->connected; i++)
         bytes += wanted[i] ? lay_out(&rdma->peers[i], qps_for(&rdma->peers[i], direct)) : 0;
     GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &device_ptr));
     GDA_TRY(make_completion_queues(rdma));
@@ -194,7 +196,7 @@ static void write_numbers(const struct rdma_peer *peer, uint32_t *numbers)
 {
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
         *numbers++ = qp->handle->qp_num;
-    for (unsigned i = 0; has_queues(peer) && i < peer->rdma->comm->handle.channels; i++)
+    for (unsigned i = 0; has_queues(peer) && i < peer->rdma->net->boot->channels; i++)
         numbers[i] = rdma_queues_of(peer)[i].qp->qp_num;
 }
 
@@ -218,18 +220,18 @@ static void refuse(struct rdma_peer *peer, uint8_t *answers)
 
 static gda_status connect_peers(struct rdma *rdma, gda_status status, uint8_t *answers)
 {
-    gda_comm *comm = rdma->comm;
-    size_t each = RDMA_MAX_NICS + 1 + comm->handle.channels;
-    uint32_t *ours = calloc((size_t)comm->handle.size * each, sizeof *ours), *theirs = NULL;
-    struct rdma_peer *end = rdma->peers + comm->handle.connected;
+    struct gda_net *net = rdma->net;
+    size_t each = RDMA_MAX_NICS + 1 + net->boot->channels;
+    uint32_t *ours = calloc((size_t)net->boot->size * each, sizeof *ours), *theirs = NULL;
+    struct rdma_peer *end = rdma->peers + net->boot->connected;
 
     if (!ours && status == GDA_OK)
         status = gda_out_of_memory();
     for (struct rdma_peer *peer = rdma->peers; status == GDA_OK && peer < end; peer++)
         if (peer->qps)
             write_numbers(peer, ours + (size_t)peer->base->rank * each);
-    status = gda_bootstrap_all_to_all(comm, GDA_STEP_CONNECT, status, ours, each * sizeof *ours,
-                                      (void *)&theirs);
+    status = gda_bootstrap_all_to_all(net->boot, GDA_STEP_CONNECT, status, ours,
+                                      each * sizeof *ours, (void *)&theirs);
     free(ours);
     GDA_TRY(status);
     for (struct rdma_peer *peer = rdma->peers; peer < end; peer++) {
@@ -246,9 +248,9 @@ static gda_status compare_answers(struct rdma *rdma, uint8_t *answers)
 {
     uint8_t *theirs;
 
-    GDA_TRY(gda_bootstrap_all_to_all(rdma->comm, GDA_STEP_CONNECT, GDA_OK, answers, 1,
+    GDA_TRY(gda_bootstrap_all_to_all(rdma->net->boot, GDA_STEP_CONNECT, GDA_OK, answers, 1,
                                      (void *)&theirs));
-    for (int i = 0; i < rdma->comm->handle.connected; i++) {
+    for (int i = 0; i < rdma->net->boot->connected; i++) {
         struct rdma_peer *peer = &rdma->peers[i];
         int rank = peer->base->rank;
         if (answers[rank] && !theirs[rank]) {
@@ -265,7 +267,7 @@ static gda_status compare_answers(struct rdma *rdma, uint8_t *answers)
 /* Queue pairs connect whether or not a packet can pass, so each sends an empty write. */
 static void probe(struct rdma *rdma, uint8_t *answers)
 {
-    uint64_t timeout = rdma->comm->handle.watch.timeout / 2;
+    uint64_t timeout = rdma->net->boot->timeout / 2;
     uint64_t deadline = gda_deadline(timeout < PROBE_TIME ? timeout : PROBE_TIME);
     struct rdma_qp *end = rdma->qps + rdma->qp_count;
 
@@ -279,12 +281,10 @@ static void probe(struct rdma *rdma, uint8_t *answers)
         rdma_post_batch(rdma);
     }
     for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
-        for (uint64_t spins = 0; qp->done != qp->posted && !qp->error; spins++) {
-            if (!rdma_poll(rdma))
-                gda_port_relax(spins);
-            if (qp->done != qp->posted && gda_now() > deadline)
+        struct gda_backoff backoff = {deadline, 0};
+        while (qp->done != qp->posted && !qp->error)
+            if (!rdma_poll(rdma) && !gda_backoff(&backoff))
                 rdma_qp_fail(qp, IBV_WC_RESP_TIMEOUT_ERR);
-        }
         if (qp->error) {
             rdma_explain(qp->peer, channel_of(qp), qp->error);
             refuse(qp->peer, answers);
@@ -296,18 +296,18 @@ static void probe(struct rdma *rdma, uint8_t *answers)
 /* Where a rank has no room for its raw queues, all make do without. */
 static gda_status make_queues(struct rdma *rdma, const bool *wanted, bool *direct)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
 
-    for (int i = 0; *direct && i < comm->handle.connected; i++) {
+    for (int i = 0; *direct && i < net->boot->connected; i++) {
         if (wanted[i] && has_queues(&rdma->peers[i]) &&
             rdma_queues_make(&rdma->peers[i]) != GDA_OK) {
-            gda_skip_path(comm, GDA_PATH_DIRECT, "%s", gda_last_error());
+            gda_skip_path(net->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
             *direct = false;
         }
     }
-    GDA_TRY(gda_agree_if(comm, GDA_STEP_CONNECT, GDA_OK, direct));
+    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, direct));
     if (!*direct) {
-        gda_skip_path(comm, GDA_PATH_DIRECT, "another rank cannot make its queues");
+        gda_skip_path(net->boot, GDA_PATH_DIRECT, "another rank cannot make its queues");
         rdma_direct_close(rdma);
     }
     return GDA_OK;
@@ -315,15 +315,15 @@ static gda_status make_queues(struct rdma *rdma, const bool *wanted, bool *direc
 
 static gda_status connect_wanted(struct rdma *rdma, bool *direct, bool *wanted, uint8_t *answers)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
 
-    for (int i = 0; i < comm->handle.connected; i++)
+    for (int i = 0; i < net->boot->connected; i++)
         wanted[i] = may_reach(&rdma->peers[i]);
     if (*direct)
         GDA_TRY(make_queues(rdma, wanted, direct));
     for (int i = 0;
-         !*direct && !(comm->options.paths & GDA_PATH_VERBS) && i < comm->handle.connected; i++)
-        wanted[i] &= comm->peers[i].path == GDA_PATH_MAPPED;
+         !*direct && !(net->boot->options.paths & GDA_PATH_VERBS) && i < net->boot->connected; i++)
+        wanted[i] &= net->peers[i].path == GDA_PATH_MAPPED;
     GDA_TRY(connect_peers(rdma, make_qps(rdma, wanted, *direct), answers));
     GDA_TRY(compare_answers(rdma, answers));
     probe(rdma, answers);
@@ -332,10 +332,10 @@ static gda_status connect_wanted(struct rdma *rdma, bool *direct, bool *wanted, 
 
 gda_status rdma_connect(struct rdma *rdma, bool *direct)
 {
-    size_t size = (size_t)rdma->comm->handle.size;
+    size_t size = (size_t)rdma->net->boot->size;
     bool *wanted = calloc(size, sizeof *wanted);
     uint8_t *answers = calloc(size, sizeof *answers);
-    gda_status status = gda_agree_on(rdma->comm, GDA_STEP_CONNECT,
+    gda_status status = gda_agree_on(rdma->net->boot, GDA_STEP_CONNECT,
                                      wanted && answers ? GDA_OK : gda_out_of_memory());
 
     if (status == GDA_OK && wanted && answers)
@@ -347,7 +347,7 @@ gda_status rdma_connect(struct rdma *rdma, bool *direct)
 
 void rdma_disconnect(struct rdma *rdma)
 {
-    for (int i = 0; rdma->peers && i < rdma->comm->handle.connected; i++)
+    for (int i = 0; rdma->peers && i < rdma->net->boot->connected; i++)
         drop(&rdma->peers[i]);
     for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
         if (nic->completions)

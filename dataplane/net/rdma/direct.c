@@ -2,9 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/net/rdma/rdma.h"
-#include "dataplane/rma/rma.h"
-#include "devkernels/kernels.h"
+#include "dataplane/base/backoff.h"
+#include "dataplane/net/rdma/direct.h"
 #include "devkernels/loopback.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)
@@ -94,37 +93,34 @@ enum {
 
 static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const uint64_t *words)
 {
-    const gda_comm *comm = rdma->comm;
+    const struct gda_net *net = rdma->net;
     struct doorbell_hook doorbell_hook = {{ring_for_check}, rdma};
-    void *stream = rdma->engine->copy_stream.stream;
+    void *stream = rdma->net->copy_stream.stream;
 
-    if (comm->device < 0) {
-        check->watch.hook = &doorbell_hook.hook;
-        gda_loopback_check(check);
-        check->watch.hook = NULL;
-        return GDA_OK;
-    }
-    GDA_TRY(comm->backend->stream_launch(GDA_KERNEL_LOOPBACK, check, stream));
+    /* A CPU has finished the check when the call returns, so it rings as it waits. */
+    check->watch.hook = net->device->gpu < 0 ? &doorbell_hook.hook : NULL;
+    gda_status status = gda_device_start_loopback(net->device, check, stream);
+    check->watch.hook = NULL;
+    GDA_TRY(status);
     /* The kernel has a deadline of its own, once it has started. */
-    for (uint64_t spins = 0, deadline = gda_deadline(comm->handle.watch.timeout);
-         !gda_port_load(words + RESULT) && gda_now() < deadline; spins++)
-        if (!rdma_direct_ring(rdma))
-            gda_port_relax(spins);
-    return comm->backend->queue_sync(NULL, stream);
+    struct gda_backoff backoff = {gda_deadline(net->boot->timeout), 0};
+    while (!gda_port_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
+        continue;
+    return net->device->backend->queue_sync(NULL, stream);
 }
 
 static gda_status check_nic(struct rdma *rdma, unsigned nic)
 {
-    const gda_comm *comm = rdma->comm;
+    const struct gda_net *net = rdma->net;
     const struct rdma_peer *self = rdma_self(rdma);
-    uint64_t timeout = comm->handle.watch.timeout / 4;
-    uint64_t *words = rdma_pinned_alloc(rdma, WORDS * sizeof *words, 2 * sizeof *words);
+    uint64_t timeout = net->boot->timeout / 4;
+    uint64_t *words = rdma_pinned_alloc(&rdma->pinned, WORDS * sizeof *words, 2 * sizeof *words);
 
     if (!words)
         return gda_out_of_memory();
-    uint64_t *device_ptr = rdma_pinned_device_ptr(rdma, words);
+    uint64_t *device_ptr = rdma_pinned_device_ptr(&rdma->pinned, words);
     struct gda_loopback check = {
-        rdma_shared_queues(rdma) + gda_endpoint_number(comm, self->base, nic),
+        rdma_shared_queues(rdma) + gda_endpoint_number(net, self->base, nic),
         rdma->signal_region.strict[nic]->lkey,
         {device_ptr + FAULT, device_ptr + FAULT,
          timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
@@ -157,25 +153,26 @@ static gda_status check_mlx5(const struct rdma *rdma)
 
 gda_status rdma_direct_open(struct rdma *rdma)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     struct rdma_peer *self = rdma_self(rdma);
     uint32_t numbers[RDMA_MAX_NICS];
 
     GDA_TRY(check_mlx5(rdma));
+    rdma->pinned.backend = net->device->backend;
     rdma->queues = calloc(rdma_endpoints(rdma), sizeof *rdma->queues);
     if (!rdma->queues)
         return gda_out_of_memory();
-    rdma->engine_rings = comm->options.doorbell == GDA_DOORBELL_ENGINE;
-    GDA_TRY(
-        gda_upload(comm, NULL, rdma_endpoints(rdma) * sizeof(struct gda_sq), &rdma->queue_table));
-    GDA_TRY(gda_upload(comm, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
+    rdma->engine_rings = net->boot->options.doorbell == GDA_DOORBELL_ENGINE;
+    GDA_TRY(gda_upload(net->device, NULL, rdma_endpoints(rdma) * sizeof(struct gda_sq),
+                       &rdma->queue_table));
+    GDA_TRY(gda_upload(net->device, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
     GDA_TRY(rdma_queues_make(self));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         numbers[nic] = rdma_queues_of(self)[nic].qp->qp_num;
     GDA_TRY(rdma_queues_connect(self, numbers));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         GDA_TRY(check_nic(rdma, nic));
-    comm->host_links.direct = (struct gda_direct){
+    net->direct = (struct gda_direct){
         rdma_shared_queues(rdma),
         (const uint64_t *)rdma->window_table.base,
         rdma->info.on_gpu && (rdma->info.unordered || rdma->info.nics > 1),
@@ -185,77 +182,19 @@ gda_status rdma_direct_open(struct rdma *rdma)
 
 void rdma_direct_close(struct rdma *rdma)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
 
     if (!rdma->queues)
         return;
-    for (int i = 0; i < comm->handle.connected; i++)
+    for (int i = 0; i < net->boot->connected; i++)
         rdma_queues_destroy(&rdma->peers[i]);
-    rdma_pinned_free(rdma);
-    if (rdma->queue_table.base)
-        comm->backend->free(&rdma->queue_table);
-    if (rdma->window_table.base)
-        comm->backend->free(&rdma->window_table);
+    rdma_pinned_free(&rdma->pinned);
+    gda_device_free(net->device, &rdma->queue_table);
+    gda_device_free(net->device, &rdma->window_table);
     free(rdma->queues);
     rdma->queues = NULL;
     rdma->engine_rings = false;
-    comm->host_links.direct = (struct gda_direct){0};
-}
-
-/* Unlike gda_host_flush, it runs no handler of messages. */
-static gda_status flush(gda_host_channel channel)
-{
-    struct gda_errand op = {.opcode = GDA_DO_FLUSH};
-    gda_comm *comm = channel.comm;
-    gda_request request;
-
-    GDA_TRY(gda_host_open(channel, &op.channel));
-    if (comm->device < 0)
-        return gda_host_explain(channel, gda_errand_run(&op, NULL));
-    GDA_TRY(gda_host_op_post(comm, op, NULL, NULL, &request));
-    gda_status status = GDA_PENDING;
-    for (uint64_t spins = 0; status == GDA_PENDING; spins++) {
-        gda_port_relax(spins);
-        status = gda_host_op_test(comm, request.ticket);
-    }
-    return status;
-}
-
-/* On a GPU each flush takes a kernel, so one copy tells which queues need it. */
-static gda_status find_unfinished(const struct rdma *rdma, bool *unfinished)
-{
-    size_t endpoints = rdma_endpoints(rdma);
-    struct gda_sq *queues = rdma_shared_queues(rdma), *copy = NULL;
-    gda_status status = GDA_OK;
-
-    if (rdma->comm->device >= 0) {
-        queues = copy = aligned_alloc(alignof(struct gda_sq), endpoints * sizeof *copy);
-        if (!copy)
-            return gda_out_of_memory();
-        status =
-            rdma->comm->backend->copy(copy, rdma_shared_queues(rdma), endpoints * sizeof *copy);
-    }
-    for (size_t i = 0; status == GDA_OK && i < endpoints; i++)
-        unfinished[i] = gda_port_load(&queues[i].finished) != gda_port_load(&queues[i].reserved);
-    free(copy);
-    return status;
-}
-
-gda_status rdma_direct_quiet(void *state)
-{
-    const struct rdma *rdma = state;
-    gda_comm *comm = rdma->comm;
-    unsigned channels = comm->handle.channels;
-
-    if (!rdma->queues)
-        return GDA_OK;
-    bool *unfinished = calloc(rdma_endpoints(rdma), sizeof *unfinished);
-    gda_status status = unfinished ? find_unfinished(rdma, unfinished) : gda_out_of_memory();
-    for (size_t i = 0; status == GDA_OK && i < rdma_endpoints(rdma); i++)
-        if (unfinished[i] && comm->peers[i / channels].path == GDA_PATH_DIRECT)
-            status = flush((gda_host_channel){comm, comm->peers[i / channels].rank, i % channels});
-    free(unfinished);
-    return status;
+    net->direct = (struct gda_direct){0};
 }
 
 void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/nic.h"
 
 /* A request names its GID in one byte. */
 #define MOST_GIDS 256

@@ -51,8 +51,8 @@ gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, 
     struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, 0};
     gda_status status = GDA_OK;
 
-    if (on_gpu &&
-        rdma->comm->backend->export_dmabuf(base, bytes, &memory.fd, &memory.offset) != GDA_OK)
+    if (on_gpu && rdma->net->device->backend->export_dmabuf(base, bytes, &memory.fd,
+                                                            &memory.offset) != GDA_OK)
         memory.fd = -1;
     region->address = memory.address;
     for (unsigned nic = 0; status == GDA_OK && nic < rdma->info.nics; nic++)
@@ -105,24 +105,24 @@ gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *blo
 
 struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
 {
-    const gda_comm *comm = peer->rdma->comm;
+    const struct gda_net *net = peer->rdma->net;
     struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, channel)];
 
     /* Peers have the same links, so this rank has the same number among theirs. */
     key.address +=
-        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_endpoint_number(comm, comm->own_peer, channel);
+        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_endpoint_number(net, net->own_peer, channel);
     return key;
 }
 
-static size_t key_bytes(const gda_comm *comm)
+static size_t key_bytes(const struct gda_net *net)
 {
-    return RDMA_KEY_AT(comm->handle.connected, 0) * sizeof(struct gda_key);
+    return RDMA_KEY_AT(net->boot->connected, 0) * sizeof(struct gda_key);
 }
 
 /* GPU memory that no NIC takes is left without keys, and staged. */
 static gda_status register_window(struct rdma *rdma, gda_window *window)
 {
-    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma->comm));
+    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma->net));
 
     window->registration = made;
     if (!made)
@@ -138,33 +138,33 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
 
 static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *window)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     struct gda_registration *registration = window->registration;
 
-    GDA_TRY(gda_upload(comm, registration->keys, key_bytes(comm), &registration->table));
+    GDA_TRY(gda_upload(net->device, registration->keys, key_bytes(net), &registration->table));
     uint64_t entry = (uintptr_t)registration->table.base |
-                     (comm->device >= 0 && !window->on_gpu ? GDA_KEYS_APART : 0);
-    return comm->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number, &entry,
-                               sizeof entry);
+                     (net->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_APART : 0);
+    return net->device->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number,
+                                      &entry, sizeof entry);
 }
 
 gda_status rdma_add_window(void *state, gda_window *window)
 {
     struct rdma *rdma = state;
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     struct gda_key own[RDMA_MAX_NICS] = {0}, (*all)[RDMA_MAX_NICS];
     gda_status status = register_window(rdma, window);
 
     for (unsigned nic = 0; status == GDA_OK && nic < RDMA_MAX_NICS; nic++)
         own[nic] = rdma_remote_key(&window->registration->region, nic);
-    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
-    for (int i = 0; i < comm->handle.connected; i++)
-        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[comm->peers[i].rank],
-               sizeof own);
+    GDA_TRY(
+        gda_bootstrap_gather(net->boot, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
+    for (int i = 0; i < net->boot->connected; i++)
+        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[net->peers[i].rank], sizeof own);
     free((void *)all);
 
     bool everywhere = own[0].address || !window->handle.bytes;
-    GDA_TRY(gda_agree_if(comm, GDA_STEP_WINDOW,
+    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_WINDOW,
                          rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
     if (window->handle.agent == GDA_AGENT_ENGINE && everywhere)
         window->handle.agent = (uint8_t)rdma->atomic_domain;
@@ -179,8 +179,7 @@ void rdma_remove_window(void *state, gda_window *window)
     if (!registration)
         return;
     rdma_deregister(&registration->region);
-    if (registration->table.base)
-        rdma->comm->backend->free(&registration->table);
+    gda_device_free(rdma->net->device, &registration->table);
     free(registration);
     window->registration = NULL;
 }

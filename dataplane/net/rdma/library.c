@@ -1,7 +1,8 @@
 /* Loads rdma-core when it is first needed, so that a machine without it can use the other paths. */
 #include <dlfcn.h>
+#include <pthread.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/verbs.h"
 
 struct rdma_verbs verbs;
 

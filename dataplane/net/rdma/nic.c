@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/net/rdma/rdma.h"
 
 /* Whatever a port says, no mlx5 driver is known to send more. */
@@ -83,7 +84,7 @@ static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
                              const struct rdma_gid_filter *filter)
 {
     struct rdma_info *info = &rdma->info;
-    const char *names = rdma->comm->options.nics;
+    const char *names = rdma->net->boot->options.nics;
 
     do {
         struct rdma_nic *nic = &rdma->nics[info->nics];
@@ -97,18 +98,17 @@ static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
         if (!nic->domain)
             return rdma_verb_failed(nic, 0, "make a protection domain");
         GDA_TRY(rdma_register_local(nic, &rdma->scratch, &nic->scratch));
-    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->comm->handle.channels && *names++);
+    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->net->boot->channels && *names++);
     return GDA_OK;
 }
 
 static void free_signals(struct rdma *rdma)
 {
     rdma_deregister(&rdma->signal_region);
-    if (rdma->info.on_gpu && rdma->signals.base)
-        rdma->comm->backend->free(&rdma->signals);
+    if (rdma->info.on_gpu)
+        gda_device_free(rdma->net->device, &rdma->signals);
     else
-        gda_pinned_free(rdma->comm->backend, &rdma->signals);
-    rdma->signals.base = NULL;
+        gda_pinned_free(rdma->net->device->backend, &rdma->signals);
 }
 
 /* A signal is ordered only behind data in the same memory, so they go where the windows will be. */
@@ -119,26 +119,26 @@ static gda_status make_signals(struct rdma *rdma, bool on_gpu)
     free_signals(rdma);
     rdma->info.on_gpu = on_gpu;
     if (on_gpu) {
-        GDA_TRY(gda_upload(rdma->comm, NULL, bytes, &rdma->signals));
+        GDA_TRY(gda_upload(rdma->net->device, NULL, bytes, &rdma->signals));
         rdma->signals_device_ptr = rdma->signals.base;
     } else {
-        GDA_TRY(gda_pinned_alloc(rdma->comm->backend, bytes, &rdma->signals,
+        GDA_TRY(gda_pinned_alloc(rdma->net->device->backend, bytes, &rdma->signals,
                                  &rdma->signals_device_ptr));
     }
     GDA_TRY(rdma_register(rdma, rdma->signals.base, rdma->signals_device_ptr, bytes, on_gpu,
                           &rdma->signal_region));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         rdma->info.signals[nic] = rdma_remote_key(&rdma->signal_region, nic);
-    rdma->info.unordered = on_gpu && !rdma->comm->backend->orders_nic_writes();
+    rdma->info.unordered = on_gpu && !rdma->net->device->backend->orders_nic_writes();
     return GDA_OK;
 }
 
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
-    const gda_comm *comm = rdma->comm;
+    const struct gda_net *net = rdma->net;
     void *device_ptr;
 
-    if (!comm->options.nics)
+    if (!net->boot->options.nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "it has no RDMA NIC");
     GDA_TRY(rdma_load_verbs());
     GDA_TRY(gda_random(&rdma->info.first_packet, sizeof rdma->info.first_packet));
@@ -150,9 +150,9 @@ gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filte
     verbs.ibv_free_device_list(devices);
     GDA_TRY(status);
 
-    if (comm->device >= 0 && make_signals(rdma, true) == GDA_OK)
+    if (net->device->gpu >= 0 && make_signals(rdma, true) == GDA_OK)
         return GDA_OK;
-    if (comm->device >= 0)
+    if (net->device->gpu >= 0)
         snprintf(rdma->info.why, sizeof rdma->info.why, "%s", gda_last_error());
     return make_signals(rdma, false);
 }

@@ -2,7 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 
 static void rdma_close(void *state)
 {
@@ -19,16 +20,16 @@ static void rdma_close(void *state)
 /* Only a bad setting is an error. Anything else goes on the card, and rules the path out. */
 static gda_status write_info(struct rdma *rdma, bool direct)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     struct rdma_info *info = &rdma->info;
     struct rdma_gid_filter filter;
 
-    rdma->peers = calloc((size_t)comm->handle.connected, sizeof *rdma->peers);
+    rdma->peers = calloc((size_t)net->boot->connected, sizeof *rdma->peers);
     if (!rdma->peers)
         return gda_out_of_memory();
-    for (int i = 0; i < comm->handle.connected; i++)
-        rdma->peers[i] = (struct rdma_peer){rdma, &comm->peers[i], info, NULL, NULL};
-    GDA_TRY(rdma_gid_parse(comm->options.gid, &filter));
+    for (int i = 0; i < net->boot->connected; i++)
+        rdma->peers[i] = (struct rdma_peer){rdma, &net->peers[i], info, NULL, NULL};
+    GDA_TRY(rdma_gid_parse(net->boot->options.gid, &filter));
 
     gda_status status = rdma_nics_open(rdma, &filter);
     if (status == GDA_OK && !*info->why && direct)
@@ -43,12 +44,13 @@ static gda_status write_info(struct rdma *rdma, bool direct)
 
 static bool all_have_direct(struct rdma *rdma, bool direct)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
 
-    for (int rank = 0; rank < comm->handle.size; rank++) {
+    for (int rank = 0; rank < net->boot->size; rank++) {
         rdma->peer_info[rank].why[sizeof rdma->peer_info->why - 1] = '\0';
         if (!rdma->peer_info[rank].direct && direct)
-            gda_skip_path(comm, GDA_PATH_DIRECT, "rank %d: %s", rank, rdma->peer_info[rank].why);
+            gda_skip_path(net->boot, GDA_PATH_DIRECT, "rank %d: %s", rank,
+                          rdma->peer_info[rank].why);
         direct &= rdma->peer_info[rank].direct;
     }
     return direct;
@@ -59,7 +61,7 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
     struct rdma *rdma = peer->rdma;
     struct gda_net_peer *base = peer->base;
 
-    GDA_TRY(gda_net_claim(rdma->engine, base, path));
+    GDA_TRY(gda_net_claim(rdma->net, base, path));
     for (unsigned channel = 0; channel < base->channels; channel++) {
         struct rdma_qp *qp = &peer->qps[channel];
         qp->endpoint = &base->endpoints[channel];
@@ -71,7 +73,7 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
             return gda_out_of_memory();
     }
     if (base->path != GDA_PATH_MAPPED) {
-        size_t first = (size_t)gda_endpoint_number(rdma->comm, base, 0) * GDA_FAR_SIGNALS;
+        size_t first = (size_t)gda_endpoint_number(rdma->net, base, 0) * GDA_FAR_SIGNALS;
         base->signals = (uint64_t *)rdma->signals_device_ptr + first;
         base->host_signals = (uint64_t *)rdma->signals.base + first;
         base->signals_on_gpu = rdma->info.on_gpu;
@@ -83,14 +85,14 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
 /* A NIC can add for a window only if all writers come through it, the owner included. */
 static gda_status choose_atomic_domain(struct rdma *rdma)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     bool adds = rdma->info.nics && rdma->info.ports[0].atomics, single = true;
 
-    for (int i = 0; i < comm->handle.connected; i++)
+    for (int i = 0; i < net->boot->connected; i++)
         adds &= rdma->peers[i].qps != NULL;
-    for (int rank = 0; rank < comm->handle.size; rank++)
+    for (int rank = 0; rank < net->boot->size; rank++)
         single &= rdma->peer_info[rank].nics == 1;
-    GDA_TRY(gda_agree_if(comm, GDA_STEP_CONNECT, GDA_OK, &adds));
+    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &adds));
     rdma->atomic_domain = !adds    ? GDA_AGENT_ENGINE
                           : single ? GDA_AGENT_NIC
                                    : GDA_AGENT_FIRST_CHANNEL;
@@ -101,7 +103,7 @@ static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
 {
     const struct rdma_peer *self = rdma_self(rdma);
 
-    for (int i = 0; i < rdma->comm->handle.connected; i++) {
+    for (int i = 0; i < rdma->net->boot->connected; i++) {
         struct rdma_peer *peer = &rdma->peers[i];
         if (!peer->qps || (peer == self && rdma->atomic_domain == GDA_AGENT_ENGINE))
             continue;
@@ -116,45 +118,43 @@ static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
 
 static gda_status open_peers(struct rdma *rdma, bool direct, bool *unused)
 {
-    gda_comm *comm = rdma->comm;
+    struct gda_net *net = rdma->net;
     bool equipped = false;
 
     direct = all_have_direct(rdma, direct);
-    for (int rank = 0; rank < comm->handle.size; rank++)
+    for (int rank = 0; rank < net->boot->size; rank++)
         equipped |= rdma->peer_info[rank].nics != 0;
     if (!equipped) {
-        gda_skip_path(comm, GDA_PATH_VERBS, "rank %d: %s", comm->handle.rank, rdma->info.why);
+        gda_skip_path(net->boot, GDA_PATH_VERBS, "rank %d: %s", net->boot->rank, rdma->info.why);
         return GDA_OK;
     }
-    for (int i = 0; i < comm->handle.connected; i++)
-        rdma->peers[i].info = &rdma->peer_info[comm->peers[i].rank];
+    for (int i = 0; i < net->boot->connected; i++)
+        rdma->peers[i].info = &rdma->peer_info[net->peers[i].rank];
     if (!direct)
         rdma_direct_close(rdma);
     GDA_TRY(rdma_connect(rdma, &direct));
     GDA_TRY(choose_atomic_domain(rdma));
-    return gda_agree_if(comm, GDA_STEP_CONNECT, claim_peers(rdma, direct, unused), unused);
+    return gda_agree_if(net->boot, GDA_STEP_CONNECT, claim_peers(rdma, direct, unused), unused);
 }
 
-static gda_status rdma_open(struct gda_engine *engine, void **state)
+static gda_status rdma_open(struct gda_net *net, void **state)
 {
-    gda_comm *comm = engine->comm;
     struct rdma *rdma = calloc(1, sizeof *rdma);
     bool all_served = true, unused = true;
 
-    for (int i = 0; i < comm->handle.connected; i++)
-        all_served &= comm->peers[i].path != GDA_PATH_NONE;
+    for (int i = 0; i < net->boot->connected; i++)
+        all_served &= net->peers[i].path != GDA_PATH_NONE;
     gda_status status =
-        gda_agree_if(comm, GDA_STEP_CONNECT, rdma ? GDA_OK : gda_out_of_memory(), &all_served);
+        gda_agree_if(net->boot, GDA_STEP_CONNECT, rdma ? GDA_OK : gda_out_of_memory(), &all_served);
     if (!rdma)
         return status;
     *state = rdma;
-    rdma->engine = engine;
-    rdma->comm = comm;
+    rdma->net = net;
     GDA_TRY(status);
 
     /* A team's detours go through the engine, and need no raw queues. */
-    bool direct = !all_served && comm->options.paths & GDA_PATH_DIRECT;
-    GDA_TRY(gda_bootstrap_gather(comm, GDA_STEP_CONNECT, write_info(rdma, direct), &rdma->info,
+    bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;
+    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, write_info(rdma, direct), &rdma->info,
                                  sizeof rdma->info, (void *)&rdma->peer_info));
     GDA_TRY(open_peers(rdma, direct, &unused));
     /* A rank without NICs stays while others use theirs, to take its part in making windows. */
@@ -173,6 +173,5 @@ const struct gda_transport gda_rdma_transport = {
     .send_fault = rdma_send_fault,
     .add_window = rdma_add_window,
     .remove_window = rdma_remove_window,
-    .quiet = rdma_direct_quiet,
     .count = rdma_direct_count,
 };

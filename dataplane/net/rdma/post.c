@@ -16,7 +16,7 @@
  */
 #include <string.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/qp.h"
 
 #define NOT_YET_POSTED UINT64_MAX
 /* Two covers, and the request itself. */
@@ -351,7 +351,7 @@ bool rdma_post(void *state, struct gda_endpoint *endpoint)
     uint64_t taken = endpoint->taken, left = task->bytes;
 
     while (task && !qp->error && execute(qp, task)) {
-        gda_endpoint_pop(rdma->engine, endpoint);
+        gda_endpoint_pop(rdma->net, endpoint);
         task = gda_endpoint_peek(endpoint);
     }
     rdma_post_batch(rdma);

@@ -1,5 +1,5 @@
 /* Connects a queue pair of either path, and explains its errors. */
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/qp.h"
 
 /* Some NICs take 7 to mean for ever, and never report a dead peer. */
 #define RETRIES 6
@@ -7,11 +7,11 @@
 #define RECEIVER_PAUSE 8 /* 160 microseconds */
 
 /* A try lasts 4,096 ns times two to this power. All of them end well within the ranks' deadline. */
-static uint8_t ack_timeout(const gda_comm *comm)
+static uint8_t ack_timeout(const struct gda_net *net)
 {
     uint8_t power = 20;
 
-    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > comm->handle.watch.timeout / 4)
+    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > net->boot->timeout / 4)
         power--;
     return power;
 }
@@ -33,7 +33,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
                            uint32_t their_number)
 {
     const struct rdma *rdma = peer->rdma;
-    const gda_comm_options *options = &rdma->comm->options;
+    const gda_comm_options *options = &rdma->net->boot->options;
     const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
     const struct rdma_port *ours = port_of(&rdma->info, channel),
                            *theirs = port_of(peer->info, channel);
@@ -59,7 +59,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     struct ibv_qp_attr sending = {
         .qp_state = IBV_QPS_RTS,
         .sq_psn = rdma->info.first_packet & 0xffffff,
-        .timeout = ack_timeout(rdma->comm),
+        .timeout = ack_timeout(rdma->net),
         .retry_cnt = RETRIES,
         .rnr_retry = RECEIVER_RETRIES_FOR_EVER,
         .max_rd_atomic = reads,
@@ -115,8 +115,9 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
     bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
                 error == IBV_WC_REM_ACCESS_ERR;
 
-    return gda_fail(
-        gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",
-        rdma->nics[rdma_nic_of(&rdma->info, channel)].name, rank, rdma->comm->peer_info[rank].host,
-        channel, verbs.ibv_wc_status_str(error), likely_cause(error));
+    return gda_fail(gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM,
+                    "%s to rank %d (on %s), channel %u: %s: %s",
+                    rdma->nics[rdma_nic_of(&rdma->info, channel)].name, rank,
+                    rdma->net->boot->peer_info[rank].host, channel, verbs.ibv_wc_status_str(error),
+                    likely_cause(error));
 }

@@ -1,22 +1,23 @@
 /* Makes the direct path's queues with plain verbs, in memory that kernels can reach. */
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 
 #define DEEPEST 1024U
 /* Queues get shallower once all of them would hold more requests than this, which takes 32 MiB. */
 #define MOST_REQUESTS (1U << 18)
 
-static void *allocate(struct ibv_pd *domain, void *rdma, size_t bytes, size_t alignment,
+static void *allocate(struct ibv_pd *domain, void *pinned, size_t bytes, size_t alignment,
                       uint64_t kind)
 {
     (void)domain, (void)kind;
     /* A doorbell record gets a cache line to itself. */
-    return rdma_pinned_alloc(rdma, bytes < 64 ? 64 : bytes, alignment < 64 ? 64 : alignment);
+    return rdma_pinned_alloc(pinned, bytes < 64 ? 64 : bytes, alignment < 64 ? 64 : alignment);
 }
 
 /* All of it goes together, in rdma_direct_close. */
-static void keep(struct ibv_pd *domain, void *rdma, void *address, uint64_t kind)
+static void keep(struct ibv_pd *domain, void *pinned, void *address, uint64_t kind)
 {
-    (void)domain, (void)rdma, (void)address, (void)kind;
+    (void)domain, (void)pinned, (void)address, (void)kind;
 }
 
 static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
@@ -32,7 +33,7 @@ static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
         .alloc = allocate,
         .free = keep,
-        .pd_context = rdma,
+        .pd_context = &rdma->pinned,
     };
     queue->domain = ibv_alloc_parent_domain(nic->context, &attributes);
     return queue->domain ? GDA_OK : rdma_verb_failed(nic, 0, "make a parent domain");
@@ -82,8 +83,9 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
         return rdma_verb_failed(nic, error, "show its queues");
     if (qp.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
         qp.sq.wqe_cnt < GDA_SQ_LEAST_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
-        !rdma_pinned_device_ptr(rdma, qp.sq.buf) || !rdma_pinned_device_ptr(rdma, qp.dbrec) ||
-        !rdma_pinned_device_ptr(rdma, completions.buf))
+        !rdma_pinned_device_ptr(&rdma->pinned, qp.sq.buf) ||
+        !rdma_pinned_device_ptr(&rdma->pinned, qp.dbrec) ||
+        !rdma_pinned_device_ptr(&rdma->pinned, completions.buf))
         return gda_fail(GDA_ERR_UNSUPPORTED, "libmlx5 has not laid out the queues of %s as asked",
                         nic->name);
     queue->requests = qp.sq.buf;
@@ -91,19 +93,19 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     queue->record = qp.dbrec + MLX5_SND_DBR;
     queue->doorbell = qp.bf.reg;
     queue->depth = qp.sq.wqe_cnt;
-    queue->shadow = rdma_pinned_alloc(rdma, sizeof *queue->shadow, sizeof *queue->shadow);
+    queue->shadow = rdma_pinned_alloc(&rdma->pinned, sizeof *queue->shadow, sizeof *queue->shadow);
     return queue->shadow ? GDA_OK : gda_out_of_memory();
 }
 
 struct rdma_queue *rdma_queues_of(const struct rdma_peer *peer)
 {
-    return peer->rdma->queues + gda_endpoint_number(peer->rdma->comm, peer->base, 0);
+    return peer->rdma->queues + gda_endpoint_number(peer->rdma->net, peer->base, 0);
 }
 
 static unsigned queue_count(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
-    return peer == rdma_self(rdma) ? rdma->info.nics : rdma->comm->handle.channels;
+    return peer == rdma_self(rdma) ? rdma->info.nics : rdma->net->boot->channels;
 }
 
 gda_status rdma_queues_make(struct rdma_peer *peer)
@@ -126,15 +128,15 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
 static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 {
     struct rdma *rdma = peer->rdma;
-    const gda_comm *comm = rdma->comm;
+    const struct gda_net *net = rdma->net;
     struct rdma_queue *queue = rdma_queues_of(peer) + channel;
     unsigned nic = rdma_nic_of(&rdma->info, channel);
     uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
     struct gda_sq made = {
-        .requests = rdma_pinned_device_ptr(rdma, queue->requests),
-        .completions = rdma_pinned_device_ptr(rdma, queue->entries),
-        .record = rdma_pinned_device_ptr(rdma, queue->record),
-        .mirror = rdma_pinned_device_ptr(rdma, queue->shadow),
+        .requests = rdma_pinned_device_ptr(&rdma->pinned, queue->requests),
+        .completions = rdma_pinned_device_ptr(&rdma->pinned, queue->entries),
+        .record = rdma_pinned_device_ptr(&rdma->pinned, queue->record),
+        .mirror = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
         .inbox = rdma_signals_at(peer, channel),
         .sink = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
         .number = queue->qp->qp_num,
@@ -143,7 +145,7 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .own_key = nic,
         .their_key =
             (uint32_t)RDMA_KEY_AT(rdma_peer_number(peer), rdma_nic_of(peer->info, channel)),
-        .loopback = gda_endpoint_number(comm, comm->own_peer, nic),
+        .loopback = gda_endpoint_number(net, net->own_peer, nic),
         .unordered = peer->info->unordered,
         .reserved = GDA_SQ_START,
         .turn = 2 * GDA_SQ_START,
@@ -154,7 +156,7 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 
     /* A driver that has refused one doorbell will refuse the rest. */
     if (!rdma->engine_rings)
-        made.doorbell = rdma_doorbell_map(rdma, queue->doorbell, &queue->page);
+        made.doorbell = rdma_doorbell_map(&rdma->pinned, queue->doorbell, &queue->page);
     rdma->engine_rings = !made.doorbell;
     queue->rung = queue->shadow->wanted = GDA_SQ_START;
     return made;
@@ -162,15 +164,15 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers)
 {
-    const gda_comm *comm = peer->rdma->comm;
+    const struct gda_net *net = peer->rdma->net;
 
     for (unsigned channel = 0; channel < queue_count(peer); channel++) {
         GDA_TRY(rdma_qp_connect(peer, channel, rdma_queues_of(peer)[channel].qp,
                                 their_numbers[channel]));
         struct gda_sq made = for_kernels(peer, channel);
-        GDA_TRY(comm->backend->copy(rdma_shared_queues(peer->rdma) +
-                                        gda_endpoint_number(comm, peer->base, channel),
-                                    &made, sizeof made));
+        GDA_TRY(net->device->backend->copy(rdma_shared_queues(peer->rdma) +
+                                               gda_endpoint_number(net, peer->base, channel),
+                                           &made, sizeof made));
     }
     return GDA_OK;
 }
@@ -179,9 +181,9 @@ void rdma_queues_destroy(struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
 
-    for (unsigned channel = 0; rdma->queues && channel < rdma->comm->handle.channels; channel++) {
+    for (unsigned channel = 0; rdma->queues && channel < rdma->net->boot->channels; channel++) {
         struct rdma_queue *queue = rdma_queues_of(peer) + channel;
-        rdma_doorbell_unmap(rdma, queue->page);
+        rdma_doorbell_unmap(&rdma->pinned, queue->page);
         if (queue->qp)
             verbs.ibv_destroy_qp(queue->qp);
         if (queue->completions)

@@ -1,7 +1,7 @@
 /* What lanes send and receive: the host's messages, and on a peer's stream its wire. */
 #include <string.h>
 
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/qp.h"
 
 static char *incoming(const struct rdma_qp *qp, uint64_t number)
 {
@@ -94,23 +94,23 @@ static size_t stream_read(struct gda_stream_ops *ops, const struct iovec *parts,
 gda_status rdma_stream_open(struct rdma_qp *stream)
 {
     stream->ops = (struct gda_stream_ops){stream_write, stream_read};
-    return gda_framer_open(stream->peer->rdma->engine, stream->peer->base, &stream->ops,
+    return gda_framer_open(stream->peer->rdma->net, stream->peer->base, &stream->ops,
                            &stream->framer);
 }
 
 /* A full lobby keeps the slots taken, and so in the end holds the sender up. */
 static bool deliver_messages(struct rdma_qp *qp)
 {
-    const gda_comm *comm = qp->peer->rdma->comm;
+    const struct gda_net *net = qp->peer->rdma->net;
     uint64_t taken = qp->taken;
 
     while (qp->taken != qp->arrived) {
         struct gda_message message = {0};
         memcpy(&message, incoming(qp, qp->taken), qp->lengths[qp->taken % RDMA_SLOTS]);
         message.source = qp->peer->base->rank;
-        if (message.bytes > sizeof message.data || message.channel >= comm->handle.channels)
+        if (message.bytes > sizeof message.data || message.channel >= net->boot->channels)
             rdma_qp_fail(qp, IBV_WC_BAD_RESP_ERR);
-        if (qp->error || !gda_message_push(gda_host_control_of(comm, comm->local_self), &message))
+        if (qp->error || !gda_message_push(net->control->own, &message))
             break;
         rdma_post_recv(qp, qp->taken++);
     }

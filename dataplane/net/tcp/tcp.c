@@ -25,7 +25,7 @@ struct tcp_socket {
 };
 
 struct tcp {
-    struct gda_engine *engine;
+    struct gda_net *net;
     int poller;
     unsigned each;
     size_t count, connected;
@@ -62,14 +62,14 @@ static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts,
     }
     if (got < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
-    const gda_comm *comm = sock->tcp->engine->comm;
+    const struct gda_net *net = sock->tcp->net;
     int rank = sock->peer->rank;
     errno = got ? errno : ECONNRESET;
     gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank,
-                   comm->peer_info[rank].host);
+                   net->boot->peer_info[rank].host);
     sock->broken = true;
     gda_count(&sock->peer->endpoints->counters.errors, 1);
-    gda_engine_fail(sock->tcp->engine, sock->peer, GDA_ERR_ABORTED);
+    gda_net_fail(sock->tcp->net, sock->peer, GDA_ERR_ABORTED);
     return 0;
 }
 
@@ -90,7 +90,7 @@ static bool tcp_post(void *state, struct gda_endpoint *endpoint)
     uint64_t taken = endpoint->taken, left = task->bytes;
 
     while (task && gda_framer_post(sock->framer, endpoint, task)) {
-        gda_endpoint_pop(tcp->engine, endpoint);
+        gda_endpoint_pop(tcp->net, endpoint);
         task = gda_endpoint_peek(endpoint);
     }
     if (task && endpoint->taken == taken && task->bytes == left)
@@ -177,14 +177,14 @@ static void tcp_close(void *state)
 
 static gda_status open_socket(struct tcp *tcp, struct tcp_socket *sock)
 {
-    const gda_comm *comm = tcp->engine->comm;
+    const struct gda_net *net = tcp->net;
     struct epoll_event event = {EPOLLIN, {.ptr = sock}};
 
     setsockopt(sock->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
-    if (comm->host_of[sock->peer->rank] == comm->host_of[comm->handle.rank])
+    if (net->boot->host_of[sock->peer->rank] == net->boot->host_of[net->boot->rank])
         setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
-    GDA_TRY(gda_framer_open(tcp->engine, sock->peer, &sock->ops, &sock->framer));
+    GDA_TRY(gda_framer_open(tcp->net, sock->peer, &sock->ops, &sock->framer));
     if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, sock->fd, &event) != 0)
         return gda_fail_errno("tcp: cannot watch a socket");
     tcp->connected++;
@@ -201,7 +201,7 @@ static gda_status open_sockets(struct tcp *tcp)
          first += tcp->each) {
         if (first->fd < 0)
             continue;
-        GDA_TRY(gda_net_claim(tcp->engine, first->peer, GDA_PATH_TCP));
+        GDA_TRY(gda_net_claim(tcp->net, first->peer, GDA_PATH_TCP));
         for (unsigned channel = 0; channel < first->peer->channels; channel++) {
             first->peer->endpoints[channel].state = first + channel % tcp->each;
             if (channel < tcp->each)
@@ -211,32 +211,31 @@ static gda_status open_sockets(struct tcp *tcp)
     return GDA_OK;
 }
 
-static gda_status tcp_open(struct gda_engine *engine, void **state)
+static gda_status tcp_open(struct gda_net *net, void **state)
 {
-    gda_comm *comm = engine->comm;
-    unsigned each = comm->handle.channels < MOST_SOCKETS ? comm->handle.channels : MOST_SOCKETS;
-    size_t count = (size_t)comm->handle.connected * each;
+    unsigned each = net->boot->channels < MOST_SOCKETS ? net->boot->channels : MOST_SOCKETS;
+    size_t count = (size_t)net->boot->connected * each;
     struct tcp *tcp = calloc(1, sizeof *tcp + count * sizeof *tcp->socks);
     int *sockets = malloc(count * sizeof *sockets);
 
     if (!tcp || !sockets) {
         free(tcp);
         free(sockets);
-        return gda_tcp_handshake(comm, gda_out_of_memory(), each, NULL);
+        return gda_tcp_handshake(net, gda_out_of_memory(), each, NULL);
     }
     for (size_t i = 0; i < count; i++) {
-        const struct gda_net_peer *peer = &comm->peers[i / each];
+        const struct gda_net_peer *peer = &net->peers[i / each];
         bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
-        sockets[i] = !peer->transport && peer != comm->own_peer && needed ? -1 : -2;
+        sockets[i] = !peer->transport && peer != net->own_peer && needed ? -1 : -2;
     }
-    gda_status status = gda_tcp_handshake(comm, GDA_OK, each, sockets);
-    *tcp = (struct tcp){engine, -1, each, .count = count};
+    gda_status status = gda_tcp_handshake(net, GDA_OK, each, sockets);
+    *tcp = (struct tcp){net, -1, each, .count = count};
     for (size_t i = 0; i < count; i++)
         tcp->socks[i] = (struct tcp_socket){
-            {socket_write, socket_read}, tcp, &comm->peers[i / each], .fd = sockets[i]};
+            {socket_write, socket_read}, tcp, &net->peers[i / each], .fd = sockets[i]};
     free(sockets);
     if (status == GDA_OK)
-        status = gda_agree_on(comm, GDA_STEP_CONNECT, open_sockets(tcp));
+        status = gda_agree_on(net->boot, GDA_STEP_CONNECT, open_sockets(tcp));
     if (status == GDA_OK && !tcp->connected)
         tcp_close(tcp);
     else

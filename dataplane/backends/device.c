@@ -1,0 +1,42 @@
+/* Opens a communicator's device, and keeps tables in its memory. */
+#include "dataplane/backends/device.h"
+
+#include <unistd.h>
+
+#include "dataplane/base/error.h"
+#include "devkernels/kernels.h"
+
+gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer)
+{
+    if (memory == GDA_MEMORY_GPU || (memory == GDA_MEMORY_AUTO && gda_gpu_count() > 0)) {
+        device->info.struct_size = sizeof device->info;
+        GDA_TRY(gda_gpu_query(gpu, &device->info));
+        device->backend = gda_gpu_backend();
+        device->gpu = gpu;
+    }
+    GDA_TRY(device->backend->enter(device->gpu, outer));
+    return device->backend->prepare(&device->capacity);
+}
+
+gda_status gda_upload(const struct gda_device *device, const void *data, size_t bytes,
+                      struct gda_block *block)
+{
+    GDA_TRY(device->backend->alloc(bytes, block));
+    if (block->fd >= 0)
+        close(block->fd);
+    block->fd = -1;
+    return data ? device->backend->copy(block->base, data, bytes) : GDA_OK;
+}
+
+void gda_device_free(const struct gda_device *device, struct gda_block *block)
+{
+    if (block->base)
+        device->backend->free(block);
+    block->base = NULL;
+}
+
+gda_status gda_device_start_loopback(const struct gda_device *device,
+                                     const struct gda_loopback *check, void *stream)
+{
+    return device->backend->stream_launch(GDA_KERNEL_LOOPBACK, check, stream);
+}

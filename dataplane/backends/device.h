@@ -1,0 +1,31 @@
+/* The part of a communicator that is its GPU, or the CPU for host memory. */
+#ifndef DATAPLANE_BACKENDS_DEVICE_H
+#define DATAPLANE_BACKENDS_DEVICE_H
+
+#include "dataplane/backends/backend.h"
+
+struct gda_loopback;
+
+struct gda_device {
+    const struct gda_backend *backend;
+    int gpu;           /* -1 on host memory */
+    gda_gpu_info info; /* zero on host memory */
+    unsigned capacity; /* the blocks that it holds at once */
+    struct gda_queue *queue;
+    bool shares_runtime; /* another rank has the same process and GPU */
+};
+
+/* Chooses the back end, enters the device and loads its kernels. `*outer` is for leaving it. */
+gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer);
+
+/* Allocates a block on the device, and fills it unless `data` is NULL. */
+gda_status gda_upload(const struct gda_device *device, const void *data, size_t bytes,
+                      struct gda_block *block);
+/* Leaves the block empty. Freeing an empty block is fine. */
+void gda_device_free(const struct gda_device *device, struct gda_block *block);
+
+/* Has the device post to a NIC's loopback queue, which tests that it can reach that NIC. */
+gda_status gda_device_start_loopback(const struct gda_device *device,
+                                     const struct gda_loopback *check, void *stream);
+
+#endif

@@ -1,0 +1,20 @@
+/* Polling on the host: spins at first, then yields the core, then sleeps. */
+#ifndef DATAPLANE_BASE_BACKOFF_H
+#define DATAPLANE_BASE_BACKOFF_H
+
+#include <gdactl/device/port.h>
+
+#include "dataplane/base/clock.h"
+
+struct gda_backoff {
+    uint64_t deadline, spins;
+};
+
+/* Call after each poll that found nothing to do. Returns false once the deadline has passed. */
+static inline bool gda_backoff(struct gda_backoff *backoff)
+{
+    gda_port_relax(backoff->spins++);
+    return gda_now() <= backoff->deadline;
+}
+
+#endif

@@ -1,0 +1,112 @@
+/*
+ * The part of a communicator that knows its ranks: their options, hosts and teams, and how they
+ * agree through the exchange. A collective call takes `mine`, this rank's status so far, and
+ * returns on every rank the failure of the lowest rank that had one.
+ */
+#ifndef DATAPLANE_BOOTSTRAP_BOOTSTRAP_H
+#define DATAPLANE_BOOTSTRAP_BOOTSTRAP_H
+
+#include "dataplane/backends/device.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/base/options.h"
+#include "dataplane/base/socket.h"
+
+#define GDA_PATHS 5
+
+/* What a rank publishes at start-up. */
+struct gda_peer_info {
+    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size;
+    int32_t rank, device;
+    uint64_t process[2], peer_set, secret, timeout;
+    unsigned char uuid[16];
+    char bus_id[32], host[64], ipc_address[GDA_UNIX_ADDRESS];
+};
+
+struct gda_bootstrap {
+    gda_exchange exchange;
+    bool exchange_broken;
+    gda_comm_options options; /* with defaults filled in, its own strings, and no peers */
+    int rank, size;
+    unsigned channels;
+    uint64_t timeout;
+    struct gda_peer_info *peer_info; /* by rank */
+
+    int *peers, connected; /* the connected ranks in order, this one included */
+    int *host_of;          /* by rank: the lowest of its peers with which it could share memory */
+    int *team_of, teams;   /* by rank; teams are numbered in the order of their lowest ranks */
+    int largest_team;
+    /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
+    int local_ranks[GDA_MAX_TEAM], local_count, local_self;
+    const int *team; /* each member's rank; a slice of local_ranks */
+    int member, members;
+
+    char skip_reasons[GDA_PATHS][GDA_ERROR_TEXT / 2]; /* for gda_comm_passed_over */
+};
+
+/* Each collective step of setting up or tearing down, so that ranks out of step are told so. */
+enum gda_step {
+    GDA_STEP_CREATE,
+    GDA_STEP_CONNECT,
+    GDA_STEP_SPLIT,
+    GDA_STEP_WINDOW,
+    GDA_STEP_FREE,
+    GDA_STEP_DESTROY,
+    GDA_STEP_SHARE,
+};
+
+/* options.c */
+/* Takes the options that ranks need to agree on anything. It allocates nothing. */
+gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given);
+/* Checks the other options, and keeps them. */
+gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_options *given);
+void gda_bootstrap_close(struct gda_bootstrap *boot);
+/* Records why a path was not taken, unless it has a reason already. */
+void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
+
+/* agree.c, all collective */
+gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine);
+/* Also leaves `*holds` true only if it was on every rank. */
+gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                        bool *holds);
+/* All-gather. Allocates `*all`, with a record for each rank, unless it fails. */
+gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                                const void *record, size_t bytes, void *all);
+/* The same with a record for each rank, which that rank alone gets. */
+gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                                    const void *records, size_t bytes, void *theirs);
+
+/* peer_info.c */
+/* Fills in all but the set of peers and the IPC socket. */
+void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_options *given,
+                         const struct gda_device *device, struct gda_peer_info *info);
+/* Fails unless the gathered records agree where they must. */
+gda_status gda_peer_info_compare(const struct gda_bootstrap *boot);
+bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b);
+/* Whether another rank has this one's process and GPU. */
+bool gda_shares_runtime(const struct gda_bootstrap *boot);
+
+/* teams.c */
+/* Lists the connected ranks, and makes a digest of that set for the peer info. */
+gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *given,
+                          uint64_t *digest);
+/* The rank's index in boot->peers, or -1 if it is not connected. */
+int gda_peer_index(const struct gda_bootstrap *boot, int rank);
+/* Collective. Finds by trying which ranks could share memory, into boot->host_of. */
+gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine);
+
+enum gda_teaming {
+    GDA_TEAMS_BY_HOST, /* as large as the options allow */
+    GDA_TEAMS_OF_ONE,
+};
+
+gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming);
+
+/* An endpoint is one channel to one peer. */
+static inline size_t gda_endpoint_count(const struct gda_bootstrap *boot)
+{
+    return (size_t)boot->connected * boot->channels;
+}
+
+#endif

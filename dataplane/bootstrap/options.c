@@ -1,0 +1,109 @@
+/* A communicator's options: each one's default and limit, and why an allowed path was not taken. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "dataplane/bootstrap/bootstrap.h"
+
+#define FIELD(name) offsetof(gda_comm_options, name)
+
+/* The options that are unsigned numbers or enums. */
+static const struct {
+    size_t offset;
+    unsigned if_zero, most;
+    const char *refusal; /* follows the value in the message */
+} numbers[] = {
+    {FIELD(memory), GDA_MEMORY_AUTO, GDA_MEMORY_GPU, "is not a gda_memory"},
+    {FIELD(paths), GDA_DEFAULT_PATHS, GDA_DEFAULT_PATHS | GDA_PATH_COPY,
+     "is not a set of gda_path"},
+    {FIELD(channels), 1, GDA_MAX_CHANNELS, "channels were asked for"},
+    {FIELD(blocks), 0, GDA_BARRIERS, "blocks were asked for"},
+    {FIELD(team_size), GDA_MAX_TEAM, GDA_MAX_TEAM, "ranks to a team were asked for"},
+    {FIELD(traffic_class), 0, GDA_MAX_TRAFFIC_CLASS, "is not a traffic class"},
+    {FIELD(service_level), 0, GDA_MAX_SERVICE_LEVEL, "is not a service level"},
+    {FIELD(doorbell), GDA_DOORBELL_KERNEL, GDA_DOORBELL_ENGINE, "is not a gda_doorbell"},
+};
+
+gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given)
+{
+    *boot = (struct gda_bootstrap){
+        .rank = given->rank,
+        .size = given->size || given->exchange ? given->size : 1,
+        .timeout = given->timeout ? given->timeout : GDA_DEFAULT_DEADLINE,
+    };
+    if (boot->size > GDA_MAX_RANKS || boot->rank < 0 || boot->rank >= boot->size)
+        return gda_fail(GDA_ERR_INVALID, "there is no rank %d in a communicator of %d (at most %d)",
+                        boot->rank, boot->size, GDA_MAX_RANKS);
+    if (given->exchange)
+        GDA_TRY(gda_options_copy(&boot->exchange, sizeof boot->exchange, given->exchange,
+                                 "gda_exchange"));
+    if (boot->size > 1 && !boot->exchange.all_gather)
+        return gda_fail(GDA_ERR_INVALID, "%d ranks need an exchange with an all_gather",
+                        boot->size);
+    return GDA_OK;
+}
+
+/* An empty text counts as none. Returns false if there is no memory. */
+static bool duplicate(const char **text)
+{
+    bool given = *text && **text;
+
+    *text = given ? strdup(*text) : NULL;
+    return *text || !given;
+}
+
+gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_options *given)
+{
+    gda_comm_options options = *given;
+
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+        unsigned *value = (unsigned *)((char *)&options + numbers[i].offset);
+        if (*value > numbers[i].most)
+            return gda_fail(GDA_ERR_INVALID, "%u %s, and the most is %u", *value,
+                            numbers[i].refusal, numbers[i].most);
+        *value = *value ? *value : numbers[i].if_zero;
+    }
+    if (options.first_port > options.last_port || options.last_port > UINT16_MAX ||
+        (options.last_port && !options.first_port))
+        return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options.first_port,
+                        options.last_port);
+    options.struct_size = sizeof options;
+    options.size = boot->size;
+    options.exchange = NULL;
+    options.peers = NULL;
+    bool kept = duplicate(&options.nics);
+    kept &= duplicate(&options.interface);
+    kept &= duplicate(&options.gid);
+    boot->options = options;
+    boot->channels = options.channels;
+    return kept ? GDA_OK : gda_out_of_memory();
+}
+
+void gda_bootstrap_close(struct gda_bootstrap *boot)
+{
+    free(boot->peers);
+    free(boot->team_of);
+    free(boot->host_of);
+    free(boot->peer_info);
+    free((void *)boot->options.nics);
+    free((void *)boot->options.interface);
+    free((void *)boot->options.gid);
+}
+
+void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
+{
+    char *why = boot->skip_reasons[__builtin_ctz(path)];
+    va_list args;
+
+    va_start(args, format);
+    if (!*why)
+        vsnprintf(why, sizeof *boot->skip_reasons, format, args);
+    va_end(args);
+}
+
+const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path)
+{
+    return boot->options.paths & path ? boot->skip_reasons[__builtin_ctz(path)]
+                                      : "it is not among the allowed paths";
+}

@@ -1,0 +1,88 @@
+/* Writes what a rank publishes at start-up, and checks that the ranks' records agree. */
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "dataplane/base/system.h"
+#include "dataplane/bootstrap/bootstrap.h"
+
+static uint64_t process_nonce;
+
+static void draw_nonce(void)
+{
+    if (gda_random(&process_nonce, sizeof process_nonce) != GDA_OK)
+        process_nonce = gda_now();
+}
+
+void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_options *given,
+                         const struct gda_device *device, struct gda_peer_info *info)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    info->layout = GDA_LAYOUT;
+    info->gpu = device->gpu >= 0;
+    info->channels = boot->channels;
+    info->fixed_blocks = given->blocks;
+    info->capacity = device->capacity;
+    info->paths = boot->options.paths;
+    info->team_size = given->team_size;
+    info->rank = boot->rank;
+    info->device = device->gpu;
+    info->timeout = boot->timeout;
+    /* Containers repeat process ids, and a fork repeats the nonce. */
+    pthread_once(&once, draw_nonce);
+    info->process[0] = process_nonce;
+    info->process[1] = (uint64_t)getpid();
+    memcpy(info->uuid, device->info.uuid, sizeof info->uuid);
+    memcpy(info->bus_id, device->info.bus_id, sizeof info->bus_id);
+    gethostname(info->host, sizeof info->host - 1);
+}
+
+static gda_status same(const char *what, uint32_t first, int rank, uint32_t theirs)
+{
+    if (first == theirs)
+        return GDA_OK;
+    return gda_fail(GDA_ERR_MISMATCH, "ranks disagree on %s: rank 0 has %u, and rank %d has %u",
+                    what, first, rank, theirs);
+}
+
+gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
+{
+    const struct gda_peer_info *all = boot->peer_info, *own = &all[boot->rank];
+
+    for (int rank = 0; rank < boot->size; rank++) {
+        if (all[rank].rank != rank)
+            return gda_fail(GDA_ERR_MISMATCH, "the exchange's rank %d calls itself rank %d", rank,
+                            all[rank].rank);
+        GDA_TRY(same("the device layout", all[0].layout, rank, all[rank].layout));
+        GDA_TRY(same("channels", all[0].channels, rank, all[rank].channels));
+        GDA_TRY(same("blocks", all[0].fixed_blocks, rank, all[rank].fixed_blocks));
+        if (all[rank].paths != all[0].paths)
+            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
+        GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
+        if (all[rank].gpu != all[0].gpu)
+            return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
+                            all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);
+    }
+    for (int i = 0; i < boot->connected; i++)
+        if (all[boot->peers[i]].peer_set != own->peer_set)
+            return gda_fail(GDA_ERR_MISMATCH, "its peer, rank %d, gives another set of peers",
+                            boot->peers[i]);
+    return GDA_OK;
+}
+
+bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b)
+{
+    return memcmp(a->process, b->process, sizeof a->process) == 0;
+}
+
+bool gda_shares_runtime(const struct gda_bootstrap *boot)
+{
+    const struct gda_peer_info *all = boot->peer_info, *own = &all[boot->rank];
+
+    for (const struct gda_peer_info *other = all; own->gpu && other < all + boot->size; other++)
+        if (other != own && gda_same_process(own, other) &&
+            memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0)
+            return true;
+    return false;
+}

@@ -1,0 +1,95 @@
+/* The part of a communicator that checks, plans and launches collectives, sends and receives. */
+#ifndef DATAPLANE_COLLECTIVES_COLLECTIVES_H
+#define DATAPLANE_COLLECTIVES_COLLECTIVES_H
+
+#include "dataplane/collectives/policy.h"
+#include "dataplane/private.h"
+#include "dataplane/rma/rma.h"
+#include "devkernels/collectives/call.h"
+
+struct gda_premul {
+    bool used;
+    gda_type type;
+    uint64_t scalar;
+    const void *scalar_at;
+};
+
+struct gda_collectives {
+    struct gda_bootstrap *boot;
+    const struct gda_device *device;
+    struct gda_control *control;
+    const struct gda_windows *windows;
+    const struct gda_net *net;
+    struct gda_rma *rma;
+
+    struct gda_limits limits;
+    /* What all calls have in common stays filled in, since a small one has no time to. */
+    struct gda_small_call small;
+    struct gda_large_call large;
+    gda_dev_pipes pipes;
+    size_t list_at; /* the control word where a long list of transfers starts; strands follow it */
+
+    struct gda_block tables;
+    uint64_t *activity, *activity_device_ptr; /* a page, for the host and for kernels */
+    uint64_t bytes;                           /* for gda_activity */
+    struct gda_premul *premuls;
+    size_t premul_count;
+
+    /* On a GPU: the ranks that may be running kernels on it, and the process's next such state. */
+    unsigned sharers;
+    unsigned char uuid[16];
+    struct gda_collectives *next;
+};
+
+/* Calls do not overlap, so only readers race with this. */
+static inline void gda_count_bytes(struct gda_collectives *state, uint64_t bytes)
+{
+    __atomic_store_n(&state->bytes, state->bytes + bytes, __ATOMIC_RELAXED);
+}
+
+/* setup.c */
+/* Once the teams are known: sets the limits, and adds to `*words` the zeroed control words that it
+ * needs behind those, which must fill whole cache lines. A whole team asks for the same. */
+gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words);
+/* Collective, and the last step of making a communicator. */
+gda_status gda_collectives_open(struct gda_collectives *state);
+/* Undoes as much as was done, after the communicator's windows have been released. */
+void gda_collectives_close(struct gda_collectives *state);
+void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity);
+/* Launches behind the communicator's earlier kernels, whichever stream they are on. */
+gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, unsigned blocks,
+                               unsigned lanes, const void *args, void *stream);
+
+/* calls.c and transfers.c. `state` is NULL if the caller's communicator is. */
+gda_status gda_collective_run(struct gda_collectives *state,
+                              const struct gda_collective *collective, void *stream);
+gda_status gda_collective_plan(struct gda_collectives *state,
+                               const struct gda_collective *collective, struct gda_launch *launch);
+
+enum gda_overlap {
+    GDA_OVERLAP_REFUSED,
+    GDA_OVERLAP_ALLOWED, /* of a call's buffers, whose result is then undefined */
+};
+
+gda_status gda_transfers_run(struct gda_collectives *state, const gda_transfer *transfers,
+                             size_t count, const gda_transfer_options *options,
+                             enum gda_overlap overlap, void *stream);
+/* An empty call has no blocks. */
+gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer *transfers,
+                              size_t count, const gda_transfer_options *options,
+                              enum gda_overlap overlap, void *stream, struct gda_launch *launch);
+gda_status gda_collectives_pipes(const struct gda_collectives *state, gda_dev_pipes *pipes);
+
+/* arguments.c */
+gda_status gda_check_type(gda_type type);
+/* Checks that kernels can use the buffer. `*window`, if asked for, holds all of it, or is NULL. */
+gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
+                            size_t bytes, gda_type type, const gda_window **window);
+/* Sets the call's operation and scalar, for its type. */
+gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_common *call);
+/* `state` may be NULL here too. */
+gda_status gda_premul_create(struct gda_collectives *state, const void *scalar, gda_type type,
+                             gda_scalar where, gda_op *op);
+gda_status gda_premul_destroy(struct gda_collectives *state, gda_op op);
+
+#endif

@@ -1,0 +1,149 @@
+/* Chooses a transport for each peer, by offering the peers to the transports in turn. */
+#include "dataplane/net/net.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Just short of wrapping, so that every track tests that. */
+#define FIRST_SERIAL (-UINT64_C(5))
+
+gda_status gda_net_list_peers(struct gda_net *net)
+{
+    const struct gda_bootstrap *boot = net->boot;
+
+    net->peers = calloc((size_t)boot->connected, sizeof *net->peers);
+    if (!net->peers)
+        return gda_out_of_memory();
+    for (int i = 0; i < boot->connected; i++)
+        net->peers[i] = (struct gda_net_peer){.rank = boot->peers[i], .local_index = -1};
+    for (int local = 0; local < boot->local_count; local++) {
+        struct gda_net_peer *peer = gda_peer_of(net, boot->local_ranks[local]);
+        peer->local_index = local;
+        if (boot->team_of[peer->rank] == boot->team_of[boot->rank]) {
+            peer->path = GDA_PATH_MAPPED;
+            peer->signals_on_gpu = net->device->gpu >= 0;
+        }
+    }
+    net->own_peer = gda_peer_of(net, boot->rank);
+    return GDA_OK;
+}
+
+gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path)
+{
+    bool fallback_only = peer->path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT;
+    unsigned channels = fallback_only ? 1 : net->boot->channels;
+
+    peer->endpoints = calloc(channels, sizeof *peer->endpoints);
+    if (!peer->endpoints)
+        return gda_out_of_memory();
+    for (unsigned channel = 0; channel < channels; channel++)
+        peer->endpoints[channel] = (struct gda_endpoint){
+            .peer = peer,
+            .channel = channel,
+            .queued = FIRST_SERIAL,
+            .taken = FIRST_SERIAL,
+            .finished = FIRST_SERIAL,
+            .quieted = FIRST_SERIAL,
+        };
+    peer->channels = channels;
+    peer->transport = net->opened[net->transports - 1].transport;
+    peer->shared = &net->opened[net->transports - 1].state;
+    if (peer->path != GDA_PATH_MAPPED)
+        peer->path = path;
+    return GDA_OK;
+}
+
+/* A peer outside the team cannot do without a path, so its rank learns why each one failed. */
+static gda_status check_peers(const struct gda_net *net)
+{
+    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
+         peer++) {
+        char why[GDA_ERROR_TEXT] = "";
+        if (peer->path != GDA_PATH_NONE)
+            continue;
+        for (unsigned path = 1; gda_path_name(path); path *= 2)
+            if (net->boot->options.paths & path)
+                snprintf(why + strlen(why), sizeof why - strlen(why), "; %s: %s",
+                         gda_path_name(path), gda_skip_reason(net->boot, (gda_path)path));
+        return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s)%s",
+                        peer->rank, net->boot->peer_info[peer->rank].host, why);
+    }
+    return GDA_OK;
+}
+
+gda_status gda_net_open(struct gda_net *net)
+{
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT,
+                         net->device->gpu < 0
+                             ? GDA_OK
+                             : gda_copy_stream_open(&net->copy_stream, net->device->backend)));
+    for (int i = 0; i < GDA_TRANSPORTS; i++) {
+        const struct gda_transport *transport = net->choices[i].transport;
+        if (!(net->boot->options.paths & net->choices[i].paths))
+            continue;
+        net->opened[net->transports++].transport = transport;
+        GDA_TRY(transport->open(net, &net->opened[net->transports - 1].state));
+    }
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, check_peers(net)));
+    for (gda_window *window = net->windows->newest; window; window = window->next)
+        if (gda_window_numbered(net->windows, window->handle.number) == window)
+            GDA_TRY(gda_net_add_window(net, window));
+    return GDA_OK;
+}
+
+gda_status gda_net_add_window(struct gda_net *net, gda_window *window)
+{
+    for (unsigned i = 0; i < net->transports; i++)
+        if (net->opened[i].transport->add_window && net->opened[i].state)
+            GDA_TRY(net->opened[i].transport->add_window(net->opened[i].state, window));
+    return GDA_OK;
+}
+
+void gda_net_remove_window(struct gda_net *net, gda_window *window)
+{
+    for (unsigned i = 0; i < net->transports; i++)
+        if (net->opened[i].transport->remove_window && net->opened[i].state)
+            net->opened[i].transport->remove_window(net->opened[i].state, window);
+}
+
+void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint)
+{
+    const struct gda_task *task = gda_endpoint_peek(endpoint);
+
+    if (task->opcode == GDA_DO_MESSAGE) {
+        free((void *)task->operand);
+        __atomic_fetch_sub(&net->messages, 1, __ATOMIC_RELAXED);
+    }
+    endpoint->taken++;
+}
+
+static void free_endpoints(struct gda_net *net, struct gda_net_peer *peer)
+{
+    for (unsigned channel = 0; channel < peer->channels; channel++) {
+        while (gda_endpoint_peek(&peer->endpoints[channel]))
+            gda_endpoint_pop(net, &peer->endpoints[channel]);
+        free(peer->endpoints[channel].tasks);
+    }
+    free(peer->endpoints);
+    peer->endpoints = NULL;
+    peer->channels = 0;
+    peer->transport = NULL;
+}
+
+void gda_net_close(struct gda_net *net)
+{
+    for (gda_window *window = net->windows->newest; window; window = window->next)
+        gda_net_remove_window(net, window);
+    while (net->transports) {
+        void **state = &net->opened[--net->transports].state;
+        if (*state)
+            net->opened[net->transports].transport->close(*state);
+        *state = NULL;
+    }
+    for (int i = 0; i < net->boot->connected; i++)
+        free_endpoints(net, &net->peers[i]);
+    gda_bounce_close(net->bounce);
+    gda_copy_stream_close(&net->copy_stream);
+    net->bounce = NULL;
+}

@@ -1,0 +1,85 @@
+/* The queue pairs that the engine posts to through libibverbs. */
+#ifndef DATAPLANE_NET_RDMA_QP_H
+#define DATAPLANE_NET_RDMA_QP_H
+
+#include "dataplane/net/framing.h"
+#include "dataplane/net/rdma/rdma.h"
+
+/* A lane can take this many messages before the engine looks, and send as many. */
+#define RDMA_SLOTS 8U
+#define RDMA_FLUSHES 32U
+#define RDMA_INLINE 64U
+
+struct rdma_qp {
+    struct gda_stream_ops ops; /* these two on a peer's stream alone */
+    struct gda_framer *framer;
+    struct rdma_peer *peer;
+    struct gda_endpoint *endpoint; /* or NULL */
+    struct ibv_qp *handle;
+    unsigned nic, their_nic, most_inline, largest;
+    uint64_t posted, done; /* count requests; the one just added is `posted` */
+    enum ibv_wc_status error;
+    bool active;
+    struct rdma_qp *next_active;
+
+    char *slots; /* for receiving, then for sending */
+    size_t slot_bytes, read;
+    uint64_t arrived, taken, sent, sent_as[RDMA_SLOTS];
+    uint32_t lengths[RDMA_SLOTS];
+
+    /* The order of its writes; see lane.c. */
+    bool dirty, fence_next, framed, got;
+    struct gda_key host_write;
+    uint64_t cover, guard, added, marked, passed, flush_read;
+
+    unsigned first_flush, flush_count;
+    struct {
+        uint64_t after;
+        struct gda_task task;
+    } flushes[RDMA_FLUSHES];
+    uint64_t *totals; /* of its signals, where a NIC cannot add */
+};
+
+/* pair.c */
+gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
+                           uint32_t their_number);
+unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
+/* Puts a failed completion into words, and returns its status. */
+gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error);
+
+/* connect.c: collective. Leaves lanes, and with `*direct` queues, to the peers that answer. */
+gda_status rdma_connect(struct rdma *rdma, bool *direct);
+void rdma_disconnect(struct rdma *rdma);
+
+/* lane.c */
+bool rdma_post(void *state, struct gda_endpoint *endpoint);
+/* Adds a request to the lane's batch, for the caller to finish. There must be room in the lane. */
+struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint64_t local,
+                             uint32_t bytes, uint32_t local_key);
+void rdma_post_batch(struct rdma *rdma);
+
+/* stream.c: a lane's messages. */
+/* The next slot to send from, or NULL while there is none. */
+char *rdma_send_slot(const struct rdma_qp *qp);
+void rdma_send(struct rdma_qp *qp, size_t bytes);
+/* Posts the receive for the slot of arrival `number`. */
+void rdma_post_recv(struct rdma_qp *qp, uint64_t number);
+gda_status rdma_stream_open(struct rdma_qp *stream);
+/* Has rdma_serve look at the lane. */
+void rdma_activate(struct rdma_qp *qp);
+bool rdma_serve_active(struct rdma *rdma, bool receive);
+
+/* completions.c */
+#define RDMA_RECEIVED (UINT64_C(1) << 63)
+static inline uint64_t rdma_request_id(const struct rdma_qp *qp, uint64_t serial)
+{
+    return (uint64_t)(qp - qp->peer->rdma->qps) << 32 | (uint32_t)serial;
+}
+
+void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error);
+void rdma_report_flushes(struct rdma_qp *qp);
+bool rdma_poll(struct rdma *rdma);
+bool rdma_progress(void *state, bool receive);
+bool rdma_send_fault(void *state, uint64_t fault, const char *reason);
+
+#endif

@@ -1,0 +1,125 @@
+/* Builds the communicator's device handle and its tables, for kernels and for the host's calls. */
+#include <stdlib.h>
+
+#include "dataplane/rma/rma.h"
+
+/* What kernels read: links | team[2][member] | peers[rank] */
+#define TEAM_AT ((sizeof(struct gda_links) + 15) / 16 * 16)
+
+enum table_reader {
+    FOR_KERNELS,
+    FOR_HOST,
+};
+
+static size_t table_bytes(const struct gda_rma *rma)
+{
+    return 2 * (size_t)rma->boot->members * sizeof(struct gda_member) +
+           (size_t)rma->boot->size * sizeof(struct gda_peer);
+}
+
+/* `lobby` is this rank's, as the tables' reader sees it. */
+static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host_control,
+                        enum table_reader reader, struct gda_member *team)
+{
+    struct gda_peer *peers = (struct gda_peer *)(team + 2 * rma->boot->members);
+
+    for (int i = 0; i < rma->boot->connected; i++) {
+        const struct gda_net_peer *peer = &rma->net->peers[i];
+        struct gda_peer *entry = &peers[peer->rank];
+        *entry = (struct gda_peer){reader == FOR_HOST ? peer->host_signals : peer->signals,
+                                   (uint32_t)i, (uint16_t)peer->path, 0};
+        if (peer->path == GDA_PATH_MAPPED) {
+            entry->member =
+                (uint16_t)(rma->boot->local_ranks + peer->local_index - rma->boot->team);
+            entry->words = (uint64_t *)rma->control->words.parts[peer->local_index].base;
+            team[entry->member] = (struct gda_member){entry->words, peer->rank};
+            team[rma->boot->members + entry->member].control =
+                (uint64_t *)rma->control->host.parts[peer->local_index].device_ptr;
+        } else if (!entry->words) {
+            entry->words = host_control->signals +
+                           (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_FAR_SIGNALS;
+        }
+    }
+}
+
+static gda_status make_handle(struct gda_rma *rma)
+{
+    const struct gda_bootstrap *boot = rma->boot;
+    uint64_t *words = (uint64_t *)rma->control->words.parts[boot->local_self].base;
+    uint64_t *abort_flag = (uint64_t *)rma->control->host.parts[boot->local_self].device_ptr;
+    bool callers_drive = rma->device->gpu < 0 && boot->options.paths != GDA_PATH_MAPPED;
+
+    GDA_TRY(gda_upload(rma->device, NULL, TEAM_AT + table_bytes(rma), &rma->tables));
+    const struct gda_member *team = (const struct gda_member *)(rma->tables.base + TEAM_AT);
+    rma->handle = (gda_dev_comm){
+        .layout = GDA_LAYOUT,
+        .rank = boot->rank,
+        .size = boot->size,
+        .channels = boot->channels,
+        .member = boot->member,
+        .members = boot->members,
+        .connected = boot->connected,
+        .control = words,
+        .team = team,
+        .peers = (const struct gda_peer *)(team + 2 * boot->members),
+        .links = (const struct gda_links *)rma->tables.base,
+        .watch = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL},
+    };
+    return GDA_OK;
+}
+
+static gda_status write_tables(struct gda_rma *rma)
+{
+    gda_dev_comm *handle = &rma->handle, *host = &rma->host_handle;
+    struct gda_host_control *host_control = rma->control->own;
+    struct gda_links links = {rma->engine->kernels_ring, rma->net->direct, rma->boot->rank};
+
+    GDA_TRY(make_handle(rma));
+    struct gda_member *team = calloc(1, table_bytes(rma));
+    *host = *handle;
+    host->team = team;
+    if (rma->device->gpu >= 0)
+        rma->consumed = calloc(gda_endpoint_count(rma->boot) * GDA_SIGNALS, sizeof *rma->consumed);
+    if (!team || (rma->device->gpu >= 0 && !rma->consumed))
+        return gda_out_of_memory();
+
+    fill_tables(rma, (struct gda_host_control *)handle->watch.alarm, FOR_KERNELS, team);
+    GDA_TRY(rma->device->backend->copy((void *)handle->links, &links, sizeof links));
+    GDA_TRY(rma->device->backend->copy((void *)handle->team, team, table_bytes(rma)));
+    if (rma->device->gpu < 0)
+        return GDA_OK;
+
+    fill_tables(rma, host_control, FOR_HOST, team);
+    rma->host_links =
+        (struct gda_links){.ring = rma->engine->rings[GDA_HOST_RING], .rank = links.rank};
+    host->links = &rma->host_links;
+    host->peers = (const struct gda_peer *)(team + 2 * handle->members);
+    host->watch.fault = host->watch.alarm = &host_control->abort_flag;
+    return GDA_OK;
+}
+
+gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
+{
+    struct gda_bootstrap *boot = rma->boot;
+    bool one_team = boot->members == boot->connected, reach_gpu = true;
+
+    GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, mine, &one_team));
+    if (!one_team)
+        GDA_TRY(gda_engine_open(rma->engine));
+    for (int i = 0; i < boot->connected; i++)
+        reach_gpu &= rma->net->peers[i].path == GDA_PATH_MAPPED || rma->net->peers[i].reaches_gpu;
+    GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, write_tables(rma), &reach_gpu));
+    rma->stage_on_host = rma->device->gpu >= 0 && !reach_gpu;
+    return GDA_OK;
+}
+
+void gda_rma_close(struct gda_rma *rma)
+{
+    gda_copy_stream_close(&rma->host_ops);
+    while (rma->windows->newest)
+        gda_rma_window_release(rma, rma->windows->newest);
+    gda_device_free(rma->device, &rma->tables);
+    pthread_mutex_destroy(&rma->host_ops_lock);
+    free((void *)rma->host_handle.team);
+    free(rma->consumed);
+}

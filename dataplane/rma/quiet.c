@@ -1,0 +1,76 @@
+/* Waits until all that a communicator has started has completed, as NVSHMEM's quiet does. */
+#include <stdlib.h>
+
+#include "dataplane/base/backoff.h"
+#include "dataplane/rma/rma.h"
+
+/* Unlike gda_host_flush, it runs no message handler. */
+static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
+{
+    struct gda_errand op = {.opcode = GDA_DO_FLUSH};
+    struct gda_backoff backoff = {UINT64_MAX, 0}; /* the kernel has a deadline of its own */
+    gda_request request;
+    gda_status status;
+
+    GDA_TRY(gda_host_open(rma, channel, &op.channel));
+    if (rma->device->gpu < 0)
+        return gda_host_explain(rma, channel, gda_errand_run(&op, NULL));
+    GDA_TRY(gda_host_op_post(rma, op, NULL, NULL, &request));
+    while ((status = gda_host_op_test(rma, request.ticket)) == GDA_PENDING)
+        gda_backoff(&backoff);
+    return status;
+}
+
+/* Flushes what kernels have posted to NICs themselves. On a GPU each flush takes a kernel, so one
+ * copy of the queues tells which of them need it. */
+static gda_status flush_direct_queues(struct gda_rma *rma)
+{
+    struct gda_sq *queues = rma->net->direct.queues, *copy = NULL;
+    size_t count = queues ? gda_endpoint_count(rma->boot) : 0;
+    unsigned channels = rma->boot->channels;
+    gda_status status = GDA_OK;
+
+    if (queues && rma->device->gpu >= 0) {
+        copy = aligned_alloc(alignof(struct gda_sq), count * sizeof *copy);
+        if (!copy)
+            return gda_out_of_memory();
+        status = rma->device->backend->copy(copy, queues, count * sizeof *copy);
+        queues = copy;
+    }
+    for (size_t i = 0; status == GDA_OK && i < count; i++) {
+        const struct gda_net_peer *peer = &rma->net->peers[i / channels];
+        if (peer->path == GDA_PATH_DIRECT &&
+            gda_port_load(&queues[i].finished) != gda_port_load(&queues[i].reserved))
+            status = flush(rma, (gda_host_channel){rma->comm, peer->rank, i % channels});
+    }
+    free(copy);
+    return status;
+}
+
+static gda_status quiet(struct gda_rma *rma)
+{
+    const struct gda_device *device = rma->device;
+
+    GDA_TRY(device->backend->queue_drain(device->queue));
+    if (rma->host_ops.stream)
+        GDA_TRY(device->backend->queue_sync(device->queue, rma->host_ops.stream));
+    if (!rma->engine->open)
+        return GDA_OK;
+    GDA_TRY(gda_fault_status(rma->control));
+    GDA_TRY(flush_direct_queues(rma));
+    return gda_engine_quiet(rma->engine);
+}
+
+gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t window)
+{
+    gda_status status = quiet(rma);
+    uint64_t *all = NULL;
+
+    GDA_TRY(gda_fault_status(rma->control));
+    GDA_TRY(gda_bootstrap_gather(rma->boot, step, status, &window, sizeof window, &all));
+    for (int rank = 1; status == GDA_OK && rank < rma->boot->size; rank++)
+        if (all[rank] != all[0])
+            status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
+    free(all);
+    return status;
+}
