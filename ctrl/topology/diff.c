@@ -55,7 +55,7 @@ static void compare_links(const struct comparison *c, const struct topo_node *a,
     report_change(c, is < was ? TOPO_SLOWER : TOPO_FASTER, a, detail);
 }
 
-/* The port may be on any function of the card. */
+/* The port may be on any function of the NIC. */
 static const struct topo_port *find_port(const struct topo_host *host, const struct topo_node *was,
                                          const struct topo_port *other)
 {

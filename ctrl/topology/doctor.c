@@ -9,7 +9,7 @@
 
 static const struct {
     const char *id;
-    void (*run)(struct doctor_context *context);
+    void (*run)(struct doctor_context *ctx);
 } checks[DOCTOR_CHECKS] = {
     [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock},
     [DOCTOR_ACS] = {"acs", doctor_check_acs},
@@ -23,10 +23,10 @@ static const struct {
     [DOCTOR_MTU] = {"mtu", doctor_check_mtu},
 };
 
-void doctor_note(struct doctor_context *context, enum doctor_status status, const char *remedy,
+void doctor_note(struct doctor_context *ctx, enum doctor_status status, const char *remedy,
                  const char *format, ...)
 {
-    struct doctor_result *result = context->result;
+    struct doctor_result *result = ctx->result;
     char note[sizeof(result->detail) + 1];
     va_list values;
 
@@ -48,20 +48,19 @@ void doctor_note(struct doctor_context *context, enum doctor_status status, cons
                     note);
 }
 
-bool doctor_covers(const struct doctor_context *context, const struct topo_node *node)
+bool doctor_covers(const struct doctor_context *ctx, const struct topo_node *node)
 {
-    return node->kind == TOPO_NIC && node->rdma &&
-           topo_nic_status(context->map, node) >= TOPO_NOT_UP;
+    return node->kind == TOPO_NIC && node->rdma && topo_nic_status(ctx->map, node) >= TOPO_NOT_UP;
 }
 
-bool doctor_applies(struct doctor_context *context, enum doctor_needs needs)
+bool doctor_applies(struct doctor_context *ctx, enum doctor_needs needs)
 {
-    bool nic = false, gpu = needs == DOCTOR_NEEDS_NIC || context->host->gpu_count > 0;
+    bool nic = false, gpu = needs == DOCTOR_NEEDS_NIC || ctx->host->gpu_count > 0;
 
-    for (int i = 0; i < context->host->nic_count; i++)
-        nic = nic || doctor_covers(context, context->host->nics[i]);
+    for (int i = 0; i < ctx->host->nic_count; i++)
+        nic = nic || doctor_covers(ctx, ctx->host->nics[i]);
     if (!nic || !gpu)
-        doctor_note(context, DOCTOR_FINE, NULL, "does not apply: there is no %s",
+        doctor_note(ctx, DOCTOR_FINE, NULL, "does not apply: there is no %s",
                     nic ? "GPU" : "RDMA NIC");
     return nic && gpu;
 }

@@ -51,12 +51,12 @@ struct doctor_context {
 };
 
 /* Records one observation. It replaces better ones and joins equal ones. */
-__attribute__((format(printf, 4, 5))) void doctor_note(struct doctor_context *context,
+__attribute__((format(printf, 4, 5))) void doctor_note(struct doctor_context *ctx,
                                                        enum doctor_status status,
                                                        const char *remedy, const char *format, ...);
 
 /* Whether the node is an RDMA NIC that the filter takes. */
-bool doctor_covers(const struct doctor_context *context, const struct topo_node *node);
+bool doctor_covers(const struct doctor_context *ctx, const struct topo_node *node);
 
 enum doctor_needs {
     DOCTOR_NEEDS_NIC,
@@ -64,19 +64,19 @@ enum doctor_needs {
 };
 
 /* Whether the host has such a NIC, and a GPU if needed. If not, notes that in the result. */
-bool doctor_applies(struct doctor_context *context, enum doctor_needs needs);
+bool doctor_applies(struct doctor_context *ctx, enum doctor_needs needs);
 
 bool doctor_is_mlx5(const struct topo_node *nic);
 
-void doctor_check_memlock(struct doctor_context *context);
-void doctor_check_peer_memory(struct doctor_context *context);
-void doctor_check_doorbell(struct doctor_context *context);
-void doctor_check_acs(struct doctor_context *context);
-void doctor_check_iommu(struct doctor_context *context);
-void doctor_check_pcie_link(struct doctor_context *context);
-void doctor_check_port_state(struct doctor_context *context);
-void doctor_check_port_rate(struct doctor_context *context);
-void doctor_check_roce_gid(struct doctor_context *context);
-void doctor_check_mtu(struct doctor_context *context);
+void doctor_check_memlock(struct doctor_context *ctx);
+void doctor_check_peer_memory(struct doctor_context *ctx);
+void doctor_check_doorbell(struct doctor_context *ctx);
+void doctor_check_acs(struct doctor_context *ctx);
+void doctor_check_iommu(struct doctor_context *ctx);
+void doctor_check_pcie_link(struct doctor_context *ctx);
+void doctor_check_port_state(struct doctor_context *ctx);
+void doctor_check_port_rate(struct doctor_context *ctx);
+void doctor_check_roce_gid(struct doctor_context *ctx);
+void doctor_check_mtu(struct doctor_context *ctx);
 
 #endif

@@ -20,7 +20,7 @@ static unsigned word_at(const struct sysfs_text *config, size_t offset)
     return bytes[0] | (unsigned)bytes[1] << 8;
 }
 
-static void check_port_acs(struct doctor_context *context, topo_bus port)
+static void check_port_acs(struct doctor_context *ctx, topo_bus port)
 {
     struct sysfs_text config;
     char id[TOPO_ID_SIZE];
@@ -28,9 +28,9 @@ static void check_port_acs(struct doctor_context *context, topo_bus port)
 
     if (!port)
         return;
-    if (!sysfs_bytes(context->root, &config, SYSFS_PCI "/%s/config", topo_bus_text(port, id)) ||
+    if (!sysfs_bytes(ctx->root, &config, SYSFS_PCI "/%s/config", topo_bus_text(port, id)) ||
         config.size <= EXTENDED_CONFIG) {
-        doctor_note(context, DOCTOR_UNKNOWN, "Run this as root.",
+        doctor_note(ctx, DOCTOR_UNKNOWN, "Run this as root.",
                     "the switches' extended configuration cannot be read");
         return;
     }
@@ -39,7 +39,7 @@ static void check_port_acs(struct doctor_context *context, topo_bus port)
         if (word_at(&config, at) == ACS_CAPABILITY &&
             word_at(&config, at + ACS_CONTROL) & ACS_REDIRECTS)
             doctor_note(
-                context, DOCTOR_FINDING,
+                ctx, DOCTOR_FINDING,
                 "On bare metal, turn ACS off in the firmware, or run 'setpci -s PORT "
                 "ECAP_ACS+6.w=0000' for each port at every boot. A host of virtual machines "
                 "needs ACS: enable ATS on the NICs there.",
@@ -48,16 +48,16 @@ static void check_port_acs(struct doctor_context *context, topo_bus port)
     }
 }
 
-void doctor_check_acs(struct doctor_context *context)
+void doctor_check_acs(struct doctor_context *ctx)
 {
     bool switched = false;
 
-    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
+    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
-    for (int i = 0; i < context->host->gpu_count; i++) {
-        const struct topo_choice *choice = &context->map->choices[i];
+    for (int i = 0; i < ctx->host->gpu_count; i++) {
+        const struct topo_choice *choice = &ctx->map->choices[i];
         for (int j = 0; j < choice->count; j++) {
-            const struct topo_node *ends[] = {context->host->gpus[i], choice->nics[j]};
+            const struct topo_node *ends[] = {ctx->host->gpus[i], choice->nics[j]};
             const struct topo_node *common = topo_common(ends[0], ends[1]);
             if (!common || common->kind != TOPO_SWITCH)
                 continue;
@@ -66,59 +66,56 @@ void doctor_check_acs(struct doctor_context *context)
             for (int end = 0; end < 2; end++) {
                 while (ends[end]->parent != common)
                     ends[end] = ends[end]->parent;
-                check_port_acs(context, ends[end]->slot);
+                check_port_acs(ctx, ends[end]->slot);
             }
         }
     }
-    doctor_note(context, DOCTOR_FINE, NULL,
+    doctor_note(ctx, DOCTOR_FINE, NULL,
                 switched ? "no switch between a GPU and its NIC redirects"
                          : "does not apply: no GPU shares a switch with its NIC");
 }
 
-static void check_device_iommu(struct doctor_context *context, const struct topo_node *node,
-                               bool arm)
+static void check_device_iommu(struct doctor_context *ctx, const struct topo_node *node, bool arm)
 {
     struct sysfs_text file;
     char id[TOPO_ID_SIZE], label[TOPO_ID_SIZE];
 
-    if (!topo_bus_text(node->bus, id) ||
-        !sysfs_exists(context->root, SYSFS_PCI "/%s/iommu_group", id))
+    if (!topo_bus_text(node->bus, id) || !sysfs_exists(ctx->root, SYSFS_PCI "/%s/iommu_group", id))
         return;
-    const char *type = sysfs_read(context->root, &file, SYSFS_PCI "/%s/iommu_group/type", id);
+    const char *type = sysfs_read(ctx->root, &file, SYSFS_PCI "/%s/iommu_group/type", id);
     if (strcmp(type, "identity") == 0)
         return;
     if (!text_starts(type, "DMA"))
-        doctor_note(context, DOCTOR_UNKNOWN, "Look for 'Default domain type' in dmesg.",
+        doctor_note(ctx, DOCTOR_UNKNOWN, "Look for 'Default domain type' in dmesg.",
                     "an IOMMU is on, and its mode is %.32s", *type ? type : "not shown");
     else if (arm)
-        doctor_note(context, DOCTOR_UNKNOWN, "Follow the platform's guide.",
+        doctor_note(ctx, DOCTOR_UNKNOWN, "Follow the platform's guide.",
                     "the SMMU translates addresses, which some Arm servers need");
     else
-        doctor_note(context, DOCTOR_FINDING, "Boot with iommu=pt, or turn the IOMMU off.",
+        doctor_note(ctx, DOCTOR_FINDING, "Boot with iommu=pt, or turn the IOMMU off.",
                     "it translates for %s (%.32s)", topo_label(node, label), type);
 }
 
-void doctor_check_iommu(struct doctor_context *context)
+void doctor_check_iommu(struct doctor_context *ctx)
 {
     bool arm = false;
 
-    if (!doctor_applies(context, DOCTOR_NEEDS_NIC_AND_GPU))
+    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
         return;
-    struct sysfs_list units = sysfs_list(context->root, "/sys/class/iommu");
+    struct sysfs_list units = sysfs_list(ctx->root, "/sys/class/iommu");
     for (const char *name = sysfs_next(&units); name; name = sysfs_next(&units))
         arm = arm || text_starts(name, "smmu");
-    for (int i = 0; i < context->host->node_count; i++)
-        if (context->host->nodes[i]->kind == TOPO_GPU ||
-            doctor_covers(context, context->host->nodes[i]))
-            check_device_iommu(context, context->host->nodes[i], arm);
-    doctor_note(context, DOCTOR_FINE, NULL, "it is off or passes through for every GPU and NIC");
+    for (int i = 0; i < ctx->host->node_count; i++)
+        if (ctx->host->nodes[i]->kind == TOPO_GPU || doctor_covers(ctx, ctx->host->nodes[i]))
+            check_device_iommu(ctx, ctx->host->nodes[i], arm);
+    doctor_note(ctx, DOCTOR_FINE, NULL, "it is off or passes through for every GPU and NIC");
 }
 
 /* Returns whether the link's state and rating are both known. */
-static bool check_link(struct doctor_context *context, const struct topo_node *node)
+static bool check_link(struct doctor_context *ctx, const struct topo_node *node)
 {
-    struct topo_link rated = discover_link(context->root, node->bus, "max"), now = node->link;
-    struct topo_link slot = discover_link(context->root, node->slot, "max");
+    struct topo_link rated = discover_link(ctx->root, node->bus, "max"), now = node->link;
+    struct topo_link slot = discover_link(ctx->root, node->slot, "max");
     char label[TOPO_ID_SIZE], is[48], could[48], offered[48];
     bool small_slot =
         (slot.speed && slot.speed < rated.speed) || (slot.width && slot.width < rated.width);
@@ -134,7 +131,7 @@ static bool check_link(struct doctor_context *context, const struct topo_node *n
     if (now.speed >= rated.speed && now.width >= rated.width)
         return true;
     bool idle = topo_may_be_idle(node) && now.width >= rated.width;
-    doctor_note(context, idle ? DOCTOR_UNKNOWN : DOCTOR_FINDING,
+    doctor_note(ctx, idle ? DOCTOR_UNKNOWN : DOCTOR_FINDING,
                 idle ? "Idle GPUs slow their links; run this again under load."
                      : "Reseat the card, riser or cable, and check the slot's generation and "
                        "bifurcation in the firmware.",
@@ -146,25 +143,24 @@ static bool check_link(struct doctor_context *context, const struct topo_node *n
     return true;
 }
 
-void doctor_check_pcie_link(struct doctor_context *context)
+void doctor_check_pcie_link(struct doctor_context *ctx)
 {
     char label[TOPO_ID_SIZE];
     bool any = false;
 
-    for (int i = 0; i < context->host->node_count; i++) {
-        const struct topo_node *node = context->host->nodes[i];
-        if (!node->bus || (node->kind != TOPO_GPU && !doctor_covers(context, node)))
+    for (int i = 0; i < ctx->host->node_count; i++) {
+        const struct topo_node *node = ctx->host->nodes[i];
+        if (!node->bus || (node->kind != TOPO_GPU && !doctor_covers(ctx, node)))
             continue;
         any = true;
-        if (!check_link(context, node))
-            doctor_note(context, DOCTOR_UNKNOWN,
-                        "A virtual machine hides links; check on its host.", "%s reports no %s",
-                        topo_label(node, label),
+        if (!check_link(ctx, node))
+            doctor_note(ctx, DOCTOR_UNKNOWN, "A virtual machine hides links; check on its host.",
+                        "%s reports no %s", topo_label(node, label),
                         node->link.speed && node->link.width ? "rated speed" : "link speed");
         for (node = node->parent; node && node->kind == TOPO_SWITCH; node = node->parent)
-            check_link(context, node);
+            check_link(ctx, node);
     }
-    doctor_note(context, DOCTOR_FINE, NULL,
+    doctor_note(ctx, DOCTOR_FINE, NULL,
                 any ? "every link runs at its rated speed and width"
                     : "does not apply: there is no GPU or RDMA NIC on PCIe");
 }

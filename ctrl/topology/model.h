@@ -64,7 +64,7 @@ enum topo_state {
     TOPO_DOWN,
     TOPO_INIT,
     TOPO_ARMED,
-    TOPO_UNBOUND,      /* the card has no driver */
+    TOPO_UNBOUND,      /* the NIC has no driver */
     TOPO_INACCESSIBLE, /* libibverbs opens other devices, but not this one */
 };
 
@@ -180,7 +180,7 @@ struct topo_node *topo_numa_node(struct topo *topo, struct topo_host *host, int 
 /* The NIC's port with this name and number, made if need be. The name is copied. */
 struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char *name, int number);
 
-/* Gives an RDMA card that has no port a nameless one, which says that it has no driver. */
+/* Gives an RDMA NIC that has no port a nameless one, which says that it has no driver. */
 void topo_mark_unbound(struct topo *topo, struct topo_node *node);
 
 /* Sets the kind, the ids and `rdma` from PCI ids. The class has 16 bits; vendor 0 is unknown. */

@@ -201,7 +201,7 @@ void hwloc_xml_close(struct topo *topo, struct topo_host *host)
 
     if (!host->name)
         topo_name_host(topo, FILE_START, TOPO_ANY_HOST, TOPO_ONE_NAME);
-    /* Where the file lists RDMA devices at all, a card without one had no driver. */
+    /* Where the file lists RDMA devices at all, a NIC without one had no driver. */
     for (int i = 0; i < host->node_count; i++)
         named = named || (host->nodes[i]->rdma && host->nodes[i]->port_count);
     for (int i = 0; named && i < host->node_count; i++)

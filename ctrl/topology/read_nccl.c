@@ -113,7 +113,7 @@ void nccl_open(struct xml_element *element)
         if (claim(element, TOPO_GPU) && node->index < 0)
             node->index = index;
     } else if (strcmp(name, "net") == 0) {
-        /* With no <pci>, one <nic> gathers all the interfaces, though they are not one card. */
+        /* With no <pci>, one <nic> gathers all the interfaces, though they are not one NIC. */
         if (node->kind == TOPO_NUMA)
             element->node =
                 topo_add_node(element->topo, element->host, node, TOPO_NIC, element->at);

@@ -19,7 +19,7 @@ struct device {
     int location, rate;
 };
 
-static struct topo_map map, twin_map;
+static struct topo_map map, shuffled_map;
 static uint64_t state;
 
 static int pick(int below)
@@ -114,7 +114,7 @@ static void best_path_then_bandwidth_in_any_order(void)
 {
     for (int round = 0; round < ROUNDS; round++) {
         struct device devices[MAX_DEVICES];
-        struct topo topo = {0}, twin = {0};
+        struct topo topo = {0}, shuffled = {0};
 
         state = (uint64_t)round;
         int count = 1 + pick(MAX_DEVICES);
@@ -125,15 +125,15 @@ static void best_path_then_bandwidth_in_any_order(void)
             devices[i].rate = pick(4) ? 400 : 100;
         }
         topo_map(&map, load_host(&topo, devices, count, false), NULL);
-        topo_map(&twin_map, load_host(&twin, devices, count, true), NULL);
+        topo_map(&shuffled_map, load_host(&shuffled, devices, count, true), NULL);
         for (int i = 0; i < map.host->gpu_count; i++) {
             check_choice(devices, count, map.host->gpus[i]);
-            CU_ASSERT_EQUAL(map.choices[i].count, twin_map.choices[i].count);
-            for (int j = 0; j < map.choices[i].count && j < twin_map.choices[i].count; j++)
-                CU_ASSERT_EQUAL(map.choices[i].nics[j]->bus, twin_map.choices[i].nics[j]->bus);
+            CU_ASSERT_EQUAL(map.choices[i].count, shuffled_map.choices[i].count);
+            for (int j = 0; j < map.choices[i].count && j < shuffled_map.choices[i].count; j++)
+                CU_ASSERT_EQUAL(map.choices[i].nics[j]->bus, shuffled_map.choices[i].nics[j]->bus);
         }
         topo_free(&topo);
-        topo_free(&twin);
+        topo_free(&shuffled);
     }
 }
 
