@@ -4,7 +4,7 @@
 
 #include "contrib/nccl/cuda.h"
 #include "contrib/nccl/interfaces.h"
-#include "contrib/nccl/memory.h"
+#include "contrib/nccl/task.h"
 #include "dataplane/base/clock.h"
 
 /* NCCL's calls have no deadline, and its programs bring their own. */

@@ -1,9 +1,8 @@
 /* ncclMemAlloc, and the registration of buffers and windows. */
-#include "contrib/nccl/memory.h"
-
 #include <stdlib.h>
 
 #include "contrib/nccl/cuda.h"
+#include "contrib/nccl/task.h"
 
 /* How long ncclCommWindowDeregister waits for the peers before it leaves that to the next call. */
 #define DEREGISTER_TIMEOUT_SECONDS 1

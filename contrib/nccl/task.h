@@ -121,6 +121,9 @@ ncclResult_t submit(struct task *task);
 /* Returns `result`, and makes the open group fail if that is an error. */
 ncclResult_t group_record(ncclResult_t result);
 
+/* memory.c: frees the handles of what is still registered. Windows go with the communicator. */
+void memory_free_handles(struct ncclComm *comm);
+
 /* calls.c: sends and receives, which a group joins into one task for each communicator. */
 extern const struct task_kind transfers;
 
