@@ -19,7 +19,12 @@ struct device {
     int location, rate;
 };
 
-static struct topo_map map, shuffled_map;
+enum file_order {
+    FORWARDS,
+    BACKWARDS,
+};
+
+static struct topo_map map, reversed_map;
 static uint64_t state;
 
 static int pick(int below)
@@ -28,13 +33,13 @@ static int pick(int below)
     return (int)(state >> 33) % below;
 }
 
-static void write_place(FILE *out, const struct device *devices, int count, int location,
-                        bool backwards)
+static void write_location(FILE *out, const struct device *devices, int count, int location,
+                           enum file_order order)
 {
     for (int gpus = 0; gpus < 2; gpus++) {
         fputs(gpus ? "], gpus: [" : "nics: [", out);
         for (int n = 0; n < count; n++) {
-            int i = backwards ? count - 1 - n : n;
+            int i = order == BACKWARDS ? count - 1 - n : n;
             if (devices[i].location != location || devices[i].gpu != gpus)
                 continue;
             fprintf(out, "{bus_id: '%x:00.0'", i);
@@ -49,7 +54,7 @@ static void write_place(FILE *out, const struct device *devices, int count, int 
 
 /* Each NUMA node has a host bridge, a switch below that and another below the first. */
 static const struct topo_host *load_host(struct topo *topo, const struct device *devices, int count,
-                                         bool backwards)
+                                         enum file_order order)
 {
     char *text = NULL;
     size_t size = 0;
@@ -59,10 +64,10 @@ static const struct topo_host *load_host(struct topo *topo, const struct device 
         abort();
     fputs("numa:\n", out);
     for (int n = 0; n < 2; n++) {
-        int numa = backwards ? 1 - n : n;
+        int numa = order == BACKWARDS ? 1 - n : n;
         fprintf(out, "- {id: %d, bridges: [{", numa);
         for (int level = 0; level < 3; level++) {
-            write_place(out, devices, count, 3 * numa + level, backwards);
+            write_location(out, devices, count, 3 * numa + level, order);
             fputs(level < 2 ? ", switches: [{" : "}]}]}]}\n", out);
         }
     }
@@ -75,7 +80,7 @@ static const struct topo_host *load_host(struct topo *topo, const struct device 
     return topo->hosts[0];
 }
 
-/* The path, worked out from the places alone. */
+/* The path, worked out from the locations alone. */
 static enum topo_path path_between(const struct device *a, const struct device *b)
 {
     if (a->location / 3 != b->location / 3)
@@ -114,7 +119,7 @@ static void best_path_then_bandwidth_in_any_order(void)
 {
     for (int round = 0; round < ROUNDS; round++) {
         struct device devices[MAX_DEVICES];
-        struct topo topo = {0}, shuffled = {0};
+        struct topo topo = {0}, reversed = {0};
 
         state = (uint64_t)round;
         int count = 1 + pick(MAX_DEVICES);
@@ -124,16 +129,16 @@ static void best_path_then_bandwidth_in_any_order(void)
             devices[i].location = pick(LOCATIONS);
             devices[i].rate = pick(4) ? 400 : 100;
         }
-        topo_map(&map, load_host(&topo, devices, count, false), NULL);
-        topo_map(&shuffled_map, load_host(&shuffled, devices, count, true), NULL);
+        topo_map(&map, load_host(&topo, devices, count, FORWARDS), NULL);
+        topo_map(&reversed_map, load_host(&reversed, devices, count, BACKWARDS), NULL);
         for (int i = 0; i < map.host->gpu_count; i++) {
             check_choice(devices, count, map.host->gpus[i]);
-            CU_ASSERT_EQUAL(map.choices[i].count, shuffled_map.choices[i].count);
-            for (int j = 0; j < map.choices[i].count && j < shuffled_map.choices[i].count; j++)
-                CU_ASSERT_EQUAL(map.choices[i].nics[j]->bus, shuffled_map.choices[i].nics[j]->bus);
+            CU_ASSERT_EQUAL(map.choices[i].count, reversed_map.choices[i].count);
+            for (int j = 0; j < map.choices[i].count && j < reversed_map.choices[i].count; j++)
+                CU_ASSERT_EQUAL(map.choices[i].nics[j]->bus, reversed_map.choices[i].nics[j]->bus);
         }
         topo_free(&topo);
-        topo_free(&shuffled);
+        topo_free(&reversed);
     }
 }
 
@@ -148,7 +153,7 @@ static void ties_are_spread_evenly(void)
             share = share > 4 ? 4 : share;
             for (int i = 0; i < gpus + nics; i++)
                 devices[i] = (struct device){.gpu = i < gpus, .rate = 400};
-            topo_map(&map, load_host(&topo, devices, gpus + nics, false), NULL);
+            topo_map(&map, load_host(&topo, devices, gpus + nics, FORWARDS), NULL);
             for (int i = 0; i < gpus; i++)
                 CU_ASSERT_EQUAL(map.choices[i].count, share);
             for (int i = 0, least = gpus * share / nics; i < nics; i++)
