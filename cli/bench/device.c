@@ -11,7 +11,7 @@ static gda_status find_gpu_kernels(struct bench_run *run)
 {
     const char *backend = gda_private_backend_file(run->comm);
     char path[PATH_MAX];
-    __typeof__(bench_kernels) *entry = NULL;
+    __typeof__(&bench_kernels) entry = NULL;
 
     snprintf(path, sizeof path, "%.*s-bench.so", (int)(strrchr(backend, '.') - backend), backend);
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
