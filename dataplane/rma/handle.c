@@ -103,6 +103,7 @@ gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
     struct gda_bootstrap *boot = rma->boot;
     bool one_team = boot->members == boot->connected, reach_gpu = true;
 
+    gda_host_ops_open(rma);
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, mine, &one_team));
     if (!one_team)
         GDA_TRY(gda_engine_open(rma->engine));
@@ -115,7 +116,7 @@ gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
 
 void gda_rma_close(struct gda_rma *rma)
 {
-    gda_copy_stream_close(&rma->host_ops);
+    gda_host_ops_close(rma);
     while (rma->windows->newest)
         gda_rma_window_release(rma, rma->windows->newest);
     gda_device_free(rma->device, &rma->tables);

@@ -2,6 +2,68 @@
 #include "dataplane/rma/rma.h"
 #include "devkernels/kernels.h"
 
+/* The process's open communicators. The lock comes before any of their host_ops_lock. */
+static struct gda_rma *all;
+static pthread_mutex_t all_lock = PTHREAD_MUTEX_INITIALIZER;
+
+void gda_host_ops_open(struct gda_rma *rma)
+{
+    pthread_mutex_lock(&all_lock);
+    rma->next = all;
+    all = rma;
+    pthread_mutex_unlock(&all_lock);
+}
+
+void gda_host_ops_close(struct gda_rma *rma)
+{
+    struct gda_rma **entry = &all;
+
+    pthread_mutex_lock(&all_lock);
+    while (*entry && *entry != rma)
+        entry = &(*entry)->next;
+    if (*entry)
+        *entry = rma->next;
+    pthread_mutex_unlock(&all_lock);
+    gda_copy_stream_close(&rma->host_ops);
+}
+
+/* Whoever waits for a host op that fails here is told of that. */
+static void lock_and_drain(struct gda_rma *rma)
+{
+    pthread_mutex_lock(&rma->host_ops_lock);
+    if (rma->host_ops.stream)
+        rma->device->backend->queue_sync(rma->device->queue, rma->host_ops.stream);
+}
+
+static bool same_runtime(const struct gda_rma *rma, const struct gda_rma *other)
+{
+    return other->device->shares_runtime && other->device->gpu == rma->device->gpu;
+}
+
+void gda_host_ops_pause(struct gda_rma *rma)
+{
+    if (!rma->device->shares_runtime) {
+        lock_and_drain(rma);
+        return;
+    }
+    pthread_mutex_lock(&all_lock);
+    for (struct gda_rma *other = all; other; other = other->next)
+        if (same_runtime(rma, other))
+            lock_and_drain(other);
+}
+
+void gda_host_ops_resume(struct gda_rma *rma)
+{
+    if (!rma->device->shares_runtime) {
+        pthread_mutex_unlock(&rma->host_ops_lock);
+        return;
+    }
+    for (struct gda_rma *other = all; other; other = other->next)
+        if (same_runtime(rma, other))
+            pthread_mutex_unlock(&other->host_ops_lock);
+    pthread_mutex_unlock(&all_lock);
+}
+
 /* The same channel with the addresses that kernels use. */
 static gda_channel for_kernel(const struct gda_rma *rma, gda_channel channel)
 {

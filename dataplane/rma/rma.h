@@ -33,6 +33,7 @@ struct gda_rma {
 
     pthread_mutex_t host_ops_lock;
     struct gda_copy_stream host_ops;
+    struct gda_rma *next; /* in host_ops.c's list of the process's */
 };
 
 /* handle.c */
@@ -72,11 +73,20 @@ gda_status gda_rma_await_request(struct gda_rma *rma, gda_host_channel channel,
                                  const gda_request *request, const uint64_t *timeout);
 
 /* host_ops.c: the host's calls that only the GPU can make, which queue on a stream. */
+void gda_host_ops_open(struct gda_rma *rma);
+void gda_host_ops_close(struct gda_rma *rma);
 /* The op has the host's handles, and `to` and `from` are their windows, or NULL. */
 gda_status gda_host_op_post(struct gda_rma *rma, struct gda_errand op, const gda_window *to,
                             const gda_window *from, gda_request *request);
 /* May return GDA_PENDING. */
 gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence);
+/*
+ * Blocks new host ops and drains their stream, for this rank and those that share its runtime.
+ * cudaFree waits for the process's kernels, and holds up copies that those may be waiting for.
+ * Never wait for another rank before resuming: its kernels may be waiting for a host op.
+ */
+void gda_host_ops_pause(struct gda_rma *rma);
+void gda_host_ops_resume(struct gda_rma *rma);
 
 /* messages.c */
 gda_status gda_rma_set_handler(struct gda_rma *rma, gda_handler *handler, void *context);

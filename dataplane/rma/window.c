@@ -235,14 +235,6 @@ void gda_rma_window_release(struct gda_rma *rma, gda_window *window)
     free(window);
 }
 
-/* Takes their lock. Whoever waits for an errand that failed is told of that. */
-static void host_ops_lock_and_drain(struct gda_rma *rma)
-{
-    pthread_mutex_lock(&rma->host_ops_lock);
-    if (rma->host_ops.stream)
-        rma->device->backend->queue_sync(rma->device->queue, rma->host_ops.stream);
-}
-
 gda_status gda_rma_window_free(struct gda_rma *rma, gda_window *window)
 {
     int outer = -1;
@@ -255,21 +247,13 @@ gda_status gda_rma_window_free(struct gda_rma *rma, gda_window *window)
         gda_engine_stop(rma->engine);
     }
     gda_shared_unmap(rma->ipc, &window->memory);
-    /* Freeing GPU memory waits for the process's kernels, and holds up copies that they may wait
-     * for. So none starts meanwhile, from this rank or from one that shares its runtime. */
-    if (rma->device->shares_runtime)
-        host_ops_lock_and_drain(rma);
     if (status == GDA_OK)
         status = gda_agree_on(rma->boot, GDA_STEP_FREE, GDA_OK);
-    if (!rma->device->shares_runtime)
-        host_ops_lock_and_drain(rma);
+    gda_host_ops_pause(rma);
     gda_rma_window_release(rma, window);
-    if (!rma->device->shares_runtime)
-        pthread_mutex_unlock(&rma->host_ops_lock);
+    gda_host_ops_resume(rma);
     if (status == GDA_OK)
         status = gda_agree_on(rma->boot, GDA_STEP_FREE, GDA_OK);
-    if (rma->device->shares_runtime)
-        pthread_mutex_unlock(&rma->host_ops_lock);
     rma->device->backend->leave(outer);
     return status;
 }

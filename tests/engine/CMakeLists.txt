@@ -37,6 +37,7 @@ endfunction()
 
 add_spy_suite(tcp threads)
 add_spy_suite(split threads)
+add_spy_suite(host-ops threads)
 add_spy_suite(two-hosts processes)
 # A sanitizer has a malloc of its own.
 if(NOT GDA_SANITIZE)
