@@ -11,7 +11,8 @@ struct gda_block {
     int fd; /* what it is mapped from, or -1 */
 };
 
-/* Tells another process how to map a block: by its handle, or piece by piece from descriptors. */
+/* Lets another process map a block: by the runtime's IPC handle, or piece by piece from
+ * descriptors. */
 struct gda_ipc_handle {
     uint64_t span, skip; /* the size of the whole mapping, and where the block starts in it */
     uint32_t pieces;
@@ -73,7 +74,8 @@ struct gda_backend {
     gda_status (*queue_sync)(struct gda_queue *queue, void *stream);
     void (*queue_close)(struct gda_queue *queue);
 
-    /* Makes this thread the device's for good, and one whose calls disturb nobody's capture. */
+    /* Binds this thread to the device, and keeps its calls from disturbing other threads' graph
+     * captures. */
     gda_status (*bind_thread)(int device);
     gda_status (*stream_open)(void **stream);
     void (*stream_close)(void *stream);
@@ -99,7 +101,7 @@ struct gda_backend {
 
 extern const struct gda_backend gda_host_backend;
 
-/* Zeroed host memory that the back end's kernels see at `*seen`. Freeing an empty block is fine. */
+/* Zeroed host memory that kernels see at `*device_ptr`. Freeing an empty block is fine. */
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr);
 void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block);

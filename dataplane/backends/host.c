@@ -1,4 +1,7 @@
-/* Host memory and the CPU. Shared memory has no name, so it cannot outlive its last user. */
+/*
+ * The back end for host memory and the CPU. Its shared memory is memfd, which ends with its last
+ * user.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -45,7 +48,7 @@ static gda_status map_at(char **start, size_t bytes, int fd)
 
 static gda_status alloc(size_t bytes, struct gda_block *block)
 {
-    /* Asking the kernel for more would wake its out-of-memory killer, and not fail. */
+    /* Asking the kernel for more would not fail, but start its out-of-memory killer. */
     uint64_t available = gda_available_memory();
     if (bytes > available)
         return gda_fail(GDA_ERR_NO_MEMORY,

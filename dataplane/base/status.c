@@ -1,4 +1,4 @@
-/* Names and messages. */
+/* The thread's last error, and the names of statuses and paths. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>

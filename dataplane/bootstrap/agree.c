@@ -1,4 +1,4 @@
-/* Steps that ranks take together through the exchange, so that all succeed or all fail. */
+/* Status all-reduce and all-gather over the exchange, so that all ranks succeed or all fail. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,8 +32,8 @@ static const char *step_name(uint32_t step)
 }
 
 /*
- * Takes `bytes` from each rank: the same for all, or with `pairwise` its own for this one. After a
- * failure here the ranks may be at different steps, so the exchange is not used again.
+ * Takes `bytes` from each rank. After a failure here the ranks may be at different steps, so the
+ * exchange is not used again.
  */
 static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
                           enum exchange_pattern pattern, const void *mine, size_t bytes, void *all)
@@ -103,7 +103,7 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
     gda_status status = collect(boot, step, ALL_GATHER, &own, sizeof own, outcomes);
     if (status == GDA_OK)
         status = compare(boot, outcomes, why);
-    else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a death says more than its effects */
+    else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a peer's death is the root cause */
         status = gda_fail(mine, "%s", why);
     for (size_t rank = 0; holds && status == GDA_OK && rank < size; rank++)
         *holds &= !outcomes[rank].is_false;

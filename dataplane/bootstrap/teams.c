@@ -46,7 +46,8 @@ gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *gi
     return GDA_OK;
 }
 
-/* Names say nothing: containers share a kernel under different ones, and clones share one name. */
+/* Probes the peers' IPC sockets. Host names prove nothing: containers share a kernel under
+ * different names, and clones share one name. */
 static gda_status lowest_on_this_host(const struct gda_bootstrap *boot, int *lowest)
 {
     for (const int *peer = boot->peers;; peer++) {
@@ -78,7 +79,8 @@ gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine)
     return GDA_OK;
 }
 
-/* A host's ranks go in order: `span` to a run that map each other, and `most` to a team. */
+/* Splits each host's ranks, in order, into runs of `span` that map each other and teams of
+ * `most`. */
 static void place_ranks(struct gda_bootstrap *boot, int most, int span, int *scratch)
 {
     int size = boot->size, self = boot->rank, own_run = 0;

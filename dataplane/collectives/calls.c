@@ -1,7 +1,7 @@
 /* Checks a collective's arguments, and launches it. */
 #include "dataplane/collectives/collectives.h"
 
-/* Past this, a call has time to tell the host that it has ended. */
+/* Above this size, a kernel can afford to tell the host that it has ended. */
 #define REPORT_END_BYTES (UINT64_C(4) << 20)
 
 /* A buffer holds `count` elements, or that many for each rank. */
@@ -113,7 +113,7 @@ static gda_status check_overlap(const struct gda_collectives *state, struct call
     return GDA_OK;
 }
 
-/* An empty call still meets the others, which may not have been given an empty one. */
+/* An empty call still synchronises with the other ranks, whose calls may not be empty. */
 static gda_status check_buffer(struct gda_collectives *state, const char *name, gda_type type,
                                struct buffer *buffer)
 {
@@ -224,7 +224,7 @@ static struct gda_plan fill_large(const struct gda_collectives *state, const str
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
     large->send = peer_pointers(state, call->send, site != GDA_IN_ALL_GATHER);
     large->recv = peer_pointers(state, call->recv, site != GDA_IN_REDUCE_SCATTER);
-    /* A barrier also shows what was written to other memory. */
+    /* A barrier must also publish what was written to other memory. */
     large->common.at_rest = site != GDA_IN_BARRIER && state->limits.shape.teams == 1 &&
                             is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&
                             is_at_rest(call->recv, site != GDA_IN_REDUCE_SCATTER && !exchanges);
@@ -271,7 +271,7 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
     if (status != GDA_OK)
         return refuse(collective, status);
 
-    /* Packets order no memory, which is all that a barrier is for. */
+    /* Packets do not order other memory, so they cannot serve for a barrier. */
     if (site != GDA_IN_BARRIER && site != GDA_IN_ALL_TO_ALL_V)
         plan = gda_policy_small(&state->limits, call.bytes);
     status = fill_common(state, &call, plan.units ? &state->small.common : &state->large.common);

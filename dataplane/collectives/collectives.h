@@ -23,11 +23,11 @@ struct gda_collectives {
     struct gda_rma *rma;
 
     struct gda_limits limits;
-    /* What all calls have in common stays filled in, since a small one has no time to. */
+    /* What all calls have in common stays filled in, to keep small calls fast. */
     struct gda_small_call small;
     struct gda_large_call large;
     gda_dev_pipes pipes;
-    size_t list_at; /* the control word where a long list of transfers starts; strands follow it */
+    size_t list_at; /* the control word where a long list of transfers starts */
 
     struct gda_block tables;
     uint64_t *activity, *activity_device_ptr; /* a page, for the host and for kernels */

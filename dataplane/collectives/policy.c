@@ -1,3 +1,4 @@
+/* The collectives' tuning: block counts, the sizes of chunks and pipes, and the LL threshold. */
 #include "dataplane/collectives/policy.h"
 
 #include <assert.h>
@@ -10,7 +11,8 @@
 #define MOST_BLOCKS 64U
 #define PACKET_BLOCKS 16U
 
-/* A block gets 8 KiB, which it loads at once, until more blocks only lengthen the barriers. */
+/* A block gets 8 KiB, which it loads at once, until more blocks would only lengthen the
+ * barriers. */
 static const struct {
     uint64_t up_to;
     unsigned blocks;
@@ -39,8 +41,11 @@ unsigned gda_policy_share(unsigned capacity, unsigned sharers)
     return capacity / sharers;
 }
 
-/* The size of each of `count` slots with a head of `head` bytes, in an area of at most `budget`.
- * Host memory is committed at once, so there an eighth must do while slots still get a page. */
+/*
+ * The size of each of `count` slots with a header of `head` bytes, in an area of at most `budget`.
+ * Host memory is committed at once, so there it uses an eighth, as long as a slot still gets a
+ * page.
+ */
 static unsigned fit(struct gda_shape shape, uint64_t wanted, uint64_t count, unsigned head,
                     uint64_t budget)
 {
@@ -102,7 +107,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
         .staged_blocks = (unsigned)least(shape.fixed_blocks ? shape.fixed_blocks : usual,
                                          shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
-        /* Packets double the bytes that cross, and on the CPU they lose after two cache lines. */
+        /* Packets double the bytes sent, and on the CPU they are slower beyond two cache lines. */
         .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
     };
 

@@ -18,7 +18,7 @@ struct gda_limits {
     unsigned blocks; /* no grid is larger */
     unsigned lanes;
 
-    /* The blocks that have staging and mailboxes, and the packets of data in a mailbox. */
+    /* The blocks that have staging and LL buffers, and the packets of data in an LL buffer. */
     unsigned staged_blocks, packet_units;
     unsigned slots;                 /* for the results of other teams' ranks */
     unsigned chunk, exchange_chunk; /* or 0, where there are too many ranks to stage for */
@@ -44,7 +44,7 @@ unsigned gda_policy_share(unsigned capacity, unsigned sharers);
 struct gda_limits gda_policy_limits(struct gda_shape shape);
 struct gda_areas gda_policy_areas(const struct gda_limits *limits);
 
-/* Holds any grid to the barrier pool and to what is resident together. All launches pass here. */
+/* Clamps a grid to the barrier pool and to what can be resident together. Every launch calls it. */
 unsigned gda_policy_grid(const struct gda_limits *limits, uint64_t wanted);
 
 /* The grid for moving this many bytes. */

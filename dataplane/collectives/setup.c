@@ -1,4 +1,4 @@
-/* Sets up and takes down what a communicator's collectives need. */
+/* Lays out the collectives' staging and routing tables, and launches their kernels. */
 #include "dataplane/collectives/collectives.h"
 
 #include <assert.h>
@@ -101,8 +101,8 @@ gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words)
     return GDA_OK;
 }
 
-/* The rank at place p of the roster has member p % n as its deputy in a team of n, in slot p / n.
- * So equal teams pair off member by member, as their NICs' rails do. */
+/* The rank at position p of the table has member p % n as its rail peer in a team of n, in slot p /
+ * n. So equal teams pair off member by member, as their NICs' rails do. */
 static void fill_tables(struct gda_collectives *state, const struct team_table *table,
                         struct gda_route *routes, struct gda_partner *rail_peers,
                         struct gda_partner *remote_owners)

@@ -4,10 +4,10 @@
 
 #include "dataplane/collectives/collectives.h"
 
-/* Past this, one warp's copy loses the time that it saves. */
+/* Above this size, the eager path's one-warp copy loses the time that it saves. */
 #define EAGER_BYTES 16384U
 
-/* Where the receiver can read a send's data, or 0. */
+/* Where the receiver can read a send's data in place, or 0. */
 static uint64_t direct_read_address(const struct gda_collectives *state, gda_transfer transfer,
                                     const gda_window *window)
 {
@@ -89,7 +89,8 @@ static int by_pipe(const void *left, const void *right)
     return pipe_of(a) != pipe_of(b) ? pipe_of(a) - pipe_of(b) : a->next - b->next;
 }
 
-/* Lists each strand's first transfer and then all the others, and returns how many strands. */
+/* Makes a linked work queue for each peer and direction. Lists the heads first, and returns how
+ * many. */
 static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_listed *list)
 {
     uint16_t strands = 0, first = 0, place = 0;
@@ -126,7 +127,7 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
     return GDA_OK;
 }
 
-/* Says what the kernel needs to know of a linked list, and returns its blocks. */
+/* Chooses between the eager and the general path for a linked list, and returns its blocks. */
 static unsigned size_call(struct gda_collectives *state, struct gda_transfers_call *call,
                           const struct gda_listed *list)
 {

@@ -1,4 +1,4 @@
-/* From the rings to the tracks' queues, and from those to the transports. */
+/* Decodes triggers from the rings into the endpoints' queues, and posts those to the transports. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -7,7 +7,7 @@
 
 #define FIRST_CAPACITY 16U
 #define LAST_CAPACITY 4096U
-/* A put with a signal and a flush, and one to spare, so that triggers never keep a settle out. */
+/* A put with a signal and a flush, and one to spare, so that a quiet always finds room. */
 #define MOST_TASKS 4U
 /* Deferred tasks are started anyway once there are this many. */
 #define MOST_DEFERRED 256U
@@ -147,7 +147,7 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
                                   trigger.opcode, trigger.track));
             break;
         }
-        /* A full track holds the ring up, and so in the end its producers. */
+        /* A full endpoint stalls the ring, which is the producers' back-pressure. */
         if (!make_room(engine, endpoint, MOST_TASKS))
             break;
         *position += slots;
@@ -180,7 +180,7 @@ bool gda_engine_post(struct gda_engine *engine)
             gda_endpoint_peek(endpoint) && peer->transport->post(*peer->shared, endpoint);
         endpoint->due = false;
         busy |= progressed;
-        /* Tracks may share a queue, so the first that was served goes last next time. */
+        /* Endpoints may share a queue, so the first that was served goes last next time. */
         if (progressed && !served)
             served = endpoint;
         else if (gda_endpoint_peek(endpoint))

@@ -6,7 +6,7 @@
 
 #define RING_ORDER 14U
 
-/* Lays out: tail | head and the copy of the tail | slots | finished[track] */
+/* Lays out: tail | head and the copy of the tail | slots | finished[endpoint] */
 static size_t ring_words(const struct gda_net *net)
 {
     size_t endpoints = gda_endpoint_count(net->boot);
@@ -82,7 +82,7 @@ void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
 {
     gda_window **entry = &engine->net->windows->numbered[window->handle.number];
 
-    /* Nothing was settled, so a transport may be in the middle of this window. */
+    /* After a fault there was no quiet, so a transport may still be using this window. */
     if (gda_fault(engine->net->control))
         gda_engine_stop(engine);
     gda_engine_lock(engine);

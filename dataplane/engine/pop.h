@@ -21,7 +21,7 @@ static inline bool gda_ring_read(struct gda_ring ring, uint64_t position, uint64
     return (words[0] ^ stale) & (words[1] ^ stale) & GDA_LAP;
 }
 
-/* An opcode that is none takes one slot, and is the caller's to refuse. */
+/* An invalid opcode takes one slot, and the caller rejects it. */
 static inline unsigned gda_popped_slots(const struct gda_popped *popped)
 {
 #define MORE(opcode) [opcode] = GDA_TRIGGER_SLOTS(opcode) - 1

@@ -1,14 +1,14 @@
-/* Who turns the engine: callers that post or wait on the host, and its own thread otherwise. */
+/* The engine's progress loop. Host threads that post or wait run it, and else its own thread. */
 #include <poll.h>
 #include <sched.h>
 
 #include "dataplane/base/thread.h"
 #include "dataplane/engine/engine.h"
 
-/* Nothing but time wakes the thread for a ring, so an idle nap is also the longest delay. */
+/* A push to a ring wakes nobody, so this sleep is also the longest delay. */
 #define IDLE_SLEEP (1000 * GDA_MICROSECOND)
 #define CALLER_DRIVEN_SLEEP (500 * GDA_MICROSECOND)
-/* How long it spins after traffic. A GPU has nobody else, and ranks on a CPU want the core. */
+/* How long the thread spins after traffic. Kernels depend on it, but CPU ranks need the core. */
 #define GPU_SPIN (20000 * GDA_MICROSECOND)
 #define HOST_SPIN (300 * GDA_MICROSECOND)
 #define FAULT_SEND_TIME (200000 * GDA_MICROSECOND)
@@ -26,7 +26,7 @@ void gda_engine_unlock(struct gda_engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* After a fault nothing moves any more, and the engine stops once the peers have heard of it. */
+/* After a fault no data moves, and the engine stops once the peers have been told. */
 static void send_fault(struct gda_engine *engine, uint64_t fault)
 {
     const char *reason = gda_fault_reason(engine->net->control, fault);
@@ -82,7 +82,7 @@ bool gda_engine_drive(struct gda_hook *hook, bool receive)
     return try_progress(engine, receive);
 }
 
-/* Returns whether a descriptor ended it. */
+/* Sleeps, and returns whether a transport's descriptor woke it. */
 static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds, bool listening)
 {
     struct pollfd watched[GDA_TRANSPORTS];
@@ -130,12 +130,12 @@ gda_status gda_engine_start(struct gda_engine *engine)
     GDA_TRY(gda_thread_start(run_thread, engine, &engine->thread));
     engine->running = true;
     pthread_setname_np(engine->thread, "gdactl-engine");
-    /* Pairs with the acquire in gda_engine_drive and gda_comm_counters. */
+    /* Pairs with the acquire in gda_engine_drive and gda_engine_counters. */
     __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
     return GDA_OK;
 }
 
-/* Turns once for a caller that holds the lock and waits for `link`. */
+/* Makes progress once, for a caller that holds the lock and waits for `peer`. */
 static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_peer *peer,
                                    uint64_t deadline)
 {

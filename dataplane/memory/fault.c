@@ -1,4 +1,4 @@
-/* A communicator's one error: raised by a kernel or an abort, and put into words here. */
+/* A communicator's one error: raises it, and turns the fault word into a message. */
 #include <stdio.h>
 #include <string.h>
 
@@ -41,11 +41,11 @@ static const char *mismatch_name(unsigned mismatch)
     return mismatch < GDA_DISPUTES ? names[mismatch] : NULL;
 }
 
-/* A note lies in the lobby of the rank that raised its fault, or that heard of it from afar. */
+/* The reason is in the host control block of the rank that raised the fault, or received it. */
 const char *gda_fault_reason(const struct gda_control *control, uint64_t fault)
 {
     for (int local = 0; local < control->ipc->boot->local_count; local++)
-        /* Pairs with the release in gda_comm_raise. */
+        /* Pairs with the release in gda_fault_raise. */
         if (__atomic_load_n(&gda_host_control_of(control, local)->reason_for, __ATOMIC_ACQUIRE) ==
             fault)
             return gda_host_control_of(control, local)->reason;
@@ -114,12 +114,12 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
     pthread_mutex_lock(&control->lock);
     if (reason && !__atomic_load_n(&own->reason_for, __ATOMIC_RELAXED)) {
         snprintf(own->reason, sizeof own->reason, "%s", reason);
-        /* Pairs with the acquire in gda_fault_note. */
+        /* Pairs with the acquire in gda_fault_reason. */
         __atomic_store_n(&own->reason_for, fault, __ATOMIC_RELEASE);
     }
     pthread_mutex_unlock(&control->lock);
     for (int local = 0; local < control->ipc->boot->local_count; local++)
-        /* Pairs with the acquire in gda_comm_fault. */
+        /* Pairs with the acquire in gda_fault. */
         __atomic_compare_exchange_n(&gda_host_control_of(control, local)->abort_flag,
                                     &(uint64_t){0}, fault, false, __ATOMIC_RELEASE,
                                     __ATOMIC_RELAXED);

@@ -1,4 +1,7 @@
-/* A parcel waits in its own connection until it is taken, so neither end ever blocks. */
+/*
+ * Passes a descriptor with SCM_RIGHTS. Each waits in a connection of its own, so neither end
+ * blocks.
+ */
 #include "dataplane/memory/fd_passing.h"
 
 #include <errno.h>

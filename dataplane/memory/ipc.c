@@ -108,7 +108,8 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
     return shared->backend->enable_peer_access(part->region->device, &part->region->block);
 }
 
-/* In one delivery a rank sends one piece to the members that lie `from` to `to` places on. */
+/* In one round a rank sends one piece to the local ranks that are `from` to `to` places after
+ * it. */
 struct fd_round {
     uint32_t piece;
     int from, to;
@@ -139,7 +140,7 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
     for (int step = round.from; step < round.to && step < local_count; step++)
         due += shared->parts[(self + local_count - step) % local_count].handle.pieces > round.piece;
     while (due && (status = gda_fd_receive(ipc->socket, &header, &fd)) == GDA_OK) {
-        /* Anything else is a stranger's, or left from a delivery that failed. */
+        /* Anything else is from another sender, or left from a round that failed. */
         if (header.secret == info_of(ipc, self)->secret && header.round == ipc->fd_rounds &&
             header.local >= 0 && header.local < local_count &&
             shared->parts[header.local].mapping) {
@@ -157,7 +158,7 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
     return status;
 }
 
-/* Every rank takes part in as many deliveries as the neediest one has to make. */
+/* Every rank takes part in as many rounds as the rank with the most pieces needs. */
 static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_status status,
                                    const struct export_info *exports, struct gda_shared *shared)
 {
@@ -188,7 +189,7 @@ static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_
             agreed = gda_agree_on(ipc->boot, step, status);
             if (agreed == GDA_OK)
                 status = receive_pieces(ipc, round, shared);
-            /* A quick rank's next parcel must not be taken for this delivery's. */
+            /* A fast rank's next descriptor must not be taken for this round's. */
             if (agreed == GDA_OK)
                 agreed = gda_agree_on(ipc->boot, step, status);
         }

@@ -1,4 +1,7 @@
-/* Ranks of one process use the same addresses, so one that fails must not free under the rest. */
+/*
+ * Counts references to regions. Ranks of one process use the same addresses, so one that fails must
+ * not free memory that the others still use.
+ */
 #include "dataplane/memory/region.h"
 
 #include <pthread.h>

@@ -66,7 +66,7 @@ static struct gda_buffer_ref receive_room(const struct gda_bounce *bounce)
 
 char *gda_bounce_room(struct gda_bounce *bounce, size_t *room)
 {
-    /* A sliver at the end of a chunk would cost a read and a copy of its own. */
+    /* A small remainder of a chunk would cost a read and a copy of its own. */
     if (bounce->filled > GDA_CHUNK_BYTES - GDA_CHUNK_BYTES / 8) {
         unsigned next = (bounce->receiving + 1) % RECEIVE_CHUNKS;
         if (!gda_copy_stream_done(bounce->copy_stream, bounce->sequences[next]))

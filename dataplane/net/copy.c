@@ -1,6 +1,6 @@
 /*
- * The copy path: the origin's engine has the GPU's copy engines move bytes between mapped windows,
- * and signals in the target's lobby behind them. Host memory it copies itself.
+ * The copy path: the origin's engine moves bytes between mapped windows with the GPU's copy
+ * engines, or with memmove for host memory. Signals follow in the target's host control block.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -9,14 +9,14 @@
 
 #include "dataplane/net/net.h"
 
-/* Of a copy by the CPU, so that a long one does not hold up the other tracks. */
+/* The most that the CPU copies at once, so that a long copy does not delay other endpoints. */
 #define PIECE (1U << 20)
 
-/* One channel to a near rank. */
+/* One channel to a local rank. */
 struct route {
-    uint64_t sequence; /* of the last thing that the GPU was given to do */
+    uint64_t sequence; /* of its last operation on the copy stream */
     bool copied;       /* it has been given a put since the last signal */
-    /* Nobody else writes its signals, so they can be stored, which a GPU's stream can do too. */
+    /* Nobody else writes its signals, so it stores totals, which a GPU's stream can do too. */
     uint64_t totals[GDA_FAR_SIGNALS];
 };
 
@@ -30,7 +30,7 @@ static gda_status copy_open(struct gda_net *net, void **state)
     size_t endpoints = (size_t)net->boot->local_count * net->boot->channels;
     struct copier *copier = *state = calloc(1, sizeof *copier + endpoints * sizeof(struct route));
     bool allowed = net->boot->options.paths & GDA_PATH_COPY;
-    /* A network can also carry the windows that a member cannot map, so it chooses first. */
+    /* A network can also carry the windows that a member cannot map, so it has first choice. */
     bool last = net->transports > 1 || !allowed;
     gda_status status = copier ? GDA_OK : gda_out_of_memory();
 
@@ -85,7 +85,7 @@ static bool send_signal(struct gda_net *net, struct route *route, const struct g
     size_t index =
         (size_t)gda_endpoint_number(net, net->own_peer, endpoint->channel) * GDA_FAR_SIGNALS +
         task->signal;
-    /* Behind the GPU's copies it goes in their stream, which is quicker than waiting for them. */
+    /* After GPU copies the signal goes in their stream, which is quicker than waiting for them. */
     bool in_stream = route->copied && net->device->backend->stream_store;
 
     if (!in_stream && !gda_copy_stream_done(&net->copy_stream, route->sequence))
@@ -166,7 +166,7 @@ static bool copy_post(void *state, struct gda_endpoint *endpoint)
     return !task || endpoint->taken != taken || task->bytes != left;
 }
 
-/* A task waits at the head of its track for all that it needs. */
+/* Nothing is in flight: a task waits at the head of its endpoint until it can finish. */
 static bool copy_progress(void *state, bool receive)
 {
     (void)state, (void)receive;

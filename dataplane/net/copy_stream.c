@@ -1,3 +1,4 @@
+/* Batches copies and stores on a GPU stream, and tracks their completion with one event. */
 #include "dataplane/net/copy_stream.h"
 
 #include "dataplane/base/error.h"

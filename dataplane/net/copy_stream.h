@@ -1,4 +1,4 @@
-/* Copies to, from and within GPU memory that go on in the background, in order. */
+/* A copy stream: asynchronous, ordered copies to, from and within GPU memory. */
 #ifndef DATAPLANE_MOVER_H
 #define DATAPLANE_MOVER_H
 
@@ -15,10 +15,10 @@ struct gda_buffer_ref {
 struct gda_copy_stream {
     const struct gda_backend *backend; /* NULL until it is opened */
     void *stream, *event;
-    uint64_t issued, marked, done; /* tickets */
-    gda_status failure;            /* stays; gda_last_error() had its cause */
+    uint64_t issued, marked, done; /* sequence numbers */
+    gda_status failure;            /* sticky; gda_last_error() had its cause */
 
-    /* A call to the GPU costs microseconds, so one copy or some stores are held back to grow. */
+    /* A call to the GPU costs microseconds, so adjacent copies and stores are batched. */
     struct gda_buffer_ref to, from;
     size_t bytes;
     struct gda_store stores[GDA_BATCHED_STORES];
@@ -29,13 +29,13 @@ gda_status gda_copy_stream_open(struct gda_copy_stream *copy_stream,
                                 const struct gda_backend *backend);
 /* Waits for its copies. */
 void gda_copy_stream_close(struct gda_copy_stream *copy_stream);
-/* Both return a ticket. The second needs a back end with stream_store. */
+/* Both return a sequence number. The second needs a back end with stream_store. */
 uint64_t gda_copy_stream_copy(struct gda_copy_stream *copy_stream, struct gda_buffer_ref to,
                               struct gda_buffer_ref from, size_t bytes);
 uint64_t gda_copy_stream_store(struct gda_copy_stream *copy_stream, void *word, uint64_t value);
-/* Starts what is held back. */
+/* Starts the batch. */
 void gda_copy_stream_submit(struct gda_copy_stream *copy_stream);
-/* Holds for ticket 0, and for none that a failure has cut off. */
+/* True for sequence 0, and never for an operation that a failure has cut off. */
 bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence);
 
 #endif

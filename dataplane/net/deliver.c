@@ -1,4 +1,4 @@
-/* Carries out at the target what is more than a copy. */
+/* Applies signals, accumulates, fences and packets at their target. */
 #include "dataplane/net/net.h"
 
 void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,

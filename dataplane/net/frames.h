@@ -1,4 +1,4 @@
-/* What the two halves of a wire share. */
+/* The frame format, and the state that a framer's sending and receiving halves share. */
 #ifndef DATAPLANE_FRAMES_H
 #define DATAPLANE_FRAMES_H
 
@@ -13,12 +13,12 @@ enum gda_frame_kind {
     GDA_FRAME_DATA,       /* answers a get; `value` bytes follow */
     GDA_FRAME_SIGNAL,     /* channel, signal, value */
     GDA_FRAME_ACCUMULATE, /* window, offset, value */
-    GDA_FRAME_FLUSH,      /* to be answered when all before it has landed */
+    GDA_FRAME_FLUSH,      /* to be acknowledged when all before it has been delivered */
     GDA_FRAME_ACK,
     GDA_FRAME_FENCE,
     GDA_FRAME_CREDIT,  /* `value` more messages may be sent */
     GDA_FRAME_MESSAGE, /* channel; `value` bytes follow */
-    GDA_FRAME_FAULT,   /* `offset` is the fault; `value` bytes of its note follow */
+    GDA_FRAME_FAULT,   /* `offset` is the fault; `value` bytes of its reason follow */
 };
 
 struct gda_frame {
@@ -26,20 +26,21 @@ struct gda_frame {
     uint64_t offset, value;
 };
 
-/* Gets and asks that may be unanswered. The other end needs no more room than this to answer. */
+/* Gets and flushes that may be outstanding. The other end needs no more room than this to reply. */
 #define GDA_OUTSTANDING 256U
-/* Messages that may be on their way or waiting for the lobby. So none ever holds the stream up. */
+/* Credits for messages that are in flight or wait for a slot, so that none ever blocks the
+ * stream. */
 #define GDA_CREDITS 32U
 #define GDA_BATCH_BYTES 32768U
 #define GDA_BATCH_PARTS 64U
 #define GDA_IN_BYTES 65536U
 
-/* What goes out in one write, unless the carrier takes less. */
+/* What goes out in one write, unless the stream takes less. */
 struct gda_batch {
     size_t used, staged, total;
     unsigned count, next;
     char *chunk;
-    uint64_t ready; /* the mover's ticket for the chunk */
+    uint64_t ready; /* the sequence number of the last copy into the chunk */
     struct iovec parts[GDA_BATCH_PARTS];
     char bytes[GDA_BATCH_BYTES];
 };
@@ -63,19 +64,19 @@ struct gda_framer {
 
     unsigned filling; /* the other batch is being written */
     bool fault_sent;
-    uint64_t requests_sent, replies_received; /* by this end, and by the other */
-    uint64_t requests_received, replies_sent; /* the other end's questions */
+    uint64_t requests_sent, replies_received; /* this end's requests */
+    uint64_t requests_received, replies_sent; /* the other end's */
 
-    unsigned credits, owed; /* this end's, and the other end's that it has yet to be given back */
+    unsigned credits, owed; /* this end's credits, and those that it has yet to return */
     unsigned first_held, held;
 
     size_t start, end; /* of what has not been parsed */
     struct gda_range payload;
-    uint64_t last_copy; /* the mover's ticket for the last payload */
+    uint64_t last_copy; /* the sequence number of the last payload's copy */
     bool stalled, refused;
 
     struct gda_outstanding outstanding[GDA_OUTSTANDING];
-    struct gda_range replies[GDA_OUTSTANDING]; /* one without bytes answers an ask */
+    struct gda_range replies[GDA_OUTSTANDING]; /* one without bytes acknowledges a flush */
     struct gda_message messages[GDA_CREDITS];
     struct gda_batch batches[2];
     char in[GDA_IN_BYTES];

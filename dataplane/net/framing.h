@@ -1,6 +1,7 @@
 /*
- * Tasks as frames on an ordered stream of bytes, carried out by the engine at the other end. GPU
- * memory passes through pinned chunks. Any number of a link's tracks may share one wire.
+ * Framing: sends tasks as frames on an ordered byte stream, for the engine at the other end to
+ * execute. GPU memory goes through bounce buffers. Any number of a peer's endpoints may share one
+ * framer.
  */
 #ifndef DATAPLANE_WIRE_H
 #define DATAPLANE_WIRE_H
@@ -9,7 +10,7 @@
 
 #include "dataplane/net/net.h"
 
-/* Both return the bytes that they moved, which is 0 for "not now". A carrier that breaks fails the
+/* Both return the bytes that they moved, which is 0 for "not now". A broken stream fails the
  * communicator itself, when it is read. */
 struct gda_stream_ops {
     size_t (*write)(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count);
@@ -23,19 +24,19 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
 void gda_framer_close(struct gda_framer *framer);
 
 /*
- * Frames as much of the task as there is room for, and returns whether that was all of it. A
- * flush goes to gda_track_finish once all has landed.
+ * Frames as much of the task as there is room for, and returns whether that was all of it. A flush
+ * goes to gda_endpoint_finish once all has been delivered.
  */
 bool gda_framer_post(struct gda_framer *framer, struct gda_endpoint *endpoint,
                      struct gda_task *task);
-/* Like a flush that is reported to nobody: stores `value` in `*word` once all has landed. */
+/* A flush that no endpoint waits for: stores `value` in `*word` once all has been delivered. */
 bool gda_framer_mark(struct gda_framer *framer, uint64_t *word, uint64_t value);
 
 /* These return whether they got anything done. */
 bool gda_framer_send(struct gda_framer *framer);
 bool gda_framer_receive(struct gda_framer *framer);
 
-/* It has bytes to push, or is holding some that it must be pulled for again, readable or not. */
+/* It has bytes to send; or it holds some that need another receive, readable stream or not. */
 bool gda_framer_must_send(const struct gda_framer *framer);
 bool gda_framer_must_receive(const struct gda_framer *framer);
 

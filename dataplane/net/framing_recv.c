@@ -1,10 +1,10 @@
-/* A wire's receiving half. It trusts no field, and never waits for the sending half. */
+/* Parses and executes frames. It checks every field, and never waits for the sending half. */
 #include <inttypes.h>
 #include <string.h>
 
 #include "dataplane/net/frames.h"
 
-/* Reads in one pull, so that a busy wire leaves time for the others. */
+/* The most reads in one call, so that a busy stream leaves time for the others. */
 #define READS 4
 /* Read ahead behind a long payload: the next frame, and little that is copied twice. */
 #define LOOKAHEAD 256U
@@ -45,7 +45,7 @@ static enum outcome take_request(struct gda_framer *framer, const struct gda_fra
     return DONE;
 }
 
-/* Answers come in the order of their questions, and say nothing of where they go. */
+/* Replies come in the order of their requests, and so carry no address. */
 static enum outcome take_reply(struct gda_framer *framer, const struct gda_frame *frame)
 {
     const struct gda_outstanding *request =
@@ -224,7 +224,7 @@ static void refuse(struct gda_framer *framer, const struct gda_frame *frame)
                           frame->value));
 }
 
-/* Takes all that is whole. Returns LATER where it has to stop short of that. */
+/* Executes every complete frame. Returns LATER where it has to stop short of that. */
 static enum outcome parse(struct gda_framer *framer)
 {
     struct gda_frame frame;

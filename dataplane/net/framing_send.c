@@ -1,4 +1,4 @@
-/* A wire's sending half. One batch fills, from the GPU too, while the other is written. */
+/* Turns tasks into frames, double-buffered: one batch fills while the other is written. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,7 +21,7 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
     made->peer = peer;
     made->ops = ops;
     made->credits = GDA_CREDITS;
-    /* Just short of wrapping, so that every wire tests that. */
+    /* Just short of wrapping, so that every framer tests that. */
     made->requests_sent = made->replies_received = made->requests_received = made->replies_sent =
         -UINT64_C(3);
     *framer = made;
@@ -165,7 +165,7 @@ bool gda_framer_post(struct gda_framer *framer, struct gda_endpoint *endpoint,
     struct gda_message *message = (struct gda_message *)task->operand;
     uint64_t words[2];
 
-    add_replies(framer); /* or a stream of tasks would keep them out */
+    add_replies(framer); /* or a steady flow of tasks would starve them */
     switch (task->opcode) {
     case GDA_DO_PUT:
     case GDA_DO_GET: return add_transfer(framer, endpoint, task);

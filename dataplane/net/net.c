@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Just short of wrapping, so that every track tests that. */
+/* Just short of wrapping, so that every endpoint tests that. */
 #define FIRST_SERIAL (-UINT64_C(5))
 
 gda_status gda_net_list_peers(struct gda_net *net)

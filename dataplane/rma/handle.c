@@ -17,7 +17,7 @@ static size_t table_bytes(const struct gda_rma *rma)
            (size_t)rma->boot->size * sizeof(struct gda_peer);
 }
 
-/* `lobby` is this rank's, as the tables' reader sees it. */
+/* `host_control` is this rank's, as the tables' reader sees it. */
 static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host_control,
                         enum table_reader reader, struct gda_member *team)
 {

@@ -1,4 +1,4 @@
-/* The host's one-sided calls: checked here in words, and then made through the device API. */
+/* The host's one-sided calls: checks their arguments, and makes them through the device API. */
 #include <inttypes.h>
 
 #include "dataplane/rma/rma.h"
@@ -159,7 +159,7 @@ static gda_status poll_request(struct gda_rma *rma, gda_channel channel, const v
     return request.open ? gda_host_op_test(rma, request.ticket) : GDA_OK;
 }
 
-/* With no `timeout`, looks once. */
+/* With no `timeout`, polls once. */
 static gda_status await(struct gda_rma *rma, gda_host_channel channel,
                         gda_status (*poll)(struct gda_rma *, gda_channel, const void *),
                         const void *argument, const uint64_t *timeout)

@@ -1,4 +1,7 @@
-/* The host's calls where only the GPU reaches the peer: copies and one-lane kernels on a stream. */
+/*
+ * Host ops: the host's calls where only the GPU reaches the peer, as copies and one-lane kernels on
+ * a stream.
+ */
 #include "dataplane/rma/rma.h"
 #include "devkernels/kernels.h"
 
@@ -143,7 +146,7 @@ gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence)
         pthread_mutex_unlock(&rma->host_ops_lock);
     }
     rma->device->backend->leave(outer);
-    /* It is not known whose call that was, so it cannot be left to that call alone. */
+    /* It is not known whose op that was, so the whole communicator fails. */
     uint64_t failure = gda_port_load(&rma->control->own->host_op_failure);
     if (failure)
         gda_fault_raise_own(rma->control, (gda_status)failure, GDA_IN_TRANSPORT,

@@ -1,14 +1,14 @@
-/* Small messages between hosts. Whatever path they take, they end in the receiver's lobby. */
+/* Active messages between hosts. On every path they end in the receiver's host control block. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "dataplane/rma/rma.h"
 
-/* Letters that the engine may hold. A sender that waits here, and not in the ring, can go on
- * handling its own, so two ranks that flood each other both get on. */
+/* The messages that the engine may hold. A sender that waits here, and not in the ring, goes on
+ * handling its own, so two ranks that flood each other cannot deadlock. */
 #define MOST_QUEUED 256
 
-/* The acquire pairs with the release in let_go. */
+/* The acquire pairs with the release in unlock_handler. */
 static bool try_lock_handler(struct gda_rma *rma)
 {
     return !__atomic_exchange_n(&rma->handling, true, __ATOMIC_ACQUIRE);

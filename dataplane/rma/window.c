@@ -1,13 +1,16 @@
-/* The life of a window. */
+/*
+ * Creates and frees windows: shares the memory, gathers the window info, and registers with the
+ * NICs.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "dataplane/rma/rma.h"
 
-/* What a rank tells the others of its part. Only as many bases are sent as the largest team has. */
+/* What a rank publishes about its part. Only as many bases are sent as the largest team has. */
 struct window_info {
     uint64_t flags, bytes, start;
-    uint64_t native_atomics; /* its processor's atomics are good in all its team's parts */
+    uint64_t native_atomics; /* its processor's atomics work in all its team's parts */
     uint64_t bases[];        /* where it has mapped each member's part */
 };
 
@@ -127,7 +130,7 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
     return GDA_OK;
 }
 
-/* With any other agent than their own processors, the team's accumulates take a detour. */
+/* Unless its own processors perform them, a team's accumulates need the proxy fallback. */
 static gda_status check_fallbacks(const struct gda_rma *rma, const gda_window *window)
 {
     for (int member = 0; window->handle.agent > GDA_AGENT_PROCESSORS && member < rma->boot->members;

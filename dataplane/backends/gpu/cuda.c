@@ -1,4 +1,4 @@
-/* What only CUDA has, or spells its own way. The driver is reached through the runtime. */
+/* The calls that only CUDA has, or names differently. The driver is reached through the runtime. */
 #include <pthread.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-/* What HIP spells its own way. Memory from its virtual memory calls cannot be a window. */
+/* The calls that HIP names differently. Memory from its virtual memory calls cannot be a window. */
 #include <dlfcn.h>
 #include <string.h>
 

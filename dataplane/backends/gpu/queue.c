@@ -1,6 +1,7 @@
 /*
- * A communicator's kernels share its mailboxes, so they must run one after another. One event
- * carries that order: a launch waits for it and records it, and a graph does so once at each end.
+ * Orders a communicator's kernels, which share its LL buffers and so must run one after another.
+ * One event carries that order: a launch waits for it and records it, and a graph does so once at
+ * each end.
  */
 #include <stdlib.h>
 

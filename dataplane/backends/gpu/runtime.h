@@ -65,7 +65,7 @@ int gpu_device_of(const void *pointer);
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
 gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset);
 bool gpu_orders_nic_writes(void);
-/* Memory that its owner maps piece by piece has no IPC handle, and goes as descriptors. */
+/* Memory from the virtual memory calls has no IPC handle, and is shared as descriptors. */
 bool gpu_is_vmm(const void *pointer);
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);

@@ -84,7 +84,7 @@ bool rdma_progress(void *state, bool receive)
     if (!error && !rdma->failed)
         return busy;
 
-    /* A peer that failed first has said why before it left, and that says more. */
+    /* A peer that failed first has sent its reason, which is the root cause. */
     while (rdma_poll(rdma) && !gda_fault(rdma->net->control))
         rdma_serve_active(rdma, true);
     rdma_serve_active(rdma, true);

@@ -9,10 +9,10 @@
 
 #define DEEPEST 256U
 #define SHALLOWEST 16U
-/* Lanes get shallower once a NIC's would hold more requests than this. */
+/* Queue pairs get shallower once a NIC's would together hold more requests than this. */
 #define MOST_REQUESTS 32767U
 #define PROBE_TIME (20 * GDA_SECOND)
-/* A few requests short of the wrap of what a completion tells. */
+/* Just short of wrapping the 32 bits that a completion carries, so that every run tests that. */
 #define FIRST_SERIAL (UINT32_MAX - UINT64_C(100))
 
 static void skip_paths(struct rdma *rdma, const char *why)
@@ -51,7 +51,7 @@ static bool may_reach(const struct rdma_peer *peer)
     return true;
 }
 
-/* Besides its stream. Those that no track takes stand in for the raw queues in the probe. */
+/* Not counting the stream. On the direct path, the spare ones let the probe test every NIC. */
 static unsigned qps_for(const struct rdma_peer *peer, bool direct)
 {
     const struct rdma *rdma = peer->rdma;
@@ -78,7 +78,7 @@ static size_t stream_slot_bytes(const struct rdma_peer *peer)
     return bytes < rdma_largest(peer, 0) ? bytes : rdma_largest(peer, 0);
 }
 
-/* Gives the peer its stretch of the lanes, and returns the bytes that their slots need. */
+/* Gives the peer its range of the queue pairs, and returns the bytes that their slots need. */
 static size_t lay_out(struct rdma_peer *peer, unsigned count)
 {
     struct rdma *rdma = peer->rdma;
@@ -191,7 +191,7 @@ static bool has_queues(const struct rdma_peer *peer)
     return peer->rdma->queues && peer->base->path != GDA_PATH_MAPPED;
 }
 
-/* A record has the lanes' numbers, and after them the queues'. */
+/* A record has the numbers of the engine's queue pairs, and then those of the raw ones. */
 static void write_numbers(const struct rdma_peer *peer, uint32_t *numbers)
 {
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
@@ -210,7 +210,7 @@ static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
     return has_queues(peer) ? rdma_queues_connect(peer, numbers) : GDA_OK;
 }
 
-/* On RoCE, connecting already fails where there is no route. That is no worse than silence. */
+/* On RoCE, connecting already fails where there is no route. That counts as a failed probe. */
 static void refuse(struct rdma_peer *peer, uint8_t *answers)
 {
     gda_fail(GDA_OK, "at start-up: %s", gda_last_error());
@@ -293,7 +293,7 @@ static void probe(struct rdma *rdma, uint8_t *answers)
     rdma->failed = NULL;
 }
 
-/* Where a rank has no room for its raw queues, all make do without. */
+/* If any rank cannot make its raw queues, no rank uses the direct path. */
 static gda_status make_queues(struct rdma *rdma, const bool *wanted, bool *direct)
 {
     struct gda_net *net = rdma->net;

@@ -1,4 +1,6 @@
-/* The host's part of the direct path: the start-up check, errors, and ringing for kernels. */
+/*
+ * The host's part of the direct path: the loopback check, errors, and ringing kernels' doorbells.
+ */
 #include <stdlib.h>
 #include <string.h>
 

@@ -16,7 +16,7 @@ struct rdma_queue {
     uint64_t rung, checked, errors;
 };
 
-/* queue.c: a peer's raw queues, by channel. */
+/* raw_queue.c: a peer's raw queues, by channel. */
 gda_status rdma_queues_make(struct rdma_peer *peer);
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers);
 void rdma_queues_destroy(struct rdma_peer *peer);
@@ -32,7 +32,7 @@ static inline struct gda_sq *rdma_shared_queues(const struct rdma *rdma)
 gda_status rdma_direct_open(struct rdma *rdma);
 void rdma_direct_close(struct rdma *rdma);
 bool rdma_direct_ring(struct rdma *rdma);
-/* Looks through a few queues for a failed completion, and gives that queue's track. */
+/* Polls a few queues for a failed completion, and gives that queue's endpoint. */
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint);
 void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters);
 

@@ -64,7 +64,7 @@ static enum rdma_family family_of(const struct ibv_gid_entry *entry)
     return raw[0] == 0xfe && (raw[1] & 0xc0) == 0x80 ? RDMA_LINK_LOCAL : RDMA_IPV6;
 }
 
-/* What an interface gives itself when it is given no IPv4 address. */
+/* 169.254.0.0/16, which an interface gives itself when it is given no IPv4 address. */
 static bool is_link_local(const union ibv_gid *gid)
 {
     return gid->raw[12] == 169 && gid->raw[13] == 254;

@@ -108,7 +108,7 @@ struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
     const struct gda_net *net = peer->rdma->net;
     struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, channel)];
 
-    /* Peers have the same links, so this rank has the same number among theirs. */
+    /* Connected ranks have the same set of peers, so this rank has the same index among theirs. */
     key.address +=
         sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_endpoint_number(net, net->own_peer, channel);
     return key;

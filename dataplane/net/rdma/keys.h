@@ -14,7 +14,7 @@ struct rdma_region {
     struct ibv_mr *relaxed[RDMA_MAX_NICS], *strict[RDMA_MAX_NICS];
 };
 
-/* A window's keys have RDMA_MAX_NICS local ones, then as many for each link. */
+/* A window's keys have RDMA_MAX_NICS local ones, then as many for each peer. */
 #define RDMA_KEY_AT(peer_number, nic) ((1 + (size_t)(peer_number)) * RDMA_MAX_NICS + (nic))
 
 struct gda_registration {
@@ -23,7 +23,7 @@ struct gda_registration {
     struct gda_key keys[];
 };
 
-/* keys.c: `seen` is the address by which kernels and NICs will know the memory. */
+/* `device_ptr` is the address by which kernels and NICs will know the memory. */
 gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
                          bool on_gpu, struct rdma_region *region);
 void rdma_deregister(struct rdma_region *region);

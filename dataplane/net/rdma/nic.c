@@ -111,7 +111,7 @@ static void free_signals(struct rdma *rdma)
         gda_pinned_free(rdma->net->device->backend, &rdma->signals);
 }
 
-/* A signal is ordered only behind data in the same memory, so they go where the windows will be. */
+/* A signal is ordered only behind data in the same memory, so signals go where windows will be. */
 static gda_status make_signals(struct rdma *rdma, bool on_gpu)
 {
     size_t bytes = rdma_endpoints(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);

@@ -7,12 +7,12 @@
 #define RDMA_MAX_NICS 8U
 #define RDMA_NAME 72
 
-/* Two ports talk in the first of these that both have. */
+/* Two ports use the first of these address families that both have. */
 enum rdma_family {
     RDMA_IPV4,
     RDMA_IPV6,
     RDMA_LINK_LOCAL,
-    RDMA_FIRST_ROCE, /* which no router passes */
+    RDMA_FIRST_ROCE, /* RoCE v1, which is not routable */
     RDMA_FAMILIES,
 };
 
@@ -31,7 +31,7 @@ struct rdma_nic {
     int most_completions;
     struct ibv_context *context;
     struct ibv_pd *domain;
-    struct ibv_cq *completions; /* of all its lanes */
+    struct ibv_cq *completions; /* of all the engine's queue pairs on it */
     struct ibv_mr *scratch, *slots;
 };
 
@@ -49,10 +49,10 @@ enum rdma_family rdma_common_family(const struct rdma_port *ours, const struct r
 
 struct rdma;
 
-/* nic.c: opens those that the options name, counts them in the card, and makes the inboxes. */
+/* nic.c: opens the NICs that the options name, and registers the memory for signals with them. */
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
 void rdma_nics_close(struct rdma *rdma);
-/* Fails with the words for a verb that has returned `error`, or NULL and errno. */
+/* Fails with a message for a verb that has returned `error`, or NULL and errno. */
 gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *what);
 
 #endif

@@ -17,7 +17,7 @@ static void rdma_close(void *state)
     free(rdma);
 }
 
-/* Only a bad setting is an error. Anything else goes on the card, and rules the path out. */
+/* Only a bad setting is an error. Any other failure goes in the info, and rules the path out. */
 static gda_status write_info(struct rdma *rdma, bool direct)
 {
     struct gda_net *net = rdma->net;
@@ -152,7 +152,7 @@ static gda_status rdma_open(struct gda_net *net, void **state)
     rdma->net = net;
     GDA_TRY(status);
 
-    /* A team's detours go through the engine, and need no raw queues. */
+    /* A team's proxy fallbacks go through the engine, and need no raw queues. */
     bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;
     GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, write_info(rdma, direct), &rdma->info,
                                  sizeof rdma->info, (void *)&rdma->peer_info));

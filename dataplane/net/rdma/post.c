@@ -1,18 +1,18 @@
 /*
- * Turns a track's tasks into work requests, in the order that the promises need.
+ * The RDMA ordering rules of the verbs path: turns an endpoint's tasks into work requests.
  *
  * A relaxed write may overtake earlier ones; a strict write, an atomic and a send may not. That
  * holds only within one memory, and a completion does not prove that a write has left the peer's
- * PCIe queues. A read or atomic that follows does prove it, and is called a cover here:
+ * PCIe queues. A read or atomic that follows does prove it: it covers the write. A queue pair has:
  *
- *   dirty   the memory of the peer's inboxes has been written since the last cover
- *   apart   and this is a place that has, in a host window of a peer whose inboxes are on its GPU
- *   cover   the last such request; a barrier's signal waits for it, as it may be another signal
- *   guard   the cover of what came before the last fence; puts are strict until it is done
- *   added   the last accumulate, which another atomic may overtake unless the NIC holds it back
+ *   dirty       the memory of the peer's signals has been written since the last cover
+ *   host_write  a place so written in a host window, if the peer's signals are on its GPU
+ *   cover       the last such request; a barrier's signal waits for it, as it may be another signal
+ *   guard       the cover of what came before the last fence; puts are strict until it is done
+ *   added       the last accumulate, which another atomic may overtake unless the NIC holds it back
  *
- * What only the peer's engine can do takes the peer's wire. Each route is drained before the other
- * is used.
+ * What only the peer's engine can do goes to it as frames. The queue pair and the framer are each
+ * drained before the other is used.
  */
 #include <string.h>
 
@@ -260,7 +260,7 @@ static bool add_transfer(struct rdma_qp *qp, struct gda_task *task)
     return !task->bytes;
 }
 
-/* Its arrival is told by a strict write to host memory, so only a GPU's data could come later. */
+/* A strict write to host memory announces a message, so only GPU data could arrive later. */
 static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
 {
     size_t bytes = offsetof(struct gda_message, data) + message->bytes;
@@ -275,7 +275,7 @@ static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
     return true;
 }
 
-/* This rank's GPU shows what a get has brought only once the same NIC has read it. */
+/* A get's data is visible on this rank's GPU only once the same NIC has read from that GPU. */
 static bool gets_visible(struct rdma_qp *qp)
 {
     struct rdma_qp *loopback = rdma_self(qp->peer->rdma)->qps + qp->nic;

@@ -6,7 +6,7 @@
 #define RECEIVER_RETRIES_FOR_EVER 7
 #define RECEIVER_PAUSE 8 /* 160 microseconds */
 
-/* A try lasts 4,096 ns times two to this power. All of them end well within the ranks' deadline. */
+/* A try lasts 4,096 ns times two to this power. All tries end well within the ranks' timeout. */
 static uint8_t ack_timeout(const struct gda_net *net)
 {
     uint8_t power = 20;

@@ -5,7 +5,7 @@
 #include "dataplane/net/framing.h"
 #include "dataplane/net/rdma/rdma.h"
 
-/* A lane can take this many messages before the engine looks, and send as many. */
+/* A queue pair can receive this many messages before the engine polls, and send as many. */
 #define RDMA_SLOTS 8U
 #define RDMA_FLUSHES 32U
 #define RDMA_INLINE 64U
@@ -27,7 +27,7 @@ struct rdma_qp {
     uint64_t arrived, taken, sent, sent_as[RDMA_SLOTS];
     uint32_t lengths[RDMA_SLOTS];
 
-    /* The order of its writes; see lane.c. */
+    /* The state of its ordering rules; see post.c. */
     bool dirty, fence_next, framed, got;
     struct gda_key host_write;
     uint64_t cover, guard, added, marked, passed, flush_read;
@@ -40,32 +40,33 @@ struct rdma_qp {
     uint64_t *totals; /* of its signals, where a NIC cannot add */
 };
 
-/* pair.c */
+/* qp.c */
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
                            uint32_t their_number);
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
-/* Puts a failed completion into words, and returns its status. */
+/* Sets gda_last_error for a failed completion, and returns its status. */
 gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error);
 
-/* connect.c: collective. Leaves lanes, and with `*direct` queues, to the peers that answer. */
+/* connect.c: collective. Leaves queue pairs, and with `*direct` raw queues, to the peers that
+ * answer. */
 gda_status rdma_connect(struct rdma *rdma, bool *direct);
 void rdma_disconnect(struct rdma *rdma);
 
-/* lane.c */
+/* post.c */
 bool rdma_post(void *state, struct gda_endpoint *endpoint);
-/* Adds a request to the lane's batch, for the caller to finish. There must be room in the lane. */
+/* Adds a request to the batch, for the caller to finish. The queue pair must have room. */
 struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint64_t local,
                              uint32_t bytes, uint32_t local_key);
 void rdma_post_batch(struct rdma *rdma);
 
-/* stream.c: a lane's messages. */
+/* send_recv.c */
 /* The next slot to send from, or NULL while there is none. */
 char *rdma_send_slot(const struct rdma_qp *qp);
 void rdma_send(struct rdma_qp *qp, size_t bytes);
 /* Posts the receive for the slot of arrival `number`. */
 void rdma_post_recv(struct rdma_qp *qp, uint64_t number);
 gda_status rdma_stream_open(struct rdma_qp *stream);
-/* Has rdma_serve look at the lane. */
+/* Has rdma_serve_active look at the queue pair. */
 void rdma_activate(struct rdma_qp *qp);
 bool rdma_serve_active(struct rdma *rdma, bool receive);
 

@@ -1,9 +1,9 @@
 /*
  * The verbs and direct paths, which share their NICs, keys and connections.
  *
- * A lane is a queue pair that the engine posts to. A peer has one for each of the engine's tracks,
- * and one more whose messages carry a wire; this rank also has one from each NIC to itself. On the
- * direct path each channel also has a raw queue.
+ * The engine has a queue pair for each of a peer's endpoints, and one more, the stream, that
+ * carries frames. It also has a loopback one on each NIC. On the direct path each channel also has
+ * a raw queue, to which kernels post.
  */
 #ifndef DATAPLANE_RDMA_H
 #define DATAPLANE_RDMA_H
@@ -12,10 +12,10 @@
 #include "dataplane/net/rdma/keys.h"
 #include "dataplane/net/rdma/pinned.h"
 
-/* What a rank tells the others. Without NICs, or without `direct`, it says why. */
+/* What a rank publishes about its NICs. Without NICs, or without `direct`, it says why. */
 struct rdma_info {
     uint32_t nics, first_packet;
-    bool on_gpu;    /* its inboxes are */
+    bool on_gpu;    /* its signals are in GPU memory */
     bool unordered; /* its GPU may show a NIC's writes out of order until that NIC has read it */
     bool direct;
     struct rdma_port ports[RDMA_MAX_NICS];
@@ -27,12 +27,12 @@ struct rdma_peer {
     struct rdma *rdma;
     struct gda_net_peer *base;
     const struct rdma_info *info;
-    struct rdma_qp *qps, *stream; /* the stream comes last; NULL where RDMA does not lead */
+    struct rdma_qp *qps, *stream; /* the stream comes last; NULL for a peer without RDMA */
 };
 
 #define RDMA_BATCH 32U
 
-/* Requests of one lane that go to the NIC together. */
+/* Requests of one queue pair that go to the NIC together. */
 struct rdma_batch {
     struct rdma_qp *qp;
     unsigned count;
@@ -45,20 +45,20 @@ struct rdma {
     struct gda_net *net;
     struct rdma_info info, *peer_info; /* the second by rank */
     struct rdma_nic nics[RDMA_MAX_NICS];
-    struct gda_block signals; /* GDA_FAR_SIGNALS for each track */
+    struct gda_block signals; /* GDA_FAR_SIGNALS for each endpoint */
     void *signals_device_ptr;
     struct rdma_region signal_region;
     struct gda_block scratch, slots;
     enum gda_agent atomic_domain; /* of the windows that every NIC has taken */
 
-    struct rdma_peer *peers; /* by link */
+    struct rdma_peer *peers; /* in the order of net->peers */
     struct rdma_qp *qps, *active;
     size_t qp_count;
     unsigned depth;
     struct rdma_batch batch;
-    struct rdma_qp *failed; /* the lane with the most telling error */
+    struct rdma_qp *failed; /* the one whose error is likeliest to be the root cause */
 
-    struct rdma_queue *queues; /* by track; the own link's are each NIC's to itself */
+    struct rdma_queue *queues; /* by endpoint; this rank's own are each NIC's loopback */
     struct gda_block queue_table, window_table;
     struct rdma_pinned pinned;
     size_t next_to_check;

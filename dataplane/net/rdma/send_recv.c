@@ -1,4 +1,4 @@
-/* What lanes send and receive: the host's messages, and on a peer's stream its wire. */
+/* Two-sided sends and receives: active messages, and on a peer's stream its frames. */
 #include <string.h>
 
 #include "dataplane/net/rdma/qp.h"
@@ -98,7 +98,7 @@ gda_status rdma_stream_open(struct rdma_qp *stream)
                            &stream->framer);
 }
 
-/* A full lobby keeps the slots taken, and so in the end holds the sender up. */
+/* A full message queue keeps the slots taken, which is the sender's back-pressure. */
 static bool deliver_messages(struct rdma_qp *qp)
 {
     const struct gda_net *net = qp->peer->rdma->net;

@@ -51,7 +51,7 @@ gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info)
     struct gda_address address;
 
     GDA_TRY(gda_interfaces(interfaces, &all));
-    /* The doubtful ones come second, so that they are the ones left out. */
+    /* The unlikely ones come second, so that they are the ones left out. */
     for (int unlikely = 0; unlikely < 2; unlikely++) {
         for (const struct gda_interface *entry = all; *entry->name; entry++) {
             if (!read_address(entry, &address) || address.unlikely != unlikely)

@@ -1,7 +1,7 @@
 /*
- * Makes the tcp path's connections. The higher rank calls, and opens with the secret that the lower
- * one gave out through the exchange; the lower answers with the caller's own. A rank listens only
- * until all have connected.
+ * The tcp path's handshake. The higher rank connects, and sends the secret that the lower one
+ * published through the exchange; the lower replies with the higher's. A rank listens only until
+ * all have connected.
  */
 #include <arpa/inet.h>
 #include <errno.h>
@@ -13,14 +13,14 @@
 #include "dataplane/base/system.h"
 #include "dataplane/net/tcp/tcp.h"
 
-/* Ranks compare notes this often, so that one's failure ends the others' waiting. */
+/* Ranks agree on their status this often, so that one's failure ends the others' waiting. */
 #define ROUND (GDA_SECOND / 5)
-/* For an address that says nothing, when there is another to try and when there is not. */
+/* For an address that does not answer: when there is another to try, and when there is not. */
 #define SHORT_TIMEOUT (4 * GDA_SECOND)
 #define LONG_TIMEOUT (30 * GDA_SECOND)
 #define RESETS 16
 #define CONNECTS 32
-/* Callers that have not yet said who they are. One more pushes out the oldest. */
+/* Accepted connections that have not yet authenticated. One more evicts the oldest. */
 #define ACCEPTS 128
 
 struct tcp_hello {
@@ -33,7 +33,7 @@ struct pending {
     int fd;
     size_t got;
     struct tcp_hello hello;
-    /* Of a call only. */
+    /* Of an outgoing connection only. */
     size_t socket;
     unsigned route, resets;
     bool hello_sent;
@@ -61,7 +61,7 @@ static bool same_host(const struct gda_net *net, int rank)
     return net->boot->host_of[rank] == net->boot->host_of[net->boot->rank];
 }
 
-/* Tries the routes from call->route on. `error` is what the one before came to. */
+/* Tries the routes from outgoing->route on. `error` is how the one before failed. */
 static gda_status connect_next(struct tcp_handshake *handshake, struct pending *outgoing, int error)
 {
     const struct gda_net *net = handshake->net;
@@ -153,7 +153,7 @@ static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending
         keep(handshake, outgoing, outgoing->socket);
     if (outgoing->fd < 0 || error == EAGAIN)
         return GDA_OK;
-    /* A caller that was slow to speak may have been pushed out by others. */
+    /* The peer may have evicted this connection, if its hello was slow. */
     outgoing->route += (error != ECONNRESET && error != EPIPE) || ++outgoing->resets % RESETS == 0;
     return connect_next(handshake, outgoing, error ? error : EACCES);
 }

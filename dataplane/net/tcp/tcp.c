@@ -1,4 +1,4 @@
-/* The tcp path: wires over non-blocking sockets. */
+/* The tcp path: framers over non-blocking sockets, polled with epoll. */
 #include "dataplane/net/tcp/tcp.h"
 
 #include <errno.h>
@@ -32,7 +32,7 @@ struct tcp {
     struct tcp_socket *active; /* those that need attention whether or not they are readable */
     struct tcp_socket *last;
     bool bulk;                 /* the last read or write was a long one */
-    struct tcp_socket socks[]; /* by link, then socket */
+    struct tcp_socket socks[]; /* by peer, then socket */
 };
 
 static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
@@ -42,7 +42,7 @@ static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts
     ssize_t wrote = count == 1 ? send(sock->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
                                : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
 
-    /* Reading reports it, after any last words of the peer's that say more. */
+    /* The next read reports it, after any fault that the peer has sent, which says more. */
     sock->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
     if (wrote > 0)
         sock->tcp->bulk = wrote > BULK;

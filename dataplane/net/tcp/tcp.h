@@ -15,7 +15,7 @@ struct gda_address {
     bool unlikely; /* on an interface that usually leads to containers or guests, and no further */
 };
 
-/* How to reach a rank. */
+/* Where a rank listens. */
 struct gda_tcp_info {
     uint8_t secret[16];
     uint16_t port, count;
@@ -36,7 +36,7 @@ gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_p
 int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port);
 extern const struct in6_addr gda_loopback;
 
-/* handshake.c: collective. Fills `sockets`, which has `each` for every link and holds -1 where one
+/* handshake.c: collective. Fills `sockets`, which has `each` for every peer and holds -1 where one
  * is wanted and -2 elsewhere. The caller closes them whatever it returns. */
 gda_status gda_tcp_handshake(struct gda_net *net, gda_status mine, unsigned each, int *sockets);
 
