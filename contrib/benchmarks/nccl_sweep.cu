@@ -132,7 +132,7 @@ static ncclResult_t launch(Work work, ncclComm_t comm, cudaStream_t stream)
 
 /* Many of CUDA's calls wait for a peer's spinning kernel, so ranks go from step to step together.
  */
-static void settle(cudaStream_t stream)
+static void synchronize(cudaStream_t stream)
 {
     check(cudaStreamSynchronize(stream));
     pthread_barrier_wait(&barrier);
@@ -148,31 +148,31 @@ static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
     unsigned failed;
 
     check(launch(work, comm, stream));
-    settle(stream);
+    synchronize(stream);
     fill_or_verify<<<128, 512, 0, stream>>>(work, false);
-    settle(stream);
+    synchronize(stream);
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
     for (int i = 0; i < calls; i++)
         check(launch(work, comm, stream));
     check(cudaStreamEndCapture(stream, &graph));
     check(cudaGraphInstantiate(&replay, graph));
     check(cudaGraphUpload(replay, stream));
-    settle(stream);
+    synchronize(stream);
     for (double &time : micros) {
         auto start = std::chrono::steady_clock::now();
         for (int i = 0; i < replays; i++)
             check(cudaGraphLaunch(replay, stream));
-        settle(stream);
+        synchronize(stream);
         time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
                    .count();
     }
     fill_or_verify<<<128, 512, 0, stream>>>(work, true);
-    settle(stream);
+    synchronize(stream);
     check(cudaMemcpyFromSymbol(&failed, wrong, sizeof failed));
     require(!failed, "the output is wrong");
     check(cudaGraphExecDestroy(replay));
     check(cudaGraphDestroy(graph));
-    settle(stream);
+    synchronize(stream);
     std::sort(micros, micros + TRIALS);
     return micros[TRIALS / 2] / (calls * replays);
 }
@@ -189,10 +189,10 @@ static void sweep(int rank, int ranks, ncclUniqueId id, size_t largest,
     fill_or_verify<<<1, 1, 0, stream>>>(Work{}, false);
     check(ncclMemAlloc(&memory[0], 2 * largest));
     check(cudaMalloc(&memory[1], 2 * largest));
-    settle(stream);
+    synchronize(stream);
     check(ncclCommInitRank(&comm, ranks, id, rank));
     check(ncclCommWindowRegister(comm, memory[0], 2 * largest, &window, NCCL_WIN_COLL_SYMMETRIC));
-    settle(stream);
+    synchronize(stream);
     for (Call call : calls) {
         for (size_t bytes : {1 << 10, 32 << 10, 1 << 20, 64 << 20, 1 << 30}) {
             size_t count = bytes / sizeof(float) / ranks * ranks;

@@ -45,14 +45,14 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
 {
     const struct gda_limits *limits = &state->limits;
     struct gda_areas areas = gda_policy_areas(limits);
-    size_t boxes = first + GDA_LINE * limits->staged_blocks;
-    unsigned box_words = (2 * (limits->packet_units + 2) + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
-    size_t near_at =
-        8 * (boxes + GDA_MAILBOX(limits->shape.members, limits->staged_blocks, 0, 0) * box_words);
+    size_t ll_at = first + GDA_LINE * limits->staged_blocks;
+    unsigned ll_words = (2 * (limits->packet_units + 2) + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
+    size_t intra_at =
+        8 * (ll_at + GDA_MAILBOX(limits->shape.members, limits->staged_blocks, 0, 0) * ll_words);
 
-    state->large.common = (struct gda_common){.boxes = (uint32_t)boxes, .box_words = box_words};
+    state->large.common = (struct gda_common){.boxes = (uint32_t)ll_at, .box_words = ll_words};
     state->large.staging = (struct gda_staging){
-        .near_at = near_at,
+        .near_at = intra_at,
         .near_bytes = areas.intra_block,
         .far_bytes = areas.inter_block,
         .chunk = limits->chunk,
@@ -65,15 +65,15 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
         .near_bytes = limits->intra_ring,
         .far_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
-        .near_at = near_at + limits->staged_blocks * areas.intra_block,
+        .near_at = intra_at + limits->staged_blocks * areas.intra_block,
         .far_at = limits->staged_blocks * areas.inter_block,
     };
     state->list_at = (state->pipes.near_at + areas.intra_pipes) / 8;
-    size_t strands = 2 * (size_t)state->boot->size;
-    strands = strands < GDA_MAX_TRANSFERS ? strands : GDA_MAX_TRANSFERS;
+    size_t work_queues = 2 * (size_t)state->boot->size;
+    work_queues = work_queues < GDA_MAX_TRANSFERS ? work_queues : GDA_MAX_TRANSFERS;
     return state->list_at - first +
            (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
-            limits->pipes * strands * sizeof(struct gda_strand)) /
+            limits->pipes * work_queues * sizeof(struct gda_strand)) /
                8;
 }
 

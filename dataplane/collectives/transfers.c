@@ -91,14 +91,14 @@ static int by_pipe(const void *left, const void *right)
 
 /* Makes a linked work queue for each peer and direction. Lists the heads first, and returns how
  * many. */
-static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_listed *list)
+static uint32_t link_work_queues(struct gda_listed *given, size_t count, struct gda_listed *list)
 {
-    uint16_t strands = 0, first = 0, place = 0;
+    uint16_t queues = 0, first = 0, place = 0;
 
     qsort(given, count, sizeof *given, by_pipe);
     for (size_t i = 0; i < count; i++)
-        strands += !i || pipe_of(given + i) != pipe_of(given + i - 1);
-    uint16_t later = strands;
+        queues += !i || pipe_of(given + i) != pipe_of(given + i - 1);
+    uint16_t later = queues;
     for (size_t i = 0; i < count; i++) {
         if (!i || pipe_of(given + i) != pipe_of(given + i - 1))
             place = first++;
@@ -107,7 +107,7 @@ static uint32_t link_strands(struct gda_listed *given, size_t count, struct gda_
         list[place] = given[i];
         list[place].next = 0;
     }
-    return strands;
+    return queues;
 }
 
 /* The list goes through kernels' arguments, so that a graph holds its own copy. */
@@ -173,7 +173,7 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     call->activity = state->activity_device_ptr;
     call->list = is_long ? kept : NULL;
     call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
-    call->strands = link_strands(given, call->count, list);
+    call->strands = link_work_queues(given, call->count, list);
     launch->kernel = GDA_KERNEL_TRANSFERS;
     launch->blocks = size_call(state, call, list);
     launch->lanes = state->limits.shape.gpu ? GDA_COLLECTIVE_LANES : state->limits.lanes;

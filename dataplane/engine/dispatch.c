@@ -143,7 +143,7 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
             gda_net_fail(engine->net, NULL,
                          GDA_FAIL(GDA_ERR_INVALID,
                                   "the engine was given a trigger that no call makes (opcode %u, "
-                                  "track %u); was its window freed?",
+                                  "endpoint %u); was its window freed?",
                                   trigger.opcode, trigger.track));
             break;
         }

@@ -9,7 +9,7 @@ const char *gda_site_name(unsigned site)
     static const char *const names[GDA_SITES] = {
         [GDA_IN_NO_CALL] = "a call",
         [GDA_IN_RING] = "a full queue",
-        [GDA_IN_DETOUR] = "a detour through the engine",
+        [GDA_IN_DETOUR] = "a proxy fallback through the engine",
         [GDA_IN_TRANSPORT] = "a transport",
         [GDA_IN_BARRIER] = "barrier",
         [GDA_IN_REDUCE_SCATTER] = "reduce_scatter",

@@ -1,6 +1,6 @@
 /* A copy stream: asynchronous, ordered copies to, from and within GPU memory. */
-#ifndef DATAPLANE_MOVER_H
-#define DATAPLANE_MOVER_H
+#ifndef DATAPLANE_NET_COPY_STREAM_H
+#define DATAPLANE_NET_COPY_STREAM_H
 
 #include "dataplane/backends/backend.h"
 

@@ -3,8 +3,8 @@
  * execute. GPU memory goes through bounce buffers. Any number of a peer's endpoints may share one
  * framer.
  */
-#ifndef DATAPLANE_WIRE_H
-#define DATAPLANE_WIRE_H
+#ifndef DATAPLANE_NET_FRAMING_H
+#define DATAPLANE_NET_FRAMING_H
 
 #include <sys/uio.h>
 

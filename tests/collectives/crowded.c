@@ -25,7 +25,7 @@ static void await_activity(const struct rank *self, uint64_t started, uint64_t f
     gda_activity seen;
 
     do {
-        ranks_nap(100);
+        ranks_sleep(100);
         MUST(gda_comm_status(self->comm));
         seen = rig_activity(self->comm);
     } while (seen.started < started || seen.finished < finished);
@@ -55,11 +55,11 @@ static void under_a_hazard(struct rank *self)
     }
     *release = hazard != FULL_GPU;
     MUST(workload_fill(self->comm, &work));
-    ranks_meet();
+    ranks_barrier();
     MUST(rig_launch(self, &work));
     CUDA(cudaEventRecord(behind, self->stream));
     await_activity(self, 1, 0);
-    ranks_meet();
+    ranks_barrier();
 
     bool freeing =
         hazard == THREAD_IN_FREE && CHECK(pthread_create(&thread, NULL, free_memory, spare) == 0);
@@ -70,7 +70,7 @@ static void under_a_hazard(struct rank *self)
         CHECK(filler_launch(1, release, others[i]));
     }
     await_activity(self, 1, 1);
-    ranks_meet();
+    ranks_barrier();
     __atomic_store_n(release, 1, __ATOMIC_RELAXED);
     if (freeing)
         pthread_join(thread, NULL);
@@ -107,15 +107,15 @@ static void in_rows_and_columns(struct rank *self)
         MUST(workload_fill(part->comm, &works[i]));
     }
     rig_own_stream(&parts[1]);
-    ranks_meet();
+    ranks_barrier();
     for (int round = 0; round < 10; round++) {
         int first = (self->rank / 2 + round) % 2;
         MUST(rig_launch(&parts[first], &works[first]));
-        ranks_meet();
+        ranks_barrier();
         MUST(rig_launch(&parts[!first], &works[!first]));
         for (int i = 0; i < 2; i++)
             MUST(gda_comm_sync(parts[i].comm, parts[i].stream));
-        ranks_meet();
+        ranks_barrier();
     }
     for (int i = 0; i < 2; i++)
         rig_check(&parts[i], &works[i]);

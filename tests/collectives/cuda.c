@@ -106,7 +106,7 @@ static void refill(struct rank *self, struct workload calls[CALLS])
         calls[i].seed += (uint64_t)i + 1;
         MUST(workload_fill(self->comm, &calls[i]));
     }
-    ranks_meet();
+    ranks_barrier();
 }
 
 /* The two calls are on branches that only the library puts in order. */
@@ -148,7 +148,7 @@ static void mix_streams_and_graphs(struct rank *self)
         for (int i = 0; i < CALLS; i++)
             rig_check(&third, &calls[i]);
     }
-    ranks_meet();
+    ranks_barrier();
     CUDA(cudaGraphExecDestroy(graph));
     CUDA(cudaStreamDestroy(other.stream));
     CUDA(cudaStreamDestroy(third.stream));

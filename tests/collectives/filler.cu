@@ -1,3 +1,4 @@
+/* The kernel of filler.h. */
 #include "tests/collectives/filler.h"
 
 static __global__ void fill(const volatile int *release)

@@ -1,3 +1,4 @@
+/* The kernel of in_kernel.h, for every target. */
 #include "tests/collectives/in_kernel.h"
 
 #include <gdactl/pipes.h>

@@ -106,16 +106,16 @@ static void run_sequence(struct rank *self)
         }
         /* A GPU's copies can wait for kernels, which would be waiting for this rank. */
         if (on_gpu)
-            ranks_meet();
+            ranks_barrier();
         for (size_t i = 0; i < BATCH; i++) {
             uint64_t delay = reference_random(works[i].seed, (uint64_t)self->rank, 10) % 2048;
             if (delay < 256)
-                ranks_nap((unsigned)delay);
+                ranks_sleep((unsigned)delay);
             MUST(rig_launch(self, &works[i]));
         }
         MUST(gda_comm_sync(self->comm, self->stream));
         if (on_gpu)
-            ranks_meet();
+            ranks_barrier();
         for (size_t i = 0; i < BATCH; i++) {
             rig_check(self, &works[i]);
             CHECK(rig_is_painted(self, guards[i][0], GUARD) &&

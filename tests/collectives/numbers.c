@@ -69,7 +69,7 @@ static void specials(struct rank *self)
 
     for (int type = 0; type < REFERENCE_TYPES; type++) {
         size_t size = reference_size((gda_type)type);
-        /* The CPU's inner loops meet all of these in a test of their own. */
+        /* The CPU's inner loops get all of these in a test of their own. */
         uint64_t total = on_gpu && size <= 2 ? SPECIALS : 2048,
                  count = total / (uint64_t)self->size;
         uint64_t packets = stage_packet_bytes(self) / size;
@@ -107,7 +107,7 @@ static void short_sums_have_the_same_bits(void)
     rig_run((struct rig){2, short_sums, .lanes = 9});
 }
 
-/* These are folded on one level, as by one team. */
+/* These are reduced on one level, as by one team. */
 static void zeros_subnormals_infinities_and_nans(void)
 {
     for (int size = 1; size <= 3; size++)

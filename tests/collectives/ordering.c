@@ -29,11 +29,11 @@ static void reuse_the_buffers(struct rank *self)
                                      .recv = stock + (2 * i + 1) * whole};
         MUST(workload_fill(self->comm, &works[i]));
     }
-    ranks_meet();
+    ranks_barrier();
     for (uint64_t i = 0; i < CALLS; i++) {
         struct workload work = works[i];
         if (reference_random(i, (uint64_t)self->rank, 0) % 4 == 0)
-            ranks_nap(1000);
+            ranks_sleep(1000);
         work.send = used;
         work.recv = used + whole;
         MUST(backend->stream_copy(used, works[i].send, 2 * whole, self->stream));
@@ -56,19 +56,19 @@ static void every_block_waits_for_a_late_rank(void)
 }
 
 /* In memory that forked ranks share too. */
-static uint64_t *board;
+static uint64_t *rounds_done;
 
-/* Each rank counts on a board that the others read, but only between barriers. */
+/* Each rank has a counter that the others read, but only between barriers. */
 static void count_between_barriers(struct rank *self)
 {
     for (uint64_t round = 1; round <= 20; round++) {
         if (round % (uint64_t)self->size == (uint64_t)self->rank)
-            ranks_nap(500);
-        board[self->rank] = round;
+            ranks_sleep(500);
+        rounds_done[self->rank] = round;
         MUST(gda_comm_barrier(self->comm, self->stream));
         MUST(gda_comm_sync(self->comm, self->stream));
         for (int rank = 0; rank < self->size; rank++)
-            CHECK(board[rank] == round);
+            CHECK(rounds_done[rank] == round);
         MUST(gda_comm_barrier(self->comm, self->stream));
         MUST(gda_comm_sync(self->comm, self->stream));
     }
@@ -76,10 +76,10 @@ static void count_between_barriers(struct rank *self)
 
 static void no_rank_leaves_a_barrier_before_all_have_come(void)
 {
-    board = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CU_ASSERT_FATAL(board != MAP_FAILED);
+    rounds_done = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CU_ASSERT_FATAL(rounds_done != MAP_FAILED);
     rig_run((struct rig){5, count_between_barriers, .team_size = 2});
-    munmap(board, 4096);
+    munmap(rounds_done, 4096);
 }
 
 static void many_small_calls(struct rank *self)
@@ -106,7 +106,7 @@ static void many_small_calls(struct rank *self)
     CHECK(right);
 }
 
-static void a_quick_rank_does_not_overrun_a_mailbox(void)
+static void a_quick_rank_does_not_overrun_an_ll_buffer(void)
 {
     rig_run((struct rig){2, .body = many_small_calls});
     rig_run((struct rig){5, many_small_calls, .team_size = 3});
@@ -123,16 +123,16 @@ static void wrap_the_flags(struct rank *self)
     uint64_t *packet = boxes + GDA_MAILBOX(2, 0, 0, 1) * common->box_words + 4;
 
     stage_scatter(self, &full);
-    ranks_meet();
+    ranks_barrier();
     ranks_copy(self, &stale, packet, sizeof stale);
     CHECK(stale != 0);
     ranks_copy(self, boxes - GDA_LINE, &before, sizeof before);
-    ranks_meet();
+    ranks_barrier();
     tiny.count = 2;
     stage_scatter(self, &tiny);
     ranks_copy(self, &stale, packet, sizeof stale);
     CHECK(stale == 0);
-    ranks_meet();
+    ranks_barrier();
     for (full.seed = 2; full.seed < 5; full.seed++)
         stage_scatter(self, &full);
 }
@@ -180,7 +180,7 @@ static void disagree(struct rank *self)
 
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1)
         work = (struct workload){dispute->site,
                                  dispute->type,
@@ -220,7 +220,7 @@ static void come_too_late(struct rank *self)
             CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT,
                         "all_reduce: rank 0 gave up waiting for rank 1");
         }
-        ranks_meet();
+        ranks_barrier();
     }
 }
 
@@ -237,7 +237,7 @@ static void await_the_stuck_call(const gda_comm *comm)
     gda_activity seen;
 
     while (!(seen = rig_activity(comm)).call)
-        ranks_nap(100);
+        ranks_sleep(100);
     CHECK(strcmp(seen.call, "all_gather") == 0 && seen.started == 2 && seen.finished == 1);
 }
 
@@ -262,7 +262,7 @@ static void another_thread_sees_which_call_is_stuck(void)
 
 static void *abort_soon(void *comm)
 {
-    ranks_nap(20000);
+    ranks_sleep(20000);
     gda_comm_abort(comm, NULL);
     return NULL;
 }
@@ -280,7 +280,7 @@ static void abort_from_another_thread(struct rank *self)
         CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_ABORTED, "rank 0 aborted");
         pthread_join(thread, NULL);
     }
-    ranks_meet();
+    ranks_barrier();
     call.send = stage_window(&second, 64);
     stage_scatter(&second, &call);
     MUST(gda_comm_destroy(second.comm));
@@ -335,7 +335,7 @@ static void refusals(struct rank *self)
     MUST(gda_broadcast(self->rank ? NULL : base, out, 4096, GDA_INT8, 0, comm, self->stream));
     MUST(gda_reduce(base, self->rank ? NULL : out, 4096, GDA_INT8, GDA_SUM, 0, comm, self->stream));
     MUST(gda_comm_sync(comm, self->stream));
-    ranks_meet();
+    ranks_barrier();
     stage_scatter(self, &(struct scatter){GDA_INT8, GDA_SUM, 2048, 1, base, out});
 }
 
@@ -350,7 +350,7 @@ int main(int argc, char **argv)
         TEST(buffers_may_be_used_again_as_soon_as_the_call_ends),
         TEST(no_rank_leaves_a_barrier_before_all_have_come),
         TEST(every_block_waits_for_a_late_rank),
-        TEST(a_quick_rank_does_not_overrun_a_mailbox),
+        TEST(a_quick_rank_does_not_overrun_an_ll_buffer),
         TEST(stale_packets_are_wiped_before_their_flag_returns),
         TEST(ranks_that_disagree_all_get_an_error),
         TEST(an_absent_rank_is_named_and_fails_too),

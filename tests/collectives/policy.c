@@ -26,12 +26,12 @@ static void the_ladder_rises_with_size(void)
     CU_ASSERT_EQUAL(gda_policy_small(&limits, 1 << 20).units, 0);
 }
 
-static void the_cpu_runs_one_block_unless_pinned(void)
+static void the_cpu_runs_one_block_unless_fixed(void)
 {
-    struct gda_limits plain = one_team(false, 8, 0), pinned = one_team(false, 8, 3);
+    struct gda_limits plain = one_team(false, 8, 0), fixed = one_team(false, 8, 3);
 
     CU_ASSERT_EQUAL(gda_policy_large(&plain, 1 << 30, plain.chunk).blocks, 1);
-    CU_ASSERT_EQUAL(gda_policy_large(&pinned, 1 << 30, plain.chunk).blocks, 3);
+    CU_ASSERT_EQUAL(gda_policy_large(&fixed, 1 << 30, plain.chunk).blocks, 3);
 }
 
 static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsigned fixed_blocks)
@@ -62,7 +62,7 @@ static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsig
     CU_ASSERT(holds);
 }
 
-static void every_grid_fits_the_barriers_the_mailboxes_and_half_the_gpu(void)
+static void every_grid_fits_the_barriers_the_ll_buffers_and_half_the_gpu(void)
 {
     static const unsigned capacities[] = {1, 7, 108, 132, 608}, pins[] = {0, 1, 5, 48, 128};
 
@@ -112,8 +112,8 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(the_ladder_rises_with_size),
-        TEST(the_cpu_runs_one_block_unless_pinned),
-        TEST(every_grid_fits_the_barriers_the_mailboxes_and_half_the_gpu),
+        TEST(the_cpu_runs_one_block_unless_fixed),
+        TEST(every_grid_fits_the_barriers_the_ll_buffers_and_half_the_gpu),
         TEST(staging_is_bounded_whatever_the_ranks),
     };
     return SUITE_RUN(argc, argv, tests);

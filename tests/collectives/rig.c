@@ -1,3 +1,4 @@
+/* Runs collectives on a chosen path, and makes one host look like several. */
 #include "tests/collectives/rig.h"
 
 #include <stdio.h>
@@ -24,7 +25,7 @@ void rig_choose(int *argc, char ***argv)
 static struct rig current;
 static _Thread_local const struct rank *outer;
 
-/* Makes the cards of other hosts' ranks name a process and a socket that are not there. */
+/* Makes the peer info of other hosts' ranks name a process and a socket that are not there. */
 static gda_status gather_across_hosts(void *context, const void *mine, void *all, size_t bytes,
                                       uint64_t timeout)
 {
@@ -59,9 +60,9 @@ static void run_across_hosts(struct rank *self)
     MUST(gda_comm_create(&options, &inner.comm));
     CHECK(inner.comm->boot.team_of[0] != inner.comm->boot.team_of[1] &&
           inner.comm->boot.team_of[0] == inner.comm->boot.team_of[current.hosts]);
-    ranks_meet();
+    ranks_barrier();
     current.body(&inner);
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_comm_destroy(inner.comm));
 }
 
@@ -93,9 +94,9 @@ struct rig_memory rig_memory(struct rank *self, size_t bytes)
 
 void rig_free(struct rank *self, const struct rig_memory *memory)
 {
-    ranks_meet();
+    ranks_barrier();
     self->comm->device.backend->free(&memory->block);
-    ranks_meet();
+    ranks_barrier();
 }
 
 void rig_shrink(struct rank *self)
@@ -154,12 +155,12 @@ struct watcher {
     const gda_comm *comm;
 };
 
-static void *watch_then_meet(void *argument)
+static void *watch_then_barrier(void *argument)
 {
     const struct watcher *watcher = argument;
 
     watcher->watch(watcher->comm);
-    ranks_meet();
+    ranks_barrier();
     return NULL;
 }
 
@@ -168,10 +169,10 @@ void rig_watch(struct rank *self, const struct workload *work, void (*watch)(con
     struct watcher watcher = {watch, self->comm};
     pthread_t thread;
     bool watched =
-        self->rank == 0 && CHECK(pthread_create(&thread, NULL, watch_then_meet, &watcher) == 0);
+        self->rank == 0 && CHECK(pthread_create(&thread, NULL, watch_then_barrier, &watcher) == 0);
 
     if (!watched)
-        ranks_meet();
+        ranks_barrier();
     MUST(rig_launch(self, work));
     MUST(gda_comm_sync(self->comm, self->stream));
     if (watched)

@@ -18,10 +18,10 @@ static struct usage usage_now(void)
 {
     struct rusage usage;
 
-    ranks_meet();
+    ranks_barrier();
     getrusage(RUSAGE_SELF, &usage);
     struct usage now = {mallinfo2().uordblks, usage.ru_maxrss};
-    ranks_meet();
+    ranks_barrier();
     return now;
 }
 
@@ -48,7 +48,7 @@ static void soak(struct rank *self)
                                          (uint64_t *)(own + 512)};
             MUST(workload_fill(self->comm, &works[i]));
         }
-        ranks_meet();
+        ranks_barrier();
         gda_status status = GDA_OK;
         for (int call = 0; call < CALLS / 10 && status == GDA_OK; call++)
             status = workload_launch(self->comm, &works[call % KINDS], GDA_SUM, self->stream);

@@ -64,8 +64,8 @@ static void traffic_is_spread_over_channels_and_does_not_grow_with_a_team(void)
         rig_run((struct rig){2 * (int)members, between_two_teams, CHANNELS, .team_size = members});
 }
 
-/* The puts are long, and go to a rank and on a channel that no letter of the barrier takes. */
-static void put_then_meet(struct rank *self)
+/* The puts are long, and go to a rank and on a channel that no chunk of the barrier takes. */
+static void put_then_barrier(struct rank *self)
 {
     const uint64_t bytes = 8 * BYTES;
     gda_window *window = NULL;
@@ -80,7 +80,7 @@ static void put_then_meet(struct rank *self)
         MUST(gda_comm_barrier(self->comm, NULL));
         ranks_copy(self, &seen, base + 2 * bytes - 8, sizeof seen);
         CHECK(seen == (self->rank == 3 ? round : 0));
-        ranks_meet();
+        ranks_barrier();
     }
 }
 
@@ -90,7 +90,7 @@ static void a_barrier_covers_puts_to_other_teams(void)
 
     /* On host memory the host's puts are a kernel's. */
     on_gpu = false;
-    rig_run((struct rig){4, put_then_meet, .channels = 2, .team_size = 2});
+    rig_run((struct rig){4, put_then_barrier, .channels = 2, .team_size = 2});
     on_gpu = chosen;
 }
 
@@ -106,12 +106,12 @@ static uint64_t at_first;
 
 static void await_more_than_a_signal(const gda_comm *comm)
 {
-    for (int naps = 0; naps < 20000 && sent_to_rank_1(comm) == at_first; naps++)
-        ranks_nap(1000);
+    for (int sleeps = 0; sleeps < 20000 && sent_to_rank_1(comm) == at_first; sleeps++)
+        ranks_sleep(1000);
     CHECK(sent_to_rank_1(comm) > at_first);
 }
 
-/* A peer in another collective would take a bare signal for a letter's, and read as that landed. */
+/* A peer in another collective would take a bare signal for a chunk's, and read that too early. */
 static void open_alone(struct rank *self)
 {
     if (self->rank == 0)
@@ -119,7 +119,7 @@ static void open_alone(struct rank *self)
     rig_watch(self, &(struct workload){.site = GDA_IN_BARRIER}, await_more_than_a_signal);
 }
 
-static void a_barrier_opens_with_a_letter(void)
+static void a_barrier_opens_with_a_signature(void)
 {
     rig_run((struct rig){2, .body = open_alone});
 }
@@ -141,7 +141,7 @@ static void in_parts(struct rank *self)
         rig_try(self, &(struct workload){GDA_IN_ALL_REDUCE, GDA_INT32, .count = count, .send = data,
                                          .recv = data});
     }
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_comm_destroy(part.comm));
 }
 
@@ -201,7 +201,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
         TEST(a_barrier_covers_puts_to_other_teams),
-        TEST(a_barrier_opens_with_a_letter),
+        TEST(a_barrier_opens_with_a_signature),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

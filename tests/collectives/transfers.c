@@ -60,7 +60,7 @@ static void shuffled_group(struct rank *self)
             lane % 2 ? receiving(self, data, bytes_of(peer, self->rank, nths[i]), peer)
                      : sending(self, data, bytes_of(self->rank, peer, nths[i]), peer, nths[i]);
     }
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_send_recv(transfers, count, NULL, self->comm, self->stream));
     for (size_t i = 0; i < count; i++)
         if (transfers[i].receive)
@@ -83,7 +83,7 @@ static void long_list_against_single_calls(struct rank *self)
         transfers[i] = sending(self, data + 16 * i, 8, !self->rank, i);
         receives[i] = receiving(self, data + 16 * (EACH_WAY + i), 8, !self->rank);
     }
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0)
         MUST(gda_send_recv(transfers, COUNT_OF(transfers), NULL, self->comm, self->stream));
     for (size_t i = 0; self->rank == 1 && i < COUNT_OF(transfers); i++)
@@ -101,7 +101,7 @@ static void group_against_a_chain(struct rank *self)
 
     for (int peer = 1; peer <= last; peer++)
         receives[peer - 1] = receiving(self, data + 64 * peer, 50, peer);
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         MUST(gda_send_recv(receives, (size_t)last, NULL, self->comm, self->stream));
         for (int i = 0; i < last; i++)
@@ -128,7 +128,7 @@ static void a_group_cannot_deadlock_on_its_order(void)
 {
     shuffle(2, 375000, (struct rig){3, .channels = 3, .team_size = 2});
     rig_run((struct rig){2, long_list_against_single_calls, .lanes = 2});
-    /* More than a kernel's arguments hold, and more pipes than its desk does. */
+    /* More than a kernel's arguments hold, and more pipes than its shared memory does. */
     shuffle(21, 3400, (struct rig){5, .team_size = 3});
     shuffle(1, 9000, (struct rig){GDA_DESK_STRANDS / 2 + 1, .lanes = 2, .team_size = 9});
 }
@@ -153,7 +153,7 @@ static bool passes_through_staging(struct rank *self, char *data, size_t bytes, 
     MUST(gda_comm_pipes(self->comm, &pipes));
     char *ring = (char *)pipes.comm.control + pipes.near_at + GDA_PIPE_HEAD;
     rig_paint(self, ring, pipes.near_bytes);
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_send_recv(&transfer, 1, NULL, self->comm, self->stream));
     if (self->rank)
         check_received(self, transfer, seed);
@@ -161,7 +161,7 @@ static bool passes_through_staging(struct rank *self, char *data, size_t bytes, 
     return !rig_is_painted(self, ring, pipes.near_bytes);
 }
 
-static void lend_or_stage(struct rank *self)
+static void read_or_stage(struct rank *self)
 {
     const size_t most = 2 * GDA_LENT_PIECE + 77;
     struct rig_memory memory = rig_memory(self, most + 16);
@@ -177,7 +177,7 @@ static void lend_or_stage(struct rank *self)
 
 static void a_send_from_a_window_is_read_where_it_lies(void)
 {
-    rig_run((struct rig){2, lend_or_stage, .blocks = 1, .team_size = 2});
+    rig_run((struct rig){2, read_or_stage, .blocks = 1, .team_size = 2});
 }
 
 static void run_as_given(struct rank *self, const struct in_kernel *args, unsigned blocks,
@@ -208,7 +208,7 @@ static void run_in_kernel(struct rank *self, struct in_kernel *args, unsigned bl
 static void load_kernel(struct rank *self, struct in_kernel args)
 {
     run_as_given(self, &args, 1, GDA_ERR_LAYOUT);
-    ranks_meet();
+    ranks_barrier();
 }
 
 /* Rank 0 uses the host's call, at times from a window, and the others a kernel of their own. */
@@ -234,7 +234,7 @@ static void around_a_ring(struct rank *self)
         char *source = i % 2 ? memory.window + 1024 : memory.ordinary;
         args.transfers[first] = sending(self, source + i, bytes, next, i);
         args.transfers[!first] = receiving(self, memory.ordinary + 750000, bytes, before);
-        ranks_meet();
+        ranks_barrier();
         if (self->rank == 0)
             MUST(gda_send_recv(args.transfers, 2, &args.options, self->comm, self->stream));
         else
@@ -292,7 +292,7 @@ static void wait_in_vain(struct rank *self)
     if (self->rank == 0)
         gda_send_recv(&transfer, 1, &options, self->comm, self->stream);
     gda_comm_sync(self->comm, self->stream);
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1)
         gda_send(transfer.data, 8, GDA_INT8, 0, self->comm, self->stream);
     CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT,
@@ -309,8 +309,8 @@ static void come_one_by_one(struct rank *self)
     for (int i = 0; i < 3; i++)
         transfers[i] =
             (gda_transfer){data + 8 * i, 8, GDA_INT8, self->rank ? 0 : i + 1, !self->rank};
-    ranks_meet();
-    ranks_nap(700000U * (unsigned)self->rank);
+    ranks_barrier();
+    ranks_sleep(700000U * (unsigned)self->rank);
     MUST(gda_send_recv(transfers, self->rank ? 1 : 3, &options, self->comm, self->stream));
     CHECK(gda_comm_sync(self->comm, self->stream) == GDA_OK);
 }
@@ -327,7 +327,7 @@ static void await_the_stuck_transfer(const gda_comm *comm)
     gda_activity seen;
 
     while (!(seen = rig_activity(comm)).call)
-        ranks_nap(100);
+        ranks_sleep(100);
     CHECK(strcmp(seen.call, "send") == 0 || strcmp(seen.call, "recv") == 0);
 }
 
@@ -359,7 +359,7 @@ static void share_a_source(struct rank *self)
     };
 
     rig_paint(self, data, 64);
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_send_recv(all, self->rank ? 4 : 6, NULL, self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
     CHECK(rig_is_painted(self, data, 192));

@@ -89,7 +89,7 @@ static void fill(struct exchange *it, uint64_t seed)
     ranks_copy(it->self, it->send, data, ROOM);
     ranks_copy(it->self, it->arrays, &it->own, sizeof it->own);
     rig_paint(it->self, it->recv, ROOM);
-    ranks_meet();
+    ranks_barrier();
 }
 
 static gda_status launch(const struct exchange *it)
@@ -140,7 +140,7 @@ static void every_skew(struct rank *self)
             MUST(graph ? backend->graph_launch(graph, self->stream) : launch(&it));
             check(&it, seed);
         }
-        ranks_meet();
+        ranks_barrier();
         if (graph)
             backend->graph_free(graph);
         rig_free(self, &it.memory);

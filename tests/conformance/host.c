@@ -37,7 +37,7 @@ static void send_to_next(gda_host_channel next, unsigned way, gda_host_place to,
     if (way == 0) {
         MUST(gda_host_put_signal(next, to, from, bytes, one, &(gda_call){0, &request}));
         while ((status = gda_host_request_test(next, &request)) == GDA_PENDING)
-            ranks_nap(20);
+            ranks_sleep(20);
         MUST(status);
     } else if (way == 1) {
         MUST(gda_host_put(next, to, from, bytes, &(gda_call){GDA_DEFER, &request}));
@@ -99,7 +99,7 @@ static void leave_to_the_engine(struct rank *self)
     gda_host_channel other = channel_to(self, 1, 0);
 
     conformance_fill(window, 0, 2048, 1 + self->rank);
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         MUST(gda_host_get(other, (gda_host_place){window, 2048}, (gda_host_place){window, 0}, 2048,
                           NULL));
@@ -108,7 +108,7 @@ static void leave_to_the_engine(struct rank *self)
         MUST(gda_host_put(other, (gda_host_place){window, 2048}, (gda_host_place){window, 0}, 2048,
                           NULL));
     }
-    /* Freeing another window lets all that is on its way land. */
+    /* Freeing another window waits for all that is in flight. */
     MUST(gda_window_free(conformance_window(self->comm, 0, 0)));
     CHECK(conformance_holds(window, 2048, 2048, 2 - self->rank));
 }
@@ -123,7 +123,7 @@ static void warm_up(struct rank *self)
 {
     MUST(gda_host_signal(channel_to(self, 0, 0), (gda_increment){CREDIT, 0}, NULL));
     MUST(gda_host_flush(channel_to(self, 0, 0)));
-    ranks_meet();
+    ranks_barrier();
 }
 
 struct streamer {
@@ -154,7 +154,7 @@ static void free_beside_a_stream(struct rank *self)
     warm_up(self);
     if (pthread_create(&thread, NULL, stream, &streamer) != 0)
         abort();
-    ranks_nap(2000);
+    ranks_sleep(2000);
     CHECK(gda_window_free(other) == GDA_OK);
     __atomic_store_n(&streamer.stop, 1, __ATOMIC_RELAXED);
     pthread_join(thread, NULL);
@@ -246,7 +246,7 @@ static void refuse(struct rank *self)
     gda_increment one = {DATA, 1};
 
     conformance_fill(window, 0, 64, 1 + self->rank);
-    ranks_meet();
+    ranks_barrier();
 #define REFUSED(call, text) CHECK_FAILS(call, GDA_ERR_INVALID, text)
     REFUSED(gda_host_put(next, start, start, 65, NULL),
             "65 bytes at offset 0 are not within rank 0's 64");

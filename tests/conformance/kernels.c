@@ -29,11 +29,11 @@ static struct scenario_args set_up_in(struct rank *self, gda_comm *comm, gda_win
     MUST(gda_comm_handle(comm, &args.comm));
     MUST(gda_window_handle(window, &args.window));
     MUST(gda_window_handle(conformance_window(comm, 64 * (size_t)self->rank, 0), &args.plain));
-    args.verdict = gda_window_base(conformance_window(self->comm, sizeof *args.verdict, 0));
+    args.result = gda_window_base(conformance_window(self->comm, sizeof *args.result, 0));
     /* The kernel is loaded before any rank's spins. */
     launch(self, &args);
     MUST(gda_comm_sync(comm, self->stream));
-    ranks_meet();
+    ranks_barrier();
     args.scenario = scenario;
     return args;
 }
@@ -45,13 +45,13 @@ static struct scenario_args set_up(struct rank *self, gda_comm *comm)
 
 static void judge(struct rank *self, const struct scenario_args *args)
 {
-    struct verdict verdict;
+    struct scenario_result result;
 
     CHECK((gda_comm_sync(self->comm, self->stream) != GDA_OK) == self->world->fails);
-    ranks_copy(self, &verdict, args->verdict, sizeof verdict);
-    if (verdict.failed_line)
-        gda_fail(GDA_OK, "scenarios.c:%d, grouping %d", (int)verdict.failed_line, grouping);
-    CHECK(verdict.checks > 0 && verdict.failed_line == 0);
+    ranks_copy(self, &result, args->result, sizeof result);
+    if (result.failed_line)
+        gda_fail(GDA_OK, "scenarios.c:%d, grouping %d", (int)result.failed_line, grouping);
+    CHECK(result.checks > 0 && result.failed_line == 0);
 }
 
 static void play(struct rank *self, const struct scenario_args *args)
@@ -63,16 +63,16 @@ static void play(struct rank *self, const struct scenario_args *args)
 /* The second launch finds the counts that the first one left in device memory. */
 static void play_twice(struct rank *self)
 {
-    bool detours =
+    bool has_fallback =
         self->comm->boot.options.paths & (GDA_PATH_TCP | GDA_PATH_VERBS | GDA_PATH_DIRECT) &&
         !(self->comm->boot.options.paths & GDA_PATH_COPY);
     gda_window_options options = {sizeof options, NULL, SCENARIO_BYTES, 0};
     gda_window *window = NULL;
 
-    if (memory == FROM_MALLOC && (detours || !as_processes))
+    if (memory == FROM_MALLOC && (has_fallback || !as_processes))
         options.base = calloc(1, SCENARIO_BYTES);
     /* A GPU's kernels cannot add into host memory, so that takes an engine. */
-    if (memory != ALLOCATED && (!on_gpu || detours || scenario != SCENARIO_ACCUMULATE))
+    if (memory != ALLOCATED && (!on_gpu || has_fallback || scenario != SCENARIO_ACCUMULATE))
         options.flags = GDA_WINDOW_HOST;
     if (scenario == SCENARIO_ACCUMULATE)
         options.flags |= GDA_WINDOW_ACCUMULATE;
@@ -84,7 +84,7 @@ static void play_twice(struct rank *self)
     for (struct scenario_args args = set_up_in(self, self->comm, window); args.launch < 2;
          args.launch++) {
         play(self, &args);
-        ranks_meet();
+        ranks_barrier();
     }
     MUST(gda_window_free(window));
     free(options.base);
@@ -127,7 +127,7 @@ static void no_accumulate_is_lost(void)
     run_by(BY_BLOCK, SCENARIO_ACCUMULATE, (struct world){3, .body = play_twice});
 }
 
-/* Between processes, malloc's memory is reached by a detour, and signals wait for that. */
+/* Between processes, malloc's memory takes the proxy fallback, and signals wait for that. */
 static void any_host_memory_will_do(void)
 {
     for (memory = on_gpu ? PINNED : FROM_MALLOC; memory <= FROM_MALLOC; memory++) {
@@ -171,7 +171,7 @@ static void refuse(struct rank *self)
 
     MUST(gda_window_handle(conformance_window(other, 4096, 0), &args.foreign));
     conformance_fill(window, 0, SCENARIO_BYTES, 1 + self->rank);
-    ranks_meet();
+    ranks_barrier();
     play(self, &args);
     CHECK(conformance_holds(window, 0, SCENARIO_BYTES, 1 + self->rank));
     MUST(gda_comm_destroy(other));
@@ -205,7 +205,7 @@ static void abort_on_the_last(struct rank *self)
     if (self->rank + 1 < self->size) {
         play(self, &args);
     } else {
-        ranks_nap(20000);
+        ranks_sleep(20000);
         gda_comm_abort(self->comm, "out of coffee");
     }
     CHECK_FAILS(gda_comm_status(self->comm), GDA_ERR_ABORTED,
@@ -227,8 +227,8 @@ static void wait_alone(struct rank *self)
         CHECK_FAILS(gda_comm_status(self->comm), GDA_ERR_TIMEOUT,
                     "barrier: rank 0 gave up waiting for rank 1");
     }
-    ranks_meet();
-    /* The absent rank is told too, and does not sail through on rank 0's arrival. */
+    ranks_barrier();
+    /* The absent rank is told too, and does not pass the barrier on rank 0's arrival. */
     if (self->rank == 1) {
         CHECK(gda_comm_path(self->comm, 0) != GDA_PATH_MAPPED ||
               gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
@@ -262,20 +262,20 @@ static void add_to_a_hog(struct rank *self)
         printf("(the GPU is not filled, since the writers need it on this path) ");
     MUST(gda_host_signal(root, (gda_increment){0, 0}, NULL));
     MUST(gda_host_flush(root));
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         args.blocks = 8 * (unsigned)gpu.processors;
         play(self, &args);
         return;
     }
-    ranks_nap(30000);
+    ranks_sleep(30000);
     MUST(gda_host_accumulate(root, word, INT64_MAX, NULL));
     MUST(gda_host_accumulate(root, word, INT64_MAX, NULL));
     MUST(gda_host_accumulate(root, word, -1, NULL));
     MUST(gda_host_signal(root, (gda_increment){0, 1}, NULL));
 }
 
-static void accumulates_land_while_the_targets_kernel_spins(void)
+static void accumulates_arrive_while_the_targets_kernel_spins(void)
 {
     run_by(BY_BLOCK, SCENARIO_HOG, (struct world){8, .body = add_to_a_hog});
 }
@@ -290,11 +290,11 @@ static void free_during_a_wait(struct rank *self)
 
     conformance_fill(start.window, 0, 64, self->rank);
     MUST(self->comm->device.backend->alloc(1 << 20, &block));
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         launch(self, &args);
     } else {
-        ranks_nap(30000);
+        ranks_sleep(30000);
         MUST(gda_host_put_signal(other, start, start, 64, (gda_increment){0, 1}, NULL));
         MUST(gda_host_flush(other));
     }
@@ -316,7 +316,7 @@ const struct test kernel_tests[] = {
     TEST(a_fence_holds_back_every_later_put),
     TEST(a_full_queue_drops_nothing),
     TEST(no_accumulate_is_lost),
-    TEST(accumulates_land_while_the_targets_kernel_spins),
+    TEST(accumulates_arrive_while_the_targets_kernel_spins),
     TEST(any_host_memory_will_do),
     TEST(packets_carry_any_length),
     TEST(a_barrier_shows_what_came_before),

@@ -1,3 +1,4 @@
+/* The conformance suite's program, and the helpers that its tests share. */
 #include "tests/conformance/conformance.h"
 
 #include <stdio.h>

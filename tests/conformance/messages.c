@@ -5,7 +5,7 @@
 #define PAGES 40
 #define FLOOD 3000
 
-struct inbox {
+struct received {
     gda_window *window;
     int handled, from[3];
 };
@@ -21,43 +21,43 @@ static void send_numbered(gda_host_channel channel, int number)
 
 static void take_numbered(void *context, gda_host_channel from, const void *data, size_t bytes)
 {
-    struct inbox *inbox = context;
-    int number = inbox->from[from.peer]++;
+    struct received *received = context;
+    int number = received->from[from.peer]++;
 
-    inbox->handled++;
+    received->handled++;
     CHECK(bytes == (size_t)number % GDA_MAX_MESSAGE + 1);
     CHECK(((const unsigned char *)data)[bytes - 1] == (unsigned char)number);
-    if (inbox->window) {
+    if (received->window) {
         CHECK(from.index == from.comm->boot.channels - 1);
-        CHECK(
-            conformance_holds(inbox->window, (uint64_t)(PAGES + number) * PAGE, PAGE, 1 + number));
+        CHECK(conformance_holds(received->window, (uint64_t)(PAGES + number) * PAGE, PAGE,
+                                1 + number));
     }
 }
 
-static void handle_until(struct rank *self, const struct inbox *inbox, int count)
+static void handle_until(struct rank *self, const struct received *received, int count)
 {
     for (uint64_t end = gda_deadline(self->job.timeout);
-         inbox->handled < count && gda_now() < end;) {
+         received->handled < count && gda_now() < end;) {
         MUST(gda_comm_progress(self->comm));
-        ranks_nap(inbox->handled < count ? 10 : 0);
+        ranks_sleep(received->handled < count ? 10 : 0);
     }
-    CHECK(inbox->handled == count);
+    CHECK(received->handled == count);
 }
 
 static void announce_pages(struct rank *self)
 {
-    struct inbox inbox = {.window = conformance_window(self->comm, 2 * PAGES * PAGE, 0)};
+    struct received received = {.window = conformance_window(self->comm, 2 * PAGES * PAGE, 0)};
     gda_host_channel other = {self->comm, 1 - self->rank, self->comm->boot.channels - 1};
 
-    MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+    MUST(gda_comm_on_message(self->comm, take_numbered, &received));
     for (int page = 0; page < PAGES; page++) {
-        gda_host_place from = {inbox.window, (uint64_t)page * PAGE};
-        conformance_fill(inbox.window, from.offset, PAGE, 1 + page);
-        MUST(gda_host_put(other, (gda_host_place){inbox.window, from.offset + PAGES * PAGE}, from,
-                          PAGE, page % 2 ? &(gda_call){GDA_DEFER, NULL} : NULL));
+        gda_host_place from = {received.window, (uint64_t)page * PAGE};
+        conformance_fill(received.window, from.offset, PAGE, 1 + page);
+        MUST(gda_host_put(other, (gda_host_place){received.window, from.offset + PAGES * PAGE},
+                          from, PAGE, page % 2 ? &(gda_call){GDA_DEFER, NULL} : NULL));
         send_numbered(other, page);
     }
-    handle_until(self, &inbox, PAGES);
+    handle_until(self, &received, PAGES);
 }
 
 static void a_handler_sees_the_puts_before_its_message(void)
@@ -67,13 +67,13 @@ static void a_handler_sees_the_puts_before_its_message(void)
 
 static void flood(struct rank *self)
 {
-    struct inbox inbox = {0};
+    struct received received = {0};
 
-    MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+    MUST(gda_comm_on_message(self->comm, take_numbered, &received));
     for (int number = 0; number < FLOOD; number++)
         for (int peer = 0; peer < self->size; peer++)
             send_numbered((gda_host_channel){self->comm, peer, 0}, number);
-    handle_until(self, &inbox, FLOOD * self->size);
+    handle_until(self, &received, FLOOD * self->size);
 }
 
 static void ranks_that_flood_each_other_lose_nothing(void)
@@ -83,22 +83,22 @@ static void ranks_that_flood_each_other_lose_nothing(void)
 
 static void answer(void *context, gda_host_channel from, const void *data, size_t bytes)
 {
-    struct inbox *inbox = context;
+    struct received *received = context;
 
     CHECK(bytes == 0 && data != NULL);
     CHECK(gda_comm_on_message(from.comm, NULL, NULL) == GDA_ERR_INVALID);
-    if (++inbox->handled < 20 || from.peer == 0)
+    if (++received->handled < 20 || from.peer == 0)
         MUST(gda_host_message(from, NULL, 0));
 }
 
 static void volley(struct rank *self)
 {
-    struct inbox inbox = {0};
+    struct received received = {0};
 
-    MUST(gda_comm_on_message(self->comm, answer, &inbox));
+    MUST(gda_comm_on_message(self->comm, answer, &received));
     if (self->rank == 0)
         MUST(gda_host_message((gda_host_channel){self->comm, 1, 0}, NULL, 0));
-    handle_until(self, &inbox, 20);
+    handle_until(self, &received, 20);
 }
 
 static void a_handler_may_answer(void)
@@ -108,18 +108,18 @@ static void a_handler_may_answer(void)
 
 static void serve_page(void *context, gda_host_channel from, const void *data, size_t bytes)
 {
-    struct inbox *inbox = context;
-    gda_host_place start = {inbox->window, 0};
+    struct received *received = context;
+    gda_host_place start = {received->window, 0};
 
     (void)data, (void)bytes;
-    inbox->handled++;
+    received->handled++;
     MUST(gda_host_put_signal(from, start, start, PAGE, (gda_increment){0, 1}, NULL));
     MUST(gda_host_flush(from));
 }
 
 static void ask_for_pages(struct rank *self)
 {
-    struct inbox inbox = {.window = conformance_window(self->comm, PAGE, 0)};
+    struct received received = {.window = conformance_window(self->comm, PAGE, 0)};
     gda_host_channel other = {self->comm, 1 - self->rank, 0};
 
     if (self->rank == 0) {
@@ -128,9 +128,9 @@ static void ask_for_pages(struct rank *self)
         MUST(gda_host_wait(other, (gda_condition){0, false, 2 * GDA_MESSAGE_SLOTS},
                            GDA_DEFAULT_TIMEOUT));
     } else {
-        ranks_nap(20000);
-        MUST(gda_comm_on_message(self->comm, serve_page, &inbox));
-        handle_until(self, &inbox, 2 * GDA_MESSAGE_SLOTS);
+        ranks_sleep(20000);
+        MUST(gda_comm_on_message(self->comm, serve_page, &received));
+        handle_until(self, &received, 2 * GDA_MESSAGE_SLOTS);
     }
 }
 
@@ -146,7 +146,7 @@ static void hold_one_channel(struct rank *self)
     gda_path path = gda_comm_path(self->comm, held.peer);
     bool holds = path == GDA_PATH_TCP || path == GDA_PATH_COPY;
     int count = GDA_MESSAGE_SLOTS + (holds ? 100 : 0);
-    struct inbox inbox = {0};
+    struct received received = {0};
     gda_request request;
 
     if (self->rank == 0) {
@@ -162,9 +162,9 @@ static void hold_one_channel(struct rank *self)
         MUST(gda_host_request_wait(held, &request, GDA_DEFAULT_TIMEOUT));
     } else {
         MUST(gda_host_wait(open, (gda_condition){0, false, 21}, GDA_DEFAULT_TIMEOUT));
-        MUST(gda_comm_on_message(self->comm, take_numbered, &inbox));
+        MUST(gda_comm_on_message(self->comm, take_numbered, &received));
         MUST(gda_host_wait(held, (gda_condition){0, false, 1}, GDA_DEFAULT_TIMEOUT));
-        handle_until(self, &inbox, count);
+        handle_until(self, &received, count);
     }
 }
 

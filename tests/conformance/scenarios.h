@@ -34,7 +34,7 @@ enum grouping {
 #define SCENARIO_AREA 16384
 #define SCENARIO_BYTES (SCENARIO_MOST_GROUPS * SCENARIO_AREA)
 
-struct verdict {
+struct scenario_result {
     uint64_t checks, failed_line;
 };
 
@@ -45,7 +45,7 @@ struct scenario_args {
     enum grouping grouping;
     unsigned launch; /* how many of this scenario have gone before */
     unsigned blocks; /* of a hog that is to fill a GPU */
-    struct verdict *verdict;
+    struct scenario_result *result;
 };
 
 #ifdef __cplusplus

@@ -183,9 +183,9 @@ static int holdings(void)
 
 static int holdings_at_rest(void)
 {
-    ranks_meet();
+    ranks_barrier();
     int count = holdings();
-    ranks_meet();
+    ranks_barrier();
     return count;
 }
 
@@ -232,7 +232,7 @@ static void fail_each_exchange(struct rank *self)
     for (int call = 0; call < calls; call++) {
         flaky.calls_left = call;
         CHECK(live_once(&options) != GDA_OK);
-        ranks_meet();
+        ranks_barrier();
     }
     CHECK(holdings_at_rest() == before);
 }

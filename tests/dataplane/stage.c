@@ -1,3 +1,4 @@
+/* Second communicators, and a checked reduce-scatter. */
 #include "tests/dataplane/stage.h"
 
 #include "cli/bench/workload.h"

@@ -1,3 +1,4 @@
+/* A stand-in for the GPU and the byte stream under a framer. */
 #include "tests/engine/end.h"
 
 #include <stdlib.h>

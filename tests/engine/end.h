@@ -1,6 +1,6 @@
 /*
- * One end of a wire with no communicator, socket or GPU behind it. Its "GPU" makes each copy as
- * late as it may, and its carrier moves a few bytes at a time.
+ * One end of a framed stream with no communicator, socket or GPU behind it. Its "GPU" makes each
+ * copy as late as it may, and its stream moves a few bytes at a time.
  */
 #ifndef TESTS_END_H
 #define TESTS_END_H

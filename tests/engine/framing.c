@@ -145,7 +145,7 @@ static size_t copies_for_two_puts(bool fenced)
     return copies;
 }
 
-/* The bytes of one copy land in no order. */
+/* The bytes of one copy are written in no order. */
 static void neighbouring_puts_are_one_copy_unless_a_fence_parts_them(void)
 {
     CU_ASSERT_EQUAL(copies_for_two_puts(false), 1);

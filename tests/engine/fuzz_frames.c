@@ -1,4 +1,4 @@
-/* Any bytes into a wire that has a get and a flush to be answered. */
+/* Feeds any bytes to a framer that has a get and a flush outstanding. */
 #include "tests/engine/end.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -28,9 +28,9 @@ static void free_watched(struct rank *self)
     watched = comm;
     for (int shared = 0; shared < 2; shared++) {
         comm->device.shares_runtime = shared;
-        ranks_meet();
+        ranks_barrier();
         MUST(spy_use(comm));
-        ranks_meet();
+        ranks_barrier();
     }
     watched = NULL;
     MUST(gda_comm_destroy(comm));

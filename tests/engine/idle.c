@@ -26,7 +26,7 @@ static void rest_and_ask(struct rank *self)
     MUST(gda_window_alloc(self->comm, 8, &start.window));
     for (int trial = 0; self->rank == 0 && trial < TRIALS; trial++) {
         double before = engine_seconds(self->comm);
-        ranks_nap(1000000);
+        ranks_sleep(1000000);
         double used = engine_seconds(self->comm) - before;
         uint64_t began = gda_now();
         MUST(gda_host_get(other, start, start, 8, NULL));

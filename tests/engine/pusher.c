@@ -1,3 +1,4 @@
+/* The kernel of pusher.h, for every target. */
 #include "tests/engine/pusher.h"
 
 #include <gdactl/device/ring.h>

@@ -133,7 +133,7 @@ static void plant(struct rank *self)
     uint64_t end;
 
     MUST(gda_window_alloc(self->comm, 64, &window));
-    ranks_meet();
+    ranks_barrier();
     /* An opcode of 0 would be written as two slots, which is no matter. */
     struct gda_trigger trigger = planted;
     trigger.to |= GDA_ADDRESS(window ? window->handle.number : 0, 0);
@@ -191,7 +191,7 @@ static void stall_a_fallback(struct rank *self)
     MUST(gda_window_alloc(self->comm, 16, &window));
     if (window)
         window->handle.mapped = false;
-    ranks_meet();
+    ranks_barrier();
     self->comm->rma.host_handle.watch.timeout = self->comm->rma.handle.watch.timeout =
         GDA_SECOND / 50;
     pthread_mutex_lock(&self->comm->engine->lock);
@@ -201,7 +201,7 @@ static void stall_a_fallback(struct rank *self)
     while (status == GDA_OK) /* on a GPU it was only queued */
         status = gda_comm_status(self->comm);
     pthread_mutex_unlock(&self->comm->engine->lock);
-    CHECK_FAILS(status, GDA_ERR_TIMEOUT, "a detour through the engine: rank ");
+    CHECK_FAILS(status, GDA_ERR_TIMEOUT, "a proxy fallback through the engine: rank ");
     CHECK(gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
 }
 

@@ -19,7 +19,7 @@ static void split_in_two(struct rank *self)
     self->comm = NULL;
     if (part)
         MUST(spy_use(part));
-    ranks_meet();
+    ranks_barrier();
     if (color == 1)
         gda_comm_abort(part, NULL);
     MUST(spy_use(same));

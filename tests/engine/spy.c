@@ -1,3 +1,4 @@
+/* Wraps an exchange, so that a test sees each all-gather. */
 #include "tests/engine/spy.h"
 
 static gda_status all_gather(void *context, const void *mine, void *all, size_t bytes,

@@ -19,7 +19,7 @@ static void record_listener(struct spy *spy, const void *all, size_t bytes)
         memcpy(&listener, all, sizeof listener);
 }
 
-/* Rank 0 is listening, and rank 1 has yet to call. Most of its own strangers say nothing at all. */
+/* Rank 0 is listening, and rank 1 has yet to connect. Most of these clients send nothing at all. */
 static void connect_clients(struct spy *spy, const void *all, size_t bytes)
 {
     struct {

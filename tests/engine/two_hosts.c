@@ -26,7 +26,7 @@ static void move_in(struct rank *self)
     CHECK(fd >= 0 && setns(fd, CLONE_NEWNET) == 0 && close(fd) == 0);
     snprintf(text, sizeof text, "ip link add eth0 type veth peer name eth0 netns %d", pids[2]);
     CHECK(self->rank || shell(text));
-    ranks_meet();
+    ranks_barrier();
     snprintf(text, sizeof text,
              "set -e; ip link add docker0 type veth peer name veth1; "
              "ip address add 198.51.100.1/24 dev docker0; ip address add 169.254.0.%d/16 dev eth0; "
@@ -34,7 +34,7 @@ static void move_in(struct rank *self)
              "$name up; done",
              1 + host, addresses ? "" : ":", addresses ? addresses[host] : "");
     CHECK(self->rank % 2 || shell(text));
-    ranks_meet();
+    ranks_barrier();
 }
 
 static void connect_across(struct rank *self)
@@ -67,12 +67,12 @@ static void run(const char *const *given)
     ranks_run((struct world){4, .body = connect_across});
 }
 
-static void hosts_with_one_name_are_told_apart_and_meet_over_ipv4(void)
+static void hosts_with_one_name_are_told_apart_and_connect_over_ipv4(void)
 {
     run((const char *const[]){"192.0.2.1/24", "192.0.2.2/24"});
 }
 
-static void they_meet_over_ipv6_alone(void)
+static void they_connect_over_ipv6_alone(void)
 {
     run((const char *const[]){"2001:db8::1/64 nodad", "2001:db8::2/64 nodad"});
 }
@@ -85,8 +85,8 @@ static void docker0_and_link_local_addresses_are_no_way_across(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(hosts_with_one_name_are_told_apart_and_meet_over_ipv4),
-        TEST(they_meet_over_ipv6_alone),
+        TEST(hosts_with_one_name_are_told_apart_and_connect_over_ipv4),
+        TEST(they_connect_over_ipv6_alone),
         TEST(docker0_and_link_local_addresses_are_no_way_across),
     };
 

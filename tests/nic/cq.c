@@ -23,7 +23,7 @@ struct ibv_cq_ex *nic_cq_create(struct ibv_context *context, struct ibv_cq_init_
                                 unsigned stride)
 {
     static unsigned made;
-    const char *wish = getenv("MLX5_CQE_SIZE");
+    const char *setting = getenv("MLX5_CQE_SIZE");
     bool has_domain = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD;
     struct domain *domain = has_domain ? (struct domain *)attr->parent_domain : NULL;
 
@@ -38,7 +38,7 @@ struct ibv_cq_ex *nic_cq_create(struct ibv_context *context, struct ibv_cq_init_
     struct cq *cq = nic_zeroed(sizeof *cq);
     cq->domain = domain;
     cq->entries = power_of_two(attr->cqe + 1);
-    cq->stride = stride ? stride : (wish && strcmp(wish, "128") == 0 ? 128 : 64);
+    cq->stride = stride ? stride : (setting && strcmp(setting, "128") == 0 ? 128 : 64);
     cq->ignores_overrun = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS &&
                           attr->flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     if (!buffer_alloc(domain, MLX5DV_RES_TYPE_CQ, (size_t)cq->entries * cq->stride, &cq->ring) ||

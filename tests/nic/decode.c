@@ -71,7 +71,7 @@ static int decode(const struct qp *qp, struct request *request)
         control->fm_ce_se & 0x15 || (header > 1 && remote->reserved))
         return MALFORMED("request %u has reserved bits set", (uint16_t)request->index);
     if (fetches(packet->opcode) && qp->raw && (qp->scatters || qp->signals_all))
-        return MALFORMED("a result may land in the completion entry: set "
+        return MALFORMED("a result may arrive in the completion entry: set "
                          "MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE and leave sq_sig_all zero");
     if (fetches(packet->opcode) && !qp->route.reads)
         return MALFORMED("a read or atomic needs a max_rd_atomic above zero");

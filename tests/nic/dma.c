@@ -196,7 +196,7 @@ bool dma_write(struct place to, const void *from, size_t bytes, bool strict)
         memcpy(to.at, from, bytes);
         return true;
     }
-    /* Aligned words never tear, and land in rising order. */
+    /* Aligned words never tear, and arrive in rising order. */
     for (size_t at = 0; at < bytes;) {
         uint64_t word;
 

@@ -100,11 +100,11 @@ void doorbell_watch(struct qp *qp, uint64_t now)
     if ((at->asked == at->rung && record == (uint16_t)at->rung) || doorbell_rang(qp) ||
         LOAD(qp->state) != IBV_QPS_RTS || deaf(qp) || !at->half_rung_since) {
         at->half_rung_since = now;
-    } else if (now - at->half_rung_since > patience_ns() && at->asked > at->rung) {
+    } else if (now - at->half_rung_since > timeout_ns() && at->asked > at->rung) {
         qp_violation(qp, 0, "the doorbell rang for %u before the record said so, and not again",
                      (uint16_t)at->asked);
         halt(qp);
-    } else if (now - at->half_rung_since > patience_ns() && !at->noted) {
+    } else if (now - at->half_rung_since > timeout_ns() && !at->noted) {
         fprintf(stderr, "nic-model: note: QP %#x has recorded %u but rung only %u\n",
                 qp->verbs.qp_num, record, (uint16_t)at->rung);
         at->noted = true;

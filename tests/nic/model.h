@@ -10,7 +10,7 @@ struct nic_model_counts {
     uint64_t calls, failed_calls; /* set-up calls, and those that were made to fail */
     uint64_t violations;
     uint64_t doorbells, requests;
-    uint64_t overtakes;    /* requests that landed before an earlier one of their queue */
+    uint64_t overtakes;    /* requests that arrived before an earlier one of their queue */
     uint64_t lost_atomics; /* updates that another NIC overwrote */
     char last_violation[256];
 };

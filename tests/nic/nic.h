@@ -68,7 +68,7 @@ enum {
 };
 
 struct settings {
-    unsigned nics, seed, delay_us, fail_call, sink, patience_ms, tolerate;
+    unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
 };
 
@@ -153,7 +153,7 @@ struct packet {
     uint64_t fetched_at;
     uint32_t key, length, offset, bytes, immediate;
     uint8_t opcode;
-    uint8_t verdict; /* on its probe, if the target refused that */
+    uint8_t refusal; /* on its probe, if the target refused that */
     bool probe;      /* only asks whether it would be accepted */
     bool last, solicited;
 };
@@ -166,7 +166,7 @@ struct request {
     uint32_t low, high; /* what has yet to move */
     unsigned blocks, tries;
     int syndrome;
-    bool signalled, fenced, relaxed, tail_first, landed;
+    bool signalled, fenced, relaxed, tail_first, delivered;
     const char *inlined;
     const struct mlx5_wqe_data_seg *data;
     unsigned segments;
@@ -289,7 +289,7 @@ void *nic_zeroed(size_t bytes);
 void object_made(unsigned *owner_users);
 int object_release(const char *what, const unsigned *users, unsigned *owner_users);
 uint64_t now_ns(void);
-uint64_t patience_ns(void);
+uint64_t timeout_ns(void);
 
 /* device.c */
 bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *entry);

@@ -1,4 +1,4 @@
-/* Serves a send queue: admits requests in order, and lands them in any that is allowed. */
+/* Serves a send queue: admits requests in order, and delivers them in any that is allowed. */
 #include <stdlib.h>
 
 #include "tests/nic/nic.h"
@@ -56,7 +56,8 @@ static bool keeps_trying(struct qp *qp, int outcome, uint64_t now)
            now - qp->nic.refused_since < (4096ULL << qp->attr.timeout) * (qp->attr.retry_cnt + 1);
 }
 
-/* Finds a request's faults before it lands, so that nothing after a faulty one can land either. */
+/* Finds a request's faults before it arrives, so that nothing after a faulty one can arrive either.
+ */
 static int vet(struct qp *qp, struct request *request)
 {
     struct packet probe = request->packet;
@@ -88,10 +89,10 @@ static bool admit(struct worker *worker, struct qp *qp, uint64_t now)
         request->syndrome = outcome == NOT_READY ? GONE : outcome;
         if (outcome == MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR ||
             outcome == MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR)
-            packet->verdict = outcome;
+            packet->refusal = outcome;
     }
     packet->fetched_at = now;
-    request->landed = request->syndrome;
+    request->delivered = request->syndrome;
     request->due = qp->nic.clock + delay(qp);
     request->relaxed = packet->key & KEY_RELAXED && packet->length &&
                        (packet->opcode == MLX5_OPCODE_RDMA_WRITE || is_atomic(packet->opcode));
@@ -154,8 +155,8 @@ static void advance(struct worker *worker, struct qp *qp, struct request *reques
         return;
     }
     request->syndrome = outcome == NOT_READY ? GONE : outcome;
-    request->landed = outcome || piece.last;
-    if (request->landed || request->tail_first)
+    request->delivered = outcome || piece.last;
+    if (request->delivered || request->tail_first)
         request->due = qp->nic.clock + delay(qp);
     if (request->tail_first)
         request->high = piece.offset;
@@ -164,7 +165,7 @@ static void advance(struct worker *worker, struct qp *qp, struct request *reques
     request->tail_first = false;
 }
 
-/* What has yet to land, ahead of the request in hand. */
+/* What has yet to arrive, ahead of the request in hand. */
 struct ahead {
     bool reads, atomics, writes;
 };
@@ -172,7 +173,7 @@ struct ahead {
 static bool overlaps_earlier(const struct qp *qp, const struct request *atomic)
 {
     for (const struct request *other = qp->nic.first; other != atomic; other = other->next)
-        if (!other->landed && other->packet.address < atomic->packet.address + 8 &&
+        if (!other->delivered && other->packet.address < atomic->packet.address + 8 &&
             atomic->packet.address < other->packet.address + other->packet.length)
             return true;
     return false;
@@ -183,7 +184,7 @@ static bool only_reads(uint8_t opcode)
     return opcode == MLX5_OPCODE_RDMA_READ || opcode == OPCODE_DUMP;
 }
 
-static bool may_land(const struct qp *qp, const struct request *request, struct ahead ahead)
+static bool may_deliver(const struct qp *qp, const struct request *request, struct ahead ahead)
 {
     if (!nic.set.delay_us || only_reads(request->packet.opcode))
         return !ahead.reads && !ahead.atomics && !ahead.writes;
@@ -192,7 +193,7 @@ static bool may_land(const struct qp *qp, const struct request *request, struct 
     return request->relaxed || (!ahead.atomics && !ahead.writes);
 }
 
-static bool land(struct worker *worker, struct qp *qp, uint64_t now)
+static bool deliver(struct worker *worker, struct qp *qp, uint64_t now)
 {
     struct ahead ahead = {0};
     bool moved = false;
@@ -202,14 +203,16 @@ static bool land(struct worker *worker, struct qp *qp, uint64_t now)
 
         if (request->fenced && (ahead.reads || ahead.atomics))
             break;
-        if (!request->landed && request->due <= qp->nic.clock && may_land(qp, request, ahead)) {
+        if (!request->delivered && request->due <= qp->nic.clock &&
+            may_deliver(qp, request, ahead)) {
             advance(worker, qp, request, now);
-            worker->overtakes += request->landed && (ahead.reads || ahead.atomics || ahead.writes);
+            worker->overtakes +=
+                request->delivered && (ahead.reads || ahead.atomics || ahead.writes);
             moved = true;
         }
-        if (request->syndrome || (request->tries && !request->landed))
+        if (request->syndrome || (request->tries && !request->delivered))
             break;
-        if (!request->landed)
+        if (!request->delivered)
             *(only_reads(opcode)  ? &ahead.reads
               : is_atomic(opcode) ? &ahead.atomics
                                   : &ahead.writes) = true;
@@ -237,12 +240,12 @@ static bool retire(struct qp *qp)
         return false;
     if (LOAD(qp->state) == IBV_QPS_ERR && !request->syndrome)
         request->syndrome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
-    else if (!request->syndrome && (!request->landed || request->due > qp->nic.clock))
+    else if (!request->syndrome && (!request->delivered || request->due > qp->nic.clock))
         return false;
     if (!request->syndrome && !request_unchanged(qp, request))
         request->syndrome = MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
-    /* A refusal stops the target too, but only now that all before it have landed. */
-    if (request->packet.verdict && request->syndrome == request->packet.verdict)
+    /* A refusal stops the target too, but only now that all before it have arrived. */
+    if (request->packet.refusal && request->syndrome == request->packet.refusal)
         transmit(qp, &request->packet, NULL);
     if (request->syndrome)
         STORE(qp->state, IBV_QPS_ERR);
@@ -293,14 +296,15 @@ bool requester_step(struct worker *worker, struct qp *qp)
     if (!qp->nic.first && qp->nic.fetched == qp->nic.rung)
         return moved;
 
-    /* Were the clock to leap while the model waits for a core, all would land at once, in order. */
+    /* Were the clock to leap while the model waits for a core, all would arrive at once, in order.
+     */
     uint64_t now = now_ns(), passed = now - qp->nic.stepped_at, most = nic.set.delay_us * 500ULL;
     qp->nic.clock += most && passed > most ? most : passed;
     qp->nic.stepped_at = now;
     while (admit(worker, qp, now))
         moved = true;
     if (LOAD(qp->state) != IBV_QPS_ERR)
-        moved |= land(worker, qp, now);
+        moved |= deliver(worker, qp, now);
     while (retire(qp))
         moved = true;
     return moved;

@@ -68,7 +68,7 @@ static int find_target(const struct qp *qp, const struct packet *packet, struct 
 }
 
 /*
- * A NIC reads a word and writes it back. If another NIC's update landed after this request was
+ * A NIC reads a word and writes it back. If another NIC's update arrived after this request was
  * fetched, the two were in flight together, and this one may have read before that one wrote.
  */
 static bool update(const struct qp *qp, const struct packet *packet, struct place place,
@@ -178,8 +178,8 @@ static int serve(struct qp *qp, const struct packet *packet, char *data)
         return GONE;
     if (LOAD(qp->state) < IBV_QPS_RTR)
         return NOT_READY;
-    if (packet->verdict)
-        return packet->verdict;
+    if (packet->refusal)
+        return packet->refusal;
 
     int outcome = packet->probe ? check_route(qp, packet) : 0;
     if (!outcome)

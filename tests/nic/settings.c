@@ -18,7 +18,7 @@ static const struct setting {
     {"DELAY_US", AT(delay_us), 20, 1000000, {0}},
     {"FAIL_CALL", AT(fail_call), 0, UINT32_MAX, {0}},
     {"SINK", AT(sink), 0, MAX_WORKERS, {0}},
-    {"PATIENCE_MS", AT(patience_ms), 5000, UINT32_MAX, {0}},
+    {"TIMEOUT_MS", AT(timeout_ms), 5000, UINT32_MAX, {0}},
     {"TOLERATE", AT(tolerate), 0, 1, {0}},
     {"LINK", AT(link), 0, 0, {"roce", "ib"}},
     {"GIDS", AT(gids), 0, 0, {"ipv4", "ipv6", "link-local", "holes"}},

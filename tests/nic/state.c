@@ -115,9 +115,9 @@ uint64_t now_ns(void)
     return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
-uint64_t patience_ns(void)
+uint64_t timeout_ns(void)
 {
-    return nic.set.patience_ms * 1000000ULL;
+    return nic.set.timeout_ms * 1000000ULL;
 }
 
 struct nic_model_counts nic_model_counts(void)

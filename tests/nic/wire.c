@@ -39,7 +39,7 @@ static socklen_t name_slot(unsigned slot, struct sockaddr_un *name)
 /* Bounds every wait on the connection, and says whether its other end is this user's. */
 static bool adopt(int fd)
 {
-    struct timeval limit = {nic.set.patience_ms / 1000, nic.set.patience_ms % 1000 * 1000};
+    struct timeval limit = {nic.set.timeout_ms / 1000, nic.set.timeout_ms % 1000 * 1000};
     struct ucred peer;
     socklen_t size = sizeof peer;
 
@@ -157,7 +157,7 @@ void wire_close(void)
 static void hang_up(struct link *link)
 {
     if (errno == EAGAIN)
-        link->silent_until = now_ns() + patience_ns();
+        link->silent_until = now_ns() + timeout_ns();
     if (link->fd)
         close(link->fd - 1);
     link->fd = 0;

@@ -7,8 +7,8 @@
 #include "tests/nic/nic.h"
 
 enum {
-    SHORTEST_NAP_NS = 10000,
-    LONGEST_NAP_NS = 1000000
+    SHORTEST_SLEEP_NS = 10000,
+    LONGEST_SLEEP_NS = 1000000
 };
 
 static pthread_mutex_t holding = PTHREAD_MUTEX_INITIALIZER;
@@ -38,10 +38,10 @@ static bool serve_all(struct worker *worker, bool *waiting)
     return moved;
 }
 
-static void nap(uint64_t ns)
+static void idle_sleep(uint64_t ns)
 {
-    ns = ns < SHORTEST_NAP_NS ? SHORTEST_NAP_NS : ns;
-    nanosleep(&(struct timespec){0, ns < LONGEST_NAP_NS ? (long)ns : LONGEST_NAP_NS}, NULL);
+    ns = ns < SHORTEST_SLEEP_NS ? SHORTEST_SLEEP_NS : ns;
+    nanosleep(&(struct timespec){0, ns < LONGEST_SLEEP_NS ? (long)ns : LONGEST_SLEEP_NS}, NULL);
 }
 
 /* Sleeps rather than yields: among more spinning threads than cores, a sleeper gets back sooner. */
@@ -60,7 +60,7 @@ static void *work(void *argument)
         pthread_mutex_lock(&worker->lock);
         bool moved = serve_all(worker, &waiting);
         uint64_t now = now_ns();
-        if (now - last_watched > 10 * LONGEST_NAP_NS) {
+        if (now - last_watched > 10 * LONGEST_SLEEP_NS) {
             for (struct qp *qp = worker->qps; qp; qp = qp->next)
                 doorbell_watch(qp, now);
             last_watched = now;
@@ -70,7 +70,7 @@ static void *work(void *argument)
         if (moved)
             last_moved = now;
         if (LOAD(nic.waiters) || now - last_moved > spin)
-            nap(waiting ? 0 : (now - last_moved) / 8);
+            idle_sleep(waiting ? 0 : (now - last_moved) / 8);
     }
     free(worker->staging);
     dma_thread_end();

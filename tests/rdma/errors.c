@@ -17,7 +17,7 @@ static void cut_link(struct rank *self)
         rig_open(self, (gda_comm_options){.nics = "mlx5_0,mlx5_1", .channels = 2}, RIG_BYTES);
     gda_host_channel second = {rig.comm, rig.peer.peer, 1};
 
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0)
         nic_model_fail_link(1);
     /* All but the first fail only as "flushed". */
@@ -30,7 +30,7 @@ static void cut_link(struct rank *self)
     CHECK(rig_counters(&rig, 1).errors == !self->rank && rig_counters(&rig, 0).errors == 0);
     CHECK(gda_host_flush(second) == GDA_ERR_ABORTED);
     CHECK(gda_comm_destroy(rig.comm) == GDA_ERR_ABORTED);
-    ranks_meet();
+    ranks_barrier();
     CHECK(nic_model_counts().live == 0);
 }
 
@@ -48,7 +48,7 @@ static void fill_dead_queue(struct rank *self)
 
     MUST(gda_comm_handle(rig.comm, &comm));
     MUST(gda_window_handle(rig.window, &window));
-    ranks_meet();
+    ranks_barrier();
     nic_model_fail_link(0);
     gda_channel peer = gda_channel_to(&comm, rig.peer.peer, 0);
     while (status == GDA_OK)
@@ -68,19 +68,19 @@ static void lose_keys(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
     struct rdma_region *region = &rig.window->registration->region;
 
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1) {
         pthread_mutex_lock(&rig.comm->engine->lock);
         CHECK(ibv_dereg_mr(region->relaxed[0]) == 0);
         region->relaxed[0] = NULL;
     }
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         MUST(gda_host_put(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 0), 100, NULL));
         CHECK_FAILS(gda_host_wait(rig.peer, gda_until(0, 1), GDA_FOREVER), GDA_ERR_ABORTED,
                     "remote access error: the rank has ended");
     }
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1) {
         gda_comm_abort(rig.comm, NULL);
         pthread_mutex_unlock(&rig.comm->engine->lock);
@@ -98,13 +98,13 @@ static void abort_and_leave(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
     gda_status status = GDA_OK;
 
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1)
-        gda_comm_abort(rig.comm, "out of patience");
+        gda_comm_abort(rig.comm, "out of time");
     while (self->rank == 0 && status == GDA_OK)
         status = gda_host_put(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 8), 8, NULL);
     CHECK_FAILS(gda_comm_destroy(rig.comm), GDA_ERR_ABORTED,
-                "rank 1 aborted the communicator: out of patience");
+                "rank 1 aborted the communicator: out of time");
 }
 
 static void a_rank_that_aborts_is_not_taken_for_a_dead_link(void)

@@ -1,3 +1,4 @@
+/* The kernels of kernels.h, for every target. */
 #include "tests/rdma/kernels.h"
 
 #include <gdactl/device.h>
@@ -5,22 +6,22 @@
 #define EXPECT(condition)                                                                          \
     do {                                                                                           \
         if (!(condition))                                                                          \
-            gda_port_store((uint64_t *)(args->window.base + PLOT_VERDICT), __LINE__);              \
+            gda_port_store((uint64_t *)(args->window.base + KERNEL_RESULT), __LINE__);             \
     } while (0)
 #define DOES(call) EXPECT((call) == GDA_OK)
 
-GDA_DEVICE gda_place word_at(const struct plot_args *args, uint64_t index)
+GDA_DEVICE gda_place word_at(const struct kernel_args *args, uint64_t index)
 {
-    return gda_at(args->window, PLOT_DATA + 8 * index);
+    return gda_at(args->window, KERNEL_DATA + 8 * index);
 }
 
-GDA_DEVICE uint64_t *words_of(const struct plot_args *args)
+GDA_DEVICE uint64_t *words_of(const struct kernel_args *args)
 {
-    return (uint64_t *)(args->window.base + PLOT_DATA);
+    return (uint64_t *)(args->window.base + KERNEL_DATA);
 }
 
 /* The receiver answers each round, so that the next cannot overwrite what it is reading. */
-GDA_DEVICE void in_order(const struct plot_args *args, gda_channel peer)
+GDA_DEVICE void in_order(const struct kernel_args *args, gda_channel peer)
 {
     enum {
         WORDS = 64,
@@ -28,7 +29,7 @@ GDA_DEVICE void in_order(const struct plot_args *args, gda_channel peer)
     };
     gda_group self = gda_thread();
     uint64_t *words = words_of(args);
-    bool fences = args->plot == PLOT_FENCES;
+    bool fences = args->kernel == KERNEL_FENCES;
 
     for (uint64_t round = 1; args->comm.rank == 0 && round <= args->rounds; round++) {
         for (unsigned i = 0; i <= FLAG; i++)
@@ -56,7 +57,7 @@ GDA_DEVICE void in_order(const struct plot_args *args, gda_channel peer)
     }
 }
 
-GDA_DEVICE void adds(const struct plot_args *args, gda_channel peer)
+GDA_DEVICE void adds(const struct kernel_args *args, gda_channel peer)
 {
     for (uint64_t round = 1; args->comm.rank == 0 && round <= args->rounds; round++) {
         DOES(gda_accumulate(gda_thread(), peer, word_at(args, 0), 1, NULL));
@@ -70,7 +71,7 @@ GDA_DEVICE void adds(const struct plot_args *args, gda_channel peer)
     }
 }
 
-GDA_DEVICE void barriers(const struct plot_args *args, gda_channel peer)
+GDA_DEVICE void barriers(const struct kernel_args *args, gda_channel peer)
 {
     for (uint64_t round = 1; round <= args->rounds; round++) {
         DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
@@ -84,7 +85,7 @@ GDA_DEVICE uint64_t stamp(uint64_t index)
     return (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
 }
 
-GDA_DEVICE void flood_words(const struct plot_args *args, gda_channel peer, uint64_t first)
+GDA_DEVICE void flood_words(const struct kernel_args *args, gda_channel peer, uint64_t first)
 {
     gda_group self = gda_thread();
 
@@ -107,16 +108,16 @@ GDA_DEVICE void flood_words(const struct plot_args *args, gda_channel peer, uint
     }
 }
 
-GDA_DEVICE void flood(const struct plot_args *args, gda_channel peer)
+GDA_DEVICE void flood(const struct kernel_args *args, gda_channel peer)
 {
     gda_group block = gda_block();
     uint64_t lanes = (uint64_t)args->blocks * args->lanes, words = lanes * args->rounds;
     uint64_t lane = (uint64_t)gda_block_index() * args->lanes + block.rank;
-    gda_entry *entries = (gda_entry *)(words_of(args) + words + PLOT_ENTRIES);
+    gda_entry *entries = (gda_entry *)(words_of(args) + words + KERNEL_ENTRIES);
 
     if (args->comm.rank == 1) {
         DOES(gda_wait(block, peer, gda_until(0, lanes + 1), GDA_DEFAULT_TIMEOUT));
-        for (uint64_t index = lane; index < words + PLOT_ENTRIES; index += lanes)
+        for (uint64_t index = lane; index < words + KERNEL_ENTRIES; index += lanes)
             EXPECT(words_of(args)[index] == stamp(index));
         return;
     }
@@ -124,16 +125,16 @@ GDA_DEVICE void flood(const struct plot_args *args, gda_channel peer)
     DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
     if (gda_block_index() != 0)
         return;
-    for (uint64_t i = block.rank; i < PLOT_ENTRIES; i += block.size) {
-        gda_entry entry = {PLOT_DATA + 8 * (words + i), PLOT_DATA + 8 * (words + i), 8};
+    for (uint64_t i = block.rank; i < KERNEL_ENTRIES; i += block.size) {
+        gda_entry entry = {KERNEL_DATA + 8 * (words + i), KERNEL_DATA + 8 * (words + i), 8};
         words_of(args)[words + i] = stamp(words + i);
         entries[i] = entry;
     }
-    gda_list list = {args->window, args->window, entries, PLOT_ENTRIES};
+    gda_list list = {args->window, args->window, entries, KERNEL_ENTRIES};
     DOES(gda_put_list(block, peer, list, gda_by(0, 1), NULL));
 }
 
-GDA_DEVICE void rate(const struct plot_args *args)
+GDA_DEVICE void rate(const struct kernel_args *args)
 {
     gda_channel peer = gda_channel_to(&args->comm, 1, gda_block_index() % args->comm.channels);
     gda_place place = word_at(args, gda_block().rank);
@@ -145,28 +146,28 @@ GDA_DEVICE void rate(const struct plot_args *args)
     DOES(gda_flush(gda_block(), peer));
 }
 
-GDA_KERNEL(play, struct plot_args)
+GDA_KERNEL(play, struct kernel_args)
 {
-    if (args->plot == PLOT_RATE)
+    if (args->kernel == KERNEL_RATE)
         rate(args);
-    else if (args->plot == PLOT_FLOOD)
+    else if (args->kernel == KERNEL_FLOOD)
         flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
-    else if (args->plot == PLOT_ADDS)
+    else if (args->kernel == KERNEL_ADDS)
         adds(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
-    else if (args->plot == PLOT_BARRIERS)
+    else if (args->kernel == KERNEL_BARRIERS)
         barriers(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
-    else if (args->plot != PLOT_NOTHING)
+    else if (args->kernel != KERNEL_NOTHING)
         in_order(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
 }
 
 #if GDA_GPU
-gda_status plot_launch_gpu(const struct plot_args *args, void *stream)
+gda_status kernel_launch_gpu(const struct kernel_args *args, void *stream)
 {
     play<<<args->blocks, args->lanes, 0, (cudaStream_t)stream>>>(*args);
     return cudaGetLastError() == cudaSuccess ? GDA_OK : GDA_ERR_SYSTEM;
 }
 #else
-gda_status plot_launch_cpu(const struct plot_args *args, void *stream)
+gda_status kernel_launch_cpu(const struct kernel_args *args, void *stream)
 {
     (void)stream;
     return gda_cpu_launch(play, args->blocks, args->lanes, args);

@@ -4,25 +4,25 @@
 
 #include <gdactl/device/handles.h>
 
-enum plot {
-    PLOT_NOTHING,
-    PLOT_SIGNALS,  /* one lane: data, then its signal */
-    PLOT_FENCES,   /* one lane: data, a fence, a put, then a flag */
-    PLOT_ADDS,     /* one lane: an accumulate, then a signal */
-    PLOT_BARRIERS, /* one lane: a signal, then a barrier */
-    PLOT_FLOOD,    /* every lane puts words of its own through channel 0, in every way */
-    PLOT_RATE,     /* every lane puts 8 bytes, with the blocks spread over the channels */
+enum test_kernel {
+    KERNEL_NOTHING,
+    KERNEL_SIGNALS,  /* one lane: data, then its signal */
+    KERNEL_FENCES,   /* one lane: data, a fence, a put, then a flag */
+    KERNEL_ADDS,     /* one lane: an accumulate, then a signal */
+    KERNEL_BARRIERS, /* one lane: a signal, then a barrier */
+    KERNEL_FLOOD,    /* every lane puts words of its own through channel 0, in every way */
+    KERNEL_RATE,     /* every lane puts 8 bytes, with the blocks spread over the channels */
 };
 
 /* Offsets in the window. A failed check leaves its line at the first. */
-#define PLOT_VERDICT 8
-#define PLOT_DATA 64
-#define PLOT_ENTRIES 3000U /* more than a queue holds */
-#define PLOT_FLOOD_BYTES(lanes, rounds)                                                            \
-    (PLOT_DATA + 8 * ((size_t)(lanes) * (rounds) + 4 * (size_t)PLOT_ENTRIES))
+#define KERNEL_RESULT 8
+#define KERNEL_DATA 64
+#define KERNEL_ENTRIES 3000U /* more than a queue holds */
+#define KERNEL_FLOOD_BYTES(lanes, rounds)                                                          \
+    (KERNEL_DATA + 8 * ((size_t)(lanes) * (rounds) + 4 * (size_t)KERNEL_ENTRIES))
 
-struct plot_args {
-    enum plot plot;
+struct kernel_args {
+    enum test_kernel kernel;
     unsigned blocks, lanes, rounds;
     gda_dev_comm comm;
     gda_dev_window window;
@@ -31,8 +31,8 @@ struct plot_args {
 #ifdef __cplusplus
 extern "C" {
 #endif
-gda_status plot_launch_cpu(const struct plot_args *args, void *stream);
-gda_status plot_launch_gpu(const struct plot_args *args, void *stream);
+gda_status kernel_launch_cpu(const struct kernel_args *args, void *stream);
+gda_status kernel_launch_gpu(const struct kernel_args *args, void *stream);
 #ifdef __cplusplus
 }
 #endif

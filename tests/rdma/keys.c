@@ -26,7 +26,7 @@ static void play(struct rank *self)
 
     if (self->rank == 0)
         script(&rig);
-    ranks_meet();
+    ranks_barrier();
     rig_close(&rig);
 }
 
@@ -49,7 +49,7 @@ static void only_the_signal_is_strict(void)
     rig_run(GDA_PATH_VERBS, "ATOMICS=0", play);
 }
 
-/* Deferred, so that nothing can be known to have landed in between. */
+/* Deferred, so that nothing can be known to have been delivered in between. */
 static void fences(const struct rig *rig)
 {
     put(rig, 0, &deferred);
@@ -72,7 +72,7 @@ static void fences(const struct rig *rig)
     CHECK(strict_writes(rig) > 2 && strict_writes(rig) < 1100);
 }
 
-static void puts_after_a_fence_are_strict_until_the_rest_has_landed(void)
+static void puts_after_a_fence_are_strict_until_the_rest_is_delivered(void)
 {
     script = fences;
     rig_run_both("", play);
@@ -152,7 +152,7 @@ static void stage(struct rank *self)
     if (registration->table.base)
         memset(registration->table.base, 0, registration->table.bytes);
     rig.window->handle.agent = GDA_AGENT_ENGINE;
-    ranks_meet();
+    ranks_barrier();
     rig_exercise(&rig);
     CHECK(rig_counters(&rig, 2).strict_writes == 1);
     rig_close(&rig);
@@ -168,7 +168,7 @@ static uint64_t requests_since(uint64_t before, uint64_t expected)
     /* The model counts a request a moment after it has completed it. */
     for (uint64_t end = gda_deadline(10 * GDA_SECOND);
          nic_model_counts().requests - before < expected && gda_now() < end;)
-        ranks_nap(100);
+        ranks_sleep(100);
     return nic_model_counts().requests - before;
 }
 
@@ -180,10 +180,10 @@ static void read_back(struct rank *self)
     rdma->info.unordered = rdma->peer_info[rig.peer.peer].unordered = true;
     rig.window->on_gpu = true;
     ((struct gda_links *)rig.comm->rma.handle.links)->direct.flushes = true;
-    ranks_nap(20000);
-    ranks_meet();
+    ranks_sleep(20000);
+    ranks_barrier();
     uint64_t before = nic_model_counts().requests;
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         MUST(gda_host_put_signal(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 0), 64, gda_by(0, 1), NULL));
         MUST(gda_host_get(rig.peer, RIG_AT(rig, 64), RIG_AT(rig, 64), 64, NULL));
@@ -203,17 +203,17 @@ static void read_a_total_back(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
 
     state_of(&rig)->peer_info[rig.peer.peer].unordered = true;
-    ranks_nap(20000);
-    ranks_meet();
+    ranks_sleep(20000);
+    ranks_barrier();
     uint64_t before = nic_model_counts().requests;
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         MUST(gda_host_signal(rig.peer, gda_by(0, 1), NULL));
         MUST(gda_host_flush(rig.peer));
     }
     /* Without atomics a signal is a write, which a flush must read back like any other. */
     CHECK(requests_since(before, 2) >= 2);
-    ranks_meet();
+    ranks_barrier();
     rig_close(&rig);
 }
 
@@ -237,7 +237,7 @@ static void write_to_host_memory(struct rank *self)
         queue->inbox.strict = queue->inbox.relaxed;
         ((uint64_t *)rdma->window_table.base)[rig.window->handle.number] |= GDA_KEYS_APART;
     }
-    rig_play(&rig, (struct plot_args){PLOT_SIGNALS, 1, 1, .rounds = 100});
+    rig_launch(&rig, (struct kernel_args){KERNEL_SIGNALS, 1, 1, .rounds = 100});
     rig_close(&rig);
 }
 
@@ -250,7 +250,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(only_the_signal_is_strict),
-        TEST(puts_after_a_fence_are_strict_until_the_rest_has_landed),
+        TEST(puts_after_a_fence_are_strict_until_the_rest_is_delivered),
         TEST(a_message_takes_no_strict_key_and_leaves_none),
         TEST(without_relaxed_ordering_the_strict_key_serves),
         TEST(deferred_puts_share_a_doorbell),

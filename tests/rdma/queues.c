@@ -1,45 +1,45 @@
-/* Order and flow control as kernels meet them, on a NIC that does all that it may to upset them. */
+/* Order and flow control as kernels see them, on a NIC that reorders all that it may. */
 #include <stdio.h>
 
 #include "dataplane/net/rdma/direct.h"
 #include "tests/rdma/rig.h"
 
-static enum plot plot;
+static enum test_kernel kernel;
 static gda_doorbell doorbell;
 
 static void keep_order(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){.doorbell = doorbell}, RIG_BYTES);
 
-    rig_play(&rig, (struct plot_args){plot, 1, 1, .rounds = 300});
+    rig_launch(&rig, (struct kernel_args){kernel, 1, 1, .rounds = 300});
     rig_close(&rig);
 }
 
 static void a_signal_follows_its_data(void)
 {
-    plot = PLOT_SIGNALS;
+    kernel = KERNEL_SIGNALS;
     rig_run_both("DELAY_US=100", keep_order);
 }
 
 static void no_put_overtakes_a_fence(void)
 {
-    plot = PLOT_FENCES;
+    kernel = KERNEL_FENCES;
     rig_run_both("DELAY_US=100", keep_order);
 }
 
 static void a_signal_follows_an_accumulate(void)
 {
-    plot = PLOT_ADDS;
+    kernel = KERNEL_ADDS;
     rig_run_both("DELAY_US=100", keep_order);
 }
 
 static void a_barrier_follows_a_signal(void)
 {
-    plot = PLOT_BARRIERS;
+    kernel = KERNEL_BARRIERS;
     rig_run_both("DELAY_US=100", keep_order);
 }
 
-static void meet_after_signals(struct rank *self)
+static void barrier_after_signals(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
 
@@ -55,7 +55,7 @@ static void meet_after_signals(struct rank *self)
 /* Only on the CPU are the host's calls a kernel's. */
 static void so_does_the_collective_one(void)
 {
-    rig_run_both("DELAY_US=100", meet_after_signals);
+    rig_run_both("DELAY_US=100", barrier_after_signals);
 }
 
 static void flood(struct rank *self)
@@ -63,13 +63,13 @@ static void flood(struct rank *self)
     /* Three wraps of the NIC's 16-bit counter, the first of which wraps the 64-bit indices too. */
     unsigned lanes = on_gpu ? 512 : 2, rounds = 3 * 65536 / (2 * lanes);
     struct rig rig = rig_open(self, (gda_comm_options){.doorbell = doorbell},
-                              PLOT_FLOOD_BYTES(2 * lanes, rounds));
+                              KERNEL_FLOOD_BYTES(2 * lanes, rounds));
 
-    rig_play(&rig, (struct plot_args){PLOT_FLOOD, 2, lanes, .rounds = rounds});
+    rig_launch(&rig, (struct kernel_args){KERNEL_FLOOD, 2, lanes, .rounds = rounds});
     const struct rdma *rdma = *rig.comm->net.peers[rig.peer.peer].shared;
     CHECK(rdma->engine_rings == (doorbell == GDA_DOORBELL_ENGINE));
     gda_counters counted = rig_counters(&rig, 0);
-    CHECK(self->rank || counted.bytes == 8 * (3 * UINT64_C(65536) + PLOT_ENTRIES));
+    CHECK(self->rank || counted.bytes == 8 * (3 * UINT64_C(65536) + KERNEL_ENTRIES));
     CHECK(self->rank || (counted.doorbells && counted.doorbells < counted.operations));
     rig_close(&rig);
 }

@@ -14,15 +14,15 @@ static int by_value(const void *a, const void *b)
            (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
-static void measure(struct rank *self, const struct rig *rig, struct plot_args args)
+static void measure(struct rank *self, const struct rig *rig, struct kernel_args args)
 {
     double puts = (double)args.blocks * args.lanes * args.rounds;
     uint64_t times[RUNS];
 
-    rig_play(rig, args);
+    rig_launch(rig, args);
     uint64_t before = rig_counters(rig, 0).doorbells;
     for (int run = 0; run < RUNS; run++)
-        times[run] = rig_play(rig, args);
+        times[run] = rig_launch(rig, args);
     qsort(times, RUNS, sizeof *times, by_value);
     uint64_t median = times[RUNS / 2], doorbells = rig_counters(rig, 0).doorbells - before;
     if (self->rank == 0)
@@ -39,9 +39,9 @@ static void post(struct rank *self)
         rig_open(self, (gda_comm_options){.channels = channels, .doorbell = doorbell}, RIG_BYTES);
 
     measure(self, &rig,
-            (struct plot_args){PLOT_RATE, channels, 1, .rounds = on_gpu ? 5000 : 500000});
+            (struct kernel_args){KERNEL_RATE, channels, 1, .rounds = on_gpu ? 5000 : 500000});
     if (on_gpu)
-        measure(self, &rig, (struct plot_args){PLOT_RATE, channels, 512, .rounds = 300});
+        measure(self, &rig, (struct kernel_args){KERNEL_RATE, channels, 512, .rounds = 300});
     rig_close(&rig);
 }
 

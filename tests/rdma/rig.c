@@ -1,3 +1,4 @@
+/* Runs two ranks on the NIC model. */
 #include "tests/rdma/rig.h"
 
 #include <stdio.h>
@@ -112,31 +113,31 @@ gda_counters rig_counters(const struct rig *rig, unsigned channel)
     return counters;
 }
 
-static void launch(const struct rig *rig, const struct plot_args *args)
+static void launch(const struct rig *rig, const struct kernel_args *args)
 {
 #ifdef GDA_TEST_GPU
-    MUST((on_gpu ? plot_launch_gpu : plot_launch_cpu)(args, rig->self->stream));
+    MUST((on_gpu ? kernel_launch_gpu : kernel_launch_cpu)(args, rig->self->stream));
 #else
-    MUST(plot_launch_cpu(args, rig->self->stream));
+    MUST(kernel_launch_cpu(args, rig->self->stream));
 #endif
     MUST(gda_comm_sync(rig->comm, rig->self->stream));
 }
 
-uint64_t rig_play(const struct rig *rig, struct plot_args args)
+uint64_t rig_launch(const struct rig *rig, struct kernel_args args)
 {
-    struct plot_args idle = {PLOT_NOTHING, 1, 1, .rounds = 0};
+    struct kernel_args idle = {KERNEL_NOTHING, 1, 1, .rounds = 0};
     uint64_t failed_line = 0;
 
     MUST(gda_comm_handle(rig->comm, &args.comm));
     MUST(gda_window_handle(rig->window, &args.window));
     /* The kernel is loaded before any rank's spins. */
     launch(rig, &idle);
-    ranks_meet();
+    ranks_barrier();
     uint64_t start = gda_now();
     launch(rig, &args);
     uint64_t time = gda_now() - start;
-    ranks_meet();
-    ranks_copy(rig->self, &failed_line, rig->window->base + PLOT_VERDICT, sizeof failed_line);
+    ranks_barrier();
+    ranks_copy(rig->self, &failed_line, rig->window->base + KERNEL_RESULT, sizeof failed_line);
     gda_fail(GDA_OK, "kernels.c:%d", (int)failed_line);
     CHECK(failed_line == 0);
     return time;

@@ -40,7 +40,8 @@ void rig_close(const struct rig *rig);
 void rig_exercise(const struct rig *rig);
 gda_counters rig_counters(const struct rig *rig, unsigned channel);
 
-/* Runs a kernel on both ranks and returns its time in ns. `args` needs only its plot and counts. */
-uint64_t rig_play(const struct rig *rig, struct plot_args args);
+/* Runs a kernel on both ranks and returns its time in ns. `args` needs only its kernel and
+ * counts. */
+uint64_t rig_launch(const struct rig *rig, struct kernel_args args);
 
 #endif

@@ -1,4 +1,4 @@
-/* Which addresses, NICs and path ranks settle on, and what they say when there is none. */
+/* Which addresses, NICs and path ranks choose, and what they say when there is none. */
 #include "dataplane/net/rdma/qp.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
@@ -24,7 +24,7 @@ static gda_comm_options options_for(const struct rank *self)
         .nics = nics ? nics : own, .gid = fabric.gid, .channels = 3, .timeout = timeout};
 }
 
-static void settle(struct rank *self)
+static void choose_path(struct rank *self)
 {
     struct rig rig;
     gda_status status = rig_try_open(self, options_for(self), RIG_BYTES, &rig);
@@ -45,7 +45,7 @@ static void settle(struct rank *self)
 #define TRY_EACH(paths, fabrics)                                                                   \
     for (size_t i = 0; i < sizeof(fabrics) / sizeof *(fabrics); i++) {                             \
         fabric = (fabrics)[i];                                                                     \
-        rig_run(paths, fabric.model, settle);                                                      \
+        rig_run(paths, fabric.model, choose_path);                                                 \
         CU_ASSERT_EQUAL(nic_model_counts().live, 0);                                               \
     }
 
@@ -151,10 +151,10 @@ static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
     gda_status statuses[2];
     struct rig rig;
 
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0)
         nic_model_fail_call(nth);
-    ranks_meet();
+    ranks_barrier();
     gda_status status =
         rig_try_open(self, (gda_comm_options){.nics = BOTH_NICS, .channels = 2}, RIG_BYTES, &rig);
     CHECK(status == GDA_OK || strstr(gda_last_error(), "mlx5_") ||
@@ -165,7 +165,7 @@ static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
     if (status == GDA_OK)
         rig_exercise(&rig);
     rig_close(&rig);
-    ranks_meet();
+    ranks_barrier();
     CHECK(nic_model_counts().live == 0);
     return nic_model_counts().failed_calls != failed;
 }

@@ -1,3 +1,4 @@
+/* Starts a test's ranks, and counts their checks. */
 #include "tests/support/ranks.h"
 
 #include <assert.h>
@@ -15,15 +16,15 @@ bool on_gpu, as_processes;
 /* In memory that child processes share. */
 static struct tally {
     atomic_uint checks, failures;
-    pthread_barrier_t meeting;
+    pthread_barrier_t barrier;
 } *tally;
 
 static _Thread_local int own_rank;
 
-/* Under a launcher: the job of this program's processes, and a rank's way to meet the rest. */
+/* Under a launcher: the job of this program's processes, and a rank's communicator for barriers. */
 static gda_comm *launched;
 static gda_job_id ids[2];
-static _Thread_local gda_comm *meeting;
+static _Thread_local gda_comm *barrier;
 
 bool ranks_check(bool holds, const char *what, const char *file, int line)
 {
@@ -35,12 +36,12 @@ bool ranks_check(bool holds, const char *what, const char *file, int line)
     return holds;
 }
 
-void ranks_meet(void)
+void ranks_barrier(void)
 {
-    if (meeting)
-        MUST(gda_comm_share(meeting, NULL, 0, NULL));
+    if (barrier)
+        MUST(gda_comm_share(barrier, NULL, 0, NULL));
     else
-        pthread_barrier_wait(&tally->meeting);
+        pthread_barrier_wait(&tally->barrier);
 }
 
 void ranks_set_timeout(struct rank *self, uint64_t timeout)
@@ -48,7 +49,7 @@ void ranks_set_timeout(struct rank *self, uint64_t timeout)
     self->comm->boot.timeout = self->comm->rma.handle.watch.timeout = timeout;
 }
 
-void ranks_nap(unsigned microseconds)
+void ranks_sleep(unsigned microseconds)
 {
     nanosleep(&(struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000L}, NULL);
 }
@@ -113,7 +114,7 @@ static void join_launched(struct rank *self)
     options.memory = GDA_MEMORY_HOST;
     options.paths = GDA_PATH_TCP;
     options.channels = 1;
-    MUST(gda_job_join(&options, &meeting));
+    MUST(gda_job_join(&options, &barrier));
 }
 
 void ranks_choose(int *argc, char ***argv)
@@ -159,7 +160,7 @@ static void join(struct rank *self)
     MUST(gda_private_stream_warm(self->comm, self->stream));
     if (self->world->lanes && !on_gpu)
         self->comm->collectives.limits.lanes = self->world->lanes;
-    ranks_meet();
+    ranks_barrier();
 }
 
 static void *run_rank(void *argument)
@@ -173,13 +174,13 @@ static void *run_rank(void *argument)
         join(self);
     const struct gda_backend *backend = self->comm ? self->comm->device.backend : NULL;
     self->world->body(self);
-    ranks_meet();
+    ranks_barrier();
     if (self->comm)
         CHECK((gda_job_leave(self->comm) != GDA_OK) == self->world->fails);
     if (backend)
         backend->stream_close(self->stream);
-    if (meeting)
-        MUST(gda_job_leave(meeting));
+    if (barrier)
+        MUST(gda_job_leave(barrier));
     return NULL;
 }
 
@@ -206,7 +207,7 @@ void ranks_run(struct world world)
     tally->checks = tally->failures = 0;
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-    pthread_barrier_init(&tally->meeting, &shared, (unsigned)world.size);
+    pthread_barrier_init(&tally->barrier, &shared, (unsigned)world.size);
     MUST(gda_unix_fresh_address(address));
     if (launched)
         share_ids();
@@ -238,7 +239,7 @@ void ranks_run(struct world world)
         if (as_processes ? wait(&ending) < 0 || ending : pthread_join(threads[rank], NULL) != 0)
             abort();
     }
-    pthread_barrier_destroy(&tally->meeting);
+    pthread_barrier_destroy(&tally->barrier);
     CU_ASSERT(tally->checks > 1);
     CU_ASSERT_EQUAL(tally->failures, 0);
 }

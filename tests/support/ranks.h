@@ -49,10 +49,13 @@ bool ranks_check(bool holds, const char *what, const char *file, int line);
     } while (0)
 
 /* Waits for the other ranks on the host, whatever state the communicator is in. */
-void ranks_meet(void);
+void ranks_barrier(void);
 /* Shortens this rank's deadline once it is set up, however slow that was. */
 void ranks_set_timeout(struct rank *self, uint64_t timeout);
-void ranks_nap(unsigned microseconds);
+void ranks_sleep(unsigned microseconds);
+
+#define ranks_meet ranks_barrier /* TRANSITIONAL */
+#define ranks_nap ranks_sleep    /* TRANSITIONAL */
 
 /* Between the communicator's memory and the host's. */
 void ranks_copy(struct rank *self, void *to, const void *from, size_t bytes);

@@ -1,3 +1,4 @@
+/* Chooses and runs CUnit tests. */
 #include "tests/support/suite.h"
 
 #include <stdbool.h>

@@ -158,7 +158,8 @@ gda_status gpu_check_atomics(const char *bus_id)
 gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle *ipc)
 {
     gpu_ipc_handle handle;
-    _Static_assert(sizeof handle == sizeof ipc->opaque, "a ticket holds one handle");
+    _Static_assert(sizeof handle == sizeof ipc->opaque,
+                   "gda_ipc_handle holds the runtime's handle");
 
     GDA_TRY(find_allocations(block->base, block->bytes, ipc));
     if (ipc->pieces)

@@ -108,7 +108,7 @@ static void cover(struct rdma_qp *qp)
     covered(qp);
 }
 
-/* Has the NIC hold the next request back until all earlier writes have landed. */
+/* Has the NIC hold the next request back until all earlier writes have been delivered. */
 static void hold(struct rdma_qp *qp)
 {
     cover(qp);

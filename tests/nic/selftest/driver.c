@@ -1,3 +1,4 @@
+/* A stand-in for the GPU driver. */
 #include "tests/nic/selftest/driver.h"
 
 #include <stdint.h>

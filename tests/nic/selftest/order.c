@@ -19,7 +19,7 @@ static uint64_t get(const uint64_t *word)
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
-/* Whether `second` ever lands before `first`, where the two share word 0 of the target. */
+/* Whether `second` ever arrives before `first`, where the two share word 0 of the target. */
 static bool overtakes(const char *settings, struct work first, struct work second, int rounds)
 {
     bool reads = first.opcode == IBV_WR_RDMA_READ, seen = false;
@@ -172,8 +172,8 @@ static int read_after_signal(const char *how)
     NEED(!end_connect(&c, end_route(&c, &d)) && !end_connect(&d, end_route(&d, &c)));
     a.words[0] = 7;
     NEED(!post(&a, &b, (struct work){.bytes = 8, .relaxed = true}));
-    for (unsigned naps = 0; !get(b.words);)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; !get(b.words);)
+        rig_wait(&sleeps);
     NEED(!post(same_queue ? &a : &c, same_queue ? &b : &d,
                (struct work){ADDING, 0, 8, 8, 8, strcmp(how, "relaxed") == 0, .operand = 1}));
     rig_await(&(same_queue ? &b : &d)->words[8], 1);

@@ -209,7 +209,7 @@ static void retries_last_only_so_long(void)
 
 static void reaches_another_process_until(int signal)
 {
-    struct twin peer = twin_fork(signal == SIGSTOP ? "PATIENCE_MS=1000" : "");
+    struct twin peer = twin_fork(signal == SIGSTOP ? "TIMEOUT_MS=1000" : "");
     pid_t child = peer.child;
 
     if (!child)

@@ -99,8 +99,8 @@ static struct mlx5_err_cqe next_entry(void)
 {
     struct mlx5_err_cqe entry;
 
-    for (unsigned naps = 0; !reap(&a, &entry);)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; !reap(&a, &entry);)
+        rig_wait(&sleeps);
     return entry;
 }
 
@@ -202,7 +202,7 @@ static void checks_each_request(void)
 
 #define MISRUNG(steps, text)                                                                       \
     do {                                                                                           \
-        pair_connect("PATIENCE_MS=30", raw);                                                       \
+        pair_connect("TIMEOUT_MS=30", raw);                                                        \
         put(&a, b.strict, SIGNALLED);                                                              \
         ring(&a);                                                                                  \
         NEED(succeeds());                                                                          \
@@ -263,8 +263,8 @@ static void a_slot_is_held_until_reported(void)
     uint64_t before = nic_model_counts().requests;
     struct mlx5_wqe_ctrl_seg *control = begin(&a, MLX5_OPCODE_SEND, SIGNALLED, 1);
     ring(&a);
-    for (unsigned naps = 0; nic_model_counts().requests == before;)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; nic_model_counts().requests == before;)
+        rig_wait(&sleeps);
     control->imm = 1;
     NEED(!post_receive(&b, 0, 8));
     CU_ASSERT(next_entry().syndrome == 2 && violated("overwritten"));
@@ -278,8 +278,8 @@ static void may_ignore_overrun(void)
         put(&a, b.strict, SIGNALLED);
     ring(&a);
     const uint32_t *tail = (uint32_t *)a.entries.buf + 15;
-    for (unsigned naps = 0; be32toh(__atomic_load_n(tail, __ATOMIC_ACQUIRE)) >> 16 != 6;)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; be32toh(__atomic_load_n(tail, __ATOMIC_ACQUIRE)) >> 16 != 6;)
+        rig_wait(&sleeps);
     CU_ASSERT_EQUAL(be32toh(*tail), 6 << 16 | 1);
     pair_close();
 }

@@ -1,3 +1,4 @@
+/* Set-up and waits that the model's own tests share. */
 #include "tests/nic/selftest/rig.h"
 
 #include <sys/socket.h>
@@ -235,18 +236,18 @@ struct twin twin_fork(const char *settings)
     return twin;
 }
 
-void rig_wait(unsigned *naps)
+void rig_wait(unsigned *sleeps)
 {
-    NEED(++*naps < 500000);
-    usleep(*naps < 1000 ? 1 : 100);
+    NEED(++*sleeps < 500000);
+    usleep(*sleeps < 1000 ? 1 : 100);
 }
 
 uint64_t rig_await(const uint64_t *word, uint64_t at_least)
 {
     uint64_t value;
 
-    for (unsigned naps = 0; (value = __atomic_load_n(word, __ATOMIC_ACQUIRE)) < at_least;)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; (value = __atomic_load_n(word, __ATOMIC_ACQUIRE)) < at_least;)
+        rig_wait(&sleeps);
     return value;
 }
 
@@ -254,8 +255,8 @@ bool violated(const char *text)
 {
     struct nic_model_counts counts;
 
-    for (unsigned naps = 0; (counts = nic_model_counts()).violations == claimed;)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; (counts = nic_model_counts()).violations == claimed;)
+        rig_wait(&sleeps);
     return ++claimed == counts.violations && strstr(counts.last_violation, text);
 }
 
@@ -300,8 +301,8 @@ struct ibv_wc completion(struct end *end)
 {
     struct ibv_wc wc = {0};
 
-    for (unsigned naps = 0; ibv_poll_cq(end->cq, 1, &wc) == 0;)
-        rig_wait(&naps);
+    for (unsigned sleeps = 0; ibv_poll_cq(end->cq, 1, &wc) == 0;)
+        rig_wait(&sleeps);
     return wc;
 }
 

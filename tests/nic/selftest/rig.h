@@ -73,8 +73,8 @@ struct twin {
 
 struct twin twin_fork(const char *settings);
 
-/* Naps, and fails if the caller has been at it for too long. */
-void rig_wait(unsigned *naps);
+/* Sleeps, and fails if the caller has been at it for too long. */
+void rig_wait(unsigned *sleeps);
 uint64_t rig_await(const uint64_t *word, uint64_t at_least);
 /* Claims the one violation since the last claim, which must mention `text`. */
 bool violated(const char *text);
