@@ -266,7 +266,7 @@ gda_status gda_comm_on_message(gda_comm *comm, gda_handler *handler, void *conte
 gda_status gda_comm_progress(gda_comm *comm)
 {
     if (comm) {
-        gda_port_drive(comm->rma.host_handle.watch.hook, true);
+        gda_port_drive(comm->rma.host_handle.watch.hook, GDA_SEND_AND_RECEIVE);
         gda_handle_messages(&comm->rma);
     }
     return gda_comm_status(comm);

@@ -28,6 +28,12 @@ struct gda_store {
     uint64_t value;
 };
 
+/* What the caller's memory is wanted for. */
+enum gda_use {
+    GDA_AS_BUFFER,
+    GDA_AS_WINDOW,
+};
+
 /* Keeps one communicator's kernels in order across streams and graphs. */
 struct gda_queue;
 
@@ -45,8 +51,8 @@ struct gda_backend {
 
     gda_status (*alloc)(size_t bytes, struct gda_block *block); /* zeroed */
     void (*free)(const struct gda_block *block);
-    /* Checks that the device can use the caller's memory; if `whole`, that it can be a window. */
-    gda_status (*check)(const void *base, size_t bytes, bool whole);
+    /* Checks that the device can use the caller's memory in that way. */
+    gda_status (*check)(const void *base, size_t bytes, enum gda_use use);
     /* Lets kernels use host memory. */
     gda_status (*pin)(void *page, size_t bytes, void **device_ptr);
     gda_status (*pin_registers)(void *page, size_t bytes, void **device_ptr); /* a NIC's */

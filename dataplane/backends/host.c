@@ -106,9 +106,9 @@ void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
     block->base = NULL;
 }
 
-static gda_status check(const void *base, size_t bytes, bool whole)
+static gda_status check(const void *base, size_t bytes, enum gda_use use)
 {
-    (void)base, (void)bytes, (void)whole;
+    (void)base, (void)bytes, (void)use;
     return GDA_OK;
 }
 

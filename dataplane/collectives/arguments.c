@@ -31,7 +31,7 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
         return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
                         bytes, name);
     GDA_TRY(state->device->backend->enter(state->device->gpu, &outer));
-    gda_status status = state->device->backend->check(start, bytes, false);
+    gda_status status = state->device->backend->check(start, bytes, GDA_AS_BUFFER);
     state->device->backend->leave(outer);
     return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
 }

@@ -83,12 +83,12 @@ bool gda_engine_drive(struct gda_hook *hook, bool receive)
 }
 
 /* Sleeps, and returns whether a transport's descriptor woke it. */
-static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds, bool listening)
+static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds)
 {
     struct pollfd watched[GDA_TRANSPORTS];
     nfds_t count = 0;
 
-    for (unsigned i = 0; listening && i < engine->net->transports; i++)
+    for (unsigned i = 0; i < engine->net->transports; i++)
         if (engine->net->opened[i].transport->descriptor && engine->net->opened[i].state)
             watched[count++] = (struct pollfd){
                 .fd = engine->net->opened[i].transport->descriptor(engine->net->opened[i].state),
@@ -107,17 +107,20 @@ static void *run_thread(void *argument)
     if (status != GDA_OK)
         gda_net_fail(engine->net, NULL, status);
     while (!gda_port_load(&engine->ending)) {
-        bool busy = try_progress(engine, true);
+        bool busy = try_progress(engine, GDA_SEND_AND_RECEIVE);
         if (gda_port_load(&engine->callers)) {
             gda_port_store(&engine->callers, 0);
             spin_until = 0;
-            woken = idle_wait(engine, CALLER_DRIVEN_SLEEP, false);
+            woken = false;
+            gda_sleep(CALLER_DRIVEN_SLEEP);
         } else if (busy) {
             spin_until = gda_now() + (gpu ? GPU_SPIN : HOST_SPIN);
             woken = false;
         } else if (gda_now() >= spin_until) {
             /* A descriptor stays readable while what it holds cannot be taken. */
-            woken = idle_wait(engine, IDLE_SLEEP, !woken);
+            if (woken)
+                gda_sleep(IDLE_SLEEP);
+            woken = !woken && idle_wait(engine, IDLE_SLEEP);
         } else if (!gpu || ++spins % 1024 == 0) {
             sched_yield();
         }
@@ -139,9 +142,9 @@ gda_status gda_engine_start(struct gda_engine *engine)
 static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_peer *peer,
                                    uint64_t deadline)
 {
-    if (!progress(engine, true)) {
+    if (!progress(engine, GDA_SEND_AND_RECEIVE)) {
         gda_engine_unlock(engine);
-        idle_wait(engine, 50 * GDA_MICROSECOND, true);
+        idle_wait(engine, 50 * GDA_MICROSECOND);
         gda_engine_lock(engine);
     }
     if (gda_now() > deadline)
@@ -206,8 +209,8 @@ void gda_engine_stop(struct gda_engine *engine)
     gda_engine_lock(engine);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
          gda_fault(engine->net->control) && !engine->stopped && gda_now() < end;) {
-        progress(engine, false);
-        idle_wait(engine, 50 * GDA_MICROSECOND, false);
+        progress(engine, GDA_SEND_ONLY);
+        gda_sleep(50 * GDA_MICROSECOND);
     }
     engine->stopped = true;
     if (engine->net->copy_stream.stream)

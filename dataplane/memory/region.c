@@ -48,7 +48,7 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
     struct gda_block *block = &region->block;
 
     if (block->base) {
-        GDA_TRY(region->backend->check(block->base, block->bytes, true));
+        GDA_TRY(region->backend->check(block->base, block->bytes, GDA_AS_WINDOW));
     } else {
         GDA_TRY(region->backend->alloc(block->bytes, block));
         region->owned = true;
@@ -57,8 +57,8 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
     if (!pinner)
         return GDA_OK;
     /* The caller may have pinned its memory itself, or through another window. */
-    if (!region->owned && pinner->check(block->base, 1, false) == GDA_OK &&
-        pinner->check(block->base + block->bytes - 1, 1, false) == GDA_OK) {
+    if (!region->owned && pinner->check(block->base, 1, GDA_AS_BUFFER) == GDA_OK &&
+        pinner->check(block->base + block->bytes - 1, 1, GDA_AS_BUFFER) == GDA_OK) {
         share_pin(region);
         return GDA_OK;
     }

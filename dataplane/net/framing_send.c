@@ -89,7 +89,7 @@ static const struct gda_range nothing;
 /* Bytes that are few enough to be copied at once. */
 static struct gda_range body(const void *start, size_t bytes)
 {
-    return (struct gda_range){{(char *)start, 0}, bytes, false};
+    return (struct gda_range){{(char *)start, 0}, bytes, .on_gpu = false};
 }
 
 /* Credits go back several at a time, and long before the other end can have run out. */

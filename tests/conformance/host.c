@@ -175,7 +175,7 @@ static void register_twice(struct rank *self)
     MUST(gda_window_create(self->comm, &options, &first));
     MUST(gda_window_create(self->comm, &options, &second));
     MUST(gda_window_free(first));
-    MUST(self->comm->device.backend->check(options.base, options.bytes, false));
+    MUST(self->comm->device.backend->check(options.base, options.bytes, GDA_AS_BUFFER));
     conformance_fill(second, 0, 4096, 1);
     MUST(
         gda_host_put(own, (gda_host_place){second, 4096}, (gda_host_place){second, 0}, 4096, NULL));

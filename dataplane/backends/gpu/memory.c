@@ -79,14 +79,14 @@ static gda_status find_allocations(const char *base, size_t bytes, struct gda_ip
     return GDA_OK;
 }
 
-gda_status gpu_check(const void *base, size_t bytes, bool whole)
+gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
 {
     struct gda_ipc_handle ipc;
     int device, owner = gpu_device_of(base);
 
     GPU_TRY(GetDevice, &device);
-    if (owner == device || (owner == GPU_PINNED && !whole))
-        return whole ? find_allocations(base, bytes, &ipc) : GDA_OK;
+    if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
+        return use == GDA_AS_WINDOW ? find_allocations(base, bytes, &ipc) : GDA_OK;
     if (owner >= 0)
         return gda_fail(GDA_ERR_INVALID, "%p is on GPU %d, and the communicator on GPU %d", base,
                         owner, device);

@@ -33,7 +33,7 @@ gda_status gpu_status(gpu_error error, const char *call);
 /* memory.c */
 gda_status gpu_alloc(size_t bytes, struct gda_block *block);
 void gpu_free(const struct gda_block *block);
-gda_status gpu_check(const void *base, size_t bytes, bool whole);
+gda_status gpu_check(const void *base, size_t bytes, enum gda_use use);
 gda_status gpu_pin(void *page, size_t bytes, void **device_ptr);
 gda_status gpu_pin_registers(void *page, size_t bytes, void **device_ptr);
 void gpu_unpin(void *page);

@@ -86,8 +86,8 @@ bool rdma_progress(void *state, bool receive)
 
     /* A peer that failed first has sent its reason, which is the root cause. */
     while (rdma_poll(rdma) && !gda_fault(rdma->net->control))
-        rdma_serve_active(rdma, true);
-    rdma_serve_active(rdma, true);
+        rdma_serve_active(rdma, GDA_SEND_AND_RECEIVE);
+    rdma_serve_active(rdma, GDA_SEND_AND_RECEIVE);
     if (gda_fault(rdma->net->control))
         return true;
 

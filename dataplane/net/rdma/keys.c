@@ -78,20 +78,25 @@ void rdma_deregister(struct rdma_region *region)
     *region = (struct rdma_region){0};
 }
 
-static struct gda_key key_of(const struct rdma_region *region, unsigned nic, bool remote)
+enum key_side {
+    LKEY,
+    RKEY,
+};
+
+static struct gda_key key_of(const struct rdma_region *region, unsigned nic, enum key_side side)
 {
     const struct ibv_mr *strict = region->strict[nic];
     const struct ibv_mr *relaxed = region->relaxed[nic] ? region->relaxed[nic] : strict;
 
     if (!strict)
         return (struct gda_key){0};
-    return remote ? (struct gda_key){region->address, relaxed->rkey, strict->rkey}
-                  : (struct gda_key){region->address, relaxed->lkey, strict->lkey};
+    return side == RKEY ? (struct gda_key){region->address, relaxed->rkey, strict->rkey}
+                        : (struct gda_key){region->address, relaxed->lkey, strict->lkey};
 }
 
 struct gda_key rdma_remote_key(const struct rdma_region *region, unsigned nic)
 {
-    return key_of(region, nic, true);
+    return key_of(region, nic, RKEY);
 }
 
 gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
@@ -132,7 +137,7 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
     gda_status status = rdma_register(rdma, window->base, window->handle.base, window->handle.bytes,
                                       window->on_gpu, &made->region);
     for (unsigned nic = 0; nic < RDMA_MAX_NICS; nic++)
-        made->keys[nic] = key_of(&made->region, nic, false);
+        made->keys[nic] = key_of(&made->region, nic, LKEY);
     return window->on_gpu ? GDA_OK : status;
 }
 

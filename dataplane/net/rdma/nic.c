@@ -112,8 +112,9 @@ static void free_signals(struct rdma *rdma)
 }
 
 /* A signal is ordered only behind data in the same memory, so signals go where windows will be. */
-static gda_status make_signals(struct rdma *rdma, bool on_gpu)
+static gda_status make_signals(struct rdma *rdma, gda_memory memory)
 {
+    bool on_gpu = memory == GDA_MEMORY_GPU;
     size_t bytes = rdma_endpoints(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);
 
     free_signals(rdma);
@@ -150,11 +151,11 @@ gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filte
     verbs.ibv_free_device_list(devices);
     GDA_TRY(status);
 
-    if (net->device->gpu >= 0 && make_signals(rdma, true) == GDA_OK)
+    if (net->device->gpu >= 0 && make_signals(rdma, GDA_MEMORY_GPU) == GDA_OK)
         return GDA_OK;
     if (net->device->gpu >= 0)
         snprintf(rdma->info.why, sizeof rdma->info.why, "%s", gda_last_error());
-    return make_signals(rdma, false);
+    return make_signals(rdma, GDA_MEMORY_HOST);
 }
 
 void rdma_nics_close(struct rdma *rdma)

@@ -155,9 +155,14 @@ static void add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint6
     request->wr.atomic.swap = 0;
 }
 
-static uint32_t choose_key(const struct rdma_qp *qp, struct gda_key key, bool strict)
+enum key_order {
+    RELAXED,
+    STRICT,
+};
+
+static uint32_t choose_key(const struct rdma_qp *qp, struct gda_key key, enum key_order order)
 {
-    uint32_t chosen = strict ? key.strict : key.relaxed;
+    uint32_t chosen = order == STRICT ? key.strict : key.relaxed;
 
     if (chosen == key.strict)
         gda_count(&qp->endpoint->counters.strict_writes, 1);
@@ -168,7 +173,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 {
     struct gda_key signals = signals_of(qp);
     uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
-    uint32_t key = choose_key(qp, signals, true);
+    uint32_t key = choose_key(qp, signals, STRICT);
 
     if (qp->host_write.address || qp->peer->info->unordered)
         hold(qp);
@@ -212,7 +217,8 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
 {
     struct gda_key remote = their_key(qp, task);
     bool guarded = qp->done < qp->guard, host_write = qp->peer->info->on_gpu && !task->to->on_gpu;
-    uint32_t key = choose_key(qp, remote, guarded || task->opcode == GDA_DO_ACCUMULATE);
+    uint32_t key =
+        choose_key(qp, remote, guarded || task->opcode == GDA_DO_ACCUMULATE ? STRICT : RELAXED);
     uint64_t words[2];
 
     if (guarded && (host_write || qp->host_write.address || qp->peer->info->unordered))

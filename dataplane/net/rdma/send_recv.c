@@ -38,10 +38,16 @@ void rdma_post_recv(struct rdma_qp *qp, uint64_t number)
         rdma_qp_fail(qp, IBV_WC_LOC_QP_OP_ERR);
 }
 
+enum slot_copy {
+    TO_SLOT,
+    FROM_SLOT,
+};
+
 /* Copies between a slot and the parts, from `skip` bytes into these. Returns how much fitted. */
 static size_t copy_parts(char *slot, size_t room, const struct iovec *parts, unsigned count,
-                         size_t skip, bool outward)
+                         size_t skip, enum slot_copy direction)
 {
+    bool outward = direction == TO_SLOT;
     size_t copied = 0;
 
     for (const struct iovec *part = parts; part < parts + count && copied < room; part++) {
@@ -62,7 +68,7 @@ static size_t stream_write(struct gda_stream_ops *ops, const struct iovec *parts
     size_t wrote = 0;
 
     for (char *slot; !qp->error && (slot = rdma_send_slot(qp));) {
-        size_t bytes = copy_parts(slot, qp->slot_bytes, parts, count, wrote, true);
+        size_t bytes = copy_parts(slot, qp->slot_bytes, parts, count, wrote, TO_SLOT);
         if (!bytes)
             break;
         rdma_send(qp, bytes);
@@ -80,7 +86,7 @@ static size_t stream_read(struct gda_stream_ops *ops, const struct iovec *parts,
     while (qp->taken != qp->arrived) {
         size_t left = qp->lengths[qp->taken % RDMA_SLOTS] - qp->read;
         size_t bytes =
-            copy_parts(incoming(qp, qp->taken) + qp->read, left, parts, count, got, false);
+            copy_parts(incoming(qp, qp->taken) + qp->read, left, parts, count, got, FROM_SLOT);
         got += bytes;
         qp->read += bytes;
         if (bytes < left)

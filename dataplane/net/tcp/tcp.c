@@ -142,7 +142,7 @@ static bool tcp_progress(void *state, bool receive)
     else
         for (int i = epoll_wait(tcp->poller, events, EVENTS, 0); i-- > 0;)
             received |= receive_from(events[i].data.ptr);
-    return (received && serve_active(tcp, false)) || received || busy;
+    return (received && serve_active(tcp, GDA_SEND_ONLY)) || received || busy;
 }
 
 static bool tcp_send_fault(void *state, uint64_t fault, const char *reason)
