@@ -6,10 +6,7 @@
 
 /* Each part points only to parts that come before it. */
 struct gda_comm {
-    union {
-        struct gda_device device;
-        const struct gda_backend *backend; /* TRANSITIONAL */
-    };
+    struct gda_device device;
     struct gda_bootstrap boot;
     struct gda_ipc ipc;
     struct gda_control control;

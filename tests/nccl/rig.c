@@ -36,7 +36,7 @@ void rig_open(struct rig *rig, ncclComm_t comm)
     CHECK(inner != NULL);
     if (!inner)
         abort();
-    *rig = (struct rig){.comm = comm, .backend = inner->backend};
+    *rig = (struct rig){.comm = comm, .backend = inner->device.backend};
     OK(ncclCommUserRank(comm, &rig->rank));
     OK(ncclCommCount(comm, &rig->size));
     OK(ncclCommCuDevice(comm, &device));
