@@ -102,18 +102,18 @@ static int no_command(int count, char **words, bool help)
 {
     char typed[128];
     struct text_guess guess = {.word = typed};
-    const char *group = NULL;
+    bool grouped = false;
 
     for (const struct cli_command *const *each = cli_commands; *each && count > 0; each++)
-        if (cli_in_group(*each, words[0]))
-            group = words[0];
-    int next = group ? 1 : 0;
+        grouped = grouped || cli_in_group(*each, words[0]);
+    const char *group = grouped ? words[0] : NULL;
+    int next = grouped ? 1 : 0;
     if (count == next || asks_for_help(words[next])) {
         help = help || count > next;
         cli_print_commands(help ? stdout : stderr, group);
         return help ? CLI_OK : CLI_USAGE;
     }
-    snprintf(typed, sizeof(typed), "%s%s%s", group ? group : "", group ? " " : "", words[next]);
+    snprintf(typed, sizeof(typed), "%s%s%s", grouped ? group : "", grouped ? " " : "", words[next]);
     for (const struct cli_command *const *each = cli_commands; *each; each++)
         text_guess_offer(&guess, (*each)->name);
     if (guess.best)
