@@ -144,21 +144,21 @@ class Diff(Case):
         self.assertIn("a:2 (pinned)", self.show("-f", self.write("pins: {0: 'a:2'}")).stdout)
 
     def test_a_nic_whose_functions_nccl_merges(self):
-        def nic_file(*names):
+        def saved(*names):
             nics = [{"name": name, "bus_id": f"18:00.{n}"} for n, name in enumerate(names)]
             gpus = [{"index": 0, "bus_id": "9b:00.0"}, {"index": 1, "bus_id": "1b:00.0"}]
             return self.write(
                 json.dumps({"pins": {0: names, 1: names}, "gpus": gpus, "nics": nics})
             )
 
-        dump, both, one = FILES / "nccl.xml", nic_file("mlx5_0", "mlx5_1"), nic_file("mlx5_0")
+        dump, both, one = FILES / "nccl.xml", saved("mlx5_0", "mlx5_1"), saved("mlx5_0")
         self.assertEqual(self.changes(dump, both, status=0), [])
         self.assertEqual(self.changes(both, dump, status=0), [])
         self.assertEqual(
             self.changes(dump, one, status=1), [("missing", "NIC mlx5_0 (0000:18:00.0)")]
         )
         self.assertIn(
-            ("missing", "NIC mlx5_1 (0000:18:00.1)"), self.changes(both, nic_file("mlx5_1"), status=1)
+            ("missing", "NIC mlx5_1 (0000:18:00.1)"), self.changes(both, saved("mlx5_1"), status=1)
         )
 
     def test_clusters(self):
