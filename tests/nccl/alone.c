@@ -94,7 +94,7 @@ static int count_threads(void)
 static bool threads_return_to(int count)
 {
     for (int tries = 0; !on_gpu && tries < 30000 && count_threads() > count; tries++)
-        ranks_nap(1000);
+        ranks_sleep(1000);
     return on_gpu || count_threads() <= count;
 }
 

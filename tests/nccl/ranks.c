@@ -78,7 +78,7 @@ static void run_in_windows(struct rig *rig)
     OK(ncclCommWindowRegister(rig->comm, rig->send, 4 * (size_t)ROOM, &send, NCCL_WIN_DEFAULT));
     OK(ncclCommWindowRegister(rig->comm, rig->recv, 4 * (size_t)ROOM, &recv,
                               NCCL_WIN_COLL_SYMMETRIC));
-    CHECK(gda_nccl_comm(rig->comm)->windows->base == (char *)rig->recv);
+    CHECK(gda_nccl_comm(rig->comm)->window_table.newest->base == (char *)rig->recv);
     OK(ncclCommRegister(rig->comm, rig->send, 64, &handle));
     run_collectives(rig);
 
@@ -87,7 +87,7 @@ static void run_in_windows(struct rig *rig)
     REFUSED(ncclCommDeregister(rig->comm, handle), ncclInvalidArgument, "not registered");
     OK(ncclCommWindowDeregister(rig->comm, recv));
     reduce_each_way(rig, 100003);
-    CHECK(gda_nccl_comm(rig->comm)->windows->base == (char *)rig->send);
+    CHECK(gda_nccl_comm(rig->comm)->window_table.newest->base == (char *)rig->send);
 }
 
 static void windows(void)
@@ -102,7 +102,7 @@ static void run_mixed_group(struct rig *rig)
     int next = (rig->rank + 1) % rig->size, before = (rig->rank + rig->size - 1) % rig->size;
     cudaStream_t other = rig_stream(rig);
 
-    ranks_meet();
+    ranks_barrier();
     OK(ncclGroupStart());
     for (int i = 0; i < 3; i++) {
         int step = (i + rig->rank) % 3;
@@ -119,12 +119,12 @@ static void run_mixed_group(struct rig *rig)
         }
     }
     CHECK(rig_holds(rig, rig->recv, 3 * count, 0, 0));
-    ranks_meet();
+    ranks_barrier();
     OK(ncclGroupEnd());
     CHECK(rig_holds(rig, rig->recv, count, 1U << before, 0));
     CHECK(rig_holds(rig, rig->recv + count, 3, 1U << before, 9));
     CHECK(rig_holds(rig, rig->recv + 2 * count, count, ALL(rig), 0));
-    ranks_meet();
+    ranks_barrier();
     rig->backend->stream_close(other);
 }
 
@@ -164,7 +164,7 @@ static void run_split(struct rig *rig)
     OK(ncclCommSplit(rig->comm, rig->rank == 1 ? NCCL_SPLIT_NOCOLOR : 5, -rig->rank, &part, NULL));
     OK(ncclCommFinalize(rig->comm));
     CHECK(ncclBcast(rig->send, INTS(1), 0, ON(rig)) == ncclInvalidUsage);
-    ranks_meet();
+    ranks_barrier();
     if (rig->rank == 1) {
         CHECK(part == NULL);
         return;
@@ -201,7 +201,7 @@ static void run_peer_aborts(struct rig *rig)
         expect_failure(rig, "rank 1 aborted");
         return;
     }
-    ranks_nap(20000);
+    ranks_sleep(20000);
     OK(ncclCommAbort(rig->comm));
     rig->comm = NULL;
 }
@@ -223,7 +223,7 @@ static void *watch(void *argument)
     gda_activity activity = {.struct_size = sizeof activity};
 
     while (gda_comm_activity(gda_nccl_comm(dog->comm), &activity) == GDA_OK && !activity.call)
-        ranks_nap(1000);
+        ranks_sleep(1000);
     OK(ncclCommWindowDeregister(dog->comm, dog->window));
     OK(ncclCommAbort(dog->comm));
     return NULL;
@@ -235,7 +235,7 @@ static void run_watchdog(struct rig *rig)
     pthread_t thread;
 
     OK(ncclCommWindowRegister(rig->comm, rig->send, 4096, &dog.window, NCCL_WIN_DEFAULT));
-    ranks_meet();
+    ranks_barrier();
     if (rig->rank == 0 && CHECK(pthread_create(&thread, NULL, watch, &dog) == 0)) {
         CHECK(ncclAllReduce(rig->send, rig->recv, INTS(4), ncclSum, ON(rig)) ==
               (on_gpu ? ncclSuccess : ncclRemoteError));
@@ -256,7 +256,7 @@ static void run_disagreement(struct rig *rig)
 {
     ncclAllReduce(rig->send, rig->recv, INTS(4 + (size_t)rig->rank), ncclSum, ON(rig));
     REFUSED(rig_outlast(rig->comm, ncclSuccess), ncclInvalidUsage, "disagree on the count");
-    ranks_meet();
+    ranks_barrier();
     OK(ncclCommAbort(rig->comm));
     rig->comm = NULL;
 }

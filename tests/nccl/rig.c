@@ -64,13 +64,13 @@ static void join_and_run(struct rank *self)
     /* The id's maker need not be rank 0. */
     if (self->rank == self->size - 1)
         OK(ncclGetUniqueId(shared_id));
-    ranks_meet();
+    ranks_barrier();
     OK(ncclCommInitRank(&comm, self->size, *shared_id, self->rank));
     rig_open(&rig, comm);
     CHECK(rig.rank == self->rank && rig.size == self->size);
-    ranks_meet();
+    ranks_barrier();
     rig_body(&rig);
-    ranks_meet();
+    ranks_barrier();
     rig_close(&rig);
 }
 
@@ -132,6 +132,6 @@ ncclResult_t rig_outlast(ncclComm_t comm, ncclResult_t state)
 
     for (int tries = 0; tries < 60000 && OK(ncclCommGetAsyncError(comm, &now)) && now == state;
          tries++)
-        ranks_nap(1000);
+        ranks_sleep(1000);
     return now;
 }
