@@ -1,11 +1,24 @@
-# Which tests run when, and beside which. A pattern is a regular expression for a test's whole name.
+# Which tests are long, and which are gpu-quick. A pattern is a regular expression for a whole name.
 
 # Labelled `long`, which `contrib/dev test` leaves to CI so as to take under 3 minutes on 2 cores.
 # So is each GPU test that is not in gpu-quick.
 set(LONG
-  "install-(clone|arm64)"
+  # They compile, package or boot something.
   "compat-.*"
+  "docs(-man)?"
+  "install-(arm64|clone|package)"
   softroce
+  # They start daemons, or go on for long.
+  docs-two-hosts
+  "job-(chaos|hosts|slurm)"
+  "collectives-(large|soak)-host-.*"
+  "rdma-(bench|setup)"
+  # Other tests run the same cases, and take the same paths.
+  "conformance-(direct-32|mapped-and-.*|verbs-bare)-.*-host"
+  conformance-launched
+  "collectives-.*-host-processes-(direct|verbs)"
+  collectives-mixed-host-threads-verbs
+  collectives-ordering-host-threads-tcp
 )
 if(GDA_HAS_CUDA OR GDA_HAS_HIP)
   list(APPEND LONG "ordering-(cuda|hip)")
