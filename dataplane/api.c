@@ -177,49 +177,51 @@ size_t gda_window_bytes(const gda_window *window)
 {
     return window ? window->handle.bytes : 0;
 }
+
+static gda_status issue(gda_host_channel channel, struct gda_errand *op, gda_host_place to,
+                        gda_host_place from, const gda_call *call)
+{
+    return gda_rma_issue(rma_of(channel.comm), channel, op, to, from, call);
+}
+
 gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
                         uint64_t bytes, const gda_call *call)
 {
-    return gda_rma_issue(rma_of(channel.comm), channel,
-                         &(struct gda_errand){GDA_DO_PUT, .bytes = bytes}, to, from, call);
+    return issue(channel, &(struct gda_errand){GDA_DO_PUT, .bytes = bytes}, to, from, call);
 }
 
 gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
                         uint64_t bytes, const gda_call *call)
 {
-    return gda_rma_issue(rma_of(channel.comm), channel,
-                         &(struct gda_errand){GDA_DO_GET, .bytes = bytes}, to, from, call);
+    return issue(channel, &(struct gda_errand){GDA_DO_GET, .bytes = bytes}, to, from, call);
 }
 
 gda_status gda_host_signal(gda_host_channel channel, gda_increment increment, const gda_call *call)
 {
-    return gda_rma_issue(rma_of(channel.comm), channel,
-                         &(struct gda_errand){GDA_DO_SIGNAL, .increment = increment}, nowhere,
-                         nowhere, call);
+    return issue(channel, &(struct gda_errand){GDA_DO_SIGNAL, .increment = increment}, nowhere,
+                 nowhere, call);
 }
 
 gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to, gda_host_place from,
                                uint64_t bytes, gda_increment increment, const gda_call *call)
 {
-    return gda_rma_issue(
-        rma_of(channel.comm), channel,
-        &(struct gda_errand){GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment}, to, from,
-        call);
+    return issue(channel,
+                 &(struct gda_errand){GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment},
+                 to, from, call);
 }
 
 gda_status gda_host_accumulate(gda_host_channel channel, gda_host_place to, int64_t value,
                                const gda_call *call)
 {
-    return gda_rma_issue(
-        rma_of(channel.comm), channel,
+    return issue(
+        channel,
         &(struct gda_errand){GDA_DO_ACCUMULATE, .bytes = 8, .increment.by = (uint64_t)value}, to,
         nowhere, call);
 }
 
 gda_status gda_host_fence(gda_host_channel channel)
 {
-    return gda_rma_issue(rma_of(channel.comm), channel,
-                         &(struct gda_errand){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
+    return issue(channel, &(struct gda_errand){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
 }
 
 gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list, gda_increment increment,

@@ -29,9 +29,9 @@ struct gda_collectives {
     gda_dev_pipes pipes;
     size_t list_at; /* the control word where a long list of transfers starts */
 
-    struct gda_block tables;
-    uint64_t *activity, *activity_device_ptr; /* a page, for the host and for kernels */
-    uint64_t bytes;                           /* for gda_activity */
+    struct gda_block tables, activity;
+    uint64_t *activity_device_ptr;
+    uint64_t bytes; /* for gda_activity */
     struct gda_premul *premuls;
     size_t premul_count;
 

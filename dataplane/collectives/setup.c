@@ -4,7 +4,6 @@
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #define PAGE 4096
 
@@ -101,8 +100,8 @@ gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words)
     return GDA_OK;
 }
 
-/* The rank at position p of the table has member p % n as its rail peer in a team of n, in slot p /
- * n. So equal teams pair off member by member, as their NICs' rails do. */
+/* In a team of n, the rail peer of the table's p-th rank is member p % n, which serves it in slot
+ * p / n. So equal teams pair off member by member, as their NICs' rails do. */
 static void fill_tables(struct gda_collectives *state, const struct team_table *table,
                         struct gda_route *routes, struct gda_partner *rail_peers,
                         struct gda_partner *remote_owners)
@@ -154,27 +153,15 @@ static gda_status write_tables(struct gda_collectives *state)
     return GDA_OK;
 }
 
-static gda_status open_activity(struct gda_collectives *state)
-{
-    void *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-    if (page == MAP_FAILED)
-        return gda_out_of_memory();
-    state->activity = page;
-    return state->device->backend->pin(page, PAGE, (void **)&state->activity_device_ptr);
-}
-
 /* A communicator that is made beside another, as by a split, leaves room for that one's ranks. */
 static gda_status take_share(struct gda_collectives *state, unsigned *share)
 {
-    const struct gda_peer_info *peer_info = state->boot->peer_info,
-                               *own = &peer_info[state->boot->rank];
+    const struct gda_peer_info *all = state->boot->peer_info, *own = &all[state->boot->rank];
     unsigned sharers = 0;
 
     if (!own->gpu)
         return GDA_OK;
-    for (const struct gda_peer_info *other = peer_info; other < peer_info + state->boot->size;
-         other++)
+    for (const struct gda_peer_info *other = all; other < all + state->boot->size; other++)
         sharers += memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
     pthread_mutex_lock(&residents_lock);
     for (const struct gda_collectives *other = residents; other; other = other->next)
@@ -219,7 +206,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     if (status == GDA_OK)
         status = write_tables(state);
     if (status == GDA_OK)
-        status = open_activity(state);
+        status = gda_pinned_alloc(state->device->backend, PAGE, &state->activity,
+                                  (void **)&state->activity_device_ptr);
     GDA_TRY(
         gda_bootstrap_gather(state->boot, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
     for (int rank = 0; rank < state->boot->size; rank++)
@@ -246,10 +234,7 @@ void gda_collectives_close(struct gda_collectives *state)
     if (*entry)
         *entry = state->next;
     pthread_mutex_unlock(&residents_lock);
-    if (state->activity_device_ptr)
-        state->device->backend->unpin(state->activity);
-    if (state->activity)
-        munmap(state->activity, PAGE);
+    gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
     free(state->premuls);
 }
@@ -270,7 +255,7 @@ gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, u
 
 void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity)
 {
-    const uint64_t *words = state->activity;
+    const uint64_t *words = (const uint64_t *)state->activity.base;
     uint64_t last = __atomic_load_n(words + GDA_ACTIVITY_CALL, __ATOMIC_RELAXED);
     uint64_t site = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
     bool busy = last & GDA_BUSY;

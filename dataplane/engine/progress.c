@@ -9,9 +9,9 @@
 #define IDLE_SLEEP (1000 * GDA_MICROSECOND)
 #define CALLER_DRIVEN_SLEEP (500 * GDA_MICROSECOND)
 /* How long the thread spins after traffic. Kernels depend on it, but CPU ranks need the core. */
-#define GPU_SPIN (20000 * GDA_MICROSECOND)
+#define GPU_SPIN (20 * GDA_MILLISECOND)
 #define HOST_SPIN (300 * GDA_MICROSECOND)
-#define FAULT_SEND_TIME (200000 * GDA_MICROSECOND)
+#define FAULT_SEND_TIME (200 * GDA_MILLISECOND)
 
 void gda_engine_lock(struct gda_engine *engine)
 {
@@ -33,10 +33,9 @@ static void send_fault(struct gda_engine *engine, uint64_t fault)
     bool fault_sent = true;
 
     gda_fault_raise(engine->net->control, fault, NULL);
-    for (unsigned i = 0; i < engine->net->transports; i++)
-        if (engine->net->opened[i].transport->send_fault && engine->net->opened[i].state)
-            fault_sent &= engine->net->opened[i].transport->send_fault(engine->net->opened[i].state,
-                                                                       fault, reason);
+    GDA_EACH_TRANSPORT (each, engine->net)
+        if (each->transport->send_fault && each->state)
+            fault_sent &= each->transport->send_fault(each->state, fault, reason);
     engine->stopped = fault_sent;
 }
 
@@ -51,10 +50,9 @@ static bool progress(struct gda_engine *engine, bool receive)
 
     bool busy = gda_engine_take(engine);
     busy |= gda_engine_post(engine);
-    for (unsigned i = 0; i < engine->net->transports; i++)
-        if (engine->net->opened[i].state)
-            busy |=
-                engine->net->opened[i].transport->progress(engine->net->opened[i].state, receive);
+    GDA_EACH_TRANSPORT (each, engine->net)
+        if (each->state)
+            busy |= each->transport->progress(each->state, receive);
     gda_copy_stream_submit(&engine->net->copy_stream);
     if (engine->net->copy_stream.failure != GDA_OK)
         gda_net_fail(engine->net, NULL, engine->net->copy_stream.failure);
@@ -88,11 +86,10 @@ static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds)
     struct pollfd watched[GDA_TRANSPORTS];
     nfds_t count = 0;
 
-    for (unsigned i = 0; i < engine->net->transports; i++)
-        if (engine->net->opened[i].transport->descriptor && engine->net->opened[i].state)
-            watched[count++] = (struct pollfd){
-                .fd = engine->net->opened[i].transport->descriptor(engine->net->opened[i].state),
-                .events = POLLIN};
+    GDA_EACH_TRANSPORT (each, engine->net)
+        if (each->transport->descriptor && each->state)
+            watched[count++] =
+                (struct pollfd){.fd = each->transport->descriptor(each->state), .events = POLLIN};
     return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
 }
 
@@ -166,8 +163,8 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
             GDA_TRY(progress_or_wait(
                 engine, engine->first_due ? engine->first_due->peer : net->own_peer, deadline));
     for (struct gda_net_peer *peer = net->peers; peer < end; peer++) {
-        for (struct gda_endpoint *endpoint = peer->endpoints;
-             endpoint < peer->endpoints + peer->channels; endpoint++) {
+        for (unsigned channel = 0; channel < peer->channels; channel++) {
+            struct gda_endpoint *endpoint = &peer->endpoints[channel];
             while (endpoint->quieted != endpoint->queued && !gda_endpoint_quiet(engine, endpoint))
                 GDA_TRY(progress_or_wait(engine, peer, deadline));
             endpoint->awaited = endpoint->queued;

@@ -52,41 +52,39 @@ const char *gda_fault_reason(const struct gda_control *control, uint64_t fault)
     return "";
 }
 
-static void describe(struct gda_control *control, uint64_t fault)
+/* Sets gda_last_error. */
+static gda_status describe(const struct gda_control *control, uint64_t fault)
 {
     const struct gda_bootstrap *boot = control->ipc->boot;
+    gda_status status = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
     const char *call = gda_site_name(GDA_FAULT_SITE(fault));
     int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_CULPRIT(fault);
     const char *mismatch = mismatch_name(GDA_FAULT_DISPUTE(fault));
     const char *reason = gda_fault_reason(control, fault);
 
     if (reporter >= boot->size || peer >= boot->size || !call || !mismatch)
-        snprintf(control->cause, sizeof control->cause,
-                 "the communicator's memory was overwritten");
-    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *reason)
-        snprintf(control->cause, sizeof control->cause, "%.*s", GDA_ERROR_TEXT - 1, reason);
-    else if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
-        snprintf(control->cause, sizeof control->cause,
-                 "rank %d has lost its connection to rank %d", reporter, peer);
-    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
-        snprintf(control->cause, sizeof control->cause, "%s: rank %d has no room in its %s rank %d",
-                 call, reporter, mismatch, peer);
-    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
-        snprintf(control->cause, sizeof control->cause,
-                 "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
-                 call, reporter, peer, boot->peer_info[peer].host);
-    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_TIMEOUT)
-        snprintf(control->cause, sizeof control->cause,
-                 "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call, reporter, peer,
-                 boot->peer_info[peer].host,
-                 (double)boot->peer_info[reporter].timeout / (double)GDA_SECOND);
-    else if (GDA_FAULT_STATUS(fault) == GDA_ERR_MISMATCH)
-        snprintf(control->cause, sizeof control->cause, "%s: ranks %d and %d disagree on the %s",
-                 call, reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,
-                 mismatch);
-    else
-        snprintf(control->cause, sizeof control->cause, "rank %d aborted the communicator%s%.*s",
-                 peer, *reason ? ": " : "", GDA_ERROR_TEXT - 64, reason);
+        return gda_fail(status, "the communicator's memory was overwritten");
+    if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *reason)
+        return gda_fail(status, "%.*s", GDA_ERROR_TEXT - 1, reason);
+    if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
+        return gda_fail(status, "rank %d has lost its connection to rank %d", reporter, peer);
+    if (status == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
+        return gda_fail(status, "%s: rank %d has no room in its %s rank %d", call, reporter,
+                        mismatch, peer);
+    if (status == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
+        return gda_fail(
+            status, "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
+            call, reporter, peer, boot->peer_info[peer].host);
+    if (status == GDA_ERR_TIMEOUT)
+        return gda_fail(status, "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call,
+                        reporter, peer, boot->peer_info[peer].host,
+                        (double)boot->peer_info[reporter].timeout / (double)GDA_SECOND);
+    if (status == GDA_ERR_MISMATCH)
+        return gda_fail(status, "%s: ranks %d and %d disagree on the %s", call,
+                        reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,
+                        mismatch);
+    return gda_fail(status, "rank %d aborted the communicator%s%.*s", peer, *reason ? ": " : "",
+                    GDA_ERROR_TEXT - 64, reason);
 }
 
 gda_status gda_fault_status(struct gda_control *control)
@@ -98,8 +96,8 @@ gda_status gda_fault_status(struct gda_control *control)
     /* Two faults can race for the word. The first one that is read here stays. */
     pthread_mutex_lock(&control->lock);
     if (control->failure == GDA_OK) {
-        control->failure = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
-        describe(control, fault);
+        control->failure = describe(control, fault);
+        snprintf(control->cause, sizeof control->cause, "%s", gda_last_error());
     }
     gda_status status = gda_fail(control->failure, "%s", control->cause);
     pthread_mutex_unlock(&control->lock);

@@ -1,7 +1,4 @@
-/*
- * Passes a descriptor with SCM_RIGHTS. Each waits in a connection of its own, so neither end
- * blocks.
- */
+/* Passes a descriptor with SCM_RIGHTS. Each waits in its own connection, so neither end blocks. */
 #include "dataplane/memory/fd_passing.h"
 
 #include <errno.h>

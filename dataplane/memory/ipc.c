@@ -108,8 +108,7 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
     return shared->backend->enable_peer_access(part->region->device, &part->region->block);
 }
 
-/* In one round a rank sends one piece to the local ranks that are `from` to `to` places after
- * it. */
+/* In one round a rank sends one piece to the local ranks from `from` to `to` places after it. */
 struct fd_round {
     uint32_t piece;
     int from, to;

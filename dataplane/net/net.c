@@ -94,17 +94,17 @@ gda_status gda_net_open(struct gda_net *net)
 
 gda_status gda_net_add_window(struct gda_net *net, gda_window *window)
 {
-    for (unsigned i = 0; i < net->transports; i++)
-        if (net->opened[i].transport->add_window && net->opened[i].state)
-            GDA_TRY(net->opened[i].transport->add_window(net->opened[i].state, window));
+    GDA_EACH_TRANSPORT (each, net)
+        if (each->transport->add_window && each->state)
+            GDA_TRY(each->transport->add_window(each->state, window));
     return GDA_OK;
 }
 
 void gda_net_remove_window(struct gda_net *net, gda_window *window)
 {
-    for (unsigned i = 0; i < net->transports; i++)
-        if (net->opened[i].transport->remove_window && net->opened[i].state)
-            net->opened[i].transport->remove_window(net->opened[i].state, window);
+    GDA_EACH_TRANSPORT (each, net)
+        if (each->transport->remove_window && each->state)
+            each->transport->remove_window(each->state, window);
 }
 
 void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint)

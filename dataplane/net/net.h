@@ -8,6 +8,11 @@
 
 #define GDA_TRANSPORTS 4
 
+struct gda_open_transport {
+    const struct gda_transport *transport;
+    void *state; /* NULL if it has nothing to do */
+};
+
 struct gda_net {
     struct gda_bootstrap *boot;
     const struct gda_device *device;
@@ -17,16 +22,17 @@ struct gda_net {
 
     struct gda_net_peer *peers, *own_peer; /* in rank order */
     struct gda_direct direct; /* the queues that kernels post to, if a transport made any */
-    struct {
-        const struct gda_transport *transport;
-        void *state;
-    } opened[GDA_TRANSPORTS];
+    struct gda_open_transport opened[GDA_TRANSPORTS];
     unsigned transports;
 
     struct gda_copy_stream copy_stream;
     struct gda_bounce *bounce;
     uint64_t messages; /* atomic: the active messages that are queued */
 };
+
+#define GDA_EACH_TRANSPORT(each, net)                                                              \
+    for (const struct gda_open_transport *each = (net)->opened;                                    \
+         (each) < (net)->opened + (net)->transports; (each)++)
 
 /* net.c, without the engine's lock */
 /* Lists the peers, once the teams are known. Only the team has a path so far. */

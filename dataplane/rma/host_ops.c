@@ -1,7 +1,4 @@
-/*
- * Host ops: the host's calls where only the GPU reaches the peer, as copies and one-lane kernels on
- * a stream.
- */
+/* Host ops: the host's calls that only the GPU can make, as copies and kernels on a stream. */
 #include "dataplane/rma/rma.h"
 #include "devkernels/kernels.h"
 

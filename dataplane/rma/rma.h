@@ -1,7 +1,4 @@
-/*
- * The part of a communicator that serves one-sided calls: the kernels' handle, windows, the host's
- * calls and active messages.
- */
+/* The part of a communicator for one-sided calls: handles, windows, host calls and messages. */
 #ifndef DATAPLANE_RMA_RMA_H
 #define DATAPLANE_RMA_RMA_H
 

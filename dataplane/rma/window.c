@@ -1,7 +1,4 @@
-/*
- * Creates and frees windows: shares the memory, gathers the window info, and registers with the
- * NICs.
- */
+/* Creates and frees windows: shares the memory, gathers the window info, and registers it. */
 #include <stdio.h>
 #include <stdlib.h>
 

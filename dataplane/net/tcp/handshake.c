@@ -41,7 +41,7 @@ struct pending {
 };
 
 struct tcp_handshake {
-    struct gda_net *net;
+    struct gda_bootstrap *boot;
     unsigned each;
     int *sockets, listener;
     struct gda_tcp_info *infos;
@@ -56,20 +56,20 @@ static void drop(struct pending *pending)
     pending->fd = -1;
 }
 
-static bool same_host(const struct gda_net *net, int rank)
+static bool same_host(const struct gda_bootstrap *boot, int rank)
 {
-    return net->boot->host_of[rank] == net->boot->host_of[net->boot->rank];
+    return boot->host_of[rank] == boot->host_of[boot->rank];
 }
 
 /* Tries the routes from outgoing->route on. `error` is how the one before failed. */
 static gda_status connect_next(struct tcp_handshake *handshake, struct pending *outgoing, int error)
 {
-    const struct gda_net *net = handshake->net;
-    int rank = net->peers[outgoing->socket / handshake->each].rank;
+    const struct gda_bootstrap *boot = handshake->boot;
+    int rank = boot->peers[outgoing->socket / handshake->each];
     const struct gda_tcp_info *info = &handshake->infos[rank];
     struct in6_addr routes[GDA_ADDRESSES + 1];
     unsigned count =
-        gda_tcp_routes(&handshake->infos[net->boot->rank], info, same_host(net, rank), routes);
+        gda_tcp_routes(&handshake->infos[boot->rank], info, same_host(boot, rank), routes);
     char text[INET6_ADDRSTRLEN];
 
     drop(outgoing);
@@ -77,7 +77,7 @@ static gda_status connect_next(struct tcp_handshake *handshake, struct pending *
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "tcp: rank %d (on %s) has no address that leads there from here; name an "
                         "interface",
-                        rank, net->boot->peer_info[rank].host);
+                        rank, boot->peer_info[rank].host);
     for (; outgoing->route < count; outgoing->route++) {
         *outgoing = (struct pending){
             .fd = gda_tcp_connect_to(&routes[outgoing->route], info->port),
@@ -94,14 +94,14 @@ static gda_status connect_next(struct tcp_handshake *handshake, struct pending *
     inet_ntop(four ? AF_INET : AF_INET6, routes->s6_addr + (four ? 12 : 0), text, sizeof text);
     errno = error;
     gda_status status = gda_fail_errno("tcp: cannot connect to rank %d (on %s) at %s port %u%s",
-                                       rank, net->boot->peer_info[rank].host, text, info->port,
+                                       rank, boot->peer_info[rank].host, text, info->port,
                                        count > 1 ? ", or at its other addresses" : "");
     return error == EMFILE ? status : GDA_ERR_UNREACHABLE;
 }
 
 static bool send_hello(const struct tcp_handshake *handshake, int fd, int rank, uint32_t index)
 {
-    struct tcp_hello hello = {.rank = handshake->net->boot->rank, .index = index};
+    struct tcp_hello hello = {.rank = handshake->boot->rank, .index = index};
 
     memcpy(hello.secret, handshake->infos[rank].secret, sizeof hello.secret);
     /* A new socket has room for this much. */
@@ -111,7 +111,7 @@ static bool send_hello(const struct tcp_handshake *handshake, int fd, int rank, 
 /* Returns 0 for a whole hello with this rank's secret, EAGAIN for part of one, or another errno. */
 static int receive_hello(const struct tcp_handshake *handshake, struct pending *pending)
 {
-    const uint8_t *secret = handshake->infos[handshake->net->boot->rank].secret;
+    const uint8_t *secret = handshake->infos[handshake->boot->rank].secret;
     ssize_t got = recv(pending->fd, (char *)&pending->hello + pending->got,
                        sizeof pending->hello - pending->got, 0);
     unsigned differs = 0;
@@ -137,7 +137,7 @@ static void keep(struct tcp_handshake *handshake, struct pending *pending, size_
 static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending *outgoing,
                                  bool ready)
 {
-    int rank = handshake->net->peers[outgoing->socket / handshake->each].rank;
+    int rank = handshake->boot->peers[outgoing->socket / handshake->each];
     int error = gda_now() > outgoing->deadline ? ETIMEDOUT : EAGAIN;
 
     if (ready && outgoing->hello_sent) {
@@ -160,13 +160,13 @@ static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending
 
 static void serve_accepted(struct tcp_handshake *handshake, struct pending *accepted)
 {
-    const struct gda_net *net = handshake->net;
+    const struct gda_bootstrap *boot = handshake->boot;
     int error = receive_hello(handshake, accepted);
-    const struct gda_net_peer *peer = error ? NULL : gda_peer_of(net, accepted->hello.rank);
+    int rank = accepted->hello.rank, peer = error ? -1 : gda_peer_index(boot, rank);
 
-    if (peer && peer->rank > net->boot->rank && accepted->hello.index < handshake->each) {
-        size_t socket = (size_t)(peer - net->peers) * handshake->each + accepted->hello.index;
-        if (handshake->sockets[socket] == -1 && send_hello(handshake, accepted->fd, peer->rank, 0))
+    if (peer >= 0 && rank > boot->rank && accepted->hello.index < handshake->each) {
+        size_t socket = (size_t)peer * handshake->each + accepted->hello.index;
+        if (handshake->sockets[socket] == -1 && send_hello(handshake, accepted->fd, rank, 0))
             keep(handshake, accepted, socket);
     }
     if (error != EAGAIN)
@@ -193,8 +193,8 @@ static gda_status accept_pending(struct tcp_handshake *handshake)
 
 static gda_status start_connects(struct tcp_handshake *handshake)
 {
-    const struct gda_net *net = handshake->net;
-    size_t end = (size_t)(net->own_peer - net->peers) * handshake->each;
+    const struct gda_bootstrap *boot = handshake->boot;
+    size_t end = (size_t)gda_peer_index(boot, boot->rank) * handshake->each;
 
     for (struct pending *outgoing = handshake->pending; outgoing < handshake->pending + CONNECTS;
          outgoing++) {
@@ -236,16 +236,16 @@ static gda_status run_round(struct tcp_handshake *handshake)
 
 static gda_status open_listener(struct tcp_handshake *handshake, struct gda_tcp_info *info)
 {
-    const struct gda_net *net = handshake->net;
-    const gda_comm_options *options = &net->boot->options;
+    const struct gda_bootstrap *boot = handshake->boot;
+    const gda_comm_options *options = &boot->options;
     bool accepts_any = false, from_other_host = false;
 
-    for (size_t i = 0; i < (size_t)net->boot->connected * handshake->each; i++) {
-        int rank = net->peers[i / handshake->each].rank;
+    for (size_t i = 0; i < (size_t)boot->connected * handshake->each; i++) {
+        int rank = boot->peers[i / handshake->each];
         bool wanted = handshake->sockets[i] == -1;
         handshake->missing += wanted;
-        accepts_any |= wanted && rank > net->boot->rank;
-        from_other_host |= wanted && rank > net->boot->rank && !same_host(net, rank);
+        accepts_any |= wanted && rank > boot->rank;
+        from_other_host |= wanted && rank > boot->rank && !same_host(boot, rank);
     }
     if (!handshake->missing)
         return GDA_OK;
@@ -264,29 +264,30 @@ static gda_status time_out(const struct tcp_handshake *handshake)
 
     while (handshake->sockets[socket] != -1)
         socket++;
-    int rank = handshake->net->peers[socket / handshake->each].rank;
+    int rank = handshake->boot->peers[socket / handshake->each];
     return gda_fail(GDA_ERR_TIMEOUT, "tcp: no connection with rank %d (on %s) came about in time",
-                    rank, handshake->net->boot->peer_info[rank].host);
+                    rank, handshake->boot->peer_info[rank].host);
 }
 
 static gda_status connect_all(struct tcp_handshake *handshake)
 {
-    struct gda_net *net = handshake->net;
-    uint64_t deadline = gda_deadline(net->boot->timeout);
+    struct gda_bootstrap *boot = handshake->boot;
+    uint64_t deadline = gda_deadline(boot->timeout);
 
     for (bool all = false; !all;) {
         gda_status status = run_round(handshake);
         if (status == GDA_OK && handshake->missing && gda_now() > deadline)
             status = time_out(handshake);
         all = !handshake->missing;
-        GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, status, &all));
+        GDA_TRY(gda_agree_if(boot, GDA_STEP_CONNECT, status, &all));
     }
     return GDA_OK;
 }
 
-gda_status gda_tcp_handshake(struct gda_net *net, gda_status mine, unsigned each, int *sockets)
+gda_status gda_tcp_handshake(struct gda_bootstrap *boot, gda_status mine, unsigned each,
+                             int *sockets)
 {
-    struct tcp_handshake handshake = {net, each, sockets, .listener = -1};
+    struct tcp_handshake handshake = {boot, each, sockets, .listener = -1};
     struct gda_tcp_info info;
 
     memset(&info, 0, sizeof info);
@@ -294,8 +295,8 @@ gda_status gda_tcp_handshake(struct gda_net *net, gda_status mine, unsigned each
         handshake.pending[i].fd = -1;
     if (mine == GDA_OK)
         mine = open_listener(&handshake, &info);
-    gda_status status = gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, mine, &info, sizeof info,
-                                             &handshake.infos);
+    gda_status status =
+        gda_bootstrap_gather(boot, GDA_STEP_CONNECT, mine, &info, sizeof info, &handshake.infos);
     if (status == GDA_OK && mine == GDA_OK)
         status = connect_all(&handshake);
     for (int i = 0; i < CONNECTS + ACCEPTS; i++)

@@ -221,14 +221,14 @@ static gda_status tcp_open(struct gda_net *net, void **state)
     if (!tcp || !sockets) {
         free(tcp);
         free(sockets);
-        return gda_tcp_handshake(net, gda_out_of_memory(), each, NULL);
+        return gda_tcp_handshake(net->boot, gda_out_of_memory(), each, NULL);
     }
     for (size_t i = 0; i < count; i++) {
         const struct gda_net_peer *peer = &net->peers[i / each];
         bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
         sockets[i] = !peer->transport && peer != net->own_peer && needed ? -1 : -2;
     }
-    gda_status status = gda_tcp_handshake(net, GDA_OK, each, sockets);
+    gda_status status = gda_tcp_handshake(net->boot, GDA_OK, each, sockets);
     *tcp = (struct tcp){net, -1, each, .count = count};
     for (size_t i = 0; i < count; i++)
         tcp->socks[i] = (struct tcp_socket){

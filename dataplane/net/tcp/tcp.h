@@ -4,7 +4,7 @@
 
 #include <netinet/in.h>
 
-#include "dataplane/net/net.h"
+#include "dataplane/bootstrap/bootstrap.h"
 
 #define GDA_ADDRESSES 8
 
@@ -38,6 +38,7 @@ extern const struct in6_addr gda_loopback;
 
 /* handshake.c: collective. Fills `sockets`, which has `each` for every peer and holds -1 where one
  * is wanted and -2 elsewhere. The caller closes them whatever it returns. */
-gda_status gda_tcp_handshake(struct gda_net *net, gda_status mine, unsigned each, int *sockets);
+gda_status gda_tcp_handshake(struct gda_bootstrap *boot, gda_status mine, unsigned each,
+                             int *sockets);
 
 #endif
