@@ -10,10 +10,7 @@ struct gda_comm {
     struct gda_bootstrap boot;
     struct gda_ipc ipc;
     struct gda_control control;
-    union {
-        struct gda_windows window_table;
-        gda_window *windows; /* TRANSITIONAL */
-    };
+    struct gda_windows window_table;
     struct gda_net net;
     struct gda_engine *engine;
     struct gda_rma rma;
