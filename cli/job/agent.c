@@ -148,8 +148,8 @@ static void poll_launcher(struct agent *agent)
         handle_message(agent, &message);
     if (heartbeat_is_due(&agent->heartbeat))
         connection_send(connection, MSG_HEARTBEAT, NULL, 0, NULL, 0);
-    agent->orphaned = connection_state(connection) != CONNECTION_OPEN ||
-                      heartbeat_timed_out(&agent->heartbeat, connection);
+    agent->orphaned =
+        connection->state != CONNECTION_OPEN || heartbeat_timed_out(&agent->heartbeat, connection);
     if (agent->orphaned)
         end_ranks(agent, SHORT_GRACE);
 }
@@ -165,9 +165,8 @@ static bool wait_and_relay(struct agent *agent)
         return false;
     agent->events = events;
     events[0] = (struct pollfd){agent->signals, POLLIN, 0};
-    events[1] =
-        (struct pollfd){agent->orphaned ? -1 : connection_fd(relay->connection),
-                        connection_is_blocked(relay->connection) ? POLLIN | POLLOUT : POLLIN, 0};
+    events[1] = (struct pollfd){agent->orphaned ? -1 : relay->connection->fd,
+                                relay->connection->blocked ? POLLIN | POLLOUT : POLLIN, 0};
     for (size_t i = 0; i < streams; i++)
         events[2 + i] = (struct pollfd){relay->each[i / 2].streams[i % 2].fd, POLLIN, 0};
     poll(events, 2 + streams, heartbeat_poll_ms(&agent->heartbeat));

@@ -70,7 +70,7 @@ gda_status query_stop(const struct found_job *job)
     gda_status status = ask(job, MSG_STOP, QUERY_SUMMARY, &connection, &answer);
 
     if (status == GDA_OK && (connection_await(connection, gda_deadline(STOP_TIME), &answer) ||
-                             connection_state(connection) == CONNECTION_OPEN))
+                             connection->state == CONNECTION_OPEN))
         status = gda_fail(GDA_ERR_TIMEOUT,
                           "every communicator of job %s has failed, but some of its ranks have not "
                           "left; 'gdactl status %s' lists their processes",

@@ -136,14 +136,14 @@ static void send_lines(struct relay *relay, int local_rank, int which, const cha
 {
     struct stream *stream = &relay->each[local_rank].streams[which];
     struct output head = {relay->spawner.first + local_rank, STDOUT_FILENO + which};
-    struct frame *frame = frame_create(MSG_OUTPUT, sizeof head + stream->size + size);
+    struct frame *frame = frame_create(MSG_OUTPUT, &head, sizeof head, NULL, stream->size + size);
 
     if (frame) {
-        char *text = mempcpy(frame->body, &head, sizeof head);
+        char *text = frame->body + sizeof head;
         if (stream->size)
             memcpy(text, stream->held, stream->size);
         memcpy(text + stream->size, more, size);
-        relay->uncredited += frame->size;
+        relay->uncredited += frame->header.size;
     }
     connection_send_frame(relay->connection, frame);
     frame_release(frame);

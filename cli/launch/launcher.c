@@ -24,17 +24,6 @@
 /* Agents are given no credit while this much output waits to be written. */
 #define MOST_BACKLOG (4 << 20)
 
-static void send_to_agent(struct launcher *launcher, int host, uint32_t type, const void *body,
-                          size_t size)
-{
-    struct frame *frame = frame_create(type, size);
-
-    if (frame && size)
-        memcpy(frame->body, body, size);
-    service_send_to_agent(launcher->service, host, frame);
-    frame_release(frame);
-}
-
 static void end_within(struct launcher *launcher, uint64_t time)
 {
     if (gda_deadline(time) < launcher->end_at)
@@ -73,8 +62,8 @@ static void after_failure(struct launcher *launcher, const char *cause)
 
 static void kill_rank(struct launcher *launcher, int rank)
 {
-    send_to_agent(launcher, plan_host_of(launcher->plan, rank), MSG_KILL, &(int32_t){rank},
-                  sizeof(int32_t));
+    service_send_to_agent(launcher->service, plan_host_of(launcher->plan, rank), MSG_KILL,
+                          &(int32_t){rank}, sizeof(int32_t));
 }
 
 /* A death counts by itself, as a script around the rank may hide its status, or go on. */
@@ -229,7 +218,7 @@ static void handle_hello(struct launcher *launcher, int index, const struct serv
     struct host *host = &launcher->hosts[index];
 
     if (host->state != HOST_AWAITED || launcher->ending) {
-        send_to_agent(launcher, index, MSG_END, NULL, 0);
+        service_send_to_agent(launcher->service, index, MSG_END, NULL, 0);
         return;
     }
     host->state = HOST_PRESENT;
@@ -249,7 +238,7 @@ static void handle_agent(void *context, int index, const struct message *message
         handle_hello(launcher, index, (const struct service_hello *)message->body);
     } else if (!message || message->type == MSG_DONE) {
         if (message)
-            send_to_agent(launcher, index, MSG_DONE, NULL, 0);
+            service_send_to_agent(launcher->service, index, MSG_DONE, NULL, 0);
         if (host->state != HOST_PRESENT)
             return;
         host->lost = !message;
@@ -328,11 +317,13 @@ static void check_deadlines(struct launcher *launcher)
             launcher->give_up_at = gda_deadline(ENDING_TIME);
         service_stop(launcher->service, launcher->root_cause.cause);
         for (int host = 0; host < launcher->plan->host_count; host++)
-            send_to_agent(launcher, host, MSG_END, NULL, 0);
+            service_send_to_agent(launcher->service, host, MSG_END, NULL, 0);
     }
     if (!launcher->ending && !launcher->spawned && !launcher->awaited) {
         launcher->spawned = true;
-        launcher_spawn_ranks(launcher);
+        for (int host = 0; host < launcher->plan->host_count; host++)
+            if (!launcher_spawn_ranks(launcher, host))
+                end_for(launcher, "out of memory");
     }
 }
 
@@ -343,7 +334,8 @@ static void give_credit(struct launcher *launcher)
     for (int index = 0; index < launcher->plan->host_count; index++) {
         struct host *host = &launcher->hosts[index];
         if (host->uncredited >= OUTPUT_WINDOW / 2) {
-            send_to_agent(launcher, index, MSG_CREDIT, &host->uncredited, sizeof host->uncredited);
+            service_send_to_agent(launcher->service, index, MSG_CREDIT, &host->uncredited,
+                                  sizeof host->uncredited);
             host->uncredited = 0;
         }
     }
@@ -407,8 +399,6 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
     const struct plan *plan = launcher->plan;
     struct service_hello self = hello_from(ROLE_OBSERVER, 0);
     char owner[sizeof self.host + 32];
-    struct service_hooks hooks = {launcher,   handle_agent, rank_lost, communicator_failed,
-                                  job_shrunk, stop_asked};
     struct service_options options = {
         .credentials.address = plan->address,
         .number = launcher->number,
@@ -418,7 +408,7 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
         .liveness = plan->liveness,
         .hosts = plan->host_count,
         .may_shrink = plan->job->shrink,
-        .hooks = &hooks,
+        .hooks = {launcher, handle_agent, rank_lost, communicator_failed, job_shrunk, stop_asked},
     };
 
     snprintf(owner, sizeof owner, "the launcher on %s", self.host);

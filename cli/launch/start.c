@@ -68,19 +68,12 @@ const char *launcher_host_name(const struct launcher *launcher, int host)
     return name ? name : *launcher->hosts[host].name ? launcher->hosts[host].name : "a node";
 }
 
-static const char *master_address(const struct launcher *launcher)
-{
-    const struct plan *plan = launcher->plan;
-
-    return plan->hosts[0].is_here ? plan->address.host
-                                  : plan_bare_name(launcher_host_name(launcher, 0));
-}
-
 /* Ours, and torchrun's. Those that differ by rank are the agent's to set. */
 static void write_variables(const struct launcher *launcher, int host, FILE *out)
 {
     const struct plan *plan = launcher->plan;
     int ranks = plan->job->ranks, port = launcher->hosts[0].free_port;
+    const char *first_host = plan_bare_name(launcher_host_name(launcher, 0));
 
 #define VARIABLE(format, value) fprintf(out, format "%c", value, 0)
     VARIABLE("GDA_SIZE=%d", ranks);
@@ -92,7 +85,7 @@ static void write_variables(const struct launcher *launcher, int host, FILE *out
     VARIABLE("GROUP_WORLD_SIZE=%d", plan->host_count);
     VARIABLE("ROLE_NAME=%s", "default");
     VARIABLE("ROLE_WORLD_SIZE=%d", ranks);
-    VARIABLE("MASTER_ADDR=%s", master_address(launcher));
+    VARIABLE("MASTER_ADDR=%s", plan->hosts[0].is_here ? plan->address.host : first_host);
     VARIABLE("MASTER_PORT=%d", port ? port : TORCH_PORT);
     VARIABLE("TORCHELASTIC_RUN_ID=%s", launcher->number);
     VARIABLE("TORCHELASTIC_RESTART_COUNT=%d", 0);
@@ -101,38 +94,28 @@ static void write_variables(const struct launcher *launcher, int host, FILE *out
         VARIABLE("%s", plan->env.items[i]);
 }
 
-static struct frame *write_spawn_request(const struct launcher *launcher, int host,
-                                         const char *directory)
+bool launcher_spawn_ranks(const struct launcher *launcher, int host)
 {
     const struct plan *plan = launcher->plan;
     struct spawn_request request = {plan->hosts[host].first, plan->hosts[host].count,
                                     (uint32_t)plan->command.count,
                                     !launcher->captures && isatty(STDOUT_FILENO)};
-    char *words = NULL;
+    char *body = NULL;
     size_t size = 0;
-    FILE *out = open_memstream(&words, &size);
+    FILE *out = open_memstream(&body, &size);
 
     if (!out)
-        return NULL;
-    VARIABLE("%s", directory);
+        return false;
+    char *directory = getcwd(NULL, 0);
+    fwrite(&request, sizeof request, 1, out);
+    VARIABLE("%s", directory ? directory : ".");
     for (size_t i = 0; i < plan->command.count; i++)
         VARIABLE("%s", plan->command.items[i]);
     write_variables(launcher, host, out);
-    struct frame *frame = fclose(out) == 0 ? frame_create(MSG_SPAWN, sizeof request + size) : NULL;
-    if (frame)
-        memcpy(mempcpy(frame->body, &request, sizeof request), words, size);
-    free(words);
-    return frame;
-}
-
-void launcher_spawn_ranks(struct launcher *launcher)
-{
-    char *directory = getcwd(NULL, 0);
-
-    for (int host = 0; host < launcher->plan->host_count; host++) {
-        struct frame *frame = write_spawn_request(launcher, host, directory ? directory : ".");
-        service_send_to_agent(launcher->service, host, frame);
-        frame_release(frame);
-    }
+    bool written = fclose(out) == 0;
+    if (written)
+        service_send_to_agent(launcher->service, host, MSG_SPAWN, body, size);
     free(directory);
+    free(body);
+    return written;
 }

@@ -49,7 +49,7 @@ struct launcher {
 
 /* start.c */
 gda_status launcher_start_agents(struct launcher *launcher, const char *secret);
-void launcher_spawn_ranks(struct launcher *launcher);
+bool launcher_spawn_ranks(const struct launcher *launcher, int host); /* false without memory */
 const char *launcher_host_name(const struct launcher *launcher, int host);
 
 #endif

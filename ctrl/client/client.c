@@ -21,8 +21,7 @@ void client_send(struct client *client, uint32_t type, const void *head, size_t 
     if (client->disconnected)
         return;
     connection_send(client->connection, type, head, head_size, rest, rest_size);
-    if (connection_is_blocked(client->connection) ||
-        connection_state(client->connection) != CONNECTION_OPEN)
+    if (client->connection->blocked || client->connection->state != CONNECTION_OPEN)
         eventfd_write(client->wake_fd, 1);
 }
 
@@ -98,7 +97,7 @@ static void progress(struct client *client)
     connection_flush(client->connection);
     while (connection_receive(client->connection, &message))
         handle_message(client, &message);
-    if (connection_state(client->connection) != CONNECTION_OPEN)
+    if (client->connection->state != CONNECTION_OPEN)
         lose_service(client, "has ended");
     else if (heartbeat_timed_out(&client->heartbeat, client->connection))
         lose_service(client, "is stopped or cut off");
@@ -113,14 +112,13 @@ static void progress(struct client *client)
 static void *run_client_thread(void *argument)
 {
     struct client *client = argument;
-    struct pollfd events[] = {{.fd = connection_fd(client->connection)},
-                              {client->wake_fd, POLLIN, 0}};
+    struct pollfd events[] = {{.fd = client->connection->fd}, {client->wake_fd, POLLIN, 0}};
     eventfd_t wakes;
 
     pthread_mutex_lock(&client->lock);
     for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
         int timeout_ms = heartbeat_poll_ms(&client->heartbeat);
-        events[0].events = connection_is_blocked(client->connection) ? POLLIN | POLLOUT : POLLIN;
+        events[0].events = client->connection->blocked ? POLLIN | POLLOUT : POLLIN;
         pthread_mutex_unlock(&client->lock);
         if (poll(events, 2, timeout_ms) > 0 && events[1].revents)
             eventfd_read(client->wake_fd, &wakes);

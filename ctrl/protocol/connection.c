@@ -17,37 +17,24 @@
  * none of them times out. */
 #define FLUSH_BYTES (64 << 10)
 
-/* A frame goes out from its `type` on, so this is how every message begins. */
-struct frame_header {
-    uint32_t type, size;
-};
-
 struct queued {
     struct queued *next;
     struct frame *frame;
 };
 
-struct connection {
-    int fd;
-    SSL *ssl;
-    struct key key;
-    enum connection_state state;
-    bool handshake_done, blocked, had_input, unwritable;
-
-    struct queued *first, *last;
-    size_t sent;
-
-    struct frame_header header;
-    char *body;
-    size_t received; /* the header's bytes included */
-};
-
-struct frame *frame_create(uint32_t type, size_t size)
+struct frame *frame_create(uint32_t type, const void *head, size_t head_size, const void *rest,
+                           size_t rest_size)
 {
+    size_t size = head_size + rest_size;
     struct frame *frame = size <= MESSAGE_MAX_BYTES ? calloc(1, sizeof *frame + size) : NULL;
 
-    if (frame)
-        *frame = (struct frame){1, type, (uint32_t)size};
+    if (!frame)
+        return NULL;
+    *frame = (struct frame){1, {type, (uint32_t)size}};
+    if (head)
+        memcpy(frame->body, head, head_size);
+    if (rest)
+        memcpy(frame->body + head_size, rest, rest_size);
     return frame;
 }
 
@@ -245,21 +232,6 @@ void connection_close(struct connection *connection)
     free(connection);
 }
 
-int connection_fd(const struct connection *connection)
-{
-    return connection->fd;
-}
-
-enum connection_state connection_state(const struct connection *connection)
-{
-    return connection->state;
-}
-
-bool connection_is_blocked(const struct connection *connection)
-{
-    return connection->blocked;
-}
-
 bool connection_had_input(struct connection *connection)
 {
     bool had_input = connection->had_input;
@@ -296,8 +268,8 @@ static void flush(struct connection *connection)
         return;
     for (size_t flushed = 0; connection->first && !connection->blocked;) {
         const struct frame *frame = connection->first->frame;
-        const char *bytes = (const char *)frame + offsetof(struct frame, type);
-        size_t size = sizeof(struct frame_header) + frame->size;
+        const char *bytes = (const char *)frame + offsetof(struct frame, header);
+        size_t size = sizeof frame->header + frame->header.size;
         int sent =
             SSL_write(connection->ssl, bytes + connection->sent, (int)(size - connection->sent));
 
@@ -337,12 +309,8 @@ void connection_send_frame(struct connection *connection, struct frame *frame)
 void connection_send(struct connection *connection, uint32_t type, const void *head,
                      size_t head_size, const void *rest, size_t rest_size)
 {
-    struct frame *frame = frame_create(type, head_size + rest_size);
+    struct frame *frame = frame_create(type, head, head_size, rest, rest_size);
 
-    if (frame && head_size)
-        memcpy(frame->body, head, head_size);
-    if (frame && rest_size)
-        memcpy(frame->body + head_size, rest, rest_size);
     connection_send_frame(connection, frame);
     frame_release(frame);
 }

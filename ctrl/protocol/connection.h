@@ -6,18 +6,23 @@
 
 #define MESSAGE_MAX_BYTES (UINT32_C(1) << 30)
 
-struct connection;
+/* How every message begins. Its body follows. */
+struct frame_header {
+    uint32_t type, size;
+};
 
 /* An outgoing message. It is reference-counted, so that one thread can queue it on many
  * connections. */
 struct frame {
     size_t references;
-    uint32_t type, size;
+    struct frame_header header;
     char body[];
 };
 
-/* The body is the caller's to fill. NULL if memory has run out or the size is above the limit. */
-struct frame *frame_create(uint32_t type, size_t size);
+/* The body is the head and then the rest. A part that is NULL is the caller's to fill. Returns NULL
+ * if memory has run out or the size is above the limit. */
+struct frame *frame_create(uint32_t type, const void *head, size_t head_size, const void *rest,
+                           size_t rest_size);
 void frame_release(struct frame *frame);
 
 /* A body is aligned for any type, is followed by a zero byte, and lasts until the next receive. */
@@ -31,6 +36,24 @@ enum connection_state {
     CONNECTION_OPEN,
     CONNECTION_CLOSED,
     CONNECTION_REFUSED, /* the handshake failed: the other end has another key, or speaks no TLS */
+};
+
+struct connection {
+    int fd;
+    enum connection_state state;
+    bool blocked; /* connection_flush is due once there is room in the socket */
+
+    /* The rest is for connection.c alone. */
+    struct ssl_st *ssl;
+    struct key key;
+    bool handshake_done, had_input, unwritable;
+
+    struct queued *first, *last;
+    size_t sent;
+
+    struct frame_header header;
+    char *body;
+    size_t received; /* the header's bytes included */
 };
 
 enum connection_side {
@@ -47,12 +70,6 @@ void tls_thread_exit(void);
 /* Owns the socket from here on, and closes it on failure. */
 struct connection *connection_open(int fd, const struct key *key, enum connection_side side);
 void connection_close(struct connection *connection);
-
-int connection_fd(const struct connection *connection);
-enum connection_state connection_state(const struct connection *connection);
-
-/* Whether connection_flush is due once there is room in the socket. */
-bool connection_is_blocked(const struct connection *connection);
 
 /* Whether bytes have come since the last call. */
 bool connection_had_input(struct connection *connection);

@@ -19,7 +19,7 @@ static gda_status read_answer(struct connection *connection, const char *where, 
     struct message answer;
 
     if (!connection_await(connection, deadline, &answer)) {
-        if (connection_state(connection) == CONNECTION_REFUSED)
+        if (connection->state == CONNECTION_REFUSED)
             return GDA_FAIL(GDA_ERR_UNREACHABLE,
                             "whatever listens at %s does not have this key: it is another job, or "
                             "the ranks' keys differ",

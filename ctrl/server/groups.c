@@ -8,9 +8,9 @@
 #include "ctrl/server/state.h"
 
 struct group_member {
-    int rank; /* in the job; -1 until its first message */
+    struct rank_entry *entry; /* NULL until its first message */
     bool waits, closed;
-    struct frame *reply; /* what it is to get of a pairwise gather */
+    struct frame *reply; /* in an all-gather, all members share the first one's */
 };
 
 struct service_group {
@@ -22,8 +22,8 @@ struct service_group {
     char cause[CAUSE_SIZE];
 
     /* The gather under way */
-    struct frame *result; /* unless it is pairwise */
-    size_t bytes;         /* that each member brings */
+    bool pairwise;
+    size_t bytes; /* that each member brings */
     int arrived, first_member;
     uint64_t opened, deadline;
     bool has_gathered;
@@ -51,33 +51,26 @@ static void forget_records(struct service_group *group)
         frame_release(group->members[member].reply);
         group->members[member].reply = NULL;
     }
-    frame_release(group->result);
-    group->result = NULL;
     group->arrived = 0;
 }
 
-/* Ends the gather under way. Sends the frame, or without one each member's own reply. */
-static void answer(struct service *service, struct service_group *group, struct frame *frame,
-                   enum recipients to)
+/* Ends the gather under way, with the group's failure if it has one. */
+static void answer(struct service *service, struct service_group *group, enum recipients to)
 {
-    for (struct group_member *member = group->members; member < group->members + group->size;
-         member++) {
-        if (member->rank < 0 || member->closed || !(member->waits || to == TO_ALL))
+    for (int i = 0; i < group->size; i++) {
+        struct group_member *member = &group->members[i];
+        if (!member->entry || member->closed || !(member->waits || to == TO_ALL))
             continue;
-        session_send_frame(service, service->entries[member->rank].session,
-                           frame ? frame : member->reply);
+        struct session *session = member->entry->session;
+        if (group->failure)
+            session_send_failure(service, session, group->number, group->failure, group->cause);
+        else
+            session_send_frame(service, session, group->members[group->pairwise ? i : 0].reply);
         if (member->waits)
-            service->entries[member->rank].summary.gathering = false;
+            member->entry->summary.gathering = false;
         member->waits = false;
     }
     forget_records(group);
-}
-
-static struct frame *failure_of(const struct service *service, const struct service_group *group)
-{
-    return failure_frame(
-        MSG_FAILED, (struct failure){group->number, service->welcome.generation, group->failure},
-        group->cause);
 }
 
 static void fail(struct service *service, struct service_group *group, gda_status status,
@@ -88,11 +81,8 @@ static void fail(struct service *service, struct service_group *group, gda_statu
     group->failure = status;
     snprintf(group->cause, sizeof group->cause, "%s", cause);
     group->all_notified = to == TO_ALL;
-    if (to == TO_WAITING && !group->arrived)
-        return;
-    struct frame *frame = failure_of(service, group);
-    answer(service, group, frame, to);
-    frame_release(frame);
+    if (to == TO_ALL || group->arrived)
+        answer(service, group, to);
     if (to == TO_ALL && service->hooks.failed)
         service->hooks.failed(service->hooks.context, cause);
 }
@@ -118,57 +108,44 @@ void groups_clear(struct service *service)
 /* Most gathers agree on a status, so their records are equal, and only one is sent back. */
 static void finish(struct service *service, struct service_group *group)
 {
-    struct frame *result = group->result;
-    struct gathered head = {.group = group->number, .generation = service->welcome.generation};
+    struct frame *reply = group->members[0].reply;
+    struct gathered *head = (struct gathered *)reply->body;
+    const char *records = reply->body + sizeof *head;
 
-    if (result) {
-        const char *records = result->body + sizeof head;
-        head.alike = memcmp(records, records + group->bytes, (group->size - 1) * group->bytes) == 0;
-        if (head.alike)
-            result->size = (uint32_t)(sizeof head + group->bytes);
-        memcpy(result->body, &head, sizeof head);
-    }
-    for (int member = 0; !result && member < group->size; member++)
-        memcpy(group->members[member].reply->body, &head, sizeof head);
+    head->alike = !group->pairwise &&
+                  memcmp(records, records + group->bytes, (group->size - 1) * group->bytes) == 0;
+    if (head->alike)
+        reply->header.size = (uint32_t)(sizeof *head + group->bytes);
     group->has_gathered = true;
-    answer(service, group, result, TO_WAITING);
-}
-
-static bool allocate_replies(struct service_group *group, enum gather_kind kind)
-{
-    bool pairwise = kind != GATHER_ALL;
-    size_t size = sizeof(struct gathered) + (pairwise ? 1 : (size_t)group->size) * group->bytes;
-
-    for (int member = 0; member < (pairwise ? group->size : 1); member++) {
-        struct frame **frame = pairwise ? &group->members[member].reply : &group->result;
-        *frame = frame_create(MSG_GATHERED, size);
-        if (!*frame)
-            return false;
-    }
-    return true;
+    answer(service, group, TO_WAITING);
 }
 
 static gda_status take_records(struct service_group *group, const struct gather *gather,
                                size_t bytes)
 {
+    struct gathered head = {.group = gather->group, .generation = gather->generation};
     uint64_t deadline = gda_deadline(gather->timeout);
-    size_t count = gather->kind != GATHER_ALL ? (size_t)group->size : 1, each = bytes / count;
+    bool pairwise = gather->kind != GATHER_ALL;
+    size_t replies = pairwise ? (size_t)group->size : 1, each = bytes / replies;
 
     if (!group->arrived) {
+        group->pairwise = pairwise;
         group->bytes = bytes;
         group->first_member = gather->member;
         group->opened = gda_now();
         group->deadline = deadline;
-        if (!allocate_replies(group, gather->kind))
-            return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
-                            group->size, bytes);
     }
-    if (bytes != group->bytes || (gather->kind != GATHER_ALL) != !group->result)
+    if (bytes != group->bytes || pairwise != group->pairwise)
         return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
                         group->first_member, gather->member);
-    for (size_t to = 0; to < count; to++) {
-        struct frame *frame = group->result ? group->result : group->members[to].reply;
-        memcpy(frame->body + sizeof(struct gathered) + gather->member * each,
+    for (size_t to = 0; to < replies; to++) {
+        struct frame **reply = &group->members[to].reply;
+        if (!*reply)
+            *reply = frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * each);
+        if (!*reply)
+            return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
+                            group->size, bytes);
+        memcpy((*reply)->body + sizeof head + gather->member * each,
                (const char *)(gather + 1) + to * each, each);
     }
     group->deadline = deadline < group->deadline ? deadline : group->deadline;
@@ -181,16 +158,14 @@ static void arrive(struct service *service, struct service_group *group,
 {
     const struct gather *gather = (const struct gather *)message->body;
     struct group_member *member = &group->members[gather->member];
-    struct rank_entry *entry = &service->entries[member->rank];
 
     if (group->failure) {
-        struct frame *frame = failure_of(service, group);
-        session_send_frame(service, entry->session, frame);
-        frame_release(frame);
+        session_send_failure(service, member->entry->session, group->number, group->failure,
+                             group->cause);
         return;
     }
     member->waits = true;
-    entry->summary.gathering = true;
+    member->entry->summary.gathering = true;
     gda_status status = take_records(group, gather, message->size - sizeof *gather);
     if (status != GDA_OK)
         fail(service, group, status, gda_last_error(), TO_ALL);
@@ -198,29 +173,13 @@ static void arrive(struct service *service, struct service_group *group,
         finish(service, group);
 }
 
-static bool open_group(struct service_group **slot, const struct gather *gather)
+static const struct group_report *report_on(const struct service_group *group, int member)
 {
-    struct service_group *group =
-        calloc(1, sizeof *group + gather->members * sizeof *group->members);
+    const struct rank_entry *entry = group->members[member].entry;
 
-    if (!group)
-        return false;
-    group->number = gather->group;
-    group->size = gather->members;
-    for (int member = 0; member < group->size; member++)
-        group->members[member].rank = -1;
-    *slot = group;
-    return true;
-}
-
-static const struct group_report *report_on(const struct service *service,
-                                            const struct service_group *group, int member)
-{
-    int rank = group->members[member].rank;
-
-    for (int i = 0; rank >= 0 && i < REPORTED_GROUPS; i++)
-        if (service->entries[rank].summary.report.groups[i].group == group->number)
-            return &service->entries[rank].summary.report.groups[i];
+    for (int i = 0; entry && i < REPORTED_GROUPS; i++)
+        if (entry->summary.report.groups[i].group == group->number)
+            return &entry->summary.report.groups[i];
     return NULL;
 }
 
@@ -231,7 +190,7 @@ static uint64_t settled_lead(const struct service *service, const struct service
     uint64_t lead = 0, unchanged = 0;
 
     for (int member = 0; member < group->size; member++) {
-        const struct group_report *report = report_on(service, group, member);
+        const struct group_report *report = report_on(group, member);
         if (report && (report->started > lead ||
                        (report->started == lead && report->unchanged > unchanged))) {
             lead = report->started;
@@ -241,10 +200,9 @@ static uint64_t settled_lead(const struct service *service, const struct service
     return unchanged > heartbeat_period(service->welcome.liveness) / 2 * 3 ? lead : 0;
 }
 
-static bool is_behind(const struct service *service, const struct service_group *group, int member,
-                      uint64_t lead)
+static bool is_behind(const struct service_group *group, int member, uint64_t lead)
 {
-    const struct group_report *report = report_on(service, group, member);
+    const struct group_report *report = report_on(group, member);
 
     return report && report->started < lead;
 }
@@ -257,8 +215,8 @@ static void mark_laggards(struct service *service, const struct service_group *g
 
     for (int member = 0; member < group->size; member++) {
         const struct group_member *own = &group->members[member];
-        if (own->rank >= 0 && ((stalled && !own->waits) || is_behind(service, group, member, lead)))
-            service->entries[own->rank].summary.lags = true;
+        if (own->entry && ((stalled && !own->waits) || is_behind(group, member, lead)))
+            own->entry->summary.lags = true;
     }
 }
 
@@ -287,7 +245,7 @@ static bool handle_failure(struct service *service, const struct message *messag
         return true;
     uint64_t lead = failure->status == GDA_ERR_TIMEOUT ? settled_lead(service, group) : 0;
     for (int member = 0; lead && member < group->size; member++)
-        if (is_behind(service, group, member, lead))
+        if (is_behind(group, member, lead))
             rank_list_add(&behind, member);
     text_append(cause, sizeof cause, "%s", message->body + sizeof *failure);
     if (behind.count)
@@ -297,7 +255,7 @@ static bool handle_failure(struct service *service, const struct message *messag
     return true;
 }
 
-bool groups_handle(struct service *service, int rank, const struct message *message)
+bool groups_handle(struct service *service, struct rank_entry *entry, const struct message *message)
 {
     const struct gather *gather = (const struct gather *)message->body;
     char cause[CAUSE_SIZE];
@@ -313,15 +271,20 @@ bool groups_handle(struct service *service, int rank, const struct message *mess
         return true;
 
     struct service_group **slot = slot_of(service, gather->group);
-    if (!*slot && !open_group(slot, gather))
-        return false;
+    if (!*slot) {
+        *slot = calloc(1, sizeof **slot + gather->members * sizeof(struct group_member));
+        if (!*slot)
+            return false;
+        (*slot)->number = gather->group;
+        (*slot)->size = gather->members;
+    }
     struct service_group *group = *slot;
     struct group_member *member =
         gather->members == group->size ? &group->members[gather->member] : NULL;
-    if (!member || member->closed || (member->rank >= 0 && member->rank != rank) ||
+    if (!member || member->closed || (member->entry && member->entry != entry) ||
         (member->waits && message->type == MSG_GATHER))
         return false;
-    member->rank = rank;
+    member->entry = entry;
     if (message->type == MSG_GATHER) {
         arrive(service, group, message);
         return true;

@@ -36,24 +36,16 @@ gda_status membership_open(struct service *service, int size)
     return GDA_OK;
 }
 
-static void fail_job(struct service *service, gda_status status, const char *cause)
+static void fail_job(struct service *service, const char *cause)
 {
     if (service->failure)
         return;
-    service->failure = status;
+    service->failure = GDA_ERR_ABORTED;
     snprintf(service->job.cause, sizeof service->job.cause, "%s", cause);
     groups_clear(service);
-
-    struct frame *frame = failure_frame(
-        MSG_FAILED, (struct failure){WHOLE_JOB, service->welcome.generation, status}, cause);
     for (int rank = 0; rank < service->job.size; rank++)
-        session_send_frame(service, service->entries[rank].session, frame);
-    frame_release(frame);
-}
-
-static void service_fail(struct service *service, const char *cause)
-{
-    fail_job(service, GDA_ERR_ABORTED, cause);
+        session_send_failure(service, service->entries[rank].session, WHOLE_JOB, service->failure,
+                             cause);
 }
 
 static void begin_generation(struct service *service)
@@ -101,7 +93,7 @@ static void begin_again(struct service *service)
         service->absent += !entry->reaped;
     }
     if (*cause)
-        service_fail(service, cause);
+        fail_job(service, cause);
 }
 
 gda_status membership_admit(struct service *service, struct session *session,
@@ -152,12 +144,13 @@ static void refuse_shrinkers(struct service *service, gda_status status, const c
 {
     struct failure failure = {THE_SHRINK, service->welcome.generation, status};
 
-    answer_shrinkers(service, failure_frame(MSG_FAILED, failure, cause));
+    answer_shrinkers(service,
+                     frame_create(MSG_FAILED, &failure, sizeof failure, cause, strlen(cause)));
 }
 
 void service_stop(struct service *service, const char *cause)
 {
-    service_fail(service, cause);
+    fail_job(service, cause);
     service->stopped = true;
     refuse_shrinkers(service, GDA_ERR_ABORTED, "it has been stopped");
 }
@@ -174,14 +167,10 @@ static void try_to_shrink(struct service *service)
 
     struct gathered head = {.group = THE_SHRINK, .generation = service->welcome.generation};
     struct frame *frame =
-        frame_create(MSG_SURVIVORS, sizeof head + (size_t)count * sizeof(int32_t));
-    if (frame) {
-        int32_t *ranks = (int32_t *)(frame->body + sizeof head);
-        memcpy(frame->body, &head, sizeof head);
-        for (int rank = 0; rank < service->job.size; rank++)
-            if (service->entries[rank].summary.shrinking)
-                *ranks++ = rank;
-    }
+        frame_create(MSG_SURVIVORS, &head, sizeof head, NULL, (size_t)count * sizeof(int32_t));
+    for (int rank = 0, listed = 0; frame && rank < service->job.size; rank++)
+        if (service->entries[rank].summary.shrinking)
+            ((int32_t *)(frame->body + sizeof head))[listed++] = rank;
     answer_shrinkers(service, frame);
     if (service->hooks.shrunk)
         service->hooks.shrunk(service->hooks.context, count);
@@ -197,7 +186,7 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
     snprintf(cause, sizeof cause, "rank %d is shrinking the job", rank);
     if (message->size > sizeof(struct gather))
         text_append(cause, sizeof cause, ", after: %s", message->body + sizeof(struct gather));
-    service_fail(service, cause);
+    fail_job(service, cause);
 
     uint64_t deadline = gda_deadline(((const struct gather *)message->body)->timeout);
     if (!service->shrinking++ || deadline < service->shrink_deadline)
@@ -255,7 +244,7 @@ void membership_lose(struct service *service, int rank, enum loss loss)
         text_append(cause, sizeof cause,
                     loss == LOSS_EXIT ? "has exited without leaving the job" : "has died");
     /* The lost rank is told too, in case it was only stopped. */
-    service_fail(service, cause);
+    fail_job(service, cause);
     if (service->hooks.lost)
         service->hooks.lost(service->hooks.context, rank, loss, cause);
     remove_rank(service, entry, RANK_DEAD);
@@ -269,7 +258,7 @@ void service_rank_reaped(struct service *service, int rank, const char *cause)
     /* A rank waits for its MSG_LEAVE to be acknowledged, so none can still be in flight. */
     if (entry->summary.state != RANK_ABSENT && entry->summary.state != RANK_JOINED)
         return;
-    service_fail(service, cause);
+    fail_job(service, cause);
     remove_rank(service, entry, entry->summary.state == RANK_JOINED ? RANK_DEAD : RANK_ENDED);
 }
 
@@ -309,6 +298,6 @@ bool membership_handle(struct service *service, struct session *session,
     case MSG_SHRINK: return ask_to_shrink(service, session->index, message);
     case MSG_EXIT: membership_lose(service, session->index, LOSS_EXIT); return true;
     case MSG_LEAVE: remove_rank(service, entry, RANK_LEFT); return true;
-    default: return groups_handle(service, session->index, message);
+    default: return groups_handle(service, entry, message);
     }
 }

@@ -23,10 +23,10 @@ static bool poll_for(struct service *service, int operation, int fd, uint32_t ev
 
 static void update_polling(struct service *service, struct session *session)
 {
-    if (connection_is_blocked(session->connection) == session->polls_output)
+    if (session->connection->blocked == session->polls_output)
         return;
     session->polls_output = !session->polls_output;
-    poll_for(service, EPOLL_CTL_MOD, connection_fd(session->connection),
+    poll_for(service, EPOLL_CTL_MOD, session->connection->fd,
              session->polls_output ? EPOLLIN | EPOLLOUT : EPOLLIN, session);
 }
 
@@ -41,20 +41,22 @@ void session_send_frame(struct service *service, struct session *session, struct
 void session_send(struct service *service, struct session *session, uint32_t type, const void *body,
                   size_t size)
 {
+    if (!session)
+        return;
     connection_send(session->connection, type, body, size, NULL, 0);
     update_polling(service, session);
 }
 
-struct frame *failure_frame(uint32_t type, struct failure failure, const char *text)
+void session_send_failure(struct service *service, struct session *session, uint64_t group,
+                          gda_status status, const char *cause)
 {
-    size_t length = strlen(text);
-    struct frame *frame = frame_create(type, sizeof failure + length);
+    struct failure failure = {group, service->welcome.generation, status};
 
-    if (frame) {
-        memcpy(frame->body, &failure, sizeof failure);
-        memcpy(frame->body + sizeof failure, text, frame->size - sizeof failure);
-    }
-    return frame;
+    if (!session)
+        return;
+    connection_send(session->connection, MSG_FAILED, &failure, sizeof failure, cause,
+                    strlen(cause));
+    update_polling(service, session);
 }
 
 /* `loss` is how the session's rank was lost, if it has one that has not left. */
@@ -69,7 +71,7 @@ static void drop(struct service *service, struct session *session, enum loss los
     service->unauthenticated -= session->role == ROLE_UNAUTHENTICATED;
     TAILQ_REMOVE(&service->sessions, session, order);
     /* Closing is not enough while a child that has not yet called exec holds the socket. */
-    poll_for(service, EPOLL_CTL_DEL, connection_fd(session->connection), 0, NULL);
+    poll_for(service, EPOLL_CTL_DEL, session->connection->fd, 0, NULL);
     connection_close(session->connection);
     free(session);
 }
@@ -103,47 +105,39 @@ static gda_status admit(struct service *service, struct session *session,
 static void handle_hello(struct service *service, struct session *session,
                          const struct message *message)
 {
-    gda_status status = admit(service, session, message);
-    struct frame *error = NULL;
+    struct failure refusal = {.status = admit(service, session, message)};
 
-    if (status != GDA_OK) {
-        error = failure_frame(MSG_REFUSED, (struct failure){.status = status}, gda_last_error());
+    if (refusal.status != GDA_OK) {
+        connection_send(session->connection, MSG_REFUSED, &refusal, sizeof refusal,
+                        gda_last_error(), strlen(gda_last_error()));
         session->closing = true;
-    } else {
-        session_send(service, session, MSG_WELCOME, &service->welcome, sizeof service->welcome);
+        return;
     }
+    session_send(service, session, MSG_WELCOME, &service->welcome, sizeof service->welcome);
     if (session->role == ROLE_AGENT)
         service->hooks.agent(service->hooks.context, session->index, message);
     if (session->role == ROLE_RANK && service->failure)
-        error = failure_frame(
-            MSG_FAILED, (struct failure){WHOLE_JOB, service->welcome.generation, service->failure},
-            service->job.cause);
-    if (error)
-        session_send_frame(service, session, error);
-    frame_release(error);
+        session_send_failure(service, session, WHOLE_JOB, service->failure, service->job.cause);
 }
 
 static void send_status(struct service *service, struct session *session,
                         const struct message *question)
 {
     size_t ranks = question->size ? (size_t)service->job.size : 0;
-    struct frame *frame =
-        frame_create(MSG_STATUS, sizeof service->job + ranks * sizeof(struct rank_summary));
+    struct job_summary job = service->job;
 
-    if (frame) {
-        struct rank_summary *summaries = (struct rank_summary *)(frame->body + sizeof service->job);
-        service->job.age = gda_now() - service->started_at;
-        service->job.liveness = service->welcome.liveness;
-        if (ranks)
-            groups_mark_laggards(service);
-        memcpy(frame->body, &service->job, sizeof service->job);
-        if (!service->used)
-            *((struct job_summary *)frame->body)->cause = '\0';
-        for (size_t rank = 0; rank < ranks; rank++) {
-            const struct rank_entry *entry = &service->entries[rank];
-            summaries[rank] = entry->summary;
-            summaries[rank].silence = entry->session ? entry->session->silence : 0;
-        }
+    job.age = gda_now() - service->started_at;
+    job.liveness = service->welcome.liveness;
+    if (!service->used)
+        *job.cause = '\0';
+    if (ranks)
+        groups_mark_laggards(service);
+    struct frame *frame =
+        frame_create(MSG_STATUS, &job, sizeof job, NULL, ranks * sizeof(struct rank_summary));
+    for (size_t rank = 0; frame && rank < ranks; rank++) {
+        struct rank_entry *entry = &service->entries[rank];
+        entry->summary.silence = entry->session ? entry->session->silence : 0;
+        ((struct rank_summary *)(frame->body + sizeof job))[rank] = entry->summary;
     }
     session_send_frame(service, session, frame);
     frame_release(frame);
@@ -175,8 +169,8 @@ static bool handle_message(struct service *service, struct session *session,
 
 static bool is_finished(const struct session *session)
 {
-    return connection_state(session->connection) != CONNECTION_OPEN ||
-           (session->closing && !connection_is_blocked(session->connection));
+    return session->connection->state != CONNECTION_OPEN ||
+           (session->closing && !session->connection->blocked);
 }
 
 static void serve(struct service *service, struct session *session)
@@ -307,7 +301,7 @@ gda_status service_open(const struct service_options *options, struct service **
     if (!service)
         return gda_out_of_memory();
     *service = (struct service){
-        .hooks = options->hooks ? *options->hooks : (struct service_hooks){0},
+        .hooks = options->hooks,
         .credentials = options->credentials,
         .welcome = {.liveness = options->liveness, .may_shrink = options->may_shrink},
         .job.pid = getpid(),
@@ -370,7 +364,8 @@ int service_fd(const struct service *service)
     return service->poller;
 }
 
-void service_send_to_agent(struct service *service, int host, struct frame *frame)
+void service_send_to_agent(struct service *service, int host, uint32_t type, const void *body,
+                           size_t size)
 {
-    session_send_frame(service, service->agents[host], frame);
+    session_send(service, service->agents[host], type, body, size);
 }

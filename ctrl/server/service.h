@@ -33,7 +33,7 @@ struct service_options {
     int hosts;         /* that have an agent */
     bool may_shrink;
     /* With hooks, the job can be joined anew once all have left. Without, the service is done. */
-    const struct service_hooks *hooks;
+    struct service_hooks hooks;
 };
 
 /* GDA_PENDING where a job of that number runs here already. */
@@ -64,6 +64,7 @@ void service_stop(struct service *service, const char *cause);
 const struct rank_summary *service_rank(const struct service *service, int rank);
 
 /* Does nothing if that agent is not connected. */
-void service_send_to_agent(struct service *service, int host, struct frame *frame);
+void service_send_to_agent(struct service *service, int host, uint32_t type, const void *body,
+                           size_t size);
 
 #endif

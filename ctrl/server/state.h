@@ -50,11 +50,12 @@ struct service {
     struct service_group *groups[GROUP_BUCKETS];
 };
 
-/* service.c. These never free the session. The first takes NULL. */
+/* service.c. These never free the session. They do nothing for NULL. */
 void session_send_frame(struct service *service, struct session *session, struct frame *frame);
 void session_send(struct service *service, struct session *session, uint32_t type, const void *body,
                   size_t size);
-struct frame *failure_frame(uint32_t type, struct failure failure, const char *text);
+void session_send_failure(struct service *service, struct session *session, uint64_t group,
+                          gda_status status, const char *cause);
 
 /* membership.c */
 gda_status membership_open(struct service *service, int size);
@@ -75,7 +76,8 @@ void rank_list_add(struct rank_list *list, int rank);
 const char *rank_list_text(struct rank_list *list);
 
 /* groups.c */
-bool groups_handle(struct service *service, int rank, const struct message *message);
+bool groups_handle(struct service *service, struct rank_entry *entry,
+                   const struct message *message);
 void groups_mark_laggards(struct service *service);
 void groups_tick(struct service *service);
 void groups_clear(struct service *service);
