@@ -182,7 +182,6 @@ static void release(void *context)
         client_send(client, MSG_CLOSE, &group->header, sizeof group->header, NULL, 0);
     }
     pthread_mutex_unlock(&client->lock);
-    free(group->ranks);
     free(group->options);
     free(group);
     client_release(client);
@@ -203,13 +202,10 @@ static gda_status split(void *context, int rank, int size, uint64_t tag, gda_exc
 
     if (!group)
         return gda_out_of_memory();
-    *group = (struct bootstrap_group){
-        .client = parent->client,
-        .header = {.group = number,
-                   .generation = parent->header.generation,
-                   .member = rank,
-                   .members = size},
-    };
+    *group = (struct bootstrap_group){.client = parent->client, .header = parent->header};
+    group->header.group = number;
+    group->header.member = rank;
+    group->header.members = size;
     client_retain(group->client);
     pthread_mutex_lock(&group->client->lock);
     add_to_client(group);
@@ -296,15 +292,12 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
                             struct bootstrap_group **made)
 {
     struct client *client = old->client;
-    struct bootstrap_group *group = calloc(1, sizeof *group);
-    int32_t *ranks = calloc((size_t)client->identity.size, sizeof *ranks);
+    struct bootstrap_group *group =
+        calloc(1, sizeof *group + (size_t)client->identity.size * sizeof *group->ranks);
 
-    if (!group || !ranks) {
-        free(group);
-        free(ranks);
+    if (!group)
         return gda_out_of_memory();
-    }
-    *group = (struct bootstrap_group){.client = client, .ranks = ranks};
+    *group = (struct bootstrap_group){.client = client, .ranks = (int32_t *)(group + 1)};
     client_retain(client);
     pthread_mutex_lock(&client->lock);
     if (client->disconnected)

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 /* For the service to acknowledge that a rank leaves. */
 #define LEAVE_TIMEOUT (2 * GDA_SECOND)
@@ -40,31 +39,25 @@ static struct bootstrap_group *find_group(const struct client *client, uint64_t 
 {
     struct bootstrap_group *group = client->groups;
 
+    if (number == THE_SHRINK)
+        return client->shrinker;
     while (group && (group->header.group != number || group->header.generation != generation))
         group = group->next;
     return group;
 }
 
-static void handle_failure(struct client *client, const struct message *message)
-{
-    const struct failure *failure = (const struct failure *)message->body;
-    const char *cause = message->body + sizeof *failure;
-    struct bootstrap_group *group = failure->group == THE_SHRINK
-                                        ? client->shrinker
-                                        : find_group(client, failure->group, failure->generation);
-
-    if (failure->group == WHOLE_JOB)
-        fail_job(client, (gda_status)failure->status, cause);
-    else if (group)
-        bootstrap_fail(group, (gda_status)failure->status, cause);
-}
-
 static void handle_message(struct client *client, const struct message *message)
 {
+    const struct failure *failure = (const struct failure *)message->body;
     const struct gathered *head = (const struct gathered *)message->body;
 
-    if (message->type == MSG_FAILED && message->size >= sizeof(struct failure)) {
-        handle_failure(client, message);
+    if (message->type == MSG_FAILED && message->size >= sizeof *failure) {
+        const char *cause = message->body + sizeof *failure;
+        struct bootstrap_group *group = find_group(client, failure->group, failure->generation);
+        if (failure->group == WHOLE_JOB)
+            fail_job(client, (gda_status)failure->status, cause);
+        else if (group)
+            bootstrap_fail(group, (gda_status)failure->status, cause);
     } else if (message->type == MSG_GATHERED && message->size >= sizeof *head) {
         struct bootstrap_group *group = find_group(client, head->group, head->generation);
         if (group)

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "ctrl/client/numbers.h"
-#include "ctrl/client/pmix.h"
+#include "dataplane/base/interfaces.h"
 
 struct names {
     const char *rank, *size, *local_rank;
@@ -204,13 +204,7 @@ gda_status identity_find(const gda_job_options *options, struct identity *identi
 
 bool identity_knows(const char *entry)
 {
-    static const char *const names[] = {
-        "GDA_RANK=", "GDA_SIZE=",     "GDA_LOCAL_RANK=", "GDA_ADDRESS=",
-        "GDA_KEY=",  "GDA_KEY_FILE=", "GDA_JOB=",
-    };
-
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (strncmp(entry, names[i], strlen(names[i])) == 0)
-            return true;
-    return false;
+    return gda_name_matches(
+        "GDA_RANK=,GDA_SIZE=,GDA_LOCAL_RANK=,GDA_ADDRESS=,GDA_KEY=,GDA_KEY_FILE=,GDA_JOB=", entry,
+        GDA_MATCH_PREFIX);
 }

@@ -1,5 +1,5 @@
 /* Loads libpmix, reads the rank and size from it, and passes the job's id through its store. */
-#include "ctrl/client/pmix.h"
+#include "ctrl/client/identity.h"
 
 #ifndef GDA_PMIX
 
@@ -109,14 +109,6 @@ gda_status pmix_get_job(struct pmix_job *job)
     return GDA_OK;
 }
 
-static pmix_status_t put_id(const char *key, gda_job_id *id)
-{
-    pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {(char *)id, sizeof *id}};
-    pmix_status_t status = pmix.Put(PMIX_GLOBAL, key, &value);
-
-    return status == PMIX_SUCCESS ? pmix.Commit() : status;
-}
-
 /* Uses no fence, so that the service is what waits for the ranks, and can name a late one. PMIx's
  * cached copy of rank 0's data, fetched by MPI or an earlier join, lacks the key: hence the
  * refresh. */
@@ -151,7 +143,10 @@ gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
 
     snprintf(key, sizeof key, "gdactl.id.%u", pmix.passes++);
     if (pmix.job.rank == 0) {
-        status = put_id(key, id);
+        pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {(char *)id, sizeof *id}};
+        status = pmix.Put(PMIX_GLOBAL, key, &value);
+        if (status == PMIX_SUCCESS)
+            status = pmix.Commit();
         return status == PMIX_SUCCESS
                    ? GDA_OK
                    : gda_fail(GDA_ERR_SYSTEM, "PMIx_Put: %s", pmix.Error_string(status));

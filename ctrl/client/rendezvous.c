@@ -1,10 +1,8 @@
 /* Rendezvous: finds or starts the job's service, and connects to it. */
 #include <errno.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "ctrl/client/client.h"
-#include "ctrl/client/pmix.h"
 
 static gda_status start_service(struct client *client, uint64_t liveness)
 {

@@ -30,14 +30,6 @@ void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *
             traffic->sent_bytes += counters.bytes;
 }
 
-static void add_communicator(const struct bootstrap_group *group, struct report *report)
-{
-    report->gpu = gda_comm_gpu(group->comm);
-    snprintf(report->nics, sizeof report->nics, "%s", gda_comm_nics(group->comm));
-    report->paths |= group->paths;
-    bootstrap_add_traffic(group, &report->traffic);
-}
-
 void client_send_heartbeat(struct client *client)
 {
     struct report report;
@@ -48,7 +40,10 @@ void client_send_heartbeat(struct client *client)
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
         if (!group->comm)
             continue;
-        add_communicator(group, &report);
+        report.gpu = gda_comm_gpu(group->comm);
+        snprintf(report.nics, sizeof report.nics, "%s", gda_comm_nics(group->comm));
+        report.paths |= group->paths;
+        bootstrap_add_traffic(group, &report.traffic);
         const char *call = bootstrap_note_activity(group);
         /* Where there are too many groups, prefer one that is in a collective. */
         if (group->header.generation != client->welcome.generation ||
