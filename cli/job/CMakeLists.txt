@@ -1,1 +1,1 @@
-target_sources(cli-core PRIVATE agent.c dry_run.c query.c relay.c run.c status.c views.c)
+target_sources(cli-core PRIVATE agent.c query.c relay.c run.c status.c views.c)

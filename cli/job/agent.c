@@ -172,7 +172,7 @@ static bool wait_and_relay(struct agent *agent)
     poll(events, 2 + streams, heartbeat_poll_ms(&agent->heartbeat));
     for (size_t i = 0; i < streams; i++)
         if (events[2 + i].revents)
-            relay_read(relay, (int)(i / 2), (int)(i % 2));
+            relay_read(relay, &relay->each[i / 2].streams[i % 2]);
     return true;
 }
 
@@ -214,7 +214,7 @@ static void send_done(struct agent *agent)
 
 static int serve(const struct cli_args *args)
 {
-    struct agent agent = {.signals = -1};
+    static struct agent agent; /* its memory and its pipes last until the process exits */
 
     if (connect_to_launcher(&agent, args) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
@@ -223,9 +223,7 @@ static int serve(const struct cli_args *args)
         supervise(&agent);
         send_done(&agent);
     }
-    relay_free(&agent.relay);
     connection_close(agent.relay.connection);
-    free(agent.events);
     return CLI_OK;
 }
 

@@ -25,7 +25,7 @@ static gda_status ask(const struct found_job *job, uint32_t type, enum query_det
     if (job->unresponsive)
         return GDA_FAIL(GDA_ERR_TIMEOUT,
                         "job %s does not answer: its launcher, or its rank 0, is stopped",
-                        job->number);
+                        job->summary.number);
     GDA_TRY(service_connect(&job->credentials, &hello, deadline, connection, &welcome));
     connection_send(*connection, type, "\1", detail == QUERY_RANKS ? 1 : 0, NULL, 0);
     if (!connection_await(*connection, deadline, answer) || answer->type != type)
@@ -84,7 +84,7 @@ static void add(struct found_jobs *jobs, const struct found_job *job)
     struct found_job *larger = realloc(jobs->each, (jobs->count + 1) * sizeof *larger);
 
     if (!larger) {
-        cli_warn("out of memory; job %s is left out", job->number);
+        cli_warn("out of memory; job %s is left out", job->summary.number);
         return;
     }
     jobs->each = larger;
@@ -96,7 +96,6 @@ static void add_local_job(void *jobs, const char *number)
 {
     struct found_job job = {0};
 
-    snprintf(job.number, sizeof job.number, "%s", number);
     snprintf(job.summary.number, sizeof job.summary.number, "%s", number);
     bool answered = discovery_fetch(number, gda_deadline(DISCOVERY_TIMEOUT), &job.credentials);
     job.unresponsive = !answered && errno == ETIMEDOUT;
@@ -135,6 +134,7 @@ int query_find(const char *which, struct found_jobs *jobs)
     size_t kept = 0;
     bool unresponsive = false;
 
+    query_free(jobs);
     if (which && strlen(which) == JOB_NUMBER_SIZE - 1)
         add_local_job(jobs, which);
     if (jobs->count)
@@ -150,7 +150,8 @@ int query_find(const char *which, struct found_jobs *jobs)
         unresponsive |= jobs->each[i].unresponsive;
         if (jobs->each[i].unresponsive || strcmp(jobs->each[i].summary.name, which) != 0)
             continue;
-        text_append(numbers, sizeof numbers, "%s%s", kept ? ", " : "", jobs->each[i].number);
+        text_append(numbers, sizeof numbers, "%s%s", kept ? ", " : "",
+                    jobs->each[i].summary.number);
         jobs->each[kept++] = jobs->each[i];
     }
     jobs->count = kept;

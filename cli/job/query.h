@@ -8,8 +8,7 @@
 
 struct found_job {
     struct credentials credentials;
-    char number[JOB_NUMBER_SIZE];
-    bool unresponsive; /* its service does not answer, and nothing else is known of it */
+    bool unresponsive; /* its service does not answer, and only its number is known */
     struct job_summary summary;
     struct rank_summary *ranks; /* once they have been asked for */
 };
@@ -20,8 +19,8 @@ struct found_jobs {
     size_t count;
 };
 
-/* This user's jobs on this host, or else the one with this number, name or address. Prints any
- * error, and returns an enum cli_status. */
+/* Replaces the list by this user's jobs on this host, or else by the one with this number, name or
+ * address. Prints any error, and returns an enum cli_status. */
 int query_find(const char *which, struct found_jobs *jobs);
 void query_free(struct found_jobs *jobs);
 

@@ -59,7 +59,8 @@ static void start_rank(struct relay *relay, int local_rank, enum stream_kind out
     int rank = relay->spawner.first + local_rank;
     int stdio[] = {open("/dev/null", O_RDONLY | O_CLOEXEC), -1, -1};
 
-    streams[0].fd = streams[1].fd = -1;
+    streams[0] = (struct stream){{rank, STDOUT_FILENO}, .fd = -1};
+    streams[1] = (struct stream){{rank, STDERR_FILENO}, .fd = -1};
     if (stdio[0] >= 0 && open_stream(output, &streams[0].fd, &stdio[1]) &&
         open_stream(STREAM_PIPE, &streams[1].fd, &stdio[2]) &&
         spawner_start(&relay->spawner, local_rank, stdio)) {
@@ -73,16 +74,6 @@ static void start_rank(struct relay *relay, int local_rank, enum stream_kind out
     for (int i = 0; i < 3; i++)
         if (stdio[i] >= 0)
             close(stdio[i]);
-}
-
-static void set_variable(char *entry)
-{
-    char *value = strchr(entry, '=');
-
-    if (value) {
-        *value++ = '\0';
-        setenv(entry, value, 1);
-    }
 }
 
 bool relay_start(struct relay *relay, const struct message *message)
@@ -108,9 +99,11 @@ bool relay_start(struct relay *relay, const struct message *message)
     else
         cli_warn("ranks %d to %d do not start in %s: %s", request->first,
                  request->first + request->count - 1, words[0], strerror(errno));
-    for (size_t length; word < end; word += length + 1) {
-        length = strlen(word);
-        set_variable(word);
+    for (; word < end; word += strlen(word) + 1) {
+        const char *name = strsep(&word, "=");
+        if (!word)
+            break;
+        setenv(name, word, 1);
     }
     relay->spawner = (struct spawner){
         .program = words[1],
@@ -121,8 +114,7 @@ bool relay_start(struct relay *relay, const struct message *message)
         .share_cpus = !uses_gpus(),
         .pids = pids,
     };
-    net_reserve(
-        2 * (size_t)relay->spawner.count); /* if it fails, so does a rank's start, and says why */
+    net_reserve(2 * (size_t)request->count); /* if it fails, so does a rank's start, and says why */
 
     for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++)
         start_rank(relay, local_rank, request->terminal ? STREAM_TERMINAL : STREAM_PIPE);
@@ -131,15 +123,13 @@ bool relay_start(struct relay *relay, const struct message *message)
 }
 
 /* Sends what is held, and then so many more bytes. */
-static void send_lines(struct relay *relay, int local_rank, int which, const char *more,
-                       size_t size)
+static void send_lines(struct relay *relay, struct stream *stream, const char *more, size_t size)
 {
-    struct stream *stream = &relay->each[local_rank].streams[which];
-    struct output head = {relay->spawner.first + local_rank, STDOUT_FILENO + which};
-    struct frame *frame = frame_create(MSG_OUTPUT, &head, sizeof head, NULL, stream->size + size);
+    struct frame *frame =
+        frame_create(MSG_OUTPUT, &stream->source, sizeof stream->source, NULL, stream->size + size);
 
     if (frame) {
-        char *text = frame->body + sizeof head;
+        char *text = frame->body + sizeof stream->source;
         if (stream->size)
             memcpy(text, stream->held, stream->size);
         memcpy(text + stream->size, more, size);
@@ -150,10 +140,9 @@ static void send_lines(struct relay *relay, int local_rank, int which, const cha
     stream->size = 0;
 }
 
-size_t relay_read(struct relay *relay, int local_rank, int which)
+size_t relay_read(struct relay *relay, struct stream *stream)
 {
     static char bytes[READ_BYTES];
-    struct stream *stream = &relay->each[local_rank].streams[which];
     ssize_t got = stream->fd < 0 ? 0 : read(stream->fd, bytes, sizeof bytes);
 
     if (stream->fd >= 0 && (got == 0 || (got < 0 && errno != EAGAIN))) {
@@ -165,7 +154,7 @@ size_t relay_read(struct relay *relay, int local_rank, int which)
     const char *last = memrchr(bytes, '\n', (size_t)got);
     size_t whole = last ? (size_t)(last + 1 - bytes) : 0, rest = (size_t)got - whole;
     if (whole)
-        send_lines(relay, local_rank, which, bytes, whole);
+        send_lines(relay, stream, bytes, whole);
     if (!rest)
         return (size_t)got;
 
@@ -176,7 +165,7 @@ size_t relay_read(struct relay *relay, int local_rank, int which)
         stream->held = held;
         stream->size += rest;
     } else {
-        send_lines(relay, local_rank, which, bytes + whole, rest);
+        send_lines(relay, stream, bytes + whole, rest);
     }
     return (size_t)got;
 }
@@ -184,11 +173,12 @@ size_t relay_read(struct relay *relay, int local_rank, int which)
 void relay_drain(struct relay *relay, int local_rank)
 {
     for (int which = 0; which < 2; which++) {
+        struct stream *stream = &relay->each[local_rank].streams[which];
         /* No more than a pipe holds, as a descendant may be writing still. */
         for (size_t total = 0, got = 1; got && total <= LONGEST_LINE; total += got)
-            got = relay_read(relay, local_rank, which);
-        if (relay->each[local_rank].streams[which].size)
-            send_lines(relay, local_rank, which, "", 0);
+            got = relay_read(relay, stream);
+        if (stream->size)
+            send_lines(relay, stream, "", 0);
     }
 }
 
@@ -223,18 +213,4 @@ void relay_time_stops(struct relay *relay, uint64_t liveness)
             rank->stopped_for = 0;
         }
     }
-}
-
-void relay_free(struct relay *relay)
-{
-    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++) {
-        for (int which = 0; which < 2; which++) {
-            struct stream *stream = &relay->each[local_rank].streams[which];
-            if (stream->fd >= 0)
-                close(stream->fd);
-            free(stream->held);
-        }
-    }
-    free(relay->each);
-    free(relay->spawner.pids);
 }

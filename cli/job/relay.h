@@ -6,6 +6,7 @@
 #include "cli/launch/spawn.h"
 
 struct stream {
+    struct output source;
     int fd;
     char *held; /* the line that has not ended yet */
     size_t size;
@@ -27,10 +28,9 @@ struct relay {
 /* Takes the body of MSG_SPAWN. False if it makes no sense or memory has run out; a rank that
  * cannot start is reported as one that ended. */
 bool relay_start(struct relay *relay, const struct message *request);
-void relay_free(struct relay *relay);
 
 /* Sends on the whole lines that one read brings. Returns the bytes that it read. */
-size_t relay_read(struct relay *relay, int local_rank, int which);
+size_t relay_read(struct relay *relay, struct stream *stream);
 
 /* Sends what a rank has written, its last line too if that has no end. */
 void relay_drain(struct relay *relay, int local_rank);

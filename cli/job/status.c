@@ -19,64 +19,42 @@ static int print(const struct cli_args *args, const struct found_jobs *jobs)
     return CLI_OK;
 }
 
-/* False once the output is no longer read. */
-static bool pause_watching(void)
+/* One job, or else all of them: once, or every second for as long as the output is read. */
+static int show(const struct cli_args *args, struct found_jobs *jobs)
 {
-    if (fflush(stdout) != 0)
-        return false;
-    gda_sleep(GDA_SECOND);
-    return true;
-}
+    const char *which = args->operand_count ? args->operands[0] : NULL;
+    bool watch = cli_value(args, "watch"), metrics = cli_value_is(args, "format", "prometheus");
 
-static void begin_screen(const struct cli_args *args, bool first)
-{
-    if (cli_value(args, "watch") && isatty(STDOUT_FILENO))
-        fputs("\033[H\033[2J", stdout);
-    else if (!first)
-        putchar('\n');
-}
-
-static int show_one(const struct cli_args *args, struct found_jobs *jobs)
-{
-    int status = query_find(args->operands[0], jobs);
-
-    for (bool first = true; status == CLI_OK; first = false) {
+    for (bool first = true;; first = false) {
+        int status = first || !which ? query_find(which, jobs) : CLI_OK;
+        if (status != CLI_OK)
+            return status;
         uint64_t asked = gda_now();
-        if (query_ask(jobs->each, QUERY_RANKS) != GDA_OK) {
+        if (which && query_ask(jobs->each, QUERY_RANKS) != GDA_OK) {
             /* A job that has ended refuses at once, and one that is stopped says nothing. */
             bool ended = !first && gda_now() - asked < 5 * GDA_SECOND;
             return ended ? cli_error(CLI_OK, "job %s has ended", jobs->each->summary.number)
                          : cli_error(CLI_FAILED, "%s", gda_last_error());
         }
-        begin_screen(args, first);
-        status = print(args, jobs);
-        if (!cli_value(args, "watch") || !pause_watching())
-            break;
-    }
-    return status;
-}
-
-static int show_all(const struct cli_args *args, struct found_jobs *jobs)
-{
-    for (bool first = true;; first = false) {
-        query_free(jobs);
-        int status = query_find(NULL, jobs);
-        if (status != CLI_OK)
-            return status;
         /* One that has just ended is left without ranks, and so left out. */
-        for (size_t i = 0; i < jobs->count && cli_value_is(args, "format", "prometheus"); i++)
+        for (size_t i = 0; !which && metrics && i < jobs->count; i++)
             query_ask(&jobs->each[i], QUERY_RANKS);
-        begin_screen(args, first);
+
+        if (watch && isatty(STDOUT_FILENO))
+            fputs("\033[H\033[2J", stdout);
+        else if (!first)
+            putchar('\n');
         status = print(args, jobs);
-        if (status != CLI_OK || !cli_value(args, "watch") || !pause_watching())
+        if (status != CLI_OK || !watch || fflush(stdout) != 0)
             return status;
+        gda_sleep(GDA_SECOND);
     }
 }
 
 static int run_status(const struct cli_args *args)
 {
     struct found_jobs jobs = {0};
-    int status = (args->operand_count ? show_one : show_all)(args, &jobs);
+    int status = show(args, &jobs);
 
     query_free(&jobs);
     return status;

@@ -24,13 +24,13 @@ static const char *job_state(const struct found_job *job)
 
 static const char *rank_state(const struct found_job *job, const struct rank_summary *rank)
 {
-    switch (rank->state) {
-    case RANK_ABSENT: return "absent";
-    case RANK_LEFT: return "left";
-    case RANK_DEAD: return "dead";
-    case RANK_ENDED: return "ended";
-    default: break;
-    }
+    static const char *const names[] = {[RANK_ABSENT] = "absent",
+                                        [RANK_LEFT] = "left",
+                                        [RANK_DEAD] = "dead",
+                                        [RANK_ENDED] = "ended"};
+
+    if (rank->state != RANK_JOINED && rank->state <= RANK_ENDED)
+        return names[rank->state];
     if (rank->silence > 3 * heartbeat_period(job->summary.liveness))
         return "silent";
     return rank->shrinking ? "shrinking" : rank->gathering ? "exchanging" : "running";

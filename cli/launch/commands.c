@@ -4,23 +4,17 @@
 
 #include "cli/launch/plan.h"
 
-static bool is_plain(const char *word)
+const char *shell_line(struct load *load, const struct words *words)
 {
     static const char plain[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
-
-    return *word && !word[strspn(word, plain)];
-}
-
-const char *shell_line(struct load *load, const struct words *words)
-{
     size_t size = 1;
 
     for (size_t i = 0; i < words->count; i++)
         size += 4 * strlen(words->items[i]) + 3;
     char *line = load_alloc(load, size), *end = line;
     for (size_t i = 0; line && i < words->count; i++) {
-        const char *word = words->items[i], *quote = is_plain(word) ? "" : "'";
+        const char *word = words->items[i], *quote = *word && !word[strspn(word, plain)] ? "" : "'";
         end = stpcpy(stpcpy(end, i ? " " : ""), quote);
         for (; *word; word++)
             end = *word == '\'' ? stpcpy(end, "'\\''") : mempcpy(end, word, 1);
@@ -29,13 +23,7 @@ const char *shell_line(struct load *load, const struct words *words)
     return line ? line : "";
 }
 
-static void add_all(struct load *load, struct words *words, const char *const *more)
-{
-    for (; more && *more; more++)
-        words_add(load, words, *more);
-}
-
-#define ADD(...) add_all(load, words, (const char *const[]){__VA_ARGS__, NULL})
+#define ADD(...) words_add_all(load, words, (const char *const[]){__VA_ARGS__, NULL})
 
 static void add_agent(const struct plan *plan, struct words *words, const char *address, int host)
 {
@@ -56,7 +44,7 @@ static void add_ssh(const struct plan *plan, struct words *words, const char *ad
 
     add_agent(plan, &remote, address, host);
     ADD("ssh");
-    add_all(load, words, plan->job->launcher_args.items);
+    words_add_all(load, words, plan->job->launcher_args.items);
     ADD("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "--", plan->hosts[host].name,
         shell_line(load, &remote));
 }
@@ -89,7 +77,7 @@ static void add_srun(const struct plan *plan, struct words *words, const char *a
         "--mpi=none", "--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0");
     if (plan->job->shrink)
         ADD("--no-kill");
-    add_all(load, words, plan->job->launcher_args.items);
+    words_add_all(load, words, plan->job->launcher_args.items);
     add_agent(plan, words, address, -1);
     if (nodes)
         words_format(load, words, "--nodes=%s", nodes);
@@ -101,7 +89,7 @@ static void add_mpirun(const struct plan *plan, struct words *words, const char 
     struct load *load = &plan->job->load;
 
     ADD("mpirun", "--bind-to", "none", "--stdin", "none");
-    add_all(load, words, plan->job->launcher_args.items);
+    words_add_all(load, words, plan->job->launcher_args.items);
     for (int host = 0; host < plan->host_count; host++) {
         if (host)
             ADD(":");

@@ -15,8 +15,7 @@ static void replan(struct fanout *fanout, const struct cli_args *args, const cha
 
     plan->command = (struct words){0};
     words_add(load, &plan->command, plan->program);
-    for (; *words; words++)
-        words_add(load, &plan->command, *words);
+    words_add_all(load, &plan->command, words);
     for (size_t i = 0; i < sizeof passed / sizeof *passed; i++)
         if (cli_value(args, passed[i]))
             words_format(load, &plan->command, "--%s=%s", passed[i], cli_value(args, passed[i]));
@@ -33,7 +32,6 @@ int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *c
     struct load *load = &fanout->job.load;
     int status = plan_read(cli_value(args, "job"), &fanout->job, &fanout->plan), opened = 0;
 
-    status = status ? status : plan_place(&fanout->plan);
     if (status != CLI_OK)
         return status;
     replan(fanout, args, words);

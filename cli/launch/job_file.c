@@ -11,6 +11,7 @@
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/names.h"
+#include "dataplane/base/interfaces.h"
 
 /* What Linux lets one argument or variable be, and well within what it lets all of them be. */
 #define LONGEST_WORD (128 * 1024 - 1)
@@ -35,6 +36,12 @@ void words_add(struct load *load, struct words *words, const char *word)
     items[words->count++] = word;
     items[words->count] = NULL;
     words->items = items;
+}
+
+void words_add_all(struct load *load, struct words *words, const char *const *more)
+{
+    for (; more && *more; more++)
+        words_add(load, words, *more);
 }
 
 void words_format(struct load *load, struct words *words, const char *format, ...)
@@ -155,7 +162,7 @@ static void read_topology(struct job_file *job)
         free(here);
     }
     if (job->topology)
-        words_format(load, &job->settings, "GDA_TOPOLOGY=%s", job->topology);
+        words_format(load, &job->env, "GDA_TOPOLOGY=%s", job->topology);
 }
 
 /* A list stands for its items with commas between. */
@@ -205,18 +212,8 @@ static void read_dataplane(struct job_file *job)
         if (!text)
             continue;
         check_setting(load, value->at, setting, setting->name, text);
-        words_format(load, &job->settings, "%s=%s", setting->variable, text);
+        words_format(load, &job->env, "%s=%s", setting->variable, text);
     }
-}
-
-static bool is_the_launchers(const char *entry)
-{
-    static const char *const names[] = {"RANK=", "WORLD_SIZE=", "LOCAL_RANK=", "LOCAL_WORLD_SIZE="};
-
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (text_starts(entry, names[i]))
-            return true;
-    return identity_knows(entry);
 }
 
 static void read_variable(struct job_file *job, const struct value *key, const struct value *value)
@@ -230,7 +227,8 @@ static void read_variable(struct job_file *job, const struct value *key, const s
         words_format(load, &job->env, "%s=%s", key->text, text);
     if (load->failed)
         return;
-    if (is_the_launchers(job->env.items[job->env.count - 1]))
+    if (identity_knows(job->env.items[job->env.count - 1]) ||
+        gda_name_matches("RANK,WORLD_SIZE,LOCAL_RANK,LOCAL_WORLD_SIZE", key->text, GDA_MATCH_WHOLE))
         load_fail(load, key->at, "gdactl run sets %s itself; take it out", key->text);
     for (const struct setting *setting = job_settings; setting->name; setting++)
         if (text && *text && strcmp(key->text, setting->variable) == 0)
@@ -250,8 +248,7 @@ static void read_env(struct job_file *job)
 
 static void read_name(struct job_file *job)
 {
-    const char *slash = strrchr(job->load.path, '/'), *base = slash ? slash + 1 : job->load.path;
-    const char *dot = strrchr(base, '.');
+    const char *base = basename(job->load.path), *dot = strrchr(base, '.');
 
     job->name = value_name(&job->load, get(job->root, "name"), "name");
     if (!job->name)

@@ -27,6 +27,8 @@ struct words {
 };
 
 void words_add(struct load *load, struct words *words, const char *word);
+void words_add_all(struct load *load, struct words *words,
+                   const char *const *more); /* takes NULL */
 __attribute__((format(printf, 3, 4))) void words_format(struct load *load, struct words *words,
                                                         const char *format, ...);
 
@@ -40,8 +42,8 @@ struct job_file {
     enum launcher_kind launcher;
     bool shrink;
     struct words launcher_args, command;
-    struct words env, settings; /* as NAME=value; the second are the GDA_* of the file's keys */
-    const struct value *root;   /* for the places of later errors, and for `bench` */
+    struct words env; /* as NAME=value: the GDA_* of the file's keys, and then its env section */
+    const struct value *root; /* for the places of later errors, and for `bench` */
 };
 
 /* Whether a loaded file is a job and no topology. If so, the job's own load now holds it. */

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "cli/common/command.h"
@@ -62,8 +61,8 @@ static void after_failure(struct launcher *launcher, const char *cause)
 
 static void kill_rank(struct launcher *launcher, int rank)
 {
-    service_send_to_agent(launcher->service, plan_host_of(launcher->plan, rank), MSG_KILL,
-                          &(int32_t){rank}, sizeof(int32_t));
+    service_send_to_agent(launcher->service, launcher->host_of[rank], MSG_KILL, &(int32_t){rank},
+                          sizeof(int32_t));
 }
 
 /* A death counts by itself, as a script around the rank may hide its status, or go on. */
@@ -129,7 +128,7 @@ static void rank_ended(struct launcher *launcher, int rank, enum rank_exit how, 
         return;
     launcher->outcomes[rank] = OUTCOME_ENDED;
     snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
-             launcher_host_name(launcher, plan_host_of(launcher->plan, rank)), what);
+             launcher_host_name(launcher, launcher->host_of[rank]), what);
     bool counts = outcome == OUTCOME_OPEN && !launcher->ending;
     bool joined = service_rank(launcher->service, rank)->state != RANK_ABSENT;
     if (how != RANK_SUCCEEDED && counts) {
@@ -364,10 +363,10 @@ static void signal_commands(struct launcher *launcher, int signal, enum which_ho
     int count = plan_launch_command_count(launcher->plan);
 
     for (int host = 0; host < launcher->plan->host_count; host++) {
-        pid_t index = launcher->command_pids[host % count];
-        if (index && (which == ALL_HOSTS || launcher->hosts[host].lost ||
-                      launcher->hosts[host].state != HOST_GONE)) {
-            kill(index, signal);
+        pid_t pid = launcher->command_pids[host % count];
+        if (pid && (which == ALL_HOSTS || launcher->hosts[host].lost ||
+                    launcher->hosts[host].state != HOST_GONE)) {
+            kill(pid, signal);
             if (count == 1)
                 return;
         }
@@ -421,15 +420,20 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
 
 static gda_status start(struct launcher *launcher)
 {
-    struct load *load = &launcher->plan->job->load;
-    size_t hosts = (size_t)launcher->plan->host_count;
+    const struct plan *plan = launcher->plan;
+    struct load *load = &plan->job->load;
+    size_t hosts = (size_t)plan->host_count, ranks = (size_t)plan->job->ranks;
     char secret[SECRET_SIZE];
 
     launcher->hosts = load_alloc(load, hosts * sizeof *launcher->hosts);
     launcher->command_pids = load_alloc(load, hosts * sizeof *launcher->command_pids);
-    launcher->outcomes = load_alloc(load, (size_t)launcher->plan->job->ranks);
+    launcher->outcomes = load_alloc(load, ranks);
+    launcher->host_of = load_alloc(load, ranks * sizeof *launcher->host_of);
     if (load->failed)
         return gda_out_of_memory();
+    for (int host = 0; host < plan->host_count; host++)
+        for (int local_rank = 0; local_rank < plan->hosts[host].count; local_rank++)
+            launcher->host_of[plan->hosts[host].first + local_rank] = host;
     /* The ranks would not be suspended with it, and would take it for dead. */
     signal(SIGTSTP, SIG_IGN);
     launcher->signals = process_watch_signals();
@@ -458,13 +462,11 @@ int launcher_run(struct plan *plan, FILE **captures)
     };
 
     if (start(&launcher) != GDA_OK) {
-        int status = cli_error(CLI_FAILED, "%s", gda_last_error());
         service_close(launcher.service);
-        return status;
+        return cli_error(CLI_FAILED, "%s", gda_last_error());
     }
     supervise(&launcher);
     service_close(launcher.service);
-    launcher.service = NULL;
     if (launcher.root_cause.failed)
         output_say("job %s failed: %s", plan->job->name, launcher.root_cause.cause);
     /* A reader may take its time, unless the user has asked for an end. */

@@ -40,8 +40,7 @@ static const char *read_operation(struct load *load, const struct value *section
     const struct value *operation = value_get(section, "operation");
     struct words names = {0};
 
-    for (const char *const *name = bench_command("")->operands.choices; *name; name++)
-        words_add(load, &names, *name);
+    words_add_all(load, &names, bench_command("")->operands.choices);
     words_add(load, &names, "pairs");
     if (!operation)
         load_fail(load, section->at, "bench needs an operation, as in 'operation: all_reduce'");
@@ -63,9 +62,7 @@ static void read_bench(struct plan *plan, const struct value *section)
             words_add(load, &keys, option->name);
     if (load->failed || !value_check_keys(load, section, "bench", VALUE_KEYS(keys.items)))
         return;
-    words_add(load, &plan->command, plan->program);
-    words_add(load, &plan->command, "bench");
-    words_add(load, &plan->command, operation);
+    words_add_all(load, &plan->command, (const char *[]){plan->program, "bench", operation, NULL});
 
     for (const struct cli_option *option = options; option->name && !load->failed; option++) {
         const struct value *value = value_get(section, option->name);
@@ -111,17 +108,6 @@ bool plan_check(struct job_file *job, struct plan *plan)
     return !job->load.failed;
 }
 
-int plan_read(const char *path, struct job_file *job, struct plan *plan)
-{
-    gda_job_options options = {0};
-
-    /* First, or the file would be blamed for a bad variable. */
-    if (settings_from_environment(&options) != GDA_OK)
-        return cli_error(CLI_USAGE, "%s", gda_last_error());
-    return load_file(&job->load, path) && plan_check(job, plan) ? CLI_OK
-                                                                : source_failed(&job->load);
-}
-
 const char *plan_variable(const struct plan *plan, const char *name)
 {
     for (size_t i = plan->env.count; i-- > 0;) {
@@ -138,10 +124,7 @@ static void gather_variables(struct plan *plan)
     struct job_file *job = plan->job;
     gda_job_options options = {0};
 
-    for (size_t i = 0; i < job->settings.count; i++)
-        words_add(&job->load, &plan->env, job->settings.items[i]);
-    for (size_t i = 0; i < job->env.count; i++)
-        words_add(&job->load, &plan->env, job->env.items[i]);
+    plan->env = job->env;
     for (const struct setting *setting = job_settings; setting->name; setting++) {
         const char *text = getenv(setting->variable);
         if (text && *text)
@@ -233,14 +216,15 @@ static void choose_address(struct plan *plan, const struct plan_host *other)
         load_fail(&job->load, job_file_position(job, "address"), "%s", gda_last_error());
 }
 
-int plan_place(struct plan *plan)
+/* Chooses the launcher, the hosts and the address. */
+static bool place(struct plan *plan)
 {
     struct job_file *job = plan->job;
     const struct plan_host *other = NULL;
     char *own = load_alloc(&job->load, HOST_NAME_MAX + 1);
 
     if (!own)
-        return source_failed(&job->load);
+        return false;
     gethostname(own, HOST_NAME_MAX);
     gather_variables(plan);
     struct hostlist hosts = find_hosts(plan, own);
@@ -260,19 +244,16 @@ int plan_place(struct plan *plan)
         load_fail(&job->load, job_file_position(job, "launcher_args"),
                   "the local launcher takes no arguments");
     choose_address(plan, other);
-    return job->load.failed ? source_failed(&job->load) : CLI_OK;
+    return !job->load.failed;
 }
 
-int plan_host_of(const struct plan *plan, int rank)
+int plan_read(const char *path, struct job_file *job, struct plan *plan)
 {
-    int low = 0, high = plan->host_count - 1;
+    gda_job_options options = {0};
 
-    while (low < high) {
-        int middle = (low + high + 1) / 2;
-        if (plan->hosts[middle].first <= rank)
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    return low;
+    /* First, or the file would be blamed for a bad variable. */
+    if (settings_from_environment(&options) != GDA_OK)
+        return cli_error(CLI_USAGE, "%s", gda_last_error());
+    bool placed = load_file(&job->load, path) && plan_check(job, plan) && place(plan);
+    return placed ? CLI_OK : source_failed(&job->load);
 }

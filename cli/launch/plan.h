@@ -25,21 +25,18 @@ struct plan {
     uint64_t liveness, timeout;
 };
 
-/* Reads the file and checks all that does not depend on where it is run. Prints any error, and
- * returns an enum cli_status. plan_check does the same for a file that has been loaded. */
-int plan_read(const char *path, struct job_file *job, struct plan *plan);
+/* Reads a loaded file, and checks all that does not depend on where it is run. */
 bool plan_check(struct job_file *job, struct plan *plan);
 
-/* Chooses the launcher, the hosts and the address. Returns an enum cli_status likewise. */
-int plan_place(struct plan *plan);
+/* Loads and checks the file, and chooses the launcher, the hosts and the address. Prints any error,
+ * and returns an enum cli_status. */
+int plan_read(const char *path, struct job_file *job, struct plan *plan);
 
 /* The value that the ranks will have for a variable of the plan, or NULL. */
 const char *plan_variable(const struct plan *plan, const char *name);
 
 /* Without the user that ssh takes before an @. */
 const char *plan_bare_name(const char *host);
-
-int plan_host_of(const struct plan *plan, int rank);
 
 /* commands.c: the commands that start the agents, one for each host or one for all. */
 int plan_launch_command_count(const struct plan *plan);

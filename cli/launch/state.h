@@ -35,6 +35,7 @@ struct launcher {
     struct host *hosts;
     int awaited, present;
     unsigned char *outcomes; /* by rank */
+    int *host_of;            /* likewise */
     pid_t *command_pids;     /* 0 once reaped */
     int commands_running;
 
