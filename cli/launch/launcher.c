@@ -397,12 +397,10 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
 {
     const struct plan *plan = launcher->plan;
     struct service_hello self = hello_from(ROLE_OBSERVER, 0);
-    char owner[sizeof self.host + 32];
     struct service_options options = {
         .credentials.address = plan->address,
         .number = launcher->number,
         .name = plan->job->name,
-        .owner = owner,
         .size = plan->job->ranks,
         .liveness = plan->liveness,
         .hosts = plan->host_count,
@@ -410,7 +408,7 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
         .hooks = {launcher, handle_agent, rank_lost, communicator_failed, job_shrunk, stop_asked},
     };
 
-    snprintf(owner, sizeof owner, "the launcher on %s", self.host);
+    snprintf(options.owner, sizeof options.owner, "the launcher on %s", self.host);
     GDA_TRY(job_number(NULL, launcher->number));
     GDA_TRY(key_from_secret("the job's key", secret, strlen(secret), &options.credentials.key));
     GDA_TRY(service_open(&options, &launcher->service));

@@ -12,20 +12,13 @@
 gda_status gda_job_id_create(const char *host, gda_job_id *id)
 {
     struct service_hello self = hello_from(ROLE_OBSERVER, 0);
-    char number[JOB_NUMBER_SIZE], owner[sizeof self.host + 32];
-    struct service_options options = {
-        .number = number,
-        .name = program_invocation_short_name,
-        .owner = owner,
-        .may_shrink = true,
-    };
+    struct service_options options = {.name = program_invocation_short_name, .may_shrink = true};
     gda_job_id trial;
 
     if (!id)
         return gda_fail(GDA_ERR_INVALID, "gda_job_id_create: id is NULL");
-    snprintf(owner, sizeof owner, "process %d on %s", self.pid, self.host);
+    snprintf(options.owner, sizeof options.owner, "process %d on %s", self.pid, self.host);
     GDA_TRY(client_prepare());
-    GDA_TRY(job_number(NULL, number));
     GDA_TRY(address_of_this_host(host, &options.credentials.address));
     GDA_TRY(gda_random(&options.credentials.key, sizeof options.credentials.key));
     GDA_TRY(credentials_to_id(&options.credentials, &trial));

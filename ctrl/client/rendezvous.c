@@ -8,19 +8,16 @@ static gda_status start_service(struct client *client, uint64_t liveness)
 {
     struct identity *identity = &client->identity;
     struct service_hello self = hello_from(ROLE_RANK, 0);
-    char owner[sizeof client->welcome.owner], fresh[JOB_NUMBER_SIZE];
     struct service_options options = {
         .credentials = identity->credentials,
-        .number = identity->rendezvous == RENDEZVOUS_PMIX ? fresh : identity->number,
+        .number = identity->rendezvous == RENDEZVOUS_PMIX ? NULL : identity->number,
         .name = program_invocation_short_name,
-        .owner = owner,
         .size = identity->size,
         .liveness = liveness,
         .may_shrink = true,
     };
 
-    snprintf(owner, sizeof owner, "rank 0 (process %d on %s)", self.pid, self.host);
-    GDA_TRY(job_number(NULL, fresh));
+    snprintf(options.owner, sizeof options.owner, "rank 0 (process %d on %s)", self.pid, self.host);
     if (!identity->has_key)
         GDA_TRY(gda_random(&options.credentials.key, sizeof options.credentials.key));
     GDA_TRY(server_thread_start(&options, &client->server));

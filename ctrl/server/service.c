@@ -273,11 +273,11 @@ void service_step(struct service *service)
         tick(service);
 }
 
-static gda_status open_sockets(struct service *service, const char *number)
+static gda_status open_sockets(struct service *service)
 {
     static const struct itimerspec period = {{0, TICK_NS}, {0, TICK_NS}};
 
-    service->discovery = discovery_listen(number);
+    service->discovery = discovery_listen(service->job.number);
     if (service->discovery < 0)
         return errno == EADDRINUSE ? gda_fail(GDA_PENDING, "another job here has the same address")
                                    : gda_fail_errno("cannot open a Unix socket");
@@ -295,9 +295,11 @@ static gda_status open_sockets(struct service *service, const char *number)
 
 gda_status service_open(const struct service_options *options, struct service **opened)
 {
-    GDA_TRY(tls_init());
-    struct service *service = malloc(sizeof *service);
+    char random_number[JOB_NUMBER_SIZE];
 
+    GDA_TRY(tls_init());
+    GDA_TRY(job_number(NULL, random_number));
+    struct service *service = malloc(sizeof *service);
     if (!service)
         return gda_out_of_memory();
     *service = (struct service){
@@ -316,7 +318,8 @@ gda_status service_open(const struct service_options *options, struct service **
         .hosts = options->hosts,
     };
     TAILQ_INIT(&service->sessions);
-    snprintf(service->job.number, sizeof service->job.number, "%s", options->number);
+    snprintf(service->job.number, sizeof service->job.number, "%s",
+             options->number ? options->number : random_number);
     snprintf(service->job.name, sizeof service->job.name, "%s", options->name);
     snprintf(service->welcome.owner, sizeof service->welcome.owner, "%s", options->owner);
 
@@ -324,7 +327,7 @@ gda_status service_open(const struct service_options *options, struct service **
     if (status == GDA_OK && options->size)
         status = membership_open(service, options->size);
     if (status == GDA_OK)
-        status = open_sockets(service, options->number);
+        status = open_sockets(service);
     if (status == GDA_OK)
         *opened = service;
     else

@@ -26,8 +26,9 @@ struct service_hooks {
 
 struct service_options {
     struct credentials credentials; /* a port of 0 takes any */
-    const char *number;             /* of the job */
-    const char *name, *owner;
+    const char *number;             /* of the job; NULL takes a random one */
+    const char *name;
+    char owner[sizeof((struct welcome *)0)->owner];
     int size;          /* 0 takes the first rank's */
     uint64_t liveness; /* likewise */
     int hosts;         /* that have an agent */

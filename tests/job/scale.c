@@ -77,10 +77,8 @@ static long peak_kib(void)
 
 int main(int argc, char **argv)
 {
-    char number[JOB_NUMBER_SIZE];
     struct service_options options = {
         .credentials.address.host = "127.0.0.1",
-        .number = number,
         .name = "scale",
         .owner = "the test",
         .size = argc == 2 ? (int)strtol(argv[1], NULL, 10) : 0,
@@ -89,7 +87,7 @@ int main(int argc, char **argv)
     struct service *service = NULL;
     int status = 1;
 
-    if (options.size < 2 || job_number(NULL, number) != GDA_OK || tls_init() != GDA_OK ||
+    if (options.size < 2 || tls_init() != GDA_OK ||
         gda_random(&options.credentials.key, sizeof options.credentials.key) != GDA_OK)
         return 2;
     if (net_reserve((size_t)options.size) != GDA_OK)
