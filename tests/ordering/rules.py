@@ -1,0 +1,123 @@
+"""The scopes and fences that the GPUs' code must have. One GPU would forgive the lack of most."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+from listing import Function
+
+# All that each probe of one operation does, in order.
+OPERATIONS = {
+    "load": "load",
+    "load_pair": "load",
+    "load_acquire": "load acquire",
+    "store": "store",
+    "store_pair": "store",
+    "store_release": "release store",
+    "add": "store",
+    "add_release": "release store",
+    "cas": "store",
+    "fence": "release acquire",
+    "fence_acquire": "acquire",
+    "publish": "release acquire store",
+    "publish_pair": "release acquire store",
+    "publish_reads_done": "store",
+    "observe": "acquire",
+    "doorbell": "store release acquire store release acquire",
+}
+
+# Each rule is a sequence of steps "EVENT in CALLS", where CALLS names inlined calls
+# that lead to the instruction. Every step must occur, and the next one must be able to follow each
+# of its occurrences.
+SHARED = {
+    "a signal follows its data": ["release in gda_signal_member", "store in gda_signal_member"],
+    "a signal is acquired": ["load in gda_poll/gda_port_load_acquire", "acquire in gda_poll"],
+    "a fence orders puts": ["release in gda_fence/gda_port_fence"],
+    "a trigger follows its data": ["release in gda_ring_push/gda_prepare_publish", "store in gda_ring_write"],
+    "a free slot is acquired": ["acquire in gda_ring_push/gda_port_load_acquire"],
+    "a finished flush is acquired": ["load in gda_ring_finished", "acquire in gda_ring_finished"],
+    "a doorbell follows its requests": [
+        "store in gda_mlx5_encode",
+        "release in gda_sq_submit/gda_port_fence_nic",
+        "store in gda_port_store_record",
+        "store in gda_port_store_register",
+        "release in gda_mlx5_ring",
+    ],
+    "the engine's doorbell follows its requests": [
+        "release in gda_sq_ring/gda_port_store_release",
+        "release in gda_sq_ring/gda_port_fence",
+    ],
+    "a completion is acquired": ["load in gda_mlx5_completion", "acquire in gda_mlx5_completion"],
+    "a completion is handed on": ["release in gda_sq_poll/gda_port_store_release"],
+    "a get is acquired": ["acquire in gda_direct_finish/gda_port_fence_acquire"],
+    "a flushed GPU is acquired": ["acquire in gda_direct_see/gda_port_fence_acquire"],
+    "a header follows the staged input": ["release in gda_large_release", "store in gda_large_open/gda_publish"],
+    "a header is acquired": ["store in gda_large_open/gda_publish", "acquire in gda_large_open/gda_observe"],
+    "a barrier releases": ["release in gda_arrive", "store in gda_arrive"],
+    "a barrier acquires": ["load in gda_await/gda_port_load_acquire", "acquire in gda_await"],
+    "a fault precedes reuse": ["store in gda_spread_fault", "release in gda_spread_fault"],
+    "a fault is read after the data": ["acquire in gda_fault_since_reading", "load in gda_fault_since_reading"],
+    "a piece follows its data": ["release in gda_pipe_tell/gda_port_add_release"],
+    "a piece is acquired": ["acquire in gda_pipe_test/gda_port_load_acquire"],
+}
+PUBLIC_CALLS = {
+    "gda_barrier releases": ["release in gda_barrier/gda_arrive"],
+    "gda_barrier acquires other teams": ["acquire in gda_far_meet/gda_port_load_acquire"],
+}
+ALGORITHMS = {
+    "two-shot releases its input": ["release in gda_flow_round/gda_large_release"],
+    "two-shot releases its output": ["release in gda_flow_round/gda_round_meet/gda_arrive"],
+    "two-shot releases each staged input": ["release in gda_flow_staged/gda_round_meet/gda_arrive"],
+    "two-shot releases each result": ["release in gda_flow_step/gda_round_meet/gda_arrive"],
+    "all-to-all releases its input": ["release in gda_exchange_open/gda_large_release"],
+    "all-to-all releases each chunk": ["release in gda_exchange_round/gda_round_meet/gda_arrive"],
+    "cleared packets are released": ["release in gda_round_end/gda_round_meet/gda_arrive"],
+}
+
+# Only the words that one GPU's own lanes share may have device scope.
+DEVICE_SCOPE = re.compile(
+    r"(gda_watch_glance|gda_ring_push|gda_sq_\w+|gda_direct_\w+)/gda_port_(\w+_near|reserve)/"
+)
+
+
+def check_operations(functions: list[Function]) -> Iterator[str]:
+    by_name = {function.name: function for function in functions}
+    for name, expected in OPERATIONS.items():
+        events = [event for each in by_name[f"probe_{name}"].code for event in each.events]
+        # AMD takes two instructions for a pair.
+        found = " ".join(event for event, _ in groupby(events))
+        # Some of its compilers make every fence a full one.
+        if found != expected and (found, expected) != ("release acquire", "acquire"):
+            yield f"{name}: is '{found}', and should be '{expected}'"
+
+
+def check_scopes(functions: list[Function]) -> Iterator[str]:
+    for function in functions:
+        for each in function.code:
+            if "narrow" in each.events and not DEVICE_SCOPE.search(each.stack):
+                yield f"system scope: {each.stack} has {each.text}"
+
+
+def places(function: Function, step: str) -> set[int]:
+    event, calls = step.split(" in ")
+    # An instruction that the compiler has merged from two branches is known only by their caller.
+    caller = calls.rpartition("/")[0]
+    return {
+        place
+        for place, each in enumerate(function.code)
+        if event in each.events
+        and (f"/{calls}/" in f"/{each.stack}" or f"/{each.stack}".endswith(f"/{caller}/"))
+    }
+
+
+def check_rules(functions: list[Function], rules: dict[str, list[str]]) -> Iterator[str]:
+    for name, steps in rules.items():
+        for step in steps:
+            if not any(places(function, step) for function in functions):
+                yield f"{name}: there is no {step}"
+        for step, following in pairwise(steps):
+            for function in functions:
+                targets = places(function, following)
+                # One PTX instruction may be both steps.
+                if any(not targets & {at, *function.after(at)} for at in places(function, step)):
+                    yield f"{name}: in {function.name}, no {following} follows the {step}"
