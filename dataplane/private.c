@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "dataplane/comm.h"
-#include "devkernels/errand.h"
+#include "devkernels/launch/host_op.h"
 
 struct gda_allocation {
     struct gda_block block;

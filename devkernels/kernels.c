@@ -1,11 +1,11 @@
 /* Every kernel, for whichever target compiles this file. */
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
-#include "devkernels/collectives/exchange.h"
-#include "devkernels/collectives/flow.h"
-#include "devkernels/collectives/small.h"
-#include "devkernels/collectives/transfers.h"
-#include "devkernels/errand.h"
+#include "devkernels/algorithms/all_to_all.h"
+#include "devkernels/algorithms/two_shot.h"
+#include "devkernels/algorithms/one_shot.h"
+#include "devkernels/algorithms/send_recv.h"
+#include "devkernels/launch/host_op.h"
 #include "devkernels/loopback.h"
 
 /* Collectives are launched in one dimension. */

@@ -4,12 +4,7 @@
 
 #include <gdactl/device.h>
 
-struct gda_loopback {
-    struct gda_sq *queue; /* its inbox is this rank's own, and zeroed */
-    uint32_t local_key;   /* of that inbox */
-    struct gda_watch watch;
-    uint64_t *verdict; /* gets one more than the gda_status */
-};
+#include "devkernels/launch/kernels.h"
 
 GDA_DEVICE gda_status gda_loopback_try(const struct gda_loopback *check)
 {

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "dataplane/base/error.h"
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
 gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer)
 {

@@ -10,11 +10,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <gdactl/device/port.h>
+#include <gdactl/device/arch/arch.h>
 
 #include "dataplane/backends/backend.h"
 #include "dataplane/base/system.h"
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
 static gda_status enter(int device, int *outer)
 {

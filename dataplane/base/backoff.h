@@ -2,7 +2,7 @@
 #ifndef DATAPLANE_BASE_BACKOFF_H
 #define DATAPLANE_BASE_BACKOFF_H
 
-#include <gdactl/device/port.h>
+#include <gdactl/device/arch/arch.h>
 
 #include "dataplane/base/clock.h"
 

@@ -5,7 +5,7 @@
 #include "dataplane/collectives/policy.h"
 #include "dataplane/private.h"
 #include "dataplane/rma/rma.h"
-#include "devkernels/collectives/call.h"
+#include "devkernels/launch/collectives.h"
 
 struct gda_premul {
     bool used;

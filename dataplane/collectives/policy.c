@@ -3,7 +3,7 @@
 
 #include <assert.h>
 
-#include "devkernels/collectives/call.h"
+#include "devkernels/launch/collectives.h"
 
 #define KIB UINT64_C(1024)
 #define MIB (KIB * KIB)

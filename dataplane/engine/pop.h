@@ -1,8 +1,8 @@
-/* The consumer's end of <gdactl/device/ring.h>. */
+/* The consumer's end of <gdactl/device/rma/trigger_ring.h>. */
 #ifndef DATAPLANE_POP_H
 #define DATAPLANE_POP_H
 
-#include <gdactl/device/ring.h>
+#include <gdactl/device/rma/trigger_ring.h>
 
 /* A trigger as it stood in the ring, lap bits included. Words past its last slot are left as they
  * were. */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <gdactl/device/packet.h>
+#include <gdactl/device/rma/packet.h>
 
 #include "dataplane/net/net.h"
 

@@ -2,7 +2,7 @@
 #ifndef DATAPLANE_NET_ENDPOINT_H
 #define DATAPLANE_NET_ENDPOINT_H
 
-#include <gdactl/device/ring.h>
+#include <gdactl/device/rma/trigger_ring.h>
 
 #include "dataplane/memory/windows.h"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <gdactl/device/packet.h>
+#include <gdactl/device/rma/packet.h>
 
 #include "dataplane/net/frames.h"
 

@@ -1,6 +1,6 @@
 /* Host ops: the host's calls that only the GPU can make, as copies and kernels on a stream. */
 #include "dataplane/rma/rma.h"
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
 /* The process's open communicators. The lock comes before any of their host_ops_lock. */
 static struct gda_rma *all;

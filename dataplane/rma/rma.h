@@ -3,7 +3,7 @@
 #define DATAPLANE_RMA_RMA_H
 
 #include "dataplane/engine/engine.h"
-#include "devkernels/errand.h"
+#include "devkernels/launch/host_op.h"
 
 struct gda_rma {
     gda_comm *comm; /* only to hand back, in windows and to the handler */

@@ -1,4 +1,4 @@
-add_kernels(bench-kernels kernels.c kernels.cu)
+add_kernels(bench-kernels)
 
 # The command finds these beside the GPU back ends at run time, and nothing links to them.
 foreach(runtime cuda hip)

@@ -2,7 +2,7 @@
 #ifndef DEVKERNELS_BENCH_KERNELS_H
 #define DEVKERNELS_BENCH_KERNELS_H
 
-#include "devkernels/collectives/call.h"
+#include "devkernels/launch/collectives.h"
 
 enum bench_kernel {
     BENCH_KERNEL_BARRIER,

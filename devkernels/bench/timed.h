@@ -3,10 +3,10 @@
 #define DEVKERNELS_BENCH_TIMED_H
 
 #include "devkernels/bench/kernels.h"
-#include "devkernels/collectives/exchange.h"
-#include "devkernels/collectives/flow.h"
-#include "devkernels/collectives/small.h"
-#include "devkernels/collectives/transfers.h"
+#include "devkernels/algorithms/all_to_all.h"
+#include "devkernels/algorithms/two_shot.h"
+#include "devkernels/algorithms/one_shot.h"
+#include "devkernels/algorithms/send_recv.h"
 
 enum bench_stamp {
     BENCH_STAMP_START,

@@ -1,6 +1,6 @@
 /* The launch policy. */
 #include "dataplane/collectives/policy.h"
-#include "devkernels/collectives/call.h"
+#include "devkernels/launch/collectives.h"
 #include "tests/support/suite.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "devkernels/cpu/reduce.h"
+#include "devkernels/primitives/reduce_copy_cpu.h"
 #include "tests/collectives/specials.h"
 #include "tests/support/suite.h"
 

@@ -1,6 +1,6 @@
 /* Sends and receives, from the host and from inside a kernel. */
 #include "cli/bench/pattern.h"
-#include "devkernels/collectives/call.h"
+#include "devkernels/launch/collectives.h"
 #include "tests/collectives/in_kernel.h"
 #include "tests/collectives/rig.h"
 

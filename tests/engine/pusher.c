@@ -1,7 +1,7 @@
 /* The kernel of pusher.h, for every target. */
 #include "tests/engine/pusher.h"
 
-#include <gdactl/device/ring.h>
+#include <gdactl/device/rma/trigger_ring.h>
 
 GDA_KERNEL(push, struct pusher_args)
 {

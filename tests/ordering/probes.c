@@ -1,7 +1,7 @@
 /* Kernels that are compiled only so that their instructions can be read. None is ever launched. */
 #include <gdactl/pipes.h>
 
-#include "devkernels/collectives/large.h"
+#include "devkernels/primitives/header.h"
 
 struct probe {
     uint64_t *word, value;

@@ -20,20 +20,20 @@ DEVICE = "devkernels/include/gdactl/device/"
 TARGET, COMPILER = sys.argv[1:3]
 
 # A file, a pattern in it, what replaces that, and the rule that must then be broken.
-NO_DOORBELL_FENCES = (DEVICE + "mlx5.h", r"gda_port_fence_nic\(\);", "", "doorbell")
+NO_DOORBELL_FENCES = (DEVICE + "rma/mlx5_wqe.h", r"gda_port_fence_nic\(\);", "", "doorbell")
 NO_FENCES = [
     NO_DOORBELL_FENCES,
-    (DEVICE + "send_queue.h", r"gda_port_fence_nic\(\);", "", "a doorbell follows its requests"),
-    (DEVICE + "ring.h", r"gda_prepare_publish\(\);", "{}", "a trigger follows its data"),
-    (DEVICE + "wait.h", r"gda_port_store_release", "gda_port_store", "a barrier releases"),
-    (DEVICE + "wait.h", r"gda_port_load_acquire", "gda_port_load", "a barrier acquires"),
-    (DEVICE + "calls.h", r"gda_port_add_release", "gda_port_add", "a signal follows its data"),
-    ("devkernels/collectives/large.h", r"gda_prepare_publish\(\);", "{}", "a header follows the staged input"),
-    ("devkernels/collectives/large.h", r"gda_observe\(.*\);", "", "a header is acquired"),
+    (DEVICE + "rma/mlx5_sq.h", r"gda_port_fence_nic\(\);", "", "a doorbell follows its requests"),
+    (DEVICE + "rma/trigger_ring.h", r"gda_prepare_publish\(\);", "{}", "a trigger follows its data"),
+    (DEVICE + "rma/wait.h", r"gda_port_store_release", "gda_port_store", "a barrier releases"),
+    (DEVICE + "rma/wait.h", r"gda_port_load_acquire", "gda_port_load", "a barrier acquires"),
+    (DEVICE + "rma/calls.h", r"gda_port_add_release", "gda_port_add", "a signal follows its data"),
+    ("devkernels/primitives/header.h", r"gda_prepare_publish\(\);", "{}", "a header follows the staged input"),
+    ("devkernels/primitives/header.h", r"gda_observe\(.*\);", "", "a header is acquired"),
 ]
 NARROW_SCOPE = {
-    "cuda": (DEVICE + "port_cuda.h", r"\.sys\b", ".gpu", "system scope"),
-    "hip": (DEVICE + "port_atomics.h", r"__atomic_thread_fence\((\w+)\)", r'__builtin_amdgcn_fence(\1, "agent")', "fence"),
+    "cuda": (DEVICE + "arch/cuda.h", r"\.sys\b", ".gpu", "system scope"),
+    "hip": (DEVICE + "arch/atomics.h", r"__atomic_thread_fence\((\w+)\)", r'__builtin_amdgcn_fence(\1, "agent")', "fence"),
 }
 
 
@@ -92,13 +92,13 @@ class Cpu(Case):
         self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store"] * 2)
 
     def test_only_the_ports_know_the_target(self):
-        allowed = re.compile(r"device/(port\w*|transfer)\.h|collectives/round\.h|kernels\.[ch]$")
+        allowed = re.compile(r"device/(arch/\w+|transfer)\.h|reduce_copy\.h|kernels\.[ch]$")
         asking = [
             str(file.relative_to(ROOT))
             for file in (ROOT / "devkernels").rglob("*.[ch]")
             if re.search(r"\b(GDA_GPU|__CUDA\w+|__HIP\w+)\b", file.read_text())
         ]
-        self.assertIn(DEVICE + "port.h", asking)
+        self.assertIn(DEVICE + "arch/arch.h", asking)
         self.assertEqual([file for file in asking if not allowed.search(file)], [])
 
 

@@ -48,11 +48,11 @@ endif()
 
 # Builds the kernels against a device header with one thing taken out, and expects TEST to notice.
 function(add_mutant name header from to test symptom)
-  set(source ${PROJECT_SOURCE_DIR}/devkernels/include/gdactl/device/${header})
+  set(source ${PROJECT_SOURCE_DIR}/devkernels/include/gdactl/device/rma/${header})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(READ ${source} text)
   string(REGEX REPLACE "${from}" "${to}" text "${text}")
-  file(CONFIGURE OUTPUT ${name}/gdactl/device/${header} CONTENT "${text}" @ONLY)
+  file(CONFIGURE OUTPUT ${name}/gdactl/device/rma/${header} CONTENT "${text}" @ONLY)
   add_executable(test-rdma-${name} queues.c kernels.c)
   target_include_directories(test-rdma-${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
   target_link_libraries(test-rdma-${name} PRIVATE test-rdma-rig)
@@ -70,6 +70,6 @@ if(NOT GDA_SANITIZE)
     a_signal_follows_an_accumulate "failed_line == 0")
   add_mutant(unfenced-barrier direct.h "flags & GDA_AFTER_SIGNALS" "flags & 0"
     a_barrier_follows_a_signal "failed_line == 0")
-  add_mutant(no-room send_queue.h "first \\+ all - queue->depth" "GDA_SQ_START"
+  add_mutant(no-room mlx5_sq.h "first \\+ all - queue->depth" "GDA_SQ_START"
     many_threads_share_a_queue "violation")
 endif()

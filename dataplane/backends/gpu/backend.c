@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
 gda_status gpu_status(gpu_error error, const char *call)
 {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/kernels.h"
+#include "devkernels/launch/kernels.h"
 
 /* How many captures may be open on one communicator at once. */
 #define CAPTURES 16

@@ -6,7 +6,6 @@
 
 #include "dataplane/base/backoff.h"
 #include "dataplane/net/rdma/direct.h"
-#include "devkernels/loopback.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)
 #define POLLED_AT_ONCE 64U

@@ -2,7 +2,7 @@
 #ifndef DATAPLANE_NET_RDMA_KEYS_H
 #define DATAPLANE_NET_RDMA_KEYS_H
 
-#include <gdactl/device/send_queue.h>
+#include <gdactl/device/rma/mlx5_sq.h>
 
 #include "dataplane/backends/backend.h"
 #include "dataplane/net/rdma/nic.h"

@@ -10,7 +10,7 @@
 #define GDACTL_DEVICE_H
 
 #include <gdactl/device/handles.h>
-#include <gdactl/device/port.h>
+#include <gdactl/device/arch/arch.h>
 
 /* One queue of calls to one peer. If it is bad, every call on it returns the error. */
 typedef struct gda_channel {
@@ -133,6 +133,6 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
                                       gda_place from, uint64_t bytes, uint32_t flag,
                                       uint64_t timeout);
 
-#include <gdactl/device/calls.h>
+#include <gdactl/device/rma/calls.h>
 
 #endif

@@ -30,6 +30,6 @@ GDA_DEVICE gda_status gda_pipe_group(gda_group group, const gda_dev_pipes *pipes
                                      const gda_transfer *transfers, unsigned count,
                                      const gda_transfer_options *options);
 
-#include <gdactl/device/pipe_calls.h>
+#include <gdactl/device/rma/pipe_calls.h>
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef GDACTL_DEVICE_HANDLES_H
 #define GDACTL_DEVICE_HANDLES_H
 
-#include <gdactl/device/sites.h>
+#include <gdactl/device/fault.h>
 #include <gdactl/types.h>
 
 #define GDA_LAYOUT 2U

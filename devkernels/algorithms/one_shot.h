@@ -1,0 +1,204 @@
+/* Any small collective of a single team, pushed as packets: one trip, with no fence or barrier. */
+#ifndef DEVKERNELS_ALGORITHMS_ONE_SHOT_H
+#define DEVKERNELS_ALGORITHMS_ONE_SHOT_H
+
+#include "devkernels/primitives/call.h"
+
+/* One packet to a member, and the one in the same place from it. Each is one lane's work. */
+struct gda_item {
+    int32_t member;
+    uint32_t slot; /* the signature, perhaps the scalar, and then data */
+    uint32_t at;
+};
+
+GDA_DEVICE uint32_t gda_small_start(const struct gda_small_call *call)
+{
+    return 8 * gda_block_index() * (call->width - call->lead);
+}
+
+GDA_DEVICE struct gda_item gda_item_of(const struct gda_small_call *call, uint32_t index)
+{
+    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
+    uint32_t slot = index - member * call->width;
+    struct gda_item item = {(int32_t)member, slot, gda_small_start(call) + 8 * (slot - call->lead)};
+    return item;
+}
+
+GDA_DEVICE bool gda_item_travels(const struct gda_small_call *call, struct gda_item item,
+                                 struct gda_run run)
+{
+    return (item.slot < call->lead) |
+           ((item.at < call->bytes) & ((uint32_t)item.member - run.first < run.count));
+}
+
+struct gda_outgoing {
+    uint64_t *control; /* NULL when there is nothing to send */
+    uint64_t word;
+    uint32_t slot;
+};
+
+GDA_DEVICE struct gda_outgoing gda_small_fetch(const struct gda_small_call *call, uint32_t index)
+{
+    const struct gda_common *common = &call->common;
+    struct gda_item item = gda_item_of(call, index);
+    struct gda_outgoing outgoing = {NULL, common->signature, item.slot};
+
+    if (item.member >= common->comm.members || !gda_item_travels(call, item, call->takers))
+        return outgoing;
+    outgoing.control = gda_member_of(&common->comm, item.member).control;
+    if (item.slot >= call->lead)
+        outgoing.word = gda_word_read(common->send + (item.member * call->send_stride + item.at),
+                                      call->bytes - item.at);
+    else if (GDA_UNLIKELY(item.slot))
+        outgoing.word = gda_own_scalar(common);
+    return outgoing;
+}
+
+GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
+                                     const struct gda_round *round, uint32_t index)
+{
+    struct gda_item item = gda_item_of(call, index);
+    uint64_t word = 0;
+
+    if (!gda_item_travels(call, item, call->givers))
+        return GDA_OK;
+    gda_status status = gda_round_take(round, item.member, item.slot, 1, &word);
+    if (call->folds)
+        gda_port_desk()->packets[index] = word;
+    else if (status == GDA_OK && item.slot >= call->lead)
+        gda_word_write(call->common.recv + (item.member * call->recv_stride + item.at),
+                       call->bytes - item.at, word);
+    return status;
+}
+
+/* One element a lane. */
+GDA_DEVICE void gda_small_fold(const struct gda_small_call *call, gda_type type, unsigned op)
+{
+    const uint64_t *packets = gda_port_desk()->packets;
+    uint32_t start = gda_small_start(call), bytes = 8 * (call->width - call->lead);
+    int members = call->common.comm.members;
+
+    GDA_NO_UNROLL
+    for (uint32_t at = gda_block().rank * GDA_SIZE_OF(type); at < bytes && start + at < call->bytes;
+         at += gda_block().size * GDA_SIZE_OF(type)) {
+        uint64_t value = gda_identity(type, op);
+        GDA_NO_UNROLL
+        for (int member = 0; member < members; member++) {
+            const uint64_t *box = packets + member * call->width;
+            uint64_t element = gda_element_load(type, (const char *)(box + call->lead) + at, 0);
+            value = gda_fold(type, op, value, gda_widen(type, element),
+                             op == GDA_PREMUL_SUM ? gda_widen(type, box[1]) : 0);
+        }
+        if (op == GDA_AVG)
+            value = gda_average(type, value, members);
+        gda_element_store(type, call->common.recv + (start + at), 0, gda_narrow(type, value));
+    }
+}
+
+GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct gda_round *round)
+{
+    const struct gda_common *common = &call->common;
+    *round = gda_round_begin(common);
+    uint32_t items = (uint32_t)common->comm.members * call->width;
+    gda_group group = round->group;
+
+    /* The first fetch comes before any use of the round, so that their loads overlap. */
+    struct gda_outgoing next = gda_small_fetch(call, group.rank);
+    GDA_NO_UNROLL
+    for (uint32_t index = group.rank;; next = gda_small_fetch(call, index)) {
+        if (next.control)
+            gda_packet_store(gda_round_box(round, next.control, common->comm.member) +
+                                 2 * next.slot,
+                             next.word, gda_round_flag(round));
+        index += group.size;
+        if (GDA_LIKELY(index >= items))
+            break;
+    }
+    gda_round_report(round, common->lengthy);
+    /* In place, a root or a gatherer writes back its own input. */
+    gda_sync_before_rewrite(group);
+
+    gda_status status = GDA_FAULT_STATUS(round->fault);
+    GDA_NO_UNROLL
+    for (uint32_t index = group.rank; status == GDA_OK && index < items; index += group.size)
+        status = gda_small_take(call, round, index);
+    status = gda_agree(group, status);
+    if (status != GDA_OK || !call->folds)
+        return status;
+
+    if (GDA_LIKELY(common->op == GDA_SUM && common->type == GDA_FLOAT32)) {
+        gda_small_fold(call, GDA_FLOAT32, GDA_SUM);
+        return GDA_OK;
+    }
+    switch (common->type) {
+#define GDA_CASE(type)                                                                             \
+    case type: gda_small_fold(call, type, common->op); break;
+        GDA_EACH_TYPE(GDA_CASE)
+#undef GDA_CASE
+    default: break;
+    }
+    return GDA_OK;
+}
+
+GDA_COLLECTIVE(gda_small, struct gda_small_call, gda_small_round)
+
+/* What a short sum leaves to the general code. */
+GDA_OUTLINED gda_status gda_sum_take_late(const struct gda_small_call *call, uint64_t before,
+                                          uint64_t fault, uint32_t index)
+{
+    struct gda_round round = {&call->common, gda_block(), gda_block_index(), before, 0, fault};
+    return fault ? GDA_FAULT_STATUS(fault) : gda_small_take(call, &round, index);
+}
+
+GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t before,
+                                     uint64_t barriers, gda_status status)
+{
+    struct gda_round round = {call, gda_block(), gda_block_index(), before, barriers, 0};
+
+    if (gda_agree(round.group, status) != GDA_OK || gda_round_end(&round) != GDA_OK)
+        gda_spread_fault(round.group, &call->comm);
+}
+
+/*
+ * The same round for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a
+ * lane for each. One warp's instructions are most of such a call's time, and this has a third of
+ * them. Its packets are those of the general kernel, so each rank may choose for itself.
+ */
+GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
+{
+    const struct gda_common *common = &call->common;
+    struct gda_round round = gda_round_begin(common);
+    uint32_t index = round.group.rank, units = call->width - 1, start = 8 * round.block * units;
+    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
+    uint32_t slot = index - member * call->width, at = start + 8 * slot - 8;
+    bool live = (member < (uint32_t)common->comm.members) & ((slot == 0) | (at < call->bytes));
+    uint64_t *control = (uint64_t *)gda_port_load_const(common->comm.team, (int)member, live).low;
+    uint64_t word = common->signature, *packets = gda_port_desk()->packets;
+    gda_status status = GDA_OK;
+
+    if (live & (slot != 0))
+        word = gda_element_load(GDA_UINT64, common->send + (member * call->send_stride + at), 0);
+    uint32_t flag = gda_round_flag(&round);
+    if (live)
+        gda_packet_store(gda_round_box(&round, control, common->comm.member) + 2 * slot, word,
+                         flag);
+    gda_round_report(&round, common->lengthy);
+    if (live) {
+        const uint64_t *box = gda_round_box(&round, common->comm.control, (int)member) + 2 * slot;
+        struct gda_pair packet = gda_packet_poll(box, flag, GDA_QUICK_SPINS);
+        packets[index] = gda_packet_data(packet);
+        bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
+        if (GDA_UNLIKELY(late | (round.fault != 0) | ((slot == 0) & differs)))
+            status = gda_sum_take_late(call, round.before, round.fault, index);
+    }
+
+    bool failed = gda_port_any(round.group, status != GDA_OK);
+    if (GDA_LIKELY(!failed))
+        gda_small_fold(call, type, GDA_SUM);
+    if (GDA_UNLIKELY(failed || gda_round_wipes(&round)))
+        gda_sum_end_rarely(common, round.before, round.barriers, status);
+    else
+        gda_round_close(&round);
+}
+
+#endif

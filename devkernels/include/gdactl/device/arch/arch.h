@@ -1,0 +1,48 @@
+/*
+ * Picks the port for the compiler at hand. A port supplies, and nothing else may assume:
+ *
+ *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
+ *             gda_port_any, GDA_WARP
+ *   memory    gda_port_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
+ *             _fence[_acquire], all at system scope; gda_port_load_{const,if}; gda_port_copy;
+ *             gda_port_reserve and gda_port_{load,store}_near, among the lanes of one device
+ *   waiting   gda_clock_ns, gda_port_relax, gda_port_drive, GDA_SPINS_PER_CHECK
+ *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
+ */
+#ifndef GDACTL_DEVICE_ARCH_ARCH_H
+#define GDACTL_DEVICE_ARCH_ARCH_H
+
+#include <gdactl/device/handles.h>
+
+#define GDA_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define GDA_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+/* Two words that are each read or written whole, and together where the target can. */
+struct gda_pair {
+    uint64_t low, high;
+};
+
+#if defined(__HIP__) || defined(__CUDACC__)
+#define GDA_GPU 1
+#include <gdactl/device/arch/gpu.h>
+#else
+#define GDA_GPU 0
+#include <gdactl/device/arch/cpu.h>
+#endif
+
+#include <gdactl/device/arch/order.h>
+
+/* What algorithms tune by, in place of asking for the target. None of these decides an order. */
+/* Host memory is across a bus, where polls of one word go one at a time and hold copies up. */
+#define GDA_SLOW_HOST_READS GDA_GPU
+/* One lane's instructions are much of a small call's latency, so an 8-byte call has its own code.
+ */
+#define GDA_SLOW_LANES GDA_GPU
+/* Outside a kernel's own body, its arguments are read as slowly as any other memory. */
+#define GDA_SLOW_ARGUMENTS GDA_GPU
+/* Lanes are threads, which the operating system may stop in favour of others. */
+#define GDA_PREEMPTED_LANES (!GDA_GPU)
+/* Each rank has a cache of its own, and a line moves there when it is read or written. */
+#define GDA_PRIVATE_CACHES (!GDA_GPU)
+
+#endif

@@ -1,0 +1,157 @@
+/* What the GPU port needs from CUDA. */
+#ifndef GDACTL_DEVICE_ARCH_CUDA_H
+#define GDACTL_DEVICE_ARCH_CUDA_H
+
+#define GDA_WARP 32U
+#define GDA_GRID_CONSTANT __grid_constant__
+/* What an ended kernel wrote to its GPU's memory is in the L2 cache, which peers read through. */
+#define GDA_KERNELS_END_SHOWN 1
+
+GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE uint64_t gda_port_load_acquire(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_port_store(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_store_release(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_add(uint64_t *word, uint64_t value)
+{
+    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE void gda_port_add_release(uint64_t *word, uint64_t value)
+{
+    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t value)
+{
+    return atomicCAS_system((unsigned long long *)word, expected, value);
+}
+
+/* Lanes that happen to come together with the same arguments share one atomic. */
+GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
+{
+    unsigned here = __activemask(), lane;
+
+    if (!(here & (here - 1)))
+        return atomicAdd((unsigned long long *)word, count);
+    asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+    unsigned same = __match_any_sync(here, (uintptr_t)word) & __match_any_sync(here, count);
+    unsigned before = __popc(same & ((1U << lane) - 1));
+    unsigned long long first = 0;
+    if (!before)
+        first = atomicAdd((unsigned long long *)word, (uint64_t)count * __popc(same));
+    return __shfl_sync(same, first, __ffs((int)same) - 1) + (uint64_t)count * before;
+}
+
+/* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
+GDA_DEVICE uint64_t gda_port_load_near(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_port_store_near(uint64_t *word, uint64_t value)
+{
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
+{
+    struct gda_pair pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.low), "=l"(pair.high)
+                 : "l"(words)
+                 : "memory");
+    return pair;
+}
+
+GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
+                 "l"(pair.high)
+                 : "memory");
+}
+
+/* No branch, not volatile and no clobber, so that the compiler may lift it out of a loop. */
+GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, bool exists)
+{
+    struct gda_pair pair = {0, 0};
+    asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u64 {%0, %1}, [%2]; }"
+        : "+l"(pair.low), "+l"(pair.high)
+        : "l"((const struct gda_pair *)table + index), "r"((unsigned)exists));
+    return pair;
+}
+
+/* No branch, so that it goes out together with the loads around it. */
+GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
+{
+    uint64_t value = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u64 %0, [%1]; }"
+                 : "+l"(value)
+                 : "l"(word), "r"((unsigned)wanted)
+                 : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_port_fence(void)
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+GDA_DEVICE void gda_port_fence_acquire(void)
+{
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+    gda_port_fence();
+#endif
+}
+
+/* A block's last warp may be short. */
+GDA_DEVICE bool gda_port_warp_any(unsigned lanes, bool vote)
+{
+    unsigned mask = 0xffffffffU >> (GDA_WARP - lanes);
+    __syncwarp(mask);
+    return __any_sync(mask, vote);
+}
+
+GDA_DEVICE uint64_t gda_clock_ns(void)
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+GDA_DEVICE void gda_port_relax(uint64_t spins)
+{
+    (void)spins; /* a poll's own trip to the L2 cache is pause enough */
+}
+
+/* Spares an access the test for shared and local memory. */
+#ifdef __CUDA_ARCH__
+#define GDA_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
+#else
+#define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
+#endif
+
+#endif

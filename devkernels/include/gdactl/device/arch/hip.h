@@ -1,0 +1,40 @@
+/* What the GPU port needs from HIP. */
+#ifndef GDACTL_DEVICE_ARCH_HIP_H
+#define GDACTL_DEVICE_ARCH_HIP_H
+
+#define GDA_WARP ((unsigned)warpSize)
+#define GDA_GRID_CONSTANT
+#define GDA_KERNELS_END_SHOWN 0 /* it may stay in a cache that peers do not read through */
+#define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
+
+#include <gdactl/device/arch/atomics.h>
+
+GDA_DEVICE bool gda_port_warp_any(unsigned lanes, bool vote)
+{
+    (void)lanes;
+    /* Each lane's release pairs with the other lanes' acquire. */
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+    return __any(vote);
+}
+
+/* The constant-rate counter ticks at 25 MHz up to MI200, and at 100 MHz since. */
+GDA_DEVICE uint64_t gda_clock_ns(void)
+{
+#if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
+    return __builtin_amdgcn_s_memrealtime() * 40;
+#elif HIP_VERSION_MAJOR >= 6
+    return (uint64_t)wall_clock64() * 10;
+#else
+    return __builtin_amdgcn_s_memrealtime() * 10;
+#endif
+}
+
+GDA_DEVICE void gda_port_relax(uint64_t spins)
+{
+    (void)spins;
+    __builtin_amdgcn_s_sleep(1);
+}
+
+#endif

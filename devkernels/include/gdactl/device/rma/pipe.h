@@ -1,0 +1,269 @@
+/*
+ * A pipe is a ring at the receiver. The sender signals each piece that it has put there, and the
+ * receiver each that it has taken out. A transfer ends with the ring empty, so the next may cut it
+ * into pieces of another size. Private.
+ *
+ * A sender whose data the receiver has mapped lends it instead, with one signal. The receiver then
+ * takes its pieces from there, and answers each as before.
+ */
+#ifndef GDACTL_DEVICE_RMA_PIPE_H
+#define GDACTL_DEVICE_RMA_PIPE_H
+
+/* Where a ring's head is in a far window, in which a sender has a second ring to put from. */
+GDA_DEVICE uint64_t gda_pipe_far(const gda_dev_pipes *pipes, unsigned block, int peer,
+                                 bool outgoing)
+{
+    uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + outgoing;
+    return pipes->far_at + index * (GDA_PIPE_HEAD + pipes->far_bytes);
+}
+
+GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool answer)
+{
+    return GDA_ALL_SIGNALS - 2 * GDA_MAX_PIPES + 2 * block + answer;
+}
+
+/* Finds the ring, and within the team the signals too, which spares each poll the search. */
+GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
+{
+    const gda_dev_comm *comm = &pipes->comm;
+    gda_channel channel = gda_channel_to(comm, pipe->peer, 0);
+
+    if (channel.path != GDA_PATH_MAPPED) {
+        pipe->ring = pipes->far.base + gda_pipe_far(pipes, pipe->block, pipe->peer, !pipe->receive);
+        return;
+    }
+    struct gda_pair entry = gda_port_load_const(comm->peers, pipe->peer, true);
+    uint64_t sender = pipe->receive ? entry.high >> 48 : (uint64_t)comm->member;
+    pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->near_at +
+                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->near_bytes);
+    pipe->inbox = channel.inbox + gda_pipe_signal(pipe->block, !pipe->receive);
+    pipe->consumed = channel.consumed + gda_pipe_signal(pipe->block, !pipe->receive);
+    pipe->outbox = channel.outbox + gda_pipe_signal(pipe->block, pipe->receive);
+}
+
+GDA_DEVICE void gda_pipe_cut(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
+{
+    uint32_t ring = pipe->outbox ? pipes->near_bytes : pipes->far_bytes;
+    uint32_t piece = pipe->head.lent ? GDA_LENT_PIECE : ring / 2;
+
+    if (pipe->head.signal_bytes && pipe->head.signal_bytes < piece)
+        piece = (uint32_t)pipe->head.signal_bytes;
+    pipe->piece = piece < 16 ? piece : piece / 16 * 16;
+    pipe->slots = pipe->head.lent ? 1 : ring / pipe->piece;
+}
+
+/* `lent` is where a send's receiver finds its data, or 0. */
+GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned block,
+                                         gda_transfer transfer, gda_transfer_options options,
+                                         uint64_t lent)
+{
+    uint64_t bytes = transfer.count * GDA_SIZE_OF(transfer.type);
+    uint64_t blocks = gda_pipe_blocks(pipes, options.blocks, bytes);
+    uint64_t share = bytes ? ((bytes - 1) / blocks / 256 + 1) * 256 : 0;
+    uint64_t start = block * share < bytes ? block * share : bytes;
+    struct gda_pipe pipe = {{transfer.count, (uint64_t)transfer.type, blocks, options.signal_bytes,
+                             options.timeout, lent ? lent + start : 0},
+                            (char *)((uintptr_t)transfer.data + start),
+                            NULL,
+                            share < bytes - start ? share : bytes - start,
+                            NULL,
+                            NULL,
+                            NULL,
+                            {0, 0},
+                            0,
+                            0,
+                            transfer.peer,
+                            (uint8_t)block,
+                            transfer.receive};
+
+    gda_pipe_connect(pipes, &pipe);
+    gda_pipe_cut(pipes, &pipe);
+    return pipe;
+}
+
+/* An empty share still has its head to carry. */
+GDA_DEVICE bool gda_pipe_covers(const struct gda_pipe *pipe, uint32_t pieces)
+{
+    return pieces && (uint64_t)pieces * pipe->piece >= pipe->bytes;
+}
+
+GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
+{
+    struct gda_cursor at = pipe->cursor;
+
+    return !at.moved || (!pipe->head.lent && !gda_pipe_covers(pipe, at.moved) &&
+                         at.moved - at.taken < pipe->slots);
+}
+
+/* Between teams pieces take the channels in turn, and each is answered on its own. */
+GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct gda_pipe *pipe,
+                                        uint32_t piece)
+{
+    uint32_t index = (pipe->block + piece * (uint32_t)pipe->head.blocks) % pipes->comm.channels;
+    return gda_channel_private(gda_channel_to(&pipes->comm, pipe->peer, index));
+}
+
+/* The calls between teams take a copy of the pipe, so that a caller's can stay in registers. */
+GDA_OUTLINED gda_status gda_pipe_far_test(gda_group group, const gda_dev_pipes *pipes,
+                                          struct gda_pipe pipe)
+{
+    return gda_test(group, gda_pipe_channel(pipes, &pipe, pipe.cursor.taken),
+                    gda_next(gda_pipe_signal(pipe.block, !pipe.receive), 1));
+}
+
+/* Takes the peer's next signal, or returns GDA_PENDING. A pipe has one consumer, so within the
+ * team this needs none of gda_poll's compare-and-swap. */
+GDA_DEVICE gda_status gda_pipe_test(gda_group group, const gda_dev_pipes *pipes,
+                                    const struct gda_pipe *pipe)
+{
+    bool arrived = false;
+
+    if (!pipe->outbox)
+        return gda_pipe_far_test(group, pipes, *pipe);
+    if (group.rank == 0) {
+        uint64_t used = gda_port_load(pipe->consumed);
+        /* Pairs with the release in gda_pipe_tell. */
+        arrived = gda_port_load_acquire(pipe->inbox) > used;
+        if (arrived)
+            gda_port_store(pipe->consumed, used + 1);
+    }
+    return gda_port_any(group, arrived) ? GDA_OK : GDA_PENDING;
+}
+
+GDA_DEVICE gda_status gda_pipe_fail(const gda_dev_pipes *pipes, int peer, bool receive,
+                                    gda_status status, enum gda_dispute dispute)
+{
+    enum gda_site site = receive ? GDA_IN_RECV : GDA_IN_SEND;
+    return gda_raise(&pipes->comm, GDA_FAULT(status, site, dispute, pipes->comm.rank, peer));
+}
+
+/* Checks the sender's head, which stays until the last answer, and learns whether it lends. */
+GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
+{
+    struct gda_pipe_head ours = pipe->head, theirs = *(const struct gda_pipe_head *)pipe->ring;
+    bool options = ours.blocks != theirs.blocks || ours.signal_bytes != theirs.signal_bytes ||
+                   ours.timeout != theirs.timeout;
+    enum gda_dispute dispute = ours.type != theirs.type     ? GDA_ON_TYPE
+                               : ours.count != theirs.count ? GDA_ON_COUNT
+                               : options                    ? GDA_ON_OPTIONS
+                                                            : GDA_ON_NOTHING;
+
+    pipe->head.lent = theirs.lent;
+    gda_pipe_cut(pipes, pipe);
+    return dispute ? gda_pipe_fail(pipes, pipe->peer, true, GDA_ERR_MISMATCH, dispute) : GDA_OK;
+}
+
+/* Returns GDA_PENDING if nothing has changed. Otherwise `*due` says whether a piece is to move. */
+GDA_DEVICE gda_status gda_pipe_look(gda_group group, const gda_dev_pipes *pipes,
+                                    struct gda_pipe *pipe, bool *due)
+{
+    *due = pipe->receive ? pipe->head.lent != 0 : gda_pipe_may_send(pipe);
+    if (*due)
+        return GDA_OK;
+
+    gda_status status = gda_pipe_test(group, pipes, pipe);
+    if (status == GDA_OK && !pipe->receive)
+        pipe->cursor.taken++;
+    else if (status == GDA_OK && !pipe->cursor.moved)
+        status = gda_pipe_accept(pipes, pipe);
+    *due = status == GDA_OK && (pipe->receive || gda_pipe_may_send(pipe));
+    return status;
+}
+
+/* The copy that moves the next piece. `at` is its place in the ring. */
+struct gda_pipe_copy {
+    char *to;
+    const char *from;
+    uint64_t bytes, at;
+};
+
+GDA_DEVICE struct gda_pipe_copy gda_pipe_piece(const struct gda_pipe *pipe)
+{
+    const struct gda_pipe_head *head = &pipe->head;
+    uint64_t done = (uint64_t)pipe->cursor.moved * pipe->piece, left = pipe->bytes - done;
+    uint64_t at = GDA_PIPE_HEAD + pipe->cursor.moved % pipe->slots * pipe->piece;
+    char *own = (char *)((uintptr_t)pipe->data + done);
+    char *other = head->lent ? (char *)(head->lent + done) : pipe->ring + at;
+    struct gda_pipe_copy piece = {pipe->receive ? own : other, pipe->receive ? other : own,
+                                  left < pipe->piece ? left : pipe->piece, at};
+
+    if (head->lent && !pipe->receive)
+        piece.bytes = 0;
+    return piece;
+}
+
+GDA_OUTLINED gda_status gda_pipe_far_tell(gda_group group, const gda_dev_pipes *pipes,
+                                          struct gda_pipe pipe)
+{
+    gda_channel channel = gda_pipe_channel(pipes, &pipe, pipe.cursor.moved);
+    gda_increment increment = gda_by(gda_pipe_signal(pipe.block, pipe.receive), 1);
+
+    if (pipe.receive)
+        return gda_signal(group, channel, increment, NULL);
+    struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
+    uint64_t from = pipe.cursor.moved ? piece.at : 0;
+    uint64_t theirs = gda_pipe_far(pipes, pipe.block, pipes->comm.rank, false);
+    return gda_put_signal(group, channel, gda_at(pipes->far, theirs + from),
+                          gda_at(pipes->far, (uint64_t)(pipe.ring - pipes->far.base) + from),
+                          piece.at + piece.bytes - from, increment, NULL);
+}
+
+/* Tells the peer of the piece that has been copied, and follows a sync behind that copy. */
+GDA_DEVICE gda_status gda_pipe_tell(gda_group group, const gda_dev_pipes *pipes,
+                                    struct gda_pipe *pipe)
+{
+    gda_status status = GDA_OK;
+
+    if (!pipe->receive && !pipe->cursor.moved && group.rank == 0)
+        *(struct gda_pipe_head *)pipe->ring = pipe->head;
+    if (!pipe->outbox) {
+        status = gda_pipe_far_tell(group, pipes, *pipe);
+    } else if (group.rank == 0) {
+        /* Pairs with the acquire in gda_pipe_test. */
+        gda_port_add_release(pipe->outbox, 1);
+        if (pipe->receive && pipe->head.lent)
+            status = gda_fault_since_reading(&pipes->comm);
+    }
+    pipe->cursor.moved++;
+    pipe->cursor.taken += pipe->receive;
+    return gda_agree(group, status);
+}
+
+/* Does one thing that needs no wait, or returns GDA_PENDING. */
+GDA_DEVICE gda_status gda_pipe_step(gda_group group, const gda_dev_pipes *pipes,
+                                    struct gda_pipe *pipe)
+{
+    bool due;
+    gda_status status = gda_pipe_look(group, pipes, pipe, &due);
+
+    if (!due)
+        return status;
+    struct gda_pipe_copy piece = gda_pipe_piece(pipe);
+    if (piece.bytes)
+        gda_port_copy(group, piece.to, piece.from, piece.bytes);
+    gda_sync(group);
+    return gda_pipe_tell(group, pipes, pipe);
+}
+
+/* Makes a wait's expiry the communicator's error, unless it has one, and tells the team. */
+GDA_DEVICE gda_status gda_pipes_fail(gda_group group, const gda_dev_pipes *pipes, int peer,
+                                     bool receive, gda_status status, uint64_t timeout)
+{
+    status = gda_agree(group, gda_pipe_fail(pipes, peer, receive, status,
+                                            timeout ? GDA_ON_OPTIONS : GDA_ON_NOTHING));
+    gda_spread_fault(group, &pipes->comm);
+    return status;
+}
+
+/* Ends a turn through all the transfers. */
+GDA_DEVICE gda_status gda_pipes_rest(gda_group group, const gda_dev_pipes *pipes,
+                                     struct gda_spin *spin, bool changed, uint64_t timeout)
+{
+    if (changed) {
+        spin->spins = 0;
+        return GDA_OK;
+    }
+    return gda_agree(group, group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.watch, timeout));
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* One call of the device API, made for the host: by its own thread, or by a kernel of one lane. */
+#ifndef DEVKERNELS_LAUNCH_HOST_OP_H
+#define DEVKERNELS_LAUNCH_HOST_OP_H
+
+#include <gdactl/device.h>
+
+struct gda_errand {
+    enum gda_opcode opcode;
+    gda_channel channel;
+    gda_place to, from;
+    uint64_t bytes;
+    gda_increment increment; /* an accumulate's value is its `by` */
+    uint64_t *failure;       /* where the kernel leaves a status that is not GDA_OK */
+};
+
+/* A flush with a request does not wait. */
+GDA_DEVICE gda_status gda_errand_run(const struct gda_errand *errand, const gda_call *call)
+{
+    gda_group self = gda_thread();
+    gda_channel channel = errand->channel;
+
+    switch (errand->opcode) {
+    case GDA_DO_PUT: return gda_put(self, channel, errand->to, errand->from, errand->bytes, call);
+    case GDA_DO_GET: return gda_get(self, channel, errand->to, errand->from, errand->bytes, call);
+    case GDA_DO_SIGNAL: return gda_signal(self, channel, errand->increment, call);
+    case GDA_DO_PUT_SIGNAL:
+        return gda_put_signal(self, channel, errand->to, errand->from, errand->bytes,
+                              errand->increment, call);
+    case GDA_DO_ACCUMULATE:
+        return gda_accumulate(self, channel, errand->to, (int64_t)errand->increment.by, call);
+    case GDA_DO_FENCE: return gda_fence(self, channel);
+    default:
+        if (!call || channel.path == GDA_PATH_MAPPED)
+            return gda_flush(self, channel);
+        return gda_far_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, call);
+    }
+}
+
+GDA_DEVICE void gda_errand_report(const struct gda_errand *errand)
+{
+    gda_status status = gda_errand_run(errand, NULL);
+
+    if (status != GDA_OK)
+        gda_port_store(errand->failure, status);
+}
+
+#endif

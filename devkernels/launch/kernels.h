@@ -1,0 +1,58 @@
+/* The kernels that every target builds, and their arguments: all that a launcher needs to know. */
+#ifndef DEVKERNELS_LAUNCH_KERNELS_H
+#define DEVKERNELS_LAUNCH_KERNELS_H
+
+#include <gdactl/device/transfer.h>
+
+#define GDA_PREMUL_SUM (GDA_AVG + 1)
+#define GDA_GPU_LANES 512U
+
+#define GDA_EACH_TYPE(X)                                                                           \
+    X(GDA_INT8)                                                                                    \
+    X(GDA_UINT8)                                                                                   \
+    X(GDA_INT32)                                                                                   \
+    X(GDA_UINT32)                                                                                  \
+    X(GDA_INT64)                                                                                   \
+    X(GDA_UINT64)                                                                                  \
+    X(GDA_FLOAT16)                                                                                 \
+    X(GDA_FLOAT32)                                                                                 \
+    X(GDA_FLOAT64)                                                                                 \
+    X(GDA_BFLOAT16)                                                                                \
+    X(GDA_FLOAT8_E4M3)                                                                             \
+    X(GDA_FLOAT8_E5M2)
+
+enum {
+    GDA_KERNEL_SMALL,
+    GDA_KERNEL_SUM_FLOAT16,
+    GDA_KERNEL_SUM_FLOAT32,
+    GDA_KERNEL_SUM_BFLOAT16,
+    GDA_KERNEL_FLOW,
+    GDA_KERNEL_EXCHANGE,
+    GDA_KERNEL_TRANSFERS,
+    GDA_KERNEL_ERRAND,
+    GDA_KERNEL_LOOPBACK,
+    GDA_KERNELS,
+};
+
+struct gda_loopback {
+    struct gda_sq *queue; /* its inbox is this rank's own, and zeroed */
+    uint32_t local_key;   /* of that inbox */
+    struct gda_watch watch;
+    uint64_t *verdict; /* gets one more than the gda_status */
+};
+
+#if defined(__HIP__) || defined(__CUDACC__) || defined(GDA_GPU_BACKEND)
+typedef const void *gda_kernel;
+#else
+typedef void (*gda_kernel)(const void *);
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+gda_kernel gda_kernel_at(unsigned number);
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,32 @@
+/* The CPU's inner loops. A reduction has one build for each instruction set, chosen at run time. */
+#ifndef DEVKERNELS_PRIMITIVES_REDUCE_COPY_CPU_H
+#define DEVKERNELS_PRIMITIVES_REDUCE_COPY_CPU_H
+
+#include "devkernels/primitives/smem.h"
+
+/* Reduces the bytes from `start` to `end`. */
+typedef void gda_cpu_reducer(gda_type type, const struct gda_reduction *reduction,
+                             const struct gda_ends *ends, uint64_t start, uint64_t end);
+
+gda_cpu_reducer gda_reduce_portable, gda_reduce_avx2, gda_reduce_avx512;
+
+enum gda_isa {
+    GDA_ISA_PORTABLE,
+    GDA_ISA_AVX2,
+    GDA_ISA_AVX512,
+};
+
+/* NULL where this processor cannot run it. */
+gda_cpu_reducer *gda_cpu_reducer_for(enum gda_isa isa);
+
+/* These make the block's share of the work whose ends are on the desk, between two syncs. */
+void gda_port_reduce(gda_type type, struct gda_reduction reduction);
+void gda_port_copy_all(int count, struct gda_share share);
+
+GDA_DEVICE union gda_desk *gda_port_desk(void)
+{
+    _Static_assert(sizeof(union gda_desk) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
+    return gda_cpu_self()->shared;
+}
+
+#endif

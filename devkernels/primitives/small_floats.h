@@ -1,0 +1,89 @@
+/* Converts between fp32 and the narrower floats, rounding to nearest even, without branches. */
+#ifndef DEVKERNELS_PRIMITIVES_SMALL_FLOATS_H
+#define DEVKERNELS_PRIMITIVES_SMALL_FLOATS_H
+
+#include <gdactl/device/arch/floats.h>
+
+GDA_DEVICE uint32_t gda_bits_of(float value)
+{
+    uint32_t bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+GDA_DEVICE float gda_float_of(uint32_t bits)
+{
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+struct gda_format {
+    unsigned width, mantissa, bias;
+    uint32_t finite;   /* the largest finite magnitude */
+    uint32_t infinite; /* the magnitude of infinity; `finite` where there is none */
+    uint32_t overflow; /* what a larger result becomes: infinity, or `finite` to saturate */
+};
+
+GDA_DEVICE struct gda_format gda_format_of(gda_type type)
+{
+    struct gda_format half = {16, 10, 15, 0x7bff, 0x7c00, 0x7c00};
+    struct gda_format e4m3 = {8, 3, 7, 0x7e, 0x7e, 0x7e};
+    struct gda_format e5m2 = {8, 2, 15, 0x7b, 0x7c, 0x7b};
+    return type == GDA_FLOAT16 ? half : type == GDA_FLOAT8_E4M3 ? e4m3 : e5m2;
+}
+
+/* The fp32 number whose last place is worth as much as the format's smallest subnormal. */
+GDA_DEVICE uint32_t gda_subnormal_anchor(struct gda_format format)
+{
+    return (127 + 24 - format.bias - format.mantissa) << 23;
+}
+
+GDA_DEVICE uint32_t gda_small_decode(gda_type type, uint32_t code)
+{
+    if (type == GDA_BFLOAT16)
+        return code << 16;
+    float value = 0;
+    if (gda_port_decode(type, code, &value))
+        return gda_bits_of(value);
+
+    struct gda_format format = gda_format_of(type);
+    uint32_t sign = code >> (format.width - 1) << 31;
+    uint32_t magnitude = code & ((1U << (format.width - 1)) - 1);
+    uint32_t anchor = gda_subnormal_anchor(format);
+    uint32_t subnormal = gda_bits_of(gda_float_of(anchor + magnitude) - gda_float_of(anchor));
+    uint32_t bits = (magnitude << (23 - format.mantissa)) + ((127 - format.bias) << 23);
+
+    bits = magnitude >> format.mantissa ? bits : subnormal;
+    bits = magnitude > format.finite ? 0x7f800000 : bits;
+    return sign | (magnitude > format.infinite ? 0x7fc00000 : bits);
+}
+
+/* Drops the last `places` bits, to nearest even. */
+GDA_DEVICE uint32_t gda_round_off(uint32_t bits, unsigned places)
+{
+    return (bits + (1U << (places - 1)) - 1 + (bits >> places & 1)) >> places;
+}
+
+GDA_DEVICE uint32_t gda_small_encode(gda_type type, uint32_t bits)
+{
+    uint16_t converted = 0;
+    if (gda_port_encode(type, gda_float_of(bits), &converted))
+        return converted;
+
+    uint32_t magnitude = bits & 0x7fffffff;
+    bool nan = magnitude > 0x7f800000;
+    if (type == GDA_BFLOAT16)
+        return nan ? 0x7fff : gda_round_off(bits, 16);
+
+    struct gda_format format = gda_format_of(type);
+    uint32_t anchor = gda_subnormal_anchor(format), sign = 1U << (format.width - 1);
+    uint32_t subnormal = gda_bits_of(gda_float_of(magnitude) + gda_float_of(anchor)) - anchor;
+    uint32_t code = gda_round_off(magnitude - ((127 - format.bias) << 23), 23 - format.mantissa);
+
+    code = magnitude < (128 - format.bias) << 23 ? subnormal : code;
+    code = code > format.finite ? format.overflow : code;
+    return nan ? sign - 1 : code | (bits >> (32 - format.width) & sign);
+}
+
+#endif

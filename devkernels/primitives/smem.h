@@ -1,0 +1,73 @@
+/* The memory that a block's lanes share, and the work that a port's inner loops are given. */
+#ifndef DEVKERNELS_PRIMITIVES_SMEM_H
+#define DEVKERNELS_PRIMITIVES_SMEM_H
+
+#include "devkernels/launch/collectives.h"
+#include "devkernels/primitives/numeric.h"
+
+/* The ends of one reduction, or of a list of copies. */
+struct gda_ends {
+    const char *from[GDA_MAX_TEAM];
+    char *to[GDA_MAX_TEAM];
+    uint64_t bytes[GDA_MAX_TEAM]; /* of each copy */
+    uint64_t scale[GDA_MAX_TEAM]; /* each source's scalar */
+};
+
+union gda_desk {
+    struct {
+        struct gda_ends ends;
+        /* By member: its buffers, or 0 where they are staged, and its part of the far window. */
+        uint64_t send[GDA_MAX_TEAM], recv[GDA_MAX_TEAM];
+        char *far[GDA_MAX_TEAM];
+        struct gda_large_call call;
+    } large;
+    struct {
+        struct gda_ends ends; /* the same as above */
+        struct gda_strand strands[GDA_DESK_STRANDS];
+    } transfers;
+    uint64_t packets[GDA_PACKET_ITEMS];
+};
+
+/* Work that `parts` blocks share. The same bytes of any copy of one length go to the same block. */
+struct gda_share {
+    uint32_t part, parts;
+};
+
+/* Folds the sources in order, and writes the result to every target, which may be a source. */
+struct gda_reduction {
+    uint64_t bytes;
+    uint32_t stride; /* if not 0, the sources lie this far apart, and only the first is listed */
+    int32_t sources, targets;
+    int32_t divisor; /* 0 except in an average */
+    uint32_t op;
+    struct gda_share share;
+};
+
+GDA_DEVICE const char *gda_source(const struct gda_ends *ends, uint32_t stride, int source)
+{
+    return ends->from[stride ? 0 : source] + (uint64_t)stride * (uint32_t)source;
+}
+
+#define GDA_ELEMENT(bits, base, i) (((uint##bits##_t __attribute__((may_alias)) *)(base))[i])
+
+GDA_DEVICE uint64_t gda_element_load(gda_type type, const char *from, uint64_t i)
+{
+    switch (GDA_SIZE_OF(type)) {
+    case 1: return GDA_ELEMENT(8, from, i);
+    case 2: return GDA_ELEMENT(16, from, i);
+    case 4: return GDA_ELEMENT(32, from, i);
+    default: return GDA_ELEMENT(64, from, i);
+    }
+}
+
+GDA_DEVICE void gda_element_store(gda_type type, char *to, uint64_t i, uint64_t element)
+{
+    switch (GDA_SIZE_OF(type)) {
+    case 1: GDA_ELEMENT(8, to, i) = (uint8_t)element; break;
+    case 2: GDA_ELEMENT(16, to, i) = (uint16_t)element; break;
+    case 4: GDA_ELEMENT(32, to, i) = (uint32_t)element; break;
+    default: GDA_ELEMENT(64, to, i) = element;
+    }
+}
+
+#endif
