@@ -19,7 +19,7 @@ gda_status gda_comm_status(gda_comm *comm)
 void gda_comm_abort(gda_comm *comm, const char *why)
 {
     if (comm)
-        gda_fault_raise_own(&comm->control, GDA_ERR_ABORTED, GDA_IN_NO_CALL, why);
+        gda_fault_raise_own(&comm->control, GDA_ERR_ABORTED, GDA_FUNC_NONE, why);
 }
 
 void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause)
@@ -28,7 +28,7 @@ void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause)
 
     if (comm)
         gda_fault_raise_own(&comm->control, error ? status : GDA_ERR_ABORTED,
-                            cause ? GDA_IN_TRANSPORT : GDA_IN_NO_CALL, cause);
+                            cause ? GDA_FUNC_TRANSPORT : GDA_FUNC_NONE, cause);
 }
 
 gda_status gda_comm_sync(gda_comm *comm, void *stream)
@@ -178,7 +178,7 @@ size_t gda_window_bytes(const gda_window *window)
     return window ? window->handle.bytes : 0;
 }
 
-static gda_status issue(gda_host_channel channel, struct gda_errand *op, gda_host_place to,
+static gda_status issue(gda_host_channel channel, struct gda_host_op *op, gda_host_place to,
                         gda_host_place from, const gda_call *call)
 {
     return gda_rma_issue(rma_of(channel.comm), channel, op, to, from, call);
@@ -187,18 +187,18 @@ static gda_status issue(gda_host_channel channel, struct gda_errand *op, gda_hos
 gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
                         uint64_t bytes, const gda_call *call)
 {
-    return issue(channel, &(struct gda_errand){GDA_DO_PUT, .bytes = bytes}, to, from, call);
+    return issue(channel, &(struct gda_host_op){GDA_DO_PUT, .bytes = bytes}, to, from, call);
 }
 
 gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
                         uint64_t bytes, const gda_call *call)
 {
-    return issue(channel, &(struct gda_errand){GDA_DO_GET, .bytes = bytes}, to, from, call);
+    return issue(channel, &(struct gda_host_op){GDA_DO_GET, .bytes = bytes}, to, from, call);
 }
 
 gda_status gda_host_signal(gda_host_channel channel, gda_increment increment, const gda_call *call)
 {
-    return issue(channel, &(struct gda_errand){GDA_DO_SIGNAL, .increment = increment}, nowhere,
+    return issue(channel, &(struct gda_host_op){GDA_DO_SIGNAL, .increment = increment}, nowhere,
                  nowhere, call);
 }
 
@@ -206,7 +206,7 @@ gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to, gda_
                                uint64_t bytes, gda_increment increment, const gda_call *call)
 {
     return issue(channel,
-                 &(struct gda_errand){GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment},
+                 &(struct gda_host_op){GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment},
                  to, from, call);
 }
 
@@ -215,13 +215,13 @@ gda_status gda_host_accumulate(gda_host_channel channel, gda_host_place to, int6
 {
     return issue(
         channel,
-        &(struct gda_errand){GDA_DO_ACCUMULATE, .bytes = 8, .increment.by = (uint64_t)value}, to,
+        &(struct gda_host_op){GDA_DO_ACCUMULATE, .bytes = 8, .increment.by = (uint64_t)value}, to,
         nowhere, call);
 }
 
 gda_status gda_host_fence(gda_host_channel channel)
 {
-    return issue(channel, &(struct gda_errand){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
+    return issue(channel, &(struct gda_host_op){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
 }
 
 gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list, gda_increment increment,
@@ -268,7 +268,7 @@ gda_status gda_comm_on_message(gda_comm *comm, gda_handler *handler, void *conte
 gda_status gda_comm_progress(gda_comm *comm)
 {
     if (comm) {
-        gda_port_drive(comm->rma.host_handle.watch.hook, GDA_SEND_AND_RECEIVE);
+        gda_arch_progress(comm->rma.host_handle.wait.hook, GDA_SEND_AND_RECEIVE);
         gda_handle_messages(&comm->rma);
     }
     return gda_comm_status(comm);

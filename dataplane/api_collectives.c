@@ -6,57 +6,57 @@ static struct gda_collectives *collectives_of(gda_comm *comm)
     return comm ? &comm->collectives : NULL;
 }
 
-#define RUN(site, count, op, root, parts)                                                          \
+#define RUN(func, count, op, root, parts)                                                          \
     gda_collective_run(collectives_of(comm),                                                       \
-                       &(struct gda_collective){site, send, recv, count, type, op, root, parts},   \
+                       &(struct gda_collective){func, send, recv, count, type, op, root, parts},   \
                        stream)
 
 gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                           gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_ALL_REDUCE, count, op, 0, NULL);
+    return RUN(GDA_FUNC_ALL_REDUCE, count, op, 0, NULL);
 }
 
 gda_status gda_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                       int root, gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_REDUCE, count, op, root, NULL);
+    return RUN(GDA_FUNC_REDUCE, count, op, root, NULL);
 }
 
 gda_status gda_broadcast(const void *send, void *recv, size_t count, gda_type type, int root,
                          gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_BROADCAST, count, GDA_SUM, root, NULL);
+    return RUN(GDA_FUNC_BROADCAST, count, GDA_SUM, root, NULL);
 }
 
 gda_status gda_reduce_scatter(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                               gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_REDUCE_SCATTER, count, op, 0, NULL);
+    return RUN(GDA_FUNC_REDUCE_SCATTER, count, op, 0, NULL);
 }
 
 gda_status gda_all_gather(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
                           void *stream)
 {
-    return RUN(GDA_IN_ALL_GATHER, count, GDA_SUM, 0, NULL);
+    return RUN(GDA_FUNC_ALL_GATHER, count, GDA_SUM, 0, NULL);
 }
 
 gda_status gda_all_to_all(const void *send, void *recv, size_t count, gda_type type, gda_comm *comm,
                           void *stream)
 {
-    return RUN(GDA_IN_ALL_TO_ALL, count, GDA_SUM, 0, NULL);
+    return RUN(GDA_FUNC_ALL_TO_ALL, count, GDA_SUM, 0, NULL);
 }
 
 gda_status gda_all_to_all_v(const void *send, void *recv, const gda_parts *parts, gda_type type,
                             gda_comm *comm, void *stream)
 {
-    return RUN(GDA_IN_ALL_TO_ALL_V, 0, GDA_SUM, 0, parts);
+    return RUN(GDA_FUNC_ALL_TO_ALL_V, 0, GDA_SUM, 0, parts);
 }
 
 gda_status gda_comm_barrier(gda_comm *comm, void *stream)
 {
     return gda_collective_run(collectives_of(comm),
-                              &(struct gda_collective){.site = GDA_IN_BARRIER}, stream);
+                              &(struct gda_collective){.func = GDA_FUNC_BARRIER}, stream);
 }
 
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,

@@ -65,9 +65,9 @@ void gda_private_free(const gda_comm *comm, struct gda_allocation *allocation)
 
 gda_status gda_private_stream_warm(gda_comm *comm, void *stream)
 {
-    struct gda_errand fence = {.opcode = GDA_DO_FENCE, .channel.path = GDA_PATH_MAPPED};
+    struct gda_host_op fence = {.opcode = GDA_DO_FENCE, .channel.path = GDA_PATH_MAPPED};
 
-    GDA_TRY(gda_launch_in_order(&comm->collectives, GDA_KERNEL_ERRAND, 1, 1, &fence, stream));
+    GDA_TRY(gda_launch_in_order(&comm->collectives, GDA_KERNEL_HOST_OP, 1, 1, &fence, stream));
     return gda_comm_sync(comm, stream);
 }
 

@@ -11,7 +11,7 @@ struct gda_launch; /* a kernel with its grid and arguments */
 
 /* The arguments of any collective. What it does not use is zero. */
 struct gda_collective {
-    enum gda_site site;
+    enum gda_func func;
     const void *send;
     void *recv;
     size_t count;

@@ -1,4 +1,4 @@
-/* Runs kernels on the CPU, and gives the CPU port what it cannot do inline. */
+/* Runs kernels on the CPU, and gives the CPU arch what it cannot do inline. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdalign.h>
@@ -61,17 +61,17 @@ bool gda_cpu_vote(struct gda_cpu_barrier *barrier, bool vote)
 
 void gda_cpu_yield(uint64_t spins)
 {
-    const uint64_t patience = 4000000, longest_nap = 500000;
+    const uint64_t yield_for = 4000000, longest_sleep = 500000;
     static _Thread_local uint64_t since;
     uint64_t now = gda_clock_ns();
 
     if (spins <= GDA_SPINS_PER_CHECK + 1)
         since = now;
-    /* A wait hardly notices a nap of a small part of its age. Yields would keep half of the core
-     * from the kernel's own threads, which may be moving what it waits for. */
-    uint64_t nap = (now - since) / 32 < longest_nap ? (now - since) / 32 : longest_nap;
-    if (now - since > patience)
-        nanosleep(&(struct timespec){.tv_nsec = (long)nap}, NULL);
+    /* A sleep of a small part of its age hardly delays a wait. Yields would keep half of the core
+     * from the operating system's threads, which may be moving what it waits for. */
+    uint64_t sleep_ns = (now - since) / 32 < longest_sleep ? (now - since) / 32 : longest_sleep;
+    if (now - since > yield_for)
+        nanosleep(&(struct timespec){.tv_nsec = (long)sleep_ns}, NULL);
     else
         sched_yield();
 }

@@ -2,9 +2,9 @@
 #include "devkernels/launch/kernels.h"
 
 #include "devkernels/algorithms/all_to_all.h"
-#include "devkernels/algorithms/two_shot.h"
 #include "devkernels/algorithms/one_shot.h"
 #include "devkernels/algorithms/send_recv.h"
+#include "devkernels/algorithms/two_shot.h"
 #include "devkernels/launch/host_op.h"
 #include "devkernels/loopback.h"
 
@@ -16,17 +16,20 @@
         call;                                                                                      \
     }
 
-COLLECTIVE_KERNEL(collective_small, struct gda_small_call, gda_small(args))
-COLLECTIVE_KERNEL(collective_sum_float16, struct gda_small_call, gda_short_sum(args, GDA_FLOAT16))
-COLLECTIVE_KERNEL(collective_sum_float32, struct gda_small_call, gda_short_sum(args, GDA_FLOAT32))
-COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_small_call, gda_short_sum(args, GDA_BFLOAT16))
-COLLECTIVE_KERNEL(collective_flow, struct gda_large_call, gda_flow(args))
-COLLECTIVE_KERNEL(collective_exchange, struct gda_large_call, gda_all_pairs(args))
-COLLECTIVE_KERNEL(collective_transfers, struct gda_transfers_call, gda_transfers(args))
+COLLECTIVE_KERNEL(collective_one_shot, struct gda_one_shot_call, gda_one_shot(args))
+COLLECTIVE_KERNEL(collective_sum_float16, struct gda_one_shot_call,
+                  gda_short_sum(args, GDA_FLOAT16))
+COLLECTIVE_KERNEL(collective_sum_float32, struct gda_one_shot_call,
+                  gda_short_sum(args, GDA_FLOAT32))
+COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_one_shot_call,
+                  gda_short_sum(args, GDA_BFLOAT16))
+COLLECTIVE_KERNEL(collective_two_shot, struct gda_large_call, gda_two_shot(args))
+COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call, gda_all_to_all_pairs(args))
+COLLECTIVE_KERNEL(collective_send_recv, struct gda_send_recv_call, gda_send_recv_run(args))
 
-GDA_KERNEL(errand, struct gda_errand)
+GDA_KERNEL(host_op, struct gda_host_op)
 {
-    gda_errand_report(args);
+    gda_host_op_report(args);
 }
 
 GDA_KERNEL(loopback, struct gda_loopback)
@@ -38,14 +41,14 @@ gda_kernel gda_kernel_at(unsigned number)
 {
     /* clang-format off */
     static const gda_kernel kernels[GDA_KERNELS] = {
-        (gda_kernel)collective_small,
+        (gda_kernel)collective_one_shot,
         (gda_kernel)collective_sum_float16,
         (gda_kernel)collective_sum_float32,
         (gda_kernel)collective_sum_bfloat16,
-        (gda_kernel)collective_flow,
-        (gda_kernel)collective_exchange,
-        (gda_kernel)collective_transfers,
-        (gda_kernel)errand,
+        (gda_kernel)collective_two_shot,
+        (gda_kernel)collective_all_to_all,
+        (gda_kernel)collective_send_recv,
+        (gda_kernel)host_op,
         (gda_kernel)loopback,
     };
     /* clang-format on */

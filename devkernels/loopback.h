@@ -16,34 +16,35 @@ GDA_DEVICE gda_status gda_loopback_try(const struct gda_loopback *check)
     };
     const uint64_t pattern = UINT64_C(0x0123456789abcdef);
     struct gda_sq *queue = check->queue;
-    struct gda_key inbox = queue->inbox;
-    uint64_t *words = (uint64_t *)inbox.address, end = 0;
-    struct gda_work works[] = {
-        {(uintptr_t)(words + WORDS), inbox.address, 0, inbox.relaxed, check->local_key, 8 * WORDS,
-         GDA_MLX5_WRITE, 0},
-        gda_direct_touch(queue, GDA_MLX5_ADD, (uintptr_t)(words + SUM), inbox.strict, -pattern),
-        gda_direct_touch(queue, GDA_MLX5_ADD, (uintptr_t)(words + SIGNAL), inbox.strict, 1),
-        gda_direct_landing(queue),
+    struct gda_key signals = queue->peer_signals;
+    uint64_t *words = (uint64_t *)signals.address, end = 0;
+    struct gda_wqe wqes[] = {
+        {(uintptr_t)(words + WORDS), signals.address, 0, signals.relaxed, check->local_key,
+         8 * WORDS, GDA_MLX5_WRITE, 0},
+        gda_direct_scratch_wqe(queue, GDA_MLX5_ADD, (uintptr_t)(words + SUM), signals.strict,
+                               -pattern),
+        gda_direct_scratch_wqe(queue, GDA_MLX5_ADD, (uintptr_t)(words + SIGNAL), signals.strict, 1),
+        gda_direct_flush_read(queue),
     };
     gda_status status = GDA_OK;
 
-    gda_port_store(words + WORDS - 1, pattern);
-    gda_port_store(words + SUM, pattern + 5);
-    for (unsigned i = 0; status == GDA_OK && i < sizeof works / sizeof *works; i++)
-        status = gda_sq_submit(queue, &check->watch, works + i, 1, 0, &end);
+    gda_arch_store(words + WORDS - 1, pattern);
+    gda_arch_store(words + SUM, pattern + 5);
+    for (unsigned i = 0; status == GDA_OK && i < sizeof wqes / sizeof *wqes; i++)
+        status = gda_sq_submit(queue, &check->wait, wqes + i, 1, 0, &end);
     if (status == GDA_OK)
-        status = gda_sq_await(queue, &check->watch, end, GDA_DEFAULT_TIMEOUT);
+        status = gda_sq_await(queue, &check->wait, end, GDA_DEFAULT_TIMEOUT);
     if (status != GDA_OK)
         return status;
-    return gda_port_load_acquire(words + SIGNAL) == 1 && gda_port_load(words + SUM) == 5 &&
-                   gda_port_load(words + SUM - 1) == pattern
+    return gda_arch_load_acquire(words + SIGNAL) == 1 && gda_arch_load(words + SUM) == 5 &&
+                   gda_arch_load(words + SUM - 1) == pattern
                ? GDA_OK
                : GDA_ERR_MISMATCH;
 }
 
 GDA_DEVICE void gda_loopback_check(const struct gda_loopback *check)
 {
-    gda_port_store(check->verdict, 1U + gda_loopback_try(check));
+    gda_arch_store(check->result, 1U + gda_loopback_try(check));
 }
 
 #endif

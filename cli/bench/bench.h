@@ -22,7 +22,7 @@ struct bench_op {
     const char *name;
     enum bench_kind kind;
     enum bench_kernel kernel; /* of a one-sided operation */
-    enum gda_site site;       /* of a collective */
+    enum gda_func func;       /* of a collective */
 };
 
 enum bench_average {

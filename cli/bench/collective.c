@@ -11,10 +11,10 @@ struct trial {
     bool in_place;
 };
 
-static uint64_t room_for(const struct bench_run *run, enum gda_site slicer)
+static uint64_t room_for(const struct bench_run *run, enum gda_func slicer)
 {
     const struct bench_config *config = run->config;
-    return bench_pages(config->last / (uint64_t)(config->op.site == slicer ? run->ranks : 1));
+    return bench_pages(config->last / (uint64_t)(config->op.func == slicer ? run->ranks : 1));
 }
 
 static uint64_t room_for_parts(const struct bench_run *run)
@@ -24,8 +24,8 @@ static uint64_t room_for_parts(const struct bench_run *run)
 
 uint64_t bench_collective_bytes(const struct bench_run *run)
 {
-    return room_for_parts(run) + room_for(run, GDA_IN_ALL_GATHER) +
-           room_for(run, GDA_IN_REDUCE_SCATTER);
+    return room_for_parts(run) + room_for(run, GDA_FUNC_ALL_GATHER) +
+           room_for(run, GDA_FUNC_REDUCE_SCATTER);
 }
 
 /* Each iteration moves on through the buffers, for as far as the largest size leaves room. */
@@ -37,11 +37,11 @@ static struct workload work_of(const struct trial *trial, uint64_t iteration)
     uint64_t step = (size + 15) / 16 * 16, slots = size ? trial->run->config->last / step : 0;
     uint64_t slot = slots > 1 ? iteration % slots : 0;
 
-    work.send += slot * (work.site == GDA_IN_ALL_GATHER ? part : step);
-    work.recv += slot * (work.site == GDA_IN_REDUCE_SCATTER ? part : step);
+    work.send += slot * (work.func == GDA_FUNC_ALL_GATHER ? part : step);
+    work.recv += slot * (work.func == GDA_FUNC_REDUCE_SCATTER ? part : step);
     if (trial->in_place)
         workload_in_place(&work, trial->run->comm,
-                          work.site == GDA_IN_ALL_GATHER ? work.recv : work.send);
+                          work.func == GDA_FUNC_ALL_GATHER ? work.recv : work.send);
     return work;
 }
 
@@ -91,13 +91,13 @@ static gda_status time_on_host(const struct trial *trial, uint64_t iterations, u
 /* The kernel that repeats what the library would launch once. */
 static enum bench_kernel repeating_kernel(struct gda_launch *launch)
 {
-    if (launch->kernel == GDA_KERNEL_TRANSFERS)
-        return BENCH_KERNEL_TRANSFERS;
-    if (launch->kernel != GDA_KERNEL_FLOW && launch->kernel != GDA_KERNEL_EXCHANGE)
-        return BENCH_KERNEL_SMALL;
+    if (launch->kernel == GDA_KERNEL_SEND_RECV)
+        return BENCH_KERNEL_SEND_RECV;
+    if (launch->kernel != GDA_KERNEL_TWO_SHOT && launch->kernel != GDA_KERNEL_ALL_TO_ALL)
+        return BENCH_KERNEL_ONE_SHOT;
     /* No kernel ends between two iterations, so each needs its own release. */
-    launch->args.large.common.at_rest = false;
-    return launch->kernel == GDA_KERNEL_FLOW ? BENCH_KERNEL_FLOW : BENCH_KERNEL_EXCHANGE;
+    launch->args.large.common.skips_release = false;
+    return launch->kernel == GDA_KERNEL_TWO_SHOT ? BENCH_KERNEL_TWO_SHOT : BENCH_KERNEL_ALL_TO_ALL;
 }
 
 static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint64_t iterations,
@@ -152,27 +152,27 @@ static gda_status measure(const struct trial *trial, struct bench_timing *timing
 static struct bench_row row_for(const struct bench_run *run, struct workload *work, uint64_t size)
 {
     const struct bench_config *config = run->config;
-    enum gda_site site = work->site;
+    enum gda_func func = work->func;
     uint64_t ranks = (uint64_t)run->ranks, element = reference_size(work->type);
-    bool sliced = workload_is_sliced(site);
+    bool sliced = workload_is_sliced(func);
 
     work->count = (sliced ? size / ranks / 16 * 16 : size) / element;
     size = element *
-           (site == GDA_IN_ALL_GATHER ? ranks * work->count : workload_sent(work, run->ranks));
+           (func == GDA_FUNC_ALL_GATHER ? ranks * work->count : workload_sent(work, run->ranks));
     /* Most read and write a whole buffer on every rank. These have just one in all on one side. */
     bool one =
-        workload_has_root(site) || site == GDA_IN_ALL_GATHER || site == GDA_IN_REDUCE_SCATTER;
+        workload_has_root(func) || func == GDA_FUNC_ALL_GATHER || func == GDA_FUNC_REDUCE_SCATTER;
     double others = (double)(ranks - 1) / (double)ranks;
     return (struct bench_row){
         .size = size,
         .count = work->count,
         .iters = config->iters * (config->replays ? config->replays : 1),
         .type = work->type,
-        .op = workload_reduces(site) || site == GDA_IN_SEND ? work->op : -1,
-        .root = workload_has_root(site) ? work->root : -1,
-        .bus = site == GDA_IN_ALL_REDUCE ? 2 * others
-               : sliced                  ? others
-                                         : 1,
+        .op = workload_reduces(func) || func == GDA_FUNC_SEND ? work->op : -1,
+        .root = workload_has_root(func) ? work->root : -1,
+        .bus = func == GDA_FUNC_ALL_REDUCE ? 2 * others
+               : sliced                    ? others
+                                           : 1,
         .moved = (double)(size * (one ? ranks + 1 : 2 * ranks)),
     };
 }
@@ -195,9 +195,10 @@ static gda_status sweep(struct bench_run *run, struct workload work)
     struct pattern pattern;
 
     /* Real numbers everywhere, since zeros can run faster. */
-    pattern_of_inputs(&pattern, work.type, work.op, 0, run->rank,
-                      (room_for(run, GDA_IN_ALL_GATHER) + room_for(run, GDA_IN_REDUCE_SCATTER)) /
-                          reference_size(work.type));
+    pattern_of_inputs(
+        &pattern, work.type, work.op, 0, run->rank,
+        (room_for(run, GDA_FUNC_ALL_GATHER) + room_for(run, GDA_FUNC_REDUCE_SCATTER)) /
+            reference_size(work.type));
     GDA_TRY(pattern_fill(run->comm, &pattern, work.send));
     GDA_TRY(workload_op(run->comm, &work, &trial.op));
     GDA_TRY(touch_buffers(&trial));
@@ -216,14 +217,14 @@ static gda_status sweep(struct bench_run *run, struct workload work)
 static gda_status sweep_all(struct bench_run *run, char *memory)
 {
     const struct bench_config *config = run->config;
-    enum gda_site site = config->op.site;
-    unsigned ops = workload_reduces(site) ? config->ops : 1U << GDA_SUM;
+    enum gda_func func = config->op.func;
+    unsigned ops = workload_reduces(func) ? config->ops : 1U << GDA_SUM;
     struct workload work = {
-        .site = site,
-        .root = workload_has_root(site) ? (int)config->root : 0,
+        .func = func,
+        .root = workload_has_root(func) ? (int)config->root : 0,
         .parts = (uint64_t *)memory,
         .send = memory + room_for_parts(run),
-        .recv = memory + room_for_parts(run) + room_for(run, GDA_IN_ALL_GATHER),
+        .recv = memory + room_for_parts(run) + room_for(run, GDA_FUNC_ALL_GATHER),
     };
 
     for (int type = 0; type < REFERENCE_TYPES; type++) {

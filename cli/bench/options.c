@@ -15,15 +15,15 @@ const char *const bench_op_names[] = {
     "alltoall",   "alltoallv",      "sendrecv",   "barrier",   "put",
     "get",        "accumulate",     "put_signal", "packet",    NULL};
 static const struct bench_op ops[] = {
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_REDUCE},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_REDUCE_SCATTER},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_GATHER},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_BROADCAST},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_REDUCE},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_TO_ALL},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_ALL_TO_ALL_V},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_SEND},
-    {.kind = BENCH_COLLECTIVE, .site = GDA_IN_BARRIER},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_REDUCE},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_REDUCE_SCATTER},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_GATHER},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_BROADCAST},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_REDUCE},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_TO_ALL},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_TO_ALL_V},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_SEND},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_BARRIER},
     {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_PUT},
     {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_GET},
     {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_ACCUMULATE},
@@ -175,7 +175,7 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
 
     *config = (struct bench_config){
         .args = args,
-        .op = {bench_op_names[op], ops[op].kind, ops[op].kernel, ops[op].site},
+        .op = {bench_op_names[op], ops[op].kind, ops[op].kernel, ops[op].func},
         .iters = ops[op].kind == BENCH_COLLECTIVE ? 20 : 0,
         .warmup = 1,
         .checks = 1,
@@ -199,7 +199,7 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
     GDA_TRY(take_count(args, "root", 0, GDA_MAX_RANKS - 1, &config->root));
     config->ranks = (int)ranks;
     /* A barrier has one size, and no output. */
-    if (config->op.site == GDA_IN_BARRIER) {
+    if (config->op.func == GDA_FUNC_BARRIER) {
         config->checks = 0;
         config->types = 1U << GDA_INT8;
     }
@@ -237,7 +237,7 @@ void bench_choose_sizes(struct bench_config *config)
     if (!cli_value(config->args, "minbytes"))
         config->first = first < config->last ? first : config->last;
 
-    if (config->op.site == GDA_IN_BARRIER)
+    if (config->op.func == GDA_FUNC_BARRIER)
         config->first = config->last = 0;
 
     uint64_t size = config->first;

@@ -7,20 +7,21 @@
 #include "cli/bench/reference.h"
 #include "dataplane/base/error.h"
 
-bool workload_reduces(enum gda_site site)
+bool workload_reduces(enum gda_func func)
 {
-    return site == GDA_IN_ALL_REDUCE || site == GDA_IN_REDUCE || site == GDA_IN_REDUCE_SCATTER;
+    return func == GDA_FUNC_ALL_REDUCE || func == GDA_FUNC_REDUCE ||
+           func == GDA_FUNC_REDUCE_SCATTER;
 }
 
-bool workload_has_root(enum gda_site site)
+bool workload_has_root(enum gda_func func)
 {
-    return site == GDA_IN_BROADCAST || site == GDA_IN_REDUCE;
+    return func == GDA_FUNC_BROADCAST || func == GDA_FUNC_REDUCE;
 }
 
-bool workload_is_sliced(enum gda_site site)
+bool workload_is_sliced(enum gda_func func)
 {
-    return site == GDA_IN_REDUCE_SCATTER || site == GDA_IN_ALL_GATHER ||
-           site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
+    return func == GDA_FUNC_REDUCE_SCATTER || func == GDA_FUNC_ALL_GATHER ||
+           func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;
 }
 
 /* Varying parts run from empty to twice the average, and each rank sends and receives one of each
@@ -29,7 +30,7 @@ static uint64_t part_count(const struct workload *work, int ranks, int from, int
 {
     uint64_t vector = 16 / reference_size(work->type), grain = work->count % vector ? 1 : vector;
 
-    if (work->site != GDA_IN_ALL_TO_ALL_V || ranks == 1)
+    if (work->func != GDA_FUNC_ALL_TO_ALL_V || ranks == 1)
         return work->count;
     return 2 * work->count / grain * (uint64_t)((from + to) % ranks) / (uint64_t)(ranks - 1) *
            grain;
@@ -46,14 +47,14 @@ static uint64_t part_offset(const struct workload *work, int ranks, int from, in
 
 uint64_t workload_sent(const struct workload *work, int ranks)
 {
-    return workload_is_sliced(work->site) && work->site != GDA_IN_ALL_GATHER
+    return workload_is_sliced(work->func) && work->func != GDA_FUNC_ALL_GATHER
                ? part_offset(work, ranks, 0, ranks)
                : work->count;
 }
 
 uint64_t workload_received(const struct workload *work, int ranks)
 {
-    return workload_is_sliced(work->site) && work->site != GDA_IN_REDUCE_SCATTER
+    return workload_is_sliced(work->func) && work->func != GDA_FUNC_REDUCE_SCATTER
                ? part_offset(work, ranks, 0, ranks)
                : work->count;
 }
@@ -62,17 +63,17 @@ void workload_in_place(struct workload *work, const gda_comm *comm, char *whole)
 {
     char *own = whole + (uint64_t)gda_comm_rank(comm) * work->count * reference_size(work->type);
 
-    if (work->site == GDA_IN_ALL_TO_ALL_V || work->site == GDA_IN_SEND)
+    if (work->func == GDA_FUNC_ALL_TO_ALL_V || work->func == GDA_FUNC_SEND)
         return;
-    work->send = work->site == GDA_IN_ALL_GATHER ? own : whole;
-    work->recv = work->site == GDA_IN_REDUCE_SCATTER ? own : whole;
+    work->send = work->func == GDA_FUNC_ALL_GATHER ? own : whole;
+    work->recv = work->func == GDA_FUNC_REDUCE_SCATTER ? own : whole;
 }
 
 gda_status workload_write_parts(gda_comm *comm, const struct workload *work)
 {
     int rank = gda_comm_rank(comm), ranks = gda_comm_size(comm);
 
-    if (work->site != GDA_IN_ALL_TO_ALL_V)
+    if (work->func != GDA_FUNC_ALL_TO_ALL_V)
         return GDA_OK;
     uint64_t *parts = calloc(2 * (size_t)ranks, sizeof *parts);
     if (!parts)
@@ -90,10 +91,10 @@ gda_status workload_write_parts(gda_comm *comm, const struct workload *work)
 /* The output is one run of elements, or one from each rank. */
 static int runs_of(const gda_comm *comm, const struct workload *work)
 {
-    if (work->site == GDA_IN_BARRIER ||
-        (work->site == GDA_IN_REDUCE && work->root != gda_comm_rank(comm)))
+    if (work->func == GDA_FUNC_BARRIER ||
+        (work->func == GDA_FUNC_REDUCE && work->root != gda_comm_rank(comm)))
         return 0;
-    return workload_is_sliced(work->site) && !workload_reduces(work->site) ? gda_comm_size(comm)
+    return workload_is_sliced(work->func) && !workload_reduces(work->func) ? gda_comm_size(comm)
                                                                            : 1;
 }
 
@@ -103,19 +104,19 @@ static gda_status expect(const gda_comm *comm, const struct workload *work, int 
     int rank = gda_comm_rank(comm), ranks = gda_comm_size(comm);
     struct pattern_source source = {work->type, work->op, work->seed, 0, work->count};
 
-    if (workload_reduces(work->site)) {
-        source.first = work->site == GDA_IN_REDUCE_SCATTER ? (uint64_t)rank * work->count : 0;
+    if (workload_reduces(work->func)) {
+        source.first = work->func == GDA_FUNC_REDUCE_SCATTER ? (uint64_t)rank * work->count : 0;
         return pattern_of_reduction(pattern, comm, source);
     }
-    if (work->site == GDA_IN_ALL_TO_ALL || work->site == GDA_IN_ALL_TO_ALL_V) {
+    if (work->func == GDA_FUNC_ALL_TO_ALL || work->func == GDA_FUNC_ALL_TO_ALL_V) {
         source.first = part_offset(work, ranks, run, rank);
         source.count = part_count(work, ranks, run, rank);
         pattern_of_rank(pattern, run, source);
     } else {
         pattern_of_rank(pattern,
-                        work->site == GDA_IN_BROADCAST ? work->root
-                        : work->site == GDA_IN_SEND    ? (rank + ranks - 1) % ranks
-                                                       : run,
+                        work->func == GDA_FUNC_BROADCAST ? work->root
+                        : work->func == GDA_FUNC_SEND    ? (rank + ranks - 1) % ranks
+                                                         : run,
                         source);
     }
     return GDA_OK;
@@ -132,7 +133,7 @@ gda_status workload_fill(gda_comm *comm, const struct workload *work)
         GDA_TRY(pattern_poison(comm, &pattern, at));
         at += pattern.count * pattern.size;
     }
-    if (work->site == GDA_IN_BARRIER || (work->site == GDA_IN_BROADCAST && work->root != rank))
+    if (work->func == GDA_FUNC_BARRIER || (work->func == GDA_FUNC_BROADCAST && work->root != rank))
         return GDA_OK;
     pattern_of_inputs(&pattern, work->type, work->op, work->seed, rank,
                       workload_sent(work, gda_comm_size(comm)));
@@ -191,18 +192,21 @@ gda_status workload_launch(gda_comm *comm, const struct workload *work, gda_op o
     gda_transfer ring[2];
     gda_parts parts;
 
-    switch (work->site) {
-    case GDA_IN_ALL_REDUCE: return gda_all_reduce(send, recv, count, type, op, comm, stream);
-    case GDA_IN_REDUCE: return gda_reduce(send, recv, count, type, op, work->root, comm, stream);
-    case GDA_IN_BROADCAST: return gda_broadcast(send, recv, count, type, work->root, comm, stream);
-    case GDA_IN_REDUCE_SCATTER:
+    switch (work->func) {
+    case GDA_FUNC_ALL_REDUCE: return gda_all_reduce(send, recv, count, type, op, comm, stream);
+    case GDA_FUNC_REDUCE: return gda_reduce(send, recv, count, type, op, work->root, comm, stream);
+    case GDA_FUNC_BROADCAST:
+        return gda_broadcast(send, recv, count, type, work->root, comm, stream);
+    case GDA_FUNC_REDUCE_SCATTER:
         return gda_reduce_scatter(send, recv, count, type, op, comm, stream);
-    case GDA_IN_ALL_GATHER: return gda_all_gather(send, recv, count, type, comm, stream);
-    case GDA_IN_ALL_TO_ALL: return gda_all_to_all(send, recv, count, type, comm, stream);
-    case GDA_IN_ALL_TO_ALL_V:
+    case GDA_FUNC_ALL_GATHER: return gda_all_gather(send, recv, count, type, comm, stream);
+    case GDA_FUNC_ALL_TO_ALL: return gda_all_to_all(send, recv, count, type, comm, stream);
+    case GDA_FUNC_ALL_TO_ALL_V:
         parts = parts_of(comm, work);
         return gda_all_to_all_v(send, recv, &parts, type, comm, stream);
-    case GDA_IN_SEND: ring_of(comm, work, ring); return gda_send_recv(ring, 2, NULL, comm, stream);
+    case GDA_FUNC_SEND:
+        ring_of(comm, work, ring);
+        return gda_send_recv(ring, 2, NULL, comm, stream);
     default: return gda_comm_barrier(comm, stream);
     }
 }
@@ -210,16 +214,16 @@ gda_status workload_launch(gda_comm *comm, const struct workload *work, gda_op o
 gda_status workload_plan(gda_comm *comm, const struct workload *work, gda_op op, void *stream,
                          struct gda_launch *launch)
 {
-    struct gda_collective collective = {work->site, work->send, work->recv, work->count,
+    struct gda_collective collective = {work->func, work->send, work->recv, work->count,
                                         work->type, op,         work->root, NULL};
     gda_transfer ring[2];
     gda_parts parts;
 
-    if (work->site == GDA_IN_SEND) {
+    if (work->func == GDA_FUNC_SEND) {
         ring_of(comm, work, ring);
         return gda_private_plan_send_recv(ring, 2, comm, stream, launch);
     }
-    if (work->site == GDA_IN_ALL_TO_ALL_V) {
+    if (work->func == GDA_FUNC_ALL_TO_ALL_V) {
         parts = parts_of(comm, work);
         collective.parts = &parts;
         collective.count = 0;

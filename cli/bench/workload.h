@@ -4,9 +4,9 @@
 
 #include "dataplane/private.h"
 
-/* With GDA_IN_SEND, each rank sends to the next and receives from the one before. */
+/* With GDA_FUNC_SEND, each rank sends to the next and receives from the one before. */
 struct workload {
-    enum gda_site site;
+    enum gda_func func;
     gda_type type;
     int op; /* a gda_op, or REFERENCE_MULSUM */
     int root;
@@ -15,10 +15,10 @@ struct workload {
     uint64_t *parts; /* room for an all-to-all-v's counts and offsets: 2 words for each rank */
 };
 
-bool workload_reduces(enum gda_site site);
-bool workload_has_root(enum gda_site site);
+bool workload_reduces(enum gda_func func);
+bool workload_has_root(enum gda_func func);
 /* Whether `count` is that of one rank's slice of the larger buffer. */
-bool workload_is_sliced(enum gda_site site);
+bool workload_is_sliced(enum gda_func func);
 
 /* The elements of each buffer. */
 uint64_t workload_sent(const struct workload *work, int ranks);

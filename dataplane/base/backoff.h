@@ -13,7 +13,7 @@ struct gda_backoff {
 /* Call after each poll that found nothing to do. Returns false once the deadline has passed. */
 static inline bool gda_backoff(struct gda_backoff *backoff)
 {
-    gda_port_relax(backoff->spins++);
+    gda_arch_relax(backoff->spins++);
     return gda_now() <= backoff->deadline;
 }
 

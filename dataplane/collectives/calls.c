@@ -7,12 +7,12 @@
 /* A buffer holds `count` elements, or that many for each rank. */
 static const struct buffer_use {
     bool reduces, sliced_send, sliced_recv;
-} kinds[GDA_SITES] = {
-    [GDA_IN_REDUCE_SCATTER] = {.reduces = true, .sliced_send = true},
-    [GDA_IN_ALL_REDUCE] = {.reduces = true},
-    [GDA_IN_REDUCE] = {.reduces = true},
-    [GDA_IN_ALL_GATHER] = {.sliced_recv = true},
-    [GDA_IN_ALL_TO_ALL] = {.sliced_send = true, .sliced_recv = true},
+} kinds[GDA_FUNCS] = {
+    [GDA_FUNC_REDUCE_SCATTER] = {.reduces = true, .sliced_send = true},
+    [GDA_FUNC_ALL_REDUCE] = {.reduces = true},
+    [GDA_FUNC_REDUCE] = {.reduces = true},
+    [GDA_FUNC_ALL_GATHER] = {.sliced_recv = true},
+    [GDA_FUNC_ALL_TO_ALL] = {.sliced_send = true, .sliced_recv = true},
 };
 
 struct buffer {
@@ -79,7 +79,7 @@ static gda_status check_sizes(struct gda_collectives *state, struct call *call)
     bool is_root = collective->root == state->boot->rank;
     size_t whole;
 
-    if (collective->site == GDA_IN_ALL_TO_ALL_V)
+    if (collective->func == GDA_FUNC_ALL_TO_ALL_V)
         return check_parts(state, call);
     if (collective->root < 0 || collective->root >= size)
         return gda_fail(GDA_ERR_INVALID, "the root is %d, and there are %d ranks", collective->root,
@@ -87,9 +87,9 @@ static gda_status check_sizes(struct gda_collectives *state, struct call *call)
     GDA_TRY(measure(collective->count, collective->type,
                     call->kind.sliced_send || call->kind.sliced_recv ? size : 1, &whole));
     call->bytes = collective->count * GDA_SIZE_OF(collective->type);
-    if (collective->site != GDA_IN_BROADCAST || is_root)
+    if (collective->func != GDA_FUNC_BROADCAST || is_root)
         call->send.bytes = call->kind.sliced_send ? whole : call->bytes;
-    if (collective->site != GDA_IN_REDUCE || is_root)
+    if (collective->func != GDA_FUNC_REDUCE || is_root)
         call->recv.bytes = call->kind.sliced_recv ? whole : call->bytes;
     return GDA_OK;
 }
@@ -102,13 +102,13 @@ static gda_status check_overlap(const struct gda_collectives *state, struct call
     if (!call->send.bytes || !call->recv.bytes || recv >= send + call->send.bytes ||
         send >= recv + call->recv.bytes)
         return GDA_OK;
-    if (call->collective->site == GDA_IN_ALL_TO_ALL_V)
+    if (call->collective->func == GDA_FUNC_ALL_TO_ALL_V)
         return gda_fail(GDA_ERR_INVALID, "recv overlaps send");
     if (send + (call->kind.sliced_send ? own : 0) != recv + (call->kind.sliced_recv ? own : 0))
         return gda_fail(GDA_ERR_INVALID,
                         "recv overlaps send, and is not where it would be in place");
     /* Peers would read slices that this rank is overwriting. */
-    if (call->collective->site == GDA_IN_ALL_TO_ALL)
+    if (call->collective->func == GDA_FUNC_ALL_TO_ALL)
         call->send.window = NULL;
     return GDA_OK;
 }
@@ -129,7 +129,7 @@ static gda_status check(struct gda_collectives *state, struct call *call)
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "it needs all %d ranks, and this one is connected to %d", state->boot->size,
                         state->boot->connected);
-    if (!state->limits.exchange_chunk)
+    if (!state->limits.all_to_all_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
                         state->boot->size);
     GDA_TRY(gda_check_type(call->collective->type));
@@ -144,26 +144,27 @@ static gda_status fill_common(struct gda_collectives *state, const struct call *
 {
     const struct gda_collective *collective = call->collective;
 
-    common->site = (uint8_t)collective->site;
+    common->func = (uint8_t)collective->func;
     common->type = (uint8_t)collective->type;
     GDA_TRY(gda_set_op(state, collective->op, common));
-    common->signature = GDA_SIGNATURE(collective->site, collective->type, common->op,
+    common->signature = GDA_SIGNATURE(collective->func, collective->type, common->op,
                                       collective->root, (uint64_t)collective->count);
     common->send = call->send.start;
     common->recv = call->recv.start;
-    common->lengthy = !state->limits.shape.gpu || state->limits.shape.teams > 1 ||
-                      call->send.bytes + call->recv.bytes > REPORT_END_BYTES;
-    common->comm.watch.timeout = state->rma->handle.watch.timeout;
+    common->reports_end = !state->limits.shape.gpu || state->limits.shape.teams > 1 ||
+                          call->send.bytes + call->recv.bytes > REPORT_END_BYTES;
+    common->comm.wait.timeout = state->rma->handle.wait.timeout;
     return GDA_OK;
 }
 
-static void fill_small(const struct call *call, struct gda_plan plan, struct gda_small_call *small)
+static void fill_small(const struct call *call, struct gda_plan plan,
+                       struct gda_one_shot_call *small)
 {
     const gda_dev_comm *handle = &small->common.comm;
-    enum gda_site site = call->collective->site;
-    struct gda_run all = {0, (uint16_t)handle->members},
-                   root = {(uint16_t)call->collective->root, 1};
-    struct gda_run if_root = {0, root.first == handle->rank ? all.count : 0};
+    enum gda_func func = call->collective->func;
+    struct gda_member_range all = {0, (uint16_t)handle->members},
+                            root = {(uint16_t)call->collective->root, 1};
+    struct gda_member_range if_root = {0, root.first == handle->rank ? all.count : 0};
 
     small->bytes = (uint32_t)call->bytes;
     small->send_stride = call->kind.sliced_send ? small->bytes : 0;
@@ -171,37 +172,40 @@ static void fill_small(const struct call *call, struct gda_plan plan, struct gda
     small->lead = 1 + (small->common.op == GDA_PREMUL_SUM);
     small->width = small->lead + plan.units;
     small->reciprocal = ((1U << GDA_RECIPROCAL_BITS) + small->width - 1) / small->width;
-    small->takers = site == GDA_IN_REDUCE ? root : site == GDA_IN_BROADCAST ? if_root : all;
-    small->givers = site == GDA_IN_BROADCAST ? root : site == GDA_IN_REDUCE ? if_root : all;
-    small->folds = call->kind.reduces && small->givers.count;
+    small->destinations = func == GDA_FUNC_REDUCE      ? root
+                          : func == GDA_FUNC_BROADCAST ? if_root
+                                                       : all;
+    small->sources = func == GDA_FUNC_BROADCAST ? root : func == GDA_FUNC_REDUCE ? if_root : all;
+    small->reduces = call->kind.reduces && small->sources.count;
 }
 
-static unsigned small_kernel(const struct gda_small_call *small, struct gda_plan plan)
+static unsigned small_kernel(const struct gda_one_shot_call *small, struct gda_plan plan)
 {
     const struct gda_common *common = &small->common;
-    bool short_sum = (common->site == GDA_IN_ALL_REDUCE || common->site == GDA_IN_REDUCE_SCATTER) &&
-                     common->op == GDA_SUM && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
-                     small->width * (unsigned)common->comm.members <= plan.lanes;
+    bool short_sum =
+        (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
+        common->op == GDA_SUM && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
+        small->width * (unsigned)common->comm.members <= plan.lanes;
 
-    return !short_sum                     ? GDA_KERNEL_SMALL
+    return !short_sum                     ? GDA_KERNEL_ONE_SHOT
            : common->type == GDA_FLOAT32  ? GDA_KERNEL_SUM_FLOAT32
            : common->type == GDA_BFLOAT16 ? GDA_KERNEL_SUM_BFLOAT16
            : common->type == GDA_FLOAT16  ? GDA_KERNEL_SUM_FLOAT16
-                                          : GDA_KERNEL_SMALL;
+                                          : GDA_KERNEL_ONE_SHOT;
 }
 
-static struct gda_exposure peer_pointers(const struct gda_collectives *state, struct buffer buffer,
-                                         bool wanted)
+static struct gda_peer_pointers peer_pointers(const struct gda_collectives *state,
+                                              struct buffer buffer, bool wanted)
 {
     if (!wanted || !buffer.bytes || state->boot->members == 1)
-        return (struct gda_exposure){NULL, (uintptr_t)buffer.start};
+        return (struct gda_peer_pointers){NULL, (uintptr_t)buffer.start};
     if (!buffer.window || !buffer.window->handle.mapped)
-        return (struct gda_exposure){NULL, 0};
-    return (struct gda_exposure){buffer.window->views,
-                                 (uint64_t)(buffer.start - buffer.window->handle.base)};
+        return (struct gda_peer_pointers){NULL, 0};
+    return (struct gda_peer_pointers){buffer.window->views,
+                                      (uint64_t)(buffer.start - buffer.window->handle.base)};
 }
 
-static bool is_at_rest(struct buffer buffer, bool wanted)
+static bool is_released(struct buffer buffer, bool wanted)
 {
     return !wanted || !buffer.bytes ||
            (buffer.window && buffer.window->handle.mapped && buffer.window->on_gpu);
@@ -210,25 +214,26 @@ static bool is_at_rest(struct buffer buffer, bool wanted)
 static struct gda_plan fill_large(const struct gda_collectives *state, const struct call *call,
                                   struct gda_large_call *large)
 {
-    enum gda_site site = call->collective->site;
+    enum gda_func func = call->collective->func;
     uint64_t ranks = (uint64_t)state->boot->size;
     bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
-    bool exchanges = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V;
+    bool exchanges = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;
     const gda_parts *parts = call->parts;
 
-    large->only_from = site == GDA_IN_BROADCAST ? call->collective->root : -1;
-    large->only_to = site == GDA_IN_REDUCE ? call->collective->root : -1;
+    large->broadcast_root = func == GDA_FUNC_BROADCAST ? call->collective->root : -1;
+    large->reduce_root = func == GDA_FUNC_REDUCE ? call->collective->root : -1;
     large->count = call->collective->count;
     large->total = sliced ? ranks * call->bytes : call->bytes;
     /* Slices start on cache lines, so that no two ranks write the same one. */
     large->slice = sliced ? call->bytes : ((call->bytes + ranks - 1) / ranks + 127) / 128 * 128;
-    large->send = peer_pointers(state, call->send, site != GDA_IN_ALL_GATHER);
-    large->recv = peer_pointers(state, call->recv, site != GDA_IN_REDUCE_SCATTER);
+    large->send = peer_pointers(state, call->send, func != GDA_FUNC_ALL_GATHER);
+    large->recv = peer_pointers(state, call->recv, func != GDA_FUNC_REDUCE_SCATTER);
     /* A barrier must also publish what was written to other memory. */
-    large->common.at_rest = site != GDA_IN_BARRIER && state->limits.shape.teams == 1 &&
-                            is_at_rest(call->send, site != GDA_IN_ALL_GATHER) &&
-                            is_at_rest(call->recv, site != GDA_IN_REDUCE_SCATTER && !exchanges);
-    if (site == GDA_IN_ALL_TO_ALL_V)
+    large->common.skips_release =
+        func != GDA_FUNC_BARRIER && state->limits.shape.teams == 1 &&
+        is_released(call->send, func != GDA_FUNC_ALL_GATHER) &&
+        is_released(call->recv, func != GDA_FUNC_REDUCE_SCATTER && !exchanges);
+    if (func == GDA_FUNC_ALL_TO_ALL_V)
         large->varying = (struct gda_varying){parts->send_counts,
                                               parts->send_offsets,
                                               parts->recv_counts,
@@ -240,25 +245,25 @@ static struct gda_plan fill_large(const struct gda_collectives *state, const str
 
     /* Only the kernel knows the sizes of varying parts. */
     struct gda_plan plan =
-        gda_policy_large(&state->limits, site == GDA_IN_ALL_TO_ALL_V ? UINT64_MAX : large->slice,
-                         exchanges ? state->limits.exchange_chunk : state->limits.chunk);
+        gda_policy_large(&state->limits, func == GDA_FUNC_ALL_TO_ALL_V ? UINT64_MAX : large->slice,
+                         exchanges ? state->limits.all_to_all_chunk : state->limits.chunk);
     large->chunk = plan.chunk;
     return plan;
 }
 
 static gda_status refuse(const struct gda_collective *collective, gda_status status)
 {
-    return gda_fail(status, "%s: %s", gda_site_name(collective->site), gda_last_error());
+    return gda_fail(status, "%s: %s", gda_func_name(collective->func), gda_last_error());
 }
 
 /* Leaves the arguments in the communicator, in `small` if the plan has packets. */
 static gda_status prepare(const struct gda_collective *collective, struct gda_collectives *state,
                           unsigned *kernel, struct gda_plan *chosen)
 {
-    enum gda_site site = collective->site;
+    enum gda_func func = collective->func;
     gda_parts parts;
     struct call call = {collective,
-                        kinds[site],
+                        kinds[func],
                         0,
                         {(char *)collective->send, 0, NULL},
                         {collective->recv, 0, NULL},
@@ -272,7 +277,7 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
         return refuse(collective, status);
 
     /* Packets do not order other memory, so they cannot serve for a barrier. */
-    if (site != GDA_IN_BARRIER && site != GDA_IN_ALL_TO_ALL_V)
+    if (func != GDA_FUNC_BARRIER && func != GDA_FUNC_ALL_TO_ALL_V)
         plan = gda_policy_small(&state->limits, call.bytes);
     status = fill_common(state, &call, plan.units ? &state->small.common : &state->large.common);
     if (status != GDA_OK)
@@ -283,8 +288,9 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
         *kernel = small_kernel(&state->small, plan);
     } else {
         plan = fill_large(state, &call, &state->large);
-        *kernel = site == GDA_IN_ALL_TO_ALL || site == GDA_IN_ALL_TO_ALL_V ? GDA_KERNEL_EXCHANGE
-                                                                           : GDA_KERNEL_FLOW;
+        *kernel = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V
+                      ? GDA_KERNEL_ALL_TO_ALL
+                      : GDA_KERNEL_TWO_SHOT;
     }
     gda_count_bytes(state, call.bytes);
     *chosen = plan;

@@ -24,7 +24,7 @@ struct gda_collectives {
 
     struct gda_limits limits;
     /* What all calls have in common stays filled in, to keep small calls fast. */
-    struct gda_small_call small;
+    struct gda_one_shot_call small;
     struct gda_large_call large;
     gda_dev_pipes pipes;
     size_t list_at; /* the control word where a long list of transfers starts */

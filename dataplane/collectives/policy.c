@@ -63,16 +63,16 @@ static void size_chunks(struct gda_limits *limits)
     /* Within a team a step stays in cache. Between teams it must outweigh two round trips. */
     uint64_t wanted = shape.teams > 1 ? 256 * KIB : round_up(256 * KIB / ranks, 256);
 
-    limits->chunk = limits->exchange_chunk =
-        fit(shape, wanted, blocks * (ranks + 1), sizeof(struct gda_arrival) + 64,
+    limits->chunk = limits->all_to_all_chunk =
+        fit(shape, wanted, blocks * (ranks + 1), sizeof(struct gda_part_range) + 64,
             shape.teams > 1 ? 16 * MIB : 30 * MIB);
     if (shape.teams == 1)
         return;
     limits->slots = (shape.ranks + shape.fewest - 1) / shape.fewest;
     limits->chunk = fit(shape, limits->chunk, blocks * (1 + shape.teams + 2 * limits->slots),
-                        GDA_LETTER_HEAD, 14 * MIB);
-    limits->exchange_chunk =
-        fit(shape, limits->chunk, blocks * 2 * ranks, GDA_LETTER_HEAD, 12 * MIB);
+                        GDA_SLOT_HEAD, 14 * MIB);
+    limits->all_to_all_chunk =
+        fit(shape, limits->chunk, blocks * 2 * ranks, GDA_SLOT_HEAD, 12 * MIB);
 }
 
 static void size_pipes(struct gda_limits *limits)
@@ -93,7 +93,7 @@ static void size_pipes(struct gda_limits *limits)
     if (shape.teams > 1)
         limits->inter_ring =
             fit(shape, 512 * KIB, inter_rings * limits->pipes, GDA_PIPE_HEAD, inter_budget);
-    if (shape.teams > 1 && limits->inter_ring < GDA_LEAST_RING)
+    if (shape.teams > 1 && limits->inter_ring < GDA_MIN_PIPE_BYTES)
         limits->pipes = 0;
 }
 
@@ -106,7 +106,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .blocks = GDA_BARRIERS,
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
         .staged_blocks = (unsigned)least(shape.fixed_blocks ? shape.fixed_blocks : usual,
-                                         shape.teams > 1 ? GDA_FAR_BLOCKS : GDA_BARRIERS),
+                                         shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),
         /* Packets double the bytes sent, and on the CPU they are slower beyond two cache lines. */
         .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
     };
@@ -127,12 +127,12 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
             (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring),
     };
 
-    if (limits->exchange_chunk)
+    if (limits->all_to_all_chunk)
         areas.intra_block =
-            round_up((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_arrival), 128);
-    if (limits->exchange_chunk && teams > 1)
-        areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_LETTER_HEAD + limits->chunk) +
-                            2 * ranks * (GDA_LETTER_HEAD + limits->exchange_chunk);
+            round_up((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_part_range), 128);
+    if (limits->all_to_all_chunk && teams > 1)
+        areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_SLOT_HEAD + limits->chunk) +
+                            2 * ranks * (GDA_SLOT_HEAD + limits->all_to_all_chunk);
     if (teams > 1)
         areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
     return areas;

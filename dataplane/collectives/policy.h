@@ -20,8 +20,8 @@ struct gda_limits {
 
     /* The blocks that have staging and LL buffers, and the packets of data in an LL buffer. */
     unsigned staged_blocks, packet_units;
-    unsigned slots;                 /* for the results of other teams' ranks */
-    unsigned chunk, exchange_chunk; /* or 0, where there are too many ranks to stage for */
+    unsigned slots;                   /* for the results of other teams' ranks */
+    unsigned chunk, all_to_all_chunk; /* or 0, where there are too many ranks to stage for */
     unsigned pipes, pipe_share_bits, intra_ring, inter_ring;
 };
 

@@ -47,32 +47,34 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
     size_t ll_at = first + GDA_LINE * limits->staged_blocks;
     unsigned ll_words = (2 * (limits->packet_units + 2) + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
     size_t intra_at =
-        8 * (ll_at + GDA_MAILBOX(limits->shape.members, limits->staged_blocks, 0, 0) * ll_words);
+        8 *
+        (ll_at + GDA_PACKET_BUFFER(limits->shape.members, limits->staged_blocks, 0, 0) * ll_words);
 
-    state->large.common = (struct gda_common){.boxes = (uint32_t)ll_at, .box_words = ll_words};
+    state->large.common =
+        (struct gda_common){.buffers_at = (uint32_t)ll_at, .buffer_words = ll_words};
     state->large.staging = (struct gda_staging){
-        .near_at = intra_at,
-        .near_bytes = areas.intra_block,
-        .far_bytes = areas.inter_block,
+        .team_at = intra_at,
+        .team_bytes = areas.intra_block,
+        .net_bytes = areas.inter_block,
         .chunk = limits->chunk,
-        .exchange_chunk = limits->exchange_chunk,
+        .all_to_all_chunk = limits->all_to_all_chunk,
         .team = state->boot->team_of[state->boot->rank],
         .teams = (int32_t)limits->shape.teams,
         .slots = (int32_t)limits->slots,
     };
     state->pipes = (gda_dev_pipes){
-        .near_bytes = limits->intra_ring,
-        .far_bytes = limits->inter_ring,
+        .team_bytes = limits->intra_ring,
+        .net_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
-        .near_at = intra_at + limits->staged_blocks * areas.intra_block,
-        .far_at = limits->staged_blocks * areas.inter_block,
+        .team_at = intra_at + limits->staged_blocks * areas.intra_block,
+        .net_at = limits->staged_blocks * areas.inter_block,
     };
-    state->list_at = (state->pipes.near_at + areas.intra_pipes) / 8;
+    state->list_at = (state->pipes.team_at + areas.intra_pipes) / 8;
     size_t work_queues = 2 * (size_t)state->boot->size;
     work_queues = work_queues < GDA_MAX_TRANSFERS ? work_queues : GDA_MAX_TRANSFERS;
     return state->list_at - first +
            (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
-            limits->pipes * work_queues * sizeof(struct gda_strand)) /
+            limits->pipes * work_queues * sizeof(struct gda_work_queue)) /
                8;
 }
 
@@ -103,8 +105,8 @@ gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words)
 /* In a team of n, the rail peer of the table's p-th rank is member p % n, which serves it in slot
  * p / n. So equal teams pair off member by member, as their NICs' rails do. */
 static void fill_tables(struct gda_collectives *state, const struct team_table *table,
-                        struct gda_route *routes, struct gda_partner *rail_peers,
-                        struct gda_partner *remote_owners)
+                        struct gda_route *routes, struct gda_peer_slot *rail_peers,
+                        struct gda_peer_slot *remote_owners)
 {
     struct gda_staging *staging = &state->large.staging;
     int members = state->boot->members, self = state->boot->member;
@@ -116,14 +118,15 @@ static void fill_tables(struct gda_collectives *state, const struct team_table *
         int member = team == staging->team ? place - table->first[team] : -1;
         routes[rank] = (struct gda_route){team, member, member < 0 ? place % members : member,
                                           place / members};
-        if (routes[rank].holder == self)
-            remote_owners[staging->ward_count++] = (struct gda_partner){rank, routes[rank].slot};
+        if (routes[rank].reducer == self)
+            remote_owners[staging->remote_owner_count++] =
+                (struct gda_peer_slot){rank, routes[rank].slot};
     }
-    staging->ward_count--; /* the last is this rank itself */
+    staging->remote_owner_count--; /* the last is this rank itself */
     for (int team = 0; team < table->teams; team++) {
         int count = team_size(table, team);
         assert(count > 0);
-        rail_peers[team] = (struct gda_partner){
+        rail_peers[team] = (struct gda_peer_slot){
             table->ranks[table->first[team] + own_place % count], own_place / count};
     }
 }
@@ -132,24 +135,24 @@ static gda_status write_tables(struct gda_collectives *state)
 {
     struct gda_staging *staging = &state->large.staging;
     size_t size = (size_t)state->boot->size, rail_peers_at = size * sizeof(struct gda_route);
-    size_t remote_owners_at = rail_peers_at + (size_t)staging->teams * sizeof(struct gda_partner);
-    size_t bytes = remote_owners_at + size * sizeof(struct gda_partner);
+    size_t remote_owners_at = rail_peers_at + (size_t)staging->teams * sizeof(struct gda_peer_slot);
+    size_t bytes = remote_owners_at + size * sizeof(struct gda_peer_slot);
     struct team_table table;
 
     GDA_TRY(list_teams(state, &table));
     char *tables = calloc(1, bytes);
     if (tables)
         fill_tables(state, &table, (struct gda_route *)tables,
-                    (struct gda_partner *)(tables + rail_peers_at),
-                    (struct gda_partner *)(tables + remote_owners_at));
+                    (struct gda_peer_slot *)(tables + rail_peers_at),
+                    (struct gda_peer_slot *)(tables + remote_owners_at));
     gda_status status =
         tables ? gda_upload(state->device, tables, bytes, &state->tables) : gda_out_of_memory();
     free(tables);
     free(table.first);
     GDA_TRY(status);
     staging->routes = (const struct gda_route *)state->tables.base;
-    staging->deputies = (const struct gda_partner *)(state->tables.base + rail_peers_at);
-    staging->wards = (const struct gda_partner *)(state->tables.base + remote_owners_at);
+    staging->rail_peers = (const struct gda_peer_slot *)(state->tables.base + rail_peers_at);
+    staging->remote_owners = (const struct gda_peer_slot *)(state->tables.base + remote_owners_at);
     return GDA_OK;
 }
 
@@ -189,11 +192,11 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
     if (state->boot->teams == 1)
         return GDA_OK;
     if (state->boot->connected > state->boot->members)
-        options.bytes = state->pipes.far_at + gda_policy_areas(&state->limits).inter_pipes;
+        options.bytes = state->pipes.net_at + gda_policy_areas(&state->limits).inter_pipes;
     GDA_TRY(gda_rma_window_create(state->rma, GDA_OK, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
-    state->large.staging.far = state->pipes.far = window->handle;
+    state->large.staging.net_window = state->pipes.net_window = window->handle;
     return GDA_OK;
 }
 
@@ -257,13 +260,13 @@ void gda_collectives_activity(const struct gda_collectives *state, gda_activity 
 {
     const uint64_t *words = (const uint64_t *)state->activity.base;
     uint64_t last = __atomic_load_n(words + GDA_ACTIVITY_CALL, __ATOMIC_RELAXED);
-    uint64_t site = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
+    uint64_t func = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
     bool busy = last & GDA_BUSY;
 
     for (int member = 0; member < state->boot->members && last; member++)
         busy |= __atomic_load_n(words + GDA_ACTIVITY_WAITS + member, __ATOMIC_RELAXED) != 0;
-    site = busy ? last % GDA_BUSY : site;
-    activity->call = site ? gda_site_name((unsigned)site) : NULL;
+    func = busy ? last % GDA_BUSY : func;
+    activity->call = func ? gda_func_name((unsigned)func) : NULL;
     activity->started = last >> 8;
     activity->bytes = __atomic_load_n(&state->bytes, __ATOMIC_RELAXED);
     activity->finished = activity->started - busy;

@@ -114,7 +114,7 @@ static uint32_t link_work_queues(struct gda_listed *given, size_t count, struct 
 static gda_status write_list(struct gda_collectives *state, struct gda_launch *launch,
                              const struct gda_listed *list, void *stream)
 {
-    struct gda_transfers_call *call = &launch->args.transfers;
+    struct gda_send_recv_call *call = &launch->args.transfers;
     uint32_t count = call->count;
 
     for (call->listed = 0; call->listed < count; call->listed += call->count) {
@@ -128,23 +128,23 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
 }
 
 /* Chooses between the eager and the general path for a linked list, and returns its blocks. */
-static unsigned size_call(struct gda_collectives *state, struct gda_transfers_call *call,
+static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_call *call,
                           const struct gda_listed *list)
 {
-    uint64_t piece = call->pipes.near_bytes / 2 / 256 * 256;
+    uint64_t piece = call->pipes.team_bytes / 2 / 256 * 256;
     uint64_t eager = piece < EAGER_BYTES ? piece : EAGER_BYTES;
     unsigned most = 0;
 
     call->sends = 0;
     /* A warp sees the progress of its own transfer only, and a timeout is to count them all. */
-    call->brief = call->strands == call->count && call->count <= GDA_LAUNCH_TRANSFERS &&
+    call->eager = call->queues == call->count && call->count <= GDA_LAUNCH_TRANSFERS &&
                   !call->options.signal_bytes && !call->options.timeout;
     for (const struct gda_listed *one = list; one < list + call->count; one++) {
         uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
         most = blocks > most ? blocks : most;
         call->sends += !one->receive;
-        call->brief &=
+        call->eager &=
             bytes <= blocks * eager && gda_peer_of(state->net, one->peer)->path == GDA_PATH_MAPPED;
         gda_count_bytes(state, bytes);
     }
@@ -156,7 +156,7 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
                             const gda_transfer *transfers, struct gda_listed *given,
                             enum gda_overlap overlap, void *stream)
 {
-    struct gda_transfers_call *call = &launch->args.transfers;
+    struct gda_send_recv_call *call = &launch->args.transfers;
     struct gda_listed *kept = (void *)(state->rma->handle.control + state->list_at);
     bool is_long = call->count > GDA_LAUNCH_TRANSFERS;
     struct gda_listed *list = is_long ? given + call->count : call->transfers;
@@ -172,9 +172,9 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
         GDA_TRY(check_overlap(given, call->count));
     call->activity = state->activity_device_ptr;
     call->list = is_long ? kept : NULL;
-    call->spare = (struct gda_strand *)(kept + GDA_MAX_TRANSFERS);
-    call->strands = link_work_queues(given, call->count, list);
-    launch->kernel = GDA_KERNEL_TRANSFERS;
+    call->overflow = (struct gda_work_queue *)(kept + GDA_MAX_TRANSFERS);
+    call->queues = link_work_queues(given, call->count, list);
+    launch->kernel = GDA_KERNEL_SEND_RECV;
     launch->blocks = size_call(state, call, list);
     launch->lanes = state->limits.shape.gpu ? GDA_COLLECTIVE_LANES : state->limits.lanes;
     return is_long ? write_list(state, launch, list, stream) : GDA_OK;
@@ -194,7 +194,7 @@ gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer 
                               size_t count, const gda_transfer_options *options,
                               enum gda_overlap overlap, void *stream, struct gda_launch *launch)
 {
-    struct gda_transfers_call *call = &launch->args.transfers;
+    struct gda_send_recv_call *call = &launch->args.transfers;
 
     if (!state || (count && !transfers))
         return GDA_FAIL(GDA_ERR_INVALID, "cannot send or receive: comm or transfers is NULL");

@@ -63,7 +63,7 @@ bool gda_endpoint_quiet(struct gda_engine *engine, struct gda_endpoint *endpoint
     bool room = make_room(engine, endpoint, 1);
 
     if (room)
-        enqueue(endpoint, &(struct gda_task){0}, GDA_DO_SETTLE);
+        enqueue(endpoint, &(struct gda_task){0}, GDA_DO_QUIET);
     make_due(engine, endpoint);
     return room;
 }
@@ -81,9 +81,9 @@ static struct gda_endpoint *decode(const struct gda_net *net, const struct gda_t
                                    struct gda_task *task)
 {
     unsigned opcode = trigger->opcode, channels = net->boot->channels;
-    unsigned number = trigger->track / channels, channel = trigger->track % channels;
+    unsigned number = trigger->endpoint / channels, channel = trigger->endpoint % channels;
 
-    if (!opcode || opcode >= GDA_OPCODES || trigger->signal >= GDA_FAR_SIGNALS ||
+    if (!opcode || opcode >= GDA_OPCODES || trigger->signal >= GDA_NET_SIGNALS ||
         number >= (unsigned)net->boot->connected || channel >= net->peers[number].channels)
         return NULL;
 
@@ -121,7 +121,7 @@ static void enqueue_trigger(struct gda_endpoint *endpoint, struct gda_task *task
     if (opcode >= GDA_DO_FLUSH || opcode == GDA_DO_PUT_SIGNAL_FLUSH) {
         task->report = report;
         task->operand = sequence;
-        enqueue(endpoint, task, opcode == GDA_DO_SETTLE ? GDA_DO_SETTLE : GDA_DO_FLUSH);
+        enqueue(endpoint, task, opcode == GDA_DO_QUIET ? GDA_DO_QUIET : GDA_DO_FLUSH);
     }
 }
 
@@ -144,14 +144,15 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
                          GDA_FAIL(GDA_ERR_INVALID,
                                   "the engine was given a trigger that no call makes (opcode %u, "
                                   "endpoint %u); was its window freed?",
-                                  trigger.opcode, trigger.track));
+                                  trigger.opcode, trigger.endpoint));
             break;
         }
         /* A full endpoint stalls the ring, which is the producers' back-pressure. */
         if (!make_room(engine, endpoint, MOST_TASKS))
             break;
         *position += slots;
-        enqueue_trigger(endpoint, &task, trigger.opcode, ring.finished + trigger.track, *position);
+        enqueue_trigger(endpoint, &task, trigger.opcode, ring.finished + trigger.endpoint,
+                        *position);
         if (trigger.flags != GDA_DEFER || endpoint->queued - endpoint->taken >= MOST_DEFERRED)
             make_due(engine, endpoint);
     }

@@ -15,7 +15,7 @@ enum gda_producer {
 };
 
 struct gda_engine {
-    struct gda_hook hook;
+    struct gda_progress_hook hook;
     struct gda_net *net;
     pthread_mutex_t lock; /* guards the rings' positions, the endpoints and the transports */
     bool open, stopped;   /* `open` may be read without the lock */
@@ -44,7 +44,7 @@ void gda_engine_free(struct gda_engine *engine);
 /* progress.c, without the lock */
 void gda_engine_lock(struct gda_engine *engine);
 void gda_engine_unlock(struct gda_engine *engine);
-bool gda_engine_drive(struct gda_hook *hook, bool receive);
+bool gda_engine_drive(struct gda_progress_hook *hook, bool receive);
 gda_status gda_engine_start(struct gda_engine *engine);
 /* Waits until all that was pushed so far has completed at its target. The engine must be open. */
 gda_status gda_engine_quiet(struct gda_engine *engine);

@@ -28,7 +28,7 @@ gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made)
 
     if (!engine)
         return gda_out_of_memory();
-    engine->hook.drive = gda_engine_drive;
+    engine->hook.run = gda_engine_drive;
     engine->net = net;
     engine->last_due = &engine->first_due;
     pthread_mutex_init(&engine->lock, NULL);
@@ -112,11 +112,11 @@ gda_counters gda_engine_counters(const struct gda_engine *engine, const struct g
     /* Pairs with the release in gda_engine_start. */
     if (__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE) && channel < peer->channels) {
         const gda_counters *live = &peer->endpoints[channel].counters;
-        found.operations = gda_port_load(&live->operations);
-        found.bytes = gda_port_load(&live->bytes);
-        found.doorbells = gda_port_load(&live->doorbells);
-        found.strict_writes = gda_port_load(&live->strict_writes);
-        found.errors = gda_port_load(&live->errors);
+        found.operations = gda_arch_load(&live->operations);
+        found.bytes = gda_arch_load(&live->bytes);
+        found.doorbells = gda_arch_load(&live->doorbells);
+        found.strict_writes = gda_arch_load(&live->strict_writes);
+        found.errors = gda_arch_load(&live->errors);
     }
     if (peer->path == GDA_PATH_DIRECT)
         peer->transport->count(*peer->shared, gda_endpoint_number(engine->net, peer, channel),

@@ -16,8 +16,8 @@ static inline bool gda_ring_read(struct gda_ring ring, uint64_t position, uint64
     const uint64_t *slot = GDA_RING_WORD(ring, position);
     uint64_t stale = position << (63 - ring.order); /* in its top bit */
 
-    words[0] = gda_port_load_acquire(slot);
-    words[1] = gda_port_load_acquire(slot + 1);
+    words[0] = gda_arch_load_acquire(slot);
+    words[1] = gda_arch_load_acquire(slot + 1);
     return (words[0] ^ stale) & (words[1] ^ stale) & GDA_LAP;
 }
 
@@ -65,7 +65,7 @@ static inline struct gda_trigger gda_ring_decode(const struct gda_popped *popped
         .opcode = opcode,
         .flags = header >> 8 & 0xff,
         .signal = header >> 16 & 0xff,
-        .track = (uint32_t)(header >> 24),
+        .endpoint = (uint32_t)(header >> 24),
         .to = slots > 1 ? words[2] & ~GDA_LAP : 0,
         .from = GDA_HAS_SOURCE(opcode) ? second : 0,
         .bytes = slots > 1 ? words[3] & ~GDA_LAP : 0,
@@ -78,7 +78,7 @@ static inline struct gda_trigger gda_ring_decode(const struct gda_popped *popped
 /* Frees the slots before `position`. Pairs with the acquire in gda_ring_push. */
 static inline void gda_ring_retire(struct gda_ring ring, uint64_t position)
 {
-    gda_port_store_release(ring.tail, position);
+    gda_arch_store_release(ring.tail, position);
 }
 
 #endif

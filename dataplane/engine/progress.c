@@ -61,22 +61,22 @@ static bool progress(struct gda_engine *engine, bool receive)
 
 static bool try_progress(struct gda_engine *engine, bool receive)
 {
-    if (gda_port_load(&engine->wanted) || pthread_mutex_trylock(&engine->lock) != 0)
+    if (gda_arch_load(&engine->wanted) || pthread_mutex_trylock(&engine->lock) != 0)
         return false;
     bool busy = progress(engine, receive);
     pthread_mutex_unlock(&engine->lock);
     return busy;
 }
 
-bool gda_engine_drive(struct gda_hook *hook, bool receive)
+bool gda_engine_drive(struct gda_progress_hook *hook, bool receive)
 {
     struct gda_engine *engine = (struct gda_engine *)hook;
 
     /* Pairs with the release in gda_engine_start. */
     if (!__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE))
         return false;
-    if (!gda_port_load(&engine->callers))
-        gda_port_store(&engine->callers, 1);
+    if (!gda_arch_load(&engine->callers))
+        gda_arch_store(&engine->callers, 1);
     return try_progress(engine, receive);
 }
 
@@ -103,10 +103,10 @@ static void *run_thread(void *argument)
 
     if (status != GDA_OK)
         gda_net_fail(engine->net, NULL, status);
-    while (!gda_port_load(&engine->ending)) {
+    while (!gda_arch_load(&engine->ending)) {
         bool busy = try_progress(engine, GDA_SEND_AND_RECEIVE);
-        if (gda_port_load(&engine->callers)) {
-            gda_port_store(&engine->callers, 0);
+        if (gda_arch_load(&engine->callers)) {
+            gda_arch_store(&engine->callers, 0);
             spin_until = 0;
             woken = false;
             gda_sleep(CALLER_DRIVEN_SLEEP);
@@ -183,9 +183,9 @@ gda_status gda_engine_quiet(struct gda_engine *engine)
     uint64_t heads[GDA_RINGS] = {0};
 
     if (engine->net->device->gpu < 0) {
-        heads[GDA_KERNELS_RING] = gda_port_load(engine->kernels_ring.head);
+        heads[GDA_KERNELS_RING] = gda_arch_load(engine->kernels_ring.head);
     } else {
-        heads[GDA_HOST_RING] = gda_port_load(engine->rings[GDA_HOST_RING].head);
+        heads[GDA_HOST_RING] = gda_arch_load(engine->rings[GDA_HOST_RING].head);
         GDA_TRY(
             engine->net->device->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
     }
@@ -199,7 +199,7 @@ void gda_engine_stop(struct gda_engine *engine)
 {
     if (!engine || !engine->running)
         return;
-    gda_port_store(&engine->ending, 1);
+    gda_arch_store(&engine->ending, 1);
     pthread_join(engine->thread, NULL);
     engine->running = false;
 

@@ -9,7 +9,7 @@ size_t gda_control_words(const struct gda_bootstrap *boot)
 static size_t host_control_bytes(const struct gda_bootstrap *boot)
 {
     size_t endpoints = boot->members < boot->connected ? gda_endpoint_count(boot) : 0;
-    return (sizeof(struct gda_host_control) + 8 * endpoints * GDA_FAR_SIGNALS + 4095) / 4096 * 4096;
+    return (sizeof(struct gda_host_control) + 8 * endpoints * GDA_NET_SIGNALS + 4095) / 4096 * 4096;
 }
 
 gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t words)

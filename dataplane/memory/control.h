@@ -32,7 +32,7 @@ struct gda_host_control {
         alignas(64) uint64_t number; /* one more than its position, once it is whole */
         struct gda_message message;
     } messages[GDA_MESSAGE_SLOTS];
-    alignas(128) uint64_t signals[]; /* GDA_FAR_SIGNALS for each endpoint, if any is not mapped */
+    alignas(128) uint64_t signals[]; /* GDA_NET_SIGNALS for each endpoint, if any is not mapped */
 };
 
 struct gda_control {
@@ -73,12 +73,12 @@ static inline uint64_t gda_fault(const struct gda_control *control)
 /* Fails all local ranks, unless they have failed. `reason` may be NULL. */
 void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *reason);
 /* The same for a fault of this rank's own. */
-void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_site site,
+void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,
                          const char *reason);
 const char *gda_fault_reason(const struct gda_control *control, uint64_t fault);
 /* Returns the communicator's error, if it has one, and sets gda_last_error to its cause. */
 gda_status gda_fault_status(struct gda_control *control);
-/* NULL for a number that is no gda_site. */
-const char *gda_site_name(unsigned site);
+/* NULL for a number that is no gda_func. */
+const char *gda_func_name(unsigned func);
 
 #endif

@@ -4,41 +4,41 @@
 
 #include "dataplane/memory/control.h"
 
-const char *gda_site_name(unsigned site)
+const char *gda_func_name(unsigned func)
 {
-    static const char *const names[GDA_SITES] = {
-        [GDA_IN_NO_CALL] = "a call",
-        [GDA_IN_RING] = "a full queue",
-        [GDA_IN_DETOUR] = "a proxy fallback through the engine",
-        [GDA_IN_TRANSPORT] = "a transport",
-        [GDA_IN_BARRIER] = "barrier",
-        [GDA_IN_REDUCE_SCATTER] = "reduce_scatter",
-        [GDA_IN_ALL_REDUCE] = "all_reduce",
-        [GDA_IN_ALL_GATHER] = "all_gather",
-        [GDA_IN_BROADCAST] = "broadcast",
-        [GDA_IN_REDUCE] = "reduce",
-        [GDA_IN_ALL_TO_ALL] = "all_to_all",
-        [GDA_IN_ALL_TO_ALL_V] = "all_to_all_v",
-        [GDA_IN_SEND] = "send",
-        [GDA_IN_RECV] = "recv",
+    static const char *const names[GDA_FUNCS] = {
+        [GDA_FUNC_NONE] = "a call",
+        [GDA_FUNC_QUEUE_WAIT] = "a full queue",
+        [GDA_FUNC_FALLBACK] = "a proxy fallback through the engine",
+        [GDA_FUNC_TRANSPORT] = "a transport",
+        [GDA_FUNC_BARRIER] = "barrier",
+        [GDA_FUNC_REDUCE_SCATTER] = "reduce_scatter",
+        [GDA_FUNC_ALL_REDUCE] = "all_reduce",
+        [GDA_FUNC_ALL_GATHER] = "all_gather",
+        [GDA_FUNC_BROADCAST] = "broadcast",
+        [GDA_FUNC_REDUCE] = "reduce",
+        [GDA_FUNC_ALL_TO_ALL] = "all_to_all",
+        [GDA_FUNC_ALL_TO_ALL_V] = "all_to_all_v",
+        [GDA_FUNC_SEND] = "send",
+        [GDA_FUNC_RECV] = "recv",
     };
-    return site < GDA_SITES ? names[site] : NULL;
+    return func < GDA_FUNCS ? names[func] : NULL;
 }
 
 static const char *mismatch_name(unsigned mismatch)
 {
-    static const char *const names[GDA_DISPUTES] = {
-        [GDA_ON_NOTHING] = "call",
-        [GDA_ON_COLLECTIVE] = "collective",
-        [GDA_ON_COUNT] = "count",
-        [GDA_ON_TYPE] = "type",
-        [GDA_ON_OP] = "operation",
-        [GDA_ON_ROOT] = "root",
-        [GDA_ON_OPTIONS] = "options",
-        [GDA_ON_SEND_ROOM] = "send buffer for its part to",
-        [GDA_ON_RECV_ROOM] = "receive buffer for the part from",
+    static const char *const names[GDA_MISMATCHES] = {
+        [GDA_MISMATCH_NONE] = "call",
+        [GDA_MISMATCH_COLLECTIVE] = "collective",
+        [GDA_MISMATCH_COUNT] = "count",
+        [GDA_MISMATCH_TYPE] = "type",
+        [GDA_MISMATCH_OP] = "operation",
+        [GDA_MISMATCH_ROOT] = "root",
+        [GDA_MISMATCH_OPTIONS] = "options",
+        [GDA_MISMATCH_SEND_CAPACITY] = "send buffer for its part to",
+        [GDA_MISMATCH_RECV_CAPACITY] = "receive buffer for the part from",
     };
-    return mismatch < GDA_DISPUTES ? names[mismatch] : NULL;
+    return mismatch < GDA_MISMATCHES ? names[mismatch] : NULL;
 }
 
 /* The reason is in the host control block of the rank that raised the fault, or received it. */
@@ -57,21 +57,21 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
 {
     const struct gda_bootstrap *boot = control->ipc->boot;
     gda_status status = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
-    const char *call = gda_site_name(GDA_FAULT_SITE(fault));
-    int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_CULPRIT(fault);
-    const char *mismatch = mismatch_name(GDA_FAULT_DISPUTE(fault));
+    const char *call = gda_func_name(GDA_FAULT_FUNC(fault));
+    int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_PEER(fault);
+    const char *mismatch = mismatch_name(GDA_FAULT_MISMATCH(fault));
     const char *reason = gda_fault_reason(control, fault);
 
     if (reporter >= boot->size || peer >= boot->size || !call || !mismatch)
         return gda_fail(status, "the communicator's memory was overwritten");
-    if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT && *reason)
+    if (GDA_FAULT_FUNC(fault) == GDA_FUNC_TRANSPORT && *reason)
         return gda_fail(status, "%.*s", GDA_ERROR_TEXT - 1, reason);
-    if (GDA_FAULT_SITE(fault) == GDA_IN_TRANSPORT)
+    if (GDA_FAULT_FUNC(fault) == GDA_FUNC_TRANSPORT)
         return gda_fail(status, "rank %d has lost its connection to rank %d", reporter, peer);
-    if (status == GDA_ERR_INVALID && GDA_FAULT_DISPUTE(fault))
+    if (status == GDA_ERR_INVALID && GDA_FAULT_MISMATCH(fault))
         return gda_fail(status, "%s: rank %d has no room in its %s rank %d", call, reporter,
                         mismatch, peer);
-    if (status == GDA_ERR_TIMEOUT && GDA_FAULT_DISPUTE(fault))
+    if (status == GDA_ERR_TIMEOUT && GDA_FAULT_MISMATCH(fault))
         return gda_fail(
             status, "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
             call, reporter, peer, boot->peer_info[peer].host);
@@ -123,9 +123,9 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
                                     __ATOMIC_RELAXED);
 }
 
-void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_site site,
+void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,
                          const char *reason)
 {
     int rank = control->ipc->boot->rank;
-    gda_fault_raise(control, GDA_FAULT(status, site, 0, rank, rank), reason);
+    gda_fault_raise(control, GDA_FAULT(status, func, 0, rank, rank), reason);
 }

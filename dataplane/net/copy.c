@@ -17,7 +17,7 @@ struct route {
     uint64_t sequence; /* of its last operation on the copy stream */
     bool copied;       /* it has been given a put since the last signal */
     /* Nobody else writes its signals, so it stores totals, which a GPU's stream can do too. */
-    uint64_t totals[GDA_FAR_SIGNALS];
+    uint64_t totals[GDA_NET_SIGNALS];
 };
 
 struct copier {
@@ -83,7 +83,7 @@ static bool send_signal(struct gda_net *net, struct route *route, const struct g
 {
     const struct gda_part *host_control = &net->control->host.parts[endpoint->peer->local_index];
     size_t index =
-        (size_t)gda_endpoint_number(net, net->own_peer, endpoint->channel) * GDA_FAR_SIGNALS +
+        (size_t)gda_endpoint_number(net, net->own_peer, endpoint->channel) * GDA_NET_SIGNALS +
         task->signal;
     /* After GPU copies the signal goes in their stream, which is quicker than waiting for them. */
     bool in_stream = route->copied && net->device->backend->stream_store;
@@ -96,8 +96,8 @@ static bool send_signal(struct gda_net *net, struct route *route, const struct g
         route->sequence = gda_copy_stream_store(
             &net->copy_stream,
             ((struct gda_host_control *)host_control->device_ptr)->signals + index, total);
-    else /* Pairs with the acquire in gda_poll and gda_far_meet. */
-        gda_port_store_release(((struct gda_host_control *)host_control->base)->signals + index,
+    else /* Pairs with the acquire in gda_poll and gda_net_barrier. */
+        gda_arch_store_release(((struct gda_host_control *)host_control->base)->signals + index,
                                total);
     return true;
 }

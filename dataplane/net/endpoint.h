@@ -28,7 +28,7 @@ struct gda_net_peer {
 
     /* A transport may set these. Otherwise signals arrive in the host control block, and GPU data
      * goes through bounce buffers. */
-    uint64_t *signals;      /* GDA_FAR_SIGNALS for each channel, as kernels see them */
+    uint64_t *signals;      /* GDA_NET_SIGNALS for each channel, as kernels see them */
     uint64_t *host_signals; /* and as the host does */
     bool signals_on_gpu, reaches_gpu;
 
@@ -65,11 +65,11 @@ static inline struct gda_task *gda_endpoint_peek(const struct gda_endpoint *endp
 static inline void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
 {
     endpoint->finished = flush->serial;
-    if (flush->opcode == GDA_DO_SETTLE)
+    if (flush->opcode == GDA_DO_QUIET)
         endpoint->quieted = flush->serial;
     /* Pairs with the acquire in gda_ring_finished. */
     if (flush->report)
-        gda_port_store_release(flush->report, flush->operand);
+        gda_arch_store_release(flush->report, flush->operand);
 }
 
 /* Counters have one writer, and readers that take no lock. */

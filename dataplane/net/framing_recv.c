@@ -31,7 +31,7 @@ static bool find_range(const struct gda_framer *framer, const struct gda_frame *
         !gda_window_has(window, net->boot->rank, frame->offset, bytes))
         return false;
     *range = (struct gda_range){{window->base, frame->offset}, bytes, window->on_gpu};
-    return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.agent != GDA_AGENT_NONE;
+    return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.atomics != GDA_ATOMICS_NONE;
 }
 
 static enum outcome take_request(struct gda_framer *framer, const struct gda_frame *frame)
@@ -152,7 +152,7 @@ static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame
     case GDA_FRAME_ACK: return take_reply(framer, frame);
     case GDA_FRAME_SIGNAL:
         if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= net->boot->channels ||
-            frame->signal >= GDA_FAR_SIGNALS)
+            frame->signal >= GDA_NET_SIGNALS)
             return BAD;
         gda_deliver_signal(host_control, gda_endpoint_number(net, framer->peer, frame->channel),
                            frame->signal, frame->value);

@@ -6,7 +6,7 @@
 
 struct gda_net;
 
-/* The values of `receive`, here and in struct gda_hook. */
+/* The values of `receive`, here and in struct gda_progress_hook. */
 #define GDA_SEND_ONLY false
 #define GDA_SEND_AND_RECEIVE true
 
@@ -28,7 +28,7 @@ struct gda_transport {
     bool (*send_fault)(void *state, uint64_t fault, const char *reason);
     /* Is readable when progress has something to receive. */
     int (*descriptor)(void *state);
-    /* Collective, and without the lock. May turn an agent of GDA_AGENT_ENGINE into a NIC. */
+    /* Collective, and without the lock. May turn an agent of GDA_ATOMICS_ENGINE into a NIC. */
     gda_status (*add_window)(void *state, gda_window *window);
     /* Undoes as much of that as was done, also without the lock. */
     void (*remove_window)(void *state, gda_window *window);

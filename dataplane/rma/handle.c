@@ -3,8 +3,8 @@
 
 #include "dataplane/rma/rma.h"
 
-/* What kernels read: links | team[2][member] | peers[rank] */
-#define TEAM_AT ((sizeof(struct gda_links) + 15) / 16 * 16)
+/* What kernels read: queues | team[2][member] | peers[rank] */
+#define TEAM_AT ((sizeof(struct gda_net_queues) + 15) / 16 * 16)
 
 enum table_reader {
     FOR_KERNELS,
@@ -37,7 +37,7 @@ static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host
                 (uint64_t *)rma->control->host.parts[peer->local_index].device_ptr;
         } else if (!entry->words) {
             entry->words = host_control->signals +
-                           (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_FAR_SIGNALS;
+                           (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_NET_SIGNALS;
         }
     }
 }
@@ -62,8 +62,8 @@ static gda_status make_handle(struct gda_rma *rma)
         .control = words,
         .team = team,
         .peers = (const struct gda_peer *)(team + 2 * boot->members),
-        .links = (const struct gda_links *)rma->tables.base,
-        .watch = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL},
+        .net = (const struct gda_net_queues *)rma->tables.base,
+        .wait = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL},
     };
     return GDA_OK;
 }
@@ -72,7 +72,7 @@ static gda_status write_tables(struct gda_rma *rma)
 {
     gda_dev_comm *handle = &rma->handle, *host = &rma->host_handle;
     struct gda_host_control *host_control = rma->control->own;
-    struct gda_links links = {rma->engine->kernels_ring, rma->net->direct, rma->boot->rank};
+    struct gda_net_queues queues = {rma->engine->kernels_ring, rma->net->direct, rma->boot->rank};
 
     GDA_TRY(make_handle(rma));
     struct gda_member *team = calloc(1, table_bytes(rma));
@@ -83,18 +83,18 @@ static gda_status write_tables(struct gda_rma *rma)
     if (!team || (rma->device->gpu >= 0 && !rma->consumed))
         return gda_out_of_memory();
 
-    fill_tables(rma, (struct gda_host_control *)handle->watch.alarm, FOR_KERNELS, team);
-    GDA_TRY(rma->device->backend->copy((void *)handle->links, &links, sizeof links));
+    fill_tables(rma, (struct gda_host_control *)handle->wait.host_abort_flag, FOR_KERNELS, team);
+    GDA_TRY(rma->device->backend->copy((void *)handle->net, &queues, sizeof queues));
     GDA_TRY(rma->device->backend->copy((void *)handle->team, team, table_bytes(rma)));
     if (rma->device->gpu < 0)
         return GDA_OK;
 
     fill_tables(rma, host_control, FOR_HOST, team);
-    rma->host_links =
-        (struct gda_links){.ring = rma->engine->rings[GDA_HOST_RING], .rank = links.rank};
-    host->links = &rma->host_links;
+    rma->host_queues =
+        (struct gda_net_queues){.ring = rma->engine->rings[GDA_HOST_RING], .rank = queues.rank};
+    host->net = &rma->host_queues;
     host->peers = (const struct gda_peer *)(team + 2 * handle->members);
-    host->watch.fault = host->watch.alarm = &host_control->abort_flag;
+    host->wait.abort_flag = host->wait.host_abort_flag = &host_control->abort_flag;
     return GDA_OK;
 }
 

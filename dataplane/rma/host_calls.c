@@ -57,7 +57,7 @@ static gda_status check_place(const struct gda_rma *rma, int rank, gda_host_plac
     return GDA_OK;
 }
 
-static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gda_errand *op,
+static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gda_host_op *op,
                         gda_host_place to, gda_host_place from, const gda_call *call)
 {
     GDA_TRY(gda_host_open(rma, channel, &op->channel));
@@ -77,7 +77,7 @@ static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gd
     }
     GDA_TRY(check_place(rma, gets ? own : channel.peer, to, op->bytes));
     op->to = host_place(to);
-    if (adds && (op->to.window.agent == GDA_AGENT_NONE ||
+    if (adds && (op->to.window.atomics == GDA_ATOMICS_NONE ||
                  ((uintptr_t)to.window->extents[channel.peer].base + to.offset) % 8))
         return gda_fail(
             GDA_ERR_INVALID,
@@ -85,7 +85,7 @@ static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gd
     return GDA_OK;
 }
 
-gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_errand *op,
+gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_host_op *op,
                          gda_host_place to, gda_host_place from, const gda_call *call)
 {
     gda_request *request = call ? call->request : NULL;
@@ -96,20 +96,20 @@ gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct g
         *request = (gda_request){0};
     if (needs_kernel(rma, op->channel.path))
         return gda_host_op_post(rma, *op, to.window, from.window, request);
-    return gda_host_explain(rma, channel, gda_errand_run(op, call));
+    return gda_host_explain(rma, channel, gda_host_op_run(op, call));
 }
 
 gda_status gda_rma_put_list(struct gda_rma *rma, gda_host_channel channel, gda_host_list list,
                             gda_increment increment, const gda_call *call)
 {
-    struct gda_errand signal = {GDA_DO_SIGNAL, .increment = increment};
+    struct gda_host_op signal = {GDA_DO_SIGNAL, .increment = increment};
 
     GDA_TRY(check(rma, channel, &signal, nowhere, nowhere, call));
     if (!list.entries && list.count)
         return gda_fail(GDA_ERR_INVALID, "the list's entries are NULL");
     for (int checked = 0; checked < 2; checked++) {
         for (uint64_t i = 0; i < list.count; i++) {
-            struct gda_errand put = {GDA_DO_PUT, .bytes = list.entries[i].bytes};
+            struct gda_host_op put = {GDA_DO_PUT, .bytes = list.entries[i].bytes};
             gda_host_place to = {list.to, list.entries[i].to},
                            from = {list.from, list.entries[i].from};
             gda_status status =
@@ -126,7 +126,7 @@ gda_status gda_rma_flush(struct gda_rma *rma, gda_host_channel channel)
 {
     gda_request request;
 
-    GDA_TRY(gda_rma_issue(rma, channel, &(struct gda_errand){.opcode = GDA_DO_FLUSH}, nowhere,
+    GDA_TRY(gda_rma_issue(rma, channel, &(struct gda_host_op){.opcode = GDA_DO_FLUSH}, nowhere,
                           nowhere, &(gda_call){0, &request}));
     return gda_rma_await_request(rma, channel, &request, &(uint64_t){GDA_DEFAULT_TIMEOUT});
 }
@@ -138,14 +138,14 @@ static gda_status poll_signal(struct gda_rma *rma, gda_channel channel, const vo
 
     if (rma->device->gpu >= 0)
         channel.consumed =
-            rma->consumed + (size_t)(channel.first_track + channel.index) * GDA_SIGNALS;
+            rma->consumed + (size_t)(channel.first_endpoint + channel.index) * GDA_SIGNALS;
     if (gda_peer_of(rma->net, channel.peer)->signals_on_gpu) {
         int outer;
         GDA_TRY(rma->device->backend->enter(rma->device->gpu, &outer));
-        gda_status status = rma->device->backend->copy(copy, channel.inbox, sizeof copy);
+        gda_status status = rma->device->backend->copy(copy, channel.signals_in, sizeof copy);
         rma->device->backend->leave(outer);
         GDA_TRY(status);
-        channel.inbox = copy;
+        channel.signals_in = copy;
     }
     return gda_test(gda_thread(), channel, *condition);
 }
@@ -169,14 +169,14 @@ static gda_status await(struct gda_rma *rma, gda_host_channel channel,
     gda_status status;
 
     GDA_TRY(gda_host_open(rma, channel, &opened));
-    struct gda_watch watch = opened.watch;
-    watch.timeout = rma->handle.watch.timeout;
-    opened.watch.hook = timeout ? NULL : watch.hook; /* a wait drives as it spins */
+    struct gda_wait_control wait = opened.wait;
+    wait.timeout = rma->handle.wait.timeout;
+    opened.wait.hook = timeout ? NULL : wait.hook; /* a wait drives as it spins */
     do {
         gda_handle_messages(rma);
         status = poll(rma, opened, argument);
     } while (status == GDA_PENDING && timeout &&
-             (status = gda_spin_again(&spin, watch, *timeout)) == GDA_OK);
+             (status = gda_spin_again(&spin, wait, *timeout)) == GDA_OK);
     return gda_host_explain(rma, channel, status);
 }
 

@@ -67,21 +67,21 @@ void gda_host_ops_resume(struct gda_rma *rma)
 /* The same channel with the addresses that kernels use. */
 static gda_channel for_kernel(const struct gda_rma *rma, gda_channel channel)
 {
-    channel.links = rma->handle.links;
-    channel.watch = rma->handle.watch;
+    channel.net = rma->handle.net;
+    channel.wait = rma->handle.wait;
     return channel;
 }
 
-static gda_status launch(struct gda_rma *rma, const struct gda_errand *op, enum gda_opcode opcode)
+static gda_status launch(struct gda_rma *rma, const struct gda_host_op *op, enum gda_opcode opcode)
 {
-    struct gda_errand args = *op;
+    struct gda_host_op args = *op;
 
     args.opcode = opcode;
     rma->host_ops.issued++;
-    return rma->device->backend->stream_launch(GDA_KERNEL_ERRAND, &args, rma->host_ops.stream);
+    return rma->device->backend->stream_launch(GDA_KERNEL_HOST_OP, &args, rma->host_ops.stream);
 }
 
-static gda_status enqueue(struct gda_rma *rma, const struct gda_errand *op, bool finishes)
+static gda_status enqueue(struct gda_rma *rma, const struct gda_host_op *op, bool finishes)
 {
     enum gda_opcode opcode = op->opcode;
     bool gets = opcode == GDA_DO_GET, mapped = op->channel.path == GDA_PATH_MAPPED;
@@ -108,13 +108,13 @@ static gda_status enqueue(struct gda_rma *rma, const struct gda_errand *op, bool
     return finishes && !mapped && opcode != GDA_DO_FLUSH ? launch(rma, op, GDA_DO_FLUSH) : GDA_OK;
 }
 
-gda_status gda_host_op_post(struct gda_rma *rma, struct gda_errand op, const gda_window *to,
+gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gda_window *to,
                             const gda_window *from, gda_request *request)
 {
     int outer;
 
     op.channel = for_kernel(rma, op.channel);
-    op.failure = &((struct gda_host_control *)rma->handle.watch.alarm)->host_op_failure;
+    op.failure = &((struct gda_host_control *)rma->handle.wait.host_abort_flag)->host_op_failure;
     if (to)
         op.to.window = to->handle;
     if (from)
@@ -144,9 +144,9 @@ gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence)
     }
     rma->device->backend->leave(outer);
     /* It is not known whose op that was, so the whole communicator fails. */
-    uint64_t failure = gda_port_load(&rma->control->own->host_op_failure);
+    uint64_t failure = gda_arch_load(&rma->control->own->host_op_failure);
     if (failure)
-        gda_fault_raise_own(rma->control, (gda_status)failure, GDA_IN_TRANSPORT,
+        gda_fault_raise_own(rma->control, (gda_status)failure, GDA_FUNC_TRANSPORT,
                             "a one-sided call of the host did not finish");
     return failure ? gda_fault_status(rma->control) : status;
 }

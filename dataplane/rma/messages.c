@@ -36,7 +36,7 @@ void gda_handle_messages(struct gda_rma *rma)
     struct gda_message message;
 
     if (!__atomic_load_n(&rma->handler, __ATOMIC_RELAXED) ||
-        gda_port_load(&host_control->sent) == gda_port_load(&host_control->taken) ||
+        gda_arch_load(&host_control->sent) == gda_arch_load(&host_control->taken) ||
         !try_lock_handler(rma))
         return;
     for (unsigned i = 0;
@@ -52,15 +52,15 @@ static gda_status post_to_engine(struct gda_rma *rma, gda_channel channel,
 {
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_MESSAGE, NULL);
 
-    if (gda_port_load(&rma->net->messages) >= MOST_QUEUED)
+    if (gda_arch_load(&rma->net->messages) >= MOST_QUEUED)
         return GDA_PENDING;
     struct gda_message *copy = malloc(sizeof *copy);
     if (!copy)
         return gda_out_of_memory();
     *copy = *message;
     trigger.operand = (uintptr_t)copy;
-    gda_port_add(&rma->net->messages, 1);
-    gda_status status = gda_far_post(channel, trigger, channel.path == GDA_PATH_DIRECT, NULL);
+    gda_arch_add(&rma->net->messages, 1);
+    gda_status status = gda_net_post(channel, trigger, channel.path == GDA_PATH_DIRECT, NULL);
     if (status != GDA_OK)
         free(copy);
     return status; /* NOLINT(clang-analyzer-unix.Malloc): the engine has the copy */
@@ -98,7 +98,7 @@ gda_status gda_rma_send_message(struct gda_rma *rma, gda_host_channel channel, c
         if (status != GDA_PENDING)
             break;
         gda_handle_messages(rma);
-        status = gda_spin_again(&spin, opened.watch, rma->handle.watch.timeout);
+        status = gda_spin_again(&spin, opened.wait, rma->handle.wait.timeout);
         if (status != GDA_OK)
             break;
     }

@@ -7,14 +7,14 @@
 /* Unlike gda_host_flush, it runs no message handler. */
 static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
 {
-    struct gda_errand op = {.opcode = GDA_DO_FLUSH};
+    struct gda_host_op op = {.opcode = GDA_DO_FLUSH};
     struct gda_backoff backoff = {UINT64_MAX, 0}; /* the kernel has a deadline of its own */
     gda_request request;
     gda_status status;
 
     GDA_TRY(gda_host_open(rma, channel, &op.channel));
     if (rma->device->gpu < 0)
-        return gda_host_explain(rma, channel, gda_errand_run(&op, NULL));
+        return gda_host_explain(rma, channel, gda_host_op_run(&op, NULL));
     GDA_TRY(gda_host_op_post(rma, op, NULL, NULL, &request));
     while ((status = gda_host_op_test(rma, request.ticket)) == GDA_PENDING)
         gda_backoff(&backoff);
@@ -40,7 +40,7 @@ static gda_status flush_direct_queues(struct gda_rma *rma)
     for (size_t i = 0; status == GDA_OK && i < count; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i / channels];
         if (peer->path == GDA_PATH_DIRECT &&
-            gda_port_load(&queues[i].finished) != gda_port_load(&queues[i].reserved))
+            gda_arch_load(&queues[i].finished) != gda_arch_load(&queues[i].reserved))
             status = flush(rma, (gda_host_channel){rma->comm, peer->rank, i % channels});
     }
     free(copy);

@@ -21,7 +21,7 @@ struct gda_rma {
 
     /* The same for the host's calls, with host addresses for all that a CPU reads. */
     gda_dev_comm host_handle;
-    struct gda_links host_links;
+    struct gda_net_queues host_queues;
     uint64_t *consumed; /* on a GPU: GDA_SIGNALS for each endpoint */
 
     gda_handler *handler;
@@ -58,7 +58,7 @@ gda_status gda_host_open(const struct gda_rma *rma, gda_host_channel channel, gd
 /* Sets gda_last_error for a status that a device call has returned. */
 gda_status gda_host_explain(struct gda_rma *rma, gda_host_channel channel, gda_status status);
 /* Fills in the op's channel and places, and runs or queues it. */
-gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_errand *op,
+gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_host_op *op,
                          gda_host_place to, gda_host_place from, const gda_call *call);
 gda_status gda_rma_put_list(struct gda_rma *rma, gda_host_channel channel, gda_host_list list,
                             gda_increment increment, const gda_call *call);
@@ -73,7 +73,7 @@ gda_status gda_rma_await_request(struct gda_rma *rma, gda_host_channel channel,
 void gda_host_ops_open(struct gda_rma *rma);
 void gda_host_ops_close(struct gda_rma *rma);
 /* The op has the host's handles, and `to` and `from` are their windows, or NULL. */
-gda_status gda_host_op_post(struct gda_rma *rma, struct gda_errand op, const gda_window *to,
+gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gda_window *to,
                             const gda_window *from, gda_request *request);
 /* May return GDA_PENDING. */
 gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence);

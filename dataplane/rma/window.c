@@ -130,8 +130,8 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
 /* Unless its own processors perform them, a team's accumulates need the proxy fallback. */
 static gda_status check_fallbacks(const struct gda_rma *rma, const gda_window *window)
 {
-    for (int member = 0; window->handle.agent > GDA_AGENT_PROCESSORS && member < rma->boot->members;
-         member++)
+    for (int member = 0;
+         window->handle.atomics > GDA_ATOMICS_PROCESSORS && member < rma->boot->members; member++)
         if (!gda_peer_of(rma->net, rma->boot->team[member])->transport)
             return gda_fail(GDA_ERR_UNSUPPORTED,
                             "the processors cannot accumulate into this window themselves, and no "
@@ -146,13 +146,13 @@ static gda_status add_to_engine(struct gda_rma *rma, gda_window *window, bool ac
     gda_dev_window *handle = &window->handle;
 
     if (accumulates)
-        handle->agent = by_processors ? GDA_AGENT_PROCESSORS : GDA_AGENT_ENGINE;
-    if (handle->agent == GDA_AGENT_ENGINE)
+        handle->atomics = by_processors ? GDA_ATOMICS_PROCESSORS : GDA_ATOMICS_ENGINE;
+    if (handle->atomics == GDA_ATOMICS_ENGINE)
         GDA_TRY(gda_engine_open(rma->engine));
     GDA_TRY(gda_net_add_window(rma->net, window));
     /* On a CPU, the engine's atomics are the processor's. */
-    if (handle->agent == GDA_AGENT_ENGINE && rma->device->gpu < 0 && handle->mapped)
-        handle->agent = GDA_AGENT_PROCESSORS;
+    if (handle->atomics == GDA_ATOMICS_ENGINE && rma->device->gpu < 0 && handle->mapped)
+        handle->atomics = GDA_ATOMICS_PROCESSORS;
     /* Pairs with the acquire in gda_window_numbered. */
     __atomic_store_n(&rma->windows->numbered[handle->number], window, __ATOMIC_RELEASE);
     return gda_agree_on(rma->boot, GDA_STEP_WINDOW, check_fallbacks(rma, window));
@@ -243,7 +243,7 @@ gda_status gda_rma_window_free(struct gda_rma *rma, gda_window *window)
     gda_status status = gda_rma_quiesce(rma, GDA_STEP_FREE, window->serial);
     /* The peers' next collective could name a part that this rank no longer maps. */
     if (status != GDA_OK) {
-        gda_fault_raise_own(rma->control, GDA_ERR_ABORTED, GDA_IN_NO_CALL, gda_last_error());
+        gda_fault_raise_own(rma->control, GDA_ERR_ABORTED, GDA_FUNC_NONE, gda_last_error());
         gda_engine_stop(rma->engine);
     }
     gda_shared_unmap(rma->ipc, &window->memory);

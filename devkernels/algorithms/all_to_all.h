@@ -1,5 +1,5 @@
-/* All-to-all, with equal or varying parts. A receiver reads from its team, and gets letters from
- * everyone else. */
+/* All-to-all, with equal or varying parts. A receiver pulls from its team, and every other rank
+ * pushes chunks to it. */
 #ifndef DEVKERNELS_ALGORITHMS_ALL_TO_ALL_H
 #define DEVKERNELS_ALGORITHMS_ALL_TO_ALL_H
 
@@ -7,19 +7,19 @@
 
 GDA_DEVICE bool gda_varies(const struct gda_large_call *call)
 {
-    return call->common.site == GDA_IN_ALL_TO_ALL_V;
+    return call->common.func == GDA_FUNC_ALL_TO_ALL_V;
 }
 
-GDA_DEVICE struct gda_arrival *gda_arrivals(const struct gda_large_call *call)
+GDA_DEVICE struct gda_part_range *gda_recv_parts(const struct gda_large_call *call)
 {
-    return (struct gda_arrival *)gda_near_input(call, call->common.comm.member,
-                                                call->common.comm.size);
+    return (struct gda_part_range *)gda_staged_input(call, call->common.comm.member,
+                                                     call->common.comm.size);
 }
 
 /* What goes to a rank, and what comes from it. */
-GDA_DEVICE struct gda_arrival gda_part_to(const struct gda_large_call *call, int rank)
+GDA_DEVICE struct gda_part_range gda_part_to(const struct gda_large_call *call, int rank)
 {
-    struct gda_arrival part = {call->slice, (uint64_t)rank * call->slice, 0};
+    struct gda_part_range part = {call->slice, (uint64_t)rank * call->slice, 0};
 
     if (gda_varies(call)) {
         part.bytes = call->varying.send_counts[rank] * GDA_SIZE_OF(call->common.type);
@@ -29,9 +29,9 @@ GDA_DEVICE struct gda_arrival gda_part_to(const struct gda_large_call *call, int
     return part;
 }
 
-GDA_DEVICE struct gda_arrival gda_part_from(const struct gda_large_call *call, int rank)
+GDA_DEVICE struct gda_part_range gda_part_from(const struct gda_large_call *call, int rank)
 {
-    return gda_varies(call) ? gda_arrivals(call)[rank] : gda_part_to(call, rank);
+    return gda_varies(call) ? gda_recv_parts(call)[rank] : gda_part_to(call, rank);
 }
 
 GDA_DEVICE bool gda_part_fits(uint64_t count, uint64_t offset, uint64_t capacity)
@@ -40,7 +40,7 @@ GDA_DEVICE bool gda_part_fits(uint64_t count, uint64_t offset, uint64_t capacity
 }
 
 /* Checks this rank's parts, and finds the longest. */
-GDA_DEVICE gda_status gda_parts_measure(const struct gda_large_call *call, uint64_t *most)
+GDA_DEVICE gda_status gda_parts_measure(const struct gda_large_call *call, uint64_t *max_bytes)
 {
     const struct gda_varying *parts = &call->varying;
     const gda_dev_comm *comm = &call->common.comm;
@@ -49,70 +49,72 @@ GDA_DEVICE gda_status gda_parts_measure(const struct gda_large_call *call, uint6
     GDA_EACH_ENTRY (rank, comm->size)
         if (!gda_part_fits(parts->send_counts[rank], parts->send_offsets[rank],
                            parts->send_capacity))
-            status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.site, GDA_ON_SEND_ROOM,
-                                               comm->rank, rank));
-    *most = 0;
+            status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.func,
+                                               GDA_MISMATCH_SEND_CAPACITY, comm->rank, rank));
+    *max_bytes = 0;
     for (int rank = 0; rank < comm->size; rank++)
-        *most = parts->send_counts[rank] > *most ? parts->send_counts[rank] : *most;
-    *most *= GDA_SIZE_OF(call->common.type);
-    return gda_agree(gda_block(), status);
+        *max_bytes = parts->send_counts[rank] > *max_bytes ? parts->send_counts[rank] : *max_bytes;
+    *max_bytes *= GDA_SIZE_OF(call->common.type);
+    return gda_group_status(gda_block(), status);
 }
 
 /* Once every sender's count is in: gives each part its place, and finds the longest of any rank. */
-GDA_DEVICE gda_status gda_parts_place(const struct gda_large_call *call, uint64_t *most)
+GDA_DEVICE gda_status gda_parts_place(const struct gda_large_call *call, uint64_t *max_bytes)
 {
     const struct gda_varying *parts = &call->varying;
     const gda_dev_comm *comm = &call->common.comm;
-    struct gda_arrival *arrivals = gda_arrivals(call);
+    struct gda_part_range *from = gda_recv_parts(call);
     unsigned shift = (unsigned)__builtin_popcount(GDA_SIZE_OF(call->common.type) - 1);
     gda_status status = GDA_OK;
 
     gda_sync(gda_block());
     GDA_EACH_ENTRY (rank, comm->size) {
-        uint64_t count = arrivals[rank].bytes >> shift;
+        uint64_t count = from[rank].bytes >> shift;
         uint64_t offset = parts->packs ? 0 : parts->recv_offsets[rank];
         for (int before = 0; parts->packs && before < rank; before++)
-            offset += arrivals[before].bytes >> shift;
+            offset += from[before].bytes >> shift;
         if (!parts->learns && count != parts->recv_counts[rank])
-            status = gda_dispute(&call->common, rank, GDA_ON_COUNT);
+            status = gda_raise_mismatch(&call->common, rank, GDA_MISMATCH_COUNT);
         else if (!gda_part_fits(count, offset, parts->recv_capacity))
-            status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.site, GDA_ON_RECV_ROOM,
-                                               comm->rank, rank));
-        arrivals[rank].offset = offset << shift;
+            status = gda_raise(comm, GDA_FAULT(GDA_ERR_INVALID, call->common.func,
+                                               GDA_MISMATCH_RECV_CAPACITY, comm->rank, rank));
+        from[rank].offset = offset << shift;
     }
     for (int rank = 0; rank < comm->size; rank++)
-        *most = arrivals[rank].most > *most ? arrivals[rank].most : *most;
-    status = gda_agree(gda_block(), status);
+        *max_bytes = from[rank].max_bytes > *max_bytes ? from[rank].max_bytes : *max_bytes;
+    status = gda_group_status(gda_block(), status);
 
     GDA_EACH_ENTRY (rank, status == GDA_OK && gda_block_index() == 0 ? comm->size : 0) {
         if (parts->learns && parts->recv_counts)
-            parts->recv_counts[rank] = arrivals[rank].bytes >> shift;
+            parts->recv_counts[rank] = from[rank].bytes >> shift;
         if (parts->packs && parts->recv_offsets)
-            parts->recv_offsets[rank] = arrivals[rank].offset >> shift;
+            parts->recv_offsets[rank] = from[rank].offset >> shift;
     }
     return status;
 }
 
 /* Stages one chunk for each rank that cannot read it where it is. */
-GDA_DEVICE void gda_exchange_stage(const struct gda_large_call *call, uint64_t at)
+GDA_DEVICE void gda_all_to_all_stage(const struct gda_large_call *call, uint64_t at)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    bool exposed = call->send.views || call->send.offset;
+    bool mapped_at = call->send.views || call->send.offset;
 
-    if (exposed && call->staging.teams == 1)
+    if (mapped_at && call->staging.teams == 1)
         return;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
-        struct gda_arrival part = gda_part_to(call, rank);
-        bool near = call->staging.routes[rank].member >= 0;
-        uint64_t letter = gda_exchange_letter(&call->staging, comm->size + rank);
+        struct gda_part_range part = gda_part_to(call, rank);
+        bool in_team = call->staging.routes[rank].member >= 0;
+        uint64_t slot = gda_all_to_all_slot(&call->staging, comm->size + rank);
         gda_list_copy(
-            entry, near ? gda_near_input(call, comm->member, rank) : gda_letter_body(call, letter),
+            entry, in_team ? gda_staged_input(call, comm->member, rank) : gda_body_of(call, slot),
             call->common.send + part.offset + at,
-            near && (exposed || rank == comm->rank) ? 0 : gda_clip(part.bytes, at, call->chunk));
+            in_team && (mapped_at || rank == comm->rank) ? 0
+                                                         : gda_clip(part.bytes, at, call->chunk));
     })
 }
 
-GDA_DEVICE const char *gda_exchange_source(const struct gda_large_call *call, int rank, uint64_t at)
+GDA_DEVICE const char *gda_all_to_all_source(const struct gda_large_call *call, int rank,
+                                             uint64_t at)
 {
     const gda_dev_comm *comm = &call->common.comm;
     int member = call->staging.teams > 1 ? call->staging.routes[rank].member : rank;
@@ -120,57 +122,58 @@ GDA_DEVICE const char *gda_exchange_source(const struct gda_large_call *call, in
     if (rank == comm->rank)
         return call->common.send + gda_part_to(call, rank).offset + at;
     if (member < 0)
-        return gda_letter_body(call, gda_exchange_letter(&call->staging, rank));
-    uint64_t exposed = gda_port_desk()->large.send[member];
-    return exposed ? (const char *)(exposed + at) : gda_near_input(call, member, comm->rank);
+        return gda_body_of(call, gda_all_to_all_slot(&call->staging, rank));
+    uint64_t mapped_at = gda_smem()->large.send[member];
+    return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, comm->rank);
 }
 
-enum gda_chore {
+enum gda_all_to_all_phase {
     GDA_SEND_CHUNK,
     GDA_AWAIT_CHUNK,
-    GDA_SEND_RECEIPT,
-    GDA_AWAIT_RECEIPT,
+    GDA_SEND_CREDIT,
+    GDA_AWAIT_CREDIT,
 };
 
-GDA_DEVICE gda_status gda_exchange_with(const struct gda_large_call *call,
-                                        const struct gda_round *round, int rank,
-                                        enum gda_chore chore, uint64_t at, uint64_t most)
+GDA_DEVICE gda_status gda_all_to_all_with(const struct gda_large_call *call,
+                                          const struct gda_call_state *state, int rank,
+                                          enum gda_all_to_all_phase phase, uint64_t at,
+                                          uint64_t max_bytes)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    uint64_t in = gda_exchange_letter(&call->staging, rank);
-    uint64_t out = gda_exchange_letter(&call->staging, comm->size + rank);
-    uint64_t theirs = gda_exchange_letter(&call->staging, comm->rank);
+    uint64_t in = gda_all_to_all_slot(&call->staging, rank);
+    uint64_t out = gda_all_to_all_slot(&call->staging, comm->size + rank);
+    uint64_t theirs = gda_all_to_all_slot(&call->staging, comm->rank);
     uint64_t bytes = gda_part_to(call, rank).bytes;
 
-    if (chore == GDA_SEND_CHUNK) {
-        if (round->group.rank == 0) {
-            gda_letter_sign(call, round, out);
-            gda_letter_head(call, out)->bytes = bytes;
-            gda_letter_head(call, out)->most = most;
+    if (phase == GDA_SEND_CHUNK) {
+        if (state->group.rank == 0) {
+            gda_slot_sign(call, state, out);
+            gda_head_of(call, out)->bytes = bytes;
+            gda_head_of(call, out)->max_bytes = max_bytes;
         }
-        return gda_letter_send(call, rank, theirs, out, gda_clip(bytes, at, call->chunk));
+        return gda_slot_send(call, rank, theirs, out, gda_clip(bytes, at, call->chunk));
     }
-    if (chore == GDA_SEND_RECEIPT)
+    if (phase == GDA_SEND_CREDIT)
         return gda_stripe_signal(&call->common, rank, gda_stripe_channel(comm, 0));
-    if (chore == GDA_AWAIT_RECEIPT)
+    if (phase == GDA_AWAIT_CREDIT)
         return gda_stripe_wait(&call->common, rank, gda_stripe_channel(comm, 0));
 
-    gda_status status = gda_letter_open(call, round, rank, in);
+    gda_status status = gda_slot_open(call, state, rank, in);
     if (status != GDA_OK)
         return status;
-    if (gda_varies(call) && round->group.rank == 0) {
-        gda_arrivals(call)[rank].bytes = gda_letter_head(call, in)->bytes;
-        gda_arrivals(call)[rank].most = gda_letter_head(call, in)->most;
+    if (gda_varies(call) && state->group.rank == 0) {
+        gda_recv_parts(call)[rank].bytes = gda_head_of(call, in)->bytes;
+        gda_recv_parts(call)[rank].max_bytes = gda_head_of(call, in)->max_bytes;
     }
-    gda_sync(round->group);
-    return gda_letter_finish(call, rank,
-                             gda_clip(gda_part_from(call, rank).bytes, at, call->chunk));
+    gda_sync(state->group);
+    return gda_slot_finish(call, rank, gda_clip(gda_part_from(call, rank).bytes, at, call->chunk));
 }
 
-/* Does a chore and the one after it with every rank of the other teams. */
-GDA_DEVICE gda_status gda_exchange_far(const struct gda_large_call *call,
-                                       const struct gda_round *round, enum gda_chore chore,
-                                       uint64_t at, uint64_t most)
+/* Runs a phase and the one after it with every rank of the other teams. */
+GDA_DEVICE gda_status gda_all_to_all_inter_team(const struct gda_large_call *call,
+                                                const struct gda_call_state *state,
+                                                enum gda_all_to_all_phase phase, uint64_t at,
+                                                uint64_t max_bytes)
 {
     const gda_dev_comm *comm = &call->common.comm;
     gda_status status = GDA_OK;
@@ -179,69 +182,73 @@ GDA_DEVICE gda_status gda_exchange_far(const struct gda_large_call *call,
     for (int i = 0; call->staging.teams > 1 && status == GDA_OK && i < 2 * comm->size; i++) {
         int rank = (comm->rank + i) % comm->size;
         if (call->staging.routes[rank].member < 0)
-            status = gda_exchange_with(call, round, rank,
-                                       (enum gda_chore)(chore + (i >= comm->size)), at, most);
+            status = gda_all_to_all_with(call, state, rank,
+                                         (enum gda_all_to_all_phase)(phase + (i >= comm->size)), at,
+                                         max_bytes);
     }
     return status;
 }
 
 /* Tells each member where its part is, how long that is, and how long the longest. */
-GDA_DEVICE gda_status gda_exchange_open(const struct gda_large_call *call,
-                                        const struct gda_round *round, uint64_t most)
+GDA_DEVICE gda_status gda_all_to_all_open(const struct gda_large_call *call,
+                                          const struct gda_call_state *state, uint64_t max_bytes)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    union gda_desk *desk = gda_port_desk();
+    union gda_smem *smem = gda_smem();
 
-    gda_large_release(call);
+    gda_header_release(call);
     GDA_EACH_ENTRY (member, comm->members) {
-        struct gda_arrival part = gda_part_to(call, gda_member_of(comm, member).rank);
-        uint64_t exposed = gda_exposed(call->send, member);
-        gda_large_address(round, member, exposed ? exposed + part.offset : 0, part.bytes, most);
+        struct gda_part_range part = gda_part_to(call, gda_member_of(comm, member).rank);
+        uint64_t mapped_at = gda_pointer_at(call->send, member);
+        gda_header_list(state, member, mapped_at ? mapped_at + part.offset : 0, part.bytes,
+                        max_bytes);
     }
-    gda_status status = gda_large_open(call, round);
+    gda_status status = gda_header_exchange(call, state);
     GDA_EACH_ENTRY (member, gda_varies(call) ? comm->members : 0) {
-        struct gda_arrival *arrival = gda_arrivals(call) + gda_member_of(comm, member).rank;
-        arrival->bytes = desk->large.recv[member];
-        arrival->most = desk->large.ends.scale[member];
+        struct gda_part_range *part = gda_recv_parts(call) + gda_member_of(comm, member).rank;
+        part->bytes = smem->large.recv[member];
+        part->max_bytes = smem->large.operands.scale[member];
     }
     return status;
 }
 
-GDA_DEVICE gda_status gda_exchange_round(const struct gda_large_call *call, struct gda_round *round)
+GDA_DEVICE gda_status gda_all_to_all_run(const struct gda_large_call *call,
+                                         struct gda_call_state *state)
 {
-    *round = gda_round_begin(&call->common);
-    const uint64_t *exposed = gda_port_desk()->large.send;
-    uint64_t at = round->block * call->chunk, most = call->slice;
-    gda_status status = gda_varies(call) ? gda_parts_measure(call, &most) : GDA_OK;
+    *state = gda_call_begin(&call->common);
+    const uint64_t *mapped_at = gda_smem()->large.send;
+    uint64_t at = state->block * call->chunk, max_bytes = call->slice;
+    gda_status status = gda_varies(call) ? gda_parts_measure(call, &max_bytes) : GDA_OK;
 
-    for (bool first = true; status == GDA_OK && (first || at < most); first = false) {
-        gda_exchange_stage(call, at);
-        status = first ? gda_exchange_open(call, round, most) : gda_round_meet(round, GDA_RELEASE);
+    for (bool first = true; status == GDA_OK && (first || at < max_bytes); first = false) {
+        gda_all_to_all_stage(call, at);
+        status = first ? gda_all_to_all_open(call, state, max_bytes)
+                       : gda_team_barrier(state, GDA_RELEASE);
         if (status == GDA_OK)
-            status = gda_exchange_far(call, round, GDA_SEND_CHUNK, at, most);
+            status = gda_all_to_all_inter_team(call, state, GDA_SEND_CHUNK, at, max_bytes);
         if (status == GDA_OK && first && gda_varies(call))
-            status = gda_parts_place(call, &most);
+            status = gda_parts_place(call, &max_bytes);
         if (status != GDA_OK)
             break;
 
         /* With nothing staged, the grid does it all in one step. */
-        bool staged = gda_must_stage(call, exposed, exposed);
-        uint64_t span = staged ? call->chunk : most;
+        bool staged = gda_must_stage(call, mapped_at, mapped_at);
+        uint64_t span = staged ? call->chunk : max_bytes;
         at = staged ? at : 0;
         GDA_COPY_FOR_EACH_RANK(call, staged ? gda_this_block() : gda_whole_grid(), {
-            struct gda_arrival part = gda_part_from(call, rank);
+            struct gda_part_range part = gda_part_from(call, rank);
             uint64_t bytes = gda_clip(part.bytes, at, span);
             gda_list_copy(entry, bytes ? call->common.recv + part.offset + at : NULL,
-                          bytes ? gda_exchange_source(call, rank, at) : NULL, bytes);
+                          bytes ? gda_all_to_all_source(call, rank, at) : NULL, bytes);
         })
-        status = gda_exchange_far(call, round, GDA_SEND_RECEIPT, at, most);
+        status = gda_all_to_all_inter_team(call, state, GDA_SEND_CREDIT, at, max_bytes);
         if (status == GDA_OK)
-            status = gda_round_meet(round, GDA_READS_DONE);
+            status = gda_team_barrier(state, GDA_READS_DONE);
         at += gda_block_count() * span;
     }
     return status;
 }
 
-GDA_COLLECTIVE(gda_all_pairs, struct gda_large_call, gda_exchange_round)
+GDA_COLLECTIVE(gda_all_to_all_pairs, struct gda_large_call, gda_all_to_all_run)
 
 #endif

@@ -1,4 +1,4 @@
-/* Any small collective of a single team, pushed as packets: one trip, with no fence or barrier. */
+/* One-shot: any small collective of a single team, pushed as packets, with no fence or barrier. */
 #ifndef DEVKERNELS_ALGORITHMS_ONE_SHOT_H
 #define DEVKERNELS_ALGORITHMS_ONE_SHOT_H
 
@@ -11,21 +11,22 @@ struct gda_item {
     uint32_t at;
 };
 
-GDA_DEVICE uint32_t gda_small_start(const struct gda_small_call *call)
+GDA_DEVICE uint32_t gda_one_shot_start(const struct gda_one_shot_call *call)
 {
     return 8 * gda_block_index() * (call->width - call->lead);
 }
 
-GDA_DEVICE struct gda_item gda_item_of(const struct gda_small_call *call, uint32_t index)
+GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, uint32_t index)
 {
     uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
     uint32_t slot = index - member * call->width;
-    struct gda_item item = {(int32_t)member, slot, gda_small_start(call) + 8 * (slot - call->lead)};
+    struct gda_item item = {(int32_t)member, slot,
+                            gda_one_shot_start(call) + 8 * (slot - call->lead)};
     return item;
 }
 
-GDA_DEVICE bool gda_item_travels(const struct gda_small_call *call, struct gda_item item,
-                                 struct gda_run run)
+GDA_DEVICE bool gda_item_travels(const struct gda_one_shot_call *call, struct gda_item item,
+                                 struct gda_member_range run)
 {
     return (item.slot < call->lead) |
            ((item.at < call->bytes) & ((uint32_t)item.member - run.first < run.count));
@@ -37,13 +38,14 @@ struct gda_outgoing {
     uint32_t slot;
 };
 
-GDA_DEVICE struct gda_outgoing gda_small_fetch(const struct gda_small_call *call, uint32_t index)
+GDA_DEVICE struct gda_outgoing gda_one_shot_fetch(const struct gda_one_shot_call *call,
+                                                  uint32_t index)
 {
     const struct gda_common *common = &call->common;
     struct gda_item item = gda_item_of(call, index);
     struct gda_outgoing outgoing = {NULL, common->signature, item.slot};
 
-    if (item.member >= common->comm.members || !gda_item_travels(call, item, call->takers))
+    if (item.member >= common->comm.members || !gda_item_travels(call, item, call->destinations))
         return outgoing;
     outgoing.control = gda_member_of(&common->comm, item.member).control;
     if (item.slot >= call->lead)
@@ -54,17 +56,17 @@ GDA_DEVICE struct gda_outgoing gda_small_fetch(const struct gda_small_call *call
     return outgoing;
 }
 
-GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
-                                     const struct gda_round *round, uint32_t index)
+GDA_DEVICE gda_status gda_one_shot_receive(const struct gda_one_shot_call *call,
+                                           const struct gda_call_state *state, uint32_t index)
 {
     struct gda_item item = gda_item_of(call, index);
     uint64_t word = 0;
 
-    if (!gda_item_travels(call, item, call->givers))
+    if (!gda_item_travels(call, item, call->sources))
         return GDA_OK;
-    gda_status status = gda_round_take(round, item.member, item.slot, 1, &word);
-    if (call->folds)
-        gda_port_desk()->packets[index] = word;
+    gda_status status = gda_packets_receive(state, item.member, item.slot, 1, &word);
+    if (call->reduces)
+        gda_smem()->packets[index] = word;
     else if (status == GDA_OK && item.slot >= call->lead)
         gda_word_write(call->common.recv + (item.member * call->recv_stride + item.at),
                        call->bytes - item.at, word);
@@ -72,10 +74,11 @@ GDA_DEVICE gda_status gda_small_take(const struct gda_small_call *call,
 }
 
 /* One element a lane. */
-GDA_DEVICE void gda_small_fold(const struct gda_small_call *call, gda_type type, unsigned op)
+GDA_DEVICE void gda_one_shot_reduce(const struct gda_one_shot_call *call, gda_type type,
+                                    unsigned op)
 {
-    const uint64_t *packets = gda_port_desk()->packets;
-    uint32_t start = gda_small_start(call), bytes = 8 * (call->width - call->lead);
+    const uint64_t *packets = gda_smem()->packets;
+    uint32_t start = gda_one_shot_start(call), bytes = 8 * (call->width - call->lead);
     int members = call->common.comm.members;
 
     GDA_NO_UNROLL
@@ -84,10 +87,10 @@ GDA_DEVICE void gda_small_fold(const struct gda_small_call *call, gda_type type,
         uint64_t value = gda_identity(type, op);
         GDA_NO_UNROLL
         for (int member = 0; member < members; member++) {
-            const uint64_t *box = packets + member * call->width;
-            uint64_t element = gda_element_load(type, (const char *)(box + call->lead) + at, 0);
-            value = gda_fold(type, op, value, gda_widen(type, element),
-                             op == GDA_PREMUL_SUM ? gda_widen(type, box[1]) : 0);
+            const uint64_t *buffer = packets + member * call->width;
+            uint64_t element = gda_element_load(type, (const char *)(buffer + call->lead) + at, 0);
+            value = gda_reduce_element(type, op, value, gda_widen(type, element),
+                                       op == GDA_PREMUL_SUM ? gda_widen(type, buffer[1]) : 0);
         }
         if (op == GDA_AVG)
             value = gda_average(type, value, members);
@@ -95,44 +98,45 @@ GDA_DEVICE void gda_small_fold(const struct gda_small_call *call, gda_type type,
     }
 }
 
-GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct gda_round *round)
+GDA_DEVICE gda_status gda_one_shot_run(const struct gda_one_shot_call *call,
+                                       struct gda_call_state *state)
 {
     const struct gda_common *common = &call->common;
-    *round = gda_round_begin(common);
+    *state = gda_call_begin(common);
     uint32_t items = (uint32_t)common->comm.members * call->width;
-    gda_group group = round->group;
+    gda_group group = state->group;
 
-    /* The first fetch comes before any use of the round, so that their loads overlap. */
-    struct gda_outgoing next = gda_small_fetch(call, group.rank);
+    /* The first fetch comes before any use of the state, so that their loads overlap. */
+    struct gda_outgoing next = gda_one_shot_fetch(call, group.rank);
     GDA_NO_UNROLL
-    for (uint32_t index = group.rank;; next = gda_small_fetch(call, index)) {
+    for (uint32_t index = group.rank;; next = gda_one_shot_fetch(call, index)) {
         if (next.control)
-            gda_packet_store(gda_round_box(round, next.control, common->comm.member) +
+            gda_packet_store(gda_packet_buffer(state, next.control, common->comm.member) +
                                  2 * next.slot,
-                             next.word, gda_round_flag(round));
+                             next.word, gda_packet_flag(state));
         index += group.size;
         if (GDA_LIKELY(index >= items))
             break;
     }
-    gda_round_report(round, common->lengthy);
+    gda_call_report(state, common->reports_end);
     /* In place, a root or a gatherer writes back its own input. */
     gda_sync_before_rewrite(group);
 
-    gda_status status = GDA_FAULT_STATUS(round->fault);
+    gda_status status = GDA_FAULT_STATUS(state->fault);
     GDA_NO_UNROLL
     for (uint32_t index = group.rank; status == GDA_OK && index < items; index += group.size)
-        status = gda_small_take(call, round, index);
-    status = gda_agree(group, status);
-    if (status != GDA_OK || !call->folds)
+        status = gda_one_shot_receive(call, state, index);
+    status = gda_group_status(group, status);
+    if (status != GDA_OK || !call->reduces)
         return status;
 
     if (GDA_LIKELY(common->op == GDA_SUM && common->type == GDA_FLOAT32)) {
-        gda_small_fold(call, GDA_FLOAT32, GDA_SUM);
+        gda_one_shot_reduce(call, GDA_FLOAT32, GDA_SUM);
         return GDA_OK;
     }
     switch (common->type) {
 #define GDA_CASE(type)                                                                             \
-    case type: gda_small_fold(call, type, common->op); break;
+    case type: gda_one_shot_reduce(call, type, common->op); break;
         GDA_EACH_TYPE(GDA_CASE)
 #undef GDA_CASE
     default: break;
@@ -140,65 +144,67 @@ GDA_DEVICE gda_status gda_small_round(const struct gda_small_call *call, struct 
     return GDA_OK;
 }
 
-GDA_COLLECTIVE(gda_small, struct gda_small_call, gda_small_round)
+GDA_COLLECTIVE(gda_one_shot, struct gda_one_shot_call, gda_one_shot_run)
 
 /* What a short sum leaves to the general code. */
-GDA_OUTLINED gda_status gda_sum_take_late(const struct gda_small_call *call, uint64_t before,
-                                          uint64_t fault, uint32_t index)
+GDA_OUTLINED gda_status gda_sum_receive_late(const struct gda_one_shot_call *call,
+                                             uint64_t sequence, uint64_t fault, uint32_t index)
 {
-    struct gda_round round = {&call->common, gda_block(), gda_block_index(), before, 0, fault};
-    return fault ? GDA_FAULT_STATUS(fault) : gda_small_take(call, &round, index);
+    struct gda_call_state state = {&call->common, gda_block(), gda_block_index(),
+                                   sequence,      0,           fault};
+    return fault ? GDA_FAULT_STATUS(fault) : gda_one_shot_receive(call, &state, index);
 }
 
-GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t before,
+GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t sequence,
                                      uint64_t barriers, gda_status status)
 {
-    struct gda_round round = {call, gda_block(), gda_block_index(), before, barriers, 0};
+    struct gda_call_state state = {call, gda_block(), gda_block_index(), sequence, barriers, 0};
 
-    if (gda_agree(round.group, status) != GDA_OK || gda_round_end(&round) != GDA_OK)
-        gda_spread_fault(round.group, &call->comm);
+    if (gda_group_status(state.group, status) != GDA_OK || gda_call_end(&state) != GDA_OK)
+        gda_broadcast_fault(state.group, &call->comm);
 }
 
 /*
- * The same round for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a
- * lane for each. One warp's instructions are most of such a call's time, and this has a third of
- * them. Its packets are those of the general kernel, so each rank may choose for itself.
+ * The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a lane
+ * for each. One warp's instructions are most of such a call's time, and this has a third of them.
+ * Its packets are those of the general kernel, so each rank may choose for itself.
  */
-GDA_DEVICE void gda_short_sum(const struct gda_small_call *call, gda_type type)
+GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type type)
 {
     const struct gda_common *common = &call->common;
-    struct gda_round round = gda_round_begin(common);
-    uint32_t index = round.group.rank, units = call->width - 1, start = 8 * round.block * units;
+    struct gda_call_state state = gda_call_begin(common);
+    uint32_t index = state.group.rank, units = call->width - 1, start = 8 * state.block * units;
     uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
     uint32_t slot = index - member * call->width, at = start + 8 * slot - 8;
     bool live = (member < (uint32_t)common->comm.members) & ((slot == 0) | (at < call->bytes));
-    uint64_t *control = (uint64_t *)gda_port_load_const(common->comm.team, (int)member, live).low;
-    uint64_t word = common->signature, *packets = gda_port_desk()->packets;
+    uint64_t *control = (uint64_t *)gda_arch_load_const(common->comm.team, (int)member, live).low;
+    uint64_t word = common->signature, *packets = gda_smem()->packets;
     gda_status status = GDA_OK;
 
     if (live & (slot != 0))
         word = gda_element_load(GDA_UINT64, common->send + (member * call->send_stride + at), 0);
-    uint32_t flag = gda_round_flag(&round);
+    uint32_t flag = gda_packet_flag(&state);
     if (live)
-        gda_packet_store(gda_round_box(&round, control, common->comm.member) + 2 * slot, word,
+        gda_packet_store(gda_packet_buffer(&state, control, common->comm.member) + 2 * slot, word,
                          flag);
-    gda_round_report(&round, common->lengthy);
+    gda_call_report(&state, common->reports_end);
     if (live) {
-        const uint64_t *box = gda_round_box(&round, common->comm.control, (int)member) + 2 * slot;
-        struct gda_pair packet = gda_packet_poll(box, flag, GDA_QUICK_SPINS);
+        const uint64_t *buffer =
+            gda_packet_buffer(&state, common->comm.control, (int)member) + 2 * slot;
+        struct gda_pair packet = gda_packet_poll(buffer, flag, GDA_QUICK_SPINS);
         packets[index] = gda_packet_data(packet);
         bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
-        if (GDA_UNLIKELY(late | (round.fault != 0) | ((slot == 0) & differs)))
-            status = gda_sum_take_late(call, round.before, round.fault, index);
+        if (GDA_UNLIKELY(late | (state.fault != 0) | ((slot == 0) & differs)))
+            status = gda_sum_receive_late(call, state.sequence, state.fault, index);
     }
 
-    bool failed = gda_port_any(round.group, status != GDA_OK);
+    bool failed = gda_arch_any(state.group, status != GDA_OK);
     if (GDA_LIKELY(!failed))
-        gda_small_fold(call, type, GDA_SUM);
-    if (GDA_UNLIKELY(failed || gda_round_wipes(&round)))
-        gda_sum_end_rarely(common, round.before, round.barriers, status);
+        gda_one_shot_reduce(call, type, GDA_SUM);
+    if (GDA_UNLIKELY(failed || gda_call_clears_packets(&state)))
+        gda_sum_end_rarely(common, state.sequence, state.barriers, status);
     else
-        gda_round_close(&round);
+        gda_call_close(&state);
 }
 
 #endif

@@ -1,6 +1,7 @@
 /*
- * Serves any list of the host's sends and receives. Each strand has a lane, which polls and signals
- * for it. So in a turn all strands look at once, and the block makes their copies together.
+ * Send and recv over pipes, for any list from the host. Each work queue has a lane, which polls and
+ * signals for it. So in one pass all queues poll at once, and the block makes their copies
+ * together. A few small transfers take the eager code at the end.
  */
 #ifndef DEVKERNELS_ALGORITHMS_SEND_RECV_H
 #define DEVKERNELS_ALGORITHMS_SEND_RECV_H
@@ -10,134 +11,138 @@
 #include "devkernels/primitives/header.h"
 
 /* A release would wait for a store to the host, so a call reports only once it has taken long. */
-#define GDA_QUIET_TURNS 64U
+#define GDA_PASSES_BEFORE_REPORT 64U
 
-GDA_DEVICE struct gda_pipe gda_listed_open(const struct gda_transfers_call *call,
+GDA_DEVICE struct gda_pipe gda_listed_open(const struct gda_send_recv_call *call,
                                            struct gda_listed listed)
 {
     gda_transfer transfer = {listed.data, listed.count, (gda_type)listed.type, listed.peer,
                              listed.receive};
-    return gda_pipe_open(&call->pipes, gda_block_index(), transfer, call->options, listed.lent);
+    return gda_pipe_open(&call->pipes, gda_block_index(), transfer, call->options,
+                         listed.zero_copy);
 }
 
 /* Opens the first transfer, from `index` on, in which this block has a share. */
-GDA_DEVICE void gda_strand_open(const struct gda_transfers_call *call, struct gda_strand *strand,
-                                unsigned index)
+GDA_DEVICE void gda_work_queue_open(const struct gda_send_recv_call *call,
+                                    struct gda_work_queue *queue, unsigned index)
 {
     GDA_NO_UNROLL
     do {
         struct gda_listed listed = call->list ? call->list[index] : call->transfers[index];
-        strand->pipe = gda_listed_open(call, listed);
-        strand->live = gda_block_index() < strand->pipe.head.blocks;
-        index = strand->next = listed.next;
-    } while (!strand->live && index);
+        queue->pipe = gda_listed_open(call, listed);
+        queue->live = gda_block_index() < queue->pipe.head.blocks;
+        index = queue->next = listed.next;
+    } while (!queue->live && index);
 }
 
-/* What a lane has seen of its strands in a turn. */
-struct gda_turn {
+/* What a lane has seen of its queues in a pass. */
+struct gda_pass {
     gda_status status;
     bool changed, live;
 };
 
-GDA_DEVICE void gda_strand_note(const struct gda_transfers_call *call, struct gda_strand *strand,
-                                gda_status status, struct gda_turn *turn)
+GDA_DEVICE void gda_work_queue_note(const struct gda_send_recv_call *call,
+                                    struct gda_work_queue *queue, gda_status status,
+                                    struct gda_pass *pass)
 {
-    turn->changed |= status == GDA_OK;
+    pass->changed |= status == GDA_OK;
     if (GDA_UNLIKELY(status != GDA_OK && status != GDA_PENDING))
-        turn->status = gda_pipe_fail(&call->pipes, strand->pipe.peer, strand->pipe.receive, status,
-                                     GDA_ON_NOTHING);
+        pass->status = gda_pipe_fail(&call->pipes, queue->pipe.peer, queue->pipe.receive, status,
+                                     GDA_MISMATCH_NONE);
 }
 
-/* Gives a turn to as many strands as the desk has copies for. */
-GDA_DEVICE void gda_strands_turn(const struct gda_transfers_call *call, struct gda_strand *strands,
-                                 int count, struct gda_turn *turn)
+/* Makes one pass over as many queues as shared memory lists copies for. */
+GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
+                                     struct gda_work_queue *queues, int count,
+                                     struct gda_pass *pass)
 {
     bool due = false;
 
     GDA_EACH_ENTRY (i, count) {
-        struct gda_strand *strand = strands + i;
+        struct gda_work_queue *queue = queues + i;
         struct gda_pipe_copy piece = {NULL, NULL, 0, 0};
-        strand->due = false;
-        if (strand->live)
-            gda_strand_note(call, strand,
-                            gda_pipe_look(gda_thread(), &call->pipes, &strand->pipe, &strand->due),
-                            turn);
-        if (strand->due)
-            piece = gda_pipe_piece(&strand->pipe);
+        queue->due = false;
+        if (queue->live)
+            gda_work_queue_note(
+                call, queue, gda_pipe_poll(gda_thread(), &call->pipes, &queue->pipe, &queue->due),
+                pass);
+        if (queue->due)
+            piece = gda_pipe_piece(&queue->pipe);
         gda_list_copy(i, piece.to, piece.from, piece.bytes);
         due |= piece.bytes != 0;
     }
-    if (gda_port_any(gda_block(), due))
-        gda_port_copy_all(count, gda_this_block());
+    if (gda_arch_any(gda_block(), due))
+        gda_block_copy(count, gda_this_block());
     GDA_EACH_ENTRY (i, count) {
-        struct gda_strand *strand = strands + i;
-        if (strand->due)
-            gda_strand_note(call, strand, gda_pipe_tell(gda_thread(), &call->pipes, &strand->pipe),
-                            turn);
-        if (strand->live && gda_pipe_covers(&strand->pipe, strand->pipe.cursor.taken)) {
-            strand->live = false;
-            if (strand->next)
-                gda_strand_open(call, strand, strand->next);
+        struct gda_work_queue *queue = queues + i;
+        if (queue->due)
+            gda_work_queue_note(call, queue,
+                                gda_pipe_notify(gda_thread(), &call->pipes, &queue->pipe), pass);
+        if (queue->live && gda_pipe_covers(&queue->pipe, queue->pipe.cursor.taken)) {
+            queue->live = false;
+            if (queue->next)
+                gda_work_queue_open(call, queue, queue->next);
         }
-        turn->live |= strand->live;
+        pass->live |= queue->live;
     }
 }
 
-GDA_OUTLINED gda_status gda_strands_run(const struct gda_transfers_call *call)
+GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call)
 {
-    struct gda_strand *strands = call->strands <= GDA_DESK_STRANDS
-                                     ? gda_port_desk()->transfers.strands
-                                     : call->spare + gda_block_index() * call->strands;
-    uint64_t *activity = call->activity + GDA_ACTIVITY_TRANSFER, turns = 0;
+    struct gda_work_queue *queues = call->queues <= GDA_SMEM_WORK_QUEUES
+                                        ? gda_smem()->transfers.queues
+                                        : call->overflow + gda_block_index() * call->queues;
+    uint64_t *activity = call->activity + GDA_ACTIVITY_TRANSFER, passes = 0;
     bool reports = gda_block_index() == 0 && gda_block().rank == 0;
-    gda_status status = GDA_FAULT_STATUS(gda_port_load(call->pipes.comm.watch.fault));
+    gda_status status = GDA_FAULT_STATUS(gda_arch_load(call->pipes.comm.wait.abort_flag));
     struct gda_spin spin = {0, 0};
-    int count = (int)call->strands;
+    int count = (int)call->queues;
 
     GDA_EACH_ENTRY (i, count)
-        gda_strand_open(call, strands + i, (unsigned)i);
-    for (status = gda_agree(gda_block(), status); status == GDA_OK;) {
-        struct gda_turn turn = {GDA_OK, false, false};
-        if (++turns == GDA_QUIET_TURNS && reports)
-            gda_port_store(activity, strands->pipe.receive ? GDA_IN_RECV : GDA_IN_SEND);
+        gda_work_queue_open(call, queues + i, (unsigned)i);
+    for (status = gda_group_status(gda_block(), status); status == GDA_OK;) {
+        struct gda_pass pass = {GDA_OK, false, false};
+        if (++passes == GDA_PASSES_BEFORE_REPORT && reports)
+            gda_arch_store(activity, queues->pipe.receive ? GDA_FUNC_RECV : GDA_FUNC_SEND);
         GDA_NO_UNROLL
-        for (int first = 0; first < count; first += GDA_DESK_STRANDS)
-            gda_strands_turn(call, strands + first,
-                             (int)gda_least((uint64_t)(count - first), GDA_DESK_STRANDS), &turn);
-        status = gda_agree(gda_block(), turn.status);
+        for (int first = 0; first < count; first += GDA_SMEM_WORK_QUEUES)
+            gda_work_queues_pass(call, queues + first,
+                                 (int)gda_min((uint64_t)(count - first), GDA_SMEM_WORK_QUEUES),
+                                 &pass);
+        status = gda_group_status(gda_block(), pass.status);
         if (status != GDA_OK)
             break;
-        if (!gda_port_any(gda_block(), turn.live)) {
-            if (turns >= GDA_QUIET_TURNS && reports)
-                gda_port_store(activity, 0);
+        if (!gda_arch_any(gda_block(), pass.live)) {
+            if (passes >= GDA_PASSES_BEFORE_REPORT && reports)
+                gda_arch_store(activity, 0);
             return GDA_OK;
         }
-        status = gda_pipes_rest(gda_block(), &call->pipes, &spin,
-                                gda_port_any(gda_block(), turn.changed), call->options.timeout);
+        status = gda_pipes_spin(gda_block(), &call->pipes, &spin,
+                                gda_arch_any(gda_block(), pass.changed), call->options.timeout);
     }
-    while (--count > 0 && !strands->live)
-        strands++;
-    return gda_pipes_fail(gda_block(), &call->pipes, strands->pipe.peer, strands->pipe.receive,
+    while (--count > 0 && !queues->live)
+        queues++;
+    return gda_pipes_fail(gda_block(), &call->pipes, queues->pipe.peer, queues->pipe.receive,
                           status, call->options.timeout);
 }
 
 /* Waits for a pipe's one step to be possible, and makes it. */
-GDA_DEVICE gda_status gda_brief_step(const struct gda_transfers_call *call, struct gda_pipe *pipe,
+GDA_DEVICE gda_status gda_eager_step(const struct gda_send_recv_call *call, struct gda_pipe *pipe,
                                      bool *reported)
 {
     struct gda_spin spin = {0, 0};
     gda_status status;
 
-    if (!pipe->outbox)
+    if (!pipe->signals_out)
         __builtin_unreachable();
     GDA_NO_UNROLL
     while ((status = gda_pipe_step(gda_warp(), &call->pipes, pipe)) == GDA_PENDING) {
-        if (GDA_UNLIKELY(spin.spins == GDA_QUIET_TURNS) && gda_block_index() == 0) {
-            gda_port_store(call->activity + GDA_ACTIVITY_TRANSFER,
-                           pipe->receive ? GDA_IN_RECV : GDA_IN_SEND);
+        if (GDA_UNLIKELY(spin.spins == GDA_PASSES_BEFORE_REPORT) && gda_block_index() == 0) {
+            gda_arch_store(call->activity + GDA_ACTIVITY_TRANSFER,
+                           pipe->receive ? GDA_FUNC_RECV : GDA_FUNC_SEND);
             *reported = true;
         }
-        status = gda_pipes_rest(gda_warp(), &call->pipes, &spin, false, call->options.timeout);
+        status = gda_pipes_spin(gda_warp(), &call->pipes, &spin, false, call->options.timeout);
         if (GDA_UNLIKELY(status != GDA_OK))
             break;
     }
@@ -149,13 +154,13 @@ GDA_DEVICE gda_status gda_brief_step(const struct gda_transfers_call *call, stru
 
 /*
  * A warp makes at most one send and one receive, each of one piece. The send needs no wait until
- * its answer, which nobody else waits for, so this order cannot deadlock. It saves a GPU the
- * 5 us that strands spend on instructions, and a peer cannot tell which of the two was taken.
+ * its credit, which nobody else waits for, so this order cannot deadlock. It saves a GPU the 5 us
+ * that work queues spend on instructions, and a peer cannot tell which of the two was taken.
  */
-GDA_DEVICE void gda_brief_run(const struct gda_transfers_call *call, unsigned warps)
+GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned warps)
 {
     unsigned warp = gda_block().rank / GDA_WARP, last = warps - 1 - warp;
-    gda_status status = GDA_FAULT_STATUS(gda_port_load(call->pipes.comm.watch.fault));
+    gda_status status = GDA_FAULT_STATUS(gda_arch_load(call->pipes.comm.wait.abort_flag));
     struct gda_listed send = call->transfers[warp < call->sends ? warp : 0];
     bool receives = last < call->count - call->sends, reported = false;
     struct gda_listed receive = call->transfers[receives ? call->sends + last : 0];
@@ -163,35 +168,35 @@ GDA_DEVICE void gda_brief_run(const struct gda_transfers_call *call, unsigned wa
     /* Known already, but as constants they leave the compiler half of each step. */
     send.receive = false;
     receive.receive = true;
-    receive.lent = 0;
+    receive.zero_copy = 0;
     struct gda_pipe out = gda_listed_open(call, send), in = gda_listed_open(call, receive);
     bool sends = warp < call->sends && out.block < out.head.blocks;
-    status = gda_agree(gda_warp(), status);
+    status = gda_group_status(gda_warp(), status);
     if (status == GDA_OK && sends)
-        status = gda_brief_step(call, &out, &reported);
+        status = gda_eager_step(call, &out, &reported);
     if (status == GDA_OK && receives && in.block < in.head.blocks)
-        status = gda_brief_step(call, &in, &reported);
+        status = gda_eager_step(call, &in, &reported);
     if (status == GDA_OK && sends)
-        status = gda_brief_step(call, &out, &reported);
-    if (GDA_LIKELY(!gda_port_any(gda_block(), reported | (status != GDA_OK))))
+        status = gda_eager_step(call, &out, &reported);
+    if (GDA_LIKELY(!gda_arch_any(gda_block(), reported | (status != GDA_OK))))
         return;
-    if (gda_agree(gda_block(), status) != GDA_OK)
-        gda_spread_fault(gda_block(), &call->pipes.comm);
+    if (gda_group_status(gda_block(), status) != GDA_OK)
+        gda_broadcast_fault(gda_block(), &call->pipes.comm);
     else if (gda_block().rank == 0)
-        gda_port_store(call->activity + GDA_ACTIVITY_TRANSFER, 0);
+        gda_arch_store(call->activity + GDA_ACTIVITY_TRANSFER, 0);
 }
 
-GDA_DEVICE void gda_transfers(const struct gda_transfers_call *args)
+GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
 {
     unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
 
-    if (args->brief && args->sends <= warps && args->count - args->sends <= warps) {
-        gda_brief_run(args, warps);
+    if (args->eager && args->sends <= warps && args->count - args->sends <= warps) {
+        gda_eager_run(args, warps);
     } else if (args->list && args->count) {
         GDA_EACH_ENTRY (i, (int)args->count)
             args->list[args->listed + (unsigned)i] = args->transfers[i];
     } else {
-        gda_strands_run(args);
+        gda_work_queues_run(args);
     }
 }
 

@@ -1,366 +1,370 @@
 /*
- * All-reduce, and the collectives that are parts of it. Each rank owns one slice: it folds that
- * slice of every input, and the result goes to every output. A reduce has one output, and a
- * broadcast one input. A reduce-scatter is the first half, and an all-gather the second.
+ * Two-shot all-reduce (a reduce-scatter, then an all-gather), and the collectives that are parts of
+ * it. Each rank owns one slice: it reduces that slice of every input, and the result goes to every
+ * output. A reduce has one output, and a broadcast one input.
  *
- * In every other team one deputy stands in for an owner. It folds its team's inputs and sends the
- * partial, then receives the result, which its team reads from it.
+ * Between teams it is hierarchical. In every other team, an owner's rail peer reduces the slice of
+ * that team's inputs and sends the partial. It receives the result, which its team reads from it.
  */
 #ifndef DEVKERNELS_ALGORITHMS_TWO_SHOT_H
 #define DEVKERNELS_ALGORITHMS_TWO_SHOT_H
 
 #include "devkernels/primitives/net_slots.h"
 
-/* The same stretch of every slice. */
-struct gda_stretch {
+/* The same range of every slice. */
+struct gda_chunk {
     uint64_t at, span;
 };
 
-/* That stretch of one slice, in a whole buffer. */
-struct gda_cut {
+/* That chunk of one slice, in a whole buffer. */
+struct gda_byte_range {
     uint64_t at, bytes;
 };
 
-GDA_DEVICE struct gda_cut gda_cut_of(const struct gda_large_call *call, int owner,
-                                     struct gda_stretch stretch)
+GDA_DEVICE struct gda_byte_range gda_range_of(const struct gda_large_call *call, int owner,
+                                              struct gda_chunk chunk)
 {
-    uint64_t at = (uint64_t)owner * call->slice + stretch.at;
-    struct gda_cut piece = {
-        at, gda_clip(call->total, at, gda_clip(call->slice, stretch.at, stretch.span))};
-    return piece;
+    uint64_t at = (uint64_t)owner * call->slice + chunk.at;
+    struct gda_byte_range range = {
+        at, gda_clip(call->total, at, gda_clip(call->slice, chunk.at, chunk.span))};
+    return range;
 }
 
-GDA_DEVICE bool gda_flow_folds(const struct gda_large_call *call)
+GDA_DEVICE bool gda_two_shot_reduces(const struct gda_large_call *call)
 {
-    return call->common.site != GDA_IN_ALL_GATHER && call->only_from < 0;
+    return call->common.func != GDA_FUNC_ALL_GATHER && call->broadcast_root < 0;
 }
 
 /* A reduce-scatter writes only its own output, so it has nothing to release. */
-GDA_DEVICE enum gda_barrier_order gda_flow_exit_order(const struct gda_large_call *call)
+GDA_DEVICE enum gda_barrier_order gda_two_shot_exit_order(const struct gda_large_call *call)
 {
-    return call->common.site != GDA_IN_REDUCE_SCATTER ? GDA_RELEASE : GDA_READS_DONE;
+    return call->common.func != GDA_FUNC_REDUCE_SCATTER ? GDA_RELEASE : GDA_READS_DONE;
 }
 
 /* Whether a team has inputs for other teams' slices, and whether it wants their results. */
-GDA_DEVICE bool gda_team_gives(const struct gda_large_call *call, int team)
+GDA_DEVICE bool gda_team_sends(const struct gda_large_call *call, int team)
 {
-    int root = call->only_from;
-    return root < 0 ? call->common.site != GDA_IN_ALL_GATHER
+    int root = call->broadcast_root;
+    return root < 0 ? call->common.func != GDA_FUNC_ALL_GATHER
                     : call->staging.routes[root].team == team;
 }
 
-GDA_DEVICE bool gda_team_takes(const struct gda_large_call *call, int team)
+GDA_DEVICE bool gda_team_receives(const struct gda_large_call *call, int team)
 {
-    int root = call->only_to;
-    return root < 0 ? call->common.site != GDA_IN_REDUCE_SCATTER
+    int root = call->reduce_root;
+    return root < 0 ? call->common.func != GDA_FUNC_REDUCE_SCATTER
                     : call->staging.routes[root].team == team;
 }
 
-GDA_DEVICE const char *gda_flow_input(const struct gda_large_call *call, int member, int owner,
-                                      struct gda_stretch stretch)
+GDA_DEVICE const char *gda_two_shot_input(const struct gda_large_call *call, int member, int owner,
+                                          struct gda_chunk chunk)
 {
-    uint64_t at = gda_cut_of(call, owner, stretch).at,
-             exposed = gda_port_desk()->large.send[member];
+    uint64_t at = gda_range_of(call, owner, chunk).at, mapped_at = gda_smem()->large.send[member];
 
-    if (call->common.site == GDA_IN_ALL_GATHER)
-        return call->common.send + stretch.at;
+    if (call->common.func == GDA_FUNC_ALL_GATHER)
+        return call->common.send + chunk.at;
     if (member == call->common.comm.member)
         return call->common.send + at;
-    return exposed ? (const char *)(exposed + at) : gda_near_input(call, member, owner);
+    return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, owner);
 }
 
 /* The one input of a broadcast or an all-gather, where it is in this team. */
-GDA_DEVICE const char *gda_flow_origin(const struct gda_large_call *call, int owner,
-                                       struct gda_stretch stretch)
+GDA_DEVICE const char *gda_two_shot_origin(const struct gda_large_call *call, int owner,
+                                           struct gda_chunk chunk)
 {
-    int root = call->only_from;
-    return gda_flow_input(call, root < 0 ? 0 : call->staging.routes[root].member, owner, stretch);
+    int root = call->broadcast_root;
+    return gda_two_shot_input(call, root < 0 ? 0 : call->staging.routes[root].member, owner, chunk);
 }
 
-/* Copies to the first `targets` on the desk. */
-GDA_DEVICE void gda_flow_spread(const char *from, int targets, uint64_t bytes)
+/* Copies to the first `targets` that are listed. */
+GDA_DEVICE void gda_two_shot_copy(const char *from, int targets, uint64_t bytes)
 {
-    struct gda_ends *ends = &gda_port_desk()->large.ends;
+    struct gda_operands *operands = &gda_smem()->large.operands;
 
     GDA_EACH_ENTRY (target, targets)
-        gda_list_copy(target, ends->to[target], from, bytes);
-    gda_port_copy_all(targets, gda_this_block());
+        gda_list_copy(target, operands->to[target], from, bytes);
+    gda_block_copy(targets, gda_this_block());
 }
 
-/* Folds the team's inputs for one slice into the first `targets` on the desk. */
-GDA_DEVICE void gda_flow_fold(const struct gda_large_call *call, int owner,
-                              struct gda_stretch stretch, int targets, struct gda_share share)
+/* Reduces the team's inputs for one slice into the first `targets` that are listed. */
+GDA_DEVICE void gda_two_shot_reduce(const struct gda_large_call *call, int owner,
+                                    struct gda_chunk chunk, int targets,
+                                    struct gda_partition partition)
 {
     const struct gda_common *common = &call->common;
     bool divides = common->op == GDA_AVG && call->staging.teams == 1;
-    struct gda_reduction reduction = {gda_cut_of(call, owner, stretch).bytes,
+    struct gda_reduction reduction = {gda_range_of(call, owner, chunk).bytes,
                                       0,
                                       common->comm.members,
                                       targets,
                                       divides ? common->comm.size : 0,
                                       common->op,
-                                      share};
+                                      partition};
 
     GDA_EACH_ENTRY (member, common->comm.members)
-        gda_port_desk()->large.ends.from[member] = gda_flow_input(call, member, owner, stretch);
-    gda_port_reduce((gda_type)common->type, reduction);
+        gda_smem()->large.operands.from[member] = gda_two_shot_input(call, member, owner, chunk);
+    gda_block_reduce((gda_type)common->type, reduction);
 }
 
-GDA_DEVICE void gda_flow_direct(const struct gda_large_call *call)
+GDA_DEVICE void gda_two_shot_zero_copy(const struct gda_large_call *call)
 {
     const struct gda_common *common = &call->common;
-    union gda_desk *desk = gda_port_desk();
-    struct gda_stretch all = {0, call->slice};
-    struct gda_cut piece = gda_cut_of(call, common->comm.rank, all);
+    union gda_smem *smem = gda_smem();
+    struct gda_chunk all = {0, call->slice};
+    struct gda_byte_range range = gda_range_of(call, common->comm.rank, all);
     int members = common->comm.members;
 
-    if (gda_flow_folds(call)) {
-        bool scatters = common->site == GDA_IN_REDUCE_SCATTER;
-        int targets = scatters || call->only_to >= 0 ? 1 : members;
+    if (gda_two_shot_reduces(call)) {
+        bool scatters = common->func == GDA_FUNC_REDUCE_SCATTER;
+        int targets = scatters || call->reduce_root >= 0 ? 1 : members;
         GDA_EACH_ENTRY (target, targets) {
-            uint64_t recv = desk->large.recv[call->only_to < 0 ? target : call->only_to];
-            desk->large.ends.to[target] = scatters ? common->recv : (char *)(recv + piece.at);
+            uint64_t recv = smem->large.recv[call->reduce_root < 0 ? target : call->reduce_root];
+            smem->large.operands.to[target] = scatters ? common->recv : (char *)(recv + range.at);
         }
-        gda_flow_fold(call, common->comm.rank, all, targets, gda_whole_grid());
+        gda_two_shot_reduce(call, common->comm.rank, all, targets, gda_whole_grid());
         return;
     }
 
     /* An owner reads its slice from a broadcast's root once, and passes its own copy on. */
-    const char *from = gda_flow_origin(call, common->comm.rank, all);
+    const char *from = gda_two_shot_origin(call, common->comm.rank, all);
     int done = -1;
-    if (call->only_from >= 0) {
+    if (call->broadcast_root >= 0) {
         if (gda_block().rank == 0)
-            gda_list_copy(0, common->recv + piece.at, from, piece.bytes);
-        gda_port_copy_all(1, gda_whole_grid());
-        done = desk->large.send[call->only_from] == desk->large.recv[call->only_from]
-                   ? call->only_from
+            gda_list_copy(0, common->recv + range.at, from, range.bytes);
+        gda_block_copy(1, gda_whole_grid());
+        done = smem->large.send[call->broadcast_root] == smem->large.recv[call->broadcast_root]
+                   ? call->broadcast_root
                    : -1;
-        from = common->recv + piece.at;
+        from = common->recv + range.at;
     }
     GDA_EACH_ENTRY (member, members)
-        gda_list_copy(member, (char *)(desk->large.recv[member] + piece.at), from,
-                      member == done ? 0 : piece.bytes);
-    gda_port_copy_all(members, gda_whole_grid());
+        gda_list_copy(member, (char *)(smem->large.recv[member] + range.at), from,
+                      member == done ? 0 : range.bytes);
+    gda_block_copy(members, gda_whole_grid());
 }
 
 /* Stages what other members will read of an input that they have not mapped. */
-GDA_DEVICE void gda_flow_stage(const struct gda_large_call *call, struct gda_stretch stretch)
+GDA_DEVICE void gda_two_shot_stage(const struct gda_large_call *call, struct gda_chunk chunk)
 {
     int self = call->common.comm.member;
 
     if (call->send.views || call->send.offset)
         return;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
-        struct gda_cut piece = gda_cut_of(call, rank, stretch);
-        gda_list_copy(entry, gda_near_input(call, self, rank), call->common.send + piece.at,
-                      call->staging.routes[rank].holder == self ? 0 : piece.bytes);
+        struct gda_byte_range range = gda_range_of(call, rank, chunk);
+        gda_list_copy(entry, gda_staged_input(call, self, rank), call->common.send + range.at,
+                      call->staging.routes[rank].reducer == self ? 0 : range.bytes);
     })
 }
 
-/* What this team gives to one slice, into the first `targets` on the desk. */
-GDA_DEVICE void gda_flow_give(const struct gda_large_call *call, int owner,
-                              struct gda_stretch stretch, int targets)
+/* This team's contribution to one slice, into the first `targets` that are listed. */
+GDA_DEVICE void gda_two_shot_contribute(const struct gda_large_call *call, int owner,
+                                        struct gda_chunk chunk, int targets)
 {
-    if (gda_flow_folds(call))
-        gda_flow_fold(call, owner, stretch, targets, gda_this_block());
+    if (gda_two_shot_reduces(call))
+        gda_two_shot_reduce(call, owner, chunk, targets, gda_this_block());
     else
-        gda_flow_spread(gda_flow_origin(call, owner, stretch), targets,
-                        gda_cut_of(call, owner, stretch).bytes);
+        gda_two_shot_copy(gda_two_shot_origin(call, owner, chunk), targets,
+                          gda_range_of(call, owner, chunk).bytes);
 }
 
-GDA_DEVICE void gda_flow_target(int target, char *to)
+GDA_DEVICE void gda_two_shot_target(int target, char *to)
 {
     if (gda_block().rank == (unsigned)target % gda_block().size)
-        gda_port_desk()->large.ends.to[target] = to;
+        gda_smem()->large.operands.to[target] = to;
 }
 
 /*
  * Whether an owner writes its result over the staged inputs that it has just read. Between a CPU's
  * caches those lines then move twice, where a result of its own would make it four times.
  */
-GDA_DEVICE bool gda_flow_hands_back(const struct gda_large_call *call)
+GDA_DEVICE bool gda_result_replaces_input(const struct gda_large_call *call)
 {
-    return GDA_PRIVATE_CACHES && call->common.site == GDA_IN_ALL_REDUCE && call->staging.teams == 1;
+    return GDA_PRIVATE_CACHES && call->common.func == GDA_FUNC_ALL_REDUCE &&
+           call->staging.teams == 1;
 }
 
 /* Lists where this rank's result goes, and returns how many places that is. */
-GDA_DEVICE int gda_flow_results(const struct gda_large_call *call, struct gda_stretch stretch)
+GDA_DEVICE int gda_two_shot_results(const struct gda_large_call *call, struct gda_chunk chunk)
 {
     const struct gda_common *common = &call->common;
 
-    if (common->site == GDA_IN_REDUCE_SCATTER) {
-        gda_flow_target(0, common->recv + stretch.at);
+    if (common->func == GDA_FUNC_REDUCE_SCATTER) {
+        gda_two_shot_target(0, common->recv + chunk.at);
         return 1;
     }
-    if (gda_flow_hands_back(call)) {
+    if (gda_result_replaces_input(call)) {
         int self = common->comm.member, members = common->comm.members;
-        gda_flow_target(0, common->recv + gda_cut_of(call, self, stretch).at);
+        gda_two_shot_target(0, common->recv + gda_range_of(call, self, chunk).at);
         for (int target = 1; target < members; target++)
-            gda_flow_target(target, gda_near_input(call, (self + target) % members, self));
+            gda_two_shot_target(target, gda_staged_input(call, (self + target) % members, self));
         return members;
     }
-    gda_flow_target(0, gda_near_result(call, common->comm.member));
+    gda_two_shot_target(0, gda_staged_result(call, common->comm.member));
     if (call->staging.teams == 1)
         return 1;
-    gda_flow_target(1, gda_letter_body(call, gda_flow_letter(&call->staging, 0)));
+    gda_two_shot_target(1, gda_body_of(call, gda_two_shot_slot(&call->staging, 0)));
     return 2;
 }
 
 /* Sends this team's partials to their owners, and waits for those of this rank's own slice. */
-GDA_DEVICE gda_status gda_flow_partials(const struct gda_large_call *call,
-                                        const struct gda_round *round, struct gda_stretch stretch)
+GDA_DEVICE gda_status gda_two_shot_partials(const struct gda_large_call *call,
+                                            const struct gda_call_state *state,
+                                            struct gda_chunk chunk)
 {
     const struct gda_staging *staging = &call->staging;
-    uint64_t ours = gda_flow_letter(staging, 1 + staging->team);
-    uint64_t own_bytes = gda_cut_of(call, call->common.comm.rank, stretch).bytes;
-    bool gives = gda_team_gives(call, staging->team);
+    uint64_t ours = gda_two_shot_slot(staging, 1 + staging->team);
+    uint64_t own_bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
+    bool sends = gda_team_sends(call, staging->team);
     gda_status status = GDA_OK;
 
     /* This rank's own slice comes last, while the others' partials travel. */
     GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i <= staging->ward_count; i++) {
-        struct gda_partner ward = staging->wards[i];
-        bool own = i == staging->ward_count;
-        uint64_t letter =
-            own ? ours : gda_flow_letter(staging, 1 + staging->teams + staging->slots + ward.slot);
-        if (gives) {
-            gda_flow_target(0, gda_letter_body(call, letter));
-            gda_flow_give(call, ward.rank, stretch, 1);
+    for (int i = 0; status == GDA_OK && i <= staging->remote_owner_count; i++) {
+        struct gda_peer_slot remote_owner = staging->remote_owners[i];
+        bool own = i == staging->remote_owner_count;
+        uint64_t slot = own ? ours
+                            : gda_two_shot_slot(staging, 1 + staging->teams + staging->slots +
+                                                             remote_owner.slot);
+        if (sends) {
+            gda_two_shot_target(0, gda_body_of(call, slot));
+            gda_two_shot_contribute(call, remote_owner.rank, chunk, 1);
         }
         if (own)
             break;
-        if (round->group.rank == 0)
-            gda_letter_sign(call, round, letter);
-        status = gda_letter_send(call, ward.rank, ours, letter,
-                                 gives ? gda_cut_of(call, ward.rank, stretch).bytes : 0);
+        if (state->group.rank == 0)
+            gda_slot_sign(call, state, slot);
+        status = gda_slot_send(call, remote_owner.rank, ours, slot,
+                               sends ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
     }
     GDA_NO_UNROLL
     for (int team = 0; status == GDA_OK && team < staging->teams; team++)
         if (team != staging->team)
-            status = gda_letter_wait(call, round, staging->deputies[team].rank,
-                                     gda_flow_letter(staging, 1 + team),
-                                     gda_team_gives(call, team) ? own_bytes : 0);
+            status = gda_slot_wait(call, state, staging->rail_peers[team].rank,
+                                   gda_two_shot_slot(staging, 1 + team),
+                                   gda_team_sends(call, team) ? own_bytes : 0);
     return status;
 }
 
 /* Makes this rank's result from the teams' partials. */
-GDA_DEVICE void gda_flow_combine(const struct gda_large_call *call, uint64_t bytes, int targets)
+GDA_DEVICE void gda_two_shot_combine(const struct gda_large_call *call, uint64_t bytes, int targets)
 {
     const struct gda_common *common = &call->common;
     const struct gda_staging *staging = &call->staging;
-    int first = call->only_from < 0 ? 0 : staging->routes[call->only_from].team;
-    const char *partials = gda_letter_body(call, gda_flow_letter(staging, 1 + first));
+    int first = call->broadcast_root < 0 ? 0 : staging->routes[call->broadcast_root].team;
+    const char *partials = gda_body_of(call, gda_two_shot_slot(staging, 1 + first));
     struct gda_reduction reduction = {bytes,
-                                      GDA_LETTER_HEAD + staging->chunk,
+                                      GDA_SLOT_HEAD + staging->chunk,
                                       staging->teams,
                                       targets,
                                       common->op == GDA_AVG ? common->comm.size : 0,
                                       common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
                                       gda_this_block()};
 
-    if (call->only_from >= 0) {
-        gda_flow_spread(partials, targets, bytes);
+    if (call->broadcast_root >= 0) {
+        gda_two_shot_copy(partials, targets, bytes);
         return;
     }
     if (gda_block().rank == 0)
-        gda_port_desk()->large.ends.from[0] = partials;
-    gda_port_reduce((gda_type)common->type, reduction);
+        gda_smem()->large.operands.from[0] = partials;
+    gda_block_reduce((gda_type)common->type, reduction);
 }
 
-/* Sends this rank's result to its deputies, and waits for those of its wards. */
-GDA_DEVICE gda_status gda_flow_return(const struct gda_large_call *call,
-                                      const struct gda_round *round, struct gda_stretch stretch)
+/* Sends this rank's result to its rail peers, and waits for those of its remote owners. */
+GDA_DEVICE gda_status gda_two_shot_return(const struct gda_large_call *call,
+                                          const struct gda_call_state *state,
+                                          struct gda_chunk chunk)
 {
     const struct gda_staging *staging = &call->staging;
-    uint64_t result = gda_flow_letter(staging, 0);
-    uint64_t bytes = gda_cut_of(call, call->common.comm.rank, stretch).bytes;
-    bool takes = gda_team_takes(call, staging->team);
+    uint64_t result = gda_two_shot_slot(staging, 0);
+    uint64_t bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
+    bool receives = gda_team_receives(call, staging->team);
     gda_status status = GDA_OK;
 
-    if (round->group.rank == 0)
-        gda_letter_sign(call, round, result);
+    if (state->group.rank == 0)
+        gda_slot_sign(call, state, result);
     /* Each team starts with the next, so that they do not all send to the same one at once. */
     GDA_NO_UNROLL
     for (int i = 1; status == GDA_OK && i < staging->teams; i++) {
         int team = (staging->team + i) % staging->teams;
-        struct gda_partner deputy = staging->deputies[team];
-        status = gda_letter_send(call, deputy.rank,
-                                 gda_flow_letter(staging, 1 + staging->teams + deputy.slot), result,
-                                 gda_team_takes(call, team) ? bytes : 0);
+        struct gda_peer_slot rail_peer = staging->rail_peers[team];
+        status = gda_slot_send(call, rail_peer.rank,
+                               gda_two_shot_slot(staging, 1 + staging->teams + rail_peer.slot),
+                               result, gda_team_receives(call, team) ? bytes : 0);
     }
     GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i < staging->ward_count; i++) {
-        struct gda_partner ward = staging->wards[i];
-        status = gda_letter_wait(call, round, ward.rank,
-                                 gda_flow_letter(staging, 1 + staging->teams + ward.slot),
-                                 takes ? gda_cut_of(call, ward.rank, stretch).bytes : 0);
+    for (int i = 0; status == GDA_OK && i < staging->remote_owner_count; i++) {
+        struct gda_peer_slot remote_owner = staging->remote_owners[i];
+        status = gda_slot_wait(call, state, remote_owner.rank,
+                               gda_two_shot_slot(staging, 1 + staging->teams + remote_owner.slot),
+                               receives ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
     }
     return status;
 }
 
-GDA_DEVICE const char *gda_flow_result_of(const struct gda_large_call *call, int owner,
-                                          const char *output)
+GDA_DEVICE const char *gda_two_shot_result_of(const struct gda_large_call *call, int owner,
+                                              const char *output)
 {
     const struct gda_staging *staging = &call->staging;
     struct gda_route route = staging->routes[owner];
     int self = call->common.comm.member;
 
-    if (gda_flow_hands_back(call))
-        return owner == self ? output : gda_near_input(call, self, owner);
+    if (gda_result_replaces_input(call))
+        return owner == self ? output : gda_staged_input(call, self, owner);
     if (route.member >= 0)
-        return gda_near_result(call, route.member);
-    return gda_port_desk()->large.far[route.holder] + GDA_LETTER_HEAD +
-           gda_flow_letter(staging, 1 + staging->teams + route.slot);
+        return gda_staged_result(call, route.member);
+    return gda_smem()->large.net_bases[route.reducer] + GDA_SLOT_HEAD +
+           gda_two_shot_slot(staging, 1 + staging->teams + route.slot);
 }
 
 /*
- * Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the
- * next step's, or the next call's header, frees the results. Results that are handed back lie where
- * only their holder reads them, before it stages again.
+ * Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the next
+ * step's, or the next call's header, frees the results. A result that replaces a staged input lies
+ * where only that member reads it, before it stages again.
  */
-GDA_DEVICE gda_status gda_flow_step(const struct gda_large_call *call, struct gda_round *round,
-                                    struct gda_stretch stretch)
+GDA_DEVICE gda_status gda_two_shot_step(const struct gda_large_call *call,
+                                        struct gda_call_state *state, struct gda_chunk chunk)
 {
     const struct gda_common *common = &call->common;
-    bool far = call->staging.teams > 1;
-    gda_status status = far ? gda_flow_partials(call, round, stretch) : GDA_OK;
+    bool inter_team = call->staging.teams > 1;
+    gda_status status = inter_team ? gda_two_shot_partials(call, state, chunk) : GDA_OK;
 
-    if (far && status == GDA_OK && common->site == GDA_IN_BARRIER && round->block == 0)
+    if (inter_team && status == GDA_OK && common->func == GDA_FUNC_BARRIER && state->block == 0)
         status = gda_await_puts(call);
     if (status != GDA_OK)
         return status;
-    int targets = gda_flow_results(call, stretch);
-    if (far && common->site != GDA_IN_ALL_GATHER)
-        gda_flow_combine(call, gda_cut_of(call, common->comm.rank, stretch).bytes, targets);
+    int targets = gda_two_shot_results(call, chunk);
+    if (inter_team && common->func != GDA_FUNC_ALL_GATHER)
+        gda_two_shot_combine(call, gda_range_of(call, common->comm.rank, chunk).bytes, targets);
     else
-        gda_flow_give(call, common->comm.rank, stretch, targets);
-    if (far)
-        status = gda_flow_return(call, round, stretch);
+        gda_two_shot_contribute(call, common->comm.rank, chunk, targets);
+    if (inter_team)
+        status = gda_two_shot_return(call, state, chunk);
     if (status == GDA_OK)
-        status = gda_round_meet(round, gda_flow_exit_order(call));
-    if (status != GDA_OK || common->site == GDA_IN_REDUCE_SCATTER ||
-        (call->only_to >= 0 && call->only_to != common->comm.rank))
+        status = gda_team_barrier(state, gda_two_shot_exit_order(call));
+    if (status != GDA_OK || common->func == GDA_FUNC_REDUCE_SCATTER ||
+        (call->reduce_root >= 0 && call->reduce_root != common->comm.rank))
         return status;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
-        struct gda_cut piece = gda_cut_of(call, rank, stretch);
-        char *output = common->recv + piece.at;
-        gda_list_copy(entry, output, gda_flow_result_of(call, rank, output), piece.bytes);
+        struct gda_byte_range range = gda_range_of(call, rank, chunk);
+        char *output = common->recv + range.at;
+        gda_list_copy(entry, output, gda_two_shot_result_of(call, rank, output), range.bytes);
     })
     return GDA_OK;
 }
 
-GDA_DEVICE struct gda_stretch gda_first_stretch(const struct gda_large_call *call)
+GDA_DEVICE struct gda_chunk gda_first_chunk(const struct gda_large_call *call)
 {
-    struct gda_stretch stretch = {gda_block_index() * call->chunk, call->chunk};
-    return stretch;
+    struct gda_chunk chunk = {gda_block_index() * call->chunk, call->chunk};
+    return chunk;
 }
 
-/* Outside the kernel's own body, a GPU reads its arguments as slowly as any other memory. */
-GDA_DEVICE const struct gda_large_call *gda_call_at_hand(const struct gda_large_call *call)
+/* Copies the arguments to shared memory, where outlined code would read them slowly. */
+GDA_DEVICE const struct gda_large_call *gda_call_in_smem(const struct gda_large_call *call)
 {
     if (!GDA_SLOW_ARGUMENTS)
         return call;
-    struct gda_large_call *copy = &gda_port_desk()->large.call;
+    struct gda_large_call *copy = &gda_smem()->large.call;
     GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
         ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
     gda_sync(gda_block());
@@ -372,58 +376,60 @@ struct gda_outcome {
     uint64_t barriers;
 };
 
-/* Kept apart, so that its state takes no registers from the direct way. */
-GDA_OUTLINED struct gda_outcome gda_flow_staged(const struct gda_large_call *given, uint64_t before,
-                                                uint64_t barriers)
+/* Outlined, so that its state takes no registers from the zero-copy code. */
+GDA_OUTLINED struct gda_outcome gda_two_shot_staged(const struct gda_large_call *given,
+                                                    uint64_t sequence, uint64_t barriers)
 {
     gda_assume_flat();
-    const struct gda_large_call *call = gda_call_at_hand(given);
+    const struct gda_large_call *call = gda_call_in_smem(given);
     const gda_dev_comm *comm = &call->common.comm;
-    struct gda_round round = {&call->common, gda_block(), gda_block_index(), before, barriers, 0};
-    struct gda_stretch stretch = gda_first_stretch(call);
+    struct gda_call_state state = {&call->common, gda_block(), gda_block_index(),
+                                   sequence,      barriers,    0};
+    struct gda_chunk chunk = gda_first_chunk(call);
     gda_status status = GDA_OK;
 
     GDA_EACH_ENTRY (member, call->staging.teams > 1 ? comm->members : 0)
-        gda_port_desk()->large.far[member] =
+        gda_smem()->large.net_bases[member] =
             (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
-                                     gda_at(call->staging.far, 0), 0);
+                                     gda_at(call->staging.net_window, 0), 0);
     while (status == GDA_OK) {
-        status = gda_flow_step(call, &round, stretch);
-        stretch.at += gda_block_count() * stretch.span;
-        if (status != GDA_OK || stretch.at >= call->slice)
+        status = gda_two_shot_step(call, &state, chunk);
+        chunk.at += gda_block_count() * chunk.span;
+        if (status != GDA_OK || chunk.at >= call->slice)
             break;
-        gda_flow_stage(call, stretch);
-        status = gda_round_meet(&round, GDA_RELEASE);
+        gda_two_shot_stage(call, chunk);
+        status = gda_team_barrier(&state, GDA_RELEASE);
     }
-    struct gda_outcome outcome = {status, round.barriers};
+    struct gda_outcome outcome = {status, state.barriers};
     return outcome;
 }
 
-GDA_DEVICE gda_status gda_flow_round(const struct gda_large_call *call, struct gda_round *round)
+GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
+                                       struct gda_call_state *state)
 {
-    union gda_desk *desk = gda_port_desk();
+    union gda_smem *smem = gda_smem();
 
-    gda_flow_stage(call, gda_first_stretch(call));
-    gda_large_release(call);
-    *round = gda_round_begin(&call->common);
+    gda_two_shot_stage(call, gda_first_chunk(call));
+    gda_header_release(call);
+    *state = gda_call_begin(&call->common);
     GDA_EACH_ENTRY (member, call->common.comm.members)
-        gda_large_address(round, member, gda_exposed(call->send, member),
-                          gda_exposed(call->recv, member), gda_own_scalar(&call->common));
-    gda_status status = gda_large_open(call, round);
+        gda_header_list(state, member, gda_pointer_at(call->send, member),
+                        gda_pointer_at(call->recv, member), gda_own_scalar(&call->common));
+    gda_status status = gda_header_exchange(call, state);
     if (status != GDA_OK)
         return status;
-    if (GDA_UNLIKELY(gda_must_stage(call, desk->large.send, desk->large.recv))) {
-        struct gda_outcome outcome = gda_flow_staged(call, round->before, round->barriers);
-        round->barriers = outcome.barriers;
+    if (GDA_UNLIKELY(gda_must_stage(call, smem->large.send, smem->large.recv))) {
+        struct gda_outcome outcome = gda_two_shot_staged(call, state->sequence, state->barriers);
+        state->barriers = outcome.barriers;
         return outcome.status;
     }
-    /* The header was all of a barrier. */
+    /* For a barrier, the header exchange was all. */
     if (!call->total)
         return GDA_OK;
-    gda_flow_direct(call);
-    return gda_round_meet(round, gda_flow_exit_order(call));
+    gda_two_shot_zero_copy(call);
+    return gda_team_barrier(state, gda_two_shot_exit_order(call));
 }
 
-GDA_COLLECTIVE(gda_flow, struct gda_large_call, gda_flow_round)
+GDA_COLLECTIVE(gda_two_shot, struct gda_large_call, gda_two_shot_run)
 
 #endif

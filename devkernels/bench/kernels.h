@@ -12,10 +12,10 @@ enum bench_kernel {
     BENCH_KERNEL_PUT_SIGNAL,
     BENCH_KERNEL_PACKET,
     /* These take a bench_collective_args, and repeat the library's kernel of the same name. */
-    BENCH_KERNEL_SMALL,
-    BENCH_KERNEL_FLOW,
-    BENCH_KERNEL_EXCHANGE,
-    BENCH_KERNEL_TRANSFERS,
+    BENCH_KERNEL_ONE_SHOT,
+    BENCH_KERNEL_TWO_SHOT,
+    BENCH_KERNEL_ALL_TO_ALL,
+    BENCH_KERNEL_SEND_RECV,
     BENCH_KERNELS,
 };
 

@@ -70,7 +70,7 @@ GDA_DEVICE gda_status bench_iterate(gda_group group, const struct bench_share *s
             status = gda_accumulate(gda_thread(), share->channel,
                                     gda_at(share->target.window, share->target.offset + at),
                                     *(const int64_t *)(operands + at), NULL);
-        return gda_agree(group, status);
+        return gda_group_status(group, status);
     }
     if (share->leads) {
         status = bench_send(group, share, kernel, iteration);
@@ -98,7 +98,7 @@ GDA_DEVICE void bench_loop(gda_group group, const struct bench_one_sided_args *a
         end += args->iterations.count;
     }
     if (status != GDA_OK)
-        gda_port_store(args->status, status);
+        gda_arch_store(args->status, status);
     else if (group.rank == 0)
         *done = iteration - 1;
 }

@@ -2,11 +2,11 @@
 #ifndef DEVKERNELS_BENCH_TIMED_H
 #define DEVKERNELS_BENCH_TIMED_H
 
-#include "devkernels/bench/kernels.h"
 #include "devkernels/algorithms/all_to_all.h"
-#include "devkernels/algorithms/two_shot.h"
 #include "devkernels/algorithms/one_shot.h"
 #include "devkernels/algorithms/send_recv.h"
+#include "devkernels/algorithms/two_shot.h"
+#include "devkernels/bench/kernels.h"
 
 enum bench_stamp {
     BENCH_STAMP_START,
@@ -40,9 +40,10 @@ GDA_DEVICE bool bench_goes_on(const struct bench_iterations *iterations, uint64_
             done++;                                                                                \
     }
 
-BENCH_COLLECTIVE_KERNEL(bench_small, gda_small(&args->launch.args.small))
-BENCH_COLLECTIVE_KERNEL(bench_flow, gda_flow(&args->launch.args.large))
-BENCH_COLLECTIVE_KERNEL(bench_exchange, gda_all_pairs(&args->launch.args.large))
-BENCH_COLLECTIVE_KERNEL(bench_transfers, gda_strands_run(&args->launch.args.transfers) == GDA_OK)
+BENCH_COLLECTIVE_KERNEL(bench_one_shot, gda_one_shot(&args->launch.args.small))
+BENCH_COLLECTIVE_KERNEL(bench_two_shot, gda_two_shot(&args->launch.args.large))
+BENCH_COLLECTIVE_KERNEL(bench_all_to_all, gda_all_to_all_pairs(&args->launch.args.large))
+BENCH_COLLECTIVE_KERNEL(bench_send_recv,
+                        gda_work_queues_run(&args->launch.args.transfers) == GDA_OK)
 
 #endif

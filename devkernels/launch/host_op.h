@@ -1,10 +1,10 @@
-/* One call of the device API, made for the host: by its own thread, or by a kernel of one lane. */
+/* A host op: one call of the device API, made by a host thread or by a kernel of one lane. */
 #ifndef DEVKERNELS_LAUNCH_HOST_OP_H
 #define DEVKERNELS_LAUNCH_HOST_OP_H
 
 #include <gdactl/device.h>
 
-struct gda_errand {
+struct gda_host_op {
     enum gda_opcode opcode;
     gda_channel channel;
     gda_place to, from;
@@ -14,34 +14,33 @@ struct gda_errand {
 };
 
 /* A flush with a request does not wait. */
-GDA_DEVICE gda_status gda_errand_run(const struct gda_errand *errand, const gda_call *call)
+GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_call *call)
 {
     gda_group self = gda_thread();
-    gda_channel channel = errand->channel;
+    gda_channel channel = op->channel;
 
-    switch (errand->opcode) {
-    case GDA_DO_PUT: return gda_put(self, channel, errand->to, errand->from, errand->bytes, call);
-    case GDA_DO_GET: return gda_get(self, channel, errand->to, errand->from, errand->bytes, call);
-    case GDA_DO_SIGNAL: return gda_signal(self, channel, errand->increment, call);
+    switch (op->opcode) {
+    case GDA_DO_PUT: return gda_put(self, channel, op->to, op->from, op->bytes, call);
+    case GDA_DO_GET: return gda_get(self, channel, op->to, op->from, op->bytes, call);
+    case GDA_DO_SIGNAL: return gda_signal(self, channel, op->increment, call);
     case GDA_DO_PUT_SIGNAL:
-        return gda_put_signal(self, channel, errand->to, errand->from, errand->bytes,
-                              errand->increment, call);
+        return gda_put_signal(self, channel, op->to, op->from, op->bytes, op->increment, call);
     case GDA_DO_ACCUMULATE:
-        return gda_accumulate(self, channel, errand->to, (int64_t)errand->increment.by, call);
+        return gda_accumulate(self, channel, op->to, (int64_t)op->increment.by, call);
     case GDA_DO_FENCE: return gda_fence(self, channel);
     default:
         if (!call || channel.path == GDA_PATH_MAPPED)
             return gda_flush(self, channel);
-        return gda_far_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, call);
+        return gda_net_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, call);
     }
 }
 
-GDA_DEVICE void gda_errand_report(const struct gda_errand *errand)
+GDA_DEVICE void gda_host_op_report(const struct gda_host_op *op)
 {
-    gda_status status = gda_errand_run(errand, NULL);
+    gda_status status = gda_host_op_run(op, NULL);
 
     if (status != GDA_OK)
-        gda_port_store(errand->failure, status);
+        gda_arch_store(op->failure, status);
 }
 
 #endif

@@ -22,23 +22,23 @@
     X(GDA_FLOAT8_E5M2)
 
 enum {
-    GDA_KERNEL_SMALL,
+    GDA_KERNEL_ONE_SHOT,
     GDA_KERNEL_SUM_FLOAT16,
     GDA_KERNEL_SUM_FLOAT32,
     GDA_KERNEL_SUM_BFLOAT16,
-    GDA_KERNEL_FLOW,
-    GDA_KERNEL_EXCHANGE,
-    GDA_KERNEL_TRANSFERS,
-    GDA_KERNEL_ERRAND,
+    GDA_KERNEL_TWO_SHOT,
+    GDA_KERNEL_ALL_TO_ALL,
+    GDA_KERNEL_SEND_RECV,
+    GDA_KERNEL_HOST_OP,
     GDA_KERNEL_LOOPBACK,
     GDA_KERNELS,
 };
 
 struct gda_loopback {
-    struct gda_sq *queue; /* its inbox is this rank's own, and zeroed */
-    uint32_t local_key;   /* of that inbox */
-    struct gda_watch watch;
-    uint64_t *verdict; /* gets one more than the gda_status */
+    struct gda_sq *queue; /* its peer's signals are this rank's own, and zeroed */
+    uint32_t local_key;   /* of those signals */
+    struct gda_wait_control wait;
+    uint64_t *result; /* gets one more than the gda_status */
 };
 
 #if defined(__HIP__) || defined(__CUDACC__) || defined(GDA_GPU_BACKEND)

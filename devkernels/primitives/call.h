@@ -1,9 +1,9 @@
 /*
- * One block's part in one collective call. Block b of each rank talks only to block b of the
- * others, and waits for everything that it reads itself.
+ * One block's part in one collective call: the call signature, packet buffers and the team barrier.
+ * Block b of each rank talks only to block b of the others, and waits for all that it reads itself.
  *
- * A round opens with a signature from every member to every member. No rank can finish a round
- * before all have opened it, so none gets two rounds ahead, and two sets of mailboxes are enough.
+ * A call opens with its signature from every member to every member. No rank can finish a call
+ * before all have opened it, so none gets two calls ahead, and two sets of buffers are enough.
  */
 #ifndef DEVKERNELS_PRIMITIVES_CALL_H
 #define DEVKERNELS_PRIMITIVES_CALL_H
@@ -13,52 +13,56 @@
 #include "devkernels/launch/collectives.h"
 #include "devkernels/primitives/reduce_copy.h"
 
-struct gda_round {
+struct gda_call_state {
     const struct gda_common *call;
     gda_group group;
     unsigned block;
-    /* The block's earlier rounds and barriers. They are kept in the communicator's memory, in the
-     * line before its mailboxes, so that a graph can be replayed. */
-    uint64_t before, barriers;
-    uint64_t fault; /* as it stood when the round began */
+    /* How many calls and barriers the block has made. They are kept in the communicator's memory,
+     * in the line before its packet buffers, so that a graph can be replayed. */
+    uint64_t sequence, barriers;
+    uint64_t fault; /* as it stood when the call began */
 };
 
-#define GDA_COUNTERS_AT(boxes, block) ((boxes) - GDA_LINE * ((block) + 1))
+#define GDA_COUNTERS_AT(buffers_at, block) ((buffers_at) - GDA_LINE * ((block) + 1))
 
 /* Only starts its loads, so that the caller's first ones take the same trip to the L2 cache. */
-GDA_DEVICE struct gda_round gda_round_begin(const struct gda_common *call)
+GDA_DEVICE struct gda_call_state gda_call_begin(const struct gda_common *call)
 {
     unsigned block = gda_block_index();
     struct gda_pair counters =
-        gda_port_load_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, block));
-    struct gda_round round = {call,         gda_block(),   block,
-                              counters.low, counters.high, gda_port_load(call->comm.watch.fault)};
-    return round;
+        gda_arch_load_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, block));
+    struct gda_call_state state = {call,          gda_block(),
+                                   block,         counters.low,
+                                   counters.high, gda_arch_load(call->comm.wait.abort_flag)};
+    return state;
 }
 
-/* A failed rank sends packets that nobody takes, which spares every call a vote as it begins. */
-GDA_DEVICE uint32_t gda_round_flag(const struct gda_round *round)
+/* A failed rank sends packets with a flag that nobody accepts, so no call need begin with a
+ * sync. */
+GDA_DEVICE uint32_t gda_packet_flag(const struct gda_call_state *state)
 {
-    return ((uint32_t)(round->before + 1) & 0x7fffffffU) | (round->fault ? 0 : 0x80000000U);
+    return ((uint32_t)(state->sequence + 1) & 0x7fffffffU) | (state->fault ? 0 : 0x80000000U);
 }
 
-/* The mailbox in one member's `control` words that `sender` writes in this round. */
-GDA_DEVICE uint64_t *gda_round_box(const struct gda_round *round, uint64_t *control, int sender)
+/* The buffer in one member's `control` words that `sender` writes in this call. */
+GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint64_t *control,
+                                       int sender)
 {
-    const struct gda_common *call = round->call;
-    unsigned set = (unsigned)round->before & 1;
+    const struct gda_common *call = state->call;
+    unsigned set = (unsigned)state->sequence & 1;
 
-    return control + (call->boxes +
-                      GDA_MAILBOX(call->comm.members, round->block, set, sender) * call->box_words);
+    return control +
+           (call->buffers_at +
+            GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
 
-GDA_DEVICE void gda_round_report(const struct gda_round *round, bool busy)
+GDA_DEVICE void gda_call_report(const struct gda_call_state *state, bool busy)
 {
-    const struct gda_common *call = round->call;
+    const struct gda_common *call = state->call;
 
-    if (round->block == 0 && round->group.rank == 0)
-        gda_port_store(call->activity + GDA_ACTIVITY_CALL,
-                       (round->before + 1) << 8 | (busy ? GDA_BUSY : 0) | call->site);
+    if (state->block == 0 && state->group.rank == 0)
+        gda_arch_store(call->activity + GDA_ACTIVITY_CALL,
+                       (state->sequence + 1) << 8 | (busy ? GDA_BUSY : 0) | call->func);
 }
 
 GDA_OUTLINED uint64_t gda_scalar_at(const void *scalar, gda_type type)
@@ -72,35 +76,36 @@ GDA_DEVICE uint64_t gda_own_scalar(const struct gda_common *call)
                                          : call->scalar;
 }
 
-GDA_DEVICE gda_status gda_dispute(const struct gda_common *call, int rank, enum gda_dispute dispute)
+GDA_DEVICE gda_status gda_raise_mismatch(const struct gda_common *call, int rank,
+                                         enum gda_mismatch mismatch)
 {
     return gda_raise(&call->comm,
-                     GDA_FAULT(GDA_ERR_MISMATCH, call->site, dispute, call->comm.rank, rank));
+                     GDA_FAULT(GDA_ERR_MISMATCH, call->func, mismatch, call->comm.rank, rank));
 }
 
-GDA_DEVICE enum gda_dispute gda_difference(uint64_t ours, uint64_t theirs)
+GDA_DEVICE enum gda_mismatch gda_signature_mismatch(uint64_t ours, uint64_t theirs)
 {
     uint64_t differs = ours ^ theirs;
 
-    return differs & 0xf          ? GDA_ON_COLLECTIVE
-           : differs & 0xf0       ? GDA_ON_TYPE
-           : differs & 0x700      ? GDA_ON_OP
-           : differs & 0x7ffff800 ? GDA_ON_ROOT
-                                  : GDA_ON_COUNT;
+    return differs & 0xf          ? GDA_MISMATCH_COLLECTIVE
+           : differs & 0xf0       ? GDA_MISMATCH_TYPE
+           : differs & 0x700      ? GDA_MISMATCH_OP
+           : differs & 0x7ffff800 ? GDA_MISMATCH_ROOT
+                                  : GDA_MISMATCH_COUNT;
 }
 
 /*
  * Waits for `count` packets from a member. If the first is its signature, that is checked as soon
  * as it comes: a member that disagrees may send nothing more, and the fault ends every other wait.
  */
-GDA_DEVICE gda_status gda_round_take(const struct gda_round *round, int member, unsigned slot,
-                                     unsigned count, uint64_t *words)
+GDA_DEVICE gda_status gda_packets_receive(const struct gda_call_state *state, int member,
+                                          unsigned slot, unsigned count, uint64_t *words)
 {
-    const struct gda_common *call = round->call;
-    const uint64_t *box = gda_round_box(round, call->comm.control, member) + 2 * slot;
-    uint64_t *held_up = call->activity + GDA_ACTIVITY_WAITS + member;
-    bool reports = slot == 0 && round->block == 0;
-    uint32_t flag = gda_round_flag(round);
+    const struct gda_common *call = state->call;
+    const uint64_t *buffer = gda_packet_buffer(state, call->comm.control, member) + 2 * slot;
+    uint64_t *waiting = call->activity + GDA_ACTIVITY_WAITS + member;
+    bool reports = slot == 0 && state->block == 0;
+    uint32_t flag = gda_packet_flag(state);
     struct gda_spin spin = {0, 0};
 
     for (;;) {
@@ -108,93 +113,93 @@ GDA_DEVICE gda_status gda_round_take(const struct gda_round *round, int member, 
         GDA_UNROLL
         for (unsigned i = 0; i < GDA_HEADER_PACKETS; i++) {
             if (i < count) {
-                struct gda_pair packet = gda_port_load_pair(box + 2 * i);
+                struct gda_pair packet = gda_arch_load_pair(buffer + 2 * i);
                 late |= (unsigned)!gda_packet_has(packet, flag) << i;
                 words[i] = gda_packet_data(packet);
             }
         }
         if (GDA_UNLIKELY(slot == 0 && !(late & 1) && words[0] != call->signature))
-            return gda_dispute(call, gda_member_of(&call->comm, member).rank,
-                               gda_difference(call->signature, words[0]));
+            return gda_raise_mismatch(call, gda_member_of(&call->comm, member).rank,
+                                      gda_signature_mismatch(call->signature, words[0]));
         if (!late)
             break;
         gda_status status =
-            gda_spin_on_member(&spin, &call->comm, (enum gda_site)call->site, member);
+            gda_spin_on_member(&spin, &call->comm, (enum gda_func)call->func, member);
         if (GDA_UNLIKELY(status != GDA_OK))
             return status;
         if (GDA_UNLIKELY(spin.spins == GDA_SPINS_PER_CHECK) && reports)
-            gda_port_store(held_up, 1);
+            gda_arch_store(waiting, 1);
     }
     if (GDA_UNLIKELY(spin.spins >= GDA_SPINS_PER_CHECK) && reports)
-        gda_port_store(held_up, 0);
+        gda_arch_store(waiting, 0);
     return GDA_OK;
 }
 
-/* One lane asks for the block. Follows a sync, and gda_agree must follow. */
+/* One lane asks for the block. Follows a sync, and gda_group_status must follow. */
 GDA_DEVICE gda_status gda_block_fault(const gda_dev_comm *comm)
 {
     return gda_block().rank == gda_block().size - 1 ? gda_fault_since_reading(comm) : GDA_OK;
 }
 
 /* A barrier with the blocks of this number on all members. */
-GDA_DEVICE gda_status gda_round_meet(struct gda_round *round, enum gda_barrier_order order)
+GDA_DEVICE gda_status gda_team_barrier(struct gda_call_state *state, enum gda_barrier_order order)
 {
-    const gda_dev_comm *comm = &round->call->comm;
-    unsigned slot = GDA_BARRIERS + round->block;
+    const gda_dev_comm *comm = &state->call->comm;
+    unsigned slot = GDA_BARRIERS + state->block;
 
-    gda_sync(round->group);
-    gda_arrive(round->group, comm, slot, ++round->barriers, order);
+    gda_sync(state->group);
+    gda_barrier_arrive(state->group, comm, slot, ++state->barriers, order);
     gda_status fault = gda_block_fault(comm);
-    gda_status status =
-        gda_await(round->group, comm, (enum gda_site)round->call->site, slot, round->barriers);
-    return gda_agree(round->group, fault != GDA_OK ? fault : status);
+    gda_status status = gda_barrier_wait(state->group, comm, (enum gda_func)state->call->func, slot,
+                                         state->barriers);
+    return gda_group_status(state->group, fault != GDA_OK ? fault : status);
 }
 
-GDA_DEVICE bool gda_round_wipes(const struct gda_round *round)
+GDA_DEVICE bool gda_call_clears_packets(const struct gda_call_state *state)
 {
-    return (round->before + 1) % GDA_WIPE_PERIOD == 0;
+    return (state->sequence + 1) % GDA_CLEAR_PERIOD == 0;
 }
 
-GDA_DEVICE void gda_round_close(const struct gda_round *round)
+GDA_DEVICE void gda_call_close(const struct gda_call_state *state)
 {
-    const struct gda_common *call = round->call;
-    struct gda_pair counters = {round->before + 1, round->barriers};
+    const struct gda_common *call = state->call;
+    struct gda_pair counters = {state->sequence + 1, state->barriers};
 
-    if (round->group.rank == 0)
-        gda_port_store_pair(call->comm.control + GDA_COUNTERS_AT(call->boxes, round->block),
+    if (state->group.rank == 0)
+        gda_arch_store_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, state->block),
                             counters);
-    if (GDA_UNLIKELY(call->lengthy))
-        gda_round_report(round, false);
+    if (GDA_UNLIKELY(call->reports_end))
+        gda_call_report(state, false);
 }
 
-/* Follows a gda_agree that found no error. */
-GDA_DEVICE gda_status gda_round_end(struct gda_round *round)
+/* Follows a gda_group_status that found no error. */
+GDA_DEVICE gda_status gda_call_end(struct gda_call_state *state)
 {
-    const struct gda_common *call = round->call;
+    const struct gda_common *call = state->call;
     gda_status status = GDA_OK;
 
-    if (GDA_UNLIKELY(gda_round_wipes(round))) {
-        unsigned boxes = 2 * (unsigned)call->comm.members;
+    if (GDA_UNLIKELY(gda_call_clears_packets(state))) {
+        unsigned buffers = 2 * (unsigned)call->comm.members;
         uint64_t *first =
-            call->comm.control + (call->boxes + round->block * boxes * call->box_words);
+            call->comm.control + (call->buffers_at + state->block * buffers * call->buffer_words);
         GDA_NO_UNROLL
-        for (unsigned i = round->group.rank; i < boxes * call->box_words; i += round->group.size)
-            gda_port_store(first + i, 0);
-        status = gda_round_meet(round, GDA_RELEASE);
+        for (unsigned i = state->group.rank; i < buffers * call->buffer_words;
+             i += state->group.size)
+            gda_arch_store(first + i, 0);
+        status = gda_team_barrier(state, GDA_RELEASE);
     }
-    gda_round_close(round);
+    gda_call_close(state);
     return status;
 }
 
-/* Defines `bool name(args)`, a whole collective, from a function that begins a round and makes it.
- */
-#define GDA_COLLECTIVE(name, Args, one_round)                                                      \
+/* Defines `bool name(args)`, a whole collective, from a function that begins a call and runs it. */
+#define GDA_COLLECTIVE(name, Args, run)                                                            \
     GDA_DEVICE bool name(const Args *args)                                                         \
     {                                                                                              \
-        struct gda_round round = {&args->common, gda_block(), 0, 0, 0, 0};                         \
-        if (GDA_LIKELY(one_round(args, &round) == GDA_OK && gda_round_end(&round) == GDA_OK))      \
+        struct gda_call_state state = {&args->common, gda_block(), 0, 0, 0, 0};                    \
+        if (GDA_LIKELY(run(args, &state) == GDA_OK && gda_call_end(&state) == GDA_OK))             \
             return true;                                                                           \
-        gda_spread_fault(round.group, &args->common.comm);                                         \
+        gda_broadcast_fault(state.group, &args->common.comm);                                      \
         return false;                                                                              \
     }
 

@@ -4,10 +4,10 @@
 
 #include "devkernels/primitives/reduce_gpu.h"
 
-/* A crew of lanes takes a tile at a time, and has all of its loads in flight together. */
-#define GDA_CREW 32U
+/* A group of lanes takes a tile at a time, and has all of its loads in flight together. */
+#define GDA_TILE_LANES 32U
 #define GDA_IN_FLIGHT 16U
-#define GDA_TILE (GDA_CREW * GDA_IN_FLIGHT * 16U)
+#define GDA_TILE (GDA_TILE_LANES * GDA_IN_FLIGHT * 16U)
 
 GDA_DEVICE void gda_copy_vectors(unsigned lane, char *to, const char *from, uint32_t bytes)
 {
@@ -15,12 +15,13 @@ GDA_DEVICE void gda_copy_vectors(unsigned lane, char *to, const char *from, uint
 
     GDA_UNROLL
     for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-        vectors[i] = 16 * (lane + i * GDA_CREW) < bytes ? ((const uint4 *)from + lane)[i * GDA_CREW]
-                                                        : make_uint4(0, 0, 0, 0);
+        vectors[i] = 16 * (lane + i * GDA_TILE_LANES) < bytes
+                         ? ((const uint4 *)from + lane)[i * GDA_TILE_LANES]
+                         : make_uint4(0, 0, 0, 0);
     GDA_UNROLL
     for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-        if (16 * (lane + i * GDA_CREW) < bytes)
-            ((uint4 *)to + lane)[i * GDA_CREW] = vectors[i];
+        if (16 * (lane + i * GDA_TILE_LANES) < bytes)
+            ((uint4 *)to + lane)[i * GDA_TILE_LANES] = vectors[i];
 }
 
 /* Makes each aligned word of `to` from the two aligned words of `from` that it straddles. */
@@ -30,18 +31,19 @@ GDA_DEVICE void gda_copy_shifted(unsigned lane, char *to, const char *from, uint
     const uint32_t *words = (const uint32_t *)(from - skew);
 
     GDA_NO_UNROLL
-    for (uint32_t at = lane; 4 * at < bytes; at += GDA_IN_FLIGHT * GDA_CREW) {
+    for (uint32_t at = lane; 4 * at < bytes; at += GDA_IN_FLIGHT * GDA_TILE_LANES) {
         uint32_t low[GDA_IN_FLIGHT], high[GDA_IN_FLIGHT];
         GDA_UNROLL
         for (unsigned i = 0; i < GDA_IN_FLIGHT; i++) {
-            bool live = 4 * (at + i * GDA_CREW) < bytes;
-            low[i] = live ? (words + at)[i * GDA_CREW] : 0;
-            high[i] = live && skew ? (words + at)[i * GDA_CREW + 1] : 0;
+            bool live = 4 * (at + i * GDA_TILE_LANES) < bytes;
+            low[i] = live ? (words + at)[i * GDA_TILE_LANES] : 0;
+            high[i] = live && skew ? (words + at)[i * GDA_TILE_LANES + 1] : 0;
         }
         GDA_UNROLL
         for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-            if (4 * (at + i * GDA_CREW) < bytes)
-                ((uint32_t *)to + at)[i * GDA_CREW] = __funnelshift_r(low[i], high[i], 8 * skew);
+            if (4 * (at + i * GDA_TILE_LANES) < bytes)
+                ((uint32_t *)to + at)[i * GDA_TILE_LANES] =
+                    __funnelshift_r(low[i], high[i], 8 * skew);
     }
 }
 
@@ -55,7 +57,7 @@ GDA_DEVICE void gda_copy_tile(unsigned lane, char *to, const char *from, uint32_
     GDA_ASSUME_GLOBAL(from);
     if (bytes >= head + 16)
         body = alike ? (bytes - head) / 16 * 16 : (bytes - head) / 4 * 4 - 4;
-    /* Fewer bytes are left over than a crew has lanes. */
+    /* Fewer bytes are left over than the group has lanes. */
     uint32_t odd = lane < head ? lane : lane + body;
     char byte = odd < bytes ? from[odd] : 0;
     if (alike)
@@ -67,62 +69,66 @@ GDA_DEVICE void gda_copy_tile(unsigned lane, char *to, const char *from, uint32_
 }
 
 /* Loads each aligned vector once for all the copies. A tile is two vectors for each lane. */
-GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes, struct gda_share share)
+GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes,
+                            struct gda_partition partition)
 {
-    const struct gda_ends *ends = &gda_port_desk()->large.ends;
-    const uint32_t step = share.parts * GDA_TILE, tiles = 4;
+    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const uint32_t step = partition.parts * GDA_TILE, tiles = 4;
 
-    static_assert(GDA_PLACE(2) == GDA_TILE, "a tile must go to the block that it always does");
+    static_assert(GDA_VECTOR_AT(2) == GDA_TILE, "a tile must go to the block that it always does");
     GDA_ASSUME_GLOBAL(from);
     GDA_NO_UNROLL
-    for (uint64_t at = share.part * GDA_TILE + 16 * threadIdx.x; at < bytes; at += tiles * step) {
+    for (uint64_t at = partition.part * GDA_TILE + 16 * threadIdx.x; at < bytes;
+         at += tiles * step) {
         uint4 vectors[2 * tiles] = {};
         GDA_UNROLL
         for (unsigned i = 0; i < 2 * tiles; i++)
-            if (at + (i / 2 * step + GDA_PLACE(i % 2)) < bytes)
-                vectors[i] = *(const uint4 *)(from + at + (i / 2 * step + GDA_PLACE(i % 2)));
+            if (at + (i / 2 * step + GDA_VECTOR_AT(i % 2)) < bytes)
+                vectors[i] = *(const uint4 *)(from + at + (i / 2 * step + GDA_VECTOR_AT(i % 2)));
         GDA_NO_UNROLL
         for (int copy = 0; copy < count; copy++) {
-            char *to = ends->to[copy] + at;
-            uint64_t end = ends->bytes[copy];
+            char *to = operands->to[copy] + at;
+            uint64_t end = operands->bytes[copy];
             GDA_ASSUME_GLOBAL(to);
             GDA_UNROLL
             for (unsigned i = 0; i < 2 * tiles; i++)
-                if (at + (i / 2 * step + GDA_PLACE(i % 2)) < end)
-                    *(uint4 *)(to + (i / 2 * step + GDA_PLACE(i % 2))) = vectors[i];
+                if (at + (i / 2 * step + GDA_VECTOR_AT(i % 2)) < end)
+                    *(uint4 *)(to + (i / 2 * step + GDA_VECTOR_AT(i % 2))) = vectors[i];
         }
     }
 }
 
-/* Makes the block's share of the first `count` copies on the desk, between two syncs. */
-GDA_OUTLINED void gda_port_copy_all(int count, struct gda_share share)
+/* Makes the block's share of the first `count` listed copies, between two syncs. */
+GDA_OUTLINED void gda_block_copy(int count, struct gda_partition partition)
 {
-    const struct gda_ends *ends = &gda_port_desk()->large.ends;
-    unsigned crews = blockDim.x / GDA_CREW, first = threadIdx.x / GDA_CREW;
+    const struct gda_operands *operands = &gda_smem()->large.operands;
+    unsigned groups = blockDim.x / GDA_TILE_LANES, first = threadIdx.x / GDA_TILE_LANES;
     uint64_t longest = 0;
 
     __syncthreads();
     for (int i = 0; i < count; i++)
-        longest = ends->bytes[i] > longest ? ends->bytes[i] : longest;
+        longest = operands->bytes[i] > longest ? operands->bytes[i] : longest;
     int own = (int)threadIdx.x < count ? (int)threadIdx.x : 0;
     uintptr_t ends_of_own =
-        (uintptr_t)ends->from[own] | (uintptr_t)ends->to[own] | ends->bytes[own];
-    if (!__syncthreads_or(ends->from[own] != ends->from[0] || ends_of_own % 16) && count > 1) {
-        gda_fan_out(count, ends->from[0], longest, share);
+        (uintptr_t)operands->from[own] | (uintptr_t)operands->to[own] | operands->bytes[own];
+    if (!__syncthreads_or(operands->from[own] != operands->from[0] || ends_of_own % 16) &&
+        count > 1) {
+        gda_fan_out(count, operands->from[0], longest, partition);
         longest = 0;
     }
-    /* Crews move on to another copy with every tile, so that one long copy keeps them all busy. */
+    /* Groups move on to another copy with every tile, so that one long copy keeps them all busy. */
     GDA_NO_UNROLL
-    for (uint64_t at = (uint64_t)share.part * GDA_TILE; at < longest;
-         at += (uint64_t)share.parts * GDA_TILE) {
+    for (uint64_t at = (uint64_t)partition.part * GDA_TILE; at < longest;
+         at += (uint64_t)partition.parts * GDA_TILE) {
         GDA_NO_UNROLL
-        for (int i = (int)first; i < count; i += (int)crews) {
-            uint64_t bytes = ends->bytes[i];
+        for (int i = (int)first; i < count; i += (int)groups) {
+            uint64_t bytes = operands->bytes[i];
             if (at < bytes)
-                gda_copy_tile(threadIdx.x % GDA_CREW, ends->to[i] + at, ends->from[i] + at,
+                gda_copy_tile(threadIdx.x % GDA_TILE_LANES, operands->to[i] + at,
+                              operands->from[i] + at,
                               bytes - at < GDA_TILE ? (uint32_t)(bytes - at) : GDA_TILE);
         }
-        first = first ? first - 1 : crews - 1;
+        first = first ? first - 1 : groups - 1;
     }
     __syncthreads();
 }

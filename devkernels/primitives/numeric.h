@@ -1,13 +1,13 @@
 /*
  * What a reduction computes, for every target and algorithm. Values travel as bits in a uint64_t;
  * `type` and `op` are constants where speed matters, and the compiler keeps only what they select.
- * Types under 32 bits are widened to 32 while they are folded.
+ * Types under 32 bits are widened to 32 while they are reduced.
  */
 #ifndef DEVKERNELS_PRIMITIVES_NUMERIC_H
 #define DEVKERNELS_PRIMITIVES_NUMERIC_H
 
-#include "devkernels/primitives/small_floats.h"
 #include "devkernels/launch/kernels.h"
+#include "devkernels/primitives/small_floats.h"
 
 GDA_DEVICE bool gda_is_float(gda_type type)
 {
@@ -69,7 +69,7 @@ GDA_DEVICE uint32_t gda_combine_32(gda_type type, unsigned op, uint32_t a, uint3
     if (op == GDA_PROD)
         return gda_is_float(type) ? gda_bits_of(x * y) : a * b;
     if (gda_is_float(type))
-        return gda_port_min_max(op, x, y, &extreme) ? gda_bits_of(extreme)
+        return gda_arch_min_max(op, x, y, &extreme) ? gda_bits_of(extreme)
                                                     : GDA_FLOAT_EXTREME(op, a, b, x, y);
     return (gda_is_signed(type) ? (int32_t)a < (int32_t)b : a < b) == (op == GDA_MIN) ? a : b;
 }
@@ -109,9 +109,9 @@ GDA_DEVICE uint64_t gda_identity(gda_type type, unsigned op)
     return (op == GDA_MIN ? ones : 0) ^ (gda_is_signed(type) ? top : 0);
 }
 
-/* Folds one rank's widened element in. `scale` is that rank's widened scalar. */
-GDA_DEVICE uint64_t gda_fold(gda_type type, unsigned op, uint64_t so_far, uint64_t element,
-                             uint64_t scale)
+/* Adds one rank's widened element to a reduction. `scale` is that rank's widened scalar. */
+GDA_DEVICE uint64_t gda_reduce_element(gda_type type, unsigned op, uint64_t so_far,
+                                       uint64_t element, uint64_t scale)
 {
     if (op == GDA_PREMUL_SUM)
         element = gda_combine(type, GDA_PROD, element, scale);
@@ -131,7 +131,7 @@ GDA_DEVICE uint64_t gda_average(gda_type type, uint64_t sum, int32_t ranks)
     return gda_is_signed(type) ? (uint32_t)((int32_t)wrapped / ranks) : wrapped / (uint32_t)ranks;
 }
 
-/* The elements of one 8-byte word while they are folded. */
+/* The elements of one 8-byte word while they are reduced. */
 struct gda_partial {
     uint64_t element[8];
 };
@@ -148,12 +148,12 @@ GDA_DEVICE void gda_partial_start(gda_type type, unsigned op, struct gda_partial
         partial->element[i] = gda_identity(type, op);
 }
 
-GDA_DEVICE void gda_partial_fold(gda_type type, unsigned op, struct gda_partial *partial,
-                                 uint64_t word, uint64_t scale)
+GDA_DEVICE void gda_partial_reduce(gda_type type, unsigned op, struct gda_partial *partial,
+                                   uint64_t word, uint64_t scale)
 {
     GDA_EACH_ELEMENT (i, type) {
         uint64_t element = gda_widen(type, word >> 8 * GDA_SIZE_OF(type) * i);
-        partial->element[i] = gda_fold(type, op, partial->element[i], element, scale);
+        partial->element[i] = gda_reduce_element(type, op, partial->element[i], element, scale);
     }
 }
 
@@ -171,7 +171,7 @@ GDA_DEVICE uint64_t gda_partial_finish(gda_type type, struct gda_partial *partia
     return word;
 }
 
-/* Runs `call(op)` with the operation as a constant. An average folds as a sum. */
+/* Runs `call(op)` with the operation as a constant. An average reduces as a sum. */
 #define GDA_WITH_CONSTANT_OP(op, call)                                                             \
     do {                                                                                           \
         if (GDA_LIKELY((op) == GDA_SUM || (op) == GDA_AVG))                                        \

@@ -1,3 +1,4 @@
+/* Reduce-copy on the CPU: picks the instruction set, and gives each lane its range. */
 #include "devkernels/primitives/reduce_copy_cpu.h"
 
 #include <string.h>
@@ -20,39 +21,40 @@ struct range {
 };
 
 /* The calling lane's run of whole cache lines. */
-static struct range own_range(uint64_t bytes, struct gda_share share)
+static struct range own_range(uint64_t bytes, struct gda_partition partition)
 {
     gda_group block = gda_block();
-    uint64_t lanes = (uint64_t)share.parts * block.size;
+    uint64_t lanes = (uint64_t)partition.parts * block.size;
 
     if (lanes == 1)
         return (struct range){0, bytes};
     uint64_t each = (bytes / lanes / 64 + 1) * 64;
-    uint64_t start = ((uint64_t)share.part * block.size + block.rank) * each;
+    uint64_t start = ((uint64_t)partition.part * block.size + block.rank) * each;
     return (struct range){start, start + each < bytes ? start + each : bytes};
 }
 
-void gda_port_reduce(gda_type type, struct gda_reduction reduction)
+void gda_block_reduce(gda_type type, struct gda_reduction reduction)
 {
-    struct range range = own_range(reduction.bytes, reduction.share);
+    struct range range = own_range(reduction.bytes, reduction.partition);
     gda_cpu_reducer *reduce = NULL;
 
     for (int isa = GDA_ISA_AVX512; !reduce; isa--)
         reduce = gda_cpu_reducer_for((enum gda_isa)isa);
     gda_sync(gda_block());
-    reduce(type, &reduction, &gda_port_desk()->large.ends, range.start, range.end);
+    reduce(type, &reduction, &gda_smem()->large.operands, range.start, range.end);
     gda_sync(gda_block());
 }
 
-void gda_port_copy_all(int count, struct gda_share share)
+void gda_block_copy(int count, struct gda_partition partition)
 {
-    const struct gda_ends *ends = &gda_port_desk()->large.ends;
+    const struct gda_operands *operands = &gda_smem()->large.operands;
 
     gda_sync(gda_block());
     for (int i = 0; i < count; i++) {
-        struct range range = own_range(ends->bytes[i], share);
+        struct range range = own_range(operands->bytes[i], partition);
         if (range.start < range.end)
-            memcpy(ends->to[i] + range.start, ends->from[i] + range.start, range.end - range.start);
+            memcpy(operands->to[i] + range.start, operands->from[i] + range.start,
+                   range.end - range.start);
     }
     gda_sync(gda_block());
 }

@@ -6,7 +6,7 @@
 
 /* Reduces the bytes from `start` to `end`. */
 typedef void gda_cpu_reducer(gda_type type, const struct gda_reduction *reduction,
-                             const struct gda_ends *ends, uint64_t start, uint64_t end);
+                             const struct gda_operands *operands, uint64_t start, uint64_t end);
 
 gda_cpu_reducer gda_reduce_portable, gda_reduce_avx2, gda_reduce_avx512;
 
@@ -19,13 +19,13 @@ enum gda_isa {
 /* NULL where this processor cannot run it. */
 gda_cpu_reducer *gda_cpu_reducer_for(enum gda_isa isa);
 
-/* These make the block's share of the work whose ends are on the desk, between two syncs. */
-void gda_port_reduce(gda_type type, struct gda_reduction reduction);
-void gda_port_copy_all(int count, struct gda_share share);
+/* These make the block's share of the work whose operands are listed, between two syncs. */
+void gda_block_reduce(gda_type type, struct gda_reduction reduction);
+void gda_block_copy(int count, struct gda_partition partition);
 
-GDA_DEVICE union gda_desk *gda_port_desk(void)
+GDA_DEVICE union gda_smem *gda_smem(void)
 {
-    _Static_assert(sizeof(union gda_desk) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
+    _Static_assert(sizeof(union gda_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
     return gda_cpu_self()->shared;
 }
 

@@ -1,4 +1,5 @@
-/* Plain loops over a tile that stays in the first cache, for the compiler to vectorise. */
+/* The CPU's inner loop of a reduction: plain loops over a tile in L1, for the compiler to
+ * vectorise. */
 #include "devkernels/primitives/reduce_copy_cpu.h"
 
 #include <stdalign.h>
@@ -24,7 +25,7 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-/* The type in which elements are folded. */
+/* The type in which elements are reduced. */
 GDA_DEVICE gda_type wide(gda_type type)
 {
     return GDA_SIZE_OF(type) == 8 ? GDA_UINT64 : GDA_UINT32;
@@ -61,23 +62,23 @@ GDA_DEVICE void narrow(gda_type type, char *to, const char *restrict tile, size_
         gda_element_store(type, to, i, gda_narrow(type, gda_element_load(wide(type), tile, i)));
 }
 
-/* Folds two rows of wide elements. */
-GDA_DEVICE void fold(gda_type type, unsigned op, char *to, const char *so_far, const char *next,
-                     uint64_t scale, size_t count)
+/* Reduces two rows of wide elements. */
+GDA_DEVICE void reduce_rows(gda_type type, unsigned op, char *to, const char *so_far,
+                            const char *next, uint64_t scale, size_t count)
 {
     INDEPENDENT
     for (size_t i = 0; i < count; i++)
         gda_element_store(wide(type), to, i,
-                          gda_fold(type, op, gda_element_load(wide(type), so_far, i),
-                                   gda_element_load(wide(type), next, i), scale));
+                          gda_reduce_element(type, op, gda_element_load(wide(type), so_far, i),
+                                             gda_element_load(wide(type), next, i), scale));
 }
 
-/* A type that is its own wide form is read where it lies, and its last fold is its result. */
+/* A type that is its own wide form is read where it lies, and its last row goes to the target. */
 GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
-                            const struct gda_ends *ends, uint64_t at, size_t count)
+                            const struct gda_operands *operands, uint64_t at, size_t count)
 {
     alignas(64) char tiles[2][TILE * 8];
-    char *sum = tiles[0], *to = ends->to[0] + at;
+    char *sum = tiles[0], *to = operands->to[0] + at;
     const char *so_far = sum;
     bool small = GDA_SIZE_OF(type) < 4;
     int source = 0;
@@ -86,21 +87,21 @@ GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
         for (size_t i = 0; i < count; i++)
             gda_element_store(wide(type), sum, i, gda_identity(type, GDA_SUM));
     } else if (small) {
-        widen(type, sum, ends->from[source++] + at, count);
+        widen(type, sum, operands->from[source++] + at, count);
     } else {
-        so_far = ends->from[source++] + at;
+        so_far = operands->from[source++] + at;
     }
     for (; source < job->sources; source++) {
-        const char *next = gda_source(ends, job->stride, source) + at;
+        const char *next = gda_source(operands, job->stride, source) + at;
         char *into = !small && !job->divisor && source + 1 == job->sources ? to : sum;
         if (small) {
             widen(type, tiles[1], next, count);
             next = tiles[1];
         }
-#define FOLD(op)                                                                                   \
-    fold(type, op, into, so_far, next,                                                             \
-         (op) == GDA_PREMUL_SUM ? gda_widen(type, ends->scale[source]) : 0, count)
-        GDA_WITH_CONSTANT_OP(job->op, FOLD);
+#define REDUCE_ROWS(op)                                                                            \
+    reduce_rows(type, op, into, so_far, next,                                                      \
+                (op) == GDA_PREMUL_SUM ? gda_widen(type, operands->scale[source]) : 0, count)
+        GDA_WITH_CONSTANT_OP(job->op, REDUCE_ROWS);
         so_far = into;
     }
     if (job->divisor) {
@@ -116,23 +117,23 @@ GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
     else if (so_far != to)
         memcpy(to, so_far, count * GDA_SIZE_OF(type));
     for (int target = 1; target < job->targets; target++)
-        memcpy(ends->to[target] + at, to, count * GDA_SIZE_OF(type));
+        memcpy(operands->to[target] + at, to, count * GDA_SIZE_OF(type));
 }
 
 /* The processor's own prefetcher starts afresh on each page of each stream. */
-GDA_DEVICE void prefetch(const struct gda_reduction *job, const struct gda_ends *ends, uint64_t at,
-                         uint64_t bytes)
+GDA_DEVICE void prefetch(const struct gda_reduction *job, const struct gda_operands *operands,
+                         uint64_t at, uint64_t bytes)
 {
     for (uint64_t line = at; line < at + bytes; line += 64) {
         for (int source = 0; source < job->sources; source++)
-            __builtin_prefetch(gda_source(ends, job->stride, source) + line, 0, 2);
+            __builtin_prefetch(gda_source(operands, job->stride, source) + line, 0, 2);
         for (int target = 0; target < job->targets; target++)
-            __builtin_prefetch(ends->to[target] + line, 1, 2);
+            __builtin_prefetch(operands->to[target] + line, 1, 2);
     }
 }
 
 GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
-                       const struct gda_ends *ends, uint64_t start, uint64_t end)
+                       const struct gda_operands *operands, uint64_t start, uint64_t end)
 {
     const struct gda_reduction job = *reduction; /* a copy that the stores cannot alias */
     const uint64_t whole = TILE * GDA_SIZE_OF(type);
@@ -140,18 +141,18 @@ GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
 
     for (uint64_t at = start; at < end; at += whole) {
         if (at < last)
-            prefetch(&job, ends, at + AHEAD, whole);
-        reduce_tile(type, &job, ends, at,
+            prefetch(&job, operands, at + AHEAD, whole);
+        reduce_tile(type, &job, operands, at,
                     (end - at < whole ? end - at : whole) / GDA_SIZE_OF(type));
     }
 }
 
-void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction, const struct gda_ends *ends,
-                 uint64_t start, uint64_t end)
+void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction,
+                 const struct gda_operands *operands, uint64_t start, uint64_t end)
 {
     switch (type) {
 #define CASE(constant)                                                                             \
-    case constant: reduce(constant, reduction, ends, start, end); break;
+    case constant: reduce(constant, reduction, operands, start, end); break;
         GDA_EACH_TYPE(CASE)
     }
 }

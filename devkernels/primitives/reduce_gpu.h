@@ -4,10 +4,10 @@
 
 #include "devkernels/primitives/smem.h"
 
-GDA_DEVICE union gda_desk *gda_port_desk(void)
+GDA_DEVICE union gda_smem *gda_smem(void)
 {
-    __shared__ union gda_desk desk;
-    return &desk;
+    __shared__ union gda_smem smem;
+    return &smem;
 }
 
 GDA_DEVICE void gda_vector_store(char *to, ulonglong2 vector)
@@ -29,79 +29,78 @@ GDA_DEVICE void gda_vector_store(char *to, ulonglong2 vector)
     }
 }
 
-/* A lane works on `places` vectors at a time, which lie a block's width apart. */
-#define GDA_PLACE(place) ((place) * 16 * GDA_COLLECTIVE_LANES)
+/* A lane works on `unroll` vectors at a time, which lie a block's width apart. */
+#define GDA_VECTOR_AT(vector) ((vector) * 16 * GDA_COLLECTIVE_LANES)
 
 /* Starts the loads of the next `batch` sources, as far as they and the bytes go. */
-template <int batch, int places>
+template <int batch, int unroll>
 GDA_DEVICE void gda_load_vectors(const struct gda_reduction *reduction, int first, uint64_t at,
-                                 uint64_t end, ulonglong2 (*vectors)[places])
+                                 uint64_t end, ulonglong2 (*vectors)[unroll])
 {
     GDA_UNROLL
     for (int i = 0; i < batch; i++) {
         bool exists = first + i < reduction->sources;
         const char *from =
-            gda_source(&gda_port_desk()->large.ends, reduction->stride, exists ? first + i : 0) +
-            at;
+            gda_source(&gda_smem()->large.operands, reduction->stride, exists ? first + i : 0) + at;
         GDA_ASSUME_GLOBAL(from);
         GDA_UNROLL
-        for (int place = 0; place < places; place++)
-            if (exists && at + GDA_PLACE(place) < end)
-                vectors[i][place] = *(const ulonglong2 *)(from + GDA_PLACE(place));
+        for (int vector = 0; vector < unroll; vector++)
+            if (exists && at + GDA_VECTOR_AT(vector) < end)
+                vectors[i][vector] = *(const ulonglong2 *)(from + GDA_VECTOR_AT(vector));
     }
 }
 
-template <int batch, int places>
-GDA_DEVICE void gda_fold_vectors(gda_type type, unsigned op, int first, int sources, int place,
-                                 const ulonglong2 (*vectors)[places],
+template <int batch, int unroll>
+GDA_DEVICE void gda_reduce_batch(gda_type type, unsigned op, int first, int sources, int vector,
+                                 const ulonglong2 (*vectors)[unroll],
                                  struct gda_partial partials[2])
 {
     GDA_UNROLL
     for (int i = 0; i < batch; i++) {
         if (first + i >= sources)
             continue;
-        uint64_t scale = op == GDA_PREMUL_SUM
-                             ? gda_widen(type, gda_port_desk()->large.ends.scale[first + i])
-                             : 0;
-        gda_partial_fold(type, op, &partials[0], vectors[i][place].x, scale);
-        gda_partial_fold(type, op, &partials[1], vectors[i][place].y, scale);
+        uint64_t scale =
+            op == GDA_PREMUL_SUM ? gda_widen(type, gda_smem()->large.operands.scale[first + i]) : 0;
+        gda_partial_reduce(type, op, &partials[0], vectors[i][vector].x, scale);
+        gda_partial_reduce(type, op, &partials[1], vectors[i][vector].y, scale);
     }
 }
 
 /* Reduces the bytes from `start` to `end`, where every source is 16-byte aligned. */
-template <int places>
+template <int unroll>
 GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *reduction,
                                    uint64_t start, uint64_t end)
 {
     const int batch = 4;
 
     GDA_NO_UNROLL
-    for (uint64_t at = start + reduction->share.part * GDA_PLACE(places) + 16 * threadIdx.x;
-         at < end; at += reduction->share.parts * GDA_PLACE(places)) {
-        struct gda_partial partials[places][2];
+    for (uint64_t at = start + reduction->partition.part * GDA_VECTOR_AT(unroll) + 16 * threadIdx.x;
+         at < end; at += reduction->partition.parts * GDA_VECTOR_AT(unroll)) {
+        struct gda_partial partials[unroll][2];
         GDA_UNROLL
-        for (int i = 0; i < 2 * places; i++)
+        for (int i = 0; i < 2 * unroll; i++)
             gda_partial_start(type, reduction->op, &partials[i / 2][i % 2]);
         GDA_NO_UNROLL
         for (int first = 0; first < reduction->sources; first += batch) {
-            ulonglong2 vectors[batch][places] = {};
-            gda_load_vectors<batch, places>(reduction, first, at, end, vectors);
-#define GDA_FOLD(op)                                                                               \
+            ulonglong2 vectors[batch][unroll] = {};
+            gda_load_vectors<batch, unroll>(reduction, first, at, end, vectors);
+#define GDA_REDUCE(op)                                                                             \
     GDA_UNROLL                                                                                     \
-    for (int place = 0; place < places; place++)                                                   \
-    gda_fold_vectors<batch, places>(type, op, first, reduction->sources, place, vectors,           \
-                                    partials[place])
-            GDA_WITH_CONSTANT_OP(reduction->op, GDA_FOLD);
-#undef GDA_FOLD
+    for (int vector = 0; vector < unroll; vector++)                                                \
+    gda_reduce_batch<batch, unroll>(type, op, first, reduction->sources, vector, vectors,          \
+                                    partials[vector])
+            GDA_WITH_CONSTANT_OP(reduction->op, GDA_REDUCE);
+#undef GDA_REDUCE
         }
         GDA_UNROLL
-        for (int place = 0; place < places; place++) {
-            ulonglong2 result = {gda_partial_finish(type, &partials[place][0], reduction->divisor),
-                                 gda_partial_finish(type, &partials[place][1], reduction->divisor)};
+        for (int vector = 0; vector < unroll; vector++) {
+            ulonglong2 result = {
+                gda_partial_finish(type, &partials[vector][0], reduction->divisor),
+                gda_partial_finish(type, &partials[vector][1], reduction->divisor)};
             GDA_NO_UNROLL
-            for (int target = 0; at + GDA_PLACE(place) < end && target < reduction->targets;
+            for (int target = 0; at + GDA_VECTOR_AT(vector) < end && target < reduction->targets;
                  target++)
-                gda_vector_store(gda_port_desk()->large.ends.to[target] + at + GDA_PLACE(place),
+                gda_vector_store(gda_smem()->large.operands.to[target] + at + GDA_VECTOR_AT(vector),
                                  result);
         }
     }
@@ -111,37 +110,37 @@ GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *re
  * The same for a sum of at most `batch` sources into aligned targets. Memory runs at its rate only
  * with about 64 KiB in flight on each processor, so the next loads start before the stores.
  */
-template <int batch, int places>
+template <int batch, int unroll>
 GDA_DEVICE void gda_sum_vectors(gda_type type, const struct gda_reduction *reduction,
                                 uint64_t start, uint64_t end)
 {
-    uint64_t at = start + reduction->share.part * GDA_PLACE(places) + 16 * threadIdx.x;
-    ulonglong2 vectors[batch][places] = {}, results[places];
+    uint64_t at = start + reduction->partition.part * GDA_VECTOR_AT(unroll) + 16 * threadIdx.x;
+    ulonglong2 vectors[batch][unroll] = {}, results[unroll];
 
-    gda_load_vectors<batch, places>(reduction, 0, at, end, vectors);
+    gda_load_vectors<batch, unroll>(reduction, 0, at, end, vectors);
     GDA_NO_UNROLL
     for (uint64_t next; at < end; at = next) {
         GDA_UNROLL
-        for (int place = 0; place < places; place++) {
+        for (int vector = 0; vector < unroll; vector++) {
             struct gda_partial partials[2];
             gda_partial_start(type, GDA_SUM, &partials[0]);
             gda_partial_start(type, GDA_SUM, &partials[1]);
-            gda_fold_vectors<batch, places>(type, GDA_SUM, 0, reduction->sources, place, vectors,
+            gda_reduce_batch<batch, unroll>(type, GDA_SUM, 0, reduction->sources, vector, vectors,
                                             partials);
-            results[place].x = gda_partial_finish(type, &partials[0], reduction->divisor);
-            results[place].y = gda_partial_finish(type, &partials[1], reduction->divisor);
+            results[vector].x = gda_partial_finish(type, &partials[0], reduction->divisor);
+            results[vector].y = gda_partial_finish(type, &partials[1], reduction->divisor);
         }
-        next = at + reduction->share.parts * GDA_PLACE(places);
+        next = at + reduction->partition.parts * GDA_VECTOR_AT(unroll);
         if (next < end)
-            gda_load_vectors<batch, places>(reduction, 0, next, end, vectors);
+            gda_load_vectors<batch, unroll>(reduction, 0, next, end, vectors);
         GDA_NO_UNROLL
         for (int target = 0; target < reduction->targets; target++) {
-            char *to = gda_port_desk()->large.ends.to[target] + at;
+            char *to = gda_smem()->large.operands.to[target] + at;
             GDA_ASSUME_GLOBAL(to);
             GDA_UNROLL
-            for (int place = 0; place < places; place++)
-                if (at + GDA_PLACE(place) < end)
-                    *(ulonglong2 *)(to + GDA_PLACE(place)) = results[place];
+            for (int vector = 0; vector < unroll; vector++)
+                if (at + GDA_VECTOR_AT(vector) < end)
+                    *(ulonglong2 *)(to + GDA_VECTOR_AT(vector)) = results[vector];
         }
     }
 }
@@ -150,13 +149,13 @@ GDA_DEVICE void gda_sum_vectors(gda_type type, const struct gda_reduction *reduc
 GDA_DEVICE void gda_reduce_rest(gda_type type, const struct gda_reduction *reduction,
                                 uint64_t start, uint64_t end)
 {
-    const struct gda_ends *ends = &gda_port_desk()->large.ends;
+    const struct gda_operands *operands = &gda_smem()->large.operands;
     const unsigned size = GDA_SIZE_OF(type), batch = 4;
     uint64_t rest = reduction->bytes - (end - start);
 
     GDA_NO_UNROLL
-    for (uint64_t i = size * (reduction->share.part * GDA_COLLECTIVE_LANES + threadIdx.x); i < rest;
-         i += size * reduction->share.parts * GDA_COLLECTIVE_LANES) {
+    for (uint64_t i = size * (reduction->partition.part * GDA_COLLECTIVE_LANES + threadIdx.x);
+         i < rest; i += size * reduction->partition.parts * GDA_COLLECTIVE_LANES) {
         uint64_t at = i < start ? i : i + (end - start), value = gda_identity(type, reduction->op);
         GDA_NO_UNROLL
         for (int first = 0; first < reduction->sources; first += batch) {
@@ -164,14 +163,15 @@ GDA_DEVICE void gda_reduce_rest(gda_type type, const struct gda_reduction *reduc
             int count = reduction->sources - first;
             GDA_UNROLL
             for (int m = 0; m < (int)batch; m++) {
-                const char *from = gda_source(ends, reduction->stride, first + (m < count ? m : 0));
+                const char *from =
+                    gda_source(operands, reduction->stride, first + (m < count ? m : 0));
                 elements[m] = gda_element_load(type, from + at, 0);
             }
             GDA_NO_UNROLL
             for (int m = 0; m < (int)batch && m < count; m++) {
-                uint64_t scale = reduction->op == GDA_PREMUL_SUM ? ends->scale[first + m] : 0;
-                value = gda_fold(type, reduction->op, value, gda_widen(type, elements[0]),
-                                 gda_widen(type, scale));
+                uint64_t scale = reduction->op == GDA_PREMUL_SUM ? operands->scale[first + m] : 0;
+                value = gda_reduce_element(type, reduction->op, value, gda_widen(type, elements[0]),
+                                           gda_widen(type, scale));
                 GDA_UNROLL
                 for (unsigned next = 1; next < batch; next++)
                     elements[next - 1] = elements[next];
@@ -181,7 +181,7 @@ GDA_DEVICE void gda_reduce_rest(gda_type type, const struct gda_reduction *reduc
             value = gda_average(type, value, reduction->divisor);
         GDA_NO_UNROLL
         for (int target = 0; target < reduction->targets; target++)
-            gda_element_store(type, ends->to[target] + at, 0, gda_narrow(type, value));
+            gda_element_store(type, operands->to[target] + at, 0, gda_narrow(type, value));
     }
 }
 
@@ -191,7 +191,7 @@ GDA_OUTLINED void gda_reduce_any(gda_type type, uint64_t bytes, uint32_t stride,
                                  uint32_t parts, bool tail)
 {
     const struct gda_reduction job = {bytes, stride, sources, targets, divisor, op, {part, parts}};
-    const char *const *from = gda_port_desk()->large.ends.from;
+    const char *const *from = gda_smem()->large.operands.from;
     int source = !stride && (int)threadIdx.x < sources ? (int)threadIdx.x : 0;
     uint64_t start = -(uintptr_t)from[0] % 16, end = 0;
 
@@ -241,25 +241,25 @@ GDA_OUTLINED void gda_quick_sum(gda_type type, uint64_t start, uint64_t end, uin
         gda_sum_as(GDA_FLOAT16, &job, start, end);
 }
 
-/* Makes the block's share of the reduction whose ends are on the desk, between two syncs. */
-GDA_DEVICE void gda_port_reduce(gda_type type, struct gda_reduction job)
+/* Makes the block's share of the reduction whose operands are listed, between two syncs. */
+GDA_DEVICE void gda_block_reduce(gda_type type, struct gda_reduction job)
 {
-    const struct gda_ends *ends = &gda_port_desk()->large.ends;
+    const struct gda_operands *operands = &gda_smem()->large.operands;
     int lane = (int)threadIdx.x;
 
     __syncthreads();
-    uintptr_t first = (uintptr_t)ends->from[0], start = -first % 16;
-    uintptr_t source = !job.stride && lane < job.sources ? (uintptr_t)ends->from[lane] : first;
-    uintptr_t target = lane < job.targets ? (uintptr_t)ends->to[lane] : first;
+    uintptr_t first = (uintptr_t)operands->from[0], start = -first % 16;
+    uintptr_t source = !job.stride && lane < job.sources ? (uintptr_t)operands->from[lane] : first;
+    uintptr_t target = lane < job.targets ? (uintptr_t)operands->to[lane] : first;
     bool quick = !__syncthreads_or(((source ^ first) | (target ^ first)) % 16 != 0) &&
                  gda_is_quick_sum(type, &job) && start <= job.bytes;
 
     if (quick)
         gda_quick_sum(type, start, job.bytes - (job.bytes - start) % 16, job.stride, job.sources,
-                      job.targets, job.divisor, job.share.part, job.share.parts);
+                      job.targets, job.divisor, job.partition.part, job.partition.parts);
     if (!quick || (start | job.bytes) % 16)
         gda_reduce_any(type, job.bytes, job.stride, job.sources, job.targets, job.divisor, job.op,
-                       job.share.part, job.share.parts, quick);
+                       job.partition.part, job.partition.parts, quick);
     __syncthreads();
 }
 

@@ -44,7 +44,7 @@ GDA_DEVICE uint32_t gda_small_decode(gda_type type, uint32_t code)
     if (type == GDA_BFLOAT16)
         return code << 16;
     float value = 0;
-    if (gda_port_decode(type, code, &value))
+    if (gda_arch_decode(type, code, &value))
         return gda_bits_of(value);
 
     struct gda_format format = gda_format_of(type);
@@ -68,7 +68,7 @@ GDA_DEVICE uint32_t gda_round_off(uint32_t bits, unsigned places)
 GDA_DEVICE uint32_t gda_small_encode(gda_type type, uint32_t bits)
 {
     uint16_t converted = 0;
-    if (gda_port_encode(type, gda_float_of(bits), &converted))
+    if (gda_arch_encode(type, gda_float_of(bits), &converted))
         return converted;
 
     uint32_t magnitude = bits & 0x7fffffff;

@@ -1,51 +1,51 @@
-/* The memory that a block's lanes share, and the work that a port's inner loops are given. */
+/* A block's shared memory, and the work that reduce-copy is given. */
 #ifndef DEVKERNELS_PRIMITIVES_SMEM_H
 #define DEVKERNELS_PRIMITIVES_SMEM_H
 
 #include "devkernels/launch/collectives.h"
 #include "devkernels/primitives/numeric.h"
 
-/* The ends of one reduction, or of a list of copies. */
-struct gda_ends {
+/* The sources and targets of one reduction, or of a list of copies. */
+struct gda_operands {
     const char *from[GDA_MAX_TEAM];
     char *to[GDA_MAX_TEAM];
     uint64_t bytes[GDA_MAX_TEAM]; /* of each copy */
     uint64_t scale[GDA_MAX_TEAM]; /* each source's scalar */
 };
 
-union gda_desk {
+union gda_smem {
     struct {
-        struct gda_ends ends;
-        /* By member: its buffers, or 0 where they are staged, and its part of the far window. */
+        struct gda_operands operands;
+        /* By member: its buffers, or 0 where they are staged, and its part of the net window. */
         uint64_t send[GDA_MAX_TEAM], recv[GDA_MAX_TEAM];
-        char *far[GDA_MAX_TEAM];
+        char *net_bases[GDA_MAX_TEAM];
         struct gda_large_call call;
     } large;
     struct {
-        struct gda_ends ends; /* the same as above */
-        struct gda_strand strands[GDA_DESK_STRANDS];
+        struct gda_operands operands; /* the same as above */
+        struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
     } transfers;
     uint64_t packets[GDA_PACKET_ITEMS];
 };
 
 /* Work that `parts` blocks share. The same bytes of any copy of one length go to the same block. */
-struct gda_share {
+struct gda_partition {
     uint32_t part, parts;
 };
 
-/* Folds the sources in order, and writes the result to every target, which may be a source. */
+/* Reduces the sources in order, and writes the result to every target, which may be a source. */
 struct gda_reduction {
     uint64_t bytes;
     uint32_t stride; /* if not 0, the sources lie this far apart, and only the first is listed */
     int32_t sources, targets;
     int32_t divisor; /* 0 except in an average */
     uint32_t op;
-    struct gda_share share;
+    struct gda_partition partition;
 };
 
-GDA_DEVICE const char *gda_source(const struct gda_ends *ends, uint32_t stride, int source)
+GDA_DEVICE const char *gda_source(const struct gda_operands *operands, uint32_t stride, int source)
 {
-    return ends->from[stride ? 0 : source] + (uint64_t)stride * (uint32_t)source;
+    return operands->from[stride ? 0 : source] + (uint64_t)stride * (uint32_t)source;
 }
 
 #define GDA_ELEMENT(bits, base, i) (((uint##bits##_t __attribute__((may_alias)) *)(base))[i])

@@ -36,7 +36,7 @@ static void under_a_hazard(struct rank *self)
 {
     const size_t bytes = (size_t)256 << 20;
     char *data = stage_window(self, bytes);
-    struct workload work = {GDA_IN_ALL_REDUCE, GDA_FLOAT32, .count = bytes / 4, .send = data,
+    struct workload work = {GDA_FUNC_ALL_REDUCE, GDA_FLOAT32, .count = bytes / 4, .send = data,
                             .recv = data};
     int streams = self->rank == 0 ? STREAMS : 0, *release = NULL;
     cudaStream_t others[STREAMS];
@@ -102,7 +102,7 @@ static void in_rows_and_columns(struct rank *self)
         part->rank = gda_comm_rank(part->comm);
         part->size = gda_comm_size(part->comm);
         char *data = stage_window(part, 2 * bytes);
-        works[i] = (struct workload){GDA_IN_ALL_REDUCE,   GDA_FLOAT32,  .count = bytes / 4,
+        works[i] = (struct workload){GDA_FUNC_ALL_REDUCE, GDA_FLOAT32,  .count = bytes / 4,
                                      .seed = (uint64_t)i, .send = data, .recv = data + bytes};
         MUST(workload_fill(part->comm, &works[i]));
     }

@@ -91,7 +91,7 @@ static void make_calls(struct rank *self, struct workload calls[CALLS])
     for (int i = 0; i < CALLS; i++) {
         size_t slice = i % 2 ? 4 * MIB : 256, whole = slice * (size_t)self->size;
         char *send = stage_window(self, whole + slice);
-        calls[i] = (struct workload){i < 2 ? GDA_IN_REDUCE_SCATTER : GDA_IN_ALL_REDUCE,
+        calls[i] = (struct workload){i < 2 ? GDA_FUNC_REDUCE_SCATTER : GDA_FUNC_ALL_REDUCE,
                                      GDA_BFLOAT16,
                                      GDA_AVG,
                                      .count = slice / 2,

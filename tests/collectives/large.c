@@ -10,7 +10,7 @@ static void past_4_gib(struct rank *self)
     char *send = stage_window(self, 2 * count);
 
     stage_scatter(self, &(struct scatter){GDA_INT8, GDA_SUM, count, 1, send, NULL});
-    rig_try(self, &(struct workload){GDA_IN_ALL_TO_ALL, GDA_INT8, .count = count, .send = send,
+    rig_try(self, &(struct workload){GDA_FUNC_ALL_TO_ALL, GDA_INT8, .count = count, .send = send,
                                      .recv = send});
 }
 

@@ -4,10 +4,10 @@
 #define GUARD 32
 #define BATCH 12
 
-static const enum gda_site sites[] = {
-    GDA_IN_ALL_REDUCE, GDA_IN_REDUCE_SCATTER, GDA_IN_REDUCE,       GDA_IN_ALL_GATHER,
-    GDA_IN_BROADCAST,  GDA_IN_ALL_TO_ALL,     GDA_IN_ALL_TO_ALL_V, GDA_IN_ALL_REDUCE,
-    GDA_IN_SEND,       GDA_IN_BARRIER,
+static const enum gda_func sites[] = {
+    GDA_FUNC_ALL_REDUCE, GDA_FUNC_REDUCE_SCATTER, GDA_FUNC_REDUCE,       GDA_FUNC_ALL_GATHER,
+    GDA_FUNC_BROADCAST,  GDA_FUNC_ALL_TO_ALL,     GDA_FUNC_ALL_TO_ALL_V, GDA_FUNC_ALL_REDUCE,
+    GDA_FUNC_SEND,       GDA_FUNC_BARRIER,
 };
 
 static struct sequence {
@@ -54,7 +54,7 @@ static struct workload draw(const struct rank *self, const struct rig_memory *me
                             size_t index)
 {
     struct workload work = {
-        .site = sites[reference_random(seed, 0, 4) % COUNT_OF(sites)],
+        .func = sites[reference_random(seed, 0, 4) % COUNT_OF(sites)],
         .type = (gda_type)(reference_random(seed, 0, 5) % REFERENCE_TYPES),
         .seed = seed,
         .parts =
@@ -62,13 +62,13 @@ static struct workload draw(const struct rank *self, const struct rig_memory *me
     };
     size_t element = reference_size(work.type);
 
-    if (workload_reduces(work.site))
+    if (workload_reduces(work.func))
         work.op =
             (int)(reference_random(seed, 0, 6) % 2 * reference_random(seed, 0, 7) % REFERENCE_OPS);
-    if (workload_has_root(work.site))
+    if (workload_has_root(work.func))
         work.root = (int)(reference_random(seed, 0, 8) % (uint64_t)self->size);
-    if (work.site != GDA_IN_BARRIER)
-        work.count = random_bytes(self, seed, workload_is_sliced(work.site)) / element;
+    if (work.func != GDA_FUNC_BARRIER)
+        work.count = random_bytes(self, seed, workload_is_sliced(work.func)) / element;
     work.send = place(self, memory, seed, 2 * index, element);
     work.recv = place(self, memory, seed, 2 * index + 1, element);
     if (reference_random(seed, (uint64_t)self->rank, 9) % 4 == 0)
@@ -80,7 +80,7 @@ static struct workload draw(const struct rank *self, const struct rig_memory *me
 static void guards_of(const struct rank *self, const struct workload *work, char *guards[2])
 {
     size_t element = reference_size(work->type), sent = workload_sent(work, self->size) * element;
-    bool inside = work->site == GDA_IN_REDUCE_SCATTER &&
+    bool inside = work->func == GDA_FUNC_REDUCE_SCATTER &&
                   (uintptr_t)work->recv - (uintptr_t)work->send <= sent;
 
     guards[0] = (inside ? work->send : work->recv) - GUARD;

@@ -17,7 +17,7 @@ static void sweep(struct rank *self)
                  own = reference_random(seed, 1, (uint64_t)self->rank);
         char *base = i % 3 == 2 ? memory.ordinary : memory.window;
         struct workload work = {
-            .site = random >> 40 & 1 ? GDA_IN_ALL_REDUCE : GDA_IN_REDUCE_SCATTER,
+            .func = random >> 40 & 1 ? GDA_FUNC_ALL_REDUCE : GDA_FUNC_REDUCE_SCATTER,
             .type = type,
             .op = (int)(i / 3 / REFERENCE_TYPES),
             .count = (i % 3 ? large - random % 2048 : random % stage_packet_bytes(self)) / size,
@@ -95,7 +95,7 @@ static void short_sums(struct rank *self)
         gda_type type = types[i % 3];
         uint64_t bytes = 8 * (i / 6) * (on_gpu ? 101 : 1);
         /* Now and then one rank's input is out of line, and it takes the general kernel alone. */
-        rig_try(self, &(struct workload){i / 3 % 2 ? GDA_IN_ALL_REDUCE : GDA_IN_REDUCE_SCATTER,
+        rig_try(self, &(struct workload){i / 3 % 2 ? GDA_FUNC_ALL_REDUCE : GDA_FUNC_REDUCE_SCATTER,
                                          type, .count = bytes / reference_size(type), .seed = i,
                                          .send = base + (i % 5 == (uint64_t)self->rank ? 4 : 0),
                                          .recv = base + 32768});
@@ -117,7 +117,7 @@ static void zeros_subnormals_infinities_and_nans(void)
 static void with_odd_float_mode(struct rank *self)
 {
     char *base = stage_window(self, 8192);
-    struct workload work = {GDA_IN_ALL_REDUCE,  GDA_FLOAT32, GDA_PROD, 0, 1000, 1, base,
+    struct workload work = {GDA_FUNC_ALL_REDUCE, GDA_FLOAT32, GDA_PROD, 0, 1000, 1, base,
                             .recv = base + 4096};
 
     MUST(workload_fill(self->comm, &work));

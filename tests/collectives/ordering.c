@@ -12,8 +12,9 @@
  */
 static void reuse_the_buffers(struct rank *self)
 {
-    static const enum gda_site sites[] = {GDA_IN_REDUCE_SCATTER, GDA_IN_ALL_REDUCE,
-                                          GDA_IN_ALL_TO_ALL, GDA_IN_ALL_GATHER, GDA_IN_BROADCAST};
+    static const enum gda_func sites[] = {GDA_FUNC_REDUCE_SCATTER, GDA_FUNC_ALL_REDUCE,
+                                          GDA_FUNC_ALL_TO_ALL, GDA_FUNC_ALL_GATHER,
+                                          GDA_FUNC_BROADCAST};
     uint64_t most = 4 * stage_read_bytes(self), whole = most * (uint64_t)self->size;
     char *used = stage_window(self, 2 * whole), *stock = stage_window(self, CALLS * 2 * whole);
     const struct gda_backend *backend = self->comm->device.backend;
@@ -116,11 +117,11 @@ static void a_quick_rank_does_not_overrun_an_ll_buffer(void)
 static void wrap_the_flags(struct rank *self)
 {
     const struct gda_common *common = &self->comm->collectives.small.common;
-    uint64_t slice = stage_packet_bytes(self), before = 2 * GDA_WIPE_PERIOD - 1, stale = 0;
+    uint64_t slice = stage_packet_bytes(self), before = 2 * GDA_CLEAR_PERIOD - 1, stale = 0;
     char *send = stage_window(self, 2 * slice);
     struct scatter full = {GDA_FLOAT32, GDA_SUM, slice / 4, 1, send, NULL}, tiny = full;
-    uint64_t *boxes = self->comm->rma.handle.control + common->boxes;
-    uint64_t *packet = boxes + GDA_MAILBOX(2, 0, 0, 1) * common->box_words + 4;
+    uint64_t *boxes = self->comm->rma.handle.control + common->buffers_at;
+    uint64_t *packet = boxes + GDA_PACKET_BUFFER(2, 0, 0, 1) * common->buffer_words + 4;
 
     stage_scatter(self, &full);
     ranks_barrier();
@@ -144,8 +145,8 @@ static void stale_packets_are_wiped_before_their_flag_returns(void)
 }
 
 /* What rank 1 calls, where the others call the same with its zeros. */
-static const struct dispute {
-    enum gda_site site, other_site;
+static const struct mismatch {
+    enum gda_func func, other_site;
     bool large, others_large;
     uint64_t more;
     gda_type type, usual;
@@ -153,56 +154,57 @@ static const struct dispute {
     const char *text;
 } disputes[] =
     {
-        {GDA_IN_REDUCE_SCATTER, .more = 1, .text = "count"},
-        {GDA_IN_ALL_REDUCE, .large = true, .others_large = true, .more = 1, .text = "count"},
-        {GDA_IN_ALL_GATHER, .large = true, .text = "count"},
-        {GDA_IN_ALL_TO_ALL, .others_large = true, .text = "count"},
-        {GDA_IN_ALL_REDUCE, .more = 2, .usual = GDA_FLOAT32, .type = GDA_FLOAT32, .text = "count"},
-        {GDA_IN_ALL_GATHER, .type = GDA_UINT8, .text = "type"},
-        {GDA_IN_REDUCE, .large = true, .others_large = true, .op = GDA_AVG, .text = "operation"},
-        {GDA_IN_ALL_REDUCE, .op = REFERENCE_MULSUM, .text = "operation"},
-        {GDA_IN_BROADCAST, .root = 1, .text = "root"},
-        {GDA_IN_ALL_REDUCE, GDA_IN_ALL_GATHER, .text = "collective"},
-        {GDA_IN_BARRIER, GDA_IN_BROADCAST, .text = "collective"},
-        {GDA_IN_BARRIER, GDA_IN_ALL_TO_ALL, .text = "collective"},
-        {GDA_IN_ALL_TO_ALL, GDA_IN_ALL_REDUCE, true, true, .text = "collective"},
+        {GDA_FUNC_REDUCE_SCATTER, .more = 1, .text = "count"},
+        {GDA_FUNC_ALL_REDUCE, .large = true, .others_large = true, .more = 1, .text = "count"},
+        {GDA_FUNC_ALL_GATHER, .large = true, .text = "count"},
+        {GDA_FUNC_ALL_TO_ALL, .others_large = true, .text = "count"},
+        {GDA_FUNC_ALL_REDUCE, .more = 2, .usual = GDA_FLOAT32, .type = GDA_FLOAT32,
+         .text = "count"},
+        {GDA_FUNC_ALL_GATHER, .type = GDA_UINT8, .text = "type"},
+        {GDA_FUNC_REDUCE, .large = true, .others_large = true, .op = GDA_AVG, .text = "operation"},
+        {GDA_FUNC_ALL_REDUCE, .op = REFERENCE_MULSUM, .text = "operation"},
+        {GDA_FUNC_BROADCAST, .root = 1, .text = "root"},
+        {GDA_FUNC_ALL_REDUCE, GDA_FUNC_ALL_GATHER, .text = "collective"},
+        {GDA_FUNC_BARRIER, GDA_FUNC_BROADCAST, .text = "collective"},
+        {GDA_FUNC_BARRIER, GDA_FUNC_ALL_TO_ALL, .text = "collective"},
+        {GDA_FUNC_ALL_TO_ALL, GDA_FUNC_ALL_REDUCE, true, true, .text = "collective"},
 },
-  *dispute;
+  *mismatch;
 
 static void disagree(struct rank *self)
 {
     uint64_t large = stage_read_bytes(self), small = 2;
     uint64_t room = (large + 8) * (size_t)self->size;
     char *send = stage_window(self, 2 * room), text[64];
-    struct workload work = {dispute->other_site ? dispute->other_site : dispute->site,
-                            dispute->usual, .count = dispute->others_large ? large : small,
+    struct workload work = {mismatch->other_site ? mismatch->other_site : mismatch->func,
+                            mismatch->usual, .count = mismatch->others_large ? large : small,
                             .send = send, .recv = send + room};
 
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
     ranks_barrier();
     if (self->rank == 1)
-        work = (struct workload){dispute->site,
-                                 dispute->type,
-                                 dispute->op,
-                                 dispute->root,
-                                 (dispute->large ? large : small) + dispute->more,
+        work = (struct workload){mismatch->func,
+                                 mismatch->type,
+                                 mismatch->op,
+                                 mismatch->root,
+                                 (mismatch->large ? large : small) + mismatch->more,
                                  0,
                                  send,
                                  .recv = send + room};
     rig_launch(self, &work);
-    snprintf(text, sizeof text, "disagree on the %s", dispute->text);
+    snprintf(text, sizeof text, "disagree on the %s", mismatch->text);
     CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, text);
     CHECK(strstr(gda_last_error(), ": ranks 0 and 1") ||
           strstr(gda_last_error(), ": ranks 1 and 2"));
-    CHECK(dispute->site != GDA_IN_BROADCAST || strstr(gda_last_error(), "broadcast: "));
+    CHECK(mismatch->func != GDA_FUNC_BROADCAST || strstr(gda_last_error(), "broadcast: "));
     CHECK(rig_launch(self, &work) == GDA_ERR_MISMATCH);
 }
 
 static void ranks_that_disagree_all_get_an_error(void)
 {
-    for (dispute = disputes; dispute < disputes + COUNT_OF(disputes); dispute++)
-        rig_run((struct rig){3, disagree, .lanes = dispute->usual ? 9 : 2, .fails = true});
+    for (mismatch = disputes; mismatch < disputes + COUNT_OF(disputes); mismatch++)
+        rig_run((struct rig){3, disagree, .lanes = mismatch->usual ? 9 : 2, .fails = true});
 }
 
 static bool large_call;
@@ -244,7 +246,7 @@ static void await_the_stuck_call(const gda_comm *comm)
 static void be_watched(struct rank *self)
 {
     char *data = stage_window(self, 64);
-    struct workload work = {GDA_IN_ALL_GATHER, GDA_INT8, .count = 4, .send = data,
+    struct workload work = {GDA_FUNC_ALL_GATHER, GDA_INT8, .count = 4, .send = data,
                             .recv = data + 32};
 
     CHECK(rig_activity(self->comm).started == 0 && !rig_activity(self->comm).call);

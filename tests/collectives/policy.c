@@ -82,14 +82,14 @@ static void check_staging(struct gda_shape shape)
     CU_ASSERT(limits.staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
                   areas.inter_pipes <=
               GDA_STAGING_LIMIT);
-    CU_ASSERT(limits.exchange_chunk <= limits.chunk && limits.intra_ring >= GDA_LEAST_RING);
-    CU_ASSERT(shape.teams == 1 || limits.staged_blocks <= GDA_FAR_BLOCKS);
-    CU_ASSERT(shape.ranks > 4096 || (limits.exchange_chunk >= 256 && limits.pipes));
+    CU_ASSERT(limits.all_to_all_chunk <= limits.chunk && limits.intra_ring >= GDA_MIN_PIPE_BYTES);
+    CU_ASSERT(shape.teams == 1 || limits.staged_blocks <= GDA_NET_BLOCKS);
+    CU_ASSERT(shape.ranks > 4096 || (limits.all_to_all_chunk >= 256 && limits.pipes));
 
     /* Teams of other sizes must lay out what they share in the same way. */
     shape.members = shape.fewest;
     struct gda_limits other = gda_policy_limits(shape);
-    CU_ASSERT(other.chunk == limits.chunk && other.exchange_chunk == limits.exchange_chunk &&
+    CU_ASSERT(other.chunk == limits.chunk && other.all_to_all_chunk == limits.all_to_all_chunk &&
               other.pipes == limits.pipes && other.inter_ring == limits.inter_ring &&
               other.staged_blocks == limits.staged_blocks);
 }

@@ -11,7 +11,7 @@
 
 static gda_cpu_reducer *reducer;
 static uint64_t inputs[RANKS][SPECIALS], outputs[2][SPECIALS + 1];
-static struct gda_ends ends = {.to = {(char *)outputs[0], (char *)outputs[1]}};
+static struct gda_operands operands = {.to = {(char *)outputs[0], (char *)outputs[1]}};
 
 static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t count)
 {
@@ -21,8 +21,8 @@ static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t c
         for (uint64_t i = 0; i < count; i++)
             memcpy((char *)inputs[rank] + i * size, &(uint64_t){special_input(type, rank, i)},
                    size);
-        ends.from[rank] = (const char *)inputs[rank];
-        ends.scale[rank] = reference_input(type, GDA_PROD, 0, rank, 0);
+        operands.from[rank] = (const char *)inputs[rank];
+        operands.scale[rank] = reference_input(type, GDA_PROD, 0, rank, 0);
     }
     return (struct gda_reduction){.bytes = count * size,
                                   .stride = count % 2 * sizeof *inputs,
@@ -38,16 +38,16 @@ static void check(gda_type type, int op, int ranks, uint64_t count)
     size_t size = reference_size(type);
     uint64_t wrong = 0;
 
-    ends.to[0][reduction.bytes] = ends.to[1][reduction.bytes] = 0x5a;
-    reducer(type, &reduction, &ends, 0, reduction.bytes);
+    operands.to[0][reduction.bytes] = operands.to[1][reduction.bytes] = 0x5a;
+    reducer(type, &reduction, &operands, 0, reduction.bytes);
     for (uint64_t i = 0; i < count; i++) {
         uint64_t got = 0;
-        memcpy(&got, ends.to[1] + i * size, size);
+        memcpy(&got, operands.to[1] + i * size, size);
         if (!special_matches(type, got, special_result(type, op, ranks, i)) && !wrong++)
             printf("\ntype %d, op %d, %d ranks: element %d is wrong\n", type, op, ranks, (int)i);
     }
-    CU_ASSERT(wrong == 0 && ends.to[0][reduction.bytes] == 0x5a &&
-              memcmp(ends.to[0], ends.to[1], reduction.bytes + 1) == 0);
+    CU_ASSERT(wrong == 0 && operands.to[0][reduction.bytes] == 0x5a &&
+              memcmp(operands.to[0], operands.to[1], reduction.bytes + 1) == 0);
 }
 
 static void corner_values_match_the_reference(void)

@@ -101,7 +101,7 @@ void rig_free(struct rank *self, const struct rig_memory *memory)
 
 void rig_shrink(struct rank *self)
 {
-    self->comm->collectives.limits.chunk = self->comm->collectives.limits.exchange_chunk =
+    self->comm->collectives.limits.chunk = self->comm->collectives.limits.all_to_all_chunk =
         on_gpu ? 2048 : 512;
 }
 
@@ -129,8 +129,8 @@ void rig_check(struct rank *self, const struct workload *work)
     MUST(gda_comm_sync(self->comm, self->stream));
     MUST(workload_check(self->comm, work, &wrong));
     if (wrong)
-        gda_fail(GDA_OK, "%llu wrong: site %d, count %llu, type %d, op %d, seed %llu, %d ranks",
-                 (unsigned long long)wrong, work->site, (unsigned long long)work->count, work->type,
+        gda_fail(GDA_OK, "%llu wrong: func %d, count %llu, type %d, op %d, seed %llu, %d ranks",
+                 (unsigned long long)wrong, work->func, (unsigned long long)work->count, work->type,
                  work->op, (unsigned long long)work->seed, self->size);
     CHECK(wrong == 0);
 }

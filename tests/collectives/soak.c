@@ -27,9 +27,9 @@ static struct usage usage_now(void)
 
 static void soak(struct rank *self)
 {
-    static const enum gda_site sites[KINDS] = {
-        GDA_IN_ALL_REDUCE, GDA_IN_ALL_GATHER, GDA_IN_BROADCAST,    GDA_IN_REDUCE_SCATTER,
-        GDA_IN_REDUCE,     GDA_IN_ALL_TO_ALL, GDA_IN_ALL_TO_ALL_V, GDA_IN_BARRIER};
+    static const enum gda_func sites[KINDS] = {
+        GDA_FUNC_ALL_REDUCE, GDA_FUNC_ALL_GATHER, GDA_FUNC_BROADCAST,    GDA_FUNC_REDUCE_SCATTER,
+        GDA_FUNC_REDUCE,     GDA_FUNC_ALL_TO_ALL, GDA_FUNC_ALL_TO_ALL_V, GDA_FUNC_BARRIER};
     char *data = stage_window(self, KINDS * 1024);
     struct workload works[KINDS];
     struct usage warm = {0};
@@ -41,7 +41,7 @@ static void soak(struct rank *self)
                                          GDA_FLOAT32,
                                          GDA_SUM,
                                          0,
-                                         sites[i] == GDA_IN_BARRIER ? 0 : 2 + tenth,
+                                         sites[i] == GDA_FUNC_BARRIER ? 0 : 2 + tenth,
                                          tenth,
                                          own,
                                          own + 256,

@@ -32,21 +32,22 @@ static void between_two_teams(struct rank *self)
 {
     /* Halves of the whole buffer that each team must send; the root's team first. */
     static const struct {
-        enum gda_site site;
+        enum gda_func func;
         uint64_t halves[2];
     } cases[] = {
-        {GDA_IN_ALL_REDUCE, {2, 2}}, {GDA_IN_REDUCE_SCATTER, {1, 1}}, {GDA_IN_ALL_GATHER, {1, 1}},
-        {GDA_IN_BROADCAST, {2, 1}},  {GDA_IN_REDUCE, {1, 2}},
+        {GDA_FUNC_ALL_REDUCE, {2, 2}}, {GDA_FUNC_REDUCE_SCATTER, {1, 1}},
+        {GDA_FUNC_ALL_GATHER, {1, 1}}, {GDA_FUNC_BROADCAST, {2, 1}},
+        {GDA_FUNC_REDUCE, {1, 2}},
     };
     struct rig_memory memory = rig_memory(self, 2 * BYTES);
     uint64_t before[CHANNELS], after[CHANNELS];
 
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         uint64_t due = cases[i].halves[self->comm->boot.team_of[self->rank]] * BYTES / 2, sent = 0;
-        uint64_t slices = workload_is_sliced(cases[i].site) ? (uint64_t)self->size : 1;
+        uint64_t slices = workload_is_sliced(cases[i].func) ? (uint64_t)self->size : 1;
         count_traffic(self, before);
         rig_try(self,
-                &(struct workload){cases[i].site, GDA_BFLOAT16, .count = BYTES / 2 / slices,
+                &(struct workload){cases[i].func, GDA_BFLOAT16, .count = BYTES / 2 / slices,
                                    .seed = i, .send = memory.ordinary, .recv = memory.window});
         count_traffic(self, after);
         for (unsigned channel = 0; channel < CHANNELS; channel++) {
@@ -116,7 +117,7 @@ static void open_alone(struct rank *self)
 {
     if (self->rank == 0)
         at_first = sent_to_rank_1(self->comm);
-    rig_watch(self, &(struct workload){.site = GDA_IN_BARRIER}, await_more_than_a_signal);
+    rig_watch(self, &(struct workload){.func = GDA_FUNC_BARRIER}, await_more_than_a_signal);
 }
 
 static void a_barrier_opens_with_a_signature(void)
@@ -133,13 +134,13 @@ static void in_parts(struct rank *self)
     part.size = gda_comm_size(part.comm);
     char *data = stage_window(&part, 65536);
     for (uint64_t count = 1; count < 5000; count *= 70) {
-        struct workload work = {GDA_IN_REDUCE_SCATTER, GDA_FLOAT32,  GDA_AVG,
-                                .count = count,        .send = data, .recv = data};
+        struct workload work = {GDA_FUNC_REDUCE_SCATTER, GDA_FLOAT32,  GDA_AVG,
+                                .count = count,          .send = data, .recv = data};
         workload_in_place(&work, part.comm, data);
         rig_try(&part, &work);
         /* To the parent, the part's window is ordinary memory. */
-        rig_try(self, &(struct workload){GDA_IN_ALL_REDUCE, GDA_INT32, .count = count, .send = data,
-                                         .recv = data});
+        rig_try(self, &(struct workload){GDA_FUNC_ALL_REDUCE, GDA_INT32, .count = count,
+                                         .send = data, .recv = data});
     }
     ranks_barrier();
     MUST(gda_comm_destroy(part.comm));
@@ -158,7 +159,7 @@ static void in_the_callers_window(struct rank *self)
 
     MUST(gda_window_register(self->comm, memory.ordinary, BYTES, &window));
     for (uint64_t bytes = BYTES / 2; bytes <= 2 * BYTES; bytes *= 4)
-        rig_try(self, &(struct workload){GDA_IN_ALL_REDUCE, GDA_INT32, .count = bytes / 4,
+        rig_try(self, &(struct workload){GDA_FUNC_ALL_REDUCE, GDA_INT32, .count = bytes / 4,
                                          .send = memory.ordinary, .recv = memory.ordinary});
     MUST(gda_window_free(window));
     rig_free(self, &memory);

@@ -130,7 +130,7 @@ static void a_group_cannot_deadlock_on_its_order(void)
     rig_run((struct rig){2, long_list_against_single_calls, .lanes = 2});
     /* More than a kernel's arguments hold, and more pipes than its shared memory does. */
     shuffle(21, 3400, (struct rig){5, .team_size = 3});
-    shuffle(1, 9000, (struct rig){GDA_DESK_STRANDS / 2 + 1, .lanes = 2, .team_size = 9});
+    shuffle(1, 9000, (struct rig){GDA_SMEM_WORK_QUEUES / 2 + 1, .lanes = 2, .team_size = 9});
 }
 
 /* Nine lanes of a CPU are three warps: enough for these ranks' transfers to have one each. */
@@ -151,19 +151,19 @@ static bool passes_through_staging(struct rank *self, char *data, size_t bytes, 
         self->rank ? receiving(self, data, bytes, 0) : sending(self, data, bytes, 1, seed);
 
     MUST(gda_comm_pipes(self->comm, &pipes));
-    char *ring = (char *)pipes.comm.control + pipes.near_at + GDA_PIPE_HEAD;
-    rig_paint(self, ring, pipes.near_bytes);
+    char *ring = (char *)pipes.comm.control + pipes.team_at + GDA_PIPE_HEAD;
+    rig_paint(self, ring, pipes.team_bytes);
     ranks_barrier();
     MUST(gda_send_recv(&transfer, 1, NULL, self->comm, self->stream));
     if (self->rank)
         check_received(self, transfer, seed);
     MUST(gda_comm_sync(self->comm, self->stream));
-    return !rig_is_painted(self, ring, pipes.near_bytes);
+    return !rig_is_painted(self, ring, pipes.team_bytes);
 }
 
 static void read_or_stage(struct rank *self)
 {
-    const size_t most = 2 * GDA_LENT_PIECE + 77;
+    const size_t most = 2 * GDA_ZERO_COPY_PIECE + 77;
     struct rig_memory memory = rig_memory(self, most + 16);
 
     for (size_t i = 0; i < 4; i++) {
@@ -249,7 +249,7 @@ static void kernels_and_hosts_meet_with_any_options(void)
     rig_run((struct rig){3, around_a_ring, .channels = 2, .team_size = 2});
 }
 
-static const struct dispute {
+static const struct mismatch {
     gda_transfer_options options;
     size_t more;
     gda_type type;
@@ -262,24 +262,24 @@ static const struct dispute {
         {.options.signal_bytes = 64, .text = "disagree on the options"},
         {.options.timeout = 50 * GDA_SECOND, .text = "disagree on the options"},
 },
-  *dispute;
+  *mismatch;
 static int odd_one;
 
 static void disagree(struct rank *self)
 {
     char *data = stage_window(self, 4096);
-    struct dispute own = self->rank == odd_one ? *dispute : (struct dispute){0};
+    struct mismatch own = self->rank == odd_one ? *mismatch : (struct mismatch){0};
     gda_transfer transfer = {data, 1000 + own.more, own.type, !self->rank, self->rank};
 
     own.options.struct_size = sizeof own.options;
     rig_paint(self, data, 4096);
     gda_send_recv(&transfer, 1, &own.options, self->comm, self->stream);
-    CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, dispute->text);
+    CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, mismatch->text);
 }
 
 static void ends_that_disagree_both_get_an_error(void)
 {
-    for (dispute = disputes; dispute < disputes + COUNT_OF(disputes); dispute++)
+    for (mismatch = disputes; mismatch < disputes + COUNT_OF(disputes); mismatch++)
         for (odd_one = 0; odd_one < 2; odd_one++)
             rig_run((struct rig){2, disagree, .fails = true});
 }
@@ -336,7 +336,7 @@ static void be_watched(struct rank *self)
     char *data = stage_window(self, 2 << 20);
 
     for (size_t count = 4; count <= 1 << 20; count <<= 18) {
-        struct workload work = {GDA_IN_SEND, GDA_INT8, .count = count, .send = data,
+        struct workload work = {GDA_FUNC_SEND, GDA_INT8, .count = count, .send = data,
                                 .recv = data + count};
         rig_watch(self, &work, await_the_stuck_transfer);
         CHECK(!rig_activity(self->comm).call);

@@ -221,7 +221,7 @@ static void wait_alone(struct rank *self)
 {
     struct scenario_args args = set_up(self, self->comm);
 
-    args.comm.watch.timeout = GDA_SECOND / 50;
+    args.comm.wait.timeout = GDA_SECOND / 50;
     if (self->rank == 0) {
         play(self, &args);
         CHECK_FAILS(gda_comm_status(self->comm), GDA_ERR_TIMEOUT,

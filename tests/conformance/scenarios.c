@@ -24,9 +24,9 @@ struct actor {
 GDA_DEVICE void expect(const struct actor *self, bool holds, unsigned line)
 {
     if (self->index == 0 && self->group.rank == 0)
-        gda_port_add(&self->args->result->checks, 1);
+        gda_arch_add(&self->args->result->checks, 1);
     if (!holds)
-        gda_port_cas(&self->args->result->failed_line, 0, line);
+        gda_arch_cas(&self->args->result->failed_line, 0, line);
 }
 
 #define EXPECT(condition) expect(self, condition, __LINE__)

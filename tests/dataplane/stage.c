@@ -46,8 +46,9 @@ char *stage_window(struct rank *self, size_t bytes)
 
 void stage_scatter(struct rank *self, const struct scatter *call)
 {
-    struct workload work = {GDA_IN_REDUCE_SCATTER, call->type, call->op,   0,
-                            call->count,           call->seed, call->send, .recv = call->recv};
+    struct workload work = {
+        GDA_FUNC_REDUCE_SCATTER, call->type, call->op, 0, call->count, call->seed, call->send,
+        .recv = call->recv};
     uint64_t wrong = 0;
 
     if (!call->recv)

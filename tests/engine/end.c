@@ -191,7 +191,7 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
 {
     static gda_window *numbered[2][GDA_MAX_WINDOWS];
     size_t host_control_bytes =
-        sizeof(struct gda_host_control) + 8 * 2 * END_CHANNELS * GDA_FAR_SIGNALS;
+        sizeof(struct gda_host_control) + 8 * 2 * END_CHANNELS * GDA_NET_SIGNALS;
     struct end *end = must(calloc(1, sizeof *end));
 
     end->ops = (struct gda_stream_ops){end_write, end_read};
@@ -211,7 +211,7 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
             .base = must(calloc(1, window_bytes)),
             .on_gpu = i == END_GPU,
             .extents = end->extents,
-            .handle = {.number = (uint16_t)i, .agent = GDA_AGENT_ENGINE},
+            .handle = {.number = (uint16_t)i, .atomics = GDA_ATOMICS_ENGINE},
         };
         numbered[rank][i] = &end->windows[i];
     }

@@ -44,8 +44,8 @@ static void flush(struct end *end)
 
 static uint64_t *signal_of(const struct end *end)
 {
-    return end->control.own->signals + (size_t)END_CHANNELS * !end->boot.rank * GDA_FAR_SIGNALS +
-           GDA_FAR_SIGNALS + 3;
+    return end->control.own->signals + (size_t)END_CHANNELS * !end->boot.rank * GDA_NET_SIGNALS +
+           GDA_NET_SIGNALS + 3;
 }
 
 /* First halves are only read, and second halves only written, by rank 0's puts and gets. */
@@ -188,7 +188,7 @@ static const struct gda_frame bad_frames[] = {
     {.kind = GDA_FRAME_ACK},
     {GDA_FRAME_CREDIT, .value = 1},
     {GDA_FRAME_SIGNAL, .channel = END_CHANNELS, .value = 1},
-    {GDA_FRAME_SIGNAL, .signal = GDA_FAR_SIGNALS, .value = 1},
+    {GDA_FRAME_SIGNAL, .signal = GDA_NET_SIGNALS, .value = 1},
     {GDA_FRAME_ACCUMULATE, .offset = 4, .value = 1},
     {GDA_FRAME_ACCUMULATE, .offset = 4096, .value = 1},
     {GDA_FRAME_MESSAGE, .value = GDA_MAX_MESSAGE + 1},
@@ -211,7 +211,7 @@ static void a_bad_frame_writes_nothing_and_names_its_sender(void)
         end_feed(end, ones, sizeof ones);
         for (int turn = 0; turn < 100; turn++)
             gda_framer_receive(end->framer);
-        CU_ASSERT_EQUAL(GDA_FAULT_CULPRIT(gda_fault(&end->control)), 1);
+        CU_ASSERT_EQUAL(GDA_FAULT_PEER(gda_fault(&end->control)), 1);
         CU_ASSERT(strstr(end->control.cause, "rank 1 sent a frame that is not valid") != NULL);
         CU_ASSERT(memcmp(end->windows[END_HOST].base, zeros, sizeof zeros) == 0);
         CU_ASSERT_EQUAL(end->endpoint.counters.errors, 1);

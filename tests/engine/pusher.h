@@ -6,7 +6,7 @@
 
 struct pusher_args {
     struct gda_ring ring;
-    struct gda_watch watch;
+    struct gda_wait_control wait;
     unsigned blocks, lanes;
     uint64_t each; /* triggers from each lane */
     bool plain;    /* signals alone, with nothing to fence */

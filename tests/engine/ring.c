@@ -54,7 +54,7 @@ static unsigned check(struct consumer *self, uint64_t *position, uint64_t *next)
     for (unsigned slots;
          count < BATCH && (slots = gda_ring_pop(self->args.ring, *position, &taken)); count++) {
         struct gda_trigger trigger = gda_ring_decode(&taken);
-        uint64_t lane = ~trigger.track & 0xfffffffU;
+        uint64_t lane = ~trigger.endpoint & 0xfffffffU;
         self->wrong += lane >= lanes || !is_as_pushed(&trigger, lane, next[lane]++);
         *position += slots;
     }
@@ -95,7 +95,7 @@ static struct consumer pass_through(struct rank *self, unsigned order, struct pu
     MUST(gda_window_alloc(self->comm, 256, &device));
     uint64_t *words = gda_window_base(host);
     args.ring = (struct gda_ring){words + GDA_LINE, words, NULL, gda_window_base(device), order};
-    args.watch = self->comm->rma.handle.watch;
+    args.wait = self->comm->rma.handle.wait;
     *words = GDA_RING_START(args.ring);
     ranks_copy(self, args.ring.head, words, 8);
     ranks_copy(self, args.ring.head + GDA_LINE, words, 8);
@@ -138,7 +138,7 @@ static void plant(struct rank *self)
     struct gda_trigger trigger = planted;
     trigger.to |= GDA_ADDRESS(window ? window->handle.number : 0, 0);
     if (self->rank == 0)
-        MUST(gda_ring_push(handle->links->ring, handle->watch, trigger, false, &end));
+        MUST(gda_ring_push(handle->net->ring, handle->wait, trigger, false, &end));
     CHECK_FAILS(gda_host_wait((gda_host_channel){self->comm, 1 - self->rank, 0},
                               (gda_condition){0, false, 1}, 0),
                 GDA_ERR_INVALID, "a trigger that no call makes");
@@ -147,12 +147,12 @@ static void plant(struct rank *self)
 static void a_trigger_that_no_call_makes_fails_every_rank(void)
 {
     static const struct gda_trigger triggers[] = {
-        {.opcode = 0, .track = 1},
-        {.opcode = GDA_OPCODES, .track = 1},
-        {GDA_DO_SIGNAL, .track = 2},
-        {GDA_DO_SIGNAL, .signal = 255, .track = 1},
-        {GDA_DO_PUT, .track = 1, .to = 60, .bytes = 5},
-        {GDA_DO_GET, .track = 1, .from = GDA_ADDRESS(32767, 0), .bytes = 1},
+        {.opcode = 0, .endpoint = 1},
+        {.opcode = GDA_OPCODES, .endpoint = 1},
+        {GDA_DO_SIGNAL, .endpoint = 2},
+        {GDA_DO_SIGNAL, .signal = 255, .endpoint = 1},
+        {GDA_DO_PUT, .endpoint = 1, .to = 60, .bytes = 5},
+        {GDA_DO_GET, .endpoint = 1, .from = GDA_ADDRESS(32767, 0), .bytes = 1},
     };
 
     for (size_t i = 0; i < sizeof triggers / sizeof *triggers; i++) {
@@ -168,7 +168,7 @@ static void overfill(struct rank *self)
     gda_status status = GDA_OK;
 
     if (self->rank == 0) {
-        self->comm->rma.host_handle.watch.timeout = GDA_SECOND / 50;
+        self->comm->rma.host_handle.wait.timeout = GDA_SECOND / 50;
         pthread_mutex_lock(&self->comm->engine->lock);
         for (int i = 0; status == GDA_OK && i <= 1 << self->comm->engine->kernels_ring.order; i++)
             status = gda_host_signal(other, (gda_increment){0, 1}, NULL);
@@ -192,7 +192,7 @@ static void stall_a_fallback(struct rank *self)
     if (window)
         window->handle.mapped = false;
     ranks_barrier();
-    self->comm->rma.host_handle.watch.timeout = self->comm->rma.handle.watch.timeout =
+    self->comm->rma.host_handle.wait.timeout = self->comm->rma.handle.wait.timeout =
         GDA_SECOND / 50;
     pthread_mutex_lock(&self->comm->engine->lock);
     gda_host_channel own = {self->comm, self->rank, 0};

@@ -135,7 +135,7 @@ static void lose_a_peer(struct rank *self)
     gda_host_channel last = {comm, 2, 0};
     if (self->rank == 2) {
         MUST(gda_host_wait((gda_host_channel){comm, 0, 0}, (gda_condition){0, false, 1}, 0));
-        gda_port_store(&comm->engine->ending, 1);
+        gda_arch_store(&comm->engine->ending, 1);
         pthread_join(comm->engine->thread, NULL);
         comm->engine->running = false;
         gda_comm_abort(comm, NULL);

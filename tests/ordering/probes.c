@@ -15,22 +15,23 @@ struct probe {
 #define PROBE(name, statement)                                                                     \
     GDA_KERNEL(probe_##name, struct probe)                                                         \
     {                                                                                              \
+        (void)args;                                                                                \
         statement;                                                                                 \
     }                                                                                              \
     gda_kernel kept_##name = (gda_kernel)probe_##name;
 
 /* One operation each. */
-PROBE(load, gda_port_load(args->word))
-PROBE(load_pair, gda_port_load_pair(args->word))
-PROBE(load_acquire, gda_port_load_acquire(args->word))
-PROBE(store, gda_port_store(args->word, args->value))
-PROBE(store_pair, gda_port_store_pair(args->word, args->pair))
-PROBE(store_release, gda_port_store_release(args->word, args->value))
-PROBE(add, gda_port_add(args->word, args->value))
-PROBE(add_release, gda_port_add_release(args->word, args->value))
-PROBE(cas, gda_port_cas(args->word, 0, args->value))
-PROBE(fence, gda_port_fence())
-PROBE(fence_acquire, gda_port_fence_acquire())
+PROBE(load, gda_arch_load(args->word))
+PROBE(load_pair, gda_arch_load_pair(args->word))
+PROBE(load_acquire, gda_arch_load_acquire(args->word))
+PROBE(store, gda_arch_store(args->word, args->value))
+PROBE(store_pair, gda_arch_store_pair(args->word, args->pair))
+PROBE(store_release, gda_arch_store_release(args->word, args->value))
+PROBE(add, gda_arch_add(args->word, args->value))
+PROBE(add_release, gda_arch_add_release(args->word, args->value))
+PROBE(cas, gda_arch_cas(args->word, 0, args->value))
+PROBE(fence, gda_arch_fence())
+PROBE(fence_acquire, gda_arch_fence_acquire())
 PROBE(publish, gda_prepare_publish(); gda_publish(args->word, args->value))
 PROBE(publish_pair, gda_prepare_publish(); gda_publish_pair(args->word, args->pair))
 PROBE(publish_reads_done, gda_publish_reads_done(args->word, args->value))
@@ -55,11 +56,11 @@ GDA_DEVICE void make_public_calls(const struct probe *args)
 
 GDA_DEVICE void use_primitives(const struct gda_large_call *call)
 {
-    gda_large_release(call);
-    struct gda_round round = gda_round_begin(&call->common);
-    gda_large_open(call, &round);
-    gda_round_meet(&round, GDA_RELEASE);
-    gda_spread_fault(round.group, &call->common.comm);
+    gda_header_release(call);
+    struct gda_call_state state = gda_call_begin(&call->common);
+    gda_header_exchange(call, &state);
+    gda_team_barrier(&state, GDA_RELEASE);
+    gda_broadcast_fault(state.group, &call->common.comm);
 }
 
 PROBE(public_calls, make_public_calls(args))

@@ -31,52 +31,52 @@ OPERATIONS = {
 # of its occurrences.
 SHARED = {
     "a signal follows its data": ["release in gda_signal_member", "store in gda_signal_member"],
-    "a signal is acquired": ["load in gda_poll/gda_port_load_acquire", "acquire in gda_poll"],
-    "a fence orders puts": ["release in gda_fence/gda_port_fence"],
+    "a signal is acquired": ["load in gda_poll/gda_arch_load_acquire", "acquire in gda_poll"],
+    "a fence orders puts": ["release in gda_fence/gda_arch_fence"],
     "a trigger follows its data": ["release in gda_ring_push/gda_prepare_publish", "store in gda_ring_write"],
-    "a free slot is acquired": ["acquire in gda_ring_push/gda_port_load_acquire"],
+    "a free slot is acquired": ["acquire in gda_ring_push/gda_arch_load_acquire"],
     "a finished flush is acquired": ["load in gda_ring_finished", "acquire in gda_ring_finished"],
     "a doorbell follows its requests": [
         "store in gda_mlx5_encode",
-        "release in gda_sq_submit/gda_port_fence_nic",
-        "store in gda_port_store_record",
-        "store in gda_port_store_register",
+        "release in gda_sq_submit/gda_arch_fence_nic",
+        "store in gda_arch_store_record",
+        "store in gda_arch_store_register",
         "release in gda_mlx5_ring",
     ],
     "the engine's doorbell follows its requests": [
-        "release in gda_sq_ring/gda_port_store_release",
-        "release in gda_sq_ring/gda_port_fence",
+        "release in gda_sq_ring/gda_arch_store_release",
+        "release in gda_sq_ring/gda_arch_fence",
     ],
     "a completion is acquired": ["load in gda_mlx5_completion", "acquire in gda_mlx5_completion"],
-    "a completion is handed on": ["release in gda_sq_poll/gda_port_store_release"],
-    "a get is acquired": ["acquire in gda_direct_finish/gda_port_fence_acquire"],
-    "a flushed GPU is acquired": ["acquire in gda_direct_see/gda_port_fence_acquire"],
-    "a header follows the staged input": ["release in gda_large_release", "store in gda_large_open/gda_publish"],
-    "a header is acquired": ["store in gda_large_open/gda_publish", "acquire in gda_large_open/gda_observe"],
-    "a barrier releases": ["release in gda_arrive", "store in gda_arrive"],
-    "a barrier acquires": ["load in gda_await/gda_port_load_acquire", "acquire in gda_await"],
-    "a fault precedes reuse": ["store in gda_spread_fault", "release in gda_spread_fault"],
+    "a completion is handed on": ["release in gda_sq_poll/gda_arch_store_release"],
+    "a get is acquired": ["acquire in gda_direct_finish/gda_arch_fence_acquire"],
+    "a flushed GPU is acquired": ["acquire in gda_direct_flush_gpu/gda_arch_fence_acquire"],
+    "a header follows the staged input": ["release in gda_header_release", "store in gda_header_exchange/gda_publish"],
+    "a header is acquired": ["store in gda_header_exchange/gda_publish", "acquire in gda_header_exchange/gda_observe"],
+    "a barrier releases": ["release in gda_barrier_arrive", "store in gda_barrier_arrive"],
+    "a barrier acquires": ["load in gda_barrier_wait/gda_arch_load_acquire", "acquire in gda_barrier_wait"],
+    "a fault precedes reuse": ["store in gda_broadcast_fault", "release in gda_broadcast_fault"],
     "a fault is read after the data": ["acquire in gda_fault_since_reading", "load in gda_fault_since_reading"],
-    "a piece follows its data": ["release in gda_pipe_tell/gda_port_add_release"],
-    "a piece is acquired": ["acquire in gda_pipe_test/gda_port_load_acquire"],
+    "a piece follows its data": ["release in gda_pipe_notify/gda_arch_add_release"],
+    "a piece is acquired": ["acquire in gda_pipe_test/gda_arch_load_acquire"],
 }
 PUBLIC_CALLS = {
-    "gda_barrier releases": ["release in gda_barrier/gda_arrive"],
-    "gda_barrier acquires other teams": ["acquire in gda_far_meet/gda_port_load_acquire"],
+    "gda_barrier releases": ["release in gda_barrier/gda_barrier_arrive"],
+    "gda_barrier acquires other teams": ["acquire in gda_net_barrier/gda_arch_load_acquire"],
 }
 ALGORITHMS = {
-    "two-shot releases its input": ["release in gda_flow_round/gda_large_release"],
-    "two-shot releases its output": ["release in gda_flow_round/gda_round_meet/gda_arrive"],
-    "two-shot releases each staged input": ["release in gda_flow_staged/gda_round_meet/gda_arrive"],
-    "two-shot releases each result": ["release in gda_flow_step/gda_round_meet/gda_arrive"],
-    "all-to-all releases its input": ["release in gda_exchange_open/gda_large_release"],
-    "all-to-all releases each chunk": ["release in gda_exchange_round/gda_round_meet/gda_arrive"],
-    "cleared packets are released": ["release in gda_round_end/gda_round_meet/gda_arrive"],
+    "two-shot releases its input": ["release in gda_two_shot_run/gda_header_release"],
+    "two-shot releases its output": ["release in gda_two_shot_run/gda_team_barrier/gda_barrier_arrive"],
+    "two-shot releases each staged input": ["release in gda_two_shot_staged/gda_team_barrier/gda_barrier_arrive"],
+    "two-shot releases each result": ["release in gda_two_shot_step/gda_team_barrier/gda_barrier_arrive"],
+    "all-to-all releases its input": ["release in gda_all_to_all_open/gda_header_release"],
+    "all-to-all releases each chunk": ["release in gda_all_to_all_run/gda_team_barrier/gda_barrier_arrive"],
+    "cleared packets are released": ["release in gda_call_end/gda_team_barrier/gda_barrier_arrive"],
 }
 
 # Only the words that one GPU's own lanes share may have device scope.
 DEVICE_SCOPE = re.compile(
-    r"(gda_watch_glance|gda_ring_push|gda_sq_\w+|gda_direct_\w+)/gda_port_(\w+_near|reserve)/"
+    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+)/gda_arch_(\w+_device|reserve)/"
 )
 
 

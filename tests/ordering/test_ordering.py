@@ -20,14 +20,14 @@ DEVICE = "devkernels/include/gdactl/device/"
 TARGET, COMPILER = sys.argv[1:3]
 
 # A file, a pattern in it, what replaces that, and the rule that must then be broken.
-NO_DOORBELL_FENCES = (DEVICE + "rma/mlx5_wqe.h", r"gda_port_fence_nic\(\);", "", "doorbell")
+NO_DOORBELL_FENCES = (DEVICE + "rma/mlx5_wqe.h", r"gda_arch_fence_nic\(\);", "", "doorbell")
 NO_FENCES = [
     NO_DOORBELL_FENCES,
-    (DEVICE + "rma/mlx5_sq.h", r"gda_port_fence_nic\(\);", "", "a doorbell follows its requests"),
+    (DEVICE + "rma/mlx5_sq.h", r"gda_arch_fence_nic\(\);", "", "a doorbell follows its requests"),
     (DEVICE + "rma/trigger_ring.h", r"gda_prepare_publish\(\);", "{}", "a trigger follows its data"),
-    (DEVICE + "rma/wait.h", r"gda_port_store_release", "gda_port_store", "a barrier releases"),
-    (DEVICE + "rma/wait.h", r"gda_port_load_acquire", "gda_port_load", "a barrier acquires"),
-    (DEVICE + "rma/calls.h", r"gda_port_add_release", "gda_port_add", "a signal follows its data"),
+    (DEVICE + "rma/wait.h", r"gda_arch_store_release", "gda_arch_store", "a barrier releases"),
+    (DEVICE + "rma/wait.h", r"gda_arch_load_acquire", "gda_arch_load", "a barrier acquires"),
+    (DEVICE + "rma/calls.h", r"gda_arch_add_release", "gda_arch_add", "a signal follows its data"),
     ("devkernels/primitives/header.h", r"gda_prepare_publish\(\);", "{}", "a header follows the staged input"),
     ("devkernels/primitives/header.h", r"gda_observe\(.*\);", "", "a header is acquired"),
 ]

@@ -6,7 +6,7 @@
 #define EXPECT(condition)                                                                          \
     do {                                                                                           \
         if (!(condition))                                                                          \
-            gda_port_store((uint64_t *)(args->window.base + KERNEL_RESULT), __LINE__);             \
+            gda_arch_store((uint64_t *)(args->window.base + KERNEL_RESULT), __LINE__);             \
     } while (0)
 #define DOES(call) EXPECT((call) == GDA_OK)
 
@@ -48,11 +48,11 @@ GDA_DEVICE void in_order(const struct kernel_args *args, gda_channel peer)
         gda_status status =
             fences ? GDA_OK : gda_wait(self, peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT);
         struct gda_spin spin = {0, 0};
-        while (fences && status == GDA_OK && gda_port_load_acquire(words + FLAG) != round)
-            status = gda_spin_again(&spin, peer.watch, GDA_DEFAULT_TIMEOUT);
+        while (fences && status == GDA_OK && gda_arch_load_acquire(words + FLAG) != round)
+            status = gda_spin_again(&spin, peer.wait, GDA_DEFAULT_TIMEOUT);
         DOES(status);
         for (unsigned i = 0; i < WORDS; i++)
-            EXPECT(gda_port_load(words + i) == round);
+            EXPECT(gda_arch_load(words + i) == round);
         DOES(gda_signal(self, peer, gda_by(0, 1), NULL));
     }
 }
@@ -66,7 +66,7 @@ GDA_DEVICE void adds(const struct kernel_args *args, gda_channel peer)
     }
     for (uint64_t round = 1; args->comm.rank == 1 && round <= args->rounds; round++) {
         DOES(gda_wait(gda_thread(), peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT));
-        EXPECT(gda_port_load(words_of(args)) == round);
+        EXPECT(gda_arch_load(words_of(args)) == round);
         DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
     }
 }

@@ -151,7 +151,7 @@ static void stage(struct rank *self)
     memset(registration->keys, 0, RDMA_KEY_AT(2, 0) * sizeof *registration->keys);
     if (registration->table.base)
         memset(registration->table.base, 0, registration->table.bytes);
-    rig.window->handle.agent = GDA_AGENT_ENGINE;
+    rig.window->handle.atomics = GDA_ATOMICS_ENGINE;
     ranks_barrier();
     rig_exercise(&rig);
     CHECK(rig_counters(&rig, 2).strict_writes == 1);
@@ -179,7 +179,7 @@ static void read_back(struct rank *self)
 
     rdma->info.unordered = rdma->peer_info[rig.peer.peer].unordered = true;
     rig.window->on_gpu = true;
-    ((struct gda_links *)rig.comm->rma.handle.links)->direct.flushes = true;
+    ((struct gda_net_queues *)rig.comm->rma.handle.net)->direct.needs_flush = true;
     ranks_sleep(20000);
     ranks_barrier();
     uint64_t before = nic_model_counts().requests;
@@ -234,8 +234,8 @@ static void write_to_host_memory(struct rank *self)
     rdma->peer_info[rig.peer.peer].signals[0].strict =
         rdma->peer_info[rig.peer.peer].signals[0].relaxed;
     if (queue) {
-        queue->inbox.strict = queue->inbox.relaxed;
-        ((uint64_t *)rdma->window_table.base)[rig.window->handle.number] |= GDA_KEYS_APART;
+        queue->peer_signals.strict = queue->peer_signals.relaxed;
+        ((uint64_t *)rdma->window_table.base)[rig.window->handle.number] |= GDA_KEYS_HOST_RESIDENT;
     }
     rig_launch(&rig, (struct kernel_args){KERNEL_SIGNALS, 1, 1, .rounds = 100});
     rig_close(&rig);

@@ -23,7 +23,7 @@ union block {
     };
 };
 
-static const struct gda_work sample = {
+static const struct gda_wqe sample = {
     .remote = UINT64_C(0x0102030405060708),
     .local = UINT64_C(0x1112131415161718),
     .operand = UINT64_C(0xf1f2f3f4f5f6f7f8),
@@ -32,7 +32,7 @@ static const struct gda_work sample = {
 };
 
 /* `expected` has all but its first two segments. Nothing past the last may be touched. */
-static void compare(union block expected, struct gda_work work, uint8_t opcode, uint8_t segments)
+static void compare(union block expected, struct gda_wqe work, uint8_t opcode, uint8_t segments)
 {
     static const uint64_t indices[] = {0, 5, 0x1234, 0xffff, 0x10000, UINT64_MAX};
     static const uint8_t ours[] = {0, GDA_MLX5_SIGNALLED, GDA_MLX5_FENCED};
@@ -56,7 +56,7 @@ static void compare(union block expected, struct gda_work work, uint8_t opcode, 
 static void writes_and_reads(void)
 {
     static const uint32_t lengths[] = {GDA_MLX5_INLINE + 1, 0x010203, 1U << 30};
-    struct gda_work work = sample;
+    struct gda_wqe work = sample;
     union block expected = {{0}};
 
     for (size_t i = 0; i < sizeof lengths / sizeof *lengths; i++) {
@@ -72,7 +72,7 @@ static void writes_and_reads(void)
 static void inline_writes_of_every_length_and_alignment(void)
 {
     alignas(8) char source[GDA_MLX5_INLINE + 8];
-    struct gda_work work = sample;
+    struct gda_wqe work = sample;
 
     for (size_t i = 0; i < sizeof source; i++)
         source[i] = (char)(0x80 + i);
@@ -91,7 +91,7 @@ static void inline_writes_of_every_length_and_alignment(void)
 
 static void atomics_and_empty_requests(void)
 {
-    struct gda_work work = sample;
+    struct gda_wqe work = sample;
     union block expected = {{0}};
 
     work.opcode = GDA_MLX5_ADD;

@@ -46,7 +46,7 @@ void ranks_barrier(void)
 
 void ranks_set_timeout(struct rank *self, uint64_t timeout)
 {
-    self->comm->boot.timeout = self->comm->rma.handle.watch.timeout = timeout;
+    self->comm->boot.timeout = self->comm->rma.handle.wait.timeout = timeout;
 }
 
 void ranks_sleep(unsigned microseconds)

@@ -6,6 +6,7 @@
 
 #include "dataplane/base/backoff.h"
 #include "dataplane/net/rdma/direct.h"
+#include "devkernels/launch/kernels.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)
 #define POLLED_AT_ONCE 64U
@@ -17,7 +18,7 @@ bool rdma_direct_ring(struct rdma *rdma)
     for (size_t endpoint = 0; rdma->engine_rings && endpoint < rdma_endpoints(rdma); endpoint++) {
         struct rdma_queue *queue = &rdma->queues[endpoint];
         /* Pairs with the release in gda_sq_ring. */
-        uint64_t wanted = queue->shadow ? gda_port_load_acquire(&queue->shadow->wanted) : 0;
+        uint64_t wanted = queue->shadow ? gda_arch_load_acquire(&queue->shadow->wanted) : 0;
         if (wanted == queue->rung)
             continue;
         gda_mlx5_ring(queue->record, queue->doorbell, queue->qp->qp_num, wanted);
@@ -49,7 +50,7 @@ static enum ibv_wc_status error_in(const struct mlx5_err_cqe *entry)
 static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
     for (;; queue->checked++) {
-        uint64_t polled = gda_port_load(&queue->shadow->polled);
+        uint64_t polled = gda_arch_load(&queue->shadow->polled);
         queue->checked = queue->checked < polled ? polled : queue->checked;
         unsigned kind = gda_mlx5_completion(queue->entries, queue->depth, queue->checked).kind;
         if (kind == GDA_MLX5_UNWRITTEN)
@@ -74,11 +75,11 @@ enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
 }
 
 struct doorbell_hook {
-    struct gda_hook hook;
+    struct gda_progress_hook hook;
     struct rdma *rdma;
 };
 
-static bool ring_for_check(struct gda_hook *hook, bool receive)
+static bool ring_for_check(struct gda_progress_hook *hook, bool receive)
 {
     (void)receive;
     return rdma_direct_ring(((struct doorbell_hook *)hook)->rdma);
@@ -99,13 +100,13 @@ static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const
     void *stream = rdma->net->copy_stream.stream;
 
     /* A CPU has finished the check when the call returns, so it rings as it waits. */
-    check->watch.hook = net->device->gpu < 0 ? &doorbell_hook.hook : NULL;
+    check->wait.hook = net->device->gpu < 0 ? &doorbell_hook.hook : NULL;
     gda_status status = gda_device_start_loopback(net->device, check, stream);
-    check->watch.hook = NULL;
+    check->wait.hook = NULL;
     GDA_TRY(status);
     /* The kernel has a deadline of its own, once it has started. */
     struct gda_backoff backoff = {gda_deadline(net->boot->timeout), 0};
-    while (!gda_port_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
+    while (!gda_arch_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
         continue;
     return net->device->backend->queue_sync(NULL, stream);
 }
@@ -204,9 +205,9 @@ void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters)
     const struct rdma_queue *queue = &rdma->queues[endpoint];
     const struct gda_sq_counts *counts = &queue->shadow->counts;
 
-    counters->operations += gda_port_load(&counts->operations);
-    counters->bytes += gda_port_load(&counts->bytes);
-    counters->doorbells += gda_port_load(&counts->doorbells);
-    counters->strict_writes += gda_port_load(&counts->strict_writes);
-    counters->errors += gda_port_load(&queue->errors);
+    counters->operations += gda_arch_load(&counts->operations);
+    counters->bytes += gda_arch_load(&counts->bytes);
+    counters->doorbells += gda_arch_load(&counts->doorbells);
+    counters->strict_writes += gda_arch_load(&counts->strict_writes);
+    counters->errors += gda_arch_load(&queue->errors);
 }

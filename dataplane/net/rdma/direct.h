@@ -11,7 +11,7 @@ struct rdma_queue {
     struct ibv_qp *qp;
     uint64_t *requests, *entries, *doorbell; /* as in struct gda_sq, with the host's addresses */
     uint32_t *record, depth;
-    struct gda_sq_mirror *shadow;
+    struct gda_sq_shadow *shadow;
     void *page; /* the doorbell's, while kernels have it mapped */
     uint64_t rung, checked, errors;
 };

@@ -115,7 +115,7 @@ struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
 
     /* Connected ranks have the same set of peers, so this rank has the same index among theirs. */
     key.address +=
-        sizeof(uint64_t) * GDA_FAR_SIGNALS * gda_endpoint_number(net, net->own_peer, channel);
+        sizeof(uint64_t) * GDA_NET_SIGNALS * gda_endpoint_number(net, net->own_peer, channel);
     return key;
 }
 
@@ -148,7 +148,7 @@ static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *win
 
     GDA_TRY(gda_upload(net->device, registration->keys, key_bytes(net), &registration->table));
     uint64_t entry = (uintptr_t)registration->table.base |
-                     (net->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_APART : 0);
+                     (net->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_HOST_RESIDENT : 0);
     return net->device->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number,
                                       &entry, sizeof entry);
 }
@@ -171,8 +171,8 @@ gda_status rdma_add_window(void *state, gda_window *window)
     bool everywhere = own[0].address || !window->handle.bytes;
     GDA_TRY(gda_agree_if(net->boot, GDA_STEP_WINDOW,
                          rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
-    if (window->handle.agent == GDA_AGENT_ENGINE && everywhere)
-        window->handle.agent = (uint8_t)rdma->atomic_domain;
+    if (window->handle.atomics == GDA_ATOMICS_ENGINE && everywhere)
+        window->handle.atomics = (uint8_t)rdma->atomic_domain;
     return GDA_OK;
 }
 

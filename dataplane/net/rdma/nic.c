@@ -115,7 +115,7 @@ static void free_signals(struct rdma *rdma)
 static gda_status make_signals(struct rdma *rdma, gda_memory memory)
 {
     bool on_gpu = memory == GDA_MEMORY_GPU;
-    size_t bytes = rdma_endpoints(rdma) * GDA_FAR_SIGNALS * sizeof(uint64_t);
+    size_t bytes = rdma_endpoints(rdma) * GDA_NET_SIGNALS * sizeof(uint64_t);
 
     free_signals(rdma);
     rdma->info.on_gpu = on_gpu;

@@ -68,12 +68,12 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
         qp->endpoint->state = qp;
         if (rdma->info.ports[qp->nic].atomics && peer->info->ports[qp->their_nic].atomics)
             continue;
-        qp->totals = calloc(GDA_FAR_SIGNALS, sizeof *qp->totals);
+        qp->totals = calloc(GDA_NET_SIGNALS, sizeof *qp->totals);
         if (!qp->totals)
             return gda_out_of_memory();
     }
     if (base->path != GDA_PATH_MAPPED) {
-        size_t first = (size_t)gda_endpoint_number(rdma->net, base, 0) * GDA_FAR_SIGNALS;
+        size_t first = (size_t)gda_endpoint_number(rdma->net, base, 0) * GDA_NET_SIGNALS;
         base->signals = (uint64_t *)rdma->signals_device_ptr + first;
         base->host_signals = (uint64_t *)rdma->signals.base + first;
         base->signals_on_gpu = rdma->info.on_gpu;
@@ -93,9 +93,9 @@ static gda_status choose_atomic_domain(struct rdma *rdma)
     for (int rank = 0; rank < net->boot->size; rank++)
         single &= rdma->peer_info[rank].nics == 1;
     GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &adds));
-    rdma->atomic_domain = !adds    ? GDA_AGENT_ENGINE
-                          : single ? GDA_AGENT_NIC
-                                   : GDA_AGENT_FIRST_CHANNEL;
+    rdma->atomic_domain = !adds    ? GDA_ATOMICS_ENGINE
+                          : single ? GDA_ATOMICS_NIC
+                                   : GDA_ATOMICS_FIRST_CHANNEL;
     return GDA_OK;
 }
 
@@ -105,7 +105,7 @@ static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
 
     for (int i = 0; i < rdma->net->boot->connected; i++) {
         struct rdma_peer *peer = &rdma->peers[i];
-        if (!peer->qps || (peer == self && rdma->atomic_domain == GDA_AGENT_ENGINE))
+        if (!peer->qps || (peer == self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
             continue;
         if (rdma->info.unordered && !self->qps)
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s cannot reach itself, which this GPU needs",

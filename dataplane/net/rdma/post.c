@@ -88,8 +88,8 @@ static void covered(struct rdma_qp *qp)
 {
     qp->dirty = false;
     qp->cover = qp->posted;
-    if (qp->guard == NOT_YET_POSTED)
-        qp->guard = qp->cover;
+    if (qp->fence_end == NOT_YET_POSTED)
+        qp->fence_end = qp->cover;
 }
 
 static void cover(struct rdma_qp *qp)
@@ -177,7 +177,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 
     if (qp->host_write.address || qp->peer->info->unordered)
         hold(qp);
-    qp->fence_next |= qp->done < qp->added;
+    qp->fence_next |= qp->done < qp->accumulate_end;
     qp->fence_next |= task->after_signals && qp->done < qp->cover;
     /* Nobody else writes this counter, so its new total does as well as an addition. */
     if (qp->totals) {
@@ -216,19 +216,20 @@ static struct gda_key own_key(const struct rdma_qp *qp, const struct gda_task *t
 static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t bytes)
 {
     struct gda_key remote = their_key(qp, task);
-    bool guarded = qp->done < qp->guard, host_write = qp->peer->info->on_gpu && !task->to->on_gpu;
+    bool after_fence = qp->done < qp->fence_end,
+         host_write = qp->peer->info->on_gpu && !task->to->on_gpu;
     uint32_t key =
-        choose_key(qp, remote, guarded || task->opcode == GDA_DO_ACCUMULATE ? STRICT : RELAXED);
+        choose_key(qp, remote, after_fence || task->opcode == GDA_DO_ACCUMULATE ? STRICT : RELAXED);
     uint64_t words[2];
 
-    if (guarded && (host_write || qp->host_write.address || qp->peer->info->unordered))
+    if (after_fence && (host_write || qp->host_write.address || qp->peer->info->unordered))
         hold(qp);
-    else if (qp->guard == NOT_YET_POSTED && qp->cover <= qp->done)
+    else if (qp->fence_end == NOT_YET_POSTED && qp->cover <= qp->done)
         cover(qp); /* one at a time, however many fences there are */
 
     if (task->opcode == GDA_DO_ACCUMULATE) {
         add_atomic(qp, remote.address, key, task->operand);
-        qp->added = qp->posted;
+        qp->accumulate_end = qp->posted;
     } else if (task->opcode == GDA_DO_PACKET) {
         gda_packet_store(words, task->operand, task->signal);
         set_remote(add_words(qp, words, sizeof words), remote.address, key);
@@ -255,7 +256,7 @@ static bool add_transfer(struct rdma_qp *qp, struct gda_task *task)
             struct gda_key local = own_key(qp, task), remote = their_key(qp, task);
             set_remote(rdma_add(qp, IBV_WR_RDMA_READ, local.address, bytes, local.relaxed),
                        remote.address, remote.relaxed);
-            qp->got |= task->to->on_gpu && qp->peer->rdma->info.unordered;
+            qp->has_gets |= task->to->on_gpu && qp->peer->rdma->info.unordered;
         } else {
             add_write(qp, task, bytes);
         }
@@ -286,18 +287,18 @@ static bool gets_visible(struct rdma_qp *qp)
 {
     struct rdma_qp *loopback = rdma_self(qp->peer->rdma)->qps + qp->nic;
 
-    if (qp->got && nic_drained(qp) && has_room(loopback)) {
+    if (qp->has_gets && nic_drained(qp) && has_room(loopback)) {
         loopback->dirty = true;
         cover(loopback);
         qp->flush_read = loopback->posted;
-        qp->got = false;
+        qp->has_gets = false;
     }
-    return !qp->got && (!qp->flush_read || qp->flush_read <= loopback->done);
+    return !qp->has_gets && (!qp->flush_read || qp->flush_read <= loopback->done);
 }
 
 static bool add_flush(struct rdma_qp *qp, const struct gda_task *task)
 {
-    if (qp->flush_count == RDMA_FLUSHES || ((qp->got || qp->flush_read) && !gets_visible(qp)))
+    if (qp->flush_count == RDMA_FLUSHES || ((qp->has_gets || qp->flush_read) && !gets_visible(qp)))
         return false;
     cover(qp);
     unsigned place = (qp->first_flush + qp->flush_count++) % RDMA_FLUSHES;
@@ -313,7 +314,7 @@ static bool needs_framer(const struct rdma_qp *qp, const struct gda_task *task)
     case GDA_DO_PUT:
     case GDA_DO_GET: return !their_key(qp, task).address || !own_key(qp, task).address;
     case GDA_DO_PACKET: return !their_key(qp, task).address;
-    case GDA_DO_ACCUMULATE: return task->to->handle.agent < GDA_AGENT_NIC;
+    case GDA_DO_ACCUMULATE: return task->to->handle.atomics < GDA_ATOMICS_NIC;
     default: return false;
     }
 }
@@ -324,7 +325,7 @@ static bool execute(struct rdma_qp *qp, struct gda_task *task)
     if (task->opcode == GDA_DO_FENCE) {
         if (qp->framed && !gda_framer_post(qp->peer->stream->framer, qp->endpoint, task))
             return false;
-        qp->guard = qp->dirty || qp->host_write.address ? NOT_YET_POSTED : qp->cover;
+        qp->fence_end = qp->dirty || qp->host_write.address ? NOT_YET_POSTED : qp->cover;
         return true;
     }
     if (!has_room(qp))

@@ -28,9 +28,9 @@ struct rdma_qp {
     uint32_t lengths[RDMA_SLOTS];
 
     /* The state of its ordering rules; see post.c. */
-    bool dirty, fence_next, framed, got;
+    bool dirty, fence_next, framed, has_gets;
     struct gda_key host_write;
-    uint64_t cover, guard, added, marked, passed, flush_read;
+    uint64_t cover, fence_end, accumulate_end, marked, passed, flush_read;
 
     unsigned first_flush, flush_count;
     struct {

@@ -82,7 +82,7 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     if (error)
         return rdma_verb_failed(nic, error, "show its queues");
     if (qp.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
-        qp.sq.wqe_cnt < GDA_SQ_LEAST_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
+        qp.sq.wqe_cnt < GDA_SQ_MIN_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
         !rdma_pinned_device_ptr(&rdma->pinned, qp.sq.buf) ||
         !rdma_pinned_device_ptr(&rdma->pinned, qp.dbrec) ||
         !rdma_pinned_device_ptr(&rdma->pinned, completions.buf))
@@ -113,7 +113,7 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
     struct rdma *rdma = peer->rdma;
     unsigned depth = DEEPEST;
 
-    while (depth > GDA_SQ_LEAST_DEPTH && rdma_endpoints(rdma) * depth > MOST_REQUESTS)
+    while (depth > GDA_SQ_MIN_DEPTH && rdma_endpoints(rdma) * depth > MOST_REQUESTS)
         depth /= 2;
     for (unsigned channel = 0; channel < queue_count(peer); channel++) {
         const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
@@ -136,9 +136,9 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .requests = rdma_pinned_device_ptr(&rdma->pinned, queue->requests),
         .completions = rdma_pinned_device_ptr(&rdma->pinned, queue->entries),
         .record = rdma_pinned_device_ptr(&rdma->pinned, queue->record),
-        .mirror = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
-        .inbox = rdma_signals_at(peer, channel),
-        .sink = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
+        .shadow = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
+        .peer_signals = rdma_signals_at(peer, channel),
+        .scratch = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
         .number = queue->qp->qp_num,
         .depth = queue->depth,
         .largest = rdma_largest(peer, channel),
@@ -148,10 +148,10 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .loopback = gda_endpoint_number(net, net->own_peer, nic),
         .unordered = peer->info->unordered,
         .reserved = GDA_SQ_START,
-        .turn = 2 * GDA_SQ_START,
+        .published = 2 * GDA_SQ_START,
         .finished = GDA_SQ_START,
-        .guard = GDA_SQ_START,
-        .added = GDA_SQ_START,
+        .fence_end = GDA_SQ_START,
+        .accumulate_end = GDA_SQ_START,
     };
 
     /* A driver that has refused one doorbell will refuse the rest. */

@@ -45,11 +45,11 @@ struct rdma {
     struct gda_net *net;
     struct rdma_info info, *peer_info; /* the second by rank */
     struct rdma_nic nics[RDMA_MAX_NICS];
-    struct gda_block signals; /* GDA_FAR_SIGNALS for each endpoint */
+    struct gda_block signals; /* GDA_NET_SIGNALS for each endpoint */
     void *signals_device_ptr;
     struct rdma_region signal_region;
     struct gda_block scratch, slots;
-    enum gda_agent atomic_domain; /* of the windows that every NIC has taken */
+    enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
     struct rdma_peer *peers; /* in the order of net->peers */
     struct rdma_qp *qps, *active;

@@ -9,18 +9,18 @@
 #ifndef GDACTL_DEVICE_H
 #define GDACTL_DEVICE_H
 
-#include <gdactl/device/handles.h>
 #include <gdactl/device/arch/arch.h>
+#include <gdactl/device/handles.h>
 
 /* One queue of calls to one peer. If it is bad, every call on it returns the error. */
 typedef struct gda_channel {
     gda_status status;
     int32_t peer;
-    uint32_t path, index, first_track, signals;
+    uint32_t path, index, first_endpoint, signal_count;
     const uint64_t *owner;
-    uint64_t *outbox, *inbox, *consumed;
-    const struct gda_links *links;
-    struct gda_watch watch;
+    uint64_t *signals_out, *signals_in, *consumed;
+    const struct gda_net_queues *net;
+    struct gda_wait_control wait;
 } gda_channel;
 
 /* An offset in a window: in this rank's memory or the peer's, as each call says. */

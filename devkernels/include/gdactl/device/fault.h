@@ -1,36 +1,36 @@
-/* Where a fault arose, and what ranks disagreed on. Private. */
+/* The parts of a fault: the function in which it arose, and what ranks disagreed on. Private. */
 #ifndef GDACTL_DEVICE_FAULT_H
 #define GDACTL_DEVICE_FAULT_H
 
-enum gda_site {
-    GDA_IN_NO_CALL,
-    GDA_IN_RING, /* a wait for room in a queue to the culprit */
-    GDA_IN_DETOUR,
-    GDA_IN_TRANSPORT, /* its reporter has left a note that says the rest */
-    GDA_IN_BARRIER,
-    GDA_IN_REDUCE_SCATTER,
-    GDA_IN_ALL_REDUCE,
-    GDA_IN_ALL_GATHER,
-    GDA_IN_BROADCAST,
-    GDA_IN_REDUCE,
-    GDA_IN_ALL_TO_ALL,
-    GDA_IN_ALL_TO_ALL_V,
-    GDA_IN_SEND,
-    GDA_IN_RECV,
-    GDA_SITES,
+enum gda_func {
+    GDA_FUNC_NONE,
+    GDA_FUNC_QUEUE_WAIT, /* a wait for room in a queue to the peer */
+    GDA_FUNC_FALLBACK,
+    GDA_FUNC_TRANSPORT, /* its reporter has left a note that says the rest */
+    GDA_FUNC_BARRIER,
+    GDA_FUNC_REDUCE_SCATTER,
+    GDA_FUNC_ALL_REDUCE,
+    GDA_FUNC_ALL_GATHER,
+    GDA_FUNC_BROADCAST,
+    GDA_FUNC_REDUCE,
+    GDA_FUNC_ALL_TO_ALL,
+    GDA_FUNC_ALL_TO_ALL_V,
+    GDA_FUNC_SEND,
+    GDA_FUNC_RECV,
+    GDA_FUNCS,
 };
 
-enum gda_dispute {
-    GDA_ON_NOTHING,
-    GDA_ON_COLLECTIVE,
-    GDA_ON_COUNT,
-    GDA_ON_TYPE,
-    GDA_ON_OP,
-    GDA_ON_ROOT,
-    GDA_ON_OPTIONS,
-    GDA_ON_SEND_ROOM, /* these two are the reporter's own error, with its part for the culprit */
-    GDA_ON_RECV_ROOM,
-    GDA_DISPUTES,
+enum gda_mismatch {
+    GDA_MISMATCH_NONE,
+    GDA_MISMATCH_COLLECTIVE,
+    GDA_MISMATCH_COUNT,
+    GDA_MISMATCH_TYPE,
+    GDA_MISMATCH_OP,
+    GDA_MISMATCH_ROOT,
+    GDA_MISMATCH_OPTIONS,
+    GDA_MISMATCH_SEND_CAPACITY, /* these two are about the reporter's own buffer */
+    GDA_MISMATCH_RECV_CAPACITY,
+    GDA_MISMATCHES,
 };
 
 #endif

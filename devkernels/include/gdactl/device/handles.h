@@ -16,7 +16,7 @@ struct gda_member {
 struct gda_peer {
     /* A member's control words, or where another peer's signals arrive. NULL if not connected. */
     uint64_t *words;
-    uint32_t link; /* its place among the connected ranks */
+    uint32_t index; /* among the connected ranks */
     uint16_t path, member;
 };
 
@@ -26,38 +26,38 @@ struct gda_extent {
     uint64_t bytes;
 };
 
-/* Lets a CPU that posts or waits drive the engine. Returns whether there was anything to do. */
-struct gda_hook {
-    bool (*drive)(struct gda_hook *hook, bool receive);
+/* Lets a CPU that posts or waits run the engine. Returns whether there was anything to do. */
+struct gda_progress_hook {
+    bool (*run)(struct gda_progress_hook *hook, bool receive);
 };
 
 /* Everything that can end a wait early. */
-struct gda_watch {
-    /* In the communicator's memory: cheap to read, and written by kernels. On a GPU, the time of
-     * their last glance at the alarm follows it. */
-    uint64_t *fault;
-    uint64_t *alarm; /* the same word in host memory, where hosts read it and write aborts */
+struct gda_wait_control {
+    /* The communicator's fault, or 0. It lies in the communicator's memory, so kernels read it
+     * cheaply. On a GPU the next word holds the time at which they last read the host's copy. */
+    uint64_t *abort_flag;
+    uint64_t *host_abort_flag; /* the copy in host memory, where hosts write aborts */
     uint64_t timeout;
-    struct gda_hook *hook; /* or NULL */
+    struct gda_progress_hook *hook; /* or NULL */
 };
 
-/* See ring.h. A track is one channel to one peer, numbered link * channels + channel. */
+/* See trigger_ring.h. An endpoint is one channel to one peer: peer index * channels + channel. */
 struct gda_ring {
     uint64_t *slots, *tail; /* in host memory */
-    uint64_t *finished;     /* in host memory, by track: where its last finished flush ended */
-    uint64_t *head;         /* in the producers' memory; their copy of the tail is a line on */
+    uint64_t *finished;     /* in host memory, by endpoint: where its last flush ended */
+    uint64_t *head;         /* in the producers' memory; the next line has their copy of the tail */
     unsigned order;         /* log2 of the slots */
 };
 
 /* See direct.h. */
 struct gda_direct {
-    struct gda_sq *queues;   /* by track */
+    struct gda_sq *queues;   /* by endpoint */
     const uint64_t *windows; /* by number: the address of its keys */
-    bool flushes;            /* this GPU must be read by a NIC before it shows that NIC's writes */
+    bool needs_flush;        /* this GPU may miss a NIC's writes until that NIC has read it */
 };
 
 /* How a kernel reaches what is not mapped. */
-struct gda_links {
+struct gda_net_queues {
     struct gda_ring ring;
     struct gda_direct direct;
     int32_t rank;
@@ -70,19 +70,19 @@ typedef struct gda_dev_comm {
     int32_t member, members;
     int32_t connected; /* ranks, this one included */
     uint64_t *control;
-    const struct gda_member *team; /* by member, and then again with each one's alarm */
+    const struct gda_member *team; /* by member, and then again with each one's host abort flag */
     const struct gda_peer *peers;  /* by rank */
-    const struct gda_links *links;
-    struct gda_watch watch;
+    const struct gda_net_queues *net;
+    struct gda_wait_control wait;
 } gda_dev_comm;
 
-/* Who carries out all accumulates into a window, since no two of these are atomic together. */
-enum gda_agent {
-    GDA_AGENT_NONE,
-    GDA_AGENT_PROCESSORS, /* those of the team, and on host memory the engine's too */
-    GDA_AGENT_ENGINE,
-    GDA_AGENT_NIC,           /* which every channel reaches */
-    GDA_AGENT_FIRST_CHANNEL, /* the first of several NICs */
+/* Who carries out all accumulates into a window. Atomics of two domains are not atomic together. */
+enum gda_atomic_domain {
+    GDA_ATOMICS_NONE,
+    GDA_ATOMICS_PROCESSORS, /* those of the team, and on host memory the engine's too */
+    GDA_ATOMICS_ENGINE,
+    GDA_ATOMICS_NIC,           /* which every channel reaches */
+    GDA_ATOMICS_FIRST_CHANNEL, /* the first of several NICs */
 };
 
 #define GDA_MAX_WINDOWS 32768U
@@ -90,7 +90,7 @@ enum gda_agent {
 typedef struct gda_dev_window {
     uint32_t layout;
     uint16_t number;
-    uint8_t agent;
+    uint8_t atomics;
     uint8_t mapped;                   /* each team has mapped all its members' parts */
     char *base;                       /* public */
     uint64_t bytes;                   /* public */
@@ -99,11 +99,11 @@ typedef struct gda_dev_window {
 } gda_dev_window;
 
 /*
- * Every member has the same control words, counted here in words. Each area starts on a cache
- * line of its own. The first GDA_BARRIERS barrier slots are the users', the rest the collectives'.
+ * Every member has the same control words, counted here in words. Each area starts on a cache line
+ * of its own. The first GDA_BARRIERS barrier slots are the users', the rest the collectives'.
  *
- *   fault, glance | epoch[slot] | progress[slot][member] | signals[member][channel] |
- *   consumed[track] | collectives' scratch
+ *   abort flag, poll time | epoch[slot] | progress[slot][member] | signals[member][channel] |
+ *   consumed[endpoint] | collectives' scratch
  */
 #define GDA_LINE 16U
 #define GDA_SLOTS (2U * GDA_BARRIERS)
@@ -112,21 +112,21 @@ typedef struct gda_dev_window {
     (GDA_EPOCH_AT(GDA_SLOTS) + (slot) * (((members) + GDA_LINE - 1) & ~(GDA_LINE - 1)) + (member))
 /* Signals past the users' are the collectives'. Outside the team, each barrier has one too. */
 #define GDA_ALL_SIGNALS 64U
-#define GDA_FAR_SIGNALS (GDA_ALL_SIGNALS + GDA_BARRIERS)
+#define GDA_NET_SIGNALS (GDA_ALL_SIGNALS + GDA_BARRIERS)
 #define GDA_SIGNALS_AT(members, channels, member, channel)                                         \
     (GDA_PROGRESS_AT(members, GDA_SLOTS, 0) + ((member) * (channels) + (channel)) * GDA_ALL_SIGNALS)
-#define GDA_CONSUMED_AT(members, channels, track)                                                  \
-    (GDA_SIGNALS_AT(members, channels, members, 0) + (size_t)(track) * GDA_ALL_SIGNALS)
+#define GDA_CONSUMED_AT(members, channels, endpoint)                                               \
+    (GDA_SIGNALS_AT(members, channels, members, 0) + (size_t)(endpoint) * GDA_ALL_SIGNALS)
 
 /* A fault is one word, so that it is never seen half written. Zero means none. */
 #define GDA_MAX_RANKS (1 << 20)
-#define GDA_FAULT(status, site, dispute, reporter, culprit)                                        \
-    ((uint64_t)(status) | (uint64_t)(site) << 8 | (uint64_t)(dispute) << 16 |                      \
-     (uint64_t)(reporter) << 24 | (uint64_t)(culprit) << 44)
+#define GDA_FAULT(status, func, mismatch, reporter, peer)                                          \
+    ((uint64_t)(status) | (uint64_t)(func) << 8 | (uint64_t)(mismatch) << 16 |                     \
+     (uint64_t)(reporter) << 24 | (uint64_t)(peer) << 44)
 #define GDA_FAULT_STATUS(fault) ((gda_status)((fault) & 0xff))
-#define GDA_FAULT_SITE(fault) ((unsigned)((fault) >> 8 & 0xff))
-#define GDA_FAULT_DISPUTE(fault) ((unsigned)((fault) >> 16 & 0xff))
+#define GDA_FAULT_FUNC(fault) ((unsigned)((fault) >> 8 & 0xff))
+#define GDA_FAULT_MISMATCH(fault) ((unsigned)((fault) >> 16 & 0xff))
 #define GDA_FAULT_REPORTER(fault) ((int)((fault) >> 24 & (GDA_MAX_RANKS - 1)))
-#define GDA_FAULT_CULPRIT(fault) ((int)((fault) >> 44))
+#define GDA_FAULT_PEER(fault) ((int)((fault) >> 44))
 
 #endif

@@ -33,14 +33,15 @@ typedef struct gda_transfer_options {
 
 /* Each pipe has two signals, after those of the collectives' blocks. */
 #define GDA_MAX_PIPES 16U
-#define GDA_LEAST_RING 1024U
+#define GDA_MIN_PIPE_BYTES 1024U
 #define GDA_PIPE_HEAD 64U
-#define GDA_LENT_PIECE (1U << 20)
+#define GDA_ZERO_COPY_PIECE (1U << 20)
 
-/* Stands before the ring, and travels with the first piece. Ends must agree on all but `lent`. */
+/* Precedes the ring, and travels with the first piece. Both sides must agree on all but
+ * `zero_copy`. */
 struct gda_pipe_head {
     uint64_t count, type, blocks, signal_bytes, timeout;
-    uint64_t lent; /* where the receiver can read the share itself, or 0 */
+    uint64_t zero_copy; /* where the receiver can read the share itself, or 0 */
 };
 
 /* How far a transfer has come, in pieces. */
@@ -53,7 +54,8 @@ struct gda_pipe {
     struct gda_pipe_head head;
     char *data, *ring;
     uint64_t bytes;
-    uint64_t *inbox, *consumed, *outbox; /* its signals; the last is NULL outside the team */
+    uint64_t *signals_in, *consumed,
+        *signals_out; /* its signals; the last is NULL outside the team */
     struct gda_cursor cursor;
     uint32_t piece, slots;
     int32_t peer;
@@ -66,10 +68,10 @@ typedef struct gda_dev_pipes {
     gda_dev_comm comm; /* public */
     uint32_t blocks;   /* public: the most that may share a transfer */
     uint32_t usual_blocks;
-    uint32_t near_bytes, far_bytes; /* of a ring within the team, and between teams */
-    uint64_t near_at, far_at;       /* in the control words, and in `far` */
+    uint32_t team_bytes, net_bytes; /* of a ring within the team, and between teams */
+    uint64_t team_at, net_at;       /* in the control words, and in `net_window` */
     uint32_t share_bits;            /* log2 of the least that is worth a block of its own */
-    gda_dev_window far;
+    gda_dev_window net_window;
 } gda_dev_pipes;
 
 #if defined(__HIP__) || defined(__CUDACC__)

@@ -1,12 +1,14 @@
 /*
- * Picks the port for the compiler at hand. A port supplies, and nothing else may assume:
+ * Picks the arch, which is the compile target's own code. Only an arch knows the target. It
+ * supplies:
  *
  *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
- *             gda_port_any, GDA_WARP
- *   memory    gda_port_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
- *             _fence[_acquire], all at system scope; gda_port_load_{const,if}; gda_port_copy;
- *             gda_port_reserve and gda_port_{load,store}_near, among the lanes of one device
- *   waiting   gda_clock_ns, gda_port_relax, gda_port_drive, GDA_SPINS_PER_CHECK
+ *             gda_arch_any, gda_assume_flat, GDA_WARP
+ *   memory    gda_arch_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
+ *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
+ *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device
+ *   ordering  the operations of order.h
+ *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_progress, GDA_SPINS_PER_CHECK
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
  */
 #ifndef GDACTL_DEVICE_ARCH_ARCH_H

@@ -1,75 +1,75 @@
-/* Memory accesses for the CPU and HIP ports, whose compilers give these builtins system scope. */
+/* Memory accesses for the CPU and HIP, whose compilers give these builtins system scope. */
 #ifndef GDACTL_DEVICE_ARCH_ATOMICS_H
 #define GDACTL_DEVICE_ARCH_ATOMICS_H
 
-GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
+GDA_DEVICE uint64_t gda_arch_load(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
 }
 
-GDA_DEVICE uint64_t gda_port_load_acquire(const uint64_t *word)
+GDA_DEVICE uint64_t gda_arch_load_acquire(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-GDA_DEVICE void gda_port_store(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store(uint64_t *word, uint64_t value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
 }
 
-GDA_DEVICE void gda_port_store_release(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store_release(uint64_t *word, uint64_t value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
 
-GDA_DEVICE void gda_port_add(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_add(uint64_t *word, uint64_t value)
 {
     __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
 
-GDA_DEVICE void gda_port_add_release(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_add_release(uint64_t *word, uint64_t value)
 {
     __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
 }
 
 /* Returns what the word held. */
-GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t value)
+GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t value)
 {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
 }
 
 /* Adds `count`, and returns what the word held. */
-GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
+GDA_DEVICE uint64_t gda_arch_reserve(uint64_t *word, unsigned count)
 {
     return __atomic_fetch_add(word, count, __ATOMIC_RELAXED);
 }
 
-/* These two hand on what one lane has learnt, so that a store that depends on it comes after. */
-GDA_DEVICE uint64_t gda_port_load_near(const uint64_t *word)
+/* These two pass a value between lanes. A store that depends on the value comes after the load. */
+GDA_DEVICE uint64_t gda_arch_load_device(const uint64_t *word)
 {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-GDA_DEVICE void gda_port_store_near(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store_device(uint64_t *word, uint64_t value)
 {
     __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
 
-GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
+GDA_DEVICE struct gda_pair gda_arch_load_pair(const uint64_t *words)
 {
-    struct gda_pair pair = {gda_port_load(words), gda_port_load(words + 1)};
+    struct gda_pair pair = {gda_arch_load(words), gda_arch_load(words + 1)};
     return pair;
 }
 
-GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
+GDA_DEVICE void gda_arch_store_pair(uint64_t *words, struct gda_pair pair)
 {
-    gda_port_store(words, pair.low);
-    gda_port_store(words + 1, pair.high);
+    gda_arch_store(words, pair.low);
+    gda_arch_store(words + 1, pair.high);
 }
 
 /* Reads from a table of 16-byte entries that does not change while kernels run, or gives zeros. */
-GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, bool exists)
+GDA_DEVICE struct gda_pair gda_arch_load_const(const void *table, int index, bool exists)
 {
     struct gda_pair pair = {0, 0};
     if (exists)
@@ -77,17 +77,17 @@ GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, boo
     return pair;
 }
 
-GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
+GDA_DEVICE uint64_t gda_arch_load_if(const void *word, bool wanted)
 {
-    return wanted ? gda_port_load((const uint64_t *)word) : 0;
+    return wanted ? gda_arch_load((const uint64_t *)word) : 0;
 }
 
-GDA_DEVICE void gda_port_fence(void)
+GDA_DEVICE void gda_arch_fence(void)
 {
     __atomic_thread_fence(__ATOMIC_ACQ_REL);
 }
 
-GDA_DEVICE void gda_port_fence_acquire(void)
+GDA_DEVICE void gda_arch_fence_acquire(void)
 {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
 }

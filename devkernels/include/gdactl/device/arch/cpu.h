@@ -1,4 +1,4 @@
-/* The CPU port. A lane is a thread, and a block is normally one lane. */
+/* The CPU arch. A lane is a thread, and a block is normally one lane. */
 #ifndef GDACTL_DEVICE_ARCH_CPU_H
 #define GDACTL_DEVICE_ARCH_CPU_H
 
@@ -9,7 +9,7 @@
 #define GDA_SPINS_PER_CHECK 64U
 /* Small, so that a block of a few threads has several warps. */
 #define GDA_WARP 4U
-#define GDA_KERNELS_END_SHOWN 0
+#define GDA_KERNEL_END_RELEASES 0
 
 /* Defines a kernel whose body sees `const Args *args`. */
 #define GDA_KERNEL(name, Args)                                                                     \
@@ -72,7 +72,7 @@ GDA_DEVICE unsigned gda_block_count(void)
     return gda_cpu_self()->blocks;
 }
 
-GDA_DEVICE bool gda_port_any(gda_group group, bool vote)
+GDA_DEVICE bool gda_arch_any(gda_group group, bool vote)
 {
     /* Keeps the compiler from merging one call's copy with the next one's. */
     __asm__ volatile("" ::: "memory");
@@ -81,7 +81,7 @@ GDA_DEVICE bool gda_port_any(gda_group group, bool vote)
 
 GDA_DEVICE void gda_sync(gda_group group)
 {
-    gda_port_any(group, false);
+    gda_arch_any(group, false);
 }
 
 GDA_DEVICE uint64_t gda_clock_ns(void)
@@ -89,13 +89,13 @@ GDA_DEVICE uint64_t gda_clock_ns(void)
     return gda_cpu_clock();
 }
 
-GDA_DEVICE bool gda_port_drive(struct gda_hook *hook, bool receive)
+GDA_DEVICE bool gda_arch_progress(struct gda_progress_hook *hook, bool receive)
 {
-    return hook && hook->drive(hook, receive);
+    return hook && hook->run(hook, receive);
 }
 
 /* Ranks may outnumber cores, so only the first few spins keep the core. */
-GDA_DEVICE void gda_port_relax(uint64_t spins)
+GDA_DEVICE void gda_arch_relax(uint64_t spins)
 {
     if (spins >= GDA_SPINS_PER_CHECK)
         gda_cpu_yield(spins);
@@ -113,7 +113,7 @@ GDA_DEVICE void gda_assume_flat(void)
 {
 }
 
-GDA_DEVICE void gda_port_copy(gda_group group, char *to, const char *from, uint64_t bytes)
+GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
 {
     /* GCC would warn of the null address that a refused call has, and never uses. */
     __asm__("" : "+r"(to), "+r"(from));

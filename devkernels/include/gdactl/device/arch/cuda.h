@@ -1,53 +1,53 @@
-/* What the GPU port needs from CUDA. */
+/* CUDA's part of the GPU arch: memory accesses and fences in PTX, and the clock. */
 #ifndef GDACTL_DEVICE_ARCH_CUDA_H
 #define GDACTL_DEVICE_ARCH_CUDA_H
 
 #define GDA_WARP 32U
 #define GDA_GRID_CONSTANT __grid_constant__
 /* What an ended kernel wrote to its GPU's memory is in the L2 cache, which peers read through. */
-#define GDA_KERNELS_END_SHOWN 1
+#define GDA_KERNEL_END_RELEASES 1
 
-GDA_DEVICE uint64_t gda_port_load(const uint64_t *word)
+GDA_DEVICE uint64_t gda_arch_load(const uint64_t *word)
 {
     uint64_t value;
     asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
-GDA_DEVICE uint64_t gda_port_load_acquire(const uint64_t *word)
+GDA_DEVICE uint64_t gda_arch_load_acquire(const uint64_t *word)
 {
     uint64_t value;
     asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
-GDA_DEVICE void gda_port_store(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store(uint64_t *word, uint64_t value)
 {
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-GDA_DEVICE void gda_port_store_release(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store_release(uint64_t *word, uint64_t value)
 {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-GDA_DEVICE void gda_port_add(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_add(uint64_t *word, uint64_t value)
 {
     asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-GDA_DEVICE void gda_port_add_release(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_add_release(uint64_t *word, uint64_t value)
 {
     asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-GDA_DEVICE uint64_t gda_port_cas(uint64_t *word, uint64_t expected, uint64_t value)
+GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t value)
 {
     return atomicCAS_system((unsigned long long *)word, expected, value);
 }
 
 /* Lanes that happen to come together with the same arguments share one atomic. */
-GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
+GDA_DEVICE uint64_t gda_arch_reserve(uint64_t *word, unsigned count)
 {
     unsigned here = __activemask(), lane;
 
@@ -63,19 +63,19 @@ GDA_DEVICE uint64_t gda_port_reserve(uint64_t *word, unsigned count)
 }
 
 /* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
-GDA_DEVICE uint64_t gda_port_load_near(const uint64_t *word)
+GDA_DEVICE uint64_t gda_arch_load_device(const uint64_t *word)
 {
     uint64_t value;
     asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
     return value;
 }
 
-GDA_DEVICE void gda_port_store_near(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store_device(uint64_t *word, uint64_t value)
 {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
+GDA_DEVICE struct gda_pair gda_arch_load_pair(const uint64_t *words)
 {
     struct gda_pair pair;
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
@@ -85,7 +85,7 @@ GDA_DEVICE struct gda_pair gda_port_load_pair(const uint64_t *words)
     return pair;
 }
 
-GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
+GDA_DEVICE void gda_arch_store_pair(uint64_t *words, struct gda_pair pair)
 {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(pair.low),
                  "l"(pair.high)
@@ -93,7 +93,7 @@ GDA_DEVICE void gda_port_store_pair(uint64_t *words, struct gda_pair pair)
 }
 
 /* No branch, not volatile and no clobber, so that the compiler may lift it out of a loop. */
-GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, bool exists)
+GDA_DEVICE struct gda_pair gda_arch_load_const(const void *table, int index, bool exists)
 {
     struct gda_pair pair = {0, 0};
     asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.u64 {%0, %1}, [%2]; }"
@@ -103,7 +103,7 @@ GDA_DEVICE struct gda_pair gda_port_load_const(const void *table, int index, boo
 }
 
 /* No branch, so that it goes out together with the loads around it. */
-GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
+GDA_DEVICE uint64_t gda_arch_load_if(const void *word, bool wanted)
 {
     uint64_t value = 0;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u64 %0, [%1]; }"
@@ -113,22 +113,22 @@ GDA_DEVICE uint64_t gda_port_load_if(const void *word, bool wanted)
     return value;
 }
 
-GDA_DEVICE void gda_port_fence(void)
+GDA_DEVICE void gda_arch_fence(void)
 {
     asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-GDA_DEVICE void gda_port_fence_acquire(void)
+GDA_DEVICE void gda_arch_fence_acquire(void)
 {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
     asm volatile("fence.acquire.sys;" ::: "memory");
 #else
-    gda_port_fence();
+    gda_arch_fence();
 #endif
 }
 
 /* A block's last warp may be short. */
-GDA_DEVICE bool gda_port_warp_any(unsigned lanes, bool vote)
+GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
 {
     unsigned mask = 0xffffffffU >> (GDA_WARP - lanes);
     __syncwarp(mask);
@@ -142,7 +142,7 @@ GDA_DEVICE uint64_t gda_clock_ns(void)
     return now;
 }
 
-GDA_DEVICE void gda_port_relax(uint64_t spins)
+GDA_DEVICE void gda_arch_relax(uint64_t spins)
 {
     (void)spins; /* a poll's own trip to the L2 cache is pause enough */
 }

@@ -8,7 +8,7 @@
 #ifdef __CUDA_ARCH__
 
 /* From fp16 or fp8. */
-GDA_DEVICE bool gda_port_decode(gda_type type, uint32_t code, float *value)
+GDA_DEVICE bool gda_arch_decode(gda_type type, uint32_t code, float *value)
 {
     uint16_t half = (uint16_t)(type == GDA_FLOAT8_E5M2 ? code << 8 : code);
 
@@ -26,7 +26,7 @@ GDA_DEVICE bool gda_port_decode(gda_type type, uint32_t code, float *value)
 }
 
 /* To any narrower float. */
-GDA_DEVICE bool gda_port_encode(gda_type type, float value, uint16_t *code)
+GDA_DEVICE bool gda_arch_encode(gda_type type, float value, uint16_t *code)
 {
 #if __CUDA_ARCH__ >= 800
     if (type == GDA_FLOAT16)
@@ -43,7 +43,7 @@ GDA_DEVICE bool gda_port_encode(gda_type type, float value, uint16_t *code)
     return __CUDA_ARCH__ >= (type == GDA_FLOAT16 || type == GDA_BFLOAT16 ? 800 : 890);
 }
 
-GDA_DEVICE bool gda_port_min_max(unsigned op, float x, float y, float *result)
+GDA_DEVICE bool gda_arch_min_max(unsigned op, float x, float y, float *result)
 {
     *result = op == GDA_MIN ? fminf(x, y) : fmaxf(x, y);
     return true;
@@ -51,9 +51,9 @@ GDA_DEVICE bool gda_port_min_max(unsigned op, float x, float y, float *result)
 
 #else
 
-#define gda_port_decode(type, code, value) false
-#define gda_port_encode(type, value, code) false
-#define gda_port_min_max(op, x, y, result) false
+#define gda_arch_decode(type, code, value) false
+#define gda_arch_encode(type, value, code) false
+#define gda_arch_min_max(op, x, y, result) false
 
 #endif
 

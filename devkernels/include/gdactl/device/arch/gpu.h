@@ -1,4 +1,4 @@
-/* The GPU port: what CUDA and HIP share. */
+/* The GPU arch: what CUDA and HIP share. */
 #ifndef GDACTL_DEVICE_ARCH_GPU_H
 #define GDACTL_DEVICE_ARCH_GPU_H
 
@@ -78,13 +78,13 @@ GDA_DEVICE void gda_assume_flat(void)
     __builtin_assume(place == 0);
 }
 
-GDA_DEVICE bool gda_port_any(gda_group group, bool vote)
+GDA_DEVICE bool gda_arch_any(gda_group group, bool vote)
 {
     /* Keeps the compiler from merging one call's copy with the next one's. */
     asm volatile("" ::: "memory");
     if (group.scope == GDA_SCOPE_BLOCK)
         return __syncthreads_or(vote);
-    return group.scope == GDA_SCOPE_WARP ? gda_port_warp_any(group.size, vote) : vote;
+    return group.scope == GDA_SCOPE_WARP ? gda_arch_warp_any(group.size, vote) : vote;
 }
 
 GDA_DEVICE void gda_sync(gda_group group)
@@ -92,11 +92,11 @@ GDA_DEVICE void gda_sync(gda_group group)
     if (group.scope == GDA_SCOPE_BLOCK)
         __syncthreads();
     else
-        gda_port_any(group, false);
+        gda_arch_any(group, false);
 }
 
 /* The engine's own thread serves a GPU. */
-GDA_DEVICE bool gda_port_drive(struct gda_hook *, bool)
+GDA_DEVICE bool gda_arch_progress(struct gda_progress_hook *, bool)
 {
     return false;
 }
@@ -136,7 +136,7 @@ GDA_DEVICE void gda_copy_aligned(gda_group group, char *to, const char *from, ui
     }
 }
 
-GDA_DEVICE void gda_port_copy(gda_group group, char *to, const char *from, uint64_t bytes)
+GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
 {
     uintptr_t skew = (uintptr_t)to ^ (uintptr_t)from;
 

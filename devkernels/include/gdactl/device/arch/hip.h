@@ -1,15 +1,15 @@
-/* What the GPU port needs from HIP. */
+/* HIP's part of the GPU arch. */
 #ifndef GDACTL_DEVICE_ARCH_HIP_H
 #define GDACTL_DEVICE_ARCH_HIP_H
 
 #define GDA_WARP ((unsigned)warpSize)
 #define GDA_GRID_CONSTANT
-#define GDA_KERNELS_END_SHOWN 0 /* it may stay in a cache that peers do not read through */
+#define GDA_KERNEL_END_RELEASES 0 /* it may stay in a cache that peers do not read through */
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
 #include <gdactl/device/arch/atomics.h>
 
-GDA_DEVICE bool gda_port_warp_any(unsigned lanes, bool vote)
+GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
 {
     (void)lanes;
     /* Each lane's release pairs with the other lanes' acquire. */
@@ -31,7 +31,7 @@ GDA_DEVICE uint64_t gda_clock_ns(void)
 #endif
 }
 
-GDA_DEVICE void gda_port_relax(uint64_t spins)
+GDA_DEVICE void gda_arch_relax(uint64_t spins)
 {
     (void)spins;
     __builtin_amdgcn_s_sleep(1);

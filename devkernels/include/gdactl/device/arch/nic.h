@@ -1,92 +1,92 @@
 /*
- * What a port adds for driving a NIC: its registers, and convoys. Private.
+ * What an arch adds for posting to a NIC: its registers, and coalesced groups. Private.
  *
- * A convoy is the lanes of a warp that happen to come together with the same key. Its first lane
- * acts and waits for all, so that no lane ever waits for another of its own warp.
+ * A coalesced group is the lanes of a warp that happen to call together with the same key. Its
+ * first lane acts and waits for all, so that no lane ever waits for another of its own warp.
  */
 #ifndef GDACTL_DEVICE_ARCH_NIC_H
 #define GDACTL_DEVICE_ARCH_NIC_H
 
 #include <gdactl/device/arch/arch.h>
 
-#define GDA_LARGEST_CONVOY 64U
+#define GDA_MAX_COALESCED 64U
 
-struct gda_convoy {
-    unsigned rank, size; /* a size of 0 means that it is another convoy's turn */
+struct gda_coalesced {
+    unsigned rank, size; /* a size of 0 means that it is another group's turn */
     uint64_t lanes, left;
 };
 
 /* Runs its statement once on every lane. */
-#define GDA_IN_CONVOY(convoy, key)                                                                 \
-    for (struct gda_convoy convoy = gda_port_convoy(key, ~UINT64_C(0)); (convoy).left;             \
-         (convoy) = gda_port_convoy(key, (convoy).left & ~(convoy).lanes))                         \
-        if ((convoy).size)
+#define GDA_COALESCE(coalesced, key)                                                               \
+    for (struct gda_coalesced coalesced = gda_arch_coalesce(key, ~UINT64_C(0)); (coalesced).left;  \
+         (coalesced) = gda_arch_coalesce(key, (coalesced).left & ~(coalesced).lanes))              \
+        if ((coalesced).size)
 
 #if defined(__HIP__)
 
-/* Lanes move in step here, so convoys take turns: two could otherwise wait for each other. */
-GDA_DEVICE struct gda_convoy gda_port_convoy(uint64_t key, uint64_t left)
+/* Lanes run in lock step here, so groups take turns: two could otherwise wait for each other. */
+GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 {
-    struct gda_convoy convoy = {0, 0, 0, left & __ballot(1)};
+    struct gda_coalesced coalesced = {0, 0, 0, left & __ballot(1)};
 
-    if (convoy.left) {
-        bool ours = key == __shfl((unsigned long long)key, __builtin_ctzll(convoy.left));
-        convoy.lanes = __ballot(ours);
-        convoy.rank = __popcll(convoy.lanes & ((UINT64_C(1) << __lane_id()) - 1));
-        convoy.size = ours ? __popcll(convoy.lanes) : 0;
+    if (coalesced.left) {
+        bool ours = key == __shfl((unsigned long long)key, __builtin_ctzll(coalesced.left));
+        coalesced.lanes = __ballot(ours);
+        coalesced.rank = __popcll(coalesced.lanes & ((UINT64_C(1) << __lane_id()) - 1));
+        coalesced.size = ours ? __popcll(coalesced.lanes) : 0;
     }
-    return convoy;
+    return coalesced;
 }
 
-/* Synchronises the convoy, and gives every lane the first one's value. */
-GDA_DEVICE uint64_t gda_port_share(struct gda_convoy convoy, uint64_t value)
+/* Synchronises the group, and gives every lane the first one's value. */
+GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t value)
 {
-    gda_port_warp_any(convoy.size, false);
-    return __shfl((unsigned long long)value, __builtin_ctzll(convoy.lanes));
+    gda_arch_warp_any(coalesced.size, false);
+    return __shfl((unsigned long long)value, __builtin_ctzll(coalesced.lanes));
 }
 
 #elif defined(__CUDACC__)
 
-GDA_DEVICE struct gda_convoy gda_port_convoy(uint64_t key, uint64_t left)
+GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 {
-    struct gda_convoy convoy = {0, 0, ~UINT64_C(0), left};
+    struct gda_coalesced coalesced = {0, 0, ~UINT64_C(0), left};
     unsigned before;
 
     if (left) {
         unsigned lanes = __match_any_sync(__activemask(), key);
         asm("mov.u32 %0, %%lanemask_lt;" : "=r"(before));
-        convoy.rank = __popc(lanes & before);
-        convoy.size = __popc(lanes);
-        convoy.left = convoy.lanes = lanes;
+        coalesced.rank = __popc(lanes & before);
+        coalesced.size = __popc(lanes);
+        coalesced.left = coalesced.lanes = lanes;
     }
-    return convoy;
+    return coalesced;
 }
 
-GDA_DEVICE uint64_t gda_port_share(struct gda_convoy convoy, uint64_t value)
+GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t value)
 {
-    __syncwarp((unsigned)convoy.lanes);
-    return __shfl_sync((unsigned)convoy.lanes, value, __ffs((int)convoy.lanes) - 1);
+    __syncwarp((unsigned)coalesced.lanes);
+    return __shfl_sync((unsigned)coalesced.lanes, value, __ffs((int)coalesced.lanes) - 1);
 }
 
 #else
 
-GDA_DEVICE struct gda_convoy gda_port_convoy(uint64_t key, uint64_t left)
+GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 {
-    struct gda_convoy convoy = {0, 1, left, left};
+    struct gda_coalesced coalesced = {0, 1, left, left};
     (void)key;
-    return convoy;
+    return coalesced;
 }
 
-GDA_DEVICE uint64_t gda_port_share(struct gda_convoy convoy, uint64_t value)
+GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t value)
 {
-    (void)convoy;
+    (void)coalesced;
     return value;
 }
 
 #endif
 
 /* Keeps stores to memory and to a write-combining register in order, as the NIC sees them. */
-GDA_DEVICE void gda_port_fence_nic(void)
+GDA_DEVICE void gda_arch_fence_nic(void)
 {
 #if !GDA_GPU && defined(__x86_64__)
     __asm__ volatile("sfence" ::: "memory");
@@ -95,12 +95,12 @@ GDA_DEVICE void gda_port_fence_nic(void)
 #elif !GDA_GPU
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 #else
-    gda_port_fence();
+    gda_arch_fence();
 #endif
 }
 
 /* On a CPU these two have release order as well, which costs nothing and which TSan can follow. */
-GDA_DEVICE void gda_port_store_record(uint32_t *record, uint32_t value)
+GDA_DEVICE void gda_arch_store_record(uint32_t *record, uint32_t value)
 {
 #if defined(__CUDACC__) && !defined(__HIP__)
     asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(record), "r"(value) : "memory");
@@ -109,7 +109,7 @@ GDA_DEVICE void gda_port_store_record(uint32_t *record, uint32_t value)
 #endif
 }
 
-GDA_DEVICE void gda_port_store_register(uint64_t *word, uint64_t value)
+GDA_DEVICE void gda_arch_store_register(uint64_t *word, uint64_t value)
 {
 #if defined(__CUDACC__) && !defined(__HIP__)
     asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");

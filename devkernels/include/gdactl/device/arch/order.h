@@ -10,25 +10,25 @@
 GDA_DEVICE void gda_prepare_publish(void)
 {
     if (GDA_GPU)
-        gda_port_fence();
+        gda_arch_fence();
 }
 
 GDA_DEVICE void gda_publish(uint64_t *word, uint64_t value)
 {
     if (GDA_GPU)
-        gda_port_store(word, value);
+        gda_arch_store(word, value);
     else
-        gda_port_store_release(word, value);
+        gda_arch_store_release(word, value);
 }
 
 /* The reader must acquire the first word. */
 GDA_DEVICE void gda_publish_pair(uint64_t *words, struct gda_pair pair)
 {
     if (GDA_GPU) {
-        gda_port_store_pair(words, pair);
+        gda_arch_store_pair(words, pair);
     } else {
-        gda_port_store(words + 1, pair.high);
-        gda_port_store_release(words, pair.low);
+        gda_arch_store(words + 1, pair.high);
+        gda_arch_store_release(words, pair.low);
     }
 }
 
@@ -36,9 +36,9 @@ GDA_DEVICE void gda_publish_pair(uint64_t *words, struct gda_pair pair)
 GDA_DEVICE void gda_observe(const uint64_t *word)
 {
     if (GDA_GPU)
-        gda_port_fence_acquire();
+        gda_arch_fence_acquire();
     else
-        gda_port_load_acquire(word);
+        gda_arch_load_acquire(word);
 }
 
 /* Tells a peer that it may overwrite what the group read before its last sync. A GPU needs no

@@ -4,27 +4,28 @@
 
 GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index)
 {
-    gda_channel channel = {GDA_OK,        peer, GDA_PATH_NONE, index, 0,           GDA_SIGNALS,
-                           comm->control, NULL, NULL,          NULL,  comm->links, comm->watch};
+    gda_channel channel = {GDA_OK,        peer, GDA_PATH_NONE, index, 0,         GDA_SIGNALS,
+                           comm->control, NULL, NULL,          NULL,  comm->net, comm->wait};
 
     if (comm->layout != GDA_LAYOUT) {
         channel.status = GDA_ERR_LAYOUT;
     } else if (peer < 0 || peer >= comm->size || index >= comm->channels) {
         channel.status = GDA_ERR_INVALID;
     } else {
-        struct gda_pair entry = gda_port_load_const(comm->peers, peer, true);
+        struct gda_pair entry = gda_arch_load_const(comm->peers, peer, true);
         uint64_t *words = (uint64_t *)entry.low;
         channel.path = (uint16_t)(entry.high >> 32);
-        channel.first_track = (uint32_t)entry.high * comm->channels;
+        channel.first_endpoint = (uint32_t)entry.high * comm->channels;
         channel.consumed = comm->control + GDA_CONSUMED_AT(comm->members, comm->channels,
-                                                           channel.first_track + index);
+                                                           channel.first_endpoint + index);
         if (GDA_LIKELY(channel.path == GDA_PATH_MAPPED)) {
-            channel.outbox =
+            channel.signals_out =
                 words + GDA_SIGNALS_AT(comm->members, comm->channels, comm->member, index);
-            channel.inbox = comm->control + GDA_SIGNALS_AT(comm->members, comm->channels,
-                                                           (uint32_t)(entry.high >> 48), index);
+            channel.signals_in =
+                comm->control +
+                GDA_SIGNALS_AT(comm->members, comm->channels, (uint32_t)(entry.high >> 48), index);
         } else if (words) {
-            channel.inbox = words + index * GDA_FAR_SIGNALS;
+            channel.signals_in = words + index * GDA_NET_SIGNALS;
         } else {
             channel.status = GDA_ERR_UNREACHABLE;
         }
@@ -35,7 +36,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
 /* The same channel, with the collectives' signals too. */
 GDA_DEVICE gda_channel gda_channel_private(gda_channel channel)
 {
-    channel.signals = GDA_ALL_SIGNALS;
+    channel.signal_count = GDA_ALL_SIGNALS;
     return channel;
 }
 
@@ -92,12 +93,12 @@ GDA_DEVICE struct gda_span gda_local_span(gda_channel channel, gda_place place, 
 GDA_DEVICE struct gda_span gda_remote_span(gda_channel channel, gda_place place, uint64_t bytes)
 {
     bool fits = gda_window_fits(channel, place.window);
-    struct gda_pair extent = gda_port_load_const(place.window.extents, channel.peer, fits);
+    struct gda_pair extent = gda_arch_load_const(place.window.extents, channel.peer, fits);
     return gda_span_in(extent, fits, place.offset, bytes);
 }
 
 /* Decides whether a call goes ahead. */
-GDA_DEVICE gda_status gda_admit(gda_channel channel, bool valid, const gda_call *call)
+GDA_DEVICE gda_status gda_check_call(gda_channel channel, bool valid, const gda_call *call)
 {
     if (call)
         valid &= call->flags <= GDA_RING;

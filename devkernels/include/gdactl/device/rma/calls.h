@@ -1,6 +1,6 @@
 /*
  * The calls of <gdactl/device.h>. Each checks its arguments, and on the mapped path goes on with
- * the kernel's own loads, stores and atomics. far.h has the other paths.
+ * the kernel's own loads, stores and atomics. net.h has the other paths.
  */
 #ifndef GDACTL_DEVICE_RMA_CALLS_H
 #define GDACTL_DEVICE_RMA_CALLS_H
@@ -27,22 +27,23 @@ GDA_DEVICE struct gda_trigger gda_trigger_between(enum gda_opcode opcode, gda_pl
 }
 
 /* A put or a get. */
-GDA_DEVICE gda_status gda_move(gda_group group, gda_channel channel, enum gda_opcode opcode,
-                               gda_place to, gda_place from, uint64_t bytes, const gda_call *call)
+GDA_DEVICE gda_status gda_put_or_get(gda_group group, gda_channel channel, enum gda_opcode opcode,
+                                     gda_place to, gda_place from, uint64_t bytes,
+                                     const gda_call *call)
 {
     gda_place theirs = opcode == GDA_DO_PUT ? to : from, ours = opcode == GDA_DO_PUT ? from : to;
     struct gda_span remote = gda_remote_span(channel, theirs, bytes);
     struct gda_span local = gda_local_span(channel, ours, bytes);
-    gda_status status = gda_admit(channel, remote.valid & local.valid, call);
+    gda_status status = gda_check_call(channel, remote.valid & local.valid, call);
 
     gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, theirs.window))) {
-        gda_port_copy(group, opcode == GDA_DO_PUT ? remote.start : local.start,
+        gda_arch_copy(group, opcode == GDA_DO_PUT ? remote.start : local.start,
                       opcode == GDA_DO_PUT ? local.start : remote.start, bytes);
         gda_sync(group);
     } else if (status == GDA_OK) {
-        status = gda_far_call(group, channel, gda_trigger_between(opcode, to, from, bytes, call),
-                              gda_detours(channel, theirs.window), call);
+        status = gda_net_call(group, channel, gda_trigger_between(opcode, to, from, bytes, call),
+                              gda_falls_back(channel, theirs.window), call);
     }
     return status;
 }
@@ -51,7 +52,7 @@ GDA_DEVICE gda_status gda_move(gda_group group, gda_channel channel, enum gda_op
 GDA_DEVICE void gda_signal_member(gda_group group, gda_channel channel, gda_increment increment)
 {
     if (group.rank == 0)
-        gda_port_add_release(channel.outbox + increment.signal, increment.by);
+        gda_arch_add_release(channel.signals_out + increment.signal, increment.by);
     gda_sync(group);
 }
 
@@ -65,25 +66,25 @@ GDA_DEVICE gda_status gda_send_signal(gda_group group, gda_channel channel, gda_
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, call);
     trigger.signal = increment.signal;
     trigger.operand = increment.by;
-    return gda_far_call(group, channel, trigger, false, call);
+    return gda_net_call(group, channel, trigger, false, call);
 }
 
 GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call)
 {
-    return gda_move(group, channel, GDA_DO_PUT, to, from, bytes, call);
+    return gda_put_or_get(group, channel, GDA_DO_PUT, to, from, bytes, call);
 }
 
 GDA_DEVICE gda_status gda_get(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call)
 {
-    return gda_move(group, channel, GDA_DO_GET, to, from, bytes, call);
+    return gda_put_or_get(group, channel, GDA_DO_GET, to, from, bytes, call);
 }
 
 GDA_DEVICE gda_status gda_signal(gda_group group, gda_channel channel, gda_increment increment,
                                  const gda_call *call)
 {
-    gda_status status = gda_admit(channel, increment.signal < channel.signals, call);
+    gda_status status = gda_check_call(channel, increment.signal < channel.signal_count, call);
 
     gda_sync(group);
     return GDA_LIKELY(status == GDA_OK) ? gda_send_signal(group, channel, increment, call) : status;
@@ -99,49 +100,50 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
     /* A wait empties a GPU's nearest cache, so one word is read while the target is looked up. */
     bool has_word =
         GDA_SLOW_LANES & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
-    uint64_t word = gda_port_load_if(source.start, has_word & (group.rank == 0));
+    uint64_t word = gda_arch_load_if(source.start, has_word & (group.rank == 0));
     struct gda_span target = gda_remote_span(channel, to, bytes);
-    gda_status status = gda_admit(
-        channel, target.valid & source.valid & (increment.signal < channel.signals), call);
+    gda_status status = gda_check_call(
+        channel, target.valid & source.valid & (increment.signal < channel.signal_count), call);
     if (call) /* its lanes may share the request that they have just cleared */
         gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
         if (!(has_word & ((uintptr_t)target.start % 8 == 0))) {
-            gda_port_copy(group, target.start, source.start, bytes);
+            gda_arch_copy(group, target.start, source.start, bytes);
             gda_sync(group);
         } else if (group.rank == 0) {
-            gda_port_store((uint64_t *)target.start, word);
+            gda_arch_store((uint64_t *)target.start, word);
         }
         gda_signal_member(group, channel, increment);
     } else if (status == GDA_OK) {
-        bool detour = gda_detours(channel, to.window);
+        bool fallback = gda_falls_back(channel, to.window);
         struct gda_trigger trigger =
-            gda_trigger_between(detour ? GDA_DO_PUT : GDA_DO_PUT_SIGNAL, to, from, bytes, call);
+            gda_trigger_between(fallback ? GDA_DO_PUT : GDA_DO_PUT_SIGNAL, to, from, bytes, call);
         trigger.signal = increment.signal;
         trigger.operand = increment.by;
-        trigger.has_word = has_word & !detour;
+        trigger.has_word = has_word & !fallback;
         trigger.word = word;
-        status = gda_far_call(group, channel, trigger, detour, call);
-        if (detour && status == GDA_OK)
+        status = gda_net_call(group, channel, trigger, fallback, call);
+        if (fallback && status == GDA_OK)
             status = gda_send_signal(group, channel, increment, call);
     }
     return status;
 }
 
 /* Ends a call in which every lane has posted its share. */
-GDA_DEVICE gda_status gda_far_join(gda_group group, gda_channel channel, gda_status status,
-                                   bool detour)
+GDA_DEVICE gda_status gda_net_join(gda_group group, gda_channel channel, gda_status status,
+                                   bool fallback)
 {
-    status = gda_agree(group, status);
-    if (!detour || status != GDA_OK)
+    status = gda_group_status(group, status);
+    if (!fallback || status != GDA_OK)
         return status;
-    return gda_agree(group, group.rank == 0 ? gda_far_settle(channel) : GDA_OK);
+    return gda_group_status(group, group.rank == 0 ? gda_net_quiet(channel) : GDA_OK);
 }
 
 GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_list list,
                                    gda_increment increment, const gda_call *call)
 {
-    bool listed = list.entries || !list.count, valid = listed && increment.signal < channel.signals;
+    bool listed = list.entries || !list.count,
+         valid = listed && increment.signal < channel.signal_count;
 
     gda_sync(group);
     for (uint64_t i = group.rank; listed && valid && i < list.count; i += group.size) {
@@ -149,29 +151,29 @@ GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_lis
         valid = gda_remote_span(channel, gda_at(list.to, entry.to), entry.bytes).valid &&
                 gda_local_span(channel, gda_at(list.from, entry.from), entry.bytes).valid;
     }
-    gda_status status = gda_admit(channel, !gda_port_any(group, !valid), call);
+    gda_status status = gda_check_call(channel, !gda_arch_any(group, !valid), call);
     if (status != GDA_OK || !listed)
         return status;
     if (gda_is_mapped(channel, list.to)) {
         for (uint64_t i = 0; i < list.count; i++) {
             gda_entry entry = list.entries[i];
-            gda_port_copy(group, gda_remote_span(channel, gda_at(list.to, entry.to), 0).start,
+            gda_arch_copy(group, gda_remote_span(channel, gda_at(list.to, entry.to), 0).start,
                           list.from.base + entry.from, entry.bytes);
         }
         gda_sync(group);
     } else {
-        bool detour = list.count && gda_detours(channel, list.to);
+        bool fallback = list.count && gda_falls_back(channel, list.to);
         gda_call deferred = {GDA_DEFER, NULL};
         GDA_NO_UNROLL
         for (uint64_t i = group.rank; status == GDA_OK && i < list.count; i += group.size) {
             gda_entry entry = list.entries[i];
-            status = gda_far_post(channel,
+            status = gda_net_post(channel,
                                   gda_trigger_between(GDA_DO_PUT, gda_at(list.to, entry.to),
                                                       gda_at(list.from, entry.from), entry.bytes,
                                                       &deferred),
-                                  detour, NULL);
+                                  fallback, NULL);
         }
-        status = gda_far_join(group, channel, status, detour);
+        status = gda_net_join(group, channel, status, fallback);
     }
     return status == GDA_OK ? gda_send_signal(group, channel, increment, call) : status;
 }
@@ -180,83 +182,83 @@ GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_p
                                      int64_t value, const gda_call *call)
 {
     struct gda_span word = gda_remote_span(channel, to, 8);
-    bool allowed = (to.window.agent != GDA_AGENT_NONE) & ((uintptr_t)word.start % 8 == 0);
-    bool own = gda_is_mapped(channel, to.window) & (to.window.agent == GDA_AGENT_PROCESSORS);
-    gda_status status = gda_admit(channel, word.valid & allowed, call);
+    bool allowed = (to.window.atomics != GDA_ATOMICS_NONE) & ((uintptr_t)word.start % 8 == 0);
+    bool own = gda_is_mapped(channel, to.window) & (to.window.atomics == GDA_ATOMICS_PROCESSORS);
+    gda_status status = gda_check_call(channel, word.valid & allowed, call);
 
     gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & own)) {
         if (group.rank == 0)
-            gda_port_add((uint64_t *)word.start, (uint64_t)value);
+            gda_arch_add((uint64_t *)word.start, (uint64_t)value);
         gda_sync(group);
     } else if (status == GDA_OK) {
         struct gda_trigger trigger = gda_trigger_of(GDA_DO_ACCUMULATE, call);
         trigger.to = gda_address_of(to);
         trigger.operand = (uint64_t)value;
-        status =
-            gda_far_call(group, channel, trigger, gda_accumulate_detours(channel, to.window), call);
+        status = gda_net_call(group, channel, trigger,
+                              gda_accumulate_falls_back(channel, to.window), call);
     }
     return status;
 }
 
-/* The loads of the counter pair with the release in gda_signal_member or gda_land_signal. */
+/* The loads of the counter pair with the release in gda_signal_member or gda_deliver_signal. */
 GDA_DEVICE bool gda_poll(gda_channel channel, gda_condition condition)
 {
-    uint64_t *counter = channel.inbox + condition.signal,
+    uint64_t *counter = channel.signals_in + condition.signal,
              *consumed = channel.consumed + condition.signal;
 
     if (!condition.consume)
-        return gda_port_load_acquire(counter) >= condition.value;
-    for (uint64_t used = gda_port_load(consumed);;) {
-        uint64_t arrived = gda_port_load_acquire(counter);
+        return gda_arch_load_acquire(counter) >= condition.value;
+    for (uint64_t used = gda_arch_load(consumed);;) {
+        uint64_t arrived = gda_arch_load_acquire(counter);
         if (arrived < used || arrived - used < condition.value)
             return false;
-        uint64_t seen = gda_port_cas(consumed, used, used + condition.value);
+        uint64_t seen = gda_arch_cas(consumed, used, used + condition.value);
         if (seen == used)
             return true;
         used = seen; /* another group consumed first */
     }
 }
 
-/* Ends a wait or a test: what came before the signal must show too. */
-GDA_DEVICE gda_status gda_seen(gda_group group, gda_channel channel, gda_status status)
+/* Ends a wait or a test: the data that came before the signal must be visible too. */
+GDA_DEVICE gda_status gda_end_wait(gda_group group, gda_channel channel, gda_status status)
 {
     if (GDA_UNLIKELY(channel.path == GDA_PATH_DIRECT) && group.rank == 0 && status == GDA_OK)
-        status = gda_far_see(channel);
-    return gda_agree(group, status);
+        status = gda_net_flush_gpu(channel);
+    return gda_group_status(group, status);
 }
 
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout)
 {
-    gda_status status = gda_admit(channel, condition.signal < channel.signals, NULL);
+    gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
     struct gda_spin spin = {0, 0};
 
     if (group.rank == 0)
         while (status == GDA_OK && !gda_poll(channel, condition))
-            status = gda_spin_again(&spin, channel.watch, timeout);
-    return gda_seen(group, channel, status);
+            status = gda_spin_again(&spin, channel.wait, timeout);
+    return gda_end_wait(group, channel, status);
 }
 
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition)
 {
-    gda_status status = gda_admit(channel, condition.signal < channel.signals, NULL);
+    gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
 
     if (group.rank == 0 && status == GDA_OK && !gda_poll(channel, condition)) {
-        gda_port_drive(channel.watch.hook, true);
-        status = gda_pending(channel.watch);
+        gda_arch_progress(channel.wait.hook, true);
+        status = gda_pending(channel.wait);
     }
-    return gda_seen(group, channel, status);
+    return gda_end_wait(group, channel, status);
 }
 
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 {
     gda_sync(group);
     if (channel.status == GDA_OK && channel.path != GDA_PATH_MAPPED)
-        return gda_far_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), false, NULL);
+        return gda_net_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), false, NULL);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     if (group.rank == 0)
-        gda_port_fence();
+        gda_arch_fence();
     gda_sync(group);
     return channel.status;
 }
@@ -264,14 +266,14 @@ GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda_request *request,
                                  uint64_t timeout, bool once)
 {
-    gda_status status = gda_admit(channel, request != NULL, NULL);
+    gda_status status = gda_check_call(channel, request != NULL, NULL);
 
     if (status != GDA_OK || !request)
-        return gda_agree(group, status);
+        return gda_group_status(group, status);
     if (channel.path == GDA_PATH_MAPPED)
         return gda_fence(group, channel);
-    return gda_agree(group,
-                     group.rank == 0 ? gda_far_finish(channel, *request, timeout, once) : GDA_OK);
+    return gda_group_status(
+        group, group.rank == 0 ? gda_net_finish(channel, *request, timeout, once) : GDA_OK);
 }
 
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
@@ -283,7 +285,7 @@ GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
     gda_call call = {0, &request};
     gda_sync(group);
     gda_status status =
-        gda_far_call(group, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, &call);
+        gda_net_call(group, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, &call);
     return status == GDA_OK ? gda_finish(group, channel, &request, GDA_DEFAULT_TIMEOUT, false)
                             : status;
 }
@@ -307,23 +309,25 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
     if (index >= GDA_BARRIERS)
         return GDA_ERR_INVALID;
 
-    uint64_t *epoch = comm->control + GDA_EPOCH_AT(index), step = gda_port_load(epoch) + 1;
-    gda_status status = gda_agree(group, GDA_FAULT_STATUS(gda_port_load(comm->watch.fault)));
-    bool far = comm->connected != comm->members;
-    if (status == GDA_OK && far)
-        status = gda_agree(group, gda_far_meet(*comm, group.rank, group.size, index, step, true));
+    uint64_t *epoch = comm->control + GDA_EPOCH_AT(index), step = gda_arch_load(epoch) + 1;
+    gda_status status =
+        gda_group_status(group, GDA_FAULT_STATUS(gda_arch_load(comm->wait.abort_flag)));
+    bool inter_team = comm->connected != comm->members;
+    if (status == GDA_OK && inter_team)
+        status = gda_group_status(
+            group, gda_net_barrier(*comm, group.rank, group.size, index, step, true));
     if (status == GDA_OK) {
-        gda_arrive(group, comm, index, step, GDA_RELEASE);
+        gda_barrier_arrive(group, comm, index, step, GDA_RELEASE);
         if (group.rank == 0)
-            gda_port_store(epoch, step);
-        if (far)
-            status = gda_far_meet(*comm, group.rank, group.size, index, step, false);
+            gda_arch_store(epoch, step);
+        if (inter_team)
+            status = gda_net_barrier(*comm, group.rank, group.size, index, step, false);
         if (status == GDA_OK)
-            status = gda_await(group, comm, GDA_IN_BARRIER, index, step);
-        status = gda_agree(group, status);
+            status = gda_barrier_wait(group, comm, GDA_FUNC_BARRIER, index, step);
+        status = gda_group_status(group, status);
     }
     if (GDA_UNLIKELY(status != GDA_OK))
-        gda_spread_fault(group, comm);
+        gda_broadcast_fault(group, comm);
     return status;
 }
 
@@ -333,22 +337,22 @@ GDA_DEVICE void *gda_peer_pointer(gda_channel channel, gda_place place, uint64_t
     return span.valid && gda_is_mapped(channel, place.window) ? span.start : NULL;
 }
 
-GDA_DEVICE gda_status gda_admit_packet(gda_channel channel, struct gda_span span, const void *data,
-                                       uint64_t bytes, uint32_t flag)
+GDA_DEVICE gda_status gda_check_call_packet(gda_channel channel, struct gda_span span,
+                                            const void *data, uint64_t bytes, uint32_t flag)
 {
     bool usable = (flag != 0) & (bytes <= UINT64_MAX / 4) & ((data != NULL) | (bytes == 0));
-    return gda_admit(channel, usable & span.valid & ((uintptr_t)span.start % 16 == 0), NULL);
+    return gda_check_call(channel, usable & span.valid & ((uintptr_t)span.start % 16 == 0), NULL);
 }
 
 GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_place to,
                                      const void *data, uint64_t bytes, uint32_t flag)
 {
     struct gda_span span = gda_remote_span(channel, to, GDA_PACKET_BYTES(bytes));
-    gda_status status = gda_admit_packet(channel, span, data, bytes, flag);
+    gda_status status = gda_check_call_packet(channel, span, data, bytes, flag);
 
     gda_sync(group);
     bool mapped = (status == GDA_OK) & gda_is_mapped(channel, to.window);
-    /* One lane's instructions are much of the latency, so one whole word gets the shortest way. */
+    /* One whole word gets the shortest code. */
     bool one = GDA_SLOW_LANES & (bytes == 8) & (data != NULL) & ((uintptr_t)data % 8 == 0);
     uint64_t first = one ? *(const gda_any_word *)data : 0;
     if (GDA_LIKELY(mapped & one)) {
@@ -369,7 +373,7 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
     if (status != GDA_OK)
         return status;
 
-    bool detour = gda_detours(channel, to.window);
+    bool fallback = gda_falls_back(channel, to.window);
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);
     trigger.bytes = flag;
     GDA_NO_UNROLL
@@ -379,9 +383,9 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
         trigger.operand = bytes ? gda_word_read((const char *)data + at, bytes - at) : 0;
         /* Each lane's last packet starts them all. */
         trigger.flags = at + 8 * group.size < bytes ? GDA_DEFER : 0;
-        status = gda_far_post(channel, trigger, detour, NULL);
+        status = gda_net_post(channel, trigger, fallback, NULL);
     }
-    return gda_far_join(group, channel, status, detour);
+    return gda_net_join(group, channel, status, fallback);
 }
 
 GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void *data,
@@ -389,7 +393,7 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
                                       uint64_t timeout)
 {
     struct gda_span span = gda_local_span(channel, from, GDA_PACKET_BYTES(bytes));
-    gda_status status = gda_admit_packet(channel, span, data, bytes, flag);
+    gda_status status = gda_check_call_packet(channel, span, data, bytes, flag);
     struct gda_spin spin = {0, 0};
 
     gda_sync(group);
@@ -398,12 +402,12 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
         const uint64_t *words = (const uint64_t *)(span.start + 2 * at);
         struct gda_pair packet = gda_packet_poll(words, flag, GDA_SLOW_LANES ? GDA_QUICK_SPINS : 1);
         while (GDA_UNLIKELY(!gda_packet_has(packet, flag)) &&
-               (status = gda_spin_again(&spin, channel.watch, timeout)) == GDA_OK)
-            packet = gda_port_load_pair(words);
+               (status = gda_spin_again(&spin, channel.wait, timeout)) == GDA_OK)
+            packet = gda_arch_load_pair(words);
         if (status == GDA_OK && bytes)
             gda_word_write((char *)data + at, bytes - at, gda_packet_data(packet));
     }
-    return gda_agree(group, status);
+    return gda_group_status(group, status);
 }
 
 #endif

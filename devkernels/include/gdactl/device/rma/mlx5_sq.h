@@ -1,9 +1,9 @@
 /*
- * A NIC's send queue that any number of threads share: reserve, fill, publish in order, ring.
- * Private. Indices count requests: finished <= rung <= published <= reserved.
+ * An mlx5 send queue that any number of threads share: reserve, fill, publish in order, ring.
+ * Private. Indices count WQEs: finished <= rung <= published <= reserved.
  *
- * Every GDA_SQ_STRIDE-th request is signalled and rung whatever its caller asked for. So whoever
- * waits for room finds one such among the requests before its own, and nobody waits for ever.
+ * Every GDA_SQ_STRIDE-th WQE is signalled and rung whatever its caller asked for. So a thread that
+ * waits for room finds one such among the WQEs before its own, and never waits for ever.
  *
  * A failed completion is never consumed. The engine finds it there, and ends every wait.
  */
@@ -17,8 +17,8 @@
 #include <gdactl/device/rma/wait.h>
 
 #define GDA_SQ_STRIDE 64U
-#define GDA_SQ_LEAST_DEPTH 256U
-#define GDA_SQ_MOST_WORKS 2U /* that one lane submits at once */
+#define GDA_SQ_MIN_DEPTH 256U
+#define GDA_SQ_MAX_WQES 2U /* that one lane submits at once */
 #define GDA_SQ_YIELDS 16U
 /* The NIC counts from 0 in 16 bits. This wraps with it the first time, so that tests get there. */
 #define GDA_SQ_START (-UINT64_C(65536))
@@ -34,7 +34,7 @@ struct gda_sq_counts {
 };
 
 /* What the host may know of a queue without a GPU call. */
-struct gda_sq_mirror {
+struct gda_sq_shadow {
     alignas(64) struct gda_sq_counts counts; /* as of the last doorbell */
     uint64_t wanted;                         /* how far the engine is to ring, where it does so */
     uint64_t polled;
@@ -46,43 +46,44 @@ struct gda_sq {
     const uint64_t *completions;
     uint32_t *record;
     uint64_t *doorbell; /* NULL where the engine rings */
-    struct gda_sq_mirror *mirror;
-    struct gda_key inbox, sink;  /* the channel's signals at the peer, and a word to throw away */
+    struct gda_sq_shadow *shadow;
+    struct gda_key peer_signals,
+        scratch;                 /* the channel's signals, and a word for unwanted results */
     uint32_t number, depth;      /* the completion queue is as deep */
     uint32_t largest;            /* bytes in one request */
     uint32_t own_key, their_key; /* places in a window's keys */
     uint32_t loopback;           /* the queue from the same NIC to itself */
-    bool unordered;              /* the peer's GPU may show writes out of order until it is read */
+    bool unordered;              /* the peer's GPU may see writes out of order until it is read */
 
     alignas(128) uint64_t reserved;
-    alignas(128) uint64_t turn; /* twice the published, plus 1 while a doorbell is owed */
+    alignas(128) uint64_t published; /* twice the index, plus 1 while a doorbell is owed */
     alignas(128) uint64_t finished;
-    uint64_t polling; /* twice the completions consumed, plus 1 while a thread is at it */
-    uint64_t guard;   /* puts take the strict key until this much has finished */
-    uint64_t added;   /* the end of the last accumulate */
-    uint64_t got;     /* there has been a get */
+    uint64_t polling;        /* twice the completions consumed, plus 1 while a thread is at it */
+    uint64_t fence_end;      /* puts take the strict key until this much has finished */
+    uint64_t accumulate_end; /* the end of the last accumulate */
+    uint64_t has_gets;       /* there has been a get */
     alignas(128) struct gda_sq_counts counts;
 };
 
 static_assert(sizeof(struct gda_key) == sizeof(struct gda_pair), "a key is loaded as a pair");
-static_assert(sizeof(struct gda_sq_mirror) == 64, "a mirror is one cache line");
+static_assert(sizeof(struct gda_sq_shadow) == 64, "a mirror is one cache line");
 static_assert(offsetof(struct gda_sq, reserved) == 128, "what never changes fits in one line");
 static_assert(sizeof(struct gda_sq) == 5 * 128, "every target lays a queue out alike");
-static_assert(GDA_LARGEST_CONVOY * GDA_SQ_MOST_WORKS + GDA_SQ_STRIDE <= GDA_SQ_LEAST_DEPTH,
-              "a signalled request lies between a convoy's room and its own requests");
+static_assert(GDA_MAX_COALESCED * GDA_SQ_MAX_WQES + GDA_SQ_STRIDE <= GDA_SQ_MIN_DEPTH,
+              "a signalled WQE lies between the room that a group waits for and its own WQEs");
 
 GDA_DEVICE bool gda_sq_before(uint64_t index, uint64_t other)
 {
     return (int64_t)(index - other) < 0;
 }
 
-/* Whether the requests before `end` have finished. One thread at a time looks across the bus. */
+/* Whether the WQEs before `end` have finished. One thread at a time polls the completions. */
 GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
 {
-    if (!gda_sq_before(gda_port_load_near(&queue->finished), end))
+    if (!gda_sq_before(gda_arch_load_device(&queue->finished), end))
         return true;
-    uint64_t state = gda_port_load_near(&queue->polling), polled = state / 2;
-    if (state % 2 || gda_port_cas(&queue->polling, state, state + 1) != state)
+    uint64_t state = gda_arch_load_device(&queue->polling), polled = state / 2;
+    if (state % 2 || gda_arch_cas(&queue->polling, state, state + 1) != state)
         return false;
 
     bool reached = false;
@@ -91,127 +92,127 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
         if (entry.kind != GDA_MLX5_DONE)
             break;
         /* No more than the queue's depth is in flight, so 16 bits tell the rest. */
-        uint64_t finished = gda_port_load_near(&queue->finished);
+        uint64_t finished = gda_arch_load_device(&queue->finished);
         finished += (uint16_t)(entry.index + 1 - finished);
-        gda_port_store(&queue->mirror->polled, ++polled);
-        gda_port_store_near(&queue->finished, finished);
+        gda_arch_store(&queue->shadow->polled, ++polled);
+        gda_arch_store_device(&queue->finished, finished);
         reached = !gda_sq_before(finished, end);
     }
     /* Pairs with the next poller's acquire of an entry, so that `finished` never goes back. */
     if (polled != state / 2)
-        gda_port_store_release(&queue->polling, 2 * polled);
+        gda_arch_store_release(&queue->polling, 2 * polled);
     else
-        gda_port_store_near(&queue->polling, state);
+        gda_arch_store_device(&queue->polling, state);
     return reached;
 }
 
-GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_watch *watch,
+GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_control *wait,
                                    uint64_t end, uint64_t timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
 
     while (status == GDA_OK && !gda_sq_poll(queue, end))
-        status = gda_spin_again(&spin, *watch, timeout);
+        status = gda_spin_again(&spin, *wait, timeout);
     return status;
 }
 
-/* For the thread whose turn it is. */
+/* For the thread that is publishing. */
 GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, uint64_t end)
 {
     struct gda_sq_counts *counts = &queue->counts;
-    struct gda_pair moved = {gda_port_load_near(&counts->operations),
-                             gda_port_load_near(&counts->bytes)};
-    struct gda_pair how = {gda_port_load_near(&counts->strict_writes),
-                           gda_port_load_near(&counts->doorbells) + 1};
+    struct gda_pair moved = {gda_arch_load_device(&counts->operations),
+                             gda_arch_load_device(&counts->bytes)};
+    struct gda_pair how = {gda_arch_load_device(&counts->strict_writes),
+                           gda_arch_load_device(&counts->doorbells) + 1};
 
-    gda_port_store_near(&counts->doorbells, how.high);
-    gda_port_store_pair(&queue->mirror->counts.operations, moved);
-    gda_port_store_pair(&queue->mirror->counts.strict_writes, how);
+    gda_arch_store_device(&counts->doorbells, how.high);
+    gda_arch_store_pair(&queue->shadow->counts.operations, moved);
+    gda_arch_store_pair(&queue->shadow->counts.strict_writes, how);
     if (queue->doorbell) {
         gda_mlx5_ring(queue->record, queue->doorbell, queue->number, end);
     } else {
         /* Pairs with the acquire in rdma_direct_ring. The fence keeps the word from going back. */
-        gda_port_store_release(&queue->mirror->wanted, end);
-        gda_port_fence();
+        gda_arch_store_release(&queue->shadow->wanted, end);
+        gda_arch_fence();
     }
 }
 
 /* Waits until all before `first` has been published, and goes on to `end`. */
-GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_watch *watch,
+GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_wait_control *wait,
                                      uint64_t first, uint64_t end, unsigned flags)
 {
     gda_status status = GDA_PENDING;
 
     /* The work is inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
-        uint64_t turn = gda_port_load_near(&queue->turn);
-        bool last = gda_port_load_near(&queue->reserved) == end;
-        if ((turn ^ 2 * first) > 1) {
-            status = gda_spin_again(&spin, *watch, GDA_DEFAULT_TIMEOUT);
+        uint64_t published = gda_arch_load_device(&queue->published);
+        bool last = gda_arch_load_device(&queue->reserved) == end;
+        if ((published ^ 2 * first) > 1) {
+            status = gda_spin_again(&spin, *wait, GDA_DEFAULT_TIMEOUT);
             status = status == GDA_OK ? GDA_PENDING : status;
             continue;
         }
         /* Whoever has reserved since is about to come by, and can ring once for both. */
-        bool owed = turn % 2 || flags != GDA_DEFER;
+        bool owed = published % 2 || flags != GDA_DEFER;
         bool rings = flags == GDA_RING || (owed && last) || (first ^ end) >= GDA_SQ_STRIDE;
         if (rings)
             gda_sq_ring(queue, end);
-        gda_port_store_near(&queue->turn, 2 * end + (owed && !rings));
+        gda_arch_store_device(&queue->published, 2 * end + (owed && !rings));
         if (rings && !queue->doorbell)
-            gda_port_drive(watch->hook, false);
+            gda_arch_progress(wait->hook, false);
         status = GDA_OK;
     }
     return status;
 }
 
-/* Threads that outnumber the cores would pass every turn on through the scheduler. */
-GDA_DEVICE void gda_sq_give_way(const struct gda_sq *queue)
+/* With more threads than cores, each publisher would wait for the one before it to be scheduled. */
+GDA_DEVICE void gda_sq_yield(const struct gda_sq *queue)
 {
     for (uint64_t spins = 0;
          GDA_PREEMPTED_LANES && spins < GDA_SPINS_PER_CHECK + GDA_SQ_YIELDS &&
-         (gda_port_load(&queue->turn) ^ 2 * gda_port_load(&queue->reserved)) > 1;
+         (gda_arch_load(&queue->published) ^ 2 * gda_arch_load(&queue->reserved)) > 1;
          spins++)
-        gda_port_relax(spins);
+        gda_arch_relax(spins);
 }
 
 /*
- * Posts one lane's works with a call's flags, and gives the index after them. A failure leaves a
- * gap in the queue, so it must become a fault.
+ * Posts one lane's WQEs with a call's flags, and gives the index after them. A failure leaves a gap
+ * in the queue, so it must become a fault.
  */
-GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_watch *watch,
-                                      const struct gda_work *works, unsigned count, unsigned flags,
+GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wait_control *wait,
+                                      const struct gda_wqe *wqes, unsigned count, unsigned flags,
                                       uint64_t *end)
 {
     gda_status status = GDA_OK;
 
-    GDA_IN_CONVOY(convoy, (uintptr_t)queue + 4 * count + flags)
+    GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * count + flags)
     {
-        unsigned all = convoy.size * count;
+        unsigned all = coalesced.size * count;
         uint64_t first = 0;
-        if (convoy.rank == 0) {
-            gda_sq_give_way(queue);
-            first = gda_port_reserve(&queue->reserved, all);
-            status = gda_sq_await(queue, watch, first + all - queue->depth, GDA_DEFAULT_TIMEOUT);
+        if (coalesced.rank == 0) {
+            gda_sq_yield(queue);
+            first = gda_arch_reserve(&queue->reserved, all);
+            status = gda_sq_await(queue, wait, first + all - queue->depth, GDA_DEFAULT_TIMEOUT);
         }
-        first = gda_port_share(convoy, first);
-        status = (gda_status)gda_port_share(convoy, status);
+        first = gda_arch_broadcast(coalesced, first);
+        status = (gda_status)gda_arch_broadcast(coalesced, status);
         if (status != GDA_OK)
             continue;
 
-        uint64_t index = first + (uint64_t)convoy.rank * count;
+        uint64_t index = first + (uint64_t)coalesced.rank * count;
         GDA_NO_UNROLL
         for (unsigned i = 0; i < count; i++, index++)
             gda_mlx5_encode(queue->requests + (index & (queue->depth - 1)) * GDA_MLX5_WORDS,
-                            queue->number, index, works + i,
+                            queue->number, index, wqes + i,
                             (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
         *end = index;
-        /* Pairs with the NIC's reads of the requests and their sources, whoever rings for them. */
-        gda_port_fence_nic();
-        gda_port_share(convoy, 0);
-        if (convoy.rank == 0)
-            status = gda_sq_publish(queue, watch, first, first + all, flags);
-        status = (gda_status)gda_port_share(convoy, status);
+        /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
+        gda_arch_fence_nic();
+        gda_arch_broadcast(coalesced, 0);
+        if (coalesced.rank == 0)
+            status = gda_sq_publish(queue, wait, first, first + all, flags);
+        status = (gda_status)gda_arch_broadcast(coalesced, status);
     }
     return status;
 }

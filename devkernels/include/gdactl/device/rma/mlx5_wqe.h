@@ -1,7 +1,7 @@
 /*
- * The bytes that an mlx5 NIC reads and writes. Private.
+ * The formats of an mlx5 NIC: work queue entries (WQEs), the doorbell and completions. Private.
  *
- * A request here is one block of up to four 16-byte segments, with big-endian fields:
+ * A WQE here is one block of up to four 16-byte segments, with big-endian fields:
  *
  *   control   index and opcode | queue and segments | flags | 0
  *   remote    address | key | 0
@@ -11,8 +11,8 @@
 #ifndef GDACTL_DEVICE_RMA_MLX5_WQE_H
 #define GDACTL_DEVICE_RMA_MLX5_WQE_H
 
-#include <gdactl/device/rma/packet.h>
 #include <gdactl/device/arch/nic.h>
+#include <gdactl/device/rma/packet.h>
 
 #define GDA_MLX5_WORDS 8U /* of a block, and of a completion entry */
 #define GDA_MLX5_INLINE 28U
@@ -37,7 +37,7 @@ enum {
 };
 
 /* A write of up to GDA_MLX5_INLINE bytes goes inline, so `local` must then be readable here. */
-struct gda_work {
+struct gda_wqe {
     uint64_t remote, local, operand;
     uint32_t remote_key, local_key, bytes;
     uint16_t opcode, flags;
@@ -62,56 +62,56 @@ GDA_DEVICE uint64_t gda_big64(uint64_t value)
 GDA_DEVICE void gda_mlx5_segment(uint64_t *block, size_t number, uint64_t low, uint64_t high)
 {
     struct gda_pair pair = {low, high};
-    gda_port_store_pair(block + 2 * number, pair);
+    gda_arch_store_pair(block + 2 * number, pair);
 }
 
 /* The inline bytes from `at` on, with zeros past their end. */
-GDA_DEVICE uint64_t gda_mlx5_inlined(const struct gda_work *work, unsigned at)
+GDA_DEVICE uint64_t gda_mlx5_inlined(const struct gda_wqe *wqe, unsigned at)
 {
-    return at < work->bytes ? gda_word_read((const char *)work->local + at, work->bytes - at) : 0;
+    return at < wqe->bytes ? gda_word_read((const char *)wqe->local + at, wqe->bytes - at) : 0;
 }
 
 GDA_DEVICE void gda_mlx5_encode(uint64_t *block, uint32_t queue, uint64_t index,
-                                const struct gda_work *work, unsigned flags)
+                                const struct gda_wqe *wqe, unsigned flags)
 {
-    uint32_t segments = work->opcode == GDA_MLX5_NOP ? 1 : 2;
+    uint32_t segments = wqe->opcode == GDA_MLX5_NOP ? 1 : 2;
 
     if (segments > 1)
-        gda_mlx5_segment(block, 1, gda_big64(work->remote), gda_big32(work->remote_key));
-    if (work->opcode == GDA_MLX5_ADD)
-        gda_mlx5_segment(block, segments++, gda_big64(work->operand), 0);
-    if (work->opcode == GDA_MLX5_WRITE && work->bytes <= GDA_MLX5_INLINE) {
-        uint64_t carried = gda_big32(work->bytes | 0x80000000U);
+        gda_mlx5_segment(block, 1, gda_big64(wqe->remote), gda_big32(wqe->remote_key));
+    if (wqe->opcode == GDA_MLX5_ADD)
+        gda_mlx5_segment(block, segments++, gda_big64(wqe->operand), 0);
+    if (wqe->opcode == GDA_MLX5_WRITE && wqe->bytes <= GDA_MLX5_INLINE) {
+        uint64_t carried = gda_big32(wqe->bytes | 0x80000000U);
         GDA_NO_UNROLL
-        for (unsigned at = 0; at < work->bytes + 4; at += 16) {
-            uint64_t low = gda_mlx5_inlined(work, at), high = gda_mlx5_inlined(work, at + 8);
+        for (unsigned at = 0; at < wqe->bytes + 4; at += 16) {
+            uint64_t low = gda_mlx5_inlined(wqe, at), high = gda_mlx5_inlined(wqe, at + 8);
             gda_mlx5_segment(block, segments++, carried | low << 32, low >> 32 | high << 32);
             carried = high >> 32;
         }
     } else if (segments > 1) {
-        gda_mlx5_segment(block, segments++, gda_big_fields(work->bytes, work->local_key),
-                         gda_big64(work->local));
+        gda_mlx5_segment(block, segments++, gda_big_fields(wqe->bytes, wqe->local_key),
+                         gda_big64(wqe->local));
     }
     gda_mlx5_segment(
         block, 0,
-        gda_big_fields((uint32_t)(index & 0xffff) << 8 | work->opcode, queue << 8 | segments),
-        (uint64_t)(work->flags | flags) << 24);
+        gda_big_fields((uint32_t)(index & 0xffff) << 8 | wqe->opcode, queue << 8 | segments),
+        (uint64_t)(wqe->flags | flags) << 24);
 }
 
-/* Starts the requests before `end`, whose stores the caller has fenced. */
+/* Starts the WQEs before `end`, whose stores the caller has fenced. */
 GDA_DEVICE void gda_mlx5_ring(uint32_t *record, uint64_t *doorbell, uint32_t queue, uint64_t end)
 {
-    gda_port_store_record(record, gda_big32((uint32_t)(end & 0xffff)));
-    /* The NIC reads the record as soon as it hears the doorbell. */
-    gda_port_fence_nic();
-    gda_port_store_register(doorbell, gda_big_fields((uint32_t)(end & 0xffff) << 8, queue << 8));
+    gda_arch_store_record(record, gda_big32((uint32_t)(end & 0xffff)));
+    /* The NIC reads the doorbell record as soon as the doorbell is rung. */
+    gda_arch_fence_nic();
+    gda_arch_store_register(doorbell, gda_big_fields((uint32_t)(end & 0xffff) << 8, queue << 8));
     /* Or the next thread's doorbell could reach the NIC before this one. */
-    gda_port_fence_nic();
+    gda_arch_fence_nic();
 }
 
 struct gda_completion {
     unsigned kind;
-    uint16_t index; /* of the request that it finishes, with all before it */
+    uint16_t index; /* of the WQE that it finishes, with all before it */
 };
 
 /* Entry `number` of a ring of `entries`, whose last bit is its lap's. */
@@ -119,7 +119,7 @@ GDA_DEVICE struct gda_completion gda_mlx5_completion(const uint64_t *ring, uint3
                                                      uint64_t number)
 {
     /* Pairs with the NIC's write of the entry, which follows that of the data it has read. */
-    uint64_t word = gda_port_load_acquire(ring + (number & (entries - 1)) * GDA_MLX5_WORDS + 7);
+    uint64_t word = gda_arch_load_acquire(ring + (number & (entries - 1)) * GDA_MLX5_WORDS + 7);
     uint32_t last = gda_big32((uint32_t)(word >> 32));
     bool written = (last & 1) == ((number & entries) != 0);
     struct gda_completion found = {written ? last >> 4 & 15 : (unsigned)GDA_MLX5_UNWRITTEN,

@@ -1,9 +1,10 @@
 /*
- * Calls that are not the kernel's own loads and stores. One lane makes each. Private.
+ * Calls that go through the engine or a NIC, and not by the kernel's own loads and stores. One lane
+ * makes each. Private.
  *
- * A call takes a detour when its channel's path cannot carry it: a window that the peer could not
- * map, or an accumulate whose agent lies elsewhere. It then goes through the engine on the peer's
- * first track, and has landed when it returns, so that no later signal needs to know of it.
+ * A call falls back to the engine when its channel's path cannot carry it: the peer could not map
+ * the window, or an accumulate's atomic domain lies elsewhere. It then takes the peer's first
+ * endpoint, and has been delivered when it returns, so that no later signal needs to know of it.
  */
 #ifndef GDACTL_DEVICE_RMA_NET_H
 #define GDACTL_DEVICE_RMA_NET_H
@@ -11,9 +12,9 @@
 #include <gdactl/device/rma/direct.h>
 #include <gdactl/device/rma/trigger_ring.h>
 
-/* A CPU leaves this many slots to pile up before it drives the engine unasked. */
+/* A CPU lets this many slots pile up before it runs the engine unasked. */
 #define GDA_LAZY_SLOTS 1024U
-#define GDA_LONGEST_REST 400000U /* nanoseconds */
+#define GDA_MAX_BACKOFF_NS 400000U /* nanoseconds */
 
 GDA_DEVICE struct gda_trigger gda_trigger_of(enum gda_opcode opcode, const gda_call *call)
 {
@@ -26,72 +27,73 @@ GDA_DEVICE uint64_t gda_address_of(gda_place place)
     return GDA_ADDRESS(place.window.number, place.offset);
 }
 
-GDA_DEVICE gda_status gda_far_push(const gda_channel *channel, struct gda_trigger trigger,
-                                   bool detour, uint64_t *end)
+GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigger trigger,
+                                   bool fallback, uint64_t *end)
 {
-    const struct gda_links *links = channel->links;
+    const struct gda_net_queues *net = channel->net;
     unsigned opcode = trigger.opcode;
     /* A get overwrites what the group may have read, and a signal lets the peer do so. */
     bool fenced = opcode < GDA_DO_ACCUMULATE;
     bool awaited = opcode != GDA_DO_PUT && opcode != GDA_DO_GET && opcode != GDA_DO_ACCUMULATE &&
                    opcode != GDA_DO_FENCE;
 
-    trigger.track = channel->first_track + (detour ? 0 : channel->index);
-    gda_status status = gda_ring_push(links->ring, channel->watch, trigger, fenced, end);
+    trigger.endpoint = channel->first_endpoint + (fallback ? 0 : channel->index);
+    gda_status status = gda_ring_push(net->ring, channel->wait, trigger, fenced, end);
     if (GDA_UNLIKELY(status != GDA_OK))
-        return gda_channel_fault(channel, GDA_IN_RING, status);
+        return gda_channel_fault(channel, GDA_FUNC_QUEUE_WAIT, status);
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
     if (trigger.flags == GDA_RING || (awaited && !GDA_START(trigger.flags)) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
-        gda_port_drive(channel->watch.hook, false);
+        gda_arch_progress(channel->wait.hook, false);
     return GDA_OK;
 }
 
 /*
  * A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
- * wait that began at `start` rests for a small part of its age, which is returned.
+ * wait that began at `start` pauses for a small part of its age, which is returned.
  */
-GDA_DEVICE uint64_t gda_far_rest(struct gda_spin *spin, uint64_t start)
+GDA_DEVICE uint64_t gda_net_backoff(struct gda_spin *spin, uint64_t start)
 {
-    uint64_t now = gda_clock_ns(), age = now > start ? now - start : 0, rest = age / 16;
+    uint64_t now = gda_clock_ns(), age = now > start ? now - start : 0, pause = age / 16;
 
-    if (rest >= GDA_LONGEST_REST) {
-        rest = GDA_LONGEST_REST;
+    if (pause >= GDA_MAX_BACKOFF_NS) {
+        pause = GDA_MAX_BACKOFF_NS;
         spin->spins |= GDA_SPINS_PER_CHECK - 1; /* each poll now looks for a fault too */
     }
-    while (gda_clock_ns() - now < rest)
+    while (gda_clock_ns() - now < pause)
         continue;
     return age;
 }
 
-GDA_DEVICE gda_status gda_far_await(const gda_channel *channel, uint32_t track, uint64_t ticket,
+GDA_DEVICE gda_status gda_net_await(const gda_channel *channel, uint32_t endpoint, uint64_t ticket,
                                     uint64_t timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
     uint64_t start = GDA_SLOW_HOST_READS ? gda_clock_ns() : 0;
 
-    while (status == GDA_OK && !gda_ring_finished(channel->links->ring, track, ticket)) {
+    while (status == GDA_OK && !gda_ring_finished(channel->net->ring, endpoint, ticket)) {
         bool late = GDA_SLOW_HOST_READS &&
-                    gda_far_rest(&spin, start) >= (timeout ? timeout : channel->watch.timeout);
-        status = gda_spin_again(&spin, channel->watch, timeout);
+                    gda_net_backoff(&spin, start) >= (timeout ? timeout : channel->wait.timeout);
+        status = gda_spin_again(&spin, channel->wait, timeout);
         status = status == GDA_OK && late ? GDA_ERR_TIMEOUT : status;
     }
     return status;
 }
 
-/* A detour that has not landed would be overtaken by the next signal, so it cannot just expire. */
-GDA_DEVICE gda_status gda_detour_await(const gda_channel *channel, uint64_t ticket)
+/* The next signal would overtake an undelivered fallback, so its timeout must become a fault. */
+GDA_DEVICE gda_status gda_fallback_await(const gda_channel *channel, uint64_t ticket)
 {
-    gda_status status = gda_far_await(channel, channel->first_track, ticket, GDA_DEFAULT_TIMEOUT);
-    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_IN_DETOUR, status);
+    gda_status status =
+        gda_net_await(channel, channel->first_endpoint, ticket, GDA_DEFAULT_TIMEOUT);
+    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_FUNC_FALLBACK, status);
 }
 
 /*
- * A call on a direct channel. Where the NICs have not taken its windows it is a detour, between two
+ * A call on a direct channel. Where the NICs lack its windows' keys it falls back, between two
  * waits. All from here on takes pointers, since a kernel has as many registers as its deepest call.
  */
-GDA_OUTLINED gda_status gda_far_direct(const gda_channel *channel, struct gda_trigger *trigger,
+GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_trigger *trigger,
                                        gda_request *request)
 {
     gda_status status = gda_direct_post(channel, trigger, request);
@@ -107,36 +109,36 @@ GDA_OUTLINED gda_status gda_far_direct(const gda_channel *channel, struct gda_tr
 
     bool signals = trigger->opcode == GDA_DO_PUT_SIGNAL;
     trigger->opcode = signals ? (uint32_t)GDA_DO_PUT : trigger->opcode;
-    part.opcode = GDA_DO_SETTLE;
+    part.opcode = GDA_DO_QUIET;
     GDA_NO_UNROLL
     for (int i = 0; i < 2 && status == GDA_OK; i++)
-        status = gda_far_push(channel, *(i ? &part : trigger), true, &end);
+        status = gda_net_push(channel, *(i ? &part : trigger), true, &end);
     if (status == GDA_OK)
-        status = gda_detour_await(channel, end);
+        status = gda_fallback_await(channel, end);
     trigger->opcode = GDA_DO_SIGNAL;
     return status == GDA_OK && signals ? gda_direct_post(channel, trigger, request) : status;
 }
 
 /* Posts a trigger. The request, if there is one, stands for it and all before it. */
-GDA_OUTLINED gda_status gda_far_post(gda_channel channel, struct gda_trigger trigger, bool detour,
+GDA_OUTLINED gda_status gda_net_post(gda_channel channel, struct gda_trigger trigger, bool fallback,
                                      gda_request *request)
 {
     uint64_t end = 0;
 
-    if (channel.path == GDA_PATH_DIRECT && !detour) {
+    if (channel.path == GDA_PATH_DIRECT && !fallback) {
         /* Copies, so that the other paths keep theirs in registers. */
         gda_channel kept = channel;
         struct gda_trigger own = trigger;
-        return gda_far_direct(&kept, &own, request);
+        return gda_net_direct(&kept, &own, request);
     }
     if (request && trigger.opcode == GDA_DO_PUT_SIGNAL) {
         trigger.opcode = GDA_DO_PUT_SIGNAL_FLUSH;
         trigger.flags = GDA_RING;
     }
     bool flushes = trigger.opcode == GDA_DO_PUT_SIGNAL_FLUSH || trigger.opcode >= GDA_DO_FLUSH;
-    gda_status status = gda_far_push(&channel, trigger, detour, &end);
+    gda_status status = gda_net_push(&channel, trigger, fallback, &end);
     if (request && !flushes && status == GDA_OK)
-        status = gda_far_push(&channel, gda_trigger_of(GDA_DO_FLUSH, NULL), detour, &end);
+        status = gda_net_push(&channel, gda_trigger_of(GDA_DO_FLUSH, NULL), fallback, &end);
     if (request) {
         request->ticket = end;
         request->open = status == GDA_OK;
@@ -145,10 +147,10 @@ GDA_OUTLINED gda_status gda_far_post(gda_channel channel, struct gda_trigger tri
 }
 
 /* With `once`, returns GDA_PENDING where it would wait. */
-GDA_OUTLINED gda_status gda_far_finish(gda_channel channel, gda_request request, uint64_t timeout,
+GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
                                        bool once)
 {
-    uint32_t track = channel.first_track + channel.index;
+    uint32_t endpoint = channel.first_endpoint + channel.index;
 
     if (!request.open)
         return GDA_OK;
@@ -157,65 +159,65 @@ GDA_OUTLINED gda_status gda_far_finish(gda_channel channel, gda_request request,
         return gda_direct_finish(&kept, request.ticket, timeout, once);
     }
     if (!once)
-        return gda_far_await(&channel, track, request.ticket, timeout);
-    gda_port_drive(channel.watch.hook, true);
-    return gda_ring_finished(channel.links->ring, track, request.ticket)
+        return gda_net_await(&channel, endpoint, request.ticket, timeout);
+    gda_arch_progress(channel.wait.hook, true);
+    return gda_ring_finished(channel.net->ring, endpoint, request.ticket)
                ? GDA_OK
-               : gda_pending(channel.watch);
+               : gda_pending(channel.wait);
 }
 
 /* Follows a signal's arrival on a direct channel. */
-GDA_OUTLINED gda_status gda_far_see(gda_channel channel)
+GDA_OUTLINED gda_status gda_net_flush_gpu(gda_channel channel)
 {
-    return channel.links->direct.flushes ? gda_direct_see(&channel) : GDA_OK;
+    return channel.net->direct.needs_flush ? gda_direct_flush_gpu(&channel) : GDA_OK;
 }
 
-/* Ends a detour. */
-GDA_OUTLINED gda_status gda_far_settle(gda_channel channel)
+/* Waits until a fallback has been delivered. */
+GDA_OUTLINED gda_status gda_net_quiet(gda_channel channel)
 {
     gda_request request = {0, false};
-    gda_status status = gda_far_post(channel, gda_trigger_of(GDA_DO_SETTLE, NULL), true, &request);
+    gda_status status = gda_net_post(channel, gda_trigger_of(GDA_DO_QUIET, NULL), true, &request);
 
     if (status != GDA_OK)
         return status;
-    return gda_detour_await(&channel, request.ticket);
+    return gda_fallback_await(&channel, request.ticket);
 }
 
-/* Whether a put, get or packet takes a detour. `theirs` is the window at the peer's end. */
-GDA_DEVICE bool gda_detours(gda_channel channel, gda_dev_window theirs)
+/* Whether a put, get or packet falls back. `theirs` is the window at the peer. */
+GDA_DEVICE bool gda_falls_back(gda_channel channel, gda_dev_window theirs)
 {
     return (channel.path == GDA_PATH_MAPPED) & !theirs.mapped;
 }
 
-GDA_DEVICE bool gda_accumulate_detours(gda_channel channel, gda_dev_window window)
+GDA_DEVICE bool gda_accumulate_falls_back(gda_channel channel, gda_dev_window window)
 {
     if (channel.path == GDA_PATH_MAPPED)
-        return window.agent != GDA_AGENT_PROCESSORS;
-    if (window.agent < GDA_AGENT_NIC)
+        return window.atomics != GDA_ATOMICS_PROCESSORS;
+    if (window.atomics < GDA_ATOMICS_NIC)
         return channel.path == GDA_PATH_DIRECT;
-    return window.agent == GDA_AGENT_FIRST_CHANNEL && channel.index != 0;
+    return window.atomics == GDA_ATOMICS_FIRST_CHANNEL && channel.index != 0;
 }
 
 /* One trigger for a group that has just synchronised. */
-GDA_DEVICE gda_status gda_far_call(gda_group group, gda_channel channel, struct gda_trigger trigger,
-                                   bool detour, const gda_call *call)
+GDA_DEVICE gda_status gda_net_call(gda_group group, gda_channel channel, struct gda_trigger trigger,
+                                   bool fallback, const gda_call *call)
 {
     gda_status status = GDA_OK;
 
     if (group.rank == 0) {
-        status = gda_far_post(channel, trigger, detour, call && !detour ? call->request : NULL);
-        if (status == GDA_OK && detour)
-            status = gda_far_settle(channel);
+        status = gda_net_post(channel, trigger, fallback, call && !fallback ? call->request : NULL);
+        if (status == GDA_OK && fallback)
+            status = gda_net_quiet(channel);
     }
-    return gda_agree(group, status);
+    return gda_group_status(group, status);
 }
 
 /*
- * One lane's share of one half of a barrier with the ranks outside the team. In the first half
- * every channel carries a signal, behind its puts. The second tells each rank that all have landed.
+ * One lane's share of one phase of a barrier with the ranks outside the team. In the first, every
+ * channel carries a signal behind its puts. The second tells each rank that all of those arrived.
  */
-GDA_OUTLINED gda_status gda_far_meet(gda_dev_comm comm, unsigned lane, unsigned lanes,
-                                     unsigned index, uint64_t step, bool first)
+GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsigned lanes,
+                                        unsigned index, uint64_t step, bool first)
 {
     uint64_t channels = first ? comm.channels : 1;
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, NULL);
@@ -235,16 +237,16 @@ GDA_OUTLINED gda_status gda_far_meet(gda_dev_comm comm, unsigned lane, unsigned 
             if (channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED)
                 continue;
             if (!waits)
-                status = gda_far_post(channel, trigger, false, NULL);
-            /* Pairs with the release in gda_land_signal. */
+                status = gda_net_post(channel, trigger, false, NULL);
+            /* Pairs with the release in gda_deliver_signal. */
             while (waits && status == GDA_OK &&
-                   gda_port_load_acquire(channel.inbox + trigger.signal) < due)
-                status = gda_spin_again(&spin, comm.watch, GDA_DEFAULT_TIMEOUT);
+                   gda_arch_load_acquire(channel.signals_in + trigger.signal) < due)
+                status = gda_spin_again(&spin, comm.wait, GDA_DEFAULT_TIMEOUT);
             if (waits && first && status == GDA_OK && channel.path == GDA_PATH_DIRECT)
-                status = gda_far_see(channel);
+                status = gda_net_flush_gpu(channel);
             if (status != GDA_OK)
-                return gda_raise(&comm, GDA_FAULT(status, GDA_IN_BARRIER, GDA_ON_NOTHING, comm.rank,
-                                                  channel.peer));
+                return gda_raise(&comm, GDA_FAULT(status, GDA_FUNC_BARRIER, GDA_MISMATCH_NONE,
+                                                  comm.rank, channel.peer));
         }
     }
     return GDA_OK;

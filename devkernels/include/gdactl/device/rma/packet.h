@@ -1,6 +1,7 @@
 /*
- * A packet is 8 bytes of data in two words, each with the flag in its upper half. A word is read
- * whole, so a right flag proves its data without any fence. Private.
+ * Packets, which NCCL calls the LL protocol. A packet is 8 bytes of data in two words, each with
+ * the flag in its upper half. A word is read whole, so a right flag proves its data with no fence.
+ * Private.
  */
 #ifndef GDACTL_DEVICE_RMA_PACKET_H
 #define GDACTL_DEVICE_RMA_PACKET_H
@@ -11,7 +12,7 @@ GDA_DEVICE void gda_packet_store(uint64_t *packet, uint64_t data, uint32_t flag)
 {
     struct gda_pair pair = {(uint64_t)flag << 32 | (uint32_t)data,
                             (uint64_t)flag << 32 | data >> 32};
-    gda_port_store_pair(packet, pair);
+    gda_arch_store_pair(packet, pair);
 }
 
 GDA_DEVICE bool gda_packet_has(struct gda_pair pair, uint32_t flag)
@@ -26,7 +27,7 @@ GDA_DEVICE struct gda_pair gda_packet_poll(const uint64_t *packet, uint32_t flag
 
     GDA_NO_UNROLL
     do
-        pair = gda_port_load_pair(packet);
+        pair = gda_arch_load_pair(packet);
     while (!gda_packet_has(pair, flag) && --polls);
     return pair;
 }

@@ -1,25 +1,25 @@
 /*
- * A pipe is a ring at the receiver. The sender signals each piece that it has put there, and the
- * receiver each that it has taken out. A transfer ends with the ring empty, so the next may cut it
- * into pieces of another size. Private.
+ * The credit FIFO behind sends and receives. A pipe is a ring at the receiver. The sender signals
+ * each piece that it has put there, and the receiver returns a credit for each that it has taken
+ * out. A transfer ends with the ring empty, so the next may use pieces of another size. Private.
  *
- * A sender whose data the receiver has mapped lends it instead, with one signal. The receiver then
- * takes its pieces from there, and answers each as before.
+ * Where the receiver has mapped the sender's data, the transfer is zero-copy: the sender signals
+ * once, and the receiver reads its pieces from there, with a credit for each as before.
  */
 #ifndef GDACTL_DEVICE_RMA_PIPE_H
 #define GDACTL_DEVICE_RMA_PIPE_H
 
-/* Where a ring's head is in a far window, in which a sender has a second ring to put from. */
-GDA_DEVICE uint64_t gda_pipe_far(const gda_dev_pipes *pipes, unsigned block, int peer,
-                                 bool outgoing)
+/* Where a ring's head is in the net window, in which a sender has a second ring to put from. */
+GDA_DEVICE uint64_t gda_pipe_net_offset(const gda_dev_pipes *pipes, unsigned block, int peer,
+                                        bool outgoing)
 {
     uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + outgoing;
-    return pipes->far_at + index * (GDA_PIPE_HEAD + pipes->far_bytes);
+    return pipes->net_at + index * (GDA_PIPE_HEAD + pipes->net_bytes);
 }
 
-GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool answer)
+GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool credit)
 {
-    return GDA_ALL_SIGNALS - 2 * GDA_MAX_PIPES + 2 * block + answer;
+    return GDA_ALL_SIGNALS - 2 * GDA_MAX_PIPES + 2 * block + credit;
 }
 
 /* Finds the ring, and within the team the signals too, which spares each poll the search. */
@@ -29,40 +29,41 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
     gda_channel channel = gda_channel_to(comm, pipe->peer, 0);
 
     if (channel.path != GDA_PATH_MAPPED) {
-        pipe->ring = pipes->far.base + gda_pipe_far(pipes, pipe->block, pipe->peer, !pipe->receive);
+        pipe->ring = pipes->net_window.base +
+                     gda_pipe_net_offset(pipes, pipe->block, pipe->peer, !pipe->receive);
         return;
     }
-    struct gda_pair entry = gda_port_load_const(comm->peers, pipe->peer, true);
+    struct gda_pair entry = gda_arch_load_const(comm->peers, pipe->peer, true);
     uint64_t sender = pipe->receive ? entry.high >> 48 : (uint64_t)comm->member;
-    pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->near_at +
-                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->near_bytes);
-    pipe->inbox = channel.inbox + gda_pipe_signal(pipe->block, !pipe->receive);
+    pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->team_at +
+                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->team_bytes);
+    pipe->signals_in = channel.signals_in + gda_pipe_signal(pipe->block, !pipe->receive);
     pipe->consumed = channel.consumed + gda_pipe_signal(pipe->block, !pipe->receive);
-    pipe->outbox = channel.outbox + gda_pipe_signal(pipe->block, pipe->receive);
+    pipe->signals_out = channel.signals_out + gda_pipe_signal(pipe->block, pipe->receive);
 }
 
-GDA_DEVICE void gda_pipe_cut(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
+GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
-    uint32_t ring = pipe->outbox ? pipes->near_bytes : pipes->far_bytes;
-    uint32_t piece = pipe->head.lent ? GDA_LENT_PIECE : ring / 2;
+    uint32_t ring = pipe->signals_out ? pipes->team_bytes : pipes->net_bytes;
+    uint32_t piece = pipe->head.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
 
     if (pipe->head.signal_bytes && pipe->head.signal_bytes < piece)
         piece = (uint32_t)pipe->head.signal_bytes;
     pipe->piece = piece < 16 ? piece : piece / 16 * 16;
-    pipe->slots = pipe->head.lent ? 1 : ring / pipe->piece;
+    pipe->slots = pipe->head.zero_copy ? 1 : ring / pipe->piece;
 }
 
-/* `lent` is where a send's receiver finds its data, or 0. */
+/* `zero_copy` is where a send's receiver finds its data, or 0. */
 GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned block,
                                          gda_transfer transfer, gda_transfer_options options,
-                                         uint64_t lent)
+                                         uint64_t zero_copy)
 {
     uint64_t bytes = transfer.count * GDA_SIZE_OF(transfer.type);
     uint64_t blocks = gda_pipe_blocks(pipes, options.blocks, bytes);
     uint64_t share = bytes ? ((bytes - 1) / blocks / 256 + 1) * 256 : 0;
     uint64_t start = block * share < bytes ? block * share : bytes;
     struct gda_pipe pipe = {{transfer.count, (uint64_t)transfer.type, blocks, options.signal_bytes,
-                             options.timeout, lent ? lent + start : 0},
+                             options.timeout, zero_copy ? zero_copy + start : 0},
                             (char *)((uintptr_t)transfer.data + start),
                             NULL,
                             share < bytes - start ? share : bytes - start,
@@ -77,7 +78,7 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
                             transfer.receive};
 
     gda_pipe_connect(pipes, &pipe);
-    gda_pipe_cut(pipes, &pipe);
+    gda_pipe_size_pieces(pipes, &pipe);
     return pipe;
 }
 
@@ -91,11 +92,11 @@ GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
 {
     struct gda_cursor at = pipe->cursor;
 
-    return !at.moved || (!pipe->head.lent && !gda_pipe_covers(pipe, at.moved) &&
+    return !at.moved || (!pipe->head.zero_copy && !gda_pipe_covers(pipe, at.moved) &&
                          at.moved - at.taken < pipe->slots);
 }
 
-/* Between teams pieces take the channels in turn, and each is answered on its own. */
+/* Between teams, pieces take the channels in turn, and each credit returns on its piece's. */
 GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct gda_pipe *pipe,
                                         uint32_t piece)
 {
@@ -104,7 +105,7 @@ GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct
 }
 
 /* The calls between teams take a copy of the pipe, so that a caller's can stay in registers. */
-GDA_OUTLINED gda_status gda_pipe_far_test(gda_group group, const gda_dev_pipes *pipes,
+GDA_OUTLINED gda_status gda_pipe_net_test(gda_group group, const gda_dev_pipes *pipes,
                                           struct gda_pipe pipe)
 {
     return gda_test(group, gda_pipe_channel(pipes, &pipe, pipe.cursor.taken),
@@ -118,46 +119,47 @@ GDA_DEVICE gda_status gda_pipe_test(gda_group group, const gda_dev_pipes *pipes,
 {
     bool arrived = false;
 
-    if (!pipe->outbox)
-        return gda_pipe_far_test(group, pipes, *pipe);
+    if (!pipe->signals_out)
+        return gda_pipe_net_test(group, pipes, *pipe);
     if (group.rank == 0) {
-        uint64_t used = gda_port_load(pipe->consumed);
-        /* Pairs with the release in gda_pipe_tell. */
-        arrived = gda_port_load_acquire(pipe->inbox) > used;
+        uint64_t used = gda_arch_load(pipe->consumed);
+        /* Pairs with the release in gda_pipe_notify. */
+        arrived = gda_arch_load_acquire(pipe->signals_in) > used;
         if (arrived)
-            gda_port_store(pipe->consumed, used + 1);
+            gda_arch_store(pipe->consumed, used + 1);
     }
-    return gda_port_any(group, arrived) ? GDA_OK : GDA_PENDING;
+    return gda_arch_any(group, arrived) ? GDA_OK : GDA_PENDING;
 }
 
 GDA_DEVICE gda_status gda_pipe_fail(const gda_dev_pipes *pipes, int peer, bool receive,
-                                    gda_status status, enum gda_dispute dispute)
+                                    gda_status status, enum gda_mismatch mismatch)
 {
-    enum gda_site site = receive ? GDA_IN_RECV : GDA_IN_SEND;
-    return gda_raise(&pipes->comm, GDA_FAULT(status, site, dispute, pipes->comm.rank, peer));
+    enum gda_func func = receive ? GDA_FUNC_RECV : GDA_FUNC_SEND;
+    return gda_raise(&pipes->comm, GDA_FAULT(status, func, mismatch, pipes->comm.rank, peer));
 }
 
-/* Checks the sender's head, which stays until the last answer, and learns whether it lends. */
+/* Checks the sender's head, which stays until the last credit, and learns whether it is zero-
+ * copy. */
 GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
     struct gda_pipe_head ours = pipe->head, theirs = *(const struct gda_pipe_head *)pipe->ring;
     bool options = ours.blocks != theirs.blocks || ours.signal_bytes != theirs.signal_bytes ||
                    ours.timeout != theirs.timeout;
-    enum gda_dispute dispute = ours.type != theirs.type     ? GDA_ON_TYPE
-                               : ours.count != theirs.count ? GDA_ON_COUNT
-                               : options                    ? GDA_ON_OPTIONS
-                                                            : GDA_ON_NOTHING;
+    enum gda_mismatch mismatch = ours.type != theirs.type     ? GDA_MISMATCH_TYPE
+                                 : ours.count != theirs.count ? GDA_MISMATCH_COUNT
+                                 : options                    ? GDA_MISMATCH_OPTIONS
+                                                              : GDA_MISMATCH_NONE;
 
-    pipe->head.lent = theirs.lent;
-    gda_pipe_cut(pipes, pipe);
-    return dispute ? gda_pipe_fail(pipes, pipe->peer, true, GDA_ERR_MISMATCH, dispute) : GDA_OK;
+    pipe->head.zero_copy = theirs.zero_copy;
+    gda_pipe_size_pieces(pipes, pipe);
+    return mismatch ? gda_pipe_fail(pipes, pipe->peer, true, GDA_ERR_MISMATCH, mismatch) : GDA_OK;
 }
 
 /* Returns GDA_PENDING if nothing has changed. Otherwise `*due` says whether a piece is to move. */
-GDA_DEVICE gda_status gda_pipe_look(gda_group group, const gda_dev_pipes *pipes,
+GDA_DEVICE gda_status gda_pipe_poll(gda_group group, const gda_dev_pipes *pipes,
                                     struct gda_pipe *pipe, bool *due)
 {
-    *due = pipe->receive ? pipe->head.lent != 0 : gda_pipe_may_send(pipe);
+    *due = pipe->receive ? pipe->head.zero_copy != 0 : gda_pipe_may_send(pipe);
     if (*due)
         return GDA_OK;
 
@@ -183,17 +185,17 @@ GDA_DEVICE struct gda_pipe_copy gda_pipe_piece(const struct gda_pipe *pipe)
     uint64_t done = (uint64_t)pipe->cursor.moved * pipe->piece, left = pipe->bytes - done;
     uint64_t at = GDA_PIPE_HEAD + pipe->cursor.moved % pipe->slots * pipe->piece;
     char *own = (char *)((uintptr_t)pipe->data + done);
-    char *other = head->lent ? (char *)(head->lent + done) : pipe->ring + at;
+    char *other = head->zero_copy ? (char *)(head->zero_copy + done) : pipe->ring + at;
     struct gda_pipe_copy piece = {pipe->receive ? own : other, pipe->receive ? other : own,
                                   left < pipe->piece ? left : pipe->piece, at};
 
-    if (head->lent && !pipe->receive)
+    if (head->zero_copy && !pipe->receive)
         piece.bytes = 0;
     return piece;
 }
 
-GDA_OUTLINED gda_status gda_pipe_far_tell(gda_group group, const gda_dev_pipes *pipes,
-                                          struct gda_pipe pipe)
+GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes *pipes,
+                                            struct gda_pipe pipe)
 {
     gda_channel channel = gda_pipe_channel(pipes, &pipe, pipe.cursor.moved);
     gda_increment increment = gda_by(gda_pipe_signal(pipe.block, pipe.receive), 1);
@@ -202,31 +204,32 @@ GDA_OUTLINED gda_status gda_pipe_far_tell(gda_group group, const gda_dev_pipes *
         return gda_signal(group, channel, increment, NULL);
     struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
     uint64_t from = pipe.cursor.moved ? piece.at : 0;
-    uint64_t theirs = gda_pipe_far(pipes, pipe.block, pipes->comm.rank, false);
-    return gda_put_signal(group, channel, gda_at(pipes->far, theirs + from),
-                          gda_at(pipes->far, (uint64_t)(pipe.ring - pipes->far.base) + from),
-                          piece.at + piece.bytes - from, increment, NULL);
+    uint64_t theirs = gda_pipe_net_offset(pipes, pipe.block, pipes->comm.rank, false);
+    return gda_put_signal(
+        group, channel, gda_at(pipes->net_window, theirs + from),
+        gda_at(pipes->net_window, (uint64_t)(pipe.ring - pipes->net_window.base) + from),
+        piece.at + piece.bytes - from, increment, NULL);
 }
 
 /* Tells the peer of the piece that has been copied, and follows a sync behind that copy. */
-GDA_DEVICE gda_status gda_pipe_tell(gda_group group, const gda_dev_pipes *pipes,
-                                    struct gda_pipe *pipe)
+GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipes,
+                                      struct gda_pipe *pipe)
 {
     gda_status status = GDA_OK;
 
     if (!pipe->receive && !pipe->cursor.moved && group.rank == 0)
         *(struct gda_pipe_head *)pipe->ring = pipe->head;
-    if (!pipe->outbox) {
-        status = gda_pipe_far_tell(group, pipes, *pipe);
+    if (!pipe->signals_out) {
+        status = gda_pipe_net_notify(group, pipes, *pipe);
     } else if (group.rank == 0) {
         /* Pairs with the acquire in gda_pipe_test. */
-        gda_port_add_release(pipe->outbox, 1);
-        if (pipe->receive && pipe->head.lent)
+        gda_arch_add_release(pipe->signals_out, 1);
+        if (pipe->receive && pipe->head.zero_copy)
             status = gda_fault_since_reading(&pipes->comm);
     }
     pipe->cursor.moved++;
     pipe->cursor.taken += pipe->receive;
-    return gda_agree(group, status);
+    return gda_group_status(group, status);
 }
 
 /* Does one thing that needs no wait, or returns GDA_PENDING. */
@@ -234,36 +237,38 @@ GDA_DEVICE gda_status gda_pipe_step(gda_group group, const gda_dev_pipes *pipes,
                                     struct gda_pipe *pipe)
 {
     bool due;
-    gda_status status = gda_pipe_look(group, pipes, pipe, &due);
+    gda_status status = gda_pipe_poll(group, pipes, pipe, &due);
 
     if (!due)
         return status;
     struct gda_pipe_copy piece = gda_pipe_piece(pipe);
     if (piece.bytes)
-        gda_port_copy(group, piece.to, piece.from, piece.bytes);
+        gda_arch_copy(group, piece.to, piece.from, piece.bytes);
     gda_sync(group);
-    return gda_pipe_tell(group, pipes, pipe);
+    return gda_pipe_notify(group, pipes, pipe);
 }
 
 /* Makes a wait's expiry the communicator's error, unless it has one, and tells the team. */
 GDA_DEVICE gda_status gda_pipes_fail(gda_group group, const gda_dev_pipes *pipes, int peer,
                                      bool receive, gda_status status, uint64_t timeout)
 {
-    status = gda_agree(group, gda_pipe_fail(pipes, peer, receive, status,
-                                            timeout ? GDA_ON_OPTIONS : GDA_ON_NOTHING));
-    gda_spread_fault(group, &pipes->comm);
+    status =
+        gda_group_status(group, gda_pipe_fail(pipes, peer, receive, status,
+                                              timeout ? GDA_MISMATCH_OPTIONS : GDA_MISMATCH_NONE));
+    gda_broadcast_fault(group, &pipes->comm);
     return status;
 }
 
-/* Ends a turn through all the transfers. */
-GDA_DEVICE gda_status gda_pipes_rest(gda_group group, const gda_dev_pipes *pipes,
+/* Ends a pass over all the transfers. */
+GDA_DEVICE gda_status gda_pipes_spin(gda_group group, const gda_dev_pipes *pipes,
                                      struct gda_spin *spin, bool changed, uint64_t timeout)
 {
     if (changed) {
         spin->spins = 0;
         return GDA_OK;
     }
-    return gda_agree(group, group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.watch, timeout));
+    return gda_group_status(group,
+                            group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.wait, timeout));
 }
 
 #endif

@@ -50,7 +50,8 @@ GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipe
                                       const gda_transfer *transfers, unsigned count,
                                       gda_transfer_options options, struct gda_cursor *cursors)
 {
-    gda_status status = gda_agree(group, GDA_FAULT_STATUS(gda_port_load(pipes->comm.watch.fault)));
+    gda_status status =
+        gda_group_status(group, GDA_FAULT_STATUS(gda_arch_load(pipes->comm.wait.abort_flag)));
     struct gda_cursor fresh = {0, 0};
     struct gda_spin spin = {0, 0};
     unsigned left = count, last = 0;
@@ -73,7 +74,7 @@ GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipe
             last = i;
         }
         if (status == GDA_OK)
-            status = gda_pipes_rest(group, pipes, &spin, changed, options.timeout);
+            status = gda_pipes_spin(group, pipes, &spin, changed, options.timeout);
     }
     return GDA_LIKELY(status == GDA_OK)
                ? GDA_OK
@@ -81,9 +82,10 @@ GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipe
                                 options.timeout);
 }
 
-GDA_DEVICE gda_status gda_pipes_admit(gda_group group, const gda_dev_pipes *pipes, unsigned block,
-                                      const gda_transfer *transfers, unsigned count,
-                                      const gda_transfer_options *given, struct gda_cursor *cursors)
+GDA_DEVICE gda_status gda_pipes_check_and_run(gda_group group, const gda_dev_pipes *pipes,
+                                              unsigned block, const gda_transfer *transfers,
+                                              unsigned count, const gda_transfer_options *given,
+                                              struct gda_cursor *cursors)
 {
     gda_transfer_options options = {sizeof options, 1, 0, GDA_DEFAULT_TIMEOUT};
 
@@ -112,7 +114,7 @@ GDA_DEVICE gda_status gda_pipe_transfer(gda_group group, const gda_dev_pipes *pi
                                         gda_transfer transfer, const gda_transfer_options *options)
 {
     struct gda_cursor cursor;
-    return gda_pipes_admit(group, pipes, block, &transfer, 1, options, &cursor);
+    return gda_pipes_check_and_run(group, pipes, block, &transfer, 1, options, &cursor);
 }
 
 GDA_DEVICE gda_status gda_pipe_group(gda_group group, const gda_dev_pipes *pipes, unsigned block,
@@ -120,7 +122,7 @@ GDA_DEVICE gda_status gda_pipe_group(gda_group group, const gda_dev_pipes *pipes
                                      const gda_transfer_options *options)
 {
     struct gda_cursor cursors[GDA_GROUP_TRANSFERS];
-    return gda_pipes_admit(group, pipes, block, transfers, count, options, cursors);
+    return gda_pipes_check_and_run(group, pipes, block, transfers, count, options, cursors);
 }
 
 #endif

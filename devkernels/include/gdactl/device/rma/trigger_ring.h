@@ -1,15 +1,15 @@
 /*
- * The ring through which any number of threads hand triggers to the engine. Private.
+ * The lock-free ring through which any number of threads hand triggers to the engine. Private.
  *
  * A trigger takes one to three slots of two words:
  *
- *   signal, fence, flush, settle    header  operand
+ *   signal, fence, flush, quiet     header  operand
  *   accumulate, packet, message     header  operand | to  bytes
  *   put, get                        header  from    | to  bytes
  *   put with signal (and flush)     header  from    | to  bytes | operand  word
  *
  * The top bit of every word is 1 on even laps and 0 on odd ones. So a zeroed ring is empty, a slot
- * is never cleared, any operand is legal, and the words may land in any order.
+ * is never cleared, any operand is legal, and the words may arrive in any order.
  */
 #ifndef GDACTL_DEVICE_RMA_TRIGGER_RING_H
 #define GDACTL_DEVICE_RMA_TRIGGER_RING_H
@@ -27,7 +27,7 @@ enum gda_opcode {
     GDA_DO_MESSAGE, /* the operand is the address of its bytes, which the engine frees */
     GDA_DO_FENCE,
     GDA_DO_FLUSH,
-    GDA_DO_SETTLE, /* a flush that also waits until the target's readers can see everything */
+    GDA_DO_QUIET, /* a flush that also waits until the target's readers can see everything */
     GDA_OPCODES,
 };
 
@@ -43,7 +43,7 @@ enum gda_opcode {
 
 /* A call whose arguments have been checked. */
 struct gda_trigger {
-    uint32_t opcode, flags, signal, track;
+    uint32_t opcode, flags, signal, endpoint;
     uint64_t to, from; /* GDA_ADDRESS */
     uint64_t bytes, operand;
     /* A GPU sends the source of an 8-byte put with signal along, to spare the engine a copy. */
@@ -58,7 +58,7 @@ struct gda_trigger {
 #define GDA_HAS_SOURCE(opcode) ((opcode) < GDA_DO_ACCUMULATE && (opcode) != GDA_DO_SIGNAL)
 
 /* Polls of the tail's copy for each one of the tail. */
-#define GDA_RING_PATIENCE 128U
+#define GDA_TAIL_POLL_INTERVAL 128U
 
 /* Positions start two laps short of wrapping, so that every busy ring tests the wrap. */
 #define GDA_RING_START(ring) (-(UINT64_C(2) << (ring).order))
@@ -78,7 +78,7 @@ GDA_DEVICE void gda_ring_write(struct gda_ring ring, uint64_t position, uint64_t
 GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gda_trigger trigger)
 {
     uint64_t header = trigger.opcode | trigger.flags << 8 | trigger.signal << 16 |
-                      (uint64_t)trigger.track << 24 | trigger.has_word << 60 |
+                      (uint64_t)trigger.endpoint << 24 | trigger.has_word << 60 |
                       trigger.word >> 63 << 61 | trigger.operand >> 63 << 62;
 
     gda_ring_write(ring, position, header,
@@ -93,12 +93,12 @@ GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gd
  * Pushes for one thread, and gives the position after the trigger. With `fenced`, the engine sees
  * all that the thread has seen. A failure leaves a gap in the ring, so it must become a fault.
  */
-GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch,
+GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_wait_control wait,
                                     struct gda_trigger trigger, bool fenced, uint64_t *end)
 {
     /* The producers keep a copy of the tail, because the engine's is across the bus. */
-    uint64_t *copy = ring.head + GDA_LINE, tail = gda_port_load_near(copy);
-    uint64_t position = gda_port_reserve(ring.head, GDA_TRIGGER_SLOTS(trigger.opcode));
+    uint64_t *copy = ring.head + GDA_LINE, tail = gda_arch_load_device(copy);
+    uint64_t position = gda_arch_reserve(ring.head, GDA_TRIGGER_SLOTS(trigger.opcode));
     gda_status status = GDA_PENDING;
 
     *end = position + GDA_TRIGGER_SLOTS(trigger.opcode);
@@ -110,15 +110,15 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch
             gda_ring_fill(ring, position, trigger);
             status = GDA_OK;
         } else {
-            /* The first in line looks across the bus, and the rest only in case the copy has gone
-             * back. Pairs with the release in gda_ring_retire. */
+            /* The first producer that waits reads the tail in host memory. The rest read it rarely,
+             * in case the copy has gone back. Pairs with the release in gda_ring_retire. */
             bool looks = !GDA_SLOW_HOST_READS || position - tail <= UINT64_C(1) << ring.order ||
-                         spin.spins % GDA_RING_PATIENCE == GDA_RING_PATIENCE - 1;
-            uint64_t newer = looks ? gda_port_load_acquire(ring.tail) : gda_port_load_near(copy);
+                         spin.spins % GDA_TAIL_POLL_INTERVAL == GDA_TAIL_POLL_INTERVAL - 1;
+            uint64_t newer = looks ? gda_arch_load_acquire(ring.tail) : gda_arch_load_device(copy);
             bool moved = (int64_t)(newer - tail) > 0;
-            gda_status waited = moved ? GDA_OK : gda_spin_again(&spin, watch, 0);
+            gda_status waited = moved ? GDA_OK : gda_spin_again(&spin, wait, 0);
             if (moved && looks)
-                gda_port_store_near(copy, newer);
+                gda_arch_store_device(copy, newer);
             tail = moved ? newer : tail;
             status = waited == GDA_OK ? GDA_PENDING : waited;
         }
@@ -127,10 +127,10 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_watch watch
 }
 
 /* Whether the flush that ended at `ticket` has finished. Pairs with the release in
- * gda_track_finish. */
-GDA_DEVICE bool gda_ring_finished(struct gda_ring ring, uint32_t track, uint64_t ticket)
+ * gda_endpoint_finish. */
+GDA_DEVICE bool gda_ring_finished(struct gda_ring ring, uint32_t endpoint, uint64_t ticket)
 {
-    return (int64_t)(gda_port_load_acquire(ring.finished + track) - ticket) >= 0;
+    return (int64_t)(gda_arch_load_acquire(ring.finished + endpoint) - ticket) >= 0;
 }
 
 #endif

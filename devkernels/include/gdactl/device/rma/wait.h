@@ -1,59 +1,60 @@
-/* How every wait ends, and the pieces that barriers, packets and collectives share. Private. */
+/* Spin waits that end on a timeout or a fault, and the team barrier built on them. Private. */
 #ifndef GDACTL_DEVICE_RMA_WAIT_H
 #define GDACTL_DEVICE_RMA_WAIT_H
 
-#include <gdactl/device/handles.h>
 #include <gdactl/device/arch/arch.h>
+#include <gdactl/device/handles.h>
 
 /* Synchronises the group, and gives every lane the highest of their statuses. */
-GDA_DEVICE gda_status gda_agree(gda_group group, gda_status status)
+GDA_DEVICE gda_status gda_group_status(gda_group group, gda_status status)
 {
-    if (GDA_LIKELY(!gda_port_any(group, status != GDA_OK)))
+    if (GDA_LIKELY(!gda_arch_any(group, status != GDA_OK)))
         return GDA_OK;
     if (group.size == 1)
         return status;
     unsigned highest = 0;
     GDA_NO_UNROLL
     for (unsigned bit = 8; bit; bit >>= 1)
-        if (gda_port_any(group, (unsigned)status >= (highest | bit)))
+        if (gda_arch_any(group, (unsigned)status >= (highest | bit)))
             highest |= bit;
     return (gda_status)highest;
 }
 
 /* Returns the communicator's fault, or 0, and leaves it where both kernels and the host look. */
-GDA_DEVICE uint64_t gda_watch_fault(struct gda_watch watch)
+GDA_DEVICE uint64_t gda_read_fault(struct gda_wait_control wait)
 {
-    uint64_t fault = gda_port_load(watch.fault), alarm = gda_port_load(watch.alarm);
+    uint64_t fault = gda_arch_load(wait.abort_flag),
+             host_fault = gda_arch_load(wait.host_abort_flag);
 
-    if (fault && !alarm)
-        gda_port_store(watch.alarm, fault);
-    if (alarm && !fault)
-        gda_port_store(watch.fault, alarm);
-    return alarm ? alarm : fault;
+    if (fault && !host_fault)
+        gda_arch_store(wait.host_abort_flag, fault);
+    if (host_fault && !fault)
+        gda_arch_store(wait.abort_flag, host_fault);
+    return host_fault ? host_fault : fault;
 }
 
 /*
- * The same for a wait that will look again. A GPU's reads of one word of host memory go one at a
- * time, and hold its copies up, so a communicator's waiters make one in GDA_GLANCE nanoseconds.
+ * The same for a wait that will poll again. A GPU's reads of one word of host memory go one at a
+ * time and delay its copies, so all of a communicator's waiters make one in GDA_ABORT_POLL_NS.
  */
-#define GDA_GLANCE 50000U
+#define GDA_ABORT_POLL_NS 50000U
 
-GDA_DEVICE uint64_t gda_watch_glance(struct gda_watch watch)
+GDA_DEVICE uint64_t gda_poll_fault(struct gda_wait_control wait)
 {
     if (GDA_SLOW_HOST_READS) {
-        struct gda_pair known = gda_port_load_pair(watch.fault);
+        struct gda_pair known = gda_arch_load_pair(wait.abort_flag);
         uint64_t now = gda_clock_ns();
-        if (!known.low && now - known.high < GDA_GLANCE)
+        if (!known.low && now - known.high < GDA_ABORT_POLL_NS)
             return 0;
-        gda_port_store_near(watch.fault + 1, now);
+        gda_arch_store_device(wait.abort_flag + 1, now);
     }
-    return gda_watch_fault(watch);
+    return gda_read_fault(wait);
 }
 
 /* What a test returns where a wait would go on. */
-GDA_DEVICE gda_status gda_pending(struct gda_watch watch)
+GDA_DEVICE gda_status gda_pending(struct gda_wait_control wait)
 {
-    uint64_t fault = gda_watch_glance(watch);
+    uint64_t fault = gda_poll_fault(wait);
     return fault ? GDA_FAULT_STATUS(fault) : GDA_PENDING;
 }
 
@@ -65,78 +66,78 @@ struct gda_spin {
 };
 
 /* Call after each failed poll. Returns GDA_OK while the wait may go on. */
-GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_watch watch,
+GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_control wait,
                                      uint64_t timeout)
 {
-    /* A waiter that is moving data must not take itself for idle, and nap. */
-    if (!gda_port_drive(watch.hook, true))
-        gda_port_relax(spin->spins);
+    /* A waiter that is moving data is not idle, and must not go to sleep. */
+    if (!gda_arch_progress(wait.hook, true))
+        gda_arch_relax(spin->spins);
     else if (spin->spins > GDA_SPINS_PER_CHECK)
         spin->spins = GDA_SPINS_PER_CHECK;
     spin->spins++;
     if (GDA_LIKELY(GDA_SKIPS_CHECK(spin->spins)))
         return GDA_OK;
 
-    uint64_t fault = gda_watch_glance(watch), now = gda_clock_ns();
+    uint64_t fault = gda_poll_fault(wait), now = gda_clock_ns();
     if (fault)
         return GDA_FAULT_STATUS(fault);
     /* The clock is first read here, so that a short wait never pays for it. */
     if (spin->spins == GDA_SPINS_PER_CHECK || now < spin->since)
         spin->since = now;
-    return now - spin->since >= (timeout ? timeout : watch.timeout) ? GDA_ERR_TIMEOUT : GDA_OK;
+    return now - spin->since >= (timeout ? timeout : wait.timeout) ? GDA_ERR_TIMEOUT : GDA_OK;
 }
 
 GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
 {
-    struct gda_pair entry = gda_port_load_const(comm->team, member, true);
+    struct gda_pair entry = gda_arch_load_const(comm->team, member, true);
     struct gda_member found = {(uint64_t *)entry.low, (int32_t)entry.high};
     return found;
 }
 
 /* Makes `fault` this rank's error, unless it has one, which ends its other waits. The group must
- * then call gda_spread_fault. */
+ * then call gda_broadcast_fault. */
 GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
 {
-    uint64_t earlier = gda_port_cas(comm->watch.fault, 0, fault);
+    uint64_t earlier = gda_arch_cas(comm->wait.abort_flag, 0, fault);
     return GDA_FAULT_STATUS(earlier ? earlier : fault);
 }
 
-/* Tells the team's kernels and hosts of the fault that a gda_agree has just reported. */
-GDA_DEVICE void gda_spread_fault(gda_group group, const gda_dev_comm *comm)
+/* Writes the fault that a gda_group_status has just reported to the team's abort flags. */
+GDA_DEVICE void gda_broadcast_fault(gda_group group, const gda_dev_comm *comm)
 {
     if (group.rank != 0)
         return;
-    uint64_t fault = gda_watch_fault(comm->watch);
+    uint64_t fault = gda_read_fault(comm->wait);
     GDA_NO_UNROLL
     for (int entry = 0; entry < 2 * comm->members; entry++) {
         uint64_t *theirs = gda_member_of(comm, entry).control;
-        if (!gda_port_load(theirs))
-            gda_port_store(theirs, fault);
+        if (!gda_arch_load(theirs))
+            gda_arch_store(theirs, fault);
     }
     /* Pairs with the acquire in gda_fault_since_reading: a peer that reads what this rank writes to
      * its buffers after giving up also reads the fault. */
-    gda_port_fence();
+    gda_arch_fence();
 }
 
 /* A member that gave up waiting for this slow reader may have overwritten its input already, and
  * then what was read is no result. */
 GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
 {
-    /* Pairs with the fence in gda_spread_fault. */
-    gda_port_fence_acquire();
-    return GDA_FAULT_STATUS(gda_port_load(comm->watch.fault));
+    /* Pairs with the fence in gda_broadcast_fault. */
+    gda_arch_fence_acquire();
+    return GDA_FAULT_STATUS(gda_arch_load(comm->wait.abort_flag));
 }
 
 /* gda_spin_again for a wait on a member, whose expiry is the communicator's error. */
 GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_comm *comm,
-                                         enum gda_site site, int member)
+                                         enum gda_func func, int member)
 {
-    gda_status status = gda_spin_again(spin, comm->watch, GDA_DEFAULT_TIMEOUT);
+    gda_status status = gda_spin_again(spin, comm->wait, GDA_DEFAULT_TIMEOUT);
 
     if (GDA_LIKELY(status == GDA_OK))
         return status;
-    int culprit = gda_member_of(comm, member).rank;
-    return gda_raise(comm, GDA_FAULT(status, site, GDA_ON_NOTHING, comm->rank, culprit));
+    int peer = gda_member_of(comm, member).rank;
+    return gda_raise(comm, GDA_FAULT(status, func, GDA_MISMATCH_NONE, comm->rank, peer));
 }
 
 /* Shares the team's members out among the group's lanes. */
@@ -150,30 +151,30 @@ enum gda_barrier_order {
     GDA_RELEASE,    /* that its writes are visible too */
 };
 
-/* Tells the team that this rank has reached `step`. Pairs with the acquire in gda_await. */
-GDA_DEVICE void gda_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot, uint64_t step,
-                           enum gda_barrier_order order)
+/* Tells the team that this rank has reached `step`. Pairs with the acquire in gda_barrier_wait. */
+GDA_DEVICE void gda_barrier_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot,
+                                   uint64_t step, enum gda_barrier_order order)
 {
     GDA_EACH_MEMBER (member, group, comm) {
         uint64_t *progress = gda_member_of(comm, member).control +
                              GDA_PROGRESS_AT(comm->members, slot, comm->member);
         if (order == GDA_RELEASE)
-            gda_port_store_release(progress, step);
+            gda_arch_store_release(progress, step);
         else
             gda_publish_reads_done(progress, step);
     }
 }
 
-/* Each lane waits for its share of the team, so gda_agree must follow. */
-GDA_DEVICE gda_status gda_await(gda_group group, const gda_dev_comm *comm, enum gda_site site,
-                                unsigned slot, uint64_t step)
+/* Each lane waits for its share of the team, so gda_group_status must follow. */
+GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm,
+                                       enum gda_func func, unsigned slot, uint64_t step)
 {
     GDA_EACH_MEMBER (member, group, comm) {
         const uint64_t *progress = comm->control + GDA_PROGRESS_AT(comm->members, slot, member);
         struct gda_spin spin = {0, 0};
-        /* Pairs with the release in gda_arrive. */
-        while (gda_port_load_acquire(progress) < step) {
-            gda_status status = gda_spin_on_member(&spin, comm, site, member);
+        /* Pairs with the release in gda_barrier_arrive. */
+        while (gda_arch_load_acquire(progress) < step) {
+            gda_status status = gda_spin_on_member(&spin, comm, func, member);
             if (status != GDA_OK)
                 return status;
         }
