@@ -8,7 +8,7 @@
 
 #include <gdactl/pipes.h>
 
-#include "devkernels/primitives/header.h"
+#include "devkernels/primitives/reduce_copy.h"
 
 /* A release would wait for a store to the host, so a call reports only once it has taken long. */
 #define GDA_PASSES_BEFORE_REPORT 64U

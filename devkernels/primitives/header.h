@@ -9,43 +9,6 @@
 
 #include "devkernels/primitives/call.h"
 
-/* Shares the entries of a table in shared memory out among a block's lanes. */
-#define GDA_EACH_ENTRY(i, count)                                                                   \
-    GDA_NO_UNROLL                                                                                  \
-    for (int i = (int)gda_block().rank; (i) < (count); (i) += (int)gda_block().size)
-
-GDA_DEVICE uint64_t gda_min(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
-/* How much of `length` bytes lies in the `span` from `at` on. */
-GDA_DEVICE uint64_t gda_clip(uint64_t length, uint64_t at, uint64_t span)
-{
-    return at < length ? gda_min(length - at, span) : 0;
-}
-
-GDA_DEVICE struct gda_partition gda_whole_grid(void)
-{
-    struct gda_partition partition = {gda_block_index(), gda_block_count()};
-    return partition;
-}
-
-GDA_DEVICE struct gda_partition gda_this_block(void)
-{
-    struct gda_partition partition = {0, 1};
-    return partition;
-}
-
-GDA_DEVICE void gda_list_copy(int entry, char *to, const char *from, uint64_t bytes)
-{
-    struct gda_operands *operands = &gda_smem()->large.operands;
-
-    operands->to[entry] = to;
-    operands->from[entry] = from;
-    operands->bytes[entry] = to == from ? 0 : bytes;
-}
-
 /* Makes one copy for each rank. `list` is a statement that lists the copy for `rank` as `entry`. */
 #define GDA_COPY_FOR_EACH_RANK(call, partition, list)                                              \
     GDA_NO_UNROLL                                                                                  \

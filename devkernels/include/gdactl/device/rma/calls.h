@@ -6,7 +6,7 @@
 #define GDACTL_DEVICE_RMA_CALLS_H
 
 #include <gdactl/device/rma/arguments.h>
-#include <gdactl/device/rma/net.h>
+#include <gdactl/device/rma/barrier.h>
 #include <gdactl/device/rma/packet.h>
 
 GDA_DEVICE bool gda_is_mapped(gda_channel channel, gda_dev_window theirs)

@@ -212,44 +212,4 @@ GDA_DEVICE gda_status gda_net_call(gda_group group, gda_channel channel, struct 
     return gda_group_status(group, status);
 }
 
-/*
- * One lane's share of one phase of a barrier with the ranks outside the team. In the first, every
- * channel carries a signal behind its puts. The second tells each rank that all of those arrived.
- */
-GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsigned lanes,
-                                        unsigned index, uint64_t step, bool first)
-{
-    uint64_t channels = first ? comm.channels : 1;
-    struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, NULL);
-    gda_status status = GDA_OK;
-
-    trigger.flags = first ? GDA_AFTER_SIGNALS : 0;
-    trigger.signal = GDA_ALL_SIGNALS + index;
-    trigger.operand = 1;
-    GDA_NO_UNROLL
-    for (int waits = 0; waits < 2; waits++) {
-        GDA_NO_UNROLL
-        for (uint64_t i = lane; i < channels * (uint64_t)comm.size; i += lanes) {
-            gda_channel channel =
-                gda_channel_to(&comm, (int)(i / channels), (unsigned)(i % channels));
-            uint64_t due = channel.index ? step : 2 * step - first;
-            struct gda_spin spin = {0, 0};
-            if (channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED)
-                continue;
-            if (!waits)
-                status = gda_net_post(channel, trigger, false, NULL);
-            /* Pairs with the release in gda_deliver_signal. */
-            while (waits && status == GDA_OK &&
-                   gda_arch_load_acquire(channel.signals_in + trigger.signal) < due)
-                status = gda_spin_again(&spin, comm.wait, GDA_DEFAULT_TIMEOUT);
-            if (waits && first && status == GDA_OK && channel.path == GDA_PATH_DIRECT)
-                status = gda_net_flush_gpu(channel);
-            if (status != GDA_OK)
-                return gda_raise(&comm, GDA_FAULT(status, GDA_FUNC_BARRIER, GDA_MISMATCH_NONE,
-                                                  comm.rank, channel.peer));
-        }
-    }
-    return GDA_OK;
-}
-
 #endif

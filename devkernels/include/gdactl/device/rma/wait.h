@@ -1,4 +1,4 @@
-/* Spin waits that end on a timeout or a fault, and the team barrier built on them. Private. */
+/* Spin waits that end on a timeout or a fault. Private. */
 #ifndef GDACTL_DEVICE_RMA_WAIT_H
 #define GDACTL_DEVICE_RMA_WAIT_H
 
@@ -138,48 +138,6 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
         return status;
     int peer = gda_member_of(comm, member).rank;
     return gda_raise(comm, GDA_FAULT(status, func, GDA_MISMATCH_NONE, comm->rank, peer));
-}
-
-/* Shares the team's members out among the group's lanes. */
-#define GDA_EACH_MEMBER(m, group, comm)                                                            \
-    GDA_NO_UNROLL                                                                                  \
-    for (int m = (int)(group).rank; (m) < (comm)->members; (m) += (int)(group).size)
-
-/* What a barrier says of all that the group did before its last sync. */
-enum gda_barrier_order {
-    GDA_READS_DONE, /* only that it has finished reading */
-    GDA_RELEASE,    /* that its writes are visible too */
-};
-
-/* Tells the team that this rank has reached `step`. Pairs with the acquire in gda_barrier_wait. */
-GDA_DEVICE void gda_barrier_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot,
-                                   uint64_t step, enum gda_barrier_order order)
-{
-    GDA_EACH_MEMBER (member, group, comm) {
-        uint64_t *progress = gda_member_of(comm, member).control +
-                             GDA_PROGRESS_AT(comm->members, slot, comm->member);
-        if (order == GDA_RELEASE)
-            gda_arch_store_release(progress, step);
-        else
-            gda_publish_reads_done(progress, step);
-    }
-}
-
-/* Each lane waits for its share of the team, so gda_group_status must follow. */
-GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm,
-                                       enum gda_func func, unsigned slot, uint64_t step)
-{
-    GDA_EACH_MEMBER (member, group, comm) {
-        const uint64_t *progress = comm->control + GDA_PROGRESS_AT(comm->members, slot, member);
-        struct gda_spin spin = {0, 0};
-        /* Pairs with the release in gda_barrier_arrive. */
-        while (gda_arch_load_acquire(progress) < step) {
-            gda_status status = gda_spin_on_member(&spin, comm, func, member);
-            if (status != GDA_OK)
-                return status;
-        }
-    }
-    return GDA_OK;
 }
 
 #endif
