@@ -123,7 +123,7 @@ GDA_DEVICE const char *gda_all_to_all_source(const struct gda_large_call *call, 
         return call->common.send + gda_part_to(call, rank).offset + at;
     if (member < 0)
         return gda_body_of(call, gda_all_to_all_slot(&call->staging, rank));
-    uint64_t mapped_at = gda_smem()->large.send[member];
+    uint64_t mapped_at = gda_smem()->large.headers[member].send;
     return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, comm->rank);
 }
 
@@ -194,20 +194,23 @@ GDA_DEVICE gda_status gda_all_to_all_open(const struct gda_large_call *call,
                                           const struct gda_call_state *state, uint64_t max_bytes)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    union gda_smem *smem = gda_smem();
+    const struct gda_header *headers = gda_smem()->large.headers;
 
     gda_header_release(call);
     GDA_EACH_ENTRY (member, comm->members) {
         struct gda_part_range part = gda_part_to(call, gda_member_of(comm, member).rank);
         uint64_t mapped_at = gda_pointer_at(call->send, member);
-        gda_header_list(state, member, mapped_at ? mapped_at + part.offset : 0, part.bytes,
-                        max_bytes);
+        struct gda_header header;
+        header.send = mapped_at ? mapped_at + part.offset : 0;
+        header.part_bytes = part.bytes;
+        header.max_part_bytes = max_bytes;
+        gda_header_list(state, member, header);
     }
     gda_status status = gda_header_exchange(call, state);
     GDA_EACH_ENTRY (member, gda_varies(call) ? comm->members : 0) {
         struct gda_part_range *part = gda_recv_parts(call) + gda_member_of(comm, member).rank;
-        part->bytes = smem->large.recv[member];
-        part->max_bytes = smem->large.operands.scale[member];
+        part->bytes = headers[member].part_bytes;
+        part->max_bytes = headers[member].max_part_bytes;
     }
     return status;
 }
@@ -216,7 +219,6 @@ GDA_DEVICE gda_status gda_all_to_all_run(const struct gda_large_call *call,
                                          struct gda_call_state *state)
 {
     *state = gda_call_begin(&call->common);
-    const uint64_t *mapped_at = gda_smem()->large.send;
     uint64_t at = state->block * call->chunk, max_bytes = call->slice;
     gda_status status = gda_varies(call) ? gda_parts_measure(call, &max_bytes) : GDA_OK;
 
@@ -232,7 +234,7 @@ GDA_DEVICE gda_status gda_all_to_all_run(const struct gda_large_call *call,
             break;
 
         /* With nothing staged, the grid does it all in one step. */
-        bool staged = gda_must_stage(call, mapped_at, mapped_at);
+        bool staged = gda_must_stage(call, GDA_NEEDS_INPUTS);
         uint64_t span = staged ? call->chunk : max_bytes;
         at = staged ? at : 0;
         GDA_COPY_FOR_EACH_RANK(call, staged ? gda_this_block() : gda_whole_grid(), {

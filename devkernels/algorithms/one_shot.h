@@ -118,7 +118,7 @@ GDA_DEVICE gda_status gda_one_shot_run(const struct gda_one_shot_call *call,
         if (GDA_LIKELY(index >= items))
             break;
     }
-    gda_call_report(state, common->reports_end);
+    gda_call_report_start(state);
     /* In place, a root or a gatherer writes back its own input. */
     gda_sync_before_rewrite(group);
 
@@ -187,7 +187,7 @@ GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type typ
     if (live)
         gda_packet_store(gda_packet_buffer(&state, control, common->comm.member) + 2 * slot, word,
                          flag);
-    gda_call_report(&state, common->reports_end);
+    gda_call_report_start(&state);
     if (live) {
         const uint64_t *buffer =
             gda_packet_buffer(&state, common->comm.control, (int)member) + 2 * slot;

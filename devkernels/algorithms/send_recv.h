@@ -90,7 +90,7 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
 GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call)
 {
     struct gda_work_queue *queues = call->queues <= GDA_SMEM_WORK_QUEUES
-                                        ? gda_smem()->transfers.queues
+                                        ? gda_smem()->queues
                                         : call->overflow + gda_block_index() * call->queues;
     uint64_t *activity = call->activity + GDA_ACTIVITY_TRANSFER, passes = 0;
     bool reports = gda_block_index() == 0 && gda_block().rank == 0;
@@ -117,8 +117,10 @@ GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *cal
                 gda_arch_store(activity, 0);
             return GDA_OK;
         }
-        status = gda_pipes_spin(gda_block(), &call->pipes, &spin,
-                                gda_arch_any(gda_block(), pass.changed), call->options.timeout);
+        if (gda_arch_any(gda_block(), pass.changed))
+            spin.spins = 0;
+        else
+            status = gda_pipes_spin(gda_block(), &call->pipes, &spin, call->options.timeout);
     }
     while (--count > 0 && !queues->live)
         queues++;
@@ -142,7 +144,7 @@ GDA_DEVICE gda_status gda_eager_step(const struct gda_send_recv_call *call, stru
                            pipe->receive ? GDA_FUNC_RECV : GDA_FUNC_SEND);
             *reported = true;
         }
-        status = gda_pipes_spin(gda_warp(), &call->pipes, &spin, false, call->options.timeout);
+        status = gda_pipes_spin(gda_warp(), &call->pipes, &spin, call->options.timeout);
         if (GDA_UNLIKELY(status != GDA_OK))
             break;
     }

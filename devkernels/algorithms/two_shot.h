@@ -59,7 +59,8 @@ GDA_DEVICE bool gda_team_receives(const struct gda_large_call *call, int team)
 GDA_DEVICE const char *gda_two_shot_input(const struct gda_large_call *call, int member, int owner,
                                           struct gda_chunk chunk)
 {
-    uint64_t at = gda_range_of(call, owner, chunk).at, mapped_at = gda_smem()->large.send[member];
+    uint64_t at = gda_range_of(call, owner, chunk).at,
+             mapped_at = gda_smem()->large.headers[member].send;
 
     if (call->common.func == GDA_FUNC_ALL_GATHER)
         return call->common.send + chunk.at;
@@ -79,7 +80,7 @@ GDA_DEVICE const char *gda_two_shot_origin(const struct gda_large_call *call, in
 /* Copies to the first `targets` that are listed. */
 GDA_DEVICE void gda_two_shot_copy(const char *from, int targets, uint64_t bytes)
 {
-    struct gda_operands *operands = &gda_smem()->large.operands;
+    struct gda_operands *operands = &gda_smem()->operands;
 
     GDA_EACH_ENTRY (target, targets)
         gda_list_copy(target, operands->to[target], from, bytes);
@@ -101,15 +102,17 @@ GDA_DEVICE void gda_two_shot_reduce(const struct gda_large_call *call, int owner
                                       common->op,
                                       partition};
 
-    GDA_EACH_ENTRY (member, common->comm.members)
-        gda_smem()->large.operands.from[member] = gda_two_shot_input(call, member, owner, chunk);
+    GDA_EACH_ENTRY (member, common->comm.members) {
+        gda_smem()->operands.from[member] = gda_two_shot_input(call, member, owner, chunk);
+        gda_smem()->operands.scale[member] = gda_smem()->large.headers[member].scalar;
+    }
     gda_block_reduce((gda_type)common->type, reduction);
 }
 
 GDA_DEVICE void gda_two_shot_zero_copy(const struct gda_large_call *call)
 {
     const struct gda_common *common = &call->common;
-    union gda_smem *smem = gda_smem();
+    struct gda_smem *smem = gda_smem();
     struct gda_chunk all = {0, call->slice};
     struct gda_byte_range range = gda_range_of(call, common->comm.rank, all);
     int members = common->comm.members;
@@ -118,8 +121,9 @@ GDA_DEVICE void gda_two_shot_zero_copy(const struct gda_large_call *call)
         bool scatters = common->func == GDA_FUNC_REDUCE_SCATTER;
         int targets = scatters || call->reduce_root >= 0 ? 1 : members;
         GDA_EACH_ENTRY (target, targets) {
-            uint64_t recv = smem->large.recv[call->reduce_root < 0 ? target : call->reduce_root];
-            smem->large.operands.to[target] = scatters ? common->recv : (char *)(recv + range.at);
+            uint64_t recv =
+                smem->large.headers[call->reduce_root < 0 ? target : call->reduce_root].recv;
+            smem->operands.to[target] = scatters ? common->recv : (char *)(recv + range.at);
         }
         gda_two_shot_reduce(call, common->comm.rank, all, targets, gda_whole_grid());
         return;
@@ -132,13 +136,14 @@ GDA_DEVICE void gda_two_shot_zero_copy(const struct gda_large_call *call)
         if (gda_block().rank == 0)
             gda_list_copy(0, common->recv + range.at, from, range.bytes);
         gda_block_copy(1, gda_whole_grid());
-        done = smem->large.send[call->broadcast_root] == smem->large.recv[call->broadcast_root]
+        done = smem->large.headers[call->broadcast_root].send ==
+                       smem->large.headers[call->broadcast_root].recv
                    ? call->broadcast_root
                    : -1;
         from = common->recv + range.at;
     }
     GDA_EACH_ENTRY (member, members)
-        gda_list_copy(member, (char *)(smem->large.recv[member] + range.at), from,
+        gda_list_copy(member, (char *)(smem->large.headers[member].recv + range.at), from,
                       member == done ? 0 : range.bytes);
     gda_block_copy(members, gda_whole_grid());
 }
@@ -171,7 +176,7 @@ GDA_DEVICE void gda_two_shot_contribute(const struct gda_large_call *call, int o
 GDA_DEVICE void gda_two_shot_target(int target, char *to)
 {
     if (gda_block().rank == (unsigned)target % gda_block().size)
-        gda_smem()->large.operands.to[target] = to;
+        gda_smem()->operands.to[target] = to;
 }
 
 /*
@@ -266,7 +271,7 @@ GDA_DEVICE void gda_two_shot_combine(const struct gda_large_call *call, uint64_t
         return;
     }
     if (gda_block().rank == 0)
-        gda_smem()->large.operands.from[0] = partials;
+        gda_smem()->operands.from[0] = partials;
     gda_block_reduce((gda_type)common->type, reduction);
 }
 
@@ -407,18 +412,20 @@ GDA_OUTLINED struct gda_outcome gda_two_shot_staged(const struct gda_large_call 
 GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
                                        struct gda_call_state *state)
 {
-    union gda_smem *smem = gda_smem();
-
     gda_two_shot_stage(call, gda_first_chunk(call));
     gda_header_release(call);
     *state = gda_call_begin(&call->common);
-    GDA_EACH_ENTRY (member, call->common.comm.members)
-        gda_header_list(state, member, gda_pointer_at(call->send, member),
-                        gda_pointer_at(call->recv, member), gda_own_scalar(&call->common));
+    GDA_EACH_ENTRY (member, call->common.comm.members) {
+        struct gda_header header;
+        header.send = gda_pointer_at(call->send, member);
+        header.recv = gda_pointer_at(call->recv, member);
+        header.scalar = gda_own_scalar(&call->common);
+        gda_header_list(state, member, header);
+    }
     gda_status status = gda_header_exchange(call, state);
     if (status != GDA_OK)
         return status;
-    if (GDA_UNLIKELY(gda_must_stage(call, smem->large.send, smem->large.recv))) {
+    if (GDA_UNLIKELY(gda_must_stage(call, GDA_NEEDS_BOTH_BUFFERS))) {
         struct gda_outcome outcome = gda_two_shot_staged(call, state->sequence, state->barriers);
         state->barriers = outcome.barriers;
         return outcome.status;

@@ -31,6 +31,7 @@ enum {
     GDA_ACTIVITY_CALL,     /* the collectives started, then GDA_BUSY, then the last one's func */
     GDA_ACTIVITY_TRANSFER, /* the func of a running send or receive */
     GDA_ACTIVITY_WAITS,    /* by member: whether a short collective is held up by it */
+    GDA_IDLE = 0,
     GDA_BUSY = 128,
 };
 

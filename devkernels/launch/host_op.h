@@ -31,7 +31,7 @@ GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_ca
     default:
         if (!call || channel.path == GDA_PATH_MAPPED)
             return gda_flush(self, channel);
-        return gda_net_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, call);
+        return gda_net_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), GDA_OWN_PATH, call);
     }
 }
 

@@ -56,13 +56,19 @@ GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint6
             GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
 
-GDA_DEVICE void gda_call_report(const struct gda_call_state *state, bool busy)
+GDA_DEVICE void gda_call_report(const struct gda_call_state *state, unsigned busy)
 {
     const struct gda_common *call = state->call;
 
     if (state->block == 0 && state->group.rank == 0)
         gda_arch_store(call->activity + GDA_ACTIVITY_CALL,
-                       (state->sequence + 1) << 8 | (busy ? GDA_BUSY : 0) | call->func);
+                       (state->sequence + 1) << 8 | busy | call->func);
+}
+
+/* Only a call that will report its end may say that it is busy. */
+GDA_DEVICE void gda_call_report_start(const struct gda_call_state *state)
+{
+    gda_call_report(state, state->call->reports_end ? GDA_BUSY : GDA_IDLE);
 }
 
 GDA_OUTLINED uint64_t gda_scalar_at(const void *scalar, gda_type type)
@@ -169,7 +175,7 @@ GDA_DEVICE void gda_call_close(const struct gda_call_state *state)
         gda_arch_store_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, state->block),
                             counters);
     if (GDA_UNLIKELY(call->reports_end))
-        gda_call_report(state, false);
+        gda_call_report(state, GDA_IDLE);
 }
 
 /* Follows a gda_group_status that found no error. */

@@ -72,7 +72,7 @@ GDA_DEVICE void gda_copy_tile(unsigned lane, char *to, const char *from, uint32_
 GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes,
                             struct gda_partition partition)
 {
-    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const struct gda_operands *operands = &gda_smem()->operands;
     const uint32_t step = partition.parts * GDA_TILE, tiles = 4;
 
     static_assert(GDA_VECTOR_AT(2) == GDA_TILE, "a tile must go to the block that it always does");
@@ -101,7 +101,7 @@ GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes,
 /* Makes the block's share of the first `count` listed copies, between two syncs. */
 GDA_OUTLINED void gda_block_copy(int count, struct gda_partition partition)
 {
-    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const struct gda_operands *operands = &gda_smem()->operands;
     unsigned groups = blockDim.x / GDA_TILE_LANES, first = threadIdx.x / GDA_TILE_LANES;
     uint64_t longest = 0;
 

@@ -57,18 +57,17 @@ GDA_DEVICE void gda_header_release(const struct gda_large_call *call)
 }
 
 /* Lists a member's header, and comes between gda_header_release and gda_header_exchange. */
-GDA_DEVICE void gda_header_list(const struct gda_call_state *state, int member, uint64_t send,
-                                uint64_t recv, uint64_t scale)
+GDA_DEVICE void gda_header_list(const struct gda_call_state *state, int member,
+                                struct gda_header header)
 {
     const gda_dev_comm *comm = &state->call->comm;
-    union gda_smem *smem = gda_smem();
+    struct gda_smem *smem = gda_smem();
 
-    smem->large.operands.to[member] =
-        (char *)gda_packet_buffer(state, gda_member_of(comm, member).control, comm->member);
-    smem->large.operands.bytes[member] = gda_packet_flag(state);
-    smem->large.send[member] = send;
-    smem->large.recv[member] = recv;
-    smem->large.operands.scale[member] = scale;
+    smem->large.header_buffers[member] =
+        gda_packet_buffer(state, gda_member_of(comm, member).control, comm->member);
+    smem->large.headers[member] = header;
+    if (member == 0)
+        smem->large.header_flag = gda_packet_flag(state);
 }
 
 /* Sends the headers, and leaves the members' own in shared memory. It is also a barrier. */
@@ -76,21 +75,21 @@ GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
                                           const struct gda_call_state *state)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    union gda_smem *smem = gda_smem();
+    struct gda_smem *smem = gda_smem();
 
     gda_sync(state->group);
     GDA_EACH_HEADER (member, comm) {
-        uint64_t *buffer = (uint64_t *)smem->large.operands.to[member],
-                 signature = call->common.signature;
-        uint32_t flag = (uint32_t)smem->large.operands.bytes[member];
+        uint64_t *buffer = smem->large.header_buffers[member], signature = call->common.signature;
+        uint32_t flag = smem->large.header_flag;
+        struct gda_header header = smem->large.headers[member];
         gda_publish(buffer, (uint64_t)flag << 32 | (uint32_t)signature);
         gda_arch_store(buffer + 1, (uint64_t)flag << 32 | signature >> 32);
         gda_packet_store(buffer + 2, call->count, flag);
-        gda_packet_store(buffer + 4, smem->large.send[member], flag);
-        gda_packet_store(buffer + 6, smem->large.recv[member], flag);
-        gda_packet_store(buffer + 8, smem->large.operands.scale[member], flag);
+        gda_packet_store(buffer + 4, header.send, flag);
+        gda_packet_store(buffer + 6, header.recv, flag);
+        gda_packet_store(buffer + 8, header.scalar, flag);
     }
-    gda_call_report(state, call->common.reports_end);
+    gda_call_report_start(state);
 
     gda_status status = GDA_FAULT_STATUS(state->fault);
     GDA_EACH_HEADER (member, comm) {
@@ -103,21 +102,26 @@ GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
                                         GDA_MISMATCH_COUNT);
         /* Pairs with the release of the header, or the end of the kernels before it. */
         gda_observe(gda_packet_buffer(state, comm->control, member));
-        smem->large.send[member] = words[2];
-        smem->large.recv[member] = words[3];
-        smem->large.operands.scale[member] = words[4];
+        struct gda_header header = {words[2], {words[3]}, {words[4]}};
+        smem->large.headers[member] = header;
     }
     return gda_group_status(state->group, status);
 }
 
-/* Whether any member's entry is 0, or there are other teams. */
-GDA_DEVICE bool gda_must_stage(const struct gda_large_call *call, const uint64_t *send,
-                               const uint64_t *recv)
+enum gda_needs {
+    GDA_NEEDS_INPUTS,
+    GDA_NEEDS_BOTH_BUFFERS,
+};
+
+/* Whether any member stages a buffer that the others need, or there are other teams. */
+GDA_DEVICE bool gda_must_stage(const struct gda_large_call *call, enum gda_needs needs)
 {
+    const struct gda_header *headers = gda_smem()->large.headers;
     bool staged = call->staging.teams > 1;
 
     GDA_EACH_ENTRY (member, call->common.comm.members)
-        staged |= !send[member] | !recv[member];
+        staged |=
+            !headers[member].send | (needs == GDA_NEEDS_BOTH_BUFFERS && !headers[member].recv);
     return gda_arch_any(gda_block(), staged);
 }
 

@@ -47,7 +47,7 @@ GDA_DEVICE struct gda_partition gda_this_block(void)
 
 GDA_DEVICE void gda_list_copy(int entry, char *to, const char *from, uint64_t bytes)
 {
-    struct gda_operands *operands = &gda_smem()->large.operands;
+    struct gda_operands *operands = &gda_smem()->operands;
 
     operands->to[entry] = to;
     operands->from[entry] = from;

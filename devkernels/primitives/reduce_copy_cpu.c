@@ -41,13 +41,13 @@ void gda_block_reduce(gda_type type, struct gda_reduction reduction)
     for (int isa = GDA_ISA_AVX512; !reduce; isa--)
         reduce = gda_cpu_reducer_for((enum gda_isa)isa);
     gda_sync(gda_block());
-    reduce(type, &reduction, &gda_smem()->large.operands, range.start, range.end);
+    reduce(type, &reduction, &gda_smem()->operands, range.start, range.end);
     gda_sync(gda_block());
 }
 
 void gda_block_copy(int count, struct gda_partition partition)
 {
-    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const struct gda_operands *operands = &gda_smem()->operands;
 
     gda_sync(gda_block());
     for (int i = 0; i < count; i++) {

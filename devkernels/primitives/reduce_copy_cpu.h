@@ -23,9 +23,9 @@ gda_cpu_reducer *gda_cpu_reducer_for(enum gda_isa isa);
 void gda_block_reduce(gda_type type, struct gda_reduction reduction);
 void gda_block_copy(int count, struct gda_partition partition);
 
-GDA_DEVICE union gda_smem *gda_smem(void)
+GDA_DEVICE struct gda_smem *gda_smem(void)
 {
-    _Static_assert(sizeof(union gda_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
+    _Static_assert(sizeof(struct gda_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
     return gda_cpu_self()->shared;
 }
 

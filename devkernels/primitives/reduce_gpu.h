@@ -4,9 +4,9 @@
 
 #include "devkernels/primitives/smem.h"
 
-GDA_DEVICE union gda_smem *gda_smem(void)
+GDA_DEVICE struct gda_smem *gda_smem(void)
 {
-    __shared__ union gda_smem smem;
+    __shared__ struct gda_smem smem;
     return &smem;
 }
 
@@ -41,7 +41,7 @@ GDA_DEVICE void gda_load_vectors(const struct gda_reduction *reduction, int firs
     for (int i = 0; i < batch; i++) {
         bool exists = first + i < reduction->sources;
         const char *from =
-            gda_source(&gda_smem()->large.operands, reduction->stride, exists ? first + i : 0) + at;
+            gda_source(&gda_smem()->operands, reduction->stride, exists ? first + i : 0) + at;
         GDA_ASSUME_GLOBAL(from);
         GDA_UNROLL
         for (int vector = 0; vector < unroll; vector++)
@@ -60,7 +60,7 @@ GDA_DEVICE void gda_reduce_batch(gda_type type, unsigned op, int first, int sour
         if (first + i >= sources)
             continue;
         uint64_t scale =
-            op == GDA_PREMUL_SUM ? gda_widen(type, gda_smem()->large.operands.scale[first + i]) : 0;
+            op == GDA_PREMUL_SUM ? gda_widen(type, gda_smem()->operands.scale[first + i]) : 0;
         gda_partial_reduce(type, op, &partials[0], vectors[i][vector].x, scale);
         gda_partial_reduce(type, op, &partials[1], vectors[i][vector].y, scale);
     }
@@ -100,7 +100,7 @@ GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *re
             GDA_NO_UNROLL
             for (int target = 0; at + GDA_VECTOR_AT(vector) < end && target < reduction->targets;
                  target++)
-                gda_vector_store(gda_smem()->large.operands.to[target] + at + GDA_VECTOR_AT(vector),
+                gda_vector_store(gda_smem()->operands.to[target] + at + GDA_VECTOR_AT(vector),
                                  result);
         }
     }
@@ -135,7 +135,7 @@ GDA_DEVICE void gda_sum_vectors(gda_type type, const struct gda_reduction *reduc
             gda_load_vectors<batch, unroll>(reduction, 0, next, end, vectors);
         GDA_NO_UNROLL
         for (int target = 0; target < reduction->targets; target++) {
-            char *to = gda_smem()->large.operands.to[target] + at;
+            char *to = gda_smem()->operands.to[target] + at;
             GDA_ASSUME_GLOBAL(to);
             GDA_UNROLL
             for (int vector = 0; vector < unroll; vector++)
@@ -149,7 +149,7 @@ GDA_DEVICE void gda_sum_vectors(gda_type type, const struct gda_reduction *reduc
 GDA_DEVICE void gda_reduce_rest(gda_type type, const struct gda_reduction *reduction,
                                 uint64_t start, uint64_t end)
 {
-    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const struct gda_operands *operands = &gda_smem()->operands;
     const unsigned size = GDA_SIZE_OF(type), batch = 4;
     uint64_t rest = reduction->bytes - (end - start);
 
@@ -191,7 +191,7 @@ GDA_OUTLINED void gda_reduce_any(gda_type type, uint64_t bytes, uint32_t stride,
                                  uint32_t parts, bool tail)
 {
     const struct gda_reduction job = {bytes, stride, sources, targets, divisor, op, {part, parts}};
-    const char *const *from = gda_smem()->large.operands.from;
+    const char *const *from = gda_smem()->operands.from;
     int source = !stride && (int)threadIdx.x < sources ? (int)threadIdx.x : 0;
     uint64_t start = -(uintptr_t)from[0] % 16, end = 0;
 
@@ -244,7 +244,7 @@ GDA_OUTLINED void gda_quick_sum(gda_type type, uint64_t start, uint64_t end, uin
 /* Makes the block's share of the reduction whose operands are listed, between two syncs. */
 GDA_DEVICE void gda_block_reduce(gda_type type, struct gda_reduction job)
 {
-    const struct gda_operands *operands = &gda_smem()->large.operands;
+    const struct gda_operands *operands = &gda_smem()->operands;
     int lane = (int)threadIdx.x;
 
     __syncthreads();

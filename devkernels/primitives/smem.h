@@ -13,19 +13,33 @@ struct gda_operands {
     uint64_t scale[GDA_MAX_TEAM]; /* each source's scalar */
 };
 
-union gda_smem {
-    struct {
-        struct gda_operands operands;
-        /* By member: its buffers, or 0 where they are staged, and its part of the net window. */
-        uint64_t send[GDA_MAX_TEAM], recv[GDA_MAX_TEAM];
-        char *net_bases[GDA_MAX_TEAM];
-        struct gda_large_call call;
-    } large;
-    struct {
-        struct gda_operands operands; /* the same as above */
+/* What a member tells another when a large collective opens. An address of 0 means "staged". */
+struct gda_header {
+    uint64_t send; /* its input, as the other has mapped it; in an all-to-all, the other's part */
+    union {
+        uint64_t recv;       /* two-shot: its output, likewise */
+        uint64_t part_bytes; /* all-to-all */
+    };
+    union {
+        uint64_t scalar;         /* two-shot: of a pre-multiplied sum */
+        uint64_t max_part_bytes; /* all-to-all: the most that it sends to any rank */
+    };
+};
+
+struct gda_smem {
+    struct gda_operands operands;
+    union {
+        /* The arrays are by member. */
+        struct {
+            struct gda_header headers[GDA_MAX_TEAM]; /* to it, and after the exchange from it */
+            uint64_t *header_buffers[GDA_MAX_TEAM];
+            uint32_t header_flag;
+            char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
+            struct gda_large_call call;
+        } large;
         struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
-    } transfers;
-    uint64_t packets[GDA_PACKET_ITEMS];
+        uint64_t packets[GDA_PACKET_ITEMS];
+    };
 };
 
 /* Work that `parts` blocks share. The same bytes of any copy of one length go to the same block. */

@@ -26,6 +26,12 @@ struct gda_extent {
     uint64_t bytes;
 };
 
+/* Values of a hook's `receive`. */
+enum {
+    GDA_PROGRESS_SENDS,
+    GDA_PROGRESS_ALL,
+};
+
 /* Lets a CPU that posts or waits run the engine. Returns whether there was anything to do. */
 struct gda_progress_hook {
     bool (*run)(struct gda_progress_hook *hook, bool receive);

@@ -34,6 +34,12 @@ struct gda_pair {
 
 #include <gdactl/device/arch/order.h>
 
+/* gda_arch_load_const of an entry that exists. */
+GDA_DEVICE struct gda_pair gda_load_entry(const void *table, int index)
+{
+    return gda_arch_load_const(table, index, true);
+}
+
 /* What algorithms tune by, in place of asking for the target. None of these decides an order. */
 /* Host memory is across a bus, where polls of one word go one at a time and hold copies up. */
 #define GDA_SLOW_HOST_READS GDA_GPU

@@ -27,7 +27,7 @@ typedef struct gda_group {
     struct gda_cpu_barrier *barrier;
 } gda_group;
 
-#define GDA_CPU_SHARED_BYTES 8192
+#define GDA_CPU_SHARED_BYTES 12288
 
 struct gda_cpu_lane {
     unsigned block, blocks;

@@ -12,7 +12,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
     } else if (peer < 0 || peer >= comm->size || index >= comm->channels) {
         channel.status = GDA_ERR_INVALID;
     } else {
-        struct gda_pair entry = gda_arch_load_const(comm->peers, peer, true);
+        struct gda_pair entry = gda_load_entry(comm->peers, peer);
         uint64_t *words = (uint64_t *)entry.low;
         channel.path = (uint16_t)(entry.high >> 32);
         channel.first_endpoint = (uint32_t)entry.high * comm->channels;

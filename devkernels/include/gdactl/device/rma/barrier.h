@@ -47,13 +47,16 @@ GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm
     return GDA_OK;
 }
 
-/*
- * One lane's share of one phase of a barrier with the ranks outside the team. In the first, every
- * channel carries a signal behind its puts. The second tells each rank that all of those arrived.
- */
+enum gda_barrier_phase {
+    GDA_FLUSH_CHANNELS, /* every channel carries a signal behind its puts */
+    GDA_CONFIRM,        /* each rank is told that all of those have arrived */
+};
+
+/* One lane's share of one phase of a barrier with the ranks outside the team. */
 GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsigned lanes,
-                                        unsigned index, uint64_t step, bool first)
+                                        unsigned index, uint64_t step, enum gda_barrier_phase phase)
 {
+    bool first = phase == GDA_FLUSH_CHANNELS;
     uint64_t channels = first ? comm.channels : 1;
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, NULL);
     gda_status status = GDA_OK;
@@ -72,7 +75,7 @@ GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsign
             if (channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED)
                 continue;
             if (!waits)
-                status = gda_net_post(channel, trigger, false, NULL);
+                status = gda_net_post(channel, trigger, GDA_OWN_PATH, NULL);
             /* Pairs with the release in gda_deliver_signal. */
             while (waits && status == GDA_OK &&
                    gda_arch_load_acquire(channel.signals_in + trigger.signal) < due)

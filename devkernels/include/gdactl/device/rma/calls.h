@@ -66,7 +66,7 @@ GDA_DEVICE gda_status gda_send_signal(gda_group group, gda_channel channel, gda_
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_SIGNAL, call);
     trigger.signal = increment.signal;
     trigger.operand = increment.by;
-    return gda_net_call(group, channel, trigger, false, call);
+    return gda_net_call(group, channel, trigger, GDA_OWN_PATH, call);
 }
 
 GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to, gda_place from,
@@ -245,7 +245,7 @@ GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_conditi
     gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
 
     if (group.rank == 0 && status == GDA_OK && !gda_poll(channel, condition)) {
-        gda_arch_progress(channel.wait.hook, true);
+        gda_arch_progress(channel.wait.hook, GDA_PROGRESS_ALL);
         status = gda_pending(channel.wait);
     }
     return gda_end_wait(group, channel, status);
@@ -255,7 +255,7 @@ GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 {
     gda_sync(group);
     if (channel.status == GDA_OK && channel.path != GDA_PATH_MAPPED)
-        return gda_net_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), false, NULL);
+        return gda_net_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), GDA_OWN_PATH, NULL);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     if (group.rank == 0)
         gda_arch_fence();
@@ -264,7 +264,7 @@ GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 }
 
 GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda_request *request,
-                                 uint64_t timeout, bool once)
+                                 uint64_t timeout, enum gda_wait_mode mode)
 {
     gda_status status = gda_check_call(channel, request != NULL, NULL);
 
@@ -273,7 +273,7 @@ GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda
     if (channel.path == GDA_PATH_MAPPED)
         return gda_fence(group, channel);
     return gda_group_status(
-        group, group.rank == 0 ? gda_net_finish(channel, *request, timeout, once) : GDA_OK);
+        group, group.rank == 0 ? gda_net_finish(channel, *request, timeout, mode) : GDA_OK);
 }
 
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
@@ -285,20 +285,21 @@ GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
     gda_call call = {0, &request};
     gda_sync(group);
     gda_status status =
-        gda_net_call(group, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), false, &call);
-    return status == GDA_OK ? gda_finish(group, channel, &request, GDA_DEFAULT_TIMEOUT, false)
-                            : status;
+        gda_net_call(group, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), GDA_OWN_PATH, &call);
+    return status == GDA_OK
+               ? gda_finish(group, channel, &request, GDA_DEFAULT_TIMEOUT, GDA_BLOCKING)
+               : status;
 }
 
 GDA_DEVICE gda_status gda_request_test(gda_group group, gda_channel channel, gda_request *request)
 {
-    return gda_finish(group, channel, request, GDA_DEFAULT_TIMEOUT, true);
+    return gda_finish(group, channel, request, GDA_DEFAULT_TIMEOUT, GDA_POLL_ONCE);
 }
 
 GDA_DEVICE gda_status gda_request_wait(gda_group group, gda_channel channel, gda_request *request,
                                        uint64_t timeout)
 {
-    return gda_finish(group, channel, request, timeout, false);
+    return gda_finish(group, channel, request, timeout, GDA_BLOCKING);
 }
 
 GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, unsigned index)
@@ -315,13 +316,13 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
     bool inter_team = comm->connected != comm->members;
     if (status == GDA_OK && inter_team)
         status = gda_group_status(
-            group, gda_net_barrier(*comm, group.rank, group.size, index, step, true));
+            group, gda_net_barrier(*comm, group.rank, group.size, index, step, GDA_FLUSH_CHANNELS));
     if (status == GDA_OK) {
         gda_barrier_arrive(group, comm, index, step, GDA_RELEASE);
         if (group.rank == 0)
             gda_arch_store(epoch, step);
         if (inter_team)
-            status = gda_net_barrier(*comm, group.rank, group.size, index, step, false);
+            status = gda_net_barrier(*comm, group.rank, group.size, index, step, GDA_CONFIRM);
         if (status == GDA_OK)
             status = gda_barrier_wait(group, comm, GDA_FUNC_BARRIER, index, step);
         status = gda_group_status(group, status);

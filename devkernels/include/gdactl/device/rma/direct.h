@@ -44,8 +44,8 @@ GDA_DEVICE struct gda_wqe gda_direct_flush_read(const struct gda_sq *queue)
 
 GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t address)
 {
-    struct gda_pair pair = gda_arch_load_const(
-        (const void *)(keys & ~(uint64_t)GDA_KEYS_HOST_RESIDENT), (int)place, true);
+    struct gda_pair pair =
+        gda_load_entry((const void *)(keys & ~(uint64_t)GDA_KEYS_HOST_RESIDENT), (int)place);
     struct gda_key key = {pair.low ? pair.low + GDA_ADDRESS_OFFSET(address) : 0,
                           (uint32_t)pair.high, (uint32_t)(pair.high >> 32)};
     return key;
@@ -211,15 +211,15 @@ GDA_OUTLINED gda_status gda_direct_flush_gpu(const gda_channel *channel)
 
 /* Like gda_net_finish. */
 GDA_OUTLINED gda_status gda_direct_finish(const gda_channel *channel, uint64_t ticket,
-                                          uint64_t timeout, bool once)
+                                          uint64_t timeout, enum gda_wait_mode mode)
 {
     struct gda_sq *queue = gda_direct_queue(channel);
     gda_status status = GDA_OK;
 
-    if (!once) {
+    if (mode == GDA_BLOCKING) {
         status = gda_sq_await(queue, &channel->wait, ticket, timeout);
     } else if (!gda_sq_poll(queue, ticket)) {
-        gda_arch_progress(channel->wait.hook, true);
+        gda_arch_progress(channel->wait.hook, GDA_PROGRESS_ALL);
         status = gda_pending(channel->wait);
     }
     if (status != GDA_OK || !gda_arch_load_device(&queue->has_gets))

@@ -14,7 +14,13 @@
 
 /* A CPU lets this many slots pile up before it runs the engine unasked. */
 #define GDA_LAZY_SLOTS 1024U
-#define GDA_MAX_BACKOFF_NS 400000U /* nanoseconds */
+#define GDA_MAX_BACKOFF_NS 400000U
+
+/* For a `fallback` that is known beforehand. */
+enum {
+    GDA_OWN_PATH,
+    GDA_FALLBACK,
+};
 
 GDA_DEVICE struct gda_trigger gda_trigger_of(enum gda_opcode opcode, const gda_call *call)
 {
@@ -44,7 +50,7 @@ GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigge
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
     if (trigger.flags == GDA_RING || (awaited && !GDA_START(trigger.flags)) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
-        gda_arch_progress(channel->wait.hook, false);
+        gda_arch_progress(channel->wait.hook, GDA_PROGRESS_SENDS);
     return GDA_OK;
 }
 
@@ -105,14 +111,14 @@ GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_tr
     uint64_t end = 0;
     status = gda_direct_post(channel, &part, &flush);
     if (status == GDA_OK)
-        status = gda_direct_finish(channel, flush.ticket, GDA_DEFAULT_TIMEOUT, false);
+        status = gda_direct_finish(channel, flush.ticket, GDA_DEFAULT_TIMEOUT, GDA_BLOCKING);
 
     bool signals = trigger->opcode == GDA_DO_PUT_SIGNAL;
     trigger->opcode = signals ? (uint32_t)GDA_DO_PUT : trigger->opcode;
     part.opcode = GDA_DO_QUIET;
     GDA_NO_UNROLL
     for (int i = 0; i < 2 && status == GDA_OK; i++)
-        status = gda_net_push(channel, *(i ? &part : trigger), true, &end);
+        status = gda_net_push(channel, *(i ? &part : trigger), GDA_FALLBACK, &end);
     if (status == GDA_OK)
         status = gda_fallback_await(channel, end);
     trigger->opcode = GDA_DO_SIGNAL;
@@ -146,9 +152,8 @@ GDA_OUTLINED gda_status gda_net_post(gda_channel channel, struct gda_trigger tri
     return status;
 }
 
-/* With `once`, returns GDA_PENDING where it would wait. */
 GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
-                                       bool once)
+                                       enum gda_wait_mode mode)
 {
     uint32_t endpoint = channel.first_endpoint + channel.index;
 
@@ -156,11 +161,11 @@ GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request,
         return GDA_OK;
     if (channel.path == GDA_PATH_DIRECT) {
         gda_channel kept = channel;
-        return gda_direct_finish(&kept, request.ticket, timeout, once);
+        return gda_direct_finish(&kept, request.ticket, timeout, mode);
     }
-    if (!once)
+    if (mode == GDA_BLOCKING)
         return gda_net_await(&channel, endpoint, request.ticket, timeout);
-    gda_arch_progress(channel.wait.hook, true);
+    gda_arch_progress(channel.wait.hook, GDA_PROGRESS_ALL);
     return gda_ring_finished(channel.net->ring, endpoint, request.ticket)
                ? GDA_OK
                : gda_pending(channel.wait);
@@ -176,7 +181,8 @@ GDA_OUTLINED gda_status gda_net_flush_gpu(gda_channel channel)
 GDA_OUTLINED gda_status gda_net_quiet(gda_channel channel)
 {
     gda_request request = {0, false};
-    gda_status status = gda_net_post(channel, gda_trigger_of(GDA_DO_QUIET, NULL), true, &request);
+    gda_status status =
+        gda_net_post(channel, gda_trigger_of(GDA_DO_QUIET, NULL), GDA_FALLBACK, &request);
 
     if (status != GDA_OK)
         return status;

@@ -9,11 +9,17 @@
 #ifndef GDACTL_DEVICE_RMA_PIPE_H
 #define GDACTL_DEVICE_RMA_PIPE_H
 
-/* Where a ring's head is in the net window, in which a sender has a second ring to put from. */
+/* In the net window a sender has a second ring, to put from. */
+enum gda_pipe_ring {
+    GDA_INCOMING_RING,
+    GDA_OUTGOING_RING,
+};
+
+/* Where a ring's head is in that window. */
 GDA_DEVICE uint64_t gda_pipe_net_offset(const gda_dev_pipes *pipes, unsigned block, int peer,
-                                        bool outgoing)
+                                        enum gda_pipe_ring ring)
 {
-    uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + outgoing;
+    uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + ring;
     return pipes->net_at + index * (GDA_PIPE_HEAD + pipes->net_bytes);
 }
 
@@ -30,10 +36,11 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
 
     if (channel.path != GDA_PATH_MAPPED) {
         pipe->ring = pipes->net_window.base +
-                     gda_pipe_net_offset(pipes, pipe->block, pipe->peer, !pipe->receive);
+                     gda_pipe_net_offset(pipes, pipe->block, pipe->peer,
+                                         pipe->receive ? GDA_INCOMING_RING : GDA_OUTGOING_RING);
         return;
     }
-    struct gda_pair entry = gda_arch_load_const(comm->peers, pipe->peer, true);
+    struct gda_pair entry = gda_load_entry(comm->peers, pipe->peer);
     uint64_t sender = pipe->receive ? entry.high >> 48 : (uint64_t)comm->member;
     pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->team_at +
                  (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->team_bytes);
@@ -152,7 +159,8 @@ GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pip
 
     pipe->head.zero_copy = theirs.zero_copy;
     gda_pipe_size_pieces(pipes, pipe);
-    return mismatch ? gda_pipe_fail(pipes, pipe->peer, true, GDA_ERR_MISMATCH, mismatch) : GDA_OK;
+    return mismatch ? gda_pipe_fail(pipes, pipe->peer, pipe->receive, GDA_ERR_MISMATCH, mismatch)
+                    : GDA_OK;
 }
 
 /* Returns GDA_PENDING if nothing has changed. Otherwise `*due` says whether a piece is to move. */
@@ -204,7 +212,7 @@ GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes
         return gda_signal(group, channel, increment, NULL);
     struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
     uint64_t from = pipe.cursor.moved ? piece.at : 0;
-    uint64_t theirs = gda_pipe_net_offset(pipes, pipe.block, pipes->comm.rank, false);
+    uint64_t theirs = gda_pipe_net_offset(pipes, pipe.block, pipes->comm.rank, GDA_INCOMING_RING);
     return gda_put_signal(
         group, channel, gda_at(pipes->net_window, theirs + from),
         gda_at(pipes->net_window, (uint64_t)(pipe.ring - pipes->net_window.base) + from),
@@ -259,14 +267,10 @@ GDA_DEVICE gda_status gda_pipes_fail(gda_group group, const gda_dev_pipes *pipes
     return status;
 }
 
-/* Ends a pass over all the transfers. */
+/* Follows a pass over the transfers in which nothing changed. */
 GDA_DEVICE gda_status gda_pipes_spin(gda_group group, const gda_dev_pipes *pipes,
-                                     struct gda_spin *spin, bool changed, uint64_t timeout)
+                                     struct gda_spin *spin, uint64_t timeout)
 {
-    if (changed) {
-        spin->spins = 0;
-        return GDA_OK;
-    }
     return gda_group_status(group,
                             group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.wait, timeout));
 }

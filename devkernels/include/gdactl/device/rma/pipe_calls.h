@@ -73,8 +73,10 @@ GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipe
             left -= cursors[i].taken == GDA_ENDED;
             last = i;
         }
-        if (status == GDA_OK)
-            status = gda_pipes_spin(group, pipes, &spin, changed, options.timeout);
+        if (changed)
+            spin.spins = 0;
+        else if (status == GDA_OK)
+            status = gda_pipes_spin(group, pipes, &spin, options.timeout);
     }
     return GDA_LIKELY(status == GDA_OK)
                ? GDA_OK

@@ -51,6 +51,11 @@ GDA_DEVICE uint64_t gda_poll_fault(struct gda_wait_control wait)
     return gda_read_fault(wait);
 }
 
+enum gda_wait_mode {
+    GDA_BLOCKING,
+    GDA_POLL_ONCE, /* returns GDA_PENDING where it would wait */
+};
+
 /* What a test returns where a wait would go on. */
 GDA_DEVICE gda_status gda_pending(struct gda_wait_control wait)
 {
@@ -70,7 +75,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
                                      uint64_t timeout)
 {
     /* A waiter that is moving data is not idle, and must not go to sleep. */
-    if (!gda_arch_progress(wait.hook, true))
+    if (!gda_arch_progress(wait.hook, GDA_PROGRESS_ALL))
         gda_arch_relax(spin->spins);
     else if (spin->spins > GDA_SPINS_PER_CHECK)
         spin->spins = GDA_SPINS_PER_CHECK;
@@ -89,7 +94,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
 
 GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
 {
-    struct gda_pair entry = gda_arch_load_const(comm->team, member, true);
+    struct gda_pair entry = gda_load_entry(comm->team, member);
     struct gda_member found = {(uint64_t *)entry.low, (int32_t)entry.high};
     return found;
 }
