@@ -1,4 +1,4 @@
-/* The GPU's inner loop for a list of copies. */
+/* Shares a list of copies out among a GPU's lanes, a tile at a time. */
 #ifndef DEVKERNELS_PRIMITIVES_COPY_GPU_H
 #define DEVKERNELS_PRIMITIVES_COPY_GPU_H
 
@@ -8,65 +8,6 @@
 #define GDA_TILE_LANES 32U
 #define GDA_IN_FLIGHT 16U
 #define GDA_TILE (GDA_TILE_LANES * GDA_IN_FLIGHT * 16U)
-
-GDA_DEVICE void gda_copy_vectors(unsigned lane, char *to, const char *from, uint32_t bytes)
-{
-    uint4 vectors[GDA_IN_FLIGHT];
-
-    GDA_UNROLL
-    for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-        vectors[i] = 16 * (lane + i * GDA_TILE_LANES) < bytes
-                         ? ((const uint4 *)from + lane)[i * GDA_TILE_LANES]
-                         : make_uint4(0, 0, 0, 0);
-    GDA_UNROLL
-    for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-        if (16 * (lane + i * GDA_TILE_LANES) < bytes)
-            ((uint4 *)to + lane)[i * GDA_TILE_LANES] = vectors[i];
-}
-
-/* Makes each aligned word of `to` from the two aligned words of `from` that it straddles. */
-GDA_DEVICE void gda_copy_shifted(unsigned lane, char *to, const char *from, uint32_t bytes)
-{
-    unsigned skew = (uintptr_t)from % 4;
-    const uint32_t *words = (const uint32_t *)(from - skew);
-
-    GDA_NO_UNROLL
-    for (uint32_t at = lane; 4 * at < bytes; at += GDA_IN_FLIGHT * GDA_TILE_LANES) {
-        uint32_t low[GDA_IN_FLIGHT], high[GDA_IN_FLIGHT];
-        GDA_UNROLL
-        for (unsigned i = 0; i < GDA_IN_FLIGHT; i++) {
-            bool live = 4 * (at + i * GDA_TILE_LANES) < bytes;
-            low[i] = live ? (words + at)[i * GDA_TILE_LANES] : 0;
-            high[i] = live && skew ? (words + at)[i * GDA_TILE_LANES + 1] : 0;
-        }
-        GDA_UNROLL
-        for (unsigned i = 0; i < GDA_IN_FLIGHT; i++)
-            if (4 * (at + i * GDA_TILE_LANES) < bytes)
-                ((uint32_t *)to + at)[i * GDA_TILE_LANES] =
-                    __funnelshift_r(low[i], high[i], 8 * skew);
-    }
-}
-
-GDA_DEVICE void gda_copy_tile(unsigned lane, char *to, const char *from, uint32_t bytes)
-{
-    bool alike = ((uintptr_t)to ^ (uintptr_t)from) % 16 == 0;
-    /* Shifted words reach up to 3 bytes past each end, so those ends are left to single bytes. */
-    uint32_t head = alike ? -(uintptr_t)to % 16 : 4 + -(uintptr_t)to % 4, body = 0;
-
-    GDA_ASSUME_GLOBAL(to);
-    GDA_ASSUME_GLOBAL(from);
-    if (bytes >= head + 16)
-        body = alike ? (bytes - head) / 16 * 16 : (bytes - head) / 4 * 4 - 4;
-    /* Fewer bytes are left over than the group has lanes. */
-    uint32_t odd = lane < head ? lane : lane + body;
-    char byte = odd < bytes ? from[odd] : 0;
-    if (alike)
-        gda_copy_vectors(lane, to + head, from + head, body);
-    else
-        gda_copy_shifted(lane, to + head, from + head, body);
-    if (odd < bytes)
-        to[odd] = byte;
-}
 
 /* Loads each aligned vector once for all the copies. A tile is two vectors for each lane. */
 GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes,
@@ -124,9 +65,10 @@ GDA_OUTLINED void gda_block_copy(int count, struct gda_partition partition)
         for (int i = (int)first; i < count; i += (int)groups) {
             uint64_t bytes = operands->bytes[i];
             if (at < bytes)
-                gda_copy_tile(threadIdx.x % GDA_TILE_LANES, operands->to[i] + at,
-                              operands->from[i] + at,
-                              bytes - at < GDA_TILE ? (uint32_t)(bytes - at) : GDA_TILE);
+                gda_copy_share<GDA_IN_FLIGHT>(threadIdx.x % GDA_TILE_LANES, GDA_TILE_LANES,
+                                              operands->to[i] + at, operands->from[i] + at,
+                                              bytes - at < GDA_TILE ? (uint32_t)(bytes - at)
+                                                                    : GDA_TILE);
         }
         first = first ? first - 1 : groups - 1;
     }

@@ -101,57 +101,83 @@ GDA_DEVICE bool gda_arch_progress(struct gda_progress_hook *, bool)
     return false;
 }
 
-/* Several loads are in flight before the first store, or latency would set the rate. */
-template <typename Word, int batch>
-GDA_DEVICE void gda_copy_words(gda_group group, char *to, const char *from, uint64_t bytes)
+GDA_DEVICE uint4 gda_shift_word(uint4 word, uint4, unsigned)
 {
-    uint64_t step = group.size * sizeof(Word), at = group.rank * sizeof(Word);
-
-    GDA_NO_UNROLL
-    for (; batch > 1 && at + (batch - 1) * step < bytes; at += batch * step) {
-        Word words[batch];
-        GDA_UNROLL
-        for (int i = 0; i < batch; i++)
-            words[i] = *(const Word *)(from + at + i * step);
-        GDA_UNROLL
-        for (int i = 0; i < batch; i++)
-            *(Word *)(to + at + i * step) = words[i];
-    }
-    GDA_NO_UNROLL
-    for (; at < bytes; at += step)
-        *(Word *)(to + at) = *(const Word *)(from + at);
+    return word;
 }
 
-template <typename Word>
-GDA_DEVICE void gda_copy_aligned(gda_group group, char *to, const char *from, uint64_t bytes)
+GDA_DEVICE uint32_t gda_shift_word(uint32_t low, uint32_t high, unsigned skew)
 {
-    uint64_t head = -(uintptr_t)to % sizeof(Word);
-    head = head < bytes ? head : bytes;
-    uint64_t body = (bytes - head) / sizeof(Word) * sizeof(Word), end = head + body;
+    return __funnelshift_r(low, high, 8 * skew);
+}
 
-    gda_copy_words<Word, 4>(group, to + head, from + head, body);
-    if (body != bytes) {
-        gda_copy_words<char, 1>(group, to, from, head);
-        gda_copy_words<char, 1>(group, to + end, from + end, bytes - end);
+/* Each lane has `batch` loads in flight before its first store, or latency would set the rate. With
+ * a `skew`, each word of `to` is made from the two aligned words of the source that it straddles.
+ */
+template <int batch, typename Word, typename Size>
+GDA_DEVICE void gda_copy_words(unsigned lane, unsigned lanes, Word *to, const char *source,
+                               Size count, unsigned skew)
+{
+    const Word *from = (const Word *)(source - skew);
+
+    GDA_NO_UNROLL
+    for (Size at = lane; at < count; at += batch * lanes) {
+        Word low[batch], high[batch];
+        GDA_UNROLL
+        for (unsigned i = 0; i < batch; i++) {
+            bool live = at + i * lanes < count;
+            low[i] = live ? (from + at)[i * lanes] : Word();
+            high[i] = live && skew ? (from + at)[i * lanes + 1] : Word();
+        }
+        GDA_UNROLL
+        for (unsigned i = 0; i < batch; i++)
+            if (at + i * lanes < count)
+                (to + at)[i * lanes] = gda_shift_word(low[i], high[i], skew);
     }
 }
 
-GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
+/* One lane's share of a copy at any alignment: words for its body, and single bytes at both ends.
+ */
+template <int batch, typename Size>
+GDA_DEVICE void gda_copy_share(unsigned lane, unsigned lanes, char *to, const char *from,
+                               Size bytes)
 {
-    uintptr_t skew = (uintptr_t)to ^ (uintptr_t)from;
+    uintptr_t differs = (uintptr_t)to ^ (uintptr_t)from;
+    bool wide = differs % 16 == 0 && (bytes >= 256 || (bytes | (uintptr_t)to) % 16 == 0);
+    /* Shifted words reach up to 3 bytes past each end, which a margin of single bytes covers. */
+    unsigned margin = differs % 4 ? 4 : 0, mask = wide ? 15 : 3,
+             head = margin + (-(uintptr_t)to & mask);
+    Size body = bytes < head + margin ? 0 : (bytes - head - margin) & ~(Size)mask;
+    unsigned rest = (unsigned)(bytes - body);
 
     GDA_ASSUME_GLOBAL(to);
     GDA_ASSUME_GLOBAL(from);
-    if (bytes == 8 && ((uintptr_t)to | (uintptr_t)from) % 8 == 0) {
-        if (group.rank == 0)
-            *(uint64_t *)to = *(const uint64_t *)from;
-    } else if (skew % 16 == 0 && (bytes >= 256 || (bytes | (uintptr_t)to) % 16 == 0)) {
-        gda_copy_aligned<uint4>(group, to, from, bytes);
-    } else if (skew % 4 == 0) {
-        gda_copy_aligned<uint32_t>(group, to, from, bytes);
-    } else {
-        gda_copy_words<char, 4>(group, to, from, bytes);
+    /* A lane's first byte is loaded together with its words. */
+    Size at = lane < head ? lane : lane + body;
+    char byte = lane < rest ? from[at] : 0;
+    if (wide)
+        gda_copy_words<batch>(lane, lanes, (uint4 *)(to + head), from + head, body / 16, 0);
+    else
+        gda_copy_words<batch>(lane, lanes, (uint32_t *)(to + head), from + head, body / 4,
+                              (uintptr_t)(from + head) % 4);
+    if (lane < rest)
+        to[at] = byte;
+    GDA_NO_UNROLL
+    for (lane += lanes; lane < rest; lane += lanes) {
+        at = lane < head ? lane : lane + body;
+        to[at] = from[at];
     }
+}
+
+/* A caller's kernel pays for every load in flight with its registers, so this has few. */
+GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
+{
+    GDA_ASSUME_GLOBAL(to);
+    GDA_ASSUME_GLOBAL(from);
+    if (bytes != 8 || ((uintptr_t)to | (uintptr_t)from) % 8)
+        gda_copy_share<4>(group.rank, group.size, to, from, bytes);
+    else if (group.rank == 0)
+        *(uint64_t *)to = *(const uint64_t *)from;
 }
 
 #endif
