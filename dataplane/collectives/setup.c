@@ -53,9 +53,9 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
     state->large.common =
         (struct gda_common){.buffers_at = (uint32_t)ll_at, .buffer_words = ll_words};
     state->large.staging = (struct gda_staging){
-        .team_at = intra_at,
-        .team_bytes = areas.intra_block,
-        .net_bytes = areas.inter_block,
+        .intra_at = intra_at,
+        .intra_bytes = areas.intra_block,
+        .inter_bytes = areas.inter_block,
         .chunk = limits->chunk,
         .all_to_all_chunk = limits->all_to_all_chunk,
         .team = state->boot->team_of[state->boot->rank],
@@ -63,13 +63,13 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
         .slots = (int32_t)limits->slots,
     };
     state->pipes = (gda_dev_pipes){
-        .team_bytes = limits->intra_ring,
-        .net_bytes = limits->inter_ring,
+        .intra_bytes = limits->intra_ring,
+        .inter_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
-        .team_at = intra_at + limits->staged_blocks * areas.intra_block,
-        .net_at = limits->staged_blocks * areas.inter_block,
+        .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
+        .inter_at = limits->staged_blocks * areas.inter_block,
     };
-    state->list_at = (state->pipes.team_at + areas.intra_pipes) / 8;
+    state->list_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
     size_t work_queues = 2 * (size_t)state->boot->size;
     work_queues = work_queues < GDA_MAX_TRANSFERS ? work_queues : GDA_MAX_TRANSFERS;
     return state->list_at - first +
@@ -192,7 +192,7 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
     if (state->boot->teams == 1)
         return GDA_OK;
     if (state->boot->connected > state->boot->members)
-        options.bytes = state->pipes.net_at + gda_policy_areas(&state->limits).inter_pipes;
+        options.bytes = state->pipes.inter_at + gda_policy_areas(&state->limits).inter_pipes;
     GDA_TRY(gda_rma_window_create(state->rma, GDA_OK, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");

@@ -131,7 +131,7 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
 static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_call *call,
                           const struct gda_listed *list)
 {
-    uint64_t piece = call->pipes.team_bytes / 2 / 256 * 256;
+    uint64_t piece = call->pipes.intra_bytes / 2 / 256 * 256;
     uint64_t eager = piece < EAGER_BYTES ? piece : EAGER_BYTES;
     unsigned most = 0;
 

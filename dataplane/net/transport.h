@@ -6,10 +6,6 @@
 
 struct gda_net;
 
-/* The values of `receive`, here and in struct gda_progress_hook. */
-#define GDA_SEND_ONLY false
-#define GDA_SEND_AND_RECEIVE true
-
 /* Calls that return a bool say whether they got anything done. The last five may be NULL. */
 struct gda_transport {
     /*

@@ -107,8 +107,8 @@ struct gda_part_range {
 #define GDA_STRIPE_BYTES 32768U
 
 struct gda_staging {
-    uint64_t team_at, team_bytes, net_bytes; /* the last two are one block's */
-    uint32_t chunk, all_to_all_chunk;        /* the second is an all-to-all's, and no larger */
+    uint64_t intra_at, intra_bytes, inter_bytes; /* the last two are one block's */
+    uint32_t chunk, all_to_all_chunk;            /* the second is an all-to-all's, and no larger */
     int32_t team, teams, slots, remote_owner_count;
     const struct gda_route *routes;            /* by rank */
     const struct gda_peer_slot *remote_owners; /* whose slices this rank reduces for its team */

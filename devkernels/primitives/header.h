@@ -29,8 +29,8 @@ GDA_DEVICE uint64_t gda_pointer_at(struct gda_peer_pointers pointers, int member
 /* Where this block's staging starts in a member's control words. */
 GDA_DEVICE char *gda_staged_result(const struct gda_large_call *call, int member)
 {
-    return (char *)gda_member_of(&call->common.comm, member).control + call->staging.team_at +
-           gda_block_index() * call->staging.team_bytes;
+    return (char *)gda_member_of(&call->common.comm, member).control + call->staging.intra_at +
+           gda_block_index() * call->staging.intra_bytes;
 }
 
 GDA_DEVICE char *gda_staged_input(const struct gda_large_call *call, int member, int rank)

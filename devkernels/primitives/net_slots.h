@@ -18,7 +18,7 @@ struct gda_slot_head {
 /* Slots are named by their offset in the net window, which is the same on all ranks. */
 GDA_DEVICE uint64_t gda_two_shot_slot(const struct gda_staging *staging, int index)
 {
-    return gda_block_index() * staging->net_bytes +
+    return gda_block_index() * staging->inter_bytes +
            (uint64_t)index * (GDA_SLOT_HEAD + staging->chunk);
 }
 

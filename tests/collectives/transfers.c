@@ -151,14 +151,14 @@ static bool passes_through_staging(struct rank *self, char *data, size_t bytes, 
         self->rank ? receiving(self, data, bytes, 0) : sending(self, data, bytes, 1, seed);
 
     MUST(gda_comm_pipes(self->comm, &pipes));
-    char *ring = (char *)pipes.comm.control + pipes.team_at + GDA_PIPE_HEAD;
-    rig_paint(self, ring, pipes.team_bytes);
+    char *ring = (char *)pipes.comm.control + pipes.intra_at + GDA_PIPE_HEAD;
+    rig_paint(self, ring, pipes.intra_bytes);
     ranks_barrier();
     MUST(gda_send_recv(&transfer, 1, NULL, self->comm, self->stream));
     if (self->rank)
         check_received(self, transfer, seed);
     MUST(gda_comm_sync(self->comm, self->stream));
-    return !rig_is_painted(self, ring, pipes.team_bytes);
+    return !rig_is_painted(self, ring, pipes.intra_bytes);
 }
 
 static void read_or_stage(struct rank *self)

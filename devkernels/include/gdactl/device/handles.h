@@ -28,8 +28,8 @@ struct gda_extent {
 
 /* Values of a hook's `receive`. */
 enum {
-    GDA_PROGRESS_SENDS,
-    GDA_PROGRESS_ALL,
+    GDA_SEND_ONLY,
+    GDA_SEND_AND_RECEIVE,
 };
 
 /* Lets a CPU that posts or waits run the engine. Returns whether there was anything to do. */

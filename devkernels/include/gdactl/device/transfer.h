@@ -68,9 +68,9 @@ typedef struct gda_dev_pipes {
     gda_dev_comm comm; /* public */
     uint32_t blocks;   /* public: the most that may share a transfer */
     uint32_t usual_blocks;
-    uint32_t team_bytes, net_bytes; /* of a ring within the team, and between teams */
-    uint64_t team_at, net_at;       /* in the control words, and in `net_window` */
-    uint32_t share_bits;            /* log2 of the least that is worth a block of its own */
+    uint32_t intra_bytes, inter_bytes; /* of a ring within the team, and between teams */
+    uint64_t intra_at, inter_at;       /* in the control words, and in `net_window` */
+    uint32_t share_bits;               /* log2 of the least that is worth a block of its own */
     gda_dev_window net_window;
 } gda_dev_pipes;
 

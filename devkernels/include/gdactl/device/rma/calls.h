@@ -245,7 +245,7 @@ GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_conditi
     gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
 
     if (group.rank == 0 && status == GDA_OK && !gda_poll(channel, condition)) {
-        gda_arch_progress(channel.wait.hook, GDA_PROGRESS_ALL);
+        gda_arch_progress(channel.wait.hook, GDA_SEND_AND_RECEIVE);
         status = gda_pending(channel.wait);
     }
     return gda_end_wait(group, channel, status);

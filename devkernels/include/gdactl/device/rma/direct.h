@@ -219,7 +219,7 @@ GDA_OUTLINED gda_status gda_direct_finish(const gda_channel *channel, uint64_t t
     if (mode == GDA_BLOCKING) {
         status = gda_sq_await(queue, &channel->wait, ticket, timeout);
     } else if (!gda_sq_poll(queue, ticket)) {
-        gda_arch_progress(channel->wait.hook, GDA_PROGRESS_ALL);
+        gda_arch_progress(channel->wait.hook, GDA_SEND_AND_RECEIVE);
         status = gda_pending(channel->wait);
     }
     if (status != GDA_OK || !gda_arch_load_device(&queue->has_gets))

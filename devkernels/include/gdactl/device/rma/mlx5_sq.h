@@ -160,7 +160,7 @@ GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_wait
             gda_sq_ring(queue, end);
         gda_arch_store_device(&queue->published, 2 * end + (owed && !rings));
         if (rings && !queue->doorbell)
-            gda_arch_progress(wait->hook, GDA_PROGRESS_SENDS);
+            gda_arch_progress(wait->hook, GDA_SEND_ONLY);
         status = GDA_OK;
     }
     return status;

@@ -50,7 +50,7 @@ GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigge
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
     if (trigger.flags == GDA_RING || (awaited && !GDA_START(trigger.flags)) ||
         *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
-        gda_arch_progress(channel->wait.hook, GDA_PROGRESS_SENDS);
+        gda_arch_progress(channel->wait.hook, GDA_SEND_ONLY);
     return GDA_OK;
 }
 
@@ -165,7 +165,7 @@ GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request,
     }
     if (mode == GDA_BLOCKING)
         return gda_net_await(&channel, endpoint, request.ticket, timeout);
-    gda_arch_progress(channel.wait.hook, GDA_PROGRESS_ALL);
+    gda_arch_progress(channel.wait.hook, GDA_SEND_AND_RECEIVE);
     return gda_ring_finished(channel.net->ring, endpoint, request.ticket)
                ? GDA_OK
                : gda_pending(channel.wait);

@@ -20,7 +20,7 @@ GDA_DEVICE uint64_t gda_pipe_net_offset(const gda_dev_pipes *pipes, unsigned blo
                                         enum gda_pipe_ring ring)
 {
     uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + ring;
-    return pipes->net_at + index * (GDA_PIPE_HEAD + pipes->net_bytes);
+    return pipes->inter_at + index * (GDA_PIPE_HEAD + pipes->inter_bytes);
 }
 
 GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool credit)
@@ -42,8 +42,8 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
     }
     struct gda_pair entry = gda_load_entry(comm->peers, pipe->peer);
     uint64_t sender = pipe->receive ? entry.high >> 48 : (uint64_t)comm->member;
-    pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->team_at +
-                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->team_bytes);
+    pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->intra_at +
+                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->intra_bytes);
     pipe->signals_in = channel.signals_in + gda_pipe_signal(pipe->block, !pipe->receive);
     pipe->consumed = channel.consumed + gda_pipe_signal(pipe->block, !pipe->receive);
     pipe->signals_out = channel.signals_out + gda_pipe_signal(pipe->block, pipe->receive);
@@ -51,7 +51,7 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
 
 GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
-    uint32_t ring = pipe->signals_out ? pipes->team_bytes : pipes->net_bytes;
+    uint32_t ring = pipe->signals_out ? pipes->intra_bytes : pipes->inter_bytes;
     uint32_t piece = pipe->head.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
 
     if (pipe->head.signal_bytes && pipe->head.signal_bytes < piece)

@@ -75,7 +75,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
                                      uint64_t timeout)
 {
     /* A waiter that is moving data is not idle, and must not go to sleep. */
-    if (!gda_arch_progress(wait.hook, GDA_PROGRESS_ALL))
+    if (!gda_arch_progress(wait.hook, GDA_SEND_AND_RECEIVE))
         gda_arch_relax(spin->spins);
     else if (spin->spins > GDA_SPINS_PER_CHECK)
         spin->spins = GDA_SPINS_PER_CHECK;
