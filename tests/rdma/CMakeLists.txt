@@ -62,13 +62,13 @@ function(add_mutant name header from to test symptom)
 endfunction()
 
 if(NOT GDA_SANITIZE)
-  add_mutant(relaxed-signal direct.h "inbox.strict, trigger" "inbox.relaxed, trigger"
+  add_mutant(relaxed-signal direct.h "signals.strict, trigger" "signals.relaxed, trigger"
     a_signal_follows_its_data "failed_line == 0")
-  add_mutant(relaxed-fence direct.h "guarded \\|\\| adds" "adds"
+  add_mutant(relaxed-fence rdma_order.h "after_fence \\|\\|" "(after_fence && 0) ||"
     no_put_overtakes_a_fence "failed_line == 0")
-  add_mutant(unfenced-add direct.h "follows_add \\?" "follows_add && 0 ?"
+  add_mutant(unfenced-add rdma_order.h "follows_accumulate \\|\\|" "(follows_accumulate && 0) ||"
     a_signal_follows_an_accumulate "failed_line == 0")
-  add_mutant(unfenced-barrier direct.h "flags & GDA_AFTER_SIGNALS" "flags & 0"
+  add_mutant(unfenced-barrier rdma_order.h "\\|\\| barrier_follows_signal" "|| (barrier_follows_signal && 0)"
     a_barrier_follows_a_signal "failed_line == 0")
   add_mutant(no-room mlx5_sq.h "first \\+ all - queue->depth" "GDA_SQ_START"
     many_threads_share_a_queue "violation")

@@ -1,15 +1,12 @@
 /*
- * The RDMA ordering rules of the verbs path: turns an endpoint's tasks into work requests.
+ * The verbs path: turns an endpoint's tasks into work requests, by the rules of rdma_order.h. A
+ * read or atomic that proves that earlier writes have arrived covers them. A queue pair has:
  *
- * A relaxed write may overtake earlier ones; a strict write, an atomic and a send may not. That
- * holds only within one memory, and a completion does not prove that a write has left the peer's
- * PCIe queues. A read or atomic that follows does prove it: it covers the write. A queue pair has:
- *
- *   dirty       the memory of the peer's signals has been written since the last cover
- *   host_write  a place so written in a host window, if the peer's signals are on its GPU
- *   cover       the last such request; a barrier's signal waits for it, as it may be another signal
- *   guard       the cover of what came before the last fence; puts are strict until it is done
- *   added       the last accumulate, which another atomic may overtake unless the NIC holds it back
+ *   dirty           the memory of the peer's signals has been written since the last cover
+ *   host_write      a place so written in a host window, if the peer's signals are on its GPU
+ *   cover           the last such request, which may be a signal
+ *   fence_end       the cover of what came before the last fence; puts are strict until it is done
+ *   accumulate_end  the last accumulate
  *
  * What only the peer's engine can do goes to it as frames. The queue pair and the framer are each
  * drained before the other is used.
@@ -155,15 +152,8 @@ static void add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint6
     request->wr.atomic.swap = 0;
 }
 
-enum key_order {
-    RELAXED,
-    STRICT,
-};
-
-static uint32_t choose_key(const struct rdma_qp *qp, struct gda_key key, enum key_order order)
+static uint32_t count_key(const struct rdma_qp *qp, struct gda_key key, uint32_t chosen)
 {
-    uint32_t chosen = order == STRICT ? key.strict : key.relaxed;
-
     if (chosen == key.strict)
         gda_count(&qp->endpoint->counters.strict_writes, 1);
     return chosen;
@@ -173,12 +163,12 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 {
     struct gda_key signals = signals_of(qp);
     uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
-    uint32_t key = choose_key(qp, signals, STRICT);
+    uint32_t key = count_key(qp, signals, signals.strict);
 
-    if (qp->host_write.address || qp->peer->info->unordered)
+    if (gda_strict_key_fails(qp->host_write.address, qp->peer->info->unordered))
         hold(qp);
-    qp->fence_next |= qp->done < qp->accumulate_end;
-    qp->fence_next |= task->after_signals && qp->done < qp->cover;
+    qp->fence_next |= gda_signal_is_fenced(qp->done < qp->accumulate_end,
+                                           task->after_signals && qp->done < qp->cover);
     /* Nobody else writes this counter, so its new total does as well as an addition. */
     if (qp->totals) {
         qp->totals[task->signal] += task->operand;
@@ -218,11 +208,11 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
     struct gda_key remote = their_key(qp, task);
     bool after_fence = qp->done < qp->fence_end,
          host_write = qp->peer->info->on_gpu && !task->to->on_gpu;
-    uint32_t key =
-        choose_key(qp, remote, after_fence || task->opcode == GDA_DO_ACCUMULATE ? STRICT : RELAXED);
+    uint32_t key = count_key(qp, remote, gda_key_for(remote, task->opcode, after_fence));
     uint64_t words[2];
 
-    if (after_fence && (host_write || qp->host_write.address || qp->peer->info->unordered))
+    if (after_fence &&
+        gda_strict_key_fails(host_write || qp->host_write.address, qp->peer->info->unordered))
         hold(qp);
     else if (qp->fence_end == NOT_YET_POSTED && qp->cover <= qp->done)
         cover(qp); /* one at a time, however many fences there are */

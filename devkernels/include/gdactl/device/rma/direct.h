@@ -1,15 +1,9 @@
-/*
- * The direct path: each call as WQEs in its channel's send queue. Private.
- *
- * A write through a relaxed key may overtake earlier ones, and one through a strict key may not. A
- * read cannot pass any of them, so once a read of the peer's signals has finished, they have
- * arrived.
+/* The direct path: each call as WQEs in its channel's send queue, by rdma_order.h's rules. Private.
  */
 #ifndef GDACTL_DEVICE_RMA_DIRECT_H
 #define GDACTL_DEVICE_RMA_DIRECT_H
 
 #include <gdactl/device/rma/mlx5_sq.h>
-#include <gdactl/device/rma/trigger_ring.h>
 
 /* Marks the keys of a window in host memory while the signals are on GPUs. */
 #define GDA_KEYS_HOST_RESIDENT 1U
@@ -73,12 +67,12 @@ GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_
     wqe->remote = remote.address;
     wqe->local = local.address;
     wqe->operand = trigger->operand;
-    wqe->remote_key = after_fence || adds ? remote.strict : remote.relaxed;
+    wqe->remote_key = gda_key_for(remote, trigger->opcode, after_fence);
     wqe->local_key = local.relaxed;
     wqe->bytes = adds ? 8 : 16;
     wqe->opcode = gets ? GDA_MLX5_READ : adds ? GDA_MLX5_ADD : GDA_MLX5_WRITE;
-    /* A strict key orders nothing against another memory, nor within a GPU that reorders. */
-    wqe->flags = after_fence && (*host_resident || queue->unordered) ? GDA_MLX5_FENCED : 0;
+    wqe->flags =
+        after_fence && gda_strict_key_fails(*host_resident, queue->unordered) ? GDA_MLX5_FENCED : 0;
     if (gets)
         gda_arch_store_device(&queue->has_gets, 1);
     else if (wqe->remote_key == remote.strict)
@@ -118,9 +112,9 @@ GDA_DEVICE struct gda_wqe gda_direct_signal(struct gda_sq *queue, const struct g
         queue, GDA_MLX5_ADD, queue->peer_signals.address + UINT64_C(8) * trigger->signal,
         queue->peer_signals.strict, trigger->operand);
 
-    /* On PCIe one atomic may overtake another. Its completion spares the next signals this wait. */
-    wqe.flags = follows_add ? GDA_MLX5_FENCED | GDA_MLX5_SIGNALLED : 0;
-    if (trigger->flags & GDA_AFTER_SIGNALS)
+    /* Its completion spares the next signals the fence. */
+    wqe.flags = follows_add ? GDA_MLX5_SIGNALLED : 0;
+    if (gda_signal_is_fenced(follows_add, trigger->flags & GDA_AFTER_SIGNALS))
         wqe.flags |= GDA_MLX5_FENCED;
     gda_arch_add(&queue->counts.strict_writes, 1);
     return wqe;

@@ -14,7 +14,7 @@
 #include <stdalign.h>
 
 #include <gdactl/device/rma/mlx5_wqe.h>
-#include <gdactl/device/rma/wait.h>
+#include <gdactl/device/rma/rdma_order.h>
 
 #define GDA_SQ_STRIDE 64U
 #define GDA_SQ_MIN_DEPTH 256U
@@ -22,12 +22,6 @@
 #define GDA_SQ_YIELDS 16U
 /* The NIC counts from 0 in 16 bits. This wraps with it the first time, so that tests get there. */
 #define GDA_SQ_START (-UINT64_C(65536))
-
-/* Some registered memory, as one NIC knows it. An address of 0 means that it does not. */
-struct gda_key {
-    uint64_t address;
-    uint32_t relaxed, strict;
-};
 
 struct gda_sq_counts {
     uint64_t operations, bytes, strict_writes, doorbells;
