@@ -7,39 +7,28 @@
 /* What an ended kernel wrote to its GPU's memory is in the L2 cache, which peers read through. */
 #define GDA_KERNEL_END_RELEASES 1
 
-GDA_DEVICE uint64_t gda_arch_load(const uint64_t *word)
-{
-    uint64_t value;
-    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-    return value;
-}
+#define GDA_PTX_LOAD(name, instruction)                                                            \
+    GDA_DEVICE uint64_t name(const uint64_t *word)                                                 \
+    {                                                                                              \
+        uint64_t value;                                                                            \
+        asm volatile(instruction ".u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");           \
+        return value;                                                                              \
+    }
+#define GDA_PTX_STORE(name, instruction)                                                           \
+    GDA_DEVICE void name(uint64_t *word, uint64_t value)                                           \
+    {                                                                                              \
+        asm volatile(instruction ".u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");             \
+    }
 
-GDA_DEVICE uint64_t gda_arch_load_acquire(const uint64_t *word)
-{
-    uint64_t value;
-    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-    return value;
-}
-
-GDA_DEVICE void gda_arch_store(uint64_t *word, uint64_t value)
-{
-    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-GDA_DEVICE void gda_arch_store_release(uint64_t *word, uint64_t value)
-{
-    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-GDA_DEVICE void gda_arch_add(uint64_t *word, uint64_t value)
-{
-    asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
-
-GDA_DEVICE void gda_arch_add_release(uint64_t *word, uint64_t value)
-{
-    asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
+GDA_PTX_LOAD(gda_arch_load, "ld.relaxed.sys.global")
+GDA_PTX_LOAD(gda_arch_load_acquire, "ld.acquire.sys.global")
+GDA_PTX_STORE(gda_arch_store, "st.relaxed.sys.global")
+GDA_PTX_STORE(gda_arch_store_release, "st.release.sys.global")
+GDA_PTX_STORE(gda_arch_add, "red.relaxed.sys.global.add")
+GDA_PTX_STORE(gda_arch_add_release, "red.release.sys.global.add")
+/* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
+GDA_PTX_LOAD(gda_arch_load_device, "ld.relaxed.gpu.global")
+GDA_PTX_STORE(gda_arch_store_device, "st.relaxed.gpu.global")
 
 GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t value)
 {
@@ -60,19 +49,6 @@ GDA_DEVICE uint64_t gda_arch_reserve(uint64_t *word, unsigned count)
     if (!before)
         first = atomicAdd((unsigned long long *)word, (uint64_t)count * __popc(same));
     return __shfl_sync(same, first, __ffs((int)same) - 1) + (uint64_t)count * before;
-}
-
-/* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
-GDA_DEVICE uint64_t gda_arch_load_device(const uint64_t *word)
-{
-    uint64_t value;
-    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-    return value;
-}
-
-GDA_DEVICE void gda_arch_store_device(uint64_t *word, uint64_t value)
-{
-    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
 GDA_DEVICE struct gda_pair gda_arch_load_pair(const uint64_t *words)
