@@ -1,5 +1,7 @@
 /* The table of all commands. */
-#include "cli/commands.h"
+#include <stddef.h>
+
+#include "cli/common/command.h"
 
 extern const struct cli_command cli_bench, cli_topology_show, cli_topology_diff, cli_doctor;
 extern const struct cli_command cli_validate, cli_shell, cli_completion;

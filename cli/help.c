@@ -1,7 +1,7 @@
 /* Prints --help from the table of commands. */
-#include <string.h>
+#include "cli/help.h"
 
-#include "cli/commands.h"
+#include <string.h>
 
 enum {
     HELP_COLUMN = 26,

@@ -1,5 +1,7 @@
 /* A program of the build: prints gdactl(1), from the tables that --help reads. */
-#include "cli/commands.h"
+#include <stdio.h>
+
+#include "cli/common/command.h"
 #include "ctrl/client/settings.h"
 
 /* The leading \& keeps a line that starts with a dot or a quote from being read as a request. */

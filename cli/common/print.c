@@ -63,15 +63,6 @@ int cli_error(int status, const char *format, ...)
     return status;
 }
 
-void cli_warn(const char *format, ...)
-{
-    va_list values;
-
-    va_start(values, format);
-    print_line(stderr, "gdactl: warning: ", format, values);
-    va_end(values);
-}
-
 void cli_print_line(FILE *out, const char *format, ...)
 {
     va_list values;

@@ -1,19 +1,10 @@
 /* gdactl doctor: runs the health checks on this host, and prints their results. */
-#include <stdlib.h>
-
+#include "ctrl/topology/doctor.h"
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/doctor/hosts.h"
 #include "ctrl/topology/discover.h"
-#include "ctrl/topology/doctor.h"
-
-struct doctor {
-    struct topo topo, file;
-    struct topo_filter filter;
-    struct topo_map map;
-    struct doctor_report report;
-};
 
 static void print_table(const struct doctor_report *report)
 {
@@ -30,54 +21,53 @@ static void print_table(const struct doctor_report *report)
            report->path, report->reason);
 }
 
-static json_t *report_json(const struct doctor *doctor)
+static json_t *report_json(const struct doctor_report *report, const char *host)
 {
     static const char *const names[] = {"fine", "unknown", "finding"};
     json_t *checks = json_array();
 
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
-        const struct doctor_result *result = &doctor->report.results[i];
+        const struct doctor_result *result = &report->results[i];
         json_array_append_new(checks, json_pack("{ss ss so ss?}", "id", result->id, "status",
                                                 names[result->status], "detail",
                                                 cli_json_text(result->detail), "remedy",
                                                 *result->remedy ? result->remedy : NULL));
     }
-    return json_pack("{si ss so s{ss ss ss}}", "version", 1, "host", doctor->map.host->name,
-                     "checks", checks, "path", "within_host", "mapped", "between_hosts",
-                     doctor->report.path, "reason", doctor->report.reason);
+    return json_pack("{si ss so s{ss ss ss}}", "version", 1, "host", host, "checks", checks, "path",
+                     "within_host", "mapped", "between_hosts", report->path, "reason",
+                     report->reason);
 }
 
-static int check_host(struct doctor *doctor, const struct cli_args *args)
+static int check_host(const struct topo_map *map, const struct cli_args *args)
 {
-    int status = source_filter(args, &doctor->filter);
+    struct doctor_report report;
+    int status = CLI_OK;
 
-    status = status ? status : source_live(args, &doctor->filter, &doctor->topo);
-    status = status ? status : source_overlay(NULL, NULL, &doctor->file, &doctor->topo);
-    status = status ? status : source_map(&doctor->map, doctor->topo.hosts[0], &doctor->filter);
-    if (status != CLI_OK)
-        return status;
-    doctor_run(&doctor->map, topo_root(cli_value(args, "sysroot")), &doctor->report);
+    doctor_run(map, topo_root(cli_value(args, "sysroot")), &report);
     for (int i = 0; i < DOCTOR_CHECKS; i++)
-        if (doctor->report.results[i].status == DOCTOR_FINDING)
+        if (report.results[i].status == DOCTOR_FINDING)
             status = CLI_FAILED;
     if (cli_value_is(args, "format", "json"))
-        return cli_print_json(report_json(doctor), status);
-    print_table(&doctor->report);
+        return cli_print_json(report_json(&report, map->host->name), status);
+    print_table(&report);
     return status;
 }
 
 static int run(const struct cli_args *args)
 {
+    struct topo live = {0}, file = {0};
+    struct topo_filter filter;
+    struct topo_map map;
+
     if (cli_value(args, "job"))
         return doctor_on_hosts(args);
-    struct doctor *doctor = calloc(1, sizeof(*doctor));
-
-    if (!doctor)
-        return cli_error(CLI_FAILED, "out of memory");
-    int status = check_host(doctor, args);
-    topo_free(&doctor->topo);
-    topo_free(&doctor->file);
-    free(doctor);
+    int status = source_filter(args, &filter);
+    status = status ? status : source_live(args, &filter, &live);
+    status = status ? status : source_overlay(NULL, NULL, &file, &live);
+    status = status ? status : source_map(&map, live.hosts[0], &filter);
+    status = status ? status : check_host(&map, args);
+    topo_free(&live);
+    topo_free(&file);
     return status;
 }
 

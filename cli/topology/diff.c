@@ -1,5 +1,4 @@
 /* gdactl topology diff: pairs the hosts of two topologies, and prints how each pair differs. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/common/json.h"
@@ -107,22 +106,18 @@ static int compare_all(struct diff *diff, const struct cli_args *args)
 
 static int run(const struct cli_args *args)
 {
-    struct diff *diff = calloc(1, sizeof(*diff));
+    struct diff diff = {.changes = cli_value_is(args, "format", "json") ? json_array() : NULL};
+    int status = compare_all(&diff, args), result = diff.faults ? CLI_FAILED : CLI_OK;
 
-    if (!diff)
-        return cli_error(CLI_FAILED, "out of memory");
-    diff->changes = cli_value_is(args, "format", "json") ? json_array() : NULL;
-    int status = compare_all(diff, args), result = diff->faults ? CLI_FAILED : CLI_OK;
-    if (status == CLI_OK && diff->changes)
+    if (status == CLI_OK && diff.changes)
         status =
-            cli_print_json(json_pack("{si sO}", "version", 1, "changes", diff->changes), status);
-    else if (status == CLI_OK && diff->faults + diff->others == 0)
+            cli_print_json(json_pack("{si sO}", "version", 1, "changes", diff.changes), status);
+    else if (status == CLI_OK && diff.faults + diff.others == 0)
         puts("No differences.");
-    json_decref(diff->changes);
-    topo_free(&diff->before);
-    topo_free(&diff->after);
-    topo_free(&diff->env_file);
-    free(diff);
+    json_decref(diff.changes);
+    topo_free(&diff.before);
+    topo_free(&diff.after);
+    topo_free(&diff.env_file);
     return status ? status : result;
 }
 
