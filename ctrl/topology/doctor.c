@@ -10,17 +10,22 @@
 static const struct {
     const char *id;
     void (*run)(struct doctor_context *ctx);
+    enum {
+        NEEDS_NOTHING,
+        NEEDS_NIC, /* one that doctor_covers */
+        NEEDS_NIC_AND_GPU
+    } needs;
 } checks[DOCTOR_CHECKS] = {
-    [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock},
-    [DOCTOR_ACS] = {"acs", doctor_check_acs},
-    [DOCTOR_IOMMU] = {"iommu", doctor_check_iommu},
-    [DOCTOR_PEER_MEMORY] = {"peer-memory", doctor_check_peer_memory},
-    [DOCTOR_DOORBELL] = {"gpu-doorbell", doctor_check_doorbell},
-    [DOCTOR_PORT_STATE] = {"port-state", doctor_check_port_state},
-    [DOCTOR_PORT_RATE] = {"port-rate", doctor_check_port_rate},
-    [DOCTOR_PCIE_LINK] = {"pcie-link", doctor_check_pcie_link},
-    [DOCTOR_ROCE_GID] = {"roce-gid", doctor_check_roce_gid},
-    [DOCTOR_MTU] = {"mtu", doctor_check_mtu},
+    [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock, NEEDS_NIC},
+    [DOCTOR_ACS] = {"acs", doctor_check_acs, NEEDS_NIC_AND_GPU},
+    [DOCTOR_IOMMU] = {"iommu", doctor_check_iommu, NEEDS_NIC_AND_GPU},
+    [DOCTOR_PEER_MEMORY] = {"peer-memory", doctor_check_peer_memory, NEEDS_NIC_AND_GPU},
+    [DOCTOR_DOORBELL] = {"gpu-doorbell", doctor_check_doorbell, NEEDS_NIC_AND_GPU},
+    [DOCTOR_PORT_STATE] = {"port-state", doctor_check_port_state, NEEDS_NIC},
+    [DOCTOR_PORT_RATE] = {"port-rate", doctor_check_port_rate, NEEDS_NIC},
+    [DOCTOR_PCIE_LINK] = {"pcie-link", doctor_check_pcie_link, NEEDS_NOTHING},
+    [DOCTOR_ROCE_GID] = {"roce-gid", doctor_check_roce_gid, NEEDS_NOTHING},
+    [DOCTOR_MTU] = {"mtu", doctor_check_mtu, NEEDS_NIC},
 };
 
 void doctor_note(struct doctor_context *ctx, enum doctor_status status, const char *remedy,
@@ -53,16 +58,12 @@ bool doctor_covers(const struct doctor_context *ctx, const struct topo_node *nod
     return node->kind == TOPO_NIC && node->rdma && topo_nic_status(ctx->map, node) >= TOPO_NOT_UP;
 }
 
-bool doctor_applies(struct doctor_context *ctx, enum doctor_needs needs)
+static bool covers_any(const struct doctor_context *ctx)
 {
-    bool nic = false, gpu = needs == DOCTOR_NEEDS_NIC || ctx->host->gpu_count > 0;
-
     for (int i = 0; i < ctx->host->nic_count; i++)
-        nic = nic || doctor_covers(ctx, ctx->host->nics[i]);
-    if (!nic || !gpu)
-        doctor_note(ctx, DOCTOR_FINE, NULL, "does not apply: there is no %s",
-                    nic ? "GPU" : "RDMA NIC");
-    return nic && gpu;
+        if (doctor_covers(ctx, ctx->host->nics[i]))
+            return true;
+    return false;
 }
 
 /* udev may rename devices, so the PCI id counts too: from Connect-IB on, and BlueField. */
@@ -107,15 +108,15 @@ static const char *why_direct(const struct topo_host *host, const struct doctor_
     return "the GPUs' NICs are mlx5, and can reach GPU memory";
 }
 
-/* Follows the choice that dataplane/transports/rdma makes. */
-static void find_path(const struct topo_map *map, struct doctor_report *report)
+/* Follows the choice that dataplane/net/rdma makes. */
+static void find_path(const struct doctor_context *ctx, struct doctor_report *report)
 {
+    const struct topo_map *map = ctx->map;
     const struct topo_host *host = map->host;
-    bool any = false, up = false, connected = false, mlx5 = true, atomics = true;
+    bool up = false, connected = false, mlx5 = true, atomics = true;
 
     for (int i = 0; i < host->nic_count; i++) {
         const struct topo_node *nic = host->nics[i];
-        any = any || (nic->rdma && map->nic_status[i] >= TOPO_NOT_UP);
         if (!nic->rdma || map->nic_status[i] != TOPO_USABLE || (host->gpu_count && !map->users[i]))
             continue;
         up = true;
@@ -125,7 +126,7 @@ static void find_path(const struct topo_map *map, struct doctor_report *report)
             atomics = atomics && !nic->ports[j].no_atomics;
     }
     if (!up)
-        set_path(report, "tcp", any ? "no RDMA port is up" : "there is no RDMA NIC");
+        set_path(report, "tcp", covers_any(ctx) ? "no RDMA port is up" : "there is no RDMA NIC");
     else if (host->no_verbs)
         set_path(report, "tcp", "libibverbs cannot open any device");
     else if (!connected)
@@ -144,10 +145,18 @@ static void find_path(const struct topo_map *map, struct doctor_report *report)
 
 void doctor_run(const struct topo_map *map, const char *root, struct doctor_report *report)
 {
+    struct doctor_context ctx = {.map = map, .host = map->host, .root = root};
+
     memset(report, 0, sizeof(*report));
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
-        report->results[i].id = checks[i].id;
-        checks[i].run(&(struct doctor_context){map, map->host, root, &report->results[i]});
+        ctx.result = &report->results[i];
+        ctx.result->id = checks[i].id;
+        if (checks[i].needs != NEEDS_NOTHING && !covers_any(&ctx))
+            doctor_note(&ctx, DOCTOR_FINE, NULL, "does not apply: there is no RDMA NIC");
+        else if (checks[i].needs == NEEDS_NIC_AND_GPU && !ctx.host->gpu_count)
+            doctor_note(&ctx, DOCTOR_FINE, NULL, "does not apply: there is no GPU");
+        else
+            checks[i].run(&ctx);
     }
-    find_path(map, report);
+    find_path(&ctx, report);
 }

@@ -58,14 +58,6 @@ __attribute__((format(printf, 4, 5))) void doctor_note(struct doctor_context *ct
 /* Whether the node is an RDMA NIC that the filter takes. */
 bool doctor_covers(const struct doctor_context *ctx, const struct topo_node *node);
 
-enum doctor_needs {
-    DOCTOR_NEEDS_NIC,
-    DOCTOR_NEEDS_NIC_AND_GPU,
-};
-
-/* Whether the host has such a NIC, and a GPU if needed. If not, notes that in the result. */
-bool doctor_applies(struct doctor_context *ctx, enum doctor_needs needs);
-
 bool doctor_is_mlx5(const struct topo_node *nic);
 
 void doctor_check_memlock(struct doctor_context *ctx);

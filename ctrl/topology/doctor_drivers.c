@@ -12,8 +12,6 @@ void doctor_check_memlock(struct doctor_context *ctx)
     struct sysfs_text file;
     uint64_t bytes = 0;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC))
-        return;
     const char *soft =
         sysfs_field(sysfs_read(ctx->root, &file, "/proc/self/limits"), "Max locked memory");
     if (soft && text_starts(soft, "unlimited"))
@@ -129,8 +127,6 @@ void doctor_check_peer_memory(struct doctor_context *ctx)
 {
     struct sysfs_text release;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
-        return;
     sysfs_read(ctx->root, &release, "/proc/sys/kernel/osrelease");
     if (has_gpu_of(ctx, TOPO_AMD))
         check_amd_memory(ctx, release.text);
@@ -152,8 +148,6 @@ void doctor_check_doorbell(struct doctor_context *ctx)
     struct sysfs_text file;
     bool mlx5 = false;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
-        return;
     for (int i = 0; i < ctx->host->nic_count; i++)
         mlx5 =
             mlx5 || (doctor_covers(ctx, ctx->host->nics[i]) && doctor_is_mlx5(ctx->host->nics[i]));

@@ -52,8 +52,6 @@ void doctor_check_acs(struct doctor_context *ctx)
 {
     bool switched = false;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
-        return;
     for (int i = 0; i < ctx->host->gpu_count; i++) {
         const struct topo_choice *choice = &ctx->map->choices[i];
         for (int j = 0; j < choice->count; j++) {
@@ -100,8 +98,6 @@ void doctor_check_iommu(struct doctor_context *ctx)
 {
     bool arm = false;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC_AND_GPU))
-        return;
     struct sysfs_list units = sysfs_list(ctx->root, "/sys/class/iommu");
     for (const char *name = sysfs_next(&units); name; name = sysfs_next(&units))
         arm = arm || text_starts(name, "smmu");

@@ -5,8 +5,9 @@
 #include "ctrl/topology/doctor.h"
 #include "ctrl/topology/sysfs.h"
 
-/* Walks the ports that the filter takes. Starts as zero. */
+/* Walks the active ports that the filter takes. Starts as zero. */
 struct walk {
+    bool inactive_too;
     const struct topo_node *nic;
     const struct topo_port *port;
     int nic_at, port_at;
@@ -18,18 +19,11 @@ static bool next_port(const struct doctor_context *ctx, struct walk *walk)
         walk->nic = ctx->host->nics[walk->nic_at];
         while (doctor_covers(ctx, walk->nic) && walk->port_at < walk->nic->port_count) {
             walk->port = &walk->nic->ports[walk->port_at++];
-            if (topo_filter_takes(ctx->map->filter, walk->nic, walk->port))
+            if ((walk->inactive_too || walk->port->state == TOPO_ACTIVE) &&
+                topo_filter_takes(ctx->map->filter, walk->nic, walk->port))
                 return true;
         }
     }
-    return false;
-}
-
-static bool next_active_port(const struct doctor_context *ctx, struct walk *walk)
-{
-    while (next_port(ctx, walk))
-        if (walk->port->state == TOPO_ACTIVE)
-            return true;
     return false;
 }
 
@@ -47,14 +41,12 @@ void doctor_check_port_state(struct doctor_context *ctx)
     char id[TOPO_ID_SIZE];
     int count = 0;
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC))
-        return;
     if (ctx->host->no_verbs)
         doctor_note(ctx, DOCTOR_FINDING,
                     "Install rdma-core's providers (ibverbs-providers), load ib_uverbs, and give a "
                     "container /dev/infiniband.",
                     "libibverbs cannot open any device");
-    for (struct walk walk = {0}; next_port(ctx, &walk); count++) {
+    for (struct walk walk = {.inactive_too = true}; next_port(ctx, &walk); count++) {
         const struct topo_port *port = walk.port;
         const char *name = port->name ? port->name : topo_label(walk.nic, id);
         if (port->state == TOPO_STATE_UNKNOWN)
@@ -80,13 +72,11 @@ void doctor_check_port_rate(struct doctor_context *ctx)
 {
     char is[16], could[16];
 
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC))
-        return;
-    for (struct walk a = {0}; next_active_port(ctx, &a);) {
+    for (struct walk a = {0}; next_port(ctx, &a);) {
         const struct topo_port *best = a.port;
         if (!serves_a_gpu(ctx, a.nic))
             continue;
-        for (struct walk b = {0}; next_active_port(ctx, &b);)
+        for (struct walk b = {0}; next_port(ctx, &b);)
             if (b.port->rate > best->rate && b.port->layer == a.port->layer &&
                 b.nic->vendor == a.nic->vendor && b.nic->device == a.nic->device &&
                 serves_a_gpu(ctx, b.nic))
@@ -144,7 +134,7 @@ void doctor_check_roce_gid(struct doctor_context *ctx)
 {
     bool any = false;
 
-    for (struct walk walk = {0}; next_active_port(ctx, &walk);) {
+    for (struct walk walk = {0}; next_port(ctx, &walk);) {
         /* iWARP is Ethernet too, and has no such GIDs. Its node type is 4, RNIC. */
         if (walk.port->layer != TOPO_ETHERNET ||
             sysfs_number(ctx->root, SYSFS_RDMA "/%s/node_type", walk.port->name) == 4)
@@ -159,12 +149,10 @@ void doctor_check_roce_gid(struct doctor_context *ctx)
 
 void doctor_check_mtu(struct doctor_context *ctx)
 {
-    if (!doctor_applies(ctx, DOCTOR_NEEDS_NIC))
-        return;
-    for (struct walk a = {0}; next_active_port(ctx, &a);) {
+    for (struct walk a = {0}; next_port(ctx, &a);) {
         const struct topo_port *best = a.port;
         int peers = 0;
-        for (struct walk b = {0}; next_active_port(ctx, &b);) {
+        for (struct walk b = {0}; next_port(ctx, &b);) {
             peers += b.port != a.port && b.port->layer == a.port->layer;
             best = b.port->layer == a.port->layer && b.port->mtu > best->mtu ? b.port : best;
         }
