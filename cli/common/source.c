@@ -2,6 +2,7 @@
 #include "cli/common/source.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/common/print.h"
 #include "ctrl/topology/discover.h"
@@ -32,6 +33,8 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
 {
     const char *root = topo_root(cli_value(args, "sysroot"));
 
+    if (strcmp(root, topo_root(NULL)) != 0 && setenv("HWLOC_FSROOT", *root ? root : "/", 1) != 0)
+        return cli_error(CLI_FAILED, "out of memory");
     /* hwloc would print a page about faulty firmware, which it then copes with. */
     setenv("HWLOC_HIDE_ERRORS", "2", 0);
     if (topo_discover(topo, root, filter, TOPO_WITH_HWLOC))

@@ -1,11 +1,8 @@
 /* gdactl topology show --job: collects each host's topology, and finds the hosts that differ. */
-#include "cli/topology/hosts.h"
-
-#include <stdlib.h>
-
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
+#include "cli/topology/view.h"
 #include "ctrl/topology/diff.h"
 #include "ctrl/topology/read.h"
 
@@ -33,20 +30,16 @@ int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct top
         /* As it calls itself, which is how a rank looks itself up, unless another does so too. */
         struct topo_host *host = output->topo.hosts[0];
         const char *name = output->topo.names.names[0];
-        host->name = lookup_get(&seen, name) && listed ? listed : name;
+        host->name = lookup_add(&seen, &load->arena, name, host) != host && listed ? listed : name;
         host->name_is_list = false;
         host->first_name = all->host_count;
         all->hosts[all->host_count++] = host;
-        void **slot = load_slot(load, &seen, name);
-        if (slot)
-            *slot = host;
         hostlist_add(load, NOWHERE, host->name, &all->names);
     }
     return load->failed ? source_failed(load) : CLI_OK;
 }
 
 struct host_comparison {
-    struct topo_filter everything;
     struct topo_map model, host;
     json_t *found;
 };
@@ -67,8 +60,8 @@ static bool differs(struct host_comparison *comparison, const struct topo_host *
 {
     size_t before = json_array_size(comparison->found);
 
-    topo_map(&comparison->model, model, &comparison->everything);
-    topo_map(&comparison->host, host, &comparison->everything);
+    topo_map(&comparison->model, model, NULL);
+    topo_map(&comparison->host, host, NULL);
     topo_diff(&comparison->model, &comparison->host, note, comparison);
     return json_array_size(comparison->found) > before;
 }
@@ -100,17 +93,12 @@ static const struct topo_host *most_common(struct host_comparison *comparison,
 
 json_t *hosts_differences(const struct topo *all)
 {
-    struct host_comparison *comparison = calloc(1, sizeof *comparison);
-    json_t *found = comparison ? json_array() : NULL;
+    struct host_comparison comparison = {.found = json_array()};
+    const struct topo_host *model = most_common(&comparison, all);
 
-    if (found) {
-        comparison->found = found;
-        const struct topo_host *model = most_common(comparison, all);
-        for (size_t i = 0; i < all->host_count; i++)
-            differs(comparison, model, all->hosts[i]);
-    }
-    free(comparison);
-    return found;
+    for (size_t i = 0; i < all->host_count; i++)
+        differs(&comparison, model, all->hosts[i]);
+    return comparison.found;
 }
 
 void hosts_print_differences(FILE *out, const json_t *differences)

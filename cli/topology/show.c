@@ -1,16 +1,13 @@
 /* gdactl topology show: gets the hosts, maps each, and prints it in the format asked for. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/topology/hosts.h"
 #include "cli/topology/view.h"
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
-#include "ctrl/topology/write_yaml.h"
+#include "ctrl/topology/read.h"
 
 struct show {
     const struct cli_args *args;
@@ -18,8 +15,6 @@ struct show {
     struct fanout fanout;
     json_t *differences; /* among the hosts of a job */
     struct topo shown;   /* borrows from one of those */
-    struct topo_host *only_host;
-    const char *only_name;
     struct topo_filter filter;
     struct topo_map map;
     int ordinals[TOPO_MAX_GPUS];
@@ -27,21 +22,17 @@ struct show {
 };
 
 /* Narrows what is shown to one host of the file. */
-static int pick_host(struct show *show, const char *name)
+static int pick_host(struct topo *file, const char *name)
 {
-    const struct topo_host *host = topo_find_host(&show->file, name);
+    struct topo_host *host = topo_find_host(file, name);
 
-    show->only_host = host ? load_alloc(&show->file.load, sizeof(*host)) : NULL;
-    if (!show->only_host)
-        return cli_error(CLI_USAGE, "%s describes no host called '%s'", show->file.load.path, name);
-    show->only_name = name;
-    *show->only_host = *host;
-    show->only_host->name = name;
-    show->only_host->name_is_list = false;
-    show->only_host->first_name = 0;
-    show->only_host->name_count = 1;
-    show->shown =
-        (struct topo){.hosts = &show->only_host, .host_count = 1, .names = {&show->only_name, 1}};
+    if (!host)
+        return cli_error(CLI_USAGE, "%s describes no host called '%s'", file->load.path, name);
+    host->name = file->names.names[host->first_name] = name;
+    host->name_is_list = false;
+    host->name_count = 1;
+    file->hosts[0] = host;
+    file->host_count = 1;
     return CLI_OK;
 }
 
@@ -72,7 +63,7 @@ static int gather(struct show *show)
         return status;
     if (!live) {
         show->shown = show->file;
-        return name ? pick_host(show, name) : CLI_OK;
+        return name ? pick_host(&show->shown, name) : CLI_OK;
     }
     status = source_overlay(path, name, &show->file, &show->live);
     if (status != CLI_OK)
@@ -179,20 +170,16 @@ static int print(struct show *show)
 
 static int run(const struct cli_args *args)
 {
-    struct show *show = calloc(1, sizeof(*show));
+    struct show show = {.args = args};
+    int status = source_filter(args, &show.filter);
 
-    if (!show)
-        return cli_error(CLI_FAILED, "out of memory");
-    show->args = args;
-    int status = source_filter(args, &show->filter);
-    status = status ? status : (cli_value(args, "job") ? gather_job : gather)(show);
-    status = status ? status : check(show);
-    status = status ? status : print(show);
-    topo_free(&show->file);
-    topo_free(&show->live);
-    json_decref(show->differences);
-    fanout_free(&show->fanout);
-    free(show);
+    status = status ? status : (cli_value(args, "job") ? gather_job : gather)(&show);
+    status = status ? status : check(&show);
+    status = status ? status : print(&show);
+    topo_free(&show.file);
+    topo_free(&show.live);
+    json_decref(show.differences);
+    fanout_free(&show.fanout);
     return status;
 }
 

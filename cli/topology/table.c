@@ -11,16 +11,16 @@ enum {
     MATRIX_WIDTH = 120
 };
 
-/* What one table shows. The matrix has a table for each run of NICs that fits the width. */
-struct section {
-    const struct view *view;
-    int first, last; /* of the host's NICs, for the matrix */
+/* The matrix has a table for each run of the host's NICs that fits the width. */
+struct block {
+    const struct topo_map *map;
+    int first, last;
 };
 
-static void print_section(struct section section, void (*fill)(struct table *table, void *section))
+static void print_section(void (*fill)(struct table *table, void *context), const void *context)
 {
     putchar('\n');
-    table_print(TABLE_FILLED_COLUMNS, fill, &section);
+    table_print(TABLE_FILLED_COLUMNS, fill, (void *)context);
 }
 
 static void text_cell(struct table *table, const char *text)
@@ -46,8 +46,8 @@ static void location_cells(struct table *table, const struct topo_node *node)
 }
 
 /* The device's name, with the port's number where the name alone would be ambiguous. */
-static void name_port(const struct topo_node *nic, const struct topo_port *port,
-                      char text[static VIEW_TEXT])
+void view_port_name(const struct topo_node *nic, const struct topo_port *port,
+                    char text[static VIEW_TEXT])
 {
     char id[TOPO_ID_SIZE];
     int same_name = 0;
@@ -72,7 +72,7 @@ void view_assigned(const struct view *view, const struct topo_node *gpu,
             if (!topo_uses_port(view->map, gpu, nic, port))
                 continue;
             text_append(text, VIEW_TEXT, "%s", separator);
-            name_port(nic, port, text);
+            view_port_name(nic, port, text);
             separator = "+";
         }
     }
@@ -82,24 +82,9 @@ void view_assigned(const struct view *view, const struct topo_node *gpu,
                                 : "no NIC");
 }
 
-void view_port(const struct topo_node *nic, const struct topo_port *port,
-               char text[static VIEW_TEXT])
-{
-    char rate[16];
-
-    name_port(nic, port, text);
-    if (port->state)
-        text_append(text, VIEW_TEXT, " %s", topo_state_names[port->state]);
-    if (port->rate)
-        text_append(text, VIEW_TEXT, " %s Gb/s", text_from_thousandths(port->rate, rate));
-    if (port->layer)
-        text_append(text, VIEW_TEXT, " %s", topo_layer_names[port->layer]);
-}
-
 static void fill_gpus(struct table *table, void *context)
 {
-    const struct section *section = context;
-    const struct view *view = section->view;
+    const struct view *view = context;
     const struct topo_host *host = view->map->host;
     char id[TOPO_ID_SIZE];
 
@@ -111,7 +96,7 @@ static void fill_gpus(struct table *table, void *context)
         const struct topo_choice *choice = &view->map->choices[i];
         enum topo_path path =
             choice->count ? topo_path(host, gpu, choice->nics[0]) : TOPO_PATH_UNKNOWN;
-        char uses[VIEW_TEXT];
+        char uses[VIEW_TEXT] = "";
 
         text_cell(table, topo_label(gpu, id));
         location_cells(table, gpu);
@@ -121,7 +106,6 @@ static void fill_gpus(struct table *table, void *context)
         else if (view->ordinals)
             number_cell(table, view->ordinals[i]);
         text_cell(table, path ? topo_path_names[path] : NULL);
-        *uses = '\0';
         view_assigned(view, gpu, uses);
         text_cell(table, uses);
         table_end_row(table);
@@ -131,10 +115,9 @@ static void fill_gpus(struct table *table, void *context)
 static void fill_port(struct table *table, const struct topo_map *map, const struct topo_node *nic,
                       const struct topo_port *port)
 {
-    char text[VIEW_TEXT], id[TOPO_ID_SIZE];
+    char text[VIEW_TEXT] = "", id[TOPO_ID_SIZE];
 
-    *text = '\0';
-    name_port(nic, port, text);
+    view_port_name(nic, port, text);
     text_cell(table, text);
     location_cells(table, nic);
     text_cell(table, port && port->state ? topo_state_names[port->state] : NULL);
@@ -152,8 +135,7 @@ static void fill_port(struct table *table, const struct topo_map *map, const str
 
 static void fill_nics(struct table *table, void *context)
 {
-    const struct section *section = context;
-    const struct topo_map *map = section->view->map;
+    const struct topo_map *map = context;
 
     table_heading(table, "NIC\tBus id\tNUMA\tPCIe link\tState\tGb/s\tLink layer\tUsed by");
     table_end_row(table);
@@ -172,19 +154,19 @@ static const char *name_nic(const struct topo_node *nic, char text[static VIEW_T
 
 static void fill_matrix(struct table *table, void *context)
 {
-    const struct section *section = context;
-    const struct topo_map *map = section->view->map;
+    const struct block *block = context;
+    const struct topo_map *map = block->map;
     const struct topo_host *host = map->host;
     char id[TOPO_ID_SIZE], text[VIEW_TEXT];
 
     table_heading(table, "");
-    for (int j = section->first; j < section->last; j++)
+    for (int j = block->first; j < block->last; j++)
         if (topo_is_listed(map, j))
             text_cell(table, name_nic(host->nics[j], text));
     table_end_row(table);
     for (int i = 0; i < host->gpu_count; i++) {
         text_cell(table, topo_label(host->gpus[i], id));
-        for (int j = section->first; j < section->last; j++) {
+        for (int j = block->first; j < block->last; j++) {
             enum topo_path path = topo_path(host, host->gpus[i], host->nics[j]);
             snprintf(text, sizeof(text), "%s%s", path ? topo_path_names[path] : "?",
                      topo_is_assigned(map, host->gpus[i], host->nics[j]) ? "*" : "");
@@ -209,14 +191,13 @@ static void print_matrix(const struct view *view)
         int width = cli_print_text(NULL, name_nic(host->nics[i], text));
         width = 2 + (width > cell_width ? width : cell_width);
         if (used > 0 && used + width > room) {
-            print_section((struct section){.view = view, .first = first, .last = i}, fill_matrix);
+            print_section(fill_matrix, &(struct block){view->map, first, i});
             first = i;
             used = 0;
         }
         used += width;
     }
-    print_section((struct section){.view = view, .first = first, .last = host->nic_count},
-                  fill_matrix);
+    print_section(fill_matrix, &(struct block){view->map, first, host->nic_count});
 }
 
 static int count_listed(const struct topo_map *map)
@@ -273,9 +254,9 @@ void view_table(const struct view *view)
 
     view_heading(view);
     if (host->gpu_count)
-        print_section((struct section){.view = view}, fill_gpus);
+        print_section(fill_gpus, view);
     if (nics)
-        print_section((struct section){.view = view}, fill_nics);
+        print_section(fill_nics, view->map);
     for (int i = 0; i < host->nic_count; i++)
         if (!topo_is_listed(view->map, i))
             text_append(others, sizeof(others), "%s%s", *others ? ", " : "",

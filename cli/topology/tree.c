@@ -6,53 +6,61 @@
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
 
-/* A node's description, in parts that may be empty. */
-struct node_label {
-    char parts[5][VIEW_TEXT];
-};
-
-static void describe(const struct topo_node *node, struct node_label *label)
+static void print_plain(const char *text)
 {
-    char *title = label->parts[0], *more = label->parts[3], id[TOPO_ID_SIZE];
+    cli_print_text(stdout, text);
+}
 
-    for (size_t i = 0; i < sizeof(label->parts) / sizeof(*label->parts); i++)
-        *label->parts[i] = '\0';
-    topo_bus_text(node->bus, node->bus ? label->parts[1] : id);
-    topo_link_text(node->link, label->parts[2]);
+/* Prints the node's title, and then each thing that is known of it after a separator. */
+static void describe(const struct topo_node *node, const char *separator,
+                     void (*print)(const char *text))
+{
+    char id[TOPO_ID_SIZE], link[48], rate[16], more[VIEW_TEXT] = "", cpus[VIEW_TEXT] = "";
+
     if (node->kind == TOPO_GPU)
-        text_append(title, VIEW_TEXT, "%s", topo_label(node, id));
+        print(topo_label(node, id));
     else if (node->kind == TOPO_NIC)
-        text_append(title, VIEW_TEXT, node->rdma ? "RDMA NIC" : "NIC");
-    else if (node->kind == TOPO_NUMA && node->numa >= 0)
-        text_append(title, VIEW_TEXT, "NUMA node %d", node->numa);
+        print(node->rdma ? "RDMA NIC" : "NIC");
+    else if (node->kind != TOPO_NUMA)
+        print(node->kind == TOPO_SWITCH ? "Switch" : "Host bridge");
+    else if (node->numa >= 0)
+        printf("NUMA node %d", node->numa);
     else
-        text_append(title, VIEW_TEXT,
-                    node->kind == TOPO_NUMA     ? "NUMA node unknown"
-                    : node->kind == TOPO_SWITCH ? "Switch"
-                                                : "Host bridge");
+        print("NUMA node unknown");
     if (node->model)
         text_append(more, VIEW_TEXT, "%s", node->model);
     for (int i = 0; i < node->port_count; i++) {
+        const struct topo_port *port = &node->ports[i];
         text_append(more, VIEW_TEXT, "%s", i ? ", " : "");
-        view_port(node, &node->ports[i], more);
+        view_port_name(node, port, more);
+        if (port->state)
+            text_append(more, VIEW_TEXT, " %s", topo_state_names[port->state]);
+        if (port->rate)
+            text_append(more, VIEW_TEXT, " %s Gb/s", text_from_thousandths(port->rate, rate));
+        if (port->layer)
+            text_append(more, VIEW_TEXT, " %s", topo_layer_names[port->layer]);
     }
     if (node->cpus)
-        text_append(label->parts[4], VIEW_TEXT, "CPUs %s", node->cpus);
+        text_append(cpus, VIEW_TEXT, "CPUs %s", node->cpus);
+
+    const char *parts[] = {topo_bus_text(node->bus, id), topo_link_text(node->link, link), more,
+                           cpus};
+    for (size_t i = 0; i < sizeof(parts) / sizeof(*parts); i++) {
+        if (parts[i] && *parts[i]) {
+            fputs(separator, stdout);
+            print(parts[i]);
+        }
+    }
 }
 
 static void print_node(const struct view *view, const struct topo_node *node)
 {
-    struct node_label label;
     char uses[VIEW_TEXT] = "  uses ";
 
-    describe(node, &label);
-    for (size_t i = 0; i < sizeof(label.parts) / sizeof(*label.parts); i++) {
-        fputs(i && *label.parts[i] ? "  " : "", stdout);
-        cli_print_text(stdout, label.parts[i]);
-    }
+    describe(node, "  ", print_plain);
     if (node->kind == TOPO_GPU) {
         view_assigned(view, node, uses);
-        cli_print_text(stdout, uses);
+        print_plain(uses);
     }
     putchar('\n');
 }
@@ -115,14 +123,9 @@ static void print_dot_node(const struct view *view, const struct topo_node *node
         [TOPO_NIC] = ", style=filled, fillcolor=lightblue",
         [TOPO_NUMA] = ", style=rounded",
     };
-    struct node_label label;
 
-    describe(node, &label);
     printf("    n%zu_%d [label=\"", view->number, node->order);
-    for (size_t i = 0; i < sizeof(label.parts) / sizeof(*label.parts); i++) {
-        fputs(i && *label.parts[i] ? "\\n" : "", stdout);
-        print_label(label.parts[i]);
-    }
+    describe(node, "\\n", print_label);
     printf("\"%s];\n", styles[node->kind] ? styles[node->kind] : "");
     if (node->parent)
         printf("    n%zu_%d -- n%zu_%d;\n", view->number, node->parent->order, view->number,

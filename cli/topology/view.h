@@ -1,9 +1,10 @@
-/* The ways in which `topology show` prints one mapped host. */
+/* The parts of `topology show`: the ways to print one mapped host, and a job's hosts. */
 #ifndef CLI_TOPOLOGY_VIEW_H
 #define CLI_TOPOLOGY_VIEW_H
 
 #include <jansson.h>
 
+#include "cli/launch/fanout.h"
 #include "ctrl/topology/map.h"
 
 enum {
@@ -33,7 +34,16 @@ void view_heading(const struct view *view);
 void view_reasons(const struct view *view);
 void view_assigned(const struct view *view, const struct topo_node *gpu,
                    char text[static VIEW_TEXT]);
-void view_port(const struct topo_node *nic, const struct topo_port *port,
-               char text[static VIEW_TEXT]);
+void view_port_name(const struct topo_node *nic, const struct topo_port *port,
+                    char text[static VIEW_TEXT]);
+
+/* Fills `all` with the hosts, which it borrows from the fanout. */
+int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct topo *all);
+
+/* How each host differs from the most common kind, as objects of host, model, device and detail. */
+json_t *hosts_differences(const struct topo *all);
+
+/* On stderr they are warnings. */
+void hosts_print_differences(FILE *out, const json_t *differences);
 
 #endif

@@ -92,3 +92,12 @@ void **lookup_slot(struct lookup *lookup, struct arena *arena, const char *name)
     (*slot)->name = name;
     return &(*slot)->value;
 }
+
+void *lookup_add(struct lookup *lookup, struct arena *arena, const char *name, void *value)
+{
+    void **slot = name ? lookup_slot(lookup, arena, name) : NULL;
+
+    if (slot && !*slot)
+        *slot = value;
+    return slot ? *slot : NULL;
+}

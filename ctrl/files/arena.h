@@ -25,4 +25,8 @@ void *lookup_get(const struct lookup *lookup, const char *name);
  * Returns NULL when memory has run out. */
 void **lookup_slot(struct lookup *lookup, struct arena *arena, const char *name);
 
+/* Gives a new name its value. Returns the name's value, which is an earlier one if the name is not
+ * new, or NULL for no name or no memory. */
+void *lookup_add(struct lookup *lookup, struct arena *arena, const char *name, void *value);
+
 #endif

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 struct expansion {

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 static const size_t max_bytes = (size_t)LIMIT_FILE_MIB << 20;
@@ -62,6 +61,11 @@ char *load_copy(struct load *load, const char *text, size_t length)
     char *copy = load_alloc(load, length + 1);
 
     return copy ? memcpy(copy, text, length) : NULL;
+}
+
+char *load_strdup(struct load *load, const char *text)
+{
+    return text ? load_copy(load, text, strlen(text)) : NULL;
 }
 
 void **load_slot(struct load *load, struct lookup *lookup, const char *name)
@@ -169,7 +173,7 @@ static bool decode(struct load *load)
 
 bool load_bytes(struct load *load, const char *path, const void *bytes, size_t size)
 {
-    load->path = load_copy(load, path, strlen(path));
+    load->path = load_strdup(load, path);
     load->text = checked(load, malloc(size + 1));
     if (!load->text)
         return false;
@@ -200,7 +204,7 @@ bool load_file(struct load *load, const char *path)
         load->path = "<stdin>";
         return read_all(load, stdin) && decode(load);
     }
-    load->path = load_copy(load, path, strlen(path));
+    load->path = load_strdup(load, path);
     FILE *file = fopen(path, "rbe");
     if (!file)
         return load_fail(load, NOWHERE, "cannot open it: %s", strerror(errno));

@@ -10,6 +10,19 @@
 
 #include "ctrl/files/arena.h"
 
+/* What any file may cost. Each leaves room for 10,000 hosts written out in full, and together they
+ * keep a load under 1 GiB. docs/topology.md lists them. */
+enum {
+    LIMIT_FILE_MIB = 128,
+    LIMIT_DEPTH = 64,
+    LIMIT_VALUES = 8000000, /* keys, scalars, lists and maps, with aliases expanded */
+    LIMIT_ITEMS = 200000,   /* in one list, or pairs in one map */
+    LIMIT_ANCHORS = 100000,
+    LIMIT_SCALAR_BYTES = 1 << 20,
+    LIMIT_HOSTS = 100000, /* with ranges expanded */
+    LIMIT_NAME_BYTES = 255,
+};
+
 /* Both count from 1, and columns count characters. Line 0 means no position. */
 struct position {
     uint32_t line, column;
@@ -45,6 +58,7 @@ struct position load_position(const struct load *load, size_t offset);
 /* These take from the arena, and fail the load when they return NULL. */
 void *load_alloc(struct load *load, size_t size);
 char *load_copy(struct load *load, const char *text, size_t length);
+char *load_strdup(struct load *load, const char *text); /* NULL gives NULL, and no failure */
 void **load_slot(struct load *load, struct lookup *lookup, const char *name);
 
 /* Returns an array that holds the `count` items of `items` and has room for one more. The array

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* Decodes up to `count` characters, and returns the bytes that they took; 0 for invalid UTF-8.
  * Unlike mbrtowc, iconv needs no locale. It lets numbers beyond Unicode's last through. */
@@ -140,11 +141,6 @@ enum {
     LONGEST_GUESS = 64
 };
 
-static size_t least(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
-
 /* Edits that turn a into b, whatever their case. Swapping two neighbours is one edit. */
 static size_t distance(const char *a, size_t rows, const char *b, size_t columns)
 {
@@ -152,13 +148,13 @@ static size_t distance(const char *a, size_t rows, const char *b, size_t columns
 
     for (size_t i = 0; i <= rows; i++) {
         for (size_t j = 0; j <= columns; j++) {
-            size_t best = i + j;
+            int best = (int)(i + j);
             if (i > 0 && j > 0) {
                 bool same = tolower(a[i - 1] & 0xff) == tolower(b[j - 1] & 0xff);
-                best = least(least(cost[i - 1][j], cost[i][j - 1]) + 1, cost[i - 1][j - 1] + !same);
+                best = MIN(MIN(cost[i - 1][j], cost[i][j - 1]) + 1, cost[i - 1][j - 1] + !same);
             }
             if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
-                best = least(best, cost[i - 2][j - 2] + 1);
+                best = MIN(best, cost[i - 2][j - 2] + 1);
             cost[i][j] = (unsigned char)best;
         }
     }

@@ -8,7 +8,6 @@
 
 #include <yaml.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 enum {
@@ -282,11 +281,9 @@ static bool parse_alias(struct parser *parser, int depth, struct value *out)
 /* Opens the anchor that the event defines. NULL if there is none, or on failure. */
 static struct anchor *open_anchor(struct parser *parser, struct position at)
 {
-    const yaml_event_t *event = &parser->event;
-    const yaml_char_t *name = event->type == YAML_SCALAR_EVENT ? event->data.scalar.anchor
-                              : event->type == YAML_MAPPING_START_EVENT
-                                  ? event->data.mapping_start.anchor
-                                  : event->data.sequence_start.anchor;
+    /* The events that start a scalar, a list and a map all have the anchor as their first member.
+     */
+    const char *name = (const char *)parser->event.data.scalar.anchor;
 
     if (!name)
         return NULL;
@@ -294,7 +291,7 @@ static struct anchor *open_anchor(struct parser *parser, struct position at)
         load_fail(parser->load, at, "the file passes the limit of %d anchors", LIMIT_ANCHORS);
         return NULL;
     }
-    const char *copy = load_copy(parser->load, (const char *)name, strlen((const char *)name));
+    const char *copy = load_strdup(parser->load, name);
     void **slot = copy ? load_slot(parser->load, &parser->anchors, copy) : NULL;
     if (slot)
         *slot = load_alloc(parser->load, sizeof(struct anchor));
@@ -329,12 +326,10 @@ static void parse_documents(struct parser *parser, struct value *root)
             continue;
         if (!advance(parser) || !parse_value(parser, 0, &document))
             return;
-        if (document.kind != VALUE_NULL && root->kind != VALUE_NULL) {
-            load_fail(parser->load, document.at, "a second document starts here; a file holds one");
-            return;
-        }
-        if (document.kind != VALUE_NULL)
+        if (root->kind == VALUE_NULL)
             *root = document;
+        else if (document.kind != VALUE_NULL)
+            load_fail(parser->load, document.at, "a second document starts here; a file holds one");
     }
     if (root->kind == VALUE_NULL)
         load_fail(parser->load, FILE_START, "the file is empty");

@@ -6,7 +6,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 static bool wrong(struct load *load, const struct value *value, const char *what, const char *want)

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ctrl/files/limits.h"
-
 void topo_free(struct topo *topo)
 {
     load_free(&topo->load);
@@ -35,7 +33,7 @@ bool topo_name_host(struct topo *topo, struct position at, const char *name,
 
     if (!is_list && strlen(name) > LIMIT_NAME_BYTES)
         return load_fail(load, at, "this passes the limit of %d bytes in a name", LIMIT_NAME_BYTES);
-    host->name = load_copy(load, name, strlen(name));
+    host->name = load_strdup(load, name);
     host->name_is_list = is_list;
     if (!host->name || !(is_list ? hostlist_expand(load, at, name, &topo->names)
                                  : hostlist_add(load, at, host->name, &topo->names)))
@@ -92,6 +90,14 @@ static bool same_text(const char *a, const char *b)
     return a && b ? strcmp(a, b) == 0 : a == b;
 }
 
+struct topo_node *topo_find_bus(const struct topo_host *host, topo_bus bus)
+{
+    for (int i = 0; bus && i < host->node_count; i++)
+        if (host->nodes[i]->bus == bus)
+            return host->nodes[i];
+    return NULL;
+}
+
 struct topo_node *topo_numa_node(struct topo *topo, struct topo_host *host, int id,
                                  const char *cpus, struct position at)
 {
@@ -124,18 +130,19 @@ struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char
     if (!ports)
         return NULL;
     nic->ports = ports;
-    ports[count] = (struct topo_port){.number = number};
-    ports[count].name = name ? load_copy(&topo->load, name, strlen(name)) : NULL;
+    ports[count] = (struct topo_port){.name = load_strdup(&topo->load, name), .number = number};
     return &ports[nic->port_count++];
 }
 
-void topo_mark_unbound(struct topo *topo, struct topo_node *node)
+void topo_mark_unbound(struct topo *topo, const struct topo_host *host)
 {
-    bool unbound = node->kind == TOPO_NIC && node->rdma && node->port_count == 0;
-    struct topo_port *port = unbound ? topo_port(topo, node, NULL, 1) : NULL;
-
-    if (port)
-        port->state = TOPO_UNBOUND;
+    for (int i = 0; i < host->node_count; i++) {
+        struct topo_node *node = host->nodes[i];
+        bool unbound = node->kind == TOPO_NIC && node->rdma && node->port_count == 0;
+        struct topo_port *port = unbound ? topo_port(topo, node, NULL, 1) : NULL;
+        if (port)
+            port->state = TOPO_UNBOUND;
+    }
 }
 
 void topo_identify(struct topo_node *node, unsigned pci_class, unsigned vendor, unsigned device)
@@ -232,12 +239,6 @@ static int compare_nodes(const void *left, const void *right)
     return order ? order : COMPARE(a->order, b->order);
 }
 
-static void sort(struct topo_host *host)
-{
-    if (host->node_count > 1)
-        qsort(host->nodes, (size_t)host->node_count, sizeof(void *), compare_nodes);
-}
-
 static bool listed_twice(struct load *load, const struct topo_node *a, const struct topo_node *b,
                          const char *what)
 {
@@ -266,11 +267,9 @@ static bool check_duplicates(struct load *load, const struct topo_host *host)
         if (node->kind == TOPO_NIC && !node->bus && !topo_nic_name(node))
             load_fail(load, node->at, "this NIC needs a name or a bus id");
         for (int j = 0; j < node->port_count && node->ports[j].name; j++) {
-            void **slot = lookup_slot(&names, &scratch, node->ports[j].name);
-            if (slot && *slot && *slot != node)
-                listed_twice(load, *slot, node, node->ports[j].name);
-            if (slot)
-                *slot = node;
+            const struct topo_node *first = lookup_add(&names, &scratch, node->ports[j].name, node);
+            if (first && first != node)
+                listed_twice(load, first, node, node->ports[j].name);
         }
     }
     arena_free(&scratch);
@@ -289,8 +288,7 @@ static void number_gpus(struct topo_host *host)
             next++;
         host->gpus[i]->index = next++;
     }
-    if (given > 0 && given < host->gpu_count)
-        sort(host);
+    qsort(host->gpus, (size_t)host->gpu_count, sizeof(void *), compare_nodes);
 }
 
 bool topo_finish(struct topo *topo, struct topo_host *host)
@@ -309,7 +307,7 @@ bool topo_finish(struct topo *topo, struct topo_host *host)
         if (node->port_count > 1)
             qsort(node->ports, (size_t)node->port_count, sizeof(*node->ports), compare_ports);
     }
-    sort(host);
+    qsort(host->nodes, (size_t)host->node_count, sizeof(void *), compare_nodes);
     host->gpus = host->nodes;
     host->nics = host->nodes + host->gpu_count;
     if (!check_duplicates(&topo->load, host))

@@ -5,7 +5,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/sysfs.h"
 
@@ -16,14 +15,6 @@ const char *topo_root(const char *sysroot)
     const char *root = sysroot ? sysroot : getenv("HWLOC_FSROOT");
 
     return root && strcmp(root, "/") != 0 ? root : "";
-}
-
-struct topo_node *discovered(const struct discovery *discovery, topo_bus bus)
-{
-    for (int i = 0; bus && i < discovery->host->node_count; i++)
-        if (discovery->host->nodes[i]->bus == bus)
-            return discovery->host->nodes[i];
-    return NULL;
 }
 
 static const char *copy_line(struct discovery *discovery, const char *text)
@@ -71,8 +62,8 @@ static void number_amd_gpus(struct discovery *discovery)
         const char *text = sysfs_read(discovery->root, &file, KFD_NODES "/%s/properties", name);
         uint64_t location = property(text, "location_id") & 0xffff;
         struct topo_node *gpu =
-            discovered(discovery, TOPO_BUS_KNOWN | property(text, "domain") << 24 |
-                                      location >> 8 << 16 | (location >> 3 & 0x1f) << 8);
+            topo_find_bus(discovery->host, TOPO_BUS_KNOWN | property(text, "domain") << 24 |
+                                               location >> 8 << 16 | (location >> 3 & 0x1f) << 8);
         if (property(text, "simd_count") && gpu && gpu->kind == TOPO_GPU && gpu->index < 0)
             gpu->index = next++;
     }

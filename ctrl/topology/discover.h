@@ -8,7 +8,7 @@
 const char *topo_root(const char *sysroot);
 
 enum topo_method {
-    /* hwloc is told of a root through the environment, and reports faulty firmware on stderr. */
+    /* hwloc takes the root from HWLOC_FSROOT, and reports faulty firmware on stderr. */
     TOPO_WITH_HWLOC,
     /* Silent and thread-safe, as the library must be. A kernel's sysfs gives the same tree. */
     TOPO_SYSFS_ONLY,
@@ -46,8 +46,6 @@ struct discovery {
     const char *root;
 };
 
-/* The host's node with this bus id, or NULL. */
-struct topo_node *discovered(const struct discovery *discovery, topo_bus bus);
 void discover_tree(struct discovery *discovery, enum topo_method method);
 void discover_ports(struct discovery *discovery, const struct topo_filter *filter);
 

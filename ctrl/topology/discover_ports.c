@@ -4,7 +4,6 @@
 
 #include <infiniband/verbs.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/sysfs.h"
@@ -23,17 +22,12 @@ static struct topo_node *owner(const struct discovery *discovery, const char *fo
         sysfs_resolve(discovery->root, path, "%s/%s", folder, name);
     for (char *last = strrchr(path, '/'); last; last = strrchr(path, '/')) {
         topo_bus bus = topo_bus_parse(last + 1);
-        struct topo_node *node = discovered(discovery, bus);
+        struct topo_node *node = topo_find_bus(discovery->host, bus);
         if (bus)
             return node && node->kind == TOPO_NIC ? node : NULL;
         *last = '\0';
     }
     return NULL;
-}
-
-static struct topo_node *add_non_pci_nic(struct discovery *discovery)
-{
-    return topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE);
 }
 
 /* The largest RDMA packet that the port's Ethernet interface carries, or 0 if that is unknown. */
@@ -80,7 +74,7 @@ static void add_rdma_device(struct discovery *discovery, const char *device)
     struct topo_node *nic = owner(discovery, SYSFS_RDMA, device);
     struct sysfs_list ports = sysfs_list(discovery->root, SYSFS_RDMA "/%s/ports", device);
 
-    nic = nic ? nic : add_non_pci_nic(discovery);
+    nic = nic ? nic : topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE);
     if (nic)
         nic->rdma = true;
     if (nic && ports.count == 0)
@@ -106,7 +100,8 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
         bool wanted = filter && filter->wanted &&
                       topo_filter_takes(filter, &(struct topo_node){0}, &named) &&
                       sysfs_exists(discovery->root, SYSFS_NET "/%s/.", name);
-        nic = wanted ? add_non_pci_nic(discovery) : NULL;
+        nic = wanted ? topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE)
+                     : NULL;
     }
     struct topo_port *port = nic ? topo_port(discovery->topo, nic, name, 1) : NULL;
     if (!port)
@@ -179,8 +174,7 @@ void discover_ports(struct discovery *discovery, const struct topo_filter *filte
         add_rdma_device(discovery, name);
     if (ask)
         query_verbs(discovery);
-    for (int i = 0; i < discovery->host->node_count; i++)
-        topo_mark_unbound(discovery->topo, discovery->host->nodes[i]);
+    topo_mark_unbound(discovery->topo, discovery->host);
     list = sysfs_list(discovery->root, SYSFS_NET);
     for (const char *name = sysfs_next(&list); name; name = sysfs_next(&list))
         add_interface(discovery, filter, name);

@@ -1,7 +1,6 @@
 /* NUMA nodes and the PCIe tree. hwloc gives both. Its usual builds drop PCI domains above 16 bits,
  * and it cannot see bridges in a tree that was saved without config files, so a device's path in
  * sysfs is used where that says more. */
-#include <stdlib.h>
 #include <string.h>
 
 #include <hwloc.h>
@@ -37,20 +36,10 @@ static hwloc_topology_t load_hwloc(const char *root)
     hwloc_topology_set_cache_types_filter(machine, HWLOC_TYPE_FILTER_KEEP_NONE);
     hwloc_topology_set_type_filter(machine, HWLOC_OBJ_BRIDGE, HWLOC_TYPE_FILTER_KEEP_ALL);
     hwloc_topology_set_type_filter(machine, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
-
-    bool moved = strcmp(root, topo_root(NULL)) != 0;
-    const char *before = moved ? getenv("HWLOC_FSROOT") : NULL;
-    char *saved = before ? strdup(before) : NULL;
-    bool loaded = (!moved || setenv("HWLOC_FSROOT", *root ? root : "/", 1) == 0) &&
-                  hwloc_topology_load(machine) == 0;
-    if (saved)
-        setenv("HWLOC_FSROOT", saved, 1);
-    else if (moved)
-        unsetenv("HWLOC_FSROOT");
-    free(saved);
-    if (!loaded)
-        hwloc_topology_destroy(machine);
-    return loaded ? machine : NULL;
+    if (hwloc_topology_load(machine) == 0)
+        return machine;
+    hwloc_topology_destroy(machine);
+    return NULL;
 }
 
 static topo_bus bus_of(const struct hwloc_pcidev_attr_s *pci)
@@ -128,7 +117,7 @@ static struct topo_node *add_chain(struct discovery *discovery, struct topo_node
                                    const struct pci_chain *chain, int level)
 {
     topo_bus bus = chain->buses[level];
-    struct topo_node *node = discovered(discovery, bus);
+    struct topo_node *node = topo_find_bus(discovery->host, bus);
 
     if (node)
         return node;

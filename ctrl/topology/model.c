@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 const char *const topo_path_names[] = {"unknown", "PIX", "PXB", "PHB", "NODE", "SYS", NULL};

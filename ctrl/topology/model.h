@@ -180,8 +180,8 @@ struct topo_node *topo_numa_node(struct topo *topo, struct topo_host *host, int 
 /* The NIC's port with this name and number, made if need be. The name is copied. */
 struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char *name, int number);
 
-/* Gives an RDMA NIC that has no port a nameless one, which says that it has no driver. */
-void topo_mark_unbound(struct topo *topo, struct topo_node *node);
+/* Gives each RDMA NIC that has no port a nameless one, which says that it has no driver. */
+void topo_mark_unbound(struct topo *topo, const struct topo_host *host);
 
 /* Sets the kind, the ids and `rdma` from PCI ids. The class has 16 bits; vendor 0 is unknown. */
 void topo_identify(struct topo_node *node, unsigned pci_class, unsigned vendor, unsigned device);
@@ -192,6 +192,9 @@ bool topo_finish(struct topo *topo, struct topo_host *host);
 /* Records a path that overrides the tree, on a finished host. */
 bool topo_set_path(struct topo *topo, const struct topo_host *host, struct topo_node *gpu,
                    const struct topo_node *nic, enum topo_path path);
+
+/* The first node with this bus id, or NULL. In a finished host, GPUs and NICs come first. */
+struct topo_node *topo_find_bus(const struct topo_host *host, topo_bus bus);
 
 /* Queries on a finished host. */
 

@@ -2,10 +2,8 @@
 #include "ctrl/topology/names.h"
 
 #include <fnmatch.h>
-#include <stdio.h>
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 
 static bool matches(const char *text, enum topo_match match, const char *name)
@@ -72,44 +70,6 @@ struct topo_node *topo_need_nic(struct load *load, struct position at, const str
     topo_list_nics(host, list, sizeof(list));
     load_fail(load, at, "unknown NIC '%.80s'; this host has %s", text, list);
     return NULL;
-}
-
-/* If memory runs out, the name is left to the linear search. */
-static void add_name(struct topo_nic_lookup *index, const char *name, struct topo_node *nic)
-{
-    void **slot = name ? lookup_slot(&index->nics, &index->arena, name) : NULL;
-
-    if (slot && !*slot)
-        *slot = nic;
-}
-
-static void fill_index(struct topo_nic_lookup *index, const struct topo_host *host)
-{
-    for (int i = 0; i < host->nic_count; i++) {
-        struct topo_node *nic = host->nics[i];
-        char *id = arena_alloc(&index->arena, TOPO_ID_SIZE);
-        add_name(index, id ? topo_bus_text(nic->bus, id) : NULL, nic);
-        for (int j = 0; j < nic->port_count; j++)
-            add_name(index, nic->ports[j].name, nic);
-    }
-}
-
-struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *load,
-                                   struct position at, const struct topo_host *host,
-                                   const char *text)
-{
-    const char *colon = strrchr(text, ':');
-    char other[LIMIT_NAME_BYTES + 1];
-
-    if (!index->nics.root)
-        fill_index(index, host);
-    struct topo_node *nic = lookup_get(&index->nics, text);
-    if (!nic && colon) {
-        if (!topo_bus_text(topo_bus_parse(text), other))
-            snprintf(other, sizeof(other), "%.*s", (int)(colon - text), text);
-        nic = lookup_get(&index->nics, other);
-    }
-    return nic && topo_names_nic(text, TOPO_EXACT, nic) ? nic : topo_need_nic(load, at, host, text);
 }
 
 const char *topo_filter_parse(struct topo_filter *filter, const char *text)

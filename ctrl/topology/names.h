@@ -21,16 +21,6 @@ bool topo_names_nic(const char *text, enum topo_match match, const struct topo_n
 struct topo_node *topo_need_nic(struct load *load, struct position at, const struct topo_host *host,
                                 const char *text);
 
-/* The same as topo_need_nic, for many names at once. Starts as zero; free its arena after use. */
-struct topo_nic_lookup {
-    struct arena arena;
-    struct lookup nics; /* by bus id, and by each device's name */
-};
-
-struct topo_node *topo_indexed_nic(struct topo_nic_lookup *index, struct load *load,
-                                   struct position at, const struct topo_host *host,
-                                   const char *text);
-
 /* Adds the names of the NIC's devices to the string, and returns it. */
 const char *topo_list_devices(const struct topo_node *nic, const char *separator, char *buffer,
                               size_t size);

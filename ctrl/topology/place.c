@@ -80,21 +80,20 @@ void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int 
 
 static const struct topo_node *find_gpu(const struct topo_host *host, topo_bus bus)
 {
-    return bus ? topo_counterpart(host,
-                                  &(struct topo_node){.kind = TOPO_GPU, .bus = bus, .index = -1})
-               : NULL;
+    const struct topo_node *node = topo_find_bus(host, bus);
+
+    return node && node->kind == TOPO_GPU ? node : NULL;
 }
 
 /* This host, as discovered and as the file corrects it. NULL with one of the loads failed. */
 static const struct topo_host *describe_host(struct place_state *state, const char *path,
                                              topo_bus bus)
 {
-    bool found = topo_discover(&state->live, topo_root(NULL), &state->filter, TOPO_SYSFS_ONLY);
-
-    if (!found || !path)
-        return found ? state->live.hosts[0] : NULL;
-
+    if (!topo_discover(&state->live, topo_root(NULL), &state->filter, TOPO_SYSFS_ONLY))
+        return NULL;
     const struct topo_host *host = state->live.hosts[0];
+    if (!path)
+        return host;
     state->file.machine = host;
     const struct topo_host *described =
         topo_read_file(&state->file, path) ? topo_need_host(&state->file, host->name) : NULL;
@@ -105,36 +104,27 @@ static const struct topo_host *describe_host(struct place_state *state, const ch
                                                                                        : NULL;
 }
 
+/* On failure, one of the state's loads says why. */
 static bool place(struct place_state *state, const struct topo_request *request,
                   struct topo_placement *out)
 {
+    struct load *load = &state->live.load;
     topo_bus bus = request->gpu ? topo_bus_parse(request->gpu) : 0;
     const char *wrong = topo_filter_parse(&state->filter, request->nics);
 
     if (wrong)
-        text_append(out->error, sizeof(out->error), "the filter '%.80s' %s", request->nics, wrong);
-    else if (request->gpu && !bus)
-        text_append(out->error, sizeof(out->error), "'%.80s' is not a bus id", request->gpu);
-    if (*out->error)
-        return false;
+        return load_fail(load, NOWHERE, "the filter '%.80s' %s", request->nics, wrong);
+    if (request->gpu && !bus)
+        return load_fail(load, NOWHERE, "'%.80s' is not a bus id", request->gpu);
     const struct topo_host *host = describe_host(state, request->file, bus);
-    if (!host) {
-        text_append(out->error, sizeof(out->error), "%s%s", state->live.load.error,
-                    state->file.load.error);
+    if (!host)
         return false;
-    }
     topo_map(&state->map, host, &state->filter);
-    if (!topo_map_check(&state->map, out->error, sizeof(out->error)))
+    if (!topo_map_check(&state->map, load->error, sizeof(load->error)))
         return false;
-
-    const struct topo_node *gpu = find_gpu(host, bus);
-    topo_place_on(&state->map, gpu, request->local_rank, out);
-    if (state->filter.wanted && !*out->nics) {
-        text_append(out->error, sizeof(out->error), "no NIC that the filter '%.80s' takes is up",
-                    request->nics);
-        return false;
-    }
-    return true;
+    topo_place_on(&state->map, find_gpu(host, bus), request->local_rank, out);
+    return !state->filter.wanted || *out->nics ||
+           load_fail(load, NOWHERE, "no NIC that the filter '%.80s' takes is up", request->nics);
 }
 
 bool topo_place(const struct topo_request *request, struct topo_placement *placement)
@@ -149,6 +139,8 @@ bool topo_place(const struct topo_request *request, struct topo_placement *place
         return false;
     }
     bool placed = place(state, request, placement);
+    text_append(placement->error, sizeof(placement->error), "%s%s", state->live.load.error,
+                state->file.load.error);
     topo_free(&state->live);
     topo_free(&state->file);
     free(state);

@@ -1,14 +1,19 @@
-/* Topology files of every kind. */
+/* Reading topology files of every kind, and writing gdactl's own. */
 #ifndef CTRL_TOPOLOGY_READ_H
 #define CTRL_TOPOLOGY_READ_H
 
-#include "ctrl/topology/model.h"
+#include <stdio.h>
+
+#include "ctrl/topology/map.h"
 
 enum {
     TOPO_YAML_VERSION = 1,
     /* XML and matrices describe one host, and the largest seen is under 1 MiB. */
     TOPO_MAX_DUMP_MIB = 16
 };
+
+/* The key under which the YAML lists each enum topo_kind. */
+extern const char *const topo_yaml_lists[];
 
 /* Reads a file, whose kind is told from its content. On failure topo->load.error says why. */
 bool topo_read_file(struct topo *topo, const char *path);
@@ -20,5 +25,10 @@ bool topo_read_xml(struct topo *topo);
 bool topo_read_smi(struct topo *topo);
 
 bool topo_is_smi(const char *text);
+
+/* Writes a file that topo_read_yaml reads back to the same hosts. A filter is no part of that
+ * format, so where one is given, the choices that it leads to are written as pins. False when the
+ * stream or memory fails. */
+bool topo_write_yaml(FILE *out, const struct topo *topo, const struct topo_filter *filter);
 
 #endif

@@ -2,7 +2,6 @@
  * libxml2 plugin it refuses comments. */
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/xml.h"
@@ -11,21 +10,16 @@ enum {
     NEWEST_VERSION = 3
 };
 
-static const char *copy(const struct xml_element *element, const char *text)
-{
-    return text ? load_copy(&element->topo->load, text, strlen(text)) : NULL;
-}
-
 static void open_root(struct xml_element *element)
 {
     const char *version = xml_attribute(element, "version"), *text = version;
     uint64_t major = 1;
 
     if (version && (!text_number(&text, 10, NEWEST_VERSION, &major)))
-        load_fail(&element->topo->load, element->at,
-                  "version %.80s is newer than this gdactl reads, which is %d; export it with "
-                  "lstopo --export-xml-flags v2, or upgrade gdactl",
-                  version, NEWEST_VERSION);
+        XML_FAIL(element,
+                 "version %.80s is newer than this gdactl reads, which is %d; export it with "
+                 "lstopo --export-xml-flags v2, or upgrade gdactl",
+                 version, NEWEST_VERSION);
     element->version = (int)major;
 }
 
@@ -37,7 +31,7 @@ static struct topo_node *locality(struct xml_element *element)
     hwloc_bitmap_t nodes = topo_cpus_from_mask(element->nodeset ? element->nodeset : "");
 
     if (!nodes) {
-        load_fail(&element->topo->load, element->at, "the nodeset above this is not a mask");
+        XML_FAIL(element, "the nodeset above this is not a mask");
         return NULL;
     }
     int id = hwloc_bitmap_weight(nodes) == 1 ? hwloc_bitmap_first(nodes) : -1;
@@ -63,8 +57,7 @@ static void identify(struct xml_element *element)
     else if (!text_number(&text, 16, 0xffff, &pci_class) || *text++ != ' ' || *text++ != '[' ||
              !text_number(&text, 16, 0xffff, &vendor) || *text++ != ':' ||
              !text_number(&text, 16, 0xffff, &device))
-        load_fail(&element->topo->load, element->at,
-                  "pci_type must begin as in '0302 [10de:2330]', not '%.80s'", type);
+        XML_FAIL(element, "pci_type must begin as in '0302 [10de:2330]', not '%.80s'", type);
     topo_identify(element->node, (unsigned)pci_class, (unsigned)vendor, (unsigned)device);
 }
 
@@ -77,9 +70,9 @@ static void open_pci(struct xml_element *element, const char *type)
     struct topo_node *parent = element->node ? element->node : locality(element);
 
     if (parent && (parent->kind <= TOPO_NIC || parent->kind == TOPO_OTHER))
-        load_fail(&element->topo->load, element->at, "only a Bridge can hold PCI objects");
+        XML_FAIL(element, "only a Bridge can hold PCI objects");
     else if (parent && host_bridge && parent->kind != TOPO_NUMA)
-        load_fail(&element->topo->load, element->at, "a host bridge cannot be inside a Bridge");
+        XML_FAIL(element, "a host bridge cannot be inside a Bridge");
     element->node = topo_add_node(element->topo, element->host, parent,
                                   host_bridge ? TOPO_HOST_BRIDGE : TOPO_PCI_BRIDGE, element->at);
     if (!element->node || host_bridge)
@@ -127,12 +120,10 @@ static void open_object(struct xml_element *element)
     const char *type = xml_attribute(element, "type");
 
     if (!type) {
-        load_fail(&element->topo->load, element->at, "this <object> has no type");
+        XML_FAIL(element, "this <object> has no type");
         return;
     }
-    if (element->topo->host_count == 0)
-        topo_add_host(element->topo);
-    if (element->topo->host_count == 0)
+    if (element->topo->host_count == 0 && !topo_add_host(element->topo))
         return;
     element->host = element->topo->hosts[0];
     if (strcmp(type, "Bridge") == 0 || strcmp(type, "PCIDev") == 0) {
@@ -140,8 +131,8 @@ static void open_object(struct xml_element *element)
     } else if (strcmp(type, "OSDev") == 0) {
         open_os_device(element);
     } else if (xml_attribute(element, "cpuset")) {
-        element->cpuset = copy(element, xml_attribute(element, "cpuset"));
-        element->nodeset = copy(element, xml_attribute(element, "nodeset"));
+        element->cpuset = load_strdup(&element->topo->load, xml_attribute(element, "cpuset"));
+        element->nodeset = load_strdup(&element->topo->load, xml_attribute(element, "nodeset"));
         int id = strcmp(type, "NUMANode") == 0 ? xml_number(element, "os_index", 10, -1) : -1;
         if (id >= 0)
             topo_numa_node(element->topo, element->host, id, xml_cpus(element, element->cpuset),
@@ -160,7 +151,7 @@ static void describe_port(struct xml_element *element, const char *name, const c
         return;
     struct topo_port *port = topo_port(element->topo, element->node, element->device, (int)number);
     if (port && guid)
-        port->guid = copy(element, value);
+        port->guid = load_strdup(&element->topo->load, value);
     else if (port && text_number(&value, 10, 255, &state))
         port->state = topo_state_of((int)state);
 }
@@ -180,14 +171,14 @@ static void open_info(struct xml_element *element)
     else if (!node || node->kind != TOPO_GPU)
         return;
     else if (strcmp(name, "NVIDIAUUID") == 0 || strcmp(name, "AMDUUID") == 0)
-        node->uuid = copy(element, value);
+        node->uuid = load_strdup(&element->topo->load, value);
     else if (!node->model && (strcmp(name, "PCIDevice") == 0 || strcmp(name, "GPUModel") == 0))
-        node->model = copy(element, value);
+        node->model = load_strdup(&element->topo->load, value);
 }
 
 void hwloc_xml_open(struct xml_element *element)
 {
-    if (!element->parent)
+    if (element->is_root)
         open_root(element);
     else if (strcmp(element->name, "object") == 0)
         open_object(element);
@@ -204,6 +195,6 @@ void hwloc_xml_close(struct topo *topo, struct topo_host *host)
     /* Where the file lists RDMA devices at all, a NIC without one had no driver. */
     for (int i = 0; i < host->node_count; i++)
         named = named || (host->nodes[i]->rdma && host->nodes[i]->port_count);
-    for (int i = 0; named && i < host->node_count; i++)
-        topo_mark_unbound(topo, host->nodes[i]);
+    if (named)
+        topo_mark_unbound(topo, host);
 }

@@ -1,7 +1,6 @@
 /* NCCL's and RCCL's XML: dumps, and hint files that list only <pci> elements. */
 #include <string.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/xml.h"
 
@@ -30,7 +29,7 @@ static void open_pci(struct xml_element *element)
 
     if (parent->kind != TOPO_NUMA && parent->kind != TOPO_SWITCH) {
         if (parent->port_count || parent->index >= 0) {
-            load_fail(&element->topo->load, element->at, "<pci> cannot be inside a GPU or a NIC");
+            XML_FAIL(element, "<pci> cannot be inside a GPU or a NIC");
             return;
         }
         parent->kind = TOPO_SWITCH;
@@ -61,8 +60,7 @@ static bool claim(struct xml_element *element, enum topo_kind kind)
     bool taken = kind == TOPO_GPU ? node->port_count > 0 : node->index >= 0;
 
     if (node->kind == TOPO_NUMA || node->kind == TOPO_SWITCH || taken)
-        return load_fail(&element->topo->load, element->at,
-                         "<%s> must be inside a <pci> of its own", element->name);
+        return XML_FAIL(element, "<%s> must be inside a <pci> of its own", element->name);
     node->kind = kind;
     return true;
 }
@@ -78,21 +76,18 @@ static void open_net(struct xml_element *element)
     nic->rdma = nic->rdma || real_guid || xml_number(element, "gdr", 10, 0) > 0 ||
                 (number > 0 && xml_attribute(element, "port"));
     /* NCCL fuses devices into one called "mlx5_0+mlx5_1", with the sum of their speeds. */
-    char names[LIMIT_NAME_BYTES + 1] = "", *rest = names;
-    bool fused = name && strchr(name, '+') && strlen(name) < sizeof(names);
+    char *fused = name && strlen(name) <= LIMIT_NAME_BYTES ? strdupa(name) : NULL;
     int devices = 1;
     for (size_t i = 0; fused && name[i]; i++)
         devices += name[i] == '+';
-    if (fused)
-        memcpy(names, name, strlen(name) + 1);
     for (int i = 0; i < devices; i++) {
-        struct topo_port *port = topo_port(element->topo, nic, fused ? strsep(&rest, "+") : name,
+        struct topo_port *port = topo_port(element->topo, nic, fused ? strsep(&fused, "+") : name,
                                            number > 0 && number < 256 ? number : 1);
         if (!port)
             return;
         port->rate = xml_number(element, "speed", 10, 0) / devices;
         if (real_guid && strlen(guid) <= LIMIT_NAME_BYTES)
-            port->guid = load_copy(&element->topo->load, guid, strlen(guid));
+            port->guid = load_strdup(&element->topo->load, guid);
     }
 }
 
@@ -105,7 +100,7 @@ void nccl_open(struct xml_element *element)
         open_cpu(element);
     } else if (!node) {
         if (strcmp(name, "pci") == 0 || strcmp(name, "nic") == 0 || strcmp(name, "gpu") == 0)
-            load_fail(&element->topo->load, element->at, "<%s> must be inside a <cpu>", name);
+            XML_FAIL(element, "<%s> must be inside a <cpu>", name);
     } else if (strcmp(name, "pci") == 0) {
         open_pci(element);
     } else if (strcmp(name, "gpu") == 0) {
@@ -124,15 +119,6 @@ void nccl_open(struct xml_element *element)
     }
 }
 
-/* NCCL completes a hint file from the machine that it runs on, and so do we. */
-static enum topo_kind kind_on(const struct topo_host *machine, topo_bus bus)
-{
-    for (int i = 0; machine && i < machine->gpu_count + machine->nic_count; i++)
-        if (machine->nodes[i]->bus == bus)
-            return machine->nodes[i]->kind;
-    return TOPO_OTHER;
-}
-
 void nccl_close(struct topo *topo, struct topo_host *host)
 {
     bool numbered[TOPO_MAX_GPUS] = {0}, trusted = true;
@@ -140,7 +126,10 @@ void nccl_close(struct topo *topo, struct topo_host *host)
     for (int i = 0; i < host->node_count; i++) {
         struct topo_node *node = host->nodes[i];
         if (node->kind == TOPO_PCI_BRIDGE) {
-            node->kind = kind_on(topo->machine, node->bus);
+            /* NCCL completes a hint file from the machine that it runs on, and so do we. */
+            const struct topo_node *real =
+                topo->machine ? topo_find_bus(topo->machine, node->bus) : NULL;
+            node->kind = real && real->kind <= TOPO_NIC ? real->kind : TOPO_OTHER;
             host->unidentified += node->kind == TOPO_OTHER;
         }
         if (node->index >= TOPO_MAX_GPUS || (node->index >= 0 && numbered[node->index]))

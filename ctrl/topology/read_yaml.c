@@ -1,5 +1,6 @@
 /* gdactl's own YAML. schemas/topology.schema.json describes the same format. */
 #include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "ctrl/files/text.h"
@@ -7,6 +8,8 @@
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/names.h"
 #include "ctrl/topology/read.h"
+
+const char *const topo_yaml_lists[] = {"gpus", "nics", "switches", "bridges", "numa"};
 
 static const char *const file_keys[] = {"version", "templates", "hosts", NULL};
 static const char *const host_keys[] = {"name", "pins", "numa", NULL};
@@ -24,7 +27,7 @@ struct yaml_reader {
     struct topo *topo;
     struct load *load;
     struct topo_host *host;
-    int gpus, nics; /* that the host lists */
+    bool lists[TOPO_OTHER]; /* whether the host lists a node of each kind */
     /* `paths` name NICs, so they wait until the host is finished. */
     struct {
         struct topo_node *gpu;
@@ -32,19 +35,6 @@ struct yaml_reader {
     } paths[TOPO_MAX_GPUS];
     int path_count;
 };
-
-typedef void item_reader(struct yaml_reader *reader, const struct value *item,
-                         struct topo_node *parent);
-
-static void read_each(struct yaml_reader *reader, const struct value *map, const char *key,
-                      item_reader *read, struct topo_node *parent)
-{
-    size_t count = 0;
-    const struct value *items = value_items(reader->load, value_get(map, key), key, &count);
-
-    for (size_t i = 0; i < count && !reader->load->failed; i++)
-        read(reader, &items[i], parent);
-}
 
 static struct topo_node *add(struct yaml_reader *reader, const struct value *item,
                              struct topo_node *parent, enum topo_kind kind)
@@ -106,22 +96,16 @@ static bool read_gpu_word(struct load *load, const struct value *word, struct to
     return true;
 }
 
-static void read_gpu(struct yaml_reader *reader, const struct value *item, struct topo_node *parent)
+static void read_gpu(struct yaml_reader *reader, const struct value *item, struct topo_node *gpu)
 {
     struct load *load = reader->load;
-    struct topo_node *gpu = add(reader, item, parent, TOPO_GPU);
     const struct value *pin = value_get(item, "nics"), *paths = value_get(item, "paths");
 
-    reader->gpus++;
-    if (gpu && item->kind == VALUE_SCALAR)
-        read_gpu_word(load, item, gpu);
     if (pin)
         load_fail(load, pin[-1].at,
                   "a GPU has no 'nics'; put them under the host's 'pins', as in "
                   "pins: {0: [mlx5_0, mlx5_1]}");
-    if (!gpu || item->kind == VALUE_SCALAR ||
-        !value_check_keys(load, item, "a GPU", VALUE_KEYS(pci_keys, gpu_keys)))
-        return;
+    value_check_keys(load, item, "a GPU", VALUE_KEYS(pci_keys, gpu_keys));
     read_pci(load, item, gpu);
     gpu->index = value_int(load, value_get(item, "index"), "index", 0, INT_MAX, -1);
     gpu->model = value_name(load, value_get(item, "model"), "model");
@@ -153,13 +137,6 @@ static void read_port(struct yaml_reader *reader, const struct value *map, struc
     port->rate = value_thousandths(load, value_get(map, "rate"), "rate", "Gb/s");
     port->layer = value_choice(load, value_get(map, "link_layer"), "link_layer", topo_layer_names);
     port->guid = value_name(load, value_get(map, "guid"), "guid");
-}
-
-static void read_listed_port(struct yaml_reader *reader, const struct value *item,
-                             struct topo_node *nic)
-{
-    if (value_check_keys(reader->load, item, "a port", VALUE_KEYS(port_keys)))
-        read_port(reader, item, nic);
 }
 
 /* A NIC written as one word: a bus id, a name or name:port. */
@@ -196,19 +173,13 @@ static struct topo_node *device_of_port(struct yaml_reader *reader, const struct
                : NULL;
 }
 
-static void read_nic(struct yaml_reader *reader, const struct value *item, struct topo_node *parent)
+static void read_nic(struct yaml_reader *reader, const struct value *item, struct topo_node *nic)
 {
     struct load *load = reader->load;
-    struct topo_node *nic = device_of_port(reader, item, parent);
     const struct value *own = NULL;
+    size_t count = 0;
 
-    nic = nic ? nic : add(reader, item, parent, TOPO_NIC);
-    reader->nics++;
-    if (nic && item->kind == VALUE_SCALAR)
-        read_nic_word(reader, item, nic);
-    if (!nic || item->kind == VALUE_SCALAR ||
-        !value_check_keys(load, item, "a NIC", VALUE_KEYS(pci_keys, nic_keys, port_keys)))
-        return;
+    value_check_keys(load, item, "a NIC", VALUE_KEYS(pci_keys, nic_keys, port_keys));
     read_pci(load, item, nic);
     nic->rdma = value_bool(load, value_get(item, "rdma"), "rdma", true);
     for (const char *const *key = port_keys; *key && !own; key++)
@@ -218,56 +189,67 @@ static void read_nic(struct yaml_reader *reader, const struct value *item, struc
                   own[-1].text);
     if (own)
         read_port(reader, item, nic);
-    read_each(reader, item, "ports", read_listed_port, nic);
+    const struct value *ports = value_items(load, value_get(item, "ports"), "ports", &count);
+    for (size_t i = 0; i < count && !load->failed; i++)
+        if (value_check_keys(load, &ports[i], "a port", VALUE_KEYS(port_keys)))
+            read_port(reader, &ports[i], nic);
 }
 
-static void read_switch(struct yaml_reader *reader, const struct value *item,
-                        struct topo_node *parent);
-
-static void read_branches(struct yaml_reader *reader, const struct value *map,
-                          struct topo_node *node)
-{
-    read_each(reader, map, "switches", read_switch, node);
-    read_each(reader, map, "gpus", read_gpu, node);
-    read_each(reader, map, "nics", read_nic, node);
-}
-
-static void read_switch(struct yaml_reader *reader, const struct value *item,
-                        struct topo_node *parent)
-{
-    struct topo_node *node = add(reader, item, parent, TOPO_SWITCH);
-
-    if (!node ||
-        !value_check_keys(reader->load, item, "a switch", VALUE_KEYS(pci_keys, branch_keys)))
-        return;
-    read_pci(reader->load, item, node);
-    read_branches(reader, item, node);
-}
-
-static void read_bridge(struct yaml_reader *reader, const struct value *item,
-                        struct topo_node *parent)
-{
-    struct topo_node *node = add(reader, item, parent, TOPO_HOST_BRIDGE);
-
-    if (node && value_check_keys(reader->load, item, "a host bridge", VALUE_KEYS(branch_keys)))
-        read_branches(reader, item, node);
-}
-
-static void read_numa(struct yaml_reader *reader, const struct value *item,
-                      struct topo_node *parent)
+static void read_numa(struct yaml_reader *reader, const struct value *item, struct topo_node *node)
 {
     struct load *load = reader->load;
-    struct topo_node *node = add(reader, item, parent, TOPO_NUMA);
 
-    if (!node || !value_check_keys(load, item, "a NUMA node", VALUE_KEYS(numa_keys, branch_keys)))
-        return;
+    value_check_keys(load, item, "a NUMA node", VALUE_KEYS(numa_keys, branch_keys));
     node->numa = value_int(load, value_get(item, "id"), "id", -1, INT_MAX, -1);
     node->cpus = read_cpus(load, item);
-    for (int i = 0; node->numa >= 0 && i < node->order; i++)
-        if (reader->host->nodes[i]->kind == TOPO_NUMA && reader->host->nodes[i]->numa == node->numa)
-            load_fail(load, item->at, "NUMA node %d is listed twice; list it once", node->numa);
-    read_each(reader, item, "bridges", read_bridge, node);
-    read_branches(reader, item, node);
+    if (node->numa >= 0 &&
+        topo_numa_node(reader->topo, reader->host, node->numa, NULL, item->at) != node)
+        load_fail(load, item->at, "NUMA node %d is listed twice; list it once", node->numa);
+}
+
+static void read_node(struct yaml_reader *reader, const struct value *item, struct topo_node *node)
+{
+    struct load *load = reader->load;
+
+    if (node->kind == TOPO_GPU && item->kind == VALUE_SCALAR)
+        read_gpu_word(load, item, node);
+    else if (node->kind == TOPO_GPU)
+        read_gpu(reader, item, node);
+    else if (node->kind == TOPO_NIC && item->kind == VALUE_SCALAR)
+        read_nic_word(reader, item, node);
+    else if (node->kind == TOPO_NIC)
+        read_nic(reader, item, node);
+    else if (node->kind == TOPO_NUMA)
+        read_numa(reader, item, node);
+    else if (node->kind == TOPO_HOST_BRIDGE)
+        value_check_keys(load, item, "a host bridge", VALUE_KEYS(branch_keys));
+    else if (value_check_keys(load, item, "a switch", VALUE_KEYS(pci_keys, branch_keys)))
+        read_pci(load, item, node);
+}
+
+/* The map's keys have been checked, so it holds only the lists that belong below its node. */
+static void read_children(struct yaml_reader *reader, const struct value *map,
+                          struct topo_node *parent)
+{
+    static const enum topo_kind order[] = {TOPO_NUMA, TOPO_HOST_BRIDGE, TOPO_SWITCH,
+                                           TOPO_GPU,  TOPO_NIC,         TOPO_OTHER};
+
+    for (const enum topo_kind *kind = order; *kind != TOPO_OTHER; kind++) {
+        const char *key = topo_yaml_lists[*kind];
+        size_t count = 0;
+        const struct value *items = value_items(reader->load, value_get(map, key), key, &count);
+
+        for (size_t i = 0; i < count && !reader->load->failed; i++) {
+            struct topo_node *node =
+                *kind == TOPO_NIC ? device_of_port(reader, &items[i], parent) : NULL;
+            node = node ? node : add(reader, &items[i], parent, *kind);
+            reader->lists[*kind] = true;
+            if (node)
+                read_node(reader, &items[i], node);
+            if (*kind > TOPO_NIC)
+                read_children(reader, &items[i], node);
+        }
+    }
 }
 
 /* The number of keys and values in a map whose keys are the user's own. */
@@ -345,11 +327,12 @@ static void imply_devices(struct yaml_reader *reader, const struct value *pins, 
     for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
         size_t nics = 0;
         const struct value *words = pinned_nics(reader->load, &pins->items[i], &nics);
-        struct topo_node *gpu = reader->gpus ? NULL : add(reader, &pins->items[i], NULL, TOPO_GPU);
+        struct topo_node *gpu =
+            reader->lists[TOPO_GPU] ? NULL : add(reader, &pins->items[i], NULL, TOPO_GPU);
 
         if (gpu)
             read_gpu_word(reader->load, &pins->items[i], gpu);
-        for (size_t j = 0; j < nics && !reader->nics; j++)
+        for (size_t j = 0; j < nics && !reader->lists[TOPO_NIC]; j++)
             imply_nic(reader, &words[j]);
     }
 }
@@ -386,19 +369,49 @@ static void read_pin(struct yaml_reader *reader, const struct value *pin)
     }
 }
 
-static void read_paths(struct yaml_reader *reader, struct topo_nic_lookup *index,
-                       struct topo_node *gpu, const struct value *map)
+/* As topo_need_nic, but tries an index of bus ids and names first, as a file has many paths. */
+static const struct topo_node *path_target(struct yaml_reader *reader, const struct lookup *index,
+                                           const struct value *key)
 {
-    uint32_t count = open_map(reader->load, map, "paths: {mlx5_0: PIX}");
+    const char *text = key->text, *colon = strrchr(text, ':');
+    const struct topo_node *nic = lookup_get(index, text);
+    char other[LIMIT_NAME_BYTES + 1];
 
-    for (uint32_t i = 0; i < count && !reader->load->failed; i += 2) {
-        const struct value *key = &map->items[i];
-        const struct topo_node *nic =
-            topo_indexed_nic(index, reader->load, key->at, reader->host, key->text);
-        if (nic)
-            topo_set_path(reader->topo, reader->host, gpu, nic,
-                          value_choice(reader->load, key + 1, "a path", topo_path_names));
+    if (!nic && colon) {
+        if (!topo_bus_text(topo_bus_parse(text), other))
+            snprintf(other, sizeof(other), "%.*s", (int)(colon - text), text);
+        nic = lookup_get(index, other);
     }
+    return nic && topo_names_nic(text, TOPO_EXACT, nic)
+               ? nic
+               : topo_need_nic(reader->load, key->at, reader->host, text);
+}
+
+static void read_paths(struct yaml_reader *reader)
+{
+    struct load *load = reader->load;
+    struct arena scratch = {0};
+    struct lookup index = {0};
+
+    /* If memory runs out, a name is left to the search. */
+    for (int i = 0; reader->path_count && i < reader->host->nic_count; i++) {
+        struct topo_node *nic = reader->host->nics[i];
+        char *id = arena_alloc(&scratch, TOPO_ID_SIZE);
+        lookup_add(&index, &scratch, id ? topo_bus_text(nic->bus, id) : NULL, nic);
+        for (int j = 0; j < nic->port_count; j++)
+            lookup_add(&index, &scratch, nic->ports[j].name, nic);
+    }
+    for (int i = 0; i < reader->path_count; i++) {
+        const struct value *map = reader->paths[i].map;
+        uint32_t count = open_map(load, map, "paths: {mlx5_0: PIX}");
+        for (uint32_t j = 0; j < count && !load->failed; j += 2) {
+            const struct topo_node *nic = path_target(reader, &index, &map->items[j]);
+            if (nic)
+                topo_set_path(reader->topo, reader->host, reader->paths[i].gpu, nic,
+                              value_choice(load, &map->items[j + 1], "a path", topo_path_names));
+        }
+    }
+    arena_free(&scratch);
 }
 
 /* Several names are joined into one list, which is how the host is shown and written. */
@@ -425,45 +438,29 @@ static void read_names(struct yaml_reader *reader, const struct value *map)
         reader->host->name = joined;
 }
 
-static void read_host(struct yaml_reader *reader, const struct value *map)
+static void read_host(struct topo *topo, const struct value *map)
 {
     const struct value *pins = value_get(map, "pins");
-    uint32_t pin_count = open_map(reader->load, pins, "pins: {0: mlx5_0, 1: [mlx5_1, mlx5_2]}");
+    uint32_t pin_count = open_map(&topo->load, pins, "pins: {0: mlx5_0, 1: [mlx5_1, mlx5_2]}");
+    struct yaml_reader reader = {.topo = topo, .load = &topo->load, .host = topo_add_host(topo)};
 
-    reader->gpus = reader->nics = reader->path_count = 0;
-    reader->host = topo_add_host(reader->topo);
-    if (!reader->host)
+    if (!reader.host)
         return;
-    read_names(reader, map);
-    read_each(reader, map, "numa", read_numa, NULL);
-    read_branches(reader, map, NULL);
-    imply_devices(reader, pins, pin_count);
-    if (!topo_finish(reader->topo, reader->host))
+    read_names(&reader, map);
+    read_children(&reader, map, NULL);
+    imply_devices(&reader, pins, pin_count);
+    if (!topo_finish(topo, reader.host))
         return;
-    for (uint32_t i = 0; i < pin_count && !reader->load->failed; i += 2)
-        read_pin(reader, &pins->items[i]);
-    struct topo_nic_lookup index = {0};
-    for (int i = 0; i < reader->path_count; i++)
-        read_paths(reader, &index, reader->paths[i].gpu, reader->paths[i].map);
-    arena_free(&index.arena);
-}
-
-static void read_listed_host(struct yaml_reader *reader, const struct value *item,
-                             struct topo_node *parent)
-{
-    (void)parent;
-    if (value_get(item, "other_nics"))
-        load_fail(reader->load, item->at,
-                  "this is the JSON report, which does not read back; save it with --format yaml");
-    if (value_check_keys(reader->load, item, "a host", VALUE_KEYS(host_keys, branch_keys)))
-        read_host(reader, item);
+    for (uint32_t i = 0; i < pin_count && !topo->load.failed; i += 2)
+        read_pin(&reader, &pins->items[i]);
+    read_paths(&reader);
 }
 
 bool topo_read_yaml(struct topo *topo)
 {
     struct load *load = &topo->load;
-    struct yaml_reader reader = {.topo = topo, .load = load};
     const struct value *root = value_parse(load), *hosts = value_get(root, "hosts");
+    size_t count = 0;
 
     topo->format = "gdactl YAML";
     if (root && root->kind != VALUE_MAP)
@@ -480,8 +477,16 @@ bool topo_read_yaml(struct topo *topo)
         return load_fail(load, hosts[-1].at,
                          "a file with 'hosts' describes them only there; move the other keys in");
     if (host_pairs)
-        read_host(&reader, root);
-    read_each(&reader, root, "hosts", read_listed_host, NULL);
+        read_host(topo, root);
+    hosts = value_items(load, hosts, "hosts", &count);
+    for (size_t i = 0; i < count && !load->failed; i++) {
+        if (value_get(&hosts[i], "other_nics"))
+            load_fail(
+                load, hosts[i].at,
+                "this is the JSON report, which does not read back; save it with --format yaml");
+        if (value_check_keys(load, &hosts[i], "a host", VALUE_KEYS(host_keys, branch_keys)))
+            read_host(topo, &hosts[i]);
+    }
     if (topo->host_count == 0)
         load_fail(load, root->at, "the file describes no host; add 'pins', 'numa' or 'hosts'");
     return !load->failed;

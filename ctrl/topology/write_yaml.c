@@ -1,12 +1,8 @@
 /* Writes a topology as gdactl's YAML, through libyaml's emitter. */
-#include "ctrl/topology/write_yaml.h"
-
-#include <stdlib.h>
 #include <string.h>
 
 #include <yaml.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/read.h"
 
@@ -64,7 +60,7 @@ static void close_list(struct writer *writer)
     emit(writer, yaml_sequence_end_event_initialize(&writer->event));
 }
 
-/* These three leave out what is unknown: NULL, a negative number and zero. */
+/* These leave out what is unknown: NULL, a negative number and zero. */
 
 static void put_text(struct writer *writer, const char *key, const char *text)
 {
@@ -74,25 +70,27 @@ static void put_text(struct writer *writer, const char *key, const char *text)
     quoted(writer, text);
 }
 
+static void put_word(struct writer *writer, const char *key, const char *text)
+{
+    if (!text)
+        return;
+    word(writer, key);
+    word(writer, text);
+}
+
 static void put_int(struct writer *writer, const char *key, int number)
 {
     char text[16];
 
-    if (number < 0)
-        return;
     snprintf(text, sizeof(text), "%d", number);
-    word(writer, key);
-    word(writer, text);
+    put_word(writer, key, number < 0 ? NULL : text);
 }
 
 static void put_thousandths(struct writer *writer, const char *key, int number)
 {
     char text[16];
 
-    if (number == 0)
-        return;
-    word(writer, key);
-    word(writer, text_from_thousandths(number, text));
+    put_word(writer, key, number ? text_from_thousandths(number, text) : NULL);
 }
 
 static void put_pci(struct writer *writer, const struct topo_node *node)
@@ -143,10 +141,7 @@ static void put_nic(struct writer *writer, const struct topo_node *nic)
     if (nic->port_count == 1)
         put_port(writer, nic->ports);
     put_pci(writer, nic);
-    if (!nic->rdma) {
-        word(writer, "rdma");
-        word(writer, "false");
-    }
+    put_word(writer, "rdma", nic->rdma ? NULL : "false");
     if (nic->port_count < 2)
         return;
     word(writer, "ports");
@@ -179,7 +174,6 @@ static void write_node(struct writer *writer, const struct topo_node *node)
 
 static void put_children(struct writer *writer, const struct topo_node *parent)
 {
-    static const char *const keys[] = {"gpus", "nics", "switches", "bridges", "numa"};
     const struct topo_node *last = NULL;
 
     for (int i = 0; i < writer->host->node_count; i++) {
@@ -189,7 +183,7 @@ static void put_children(struct writer *writer, const struct topo_node *parent)
         if (last && last->kind != node->kind)
             close_list(writer);
         if (!last || last->kind != node->kind) {
-            word(writer, keys[node->kind]);
+            word(writer, topo_yaml_lists[node->kind]);
             open_list(writer, YAML_BLOCK_SEQUENCE_STYLE);
         }
         write_node(writer, node);
@@ -264,12 +258,10 @@ static void put_name(struct writer *writer, const struct topo_host *host)
 
 bool topo_write_yaml(FILE *out, const struct topo *topo, const struct topo_filter *filter)
 {
-    struct writer *writer = calloc(1, sizeof(*writer));
+    struct writer *writer = &(struct writer){0};
 
-    if (!writer || !yaml_emitter_initialize(&writer->yaml)) {
-        free(writer);
+    if (!yaml_emitter_initialize(&writer->yaml))
         return false;
-    }
     yaml_emitter_set_output_file(&writer->yaml, out);
     yaml_emitter_set_width(&writer->yaml, -1);
     emit(writer, yaml_stream_start_event_initialize(&writer->event, YAML_UTF8_ENCODING));
@@ -290,8 +282,6 @@ bool topo_write_yaml(FILE *out, const struct topo *topo, const struct topo_filte
     close_map(writer);
     emit(writer, yaml_document_end_event_initialize(&writer->event, 1));
     emit(writer, yaml_stream_end_event_initialize(&writer->event));
-    bool written = !writer->failed;
     yaml_emitter_delete(&writer->yaml);
-    free(writer);
-    return written;
+    return !writer->failed;
 }

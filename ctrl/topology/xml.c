@@ -5,7 +5,6 @@
 
 #include <expat.h>
 
-#include "ctrl/files/limits.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/read.h"
@@ -48,7 +47,7 @@ int xml_number(const struct xml_element *element, const char *name, int base, in
     text += base == 16 && text[0] == '0' && (text[1] == 'x' || text[1] == 'X') ? 2 : 0;
     if (text_whole_number(text, base, UINT32_MAX, &number))
         return negative || number > 1000000000 ? fallback : (int)number; /* -1, in either sign */
-    load_fail(&element->topo->load, element->at, "%s must be a number, not '%.80s'", name, value);
+    XML_FAIL(element, "%s must be a number, not '%.80s'", name, value);
     return fallback;
 }
 
@@ -58,9 +57,8 @@ topo_bus xml_bus(const struct xml_element *element, const char *name)
     topo_bus bus = value ? topo_bus_parse(value) : 0;
 
     if (!bus)
-        load_fail(&element->topo->load, element->at,
-                  "%s must be a bus id such as 0000:1b:00.0, not '%.80s'", name,
-                  value ? value : "");
+        XML_FAIL(element, "%s must be a bus id such as 0000:1b:00.0, not '%.80s'", name,
+                 value ? value : "");
     return bus;
 }
 
@@ -70,9 +68,8 @@ const char *xml_cpus(const struct xml_element *element, const char *mask)
     const char *list = topo_cpus_to_list(&element->topo->load, cpus);
 
     if (mask && !cpus)
-        load_fail(&element->topo->load, element->at,
-                  "'%.80s' is not a mask of up to %d CPUs, such as 000000ff,ffff0000", mask,
-                  TOPO_MAX_CPUS);
+        XML_FAIL(element, "'%.80s' is not a mask of up to %d CPUs, such as 000000ff,ffff0000", mask,
+                 TOPO_MAX_CPUS);
     hwloc_bitmap_free(cpus);
     return list;
 }
@@ -88,18 +85,11 @@ static struct position position_of(const struct xml_reader *reader)
 
 static void open_element(struct xml_reader *reader, const char *name, const char **attributes)
 {
-    struct load *load = &reader->topo->load;
-
-    if (reader->depth == LIMIT_DEPTH) {
-        load_fail(load, position_of(reader), "this is nested deeper than the limit of %d levels",
-                  LIMIT_DEPTH);
-        return;
-    }
     struct xml_element *element = &reader->open[reader->depth++];
-    if (element > reader->open) {
+
+    if (element > reader->open)
         *element = element[-1];
-        element->parent = element - 1;
-    }
+    element->is_root = element == reader->open;
     element->topo = reader->topo;
     element->name = name;
     element->attributes = attributes;
@@ -110,17 +100,21 @@ static void open_element(struct xml_reader *reader, const char *name, const char
     if (reader->dialect)
         reader->dialect->open(element);
     else
-        load_fail(load, element->at,
-                  "<%.80s> starts no topology: NCCL's files start with <system>, and hwloc's with "
-                  "<topology>",
-                  name);
+        XML_FAIL(element,
+                 "<%.80s> starts no topology: NCCL's files start with <system>, and hwloc's with "
+                 "<topology>",
+                 name);
 }
 
 static void on_start(void *context, const char *name, const char **attributes)
 {
     struct xml_reader *reader = context;
 
-    open_element(reader, name, attributes);
+    if (reader->depth < LIMIT_DEPTH)
+        open_element(reader, name, attributes);
+    else
+        load_fail(&reader->topo->load, position_of(reader),
+                  "this is nested deeper than the limit of %d levels", LIMIT_DEPTH);
     if (reader->topo->load.failed)
         XML_StopParser(reader->expat, XML_FALSE);
 }

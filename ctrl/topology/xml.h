@@ -7,9 +7,9 @@
 /* An open element. It starts with its parent's host and node. */
 struct xml_element {
     struct topo *topo;
-    struct xml_element *parent; /* NULL for the root */
-    const char *name;           /* valid only while the element is being opened, */
-    const char **attributes;    /* as are these */
+    bool is_root;
+    const char *name;        /* valid only while the element is being opened, */
+    const char **attributes; /* as are these */
     struct position at;
     struct topo_host *host;
     struct topo_node *node;
@@ -18,6 +18,9 @@ struct xml_element {
     const char *cpuset, *nodeset; /* of the closest object that is not I/O */
     const char *device;           /* the RDMA device that this element is, or is in */
 };
+
+/* Fails the load at the element. */
+#define XML_FAIL(element, ...) load_fail(&(element)->topo->load, (element)->at, __VA_ARGS__)
 
 /* NULL where it is absent or empty. */
 const char *xml_attribute(const struct xml_element *element, const char *name);

@@ -7,7 +7,6 @@
 #include "cli/topology/view.h"
 #include "ctrl/topology/diff.h"
 #include "ctrl/topology/read.h"
-#include "ctrl/topology/write_yaml.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct topo_map map, reread_map;
