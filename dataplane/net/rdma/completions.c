@@ -64,7 +64,7 @@ static void fail(struct rdma *rdma, struct rdma_peer *peer, unsigned channel,
     struct gda_net_peer *base = peer->base;
 
     if (base->path == GDA_PATH_DIRECT)
-        gda_count(&rdma_queues_of(peer)[channel].errors, 1);
+        gda_count(&peer->queues[channel].errors, 1);
     else if (channel < base->channels)
         gda_count(&base->endpoints[channel].counters.errors, 1);
     gda_net_fail(rdma->net, base, rdma_explain(peer, channel, error));
@@ -73,7 +73,7 @@ static void fail(struct rdma *rdma, struct rdma_peer *peer, unsigned channel,
 bool rdma_progress(void *state, bool receive)
 {
     struct rdma *rdma = state;
-    unsigned channels = rdma->net->boot->channels;
+    unsigned channels = rdma->boot->channels;
     size_t endpoint = 0;
     bool busy = rdma_direct_ring(rdma);
 
@@ -95,8 +95,7 @@ bool rdma_progress(void *state, bool receive)
     if (error)
         fail(rdma, &rdma->peers[endpoint / channels], endpoint % channels, error);
     else
-        fail(rdma, qp->peer, qp == qp->peer->stream ? 0 : (unsigned)(qp - qp->peer->qps),
-             qp->error);
+        fail(rdma, qp->peer, qp->channel, qp->error);
     return true;
 }
 
@@ -106,9 +105,9 @@ bool rdma_send_fault(void *state, uint64_t fault, const char *reason)
     bool fault_sent = true;
 
     rdma_poll(rdma);
-    for (int i = 0; i < rdma->net->boot->connected; i++) {
-        const struct rdma_qp *stream = rdma->peers[i].stream;
-        if (stream && stream->framer && !stream->error && stream->peer != rdma_self(rdma))
+    for (const struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
+        const struct rdma_qp *stream = peer->stream;
+        if (stream && stream->framer && !stream->error && peer != rdma->self)
             fault_sent &= gda_framer_send_fault(stream->framer, fault, reason) &&
                           stream->done == stream->posted;
     }

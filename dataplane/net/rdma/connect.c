@@ -1,7 +1,6 @@
 /* Makes the queue pairs to every peer that RDMA may reach, and keeps those that answer. */
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/param.h>
 
 #include "dataplane/base/backoff.h"
 #include "dataplane/net/rdma/direct.h"
@@ -17,8 +16,8 @@
 
 static void skip_paths(struct rdma *rdma, const char *why)
 {
-    gda_skip_path(rdma->net->boot, GDA_PATH_VERBS, "%s", why);
-    gda_skip_path(rdma->net->boot, GDA_PATH_DIRECT, "%s", why);
+    gda_skip_path(rdma->boot, GDA_PATH_VERBS, "%s", why);
+    gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", why);
 }
 
 /* Both ends come to the same answer. */
@@ -31,13 +30,13 @@ static bool may_reach(const struct rdma_peer *peer)
     if (peer->base->transport)
         return false;
     if (!own->nics || !peer->info->nics) {
-        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->net->boot->rank,
+        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->boot->rank,
                  own->nics ? peer->info->why : own->why);
         if (remote)
             skip_paths(rdma, gda_last_error());
         return false;
     }
-    for (unsigned channel = 0; channel < (remote ? rdma->net->boot->channels : 1); channel++) {
+    for (unsigned channel = 0; channel < (remote ? rdma->boot->channels : 1); channel++) {
         unsigned nic = rdma_nic_of(own, channel);
         if (rdma_common_family(&own->ports[nic],
                                &peer->info->ports[rdma_nic_of(peer->info, channel)]) ==
@@ -57,25 +56,19 @@ static unsigned qps_for(const struct rdma_peer *peer, bool direct)
     const struct rdma *rdma = peer->rdma;
 
     if (peer->base->path == GDA_PATH_MAPPED)
-        return peer == rdma_self(rdma) ? rdma->info.nics : 1;
+        return peer == rdma->self ? rdma->info.nics : 1;
     if (direct)
-        return rdma->info.nics > peer->info->nics ? rdma->info.nics : peer->info->nics;
-    return rdma->net->boot->channels;
-}
-
-static unsigned channel_of(const struct rdma_qp *qp)
-{
-    return qp == qp->peer->stream ? 0 : (unsigned)(qp - qp->peer->qps);
+        return MAX(rdma->info.nics, peer->info->nics);
+    return rdma->boot->channels;
 }
 
 /* A stream needs room for more than a few frames only where it carries a GPU's data. */
 static size_t stream_slot_bytes(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
-    size_t bytes =
-        rdma->net->device->gpu >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu) ? 65536 : 4096;
+    bool staged = rdma->device->gpu >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu);
 
-    return bytes < rdma_largest(peer, 0) ? bytes : rdma_largest(peer, 0);
+    return MIN(staged ? 65536U : 4096U, rdma_largest(peer, 0));
 }
 
 /* Gives the peer its range of the queue pairs, and returns the bytes that their slots need. */
@@ -89,9 +82,10 @@ static size_t lay_out(struct rdma_peer *peer, unsigned count)
     rdma->qp_count += count + 1;
     for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
         qp->peer = peer;
-        qp->nic = rdma_nic_of(&rdma->info, channel_of(qp));
-        qp->their_nic = rdma_nic_of(peer->info, channel_of(qp));
-        qp->largest = rdma_largest(peer, channel_of(qp));
+        qp->channel = qp == peer->stream ? 0 : (unsigned)(qp - peer->qps);
+        qp->nic = rdma_nic_of(&rdma->info, qp->channel);
+        qp->their_nic = rdma_nic_of(peer->info, qp->channel);
+        qp->largest = rdma_largest(peer, qp->channel);
         qp->posted = qp->done = FIRST_SERIAL;
         qp->slot_bytes = qp == peer->stream ? stream_slot_bytes(peer) : sizeof(struct gda_message);
         bytes += qp->slot_bytes * 2 * RDMA_SLOTS;
@@ -146,20 +140,20 @@ static gda_status make_qp(struct rdma_qp *qp)
     return qp->handle ? GDA_OK : rdma_verb_failed(nic, 0, "make a queue pair");
 }
 
-static gda_status make_qps(struct rdma *rdma, const bool *wanted, bool direct)
+static gda_status make_qps(struct rdma *rdma, bool direct)
 {
     size_t count = 0, bytes = 0;
     void *device_ptr;
 
-    for (int i = 0; i < rdma->net->boot->connected; i++)
-        count += wanted[i] ? qps_for(&rdma->peers[i], direct) + 1 : 0;
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        count += peer->wanted ? qps_for(peer, direct) + 1 : 0;
     if (!count)
         return GDA_OK;
     rdma->qps = calloc(count, sizeof *rdma->qps);
     if (!rdma->qps)
         return gda_out_of_memory();
-    for (int i = 0; i < rdma->net->boot->connected; i++)
-        bytes += wanted[i] ? lay_out(&rdma->peers[i], qps_for(&rdma->peers[i], direct)) : 0;
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        bytes += peer->wanted ? lay_out(peer, qps_for(peer, direct)) : 0;
     GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &device_ptr));
     GDA_TRY(make_completion_queues(rdma));
 
@@ -172,23 +166,24 @@ static gda_status make_qps(struct rdma *rdma, const bool *wanted, bool direct)
     return GDA_OK;
 }
 
-static void drop(struct rdma_peer *peer)
+void rdma_disconnect(struct rdma_peer *peer)
 {
     for (struct rdma_qp *qp = peer->qps; qp && qp <= peer->stream; qp++) {
-        gda_framer_close(qp->framer);
+        free(qp->framer);
         free(qp->totals);
         if (qp->handle)
             verbs.ibv_destroy_qp(qp->handle);
         *qp = (struct rdma_qp){0};
     }
     peer->qps = peer->stream = NULL;
-    if (peer != rdma_self(peer->rdma))
+    if (peer != peer->rdma->self)
         rdma_queues_destroy(peer);
 }
 
+/* This rank's own raw queues are connected already. */
 static bool has_queues(const struct rdma_peer *peer)
 {
-    return peer->rdma->queues && peer->base->path != GDA_PATH_MAPPED;
+    return peer->queue_count && peer != peer->rdma->self;
 }
 
 /* A record has the numbers of the engine's queue pairs, and then those of the raw ones. */
@@ -196,14 +191,14 @@ static void write_numbers(const struct rdma_peer *peer, uint32_t *numbers)
 {
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
         *numbers++ = qp->handle->qp_num;
-    for (unsigned i = 0; has_queues(peer) && i < peer->rdma->net->boot->channels; i++)
-        numbers[i] = rdma_queues_of(peer)[i].qp->qp_num;
+    for (unsigned i = 0; has_queues(peer) && i < peer->queue_count; i++)
+        numbers[i] = peer->queues[i].qp->qp_num;
 }
 
 static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
 {
     for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
-        GDA_TRY(rdma_qp_connect(peer, channel_of(qp), qp->handle, *numbers++));
+        GDA_TRY(rdma_qp_connect(peer, qp->channel, qp->handle, *numbers++));
         for (unsigned slot = 0; slot < RDMA_SLOTS; slot++)
             rdma_post_recv(qp, slot);
     }
@@ -211,70 +206,68 @@ static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
 }
 
 /* On RoCE, connecting already fails where there is no route. That counts as a failed probe. */
-static void refuse(struct rdma_peer *peer, uint8_t *answers)
+static void refuse(struct rdma_peer *peer)
 {
     gda_fail(GDA_OK, "at start-up: %s", gda_last_error());
     skip_paths(peer->rdma, gda_last_error());
-    answers[peer->base->rank] = false;
+    peer->wanted = false;
 }
 
-static gda_status connect_peers(struct rdma *rdma, gda_status status, uint8_t *answers)
+static gda_status connect_peers(struct rdma *rdma, gda_status status)
 {
-    struct gda_net *net = rdma->net;
-    size_t each = RDMA_MAX_NICS + 1 + net->boot->channels;
-    uint32_t *ours = calloc((size_t)net->boot->size * each, sizeof *ours), *theirs = NULL;
-    struct rdma_peer *end = rdma->peers + net->boot->connected;
+    size_t each = RDMA_MAX_NICS + 1 + rdma->boot->channels;
+    uint32_t *ours = calloc((size_t)rdma->boot->size * each, sizeof *ours), *theirs = NULL;
 
     if (!ours && status == GDA_OK)
         status = gda_out_of_memory();
-    for (struct rdma_peer *peer = rdma->peers; status == GDA_OK && peer < end; peer++)
+    for (struct rdma_peer *peer = rdma->peers; status == GDA_OK && peer < rdma->end; peer++)
         if (peer->qps)
             write_numbers(peer, ours + (size_t)peer->base->rank * each);
-    status = gda_bootstrap_all_to_all(net->boot, GDA_STEP_CONNECT, status, ours,
+    status = gda_bootstrap_all_to_all(rdma->boot, GDA_STEP_CONNECT, status, ours,
                                       each * sizeof *ours, (void *)&theirs);
     free(ours);
     GDA_TRY(status);
-    for (struct rdma_peer *peer = rdma->peers; peer < end; peer++) {
-        answers[peer->base->rank] = peer->qps != NULL;
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
         if (peer->qps && connect_peer(peer, theirs + (size_t)peer->base->rank * each) != GDA_OK)
-            refuse(peer, answers);
-    }
+            refuse(peer);
     free(theirs);
     return GDA_OK;
 }
 
 /* Keeps a peer only if it keeps this rank too. */
-static gda_status compare_answers(struct rdma *rdma, uint8_t *answers)
+static gda_status compare_answers(struct rdma *rdma)
 {
-    uint8_t *theirs;
+    uint8_t *ours = calloc((size_t)rdma->boot->size, 1), *theirs;
 
-    GDA_TRY(gda_bootstrap_all_to_all(rdma->net->boot, GDA_STEP_CONNECT, GDA_OK, answers, 1,
-                                     (void *)&theirs));
-    for (int i = 0; i < rdma->net->boot->connected; i++) {
-        struct rdma_peer *peer = &rdma->peers[i];
-        int rank = peer->base->rank;
-        if (answers[rank] && !theirs[rank]) {
-            gda_fail(GDA_OK, "rank %d cannot reach this one", rank);
-            refuse(peer, answers);
+    for (struct rdma_peer *peer = rdma->peers; ours && peer < rdma->end; peer++)
+        ours[peer->base->rank] = peer->wanted;
+    gda_status status =
+        gda_bootstrap_all_to_all(rdma->boot, GDA_STEP_CONNECT, ours ? GDA_OK : gda_out_of_memory(),
+                                 ours, 1, (void *)&theirs);
+    free(ours);
+    GDA_TRY(status);
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
+        if (peer->wanted && !theirs[peer->base->rank]) {
+            gda_fail(GDA_OK, "rank %d cannot reach this one", peer->base->rank);
+            refuse(peer);
         }
-        if (!answers[rank])
-            drop(peer);
+        if (!peer->wanted)
+            rdma_disconnect(peer);
     }
     free(theirs);
     return GDA_OK;
 }
 
 /* Queue pairs connect whether or not a packet can pass, so each sends an empty write. */
-static void probe(struct rdma *rdma, uint8_t *answers)
+static void probe(struct rdma *rdma)
 {
-    uint64_t timeout = rdma->net->boot->timeout / 2;
-    uint64_t deadline = gda_deadline(timeout < PROBE_TIME ? timeout : PROBE_TIME);
+    uint64_t deadline = gda_deadline(MIN(rdma->boot->timeout / 2, PROBE_TIME));
     struct rdma_qp *end = rdma->qps + rdma->qp_count;
 
     for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
         if (!qp->handle)
             continue;
-        struct gda_key signals = rdma_signals_at(qp->peer, channel_of(qp));
+        struct gda_key signals = rdma_signals_at(qp->peer, qp->channel);
         struct ibv_send_wr *request = rdma_add(qp, IBV_WR_RDMA_WRITE, 0, 0, 0);
         request->wr.rdma.remote_addr = signals.address;
         request->wr.rdma.rkey = signals.relaxed;
@@ -286,75 +279,42 @@ static void probe(struct rdma *rdma, uint8_t *answers)
             if (!rdma_poll(rdma) && !gda_backoff(&backoff))
                 rdma_qp_fail(qp, IBV_WC_RESP_TIMEOUT_ERR);
         if (qp->error) {
-            rdma_explain(qp->peer, channel_of(qp), qp->error);
-            refuse(qp->peer, answers);
+            rdma_explain(qp->peer, qp->channel, qp->error);
+            refuse(qp->peer);
         }
     }
     rdma->failed = NULL;
 }
 
 /* If any rank cannot make its raw queues, no rank uses the direct path. */
-static gda_status make_queues(struct rdma *rdma, const bool *wanted, bool *direct)
+static gda_status make_queues(struct rdma *rdma, bool *direct)
 {
-    struct gda_net *net = rdma->net;
-
-    for (int i = 0; *direct && i < net->boot->connected; i++) {
-        if (wanted[i] && has_queues(&rdma->peers[i]) &&
-            rdma_queues_make(&rdma->peers[i]) != GDA_OK) {
-            gda_skip_path(net->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
+    for (struct rdma_peer *peer = rdma->peers; *direct && peer < rdma->end; peer++) {
+        if (peer->wanted && peer->base->path != GDA_PATH_MAPPED &&
+            rdma_queues_make(peer) != GDA_OK) {
+            gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
             *direct = false;
         }
     }
-    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, direct));
+    GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_CONNECT, GDA_OK, direct));
     if (!*direct) {
-        gda_skip_path(net->boot, GDA_PATH_DIRECT, "another rank cannot make its queues");
+        gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "another rank cannot make its queues");
         rdma_direct_close(rdma);
     }
     return GDA_OK;
 }
 
-static gda_status connect_wanted(struct rdma *rdma, bool *direct, bool *wanted, uint8_t *answers)
-{
-    struct gda_net *net = rdma->net;
-
-    for (int i = 0; i < net->boot->connected; i++)
-        wanted[i] = may_reach(&rdma->peers[i]);
-    if (*direct)
-        GDA_TRY(make_queues(rdma, wanted, direct));
-    for (int i = 0;
-         !*direct && !(net->boot->options.paths & GDA_PATH_VERBS) && i < net->boot->connected; i++)
-        wanted[i] &= net->peers[i].path == GDA_PATH_MAPPED;
-    GDA_TRY(connect_peers(rdma, make_qps(rdma, wanted, *direct), answers));
-    GDA_TRY(compare_answers(rdma, answers));
-    probe(rdma, answers);
-    return compare_answers(rdma, answers);
-}
-
 gda_status rdma_connect(struct rdma *rdma, bool *direct)
 {
-    size_t size = (size_t)rdma->net->boot->size;
-    bool *wanted = calloc(size, sizeof *wanted);
-    uint8_t *answers = calloc(size, sizeof *answers);
-    gda_status status = gda_agree_on(rdma->net->boot, GDA_STEP_CONNECT,
-                                     wanted && answers ? GDA_OK : gda_out_of_memory());
-
-    if (status == GDA_OK && wanted && answers)
-        status = connect_wanted(rdma, direct, wanted, answers);
-    free(wanted);
-    free(answers);
-    return status;
-}
-
-void rdma_disconnect(struct rdma *rdma)
-{
-    for (int i = 0; rdma->peers && i < rdma->net->boot->connected; i++)
-        drop(&rdma->peers[i]);
-    for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
-        if (nic->completions)
-            verbs.ibv_destroy_cq(nic->completions);
-        if (nic->slots)
-            verbs.ibv_dereg_mr(nic->slots);
-    }
-    gda_pinned_free(&gda_host_backend, &rdma->slots);
-    free(rdma->qps);
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        peer->wanted = may_reach(peer);
+    if (*direct)
+        GDA_TRY(make_queues(rdma, direct));
+    if (!*direct && !(rdma->boot->options.paths & GDA_PATH_VERBS))
+        for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+            peer->wanted &= peer->base->path == GDA_PATH_MAPPED;
+    GDA_TRY(connect_peers(rdma, make_qps(rdma, *direct)));
+    GDA_TRY(compare_answers(rdma));
+    probe(rdma);
+    return compare_answers(rdma);
 }

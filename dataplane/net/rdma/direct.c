@@ -2,7 +2,7 @@
  * The host's part of the direct path: the loopback check, errors, and ringing kernels' doorbells.
  */
 #include <stdlib.h>
-#include <string.h>
+#include <sys/param.h>
 
 #include "dataplane/base/backoff.h"
 #include "dataplane/net/rdma/direct.h"
@@ -15,7 +15,7 @@ bool rdma_direct_ring(struct rdma *rdma)
 {
     bool busy = false;
 
-    for (size_t endpoint = 0; rdma->engine_rings && endpoint < rdma_endpoints(rdma); endpoint++) {
+    for (size_t endpoint = 0; rdma->engine_rings && endpoint < rdma->endpoints; endpoint++) {
         struct rdma_queue *queue = &rdma->queues[endpoint];
         /* Pairs with the release in gda_sq_ring. */
         uint64_t wanted = queue->shadow ? gda_arch_load_acquire(&queue->shadow->wanted) : 0;
@@ -51,7 +51,7 @@ static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
     for (;; queue->checked++) {
         uint64_t polled = gda_arch_load(&queue->shadow->polled);
-        queue->checked = queue->checked < polled ? polled : queue->checked;
+        queue->checked = MAX(queue->checked, polled);
         unsigned kind = gda_mlx5_completion(queue->entries, queue->depth, queue->checked).kind;
         if (kind == GDA_MLX5_UNWRITTEN)
             return IBV_WC_SUCCESS;
@@ -65,24 +65,18 @@ enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
 {
     enum ibv_wc_status error = IBV_WC_SUCCESS;
 
-    for (size_t i = 0; rdma->queues && !error && i < POLLED_AT_ONCE && i < rdma_endpoints(rdma);
-         i++) {
-        *endpoint = rdma->next_to_check++ % rdma_endpoints(rdma);
+    for (size_t i = 0; rdma->queues && !error && i < POLLED_AT_ONCE && i < rdma->endpoints; i++) {
+        *endpoint = rdma->next_to_check++ % rdma->endpoints;
         if (rdma->queues[*endpoint].qp)
             error = first_error(&rdma->queues[*endpoint]);
     }
     return error;
 }
 
-struct doorbell_hook {
-    struct gda_progress_hook hook;
-    struct rdma *rdma;
-};
-
 static bool ring_for_check(struct gda_progress_hook *hook, bool receive)
 {
     (void)receive;
-    return rdma_direct_ring(((struct doorbell_hook *)hook)->rdma);
+    return rdma_direct_ring((struct rdma *)hook);
 }
 
 /* The check's own words, in pinned memory. */
@@ -93,46 +87,36 @@ enum {
     WORDS,
 };
 
-static gda_status run_check(struct rdma *rdma, struct gda_loopback *check, const uint64_t *words)
-{
-    const struct gda_net *net = rdma->net;
-    struct doorbell_hook doorbell_hook = {{ring_for_check}, rdma};
-    void *stream = rdma->net->copy_stream.stream;
-
-    /* A CPU has finished the check when the call returns, so it rings as it waits. */
-    check->wait.hook = net->device->gpu < 0 ? &doorbell_hook.hook : NULL;
-    gda_status status = gda_device_start_loopback(net->device, check, stream);
-    check->wait.hook = NULL;
-    GDA_TRY(status);
-    /* The kernel has a deadline of its own, once it has started. */
-    struct gda_backoff backoff = {gda_deadline(net->boot->timeout), 0};
-    while (!gda_arch_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
-        continue;
-    return net->device->backend->queue_sync(NULL, stream);
-}
-
 static gda_status check_nic(struct rdma *rdma, unsigned nic)
 {
-    const struct gda_net *net = rdma->net;
-    const struct rdma_peer *self = rdma_self(rdma);
-    uint64_t timeout = net->boot->timeout / 4;
+    const struct rdma_peer *self = rdma->self;
+    void *stream = rdma->net->copy_stream.stream;
+    uint64_t timeout = rdma->boot->timeout / 4;
     uint64_t *words = rdma_pinned_alloc(&rdma->pinned, WORDS * sizeof *words, 2 * sizeof *words);
 
     if (!words)
         return gda_out_of_memory();
     uint64_t *device_ptr = rdma_pinned_device_ptr(&rdma->pinned, words);
     struct gda_loopback check = {
-        rdma_shared_queues(rdma) + gda_endpoint_number(net, self->base, nic),
-        rdma->signal_region.strict[nic]->lkey,
-        {device_ptr + FAULT, device_ptr + FAULT,
-         timeout && timeout < CHECK_TIME ? timeout : CHECK_TIME, NULL},
+        rdma_shared_queues(rdma) + gda_endpoint_number(rdma->net, self->base, nic),
+        rdma->signal_region.local[nic].strict,
+        {device_ptr + FAULT, device_ptr + FAULT, timeout ? MIN(timeout, CHECK_TIME) : CHECK_TIME,
+         NULL},
         device_ptr + RESULT,
     };
-    GDA_TRY(run_check(rdma, &check, words));
+    /* A CPU has finished the check when the call returns, so it rings as it waits. */
+    rdma->hook.run = ring_for_check;
+    check.wait.hook = rdma->device->gpu < 0 ? &rdma->hook : NULL;
+    GDA_TRY(gda_device_start_loopback(rdma->device, &check, stream));
+    /* The kernel has a deadline of its own, once it has started. */
+    struct gda_backoff backoff = {gda_deadline(rdma->boot->timeout), 0};
+    while (!gda_arch_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
+        continue;
+    GDA_TRY(rdma->device->backend->queue_sync(NULL, stream));
     if (words[RESULT] == 1U + GDA_OK)
         return GDA_OK;
 
-    enum ibv_wc_status error = first_error(rdma_queues_of(self) + nic);
+    enum ibv_wc_status error = first_error(self->queues + nic);
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
                     error                                    ? verbs.ibv_wc_status_str(error)
                     : words[RESULT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
@@ -155,26 +139,26 @@ static gda_status check_mlx5(const struct rdma *rdma)
 
 gda_status rdma_direct_open(struct rdma *rdma)
 {
-    struct gda_net *net = rdma->net;
-    struct rdma_peer *self = rdma_self(rdma);
+    struct rdma_peer *self = rdma->self;
     uint32_t numbers[RDMA_MAX_NICS];
 
     GDA_TRY(check_mlx5(rdma));
-    rdma->pinned.backend = net->device->backend;
-    rdma->queues = calloc(rdma_endpoints(rdma), sizeof *rdma->queues);
+    rdma->pinned.backend = rdma->device->backend;
+    rdma->queues = calloc(rdma->endpoints, sizeof *rdma->queues);
     if (!rdma->queues)
         return gda_out_of_memory();
-    rdma->engine_rings = net->boot->options.doorbell == GDA_DOORBELL_ENGINE;
-    GDA_TRY(gda_upload(net->device, NULL, rdma_endpoints(rdma) * sizeof(struct gda_sq),
+    rdma->engine_rings = rdma->boot->options.doorbell == GDA_DOORBELL_ENGINE;
+    GDA_TRY(gda_upload(rdma->device, NULL, rdma->endpoints * sizeof(struct gda_sq),
                        &rdma->queue_table));
-    GDA_TRY(gda_upload(net->device, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
+    GDA_TRY(
+        gda_upload(rdma->device, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
     GDA_TRY(rdma_queues_make(self));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
-        numbers[nic] = rdma_queues_of(self)[nic].qp->qp_num;
+        numbers[nic] = self->queues[nic].qp->qp_num;
     GDA_TRY(rdma_queues_connect(self, numbers));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         GDA_TRY(check_nic(rdma, nic));
-    net->direct = (struct gda_direct){
+    rdma->net->direct = (struct gda_direct){
         rdma_shared_queues(rdma),
         (const uint64_t *)rdma->window_table.base,
         rdma->info.on_gpu && (rdma->info.unordered || rdma->info.nics > 1),
@@ -184,19 +168,17 @@ gda_status rdma_direct_open(struct rdma *rdma)
 
 void rdma_direct_close(struct rdma *rdma)
 {
-    struct gda_net *net = rdma->net;
-
     if (!rdma->queues)
         return;
-    for (int i = 0; i < net->boot->connected; i++)
-        rdma_queues_destroy(&rdma->peers[i]);
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        rdma_queues_destroy(peer);
     rdma_pinned_free(&rdma->pinned);
-    gda_device_free(net->device, &rdma->queue_table);
-    gda_device_free(net->device, &rdma->window_table);
+    gda_device_free(rdma->device, &rdma->queue_table);
+    gda_device_free(rdma->device, &rdma->window_table);
     free(rdma->queues);
     rdma->queues = NULL;
     rdma->engine_rings = false;
-    net->direct = (struct gda_direct){0};
+    rdma->net->direct = (struct gda_direct){0};
 }
 
 void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters)

@@ -20,7 +20,6 @@ struct rdma_queue {
 gda_status rdma_queues_make(struct rdma_peer *peer);
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers);
 void rdma_queues_destroy(struct rdma_peer *peer);
-struct rdma_queue *rdma_queues_of(const struct rdma_peer *peer);
 
 static inline struct gda_sq *rdma_shared_queues(const struct rdma *rdma)
 {

@@ -31,17 +31,21 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
     const struct rdma_nic *nic = &rdma->nics[index];
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                  (rdma->info.ports[index].atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+    struct ibv_mr *strict = register_as(nic, &memory, access);
 
-    region->strict[index] = register_as(nic, &memory, access);
     /* A plain address on a GPU needs the peer-memory module. */
-    if (!region->strict[index] && memory.fd >= 0) {
+    if (!strict && memory.fd >= 0) {
         memory.fd = -1;
-        region->strict[index] = register_as(nic, &memory, access);
+        strict = register_as(nic, &memory, access);
     }
-    if (!region->strict[index])
+    if (!strict)
         return rdma_verb_failed(nic, 0, "register memory");
-    /* Where this is refused the strict key serves for both, which is only slower. */
+    region->strict[index] = strict;
     region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
+    /* Where that is refused the strict key serves for both, which is only slower. */
+    const struct ibv_mr *relaxed = region->relaxed[index] ? region->relaxed[index] : strict;
+    region->local[index] = (struct gda_key){memory.address, relaxed->lkey, strict->lkey};
+    region->remote[index] = (struct gda_key){memory.address, relaxed->rkey, strict->rkey};
     return GDA_OK;
 }
 
@@ -51,10 +55,9 @@ gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, 
     struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, 0};
     gda_status status = GDA_OK;
 
-    if (on_gpu && rdma->net->device->backend->export_dmabuf(base, bytes, &memory.fd,
-                                                            &memory.offset) != GDA_OK)
+    if (on_gpu &&
+        rdma->device->backend->export_dmabuf(base, bytes, &memory.fd, &memory.offset) != GDA_OK)
         memory.fd = -1;
-    region->address = memory.address;
     for (unsigned nic = 0; status == GDA_OK && nic < rdma->info.nics; nic++)
         status = register_with(rdma, nic, memory, region);
     if (memory.fd >= 0)
@@ -78,27 +81,6 @@ void rdma_deregister(struct rdma_region *region)
     *region = (struct rdma_region){0};
 }
 
-enum key_side {
-    LKEY,
-    RKEY,
-};
-
-static struct gda_key key_of(const struct rdma_region *region, unsigned nic, enum key_side side)
-{
-    const struct ibv_mr *strict = region->strict[nic];
-    const struct ibv_mr *relaxed = region->relaxed[nic] ? region->relaxed[nic] : strict;
-
-    if (!strict)
-        return (struct gda_key){0};
-    return side == RKEY ? (struct gda_key){region->address, relaxed->rkey, strict->rkey}
-                        : (struct gda_key){region->address, relaxed->lkey, strict->lkey};
-}
-
-struct gda_key rdma_remote_key(const struct rdma_region *region, unsigned nic)
-{
-    return key_of(region, nic, RKEY);
-}
-
 gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
                                struct ibv_mr **key)
 {
@@ -119,15 +101,15 @@ struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
     return key;
 }
 
-static size_t key_bytes(const struct gda_net *net)
+static size_t key_bytes(const struct rdma *rdma)
 {
-    return RDMA_KEY_AT(net->boot->connected, 0) * sizeof(struct gda_key);
+    return RDMA_KEY_AT(rdma->boot->connected, 0) * sizeof(struct gda_key);
 }
 
 /* GPU memory that no NIC takes is left without keys, and staged. */
 static gda_status register_window(struct rdma *rdma, gda_window *window)
 {
-    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma->net));
+    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma));
 
     window->registration = made;
     if (!made)
@@ -136,40 +118,38 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
         return GDA_OK;
     gda_status status = rdma_register(rdma, window->base, window->handle.base, window->handle.bytes,
                                       window->on_gpu, &made->region);
-    for (unsigned nic = 0; nic < RDMA_MAX_NICS; nic++)
-        made->keys[nic] = key_of(&made->region, nic, LKEY);
+    memcpy(made->keys, made->region.local, sizeof made->region.local);
     return window->on_gpu ? GDA_OK : status;
 }
 
 static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *window)
 {
-    struct gda_net *net = rdma->net;
     struct gda_registration *registration = window->registration;
 
-    GDA_TRY(gda_upload(net->device, registration->keys, key_bytes(net), &registration->table));
+    GDA_TRY(gda_upload(rdma->device, registration->keys, key_bytes(rdma), &registration->table));
     uint64_t entry = (uintptr_t)registration->table.base |
-                     (net->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_HOST_RESIDENT : 0);
-    return net->device->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number,
-                                      &entry, sizeof entry);
+                     (rdma->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_HOST_RESIDENT : 0);
+    return rdma->device->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number,
+                                       &entry, sizeof entry);
 }
 
 gda_status rdma_add_window(void *state, gda_window *window)
 {
     struct rdma *rdma = state;
-    struct gda_net *net = rdma->net;
     struct gda_key own[RDMA_MAX_NICS] = {0}, (*all)[RDMA_MAX_NICS];
     gda_status status = register_window(rdma, window);
 
-    for (unsigned nic = 0; status == GDA_OK && nic < RDMA_MAX_NICS; nic++)
-        own[nic] = rdma_remote_key(&window->registration->region, nic);
+    if (status == GDA_OK)
+        memcpy(own, window->registration->region.remote, sizeof own);
     GDA_TRY(
-        gda_bootstrap_gather(net->boot, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
-    for (int i = 0; i < net->boot->connected; i++)
-        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[net->peers[i].rank], sizeof own);
+        gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
+    for (int i = 0; i < rdma->boot->connected; i++)
+        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[rdma->boot->peers[i]],
+               sizeof own);
     free((void *)all);
 
     bool everywhere = own[0].address || !window->handle.bytes;
-    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_WINDOW,
+    GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_WINDOW,
                          rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
     if (window->handle.atomics == GDA_ATOMICS_ENGINE && everywhere)
         window->handle.atomics = (uint8_t)rdma->atomic_domain;
@@ -184,7 +164,7 @@ void rdma_remove_window(void *state, gda_window *window)
     if (!registration)
         return;
     rdma_deregister(&registration->region);
-    gda_device_free(rdma->net->device, &registration->table);
+    gda_device_free(rdma->device, &registration->table);
     free(registration);
     window->registration = NULL;
 }

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 
 #include "dataplane/base/system.h"
@@ -63,16 +64,15 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filt
         return gda_fail(GDA_ERR_UNSUPPORTED, "the port of %s is not active; see gdactl doctor",
                         nic->name);
 
-    int reads = device.max_qp_rd_atom < device.max_qp_init_rd_atom ? device.max_qp_rd_atom
-                                                                   : device.max_qp_init_rd_atom;
+    int reads = MIN(device.max_qp_rd_atom, device.max_qp_init_rd_atom);
     if (reads < 1)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no reliable connections with reads",
                         nic->name);
     nic->most_completions = device.max_cqe;
-    port->largest = found.max_msg_sz < LARGEST_REQUEST ? found.max_msg_sz : LARGEST_REQUEST;
+    port->largest = MIN(found.max_msg_sz, LARGEST_REQUEST);
     port->lid = found.lid;
     port->mtu = (uint8_t)found.active_mtu;
-    port->reads = reads < 128 ? (uint8_t)reads : 128;
+    port->reads = (uint8_t)MIN(reads, 128);
     port->ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->global = port->ethernet || found.flags & IBV_QPF_GRH_REQUIRED;
     port->atomics = device.atomic_cap != IBV_ATOMIC_NONE;
@@ -84,13 +84,12 @@ static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
                              const struct rdma_gid_filter *filter)
 {
     struct rdma_info *info = &rdma->info;
-    const char *names = rdma->net->boot->options.nics;
+    const char *names = rdma->boot->options.nics;
 
     do {
         struct rdma_nic *nic = &rdma->nics[info->nics];
         size_t length = strcspn(names, ",");
-        snprintf(nic->name, sizeof nic->name, "%.*s",
-                 (int)(length < RDMA_NAME ? length : RDMA_NAME), names);
+        snprintf(nic->name, sizeof nic->name, "%.*s", (int)MIN(length, RDMA_NAME), names);
         names += length;
         GDA_TRY(open_device(nic, devices));
         GDA_TRY(describe_port(nic, filter, &info->ports[info->nics]));
@@ -98,7 +97,7 @@ static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
         if (!nic->domain)
             return rdma_verb_failed(nic, 0, "make a protection domain");
         GDA_TRY(rdma_register_local(nic, &rdma->scratch, &nic->scratch));
-    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->net->boot->channels && *names++);
+    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->boot->channels && *names++);
     return GDA_OK;
 }
 
@@ -106,40 +105,38 @@ static void free_signals(struct rdma *rdma)
 {
     rdma_deregister(&rdma->signal_region);
     if (rdma->info.on_gpu)
-        gda_device_free(rdma->net->device, &rdma->signals);
+        gda_device_free(rdma->device, &rdma->signals);
     else
-        gda_pinned_free(rdma->net->device->backend, &rdma->signals);
+        gda_pinned_free(rdma->device->backend, &rdma->signals);
 }
 
 /* A signal is ordered only behind data in the same memory, so signals go where windows will be. */
 static gda_status make_signals(struct rdma *rdma, gda_memory memory)
 {
     bool on_gpu = memory == GDA_MEMORY_GPU;
-    size_t bytes = rdma_endpoints(rdma) * GDA_NET_SIGNALS * sizeof(uint64_t);
+    size_t bytes = rdma->endpoints * GDA_NET_SIGNALS * sizeof(uint64_t);
 
     free_signals(rdma);
     rdma->info.on_gpu = on_gpu;
     if (on_gpu) {
-        GDA_TRY(gda_upload(rdma->net->device, NULL, bytes, &rdma->signals));
+        GDA_TRY(gda_upload(rdma->device, NULL, bytes, &rdma->signals));
         rdma->signals_device_ptr = rdma->signals.base;
     } else {
-        GDA_TRY(gda_pinned_alloc(rdma->net->device->backend, bytes, &rdma->signals,
+        GDA_TRY(gda_pinned_alloc(rdma->device->backend, bytes, &rdma->signals,
                                  &rdma->signals_device_ptr));
     }
     GDA_TRY(rdma_register(rdma, rdma->signals.base, rdma->signals_device_ptr, bytes, on_gpu,
                           &rdma->signal_region));
-    for (unsigned nic = 0; nic < rdma->info.nics; nic++)
-        rdma->info.signals[nic] = rdma_remote_key(&rdma->signal_region, nic);
-    rdma->info.unordered = on_gpu && !rdma->net->device->backend->orders_nic_writes();
+    memcpy(rdma->info.signals, rdma->signal_region.remote, sizeof rdma->info.signals);
+    rdma->info.unordered = on_gpu && !rdma->device->backend->orders_nic_writes();
     return GDA_OK;
 }
 
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
-    const struct gda_net *net = rdma->net;
     void *device_ptr;
 
-    if (!net->boot->options.nics)
+    if (!rdma->boot->options.nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "it has no RDMA NIC");
     GDA_TRY(rdma_load_verbs());
     GDA_TRY(gda_random(&rdma->info.first_packet, sizeof rdma->info.first_packet));
@@ -151,9 +148,9 @@ gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filte
     verbs.ibv_free_device_list(devices);
     GDA_TRY(status);
 
-    if (net->device->gpu >= 0 && make_signals(rdma, GDA_MEMORY_GPU) == GDA_OK)
+    if (rdma->device->gpu >= 0 && make_signals(rdma, GDA_MEMORY_GPU) == GDA_OK)
         return GDA_OK;
-    if (net->device->gpu >= 0)
+    if (rdma->device->gpu >= 0)
         snprintf(rdma->info.why, sizeof rdma->info.why, "%s", gda_last_error());
     return make_signals(rdma, GDA_MEMORY_HOST);
 }
@@ -162,14 +159,17 @@ void rdma_nics_close(struct rdma *rdma)
 {
     free_signals(rdma);
     for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
+        if (nic->completions)
+            verbs.ibv_destroy_cq(nic->completions);
+        if (nic->slots)
+            verbs.ibv_dereg_mr(nic->slots);
         if (nic->scratch)
             verbs.ibv_dereg_mr(nic->scratch);
         if (nic->domain)
             verbs.ibv_dealloc_pd(nic->domain);
         if (nic->context)
             verbs.ibv_close_device(nic->context);
-        *nic = (struct rdma_nic){0};
     }
     gda_pinned_free(&gda_host_backend, &rdma->scratch);
-    rdma->info.nics = 0;
+    gda_pinned_free(&gda_host_backend, &rdma->slots);
 }

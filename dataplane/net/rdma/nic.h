@@ -47,12 +47,7 @@ gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
 /* RDMA_FAMILIES where they have no way to talk. */
 enum rdma_family rdma_common_family(const struct rdma_port *ours, const struct rdma_port *theirs);
 
-struct rdma;
-
-/* nic.c: opens the NICs that the options name, and registers the memory for signals with them. */
-gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
-void rdma_nics_close(struct rdma *rdma);
-/* Fails with a message for a verb that has returned `error`, or NULL and errno. */
+/* nic.c: fails with a message for a verb that has returned `error`, or NULL and errno. */
 gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *what);
 
 #endif

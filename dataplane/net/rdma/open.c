@@ -9,10 +9,11 @@ static void rdma_close(void *state)
 {
     struct rdma *rdma = state;
 
-    rdma_disconnect(rdma);
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        rdma_disconnect(peer);
     rdma_direct_close(rdma);
     rdma_nics_close(rdma);
-    free(rdma->peers);
+    free(rdma->qps);
     free(rdma->peer_info);
     free(rdma);
 }
@@ -20,16 +21,10 @@ static void rdma_close(void *state)
 /* Only a bad setting is an error. Any other failure goes in the info, and rules the path out. */
 static gda_status write_info(struct rdma *rdma, bool direct)
 {
-    struct gda_net *net = rdma->net;
     struct rdma_info *info = &rdma->info;
     struct rdma_gid_filter filter;
 
-    rdma->peers = calloc((size_t)net->boot->connected, sizeof *rdma->peers);
-    if (!rdma->peers)
-        return gda_out_of_memory();
-    for (int i = 0; i < net->boot->connected; i++)
-        rdma->peers[i] = (struct rdma_peer){rdma, &net->peers[i], info, NULL, NULL};
-    GDA_TRY(rdma_gid_parse(net->boot->options.gid, &filter));
+    GDA_TRY(rdma_gid_parse(rdma->boot->options.gid, &filter));
 
     gda_status status = rdma_nics_open(rdma, &filter);
     if (status == GDA_OK && !*info->why && direct)
@@ -40,20 +35,6 @@ static gda_status write_info(struct rdma *rdma, bool direct)
         snprintf(info->why, sizeof info->why, "%s", gda_last_error());
     info->direct = direct && !*info->why;
     return status == GDA_ERR_INVALID ? status : GDA_OK;
-}
-
-static bool all_have_direct(struct rdma *rdma, bool direct)
-{
-    struct gda_net *net = rdma->net;
-
-    for (int rank = 0; rank < net->boot->size; rank++) {
-        rdma->peer_info[rank].why[sizeof rdma->peer_info->why - 1] = '\0';
-        if (!rdma->peer_info[rank].direct && direct)
-            gda_skip_path(net->boot, GDA_PATH_DIRECT, "rank %d: %s", rank,
-                          rdma->peer_info[rank].why);
-        direct &= rdma->peer_info[rank].direct;
-    }
-    return direct;
 }
 
 static gda_status claim(struct rdma_peer *peer, gda_path path)
@@ -85,14 +66,13 @@ static gda_status claim(struct rdma_peer *peer, gda_path path)
 /* A NIC can add for a window only if all writers come through it, the owner included. */
 static gda_status choose_atomic_domain(struct rdma *rdma)
 {
-    struct gda_net *net = rdma->net;
     bool adds = rdma->info.nics && rdma->info.ports[0].atomics, single = true;
 
-    for (int i = 0; i < net->boot->connected; i++)
-        adds &= rdma->peers[i].qps != NULL;
-    for (int rank = 0; rank < net->boot->size; rank++)
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        adds &= peer->qps != NULL;
+    for (int rank = 0; rank < rdma->boot->size; rank++)
         single &= rdma->peer_info[rank].nics == 1;
-    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &adds));
+    GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_CONNECT, GDA_OK, &adds));
     rdma->atomic_domain = !adds    ? GDA_ATOMICS_ENGINE
                           : single ? GDA_ATOMICS_NIC
                                    : GDA_ATOMICS_FIRST_CHANNEL;
@@ -101,13 +81,10 @@ static gda_status choose_atomic_domain(struct rdma *rdma)
 
 static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
 {
-    const struct rdma_peer *self = rdma_self(rdma);
-
-    for (int i = 0; i < rdma->net->boot->connected; i++) {
-        struct rdma_peer *peer = &rdma->peers[i];
-        if (!peer->qps || (peer == self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
+        if (!peer->qps || (peer == rdma->self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
             continue;
-        if (rdma->info.unordered && !self->qps)
+        if (rdma->info.unordered && !rdma->self->qps)
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s cannot reach itself, which this GPU needs",
                             rdma->nics[0].name);
         *unused = false;
@@ -118,39 +95,48 @@ static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
 
 static gda_status open_peers(struct rdma *rdma, bool direct, bool *unused)
 {
-    struct gda_net *net = rdma->net;
     bool equipped = false;
 
-    direct = all_have_direct(rdma, direct);
-    for (int rank = 0; rank < net->boot->size; rank++)
-        equipped |= rdma->peer_info[rank].nics != 0;
+    for (int rank = 0; rank < rdma->boot->size; rank++) {
+        struct rdma_info *info = &rdma->peer_info[rank];
+        info->why[sizeof info->why - 1] = '\0';
+        if (direct && !info->direct)
+            gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "rank %d: %s", rank, info->why);
+        direct &= info->direct;
+        equipped |= info->nics != 0;
+    }
     if (!equipped) {
-        gda_skip_path(net->boot, GDA_PATH_VERBS, "rank %d: %s", net->boot->rank, rdma->info.why);
+        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "rank %d: %s", rdma->boot->rank, rdma->info.why);
         return GDA_OK;
     }
-    for (int i = 0; i < net->boot->connected; i++)
-        rdma->peers[i].info = &rdma->peer_info[net->peers[i].rank];
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        peer->info = &rdma->peer_info[peer->base->rank];
     if (!direct)
         rdma_direct_close(rdma);
     GDA_TRY(rdma_connect(rdma, &direct));
     GDA_TRY(choose_atomic_domain(rdma));
-    return gda_agree_if(net->boot, GDA_STEP_CONNECT, claim_peers(rdma, direct, unused), unused);
+    return gda_agree_if(rdma->boot, GDA_STEP_CONNECT, claim_peers(rdma, direct, unused), unused);
 }
 
 static gda_status rdma_open(struct gda_net *net, void **state)
 {
-    struct rdma *rdma = calloc(1, sizeof *rdma);
+    unsigned count = (unsigned)net->boot->connected;
+    struct rdma *rdma = *state = calloc(1, sizeof *rdma + count * sizeof *rdma->peers);
     bool all_served = true, unused = true;
 
-    for (int i = 0; i < net->boot->connected; i++)
-        all_served &= net->peers[i].path != GDA_PATH_NONE;
-    gda_status status =
-        gda_agree_if(net->boot, GDA_STEP_CONNECT, rdma ? GDA_OK : gda_out_of_memory(), &all_served);
     if (!rdma)
-        return status;
-    *state = rdma;
+        return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
     rdma->net = net;
-    GDA_TRY(status);
+    rdma->boot = net->boot;
+    rdma->device = net->device;
+    rdma->endpoints = gda_endpoint_count(net->boot);
+    rdma->self = rdma->peers + (net->own_peer - net->peers);
+    rdma->end = rdma->peers + count;
+    for (unsigned i = 0; i < count; i++) {
+        rdma->peers[i] = (struct rdma_peer){rdma, &net->peers[i], &rdma->info, .number = i};
+        all_served &= net->peers[i].path != GDA_PATH_NONE;
+    }
+    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &all_served));
 
     /* A team's proxy fallbacks go through the engine, and need no raw queues. */
     bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;

@@ -75,11 +75,6 @@ static void set_remote(struct ibv_send_wr *request, uint64_t address, uint32_t k
     request->wr.rdma.rkey = key;
 }
 
-static struct gda_key signals_of(const struct rdma_qp *qp)
-{
-    return rdma_signals_at(qp->peer, (unsigned)(qp - qp->peer->qps));
-}
-
 /* For when the request just added covers all before it. */
 static void covered(struct rdma_qp *qp)
 {
@@ -91,7 +86,7 @@ static void covered(struct rdma_qp *qp)
 
 static void cover(struct rdma_qp *qp)
 {
-    struct gda_key signals = signals_of(qp), host_write = qp->host_write;
+    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel), host_write = qp->host_write;
 
     if (!qp->dirty && !host_write.address)
         return;
@@ -161,7 +156,7 @@ static uint32_t count_key(const struct rdma_qp *qp, struct gda_key key, uint32_t
 
 static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 {
-    struct gda_key signals = signals_of(qp);
+    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel);
     uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
     uint32_t key = count_key(qp, signals, signals.strict);
 
@@ -190,7 +185,7 @@ static struct gda_key key_at(const gda_window *window, size_t place, uint64_t of
 
 static struct gda_key their_key(const struct rdma_qp *qp, const struct gda_task *task)
 {
-    size_t place = RDMA_KEY_AT(rdma_peer_number(qp->peer), qp->their_nic);
+    size_t place = RDMA_KEY_AT(qp->peer->number, qp->their_nic);
 
     return task->opcode == GDA_DO_GET ? key_at(task->from, place, task->from_offset)
                                       : key_at(task->to, place, task->to_offset);
@@ -275,7 +270,7 @@ static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
 /* A get's data is visible on this rank's GPU only once the same NIC has read from that GPU. */
 static bool gets_visible(struct rdma_qp *qp)
 {
-    struct rdma_qp *loopback = rdma_self(qp->peer->rdma)->qps + qp->nic;
+    struct rdma_qp *loopback = qp->peer->rdma->self->qps + qp->nic;
 
     if (qp->has_gets && nic_drained(qp) && has_room(loopback)) {
         loopback->dirty = true;

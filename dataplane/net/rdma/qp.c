@@ -1,6 +1,8 @@
 /* Connects a queue pair of either path, and explains its errors. */
 #include "dataplane/net/rdma/qp.h"
 
+#include <sys/param.h>
+
 /* Some NICs take 7 to mean for ever, and never report a dead peer. */
 #define RETRIES 6
 #define RECEIVER_RETRIES_FOR_EVER 7
@@ -23,31 +25,33 @@ static const struct rdma_port *port_of(const struct rdma_info *info, unsigned ch
 
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel)
 {
-    unsigned ours = port_of(&peer->rdma->info, channel)->largest;
-    unsigned theirs = port_of(peer->info, channel)->largest;
-
-    return ours < theirs ? ours : theirs;
+    return MIN(port_of(&peer->rdma->info, channel)->largest, port_of(peer->info, channel)->largest);
 }
 
-gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *qp,
+/* The attributes that a queue pair needs to enter each state. */
+static const int needs[] = {
+    [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+    [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                    IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+    [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                    IBV_QP_MAX_QP_RD_ATOMIC,
+};
+
+gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
                            uint32_t their_number)
 {
     const struct rdma *rdma = peer->rdma;
-    const gda_comm_options *options = &rdma->net->boot->options;
+    const gda_comm_options *options = &rdma->boot->options;
     const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
     const struct rdma_port *ours = port_of(&rdma->info, channel),
                            *theirs = port_of(peer->info, channel);
     enum rdma_family family = rdma_common_family(ours, theirs);
-    uint8_t reads = ours->reads < theirs->reads ? ours->reads : theirs->reads;
-    struct ibv_qp_attr opened = {
-        .qp_state = IBV_QPS_INIT,
+    uint8_t reads = MIN(ours->reads, theirs->reads);
+    struct ibv_qp_attr attributes = {
         .port_num = nic->port,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                            (ours->atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0),
-    };
-    struct ibv_qp_attr receiving = {
-        .qp_state = IBV_QPS_RTR,
-        .path_mtu = ours->mtu < theirs->mtu ? ours->mtu : theirs->mtu,
+        .path_mtu = MIN(ours->mtu, theirs->mtu),
         .dest_qp_num = their_number,
         .rq_psn = peer->info->first_packet & 0xffffff,
         .max_dest_rd_atomic = reads,
@@ -55,9 +59,6 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
         .ah_attr = {.dlid = theirs->lid,
                     .sl = (uint8_t)options->service_level,
                     .port_num = nic->port},
-    };
-    struct ibv_qp_attr sending = {
-        .qp_state = IBV_QPS_RTS,
         .sq_psn = rdma->info.first_packet & 0xffffff,
         .timeout = ack_timeout(rdma->net),
         .retry_cnt = RETRIES,
@@ -68,27 +69,21 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     /* An InfiniBand LID holds only within one subnet. */
     if (ours->global || theirs->global ||
         ours->gids[family].global.subnet_prefix != theirs->gids[family].global.subnet_prefix) {
-        receiving.ah_attr.is_global = 1;
-        receiving.ah_attr.grh = (struct ibv_global_route){
+        attributes.ah_attr.is_global = 1;
+        attributes.ah_attr.grh = (struct ibv_global_route){
             .dgid = theirs->gids[family],
             .sgid_index = (uint8_t)ours->gid_indices[family],
             .hop_limit = UINT8_MAX,
             .traffic_class = (uint8_t)options->traffic_class,
         };
     }
-    int error = verbs.ibv_modify_qp(
-        qp, &opened, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    if (!error)
-        error = verbs.ibv_modify_qp(qp, &receiving,
-                                    IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-                                        IBV_QP_MIN_RNR_TIMER);
-    if (!error)
-        error =
-            verbs.ibv_modify_qp(qp, &sending,
-                                IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-                                    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
-    return error ? rdma_verb_failed(nic, error, "connect a queue pair") : GDA_OK;
+    for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+        attributes.qp_state = (enum ibv_qp_state)state;
+        int error = verbs.ibv_modify_qp(handle, &attributes, IBV_QP_STATE | needs[state]);
+        if (error)
+            return rdma_verb_failed(nic, error, "connect a queue pair");
+    }
+    return GDA_OK;
 }
 
 static const char *likely_cause(enum ibv_wc_status error)
@@ -115,9 +110,8 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
     bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
                 error == IBV_WC_REM_ACCESS_ERR;
 
-    return gda_fail(gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM,
-                    "%s to rank %d (on %s), channel %u: %s: %s",
-                    rdma->nics[rdma_nic_of(&rdma->info, channel)].name, rank,
-                    rdma->net->boot->peer_info[rank].host, channel, verbs.ibv_wc_status_str(error),
-                    likely_cause(error));
+    return gda_fail(
+        gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",
+        rdma->nics[rdma_nic_of(&rdma->info, channel)].name, rank, rdma->boot->peer_info[rank].host,
+        channel, verbs.ibv_wc_status_str(error), likely_cause(error));
 }

@@ -16,7 +16,7 @@ struct rdma_qp {
     struct rdma_peer *peer;
     struct gda_endpoint *endpoint; /* or NULL */
     struct ibv_qp *handle;
-    unsigned nic, their_nic, most_inline, largest;
+    unsigned channel, nic, their_nic, most_inline, largest;
     uint64_t posted, done; /* count requests; the one just added is `posted` */
     enum ibv_wc_status error;
     bool active;
@@ -50,7 +50,7 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
 /* connect.c: collective. Leaves queue pairs, and with `*direct` raw queues, to the peers that
  * answer. */
 gda_status rdma_connect(struct rdma *rdma, bool *direct);
-void rdma_disconnect(struct rdma *rdma);
+void rdma_disconnect(struct rdma_peer *peer);
 
 /* post.c */
 bool rdma_post(void *state, struct gda_endpoint *endpoint);

@@ -97,27 +97,18 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     return queue->shadow ? GDA_OK : gda_out_of_memory();
 }
 
-struct rdma_queue *rdma_queues_of(const struct rdma_peer *peer)
-{
-    return peer->rdma->queues + gda_endpoint_number(peer->rdma->net, peer->base, 0);
-}
-
-static unsigned queue_count(const struct rdma_peer *peer)
-{
-    const struct rdma *rdma = peer->rdma;
-    return peer == rdma_self(rdma) ? rdma->info.nics : rdma->net->boot->channels;
-}
-
 gda_status rdma_queues_make(struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
     unsigned depth = DEEPEST;
 
-    while (depth > GDA_SQ_MIN_DEPTH && rdma_endpoints(rdma) * depth > MOST_REQUESTS)
+    while (depth > GDA_SQ_MIN_DEPTH && rdma->endpoints * depth > MOST_REQUESTS)
         depth /= 2;
-    for (unsigned channel = 0; channel < queue_count(peer); channel++) {
+    peer->queues = rdma->queues + gda_endpoint_number(rdma->net, peer->base, 0);
+    peer->queue_count = peer == rdma->self ? rdma->info.nics : rdma->boot->channels;
+    for (unsigned channel = 0; channel < peer->queue_count; channel++) {
         const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
-        struct rdma_queue *queue = rdma_queues_of(peer) + channel;
+        struct rdma_queue *queue = peer->queues + channel;
         GDA_TRY(make_domain(rdma, nic, queue));
         GDA_TRY(make_qp(nic, queue, depth));
         GDA_TRY(expose(rdma, nic, queue));
@@ -128,8 +119,7 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
 static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 {
     struct rdma *rdma = peer->rdma;
-    const struct gda_net *net = rdma->net;
-    struct rdma_queue *queue = rdma_queues_of(peer) + channel;
+    struct rdma_queue *queue = peer->queues + channel;
     unsigned nic = rdma_nic_of(&rdma->info, channel);
     uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
     struct gda_sq made = {
@@ -143,9 +133,8 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .depth = queue->depth,
         .largest = rdma_largest(peer, channel),
         .own_key = nic,
-        .their_key =
-            (uint32_t)RDMA_KEY_AT(rdma_peer_number(peer), rdma_nic_of(peer->info, channel)),
-        .loopback = gda_endpoint_number(net, net->own_peer, nic),
+        .their_key = (uint32_t)RDMA_KEY_AT(peer->number, rdma_nic_of(peer->info, channel)),
+        .loopback = gda_endpoint_number(rdma->net, rdma->net->own_peer, nic),
         .unordered = peer->info->unordered,
         .reserved = GDA_SQ_START,
         .published = 2 * GDA_SQ_START,
@@ -164,26 +153,22 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
 
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers)
 {
-    const struct gda_net *net = peer->rdma->net;
+    const struct rdma *rdma = peer->rdma;
+    struct gda_sq *shared = rdma_shared_queues(rdma) + (peer->queues - rdma->queues);
 
-    for (unsigned channel = 0; channel < queue_count(peer); channel++) {
-        GDA_TRY(rdma_qp_connect(peer, channel, rdma_queues_of(peer)[channel].qp,
-                                their_numbers[channel]));
+    for (unsigned channel = 0; channel < peer->queue_count; channel++) {
+        GDA_TRY(rdma_qp_connect(peer, channel, peer->queues[channel].qp, their_numbers[channel]));
         struct gda_sq made = for_kernels(peer, channel);
-        GDA_TRY(net->device->backend->copy(rdma_shared_queues(peer->rdma) +
-                                               gda_endpoint_number(net, peer->base, channel),
-                                           &made, sizeof made));
+        GDA_TRY(rdma->device->backend->copy(shared + channel, &made, sizeof made));
     }
     return GDA_OK;
 }
 
 void rdma_queues_destroy(struct rdma_peer *peer)
 {
-    struct rdma *rdma = peer->rdma;
-
-    for (unsigned channel = 0; rdma->queues && channel < rdma->net->boot->channels; channel++) {
-        struct rdma_queue *queue = rdma_queues_of(peer) + channel;
-        rdma_doorbell_unmap(&rdma->pinned, queue->page);
+    for (unsigned channel = 0; channel < peer->queue_count; channel++) {
+        struct rdma_queue *queue = peer->queues + channel;
+        rdma_doorbell_unmap(&peer->rdma->pinned, queue->page);
         if (queue->qp)
             verbs.ibv_destroy_qp(queue->qp);
         if (queue->completions)
@@ -194,4 +179,5 @@ void rdma_queues_destroy(struct rdma_peer *peer)
             ibv_dealloc_td(queue->threads);
         *queue = (struct rdma_queue){0};
     }
+    peer->queue_count = 0;
 }

@@ -8,9 +8,26 @@
 #ifndef DATAPLANE_RDMA_H
 #define DATAPLANE_RDMA_H
 
+#include <gdactl/device/rma/mlx5_sq.h>
+
 #include "dataplane/net/net.h"
-#include "dataplane/net/rdma/keys.h"
+#include "dataplane/net/rdma/nic.h"
 #include "dataplane/net/rdma/pinned.h"
+
+/* Registered memory, with a relaxed-ordering key and a strict key for every NIC. */
+struct rdma_region {
+    struct ibv_mr *relaxed[RDMA_MAX_NICS], *strict[RDMA_MAX_NICS];
+    struct gda_key local[RDMA_MAX_NICS], remote[RDMA_MAX_NICS];
+};
+
+/* A window's keys have RDMA_MAX_NICS local ones, then as many for each peer. */
+#define RDMA_KEY_AT(peer_number, nic) ((1 + (size_t)(peer_number)) * RDMA_MAX_NICS + (nic))
+
+struct gda_registration {
+    struct rdma_region region;
+    struct gda_block table; /* the keys again, for kernels */
+    struct gda_key keys[];
+};
 
 /* What a rank publishes about its NICs. Without NICs, or without `direct`, it says why. */
 struct rdma_info {
@@ -27,7 +44,10 @@ struct rdma_peer {
     struct rdma *rdma;
     struct gda_net_peer *base;
     const struct rdma_info *info;
+    unsigned number, queue_count;
+    bool wanted;                  /* at start-up: it may be reached, and has not failed to answer */
     struct rdma_qp *qps, *stream; /* the stream comes last; NULL for a peer without RDMA */
+    struct rdma_queue *queues;    /* raw ones, by channel; this rank's are each NIC's loopback */
 };
 
 #define RDMA_BATCH 32U
@@ -42,7 +62,10 @@ struct rdma_batch {
 };
 
 struct rdma {
+    struct gda_progress_hook hook; /* rings doorbells for a CPU's loopback check */
     struct gda_net *net;
+    struct gda_bootstrap *boot;
+    const struct gda_device *device;
     struct rdma_info info, *peer_info; /* the second by rank */
     struct rdma_nic nics[RDMA_MAX_NICS];
     struct gda_block signals; /* GDA_NET_SIGNALS for each endpoint */
@@ -51,18 +74,20 @@ struct rdma {
     struct gda_block scratch, slots;
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
-    struct rdma_peer *peers; /* in the order of net->peers */
+    struct rdma_peer *self, *end; /* among `peers`, and after the last */
     struct rdma_qp *qps, *active;
     size_t qp_count;
     unsigned depth;
     struct rdma_batch batch;
     struct rdma_qp *failed; /* the one whose error is likeliest to be the root cause */
 
-    struct rdma_queue *queues; /* by endpoint; this rank's own are each NIC's loopback */
+    struct rdma_queue *queues; /* by endpoint, or NULL without the direct path */
     struct gda_block queue_table, window_table;
     struct rdma_pinned pinned;
-    size_t next_to_check;
+    size_t endpoints, next_to_check;
     bool engine_rings;
+
+    struct rdma_peer peers[]; /* in the order of net->peers */
 };
 
 /* Channel 0 is on the first NIC at both ends. */
@@ -71,19 +96,21 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
     return channel % info->nics;
 }
 
-static inline size_t rdma_peer_number(const struct rdma_peer *peer)
-{
-    return (size_t)(peer - peer->rdma->peers);
-}
+/* nic.c: opens the NICs that the options name, and registers the memory for signals with them. */
+gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
+void rdma_nics_close(struct rdma *rdma);
 
-static inline size_t rdma_endpoints(const struct rdma *rdma)
-{
-    return gda_endpoint_count(rdma->net->boot);
-}
-
-static inline struct rdma_peer *rdma_self(const struct rdma *rdma)
-{
-    return rdma->peers + (rdma->net->own_peer - rdma->net->peers);
-}
+/* keys.c */
+/* `device_ptr` is the address by which kernels and NICs will know the memory. */
+gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
+                         bool on_gpu, struct rdma_region *region);
+void rdma_deregister(struct rdma_region *region);
+/* Host memory that only its own NICs use, and that NIC's key to it. */
+gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
+                               struct ibv_mr **key);
+/* Where this rank's signals on a channel arrive at the peer. */
+struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel);
+gda_status rdma_add_window(void *state, gda_window *window);
+void rdma_remove_window(void *state, gda_window *window);
 
 #endif

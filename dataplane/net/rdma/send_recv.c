@@ -1,5 +1,6 @@
 /* Two-sided sends and receives: active messages, and on a peer's stream its frames. */
 #include <string.h>
+#include <sys/param.h>
 
 #include "dataplane/net/rdma/qp.h"
 
@@ -51,9 +52,8 @@ static size_t copy_parts(char *slot, size_t room, const struct iovec *parts, uns
     size_t copied = 0;
 
     for (const struct iovec *part = parts; part < parts + count && copied < room; part++) {
-        size_t skipped = skip < part->iov_len ? skip : part->iov_len,
-               left = part->iov_len - skipped;
-        size_t bytes = left < room - copied ? left : room - copied;
+        size_t skipped = MIN(skip, part->iov_len);
+        size_t bytes = MIN(part->iov_len - skipped, room - copied);
         char *start = (char *)part->iov_base + skipped;
         memcpy(outward ? slot + copied : start, outward ? start : slot + copied, bytes);
         skip -= skipped;
