@@ -34,7 +34,7 @@ struct pending {
     size_t got;
     struct tcp_hello hello;
     /* Of an outgoing connection only. */
-    size_t socket;
+    struct tcp_socket *sock;
     unsigned route, resets;
     bool hello_sent;
     uint64_t deadline;
@@ -42,10 +42,11 @@ struct pending {
 
 struct tcp_handshake {
     struct gda_bootstrap *boot;
-    unsigned each;
-    int *sockets, listener;
+    struct tcp *tcp;
+    int listener;
     struct gda_tcp_info *infos;
-    size_t next_connect, missing, accepts;
+    size_t missing, accepts;
+    struct tcp_socket *next_connect;
     struct pending pending[CONNECTS + ACCEPTS];
 };
 
@@ -56,20 +57,15 @@ static void drop(struct pending *pending)
     pending->fd = -1;
 }
 
-static bool same_host(const struct gda_bootstrap *boot, int rank)
-{
-    return boot->host_of[rank] == boot->host_of[boot->rank];
-}
-
 /* Tries the routes from outgoing->route on. `error` is how the one before failed. */
 static gda_status connect_next(struct tcp_handshake *handshake, struct pending *outgoing, int error)
 {
     const struct gda_bootstrap *boot = handshake->boot;
-    int rank = boot->peers[outgoing->socket / handshake->each];
+    int rank = outgoing->sock->peer->rank;
     const struct gda_tcp_info *info = &handshake->infos[rank];
     struct in6_addr routes[GDA_ADDRESSES + 1];
     unsigned count =
-        gda_tcp_routes(&handshake->infos[boot->rank], info, same_host(boot, rank), routes);
+        gda_tcp_routes(&handshake->infos[boot->rank], info, outgoing->sock->same_host, routes);
     char text[INET6_ADDRSTRLEN];
 
     drop(outgoing);
@@ -81,7 +77,7 @@ static gda_status connect_next(struct tcp_handshake *handshake, struct pending *
     for (; outgoing->route < count; outgoing->route++) {
         *outgoing = (struct pending){
             .fd = gda_tcp_connect_to(&routes[outgoing->route], info->port),
-            .socket = outgoing->socket,
+            .sock = outgoing->sock,
             .route = outgoing->route,
             .resets = outgoing->resets,
             .deadline = gda_deadline(outgoing->route + 1 < count ? SHORT_TIMEOUT : LONG_TIMEOUT),
@@ -127,9 +123,10 @@ static int receive_hello(const struct tcp_handshake *handshake, struct pending *
     return differs ? EACCES : 0;
 }
 
-static void keep(struct tcp_handshake *handshake, struct pending *pending, size_t socket)
+static void keep(struct tcp_handshake *handshake, struct pending *pending, struct tcp_socket *sock)
 {
-    handshake->sockets[socket] = pending->fd;
+    sock->fd = pending->fd;
+    sock->wanted = false;
     pending->fd = -1;
     handshake->missing--;
 }
@@ -137,20 +134,19 @@ static void keep(struct tcp_handshake *handshake, struct pending *pending, size_
 static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending *outgoing,
                                  bool ready)
 {
-    int rank = handshake->boot->peers[outgoing->socket / handshake->each];
+    int rank = outgoing->sock->peer->rank;
     int error = gda_now() > outgoing->deadline ? ETIMEDOUT : EAGAIN;
 
     if (ready && outgoing->hello_sent) {
         error = receive_hello(handshake, outgoing);
     } else if (ready) {
-        outgoing->hello_sent = send_hello(handshake, outgoing->fd, rank,
-                                          (uint32_t)(outgoing->socket % handshake->each));
+        outgoing->hello_sent = send_hello(handshake, outgoing->fd, rank, outgoing->sock->index);
         error = outgoing->hello_sent ? EAGAIN : errno;
         /* The peer may have taken this connection for good, so it must not be given up lightly. */
         outgoing->deadline = gda_deadline(LONG_TIMEOUT);
     }
     if (!error && outgoing->hello.rank == rank)
-        keep(handshake, outgoing, outgoing->socket);
+        keep(handshake, outgoing, outgoing->sock);
     if (outgoing->fd < 0 || error == EAGAIN)
         return GDA_OK;
     /* The peer may have evicted this connection, if its hello was slow. */
@@ -161,13 +157,14 @@ static gda_status serve_outgoing(struct tcp_handshake *handshake, struct pending
 static void serve_accepted(struct tcp_handshake *handshake, struct pending *accepted)
 {
     const struct gda_bootstrap *boot = handshake->boot;
+    struct tcp *tcp = handshake->tcp;
     int error = receive_hello(handshake, accepted);
     int rank = accepted->hello.rank, peer = error ? -1 : gda_peer_index(boot, rank);
 
-    if (peer >= 0 && rank > boot->rank && accepted->hello.index < handshake->each) {
-        size_t socket = (size_t)peer * handshake->each + accepted->hello.index;
-        if (handshake->sockets[socket] == -1 && send_hello(handshake, accepted->fd, rank, 0))
-            keep(handshake, accepted, socket);
+    if (peer >= 0 && rank > boot->rank && accepted->hello.index < tcp->each) {
+        struct tcp_socket *sock = &tcp->socks[(size_t)peer * tcp->each + accepted->hello.index];
+        if (sock->wanted && send_hello(handshake, accepted->fd, rank, 0))
+            keep(handshake, accepted, sock);
     }
     if (error != EAGAIN)
         drop(accepted);
@@ -191,18 +188,19 @@ static gda_status accept_pending(struct tcp_handshake *handshake)
     return GDA_OK;
 }
 
+/* Connects to the lower ranks, a few at a time. */
 static gda_status start_connects(struct tcp_handshake *handshake)
 {
-    const struct gda_bootstrap *boot = handshake->boot;
-    size_t end = (size_t)gda_peer_index(boot, boot->rank) * handshake->each;
+    struct pending *outgoing = handshake->pending, *end = outgoing + CONNECTS;
 
-    for (struct pending *outgoing = handshake->pending; outgoing < handshake->pending + CONNECTS;
-         outgoing++) {
-        while (handshake->next_connect < end && handshake->sockets[handshake->next_connect] != -1)
-            handshake->next_connect++;
-        if (outgoing->fd >= 0 || handshake->next_connect == end)
+    for (; handshake->next_connect->peer->rank < handshake->boot->rank; handshake->next_connect++) {
+        if (!handshake->next_connect->wanted)
             continue;
-        *outgoing = (struct pending){.fd = -1, .socket = handshake->next_connect++};
+        while (outgoing < end && outgoing->fd >= 0)
+            outgoing++;
+        if (outgoing == end)
+            break;
+        *outgoing = (struct pending){.fd = -1, .sock = handshake->next_connect};
         GDA_TRY(connect_next(handshake, outgoing, 0));
     }
     return GDA_OK;
@@ -240,12 +238,12 @@ static gda_status open_listener(struct tcp_handshake *handshake, struct gda_tcp_
     const gda_comm_options *options = &boot->options;
     bool accepts_any = false, from_other_host = false;
 
-    for (size_t i = 0; i < (size_t)boot->connected * handshake->each; i++) {
-        int rank = boot->peers[i / handshake->each];
-        bool wanted = handshake->sockets[i] == -1;
-        handshake->missing += wanted;
-        accepts_any |= wanted && rank > boot->rank;
-        from_other_host |= wanted && rank > boot->rank && !same_host(boot, rank);
+    for (size_t i = 0; i < handshake->tcp->count; i++) {
+        const struct tcp_socket *sock = &handshake->tcp->socks[i];
+        bool accepts = sock->wanted && sock->peer->rank > boot->rank;
+        handshake->missing += sock->wanted;
+        accepts_any |= accepts;
+        from_other_host |= accepts && !sock->same_host;
     }
     if (!handshake->missing)
         return GDA_OK;
@@ -260,11 +258,11 @@ static gda_status open_listener(struct tcp_handshake *handshake, struct gda_tcp_
 
 static gda_status time_out(const struct tcp_handshake *handshake)
 {
-    size_t socket = 0;
+    const struct tcp_socket *sock = handshake->tcp->socks;
 
-    while (handshake->sockets[socket] != -1)
-        socket++;
-    int rank = handshake->boot->peers[socket / handshake->each];
+    while (!sock->wanted)
+        sock++;
+    int rank = sock->peer->rank;
     return gda_fail(GDA_ERR_TIMEOUT, "tcp: no connection with rank %d (on %s) came about in time",
                     rank, handshake->boot->peer_info[rank].host);
 }
@@ -284,20 +282,19 @@ static gda_status connect_all(struct tcp_handshake *handshake)
     return GDA_OK;
 }
 
-gda_status gda_tcp_handshake(struct gda_bootstrap *boot, gda_status mine, unsigned each,
-                             int *sockets)
+gda_status gda_tcp_handshake(struct tcp *tcp)
 {
-    struct tcp_handshake handshake = {boot, each, sockets, .listener = -1};
+    struct tcp_handshake handshake = {tcp->net->boot, tcp, .listener = -1,
+                                      .next_connect = tcp->socks};
     struct gda_tcp_info info;
 
     memset(&info, 0, sizeof info);
     for (int i = 0; i < CONNECTS + ACCEPTS; i++)
         handshake.pending[i].fd = -1;
-    if (mine == GDA_OK)
-        mine = open_listener(&handshake, &info);
-    gda_status status =
-        gda_bootstrap_gather(boot, GDA_STEP_CONNECT, mine, &info, sizeof info, &handshake.infos);
-    if (status == GDA_OK && mine == GDA_OK)
+    gda_status status = open_listener(&handshake, &info);
+    status = gda_bootstrap_gather(handshake.boot, GDA_STEP_CONNECT, status, &info, sizeof info,
+                                  &handshake.infos);
+    if (status == GDA_OK)
         status = connect_all(&handshake);
     for (int i = 0; i < CONNECTS + ACCEPTS; i++)
         drop(&handshake.pending[i]);

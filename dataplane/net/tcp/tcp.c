@@ -7,33 +7,10 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "dataplane/net/framing.h"
-
 /* To one peer. More channels than this share them, so that descriptors do not run out. */
 #define MOST_SOCKETS 4U
 #define EVENTS 32
 #define BULK 16384
-
-struct tcp_socket {
-    struct gda_stream_ops ops;
-    struct tcp *tcp;
-    struct gda_net_peer *peer;
-    struct gda_framer *framer;
-    int fd;
-    bool broken, active;
-    struct tcp_socket *next;
-};
-
-struct tcp {
-    struct gda_net *net;
-    int poller;
-    unsigned each;
-    size_t count, connected;
-    struct tcp_socket *active; /* those that need attention whether or not they are readable */
-    struct tcp_socket *last;
-    bool bulk;                 /* the last read or write was a long one */
-    struct tcp_socket socks[]; /* by peer, then socket */
-};
 
 static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
@@ -166,7 +143,7 @@ static void tcp_close(void *state)
     struct tcp *tcp = state;
 
     for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++) {
-        gda_framer_close(sock->framer);
+        free(sock->framer);
         if (sock->fd >= 0)
             close(sock->fd);
     }
@@ -177,12 +154,11 @@ static void tcp_close(void *state)
 
 static gda_status open_socket(struct tcp *tcp, struct tcp_socket *sock)
 {
-    const struct gda_net *net = tcp->net;
     struct epoll_event event = {EPOLLIN, {.ptr = sock}};
 
-    setsockopt(sock->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    gda_socket_set(sock->fd, IPPROTO_TCP, TCP_NODELAY, 1);
     /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
-    if (net->boot->host_of[sock->peer->rank] == net->boot->host_of[net->boot->rank])
+    if (sock->same_host)
         setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     GDA_TRY(gda_framer_open(tcp->net, sock->peer, &sock->ops, &sock->framer));
     if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, sock->fd, &event) != 0)
@@ -215,32 +191,26 @@ static gda_status tcp_open(struct gda_net *net, void **state)
 {
     unsigned each = net->boot->channels < MOST_SOCKETS ? net->boot->channels : MOST_SOCKETS;
     size_t count = (size_t)net->boot->connected * each;
-    struct tcp *tcp = calloc(1, sizeof *tcp + count * sizeof *tcp->socks);
-    int *sockets = malloc(count * sizeof *sockets);
+    struct tcp *tcp = *state = calloc(1, sizeof *tcp + count * sizeof *tcp->socks);
 
-    if (!tcp || !sockets) {
-        free(tcp);
-        free(sockets);
-        return gda_tcp_handshake(net->boot, gda_out_of_memory(), each, NULL);
-    }
-    for (size_t i = 0; i < count; i++) {
-        const struct gda_net_peer *peer = &net->peers[i / each];
-        bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
-        sockets[i] = !peer->transport && peer != net->own_peer && needed ? -1 : -2;
-    }
-    gda_status status = gda_tcp_handshake(net->boot, GDA_OK, each, sockets);
+    if (!tcp)
+        return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
     *tcp = (struct tcp){net, -1, each, .count = count};
-    for (size_t i = 0; i < count; i++)
-        tcp->socks[i] = (struct tcp_socket){
-            {socket_write, socket_read}, tcp, &net->peers[i / each], .fd = sockets[i]};
-    free(sockets);
-    if (status == GDA_OK)
-        status = gda_agree_on(net->boot, GDA_STEP_CONNECT, open_sockets(tcp));
-    if (status == GDA_OK && !tcp->connected)
+    for (size_t i = 0; i < count; i++) {
+        struct gda_net_peer *peer = &net->peers[i / each];
+        bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
+        struct tcp_socket *sock = &tcp->socks[i];
+        *sock = (struct tcp_socket){{socket_write, socket_read}, tcp, peer, i % each, .fd = -1};
+        sock->same_host = net->boot->host_of[peer->rank] == net->boot->host_of[net->boot->rank];
+        sock->wanted = needed && !peer->transport && peer != net->own_peer;
+    }
+    GDA_TRY(gda_tcp_handshake(tcp));
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, open_sockets(tcp)));
+    if (!tcp->connected) {
         tcp_close(tcp);
-    else
-        *state = tcp;
-    return status;
+        *state = NULL;
+    }
+    return GDA_OK;
 }
 
 const struct gda_transport gda_tcp_transport = {

@@ -1,10 +1,10 @@
-/* The tcp path's set-up. */
+/* The tcp path's sockets, and how they are set up. */
 #ifndef DATAPLANE_TCP_H
 #define DATAPLANE_TCP_H
 
 #include <netinet/in.h>
 
-#include "dataplane/bootstrap/bootstrap.h"
+#include "dataplane/net/framing.h"
 
 #define GDA_ADDRESSES 8
 
@@ -23,6 +23,28 @@ struct gda_tcp_info {
     bool has_loopback;
 };
 
+struct tcp_socket {
+    struct gda_stream_ops ops;
+    struct tcp *tcp;
+    struct gda_net_peer *peer;
+    unsigned index; /* among the peer's */
+    struct gda_framer *framer;
+    int fd; /* -1 until it is connected */
+    bool same_host, wanted, broken, active;
+    struct tcp_socket *next;
+};
+
+struct tcp {
+    struct gda_net *net;
+    int poller;
+    unsigned each; /* sockets for a peer */
+    size_t count, connected;
+    struct tcp_socket *active; /* those that need attention whether or not they are readable */
+    struct tcp_socket *last;
+    bool bulk;                 /* the last read or write was a long one */
+    struct tcp_socket socks[]; /* by peer, then socket */
+};
+
 /* addresses.c */
 /* Lists the addresses of `interfaces`, or of any when it is NULL. Never a link-local one. */
 gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info);
@@ -36,9 +58,7 @@ gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_p
 int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port);
 extern const struct in6_addr gda_loopback;
 
-/* handshake.c: collective. Fills `sockets`, which has `each` for every peer and holds -1 where one
- * is wanted and -2 elsewhere. The caller closes them whatever it returns. */
-gda_status gda_tcp_handshake(struct gda_bootstrap *boot, gda_status mine, unsigned each,
-                             int *sockets);
+/* handshake.c: collective. Connects the wanted sockets, which the caller closes in any case. */
+gda_status gda_tcp_handshake(struct tcp *tcp);
 
 #endif
