@@ -3,36 +3,34 @@
 
 #include "dataplane/base/error.h"
 
-gda_status gda_copy_stream_open(struct gda_copy_stream *copy_stream,
-                                const struct gda_backend *backend)
+gda_status gda_copy_stream_open(struct gda_copy_stream *copies, const struct gda_backend *backend)
 {
-    *copy_stream = (struct gda_copy_stream){.backend = backend};
-    GDA_TRY(backend->stream_open(&copy_stream->stream));
-    return backend->event_open(&copy_stream->event);
+    *copies = (struct gda_copy_stream){.backend = backend};
+    GDA_TRY(backend->stream_open(&copies->stream));
+    return backend->event_open(&copies->event);
 }
 
-void gda_copy_stream_close(struct gda_copy_stream *copy_stream)
+void gda_copy_stream_close(struct gda_copy_stream *copies)
 {
-    if (copy_stream->stream) {
-        copy_stream->backend->queue_sync(NULL, copy_stream->stream);
-        copy_stream->backend->stream_close(copy_stream->stream);
+    if (copies->stream) {
+        copies->backend->queue_sync(NULL, copies->stream);
+        copies->backend->stream_close(copies->stream);
     }
-    if (copy_stream->event)
-        copy_stream->backend->event_close(copy_stream->event);
-    *copy_stream = (struct gda_copy_stream){0};
+    if (copies->event)
+        copies->backend->event_close(copies->event);
+    *copies = (struct gda_copy_stream){0};
 }
 
-void gda_copy_stream_submit(struct gda_copy_stream *copy_stream)
+void gda_copy_stream_submit(struct gda_copy_stream *copies)
 {
-    if (copy_stream->bytes && copy_stream->failure == GDA_OK)
-        copy_stream->failure =
-            copy_stream->backend->stream_copy(copy_stream->to.base + copy_stream->to.offset,
-                                              copy_stream->from.base + copy_stream->from.offset,
-                                              copy_stream->bytes, copy_stream->stream);
-    if (copy_stream->store_count && copy_stream->failure == GDA_OK)
-        copy_stream->failure = copy_stream->backend->stream_store(
-            copy_stream->stores, copy_stream->store_count, copy_stream->stream);
-    copy_stream->bytes = copy_stream->store_count = 0;
+    if (copies->bytes && copies->failure == GDA_OK)
+        copies->failure = copies->backend->stream_copy(copies->to.base + copies->to.offset,
+                                                       copies->from.base + copies->from.offset,
+                                                       copies->bytes, copies->stream);
+    if (copies->store_count && copies->failure == GDA_OK)
+        copies->failure =
+            copies->backend->stream_store(copies->stores, copies->store_count, copies->stream);
+    copies->bytes = copies->store_count = 0;
 }
 
 static bool follows(struct gda_buffer_ref next, struct gda_buffer_ref first, size_t bytes)
@@ -40,47 +38,45 @@ static bool follows(struct gda_buffer_ref next, struct gda_buffer_ref first, siz
     return next.base == first.base && next.offset == first.offset + bytes;
 }
 
-uint64_t gda_copy_stream_copy(struct gda_copy_stream *copy_stream, struct gda_buffer_ref to,
+uint64_t gda_copy_stream_copy(struct gda_copy_stream *copies, struct gda_buffer_ref to,
                               struct gda_buffer_ref from, size_t bytes)
 {
     /* Within one allocation, the second copy could read what the first one writes. */
-    if (!copy_stream->bytes || copy_stream->store_count || to.base == from.base ||
-        !follows(to, copy_stream->to, copy_stream->bytes) ||
-        !follows(from, copy_stream->from, copy_stream->bytes)) {
-        gda_copy_stream_submit(copy_stream);
-        copy_stream->to = to;
-        copy_stream->from = from;
+    if (!copies->bytes || copies->store_count || to.base == from.base ||
+        !follows(to, copies->to, copies->bytes) || !follows(from, copies->from, copies->bytes)) {
+        gda_copy_stream_submit(copies);
+        copies->to = to;
+        copies->from = from;
     }
-    copy_stream->bytes += bytes;
-    return ++copy_stream->issued;
+    copies->bytes += bytes;
+    return ++copies->issued;
 }
 
-uint64_t gda_copy_stream_store(struct gda_copy_stream *copy_stream, void *word, uint64_t value)
+uint64_t gda_copy_stream_store(struct gda_copy_stream *copies, void *word, uint64_t value)
 {
-    if (copy_stream->store_count == GDA_BATCHED_STORES)
-        gda_copy_stream_submit(copy_stream);
-    copy_stream->stores[copy_stream->store_count++] = (struct gda_store){word, value};
-    return ++copy_stream->issued;
+    if (copies->store_count == GDA_BATCHED_STORES)
+        gda_copy_stream_submit(copies);
+    copies->stores[copies->store_count++] = (struct gda_store){word, value};
+    return ++copies->issued;
 }
 
 /* One event is enough: it is recorded again whenever somebody waits for more than it covered. */
-bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence)
+bool gda_copy_stream_done(struct gda_copy_stream *copies, uint64_t sequence)
 {
-    while (sequence > copy_stream->done && copy_stream->failure == GDA_OK) {
-        if (copy_stream->marked == copy_stream->done) {
-            gda_copy_stream_submit(copy_stream);
-            copy_stream->marked = copy_stream->issued;
-            if (copy_stream->failure == GDA_OK)
-                copy_stream->failure =
-                    copy_stream->backend->event_record(copy_stream->event, copy_stream->stream);
+    while (sequence > copies->done && copies->failure == GDA_OK) {
+        if (copies->marked == copies->done) {
+            gda_copy_stream_submit(copies);
+            copies->marked = copies->issued;
+            if (copies->failure == GDA_OK)
+                copies->failure = copies->backend->event_record(copies->event, copies->stream);
             break;
         }
-        gda_status status = copy_stream->backend->event_test(copy_stream->event);
+        gda_status status = copies->backend->event_test(copies->event);
         if (status == GDA_PENDING)
             break;
-        copy_stream->failure = status;
+        copies->failure = status;
         if (status == GDA_OK)
-            copy_stream->done = copy_stream->marked;
+            copies->done = copies->marked;
     }
-    return sequence <= copy_stream->done;
+    return sequence <= copies->done;
 }

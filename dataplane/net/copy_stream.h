@@ -25,17 +25,16 @@ struct gda_copy_stream {
     unsigned store_count;
 };
 
-gda_status gda_copy_stream_open(struct gda_copy_stream *copy_stream,
-                                const struct gda_backend *backend);
+gda_status gda_copy_stream_open(struct gda_copy_stream *copies, const struct gda_backend *backend);
 /* Waits for its copies. */
-void gda_copy_stream_close(struct gda_copy_stream *copy_stream);
+void gda_copy_stream_close(struct gda_copy_stream *copies);
 /* Both return a sequence number. The second needs a back end with stream_store. */
-uint64_t gda_copy_stream_copy(struct gda_copy_stream *copy_stream, struct gda_buffer_ref to,
+uint64_t gda_copy_stream_copy(struct gda_copy_stream *copies, struct gda_buffer_ref to,
                               struct gda_buffer_ref from, size_t bytes);
-uint64_t gda_copy_stream_store(struct gda_copy_stream *copy_stream, void *word, uint64_t value);
+uint64_t gda_copy_stream_store(struct gda_copy_stream *copies, void *word, uint64_t value);
 /* Starts the batch. */
-void gda_copy_stream_submit(struct gda_copy_stream *copy_stream);
+void gda_copy_stream_submit(struct gda_copy_stream *copies);
 /* True for sequence 0, and never for an operation that a failure has cut off. */
-bool gda_copy_stream_done(struct gda_copy_stream *copy_stream, uint64_t sequence);
+bool gda_copy_stream_done(struct gda_copy_stream *copies, uint64_t sequence);
 
 #endif
