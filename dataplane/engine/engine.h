@@ -36,20 +36,18 @@ struct gda_engine {
 gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made);
 /* Collective. Opens the transports and starts the thread, unless that has been done. */
 gda_status gda_engine_open(struct gda_engine *engine);
-void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 gda_counters gda_engine_counters(const struct gda_engine *engine, const struct gda_net_peer *peer,
                                  unsigned channel);
 void gda_engine_free(struct gda_engine *engine);
 
 /* progress.c, without the lock */
-void gda_engine_lock(struct gda_engine *engine);
-void gda_engine_unlock(struct gda_engine *engine);
 bool gda_engine_drive(struct gda_progress_hook *hook, bool receive);
 gda_status gda_engine_start(struct gda_engine *engine);
 /* Waits until all that was pushed so far has completed at its target. The engine must be open. */
 gda_status gda_engine_quiet(struct gda_engine *engine);
 /* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. */
 void gda_engine_stop(struct gda_engine *engine);
+void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 
 /* dispatch.c, under the lock */
 /* Moves triggers from the rings to their endpoints. */

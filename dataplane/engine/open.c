@@ -78,21 +78,6 @@ gda_status gda_engine_open(struct gda_engine *engine)
     return gda_fail(status, "%s", why);
 }
 
-void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
-{
-    gda_window **entry = &engine->net->windows->numbered[window->handle.number];
-
-    /* After a fault there was no quiet, so a transport may still be using this window. */
-    if (gda_fault(engine->net->control))
-        gda_engine_stop(engine);
-    gda_engine_lock(engine);
-    if (*entry == window)
-        __atomic_store_n(entry, NULL, __ATOMIC_RELAXED);
-    gda_engine_unlock(engine);
-    /* This may free GPU memory, and so wait for kernels that wait for the engine. */
-    gda_net_remove_window(engine->net, window);
-}
-
 void gda_engine_free(struct gda_engine *engine)
 {
     if (!engine)

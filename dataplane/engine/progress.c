@@ -13,17 +13,12 @@
 #define HOST_SPIN (300 * GDA_MICROSECOND)
 #define FAULT_SEND_TIME (200 * GDA_MILLISECOND)
 
-void gda_engine_lock(struct gda_engine *engine)
+static void lock(struct gda_engine *engine)
 {
     /* Mutexes are not fair, and the thread takes this one again at once. */
     __atomic_fetch_add(&engine->wanted, 1, __ATOMIC_RELAXED);
     pthread_mutex_lock(&engine->lock);
     __atomic_fetch_sub(&engine->wanted, 1, __ATOMIC_RELAXED);
-}
-
-void gda_engine_unlock(struct gda_engine *engine)
-{
-    pthread_mutex_unlock(&engine->lock);
 }
 
 /* After a fault no data moves, and the engine stops once the peers have been told. */
@@ -34,7 +29,7 @@ static void send_fault(struct gda_engine *engine, uint64_t fault)
 
     gda_fault_raise(engine->net->control, fault, NULL);
     GDA_EACH_TRANSPORT (each, engine->net)
-        if (each->transport->send_fault && each->state)
+        if (each->transport->send_fault)
             fault_sent &= each->transport->send_fault(each->state, fault, reason);
     engine->stopped = fault_sent;
 }
@@ -51,7 +46,7 @@ static bool progress(struct gda_engine *engine, bool receive)
     bool busy = gda_engine_take(engine);
     busy |= gda_engine_post(engine);
     GDA_EACH_TRANSPORT (each, engine->net)
-        if (each->state)
+        if (each->transport->progress)
             busy |= each->transport->progress(each->state, receive);
     gda_copy_stream_submit(&engine->net->copy_stream);
     if (engine->net->copy_stream.failure != GDA_OK)
@@ -87,9 +82,8 @@ static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds)
     nfds_t count = 0;
 
     GDA_EACH_TRANSPORT (each, engine->net)
-        if (each->transport->descriptor && each->state)
-            watched[count++] =
-                (struct pollfd){.fd = each->transport->descriptor(each->state), .events = POLLIN};
+        if (each->transport->descriptor)
+            watched[count++] = (struct pollfd){each->transport->descriptor(each->state), POLLIN, 0};
     return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
 }
 
@@ -140,9 +134,9 @@ static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_pee
                                    uint64_t deadline)
 {
     if (!progress(engine, GDA_SEND_AND_RECEIVE)) {
-        gda_engine_unlock(engine);
+        pthread_mutex_unlock(&engine->lock);
         idle_wait(engine, 50 * GDA_MICROSECOND);
-        gda_engine_lock(engine);
+        lock(engine);
     }
     if (gda_now() > deadline)
         gda_net_fail(
@@ -189,9 +183,9 @@ gda_status gda_engine_quiet(struct gda_engine *engine)
         GDA_TRY(
             engine->net->device->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
     }
-    gda_engine_lock(engine);
+    lock(engine);
     gda_status status = quiet_all(engine, heads);
-    gda_engine_unlock(engine);
+    pthread_mutex_unlock(&engine->lock);
     return status;
 }
 
@@ -203,7 +197,7 @@ void gda_engine_stop(struct gda_engine *engine)
     pthread_join(engine->thread, NULL);
     engine->running = false;
 
-    gda_engine_lock(engine);
+    lock(engine);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
          gda_fault(engine->net->control) && !engine->stopped && gda_now() < end;) {
         progress(engine, GDA_SEND_ONLY);
@@ -212,5 +206,20 @@ void gda_engine_stop(struct gda_engine *engine)
     engine->stopped = true;
     if (engine->net->copy_stream.stream)
         engine->net->device->backend->queue_sync(NULL, engine->net->copy_stream.stream);
-    gda_engine_unlock(engine);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
+{
+    gda_window **entry = &engine->net->windows->numbered[window->handle.number];
+
+    /* After a fault there was no quiet, so a transport may still be using this window. */
+    if (gda_fault(engine->net->control))
+        gda_engine_stop(engine);
+    lock(engine);
+    if (*entry == window)
+        __atomic_store_n(entry, NULL, __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&engine->lock);
+    /* This may free GPU memory, and so wait for kernels that wait for the engine. */
+    gda_net_remove_window(engine->net, window);
 }

@@ -1,51 +1,20 @@
 /* Bounce buffers: a pool of chunks for sending, and a ring of chunks for receiving. */
 #include "dataplane/net/bounce.h"
 
-#include <stdlib.h>
-
 #include "dataplane/base/error.h"
 
-#define SEND_CHUNKS 16
-#define RECEIVE_CHUNKS 4
+#define CHUNKS ((size_t)GDA_RECEIVE_CHUNKS + GDA_SEND_CHUNKS)
 
-struct gda_bounce {
-    struct gda_copy_stream *copy_stream;
-    struct gda_block memory;
-    char *spare[SEND_CHUNKS];
-    unsigned spares;
-    unsigned receiving; /* the chunk that is being filled */
-    size_t filled;
-    uint64_t sequences[RECEIVE_CHUNKS]; /* each chunk's last copy */
-};
-
-gda_status gda_bounce_open(struct gda_copy_stream *copy_stream, struct gda_bounce **bounce)
+gda_status gda_bounce_open(struct gda_bounce *bounce, struct gda_copy_stream *copy_stream)
 {
-    struct gda_bounce *made = calloc(1, sizeof *made);
     void *device_ptr;
 
-    if (!made)
-        return gda_out_of_memory();
-    gda_status status = gda_pinned_alloc(copy_stream->backend,
-                                         (size_t)(RECEIVE_CHUNKS + SEND_CHUNKS) * GDA_CHUNK_BYTES,
-                                         &made->memory, &device_ptr);
-    if (status != GDA_OK) {
-        free(made);
-        return status;
-    }
-    made->copy_stream = copy_stream;
-    for (size_t i = RECEIVE_CHUNKS; i < RECEIVE_CHUNKS + SEND_CHUNKS; i++)
-        gda_bounce_put(made, made->memory.base + i * GDA_CHUNK_BYTES);
-    *bounce = made;
+    *bounce = (struct gda_bounce){.copy_stream = copy_stream};
+    GDA_TRY(gda_pinned_alloc(copy_stream->backend, CHUNKS * GDA_CHUNK_BYTES, &bounce->memory,
+                             &device_ptr));
+    for (size_t i = GDA_RECEIVE_CHUNKS; i < CHUNKS; i++)
+        gda_bounce_put(bounce, bounce->memory.base + i * GDA_CHUNK_BYTES);
     return GDA_OK;
-}
-
-void gda_bounce_close(struct gda_bounce *bounce)
-{
-    if (!bounce)
-        return;
-    bounce->copy_stream->backend->queue_sync(NULL, bounce->copy_stream->stream);
-    gda_pinned_free(bounce->copy_stream->backend, &bounce->memory);
-    free(bounce);
 }
 
 char *gda_bounce_get(struct gda_bounce *bounce)
@@ -68,14 +37,14 @@ char *gda_bounce_room(struct gda_bounce *bounce, size_t *room)
 {
     /* A small remainder of a chunk would cost a read and a copy of its own. */
     if (bounce->filled > GDA_CHUNK_BYTES - GDA_CHUNK_BYTES / 8) {
-        unsigned next = (bounce->receiving + 1) % RECEIVE_CHUNKS;
+        unsigned next = (bounce->receiving + 1) % GDA_RECEIVE_CHUNKS;
         if (!gda_copy_stream_done(bounce->copy_stream, bounce->sequences[next]))
             return NULL;
         bounce->receiving = next;
         bounce->filled = 0;
     }
     *room = GDA_CHUNK_BYTES - bounce->filled;
-    return receive_room(bounce).base + bounce->filled;
+    return gda_buffer_address(receive_room(bounce));
 }
 
 uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes)

@@ -31,7 +31,7 @@ static gda_status copy_open(struct gda_net *net, void **state)
     struct copier *copier = *state = calloc(1, sizeof *copier + endpoints * sizeof(struct route));
     bool allowed = net->boot->options.paths & GDA_PATH_COPY;
     /* A network can also carry the windows that a member cannot map, so it has first choice. */
-    bool last = net->transports > 1 || !allowed;
+    bool last = net->transports > 0 || !allowed;
     gda_status status = copier ? GDA_OK : gda_out_of_memory();
 
     if (copier)
@@ -61,8 +61,9 @@ static bool move(struct gda_net *net, struct route *route, struct gda_task *task
 
     route->copied |= task->to->on_gpu || task->from->on_gpu;
     if (task->has_word && task->to->on_gpu && net->device->backend->stream_store &&
-        (uintptr_t)(to.base + to.offset) % 8 == 0) {
-        route->sequence = gda_copy_stream_store(&net->copy_stream, to.base + to.offset, task->word);
+        (uintptr_t)gda_buffer_address(to) % 8 == 0) {
+        route->sequence =
+            gda_copy_stream_store(&net->copy_stream, gda_buffer_address(to), task->word);
         return true;
     }
     if (task->to->on_gpu || task->from->on_gpu) {
@@ -71,7 +72,7 @@ static bool move(struct gda_net *net, struct route *route, struct gda_task *task
     }
     if (!gda_copy_stream_done(&net->copy_stream, route->sequence))
         return false;
-    memmove(to.base + to.offset, from.base + from.offset, bytes);
+    memmove(gda_buffer_address(to), gda_buffer_address(from), bytes);
     task->to_offset += bytes;
     task->from_offset += bytes;
     task->bytes -= bytes;
@@ -166,16 +167,9 @@ static bool copy_post(void *state, struct gda_endpoint *endpoint)
     return !task || endpoint->taken != taken || task->bytes != left;
 }
 
-/* Nothing is in flight: a task waits at the head of its endpoint until it can finish. */
-static bool copy_progress(void *state, bool receive)
-{
-    (void)state, (void)receive;
-    return false;
-}
-
+/* It needs no progress call: a task waits at the head of its endpoint until it can finish. */
 const struct gda_transport gda_copy_transport = {
     .open = copy_open,
     .post = copy_post,
-    .progress = copy_progress,
     .close = free,
 };

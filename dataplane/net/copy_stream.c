@@ -24,8 +24,8 @@ void gda_copy_stream_close(struct gda_copy_stream *copies)
 void gda_copy_stream_submit(struct gda_copy_stream *copies)
 {
     if (copies->bytes && copies->failure == GDA_OK)
-        copies->failure = copies->backend->stream_copy(copies->to.base + copies->to.offset,
-                                                       copies->from.base + copies->from.offset,
+        copies->failure = copies->backend->stream_copy(gda_buffer_address(copies->to),
+                                                       gda_buffer_address(copies->from),
                                                        copies->bytes, copies->stream);
     if (copies->store_count && copies->failure == GDA_OK)
         copies->failure =

@@ -12,6 +12,11 @@ struct gda_buffer_ref {
     uint64_t offset;
 };
 
+static inline char *gda_buffer_address(struct gda_buffer_ref ref)
+{
+    return ref.base + ref.offset;
+}
+
 struct gda_copy_stream {
     const struct gda_backend *backend; /* NULL until it is opened */
     void *stream, *event;

@@ -19,9 +19,9 @@ struct gda_stream_ops {
 
 struct gda_framer;
 
+/* The caller frees `*framer`. */
 gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer);
-void gda_framer_close(struct gda_framer *framer);
 
 /*
  * Frames as much of the task as there is room for, and returns whether that was all of it. A flush

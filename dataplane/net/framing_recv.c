@@ -1,6 +1,7 @@
 /* Parses and executes frames. It checks every field, and never waits for the sending half. */
 #include <inttypes.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "dataplane/net/frames.h"
 
@@ -15,11 +16,6 @@ enum outcome {
     LATER,
     BAD,
 };
-
-static char *address_of(struct gda_range range)
-{
-    return range.start.base + range.start.offset;
-}
 
 static bool find_range(const struct gda_framer *framer, const struct gda_frame *frame,
                        uint64_t bytes, struct gda_range *range)
@@ -75,20 +71,20 @@ static enum outcome take_packet(struct gda_framer *framer, const struct gda_fram
     size_t room;
 
     if (frame->value != sizeof words || !find_range(framer, frame, sizeof words, &to) ||
-        (uintptr_t)address_of(to) % 16)
+        (uintptr_t)gda_buffer_address(to.start) % 16)
         return BAD;
     memcpy(words, body, sizeof words);
     if (!to.on_gpu) {
         if (!gda_copy_stream_done(&framer->net->copy_stream, framer->last_copy))
             return LATER;
-        gda_deliver_packet(address_of(to), words);
+        gda_deliver_packet(gda_buffer_address(to.start), words);
         return DONE;
     }
-    char *staged = gda_bounce_room(framer->net->bounce, &room);
+    char *staged = gda_bounce_room(&framer->net->bounce, &room);
     if (!staged)
         return LATER;
     memcpy(staged, words, sizeof words);
-    framer->last_copy = gda_bounce_deliver(framer->net->bounce, to.start, sizeof words);
+    framer->last_copy = gda_bounce_deliver(&framer->net->bounce, to.start, sizeof words);
     return DONE;
 }
 
@@ -154,14 +150,16 @@ static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame
         if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= net->boot->channels ||
             frame->signal >= GDA_NET_SIGNALS)
             return BAD;
-        gda_deliver_signal(host_control, gda_endpoint_number(net, framer->peer, frame->channel),
-                           frame->signal, frame->value);
+        size_t endpoint = gda_endpoint_number(net, framer->peer, frame->channel);
+        /* Pairs with the acquire in gda_poll and gda_net_barrier. */
+        gda_arch_add_release(&host_control->signals[endpoint * GDA_NET_SIGNALS + frame->signal],
+                             frame->value);
         return DONE;
     case GDA_FRAME_ACCUMULATE:
-        if (!find_range(framer, frame, 8, &word) || (uintptr_t)address_of(word) % 8)
+        if (!find_range(framer, frame, 8, &word) || (uintptr_t)gda_buffer_address(word.start) % 8)
             return BAD;
-        return gda_deliver_accumulate(framer->net, host_control, address_of(word), word.on_gpu,
-                                      frame->value)
+        return gda_deliver_accumulate(framer->net, host_control, gda_buffer_address(word.start),
+                                      word.on_gpu, frame->value)
                    ? DONE
                    : LATER;
     case GDA_FRAME_FENCE: gda_deliver_fence(framer->net); return DONE;
@@ -179,12 +177,12 @@ static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame
 /* Where the payload's next bytes go. Empty while the GPU's copies are behind. */
 static struct iovec payload_room(struct gda_framer *framer)
 {
-    struct iovec room = {address_of(framer->payload), framer->payload.bytes};
+    struct iovec room = {gda_buffer_address(framer->payload.start), framer->payload.bytes};
     size_t bounce = 0;
 
     if (framer->payload.on_gpu) {
-        room.iov_base = gda_bounce_room(framer->net->bounce, &bounce);
-        room.iov_len = bounce < room.iov_len ? bounce : room.iov_len;
+        room.iov_base = gda_bounce_room(&framer->net->bounce, &bounce);
+        room.iov_len = MIN(bounce, room.iov_len);
     } else if (!gda_copy_stream_done(&framer->net->copy_stream, framer->last_copy)) {
         room.iov_len = 0;
     }
@@ -194,7 +192,7 @@ static struct iovec payload_room(struct gda_framer *framer)
 static void payload_filled(struct gda_framer *framer, size_t bytes)
 {
     if (framer->payload.on_gpu && bytes)
-        framer->last_copy = gda_bounce_deliver(framer->net->bounce, framer->payload.start, bytes);
+        framer->last_copy = gda_bounce_deliver(&framer->net->bounce, framer->payload.start, bytes);
     framer->payload.start.offset += bytes;
     framer->payload.bytes -= bytes;
 }
@@ -202,7 +200,7 @@ static void payload_filled(struct gda_framer *framer, size_t bytes)
 static enum outcome take_payload(struct gda_framer *framer)
 {
     struct iovec room = payload_room(framer);
-    size_t have = framer->end - framer->start, bytes = have < room.iov_len ? have : room.iov_len;
+    size_t bytes = MIN(framer->end - framer->start, room.iov_len);
 
     if (!bytes)
         return LATER;
@@ -280,7 +278,7 @@ static size_t read_more(struct gda_framer *framer, bool *more)
 
     size_t got = framer->stalled ? 0 : framer->ops->read(framer->ops, parts, count);
     if (straight)
-        payload_filled(framer, got < straight ? got : straight);
+        payload_filled(framer, MIN(got, straight));
     framer->end += got > straight ? got - straight : 0;
     *more = got && got == straight + ahead;
     return got;

@@ -1,6 +1,7 @@
 /* Turns tasks into frames, double-buffered: one batch fills while the other is written. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include <gdactl/device/rma/packet.h>
 
@@ -12,8 +13,8 @@
 gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer)
 {
-    if (net->device->gpu >= 0 && !net->bounce)
-        GDA_TRY(gda_bounce_open(&net->copy_stream, &net->bounce));
+    if (net->device->gpu >= 0 && !net->bounce.memory.base)
+        GDA_TRY(gda_bounce_open(&net->bounce, &net->copy_stream));
     struct gda_framer *made = calloc(1, sizeof *made);
     if (!made)
         return gda_out_of_memory();
@@ -26,11 +27,6 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
         -UINT64_C(3);
     *framer = made;
     return GDA_OK;
-}
-
-void gda_framer_close(struct gda_framer *framer)
-{
-    free(framer);
 }
 
 static void add_part(struct gda_batch *batch, char *start, size_t bytes)
@@ -59,7 +55,7 @@ static bool has_room(struct gda_framer *framer, struct gda_batch *batch, struct 
     if (!payload.on_gpu)
         return true;
     if (!batch->chunk)
-        batch->chunk = gda_bounce_get(framer->net->bounce);
+        batch->chunk = gda_bounce_get(&framer->net->bounce);
     return batch->chunk && batch->staged + payload.bytes <= GDA_CHUNK_BYTES;
 }
 
@@ -75,11 +71,11 @@ static bool add_frame(struct gda_framer *framer, struct gda_frame frame, struct 
         batch->ready =
             gda_copy_stream_copy(&framer->net->copy_stream, staged, payload.start, payload.bytes);
         batch->staged += (payload.bytes + 15) / 16 * 16;
-        add_part(batch, staged.base + staged.offset, payload.bytes);
+        add_part(batch, gda_buffer_address(staged), payload.bytes);
     } else if (payload.bytes > SMALL) {
-        add_part(batch, payload.start.base + payload.start.offset, payload.bytes);
+        add_part(batch, gda_buffer_address(payload.start), payload.bytes);
     } else if (payload.bytes) {
-        add_copy(batch, payload.start.base + payload.start.offset, payload.bytes);
+        add_copy(batch, gda_buffer_address(payload.start), payload.bytes);
     }
     return true;
 }
@@ -144,7 +140,7 @@ static bool add_transfer(struct gda_framer *framer, struct gda_endpoint *endpoin
 {
     while (task->bytes) {
         struct gda_task piece = *task;
-        piece.bytes = task->bytes < GDA_CHUNK_BYTES ? task->bytes : GDA_CHUNK_BYTES;
+        piece.bytes = MIN(task->bytes, GDA_CHUNK_BYTES);
         if (!add_piece(framer, endpoint, &piece))
             return false;
         task->to_offset += piece.bytes;
@@ -215,7 +211,7 @@ static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool
         *busy |= wrote > 0;
         while (wrote) {
             struct iovec *part = &batch->parts[batch->next];
-            size_t bytes = wrote < part->iov_len ? wrote : part->iov_len;
+            size_t bytes = MIN(wrote, part->iov_len);
             *part = (struct iovec){(char *)part->iov_base + bytes, part->iov_len - bytes};
             batch->next += !part->iov_len;
             wrote -= bytes;
@@ -224,7 +220,7 @@ static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool
     if (batch->next < batch->count)
         return false;
     if (batch->chunk)
-        gda_bounce_put(framer->net->bounce, batch->chunk);
+        gda_bounce_put(&framer->net->bounce, batch->chunk);
     memset(batch, 0, offsetof(struct gda_batch, parts));
     return true;
 }

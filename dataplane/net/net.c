@@ -47,8 +47,8 @@ gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_pat
             .quieted = FIRST_SERIAL,
         };
     peer->channels = channels;
-    peer->transport = net->opened[net->transports - 1].transport;
-    peer->shared = &net->opened[net->transports - 1].state;
+    peer->transport = net->opened[net->transports].transport;
+    peer->shared = &net->opened[net->transports].state;
     if (peer->path != GDA_PATH_MAPPED)
         peer->path = path;
     return GDA_OK;
@@ -74,16 +74,19 @@ static gda_status check_peers(const struct gda_net *net)
 
 gda_status gda_net_open(struct gda_net *net)
 {
-    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT,
-                         net->device->gpu < 0
-                             ? GDA_OK
-                             : gda_copy_stream_open(&net->copy_stream, net->device->backend)));
+    gda_status status = GDA_OK;
+
+    if (net->device->gpu >= 0)
+        status = gda_copy_stream_open(&net->copy_stream, net->device->backend);
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, status));
     for (int i = 0; i < GDA_TRANSPORTS; i++) {
-        const struct gda_transport *transport = net->choices[i].transport;
+        struct gda_open_transport *next = &net->opened[net->transports];
         if (!(net->boot->options.paths & net->choices[i].paths))
             continue;
-        net->opened[net->transports++].transport = transport;
-        GDA_TRY(transport->open(net, &net->opened[net->transports - 1].state));
+        *next = (struct gda_open_transport){net->choices[i].transport, NULL};
+        status = next->transport->open(net, &next->state);
+        net->transports += next->state != NULL;
+        GDA_TRY(status);
     }
     GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, check_peers(net)));
     for (gda_window *window = net->windows->newest; window; window = window->next)
@@ -95,7 +98,7 @@ gda_status gda_net_open(struct gda_net *net)
 gda_status gda_net_add_window(struct gda_net *net, gda_window *window)
 {
     GDA_EACH_TRANSPORT (each, net)
-        if (each->transport->add_window && each->state)
+        if (each->transport->add_window)
             GDA_TRY(each->transport->add_window(each->state, window));
     return GDA_OK;
 }
@@ -103,7 +106,7 @@ gda_status gda_net_add_window(struct gda_net *net, gda_window *window)
 void gda_net_remove_window(struct gda_net *net, gda_window *window)
 {
     GDA_EACH_TRANSPORT (each, net)
-        if (each->transport->remove_window && each->state)
+        if (each->transport->remove_window)
             each->transport->remove_window(each->state, window);
 }
 
@@ -136,14 +139,11 @@ void gda_net_close(struct gda_net *net)
     for (gda_window *window = net->windows->newest; window; window = window->next)
         gda_net_remove_window(net, window);
     while (net->transports) {
-        void **state = &net->opened[--net->transports].state;
-        if (*state)
-            net->opened[net->transports].transport->close(*state);
-        *state = NULL;
+        const struct gda_open_transport *last = &net->opened[--net->transports];
+        last->transport->close(last->state);
     }
     for (int i = 0; i < net->boot->connected; i++)
         free_endpoints(net, &net->peers[i]);
-    gda_bounce_close(net->bounce);
-    gda_copy_stream_close(&net->copy_stream);
-    net->bounce = NULL;
+    gda_copy_stream_close(&net->copy_stream); /* first, since its copies use the bounce buffers */
+    gda_pinned_free(net->device->backend, &net->bounce.memory);
 }

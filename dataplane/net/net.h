@@ -10,7 +10,7 @@
 
 struct gda_open_transport {
     const struct gda_transport *transport;
-    void *state; /* NULL if it has nothing to do */
+    void *state;
 };
 
 struct gda_net {
@@ -22,11 +22,11 @@ struct gda_net {
 
     struct gda_net_peer *peers, *own_peer; /* in rank order */
     struct gda_direct direct; /* the queues that kernels post to, if a transport made any */
-    struct gda_open_transport opened[GDA_TRANSPORTS];
+    struct gda_open_transport opened[GDA_TRANSPORTS]; /* those that have a state */
     unsigned transports;
 
     struct gda_copy_stream copy_stream;
-    struct gda_bounce *bounce;
+    struct gda_bounce bounce;
     uint64_t messages; /* atomic: the active messages that are queued */
 };
 
@@ -63,8 +63,6 @@ static inline uint32_t gda_endpoint_number(const struct gda_net *net,
 void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint);
 
 /* deliver.c: applies what arrives for a local rank, which is usually this one. */
-void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
-                        uint64_t by);
 /* Returns false where it must be tried again. */
 bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_control, char *word,
                             bool on_gpu, uint64_t value);

@@ -6,7 +6,7 @@
 
 struct gda_net;
 
-/* Calls that return a bool say whether they got anything done. The last five may be NULL. */
+/* Calls that return a bool say whether they got anything done. The last six may be NULL. */
 struct gda_transport {
     /*
      * Collective, and without the lock. Calls gda_net_claim for each peer that has no transport yet
@@ -16,10 +16,10 @@ struct gda_transport {
     gda_status (*open)(struct gda_net *net, void **state);
     /* Pops as many tasks as there is room for. It is called again until the endpoint is empty. */
     bool (*post)(void *state, struct gda_endpoint *endpoint);
-    /* Starts what was posted. With `receive`, also takes completions and arrivals. */
-    bool (*progress)(void *state, bool receive);
     void (*close)(void *state);
 
+    /* Starts what was posted. With `receive`, also takes completions and arrivals. */
+    bool (*progress)(void *state, bool receive);
     /* After a fault, is called instead of post and progress until the peers have been told. */
     bool (*send_fault)(void *state, uint64_t fault, const char *reason);
     /* Is readable when progress has something to receive. */

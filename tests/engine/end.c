@@ -106,7 +106,7 @@ static const struct gda_backend gpu = {
     .event_test = event_test,
 };
 
-/* These three stand in for the rest of the library. */
+/* These two stand in for the rest of the library. */
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr)
@@ -119,11 +119,6 @@ gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
     *device_ptr = *memory = *memory ? *memory : must(malloc(bytes));
     *block = (struct gda_block){*device_ptr, bytes, -1};
     return GDA_OK;
-}
-
-void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
-{
-    (void)backend, (void)block;
 }
 
 void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *reason)
@@ -224,9 +219,8 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
 
 void end_close(struct end *end)
 {
-    gda_bounce_close(end->net.bounce);
     gda_copy_stream_close(&end->net.copy_stream);
-    gda_framer_close(end->framer);
+    free(end->framer);
     for (int i = 0; i < END_WINDOWS; i++)
         free(end->windows[i].base);
     free(end->control.own);
