@@ -1,4 +1,4 @@
-/* The public calls of <gdactl/collectives.h>. Each passes on to the communicator's collectives. */
+/* The public calls of <gdactl/collectives.h>. Most pass on to the communicator's collectives. */
 #include "dataplane/comm.h"
 
 static struct gda_collectives *collectives_of(gda_comm *comm)
@@ -59,11 +59,23 @@ gda_status gda_comm_barrier(gda_comm *comm, void *stream)
                               &(struct gda_collective){.func = GDA_FUNC_BARRIER}, stream);
 }
 
+static gda_status send_recv(const gda_transfer *transfers, size_t count,
+                            const gda_transfer_options *options, enum gda_overlap overlap,
+                            gda_comm *comm, void *stream)
+{
+    struct gda_collectives *state = collectives_of(comm);
+    struct gda_launch launch;
+
+    GDA_TRY(gda_transfers_plan(state, transfers, count, options, overlap, stream, &launch));
+    return launch.blocks ? gda_launch_in_order(state, launch.kernel, launch.blocks, launch.lanes,
+                                               &launch.args, stream)
+                         : gda_comm_status(comm);
+}
+
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,
                          const gda_transfer_options *options, gda_comm *comm, void *stream)
 {
-    return gda_transfers_run(collectives_of(comm), transfers, count, options, GDA_OVERLAP_REFUSED,
-                             stream);
+    return send_recv(transfers, count, options, GDA_OVERLAP_REFUSED, comm, stream);
 }
 
 gda_status gda_send(const void *send, size_t count, gda_type type, int peer, gda_comm *comm,
@@ -102,7 +114,19 @@ gda_status gda_comm_activity(const gda_comm *comm, gda_activity *activity)
     if (!comm || !activity || activity->struct_size < sizeof *activity)
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_activity: an argument is NULL, or struct_size is not set");
-    gda_collectives_activity(&comm->collectives, activity);
+
+    const uint64_t *words = (const uint64_t *)comm->collectives.activity.base;
+    uint64_t last = __atomic_load_n(words + GDA_ACTIVITY_CALL, __ATOMIC_RELAXED);
+    uint64_t func = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
+    bool busy = last & GDA_BUSY;
+
+    for (int member = 0; member < comm->boot.members && last; member++)
+        busy |= __atomic_load_n(words + GDA_ACTIVITY_WAITS + member, __ATOMIC_RELAXED) != 0;
+    func = busy ? last % GDA_BUSY : func;
+    activity->call = func ? gda_func_name((unsigned)func) : NULL;
+    activity->started = last >> 8;
+    activity->bytes = __atomic_load_n(&comm->collectives.bytes, __ATOMIC_RELAXED);
+    activity->finished = activity->started - busy;
     return GDA_OK;
 }
 
@@ -122,6 +146,5 @@ gda_status gda_private_plan_send_recv(const gda_transfer *transfers, size_t coun
 gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
                                              gda_comm *comm, void *stream)
 {
-    return gda_transfers_run(collectives_of(comm), transfers, count, NULL, GDA_OVERLAP_ALLOWED,
-                             stream);
+    return send_recv(transfers, count, NULL, GDA_OVERLAP_ALLOWED, comm, stream);
 }

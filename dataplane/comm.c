@@ -69,10 +69,8 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
 static gda_status open_control(gda_comm *comm, enum gda_teaming teaming)
 {
     gda_status status = gda_form_teams(&comm->boot, teaming);
-    size_t words = gda_control_words(&comm->boot);
+    size_t words = status == GDA_OK ? gda_collectives_lay_out(&comm->collectives) : 0;
 
-    if (status == GDA_OK)
-        status = gda_collectives_lay_out(&comm->collectives, &words);
     return gda_control_open(&comm->control, status, words);
 }
 
@@ -106,7 +104,7 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
         gda_bootstrap_gather(boot, GDA_STEP_CREATE, status, &info, sizeof info, &boot->peer_info));
     status = gda_peer_info_compare(boot);
     device->shares_runtime = gda_shares_runtime(boot);
-    if (status == GDA_OK)
+    if (status == GDA_OK && device->gpu >= 0)
         status = device->backend->queue_open(device->shares_runtime, &device->queue);
     GDA_TRY(gda_find_hosts(boot, status));
     GDA_TRY(form_teams(comm));

@@ -4,8 +4,8 @@
 
 #include "dataplane/collectives/collectives.h"
 
-/* Each part points only to parts that come before it. */
 struct gda_comm {
+    struct gda_rma rma; /* first, for gda_rma_of */
     struct gda_device device;
     struct gda_bootstrap boot;
     struct gda_ipc ipc;
@@ -13,9 +13,9 @@ struct gda_comm {
     struct gda_windows window_table;
     struct gda_net net;
     struct gda_engine *engine;
-    struct gda_rma rma;
     struct gda_collectives collectives;
     uint64_t splits;
 };
+_Static_assert(offsetof(gda_comm, rma) == 0, "gda_rma_of casts a communicator");
 
 #endif

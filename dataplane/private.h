@@ -43,32 +43,34 @@ GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
 /* The blocks that the library would move this many bytes with. */
 GDA_API unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes);
 
-/* The file that the communicator's back end was loaded from. */
-GDA_API const char *gda_private_backend_file(const gda_comm *comm);
-
 /* Makes the communicator's device the thread's own. The rest act on the thread's device. */
 GDA_API gda_status gda_private_set_device(const gda_comm *comm);
-
-/* Zeroed memory outside any window. */
-struct gda_allocation;
-GDA_API gda_status gda_private_alloc(const gda_comm *comm, size_t bytes, char **base,
-                                     struct gda_allocation **allocation);
-GDA_API void gda_private_free(const gda_comm *comm, struct gda_allocation *allocation);
 /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
 GDA_API gda_status gda_private_copy(const gda_comm *comm, void *to, const void *from, size_t bytes);
-
-GDA_API gda_status gda_private_stream_open(const gda_comm *comm, void **stream);
 /* Runs a kernel that does nothing. A stream that is first used while another rank's kernel spins
  * can hang behind that kernel. */
 GDA_API gda_status gda_private_stream_warm(gda_comm *comm, void *stream);
-GDA_API gda_status gda_private_stream_copy(const gda_comm *comm, void *to, const void *from,
-                                           size_t bytes, void *stream);
-GDA_API void gda_private_stream_close(const gda_comm *comm, void *stream);
 
-/* On a GPU only. */
-GDA_API gda_status gda_private_graph_begin(const gda_comm *comm, void *stream);
-GDA_API gda_status gda_private_graph_end(const gda_comm *comm, void *stream, void **graph);
-GDA_API gda_status gda_private_graph_launch(const gda_comm *comm, void *graph, void *stream);
-GDA_API void gda_private_graph_free(const gda_comm *comm, void *graph);
+/* Memory of this process. */
+struct gda_block {
+    char *base;
+    size_t bytes;
+    int fd; /* what it is mapped from, or -1 */
+};
+
+/* Calls of the communicator's back end. Only a GPU has graphs. */
+struct gda_runtime {
+    const char *file;                                           /* that it was loaded from */
+    gda_status (*alloc)(size_t bytes, struct gda_block *block); /* zeroed, outside any window */
+    void (*free)(const struct gda_block *block);
+    gda_status (*stream_open)(void **stream);
+    gda_status (*stream_copy)(void *to, const void *from, size_t bytes, void *stream);
+    void (*stream_close)(void *stream);
+    gda_status (*graph_begin)(void *stream);
+    gda_status (*graph_end)(void *stream, void **graph);
+    gda_status (*graph_launch)(void *graph, void *stream);
+    void (*graph_free)(void *graph);
+};
+GDA_API struct gda_runtime gda_private_runtime(const gda_comm *comm);
 
 #endif

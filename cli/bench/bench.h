@@ -82,6 +82,7 @@ struct bench_run {
     gda_comm *comm;
     gda_dev_comm handle;
     struct gda_comm_shape shape;
+    struct gda_runtime runtime;
     int rank, ranks;
     const struct bench_kernels *kernels;
     void *stream;

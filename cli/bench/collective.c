@@ -57,9 +57,9 @@ static gda_status enqueue(const struct trial *trial, uint64_t iterations)
 static gda_status capture(const struct trial *trial, uint64_t iterations, void **graph)
 {
     GDA_TRY(gda_comm_share(trial->run->comm, NULL, 0, NULL));
-    GDA_TRY(gda_private_graph_begin(trial->run->comm, trial->run->stream));
+    GDA_TRY(trial->run->runtime.graph_begin(trial->run->stream));
     gda_status status = enqueue(trial, iterations);
-    gda_status ended = gda_private_graph_end(trial->run->comm, trial->run->stream, graph);
+    gda_status ended = trial->run->runtime.graph_end(trial->run->stream, graph);
     return status == GDA_OK ? ended : status;
 }
 
@@ -77,14 +77,14 @@ static gda_status time_on_host(const struct trial *trial, uint64_t iterations, u
     if (status == GDA_OK && !replays)
         status = enqueue(trial, iterations);
     for (uint64_t i = 0; status == GDA_OK && i < replays; i++)
-        status = gda_private_graph_launch(run->comm, graph, run->stream);
+        status = run->runtime.graph_launch(graph, run->stream);
     if (status == GDA_OK)
         status = gda_comm_sync(run->comm, run->stream);
     *nanoseconds = gda_now() - start;
     if (status == GDA_OK && graph)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     if (graph)
-        gda_private_graph_free(run->comm, graph);
+        run->runtime.graph_free(graph);
     return status;
 }
 
@@ -238,18 +238,17 @@ static gda_status sweep_all(struct bench_run *run, char *memory)
 
 gda_status bench_collective(struct bench_run *run)
 {
-    struct gda_allocation *allocation;
-    char *ordinary;
+    struct gda_block ordinary;
 
     if (!run->config->ordinary)
         return sweep_all(run, run->data);
-    GDA_TRY(gda_private_alloc(run->comm, bench_collective_bytes(run), &ordinary, &allocation));
-    gda_status status = sweep_all(run, ordinary);
+    GDA_TRY(run->runtime.alloc(bench_collective_bytes(run), &ordinary));
+    gda_status status = sweep_all(run, ordinary.base);
     /* Freeing GPU memory waits for the process's kernels, which must not wait for this rank. */
     if (status == GDA_OK)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     else
         gda_comm_abort(run->comm, gda_last_error());
-    gda_private_free(run->comm, allocation);
+    run->runtime.free(&ordinary);
     return status;
 }

@@ -9,7 +9,7 @@
 /* The module lies beside the GPU back end in use, and like that is never closed. */
 static gda_status find_gpu_kernels(struct bench_run *run)
 {
-    const char *backend = gda_private_backend_file(run->comm);
+    const char *backend = run->runtime.file;
     char path[PATH_MAX];
     __typeof__(&bench_kernels) entry = NULL;
 
@@ -25,6 +25,7 @@ static gda_status find_gpu_kernels(struct bench_run *run)
 gda_status bench_open_device(struct bench_run *run)
 {
     run->shape = gda_private_shape(run->comm);
+    run->runtime = gda_private_runtime(run->comm);
     run->kernels = bench_kernels();
     GDA_TRY(gda_comm_handle(run->comm, &run->handle));
     GDA_TRY(gda_private_set_device(run->comm));
@@ -34,7 +35,7 @@ gda_status bench_open_device(struct bench_run *run)
     const char *failure = run->kernels->load();
     if (failure)
         return gda_fail(GDA_ERR_SYSTEM, "cannot load the benchmark's kernels: %s", failure);
-    GDA_TRY(gda_private_stream_open(run->comm, &run->stream));
+    GDA_TRY(run->runtime.stream_open(&run->stream));
     return gda_private_stream_warm(run->comm, run->stream);
 }
 

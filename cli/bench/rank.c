@@ -98,7 +98,7 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
         gda_comm_abort(run.comm, why);
 
     if (run.stream)
-        gda_private_stream_close(run.comm, run.stream);
+        run.runtime.stream_close(run.stream);
     gda_status left = gda_job_leave(run.comm);
     free(run.devices);
     free(run.timings);

@@ -100,7 +100,7 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
     if (base) {
         span[0] = gda_now();
         for (uint64_t i = 0; i < repeats; i++)
-            GDA_TRY(gda_private_stream_copy(run->comm, base + apart, base, bytes, run->stream));
+            GDA_TRY(run->runtime.stream_copy(base + apart, base, bytes, run->stream));
         GDA_TRY(gda_comm_sync(run->comm, run->stream));
         span[1] = gda_now();
     }
@@ -121,8 +121,7 @@ static int by_rate(const void *a, const void *b)
 gda_status bench_measure_copy(struct bench_run *run)
 {
     uint64_t most = UINT64_C(1) << 30, wanted = run->config->last;
-    struct gda_allocation *allocation = NULL;
-    char *base = NULL;
+    struct gda_block block = {0};
     double rates[COPY_TRIALS];
     gda_status status = GDA_OK;
 
@@ -135,12 +134,13 @@ gda_status bench_measure_copy(struct bench_run *run)
     if (copies(run)) {
         struct pattern pattern;
         pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->copy_bytes);
-        GDA_TRY(gda_private_alloc(run->comm, 2 * apart, &base, &allocation));
-        status = pattern_fill(run->comm, &pattern, base);
+        GDA_TRY(run->runtime.alloc(2 * apart, &block));
+        status = pattern_fill(run->comm, &pattern, block.base);
     }
     for (int trial = 0; status == GDA_OK && trial < COPY_TRIALS; trial++)
-        status = copy_once(run, base, apart, &rates[trial]);
-    gda_private_free(run->comm, allocation);
+        status = copy_once(run, block.base, apart, &rates[trial]);
+    if (block.base)
+        run->runtime.free(&block);
     GDA_TRY(status);
     qsort(rates, COPY_TRIALS, sizeof *rates, by_rate);
     run->copy_rate = rates[COPY_TRIALS / 2];

@@ -2,14 +2,7 @@
 #ifndef DATAPLANE_BACKEND_H
 #define DATAPLANE_BACKEND_H
 
-#include <gdactl/dataplane.h>
-
-/* Memory of this process. */
-struct gda_block {
-    char *base;
-    size_t bytes;
-    int fd; /* what it is mapped from, or -1 */
-};
+#include "dataplane/private.h"
 
 /* Lets another process map a block: by the runtime's IPC handle, or piece by piece from
  * descriptors. */
@@ -46,9 +39,6 @@ struct gda_backend {
     gda_status (*enter)(int device, int *outer);
     void (*leave)(int outer);
 
-    /* Loads every kernel, and says how many blocks of any of them the device holds at once. */
-    gda_status (*prepare)(unsigned *capacity);
-
     gda_status (*alloc)(size_t bytes, struct gda_block *block); /* zeroed */
     void (*free)(const struct gda_block *block);
     /* Checks that the device can use the caller's memory in that way. */
@@ -60,25 +50,17 @@ struct gda_backend {
     /* Between any two kinds of memory. Waits for the copy, and for no kernel. */
     gda_status (*copy)(void *to, const void *from, size_t bytes);
 
-    /* Lets this device use a block that this process has on `device`. */
-    gda_status (*enable_peer_access)(int device, const struct gda_block *block);
-    /* Fails unless this device's atomics are atomic in the memory of that GPU. */
-    gda_status (*check_atomics)(const char *bus_id);
     gda_status (*export_block)(const struct gda_block *block, struct gda_ipc_handle *ipc);
-    /* Exports the piece at piece->offset. The caller closes the descriptor. */
+    /* Exports the piece at piece->offset. The caller closes the descriptor. HIP has no pieces. */
     gda_status (*export_piece)(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                                struct gda_piece *piece, int *fd);
     gda_status (*map)(const struct gda_ipc_handle *ipc, char **start);
     gda_status (*map_piece)(char *start, struct gda_piece piece, int fd);
     void (*unmap)(const struct gda_ipc_handle *ipc, char *start);
 
-    /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
-    gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
     gda_status (*queue_launch)(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream);
-    gda_status (*queue_drain)(struct gda_queue *queue);
     gda_status (*queue_sync)(struct gda_queue *queue, void *stream);
-    void (*queue_close)(struct gda_queue *queue);
 
     /* Binds this thread to the device, and keeps its calls from disturbing other threads' graph
      * captures. */
@@ -89,6 +71,16 @@ struct gda_backend {
     gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
 
     /* Host memory leaves the rest NULL. */
+    /* Loads every kernel, and says how many blocks of any of them the device holds at once. */
+    gda_status (*prepare)(unsigned *capacity);
+    /* Lets this device use a block that this process has on `device`. */
+    gda_status (*enable_peer_access)(int device, const struct gda_block *block);
+    /* Whether this device's atomics are known to be atomic in the memory of that GPU. */
+    bool (*has_atomics)(const char *bus_id);
+    /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
+    gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
+    gda_status (*queue_drain)(struct gda_queue *queue);
+    void (*queue_close)(struct gda_queue *queue);
     /* The bytes start at `*offset` in the dma-buf, which the caller closes. */
     gda_status (*export_dmabuf)(const char *base, size_t bytes, int *fd, uint64_t *offset);
     /* Whether a running kernel sees a NIC's writes in the order in which they arrive. */

@@ -8,12 +8,13 @@
 
 gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer)
 {
-    if (memory == GDA_MEMORY_GPU || (memory == GDA_MEMORY_AUTO && gda_gpu_count() > 0)) {
-        device->info.struct_size = sizeof device->info;
-        GDA_TRY(gda_gpu_query(gpu, &device->info));
-        device->backend = gda_gpu_backend();
-        device->gpu = gpu;
-    }
+    device->capacity = GDA_BARRIERS;
+    if (memory == GDA_MEMORY_HOST || (memory == GDA_MEMORY_AUTO && !gda_gpu_count()))
+        return GDA_OK;
+    device->info.struct_size = sizeof device->info;
+    GDA_TRY(gda_gpu_query(gpu, &device->info));
+    device->backend = gda_gpu_backend();
+    device->gpu = gpu;
     GDA_TRY(device->backend->enter(device->gpu, outer));
     return device->backend->prepare(&device->capacity);
 }

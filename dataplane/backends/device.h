@@ -8,14 +8,14 @@ struct gda_loopback;
 
 struct gda_device {
     const struct gda_backend *backend;
-    int gpu;           /* -1 on host memory */
-    gda_gpu_info info; /* zero on host memory */
-    unsigned capacity; /* the blocks that it holds at once */
-    struct gda_queue *queue;
-    bool shares_runtime; /* another rank has the same process and GPU */
+    int gpu;                 /* -1 on host memory */
+    gda_gpu_info info;       /* zero on host memory */
+    unsigned capacity;       /* the blocks that it holds at once */
+    struct gda_queue *queue; /* NULL on host memory */
+    bool shares_runtime;     /* another rank has the same process and GPU */
 };
 
-/* Chooses the back end, enters the device and loads its kernels. `*outer` is for leaving it. */
+/* If the memory is a GPU's, enters that and loads its kernels. `*outer` is for leaving it. */
 gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer);
 
 /* Allocates a block on the device, and fills it unless `data` is NULL. */

@@ -4,8 +4,6 @@
  */
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -25,12 +23,6 @@ static gda_status enter(int device, int *outer)
 static void leave(int outer)
 {
     (void)outer;
-}
-
-static gda_status prepare(unsigned *capacity)
-{
-    *capacity = GDA_BARRIERS;
-    return GDA_OK;
 }
 
 /* Without a descriptor, only reserves the addresses. With one, leaves no page fault for later. */
@@ -130,18 +122,6 @@ static gda_status copy(void *to, const void *from, size_t bytes)
     return GDA_OK;
 }
 
-static gda_status enable_peer_access(int device, const struct gda_block *block)
-{
-    (void)device, (void)block;
-    return GDA_OK;
-}
-
-static gda_status check_atomics(const char *bus_id)
-{
-    (void)bus_id;
-    return GDA_OK;
-}
-
 static gda_status export_block(const struct gda_block *block, struct gda_ipc_handle *ipc)
 {
     if (block->fd < 0)
@@ -175,14 +155,7 @@ static void unmap(const struct gda_ipc_handle *ipc, char *start)
     munmap(start, ipc->span);
 }
 
-/* A launch has finished when it returns, so queues and streams have nothing to hold. */
-
-static gda_status queue_open(bool shares_process, struct gda_queue **queue)
-{
-    (void)shares_process;
-    *queue = NULL;
-    return GDA_OK;
-}
+/* A launch has finished when it returns, so there is no queue, and a stream holds nothing. */
 
 static gda_status queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream)
@@ -192,21 +165,10 @@ static gda_status queue_launch(struct gda_queue *queue, unsigned kernel, unsigne
     return status == GDA_OK ? status : gda_fail(status, "cannot start %u threads", blocks * lanes);
 }
 
-static gda_status queue_drain(struct gda_queue *queue)
-{
-    (void)queue;
-    return GDA_OK;
-}
-
 static gda_status queue_sync(struct gda_queue *queue, void *stream)
 {
     (void)queue, (void)stream;
     return GDA_OK;
-}
-
-static void queue_close(struct gda_queue *queue)
-{
-    (void)queue;
 }
 
 static gda_status bind_thread(int device)
@@ -236,7 +198,6 @@ const struct gda_backend gda_host_backend = {
     .version = GDA_VERSION,
     .enter = enter,
     .leave = leave,
-    .prepare = prepare,
     .alloc = alloc,
     .free = release,
     .check = check,
@@ -244,18 +205,13 @@ const struct gda_backend gda_host_backend = {
     .pin_registers = pin,
     .unpin = ignore,
     .copy = copy,
-    .enable_peer_access = enable_peer_access,
-    .check_atomics = check_atomics,
     .export_block = export_block,
     .export_piece = export_piece,
     .map = map,
     .map_piece = map_piece,
     .unmap = unmap,
-    .queue_open = queue_open,
     .queue_launch = queue_launch,
-    .queue_drain = queue_drain,
     .queue_sync = queue_sync,
-    .queue_close = queue_close,
     .bind_thread = bind_thread,
     .stream_open = stream_open,
     .stream_close = ignore,

@@ -38,9 +38,7 @@ static gda_status try_backend(const char *name)
     if (strcmp(backend->version, GDA_VERSION) != 0)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s is from gdactl %s", path, backend->version);
 
-    gda_status status = backend->count(&devices);
-    if (status != GDA_OK)
-        return status;
+    GDA_TRY(backend->count(&devices));
     if (devices == 0)
         return gda_fail(GDA_ERR_UNSUPPORTED, "no device");
     loaded = backend;

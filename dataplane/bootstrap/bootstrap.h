@@ -34,7 +34,7 @@ struct gda_bootstrap {
     int *peers, connected; /* the connected ranks in order, this one included */
     int *host_of;          /* by rank: the lowest of its peers with which it could share memory */
     int *team_of, teams;   /* by rank; teams are numbered in the order of their lowest ranks */
-    int largest_team;
+    int largest_team, smallest_team;
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
     int local_ranks[GDA_MAX_TEAM], local_count, local_self;
     const int *team; /* each member's rank; a slice of local_ranks */

@@ -83,23 +83,26 @@ gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine)
  * `most`. */
 static void place_ranks(struct gda_bootstrap *boot, int most, int span, int *scratch)
 {
-    int size = boot->size, self = boot->rank, own_run = 0;
+    int size = boot->size, self = boot->rank;
     int *places = scratch, *counts = scratch + size, *latest = counts + size;
 
     boot->teams = boot->largest_team = boot->local_count = 0;
+    boot->smallest_team = most;
     for (int rank = 0; rank < size; rank++) {
         int host = boot->host_of[rank];
         places[rank] = counts[host]++;
         if (places[rank] % most == 0)
             latest[host] = boot->teams++;
         boot->team_of[rank] = latest[host];
-        if (places[rank] % most >= boot->largest_team)
-            boot->largest_team = places[rank] % most + 1;
-        own_run = rank == self ? places[rank] / span : own_run;
     }
-    for (int rank = 0; rank < size; rank++)
-        if (boot->host_of[rank] == boot->host_of[self] && places[rank] / span == own_run)
+    for (int rank = 0; rank < size; rank++) {
+        int host = boot->host_of[rank], left = counts[host] - places[rank] / most * most;
+        int members = left < most ? left : most;
+        boot->largest_team = members > boot->largest_team ? members : boot->largest_team;
+        boot->smallest_team = members < boot->smallest_team ? members : boot->smallest_team;
+        if (host == boot->host_of[self] && places[rank] / span == places[self] / span)
             boot->local_ranks[boot->local_count++] = rank;
+    }
 }
 
 gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming)

@@ -125,6 +125,8 @@ static gda_status check_buffer(struct gda_collectives *state, const char *name, 
 
 static gda_status check(struct gda_collectives *state, struct call *call)
 {
+    if (!state)
+        return GDA_FAIL(GDA_ERR_INVALID, "comm is NULL");
     if (state->boot->connected != state->boot->size)
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "it needs all %d ranks, and this one is connected to %d", state->boot->size,
@@ -253,7 +255,7 @@ static struct gda_plan fill_large(const struct gda_collectives *state, const str
 
 static gda_status refuse(const struct gda_collective *collective, gda_status status)
 {
-    return gda_fail(status, "%s: %s", gda_func_name(collective->func), gda_last_error());
+    return GDA_FAIL(status, "%s: %s", gda_func_name(collective->func), gda_last_error());
 }
 
 /* Leaves the arguments in the communicator, in `small` if the plan has packets. */
@@ -270,8 +272,6 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
                         &parts};
     struct gda_plan plan = {0};
 
-    if (!state)
-        return refuse(collective, GDA_FAIL(GDA_ERR_INVALID, "comm is NULL"));
     gda_status status = check(state, &call);
     if (status != GDA_OK)
         return refuse(collective, status);

@@ -35,10 +35,9 @@ struct gda_collectives {
     struct gda_premul *premuls;
     size_t premul_count;
 
-    /* On a GPU: the ranks that may be running kernels on it, and the process's next such state. */
+    /* On a GPU: the ranks that may be running kernels on it. */
     unsigned sharers;
-    unsigned char uuid[16];
-    struct gda_collectives *next;
+    LIST_ENTRY(gda_collectives) entry; /* in setup.c's list of the process's, once it has sharers */
 };
 
 /* Calls do not overlap, so only readers race with this. */
@@ -48,14 +47,13 @@ static inline void gda_count_bytes(struct gda_collectives *state, uint64_t bytes
 }
 
 /* setup.c */
-/* Once the teams are known: sets the limits, and adds to `*words` the zeroed control words that it
- * needs behind those, which must fill whole cache lines. A whole team asks for the same. */
-gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words);
+/* Once the teams are known: sets the limits, and returns the number of control words, with its own
+ * zeroed ones behind those of handles.h. A whole team comes to the same. */
+size_t gda_collectives_lay_out(struct gda_collectives *state);
 /* Collective, and the last step of making a communicator. */
 gda_status gda_collectives_open(struct gda_collectives *state);
 /* Undoes as much as was done, after the communicator's windows have been released. */
 void gda_collectives_close(struct gda_collectives *state);
-void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity);
 /* Launches behind the communicator's earlier kernels, whichever stream they are on. */
 gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream);
@@ -71,9 +69,6 @@ enum gda_overlap {
     GDA_OVERLAP_ALLOWED, /* of a call's buffers, whose result is then undefined */
 };
 
-gda_status gda_transfers_run(struct gda_collectives *state, const gda_transfer *transfers,
-                             size_t count, const gda_transfer_options *options,
-                             enum gda_overlap overlap, void *stream);
 /* An empty call has no blocks. */
 gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer *transfers,
                               size_t count, const gda_transfer_options *options,

@@ -8,40 +8,22 @@
 #define PAGE 4096
 
 /* The process's open communicators on GPUs. */
-static struct gda_collectives *residents;
+static LIST_HEAD(, gda_collectives) residents;
 static pthread_mutex_t residents_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* The teams' ranks, one team after another. */
-struct team_table {
-    int teams;
-    int *first; /* by team, and one more */
-    int *ranks;
-};
-
-static gda_status list_teams(const struct gda_collectives *state, struct team_table *table)
+size_t gda_collectives_lay_out(struct gda_collectives *state)
 {
-    int size = state->boot->size, *first = calloc(2 * (size_t)size + 2, sizeof *first);
+    const struct gda_bootstrap *boot = state->boot;
+    size_t first = GDA_CONSUMED_AT((size_t)boot->members, boot->channels, gda_endpoint_count(boot));
 
-    if (!first)
-        return gda_out_of_memory();
-    *table = (struct team_table){state->boot->teams, first, first + size + 2};
-    for (int rank = 0; rank < size; rank++)
-        first[state->boot->team_of[rank] + 2]++;
-    for (int team = 1; team < table->teams; team++)
-        first[team + 1] += first[team];
-    for (int rank = 0; rank < size; rank++)
-        table->ranks[first[state->boot->team_of[rank] + 1]++] = rank;
-    return GDA_OK;
-}
-
-static int team_size(const struct team_table *table, int team)
-{
-    return table->first[team + 1] - table->first[team];
-}
-
-/* Everything that does not depend on where memory will be. Counts in words from `first`. */
-static size_t lay_out(struct gda_collectives *state, size_t first)
-{
+    state->limits = gda_policy_limits((struct gda_shape){
+        .gpu = state->device->gpu >= 0,
+        .ranks = (unsigned)boot->size,
+        .teams = (unsigned)boot->teams,
+        .members = (unsigned)boot->members,
+        .fewest = (unsigned)boot->smallest_team,
+        .fixed_blocks = boot->options.blocks,
+    });
     const struct gda_limits *limits = &state->limits;
     struct gda_areas areas = gda_policy_areas(limits);
     size_t ll_at = first + GDA_LINE * limits->staged_blocks;
@@ -58,7 +40,7 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
         .inter_bytes = areas.inter_block,
         .chunk = limits->chunk,
         .all_to_all_chunk = limits->all_to_all_chunk,
-        .team = state->boot->team_of[state->boot->rank],
+        .team = boot->team_of[boot->rank],
         .teams = (int32_t)limits->shape.teams,
         .slots = (int32_t)limits->slots,
     };
@@ -70,52 +52,40 @@ static size_t lay_out(struct gda_collectives *state, size_t first)
         .inter_at = limits->staged_blocks * areas.inter_block,
     };
     state->list_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
-    size_t work_queues = 2 * (size_t)state->boot->size;
+    size_t work_queues = 2 * (size_t)boot->size;
     work_queues = work_queues < GDA_MAX_TRANSFERS ? work_queues : GDA_MAX_TRANSFERS;
-    return state->list_at - first +
-           (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
-            limits->pipes * work_queues * sizeof(struct gda_work_queue)) /
-               8;
+    return state->list_at + (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
+                             limits->pipes * work_queues * sizeof(struct gda_work_queue)) /
+                                8;
 }
 
-gda_status gda_collectives_lay_out(struct gda_collectives *state, size_t *words)
+/* Counting sort of the ranks by team. `first` is zeroed, and gets where each team starts and where
+ * the last ends. */
+static void sort_by_team(const struct gda_bootstrap *boot, int *first, int *ranks)
 {
-    const struct gda_peer_info *own = &state->boot->peer_info[state->boot->rank];
-    struct team_table table;
-
-    GDA_TRY(list_teams(state, &table));
-    struct gda_shape shape = {
-        .gpu = own->gpu,
-        .ranks = (unsigned)state->boot->size,
-        .teams = (unsigned)table.teams,
-        .members = (unsigned)state->boot->members,
-        .fewest = (unsigned)state->boot->members,
-        .fixed_blocks = own->fixed_blocks,
-    };
-    for (int team = 0; team < table.teams; team++)
-        if ((unsigned)team_size(&table, team) < shape.fewest)
-            shape.fewest = (unsigned)team_size(&table, team);
-    free(table.first);
-
-    state->limits = gda_policy_limits(shape);
-    *words += lay_out(state, *words);
-    return GDA_OK;
+    for (int rank = 0; rank < boot->size; rank++)
+        first[boot->team_of[rank] + 2]++;
+    for (int team = 1; team < boot->teams; team++)
+        first[team + 1] += first[team];
+    for (int rank = 0; rank < boot->size; rank++)
+        ranks[first[boot->team_of[rank] + 1]++] = rank;
 }
 
-/* In a team of n, the rail peer of the table's p-th rank is member p % n, which serves it in slot
+/* In a team of n, the rail peer of the p-th sorted rank is member p % n, which serves it in slot
  * p / n. So equal teams pair off member by member, as their NICs' rails do. */
-static void fill_tables(struct gda_collectives *state, const struct team_table *table,
-                        struct gda_route *routes, struct gda_peer_slot *rail_peers,
-                        struct gda_peer_slot *remote_owners)
+static void fill_tables(struct gda_collectives *state, int *scratch, struct gda_route *routes)
 {
     struct gda_staging *staging = &state->large.staging;
-    int members = state->boot->members, self = state->boot->member;
-    int own_place = table->first[staging->team] + self, size = state->boot->size;
+    int size = state->boot->size, members = state->boot->members, self = state->boot->member;
+    int *ranks = scratch, *first = scratch + size;
+    struct gda_peer_slot *rail_peers = (struct gda_peer_slot *)(routes + size);
+    struct gda_peer_slot *remote_owners = rail_peers + staging->teams;
 
+    sort_by_team(state->boot, first, ranks);
+    int own_place = first[staging->team] + self;
     for (int i = 1; i <= size; i++) {
-        int place = (own_place + i) % size, rank = table->ranks[place],
-            team = state->boot->team_of[rank];
-        int member = team == staging->team ? place - table->first[team] : -1;
+        int place = (own_place + i) % size, rank = ranks[place], team = state->boot->team_of[rank];
+        int member = team == staging->team ? place - first[team] : -1;
         routes[rank] = (struct gda_route){team, member, member < 0 ? place % members : member,
                                           place / members};
         if (routes[rank].reducer == self)
@@ -123,36 +93,31 @@ static void fill_tables(struct gda_collectives *state, const struct team_table *
                 (struct gda_peer_slot){rank, routes[rank].slot};
     }
     staging->remote_owner_count--; /* the last is this rank itself */
-    for (int team = 0; team < table->teams; team++) {
-        int count = team_size(table, team);
+    for (int team = 0; team < staging->teams; team++) {
+        int count = first[team + 1] - first[team];
         assert(count > 0);
-        rail_peers[team] = (struct gda_peer_slot){
-            table->ranks[table->first[team] + own_place % count], own_place / count};
+        rail_peers[team] =
+            (struct gda_peer_slot){ranks[first[team] + own_place % count], own_place / count};
     }
 }
 
+/* Lays out: routes[rank] | rail_peers[team] | remote_owners[rank] */
 static gda_status write_tables(struct gda_collectives *state)
 {
     struct gda_staging *staging = &state->large.staging;
-    size_t size = (size_t)state->boot->size, rail_peers_at = size * sizeof(struct gda_route);
-    size_t remote_owners_at = rail_peers_at + (size_t)staging->teams * sizeof(struct gda_peer_slot);
-    size_t bytes = remote_owners_at + size * sizeof(struct gda_peer_slot);
-    struct team_table table;
+    size_t size = (size_t)state->boot->size, teams = (size_t)staging->teams;
+    size_t bytes = size * sizeof(struct gda_route) + (teams + size) * sizeof(struct gda_peer_slot);
+    char *tables = calloc(1, bytes + (size + teams + 2) * sizeof(int)); /* and scratch behind */
 
-    GDA_TRY(list_teams(state, &table));
-    char *tables = calloc(1, bytes);
-    if (tables)
-        fill_tables(state, &table, (struct gda_route *)tables,
-                    (struct gda_peer_slot *)(tables + rail_peers_at),
-                    (struct gda_peer_slot *)(tables + remote_owners_at));
-    gda_status status =
-        tables ? gda_upload(state->device, tables, bytes, &state->tables) : gda_out_of_memory();
+    if (!tables)
+        return gda_out_of_memory();
+    fill_tables(state, (int *)(tables + bytes), (struct gda_route *)tables);
+    gda_status status = gda_upload(state->device, tables, bytes, &state->tables);
     free(tables);
-    free(table.first);
     GDA_TRY(status);
     staging->routes = (const struct gda_route *)state->tables.base;
-    staging->rail_peers = (const struct gda_peer_slot *)(state->tables.base + rail_peers_at);
-    staging->remote_owners = (const struct gda_peer_slot *)(state->tables.base + remote_owners_at);
+    staging->rail_peers = (const struct gda_peer_slot *)(staging->routes + size);
+    staging->remote_owners = staging->rail_peers + teams;
     return GDA_OK;
 }
 
@@ -167,13 +132,13 @@ static gda_status take_share(struct gda_collectives *state, unsigned *share)
     for (const struct gda_peer_info *other = all; other < all + state->boot->size; other++)
         sharers += memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
     pthread_mutex_lock(&residents_lock);
-    for (const struct gda_collectives *other = residents; other; other = other->next)
-        if (memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0 && other->sharers > sharers)
+    for (const struct gda_collectives *other = LIST_FIRST(&residents); other;
+         other = LIST_NEXT(other, entry))
+        if (memcmp(own->uuid, other->device->info.uuid, sizeof own->uuid) == 0 &&
+            other->sharers > sharers)
             sharers = other->sharers;
     state->sharers = sharers;
-    memcpy(state->uuid, own->uuid, sizeof state->uuid);
-    state->next = residents;
-    residents = state;
+    LIST_INSERT_HEAD(&residents, state, entry);
     pthread_mutex_unlock(&residents_lock);
 
     *share = gda_policy_share(own->capacity, sharers);
@@ -193,7 +158,7 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
         return GDA_OK;
     if (state->boot->connected > state->boot->members)
         options.bytes = state->pipes.inter_at + gda_policy_areas(&state->limits).inter_pipes;
-    GDA_TRY(gda_rma_window_create(state->rma, GDA_OK, &options, &window));
+    GDA_TRY(gda_window_create(state->rma->comm, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
     state->large.staging.net_window = state->pipes.net_window = window->handle;
@@ -229,13 +194,9 @@ gda_status gda_collectives_open(struct gda_collectives *state)
 
 void gda_collectives_close(struct gda_collectives *state)
 {
-    struct gda_collectives **entry = &residents;
-
     pthread_mutex_lock(&residents_lock);
-    while (*entry && *entry != state)
-        entry = &(*entry)->next;
-    if (*entry)
-        *entry = state->next;
+    if (state->sharers)
+        LIST_REMOVE(state, entry);
     pthread_mutex_unlock(&residents_lock);
     gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
@@ -254,20 +215,4 @@ gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, u
     state->device->backend->leave(outer);
     /* On a GPU the kernel is only queued, and a fault may well come from a later call. */
     return status != GDA_OK || state->limits.shape.gpu ? status : gda_fault_status(state->control);
-}
-
-void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity)
-{
-    const uint64_t *words = (const uint64_t *)state->activity.base;
-    uint64_t last = __atomic_load_n(words + GDA_ACTIVITY_CALL, __ATOMIC_RELAXED);
-    uint64_t func = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
-    bool busy = last & GDA_BUSY;
-
-    for (int member = 0; member < state->boot->members && last; member++)
-        busy |= __atomic_load_n(words + GDA_ACTIVITY_WAITS + member, __ATOMIC_RELAXED) != 0;
-    func = busy ? last % GDA_BUSY : func;
-    activity->call = func ? gda_func_name((unsigned)func) : NULL;
-    activity->started = last >> 8;
-    activity->bytes = __atomic_load_n(&state->bytes, __ATOMIC_RELAXED);
-    activity->finished = activity->started - busy;
 }

@@ -224,15 +224,3 @@ gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer 
         free(given);
     return status;
 }
-
-gda_status gda_transfers_run(struct gda_collectives *state, const gda_transfer *transfers,
-                             size_t count, const gda_transfer_options *options,
-                             enum gda_overlap overlap, void *stream)
-{
-    struct gda_launch launch;
-
-    GDA_TRY(gda_transfers_plan(state, transfers, count, options, overlap, stream, &launch));
-    return launch.blocks ? gda_launch_in_order(state, launch.kernel, launch.blocks, launch.lanes,
-                                               &launch.args, stream)
-                         : gda_fault_status(state->control);
-}

@@ -1,11 +1,6 @@
 /* Allocates a rank's control words and host control block, and maps the other local ranks'. */
 #include "dataplane/memory/control.h"
 
-size_t gda_control_words(const struct gda_bootstrap *boot)
-{
-    return GDA_CONSUMED_AT((size_t)boot->members, boot->channels, gda_endpoint_count(boot));
-}
-
 static size_t host_control_bytes(const struct gda_bootstrap *boot)
 {
     size_t endpoints = boot->members < boot->connected ? gda_endpoint_count(boot) : 0;

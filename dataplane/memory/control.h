@@ -46,8 +46,6 @@ struct gda_control {
 };
 
 /* control.c */
-/* The control words that handles.h lays out. The collectives' follow them. */
-size_t gda_control_words(const struct gda_bootstrap *boot);
 /* Collective, once the teams are known. */
 gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t words);
 /* Undoes as much as was done. It can then be opened again. */

@@ -25,21 +25,17 @@ const char *gda_func_name(unsigned func)
     return func < GDA_FUNCS ? names[func] : NULL;
 }
 
-static const char *mismatch_name(unsigned mismatch)
-{
-    static const char *const names[GDA_MISMATCHES] = {
-        [GDA_MISMATCH_NONE] = "call",
-        [GDA_MISMATCH_COLLECTIVE] = "collective",
-        [GDA_MISMATCH_COUNT] = "count",
-        [GDA_MISMATCH_TYPE] = "type",
-        [GDA_MISMATCH_OP] = "operation",
-        [GDA_MISMATCH_ROOT] = "root",
-        [GDA_MISMATCH_OPTIONS] = "options",
-        [GDA_MISMATCH_SEND_CAPACITY] = "send buffer for its part to",
-        [GDA_MISMATCH_RECV_CAPACITY] = "receive buffer for the part from",
-    };
-    return mismatch < GDA_MISMATCHES ? names[mismatch] : NULL;
-}
+static const char *const mismatch_names[GDA_MISMATCHES] = {
+    [GDA_MISMATCH_NONE] = "call",
+    [GDA_MISMATCH_COLLECTIVE] = "collective",
+    [GDA_MISMATCH_COUNT] = "count",
+    [GDA_MISMATCH_TYPE] = "type",
+    [GDA_MISMATCH_OP] = "operation",
+    [GDA_MISMATCH_ROOT] = "root",
+    [GDA_MISMATCH_OPTIONS] = "options",
+    [GDA_MISMATCH_SEND_CAPACITY] = "send buffer for its part to",
+    [GDA_MISMATCH_RECV_CAPACITY] = "receive buffer for the part from",
+};
 
 /* The reason is in the host control block of the rank that raised the fault, or received it. */
 const char *gda_fault_reason(const struct gda_control *control, uint64_t fault)
@@ -59,19 +55,19 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
     gda_status status = GDA_FAULT_STATUS(fault) ? GDA_FAULT_STATUS(fault) : GDA_ERR_ABORTED;
     const char *call = gda_func_name(GDA_FAULT_FUNC(fault));
     int reporter = GDA_FAULT_REPORTER(fault), peer = GDA_FAULT_PEER(fault);
-    const char *mismatch = mismatch_name(GDA_FAULT_MISMATCH(fault));
+    unsigned mismatch = GDA_FAULT_MISMATCH(fault);
     const char *reason = gda_fault_reason(control, fault);
 
-    if (reporter >= boot->size || peer >= boot->size || !call || !mismatch)
+    if (reporter >= boot->size || peer >= boot->size || !call || mismatch >= GDA_MISMATCHES)
         return gda_fail(status, "the communicator's memory was overwritten");
     if (GDA_FAULT_FUNC(fault) == GDA_FUNC_TRANSPORT && *reason)
         return gda_fail(status, "%.*s", GDA_ERROR_TEXT - 1, reason);
     if (GDA_FAULT_FUNC(fault) == GDA_FUNC_TRANSPORT)
         return gda_fail(status, "rank %d has lost its connection to rank %d", reporter, peer);
-    if (status == GDA_ERR_INVALID && GDA_FAULT_MISMATCH(fault))
+    if (status == GDA_ERR_INVALID && mismatch)
         return gda_fail(status, "%s: rank %d has no room in its %s rank %d", call, reporter,
-                        mismatch, peer);
-    if (status == GDA_ERR_TIMEOUT && GDA_FAULT_MISMATCH(fault))
+                        mismatch_names[mismatch], peer);
+    if (status == GDA_ERR_TIMEOUT && mismatch)
         return gda_fail(
             status, "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
             call, reporter, peer, boot->peer_info[peer].host);
@@ -82,7 +78,7 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
     if (status == GDA_ERR_MISMATCH)
         return gda_fail(status, "%s: ranks %d and %d disagree on the %s", call,
                         reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,
-                        mismatch);
+                        mismatch_names[mismatch]);
     return gda_fail(status, "rank %d aborted the communicator%s%.*s", peer, *reason ? ": " : "",
                     GDA_ERROR_TEXT - 64, reason);
 }

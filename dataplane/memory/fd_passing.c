@@ -1,13 +1,11 @@
 /* Passes a descriptor with SCM_RIGHTS. Each waits in its own connection, so neither end blocks. */
-#include "dataplane/memory/fd_passing.h"
-
 #include <errno.h>
 #include <stdalign.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "dataplane/base/socket.h"
+#include "dataplane/memory/ipc.h"
 
 struct fd_message {
     struct msghdr message;

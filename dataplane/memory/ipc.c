@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "dataplane/base/system.h"
-#include "dataplane/memory/fd_passing.h"
 
 /* Linux counts a user's descriptors in flight against the limit on open files, often 1,024. */
 #define IN_FLIGHT 512
@@ -61,8 +60,7 @@ gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
         return GDA_OK;
 
     struct gda_part *own = &shared->parts[ipc->boot->local_self];
-    GDA_TRY(gda_region_make(shared->backend, shared->pinner, ipc->device->gpu, base, bytes,
-                            &own->region));
+    GDA_TRY(gda_region_make(shared, ipc->device->gpu, base, bytes, &own->region));
     own->base = own->region->block.base;
     own->device_ptr = own->region->device_ptr;
     own->bytes = bytes;
@@ -105,6 +103,8 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
         return gda_fail(GDA_ERR_ABORTED, "it has given up");
     part->base = part->region->block.base;
     part->device_ptr = part->region->device_ptr;
+    if (shared->backend == &gda_host_backend)
+        return GDA_OK;
     return shared->backend->enable_peer_access(part->region->device, &part->region->block);
 }
 

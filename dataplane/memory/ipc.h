@@ -2,14 +2,28 @@
 #ifndef DATAPLANE_MEMORY_IPC_H
 #define DATAPLANE_MEMORY_IPC_H
 
+#include <sys/queue.h>
+
 #include "dataplane/bootstrap/bootstrap.h"
-#include "dataplane/memory/region.h"
 
 struct gda_ipc {
     struct gda_bootstrap *boot;
     const struct gda_device *device;
     int socket; /* on which peers pass descriptors, or -1 */
     uint64_t fd_rounds;
+};
+
+/* Memory of this process, which is freed when the last rank in the process drops it. */
+struct gda_region {
+    const struct gda_backend *backend, *pinner; /* the second only if it was pinned here */
+    int device;
+    struct gda_block block;
+    char *device_ptr;
+    struct gda_region *pinned_by; /* referenced: an earlier one that has pinned the same memory */
+    bool owned;
+    uint64_t id;
+    unsigned references;
+    LIST_ENTRY(gda_region) entry;
 };
 
 /* A rank's part of some shared memory, as this rank reaches it. */
@@ -45,5 +59,24 @@ gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
 /* Unmaps other processes' parts, which should happen before their owners free them. */
 void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared);
 void gda_shared_release(const struct gda_ipc *ipc, struct gda_shared *shared);
+
+/* region.c */
+/* For the back end and pinner of `shared`. Allocates if `base` is NULL. */
+gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
+                           struct gda_region **region);
+/* NULL if its owner has given it up in the meantime. */
+struct gda_region *gda_region_ref(uint64_t id);
+void gda_region_unref(struct gda_region *region);
+
+/* fd_passing.c: a descriptor goes to another process's IPC socket with this header. */
+struct gda_fd_header {
+    uint64_t secret, round;
+    int64_t local; /* the sender's index among the local ranks */
+    struct gda_piece piece;
+};
+
+gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, int fd);
+/* Returns GDA_PENDING when none is waiting. */
+gda_status gda_fd_receive(int listener, struct gda_fd_header *header, int *fd);
 
 #endif

@@ -2,15 +2,13 @@
  * Counts references to regions. Ranks of one process use the same addresses, so one that fails must
  * not free memory that the others still use.
  */
-#include "dataplane/memory/region.h"
-
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "dataplane/base/error.h"
+#include "dataplane/memory/ipc.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct gda_region *regions;
+static LIST_HEAD(, gda_region) regions;
 static uint64_t last_id;
 
 static void destroy(struct gda_region *region)
@@ -33,11 +31,12 @@ static void destroy(struct gda_region *region)
 static void share_pin(struct gda_region *region)
 {
     pthread_mutex_lock(&lock);
-    for (struct gda_region *other = regions; other && !region->pinned_by; other = other->next) {
+    for (struct gda_region *other = LIST_FIRST(&regions); other; other = LIST_NEXT(other, entry)) {
         if (other->pinner &&
             (uintptr_t)region->block.base - (uintptr_t)other->block.base < other->block.bytes) {
             other->references++;
             region->pinned_by = other;
+            break;
         }
     }
     pthread_mutex_unlock(&lock);
@@ -67,23 +66,22 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
     return GDA_OK;
 }
 
-gda_status gda_region_make(const struct gda_backend *backend, const struct gda_backend *pinner,
-                           int device, void *base, size_t bytes, struct gda_region **region)
+gda_status gda_region_make(const struct gda_shared *shared, int device, void *base, size_t bytes,
+                           struct gda_region **region)
 {
     struct gda_region *made = malloc(sizeof *made);
 
     if (!made)
         return gda_out_of_memory();
-    *made = (struct gda_region){backend, NULL, device, {base, bytes, -1}, .references = 1};
-    gda_status status = fill(made, pinner);
+    *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .references = 1};
+    gda_status status = fill(made, shared->pinner);
     if (status != GDA_OK) {
         destroy(made);
         return status;
     }
     pthread_mutex_lock(&lock);
     made->id = ++last_id;
-    made->next = regions;
-    regions = made;
+    LIST_INSERT_HEAD(&regions, made, entry);
     pthread_mutex_unlock(&lock);
     *region = made;
     return GDA_OK;
@@ -92,9 +90,9 @@ gda_status gda_region_make(const struct gda_backend *backend, const struct gda_b
 struct gda_region *gda_region_ref(uint64_t id)
 {
     pthread_mutex_lock(&lock);
-    struct gda_region *region = regions;
+    struct gda_region *region = LIST_FIRST(&regions);
     while (region && region->id != id)
-        region = region->next;
+        region = LIST_NEXT(region, entry);
     if (region)
         region->references++;
     pthread_mutex_unlock(&lock);
@@ -105,12 +103,8 @@ void gda_region_unref(struct gda_region *region)
 {
     pthread_mutex_lock(&lock);
     bool last = --region->references == 0;
-    for (struct gda_region **entry = &regions; last && *entry; entry = &(*entry)->next) {
-        if (*entry == region) {
-            *entry = region->next;
-            break;
-        }
-    }
+    if (last)
+        LIST_REMOVE(region, entry);
     pthread_mutex_unlock(&lock);
     if (last)
         destroy(region);

@@ -42,15 +42,14 @@ static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host
     }
 }
 
-static gda_status make_handle(struct gda_rma *rma)
+static void make_handle(struct gda_rma *rma)
 {
     const struct gda_bootstrap *boot = rma->boot;
     uint64_t *words = (uint64_t *)rma->control->words.parts[boot->local_self].base;
     uint64_t *abort_flag = (uint64_t *)rma->control->host.parts[boot->local_self].device_ptr;
     bool callers_drive = rma->device->gpu < 0 && boot->options.paths != GDA_PATH_MAPPED;
-
-    GDA_TRY(gda_upload(rma->device, NULL, TEAM_AT + table_bytes(rma), &rma->tables));
     const struct gda_member *team = (const struct gda_member *)(rma->tables.base + TEAM_AT);
+
     rma->handle = (gda_dev_comm){
         .layout = GDA_LAYOUT,
         .rank = boot->rank,
@@ -65,7 +64,6 @@ static gda_status make_handle(struct gda_rma *rma)
         .net = (const struct gda_net_queues *)rma->tables.base,
         .wait = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL},
     };
-    return GDA_OK;
 }
 
 static gda_status write_tables(struct gda_rma *rma)
@@ -74,7 +72,8 @@ static gda_status write_tables(struct gda_rma *rma)
     struct gda_host_control *host_control = rma->control->own;
     struct gda_net_queues queues = {rma->engine->kernels_ring, rma->net->direct, rma->boot->rank};
 
-    GDA_TRY(make_handle(rma));
+    GDA_TRY(gda_upload(rma->device, NULL, TEAM_AT + table_bytes(rma), &rma->tables));
+    make_handle(rma);
     struct gda_member *team = calloc(1, table_bytes(rma));
     *host = *handle;
     host->team = team;

@@ -5,8 +5,10 @@
 
 static const gda_host_place nowhere;
 
-gda_status gda_host_open(const struct gda_rma *rma, gda_host_channel channel, gda_channel *opened)
+gda_status gda_host_open(gda_host_channel channel, gda_channel *opened)
 {
+    const struct gda_rma *rma = gda_rma_of(channel.comm);
+
     if (!rma)
         return GDA_FAIL(GDA_ERR_INVALID, "the channel's comm is NULL");
     *opened = gda_channel_to(&rma->host_handle, channel.peer, channel.index);
@@ -20,8 +22,10 @@ gda_status gda_host_open(const struct gda_rma *rma, gda_host_channel channel, gd
     return GDA_OK;
 }
 
-gda_status gda_host_explain(struct gda_rma *rma, gda_host_channel channel, gda_status status)
+gda_status gda_host_explain(gda_host_channel channel, gda_status status)
 {
+    const struct gda_rma *rma = gda_rma_of(channel.comm);
+
     if (status == GDA_OK)
         return GDA_OK;
     GDA_TRY(gda_fault_status(rma->control));
@@ -37,31 +41,26 @@ static bool needs_kernel(const struct gda_rma *rma, unsigned path)
     return rma->device->gpu >= 0 && (path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT);
 }
 
-static gda_place host_place(gda_host_place place)
+/* Checks a place in that rank's part, and gives it as this thread's device calls take it. */
+static gda_status open_place(const gda_comm *comm, int rank, gda_host_place place, uint64_t bytes,
+                             gda_place *opened)
 {
-    gda_dev_window handle = place.window->handle;
-
-    handle.extents = place.window->extents;
-    return gda_at(handle, place.offset);
-}
-
-static gda_status check_place(const struct gda_rma *rma, int rank, gda_host_place place,
-                              uint64_t bytes)
-{
-    if (!place.window || place.window->comm != rma->comm)
+    if (!place.window || place.window->comm != comm)
         return GDA_FAIL(GDA_ERR_INVALID, "a window is NULL, or another communicator's");
     if (!gda_window_has(place.window, rank, place.offset, bytes))
         return gda_fail(GDA_ERR_INVALID,
                         "%" PRIu64 " bytes at offset %" PRIu64 " are not within rank %d's %" PRIu64,
                         bytes, place.offset, rank, place.window->extents[rank].bytes);
+    *opened = gda_at(place.window->handle, place.offset);
+    opened->window.extents = place.window->extents;
     return GDA_OK;
 }
 
-static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gda_host_op *op,
-                        gda_host_place to, gda_host_place from, const gda_call *call)
+static gda_status check(gda_host_channel channel, struct gda_host_op *op, gda_host_place to,
+                        gda_host_place from, const gda_call *call)
 {
-    GDA_TRY(gda_host_open(rma, channel, &op->channel));
-    int own = rma->boot->rank;
+    GDA_TRY(gda_host_open(channel, &op->channel));
+    int own = gda_rma_of(channel.comm)->boot->rank;
     bool gets = op->opcode == GDA_DO_GET, adds = op->opcode == GDA_DO_ACCUMULATE;
 
     if (call && call->flags > GDA_RING)
@@ -69,14 +68,11 @@ static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gd
     if (op->increment.signal >= GDA_SIGNALS)
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
                         op->increment.signal, GDA_SIGNALS);
-    if (GDA_HAS_SOURCE(op->opcode)) {
-        GDA_TRY(check_place(rma, gets ? channel.peer : own, from, op->bytes));
-        op->from = host_place(from);
-    } else if (!adds) {
+    if (GDA_HAS_SOURCE(op->opcode))
+        GDA_TRY(open_place(channel.comm, gets ? channel.peer : own, from, op->bytes, &op->from));
+    else if (!adds)
         return GDA_OK;
-    }
-    GDA_TRY(check_place(rma, gets ? own : channel.peer, to, op->bytes));
-    op->to = host_place(to);
+    GDA_TRY(open_place(channel.comm, gets ? own : channel.peer, to, op->bytes, &op->to));
     if (adds && (op->to.window.atomics == GDA_ATOMICS_NONE ||
                  ((uintptr_t)to.window->extents[channel.peer].base + to.offset) % 8))
         return gda_fail(
@@ -85,26 +81,65 @@ static gda_status check(struct gda_rma *rma, gda_host_channel channel, struct gd
     return GDA_OK;
 }
 
-gda_status gda_rma_issue(struct gda_rma *rma, gda_host_channel channel, struct gda_host_op *op,
-                         gda_host_place to, gda_host_place from, const gda_call *call)
+/* Fills in the op's channel and places, and runs or queues it. */
+static gda_status issue(gda_host_channel channel, struct gda_host_op *op, gda_host_place to,
+                        gda_host_place from, const gda_call *call)
 {
+    struct gda_rma *rma = gda_rma_of(channel.comm);
     gda_request *request = call ? call->request : NULL;
 
-    GDA_TRY(check(rma, channel, op, to, from, call));
+    GDA_TRY(check(channel, op, to, from, call));
     GDA_TRY(gda_fault_status(rma->control));
     if (request)
         *request = (gda_request){0};
     if (needs_kernel(rma, op->channel.path))
         return gda_host_op_post(rma, *op, to.window, from.window, request);
-    return gda_host_explain(rma, channel, gda_host_op_run(op, call));
+    return gda_host_explain(channel, gda_host_op_run(op, call));
 }
 
-gda_status gda_rma_put_list(struct gda_rma *rma, gda_host_channel channel, gda_host_list list,
-                            gda_increment increment, const gda_call *call)
+gda_status gda_host_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                        uint64_t bytes, const gda_call *call)
+{
+    return issue(channel, &(struct gda_host_op){GDA_DO_PUT, .bytes = bytes}, to, from, call);
+}
+
+gda_status gda_host_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                        uint64_t bytes, const gda_call *call)
+{
+    return issue(channel, &(struct gda_host_op){GDA_DO_GET, .bytes = bytes}, to, from, call);
+}
+
+gda_status gda_host_signal(gda_host_channel channel, gda_increment increment, const gda_call *call)
+{
+    struct gda_host_op op = {GDA_DO_SIGNAL, .increment = increment};
+    return issue(channel, &op, nowhere, nowhere, call);
+}
+
+gda_status gda_host_put_signal(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                               uint64_t bytes, gda_increment increment, const gda_call *call)
+{
+    struct gda_host_op op = {GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment};
+    return issue(channel, &op, to, from, call);
+}
+
+gda_status gda_host_accumulate(gda_host_channel channel, gda_host_place to, int64_t value,
+                               const gda_call *call)
+{
+    struct gda_host_op op = {GDA_DO_ACCUMULATE, .bytes = 8, .increment.by = (uint64_t)value};
+    return issue(channel, &op, to, nowhere, call);
+}
+
+gda_status gda_host_fence(gda_host_channel channel)
+{
+    return issue(channel, &(struct gda_host_op){.opcode = GDA_DO_FENCE}, nowhere, nowhere, NULL);
+}
+
+gda_status gda_host_put_list(gda_host_channel channel, gda_host_list list, gda_increment increment,
+                             const gda_call *call)
 {
     struct gda_host_op signal = {GDA_DO_SIGNAL, .increment = increment};
 
-    GDA_TRY(check(rma, channel, &signal, nowhere, nowhere, call));
+    GDA_TRY(check(channel, &signal, nowhere, nowhere, call));
     if (!list.entries && list.count)
         return gda_fail(GDA_ERR_INVALID, "the list's entries are NULL");
     for (int checked = 0; checked < 2; checked++) {
@@ -112,23 +147,23 @@ gda_status gda_rma_put_list(struct gda_rma *rma, gda_host_channel channel, gda_h
             struct gda_host_op put = {GDA_DO_PUT, .bytes = list.entries[i].bytes};
             gda_host_place to = {list.to, list.entries[i].to},
                            from = {list.from, list.entries[i].from};
-            gda_status status =
-                checked ? gda_rma_issue(rma, channel, &put, to, from, &(gda_call){GDA_DEFER, NULL})
-                        : check(rma, channel, &put, to, from, NULL);
+            gda_status status = checked
+                                    ? issue(channel, &put, to, from, &(gda_call){GDA_DEFER, NULL})
+                                    : check(channel, &put, to, from, NULL);
             if (status != GDA_OK)
                 return gda_fail(status, "entry %" PRIu64 ": %s", i, gda_last_error());
         }
     }
-    return gda_rma_issue(rma, channel, &signal, nowhere, nowhere, call);
+    return issue(channel, &signal, nowhere, nowhere, call);
 }
 
-gda_status gda_rma_flush(struct gda_rma *rma, gda_host_channel channel)
+gda_status gda_host_flush(gda_host_channel channel)
 {
     gda_request request;
 
-    GDA_TRY(gda_rma_issue(rma, channel, &(struct gda_host_op){.opcode = GDA_DO_FLUSH}, nowhere,
-                          nowhere, &(gda_call){0, &request}));
-    return gda_rma_await_request(rma, channel, &request, &(uint64_t){GDA_DEFAULT_TIMEOUT});
+    GDA_TRY(issue(channel, &(struct gda_host_op){.opcode = GDA_DO_FLUSH}, nowhere, nowhere,
+                  &(gda_call){0, &request}));
+    return gda_host_request_wait(channel, &request, GDA_DEFAULT_TIMEOUT);
 }
 
 static gda_status poll_signal(struct gda_rma *rma, gda_channel channel, const void *argument)
@@ -160,15 +195,16 @@ static gda_status poll_request(struct gda_rma *rma, gda_channel channel, const v
 }
 
 /* With no `timeout`, polls once. */
-static gda_status await(struct gda_rma *rma, gda_host_channel channel,
+static gda_status await(gda_host_channel channel,
                         gda_status (*poll)(struct gda_rma *, gda_channel, const void *),
                         const void *argument, const uint64_t *timeout)
 {
+    struct gda_rma *rma = gda_rma_of(channel.comm);
     struct gda_spin spin = {0, 0};
     gda_channel opened;
     gda_status status;
 
-    GDA_TRY(gda_host_open(rma, channel, &opened));
+    GDA_TRY(gda_host_open(channel, &opened));
     struct gda_wait_control wait = opened.wait;
     wait.timeout = rma->handle.wait.timeout;
     opened.wait.hook = timeout ? NULL : wait.hook; /* a wait drives as it spins */
@@ -177,21 +213,36 @@ static gda_status await(struct gda_rma *rma, gda_host_channel channel,
         status = poll(rma, opened, argument);
     } while (status == GDA_PENDING && timeout &&
              (status = gda_spin_again(&spin, wait, *timeout)) == GDA_OK);
-    return gda_host_explain(rma, channel, status);
+    return gda_host_explain(channel, status);
 }
 
-gda_status gda_rma_await_signal(struct gda_rma *rma, gda_host_channel channel,
-                                gda_condition condition, const uint64_t *timeout)
+static gda_status await_signal(gda_host_channel channel, gda_condition condition,
+                               const uint64_t *timeout)
 {
     if (condition.signal >= GDA_SIGNALS)
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
                         condition.signal, GDA_SIGNALS);
-    return await(rma, channel, poll_signal, &condition, timeout);
+    return await(channel, poll_signal, &condition, timeout);
 }
 
-gda_status gda_rma_await_request(struct gda_rma *rma, gda_host_channel channel,
-                                 const gda_request *request, const uint64_t *timeout)
+gda_status gda_host_wait(gda_host_channel channel, gda_condition condition, uint64_t timeout)
 {
-    return request ? await(rma, channel, poll_request, request, timeout)
+    return await_signal(channel, condition, &timeout);
+}
+
+gda_status gda_host_test(gda_host_channel channel, gda_condition condition)
+{
+    return await_signal(channel, condition, NULL);
+}
+
+gda_status gda_host_request_wait(gda_host_channel channel, gda_request *request, uint64_t timeout)
+{
+    return request ? await(channel, poll_request, request, &timeout)
+                   : gda_fail(GDA_ERR_INVALID, "the request is NULL");
+}
+
+gda_status gda_host_request_test(gda_host_channel channel, gda_request *request)
+{
+    return request ? await(channel, poll_request, request, NULL)
                    : gda_fail(GDA_ERR_INVALID, "the request is NULL");
 }

@@ -3,26 +3,21 @@
 #include "devkernels/launch/kernels.h"
 
 /* The process's open communicators. The lock comes before any of their host_ops_lock. */
-static struct gda_rma *all;
+static LIST_HEAD(, gda_rma) all;
 static pthread_mutex_t all_lock = PTHREAD_MUTEX_INITIALIZER;
 
 void gda_host_ops_open(struct gda_rma *rma)
 {
     pthread_mutex_lock(&all_lock);
-    rma->next = all;
-    all = rma;
+    LIST_INSERT_HEAD(&all, rma, entry);
     pthread_mutex_unlock(&all_lock);
 }
 
 void gda_host_ops_close(struct gda_rma *rma)
 {
-    struct gda_rma **entry = &all;
-
     pthread_mutex_lock(&all_lock);
-    while (*entry && *entry != rma)
-        entry = &(*entry)->next;
-    if (*entry)
-        *entry = rma->next;
+    if (rma->entry.le_prev)
+        LIST_REMOVE(rma, entry);
     pthread_mutex_unlock(&all_lock);
     gda_copy_stream_close(&rma->host_ops);
 }
@@ -47,7 +42,7 @@ void gda_host_ops_pause(struct gda_rma *rma)
         return;
     }
     pthread_mutex_lock(&all_lock);
-    for (struct gda_rma *other = all; other; other = other->next)
+    for (struct gda_rma *other = LIST_FIRST(&all); other; other = LIST_NEXT(other, entry))
         if (same_runtime(rma, other))
             lock_and_drain(other);
 }
@@ -58,27 +53,17 @@ void gda_host_ops_resume(struct gda_rma *rma)
         pthread_mutex_unlock(&rma->host_ops_lock);
         return;
     }
-    for (struct gda_rma *other = all; other; other = other->next)
+    for (struct gda_rma *other = LIST_FIRST(&all); other; other = LIST_NEXT(other, entry))
         if (same_runtime(rma, other))
             pthread_mutex_unlock(&other->host_ops_lock);
     pthread_mutex_unlock(&all_lock);
 }
 
-/* The same channel with the addresses that kernels use. */
-static gda_channel for_kernel(const struct gda_rma *rma, gda_channel channel)
+static gda_status launch(struct gda_rma *rma, struct gda_host_op op, enum gda_opcode opcode)
 {
-    channel.net = rma->handle.net;
-    channel.wait = rma->handle.wait;
-    return channel;
-}
-
-static gda_status launch(struct gda_rma *rma, const struct gda_host_op *op, enum gda_opcode opcode)
-{
-    struct gda_host_op args = *op;
-
-    args.opcode = opcode;
+    op.opcode = opcode;
     rma->host_ops.issued++;
-    return rma->device->backend->stream_launch(GDA_KERNEL_HOST_OP, &args, rma->host_ops.stream);
+    return rma->device->backend->stream_launch(GDA_KERNEL_HOST_OP, &op, rma->host_ops.stream);
 }
 
 static gda_status enqueue(struct gda_rma *rma, const struct gda_host_op *op, bool finishes)
@@ -102,10 +87,10 @@ static gda_status enqueue(struct gda_rma *rma, const struct gda_host_op *op, boo
                              op->bytes);
         gda_copy_stream_submit(&rma->host_ops);
         GDA_TRY(rma->host_ops.failure);
-        return opcode == GDA_DO_PUT_SIGNAL ? launch(rma, op, GDA_DO_SIGNAL) : GDA_OK;
+        return opcode == GDA_DO_PUT_SIGNAL ? launch(rma, *op, GDA_DO_SIGNAL) : GDA_OK;
     }
-    GDA_TRY(launch(rma, op, opcode));
-    return finishes && !mapped && opcode != GDA_DO_FLUSH ? launch(rma, op, GDA_DO_FLUSH) : GDA_OK;
+    GDA_TRY(launch(rma, *op, opcode));
+    return finishes && !mapped && opcode != GDA_DO_FLUSH ? launch(rma, *op, GDA_DO_FLUSH) : GDA_OK;
 }
 
 gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gda_window *to,
@@ -113,7 +98,9 @@ gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gd
 {
     int outer;
 
-    op.channel = for_kernel(rma, op.channel);
+    /* The kernel needs its own addresses in place of the host's. */
+    op.channel.net = rma->handle.net;
+    op.channel.wait = rma->handle.wait;
     op.failure = &((struct gda_host_control *)rma->handle.wait.host_abort_flag)->host_op_failure;
     if (to)
         op.to.window = to->handle;

@@ -19,8 +19,10 @@ static void unlock_handler(struct gda_rma *rma)
     __atomic_store_n(&rma->handling, false, __ATOMIC_RELEASE);
 }
 
-gda_status gda_rma_set_handler(struct gda_rma *rma, gda_handler *handler, void *context)
+gda_status gda_comm_on_message(gda_comm *comm, gda_handler *handler, void *context)
 {
+    struct gda_rma *rma = gda_rma_of(comm);
+
     if (!rma || !try_lock_handler(rma))
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_on_message: comm is NULL, or its handler is running");
@@ -47,17 +49,31 @@ void gda_handle_messages(struct gda_rma *rma)
     unlock_handler(rma);
 }
 
-static gda_status post_to_engine(struct gda_rma *rma, gda_channel channel,
-                                 const struct gda_message *message)
+gda_status gda_comm_progress(gda_comm *comm)
 {
-    struct gda_trigger trigger = gda_trigger_of(GDA_DO_MESSAGE, NULL);
+    if (comm) {
+        gda_arch_progress(gda_rma_of(comm)->host_handle.wait.hook, GDA_SEND_AND_RECEIVE);
+        gda_handle_messages(gda_rma_of(comm));
+    }
+    return gda_comm_status(comm);
+}
 
+/* Returns GDA_PENDING while there is no room. */
+static gda_status try_send(struct gda_rma *rma, gda_channel channel,
+                           const struct gda_message *message)
+{
+    if (channel.path == GDA_PATH_MAPPED) {
+        int local = gda_peer_of(rma->net, channel.peer)->local_index;
+        return gda_message_push(gda_host_control_of(rma->control, local), message) ? GDA_OK
+                                                                                   : GDA_PENDING;
+    }
     if (gda_arch_load(&rma->net->messages) >= MOST_QUEUED)
         return GDA_PENDING;
     struct gda_message *copy = malloc(sizeof *copy);
     if (!copy)
         return gda_out_of_memory();
     *copy = *message;
+    struct gda_trigger trigger = gda_trigger_of(GDA_DO_MESSAGE, NULL);
     trigger.operand = (uintptr_t)copy;
     gda_arch_add(&rma->net->messages, 1);
     gda_status status = gda_net_post(channel, trigger, channel.path == GDA_PATH_DIRECT, NULL);
@@ -66,14 +82,14 @@ static gda_status post_to_engine(struct gda_rma *rma, gda_channel channel,
     return status; /* NOLINT(clang-analyzer-unix.Malloc): the engine has the copy */
 }
 
-gda_status gda_rma_send_message(struct gda_rma *rma, gda_host_channel channel, const void *data,
-                                size_t bytes)
+gda_status gda_host_message(gda_host_channel channel, const void *data, size_t bytes)
 {
+    struct gda_rma *rma = gda_rma_of(channel.comm);
     struct gda_spin spin = {0, 0};
     gda_channel opened;
     gda_status status;
 
-    GDA_TRY(gda_host_open(rma, channel, &opened));
+    GDA_TRY(gda_host_open(channel, &opened));
     if (bytes > GDA_MAX_MESSAGE || (bytes && !data))
         return gda_fail(GDA_ERR_INVALID, "a message of %zu bytes is NULL, or longer than %d", bytes,
                         GDA_MAX_MESSAGE);
@@ -82,25 +98,13 @@ gda_status gda_rma_send_message(struct gda_rma *rma, gda_host_channel channel, c
         memcpy(message.data, data, bytes);
 
     /* On these two paths the message goes another way than the puts. */
-    bool mapped = opened.path == GDA_PATH_MAPPED;
-    GDA_TRY(mapped || opened.path == GDA_PATH_DIRECT ? gda_rma_flush(rma, channel)
-                                                     : gda_fault_status(rma->control));
-    for (;;) {
-        if (mapped)
-            status = gda_message_push(
-                         gda_host_control_of(rma->control,
-                                             gda_peer_of(rma->net, channel.peer)->local_index),
-                         &message)
-                         ? GDA_OK
-                         : GDA_PENDING;
-        else
-            status = post_to_engine(rma, opened, &message);
-        if (status != GDA_PENDING)
-            break;
+    GDA_TRY(opened.path & (GDA_PATH_MAPPED | GDA_PATH_DIRECT) ? gda_host_flush(channel)
+                                                              : gda_fault_status(rma->control));
+    while ((status = try_send(rma, opened, &message)) == GDA_PENDING) {
         gda_handle_messages(rma);
         status = gda_spin_again(&spin, opened.wait, rma->handle.wait.timeout);
         if (status != GDA_OK)
             break;
     }
-    return gda_host_explain(rma, channel, status);
+    return gda_host_explain(channel, status);
 }

@@ -12,9 +12,9 @@ static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
     gda_request request;
     gda_status status;
 
-    GDA_TRY(gda_host_open(rma, channel, &op.channel));
+    GDA_TRY(gda_host_open(channel, &op.channel));
     if (rma->device->gpu < 0)
-        return gda_host_explain(rma, channel, gda_host_op_run(&op, NULL));
+        return gda_host_explain(channel, gda_host_op_run(&op, NULL));
     GDA_TRY(gda_host_op_post(rma, op, NULL, NULL, &request));
     while ((status = gda_host_op_test(rma, request.ticket)) == GDA_PENDING)
         gda_backoff(&backoff);
@@ -51,7 +51,8 @@ static gda_status quiet(struct gda_rma *rma)
 {
     const struct gda_device *device = rma->device;
 
-    GDA_TRY(device->backend->queue_drain(device->queue));
+    if (device->queue)
+        GDA_TRY(device->backend->queue_drain(device->queue));
     if (rma->host_ops.stream)
         GDA_TRY(device->backend->queue_sync(device->queue, rma->host_ops.stream));
     if (!rma->engine->open)

@@ -43,9 +43,8 @@ static gda_status check_options(struct gda_rma *rma, gda_window *window,
     return GDA_OK;
 }
 
-/* Without `mapped`, each rank is left with its own part alone. */
-static gda_status share(struct gda_rma *rma, gda_window *window, const gda_window_options *options,
-                        bool *mapped)
+/* A window that cannot be mapped leaves each rank with its own part alone. */
+static gda_status share(struct gda_rma *rma, gda_window *window, const gda_window_options *options)
 {
     char why[GDA_ERROR_TEXT];
 
@@ -55,7 +54,7 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     gda_status status =
         gda_ipc_share(rma->ipc, GDA_STEP_WINDOW, check_options(rma, window, options), options->base,
                       options->bytes, &window->memory);
-    *mapped = status == GDA_OK;
+    window->handle.mapped = status == GDA_OK;
     if ((status != GDA_ERR_UNSUPPORTED && status != GDA_ERR_SYSTEM) || rma->boot->exchange_broken ||
         !(rma->boot->options.paths & GDA_NETWORK_PATHS))
         return status;
@@ -79,14 +78,14 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     return status == GDA_OK ? status : gda_fail(status, "%s; and %s", why, gda_last_error());
 }
 
-static gda_status check_atomics(const struct gda_rma *rma, const gda_window *window)
+/* Whether this rank's processor can accumulate into all of its team's parts. */
+static bool has_atomics(const struct gda_rma *rma, const gda_window *window)
 {
-    if (window->memory.pinner)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "a GPU's atomics are not atomic in host memory");
-    for (int member = 0; member < rma->boot->members; member++)
-        GDA_TRY(rma->device->backend->check_atomics(
-            rma->boot->peer_info[rma->boot->team[member]].bus_id));
-    return GDA_OK;
+    for (int member = 0; window->on_gpu && member < rma->boot->members; member++)
+        if (!rma->device->backend->has_atomics(
+                rma->boot->peer_info[rma->boot->team[member]].bus_id))
+            return false;
+    return !window->memory.pinner; /* a GPU's atomics are not atomic in host memory */
 }
 
 static gda_status write_table(struct gda_rma *rma, gda_window *window, const void *infos)
@@ -104,12 +103,11 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
         return gda_out_of_memory();
     for (int i = 0; i < rma->boot->connected; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i];
+        const struct window_info *info = info_of(rma, infos, peer->rank);
         char *device_ptr =
             peer->local_index < 0 ? NULL : window->memory.parts[peer->local_index].device_ptr;
         extents[peer->rank] = (struct gda_extent){
-            device_ptr ? device_ptr
-                       : (char *)(4096 + info_of(rma, infos, peer->rank)->start % 4096),
-            info_of(rma, infos, peer->rank)->bytes};
+            device_ptr ? device_ptr : (char *)(4096 + info->start % 4096), info->bytes};
     }
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
@@ -166,17 +164,16 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
     } own = {.room = {0}};
     struct window_info *info = &own.info;
     void *infos = NULL;
-    bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, mapped, by_processors = true;
+    bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, by_processors = true;
 
-    GDA_TRY(share(rma, window, options, &mapped));
-    window->handle.mapped = mapped;
+    GDA_TRY(share(rma, window, options));
     const struct gda_part *parts =
         window->memory.parts + (rma->boot->team - rma->boot->local_ranks);
     info->flags = options->flags;
     info->bytes = options->bytes;
     info->start = (uintptr_t)parts[rma->boot->member].base;
-    info->native_atomics = accumulates && mapped && rma->boot->members == rma->boot->connected &&
-                           check_atomics(rma, window) == GDA_OK;
+    info->native_atomics = accumulates && window->handle.mapped &&
+                           rma->boot->members == rma->boot->connected && has_atomics(rma, window);
     for (int member = 0; member < rma->boot->members; member++)
         info->bases[member] = (uintptr_t)parts[member].device_ptr;
     GDA_TRY(
@@ -189,13 +186,15 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
     return add_to_engine(rma, window, accumulates, by_processors);
 }
 
-gda_status gda_rma_window_create(struct gda_rma *rma, gda_status status,
-                                 const gda_window_options *options, gda_window **window)
+/* `status` is what is known against the arguments so far. The peers hear of it, and do not wait. */
+static gda_status create(gda_comm *comm, gda_status status, const gda_window_options *options,
+                         gda_window **window)
 {
+    struct gda_rma *rma = gda_rma_of(comm);
     gda_window *made = NULL;
     int outer = -1;
 
-    GDA_TRY(gda_fault_status(rma->control));
+    GDA_TRY(gda_comm_status(comm));
     rma->windows->made++;
     if (status == GDA_OK && !window)
         status = GDA_FAIL(GDA_ERR_INVALID, "there is nowhere to put the window: it is NULL");
@@ -209,8 +208,7 @@ gda_status gda_rma_window_create(struct gda_rma *rma, gda_status status,
                             status == GDA_OK ? gda_out_of_memory() : status);
     }
 
-    *made =
-        (gda_window){.comm = rma->comm, .next = rma->windows->newest, .serial = rma->windows->made};
+    *made = (gda_window){.comm = comm, .next = rma->windows->newest, .serial = rma->windows->made};
     rma->windows->newest = made;
     status = set_up(rma, made, options);
     if (status == GDA_OK)
@@ -219,6 +217,27 @@ gda_status gda_rma_window_create(struct gda_rma *rma, gda_status status,
         gda_rma_window_release(rma, made);
     rma->device->backend->leave(outer);
     return status;
+}
+
+gda_status gda_window_create(gda_comm *comm, const gda_window_options *given, gda_window **window)
+{
+    gda_window_options options;
+    gda_status status = gda_options_copy(&options, sizeof options, given, "gda_window_options");
+    return create(comm, status, &options, window);
+}
+
+gda_status gda_window_alloc(gda_comm *comm, size_t bytes, gda_window **window)
+{
+    return create(comm, GDA_OK, &(gda_window_options){.bytes = bytes}, window);
+}
+
+gda_status gda_window_register(gda_comm *comm, void *base, size_t bytes, gda_window **window)
+{
+    gda_status status = GDA_OK;
+
+    if (!base && bytes)
+        status = gda_fail(GDA_ERR_INVALID, "cannot register %zu bytes at NULL", bytes);
+    return create(comm, status, &(gda_window_options){.base = base, .bytes = bytes}, window);
 }
 
 void gda_rma_window_release(struct gda_rma *rma, gda_window *window)
@@ -235,10 +254,13 @@ void gda_rma_window_release(struct gda_rma *rma, gda_window *window)
     free(window);
 }
 
-gda_status gda_rma_window_free(struct gda_rma *rma, gda_window *window)
+gda_status gda_window_free(gda_window *window)
 {
     int outer = -1;
 
+    if (!window)
+        return GDA_OK;
+    struct gda_rma *rma = gda_rma_of(window->comm);
     rma->device->backend->enter(rma->device->gpu, &outer);
     gda_status status = gda_rma_quiesce(rma, GDA_STEP_FREE, window->serial);
     /* The peers' next collective could name a part that this rank no longer maps. */
@@ -256,4 +278,14 @@ gda_status gda_rma_window_free(struct gda_rma *rma, gda_window *window)
         status = gda_agree_on(rma->boot, GDA_STEP_FREE, GDA_OK);
     rma->device->backend->leave(outer);
     return status;
+}
+
+void *gda_window_base(const gda_window *window)
+{
+    return window ? window->base : NULL;
+}
+
+size_t gda_window_bytes(const gda_window *window)
+{
+    return window ? window->handle.bytes : 0;
 }

@@ -191,11 +191,9 @@ const struct gda_backend gda_backend_table = {
     .unpin = gpu_unpin,
     .copy = gpu_copy,
     .enable_peer_access = gpu_enable_peer_access,
-    .check_atomics = gpu_check_atomics,
+    .has_atomics = gpu_has_atomics,
     .export_block = gpu_export_block,
-    .export_piece = gpu_export_piece,
     .map = gpu_map,
-    .map_piece = gpu_map_piece,
     .unmap = gpu_unmap,
     .queue_open = gpu_queue_open,
     .queue_launch = gpu_queue_launch,
@@ -210,6 +208,8 @@ const struct gda_backend gda_backend_table = {
     .orders_nic_writes = gpu_orders_nic_writes,
     .stream_launch = stream_launch,
 #ifndef GDA_HIP
+    .export_piece = gpu_export_piece,
+    .map_piece = gpu_map_piece,
     .stream_store = gpu_stream_store,
 #endif
     .event_open = event_open,

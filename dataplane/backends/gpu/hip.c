@@ -76,22 +76,9 @@ static gda_status no_pieces(void)
     return gda_fail(GDA_ERR_UNSUPPORTED, "the HIP back end shares memory only by IPC handle");
 }
 
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
-                            struct gda_piece *piece, int *fd)
-{
-    (void)block, (void)ipc, (void)piece, (void)fd;
-    return no_pieces();
-}
-
 gda_status gpu_reserve(size_t bytes, char **start)
 {
     (void)bytes, (void)start;
-    return no_pieces();
-}
-
-gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd)
-{
-    (void)start, (void)piece, (void)fd;
     return no_pieces();
 }
 

@@ -139,20 +139,18 @@ gda_status gpu_enable_peer_access(int device, const struct gda_block *block)
     return GDA_OK;
 }
 
-gda_status gpu_check_atomics(const char *bus_id)
+/* Nothing can be told of a GPU that is hidden from this process. */
+bool gpu_has_atomics(const char *bus_id)
 {
-    int ours, theirs, native = 1;
+    int ours, theirs, native = 0;
 
-    GPU_TRY(GetDevice, &ours);
-    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
-        return gda_fail(GDA_ERR_UNSUPPORTED,
-                        "cannot tell whether atomics reach GPU %s, which is "
-                        "hidden from this process",
-                        bus_id);
-    if (theirs != ours)
-        GPU_TRY(DeviceGetP2PAttribute, &native, GPU(DevP2PAttrNativeAtomicSupported), ours, theirs);
-    return native ? GDA_OK
-                  : gda_fail(GDA_ERR_UNSUPPORTED, "the link to GPU %s has no atomics", bus_id);
+    if (GPU_CALL(GetDevice, &ours) != GDA_OK ||
+        GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
+        return false;
+    return theirs == ours ||
+           (GPU_CALL(DeviceGetP2PAttribute, &native, GPU(DevP2PAttrNativeAtomicSupported), ours,
+                     theirs) == GDA_OK &&
+            native);
 }
 
 gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle *ipc)

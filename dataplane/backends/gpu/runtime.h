@@ -39,7 +39,7 @@ gda_status gpu_pin_registers(void *page, size_t bytes, void **device_ptr);
 void gpu_unpin(void *page);
 gda_status gpu_copy(void *to, const void *from, size_t bytes);
 gda_status gpu_enable_peer_access(int device, const struct gda_block *block);
-gda_status gpu_check_atomics(const char *bus_id);
+bool gpu_has_atomics(const char *bus_id);
 gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle *ipc);
 gda_status gpu_map(const struct gda_ipc_handle *ipc, char **start);
 void gpu_unmap(const struct gda_ipc_handle *ipc, char *start);
@@ -67,14 +67,14 @@ gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *
 bool gpu_orders_nic_writes(void);
 /* Memory from the virtual memory calls has no IPC handle, and is shared as descriptors. */
 bool gpu_is_vmm(const void *pointer);
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
-                            struct gda_piece *piece, int *fd);
 gda_status gpu_reserve(size_t bytes, char **start);
-gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
 gda_status gpu_grant(char *start, size_t bytes);
 void gpu_unreserve(char *start, size_t bytes);
 
 /* CUDA only. */
+gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
+                            struct gda_piece *piece, int *fd);
+gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
 gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream);
 
 struct gpu_capture {
