@@ -4,5 +4,5 @@ target_link_libraries(bench-check PUBLIC gdactl-dataplane m)
 
 target_sources(cli-core PRIVATE
   collective.c command.c device.c json.c launch.c one_sided.c options.c pairs.c pairs_report.c
-  paths.c plot.c rank.c report.c table.c timing.c)
+  plot.c rank.c report.c table.c timing.c)
 target_link_libraries(cli-core PUBLIC gdactl-ctrl bench-check bench-kernels-cpu ${CMAKE_DL_LIBS})

@@ -113,8 +113,7 @@ static inline uint64_t bench_pages(uint64_t bytes)
 /* options.c */
 extern struct cli_option bench_options[];
 extern const char *const bench_op_names[], *const bench_type_names[], *const bench_redop_names[];
-/* Appends to a table that has room. Constructors call it, so that the table is whole before main.
- */
+/* Appends to a table that has room. Constructors call it, so the table is whole before main. */
 void bench_add_setting_flag(struct cli_option *options, const struct setting *setting);
 /* From the command's flags, and then from the variables. */
 gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job);
@@ -127,23 +126,21 @@ bool bench_next_size(const struct bench_config *config, uint64_t *size);
 /* command.c: chooses the memory, and is a rank or starts them. Returns the exit status. */
 int bench_start(struct bench_config *config);
 
-/* launch.c: both return the command's exit status. */
-int bench_as_processes(const struct bench_config *config);
-int bench_as_threads(const struct bench_config *config);
+/* launch.c: the ranks meet at `address`. Both return the command's exit status. */
+int bench_as_processes(const struct bench_config *config, const char *address);
+int bench_as_threads(const struct bench_config *config, const char *address);
 
-/* rank.c: joins, runs and leaves. gda_last_error() says why it failed. */
+/* rank.c */
+/* Joins, runs and leaves. gda_last_error() says why it failed. */
 gda_status bench_rank(const struct bench_config *config, const gda_job_options *job, bool *joined);
+/* Creates the rank's window, with this many bytes of `data`. */
+gda_status bench_open_window(struct bench_run *run, uint64_t bytes);
 
 /* device.c */
 gda_status bench_open_device(struct bench_run *run);
 /* Launches a kernel on the rank's stream, and waits for it. */
 gda_status bench_run_kernel(struct bench_run *run, enum bench_kernel kernel, unsigned blocks,
                             unsigned lanes, const void *args);
-
-/* paths.c */
-void bench_paths_find(const gda_comm *comm, struct bench_device *own);
-void bench_paths_print(const struct bench_run *run);
-void bench_paths_warn(const struct bench_run *run);
 
 /* timing.c */
 /* Returns when every rank is idle, within microseconds of the others. */
@@ -159,12 +156,18 @@ uint64_t bench_collective_bytes(const struct bench_run *run);
 gda_status bench_collective(struct bench_run *run);
 uint64_t bench_one_sided_bytes(const struct bench_run *run);
 gda_status bench_one_sided(struct bench_run *run);
-bool bench_is_active(const struct bench_run *run);
+bool bench_leads(const struct bench_run *run);
+/* Where one-sided data arrives. Its source is at the start of `data`. */
+char *bench_target(const struct bench_run *run);
+/* Fills in the window's places, and times the kernel. `*failure` gets the kernel's own status. */
+gda_status bench_run_one_sided(struct bench_run *run, struct bench_one_sided_args args,
+                               unsigned blocks, unsigned lanes, uint64_t *nanoseconds,
+                               uint64_t *failure);
 
 /* report.c: these do nothing except on rank 0. */
 gda_status bench_report_open(struct bench_run *run);
 void bench_report_header(struct bench_run *run);
-void bench_report_row(struct bench_run *run, const struct bench_row *row);
+gda_status bench_report_row(struct bench_run *run, const struct bench_row *row);
 /* `error` is why the run ended early, or NULL. */
 gda_status bench_report_close(struct bench_run *run, const char *error);
 

@@ -209,7 +209,7 @@ static gda_status sweep(struct bench_run *run, struct workload work)
         GDA_TRY(measure(&trial, &row.timings[0]));
         trial.in_place = true;
         GDA_TRY(measure(&trial, &row.timings[1]));
-        bench_report_row(run, &row);
+        GDA_TRY(bench_report_row(run, &row));
     } while (bench_next_size(config, &size));
     return GDA_OK;
 }

@@ -5,6 +5,7 @@
 #include "cli/common/print.h"
 #include "cli/launch/spawn.h"
 #include "ctrl/client/identity.h"
+#include "dataplane/base/socket.h"
 
 #define QUEUES "CUDA_DEVICE_MAX_CONNECTIONS"
 /* MPS divides this many hardware queues among a GPU's processes, and has no more to give. */
@@ -38,6 +39,7 @@ static gda_status count_ranks(struct bench_config *config, struct identity *iden
 int bench_start(struct bench_config *config)
 {
     struct identity identity;
+    char address[GDA_UNIX_ADDRESS];
     bool threads = false, joined;
 
     if (count_ranks(config, &identity) != GDA_OK)
@@ -65,13 +67,14 @@ int bench_start(struct bench_config *config)
     }
     if (!config->ranks)
         config->ranks = gpus > 2 ? gpus : 2;
-    if (must_be_threads(config->ranks, gpus, &threads) != GDA_OK)
+    if (must_be_threads(config->ranks, gpus, &threads) != GDA_OK ||
+        gda_unix_fresh_address(address) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     if (chooses_queues && !threads && gpus) {
         int share = MPS_QUEUES / ((config->ranks + gpus - 1) / gpus);
         setenv_number(QUEUES, share < 1 ? 1 : share < 8 ? share : 8);
     }
-    return threads ? bench_as_threads(config) : bench_as_processes(config);
+    return threads ? bench_as_threads(config, address) : bench_as_processes(config, address);
 }
 
 static int run(const struct cli_args *args)

@@ -24,7 +24,7 @@ static json_t *placement_of(const struct bench_run *run, const struct bench_row 
                      "nwrong", wrong_of(run, row->timings[placement].wrong));
 }
 
-json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row)
+static json_t *row_of(const struct bench_run *run, const struct bench_row *row)
 {
     json_t *result;
     char root[16];
@@ -93,20 +93,22 @@ json_t *bench_json_document(const struct bench_run *run, const char *error)
 {
     const struct bench_config *config = run->config;
     bool collective = config->op.kind == BENCH_COLLECTIVE;
-    json_t *args = json_array(), *errors = json_array();
+    json_t *args = json_array(), *errors = json_array(), *results = json_array();
 
     for (int i = 0; i < config->args->argc; i++)
         json_array_append_new(args, cli_json_text(config->args->argv[i]));
+    for (size_t i = 0; i < run->report->count; i++)
+        json_array_append_new(results, row_of(run, &run->report->rows[i]));
     if (error)
         json_array_append_new(errors, cli_json_text(error));
 
     json_t *document = json_pack(
-        "{si ss ss so so so s{sI sf} sO s{so sb} so so}", "version", collective ? 3 : 1,
+        "{si ss ss so so so s{sI sf} so s{so sb} so so}", "version", collective ? 3 : 1,
         "gdactl_version", gda_version(), "operation", config->op.name, "start_time",
         time_of(run->report->started), "args", args, "config", config_of(run), "copy_rate", "size",
-        (json_int_t)run->copy_bytes, "bandwidth", run->copy_rate / 1e9, "results",
-        run->report->results, "out_of_bounds", "count", wrong_of(run, run->wrong), "okay",
-        !run->wrong && !error, "errors", errors, "end_time", time_of(time(NULL)));
+        (json_int_t)run->copy_bytes, "bandwidth", run->copy_rate / 1e9, "results", results,
+        "out_of_bounds", "count", wrong_of(run, run->wrong), "okay", !run->wrong && !error,
+        "errors", errors, "end_time", time_of(time(NULL)));
     if (collective)
         json_object_set_new(
             document, "average_bus_bandwidth",

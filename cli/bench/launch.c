@@ -12,7 +12,6 @@
 #include "cli/common/print.h"
 #include "cli/launch/root_cause.h"
 #include "cli/launch/spawn.h"
-#include "ctrl/client/settings.h"
 
 /* CUDA has 32 hardware queues, and the library's own copies take one. */
 #define MAX_THREADS 30
@@ -79,7 +78,7 @@ static int report(const struct root_cause *root_cause, const int *logs)
     return explained ? CLI_FAILED : cli_error(CLI_FAILED, "%s", root_cause->cause);
 }
 
-int bench_as_processes(const struct bench_config *config)
+int bench_as_processes(const struct bench_config *config, const char *address)
 {
     pid_t pids[GDA_MAX_TEAM] = {0};
     int logs[GDA_MAX_TEAM] = {0}, opened = 0;
@@ -93,10 +92,8 @@ int bench_as_processes(const struct bench_config *config)
         .pids = pids,
     };
     struct root_cause root_cause = {0};
-    char address[GDA_UNIX_ADDRESS], cause[CAUSE_SIZE];
+    char cause[CAUSE_SIZE];
 
-    if (gda_unix_fresh_address(address) != GDA_OK)
-        return cli_error(CLI_FAILED, "%s", gda_last_error());
     signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no exit status to wait for */
     fflush(NULL);
     drop_unknown_variables();
@@ -145,15 +142,12 @@ static void *run_thread(void *argument)
     return NULL;
 }
 
-int bench_as_threads(const struct bench_config *config)
+int bench_as_threads(const struct bench_config *config, const char *address)
 {
     struct thread threads[MAX_THREADS];
-    char address[GDA_UNIX_ADDRESS];
 
     if (config->ranks > MAX_THREADS)
         return cli_error(CLI_FAILED, "at most %d ranks can share GPUs without MPS", MAX_THREADS);
-    if (gda_unix_fresh_address(address) != GDA_OK)
-        return cli_error(CLI_FAILED, "%s", gda_last_error());
     for (int rank = 0; rank < config->ranks; rank++) {
         struct thread *thread = &threads[rank];
         *thread = (struct thread){.config = config, .job = config->job};

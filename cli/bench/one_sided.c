@@ -15,15 +15,20 @@ uint64_t bench_one_sided_bytes(const struct bench_run *run)
     return (run->config->op.kernel == BENCH_KERNEL_PACKET ? 4 : 2) * area_bytes(run);
 }
 
+char *bench_target(const struct bench_run *run)
+{
+    return run->data + area_bytes(run);
+}
+
 /* An odd rank out has no partner. */
-bool bench_is_active(const struct bench_run *run)
+static bool is_active(const struct bench_run *run)
 {
     return (run->rank ^ 1) < run->ranks;
 }
 
-static bool leads(const struct bench_run *run)
+bool bench_leads(const struct bench_run *run)
 {
-    return bench_is_active(run) && run->rank % 2 == 0;
+    return is_active(run) && run->rank % 2 == 0;
 }
 
 static unsigned blocks_for(const struct bench_run *run, uint64_t bytes)
@@ -44,35 +49,41 @@ static unsigned lanes_for(const struct bench_run *run, uint64_t bytes)
     return lanes < run->shape.lanes ? (unsigned)lanes : run->shape.lanes;
 }
 
+gda_status bench_run_one_sided(struct bench_run *run, struct bench_one_sided_args args,
+                               unsigned blocks, unsigned lanes, uint64_t *nanoseconds,
+                               uint64_t *failure)
+{
+    args.comm = run->handle;
+    args.source = BENCH_RESULTS_BYTES;
+    args.target = args.source + area_bytes(run);
+    args.packets = args.target + area_bytes(run);
+    args.done = run->results->done;
+    args.iterations.stamps = run->results->stamps;
+    args.status = &run->results->status;
+    GDA_TRY(gda_window_handle(run->window, &args.window));
+
+    uint64_t start = gda_now();
+    GDA_TRY(bench_run_kernel(run, run->config->op.kernel, blocks, lanes, &args));
+    *nanoseconds = gda_now() - start;
+    if (run->config->device_timing)
+        GDA_TRY(bench_kernel_time(run, blocks, nanoseconds));
+    return gda_private_copy(run->comm, failure, args.status, sizeof *failure);
+}
+
 static gda_status run_iterations(struct bench_run *run, const struct bench_row *row, uint64_t skip,
                                  uint64_t count, uint64_t *nanoseconds)
 {
     const struct bench_config *config = run->config;
-    struct bench_one_sided_args args = {
-        .comm = run->handle,
-        .peer = run->rank ^ 1,
-        .leads = leads(run),
-        .source = BENCH_RESULTS_BYTES,
-        .target = BENCH_RESULTS_BYTES + area_bytes(run),
-        .packets = BENCH_RESULTS_BYTES + 2 * area_bytes(run),
-        .bytes = row->size,
-        .done = run->results->done,
-        .iterations = {skip, count, run->results->stamps},
-        .status = &run->results->status,
-    };
+    struct bench_one_sided_args args = {.peer = run->rank ^ 1,
+                                        .leads = bench_leads(run),
+                                        .bytes = row->size,
+                                        .iterations = {skip, count, NULL}};
     uint64_t status = GDA_OK;
 
-    GDA_TRY(gda_window_handle(run->window, &args.window));
     GDA_TRY(bench_barrier(run));
-    if (config->op.kind == BENCH_STREAM ? leads(run) : bench_is_active(run)) {
-        uint64_t start = gda_now();
-        GDA_TRY(bench_run_kernel(run, config->op.kernel, row->blocks, lanes_for(run, row->size),
-                                 &args));
-        *nanoseconds = gda_now() - start;
-        if (config->device_timing)
-            GDA_TRY(bench_kernel_time(run, row->blocks, nanoseconds));
-        GDA_TRY(gda_private_copy(run->comm, &status, args.status, sizeof status));
-    }
+    if (config->op.kind == BENCH_STREAM ? args.leads : is_active(run))
+        GDA_TRY(bench_run_one_sided(run, args, row->blocks, lanes_for(run, row->size), nanoseconds,
+                                    &status));
     if (status != GDA_OK)
         return gda_fail((gda_status)status, "%s between ranks %d and %d: %s", config->op.name,
                         run->rank, args.peer, gda_status_name((gda_status)status));
@@ -83,9 +94,9 @@ static gda_status check(struct bench_run *run, const struct bench_row *row, uint
 {
     enum bench_kernel kernel = run->config->op.kernel;
     bool adds = kernel == BENCH_KERNEL_ACCUMULATE;
-    bool receives = bench_is_active(run) && (run->config->op.kind == BENCH_PING_PONG ||
-                                             leads(run) == (kernel == BENCH_KERNEL_GET));
-    char *target = run->data + area_bytes(run);
+    bool receives = is_active(run) && (run->config->op.kind == BENCH_PING_PONG ||
+                                       bench_leads(run) == (kernel == BENCH_KERNEL_GET));
+    char *target = bench_target(run);
     uint64_t seed = ++run->seed, unused;
     struct pattern pattern;
 
@@ -132,7 +143,7 @@ static gda_status measure(struct bench_run *run, struct bench_row *row)
     GDA_TRY(run_iterations(run, row, config->device_timing ? config->warmup : 0, row->iters,
                            &nanoseconds));
     row->timings[0].micros =
-        leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
+        bench_leads(run) ? (double)nanoseconds / 1e3 / (double)row->iters / ways : -1;
     for (uint64_t i = 0; i < config->checks; i++)
         GDA_TRY(check(run, row, &row->timings[0].wrong));
     return bench_combine(run, &row->timings[0]);
@@ -157,7 +168,7 @@ gda_status bench_one_sided(struct bench_run *run)
             .moved = (double)(2 * bytes * pairs),
         };
         GDA_TRY(measure(run, &row));
-        bench_report_row(run, &row);
+        GDA_TRY(bench_report_row(run, &row));
     } while (bench_next_size(run->config, &size));
     return GDA_OK;
 }

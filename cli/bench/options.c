@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/bench/bench.h"
+#include "cli/common/json.h"
 #include "ctrl/client/numbers.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
@@ -36,12 +37,8 @@ const char *const bench_type_names[] = {"int8",   "uint8",  "int32", "uint32", "
                                         "uint64", "half",   "float", "double", "bfloat16",
                                         "f8e4m3", "f8e5m2", "all",   NULL};
 const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "all", NULL};
-
-#define CHOICES(...)                                                                               \
-    .choices = (const char *const[])                                                               \
-    {                                                                                              \
-        __VA_ARGS__, NULL                                                                          \
-    }
+static const char *const buffer_kinds[] = {"window", "ordinary", NULL};
+static const char *const clocks[] = {"host", "device", NULL};
 
 /* The settings' flags follow these. */
 struct cli_option bench_options[CLI_MAX_OPTIONS] = {
@@ -55,17 +52,15 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
     {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
     {"root", 'r', "RANK", .help = "of a broadcast or a reduce (default 0)"},
-    {"buffers", 0, "KIND", "a collective's buffers (default window)",
-     CHOICES("window", "ordinary")},
+    {"buffers", 0, "KIND", "a collective's buffers (default window)", .choices = buffer_kinds},
     {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
     {"average", 'a', "N",
      .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
     {"output_file", 'J', "FILE", "also write JSON; a file that exists is kept", .file = true},
     {"plot", 0, "FILE", "also draw an SVG image; a file that exists is kept", .file = true},
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
-    {"timing", 0, "CLOCK", "device loops inside one kernel (default host)",
-     CHOICES("host", "device")},
-    {"format", 0, "FORMAT", "default table", CHOICES("table", "json")},
+    {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", .choices = clocks},
+    {"format", 0, "FORMAT", "default table", .choices = cli_table_or_json},
 };
 
 void bench_add_setting_flag(struct cli_option *options, const struct setting *setting)
@@ -97,22 +92,16 @@ static unsigned chosen(const char *const *names, const char *name, int fallback)
     return names[index + 1] ? 1U << index : (1U << index) - 1;
 }
 
-struct flag {
-    char text[48];
-};
-
-static struct flag flag_named(const char *name)
+/* How messages name a flag. The text lasts until the next call. */
+static const char *flag_named(const char *name)
 {
+    static char text[48];
     const struct cli_option *option = bench_options;
-    struct flag flag;
 
     while (strcmp(option->name, name) != 0)
         option++;
-    if (option->letter)
-        snprintf(flag.text, sizeof flag.text, "--%s (-%c)", name, option->letter);
-    else
-        snprintf(flag.text, sizeof flag.text, "--%s", name);
-    return flag;
+    snprintf(text, sizeof text, option->letter ? "--%s (-%c)" : "--%s", name, option->letter);
+    return text;
 }
 
 /* These two leave the value alone when the flag is absent. */
@@ -120,20 +109,18 @@ static gda_status take_count(const struct cli_args *args, const char *name, uint
                              uint64_t max, uint64_t *count)
 {
     const char *text = cli_value(args, name);
-    struct flag flag = flag_named(name);
-    return text ? parse_count(flag.text, text, min, max, count) : GDA_OK;
+    return text ? parse_count(flag_named(name), text, min, max, count) : GDA_OK;
 }
 
 static gda_status take_size(const struct cli_args *args, const char *name, uint64_t *size)
 {
     const char *text = cli_value(args, name);
-    struct flag flag = flag_named(name);
 
     if (text)
-        GDA_TRY(parse_size(flag.text, text, size));
+        GDA_TRY(parse_size(flag_named(name), text, size));
     if (text && *size > MAX_SIZE)
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T", flag.text,
-                        text);
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T",
+                        flag_named(name), text);
     return GDA_OK;
 }
 
@@ -160,10 +147,8 @@ gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job
     for (const struct cli_option *option = args->command->options; option->name; option++) {
         const struct setting *setting = setting_find(option->name);
         const char *text = cli_value(args, option->name);
-        if (!setting || !text)
-            continue;
-        struct flag flag = flag_named(option->name);
-        GDA_TRY(setting_parse(setting, flag.text, text, job));
+        if (setting && text)
+            GDA_TRY(setting_parse(setting, flag_named(option->name), text, job));
     }
     return settings_from_environment(job);
 }

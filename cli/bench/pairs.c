@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "cli/bench/pattern.h"
 #include "cli/common/json.h"
@@ -30,12 +29,15 @@ static gda_status form_rails(struct pairs *pairs)
 {
     int *sizes = calloc((size_t)pairs->ranks, sizeof *sizes);
 
-    if (!sizes)
+    pairs->each = calloc((size_t)pairs->ranks, sizeof *pairs->each);
+    if (!sizes || !pairs->each) {
+        free(sizes);
         return gda_out_of_memory();
-    for (struct pairs_rank *rank = pairs->each; rank < pairs->each + pairs->ranks; rank++) {
-        for (const struct pairs_rank *other = pairs->each; pairs->config->rails && other < rank;
-             other++)
-            rank->rail += strcmp(other->host, rank->host) == 0;
+    }
+    for (int i = 0; i < pairs->ranks; i++) {
+        struct pairs_rank *rank = &pairs->each[i];
+        for (int other = 0; pairs->config->rails && other < i; other++)
+            rank->rail += strcmp(pairs->devices[other].host, pairs->devices[i].host) == 0;
         rank->position = sizes[rank->rail]++;
         pairs->rails += !rank->position;
     }
@@ -43,7 +45,7 @@ static gda_status form_rails(struct pairs *pairs)
     free(sizes);
     if (pairs->width < 2 || pairs->rails < 1)
         return GDA_FAIL(GDA_ERR_INVALID, "rails run between hosts, and every rank is on %s",
-                        pairs->each[0].host);
+                        pairs->devices[0].host);
 
     size_t positions = (size_t)pairs->rails * (size_t)pairs->width;
     pairs->members = malloc(positions * sizeof *pairs->members);
@@ -56,48 +58,22 @@ static gda_status form_rails(struct pairs *pairs)
     return GDA_OK;
 }
 
-static gda_status gather_ranks(struct bench_run *run, struct pairs *pairs)
-{
-    struct pairs_rank own = {.gpu = gda_comm_gpu(run->comm)};
-
-    gethostname(own.host, sizeof own.host - 1);
-    snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
-    pairs->ranks = run->ranks;
-    pairs->each = calloc((size_t)run->ranks, sizeof own);
-    if (!pairs->each)
-        return gda_out_of_memory();
-    GDA_TRY(gda_comm_share(run->comm, &own, sizeof own, pairs->each));
-    return form_rails(pairs);
-}
-
 static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *link)
 {
-    uint64_t size = run->config->last, iters = run->config->iters, status = GDA_OK;
+    uint64_t size = run->config->last, iters = run->config->iters, status = GDA_OK, nanoseconds;
     struct bench_one_sided_args args = {
-        .comm = run->handle,
-        .peer = peer,
-        .leads = true,
-        .source = BENCH_RESULTS_BYTES,
-        .target = BENCH_RESULTS_BYTES + bench_pages(size),
-        .bytes = size,
-        .done = run->results->done,
-        .iterations = {0, iters, run->results->stamps},
-        .status = &run->results->status,
-    };
+        .peer = peer, .leads = true, .bytes = size, .iterations.count = iters};
     /* Enough blocks to use every channel, and with them every NIC. */
     unsigned blocks = gda_private_blocks(run->comm, size);
     if (blocks < run->handle.channels && gda_comm_gpu(run->comm) >= 0)
         blocks =
             run->handle.channels < run->shape.blocks ? run->handle.channels : run->shape.blocks;
 
-    GDA_TRY(gda_window_handle(run->window, &args.window));
     link->path = gda_comm_path(run->comm, peer);
     for (int trial = 0; trial < TRIALS && status == GDA_OK; trial++) {
-        uint64_t start = gda_now();
-        GDA_TRY(bench_run_kernel(run, BENCH_KERNEL_PUT, blocks, run->shape.lanes, &args));
-        float bandwidth = (float)((double)size * (double)iters / (double)(gda_now() - start));
+        GDA_TRY(bench_run_one_sided(run, args, blocks, run->shape.lanes, &nanoseconds, &status));
+        float bandwidth = (float)((double)size * (double)iters / (double)nanoseconds);
         link->bandwidth = bandwidth > link->bandwidth ? bandwidth : link->bandwidth;
-        GDA_TRY(gda_private_copy(run->comm, &status, args.status, sizeof status));
     }
     if (status != GDA_OK)
         return gda_fail((gda_status)status, "put from rank %d to rank %d: %s", run->rank, peer,
@@ -108,21 +84,20 @@ static gda_status send_to(struct bench_run *run, int peer, struct pairs_link *li
 /* `link` is NULL for a receiver, and `peer` is -1 for a rank with no partner in this round. */
 static gda_status measure_one_way(struct bench_run *run, int peer, struct pairs_link *link)
 {
-    char *target = run->data + bench_pages(run->config->last);
     bool receives = peer >= 0 && !link;
     struct pattern pattern;
     uint64_t wrong = 0;
 
     if (receives) {
         pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, peer, run->config->last);
-        GDA_TRY(pattern_poison(run->comm, &pattern, target));
+        GDA_TRY(pattern_poison(run->comm, &pattern, bench_target(run)));
     }
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     if (link)
         GDA_TRY(send_to(run, peer, link));
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     if (receives)
-        GDA_TRY(pattern_check(run->comm, &pattern, target, &wrong));
+        GDA_TRY(pattern_check(run->comm, &pattern, bench_target(run), &wrong));
     if (wrong)
         return gda_fail(GDA_ERR_MISMATCH, "%" PRIu64 " bytes from rank %d reached rank %d wrong",
                         wrong, peer, run->rank);
@@ -146,15 +121,11 @@ static gda_status run_rounds(struct bench_run *run, struct pairs *pairs, struct 
 
 static gda_status measure(struct bench_run *run, struct pairs *pairs)
 {
-    uint64_t size = run->config->last;
     struct pattern pattern;
 
-    GDA_TRY(bench_open_device(run));
-    GDA_TRY(gather_ranks(run, pairs));
-    GDA_TRY(gda_window_alloc(run->comm, BENCH_RESULTS_BYTES + 2 * bench_pages(size), &run->window));
-    run->results = gda_window_base(run->window);
-    run->data = (char *)run->results + BENCH_RESULTS_BYTES;
-    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, size);
+    GDA_TRY(form_rails(pairs));
+    GDA_TRY(bench_open_window(run, bench_one_sided_bytes(run)));
+    pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->config->last);
     GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
 
     struct pairs_link *row = calloc((size_t)pairs->width, sizeof *row);
@@ -166,7 +137,8 @@ static gda_status measure(struct bench_run *run, struct pairs *pairs)
 /* Only rank 0 fails for a slow link, so that it is said once, and after the matrix. */
 static gda_status sweep(struct bench_run *run)
 {
-    struct pairs pairs = {.config = (const struct pairs_config *)run->config};
+    struct pairs pairs = {(const struct pairs_config *)run->config, run->ranks,
+                          .devices = run->devices};
     gda_status status = measure(run, &pairs);
 
     if (status == GDA_OK && run->rank == 0) {
@@ -188,7 +160,7 @@ static gda_status configure(const struct cli_args *args, struct pairs_config *co
 
     *config = (struct pairs_config){
         .bench = {.args = args,
-                  .op = {.name = "pairs", .kind = BENCH_STREAM},
+                  .op = {.name = "pairs", .kind = BENCH_STREAM, .kernel = BENCH_KERNEL_PUT},
                   .last = 4 << 20,
                   .iters = 8,
                   .json = cli_value_is(args, "format", "json"),

@@ -11,8 +11,6 @@ struct pairs_config {
 };
 
 struct pairs_rank {
-    char host[64], nics[128];
-    int gpu;
     int rail, position; /* the set of ranks that it is paired with, and its position there */
 };
 
@@ -23,7 +21,8 @@ struct pairs_link {
 
 struct pairs {
     const struct pairs_config *config;
-    int ranks, rails, width; /* `width` is the size of the largest rail */
+    int ranks, rails, width;            /* `width` is the size of the largest rail */
+    const struct bench_device *devices; /* by rank, as is `each` */
     struct pairs_rank *each;
     int *members;             /* by rail and position: a rank, or -1 */
     struct pairs_link *links; /* by sender and the receiver's position */

@@ -48,7 +48,7 @@ static void list_edges(struct findings *found)
             int to = pairs->members[pairs->each[from].rail * pairs->width + position];
             if (!link->path)
                 continue;
-            bool leaves = strcmp(pairs->each[from].host, pairs->each[to].host) != 0;
+            bool leaves = strcmp(pairs->devices[from].host, pairs->devices[to].host) != 0;
             found->edges[found->count++] = (struct edge){
                 .ends = {from, to}, .kind = 2 * link->path + leaves, .bandwidth = link->bandwidth};
         }
@@ -143,7 +143,7 @@ static void print_matrix(const struct findings *found, int rail)
                 printf(" %8s ", "-");
         }
         fputs("  ", stdout);
-        cli_print_text(stdout, pairs->each[members[row]].host);
+        cli_print_text(stdout, pairs->devices[members[row]].host);
     }
     putchar('\n');
 }
@@ -155,7 +155,7 @@ static void print_slow(const struct findings *found)
 
     for (int rank = 0; rank < pairs->ranks; rank++) {
         const bool *slow = found->slow_ranks[rank];
-        const struct pairs_rank *own = &pairs->each[rank];
+        const struct bench_device *own = &pairs->devices[rank];
         if (slow[SENDING] || slow[RECEIVING])
             cli_print_line(stdout, "Slow rank: %d (on %s%s%s), in %s", rank, own->host,
                            *own->nics ? ", with " : "", own->nics,
@@ -169,8 +169,8 @@ static void print_slow(const struct findings *found)
                 stdout,
                 "Slow link: rank %d (on %s) to rank %d (on %s), %.3g GB/s by %s; typical "
                 "is %.3g",
-                edge->ends[SENDING], pairs->each[edge->ends[SENDING]].host, edge->ends[RECEIVING],
-                pairs->each[edge->ends[RECEIVING]].host, edge->bandwidth,
+                edge->ends[SENDING], pairs->devices[edge->ends[SENDING]].host,
+                edge->ends[RECEIVING], pairs->devices[edge->ends[RECEIVING]].host, edge->bandwidth,
                 gda_path_name(edge->kind / 2), edge->typical);
     if (listed > MOST_LISTED)
         printf("%zu more slow links are in --format json.\n", listed - MOST_LISTED);
@@ -196,14 +196,14 @@ static json_t *document(const struct findings *found)
     json_t *ranks = json_array(), *links = json_array();
 
     for (int rank = 0; rank < pairs->ranks; rank++) {
-        const struct pairs_rank *own = &pairs->each[rank];
+        const struct bench_device *own = &pairs->devices[rank];
         json_array_append_new(
             ranks,
             json_pack("{si so so so so sb sb}", "rank", rank, "host", cli_json_text(own->host),
                       "gpu", own->gpu < 0 ? json_null() : json_integer(own->gpu), "nics",
                       cli_json_list(own->nics), "rail",
-                      pairs->config->rails ? json_integer(own->rail) : json_null(), "sends_slowly",
-                      found->slow_ranks[rank][SENDING], "receives_slowly",
+                      pairs->config->rails ? json_integer(pairs->each[rank].rail) : json_null(),
+                      "sends_slowly", found->slow_ranks[rank][SENDING], "receives_slowly",
                       found->slow_ranks[rank][RECEIVING]));
     }
     for (const struct edge *edge = found->edges; edge < found->edges + found->count; edge++)

@@ -35,11 +35,6 @@ struct panel {
     double smallest, largest, lowest, highest;
 };
 
-static bool is_drawn(const struct panel *panel, enum series series)
-{
-    return series != IN_PLACE || panel->run->config->op.kind == BENCH_COLLECTIVE;
-}
-
 /* 0 for a row that has no place on such axes. */
 static double value_of(const struct panel *panel, const struct bench_row *row, enum series series)
 {
@@ -69,11 +64,11 @@ static void set_ranges(struct panel *panel)
 
     panel->smallest = panel->lowest = INFINITY;
     panel->largest = panel->highest = -INFINITY;
-    for (const struct bench_row *row = report->all; row < report->all + report->rows; row++) {
+    for (const struct bench_row *row = report->rows; row < report->rows + report->count; row++) {
         for (enum series series = FIRST; series <= LIMIT; series++) {
             double value = value_of(panel, row, series);
             if (value <= 0 ||
-                (series == LIMIT && panel->time && row + 1 < report->all + report->rows))
+                (series == LIMIT && panel->time && row + 1 < report->rows + report->count))
                 continue;
             panel->smallest = fmin(panel->smallest, floor(log2((double)row->size)));
             panel->largest = fmax(panel->largest, ceil(log2((double)row->size)));
@@ -121,7 +116,7 @@ static void draw_series(const struct panel *panel, enum series series, enum plot
 
     fprintf(panel->file, "<path fill=\"none\" %s stroke-width=\"%d\"%s d=\"", strokes[series],
             points ? 6 : 2, points ? " stroke-linecap=\"round\"" : "");
-    for (const struct bench_row *row = report->all; row < report->all + report->rows; row++) {
+    for (const struct bench_row *row = report->rows; row < report->rows + report->count; row++) {
         double value = value_of(panel, row, series);
         if (value <= 0)
             continue;
@@ -144,10 +139,12 @@ static void draw_panel(struct panel panel)
             panel.left, panel.left, TOP, PANEL_WIDTH, PANEL_HEIGHT, panel.left);
     draw_series(&panel, LIMIT, LINES);
     fputs("</g>\n", panel.file);
-    for (int series = IN_PLACE; series >= FIRST; series--)
-        for (enum plot_style style = LINES;
-             style <= POINTS && is_drawn(&panel, (enum series)series); style++)
-            draw_series(&panel, (enum series)series, style);
+    if (panel.run->config->op.kind == BENCH_COLLECTIVE) {
+        draw_series(&panel, IN_PLACE, LINES);
+        draw_series(&panel, IN_PLACE, POINTS);
+    }
+    draw_series(&panel, FIRST, LINES);
+    draw_series(&panel, FIRST, POINTS);
 }
 
 static void write_text(FILE *file, const char *text)

@@ -1,6 +1,7 @@
 /* One rank's run, from joining to leaving. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/bench/bench.h"
@@ -15,7 +16,12 @@ static gda_status gather_devices(struct bench_run *run)
     own.lowest_on_host = run->shape.lowest_on_host;
     gethostname(own.host, sizeof own.host - 1);
     snprintf(own.nics, sizeof own.nics, "%s", gda_comm_nics(run->comm));
-    bench_paths_find(run->comm, &own);
+    for (int peer = 0; peer < run->ranks; peer++)
+        if (peer != run->rank || run->ranks == 1)
+            own.paths |= gda_comm_path(run->comm, peer);
+    for (unsigned i = 0; i < BENCH_BETTER_PATHS; i++)
+        snprintf(own.passed_over[i], sizeof own.passed_over[i], "%s",
+                 gda_comm_passed_over(run->comm, (gda_path)(1U << i)));
     if (own.gpu >= 0)
         GDA_TRY(gda_gpu_query(own.gpu, &own.info));
     run->devices = calloc((size_t)run->ranks, sizeof own);
@@ -24,6 +30,20 @@ static gda_status gather_devices(struct bench_run *run)
     if (!run->devices || !run->timings || !run->spans)
         return gda_out_of_memory();
     return gda_comm_share(run->comm, &own, sizeof own, run->devices);
+}
+
+static void warn_of_tcp(const struct bench_run *run)
+{
+    for (int rank = 0; rank < run->ranks; rank++) {
+        const struct bench_device *device = &run->devices[rank];
+        const char *why = device->passed_over[__builtin_ctz(GDA_PATH_VERBS)];
+        /* Only an RDMA NIC is named with its port. */
+        if (device->paths & GDA_PATH_TCP && strchr(device->nics, ':')) {
+            cli_warn("rank %d has RDMA NICs (%s), but took tcp%s%s", rank, device->nics,
+                     *why ? "; verbs: " : "", why);
+            return;
+        }
+    }
 }
 
 /* Each rank's allocation could succeed alone, while together they trigger the OOM killer. */
@@ -39,30 +59,37 @@ static gda_status check_memory(struct bench_run *run, uint64_t bytes)
     return gda_comm_share(run->comm, NULL, 0, NULL);
 }
 
-static gda_status sweep(struct bench_run *run)
+gda_status bench_open_window(struct bench_run *run, uint64_t bytes)
 {
-    bool collective = run->config->op.kind == BENCH_COLLECTIVE;
-    gda_window_options window = {
-        .struct_size = sizeof window,
-        .bytes = BENCH_RESULTS_BYTES +
-                 (collective ? bench_collective_bytes : bench_one_sided_bytes)(run),
-        .flags = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE ? GDA_WINDOW_ACCUMULATE : 0,
-    };
+    bool adds = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE;
+    gda_window_options options = {sizeof options, .bytes = BENCH_RESULTS_BYTES + bytes,
+                                  .flags = adds ? GDA_WINDOW_ACCUMULATE : 0};
 
-    GDA_TRY(bench_report_open(run));
-    GDA_TRY(bench_open_device(run));
-    GDA_TRY(gather_devices(run));
-    if (run->rank == 0 && run->config->graphs_ignored)
-        cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
-    if (run->rank == 0)
-        bench_paths_warn(run);
-    GDA_TRY(check_memory(run, window.bytes));
-    if (collective && run->config->ordinary)
-        window.bytes = BENCH_RESULTS_BYTES;
-    GDA_TRY(bench_measure_copy(run));
-    GDA_TRY(gda_window_create(run->comm, &window, &run->window));
+    GDA_TRY(gda_window_create(run->comm, &options, &run->window));
     run->results = gda_window_base(run->window);
     run->data = (char *)run->results + BENCH_RESULTS_BYTES;
+    return GDA_OK;
+}
+
+static gda_status sweep(struct bench_run *run)
+{
+    const struct bench_config *config = run->config;
+    bool collective = config->op.kind == BENCH_COLLECTIVE;
+    uint64_t bytes = (collective ? bench_collective_bytes : bench_one_sided_bytes)(run);
+
+    if (!config->sweep)
+        GDA_TRY(bench_report_open(run));
+    GDA_TRY(bench_open_device(run));
+    GDA_TRY(gather_devices(run));
+    if (config->sweep)
+        return config->sweep(run);
+    if (run->rank == 0 && config->graphs_ignored)
+        cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
+    if (run->rank == 0)
+        warn_of_tcp(run);
+    GDA_TRY(check_memory(run, BENCH_RESULTS_BYTES + bytes));
+    GDA_TRY(bench_measure_copy(run));
+    GDA_TRY(bench_open_window(run, collective && config->ordinary ? 0 : bytes));
     bench_report_header(run);
     return (collective ? bench_collective : bench_one_sided)(run);
 }
@@ -85,7 +112,7 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
     run.rank = gda_comm_rank(run.comm);
     run.ranks = gda_comm_size(run.comm);
 
-    gda_status status = (config->sweep ? config->sweep : sweep)(&run);
+    gda_status status = sweep(&run);
     if (status != GDA_OK)
         note_cause(run.comm, why);
     gda_status written = bench_report_close(&run, status == GDA_OK ? NULL : why);

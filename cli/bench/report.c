@@ -18,7 +18,12 @@ double bench_bus_bandwidth(const struct bench_row *row, int placement)
 
 double bench_average_bus_bandwidth(const struct bench_run *run)
 {
-    return run->report->rows ? run->report->bus_sum / 2 / (double)run->report->rows : 0;
+    const struct bench_report *report = run->report;
+    double sum = 0;
+
+    for (size_t i = 0; i < report->count; i++)
+        sum += bench_bus_bandwidth(&report->rows[i], 0) + bench_bus_bandwidth(&report->rows[i], 1);
+    return report->count ? sum / 2 / (double)report->count : 0;
 }
 
 double bench_rate(const struct bench_row *row)
@@ -77,7 +82,6 @@ gda_status bench_report_open(struct bench_run *run)
     if (!run->report)
         return gda_out_of_memory();
     run->report->started = time(NULL);
-    run->report->results = json_array();
     if (run->config->output)
         GDA_TRY(open_new_file(&run->report->json, run->config->output));
     return run->config->plot ? open_new_file(&run->report->plot, run->config->plot) : GDA_OK;
@@ -90,33 +94,21 @@ void bench_report_header(struct bench_run *run)
     fflush(stdout);
 }
 
-static void keep_row(struct bench_report *report, const struct bench_row *row)
-{
-    struct bench_row *all = reallocarray(report->all, report->rows + 1, sizeof *all);
-
-    report->short_of_memory |= !all;
-    if (all) {
-        all[report->rows] = *row;
-        report->all = all;
-    }
-}
-
-void bench_report_row(struct bench_run *run, const struct bench_row *row)
+gda_status bench_report_row(struct bench_run *run, const struct bench_row *row)
 {
     struct bench_report *report = run->report;
 
     if (!report)
-        return;
-    if (report->plot.file)
-        keep_row(report, row);
-    report->rows++;
-    report->bus_sum += bench_bus_bandwidth(row, 0) + bench_bus_bandwidth(row, 1);
-    report->last = *row;
-    if (report->json.file || run->config->json)
-        json_array_append_new(report->results, bench_json_row(run, row));
+        return GDA_OK;
+    struct bench_row *rows = reallocarray(report->rows, report->count + 1, sizeof *rows);
+    if (!rows)
+        return gda_out_of_memory();
+    report->rows = rows;
+    rows[report->count++] = *row;
     if (!run->config->json)
         bench_table_row(run, row);
     fflush(stdout);
+    return GDA_OK;
 }
 
 static bool dump(const json_t *document, FILE *file)
@@ -125,20 +117,10 @@ static bool dump(const json_t *document, FILE *file)
            fputc('\n', file) != EOF;
 }
 
-/* A run that failed leaves no image. */
-static gda_status close_plot(const struct bench_run *run, bool failed)
+static gda_status close_file(const struct bench_file *made, bool whole, gda_status status)
 {
-    struct bench_file *plot = &run->report->plot;
-
-    if (failed || run->report->short_of_memory) {
-        fclose(plot->file);
-        remove(plot->path);
-        return failed ? GDA_OK : gda_out_of_memory();
-    }
-    bench_plot(plot->file, run);
-    bool whole = !ferror(plot->file);
-    return fclose(plot->file) == 0 && whole ? GDA_OK
-                                            : gda_fail_errno("cannot write '%s'", plot->path);
+    return fclose(made->file) == 0 && whole ? status
+                                            : gda_fail_errno("cannot write '%s'", made->path);
 }
 
 gda_status bench_report_close(struct bench_run *run, const char *error)
@@ -148,7 +130,7 @@ gda_status bench_report_close(struct bench_run *run, const char *error)
 
     if (!report)
         return GDA_OK;
-    if (!error && !report->rows) {
+    if (!error && !report->count) {
         error = "nothing was measured";
         status = gda_fail(GDA_ERR_INVALID, "%s", error);
     }
@@ -159,16 +141,18 @@ gda_status bench_report_close(struct bench_run *run, const char *error)
         report->json.file || run->config->json ? bench_json_document(run, error) : NULL;
     if ((run->config->json && !dump(document, stdout)) || fflush(stdout) != 0 || ferror(stdout))
         status = gda_fail(GDA_ERR_SYSTEM, "cannot write the results to stdout");
-    if (report->json.file) {
-        bool whole = dump(document, report->json.file);
-        if (fclose(report->json.file) != 0 || !whole)
-            status = gda_fail_errno("cannot write '%s'", report->json.path);
+    if (report->json.file)
+        status = close_file(&report->json, dump(document, report->json.file), status);
+    /* A run that failed leaves no image. */
+    if (report->plot.file && error) {
+        fclose(report->plot.file);
+        remove(report->plot.path);
+    } else if (report->plot.file) {
+        bench_plot(report->plot.file, run);
+        status = close_file(&report->plot, !ferror(report->plot.file), status);
     }
-    if (report->plot.file && close_plot(run, error != NULL) != GDA_OK)
-        status = GDA_ERR_SYSTEM;
-    free(report->all);
     json_decref(document);
-    json_decref(report->results);
+    free(report->rows);
     free(report);
     run->report = NULL;
     return status;

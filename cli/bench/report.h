@@ -16,11 +16,8 @@ struct bench_file {
 struct bench_report {
     struct bench_file json, plot;
     time_t started;
-    json_t *results;
-    uint64_t rows;
-    double bus_sum;
-    struct bench_row last, *all; /* `all` is kept for a plot */
-    bool short_of_memory;
+    struct bench_row *rows;
+    size_t count;
 };
 
 /* In GB/s. */
@@ -42,7 +39,6 @@ const char *bench_row_redop(const struct bench_row *row);
 
 void bench_plot(FILE *file, const struct bench_run *run);
 
-json_t *bench_json_row(const struct bench_run *run, const struct bench_row *row);
 json_t *bench_json_document(const struct bench_run *run, const char *error);
 
 #endif

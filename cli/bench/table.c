@@ -18,12 +18,41 @@ static void print_device(const struct bench_run *run, int rank)
                        device->nics);
 }
 
+/* For each allowed path, the reason of the first rank that fell back to a later one. */
+static void print_passed_over(const struct bench_run *run)
+{
+    for (unsigned i = 0, path = 1; i < BENCH_BETTER_PATHS; i++, path *= 2) {
+        for (int rank = 0; rank < run->ranks && run->shape.paths & path; rank++) {
+            const struct bench_device *device = &run->devices[rank];
+            if (device->paths >= 2 * path && *device->passed_over[i]) {
+                cli_print_line(stdout, "#  Rank %2d passed over %s: %s", rank, gda_path_name(path),
+                               device->passed_over[i]);
+                break;
+            }
+        }
+    }
+}
+
+static void print_paths(const struct bench_run *run)
+{
+    unsigned taken = 0, channels = run->handle.channels;
+
+    for (int rank = 0; rank < run->ranks; rank++)
+        taken |= run->devices[rank].paths;
+    fputs("# Path:", stdout);
+    for (unsigned path = 1; gda_path_name(path); path *= 2)
+        if (taken & path)
+            printf(" %s,", gda_path_name(path));
+    printf(" %u channel%s to each peer\n", channels, channels > 1 ? "s" : "");
+    print_passed_over(run);
+}
+
 static void print_setting(const struct bench_run *run)
 {
     const struct bench_device *first = &run->devices[0];
     int sharers = bench_gpu_sharers(run, 0);
 
-    bench_paths_print(run);
+    print_paths(run);
     if (sharers > 1)
         printf("# GPU sharing: %d ranks share one GPU as %s; this measures its memory, not NVLink "
                "or a network\n",
@@ -108,7 +137,7 @@ void bench_table_row(const struct bench_run *run, const struct bench_row *row)
 
 static void print_copy_share(const struct bench_run *run)
 {
-    const struct bench_row *last = &run->report->last;
+    const struct bench_row *last = &run->report->rows[run->report->count - 1];
     double share = bench_copy_share(run, last);
 
     printf("# Share of copy rate   : %.1f%% (the last row%s, with %u block%s a rank)\n",

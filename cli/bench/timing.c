@@ -58,8 +58,7 @@ static bool copies(const struct bench_run *run)
     const struct bench_device *own = &run->devices[run->rank];
 
     if (own->gpu < 0)
-        return run->config->op.kind == BENCH_COLLECTIVE ||
-               (bench_is_active(run) && run->rank % 2 == 0);
+        return run->config->op.kind == BENCH_COLLECTIVE || bench_leads(run);
     for (const struct bench_device *other = run->devices; other < own; other++)
         if (memcmp(other->info.uuid, own->info.uuid, sizeof own->info.uuid) == 0)
             return false;

@@ -51,10 +51,9 @@ gda_status faulty_pattern_check(gda_comm *comm, const struct pattern *pattern, c
     return real_pattern_check(comm, pattern, at, wrong);
 }
 
-void faulty_bench_report_row(struct bench_run *run, const struct bench_row *row)
+gda_status faulty_bench_report_row(struct bench_run *run, const struct bench_row *row)
 {
-    if (!planted("no-rows"))
-        real_bench_report_row(run, row);
+    return planted("no-rows") ? GDA_OK : real_bench_report_row(run, row);
 }
 
 gda_status faulty_bench_measure_copy(struct bench_run *run)
