@@ -39,7 +39,7 @@ static void check_share(gda_comm *comm, int salt)
 static void await_failure(gda_comm *comm)
 {
     for (uint64_t end = gda_deadline(TIMEOUT); gda_comm_status(comm) == GDA_OK && gda_now() < end;)
-        ranks_nap(1000);
+        ranks_sleep(1000);
 }
 
 static void two_jobs(struct rank *self)
@@ -51,7 +51,7 @@ static void two_jobs(struct rank *self)
     MUST(gda_job_join(&first, &comms[0]));
     MUST(gda_job_join(&second, &comms[1]));
     check_share(comms[0], 100);
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 1)
         gda_comm_abort(comms[0], "on purpose");
     await_failure(comms[0]);
@@ -121,7 +121,7 @@ static void unauthenticated(struct rank *self)
     MUST(credentials_from_id(&ids[0], &credentials));
     for (int i = 0; i < count; i++)
         silent[i] = net_connect(&credentials.address, gda_deadline(TIMEOUT));
-    ranks_meet();
+    ranks_barrier();
     MUST(gda_job_join(&options, &self->comm));
     if (self->rank == 0) {
         disturb(self, &credentials);
@@ -263,7 +263,7 @@ static void explained(struct rank *self)
     gda_comm *old = self->comm, *part;
 
     MUST(gda_comm_split(old, self->rank, 0, &part));
-    ranks_meet();
+    ranks_barrier();
     if (self->rank == 0) {
         gda_comm_abort(part, "on purpose");
     } else {

@@ -54,9 +54,6 @@ void ranks_barrier(void);
 void ranks_set_timeout(struct rank *self, uint64_t timeout);
 void ranks_sleep(unsigned microseconds);
 
-#define ranks_meet ranks_barrier /* TRANSITIONAL */
-#define ranks_nap ranks_sleep    /* TRANSITIONAL */
-
 /* Between the communicator's memory and the host's. */
 void ranks_copy(struct rank *self, void *to, const void *from, size_t bytes);
 
