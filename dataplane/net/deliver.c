@@ -1,5 +1,12 @@
-/* Applies accumulates, fences and packets at their target. */
+/* Applies signals, accumulates, fences and packets at their target. */
 #include "dataplane/net/net.h"
+
+void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
+                        uint64_t by)
+{
+    /* Pairs with the acquire in gda_poll and gda_net_barrier. */
+    gda_arch_add_release(host_control->signals + (size_t)endpoint * GDA_NET_SIGNALS + signal, by);
+}
 
 bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_control, char *word,
                             bool on_gpu, uint64_t value)

@@ -150,10 +150,8 @@ static enum outcome take_frame(struct gda_framer *framer, const struct gda_frame
         if (framer->peer->path == GDA_PATH_MAPPED || frame->channel >= net->boot->channels ||
             frame->signal >= GDA_NET_SIGNALS)
             return BAD;
-        size_t endpoint = gda_endpoint_number(net, framer->peer, frame->channel);
-        /* Pairs with the acquire in gda_poll and gda_net_barrier. */
-        gda_arch_add_release(&host_control->signals[endpoint * GDA_NET_SIGNALS + frame->signal],
-                             frame->value);
+        gda_deliver_signal(host_control, gda_endpoint_number(net, framer->peer, frame->channel),
+                           frame->signal, frame->value);
         return DONE;
     case GDA_FRAME_ACCUMULATE:
         if (!find_range(framer, frame, 8, &word) || (uintptr_t)gda_buffer_address(word.start) % 8)

@@ -63,6 +63,8 @@ static inline uint32_t gda_endpoint_number(const struct gda_net *net,
 void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint);
 
 /* deliver.c: applies what arrives for a local rank, which is usually this one. */
+void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,
+                        uint64_t by);
 /* Returns false where it must be tried again. */
 bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_control, char *word,
                             bool on_gpu, uint64_t value);
