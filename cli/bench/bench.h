@@ -46,6 +46,8 @@ struct bench_config {
     bool device_timing, graphs_ignored, json;
     bool ordinary; /* a collective's buffers lie outside windows */
     const char *output, *plot;
+    double minimum; /* of a pair, in GB/s, or 0 */
+    bool rails;     /* pairs are formed only along rails */
     gda_job_options job;
     gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
 };

@@ -137,8 +137,7 @@ static gda_status measure(struct bench_run *run, struct pairs *pairs)
 /* Only rank 0 fails for a slow link, so that it is said once, and after the matrix. */
 static gda_status sweep(struct bench_run *run)
 {
-    struct pairs pairs = {(const struct pairs_config *)run->config, run->ranks,
-                          .devices = run->devices};
+    struct pairs pairs = {run->config, run->ranks, .devices = run->devices};
     gda_status status = measure(run, &pairs);
 
     if (status == GDA_OK && run->rank == 0) {
@@ -151,53 +150,52 @@ static gda_status sweep(struct bench_run *run)
     return status;
 }
 
-static gda_status configure(const struct cli_args *args, struct pairs_config *config)
+static gda_status configure(const struct cli_args *args, struct bench_config *config)
 {
     const char *size = cli_value(args, "size"), *minimum = cli_value(args, "min-bandwidth");
-    struct bench_config *bench = &config->bench;
     uint64_t ranks = 0;
     int thousandths = 0;
 
-    *config = (struct pairs_config){
-        .bench = {.args = args,
-                  .op = {.name = "pairs", .kind = BENCH_STREAM, .kernel = BENCH_KERNEL_PUT},
-                  .last = 4 << 20,
-                  .iters = 8,
-                  .json = cli_value_is(args, "format", "json"),
-                  .job.struct_size = sizeof bench->job,
-                  .sweep = sweep},
+    *config = (struct bench_config){
+        .args = args,
+        .op = {.name = "pairs", .kind = BENCH_STREAM, .kernel = BENCH_KERNEL_PUT},
+        .last = 4 << 20,
+        .iters = 8,
+        .json = cli_value_is(args, "format", "json"),
+        .job.struct_size = sizeof config->job,
+        .sweep = sweep,
         .rails = cli_value(args, "rails"),
     };
     if (size)
-        GDA_TRY(parse_size("--size", size, &bench->last));
-    if (!bench->last || bench->last > 1 << 30)
+        GDA_TRY(parse_size("--size", size, &config->last));
+    if (!config->last || config->last > 1 << 30)
         return gda_fail(GDA_ERR_INVALID, "--size: '%s' is not from 1 to 1G", size);
     if (cli_value(args, "iters"))
-        GDA_TRY(parse_count("--iters", cli_value(args, "iters"), 1, INT_MAX, &bench->iters));
+        GDA_TRY(parse_count("--iters", cli_value(args, "iters"), 1, INT_MAX, &config->iters));
     if (cli_value(args, "ranks"))
         GDA_TRY(parse_count("--ranks", cli_value(args, "ranks"), 2, GDA_MAX_TEAM, &ranks));
-    bench->ranks = (int)ranks;
+    config->ranks = (int)ranks;
     const char *rest = minimum;
     if (minimum && (!text_thousandths(&rest, &thousandths) || *rest || !thousandths))
         return gda_fail(GDA_ERR_INVALID,
                         "--min-bandwidth: '%s' is not a number of GB/s from 0.001, such as 22.5",
                         minimum);
     config->minimum = thousandths / 1000.0;
-    return bench_take_settings(args, &bench->job);
+    return bench_take_settings(args, &config->job);
 }
 
 static int run(const struct cli_args *args)
 {
-    struct pairs_config config;
+    struct bench_config config;
 
     if (configure(args, &config) != GDA_OK)
         return cli_error(CLI_USAGE, "%s", gda_last_error());
-    return bench_start(&config.bench);
+    return bench_start(&config);
 }
 
 static const char *check(const struct cli_args *args)
 {
-    struct pairs_config config;
+    struct bench_config config;
 
     return configure(args, &config) == GDA_OK ? NULL : gda_last_error();
 }

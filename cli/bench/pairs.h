@@ -4,12 +4,6 @@
 
 #include "cli/bench/bench.h"
 
-struct pairs_config {
-    struct bench_config bench; /* first, as the ranks are handed only this */
-    double minimum;            /* GB/s, or 0 */
-    bool rails;
-};
-
 struct pairs_rank {
     int rail, position; /* the set of ranks that it is paired with, and its position there */
 };
@@ -20,7 +14,7 @@ struct pairs_link {
 };
 
 struct pairs {
-    const struct pairs_config *config;
+    const struct bench_config *config;
     int ranks, rails, width;            /* `width` is the size of the largest rail */
     const struct bench_device *devices; /* by rank, as is `each` */
     struct pairs_rank *each;

@@ -181,7 +181,7 @@ static void print_table(const struct findings *found)
     const struct pairs *pairs = found->pairs;
 
     printf("# GB/s from each row's rank to each column's, in puts of %" PRIu64 " bytes\n",
-           pairs->config->bench.last);
+           pairs->config->last);
     if (pairs->width > WIDEST_MATRIX)
         puts("# The matrix is too wide to print; --format json has it.");
     for (int rail = 0; rail < pairs->rails && pairs->width <= WIDEST_MATRIX; rail++)
@@ -212,7 +212,7 @@ static json_t *document(const struct findings *found)
                                                gda_path_name(edge->kind / 2), "bandwidth",
                                                edge->bandwidth, "slow", edge->slow));
     return json_pack("{si ss sI sf sb so so}", "version", 1, "operation", "pairs", "size",
-                     (json_int_t)pairs->config->bench.last, "min_bandwidth", pairs->config->minimum,
+                     (json_int_t)pairs->config->last, "min_bandwidth", pairs->config->minimum,
                      "passed", !pairs_failures(pairs), "ranks", ranks, "links", links);
 }
 
@@ -230,7 +230,7 @@ gda_status pairs_report(const struct pairs *pairs)
         mark_slow_edges(&found);
         whole = mark_slow_ranks(&found);
     }
-    if (whole && pairs->config->bench.json)
+    if (whole && pairs->config->json)
         whole = cli_print_json(document(&found), CLI_OK) == CLI_OK;
     else if (whole)
         print_table(&found);

@@ -264,12 +264,8 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
 {
     enum gda_func func = collective->func;
     gda_parts parts;
-    struct call call = {collective,
-                        kinds[func],
-                        0,
-                        {(char *)collective->send, 0, NULL},
-                        {collective->recv, 0, NULL},
-                        &parts};
+    struct call call = {collective, kinds[func], .send.start = (char *)collective->send,
+                        .recv.start = collective->recv, .parts = &parts};
     struct gda_plan plan = {0};
 
     gda_status status = check(state, &call);

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <stdalign.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "dataplane/memory/ipc.h"

@@ -167,10 +167,9 @@ static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_
     uint32_t pieces = 0;
     int local_count = 1;
 
-    for (int rank = 0; rank < ipc->boot->size; rank++) {
-        pieces = exports[rank].handle.pieces > pieces ? exports[rank].handle.pieces : pieces;
-        local_count = (int)exports[rank].local_count > local_count ? (int)exports[rank].local_count
-                                                                   : local_count;
+    for (const struct export_info *one = exports; one < exports + ipc->boot->size; one++) {
+        pieces = one->handle.pieces > pieces ? one->handle.pieces : pieces;
+        local_count = (int)one->local_count > local_count ? (int)one->local_count : local_count;
     }
     int batch = IN_FLIGHT / (ipc->boot->size < IN_FLIGHT ? ipc->boot->size : IN_FLIGHT);
     for (uint32_t index = 0; index < pieces; index++) {

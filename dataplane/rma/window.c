@@ -46,6 +46,7 @@ static gda_status check_options(struct gda_rma *rma, gda_window *window,
 /* A window that cannot be mapped leaves each rank with its own part alone. */
 static gda_status share(struct gda_rma *rma, gda_window *window, const gda_window_options *options)
 {
+    struct gda_bootstrap *boot = rma->boot;
     char why[GDA_ERROR_TEXT];
 
     window->on_gpu = rma->device->gpu >= 0 && !(options->flags & GDA_WINDOW_HOST);
@@ -55,25 +56,23 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
         gda_ipc_share(rma->ipc, GDA_STEP_WINDOW, check_options(rma, window, options), options->base,
                       options->bytes, &window->memory);
     window->handle.mapped = status == GDA_OK;
-    if ((status != GDA_ERR_UNSUPPORTED && status != GDA_ERR_SYSTEM) || rma->boot->exchange_broken ||
-        !(rma->boot->options.paths & GDA_NETWORK_PATHS))
+    if ((status != GDA_ERR_UNSUPPORTED && status != GDA_ERR_SYSTEM) || boot->exchange_broken ||
+        !(boot->options.paths & GDA_NETWORK_PATHS))
         return status;
 
     snprintf(why, sizeof why, "%s", gda_last_error());
     gda_shared_release(rma->ipc, &window->memory);
-    GDA_TRY(
-        gda_agree_on(rma->boot, GDA_STEP_WINDOW,
-                     gda_ipc_keep_local(rma->ipc, options->base, options->bytes, &window->memory)));
+    status = gda_ipc_keep_local(rma->ipc, options->base, options->bytes, &window->memory);
+    GDA_TRY(gda_agree_on(boot, GDA_STEP_WINDOW, status));
     status = gda_engine_open(rma->engine);
     if (status == GDA_OK) {
-        for (int local = 0; local < rma->boot->local_count; local++) {
-            const struct gda_transport *transport =
-                gda_peer_of(rma->net, rma->boot->local_ranks[local])->transport;
-            if (local != rma->boot->local_self && (!transport || transport == &gda_copy_transport))
-                status = gda_fail(GDA_ERR_UNSUPPORTED, "no network leads to rank %d",
-                                  rma->boot->local_ranks[local]);
+        for (int local = 0; local < boot->local_count; local++) {
+            int rank = boot->local_ranks[local];
+            const struct gda_transport *transport = gda_peer_of(rma->net, rank)->transport;
+            if (local != boot->local_self && (!transport || transport == &gda_copy_transport))
+                status = gda_fail(GDA_ERR_UNSUPPORTED, "no network leads to rank %d", rank);
         }
-        status = gda_agree_on(rma->boot, GDA_STEP_WINDOW, status);
+        status = gda_agree_on(boot, GDA_STEP_WINDOW, status);
     }
     return status == GDA_OK ? status : gda_fail(status, "%s; and %s", why, gda_last_error());
 }
@@ -90,7 +89,8 @@ static bool has_atomics(const struct gda_rma *rma, const gda_window *window)
 
 static gda_status write_table(struct gda_rma *rma, gda_window *window, const void *infos)
 {
-    int size = rma->boot->size, members = rma->boot->members;
+    struct gda_bootstrap *boot = rma->boot;
+    int size = boot->size, members = boot->members;
 
     for (int rank = 1; rank < size; rank++)
         if (info_of(rma, infos, rank)->flags != info_of(rma, infos, 0)->flags)
@@ -101,7 +101,7 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
     struct gda_extent *extents = window->extents = calloc(1, bytes);
     if (!extents)
         return gda_out_of_memory();
-    for (int i = 0; i < rma->boot->connected; i++) {
+    for (int i = 0; i < boot->connected; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i];
         const struct window_info *info = info_of(rma, infos, peer->rank);
         char *device_ptr =
@@ -111,10 +111,10 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
     }
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
-        views[member] = info_of(rma, infos, rma->boot->team[member])->bases[rma->boot->member];
+        views[member] = info_of(rma, infos, boot->team[member])->bases[boot->member];
     GDA_TRY(gda_upload(rma->device, extents, bytes, &window->table));
 
-    const struct gda_part *own = &window->memory.parts[rma->boot->local_self];
+    const struct gda_part *own = &window->memory.parts[boot->local_self];
     window->base = own->base;
     window->views = (const uint64_t *)(window->table.base + views_at);
     window->handle.layout = GDA_LAYOUT;
@@ -158,6 +158,7 @@ static gda_status add_to_engine(struct gda_rma *rma, gda_window *window, bool ac
 
 static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_window_options *options)
 {
+    struct gda_bootstrap *boot = rma->boot;
     union {
         struct window_info info;
         char room[sizeof(struct window_info) + GDA_MAX_TEAM * sizeof(uint64_t)];
@@ -167,22 +168,20 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
     bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, by_processors = true;
 
     GDA_TRY(share(rma, window, options));
-    const struct gda_part *parts =
-        window->memory.parts + (rma->boot->team - rma->boot->local_ranks);
+    const struct gda_part *parts = window->memory.parts + (boot->team - boot->local_ranks);
     info->flags = options->flags;
     info->bytes = options->bytes;
-    info->start = (uintptr_t)parts[rma->boot->member].base;
+    info->start = (uintptr_t)parts[boot->member].base;
     info->native_atomics = accumulates && window->handle.mapped &&
-                           rma->boot->members == rma->boot->connected && has_atomics(rma, window);
-    for (int member = 0; member < rma->boot->members; member++)
+                           boot->members == boot->connected && has_atomics(rma, window);
+    for (int member = 0; member < boot->members; member++)
         info->bases[member] = (uintptr_t)parts[member].device_ptr;
-    GDA_TRY(
-        gda_bootstrap_gather(rma->boot, GDA_STEP_WINDOW, GDA_OK, info, info_bytes(rma), &infos));
+    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_WINDOW, GDA_OK, info, info_bytes(rma), &infos));
     gda_status status = write_table(rma, window, infos);
-    for (int rank = 0; rank < rma->boot->size; rank++)
+    for (int rank = 0; rank < boot->size; rank++)
         by_processors &= info_of(rma, infos, rank)->native_atomics != 0;
     free(infos);
-    GDA_TRY(gda_agree_on(rma->boot, GDA_STEP_WINDOW, status));
+    GDA_TRY(gda_agree_on(boot, GDA_STEP_WINDOW, status));
     return add_to_engine(rma, window, accumulates, by_processors);
 }
 
