@@ -7,7 +7,7 @@ add_library(cli-core STATIC
   doctor/doctor.c doctor/hosts.c shell/completion.c shell/shell.c validate/validate.c
   topology/diff.c topology/hosts.c topology/json.c topology/show.c topology/table.c topology/tree.c
   commands.c)
-target_link_libraries(cli-core PUBLIC ctrl-topology PkgConfig::JANSSON PRIVATE PkgConfig::READLINE)
+target_link_libraries(cli-core PUBLIC ctrl-topology dataplane-base PkgConfig::JANSSON PRIVATE PkgConfig::READLINE)
 
 add_subdirectory(launch)
 add_subdirectory(bench)

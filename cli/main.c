@@ -73,24 +73,21 @@ static int parse_and_run(struct cli_args *args, int at)
     for (; at < args->argc; at++) {
         char *word = args->argv[at];
         const char *attached;
-        int status = CLI_OK;
 
         if (!options || word[0] != '-' || !word[1]) {
             args->operands[args->operand_count++] = word;
             if (args->operand_count > wanted->max)
                 return cli_error(CLI_USAGE, "unexpected '%s'; see 'gdactl %s --help'", word,
                                  command->name);
-            status = check_choice("", command->name, wanted->choices, word);
+            GDA_TRY(check_choice("", command->name, wanted->choices, word));
         } else if (strcmp(word, "--") == 0) {
             options = false;
         } else if (asks_for_help(word) && !cli_find_option(command, word, &attached)) {
             cli_print_help(command);
             return CLI_OK;
         } else {
-            status = take_option(args, &at);
+            GDA_TRY(take_option(args, &at));
         }
-        if (status != CLI_OK)
-            return status;
     }
     if (args->operand_count < wanted->min)
         return cli_error(CLI_USAGE, "%s needs %s; see 'gdactl %s --help'", command->name,

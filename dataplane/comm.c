@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dataplane/base/system.h"
+
 /* The copy transport comes twice: the second time it takes what the others have left. */
 static const struct gda_transport_choice transports[GDA_TRANSPORTS] = {
     {&gda_copy_transport, GDA_PATH_COPY},
@@ -42,7 +44,7 @@ static void release(gda_comm *comm)
     free(comm->window_table.numbered);
     gda_control_close(&comm->control);
     pthread_mutex_destroy(&comm->control.lock);
-    gda_ipc_close(&comm->ipc);
+    gda_close(&comm->ipc.socket);
     if (comm->device.queue)
         comm->device.backend->queue_close(comm->device.queue);
     gda_bootstrap_close(&comm->boot);

@@ -111,8 +111,7 @@ int bench_as_processes(const struct bench_config *config, const char *address)
     reap(&spawner, &root_cause);
     int status = report(&root_cause, logs);
     for (int rank = 0; rank < opened; rank++)
-        if (logs[rank] >= 0)
-            close(logs[rank]);
+        gda_close(&logs[rank]);
     return status;
 }
 

@@ -2,7 +2,7 @@
 #ifndef CLI_COMMON_COMMAND_H
 #define CLI_COMMON_COMMAND_H
 
-#include <stdbool.h>
+#include "dataplane/base/error.h"
 
 enum cli_status {
     CLI_OK = 0,

@@ -72,8 +72,7 @@ static void start_rank(struct relay *relay, int local_rank, enum stream_kind out
         connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
     }
     for (int i = 0; i < 3; i++)
-        if (stdio[i] >= 0)
-            close(stdio[i]);
+        gda_close(&stdio[i]);
 }
 
 bool relay_start(struct relay *relay, const struct message *message)
@@ -145,10 +144,8 @@ size_t relay_read(struct relay *relay, struct stream *stream)
     static char bytes[READ_BYTES];
     ssize_t got = stream->fd < 0 ? 0 : read(stream->fd, bytes, sizeof bytes);
 
-    if (stream->fd >= 0 && (got == 0 || (got < 0 && errno != EAGAIN))) {
-        close(stream->fd);
-        stream->fd = -1;
-    }
+    if (got == 0 || (got < 0 && errno != EAGAIN))
+        gda_close(&stream->fd);
     if (got <= 0)
         return 0;
     const char *last = memrchr(bytes, '\n', (size_t)got);

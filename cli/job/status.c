@@ -26,9 +26,8 @@ static int show(const struct cli_args *args, struct found_jobs *jobs)
     bool watch = cli_value(args, "watch"), metrics = cli_value_is(args, "format", "prometheus");
 
     for (bool first = true;; first = false) {
-        int status = first || !which ? query_find(which, jobs) : CLI_OK;
-        if (status != CLI_OK)
-            return status;
+        if (first || !which)
+            GDA_TRY(query_find(which, jobs));
         uint64_t asked = gda_now();
         if (which && query_ask(jobs->each, QUERY_RANKS) != GDA_OK) {
             /* A job that has ended refuses at once, and one that is stopped says nothing. */
@@ -44,9 +43,9 @@ static int show(const struct cli_args *args, struct found_jobs *jobs)
             fputs("\033[H\033[2J", stdout);
         else if (!first)
             putchar('\n');
-        status = print(args, jobs);
-        if (status != CLI_OK || !watch || fflush(stdout) != 0)
-            return status;
+        GDA_TRY(print(args, jobs));
+        if (!watch || fflush(stdout) != 0)
+            return CLI_OK;
         gda_sleep(GDA_SECOND);
     }
 }

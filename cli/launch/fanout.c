@@ -30,10 +30,9 @@ static void replan(struct fanout *fanout, const struct cli_args *args, const cha
 int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words)
 {
     struct load *load = &fanout->job.load;
-    int status = plan_read(cli_value(args, "job"), &fanout->job, &fanout->plan), opened = 0;
+    int opened = 0;
 
-    if (status != CLI_OK)
-        return status;
+    GDA_TRY(plan_read(cli_value(args, "job"), &fanout->job, &fanout->plan));
     replan(fanout, args, words);
 
     int hosts = fanout->plan.host_count;
@@ -45,8 +44,8 @@ int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *c
         if (!captures[opened])
             break;
     }
-    status = opened == hosts ? launcher_run(&fanout->plan, captures)
-                             : cli_error(CLI_FAILED, "out of memory");
+    int status = opened == hosts ? launcher_run(&fanout->plan, captures)
+                                 : cli_error(CLI_FAILED, "out of memory");
     for (int host = 0; host < opened; host++)
         if ((fclose(captures[host]) != 0 || !fanout->outputs[host].size) && status == CLI_OK)
             status = cli_error(CLI_FAILED, "the job's host number %d gave no answer", host + 1);

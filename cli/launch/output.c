@@ -9,7 +9,8 @@
 #include <unistd.h>
 
 #include "cli/common/print.h"
-#include "ctrl/server/thread.h"
+#include "dataplane/base/socket.h"
+#include "dataplane/base/thread.h"
 
 struct piece {
     struct piece *next;
@@ -64,12 +65,8 @@ static void *write_all(void *unused)
 
 bool output_start(void)
 {
-    pthread_t thread;
-
-    condition_init(&queue.changed);
-    queue.started = gda_thread_start(write_all, NULL, &thread) == GDA_OK;
-    if (queue.started)
-        pthread_detach(thread);
+    gda_cond_init(&queue.changed);
+    queue.started = gda_thread_start(write_all, NULL, NULL) == GDA_OK;
     return queue.started;
 }
 
@@ -150,7 +147,7 @@ bool output_wait(uint64_t timeout)
     uint64_t deadline = gda_deadline(timeout);
 
     pthread_mutex_lock(&queue.lock);
-    while (queue.started && queue.first && wait_until(&queue.changed, &queue.lock, deadline))
+    while (queue.started && queue.first && gda_cond_wait(&queue.changed, &queue.lock, deadline))
         continue;
     bool written = !queue.started || !queue.first;
     pthread_mutex_unlock(&queue.lock);

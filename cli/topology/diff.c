@@ -40,13 +40,12 @@ static int compare(struct diff *diff, const char *name, const struct topo_host *
         report(diff, before ? TOPO_MISSING : TOPO_ADDED, "host", before ? "is gone" : "is new");
         return CLI_OK;
     }
-    int status =
-        diff->maps[0].host == before ? CLI_OK : source_map(&diff->maps[0], before, &diff->filter);
+    if (diff->maps[0].host != before)
+        GDA_TRY(source_map(&diff->maps[0], before, &diff->filter));
     if (diff->maps[1].host != after)
         topo_map(&diff->maps[1], after, &diff->filter);
-    if (status == CLI_OK)
-        topo_diff(&diff->maps[0], &diff->maps[1], report, diff);
-    return status;
+    topo_diff(&diff->maps[0], &diff->maps[1], report, diff);
+    return CLI_OK;
 }
 
 static const struct topo_host *named(const struct topo *topo, const char *name)
@@ -60,31 +59,26 @@ static const struct topo_host *named(const struct topo *topo, const char *name)
 static int compare_files(struct diff *diff)
 {
     const struct topo *before = &diff->before, *after = &diff->after;
-    int status = CLI_OK;
 
-    for (size_t i = 0; i < after->names.count && status == CLI_OK; i++) {
+    for (size_t i = 0; i < after->names.count; i++) {
         const char *name = after->names.names[i];
         const struct topo_host *model =
             before->names.count == 1 ? before->hosts[0] : named(before, name);
         if (model || strcmp(name, TOPO_ANY_HOST) != 0)
-            status = compare(diff, name, model, named(after, name));
+            GDA_TRY(compare(diff, name, model, named(after, name)));
     }
-    for (size_t i = 0; before->names.count > 1 && i < before->names.count && status == CLI_OK;
-         i++) {
+    for (size_t i = 0; before->names.count > 1 && i < before->names.count; i++) {
         const char *name = before->names.names[i];
         if (!lookup_get(&after->by_name, name) && strcmp(name, TOPO_ANY_HOST) != 0)
-            status = compare(diff, name, named(before, name), named(after, name));
+            GDA_TRY(compare(diff, name, named(before, name), named(after, name)));
     }
-    return status;
+    return CLI_OK;
 }
 
 static int compare_live(struct diff *diff, const struct cli_args *args)
 {
-    int status = source_live(args, &diff->filter, &diff->after);
-
-    status = status ? status : source_overlay(NULL, NULL, &diff->env_file, &diff->after);
-    if (status != CLI_OK)
-        return status;
+    GDA_TRY(source_live(args, &diff->filter, &diff->after));
+    GDA_TRY(source_overlay(NULL, NULL, &diff->env_file, &diff->after));
     const struct topo_host *live = diff->after.hosts[0];
     const struct topo_host *described = topo_need_host(&diff->before, live->name);
     return described ? compare(diff, live->name, described, live)
@@ -97,11 +91,11 @@ static int compare_all(struct diff *diff, const struct cli_args *args)
 
     if (two && cli_value(args, "sysroot"))
         return cli_error(CLI_USAGE, "--sysroot stands in for B; give one or the other");
-    int status = source_filter(args, &diff->filter);
-    status = status ? status : source_file(args->operands[0], &diff->before);
-    if (status == CLI_OK && two)
-        status = source_file(args->operands[1], &diff->after);
-    return status ? status : two ? compare_files(diff) : compare_live(diff, args);
+    GDA_TRY(source_filter(args, &diff->filter));
+    GDA_TRY(source_file(args->operands[0], &diff->before));
+    if (two)
+        GDA_TRY(source_file(args->operands[1], &diff->after));
+    return two ? compare_files(diff) : compare_live(diff, args);
 }
 
 static int run(const struct cli_args *args)

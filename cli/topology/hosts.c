@@ -11,13 +11,10 @@
 
 int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct topo *all)
 {
-    int status =
-        fanout_run(fanout, args, (const char *[]){"topology", "show", "--format=yaml", NULL});
     struct load *load = &fanout->job.load;
     struct lookup seen = {0};
 
-    if (status != CLI_OK)
-        return status;
+    GDA_TRY(fanout_run(fanout, args, (const char *[]){"topology", "show", "--format=yaml", NULL}));
     all->hosts = load_alloc(load, (size_t)fanout->plan.host_count * sizeof(struct topo_host *));
     for (int i = 0; i < fanout->plan.host_count && !load->failed; i++) {
         struct host_output *output = &fanout->outputs[i];

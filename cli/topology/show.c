@@ -42,10 +42,9 @@ static int gather_job(struct show *show)
 
     if (cli_value(args, "file") || cli_value(args, "host") || cli_value(args, "live"))
         return cli_error(CLI_USAGE, "--job goes without --file, --host and --live");
-    int status = hosts_collect(&show->fanout, args, &show->shown);
-    if (status == CLI_OK)
-        show->differences = hosts_differences(&show->shown);
-    return status || show->differences ? status : cli_error(CLI_FAILED, "out of memory");
+    GDA_TRY(hosts_collect(&show->fanout, args, &show->shown));
+    show->differences = hosts_differences(&show->shown);
+    return show->differences ? CLI_OK : cli_error(CLI_FAILED, "out of memory");
 }
 
 static int gather(struct show *show)
@@ -57,17 +56,13 @@ static int gather(struct show *show)
         return cli_error(CLI_USAGE, "--host picks a host from a file; give --file too");
     if (name && (!*name || strlen(name) > LIMIT_NAME_BYTES || !text_is_utf8(name, strlen(name))))
         return cli_error(CLI_USAGE, "'%.80s' cannot be a host's name", name);
-    int status =
-        live ? source_live(show->args, &show->filter, &show->live) : source_file(path, &show->file);
-    if (status != CLI_OK)
-        return status;
     if (!live) {
+        GDA_TRY(source_file(path, &show->file));
         show->shown = show->file;
         return name ? pick_host(&show->shown, name) : CLI_OK;
     }
-    status = source_overlay(path, name, &show->file, &show->live);
-    if (status != CLI_OK)
-        return status;
+    GDA_TRY(source_live(show->args, &show->filter, &show->live));
+    GDA_TRY(source_overlay(path, name, &show->file, &show->live));
     show->shown = show->live;
     show->has_ordinals = topo_ordinals(show->live.hosts[0], show->ordinals);
     return CLI_OK;
@@ -87,10 +82,8 @@ static int check(struct show *show)
 {
     for (size_t i = 0; i < show->shown.host_count; i++) {
         const struct topo_host *host = show->shown.hosts[i];
-        int status = source_map(&show->map, host, &show->filter);
 
-        if (status != CLI_OK)
-            return status;
+        GDA_TRY(source_map(&show->map, host, &show->filter));
         source_warn(host);
         for (int j = 0; j < host->gpu_count; j++)
             if (host->gpus[j]->pin_count && !show->map.choices[j].pinned)

@@ -14,7 +14,7 @@ static const unsigned char type_bytes[ncclNumTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8
 /* What can be refused before a group starts. The dataplane checks the rest. */
 static ncclResult_t check(const char *call, struct ncclComm *comm, const struct data_call *data)
 {
-    TRY(comm_check(call, comm));
+    GDA_TRY(comm_check(call, comm));
     if ((unsigned)data->type >= ncclNumTypes)
         return FAIL(ncclInvalidArgument, call, "%d is not an ncclDataType_t", (int)data->type);
     if (data->peer < 0 || data->peer >= comm->size)
@@ -28,7 +28,7 @@ static ncclResult_t check(const char *call, struct ncclComm *comm, const struct 
 static ncclResult_t issue(const char *call, const struct task_kind *kind, struct ncclComm *comm,
                           struct data_call data)
 {
-    TRY(group_record(check(call, comm, &data)));
+    GDA_TRY(group_record(check(call, comm, &data)));
     /* gdactl takes NULL for the thread's own stream where ranks share a process. */
     data.stream = data.stream ? data.stream : LEGACY_STREAM;
     return submit(&(struct task){.call = call, .kind = kind, .comm = comm, .data = data});
@@ -160,8 +160,8 @@ static ncclResult_t order_streams(const struct task *first, enum stream_phase ph
          task = task->next_transfer) {
         cudaStream_t other = task->data.stream;
         if (other != main && other != previous)
-            TRY(cuda_stream_wait(task->call, first->comm->device, after ? other : main,
-                                 after ? main : other));
+            GDA_TRY(cuda_stream_wait(task->call, first->comm->device, after ? other : main,
+                                     after ? main : other));
         previous = other;
     }
     return ncclSuccess;
@@ -173,7 +173,7 @@ static ncclResult_t run_transfers(struct task *first)
 
     for (const struct task *task = first->next_transfer; task; task = task->next_transfer)
         count++;
-    TRY(order_streams(first, BEFORE_KERNEL));
+    GDA_TRY(order_streams(first, BEFORE_KERNEL));
     gda_transfer *list = malloc(count * sizeof *list), *next = list;
     if (!list)
         return FAIL(ncclSystemError, first->call, "out of host memory");
@@ -185,7 +185,7 @@ static ncclResult_t run_transfers(struct task *first)
     gda_status status =
         gda_private_send_recv_overlapping(list, count, first->comm->inner, first->data.stream);
     free(list);
-    TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
+    GDA_TRY(result_of(count > 1 ? "ncclGroupEnd" : first->call, status));
     return order_streams(first, AFTER_KERNEL);
 }
 
@@ -222,10 +222,10 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
     struct task task = {__func__, &kind, comm,
                         .premul = {scalar, (gda_type)type, (gda_scalar)where, GDA_SUM}};
 
-    TRY(comm_check(__func__, comm));
+    GDA_TRY(comm_check(__func__, comm));
     if (!op)
         return FAIL(ncclInvalidArgument, __func__, "op is NULL");
-    TRY(task_perform(&task));
+    GDA_TRY(task_perform(&task));
     *op = (ncclRedOp_t)task.premul.op;
     return ncclSuccess;
 }

@@ -73,7 +73,7 @@ static ncclResult_t enter(const char *call, int device)
 {
     void *context = NULL;
 
-    TRY(DRIVER(cuDevicePrimaryCtxRetain, &context, device));
+    GDA_TRY(DRIVER(cuDevicePrimaryCtxRetain, &context, device));
     return DRIVER(cuCtxPushCurrent_v2, context);
 }
 
@@ -85,13 +85,13 @@ static ncclResult_t leave(ncclResult_t result)
 
 ncclResult_t cuda_alloc(const char *call, size_t bytes, void **pointer)
 {
-    TRY(enter(call, cuda_device()));
+    GDA_TRY(enter(call, cuda_device()));
     return leave(DRIVER(cuMemAlloc_v2, pointer, bytes));
 }
 
 ncclResult_t cuda_free(const char *call, void *pointer)
 {
-    TRY(enter(call, cuda_device()));
+    GDA_TRY(enter(call, cuda_device()));
     return leave(DRIVER(cuMemFree_v2, pointer));
 }
 
@@ -100,7 +100,7 @@ ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
 {
     void *event = NULL;
 
-    TRY(enter(call, device));
+    GDA_TRY(enter(call, device));
     ncclResult_t result = DRIVER(cuEventCreate, &event, EVENT_DISABLE_TIMING);
     if (result != ncclSuccess)
         return leave(result);

@@ -97,7 +97,7 @@ static ncclResult_t run_group(struct task *first)
         if (task->kind->finish)
             result = combine(result, task->kind->finish(task));
         else if (threads)
-            result = combine(result, task_await(task, -1));
+            result = combine(result, task_await(task, UINT64_MAX));
         task_release(task);
     }
     return result;

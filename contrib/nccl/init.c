@@ -84,7 +84,7 @@ static ncclResult_t join(const struct task *task, gda_comm **inner)
     const char *timeout = getenv("GDA_TIMEOUT");
     char interfaces[INTERFACES_SIZE];
 
-    TRY(interfaces_choose(task->call, interfaces));
+    GDA_TRY(interfaces_choose(task->call, interfaces));
     gda_job_options options = {
         .struct_size = sizeof options,
         .rank = comm->rank,
@@ -97,7 +97,7 @@ static ncclResult_t join(const struct task *task, gda_comm **inner)
         .timeout = timeout && *timeout ? 0 : DEFAULT_TIMEOUT,
         .interface = *interfaces ? interfaces : NULL,
     };
-    TRY(result_of(task->call, gda_job_join(&options, inner)));
+    GDA_TRY(result_of(task->call, gda_job_join(&options, inner)));
 
     /* The service behind an id ends only when its job does, so an unused one is given a job. */
     gda_comm *alone = NULL;
@@ -129,7 +129,7 @@ static void cancel_init(struct task *task)
 
 static ncclResult_t finish_init(struct task *task)
 {
-    ncclResult_t result = task->init.blocking ? task_await(task, -1) : ncclInProgress;
+    ncclResult_t result = task->init.blocking ? task_await(task, UINT64_MAX) : ncclInProgress;
 
     if (result != ncclSuccess && result != ncclInProgress)
         cancel_init(task);
@@ -170,7 +170,7 @@ static ncclResult_t init(const char *call, struct init_args args, ncclComm_t *ou
     if (args.id_count < 1 || args.id_count > args.size)
         return FAIL(ncclInvalidArgument, call, "%d ids cannot serve %d ranks", args.id_count,
                     args.size);
-    TRY(check_config(call, args.config));
+    GDA_TRY(check_config(call, args.config));
     if (!cuda_in_use() && memory && strcmp(memory, "gpu") == 0)
         return FAIL(ncclUnhandledCudaError, call, "GDA_MEMORY is gpu, but CUDA finds none");
 
@@ -190,7 +190,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     char names[INTERFACES_SIZE];
 
-    TRY(interfaces_choose(__func__, names));
+    GDA_TRY(interfaces_choose(__func__, names));
     names[strcspn(names, ",")] = '\0';
     return result_of(__func__, gda_job_id_create(*names ? names : NULL, (gda_job_id *)id));
 }
@@ -224,10 +224,11 @@ static ncclResult_t init_all(const char *call, ncclComm_t *comms, int size, cons
         if (gda_gpu_query(devices ? devices[rank] : rank, &info) != GDA_OK)
             return result_of(call, GDA_ERR_INVALID);
     }
-    TRY(result_of(call, gda_job_id_create("localhost", (gda_job_id *)&id)));
+    GDA_TRY(result_of(call, gda_job_id_create("localhost", (gda_job_id *)&id)));
     for (int rank = 0; rank < size; rank++)
-        TRY(init(call, (struct init_args){rank, size, devices ? devices[rank] : rank, &id, 1, NULL},
-                 &comms[rank]));
+        GDA_TRY(init(call,
+                     (struct init_args){rank, size, devices ? devices[rank] : rank, &id, 1, NULL},
+                     &comms[rank]));
     return ncclSuccess;
 }
 
@@ -245,8 +246,8 @@ static ncclResult_t run_split(struct task *task)
     uint64_t hash = mix(mix(parent->hash, ++parent->splits), (uint64_t)task->split.color);
     gda_comm *inner = NULL;
 
-    TRY(result_of(task->call,
-                  gda_comm_split(parent->inner, task->split.color, task->split.key, &inner)));
+    GDA_TRY(result_of(task->call,
+                      gda_comm_split(parent->inner, task->split.color, task->split.key, &inner)));
     if (!inner)
         return ncclSuccess;
     struct ncclComm *part =
@@ -269,8 +270,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
     if (!part)
         return group_record(FAIL(ncclInvalidArgument, __func__, "part is NULL"));
     *part = NULL;
-    TRY(group_record(comm_check(__func__, comm)));
-    TRY(group_record(check_config(__func__, config)));
+    GDA_TRY(group_record(comm_check(__func__, comm)));
+    GDA_TRY(group_record(check_config(__func__, config)));
     return submit(&(struct task){__func__, &kind, comm, .split = {color, key, part}});
 }
 
@@ -283,7 +284,7 @@ static ncclResult_t run_finalize(struct task *task)
     pthread_mutex_lock(&comm->lock);
     comm->finalized = true;
     pthread_mutex_unlock(&comm->lock);
-    TRY(result_of(task->call, gda_send_recv(to_self, 2, NULL, comm->inner, THREAD_STREAM)));
+    GDA_TRY(result_of(task->call, gda_send_recv(to_self, 2, NULL, comm->inner, THREAD_STREAM)));
     return result_of(task->call, gda_comm_sync(comm->inner, THREAD_STREAM));
 }
 
@@ -293,7 +294,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 
     if (!comm)
         return ncclSuccess;
-    TRY(group_record(comm_check(__func__, comm)));
+    GDA_TRY(group_record(comm_check(__func__, comm)));
     return submit(&(struct task){__func__, &kind, comm, .data = {0}});
 }
 
@@ -329,7 +330,7 @@ static ncclResult_t finish_destroy(struct task *task)
     while (last && has_rank(comm->hash, COMM_LEAVING))
         pthread_cond_wait(&live_comms.removed, &live_comms.lock);
     pthread_mutex_unlock(&live_comms.lock);
-    ncclResult_t result = last ? task_await(task, -1) : ncclSuccess;
+    ncclResult_t result = last ? task_await(task, UINT64_MAX) : ncclSuccess;
     comm_release(comm);
     return result;
 }
@@ -353,7 +354,7 @@ static ncclResult_t finish_abort(struct task *task)
     if (setting_up)
         list_remove(comm);
     else
-        task_await(task, -1);
+        task_await(task, UINT64_MAX);
     comm_release(comm);
     return ncclSuccess;
 }

@@ -27,7 +27,7 @@ ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SI
     list = getenv(variable);
     if (!list || !*list)
         return ncclSuccess;
-    TRY(result_of(call, gda_interfaces(ours ? list : NULL, &all)));
+    GDA_TRY(result_of(call, gda_interfaces(ours ? list : NULL, &all)));
     /* Loopback comes last, as the first name is where other hosts will look for the job. */
     for (unsigned loopback = 0; loopback <= IFF_LOOPBACK; loopback += IFF_LOOPBACK) {
         for (const struct gda_interface *each = all; *each->name; each++) {

@@ -3,9 +3,10 @@
 
 #include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
+#include "dataplane/base/clock.h"
 
 /* How long ncclCommWindowDeregister waits for the peers before it leaves that to the next call. */
-#define DEREGISTER_TIMEOUT_SECONDS 1
+#define DEREGISTER_TIMEOUT GDA_SECOND
 
 enum handle_kind {
     BUFFER_HANDLE,
@@ -83,8 +84,8 @@ static ncclResult_t run_register(struct task *task)
 {
     gda_window *window = NULL;
 
-    TRY(result_of(task->call, gda_window_register(task->comm->inner, task->window.base,
-                                                  task->window.bytes, &window)));
+    GDA_TRY(result_of(task->call, gda_window_register(task->comm->inner, task->window.base,
+                                                      task->window.bytes, &window)));
     return add_handle(task->call, task->comm, window, task->window.out);
 }
 
@@ -94,7 +95,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *base, size_t bytes, n
     static const struct task_kind kind = {.run = run_register};
 
     (void)flags; /* they promise symmetry, of which gdactl needs none */
-    TRY(group_record(comm_check(__func__, comm)));
+    GDA_TRY(group_record(comm_check(__func__, comm)));
     if (!window)
         return group_record(FAIL(ncclInvalidArgument, __func__, "window is NULL"));
     *window = NULL;
@@ -112,7 +113,7 @@ static ncclResult_t run_deregister(struct task *task)
 /* NCCL's call is local: one thread makes it for rank after rank, and PyTorch before it aborts. */
 static ncclResult_t finish_deregister(struct task *task)
 {
-    task_await(task, task->queued ? 0 : DEREGISTER_TIMEOUT_SECONDS);
+    task_await(task, task->queued ? 0 : DEREGISTER_TIMEOUT);
     return ncclSuccess;
 }
 
@@ -125,7 +126,7 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (!window)
         return ncclSuccess;
-    TRY(remove_handle(__func__, comm, window, WINDOW_HANDLE));
+    GDA_TRY(remove_handle(__func__, comm, window, WINDOW_HANDLE));
     struct task task = {__func__, &kind, comm, .freed = window->window};
     free(window);
     return submit(&task);
@@ -135,10 +136,10 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *base, size_t bytes, void **
 {
     ncclWindow_t made = NULL;
 
-    TRY(comm_check(__func__, comm));
+    GDA_TRY(comm_check(__func__, comm));
     if (!handle || (!base && bytes))
         return FAIL(ncclInvalidArgument, __func__, "base or handle is NULL");
-    TRY(add_handle(__func__, comm, NULL, &made));
+    GDA_TRY(add_handle(__func__, comm, NULL, &made));
     *handle = made;
     return ncclSuccess;
 }
@@ -148,7 +149,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
     if (!comm)
         return FAIL(ncclInvalidArgument, __func__, "comm is NULL");
     if (handle)
-        TRY(remove_handle(__func__, comm, handle, BUFFER_HANDLE));
+        GDA_TRY(remove_handle(__func__, comm, handle, BUFFER_HANDLE));
     free(handle);
     return ncclSuccess;
 }

@@ -8,7 +8,7 @@ static ncclResult_t check(const char *call, const struct ncclComm *comm, const v
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    TRY(check(__func__, comm, state));
+    GDA_TRY(check(__func__, comm, state));
     pthread_mutex_lock(&comm->lock);
     *state = comm->inner ? result_of(__func__, gda_comm_status(comm->inner)) : comm->state;
     pthread_mutex_unlock(&comm->lock);
@@ -17,21 +17,21 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *size)
 {
-    TRY(check(__func__, comm, size));
+    GDA_TRY(check(__func__, comm, size));
     *size = comm->size;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
 {
-    TRY(check(__func__, comm, rank));
+    GDA_TRY(check(__func__, comm, rank));
     *rank = comm->rank;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
 {
-    TRY(check(__func__, comm, device));
+    GDA_TRY(check(__func__, comm, device));
     *device = comm->device;
     return ncclSuccess;
 }

@@ -2,16 +2,9 @@
 #ifndef NCCL_REPORT_H
 #define NCCL_REPORT_H
 
-#include <gdactl/dataplane.h>
 #include <nccl.h>
 
-/* Returns from the calling function when the call fails. */
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        ncclResult_t tried_ = (call);                                                              \
-        if (tried_ != ncclSuccess)                                                                 \
-            return tried_;                                                                         \
-    } while (0)
+#include "dataplane/base/error.h"
 
 /* Sets the text of ncclGetLastError, and prints it if NCCL_DEBUG asks for warnings. */
 void report_error(const char *call, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,7 +1,6 @@
 /* A communicator's queue of tasks, and the worker thread that drains it. */
 #include "contrib/nccl/task.h"
 
-#include <errno.h>
 #include <stdlib.h>
 
 #include "dataplane/base/thread.h"
@@ -9,7 +8,6 @@
 struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
 {
     struct ncclComm *comm = malloc(sizeof *comm);
-    pthread_condattr_t attributes;
 
     if (!comm)
         return NULL;
@@ -22,10 +20,7 @@ struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .state = ncclInProgress,
     };
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&comm->changed, &attributes);
-    pthread_condattr_destroy(&attributes);
+    gda_cond_init(&comm->changed);
     return comm;
 }
 
@@ -116,11 +111,7 @@ static void *run_queue(void *first)
 /* If no thread can be started, the caller runs the queue itself. */
 static void start_worker(struct task *first)
 {
-    pthread_t thread;
-
-    if (gda_thread_start(run_queue, first, &thread) == GDA_OK)
-        pthread_detach(thread);
-    else
+    if (gda_thread_start(run_queue, first, NULL) != GDA_OK)
         run_queue(first);
 }
 
@@ -163,17 +154,14 @@ void task_post(struct task *task)
         start_worker(task);
 }
 
-ncclResult_t task_await(struct task *task, int seconds)
+ncclResult_t task_await(struct task *task, uint64_t timeout)
 {
     struct ncclComm *comm = task->comm;
-    struct timespec deadline;
+    uint64_t deadline = gda_deadline(timeout);
 
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec += seconds;
     pthread_mutex_lock(&comm->lock);
-    for (int error = 0; !task->done && error != ETIMEDOUT;)
-        error = seconds < 0 ? pthread_cond_wait(&comm->changed, &comm->lock)
-                            : pthread_cond_timedwait(&comm->changed, &comm->lock, &deadline);
+    while (!task->done && gda_cond_wait(&comm->changed, &comm->lock, deadline))
+        continue;
     ncclResult_t result = task->done ? task->result : ncclInProgress;
     pthread_mutex_unlock(&comm->lock);
     return result;

@@ -113,8 +113,8 @@ void task_release(struct task *task);
 ncclResult_t task_perform(struct task *task);
 /* Queues a copied task for the worker thread. */
 void task_post(struct task *task);
-/* Returns its result, or ncclInProgress after that many seconds; a negative number never ends. */
-ncclResult_t task_await(struct task *task, int seconds);
+/* Returns its result, or ncclInProgress after the timeout, which is UINT64_MAX for none. */
+ncclResult_t task_await(struct task *task, uint64_t timeout);
 
 /* group.c: runs the task, or adds it to this thread's open group. */
 ncclResult_t submit(struct task *task);

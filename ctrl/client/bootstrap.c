@@ -109,7 +109,7 @@ static gda_status send_and_wait(struct bootstrap_group *group, uint32_t type, co
         client_send(client, type, &request, sizeof request, records,
                     group->bytes * (kind == GATHER_PAIRWISE ? (size_t)request.members : 1));
     while (group->waits && !group->failure)
-        if (!wait_until(&client->changed, &client->lock, deadline) && group->waits)
+        if (!gda_cond_wait(&client->changed, &client->lock, deadline) && group->waits)
             bootstrap_fail(group, GDA_ERR_TIMEOUT, "the job's service did not answer in time");
     gda_status status = group->waits ? gda_fail(group->failure, "%s", group->cause) : GDA_OK;
     group->waits = false;

@@ -157,7 +157,7 @@ static gda_status create(const struct identity *identity, uint64_t liveness, uin
         .wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
-    condition_init(&client->changed);
+    gda_cond_init(&client->changed);
     gda_status status = client->wake_fd < 0 ? gda_fail_errno("cannot make an eventfd")
                                             : client_connect(client, liveness, deadline);
     client->heartbeat = heartbeat_start(client->welcome.liveness);

@@ -72,8 +72,7 @@ static gda_status key_from_file(const char *path, struct key *key)
     else
         status = key_from_secret("GDA_KEY_FILE", secret, (size_t)length, key);
     explicit_bzero(secret, sizeof secret);
-    if (fd >= 0)
-        close(fd);
+    gda_close(&fd);
     return status;
 }
 

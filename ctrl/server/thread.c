@@ -1,7 +1,6 @@
 /* The server thread, and the reference count that it shares with whoever started it. */
 #include "ctrl/server/thread.h"
 
-#include <errno.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -16,24 +15,6 @@ struct server_thread {
 };
 
 static atomic_int servers_needed;
-
-void condition_init(pthread_cond_t *condition)
-{
-    pthread_condattr_t attributes;
-
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(condition, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
-bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline)
-{
-    struct timespec time = gda_timespec(deadline);
-
-    /* NOLINTNEXTLINE(bugprone-spuriously-wake-up-functions,cert-con36-c,cert-con54-cpp) */
-    return pthread_cond_timedwait(condition, lock, &time) != ETIMEDOUT;
-}
 
 static void destroy(struct server_thread *server)
 {
@@ -77,7 +58,6 @@ static void *serve(void *argument)
 gda_status server_thread_start(struct service_options *options, struct server_thread **started)
 {
     struct service *service = NULL;
-    pthread_t thread;
 
     GDA_TRY(service_open(options, &service));
     options->credentials = *service_credentials(service);
@@ -93,14 +73,13 @@ gda_status server_thread_start(struct service_options *options, struct server_th
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .references = started ? 2 : 1,
     };
-    condition_init(&server->ended);
-    gda_status status = gda_thread_start(serve, server, &thread);
+    gda_cond_init(&server->ended);
+    gda_status status = gda_thread_start(serve, server, NULL);
     if (status != GDA_OK) {
         service_close(service);
         destroy(server);
         return status;
     }
-    pthread_detach(thread);
     if (started)
         *started = server;
     return GDA_OK;
@@ -125,7 +104,7 @@ void server_thread_release(struct server_thread *server)
 
     pthread_mutex_lock(&server->lock);
     server->released = true;
-    while (server->references > 1 && wait_until(&server->ended, &server->lock, deadline))
+    while (server->references > 1 && gda_cond_wait(&server->ended, &server->lock, deadline))
         continue;
     unlock_and_drop(server);
 }

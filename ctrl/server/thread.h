@@ -20,8 +20,4 @@ void server_threads_wait(void);
 /* For a forked child, which has none of their threads. */
 void server_threads_forget(void);
 
-/* Waits on a condition until a time of gda_now(). False once that has passed. */
-bool wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);
-void condition_init(pthread_cond_t *condition);
-
 #endif

@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-#include "dataplane/base/error.h"
+#include "dataplane/base/system.h"
 #include "devkernels/launch/kernels.h"
 
 gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer)
@@ -23,9 +23,7 @@ gda_status gda_upload(const struct gda_device *device, const void *data, size_t 
                       struct gda_block *block)
 {
     GDA_TRY(device->backend->alloc(bytes, block));
-    if (block->fd >= 0)
-        close(block->fd);
-    block->fd = -1;
+    gda_close(&block->fd);
     return data ? device->backend->copy(block->base, data, bytes) : GDA_OK;
 }
 

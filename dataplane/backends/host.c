@@ -79,8 +79,7 @@ gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
     struct gda_block made = {NULL, 0, -1};
 
     GDA_TRY(alloc(bytes, &made));
-    close(made.fd);
-    made.fd = -1;
+    gda_close(&made.fd);
     gda_status status = backend->pin(made.base, bytes, device_ptr);
     if (status == GDA_OK)
         *block = made;

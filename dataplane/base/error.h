@@ -6,11 +6,12 @@
 
 #define GDA_ERROR_TEXT 512 /* the size of gda_last_error's buffer */
 
-/* Returns from the calling function when the call fails. */
+/* Returns from the calling function when the call fails. It takes any kind of status whose success
+ * is 0: gda_status, cli_status or ncclResult_t. */
 #define GDA_TRY(call)                                                                              \
     do {                                                                                           \
-        gda_status tried_ = (call);                                                                \
-        if (tried_ != GDA_OK)                                                                      \
+        __typeof__(call) tried_ = (call);                                                          \
+        if (tried_ != 0)                                                                           \
             return tried_;                                                                         \
     } while (0)
 

@@ -1,4 +1,4 @@
-/* Reads /proc/meminfo and getrandom. */
+/* Reads /proc/meminfo and getrandom, and closes descriptors. */
 #include "dataplane/base/system.h"
 
 #include <errno.h>
@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 uint64_t gda_available_memory(void)
 {
@@ -30,4 +31,11 @@ gda_status gda_random(void *bytes, size_t count)
         got = getrandom(bytes, count, 0);
     while (got < 0 && errno == EINTR);
     return got == (ssize_t)count ? GDA_OK : gda_fail_errno("cannot get random bytes");
+}
+
+void gda_close(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
 }

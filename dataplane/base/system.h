@@ -1,4 +1,4 @@
-/* Free memory and random bytes, from the kernel. */
+/* Free memory, random bytes and descriptors, from the kernel. */
 #ifndef DATAPLANE_BASE_SYSTEM_H
 #define DATAPLANE_BASE_SYSTEM_H
 
@@ -8,5 +8,8 @@
 uint64_t gda_available_memory(void);
 
 gda_status gda_random(void *bytes, size_t count);
+
+/* Closes the descriptor unless it is negative, and leaves -1. */
+void gda_close(int *fd);
 
 #endif

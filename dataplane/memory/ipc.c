@@ -26,12 +26,6 @@ gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info)
     return ipc->socket < 0 ? gda_fail_errno("cannot open a Unix socket") : GDA_OK;
 }
 
-void gda_ipc_close(struct gda_ipc *ipc)
-{
-    if (ipc->socket >= 0)
-        close(ipc->socket);
-}
-
 static const struct gda_peer_info *info_of(const struct gda_ipc *ipc, int local)
 {
     return &ipc->boot->peer_info[ipc->boot->local_ranks[local]];
@@ -191,8 +185,7 @@ static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_
             if (agreed == GDA_OK)
                 agreed = gda_agree_on(ipc->boot, step, status);
         }
-        if (fd >= 0)
-            close(fd);
+        gda_close(&fd);
         GDA_TRY(agreed);
     }
     return pieces ? GDA_OK : gda_agree_on(ipc->boot, step, status);
@@ -227,10 +220,8 @@ gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status min
 
     /* Nobody else will map it, and a program may have more windows than descriptors. */
     struct gda_region *own = shared->parts[ipc->boot->local_self].region;
-    if (own && own->block.fd >= 0) {
-        close(own->block.fd);
-        own->block.fd = -1;
-    }
+    if (own && own->block.fd >= 0)
+        gda_close(&own->block.fd);
     return mine;
 }
 

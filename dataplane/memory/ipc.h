@@ -43,7 +43,6 @@ struct gda_shared {
 
 /* Opens the IPC socket, and puts its address and secret in the peer info. */
 gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info);
-void gda_ipc_close(struct gda_ipc *ipc);
 
 /*
  * Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,

@@ -5,6 +5,7 @@
 
 #include <gdactl/device.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/net/rdma/rdma.h"
 
 struct memory {
@@ -60,8 +61,7 @@ gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, 
         memory.fd = -1;
     for (unsigned nic = 0; status == GDA_OK && nic < rdma->info.nics; nic++)
         status = register_with(rdma, nic, memory, region);
-    if (memory.fd >= 0)
-        close(memory.fd);
+    gda_close(&memory.fd);
     if (status == GDA_OK)
         return GDA_OK;
     rdma_deregister(region);

@@ -50,13 +50,6 @@ struct tcp_handshake {
     struct pending pending[CONNECTS + ACCEPTS];
 };
 
-static void drop(struct pending *pending)
-{
-    if (pending->fd >= 0)
-        close(pending->fd);
-    pending->fd = -1;
-}
-
 /* Tries the routes from outgoing->route on. `error` is how the one before failed. */
 static gda_status connect_next(struct tcp_handshake *handshake, struct pending *outgoing, int error)
 {
@@ -68,7 +61,7 @@ static gda_status connect_next(struct tcp_handshake *handshake, struct pending *
         gda_tcp_routes(&handshake->infos[boot->rank], info, outgoing->sock->same_host, routes);
     char text[INET6_ADDRSTRLEN];
 
-    drop(outgoing);
+    gda_close(&outgoing->fd);
     if (!count)
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "tcp: rank %d (on %s) has no address that leads there from here; name an "
@@ -167,7 +160,7 @@ static void serve_accepted(struct tcp_handshake *handshake, struct pending *acce
             keep(handshake, accepted, sock);
     }
     if (error != EAGAIN)
-        drop(accepted);
+        gda_close(&accepted->fd);
 }
 
 static gda_status accept_pending(struct tcp_handshake *handshake)
@@ -181,7 +174,7 @@ static gda_status accept_pending(struct tcp_handshake *handshake)
         struct pending *accepted = &handshake->pending[CONNECTS + handshake->accepts++ % ACCEPTS];
         for (int step = 0; step < ACCEPTS && accepted->fd >= 0; step++)
             accepted = &handshake->pending[CONNECTS + handshake->accepts++ % ACCEPTS];
-        drop(accepted);
+        gda_close(&accepted->fd);
         *accepted = (struct pending){.fd = fd};
         serve_accepted(handshake, accepted);
     }
@@ -297,9 +290,8 @@ gda_status gda_tcp_handshake(struct tcp *tcp)
     if (status == GDA_OK)
         status = connect_all(&handshake);
     for (int i = 0; i < CONNECTS + ACCEPTS; i++)
-        drop(&handshake.pending[i]);
-    if (handshake.listener >= 0)
-        close(handshake.listener);
+        gda_close(&handshake.pending[i].fd);
+    gda_close(&handshake.listener);
     free(handshake.infos);
     return status;
 }

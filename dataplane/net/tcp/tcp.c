@@ -7,6 +7,8 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#include "dataplane/base/system.h"
+
 /* To one peer. More channels than this share them, so that descriptors do not run out. */
 #define MOST_SOCKETS 4U
 #define EVENTS 32
@@ -144,11 +146,9 @@ static void tcp_close(void *state)
 
     for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++) {
         free(sock->framer);
-        if (sock->fd >= 0)
-            close(sock->fd);
+        gda_close(&sock->fd);
     }
-    if (tcp->poller >= 0)
-        close(tcp->poller);
+    gda_close(&tcp->poller);
     free(tcp);
 }
 
