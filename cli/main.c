@@ -1,13 +1,76 @@
-/* Turns a command line into a call of one command. */
+/* Turns a command line into a call of one command, or into its --help. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/common/command.h"
 #include "cli/common/print.h"
-#include "cli/help.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
+
+enum {
+    HELP_COLUMN = 26,
+    HELP_WIDTH = 100
+};
+
+/* Lists the commands, or only those of a group. */
+static void print_commands(FILE *out, const char *group)
+{
+    fputs("Usage: gdactl COMMAND [OPTIONS]\n\nCommands:\n", out);
+    for (const struct cli_command *const *each = cli_commands; *each; each++)
+        if (!group || cli_in_group(*each, group))
+            fprintf(out, "  %-16s%s\n", (*each)->name, (*each)->summary);
+    fputs("\n'gdactl COMMAND --help' describes a command; 'gdactl --version' gives the version.\n",
+          out);
+}
+
+/* Pads a line that has reached `column`, or starts another, so that the descriptions line up. */
+static void describe(int column, const char *text)
+{
+    if (column >= HELP_COLUMN - 1) {
+        putchar('\n');
+        column = 0;
+    }
+    printf("%*s%s\n", HELP_COLUMN - column, "", text);
+}
+
+static void print_choices(int indent, const char *const *choices)
+{
+    int column = printf("%*sOne of:", indent, "");
+
+    for (; *choices; choices++) {
+        if (column + (int)strlen(*choices) + 2 > HELP_WIDTH)
+            column = printf("\n%*s", indent + (int)strlen("One of:"), "");
+        column += printf(" %s%s", *choices, choices[1] ? "," : "\n");
+    }
+}
+
+static void print_help(const struct cli_command *command)
+{
+    const char *operands = command->operands.usage;
+
+    printf("Usage: gdactl %s%s%s%s\n\n%s.\n\n", command->name, command->options ? " [OPTIONS]" : "",
+           operands ? " " : "", operands ? operands : "", command->summary);
+    if (command->operands.choices) {
+        printf("%s:\n", operands);
+        print_choices(2, command->operands.choices);
+        putchar('\n');
+    }
+    puts("Options:");
+    for (const struct cli_option *option = command->options; option && option->name; option++) {
+        int column = option->letter ? printf("  -%c, ", option->letter) : printf("      ");
+        column += printf("--%s", option->name);
+        if (option->value)
+            column += printf(" %s", option->value);
+        describe(column, option->help);
+        if (option->choices)
+            print_choices(HELP_COLUMN, option->choices);
+    }
+    describe(printf("      --help"), "Print this help");
+    if (command->details)
+        printf("\n%s\n", command->details);
+}
 
 static bool asks_for_help(const char *word)
 {
@@ -83,7 +146,7 @@ static int parse_and_run(struct cli_args *args, int at)
         } else if (strcmp(word, "--") == 0) {
             options = false;
         } else if (asks_for_help(word) && !cli_find_option(command, word, &attached)) {
-            cli_print_help(command);
+            print_help(command);
             return CLI_OK;
         } else {
             GDA_TRY(take_option(args, &at));
@@ -108,7 +171,7 @@ static int no_command(int count, char **words, bool help)
     int next = grouped ? 1 : 0;
     if (count == next || asks_for_help(words[next])) {
         help = help || count > next;
-        cli_print_commands(help ? stdout : stderr, group);
+        print_commands(help ? stdout : stderr, group);
         return help ? CLI_OK : CLI_USAGE;
     }
     snprintf(typed, sizeof(typed), "%s%s%s", grouped ? group : "", grouped ? " " : "", words[next]);
@@ -133,7 +196,7 @@ static int dispatch(int argc, char **argv)
     if (!args.command)
         return no_command(argc > first ? argc - first : 0, argv + first, help);
     if (help) {
-        cli_print_help(args.command);
+        print_help(args.command);
         return CLI_OK;
     }
     args.operands = calloc((size_t)argc, sizeof(*args.operands));

@@ -1,10 +1,13 @@
-/* gdactl doctor: runs the health checks on this host, and prints their results. */
-#include "ctrl/topology/doctor.h"
+/* gdactl doctor: runs the health checks on this host or on a job's, and prints their results. */
+#include <string.h>
+
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "cli/doctor/hosts.h"
+#include "cli/launch/fanout.h"
+#include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
+#include "ctrl/topology/doctor.h"
 
 static void print_table(const struct doctor_report *report)
 {
@@ -53,6 +56,141 @@ static int check_host(const struct topo_map *map, const struct cli_args *args)
     return status;
 }
 
+static const char *text_at(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+
+    return text ? text : "";
+}
+
+/* Sorts the hosts by a check's status, and findings by their detail too. */
+static void add_result(json_t *checks, const json_t *result, const char *host)
+{
+    bool finding = strcmp(text_at(result, "status"), "finding") == 0;
+    const char *kind = text_at(result, finding ? "detail" : "status");
+
+    if (!json_object_get(checks, text_at(result, "id")))
+        json_object_set_new(checks, text_at(result, "id"), json_object());
+    json_t *kinds = json_object_get(checks, text_at(result, "id"));
+    if (!json_object_get(kinds, kind))
+        json_object_set_new(kinds, kind, json_pack("{sO s[]}", "result", result, "hosts"));
+    json_array_append_new(json_object_get(json_object_get(kinds, kind), "hosts"),
+                          json_string(host));
+}
+
+static json_t *sort_results(const json_t *reports)
+{
+    json_t *checks = json_object();
+
+    for (size_t i = 0; i < json_array_size(reports); i++) {
+        const json_t *report = json_array_get(reports, i);
+        const json_t *results = json_object_get(report, "checks");
+        const json_t *path = json_object_get(report, "path");
+        json_t *choice =
+            json_pack("{ss ss ss}", "id", "path", "status", text_at(path, "between_hosts"),
+                      "detail", text_at(path, "reason"));
+
+        for (size_t j = 0; j < json_array_size(results); j++)
+            add_result(checks, json_array_get(results, j), text_at(report, "host"));
+        add_result(checks, choice, text_at(report, "host"));
+        json_decref(choice);
+    }
+    return checks;
+}
+
+/* Of kinds that are as common, one that is no finding. */
+static const json_t *most_common(json_t *kinds)
+{
+    const json_t *best = NULL;
+    size_t most = 0;
+
+    for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
+        const json_t *kind = json_object_iter_value(at);
+        size_t score = 2 * json_array_size(json_object_get(kind, "hosts")) +
+                       (strcmp(text_at(json_object_get(kind, "result"), "status"), "finding") != 0);
+        if (score > most)
+            best = kind;
+        most = score > most ? score : most;
+    }
+    return best;
+}
+
+static void print_kind(const json_t *kind, const json_t *majority, size_t all)
+{
+    const json_t *result = json_object_get(kind, "result"), *hosts = json_object_get(kind, "hosts");
+    const char *status = text_at(result, "status");
+    bool finding = strcmp(status, "finding") == 0;
+    char names[400] = "";
+
+    if (kind == majority)
+        snprintf(names, sizeof names, "%zu of %zu hosts", json_array_size(hosts), all);
+    for (size_t i = 0; kind != majority && i < json_array_size(hosts); i++)
+        text_append(names, sizeof names, "%s%s", i ? ", " : "DIFFERS on ",
+                    json_string_value(json_array_get(hosts, i)));
+    cli_print_line(stdout, "%-13s %-15s %s: %s", text_at(result, "id"),
+                   finding                          ? "FINDING"
+                   : strcmp(status, "unknown") == 0 ? "could not tell"
+                                                    : status,
+                   names, text_at(result, "detail"));
+    if (finding && *text_at(result, "remedy"))
+        cli_print_line(stdout, "%-29s Remedy: %s", "", text_at(result, "remedy"));
+}
+
+/* Gives each check once for all the hosts that it finds alike. */
+static int report_hosts(json_t *reports, bool json)
+{
+    json_t *checks = sort_results(reports), *differences = json_array();
+    int status = CLI_OK;
+
+    for (void *check = json_object_iter(checks); check;
+         check = json_object_iter_next(checks, check)) {
+        json_t *kinds = json_object_iter_value(check);
+        const json_t *majority = most_common(kinds);
+
+        if (!json)
+            print_kind(majority, majority, json_array_size(reports));
+        for (void *at = json_object_iter(kinds); at; at = json_object_iter_next(kinds, at)) {
+            const json_t *kind = json_object_iter_value(at);
+            const char *word = text_at(json_object_get(kind, "result"), "status");
+            status = strcmp(word, "finding") == 0 ? CLI_FAILED : status;
+            if (kind == majority)
+                continue;
+            json_array_append_new(
+                differences, json_pack("{ss ss sO}", "id", json_object_iter_key(check), "status",
+                                       word, "hosts", json_object_get(kind, "hosts")));
+            if (!json)
+                print_kind(kind, majority, json_array_size(reports));
+        }
+    }
+    if (json)
+        status = cli_print_json(
+            json_pack("{si sO sO}", "version", 1, "hosts", reports, "differences", differences),
+            status);
+    json_decref(differences);
+    json_decref(checks);
+    return status;
+}
+
+static int check_job(const struct cli_args *args)
+{
+    struct fanout fanout = {0};
+    json_t *reports = json_array();
+    int status = fanout_run(&fanout, args, (const char *[]){"doctor", "--format=json", NULL});
+
+    for (int host = 0; status == CLI_OK && host < fanout.plan.host_count; host++) {
+        json_t *output = json_loadb(fanout.outputs[host].text, fanout.outputs[host].size, 0, NULL);
+        if (fanout.plan.hosts[host].name)
+            json_object_set_new(output, "host", cli_json_text(fanout.plan.hosts[host].name));
+        if (json_array_append_new(reports, output) != 0)
+            status = cli_error(CLI_FAILED, "the job's host number %d gave no report", host + 1);
+    }
+    if (status == CLI_OK)
+        status = report_hosts(reports, cli_value_is(args, "format", "json"));
+    json_decref(reports);
+    fanout_free(&fanout);
+    return status;
+}
+
 static int run(const struct cli_args *args)
 {
     struct topo live = {0}, file = {0};
@@ -60,7 +198,7 @@ static int run(const struct cli_args *args)
     struct topo_map map;
 
     if (cli_value(args, "job"))
-        return doctor_on_hosts(args);
+        return check_job(args);
     int status = source_filter(args, &filter);
     status = status ? status : source_live(args, &filter, &live);
     status = status ? status : source_overlay(NULL, NULL, &file, &live);

@@ -7,7 +7,7 @@
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/common/table.h"
-#include "cli/launch/launcher.h"
+#include "cli/launch/plan.h"
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/place.h"
 

@@ -10,7 +10,7 @@
 #include "ctrl/client/identity.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
-#include "ctrl/topology/names.h"
+#include "ctrl/topology/model.h"
 #include "dataplane/base/interfaces.h"
 
 /* What Linux lets one argument or variable be, and well within what it lets all of them be. */

@@ -11,9 +11,9 @@
 #include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "cli/launch/output.h"
-#include "cli/launch/process_tree.h"
+#include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
-#include "ctrl/protocol/handshake.h"
+#include "ctrl/protocol/messages.h"
 
 /* For the survivors of a failure to print their errors and leave. */
 #define SURVIVOR_GRACE (2 * GDA_SECOND)

@@ -1,6 +1,8 @@
-/* From a job file to which ranks run where, and the commands that start them. */
+/* From a job file to which ranks run where, the commands that start them, and running them. */
 #ifndef CLI_LAUNCH_PLAN_H
 #define CLI_LAUNCH_PLAN_H
+
+#include <stdio.h>
 
 #include "cli/launch/job_file.h"
 #include "ctrl/protocol/net.h"
@@ -45,5 +47,10 @@ bool plan_sends_key_in_environment(const struct plan *plan);
 
 /* The words as a POSIX shell reads them back. */
 const char *shell_line(struct load *load, const struct words *words);
+
+/* launcher.c: runs the plan, once in a process, whose signals it takes over. Each rank's stdout
+ * goes to captures[rank] unless that is NULL, and a rank's status then counts as failure only
+ * above 1. Returns a cli_status. */
+int launcher_run(struct plan *plan, FILE **captures);
 
 #endif

@@ -1,5 +1,5 @@
 /* Forks children that end with their parent, and signals and reaps a process tree. */
-#include "cli/launch/process_tree.h"
+#include "cli/launch/spawn.h"
 
 #include <dirent.h>
 #include <poll.h>

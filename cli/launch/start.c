@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "cli/common/print.h"
-#include "cli/launch/process_tree.h"
+#include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
 
 #define TORCH_PORT 29500

@@ -3,7 +3,7 @@
 #define CLI_LAUNCH_STATE_H
 
 #include "cli/launch/agent_protocol.h"
-#include "cli/launch/launcher.h"
+#include "cli/launch/plan.h"
 #include "cli/launch/root_cause.h"
 #include "ctrl/server/service.h"
 

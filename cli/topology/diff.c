@@ -4,8 +4,8 @@
 #include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
-#include "ctrl/topology/diff.h"
 #include "ctrl/topology/discover.h"
+#include "ctrl/topology/map.h"
 
 struct diff {
     struct topo before, after, env_file;

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "contrib/nccl/cuda.h"
-#include "contrib/nccl/interfaces.h"
 #include "contrib/nccl/task.h"
 #include "dataplane/base/clock.h"
 

@@ -1,5 +1,5 @@
 /* Applies GDA_INTERFACE or NCCL_SOCKET_IFNAME to the interfaces of this host. */
-#include "contrib/nccl/interfaces.h"
+#include "contrib/nccl/task.h"
 
 #include <stdio.h>
 #include <stdlib.h>

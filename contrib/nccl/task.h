@@ -127,4 +127,10 @@ void memory_free_handles(struct ncclComm *comm);
 /* calls.c: sends and receives, which a group joins into one task for each communicator. */
 extern const struct task_kind transfers;
 
+#define INTERFACES_SIZE 256
+
+/* interfaces.c: lists by name, with commas, the network interfaces that GDA_INTERFACE or else
+ * NCCL_SOCKET_IFNAME allows. The list is empty if neither is set. */
+ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SIZE]);
+
 #endif

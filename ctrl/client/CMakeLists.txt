@@ -11,7 +11,7 @@ if(GDA_PMIX AND PMIX_FOUND)
   set_source_files_properties(pmix.c PROPERTIES COMPILE_DEFINITIONS GDA_PMIX="${PMIX_LIBDIR}")
 endif()
 
-add_library(gdactl-ctrl SHARED join.c placement.c)
+add_library(gdactl-ctrl SHARED join.c)
 target_include_directories(gdactl-ctrl PUBLIC ../include)
 target_link_libraries(gdactl-ctrl PUBLIC gdactl-dataplane PRIVATE ctrl-client)
 target_link_options(gdactl-ctrl PRIVATE LINKER:-z,nodelete) # it has threads, and a handler for exit

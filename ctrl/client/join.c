@@ -5,8 +5,8 @@
 #include <gdactl/ctrl.h>
 
 #include "ctrl/client/client.h"
-#include "ctrl/client/placement.h"
 #include "ctrl/client/settings.h"
+#include "ctrl/topology/place.h"
 #include "dataplane/base/options.h"
 
 gda_status gda_job_id_create(const char *host, gda_job_id *id)
@@ -24,6 +24,44 @@ gda_status gda_job_id_create(const char *host, gda_job_id *id)
     GDA_TRY(credentials_to_id(&options.credentials, &trial));
     GDA_TRY(server_thread_start(&options, NULL));
     return credentials_to_id(&options.credentials, id);
+}
+
+/* Never widens what a scheduler or taskset allowed. Where none of that is near, it stays. */
+static bool bind_near(const struct topo_cpus *near, struct topo_cpus *before)
+{
+    struct topo_cpus both;
+
+    if (sched_getaffinity(0, sizeof *before, before->set) != 0)
+        return false;
+    CPU_AND_S(sizeof both, both.set, before->set, near->set);
+    return CPU_COUNT_S(sizeof both, both.set) > 0 &&
+           sched_setaffinity(0, sizeof both, both.set) == 0;
+}
+
+/* Creates the communicator with the NICs that the topology gives this rank, and leaves the calling
+ * thread bound near its GPU. On failure the thread's CPUs are as they were. */
+static gda_status create_placed(const gda_job_options *job, bool on_gpu, gda_comm_options options,
+                                gda_comm **comm)
+{
+    gda_gpu_info gpu = {.struct_size = sizeof gpu};
+    struct topo_placement placement;
+    struct topo_cpus before;
+
+    /* The ordinal means nothing to the topology: *_VISIBLE_DEVICES renumbers the GPUs. */
+    if (on_gpu)
+        GDA_TRY(gda_gpu_query(options.gpu, &gpu));
+    struct topo_request request = {on_gpu ? gpu.bus_id : NULL, job->local_rank, job->nics,
+                                   job->topology};
+    if (!topo_place(&request, &placement))
+        return gda_fail(GDA_ERR_INVALID, "%s", placement.error);
+    options.nics = placement.nics;
+
+    /* First, so that the engine's thread inherits the CPUs, and its memory is near them. */
+    bool bound = bind_near(&placement.cpus, &before);
+    gda_status status = gda_comm_create(&options, comm);
+    if (status != GDA_OK && bound)
+        sched_setaffinity(0, sizeof before, before.set);
+    return status;
 }
 
 /* The group is NULL for a rank that is alone. */
@@ -48,7 +86,7 @@ static gda_status create(const gda_job_options *job, struct bootstrap_group *gro
         group->gpu = options.gpu;
         group->options->gpu = &group->gpu;
     }
-    return placement_create(job, gpus > 0, &options, comm);
+    return create_placed(job, gpus > 0, options, comm);
 }
 
 gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)

@@ -27,7 +27,7 @@ gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
 
 #include <pmix.h>
 
-#include "ctrl/protocol/handshake.h"
+#include "ctrl/protocol/messages.h"
 
 #define CALLS(each) each(Init) each(Finalize) each(Put) each(Commit) each(Get) each(Error_string)
 #define DECLARE(name) __typeof__(&PMIx_##name) name; /* NOLINT(bugprone-macro-parentheses) */

@@ -1,5 +1,5 @@
 /* A bump allocator, and a hash trie that is allocated from it. */
-#include "ctrl/files/arena.h"
+#include "ctrl/files/load.h"
 
 #include <stdint.h>
 #include <stdlib.h>

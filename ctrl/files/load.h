@@ -6,9 +6,33 @@
 #define CTRL_FILES_LOAD_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
-#include "ctrl/files/arena.h"
+/* arena.c: memory that is freed all at once. Starts as zero. */
+struct arena {
+    struct arena_block *block;
+    size_t used, size;
+};
+
+/* Zeroed and aligned for pointers and 64-bit numbers. NULL when memory has run out. */
+void *arena_alloc(struct arena *arena, size_t size);
+void arena_free(struct arena *arena);
+
+/* A look-up by name that lives in an arena. Starts as zero. */
+struct lookup {
+    struct lookup_entry *root;
+};
+
+void *lookup_get(const struct lookup *lookup, const char *name);
+
+/* Where the name's value is kept, which holds NULL if the name is new. The name is not copied.
+ * Returns NULL when memory has run out. */
+void **lookup_slot(struct lookup *lookup, struct arena *arena, const char *name);
+
+/* Gives a new name its value. Returns the name's value, which is an earlier one if the name is not
+ * new, or NULL for no name or no memory. */
+void *lookup_add(struct lookup *lookup, struct arena *arena, const char *name, void *value);
 
 /* What any file may cost. Each leaves room for 10,000 hosts written out in full, and together they
  * keep a load under 1 GiB. docs/topology.md lists them. */

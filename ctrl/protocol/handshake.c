@@ -1,5 +1,5 @@
 /* Sends the hello and reads the welcome, then times the heartbeats. */
-#include "ctrl/protocol/handshake.h"
+#include "ctrl/protocol/messages.h"
 
 #include <errno.h>
 #include <string.h>

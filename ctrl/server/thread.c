@@ -1,5 +1,5 @@
 /* The server thread, and the reference count that it shares with whoever started it. */
-#include "ctrl/server/thread.h"
+#include "ctrl/server/service.h"
 
 #include <poll.h>
 #include <stdatomic.h>

@@ -1,5 +1,5 @@
 /* Pairs two hosts' devices, and compares their links, ports and choices of NICs. */
-#include "ctrl/topology/diff.h"
+#include "ctrl/topology/map.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef CTRL_TOPOLOGY_DISCOVER_H
 #define CTRL_TOPOLOGY_DISCOVER_H
 
-#include "ctrl/topology/names.h"
+#include "ctrl/topology/model.h"
 
 /* The folder that stands for /: the one given, else hwloc's HWLOC_FSROOT, else "". */
 const char *topo_root(const char *sysroot);

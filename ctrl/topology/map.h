@@ -3,7 +3,7 @@
 #ifndef CTRL_TOPOLOGY_MAP_H
 #define CTRL_TOPOLOGY_MAP_H
 
-#include "ctrl/topology/names.h"
+#include "ctrl/topology/model.h"
 
 /* Why a NIC cannot be chosen, or that it can. Later values pass more of the tests. */
 enum topo_nic_status {
@@ -64,5 +64,23 @@ bool topo_nearer(enum topo_path a, enum topo_path b);
 
 /* Says in a few sentences why the GPU has its NICs. */
 void topo_explain(const struct topo_map *map, const struct topo_node *gpu, char *text, size_t size);
+
+/* diff.c: how one mapped host differs from another. The first three are faults. */
+enum topo_change {
+    TOPO_MISSING,
+    TOPO_REMAPPED,
+    TOPO_SLOWER,
+    TOPO_ADDED,
+    TOPO_FASTER,
+};
+
+extern const char *const topo_change_names[];
+
+typedef void topo_diff_report(void *context, enum topo_change change, const char *device,
+                              const char *detail);
+
+/* Compares only what both sides know, so descriptions of different kinds can be compared. */
+void topo_diff(const struct topo_map *before, const struct topo_map *after,
+               topo_diff_report *report, void *context);
 
 #endif

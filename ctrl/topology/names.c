@@ -1,5 +1,5 @@
 /* Matches NIC names, bus ids and filters against the NICs of a host. */
-#include "ctrl/topology/names.h"
+#include "ctrl/topology/model.h"
 
 #include <fnmatch.h>
 #include <string.h>

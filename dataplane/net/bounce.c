@@ -1,5 +1,5 @@
 /* Bounce buffers: a pool of chunks for sending, and a ring of chunks for receiving. */
-#include "dataplane/net/bounce.h"
+#include "dataplane/net/copy_stream.h"
 
 #include "dataplane/base/error.h"
 

@@ -1,4 +1,4 @@
-/* A copy stream: asynchronous, ordered copies to, from and within GPU memory. */
+/* Asynchronous, ordered copies to, from and within GPU memory, and their bounce buffers. */
 #ifndef DATAPLANE_NET_COPY_STREAM_H
 #define DATAPLANE_NET_COPY_STREAM_H
 
@@ -41,5 +41,29 @@ uint64_t gda_copy_stream_store(struct gda_copy_stream *copies, void *word, uint6
 void gda_copy_stream_submit(struct gda_copy_stream *copies);
 /* True for sequence 0, and never for an operation that a failure has cut off. */
 bool gda_copy_stream_done(struct gda_copy_stream *copies, uint64_t sequence);
+
+/* bounce.c: pinned host memory for GPU data on its way to or from a network. */
+#define GDA_CHUNK_BYTES (1U << 20)
+#define GDA_SEND_CHUNKS 16
+#define GDA_RECEIVE_CHUNKS 4
+
+struct gda_bounce {
+    struct gda_copy_stream *copy_stream;
+    struct gda_block memory;      /* empty until it is opened */
+    char *spare[GDA_SEND_CHUNKS]; /* a stack of the chunks that are free for sending */
+    unsigned spares;
+    unsigned receiving; /* the chunk that is being filled */
+    size_t filled;
+    uint64_t sequences[GDA_RECEIVE_CHUNKS]; /* each chunk's last copy */
+};
+
+gda_status gda_bounce_open(struct gda_bounce *bounce, struct gda_copy_stream *copy_stream);
+/* For sending: a chunk, to be put back once its bytes have been sent. NULL when none is left. */
+char *gda_bounce_get(struct gda_bounce *bounce);
+void gda_bounce_put(struct gda_bounce *bounce, char *chunk);
+/* For receiving: `*room` bytes, which are at least 16; or NULL while the GPU is behind. */
+char *gda_bounce_room(struct gda_bounce *bounce, size_t *room);
+/* Copies the first `bytes` of that room to the GPU, and returns the copy's sequence number. */
+uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes);
 
 #endif

@@ -3,7 +3,7 @@
 #define DATAPLANE_NET_NET_H
 
 #include "dataplane/memory/control.h"
-#include "dataplane/net/bounce.h"
+#include "dataplane/net/copy_stream.h"
 #include "dataplane/net/transport.h"
 
 #define GDA_TRANSPORTS 4

@@ -1,8 +1,84 @@
-/* What a transport implements. Its calls run under the engine's lock unless they say otherwise. */
+/* What a transport implements, and the peers, endpoints and queues of tasks that it serves. Its
+ * calls run under the engine's lock unless they say otherwise, and only the lock's holder touches
+ * the queues. */
 #ifndef DATAPLANE_NET_TRANSPORT_H
 #define DATAPLANE_NET_TRANSPORT_H
 
-#include "dataplane/net/endpoint.h"
+#include <gdactl/device/rma/trigger_ring.h>
+
+#include "dataplane/memory/windows.h"
+
+/* A checked trigger. A trigger that does two things becomes two tasks. */
+struct gda_task {
+    enum gda_opcode opcode;
+    unsigned signal;
+    gda_window *to, *from;
+    uint64_t to_offset, from_offset, bytes;
+    uint64_t operand; /* of a flush: its sequence number; of a message: its struct gda_message */
+    bool after_signals;
+    bool has_word; /* the put is of 8 bytes, and `word` is what its source holds */
+    uint64_t word;
+    uint64_t *report; /* where a flush's sequence number goes, or NULL */
+    uint64_t serial;  /* its position on its endpoint; wraps */
+};
+
+/* A connected rank. */
+struct gda_net_peer {
+    int rank;
+    int local_index; /* among the local ranks, or -1 */
+    gda_path path;
+
+    /* A transport may set these. Otherwise signals arrive in the host control block, and GPU data
+     * goes through bounce buffers. */
+    uint64_t *signals;      /* GDA_NET_SIGNALS for each channel, as kernels see them */
+    uint64_t *host_signals; /* and as the host does */
+    bool signals_on_gpu, reaches_gpu;
+
+    /* A peer on the mapped or direct path has one endpoint, for proxy fallbacks, or none. */
+    const struct gda_transport *transport;
+    void **shared; /* the transport's state for all its peers */
+    struct gda_endpoint *endpoints;
+    unsigned channels;
+};
+
+/* One channel to one peer. */
+struct gda_endpoint {
+    struct gda_net_peer *peer;
+    unsigned channel;
+    void *state;           /* the transport's */
+    gda_counters counters; /* the engine counts operations and bytes, the transport the rest */
+
+    struct gda_task *tasks;
+    unsigned capacity;
+    uint64_t queued, taken, finished, quieted, awaited; /* serials */
+    bool due;
+    struct gda_endpoint *next_due;
+};
+
+/* The next task, or NULL. A transport may shorten it as it proceeds. */
+static inline struct gda_task *gda_endpoint_peek(const struct gda_endpoint *endpoint)
+{
+    return endpoint->taken == endpoint->queued
+               ? NULL
+               : &endpoint->tasks[endpoint->taken & (endpoint->capacity - 1)];
+}
+
+/* A transport reports each flush and quiet with this, in order, from a copy of its task. */
+static inline void gda_endpoint_finish(struct gda_endpoint *endpoint, const struct gda_task *flush)
+{
+    endpoint->finished = flush->serial;
+    if (flush->opcode == GDA_DO_QUIET)
+        endpoint->quieted = flush->serial;
+    /* Pairs with the acquire in gda_ring_finished. */
+    if (flush->report)
+        gda_arch_store_release(flush->report, flush->operand);
+}
+
+/* Counters have one writer, and readers that take no lock. */
+static inline void gda_count(uint64_t *counter, uint64_t more)
+{
+    __atomic_store_n(counter, *counter + more, __ATOMIC_RELAXED);
+}
 
 struct gda_net;
 

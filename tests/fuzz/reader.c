@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "cli/topology/view.h"
-#include "ctrl/topology/diff.h"
+#include "ctrl/topology/map.h"
 #include "ctrl/topology/read.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ctrl/protocol/handshake.h"
+#include "ctrl/protocol/messages.h"
 #include "ctrl/server/service.h"
 #include "dataplane/bootstrap/bootstrap.h"
 #include "tests/support/suite.h"

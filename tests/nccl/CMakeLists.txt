@@ -3,7 +3,8 @@ set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
 
 gda_add_suite(nccl-units SOURCES units.c ${NCCL}/interfaces.c ${NCCL}/report.c
   ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c LIBRARIES dataplane-base gdactl-dataplane)
-target_include_directories(test-nccl-units PRIVATE ${NCCL}/include)
+target_include_directories(test-nccl-units
+  PRIVATE ${NCCL}/include ${PROJECT_SOURCE_DIR}/ctrl/include)
 target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free)
 
 foreach(name ranks alone)

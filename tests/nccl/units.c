@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "contrib/nccl/interfaces.h"
+#include "contrib/nccl/task.h"
 #include "tests/support/suite.h"
 
 static void binary_interface(void)

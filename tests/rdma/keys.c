@@ -1,7 +1,7 @@
 /* Which key each write takes and how requests are cut and batched, as the counters tell. */
 #include <gdactl/device.h>
 
-#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "dataplane/net/rdma/pinned.h"
+#include "dataplane/net/rdma/rdma.h"
 #include "tests/support/suite.h"
 
 #define SHIFT ((uintptr_t)1 << 40)

@@ -1,7 +1,7 @@
 /* Order and flow control as kernels see them, on a NIC that reorders all that it may. */
 #include <stdio.h>
 
-#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 #include "tests/rdma/rig.h"
 
 static enum test_kernel kernel;

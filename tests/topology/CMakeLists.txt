@@ -1,8 +1,7 @@
 gda_add_suite(file-reading SOURCES reading.c LIBRARIES ctrl-files)
 gda_add_suite(topology-mapping SOURCES mapping.c LIBRARIES ctrl-topology)
 
-add_executable(join-probe join_probe.c
-  ${PROJECT_SOURCE_DIR}/ctrl/client/join.c ${PROJECT_SOURCE_DIR}/ctrl/client/placement.c)
+add_executable(join-probe join_probe.c ${PROJECT_SOURCE_DIR}/ctrl/client/join.c)
 target_link_libraries(join-probe PRIVATE ctrl-client ctrl-topology)
 target_link_options(join-probe PRIVATE
   LINKER:--wrap=gda_gpu_count,--wrap=gda_gpu_query,--wrap=gda_comm_create)

@@ -1,5 +1,4 @@
 /* Takes completions, and makes a failed one of either path the communicator's error. */
-#include "dataplane/net/rdma/direct.h"
 #include "dataplane/net/rdma/qp.h"
 
 #define AT_ONCE 32

@@ -3,7 +3,6 @@
 #include <sys/param.h>
 
 #include "dataplane/base/backoff.h"
-#include "dataplane/net/rdma/direct.h"
 #include "dataplane/net/rdma/qp.h"
 
 #define DEEPEST 256U

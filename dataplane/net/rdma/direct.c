@@ -5,7 +5,7 @@
 #include <sys/param.h>
 
 #include "dataplane/base/backoff.h"
-#include "dataplane/net/rdma/direct.h"
+#include "dataplane/net/rdma/qp.h"
 #include "devkernels/launch/kernels.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)

@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "dataplane/net/rdma/verbs.h"
+#include "dataplane/net/rdma/nic.h"
 
 struct rdma_verbs verbs;
 

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "dataplane/net/rdma/direct.h"
 #include "dataplane/net/rdma/qp.h"
 
 static void rdma_close(void *state)

@@ -1,5 +1,5 @@
 /* A bump allocator over pinned chunks, and a reference count for each mapped doorbell page. */
-#include "dataplane/net/rdma/pinned.h"
+#include "dataplane/net/rdma/rdma.h"
 
 #include <stdlib.h>
 #include <unistd.h>

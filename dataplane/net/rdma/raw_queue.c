@@ -1,5 +1,4 @@
 /* Makes the direct path's queues with plain verbs, in memory that kernels can reach. */
-#include "dataplane/net/rdma/direct.h"
 #include "dataplane/net/rdma/qp.h"
 
 #define DEEPEST 1024U
