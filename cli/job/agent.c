@@ -16,7 +16,6 @@
 #include "cli/common/print.h"
 #include "cli/job/relay.h"
 #include "ctrl/client/numbers.h"
-#include "ctrl/protocol/messages.h"
 
 #define CONNECT_TIMEOUT (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */

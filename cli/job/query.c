@@ -8,7 +8,6 @@
 #include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "ctrl/files/text.h"
-#include "ctrl/protocol/messages.h"
 
 #define DISCOVERY_TIMEOUT (2 * GDA_SECOND)
 #define ANSWER_TIME (10 * GDA_SECOND)

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "cli/common/print.h"
-#include "cli/launch/plan.h"
 
 /* One rank on each of the hosts that the job would use. */
 static void replan(struct fanout *fanout, const struct cli_args *args, const char *const *words)

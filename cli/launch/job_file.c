@@ -46,18 +46,17 @@ void words_add_all(struct load *load, struct words *words, const char *const *mo
 
 void words_format(struct load *load, struct words *words, const char *format, ...)
 {
+    char *word;
     va_list values;
 
     va_start(values, format);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, values) + 1;
+    if (vasprintf(&word, format, values) < 0) {
+        word = NULL;
+        load_fail(load, NOWHERE, "out of memory");
+    }
     va_end(values);
-    char *word = load_alloc(load, size);
-    if (!word)
-        return;
-    va_start(values, format);
-    vsnprintf(word, size, format, values);
-    va_end(values);
-    words_add(load, words, word);
+    words_add(load, words, load_strdup(load, word));
+    free(word);
 }
 
 struct position job_file_position(const struct job_file *job, const char *key)

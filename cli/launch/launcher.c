@@ -1,10 +1,10 @@
 /* The launcher's event loop: follows agents and ranks, and decides when the job ends. */
-#include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,7 +13,6 @@
 #include "cli/launch/output.h"
 #include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
-#include "ctrl/protocol/messages.h"
 
 /* For the survivors of a failure to print their errors and leave. */
 #define SURVIVOR_GRACE (2 * GDA_SECOND)
@@ -25,8 +24,7 @@
 
 static void end_within(struct launcher *launcher, uint64_t time)
 {
-    if (gda_deadline(time) < launcher->end_at)
-        launcher->end_at = gda_deadline(time);
+    launcher->end_at = MIN(launcher->end_at, gda_deadline(time));
 }
 
 __attribute__((format(printf, 2, 3))) static void end_for(struct launcher *launcher,
@@ -54,7 +52,7 @@ static void after_failure(struct launcher *launcher, const char *cause)
         return;
     }
     output_say("%s", cause);
-    launcher->shrink_by = shrink_by < launcher->shrink_by ? shrink_by : launcher->shrink_by;
+    launcher->shrink_by = MIN(shrink_by, launcher->shrink_by);
 }
 
 /* The service's hooks */
@@ -451,9 +449,7 @@ int launcher_run(struct plan *plan, FILE **captures)
         .captures = captures,
         .awaited = plan->host_count,
         /* A short deadline for collectives is no reason to hurry a login. */
-        .arrive_by = queued ? UINT64_MAX
-                            : gda_deadline(plan->timeout > 60 * GDA_SECOND ? plan->timeout
-                                                                           : 60 * GDA_SECOND),
+        .arrive_by = queued ? UINT64_MAX : gda_deadline(MAX(plan->timeout, 60 * GDA_SECOND)),
         .shrink_by = UINT64_MAX,
         .end_at = UINT64_MAX,
         .give_up_at = UINT64_MAX,

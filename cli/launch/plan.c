@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "cli/common/print.h"
@@ -172,9 +173,7 @@ static void spread(struct plan *plan, const struct hostlist *hosts, const char *
 {
     struct job_file *job = plan->job;
     int most = job->ranks_per_host, available = hosts->count ? (int)hosts->count : 1;
-    int count = most                     ? (job->ranks + most - 1) / most
-                : available < job->ranks ? available
-                                         : job->ranks;
+    int count = most ? howmany(job->ranks, most) : MIN(available, job->ranks);
 
     if (hosts->count && count > available) {
         load_fail(&job->load, job_file_position(job, "ranks_per_host"),
@@ -186,7 +185,7 @@ static void spread(struct plan *plan, const struct hostlist *hosts, const char *
     for (int i = 0, first = 0; plan->hosts && i < count; i++) {
         int share = most ? most : job->ranks / count + (i < job->ranks % count);
         const char *name = hosts->count ? hosts->names[i] : NULL;
-        share = share < job->ranks - first ? share : job->ranks - first;
+        share = MIN(share, job->ranks - first);
         plan->hosts[plan->host_count++] =
             (struct plan_host){name, first, share, name && is_here(name, own)};
         first += share;

@@ -5,7 +5,6 @@
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "ctrl/topology/discover.h"
-#include "ctrl/topology/map.h"
 
 struct diff {
     struct topo before, after, env_file;

@@ -3,7 +3,6 @@
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/topology/view.h"
-#include "ctrl/topology/map.h"
 #include "ctrl/topology/read.h"
 
 /* Each host is compared with one of each kind, and no cluster worth comparing has more. */

@@ -5,7 +5,6 @@
 #include <jansson.h>
 
 #include "cli/launch/fanout.h"
-#include "ctrl/topology/map.h"
 
 enum {
     VIEW_TEXT = 4096

@@ -1,7 +1,6 @@
 /* Collectives, sends, receives and pre-multiplied sums. */
 #include <stdlib.h>
 
-#include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
 #include "dataplane/private.h"
 

@@ -1,5 +1,5 @@
 /* Loads the CUDA driver with dlopen, and calls it in the primary context of a device. */
-#include "contrib/nccl/cuda.h"
+#include "contrib/nccl/task.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
 #include "dataplane/base/clock.h"
 

@@ -1,7 +1,6 @@
 /* ncclMemAlloc, and the registration of buffers and windows. */
 #include <stdlib.h>
 
-#include "contrib/nccl/cuda.h"
 #include "contrib/nccl/task.h"
 #include "dataplane/base/clock.h"
 

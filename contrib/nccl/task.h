@@ -133,4 +133,22 @@ extern const struct task_kind transfers;
  * NCCL_SOCKET_IFNAME allows. The list is empty if neither is set. */
 ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SIZE]);
 
+/* cuda.c: what NCCL's calls need from CUDA. It loads the driver when first needed, if any. */
+#define LEGACY_STREAM ((cudaStream_t)1)
+#define THREAD_STREAM ((cudaStream_t)2)
+
+/* False where CUDA finds no GPU, or GDA_MEMORY is "host". */
+bool cuda_in_use(void);
+
+/* The calling thread's device, which is 0 until it chooses one. */
+int cuda_device(void);
+
+/* On the calling thread's device. */
+ncclResult_t cuda_alloc(const char *call, size_t bytes, void **pointer);
+ncclResult_t cuda_free(const char *call, void *pointer);
+
+/* Makes `waiter` wait for what `awaited` holds now. */
+ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
+                              cudaStream_t awaited);
+
 #endif

@@ -4,7 +4,6 @@
 #define CTRL_CLIENT_CLIENT_H
 
 #include "ctrl/client/identity.h"
-#include "ctrl/protocol/messages.h"
 #include "ctrl/server/service.h"
 
 /* One communicator's side of a bootstrap group. Its client's lock guards it. */

@@ -1,7 +1,6 @@
 /* A bump allocator, and a hash trie that is allocated from it. */
 #include "ctrl/files/load.h"
 
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -4,7 +4,6 @@
 #define CTRL_TOPOLOGY_MODEL_H
 
 #include "ctrl/files/hostlist.h"
-#include "ctrl/files/load.h"
 
 enum {
     TOPO_MAX_NICS_PER_GPU = 4,

@@ -8,7 +8,6 @@
 
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
-#include "ctrl/topology/map.h"
 #include "ctrl/topology/read.h"
 #include "ctrl/topology/sysfs.h"
 

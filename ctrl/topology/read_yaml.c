@@ -6,7 +6,6 @@
 #include "ctrl/files/text.h"
 #include "ctrl/files/yaml.h"
 #include "ctrl/topology/cpus.h"
-#include "ctrl/topology/model.h"
 #include "ctrl/topology/read.h"
 
 const char *const topo_yaml_lists[] = {"gpus", "nics", "switches", "bridges", "numa"};

@@ -10,7 +10,7 @@
  * is 0: gda_status, cli_status or ncclResult_t. */
 #define GDA_TRY(call)                                                                              \
     do {                                                                                           \
-        __typeof__(call) tried_ = (call);                                                          \
+        int tried_ = (call);                                                                       \
         if (tried_ != 0)                                                                           \
             return tried_;                                                                         \
     } while (0)

@@ -11,8 +11,8 @@
  * detached if `thread` is NULL. */
 gda_status gda_thread_start(void *(*run)(void *), void *argument, pthread_t *thread);
 
+/* A condition whose deadlines are times of gda_now(). The wait is false once that has passed. */
 void gda_cond_init(pthread_cond_t *condition);
-/* Waits on such a condition until a time of gda_now(). False once that has passed. */
 bool gda_cond_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);
 
 #endif

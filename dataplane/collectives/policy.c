@@ -2,6 +2,7 @@
 #include "dataplane/collectives/policy.h"
 
 #include <assert.h>
+#include <sys/param.h>
 
 #include "devkernels/launch/collectives.h"
 
@@ -31,11 +32,6 @@ static uint64_t least(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
-static uint64_t round_up(uint64_t value, uint64_t multiple)
-{
-    return (value + multiple - 1) / multiple * multiple;
-}
-
 unsigned gda_policy_share(unsigned capacity, unsigned sharers)
 {
     return capacity / sharers;
@@ -61,7 +57,7 @@ static void size_chunks(struct gda_limits *limits)
     struct gda_shape shape = limits->shape;
     uint64_t blocks = limits->staged_blocks, ranks = shape.ranks;
     /* Within a team a step stays in cache. Between teams it must outweigh two round trips. */
-    uint64_t wanted = shape.teams > 1 ? 256 * KIB : round_up(256 * KIB / ranks, 256);
+    uint64_t wanted = shape.teams > 1 ? 256 * KIB : roundup(256 * KIB / ranks, 256);
 
     limits->chunk = limits->all_to_all_chunk =
         fit(shape, wanted, blocks * (ranks + 1), sizeof(struct gda_part_range) + 64,
@@ -129,7 +125,7 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
 
     if (limits->all_to_all_chunk)
         areas.intra_block =
-            round_up((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_part_range), 128);
+            roundup((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_part_range), 128);
     if (limits->all_to_all_chunk && teams > 1)
         areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_SLOT_HEAD + limits->chunk) +
                             2 * ranks * (GDA_SLOT_HEAD + limits->all_to_all_chunk);
@@ -181,7 +177,7 @@ struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes
     unsigned blocks = gda_policy_grid(limits, least((units + each - 1) / each, most));
     assert(blocks > 0);
     units = (units + blocks - 1) / blocks;
-    uint64_t lanes = least(round_up((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
+    uint64_t lanes = least(roundup((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
     return (struct gda_plan){blocks, limits->shape.gpu ? (unsigned)lanes : limits->lanes, units, 0};
 }
 
@@ -191,5 +187,5 @@ struct gda_plan gda_policy_large(const struct gda_limits *limits, uint64_t slice
 
     return (struct gda_plan){
         blocks, limits->shape.gpu ? GDA_COLLECTIVE_LANES : limits->lanes, 0,
-        (unsigned)least(round_up(least(slice / blocks, chunk) + 1, 256), chunk)};
+        (unsigned)least(roundup(least(slice / blocks, chunk) + 1, 256), chunk)};
 }

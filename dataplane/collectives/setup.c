@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define PAGE 4096
 
@@ -52,8 +53,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .inter_at = limits->staged_blocks * areas.inter_block,
     };
     state->list_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
-    size_t work_queues = 2 * (size_t)boot->size;
-    work_queues = work_queues < GDA_MAX_TRANSFERS ? work_queues : GDA_MAX_TRANSFERS;
+    size_t work_queues = MIN(2 * (size_t)boot->size, GDA_MAX_TRANSFERS);
     return state->list_at + (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
                              limits->pipes * work_queues * sizeof(struct gda_work_queue)) /
                                 8;
@@ -179,16 +179,14 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     GDA_TRY(
         gda_bootstrap_gather(state->boot, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
     for (int rank = 0; rank < state->boot->size; rank++)
-        limits->blocks = shares[rank] < limits->blocks ? shares[rank] : limits->blocks;
+        limits->blocks = MIN(shares[rank], limits->blocks);
     free(shares);
 
     state->large.common.activity = state->activity_device_ptr;
     state->large.common.comm = state->pipes.comm = state->rma->handle;
     state->small.common = state->large.common;
-    state->pipes.blocks = limits->pipes < limits->blocks ? limits->pipes : limits->blocks;
-    state->pipes.usual_blocks = gda_policy_blocks(limits, UINT64_MAX);
-    if (state->pipes.usual_blocks > state->pipes.blocks)
-        state->pipes.usual_blocks = state->pipes.blocks;
+    state->pipes.blocks = MIN(limits->pipes, limits->blocks);
+    state->pipes.usual_blocks = MIN(gda_policy_blocks(limits, UINT64_MAX), state->pipes.blocks);
     return open_inter_team_window(state);
 }
 

@@ -1,6 +1,7 @@
 /* Checks the host's sends and receives, and launches them. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "dataplane/collectives/collectives.h"
 
@@ -70,7 +71,7 @@ static gda_status check_overlap(struct gda_listed *given, size_t count)
         if (start < (one->receive ? used : written))
             return gda_fail(GDA_ERR_INVALID,
                             "recv: its buffer overlaps another of the same call, at %p", one->data);
-        used = end > used ? end : used;
+        used = MAX(end, used);
         written = one->receive ? end : written;
     }
     return GDA_OK;
@@ -118,8 +119,7 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
     uint32_t count = call->count;
 
     for (call->listed = 0; call->listed < count; call->listed += call->count) {
-        uint32_t left = count - call->listed;
-        call->count = left < GDA_LAUNCH_TRANSFERS ? left : GDA_LAUNCH_TRANSFERS;
+        call->count = MIN(count - call->listed, GDA_LAUNCH_TRANSFERS);
         memcpy(call->transfers, list + call->listed, call->count * sizeof *list);
         GDA_TRY(gda_launch_in_order(state, launch->kernel, 1, launch->lanes, call, stream));
     }
@@ -131,8 +131,7 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
 static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_call *call,
                           const struct gda_listed *list)
 {
-    uint64_t piece = call->pipes.intra_bytes / 2 / 256 * 256;
-    uint64_t eager = piece < EAGER_BYTES ? piece : EAGER_BYTES;
+    uint64_t eager = MIN(call->pipes.intra_bytes / 2 / 256 * 256, EAGER_BYTES);
     unsigned most = 0;
 
     call->sends = 0;
@@ -142,7 +141,7 @@ static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_ca
     for (const struct gda_listed *one = list; one < list + call->count; one++) {
         uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
-        most = blocks > most ? blocks : most;
+        most = MAX(blocks, most);
         call->sends += !one->receive;
         call->eager &=
             bytes <= blocks * eager && gda_peer_of(state->net, one->peer)->path == GDA_PATH_MAPPED;

@@ -1,6 +1,5 @@
 /* A communicator's one error: raises it, and turns the fault word into a message. */
 #include <stdio.h>
-#include <string.h>
 
 #include "dataplane/memory/control.h"
 

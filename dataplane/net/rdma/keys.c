@@ -1,7 +1,6 @@
 /* Registers memory with every NIC, under a relaxed key and a strict one. */
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include <gdactl/device.h>
 
