@@ -76,9 +76,9 @@ GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to
  * rank's. The data is there after gda_flush. `call` may be NULL. */
 GDA_DEVICE gda_status gda_get(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call);
-/* Adds to one of the peer's signal counters. gda_put_signal first copies data, as gda_put does. A
- * peer that sees the signal in gda_wait also sees every put and accumulate made before it on the
- * channel. `increment` is from gda_by. `call` may be NULL. */
+/* Signals the peer, alone or after putting data. Both calls add `increment`, from gda_by, to one of
+ * its counters. A peer that sees the signal in gda_wait also sees every put and accumulate made
+ * before it on the channel. `call` may be NULL. */
 GDA_DEVICE gda_status gda_signal(gda_group group, gda_channel channel, gda_increment increment,
                                  const gda_call *call);
 GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_place to,
