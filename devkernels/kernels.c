@@ -29,12 +29,15 @@ COLLECTIVE_KERNEL(collective_send_recv, struct gda_send_recv_call, gda_send_recv
 
 GDA_KERNEL(host_op, struct gda_host_op)
 {
-    gda_host_op_report(args);
+    gda_status status = gda_host_op_run(args, NULL);
+
+    if (status != GDA_OK)
+        gda_arch_store(args->failure, status);
 }
 
 GDA_KERNEL(loopback, struct gda_loopback)
 {
-    gda_loopback_check(args);
+    gda_arch_store(args->result, 1U + gda_loopback_try(args));
 }
 
 gda_kernel gda_kernel_at(unsigned number)

@@ -42,9 +42,4 @@ GDA_DEVICE gda_status gda_loopback_try(const struct gda_loopback *check)
                : GDA_ERR_MISMATCH;
 }
 
-GDA_DEVICE void gda_loopback_check(const struct gda_loopback *check)
-{
-    gda_arch_store(check->result, 1U + gda_loopback_try(check));
-}
-
 #endif

@@ -35,12 +35,4 @@ GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_ca
     }
 }
 
-GDA_DEVICE void gda_host_op_report(const struct gda_host_op *op)
-{
-    gda_status status = gda_host_op_run(op, NULL);
-
-    if (status != GDA_OK)
-        gda_arch_store(op->failure, status);
-}
-
 #endif

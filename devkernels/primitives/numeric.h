@@ -19,20 +19,6 @@ GDA_DEVICE bool gda_is_signed(gda_type type)
     return type == GDA_INT8 || type == GDA_INT32 || type == GDA_INT64;
 }
 
-GDA_DEVICE uint64_t gda_bits_of_double(double value)
-{
-    uint64_t bits;
-    __builtin_memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-GDA_DEVICE double gda_double_of(uint64_t bits)
-{
-    double value;
-    __builtin_memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 /* Takes the element in the low bits of `raw`, whatever stands above it. */
 GDA_DEVICE uint64_t gda_widen(gda_type type, uint64_t raw)
 {

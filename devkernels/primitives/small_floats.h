@@ -4,19 +4,18 @@
 
 #include <gdactl/device/arch/floats.h>
 
-GDA_DEVICE uint32_t gda_bits_of(float value)
-{
-    uint32_t bits;
-    __builtin_memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
+#define GDA_BIT_CAST(name, To, From)                                                               \
+    GDA_DEVICE To name(From from)                                                                  \
+    {                                                                                              \
+        To to;                                                                                     \
+        __builtin_memcpy(&to, &from, sizeof to);                                                   \
+        return to;                                                                                 \
+    }
 
-GDA_DEVICE float gda_float_of(uint32_t bits)
-{
-    float value;
-    __builtin_memcpy(&value, &bits, sizeof value);
-    return value;
-}
+GDA_BIT_CAST(gda_bits_of, uint32_t, float)
+GDA_BIT_CAST(gda_float_of, float, uint32_t)
+GDA_BIT_CAST(gda_bits_of_double, uint64_t, double)
+GDA_BIT_CAST(gda_double_of, double, uint64_t)
 
 struct gda_format {
     unsigned width, mantissa, bias;

@@ -2,35 +2,26 @@
 #ifndef GDACTL_DEVICE_ARCH_ATOMICS_H
 #define GDACTL_DEVICE_ARCH_ATOMICS_H
 
-GDA_DEVICE uint64_t gda_arch_load(const uint64_t *word)
-{
-    return __atomic_load_n(word, __ATOMIC_RELAXED);
-}
+#define GDA_ATOMIC_LOAD(name, order)                                                               \
+    GDA_DEVICE uint64_t name(const uint64_t *word)                                                 \
+    {                                                                                              \
+        return __atomic_load_n(word, order);                                                       \
+    }
+#define GDA_ATOMIC_STORE(name, builtin, order)                                                     \
+    GDA_DEVICE void name(uint64_t *word, uint64_t value)                                           \
+    {                                                                                              \
+        builtin(word, value, order);                                                               \
+    }
 
-GDA_DEVICE uint64_t gda_arch_load_acquire(const uint64_t *word)
-{
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
-}
-
-GDA_DEVICE void gda_arch_store(uint64_t *word, uint64_t value)
-{
-    __atomic_store_n(word, value, __ATOMIC_RELAXED);
-}
-
-GDA_DEVICE void gda_arch_store_release(uint64_t *word, uint64_t value)
-{
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
-}
-
-GDA_DEVICE void gda_arch_add(uint64_t *word, uint64_t value)
-{
-    __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
-}
-
-GDA_DEVICE void gda_arch_add_release(uint64_t *word, uint64_t value)
-{
-    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
-}
+GDA_ATOMIC_LOAD(gda_arch_load, __ATOMIC_RELAXED)
+GDA_ATOMIC_LOAD(gda_arch_load_acquire, __ATOMIC_ACQUIRE)
+GDA_ATOMIC_STORE(gda_arch_store, __atomic_store_n, __ATOMIC_RELAXED)
+GDA_ATOMIC_STORE(gda_arch_store_release, __atomic_store_n, __ATOMIC_RELEASE)
+GDA_ATOMIC_STORE(gda_arch_add, __atomic_fetch_add, __ATOMIC_RELAXED)
+GDA_ATOMIC_STORE(gda_arch_add_release, __atomic_fetch_add, __ATOMIC_RELEASE)
+/* These two pass a value between lanes. A store that depends on the value comes after the load. */
+GDA_ATOMIC_LOAD(gda_arch_load_device, __ATOMIC_ACQUIRE)
+GDA_ATOMIC_STORE(gda_arch_store_device, __atomic_store_n, __ATOMIC_RELEASE)
 
 /* Returns what the word held. */
 GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t value)
@@ -43,17 +34,6 @@ GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t val
 GDA_DEVICE uint64_t gda_arch_reserve(uint64_t *word, unsigned count)
 {
     return __atomic_fetch_add(word, count, __ATOMIC_RELAXED);
-}
-
-/* These two pass a value between lanes. A store that depends on the value comes after the load. */
-GDA_DEVICE uint64_t gda_arch_load_device(const uint64_t *word)
-{
-    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
-}
-
-GDA_DEVICE void gda_arch_store_device(uint64_t *word, uint64_t value)
-{
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
 }
 
 GDA_DEVICE struct gda_pair gda_arch_load_pair(const uint64_t *words)
