@@ -120,18 +120,24 @@ GDA_DEVICE void gda_copy_words(unsigned lane, unsigned lanes, Word *to, const ch
 {
     const Word *from = (const Word *)(source - skew);
 
+    /* A batch's idle slots would cost a short copy a third of its time. */
+    if (count <= lanes) {
+        if (lane < count)
+            to[lane] = gda_shift_word(from[lane], skew ? from[lane + 1] : Word(), skew);
+        return;
+    }
     GDA_NO_UNROLL
     for (Size at = lane; at < count; at += batch * lanes) {
         Word low[batch], high[batch];
         GDA_UNROLL
         for (unsigned i = 0; i < batch; i++) {
-            bool live = at + i * lanes < count;
+            bool live = i * lanes < count - at;
             low[i] = live ? (from + at)[i * lanes] : Word();
             high[i] = live && skew ? (from + at)[i * lanes + 1] : Word();
         }
         GDA_UNROLL
         for (unsigned i = 0; i < batch; i++)
-            if (at + i * lanes < count)
+            if (i * lanes < count - at)
                 (to + at)[i * lanes] = gda_shift_word(low[i], high[i], skew);
     }
 }
