@@ -67,7 +67,7 @@ void gda_cpu_yield(uint64_t spins)
 
     if (spins <= GDA_SPINS_PER_CHECK + 1)
         since = now;
-    /* A sleep of a small part of its age hardly delays a wait. Yields would keep half of the core
+    /* Sleeping for 1/32 of the time waited hardly delays a wait. Yields would keep half of the core
      * from the operating system's threads, which may be moving what it waits for. */
     uint64_t sleep_ns = (now - since) / 32 < longest_sleep ? (now - since) / 32 : longest_sleep;
     if (now - since > yield_for)

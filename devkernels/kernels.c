@@ -1,4 +1,4 @@
-/* Every kernel, for whichever target compiles this file. */
+/* The library's kernels, for whichever target compiles this file. */
 #include "devkernels/launch/kernels.h"
 
 #include "devkernels/algorithms/all_to_all.h"

@@ -11,11 +11,12 @@ static gda_status find_gpu_kernels(struct bench_run *run)
 {
     const char *backend = run->runtime.file;
     char path[PATH_MAX];
-    __typeof__(&bench_kernels) entry = NULL;
+    __typeof__(&gda_bench_kernels) entry = NULL;
 
-    snprintf(path, sizeof path, "%.*s-bench.so", (int)(strrchr(backend, '.') - backend), backend);
+    snprintf(path, sizeof path, "%.*s-bench.so." GDA_VERSION,
+             (int)(strrchr(backend, '.') - backend), backend);
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    *(void **)&entry = module ? dlsym(module, "bench_kernels") : NULL;
+    *(void **)&entry = module ? dlsym(module, "gda_bench_kernels") : NULL;
     if (!entry)
         return GDA_FAIL(GDA_ERR_UNSUPPORTED, "cannot load the benchmark's kernels: %s", dlerror());
     run->kernels = entry();
@@ -26,7 +27,7 @@ gda_status bench_open_device(struct bench_run *run)
 {
     run->shape = gda_private_shape(run->comm);
     run->runtime = gda_private_runtime(run->comm);
-    run->kernels = bench_kernels();
+    run->kernels = gda_bench_kernels();
     GDA_TRY(gda_comm_handle(run->comm, &run->handle));
     GDA_TRY(gda_private_set_device(run->comm));
     if (gda_comm_gpu(run->comm) >= 0)

@@ -97,19 +97,18 @@ GDA_DEVICE gda_status gda_parts_place(const struct gda_large_call *call, uint64_
 GDA_DEVICE void gda_all_to_all_stage(const struct gda_large_call *call, uint64_t at)
 {
     const gda_dev_comm *comm = &call->common.comm;
-    bool mapped_at = call->send.views || call->send.offset;
+    bool mapped = call->send.views || call->send.offset;
 
-    if (mapped_at && call->staging.teams == 1)
+    if (mapped && call->staging.teams == 1)
         return;
     GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
         struct gda_part_range part = gda_part_to(call, rank);
         bool in_team = call->staging.routes[rank].member >= 0;
         uint64_t slot = gda_all_to_all_slot(&call->staging, comm->size + rank);
         gda_list_copy(
-            entry, in_team ? gda_staged_input(call, comm->member, rank) : gda_body_of(call, slot),
+            entry, in_team ? gda_staged_input(call, comm->member, rank) : gda_slot_data(call, slot),
             call->common.send + part.offset + at,
-            in_team && (mapped_at || rank == comm->rank) ? 0
-                                                         : gda_clip(part.bytes, at, call->chunk));
+            in_team && (mapped || rank == comm->rank) ? 0 : gda_clip(part.bytes, at, call->chunk));
     })
 }
 
@@ -122,7 +121,7 @@ GDA_DEVICE const char *gda_all_to_all_source(const struct gda_large_call *call, 
     if (rank == comm->rank)
         return call->common.send + gda_part_to(call, rank).offset + at;
     if (member < 0)
-        return gda_body_of(call, gda_all_to_all_slot(&call->staging, rank));
+        return gda_slot_data(call, gda_all_to_all_slot(&call->staging, rank));
     uint64_t mapped_at = gda_smem()->large.headers[member].send;
     return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, comm->rank);
 }
@@ -147,9 +146,9 @@ GDA_DEVICE gda_status gda_all_to_all_with(const struct gda_large_call *call,
 
     if (phase == GDA_SEND_CHUNK) {
         if (state->group.rank == 0) {
-            gda_slot_sign(call, state, out);
-            gda_head_of(call, out)->bytes = bytes;
-            gda_head_of(call, out)->max_bytes = max_bytes;
+            gda_slot_write_header(call, state, out);
+            gda_slot_header_of(call, out)->bytes = bytes;
+            gda_slot_header_of(call, out)->max_bytes = max_bytes;
         }
         return gda_slot_send(call, rank, theirs, out, gda_clip(bytes, at, call->chunk));
     }
@@ -162,8 +161,8 @@ GDA_DEVICE gda_status gda_all_to_all_with(const struct gda_large_call *call,
     if (status != GDA_OK)
         return status;
     if (gda_varies(call) && state->group.rank == 0) {
-        gda_recv_parts(call)[rank].bytes = gda_head_of(call, in)->bytes;
-        gda_recv_parts(call)[rank].max_bytes = gda_head_of(call, in)->max_bytes;
+        gda_recv_parts(call)[rank].bytes = gda_slot_header_of(call, in)->bytes;
+        gda_recv_parts(call)[rank].max_bytes = gda_slot_header_of(call, in)->max_bytes;
     }
     gda_sync(state->group);
     return gda_slot_finish(call, rank, gda_clip(gda_part_from(call, rank).bytes, at, call->chunk));

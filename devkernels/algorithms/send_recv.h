@@ -30,7 +30,7 @@ GDA_DEVICE void gda_work_queue_open(const struct gda_send_recv_call *call,
     do {
         struct gda_listed listed = call->list ? call->list[index] : call->transfers[index];
         queue->pipe = gda_listed_open(call, listed);
-        queue->live = gda_block_index() < queue->pipe.head.blocks;
+        queue->live = gda_block_index() < queue->pipe.header.blocks;
         index = queue->next = listed.next;
     } while (!queue->live && index);
 }
@@ -51,7 +51,7 @@ GDA_DEVICE void gda_work_queue_note(const struct gda_send_recv_call *call,
                                      GDA_MISMATCH_NONE);
 }
 
-/* Makes one pass over as many queues as shared memory lists copies for. */
+/* Makes one pass over up to GDA_SMEM_WORK_QUEUES queues. */
 GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
                                      struct gda_work_queue *queues, int count,
                                      struct gda_pass *pass)
@@ -167,16 +167,16 @@ GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned wa
     bool receives = last < call->count - call->sends, reported = false;
     struct gda_listed receive = call->transfers[receives ? call->sends + last : 0];
 
-    /* Known already, but as constants they leave the compiler half of each step. */
+    /* Known already, but as constants they let the compiler drop the other direction's code. */
     send.receive = false;
     receive.receive = true;
     receive.zero_copy = 0;
     struct gda_pipe out = gda_listed_open(call, send), in = gda_listed_open(call, receive);
-    bool sends = warp < call->sends && out.block < out.head.blocks;
+    bool sends = warp < call->sends && out.block < out.header.blocks;
     status = gda_group_status(gda_warp(), status);
     if (status == GDA_OK && sends)
         status = gda_eager_step(call, &out, &reported);
-    if (status == GDA_OK && receives && in.block < in.head.blocks)
+    if (status == GDA_OK && receives && in.block < in.header.blocks)
         status = gda_eager_step(call, &in, &reported);
     if (status == GDA_OK && sends)
         status = gda_eager_step(call, &out, &reported);

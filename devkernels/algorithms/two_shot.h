@@ -208,7 +208,7 @@ GDA_DEVICE int gda_two_shot_results(const struct gda_large_call *call, struct gd
     gda_two_shot_target(0, gda_staged_result(call, common->comm.member));
     if (call->staging.teams == 1)
         return 1;
-    gda_two_shot_target(1, gda_body_of(call, gda_two_shot_slot(&call->staging, 0)));
+    gda_two_shot_target(1, gda_slot_data(call, gda_two_shot_slot(&call->staging, 0)));
     return 2;
 }
 
@@ -232,13 +232,13 @@ GDA_DEVICE gda_status gda_two_shot_partials(const struct gda_large_call *call,
                             : gda_two_shot_slot(staging, 1 + staging->teams + staging->slots +
                                                              remote_owner.slot);
         if (sends) {
-            gda_two_shot_target(0, gda_body_of(call, slot));
+            gda_two_shot_target(0, gda_slot_data(call, slot));
             gda_two_shot_contribute(call, remote_owner.rank, chunk, 1);
         }
         if (own)
             break;
         if (state->group.rank == 0)
-            gda_slot_sign(call, state, slot);
+            gda_slot_write_header(call, state, slot);
         status = gda_slot_send(call, remote_owner.rank, ours, slot,
                                sends ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
     }
@@ -257,7 +257,7 @@ GDA_DEVICE void gda_two_shot_combine(const struct gda_large_call *call, uint64_t
     const struct gda_common *common = &call->common;
     const struct gda_staging *staging = &call->staging;
     int first = call->broadcast_root < 0 ? 0 : staging->routes[call->broadcast_root].team;
-    const char *partials = gda_body_of(call, gda_two_shot_slot(staging, 1 + first));
+    const char *partials = gda_slot_data(call, gda_two_shot_slot(staging, 1 + first));
     struct gda_reduction reduction = {bytes,
                                       GDA_SLOT_HEAD + staging->chunk,
                                       staging->teams,
@@ -287,7 +287,7 @@ GDA_DEVICE gda_status gda_two_shot_return(const struct gda_large_call *call,
     gda_status status = GDA_OK;
 
     if (state->group.rank == 0)
-        gda_slot_sign(call, state, result);
+        gda_slot_write_header(call, state, result);
     /* Each team starts with the next, so that they do not all send to the same one at once. */
     GDA_NO_UNROLL
     for (int i = 1; status == GDA_OK && i < staging->teams; i++) {
@@ -364,7 +364,7 @@ GDA_DEVICE struct gda_chunk gda_first_chunk(const struct gda_large_call *call)
     return chunk;
 }
 
-/* Copies the arguments to shared memory, where outlined code would read them slowly. */
+/* Outlined code reads kernel arguments slowly, so this copies them to shared memory. */
 GDA_DEVICE const struct gda_large_call *gda_call_in_smem(const struct gda_large_call *call)
 {
     if (!GDA_SLOW_ARGUMENTS)

@@ -22,14 +22,22 @@ static const char *why(GPU(Error_t) error)
     return error == GPU(Success) ? NULL : GPU(GetErrorString)(error);
 }
 
-/* Loading a kernel at its first launch would wait for the running ones, which may wait for it. */
+/* Loading a kernel at its first launch would wait for the running ones, which may wait for it. So
+ * would growing the stacks for it. */
 static const char *load(void)
 {
-    GPU(FuncAttributes) attributes;
     const char *failure = NULL;
 
-    for (unsigned kernel = 0; !failure && kernel < BENCH_KERNELS; kernel++)
+    for (unsigned kernel = 0; !failure && kernel < BENCH_KERNELS; kernel++) {
+        GPU(FuncAttributes) attributes;
         failure = why(GPU(FuncGetAttributes)(&attributes, table[kernel]));
+#ifndef __HIP__
+        size_t limit = 0;
+        failure = failure ? failure : why(cudaDeviceGetLimit(&limit, cudaLimitStackSize));
+        if (!failure && limit < attributes.localSizeBytes)
+            failure = why(cudaDeviceSetLimit(cudaLimitStackSize, attributes.localSizeBytes));
+#endif
+    }
     return failure;
 }
 
@@ -59,7 +67,7 @@ static const char *launch(enum bench_kernel kernel, unsigned blocks, unsigned la
 
 #endif
 
-const struct bench_kernels *bench_kernels(void)
+const struct bench_kernels *gda_bench_kernels(void)
 {
     static const struct bench_kernels kernels = {load, launch};
     return &kernels;

@@ -11,7 +11,7 @@ enum bench_kernel {
     BENCH_KERNEL_ACCUMULATE,
     BENCH_KERNEL_PUT_SIGNAL,
     BENCH_KERNEL_PACKET,
-    /* These take a bench_collective_args, and repeat the library's kernel of the same name. */
+    /* These take a bench_collective_args, and repeat an algorithm's general code. */
     BENCH_KERNEL_ONE_SHOT,
     BENCH_KERNEL_TWO_SHOT,
     BENCH_KERNEL_ALL_TO_ALL,
@@ -49,6 +49,6 @@ struct bench_kernels {
 };
 
 /* The command holds the CPU's. libgdactl-cuda-bench and libgdactl-hip-bench export a GPU's. */
-GDA_API const struct bench_kernels *bench_kernels(void);
+GDA_API const struct bench_kernels *gda_bench_kernels(void);
 
 #endif

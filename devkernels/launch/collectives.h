@@ -6,7 +6,7 @@
 
 #include "devkernels/launch/kernels.h"
 
-/* Half of what a processor is known to hold, so that two communicators can run at once. */
+/* Half of what an SM is known to hold, so that two communicators can run at once. */
 #define GDA_COLLECTIVE_LANES (GDA_GPU_LANES / 2)
 
 /* A block alternates between two sets of packet buffers, each set with one for every member. It
@@ -21,28 +21,31 @@
 #define GDA_CLEAR_PERIOD (UINT64_C(1) << 30)
 
 /* What ranks must agree on. A count that does not fit is compared in full besides. */
-#define GDA_SIGNED_COUNT ((UINT64_C(1) << 33) - 1)
+#define GDA_SIGNATURE_MAX_COUNT ((UINT64_C(1) << 33) - 1)
 #define GDA_SIGNATURE(func, type, op, root, count)                                                 \
     ((uint64_t)(func) | (uint64_t)(type) << 4 | (uint64_t)(op) << 8 | (uint64_t)(root) << 11 |     \
-     ((count) < GDA_SIGNED_COUNT ? (count) : GDA_SIGNED_COUNT) << 31)
+     ((count) < GDA_SIGNATURE_MAX_COUNT ? (count) : GDA_SIGNATURE_MAX_COUNT) << 31)
 
 /* The words in host memory that gda_comm_activity reads. */
 enum {
     GDA_ACTIVITY_CALL,     /* the collectives started, then GDA_BUSY, then the last one's func */
     GDA_ACTIVITY_TRANSFER, /* the func of a running send or receive */
     GDA_ACTIVITY_WAITS,    /* by member: whether a short collective is held up by it */
+};
+
+enum gda_busy {
     GDA_IDLE = 0,
     GDA_BUSY = 128,
 };
 
-/* What every collective has. The one-shot kernel reads nothing else, and is quicker for it. */
+/* What every collective has. */
 struct gda_common {
     uint64_t signature;
     const char *send;
     char *recv;
     uint64_t *activity;
-    uint32_t buffers_at,
-        buffer_words; /* the packet buffers' place in the control words, and size */
+    uint32_t buffers_at; /* where the packet buffers start in the control words */
+    uint32_t buffer_words;
     uint8_t func, type, op;
     bool reports_end;   /* long enough to report its end to the host at no cost */
     bool skips_release; /* peers use only its windows on the GPU, which earlier kernels released */
@@ -61,8 +64,7 @@ struct gda_one_shot_call {
     uint32_t send_stride, recv_stride; /* between ranks' slices, or 0 */
     uint32_t lead, width;              /* a buffer's packets before the data, and in all */
     uint32_t reciprocal;               /* of width */
-    struct gda_member_range destinations,
-        sources; /* of the data that this rank sends and receives */
+    struct gda_member_range destinations, sources; /* of this rank's data */
     bool reduces;
     struct gda_common common;
 };
@@ -98,7 +100,7 @@ struct gda_part_range {
  *
  *   result | input[rank] | part range[rank]
  *
- * and in the net window, as slots (a head, then a chunk) for other teams:
+ * and in the net window, as slots (a header, then a chunk) for other teams:
  *
  *   result | partial[team] | result[slot] | outgoing[slot] | from[rank] | to[rank]
  */

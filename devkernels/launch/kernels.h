@@ -1,4 +1,4 @@
-/* The kernels that every target builds, and their arguments: all that a launcher needs to know. */
+/* The numbers of the library's kernels, and the arguments of the loopback check. */
 #ifndef DEVKERNELS_LAUNCH_KERNELS_H
 #define DEVKERNELS_LAUNCH_KERNELS_H
 

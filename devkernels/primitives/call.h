@@ -56,7 +56,7 @@ GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint6
             GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
 
-GDA_DEVICE void gda_call_report(const struct gda_call_state *state, unsigned busy)
+GDA_DEVICE void gda_call_report(const struct gda_call_state *state, enum gda_busy busy)
 {
     const struct gda_common *call = state->call;
 
@@ -141,7 +141,7 @@ GDA_DEVICE gda_status gda_packets_receive(const struct gda_call_state *state, in
     return GDA_OK;
 }
 
-/* One lane asks for the block. Follows a sync, and gda_group_status must follow. */
+/* One lane checks the abort flag. Follows a sync, and gda_group_status must follow. */
 GDA_DEVICE gda_status gda_block_fault(const gda_dev_comm *comm)
 {
     return gda_block().rank == gda_block().size - 1 ? gda_fault_since_reading(comm) : GDA_OK;

@@ -1,5 +1,5 @@
 /*
- * Staging slots between teams. A slot holds a head that says which call it is for, and a chunk.
+ * Staging slots between teams. A slot holds a header that says which call it is for, and a chunk.
  *
  * In every step two ranks that talk at all send a slot each way and wait for the other's. So a rank
  * that has finished a step knows that its slots were read, and none needs a credit or a flush
@@ -10,7 +10,7 @@
 
 #include "devkernels/primitives/header.h"
 
-struct gda_slot_head {
+struct gda_slot_header {
     uint64_t signature, count, sequence;
     uint64_t bytes, max_bytes; /* of an all-to-all-v, as in struct gda_part_range */
 };
@@ -28,25 +28,26 @@ GDA_DEVICE uint64_t gda_all_to_all_slot(const struct gda_staging *staging, int i
            (uint64_t)index * (GDA_SLOT_HEAD + staging->all_to_all_chunk);
 }
 
-GDA_DEVICE struct gda_slot_head *gda_head_of(const struct gda_large_call *call, uint64_t slot)
+GDA_DEVICE struct gda_slot_header *gda_slot_header_of(const struct gda_large_call *call,
+                                                      uint64_t slot)
 {
-    return (struct gda_slot_head *)(call->staging.net_window.base + slot);
+    return (struct gda_slot_header *)(call->staging.net_window.base + slot);
 }
 
-GDA_DEVICE char *gda_body_of(const struct gda_large_call *call, uint64_t slot)
+GDA_DEVICE char *gda_slot_data(const struct gda_large_call *call, uint64_t slot)
 {
     return call->staging.net_window.base + slot + GDA_SLOT_HEAD;
 }
 
 /* One lane's work. */
-GDA_DEVICE void gda_slot_sign(const struct gda_large_call *call, const struct gda_call_state *state,
-                              uint64_t slot)
+GDA_DEVICE void gda_slot_write_header(const struct gda_large_call *call,
+                                      const struct gda_call_state *state, uint64_t slot)
 {
-    struct gda_slot_head *head = gda_head_of(call, slot);
+    struct gda_slot_header *header = gda_slot_header_of(call, slot);
 
-    head->signature = call->common.signature;
-    head->count = call->count;
-    head->sequence = state->sequence + 1;
+    header->signature = call->common.signature;
+    header->count = call->count;
+    header->sequence = state->sequence + 1;
 }
 
 /* A large chunk is split into stripes. Blocks start on different channels, and go on from there. */
@@ -93,8 +94,8 @@ GDA_OUTLINED gda_status gda_slot_send(const struct gda_large_call *call, int pee
 }
 
 /*
- * A bare signal, which counts as one stripe. It may follow only once the heads have shown that all
- * teams are in the same call: a rank in another would read a slot that has yet to arrive.
+ * A bare signal, which counts as one stripe. It may follow only once the headers have shown that
+ * all teams are in the same call: a rank in another would read a slot that has yet to arrive.
  */
 GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int peer, unsigned channel)
 {
@@ -131,7 +132,7 @@ GDA_DEVICE gda_status gda_await_puts(const struct gda_large_call *call)
     return status;
 }
 
-/* Waits for the peer's next head, which is to arrive in `slot`. */
+/* Waits for the peer's next header, which is to arrive in `slot`. */
 GDA_DEVICE gda_status gda_slot_open(const struct gda_large_call *call,
                                     const struct gda_call_state *state, int peer, uint64_t slot)
 {
@@ -139,19 +140,19 @@ GDA_DEVICE gda_status gda_slot_open(const struct gda_large_call *call,
         gda_stripe_wait(&call->common, peer, gda_stripe_channel(&call->common.comm, 0));
 
     if (status == GDA_OK && state->group.rank == 0) {
-        struct gda_slot_head head = *gda_head_of(call, slot);
+        struct gda_slot_header header = *gda_slot_header_of(call, slot);
         /* Another kind of collective has written another slot, and this one is stale. */
-        if (head.sequence != state->sequence + 1)
+        if (header.sequence != state->sequence + 1)
             status = gda_raise_mismatch(&call->common, peer, GDA_MISMATCH_COLLECTIVE);
-        else if (head.signature != call->common.signature || head.count != call->count)
-            status =
-                gda_raise_mismatch(&call->common, peer,
-                                   gda_signature_mismatch(call->common.signature, head.signature));
+        else if (header.signature != call->common.signature || header.count != call->count)
+            status = gda_raise_mismatch(
+                &call->common, peer,
+                gda_signature_mismatch(call->common.signature, header.signature));
     }
     return gda_group_status(state->group, status);
 }
 
-/* Waits for the rest of a slot whose head has arrived. */
+/* Waits for the rest of a slot whose header has arrived. */
 GDA_DEVICE gda_status gda_slot_finish(const struct gda_large_call *call, int peer, uint64_t bytes)
 {
     const gda_dev_comm *comm = &call->common.comm;

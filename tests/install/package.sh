@@ -40,7 +40,7 @@ check_libraries() {
     expect 1 grep -Ev '\[(lib(c|m|dl|rt|pthread)\.so|ld-linux)' needed
     nm -DP --defined-only "$lib"/libgdactl-*.so | grep -v ':$' >symbols
     has symbols '^gda_comm_create@'
-    expect 1 grep -Ev '^(gda_|GDACTL_[0-9A-Z.]+ A)' symbols
+    expect 1 grep -Ev '^(gda_|GDACTL_[0-9A-Z._]+ A)' symbols
     check_size
 
     [ -e "$build/lib/libgdactl-cuda.so" ] || return 0

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,8 +23,8 @@ class Function:
     name: str
     code: list[Instruction] = field(default_factory=list)
 
-    def after(self, start: int) -> set[int]:
-        """The instructions that can run after the one at `start`."""
+    def after(self, start: int, avoiding: Collection[int] = ()) -> set[int]:
+        """The instructions that can run after the one at `start`, with none of `avoiding` between."""
         labels = {each.label: place for place, each in enumerate(self.code) if each.label}
         seen: set[int] = set()
         open_ = [start]
@@ -33,7 +34,7 @@ class Function:
             following = {labels[each.jumps_to]} if each.jumps_to else set()
             if each.falls_through and place + 1 < len(self.code):
                 following.add(place + 1)
-            open_ += following - seen
+            open_ += following.difference(seen, avoiding)
             seen |= following
         return seen
 
@@ -81,10 +82,14 @@ def cuda(nvcc: str, root: Path, source: Path, scratch: Path) -> list[Function]:
         for label, data in re.findall(r"(\$L__info_string\d+):\n((?:\.b8 .*\n)+)", text)
     }
     functions = []
-    for symbol, body in re.findall(r"(?ms)\.(?:entry|func)\s+(?:\(.*?\) )?(\w+)[^;{]*^\{(.*?)^\}$", text):
+    for symbol, body in re.findall(
+        r"(?ms)\.(?:entry|func)\s+(?:\(.*?\) )?(\w+)[^;{]*^\{(.*?)^\}$", text
+    ):
         function, stacks, stack = Function(demangle(symbol)), {"": ""}, ""
         for line in map(str.strip, re.sub(r"//.*", "", body).splitlines()):
-            if loc := re.match(r"\.loc\s+([\d ]+)(?:, function_name (\S+), inlined_at (.*))?", line):
+            if loc := re.match(
+                r"\.loc\s+([\d ]+)(?:, function_name (\S+), inlined_at (.*))?", line
+            ):
                 stack = stacks[loc[3]] + names[loc[2]] if loc[2] else function.name
                 stack = stacks[loc[1]] = stack + "/"
             elif line.endswith(":"):
@@ -115,7 +120,9 @@ def hip(hipcc: str, root: Path, source: Path, scratch: Path) -> list[Function]:
     flags += ["--cuda-device-only", "--no-gpu-bundle-output", "-c"]
     run(hipcc, *flags, *includes(root), source, "-o", out)
     # The tools of the LLVM that hipcc runs, which alone are sure to know its instructions.
-    tools = Path(run(hipcc, "--offload-arch=gfx90a", "-print-resource-dir").strip()).parents[2] / "bin"
+    tools = (
+        Path(run(hipcc, "--offload-arch=gfx90a", "-print-resource-dir").strip()).parents[2] / "bin"
+    )
     text = run(tools / "llvm-objdump", "-d", out)
     functions = []
     for symbol, body in re.findall(r"(?m)^\w+ <(\S+)>:\n((?:\t.*\n)+)", text):

@@ -27,23 +27,25 @@ OPERATIONS = {
 }
 
 # Each rule is a sequence of steps "EVENT in CALLS", where CALLS names inlined calls
-# that lead to the instruction. Every step must occur, and the next one must be able to follow each
-# of its occurrences.
+# that lead to the instruction. Every step must occur, the next one must be able to follow each of
+# its occurrences, and it must not need the next one before it, as it would in a loop of both.
 SHARED = {
     "a signal follows its data": ["release in gda_signal_member", "store in gda_signal_member"],
     "a signal is acquired": ["load in gda_poll/gda_arch_load_acquire", "acquire in gda_poll"],
     "a fence orders puts": ["release in gda_fence/gda_arch_fence"],
-    "a trigger follows its data": ["release in gda_ring_push/gda_prepare_publish", "store in gda_ring_write"],
+    "a trigger follows its data": [
+        "release in gda_ring_push/gda_prepare_publish",
+        "store in gda_ring_write",
+    ],
     "a free slot is acquired": ["acquire in gda_ring_push/gda_arch_load_acquire"],
     "a finished flush is acquired": ["load in gda_ring_finished", "acquire in gda_ring_finished"],
-    "a doorbell follows its requests": [
+    "a doorbell follows its WQEs": [
         "store in gda_mlx5_encode",
         "release in gda_sq_submit/gda_arch_fence_nic",
         "store in gda_arch_store_record",
         "store in gda_arch_store_register",
-        "release in gda_mlx5_ring",
     ],
-    "the engine's doorbell follows its requests": [
+    "the engine's doorbell follows its WQEs": [
         "release in gda_sq_ring/gda_arch_store_release",
         "release in gda_sq_ring/gda_arch_fence",
     ],
@@ -51,12 +53,24 @@ SHARED = {
     "a completion is handed on": ["release in gda_sq_poll/gda_arch_store_release"],
     "a get is acquired": ["acquire in gda_direct_finish/gda_arch_fence_acquire"],
     "a flushed GPU is acquired": ["acquire in gda_direct_flush_gpu/gda_arch_fence_acquire"],
-    "a header follows the staged input": ["release in gda_header_release", "store in gda_header_exchange/gda_publish"],
-    "a header is acquired": ["store in gda_header_exchange/gda_publish", "acquire in gda_header_exchange/gda_observe"],
+    "a header follows the staged input": [
+        "release in gda_header_release",
+        "store in gda_header_exchange/gda_publish",
+    ],
+    "a header is acquired": [
+        "load in gda_header_exchange/gda_packets_receive",
+        "acquire in gda_header_exchange/gda_observe",
+    ],
     "a barrier releases": ["release in gda_barrier_arrive", "store in gda_barrier_arrive"],
-    "a barrier acquires": ["load in gda_barrier_wait/gda_arch_load_acquire", "acquire in gda_barrier_wait"],
+    "a barrier acquires": [
+        "load in gda_barrier_wait/gda_arch_load_acquire",
+        "acquire in gda_barrier_wait",
+    ],
     "a fault precedes reuse": ["store in gda_broadcast_fault", "release in gda_broadcast_fault"],
-    "a fault is read after the data": ["acquire in gda_fault_since_reading", "load in gda_fault_since_reading"],
+    "a fault is read after the data": [
+        "acquire in gda_fault_since_reading",
+        "load in gda_fault_since_reading",
+    ],
     "a piece follows its data": ["release in gda_pipe_notify/gda_arch_add_release"],
     "a piece is acquired": ["acquire in gda_pipe_test/gda_arch_load_acquire"],
 }
@@ -66,11 +80,19 @@ PUBLIC_CALLS = {
 }
 ALGORITHMS = {
     "two-shot releases its input": ["release in gda_two_shot_run/gda_header_release"],
-    "two-shot releases its output": ["release in gda_two_shot_run/gda_team_barrier/gda_barrier_arrive"],
-    "two-shot releases each staged input": ["release in gda_two_shot_staged/gda_team_barrier/gda_barrier_arrive"],
-    "two-shot releases each result": ["release in gda_two_shot_step/gda_team_barrier/gda_barrier_arrive"],
+    "two-shot releases its output": [
+        "release in gda_two_shot_run/gda_team_barrier/gda_barrier_arrive"
+    ],
+    "two-shot releases each staged input": [
+        "release in gda_two_shot_staged/gda_team_barrier/gda_barrier_arrive"
+    ],
+    "two-shot releases each result": [
+        "release in gda_two_shot_step/gda_team_barrier/gda_barrier_arrive"
+    ],
     "all-to-all releases its input": ["release in gda_all_to_all_open/gda_header_release"],
-    "all-to-all releases each chunk": ["release in gda_all_to_all_run/gda_team_barrier/gda_barrier_arrive"],
+    "all-to-all releases each chunk": [
+        "release in gda_all_to_all_run/gda_team_barrier/gda_barrier_arrive"
+    ],
     "cleared packets are released": ["release in gda_call_end/gda_team_barrier/gda_barrier_arrive"],
 }
 
@@ -117,7 +139,9 @@ def check_rules(functions: list[Function], rules: dict[str, list[str]]) -> Itera
                 yield f"{name}: there is no {step}"
         for step, following in pairwise(steps):
             for function in functions:
-                targets = places(function, following)
+                sources, targets = places(function, step), places(function, following)
                 # One PTX instruction may be both steps.
-                if any(not targets & {at, *function.after(at)} for at in places(function, step)):
+                if any(not targets & {at, *function.after(at)} for at in sources):
                     yield f"{name}: in {function.name}, no {following} follows the {step}"
+                elif sources and not sources & function.after(0, avoiding=targets):
+                    yield f"{name}: in {function.name}, the {following} comes first"

@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import unittest
+from collections import namedtuple
 from pathlib import Path
 
 import listing
@@ -15,26 +16,59 @@ import rules
 
 ROOT = Path(__file__).resolve().parents[2]
 PROBES = ROOT / "tests/ordering/probes.c"
-KERNELS = ROOT / "devkernels/kernels.c"
+KERNELS = Path("devkernels/kernels.c")
 DEVICE = "devkernels/include/gdactl/device/"
 TARGET, COMPILER = sys.argv[1:3]
 
-# A file, a pattern in it, what replaces that, and the rule that must then be broken.
-NO_DOORBELL_FENCES = (DEVICE + "rma/mlx5_wqe.h", r"gda_arch_fence_nic\(\);", "", "doorbell")
+# A file, a pattern in it, what replaces that, and the start of the finding that must follow.
+Mutation = namedtuple("Mutation", "file pattern replacement finding")
+RMA, HEADER = DEVICE + "rma/", "devkernels/primitives/header.h"
+NIC_FENCE, PUBLISH = r"gda_arch_fence_nic\(\);", r"gda_prepare_publish\(\);"
+NO_DOORBELL_FENCES = Mutation(RMA + "mlx5_wqe.h", NIC_FENCE, "", "doorbell: is")
 NO_FENCES = [
     NO_DOORBELL_FENCES,
-    (DEVICE + "rma/mlx5_sq.h", r"gda_arch_fence_nic\(\);", "", "a doorbell follows its requests"),
-    (DEVICE + "rma/trigger_ring.h", r"gda_prepare_publish\(\);", "{}", "a trigger follows its data"),
-    (DEVICE + "rma/wait.h", r"gda_arch_store_release", "gda_arch_store", "a barrier releases"),
-    (DEVICE + "rma/wait.h", r"gda_arch_load_acquire", "gda_arch_load", "a barrier acquires"),
-    (DEVICE + "rma/calls.h", r"gda_arch_add_release", "gda_arch_add", "a signal follows its data"),
-    ("devkernels/primitives/header.h", r"gda_prepare_publish\(\);", "{}", "a header follows the staged input"),
-    ("devkernels/primitives/header.h", r"gda_observe\(.*\);", "", "a header is acquired"),
+    Mutation(
+        RMA + "mlx5_sq.h",
+        NIC_FENCE,
+        "",
+        "a doorbell follows its WQEs: there is no release in gda_sq_submit",
+    ),
+    Mutation(RMA + "trigger_ring.h", PUBLISH, "{}", "a trigger follows its data: there is no"),
+    Mutation(RMA + "barrier.h", "gda_arch_store_release", "gda_arch_store", "a barrier releases"),
+    Mutation(RMA + "barrier.h", "gda_arch_load_acquire", "gda_arch_load", "a barrier acquires"),
+    Mutation(RMA + "calls.h", "gda_arch_add_release", "gda_arch_add", "a signal follows its data"),
+    Mutation(HEADER, PUBLISH, "{}", "a header follows the staged input"),
+    Mutation(HEADER, r"gda_observe\(.*\);", "", "a header is acquired"),
 ]
 NARROW_SCOPE = {
-    "cuda": (DEVICE + "arch/cuda.h", r"\.sys\b", ".gpu", "system scope"),
-    "hip": (DEVICE + "arch/atomics.h", r"__atomic_thread_fence\((\w+)\)", r'__builtin_amdgcn_fence(\1, "agent")', "fence"),
+    "cuda": Mutation(DEVICE + "arch/cuda.h", r"\.sys\b", ".gpu", "system scope"),
+    "hip": Mutation(
+        DEVICE + "arch/atomics.h",
+        r"__atomic_thread_fence\((\w+)\)",
+        r'__builtin_amdgcn_fence(\1, "agent")',
+        "fence: is",
+    ),
 }
+MISPLACED_FENCES = [
+    Mutation(
+        RMA + "trigger_ring.h",
+        rf"(?s){PUBLISH}(.*gda_ring_fill\(ring.*?;)",
+        r"{}\1 gda_prepare_publish();",
+        "a trigger follows its data: in",
+    ),
+    Mutation(
+        HEADER,
+        r"(?s)(status = gda_packets_receive.*?)(gda_observe\(.*?;)",
+        r"\2 \1",
+        "a header is acquired: in",
+    ),
+]
+NO_OUTPUT_RELEASE = Mutation(
+    "devkernels/algorithms/two_shot.h",
+    r"\? GDA_RELEASE",
+    "? GDA_READS_DONE",
+    "two-shot releases its output",
+)
 
 
 class Case(unittest.TestCase):
@@ -53,34 +87,45 @@ class Case(unittest.TestCase):
 class Gpu(Case):
     maxDiff = None
 
-    def compile(self, root, source):
-        return getattr(listing, TARGET)(COMPILER, root, source, self.scratch)
+    def findings(self, root, source=PROBES):
+        functions = getattr(listing, TARGET)(COMPILER, root, root / source, self.scratch)
+        own_rules = rules.PUBLIC_CALLS if source == PROBES else rules.ALGORITHMS
+        found = list(rules.check_rules(functions, rules.SHARED | own_rules))
+        if source == PROBES:
+            found += rules.check_operations(functions)
+        # AMD's accesses name no scope: a narrow one shows as a missing release or acquire.
+        if TARGET == "cuda":
+            found += rules.check_scopes(functions)
+        return found
 
-    def probe(self, root):
-        functions = self.compile(root, PROBES)
-        return [
-            *rules.check_operations(functions),
-            *rules.check_scopes(functions),
-            *rules.check_rules(functions, rules.SHARED | rules.PUBLIC_CALLS),
-        ]
-
-    def assert_caught(self, mutations):
-        broken = {finding.partition(":")[0] for finding in self.probe(self.mutated(mutations))}
-        self.assertLessEqual({rule for *_, rule in mutations}, broken)
+    def assert_caught(self, mutations, source=PROBES):
+        found = self.findings(self.mutated(mutations), source)
+        for mutation in mutations:
+            self.assertTrue(
+                any(each.startswith(mutation.finding) for each in found), (mutation, found)
+            )
 
     def test_probes(self):
-        self.assertEqual(self.probe(ROOT), [])
+        self.assertEqual(self.findings(ROOT), [])
 
     def test_the_library(self):
-        functions = self.compile(ROOT, KERNELS)
-        wanted = rules.SHARED | rules.ALGORITHMS
-        self.assertEqual([*rules.check_scopes(functions), *rules.check_rules(functions, wanted)], [])
+        self.assertEqual(self.findings(ROOT, KERNELS), [])
 
     def test_missing_fences_are_caught(self):
         self.assert_caught(NO_FENCES)
 
     def test_a_narrow_scope_is_caught(self):
         self.assert_caught([NARROW_SCOPE[TARGET]])
+
+
+class Cuda(Gpu):
+    """These test the rules' own logic, for which the quicker compiler will do."""
+
+    def test_misplaced_fences_are_caught(self):
+        self.assert_caught(MISPLACED_FENCES)
+
+    def test_a_missing_release_in_an_algorithm_is_caught(self):
+        self.assert_caught([NO_OUTPUT_RELEASE], KERNELS)
 
 
 class Cpu(Case):
@@ -91,7 +136,7 @@ class Cpu(Case):
         root = self.mutated([NO_DOORBELL_FENCES])
         self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store"] * 2)
 
-    def test_only_the_ports_know_the_target(self):
+    def test_only_an_arch_knows_the_target(self):
         allowed = re.compile(r"device/(arch/\w+|transfer)\.h|reduce_copy\.h|kernels\.[ch]$")
         asking = [
             str(file.relative_to(ROOT))
@@ -103,5 +148,5 @@ class Cpu(Case):
 
 
 if __name__ == "__main__":
-    suite = "Cpu" if TARGET == "cpu" else "Gpu"
+    suite = {"cpu": "Cpu", "cuda": "Cuda", "hip": "Gpu"}[TARGET]
     unittest.main(argv=[sys.argv[0], *([f"{suite}.{name}" for name in sys.argv[3:]] or [suite])])

@@ -6,7 +6,7 @@ enum gda_func {
     GDA_FUNC_NONE,
     GDA_FUNC_QUEUE_WAIT, /* a wait for room in a queue to the peer */
     GDA_FUNC_FALLBACK,
-    GDA_FUNC_TRANSPORT, /* its reporter has left a note that says the rest */
+    GDA_FUNC_TRANSPORT, /* its reporter has stored an error text with the rest */
     GDA_FUNC_BARRIER,
     GDA_FUNC_REDUCE_SCATTER,
     GDA_FUNC_ALL_REDUCE,

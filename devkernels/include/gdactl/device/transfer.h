@@ -39,7 +39,7 @@ typedef struct gda_transfer_options {
 
 /* Precedes the ring, and travels with the first piece. Both sides must agree on all but
  * `zero_copy`. */
-struct gda_pipe_head {
+struct gda_pipe_header {
     uint64_t count, type, blocks, signal_bytes, timeout;
     uint64_t zero_copy; /* where the receiver can read the share itself, or 0 */
 };
@@ -51,11 +51,11 @@ struct gda_cursor {
 
 /* One block's share of one transfer. */
 struct gda_pipe {
-    struct gda_pipe_head head;
+    struct gda_pipe_header header;
     char *data, *ring;
     uint64_t bytes;
-    uint64_t *signals_in, *consumed,
-        *signals_out; /* its signals; the last is NULL outside the team */
+    uint64_t *signals_in, *consumed;
+    uint64_t *signals_out; /* NULL outside the team */
     struct gda_cursor cursor;
     uint32_t piece, slots;
     int32_t peer;

@@ -1,5 +1,5 @@
 /*
- * Picks the arch, which is the compile target's own code. Only an arch knows the target. It
+ * Picks the arch, which is the compile target's own code. No algorithm asks for the target. It
  * supplies:
  *
  *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
@@ -7,9 +7,10 @@
  *   memory    gda_arch_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
  *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
  *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device
- *   ordering  the operations of order.h
- *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_progress, GDA_SPINS_PER_CHECK
+ *   ordering  the operations of order.h, and GDA_KERNEL_END_RELEASES
+ *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_progress, GDA_SPINS_PER_CHECK, GDA_SKIPS_CHECK
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
+ *   others    nic.h and floats.h, which only their users include
  */
 #ifndef GDACTL_DEVICE_ARCH_ARCH_H
 #define GDACTL_DEVICE_ARCH_ARCH_H

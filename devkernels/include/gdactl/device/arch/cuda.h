@@ -26,7 +26,7 @@ GDA_PTX_STORE(gda_arch_store, "st.relaxed.sys.global")
 GDA_PTX_STORE(gda_arch_store_release, "st.release.sys.global")
 GDA_PTX_STORE(gda_arch_add, "red.relaxed.sys.global.add")
 GDA_PTX_STORE(gda_arch_add_release, "red.release.sys.global.add")
-/* A GPU does not store ahead of the branch that a load decides, so these need no fence. */
+/* A GPU respects a control dependency from a load to a store, so these need no fence. */
 GDA_PTX_LOAD(gda_arch_load_device, "ld.relaxed.gpu.global")
 GDA_PTX_STORE(gda_arch_store_device, "st.relaxed.gpu.global")
 

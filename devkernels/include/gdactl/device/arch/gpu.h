@@ -69,7 +69,7 @@ GDA_DEVICE unsigned gda_block_count(void)
     return gridDim.x * gridDim.y * gridDim.z;
 }
 
-/* For a kernel that is launched in one dimension, which spares it the sums over three. */
+/* For a kernel that is launched in one dimension, which spares it 3-D index arithmetic. */
 GDA_DEVICE void gda_assume_flat(void)
 {
     unsigned place = threadIdx.y | threadIdx.z | blockIdx.y | blockIdx.z;

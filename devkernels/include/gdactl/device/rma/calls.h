@@ -97,7 +97,7 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
     struct gda_span source = gda_local_span(channel, from, bytes);
 
     gda_sync(group);
-    /* A wait empties a GPU's nearest cache, so one word is read while the target is looked up. */
+    /* A wait's acquire invalidates L1, so one word is read while the target is looked up. */
     bool has_word =
         GDA_SLOW_LANES & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
     uint64_t word = gda_arch_load_if(source.start, has_word & (group.rank == 0));

@@ -155,7 +155,7 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
         packet[1] = trigger->bytes << 32 | trigger->operand >> 32;
         wqes[0].local = (uintptr_t)packet;
     }
-    /* Nothing later would order such a write, so it is read back, and the queue waits for that. */
+    /* Nothing later would order a write to a host window, so a read of it is waited for. */
     if (host_resident && status == GDA_OK) {
         wqes[1] =
             gda_direct_scratch_wqe(queue, GDA_MLX5_READ, wqes[0].remote, wqes[0].remote_key, 0);
@@ -199,7 +199,7 @@ GDA_OUTLINED gda_status gda_direct_flush_gpu(const gda_channel *channel)
         status = gda_sq_await(queue, &channel->wait, end, GDA_DEFAULT_TIMEOUT);
     /* Pairs with the NIC's write of the completion, which another thread may have polled. */
     gda_arch_fence_acquire();
-    /* The signal may have been consumed, so this cannot be left as a harmless expiry. */
+    /* The signal may have been consumed, so a timeout here must become a fault. */
     return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_FUNC_QUEUE_WAIT, status);
 }
 

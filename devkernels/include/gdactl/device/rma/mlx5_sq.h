@@ -36,15 +36,15 @@ struct gda_sq_shadow {
 
 /* In the memory of those who post. Words that different threads spin on have a line each. */
 struct gda_sq {
-    alignas(128) uint64_t *requests; /* these five are in host memory */
+    alignas(128) uint64_t *requests; /* these five are in host memory or on the NIC */
     const uint64_t *completions;
     uint32_t *record;
     uint64_t *doorbell; /* NULL where the engine rings */
     struct gda_sq_shadow *shadow;
-    struct gda_key peer_signals,
-        scratch;                 /* the channel's signals, and a word for unwanted results */
+    struct gda_key peer_signals; /* the channel's */
+    struct gda_key scratch;      /* a word for unwanted results */
     uint32_t number, depth;      /* the completion queue is as deep */
-    uint32_t largest;            /* bytes in one request */
+    uint32_t largest;            /* bytes in one WQE */
     uint32_t own_key, their_key; /* places in a window's keys */
     uint32_t loopback;           /* the queue from the same NIC to itself */
     bool unordered;              /* the peer's GPU may see writes out of order until it is read */
@@ -60,7 +60,7 @@ struct gda_sq {
 };
 
 static_assert(sizeof(struct gda_key) == sizeof(struct gda_pair), "a key is loaded as a pair");
-static_assert(sizeof(struct gda_sq_shadow) == 64, "a mirror is one cache line");
+static_assert(sizeof(struct gda_sq_shadow) == 64, "the shadow is one cache line");
 static_assert(offsetof(struct gda_sq, reserved) == 128, "what never changes fits in one line");
 static_assert(sizeof(struct gda_sq) == 5 * 128, "every target lays a queue out alike");
 static_assert(GDA_MAX_COALESCED * GDA_SQ_MAX_WQES + GDA_SQ_STRIDE <= GDA_SQ_MIN_DEPTH,

@@ -1,7 +1,7 @@
 /*
  * The formats of an mlx5 NIC: work queue entries (WQEs), the doorbell and completions. Private.
  *
- * A WQE here is one block of up to four 16-byte segments, with big-endian fields:
+ * A WQE here is one basic block (WQEBB) of up to four 16-byte segments, with big-endian fields:
  *
  *   control   index and opcode | queue and segments | flags | 0
  *   remote    address | key | 0
@@ -114,7 +114,7 @@ struct gda_completion {
     uint16_t index; /* of the WQE that it finishes, with all before it */
 };
 
-/* Entry `number` of a ring of `entries`, whose last bit is its lap's. */
+/* Entry `number` of a ring of `entries`, whose last bit is the owner bit. */
 GDA_DEVICE struct gda_completion gda_mlx5_completion(const uint64_t *ring, uint32_t entries,
                                                      uint64_t number)
 {

@@ -56,7 +56,7 @@ GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigge
 
 /*
  * A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
- * wait that began at `start` pauses for a small part of its age, which is returned.
+ * wait that began at `start` pauses for 1/16 of the time that it has waited, which is returned.
  */
 GDA_DEVICE uint64_t gda_net_backoff(struct gda_spin *spin, uint64_t start)
 {
@@ -97,7 +97,8 @@ GDA_DEVICE gda_status gda_fallback_await(const gda_channel *channel, uint64_t ti
 
 /*
  * A call on a direct channel. Where the NICs lack its windows' keys it falls back, between two
- * waits. All from here on takes pointers, since a kernel has as many registers as its deepest call.
+ * waits. It and its callees take pointers, since a kernel has as many registers as its deepest
+ * call.
  */
 GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_trigger *trigger,
                                        gda_request *request)

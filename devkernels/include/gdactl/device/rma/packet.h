@@ -20,7 +20,7 @@ GDA_DEVICE bool gda_packet_has(struct gda_pair pair, uint32_t flag)
     return (((uint32_t)(pair.low >> 32) ^ flag) | ((uint32_t)(pair.high >> 32) ^ flag)) == 0;
 }
 
-/* Gives up after `polls` loads. A loop of nothing else takes a tenth off a GPU's latency. */
+/* Gives up after `polls` loads. So tight a loop cuts a GPU's latency by 10%. */
 GDA_DEVICE struct gda_pair gda_packet_poll(const uint64_t *packet, uint32_t flag, unsigned polls)
 {
     struct gda_pair pair;

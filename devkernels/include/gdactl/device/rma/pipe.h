@@ -15,7 +15,7 @@ enum gda_pipe_ring {
     GDA_OUTGOING_RING,
 };
 
-/* Where a ring's head is in that window. */
+/* Where a ring's header is in that window. */
 GDA_DEVICE uint64_t gda_pipe_net_offset(const gda_dev_pipes *pipes, unsigned block, int peer,
                                         enum gda_pipe_ring ring)
 {
@@ -52,12 +52,12 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
 GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
     uint32_t ring = pipe->signals_out ? pipes->intra_bytes : pipes->inter_bytes;
-    uint32_t piece = pipe->head.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
+    uint32_t piece = pipe->header.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
 
-    if (pipe->head.signal_bytes && pipe->head.signal_bytes < piece)
-        piece = (uint32_t)pipe->head.signal_bytes;
+    if (pipe->header.signal_bytes && pipe->header.signal_bytes < piece)
+        piece = (uint32_t)pipe->header.signal_bytes;
     pipe->piece = piece < 16 ? piece : piece / 16 * 16;
-    pipe->slots = pipe->head.zero_copy ? 1 : ring / pipe->piece;
+    pipe->slots = pipe->header.zero_copy ? 1 : ring / pipe->piece;
 }
 
 /* `zero_copy` is where a send's receiver finds its data, or 0. */
@@ -89,7 +89,7 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
     return pipe;
 }
 
-/* An empty share still has its head to carry. */
+/* An empty share still has its header to carry. */
 GDA_DEVICE bool gda_pipe_covers(const struct gda_pipe *pipe, uint32_t pieces)
 {
     return pieces && (uint64_t)pieces * pipe->piece >= pipe->bytes;
@@ -99,7 +99,7 @@ GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
 {
     struct gda_cursor at = pipe->cursor;
 
-    return !at.moved || (!pipe->head.zero_copy && !gda_pipe_covers(pipe, at.moved) &&
+    return !at.moved || (!pipe->header.zero_copy && !gda_pipe_covers(pipe, at.moved) &&
                          at.moved - at.taken < pipe->slots);
 }
 
@@ -107,7 +107,7 @@ GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
 GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct gda_pipe *pipe,
                                         uint32_t piece)
 {
-    uint32_t index = (pipe->block + piece * (uint32_t)pipe->head.blocks) % pipes->comm.channels;
+    uint32_t index = (pipe->block + piece * (uint32_t)pipe->header.blocks) % pipes->comm.channels;
     return gda_channel_private(gda_channel_to(&pipes->comm, pipe->peer, index));
 }
 
@@ -145,11 +145,11 @@ GDA_DEVICE gda_status gda_pipe_fail(const gda_dev_pipes *pipes, int peer, bool r
     return gda_raise(&pipes->comm, GDA_FAULT(status, func, mismatch, pipes->comm.rank, peer));
 }
 
-/* Checks the sender's head, which stays until the last credit, and learns whether it is zero-
- * copy. */
+/* Checks the sender's header, which stays until the last credit, and learns where the data is. */
 GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
-    struct gda_pipe_head ours = pipe->head, theirs = *(const struct gda_pipe_head *)pipe->ring;
+    struct gda_pipe_header ours = pipe->header,
+                           theirs = *(const struct gda_pipe_header *)pipe->ring;
     bool options = ours.blocks != theirs.blocks || ours.signal_bytes != theirs.signal_bytes ||
                    ours.timeout != theirs.timeout;
     enum gda_mismatch mismatch = ours.type != theirs.type     ? GDA_MISMATCH_TYPE
@@ -157,7 +157,7 @@ GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pip
                                  : options                    ? GDA_MISMATCH_OPTIONS
                                                               : GDA_MISMATCH_NONE;
 
-    pipe->head.zero_copy = theirs.zero_copy;
+    pipe->header.zero_copy = theirs.zero_copy;
     gda_pipe_size_pieces(pipes, pipe);
     return mismatch ? gda_pipe_fail(pipes, pipe->peer, pipe->receive, GDA_ERR_MISMATCH, mismatch)
                     : GDA_OK;
@@ -167,7 +167,7 @@ GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pip
 GDA_DEVICE gda_status gda_pipe_poll(gda_group group, const gda_dev_pipes *pipes,
                                     struct gda_pipe *pipe, bool *due)
 {
-    *due = pipe->receive ? pipe->head.zero_copy != 0 : gda_pipe_may_send(pipe);
+    *due = pipe->receive ? pipe->header.zero_copy != 0 : gda_pipe_may_send(pipe);
     if (*due)
         return GDA_OK;
 
@@ -189,15 +189,15 @@ struct gda_pipe_copy {
 
 GDA_DEVICE struct gda_pipe_copy gda_pipe_piece(const struct gda_pipe *pipe)
 {
-    const struct gda_pipe_head *head = &pipe->head;
+    const struct gda_pipe_header *header = &pipe->header;
     uint64_t done = (uint64_t)pipe->cursor.moved * pipe->piece, left = pipe->bytes - done;
     uint64_t at = GDA_PIPE_HEAD + pipe->cursor.moved % pipe->slots * pipe->piece;
     char *own = (char *)((uintptr_t)pipe->data + done);
-    char *other = head->zero_copy ? (char *)(head->zero_copy + done) : pipe->ring + at;
+    char *other = header->zero_copy ? (char *)(header->zero_copy + done) : pipe->ring + at;
     struct gda_pipe_copy piece = {pipe->receive ? own : other, pipe->receive ? other : own,
                                   left < pipe->piece ? left : pipe->piece, at};
 
-    if (head->zero_copy && !pipe->receive)
+    if (header->zero_copy && !pipe->receive)
         piece.bytes = 0;
     return piece;
 }
@@ -226,13 +226,13 @@ GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipe
     gda_status status = GDA_OK;
 
     if (!pipe->receive && !pipe->cursor.moved && group.rank == 0)
-        *(struct gda_pipe_head *)pipe->ring = pipe->head;
+        *(struct gda_pipe_header *)pipe->ring = pipe->header;
     if (!pipe->signals_out) {
         status = gda_pipe_net_notify(group, pipes, *pipe);
     } else if (group.rank == 0) {
         /* Pairs with the acquire in gda_pipe_test. */
         gda_arch_add_release(pipe->signals_out, 1);
-        if (pipe->receive && pipe->head.zero_copy)
+        if (pipe->receive && pipe->header.zero_copy)
             status = gda_fault_since_reading(&pipes->comm);
     }
     pipe->cursor.moved++;
@@ -256,7 +256,7 @@ GDA_DEVICE gda_status gda_pipe_step(gda_group group, const gda_dev_pipes *pipes,
     return gda_pipe_notify(group, pipes, pipe);
 }
 
-/* Makes a wait's expiry the communicator's error, unless it has one, and tells the team. */
+/* Makes a wait's timeout the communicator's error, unless it has one, and tells the team. */
 GDA_DEVICE gda_status gda_pipes_fail(gda_group group, const gda_dev_pipes *pipes, int peer,
                                      bool receive, gda_status status, uint64_t timeout)
 {

@@ -57,7 +57,7 @@ struct gda_trigger {
                                                                             : 2U)
 #define GDA_HAS_SOURCE(opcode) ((opcode) < GDA_DO_ACCUMULATE && (opcode) != GDA_DO_SIGNAL)
 
-/* Polls of the tail's copy for each one of the tail. */
+/* Polls of the cached tail for each read of the engine's. */
 #define GDA_TAIL_POLL_INTERVAL 128U
 
 /* Positions start two laps short of wrapping, so that every busy ring tests the wrap. */
@@ -96,7 +96,7 @@ GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gd
 GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_wait_control wait,
                                     struct gda_trigger trigger, bool fenced, uint64_t *end)
 {
-    /* The producers keep a copy of the tail, because the engine's is across the bus. */
+    /* The producers cache the tail, because the engine's is in host memory. */
     uint64_t *copy = ring.head + GDA_LINE, tail = gda_arch_load_device(copy);
     uint64_t position = gda_arch_reserve(ring.head, GDA_TRIGGER_SLOTS(trigger.opcode));
     gda_status status = GDA_PENDING;
@@ -110,8 +110,8 @@ GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_wait_contro
             gda_ring_fill(ring, position, trigger);
             status = GDA_OK;
         } else {
-            /* The first producer that waits reads the tail in host memory. The rest read it rarely,
-             * in case the copy has gone back. Pairs with the release in gda_ring_retire. */
+            /* The first producer that waits reads the engine's tail. The rest read it rarely, in
+             * case the cached one is stale. Pairs with the release in gda_ring_retire. */
             bool looks = !GDA_SLOW_HOST_READS || position - tail <= UINT64_C(1) << ring.order ||
                          spin.spins % GDA_TAIL_POLL_INTERVAL == GDA_TAIL_POLL_INTERVAL - 1;
             uint64_t newer = looks ? gda_arch_load_acquire(ring.tail) : gda_arch_load_device(copy);

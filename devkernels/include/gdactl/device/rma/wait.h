@@ -33,12 +33,10 @@ GDA_DEVICE uint64_t gda_read_fault(struct gda_wait_control wait)
     return host_fault ? host_fault : fault;
 }
 
-/*
- * The same for a wait that will poll again. A GPU's reads of one word of host memory go one at a
- * time and delay its copies, so all of a communicator's waiters make one in GDA_ABORT_POLL_NS.
- */
 #define GDA_ABORT_POLL_NS 50000U
 
+/* The same for a wait that will poll again. A GPU's reads of one word of host memory go one at a
+ * time and delay its copies, so a communicator's waiters share one read per interval. */
 GDA_DEVICE uint64_t gda_poll_fault(struct gda_wait_control wait)
 {
     if (GDA_SLOW_HOST_READS) {
@@ -133,7 +131,7 @@ GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
     return GDA_FAULT_STATUS(gda_arch_load(comm->wait.abort_flag));
 }
 
-/* gda_spin_again for a wait on a member, whose expiry is the communicator's error. */
+/* gda_spin_again for a wait on a member, whose timeout is the communicator's error. */
 GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_comm *comm,
                                          enum gda_func func, int member)
 {
