@@ -24,7 +24,7 @@ class Function:
     code: list[Instruction] = field(default_factory=list)
 
     def after(self, start: int, avoiding: Collection[int] = ()) -> set[int]:
-        """The instructions that can run after the one at `start`, with none of `avoiding` between."""
+        """The instructions that can run after `start`, with none of `avoiding` between."""
         labels = {each.label: place for place, each in enumerate(self.code) if each.label}
         seen: set[int] = set()
         open_ = [start]

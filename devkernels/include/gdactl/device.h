@@ -68,8 +68,8 @@ GDA_DEVICE gda_condition gda_until(unsigned signal, uint64_t value);
 GDA_DEVICE gda_condition gda_next(unsigned signal, uint64_t count);
 
 /* Starts a copy from this rank to the peer. `from` is in this rank's memory, and `to` in the
- * peer's. The source may be reused after gda_flush. The peer may read the data once it
- * sees a later gda_signal on the channel. `call` may be NULL. */
+ * peer's, and the two must not overlap. The source may be reused after gda_flush. The peer may read
+ * the data once it sees a later gda_signal on the channel. `call` may be NULL. */
 GDA_DEVICE gda_status gda_put(gda_group group, gda_channel channel, gda_place to, gda_place from,
                               uint64_t bytes, const gda_call *call);
 /* Starts a copy from the peer to this rank. `from` is in the peer's memory, and `to` in this
