@@ -1,6 +1,6 @@
 /*
  * What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
- * change here raises the number of GDACTL_PRIVATE in exports.map, so that a mix fails to load.
+ * change here or in gda_launch raises GDACTL_PRIVATE in exports.map, so that a mix fails to load.
  */
 #ifndef DATAPLANE_PRIVATE_H
 #define DATAPLANE_PRIVATE_H
