@@ -3,7 +3,7 @@ pkg_check_modules(READLINE REQUIRED IMPORTED_TARGET readline)
 
 # The commands, so that tests can link them.
 add_library(cli-core STATIC
-  common/command.c common/json.c common/print.c common/source.c common/table.c
+  common/command.c common/print.c common/source.c common/table.c
   doctor/doctor.c shell/completion.c shell/shell.c validate/validate.c
   topology/diff.c topology/hosts.c topology/json.c topology/show.c topology/table.c topology/tree.c
   commands.c)

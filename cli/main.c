@@ -4,7 +4,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"

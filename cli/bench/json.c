@@ -1,7 +1,7 @@
 /* The results as JSON. A collective's keys are those of nccl-tests, less its dump of the
  * environment; schemas/result.schema.json describes both kinds. */
-#include "cli/common/json.h"
 #include "cli/bench/report.h"
+#include "cli/common/print.h"
 
 static json_t *time_of(time_t when)
 {

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "cli/bench/bench.h"
-#include "cli/common/json.h"
-#include "ctrl/client/numbers.h"
+#include "cli/common/print.h"
+#include "ctrl/client/settings.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
 #define MAX_SIZE (UINT64_C(1) << 48)

@@ -1,7 +1,6 @@
 /* gdactl doctor: runs the health checks on this host or on a job's, and prints their results. */
 #include <string.h>
 
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/launch/fanout.h"

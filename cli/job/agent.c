@@ -12,10 +12,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "cli/job/relay.h"
-#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 
 #define CONNECT_TIMEOUT (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */

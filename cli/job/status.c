@@ -1,8 +1,6 @@
 /* gdactl status, and gdactl stop */
 #include <unistd.h>
 
-#include "cli/common/command.h"
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/job/query.h"
 

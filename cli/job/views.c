@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/table.h"
 #include "cli/job/query.h"

@@ -8,7 +8,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "cli/launch/output.h"
 #include "cli/launch/spawn.h"

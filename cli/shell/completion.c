@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <string.h>
 
-#include "cli/common/command.h"
 #include "cli/common/print.h"
 
 static void offer(FILE *out, const char *typed, const char *dashes, const char *word, size_t length)

@@ -15,7 +15,6 @@
 #include <readline/history.h>
 #include <readline/readline.h>
 
-#include "cli/common/command.h"
 #include "cli/common/print.h"
 #include "cli/shell/completion.h"
 #include "ctrl/files/text.h"

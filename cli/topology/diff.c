@@ -1,7 +1,6 @@
 /* gdactl topology diff: pairs the hosts of two topologies, and prints how each pair differs. */
 #include <string.h>
 
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "ctrl/topology/discover.h"

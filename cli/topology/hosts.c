@@ -1,5 +1,4 @@
 /* gdactl topology show --job: collects each host's topology, and finds the hosts that differ. */
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/topology/view.h"

@@ -1,7 +1,6 @@
 /* gdactl topology show: gets the hosts, maps each, and prints it in the format asked for. */
 #include <string.h>
 
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/topology/view.h"

@@ -1,7 +1,6 @@
 /* gdactl validate: reads job and topology files, and reports the first error of each. */
 #include <limits.h>
 
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/launch/plan.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 #include "dataplane/base/interfaces.h"
 
 struct names {

@@ -1,5 +1,5 @@
 /* Parses counts, and sizes and durations with their units. */
-#include "ctrl/client/numbers.h"
+#include "ctrl/client/settings.h"
 
 #include <ctype.h>
 #include <errno.h>

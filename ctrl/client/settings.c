@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "ctrl/client/identity.h"
-#include "ctrl/client/numbers.h"
 #include "dataplane/base/options.h"
 
 /* clang-format off */

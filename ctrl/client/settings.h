@@ -54,4 +54,16 @@ gda_job_options *settings_duplicate(const gda_job_options *options);
 /* Whether gdactl reads the variable that a NAME=value entry sets. */
 bool settings_know(const char *entry);
 
+/* numbers.c: numbers as users type them. The whole text must be the number, and nothing wraps. */
+
+/* `name` is the flag or variable, for the message. */
+gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_t max,
+                       uint64_t *count);
+
+/* Bytes, or binary K, M, G or T, which B or iB may follow. */
+gda_status parse_size(const char *name, const char *text, uint64_t *bytes);
+
+/* Seconds, or a number of us, ms, s, m or h. Zero is refused. */
+gda_status parse_duration(const char *name, const char *text, uint64_t *nanoseconds);
+
 #endif

@@ -4,7 +4,6 @@
 
 #include "cli/bench/pairs.h"
 #include "cli/launch/root_cause.h"
-#include "ctrl/client/numbers.h"
 #include "ctrl/client/settings.h"
 #include "tests/support/suite.h"
 
