@@ -7,9 +7,7 @@
 #include <string.h>
 
 #include "cli/bench/pattern.h"
-#include "cli/common/json.h"
 #include "cli/common/print.h"
-#include "ctrl/client/numbers.h"
 #include "ctrl/files/text.h"
 
 /* A link's figure is its best trial, so that one disturbed trial does not mark it slow. */

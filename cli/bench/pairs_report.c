@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "cli/bench/pairs.h"
-#include "cli/common/json.h"
 #include "cli/common/print.h"
 
 #define WIDEST_MATRIX 64

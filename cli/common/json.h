@@ -1,2 +1,0 @@
-/* TRANSITIONAL */
-#include "cli/common/print.h"

@@ -1,2 +1,0 @@
-/* TRANSITIONAL */
-#include "ctrl/client/settings.h"
