@@ -66,10 +66,10 @@ GDA_OUTLINED void gda_block_copy(int count, struct gda_partition partition)
         for (int i = (int)first; i < count; i += (int)groups) {
             uint64_t bytes = operands->bytes[i];
             if (at < bytes)
-                gda_copy_share<GDA_IN_FLIGHT>(threadIdx.x % GDA_TILE_LANES, GDA_TILE_LANES,
-                                              operands->to[i] + at, operands->from[i] + at,
-                                              bytes - at < GDA_TILE ? (uint32_t)(bytes - at)
-                                                                    : GDA_TILE);
+                gda_copy_share<GDA_IN_FLIGHT, GDA_IN_FLIGHT>(
+                    threadIdx.x % GDA_TILE_LANES, GDA_TILE_LANES, operands->to[i] + at,
+                    operands->from[i] + at,
+                    bytes - at < GDA_TILE ? (uint32_t)(bytes - at) : GDA_TILE);
         }
         first = first ? first - 1 : groups - 1;
     }

@@ -111,40 +111,48 @@ GDA_DEVICE uint32_t gda_shift_word(uint32_t low, uint32_t high, unsigned skew)
     return __funnelshift_r(low, high, 8 * skew);
 }
 
-/* Each lane has `batch` loads in flight before its first store, or latency would set the rate. With
- * a `skew`, each word of `to` is made from the two aligned words of the source that it straddles.
+/*
+ * Copies a lane's words from `at` on, for as long as `least` of a batch are left, and returns where
+ * it stopped. A batch's loads are all in flight before its first store, or latency would set the
+ * rate. With a `skew`, each word is made from the two aligned words of the source that it
+ * straddles.
  */
-template <int batch, typename Word, typename Size>
-GDA_DEVICE void gda_copy_words(unsigned lane, unsigned lanes, Word *to, const char *source,
-                               Size count, unsigned skew)
+template <int batch, int least, typename Word, typename Size>
+GDA_DEVICE Size gda_copy_batches(Size at, unsigned lanes, Word *to, const Word *from, Size count,
+                                 unsigned skew)
 {
-    const Word *from = (const Word *)(source - skew);
-
-    /* A batch's idle slots would cost a short copy a third of its time. */
-    if (count <= lanes) {
-        if (lane < count)
-            to[lane] = gda_shift_word(from[lane], skew ? from[lane + 1] : Word(), skew);
-        return;
-    }
     GDA_NO_UNROLL
-    for (Size at = lane; at < count; at += batch * lanes) {
+    for (; at + (least - 1) * lanes < count; at += batch * lanes) {
         Word low[batch], high[batch];
         GDA_UNROLL
         for (unsigned i = 0; i < batch; i++) {
-            bool live = i * lanes < count - at;
+            bool live = i < least || at + i * lanes < count;
             low[i] = live ? (from + at)[i * lanes] : Word();
             high[i] = live && skew ? (from + at)[i * lanes + 1] : Word();
         }
         GDA_UNROLL
         for (unsigned i = 0; i < batch; i++)
-            if (i * lanes < count - at)
+            if (i < least || at + i * lanes < count)
                 (to + at)[i * lanes] = gda_shift_word(low[i], high[i], skew);
     }
+    return at;
+}
+
+/* Whole batches need no tests, and what is left goes in batches of `tail`. */
+template <int batch, int tail, typename Word, typename Size>
+GDA_DEVICE void gda_copy_words(Size at, unsigned lanes, Word *to, const char *source, Size count,
+                               unsigned skew)
+{
+    const Word *from = (const Word *)(source - skew);
+
+    if (tail < batch)
+        at = gda_copy_batches<batch, batch>(at, lanes, to, from, count, skew);
+    gda_copy_batches<tail, 1>(at, lanes, to, from, count, skew);
 }
 
 /* One lane's share of a copy at any alignment: words for its body, and single bytes at both ends.
  */
-template <int batch, typename Size>
+template <int batch, int tail, typename Size>
 GDA_DEVICE void gda_copy_share(unsigned lane, unsigned lanes, char *to, const char *from,
                                Size bytes)
 {
@@ -162,10 +170,11 @@ GDA_DEVICE void gda_copy_share(unsigned lane, unsigned lanes, char *to, const ch
     Size at = lane < head ? lane : lane + body;
     char byte = lane < rest ? from[at] : 0;
     if (wide)
-        gda_copy_words<batch>(lane, lanes, (uint4 *)(to + head), from + head, body / 16, 0);
+        gda_copy_words<batch, tail>((Size)lane, lanes, (uint4 *)(to + head), from + head, body / 16,
+                                    0);
     else
-        gda_copy_words<batch>(lane, lanes, (uint32_t *)(to + head), from + head, body / 4,
-                              (uintptr_t)(from + head) % 4);
+        gda_copy_words<batch, tail>((Size)lane, lanes, (uint32_t *)(to + head), from + head,
+                                    body / 4, (uintptr_t)(from + head) % 4);
     if (lane < rest)
         to[at] = byte;
     GDA_NO_UNROLL
@@ -180,10 +189,14 @@ GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint6
 {
     GDA_ASSUME_GLOBAL(to);
     GDA_ASSUME_GLOBAL(from);
-    if (bytes != 8 || ((uintptr_t)to | (uintptr_t)from) % 8)
-        gda_copy_share<4>(group.rank, group.size, to, from, bytes);
-    else if (group.rank == 0)
-        *(uint64_t *)to = *(const uint64_t *)from;
+    if (bytes == 8 && ((uintptr_t)to | (uintptr_t)from) % 8 == 0) {
+        if (group.rank == 0)
+            *(uint64_t *)to = *(const uint64_t *)from;
+    } else if (((uintptr_t)to | (uintptr_t)from | bytes) % 16 == 0) {
+        gda_copy_words<4, 1>((uint64_t)group.rank, group.size, (uint4 *)to, from, bytes / 16, 0);
+    } else {
+        gda_copy_share<4, 1>(group.rank, group.size, to, from, bytes);
+    }
 }
 
 #endif
