@@ -1,6 +1,5 @@
 /* A communicator as the sum of its parts. For the files of this folder and for tests only. */
-#ifndef DATAPLANE_COMM_H
-#define DATAPLANE_COMM_H
+#pragma once
 
 #include "dataplane/collectives/collectives.h"
 
@@ -17,5 +16,3 @@ struct gda_comm {
     uint64_t splits;
 };
 _Static_assert(offsetof(gda_comm, rma) == 0, "gda_rma_of casts a communicator");
-
-#endif

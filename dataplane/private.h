@@ -2,8 +2,7 @@
  * What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
  * change here or in gda_launch raises GDACTL_PRIVATE in exports.map, so that a mix fails to load.
  */
-#ifndef DATAPLANE_PRIVATE_H
-#define DATAPLANE_PRIVATE_H
+#pragma once
 
 #include <gdactl/dataplane.h>
 
@@ -72,5 +71,3 @@ struct gda_runtime {
     void (*graph_free)(void *graph);
 };
 GDA_API struct gda_runtime gda_private_runtime(const gda_comm *comm);
-
-#endif

@@ -1,6 +1,5 @@
 /* The start-up check of the direct path: a put, an accumulate and a signal from a NIC to itself. */
-#ifndef DEVKERNELS_LOOPBACK_H
-#define DEVKERNELS_LOOPBACK_H
+#pragma once
 
 #include <gdactl/device.h>
 
@@ -41,5 +40,3 @@ GDA_DEVICE gda_status gda_loopback_try(const struct gda_loopback *check)
                ? GDA_OK
                : GDA_ERR_MISMATCH;
 }
-
-#endif

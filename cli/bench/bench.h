@@ -1,6 +1,5 @@
 /* What the parts of `gdactl bench` share. */
-#ifndef CLI_BENCH_H
-#define CLI_BENCH_H
+#pragma once
 
 #include <gdactl/ctrl.h>
 
@@ -172,5 +171,3 @@ void bench_report_header(struct bench_run *run);
 gda_status bench_report_row(struct bench_run *run, const struct bench_row *row);
 /* `error` is why the run ended early, or NULL. */
 gda_status bench_report_close(struct bench_run *run, const char *error);
-
-#endif

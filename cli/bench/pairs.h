@@ -1,6 +1,5 @@
 /* `gdactl bench pairs`: the bandwidth from every rank to every other, or along each rail. */
-#ifndef CLI_BENCH_PAIRS_H
-#define CLI_BENCH_PAIRS_H
+#pragma once
 
 #include "cli/bench/bench.h"
 
@@ -31,5 +30,3 @@ int pairs_failures(const struct pairs *pairs);
 
 /* Prints the matrix, and names what is slow. */
 gda_status pairs_report(const struct pairs *pairs);
-
-#endif

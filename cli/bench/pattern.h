@@ -2,8 +2,7 @@
  * Fills and checks a communicator's memory with a tile that repeats, so that gigabytes are as
  * quick to check as to copy. A tile's length is prime: no wrong offset is likely to be a multiple.
  */
-#ifndef CLI_BENCH_PATTERN_H
-#define CLI_BENCH_PATTERN_H
+#pragma once
 
 #include <gdactl/dataplane.h>
 
@@ -42,5 +41,3 @@ gda_status pattern_poison(gda_comm *comm, const struct pattern *pattern, void *t
 /* Adds the elements that differ to `*wrong`. */
 gda_status pattern_check(gda_comm *comm, const struct pattern *pattern, const void *at,
                          uint64_t *wrong);
-
-#endif

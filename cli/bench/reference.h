@@ -1,6 +1,5 @@
 /* What a reduction must give, worked out the slow and plain way, with no code of the kernels'. */
-#ifndef CLI_BENCH_REFERENCE_H
-#define CLI_BENCH_REFERENCE_H
+#pragma once
 
 #include <gdactl/types.h>
 
@@ -30,5 +29,3 @@ uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const u
 uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
                                 const uint64_t *scalars, const int *team_of, int ranks,
                                 uint64_t *partials);
-
-#endif

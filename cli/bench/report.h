@@ -1,6 +1,5 @@
 /* The figures of a run, and the two forms that they are written in. */
-#ifndef CLI_BENCH_REPORT_H
-#define CLI_BENCH_REPORT_H
+#pragma once
 
 #include <time.h>
 
@@ -40,5 +39,3 @@ const char *bench_row_redop(const struct bench_row *row);
 void bench_plot(FILE *file, const struct bench_run *run);
 
 json_t *bench_json_document(const struct bench_run *run, const char *error);
-
-#endif

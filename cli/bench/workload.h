@@ -1,6 +1,5 @@
 /* One collective call on seeded inputs: how to prepare it, make it and check it. */
-#ifndef CLI_BENCH_WORKLOAD_H
-#define CLI_BENCH_WORKLOAD_H
+#pragma once
 
 #include "dataplane/private.h"
 
@@ -41,5 +40,3 @@ gda_status workload_plan(gda_comm *comm, const struct workload *work, gda_op op,
 
 /* Adds the wrong elements to `*wrong`. */
 gda_status workload_check(gda_comm *comm, const struct workload *work, uint64_t *wrong);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a command of gdactl is made of. Parsing, --help and completion all read these tables. */
-#ifndef CLI_COMMON_COMMAND_H
-#define CLI_COMMON_COMMAND_H
+#pragma once
 
 #include "dataplane/base/error.h"
 
@@ -69,5 +68,3 @@ bool cli_in_group(const struct cli_command *command, const char *word);
  * value where the word holds one, and NULL otherwise. */
 const struct cli_option *cli_find_option(const struct cli_command *command, const char *word,
                                          const char **attached);
-
-#endif

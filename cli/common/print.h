@@ -1,6 +1,5 @@
 /* Messages and JSON documents, with users' text made safe for a terminal. */
-#ifndef CLI_COMMON_PRINT_H
-#define CLI_COMMON_PRINT_H
+#pragma once
 
 #include <jansson.h>
 #include <stdio.h>
@@ -38,5 +37,3 @@ json_t *cli_json_list(const char *text);
 
 /* Prints and releases the document, and returns the status. NULL is taken for a lack of memory. */
 int cli_print_json(json_t *document, int status);
-
-#endif

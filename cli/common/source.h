@@ -1,7 +1,6 @@
 /* Getting a topology for a command, with errors reported. Functions that return an int
  * return an enum cli_status. */
-#ifndef CLI_COMMON_SOURCE_H
-#define CLI_COMMON_SOURCE_H
+#pragma once
 
 #include "cli/common/command.h"
 #include "ctrl/topology/map.h"
@@ -34,5 +33,3 @@ int source_failed(const struct load *load);
 /* Maps the host, and refuses a filter that leaves it nothing. */
 int source_map(struct topo_map *map, const struct topo_host *host,
                const struct topo_filter *filter);
-
-#endif

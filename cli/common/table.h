@@ -1,6 +1,5 @@
 /* Tables on stdout whose columns fit their text. */
-#ifndef CLI_COMMON_TABLE_H
-#define CLI_COMMON_TABLE_H
+#pragma once
 
 enum table_columns {
     TABLE_ALL_COLUMNS,
@@ -21,5 +20,3 @@ void table_heading(struct table *table, const char *names);
 __attribute__((format(printf, 2, 3))) void table_cell(struct table *table, const char *format, ...);
 
 void table_end_row(struct table *table);
-
-#endif

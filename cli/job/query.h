@@ -1,6 +1,5 @@
 /* Finds running jobs, and queries or stops them. */
-#ifndef CLI_JOB_QUERY_H
-#define CLI_JOB_QUERY_H
+#pragma once
 
 #include <jansson.h>
 
@@ -40,5 +39,3 @@ void view_job_list(const struct found_jobs *jobs);
 void view_job(const struct found_job *job);
 json_t *view_jobs_json(const struct found_jobs *jobs);
 void view_jobs_prometheus(const struct found_jobs *jobs);
-
-#endif

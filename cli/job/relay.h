@@ -1,6 +1,5 @@
 /* The agent's ranks: it spawns them, and relays their output and their exits to the launcher. */
-#ifndef CLI_JOB_RELAY_H
-#define CLI_JOB_RELAY_H
+#pragma once
 
 #include "cli/launch/agent_protocol.h"
 #include "cli/launch/spawn.h"
@@ -40,5 +39,3 @@ bool relay_reap(struct relay *relay);
 
 /* Reports the ranks that have been stopped for as long as a rank may be silent. */
 void relay_time_stops(struct relay *relay, uint64_t liveness);
-
-#endif

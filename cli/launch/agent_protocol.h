@@ -1,8 +1,7 @@
 /* The messages between `gdactl run` and the agent on each host, which use the service's
  * connections. The command, the environment and the output all travel here, so no shell ever sees
  * them. */
-#ifndef CLI_LAUNCH_AGENT_PROTOCOL_H
-#define CLI_LAUNCH_AGENT_PROTOCOL_H
+#pragma once
 
 #include "ctrl/protocol/messages.h"
 
@@ -43,5 +42,3 @@ struct ending {
 #define OUTPUT_WINDOW (256 << 10)
 /* Between SIGTERM and SIGKILL. */
 #define TERM_GRACE (2 * GDA_SECOND)
-
-#endif

@@ -1,6 +1,5 @@
 /* Fan-out: runs one gdactl command on each of a job's hosts, and collects what each prints. */
-#ifndef CLI_LAUNCH_FANOUT_H
-#define CLI_LAUNCH_FANOUT_H
+#pragma once
 
 #include "cli/common/command.h"
 #include "cli/launch/plan.h"
@@ -29,5 +28,3 @@ struct fanout {
 /* Runs gdactl with these words, which end with NULL, and with the caller's --nics and --sysroot. */
 int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words);
 void fanout_free(struct fanout *fanout);
-
-#endif

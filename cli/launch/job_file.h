@@ -1,6 +1,5 @@
 /* Job files. docs/jobs.md and schemas/job.schema.json describe them. */
-#ifndef CLI_LAUNCH_JOB_FILE_H
-#define CLI_LAUNCH_JOB_FILE_H
+#pragma once
 
 #include "ctrl/files/hostlist.h"
 #include "ctrl/files/yaml.h"
@@ -54,5 +53,3 @@ bool job_file_read(struct job_file *job);
 
 /* Where a key's value stands, or the file's start. */
 struct position job_file_position(const struct job_file *job, const char *key);
-
-#endif

@@ -1,7 +1,6 @@
 /* The launcher's stdout and stderr, written by a thread so that a reader who pauses, as a pager
  * does, holds up the ranks' output and nothing else. */
-#ifndef CLI_LAUNCH_OUTPUT_H
-#define CLI_LAUNCH_OUTPUT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -23,5 +22,3 @@ int output_error(void);
 
 /* Waits at most so long for all to be written, and says whether it is. */
 bool output_wait(uint64_t timeout);
-
-#endif

@@ -1,6 +1,5 @@
 /* From a job file to which ranks run where, the commands that start them, and running them. */
-#ifndef CLI_LAUNCH_PLAN_H
-#define CLI_LAUNCH_PLAN_H
+#pragma once
 
 #include <stdio.h>
 
@@ -52,5 +51,3 @@ const char *shell_line(struct load *load, const struct words *words);
  * goes to captures[rank] unless that is NULL, and a rank's status then counts as failure only
  * above 1. Returns a cli_status. */
 int launcher_run(struct plan *plan, FILE **captures);
-
-#endif

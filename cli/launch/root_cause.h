@@ -1,7 +1,6 @@
 /* Finds the root cause among a job's many errors. One death makes every other rank fail as well,
  * and each failure is reported twice, by the service and by an agent, in any order. */
-#ifndef CLI_LAUNCH_ROOT_CAUSE_H
-#define CLI_LAUNCH_ROOT_CAUSE_H
+#pragma once
 
 #include "ctrl/protocol/messages.h"
 
@@ -37,5 +36,3 @@ void root_cause_exit(struct root_cause *root_cause, int rank, enum rank_exit how
 
 /* Whatever else ends a job. */
 void root_cause_fail(struct root_cause *root_cause, const char *cause);
-
-#endif

@@ -1,6 +1,5 @@
 /* Starts and reaps processes, and ends all that descend from this one. */
-#ifndef CLI_LAUNCH_SPAWN_H
-#define CLI_LAUNCH_SPAWN_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -59,5 +58,3 @@ pid_t spawner_wait(struct spawner *spawner, int flags, int *local_rank, int *sta
 
 /* Sets a variable of the environment, for the ranks that are started next. */
 bool setenv_number(const char *name, int value);
-
-#endif

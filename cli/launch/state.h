@@ -1,6 +1,5 @@
 /* The launcher's state, which launcher.c and start.c share. */
-#ifndef CLI_LAUNCH_STATE_H
-#define CLI_LAUNCH_STATE_H
+#pragma once
 
 #include "cli/launch/agent_protocol.h"
 #include "cli/launch/plan.h"
@@ -52,5 +51,3 @@ struct launcher {
 gda_status launcher_start_agents(struct launcher *launcher, const char *secret);
 bool launcher_spawn_ranks(const struct launcher *launcher, int host); /* false without memory */
 const char *launcher_host_name(const struct launcher *launcher, int host);
-
-#endif

@@ -1,6 +1,5 @@
 /* Completion of a command line. */
-#ifndef CLI_SHELL_COMPLETION_H
-#define CLI_SHELL_COMPLETION_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdio.h>
@@ -9,5 +8,3 @@
  * program's name. "--name=value" arrives as bash splits it, in three words. Returns whether a file
  * name could stand there. */
 bool cli_complete(FILE *out, int count, char *const *words);
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of `topology show`: the ways to print one mapped host, and a job's hosts. */
-#ifndef CLI_TOPOLOGY_VIEW_H
-#define CLI_TOPOLOGY_VIEW_H
+#pragma once
 
 #include <jansson.h>
 
@@ -44,5 +43,3 @@ json_t *hosts_differences(const struct topo *all);
 
 /* On stderr they are warnings. */
 void hosts_print_differences(FILE *out, const json_t *differences);
-
-#endif

@@ -1,6 +1,5 @@
 /* Errors and the log. */
-#ifndef NCCL_REPORT_H
-#define NCCL_REPORT_H
+#pragma once
 
 #include <nccl.h>
 
@@ -15,5 +14,3 @@ ncclResult_t result_of(const char *call, gda_status status);
 
 /* Prints a line if NCCL_DEBUG is INFO or TRACE. */
 void report_info(const char *format, ...) __attribute__((format(printf, 1, 2)));
-
-#endif

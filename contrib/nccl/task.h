@@ -2,8 +2,7 @@
  * Every NCCL call on a communicator becomes a task. A communicator's tasks run one after another:
  * on the caller's thread where that cannot deadlock, and otherwise on a thread of its own.
  */
-#ifndef NCCL_TASK_H
-#define NCCL_TASK_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -150,5 +149,3 @@ ncclResult_t cuda_free(const char *call, void *pointer);
 /* Makes `waiter` wait for what `awaited` holds now. */
 ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
                               cudaStream_t awaited);
-
-#endif

@@ -1,7 +1,6 @@
 /* A rank's connection to its job's service, and the communicators that use it. A thread for each
  * connection sends heartbeats, receives replies, and fails communicators when a rank dies. */
-#ifndef CTRL_CLIENT_CLIENT_H
-#define CTRL_CLIENT_CLIENT_H
+#pragma once
 
 #include "ctrl/client/identity.h"
 #include "ctrl/server/service.h"
@@ -99,5 +98,3 @@ void bootstrap_report_failure(struct bootstrap_group *group);
 const char *bootstrap_note_activity(struct bootstrap_group *group);
 void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic);
 void client_send_heartbeat(struct client *client);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which rank a process is, and where its job's service is, as a launcher or the options say. */
-#ifndef CTRL_CLIENT_IDENTITY_H
-#define CTRL_CLIENT_IDENTITY_H
+#pragma once
 
 #include "ctrl/protocol/credentials.h"
 
@@ -35,5 +34,3 @@ gda_status pmix_get_job(struct pmix_job *job);
 
 /* Rank 0 gives the id and the others take it. Every rank makes as many calls as the others. */
 gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id);
-
-#endif

@@ -1,7 +1,6 @@
 /* The table of settings. A row gives a setting its flag, its GDA_* variable and its key in a job
  * file, and says where its value goes in the public option structs. */
-#ifndef CTRL_CLIENT_SETTINGS_H
-#define CTRL_CLIENT_SETTINGS_H
+#pragma once
 
 #include <gdactl/ctrl.h>
 
@@ -65,5 +64,3 @@ gda_status parse_size(const char *name, const char *text, uint64_t *bytes);
 
 /* Seconds, or a number of us, ms, s, m or h. Zero is refused. */
 gda_status parse_duration(const char *name, const char *text, uint64_t *nanoseconds);
-
-#endif

@@ -1,6 +1,5 @@
 /* Lists of host names as Slurm writes them: "login,rack[1-2]-node[01-16,20]". */
-#ifndef CTRL_FILES_HOSTLIST_H
-#define CTRL_FILES_HOSTLIST_H
+#pragma once
 
 #include "ctrl/files/load.h"
 
@@ -17,5 +16,3 @@ bool hostlist_expand(struct load *load, struct position at, const char *pattern,
 
 /* Adds one name as it is, without copying it. */
 bool hostlist_add(struct load *load, struct position at, const char *name, struct hostlist *list);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The error is sticky. Readers carry on with harmless defaults after it, so that they need not
  * check every value, and whoever began the load looks at `failed` once. */
-#ifndef CTRL_FILES_LOAD_H
-#define CTRL_FILES_LOAD_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -88,5 +87,3 @@ void **load_slot(struct load *load, struct lookup *lookup, const char *name);
 /* Returns an array that holds the `count` items of `items` and has room for one more. The array
  * must have grown from NULL through this function alone. */
 void *load_grow(struct load *load, void *items, size_t count, size_t item_size);
-
-#endif

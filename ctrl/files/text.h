@@ -1,6 +1,5 @@
 /* UTF-8, numbers, and guessing which word was meant. */
-#ifndef CTRL_FILES_TEXT_H
-#define CTRL_FILES_TEXT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -48,5 +47,3 @@ struct text_guess {
 };
 
 void text_guess_offer(struct text_guess *guess, const char *candidate);
-
-#endif

@@ -1,7 +1,6 @@
 /* YAML as a tree of values that know where they were written. Aliases and merge keys are already
  * resolved, duplicate keys refused and the limits applied. */
-#ifndef CTRL_FILES_YAML_H
-#define CTRL_FILES_YAML_H
+#pragma once
 
 #include "ctrl/files/load.h"
 
@@ -66,5 +65,3 @@ bool value_bool(struct load *load, const struct value *value, const char *what, 
 /* The value's index among the choices, which end with NULL, whatever its case. The default is 0. */
 int value_choice(struct load *load, const struct value *value, const char *what,
                  const char *const *choices);
-
-#endif

@@ -1,6 +1,5 @@
 /* Framed messages over TLS 1.3 with a pre-shared key. Only connection_await blocks. */
-#ifndef CTRL_PROTOCOL_CONNECTION_H
-#define CTRL_PROTOCOL_CONNECTION_H
+#pragma once
 
 #include "ctrl/protocol/credentials.h"
 
@@ -86,5 +85,3 @@ bool connection_receive(struct connection *connection, struct message *message);
 
 /* False when the connection has closed or the deadline has passed. */
 bool connection_await(struct connection *connection, uint64_t deadline, struct message *message);
-
-#endif

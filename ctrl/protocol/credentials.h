@@ -1,6 +1,5 @@
 /* A job's credentials, which are its service's address and key, and how a process obtains them. */
-#ifndef CTRL_PROTOCOL_CREDENTIALS_H
-#define CTRL_PROTOCOL_CREDENTIALS_H
+#pragma once
 
 #include <gdactl/ctrl.h>
 
@@ -48,5 +47,3 @@ bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *
 
 /* Calls back with the number of each job that this user seems to have on this host. */
 gda_status discovery_list(void (*found)(void *context, const char *number), void *context);
-
-#endif

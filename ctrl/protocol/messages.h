@@ -5,8 +5,7 @@
  * A job lives in generations. A death fails the generation, and with it every communicator, and a
  * shrink begins the next. A group is the ranks of one communicator, within one generation.
  */
-#ifndef CTRL_PROTOCOL_MESSAGES_H
-#define CTRL_PROTOCOL_MESSAGES_H
+#pragma once
 
 #include "ctrl/protocol/connection.h"
 
@@ -186,5 +185,3 @@ bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connect
 
 /* The longest that the caller may wait between calls of the two above. */
 int heartbeat_poll_ms(const struct heartbeat *heartbeat);
-
-#endif

@@ -1,6 +1,5 @@
 /* The control service's address, and its TCP sockets, which a forked child does not keep. */
-#ifndef CTRL_PROTOCOL_NET_H
-#define CTRL_PROTOCOL_NET_H
+#pragma once
 
 #include "dataplane/base/clock.h"
 #include "dataplane/base/socket.h"
@@ -48,5 +47,3 @@ void net_close(int fd);
 
 /* Makes room for this many more descriptors, within the hard limit. */
 gda_status net_reserve(size_t descriptors);
-
-#endif

@@ -1,7 +1,6 @@
 /* A job's control service: it gathers bootstrap records, watches liveness and answers queries. One
  * thread drives it, by calling service_step whenever service_fd is readable. */
-#ifndef CTRL_SERVER_SERVICE_H
-#define CTRL_SERVER_SERVICE_H
+#pragma once
 
 #include "ctrl/protocol/messages.h"
 #include "dataplane/base/thread.h"
@@ -84,5 +83,3 @@ void server_threads_wait(void);
 
 /* For a forked child, which has none of their threads. */
 void server_threads_forget(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The service's state, which its own files share. */
-#ifndef CTRL_SERVER_STATE_H
-#define CTRL_SERVER_STATE_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -81,5 +80,3 @@ bool groups_handle(struct service *service, struct rank_entry *entry,
 void groups_mark_laggards(struct service *service);
 void groups_tick(struct service *service);
 void groups_clear(struct service *service);
-
-#endif

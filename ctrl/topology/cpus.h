@@ -1,6 +1,5 @@
 /* Sets of CPU numbers, in the two forms that Linux and the files write them. */
-#ifndef CTRL_TOPOLOGY_CPUS_H
-#define CTRL_TOPOLOGY_CPUS_H
+#pragma once
 
 #include <sched.h>
 
@@ -27,5 +26,3 @@ hwloc_bitmap_t topo_cpus_from_mask(const char *text);
 
 /* The list form, in the load's arena. NULL for an empty set, or for none. */
 const char *topo_cpus_to_list(struct load *load, hwloc_const_bitmap_t cpus);
-
-#endif

@@ -1,6 +1,5 @@
 /* Finds out what a machine has, with no GPU driver and no privilege. */
-#ifndef CTRL_TOPOLOGY_DISCOVER_H
-#define CTRL_TOPOLOGY_DISCOVER_H
+#pragma once
 
 #include "ctrl/topology/model.h"
 
@@ -48,5 +47,3 @@ struct discovery {
 
 void discover_tree(struct discovery *discovery, enum topo_method method);
 void discover_ports(struct discovery *discovery, const struct topo_filter *filter);
-
-#endif

@@ -1,6 +1,5 @@
 /* Health checks of a discovered host. They only read. */
-#ifndef CTRL_TOPOLOGY_DOCTOR_H
-#define CTRL_TOPOLOGY_DOCTOR_H
+#pragma once
 
 #include "ctrl/topology/map.h"
 
@@ -70,5 +69,3 @@ void doctor_check_port_state(struct doctor_context *ctx);
 void doctor_check_port_rate(struct doctor_context *ctx);
 void doctor_check_roce_gid(struct doctor_context *ctx);
 void doctor_check_mtu(struct doctor_context *ctx);
-
-#endif

@@ -1,7 +1,6 @@
 /* Chooses each GPU's NICs. The choice depends on the host's description and the filter alone: not
  * on the order of a file, on which GPUs a process can see, or on who asks. */
-#ifndef CTRL_TOPOLOGY_MAP_H
-#define CTRL_TOPOLOGY_MAP_H
+#pragma once
 
 #include "ctrl/topology/model.h"
 
@@ -82,5 +81,3 @@ typedef void topo_diff_report(void *context, enum topo_change change, const char
 /* Compares only what both sides know, so descriptions of different kinds can be compared. */
 void topo_diff(const struct topo_map *before, const struct topo_map *after,
                topo_diff_report *report, void *context);
-
-#endif

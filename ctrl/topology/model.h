@@ -1,7 +1,6 @@
 /* A cluster's hosts, each as a tree of NUMA nodes, host bridges, PCIe switches, GPUs and NICs.
  * Every reader, and discovery, builds this. Whatever a source does not say stays unknown. */
-#ifndef CTRL_TOPOLOGY_MODEL_H
-#define CTRL_TOPOLOGY_MODEL_H
+#pragma once
 
 #include "ctrl/files/hostlist.h"
 
@@ -285,5 +284,3 @@ const char *topo_filter_parse(struct topo_filter *filter, const char *text);
 const char *topo_filter_item(const struct topo_filter *filter, int index);
 bool topo_filter_takes(const struct topo_filter *filter, const struct topo_node *nic,
                        const struct topo_port *port);
-
-#endif

@@ -1,6 +1,5 @@
 /* A rank's placement: the NICs that it uses, and the CPUs nearest to its GPU. */
-#ifndef CTRL_TOPOLOGY_PLACE_H
-#define CTRL_TOPOLOGY_PLACE_H
+#pragma once
 
 #include "ctrl/topology/cpus.h"
 #include "ctrl/topology/map.h"
@@ -26,5 +25,3 @@ bool topo_place(const struct topo_request *request, struct topo_placement *place
 /* The same answer from a host that has been mapped already. `gpu` may be NULL. */
 void topo_place_on(const struct topo_map *map, const struct topo_node *gpu, int local_rank,
                    struct topo_placement *placement);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reading topology files of every kind, and writing gdactl's own. */
-#ifndef CTRL_TOPOLOGY_READ_H
-#define CTRL_TOPOLOGY_READ_H
+#pragma once
 
 #include <stdio.h>
 
@@ -30,5 +29,3 @@ bool topo_is_smi(const char *text);
  * format, so where one is given, the choices that it leads to are written as pins. False when the
  * stream or memory fails. */
 bool topo_write_yaml(FILE *out, const struct topo *topo, const struct topo_filter *filter);
-
-#endif

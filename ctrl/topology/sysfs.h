@@ -1,7 +1,6 @@
 /* Reads /sys and /proc below a root, which is "" for the running machine. A missing file is an
  * ordinary answer. Paths are formats, and begin with a slash. */
-#ifndef CTRL_TOPOLOGY_SYSFS_H
-#define CTRL_TOPOLOGY_SYSFS_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -49,5 +48,3 @@ const char *sysfs_next(struct sysfs_list *list);
 
 /* In text of "Name: value" or "name value" lines, what follows the name. NULL if it is absent. */
 const char *sysfs_field(const char *text, const char *name);
-
-#endif

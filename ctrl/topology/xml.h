@@ -1,6 +1,5 @@
 /* What the readers of NCCL's and hwloc's XML share. */
-#ifndef CTRL_TOPOLOGY_XML_H
-#define CTRL_TOPOLOGY_XML_H
+#pragma once
 
 #include "ctrl/topology/model.h"
 
@@ -35,5 +34,3 @@ void nccl_open(struct xml_element *element);
 void nccl_close(struct topo *topo, struct topo_host *host);
 void hwloc_xml_open(struct xml_element *element);
 void hwloc_xml_close(struct topo *topo, struct topo_host *host);
-
-#endif

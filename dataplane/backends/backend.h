@@ -1,6 +1,5 @@
 /* What the dataplane needs from a kind of memory and its processor. Private to one release. */
-#ifndef DATAPLANE_BACKEND_H
-#define DATAPLANE_BACKEND_H
+#pragma once
 
 #include "dataplane/private.h"
 
@@ -109,5 +108,3 @@ const struct gda_backend *gda_gpu_backend(void);
 
 /* The one symbol of libgdactl-cuda and libgdactl-hip. */
 GDA_API const struct gda_backend gda_backend_table;
-
-#endif

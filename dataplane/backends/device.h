@@ -1,6 +1,5 @@
 /* The part of a communicator that is its GPU, or the CPU for host memory. */
-#ifndef DATAPLANE_BACKENDS_DEVICE_H
-#define DATAPLANE_BACKENDS_DEVICE_H
+#pragma once
 
 #include "dataplane/backends/backend.h"
 
@@ -27,5 +26,3 @@ void gda_device_free(const struct gda_device *device, struct gda_block *block);
 /* Has the device post to a NIC's loopback queue, which tests that it can reach that NIC. */
 gda_status gda_device_start_loopback(const struct gda_device *device,
                                      const struct gda_loopback *check, void *stream);
-
-#endif

@@ -1,6 +1,5 @@
 /* Polling on the host: spins at first, then yields the core, then sleeps. */
-#ifndef DATAPLANE_BASE_BACKOFF_H
-#define DATAPLANE_BASE_BACKOFF_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 
@@ -16,5 +15,3 @@ static inline bool gda_backoff(struct gda_backoff *backoff)
     gda_arch_relax(backoff->spins++);
     return gda_now() <= backoff->deadline;
 }
-
-#endif

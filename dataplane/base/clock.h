@@ -1,6 +1,5 @@
 /* The monotonic clock. Times, timeouts and deadlines are all in nanoseconds. */
-#ifndef DATAPLANE_BASE_CLOCK_H
-#define DATAPLANE_BASE_CLOCK_H
+#pragma once
 
 #include <stdint.h>
 #include <time.h>
@@ -19,5 +18,3 @@ struct timespec gda_timespec(uint64_t nanoseconds);
 
 /* A signal ends it early. */
 void gda_sleep(uint64_t nanoseconds);
-
-#endif

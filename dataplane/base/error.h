@@ -1,6 +1,5 @@
 /* Reporting and passing on errors. The text goes to gda_last_error. */
-#ifndef DATAPLANE_BASE_ERROR_H
-#define DATAPLANE_BASE_ERROR_H
+#pragma once
 
 #include <gdactl/dataplane.h>
 
@@ -21,5 +20,3 @@ gda_status gda_fail_errno(const char *format, ...) __attribute__((format(printf,
 /* gda_fail for callers whose static analysis should see that the status is the one returned. */
 #define GDA_FAIL(status, ...) (gda_fail(status, __VA_ARGS__), (status))
 #define gda_out_of_memory() GDA_FAIL(GDA_ERR_NO_MEMORY, "out of host memory")
-
-#endif

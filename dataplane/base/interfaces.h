@@ -1,6 +1,5 @@
 /* This host's network interfaces, and the lists of patterns by which users choose them. */
-#ifndef DATAPLANE_BASE_INTERFACES_H
-#define DATAPLANE_BASE_INTERFACES_H
+#pragma once
 
 #include <net/if.h>
 
@@ -27,5 +26,3 @@ bool gda_name_matches(const char *patterns, const char *name, enum gda_match mat
  * An entry with an empty name ends the list. The caller frees it.
  */
 gda_status gda_interfaces(const char *patterns, struct gda_interface **list);
-
-#endif

@@ -1,6 +1,5 @@
 /* Option structs, which start with their own size so that they can grow, and their limits. */
-#ifndef DATAPLANE_BASE_OPTIONS_H
-#define DATAPLANE_BASE_OPTIONS_H
+#pragma once
 
 #include "dataplane/base/error.h"
 
@@ -11,5 +10,3 @@
 
 /* Copies `theirs`, from a caller of any release. Fields that it lacks become zero. */
 gda_status gda_options_copy(void *ours, size_t size, const void *theirs, const char *name);
-
-#endif

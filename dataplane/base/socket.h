@@ -2,8 +2,7 @@
  * TCP and Unix sockets. All are non-blocking and close on exec. A function that makes one returns
  * its descriptor, or -1 and errno.
  */
-#ifndef DATAPLANE_BASE_SOCKET_H
-#define DATAPLANE_BASE_SOCKET_H
+#pragma once
 
 #include <netinet/in.h>
 
@@ -39,5 +38,3 @@ void gda_socket_set(int fd, int level, int option, int value);
 
 /* Whether any of the poll events came before the deadline. */
 bool gda_fd_wait(int fd, short events, uint64_t deadline);
-
-#endif

@@ -1,6 +1,5 @@
 /* Free memory, random bytes and descriptors, from the kernel. */
-#ifndef DATAPLANE_BASE_SYSTEM_H
-#define DATAPLANE_BASE_SYSTEM_H
+#pragma once
 
 #include "dataplane/base/error.h"
 
@@ -11,5 +10,3 @@ gda_status gda_random(void *bytes, size_t count);
 
 /* Closes the descriptor unless it is negative, and leaves -1. */
 void gda_close(int *fd);
-
-#endif

@@ -1,6 +1,5 @@
 /* Background threads, and timed waits for them. */
-#ifndef DATAPLANE_BASE_THREAD_H
-#define DATAPLANE_BASE_THREAD_H
+#pragma once
 
 #include <pthread.h>
 
@@ -14,5 +13,3 @@ gda_status gda_thread_start(void *(*run)(void *), void *argument, pthread_t *thr
 /* A condition whose deadlines are times of gda_now(). The wait is false once that has passed. */
 void gda_cond_init(pthread_cond_t *condition);
 bool gda_cond_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline);
-
-#endif

@@ -3,8 +3,7 @@
  * agree through the exchange. A collective call takes `mine`, this rank's status so far, and
  * returns on every rank the failure of the lowest rank that had one.
  */
-#ifndef DATAPLANE_BOOTSTRAP_BOOTSTRAP_H
-#define DATAPLANE_BOOTSTRAP_BOOTSTRAP_H
+#pragma once
 
 #include "dataplane/backends/device.h"
 #include "dataplane/base/clock.h"
@@ -108,5 +107,3 @@ static inline size_t gda_endpoint_count(const struct gda_bootstrap *boot)
 {
     return (size_t)boot->connected * boot->channels;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of a communicator that checks, plans and launches collectives, sends and receives. */
-#ifndef DATAPLANE_COLLECTIVES_COLLECTIVES_H
-#define DATAPLANE_COLLECTIVES_COLLECTIVES_H
+#pragma once
 
 #include "dataplane/collectives/policy.h"
 #include "dataplane/private.h"
@@ -86,5 +85,3 @@ gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_commo
 gda_status gda_premul_create(struct gda_collectives *state, const void *scalar, gda_type type,
                              gda_scalar where, gda_op *op);
 gda_status gda_premul_destroy(struct gda_collectives *state, gda_op op);
-
-#endif

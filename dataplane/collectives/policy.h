@@ -1,6 +1,5 @@
 /* Chooses the algorithm, grid and staging of a collective. Every rank comes to the same answer. */
-#ifndef DATAPLANE_COLLECTIVES_POLICY_H
-#define DATAPLANE_COLLECTIVES_POLICY_H
+#pragma once
 
 #include <gdactl/types.h>
 
@@ -57,5 +56,3 @@ struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes
 
 /* For slices of this many bytes, of which the staging holds `chunk` at a time. */
 struct gda_plan gda_policy_large(const struct gda_limits *limits, uint64_t slice, unsigned chunk);
-
-#endif

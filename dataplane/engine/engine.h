@@ -2,8 +2,7 @@
  * The part of a communicator that is its proxy: takes triggers from the rings, queues them by
  * endpoint, and hands them to the transports.
  */
-#ifndef DATAPLANE_ENGINE_ENGINE_H
-#define DATAPLANE_ENGINE_ENGINE_H
+#pragma once
 
 #include "dataplane/net/net.h"
 
@@ -58,5 +57,3 @@ bool gda_engine_post(struct gda_engine *engine);
 bool gda_endpoint_quiet(struct gda_engine *engine, struct gda_endpoint *endpoint);
 /* Drops what the host has left in its ring, and forgets which endpoints are due. */
 void gda_engine_discard(struct gda_engine *engine);
-
-#endif

@@ -1,6 +1,5 @@
 /* The consumer's end of <gdactl/device/rma/trigger_ring.h>. */
-#ifndef DATAPLANE_POP_H
-#define DATAPLANE_POP_H
+#pragma once
 
 #include <gdactl/device/rma/trigger_ring.h>
 
@@ -80,5 +79,3 @@ static inline void gda_ring_retire(struct gda_ring ring, uint64_t position)
 {
     gda_arch_store_release(ring.tail, position);
 }
-
-#endif

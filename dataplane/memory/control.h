@@ -2,8 +2,7 @@
  * The part of a communicator that holds what local ranks share besides windows: the kernels'
  * control words, and a host control block for each rank. The communicator's one error is kept here.
  */
-#ifndef DATAPLANE_MEMORY_CONTROL_H
-#define DATAPLANE_MEMORY_CONTROL_H
+#pragma once
 
 #include <pthread.h>
 #include <stdalign.h>
@@ -78,5 +77,3 @@ const char *gda_fault_reason(const struct gda_control *control, uint64_t fault);
 gda_status gda_fault_status(struct gda_control *control);
 /* NULL for a number that is no gda_func. */
 const char *gda_func_name(unsigned func);
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of a communicator that has its local ranks map each other's memory. */
-#ifndef DATAPLANE_MEMORY_IPC_H
-#define DATAPLANE_MEMORY_IPC_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -77,5 +76,3 @@ struct gda_fd_header {
 gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, int fd);
 /* Returns GDA_PENDING when none is waiting. */
 gda_status gda_fd_receive(int listener, struct gda_fd_header *header, int *fd);
-
-#endif

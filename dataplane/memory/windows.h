@@ -1,6 +1,5 @@
 /* The part of a communicator that lists its windows. rma/window.c creates and frees them. */
-#ifndef DATAPLANE_MEMORY_WINDOWS_H
-#define DATAPLANE_MEMORY_WINDOWS_H
+#pragma once
 
 #include "dataplane/memory/ipc.h"
 
@@ -47,5 +46,3 @@ static inline bool gda_window_has(const gda_window *window, int rank, uint64_t o
 {
     return offset <= window->extents[rank].bytes && bytes <= window->extents[rank].bytes - offset;
 }
-
-#endif

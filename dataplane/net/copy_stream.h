@@ -1,6 +1,5 @@
 /* Asynchronous, ordered copies to, from and within GPU memory, and their bounce buffers. */
-#ifndef DATAPLANE_NET_COPY_STREAM_H
-#define DATAPLANE_NET_COPY_STREAM_H
+#pragma once
 
 #include "dataplane/backends/backend.h"
 
@@ -65,5 +64,3 @@ void gda_bounce_put(struct gda_bounce *bounce, char *chunk);
 char *gda_bounce_room(struct gda_bounce *bounce, size_t *room);
 /* Copies the first `bytes` of that room to the GPU, and returns the copy's sequence number. */
 uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to, size_t bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* The frame format, and the state that a framer's sending and receiving halves share. */
-#ifndef DATAPLANE_FRAMES_H
-#define DATAPLANE_FRAMES_H
+#pragma once
 
 #include "dataplane/net/framing.h"
 
@@ -81,5 +80,3 @@ struct gda_framer {
     struct gda_batch batches[2];
     char in[GDA_IN_BYTES];
 };
-
-#endif

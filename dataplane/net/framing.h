@@ -3,8 +3,7 @@
  * execute. GPU memory goes through bounce buffers. Any number of a peer's endpoints may share one
  * framer.
  */
-#ifndef DATAPLANE_NET_FRAMING_H
-#define DATAPLANE_NET_FRAMING_H
+#pragma once
 
 #include <sys/uio.h>
 
@@ -42,5 +41,3 @@ bool gda_framer_must_receive(const struct gda_framer *framer);
 
 /* Sends the fault behind the frames that have been begun. Returns true once it has gone. */
 bool gda_framer_send_fault(struct gda_framer *framer, uint64_t fault, const char *reason);
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of a communicator that holds its peers, and the transports that reach them. */
-#ifndef DATAPLANE_NET_NET_H
-#define DATAPLANE_NET_NET_H
+#pragma once
 
 #include "dataplane/memory/control.h"
 #include "dataplane/net/copy_stream.h"
@@ -74,5 +73,3 @@ void gda_deliver_packet(char *to, const uint64_t words[2]);
 
 /* Fails the communicator, with gda_last_error() as the cause. `peer` may be NULL. */
 void gda_net_fail(struct gda_net *net, struct gda_net_peer *peer, gda_status status);
-
-#endif

@@ -1,8 +1,7 @@
 /* What a transport implements, and the peers, endpoints and queues of tasks that it serves. Its
  * calls run under the engine's lock unless they say otherwise, and only the lock's holder touches
  * the queues. */
-#ifndef DATAPLANE_NET_TRANSPORT_H
-#define DATAPLANE_NET_TRANSPORT_H
+#pragma once
 
 #include <gdactl/device/rma/trigger_ring.h>
 
@@ -115,5 +114,3 @@ struct gda_transport_choice {
 };
 
 extern const struct gda_transport gda_copy_transport, gda_rdma_transport, gda_tcp_transport;
-
-#endif

@@ -1,6 +1,5 @@
 /* The part of a communicator for one-sided calls: handles, windows, host calls and messages. */
-#ifndef DATAPLANE_RMA_RMA_H
-#define DATAPLANE_RMA_RMA_H
+#pragma once
 
 #include "dataplane/engine/engine.h"
 #include "devkernels/launch/host_op.h"
@@ -76,5 +75,3 @@ void gda_host_ops_resume(struct gda_rma *rma);
 
 /* messages.c: runs the handler for the messages that have come, unless a thread is doing so. */
 void gda_handle_messages(struct gda_rma *rma);
-
-#endif

@@ -1,7 +1,6 @@
 /* All-to-all, with equal or varying parts. A receiver pulls from its team, and every other rank
  * pushes chunks to it. */
-#ifndef DEVKERNELS_ALGORITHMS_ALL_TO_ALL_H
-#define DEVKERNELS_ALGORITHMS_ALL_TO_ALL_H
+#pragma once
 
 #include "devkernels/primitives/net_slots.h"
 
@@ -251,5 +250,3 @@ GDA_DEVICE gda_status gda_all_to_all_run(const struct gda_large_call *call,
 }
 
 GDA_COLLECTIVE(gda_all_to_all_pairs, struct gda_large_call, gda_all_to_all_run)
-
-#endif

@@ -1,6 +1,5 @@
 /* One-shot: any small collective of a single team, pushed as packets, with no fence or barrier. */
-#ifndef DEVKERNELS_ALGORITHMS_ONE_SHOT_H
-#define DEVKERNELS_ALGORITHMS_ONE_SHOT_H
+#pragma once
 
 #include "devkernels/primitives/call.h"
 
@@ -206,5 +205,3 @@ GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type typ
     else
         gda_call_close(&state);
 }
-
-#endif

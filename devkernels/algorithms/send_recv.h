@@ -3,8 +3,7 @@
  * signals for it. So in one pass all queues poll at once, and the block makes their copies
  * together. A few small transfers take the eager code at the end.
  */
-#ifndef DEVKERNELS_ALGORITHMS_SEND_RECV_H
-#define DEVKERNELS_ALGORITHMS_SEND_RECV_H
+#pragma once
 
 #include <gdactl/pipes.h>
 
@@ -201,5 +200,3 @@ GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
         gda_work_queues_run(args);
     }
 }
-
-#endif

@@ -6,8 +6,7 @@
  * Between teams it is hierarchical. In every other team, an owner's rail peer reduces the slice of
  * that team's inputs and sends the partial. It receives the result, which its team reads from it.
  */
-#ifndef DEVKERNELS_ALGORITHMS_TWO_SHOT_H
-#define DEVKERNELS_ALGORITHMS_TWO_SHOT_H
+#pragma once
 
 #include "devkernels/primitives/net_slots.h"
 
@@ -438,5 +437,3 @@ GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
 }
 
 GDA_COLLECTIVE(gda_two_shot, struct gda_large_call, gda_two_shot_run)
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernels of `gdactl bench`, and their arguments. The libraries hold none of them. */
-#ifndef DEVKERNELS_BENCH_KERNELS_H
-#define DEVKERNELS_BENCH_KERNELS_H
+#pragma once
 
 #include "devkernels/launch/collectives.h"
 
@@ -50,5 +49,3 @@ struct bench_kernels {
 
 /* The command holds the CPU's. libgdactl-cuda-bench and libgdactl-hip-bench export a GPU's. */
 GDA_API const struct bench_kernels *gda_bench_kernels(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The loops that `gdactl bench` times, written on the public device API. */
-#ifndef DEVKERNELS_BENCH_ONE_SIDED_H
-#define DEVKERNELS_BENCH_ONE_SIDED_H
+#pragma once
 
 #include <gdactl/device.h>
 
@@ -132,5 +131,3 @@ GDA_KERNEL(bench_barrier, gda_dev_comm)
 {
     gda_barrier(gda_block(), args, 0);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Times a kernel's loop by its own clock, and repeats the library's collectives in such a loop. */
-#ifndef DEVKERNELS_BENCH_TIMED_H
-#define DEVKERNELS_BENCH_TIMED_H
+#pragma once
 
 #include "devkernels/algorithms/all_to_all.h"
 #include "devkernels/algorithms/one_shot.h"
@@ -45,5 +44,3 @@ BENCH_COLLECTIVE_KERNEL(bench_two_shot, gda_two_shot(&args->launch.args.large))
 BENCH_COLLECTIVE_KERNEL(bench_all_to_all, gda_all_to_all_pairs(&args->launch.args.large))
 BENCH_COLLECTIVE_KERNEL(bench_send_recv,
                         gda_work_queues_run(&args->launch.args.transfers) == GDA_OK)
-
-#endif

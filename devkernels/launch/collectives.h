@@ -1,6 +1,5 @@
 /* The arguments of the collectives' kernels, and the layout of their staging. */
-#ifndef DEVKERNELS_LAUNCH_COLLECTIVES_H
-#define DEVKERNELS_LAUNCH_COLLECTIVES_H
+#pragma once
 
 #include <gdactl/device/transfer.h>
 
@@ -180,5 +179,3 @@ struct gda_launch {
         struct gda_send_recv_call transfers;
     } args;
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* A host op: one call of the device API, made by a host thread or by a kernel of one lane. */
-#ifndef DEVKERNELS_LAUNCH_HOST_OP_H
-#define DEVKERNELS_LAUNCH_HOST_OP_H
+#pragma once
 
 #include <gdactl/device.h>
 
@@ -34,5 +33,3 @@ GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_ca
         return gda_net_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), GDA_OWN_PATH, call);
     }
 }
-
-#endif

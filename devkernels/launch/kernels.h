@@ -1,6 +1,5 @@
 /* The numbers of the library's kernels, and the arguments of the loopback check. */
-#ifndef DEVKERNELS_LAUNCH_KERNELS_H
-#define DEVKERNELS_LAUNCH_KERNELS_H
+#pragma once
 
 #include <gdactl/device/transfer.h>
 
@@ -53,6 +52,4 @@ extern "C" {
 gda_kernel gda_kernel_at(unsigned number);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -5,8 +5,7 @@
  * A call opens with its signature from every member to every member. No rank can finish a call
  * before all have opened it, so none gets two calls ahead, and two sets of buffers are enough.
  */
-#ifndef DEVKERNELS_PRIMITIVES_CALL_H
-#define DEVKERNELS_PRIMITIVES_CALL_H
+#pragma once
 
 #include <gdactl/device.h>
 
@@ -208,5 +207,3 @@ GDA_DEVICE gda_status gda_call_end(struct gda_call_state *state)
         gda_broadcast_fault(state.group, &args->common.comm);                                      \
         return false;                                                                              \
     }
-
-#endif

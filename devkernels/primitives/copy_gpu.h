@@ -1,6 +1,5 @@
 /* Shares a list of copies out among a GPU's lanes, a tile at a time. */
-#ifndef DEVKERNELS_PRIMITIVES_COPY_GPU_H
-#define DEVKERNELS_PRIMITIVES_COPY_GPU_H
+#pragma once
 
 #include "devkernels/primitives/reduce_gpu.h"
 
@@ -75,5 +74,3 @@ GDA_OUTLINED void gda_block_copy(int count, struct gda_partition partition)
     }
     __syncthreads();
 }
-
-#endif

@@ -4,8 +4,7 @@
  * copy. Otherwise each block takes its chunks of every slice through its own staging, a step at a
  * time.
  */
-#ifndef DEVKERNELS_PRIMITIVES_HEADER_H
-#define DEVKERNELS_PRIMITIVES_HEADER_H
+#pragma once
 
 #include "devkernels/primitives/call.h"
 
@@ -124,5 +123,3 @@ GDA_DEVICE bool gda_must_stage(const struct gda_large_call *call, enum gda_needs
             !headers[member].send | (needs == GDA_NEEDS_BOTH_BUFFERS && !headers[member].recv);
     return gda_arch_any(gda_block(), staged);
 }
-
-#endif

@@ -5,8 +5,7 @@
  * that has finished a step knows that its slots were read, and none needs a credit or a flush
  * before it is used again.
  */
-#ifndef DEVKERNELS_PRIMITIVES_NET_SLOTS_H
-#define DEVKERNELS_PRIMITIVES_NET_SLOTS_H
+#pragma once
 
 #include "devkernels/primitives/header.h"
 
@@ -171,5 +170,3 @@ GDA_DEVICE gda_status gda_slot_wait(const struct gda_large_call *call,
     gda_status status = gda_slot_open(call, state, peer, slot);
     return status == GDA_OK ? gda_slot_finish(call, peer, bytes) : status;
 }
-
-#endif

@@ -3,8 +3,7 @@
  * `type` and `op` are constants where speed matters, and the compiler keeps only what they select.
  * Types under 32 bits are widened to 32 while they are reduced.
  */
-#ifndef DEVKERNELS_PRIMITIVES_NUMERIC_H
-#define DEVKERNELS_PRIMITIVES_NUMERIC_H
+#pragma once
 
 #include "devkernels/launch/kernels.h"
 #include "devkernels/primitives/small_floats.h"
@@ -171,5 +170,3 @@ GDA_DEVICE uint64_t gda_partial_finish(gda_type type, struct gda_partial *partia
         else                                                                                       \
             call(GDA_PREMUL_SUM);                                                                  \
     } while (0)
-
-#endif

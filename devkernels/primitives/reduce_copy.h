@@ -5,8 +5,7 @@
  *   gda_block_reduce(type, reduction)  reduces several sources in order into several targets
  *   gda_block_copy(count, partition)   makes a list of copies
  */
-#ifndef DEVKERNELS_PRIMITIVES_REDUCE_COPY_H
-#define DEVKERNELS_PRIMITIVES_REDUCE_COPY_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 
@@ -53,5 +52,3 @@ GDA_DEVICE void gda_list_copy(int entry, char *to, const char *from, uint64_t by
     operands->from[entry] = from;
     operands->bytes[entry] = to == from ? 0 : bytes;
 }
-
-#endif

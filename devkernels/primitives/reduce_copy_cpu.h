@@ -1,6 +1,5 @@
 /* The CPU's inner loops. A reduction has one build for each instruction set, chosen at run time. */
-#ifndef DEVKERNELS_PRIMITIVES_REDUCE_COPY_CPU_H
-#define DEVKERNELS_PRIMITIVES_REDUCE_COPY_CPU_H
+#pragma once
 
 #include "devkernels/primitives/smem.h"
 
@@ -28,5 +27,3 @@ GDA_DEVICE struct gda_smem *gda_smem(void)
     _Static_assert(sizeof(struct gda_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
     return gda_cpu_self()->shared;
 }
-
-#endif

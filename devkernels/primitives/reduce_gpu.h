@@ -1,6 +1,5 @@
 /* The GPU's inner loop of a reduction. */
-#ifndef DEVKERNELS_PRIMITIVES_REDUCE_GPU_H
-#define DEVKERNELS_PRIMITIVES_REDUCE_GPU_H
+#pragma once
 
 #include "devkernels/primitives/smem.h"
 
@@ -262,5 +261,3 @@ GDA_DEVICE void gda_block_reduce(gda_type type, struct gda_reduction job)
                        job.partition.part, job.partition.parts, quick);
     __syncthreads();
 }
-
-#endif

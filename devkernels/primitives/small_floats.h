@@ -1,6 +1,5 @@
 /* Converts between fp32 and the narrower floats, rounding to nearest even, without branches. */
-#ifndef DEVKERNELS_PRIMITIVES_SMALL_FLOATS_H
-#define DEVKERNELS_PRIMITIVES_SMALL_FLOATS_H
+#pragma once
 
 #include <gdactl/device/arch/floats.h>
 
@@ -84,5 +83,3 @@ GDA_DEVICE uint32_t gda_small_encode(gda_type type, uint32_t bits)
     code = code > format.finite ? format.overflow : code;
     return nan ? sign - 1 : code | (bits >> (32 - format.width) & sign);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A block's shared memory, and the work that reduce-copy is given. */
-#ifndef DEVKERNELS_PRIMITIVES_SMEM_H
-#define DEVKERNELS_PRIMITIVES_SMEM_H
+#pragma once
 
 #include "devkernels/launch/collectives.h"
 #include "devkernels/primitives/numeric.h"
@@ -83,5 +82,3 @@ GDA_DEVICE void gda_element_store(gda_type type, char *to, uint64_t i, uint64_t 
     default: GDA_ELEMENT(64, to, i) = element;
     }
 }
-
-#endif

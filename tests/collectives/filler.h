@@ -1,6 +1,5 @@
 /* A kernel that takes every place on the GPU that it can, until a word of pinned memory is set. */
-#ifndef TESTS_COLLECTIVES_FILLER_H
-#define TESTS_COLLECTIVES_FILLER_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -10,6 +9,4 @@ extern "C" {
 bool filler_launch(unsigned blocks, const volatile int *release, void *stream);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

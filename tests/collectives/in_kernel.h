@@ -1,6 +1,5 @@
 /* A user's kernel that sends and receives, built for the CPU and for the GPU. */
-#ifndef TESTS_COLLECTIVES_IN_KERNEL_H
-#define TESTS_COLLECTIVES_IN_KERNEL_H
+#pragma once
 
 #include <gdactl/device/transfer.h>
 
@@ -19,6 +18,4 @@ bool in_kernel_on_cpu(const struct in_kernel *args, unsigned blocks);
 bool in_kernel_on_gpu(const struct in_kernel *args, unsigned blocks, void *stream);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* Set-up that the collectives' suites share. */
-#ifndef TESTS_COLLECTIVES_RIG_H
-#define TESTS_COLLECTIVES_RIG_H
+#pragma once
 
 #include "cli/bench/reference.h"
 #include "cli/bench/workload.h"
@@ -52,5 +51,3 @@ void rig_watch(struct rank *self, const struct workload *work, void (*watch)(con
 /* Sets bytes of the communicator's memory, and tells whether they are still so. */
 void rig_paint(struct rank *self, char *start, size_t bytes);
 bool rig_is_painted(struct rank *self, const char *start, size_t bytes);
-
-#endif

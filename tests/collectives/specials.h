@@ -1,6 +1,5 @@
 /* Inputs that reach the corners of each type: signed zeros, subnormals, infinities, NaNs, wrap. */
-#ifndef TESTS_COLLECTIVES_SPECIALS_H
-#define TESTS_COLLECTIVES_SPECIALS_H
+#pragma once
 
 #include "cli/bench/reference.h"
 
@@ -37,5 +36,3 @@ static inline bool special_matches(gda_type type, uint64_t got, uint64_t expecte
 {
     return got == expected || (reference_is_nan(type, got) && reference_is_nan(type, expected));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The promises of docs/api.md, on whichever path, channels and NICs the GDA_* variables choose. */
-#ifndef TESTS_CONFORMANCE_H
-#define TESTS_CONFORMANCE_H
+#pragma once
 
 #include "tests/support/ranks.h"
 
@@ -19,5 +18,3 @@ gda_comm *conformance_parity_comm(const struct rank *self);
 void conformance_fill(gda_window *window, uint64_t offset, size_t bytes, unsigned seed);
 bool conformance_holds(gda_window *window, uint64_t offset, size_t bytes, unsigned seed);
 uint64_t conformance_word(gda_window *window, uint64_t offset);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the device API's tests run inside a kernel, on whichever target. */
-#ifndef TESTS_SCENARIOS_H
-#define TESTS_SCENARIOS_H
+#pragma once
 
 #include <gdactl/device/handles.h>
 
@@ -55,6 +54,4 @@ gda_status scenario_launch_cpu(const struct scenario_args *args, void *stream);
 gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

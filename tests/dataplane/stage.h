@@ -1,6 +1,5 @@
 /* Set-up that the dataplane's suites share. */
-#ifndef TESTS_STAGE_H
-#define TESTS_STAGE_H
+#pragma once
 
 #include "tests/support/ranks.h"
 
@@ -26,5 +25,3 @@ void stage_scatter(struct rank *self, const struct scatter *call);
 /* Bytes of a slice that go as packets, with every packet in use, and that are read. */
 uint64_t stage_packet_bytes(const struct rank *self);
 uint64_t stage_read_bytes(const struct rank *self);
-
-#endif

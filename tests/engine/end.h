@@ -2,8 +2,7 @@
  * One end of a framed stream with no communicator, socket or GPU behind it. Its "GPU" makes each
  * copy as late as it may, and its stream moves a few bytes at a time.
  */
-#ifndef TESTS_END_H
-#define TESTS_END_H
+#pragma once
 
 #include "dataplane/net/frames.h"
 
@@ -41,5 +40,3 @@ uint64_t end_random(struct end *end, uint64_t below);
 size_t end_copies(const struct end *end);
 /* Adds to what the end will read. */
 void end_feed(struct end *end, const void *bytes, size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* A kernel that pushes numbered triggers, for the ring's test and its benchmark. */
-#ifndef TESTS_PUSHER_H
-#define TESTS_PUSHER_H
+#pragma once
 
 #include <gdactl/device/handles.h>
 
@@ -24,6 +23,4 @@ gda_status pusher_launch_cpu(const struct pusher_args *args, void *stream);
 gda_status pusher_launch_gpu(const struct pusher_args *args, void *stream);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* A second communicator whose exchange is the rank's own, with a test looking on. */
-#ifndef TESTS_SPY_H
-#define TESTS_SPY_H
+#pragma once
 
 #include "tests/support/ranks.h"
 
@@ -15,5 +14,3 @@ gda_comm_options spy_options(struct spy *spy, struct rank *self, unsigned paths)
 
 /* Each rank puts to the next and signals it, in a window that is freed again. */
 gda_status spy_use(gda_comm *comm);
-
-#endif

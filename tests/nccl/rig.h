@@ -1,6 +1,5 @@
 /* A rank of an NCCL communicator, with a stream and two buffers of 32-bit integers. */
-#ifndef TESTS_NCCL_RIG_H
-#define TESTS_NCCL_RIG_H
+#pragma once
 
 #include <nccl.h>
 
@@ -46,5 +45,3 @@ bool rig_holds(const struct rig *rig, const int32_t *at, size_t count, unsigned 
 
 /* Polls until the communicator is no longer in `state`, and returns what it is in then. */
 ncclResult_t rig_outlast(ncclComm_t comm, ncclResult_t state);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a test can ask of the NIC model besides verbs. All of it concerns the calling process. */
-#ifndef TESTS_NIC_MODEL_H
-#define TESTS_NIC_MODEL_H
+#pragma once
 
 #include <stdint.h>
 
@@ -22,5 +21,3 @@ void nic_model_fail_call(uint64_t nth);
 
 /* Takes mlx5_<index>'s link down, until the settings are next read. */
 void nic_model_fail_link(unsigned index);
-
-#endif

@@ -2,8 +2,7 @@
  * The model's insides. Posted verbs are encoded into the same rings that raw users fill, so one
  * route serves both: doorbell.c, decode.c, requester.c, wire.c, responder.c, dma.c.
  */
-#ifndef TESTS_NIC_NIC_H
-#define TESTS_NIC_NIC_H
+#pragma once
 
 #include <infiniband/mlx5dv.h>
 
@@ -380,5 +379,3 @@ int wire_send(const struct packet *packet, char *data);
 bool workers_hold(void);
 void workers_drop(void);
 void thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
-
-#endif

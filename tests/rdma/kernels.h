@@ -1,6 +1,5 @@
 /* What these tests run inside a kernel, on whichever target. Rank 0 sends, and rank 1 checks. */
-#ifndef TESTS_RDMA_KERNELS_H
-#define TESTS_RDMA_KERNELS_H
+#pragma once
 
 #include <gdactl/device/handles.h>
 
@@ -35,6 +34,4 @@ gda_status kernel_launch_cpu(const struct kernel_args *args, void *stream);
 gda_status kernel_launch_gpu(const struct kernel_args *args, void *stream);
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* What the tests of the verbs and direct paths share. */
-#ifndef TESTS_RDMA_RIG_H
-#define TESTS_RDMA_RIG_H
+#pragma once
 
 #include "tests/rdma/kernels.h"
 #include "tests/support/ranks.h"
@@ -43,5 +42,3 @@ gda_counters rig_counters(const struct rig *rig, unsigned channel);
 /* Runs a kernel on both ranks and returns its time in ns. `args` needs only its kernel and
  * counts. */
 uint64_t rig_launch(const struct rig *rig, struct kernel_args args);
-
-#endif

@@ -1,6 +1,5 @@
 /* Runs a test's body on several ranks, as threads or as processes, on host or GPU memory. */
-#ifndef TESTS_RANKS_H
-#define TESTS_RANKS_H
+#pragma once
 
 #include <stdlib.h>
 #include <string.h>
@@ -56,5 +55,3 @@ void ranks_sleep(unsigned microseconds);
 
 /* Between the communicator's memory and the host's. */
 void ranks_copy(struct rank *self, void *to, const void *from, size_t bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* Runs a table of CUnit tests as a program. */
-#ifndef TESTS_SUITE_H
-#define TESTS_SUITE_H
+#pragma once
 
 #include <stddef.h>
 
@@ -23,5 +22,3 @@ int suite_run(int argc, char **argv, const struct test *tests, size_t count);
 
 /* Says why the program cannot run here and exits 77, or 1 when GDA_TEST_STRICT is 1. */
 _Noreturn void suite_skip(const char *why);
-
-#endif

@@ -1,6 +1,5 @@
 /* CUDA's and HIP's runtimes under one set of names: GPU(Malloc) is cudaMalloc or hipMalloc. */
-#ifndef DATAPLANE_GPU_RUNTIME_H
-#define DATAPLANE_GPU_RUNTIME_H
+#pragma once
 
 #include "dataplane/backends/backend.h"
 #include "dataplane/base/error.h"
@@ -88,5 +87,3 @@ gda_status gpu_capture_of(gpu_stream stream, struct gpu_capture *capture);
 gda_status gpu_capture_follow(gpu_stream stream, gpu_node node);
 /* Makes `node` follow `after` in place of `before`. */
 gda_status gpu_graph_reparent(gpu_graph graph, gpu_node node, gpu_node before, gpu_node after);
-
-#endif

@@ -1,6 +1,5 @@
 /* A rank's NICs: the verbs that drive them, their ports, and the choice of a GID. */
-#ifndef DATAPLANE_NET_RDMA_NIC_H
-#define DATAPLANE_NET_RDMA_NIC_H
+#pragma once
 
 #include <infiniband/mlx5dv.h>
 
@@ -88,5 +87,3 @@ enum rdma_family rdma_common_family(const struct rdma_port *ours, const struct r
 
 /* nic.c: fails with a message for a verb that has returned `error`, or NULL and errno. */
 gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *what);
-
-#endif

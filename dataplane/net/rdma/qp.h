@@ -1,6 +1,5 @@
 /* The queue pairs: those that the engine posts to through libibverbs, and the raw ones. */
-#ifndef DATAPLANE_NET_RDMA_QP_H
-#define DATAPLANE_NET_RDMA_QP_H
+#pragma once
 
 #include "dataplane/net/framing.h"
 #include "dataplane/net/rdma/rdma.h"
@@ -114,5 +113,3 @@ bool rdma_direct_ring(struct rdma *rdma);
 /* Polls a few queues for a failed completion, and gives that queue's endpoint. */
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint);
 void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters);
-
-#endif

@@ -5,8 +5,7 @@
  * carries frames. It also has a loopback one on each NIC. On the direct path each channel also has
  * a raw queue, to which kernels post.
  */
-#ifndef DATAPLANE_RDMA_H
-#define DATAPLANE_RDMA_H
+#pragma once
 
 #include <gdactl/device/rma/mlx5_sq.h>
 
@@ -129,5 +128,3 @@ gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *blo
 struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel);
 gda_status rdma_add_window(void *state, gda_window *window);
 void rdma_remove_window(void *state, gda_window *window);
-
-#endif

@@ -1,6 +1,5 @@
 /* The tcp path's sockets, and how they are set up. */
-#ifndef DATAPLANE_TCP_H
-#define DATAPLANE_TCP_H
+#pragma once
 
 #include <netinet/in.h>
 
@@ -60,5 +59,3 @@ extern const struct in6_addr gda_loopback;
 
 /* handshake.c: collective. Connects the wanted sockets, which the caller closes in any case. */
 gda_status gda_tcp_handshake(struct tcp *tcp);
-
-#endif

@@ -1,6 +1,5 @@
 /* A libcuda.so.1 with one GPU, whose memory the CPU cannot touch and whose copies finish late. */
-#ifndef TESTS_NIC_DRIVER_H
-#define TESTS_NIC_DRIVER_H
+#pragma once
 
 enum {
     DRIVER_BYTES = 4 << 20
@@ -8,5 +7,3 @@ enum {
 
 /* The device address of the memory. `contents` is set to a view for the CPU. */
 char *driver_memory(char **contents);
-
-#endif

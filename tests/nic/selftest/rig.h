@@ -1,6 +1,5 @@
 /* Ends of connections on the model, for its own tests. */
-#ifndef TESTS_NIC_RIG_H
-#define TESTS_NIC_RIG_H
+#pragma once
 
 #include <stdlib.h>
 
@@ -96,5 +95,3 @@ int post_receive(struct end *end, size_t word, uint32_t bytes);
 struct ibv_wc completion(struct end *end);
 /* Posts it signalled from `a` to `b`, and waits. */
 enum ibv_wc_status outcome(struct work work);
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of a fault: the function in which it arose, and what ranks disagreed on. Private. */
-#ifndef GDACTL_DEVICE_FAULT_H
-#define GDACTL_DEVICE_FAULT_H
+#pragma once
 
 enum gda_func {
     GDA_FUNC_NONE,
@@ -32,5 +31,3 @@ enum gda_mismatch {
     GDA_MISMATCH_RECV_CAPACITY,
     GDA_MISMATCHES,
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* The handles that kernels take by value. Their fields are private, and change with GDA_LAYOUT. */
-#ifndef GDACTL_DEVICE_HANDLES_H
-#define GDACTL_DEVICE_HANDLES_H
+#pragma once
 
 #include <gdactl/device/fault.h>
 #include <gdactl/types.h>
@@ -134,5 +133,3 @@ typedef struct gda_dev_window {
 #define GDA_FAULT_MISMATCH(fault) ((unsigned)((fault) >> 16 & 0xff))
 #define GDA_FAULT_REPORTER(fault) ((int)((fault) >> 24 & (GDA_MAX_RANKS - 1)))
 #define GDA_FAULT_PEER(fault) ((int)((fault) >> 44))
-
-#endif

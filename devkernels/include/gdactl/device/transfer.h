@@ -1,6 +1,5 @@
 /* What sends and receives take, on the host and in a kernel. */
-#ifndef GDACTL_DEVICE_TRANSFER_H
-#define GDACTL_DEVICE_TRANSFER_H
+#pragma once
 
 #include <gdactl/device/handles.h>
 
@@ -98,5 +97,3 @@ GDA_ANYWHERE bool gda_transfer_valid(gda_transfer transfer, uint64_t signal_byte
     return (unsigned)transfer.type < GDA_TYPES && transfer.count <= most / size &&
            (!transfer.count || (transfer.data && (uintptr_t)transfer.data % size == 0));
 }
-
-#endif

@@ -12,8 +12,7 @@
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
  *   others    nic.h and floats.h, which only their users include
  */
-#ifndef GDACTL_DEVICE_ARCH_ARCH_H
-#define GDACTL_DEVICE_ARCH_ARCH_H
+#pragma once
 
 #include <gdactl/device/handles.h>
 
@@ -53,5 +52,3 @@ GDA_DEVICE struct gda_pair gda_load_entry(const void *table, int index)
 #define GDA_PREEMPTED_LANES (!GDA_GPU)
 /* Each rank has a cache of its own, and a line moves there when it is read or written. */
 #define GDA_PRIVATE_CACHES (!GDA_GPU)
-
-#endif

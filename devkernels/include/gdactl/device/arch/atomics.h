@@ -1,6 +1,5 @@
 /* Memory accesses for the CPU and HIP, whose compilers give these builtins system scope. */
-#ifndef GDACTL_DEVICE_ARCH_ATOMICS_H
-#define GDACTL_DEVICE_ARCH_ATOMICS_H
+#pragma once
 
 #define GDA_ATOMIC_LOAD(name, order)                                                               \
     GDA_DEVICE uint64_t name(const uint64_t *word)                                                 \
@@ -71,5 +70,3 @@ GDA_DEVICE void gda_arch_fence_acquire(void)
 {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
 }
-
-#endif

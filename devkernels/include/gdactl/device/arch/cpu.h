@@ -1,6 +1,5 @@
 /* The CPU arch. A lane is a thread, and a block is normally one lane. */
-#ifndef GDACTL_DEVICE_ARCH_CPU_H
-#define GDACTL_DEVICE_ARCH_CPU_H
+#pragma once
 
 #define GDA_DEVICE static inline __attribute__((always_inline, unused))
 #define GDA_OUTLINED static __attribute__((noinline, unused))
@@ -128,5 +127,3 @@ GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint6
     else if (bytes)
         __builtin_memmove(to, from, bytes);
 }
-
-#endif

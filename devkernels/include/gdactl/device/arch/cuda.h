@@ -1,6 +1,5 @@
 /* CUDA's part of the GPU arch: memory accesses and fences in PTX, and the clock. */
-#ifndef GDACTL_DEVICE_ARCH_CUDA_H
-#define GDACTL_DEVICE_ARCH_CUDA_H
+#pragma once
 
 #define GDA_WARP 32U
 #define GDA_GRID_CONSTANT __grid_constant__
@@ -128,6 +127,4 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
 #define GDA_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
 #else
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
-#endif
-
 #endif

@@ -1,7 +1,6 @@
 /* Floating-point instructions that only some targets have. Each call returns false where the
  * target has none, and its caller then computes the same bits in plain C. Private. */
-#ifndef GDACTL_DEVICE_ARCH_FLOATS_H
-#define GDACTL_DEVICE_ARCH_FLOATS_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 
@@ -54,7 +53,5 @@ GDA_DEVICE bool gda_arch_min_max(unsigned op, float x, float y, float *result)
 #define gda_arch_decode(type, code, value) false
 #define gda_arch_encode(type, value, code) false
 #define gda_arch_min_max(op, x, y, result) false
-
-#endif
 
 #endif

@@ -1,6 +1,5 @@
 /* The GPU arch: what CUDA and HIP share. */
-#ifndef GDACTL_DEVICE_ARCH_GPU_H
-#define GDACTL_DEVICE_ARCH_GPU_H
+#pragma once
 
 #define GDA_DEVICE static __device__ __forceinline__ __attribute__((unused))
 #define GDA_OUTLINED static __device__ __attribute__((noinline, unused))
@@ -198,5 +197,3 @@ GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint6
         gda_copy_share<4, 1>(group.rank, group.size, to, from, bytes);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* HIP's part of the GPU arch. */
-#ifndef GDACTL_DEVICE_ARCH_HIP_H
-#define GDACTL_DEVICE_ARCH_HIP_H
+#pragma once
 
 #define GDA_WARP ((unsigned)warpSize)
 #define GDA_GRID_CONSTANT
@@ -36,5 +35,3 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
     (void)spins;
     __builtin_amdgcn_s_sleep(1);
 }
-
-#endif

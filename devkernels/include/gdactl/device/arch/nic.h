@@ -4,8 +4,7 @@
  * A coalesced group is the lanes of a warp that happen to call together with the same key. Its
  * first lane acts and waits for all, so that no lane ever waits for another of its own warp.
  */
-#ifndef GDACTL_DEVICE_ARCH_NIC_H
-#define GDACTL_DEVICE_ARCH_NIC_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 
@@ -117,5 +116,3 @@ GDA_DEVICE void gda_arch_store_register(uint64_t *word, uint64_t value)
     __atomic_store_n(word, value, GDA_GPU ? __ATOMIC_RELAXED : __ATOMIC_RELEASE);
 #endif
 }
-
-#endif

@@ -3,8 +3,7 @@
  * A GPU pays microseconds for a release, so it makes one fence for several relaxed stores. A CPU
  * pays nothing, and puts the order in each access, where ThreadSanitizer can follow it. Private.
  */
-#ifndef GDACTL_DEVICE_ARCH_ORDER_H
-#define GDACTL_DEVICE_ARCH_ORDER_H
+#pragma once
 
 /* With the lane's next gda_publish or gda_publish_pair, releases all that the lane has seen. */
 GDA_DEVICE void gda_prepare_publish(void)
@@ -55,5 +54,3 @@ GDA_DEVICE void gda_sync_before_rewrite(gda_group group)
     if (!GDA_GPU)
         gda_sync(group);
 }
-
-#endif

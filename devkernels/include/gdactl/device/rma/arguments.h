@@ -1,6 +1,5 @@
 /* Builds the small structs of <gdactl/device.h>, and checks them. */
-#ifndef GDACTL_DEVICE_RMA_ARGUMENTS_H
-#define GDACTL_DEVICE_RMA_ARGUMENTS_H
+#pragma once
 
 GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index)
 {
@@ -111,5 +110,3 @@ GDA_DEVICE gda_status gda_check_call(gda_channel channel, bool valid, const gda_
     }
     return GDA_OK;
 }
-
-#endif

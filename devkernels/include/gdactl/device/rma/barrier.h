@@ -1,7 +1,6 @@
 /* Barriers: counters that a team's members store to each other, and signals between teams. Private.
  */
-#ifndef GDACTL_DEVICE_RMA_BARRIER_H
-#define GDACTL_DEVICE_RMA_BARRIER_H
+#pragma once
 
 #include <gdactl/device/rma/net.h>
 
@@ -89,5 +88,3 @@ GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsign
     }
     return GDA_OK;
 }
-
-#endif

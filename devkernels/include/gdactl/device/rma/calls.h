@@ -2,8 +2,7 @@
  * The calls of <gdactl/device.h>. Each checks its arguments, and on the mapped path goes on with
  * the kernel's own loads, stores and atomics. net.h has the other paths.
  */
-#ifndef GDACTL_DEVICE_RMA_CALLS_H
-#define GDACTL_DEVICE_RMA_CALLS_H
+#pragma once
 
 #include <gdactl/device/rma/arguments.h>
 #include <gdactl/device/rma/barrier.h>
@@ -410,5 +409,3 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
     }
     return gda_group_status(group, status);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The direct path: each call as WQEs in its channel's send queue, by rdma_order.h's rules. Private.
  */
-#ifndef GDACTL_DEVICE_RMA_DIRECT_H
-#define GDACTL_DEVICE_RMA_DIRECT_H
+#pragma once
 
 #include <gdactl/device/rma/mlx5_sq.h>
 
@@ -222,5 +221,3 @@ GDA_OUTLINED gda_status gda_direct_finish(const gda_channel *channel, uint64_t t
     gda_arch_fence_acquire();
     return channel->net->direct.needs_flush ? gda_direct_flush_gpu(channel) : GDA_OK;
 }
-
-#endif

@@ -7,8 +7,7 @@
  *
  * A failed completion is never consumed. The engine finds it there, and ends every wait.
  */
-#ifndef GDACTL_DEVICE_RMA_MLX5_SQ_H
-#define GDACTL_DEVICE_RMA_MLX5_SQ_H
+#pragma once
 
 #include <assert.h>
 #include <stdalign.h>
@@ -210,5 +209,3 @@ GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wai
     }
     return status;
 }
-
-#endif

@@ -8,8 +8,7 @@
  *   atomic    addend | 0
  *   data      length | key | address            or inline: length with its top bit set | the bytes
  */
-#ifndef GDACTL_DEVICE_RMA_MLX5_WQE_H
-#define GDACTL_DEVICE_RMA_MLX5_WQE_H
+#pragma once
 
 #include <gdactl/device/arch/nic.h>
 #include <gdactl/device/rma/packet.h>
@@ -126,5 +125,3 @@ GDA_DEVICE struct gda_completion gda_mlx5_completion(const uint64_t *ring, uint3
                                    (uint16_t)(last >> 16)};
     return found;
 }
-
-#endif

@@ -6,8 +6,7 @@
  * the window, or an accumulate's atomic domain lies elsewhere. It then takes the peer's first
  * endpoint, and has been delivered when it returns, so that no later signal needs to know of it.
  */
-#ifndef GDACTL_DEVICE_RMA_NET_H
-#define GDACTL_DEVICE_RMA_NET_H
+#pragma once
 
 #include <gdactl/device/rma/direct.h>
 #include <gdactl/device/rma/trigger_ring.h>
@@ -218,5 +217,3 @@ GDA_DEVICE gda_status gda_net_call(gda_group group, gda_channel channel, struct 
     }
     return gda_group_status(group, status);
 }
-
-#endif

@@ -3,8 +3,7 @@
  * the flag in its upper half. A word is read whole, so a right flag proves its data with no fence.
  * Private.
  */
-#ifndef GDACTL_DEVICE_RMA_PACKET_H
-#define GDACTL_DEVICE_RMA_PACKET_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 
@@ -62,5 +61,3 @@ GDA_DEVICE void gda_word_write(char *to, uint64_t left, uint64_t word)
     for (unsigned i = 0; i < 8 && i < left; i++)
         to[i] = (char)(word >> 8 * i);
 }
-
-#endif

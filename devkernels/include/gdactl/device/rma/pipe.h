@@ -6,8 +6,7 @@
  * Where the receiver has mapped the sender's data, the transfer is zero-copy: the sender signals
  * once, and the receiver reads its pieces from there, with a credit for each as before.
  */
-#ifndef GDACTL_DEVICE_RMA_PIPE_H
-#define GDACTL_DEVICE_RMA_PIPE_H
+#pragma once
 
 /* In the net window a sender has a second ring, to put from. */
 enum gda_pipe_ring {
@@ -274,5 +273,3 @@ GDA_DEVICE gda_status gda_pipes_spin(gda_group group, const gda_dev_pipes *pipes
     return gda_group_status(group,
                             group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.wait, timeout));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The calls of <gdactl/pipes.h>, in which one group serves its transfers in turn. */
-#ifndef GDACTL_DEVICE_RMA_PIPE_CALLS_H
-#define GDACTL_DEVICE_RMA_PIPE_CALLS_H
+#pragma once
 
 #include <gdactl/device/rma/pipe.h>
 
@@ -126,5 +125,3 @@ GDA_DEVICE gda_status gda_pipe_group(gda_group group, const gda_dev_pipes *pipes
     struct gda_cursor cursors[GDA_GROUP_TRANSFERS];
     return gda_pipes_check_and_run(group, pipes, block, transfers, count, options, cursors);
 }
-
-#endif

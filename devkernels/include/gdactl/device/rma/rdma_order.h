@@ -5,8 +5,7 @@
  * and a send may not, but only within one memory. A completion does not prove that a write has left
  * the peer's PCIe queues; a read or an atomic that follows it does. A fenced WQE waits for those.
  */
-#ifndef GDACTL_DEVICE_RMA_RDMA_ORDER_H
-#define GDACTL_DEVICE_RMA_RDMA_ORDER_H
+#pragma once
 
 #include <gdactl/device/rma/trigger_ring.h>
 
@@ -36,5 +35,3 @@ GDA_DEVICE bool gda_signal_is_fenced(bool follows_accumulate, bool barrier_follo
 {
     return follows_accumulate || barrier_follows_signal;
 }
-
-#endif

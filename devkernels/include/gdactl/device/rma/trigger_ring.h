@@ -11,8 +11,7 @@
  * The top bit of every word is 1 on even laps and 0 on odd ones. So a zeroed ring is empty, a slot
  * is never cleared, any operand is legal, and the words may arrive in any order.
  */
-#ifndef GDACTL_DEVICE_RMA_TRIGGER_RING_H
-#define GDACTL_DEVICE_RMA_TRIGGER_RING_H
+#pragma once
 
 #include <gdactl/device/rma/wait.h>
 
@@ -132,5 +131,3 @@ GDA_DEVICE bool gda_ring_finished(struct gda_ring ring, uint32_t endpoint, uint6
 {
     return (int64_t)(gda_arch_load_acquire(ring.finished + endpoint) - ticket) >= 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Spin waits that end on a timeout or a fault. Private. */
-#ifndef GDACTL_DEVICE_RMA_WAIT_H
-#define GDACTL_DEVICE_RMA_WAIT_H
+#pragma once
 
 #include <gdactl/device/arch/arch.h>
 #include <gdactl/device/handles.h>
@@ -142,5 +141,3 @@ GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_co
     int peer = gda_member_of(comm, member).rank;
     return gda_raise(comm, GDA_FAULT(status, func, GDA_MISMATCH_NONE, comm->rank, peer));
 }
-
-#endif
