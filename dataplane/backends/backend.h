@@ -3,8 +3,7 @@
 
 #include "dataplane/private.h"
 
-/* Lets another process map a block: by the runtime's IPC handle, or piece by piece from
- * descriptors. */
+/* Lets another process map a block: by the runtime's IPC handle, or in pieces from descriptors. */
 struct gda_ipc_handle {
     uint64_t span, skip; /* the size of the whole mapping, and where the block starts in it */
     uint32_t pieces;
@@ -61,8 +60,7 @@ struct gda_backend {
                                unsigned lanes, const void *args, void *stream);
     gda_status (*queue_sync)(struct gda_queue *queue, void *stream);
 
-    /* Binds this thread to the device, and keeps its calls from disturbing other threads' graph
-     * captures. */
+    /* Binds this thread to the device, and keeps it from disturbing others' graph captures. */
     gda_status (*bind_thread)(int device);
     gda_status (*stream_open)(void **stream);
     void (*stream_close)(void *stream);

@@ -1,10 +1,7 @@
 /* Opens a communicator's device, and keeps tables in its memory. */
 #include "dataplane/backends/device.h"
 
-#include <unistd.h>
-
 #include "dataplane/base/system.h"
-#include "devkernels/launch/kernels.h"
 
 gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu, int *outer)
 {
@@ -32,10 +29,4 @@ void gda_device_free(const struct gda_device *device, struct gda_block *block)
     if (block->base)
         device->backend->free(block);
     block->base = NULL;
-}
-
-gda_status gda_device_start_loopback(const struct gda_device *device,
-                                     const struct gda_loopback *check, void *stream)
-{
-    return device->backend->stream_launch(GDA_KERNEL_LOOPBACK, check, stream);
 }

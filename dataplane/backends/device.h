@@ -3,8 +3,6 @@
 
 #include "dataplane/backends/backend.h"
 
-struct gda_loopback;
-
 struct gda_device {
     const struct gda_backend *backend;
     int gpu;                 /* -1 on host memory */
@@ -22,7 +20,3 @@ gda_status gda_upload(const struct gda_device *device, const void *data, size_t 
                       struct gda_block *block);
 /* Leaves the block empty. Freeing an empty block is fine. */
 void gda_device_free(const struct gda_device *device, struct gda_block *block);
-
-/* Has the device post to a NIC's loopback queue, which tests that it can reach that NIC. */
-gda_status gda_device_start_loopback(const struct gda_device *device,
-                                     const struct gda_loopback *check, void *stream);

@@ -1,7 +1,4 @@
-/*
- * The back end for host memory and the CPU. Its shared memory is memfd, which ends with its last
- * user.
- */
+/* The back end for host memory and the CPU. It shares by memfd, which ends with its last user. */
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>

@@ -137,10 +137,8 @@ int gda_unix_listen(const char *address, int type)
     socklen_t length;
     int fd = unix_socket(address, type, &name, &length);
 
-    if (fd < 0)
-        return -1;
-    if (bind(fd, (struct sockaddr *)&name, length) || (address[0] != '@' && chmod(address, 0600)) ||
-        listen(fd, BACKLOG))
+    if (fd >= 0 && (bind(fd, (struct sockaddr *)&name, length) ||
+                    (address[0] != '@' && chmod(address, 0600)) || listen(fd, BACKLOG)))
         return close_with(fd, errno);
     return fd;
 }

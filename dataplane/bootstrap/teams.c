@@ -79,12 +79,11 @@ gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine)
     return GDA_OK;
 }
 
-/* Splits each host's ranks, in order, into runs of `span` that map each other and teams of
- * `most`. */
-static void place_ranks(struct gda_bootstrap *boot, int most, int span, int *scratch)
+/* Cuts each host's ranks, in order, into runs of `span` that map each other and teams of `most`. */
+static void place_ranks(struct gda_bootstrap *boot, int most, int span)
 {
     int size = boot->size, self = boot->rank;
-    int *places = scratch, *counts = scratch + size, *latest = counts + size;
+    int *places = boot->team_of + size, *counts = places + size, *latest = counts + size;
 
     boot->teams = boot->largest_team = boot->local_count = 0;
     boot->smallest_team = most;
@@ -110,18 +109,13 @@ gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming)
     const gda_comm_options *options = &boot->options;
     bool alone = teaming == GDA_TEAMS_OF_ONE;
     int most = alone || !(options->paths & GDA_PATH_MAPPED) ? 1 : (int)options->team_size;
-    int *scratch = calloc(3 * (size_t)boot->size, sizeof *scratch);
+    int span = !alone && options->paths & GDA_PATH_COPY ? GDA_MAX_TEAM / most * most : most;
 
     free(boot->team_of);
-    boot->team_of = calloc((size_t)boot->size, sizeof *boot->team_of);
-    if (!scratch || !boot->team_of) {
-        free(scratch);
+    boot->team_of = calloc(4 * (size_t)boot->size, sizeof *boot->team_of); /* and scratch behind */
+    if (!boot->team_of)
         return gda_out_of_memory();
-    }
-    place_ranks(boot, most,
-                !alone && options->paths & GDA_PATH_COPY ? GDA_MAX_TEAM / most * most : most,
-                scratch);
-    free(scratch);
+    place_ranks(boot, most, span);
 
     boot->members = 0;
     for (int local = 0; local < boot->local_count; local++) {

@@ -253,11 +253,6 @@ static struct gda_plan fill_large(const struct gda_collectives *state, const str
     return plan;
 }
 
-static gda_status refuse(const struct gda_collective *collective, gda_status status)
-{
-    return GDA_FAIL(status, "%s: %s", gda_func_name(collective->func), gda_last_error());
-}
-
 /* Leaves the arguments in the communicator, in `small` if the plan has packets. */
 static gda_status prepare(const struct gda_collective *collective, struct gda_collectives *state,
                           unsigned *kernel, struct gda_plan *chosen)
@@ -269,15 +264,14 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
     struct gda_plan plan = {0};
 
     gda_status status = check(state, &call);
-    if (status != GDA_OK)
-        return refuse(collective, status);
-
     /* Packets do not order other memory, so they cannot serve for a barrier. */
-    if (func != GDA_FUNC_BARRIER && func != GDA_FUNC_ALL_TO_ALL_V)
+    if (status == GDA_OK && func != GDA_FUNC_BARRIER && func != GDA_FUNC_ALL_TO_ALL_V)
         plan = gda_policy_small(&state->limits, call.bytes);
-    status = fill_common(state, &call, plan.units ? &state->small.common : &state->large.common);
+    if (status == GDA_OK)
+        status =
+            fill_common(state, &call, plan.units ? &state->small.common : &state->large.common);
     if (status != GDA_OK)
-        return refuse(collective, status);
+        return GDA_FAIL(status, "%s: %s", gda_func_name(func), gda_last_error());
 
     if (plan.units) {
         fill_small(&call, plan, &state->small);

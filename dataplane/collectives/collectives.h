@@ -29,7 +29,6 @@ struct gda_collectives {
     size_t list_at; /* the control word where a long list of transfers starts */
 
     struct gda_block tables, activity;
-    uint64_t *activity_device_ptr;
     uint64_t bytes; /* for gda_activity */
     struct gda_premul *premuls;
     size_t premul_count;

@@ -12,8 +12,7 @@
 #define MOST_BLOCKS 64U
 #define PACKET_BLOCKS 16U
 
-/* A block gets 8 KiB, which it loads at once, until more blocks would only lengthen the
- * barriers. */
+/* A block gets 8 KiB, which it loads at once, until more would only lengthen the barriers. */
 static const struct {
     uint64_t up_to;
     unsigned blocks;
@@ -27,11 +26,6 @@ static const struct {
     {UINT64_MAX, MOST_BLOCKS},
 };
 
-static uint64_t least(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 unsigned gda_policy_share(unsigned capacity, unsigned sharers)
 {
     return capacity / sharers;
@@ -39,15 +33,15 @@ unsigned gda_policy_share(unsigned capacity, unsigned sharers)
 
 /*
  * The size of each of `count` slots with a header of `head` bytes, in an area of at most `budget`.
- * Host memory is committed at once, so there it uses an eighth, as long as a slot still gets a
- * page.
+ * Host memory is committed at once, so there it uses an eighth, if a slot still gets a page.
  */
 static unsigned fit(struct gda_shape shape, uint64_t wanted, uint64_t count, unsigned head,
                     uint64_t budget)
 {
-    uint64_t room = budget / count, thrifty = room / 8 > 4 * KIB ? room / 8 : 4 * KIB;
+    uint64_t room = budget / count, thrifty = MAX(room / 8, 4 * KIB);
 
-    room = least(room > head ? room - head : 0, shape.gpu ? wanted : least(wanted, thrifty));
+    room = room > head ? room - head : 0;
+    room = MIN(room, shape.gpu ? wanted : MIN(wanted, thrifty));
     return (unsigned)(room < 256 ? room / 64 * 64 : room / 256 * 256);
 }
 
@@ -77,8 +71,7 @@ static void size_pipes(struct gda_limits *limits)
     uint64_t inter_rings = shape.teams > 1 ? 2 * (uint64_t)shape.ranks : 1, inter_budget = 12 * MIB;
     uint64_t usual = !shape.gpu ? 2 : shape.teams > 1 ? 4 : GDA_MAX_PIPES;
 
-    limits->pipes =
-        (unsigned)least(shape.fixed_blocks > usual ? shape.fixed_blocks : usual, GDA_MAX_PIPES);
+    limits->pipes = (unsigned)MIN(MAX(shape.fixed_blocks, usual), GDA_MAX_PIPES);
     while (limits->pipes > 1 && inter_budget / (inter_rings * limits->pipes) < 16 * KIB)
         limits->pipes /= 2;
     /* Between teams each block's share is a message of its own. */
@@ -101,10 +94,10 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .shape = shape,
         .blocks = GDA_BARRIERS,
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
-        .staged_blocks = (unsigned)least(shape.fixed_blocks ? shape.fixed_blocks : usual,
-                                         shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),
+        .staged_blocks = MIN(shape.fixed_blocks ? shape.fixed_blocks : usual,
+                             shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),
         /* Packets double the bytes sent, and on the CPU they are slower beyond two cache lines. */
-        .packet_units = (unsigned)least(shape.gpu ? packets : 8, packets) - 2,
+        .packet_units = (shape.gpu ? packets : MIN(packets, 8)) - 2,
     };
 
     /* Many ranks need the staging more than they need the blocks. */
@@ -136,7 +129,7 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
 
 unsigned gda_policy_grid(const struct gda_limits *limits, uint64_t wanted)
 {
-    return wanted < 1 ? 1 : (unsigned)least(wanted, limits->blocks);
+    return wanted < 1 ? 1 : (unsigned)MIN(wanted, limits->blocks);
 }
 
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)
@@ -152,7 +145,7 @@ unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)
 
 static unsigned packet_blocks(const struct gda_limits *limits)
 {
-    return gda_policy_grid(limits, least(limits->staged_blocks, PACKET_BLOCKS));
+    return gda_policy_grid(limits, MIN(limits->staged_blocks, PACKET_BLOCKS));
 }
 
 uint64_t gda_policy_small_limit(const struct gda_limits *limits)
@@ -172,20 +165,20 @@ struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes
         return (struct gda_plan){1, limits->lanes, units, 0};
 
     /* As few blocks as give every packet a lane of its own. Idle warps would only slow them. */
-    unsigned each = (unsigned)least(GDA_COLLECTIVE_LANES / members, limits->packet_units + 2);
+    unsigned each = MIN(GDA_COLLECTIVE_LANES / members, limits->packet_units + 2);
     each = each > 2 ? each - 2 : 1;
-    unsigned blocks = gda_policy_grid(limits, least((units + each - 1) / each, most));
+    unsigned blocks = gda_policy_grid(limits, MIN((units + each - 1) / each, most));
     assert(blocks > 0);
     units = (units + blocks - 1) / blocks;
-    uint64_t lanes = least(roundup((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
+    uint64_t lanes = MIN(roundup((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
     return (struct gda_plan){blocks, limits->shape.gpu ? (unsigned)lanes : limits->lanes, units, 0};
 }
 
 struct gda_plan gda_policy_large(const struct gda_limits *limits, uint64_t slice, unsigned chunk)
 {
-    unsigned blocks = (unsigned)least(gda_policy_blocks(limits, slice), limits->staged_blocks);
+    unsigned wanted = gda_policy_blocks(limits, slice), blocks = MIN(wanted, limits->staged_blocks);
+    unsigned share = (unsigned)MIN(slice / blocks, chunk);
 
-    return (struct gda_plan){
-        blocks, limits->shape.gpu ? GDA_COLLECTIVE_LANES : limits->lanes, 0,
-        (unsigned)least(roundup(least(slice / blocks, chunk) + 1, 256), chunk)};
+    return (struct gda_plan){blocks, limits->shape.gpu ? GDA_COLLECTIVE_LANES : limits->lanes, 0,
+                             MIN(roundup(share + 1, 256), chunk)};
 }

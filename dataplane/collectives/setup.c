@@ -59,18 +59,6 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
                                 8;
 }
 
-/* Counting sort of the ranks by team. `first` is zeroed, and gets where each team starts and where
- * the last ends. */
-static void sort_by_team(const struct gda_bootstrap *boot, int *first, int *ranks)
-{
-    for (int rank = 0; rank < boot->size; rank++)
-        first[boot->team_of[rank] + 2]++;
-    for (int team = 1; team < boot->teams; team++)
-        first[team + 1] += first[team];
-    for (int rank = 0; rank < boot->size; rank++)
-        ranks[first[boot->team_of[rank] + 1]++] = rank;
-}
-
 /* In a team of n, the rail peer of the p-th sorted rank is member p % n, which serves it in slot
  * p / n. So equal teams pair off member by member, as their NICs' rails do. */
 static void fill_tables(struct gda_collectives *state, int *scratch, struct gda_route *routes)
@@ -81,7 +69,14 @@ static void fill_tables(struct gda_collectives *state, int *scratch, struct gda_
     struct gda_peer_slot *rail_peers = (struct gda_peer_slot *)(routes + size);
     struct gda_peer_slot *remote_owners = rail_peers + staging->teams;
 
-    sort_by_team(state->boot, first, ranks);
+    /* Counting sort of the ranks by team. `first` is zeroed, and gets the bounds of the teams. */
+    for (int rank = 0; rank < size; rank++)
+        first[state->boot->team_of[rank] + 2]++;
+    for (int team = 1; team < state->boot->teams; team++)
+        first[team + 1] += first[team];
+    for (int rank = 0; rank < size; rank++)
+        ranks[first[state->boot->team_of[rank] + 1]++] = rank;
+
     int own_place = first[staging->team] + self;
     for (int i = 1; i <= size; i++) {
         int place = (own_place + i) % size, rank = ranks[place], team = state->boot->team_of[rank];
@@ -175,14 +170,13 @@ gda_status gda_collectives_open(struct gda_collectives *state)
         status = write_tables(state);
     if (status == GDA_OK)
         status = gda_pinned_alloc(state->device->backend, PAGE, &state->activity,
-                                  (void **)&state->activity_device_ptr);
+                                  (void **)&state->large.common.activity);
     GDA_TRY(
         gda_bootstrap_gather(state->boot, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
     for (int rank = 0; rank < state->boot->size; rank++)
         limits->blocks = MIN(shares[rank], limits->blocks);
     free(shares);
 
-    state->large.common.activity = state->activity_device_ptr;
     state->large.common.comm = state->pipes.comm = state->rma->handle;
     state->small.common = state->large.common;
     state->pipes.blocks = MIN(limits->pipes, limits->blocks);

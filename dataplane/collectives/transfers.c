@@ -90,8 +90,7 @@ static int by_pipe(const void *left, const void *right)
     return pipe_of(a) != pipe_of(b) ? pipe_of(a) - pipe_of(b) : a->next - b->next;
 }
 
-/* Makes a linked work queue for each peer and direction. Lists the heads first, and returns how
- * many. */
+/* Links a work queue for each peer and direction. Lists the heads first, and returns how many. */
 static uint32_t link_work_queues(struct gda_listed *given, size_t count, struct gda_listed *list)
 {
     uint16_t queues = 0, first = 0, place = 0;
@@ -169,7 +168,7 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     }
     if (overlap == GDA_OVERLAP_REFUSED)
         GDA_TRY(check_overlap(given, call->count));
-    call->activity = state->activity_device_ptr;
+    call->activity = state->large.common.activity;
     call->list = is_long ? kept : NULL;
     call->overflow = (struct gda_work_queue *)(kept + GDA_MAX_TRANSFERS);
     call->queues = link_work_queues(given, call->count, list);

@@ -1,5 +1,4 @@
 /* Decodes triggers from the rings into the endpoints' queues, and posts those to the transports. */
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "dataplane/engine/engine.h"

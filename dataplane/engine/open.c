@@ -7,12 +7,6 @@
 #define RING_ORDER 14U
 
 /* Lays out: tail | head and the copy of the tail | slots | finished[endpoint] */
-static size_t ring_words(const struct gda_net *net)
-{
-    size_t endpoints = gda_endpoint_count(net->boot);
-    return 3 * GDA_LINE + (2U << RING_ORDER) + (endpoints + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
-}
-
 static struct gda_ring ring_at(uint64_t *words)
 {
     uint64_t *slots = words + 3 * GDA_LINE;
@@ -23,7 +17,9 @@ static struct gda_ring ring_at(uint64_t *words)
 gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made)
 {
     struct gda_engine *engine = *made = calloc(1, sizeof *engine);
-    size_t rings = net->device->gpu < 0 ? 1 : GDA_RINGS, words = ring_words(net);
+    size_t rings = net->device->gpu < 0 ? 1 : GDA_RINGS;
+    size_t lines = (gda_endpoint_count(net->boot) + GDA_LINE - 1) / GDA_LINE;
+    size_t words = 3 * GDA_LINE + (2U << RING_ORDER) + lines * GDA_LINE;
     void *device_ptr = NULL;
 
     if (!engine)

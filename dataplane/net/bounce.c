@@ -7,11 +7,9 @@
 
 gda_status gda_bounce_open(struct gda_bounce *bounce, struct gda_copy_stream *copy_stream)
 {
-    void *device_ptr;
-
     *bounce = (struct gda_bounce){.copy_stream = copy_stream};
     GDA_TRY(gda_pinned_alloc(copy_stream->backend, CHUNKS * GDA_CHUNK_BYTES, &bounce->memory,
-                             &device_ptr));
+                             &(void *){0}));
     for (size_t i = GDA_RECEIVE_CHUNKS; i < CHUNKS; i++)
         gda_bounce_put(bounce, bounce->memory.base + i * GDA_CHUNK_BYTES);
     return GDA_OK;

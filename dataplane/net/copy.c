@@ -158,10 +158,8 @@ static bool copy_post(void *state, struct gda_endpoint *endpoint)
     struct gda_task *task = gda_endpoint_peek(endpoint);
     uint64_t taken = endpoint->taken, left = task->bytes;
 
-    while (task && execute(copier, endpoint, task)) {
+    for (; task && execute(copier, endpoint, task); task = gda_endpoint_peek(endpoint))
         gda_endpoint_pop(copier->net, endpoint);
-        task = gda_endpoint_peek(endpoint);
-    }
     if (endpoint->taken != taken)
         gda_count(&endpoint->counters.doorbells, 1);
     return !task || endpoint->taken != taken || task->bytes != left;

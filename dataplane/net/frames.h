@@ -27,8 +27,7 @@ struct gda_frame {
 
 /* Gets and flushes that may be outstanding. The other end needs no more room than this to reply. */
 #define GDA_OUTSTANDING 256U
-/* Credits for messages that are in flight or wait for a slot, so that none ever blocks the
- * stream. */
+/* Credits for messages in flight or waiting for a slot, so that none ever blocks the stream. */
 #define GDA_CREDITS 32U
 #define GDA_BATCH_BYTES 32768U
 #define GDA_BATCH_PARTS 64U

@@ -1,7 +1,6 @@
 /*
  * Framing: sends tasks as frames on an ordered byte stream, for the engine at the other end to
- * execute. GPU memory goes through bounce buffers. Any number of a peer's endpoints may share one
- * framer.
+ * execute. GPU memory goes through bounce buffers. A peer's endpoints may share one framer.
  */
 #pragma once
 

@@ -195,19 +195,6 @@ static void payload_filled(struct gda_framer *framer, size_t bytes)
     framer->payload.bytes -= bytes;
 }
 
-static enum outcome take_payload(struct gda_framer *framer)
-{
-    struct iovec room = payload_room(framer);
-    size_t bytes = MIN(framer->end - framer->start, room.iov_len);
-
-    if (!bytes)
-        return LATER;
-    memcpy(room.iov_base, framer->in + framer->start, bytes);
-    framer->start += bytes;
-    payload_filled(framer, bytes);
-    return DONE;
-}
-
 static void refuse(struct gda_framer *framer, const struct gda_frame *frame)
 {
     framer->refused = true;
@@ -227,8 +214,13 @@ static enum outcome parse(struct gda_framer *framer)
 
     while (framer->start < framer->end) {
         if (framer->payload.bytes) {
-            if (take_payload(framer) == LATER)
+            struct iovec room = payload_room(framer);
+            size_t bytes = MIN(framer->end - framer->start, room.iov_len);
+            if (!bytes)
                 return LATER;
+            memcpy(room.iov_base, framer->in + framer->start, bytes);
+            framer->start += bytes;
+            payload_filled(framer, bytes);
             continue;
         }
         if (framer->end - framer->start < sizeof frame)

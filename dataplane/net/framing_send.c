@@ -15,7 +15,7 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
 {
     if (net->device->gpu >= 0 && !net->bounce.memory.base)
         GDA_TRY(gda_bounce_open(&net->bounce, &net->copy_stream));
-    struct gda_framer *made = calloc(1, sizeof *made);
+    struct gda_framer *made = *framer = calloc(1, sizeof *made);
     if (!made)
         return gda_out_of_memory();
     made->net = net;
@@ -25,7 +25,6 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
     /* Just short of wrapping, so that every framer tests that. */
     made->requests_sent = made->replies_received = made->requests_received = made->replies_sent =
         -UINT64_C(3);
-    *framer = made;
     return GDA_OK;
 }
 

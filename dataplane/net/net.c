@@ -121,19 +121,6 @@ void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint)
     endpoint->taken++;
 }
 
-static void free_endpoints(struct gda_net *net, struct gda_net_peer *peer)
-{
-    for (unsigned channel = 0; channel < peer->channels; channel++) {
-        while (gda_endpoint_peek(&peer->endpoints[channel]))
-            gda_endpoint_pop(net, &peer->endpoints[channel]);
-        free(peer->endpoints[channel].tasks);
-    }
-    free(peer->endpoints);
-    peer->endpoints = NULL;
-    peer->channels = 0;
-    peer->transport = NULL;
-}
-
 void gda_net_close(struct gda_net *net)
 {
     for (gda_window *window = net->windows->newest; window; window = window->next)
@@ -142,8 +129,17 @@ void gda_net_close(struct gda_net *net)
         const struct gda_open_transport *last = &net->opened[--net->transports];
         last->transport->close(last->state);
     }
-    for (int i = 0; i < net->boot->connected; i++)
-        free_endpoints(net, &net->peers[i]);
+    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
+        for (unsigned channel = 0; channel < peer->channels; channel++) {
+            while (gda_endpoint_peek(&peer->endpoints[channel]))
+                gda_endpoint_pop(net, &peer->endpoints[channel]);
+            free(peer->endpoints[channel].tasks);
+        }
+        free(peer->endpoints);
+        peer->endpoints = NULL;
+        peer->channels = 0;
+        peer->transport = NULL;
+    }
     gda_copy_stream_close(&net->copy_stream); /* first, since its copies use the bounce buffers */
     gda_pinned_free(net->device->backend, &net->bounce.memory);
 }

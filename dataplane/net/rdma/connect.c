@@ -142,7 +142,6 @@ static gda_status make_qp(struct rdma_qp *qp)
 static gda_status make_qps(struct rdma *rdma, bool direct)
 {
     size_t count = 0, bytes = 0;
-    void *device_ptr;
 
     for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
         count += peer->wanted ? qps_for(peer, direct) + 1 : 0;
@@ -153,7 +152,7 @@ static gda_status make_qps(struct rdma *rdma, bool direct)
         return gda_out_of_memory();
     for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
         bytes += peer->wanted ? lay_out(peer, qps_for(peer, direct)) : 0;
-    GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &device_ptr));
+    GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &(void *){0}));
     GDA_TRY(make_completion_queues(rdma));
 
     char *slots = rdma->slots.base;

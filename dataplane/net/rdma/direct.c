@@ -1,6 +1,4 @@
-/*
- * The host's part of the direct path: the loopback check, errors, and ringing kernels' doorbells.
- */
+/* The host's part of the direct path: the loopback check, errors, and kernels' doorbells. */
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -107,7 +105,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     /* A CPU has finished the check when the call returns, so it rings as it waits. */
     rdma->hook.run = ring_for_check;
     check.wait.hook = rdma->device->gpu < 0 ? &rdma->hook : NULL;
-    GDA_TRY(gda_device_start_loopback(rdma->device, &check, stream));
+    GDA_TRY(rdma->device->backend->stream_launch(GDA_KERNEL_LOOPBACK, &check, stream));
     /* The kernel has a deadline of its own, once it has started. */
     struct gda_backoff backoff = {gda_deadline(rdma->boot->timeout), 0};
     while (!gda_arch_load(words + RESULT) && (rdma_direct_ring(rdma) || gda_backoff(&backoff)))
@@ -124,8 +122,11 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
                                          : "no answer to the doorbell; try doorbell=engine");
 }
 
-static gda_status check_mlx5(const struct rdma *rdma)
+gda_status rdma_direct_open(struct rdma *rdma)
 {
+    struct rdma_peer *self = rdma->self;
+    uint32_t numbers[RDMA_MAX_NICS];
+
     GDA_TRY(rdma_load_mlx5());
     for (unsigned i = 0; i < rdma->info.nics; i++) {
         const struct rdma_nic *nic = &rdma->nics[i];
@@ -134,15 +135,6 @@ static gda_status check_mlx5(const struct rdma *rdma)
         if (!rdma->info.ports[i].atomics)
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no atomics", nic->name);
     }
-    return GDA_OK;
-}
-
-gda_status rdma_direct_open(struct rdma *rdma)
-{
-    struct rdma_peer *self = rdma->self;
-    uint32_t numbers[RDMA_MAX_NICS];
-
-    GDA_TRY(check_mlx5(rdma));
     rdma->pinned.backend = rdma->device->backend;
     rdma->queues = calloc(rdma->endpoints, sizeof *rdma->queues);
     if (!rdma->queues)

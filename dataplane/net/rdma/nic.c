@@ -134,13 +134,11 @@ static gda_status make_signals(struct rdma *rdma, gda_memory memory)
 
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
-    void *device_ptr;
-
     if (!rdma->boot->options.nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "it has no RDMA NIC");
     GDA_TRY(rdma_load_verbs());
     GDA_TRY(gda_random(&rdma->info.first_packet, sizeof rdma->info.first_packet));
-    GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->scratch, &device_ptr));
+    GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->scratch, &(void *){0}));
     struct ibv_device **devices = (verbs.ibv_get_device_list)(NULL);
     if (!devices)
         return gda_fail_errno("libibverbs cannot list the NICs");

@@ -342,10 +342,8 @@ bool rdma_post(void *state, struct gda_endpoint *endpoint)
     struct gda_task *task = gda_endpoint_peek(endpoint);
     uint64_t taken = endpoint->taken, left = task->bytes;
 
-    while (task && !qp->error && execute(qp, task)) {
+    for (; task && !qp->error && execute(qp, task); task = gda_endpoint_peek(endpoint))
         gda_endpoint_pop(rdma->net, endpoint);
-        task = gda_endpoint_peek(endpoint);
-    }
     rdma_post_batch(rdma);
     return !task || endpoint->taken != taken || task->bytes != left;
 }

@@ -46,8 +46,7 @@ unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
 /* Sets gda_last_error for a failed completion, and returns its status. */
 gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error);
 
-/* connect.c: collective. Leaves queue pairs, and with `*direct` raw queues, to the peers that
- * answer. */
+/* connect.c: collective. Leaves queue pairs, and with `*direct` raw ones, to peers that answer. */
 gda_status rdma_connect(struct rdma *rdma, bool *direct);
 void rdma_disconnect(struct rdma_peer *peer);
 

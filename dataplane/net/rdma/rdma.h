@@ -12,8 +12,7 @@
 #include "dataplane/net/net.h"
 #include "dataplane/net/rdma/nic.h"
 
-/* pinned.c: what both a NIC and kernels must reach, which is host memory for queues, and the
- * doorbells' pages. */
+/* pinned.c: what both a NIC and kernels must reach: host memory for queues, and doorbell pages. */
 struct rdma_pinned {
     const struct gda_backend *backend;
     struct rdma_chunk *chunks;

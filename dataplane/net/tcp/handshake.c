@@ -248,17 +248,6 @@ static gda_status open_listener(struct tcp_handshake *handshake, struct gda_tcp_
                                    &handshake->listener);
 }
 
-static gda_status time_out(const struct tcp_handshake *handshake)
-{
-    const struct tcp_socket *sock = handshake->tcp->socks;
-
-    while (!sock->wanted)
-        sock++;
-    int rank = sock->peer->rank;
-    return gda_fail(GDA_ERR_TIMEOUT, "tcp: no connection with rank %d (on %s) came about in time",
-                    rank, handshake->boot->peer_info[rank].host);
-}
-
 static gda_status connect_all(struct tcp_handshake *handshake)
 {
     struct gda_bootstrap *boot = handshake->boot;
@@ -266,8 +255,14 @@ static gda_status connect_all(struct tcp_handshake *handshake)
 
     for (bool all = false; !all;) {
         gda_status status = run_round(handshake);
-        if (status == GDA_OK && handshake->missing && gda_now() > deadline)
-            status = time_out(handshake);
+        if (status == GDA_OK && handshake->missing && gda_now() > deadline) {
+            const struct tcp_socket *sock = handshake->tcp->socks;
+            while (!sock->wanted)
+                sock++;
+            status = gda_fail(GDA_ERR_TIMEOUT,
+                              "tcp: no connection with rank %d (on %s) came about in time",
+                              sock->peer->rank, boot->peer_info[sock->peer->rank].host);
+        }
         all = !handshake->missing;
         GDA_TRY(gda_agree_if(boot, GDA_STEP_CONNECT, status, &all));
     }

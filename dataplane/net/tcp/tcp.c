@@ -5,7 +5,6 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include "dataplane/base/system.h"
 
@@ -68,10 +67,9 @@ static bool tcp_post(void *state, struct gda_endpoint *endpoint)
     struct gda_task *task = gda_endpoint_peek(endpoint);
     uint64_t taken = endpoint->taken, left = task->bytes;
 
-    while (task && gda_framer_post(sock->framer, endpoint, task)) {
+    for (; task && gda_framer_post(sock->framer, endpoint, task);
+         task = gda_endpoint_peek(endpoint))
         gda_endpoint_pop(tcp->net, endpoint);
-        task = gda_endpoint_peek(endpoint);
-    }
     if (task && endpoint->taken == taken && task->bytes == left)
         return false;
     gda_count(&endpoint->counters.doorbells, 1);
