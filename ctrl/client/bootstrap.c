@@ -197,13 +197,12 @@ static uint64_t mix(uint64_t number)
 static gda_status split(void *context, int rank, int size, uint64_t tag, gda_exchange *part)
 {
     struct bootstrap_group *parent = context, *group = malloc(sizeof *group);
-    /* The top bit keeps it apart from the numbers of whole jobs. */
-    uint64_t number = mix(mix(parent->header.group) + tag) | UINT64_C(1) << 63;
 
     if (!group)
         return gda_out_of_memory();
     *group = (struct bootstrap_group){.client = parent->client, .header = parent->header};
-    group->header.group = number;
+    /* The top bit keeps it apart from the numbers of whole jobs. */
+    group->header.group = mix(mix(parent->header.group) + tag) | UINT64_C(1) << 63;
     group->header.member = rank;
     group->header.members = size;
     client_retain(group->client);

@@ -272,12 +272,11 @@ void client_release(struct client *client)
 {
     lock_clients();
     bool last = --client->references == 0;
-    for (struct client **slot = &clients; last && *slot; slot = &(*slot)->next) {
-        if (*slot == client) {
-            *slot = client->next;
-            break;
-        }
-    }
+    struct client **slot = &clients;
+    while (*slot && *slot != client)
+        slot = &(*slot)->next;
+    if (last && *slot)
+        *slot = client->next;
     unlock_clients();
     if (!last)
         return;

@@ -44,17 +44,16 @@ static gda_status require(const char *given, const char *const *names)
 
 static gda_status read_numbers(const struct names *names, struct identity *identity)
 {
-    uint64_t size = 0, rank = 0;
+    const char *local = variable(names->local_rank);
+    uint64_t size = 0, rank = 0, local_rank = 0;
 
     GDA_TRY(parse_count(names->size, variable(names->size), 1, GDA_MAX_RANKS, &size));
     GDA_TRY(parse_count(names->rank, variable(names->rank), 0, size - 1, &rank));
-    uint64_t local_rank = rank;
-    if (variable(names->local_rank))
-        GDA_TRY(
-            parse_count(names->local_rank, variable(names->local_rank), 0, size - 1, &local_rank));
+    if (local)
+        GDA_TRY(parse_count(names->local_rank, local, 0, size - 1, &local_rank));
     identity->size = (int)size;
     identity->rank = (int)rank;
-    identity->local_rank = (int)local_rank;
+    identity->local_rank = (int)(local ? local_rank : rank);
     return GDA_OK;
 }
 

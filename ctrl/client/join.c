@@ -122,12 +122,10 @@ gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
     if (!old || !old->options || !survivors)
         return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
                                          "several ranks, and somewhere to put the new one");
-    const gda_job_options *job = old->options;
-
     /* Each further death costs a rank, so this ends. */
     for (bool retry = true; retry;) {
-        GDA_TRY(bootstrap_shrink(old, job->timeout, &group));
-        status = create(job, group, survivors);
+        GDA_TRY(bootstrap_shrink(old, old->options->timeout, &group));
+        status = create(old->options, group, survivors);
         if (status == GDA_OK)
             break;
         status = bootstrap_abandon(group, status, &retry);

@@ -67,17 +67,12 @@ gda_status parse_count(const char *name, const char *text, uint64_t min, uint64_
     return GDA_OK;
 }
 
-#define BINARY(letter, shift)                                                                      \
-    {letter, UINT64_C(1) << (shift)}, {letter "B", UINT64_C(1) << (shift)},                        \
-    {                                                                                              \
-        letter "iB", UINT64_C(1) << (shift)                                                        \
-    }
-
 gda_status parse_size(const char *name, const char *text, uint64_t *bytes)
 {
-    static const struct unit units[] = {
-        {"", 1},         {"B", 1},        BINARY("K", 10), BINARY("M", 20),
-        BINARY("G", 30), BINARY("T", 40), {NULL, 0},
+    const uint64_t k = 1024, m = k * k, g = m * k, t = g * k;
+    const struct unit units[] = {
+        {"", 1},  {"B", 1},  {"K", k},   {"KB", k}, {"KiB", k}, {"M", m},   {"MB", m}, {"MiB", m},
+        {"G", g}, {"GB", g}, {"GiB", g}, {"T", t},  {"TB", t},  {"TiB", t}, {NULL, 0},
     };
     uint64_t value = 0;
     enum parse_result result = parse(text, units, &value);

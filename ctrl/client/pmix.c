@@ -125,14 +125,13 @@ static pmix_status_t get_id(const char *key, bool refresh, gda_job_id *id)
     pmix_status_t status = pmix.Get(&first, key, how, refresh ? 2 : 1, &value);
     if (status != PMIX_SUCCESS)
         return status;
-    if (value->type == PMIX_BYTE_OBJECT && value->data.bo.size == sizeof *id) {
+    bool is_id = value->type == PMIX_BYTE_OBJECT && value->data.bo.size == sizeof *id;
+    if (is_id) {
         memcpy(id, value->data.bo.bytes, sizeof *id);
         free(value->data.bo.bytes);
-    } else {
-        status = PMIX_ERR_TYPE_MISMATCH;
     }
     free(value);
-    return status;
+    return is_id ? PMIX_SUCCESS : PMIX_ERR_TYPE_MISMATCH;
 }
 
 gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)

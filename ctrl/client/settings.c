@@ -117,14 +117,13 @@ static gda_status parse_ports(const char *source, const char *text, unsigned *fi
 static gda_status parse_choice(const char *source, const char *text, const char *const *choices,
                                unsigned *field)
 {
-    for (unsigned i = 0; choices[i]; i++) {
-        if (strcmp(text, choices[i]) == 0) {
-            *field = i + 1;
-            return GDA_OK;
-        }
-    }
-    return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither %s nor %s", source, text, choices[0],
-                    choices[1]);
+    bool first = strcmp(text, choices[0]) == 0;
+
+    if (!first && strcmp(text, choices[1]) != 0)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither %s nor %s", source, text, choices[0],
+                        choices[1]);
+    *field = first ? 1 : 2;
+    return GDA_OK;
 }
 
 static gda_status parse_time(const char *source, const char *text, uint64_t min, uint64_t *field)

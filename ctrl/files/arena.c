@@ -7,15 +7,11 @@
 /* Lets AddressSanitizer see an overrun from one allocation into the next. */
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
-enum {
-    RED_ZONE = 8
-};
+#define RED_ZONE 8
 #else
 #define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
 #define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
-enum {
-    RED_ZONE = 0
-};
+#define RED_ZONE 0
 #endif
 
 enum {

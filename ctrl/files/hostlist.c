@@ -45,14 +45,12 @@ static bool expand(struct expansion *e, const char *text, size_t length);
 /* `text` follows a [, and `rest` the matching ]. */
 static bool expand_ranges(struct expansion *e, const char *text, const char *rest, size_t length)
 {
-    static const char form[] = "has a bad range; write it as in node[01-16,20]";
-
     do {
         uint64_t first = 0, last = 0;
         text += strspn(text, " ");
         int width = (int)strspn(text, "0123456789");
         if (!text_range(&text, INT64_MAX, &first, &last) || (*text != ',' && *text != ']'))
-            return refuse(e, form);
+            return refuse(e, "has a bad range; write it as in node[01-16,20]");
         if (last < first)
             return refuse(e, "has a range that runs backwards; put the lower number first");
         for (uint64_t number = first; number <= last; number++) {

@@ -37,15 +37,6 @@ static struct position position_of(yaml_mark_t mark)
     return (struct position){(uint32_t)mark.line + 1, (uint32_t)mark.column + 1};
 }
 
-static const char *line_at(const struct load *load, size_t line)
-{
-    const char *text = load->text;
-
-    for (; line > 0 && strchr(text, '\n'); line--)
-        text = strchr(text, '\n') + 1;
-    return text;
-}
-
 #define NO_BREAK_SPACE "\xc2\xa0"
 
 /* Web pages put a no-break space where YAML needs a plain one. */
@@ -65,7 +56,9 @@ static bool syntax_error(struct parser *parser)
     if (yaml->error == YAML_READER_ERROR)
         return load_fail(load, load_position(load, yaml->problem_offset), "%s; remove it",
                          yaml->problem);
-    const char *line = line_at(load, yaml->problem_mark.line);
+    const char *line = load->text;
+    for (size_t above = yaml->problem_mark.line; above > 0 && strchr(line, '\n'); above--)
+        line = strchr(line, '\n') + 1;
     if (memmem(line, strcspn(line, "\n"), NO_BREAK_SPACE, strlen(NO_BREAK_SPACE)))
         return bad_space(load, at);
     const char *glued = strstr(load->text, ":" NO_BREAK_SPACE);
@@ -278,19 +271,14 @@ static bool parse_alias(struct parser *parser, int depth, struct value *out)
            count_values(parser, at, anchor->value_count);
 }
 
-/* Opens the anchor that the event defines. NULL if there is none, or on failure. */
+/* Opens the anchor that the event defines. NULL if there is none, or no memory. */
 static struct anchor *open_anchor(struct parser *parser, struct position at)
 {
-    /* The events that start a scalar, a list and a map all have the anchor as their first member.
-     */
+    /* The events that start a scalar, a list and a map all have the anchor as first member. */
     const char *name = (const char *)parser->event.data.scalar.anchor;
 
-    if (!name)
-        return NULL;
-    if (++parser->anchor_count > LIMIT_ANCHORS) {
+    if (name && ++parser->anchor_count > LIMIT_ANCHORS)
         load_fail(parser->load, at, "the file passes the limit of %d anchors", LIMIT_ANCHORS);
-        return NULL;
-    }
     const char *copy = load_strdup(parser->load, name);
     void **slot = copy ? load_slot(parser->load, &parser->anchors, copy) : NULL;
     if (slot)

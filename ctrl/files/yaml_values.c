@@ -10,12 +10,12 @@
 
 static bool wrong(struct load *load, const struct value *value, const char *what, const char *want)
 {
+    static const char *const kinds[] = {
+        [VALUE_NULL] = "empty", [VALUE_LIST] = "a list", [VALUE_MAP] = "a map"};
+
     if (value->kind == VALUE_SCALAR)
         return load_fail(load, value->at, "%s must be %s, not '%.80s'", what, want, value->text);
-    return load_fail(load, value->at, "%s must be %s, not %s", what, want,
-                     value->kind == VALUE_NULL   ? "empty"
-                     : value->kind == VALUE_LIST ? "a list"
-                                                 : "a map");
+    return load_fail(load, value->at, "%s must be %s, not %s", what, want, kinds[value->kind]);
 }
 
 static bool is_known(const char *key, const char *const *const *keys)
@@ -83,12 +83,10 @@ const struct value *value_items(struct load *load, const struct value *list, con
                                 size_t *count)
 {
     *count = 0;
-    if (!list || list->kind == VALUE_NULL)
-        return NULL;
-    if (list->kind == VALUE_MAP) {
+    if (list && list->kind == VALUE_MAP)
         wrong(load, list, what, "a list, with '- ' before each item");
+    if (!list || list->kind == VALUE_NULL || list->kind == VALUE_MAP)
         return NULL;
-    }
     *count = list->kind == VALUE_LIST ? list->count : 1;
     return list->kind == VALUE_LIST ? list->items : list;
 }

@@ -246,25 +246,19 @@ static bool check_result(struct connection *connection, int result)
     int error = result > 0 ? SSL_ERROR_NONE : SSL_get_error(connection->ssl, result);
 
     if (error != SSL_ERROR_NONE && error != SSL_ERROR_WANT_READ && error != SSL_ERROR_WANT_WRITE) {
-        connection->state = !connection->handshake_done && error == SSL_ERROR_SSL
-                                ? CONNECTION_REFUSED
-                                : CONNECTION_CLOSED;
+        bool refused = !connection->handshake_done && error == SSL_ERROR_SSL;
+        connection->state = refused ? CONNECTION_REFUSED : CONNECTION_CLOSED;
         ERR_clear_error();
     }
     return result > 0;
 }
 
-static bool is_ready(struct connection *connection)
-{
-    if (connection->state == CONNECTION_OPEN && !connection->handshake_done)
-        connection->handshake_done = check_result(connection, SSL_do_handshake(connection->ssl));
-    return connection->state == CONNECTION_OPEN && connection->handshake_done;
-}
-
 static void flush(struct connection *connection)
 {
     connection->blocked = false;
-    if (!is_ready(connection))
+    if (connection->state == CONNECTION_OPEN && !connection->handshake_done)
+        connection->handshake_done = check_result(connection, SSL_do_handshake(connection->ssl));
+    if (connection->state != CONNECTION_OPEN || !connection->handshake_done)
         return;
     for (size_t flushed = 0; connection->first && !connection->blocked;) {
         const struct frame *frame = connection->first->frame;
@@ -338,7 +332,7 @@ static bool receive(struct connection *connection, struct message *message)
         free(connection->body);
         connection->body = NULL;
     }
-    if (!connection->handshake_done || !is_ready(connection) ||
+    if (!connection->handshake_done || connection->state != CONNECTION_OPEN ||
         !fill(connection, &connection->header, 0, header))
         return false;
     size_t size = connection->header.size;

@@ -18,7 +18,6 @@
 
 #define SHORTEST_SECRET 16
 #define LONGEST_SECRET 4096
-#define DISCOVERY_PREFIX "@gdactl-job-%u-"
 
 static void write_hex(const unsigned char *bytes, size_t count, char *text)
 {
@@ -132,7 +131,7 @@ gda_status job_number(const char *text, char number[static JOB_NUMBER_SIZE])
 
 static const char *discovery_address(const char *number, char name[static GDA_UNIX_ADDRESS])
 {
-    snprintf(name, GDA_UNIX_ADDRESS, DISCOVERY_PREFIX "%s", geteuid(), number);
+    snprintf(name, GDA_UNIX_ADDRESS, "@gdactl-job-%u-%s", geteuid(), number);
     return name;
 }
 

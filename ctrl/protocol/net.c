@@ -70,14 +70,11 @@ static struct addrinfo *resolve(const char *host, int flags)
 }
 
 /* False for an address that means nothing without its interface. */
-static bool format_ip(const struct sockaddr *ip, struct address *address)
+static bool format_ip(const union gda_ip *ip, struct address *address)
 {
-    socklen_t size =
-        ip->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-
-    return (ip->sa_family == AF_INET || ip->sa_family == AF_INET6) &&
-           getnameinfo(ip, size, address->host, sizeof address->host, NULL, 0, NI_NUMERICHOST) ==
-               0 &&
+    return (ip->any.sa_family == AF_INET || ip->any.sa_family == AF_INET6) &&
+           getnameinfo(&ip->any, sizeof *ip, address->host, sizeof address->host, NULL, 0,
+                       NI_NUMERICHOST) == 0 &&
            !strchr(address->host, '%');
 }
 
@@ -87,13 +84,13 @@ bool address_towards(const char *peer, struct address *address)
     bool routed = false;
 
     for (const struct addrinfo *each = found; each && !routed; each = each->ai_next) {
-        struct sockaddr_storage own = {0};
+        union gda_ip own = {0};
         int fd = socket(each->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
         if (fd < 0)
             continue;
         routed = connect(fd, each->ai_addr, each->ai_addrlen) == 0 &&
-                 getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) == 0 &&
-                 format_ip((struct sockaddr *)&own, address);
+                 getsockname(fd, &own.any, &(socklen_t){sizeof own}) == 0 &&
+                 format_ip(&own, address);
         close(fd);
     }
     if (found)
@@ -111,7 +108,7 @@ static bool address_of_interface(const char *patterns, struct address *address)
         return false;
     for (const struct gda_interface *each = all; *each->name && !found; each++)
         found = (patterns || (each->flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
-                format_ip(&each->ip.any, address);
+                format_ip(&each->ip, address);
     free(all);
     return found;
 }

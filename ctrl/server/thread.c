@@ -57,26 +57,23 @@ static void *serve(void *argument)
 
 gda_status server_thread_start(struct service_options *options, struct server_thread **started)
 {
-    struct service *service = NULL;
-
-    GDA_TRY(service_open(options, &service));
-    options->credentials = *service_credentials(service);
-
     struct server_thread *server = malloc(sizeof *server);
-    if (!server) {
-        service_close(service);
+
+    if (!server)
         return gda_out_of_memory();
-    }
     *server = (struct server_thread){
-        .service = service,
         .release_timeout = 2 * GDA_SECOND + (uint64_t)options->size * GDA_MILLISECOND,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .references = started ? 2 : 1,
     };
     gda_cond_init(&server->ended);
-    gda_status status = gda_thread_start(serve, server, NULL);
+    gda_status status = service_open(options, &server->service);
+    if (status == GDA_OK) {
+        options->credentials = *service_credentials(server->service);
+        status = gda_thread_start(serve, server, NULL);
+    }
     if (status != GDA_OK) {
-        service_close(service);
+        service_close(server->service);
         destroy(server);
         return status;
     }

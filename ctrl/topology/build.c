@@ -193,10 +193,9 @@ static void merge_ports(struct topo_host *host)
 
 static void prune(struct topo_host *host)
 {
-    bool needed[TOPO_MAX_NODES];
+    bool needed[TOPO_MAX_NODES] = {0};
     int kept = 0;
 
-    memset(needed, 0, (size_t)host->node_count);
     for (int i = host->node_count - 1; i >= 0; i--) {
         const struct topo_node *node = host->nodes[i];
         needed[i] = needed[i] || node->kind <= TOPO_NIC || node->numa >= 0;

@@ -17,13 +17,11 @@ struct comparison {
 static void report_change(const struct comparison *c, enum topo_change change,
                           const struct topo_node *node, const char *detail)
 {
+    static const char *const kinds[] = {
+        [TOPO_GPU] = "", [TOPO_NIC] = "NIC ", [TOPO_SWITCH] = "switch "};
     char device[512] = "", label[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
 
-    text_append(device, sizeof(device), "%s%s",
-                node->kind == TOPO_NIC      ? "NIC "
-                : node->kind == TOPO_SWITCH ? "switch "
-                                            : "",
-                topo_label(node, label));
+    text_append(device, sizeof(device), "%s%s", kinds[node->kind], topo_label(node, label));
     if (node->bus && (node->kind == TOPO_GPU || topo_nic_name(node)))
         text_append(device, sizeof(device), " (%s)", topo_bus_text(node->bus, bus));
     c->report(c->context, change, device, detail);

@@ -8,9 +8,7 @@
 #include "ctrl/topology/discover.h"
 #include "ctrl/topology/sysfs.h"
 
-enum {
-    ROCE_HEADERS = 96
-}; /* what the kernel sets aside from an interface's MTU */
+#define ROCE_HEADERS 96 /* what the kernel sets aside from an interface's MTU */
 
 /* The NIC that is the last PCI device on the way to an RDMA device or an interface. */
 static struct topo_node *owner(const struct discovery *discovery, const char *folder,
@@ -112,9 +110,8 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
                                                : TOPO_STATE_UNKNOWN;
     int speed = sysfs_number(discovery->root, SYSFS_NET "/%s/speed", name);
     port->rate = speed > 0 && speed <= 1000000000 ? speed : 0;
-    port->layer = sysfs_number(discovery->root, SYSFS_NET "/%s/type", name) == 1
-                      ? TOPO_ETHERNET
-                      : TOPO_LAYER_UNKNOWN;
+    bool ethernet = sysfs_number(discovery->root, SYSFS_NET "/%s/type", name) == 1;
+    port->layer = ethernet ? TOPO_ETHERNET : TOPO_LAYER_UNKNOWN;
 }
 
 /* Whether the port's device is among libibverbs' and opens. */

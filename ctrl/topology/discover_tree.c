@@ -69,12 +69,10 @@ static struct pci_chain chain_from_path(const char *root, const char *id)
     char path[PATH_MAX];
 
     sysfs_resolve(root, path, SYSFS_PCI "/%s/..", id);
-    for (char *last = strrchr(path, '/'); last && chain.count < TOPO_MAX_DEPTH;
-         last = strrchr(path, '/')) {
+    for (char *last; chain.count < TOPO_MAX_DEPTH && (last = strrchr(path, '/')); chain.count++) {
         chain.buses[chain.count] = topo_bus_parse(last + 1);
         if (!chain.buses[chain.count])
             break;
-        chain.count++;
         *last = '\0';
     }
     return chain;

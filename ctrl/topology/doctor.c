@@ -37,14 +37,11 @@ void doctor_note(struct doctor_context *ctx, enum doctor_status status, const ch
 
     if (status < result->status)
         return;
-    if (status > result->status) {
-        *result->detail = '\0';
-        *result->remedy = '\0';
-    }
+    if (status > result->status)
+        *result = (struct doctor_result){.id = result->id, .status = status};
     va_start(values, format);
     vsnprintf(note, sizeof(note), format, values);
     va_end(values);
-    result->status = status;
     if (remedy && !strstr(result->remedy, remedy))
         text_append(result->remedy, sizeof(result->remedy), "%s%s", *result->remedy ? " " : "",
                     remedy);

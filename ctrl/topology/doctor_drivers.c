@@ -149,8 +149,7 @@ void doctor_check_doorbell(struct doctor_context *ctx)
     bool mlx5 = false;
 
     for (int i = 0; i < ctx->host->nic_count; i++)
-        mlx5 =
-            mlx5 || (doctor_covers(ctx, ctx->host->nics[i]) && doctor_is_mlx5(ctx->host->nics[i]));
+        mlx5 |= doctor_covers(ctx, ctx->host->nics[i]) && doctor_is_mlx5(ctx->host->nics[i]);
     const char *line =
         sysfs_field(sysfs_read(ctx->root, &file, "/proc/driver/nvidia/params"), "RegistryDwords");
     if (!mlx5 || !has_gpu_of(ctx, TOPO_NVIDIA))

@@ -64,11 +64,6 @@ bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
     return named && is_usable(map, nic, port);
 }
 
-static int64_t slower(int64_t a, int64_t b)
-{
-    return a && (!b || a < b) ? a : b;
-}
-
 /* The GPU's side is left out. It is the same for all the NICs being compared, and an idle GPU slows
  * its link, which would hide their differences on one host and not on an identical one. */
 int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
@@ -79,8 +74,11 @@ int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
 
     for (int i = 0; i < nic->port_count; i++)
         rate += is_usable(map, nic, &nic->ports[i]) ? nic->ports[i].rate : 0;
-    for (const struct topo_node *node = nic; node && node != common; node = node->parent)
-        rate = slower(rate, 8 * (int64_t)topo_link_bandwidth(node->link));
+    for (const struct topo_node *node = nic; node && node != common; node = node->parent) {
+        int64_t link = 8 * (int64_t)topo_link_bandwidth(node->link);
+        if (link && (!rate || link < rate))
+            rate = link;
+    }
     return rate < 1000000000 ? (int)rate : 1000000000;
 }
 
@@ -241,11 +239,8 @@ bool topo_map_check(const struct topo_map *map, char *error, size_t size)
     for (int i = 0; i < filter->count; i++)
         text_append(error, size, "%s%s%s", i ? "," : "", i == filter->wanted ? "^" : "",
                     topo_filter_item(filter, i));
-    text_append(error, size, "' matches no NIC; ");
-    if (strcmp(map->host->name, TOPO_ANY_HOST) == 0)
-        text_append(error, size, "the host has ");
-    else
-        text_append(error, size, "%.80s has ", map->host->name);
+    text_append(error, size, "' matches no NIC; %.80s has ",
+                strcmp(map->host->name, TOPO_ANY_HOST) == 0 ? "the host" : map->host->name);
     topo_list_nics(map->host, error, size);
     return false;
 }

@@ -53,8 +53,7 @@ static bool scan(struct scanner *scanner)
 {
     size_t length = 0;
 
-    for (size_t skip = separator_length(scanner->next); skip;
-         skip = separator_length(scanner->next))
+    for (size_t skip; (skip = separator_length(scanner->next)) > 0;)
         scanner->next += skip;
     scanner->start = scanner->next;
     for (; *scanner->next && *scanner->next != '\n' && !separator_length(scanner->next);
@@ -144,9 +143,7 @@ static bool find_header(struct scanner *found, const char *text)
 
 bool topo_is_smi(const char *text)
 {
-    struct scanner scanner;
-
-    return find_header(&scanner, text);
+    return find_header(&(struct scanner){0}, text);
 }
 
 static struct position here(const struct smi_reader *reader)
@@ -295,9 +292,8 @@ bool topo_read_smi(struct topo *topo)
         return false;
     if (!find_header(&reader.scanner, topo->load.text))
         return load_fail(&topo->load, FILE_START, "there is no header, as in GPU0 GPU1 NIC0");
-    if (!read_header(&reader))
-        return false;
-    find_rows(&reader);
+    if (read_header(&reader))
+        find_rows(&reader);
     if (!topo_finish(topo, reader.host))
         return false;
     for (int i = 0; i < reader.host->nic_count; i++)

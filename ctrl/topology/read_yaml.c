@@ -150,11 +150,9 @@ static void read_nic_word(struct yaml_reader *reader, const struct value *word,
     nic->bus = text ? topo_bus_parse(text) : 0;
     if (!text || nic->bus)
         return;
-    if (text_whole_number(digits, 10, 255, &number) && number > 0)
-        topo_port(reader->topo, nic, load_copy(reader->load, text, (size_t)(colon - text)),
-                  (int)number);
-    else
-        topo_port(reader->topo, nic, text, 1);
+    bool has_port = text_whole_number(digits, 10, 255, &number) && number > 0;
+    const char *name = has_port ? load_copy(reader->load, text, (size_t)(colon - text)) : text;
+    topo_port(reader->topo, nic, name, has_port ? (int)number : 1);
 }
 
 /* In [mlx5_0:1, mlx5_0:2], the second word adds a port to the NIC that the first made. */

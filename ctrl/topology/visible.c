@@ -88,12 +88,11 @@ bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GP
 {
     struct gpu_list cuda = all_gpus(host, TOPO_NVIDIA), hip = all_gpus(host, TOPO_AMD);
     const char *order = getenv("CUDA_DEVICE_ORDER");
-    bool alike = true;
+    bool by_bus = order && strcmp(order, "PCI_BUS_ID") == 0;
 
     /* CUDA puts the fastest GPU first, which among equals is the order of the bus. */
-    for (int i = 1; i < cuda.count; i++)
-        alike = alike && cuda.gpus[i]->device == cuda.gpus[0]->device;
-    cuda.order_unknown = !alike && !(order && strcmp(order, "PCI_BUS_ID") == 0);
+    for (int i = 1; !by_bus && i < cuda.count; i++)
+        cuda.order_unknown = cuda.order_unknown || cuda.gpus[i]->device != cuda.gpus[0]->device;
     bool by_cuda = narrow(&cuda, "CUDA_VISIBLE_DEVICES");
     bool by_rocr = narrow(&hip, "ROCR_VISIBLE_DEVICES");
     bool by_hip = narrow(&hip, "HIP_VISIBLE_DEVICES") || narrow(&hip, "CUDA_VISIBLE_DEVICES") ||
