@@ -8,10 +8,8 @@
 #include "ctrl/client/settings.h"
 #include "ctrl/files/text.h"
 
-enum {
-    HELP_COLUMN = 26,
-    HELP_WIDTH = 100
-};
+#define HELP_COLUMN 26
+#define HELP_WIDTH 100
 
 /* Lists the commands, or only those of a group. */
 static void print_commands(FILE *out, const char *group)

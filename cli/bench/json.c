@@ -46,16 +46,6 @@ static json_t *row_of(const struct bench_run *run, const struct bench_row *row)
     return result;
 }
 
-static json_t *paths_of(const struct bench_device *device)
-{
-    json_t *names = json_array();
-
-    for (unsigned path = 1; gda_path_name(path); path *= 2)
-        if (device->paths & path)
-            json_array_append_new(names, json_string(gda_path_name(path)));
-    return names;
-}
-
 static json_t *device_of(const struct bench_run *run, int rank)
 {
     const struct bench_device *device = &run->devices[rank];
@@ -65,7 +55,8 @@ static json_t *device_of(const struct bench_run *run, int rank)
                      cli_json_text(device->host), "device", device->gpu, "bus_id",
                      gpu ? device->info.bus_id : NULL, "device_info",
                      cli_json_text(gpu ? device->info.name : "cpu"), "ranks_on_gpu",
-                     bench_gpu_sharers(run, rank), "paths", paths_of(device), "nics",
+                     bench_gpu_sharers(run, rank), "paths",
+                     cli_json_list(cli_paths_text(device->paths).chars), "nics",
                      cli_json_list(device->nics));
 }
 

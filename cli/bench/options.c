@@ -5,7 +5,6 @@
 
 #include "cli/bench/bench.h"
 #include "cli/common/print.h"
-#include "ctrl/client/settings.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
 #define MAX_SIZE (UINT64_C(1) << 48)

@@ -81,10 +81,8 @@ gda_status pattern_fill(gda_comm *comm, const struct pattern *pattern, void *to)
 
 gda_status pattern_poison(gda_comm *comm, const struct pattern *pattern, void *to)
 {
-    struct pattern poison;
+    struct pattern poison = {.size = pattern->size, .count = pattern->count};
 
-    poison.size = pattern->size;
-    poison.count = pattern->count;
     for (size_t i = 0; i < pattern_length(pattern) * pattern->size; i++)
         poison.tile[i] = (unsigned char)~pattern->tile[i];
     return pattern_fill(comm, &poison, to);

@@ -42,9 +42,8 @@ int bench_gpu_sharers(const struct bench_run *run, int rank)
     const gda_gpu_info *own = &run->devices[rank].info;
     int sharers = 0;
 
-    for (const struct bench_device *other = run->devices; other < run->devices + run->ranks;
-         other++)
-        sharers += other->gpu >= 0 && memcmp(other->info.uuid, own->uuid, sizeof own->uuid) == 0;
+    for (const struct bench_device *each = run->devices; each < run->devices + run->ranks; each++)
+        sharers += each->gpu >= 0 && memcmp(each->info.uuid, own->uuid, sizeof own->uuid) == 0;
     return sharers;
 }
 
@@ -56,8 +55,7 @@ const char *bench_row_redop(const struct bench_row *row)
 /* x.json is followed by x.1.json, x.2.json and so on. */
 static gda_status open_new_file(struct bench_file *made, const char *path)
 {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    const char *dot = strrchr(name, '.');
+    const char *name = basename(path), *dot = strrchr(name, '.');
     size_t stem = dot && dot != name ? (size_t)(dot - path) : strlen(path);
 
     errno = *name ? ENAMETOOLONG : EISDIR;

@@ -65,13 +65,6 @@ static bool copies(const struct bench_run *run)
     return true;
 }
 
-/* Enough that the ranks' staggered start is lost in the total. */
-static uint64_t host_repeats(uint64_t bytes)
-{
-    uint64_t total = bytes < 256 << 10 ? 16 << 20 : 128 << 20;
-    return total / (bytes > 1024 ? bytes : 1024) + 1;
-}
-
 /* From the first one's start to the last one's end. Only one host's clocks can be compared. */
 static double copiers_per_nanosecond(const struct bench_run *run, int host)
 {
@@ -91,8 +84,9 @@ static double copiers_per_nanosecond(const struct bench_run *run, int host)
 /* The rate of all that copy. */
 static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, double *rate)
 {
-    uint64_t bytes = run->copy_bytes;
-    uint64_t repeats = gda_comm_gpu(run->comm) < 0 ? host_repeats(bytes) : 9;
+    /* Enough that the ranks' staggered start is lost in the total. */
+    uint64_t bytes = run->copy_bytes, total = bytes < 256 << 10 ? 16 << 20 : 128 << 20;
+    uint64_t repeats = gda_comm_gpu(run->comm) < 0 ? total / (bytes > 1024 ? bytes : 1024) + 1 : 9;
     uint64_t span[2] = {0, 0}, (*all)[2] = run->spans;
 
     GDA_TRY(bench_barrier(run));

@@ -111,14 +111,9 @@ static gda_status expect(const gda_comm *comm, const struct workload *work, int 
     if (work->func == GDA_FUNC_ALL_TO_ALL || work->func == GDA_FUNC_ALL_TO_ALL_V) {
         source.first = part_offset(work, ranks, run, rank);
         source.count = part_count(work, ranks, run, rank);
-        pattern_of_rank(pattern, run, source);
-    } else {
-        pattern_of_rank(pattern,
-                        work->func == GDA_FUNC_BROADCAST ? work->root
-                        : work->func == GDA_FUNC_SEND    ? (rank + ranks - 1) % ranks
-                                                         : run,
-                        source);
     }
+    int sender = work->func == GDA_FUNC_SEND ? (rank + ranks - 1) % ranks : run;
+    pattern_of_rank(pattern, work->func == GDA_FUNC_BROADCAST ? work->root : sender, source);
     return GDA_OK;
 }
 

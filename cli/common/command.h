@@ -9,9 +9,7 @@ enum cli_status {
     CLI_USAGE = 2,  /* bad usage or a bad file */
 };
 
-enum {
-    CLI_MAX_OPTIONS = 64
-};
+#define CLI_MAX_OPTIONS 64
 
 struct cli_option {
     const char *name;  /* without dashes; NULL ends a table */

@@ -33,14 +33,16 @@ int cli_print_text(FILE *out, const char *text)
     return columns;
 }
 
-__attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const char *prefix,
-                                                             const char *format, va_list values)
+int cli_print_prefixed(FILE *out, int status, const char *prefix, const char *format, ...)
 {
     char *text = NULL, *line = NULL;
     size_t size = 0;
+    va_list values;
 
+    va_start(values, format);
     if (vasprintf(&text, format, values) < 0)
         text = NULL;
+    va_end(values);
     /* One write a line, so that the messages of several ranks do not mix on stderr. */
     FILE *whole = open_memstream(&line, &size);
     FILE *to = whole ? whole : out;
@@ -51,25 +53,18 @@ __attribute__((format(printf, 3, 0))) static void print_line(FILE *out, const ch
         fwrite(line, 1, size, out);
     free(line);
     free(text);
-}
-
-int cli_error(int status, const char *format, ...)
-{
-    va_list values;
-
-    va_start(values, format);
-    print_line(stderr, "gdactl: ", format, values);
-    va_end(values);
     return status;
 }
 
-void cli_print_line(FILE *out, const char *format, ...)
+struct cli_text cli_paths_text(unsigned paths)
 {
-    va_list values;
+    struct cli_text text = {""};
 
-    va_start(values, format);
-    print_line(out, "", format, values);
-    va_end(values);
+    for (unsigned path = 1; gda_path_name(path); path *= 2)
+        if (paths & path)
+            text_append(text.chars, sizeof text.chars, "%s%s", *text.chars ? "," : "",
+                        gda_path_name(path));
+    return text;
 }
 
 const char *const cli_table_or_json[] = {"table", "json", NULL};
@@ -89,12 +84,10 @@ json_t *cli_json_text(const char *text)
 json_t *cli_json_list(const char *text)
 {
     json_t *list = json_array();
-    char *copy = strdup(text), *rest = NULL;
 
-    for (char *item = copy ? strtok_r(copy, ",", &rest) : NULL; item;
-         item = strtok_r(NULL, ",", &rest))
-        json_array_append_new(list, cli_json_text(item));
-    free(copy);
+    for (char *rest = strdupa(text), *item; (item = strsep(&rest, ","));)
+        if (*item)
+            json_array_append_new(list, cli_json_text(item));
     return list;
 }
 

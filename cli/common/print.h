@@ -6,18 +6,25 @@
 
 #include "cli/common/command.h"
 
-/* Writes "gdactl: MESSAGE" to stderr, escaped as cli_print_text does, and returns the status. */
-__attribute__((format(printf, 2, 3))) int cli_error(int status, const char *format, ...);
-
 /* Writes the text with control characters and invalid UTF-8 spelt out, as in \x1b. Returns the
  * columns that it takes. With a NULL stream it only measures. */
 int cli_print_text(FILE *out, const char *text);
 
-/* Formats a line and writes it in the same way, followed by a newline. */
-__attribute__((format(printf, 2, 3))) void cli_print_line(FILE *out, const char *format, ...);
+/* Formats a line, writes it in the same way between the prefix and a newline, and returns the
+ * status. */
+__attribute__((format(printf, 4, 5))) int
+cli_print_prefixed(FILE *out, int status, const char *prefix, const char *format, ...);
+#define cli_print_line(out, ...) cli_print_prefixed(out, CLI_OK, "", __VA_ARGS__)
+#define cli_warn(...) cli_print_prefixed(stderr, CLI_OK, "gdactl: warning: ", __VA_ARGS__)
+#define cli_error(status, ...) cli_print_prefixed(stderr, status, "gdactl: ", __VA_ARGS__)
 
-/* Writes "gdactl: warning: MESSAGE" to stderr. The format is a literal. */
-#define cli_warn(...) cli_print_line(stderr, "gdactl: warning: " __VA_ARGS__)
+/* Short text that a function can return. */
+struct cli_text {
+    char chars[64];
+};
+
+/* The names of a set of paths, with commas between them. */
+struct cli_text cli_paths_text(unsigned paths);
 
 /* ASCII alone, so that no name can act on a terminal. */
 #define CLI_JSON_FLAGS (JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(10))

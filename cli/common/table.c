@@ -9,10 +9,8 @@
 
 #include "cli/common/print.h"
 
-enum {
-    MAX_COLUMNS = 32,
-    GAP = 2
-};
+#define MAX_COLUMNS 32
+#define GAP 2
 
 struct table {
     FILE *out; /* NULL while measuring */
@@ -43,6 +41,7 @@ void table_heading(struct table *table, const char *names)
 {
     for (char *rest = strdupa(names); rest;)
         add(table, strsep(&rest, "\t"));
+    table_end_row(table);
 }
 
 void table_cell(struct table *table, const char *format, ...)

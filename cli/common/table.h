@@ -13,7 +13,7 @@ struct table;
 void table_print(enum table_columns columns, void (*fill)(struct table *table, void *context),
                  void *context);
 
-/* Adds cells to the heading, which `names` separates by tabs. An empty name stays blank. */
+/* Adds the heading as a whole row, whose cells `names` separates by tabs. */
 void table_heading(struct table *table, const char *names);
 
 /* Adds a cell, escaped as cli_print_text does. Empty text is shown as "-". */

@@ -1,6 +1,5 @@
 /* gdactl run, and what its --dry-run shows: where each rank would go, what it would get, and the
  * commands. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/common/print.h"
@@ -111,7 +110,6 @@ static void fill_ranks(struct table *table, void *context)
     const struct plan *plan = preview->plan;
 
     table_heading(table, "RANK\tHOST\tLOCAL\tGPU\tNICS\tCPUS");
-    table_end_row(table);
     for (const struct plan_host *host = plan->hosts; host < plan->hosts + plan->host_count;
          host++) {
         map_host(preview, host);
@@ -201,24 +199,20 @@ static void print_json(struct preview *preview)
 
 static int dry_run(struct plan *plan, const struct cli_args *args)
 {
-    struct preview *preview = calloc(1, sizeof *preview);
+    struct preview preview = {.plan = plan};
 
-    if (!preview)
-        return cli_error(CLI_FAILED, "out of memory");
-    preview->plan = plan;
-    address_text(&plan->address, preview->address);
+    address_text(&plan->address, preview.address);
     if (!plan->address.port)
-        memcpy(strrchr(preview->address, ':'), ":PORT", sizeof ":PORT");
+        memcpy(strrchr(preview.address, ':'), ":PORT", sizeof ":PORT");
 
     /* Before anything is printed, so that an error leaves no half of a document. */
-    int status = load_topology(preview);
+    int status = load_topology(&preview);
     for (int host = 0; host < plan->host_count && status == CLI_OK; host++)
-        status = map_host(preview, &plan->hosts[host]);
+        status = map_host(&preview, &plan->hosts[host]);
     if (status == CLI_OK)
-        (cli_value_is(args, "format", "json") ? print_json : print_table)(preview);
-    topo_free(&preview->file);
-    topo_free(&preview->live);
-    free(preview);
+        (cli_value_is(args, "format", "json") ? print_json : print_table)(&preview);
+    topo_free(&preview.file);
+    topo_free(&preview.live);
     return status == CLI_OK && plan->job->load.failed ? source_failed(&plan->job->load) : status;
 }
 

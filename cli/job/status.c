@@ -76,10 +76,7 @@ static const char *const formats[] = {"table", "json", "prometheus", NULL};
 
 static const struct cli_option options[] = {
     {.name = "watch", .letter = 'w', .help = "Print it again every second"},
-    {.name = "format",
-     .value = "FORMAT",
-     .choices = formats,
-     .help = "What to print (default: table)"},
+    {"format", 0, "FORMAT", "What to print (default: table)", .choices = formats},
     {0},
 };
 

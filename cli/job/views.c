@@ -7,10 +7,6 @@
 #include "cli/job/query.h"
 #include "ctrl/files/text.h"
 
-struct text {
-    char chars[64];
-};
-
 static double seconds(uint64_t nanoseconds)
 {
     return (double)nanoseconds / (double)GDA_SECOND;
@@ -46,10 +42,10 @@ static const struct group_report *focus(const struct rank_summary *rank)
     return &groups[i];
 }
 
-static struct text duration_text(uint64_t nanoseconds)
+static struct cli_text duration_text(uint64_t nanoseconds)
 {
     uint64_t whole = nanoseconds / GDA_SECOND;
-    struct text text;
+    struct cli_text text;
 
     snprintf(text.chars, sizeof text.chars, "%" PRIu64 ":%02" PRIu64 ":%02" PRIu64, whole / 3600,
              whole / 60 % 60, whole % 60);
@@ -69,23 +65,11 @@ static void put_bytes(struct table *table, uint64_t bytes)
         table_cell(table, "%.1f %ciB", amount, *unit);
 }
 
-static struct text paths_text(unsigned paths)
-{
-    struct text text = {""};
-
-    for (unsigned path = 1; gda_path_name(path); path *= 2)
-        if (paths & path)
-            text_append(text.chars, sizeof text.chars, "%s%s", *text.chars ? "," : "",
-                        gda_path_name(path));
-    return text;
-}
-
 static void fill_jobs(struct table *table, void *context)
 {
     const struct found_jobs *jobs = context;
 
     table_heading(table, "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
-    table_end_row(table);
     for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
         table_cell(table, "%s", job->summary.number);
         table_cell(table, "%s", job->summary.name);
@@ -123,7 +107,7 @@ static void put_rank(struct table *table, const struct found_job *job, int numbe
     table_cell(table, "%.0d", rank->pid);
     table_cell(table, "%s", gpu);
     table_cell(table, "%s", rank->report.nics);
-    table_cell(table, "%s", paths_text(rank->report.paths).chars);
+    table_cell(table, "%s", cli_paths_text(rank->report.paths).chars);
     put_bytes(table, rank->report.traffic.sent_bytes);
     put_bytes(table, rank->report.traffic.collective_bytes);
     table_cell(table, "%" PRIu64, group->started);
@@ -137,7 +121,6 @@ static void fill_ranks(struct table *table, void *context)
     const struct found_job *job = context;
 
     table_heading(table, "RANK\tHOST\tPID\tGPU\tNICS\tPATHS\tSENT\tHANDLED\tSTARTED\tIN\tSTATE");
-    table_end_row(table);
     for (int rank = 0; rank < job->summary.size; rank++)
         put_rank(table, job, rank);
 }
@@ -170,7 +153,7 @@ static json_t *rank_json(const struct found_job *job, int number)
         "{si so so so so so sI sI so sI sf ss sf sb}", "rank", number, "host",
         text_or_null(rank->host), "pid", rank->pid ? json_integer(rank->pid) : json_null(), "gpu",
         report->gpu >= 0 ? json_integer(report->gpu) : json_null(), "nics",
-        cli_json_list(report->nics), "paths", cli_json_list(paths_text(report->paths).chars),
+        cli_json_list(report->nics), "paths", cli_json_list(cli_paths_text(report->paths).chars),
         "sent_bytes", (json_int_t)report->traffic.sent_bytes, "collective_bytes",
         (json_int_t)report->traffic.collective_bytes, "collective", text_or_null(group->collective),
         "collectives_started", (json_int_t)group->started, "unchanged_seconds",
@@ -263,7 +246,7 @@ static void put_rank_sample(enum metric metric, const struct found_job *job, int
         put_label("host", rank->host);
         printf(",pid=\"%d\",gpu=\"%d\"", rank->pid, rank->report.gpu);
         put_label("nics", rank->report.nics);
-        put_label("paths", paths_text(rank->report.paths).chars);
+        put_label("paths", cli_paths_text(rank->report.paths).chars);
         put_label("collective", focus(rank)->collective);
     }
     printf("} %" PRIu64 "\n", values[metric]);

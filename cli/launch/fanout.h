@@ -23,8 +23,7 @@ struct fanout {
     struct host_output *outputs; /* by host */
 };
 
-/* Those that return an int print any error, and return an enum cli_status. */
-
-/* Runs gdactl with these words, which end with NULL, and with the caller's --nics and --sysroot. */
+/* Runs gdactl with these words, which end with NULL, and with the caller's --nics and --sysroot.
+ * Prints any error, and returns an enum cli_status. */
 int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words);
 void fanout_free(struct fanout *fanout);

@@ -4,9 +4,7 @@
 #include "ctrl/files/hostlist.h"
 #include "ctrl/files/yaml.h"
 
-enum {
-    JOB_FILE_VERSION = 1
-};
+#define JOB_FILE_VERSION 1
 
 enum launcher_kind {
     LAUNCHER_AUTO,

@@ -41,8 +41,6 @@ __attribute__((format(printf, 2, 3))) static void end_for(struct launcher *launc
 
 static void after_failure(struct launcher *launcher, const char *cause)
 {
-    uint64_t shrink_by = gda_deadline(launcher->plan->timeout);
-
     if (!launcher->plan->job->shrink) {
         /* The status of the rank that died first may still be on its way. */
         bool settled =
@@ -51,7 +49,7 @@ static void after_failure(struct launcher *launcher, const char *cause)
         return;
     }
     output_say("%s", cause);
-    launcher->shrink_by = MIN(shrink_by, launcher->shrink_by);
+    launcher->shrink_by = MIN(launcher->shrink_by, gda_deadline(launcher->plan->timeout));
 }
 
 /* The service's hooks */

@@ -23,8 +23,8 @@ static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct piece *first, *last;
-    size_t backlog;
-    int error;
+    _Atomic size_t backlog; /* these two are also read without the lock */
+    _Atomic int error;
     bool started;
 } queue = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -128,18 +128,12 @@ void output_say(const char *format, ...)
 
 size_t output_backlog(void)
 {
-    pthread_mutex_lock(&queue.lock);
-    size_t backlog = queue.backlog;
-    pthread_mutex_unlock(&queue.lock);
-    return backlog;
+    return queue.backlog;
 }
 
 int output_error(void)
 {
-    pthread_mutex_lock(&queue.lock);
-    int error = queue.error;
-    pthread_mutex_unlock(&queue.lock);
-    return error;
+    return queue.error;
 }
 
 bool output_wait(uint64_t timeout)

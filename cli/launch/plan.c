@@ -82,17 +82,10 @@ static void read_bench(struct plan *plan, const struct value *section)
     }
 }
 
-static void check_topology(struct job_file *job)
+bool plan_check(struct job_file *job, struct plan *plan)
 {
     struct topo topo = {0};
 
-    if (!topo_read_file(&topo, job->topology))
-        load_fail(&job->load, job_file_position(job, "topology"), "%s", topo.load.error);
-    topo_free(&topo);
-}
-
-bool plan_check(struct job_file *job, struct plan *plan)
-{
     *plan = (struct plan){.job = job, .program = own_path(&job->load)};
     if (!job_file_read(job))
         return false;
@@ -104,8 +97,9 @@ bool plan_check(struct job_file *job, struct plan *plan)
         load_fail(&job->load, job_file_position(job, "launcher"),
                   "the local launcher cannot reach %zu hosts; use ssh, slurm or mpi",
                   job->hosts.count);
-    if (job->topology && !job->load.failed)
-        check_topology(job);
+    if (job->topology && !job->load.failed && !topo_read_file(&topo, job->topology))
+        load_fail(&job->load, job_file_position(job, "topology"), "%s", topo.load.error);
+    topo_free(&topo);
     return !job->load.failed;
 }
 

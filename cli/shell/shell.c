@@ -19,11 +19,9 @@
 #include "cli/shell/completion.h"
 #include "ctrl/files/text.h"
 
-enum {
-    HISTORY_LINES = 1000,
-    MAX_WORDS = 256,
-    LEAVE = -1
-};
+#define HISTORY_LINES 1000
+#define MAX_WORDS 256
+#define LEAVE (-1)
 
 static volatile sig_atomic_t child, interrupted;
 static bool terminal; /* whether commands come from one, and not from a script */

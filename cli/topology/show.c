@@ -178,20 +178,13 @@ static int run(const struct cli_args *args)
 static const char *const formats[] = {"table", "tree", "json", "yaml", "dot", NULL};
 
 static const struct cli_option options[] = {
-    {.name = "file",
-     .letter = 'f',
-     .value = "FILE",
-     .file = true,
-     .help = "Read this file, or - for standard input"},
+    {"file", 'f', "FILE", "Read this file, or - for standard input", .file = true},
     {.name = "host", .value = "NAME", .help = "Take only this host from the file"},
     {.name = "live", .help = "Lay the file over this machine, as a job does"},
     JOB_OPTION,
     SYSROOT_OPTION,
     NICS_OPTION,
-    {.name = "format",
-     .value = "FORMAT",
-     .choices = formats,
-     .help = "What to print (default: table)"},
+    {"format", 0, "FORMAT", "What to print (default: table)", .choices = formats},
     {.name = "explain", .help = "Give the reason for each choice"},
     {0},
 };

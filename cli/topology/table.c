@@ -7,9 +7,7 @@
 #include "ctrl/files/text.h"
 #include "ctrl/topology/discover.h"
 
-enum {
-    MATRIX_WIDTH = 120
-};
+#define MATRIX_WIDTH 120
 
 /* The matrix has a table for each run of the host's NICs that fits the width. */
 struct block {
@@ -88,9 +86,9 @@ static void fill_gpus(struct table *table, void *context)
     const struct topo_host *host = view->map->host;
     char id[TOPO_ID_SIZE];
 
-    table_heading(table, "GPU\tBus id\tNUMA\tPCIe link\tCPUs");
-    table_heading(table, view->ordinals ? "Visible as\tPath\tUses" : "Path\tUses");
-    table_end_row(table);
+    table_heading(table, view->ordinals
+                             ? "GPU\tBus id\tNUMA\tPCIe link\tCPUs\tVisible as\tPath\tUses"
+                             : "GPU\tBus id\tNUMA\tPCIe link\tCPUs\tPath\tUses");
     for (int i = 0; i < host->gpu_count; i++) {
         const struct topo_node *gpu = host->gpus[i];
         const struct topo_choice *choice = &view->map->choices[i];
@@ -138,7 +136,6 @@ static void fill_nics(struct table *table, void *context)
     const struct topo_map *map = context;
 
     table_heading(table, "NIC\tBus id\tNUMA\tPCIe link\tState\tGb/s\tLink layer\tUsed by");
-    table_end_row(table);
     for (int i = 0; i < map->host->nic_count; i++) {
         const struct topo_node *nic = map->host->nics[i];
         for (int j = 0; topo_is_listed(map, i) && (j < nic->port_count || j == 0); j++)
@@ -159,7 +156,7 @@ static void fill_matrix(struct table *table, void *context)
     const struct topo_host *host = map->host;
     char id[TOPO_ID_SIZE], text[VIEW_TEXT];
 
-    table_heading(table, "");
+    text_cell(table, " "); /* the corner, which would show "-" if it were empty */
     for (int j = block->first; j < block->last; j++)
         if (topo_is_listed(map, j))
             text_cell(table, name_nic(host->nics[j], text));
@@ -265,9 +262,8 @@ void view_table(const struct view *view)
         cli_print_line(stdout, "Not RDMA, and used only when named: %s", others);
     if (host->gpu_count && nics) {
         print_matrix(view);
-        fputs("* is in use. Nearest first: PIX (one switch), PXB (several), PHB (a host bridge),\n"
-              "NODE (between host bridges), SYS (between NUMA nodes), ? (unknown).\n",
-              stdout);
+        puts("* is in use. Nearest first: PIX (one switch), PXB (several), PHB (a host bridge),\n"
+             "NODE (between host bridges), SYS (between NUMA nodes), ? (unknown).");
     }
     view_reasons(view);
 }

@@ -53,18 +53,6 @@ static void describe(const struct topo_node *node, const char *separator,
     }
 }
 
-static void print_node(const struct view *view, const struct topo_node *node)
-{
-    char uses[VIEW_TEXT] = "  uses ";
-
-    describe(node, "  ", print_plain);
-    if (node->kind == TOPO_GPU) {
-        view_assigned(view, node, uses);
-        print_plain(uses);
-    }
-    putchar('\n');
-}
-
 /* `indent` holds four characters for each level above. */
 static void print_children(const struct view *view, const struct topo_node *parent, char *indent,
                            size_t used)
@@ -75,14 +63,21 @@ static void print_children(const struct view *view, const struct topo_node *pare
     while (last >= 0 && host->nodes[last]->parent != parent)
         last--;
     for (int i = 0; i <= last; i++) {
-        if (host->nodes[i]->parent != parent)
+        const struct topo_node *node = host->nodes[i];
+        if (node->parent != parent)
             continue;
         printf("%.*s%s", (int)used, indent, i == last ? "`-- " : "|-- ");
-        print_node(view, host->nodes[i]);
+        describe(node, "  ", print_plain);
+        if (node->kind == TOPO_GPU) {
+            char uses[VIEW_TEXT] = "  uses ";
+            view_assigned(view, node, uses);
+            print_plain(uses);
+        }
+        putchar('\n');
         memset(indent + used, ' ', 4);
         indent[used] = i == last ? ' ' : '|';
-        if (host->nodes[i]->kind > TOPO_NIC)
-            print_children(view, host->nodes[i], indent, used + 4);
+        if (node->kind > TOPO_NIC)
+            print_children(view, node, indent, used + 4);
     }
 }
 

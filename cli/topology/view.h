@@ -5,9 +5,7 @@
 
 #include "cli/launch/fanout.h"
 
-enum {
-    VIEW_TEXT = 4096
-};
+#define VIEW_TEXT 4096
 
 struct view {
     const struct topo_map *map;
