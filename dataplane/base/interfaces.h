@@ -20,9 +20,7 @@ enum gda_match {
 /* Whether the name fits any of the comma-separated shell patterns. */
 bool gda_name_matches(const char *patterns, const char *name, enum gda_match match);
 
-/*
- * Lists, in the kernel's order, the addresses of the interfaces that are up and fit `patterns`, or
- * of all if that is NULL. Leaves out IPv6 link-local ones, which mean nothing to another host.
- * An entry with an empty name ends the list. The caller frees it.
- */
+/* Lists, in the kernel's order, the addresses of the interfaces that are up and fit `patterns`, or
+ * of all if that is NULL. Leaves out IPv6 link-local ones, which mean nothing to another host. An
+ * entry with an empty name ends the list. The caller frees it. */
 gda_status gda_interfaces(const char *patterns, struct gda_interface **list);

@@ -23,10 +23,8 @@ int gda_tcp_listen(const struct sockaddr *ip, uint16_t *port);
 int gda_tcp_connect(const struct sockaddr *ip, uint16_t port);
 int gda_tcp_accept(int listener);
 
-/*
- * Unix sockets talk only to their own user. An address is a path, or "@name" in the abstract
- * namespace, which leaves nothing behind.
- */
+/* Unix sockets talk only to their own user. An address is a path, or "@name" in the abstract
+ * namespace, which leaves nothing behind. */
 #define GDA_UNIX_ADDRESS 48
 gda_status gda_unix_fresh_address(char address[GDA_UNIX_ADDRESS]);
 int gda_unix_listen(const char *address, int type);

@@ -31,10 +31,8 @@ static const char *step_name(uint32_t step)
     }
 }
 
-/*
- * Takes `bytes` from each rank. After a failure here the ranks may be at different steps, so the
- * exchange is not used again.
- */
+/* Takes `bytes` from each rank. After a failure here the ranks may be at different steps, so the
+ * exchange is not used again. */
 static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
                           enum exchange_pattern pattern, const void *mine, size_t bytes, void *all)
 {

@@ -31,10 +31,8 @@ unsigned gda_policy_share(unsigned capacity, unsigned sharers)
     return capacity / sharers;
 }
 
-/*
- * The size of each of `count` slots with a header of `head` bytes, in an area of at most `budget`.
- * Host memory is committed at once, so there it uses an eighth, if a slot still gets a page.
- */
+/* The size of each of `count` slots with a header of `head` bytes, in an area of at most `budget`.
+ * Host memory is committed at once, so there it uses an eighth, if a slot still gets a page. */
 static unsigned fit(struct gda_shape shape, uint64_t wanted, uint64_t count, unsigned head,
                     uint64_t budget)
 {

@@ -43,10 +43,8 @@ struct gda_shared {
 /* Opens the IPC socket, and puts its address and secret in the peer info. */
 gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info);
 
-/*
- * Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,
- * gda_shared_release undoes it.
- */
+/* Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,
+ * gda_shared_release undoes it. */
 gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
                          size_t bytes, struct gda_shared *shared);
 

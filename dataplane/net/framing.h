@@ -21,10 +21,8 @@ struct gda_framer;
 gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer);
 
-/*
- * Frames as much of the task as there is room for, and returns whether that was all of it. A flush
- * goes to gda_endpoint_finish once all has been delivered.
- */
+/* Frames as much of the task as there is room for, and returns whether that was all of it. A flush
+ * goes to gda_endpoint_finish once all has been delivered. */
 bool gda_framer_post(struct gda_framer *framer, struct gda_endpoint *endpoint,
                      struct gda_task *task);
 /* A flush that no endpoint waits for: stores `value` in `*word` once all has been delivered. */

@@ -163,11 +163,9 @@ GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t seq
         gda_broadcast_fault(state.group, &call->comm);
 }
 
-/*
- * The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a lane
+/* The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a lane
  * for each. One warp's instructions are most of such a call's time, and this has a third of them.
- * Its packets are those of the general kernel, so each rank may choose for itself.
- */
+ * Its packets are those of the general kernel, so each rank may choose for itself. */
 GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type type)
 {
     const struct gda_common *common = &call->common;

@@ -153,11 +153,9 @@ GDA_DEVICE gda_status gda_eager_step(const struct gda_send_recv_call *call, stru
                                 call->options.timeout);
 }
 
-/*
- * A warp makes at most one send and one receive, each of one piece. The send needs no wait until
+/* A warp makes at most one send and one receive, each of one piece. The send needs no wait until
  * its credit, which nobody else waits for, so this order cannot deadlock. It saves a GPU the 5 us
- * that work queues spend on instructions, and a peer cannot tell which of the two was taken.
- */
+ * that work queues spend on instructions, and a peer cannot tell which of the two was taken. */
 GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned warps)
 {
     unsigned warp = gda_block().rank / GDA_WARP, last = warps - 1 - warp;

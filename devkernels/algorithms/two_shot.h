@@ -178,10 +178,8 @@ GDA_DEVICE void gda_two_shot_target(int target, char *to)
         gda_smem()->operands.to[target] = to;
 }
 
-/*
- * Whether an owner writes its result over the staged inputs that it has just read. Between a CPU's
- * caches those lines then move twice, where a result of its own would make it four times.
- */
+/* Whether an owner writes its result over the staged inputs that it has just read. Between a CPU's
+ * caches those lines then move twice, where a result of its own would make it four times. */
 GDA_DEVICE bool gda_result_replaces_input(const struct gda_large_call *call)
 {
     return GDA_PRIVATE_CACHES && call->common.func == GDA_FUNC_ALL_REDUCE &&
@@ -321,11 +319,9 @@ GDA_DEVICE const char *gda_two_shot_result_of(const struct gda_large_call *call,
            gda_two_shot_slot(staging, 1 + staging->teams + route.slot);
 }
 
-/*
- * Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the next
+/* Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the next
  * step's, or the next call's header, frees the results. A result that replaces a staged input lies
- * where only that member reads it, before it stages again.
- */
+ * where only that member reads it, before it stages again. */
 GDA_DEVICE gda_status gda_two_shot_step(const struct gda_large_call *call,
                                         struct gda_call_state *state, struct gda_chunk chunk)
 {

@@ -36,8 +36,7 @@ GDA_DEVICE struct gda_call_state gda_call_begin(const struct gda_common *call)
     return state;
 }
 
-/* A failed rank sends packets with a flag that nobody accepts, so no call need begin with a
- * sync. */
+/* A failed rank sends a flag that nobody accepts, so no call need begin with a sync. */
 GDA_DEVICE uint32_t gda_packet_flag(const struct gda_call_state *state)
 {
     return ((uint32_t)(state->sequence + 1) & 0x7fffffffU) | (state->fault ? 0 : 0x80000000U);
@@ -99,10 +98,9 @@ GDA_DEVICE enum gda_mismatch gda_signature_mismatch(uint64_t ours, uint64_t thei
                                   : GDA_MISMATCH_COUNT;
 }
 
-/*
- * Waits for `count` packets from a member. If the first is its signature, that is checked as soon
- * as it comes: a member that disagrees may send nothing more, and the fault ends every other wait.
- */
+/* Waits for `count` packets from a member. If the first is its signature, that is checked as soon
+ * as it comes: a member that disagrees may send nothing more, and the fault ends every other
+ * wait. */
 GDA_DEVICE gda_status gda_packets_receive(const struct gda_call_state *state, int member,
                                           unsigned slot, unsigned count, uint64_t *words)
 {

@@ -8,8 +8,7 @@
 #define GDA_IN_FLIGHT 16U
 #define GDA_TILE (GDA_TILE_LANES * GDA_IN_FLIGHT * 16U)
 
-/* Loads each aligned vector once for all the copies. A tile is two vectors for each of the block's
- * lanes. */
+/* Loads each aligned vector once for all the copies. Each lane has two vectors of a tile. */
 GDA_DEVICE void gda_fan_out(int count, const char *from, uint64_t bytes,
                             struct gda_partition partition)
 {

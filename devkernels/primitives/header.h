@@ -43,11 +43,9 @@ GDA_DEVICE char *gda_staged_input(const struct gda_large_call *call, int member,
     for (int member = (int)(gda_block().size - 1 - gda_block().rank); (member) < (comm)->members;  \
          (member) += (int)gda_block().size)
 
-/*
- * The release of the headers, which pairs with the acquire in gda_header_exchange. It is slow on a
+/* The release of the headers, which pairs with the acquire in gda_header_exchange. It is slow on a
  * GPU, so it comes as soon as the block has staged its input, and not at all where the end of the
- * last kernel has done its work.
- */
+ * last kernel has done its work. */
 GDA_DEVICE void gda_header_release(const struct gda_large_call *call)
 {
     if (!(GDA_KERNEL_END_RELEASES && call->common.skips_release) &&

@@ -92,10 +92,8 @@ GDA_OUTLINED gda_status gda_slot_send(const struct gda_large_call *call, int pee
     return gda_slot_outcome(&call->common, peer, status);
 }
 
-/*
- * A bare signal, which counts as one stripe. It may follow only once the headers have shown that
- * all teams are in the same call: a rank in another would read a slot that has yet to arrive.
- */
+/* A bare signal, which counts as one stripe. It may follow only once the headers have shown that
+ * all teams are in the same call: a rank in another would read a slot that has yet to arrive. */
 GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int peer, unsigned channel)
 {
     gda_call how = {call->func == GDA_FUNC_BARRIER ? GDA_AFTER_SIGNALS : 0, NULL};

@@ -1,5 +1,4 @@
-/* The CPU's inner loop of a reduction: plain loops over a tile in L1, for the compiler to
- * vectorise. */
+/* The CPU's reduction: plain loops over a tile in L1, for the compiler to vectorise. */
 #include "devkernels/primitives/reduce_copy_cpu.h"
 
 #include <stdalign.h>

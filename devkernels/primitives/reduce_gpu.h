@@ -105,10 +105,8 @@ GDA_DEVICE void gda_reduce_vectors(gda_type type, const struct gda_reduction *re
     }
 }
 
-/*
- * The same for a sum of at most `batch` sources into aligned targets. Memory runs at its rate only
- * with about 64 KiB in flight on each SM, so the next loads start before the stores.
- */
+/* The same for a sum of at most `batch` sources into aligned targets. Memory runs at its rate only
+ * with about 64 KiB in flight on each SM, so the next loads start before the stores. */
 template <int batch, int unroll>
 GDA_DEVICE void gda_sum_vectors(gda_type type, const struct gda_reduction *reduction,
                                 uint64_t start, uint64_t end)

@@ -115,10 +115,8 @@ static int attribute(enum cudaDeviceAttr which)
     return value;
 }
 
-/*
- * Before Hopper the ordering does not hold for a kernel that is already running. A GPU with a link
- * of its own to the CPU may read a completion there while the data is still in a PCIe switch.
- */
+/* Before Hopper the ordering does not hold for a kernel that is already running. A GPU with a link
+ * of its own to the CPU may read a completion there while the data is still in a PCIe switch. */
 bool gpu_orders_nic_writes(void)
 {
     return attribute(cudaDevAttrComputeCapabilityMajor) >= 9 &&

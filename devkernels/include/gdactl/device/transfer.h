@@ -36,8 +36,7 @@ typedef struct gda_transfer_options {
 #define GDA_PIPE_HEAD 64U
 #define GDA_ZERO_COPY_PIECE (1U << 20)
 
-/* Precedes the ring, and travels with the first piece. Both sides must agree on all but
- * `zero_copy`. */
+/* Precedes the ring, and goes with the first piece. Both sides agree on all but `zero_copy`. */
 struct gda_pipe_header {
     uint64_t count, type, blocks, signal_bytes, timeout;
     uint64_t zero_copy; /* where the receiver can read the share itself, or 0 */

@@ -110,12 +110,10 @@ GDA_DEVICE uint32_t gda_shift_word(uint32_t low, uint32_t high, unsigned skew)
     return __funnelshift_r(low, high, 8 * skew);
 }
 
-/*
- * Copies a lane's words from `at` on, for as long as `least` of a batch are left, and returns where
+/* Copies a lane's words from `at` on, for as long as `least` of a batch are left, and returns where
  * it stopped. A batch's loads are all in flight before its first store, or latency would set the
  * rate. With a `skew`, each word is made from the two aligned words of the source that it
- * straddles.
- */
+ * straddles. */
 template <int batch, int least, typename Word, typename Size>
 GDA_DEVICE Size gda_copy_batches(Size at, unsigned lanes, Word *to, const Word *from, Size count,
                                  unsigned skew)

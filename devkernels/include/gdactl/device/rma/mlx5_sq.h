@@ -169,10 +169,8 @@ GDA_DEVICE void gda_sq_yield(const struct gda_sq *queue)
         gda_arch_relax(spins);
 }
 
-/*
- * Posts one lane's WQEs with a call's flags, and gives the index after them. A failure leaves a gap
- * in the queue, so it must become a fault.
- */
+/* Posts one lane's WQEs with a call's flags, and gives the index after them. A failure leaves a gap
+ * in the queue, so it must become a fault. */
 GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wait_control *wait,
                                       const struct gda_wqe *wqes, unsigned count, unsigned flags,
                                       uint64_t *end)

@@ -53,10 +53,8 @@ GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigge
     return GDA_OK;
 }
 
-/*
- * A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
- * wait that began at `start` pauses for 1/16 of the time that it has waited, which is returned.
- */
+/* A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
+ * wait that began at `start` pauses for 1/16 of the time that it has waited, which is returned. */
 GDA_DEVICE uint64_t gda_net_backoff(struct gda_spin *spin, uint64_t start)
 {
     uint64_t now = gda_clock_ns(), age = now > start ? now - start : 0, pause = age / 16;
@@ -94,11 +92,9 @@ GDA_DEVICE gda_status gda_fallback_await(const gda_channel *channel, uint64_t ti
     return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_FUNC_FALLBACK, status);
 }
 
-/*
- * A call on a direct channel. Where the NICs lack its windows' keys it falls back, between two
+/* A call on a direct channel. Where the NICs lack its windows' keys it falls back, between two
  * waits. It and its callees take pointers, since a kernel has as many registers as its deepest
- * call.
- */
+ * call. */
 GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_trigger *trigger,
                                        gda_request *request)
 {

@@ -88,10 +88,8 @@ GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gd
         gda_ring_write(ring, position + 2, trigger.operand, trigger.word);
 }
 
-/*
- * Pushes for one thread, and gives the position after the trigger. With `fenced`, the engine sees
- * all that the thread has seen. A failure leaves a gap in the ring, so it must become a fault.
- */
+/* Pushes for one thread, and gives the position after the trigger. With `fenced`, the engine sees
+ * all that the thread has seen. A failure leaves a gap in the ring, so it must become a fault. */
 GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_wait_control wait,
                                     struct gda_trigger trigger, bool fenced, uint64_t *end)
 {
