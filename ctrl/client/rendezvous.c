@@ -48,8 +48,7 @@ static gda_status attempt(struct client *client, uint64_t liveness, uint64_t dea
     struct service_hello hello = hello_from(ROLE_RANK, identity->rank);
     bool runs_service = identity->rank == 0 && identity->rendezvous != RENDEZVOUS_RUNNING;
 
-    /* If the address is taken, its service will refuse this rank with the reason: an earlier join,
-     * or another rank 0. */
+    /* If the address is taken, its service refuses this rank and says why. */
     if (runs_service && !client->server) {
         gda_status status = start_service(client, liveness);
         if (status != GDA_OK && status != GDA_PENDING)

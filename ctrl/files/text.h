@@ -26,8 +26,7 @@ bool text_whole_number(const char *text, int base, uint64_t max, uint64_t *numbe
 /* Reads "3-7" or "3" in base 10, and moves *text past it. The range may run backwards. */
 bool text_range(const char **text, uint64_t max, uint64_t *first, uint64_t *last);
 
-/* Reads a number such as 2.5 as 2500 and moves *text past it, whatever the locale. At most
- * 1,000,000. */
+/* Reads 2.5 as 2500 in any locale, up to 1,000,000, and moves *text past it. */
 bool text_thousandths(const char **text, int *number);
 
 /* Writes 2500 as "2.5", and returns the buffer. */

@@ -59,8 +59,7 @@ static int socket_write(BIO *bio, const char *data, int size)
         connection->blocked = true;
         return -1;
     }
-    /* The other end has closed. Its last messages can still be read, and the read then reports the
-     * close. */
+    /* The other end has closed. Reads give its last messages, and then report the close. */
     connection->unwritable = true;
     return size;
 }
@@ -149,8 +148,7 @@ static void set_up(void)
         SSL_CTX_free(made);
         return;
     }
-    /* A system's default key exchange may cost twenty times as much, for each of thousands of
-     * ranks. */
+    /* The default key exchange may cost twenty times as much, for each of thousands of ranks. */
     if (!SSL_CTX_set1_groups_list(made, "X25519:P-256"))
         SSL_CTX_set1_groups_list(made, "P-256");
     SSL_CTX_set_num_tickets(made, 0);
@@ -193,8 +191,7 @@ struct connection *connection_open(int fd, const struct key *key, enum connectio
         BIO_set_init(bio, 1);
         SSL_set_bio(connection->ssl, bio, bio);
         SSL_set_app_data(connection->ssl, connection);
-        /* The service has no certificate and a client trusts none, so only the key can
-         * authenticate. */
+        /* There are no certificates, so only the key can authenticate. */
         SSL_set_verify(connection->ssl, side == SIDE_SERVER ? SSL_VERIFY_NONE : SSL_VERIFY_PEER,
                        NULL);
         (side == SIDE_SERVER ? SSL_set_accept_state : SSL_set_connect_state)(connection->ssl);

@@ -10,8 +10,7 @@ struct frame_header {
     uint32_t type, size;
 };
 
-/* An outgoing message. It is reference-counted, so that one thread can queue it on many
- * connections. */
+/* An outgoing message. One thread may queue it on many connections, so it counts references. */
 struct frame {
     size_t references;
     struct frame_header header;
@@ -73,8 +72,7 @@ void connection_close(struct connection *connection);
 /* Whether bytes have come since the last call. */
 bool connection_had_input(struct connection *connection);
 
-/* These queue a message and send what they can. A failure, or a NULL frame, closes the
- * connection. */
+/* These queue a message and send what they can. A failure or a NULL frame closes the connection. */
 void connection_send(struct connection *connection, uint32_t type, const void *head,
                      size_t head_size, const void *rest, size_t rest_size);
 void connection_send_frame(struct connection *connection, struct frame *frame);

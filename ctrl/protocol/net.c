@@ -231,8 +231,7 @@ int net_accept(int listener)
     return tune(gda_tcp_accept(listener));
 }
 
-/* TCP self-connect: the kernel may give a socket the very port that it connects to, if that is
- * free. */
+/* TCP self-connect: the kernel may give a socket the free port that it connects to. */
 static bool is_self_connected(int fd)
 {
     struct sockaddr_storage own = {0}, peer = {0};

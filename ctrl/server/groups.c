@@ -1,5 +1,4 @@
-/* The service's all-gathers and all-to-alls. A result is held once, however many ranks it goes
- * to. */
+/* The service's all-gathers and all-to-alls. A result is held once for all its ranks. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

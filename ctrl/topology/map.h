@@ -49,8 +49,7 @@ bool topo_is_assigned(const struct topo_map *map, const struct topo_node *gpu,
 bool topo_is_candidate(const struct topo_map *map, const struct topo_node *gpu,
                        const struct topo_node *nic);
 
-/* Whether the port is up, and neither the filter nor the GPU's pins leave it out. `gpu` may be
- * NULL. */
+/* Whether the port is up, and passes the filter and the GPU's pins. `gpu` may be NULL. */
 bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
                     const struct topo_node *nic, const struct topo_port *port);
 

@@ -3,8 +3,7 @@
 
 #include <gdactl/device/rma/trigger_ring.h>
 
-/* A trigger as it stood in the ring, lap bits included. Words past its last slot are left as they
- * were. */
+/* A trigger as it stood in the ring, with its lap bits. Words past its last slot are stale. */
 struct gda_popped {
     uint64_t words[6];
 };
