@@ -42,7 +42,6 @@ GDA_KERNEL(loopback, struct gda_loopback)
 
 gda_kernel gda_kernel_at(unsigned number)
 {
-    /* clang-format off */
     static const gda_kernel kernels[GDA_KERNELS] = {
         (gda_kernel)collective_one_shot,
         (gda_kernel)collective_sum_float16,
@@ -54,6 +53,5 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)host_op,
         (gda_kernel)loopback,
     };
-    /* clang-format on */
     return kernels[number];
 }

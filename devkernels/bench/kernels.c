@@ -60,9 +60,8 @@ static const char *launch(enum bench_kernel kernel, unsigned blocks, unsigned la
                           const void *args, void *stream)
 {
     (void)stream;
-    return gda_cpu_launch(table[kernel], blocks, lanes, args) == GDA_OK
-               ? NULL
-               : "cannot start its threads";
+    gda_status status = gda_cpu_launch(table[kernel], blocks, lanes, args);
+    return status == GDA_OK ? NULL : "cannot start its threads";
 }
 
 #endif

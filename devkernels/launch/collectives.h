@@ -1,8 +1,6 @@
 /* The arguments of the collectives' kernels, and the layout of their staging. */
 #pragma once
 
-#include <gdactl/device/transfer.h>
-
 #include "devkernels/launch/kernels.h"
 
 /* Half of what an SM is known to hold, so that two communicators can run at once. */

@@ -9,7 +9,6 @@
 
 #include <gdactl/device.h>
 
-#include "devkernels/launch/collectives.h"
 #include "devkernels/primitives/reduce_copy.h"
 
 struct gda_call_state {

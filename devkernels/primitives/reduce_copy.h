@@ -11,7 +11,6 @@
 
 #if GDA_GPU
 #include "devkernels/primitives/copy_gpu.h"
-#include "devkernels/primitives/reduce_gpu.h"
 #else
 #include "devkernels/primitives/reduce_copy_cpu.h"
 #endif

@@ -30,11 +30,6 @@ GDA_DEVICE gda_type wide(gda_type type)
     return GDA_SIZE_OF(type) == 8 ? GDA_UINT64 : GDA_UINT32;
 }
 
-GDA_DEVICE uint64_t load(gda_type type, const char *from, size_t i)
-{
-    return gda_widen(type, gda_element_load(type, from, i));
-}
-
 GDA_DEVICE void widen(gda_type type, char *restrict tile, const char *from, size_t count)
 {
     size_t i = 0;
@@ -45,7 +40,7 @@ GDA_DEVICE void widen(gda_type type, char *restrict tile, const char *from, size
                         _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + 2 * i))));
 #endif
     for (; i < count; i++)
-        gda_element_store(wide(type), tile, i, load(type, from, i));
+        gda_element_store(wide(type), tile, i, gda_widen(type, gda_element_load(type, from, i)));
 }
 
 GDA_DEVICE void narrow(gda_type type, char *to, const char *restrict tile, size_t count)

@@ -217,12 +217,6 @@ GDA_DEVICE void gda_sum_as(gda_type type, const struct gda_reduction *job, uint6
 }
 
 /* Sums of the common floats from a few sources get twice the loads in flight. */
-GDA_DEVICE bool gda_is_quick_sum(gda_type type, const struct gda_reduction *job)
-{
-    return (type == GDA_FLOAT32 || type == GDA_BFLOAT16 || type == GDA_FLOAT16) &&
-           (job->op == GDA_SUM || job->op == GDA_AVG) && job->sources <= 8;
-}
-
 GDA_OUTLINED void gda_quick_sum(gda_type type, uint64_t start, uint64_t end, uint32_t stride,
                                 int32_t sources, int32_t targets, int32_t divisor, uint32_t part,
                                 uint32_t parts)
@@ -248,8 +242,10 @@ GDA_DEVICE void gda_block_reduce(gda_type type, struct gda_reduction job)
     uintptr_t first = (uintptr_t)operands->from[0], start = -first % 16;
     uintptr_t source = !job.stride && lane < job.sources ? (uintptr_t)operands->from[lane] : first;
     uintptr_t target = lane < job.targets ? (uintptr_t)operands->to[lane] : first;
-    bool quick = !__syncthreads_or(((source ^ first) | (target ^ first)) % 16 != 0) &&
-                 gda_is_quick_sum(type, &job) && start <= job.bytes;
+    bool aligned = !__syncthreads_or(((source ^ first) | (target ^ first)) % 16 != 0);
+    bool common = type == GDA_FLOAT32 || type == GDA_BFLOAT16 || type == GDA_FLOAT16;
+    bool quick = aligned && common && (job.op == GDA_SUM || job.op == GDA_AVG) &&
+                 job.sources <= 8 && start <= job.bytes;
 
     if (quick)
         gda_quick_sum(type, start, job.bytes - (job.bytes - start) % 16, job.stride, job.sources,

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <gdactl/device/arch/arch.h>
-#include <gdactl/device/handles.h>
 
 /* Synchronises the group, and gives every lane the highest of their statuses. */
 GDA_DEVICE gda_status gda_group_status(gda_group group, gda_status status)
