@@ -1,7 +1,6 @@
-/*
- * What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
- * change here or in gda_launch raises GDACTL_PRIVATE in exports.map, so that a mix fails to load.
- */
+/* What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
+ * change here or in gda_launch raises GDACTL_PRIVATE in exports.map, so that a mix fails to
+ * load. */
 #pragma once
 
 #include <gdactl/dataplane.h>

@@ -1,7 +1,5 @@
-/*
- * Fills and checks a communicator's memory with a tile that repeats, so that gigabytes are as
- * quick to check as to copy. A tile's length is prime: no wrong offset is likely to be a multiple.
- */
+/* Fills and checks a communicator's memory with a tile that repeats, so that gigabytes are as quick
+ * to check as to copy. A tile's length is prime: no wrong offset is likely to be a multiple. */
 #pragma once
 
 #include <gdactl/dataplane.h>

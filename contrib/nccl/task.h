@@ -1,7 +1,5 @@
-/*
- * Every NCCL call on a communicator becomes a task. A communicator's tasks run one after another:
- * on the caller's thread where that cannot deadlock, and otherwise on a thread of its own.
- */
+/* Every NCCL call on a communicator becomes a task. A communicator's tasks run one after another:
+ * on the caller's thread where that cannot deadlock, and otherwise on a thread of its own. */
 #pragma once
 
 #include <pthread.h>

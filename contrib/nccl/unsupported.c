@@ -1,7 +1,5 @@
-/*
- * The rest of what NCCL 2.30 exports, so that any program loads. None of these reads its arguments,
- * and C's calling conventions let a caller pass what its own header declares.
- */
+/* The rest of what NCCL 2.30 exports, so that any program loads. None of these reads its arguments,
+ * and C's calling conventions let a caller pass what its own header declares. */
 #include "contrib/nccl/report.h"
 
 struct nccl_team {

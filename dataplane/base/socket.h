@@ -1,7 +1,5 @@
-/*
- * TCP and Unix sockets. All are non-blocking and close on exec. A function that makes one returns
- * its descriptor, or -1 and errno.
- */
+/* TCP and Unix sockets. All are non-blocking and close on exec. A function that makes one returns
+ * its descriptor, or -1 and errno. */
 #pragma once
 
 #include <netinet/in.h>

@@ -1,8 +1,6 @@
-/*
- * The part of a communicator that knows its ranks: their options, hosts and teams, and how they
+/* The part of a communicator that knows its ranks: their options, hosts and teams, and how they
  * agree through the exchange. A collective call takes `mine`, this rank's status so far, and
- * returns on every rank the failure of the lowest rank that had one.
- */
+ * returns on every rank the failure of the lowest rank that had one. */
 #pragma once
 
 #include "dataplane/backends/device.h"

@@ -1,7 +1,5 @@
-/*
- * The part of a communicator that is its proxy: takes triggers from the rings, queues them by
- * endpoint, and hands them to the transports.
- */
+/* The part of a communicator that is its proxy: takes triggers from the rings, queues them by
+ * endpoint, and hands them to the transports. */
 #pragma once
 
 #include "dataplane/net/net.h"

@@ -1,7 +1,6 @@
-/*
- * The part of a communicator that holds what local ranks share besides windows: the kernels'
- * control words, and a host control block for each rank. The communicator's one error is kept here.
- */
+/* The part of a communicator that holds what local ranks share besides windows: the kernels'
+ * control words, and a host control block for each rank. The communicator's one error is kept
+ * here. */
 #pragma once
 
 #include <pthread.h>

@@ -1,7 +1,5 @@
-/*
- * Shares memory among local ranks. They all-gather their IPC handles, and memory that has no handle
- * follows as file descriptors, in rounds. Ranks of one process just use the same addresses.
- */
+/* Shares memory among local ranks. They all-gather their IPC handles, and memory that has no handle
+ * follows as file descriptors, in rounds. Ranks of one process just use the same addresses. */
 #include "dataplane/memory/ipc.h"
 
 #include <stdlib.h>

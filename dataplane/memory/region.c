@@ -1,7 +1,5 @@
-/*
- * Counts references to regions. Ranks of one process use the same addresses, so one that fails must
- * not free memory that the others still use.
- */
+/* Counts references to regions. Ranks of one process use the same addresses, so one that fails must
+ * not free memory that the others still use. */
 #include <pthread.h>
 #include <stdlib.h>
 

@@ -1,7 +1,5 @@
-/*
- * The copy path: the origin's engine moves bytes between mapped windows with the GPU's copy
- * engines, or with memmove for host memory. Signals follow in the target's host control block.
- */
+/* The copy path: the origin's engine moves bytes between mapped windows with the GPU's copy
+ * engines, or with memmove for host memory. Signals follow in the target's host control block. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,7 +1,5 @@
-/*
- * Framing: sends tasks as frames on an ordered byte stream, for the engine at the other end to
- * execute. GPU memory goes through bounce buffers. A peer's endpoints may share one framer.
- */
+/* Framing: sends tasks as frames on an ordered byte stream, for the engine at the other end to
+ * execute. GPU memory goes through bounce buffers. A peer's endpoints may share one framer. */
 #pragma once
 
 #include <sys/uio.h>

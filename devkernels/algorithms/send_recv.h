@@ -1,8 +1,6 @@
-/*
- * Send and recv over pipes, for any list from the host. Each work queue has a lane, which polls and
+/* Send and recv over pipes, for any list from the host. Each work queue has a lane, which polls and
  * signals for it. So in one pass all queues poll at once, and the block makes their copies
- * together. A few small transfers take the eager code at the end.
- */
+ * together. A few small transfers take the eager code at the end. */
 #pragma once
 
 #include <gdactl/pipes.h>

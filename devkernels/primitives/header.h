@@ -1,9 +1,7 @@
-/*
- * The header exchange that opens a large collective, and its staging. A header says where a
+/* The header exchange that opens a large collective, and its staging. A header says where a
  * member's buffers are. If a single team has them all in windows, the grid works on them with no
  * copy. Otherwise each block takes its chunks of every slice through its own staging, a step at a
- * time.
- */
+ * time. */
 #pragma once
 
 #include "devkernels/primitives/call.h"

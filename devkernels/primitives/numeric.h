@@ -1,8 +1,6 @@
-/*
- * What a reduction computes, for every target and algorithm. Values travel as bits in a uint64_t;
+/* What a reduction computes, for every target and algorithm. Values travel as bits in a uint64_t;
  * `type` and `op` are constants where speed matters, and the compiler keeps only what they select.
- * Types under 32 bits are widened to 32 while they are reduced.
- */
+ * Types under 32 bits are widened to 32 while they are reduced. */
 #pragma once
 
 #include "devkernels/launch/kernels.h"

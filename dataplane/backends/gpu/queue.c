@@ -1,8 +1,6 @@
-/*
- * Orders a communicator's kernels, which share its LL buffers and so must run one after another.
+/* Orders a communicator's kernels, which share its LL buffers and so must run one after another.
  * One event carries that order: a launch waits for it and records it, and a graph does so once at
- * each end.
- */
+ * each end. */
 #include <stdlib.h>
 
 #include "dataplane/backends/gpu/runtime.h"

@@ -1,8 +1,6 @@
-/*
- * The tcp path's handshake. The higher rank connects, and sends the secret that the lower one
+/* The tcp path's handshake. The higher rank connects, and sends the secret that the lower one
  * published through the exchange; the lower replies with the higher's. A rank listens only until
- * all have connected.
- */
+ * all have connected. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <poll.h>

@@ -1,8 +1,6 @@
-/*
- * Named ordering operations, for the places where a CPU and a GPU order memory in different ways.
- * A GPU pays microseconds for a release, so it makes one fence for several relaxed stores. A CPU
- * pays nothing, and puts the order in each access, where ThreadSanitizer can follow it. Private.
- */
+/* Named ordering operations, for the places where a CPU and a GPU order memory in different ways. A
+ * GPU pays microseconds for a release, so it makes one fence for several relaxed stores. A CPU pays
+ * nothing, and puts the order in each access, where ThreadSanitizer can follow it. Private. */
 #pragma once
 
 /* With the lane's next gda_publish or gda_publish_pair, releases all that the lane has seen. */

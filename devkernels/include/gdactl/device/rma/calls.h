@@ -1,7 +1,5 @@
-/*
- * The calls of <gdactl/device.h>. Each checks its arguments, and on the mapped path goes on with
- * the kernel's own loads, stores and atomics. net.h has the other paths.
- */
+/* The calls of <gdactl/device.h>. Each checks its arguments, and on the mapped path goes on with
+ * the kernel's own loads, stores and atomics. net.h has the other paths. */
 #pragma once
 
 #include <gdactl/device/rma/arguments.h>

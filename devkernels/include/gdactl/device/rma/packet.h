@@ -1,8 +1,6 @@
-/*
- * Packets, which NCCL calls the LL protocol. A packet is 8 bytes of data in two words, each with
+/* Packets, which NCCL calls the LL protocol. A packet is 8 bytes of data in two words, each with
  * the flag in its upper half. A word is read whole, so a right flag proves its data with no fence.
- * Private.
- */
+ * Private. */
 #pragma once
 
 #include <gdactl/device/arch/arch.h>
