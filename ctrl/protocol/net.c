@@ -169,17 +169,19 @@ static void watch_forks(void)
     pthread_atfork(lock_owned, unlock_owned, close_owned);
 }
 
-int net_own(int fd)
+void net_block_forks(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    if (fd < 0)
-        return fd;
     pthread_once(&once, watch_forks);
     lock_owned();
+}
+
+int net_own_and_unblock(int fd)
+{
     size_t count = 2 * (size_t)fd + 64;
     /* NOLINTNEXTLINE(clang-analyzer-optin.taint.TaintedAlloc): the kernel chose the number */
-    bool *larger = (size_t)fd < owned.count ? NULL : realloc(owned.fds, count);
+    bool *larger = fd < 0 || (size_t)fd < owned.count ? NULL : realloc(owned.fds, count);
     if (larger) {
         memset(larger + owned.count, 0, count - owned.count);
         owned.fds = larger;
@@ -211,7 +213,7 @@ static int tune(int fd)
         gda_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
         gda_socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     }
-    return net_own(fd);
+    return fd;
 }
 
 gda_status net_listen(struct address *address, int *listener)
@@ -228,7 +230,7 @@ gda_status net_listen(struct address *address, int *listener)
 
 int net_accept(int listener)
 {
-    return tune(gda_tcp_accept(listener));
+    return tune(net_own(gda_tcp_accept(listener)));
 }
 
 /* TCP self-connect: the kernel may give a socket the free port that it connects to. */
@@ -244,7 +246,7 @@ static bool is_self_connected(int fd)
 static int connect_to(const struct sockaddr *ip, uint16_t port, uint64_t deadline)
 {
     uint64_t soon = gda_deadline(CONNECT_TIME);
-    int fd = tune(gda_tcp_connect(ip, port)), error = ETIMEDOUT;
+    int fd = tune(net_own(gda_tcp_connect(ip, port))), error = ETIMEDOUT;
 
     if (fd < 0)
         return fd;

@@ -41,8 +41,11 @@ gda_status net_listen(struct address *address, int *listener);
 int net_accept(int listener);
 int net_connect(const struct address *address, uint64_t deadline);
 
-/* Makes a forked child close the descriptor, as the three above do. Returns it. */
-int net_own(int fd);
+/* Makes a forked child close the descriptor that `open` returns, as the three above do. No thread
+ * can fork before it is marked, so `open` must not block. */
+#define net_own(open) (net_block_forks(), net_own_and_unblock(open))
+void net_block_forks(void);
+int net_own_and_unblock(int fd);
 void net_close(int fd);
 
 /* Makes room for this many more descriptors, within the hard limit. */
