@@ -2,23 +2,31 @@
 #include "dataplane/rma/rma.h"
 #include "devkernels/launch/kernels.h"
 
-/* The process's open communicators. The lock comes before any of their host_ops_lock. */
-static LIST_HEAD(, gda_rma) all;
-static pthread_mutex_t all_lock = PTHREAD_MUTEX_INITIALIZER;
+/* The process's open communicators, by GPU, so that a free on one GPU holds up no other. Each lock
+ * comes before any host_ops_lock, and starts as zeros, which on Linux is unlocked. */
+static struct runtime {
+    pthread_mutex_t lock;
+    LIST_HEAD(, gda_rma) all;
+} runtimes[64];
+
+static struct runtime *runtime_of(const struct gda_rma *rma)
+{
+    return &runtimes[(size_t)(rma->device->gpu + 1) % (sizeof runtimes / sizeof *runtimes)];
+}
 
 void gda_host_ops_open(struct gda_rma *rma)
 {
-    pthread_mutex_lock(&all_lock);
-    LIST_INSERT_HEAD(&all, rma, entry);
-    pthread_mutex_unlock(&all_lock);
+    pthread_mutex_lock(&runtime_of(rma)->lock);
+    LIST_INSERT_HEAD(&runtime_of(rma)->all, rma, entry);
+    pthread_mutex_unlock(&runtime_of(rma)->lock);
 }
 
 void gda_host_ops_close(struct gda_rma *rma)
 {
-    pthread_mutex_lock(&all_lock);
+    pthread_mutex_lock(&runtime_of(rma)->lock);
     if (rma->entry.le_prev)
         LIST_REMOVE(rma, entry);
-    pthread_mutex_unlock(&all_lock);
+    pthread_mutex_unlock(&runtime_of(rma)->lock);
     gda_copy_stream_close(&rma->host_ops);
 }
 
@@ -30,33 +38,32 @@ static void lock_and_drain(struct gda_rma *rma)
         rma->device->backend->queue_sync(rma->device->queue, rma->host_ops.stream);
 }
 
-static bool same_runtime(const struct gda_rma *rma, const struct gda_rma *other)
-{
-    return other->device->shares_runtime && other->device->gpu == rma->device->gpu;
-}
-
 void gda_host_ops_pause(struct gda_rma *rma)
 {
+    struct runtime *runtime = runtime_of(rma);
+
     if (!rma->device->shares_runtime) {
         lock_and_drain(rma);
         return;
     }
-    pthread_mutex_lock(&all_lock);
-    for (struct gda_rma *other = LIST_FIRST(&all); other; other = LIST_NEXT(other, entry))
-        if (same_runtime(rma, other))
+    pthread_mutex_lock(&runtime->lock);
+    for (struct gda_rma *other = LIST_FIRST(&runtime->all); other; other = LIST_NEXT(other, entry))
+        if (other->device->shares_runtime)
             lock_and_drain(other);
 }
 
 void gda_host_ops_resume(struct gda_rma *rma)
 {
+    struct runtime *runtime = runtime_of(rma);
+
     if (!rma->device->shares_runtime) {
         pthread_mutex_unlock(&rma->host_ops_lock);
         return;
     }
-    for (struct gda_rma *other = LIST_FIRST(&all); other; other = LIST_NEXT(other, entry))
-        if (same_runtime(rma, other))
+    for (struct gda_rma *other = LIST_FIRST(&runtime->all); other; other = LIST_NEXT(other, entry))
+        if (other->device->shares_runtime)
             pthread_mutex_unlock(&other->host_ops_lock);
-    pthread_mutex_unlock(&all_lock);
+    pthread_mutex_unlock(&runtime->lock);
 }
 
 static gda_status launch(struct gda_rma *rma, struct gda_host_op op, enum gda_opcode opcode)

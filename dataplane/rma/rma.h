@@ -65,7 +65,7 @@ gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gd
                             const gda_window *from, gda_request *request);
 /* May return GDA_PENDING. */
 gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence);
-/* Blocks new host ops and drains their stream, for this rank and those that share its runtime.
+/* Blocks new host ops and drains their stream, in every communicator that shares its runtime.
  * cudaFree waits for the process's kernels, and holds up copies that those may be waiting for.
  * Never wait for another rank before resuming: its kernels may be waiting for a host op. */
 void gda_host_ops_pause(struct gda_rma *rma);

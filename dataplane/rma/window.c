@@ -268,6 +268,14 @@ gda_status gda_window_free(gda_window *window)
         gda_engine_stop(rma->engine);
     }
     gda_shared_unmap(rma->ipc, &window->memory);
+    /* So that each part's last reference is its owner's, who frees it under its own pause. */
+    for (int local = 0; status == GDA_OK && local < rma->boot->local_count; local++) {
+        struct gda_part *part = &window->memory.parts[local];
+        if (part->region && local != rma->boot->local_self) {
+            gda_region_unref(part->region);
+            part->region = NULL;
+        }
+    }
     if (status == GDA_OK)
         status = gda_agree_on(rma->boot, GDA_STEP_FREE, GDA_OK);
     gda_host_ops_pause(rma);
