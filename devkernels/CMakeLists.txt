@@ -24,8 +24,10 @@ endif()
 function(add_kernels name)
   add_library(${name}-cpu STATIC kernels.c)
   target_link_libraries(${name}-cpu PUBLIC reducers-cpu)
-  # Under a sanitizer, -O3 takes most of a minute to compile them.
-  target_compile_options(${name}-cpu PRIVATE ${REDUCER_FLAGS} $<$<BOOL:${GDA_SANITIZE}>:-O1>)
+  target_compile_options(${name}-cpu PRIVATE ${REDUCER_FLAGS})
+  if(GDA_SANITIZE) # where -O3 takes most of a minute to compile
+    target_compile_options(${name}-cpu PRIVATE -O1)
+  endif()
   if(GDA_HAS_CUDA)
     add_library(${name}-cuda STATIC kernels.cu)
     target_link_libraries(${name}-cuda PUBLIC device-headers CUDA::cudart_static)
