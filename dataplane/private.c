@@ -37,6 +37,29 @@ gda_status gda_private_copy(const gda_comm *comm, void *to, const void *from, si
     return comm->device.backend->copy(to, from, bytes);
 }
 
+void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode)
+{
+    gda_arch_store(&comm->control.own->hold, mode == GDA_HOLD_STREAM);
+}
+
+bool gda_private_kernel_failed(const gda_comm *comm)
+{
+    return gda_arch_load(&comm->control.own->failed);
+}
+
+gda_status gda_private_drain(const gda_comm *comm)
+{
+    const struct gda_device *device = &comm->device;
+    int outer;
+
+    if (!device->queue)
+        return GDA_OK;
+    GDA_TRY(device->backend->enter(device->gpu, &outer));
+    gda_status status = device->backend->queue_drain(device->queue);
+    device->backend->leave(outer);
+    return status;
+}
+
 struct gda_runtime gda_private_runtime(const gda_comm *comm)
 {
     const struct gda_backend *backend = comm->device.backend;

@@ -49,6 +49,18 @@ GDA_API gda_status gda_private_copy(const gda_comm *comm, void *to, const void *
  * can hang behind that kernel. */
 GDA_API gda_status gda_private_stream_warm(gda_comm *comm, void *stream);
 
+/* What the kernel of a failed call does. */
+enum gda_failure_mode {
+    GDA_END_KERNEL,
+    GDA_HOLD_STREAM, /* it stays until the mode changes, which must precede gda_comm_destroy */
+};
+/* Any thread may make these two calls at any time. */
+GDA_API void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode);
+/* Whether one of this rank's kernels has failed. A communicator can fail while a rank is idle. */
+GDA_API bool gda_private_kernel_failed(const gda_comm *comm);
+/* Waits for the communicator's kernels, on whichever streams they are. */
+GDA_API gda_status gda_private_drain(const gda_comm *comm);
+
 /* Memory of this process. */
 struct gda_block {
     char *base;

@@ -36,6 +36,10 @@ struct gda_progress_hook {
     bool (*run)(struct gda_progress_hook *hook, bool receive);
 };
 
+/* Words that follow the host's copy of the abort flag. */
+#define GDA_FAILED_WORD 14U /* set by a kernel that has failed */
+#define GDA_HOLD_WORD 15U   /* while it is set, such a kernel does not end */
+
 /* Everything that can end a wait early. */
 struct gda_wait_control {
     /* The communicator's fault, or 0. It lies in the communicator's memory, so kernels read it

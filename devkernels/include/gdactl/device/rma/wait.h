@@ -103,6 +103,19 @@ GDA_DEVICE gda_status gda_raise(const gda_dev_comm *comm, uint64_t fault)
     return GDA_FAULT_STATUS(earlier ? earlier : fault);
 }
 
+/* Keeps a failed kernel running while the host asks for that, so that no later work of its stream
+ * takes its output for a result. */
+GDA_DEVICE void gda_hold_stream(const uint64_t *host_abort_flag)
+{
+    GDA_NO_UNROLL
+    while (gda_arch_load(host_abort_flag + GDA_HOLD_WORD)) {
+        uint64_t start = gda_clock_ns();
+        GDA_NO_UNROLL
+        while (gda_clock_ns() - start < UINT64_C(10) * GDA_ABORT_POLL_NS)
+            gda_arch_relax(GDA_SPINS_PER_CHECK);
+    }
+}
+
 /* Writes the fault that a gda_group_status has just reported to the team's abort flags. */
 GDA_DEVICE void gda_broadcast_fault(gda_group group, const gda_dev_comm *comm)
 {
@@ -118,6 +131,8 @@ GDA_DEVICE void gda_broadcast_fault(gda_group group, const gda_dev_comm *comm)
     /* Pairs with the acquire in gda_fault_since_reading: a peer that reads what this rank writes to
      * its buffers after giving up also reads the fault. */
     gda_arch_fence();
+    gda_arch_store(comm->wait.host_abort_flag + GDA_FAILED_WORD, 1);
+    gda_hold_stream(comm->wait.host_abort_flag);
 }
 
 /* A member that gave up waiting for this slow reader may have overwritten its input already, and
