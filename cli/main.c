@@ -1,5 +1,6 @@
 /* Turns a command line into a call of one command, or into its --help. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -136,10 +137,16 @@ static int parse_and_run(struct cli_args *args, int at)
 
         if (!options || word[0] != '-' || !word[1]) {
             args->operands[args->operand_count++] = word;
+            if (args->operand_count > wanted->max && wanted->command)
+                return cli_error(CLI_USAGE, "unexpected '%s'; a command to run goes after --",
+                                 word);
             if (args->operand_count > wanted->max)
                 return cli_error(CLI_USAGE, "unexpected '%s'; see 'gdactl %s --help'", word,
                                  command->name);
             GDA_TRY(check_choice("", command->name, wanted->choices, word));
+        } else if (strcmp(word, "--") == 0 && wanted->command) {
+            args->command_words = args->argv + at + 1;
+            break;
         } else if (strcmp(word, "--") == 0) {
             options = false;
         } else if (asks_for_help(word) && !cli_find_option(command, word, &attached)) {
@@ -204,8 +211,17 @@ static int dispatch(int argc, char **argv)
     return status;
 }
 
+/* A socket must not take the number of a closed stream. Using one still fails, with EBADF. */
+static void reserve_closed_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+}
+
 int main(int argc, char **argv)
 {
+    reserve_closed_streams();
     for (char **entry = environ; *entry; entry++)
         if (strncmp(*entry, "GDA_", 4) == 0 && !settings_know(*entry))
             cli_warn("%.*s is not a setting of gdactl, and is ignored", (int)strcspn(*entry, "="),

@@ -4,12 +4,26 @@
 #include <stdlib.h>
 #include <string.h>
 
+static int option_index(const struct cli_command *command, const char *name)
+{
+    for (int i = 0; command->options[i].name; i++)
+        if (strcmp(command->options[i].name, name) == 0)
+            return i;
+    return -1;
+}
+
 const char *cli_value(const struct cli_args *args, const char *name)
 {
-    for (int i = 0; args->command->options[i].name; i++)
-        if (strcmp(args->command->options[i].name, name) == 0)
-            return args->values[i];
-    abort();
+    int index = option_index(args->command, name);
+
+    if (index < 0)
+        abort();
+    return args->values[index];
+}
+
+const char *cli_value_if_any(const struct cli_args *args, const char *name)
+{
+    return option_index(args->command, name) < 0 ? NULL : cli_value(args, name);
 }
 
 bool cli_value_is(const struct cli_args *args, const char *name, const char *value)

@@ -1,6 +1,8 @@
 /* What a command of gdactl is made of. Parsing, --help and completion all read these tables. */
 #pragma once
 
+#include <stdio.h>
+
 #include "dataplane/base/error.h"
 
 enum cli_status {
@@ -9,7 +11,9 @@ enum cli_status {
     CLI_USAGE = 2,  /* bad usage or a bad file */
 };
 
-#define CLI_MAX_OPTIONS 64
+#define CLI_MAX_OPTIONS 96
+
+struct plan;
 
 struct cli_option {
     const char *name;  /* without dashes; NULL ends a table */
@@ -25,6 +29,8 @@ struct cli_operands {
     int min, max;
     const char *const *choices; /* ends with NULL; any other operand is refused */
     bool file;
+    void (*offer)(FILE *out); /* writes a line for each operand that completion should offer */
+    bool command;             /* the words after "--" are a command, and do not count as operands */
 };
 
 struct cli_args {
@@ -32,7 +38,8 @@ struct cli_args {
     const char *values[CLI_MAX_OPTIONS]; /* as cli_value gives them, by index in the table */
     char **operands;
     int operand_count;
-    int argc; /* as main got them */
+    char **command_words; /* see cli_operands.command; ends with NULL, and is NULL with no "--" */
+    int argc;             /* as main got them */
     char **argv;
 };
 
@@ -45,6 +52,8 @@ struct cli_command {
     int (*run)(const struct cli_args *args); /* returns an enum cli_status */
     /* Says what is wrong with the options' values, or NULL, and runs nothing. May be NULL. */
     const char *(*check)(const struct cli_args *args);
+    /* Runs a job whose bench section names this command, in place of launcher_run. May be NULL. */
+    int (*launch)(struct plan *plan);
 };
 
 /* All commands, then NULL. cli/commands.c defines it, so that no command need name another. */
@@ -52,6 +61,9 @@ extern const struct cli_command *const cli_commands[];
 
 /* The option's last value, "" for a flag that was given, or NULL. The name must be in the table. */
 const char *cli_value(const struct cli_args *args, const char *name);
+
+/* Likewise, but NULL too if the command has no such option. */
+const char *cli_value_if_any(const struct cli_args *args, const char *name);
 
 /* Whether the option was given with this value. */
 bool cli_value_is(const struct cli_args *args, const char *name, const char *value);

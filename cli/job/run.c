@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli/common/print.h"
+#include "cli/common/setting_flags.h"
 #include "cli/common/source.h"
 #include "cli/common/table.h"
 #include "cli/launch/plan.h"
@@ -216,32 +217,92 @@ static int dry_run(struct plan *plan, const struct cli_args *args)
     return status == CLI_OK && plan->job->load.failed ? source_failed(&plan->job->load) : status;
 }
 
+/* The status is CLI_USAGE where the words make no job. */
+static int read_request(const struct cli_args *args, struct job_request *request)
+{
+    const char *const *words = (const char *const *)args->command_words;
+    const char *ranks = cli_value(args, "ranks");
+    bool sized = ranks || plan_has_hosts(args) || cli_value(args, "ranks-per-host");
+    uint64_t count = 0;
+
+    if (ranks && parse_count("--ranks", ranks, 1, GDA_MAX_RANKS, &count) != GDA_OK)
+        return cli_error(CLI_USAGE, "%s", gda_last_error());
+    *request = (struct job_request){args->operand_count ? args->operands[0] : NULL,
+                                    cli_value(args, "name"), .ranks = (int)count};
+    if (words && words[0] && !words[1] && !request->path && !sized)
+        request->path = words[0]; /* as for a file whose name begins with a dash */
+    else if (words && words[0])
+        request->command = words;
+    if (request->command && !*request->command[0])
+        return cli_error(CLI_USAGE, "the command after -- is empty");
+    if (!request->path && !request->command)
+        return cli_error(CLI_USAGE,
+                         "run needs JOB.yaml, or a command after --; see 'gdactl run --help'");
+    if (!request->path && !sized)
+        return cli_error(CLI_USAGE, "give a number of ranks with -n, or hosts with --hosts");
+    if (!request->path && !request->name)
+        request->name = basename(request->command[0]);
+    return CLI_OK;
+}
+
+/* "gdactl run -n 4 ./train" and "gdactl run -- ./train" take the program for a job file. */
+static void explain_operand(const struct cli_args *args, const struct job_file *job,
+                            const char *path)
+{
+    bool unread = path && job->load.failed && (!job->root || job->root->kind != VALUE_MAP);
+    bool meant_as_command = cli_value(args, "ranks") || plan_has_hosts(args) || args->command_words;
+
+    if (unread && meant_as_command && !strstr(path, ".y"))
+        cli_error(CLI_USAGE, "to run a program, write: gdactl run -n RANKS -- %s", path);
+}
+
+static int launch(struct plan *plan)
+{
+    if (plan->own_command && plan->own_command->launch)
+        return plan->own_command->launch(plan);
+    return launcher_run(plan, NULL);
+}
+
 static int run(const struct cli_args *args)
 {
+    struct job_request request = {0};
     struct job_file job = {0};
     struct plan plan = {0};
 
     if (cli_value(args, "format") && !cli_value(args, "dry-run"))
         return cli_error(CLI_USAGE, "--format goes with --dry-run");
-    int status = plan_read(args->operands[0], &job, &plan);
+    GDA_TRY(read_request(args, &request));
+    int status = plan_make(args, &request, &job, &plan);
     if (status == CLI_OK)
-        status = cli_value(args, "dry-run") ? dry_run(&plan, args) : launcher_run(&plan, NULL);
+        status = cli_value(args, "dry-run") ? dry_run(&plan, args) : launch(&plan);
+    else
+        explain_operand(args, &job, request.path);
     load_free(&job.load);
     return status;
 }
 
-static const struct cli_option options[] = {
+/* The settings' flags follow these. */
+static struct cli_option options[CLI_MAX_OPTIONS] = {
+    {"ranks", 'n', "N", .help = "The number of ranks (default: one for each slot)"},
+    HOSTS_OPTIONS,
+    {"name", 0, "NAME", .help = "The job's name (default: the file's or the program's)"},
+    {"log-dir", 0, "DIR", "Also write each rank's output to DIR/rank-N.log", .file = true},
     {.name = "dry-run", .help = "Print the plan and the commands, and start nothing"},
     CLI_FORMAT_OPTION,
-    {0},
 };
+
+__attribute__((constructor)) static void add_setting_flags(void)
+{
+    for (const struct setting *setting = job_settings; setting->name; setting++)
+        cli_add_setting_flag(options, setting);
+}
 
 const struct cli_command cli_run = {
     .name = "run",
     .summary = "Start a job's ranks, on this host or on a cluster",
-    .details = "Each line of output has its rank before it. The exit status is 1 if a rank fails,\n"
-               "and the last line then gives the cause.",
+    .details = "Options override the file's keys. Each line of output has its rank before it.\n"
+               "The exit status is 1 if a rank fails, and the last line then gives the cause.",
     .options = options,
-    .operands = {.usage = "JOB.yaml", .min = 1, .max = 1, .file = true},
+    .operands = {.usage = "[JOB.yaml] [-- COMMAND...]", .max = 1, .file = true, .command = true},
     .run = run,
 };

@@ -45,8 +45,11 @@ static void add_ssh(const struct plan *plan, struct words *words, const char *ad
     add_agent(plan, &remote, address, host);
     ADD("ssh");
     words_add_all(load, words, plan->job->launcher_args.items);
-    ADD("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "--", plan->hosts[host].name,
-        shell_line(load, &remote));
+    ADD("-T", "-o", "BatchMode=yes", "-o");
+    /* Before the launcher gives up, so that ssh can say why. */
+    words_format(load, words, "ConnectTimeout=%d",
+                 plan->patience ? (int)(plan->patience / 2 / GDA_SECOND) : 30);
+    ADD("--", plan->hosts[host].name, shell_line(load, &remote));
 }
 
 static const char *node_list(const struct plan *plan)
@@ -62,14 +65,17 @@ static const char *node_list(const struct plan *plan)
 }
 
 /* One task on each node, with all of the job's CPUs there. Slurm keeps nodes in its own order. */
-static void add_srun(const struct plan *plan, struct words *words, const char *address)
+static void add_srun(const struct plan *plan, struct words *words, const char *address, int host)
 {
     struct load *load = &plan->job->load;
-    const char *nodes = plan->hosts[0].name ? node_list(plan) : NULL;
+    const char *nodes = plan->hosts[host].name;
+    int count = plan->start_apart ? 1 : plan->host_count;
 
+    if (nodes && !plan->start_apart)
+        nodes = node_list(plan);
     ADD("srun");
-    words_format(load, words, "--nodes=%d", plan->host_count);
-    words_format(load, words, "--ntasks=%d", plan->host_count);
+    words_format(load, words, "--nodes=%d", count);
+    words_format(load, words, "--ntasks=%d", count);
     if (nodes)
         words_format(load, words, "--nodelist=%s", nodes);
     words_format(load, words, "--job-name=%s", plan->job->name);
@@ -78,20 +84,20 @@ static void add_srun(const struct plan *plan, struct words *words, const char *a
     if (plan->job->shrink)
         ADD("--no-kill");
     words_add_all(load, words, plan->job->launcher_args.items);
-    add_agent(plan, words, address, -1);
-    if (nodes)
+    add_agent(plan, words, address, plan->start_apart ? host : -1);
+    if (nodes && !plan->start_apart)
         words_format(load, words, "--nodes=%s", nodes);
 }
 
 /* One clause for each host, as a single list of hosts does not fix their order. */
-static void add_mpirun(const struct plan *plan, struct words *words, const char *address)
+static void add_mpirun(const struct plan *plan, struct words *words, const char *address, int first)
 {
     struct load *load = &plan->job->load;
 
     ADD("mpirun", "--bind-to", "none", "--stdin", "none");
     words_add_all(load, words, plan->job->launcher_args.items);
-    for (int host = 0; host < plan->host_count; host++) {
-        if (host)
+    for (int host = first; host < plan->host_count; host += plan_launch_command_count(plan)) {
+        if (host > first)
             ADD(":");
         ADD("-np", "1", "--host", plan->hosts[host].name, "-x", "GDA_KEY");
         add_agent(plan, words, address, host);
@@ -105,7 +111,7 @@ bool plan_sends_key_in_environment(const struct plan *plan)
 
 int plan_launch_command_count(const struct plan *plan)
 {
-    return plan_sends_key_in_environment(plan) ? 1 : plan->host_count;
+    return plan_sends_key_in_environment(plan) && !plan->start_apart ? 1 : plan->host_count;
 }
 
 struct words plan_launch_command(const struct plan *plan, int index, const char *address)
@@ -114,8 +120,8 @@ struct words plan_launch_command(const struct plan *plan, int index, const char 
 
     switch (plan->launcher) {
     case LAUNCHER_SSH: add_ssh(plan, &words, address, index); break;
-    case LAUNCHER_SLURM: add_srun(plan, &words, address); break;
-    case LAUNCHER_MPI: add_mpirun(plan, &words, address); break;
+    case LAUNCHER_SLURM: add_srun(plan, &words, address, index); break;
+    case LAUNCHER_MPI: add_mpirun(plan, &words, address, index); break;
     default: add_agent(plan, &words, address, index);
     }
     return words;

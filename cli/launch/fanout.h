@@ -13,6 +13,7 @@
 struct host_output {
     char *text;
     size_t size;
+    const char *failure; /* why the host gave no answer, or NULL */
     struct topo topo;
 };
 
@@ -23,7 +24,14 @@ struct fanout {
     struct host_output *outputs; /* by host */
 };
 
+/* Whether --job, --hosts or --hostfile was given. */
+bool fanout_wanted(const struct cli_args *args);
+
 /* Runs gdactl with these words, which end with NULL, and with the caller's --nics and --sysroot.
- * Prints any error, and returns an enum cli_status. */
+ * It succeeds if any host answers. Prints any error, and returns an enum cli_status. */
 int fanout_run(struct fanout *fanout, const struct cli_args *args, const char *const *words);
 void fanout_free(struct fanout *fanout);
+
+/* Moves the hosts that do not answer from the plan's hosts to its dead ones, and numbers the ranks
+ * that are left anew. It succeeds if any host answers, and otherwise is like fanout_run. */
+int fanout_drop_dead_hosts(struct plan *plan);

@@ -20,9 +20,9 @@
 const char *const launcher_names[] = {"auto", "local", "ssh", "slurm", "mpi", NULL};
 
 static const char *const keys[] = {
-    "version",       "name",     "ranks",     "hosts", "ranks_per_host", "launcher",
-    "launcher_args", "topology", "dataplane", "env",   "command",        "bench",
-    "address",       "shrink",   "templates", NULL,
+    "version",       "name",     "ranks",     "hosts",    "ranks_per_host", "launcher",
+    "launcher_args", "topology", "dataplane", "env",      "command",        "bench",
+    "address",       "shrink",   "templates", "hostfile", "log_dir",        NULL,
 };
 
 void words_add(struct load *load, struct words *words, const char *word)
@@ -104,64 +104,55 @@ static void read_words(struct job_file *job, const char *key, struct words *word
         words_add(&job->load, words, word_of(&job->load, &items[i], what, 0));
 }
 
-/* Names go into the command lines of ssh, srun and mpirun. */
-static void check_host(struct load *load, struct position at, const char *name, struct lookup *seen)
+/* The path that a key gives from the file's folder. Absolute, because it may go to other hosts. */
+static const char *read_path(struct job_file *job, const char *key)
 {
-    static const char allowed[] =
-        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-:@";
-    void **slot = load_slot(load, seen, name);
+    struct load *load = &job->load;
+    const char *path = value_text(load, get(job->root, key), key);
+    const char *slash = strrchr(load->path, '/');
+    struct words made = {0};
 
-    if (*name == '-' || name[strspn(name, allowed)])
-        load_fail(load, at, "'%.80s' cannot be a host's name", name);
-    else if (slot && *slot)
-        load_fail(load, at, "the host '%.80s' is listed twice; ranks_per_host gives it more ranks",
-                  name);
-    else if (slot)
-        *slot = seen;
+    if (!path || *path == '/')
+        return path;
+    char *here = *load->path == '/' ? NULL : getcwd(NULL, 0);
+    words_format(load, &made, "%s%s%.*s%s", here ? here : "", here ? "/" : "",
+                 slash ? (int)(slash - load->path) + 1 : 0, load->path, path);
+    free(here);
+    return made.count ? made.items[0] : NULL;
 }
 
 static void read_hosts(struct job_file *job)
 {
     struct load *load = &job->load;
-    struct lookup seen = {0};
     size_t count;
     const struct value *items = value_items(load, get(job->root, "hosts"), "hosts", &count);
+    const char *hostfile = read_path(job, "hostfile");
 
     for (size_t i = 0; i < count && !load->failed; i++) {
-        const char *pattern = value_text(load, &items[i], "a host");
-        size_t first = job->hosts.count;
-        if (pattern)
-            hostlist_expand(load, items[i].at, pattern, &job->hosts);
-        for (; first < job->hosts.count && !load->failed; first++)
-            check_host(load, items[i].at, job->hosts.names[first], &seen);
+        const char *list = value_text(load, &items[i], "a host");
+        if (list)
+            hosts_add_list(load, items[i].at, list, REPEATS_REFUSED, &job->hosts);
     }
-    if (job->hosts.count && job->ranks_per_host &&
-        job->hosts.count * (size_t)job->ranks_per_host < (size_t)job->ranks)
-        load_fail(load, job_file_position(job, "ranks"),
-                  "%d ranks do not fit on %zu host%s with %d each; add hosts, or raise "
-                  "ranks_per_host",
-                  job->ranks, job->hosts.count, job->hosts.count == 1 ? "" : "s",
-                  job->ranks_per_host);
+    if (hostfile && count)
+        load_fail(load, job_file_position(job, "hostfile"), "give hosts or hostfile, not both");
+    if (hostfile && !load->failed)
+        hosts_add_file(load, job_file_position(job, "hostfile"), hostfile, &job->hosts);
 }
 
-/* Absolute, because it goes to other hosts. */
 static void read_topology(struct job_file *job)
 {
-    struct load *load = &job->load;
-    const char *path = value_text(load, get(job->root, "topology"), "topology");
-    const char *slash = strrchr(load->path, '/');
-    struct words made = {0};
-
-    job->topology = path;
-    if (path && *path != '/') {
-        char *here = *load->path == '/' ? NULL : getcwd(NULL, 0);
-        words_format(load, &made, "%s%s%.*s%s", here ? here : "", here ? "/" : "",
-                     slash ? (int)(slash - load->path) + 1 : 0, load->path, path);
-        job->topology = made.count ? made.items[0] : NULL;
-        free(here);
-    }
+    job->topology = read_path(job, "topology");
     if (job->topology)
-        words_format(load, &job->env, "GDA_TOPOLOGY=%s", job->topology);
+        words_format(&job->load, &job->env, "GDA_TOPOLOGY=%s", job->topology);
+}
+
+void job_set_address(struct job_file *job, struct position at, const char *address)
+{
+    struct address parsed;
+
+    job->address = address;
+    if (address && address_parse("address", address, PORT_OPTIONAL, &parsed) != GDA_OK)
+        load_fail(&job->load, at, "%s", gda_last_error());
 }
 
 /* A list stands for its items with commas between. */
@@ -285,7 +276,6 @@ bool job_file_recognize(const struct load *file, struct job_file *job)
 bool job_file_read(struct job_file *job)
 {
     struct load *load = &job->load;
-    struct address address;
 
     if (!job->root && !load->failed)
         job->root = value_parse(load);
@@ -300,9 +290,9 @@ bool job_file_read(struct job_file *job)
         value_int(load, get(root, "ranks_per_host"), "ranks_per_host", 1, GDA_MAX_RANKS, 0);
     job->launcher = value_choice(load, get(root, "launcher"), "launcher", launcher_names);
     job->shrink = value_bool(load, get(root, "shrink"), "shrink", false);
-    job->address = value_name(load, get(root, "address"), "address");
-    if (job->address && address_parse("address", job->address, PORT_OPTIONAL, &address) != GDA_OK)
-        load_fail(load, job_file_position(job, "address"), "%s", gda_last_error());
+    job_set_address(job, job_file_position(job, "address"),
+                    value_name(load, get(root, "address"), "address"));
+    job->log_dir = read_path(job, "log_dir");
     read_name(job);
     read_hosts(job);
     read_words(job, "launcher_args", &job->launcher_args);

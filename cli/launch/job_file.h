@@ -1,7 +1,7 @@
 /* Job files. docs/jobs.md and schemas/job.schema.json describe them. */
 #pragma once
 
-#include "ctrl/files/hostlist.h"
+#include "cli/launch/hosts.h"
 #include "ctrl/files/yaml.h"
 
 #define JOB_FILE_VERSION 1
@@ -33,9 +33,9 @@ __attribute__((format(printf, 3, 4))) void words_format(struct load *load, struc
 struct job_file {
     struct load load;
     const char *name, *address;
-    const char *topology; /* an absolute path */
+    const char *topology, *log_dir; /* absolute paths, unless a flag gave them */
     int ranks, ranks_per_host;
-    struct hostlist hosts;
+    struct job_hosts hosts;
     enum launcher_kind launcher;
     bool shrink;
     struct words launcher_args, command;
@@ -48,6 +48,9 @@ bool job_file_recognize(const struct load *file, struct job_file *job);
 
 /* Reads the text that job->load holds. */
 bool job_file_read(struct job_file *job);
+
+/* Checks the address, and makes it the job's. */
+void job_set_address(struct job_file *job, struct position at, const char *address);
 
 /* Where a key's value stands, or the file's start. */
 struct position job_file_position(const struct job_file *job, const char *key);

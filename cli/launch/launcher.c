@@ -1,4 +1,4 @@
-/* The launcher's event loop: follows agents and ranks, and decides when the job ends. */
+/* The launcher's event loop: follows the hosts, passes on their output, and ends the job. */
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -13,21 +13,20 @@
 #include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
 
-/* For the survivors of a failure to print their errors and leave. */
-#define SURVIVOR_GRACE (2 * GDA_SECOND)
 /* For the agents to end their ranks, and then for ssh, srun or mpirun to return. */
 #define ENDING_TIME (6 * TERM_GRACE)
 #define COMMAND_EXIT_TIME (5 * GDA_SECOND)
+/* A fan-out's command has this many times the patience in which to answer. */
+#define ANSWER_PATIENCES 6
 /* Agents are given no credit while this much output waits to be written. */
 #define MOST_BACKLOG (4 << 20)
 
-static void end_within(struct launcher *launcher, uint64_t time)
+void launcher_end_within(struct launcher *launcher, uint64_t time)
 {
     launcher->end_at = MIN(launcher->end_at, gda_deadline(time));
 }
 
-__attribute__((format(printf, 2, 3))) static void end_for(struct launcher *launcher,
-                                                          const char *format, ...)
+void launcher_end_for(struct launcher *launcher, const char *format, ...)
 {
     char cause[CAUSE_SIZE];
     va_list values;
@@ -36,139 +35,7 @@ __attribute__((format(printf, 2, 3))) static void end_for(struct launcher *launc
     vsnprintf(cause, sizeof cause, format, values);
     va_end(values);
     root_cause_fail(&launcher->root_cause, cause);
-    end_within(launcher, 0);
-}
-
-static void after_failure(struct launcher *launcher, const char *cause)
-{
-    if (!launcher->plan->job->shrink) {
-        /* The status of the rank that died first may still be on its way. */
-        bool settled =
-            service_is_empty(launcher->service) && launcher->root_cause.evidence != EVIDENCE_HINT;
-        end_within(launcher, settled ? 0 : SURVIVOR_GRACE);
-        return;
-    }
-    output_say("%s", cause);
-    launcher->shrink_by = MIN(launcher->shrink_by, gda_deadline(launcher->plan->timeout));
-}
-
-/* The service's hooks */
-
-static void kill_rank(struct launcher *launcher, int rank)
-{
-    service_send_to_agent(launcher->service, launcher->host_of[rank], MSG_KILL, &(int32_t){rank},
-                          sizeof(int32_t));
-}
-
-/* A death counts by itself, as a script around the rank may hide its status, or go on. */
-static void rank_lost(void *context, int rank, enum loss loss, const char *cause)
-{
-    struct launcher *launcher = context;
-
-    if (launcher->ending)
-        return;
-    if (loss == LOSS_EXIT) {
-        root_cause_hint(&launcher->root_cause, rank, cause);
-        return;
-    }
-    if (loss == LOSS_DEATH) {
-        root_cause_death(&launcher->root_cause, rank, cause);
-    } else {
-        root_cause_exit(&launcher->root_cause, rank, RANK_KILLED, cause);
-        launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
-        kill_rank(launcher, rank);
-    }
-    after_failure(launcher, cause);
-}
-
-static void communicator_failed(void *context, const char *cause)
-{
-    struct launcher *launcher = context;
-
-    if (!launcher->ending)
-        root_cause_hint(&launcher->root_cause, -1, cause);
-}
-
-static void job_shrunk(void *context, int survivors)
-{
-    struct launcher *launcher = context;
-
-    if (launcher->end_at != UINT64_MAX)
-        return;
-    launcher->root_cause = (struct root_cause){0};
-    launcher->shrink_by = UINT64_MAX;
-    for (int rank = 0; rank < launcher->plan->job->ranks; rank++) {
-        enum rank_state state = service_rank(launcher->service, rank)->state;
-        if (launcher->outcomes[rank] != OUTCOME_OPEN || state == RANK_JOINED)
-            continue;
-        launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
-        if (state != RANK_LEFT)
-            kill_rank(launcher, rank);
-    }
-    output_say("%d of %d ranks go on", survivors, launcher->plan->job->ranks);
-}
-
-static void stop_asked(void *context)
-{
-    end_for(context, "stopped by 'gdactl stop'");
-}
-
-/* `what` says in words what happened to the rank's process. */
-static void rank_ended(struct launcher *launcher, int rank, enum rank_exit how, const char *what)
-{
-    enum rank_outcome outcome = launcher->outcomes[rank];
-    char cause[CAUSE_SIZE];
-
-    if (outcome == OUTCOME_ENDED)
-        return;
-    launcher->outcomes[rank] = OUTCOME_ENDED;
-    snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
-             launcher_host_name(launcher, launcher->host_of[rank]), what);
-    bool counts = outcome == OUTCOME_OPEN && !launcher->ending;
-    bool joined = service_rank(launcher->service, rank)->state != RANK_ABSENT;
-    if (how != RANK_SUCCEEDED && counts) {
-        if (joined && *launcher->unjoined_cause)
-            root_cause_hint(&launcher->root_cause, -1, launcher->unjoined_cause);
-        root_cause_exit(&launcher->root_cause, rank, how, cause);
-        after_failure(launcher, cause);
-    } else if (counts && !joined && !*launcher->unjoined_cause) {
-        snprintf(launcher->unjoined_cause, sizeof launcher->unjoined_cause,
-                 "%.400s without joining", cause);
-    }
-    service_rank_reaped(launcher->service, rank, cause);
-    /* Ranks that a shrink left behind do not hold the job. */
-    if (launcher->plan->job->shrink &&
-        !memchr(launcher->outcomes, OUTCOME_OPEN, (size_t)launcher->plan->job->ranks))
-        end_within(launcher, SURVIVOR_GRACE);
-}
-
-/* The service watches only the ranks that are in the job. */
-static void rank_stopped(struct launcher *launcher, int rank)
-{
-    if (launcher->outcomes[rank] != OUTCOME_OPEN ||
-        service_rank(launcher->service, rank)->state == RANK_JOINED)
-        return;
-    kill_rank(launcher, rank);
-    rank_ended(launcher, rank, RANK_KILLED, "is stopped");
-}
-
-static void handle_exit(struct launcher *launcher, const struct message *message)
-{
-    const struct ending *ending = (const struct ending *)message->body;
-    int status = ending->status;
-    bool failed = status && !(launcher->captures && status == W_EXITCODE(1, 0));
-    bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-    char how[160];
-
-    if (message->size > sizeof *ending)
-        snprintf(how, sizeof how, "could not start: %s", message->body + sizeof *ending);
-    else
-        process_describe_exit(status, how);
-    rank_ended(launcher, ending->rank,
-               killed   ? RANK_KILLED
-               : failed ? RANK_FAILED
-                        : RANK_SUCCEEDED,
-               how);
+    launcher_end_within(launcher, 0);
 }
 
 static void handle_output(struct launcher *launcher, int host, const struct message *message)
@@ -181,15 +48,23 @@ static void handle_output(struct launcher *launcher, int host, const struct mess
 
     launcher->hosts[host].uncredited += message->size;
     if (launcher->captures && result) {
-        fwrite(text, 1, size, launcher->captures[output->rank]);
+        fwrite(text, 1, size, launcher->captures[output->rank].out);
         return;
     }
     /* A benchmark's table or JSON comes from one rank, and is for other programs to read. */
     if (launcher->captures)
         snprintf(prefix, sizeof prefix, "[%s] ", launcher_host_name(launcher, host));
-    else if (!result || launcher->plan->job->command.count)
+    else if (!result || !launcher->plan->own_command)
         snprintf(prefix, sizeof prefix, "[%d] ", output->rank);
     output_lines(result ? STDOUT_FILENO : STDERR_FILENO, prefix, text, size);
+    if (launcher->plan->job->log_dir)
+        output_log(output->rank, text, size);
+}
+
+static void spawn_ranks(struct launcher *launcher, int host)
+{
+    if (!launcher_spawn_ranks(launcher, host))
+        launcher_end_for(launcher, "out of memory");
 }
 
 static void host_gone(struct launcher *launcher, int index, const char *how)
@@ -200,11 +75,26 @@ static void host_gone(struct launcher *launcher, int index, const char *how)
     launcher->awaited -= host->state == HOST_AWAITED;
     launcher->present -= host->state == HOST_PRESENT;
     host->state = HOST_GONE;
-    if (!launcher->spawned)
-        end_for(launcher, "%s was lost before the job began", launcher_host_name(launcher, index));
-    for (int rank = planned->first; launcher->spawned && rank < planned->first + planned->count;
-         rank++)
-        rank_ended(launcher, rank, RANK_KILLED, how);
+    if (!launcher->spawned) {
+        launcher_end_for(launcher, "%s was lost before the job began",
+                         launcher_host_name(launcher, index));
+        return;
+    }
+    for (int rank = planned->first; rank < planned->first + planned->count; rank++)
+        launcher_rank_ended(launcher, rank, RANK_KILLED, how);
+    /* Its ranks had all succeeded, but filters of theirs may still have been writing. */
+    if (host->lost && !launcher->ending && !launcher->captures && !launcher->plan->job->shrink &&
+        !launcher->root_cause.failed)
+        launcher_end_for(launcher, "%s was lost before it had sent all its output",
+                         launcher_host_name(launcher, index));
+}
+
+/* A fan-out goes on without the host. */
+static void give_up_host(struct launcher *launcher, int index, const char *why)
+{
+    service_send_to_agent(launcher->service, index, MSG_END, NULL, 0);
+    launcher->hosts[index].lost = true;
+    host_gone(launcher, index, why);
 }
 
 static void handle_hello(struct launcher *launcher, int index, const struct service_hello *hello)
@@ -220,6 +110,12 @@ static void handle_hello(struct launcher *launcher, int index, const struct serv
     memcpy(host->name, hello->host, sizeof host->name - 1);
     launcher->awaited--;
     launcher->present++;
+    if (launcher->captures) {
+        /* Hosts that are still arriving are slow to start, and not dead. */
+        launcher->arrive_by = gda_deadline(launcher->plan->patience);
+        launcher->answer_by = gda_deadline(ANSWER_PATIENCES * launcher->plan->patience);
+        spawn_ranks(launcher, index);
+    }
 }
 
 static void handle_agent(void *context, int index, const struct message *message)
@@ -246,9 +142,9 @@ static void handle_agent(void *context, int index, const struct message *message
         if (message->type == MSG_OUTPUT)
             handle_output(launcher, index, message);
         else if (message->type == MSG_ENDED)
-            handle_exit(launcher, message);
+            launcher_rank_exited(launcher, message);
         else if (message->type == MSG_STOPPED)
-            rank_stopped(launcher, rank);
+            launcher_rank_stopped(launcher, rank);
         else if (message->type == MSG_STARTED)
             service_rank_started(launcher->service, rank, host->name,
                                  ((const struct started *)message->body)->pid);
@@ -257,23 +153,35 @@ static void handle_agent(void *context, int index, const struct message *message
 
 /* The loop */
 
+/* Only a command whose host never arrived has failed: the agents report all else. */
+static void command_ended(struct launcher *launcher, int index, int status)
+{
+    const struct plan *plan = launcher->plan;
+    char how[80], why[CAUSE_SIZE];
+
+    snprintf(why, sizeof why, "the %s launcher %s", launcher_names[plan->launcher],
+             process_describe_exit(status, how));
+    launcher_take_messages(launcher, index, why);
+    for (int host = index; host < plan->host_count; host += plan_launch_command_count(plan)) {
+        if (launcher->hosts[host].state != HOST_AWAITED)
+            continue;
+        if (launcher->captures)
+            give_up_host(launcher, host, why);
+        else
+            launcher_end_for(launcher, "cannot start on %s: %s", launcher_host_name(launcher, host),
+                             why);
+    }
+}
+
 static void reap_commands(struct launcher *launcher)
 {
-    int count = plan_launch_command_count(launcher->plan), status;
-    char how[80];
-
-    for (int index = 0; index < count; index++) {
-        if (!launcher->command_pids[index] ||
-            waitpid(launcher->command_pids[index], &status, WNOHANG) <= 0)
+    for (int index = 0, status; index < plan_launch_command_count(launcher->plan); index++) {
+        struct launch_command *command = &launcher->commands[index];
+        if (!command->pid || waitpid(command->pid, &status, WNOHANG) <= 0)
             continue;
-        launcher->command_pids[index] = 0;
+        command->pid = 0;
         launcher->commands_running--;
-        for (int host = index; host < launcher->plan->host_count; host += count)
-            if (launcher->hosts[host].state == HOST_AWAITED)
-                end_for(launcher, "cannot start on %s: the %s launcher %s",
-                        launcher_host_name(launcher, host),
-                        launcher_names[launcher->plan->launcher],
-                        process_describe_exit(status, how));
+        command_ended(launcher, index, status);
     }
 }
 
@@ -284,7 +192,7 @@ static void take_signals(struct launcher *launcher)
             reap_commands(launcher);
             continue;
         }
-        end_for(launcher, "interrupted by signal %d (%s)", signal, strsignal(signal));
+        launcher_end_for(launcher, "interrupted by signal %d (%s)", signal, strsignal(signal));
         /* After a second interrupt, stop waiting: the agents end their ranks without the
          * launcher. */
         if (launcher->interruptions++)
@@ -292,19 +200,47 @@ static void take_signals(struct launcher *launcher)
     }
 }
 
+static void give_up_hosts(struct launcher *launcher, enum host_state state, const char *verb,
+                          uint64_t waited)
+{
+    char why[80];
+
+    snprintf(why, sizeof why, "did not %s within %d s", verb, (int)(waited / GDA_SECOND));
+    for (int host = 0; host < launcher->plan->host_count; host++) {
+        if (launcher->hosts[host].state != state)
+            continue;
+        if (launcher->captures)
+            give_up_host(launcher, host, why);
+        else
+            launcher_end_for(launcher, "%s did not report in time",
+                             launcher_host_name(launcher, host));
+    }
+}
+
+static void start_ranks(struct launcher *launcher)
+{
+    const struct job_file *job = launcher->plan->job;
+
+    launcher->spawned = true;
+    if (job->log_dir)
+        output_empty_logs(job->ranks);
+    for (int host = 0; host < launcher->plan->host_count; host++)
+        spawn_ranks(launcher, host);
+}
+
 static void check_deadlines(struct launcher *launcher)
 {
-    for (int host = 0; launcher->awaited && gda_now() >= launcher->arrive_by; host++) {
-        if (launcher->hosts[host].state == HOST_AWAITED) {
-            end_for(launcher, "%s did not report in time", launcher_host_name(launcher, host));
-            break;
-        }
-    }
+    uint64_t patience = launcher->plan->patience;
+
+    if (launcher->awaited && gda_now() >= launcher->arrive_by)
+        give_up_hosts(launcher, HOST_AWAITED, "report", patience);
+    if (launcher->present && gda_now() >= launcher->answer_by)
+        give_up_hosts(launcher, HOST_PRESENT, "answer", ANSWER_PATIENCES * patience);
     if (launcher->shrink_by != UINT64_MAX &&
         (gda_now() >= launcher->shrink_by || service_is_empty(launcher->service)))
-        end_within(launcher, SURVIVOR_GRACE);
+        launcher_end_within(launcher, SURVIVOR_GRACE);
     if (output_error())
-        end_for(launcher, "cannot write the output: %s", strerror(output_error()));
+        launcher_end_for(launcher, "%s", output_error());
     if (!launcher->ending && gda_now() >= launcher->end_at) {
         launcher->ending = true;
         if (launcher->give_up_at)
@@ -313,12 +249,8 @@ static void check_deadlines(struct launcher *launcher)
         for (int host = 0; host < launcher->plan->host_count; host++)
             service_send_to_agent(launcher->service, host, MSG_END, NULL, 0);
     }
-    if (!launcher->ending && !launcher->spawned && !launcher->awaited) {
-        launcher->spawned = true;
-        for (int host = 0; host < launcher->plan->host_count; host++)
-            if (!launcher_spawn_ranks(launcher, host))
-                end_for(launcher, "out of memory");
-    }
+    if (!launcher->ending && !launcher->spawned && !launcher->awaited)
+        start_ranks(launcher);
 }
 
 static void give_credit(struct launcher *launcher)
@@ -358,10 +290,11 @@ static void signal_commands(struct launcher *launcher, int signal, enum which_ho
     int count = plan_launch_command_count(launcher->plan);
 
     for (int host = 0; host < launcher->plan->host_count; host++) {
-        pid_t pid = launcher->command_pids[host % count];
+        pid_t pid = launcher->commands[host % count].pid;
         if (pid && (which == ALL_HOSTS || launcher->hosts[host].lost ||
                     launcher->hosts[host].state != HOST_GONE)) {
             kill(pid, signal);
+            kill(pid, SIGCONT);
             if (count == 1)
                 return;
         }
@@ -400,9 +333,10 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
         .liveness = plan->liveness,
         .hosts = plan->host_count,
         .may_shrink = plan->job->shrink,
-        .hooks = {launcher, handle_agent, rank_lost, communicator_failed, job_shrunk, stop_asked},
+        .hooks = {launcher, handle_agent},
     };
 
+    launcher_set_rank_hooks(&options.hooks);
     snprintf(options.owner, sizeof options.owner, "the launcher on %s", self.host);
     GDA_TRY(job_number(NULL, launcher->number));
     GDA_TRY(key_from_secret("the job's key", secret, strlen(secret), &options.credentials.key));
@@ -419,7 +353,7 @@ static gda_status start(struct launcher *launcher)
     char secret[SECRET_SIZE];
 
     launcher->hosts = load_alloc(load, hosts * sizeof *launcher->hosts);
-    launcher->command_pids = load_alloc(load, hosts * sizeof *launcher->command_pids);
+    launcher->commands = load_alloc(load, hosts * sizeof *launcher->commands);
     launcher->outcomes = load_alloc(load, ranks);
     launcher->host_of = load_alloc(load, ranks * sizeof *launcher->host_of);
     if (load->failed)
@@ -432,40 +366,60 @@ static gda_status start(struct launcher *launcher)
     launcher->signals = process_watch_signals();
     if (launcher->signals < 0)
         return gda_fail_errno("cannot watch for signals");
+    if (plan->job->log_dir)
+        GDA_TRY(output_open_logs(plan->job->log_dir));
     GDA_TRY(secret_create(secret));
     GDA_TRY(open_service(launcher, secret));
     GDA_TRY(launcher_start_agents(launcher, secret));
-    return output_start() ? GDA_OK : GDA_ERR_SYSTEM;
+    return output_start();
 }
 
-int launcher_run(struct plan *plan, FILE **captures)
+static uint64_t time_to_arrive(const struct plan *plan)
 {
-    bool queued = plan->launcher == LAUNCHER_SLURM && !plan->allocated;
+    if (plan->launcher == LAUNCHER_SLURM && !plan->allocated)
+        return UINT64_MAX;
+    /* A short deadline for collectives is no reason to hurry a login. */
+    return plan->patience ? plan->patience : MAX(plan->timeout, 60 * GDA_SECOND);
+}
+
+static int finish(struct launcher *launcher)
+{
+    if (launcher->root_cause.failed)
+        output_say("job %s failed: %s", launcher->plan->job->name, launcher->root_cause.cause);
+    /* A reader may take its time, unless the user has asked for an end. */
+    while (!output_stop(launcher->interruptions ? GDA_SECOND : GDA_SECOND / 10) &&
+           !launcher->interruptions)
+        for (int signal; (signal = process_next_signal(launcher->signals));)
+            launcher->interruptions += signal != SIGCHLD;
+    if (!launcher->root_cause.failed && output_error())
+        return cli_error(CLI_FAILED, "%s", output_error());
+    return launcher->root_cause.failed || launcher->interruptions ? CLI_FAILED : CLI_OK;
+}
+
+int launcher_run(struct plan *plan, struct capture *captures)
+{
     struct launcher launcher = {
         .plan = plan,
         .captures = captures,
+        .signals = -1,
         .awaited = plan->host_count,
-        /* A short deadline for collectives is no reason to hurry a login. */
-        .arrive_by = queued ? UINT64_MAX : gda_deadline(MAX(plan->timeout, 60 * GDA_SECOND)),
+        .spawned = captures != NULL,
+        .arrive_by = UINT64_MAX,
+        .answer_by = UINT64_MAX,
         .shrink_by = UINT64_MAX,
         .end_at = UINT64_MAX,
         .give_up_at = UINT64_MAX,
     };
+    int status =
+        start(&launcher) == GDA_OK ? CLI_OK : cli_error(CLI_FAILED, "%s", gda_last_error());
 
-    if (start(&launcher) != GDA_OK) {
-        service_close(launcher.service);
-        return cli_error(CLI_FAILED, "%s", gda_last_error());
+    if (status == CLI_OK) {
+        launcher.arrive_by = gda_deadline(time_to_arrive(plan));
+        supervise(&launcher);
     }
-    supervise(&launcher);
     service_close(launcher.service);
-    if (launcher.root_cause.failed)
-        output_say("job %s failed: %s", plan->job->name, launcher.root_cause.cause);
-    /* A reader may take its time, unless the user has asked for an end. */
-    while (!output_wait(launcher.interruptions ? GDA_SECOND : GDA_SECOND / 10) &&
-           !launcher.interruptions)
-        for (int signal; (signal = process_next_signal(launcher.signals));)
-            launcher.interruptions += signal != SIGCHLD;
-    if (!launcher.root_cause.failed && output_error())
-        return cli_error(CLI_FAILED, "cannot write the output: %s", strerror(output_error()));
-    return launcher.root_cause.failed || launcher.interruptions ? CLI_FAILED : CLI_OK;
+    if (status == CLI_OK)
+        status = finish(&launcher);
+    gda_close(&launcher.signals);
+    return status;
 }

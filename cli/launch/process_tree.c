@@ -32,6 +32,7 @@ int process_watch_signals(void)
         sigdelset(&set, SIGHUP);
     signal(SIGCHLD, SIG_DFL); /* if it was ignored, there would be no status to wait for */
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     pthread_sigmask(SIG_BLOCK, &set, NULL);
     return signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
 }
@@ -51,6 +52,7 @@ static void start_session(void)
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
         signal(watched[i], SIG_DFL);
     signal(SIGPIPE, SIG_DFL);
+    signal(SIGXFSZ, SIG_DFL);
     signal(SIGTSTP, SIG_DFL);
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, NULL);

@@ -4,19 +4,22 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "cli/common/print.h"
+#include "cli/launch/output.h"
 #include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
 
 #define TORCH_PORT 29500
 
 static _Noreturn void exec_command(const struct launcher *launcher, const struct words *command,
-                                   int key_pipe, const char *secret)
+                                   int key_pipe, int messages, const char *secret)
 {
     /* Whatever ssh or a login script prints is no output of the job. */
-    if (dup2(key_pipe, STDIN_FILENO) < 0 || dup2(STDERR_FILENO, STDOUT_FILENO) < 0)
+    if (dup2(key_pipe, STDIN_FILENO) < 0 || dup2(messages, STDOUT_FILENO) < 0 ||
+        dup2(messages, STDERR_FILENO) < 0)
         _exit(127);
     if (plan_sends_key_in_environment(launcher->plan))
         setenv("GDA_KEY", secret, 1);
@@ -27,11 +30,16 @@ static _Noreturn void exec_command(const struct launcher *launcher, const struct
 static gda_status start_command(struct launcher *launcher, int index, const char *secret)
 {
     struct words command = plan_launch_command(launcher->plan, index, launcher->address);
+    struct launch_command *started = &launcher->commands[index];
     int ends[2];
 
     if (launcher->plan->job->load.failed)
         return gda_out_of_memory();
-    if (pipe2(ends, O_CLOEXEC) != 0)
+    /* What srun says of its queue cannot wait. */
+    bool held = launcher->captures &&
+                (launcher->plan->launcher == LAUNCHER_SSH || launcher->plan->start_apart);
+    started->messages = held ? memfd_create("messages", MFD_CLOEXEC) : -1;
+    if ((held && started->messages < 0) || pipe2(ends, O_CLOEXEC) != 0)
         return gda_fail_errno("cannot start %s", command.items[0]);
     if (!plan_sends_key_in_environment(launcher->plan))
         dprintf(ends[1], "%s\n", secret);
@@ -41,10 +49,10 @@ static gda_status start_command(struct launcher *launcher, int index, const char
     pid_t pid = launcher->plan->launcher == LAUNCHER_SLURM ? process_fork_supervised(5 * TERM_GRACE)
                                                            : process_fork(SESSION_NEW, SIGTERM);
     if (pid == 0)
-        exec_command(launcher, &command, ends[0], secret);
+        exec_command(launcher, &command, ends[0], held ? started->messages : STDERR_FILENO, secret);
     gda_status status = pid < 0 ? gda_fail_errno("cannot start %s", command.items[0]) : GDA_OK;
     close(ends[0]);
-    launcher->command_pids[index] = pid > 0 ? pid : 0;
+    started->pid = pid > 0 ? pid : 0;
     launcher->commands_running += pid > 0;
     return status;
 }
@@ -52,6 +60,8 @@ static gda_status start_command(struct launcher *launcher, int index, const char
 gda_status launcher_start_agents(struct launcher *launcher, const char *secret)
 {
     fflush(NULL);
+    if (launcher->captures)
+        GDA_TRY(net_reserve(2 * (size_t)launcher->plan->host_count));
     for (int index = 0; index < plan_launch_command_count(launcher->plan); index++) {
         GDA_TRY(start_command(launcher, index, secret));
         /* The first agents must not wait for the last of thousands to be started. */
@@ -59,6 +69,29 @@ gda_status launcher_start_agents(struct launcher *launcher, const char *secret)
             service_step(launcher->service);
     }
     return GDA_OK;
+}
+
+void launcher_take_messages(struct launcher *launcher, int index, char why[static CAUSE_SIZE])
+{
+    int *file = &launcher->commands[index].messages;
+    char text[8192], prefix[300];
+    ssize_t got = *file < 0 ? 0 : pread(*file, text, sizeof text - 1, 0);
+    size_t size = got > 0 ? (size_t)got : 0;
+
+    gda_close(file);
+    while (size && strchr(" \r\n", text[size - 1]))
+        size--;
+    text[size] = '\0';
+    /* ssh gives the reason in its last line, and srun and mpirun in their first. */
+    if (size && launcher->hosts[index].state == HOST_AWAITED) {
+        const char *newline = strrchr(text, '\n');
+        const char *line = newline && launcher->plan->launcher == LAUNCHER_SSH ? newline + 1 : text;
+        snprintf(why, CAUSE_SIZE, "%.*s", (int)strcspn(line, "\r\n"), line);
+        size = (size_t)(line - text);
+    }
+    snprintf(prefix, sizeof prefix, "[%s] ", launcher_host_name(launcher, index));
+    if (size)
+        output_lines(STDERR_FILENO, prefix, text, size);
 }
 
 const char *launcher_host_name(const struct launcher *launcher, int host)

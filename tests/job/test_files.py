@@ -100,7 +100,7 @@ class Files(Case):
             jsonschema.validate(yaml.safe_load(path.read_text()), SCHEMA)
 
     def test_the_schema_agrees_with_the_reader(self):
-        keys = [key for key in SCHEMA["properties"] if key != "topology"]
+        keys = [key for key in SCHEMA["properties"] if key not in ("topology", "hostfile")]
         jobs = [
             {"ranks": 1} | ({} if key == "bench" else {"command": ["x"]}) | {key: value}
             for key in keys
