@@ -8,7 +8,7 @@ expect 0 cmake --install "$1" --prefix "$scratch/prefix"
 use_prefix "$scratch/prefix" ctrl
 expect 0 "$2" -std=c++17 -Werror=all-warnings -gencode=arch=compute_80,code=sm_80 \
     -gencode=arch=compute_90,code=sm_90 -gencode=arch=compute_100,code=sm_100 \
-    app/kernel.cu "${flags[@]}" "-Xlinker=-rpath,$lib" -o kernel
+    app/kernel.cu "${flags[@]}" -o kernel
 if ./kernel >"$out" 2>"$err"; then
     has "$out" '^got 42$'
 else

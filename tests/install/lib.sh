@@ -40,10 +40,10 @@ run_as_two_ranks() {
 
 build_c_programs() {
     use_prefix "$prefix" dataplane
-    expect 0 cc -pthread app/threads.c "${flags[@]}" "-Wl,-rpath,$lib" -o threads
+    expect 0 cc -pthread app/threads.c "${flags[@]}" -o threads
     expect 0 ./threads
     use_prefix "$prefix" ctrl
-    expect 0 cc app/job.c "${flags[@]}" "-Wl,-rpath,$lib" -o job
+    expect 0 cc app/job.c "${flags[@]}" -o job
     run_as_two_ranks ./job
 
     rm -rf app/build
