@@ -15,6 +15,9 @@ enum cli_status {
 
 struct plan;
 
+/* Writes a line for each word that completion may offer. */
+typedef void cli_lister(FILE *out);
+
 struct cli_option {
     const char *name;  /* without dashes; NULL ends a table */
     char letter;       /* 0 for none */
@@ -29,8 +32,8 @@ struct cli_operands {
     int min, max;
     const char *const *choices; /* ends with NULL; any other operand is refused */
     bool file;
-    void (*offer)(FILE *out); /* writes a line for each operand that completion should offer */
-    bool command;             /* the words after "--" are a command, and do not count as operands */
+    cli_lister *list; /* may be NULL */
+    bool command;     /* the words after "--" are a command, and do not count as operands */
 };
 
 struct cli_args {

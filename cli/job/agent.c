@@ -19,6 +19,11 @@
 #define CONNECT_TIMEOUT (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */
 #define SHORT_GRACE (GDA_SECOND / 2)
+/* For what ranks leave behind to end by itself, or to become a filter if it has just been forked.
+ */
+#define LEFTOVER_GRACE GDA_SECOND
+/* Filters have this many times the liveness to finish. */
+#define FILTER_LIVENESSES 3
 
 struct agent {
     struct relay relay;
@@ -27,6 +32,10 @@ struct agent {
     int signals;
     uint64_t kill_at; /* 0 until the ranks have been asked to end */
     bool orphaned;
+
+    /* Since the last rank ended, without the time for which the launcher held up the output */
+    uint64_t lingered, last_check;
+    bool leftovers_asked;
 };
 
 static gda_status find_index(const struct cli_args *args, int *index)
@@ -111,11 +120,38 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
 static void end_ranks(struct agent *agent, uint64_t grace)
 {
     if (!agent->kill_at) {
-        process_tree_signal(SIGTERM);
-        process_tree_signal(SIGCONT);
+        process_tree_signal(SIGTERM, CHILDREN_BUT_FILTERS);
+        process_tree_signal(SIGCONT, CHILDREN_ALL);
     }
     if (!agent->kill_at || gda_deadline(grace) < agent->kill_at)
         agent->kill_at = gda_deadline(grace);
+}
+
+/* Ends what the ranks have left behind, and the filters last, whose input then ends. */
+static void end_leftovers(struct agent *agent)
+{
+    uint64_t liveness = agent->heartbeat.liveness;
+    uint64_t passed = time_awake(&agent->last_check, liveness);
+    const struct spawner *spawner = &agent->relay.spawner;
+
+    if (!spawner->count || spawner->running || agent->kill_at)
+        return;
+    if (agent->relay.uncredited < OUTPUT_WINDOW)
+        agent->lingered += passed;
+    if (agent->lingered < LEFTOVER_GRACE)
+        return;
+    bool forced = agent->lingered >= LEFTOVER_GRACE + SHORT_GRACE;
+    int signal = !agent->leftovers_asked ? SIGTERM : forced ? SIGKILL : SIGCONT;
+    int filters = process_tree_signal(signal, CHILDREN_BUT_FILTERS);
+
+    agent->leftovers_asked = true;
+    if (agent->lingered < LEFTOVER_GRACE + FILTER_LIVENESSES * liveness && (filters || !forced))
+        return;
+    if (filters)
+        cli_warn("ranks %d to %d left a filter running, whose output may be cut short; have their "
+                 "script wait for it",
+                 spawner->first, spawner->first + spawner->count - 1);
+    end_ranks(agent, SHORT_GRACE);
 }
 
 static void handle_message(struct agent *agent, const struct message *message)
@@ -184,12 +220,12 @@ static void supervise(struct agent *agent)
                 end_ranks(agent, SHORT_GRACE);
         bool children = relay_reap(&agent->relay);
         relay_time_stops(&agent->relay, agent->heartbeat.liveness);
-        if (agent->relay.spawner.count && !agent->relay.spawner.running && children)
-            end_ranks(agent, SHORT_GRACE);
+        if (children)
+            end_leftovers(agent);
         if (!children && (agent->relay.spawner.count || agent->kill_at))
             return;
         if (agent->kill_at && gda_now() >= agent->kill_at)
-            process_tree_signal(SIGKILL);
+            process_tree_signal(SIGKILL, CHILDREN_ALL);
         if (agent->kill_at && gda_now() >= agent->kill_at + 4 * TERM_GRACE)
             return;
     } while (wait_and_relay(agent));
@@ -201,8 +237,7 @@ static void send_done(struct agent *agent)
     struct connection *connection = agent->relay.connection;
     struct message message;
 
-    for (int local_rank = 0; local_rank < agent->relay.spawner.count; local_rank++)
-        relay_drain(&agent->relay, local_rank);
+    relay_close(&agent->relay);
     connection_send(connection, MSG_DONE, NULL, 0, NULL, 0);
     while (!agent->orphaned &&
            connection_await(connection, gda_deadline(agent->heartbeat.liveness), &message))
@@ -210,12 +245,13 @@ static void send_done(struct agent *agent)
             return;
 }
 
-static int serve(const struct cli_args *args)
+static int serve(const struct cli_args *args, _Atomic uint64_t *liveness)
 {
     static struct agent agent; /* its memory and its pipes last until the process exits */
 
     if (connect_to_launcher(&agent, args) != GDA_OK)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
+    *liveness = agent.heartbeat.liveness;
     agent.signals = process_watch_signals();
     if (agent.signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0) {
         supervise(&agent);
@@ -225,21 +261,58 @@ static int serve(const struct cli_args *args)
     return CLI_OK;
 }
 
+/* Returns the inner process's status. If that stays stopped until the launcher has given it up, it
+ * is continued, so that it finds that out and ends the ranks. */
+static int watch_inner(pid_t inner, int signals, const _Atomic uint64_t *liveness)
+{
+    uint64_t stopped_for = 0, last_check = 0;
+    bool stopped = false;
+
+    for (int status = 0;;) {
+        pid_t changed = waitpid(inner, &status, WNOHANG | WUNTRACED | WCONTINUED);
+        if (changed < 0 || (changed && (WIFEXITED(status) || WIFSIGNALED(status))))
+            return status;
+        uint64_t passed = time_awake(&last_check, *liveness);
+        stopped_for = stopped ? stopped_for + passed : 0;
+        stopped = changed ? WIFSTOPPED(status) : stopped;
+        if (stopped_for > *liveness)
+            kill(inner, SIGCONT);
+        gda_fd_wait(signals, POLLIN, stopped ? gda_deadline(*liveness / 8) : UINT64_MAX);
+        int signal = process_next_signal(signals);
+        if (signal && signal != SIGCHLD) {
+            kill(inner, SIGTERM);
+            kill(inner, SIGCONT);
+        }
+    }
+}
+
+/* If this process is stopped too, the end of its ssh session continues it. */
+static void continue_when_orphaned(void)
+{
+    int signal = 0;
+
+    if (prctl(PR_GET_PDEATHSIG, &signal) == 0 && !signal)
+        prctl(PR_SET_PDEATHSIG, SIGCONT);
+}
+
 /* As two processes, so that whichever is killed, the other ends the ranks' descendants. */
 static int run(const struct cli_args *args)
 {
-    int signals = process_watch_signals(), status = 0;
-    pid_t inner = signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0
-                      ? process_fork(SESSION_NEW, SIGTERM)
-                      : -1;
+    _Atomic uint64_t *liveness =
+        mmap(NULL, sizeof *liveness, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int signals = process_watch_signals();
+    pid_t inner = -1;
 
+    if (liveness != MAP_FAILED && signals >= 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0) {
+        *liveness = DEFAULT_LIVENESS;
+        inner = process_fork(SESSION_NEW, SIGTERM);
+    }
     if (inner == 0)
-        exit(serve(args));
+        exit(serve(args, liveness));
     if (inner < 0)
         return cli_error(CLI_FAILED, "cannot start the agent: %s", strerror(errno));
-    while (waitpid(inner, &status, WNOHANG) == 0 && gda_fd_wait(signals, POLLIN, UINT64_MAX))
-        if (process_next_signal(signals) != SIGCHLD)
-            kill(inner, SIGTERM);
+    continue_when_orphaned();
+    int status = watch_inner(inner, signals, liveness);
     process_tree_kill();
     return status ? CLI_FAILED : CLI_OK;
 }

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "cli/common/print.h"
+#include "cli/job/environment.h"
 #include "ctrl/topology/discover.h"
 
 #define READ_BYTES (64 << 10)
@@ -81,14 +82,15 @@ bool relay_start(struct relay *relay, const struct message *message)
 
     if (message->size < sizeof *request || relay->each || request->count < 1 || !request->arguments)
         return false;
-    size_t count = 1 + (size_t)request->arguments, found = 0;
+    size_t count = 2 + (size_t)request->arguments, found = 0;
     char **words = count <= message->size ? calloc(count + 1, sizeof *words) : NULL;
     char *word = message->body + sizeof *request, *end = message->body + message->size;
     for (; words && found < count && word < end; word += strlen(word) + 1)
         words[found++] = word;
     relay->each = found == count ? calloc((size_t)request->count, sizeof *relay->each) : NULL;
     pid_t *pids = relay->each ? calloc((size_t)request->count, sizeof *pids) : NULL;
-    if (!pids) {
+    if (!pids || !environment_add_libraries(words[1]) || !environment_add(word, end)) {
+        free(pids);
         free(words);
         return false;
     }
@@ -98,15 +100,9 @@ bool relay_start(struct relay *relay, const struct message *message)
     else
         cli_warn("ranks %d to %d do not start in %s: %s", request->first,
                  request->first + request->count - 1, words[0], strerror(errno));
-    for (; word < end; word += strlen(word) + 1) {
-        const char *name = strsep(&word, "=");
-        if (!word)
-            break;
-        setenv(name, word, 1);
-    }
     relay->spawner = (struct spawner){
-        .program = words[1],
-        .argv = words + 1,
+        .program = words[2],
+        .argv = words + 2,
         .first = request->first,
         .count = request->count,
         .session = SESSION_NEW,
@@ -139,13 +135,20 @@ static void send_lines(struct relay *relay, struct stream *stream, const char *m
     stream->size = 0;
 }
 
+static void close_stream(struct relay *relay, struct stream *stream)
+{
+    gda_close(&stream->fd);
+    if (stream->size)
+        send_lines(relay, stream, "", 0);
+}
+
 size_t relay_read(struct relay *relay, struct stream *stream)
 {
     static char bytes[READ_BYTES];
     ssize_t got = stream->fd < 0 ? 0 : read(stream->fd, bytes, sizeof bytes);
 
     if (got == 0 || (got < 0 && errno != EAGAIN))
-        gda_close(&stream->fd);
+        close_stream(relay, stream);
     if (got <= 0)
         return 0;
     const char *last = memrchr(bytes, '\n', (size_t)got);
@@ -167,15 +170,22 @@ size_t relay_read(struct relay *relay, struct stream *stream)
     return (size_t)got;
 }
 
-void relay_drain(struct relay *relay, int local_rank)
+static void drain(struct relay *relay, int local_rank)
 {
     for (int which = 0; which < 2; which++) {
         struct stream *stream = &relay->each[local_rank].streams[which];
         /* No more than a pipe holds, as a descendant may be writing still. */
         for (size_t total = 0, got = 1; got && total <= LONGEST_LINE; total += got)
             got = relay_read(relay, stream);
-        if (stream->size)
-            send_lines(relay, stream, "", 0);
+    }
+}
+
+void relay_close(struct relay *relay)
+{
+    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++) {
+        drain(relay, local_rank);
+        close_stream(relay, &relay->each[local_rank].streams[0]);
+        close_stream(relay, &relay->each[local_rank].streams[1]);
     }
 }
 
@@ -190,7 +200,7 @@ bool relay_reap(struct relay *relay)
         if (WIFSTOPPED(status) || WIFCONTINUED(status))
             continue;
         struct ending ending = {relay->spawner.first + local_rank, status};
-        relay_drain(relay, local_rank);
+        drain(relay, local_rank);
         connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, NULL, 0);
     }
     return pid == 0;

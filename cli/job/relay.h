@@ -31,8 +31,8 @@ bool relay_start(struct relay *relay, const struct message *request);
 /* Sends on the whole lines that one read brings. Returns the bytes that it read. */
 size_t relay_read(struct relay *relay, struct stream *stream);
 
-/* Sends what a rank has written, its last line too if that has no end. */
-void relay_drain(struct relay *relay, int local_rank);
+/* Sends what the ranks have written, with the last lines that have no end, and reads no more. */
+void relay_close(struct relay *relay);
 
 /* Reports the ranks that have ended. Returns whether this process has any child left. */
 bool relay_reap(struct relay *relay);

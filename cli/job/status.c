@@ -1,4 +1,5 @@
 /* gdactl status, and gdactl stop */
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/common/print.h"
@@ -68,6 +69,20 @@ static int run_stop(const struct cli_args *args)
     return status;
 }
 
+static void list_jobs(FILE *out)
+{
+    struct found_jobs jobs = {0};
+
+    query_find(NULL, &jobs);
+    for (size_t i = 0; i < jobs.count; i++) {
+        const struct job_summary *job = &jobs.each[i].summary;
+        if (*job->name && !strchr(job->name, '\n') && strcmp(job->name, "/") != 0)
+            fprintf(out, "%s\n", job->name);
+        fprintf(out, "%s\n", job->number);
+    }
+    query_free(&jobs);
+}
+
 #define JOB_IS                                                                                     \
     "JOB is the id or the name of one of your jobs whose launcher, or rank 0, is on this host.\n"  \
     "It may also be any job's HOST:PORT, with its key in GDA_KEY_FILE."
@@ -85,7 +100,7 @@ const struct cli_command cli_job_status = {
     .summary = "List your jobs, or show what each rank of one is doing",
     .details = JOB_IS,
     .options = options,
-    .operands = {.usage = "[JOB]", .max = 1},
+    .operands = {.usage = "[JOB]", .max = 1, .list = list_jobs},
     .run = run_status,
 };
 
@@ -93,6 +108,6 @@ const struct cli_command cli_stop = {
     .name = "stop",
     .summary = "End a job, and wait until it has gone",
     .details = JOB_IS,
-    .operands = {.usage = "JOB", .min = 1, .max = 1},
+    .operands = {.usage = "JOB", .min = 1, .max = 1, .list = list_jobs},
     .run = run_stop,
 };

@@ -19,7 +19,8 @@ enum {
     MSG_DONE,    /* nothing is left on the host; the launcher answers with the same */
 };
 
-/* Followed by the directory, the arguments and the variables, each with its zero byte. */
+/* Followed by the directory, the launcher's LD_LIBRARY_PATH, the arguments and the variables, each
+ * with its zero byte. */
 struct spawn_request {
     int32_t first, count; /* of this host's ranks */
     uint32_t arguments;

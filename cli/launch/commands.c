@@ -73,6 +73,7 @@ static void add_srun(const struct plan *plan, struct words *words, const char *a
 
     if (nodes && !plan->start_apart)
         nodes = node_list(plan);
+    slurm_add_unsetting(plan, words);
     ADD("srun");
     words_format(load, words, "--nodes=%d", count);
     words_format(load, words, "--ntasks=%d", count);
@@ -83,7 +84,7 @@ static void add_srun(const struct plan *plan, struct words *words, const char *a
         "--mpi=none", "--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0");
     if (plan->job->shrink)
         ADD("--no-kill");
-    words_add_all(load, words, plan->job->launcher_args.items);
+    slurm_add_arguments(plan, &plan->hosts[host], count, words);
     add_agent(plan, words, address, plan->start_apart ? host : -1);
     if (nodes && !plan->start_apart)
         words_format(load, words, "--nodes=%s", nodes);

@@ -168,8 +168,9 @@ static void command_ended(struct launcher *launcher, int index, int status)
         if (launcher->captures)
             give_up_host(launcher, host, why);
         else
-            launcher_end_for(launcher, "cannot start on %s: %s", launcher_host_name(launcher, host),
-                             why);
+            launcher_end_for(launcher, "cannot start on %s: the %s launcher %s",
+                             launcher_host_name(launcher, host), launcher_names[plan->launcher],
+                             how);
     }
 }
 

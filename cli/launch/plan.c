@@ -10,7 +10,6 @@
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "ctrl/client/settings.h"
-#include "ctrl/files/hostlist.h"
 #include "ctrl/files/text.h"
 #include "ctrl/topology/read.h"
 
@@ -200,18 +199,12 @@ static bool is_here(const char *host, const char *own)
 static void find_hosts(struct plan *plan, const char *own)
 {
     struct job_file *job = plan->job;
-    const char *allocation = getenv("SLURM_JOB_NODELIST");
-    struct hostlist nodes = {0};
 
-    plan->allocated = allocation && *allocation;
-    if (job->hosts.count)
-        return;
-    if (plan->allocated && job->launcher != LAUNCHER_LOCAL)
-        hostlist_expand(&job->load, NOWHERE, allocation, &nodes);
-    else if (job->launcher != LAUNCHER_SLURM)
+    slurm_read_allocation(plan);
+    if (!job->hosts.count && plan->allocation.count)
+        slurm_take_hosts(plan);
+    else if (!job->hosts.count && job->launcher != LAUNCHER_SLURM)
         hosts_add(&job->load, own, &job->hosts);
-    for (size_t i = 0; i < nodes.count; i++)
-        hosts_add(&job->load, nodes.names[i], &job->hosts);
 }
 
 static void spread(struct plan *plan, const char *own)

@@ -24,7 +24,8 @@ struct plan {
     struct job_file *job;
     const char *program; /* gdactl itself, which every host has at the same path */
     enum launcher_kind launcher;
-    bool allocated; /* inside a Slurm allocation */
+    bool allocated;              /* inside a Slurm allocation */
+    struct job_hosts allocation; /* its nodes, with a slot for each task */
     struct plan_host *hosts;
     int host_count;
     struct dead_host *dead; /* that fanout_drop_dead_hosts has taken out */
@@ -89,6 +90,17 @@ const char *plan_variable(const struct plan *plan, const char *name);
 
 /* Without the user that ssh takes before an @. */
 const char *plan_bare_name(const char *host);
+
+/* slurm.c */
+void slurm_read_allocation(struct plan *plan);
+void slurm_take_hosts(struct plan *plan); /* gives the job the allocation's nodes */
+
+/* Begins srun's line with `env`, if variables are set that would share GPUs out by task. */
+void slurm_add_unsetting(const struct plan *plan, struct words *words);
+
+/* Adds the job's launcher_args for a step on these hosts, and asks for their ranks' GPUs. */
+void slurm_add_arguments(const struct plan *plan, const struct plan_host *hosts, int count,
+                         struct words *words);
 
 /* commands.c: the commands that start the agents, one for each host or one for all. */
 int plan_launch_command_count(const struct plan *plan);

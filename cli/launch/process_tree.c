@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -122,20 +123,36 @@ pid_t process_fork_supervised(uint64_t grace)
     return 0;
 }
 
-void process_tree_signal(int signal)
+/* A rank leads a group, and so is never taken for one. */
+static bool is_filter(pid_t pid)
+{
+    char path[64];
+    struct stat input;
+
+    snprintf(path, sizeof path, "/proc/%d/fd/0", pid);
+    return getpgid(pid) != pid && stat(path, &input) == 0 && S_ISFIFO(input.st_mode);
+}
+
+int process_tree_signal(int signal, enum process_children which)
 {
     DIR *processes = opendir("/proc");
+    int filters = 0;
 
     if (!processes)
-        return;
+        return 0;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         siginfo_t info;
         /* This succeeds for children alone, whose ids cannot be reused until they are reaped. */
-        if (pid > 0 && waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
+        if (pid <= 0 || waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0)
+            continue;
+        if (which == CHILDREN_BUT_FILTERS && is_filter(pid))
+            filters++;
+        else
             kill(getpgid(pid) == pid ? -pid : pid, signal);
     }
     closedir(processes);
+    return filters;
 }
 
 void process_tree_kill(void)
@@ -146,7 +163,7 @@ void process_tree_kill(void)
             return;
         if (reaped > 0)
             continue;
-        process_tree_signal(SIGKILL);
+        process_tree_signal(SIGKILL, CHILDREN_ALL);
         gda_sleep(5 * GDA_MILLISECOND);
     }
 }

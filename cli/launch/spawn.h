@@ -27,8 +27,16 @@ pid_t process_fork(enum process_session session, int death_signal);
  * the exit status. */
 pid_t process_fork_supervised(uint64_t grace);
 
-/* For a subreaper: signals each child, adopted ones included, with the group that it leads. */
-void process_tree_signal(int signal);
+/* A filter is a process that a rank has left behind, and whose standard input is a pipe, as with
+ * `exec > >(tee log)`. It holds output, and ends by itself once its input does. */
+enum process_children {
+    CHILDREN_ALL,
+    CHILDREN_BUT_FILTERS,
+};
+
+/* For a subreaper: signals children, adopted ones included, each with the group that it leads.
+ * Returns the number of filters that it has left alone. */
+int process_tree_signal(int signal, enum process_children which);
 
 /* Kills and reaps until no child is left, or gives up on one that cannot die. */
 void process_tree_kill(void);

@@ -133,6 +133,7 @@ bool launcher_spawn_ranks(const struct launcher *launcher, int host)
     struct spawn_request request = {plan->hosts[host].first, plan->hosts[host].count,
                                     (uint32_t)plan->command.count,
                                     !launcher->captures && isatty(STDOUT_FILENO)};
+    const char *libraries = getenv("LD_LIBRARY_PATH");
     char *body = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&body, &size);
@@ -142,6 +143,7 @@ bool launcher_spawn_ranks(const struct launcher *launcher, int host)
     char *directory = getcwd(NULL, 0);
     fwrite(&request, sizeof request, 1, out);
     VARIABLE("%s", directory ? directory : ".");
+    VARIABLE("%s", libraries ? libraries : "");
     for (size_t i = 0; i < plan->command.count; i++)
         VARIABLE("%s", plan->command.items[i]);
     write_variables(launcher, host, out);

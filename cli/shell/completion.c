@@ -2,9 +2,11 @@
 #include "cli/shell/completion.h"
 
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/common/print.h"
+#include "ctrl/files/text.h"
 
 static void offer(FILE *out, const char *typed, const char *dashes, const char *word, size_t length)
 {
@@ -19,6 +21,38 @@ static void offer_choices(FILE *out, const char *typed, const char *const *choic
 {
     for (; choices && *choices; choices++)
         offer(out, typed, "", *choices, strlen(*choices));
+}
+
+/* Completes what follows the first `kept` bytes that were typed. */
+static void offer_listed(FILE *out, const char *typed, size_t kept, cli_lister *list)
+{
+    char *lines = NULL, *rest = NULL;
+    size_t size = 0;
+    FILE *listed = list ? open_memstream(&lines, &size) : NULL;
+
+    if (!listed)
+        return;
+    list(listed);
+    if (fclose(listed) == 0)
+        for (char *word = strtok_r(lines, "\n", &rest); word; word = strtok_r(NULL, "\n", &rest))
+            if (text_starts(word, typed + kept))
+                fprintf(out, "%.*s%s\n", (int)kept, typed, word);
+    free(lines);
+}
+
+static void offer_values(FILE *out, const char *typed, const struct cli_option *option)
+{
+    const char *comma = strrchr(typed, ',');
+
+    offer_choices(out, typed, option->choices);
+    offer_listed(out, typed, comma ? (size_t)(comma + 1 - typed) : strspn(typed, "^"),
+                 cli_lister_for(option));
+}
+
+/* Bash makes words of these, also in the middle of a value such as user@host:8. */
+static bool is_break(const char *word)
+{
+    return *word && !word[strspn(word, "=:@")];
 }
 
 static void offer_commands(FILE *out, int count, char *const *words)
@@ -57,19 +91,24 @@ bool cli_complete(FILE *out, int count, char *const *words)
     for (; at < count - 1; at++) {
         const char *attached;
         const struct cli_option *option = cli_find_option(command, words[at], &attached);
-        if (waiting)
+        if (waiting || is_break(words[at]) || is_break(words[at - 1]))
             waiting = strcmp(words[at], "=") == 0 ? waiting : NULL;
+        else if (command->operands.command && strcmp(words[at], "--") == 0)
+            return true;
         else if (option && option->value && !attached)
             waiting = option;
         else if (words[at][0] != '-')
             operands++;
     }
     if (waiting) {
-        offer_choices(out, strcmp(typed, "=") == 0 ? "" : typed, waiting->choices);
+        offer_values(out, strcmp(typed, "=") == 0 ? "" : typed, waiting);
         return waiting->file;
     }
+    if (is_break(typed) || is_break(words[count - 2]))
+        return false;
     if (typed[0] != '-' && operands < command->operands.max) {
         offer_choices(out, typed, command->operands.choices);
+        offer_listed(out, typed, 0, command->operands.list);
         return command->operands.file;
     }
     for (const struct cli_option *option = command->options; option && option->name; option++)
@@ -84,10 +123,17 @@ static const char bash_script[] =
     "    local line\n"
     "    COMPREPLY=()\n"
     "    while IFS= read -r line; do\n"
-    "        if [ \"$line\" = / ]; then compopt -o default; else COMPREPLY+=(\"$line\"); fi\n"
+    "        if [ \"$line\" = / ]; then compopt -o default; continue; fi\n"
+    "        [[ $line == *[!-[:alnum:]_.,^]* ]] && printf -v line %q \"$line\"\n"
+    "        COMPREPLY+=(\"$line\")\n"
     "    done < <(\"$1\" completion --words -- \"${COMP_WORDS[@]:1:COMP_CWORD}\" 2>/dev/null)\n"
     "}\n"
     "complete -F _gdactl gdactl\n";
+
+static void list_shells(FILE *out)
+{
+    fputs("bash\n", out);
+}
 
 static int run(const struct cli_args *args)
 {
@@ -112,6 +158,6 @@ const struct cli_command cli_completion = {
     .summary = "Print the script that completes gdactl's commands in bash",
     .details = "Load it with: source <(gdactl completion bash)",
     .options = options,
-    .operands = {.usage = "bash", .min = 1, .max = INT_MAX},
+    .operands = {.usage = "bash", .min = 1, .max = INT_MAX, .list = list_shells},
     .run = run,
 };

@@ -67,7 +67,14 @@ completes 'table tree' topology show --format t
 completes json doctor --format = j
 completes FILES topology show -f ''
 completes FILES topology diff --format json a ''
-completes '' topology show --nics ''
+completes '' topology show --nics none-such
+completes 'mapped,tcp' bench put --path mapped,t
+completes lo run --interface = lo
+completes bash completion ''
+SLURM_JOB_NODELIST='g[09-11]' completes 'g09,g10 g09,g11' run --hosts g09,g1
+completes FILES run --hosts me @ n1 : 8 ''
+completes '' run --hosts n1 : ''
+completes FILES run -n 2 -- ls --f
 
 expect 2 "$gdactl" shell <<'END'
 # a comment, and then a blank line

@@ -83,6 +83,10 @@ def marked(mark):
     return found
 
 
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[1])
+
+
 class Running:
     """A process in the background, with its stdout and stderr in one list of timed lines."""
 
@@ -222,6 +226,17 @@ class Case(ProgramCase):
         for each in marked(f"TEST_MARK={self.name}"):
             self.assertNotIn(key, Path(f"/proc/{each}/cmdline").read_bytes())
         return key.decode()
+
+    def check_stopped_agent(self, processes, **keys):
+        """Stops the agent's inner process, or both of them."""
+        command = ["sh", "-c", "setsid sleep 600 & echo ready $$; wait"]
+        job = self.start(1, command, dataplane={"liveness": "2s"}, **keys)
+        pid = job.pids(1)[0]
+        for _ in range(processes):
+            pid = parent(pid)
+            os.kill(pid, signal.SIGSTOP)
+        self.check_cause(job.finish(1), "rank 0 .* is lost")
+        self.nothing_is_left()
 
     def check_ends_cleanly(self, ranks, how, **keys):
         """Each rank has a child that has left its session and ignores SIGTERM."""

@@ -37,6 +37,10 @@ ERRORS = [
     (LEAST + "hosts: [-oProxyCommand=x]\n", "3:9: .* cannot be a host's name"),
     (LEAST + "hosts: 'n[1-999999999999]'\n", "3:8: "),
     (LEAST + "hosts: a\nranks_per_host: 1\n", "1:8: 2 ranks do not fit on 1 host"),
+    (LEAST + "hosts: ['a:1', 'b:0']\n", "1:8: the hosts have slots for 1 rank, not for 2"),
+    (LEAST + "hosts: ['a:two']\n", "3:9: 'a:two' needs a number of slots"),
+    (LEAST + "hosts: a\nhostfile: b\n", "4:11: give hosts or hostfile, not both"),
+    (LEAST + "hostfile: nowhere\n", "3:11: .*nowhere: cannot open it"),
     (LEAST + "dataplane: {chanels: 2}\n", "3:13: .*did you mean 'channels'"),
     (LEAST + "dataplane: {timeout: 8foo}\n", "3:22: timeout: '8foo' is not a time"),
     (LEAST + "env: {GDA_CHANNELS: -2}\n", "3:21: GDA_CHANNELS: '-2' is not"),
@@ -50,6 +54,43 @@ ERRORS = [
     ("ranks: 2\nbench: {operation: put, maxbytes: 16777216T}\n", "2:35: .*too large"),
     ("ranks: 2\nbench: {operation: pairs, min-bandwidth: x}\n", "2:42: .*not a number of GB/s"),
     (LEAST + BOMB, r"\d+:\d+: .*limit"),
+]
+
+# Each gives n1 two ranks, and n2 one.
+HOSTFILES = [
+    "n1 slots=2\nn2 slots=1\n",
+    "# rack 7\n\n  n1\tslots = 2 max_slots=4  # new\nhead slots=0\nn2 // old",
+    "n1 max-slots=2\nn2\n",
+    "n1:2\nn2:1\n",
+    "n1\u00a02\nn2 1\n",
+    "n1\nn2\nn1\n",
+    "n1*2, n2\n",
+    "n[1-2],\nn1\n",
+]
+HOSTFILE_ERRORS = [
+    ("# none\n", "1:1: the file names no host"),
+    ("n1\n n2 slots=-1\n", "2:2: 'slots=-1' needs a number of slots"),
+    ("n1 slots=\n", "1:1: 'slots=' needs a number of slots"),
+    ("n1 solts=2\n", "1:1: gdactl has no use for 'solts=2'"),
+    ("n1:2 slots=3\n", "1:1: 'n1:2' is also given 3 slots"),
+    ("10.0.0.1 n1\n", "1:1: unexpected 'n1'"),
+    ("slots=2\n", "1:1: 'slots=2' cannot be a host's name"),
+    ("n1 user=-oProxyCommand\n", "1:1: .* cannot be a host's name"),
+]
+FLAG_ERRORS = [
+    ("", "run needs JOB.yaml, or a command"),
+    ("-n 2 --", "run needs JOB.yaml, or a command"),
+    ("-- echo hello", "give a number of ranks with -n"),
+    ("-n 0 -- x", "--ranks: '0'"),
+    ("-n 2 echo hello", "a command to run goes after --"),
+    ("-n 2 /bin/true", "write: gdactl run -n RANKS -- /bin/true"),
+    ("-n 5 --hosts a:2,b:2 -- x", "slots for 4 ranks, not for 5"),
+    ("--hosts a:0 -- x", "slots for 0 ranks"),
+    ("--hosts , -- x", "the list of hosts is empty"),
+    ("--hosts ./hosts -- x", "give --hostfile ./hosts"),
+    ("--hosts a --hostfile b -- x", "not both"),
+    ("--hosts n[1-2]:999999 -- x", "a job has at most"),
+    ("-n 1 --timeout soon -- x", "--timeout: 'soon'"),
 ]
 
 # Every key is tried with every one of these.
@@ -161,6 +202,44 @@ class Files(Case):
         allocation = {"SLURM_JOB_NODELIST": "g[09-10]"}
         self.assertEqual(hosts("ranks: 2", env=allocation), ("slurm", "g09/0 g10/0"))
         self.assertEqual(hosts("ranks: 1\nhosts: localhost"), ("local", "localhost/0"))
+
+    def places(self, *words, **more):
+        done = self.gdactl("run", "--dry-run", "--format=json", "--address=localhost", *words, **more)
+        return " ".join(rank["host"] for rank in json.loads(done.stdout)["ranks"])
+
+    def test_flags_place_the_ranks(self):
+        for flags, want in {
+            "-n 4 --hosts a,b": "a a b b",
+            "--hosts n[1,3]:2,b": "n1 n1 n3 n3 b",
+            "-n 3 --hosts a:2,b:4,c:4": "a a b",
+            "--hosts a,b,a": "a a b",
+            "--hosts a:4,b --ranks-per-host 2": "a a b b",
+            "--hosts me@a:2,2001:db8::2": "me@a me@a 2001:db8::2",
+            "--hosts 'a\nb c'": "a b c",
+        }.items():
+            self.assertEqual(self.places(*shlex.split(flags), "--", "x"), want, flags)
+        path = self.write(LEAST + "hosts: ['a:1', 'b:2']\n")
+        self.assertEqual(self.places("--", path), "a b")
+        self.assertEqual(self.places(path, "-n", 3), "a b b")
+        self.assertEqual(self.places(path, "--hosts", "c"), "c c")
+        slurm = {"SLURM_JOB_NODELIST": "g[1-3]", "SLURM_TASKS_PER_NODE": "1(x2),2"}
+        slurm["SLURM_GPUS_PER_TASK"] = "1"
+        self.assertEqual(self.places("-n", 4, "--", "x", env=slurm), "g1 g2 g3 g3")
+
+    def test_bad_flags(self):
+        for flags, error in FLAG_ERRORS:
+            self.assertIn(error, self.gdactl("run", "--dry-run", *flags.split(), status=2).stderr)
+
+    def test_hostfiles(self):
+        windows = [HOSTFILES[0].replace("\n", "\r\n").encode(e) for e in ("utf-8-sig", "utf-16")]
+        for text in HOSTFILES + windows:
+            path = self.write(text, "hosts")
+            self.assertEqual(self.places("--hostfile", path, "--", "x"), "n1 n1 n2", text)
+        self.write("n1:2 user=me\n", "hosts")
+        self.assertEqual(self.places(self.write(LEAST + "hostfile: hosts\n")), "me@n1 me@n1")
+        for text, error in HOSTFILE_ERRORS:
+            words = ["--dry-run", "--hostfile", self.write(text, "hosts"), "--", "x"]
+            self.assertRegex(self.gdactl("run", *words, status=2).stderr, f"/hosts:{error}")
 
     def test_the_plan_follows_the_topology(self):
         (self.scratch / "cluster.yaml").write_text(CLUSTER.read_text())

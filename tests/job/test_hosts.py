@@ -55,6 +55,15 @@ class Ssh(Case):
         self.check_cause(done.stderr, "cannot start on head")
         self.assertFalse((self.scratch / "ran").exists())
 
+    def test_a_stopped_agent_leaves_nothing(self):
+        self.check_stopped_agent(2, **TWO)
+
+    def test_hosts_and_libraries_from_the_command_line(self):
+        hosts = ["--hosts", "n2:2,n1", "--launcher-args", " ".join(SSH)]
+        script = "echo $(hostname) $LD_LIBRARY_PATH"
+        done = self.gdactl("run", *hosts, "--", "sh", "-c", script, env={"LD_LIBRARY_PATH": "/a:/b"})
+        self.assertEqual(by_rank(done.stdout, ""), {0: "n2 /a:/b", 1: "n2 /a:/b", 2: "n1 /a:/b"})
+
     def cut_off(self, command, **keys):
         job = self.start(4, command, dataplane={"liveness": "2s"}, **TWO, **keys)
         job.pids(4)

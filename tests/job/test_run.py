@@ -7,10 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from case import ENV, GDACTL, ROOT, main
-from jobs import SUBJECT, TIMEOUT, Case, by_rank, marked, subject, wait_for
+from jobs import SUBJECT, TIMEOUT, Case, by_rank, marked, parent, subject, wait_for
 
 CHOPPED = """
 import os
@@ -80,6 +79,59 @@ class Run(Case):
         self.check_cause(done.stderr, "cannot write the output")
         self.nothing_is_left()
 
+    def test_stderr_that_cannot_be_written_fails_the_job(self):
+        words = [GDACTL, "run", "-n", 2, "--", "sh", "-c"]
+        self.run_program("sh", "-c", '"$@" 2>/dev/full', "sh", *words, "echo >&2", status=1)
+        self.run_program("sh", "-c", '"$@" 2>&-', "sh", *words, "echo >&2")
+        script = 'set -o pipefail; "$@" 2>&1 | head -n 1'
+        self.run_program("bash", "-c", script, "sh", *words, "yes >&2", status=1, timeout=TIMEOUT)
+
+    def test_a_filter_may_outlast_its_rank(self):
+        """It holds half a line as the rank ends, and its input ends only with another leftover."""
+        script = "exec > >(printf half; sleep 2; sort); sleep 600 & echo b; echo a"
+        self.assertEqual(self.launch(1, ["bash", "-c", script]).stdout, "[0] halfa\n[0] b\n")
+        self.nothing_is_left()
+
+    def test_a_filter_passes_on_a_failed_ranks_last_words(self):
+        script = "mkfifo up; exec > >(: >up; cat >held; sleep 0.1; cat held); : <up; echo why; exit 3"
+        words = ["run", "-n", 1, "--", "bash", "-c", script]
+        self.assertEqual(self.gdactl(*words, status=1, cwd=self.scratch).stdout, "[0] why\n")
+
+    def test_a_filter_that_never_ends_is_reported(self):
+        script = "exec > >(exec sleep 600)"
+        done = self.launch(1, ["bash", "-c", script], dataplane={"liveness": "2s"})
+        self.assertIn("ranks 0 to 0 left a filter running", done.stderr)
+        self.nothing_is_left()
+
+    def test_each_rank_has_a_log(self):
+        logs = self.scratch / "new/logs"
+        for word in ("first", "second"):
+            script = f'[ "$RANK" = 2 ] || echo {word} $RANK >&$((RANK + 1))'
+            done = self.gdactl("run", "-n", 3, "--log-dir", logs, "--", "sh", "-c", script)
+        self.assertEqual((done.stdout, done.stderr), ("[0] second 0\n", "[1] second 1\n"))
+        self.assertEqual(
+            {path.name: path.read_text() for path in logs.iterdir()},
+            {"rank-0.log": "second 0\n", "rank-1.log": "second 1\n", "rank-2.log": ""},
+        )
+        (logs / "rank-0.log").unlink()
+        (logs / "rank-0.log").symlink_to("/dev/full")
+        done = self.launch(1, ["echo"], log_dir="new/logs", status=1)
+        self.assertIn("rank-0.log: No space left", done.stderr)
+        done = self.launch(1, ["echo"], log_dir="job.yaml", status=1)
+        self.assertRegex(done.stderr, "cannot write logs in .*job.yaml: Not a directory")
+        self.assertEqual(done.stdout, "")
+
+    def test_a_job_without_a_file(self):
+        words = ["sh", "-c", 'echo $WORLD_SIZE $GDA_CHANNELS "$@"', "sh", "-n", "--", "--help"]
+        done = self.gdactl("run", "-n2", "--channels=3", "--", *words, env={"GDA_CHANNELS": "2"})
+        self.assertEqual(by_rank(done.stdout, ""), dict.fromkeys((0, 1), "2 3 -n -- --help"))
+
+    def test_many_variables(self):
+        env = {f"V{i}": "x" for i in range(40000)} | {"HOME": "last"}
+        done = self.launch(1, ["env"], env=env, dataplane={"liveness": "2s"})
+        self.assertEqual(done.stdout.count("=x\n"), 40000)
+        self.assertEqual(by_rank(done.stdout, "HOME="), {0: "last"})
+
     def test_programs_may_follow_each_other(self):
         output = self.launch(3, ["sh", "-c", '"$0" joins=2 && "$0"', SUBJECT]).stdout
         self.assertEqual(output.count("[1] done 0:mapped 1:self 2:mapped\n"), 3)
@@ -134,9 +186,6 @@ class Run(Case):
                 self.check_ends_cleanly(2, how)
 
     def test_a_killed_agent_leaves_nothing(self):
-        def parent(pid):
-            return int(Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[1])
-
         for generations in (1, 2):
             job = self.start(2, ["sh", "-c", "setsid sleep 600 & echo ready $$; wait"])
             pid = job.pids(2)[0]
@@ -146,9 +195,14 @@ class Run(Case):
             self.check_cause(job.finish(1), "rank [01]")
             self.nothing_is_left()
 
+    def test_a_stopped_agent_leaves_nothing(self):
+        self.check_stopped_agent(2)
+
     def test_stop(self):
         job = self.start(2, ["sleep", "600"])
         wait_for(lambda: self.name in self.gdactl("status").stdout, "the job")
+        offered = self.gdactl("completion", "--words", "--", "stop", self.name[:-1]).stdout
+        self.assertEqual(offered, f"{self.name}\n")
         self.gdactl("stop", self.name)
         self.assertNotIn(self.name, self.gdactl("status").stdout)
         self.check_cause(job.finish(1), "stopped by 'gdactl stop'")

@@ -26,10 +26,14 @@ MpiDefault=none
 ReturnToService=2
 SchedulerParameters=sched_min_interval=0,sched_interval=1
 SlurmdParameters=config_overrides
-NodeName=n[1-2] CPUs=2
+SelectType=select/cons_tres
+GresTypes=gpu
+NodeName=n[1-2] CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """)
-sh(f"""cd {FOLDER}; mkdir n1 n2 tmp; mungekey -c -k munge.key
+(FOLDER / "gres.conf").write_text(f"Name=gpu File={FOLDER}/gpu[0-1]\n")
+sh(f"""cd {FOLDER}; mkdir n1 n2 tmp; mknod gpu0 c 1 3; mknod gpu1 c 1 5
+    mungekey -c -k munge.key
     munged -f --key-file=$PWD/munge.key -S $PWD/munge.socket --pid-file=$PWD/munge.pid \
         --log-file=$PWD/munge.log --seed-file=$PWD/munge.seed
     SLURM_CONF=$PWD/slurm.conf slurmctld""")
@@ -52,6 +56,21 @@ class Slurm(Case):
             "salloc", "-N2", GDACTL, "run", self.job(4, subject()), timeout=TIMEOUT
         )
         self.assertEqual(by_rank(done.stdout, "done")[1], "0:mapped 1:self 2:tcp 3:tcp")
+
+    def test_ranks_get_the_gpus_that_were_asked_for_tasks(self):
+        def gpus(*words):
+            show = ["--", "printenv", "CUDA_VISIBLE_DEVICES"]
+            return by_rank(self.run_program(*words, *show, timeout=TIMEOUT).stdout, "")
+
+        for asked, ranks, want in (
+            ("-n4 --gpus-per-task=1", 4, ["0,1"] * 4),
+            ("-n3 --gpus-per-task=1", 3, ["0,1", "0,1", "0"]),
+            ("--gpus=4 --ntasks-per-gpu=1", 4, ["0,1"] * 4),
+        ):
+            seen = gpus("salloc", "-N2", *asked.split(), GDACTL, "run", "-n", ranks)
+            self.assertEqual(seen, dict(enumerate(want)), asked)
+        queued = ["--launcher=slurm", "--launcher-args=--gpus-per-task 1"]
+        self.assertEqual(gpus(GDACTL, "run", "-n2", *queued), {0: "0,1", 1: "0,1"})
 
     def test_a_failure(self):
         keys = {"launcher": "slurm", "ranks_per_host": 1}
