@@ -19,8 +19,7 @@
 #define CONNECT_TIMEOUT (30 * GDA_SECOND)
 /* Whoever ends the agent may not wait long itself. */
 #define SHORT_GRACE (GDA_SECOND / 2)
-/* For what ranks leave behind to end by itself, or to become a filter if it has just been forked.
- */
+/* For what ranks leave behind to end by itself, or, if just forked, to become a filter. */
 #define LEFTOVER_GRACE GDA_SECOND
 /* Filters have this many times the liveness to finish. */
 #define FILTER_LIVENESSES 3

@@ -30,13 +30,14 @@ static int capture(struct plan *plan, struct host_output *const *outputs)
     for (int host = 0; host < opened; host++) {
         bool answered = fclose(captures[host].out) == 0 && outputs[host]->size;
         outputs[host]->failure = captures[host].failure;
+        outputs[host]->arrived = captures[host].arrived;
         if (!answered && !captures[host].failure)
             outputs[host]->failure = "gave no answer";
     }
     return status;
 }
 
-/* Asks the hosts of the plan that have no answer yet. */
+/* Asks the hosts of the plan that have not been reached yet. */
 static int ask(const struct plan *whole, struct host_output *outputs)
 {
     struct job_file *job = whole->job;
@@ -49,7 +50,7 @@ static int ask(const struct plan *whole, struct host_output *outputs)
     if (job->load.failed)
         return source_failed(&job->load);
     for (int host = 0; host < whole->host_count; host++) {
-        if (outputs[host].size && !outputs[host].failure)
+        if (outputs[host].arrived)
             continue;
         plan.hosts[plan.host_count] = (struct plan_host){whole->hosts[host].name, plan.host_count,
                                                          1, whole->hosts[host].is_here};

@@ -14,6 +14,7 @@ struct host_output {
     char *text;
     size_t size;
     const char *failure; /* why the host gave no answer, or NULL */
+    bool arrived;        /* an agent ran there */
     struct topo topo;
 };
 

@@ -25,18 +25,18 @@ struct reader {
     const char *user;
 };
 
-struct job_host *hosts_add(struct load *load, const char *name, struct job_hosts *hosts)
+void hosts_add(struct load *load, const char *name, int slots, struct job_hosts *hosts)
 {
     struct job_host *host = load_alloc(load, sizeof *host);
     struct job_host **each = load_grow(load, hosts->each, hosts->count, sizeof(struct job_host *));
     void **known = name ? load_slot(load, &hosts->by_name, name) : NULL;
 
     if (!host || !each || !known)
-        return NULL;
-    *host = (struct job_host){name, SLOTS_UNSTATED};
+        return;
+    *host = (struct job_host){name, slots};
     *known = each[hosts->count++] = host;
     hosts->each = each;
-    return host;
+    hosts->have_slots |= slots != SLOTS_UNSTATED;
 }
 
 static bool is_ipv6(const char *host)
@@ -52,7 +52,7 @@ static bool is_host_name(const char *name)
     static const char allowed[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-:@";
 
-    return *name != '-' && !name[strspn(name, allowed)];
+    return *name != '-' && !name[strspn(name, allowed)] && (!strchr(name, ':') || is_ipv6(name));
 }
 
 static int at_least_one(int slots)
@@ -77,13 +77,13 @@ static void add_host(struct reader *reader, const char *name, int slots)
     } else if (host) {
         slots = at_least_one(host->slots) + at_least_one(slots);
         host->slots = slots < GDA_MAX_RANKS ? slots : GDA_MAX_RANKS;
+        hosts->have_slots = true;
     } else if (hosts->count == LIMIT_HOSTS) {
         load_fail(reader->source, reader->at, "this passes the limit of %d hosts; check the ranges",
                   LIMIT_HOSTS);
-    } else if ((host = hosts_add(reader->home, load_strdup(reader->home, whole), hosts))) {
-        host->slots = slots;
+    } else {
+        hosts_add(reader->home, load_strdup(reader->home, whole), slots, hosts);
     }
-    hosts->have_slots |= slots != SLOTS_UNSTATED;
 }
 
 static int read_slots(struct reader *reader, const char *text, const char *whole)
@@ -100,7 +100,9 @@ static int read_slots(struct reader *reader, const char *text, const char *whole
 /* A name or a range, and then MPI's ":SLOTS" or Slurm's "*SLOTS". */
 static void add_entry(struct reader *reader, char *entry)
 {
-    char *mark = is_ipv6(entry) ? NULL : strpbrk(entry, strchr(entry, '*') ? "*" : ":");
+    /* An IPv6 address has more than one colon. */
+    char *mark =
+        strchr(entry, strchr(entry, '*') || strchr(entry, ':') != strrchr(entry, ':') ? '*' : ':');
     int slots = mark ? read_slots(reader, mark + 1, entry) : reader->slots;
     struct hostlist names = {0};
 

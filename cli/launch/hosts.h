@@ -31,5 +31,5 @@ bool hosts_add_list(struct load *load, struct position at, const char *list,
 bool hosts_add_file(struct load *load, struct position at, const char *path,
                     struct job_hosts *hosts);
 
-/* Adds a name that is new and needs no check, without copying it. NULL without memory. */
-struct job_host *hosts_add(struct load *load, const char *name, struct job_hosts *hosts);
+/* Adds a name that is new and needs no check, without copying it. */
+void hosts_add(struct load *load, const char *name, int slots, struct job_hosts *hosts);

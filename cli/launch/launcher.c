@@ -111,6 +111,7 @@ static void handle_hello(struct launcher *launcher, int index, const struct serv
     launcher->awaited--;
     launcher->present++;
     if (launcher->captures) {
+        launcher->captures[index].arrived = true;
         /* Hosts that are still arriving are slow to start, and not dead. */
         launcher->arrive_by = gda_deadline(launcher->plan->patience);
         launcher->answer_by = gda_deadline(ANSWER_PATIENCES * launcher->plan->patience);
@@ -268,12 +269,26 @@ static void give_credit(struct launcher *launcher)
     }
 }
 
+/* Time for which the whole job was suspended, as by scontrol, counts towards no deadline. */
+static void discount_pause(struct launcher *launcher)
+{
+    uint64_t *deadlines[] = {&launcher->arrive_by, &launcher->answer_by, &launcher->shrink_by,
+                             &launcher->end_at, &launcher->give_up_at};
+    uint64_t before = launcher->last_step;
+    uint64_t awake = time_awake(&launcher->last_step, SURVIVOR_GRACE);
+
+    for (size_t i = 0; i < sizeof deadlines / sizeof *deadlines; i++)
+        if (*deadlines[i] > before && *deadlines[i] != UINT64_MAX)
+            *deadlines[i] += launcher->last_step - before - awake;
+}
+
 static void step(struct launcher *launcher)
 {
     struct pollfd events[] = {{launcher->signals, POLLIN, 0},
                               {service_fd(launcher->service), POLLIN, 0}};
 
     poll(events, 2, -1);
+    discount_pause(launcher);
     service_step(launcher->service);
     if (events[0].revents)
         take_signals(launcher);
@@ -334,7 +349,7 @@ static gda_status open_service(struct launcher *launcher, const char *secret)
         .liveness = plan->liveness,
         .hosts = plan->host_count,
         .may_shrink = plan->job->shrink,
-        .hooks = {launcher, handle_agent},
+        .hooks = {.context = launcher, .agent = handle_agent},
     };
 
     launcher_set_rank_hooks(&options.hooks);
@@ -415,6 +430,7 @@ int launcher_run(struct plan *plan, struct capture *captures)
         start(&launcher) == GDA_OK ? CLI_OK : cli_error(CLI_FAILED, "%s", gda_last_error());
 
     if (status == CLI_OK) {
+        launcher.last_step = gda_now();
         launcher.arrive_by = gda_deadline(time_to_arrive(plan));
         supervise(&launcher);
     }

@@ -204,7 +204,7 @@ static void find_hosts(struct plan *plan, const char *own)
     if (!job->hosts.count && plan->allocation.count)
         slurm_take_hosts(plan);
     else if (!job->hosts.count && job->launcher != LAUNCHER_SLURM)
-        hosts_add(&job->load, own, &job->hosts);
+        hosts_add(&job->load, own, SLOTS_UNSTATED, &job->hosts);
 }
 
 static void spread(struct plan *plan, const char *own)

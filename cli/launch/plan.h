@@ -114,6 +114,7 @@ const char *shell_line(struct load *load, const struct words *words);
 struct capture {
     FILE *out;
     const char *failure; /* in the job's load */
+    bool arrived;        /* its agent has reported */
 };
 
 /* launcher.c: runs the plan, and takes over this process's signals for good. A plan with patience

@@ -37,11 +37,9 @@ void slurm_read_allocation(struct plan *plan)
     if (!plan->allocated || plan->job->launcher == LAUNCHER_LOCAL)
         return;
     hostlist_expand(load, NOWHERE, list, &nodes);
-    for (size_t i = 0; i < nodes.count; i++) {
-        struct job_host *node = hosts_add(load, nodes.names[i], &plan->allocation);
-        if (node)
-            node->slots = tasks ? next_task_count(&tasks, &count, &repeats) : 0;
-    }
+    for (size_t i = 0; i < nodes.count; i++)
+        hosts_add(load, nodes.names[i], tasks ? next_task_count(&tasks, &count, &repeats) : 0,
+                  &plan->allocation);
 }
 
 static int tasks_on(const struct plan *plan, const char *name)
@@ -59,12 +57,11 @@ void slurm_take_hosts(struct plan *plan)
     for (size_t i = 0; i < plan->allocation.count; i++)
         tasks += (size_t)plan->allocation.each[i]->slots;
     /* An even spread could put more ranks on a node than it has GPUs. */
-    job->hosts.have_slots = getenv("SLURM_GPUS_PER_TASK") && tasks == (size_t)job->ranks &&
-                            !job->ranks_per_host && tasks;
+    bool by_task = getenv("SLURM_GPUS_PER_TASK") && tasks && tasks == (size_t)job->ranks &&
+                   !job->ranks_per_host;
     for (size_t i = 0; i < plan->allocation.count; i++) {
-        struct job_host *host = hosts_add(&job->load, plan->allocation.each[i]->name, &job->hosts);
-        if (host && job->hosts.have_slots)
-            host->slots = plan->allocation.each[i]->slots;
+        const struct job_host *node = plan->allocation.each[i];
+        hosts_add(&job->load, node->name, by_task ? node->slots : SLOTS_UNSTATED, &job->hosts);
     }
 }
 

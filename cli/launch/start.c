@@ -71,6 +71,17 @@ gda_status launcher_start_agents(struct launcher *launcher, const char *secret)
     return GDA_OK;
 }
 
+/* ssh says last why it failed. srun and mpirun mark it, among warnings and pages of advice. */
+static const char *find_reason(enum launcher_kind kind, const char *text)
+{
+    const char *mark = kind == LAUNCHER_SSH
+                           ? strchr(text, '\0')
+                           : strstr(text, kind == LAUNCHER_MPI ? "ssh: " : "error: ");
+    const char *newline = mark ? memrchr(text, '\n', (size_t)(mark - text)) : NULL;
+
+    return newline ? newline + 1 : mark ? text : NULL;
+}
+
 void launcher_take_messages(struct launcher *launcher, int index, char why[static CAUSE_SIZE])
 {
     int *file = &launcher->commands[index].messages;
@@ -82,10 +93,8 @@ void launcher_take_messages(struct launcher *launcher, int index, char why[stati
     while (size && strchr(" \r\n", text[size - 1]))
         size--;
     text[size] = '\0';
-    /* ssh gives the reason in its last line, and srun and mpirun in their first. */
-    if (size && launcher->hosts[index].state == HOST_AWAITED) {
-        const char *newline = strrchr(text, '\n');
-        const char *line = newline && launcher->plan->launcher == LAUNCHER_SSH ? newline + 1 : text;
+    const char *line = find_reason(launcher->plan->launcher, text);
+    if (size && line && launcher->hosts[index].state == HOST_AWAITED) {
         snprintf(why, CAUSE_SIZE, "%.*s", (int)strcspn(line, "\r\n"), line);
         size = (size_t)(line - text);
     }

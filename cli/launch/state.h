@@ -56,6 +56,7 @@ struct launcher {
      * answer, for survivors to shrink, for the ranks to end by themselves, and for the agents to
      * end them. */
     uint64_t arrive_by, answer_by, shrink_by, end_at, give_up_at;
+    uint64_t last_step;
 };
 
 /* launcher.c */

@@ -2,14 +2,15 @@
 it, and nothing that it sends can leave."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from case import ENV, skip
-from jobs import SUBJECT, wait_for
+from case import ENV, GDACTL, skip
+from jobs import SUBJECT, TIMEOUT, by_rank, wait_for
 
 ENV["PATH"] = os.environ["PATH"] = os.environ["PATH"] + ":/usr/sbin:/sbin"
 ENV |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
@@ -88,3 +89,12 @@ def start_sshd(folder, hosts, setup=lambda _: ":"):
         trial = ["ssh", *arguments, "-o", "BatchMode=yes", host, "true"]
         wait_for(lambda trial=trial: not subprocess.run(trial, check=False).returncode, "sshd")
     return arguments
+
+
+def run_on_live_hosts(case, ranks, before=(), **keys):
+    """Returns each rank's host, and each dead host's number of ranks with the reason."""
+    job = case.job(ranks, ["sh", "-c", "echo $(hostname) of $WORLD_SIZE"], **keys)
+    program = Path(SUBJECT).with_name("job-live-hosts")
+    output = case.run_program(*before, program, GDACTL, job, timeout=TIMEOUT).stdout
+    case.nothing_is_left()
+    return by_rank(output, ""), dict(re.findall(r"(?m)^dead (\S+) (.*)", output))

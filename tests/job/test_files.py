@@ -70,6 +70,7 @@ HOSTFILES = [
 HOSTFILE_ERRORS = [
     ("# none\n", "1:1: the file names no host"),
     ("n1\n n2 slots=-1\n", "2:2: 'slots=-1' needs a number of slots"),
+    ("n1:2:ib0\n", "1:1: 'n1:2:ib0' cannot be a host's name"),
     ("n1 slots=\n", "1:1: 'slots=' needs a number of slots"),
     ("n1 solts=2\n", "1:1: gdactl has no use for 'solts=2'"),
     ("n1:2 slots=3\n", "1:1: 'n1:2' is also given 3 slots"),
@@ -204,7 +205,9 @@ class Files(Case):
         self.assertEqual(hosts("ranks: 1\nhosts: localhost"), ("local", "localhost/0"))
 
     def places(self, *words, **more):
-        done = self.gdactl("run", "--dry-run", "--format=json", "--address=localhost", *words, **more)
+        done = self.gdactl(
+            "run", "--dry-run", "--format=json", "--address=localhost", *words, **more
+        )
         return " ".join(rank["host"] for rank in json.loads(done.stdout)["ranks"])
 
     def test_flags_place_the_ranks(self):
@@ -215,6 +218,7 @@ class Files(Case):
             "--hosts a,b,a": "a a b",
             "--hosts a:4,b --ranks-per-host 2": "a a b b",
             "--hosts me@a:2,2001:db8::2": "me@a me@a 2001:db8::2",
+            "--hosts 2001:db8::[1-2]*1": "2001:db8::1 2001:db8::2",
             "--hosts 'a\nb c'": "a b c",
         }.items():
             self.assertEqual(self.places(*shlex.split(flags), "--", "x"), want, flags)

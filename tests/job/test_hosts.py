@@ -7,7 +7,7 @@ import time
 
 import machine
 from case import main
-from cluster import WITH_MPI, isolate, need, sh, start_sshd
+from cluster import WITH_MPI, isolate, need, run_on_live_hosts, sh, start_sshd
 from jobs import SUBJECT, Case, by_rank, subject
 
 need("sshd", "ssh", "ssh-keygen", "tc", "nsenter", "mpirun", WITH_MPI)
@@ -61,8 +61,28 @@ class Ssh(Case):
     def test_hosts_and_libraries_from_the_command_line(self):
         hosts = ["--hosts", "n2:2,n1", "--launcher-args", " ".join(SSH)]
         script = "echo $(hostname) $LD_LIBRARY_PATH"
-        done = self.gdactl("run", *hosts, "--", "sh", "-c", script, env={"LD_LIBRARY_PATH": "/a:/b"})
+        done = self.gdactl(
+            "run", *hosts, "--", "sh", "-c", script, env={"LD_LIBRARY_PATH": "/a:/b"}
+        )
         self.assertEqual(by_rank(done.stdout, ""), {0: "n2 /a:/b", 1: "n2 /a:/b", 2: "n1 /a:/b"})
+
+    def test_dead_hosts_are_left_out(self):
+        sh("ip neigh replace 10.77.0.99 lladdr 02:00:00:00:00:99 dev switch")
+        config = self.scratch / "config"
+        config.write_text(
+            f"Include {SSH[1]}\nHost n3\nPermitLocalCommand yes\nLocalCommand exec sleep 15\n"
+        )
+        hosts = ["10.77.0.99", "n1", "head", "n3", "n2"]
+        ranks, dead = run_on_live_hosts(self, 9, hosts=hosts, launcher_args=["-F", str(config)])
+        self.assertEqual(ranks, {0: "n1 of 3", 1: "n1 of 3", 2: "n2 of 3"})
+        self.assertEqual(
+            dead,
+            {
+                "10.77.0.99": "2 ssh: connect to host 10.77.0.99 port 22: Connection timed out",
+                "head": "2 ssh: connect to host head port 22: Connection refused",
+                "n3": "2 did not report within 10 s",
+            },
+        )
 
     def cut_off(self, command, **keys):
         job = self.start(4, command, dataplane={"liveness": "2s"}, **TWO, **keys)
@@ -95,6 +115,11 @@ class Others(Case):
             (by_rank(done.stdout, "n2"), by_rank(done.stdout, "head")),
             ({0: "", 1: ""}, {2: "", 3: ""}),
         )
+
+    def test_the_mpi_launcher_goes_on_past_a_dead_host(self):
+        keys = {"hosts": ["n1", "10.77.1.1", "n2"], "launcher": "mpi", "launcher_args": MPI}
+        ranks, dead = run_on_live_hosts(self, 3, **keys)
+        self.assertEqual((ranks, list(dead)), ({0: "n1 of 2", 1: "n2 of 2"}, ["10.77.1.1"]))
 
     def test_pmix_across_hosts(self):
         command = [

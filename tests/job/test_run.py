@@ -93,7 +93,7 @@ class Run(Case):
         self.nothing_is_left()
 
     def test_a_filter_passes_on_a_failed_ranks_last_words(self):
-        script = "mkfifo up; exec > >(: >up; cat >held; sleep 0.1; cat held); : <up; echo why; exit 3"
+        script = "mkfifo up; exec > >(: >up; cat >all; sleep .1; cat all); : <up; echo why; false"
         words = ["run", "-n", 1, "--", "bash", "-c", script]
         self.assertEqual(self.gdactl(*words, status=1, cwd=self.scratch).stdout, "[0] why\n")
 
@@ -197,6 +197,16 @@ class Run(Case):
 
     def test_a_stopped_agent_leaves_nothing(self):
         self.check_stopped_agent(2)
+
+    def test_a_suspended_launcher_keeps_the_survivors_time(self):
+        began = time.monotonic()
+        job = self.start(2, ["sh", "-c", '[ "$RANK" = 0 ] && exec sleep 600'], shrink=True)
+        job.until("rank 1 .* exited with status 1")
+        job.process.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        job.process.send_signal(signal.SIGCONT)
+        job.finish(1)
+        self.assertGreater(time.monotonic() - began, 3.4)  # their 2 s, and most of the pause
 
     def test_stop(self):
         job = self.start(2, ["sleep", "600"])

@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 from case import ENV, GDACTL, main
-from cluster import isolate, need, sh, start_on
+from cluster import isolate, need, run_on_live_hosts, sh, start_on
 from jobs import SUBJECT, TIMEOUT, Case, by_rank, subject, wait_for
 
 need("slurmctld", "slurmd", "srun", "salloc", "munged", "mungekey", "nsenter")
@@ -71,6 +71,12 @@ class Slurm(Case):
             self.assertEqual(seen, dict(enumerate(want)), asked)
         queued = ["--launcher=slurm", "--launcher-args=--gpus-per-task 1"]
         self.assertEqual(gpus(GDACTL, "run", "-n2", *queued), {0: "0,1", 1: "0,1"})
+
+    def test_a_node_that_srun_cannot_use_is_left_out(self):
+        salloc = ["salloc", "--nodelist=n2"]
+        ranks, dead = run_on_live_hosts(self, 2, salloc, hosts="n[1-2]")
+        self.assertEqual((ranks, list(dead)), ({0: "n2 of 1"}, ["n1"]))
+        self.assertIn("srun: error: ", dead["n1"])
 
     def test_a_failure(self):
         keys = {"launcher": "slurm", "ranks_per_host": 1}
