@@ -45,7 +45,7 @@ ORDER = {
         "./",
     ],
     "ctrl": ["include/gdactl/", "files/", "topology/", "protocol/", "server/", "client/", "./"],
-    "cli": ["common/", "launch/", "bench/ doctor/ job/ shell/ topology/ validate/", "./"],
+    "cli": ["common/", "launch/", "bench/ doctor/ job/ nccl/ shell/ topology/ validate/", "./"],
     "contrib": ["nccl/include/", "nccl/ examples/ benchmarks/"],
 }
 
@@ -57,7 +57,7 @@ FROM_BELOW = {
     "cli/": ["dataplane/base/", "ctrl/"],  # the command links ctrl's parts statically
     "cli/bench/": ["dataplane/private.h", "devkernels/launch/", "devkernels/bench/kernels.h"],
     "contrib/": ["dataplane/base/"],
-    "contrib/nccl/": ["dataplane/private.h"],
+    "contrib/nccl/": ["dataplane/private.h", "devkernels/launch/pack.h", "ctrl/files/"],
 }
 
 # Each of these sources is a whole program, so its tags cannot meet any other's.
