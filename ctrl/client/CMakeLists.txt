@@ -16,3 +16,9 @@ target_include_directories(gdactl-ctrl PUBLIC ../include)
 target_link_libraries(gdactl-ctrl PUBLIC gdactl-dataplane PRIVATE ctrl-client)
 target_link_options(gdactl-ctrl PRIVATE LINKER:-z,nodelete) # it has threads, and a handler for exit
 gda_shared_library(gdactl-ctrl exports.map)
+
+# The archives follow their users, and precede the shared libraries that they make needless.
+include(${PROJECT_SOURCE_DIR}/contrib/cmake/Archives.cmake)
+target_link_libraries(gdactl-ctrl
+  PRIVATE ctrl-server ctrl-topology ctrl-protocol ctrl-files ${GDA_CARRIED})
+target_link_options(gdactl-ctrl PRIVATE LINKER:--as-needed)
