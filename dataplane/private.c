@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include "dataplane/comm.h"
+#include "devkernels/launch/pack.h"
 
 struct gda_comm_shape gda_private_shape(const gda_comm *comm)
 {
@@ -42,11 +43,6 @@ void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode)
     gda_arch_store(&comm->control.own->hold, mode == GDA_HOLD_STREAM);
 }
 
-bool gda_private_kernel_failed(const gda_comm *comm)
-{
-    return gda_arch_load(&comm->control.own->failed);
-}
-
 gda_status gda_private_drain(const gda_comm *comm)
 {
     const struct gda_device *device = &comm->device;
@@ -58,6 +54,61 @@ gda_status gda_private_drain(const gda_comm *comm)
     gda_status status = device->backend->queue_drain(device->queue);
     device->backend->leave(outer);
     return status;
+}
+
+int gda_private_current_gpu(void)
+{
+    return gda_gpu_backend()->current();
+}
+
+static gda_status order_streams(const struct gda_backend *backend, void *waiter, void *awaited)
+{
+    void *event;
+
+    GDA_TRY(backend->event_open(&event));
+    gda_status status = backend->event_record(event, awaited);
+    if (status == GDA_OK)
+        status = backend->event_wait(event, waiter);
+    backend->event_close(event);
+    return status;
+}
+
+gda_status gda_private_stream_wait(const gda_comm *comm, void *waiter, void *awaited)
+{
+    const struct gda_device *device = &comm->device;
+    int outer;
+
+    if (device->gpu < 0)
+        return GDA_OK;
+    GDA_TRY(device->backend->enter(device->gpu, &outer));
+    gda_status status = order_streams(device->backend, waiter, awaited);
+    device->backend->leave(outer);
+    return status;
+}
+
+gda_status gda_private_event_record(const gda_comm *comm, void *event, void *stream)
+{
+    const struct gda_device *device = &comm->device;
+    int outer;
+
+    if (device->gpu < 0)
+        return GDA_OK;
+    GDA_TRY(device->backend->enter(device->gpu, &outer));
+    gda_status status = device->backend->event_record(event, stream);
+    device->backend->leave(outer);
+    return status;
+}
+
+gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, void *stream)
+{
+    bool on_gpu = comm->device.gpu >= 0;
+    unsigned blocks = (call->count * call->slices + 3) / 4;
+
+    for (const struct gda_packed *one = call->buffers; one < call->buffers + call->count; one++)
+        GDA_TRY(gda_check_buffer(&comm->collectives, call->unpacks ? "recv" : "send", one->data,
+                                 (size_t)one->bytes * call->slices, GDA_UINT8, NULL));
+    return gda_launch_in_order(&comm->collectives, GDA_KERNEL_PACK, on_gpu ? blocks : 1,
+                               on_gpu ? GDA_PACK_LANES : 1, call, stream);
 }
 
 struct gda_runtime gda_private_runtime(const gda_comm *comm)

@@ -54,12 +54,23 @@ enum gda_failure_mode {
     GDA_END_KERNEL,
     GDA_HOLD_STREAM, /* it stays until the mode changes, which must precede gda_comm_destroy */
 };
-/* Any thread may make these two calls at any time. */
+/* Any thread may call it at any time. */
 GDA_API void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode);
-/* Whether one of this rank's kernels has failed. A communicator can fail while a rank is idle. */
-GDA_API bool gda_private_kernel_failed(const gda_comm *comm);
 /* Waits for the communicator's kernels, on whichever streams they are. */
 GDA_API gda_status gda_private_drain(const gda_comm *comm);
+
+/* The process's default stream, on CUDA and HIP. NULL is the thread's if ranks share a process. */
+#define GDA_LEGACY_STREAM ((void *)1)
+
+/* The calling thread's GPU, which is 0 until it chooses one. There must be a GPU. */
+GDA_API int gda_private_current_gpu(void);
+/* These two do nothing on host memory. The first makes `waiter` follow what `awaited` holds now. */
+GDA_API gda_status gda_private_stream_wait(const gda_comm *comm, void *waiter, void *awaited);
+GDA_API gda_status gda_private_event_record(const gda_comm *comm, void *event, void *stream);
+
+struct gda_pack_call;
+/* Checks the buffers, and copies them to or from one, in order with the collectives. */
+GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, void *stream);
 
 /* Memory of this process. */
 struct gda_block {

@@ -3,6 +3,7 @@
 
 #include "devkernels/algorithms/all_to_all.h"
 #include "devkernels/algorithms/one_shot.h"
+#include "devkernels/algorithms/pack.h"
 #include "devkernels/algorithms/send_recv.h"
 #include "devkernels/algorithms/two_shot.h"
 #include "devkernels/launch/host_op.h"
@@ -40,6 +41,11 @@ GDA_KERNEL(loopback, struct gda_loopback)
     gda_arch_store(args->result, 1U + gda_loopback_try(args));
 }
 
+GDA_KERNEL(pack, struct gda_pack_call)
+{
+    gda_pack(args);
+}
+
 gda_kernel gda_kernel_at(unsigned number)
 {
     static const gda_kernel kernels[GDA_KERNELS] = {
@@ -52,6 +58,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_send_recv,
         (gda_kernel)host_op,
         (gda_kernel)loopback,
+        (gda_kernel)pack,
     };
     return kernels[number];
 }

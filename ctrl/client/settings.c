@@ -235,5 +235,6 @@ bool settings_know(const char *entry)
     for (const struct setting *setting = job_settings; setting->name; setting++)
         if (is_word(entry, length, setting->variable))
             return true;
-    return identity_knows(entry) || is_word(entry, length, "GDA_TEST_STRICT");
+    return identity_knows(entry) || is_word(entry, length, "GDA_TEST_STRICT") ||
+           is_word(entry, length, "GDA_NCCL_ON_FAILURE");
 }

@@ -68,6 +68,7 @@ struct gda_backend {
     gda_status (*stream_launch)(unsigned kernel, const void *args, void *stream); /* one lane */
 
     /* Host memory leaves the rest NULL. */
+    int (*current)(void); /* the calling thread's device */
     /* Loads every kernel, and says how many blocks of any of them the device holds at once. */
     gda_status (*prepare)(unsigned *capacity);
     /* Lets this device use a block that this process has on `device`. */
@@ -87,6 +88,7 @@ struct gda_backend {
     gda_status (*event_open)(void **event);
     void (*event_close)(void *event);
     gda_status (*event_record)(void *event, void *stream);
+    gda_status (*event_wait)(void *event, void *stream);
     gda_status (*event_test)(void *event); /* may return GDA_PENDING */
     gda_status (*graph_begin)(void *stream);
     gda_status (*graph_end)(void *stream, void **graph);

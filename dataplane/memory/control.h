@@ -20,7 +20,7 @@ struct gda_message {
 /* Host memory that a rank shares with the other local ranks, and its engine with its kernels. */
 struct gda_host_control {
     alignas(128) uint64_t abort_flag; /* the fault, or 0 */
-    uint64_t unused[GDA_FAILED_WORD - 1], failed, hold;
+    uint64_t unused[GDA_HOLD_WORD - 1], hold;
     alignas(128) uint64_t reason_for; /* the fault that `reason` explains */
     char reason[GDA_ERROR_TEXT];
     alignas(128) uint64_t adding; /* a lock for engines that accumulate into this rank's GPU */

@@ -41,6 +41,12 @@ static gda_status query(int device, gda_gpu_info *info)
     return gpu_query_more(device, &properties, info);
 }
 
+static int current_device(void)
+{
+    int device = 0;
+    return gpu_thread_has_device() && GPU_CALL(GetDevice, &device) == GDA_OK ? device : 0;
+}
+
 /* A thread that had no device keeps this one: going back to device 0 would open a context there. */
 static gda_status enter(int device, int *outer)
 {
@@ -137,7 +143,12 @@ static void event_close(void *event)
 
 static gda_status event_record(void *event, void *stream)
 {
-    return GPU_CALL(EventRecord, event, stream);
+    return GPU_CALL(EventRecord, event, gpu_stream_of(stream));
+}
+
+static gda_status event_wait(void *event, void *stream)
+{
+    return GPU_CALL(StreamWaitEvent, gpu_stream_of(stream), event, 0);
 }
 
 static gda_status event_test(void *event)
@@ -215,6 +226,8 @@ const struct gda_backend gda_backend_table = {
     .event_open = event_open,
     .event_close = event_close,
     .event_record = event_record,
+    .event_wait = event_wait,
+    .current = current_device,
     .event_test = event_test,
     .graph_begin = graph_begin,
     .graph_end = graph_end,

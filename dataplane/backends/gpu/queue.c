@@ -50,7 +50,7 @@ gda_status gpu_queue_drain(struct gda_queue *queue)
 
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
 {
-    return GPU_CALL(StreamSynchronize, stream ? stream : queue->default_stream);
+    return GPU_CALL(StreamSynchronize, stream ? gpu_stream_of(stream) : queue->default_stream);
 }
 
 /* Makes the stream's next node follow this communicator's last one, in this graph or outside. */
@@ -95,7 +95,7 @@ static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream,
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given)
 {
-    gpu_stream stream = given ? given : queue->default_stream;
+    gpu_stream stream = given ? gpu_stream_of(given) : queue->default_stream;
     struct gpu_capture capture;
     struct capture_chain *chain = NULL;
     void *parameters[] = {(void *)args};

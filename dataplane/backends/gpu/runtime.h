@@ -29,6 +29,12 @@ gda_status gpu_status(gpu_error error, const char *call);
 #define GPU_CALL(name, ...) gpu_status(GPU(name)(__VA_ARGS__), GPU_NAME #name)
 #define GPU_TRY(name, ...) GDA_TRY(GPU_CALL(name, __VA_ARGS__))
 
+/* Older HIP knows the process's default stream only as NULL. */
+static inline gpu_stream gpu_stream_of(void *stream)
+{
+    return stream == GDA_LEGACY_STREAM ? NULL : stream;
+}
+
 /* memory.c */
 gda_status gpu_alloc(size_t bytes, struct gda_block *block);
 void gpu_free(const struct gda_block *block);

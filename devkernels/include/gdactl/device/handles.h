@@ -36,9 +36,8 @@ struct gda_progress_hook {
     bool (*run)(struct gda_progress_hook *hook, bool receive);
 };
 
-/* Words that follow the host's copy of the abort flag. */
-#define GDA_FAILED_WORD 14U /* set by a kernel that has failed */
-#define GDA_HOLD_WORD 15U   /* while it is set, such a kernel does not end */
+/* While this word after the host's abort flag is set, a kernel that has failed does not end. */
+#define GDA_HOLD_WORD 15U
 
 /* Everything that can end a wait early. */
 struct gda_wait_control {

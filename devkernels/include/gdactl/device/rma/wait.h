@@ -131,7 +131,6 @@ GDA_DEVICE void gda_broadcast_fault(gda_group group, const gda_dev_comm *comm)
     /* Pairs with the acquire in gda_fault_since_reading: a peer that reads what this rank writes to
      * its buffers after giving up also reads the fault. */
     gda_arch_fence();
-    gda_arch_store(comm->wait.host_abort_flag + GDA_FAILED_WORD, 1);
     gda_hold_stream(comm->wait.host_abort_flag);
 }
 
