@@ -6,6 +6,7 @@
 
 #include "cli/common/print.h"
 #include "ctrl/topology/discover.h"
+#include "ctrl/topology/gpu_links.h"
 #include "ctrl/topology/read.h"
 
 int source_filter(const struct cli_args *args, struct topo_filter *filter)
@@ -37,7 +38,7 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
         return cli_error(CLI_FAILED, "out of memory");
     /* hwloc would print a page about faulty firmware, which it then copes with. */
     setenv("HWLOC_HIDE_ERRORS", "2", 0);
-    if (topo_discover(topo, root, filter, TOPO_WITH_HWLOC))
+    if (topo_discover(topo, root, filter, TOPO_WITH_LIBRARIES))
         return CLI_OK;
     return cli_error(*root ? CLI_USAGE : CLI_FAILED, "%s", topo->load.error);
 }
@@ -46,7 +47,7 @@ int source_overlay(const char *path, const char *name, struct topo *file, struct
 {
     const struct topo_host *host = live->hosts[0];
     const char *variable = getenv("GDA_TOPOLOGY");
-    bool matched = false;
+    bool matched = false, asked = path;
 
     if (!path && !(variable && *variable))
         return CLI_OK;
@@ -56,6 +57,11 @@ int source_overlay(const char *path, const char *name, struct topo *file, struct
         topo_read_file(file, path) ? topo_need_host(file, name ? name : host->name) : NULL;
     if (!described || !topo_overlay(live, file, described))
         return source_failed(&file->load);
+    if (!topo_need_pinned_gpus(live, file)) {
+        if (asked)
+            return source_failed(&file->load);
+        cli_warn("no rank can join a job here: %s", file->load.error);
+    }
     for (int i = 0; i < described->gpu_count; i++)
         matched = matched || topo_counterpart(host, described->gpus[i]);
     if (!matched)
@@ -72,8 +78,26 @@ void source_warn(const struct topo_host *host)
                  host->unidentified);
     if (host->no_legend)
         cli_warn("the matrix lacks its NIC legend, so the NICs' real names are unknown");
+    if (host->warning)
+        cli_warn("%s", host->warning);
+    if (host->nvml_error && host->gpu_count && host->gpus[0]->vendor == TOPO_NVIDIA)
+        cli_warn("NVLinks are unknown where NVML failed: %s", host->nvml_error);
     if (host->no_verbs)
         cli_warn("libibverbs cannot open any RDMA device; see 'gdactl doctor'");
+}
+
+void source_warn_wiring(const struct topo_map *map, const struct topo_rails *rails)
+{
+    const struct topo_host *host = map->host;
+    const char *name = strcmp(host->name, TOPO_ANY_HOST) == 0 ? "" : host->name;
+    char text[1024];
+
+    for (int i = 0; i < host->gpu_count; i++) {
+        if (topo_lacks_links(host, host->gpus[i], text, sizeof(text)))
+            cli_warn("%s%s%s", name, *name ? ": " : "", text);
+        if (topo_crosses_rails(rails, map, host->gpus[i], text, sizeof(text)))
+            cli_warn("%s%scrossed rails: %s", name, *name ? ": " : "", text);
+    }
 }
 
 int source_map(struct topo_map *map, const struct topo_host *host, const struct topo_filter *filter)

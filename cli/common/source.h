@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cli/common/command.h"
-#include "ctrl/topology/map.h"
+#include "ctrl/topology/rails.h"
 
 /* clang-format off */
 #define NICS_OPTION {.name = "nics", .value = "LIST", \
@@ -21,11 +21,15 @@ int source_file(const char *path, struct topo *topo);
 int source_live(const struct cli_args *args, const struct topo_filter *filter, struct topo *topo);
 
 /* Reads `path` into `file`, and lays its host called `name`, or else this machine's entry, over
- * `live`. A NULL path means GDA_TOPOLOGY, which every job here would follow, if that is set. */
+ * `live`. A NULL path means GDA_TOPOLOGY, which every job here would follow, if that is set. That
+ * file may pin a GPU that has gone, which is what the commands are run to find. */
 int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live);
 
 /* Says what the host's source left out. */
 void source_warn(const struct topo_host *host);
+
+/* Warns of GPUs that lack links, or are on other rails than those that were counted. */
+void source_warn_wiring(const struct topo_map *map, const struct topo_rails *rails);
 
 /* Prints a failed load's error. */
 int source_failed(const struct load *load);

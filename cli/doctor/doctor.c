@@ -12,7 +12,7 @@ static void print_table(const struct doctor_report *report)
 {
     static const char *const names[] = {"fine", "could not tell", "FINDING"};
 
-    for (int i = 0; i < DOCTOR_CHECKS; i++) {
+    for (int i = 0; i < report->count; i++) {
         const struct doctor_result *result = &report->results[i];
         cli_print_line(stdout, "%-13s %-15s %s", result->id, names[result->status], result->detail);
         if (*result->remedy)
@@ -28,7 +28,7 @@ static json_t *report_json(const struct doctor_report *report, const char *host)
     static const char *const names[] = {"fine", "unknown", "finding"};
     json_t *checks = json_array();
 
-    for (int i = 0; i < DOCTOR_CHECKS; i++) {
+    for (int i = 0; i < report->count; i++) {
         const struct doctor_result *result = &report->results[i];
         json_array_append_new(checks, json_pack("{ss ss so ss?}", "id", result->id, "status",
                                                 names[result->status], "detail",
@@ -46,7 +46,7 @@ static int check_host(const struct topo_map *map, const struct cli_args *args)
     int status = CLI_OK;
 
     doctor_run(map, topo_root(cli_value(args, "sysroot")), &report);
-    for (int i = 0; i < DOCTOR_CHECKS; i++)
+    for (int i = 0; i < report.count; i++)
         if (report.results[i].status == DOCTOR_FINDING)
             status = CLI_FAILED;
     if (cli_value_is(args, "format", "json"))

@@ -1,26 +1,42 @@
-/* gdactl topology show --job: collects each host's topology, and finds the hosts that differ. */
+/* Collects the topology of each of a job's hosts, and finds the hosts that differ. */
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/topology/view.h"
+#include "ctrl/topology/discover.h"
 #include "ctrl/topology/read.h"
 
 /* Each host is compared with one of each kind, and no cluster worth comparing has more. */
 #define MAX_KINDS 32
 
-int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct topo *all)
+/* Returns why the host's answer is of no use, or NULL. */
+static const char *read_answer(struct host_output *output)
 {
+    if (output->failure)
+        return output->failure;
+    bool read = load_bytes(&output->topo.load, "its answer", output->text, output->size) &&
+                topo_read_yaml(&output->topo);
+    return read ? NULL : output->topo.load.error;
+}
+
+int hosts_collect(struct job_topology *hosts, const struct cli_args *args)
+{
+    struct fanout *fanout = &hosts->fanout;
     struct load *load = &fanout->job.load;
+    struct topo *all = &hosts->all;
     struct lookup seen = {0};
 
     GDA_TRY(fanout_run(fanout, args, (const char *[]){"topology", "show", "--format=yaml", NULL}));
+    hosts->dead = json_array();
     all->hosts = load_alloc(load, (size_t)fanout->plan.host_count * sizeof(struct topo_host *));
     for (int i = 0; i < fanout->plan.host_count && !load->failed; i++) {
         struct host_output *output = &fanout->outputs[i];
-        const char *listed = fanout->plan.hosts[i].name;
-        if (!load_bytes(&output->topo.load, listed ? listed : "a node", output->text,
-                        output->size) ||
-            !topo_read_yaml(&output->topo))
-            return cli_error(CLI_FAILED, "%s", output->topo.load.error);
+        const char *listed = fanout->plan.hosts[i].name, *failure = read_answer(output);
+        if (failure) {
+            json_array_append_new(hosts->dead, json_pack("{so so}", "host",
+                                                         cli_json_text(listed ? listed : "a node"),
+                                                         "reason", cli_json_text(failure)));
+            continue;
+        }
 
         /* As it calls itself, which is how a rank looks itself up, unless another does so too. */
         struct topo_host *host = output->topo.hosts[0];
@@ -31,11 +47,22 @@ int hosts_collect(struct fanout *fanout, const struct cli_args *args, struct top
         all->hosts[all->host_count++] = host;
         hostlist_add(load, NOWHERE, host->name, &all->names);
     }
-    return load->failed ? source_failed(load) : CLI_OK;
+    if (load->failed)
+        return source_failed(load);
+    if (all->host_count == 0)
+        hosts_print_dead(stderr, hosts->dead);
+    return all->host_count ? CLI_OK : cli_error(CLI_FAILED, "no host gave a topology");
+}
+
+void hosts_free(struct job_topology *hosts)
+{
+    json_decref(hosts->dead);
+    fanout_free(&hosts->fanout);
 }
 
 struct host_comparison {
     struct topo_map model, host;
+    const char *model_name;
     json_t *found;
 };
 
@@ -44,8 +71,8 @@ static void note(void *context, enum topo_change change, const char *device, con
     struct host_comparison *comparison = context;
 
     json_array_append_new(comparison->found,
-                          json_pack("{ss ss ss so so}", "host", comparison->host.host->name,
-                                    "model", comparison->model.host->name, "change",
+                          json_pack("{ss so ss so so}", "host", comparison->host.host->name,
+                                    "model", cli_json_text(comparison->model_name), "change",
                                     topo_change_names[change], "device", cli_json_text(device),
                                     "detail", cli_json_text(detail)));
 }
@@ -55,6 +82,7 @@ static bool differs(struct host_comparison *comparison, const struct topo_host *
 {
     size_t before = json_array_size(comparison->found);
 
+    comparison->model_name = model->name;
     topo_map(&comparison->model, model, NULL);
     topo_map(&comparison->host, host, NULL);
     topo_diff(&comparison->model, &comparison->host, note, comparison);
@@ -62,18 +90,18 @@ static bool differs(struct host_comparison *comparison, const struct topo_host *
 }
 
 /* Of kinds that are as common, the one with more devices, since devices fail and do not appear. */
-static const struct topo_host *most_common(struct host_comparison *comparison,
-                                           const struct topo *all)
+const struct topo_host *hosts_most_common(const struct topo *all)
 {
+    struct host_comparison comparison = {.found = json_array()};
     const struct topo_host *kinds[MAX_KINDS] = {0};
     size_t scores[MAX_KINDS] = {0}, best = 0;
 
     for (size_t i = 0; i < all->host_count; i++) {
         const struct topo_host *host = all->hosts[i];
         size_t kind = 0;
-        while (kind < MAX_KINDS && kinds[kind] && differs(comparison, kinds[kind], host))
+        while (kind < MAX_KINDS && kinds[kind] && differs(&comparison, kinds[kind], host))
             kind++;
-        json_array_clear(comparison->found);
+        json_array_clear(comparison.found);
         if (kind == MAX_KINDS)
             continue;
         if (!kinds[kind]) {
@@ -83,16 +111,34 @@ static const struct topo_host *most_common(struct host_comparison *comparison,
         scores[kind] += TOPO_MAX_NODES;
         best = scores[kind] > scores[best] ? kind : best;
     }
+    json_decref(comparison.found);
     return kinds[best];
 }
 
-json_t *hosts_differences(const struct topo *all)
+/* Hosts that all lack a GPU do not differ from each other. */
+static void note_missing_gpus(struct host_comparison *comparison, const struct topo *file)
+{
+    const struct topo_host *host = comparison->host.host;
+    const struct topo_host *described = topo_entry_for(file, host->name);
+    char device[TOPO_DEVICE_TEXT];
+
+    comparison->model_name = file->load.path;
+    for (int i = 0; described && i < described->gpu_count; i++) {
+        const struct topo_node *gpu = described->gpus[i];
+        if (!topo_counterpart(host, gpu) && !topo_counterpart(comparison->model.host, gpu))
+            note(comparison, TOPO_MISSING, topo_device_text(gpu, device), "is gone");
+    }
+}
+
+json_t *hosts_differences(const struct topo *all, const struct topo *file)
 {
     struct host_comparison comparison = {.found = json_array()};
-    const struct topo_host *model = most_common(&comparison, all);
+    const struct topo_host *model = hosts_most_common(all);
 
-    for (size_t i = 0; i < all->host_count; i++)
+    for (size_t i = 0; i < all->host_count; i++) {
         differs(&comparison, model, all->hosts[i]);
+        note_missing_gpus(&comparison, file);
+    }
     return comparison.found;
 }
 
@@ -106,5 +152,15 @@ void hosts_print_differences(FILE *out, const json_t *differences)
                     "device", &device, "detail", &detail);
         cli_print_line(out, "%s%s differs from %s: %s: %s",
                        out == stderr ? "gdactl: warning: " : "", host, model, device, detail);
+    }
+}
+
+void hosts_print_dead(FILE *out, const json_t *dead)
+{
+    for (size_t i = 0; i < json_array_size(dead); i++) {
+        const char *host = "", *reason = "";
+        json_unpack(json_array_get(dead, i), "{ss ss}", "host", &host, "reason", &reason);
+        cli_print_line(out, "%s%s did not answer: %s", out == stderr ? "gdactl: " : "", host,
+                       reason);
     }
 }

@@ -40,6 +40,22 @@ static json_t *pci_id(const struct topo_node *node)
     return node->vendor ? json_sprintf("%04x:%04x", node->vendor, node->device) : json_null();
 }
 
+static json_t *gpu_links_json(const struct topo_host *host, const struct topo_node *gpu,
+                              enum topo_link_type type)
+{
+    if (!gpu->links || gpu->links->type != type)
+        return json_null();
+    json_t *peers = json_array();
+    for (int i = 0; i < host->gpu_count; i++) {
+        int count = topo_links_between(gpu, host->gpus[i]);
+        if (count)
+            peers = append(
+                peers, json_pack("{si so}", "index", host->gpus[i]->index, "count", number(count)));
+    }
+    return json_pack("{so so so si}", "peers", peers, "switches", number(gpu->links->switches),
+                     "others", number(gpu->links->others), "down", gpu->links->down);
+}
+
 static json_t *gpu_json(const struct view *view, const struct topo_node *gpu)
 {
     const struct topo_host *host = view->map->host;
@@ -64,6 +80,8 @@ static json_t *gpu_json(const struct view *view, const struct topo_node *gpu)
                   gpu->uuid, "numa", number(topo_numa(gpu)), "cpus", topo_cpus(gpu), "link",
                   link_json(gpu->link), "nearest", "path", known(topo_path_names, choice->nearest),
                   "nics", nearest, "assigned", assigned, "pinned", choice->pinned, "paths", paths);
+    for (enum topo_link_type type = TOPO_NVLINK; type <= TOPO_XGMI; type++)
+        json_object_set_new(object, topo_link_type_keys[type], gpu_links_json(host, gpu, type));
     if (view->ordinals) {
         int ordinal = view->ordinals[gpu->order];
         json_object_set_new(object, "visible",
@@ -86,12 +104,13 @@ static json_t *nic_json(const struct view *view, const struct topo_node *nic)
 
     for (int i = 0; i < nic->port_count; i++) {
         const struct topo_port *port = &nic->ports[i];
-        ports = append(ports,
-                       json_pack("{ss? si ss? so ss? ss? sb}", "name", port->name, "port",
-                                 port->number, "state", known(topo_state_names, port->state),
-                                 "rate", thousandths(port->rate), "link_layer",
-                                 known(topo_layer_names, port->layer), "guid", port->guid, "usable",
-                                 usable && topo_uses_port(view->map, NULL, nic, port)));
+        ports = append(
+            ports, json_pack("{ss? si ss? so ss? ss? sb ss? ss?}", "name", port->name, "port",
+                             port->number, "state", known(topo_state_names, port->state), "rate",
+                             thousandths(port->rate), "link_layer",
+                             known(topo_layer_names, port->layer), "guid", port->guid, "usable",
+                             usable && topo_uses_port(view->map, NULL, nic, port), "rail",
+                             port->rail[TOPO_RAIL_NAME], "subnet", port->rail[TOPO_RAIL_SUBNET]));
     }
     return json_pack("{ss ss? ss? so so so sb sb so}", "id", topo_nic_id(nic, id), "name",
                      topo_nic_name(nic), "bus_id", topo_bus_text(nic->bus, bus), "pci_id",

@@ -11,11 +11,13 @@
 struct show {
     const struct cli_args *args;
     struct topo file, live;
-    struct fanout fanout;
+    const char *path; /* of that file, or NULL */
+    struct job_topology job;
     json_t *differences; /* among the hosts of a job */
     struct topo shown;   /* borrows from one of those */
     struct topo_filter filter;
     struct topo_map map;
+    struct topo_rails rails;
     int ordinals[TOPO_MAX_GPUS];
     bool has_ordinals;
 };
@@ -39,29 +41,35 @@ static int gather_job(struct show *show)
 {
     const struct cli_args *args = show->args;
 
-    if (cli_value(args, "file") || cli_value(args, "host") || cli_value(args, "live"))
-        return cli_error(CLI_USAGE, "--job goes without --file, --host and --live");
-    GDA_TRY(hosts_collect(&show->fanout, args, &show->shown));
-    show->differences = hosts_differences(&show->shown);
+    if (show->path || cli_value(args, "host") || cli_value(args, "live"))
+        return cli_error(CLI_USAGE, "--job and --hosts go without a file, --host and --live");
+    GDA_TRY(hosts_collect(&show->job, args));
+    if (show->job.fanout.job.topology)
+        GDA_TRY(source_file(show->job.fanout.job.topology, &show->file));
+    show->shown = show->job.all;
+    topo_count_rails(&show->rails, &show->shown, &show->filter);
+    show->differences = hosts_differences(&show->shown, &show->file);
     return show->differences ? CLI_OK : cli_error(CLI_FAILED, "out of memory");
 }
 
 static int gather(struct show *show)
 {
-    const char *path = cli_value(show->args, "file"), *name = cli_value(show->args, "host");
+    const char *path = show->path, *name = cli_value(show->args, "host");
     bool live = !path || cli_value(show->args, "live") || cli_value(show->args, "sysroot");
 
     if (name && !path)
-        return cli_error(CLI_USAGE, "--host picks a host from a file; give --file too");
+        return cli_error(CLI_USAGE, "--host picks a host from a file; name the file too");
     if (name && (!*name || strlen(name) > LIMIT_NAME_BYTES || !text_is_utf8(name, strlen(name))))
         return cli_error(CLI_USAGE, "'%.80s' cannot be a host's name", name);
     if (!live) {
         GDA_TRY(source_file(path, &show->file));
+        topo_count_rails(&show->rails, &show->file, &show->filter);
         show->shown = show->file;
         return name ? pick_host(&show->shown, name) : CLI_OK;
     }
     GDA_TRY(source_live(show->args, &show->filter, &show->live));
     GDA_TRY(source_overlay(path, name, &show->file, &show->live));
+    topo_count_rails(&show->rails, &show->file, &show->filter);
     show->shown = show->live;
     show->has_ordinals = topo_ordinals(show->live.hosts[0], show->ordinals);
     return CLI_OK;
@@ -84,6 +92,7 @@ static int check(struct show *show)
 
         GDA_TRY(source_map(&show->map, host, &show->filter));
         source_warn(host);
+        source_warn_wiring(&show->map, &show->rails);
         for (int j = 0; j < host->gpu_count; j++)
             if (host->gpus[j]->pin_count && !show->map.choices[j].pinned)
                 cli_warn("the NICs that GPU%d is pinned to are not up, or are filtered out",
@@ -122,6 +131,23 @@ static int print_json_hosts(const struct show *show, const struct view *view)
     return CLI_OK;
 }
 
+/* What was found among a job's hosts, on stderr where the format has no place for it. */
+static void print_findings(const struct show *show)
+{
+    const struct cli_args *args = show->args;
+    bool no_place = cli_value_is(args, "format", "dot") || cli_value_is(args, "format", "yaml");
+
+    if (cli_value_is(args, "format", "json")) {
+        fputs(",\n  \"differences\": ", stdout);
+        json_dump_callback(show->differences, write_indented, NULL, CLI_JSON_FLAGS);
+        fputs(",\n  \"dead_hosts\": ", stdout);
+        json_dump_callback(show->job.dead, write_indented, NULL, CLI_JSON_FLAGS);
+    } else {
+        hosts_print_differences(no_place ? stderr : stdout, show->differences);
+        hosts_print_dead(no_place ? stderr : stdout, show->job.dead);
+    }
+}
+
 static int print(struct show *show)
 {
     const struct cli_args *args = show->args;
@@ -132,8 +158,8 @@ static int print(struct show *show)
 
     if (view.explain && (dot || cli_value_is(args, "format", "yaml")))
         return cli_error(CLI_USAGE, "--explain goes with the table, tree and json formats");
-    if (show->differences && (dot || cli_value_is(args, "format", "yaml")))
-        hosts_print_differences(stderr, show->differences);
+    if (show->differences && cli_value_is(args, "format", "yaml"))
+        print_findings(show);
     if (cli_value_is(args, "format", "yaml"))
         return topo_write_yaml(stdout, &show->shown, &show->filter) ? CLI_OK : CLI_FAILED;
     fputs(json ? "{\n  \"version\": 1,\n  \"hosts\": [" : dot ? DOT_BEGIN : "", stdout);
@@ -150,38 +176,41 @@ static int print(struct show *show)
             view_table(&view);
     }
     fputs(json ? "\n  ]" : dot ? DOT_END : "", stdout);
-    if (show->differences && json) {
-        fputs(",\n  \"differences\": ", stdout);
-        json_dump_callback(show->differences, write_indented, NULL, CLI_JSON_FLAGS);
-    } else if (show->differences && !dot) {
-        hosts_print_differences(stdout, show->differences);
-    }
+    if (show->differences)
+        print_findings(show);
     fputs(json ? "\n}\n" : "", stdout);
     return status;
 }
 
 static int run(const struct cli_args *args)
 {
-    struct show show = {.args = args};
+    struct show show = {.args = args, .path = cli_value(args, "file")};
+
+    if (show.path && args->operand_count)
+        return cli_error(CLI_USAGE, "give one file, either as FILE or with --file");
+    show.path = args->operand_count ? args->operands[0] : show.path;
     int status = source_filter(args, &show.filter);
 
-    status = status ? status : (cli_value(args, "job") ? gather_job : gather)(&show);
+    status = status ? status : (fanout_wanted(args) ? gather_job : gather)(&show);
     status = status ? status : check(&show);
     status = status ? status : print(&show);
+    if (status == CLI_OK && json_array_size(show.job.dead))
+        status = CLI_FAILED;
     topo_free(&show.file);
     topo_free(&show.live);
     json_decref(show.differences);
-    fanout_free(&show.fanout);
+    hosts_free(&show.job);
     return status;
 }
 
 static const char *const formats[] = {"table", "tree", "json", "yaml", "dot", NULL};
 
 static const struct cli_option options[] = {
-    {"file", 'f', "FILE", "Read this file, or - for standard input", .file = true},
+    {"file", 'f', "FILE", "The same as giving FILE", .file = true},
     {.name = "host", .value = "NAME", .help = "Take only this host from the file"},
     {.name = "live", .help = "Lay the file over this machine, as a job does"},
     JOB_OPTION,
+    HOSTS_OPTIONS,
     SYSROOT_OPTION,
     NICS_OPTION,
     {"format", 0, "FORMAT", "What to print (default: table)", .choices = formats},
@@ -191,11 +220,13 @@ static const struct cli_option options[] = {
 
 const struct cli_command cli_topology_show = {
     .name = "topology show",
-    .summary = "Show the GPUs and NICs, and which NICs each GPU uses",
+    .summary = "Show the GPUs, their links, and which NICs each GPU uses",
     .details =
-        "Without --file, this machine is discovered, and GDA_TOPOLOGY's file is laid over it.\n"
+        "Without FILE, this machine is discovered, and GDA_TOPOLOGY's file is laid over it.\n"
         "FILE is gdactl's YAML, NCCL's, RCCL's or hwloc's XML, or the output of\n"
-        "'nvidia-smi topo -m'.",
+        "'nvidia-smi topo -m' or 'rocm-smi --showtopo'; - is standard input.\n"
+        "With --job or --hosts, it exits 1 if a host does not answer, and shows the rest.",
     .options = options,
+    .operands = {.usage = "[FILE]", .max = 1, .file = true},
     .run = run,
 };

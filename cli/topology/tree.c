@@ -5,6 +5,7 @@
 #include "cli/common/print.h"
 #include "cli/topology/view.h"
 #include "ctrl/files/text.h"
+#include "ctrl/topology/rails.h"
 
 static void print_plain(const char *text)
 {
@@ -39,6 +40,8 @@ static void describe(const struct topo_node *node, const char *separator,
             text_append(more, VIEW_TEXT, " %s Gb/s", text_from_thousandths(port->rate, rate));
         if (port->layer)
             text_append(more, VIEW_TEXT, " %s", topo_layer_names[port->layer]);
+        if (topo_port_rail(port))
+            text_append(more, VIEW_TEXT, " rail %s", topo_port_rail(port));
     }
     if (node->cpus)
         text_append(cpus, VIEW_TEXT, "CPUs %s", node->cpus);
@@ -51,6 +54,25 @@ static void describe(const struct topo_node *node, const char *separator,
             print(parts[i]);
         }
     }
+}
+
+/* Its NICs and its links. */
+static void print_uses(const struct view *view, const struct topo_node *gpu)
+{
+    const struct topo_host *host = view->map->host;
+    char uses[VIEW_TEXT] = "  uses ", links[VIEW_TEXT] = "", peers[VIEW_TEXT] = "";
+    bool linked[TOPO_MAX_GPUS];
+
+    view_assigned(view, gpu, uses);
+    print_plain(uses);
+    view_link_ends(host, gpu, links);
+    for (int i = 0; i < host->gpu_count; i++)
+        linked[i] = topo_direct_links(gpu, host->gpus[i]);
+    topo_list_gpus(host, linked, peers, sizeof(peers));
+    if (*links)
+        printf("  %s", links);
+    if (*peers)
+        printf("  %s with %s", topo_link_type_names[gpu->links->type], peers);
 }
 
 /* `indent` holds four characters for each level above. */
@@ -68,11 +90,8 @@ static void print_children(const struct view *view, const struct topo_node *pare
             continue;
         printf("%.*s%s", (int)used, indent, i == last ? "`-- " : "|-- ");
         describe(node, "  ", print_plain);
-        if (node->kind == TOPO_GPU) {
-            char uses[VIEW_TEXT] = "  uses ";
-            view_assigned(view, node, uses);
-            print_plain(uses);
-        }
+        if (node->kind == TOPO_GPU)
+            print_uses(view, node);
         putchar('\n');
         memset(indent + used, ' ', 4);
         indent[used] = i == last ? ' ' : '|';
@@ -127,6 +146,37 @@ static void print_dot_node(const struct view *view, const struct topo_node *node
                node->order);
 }
 
+static void print_dot_link(const struct view *view, const struct topo_node *gpu, int to, int count)
+{
+    char label[VIEW_TEXT] = "";
+
+    view_link_count(gpu->links->type, count, label);
+    printf("    n%zu_%d -- n%zu_%d [label=\"%s\", color=darkgreen, constraint=false];\n",
+           view->number, gpu->order, view->number, to, label);
+}
+
+/* All NVSwitches are one node, numbered after the host's own. */
+static void print_dot_links(const struct view *view)
+{
+    const struct topo_host *host = view->map->host;
+    bool switched = false;
+
+    for (int i = 0; i < host->gpu_count; i++) {
+        const struct topo_node *gpu = host->gpus[i];
+        for (int j = 0; j < host->gpu_count; j++) {
+            int count = topo_direct_links(gpu, host->gpus[j]);
+            if (count && (i < j || count != topo_direct_links(host->gpus[j], gpu)))
+                print_dot_link(view, gpu, j, count);
+        }
+        if (gpu->links && gpu->links->switches > 0) {
+            print_dot_link(view, gpu, host->node_count, gpu->links->switches);
+            switched = true;
+        }
+    }
+    if (switched)
+        printf("    n%zu_%d [label=\"NVSwitches\"];\n", view->number, host->node_count);
+}
+
 void view_dot(const struct view *view)
 {
     const struct topo_host *host = view->map->host;
@@ -145,5 +195,6 @@ void view_dot(const struct view *view)
             printf("    n%zu_%d -- n%zu_%d [style=dashed, color=blue, constraint=false];\n",
                    view->number, i, view->number, choice->nics[j]->order);
     }
+    print_dot_links(view);
     fputs("  }\n", stdout);
 }

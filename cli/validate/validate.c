@@ -4,6 +4,7 @@
 #include "cli/common/print.h"
 #include "cli/common/source.h"
 #include "cli/launch/plan.h"
+#include "ctrl/topology/gpu_links.h"
 #include "ctrl/topology/read.h"
 
 /* Adds the result to `results`, or prints it where that is NULL. */
@@ -20,6 +21,20 @@ static bool report(const char *path, const struct load *load, const char *format
     else if (!load->failed)
         cli_print_line(stdout, "%s: valid %s", load->path, summary);
     return !load->failed;
+}
+
+static void warn_of_wiring(const struct topo *topo)
+{
+    struct topo_rails rails = {0};
+    struct topo_map map;
+
+    topo_count_rails(&rails, topo, NULL);
+    for (size_t i = 0; i < topo->host_count; i++) {
+        if (!topo_has_rails(topo->hosts[i]) && !topo_has_links(topo->hosts[i]))
+            continue;
+        topo_map(&map, topo->hosts[i], NULL);
+        source_warn_wiring(&map, &rails);
+    }
 }
 
 static bool validate(const char *path, json_t *results)
@@ -40,6 +55,8 @@ static bool validate(const char *path, json_t *results)
             snprintf(summary, sizeof summary, "topology (%s), %zu host%s", topo.format,
                      topo.names.count, topo.names.count == 1 ? "" : "s");
         valid = report(path, &topo.load, topo.format, summary, results);
+        if (valid && !results)
+            warn_of_wiring(&topo);
     }
     load_free(&job.load);
     topo_free(&topo);

@@ -134,6 +134,16 @@ struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char
     return &ports[nic->port_count++];
 }
 
+void topo_set_subnet(struct topo *topo, struct topo_port *port, const char *gid)
+{
+    static const char usual[] = "fe80:0000:0000:0000", none[] = "0000:0000:0000:0000";
+    size_t length = strlen(usual);
+
+    if (strspn(gid, "0123456789abcdef:") > length && strncmp(gid, usual, length) != 0 &&
+        strncmp(gid, none, length) != 0)
+        port->rail[TOPO_RAIL_SUBNET] = load_copy(&topo->load, gid, length);
+}
+
 void topo_mark_unbound(struct topo *topo, const struct topo_host *host)
 {
     for (int i = 0; i < host->node_count; i++) {
@@ -234,6 +244,7 @@ static int compare_nodes(const void *left, const void *right)
     order = order ? order : COMPARE((unsigned)a->index, (unsigned)b->index);
     order = order ? order : COMPARE(a->bus - 1, b->bus - 1);
     order = order ? order : compare_names(topo_nic_name(a), topo_nic_name(b));
+    order = order ? order : compare_names(a->uuid, b->uuid);
     order = order ? order : COMPARE((unsigned)a->numa, (unsigned)b->numa);
     return order ? order : COMPARE(a->order, b->order);
 }
@@ -262,6 +273,8 @@ static bool check_duplicates(struct load *load, const struct topo_host *host)
                 listed_twice(load, other, node, topo_bus_text(node->bus, id));
             else if (node->index >= 0 && node->index == other->index)
                 listed_twice(load, other, node, topo_label(node, id));
+            else if ((node->only_uuid || other->only_uuid) && topo_same_device(node, other))
+                listed_twice(load, other, node, node->uuid);
         }
         if (node->kind == TOPO_NIC && !node->bus && !topo_nic_name(node))
             load_fail(load, node->at, "this NIC needs a name or a bus id");

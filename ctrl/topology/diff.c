@@ -17,14 +17,9 @@ struct comparison {
 static void report_change(const struct comparison *c, enum topo_change change,
                           const struct topo_node *node, const char *detail)
 {
-    static const char *const kinds[] = {
-        [TOPO_GPU] = "", [TOPO_NIC] = "NIC ", [TOPO_SWITCH] = "switch "};
-    char device[512] = "", label[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
+    char device[TOPO_DEVICE_TEXT];
 
-    text_append(device, sizeof(device), "%s%s", kinds[node->kind], topo_label(node, label));
-    if (node->bus && (node->kind == TOPO_GPU || topo_nic_name(node)))
-        text_append(device, sizeof(device), " (%s)", topo_bus_text(node->bus, bus));
-    c->report(c->context, change, device, detail);
+    c->report(c->context, change, topo_device_text(node, device), detail);
 }
 
 /* Sources round, and count a link's overhead, differently. Real steps are a fifth or more. */
@@ -67,6 +62,21 @@ static const struct topo_port *find_port(const struct topo_host *host, const str
     return NULL;
 }
 
+static void compare_rails(const struct comparison *c, const struct topo_node *nic,
+                          const struct topo_port *was, const struct topo_port *is)
+{
+    char detail[1024];
+
+    for (enum topo_rail_kind kind = 0; kind < TOPO_RAIL_KINDS; kind++) {
+        if (!was->rail[kind] || !is->rail[kind] || strcmp(was->rail[kind], is->rail[kind]) == 0)
+            continue;
+        snprintf(detail, sizeof(detail), "port %s:%d went from %s %s to %s",
+                 was->name ? was->name : "", was->number, topo_rail_keys[kind], was->rail[kind],
+                 is->rail[kind]);
+        report_change(c, TOPO_REMAPPED, nic, detail);
+    }
+}
+
 static void compare_ports(const struct comparison *c, const struct topo_node *a,
                           const struct topo_node *b)
 {
@@ -78,6 +88,8 @@ static void compare_ports(const struct comparison *c, const struct topo_node *a,
         is = is || a->port_count != b->port_count ? is : &b->ports[i];
         if (!topo_filter_takes(c->before->filter, a, was))
             continue;
+        if (is)
+            compare_rails(c, a, was, is);
         text_append(detail, sizeof(detail), "port %s:%d ", was->name ? was->name : "", was->number);
         if (!is && b->port_count < a->port_count) {
             text_append(detail, sizeof(detail), "is gone");
@@ -214,6 +226,7 @@ void topo_diff(const struct topo_map *before, const struct topo_map *after,
         if (a->kind == TOPO_GPU)
             compare_choices(&c, a, b);
     }
+    topo_diff_links(before->host, after->host, report, context);
     for (int i = 0; i < after->host->node_count; i++) {
         const struct topo_node *b = after->host->nodes[i];
         if (matters(after, b) && !topo_counterpart(before->host, b))

@@ -5,10 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ctrl/files/text.h"
 #include "ctrl/topology/sysfs.h"
-
-#define KFD_NODES "/sys/class/kfd/kfd/topology/nodes"
 
 const char *topo_root(const char *sysroot)
 {
@@ -43,36 +40,10 @@ static void describe_gpu(struct discovery *discovery, struct topo_node *gpu)
     gpu->uuid = copy_line(discovery, sysfs_field(file.text, "GPU UUID"));
 }
 
-static uint64_t property(const char *text, const char *name)
-{
-    const char *value = sysfs_field(text, name);
-    uint64_t number = 0;
-
-    return value && text_number(&value, 10, UINT32_MAX, &number) ? number : 0;
-}
-
-/* ROCm numbers GPUs in the order of the kernel's compute nodes, which is not that of the bus. */
-static void number_amd_gpus(struct discovery *discovery)
-{
-    struct sysfs_list nodes = sysfs_list(discovery->root, KFD_NODES);
-    struct sysfs_text file;
-    int next = 0;
-
-    for (const char *name = sysfs_next(&nodes); name; name = sysfs_next(&nodes)) {
-        const char *text = sysfs_read(discovery->root, &file, KFD_NODES "/%s/properties", name);
-        uint64_t location = property(text, "location_id") & 0xffff;
-        struct topo_node *gpu =
-            topo_find_bus(discovery->host, TOPO_BUS_KNOWN | property(text, "domain") << 24 |
-                                               location >> 8 << 16 | (location >> 3 & 0x1f) << 8);
-        if (property(text, "simd_count") && gpu && gpu->kind == TOPO_GPU && gpu->index < 0)
-            gpu->index = next++;
-    }
-}
-
 bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter,
                    enum topo_method method)
 {
-    struct discovery discovery = {topo, topo_add_host(topo), root};
+    struct discovery discovery = {.topo = topo, .host = topo_add_host(topo), .root = root};
     struct sysfs_text name;
 
     topo->format = "discovery";
@@ -89,6 +60,12 @@ bool topo_discover(struct topo *topo, const char *root, const struct topo_filter
     for (int i = 0; i < discovery.host->node_count; i++)
         if (discovery.host->nodes[i]->kind == TOPO_GPU)
             describe_gpu(&discovery, discovery.host->nodes[i]);
-    number_amd_gpus(&discovery);
-    return topo_finish(topo, discovery.host);
+    discover_amd_order(&discovery);
+    if (method == TOPO_WITH_LIBRARIES && !*root)
+        discover_nvml_gpus(&discovery);
+    if (topo_finish(topo, discovery.host) && method == TOPO_WITH_LIBRARIES)
+        discover_xgmi(&discovery);
+    if (discovery.nvml)
+        discover_nvlinks(&discovery);
+    return !topo->load.failed;
 }

@@ -1,4 +1,4 @@
-/* Finds out what a machine has, with no GPU driver and no privilege. */
+/* Finds out what a machine has, with no privilege. Only the GPUs' links need their driver. */
 #pragma once
 
 #include "ctrl/topology/model.h"
@@ -7,9 +7,11 @@
 const char *topo_root(const char *sysroot);
 
 enum topo_method {
-    /* hwloc takes the root from HWLOC_FSROOT, and reports faulty firmware on stderr. */
-    TOPO_WITH_HWLOC,
-    /* Silent and thread-safe, as the library must be. A kernel's sysfs gives the same tree. */
+    /* hwloc takes the root from HWLOC_FSROOT, and reports faulty firmware on stderr. NVML, which is
+     * asked only about the running machine, may take a second. */
+    TOPO_WITH_LIBRARIES,
+    /* Silent and thread-safe, as the library must be. It gives the same tree, and no GPU's links.
+     */
     TOPO_SYSFS_ONLY,
 };
 
@@ -18,13 +20,17 @@ enum topo_method {
 bool topo_discover(struct topo *topo, const char *root, const struct topo_filter *filter,
                    enum topo_method method);
 
-/* The description in `file` of the host called `name`. A file that names one host alone is taken
- * for a description of this one too. Otherwise fails the file's load. */
+/* The description in `file` of the host called `name`, or NULL. A file that names one host alone
+ * is taken for a description of this one too. The second call fails the load where it is NULL. */
+const struct topo_host *topo_entry_for(const struct topo *file, const char *name);
 const struct topo_host *topo_need_host(struct topo *file, const char *name);
 
-/* Lays a description over the discovered host: its pins, its paths and its GPUs' CPUs. Names and
- * states stay as discovered. Errors go to the file's load, which must outlive `live`. */
+/* Lays a description over the discovered host: its pins, paths, rails and GPUs' CPUs. Names, states
+ * and links stay as discovered. Errors go to the file's load, which must outlive `live`. */
 bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described);
+
+/* After that, fails the file's load if it pins a GPU that the host lacks. */
+bool topo_need_pinned_gpus(const struct topo *live, struct topo *file);
 
 enum {
     TOPO_HIDDEN = -1,
@@ -43,7 +49,14 @@ struct discovery {
     struct topo *topo;
     struct topo_host *host;
     const char *root;
+    struct nvml *nvml;
 };
 
 void discover_tree(struct discovery *discovery, enum topo_method method);
 void discover_ports(struct discovery *discovery, const struct topo_filter *filter);
+void discover_amd_order(struct discovery *discovery);
+void discover_nvml_gpus(struct discovery *discovery);
+
+/* These two follow topo_finish. The second also ends the use of NVML. */
+void discover_xgmi(struct discovery *discovery);
+void discover_nvlinks(struct discovery *discovery);

@@ -61,6 +61,9 @@ static void add_rdma_port(struct discovery *discovery, struct topo_node *nic, co
     for (enum topo_layer layer = TOPO_INFINIBAND; layer <= TOPO_ETHERNET; layer++)
         if (strcmp(file.text, topo_layer_names[layer]) == 0)
             port->layer = layer;
+    if (port->layer == TOPO_INFINIBAND && port->state == TOPO_ACTIVE)
+        topo_set_subnet(discovery->topo, port,
+                        sysfs_read(root, &file, SYSFS_RDMA "/%s/ports/%d/gids/0", device, number));
     port->mtu = port->layer == TOPO_ETHERNET ? roce_mtu(root, device, number) : 0;
     size_t length = strlen(sysfs_read(root, &file, SYSFS_RDMA "/%s/node_guid", device));
     if (length > 0 && length <= LIMIT_NAME_BYTES)

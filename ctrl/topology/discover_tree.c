@@ -190,7 +190,7 @@ static void add_numa_nodes(struct discovery *discovery)
 
 void discover_tree(struct discovery *discovery, enum topo_method method)
 {
-    hwloc_topology_t machine = method == TOPO_WITH_HWLOC ? load_hwloc(discovery->root) : NULL;
+    hwloc_topology_t machine = method == TOPO_WITH_LIBRARIES ? load_hwloc(discovery->root) : NULL;
     struct sysfs_list devices = sysfs_list(discovery->root, SYSFS_PCI);
     int count = machine ? hwloc_get_nbobjs_by_type(machine, HWLOC_OBJ_NUMANODE) : 0;
 

@@ -15,17 +15,21 @@ static const struct {
         NEEDS_NIC, /* one that doctor_covers */
         NEEDS_NIC_AND_GPU
     } needs;
+    bool (*is_reported)(const struct doctor_context *ctx); /* NULL for always */
 } checks[DOCTOR_CHECKS] = {
-    [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock, NEEDS_NIC},
-    [DOCTOR_ACS] = {"acs", doctor_check_acs, NEEDS_NIC_AND_GPU},
-    [DOCTOR_IOMMU] = {"iommu", doctor_check_iommu, NEEDS_NIC_AND_GPU},
-    [DOCTOR_PEER_MEMORY] = {"peer-memory", doctor_check_peer_memory, NEEDS_NIC_AND_GPU},
-    [DOCTOR_DOORBELL] = {"gpu-doorbell", doctor_check_doorbell, NEEDS_NIC_AND_GPU},
-    [DOCTOR_PORT_STATE] = {"port-state", doctor_check_port_state, NEEDS_NIC},
-    [DOCTOR_PORT_RATE] = {"port-rate", doctor_check_port_rate, NEEDS_NIC},
-    [DOCTOR_PCIE_LINK] = {"pcie-link", doctor_check_pcie_link, NEEDS_NOTHING},
-    [DOCTOR_ROCE_GID] = {"roce-gid", doctor_check_roce_gid, NEEDS_NOTHING},
-    [DOCTOR_MTU] = {"mtu", doctor_check_mtu, NEEDS_NIC},
+    [DOCTOR_MEMLOCK] = {"memlock", doctor_check_memlock, .needs = NEEDS_NIC},
+    [DOCTOR_ACS] = {"acs", doctor_check_acs, .needs = NEEDS_NIC_AND_GPU},
+    [DOCTOR_IOMMU] = {"iommu", doctor_check_iommu, .needs = NEEDS_NIC_AND_GPU},
+    [DOCTOR_PEER_MEMORY] = {"peer-memory", doctor_check_peer_memory, .needs = NEEDS_NIC_AND_GPU},
+    [DOCTOR_DOORBELL] = {"gpu-doorbell", doctor_check_doorbell, .needs = NEEDS_NIC_AND_GPU},
+    [DOCTOR_PORT_STATE] = {"port-state", doctor_check_port_state, .needs = NEEDS_NIC},
+    [DOCTOR_PORT_RATE] = {"port-rate", doctor_check_port_rate, .needs = NEEDS_NIC},
+    [DOCTOR_PCIE_LINK] = {"pcie-link", doctor_check_pcie_link, .needs = NEEDS_NOTHING},
+    [DOCTOR_ROCE_GID] = {"roce-gid", doctor_check_roce_gid, .needs = NEEDS_NOTHING},
+    [DOCTOR_MTU] = {"mtu", doctor_check_mtu, .needs = NEEDS_NIC},
+    [DOCTOR_GPUS] = {"gpus", doctor_check_gpus, .is_reported = doctor_expects_gpus},
+    [DOCTOR_GPU_LINKS] = {"gpu-links", doctor_check_gpu_links, .is_reported = doctor_expects_links},
+    [DOCTOR_RAILS] = {"rails", doctor_check_rails, .is_reported = doctor_expects_rails},
 };
 
 void doctor_note(struct doctor_context *ctx, enum doctor_status status, const char *remedy,
@@ -146,7 +150,9 @@ void doctor_run(const struct topo_map *map, const char *root, struct doctor_repo
 
     memset(report, 0, sizeof(*report));
     for (int i = 0; i < DOCTOR_CHECKS; i++) {
-        ctx.result = &report->results[i];
+        if (checks[i].is_reported && !checks[i].is_reported(&ctx))
+            continue;
+        ctx.result = &report->results[report->count++];
         ctx.result->id = checks[i].id;
         if (checks[i].needs != NEEDS_NOTHING && !covers_any(&ctx))
             doctor_note(&ctx, DOCTOR_FINE, NULL, "does not apply: there is no RDMA NIC");

@@ -21,6 +21,10 @@ enum doctor_check {
     DOCTOR_PCIE_LINK,
     DOCTOR_ROCE_GID,
     DOCTOR_MTU,
+    /* These are reported only where there is something to check. */
+    DOCTOR_GPUS,
+    DOCTOR_GPU_LINKS,
+    DOCTOR_RAILS,
     DOCTOR_CHECKS,
 };
 
@@ -33,6 +37,7 @@ struct doctor_result {
 
 struct doctor_report {
     struct doctor_result results[DOCTOR_CHECKS];
+    int count;
     const char *path; /* between hosts: direct, verbs or tcp */
     char reason[256];
 };
@@ -69,3 +74,10 @@ void doctor_check_port_state(struct doctor_context *ctx);
 void doctor_check_port_rate(struct doctor_context *ctx);
 void doctor_check_roce_gid(struct doctor_context *ctx);
 void doctor_check_mtu(struct doctor_context *ctx);
+
+bool doctor_expects_gpus(const struct doctor_context *ctx);
+void doctor_check_gpus(struct doctor_context *ctx);
+bool doctor_expects_links(const struct doctor_context *ctx);
+void doctor_check_gpu_links(struct doctor_context *ctx);
+bool doctor_expects_rails(const struct doctor_context *ctx);
+void doctor_check_rails(struct doctor_context *ctx);

@@ -35,6 +35,15 @@ static void explain_pins(struct explanation *out)
     SAY(out, out->choice->pinned ? "." : ", so the pin is set aside. ");
 }
 
+static void list_taken(struct explanation *out)
+{
+    const struct topo_choice *choice = out->choice;
+    char id[TOPO_ID_SIZE];
+
+    for (int i = 0; i < choice->count; i++)
+        SAY(out, " %s%s", topo_label(choice->nics[i], id), i + 1 < choice->count ? "," : ".");
+}
+
 static void explain_share(struct explanation *out)
 {
     const struct topo_choice *choice = out->choice;
@@ -54,13 +63,19 @@ static void explain_share(struct explanation *out)
         }
     }
     SAY(out, ".");
-    if (choice->sharers > 1 && choice->candidate_count == 1)
-        SAY(out, " %d GPUs share it.", choice->sharers);
-    else if (choice->sharers > 1)
+    if (choice->moved) {
+        SAY(out, " A share of that gives it no more than an equally near NIC does, so it takes");
+        list_taken(out);
+        return;
+    }
+    int users = out->map->users[topo_nic_index(host, choice->nics[0])];
+    if (users > 1 && choice->candidate_count == 1)
+        SAY(out, " %d GPUs share it.", users);
+    if (choice->sharers > 1 && choice->candidate_count > 1) {
         SAY(out, " %d GPUs tie for these %d, so it takes %d, the least used:", choice->sharers,
             choice->candidate_count, choice->count);
-    for (int i = 0; choice->sharers > 1 && choice->candidate_count > 1 && i < choice->count; i++)
-        SAY(out, " %s%s", topo_label(choice->nics[i], id), i + 1 < choice->count ? "," : ".");
+        list_taken(out);
+    }
     if (choice->count * choice->sharers < choice->candidate_count)
         SAY(out, " A GPU takes at most %d.", TOPO_MAX_NICS_PER_GPU);
 }
@@ -78,7 +93,7 @@ static void explain_rejected(struct explanation *out)
         bool nearer = topo_nearer(path, out->choice->path);
 
         if (topo_nearer(out->choice->path, path) || topo_is_candidate(map, out->gpu, nic) ||
-            (map->nic_status[i] == TOPO_IGNORED && !nearer))
+            topo_is_assigned(map, out->gpu, nic) || (map->nic_status[i] == TOPO_IGNORED && !nearer))
             continue;
         SAY(out, "%s%s (%s) ", separator, topo_label(nic, id), topo_path_names[path]);
         separator = "; ";

@@ -1,4 +1,5 @@
-/* Greedy assignment of NICs to GPUs: pins first, then by path, by bandwidth and by least use. */
+/* Greedy assignment of NICs to GPUs: pins first, then by path, by bandwidth and by least use.
+ * Then GPUs that share a NIC move to equally near ones, where they lose nothing by it. */
 #include "ctrl/topology/map.h"
 
 #include <stdlib.h>
@@ -182,6 +183,56 @@ static void take_share(struct topo_map *map, const struct topo_node *gpu)
     }
 }
 
+/* NICs of two link layers are on two networks. */
+static bool same_layer(const struct topo_node *a, const struct topo_node *b)
+{
+    return !a->port_count || !b->port_count || !a->ports[0].layer || !b->ports[0].layer ||
+           a->ports[0].layer == b->ports[0].layer;
+}
+
+/* The NIC where the GPU's share of the bandwidth would be larger than it is of `own`, or NULL. An
+ * idle NIC need only match it. Candidates that are in use have been shared out already. */
+static const struct topo_node *roomier_nic(const struct topo_map *map, const struct topo_node *gpu,
+                                           const struct topo_node *own)
+{
+    const struct topo_node *best = NULL;
+    int64_t bandwidth = topo_bandwidth(map, gpu, own);
+    int64_t users = map->users[topo_nic_index(map->host, own)];
+
+    if (users < 2)
+        return NULL;
+    for (int i = 0; i < map->host->nic_count; i++) {
+        const struct topo_node *nic = map->host->nics[i];
+        if (map->nic_status[i] != TOPO_USABLE || topo_is_assigned(map, gpu, nic) ||
+            (map->users[i] && topo_is_candidate(map, gpu, nic)) || !same_layer(own, nic) ||
+            topo_path(map->host, gpu, nic) != map->choices[gpu->order].path)
+            continue;
+        int64_t offered = topo_bandwidth(map, gpu, nic);
+        int64_t gain = offered * users - bandwidth * (map->users[i] + 1);
+        if (gain > 0 || (gain == 0 && !best && !map->users[i])) {
+            best = nic;
+            bandwidth = offered;
+            users = map->users[i] + 1;
+        }
+    }
+    return best;
+}
+
+static void move_off_shared_nics(struct topo_map *map, const struct topo_node *gpu)
+{
+    struct topo_choice *choice = &map->choices[gpu->order];
+
+    for (int i = 0; i < choice->count; i++) {
+        const struct topo_node *nic = roomier_nic(map, gpu, choice->nics[i]);
+        if (!nic)
+            continue;
+        map->users[topo_nic_index(map->host, choice->nics[i])]--;
+        map->users[topo_nic_index(map->host, nic)]++;
+        choice->nics[i] = nic;
+        choice->moved = true;
+    }
+}
+
 /* GPUs with fewer candidates choose first. Then the bus id decides: sources differ on indices. */
 static int compare_choice_order(const void *left, const void *right, void *context)
 {
@@ -220,6 +271,8 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
     qsort_r(queue, waiting, sizeof(void *), compare_choice_order, map);
     for (size_t i = 0; i < waiting; i++)
         take_share(map, queue[i]);
+    while (waiting > 0)
+        move_off_shared_nics(map, queue[--waiting]);
 }
 
 bool topo_map_check(const struct topo_map *map, char *error, size_t size)

@@ -20,6 +20,7 @@ struct topo_choice {
     int candidate_count;
     int sharers; /* GPUs with the same candidates or pinned to one, this one included */
     bool pinned; /* a pin decided it, and there are no candidates */
+    bool moved;  /* off a shared candidate, to an equally near NIC that gives it as much or more */
     int count;
     const struct topo_node *nics[TOPO_MAX_NICS_PER_GPU];
 };
@@ -80,3 +81,7 @@ typedef void topo_diff_report(void *context, enum topo_change change, const char
 /* Compares only what both sides know, so descriptions of different kinds can be compared. */
 void topo_diff(const struct topo_map *before, const struct topo_map *after,
                topo_diff_report *report, void *context);
+
+/* diff_links.c: the part of that which compares the GPUs' NVLink and xGMI links. */
+void topo_diff_links(const struct topo_host *before, const struct topo_host *after,
+                     topo_diff_report *report, void *context);

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #include "ctrl/files/text.h"
 
@@ -10,6 +11,7 @@ const char *const topo_path_names[] = {"unknown", "PIX", "PXB", "PHB", "NODE", "
 const char *const topo_state_names[] = {"unknown", "active",  "down",         "init",
                                         "armed",   "unbound", "inaccessible", NULL};
 const char *const topo_layer_names[] = {"unknown", "InfiniBand", "Ethernet", NULL};
+const char *const topo_rail_keys[] = {"rail", "subnet", NULL};
 
 topo_bus topo_bus_parse(const char *text)
 {
@@ -64,10 +66,18 @@ static bool is_merged(const struct topo_node *nic)
     return last && strcmp(last, nic->ports[0].name) != 0;
 }
 
+const char *topo_bare_uuid(const char *uuid)
+{
+    return strncasecmp(uuid, "GPU-", 4) == 0 ? uuid + 4 : uuid;
+}
+
 bool topo_same_device(const struct topo_node *a, const struct topo_node *b)
 {
     if (a->kind != b->kind)
         return false;
+    if (a->only_uuid || b->only_uuid)
+        return a->uuid && b->uuid &&
+               strcasecmp(topo_bare_uuid(a->uuid), topo_bare_uuid(b->uuid)) == 0;
     if (!a->bus || !b->bus)
         return a->kind == TOPO_GPU ? a->index == b->index : share_a_name(a, b);
     return a->bus == b->bus ||
@@ -151,16 +161,21 @@ int topo_link_bandwidth(struct topo_link link)
 
 const char *topo_link_text(struct topo_link link, char buffer[static 48])
 {
-    char number[16];
+    static const int speeds[] = {2500, 5000, 8000, 16000, 32000, 64000, 128000};
+    int bandwidth = topo_link_bandwidth(link);
+    char number[16], form[24] = "";
 
-    *buffer = '\0';
-    if (link.speed)
-        text_append(buffer, 48, "%s GT/s", text_from_thousandths(link.speed, number));
-    else if (link.bandwidth)
-        text_append(buffer, 48, "%s GB/s",
-                    text_from_thousandths((link.bandwidth + 50) / 100 * 100, number));
+    for (size_t i = 0; i < sizeof(speeds) / sizeof(*speeds); i++)
+        if (link.speed == speeds[i])
+            text_append(form, sizeof(form), "Gen%zu", i + 1);
     if (link.width)
-        text_append(buffer, 48, "%sx%d", *buffer ? " " : "", link.width);
+        text_append(form, sizeof(form), "%sx%d", *form ? " " : "", link.width);
+    *buffer = '\0';
+    if (bandwidth)
+        text_append(buffer, 48, "%s GB/s",
+                    text_from_thousandths((bandwidth + 50) / 100 * 100, number));
+    if (*form)
+        text_append(buffer, 48, bandwidth ? " (%s)" : "%s", form);
     return buffer;
 }
 

@@ -72,8 +72,16 @@ enum topo_layer {
     TOPO_ETHERNET,
 };
 
+/* What tells a port's rail. */
+enum topo_rail_kind {
+    TOPO_RAIL_NAME,   /* which a file gives */
+    TOPO_RAIL_SUBNET, /* an InfiniBand subnet prefix other than the default */
+    TOPO_RAIL_KINDS,
+};
+
 /* By the enums above; each ends with NULL. */
 extern const char *const topo_path_names[], *const topo_state_names[], *const topo_layer_names[];
+extern const char *const topo_rail_keys[];
 
 /* A PCIe link. hwloc's files give only the bandwidth. */
 struct topo_link {
@@ -85,6 +93,7 @@ struct topo_link {
 struct topo_port {
     const char *name; /* of its device, such as mlx5_0; NULL if unknown */
     const char *guid;
+    const char *rail[TOPO_RAIL_KINDS]; /* NULL if unknown */
     int number;
     int rate;        /* Mb/s */
     int mtu;         /* of RDMA packets; known only to discovery */
@@ -118,6 +127,8 @@ struct topo_node {
     struct topo_pin *pins;
     const char *model, *uuid;
     unsigned char *paths; /* enum topo_path for each NIC, overriding the tree; may be NULL */
+    struct topo_gpu_links *links; /* NULL if unknown */
+    bool only_uuid;               /* a file names it by nothing else, so its index means nothing */
 
     /* A NIC's */
     struct topo_port *ports;
@@ -135,9 +146,14 @@ struct topo_host {
     /* Once finished, the runs of `nodes` that hold GPUs by index, and NICs by bus id and name. */
     struct topo_node **gpus, **nics;
     int gpu_count, nic_count;
-    int unidentified; /* devices for which a file gives no class */
-    bool no_legend;   /* a pasted matrix lacks the names of its NICs */
-    bool no_verbs;    /* discovery found RDMA devices, and libibverbs could open none of them */
+    int unidentified;    /* devices for which a file gives no class */
+    bool no_legend;      /* a pasted matrix lacks the names of its NICs */
+    bool no_verbs;       /* discovery found RDMA devices, and libibverbs could open none of them */
+    const char *warning; /* of what else its file left in doubt */
+    const char *nvml_error; /* why discovery could not ask NVML about some GPU, or any */
+    /* The file that was laid over a discovered host, and its entry there. */
+    const struct topo *file;
+    const struct topo_host *described;
 };
 
 /* Starts as zero. Everything in it is freed by topo_free, whether or not it loaded. */
@@ -178,6 +194,9 @@ struct topo_node *topo_numa_node(struct topo *topo, struct topo_host *host, int 
 /* The NIC's port with this name and number, made if need be. The name is copied. */
 struct topo_port *topo_port(struct topo *topo, struct topo_node *nic, const char *name, int number);
 
+/* Takes the port's subnet from its first GID. */
+void topo_set_subnet(struct topo *topo, struct topo_port *port, const char *gid);
+
 /* Gives each RDMA NIC that has no port a nameless one, which says that it has no driver. */
 void topo_mark_unbound(struct topo *topo, const struct topo_host *host);
 
@@ -199,8 +218,11 @@ struct topo_node *topo_find_bus(const struct topo_host *host, topo_bus bus);
 /* The description of the host with this name, its short name or any name. NULL if there is none. */
 struct topo_host *topo_find_host(const struct topo *topo, const char *name);
 
+/* A UUID without the "GPU-" that NVIDIA's have, and that AMD's get in ROCR_VISIBLE_DEVICES. */
+const char *topo_bare_uuid(const char *uuid);
+
 /* Whether two descriptions mean one GPU or NIC: by bus id where both have one, and otherwise by
- * index or by name. NCCL merges a NIC's functions into the first, so that one matches them all. */
+ * index, UUID or name. NCCL merges a NIC's functions into the first, so that one matches all. */
 bool topo_same_device(const struct topo_node *a, const struct topo_node *b);
 
 /* The host's GPU or NIC that is the same device as `other` of another description. */
@@ -221,7 +243,7 @@ const char *topo_cpus(const struct topo_node *node);
 /* MB/s, or 0 if unknown. */
 int topo_link_bandwidth(struct topo_link link);
 
-/* "32 GT/s x16", "63 GB/s" or "". */
+/* "63 GB/s (Gen5 x16)", or what is known of that. */
 const char *topo_link_text(struct topo_link link, char buffer[static 48]);
 
 /* Whether it is a GPU at the link speed that many drop to when they have no work. */
@@ -241,7 +263,17 @@ const char *topo_nic_id(const struct topo_node *nic, char buffer[static TOPO_ID_
 /* What people call it: "GPU3", a NIC's name, or a bus id. */
 const char *topo_label(const struct topo_node *node, char buffer[static TOPO_ID_SIZE]);
 
-/* names.c: how people name NICs, in filters and in pins. */
+/* names.c: how people name devices, in filters, pins and messages. */
+
+enum {
+    TOPO_DEVICE_TEXT = 512
+};
+
+/* A GPU, NIC or switch in full, as in "NIC mlx5_0 (0000:18:00.0)". */
+const char *topo_device_text(const struct topo_node *node, char buffer[static TOPO_DEVICE_TEXT]);
+
+/* Adds the chosen ones of host->gpus to the string, as "GPU0, GPU2-GPU7". */
+void topo_list_gpus(const struct topo_host *host, const bool *chosen, char *buffer, size_t size);
 
 enum topo_match {
     TOPO_EXACT,

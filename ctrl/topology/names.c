@@ -1,10 +1,44 @@
-/* Matches NIC names, bus ids and filters against the NICs of a host. */
+/* Names devices, and matches NIC names, bus ids and filters against the NICs of a host. */
 #include "ctrl/topology/model.h"
 
 #include <fnmatch.h>
 #include <string.h>
 
 #include "ctrl/files/text.h"
+
+const char *topo_device_text(const struct topo_node *node, char buffer[static TOPO_DEVICE_TEXT])
+{
+    static const char *const kinds[] = {
+        [TOPO_GPU] = "", [TOPO_NIC] = "NIC ", [TOPO_SWITCH] = "switch "};
+    char label[TOPO_ID_SIZE], bus[TOPO_ID_SIZE];
+
+    *buffer = '\0';
+    text_append(buffer, TOPO_DEVICE_TEXT, "%s%s", kinds[node->kind],
+                node->only_uuid ? node->uuid : topo_label(node, label));
+    if (node->bus && (node->kind == TOPO_GPU || topo_nic_name(node)))
+        text_append(buffer, TOPO_DEVICE_TEXT, " (%s)", topo_bus_text(node->bus, bus));
+    return buffer;
+}
+
+void topo_list_gpus(const struct topo_host *host, const bool *chosen, char *buffer, size_t size)
+{
+    const char *separator = "";
+
+    for (int first = 0; first < host->gpu_count; first++) {
+        int last = first;
+        if (!chosen[first])
+            continue;
+        while (last + 1 < host->gpu_count && chosen[last + 1] &&
+               host->gpus[last + 1]->index - 1 == host->gpus[last]->index)
+            last++;
+        text_append(buffer, size, "%sGPU%d", separator, host->gpus[first]->index);
+        separator = ", ";
+        if (last - first >= 2) {
+            text_append(buffer, size, "-GPU%d", host->gpus[last]->index);
+            first = last;
+        }
+    }
+}
 
 static bool matches(const char *text, enum topo_match match, const char *name)
 {

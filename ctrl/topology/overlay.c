@@ -1,10 +1,16 @@
 /* What a file says of a host, laid over what discovery found. */
 #include "ctrl/topology/discover.h"
 
+#include <string.h>
+
+const struct topo_host *topo_entry_for(const struct topo *file, const char *name)
+{
+    return file->names.count == 1 ? file->hosts[0] : topo_find_host(file, name);
+}
+
 const struct topo_host *topo_need_host(struct topo *file, const char *name)
 {
-    const struct topo_host *host =
-        file->names.count == 1 ? file->hosts[0] : topo_find_host(file, name);
+    const struct topo_host *host = topo_entry_for(file, name);
 
     if (!host)
         load_fail(
@@ -41,23 +47,37 @@ static const char *cpus_of(const struct topo_host *host, int numa)
     return NULL;
 }
 
+/* A port that the file lists with no name stands for all of its NIC's. */
+static void copy_rails(const struct topo_node *nic, const struct topo_node *described)
+{
+    for (int i = 0; described && i < described->port_count; i++) {
+        const struct topo_port *from = &described->ports[i];
+        for (int j = 0; from->rail[TOPO_RAIL_NAME] && j < nic->port_count; j++) {
+            struct topo_port *port = &nic->ports[j];
+            bool same_device = described->port_count == 1 || !from->name ||
+                               (port->name && strcmp(port->name, from->name) == 0);
+            if (same_device &&
+                (port->number == from->number || (!from->name && described->port_count == 1)))
+                port->rail[TOPO_RAIL_NAME] = from->rail[TOPO_RAIL_NAME];
+        }
+    }
+}
+
 bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described)
 {
-    const struct topo_host *host = live->hosts[0];
+    struct topo_host *host = live->hosts[0];
     const struct topo_node *nics[TOPO_MAX_NICS] = {0};
-    char id[TOPO_ID_SIZE];
 
-    for (int i = 0; i < host->nic_count; i++)
+    host->file = file;
+    host->described = described;
+    for (int i = 0; i < host->nic_count; i++) {
         nics[i] = topo_counterpart(described, host->nics[i]);
+        copy_rails(host->nics[i], nics[i]);
+    }
     for (int i = 0; i < described->gpu_count; i++) {
         const struct topo_node *from = described->gpus[i];
         struct topo_node *gpu = topo_counterpart(host, from);
 
-        if (!gpu && from->pin_count)
-            return load_fail(&file->load, from->at,
-                             "unknown GPU '%s'; 'gdactl topology show' lists this host's %d",
-                             from->bus ? topo_bus_text(from->bus, id) : topo_label(from, id),
-                             host->gpu_count);
         if (!gpu)
             continue;
         if (!copy_pins(&file->load, host, gpu, from))
@@ -68,6 +88,23 @@ bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *
             if (nics[j] &&
                 !topo_set_path(live, host, gpu, host->nics[j], topo_path(described, from, nics[j])))
                 return load_fail(&file->load, NOWHERE, "out of memory");
+    }
+    return true;
+}
+
+bool topo_need_pinned_gpus(const struct topo *live, struct topo *file)
+{
+    const struct topo_host *host = live->hosts[0];
+    char id[TOPO_ID_SIZE];
+
+    for (int i = 0; i < host->described->gpu_count; i++) {
+        const struct topo_node *gpu = host->described->gpus[i];
+        if (!gpu->pin_count || topo_counterpart(host, gpu))
+            continue;
+        const char *name = gpu->bus ? topo_bus_text(gpu->bus, id) : topo_label(gpu, id);
+        return load_fail(&file->load, gpu->at,
+                         "unknown GPU '%s'; 'gdactl topology show' lists this host's %d",
+                         gpu->only_uuid ? gpu->uuid : name, host->gpu_count);
     }
     return true;
 }

@@ -99,8 +99,11 @@ static const struct topo_host *describe_host(struct place_state *state, const ch
     /* A sandbox may show no PCI devices at all, and then the file is all that there is. */
     if (!described || (host->gpu_count == 0 && find_gpu(described, bus)))
         return described;
-    return host->gpu_count == 0 || topo_overlay(&state->live, &state->file, described) ? host
-                                                                                       : NULL;
+    if (host->gpu_count == 0)
+        return host;
+    bool laid_over = topo_overlay(&state->live, &state->file, described) &&
+                     topo_need_pinned_gpus(&state->live, &state->file);
+    return laid_over ? host : NULL;
 }
 
 /* On failure, one of the state's loads says why. */

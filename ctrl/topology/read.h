@@ -22,8 +22,13 @@ bool topo_read(struct topo *topo);
 bool topo_read_yaml(struct topo *topo);
 bool topo_read_xml(struct topo *topo);
 bool topo_read_smi(struct topo *topo);
+bool topo_read_rocm_smi(struct topo *topo);
 
 bool topo_is_smi(const char *text);
+bool topo_is_rocm_smi(const char *text);
+
+/* The root element of NCCL's or hwloc's XML, wherever it is in the text, or NULL. */
+const char *topo_find_xml(const char *text);
 
 /* Writes a file that topo_read_yaml reads back to the same hosts. A filter is no part of that
  * format, so where one is given, the choices that it leads to are written as pins. False when the

@@ -147,11 +147,14 @@ static void describe_port(struct xml_element *element, const char *name, const c
     const char *text = text_starts(name, "Port") ? name + strlen("Port") : "";
     uint64_t number = 1, state = 0;
 
-    if (!guid && (!text_number(&text, 10, 255, &number) || !number || strcmp(text, "State") != 0))
+    if (!guid && (!text_number(&text, 10, 255, &number) || !number ||
+                  (strcmp(text, "State") != 0 && strcmp(text, "GID0") != 0)))
         return;
     struct topo_port *port = topo_port(element->topo, element->node, element->device, (int)number);
     if (port && guid)
         port->guid = load_strdup(&element->topo->load, value);
+    else if (port && strcmp(text, "GID0") == 0)
+        topo_set_subnet(element->topo, port, value);
     else if (port && text_number(&value, 10, 255, &state))
         port->state = topo_state_of((int)state);
 }
@@ -184,6 +187,7 @@ void hwloc_xml_open(struct xml_element *element)
         open_object(element);
     else if (strcmp(element->name, "info") == 0)
         open_info(element);
+    hwloc_xml_note_links(element);
 }
 
 void hwloc_xml_close(struct topo *topo, struct topo_host *host)

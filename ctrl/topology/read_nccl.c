@@ -4,6 +4,13 @@
 #include "ctrl/files/text.h"
 #include "ctrl/topology/xml.h"
 
+/* The classes that NCCL gives the far end of a link. Any other is an NVSwitch. */
+enum {
+    CLASS_DISPLAY = 0x03,
+    CLASS_ACCELERATOR = 0x12,
+    CLASS_POWER_CPU = 0x068001,
+};
+
 static void open_cpu(struct xml_element *element)
 {
     struct topo *topo = element->topo;
@@ -68,6 +75,7 @@ static bool claim(struct xml_element *element, enum topo_kind kind)
 static void open_net(struct xml_element *element)
 {
     const char *name = xml_attribute(element, "name"), *guid = xml_attribute(element, "guid");
+    const char *rail = xml_attribute(element, "rail");
     int number = xml_number(element, "port", 10, 1);
     struct topo_node *nic = element->node;
 
@@ -88,7 +96,47 @@ static void open_net(struct xml_element *element)
         port->rate = xml_number(element, "speed", 10, 0) / devices;
         if (real_guid && strlen(guid) <= LIMIT_NAME_BYTES)
             port->guid = load_strdup(&element->topo->load, guid);
+        if (rail && strlen(rail) <= LIMIT_NAME_BYTES && *rail != '-') /* -1 is none */
+            port->rail[TOPO_RAIL_NAME] = load_strdup(&element->topo->load, rail);
     }
+}
+
+static void note_link(struct xml_element *element, struct nccl_link link)
+{
+    struct xml_links *links = element->links;
+
+    link.host = element->host;
+    link.gpu = element->node;
+    links->list = load_grow(&element->topo->load, links->list, links->count, sizeof(link));
+    if (links->list)
+        links->list[links->count++] = link;
+}
+
+/* NCCL writes a <gpu> once it has asked the driver, so one with nothing inside has no links. */
+static void open_gpu(struct xml_element *element)
+{
+    struct topo_node *gpu = element->node;
+    int index = xml_number(element, "dev", 10, -1);
+    bool amd = gpu->vendor == TOPO_AMD || xml_attribute(element, "gcn");
+
+    if (claim(element, TOPO_GPU) && gpu->index < 0)
+        gpu->index = index;
+    note_link(element, (struct nccl_link){.type = amd ? TOPO_XGMI : TOPO_NVLINK});
+}
+
+static void open_link(struct xml_element *element, enum topo_link_type type)
+{
+    const char *target = xml_attribute(element, "target");
+    int pci_class = xml_number(element, "tclass", 16, 0);
+    bool to_gpu = pci_class >> 16 == CLASS_DISPLAY || pci_class >> 16 == CLASS_ACCELERATOR;
+
+    note_link(element,
+              (struct nccl_link){
+                  .type = type,
+                  .to_switch = type == TOPO_NVLINK && !to_gpu && pci_class != CLASS_POWER_CPU,
+                  .target = target ? topo_bus_parse(target) : 0,
+                  .count = xml_number(element, "count", 10, 1),
+              });
 }
 
 void nccl_open(struct xml_element *element)
@@ -104,9 +152,11 @@ void nccl_open(struct xml_element *element)
     } else if (strcmp(name, "pci") == 0) {
         open_pci(element);
     } else if (strcmp(name, "gpu") == 0) {
-        int index = xml_number(element, "dev", 10, -1);
-        if (claim(element, TOPO_GPU) && node->index < 0)
-            node->index = index;
+        open_gpu(element);
+    } else if (strcmp(name, "nvlink") == 0) {
+        open_link(element, TOPO_NVLINK);
+    } else if (strcmp(name, "xgmi") == 0) {
+        open_link(element, TOPO_XGMI);
     } else if (strcmp(name, "net") == 0) {
         /* With no <pci>, one <nic> gathers all the interfaces, though they are not one NIC. */
         if (node->kind == TOPO_NUMA)
@@ -146,5 +196,19 @@ void nccl_close(struct topo *topo, struct topo_host *host)
         topo->by_name = (struct lookup){0};
         host->name_count = 0;
         topo_name_host(topo, FILE_START, TOPO_ANY_HOST, TOPO_ONE_NAME);
+    }
+}
+
+void nccl_add_links(struct topo *topo, struct xml_links *links)
+{
+    for (size_t i = 0; i < links->count; i++) {
+        const struct nccl_link *link = &links->list[i];
+        if (link->gpu->kind != TOPO_GPU || !topo_know_links(topo, link->gpu, link->type))
+            continue;
+        const struct topo_node *peer = topo_find_bus(link->host, link->target);
+        if (link->to_switch && !(peer && peer->kind == TOPO_GPU))
+            topo_count_links(&link->gpu->links->switches, link->count);
+        else
+            topo_add_links(topo, link->host, link->gpu, peer, link->count);
     }
 }

@@ -6,6 +6,7 @@
 #include "ctrl/files/text.h"
 #include "ctrl/files/yaml.h"
 #include "ctrl/topology/cpus.h"
+#include "ctrl/topology/gpu_links.h"
 #include "ctrl/topology/read.h"
 
 const char *const topo_yaml_lists[] = {"gpus", "nics", "switches", "bridges", "numa"};
@@ -16,23 +17,24 @@ static const char *const numa_keys[] = {"id", "cpus", "bridges", NULL};
 static const char *const branch_keys[] = {"switches", "gpus", "nics", NULL};
 static const char *const pci_keys[] = {"bus_id", "link_speed", "link_width", "link_bandwidth",
                                        NULL};
-static const char *const gpu_keys[] = {"index", "pci_id", "model", "uuid",
-                                       "numa",  "cpus",   "paths", NULL};
+static const char *const gpu_keys[] = {"index", "pci_id", "model",  "uuid", "numa",
+                                       "cpus",  "paths",  "nvlink", "xgmi", NULL};
 static const char *const nic_keys[] = {"pci_id", "rdma", "ports", NULL};
-static const char *const port_keys[] = {"name",       "port", "state", "rate",
-                                        "link_layer", "guid", NULL};
+static const char *const port_keys[] = {"name", "port", "state",  "rate", "link_layer",
+                                        "guid", "rail", "subnet", NULL};
 
 struct yaml_reader {
     struct topo *topo;
     struct load *load;
     struct topo_host *host;
     bool lists[TOPO_OTHER]; /* whether the host lists a node of each kind */
-    /* `paths` name NICs, so they wait until the host is finished. */
+    /* A GPU's paths and links name other devices, so they wait until the host is finished. */
     struct {
-        struct topo_node *gpu;
+        struct topo_node *node;
         const struct value *map;
-    } paths[TOPO_MAX_GPUS];
-    int path_count;
+    } gpus[TOPO_MAX_GPUS];
+    int gpu_count;
+    bool has_paths;
 };
 
 static struct topo_node *add(struct yaml_reader *reader, const struct value *item,
@@ -75,7 +77,16 @@ static void read_pci(struct load *load, const struct value *map, struct topo_nod
         value_thousandths(load, value_get(map, "link_bandwidth"), "link_bandwidth", "GB/s");
 }
 
-/* A GPU written as one word: a bus id, 3 or GPU3. */
+/* AMD's have 16 digits, and NVIDIA's 32. */
+static bool is_uuid(const char *text)
+{
+    const char *digits = topo_bare_uuid(text);
+    size_t length = strspn(digits, "-0123456789abcdefABCDEF");
+
+    return digits != text && !digits[length] && length >= 16 && length <= 36;
+}
+
+/* A GPU written as one word: a bus id, a UUID, 3 or GPU3. */
 static bool read_gpu_word(struct load *load, const struct value *word, struct topo_node *gpu)
 {
     const char *text = value_text(load, word, "a GPU");
@@ -84,13 +95,17 @@ static bool read_gpu_word(struct load *load, const struct value *word, struct to
     if (!text)
         return false;
     gpu->bus = topo_bus_parse(text);
-    if (gpu->bus)
+    gpu->only_uuid = is_uuid(text);
+    gpu->uuid = gpu->only_uuid ? text : NULL;
+    if (gpu->bus || gpu->uuid)
         return true;
     text += text_starts(text, "GPU") || text_starts(text, "gpu") ? strlen("GPU") : 0;
     if (!text_whole_number(text, 10, INT_MAX, &index))
-        return load_fail(load, word->at,
-                         "'%.80s' is no GPU; give its bus id, such as 0000:1b:00.0, or its index",
-                         word->text);
+        return load_fail(
+            load, word->at,
+            "'%.80s' is no GPU; give its bus id, such as 0000:1b:00.0, its whole UUID, "
+            "from GPU- on, or its index",
+            word->text);
     gpu->index = (int)index;
     return true;
 }
@@ -98,7 +113,7 @@ static bool read_gpu_word(struct load *load, const struct value *word, struct to
 static void read_gpu(struct yaml_reader *reader, const struct value *item, struct topo_node *gpu)
 {
     struct load *load = reader->load;
-    const struct value *pin = value_get(item, "nics"), *paths = value_get(item, "paths");
+    const struct value *pin = value_get(item, "nics");
 
     if (pin)
         load_fail(load, pin[-1].at,
@@ -113,9 +128,10 @@ static void read_gpu(struct yaml_reader *reader, const struct value *item, struc
     gpu->cpus = read_cpus(load, item);
     if (!gpu->bus && gpu->index < 0)
         load_fail(load, item->at, "this GPU needs a bus_id or an index");
-    if (paths && reader->path_count < TOPO_MAX_GPUS) {
-        reader->paths[reader->path_count].gpu = gpu;
-        reader->paths[reader->path_count++].map = paths;
+    reader->has_paths = reader->has_paths || value_get(item, "paths");
+    if (reader->gpu_count < TOPO_MAX_GPUS) {
+        reader->gpus[reader->gpu_count].node = gpu;
+        reader->gpus[reader->gpu_count++].map = item;
     }
 }
 
@@ -136,6 +152,9 @@ static void read_port(struct yaml_reader *reader, const struct value *map, struc
     port->rate = value_thousandths(load, value_get(map, "rate"), "rate", "Gb/s");
     port->layer = value_choice(load, value_get(map, "link_layer"), "link_layer", topo_layer_names);
     port->guid = value_name(load, value_get(map, "guid"), "guid");
+    for (enum topo_rail_kind kind = 0; kind < TOPO_RAIL_KINDS; kind++)
+        port->rail[kind] =
+            value_name(load, value_get(map, topo_rail_keys[kind]), topo_rail_keys[kind]);
 }
 
 /* A NIC written as one word: a bus id, a name or name:port. */
@@ -334,23 +353,30 @@ static void imply_devices(struct yaml_reader *reader, const struct value *pins, 
     }
 }
 
+/* The GPU of the finished host that the word names. Otherwise fails the load. */
+static struct topo_node *need_gpu(struct yaml_reader *reader, const struct value *word)
+{
+    struct topo_node named = {.kind = TOPO_GPU, .index = -1};
+    struct topo_node *gpu =
+        read_gpu_word(reader->load, word, &named) ? topo_counterpart(reader->host, &named) : NULL;
+
+    if (!gpu && !reader->load->failed)
+        load_fail(reader->load, word->at,
+                  "unknown GPU '%.80s'; this host lists no such bus id, UUID or index", word->text);
+    return gpu;
+}
+
 static void read_pin(struct yaml_reader *reader, const struct value *pin)
 {
     struct load *load = reader->load;
-    struct topo_node named = {.kind = TOPO_GPU, .index = -1}, *gpu = NULL;
     size_t count = 0;
     const struct value *words = pinned_nics(load, pin, &count);
+    struct topo_node *gpu = need_gpu(reader, pin);
 
-    if (!read_gpu_word(load, pin, &named))
+    if (gpu && gpu->pins)
+        load_fail(load, pin->at, "GPU '%.80s' is pinned twice; keep one pin", pin->text);
+    if (!gpu || load->failed)
         return;
-    gpu = topo_counterpart(reader->host, &named);
-    if (!gpu || gpu->pins) {
-        load_fail(load, pin->at,
-                  gpu ? "GPU '%.80s' is pinned twice; keep one pin"
-                      : "unknown GPU '%.80s'; this host lists no such bus id or index",
-                  pin->text);
-        return;
-    }
     gpu->at = pin->at;
     gpu->pins = load_alloc(load, count * sizeof(*gpu->pins));
     for (size_t i = 0; gpu->pins && i < count; i++) {
@@ -391,24 +417,73 @@ static void read_paths(struct yaml_reader *reader)
     struct lookup index = {0};
 
     /* If memory runs out, a name is left to the search. */
-    for (int i = 0; reader->path_count && i < reader->host->nic_count; i++) {
+    for (int i = 0; reader->has_paths && i < reader->host->nic_count; i++) {
         struct topo_node *nic = reader->host->nics[i];
         char *id = arena_alloc(&scratch, TOPO_ID_SIZE);
         lookup_add(&index, &scratch, id ? topo_bus_text(nic->bus, id) : NULL, nic);
         for (int j = 0; j < nic->port_count; j++)
             lookup_add(&index, &scratch, nic->ports[j].name, nic);
     }
-    for (int i = 0; i < reader->path_count; i++) {
-        const struct value *map = reader->paths[i].map;
+    for (int i = 0; i < reader->gpu_count; i++) {
+        const struct value *map = value_get(reader->gpus[i].map, "paths");
         uint32_t count = open_map(load, map, "paths: {mlx5_0: PIX}");
         for (uint32_t j = 0; j < count && !load->failed; j += 2) {
             const struct topo_node *nic = path_target(reader, &index, &map->items[j]);
             if (nic)
-                topo_set_path(reader->topo, reader->host, reader->paths[i].gpu, nic,
+                topo_set_path(reader->topo, reader->host, reader->gpus[i].node, nic,
                               value_choice(load, &map->items[j + 1], "a path", topo_path_names));
         }
     }
     arena_free(&scratch);
+}
+
+static int read_link_count(struct load *load, const struct value *value)
+{
+    if (value->kind == VALUE_SCALAR && strcmp(value->text, "unknown") == 0)
+        return TOPO_UNCOUNTED;
+    return value_int(load, value, "a number of links", 0, TOPO_MAX_LINKS, 0);
+}
+
+/* `key` is followed by its value. */
+static void read_link_end(struct yaml_reader *reader, const struct topo_node *gpu,
+                          const struct value *key)
+{
+    struct load *load = reader->load;
+
+    if (strcmp(key->text, "switches") == 0) {
+        gpu->links->switches = read_link_count(load, key + 1);
+    } else if (strcmp(key->text, "others") == 0) {
+        gpu->links->others = read_link_count(load, key + 1);
+    } else if (strcmp(key->text, "down") == 0) {
+        gpu->links->down = value_int(load, key + 1, "down", 0, TOPO_MAX_LINKS, 0);
+    } else if (!strpbrk(key->text, "0123456789")) {
+        load_fail(load, key->at,
+                  "links are counted by GPU, or as switches, others or down, "
+                  "not as '%.80s'",
+                  key->text);
+    } else {
+        const struct topo_node *peer = need_gpu(reader, key);
+        if (peer == gpu)
+            load_fail(load, key->at, "a GPU has no link to itself");
+        else if (peer && topo_direct_links(gpu, peer))
+            load_fail(load, key->at, "GPU '%.80s' is listed twice; list it once", key->text);
+        topo_add_links(reader->topo, reader->host, gpu, peer, read_link_count(load, key + 1));
+    }
+}
+
+static void read_links(struct yaml_reader *reader, struct topo_node *gpu, const struct value *item)
+{
+    for (enum topo_link_type type = TOPO_NVLINK; type <= TOPO_XGMI; type++) {
+        const struct value *map = value_get(item, topo_link_type_keys[type]);
+        uint32_t count = open_map(reader->load, map, "{switches: 18} or {GPU1: 4, GPU2: 4}");
+
+        if (map && gpu->links)
+            load_fail(reader->load, map[-1].at, "a GPU has nvlink or xgmi, and not both");
+        if (!map || !topo_know_links(reader->topo, gpu, type))
+            continue;
+        for (uint32_t i = 0; i < count && !reader->load->failed; i += 2)
+            read_link_end(reader, gpu, &map->items[i]);
+    }
 }
 
 /* Several names are joined into one list, which is how the host is shown and written. */
@@ -451,6 +526,8 @@ static void read_host(struct topo *topo, const struct value *map)
     for (uint32_t i = 0; i < pin_count && !topo->load.failed; i += 2)
         read_pin(&reader, &pins->items[i]);
     read_paths(&reader);
+    for (int i = 0; i < reader.gpu_count; i++)
+        read_links(&reader, reader.gpus[i].node, reader.gpus[i].map);
 }
 
 bool topo_read_yaml(struct topo *topo)
@@ -463,7 +540,7 @@ bool topo_read_yaml(struct topo *topo)
     if (root && root->kind != VALUE_MAP)
         load_fail(load, root->at,
                   "this is no topology; gdactl reads its own YAML, NCCL's and "
-                  "hwloc's XML, and the output of nvidia-smi topo -m");
+                  "hwloc's XML, and the output of nvidia-smi topo -m and rocm-smi --showtopo");
     if (!root || load->failed || !value_check_version(load, root, TOPO_YAML_VERSION) ||
         !value_check_keys(load, root, "a topology", VALUE_KEYS(file_keys, host_keys, branch_keys)))
         return false;

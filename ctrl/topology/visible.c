@@ -15,15 +15,10 @@ struct gpu_list {
     bool unsure;
 };
 
-static const char *bare_uuid(const char *uuid)
-{
-    return strncasecmp(uuid, "GPU-", 4) == 0 ? uuid + 4 : uuid;
-}
-
 /* The index in the list of the GPU that an index or the start of a UUID names, or -1. */
 static int resolve(struct gpu_list *list, const char *item)
 {
-    const char *start = bare_uuid(item);
+    const char *start = topo_bare_uuid(item);
     uint64_t index = 0;
     int found = -1, matches = 0;
     bool unnamed = false;
@@ -35,7 +30,7 @@ static int resolve(struct gpu_list *list, const char *item)
     for (int i = 0; start != item && i < list->count; i++) {
         const char *uuid = list->gpus[i]->uuid;
         unnamed = unnamed || !uuid;
-        if (uuid && strncasecmp(bare_uuid(uuid), start, strlen(start)) == 0) {
+        if (uuid && strncasecmp(topo_bare_uuid(uuid), start, strlen(start)) == 0) {
             found = i;
             matches++;
         }

@@ -4,6 +4,7 @@
 #include <yaml.h>
 
 #include "ctrl/files/text.h"
+#include "ctrl/topology/gpu_links.h"
 #include "ctrl/topology/read.h"
 
 struct writer {
@@ -105,6 +106,36 @@ static void put_pci(struct writer *writer, const struct topo_node *node)
     put_thousandths(writer, "link_bandwidth", node->link.bandwidth);
 }
 
+/* A GPU as one word. */
+static const char *gpu_word(const struct topo_node *gpu, char buffer[static TOPO_ID_SIZE])
+{
+    return gpu->only_uuid ? gpu->uuid : topo_label(gpu, buffer);
+}
+
+static void put_link_count(struct writer *writer, const char *key, int count)
+{
+    if (count == TOPO_UNCOUNTED)
+        put_word(writer, key, "unknown");
+    else if (count)
+        put_int(writer, key, count);
+}
+
+static void put_links(struct writer *writer, const struct topo_node *gpu)
+{
+    char id[TOPO_ID_SIZE];
+
+    word(writer, topo_link_type_keys[gpu->links->type]);
+    open_map(writer, YAML_FLOW_MAPPING_STYLE);
+    for (int i = 0; i < writer->host->gpu_count; i++) {
+        const struct topo_node *peer = writer->host->gpus[i];
+        put_link_count(writer, gpu_word(peer, id), topo_direct_links(gpu, peer));
+    }
+    put_link_count(writer, "switches", gpu->links->switches);
+    put_link_count(writer, "others", gpu->links->others);
+    put_link_count(writer, "down", gpu->links->down);
+    close_map(writer);
+}
+
 static void put_gpu(struct writer *writer, const struct topo_node *gpu)
 {
     char id[TOPO_ID_SIZE];
@@ -115,6 +146,8 @@ static void put_gpu(struct writer *writer, const struct topo_node *gpu)
     put_text(writer, "uuid", gpu->uuid);
     put_int(writer, "numa", gpu->numa);
     put_text(writer, "cpus", gpu->cpus);
+    if (gpu->links)
+        put_links(writer, gpu);
     if (!gpu->paths)
         return;
     word(writer, "paths");
@@ -134,6 +167,8 @@ static void put_port(struct writer *writer, const struct topo_port *port)
     put_thousandths(writer, "rate", port->rate);
     put_text(writer, "link_layer", port->layer ? topo_layer_names[port->layer] : NULL);
     put_text(writer, "guid", port->guid);
+    for (enum topo_rail_kind kind = 0; kind < TOPO_RAIL_KINDS; kind++)
+        put_text(writer, topo_rail_keys[kind], port->rail[kind]);
 }
 
 static void put_nic(struct writer *writer, const struct topo_node *nic)
@@ -158,6 +193,10 @@ static void put_children(struct writer *writer, const struct topo_node *parent);
 
 static void write_node(struct writer *writer, const struct topo_node *node)
 {
+    if (node->only_uuid) {
+        quoted(writer, node->uuid);
+        return;
+    }
     open_map(writer, node->kind <= TOPO_NIC ? YAML_FLOW_MAPPING_STYLE : YAML_BLOCK_MAPPING_STYLE);
     if (node->kind == TOPO_GPU) {
         put_gpu(writer, node);
@@ -228,7 +267,7 @@ static void put_pins(struct writer *writer, const struct topo_filter *filter)
             open_map(writer, YAML_BLOCK_MAPPING_STYLE);
             open = true;
         }
-        quoted(writer, gpu->bus ? topo_bus_text(gpu->bus, id) : topo_label(gpu, id));
+        quoted(writer, gpu->bus ? topo_bus_text(gpu->bus, id) : gpu_word(gpu, id));
         open_list(writer, YAML_FLOW_SEQUENCE_STYLE);
         for (int j = 0; j < count; j++) {
             if (filtered)

@@ -163,9 +163,9 @@ class Command(Case):
         manual = [path for path in self.manual_files(".yaml") if "topology-" in path.name]
         for path in TOPOLOGIES + manual:
             self.check_json("topology show --file", path)
-            # What either writes, both read.
+            # What either writes, both read, but for the GPUs' links, which the release lacks.
             for text in self.both("topology show --format yaml --file", path):
-                (self.scratch / "written.yaml").write_text(text)
+                (self.scratch / "written.yaml").write_text(re.sub(r", nvlink: \{.*?\}", "", text))
                 self.check_json("topology show --file written.yaml")
         self.check_json("topology show --host node04 --nics '^mlx5_1' --explain -f", CLUSTER)
 

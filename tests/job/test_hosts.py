@@ -187,6 +187,16 @@ class Acceptance(Case):
         self.throttle("n2", "10.77.0.0/24")
         self.assertIn("Slow rank: 1 (on n2), in sending", self.pairs(3, 1))
 
+    def test_the_topology_of_hosts_beside_a_dead_one(self):
+        root = machine.server(self.scratch / "server").root
+        words = ["--hosts", "n1,head,n2", "--launcher-args", " ".join(SSH), "--sysroot", root]
+        table = self.gdactl("topology", "show", *words, status=1).stdout
+        self.assertRegex(table, "(?s)4 GPUs.*4 GPUs.*\nhead did not answer: .*refused\n$")
+        done = self.gdactl("topology", "show", *words, "--format=json", status=1)
+        self.assertEqual([each["host"] for each in json.loads(done.stdout)["dead_hosts"]], ["head"])
+        done = self.gdactl("topology", "diff", *words, status=1)
+        self.assertRegex(done.stdout, "^missing +head: host: did not answer: .*refused\n$")
+
     def test_the_host_that_differs(self):
         servers = {host: machine.server(FOLDER / host) for host in HOSTS}
         for host, server in servers.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 GDACTL = sys.argv[1]
-AMBIENT = ("GDA_", "CUDA_", "HIP_", "ROCR_", "HWLOC_", "GPU_DEVICE_")
+AMBIENT = ("GDA_", "CUDA_", "HIP_", "ROCR_", "HWLOC_", "GPU_DEVICE_", "COLUMNS")
 ENV = {name: value for name, value in os.environ.items() if not name.startswith(AMBIENT)}
 
 

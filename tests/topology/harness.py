@@ -1,4 +1,4 @@
-"""Runs gdactl for the topology tests. Each test file is run as: FILE GDACTL [PROBE]."""
+"""Runs gdactl for the topology tests. Each test file is run as: FILE GDACTL [PROBE NVML]."""
 
 import json
 

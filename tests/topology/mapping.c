@@ -95,6 +95,14 @@ static const struct device *device_of(const struct device *devices, const struct
     return &devices[node->bus >> 16 & 0xff];
 }
 
+static int users_of(const struct device *devices, const struct device *nic)
+{
+    for (int i = 0; i < map.host->nic_count; i++)
+        if (device_of(devices, map.host->nics[i]) == nic)
+            return map.users[i];
+    abort();
+}
+
 static void check_choice(const struct device *devices, int count, const struct topo_node *gpu)
 {
     const struct topo_choice *choice = &map.choices[gpu->order];
@@ -108,8 +116,13 @@ static void check_choice(const struct device *devices, int count, const struct t
         for (int i = 0; i < choice->count; i++) {
             const struct device *chosen = device_of(devices, choice->nics[i]);
             int farther = (int)path_between(own, rival) - (int)path_between(own, chosen);
-            CU_ASSERT(!chosen->down &&
-                      (farther > 0 || (farther == 0 && rival->rate <= chosen->rate)));
+            int users = users_of(devices, chosen), rivals = users_of(devices, rival);
+            CU_ASSERT(!chosen->down && farther >= 0);
+            /* A slower NIC is taken only in place of a share of a faster one. */
+            CU_ASSERT(farther > 0 || rival->rate <= chosen->rate || choice->moved);
+            /* None is idle that would give the GPU as much as its share of this one. */
+            CU_ASSERT(farther > 0 || rivals > 0 || users == 1 ||
+                      rival->rate * users < chosen->rate);
         }
     }
     CU_ASSERT_EQUAL(choice->count > 0, any_up);

@@ -6,6 +6,7 @@ import re
 from case import main
 from harness import FILES, Case, nearest, uses
 
+ROCM = (FILES / "rocm-smi.txt").read_text()
 CLUSTER, NCCL, HWLOC, SMI = (
     (FILES / name).read_text() for name in ["cluster.yaml", "nccl.xml", "hwloc.xml", "smi.txt"]
 )
@@ -192,8 +193,59 @@ class AsSaved(Case):
                 "through pdsh": "n1: " + SMI.replace("\n", "\nn1: "),
                 "double-spaced": SMI.replace("\n", "\n\n"),
                 "legend on one line": SMI.replace("\n  NIC", " NIC"),
+                "in bold": re.sub(r"GPU\d", r"**\g<0>**", SMI).replace("_", "\\_"),
+                "through syslog": underlined.replace("\t", "#011").replace("\x1b", "#033"),
+                "HTML's spaces": SMI.replace("\t", "&nbsp; "),
             },
         )
+
+    def test_a_terminal_drops_any_one_tab(self):
+        old = SMI.split("\nNIC Legend")[0].replace("NIC", "mlx5_")
+        bare = "\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV18\t0-7\nGPU1\tNV18\t X \t8-15\n"
+        for text in SMI, old, bare:
+            glued = {}
+            for tab in range(1, text.split("\n")[0].count("\t") + 1):
+                glued[tab] = re.sub(rf"(?m)^((?:[^\t\n]*\t){{{tab}}}[^\t\n]*)\t+", r"\1", text)
+            self.same(text, {tab: each for tab, each in glued.items() if each != text})
+
+    def test_cpus_that_may_have_run_into_the_numa_node(self):
+        header = "GPU0 CPU Affinity NUMA Affinity GPU NUMA ID\nGPU0 X "
+        for cells, cpus, numa in [
+            ("0-630 N/A", "0-63", 0),
+            ("32-631N/A", "32-63", 1),
+            ("1,3,5,71 N/A", "1,3,5,7", 1),
+            ("0-63 N/A", "0-63", None),
+            ("0-15,32-47 N/A", "0-15,32-47", None),
+            ("0-4,9 N/A N/A", "0-4,9", None),
+            ("0-4,91 N/A", None, None),
+        ]:
+            done = self.show("--format=json", self.write(header + cells))
+            (gpu,) = json.loads(done.stdout)["hosts"][0]["gpus"]
+            self.assertEqual((gpu["cpus"], gpu["numa"], bool(done.stderr)), (cpus, numa, not cpus))
+
+    def test_pasted_xml_yaml_and_rocm_smi(self):
+        for text in NCCL, HWLOC, CLUSTER, ROCM:
+            variants = {
+                "under prose": f"**GPU0 of the <system>** is slow:\n\n```\n{text}```\nAny idea?",
+                "in HTML": f"<!-- Describe it -->\n<details>\n\n```\n{text}```\n</details>",
+                "after a prompt": f"$ cat topology\n{text}",
+            }
+            if text is not CLUSTER:
+                variants["quoted"] = "> " + text.replace("\n", "\n> ")
+                variants["through pdsh"] = "n1: " + text.replace("\n", "\nn1: ")
+                variants["between prompts"] = f"root@n1:~# cat it\n{text}root@n1:~# "
+            if text is CLUSTER:
+                del variants["in HTML"]
+                variants["XML in a comment"] = "# " + NCCL.replace("\n", "\n# ") + "\n" + text
+            self.same(text, variants)
+
+    def test_parts_of_rocm_smi(self):
+        types = ROCM[ROCM.index("Link Type") : ROCM.index("Numa Nodes")].split("\n", 1)[1]
+        host = self.read(types + "\nGPU[2]\t\t: PCI Bus: 0000:C1:00.0\n")
+        self.assertEqual([len(gpu["xgmi"]["peers"]) for gpu in host["gpus"]], [2, 2, 2, 0])
+        self.assertEqual(host["gpus"][2]["bus_id"], "0000:c1:00.0")
+        done = self.show(self.write(ROCM[: ROCM.index("Link Type")]))
+        self.assertRegex(done.stdout + done.stderr, "(?s)4 GPUs.*xGMI links are unknown")
 
     def test_standard_input(self):
         self.assertEqual(self.host("--file", "-", input=SMI), self.read(SMI))
@@ -256,6 +308,9 @@ class Refusals(Case):
             (NCCL.replace('"00000000,', '"zz,'), "3:3", "not a mask"),
             (HWLOC.replace('"2.0"', '"4.0"'), "4:1", "version 4.0 is newer"),
             ("\n\n  <graphs/>", "3:3", "starts no topology"),
+            (NCCL + NCCL, "32:1", "a second topology"),
+            ("See:\n" + NCCL.replace("<", "&lt;"), "3:1", "escaped as HTML"),
+            ('See:\n<pci busid="0000:01:00.0"/>', "2:1", "a part of NCCL's XML"),
         ]:
             self.refuse(*case)
 
@@ -270,6 +325,11 @@ class Refusals(Case):
             (SMI.replace("\tPXB\t0-7", "\nPXB\t0-7"), "2:17", "ends before the column of mlx5_2"),
             (SMI.replace("\tPIX\tSYS\t8", "\tSYS\t8"), "3:18", "not '8-15,24-31'"),
             (SMI + SMI, "11:2", "a second matrix"),
+            ("GPU0 NIC0\nNIC1\nGPU0 X PIX SYS\n", "3:12", "more cells than the header"),
+            (ROCM[: ROCM.index("GPU3   PCIE")], "17:47", "the row of GPU3 is missing"),
+            (ROCM.replace("XGMI         PCIE", "XGMI\nPCIE"), "18:38", "ends before the column"),
+            (ROCM + ROCM, "36:1", "a second table"),
+            ("Mine:\nLINK TYPE TABLE:\n  0000:c1:00.0 SELF", "2:1", "amd-smi"),
         ]:
             self.refuse(*case)
 

@@ -30,6 +30,7 @@ VALUES = [
     *[None, -2, -1, 0, 1, 33, 256, 2.5, "", "7", "-1", "yes", "x", "n[1-2]", "n[1", "0-3,8"],
     *["0000:1B:00.0", "10de:2330", "Active", "ethernet", "16 GT/s", "400Gb/s", "GPU1"],
     *[[], ["x"], [3], [{}], [[]], {}, {"a": "PIX"}, {"a": "near"}, {"0": "x"}, {"0": []}],
+    *[{"switches": 18, "others": "unknown"}, {"switches": 128}, {"up": 1}],
 ]
 
 FILES_AND_VERDICTS = [
@@ -45,6 +46,11 @@ FILES_AND_VERDICTS = [
     ("{pins: {0: 'a,b,c,d,e'}}", False),
     ("{pins: {0: [a, a]}}", False),
     ("{pins: {first: a}}", False),
+    ("{pins: {GPU-f3e53d36c58cfce0: a}}", True),
+    ("{pins: {GPU-f3e5: a}}", False),
+    ("{gpus: [{index: 0, xgmi: {GPU1: 2, '1:0.0': unknown}}, 1, '1:0.0']}", True),
+    ("{gpus: [{index: 0, xgmi: {}, nvlink: {}}]}", False),
+    ("{gpus: [{index: 0, nvlink: {down: unknown}}]}", False),
     ("{gpus: [{model: x}]}", False),
     ("{nics: [{rate: 1}]}", False),
     ("{nics: [{name: a, ports: [{name: b}]}]}", False),

@@ -52,6 +52,17 @@ class Shared(Case):
             self.assertEqual(sorted(taken), sorted(nic["id"] for nic in host["nics"]))
             self.assertEqual({len(each) for each in uses(host)}, {share})
 
+    def test_gpu_links(self):
+        for name, kind, peers, count in [
+            ("nccl/oci-h100.xml", "nvlink", 7, 18),
+            ("nccl/rccl-8p-940.xml", "xgmi", 7, 1),
+            ("nccl/rccl-8p-ts1.xml", "xgmi", 2, 1),
+            ("hwloc/dgx2-v3.xml", "nvlink", 15, 6),
+            ("nvidia-smi/raw-nic-legend.txt", "nvlink", 7, 18),
+        ]:
+            for gpu in self.host(SHARED / name)["gpus"]:
+                self.assertEqual([peer["count"] for peer in gpu[kind]["peers"]], [count] * peers)
+
     def test_one_machine_in_two_formats(self):
         self.gdactl("topology", "diff", SHARED / "nccl/aws-p4d.xml", SHARED / "hwloc/aws-p4d.xml")
 

@@ -5,7 +5,7 @@ import shutil
 from xml.etree import ElementTree
 
 from case import main, skip
-from harness import FILES, Case
+from harness import FILES, Case, uses
 from machine import GPUS, NICS, server
 
 TABLE = """\
@@ -68,6 +68,38 @@ class Views(Case):
         self.assertEqual(" ".join(line for line in lines if line[:1] == " ").split(), nics)
         self.assertEqual(sum(line.count("PHB*") for line in lines), 32)
         self.assertIn("\n      mlx5_0+mlx5_1\n", self.show("--file", FILES / "nccl.xml").stdout)
+
+    def test_matrices_fit_the_terminal(self):
+        gpus = [{"index": n, "nvlink": {"switches": 18}} for n in range(40)]
+        file = self.write(json.dumps({"gpus": gpus, "nics": [f"mlx5_{n}" for n in range(40)]}))
+        for width in 40, 80, 1000:
+            text = self.show(file, env={"COLUMNS": str(width)}).stdout
+            headings = [line for line in text.splitlines() if line[:1] == " "]
+            self.assertLessEqual(max(map(len, headings)), width)
+            self.assertEqual((len(" ".join(headings).split()), text.count("?*")), (80, 40))
+            self.assertEqual(text.count("NV18"), 40 * 40)
+
+    def test_pcie_links_have_one_unit(self):
+        for name in "hwloc.xml", "nccl.xml":
+            self.assertRegex(self.show(FILES / name).stdout, r"(?m)^GPU\d .*  63 GB/s")
+        self.show(FILES / "smi.txt", "--file", FILES / "smi.txt", status=2)
+
+    def test_an_equally_near_nic_is_not_left_idle(self):
+        def host(gpus, rate, **more):
+            nics = [{"name": "a", "rate": 400, "link_layer": "InfiniBand"}, {"name": "b", "rate": rate, **more}]
+            return json.dumps({"numa": [{"gpus": list(range(gpus)), "nics": nics}]})
+
+        for text, taken in [
+            (host(4, 300), "aabb"),
+            (host(4, 100), "aaab"),
+            (host(2, 200), "ab"),
+            (host(2, 100), "aa"),
+            (host(1, 300), "a"),
+            (host(4, 300, link_layer="Ethernet"), "aaaa"),
+        ]:
+            self.assertEqual("".join(name for (name,) in uses(self.read(text))), taken)
+        text = self.show(self.write(host(4, 300)), "--explain").stdout
+        self.assertRegex(text, "GPU1: .* 2 GPUs share it.*\nGPU2: .* so it takes b.\n")
 
     def draw(self, file):
         graph = self.show("--file", file, "--format", "dot").stdout
