@@ -62,3 +62,9 @@ gda_kernel gda_kernel_at(unsigned number)
     };
     return kernels[number];
 }
+
+unsigned gda_kernel_smem(unsigned number)
+{
+    (void)number;
+    return 0;
+}

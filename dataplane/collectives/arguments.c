@@ -11,8 +11,18 @@ gda_status gda_check_type(gda_type type)
     return GDA_OK;
 }
 
+static struct gda_mapping window_mapping(const struct gda_collectives *state,
+                                         const gda_window *window, const char *start)
+{
+    if (!window || !window->handle.mapped)
+        return (struct gda_mapping){0};
+    return (struct gda_mapping){{window->views, (uint64_t)(start - window->handle.base), 0},
+                                (const uint64_t *)(window->extents + state->boot->size),
+                                window->on_gpu};
+}
+
 gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
-                            size_t bytes, gda_type type, const gda_window **window)
+                            size_t bytes, gda_type type, struct gda_mapping *mapping)
 {
     int outer;
 
@@ -21,8 +31,8 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
         return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
                         start, GDA_SIZE_OF(type));
     const gda_window *found = gda_window_holding(state->windows, start, bytes);
-    if (window)
-        *window = found;
+    if (mapping)
+        *mapping = window_mapping(state, found, start);
     if (found)
         return GDA_OK;
     /* The caller's own memory may go on past what it has registered. */

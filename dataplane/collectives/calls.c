@@ -18,7 +18,7 @@ static const struct buffer_use {
 struct buffer {
     char *start;
     size_t bytes; /* 0 where this rank has no use for it */
-    const gda_window *window;
+    struct gda_mapping mapping;
 };
 
 struct call {
@@ -109,7 +109,7 @@ static gda_status check_overlap(const struct gda_collectives *state, struct call
                         "recv overlaps send, and is not where it would be in place");
     /* Peers would read slices that this rank is overwriting. */
     if (call->collective->func == GDA_FUNC_ALL_TO_ALL)
-        call->send.window = NULL;
+        call->send.mapping = (struct gda_mapping){0};
     return GDA_OK;
 }
 
@@ -118,7 +118,7 @@ static gda_status check_buffer(struct gda_collectives *state, const char *name, 
                                struct buffer *buffer)
 {
     if (buffer->bytes)
-        return gda_check_buffer(state, name, buffer->start, buffer->bytes, type, &buffer->window);
+        return gda_check_buffer(state, name, buffer->start, buffer->bytes, type, &buffer->mapping);
     buffer->start = (char *)state->rma->handle.control; /* something that offsets may be added to */
     return GDA_OK;
 }
@@ -200,17 +200,13 @@ static struct gda_peer_pointers peer_pointers(const struct gda_collectives *stat
                                               struct buffer buffer, bool wanted)
 {
     if (!wanted || !buffer.bytes || state->boot->members == 1)
-        return (struct gda_peer_pointers){NULL, (uintptr_t)buffer.start};
-    if (!buffer.window || !buffer.window->handle.mapped)
-        return (struct gda_peer_pointers){NULL, 0};
-    return (struct gda_peer_pointers){buffer.window->views,
-                                      (uint64_t)(buffer.start - buffer.window->handle.base)};
+        return (struct gda_peer_pointers){.offset = (uintptr_t)buffer.start};
+    return buffer.mapping.pointers;
 }
 
 static bool is_released(struct buffer buffer, bool wanted)
 {
-    return !wanted || !buffer.bytes ||
-           (buffer.window && buffer.window->handle.mapped && buffer.window->on_gpu);
+    return !wanted || !buffer.bytes || (buffer.mapping.on_gpu && !buffer.mapping.pointers.serial);
 }
 
 static struct gda_plan fill_large(const struct gda_collectives *state, const struct call *call,

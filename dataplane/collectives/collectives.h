@@ -75,9 +75,17 @@ gda_status gda_collectives_pipes(const struct gda_collectives *state, gda_dev_pi
 
 /* arguments.c */
 gda_status gda_check_type(gda_type type);
-/* Checks that kernels can use the buffer. `*window`, if asked for, holds all of it, or is NULL. */
+
+/* How the team reaches one of this rank's buffers. All is zero for one that must be staged. */
+struct gda_mapping {
+    struct gda_peer_pointers pointers;
+    const uint64_t *host_views; /* the same views for the CPU, or NULL while they are incomplete */
+    bool on_gpu;
+};
+
+/* Checks that kernels can use the buffer. `mapping` may be NULL. */
 gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
-                            size_t bytes, gda_type type, const gda_window **window);
+                            size_t bytes, gda_type type, struct gda_mapping *mapping);
 /* Sets the call's operation and scalar, for its type. */
 gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_common *call);
 /* `state` may be NULL here too. */

@@ -10,7 +10,7 @@
 
 /* Where the receiver can read a send's data in place, or 0. */
 static uint64_t direct_read_address(const struct gda_collectives *state, gda_transfer transfer,
-                                    const gda_window *window)
+                                    const struct gda_mapping *mapping)
 {
     const struct gda_net_peer *peer = gda_peer_of(state->net, transfer.peer);
 
@@ -18,17 +18,17 @@ static uint64_t direct_read_address(const struct gda_collectives *state, gda_tra
         return 0;
     if (peer == state->net->own_peer)
         return (uintptr_t)transfer.data;
-    if (!window || !window->handle.mapped)
+    /* A graph would keep the address for longer than views with a serial last. */
+    if (!mapping->host_views || mapping->pointers.serial)
         return 0;
-    const uint64_t *views = (const uint64_t *)(window->extents + state->boot->size);
-    return views[state->boot->local_ranks + peer->local_index - state->boot->team] +
-           (uint64_t)((char *)transfer.data - window->handle.base);
+    return mapping->host_views[state->boot->local_ranks + peer->local_index - state->boot->team] +
+           mapping->pointers.offset;
 }
 
 static gda_status check(struct gda_collectives *state, gda_transfer transfer,
                         const gda_transfer_options *options, struct gda_listed *listed)
 {
-    const gda_window *window = NULL;
+    struct gda_mapping mapping = {0};
 
     if (transfer.peer < 0 || transfer.peer >= state->boot->size)
         return gda_fail(GDA_ERR_INVALID, "the peer is %d, and there are %d ranks", transfer.peer,
@@ -39,13 +39,13 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
     if (transfer.count && transfer.count <= SIZE_MAX / 8)
         GDA_TRY(gda_check_buffer(state, "data", transfer.data,
                                  transfer.count * GDA_SIZE_OF(transfer.type), transfer.type,
-                                 &window));
+                                 &mapping));
     if (!gda_transfer_valid(transfer, options->signal_bytes))
         return gda_fail(GDA_ERR_INVALID, "%zu elements are too many for one transfer",
                         transfer.count);
     *listed = (struct gda_listed){transfer.data,
                                   transfer.count,
-                                  direct_read_address(state, transfer, window),
+                                  direct_read_address(state, transfer, &mapping),
                                   transfer.peer,
                                   .type = (uint8_t)transfer.type,
                                   .receive = transfer.receive};

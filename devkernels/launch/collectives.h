@@ -71,6 +71,7 @@ struct gda_one_shot_call {
 struct gda_peer_pointers {
     const uint64_t *views;
     uint64_t offset;
+    uint64_t serial; /* unless it is 0, the views hold only while views[-1] equals it */
 };
 
 /* A rank as this one sees it. */

@@ -6,6 +6,7 @@
 #include <cuda.h>
 
 #include "dataplane/backends/gpu/runtime.h"
+#include "devkernels/launch/kernels.h"
 
 #define EACH_DRIVER_CALL(X)                                                                        \
     X(cuGetErrorString)                                                                            \
@@ -123,6 +124,32 @@ bool gpu_orders_nic_writes(void)
            attribute(cudaDevAttrGPUDirectRDMAWritesOrdering) >=
                cudaGPUDirectRDMAWritesOrderingOwner &&
            attribute(cudaDevAttrHostNativeAtomicSupported) == 0;
+}
+
+uint64_t gpu_stream_id(gpu_stream stream)
+{
+    unsigned long long id;
+    return GPU_CALL(StreamGetId, stream, &id) == GDA_OK ? id + 1 : 0;
+}
+
+bool gpu_has_sync_domains(void)
+{
+    return attribute(cudaDevAttrMemSyncDomainCount) > 1;
+}
+
+gda_status gpu_launch(const struct gpu_launch *launch)
+{
+    void *parameters[] = {(void *)launch->args};
+    cudaLaunchAttribute domain = {.id = cudaLaunchAttributeMemSyncDomain,
+                                  .val.memSyncDomain = cudaLaunchMemSyncDomainRemote};
+    cudaLaunchConfig_t config = {.gridDim = {launch->blocks, 1, 1},
+                                 .blockDim = {launch->lanes, 1, 1},
+                                 .dynamicSmemBytes = gda_kernel_smem(launch->kernel),
+                                 .stream = launch->stream,
+                                 .attrs = &domain,
+                                 .numAttrs = launch->remote_domain};
+
+    return GPU_CALL(LaunchKernelExC, &config, gda_kernel_at(launch->kernel), parameters);
 }
 
 bool gpu_is_vmm(const void *pointer)

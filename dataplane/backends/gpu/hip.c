@@ -5,6 +5,7 @@
 #include <hip/hip_version.h>
 
 #include "dataplane/backends/gpu/runtime.h"
+#include "devkernels/launch/kernels.h"
 
 bool gpu_thread_has_device(void)
 {
@@ -63,6 +64,26 @@ gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *
 bool gpu_orders_nic_writes(void)
 {
     return false;
+}
+
+uint64_t gpu_stream_id(gpu_stream stream)
+{
+    (void)stream;
+    return 0;
+}
+
+bool gpu_has_sync_domains(void)
+{
+    return false;
+}
+
+gda_status gpu_launch(const struct gpu_launch *launch)
+{
+    void *parameters[] = {(void *)launch->args};
+
+    return GPU_CALL(LaunchKernel, gda_kernel_at(launch->kernel), (dim3){launch->blocks, 1, 1},
+                    (dim3){launch->lanes, 1, 1}, parameters, gda_kernel_smem(launch->kernel),
+                    launch->stream);
 }
 
 bool gpu_is_vmm(const void *pointer)

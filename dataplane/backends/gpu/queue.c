@@ -1,10 +1,9 @@
 /* Orders a communicator's kernels, which share its LL buffers and so must run one after another.
- * One event carries that order: a launch waits for it and records it, and a graph does so once at
- * each end. */
+ * One event carries that order: a launch waits for it, unless its stream already does, and records
+ * it. A graph does so once at each end. */
 #include <stdlib.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/launch/kernels.h"
 
 /* How many captures may be open on one communicator at once. */
 #define CAPTURES 16
@@ -17,6 +16,8 @@ struct capture_chain {
 struct gda_queue {
     gpu_event order;
     gpu_stream default_stream;
+    uint64_t last_stream; /* the id of the one that recorded it, or 0 */
+    bool has_domains;
     struct capture_chain chains[CAPTURES];
     unsigned chained;
 };
@@ -29,6 +30,7 @@ gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
         return gda_out_of_memory();
     /* In one stream, a rank's kernel would wait for a peer's that is queued behind it. */
     made->default_stream = shares_process ? GPU(StreamPerThread) : NULL;
+    made->has_domains = gpu_has_sync_domains();
     gda_status status = GPU_CALL(EventCreateWithFlags, &made->order, GPU(EventDisableTiming));
     if (status == GDA_OK)
         *queue = made;
@@ -92,20 +94,30 @@ static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream,
     return GDA_OK;
 }
 
+/* Once there are graphs, any stream may have recorded the event. */
+static gda_status follow_last(struct gda_queue *queue, gpu_stream stream)
+{
+    uint64_t id = queue->chained ? 0 : gpu_stream_id(stream);
+
+    if (!id || id != queue->last_stream)
+        GPU_TRY(StreamWaitEvent, stream, queue->order, 0);
+    queue->last_stream = id;
+    return GDA_OK;
+}
+
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given)
 {
     gpu_stream stream = given ? gpu_stream_of(given) : queue->default_stream;
     struct gpu_capture capture;
     struct capture_chain *chain = NULL;
-    void *parameters[] = {(void *)args};
+    struct gpu_launch launch = {kernel, blocks, lanes, args, stream, queue->has_domains};
 
     GDA_TRY(gpu_capture_of(stream, &capture));
     if (capture.active)
         GDA_TRY(join_chain(queue, stream, &capture, &chain));
     else
-        GPU_TRY(StreamWaitEvent, stream, queue->order, 0);
-    GPU_TRY(LaunchKernel, gda_kernel_at(kernel), (dim3){blocks, 1, 1}, (dim3){lanes, 1, 1},
-            parameters, 0, stream);
+        GDA_TRY(follow_last(queue, stream));
+    GDA_TRY(gpu_launch(&launch));
     return chain ? extend_chain(queue, stream, chain) : GPU_CALL(EventRecord, queue->order, stream);
 }

@@ -76,6 +76,19 @@ gda_status gpu_reserve(size_t bytes, char **start);
 gda_status gpu_grant(char *start, size_t bytes);
 void gpu_unreserve(char *start, size_t bytes);
 
+/* Never reused, unlike a stream's address. 0 where it cannot be told. */
+uint64_t gpu_stream_id(gpu_stream stream);
+/* In the remote memory-sync domain, a kernel's fences do not wait for compute kernels' writes. */
+bool gpu_has_sync_domains(void);
+
+struct gpu_launch {
+    unsigned kernel, blocks, lanes;
+    const void *args;
+    gpu_stream stream;
+    bool remote_domain;
+};
+gda_status gpu_launch(const struct gpu_launch *launch);
+
 /* CUDA only. */
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);
