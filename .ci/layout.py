@@ -53,7 +53,7 @@ ORDER = {
 # their public headers, which are include/gdactl/*.h.
 FROM_BELOW = {
     "dataplane/": ["devkernels/include/", "devkernels/launch/"],
-    "ctrl/": ["dataplane/base/"],
+    "ctrl/": ["dataplane/base/", "dataplane/private.h"],
     "cli/": ["dataplane/base/", "ctrl/"],  # the command links ctrl's parts statically
     "cli/bench/": ["dataplane/private.h", "devkernels/launch/", "devkernels/bench/kernels.h"],
     "contrib/": ["dataplane/base/"],

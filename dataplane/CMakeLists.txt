@@ -5,10 +5,10 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  api.c api_collectives.c comm.c private.c
+  api.c api_collectives.c api_observe.c comm.c private.c
   base/status.c # one copy, since it holds each thread's last error
   backends/device.c backends/host.c backends/load.c
-  bootstrap/agree.c bootstrap/options.c bootstrap/peer_info.c bootstrap/teams.c
+  bootstrap/agree.c bootstrap/log.c bootstrap/options.c bootstrap/peer_info.c bootstrap/teams.c
   memory/control.c memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c
   memory/region.c
   net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c

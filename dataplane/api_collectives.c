@@ -114,19 +114,7 @@ gda_status gda_comm_activity(const gda_comm *comm, gda_activity *activity)
     if (!comm || !activity || activity->struct_size < sizeof *activity)
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_activity: an argument is NULL, or struct_size is not set");
-
-    const uint64_t *words = (const uint64_t *)comm->collectives.activity.base;
-    uint64_t last = __atomic_load_n(words + GDA_ACTIVITY_CALL, __ATOMIC_RELAXED);
-    uint64_t func = __atomic_load_n(words + GDA_ACTIVITY_TRANSFER, __ATOMIC_RELAXED);
-    bool busy = last & GDA_BUSY;
-
-    for (int member = 0; member < comm->boot.members && last; member++)
-        busy |= __atomic_load_n(words + GDA_ACTIVITY_WAITS + member, __ATOMIC_RELAXED) != 0;
-    func = busy ? last % GDA_BUSY : func;
-    activity->call = func ? gda_func_name((unsigned)func) : NULL;
-    activity->started = last >> 8;
-    activity->bytes = __atomic_load_n(&comm->collectives.bytes, __ATOMIC_RELAXED);
-    activity->finished = activity->started - busy;
+    gda_activity_read(&comm->collectives, activity);
     return GDA_OK;
 }
 

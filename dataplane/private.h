@@ -93,3 +93,49 @@ struct gda_runtime {
     void (*graph_free)(void *graph);
 };
 GDA_API struct gda_runtime gda_private_runtime(const gda_comm *comm);
+
+/* Watching a communicator. Any thread may read, and reading makes no GPU call. */
+
+/* A collective. A communicator numbers them from 1. */
+struct gda_call_record {
+    uint64_t number, label;
+};
+
+struct gda_call_names {
+    const char *collective, *algorithm;
+    const char *type, *op; /* NULL where the collective has none */
+    uint64_t bytes;        /* of its `count` elements */
+};
+GDA_API struct gda_call_names gda_private_call_names(uint64_t label);
+
+struct gda_progress {
+    uint64_t mapped_bytes; /* that its collectives have sent within the team, replays left out */
+    uint64_t waited;       /* ns in which a wait for a peer was late */
+    uint64_t late_waits[GDA_LATE_WAITS]; /* each changes for as long as its wait goes on */
+    struct gda_call_record calls[8];     /* the last, newest first, and then zeros */
+    uint64_t finished;                   /* as in gda_activity */
+};
+GDA_API void gda_private_progress(const gda_comm *comm, struct gda_progress *progress);
+
+struct gda_traced_call {
+    struct gda_call_record call;
+    uint64_t arrival, end; /* on the host's monotonic clock; the end is 0 if there was none */
+};
+
+enum gda_trace_reach {
+    GDA_TRACE_ENDED,
+    GDA_TRACE_STARTED, /* for the last reading: also a call that has not ended */
+};
+
+/* Comes before the communicator's first collective. */
+GDA_API gda_status gda_private_trace_start(gda_comm *comm);
+/* Comes after its last, and makes that one's end readable. It waits for the GPU. */
+GDA_API void gda_private_trace_stop(gda_comm *comm);
+/* Takes the next calls, for one thread at a time. Their numbers skip those that were overwritten
+ * before they were read. */
+GDA_API size_t gda_private_trace_read(gda_comm *comm, enum gda_trace_reach reach,
+                                      struct gda_traced_call *calls, size_t most);
+
+/* Is given a line for each choice that any of the process's communicators makes. */
+typedef void gda_logger(int rank, int size, const char *line);
+GDA_API void gda_private_set_logger(gda_logger *chosen);

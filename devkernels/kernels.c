@@ -8,6 +8,7 @@
 #include "devkernels/algorithms/two_shot.h"
 #include "devkernels/launch/host_op.h"
 #include "devkernels/loopback.h"
+#include "devkernels/primitives/trace.h"
 
 /* Collectives are launched in one dimension. */
 #define COLLECTIVE_KERNEL(name, Args, call)                                                        \
@@ -46,6 +47,11 @@ GDA_KERNEL(pack, struct gda_pack_call)
     gda_pack(args);
 }
 
+GDA_KERNEL(read_clock, struct gda_clock_reading)
+{
+    gda_trace_read_clock(args);
+}
+
 gda_kernel gda_kernel_at(unsigned number)
 {
     static const gda_kernel kernels[GDA_KERNELS] = {
@@ -59,6 +65,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)host_op,
         (gda_kernel)loopback,
         (gda_kernel)pack,
+        (gda_kernel)read_clock,
     };
     return kernels[number];
 }

@@ -62,6 +62,10 @@ void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format
     __attribute__((format(printf, 3, 4)));
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
 
+/* log.c: explains a choice in the debug log, if that is on. */
+void gda_log(const struct gda_bootstrap *boot, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
 /* agree.c, all collective */
 gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine);
 /* Also leaves `*holds` true only if it was on every rank. */

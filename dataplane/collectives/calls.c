@@ -278,7 +278,8 @@ static gda_status prepare(const struct gda_collective *collective, struct gda_co
                       ? GDA_KERNEL_ALL_TO_ALL
                       : GDA_KERNEL_TWO_SHOT;
     }
-    gda_count_bytes(state, call.bytes);
+    gda_note_call(state, plan.units ? &state->small.common : &state->large.common, *kernel,
+                  call.bytes);
     *chosen = plan;
     return GDA_OK;
 }

@@ -1,6 +1,7 @@
 /* The part of a communicator that checks, plans and launches collectives, sends and receives. */
 #pragma once
 
+#include "dataplane/collectives/activity.h"
 #include "dataplane/collectives/policy.h"
 #include "dataplane/private.h"
 #include "dataplane/rma/rma.h"
@@ -29,7 +30,9 @@ struct gda_collectives {
     size_t list_at; /* the control word where a long list of transfers starts */
 
     struct gda_block tables, activity;
-    uint64_t bytes; /* for gda_activity */
+    uint64_t bytes, mapped_bytes; /* for gda_activity and gda_progress */
+    struct gda_trace *trace;
+    uint64_t *trace_ring; /* as kernels see it, or NULL */
     struct gda_premul *premuls;
     size_t premul_count;
 
@@ -37,12 +40,6 @@ struct gda_collectives {
     unsigned sharers;
     LIST_ENTRY(gda_collectives) entry; /* in setup.c's list of the process's, once it has sharers */
 };
-
-/* Calls do not overlap, so only readers race with this. */
-static inline void gda_count_bytes(struct gda_collectives *state, uint64_t bytes)
-{
-    __atomic_store_n(&state->bytes, state->bytes + bytes, __ATOMIC_RELAXED);
-}
 
 /* setup.c */
 /* Once the teams are known: sets the limits, and returns the number of control words, with its own

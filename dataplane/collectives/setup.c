@@ -190,6 +190,7 @@ void gda_collectives_close(struct gda_collectives *state)
     if (state->sharers)
         LIST_REMOVE(state, entry);
     pthread_mutex_unlock(&residents_lock);
+    gda_trace_free(state->trace);
     gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
     free(state->premuls);

@@ -144,7 +144,7 @@ static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_ca
         call->sends += !one->receive;
         call->eager &=
             bytes <= blocks * eager && gda_peer_of(state->net, one->peer)->path == GDA_PATH_MAPPED;
-        gda_count_bytes(state, bytes);
+        gda_note_transfer(state, one);
     }
     return most;
 }

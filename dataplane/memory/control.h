@@ -20,7 +20,9 @@ struct gda_message {
 /* Host memory that a rank shares with the other local ranks, and its engine with its kernels. */
 struct gda_host_control {
     alignas(128) uint64_t abort_flag; /* the fault, or 0 */
-    uint64_t unused[GDA_HOLD_WORD - 1], hold;
+    uint64_t unused[GDA_WAITED_AT - 1], waited;
+    uint64_t more_unused[GDA_HOLD_WORD - GDA_WAITED_AT - 1], hold;
+    alignas(128) uint64_t late_waits[GDA_LATE_WAITS];
     alignas(128) uint64_t reason_for; /* the fault that `reason` explains */
     char reason[GDA_ERROR_TEXT];
     alignas(128) uint64_t adding; /* a lock for engines that accumulate into this rank's GPU */
@@ -33,6 +35,8 @@ struct gda_host_control {
     } messages[GDA_MESSAGE_SLOTS];
     alignas(128) uint64_t signals[]; /* GDA_NET_SIGNALS for each endpoint, if any is not mapped */
 };
+_Static_assert(offsetof(struct gda_host_control, late_waits) == 8 * (size_t)GDA_LATE_WAITS_AT,
+               "kernels find the late waits from the abort flag");
 
 _Static_assert(offsetof(struct gda_host_control, hold) == 8 * (size_t)GDA_HOLD_WORD,
                "kernels find it from the abort flag");

@@ -84,6 +84,15 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
     }
 }
 
+/* The last queue, if none is live. */
+GDA_DEVICE const struct gda_work_queue *gda_first_live(const struct gda_work_queue *queue,
+                                                       const struct gda_work_queue *end)
+{
+    while (queue + 1 < end && !queue->live)
+        queue++;
+    return queue;
+}
+
 GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call)
 {
     struct gda_work_queue *queues = call->queues <= GDA_SMEM_WORK_QUEUES
@@ -94,6 +103,7 @@ GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *cal
     gda_status status = GDA_FAULT_STATUS(gda_arch_load(call->pipes.comm.wait.abort_flag));
     struct gda_spin spin = {0, 0};
     int count = (int)call->queues;
+    const struct gda_work_queue *oldest = queues;
 
     GDA_EACH_ENTRY (i, count)
         gda_work_queue_open(call, queues + i, (unsigned)i);
@@ -114,14 +124,16 @@ GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *cal
                 gda_arch_store(activity, 0);
             return GDA_OK;
         }
-        if (gda_arch_any(gda_block(), pass.changed))
+        if (gda_arch_any(gda_block(), pass.changed)) {
             spin.spins = 0;
-        else
-            status = gda_pipes_spin(gda_block(), &call->pipes, &spin, call->options.timeout);
+            continue;
+        }
+        oldest = gda_first_live(oldest, queues + count);
+        status = gda_pipes_spin(gda_block(), &call->pipes, oldest->pipe.peer, &spin,
+                                call->options.timeout);
     }
-    while (--count > 0 && !queues->live)
-        queues++;
-    return gda_pipes_fail(gda_block(), &call->pipes, queues->pipe.peer, queues->pipe.receive,
+    oldest = gda_first_live(oldest, queues + count);
+    return gda_pipes_fail(gda_block(), &call->pipes, oldest->pipe.peer, oldest->pipe.receive,
                           status, call->options.timeout);
 }
 
@@ -141,7 +153,7 @@ GDA_DEVICE gda_status gda_eager_step(const struct gda_send_recv_call *call, stru
                            pipe->receive ? GDA_FUNC_RECV : GDA_FUNC_SEND);
             *reported = true;
         }
-        status = gda_pipes_spin(gda_warp(), &call->pipes, &spin, call->options.timeout);
+        status = gda_pipes_spin(gda_warp(), &call->pipes, pipe->peer, &spin, call->options.timeout);
         if (GDA_UNLIKELY(status != GDA_OK))
             break;
     }

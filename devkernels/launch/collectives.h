@@ -2,6 +2,7 @@
 #pragma once
 
 #include "devkernels/launch/kernels.h"
+#include "devkernels/launch/trace.h"
 
 /* Half of what an SM is known to hold, so that two communicators can run at once. */
 #define GDA_COLLECTIVE_LANES (GDA_GPU_LANES / 2)
@@ -23,11 +24,12 @@
     ((uint64_t)(func) | (uint64_t)(type) << 4 | (uint64_t)(op) << 8 | (uint64_t)(root) << 11 |     \
      ((count) < GDA_SIGNATURE_MAX_COUNT ? (count) : GDA_SIGNATURE_MAX_COUNT) << 31)
 
-/* The words in host memory that gda_comm_activity reads. */
+/* The words in host memory that gda_comm_activity reads. Each of the last calls has two: its
+ * number, then GDA_BUSY, then its func; and its label. */
+#define GDA_ACTIVITY_CALL_AT(number) (2 * ((unsigned)(number) % GDA_RECENT_CALLS))
 enum {
-    GDA_ACTIVITY_CALL,     /* the collectives started, then GDA_BUSY, then the last one's func */
-    GDA_ACTIVITY_TRANSFER, /* the func of a running send or receive */
-    GDA_ACTIVITY_WAITS,    /* by member: whether a short collective is held up by it */
+    GDA_ACTIVITY_TRANSFER = 2 * GDA_RECENT_CALLS, /* the func of a running send or receive */
+    GDA_ACTIVITY_WAITS, /* by member: whether a short collective is held up by it */
 };
 
 enum gda_busy {
@@ -40,7 +42,8 @@ struct gda_common {
     uint64_t signature;
     const char *send;
     char *recv;
-    uint64_t *activity;
+    uint64_t *activity, *trace; /* the second is NULL unless calls are traced */
+    uint64_t label;
     uint32_t buffers_at; /* where the packet buffers start in the control words */
     uint32_t buffer_words;
     uint8_t func, type, op;

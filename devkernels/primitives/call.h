@@ -10,6 +10,7 @@
 #include <gdactl/device.h>
 
 #include "devkernels/primitives/reduce_copy.h"
+#include "devkernels/primitives/trace.h"
 
 struct gda_call_state {
     const struct gda_common *call;
@@ -53,19 +54,40 @@ GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint6
             GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
 
-GDA_DEVICE void gda_call_report(const struct gda_call_state *state, enum gda_busy busy)
+GDA_DEVICE bool gda_call_reports(const struct gda_call_state *state)
+{
+    return state->block == 0 && state->group.rank == 0;
+}
+
+GDA_DEVICE uint64_t gda_call_progress(const struct gda_call_state *state, enum gda_busy busy)
+{
+    return (state->sequence + 1) << 8 | busy | state->call->func;
+}
+
+/* Only a call that will report its end may say that it is busy. One that follows a fault would
+ * take the place of the call that failed. */
+GDA_DEVICE void gda_call_report_start(const struct gda_call_state *state)
 {
     const struct gda_common *call = state->call;
 
-    if (state->block == 0 && state->group.rank == 0)
-        gda_arch_store(call->activity + GDA_ACTIVITY_CALL,
-                       (state->sequence + 1) << 8 | busy | call->func);
+    if (!gda_call_reports(state) || state->fault)
+        return;
+    struct gda_pair record = {gda_call_progress(state, call->reports_end ? GDA_BUSY : GDA_IDLE),
+                              call->label};
+    gda_arch_store_pair(call->activity + GDA_ACTIVITY_CALL_AT(state->sequence + 1), record);
+    if (GDA_UNLIKELY(call->trace != NULL))
+        gda_trace_arrival(call, state->sequence + 1);
 }
 
-/* Only a call that will report its end may say that it is busy. */
-GDA_DEVICE void gda_call_report_start(const struct gda_call_state *state)
+GDA_DEVICE void gda_call_report_end(const struct gda_call_state *state)
 {
-    gda_call_report(state, state->call->reports_end ? GDA_BUSY : GDA_IDLE);
+    const struct gda_common *call = state->call;
+
+    if (call->trace)
+        gda_trace_end(call, state->sequence + 1);
+    if (call->reports_end)
+        gda_arch_store(call->activity + GDA_ACTIVITY_CALL_AT(state->sequence + 1),
+                       gda_call_progress(state, GDA_IDLE));
 }
 
 GDA_OUTLINED uint64_t gda_scalar_at(const void *scalar, gda_type type)
@@ -170,8 +192,8 @@ GDA_DEVICE void gda_call_close(const struct gda_call_state *state)
     if (state->group.rank == 0)
         gda_arch_store_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, state->block),
                             counters);
-    if (GDA_UNLIKELY(call->reports_end))
-        gda_call_report(state, GDA_IDLE);
+    if (GDA_UNLIKELY(call->reports_end | (call->trace != NULL)) && gda_call_reports(state))
+        gda_call_report_end(state);
 }
 
 /* Follows a gda_group_status that found no error. */

@@ -99,7 +99,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
         rdma_shared_queues(rdma) + gda_endpoint_number(rdma->net, self->base, nic),
         rdma->signal_region.local[nic].strict,
         {device_ptr + FAULT, device_ptr + FAULT, timeout ? MIN(timeout, CHECK_TIME) : CHECK_TIME,
-         NULL},
+         NULL, 0},
         device_ptr + RESULT,
     };
     /* A CPU has finished the check when the call returns, so it rings as it waits. */

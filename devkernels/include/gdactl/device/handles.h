@@ -4,7 +4,7 @@
 #include <gdactl/device/fault.h>
 #include <gdactl/types.h>
 
-#define GDA_LAYOUT 2U
+#define GDA_LAYOUT 3U
 
 /* A team is the ranks that map each other's memory, numbered from 0 in rank order. */
 struct gda_member {
@@ -47,7 +47,19 @@ struct gda_wait_control {
     uint64_t *host_abort_flag; /* the copy in host memory, where hosts write aborts */
     uint64_t timeout;
     struct gda_progress_hook *hook; /* or NULL */
+    uint32_t awaited;               /* one more than the rank that is waited for, or 0 */
 };
+
+/* What late waits leave for `gdactl status`, in words from each of the two abort flags. */
+enum {
+    GDA_WAITED_UNTIL_AT = 2, /* the time up to which the next word counts */
+    GDA_WAITED_AT,           /* the ns in which any of the rank's waits was late */
+    GDA_LATE_WAITS_AT = 16,  /* on the host only: a GDA_LATE_WAIT, by peer modulo the next */
+    GDA_LATE_WAITS = 64,
+};
+#define GDA_LATE_WAIT(awaited, microseconds) ((uint64_t)(microseconds) << 21 | (awaited))
+#define GDA_LATE_WAIT_PEER(word) ((int)((word) & 0x1fffff) - 1)
+#define GDA_LATE_WAIT_NS(word) (((word) >> 21) * 1000)
 
 /* See trigger_ring.h. An endpoint is one channel to one peer: peer index * channels + channel. */
 struct gda_ring {
@@ -110,8 +122,8 @@ typedef struct gda_dev_window {
  * Every member has the same control words, counted here in words. Each area starts on a cache line
  * of its own. The first GDA_BARRIERS barrier slots are the users', the rest the collectives'.
  *
- *   abort flag, poll time | epoch[slot] | progress[slot][member] | signals[member][channel] |
- *   consumed[endpoint] | collectives' scratch
+ *   abort flag, poll time, time waited | epoch[slot] | progress[slot][member] |
+ *   signals[member][channel] | consumed[endpoint] | collectives' scratch
  */
 #define GDA_LINE 16U
 #define GDA_SLOTS (2U * GDA_BARRIERS)

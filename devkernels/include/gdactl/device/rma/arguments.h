@@ -13,6 +13,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
     } else {
         struct gda_pair entry = gda_load_entry(comm->peers, peer);
         uint64_t *words = (uint64_t *)entry.low;
+        channel.wait.awaited = (uint32_t)peer + 1;
         channel.path = (uint16_t)(entry.high >> 32);
         channel.first_endpoint = (uint32_t)entry.high * comm->channels;
         channel.consumed = comm->control + GDA_CONSUMED_AT(comm->members, comm->channels,

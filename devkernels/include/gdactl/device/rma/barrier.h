@@ -78,7 +78,7 @@ GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsign
             /* Pairs with the release in gda_deliver_signal. */
             while (waits && status == GDA_OK &&
                    gda_arch_load_acquire(channel.signals_in + trigger.signal) < due)
-                status = gda_spin_again(&spin, comm.wait, GDA_DEFAULT_TIMEOUT);
+                status = gda_spin_again(&spin, channel.wait, GDA_DEFAULT_TIMEOUT);
             if (waits && first && status == GDA_OK && channel.path == GDA_PATH_DIRECT)
                 status = gda_net_flush_gpu(channel);
             if (status != GDA_OK)

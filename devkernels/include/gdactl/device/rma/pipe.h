@@ -266,10 +266,11 @@ GDA_DEVICE gda_status gda_pipes_fail(gda_group group, const gda_dev_pipes *pipes
     return status;
 }
 
-/* Follows a pass over the transfers in which nothing changed. */
-GDA_DEVICE gda_status gda_pipes_spin(gda_group group, const gda_dev_pipes *pipes,
+/* Follows a pass over the transfers in which nothing changed. `peer` is that of one of them. */
+GDA_DEVICE gda_status gda_pipes_spin(gda_group group, const gda_dev_pipes *pipes, int peer,
                                      struct gda_spin *spin, uint64_t timeout)
 {
-    return gda_group_status(group,
-                            group.rank ? GDA_OK : gda_spin_again(spin, pipes->comm.wait, timeout));
+    struct gda_wait_control wait = gda_wait_for(pipes->comm.wait, peer);
+
+    return gda_group_status(group, group.rank ? GDA_OK : gda_spin_again(spin, wait, timeout));
 }

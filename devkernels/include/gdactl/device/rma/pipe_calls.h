@@ -75,7 +75,7 @@ GDA_OUTLINED gda_status gda_pipes_run(gda_group group, const gda_dev_pipes *pipe
         if (changed)
             spin.spins = 0;
         else if (status == GDA_OK)
-            status = gda_pipes_spin(group, pipes, &spin, options.timeout);
+            status = gda_pipes_spin(group, pipes, transfers[last].peer, &spin, options.timeout);
     }
     return GDA_LIKELY(status == GDA_OK)
                ? GDA_OK

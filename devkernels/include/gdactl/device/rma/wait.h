@@ -66,6 +66,40 @@ struct gda_spin {
     uint64_t spins, since;
 };
 
+/* The same, for a wait on that rank. */
+GDA_DEVICE struct gda_wait_control gda_wait_for(struct gda_wait_control wait, int peer)
+{
+    wait.awaited = (uint32_t)peer + 1;
+    return wait;
+}
+
+#define GDA_WAITED_STEP_NS 50000U
+/* Thousands of a GPU's lanes may be late at once, so each seldom stores to the host. */
+#define GDA_CHECKS_PER_RECORD (GDA_SLOW_HOST_READS ? 32U : 1U)
+
+/* Tells the host whom a late wait is for, and adds to the time waited what no other lane has. A
+ * wait's end runs no common code, so the host takes a record that stops changing for ended. */
+GDA_DEVICE void gda_record_wait(const struct gda_spin *spin, struct gda_wait_control wait,
+                                uint64_t now)
+{
+    if (!wait.awaited || now - spin->since < GDA_WAITED_STEP_NS)
+        return;
+    if (spin->spins / GDA_SPINS_PER_CHECK % GDA_CHECKS_PER_RECORD == 0)
+        gda_arch_store(wait.host_abort_flag + GDA_LATE_WAITS_AT + wait.awaited % GDA_LATE_WAITS,
+                       GDA_LATE_WAIT(wait.awaited, (now - spin->since) / 1000));
+
+    /* The host's own waits on a GPU's communicator would overwrite the kernels' sum. */
+    if (wait.abort_flag == wait.host_abort_flag)
+        return;
+    uint64_t *waited = wait.abort_flag + GDA_WAITED_AT,
+             *until = wait.abort_flag + GDA_WAITED_UNTIL_AT;
+    uint64_t counted = gda_arch_load(until), from = counted > spin->since ? counted : spin->since;
+    if (now < from + GDA_WAITED_STEP_NS || gda_arch_cas(until, counted, now) != counted)
+        return;
+    gda_arch_add(waited, now - from);
+    gda_arch_store(wait.host_abort_flag + GDA_WAITED_AT, gda_arch_load(waited));
+}
+
 /* Call after each failed poll. Returns GDA_OK while the wait may go on. */
 GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_control wait,
                                      uint64_t timeout)
@@ -85,6 +119,7 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
     /* The clock is first read here, so that a short wait never pays for it. */
     if (spin->spins == GDA_SPINS_PER_CHECK || now < spin->since)
         spin->since = now;
+    gda_record_wait(spin, wait, now);
     return now - spin->since >= (timeout ? timeout : wait.timeout) ? GDA_ERR_TIMEOUT : GDA_OK;
 }
 
@@ -147,10 +182,11 @@ GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
 GDA_DEVICE gda_status gda_spin_on_member(struct gda_spin *spin, const gda_dev_comm *comm,
                                          enum gda_func func, int member)
 {
-    gda_status status = gda_spin_again(spin, comm->wait, GDA_DEFAULT_TIMEOUT);
+    /* Only a check needs the member's rank, so the other polls do not look it up. */
+    int peer = GDA_LIKELY(GDA_SKIPS_CHECK(spin->spins + 1)) ? -1 : gda_member_of(comm, member).rank;
+    gda_status status = gda_spin_again(spin, gda_wait_for(comm->wait, peer), GDA_DEFAULT_TIMEOUT);
 
     if (GDA_LIKELY(status == GDA_OK))
         return status;
-    int peer = gda_member_of(comm, member).rank;
     return gda_raise(comm, GDA_FAULT(status, func, GDA_MISMATCH_NONE, comm->rank, peer));
 }
