@@ -38,6 +38,7 @@ ORDER = {
         "bootstrap/",
         "memory/",
         "net/",
+        "net/connect/",
         "net/rdma/ net/tcp/",
         "engine/",
         "rma/",

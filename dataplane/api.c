@@ -77,8 +77,8 @@ const char *gda_comm_nics(const gda_comm *comm)
 
 gda_path gda_comm_path(const gda_comm *comm, int peer)
 {
-    const struct gda_net_peer *found = comm ? gda_peer_of(&comm->net, peer) : NULL;
-    return found ? found->path : GDA_PATH_NONE;
+    return comm && gda_is_peer(&comm->boot, peer) ? gda_peer_path(gda_peer_of(&comm->net, peer))
+                                                  : GDA_PATH_NONE;
 }
 
 const char *gda_comm_passed_over(const gda_comm *comm, gda_path path)
@@ -89,14 +89,12 @@ const char *gda_comm_passed_over(const gda_comm *comm, gda_path path)
 gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
                              gda_counters *counters)
 {
-    const struct gda_net_peer *to = comm ? gda_peer_of(&comm->net, peer) : NULL;
-
-    if (!to || channel >= comm->boot.channels || !counters ||
+    if (!comm || !gda_is_peer(&comm->boot, peer) || channel >= comm->boot.channels || !counters ||
         counters->struct_size < sizeof counters->struct_size)
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_counters: there is no channel %u to rank %d, or no struct_size",
                         channel, peer);
-    gda_counters found = gda_engine_counters(comm->engine, to, channel);
+    gda_counters found = gda_engine_counters(comm->engine, gda_peer_of(&comm->net, peer), channel);
     found.struct_size = counters->struct_size;
     memset(counters, 0, found.struct_size);
     memcpy(counters, &found, found.struct_size < sizeof found ? found.struct_size : sizeof found);
@@ -118,6 +116,7 @@ static gda_status check_handle(const void *object, unsigned layout, const void *
 gda_status gda_comm_handle_as(const gda_comm *comm, unsigned layout, gda_dev_comm *handle)
 {
     GDA_TRY(check_handle(comm, layout, handle));
+    GDA_TRY(gda_net_connect_all(comm->rma.net));
     *handle = comm->rma.handle;
     return GDA_OK;
 }

@@ -25,7 +25,8 @@ static void assemble(gda_comm *comm)
     *device = (struct gda_device){&gda_host_backend, .gpu = -1};
     comm->ipc = (struct gda_ipc){boot, device, .socket = -1};
     *control = (struct gda_control){&comm->ipc, .lock = PTHREAD_MUTEX_INITIALIZER};
-    comm->net = (struct gda_net){boot, device, control, windows, .choices = transports};
+    comm->net = (struct gda_net){
+        boot, device, control, windows, .choices = transports, .lock = PTHREAD_MUTEX_INITIALIZER};
     comm->rma =
         (struct gda_rma){comm,    boot,    device,     &comm->ipc,
                          control, windows, &comm->net, .host_ops_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -41,6 +42,7 @@ static void release(gda_comm *comm)
     gda_collectives_close(&comm->collectives);
     gda_engine_free(comm->engine);
     free(comm->net.peers);
+    pthread_mutex_destroy(&comm->net.lock);
     free(comm->window_table.numbered);
     gda_control_close(&comm->control);
     pthread_mutex_destroy(&comm->control.lock);
@@ -61,7 +63,7 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
     comm->window_table.numbered = calloc(GDA_MAX_WINDOWS, sizeof(gda_window *));
     if (!comm->window_table.numbered)
         return gda_out_of_memory();
-    GDA_TRY(gda_list_peers(boot, given, &info->peer_set));
+    GDA_TRY(gda_list_peers(boot, given, info));
     GDA_TRY(gda_device_open(&comm->device, given->memory, given->gpu, outer));
     boot->options.memory = comm->device.gpu < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU;
     gda_peer_info_write(boot, given, &comm->device, info);
@@ -71,6 +73,8 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
 static gda_status open_control(gda_comm *comm, enum gda_teaming teaming)
 {
     gda_status status = gda_form_teams(&comm->boot, teaming);
+
+    gda_choose_channels(&comm->boot);
     size_t words = status == GDA_OK ? gda_collectives_lay_out(&comm->collectives) : 0;
 
     return gda_control_open(&comm->control, status, words);
@@ -109,6 +113,7 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
     if (status == GDA_OK && device->gpu >= 0)
         status = device->backend->queue_open(device->shares_runtime, &device->queue);
     GDA_TRY(gda_find_hosts(boot, status));
+    GDA_TRY(gda_number_peers(boot));
     GDA_TRY(form_teams(comm));
     status = gda_net_list_peers(&comm->net);
     if (status == GDA_OK)

@@ -9,12 +9,14 @@
 #include "dataplane/base/socket.h"
 
 #define GDA_PATHS 5
+#define GDA_MAX_NICS 8U /* that one rank uses */
 
 /* What a rank publishes at start-up. */
 struct gda_peer_info {
     uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size;
-    int32_t rank, device;
-    uint64_t process[2], peer_set, secret, timeout;
+    int32_t rank, device, peer_count;
+    uint32_t nics; /* or interfaces, to have a channel each; 0 if the channels were given */
+    uint64_t process[2], edges, secret, timeout;
     unsigned char uuid[16];
     char bus_id[32], host[64], ipc_address[GDA_UNIX_ADDRESS];
 };
@@ -28,9 +30,14 @@ struct gda_bootstrap {
     uint64_t timeout;
     struct gda_peer_info *peer_info; /* by rank */
 
-    int *peers, connected; /* the connected ranks in order, this one included */
-    int *host_of;          /* by rank: the lowest of its peers with which it could share memory */
-    int *team_of, teams;   /* by rank; teams are numbered in the order of their lowest ranks */
+    bool *listed;  /* by rank: whether the options make it a peer */
+    bool complete; /* every rank is a peer of every other */
+    /* The peers, this rank included, and any other ranks with its host_of. Those with its host_of
+     * have the same index at each of them. */
+    int *peers, connected, most_connected;
+    int *index_of;       /* by rank: its index in `peers`, or -1 */
+    int *host_of;        /* by rank: the lowest on its host to which a chain of peers there leads */
+    int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
     int largest_team, smallest_team;
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
     int local_ranks[GDA_MAX_TEAM], local_count, local_self;
@@ -57,7 +64,7 @@ gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options
 /* Checks the other options, and keeps them. */
 gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_options *given);
 void gda_bootstrap_close(struct gda_bootstrap *boot);
-/* Records why a path was not taken, unless it has a reason already. */
+/* Records why a path was not taken, unless it has a reason already. Any thread may call these. */
 void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
@@ -88,12 +95,28 @@ bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info 
 /* Whether another rank has this one's process and GPU. */
 bool gda_shares_runtime(const struct gda_bootstrap *boot);
 
-/* teams.c */
-/* Lists the connected ranks, and makes a digest of that set for the peer info. */
+/* Gives each NIC a channel, unless the options gave their number. The teams must be known. */
+void gda_choose_channels(struct gda_bootstrap *boot);
+
+/* peers.c */
+/* Checks the options' list, and describes it in the peer info. */
 gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *given,
-                          uint64_t *digest);
-/* The rank's index in boot->peers, or -1 if it is not connected. */
-int gda_peer_index(const struct gda_bootstrap *boot, int rank);
+                          struct gda_peer_info *info);
+/* Collective, once the hosts are known. Fails unless the lists form a symmetric graph. */
+gda_status gda_number_peers(struct gda_bootstrap *boot);
+
+static inline bool gda_is_peer(const struct gda_bootstrap *boot, int rank)
+{
+    return rank >= 0 && rank < boot->size && boot->listed[rank];
+}
+
+/* The rank's index in boot->peers, or -1. */
+static inline int gda_peer_index(const struct gda_bootstrap *boot, int rank)
+{
+    return rank >= 0 && rank < boot->size ? boot->index_of[rank] : -1;
+}
+
+/* teams.c */
 /* Collective. Finds by trying which ranks could share memory, into boot->host_of. */
 gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine);
 
@@ -104,8 +127,8 @@ enum gda_teaming {
 
 gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming);
 
-/* An endpoint is one channel to one peer. */
+/* An endpoint is one channel to one peer. Every rank has room for as many as any has. */
 static inline size_t gda_endpoint_count(const struct gda_bootstrap *boot)
 {
-    return (size_t)boot->connected * boot->channels;
+    return (size_t)boot->most_connected * boot->channels;
 }

@@ -1,4 +1,5 @@
 /* A communicator's options: each one's default and limit, and why an allowed path was not taken. */
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@ static const struct {
     {FIELD(memory), GDA_MEMORY_AUTO, GDA_MEMORY_GPU, "is not a gda_memory"},
     {FIELD(paths), GDA_DEFAULT_PATHS, GDA_DEFAULT_PATHS | GDA_PATH_COPY,
      "is not a set of gda_path"},
-    {FIELD(channels), 1, GDA_MAX_CHANNELS, "channels were asked for"},
+    {FIELD(channels), 0, GDA_MAX_CHANNELS, "channels were asked for"},
     {FIELD(blocks), 0, GDA_BARRIERS, "blocks were asked for"},
     {FIELD(team_size), GDA_MAX_TEAM, GDA_MAX_TEAM, "ranks to a team were asked for"},
     {FIELD(traffic_class), 0, GDA_MAX_TRAFFIC_CLASS, "is not a traffic class"},
@@ -76,12 +77,13 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
     kept &= duplicate(&options.interface);
     kept &= duplicate(&options.gid);
     boot->options = options;
-    boot->channels = options.channels;
+    boot->channels = options.channels ? options.channels : 1;
     return kept ? GDA_OK : gda_out_of_memory();
 }
 
 void gda_bootstrap_close(struct gda_bootstrap *boot)
 {
+    free(boot->listed);
     free(boot->peers);
     free(boot->team_of);
     free(boot->host_of);
@@ -91,19 +93,28 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
     free((void *)boot->options.gid);
 }
 
+/* A reason is written once, so one that has been seen may be read without the lock. */
+static pthread_mutex_t reasons_lock = PTHREAD_MUTEX_INITIALIZER;
+
 void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
 {
     char *why = boot->skip_reasons[__builtin_ctz(path)];
     va_list args;
 
     va_start(args, format);
+    pthread_mutex_lock(&reasons_lock);
     if (!*why)
         vsnprintf(why, sizeof *boot->skip_reasons, format, args);
+    pthread_mutex_unlock(&reasons_lock);
     va_end(args);
 }
 
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path)
 {
-    return boot->options.paths & path ? boot->skip_reasons[__builtin_ctz(path)]
-                                      : "it is not among the allowed paths";
+    const char *why = boot->skip_reasons[__builtin_ctz(path)];
+
+    pthread_mutex_lock(&reasons_lock);
+    why = *why ? why : "";
+    pthread_mutex_unlock(&reasons_lock);
+    return boot->options.paths & path ? why : "it is not among the allowed paths";
 }

@@ -1,8 +1,11 @@
 /* Writes what a rank publishes at start-up, and checks that the ranks' records agree. */
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
+#include "dataplane/base/interfaces.h"
 #include "dataplane/base/system.h"
 #include "dataplane/bootstrap/bootstrap.h"
 
@@ -14,6 +17,37 @@ static void draw_nonce(void)
         process_nonce = gda_now();
 }
 
+/* If they cannot be listed, connecting will say so. */
+static unsigned count_interfaces(const char *patterns)
+{
+    struct gda_interface *all = NULL;
+    unsigned count = 0;
+
+    if (gda_interfaces(patterns, &all) != GDA_OK)
+        return 0;
+    for (const struct gda_interface *entry = all; *entry->name; entry++) {
+        const struct gda_interface *first = all;
+        while (strcmp(first->name, entry->name) != 0)
+            first++;
+        count += first == entry && !(entry->flags & IFF_LOOPBACK);
+    }
+    free(all);
+    return count;
+}
+
+/* The RDMA NICs that the options name, or else the interfaces. At least 1. */
+static unsigned count_nics(const gda_comm_options *options)
+{
+    unsigned count = 1;
+
+    if (options->nics && options->paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS))
+        for (const char *at = options->nics; *at; at++)
+            count += *at == ',';
+    else if (options->interface && options->paths & GDA_PATH_TCP)
+        count = count_interfaces(options->interface);
+    return MIN(MAX(count, 1), GDA_MAX_NICS);
+}
+
 void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_options *given,
                          const struct gda_device *device, struct gda_peer_info *info)
 {
@@ -22,6 +56,7 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     info->layout = GDA_LAYOUT;
     info->gpu = device->gpu >= 0;
     info->channels = boot->channels;
+    info->nics = given->channels ? 0 : count_nics(&boot->options);
     info->fixed_blocks = given->blocks;
     info->capacity = device->capacity;
     info->paths = boot->options.paths;
@@ -48,7 +83,7 @@ static gda_status same(const char *what, uint32_t first, int rank, uint32_t thei
 
 gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
 {
-    const struct gda_peer_info *all = boot->peer_info, *own = &all[boot->rank];
+    const struct gda_peer_info *all = boot->peer_info;
 
     for (int rank = 0; rank < boot->size; rank++) {
         if (all[rank].rank != rank)
@@ -64,10 +99,6 @@ gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
             return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
                             all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);
     }
-    for (int i = 0; i < boot->connected; i++)
-        if (all[boot->peers[i]].peer_set != own->peer_set)
-            return gda_fail(GDA_ERR_MISMATCH, "its peer, rank %d, gives another set of peers",
-                            boot->peers[i]);
     return GDA_OK;
 }
 
@@ -85,4 +116,16 @@ bool gda_shares_runtime(const struct gda_bootstrap *boot)
             memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0)
             return true;
     return false;
+}
+
+void gda_choose_channels(struct gda_bootstrap *boot)
+{
+    unsigned most = 1;
+
+    for (int rank = 0; rank < boot->size; rank++) {
+        if (!boot->peer_info[rank].nics)
+            return;
+        most = MAX(most, boot->peer_info[rank].nics);
+    }
+    boot->channels = boot->teams > 1 ? most : 1;
 }

@@ -1,58 +1,16 @@
-/* Finds which ranks are connected, which share a host, and which map each other's memory. */
+/* Finds which ranks share a host, and which map each other's memory. */
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "dataplane/bootstrap/bootstrap.h"
 
-static int by_value(const void *a, const void *b)
-{
-    int left = *(const int *)a, right = *(const int *)b;
-    return (left > right) - (left < right);
-}
-
-int gda_peer_index(const struct gda_bootstrap *boot, int rank)
-{
-    if (boot->connected == boot->size && rank >= 0 && rank < boot->size)
-        return rank;
-    const int *found = bsearch(&rank, boot->peers, (size_t)boot->connected, sizeof rank, by_value);
-    return found ? (int)(found - boot->peers) : -1;
-}
-
-gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *given,
-                          uint64_t *digest)
-{
-    int count = given->peers ? given->peer_count : boot->size;
-
-    if (count < 1 || count > boot->size)
-        return gda_fail(GDA_ERR_INVALID, "%d peers cannot be this rank and some of %d others",
-                        count, boot->size - 1);
-    int *peers = boot->peers = calloc((size_t)count, sizeof *peers);
-    if (!peers)
-        return gda_out_of_memory();
-    for (int i = 0; i < count; i++)
-        peers[i] = given->peers ? given->peers[i] : i;
-    qsort(peers, (size_t)count, sizeof *peers, by_value);
-    for (int i = 0; i < count; i++) {
-        if (peers[i] < 0 || peers[i] >= boot->size || (i && peers[i] == peers[i - 1]))
-            return gda_fail(GDA_ERR_INVALID, "peer %d is listed twice, or is not one of %d ranks",
-                            peers[i], boot->size);
-        *digest = (*digest + (uint64_t)peers[i] + 1) * UINT64_C(0x9e3779b97f4a7c15);
-        *digest ^= *digest >> 29;
-    }
-    boot->connected = count;
-    if (gda_peer_index(boot, boot->rank) < 0)
-        return gda_fail(GDA_ERR_INVALID, "a rank must be in its own set of peers");
-    return GDA_OK;
-}
-
-/* Probes the peers' IPC sockets. Host names prove nothing: containers share a kernel under
+/* Probes the ranks' IPC sockets. Host names prove nothing: containers share a kernel under
  * different names, and clones share one name. */
 static gda_status lowest_on_this_host(const struct gda_bootstrap *boot, int *lowest)
 {
-    for (const int *peer = boot->peers;; peer++) {
-        const struct gda_peer_info *info = &boot->peer_info[*peer];
-        *lowest = *peer;
+    for (*lowest = 0;; ++*lowest) {
+        const struct gda_peer_info *info = &boot->peer_info[*lowest];
         if (gda_same_process(info, &boot->peer_info[boot->rank]))
             return GDA_OK;
         int fd = gda_unix_connect(info->ipc_address, SOCK_SEQPACKET);
@@ -61,7 +19,7 @@ static gda_status lowest_on_this_host(const struct gda_bootstrap *boot, int *low
         if (fd >= 0 || errno == EAGAIN)
             return GDA_OK;
         if (errno != ECONNREFUSED && errno != EACCES)
-            return gda_fail_errno("cannot tell whether rank %d is on this host", *peer);
+            return gda_fail_errno("cannot tell whether rank %d is on this host", *lowest);
     }
 }
 

@@ -127,10 +127,11 @@ static gda_status check(struct gda_collectives *state, struct call *call)
 {
     if (!state)
         return GDA_FAIL(GDA_ERR_INVALID, "comm is NULL");
-    if (state->boot->connected != state->boot->size)
-        return gda_fail(GDA_ERR_UNREACHABLE,
-                        "it needs all %d ranks, and this one is connected to %d", state->boot->size,
-                        state->boot->connected);
+    if (!state->boot->complete)
+        return gda_fail(
+            GDA_ERR_UNREACHABLE,
+            "it needs all %d ranks to be peers of each other, and some are not connected",
+            state->boot->size);
     if (!state->limits.all_to_all_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
                         state->boot->size);
@@ -138,7 +139,8 @@ static gda_status check(struct gda_collectives *state, struct call *call)
     GDA_TRY(check_sizes(state, call));
     GDA_TRY(check_buffer(state, "send", call->collective->type, &call->send));
     GDA_TRY(check_buffer(state, "recv", call->collective->type, &call->recv));
-    return check_overlap(state, call);
+    GDA_TRY(check_overlap(state, call));
+    return gda_net_connect_all(state->rma->net);
 }
 
 static gda_status fill_common(struct gda_collectives *state, const struct call *call,

@@ -33,8 +33,7 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
     if (transfer.peer < 0 || transfer.peer >= state->boot->size)
         return gda_fail(GDA_ERR_INVALID, "the peer is %d, and there are %d ranks", transfer.peer,
                         state->boot->size);
-    if (!gda_peer_of(state->net, transfer.peer))
-        return gda_fail(GDA_ERR_UNREACHABLE, "rank %d is not connected", transfer.peer);
+    GDA_TRY(gda_net_connect(state->rma->net, &transfer.peer, 1));
     GDA_TRY(gda_check_type(transfer.type));
     if (transfer.count && transfer.count <= SIZE_MAX / 8)
         GDA_TRY(gda_check_buffer(state, "data", transfer.data,

@@ -14,8 +14,7 @@ enum gda_producer {
 struct gda_engine {
     struct gda_progress_hook hook;
     struct gda_net *net;
-    pthread_mutex_t lock; /* guards the rings' positions, the endpoints and the transports */
-    bool open, stopped;   /* `open` may be read without the lock */
+    bool open, stopped; /* `open` may be read without the lock */
 
     struct gda_block ring_memory, head_memory;
     struct gda_ring rings[GDA_RINGS]; /* as the host sees them */
@@ -23,23 +22,30 @@ struct gda_engine {
     uint64_t positions[GDA_RINGS];
     struct gda_endpoint *first_due, **last_due;
 
-    pthread_t thread;
-    bool running;
-    uint64_t ending, callers, wanted; /* atomic */
+    uint64_t callers; /* atomic: a host thread has run it since its thread last looked */
+
+    struct gda_engine_thread *thread; /* or NULL; the rest is that thread's */
+    LIST_ENTRY(gda_engine) entry;
+    uint64_t spin_until, next_visit;
+    bool watched, woken; /* by its descriptors */
 };
 
 /* open.c, without the lock */
 /* Makes the rings. Sets `*made` even when it fails, if there is anything to free. */
 gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made);
-/* Collective. Opens the transports and starts the thread, unless that has been done. */
-gda_status gda_engine_open(struct gda_engine *engine);
+/* Collective. Opens the transports and starts, unless that has been done, and connects `peers`. */
+gda_status gda_engine_open(struct gda_engine *engine, enum gda_peer_set peers);
 gda_counters gda_engine_counters(const struct gda_engine *engine, const struct gda_net_peer *peer,
                                  unsigned channel);
 void gda_engine_free(struct gda_engine *engine);
 
+/* thread.c, without the lock: has the process's thread serve it, or no longer. */
+gda_status gda_engine_attach(struct gda_engine *engine);
+void gda_engine_detach(struct gda_engine *engine);
+
 /* progress.c, without the lock */
+bool gda_engine_try_progress(struct gda_engine *engine, bool receive);
 bool gda_engine_drive(struct gda_progress_hook *hook, bool receive);
-gda_status gda_engine_start(struct gda_engine *engine);
 /* Waits until all that was pushed so far has completed at its target. The engine must be open. */
 gda_status gda_engine_quiet(struct gda_engine *engine);
 /* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. */

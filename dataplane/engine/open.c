@@ -27,7 +27,6 @@ gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made)
     engine->hook.run = gda_engine_drive;
     engine->net = net;
     engine->last_due = &engine->first_due;
-    pthread_mutex_init(&engine->lock, NULL);
     GDA_TRY(gda_pinned_alloc(net->device->backend, 8 * rings * words, &engine->ring_memory,
                              &device_ptr));
     for (size_t i = 0; i < rings; i++) {
@@ -52,18 +51,34 @@ static void close_transports(struct gda_engine *engine)
     if (engine->ring_memory.base)
         gda_engine_discard(engine);
     gda_net_close(engine->net);
-    engine->ending = engine->stopped = false;
+    engine->stopped = false;
 }
 
-gda_status gda_engine_open(struct gda_engine *engine)
+static gda_status connect_set(struct gda_net *net, enum gda_peer_set peers)
+{
+    return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_net_connect_set(net, peers));
+}
+
+static gda_status start(struct gda_engine *engine, enum gda_peer_set peers)
+{
+    struct gda_net *net = engine->net;
+
+    GDA_TRY(gda_net_open(net));
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_engine_attach(engine)));
+    GDA_TRY(connect_set(net, peers));
+    net->in_use = true;
+    /* Pairs with the acquire in gda_engine_drive and gda_engine_counters. */
+    __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
+    return GDA_OK;
+}
+
+gda_status gda_engine_open(struct gda_engine *engine, enum gda_peer_set peers)
 {
     char why[GDA_ERROR_TEXT];
 
     if (engine->open)
-        return GDA_OK;
-    gda_status status = gda_net_open(engine->net);
-    if (status == GDA_OK)
-        status = gda_agree_on(engine->net->boot, GDA_STEP_CONNECT, gda_engine_start(engine));
+        return connect_set(engine->net, peers);
+    gda_status status = start(engine, peers);
     if (status == GDA_OK)
         return status;
     snprintf(why, sizeof why, "%s", gda_last_error());
@@ -81,7 +96,6 @@ void gda_engine_free(struct gda_engine *engine)
     close_transports(engine);
     gda_pinned_free(engine->net->device->backend, &engine->ring_memory);
     gda_device_free(engine->net->device, &engine->head_memory);
-    pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
 
@@ -89,9 +103,12 @@ gda_counters gda_engine_counters(const struct gda_engine *engine, const struct g
                                  unsigned channel)
 {
     gda_counters found = {0};
+    /* Pairs with the releases in start and gda_net_adopt. */
+    unsigned channels = __atomic_load_n(&engine->open, __ATOMIC_ACQUIRE)
+                            ? __atomic_load_n(&peer->channels, __ATOMIC_ACQUIRE)
+                            : 0;
 
-    /* Pairs with the release in gda_engine_start. */
-    if (__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE) && channel < peer->channels) {
+    if (channel < channels) {
         const gda_counters *live = &peer->endpoints[channel].counters;
         found.operations = gda_arch_load(&live->operations);
         found.bytes = gda_arch_load(&live->bytes);
@@ -99,7 +116,7 @@ gda_counters gda_engine_counters(const struct gda_engine *engine, const struct g
         found.strict_writes = gda_arch_load(&live->strict_writes);
         found.errors = gda_arch_load(&live->errors);
     }
-    if (peer->path == GDA_PATH_DIRECT)
+    if (channels && peer->path == GDA_PATH_DIRECT)
         peer->transport->count(*peer->shared, gda_endpoint_number(engine->net, peer, channel),
                                &found);
     return found;

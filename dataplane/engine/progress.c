@@ -1,25 +1,7 @@
-/* The engine's progress loop. Host threads that post or wait run it, and else its own thread. */
-#include <poll.h>
-#include <sched.h>
-
-#include "dataplane/base/thread.h"
+/* The engine's progress loop. Host threads that post or wait run it, and else thread.c. */
 #include "dataplane/engine/engine.h"
 
-/* A push to a ring wakes nobody, so this sleep is also the longest delay. */
-#define IDLE_SLEEP (1000 * GDA_MICROSECOND)
-#define CALLER_DRIVEN_SLEEP (500 * GDA_MICROSECOND)
-/* How long the thread spins after traffic. Kernels depend on it, but CPU ranks need the core. */
-#define GPU_SPIN (20 * GDA_MILLISECOND)
-#define HOST_SPIN (300 * GDA_MICROSECOND)
 #define FAULT_SEND_TIME (200 * GDA_MILLISECOND)
-
-static void lock(struct gda_engine *engine)
-{
-    /* Mutexes are not fair, and the thread takes this one again at once. */
-    __atomic_fetch_add(&engine->wanted, 1, __ATOMIC_RELAXED);
-    pthread_mutex_lock(&engine->lock);
-    __atomic_fetch_sub(&engine->wanted, 1, __ATOMIC_RELAXED);
-}
 
 /* After a fault no data moves, and the engine stops once the peers have been told. */
 static void send_fault(struct gda_engine *engine, uint64_t fault)
@@ -54,12 +36,12 @@ static bool progress(struct gda_engine *engine, bool receive)
     return busy;
 }
 
-static bool try_progress(struct gda_engine *engine, bool receive)
+bool gda_engine_try_progress(struct gda_engine *engine, bool receive)
 {
-    if (gda_arch_load(&engine->wanted) || pthread_mutex_trylock(&engine->lock) != 0)
+    if (!gda_net_try_lock(engine->net))
         return false;
     bool busy = progress(engine, receive);
-    pthread_mutex_unlock(&engine->lock);
+    gda_net_unlock(engine->net);
     return busy;
 }
 
@@ -67,66 +49,12 @@ bool gda_engine_drive(struct gda_progress_hook *hook, bool receive)
 {
     struct gda_engine *engine = (struct gda_engine *)hook;
 
-    /* Pairs with the release in gda_engine_start. */
+    /* Pairs with the release in start, in open.c. */
     if (!__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE))
         return false;
     if (!gda_arch_load(&engine->callers))
         gda_arch_store(&engine->callers, 1);
-    return try_progress(engine, receive);
-}
-
-/* Sleeps, and returns whether a transport's descriptor woke it. */
-static bool idle_wait(const struct gda_engine *engine, uint64_t nanoseconds)
-{
-    struct pollfd watched[GDA_TRANSPORTS];
-    nfds_t count = 0;
-
-    GDA_EACH_TRANSPORT (each, engine->net)
-        if (each->transport->descriptor)
-            watched[count++] = (struct pollfd){each->transport->descriptor(each->state), POLLIN, 0};
-    return ppoll(watched, count, &(struct timespec){.tv_nsec = (long)nanoseconds}, NULL) > 0;
-}
-
-static void *run_thread(void *argument)
-{
-    struct gda_engine *engine = argument;
-    const struct gda_net *net = engine->net;
-    bool gpu = net->device->gpu >= 0, woken = false;
-    uint64_t spin_until = 0, spins = 0;
-    gda_status status = net->device->backend->bind_thread(net->device->gpu);
-
-    if (status != GDA_OK)
-        gda_net_fail(engine->net, NULL, status);
-    while (!gda_arch_load(&engine->ending)) {
-        bool busy = try_progress(engine, GDA_SEND_AND_RECEIVE);
-        if (gda_arch_load(&engine->callers)) {
-            gda_arch_store(&engine->callers, 0);
-            spin_until = 0;
-            woken = false;
-            gda_sleep(CALLER_DRIVEN_SLEEP);
-        } else if (busy) {
-            spin_until = gda_now() + (gpu ? GPU_SPIN : HOST_SPIN);
-            woken = false;
-        } else if (gda_now() >= spin_until) {
-            /* A descriptor stays readable while what it holds cannot be taken. */
-            if (woken)
-                gda_sleep(IDLE_SLEEP);
-            woken = !woken && idle_wait(engine, IDLE_SLEEP);
-        } else if (!gpu || ++spins % 1024 == 0) {
-            sched_yield();
-        }
-    }
-    return NULL;
-}
-
-gda_status gda_engine_start(struct gda_engine *engine)
-{
-    GDA_TRY(gda_thread_start(run_thread, engine, &engine->thread));
-    engine->running = true;
-    pthread_setname_np(engine->thread, "gdactl-engine");
-    /* Pairs with the acquire in gda_engine_drive and gda_engine_counters. */
-    __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
-    return GDA_OK;
+    return gda_engine_try_progress(engine, receive);
 }
 
 /* Makes progress once, for a caller that holds the lock and waits for `peer`. */
@@ -134,9 +62,11 @@ static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_pee
                                    uint64_t deadline)
 {
     if (!progress(engine, GDA_SEND_AND_RECEIVE)) {
-        pthread_mutex_unlock(&engine->lock);
-        idle_wait(engine, 50 * GDA_MICROSECOND);
-        lock(engine);
+        struct pollfd watched[GDA_WATCHED];
+        unsigned count = gda_net_descriptors(engine->net, watched);
+        gda_net_unlock(engine->net);
+        ppoll(watched, count, &(struct timespec){.tv_nsec = 50 * GDA_MICROSECOND}, NULL);
+        gda_net_lock(engine->net);
     }
     if (gda_now() > deadline)
         gda_net_fail(
@@ -183,21 +113,19 @@ gda_status gda_engine_quiet(struct gda_engine *engine)
         GDA_TRY(
             engine->net->device->backend->copy(heads, engine->kernels_ring.head, sizeof *heads));
     }
-    lock(engine);
+    gda_net_lock(engine->net);
     gda_status status = quiet_all(engine, heads);
-    pthread_mutex_unlock(&engine->lock);
+    gda_net_unlock(engine->net);
     return status;
 }
 
 void gda_engine_stop(struct gda_engine *engine)
 {
-    if (!engine || !engine->running)
+    if (!engine || !engine->thread)
         return;
-    gda_arch_store(&engine->ending, 1);
-    pthread_join(engine->thread, NULL);
-    engine->running = false;
+    gda_engine_detach(engine);
 
-    lock(engine);
+    gda_net_lock(engine->net);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
          gda_fault(engine->net->control) && !engine->stopped && gda_now() < end;) {
         progress(engine, GDA_SEND_ONLY);
@@ -206,7 +134,7 @@ void gda_engine_stop(struct gda_engine *engine)
     engine->stopped = true;
     if (engine->net->copy_stream.stream)
         engine->net->device->backend->queue_sync(NULL, engine->net->copy_stream.stream);
-    pthread_mutex_unlock(&engine->lock);
+    gda_net_unlock(engine->net);
 }
 
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
@@ -216,10 +144,10 @@ void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)
     /* After a fault there was no quiet, so a transport may still be using this window. */
     if (gda_fault(engine->net->control))
         gda_engine_stop(engine);
-    lock(engine);
+    gda_net_lock(engine->net);
     if (*entry == window)
         __atomic_store_n(entry, NULL, __ATOMIC_RELAXED);
-    pthread_mutex_unlock(&engine->lock);
+    gda_net_unlock(engine->net);
     /* This may free GPU memory, and so wait for kernels that wait for the engine. */
     gda_net_remove_window(engine->net, window);
 }

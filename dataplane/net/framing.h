@@ -15,7 +15,7 @@ struct gda_stream_ops {
 
 struct gda_framer;
 
-/* The caller frees `*framer`. */
+/* On a GPU the bounce buffers must be open. The caller frees `*framer`. */
 gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer);
 

@@ -13,9 +13,8 @@
 gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
                            struct gda_stream_ops *ops, struct gda_framer **framer)
 {
-    if (net->device->gpu >= 0 && !net->bounce.memory.base)
-        GDA_TRY(gda_bounce_open(&net->bounce, &net->copy_stream));
     struct gda_framer *made = *framer = calloc(1, sizeof *made);
+
     if (!made)
         return gda_out_of_memory();
     made->net = net;

@@ -22,6 +22,7 @@ gda_status gda_net_list_peers(struct gda_net *net)
         peer->local_index = local;
         if (boot->team_of[peer->rank] == boot->team_of[boot->rank]) {
             peer->path = GDA_PATH_MAPPED;
+            peer->ready = true;
             peer->signals_on_gpu = net->device->gpu >= 0;
         }
     }
@@ -29,10 +30,22 @@ gda_status gda_net_list_peers(struct gda_net *net)
     return GDA_OK;
 }
 
+void gda_net_lock(struct gda_net *net)
+{
+    __atomic_fetch_add(&net->wanted, 1, __ATOMIC_RELAXED);
+    pthread_mutex_lock(&net->lock);
+    __atomic_fetch_sub(&net->wanted, 1, __ATOMIC_RELAXED);
+}
+
+void gda_net_unlock(struct gda_net *net)
+{
+    pthread_mutex_unlock(&net->lock);
+}
+
 gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path)
 {
-    bool fallback_only = peer->path == GDA_PATH_MAPPED || path == GDA_PATH_DIRECT;
-    unsigned channels = fallback_only ? 1 : net->boot->channels;
+    const struct gda_open_transport *opening = &net->opened[net->transports];
+    unsigned channels = peer->path == GDA_PATH_MAPPED ? 1 : net->boot->channels;
 
     peer->endpoints = calloc(channels, sizeof *peer->endpoints);
     if (!peer->endpoints)
@@ -46,12 +59,41 @@ gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_pat
             .finished = FIRST_SERIAL,
             .quieted = FIRST_SERIAL,
         };
-    peer->channels = channels;
-    peer->transport = net->opened[net->transports].transport;
-    peer->shared = &net->opened[net->transports].state;
-    if (peer->path != GDA_PATH_MAPPED)
+    peer->transport = opening->transport;
+    peer->shared = &opening->state;
+    peer->on_network = opening->transport->connect != NULL;
+    peer->channels = peer->on_network ? 0 : channels;
+    if (peer->path != GDA_PATH_MAPPED) {
         peer->path = path;
+        peer->ready = !peer->on_network;
+    }
     return GDA_OK;
+}
+
+/* What does not change is not written, since other threads read it without the lock. */
+void gda_net_adopt(struct gda_net *net, struct gda_net_peer *peer, const void *state, gda_path path)
+{
+    bool mapped = peer->path == GDA_PATH_MAPPED;
+
+    GDA_EACH_TRANSPORT (each, net) {
+        if (each->state == state && peer->shared != &each->state) {
+            peer->transport = each->transport;
+            peer->shared = &each->state;
+        }
+    }
+    if (!mapped && peer->path != path)
+        __atomic_store_n(&peer->path, path, __ATOMIC_RELAXED);
+    /* Pairs with the acquire in gda_engine_counters. */
+    __atomic_store_n(&peer->channels, mapped || path == GDA_PATH_DIRECT ? 1 : net->boot->channels,
+                     __ATOMIC_RELEASE);
+}
+
+unsigned gda_net_descriptors(const struct gda_net *net, struct pollfd watched[GDA_WATCHED])
+{
+    GDA_EACH_TRANSPORT (each, net)
+        if (each->transport->descriptors)
+            return each->transport->descriptors(each->state, watched);
+    return 0;
 }
 
 /* A peer outside the team cannot do without a path, so its rank learns why each one failed. */
@@ -60,7 +102,7 @@ static gda_status check_peers(const struct gda_net *net)
     for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
          peer++) {
         char why[GDA_ERROR_TEXT] = "";
-        if (peer->path != GDA_PATH_NONE)
+        if (peer->path != GDA_PATH_NONE || !net->boot->listed[peer->rank])
             continue;
         for (unsigned path = 1; gda_path_name(path); path *= 2)
             if (net->boot->options.paths & path)
@@ -69,6 +111,15 @@ static gda_status check_peers(const struct gda_net *net)
         return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s)%s",
                         peer->rank, net->boot->peer_info[peer->rank].host, why);
     }
+    return GDA_OK;
+}
+
+/* A handshake that a peer begins makes no GPU call, so the buffers are pinned beforehand. */
+static gda_status open_bounce(struct gda_net *net)
+{
+    for (int i = 0; net->device->gpu >= 0 && i < net->boot->connected; i++)
+        if (net->peers[i].on_network && !net->bounce.memory.base)
+            GDA_TRY(gda_bounce_open(&net->bounce, &net->copy_stream));
     return GDA_OK;
 }
 
@@ -88,7 +139,8 @@ gda_status gda_net_open(struct gda_net *net)
         net->transports += next->state != NULL;
         GDA_TRY(status);
     }
-    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, check_peers(net)));
+    status = check_peers(net);
+    GDA_TRY(gda_connector_open(net, status == GDA_OK ? open_bounce(net) : status));
     for (gda_window *window = net->windows->newest; window; window = window->next)
         if (gda_window_numbered(net->windows, window->handle.number) == window)
             GDA_TRY(gda_net_add_window(net, window));
@@ -123,6 +175,8 @@ void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint)
 
 void gda_net_close(struct gda_net *net)
 {
+    gda_connector_close(net);
+    net->in_use = false;
     for (gda_window *window = net->windows->newest; window; window = window->next)
         gda_net_remove_window(net, window);
     while (net->transports) {
@@ -139,6 +193,8 @@ void gda_net_close(struct gda_net *net)
         peer->endpoints = NULL;
         peer->channels = 0;
         peer->transport = NULL;
+        peer->on_network = false;
+        peer->state = GDA_PEER_IDLE;
     }
     gda_copy_stream_close(&net->copy_stream); /* first, since its copies use the bounce buffers */
     gda_pinned_free(net->device->backend, &net->bounce.memory);

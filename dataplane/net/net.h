@@ -19,7 +19,17 @@ struct gda_net {
     struct gda_windows *windows;
     const struct gda_transport_choice *choices; /* GDA_TRANSPORTS, in order of preference */
 
-    struct gda_net_peer *peers, *own_peer; /* in rank order */
+    pthread_mutex_t lock; /* the engine's: guards its rings' positions, endpoints and transports */
+    uint64_t wanted;      /* atomic: the threads that wait for it */
+
+    struct gda_net_peer *peers, *own_peer; /* in the order of boot->peers */
+    struct gda_connector *connector;
+    bool all_ready; /* atomic */
+    bool in_use;    /* set-up is over, so a failure to connect fails the communicator */
+    /* Is told of each peer just before it is ready, since its path may have changed. */
+    gda_status (*update_tables)(void *owner, const struct gda_net_peer *peer);
+    void *tables_owner;
+
     struct gda_direct direct; /* the queues that kernels post to, if a transport made any */
     struct gda_open_transport opened[GDA_TRANSPORTS]; /* those that have a state */
     unsigned transports;
@@ -36,16 +46,50 @@ struct gda_net {
 /* net.c, without the engine's lock */
 /* Lists the peers, once the teams are known. Only the team has a path so far. */
 gda_status gda_net_list_peers(struct gda_net *net);
-/* Collective. Opens the transports, and registers the windows with them. */
+/* Collective. Opens the transports, registers the windows with them, and starts to listen. */
 gda_status gda_net_open(struct gda_net *net);
 /* Undoes as much of that as was done, and drops the queued tasks. */
 void gda_net_close(struct gda_net *net);
-/* Gives the peer its endpoints: one if it is mapped or `path` is direct, else one a channel. */
+/* Gives the peer to the transport that is being opened, and gives it its endpoints. */
 gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path);
 gda_status gda_net_add_window(struct gda_net *net, gda_window *window);
 void gda_net_remove_window(struct gda_net *net, gda_window *window);
 
-/* NULL for a rank that is not connected. */
+/* Mutexes are not fair, and the engine's thread takes this one again at once, so it gives way. */
+void gda_net_lock(struct gda_net *net);
+void gda_net_unlock(struct gda_net *net);
+
+static inline bool gda_net_try_lock(struct gda_net *net)
+{
+    return !gda_arch_load(&net->wanted) && pthread_mutex_trylock(&net->lock) == 0;
+}
+
+/* connect/connector.c, without the engine's lock */
+/* Collective. Starts to listen, and learns where the other ranks do. */
+gda_status gda_connector_open(struct gda_net *net, gda_status mine);
+/* Waits for the handshakes that peers have begun. */
+void gda_connector_close(struct gda_net *net);
+
+/*
+ * Connects these ranks, or all peers, unless that has been done. A kernel or host call may use a
+ * rank outside the team only afterwards. The other ranks need not call, any threads may do so at
+ * once, and the caller may be capturing a graph. A rank that is no peer is refused. Any other
+ * failure fails the communicator.
+ */
+gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count);
+gda_status gda_net_connect_all(struct gda_net *net);
+
+enum gda_peer_set {
+    /* Enough to show that the network works, and to carry a fault to every rank: one peer in the
+     * next team, or all where the program has listed them. */
+    GDA_FIRST_PEERS,
+    GDA_LOCAL_PEERS, /* this and the next also connect the team, for proxy fallbacks */
+    GDA_ALL_PEERS,
+};
+
+gda_status gda_net_connect_set(struct gda_net *net, enum gda_peer_set set);
+
+/* NULL for a rank that is not in boot->peers. */
 static inline struct gda_net_peer *gda_peer_of(const struct gda_net *net, int rank)
 {
     int index = gda_peer_index(net->boot, rank);
@@ -59,6 +103,10 @@ static inline uint32_t gda_endpoint_number(const struct gda_net *net,
 }
 
 /* The rest run under the engine's lock. */
+/* Gives a peer to the transport that has connected it, which may not be the one that claimed it. */
+void gda_net_adopt(struct gda_net *net, struct gda_net_peer *peer, const void *state,
+                   gda_path path);
+unsigned gda_net_descriptors(const struct gda_net *net, struct pollfd watched[GDA_WATCHED]);
 void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint);
 
 /* deliver.c: applies what arrives for a local rank, which is usually this one. */

@@ -3,6 +3,8 @@
  * the queues. */
 #pragma once
 
+#include <poll.h>
+
 #include <gdactl/device/rma/trigger_ring.h>
 
 #include "dataplane/memory/windows.h"
@@ -21,11 +23,27 @@ struct gda_task {
     uint64_t serial;  /* its position on its endpoint; wraps */
 };
 
-/* A connected rank. */
+/* See connect/connector.c. */
+enum gda_peer_state {
+    GDA_PEER_IDLE,
+    GDA_PEER_DIALING,
+    GDA_PEER_HANDSHAKING,
+    GDA_PEER_CONNECTED,
+    GDA_PEER_FAILED,
+};
+
+/* A rank that this one is connected to, or may be. Until it is, its path and transport are the ones
+ * that will be tried first. */
 struct gda_net_peer {
     int rank;
     int local_index; /* among the local ranks, or -1 */
     gda_path path;
+
+    bool on_network; /* it takes a handshake to connect */
+    bool ready;      /* atomic: kernels and host calls may use its path */
+    int index_there; /* this rank's index among its peers */
+    enum gda_peer_state state;
+    struct gda_handshake *handshake; /* that it began, while that lasts */
 
     /* A transport may set these. Otherwise signals arrive in the host control block, and GPU data
      * goes through bounce buffers. */
@@ -35,10 +53,22 @@ struct gda_net_peer {
 
     /* A peer on the mapped or direct path has one endpoint, for proxy fallbacks, or none. */
     const struct gda_transport *transport;
-    void **shared; /* the transport's state for all its peers */
+    void *const *shared; /* the transport's state for all its peers */
     struct gda_endpoint *endpoints;
     unsigned channels;
 };
+
+/* Pairs with the release in prepare_peer. */
+static inline bool gda_peer_ready(const struct gda_net_peer *peer)
+{
+    return __atomic_load_n(&peer->ready, __ATOMIC_ACQUIRE);
+}
+
+/* For a peer that may be connecting. */
+static inline gda_path gda_peer_path(const struct gda_net_peer *peer)
+{
+    return __atomic_load_n(&peer->path, __ATOMIC_RELAXED);
+}
 
 /* One channel to one peer. */
 struct gda_endpoint {
@@ -81,24 +111,32 @@ static inline void gda_count(uint64_t *counter, uint64_t more)
 
 struct gda_net;
 
-/* Calls that return a bool say whether they got anything done. The last six may be NULL. */
+/* The most descriptors that a communicator's transports have the engine watch. */
+#define GDA_WATCHED 8U
+
+/* Calls that return a bool say whether they got anything done. All after `close` may be NULL. */
 struct gda_transport {
     /*
      * Collective, and without the lock. Calls gda_net_claim for each peer that has no transport yet
-     * and that this one can serve, as must that peer, and says with gda_skip_path why not the
-     * others. Sets `*state` early if there is anything to close, even when it fails.
+     * and that this one expects to serve, as must that peer, and says with gda_skip_path why not
+     * the others. Sets `*state` early if there is anything to close, even when it fails.
      */
     gda_status (*open)(struct gda_net *net, void **state);
     /* Pops as many tasks as there is room for. It is called again until the endpoint is empty. */
     bool (*post)(void *state, struct gda_endpoint *endpoint);
     void (*close)(void *state);
 
+    /* Runs at both ends, without the lock. Ends with gda_net_adopt, or leaves nothing behind, so
+     * that the next transport can try. A transport without it serves its peers from the start. */
+    gda_status (*connect)(void *state, struct gda_handshake *handshake);
+    /* Makes the GPU calls that kernels need to use a connected peer, also without the lock. */
+    gda_status (*prepare)(void *state, struct gda_net_peer *peer);
     /* Starts what was posted. With `receive`, also takes completions and arrivals. */
     bool (*progress)(void *state, bool receive);
     /* After a fault, is called instead of post and progress until the peers have been told. */
     bool (*send_fault)(void *state, uint64_t fault, const char *reason);
-    /* Is readable when progress has something to receive. */
-    int (*descriptor)(void *state);
+    /* Lists those that are readable when progress has something to receive. One transport may. */
+    unsigned (*descriptors)(void *state, struct pollfd watched[GDA_WATCHED]);
     /* Collective, and without the lock. May turn an agent of GDA_ATOMICS_ENGINE into a NIC. */
     gda_status (*add_window)(void *state, gda_window *window);
     /* Undoes as much of that as was done, also without the lock. */

@@ -17,7 +17,23 @@ static size_t table_bytes(const struct gda_rma *rma)
            (size_t)rma->boot->size * sizeof(struct gda_peer);
 }
 
-/* `host_control` is this rank's, as the tables' reader sees it. */
+/* `host_control` is this rank's, as the table's reader sees it. */
+static struct gda_peer entry_for(const struct gda_rma *rma, const struct gda_net_peer *peer,
+                                 struct gda_host_control *host_control, enum table_reader reader)
+{
+    struct gda_peer entry = {reader == FOR_HOST ? peer->host_signals : peer->signals,
+                             (uint32_t)(peer - rma->net->peers), (uint16_t)peer->path, 0};
+
+    if (peer->path == GDA_PATH_MAPPED) {
+        entry.member = (uint16_t)(rma->boot->local_ranks + peer->local_index - rma->boot->team);
+        entry.words = (uint64_t *)rma->control->words.parts[peer->local_index].base;
+    } else if (!entry.words) {
+        entry.words = host_control->signals +
+                      (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_NET_SIGNALS;
+    }
+    return entry;
+}
+
 static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host_control,
                         enum table_reader reader, struct gda_member *team)
 {
@@ -25,21 +41,31 @@ static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host
 
     for (int i = 0; i < rma->boot->connected; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i];
-        struct gda_peer *entry = &peers[peer->rank];
-        *entry = (struct gda_peer){reader == FOR_HOST ? peer->host_signals : peer->signals,
-                                   (uint32_t)i, (uint16_t)peer->path, 0};
+        struct gda_peer entry = entry_for(rma, peer, host_control, reader);
+        if (rma->boot->listed[peer->rank])
+            peers[peer->rank] = entry;
         if (peer->path == GDA_PATH_MAPPED) {
-            entry->member =
-                (uint16_t)(rma->boot->local_ranks + peer->local_index - rma->boot->team);
-            entry->words = (uint64_t *)rma->control->words.parts[peer->local_index].base;
-            team[entry->member] = (struct gda_member){entry->words, peer->rank};
-            team[rma->boot->members + entry->member].control =
+            team[entry.member] = (struct gda_member){entry.words, peer->rank};
+            team[rma->boot->members + entry.member].control =
                 (uint64_t *)rma->control->host.parts[peer->local_index].device_ptr;
-        } else if (!entry->words) {
-            entry->words = host_control->signals +
-                           (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_NET_SIGNALS;
         }
     }
+}
+
+/* Kernels take the table for constant, but none that is running reads this peer's entry. */
+static gda_status update_tables(void *owner, const struct gda_net_peer *peer)
+{
+    const struct gda_rma *rma = owner;
+    struct gda_peer *for_host = (struct gda_peer *)rma->host_handle.peers + peer->rank;
+    struct gda_peer entry = entry_for(rma, peer, rma->control->own, FOR_HOST);
+
+    if (entry.path == for_host->path && entry.words == for_host->words)
+        return GDA_OK;
+    *for_host = entry;
+    entry = entry_for(rma, peer, (struct gda_host_control *)rma->handle.wait.host_abort_flag,
+                      FOR_KERNELS);
+    return rma->device->backend->copy((struct gda_peer *)rma->handle.peers + peer->rank, &entry,
+                                      sizeof entry);
 }
 
 static void make_handle(struct gda_rma *rma)
@@ -105,10 +131,13 @@ gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
     gda_host_ops_open(rma);
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, mine, &one_team));
     if (!one_team)
-        GDA_TRY(gda_engine_open(rma->engine));
+        GDA_TRY(gda_engine_open(rma->engine, GDA_FIRST_PEERS));
     for (int i = 0; i < boot->connected; i++)
-        reach_gpu &= rma->net->peers[i].path == GDA_PATH_MAPPED || rma->net->peers[i].reaches_gpu;
+        reach_gpu &= rma->net->peers[i].path == GDA_PATH_MAPPED || !boot->listed[boot->peers[i]] ||
+                     rma->net->peers[i].reaches_gpu;
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, write_tables(rma), &reach_gpu));
+    rma->net->update_tables = update_tables;
+    rma->net->tables_owner = rma;
     rma->stage_on_host = rma->device->gpu >= 0 && !reach_gpu;
     return GDA_OK;
 }

@@ -11,10 +11,9 @@ gda_status gda_host_open(gda_host_channel channel, gda_channel *opened)
 
     if (!rma)
         return GDA_FAIL(GDA_ERR_INVALID, "the channel's comm is NULL");
+    if (channel.peer >= 0 && channel.peer < rma->boot->size)
+        GDA_TRY(gda_net_connect(rma->net, &channel.peer, 1));
     *opened = gda_channel_to(&rma->host_handle, channel.peer, channel.index);
-    if (opened->status == GDA_ERR_UNREACHABLE)
-        return GDA_FAIL(GDA_ERR_UNREACHABLE, "rank %d is not among this communicator's peers",
-                        channel.peer);
     if (opened->status != GDA_OK)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "there is no channel %u to rank %d: there are %u to each of %d ranks",

@@ -26,8 +26,8 @@ static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
 static gda_status flush_direct_queues(struct gda_rma *rma)
 {
     struct gda_sq *queues = rma->net->direct.queues, *copy = NULL;
-    size_t count = queues ? gda_endpoint_count(rma->boot) : 0;
     unsigned channels = rma->boot->channels;
+    size_t count = queues ? (size_t)rma->boot->connected * channels : 0;
     gda_status status = GDA_OK;
 
     if (queues && rma->device->gpu >= 0) {
@@ -39,7 +39,7 @@ static gda_status flush_direct_queues(struct gda_rma *rma)
     }
     for (size_t i = 0; status == GDA_OK && i < count; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i / channels];
-        if (peer->path == GDA_PATH_DIRECT &&
+        if (gda_peer_ready(peer) && peer->path == GDA_PATH_DIRECT &&
             gda_arch_load(&queues[i].finished) != gda_arch_load(&queues[i].reserved))
             status = flush(rma, (gda_host_channel){rma->comm, peer->rank, i % channels});
     }

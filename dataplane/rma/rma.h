@@ -52,7 +52,7 @@ void gda_rma_window_release(struct gda_rma *rma, gda_window *window);
 gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t window);
 
 /* host_calls.c */
-/* Checks the channel, and gives it as this thread's device calls take it. */
+/* Checks and connects the channel, and gives it as this thread's device calls take it. */
 gda_status gda_host_open(gda_host_channel channel, gda_channel *opened);
 /* Sets gda_last_error for a status that a device call has returned. */
 gda_status gda_host_explain(gda_host_channel channel, gda_status status);

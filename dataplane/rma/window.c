@@ -64,7 +64,7 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     gda_shared_release(rma->ipc, &window->memory);
     status = gda_ipc_keep_local(rma->ipc, options->base, options->bytes, &window->memory);
     GDA_TRY(gda_agree_on(boot, GDA_STEP_WINDOW, status));
-    status = gda_engine_open(rma->engine);
+    status = gda_engine_open(rma->engine, GDA_LOCAL_PEERS);
     if (status == GDA_OK) {
         for (int local = 0; local < boot->local_count; local++) {
             int rank = boot->local_ranks[local];
@@ -146,7 +146,7 @@ static gda_status add_to_engine(struct gda_rma *rma, gda_window *window, bool ac
     if (accumulates)
         handle->atomics = by_processors ? GDA_ATOMICS_PROCESSORS : GDA_ATOMICS_ENGINE;
     if (handle->atomics == GDA_ATOMICS_ENGINE)
-        GDA_TRY(gda_engine_open(rma->engine));
+        GDA_TRY(gda_engine_open(rma->engine, GDA_ALL_PEERS));
     GDA_TRY(gda_net_add_window(rma->net, window));
     /* On a CPU, the engine's atomics are the processor's. */
     if (handle->atomics == GDA_ATOMICS_ENGINE && rma->device->gpu < 0 && handle->mapped)

@@ -25,7 +25,7 @@ if(GDA_SANITIZE MATCHES "fuzzer")
   target_link_options(fuzz-frames PRIVATE -fsanitize=fuzzer)
 endif()
 
-add_library(test-spy STATIC spy.c ${DATAPLANE}/net/tcp/addresses.c)
+add_library(test-spy STATIC spy.c ${DATAPLANE}/net/connect/addresses.c)
 target_link_libraries(test-spy PUBLIC test-ranks)
 
 function(add_spy_suite name ranks)
@@ -36,6 +36,8 @@ function(add_spy_suite name ranks)
 endfunction()
 
 add_spy_suite(tcp threads)
+add_spy_suite(connect threads)
+target_link_libraries(test-connect PRIVATE nic-model)
 add_spy_suite(split threads)
 add_spy_suite(host-ops threads)
 add_spy_suite(two-hosts processes)

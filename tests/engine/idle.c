@@ -7,13 +7,12 @@
 
 #define TRIALS 5
 
-static double engine_seconds(const gda_comm *comm)
+/* The ranks' own threads are asleep, so this is the time of the process's engines. */
+static double process_seconds(void)
 {
     struct timespec used = {0};
-    clockid_t clock;
 
-    CHECK(pthread_getcpuclockid(comm->engine->thread, &clock) == 0 &&
-          clock_gettime(clock, &used) == 0);
+    CHECK(clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used) == 0);
     return (double)used.tv_sec + (double)used.tv_nsec / 1e9;
 }
 
@@ -25,9 +24,9 @@ static void rest_and_ask(struct rank *self)
 
     MUST(gda_window_alloc(self->comm, 8, &start.window));
     for (int trial = 0; self->rank == 0 && trial < TRIALS; trial++) {
-        double before = engine_seconds(self->comm);
+        double before = process_seconds();
         ranks_sleep(1000000);
-        double used = engine_seconds(self->comm) - before;
+        double used = (process_seconds() - before) / (as_processes ? 1 : self->size);
         uint64_t began = gda_now();
         MUST(gda_host_get(other, start, start, 8, NULL));
         MUST(gda_host_flush(other));

@@ -169,10 +169,10 @@ static void overfill(struct rank *self)
 
     if (self->rank == 0) {
         self->comm->rma.host_handle.wait.timeout = GDA_SECOND / 50;
-        pthread_mutex_lock(&self->comm->engine->lock);
+        pthread_mutex_lock(&self->comm->net.lock);
         for (int i = 0; status == GDA_OK && i <= 1 << self->comm->engine->kernels_ring.order; i++)
             status = gda_host_signal(other, (gda_increment){0, 1}, NULL);
-        pthread_mutex_unlock(&self->comm->engine->lock);
+        pthread_mutex_unlock(&self->comm->net.lock);
     } else {
         status = gda_host_wait(other, (gda_condition){0, false, 1}, GDA_FOREVER);
     }
@@ -194,13 +194,13 @@ static void stall_a_fallback(struct rank *self)
     ranks_barrier();
     self->comm->rma.host_handle.wait.timeout = self->comm->rma.handle.wait.timeout =
         GDA_SECOND / 50;
-    pthread_mutex_lock(&self->comm->engine->lock);
+    pthread_mutex_lock(&self->comm->net.lock);
     gda_host_channel own = {self->comm, self->rank, 0};
     gda_status status =
         gda_host_put(own, (gda_host_place){window, 8}, (gda_host_place){window, 0}, 8, NULL);
     while (status == GDA_OK) /* on a GPU it was only queued */
         status = gda_comm_status(self->comm);
-    pthread_mutex_unlock(&self->comm->engine->lock);
+    pthread_mutex_unlock(&self->comm->net.lock);
     CHECK_FAILS(status, GDA_ERR_TIMEOUT, "a proxy fallback through the engine: rank ");
     CHECK(gda_comm_status(self->comm) == GDA_ERR_TIMEOUT);
 }

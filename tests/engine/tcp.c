@@ -1,5 +1,5 @@
 /* How the tcp path connects, and what becomes of a connection that breaks. */
-#include "dataplane/net/tcp/tcp.h"
+#include "dataplane/net/connect/listener.h"
 
 #include <arpa/inet.h>
 #include <poll.h>
@@ -9,7 +9,7 @@
 
 #define UNKNOWN_CLIENTS 150
 
-static _Thread_local struct gda_tcp_info listener;
+static _Thread_local struct gda_contact listener;
 static _Thread_local int clients[UNKNOWN_CLIENTS];
 
 static void record_listener(struct spy *spy, const void *all, size_t bytes)
@@ -23,18 +23,17 @@ static void record_listener(struct spy *spy, const void *all, size_t bytes)
 static void connect_clients(struct spy *spy, const void *all, size_t bytes)
 {
     struct {
-        uint8_t secret[16];
-        int32_t rank, index;
+        struct gda_hello head;
         char more[4000];
-    } hello = {.rank = 1};
+    } hello = {.head.rank = 1};
 
     record_listener(spy, all, bytes);
     if (!all || bytes != sizeof listener || spy->self->rank != 1)
         return;
-    memcpy(hello.secret, listener.secret, sizeof hello.secret);
-    hello.secret[15] ^= 1;
+    memcpy(hello.head.secret, listener.secret, sizeof hello.head.secret);
+    hello.head.secret[15] ^= 1;
     for (int i = 0; i < UNKNOWN_CLIENTS; i++) {
-        static const size_t lengths[] = {1, 23, 24, sizeof hello};
+        static const size_t lengths[] = {1, sizeof hello.head - 1, sizeof hello.head, sizeof hello};
         clients[i] = gda_tcp_connect_to(&gda_loopback, listener.port);
         CHECK(poll(&(struct pollfd){clients[i], POLLOUT, 0}, 1, 60000) == 1);
         if (i < 8)
@@ -53,12 +52,12 @@ static void connect_among_clients(struct rank *self)
 
     MUST(gda_comm_create(&options, &comm));
     MUST(spy_use(comm));
+    MUST(gda_comm_destroy(comm));
     for (int i = 0; self->rank == 1 && i < UNKNOWN_CLIENTS; i++) {
         CHECK(poll(&(struct pollfd){clients[i], POLLIN, 0}, 1, 60000) == 1);
         CHECK(recv(clients[i], &byte, 1, 0) <= 0);
         close(clients[i]);
     }
-    MUST(gda_comm_destroy(comm));
 }
 
 static void unauthenticated_clients_learn_nothing_and_delay_nobody(void)
@@ -106,7 +105,7 @@ static struct gda_address address(const char *text, uint8_t prefix, bool unlikel
 
 static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
 {
-    struct gda_tcp_info ours = {.count = 2}, theirs = {.count = 4, .has_loopback = true};
+    struct gda_contact ours = {.count = 2}, theirs = {.count = 4, .has_loopback = true};
     struct in6_addr routes[GDA_ADDRESSES + 1];
 
     ours.addresses[0] = address("::ffff:192.0.2.1", 121, false);
@@ -114,10 +113,10 @@ static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
     theirs.addresses[1] = address("::ffff:203.0.113.9", 120, true);
     theirs.addresses[2] = address("2001:db8::2", 64, false);
     theirs.addresses[3] = address("::ffff:192.0.2.127", 121, false);
-    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, false, routes), 3);
+    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, false, 0, routes), 3);
     for (int i = 0; i < 3; i++)
         CU_ASSERT(IN6_ARE_ADDR_EQUAL(&routes[i], &theirs.addresses[3 - i].ip));
-    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, true, routes), 5);
+    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, true, 0, routes), 5);
     CU_ASSERT(IN6_ARE_ADDR_EQUAL(routes, &gda_loopback));
 }
 
@@ -135,9 +134,9 @@ static void lose_a_peer(struct rank *self)
     gda_host_channel last = {comm, 2, 0};
     if (self->rank == 2) {
         MUST(gda_host_wait((gda_host_channel){comm, 0, 0}, (gda_condition){0, false, 1}, 0));
-        gda_arch_store(&comm->engine->ending, 1);
-        pthread_join(comm->engine->thread, NULL);
-        comm->engine->running = false;
+        pthread_mutex_lock(&comm->net.lock);
+        comm->engine->stopped = true;
+        pthread_mutex_unlock(&comm->net.lock);
         gda_comm_abort(comm, NULL);
     } else {
         while (self->rank == 0 && status == GDA_OK) {

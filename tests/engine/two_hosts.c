@@ -61,6 +61,61 @@ static void connect_across(struct rank *self)
     MUST(gda_comm_destroy(comm));
 }
 
+static uint64_t bytes_sent_on(const char *interface)
+{
+    FILE *file = fopen("/proc/thread-self/net/dev", "re");
+    char line[400];
+    uint64_t bytes = 0;
+
+    while (file && fgets(line, sizeof line, file)) {
+        char *at = strstr(line, interface);
+        at = at ? strchr(at, ':') + 1 : NULL;
+        for (int column = 0; at && column < 9; column++)
+            bytes = strtoull(at, &at, 10);
+    }
+    if (file)
+        fclose(file);
+    return bytes;
+}
+
+/* A second link joins the hosts, and no setting but `interface` tells of it. */
+static void use_two_links(struct rank *self)
+{
+    enum {
+        COUNT = 1 << 18,
+    };
+    static float numbers[COUNT];
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, 0);
+    gda_comm *comm = NULL;
+    char text[200];
+    int pids[4], pid = getpid();
+
+    move_in(self);
+    MUST(gda_comm_share(self->comm, &pid, sizeof pid, pids));
+    snprintf(text, sizeof text, "ip link add eth1 type veth peer name eth1 netns %d", pids[2]);
+    CHECK(self->rank || shell(text));
+    ranks_barrier();
+    snprintf(text, sizeof text, "ip address add 203.0.113.%d/24 dev eth1 && ip link set eth1 up",
+             1 + self->rank / 2);
+    CHECK(self->rank % 2 || shell(text));
+    ranks_barrier();
+    options.interface = "eth*";
+    options.channels = 0;
+    MUST(gda_comm_create(&options, &comm));
+    numbers[COUNT - 1] = (float)self->rank;
+    MUST(gda_all_reduce(numbers, numbers, COUNT, GDA_FLOAT32, GDA_SUM, comm, NULL));
+    CHECK(comm->boot.channels == 2 && numbers[COUNT - 1] == 6);
+    MUST(gda_comm_destroy(comm));
+    CHECK(bytes_sent_on("eth0") > sizeof numbers / 4 && bytes_sent_on("eth1") > sizeof numbers / 4);
+}
+
+static void a_collective_uses_every_interface_that_is_given(void)
+{
+    addresses = (const char *const[]){"192.0.2.1/24", "192.0.2.2/24"};
+    ranks_run((struct world){4, .body = use_two_links});
+}
+
 static void run(const char *const *given)
 {
     addresses = given;
@@ -87,6 +142,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(hosts_with_one_name_are_told_apart_and_connect_over_ipv4),
         TEST(they_connect_over_ipv6_alone),
+        TEST(a_collective_uses_every_interface_that_is_given),
         TEST(docker0_and_link_local_addresses_are_no_way_across),
     };
 

@@ -70,7 +70,7 @@ static void lose_keys(struct rank *self)
 
     ranks_barrier();
     if (self->rank == 1) {
-        pthread_mutex_lock(&rig.comm->engine->lock);
+        pthread_mutex_lock(&rig.comm->net.lock);
         CHECK(ibv_dereg_mr(region->relaxed[0]) == 0);
         region->relaxed[0] = NULL;
     }
@@ -83,7 +83,7 @@ static void lose_keys(struct rank *self)
     ranks_barrier();
     if (self->rank == 1) {
         gda_comm_abort(rig.comm, NULL);
-        pthread_mutex_unlock(&rig.comm->engine->lock);
+        pthread_mutex_unlock(&rig.comm->net.lock);
     }
     CHECK(gda_comm_destroy(rig.comm) == GDA_ERR_ABORTED);
 }

@@ -177,7 +177,7 @@ static void read_back(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
     struct rdma *rdma = state_of(&rig);
 
-    rdma->info.unordered = rdma->peer_info[rig.peer.peer].unordered = true;
+    rdma->info.unordered = rdma->peers[rig.peer.peer].info->unordered = true;
     rig.window->on_gpu = true;
     ((struct gda_net_queues *)rig.comm->rma.handle.net)->direct.needs_flush = true;
     ranks_sleep(20000);
@@ -202,7 +202,7 @@ static void read_a_total_back(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
 
-    state_of(&rig)->peer_info[rig.peer.peer].unordered = true;
+    state_of(&rig)->peers[rig.peer.peer].info->unordered = true;
     ranks_sleep(20000);
     ranks_barrier();
     uint64_t before = nic_model_counts().requests;
@@ -230,9 +230,9 @@ static void write_to_host_memory(struct rank *self)
     struct gda_sq *queue = rdma->queues ? rdma_shared_queues(rdma) + rig.peer.peer : NULL;
 
     /* With no strict key to help, only the read and the wait for it keep a flag behind its data. */
-    rdma->peer_info[rig.peer.peer].on_gpu = true;
-    rdma->peer_info[rig.peer.peer].signals[0].strict =
-        rdma->peer_info[rig.peer.peer].signals[0].relaxed;
+    rdma->peers[rig.peer.peer].info->on_gpu = true;
+    rdma->peers[rig.peer.peer].info->signals[0].strict =
+        rdma->peers[rig.peer.peer].info->signals[0].relaxed;
     if (queue) {
         queue->peer_signals.strict = queue->peer_signals.relaxed;
         ((uint64_t *)rdma->window_table.base)[rig.window->handle.number] |= GDA_KEYS_HOST_RESIDENT;

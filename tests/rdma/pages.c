@@ -33,7 +33,7 @@ gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
 {
     (void)backend;
     *block = (struct gda_block){aligned_alloc(page_bytes, bytes), bytes, -1};
-    *device_ptr = (void *)((uintptr_t)block->base + SHIFT);
+    *device_ptr = block->base;
     blocks++;
     return GDA_OK;
 }
@@ -45,7 +45,16 @@ void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block)
     blocks--;
 }
 
-static const struct gda_backend driver = {.pin_registers = pin_registers, .unpin = unpin};
+static gda_status pin(void *start, size_t bytes, void **device_ptr)
+{
+    (void)bytes;
+    *device_ptr = (void *)((uintptr_t)start + SHIFT);
+    return GDA_OK;
+}
+
+const struct gda_backend gda_host_backend;
+static const struct gda_backend driver = {
+    .pin = pin, .pin_registers = pin_registers, .unpin = unpin};
 static struct rdma_pinned pinned = {.backend = &driver};
 
 static void a_page_stays_mapped_until_its_last_doorbell_goes(void)
@@ -63,7 +72,7 @@ static void a_page_stays_mapped_until_its_last_doorbell_goes(void)
     rdma_doorbell_unmap(&pinned, pages[1]);
     CU_ASSERT(!mapped[1] && mapped[2]);
     rdma_doorbell_unmap(&pinned, pages[2]);
-    CU_ASSERT(!mapped[2] && !pinned.pages);
+    CU_ASSERT(!mapped[2]);
 }
 
 static void queues_are_aligned_and_found_again(void)
@@ -74,9 +83,10 @@ static void queues_are_aligned_and_found_again(void)
         size_t alignment = sizes[i] > 64 ? page_bytes : 64;
         char *taken = rdma_pinned_alloc(&pinned, sizes[i], alignment), *last = taken + sizes[i] - 1;
         CU_ASSERT_EQUAL((uintptr_t)taken % alignment, 0);
+        CU_ASSERT_EQUAL(rdma_pinned_pin(&pinned), GDA_OK);
         CU_ASSERT_EQUAL((uintptr_t)rdma_pinned_device_ptr(&pinned, last), (uintptr_t)last + SHIFT);
     }
-    CU_ASSERT_PTR_NULL(rdma_pinned_device_ptr(&pinned, &pinned));
+    CU_ASSERT_FALSE(rdma_pinned_holds(&pinned, &pinned));
     rdma_pinned_free(&pinned);
     CU_ASSERT_EQUAL(blocks, 0);
 }

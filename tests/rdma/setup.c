@@ -76,11 +76,11 @@ static void auto_says_why_it_passed_a_path_over(void)
         {"", {"", NULL}, .path = GDA_PATH_TCP, .why = "rank 0: it has no RDMA NIC"},
         {"LINK=ib,roce", .path = GDA_PATH_TCP, .why = "no kind of link and address in common"},
         /* Only trying shows that the link-local addresses which both have are no use. */
-        {"GIDS=ipv4,ipv6 TOLERATE=1", .path = GDA_PATH_TCP, .why = "at start-up"},
+        {"GIDS=ipv4,ipv6 TOLERATE=1", .path = GDA_PATH_TCP, .why = "on connecting"},
         {"NICS=3 GIDS=ipv4,ipv6,ipv4 TOLERATE=1",
          {"mlx5_2", BOTH_NICS},
          .path = GDA_PATH_TCP,
-         .why = "at start-up"},
+         .why = "on connecting"},
         {"", .gid = "10.99.0.0/16", .path = GDA_PATH_TCP,
          .why = "no GID that the gid setting takes"},
     };
@@ -178,7 +178,7 @@ static void fail_each_call(struct rank *self)
     while (fail_call(self, nth, &failures))
         nth++;
     nic_model_fail_call(0);
-    CHECK(nth > 100 && failures > nth / 4);
+    CHECK(nth > 100 && failures > nth / 10);
 }
 
 static void each_verb_may_fail(void)

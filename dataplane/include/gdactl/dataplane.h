@@ -91,25 +91,26 @@ typedef struct gda_comm_options {
     gda_memory memory;
     int gpu;
     unsigned paths;    /* the gda_path values that may be used; default: all but copy */
-    unsigned channels; /* to each peer; default: 1 */
+    unsigned channels; /* to each peer; default: one for each NIC, or for each `interface` */
     unsigned blocks;   /* thread blocks of a collective, as far as they fit; default: by size */
     uint64_t timeout;  /* of waits and collectives, in ns; default: 10 minutes */
     const char *nics;  /* comma-separated names */
-    /* The ranks to connect, which must all give the same set, themselves included; default: all. */
+    /* This rank and those that it may talk to, each of which must list it too; default: all. */
     const int *peers;
     int peer_count;
     unsigned team_size; /* the most ranks that map each other's memory; default: GDA_MAX_TEAM */
 
-    const char *interface;          /* for tcp: comma-separated names, which may hold a '*' */
-    unsigned first_port, last_port; /* on which tcp may listen while it connects */
+    const char *interface; /* for tcp and handshakes: names, with commas, that may hold '*' */
+    unsigned first_port, last_port; /* on which the process may listen for its peers */
 
     const char *gid; /* for RDMA: an index in the table, or an address or prefix/length in it */
     unsigned traffic_class, service_level;
     gda_doorbell doorbell;
 } gda_comm_options;
 
-/* Creates a communicator and connects its ranks. Collective. It reads no file or environment
- * variable. gda_job_join does the same, with options from the launcher and the environment. */
+/* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first
+ * needs the other. It reads no file or environment variable. gda_job_join does the same, with
+ * options from the launcher and the environment. */
 GDA_API gda_status gda_comm_create(const gda_comm_options *options, gda_comm **comm);
 
 #define GDA_NO_COLOR (-1)
@@ -150,7 +151,8 @@ GDA_API int gda_comm_size(const gda_comm *comm);
 GDA_API int gda_comm_gpu(const gda_comm *comm);
 /* Lists the NICs that this rank was given. Returns comma-separated names, or an empty string. */
 GDA_API const char *gda_comm_nics(const gda_comm *comm);
-/* Tells which path carries data to `peer`. Returns GDA_PATH_NONE if `peer` is not connected. */
+/* Tells which path carries data to `peer`, or which will be tried first if the two have yet to
+ * connect. Returns GDA_PATH_NONE for a rank that is not a peer. */
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
 /* Explains a fallback: why `path` was not used for some peer. Returns the reason, or an empty
  * string if the path was used or was not needed. */
@@ -200,7 +202,8 @@ GDA_API size_t gda_window_bytes(const gda_window *window);
 
 /* Gets the handle through which a kernel uses a communicator or a window. Pass it to the kernel by
  * value. It is valid until its object is freed. Call the macros, which fail with GDA_ERR_LAYOUT if
- * the program must be rebuilt for this library. */
+ * the program must be rebuilt for this library. gda_comm_handle first connects every peer, which
+ * needs no call of theirs. */
 #define gda_comm_handle(comm, handle) gda_comm_handle_as(comm, GDA_LAYOUT, handle)
 #define gda_window_handle(window, handle) gda_window_handle_as(window, GDA_LAYOUT, handle)
 GDA_API gda_status gda_comm_handle_as(const gda_comm *comm, unsigned layout, gda_dev_comm *handle);

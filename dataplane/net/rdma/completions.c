@@ -10,7 +10,7 @@ void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error)
 
     if (!qp->error || qp->error == IBV_WC_WR_FLUSH_ERR)
         qp->error = error;
-    if (!rdma->failed || rdma->failed->error == IBV_WC_WR_FLUSH_ERR)
+    if (qp->peer->connected && (!rdma->failed || rdma->failed->error == IBV_WC_WR_FLUSH_ERR))
         rdma->failed = qp;
 }
 
@@ -22,11 +22,16 @@ void rdma_report_flushes(struct rdma_qp *qp)
     }
 }
 
-static void take(struct rdma *rdma, const struct ibv_wc *completion)
+static void take(struct rdma *rdma, const struct rdma_nic *nic, const struct ibv_wc *completion)
 {
-    struct rdma_qp *qp = &rdma->qps[(completion->wr_id & ~RDMA_RECEIVED) >> 32];
+    size_t place = (completion->wr_id & ~RDMA_RECEIVED) >> 32, index = place % (1U << RDMA_QP_BITS);
+    const struct rdma_peer *peer = &rdma->peers[place >> RDMA_QP_BITS];
+    struct rdma_qp *qp =
+        peer->qps && index <= (size_t)(peer->stream - peer->qps) ? &peer->qps[index] : NULL;
 
-    if (!qp->handle) /* it did not answer at start-up */
+    /* Some NICs keep the completions of a queue pair that was destroyed when its probe failed. */
+    if (!qp || !qp->handle || qp->handle->qp_num != completion->qp_num ||
+        nic != &rdma->nics[qp->nic])
         return;
     if (completion->status != IBV_WC_SUCCESS) {
         rdma_qp_fail(qp, completion->status);
@@ -44,15 +49,16 @@ bool rdma_poll(struct rdma *rdma)
     struct ibv_wc completions[AT_ONCE];
     bool busy = false;
 
-    for (unsigned nic = 0; rdma->qps && nic < rdma->info.nics; nic++) {
-        int count = ibv_poll_cq(rdma->nics[nic].completions, AT_ONCE, completions);
-        if (count < 0)
-            gda_net_fail(
-                rdma->net, NULL,
-                GDA_FAIL(GDA_ERR_SYSTEM, "%s has failed; see dmesg", rdma->nics[nic].name));
-        for (int i = 0; i < count; i++)
-            take(rdma, &completions[i]);
-        busy |= count > 0;
+    for (const struct rdma_nic *nic = rdma->nics; nic < rdma->nics + rdma->info.nics; nic++) {
+        for (const struct rdma_cq *cq = nic->cqs; cq; cq = cq->next) {
+            int count = ibv_poll_cq(cq->handle, AT_ONCE, completions);
+            if (count < 0)
+                gda_net_fail(rdma->net, NULL,
+                             GDA_FAIL(GDA_ERR_SYSTEM, "%s has failed; see dmesg", nic->name));
+            for (int i = 0; i < count; i++)
+                take(rdma, nic, &completions[i]);
+            busy |= count > 0;
+        }
     }
     return busy;
 }
@@ -106,7 +112,7 @@ bool rdma_send_fault(void *state, uint64_t fault, const char *reason)
     rdma_poll(rdma);
     for (const struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
         const struct rdma_qp *stream = peer->stream;
-        if (stream && stream->framer && !stream->error && peer != rdma->self)
+        if (peer->connected && !stream->error && peer != rdma->self)
             fault_sent &= gda_framer_send_fault(stream->framer, fault, reason) &&
                           stream->done == stream->posted;
     }

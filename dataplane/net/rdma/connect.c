@@ -1,318 +1,294 @@
-/* Makes the queue pairs to every peer that RDMA may reach, and keeps those that answer. */
+/* The RDMA paths' handshake: two ranks tell each other of their NICs, connect their queue pairs,
+ * and keep them if real bytes pass. A rank connects to itself by the same steps. */
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "dataplane/base/backoff.h"
+#include "dataplane/net/connect/handshake.h"
 #include "dataplane/net/rdma/qp.h"
 
-#define DEEPEST 256U
-#define SHALLOWEST 16U
-/* Queue pairs get shallower once a NIC's would together hold more requests than this. */
-#define MOST_REQUESTS 32767U
+/* For the first bytes, and then for full packets on a route that is known to work. */
 #define PROBE_TIME (20 * GDA_SECOND)
-/* Just short of wrapping the 32 bits that a completion carries, so that every run tests that. */
-#define FIRST_SERIAL (UINT32_MAX - UINT64_C(100))
+#define FULL_PACKET_TIME (4 * GDA_SECOND)
+#define SIGNAL_BYTES 64U
+#define LARGEST_PACKET 4096U
+/* It fits in the frames of any Ethernet. */
+#define SAFE_MTU IBV_MTU_1024
 
-static void skip_paths(struct rdma *rdma, const char *why)
+/* What one end needs to connect to the other's queue pairs, and to probe them. */
+struct numbers {
+    uint64_t probe_target;
+    uint32_t probe_keys[GDA_MAX_NICS];
+    uint32_t qps[GDA_MAX_CHANNELS + 1], raw[GDA_MAX_CHANNELS];
+};
+
+/* The handshake is NULL for this rank itself. */
+static gda_status swap(struct gda_handshake *handshake, gda_status mine, const void *ours,
+                       void *theirs, size_t bytes)
 {
-    gda_skip_path(rdma->boot, GDA_PATH_VERBS, "%s", why);
-    gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", why);
+    if (handshake)
+        return gda_handshake_swap(handshake, mine, ours, theirs, bytes);
+    memcpy(theirs, ours, bytes);
+    return mine;
 }
 
-/* Both ends come to the same answer. */
-static bool may_reach(const struct rdma_peer *peer)
+static bool is_mapped(const struct rdma_peer *peer)
 {
-    struct rdma *rdma = peer->rdma;
-    const struct rdma_info *own = &rdma->info;
-    bool remote = peer->base->path != GDA_PATH_MAPPED;
+    return peer->base->path == GDA_PATH_MAPPED;
+}
 
-    if (peer->base->transport)
-        return false;
-    if (!own->nics || !peer->info->nics) {
-        gda_fail(GDA_OK, "rank %d: %s", own->nics ? peer->base->rank : rdma->boot->rank,
-                 own->nics ? peer->info->why : own->why);
-        if (remote)
-            skip_paths(rdma, gda_last_error());
-        return false;
-    }
-    for (unsigned channel = 0; channel < (remote ? rdma->boot->channels : 1); channel++) {
-        unsigned nic = rdma_nic_of(own, channel);
-        if (rdma_common_family(&own->ports[nic],
+static gda_status check_ports(const struct rdma_peer *peer)
+{
+    const struct rdma *rdma = peer->rdma;
+
+    for (unsigned channel = 0; channel < (is_mapped(peer) ? 1 : rdma->boot->channels); channel++) {
+        unsigned nic = rdma_nic_of(&rdma->info, channel);
+        if (rdma_common_family(&rdma->info.ports[nic],
                                &peer->info->ports[rdma_nic_of(peer->info, channel)]) ==
-            RDMA_FAMILIES) {
-            gda_fail(GDA_OK, "%s and the NIC of rank %d have no kind of link and address in common",
-                     rdma->nics[nic].name, peer->base->rank);
-            skip_paths(rdma, gda_last_error());
-            return false;
-        }
+            RDMA_FAMILIES)
+            return gda_fail(GDA_ERR_UNREACHABLE,
+                            "%s and the NIC of rank %d have no kind of link and address in common",
+                            rdma->nics[nic].name, peer->base->rank);
     }
-    return true;
+    return GDA_OK;
 }
 
 /* Not counting the stream. On the direct path, the spare ones let the probe test every NIC. */
-static unsigned qps_for(const struct rdma_peer *peer, bool direct)
+static unsigned qps_for(const struct rdma_peer *peer)
 {
     const struct rdma *rdma = peer->rdma;
 
-    if (peer->base->path == GDA_PATH_MAPPED)
+    if (is_mapped(peer))
         return peer == rdma->self ? rdma->info.nics : 1;
-    if (direct)
-        return MAX(rdma->info.nics, peer->info->nics);
-    return rdma->boot->channels;
+    return peer->queue_count ? MAX(rdma->info.nics, peer->info->nics) : rdma->boot->channels;
 }
 
-/* A stream needs room for more than a few frames only where it carries a GPU's data. */
-static size_t stream_slot_bytes(const struct rdma_peer *peer)
-{
-    const struct rdma *rdma = peer->rdma;
-    bool staged = rdma->device->gpu >= 0 && !(rdma->info.on_gpu && peer->info->on_gpu);
-
-    return MIN(staged ? 65536U : 4096U, rdma_largest(peer, 0));
-}
-
-/* Gives the peer its range of the queue pairs, and returns the bytes that their slots need. */
-static size_t lay_out(struct rdma_peer *peer, unsigned count)
-{
-    struct rdma *rdma = peer->rdma;
-    size_t bytes = 0;
-
-    peer->qps = rdma->qps + rdma->qp_count;
-    peer->stream = peer->qps + count;
-    rdma->qp_count += count + 1;
-    for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
-        qp->peer = peer;
-        qp->channel = qp == peer->stream ? 0 : (unsigned)(qp - peer->qps);
-        qp->nic = rdma_nic_of(&rdma->info, qp->channel);
-        qp->their_nic = rdma_nic_of(peer->info, qp->channel);
-        qp->largest = rdma_largest(peer, qp->channel);
-        qp->posted = qp->done = FIRST_SERIAL;
-        qp->slot_bytes = qp == peer->stream ? stream_slot_bytes(peer) : sizeof(struct gda_message);
-        bytes += qp->slot_bytes * 2 * RDMA_SLOTS;
-    }
-    return bytes;
-}
-
-/* After an error every request completes, signalled or not, so there is room for them all. */
-static gda_status make_completion_queues(struct rdma *rdma)
-{
-    size_t qps[RDMA_MAX_NICS] = {0};
-
-    for (size_t i = 0; i < rdma->qp_count; i++)
-        qps[rdma->qps[i].nic]++;
-    rdma->depth = DEEPEST;
-    while (rdma->depth > SHALLOWEST && qps[0] * (rdma->depth + RDMA_SLOTS) > MOST_REQUESTS)
-        rdma->depth /= 2;
-    for (unsigned i = 0; i < rdma->info.nics; i++) {
-        struct rdma_nic *nic = &rdma->nics[i];
-        size_t entries = qps[i] * (rdma->depth + RDMA_SLOTS) + 1;
-        if (entries > (size_t)nic->most_completions + 1)
-            return gda_fail(GDA_ERR_UNSUPPORTED,
-                            "%s cannot serve %zu queue pairs; use fewer channels", nic->name,
-                            qps[i]);
-        nic->completions =
-            verbs.ibv_create_cq(nic->context, entries > 1 ? (int)entries - 1 : 1, NULL, NULL, 0);
-        if (!nic->completions)
-            return rdma_verb_failed(nic, 0, "make a completion queue");
-        GDA_TRY(rdma_register_local(nic, &rdma->slots, &nic->slots));
-    }
-    return GDA_OK;
-}
-
-static gda_status make_qp(struct rdma_qp *qp)
-{
-    const struct rdma *rdma = qp->peer->rdma;
-    const struct rdma_nic *nic = &rdma->nics[qp->nic];
-
-    /* No verb tells how much a NIC takes inline. Signals and packets need 16 bytes. */
-    for (unsigned bytes = RDMA_INLINE; !qp->handle && bytes >= 16; bytes /= 2) {
-        struct ibv_qp_init_attr attributes = {
-            .send_cq = nic->completions,
-            .recv_cq = nic->completions,
-            .cap = {rdma->depth, RDMA_SLOTS, 1, 1, bytes},
-            .qp_type = IBV_QPT_RC,
-        };
-        qp->most_inline = bytes;
-        qp->handle = verbs.ibv_create_qp(nic->domain, &attributes);
-        if (!qp->handle && errno != EINVAL)
-            break;
-    }
-    return qp->handle ? GDA_OK : rdma_verb_failed(nic, 0, "make a queue pair");
-}
-
-static gda_status make_qps(struct rdma *rdma, bool direct)
-{
-    size_t count = 0, bytes = 0;
-
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        count += peer->wanted ? qps_for(peer, direct) + 1 : 0;
-    if (!count)
-        return GDA_OK;
-    rdma->qps = calloc(count, sizeof *rdma->qps);
-    if (!rdma->qps)
-        return gda_out_of_memory();
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        bytes += peer->wanted ? lay_out(peer, qps_for(peer, direct)) : 0;
-    GDA_TRY(gda_pinned_alloc(&gda_host_backend, bytes, &rdma->slots, &(void *){0}));
-    GDA_TRY(make_completion_queues(rdma));
-
-    char *slots = rdma->slots.base;
-    for (struct rdma_qp *qp = rdma->qps; qp < rdma->qps + count; qp++) {
-        qp->slots = slots;
-        slots += qp->slot_bytes * 2 * RDMA_SLOTS;
-        GDA_TRY(make_qp(qp));
-    }
-    return GDA_OK;
-}
-
-void rdma_disconnect(struct rdma_peer *peer)
-{
-    for (struct rdma_qp *qp = peer->qps; qp && qp <= peer->stream; qp++) {
-        free(qp->framer);
-        free(qp->totals);
-        if (qp->handle)
-            verbs.ibv_destroy_qp(qp->handle);
-        *qp = (struct rdma_qp){0};
-    }
-    peer->qps = peer->stream = NULL;
-    if (peer != peer->rdma->self)
-        rdma_queues_destroy(peer);
-}
-
-/* This rank's own raw queues are connected already. */
+/* This rank's own raw queues are connected by direct.c. */
 static bool has_queues(const struct rdma_peer *peer)
 {
     return peer->queue_count && peer != peer->rdma->self;
 }
 
-/* A record has the numbers of the engine's queue pairs, and then those of the raw ones. */
-static void write_numbers(const struct rdma_peer *peer, uint32_t *numbers)
+/* Full packets go to the stream's slots for sending, which are not in use yet. */
+static void write_numbers(const struct rdma_peer *peer, struct numbers *numbers)
 {
-    for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
-        *numbers++ = qp->handle->qp_num;
+    numbers->probe_target = (uintptr_t)peer->stream->slots + RDMA_SLOTS * peer->stream->slot_bytes;
+    for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
+        numbers->probe_keys[qp->nic] = peer->slot_keys[qp->nic]->rkey;
+        numbers->qps[qp - peer->qps] = qp->handle->qp_num;
+    }
     for (unsigned i = 0; has_queues(peer) && i < peer->queue_count; i++)
-        numbers[i] = peer->queues[i].qp->qp_num;
+        numbers->raw[i] = peer->queues[i].qp->qp_num;
 }
 
-static gda_status connect_peer(struct rdma_peer *peer, const uint32_t *numbers)
+static gda_status connect_qps(struct rdma_peer *peer, const struct numbers *theirs)
 {
     for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
-        GDA_TRY(rdma_qp_connect(peer, qp->channel, qp->handle, *numbers++));
+        GDA_TRY(rdma_qp_connect(peer, qp->channel, qp->handle, theirs->qps[qp - peer->qps]));
+        gda_net_lock(peer->rdma->net);
         for (unsigned slot = 0; slot < RDMA_SLOTS; slot++)
             rdma_post_recv(qp, slot);
+        gda_net_unlock(peer->rdma->net);
     }
-    return has_queues(peer) ? rdma_queues_connect(peer, numbers) : GDA_OK;
+    return has_queues(peer) ? rdma_queues_connect(peer, theirs->raw) : GDA_OK;
 }
 
-/* On RoCE, connecting already fails where there is no route. That counts as a failed probe. */
-static void refuse(struct rdma_peer *peer)
+/* Zeros, from one line of the channel's signals to another at the peer. So they leave and enter the
+ * memory that windows will be in. The read shows that they have arrived. */
+static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
 {
-    gda_fail(GDA_OK, "at start-up: %s", gda_last_error());
-    skip_paths(peer->rdma, gda_last_error());
-    peer->wanted = false;
+    const struct rdma *rdma = qp->peer->rdma;
+    struct gda_key to = rdma_signals_at(qp->peer, qp->channel);
+    struct gda_key from = rdma->signal_region.local[qp->nic];
+    uint32_t endpoint = gda_endpoint_number(rdma->net, qp->peer->base, qp->channel);
+
+    (void)theirs;
+    from.address += sizeof(uint64_t) * GDA_NET_SIGNALS * endpoint + SIGNAL_BYTES;
+    rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_WRITE, from.address,
+                             qp == qp->peer->stream ? 0 : SIGNAL_BYTES, from.strict),
+                    to.address, to.strict);
+    if (qp != qp->peer->stream)
+        rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), to.address, to.strict);
 }
 
-static gda_status connect_peers(struct rdma *rdma, gda_status status)
+/* Later queue pairs use no NIC that the first few do not. */
+static void post_packet_probe(struct rdma_qp *qp, const struct numbers *theirs)
 {
-    size_t each = RDMA_MAX_NICS + 1 + rdma->boot->channels;
-    uint32_t *ours = calloc((size_t)rdma->boot->size * each, sizeof *ours), *theirs = NULL;
+    const struct rdma_peer *peer = qp->peer;
+    size_t slot_bytes = peer->stream->slot_bytes;
 
-    if (!ours && status == GDA_OK)
-        status = gda_out_of_memory();
-    for (struct rdma_peer *peer = rdma->peers; status == GDA_OK && peer < rdma->end; peer++)
-        if (peer->qps)
-            write_numbers(peer, ours + (size_t)peer->base->rank * each);
-    status = gda_bootstrap_all_to_all(rdma->boot, GDA_STEP_CONNECT, status, ours,
-                                      each * sizeof *ours, (void *)&theirs);
-    free(ours);
-    GDA_TRY(status);
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        if (peer->qps && connect_peer(peer, theirs + (size_t)peer->base->rank * each) != GDA_OK)
-            refuse(peer);
-    free(theirs);
+    if (qp != peer->stream && qp->channel < MAX(peer->rdma->info.nics, peer->info->nics))
+        rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_WRITE, (uintptr_t)peer->stream->slots,
+                                 (uint32_t)MIN(MIN(slot_bytes, LARGEST_PACKET), qp->largest),
+                                 peer->slot_keys[qp->nic]->lkey),
+                        theirs->probe_target + qp->channel * slot_bytes,
+                        theirs->probe_keys[qp->their_nic]);
+}
+_Static_assert(GDA_MAX_NICS <= RDMA_SLOTS, "each NIC's probe has a slot of its own");
+
+/* Under the engine's lock. GDA_PENDING while a request is in flight. */
+static gda_status probe_status(struct rdma_peer *peer, bool late)
+{
+    gda_status status = GDA_OK;
+
+    rdma_poll(peer->rdma);
+    for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
+        if (qp->error || (late && qp->done != qp->posted)) {
+            rdma_explain(peer, qp->channel, qp->error ? qp->error : IBV_WC_RESP_TIMEOUT_ERR);
+            return GDA_ERR_UNREACHABLE;
+        }
+        status = qp->done == qp->posted ? status : GDA_PENDING;
+    }
+    return status;
+}
+
+/* Queue pairs connect whether or not a packet can pass. */
+static gda_status probe(struct rdma_peer *peer, const struct gda_handshake *handshake,
+                        void (*post)(struct rdma_qp *, const struct numbers *),
+                        const struct numbers *theirs, uint64_t time)
+{
+    struct rdma *rdma = peer->rdma;
+    struct gda_backoff backoff = {gda_deadline(MIN(rdma->timeout / 4, time)), 0};
+    gda_status status;
+
+    gda_net_lock(rdma->net);
+    for (struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
+        post(qp, theirs);
+    rdma_post_batch(rdma);
+    gda_net_unlock(rdma->net);
+    do {
+        bool late = !gda_backoff(&backoff);
+        if (handshake)
+            GDA_TRY(gda_handshake_may_wait(handshake));
+        gda_net_lock(rdma->net);
+        status = probe_status(peer, late);
+        gda_net_unlock(rdma->net);
+    } while (status == GDA_PENDING);
+    return status;
+}
+
+static gda_status agree(struct gda_handshake *handshake, gda_status mine)
+{
+    return handshake ? gda_handshake_agree(handshake, mine) : mine;
+}
+
+/* If either end cannot make its raw queues, the two use verbs. */
+static gda_status make_queues(struct rdma_peer *peer, struct gda_handshake *handshake)
+{
+    struct rdma *rdma = peer->rdma;
+
+    if (!rdma->queues || is_mapped(peer))
+        return GDA_OK;
+    gda_status status = agree(handshake, rdma_queues_make(peer));
+    if (status == GDA_OK || handshake->broken)
+        return status;
+    rdma_queues_destroy(peer);
+    gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
+    return rdma->boot->options.paths & GDA_PATH_VERBS ? GDA_OK : status;
+}
+
+/* `*small_passed` says that all but full packets worked. */
+static gda_status try_mtu(struct rdma_peer *peer, struct gda_handshake *handshake,
+                          bool *small_passed)
+{
+    struct numbers ours = {0}, theirs;
+
+    GDA_TRY(make_queues(peer, handshake));
+    gda_status status = rdma_qps_make(peer, qps_for(peer));
+    if (status == GDA_OK)
+        write_numbers(peer, &ours);
+    GDA_TRY(swap(handshake, status, &ours, &theirs, sizeof ours));
+    GDA_TRY(agree(handshake, connect_qps(peer, &theirs)));
+    GDA_TRY(agree(handshake, probe(peer, handshake, post_signal_probe, &theirs, PROBE_TIME)));
+    *small_passed = true;
+    return agree(handshake, probe(peer, handshake, post_packet_probe, &theirs, FULL_PACKET_TIME));
+}
+
+void rdma_disconnect(struct rdma_peer *peer)
+{
+    rdma_qps_destroy(peer);
+    if (peer != peer->rdma->self)
+        rdma_queues_destroy(peer);
+}
+
+/* Once one route has dropped full packets, later peers are spared the wait. */
+static gda_status connect_with_any_mtu(struct rdma_peer *peer, struct gda_handshake *handshake)
+{
+    struct rdma *rdma = peer->rdma;
+    uint8_t ours = __atomic_load_n(&rdma->mtu, __ATOMIC_RELAXED), theirs = 0;
+    bool small_passed = false;
+
+    GDA_TRY(gda_handshake_swap(handshake, check_ports(peer), &ours, &theirs, sizeof ours));
+    peer->mtu = MIN(ours, theirs);
+    gda_status status = try_mtu(peer, handshake, &small_passed);
+    if (status == GDA_OK || !small_passed || handshake->broken || peer->mtu <= SAFE_MTU)
+        return status;
+    rdma_disconnect(peer);
+    peer->mtu = SAFE_MTU;
+    GDA_TRY(try_mtu(peer, handshake, &small_passed));
+    __atomic_store_n(&rdma->mtu, SAFE_MTU, __ATOMIC_RELAXED);
+    gda_skip_path(rdma->boot, peer->queue_count ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
+                  "it is used with an MTU of 1024, since larger packets do not pass between this "
+                  "rank and rank %d (on %s)",
+                  peer->base->rank, rdma->boot->peer_info[peer->base->rank].host);
     return GDA_OK;
 }
 
-/* Keeps a peer only if it keeps this rank too. */
-static gda_status compare_answers(struct rdma *rdma)
+gda_status rdma_connect_self(struct rdma *rdma)
 {
-    uint8_t *ours = calloc((size_t)rdma->boot->size, 1), *theirs;
+    rdma->self->mtu = SAFE_MTU;
+    gda_status status = try_mtu(rdma->self, NULL, &(bool){false});
 
-    for (struct rdma_peer *peer = rdma->peers; ours && peer < rdma->end; peer++)
-        ours[peer->base->rank] = peer->wanted;
-    gda_status status =
-        gda_bootstrap_all_to_all(rdma->boot, GDA_STEP_CONNECT, ours ? GDA_OK : gda_out_of_memory(),
-                                 ours, 1, (void *)&theirs);
-    free(ours);
-    GDA_TRY(status);
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
-        if (peer->wanted && !theirs[peer->base->rank]) {
-            gda_fail(GDA_OK, "rank %d cannot reach this one", peer->base->rank);
-            refuse(peer);
-        }
-        if (!peer->wanted)
-            rdma_disconnect(peer);
-    }
-    free(theirs);
-    return GDA_OK;
+    if (status != GDA_OK)
+        rdma_disconnect(rdma->self);
+    return status;
 }
 
-/* Queue pairs connect whether or not a packet can pass, so each sends an empty write. */
-static void probe(struct rdma *rdma)
+void rdma_adopt(struct rdma_peer *peer)
 {
-    uint64_t deadline = gda_deadline(MIN(rdma->boot->timeout / 2, PROBE_TIME));
-    struct rdma_qp *end = rdma->qps + rdma->qp_count;
+    struct gda_net *net = peer->rdma->net;
 
-    for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
-        if (!qp->handle)
-            continue;
-        struct gda_key signals = rdma_signals_at(qp->peer, qp->channel);
-        struct ibv_send_wr *request = rdma_add(qp, IBV_WR_RDMA_WRITE, 0, 0, 0);
-        request->wr.rdma.remote_addr = signals.address;
-        request->wr.rdma.rkey = signals.relaxed;
-        rdma_post_batch(rdma);
+    gda_net_lock(net);
+    gda_net_adopt(net, peer->base, peer->rdma,
+                  peer->queue_count ? GDA_PATH_DIRECT : GDA_PATH_VERBS);
+    for (unsigned channel = 0; channel < peer->base->channels; channel++) {
+        peer->qps[channel].endpoint = &peer->base->endpoints[channel];
+        peer->base->endpoints[channel].state = &peer->qps[channel];
     }
-    for (struct rdma_qp *qp = rdma->qps; qp < end; qp++) {
-        struct gda_backoff backoff = {deadline, 0};
-        while (qp->done != qp->posted && !qp->error)
-            if (!rdma_poll(rdma) && !gda_backoff(&backoff))
-                rdma_qp_fail(qp, IBV_WC_RESP_TIMEOUT_ERR);
-        if (qp->error) {
-            rdma_explain(qp->peer, qp->channel, qp->error);
-            refuse(qp->peer);
-        }
-    }
-    rdma->failed = NULL;
+    peer->connected = true;
+    gda_net_unlock(net);
 }
 
-/* If any rank cannot make its raw queues, no rank uses the direct path. */
-static gda_status make_queues(struct rdma *rdma, bool *direct)
+/* The next transport has its signals arrive in the host control block. */
+static gda_status pass_over(struct rdma_peer *peer, gda_status status)
 {
-    for (struct rdma_peer *peer = rdma->peers; *direct && peer < rdma->end; peer++) {
-        if (peer->wanted && peer->base->path != GDA_PATH_MAPPED &&
-            rdma_queues_make(peer) != GDA_OK) {
-            gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
-            *direct = false;
-        }
+    struct gda_net_peer *base = peer->base;
+
+    rdma_disconnect(peer);
+    gda_fail(status, "on connecting: %s", gda_last_error());
+    gda_skip_path(peer->rdma->boot, GDA_PATH_VERBS, "%s", gda_last_error());
+    gda_skip_path(peer->rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
+    if (!is_mapped(peer)) {
+        base->signals = base->host_signals = NULL;
+        base->signals_on_gpu = base->reaches_gpu = false;
     }
-    GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_CONNECT, GDA_OK, direct));
-    if (!*direct) {
-        gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "another rank cannot make its queues");
-        rdma_direct_close(rdma);
-    }
-    return GDA_OK;
+    return status;
 }
 
-gda_status rdma_connect(struct rdma *rdma, bool *direct)
+gda_status rdma_connect(void *state, struct gda_handshake *handshake)
 {
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        peer->wanted = may_reach(peer);
-    if (*direct)
-        GDA_TRY(make_queues(rdma, direct));
-    if (!*direct && !(rdma->boot->options.paths & GDA_PATH_VERBS))
-        for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-            peer->wanted &= peer->base->path == GDA_PATH_MAPPED;
-    GDA_TRY(connect_peers(rdma, make_qps(rdma, *direct)));
-    GDA_TRY(compare_answers(rdma));
-    probe(rdma);
-    return compare_answers(rdma);
+    struct rdma *rdma = state;
+    struct rdma_peer *peer = &rdma->peers[handshake->peer - rdma->net->peers];
+    struct rdma_info *info = peer->info = malloc(sizeof *info), unused;
+    gda_status status = gda_handshake_swap(handshake, info ? GDA_OK : gda_out_of_memory(),
+                                           &rdma->info, info ? info : &unused, sizeof *info);
+
+    if (status == GDA_OK)
+        status = connect_with_any_mtu(peer, handshake);
+    if (status != GDA_OK)
+        return pass_over(peer, status);
+    rdma_adopt(peer);
+    /* Neither end sends before the other can receive. */
+    return gda_handshake_agree(handshake, GDA_OK);
 }

@@ -13,10 +13,10 @@ bool rdma_direct_ring(struct rdma *rdma)
 {
     bool busy = false;
 
-    for (size_t endpoint = 0; rdma->engine_rings && endpoint < rdma->endpoints; endpoint++) {
-        struct rdma_queue *queue = &rdma->queues[endpoint];
+    for (struct rdma_queue *queue = rdma->prepared; rdma->engine_rings && queue;
+         queue = queue->next) {
         /* Pairs with the release in gda_sq_ring. */
-        uint64_t wanted = queue->shadow ? gda_arch_load_acquire(&queue->shadow->wanted) : 0;
+        uint64_t wanted = gda_arch_load_acquire(&queue->shadow->wanted);
         if (wanted == queue->rung)
             continue;
         gda_mlx5_ring(queue->record, queue->doorbell, queue->qp->qp_num, wanted);
@@ -61,13 +61,14 @@ static enum ibv_wc_status first_error(struct rdma_queue *queue)
 
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
 {
+    struct rdma_queue *queue = rdma->next_to_check ? rdma->next_to_check : rdma->prepared;
     enum ibv_wc_status error = IBV_WC_SUCCESS;
 
-    for (size_t i = 0; rdma->queues && !error && i < POLLED_AT_ONCE && i < rdma->endpoints; i++) {
-        *endpoint = rdma->next_to_check++ % rdma->endpoints;
-        if (rdma->queues[*endpoint].qp)
-            error = first_error(&rdma->queues[*endpoint]);
+    for (unsigned i = 0; queue && !error && i < POLLED_AT_ONCE; i++, queue = queue->next) {
+        *endpoint = (size_t)(queue - rdma->queues);
+        error = first_error(queue);
     }
+    rdma->next_to_check = queue;
     return error;
 }
 
@@ -94,6 +95,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
 
     if (!words)
         return gda_out_of_memory();
+    GDA_TRY(rdma_pinned_pin(&rdma->pinned));
     uint64_t *device_ptr = rdma_pinned_device_ptr(&rdma->pinned, words);
     struct gda_loopback check = {
         rdma_shared_queues(rdma) + gda_endpoint_number(rdma->net, self->base, nic),
@@ -125,7 +127,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
 gda_status rdma_direct_open(struct rdma *rdma)
 {
     struct rdma_peer *self = rdma->self;
-    uint32_t numbers[RDMA_MAX_NICS];
+    uint32_t numbers[GDA_MAX_NICS];
 
     GDA_TRY(rdma_load_mlx5());
     for (unsigned i = 0; i < rdma->info.nics; i++) {
@@ -148,6 +150,7 @@ gda_status rdma_direct_open(struct rdma *rdma)
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         numbers[nic] = self->queues[nic].qp->qp_num;
     GDA_TRY(rdma_queues_connect(self, numbers));
+    GDA_TRY(rdma_queues_prepare(rdma, self->base));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         GDA_TRY(check_nic(rdma, nic));
     rdma->net->direct = (struct gda_direct){
@@ -168,7 +171,7 @@ void rdma_direct_close(struct rdma *rdma)
     gda_device_free(rdma->device, &rdma->queue_table);
     gda_device_free(rdma->device, &rdma->window_table);
     free(rdma->queues);
-    rdma->queues = NULL;
+    rdma->queues = rdma->prepared = rdma->next_to_check = NULL;
     rdma->engine_rings = false;
     rdma->net->direct = (struct gda_direct){0};
 }

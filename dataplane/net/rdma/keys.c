@@ -71,7 +71,7 @@ gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, 
 
 void rdma_deregister(struct rdma_region *region)
 {
-    for (unsigned nic = 0; nic < RDMA_MAX_NICS; nic++) {
+    for (unsigned nic = 0; nic < GDA_MAX_NICS; nic++) {
         if (region->relaxed[nic])
             verbs.ibv_dereg_mr(region->relaxed[nic]);
         if (region->strict[nic])
@@ -80,23 +80,21 @@ void rdma_deregister(struct rdma_region *region)
     *region = (struct rdma_region){0};
 }
 
-gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
-                               struct ibv_mr **key)
+gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_block *block,
+                               int access, struct ibv_mr **key)
 {
     struct memory memory = {block->base, block->bytes, (uintptr_t)block->base, -1, 0};
 
-    *key = register_as(nic, &memory, IBV_ACCESS_LOCAL_WRITE);
+    *key = register_as(nic, &memory, IBV_ACCESS_LOCAL_WRITE | access);
     return *key ? GDA_OK : rdma_verb_failed(nic, 0, "register its buffers");
 }
 
 struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
 {
-    const struct gda_net *net = peer->rdma->net;
     struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, channel)];
+    size_t endpoint = (size_t)peer->base->index_there * peer->rdma->boot->channels + channel;
 
-    /* Connected ranks have the same set of peers, so this rank has the same index among theirs. */
-    key.address +=
-        sizeof(uint64_t) * GDA_NET_SIGNALS * gda_endpoint_number(net, net->own_peer, channel);
+    key.address += sizeof(uint64_t) * GDA_NET_SIGNALS * endpoint;
     return key;
 }
 
@@ -132,25 +130,36 @@ static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *win
                                        &entry, sizeof entry);
 }
 
+/* A NIC can add for a window only if all writers come through it, the owner included. They have all
+ * been connected for a window that accumulates. */
+static bool serves_every_peer(const struct rdma *rdma)
+{
+    for (const struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+        if (rdma->boot->listed[peer->base->rank] && !peer->connected)
+            return false;
+    return true;
+}
+
 gda_status rdma_add_window(void *state, gda_window *window)
 {
     struct rdma *rdma = state;
-    struct gda_key own[RDMA_MAX_NICS] = {0}, (*all)[RDMA_MAX_NICS];
+    struct gda_key own[GDA_MAX_NICS] = {0}, *all = NULL;
+    size_t bytes = rdma->most_nics * sizeof *own;
     gda_status status = register_window(rdma, window);
 
     if (status == GDA_OK)
         memcpy(own, window->registration->region.remote, sizeof own);
-    GDA_TRY(
-        gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, sizeof own, (void *)&all));
+    GDA_TRY(gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
     for (int i = 0; i < rdma->boot->connected; i++)
-        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0), all[rdma->boot->peers[i]],
-               sizeof own);
-    free((void *)all);
+        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0),
+               all + (size_t)rdma->boot->peers[i] * rdma->most_nics, bytes);
+    free(all);
 
-    bool everywhere = own[0].address || !window->handle.bytes;
+    bool everywhere = window->handle.atomics == GDA_ATOMICS_ENGINE &&
+                      (own[0].address || !window->handle.bytes) && serves_every_peer(rdma);
     GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_WINDOW,
                          rdma->queues ? show_to_kernels(rdma, window) : GDA_OK, &everywhere));
-    if (window->handle.atomics == GDA_ATOMICS_ENGINE && everywhere)
+    if (everywhere)
         window->handle.atomics = (uint8_t)rdma->atomic_domain;
     return GDA_OK;
 }

@@ -28,24 +28,15 @@ gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *w
                     advice);
 }
 
-static gda_status open_device(struct rdma_nic *nic, struct ibv_device **devices)
+static gda_status read_name(struct rdma_nic *nic)
 {
-    size_t length = strcspn(nic->name, ":");
-    char *end = nic->name + length;
+    char *end = nic->name + strcspn(nic->name, ":");
     unsigned long port = *end ? strtoul(end + 1, &end, 10) : 1;
 
     if (*end || !port || port > UINT8_MAX)
         return GDA_FAIL(GDA_ERR_INVALID, "'%s' is not a NIC's name, or name:port", nic->name);
     nic->port = (uint8_t)port;
-    for (; *devices; devices++) {
-        const char *name = verbs.ibv_get_device_name(*devices);
-        if (strlen(name) != length || strncmp(name, nic->name, length) != 0)
-            continue;
-        nic->context = verbs.ibv_open_device(*devices);
-        return nic->context ? GDA_OK : rdma_verb_failed(nic, 0, "be opened");
-    }
-    return GDA_FAIL(GDA_ERR_UNSUPPORTED, "libibverbs finds no %.*s; is its provider installed?",
-                    (int)length, nic->name);
+    return GDA_OK;
 }
 
 static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filter *filter,
@@ -79,25 +70,57 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filt
     return rdma_gid_choose(nic, found.gid_tbl_len, filter, port);
 }
 
-/* No more are opened than there are channels to use them. */
-static gda_status open_named(struct rdma *rdma, struct ibv_device **devices,
-                             const struct rdma_gid_filter *filter)
+static void close_nic(struct rdma_nic *nic)
+{
+    for (struct rdma_cq *cq; (cq = nic->cqs); free(cq)) {
+        nic->cqs = cq->next;
+        verbs.ibv_destroy_cq(cq->handle);
+    }
+    if (nic->scratch)
+        verbs.ibv_dereg_mr(nic->scratch);
+    rdma_device_close(nic);
+    *nic = (struct rdma_nic){0};
+}
+
+static gda_status open_next(struct rdma *rdma, const struct rdma_gid_filter *filter)
+{
+    struct rdma_nic *nic = &rdma->nics[rdma->info.nics];
+    struct rdma_port *port = &rdma->info.ports[rdma->info.nics];
+
+    GDA_TRY(read_name(nic));
+    GDA_TRY(rdma_device_open(nic));
+    GDA_TRY(describe_port(nic, filter, port));
+    if (port->ethernet != rdma->info.ports[0].ethernet)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%s and %s are not both InfiniBand or both RoCE",
+                        nic->name, rdma->nics[0].name);
+    return rdma_register_block(nic, &rdma->scratch, 0, &nic->scratch);
+}
+
+/* No more are opened than there are channels to use them. One that cannot be used is left out. */
+static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
     struct rdma_info *info = &rdma->info;
     const char *names = rdma->boot->options.nics;
+    char why[GDA_ERROR_TEXT] = "";
 
     do {
         struct rdma_nic *nic = &rdma->nics[info->nics];
         size_t length = strcspn(names, ",");
         snprintf(nic->name, sizeof nic->name, "%.*s", (int)MIN(length, RDMA_NAME), names);
         names += length;
-        GDA_TRY(open_device(nic, devices));
-        GDA_TRY(describe_port(nic, filter, &info->ports[info->nics]));
-        nic->domain = verbs.ibv_alloc_pd(nic->context);
-        if (!nic->domain)
-            return rdma_verb_failed(nic, 0, "make a protection domain");
-        GDA_TRY(rdma_register_local(nic, &rdma->scratch, &nic->scratch));
-    } while (++info->nics < RDMA_MAX_NICS && info->nics < rdma->boot->channels && *names++);
+        gda_status status = open_next(rdma, filter);
+        if (status == GDA_ERR_INVALID)
+            return status;
+        if (status != GDA_OK && !*why)
+            snprintf(why, sizeof why, "%s", gda_last_error());
+        if (status != GDA_OK)
+            close_nic(nic);
+        info->nics += status == GDA_OK;
+    } while (info->nics < GDA_MAX_NICS && info->nics < rdma->boot->channels && *names++);
+    if (!info->nics)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%s", why);
+    if (*why)
+        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "a NIC is left out: %s", why);
     return GDA_OK;
 }
 
@@ -111,7 +134,7 @@ static void free_signals(struct rdma *rdma)
 }
 
 /* A signal is ordered only behind data in the same memory, so signals go where windows will be. */
-static gda_status make_signals(struct rdma *rdma, gda_memory memory)
+gda_status rdma_signals_open(struct rdma *rdma, gda_memory memory)
 {
     bool on_gpu = memory == GDA_MEMORY_GPU;
     size_t bytes = rdma->endpoints * GDA_NET_SIGNALS * sizeof(uint64_t);
@@ -139,35 +162,13 @@ gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filte
     GDA_TRY(rdma_load_verbs());
     GDA_TRY(gda_random(&rdma->info.first_packet, sizeof rdma->info.first_packet));
     GDA_TRY(gda_pinned_alloc(&gda_host_backend, sizeof(uint64_t), &rdma->scratch, &(void *){0}));
-    struct ibv_device **devices = (verbs.ibv_get_device_list)(NULL);
-    if (!devices)
-        return gda_fail_errno("libibverbs cannot list the NICs");
-    gda_status status = open_named(rdma, devices, filter);
-    verbs.ibv_free_device_list(devices);
-    GDA_TRY(status);
-
-    if (rdma->device->gpu >= 0 && make_signals(rdma, GDA_MEMORY_GPU) == GDA_OK)
-        return GDA_OK;
-    if (rdma->device->gpu >= 0)
-        snprintf(rdma->info.why, sizeof rdma->info.why, "%s", gda_last_error());
-    return make_signals(rdma, GDA_MEMORY_HOST);
+    return open_named(rdma, filter);
 }
 
 void rdma_nics_close(struct rdma *rdma)
 {
     free_signals(rdma);
-    for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + RDMA_MAX_NICS; nic++) {
-        if (nic->completions)
-            verbs.ibv_destroy_cq(nic->completions);
-        if (nic->slots)
-            verbs.ibv_dereg_mr(nic->slots);
-        if (nic->scratch)
-            verbs.ibv_dereg_mr(nic->scratch);
-        if (nic->domain)
-            verbs.ibv_dealloc_pd(nic->domain);
-        if (nic->context)
-            verbs.ibv_close_device(nic->context);
-    }
+    for (struct rdma_nic *nic = rdma->nics; nic < rdma->nics + GDA_MAX_NICS; nic++)
+        close_nic(nic);
     gda_pinned_free(&gda_host_backend, &rdma->scratch);
-    gda_pinned_free(&gda_host_backend, &rdma->slots);
 }

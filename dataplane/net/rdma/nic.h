@@ -42,7 +42,6 @@ extern struct rdma_verbs {
 gda_status rdma_load_verbs(void);
 gda_status rdma_load_mlx5(void);
 
-#define RDMA_MAX_NICS 8U
 #define RDMA_NAME 72
 
 /* Two ports use the first of these address families that both have. */
@@ -63,15 +62,32 @@ struct rdma_port {
     bool ethernet, global, atomics;
 };
 
+/* A completion queue that several of the engine's queue pairs share. */
+struct rdma_cq {
+    struct ibv_cq *handle;
+    unsigned depth; /* of each of those */
+    size_t room;    /* the entries that none has reserved */
+    struct rdma_cq *next;
+};
+
+/* One port, as one communicator uses it. */
 struct rdma_nic {
     char name[RDMA_NAME];
     uint8_t port;
     int most_completions;
+    struct rdma_device *device; /* the process's, as are the next two */
     struct ibv_context *context;
     struct ibv_pd *domain;
-    struct ibv_cq *completions; /* of all the engine's queue pairs on it */
-    struct ibv_mr *scratch, *slots;
+    struct rdma_cq *cqs; /* newest first */
+    struct ibv_mr *scratch;
 };
+
+/* device.c */
+/* Finds the device by the NIC's name, and fills in the NIC's context and domain. */
+gda_status rdma_device_open(struct rdma_nic *nic);
+void rdma_device_close(struct rdma_nic *nic);
+/* For a raw queue: it gives a doorbell, which other queues may share. NULL if none can be had. */
+struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic);
 
 /* gid.c */
 struct rdma_gid_filter {

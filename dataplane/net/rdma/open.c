@@ -1,24 +1,60 @@
 /* The transport's table, and the choice between direct, verbs and neither. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "dataplane/net/rdma/qp.h"
+
+/* The most that all of a communicator's queue pairs together wait for addresses to resolve. */
+#define RETRY_BUDGET (30 * GDA_SECOND)
+
+/* All that every rank learns of every other's NICs. Peers swap the rest when they connect. */
+struct summary {
+    uint8_t nics;
+    bool on_gpu, direct, atomics;
+};
 
 static void rdma_close(void *state)
 {
     struct rdma *rdma = state;
 
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
         rdma_disconnect(peer);
+        if (peer != rdma->self)
+            free(peer->info);
+    }
     rdma_direct_close(rdma);
     rdma_nics_close(rdma);
-    free(rdma->qps);
-    free(rdma->peer_info);
+    pthread_mutex_destroy(&rdma->making);
     free(rdma);
 }
 
-/* Only a bad setting is an error. Any other failure goes in the info, and rules the path out. */
-static gda_status write_info(struct rdma *rdma, bool direct)
+static void note_why(struct rdma *rdma)
+{
+    snprintf(rdma->why, sizeof rdma->why, "%s", gda_last_error());
+}
+
+/* GPU memory can register and still be out of a NIC's reach. Data is then staged on the host. */
+static gda_status open_signals(struct rdma *rdma)
+{
+    if (rdma->device->gpu >= 0) {
+        gda_status status = rdma_signals_open(rdma, GDA_MEMORY_GPU);
+        if (status == GDA_OK)
+            status = rdma_connect_self(rdma);
+        if (status == GDA_OK)
+            return GDA_OK;
+        note_why(rdma);
+        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "it stages GPU data in host memory: %s",
+                      rdma->why);
+    }
+    GDA_TRY(rdma_signals_open(rdma, GDA_MEMORY_HOST));
+    /* On host memory only accumulates need that, and the engine can do those. */
+    (void)rdma_connect_self(rdma);
+    return GDA_OK;
+}
+
+/* Only a bad setting is an error. Any other failure goes in `why`, and rules a path out. */
+static gda_status open_locally(struct rdma *rdma, bool direct, struct summary *summary)
 {
     struct rdma_info *info = &rdma->info;
     struct rdma_gid_filter filter;
@@ -26,135 +62,153 @@ static gda_status write_info(struct rdma *rdma, bool direct)
     GDA_TRY(rdma_gid_parse(rdma->boot->options.gid, &filter));
 
     gda_status status = rdma_nics_open(rdma, &filter);
-    if (status == GDA_OK && !*info->why && direct)
+    if (status == GDA_OK)
+        status = open_signals(rdma);
+    if (status == GDA_OK && !*rdma->why && direct)
         status = rdma_direct_open(rdma);
     else if (status != GDA_OK)
         info->nics = 0;
     if (status != GDA_OK)
-        snprintf(info->why, sizeof info->why, "%s", gda_last_error());
-    info->direct = direct && !*info->why;
+        note_why(rdma);
+    *summary = (struct summary){(uint8_t)info->nics, info->on_gpu, direct && !*rdma->why,
+                                info->nics && rdma->self->qps && info->ports[0].atomics};
     return status == GDA_ERR_INVALID ? status : GDA_OK;
 }
 
-static gda_status claim(struct rdma_peer *peer, gda_path path)
+/* Collective. `lacking` ranks cannot use the path. Those that can are told the lowest one's reason.
+ */
+static gda_status share_reason(struct rdma *rdma, gda_path path, int lacking, bool lacks)
+{
+    struct gda_bootstrap *boot = rdma->boot;
+
+    if (!lacking)
+        return GDA_OK;
+    if (lacks)
+        gda_skip_path(boot, path, "rank %d: %s", boot->rank, rdma->why);
+    if (lacking == boot->size)
+        return GDA_OK;
+    gda_status status = gda_agree_on(
+        boot, GDA_STEP_CONNECT, lacks ? gda_fail(GDA_ERR_UNSUPPORTED, "%s", rdma->why) : GDA_OK);
+    if (status != GDA_ERR_UNSUPPORTED || boot->exchange_broken)
+        return status;
+    gda_skip_path(boot, path, "%s", gda_last_error());
+    return GDA_OK;
+}
+
+static gda_status claim(struct rdma_peer *peer, const struct summary *theirs)
 {
     struct rdma *rdma = peer->rdma;
     struct gda_net_peer *base = peer->base;
 
-    GDA_TRY(gda_net_claim(rdma->net, base, path));
-    for (unsigned channel = 0; channel < base->channels; channel++) {
-        struct rdma_qp *qp = &peer->qps[channel];
-        qp->endpoint = &base->endpoints[channel];
-        qp->endpoint->state = qp;
-        if (rdma->info.ports[qp->nic].atomics && peer->info->ports[qp->their_nic].atomics)
-            continue;
-        qp->totals = calloc(GDA_NET_SIGNALS, sizeof *qp->totals);
-        if (!qp->totals)
-            return gda_out_of_memory();
-    }
+    GDA_TRY(gda_net_claim(rdma->net, base, rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS));
     if (base->path != GDA_PATH_MAPPED) {
         size_t first = (size_t)gda_endpoint_number(rdma->net, base, 0) * GDA_NET_SIGNALS;
         base->signals = (uint64_t *)rdma->signals_device_ptr + first;
         base->host_signals = (uint64_t *)rdma->signals.base + first;
         base->signals_on_gpu = rdma->info.on_gpu;
-        base->reaches_gpu = rdma->info.on_gpu && peer->info->on_gpu;
+        base->reaches_gpu = rdma->info.on_gpu && theirs->on_gpu;
     }
-    return rdma_stream_open(peer->stream);
-}
-
-/* A NIC can add for a window only if all writers come through it, the owner included. */
-static gda_status choose_atomic_domain(struct rdma *rdma)
-{
-    bool adds = rdma->info.nics && rdma->info.ports[0].atomics, single = true;
-
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        adds &= peer->qps != NULL;
-    for (int rank = 0; rank < rdma->boot->size; rank++)
-        single &= rdma->peer_info[rank].nics == 1;
-    GDA_TRY(gda_agree_if(rdma->boot, GDA_STEP_CONNECT, GDA_OK, &adds));
-    rdma->atomic_domain = !adds    ? GDA_ATOMICS_ENGINE
-                          : single ? GDA_ATOMICS_NIC
-                                   : GDA_ATOMICS_FIRST_CHANNEL;
     return GDA_OK;
 }
 
-static gda_status claim_peers(struct rdma *rdma, bool direct, bool *unused)
+/* Both ends of a pair come to the same answer. */
+static gda_status claim_peers(struct rdma *rdma, const struct summary *all, bool *unused)
 {
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
-        if (!peer->qps || (peer == rdma->self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
+    bool remote_allowed = rdma->queues || rdma->boot->options.paths & GDA_PATH_VERBS;
+
+    for (struct rdma_peer *peer = rdma->peers; rdma->info.nics && peer < rdma->end; peer++) {
+        const struct summary *theirs = &all[peer->base->rank];
+        if (peer->base->transport || !theirs->nics ||
+            (peer->base->path != GDA_PATH_MAPPED && !remote_allowed) ||
+            (peer == rdma->self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
             continue;
-        if (rdma->info.unordered && !rdma->self->qps)
-            return gda_fail(GDA_ERR_UNSUPPORTED, "%s cannot reach itself, which this GPU needs",
-                            rdma->nics[0].name);
         *unused = false;
-        GDA_TRY(claim(peer, direct ? GDA_PATH_DIRECT : GDA_PATH_VERBS));
+        GDA_TRY(claim(peer, theirs));
+        if (peer == rdma->self)
+            rdma_adopt(peer);
     }
     return GDA_OK;
 }
 
-static gda_status open_peers(struct rdma *rdma, bool direct, bool *unused)
+static gda_status choose_paths(struct rdma *rdma, const struct summary *all, bool direct,
+                               bool *unused)
 {
-    bool equipped = false;
+    const struct summary *own = &all[rdma->boot->rank];
+    int without_nics = 0, without_direct = 0;
+    bool atomics = true;
 
-    for (int rank = 0; rank < rdma->boot->size; rank++) {
-        struct rdma_info *info = &rdma->peer_info[rank];
-        info->why[sizeof info->why - 1] = '\0';
-        if (direct && !info->direct)
-            gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "rank %d: %s", rank, info->why);
-        direct &= info->direct;
-        equipped |= info->nics != 0;
+    for (const struct summary *one = all; one < all + rdma->boot->size; one++) {
+        without_nics += !one->nics;
+        without_direct += !one->direct;
+        atomics &= one->atomics;
+        rdma->most_nics = MAX(rdma->most_nics, MIN(one->nics, GDA_MAX_NICS));
     }
-    if (!equipped) {
-        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "rank %d: %s", rdma->boot->rank, rdma->info.why);
-        return GDA_OK;
-    }
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        peer->info = &rdma->peer_info[peer->base->rank];
-    if (!direct)
+    if (direct)
+        GDA_TRY(share_reason(rdma, GDA_PATH_DIRECT, without_direct, !own->direct));
+    GDA_TRY(share_reason(rdma, GDA_PATH_VERBS, without_nics, !own->nics));
+    if (without_direct)
         rdma_direct_close(rdma);
-    GDA_TRY(rdma_connect(rdma, &direct));
-    GDA_TRY(choose_atomic_domain(rdma));
-    return gda_agree_if(rdma->boot, GDA_STEP_CONNECT, claim_peers(rdma, direct, unused), unused);
+    rdma->atomic_domain = !atomics              ? GDA_ATOMICS_ENGINE
+                          : rdma->most_nics > 1 ? GDA_ATOMICS_FIRST_CHANNEL
+                                                : GDA_ATOMICS_NIC;
+    return gda_agree_if(rdma->boot, GDA_STEP_CONNECT, claim_peers(rdma, all, unused), unused);
+}
+
+static void initialise(struct rdma *rdma, struct gda_net *net)
+{
+    rdma->net = net;
+    rdma->boot = net->boot;
+    rdma->device = net->device;
+    rdma->timeout = net->boot->timeout;
+    rdma->retry_budget = (int64_t)MIN(rdma->timeout / 4, RETRY_BUDGET);
+    rdma->mtu = IBV_MTU_4096;
+    rdma->endpoints = gda_endpoint_count(net->boot);
+    pthread_mutex_init(&rdma->making, NULL);
+    rdma->end = rdma->peers + net->boot->connected;
+    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
+        unsigned number = (unsigned)(peer - rdma->peers);
+        *peer = (struct rdma_peer){rdma, &net->peers[number], .number = number};
+    }
+    rdma->self = rdma->peers + (net->own_peer - net->peers);
+    rdma->self->info = &rdma->info;
+    net->own_peer->index_there = (int)rdma->self->number;
 }
 
 static gda_status rdma_open(struct gda_net *net, void **state)
 {
-    unsigned count = (unsigned)net->boot->connected;
+    size_t count = (size_t)net->boot->connected;
     struct rdma *rdma = *state = calloc(1, sizeof *rdma + count * sizeof *rdma->peers);
+    struct summary own = {0}, *all = NULL;
     bool all_served = true, unused = true;
 
     if (!rdma)
         return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
-    rdma->net = net;
-    rdma->boot = net->boot;
-    rdma->device = net->device;
-    rdma->endpoints = gda_endpoint_count(net->boot);
-    rdma->self = rdma->peers + (net->own_peer - net->peers);
-    rdma->end = rdma->peers + count;
-    for (unsigned i = 0; i < count; i++) {
-        rdma->peers[i] = (struct rdma_peer){rdma, &net->peers[i], &rdma->info, .number = i};
+    initialise(rdma, net);
+    for (size_t i = 0; i < count; i++)
         all_served &= net->peers[i].path != GDA_PATH_NONE;
-    }
     GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &all_served));
 
     /* A team's proxy fallbacks go through the engine, and need no raw queues. */
     bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;
-    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, write_info(rdma, direct), &rdma->info,
-                                 sizeof rdma->info, (void *)&rdma->peer_info));
-    GDA_TRY(open_peers(rdma, direct, &unused));
+    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, open_locally(rdma, direct, &own),
+                                 &own, sizeof own, &all));
+    gda_status status = choose_paths(rdma, all, direct, &unused);
+    free(all);
     /* A rank without NICs stays while others use theirs, to take its part in making windows. */
-    if (unused) {
+    if (status == GDA_OK && unused) {
         rdma_close(rdma);
         *state = NULL;
     }
-    return GDA_OK;
+    return status;
 }
 
 const struct gda_transport gda_rdma_transport = {
     .open = rdma_open,
     .post = rdma_post,
-    .progress = rdma_progress,
     .close = rdma_close,
+    .connect = rdma_connect,
+    .prepare = rdma_queues_prepare,
+    .progress = rdma_progress,
     .send_fault = rdma_send_fault,
     .add_window = rdma_add_window,
     .remove_window = rdma_remove_window,

@@ -1,6 +1,7 @@
 /* A bump allocator over pinned chunks, and a reference count for each mapped doorbell page. */
 #include "dataplane/net/rdma/rdma.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -10,16 +11,21 @@
 struct rdma_chunk {
     struct rdma_chunk *next;
     struct gda_block block;
-    void *device_ptr;
+    void *device_ptr; /* NULL until it is pinned */
     size_t used;
 };
 
-/* Several doorbells lie in one page, and a driver maps a page only once. */
+/* Several doorbells lie in one page, whatever their communicators, and a driver maps it only once.
+ */
 struct rdma_page {
     struct rdma_page *next;
+    const struct gda_backend *backend;
     void *start, *device_ptr;
     unsigned users;
 };
+
+static pthread_mutex_t pages_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct rdma_page *pages;
 
 void *rdma_pinned_alloc(struct rdma_pinned *pinned, size_t bytes, size_t alignment)
 {
@@ -28,8 +34,8 @@ void *rdma_pinned_alloc(struct rdma_pinned *pinned, size_t bytes, size_t alignme
 
     if (!chunk || at + bytes > chunk->block.bytes) {
         chunk = calloc(1, sizeof *chunk);
-        if (!chunk || gda_pinned_alloc(pinned->backend, bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES,
-                                       &chunk->block, &chunk->device_ptr) != GDA_OK) {
+        if (!chunk || gda_pinned_alloc(&gda_host_backend, bytes > CHUNK_BYTES ? bytes : CHUNK_BYTES,
+                                       &chunk->block, &(void *){0}) != GDA_OK) {
             free(chunk);
             return NULL;
         }
@@ -41,60 +47,93 @@ void *rdma_pinned_alloc(struct rdma_pinned *pinned, size_t bytes, size_t alignme
     return chunk->block.base + at;
 }
 
+static const struct rdma_chunk *chunk_of(const struct rdma_pinned *pinned, const void *address)
+{
+    const struct rdma_chunk *chunk = pinned->chunks;
+
+    while (chunk && (uintptr_t)address - (uintptr_t)chunk->block.base >= chunk->block.bytes)
+        chunk = chunk->next;
+    return chunk;
+}
+
+bool rdma_pinned_holds(const struct rdma_pinned *pinned, const void *address)
+{
+    return chunk_of(pinned, address) != NULL;
+}
+
+gda_status rdma_pinned_pin(struct rdma_pinned *pinned)
+{
+    for (struct rdma_chunk *chunk = pinned->chunks; chunk; chunk = chunk->next)
+        if (!chunk->device_ptr)
+            GDA_TRY(
+                pinned->backend->pin(chunk->block.base, chunk->block.bytes, &chunk->device_ptr));
+    return GDA_OK;
+}
+
 void *rdma_pinned_device_ptr(const struct rdma_pinned *pinned, const void *address)
 {
-    for (const struct rdma_chunk *chunk = pinned->chunks; chunk; chunk = chunk->next) {
-        uintptr_t offset = (uintptr_t)address - (uintptr_t)chunk->block.base;
-        if (offset < chunk->block.bytes)
-            return (char *)chunk->device_ptr + offset;
-    }
-    return NULL;
+    const struct rdma_chunk *chunk = chunk_of(pinned, address);
+    return chunk ? (char *)chunk->device_ptr + ((const char *)address - chunk->block.base) : NULL;
 }
 
 void rdma_pinned_free(struct rdma_pinned *pinned)
 {
     for (struct rdma_chunk *chunk; (chunk = pinned->chunks); free(chunk)) {
         pinned->chunks = chunk->next;
-        gda_pinned_free(pinned->backend, &chunk->block);
+        gda_pinned_free(chunk->device_ptr ? pinned->backend : &gda_host_backend, &chunk->block);
     }
 }
 
-static struct rdma_page **find_page(struct rdma_pinned *pinned, const void *start)
+static struct rdma_page **find_page(const struct gda_backend *backend, const void *start)
 {
-    struct rdma_page **entry = &pinned->pages;
+    struct rdma_page **entry = &pages;
 
-    while (*entry && (*entry)->start != start)
+    while (*entry && ((*entry)->start != start || (*entry)->backend != backend))
         entry = &(*entry)->next;
     return entry;
 }
 
-void *rdma_doorbell_map(struct rdma_pinned *pinned, void *address, void **page)
+static struct rdma_page *map_page(const struct gda_backend *backend, void *start, size_t bytes)
 {
-    size_t bytes = (size_t)sysconf(_SC_PAGESIZE), offset = (uintptr_t)address % bytes;
-    char *start = (char *)address - offset;
-    struct rdma_page **entry = find_page(pinned, start), *found = *entry;
+    struct rdma_page *made = calloc(1, sizeof *made);
 
-    if (!found) {
-        found = calloc(1, sizeof *found);
-        if (!found || pinned->backend->pin_registers(start, bytes, &found->device_ptr) != GDA_OK) {
-            free(found);
-            return NULL;
-        }
-        found->start = start;
-        *entry = found;
+    if (!made || backend->pin_registers(start, bytes, &made->device_ptr) != GDA_OK) {
+        free(made);
+        return NULL;
     }
-    found->users++;
-    *page = start;
-    return (char *)found->device_ptr + offset;
+    made->backend = backend;
+    made->start = start;
+    return made;
 }
 
-void rdma_doorbell_unmap(struct rdma_pinned *pinned, void *page)
+void *rdma_doorbell_map(const struct rdma_pinned *pinned, void *address, void **page)
 {
-    struct rdma_page **entry = find_page(pinned, page), *found = *entry;
+    size_t bytes = (size_t)sysconf(_SC_PAGESIZE), offset = (uintptr_t)address % bytes;
+    char *start = (char *)address - offset, *doorbell = NULL;
 
-    if (!found || --found->users)
+    pthread_mutex_lock(&pages_lock);
+    struct rdma_page **entry = find_page(pinned->backend, start);
+    if (!*entry)
+        *entry = map_page(pinned->backend, start, bytes);
+    if (*entry) {
+        (*entry)->users++;
+        *page = start;
+        doorbell = (char *)(*entry)->device_ptr + offset;
+    }
+    pthread_mutex_unlock(&pages_lock);
+    return doorbell;
+}
+
+void rdma_doorbell_unmap(const struct rdma_pinned *pinned, void *page)
+{
+    if (!page)
         return;
-    pinned->backend->unpin(page);
-    *entry = found->next;
-    free(found);
+    pthread_mutex_lock(&pages_lock);
+    struct rdma_page **entry = find_page(pinned->backend, page), *found = *entry;
+    if (found && --found->users == 0) {
+        pinned->backend->unpin(page);
+        *entry = found->next;
+        free(found);
+    }
+    pthread_mutex_unlock(&pages_lock);
 }

@@ -58,21 +58,15 @@ void rdma_post_batch(struct rdma *rdma)
 
 static bool has_room(const struct rdma_qp *qp)
 {
-    return qp->posted - qp->done + MOST_REQUESTS <= qp->peer->rdma->depth;
+    return qp->posted - qp->done + MOST_REQUESTS <= qp->depth;
 }
 
-static struct ibv_send_wr *add_to_scratch(struct rdma_qp *qp, enum ibv_wr_opcode opcode,
-                                          uint32_t bytes)
+struct ibv_send_wr *rdma_add_to_scratch(struct rdma_qp *qp, enum ibv_wr_opcode opcode,
+                                        uint32_t bytes)
 {
     const struct rdma *rdma = qp->peer->rdma;
     return rdma_add(qp, opcode, (uintptr_t)rdma->scratch.base, bytes,
                     rdma->nics[qp->nic].scratch->lkey);
-}
-
-static void set_remote(struct ibv_send_wr *request, uint64_t address, uint32_t key)
-{
-    request->wr.rdma.remote_addr = address;
-    request->wr.rdma.rkey = key;
 }
 
 /* For when the request just added covers all before it. */
@@ -91,9 +85,11 @@ static void cover(struct rdma_qp *qp)
     if (!qp->dirty && !host_write.address)
         return;
     if (qp->dirty)
-        set_remote(add_to_scratch(qp, IBV_WR_RDMA_READ, 1), signals.address, signals.strict);
+        rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), signals.address,
+                        signals.strict);
     if (host_write.address) {
-        set_remote(add_to_scratch(qp, IBV_WR_RDMA_READ, 1), host_write.address, host_write.strict);
+        rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), host_write.address,
+                        host_write.strict);
         qp->host_write.address = 0;
         qp->fence_next = true;
     }
@@ -139,7 +135,8 @@ static struct ibv_send_wr *add_words(struct rdma_qp *qp, const uint64_t *words, 
 
 static void add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint64_t value)
 {
-    struct ibv_send_wr *request = add_to_scratch(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, sizeof value);
+    struct ibv_send_wr *request =
+        rdma_add_to_scratch(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, sizeof value);
 
     request->wr.atomic.remote_addr = address;
     request->wr.atomic.rkey = key;
@@ -167,7 +164,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
     /* Nobody else writes this counter, so its new total does as well as an addition. */
     if (qp->totals) {
         qp->totals[task->signal] += task->operand;
-        set_remote(add_words(qp, &qp->totals[task->signal], sizeof(uint64_t)), address, key);
+        rdma_set_remote(add_words(qp, &qp->totals[task->signal], sizeof(uint64_t)), address, key);
         qp->dirty |= qp->peer->info->unordered; /* such a GPU may show the next one first */
         return;
     }
@@ -217,7 +214,7 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
         qp->accumulate_end = qp->posted;
     } else if (task->opcode == GDA_DO_PACKET) {
         gda_packet_store(words, task->operand, task->signal);
-        set_remote(add_words(qp, words, sizeof words), remote.address, key);
+        rdma_set_remote(add_words(qp, words, sizeof words), remote.address, key);
     } else {
         struct gda_key local = own_key(qp, task);
         bool inlined = bytes <= qp->most_inline && !task->from->on_gpu;
@@ -226,7 +223,7 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
                      inlined ? (uintptr_t)task->from->base + task->from_offset : local.address,
                      bytes, local.relaxed);
         request->send_flags |= inlined ? IBV_SEND_INLINE : 0;
-        set_remote(request, remote.address, key);
+        rdma_set_remote(request, remote.address, key);
     }
     if (host_write)
         qp->host_write = remote;
@@ -239,8 +236,8 @@ static bool add_transfer(struct rdma_qp *qp, struct gda_task *task)
         uint32_t bytes = task->bytes < qp->largest ? (uint32_t)task->bytes : qp->largest;
         if (task->opcode == GDA_DO_GET) {
             struct gda_key local = own_key(qp, task), remote = their_key(qp, task);
-            set_remote(rdma_add(qp, IBV_WR_RDMA_READ, local.address, bytes, local.relaxed),
-                       remote.address, remote.relaxed);
+            rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_READ, local.address, bytes, local.relaxed),
+                            remote.address, remote.relaxed);
             qp->has_gets |= task->to->on_gpu && qp->peer->rdma->info.unordered;
         } else {
             add_write(qp, task, bytes);

@@ -7,13 +7,15 @@
 #define RETRIES 6
 #define RECEIVER_RETRIES_FOR_EVER 7
 #define RECEIVER_PAUSE 8 /* 160 microseconds */
+#define LOOKUPS 8
+#define LOOKUP_PAUSE (5 * GDA_MILLISECOND)
 
 /* A try lasts 4,096 ns times two to this power. All tries end well within the ranks' timeout. */
-static uint8_t ack_timeout(const struct gda_net *net)
+static uint8_t ack_timeout(const struct rdma *rdma)
 {
     uint8_t power = 20;
 
-    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > net->boot->timeout / 4)
+    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > rdma->timeout / 4)
         power--;
     return power;
 }
@@ -37,10 +39,25 @@ static const int needs[] = {
                     IBV_QP_MAX_QP_RD_ATOMIC,
 };
 
+/* On RoCE the kernel looks the peer's address up, and gives that only a second. */
+static int modify(struct rdma *rdma, struct ibv_qp *handle, struct ibv_qp_attr *attributes)
+{
+    for (int tries = 1;; tries++) {
+        uint64_t began = gda_now();
+        int error =
+            verbs.ibv_modify_qp(handle, attributes, IBV_QP_STATE | needs[attributes->qp_state]);
+        if (error != ETIMEDOUT || tries == LOOKUPS ||
+            __atomic_sub_fetch(&rdma->retry_budget, (int64_t)(gda_now() - began),
+                               __ATOMIC_RELAXED) < 0)
+            return error;
+        gda_sleep(LOOKUP_PAUSE);
+    }
+}
+
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
                            uint32_t their_number)
 {
-    const struct rdma *rdma = peer->rdma;
+    struct rdma *rdma = peer->rdma;
     const gda_comm_options *options = &rdma->boot->options;
     const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
     const struct rdma_port *ours = port_of(&rdma->info, channel),
@@ -51,7 +68,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
         .port_num = nic->port,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                            (ours->atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0),
-        .path_mtu = MIN(ours->mtu, theirs->mtu),
+        .path_mtu = MIN(MIN(ours->mtu, theirs->mtu), peer->mtu),
         .dest_qp_num = their_number,
         .rq_psn = peer->info->first_packet & 0xffffff,
         .max_dest_rd_atomic = reads,
@@ -60,7 +77,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
                     .sl = (uint8_t)options->service_level,
                     .port_num = nic->port},
         .sq_psn = rdma->info.first_packet & 0xffffff,
-        .timeout = ack_timeout(rdma->net),
+        .timeout = ack_timeout(rdma),
         .retry_cnt = RETRIES,
         .rnr_retry = RECEIVER_RETRIES_FOR_EVER,
         .max_rd_atomic = reads,
@@ -79,7 +96,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     }
     for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
         attributes.qp_state = (enum ibv_qp_state)state;
-        int error = verbs.ibv_modify_qp(handle, &attributes, IBV_QP_STATE | needs[state]);
+        int error = modify(rdma, handle, &attributes);
         if (error)
             return rdma_verb_failed(nic, error, "connect a queue pair");
     }

@@ -15,7 +15,7 @@ struct rdma_qp {
     struct rdma_peer *peer;
     struct gda_endpoint *endpoint; /* or NULL */
     struct ibv_qp *handle;
-    unsigned channel, nic, their_nic, most_inline, largest;
+    unsigned channel, nic, their_nic, depth, most_inline, largest;
     uint64_t posted, done; /* count requests; the one just added is `posted` */
     enum ibv_wc_status error;
     bool active;
@@ -46,8 +46,17 @@ unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
 /* Sets gda_last_error for a failed completion, and returns its status. */
 gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error);
 
-/* connect.c: collective. Leaves queue pairs, and with `*direct` raw ones, to peers that answer. */
-gda_status rdma_connect(struct rdma *rdma, bool *direct);
+/* create.c, without the lock: `count` queue pairs, and the stream. */
+gda_status rdma_qps_make(struct rdma_peer *peer, unsigned count);
+/* Undoes as much of that as was done. */
+void rdma_qps_destroy(struct rdma_peer *peer);
+
+/* connect.c, without the lock */
+gda_status rdma_connect(void *state, struct gda_handshake *handshake);
+/* Makes each NIC's loopback queue pair, and tries it on the signals' memory. */
+gda_status rdma_connect_self(struct rdma *rdma);
+/* Gives the peer's endpoints their queue pairs. */
+void rdma_adopt(struct rdma_peer *peer);
 void rdma_disconnect(struct rdma_peer *peer);
 
 /* post.c */
@@ -55,7 +64,16 @@ bool rdma_post(void *state, struct gda_endpoint *endpoint);
 /* Adds a request to the batch, for the caller to finish. The queue pair must have room. */
 struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint64_t local,
                              uint32_t bytes, uint32_t local_key);
+/* A read or an atomic whose result nobody needs. */
+struct ibv_send_wr *rdma_add_to_scratch(struct rdma_qp *qp, enum ibv_wr_opcode opcode,
+                                        uint32_t bytes);
 void rdma_post_batch(struct rdma *rdma);
+
+static inline void rdma_set_remote(struct ibv_send_wr *request, uint64_t address, uint32_t key)
+{
+    request->wr.rdma.remote_addr = address;
+    request->wr.rdma.rkey = key;
+}
 
 /* send_recv.c */
 /* The next slot to send from, or NULL while there is none. */
@@ -69,10 +87,16 @@ void rdma_activate(struct rdma_qp *qp);
 bool rdma_serve_active(struct rdma *rdma, bool receive);
 
 /* completions.c */
+/* A request's id: RDMA_RECEIVED | peer | queue pair | serial */
 #define RDMA_RECEIVED (UINT64_C(1) << 63)
+#define RDMA_QP_BITS 11
+_Static_assert(GDA_MAX_CHANNELS < 1 << RDMA_QP_BITS && GDA_MAX_RANKS <= 1 << (31 - RDMA_QP_BITS),
+               "an id has room for them");
+
 static inline uint64_t rdma_request_id(const struct rdma_qp *qp, uint64_t serial)
 {
-    return (uint64_t)(qp - qp->peer->rdma->qps) << 32 | (uint32_t)serial;
+    uint64_t place = (uint64_t)qp->peer->number << RDMA_QP_BITS | (uint64_t)(qp - qp->peer->qps);
+    return place << 32 | (uint32_t)serial;
 }
 
 void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error);
@@ -83,7 +107,6 @@ bool rdma_send_fault(void *state, uint64_t fault, const char *reason);
 
 /* One of the direct path's raw mlx5 queues, which the host makes and kernels post to. */
 struct rdma_queue {
-    struct ibv_td *threads;
     struct ibv_pd *domain;
     struct ibv_cq *completions;
     struct ibv_qp *qp;
@@ -92,11 +115,14 @@ struct rdma_queue {
     struct gda_sq_shadow *shadow;
     void *page; /* the doorbell's, while kernels have it mapped */
     uint64_t rung, checked, errors;
+    struct rdma_queue *next; /* among the prepared ones */
 };
 
 /* raw_queue.c: a peer's raw queues, by channel. */
 gda_status rdma_queues_make(struct rdma_peer *peer);
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers);
+/* Shows them to kernels. */
+gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base);
 void rdma_queues_destroy(struct rdma_peer *peer);
 
 static inline struct gda_sq *rdma_shared_queues(const struct rdma *rdma)

@@ -2,7 +2,8 @@
 #include "dataplane/net/rdma/qp.h"
 
 #define DEEPEST 1024U
-/* Queues get shallower once all of them would hold more requests than this, which takes 32 MiB. */
+/* Queues get shallower once all that there could be would hold more requests than this, which takes
+ * 32 MiB. */
 #define MOST_REQUESTS (1U << 18)
 
 static void *allocate(struct ibv_pd *domain, void *pinned, size_t bytes, size_t alignment,
@@ -22,12 +23,9 @@ static void keep(struct ibv_pd *domain, void *pinned, void *address, uint64_t ki
 static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
                               struct rdma_queue *queue)
 {
-    /* It gives the queue a doorbell of its own. When they run out, sharing one is only slower. */
-    queue->threads = ibv_alloc_td(nic->context, &(struct ibv_td_init_attr){0});
-
     struct ibv_parent_domain_init_attr attributes = {
         .pd = nic->domain,
-        .td = queue->threads,
+        .td = rdma_thread_domain(nic),
         .comp_mask =
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
         .alloc = allocate,
@@ -82,9 +80,9 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
         return rdma_verb_failed(nic, error, "show its queues");
     if (qp.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
         qp.sq.wqe_cnt < GDA_SQ_MIN_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
-        !rdma_pinned_device_ptr(&rdma->pinned, qp.sq.buf) ||
-        !rdma_pinned_device_ptr(&rdma->pinned, qp.dbrec) ||
-        !rdma_pinned_device_ptr(&rdma->pinned, completions.buf))
+        !rdma_pinned_holds(&rdma->pinned, qp.sq.buf) ||
+        !rdma_pinned_holds(&rdma->pinned, qp.dbrec) ||
+        !rdma_pinned_holds(&rdma->pinned, completions.buf))
         return gda_fail(GDA_ERR_UNSUPPORTED, "libmlx5 has not laid out the queues of %s as asked",
                         nic->name);
     queue->requests = qp.sq.buf;
@@ -96,15 +94,13 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     return queue->shadow ? GDA_OK : gda_out_of_memory();
 }
 
-gda_status rdma_queues_make(struct rdma_peer *peer)
+static gda_status make_queues(struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
     unsigned depth = DEEPEST;
 
     while (depth > GDA_SQ_MIN_DEPTH && rdma->endpoints * depth > MOST_REQUESTS)
         depth /= 2;
-    peer->queues = rdma->queues + gda_endpoint_number(rdma->net, peer->base, 0);
-    peer->queue_count = peer == rdma->self ? rdma->info.nics : rdma->boot->channels;
     for (unsigned channel = 0; channel < peer->queue_count; channel++) {
         const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
         struct rdma_queue *queue = peer->queues + channel;
@@ -115,13 +111,26 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
     return GDA_OK;
 }
 
-static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
+gda_status rdma_queues_make(struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
-    struct rdma_queue *queue = peer->queues + channel;
+
+    peer->queues = rdma->queues + gda_endpoint_number(rdma->net, peer->base, 0);
+    peer->queue_count = peer == rdma->self ? rdma->info.nics : rdma->boot->channels;
+    pthread_mutex_lock(&rdma->making);
+    gda_status status = make_queues(peer);
+    pthread_mutex_unlock(&rdma->making);
+    return status;
+}
+
+static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
+{
+    const struct rdma *rdma = peer->rdma;
+    const struct rdma_queue *queue = peer->queues + channel;
     unsigned nic = rdma_nic_of(&rdma->info, channel);
     uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
-    struct gda_sq made = {
+
+    return (struct gda_sq){
         .requests = rdma_pinned_device_ptr(&rdma->pinned, queue->requests),
         .completions = rdma_pinned_device_ptr(&rdma->pinned, queue->entries),
         .record = rdma_pinned_device_ptr(&rdma->pinned, queue->record),
@@ -141,25 +150,45 @@ static struct gda_sq for_kernels(struct rdma_peer *peer, unsigned channel)
         .fence_end = GDA_SQ_START,
         .accumulate_end = GDA_SQ_START,
     };
-
-    /* A driver that has refused one doorbell will refuse the rest. */
-    if (!rdma->engine_rings)
-        made.doorbell = rdma_doorbell_map(&rdma->pinned, queue->doorbell, &queue->page);
-    rdma->engine_rings = !made.doorbell;
-    queue->rung = queue->shadow->wanted = GDA_SQ_START;
-    return made;
 }
 
 gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers)
 {
-    const struct rdma *rdma = peer->rdma;
-    struct gda_sq *shared = rdma_shared_queues(rdma) + (peer->queues - rdma->queues);
-
-    for (unsigned channel = 0; channel < peer->queue_count; channel++) {
+    for (unsigned channel = 0; channel < peer->queue_count; channel++)
         GDA_TRY(rdma_qp_connect(peer, channel, peer->queues[channel].qp, their_numbers[channel]));
-        struct gda_sq made = for_kernels(peer, channel);
-        GDA_TRY(rdma->device->backend->copy(shared + channel, &made, sizeof made));
-    }
+    return GDA_OK;
+}
+
+static gda_status prepare_queue(struct rdma_peer *peer, unsigned channel)
+{
+    struct rdma *rdma = peer->rdma;
+    struct rdma_queue *queue = peer->queues + channel;
+
+    pthread_mutex_lock(&rdma->making);
+    gda_status status = rdma_pinned_pin(&rdma->pinned);
+    struct gda_sq made = status == GDA_OK ? for_kernels(peer, channel) : (struct gda_sq){0};
+    pthread_mutex_unlock(&rdma->making);
+    GDA_TRY(status);
+    /* A driver that has refused one doorbell will refuse the rest. */
+    if (!rdma->engine_rings)
+        made.doorbell = rdma_doorbell_map(&rdma->pinned, queue->doorbell, &queue->page);
+    queue->rung = queue->shadow->wanted = GDA_SQ_START;
+    gda_net_lock(rdma->net);
+    rdma->engine_rings = !made.doorbell;
+    queue->next = rdma->prepared;
+    rdma->prepared = queue;
+    gda_net_unlock(rdma->net);
+    return rdma->device->backend->copy(rdma_shared_queues(rdma) + (queue - rdma->queues), &made,
+                                       sizeof made);
+}
+
+gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base)
+{
+    struct rdma *rdma = state;
+    struct rdma_peer *peer = &rdma->peers[base - rdma->net->peers];
+
+    for (unsigned channel = 0; channel < peer->queue_count; channel++)
+        GDA_TRY(prepare_queue(peer, channel));
     return GDA_OK;
 }
 
@@ -174,8 +203,6 @@ void rdma_queues_destroy(struct rdma_peer *peer)
             verbs.ibv_destroy_cq(queue->completions);
         if (queue->domain)
             verbs.ibv_dealloc_pd(queue->domain);
-        if (queue->threads)
-            ibv_dealloc_td(queue->threads);
         *queue = (struct rdma_queue){0};
     }
     peer->queue_count = 0;

@@ -16,27 +16,29 @@
 struct rdma_pinned {
     const struct gda_backend *backend;
     struct rdma_chunk *chunks;
-    struct rdma_page *pages;
 };
 
 /* The memory is zeroed, and shared so that a fork cannot move it. Returns NULL on failure. */
 void *rdma_pinned_alloc(struct rdma_pinned *pinned, size_t bytes, size_t alignment);
-/* NULL for an address that was not allocated here. */
+bool rdma_pinned_holds(const struct rdma_pinned *pinned, const void *address);
+/* Lets kernels reach all that has been allocated. Allocating makes no GPU call; this does. */
+gda_status rdma_pinned_pin(struct rdma_pinned *pinned);
+/* Only once the address has been pinned. */
 void *rdma_pinned_device_ptr(const struct rdma_pinned *pinned, const void *address);
 void rdma_pinned_free(struct rdma_pinned *pinned);
 
 /* Returns the doorbell as kernels see it, and its page; or NULL where the driver refuses. */
-void *rdma_doorbell_map(struct rdma_pinned *pinned, void *address, void **page);
-void rdma_doorbell_unmap(struct rdma_pinned *pinned, void *page);
+void *rdma_doorbell_map(const struct rdma_pinned *pinned, void *address, void **page);
+void rdma_doorbell_unmap(const struct rdma_pinned *pinned, void *page);
 
 /* Registered memory, with a relaxed-ordering key and a strict key for every NIC. */
 struct rdma_region {
-    struct ibv_mr *relaxed[RDMA_MAX_NICS], *strict[RDMA_MAX_NICS];
-    struct gda_key local[RDMA_MAX_NICS], remote[RDMA_MAX_NICS];
+    struct ibv_mr *relaxed[GDA_MAX_NICS], *strict[GDA_MAX_NICS];
+    struct gda_key local[GDA_MAX_NICS], remote[GDA_MAX_NICS];
 };
 
-/* A window's keys have RDMA_MAX_NICS local ones, then as many for each peer. */
-#define RDMA_KEY_AT(peer_number, nic) ((1 + (size_t)(peer_number)) * RDMA_MAX_NICS + (nic))
+/* A window's keys have GDA_MAX_NICS local ones, then as many for each peer. */
+#define RDMA_KEY_AT(peer_number, nic) ((1 + (size_t)(peer_number)) * GDA_MAX_NICS + (nic))
 
 struct gda_registration {
     struct rdma_region region;
@@ -44,25 +46,26 @@ struct gda_registration {
     struct gda_key keys[];
 };
 
-/* What a rank publishes about its NICs. Without NICs, or without `direct`, it says why. */
+/* What a rank tells a peer about its NICs, when they connect. */
 struct rdma_info {
     uint32_t nics, first_packet;
     bool on_gpu;    /* its signals are in GPU memory */
     bool unordered; /* its GPU may show a NIC's writes out of order until that NIC has read it */
-    bool direct;
-    struct rdma_port ports[RDMA_MAX_NICS];
-    struct gda_key signals[RDMA_MAX_NICS];
-    char why[GDA_ERROR_TEXT / 2];
+    struct rdma_port ports[GDA_MAX_NICS];
+    struct gda_key signals[GDA_MAX_NICS];
 };
 
 struct rdma_peer {
     struct rdma *rdma;
     struct gda_net_peer *base;
-    const struct rdma_info *info;
+    struct rdma_info *info; /* NULL until a handshake */
     unsigned number, queue_count;
-    bool wanted;                  /* at start-up: it may be reached, and has not failed to answer */
-    struct rdma_qp *qps, *stream; /* the stream comes last; NULL for a peer without RDMA */
-    struct rdma_queue *queues;    /* raw ones, by channel; this rank's are each NIC's loopback */
+    uint8_t mtu;                  /* the most that the route to it carries */
+    bool connected;               /* so an error of its queue pairs fails the communicator */
+    struct rdma_qp *qps, *stream; /* the stream comes last; NULL while there are none */
+    struct gda_block slots;
+    struct ibv_mr *slot_keys[GDA_MAX_NICS];
+    struct rdma_queue *queues; /* raw ones, by channel; this rank's are each NIC's loopback */
 };
 
 #define RDMA_BATCH 32U
@@ -81,25 +84,32 @@ struct rdma {
     struct gda_net *net;
     struct gda_bootstrap *boot;
     const struct gda_device *device;
-    struct rdma_info info, *peer_info; /* the second by rank */
-    struct rdma_nic nics[RDMA_MAX_NICS];
+    uint64_t timeout;
+    struct rdma_info info;
+    char why[GDA_ERROR_TEXT / 2]; /* it has no NICs, or no direct path */
+    unsigned most_nics;           /* that any rank has */
+    struct rdma_nic nics[GDA_MAX_NICS];
     struct gda_block signals; /* GDA_NET_SIGNALS for each endpoint */
     void *signals_device_ptr;
     struct rdma_region signal_region;
-    struct gda_block scratch, slots;
+    struct gda_block scratch;
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
     struct rdma_peer *self, *end; /* among `peers`, and after the last */
-    struct rdma_qp *qps, *active;
-    size_t qp_count;
-    unsigned depth;
+    pthread_mutex_t
+        making;           /* guards `pinned`, and room for completions; comes before the engine's */
+    int64_t retry_budget; /* atomic: the time that is left for slow address lookups */
+    uint8_t mtu;          /* atomic: the most that a new peer tries */
+
+    struct rdma_qp *active;
     struct rdma_batch batch;
     struct rdma_qp *failed; /* the one whose error is likeliest to be the root cause */
 
     struct rdma_queue *queues; /* by endpoint, or NULL without the direct path */
     struct gda_block queue_table, window_table;
     struct rdma_pinned pinned;
-    size_t endpoints, next_to_check;
+    size_t endpoints;
+    struct rdma_queue *prepared, *next_to_check; /* the queues that kernels can post to */
     bool engine_rings;
 
     struct rdma_peer peers[]; /* in the order of net->peers */
@@ -111,8 +121,11 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
     return channel % info->nics;
 }
 
-/* nic.c: opens the NICs that the options name, and registers the memory for signals with them. */
+/* nic.c */
+/* Opens the NICs that the options name. */
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
+/* Registers the memory for signals with them, in place of any that there was. */
+gda_status rdma_signals_open(struct rdma *rdma, gda_memory memory);
 void rdma_nics_close(struct rdma *rdma);
 
 /* keys.c */
@@ -120,9 +133,9 @@ void rdma_nics_close(struct rdma *rdma);
 gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
                          bool on_gpu, struct rdma_region *region);
 void rdma_deregister(struct rdma_region *region);
-/* Host memory that only its own NICs use, and that NIC's key to it. */
-gda_status rdma_register_local(struct rdma_nic *nic, const struct gda_block *block,
-                               struct ibv_mr **key);
+/* The transport's own host memory, for one NIC. `access` is what it allows besides local writes. */
+gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_block *block,
+                               int access, struct ibv_mr **key);
 /* Where this rank's signals on a channel arrive at the peer. */
 struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel);
 gda_status rdma_add_window(void *state, gda_window *window);

@@ -11,7 +11,7 @@ static char *incoming(const struct rdma_qp *qp, uint64_t number)
 
 static uint32_t key_of_slots(const struct rdma_qp *qp)
 {
-    return qp->peer->rdma->nics[qp->nic].slots->lkey;
+    return qp->peer->slot_keys[qp->nic]->lkey;
 }
 
 char *rdma_send_slot(const struct rdma_qp *qp)

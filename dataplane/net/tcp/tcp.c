@@ -1,17 +1,38 @@
-/* The tcp path: framers over non-blocking sockets, polled with epoll. */
-#include "dataplane/net/tcp/tcp.h"
-
+/* The tcp path: framers over non-blocking sockets. */
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/param.h>
 
 #include "dataplane/base/system.h"
+#include "dataplane/net/connect/handshake.h"
+#include "dataplane/net/framing.h"
 
-/* To one peer. More channels than this share them, so that descriptors do not run out. */
-#define MOST_SOCKETS 4U
+/* To one peer, unless there are more interfaces. Further channels share them, so that descriptors
+ * do not run out. */
+#define USUAL_SOCKETS 4U
 #define EVENTS 32
 #define BULK 16384
+
+struct tcp_socket {
+    struct gda_stream_ops ops;
+    struct tcp *tcp;
+    struct gda_net_peer *peer;
+    struct gda_framer *framer;
+    int fd;
+    bool broken, active;
+    struct tcp_socket *next, *next_active;
+};
+
+struct tcp {
+    struct gda_net *net;
+    struct tcp_socket *sockets;
+    struct tcp_socket *active; /* those that need attention whether or not they are readable */
+    unsigned count;
+    int poller; /* an epoll costs a descriptor, so it is -1 while poll will do */
+    bool bulk;  /* the last read or write was a long one */
+};
 
 static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
@@ -56,7 +77,7 @@ static void activate(struct tcp_socket *sock)
     if (sock->active)
         return;
     sock->active = true;
-    sock->next = sock->tcp->active;
+    sock->next_active = sock->tcp->active;
     sock->tcp->active = sock;
 }
 
@@ -93,7 +114,7 @@ static bool serve_active(struct tcp *tcp, bool receive)
 
     tcp->active = NULL;
     for (struct tcp_socket *sock = next; sock; sock = next) {
-        next = sock->next;
+        next = sock->next_active;
         if (receive && gda_framer_must_receive(sock->framer))
             busy |= gda_framer_receive(sock->framer);
         busy |= gda_framer_send(sock->framer);
@@ -104,118 +125,204 @@ static bool serve_active(struct tcp *tcp, bool receive)
     return busy;
 }
 
+static unsigned tcp_descriptors(void *state, struct pollfd watched[GDA_WATCHED])
+{
+    const struct tcp *tcp = state;
+    unsigned count = 0;
+
+    if (tcp->poller >= 0)
+        watched[count++] = (struct pollfd){tcp->poller, POLLIN, 0};
+    else
+        for (const struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next)
+            watched[count++] = (struct pollfd){sock->fd, POLLIN, 0};
+    return count;
+}
+
+static bool receive_from_readable(struct tcp *tcp)
+{
+    struct epoll_event events[EVENTS];
+    struct pollfd watched[GDA_WATCHED], *next = watched;
+    bool received = false;
+
+    /* With one socket, asking whether it is readable would cost as much as reading it. But a read
+     * takes the socket's lock, which a stream of data needs for itself. */
+    if (tcp->count == 1 && !tcp->bulk)
+        return receive_from(tcp->sockets);
+    if (tcp->poller >= 0)
+        for (int i = epoll_wait(tcp->poller, events, EVENTS, 0); i-- > 0;)
+            received |= receive_from(events[i].data.ptr);
+    else if (tcp->count && poll(watched, tcp_descriptors(tcp, watched), 0) > 0)
+        for (struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next, next++)
+            received |= next->revents && receive_from(sock);
+    return received;
+}
+
 static bool tcp_progress(void *state, bool receive)
 {
     struct tcp *tcp = state;
-    struct epoll_event events[EVENTS];
-    bool busy = serve_active(tcp, receive), received = false;
+    bool busy = serve_active(tcp, receive), received = receive && receive_from_readable(tcp);
 
-    if (!receive)
-        return busy;
-    /* With one socket, asking whether it is readable would cost as much as reading it. But a read
-     * takes the socket's lock, which a stream of data needs for itself. */
-    if (tcp->connected == 1 && !tcp->bulk)
-        received = receive_from(tcp->last);
-    else
-        for (int i = epoll_wait(tcp->poller, events, EVENTS, 0); i-- > 0;)
-            received |= receive_from(events[i].data.ptr);
     return (received && serve_active(tcp, GDA_SEND_ONLY)) || received || busy;
 }
 
 static bool tcp_send_fault(void *state, uint64_t fault, const char *reason)
 {
-    struct tcp *tcp = state;
+    const struct tcp *tcp = state;
     bool fault_sent = true;
 
-    for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++)
-        if (sock->framer && !sock->broken)
+    for (struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next)
+        if (!sock->broken)
             fault_sent &= gda_framer_send_fault(sock->framer, fault, reason);
     return fault_sent;
 }
 
-static int tcp_descriptor(void *state)
+static void close_sockets(struct tcp_socket *next)
 {
-    return ((const struct tcp *)state)->poller;
+    for (struct tcp_socket *sock = next; sock; sock = next) {
+        next = sock->next;
+        free(sock->framer);
+        gda_close(&sock->fd);
+        free(sock);
+    }
 }
 
 static void tcp_close(void *state)
 {
     struct tcp *tcp = state;
 
-    for (struct tcp_socket *sock = tcp->socks; sock < tcp->socks + tcp->count; sock++) {
-        free(sock->framer);
-        gda_close(&sock->fd);
-    }
+    close_sockets(tcp->sockets);
     gda_close(&tcp->poller);
     free(tcp);
 }
 
-static gda_status open_socket(struct tcp *tcp, struct tcp_socket *sock)
+static gda_status watch(int poller, struct tcp_socket *sockets)
 {
-    struct epoll_event event = {EPOLLIN, {.ptr = sock}};
-
-    gda_socket_set(sock->fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
-    if (sock->same_host)
-        setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
-    GDA_TRY(gda_framer_open(tcp->net, sock->peer, &sock->ops, &sock->framer));
-    if (epoll_ctl(tcp->poller, EPOLL_CTL_ADD, sock->fd, &event) != 0)
-        return gda_fail_errno("tcp: cannot watch a socket");
-    tcp->connected++;
-    tcp->last = sock;
+    for (struct tcp_socket *sock = sockets; sock; sock = sock->next)
+        if (epoll_ctl(poller, EPOLL_CTL_ADD, sock->fd,
+                      &(struct epoll_event){EPOLLIN, {.ptr = sock}}) != 0)
+            return gda_fail_errno("tcp: cannot watch a socket");
     return GDA_OK;
 }
 
-static gda_status open_sockets(struct tcp *tcp)
+static gda_status make_poller(struct tcp *tcp)
 {
     tcp->poller = epoll_create1(EPOLL_CLOEXEC);
     if (tcp->poller < 0)
         return gda_fail_errno("tcp: cannot watch sockets");
-    for (struct tcp_socket *first = tcp->socks; first < tcp->socks + tcp->count;
-         first += tcp->each) {
-        if (first->fd < 0)
-            continue;
-        GDA_TRY(gda_net_claim(tcp->net, first->peer, GDA_PATH_TCP));
-        for (unsigned channel = 0; channel < first->peer->channels; channel++) {
-            first->peer->endpoints[channel].state = first + channel % tcp->each;
-            if (channel < tcp->each)
-                GDA_TRY(open_socket(tcp, first + channel));
-        }
+    gda_status status = watch(tcp->poller, tcp->sockets);
+    if (status != GDA_OK)
+        gda_close(&tcp->poller);
+    return status;
+}
+
+/* Under the engine's lock. Channel c takes socket c mod `count`. */
+static gda_status add_sockets(struct tcp *tcp, struct tcp_socket *sockets, unsigned count)
+{
+    struct gda_net_peer *peer = sockets->peer;
+    struct tcp_socket *sock = sockets;
+
+    if (tcp->poller < 0 && tcp->count + count > GDA_WATCHED)
+        GDA_TRY(make_poller(tcp));
+    if (tcp->poller >= 0)
+        GDA_TRY(watch(tcp->poller, sockets));
+    gda_net_adopt(tcp->net, peer, tcp, GDA_PATH_TCP);
+    for (unsigned channel = 0; channel < peer->channels; channel++) {
+        peer->endpoints[channel].state = sock;
+        sock = sock->next ? sock->next : sockets;
+    }
+    while (sock->next)
+        sock = sock->next;
+    sock->next = tcp->sockets;
+    tcp->sockets = sockets;
+    tcp->count += count;
+    return GDA_OK;
+}
+
+/* A multiple of the interfaces, so that each carries as many channels. */
+static unsigned sockets_for(const struct gda_net *net, const struct gda_net_peer *peer)
+{
+    const struct gda_connector *connector = net->connector;
+    unsigned stripes = MAX(MAX(connector->own.stripes, connector->contacts[peer->rank].stripes), 1);
+
+    if (peer->path == GDA_PATH_MAPPED)
+        return 1;
+    return MIN(net->boot->channels, MAX(USUAL_SOCKETS / stripes, 1) * stripes);
+}
+
+static gda_status make_sockets(struct tcp *tcp, struct gda_net_peer *peer, unsigned count,
+                               struct tcp_socket **sockets)
+{
+    for (unsigned i = 0; i < count; i++) {
+        struct tcp_socket *sock = malloc(sizeof *sock);
+        if (!sock)
+            return gda_out_of_memory();
+        *sock =
+            (struct tcp_socket){{socket_write, socket_read}, tcp, peer, .fd = -1, .next = *sockets};
+        *sockets = sock;
+        GDA_TRY(gda_framer_open(tcp->net, peer, &sock->ops, &sock->framer));
     }
     return GDA_OK;
 }
 
+/* The handshake's own connection becomes the first socket. */
+static gda_status connect_sockets(struct tcp *tcp, struct gda_handshake *handshake,
+                                  struct tcp_socket *sockets)
+{
+    unsigned count = 1;
+
+    for (struct tcp_socket *sock = sockets->next; sock; sock = sock->next)
+        GDA_TRY(gda_handshake_socket(handshake, count++, &sock->fd));
+    sockets->fd = handshake->fd;
+    handshake->fd = -1;
+    /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
+    for (const struct tcp_socket *sock = sockets; sock; sock = sock->next)
+        if (gda_on_this_host(tcp->net, sock->peer))
+            setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    gda_net_lock(tcp->net);
+    gda_status status = add_sockets(tcp, sockets, count);
+    /* Closing is not enough where a forked child has them too. */
+    for (const struct tcp_socket *sock = sockets; status != GDA_OK && sock; sock = sock->next)
+        epoll_ctl(tcp->poller, EPOLL_CTL_DEL, sock->fd, NULL);
+    gda_net_unlock(tcp->net);
+    return status;
+}
+
+static gda_status tcp_connect(void *state, struct gda_handshake *handshake)
+{
+    struct tcp *tcp = state;
+    struct gda_net_peer *peer = handshake->peer;
+    struct tcp_socket *sockets = NULL;
+    gda_status status = gda_handshake_agree(
+        handshake, make_sockets(tcp, peer, sockets_for(tcp->net, peer), &sockets));
+
+    if (status == GDA_OK && sockets)
+        status = connect_sockets(tcp, handshake, sockets);
+    if (status != GDA_OK)
+        close_sockets(sockets);
+    return status;
+}
+
+/* It stays open for the peers that RDMA has claimed, in case that fails to connect them. */
 static gda_status tcp_open(struct gda_net *net, void **state)
 {
-    unsigned each = net->boot->channels < MOST_SOCKETS ? net->boot->channels : MOST_SOCKETS;
-    size_t count = (size_t)net->boot->connected * each;
-    struct tcp *tcp = *state = calloc(1, sizeof *tcp + count * sizeof *tcp->socks);
+    struct tcp *tcp = *state = malloc(sizeof *tcp);
+    gda_status status = tcp ? GDA_OK : gda_out_of_memory();
 
-    if (!tcp)
-        return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
-    *tcp = (struct tcp){net, -1, each, .count = count};
-    for (size_t i = 0; i < count; i++) {
-        struct gda_net_peer *peer = &net->peers[i / each];
-        bool needed = peer->path != GDA_PATH_MAPPED || i % each == 0;
-        struct tcp_socket *sock = &tcp->socks[i];
-        *sock = (struct tcp_socket){{socket_write, socket_read}, tcp, peer, i % each, .fd = -1};
-        sock->same_host = net->boot->host_of[peer->rank] == net->boot->host_of[net->boot->rank];
-        sock->wanted = needed && !peer->transport && peer != net->own_peer;
-    }
-    GDA_TRY(gda_tcp_handshake(tcp));
-    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, open_sockets(tcp)));
-    if (!tcp->connected) {
-        tcp_close(tcp);
-        *state = NULL;
-    }
-    return GDA_OK;
+    if (tcp)
+        *tcp = (struct tcp){net, .poller = -1};
+    for (struct gda_net_peer *peer = net->peers;
+         status == GDA_OK && peer < net->peers + net->boot->connected; peer++)
+        if (!peer->transport && peer != net->own_peer)
+            status = gda_net_claim(net, peer, GDA_PATH_TCP);
+    return gda_agree_on(net->boot, GDA_STEP_CONNECT, status);
 }
 
 const struct gda_transport gda_tcp_transport = {
     .open = tcp_open,
     .post = tcp_post,
-    .progress = tcp_progress,
     .close = tcp_close,
+    .connect = tcp_connect,
+    .progress = tcp_progress,
     .send_fault = tcp_send_fault,
-    .descriptor = tcp_descriptor,
+    .descriptors = tcp_descriptors,
 };

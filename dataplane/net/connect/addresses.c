@@ -1,10 +1,10 @@
-/* Which addresses a rank offers for tcp, and which of a peer's it tries. */
+/* Which addresses a rank offers, and which of a peer's it tries. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "dataplane/base/interfaces.h"
-#include "dataplane/net/tcp/tcp.h"
+#include "dataplane/net/connect/listener.h"
 
 const struct in6_addr gda_loopback = {.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
 
@@ -45,10 +45,22 @@ static bool read_address(const struct gda_interface *entry, struct gda_address *
     return !(IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 169 && ip.s6_addr[13] == 254);
 }
 
-gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info)
+/* `names` has the interfaces so far, by their numbers. */
+static void add_address(struct gda_contact *contact, struct gda_address address, const char **names,
+                        const char *name)
+{
+    while (names[address.interface] && strcmp(names[address.interface], name) != 0)
+        address.interface++;
+    contact->stripes += !names[address.interface];
+    names[address.interface] = name;
+    contact->addresses[contact->count++] = address;
+}
+
+gda_status gda_tcp_addresses(const char *interfaces, struct gda_contact *contact)
 {
     struct gda_interface *all;
     struct gda_address address;
+    const char *names[GDA_ADDRESSES] = {0};
 
     GDA_TRY(gda_interfaces(interfaces, &all));
     /* The unlikely ones come second, so that they are the ones left out. */
@@ -57,13 +69,14 @@ gda_status gda_tcp_addresses(const char *interfaces, struct gda_tcp_info *info)
             if (!read_address(entry, &address) || address.unlikely != unlikely)
                 continue;
             if (entry->flags & IFF_LOOPBACK)
-                info->has_loopback = true;
-            else if (info->count < GDA_ADDRESSES)
-                info->addresses[info->count++] = address;
+                contact->has_loopback = true;
+            else if (contact->count < GDA_ADDRESSES)
+                add_address(contact, address, names, entry->name);
         }
     }
+    contact->stripes = interfaces ? contact->stripes : 0;
     free(all);
-    if (info->count || info->has_loopback)
+    if (contact->count || contact->has_loopback)
         return GDA_OK;
     return gda_fail(GDA_ERR_UNREACHABLE,
                     "no interface%s%s is up and has an address that is not link-local",
@@ -79,7 +92,7 @@ static bool in_subnet(const struct gda_address *net, const struct in6_addr *ip)
 }
 
 /* From 0, the likeliest, to 3; or 4 for an address that would lead back to this host. */
-static unsigned priority_of(const struct gda_tcp_info *ours, const struct gda_address *theirs,
+static unsigned priority_of(const struct gda_contact *ours, const struct gda_address *theirs,
                             bool same_host)
 {
     bool neighbour = false;
@@ -93,17 +106,33 @@ static unsigned priority_of(const struct gda_tcp_info *ours, const struct gda_ad
     return 2 * theirs->unlikely + !neighbour;
 }
 
-unsigned gda_tcp_routes(const struct gda_tcp_info *ours, const struct gda_tcp_info *theirs,
-                        bool same_host, struct in6_addr routes[GDA_ADDRESSES + 1])
+unsigned gda_tcp_routes(const struct gda_contact *ours, const struct gda_contact *theirs,
+                        bool same_host, unsigned socket, struct in6_addr routes[GDA_ADDRESSES + 1])
 {
-    unsigned count = 0;
+    bool loops = same_host && theirs->has_loopback;
+    unsigned count = 0, seen = 0, interfaces = 0, best_of[GDA_ADDRESSES];
 
-    if (same_host && theirs->has_loopback)
+    if (loops)
         routes[count++] = gda_loopback;
-    for (unsigned priority = 0; priority < 4; priority++)
-        for (unsigned i = 0; i < theirs->count && i < GDA_ADDRESSES; i++)
-            if (priority_of(ours, &theirs->addresses[i], same_host) == priority)
-                routes[count++] = theirs->addresses[i].ip;
+    for (unsigned priority = 0; priority < 4; priority++) {
+        for (unsigned i = 0; i < theirs->count && i < GDA_ADDRESSES; i++) {
+            const struct gda_address *address = &theirs->addresses[i];
+            unsigned bit = 1U << address->interface % GDA_ADDRESSES;
+            if (priority_of(ours, address, same_host) != priority)
+                continue;
+            if (!(seen & bit))
+                best_of[interfaces++] = count;
+            seen |= bit;
+            routes[count++] = address->ip;
+        }
+    }
+    /* The sockets take the interfaces that the user chose in turn. */
+    if (theirs->stripes && interfaces && !loops) {
+        unsigned chosen = best_of[socket % interfaces];
+        struct in6_addr first = routes[chosen];
+        memmove(routes + 1, routes, chosen * sizeof *routes);
+        routes[0] = first;
+    }
     return count;
 }
 

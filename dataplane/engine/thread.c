@@ -1,0 +1,219 @@
+/* The engine's thread, which serves all of a process's communicators on one device. It spins on
+ * those that have had traffic, and looks at the others now and then. */
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "dataplane/base/thread.h"
+#include "dataplane/engine/engine.h"
+
+/* A push to a ring wakes nobody, so this sleep is also the longest delay. */
+#define IDLE_SLEEP (1000 * GDA_MICROSECOND)
+#define CALLER_DRIVEN_SLEEP (500 * GDA_MICROSECOND)
+/* How long the thread spins after traffic. Kernels depend on it, but CPU ranks need the core. */
+#define GPU_SPIN (20 * GDA_MILLISECOND)
+#define HOST_SPIN (300 * GDA_MICROSECOND)
+/* Descriptors past these do not end a sleep. */
+#define MOST_WATCHED 256U
+
+struct gda_engine_thread {
+    pid_t process; /* a forked child has its parent's list, but not the threads */
+    int gpu, position;
+    const struct gda_backend *backend;
+    pthread_t handle;
+    LIST_ENTRY(gda_engine_thread) entry;
+    unsigned users; /* under threads_lock */
+
+    pthread_mutex_t lock; /* guards the rest; the thread gives it up only while it is wanted */
+    pthread_cond_t changed;
+    uint64_t wanted; /* atomic */
+    bool ending;
+    LIST_HEAD(, gda_engine) engines;
+};
+
+#define GDA_EACH_ENGINE(each, thread)                                                              \
+    for (struct gda_engine *each = LIST_FIRST(&(thread)->engines); each;                           \
+         (each) = LIST_NEXT(each, entry))
+
+static pthread_mutex_t threads_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, gda_engine_thread) threads;
+
+/* Makes progress once, and decides when to do so next. */
+static void visit(struct gda_engine *engine, uint64_t now)
+{
+    bool busy = gda_engine_try_progress(engine, GDA_SEND_AND_RECEIVE);
+    bool driven = gda_arch_load(&engine->callers);
+
+    if (driven) {
+        gda_arch_store(&engine->callers, 0);
+        engine->spin_until = 0;
+    } else if (busy) {
+        engine->spin_until = gda_now() + (engine->net->device->gpu >= 0 ? GPU_SPIN : HOST_SPIN);
+    }
+    engine->next_visit = now + (driven ? CALLER_DRIVEN_SLEEP : IDLE_SLEEP);
+    /* A descriptor stays readable while what it holds cannot be taken. */
+    engine->watched = !driven && (busy || !engine->woken);
+    engine->woken = false;
+}
+
+/* Visits the engines that it spins on, and at most one other. False if it spins on none. */
+static bool spin(struct gda_engine_thread *thread)
+{
+    uint64_t now = gda_now();
+    struct gda_engine *longest_due = NULL;
+    bool spinning = false;
+
+    GDA_EACH_ENGINE (engine, thread) {
+        if (now < engine->spin_until) {
+            spinning = true;
+            visit(engine, now);
+        } else if (engine->next_visit <= (longest_due ? longest_due->next_visit : now)) {
+            longest_due = engine;
+        }
+    }
+    if (spinning && longest_due)
+        visit(longest_due, now);
+    return spinning;
+}
+
+/* Sleeps until a descriptor is readable or an engine is due, and then visits them all. */
+static void sleep_and_visit(struct gda_engine_thread *thread)
+{
+    struct pollfd watched[MOST_WATCHED + GDA_WATCHED];
+    struct gda_engine *owners[MOST_WATCHED + GDA_WATCHED];
+    uint64_t now = gda_now(), until = now + IDLE_SLEEP;
+    unsigned count = 0;
+
+    GDA_EACH_ENGINE (engine, thread) {
+        until = MIN(until, engine->next_visit);
+        if (!engine->watched || count >= MOST_WATCHED || !gda_net_try_lock(engine->net))
+            continue;
+        for (unsigned end = count + gda_net_descriptors(engine->net, watched + count); count < end;)
+            owners[count++] = engine;
+        gda_net_unlock(engine->net);
+    }
+    struct timespec time = gda_timespec(until > now ? until - now : 0);
+    if (ppoll(watched, count, &time, NULL) > 0)
+        for (unsigned i = 0; i < count; i++)
+            owners[i]->woken |= watched[i].revents != 0;
+    now = gda_now();
+    GDA_EACH_ENGINE (engine, thread)
+        visit(engine, now);
+}
+
+static void *run_thread(void *argument)
+{
+    struct gda_engine_thread *thread = argument;
+    gda_status status = thread->backend->bind_thread(thread->gpu);
+
+    pthread_mutex_lock(&thread->lock);
+    for (uint64_t spins = 1; !thread->ending; spins++) {
+        struct gda_engine *newest = LIST_FIRST(&thread->engines);
+        if (status != GDA_OK && newest && !gda_fault(newest->net->control))
+            gda_net_fail(newest->net, NULL, gda_fail(status, "the engine cannot use its GPU"));
+        if (gda_arch_load(&thread->wanted))
+            pthread_cond_wait(&thread->changed, &thread->lock);
+        else if (!spin(thread))
+            sleep_and_visit(thread);
+        else if (thread->gpu < 0 || spins % 1024 == 0)
+            sched_yield();
+    }
+    pthread_mutex_unlock(&thread->lock);
+    return NULL;
+}
+
+static void lock(struct gda_engine_thread *thread)
+{
+    gda_arch_add(&thread->wanted, 1);
+    pthread_mutex_lock(&thread->lock);
+    gda_arch_add(&thread->wanted, UINT64_MAX);
+}
+
+static void unlock(struct gda_engine_thread *thread)
+{
+    pthread_cond_signal(&thread->changed);
+    pthread_mutex_unlock(&thread->lock);
+}
+
+/* Counts the lower ranks that have this one's process and device. Ranks that are threads must not
+ * take turns on one thread, so each position has its own. */
+static int position_of(const struct gda_bootstrap *boot)
+{
+    const struct gda_peer_info *own = &boot->peer_info[boot->rank];
+    int position = 0;
+
+    for (const struct gda_peer_info *other = boot->peer_info; other < own; other++)
+        position += gda_same_process(own, other) && other->device == own->device;
+    return position;
+}
+
+static gda_status start_thread(struct gda_engine *engine, int position)
+{
+    struct gda_engine_thread *thread = malloc(sizeof *thread);
+
+    if (!thread)
+        return gda_out_of_memory();
+    *thread = (struct gda_engine_thread){getpid(),
+                                         engine->net->device->gpu,
+                                         position,
+                                         engine->net->device->backend,
+                                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                                         .changed = PTHREAD_COND_INITIALIZER};
+    LIST_INSERT_HEAD(&thread->engines, engine, entry);
+    gda_status status = gda_thread_start(run_thread, thread, &thread->handle);
+    if (status != GDA_OK) {
+        free(thread);
+        return status;
+    }
+    pthread_setname_np(thread->handle, "gdactl-engine");
+    LIST_INSERT_HEAD(&threads, thread, entry);
+    thread->users = 1;
+    engine->thread = thread;
+    return GDA_OK;
+}
+
+gda_status gda_engine_attach(struct gda_engine *engine)
+{
+    int position = position_of(engine->net->boot);
+    gda_status status = GDA_OK;
+
+    pthread_mutex_lock(&threads_lock);
+    struct gda_engine_thread *thread = LIST_FIRST(&threads);
+    while (thread && (thread->process != getpid() || thread->gpu != engine->net->device->gpu ||
+                      thread->position != position))
+        thread = LIST_NEXT(thread, entry);
+    if (thread)
+        thread->users++;
+    else
+        status = start_thread(engine, position);
+    pthread_mutex_unlock(&threads_lock);
+    if (!thread)
+        return status;
+    lock(thread);
+    LIST_INSERT_HEAD(&thread->engines, engine, entry);
+    unlock(thread);
+    engine->thread = thread;
+    return GDA_OK;
+}
+
+void gda_engine_detach(struct gda_engine *engine)
+{
+    struct gda_engine_thread *thread = engine->thread;
+
+    lock(thread);
+    LIST_REMOVE(engine, entry);
+    pthread_mutex_lock(&threads_lock);
+    bool last = thread->ending = --thread->users == 0;
+    if (last)
+        LIST_REMOVE(thread, entry);
+    pthread_mutex_unlock(&threads_lock);
+    unlock(thread);
+    engine->thread = NULL;
+    if (!last)
+        return;
+    pthread_join(thread->handle, NULL);
+    pthread_cond_destroy(&thread->changed);
+    pthread_mutex_destroy(&thread->lock);
+    free(thread);
+}

@@ -1,0 +1,395 @@
+/*
+ * Connects a communicator's peers pair by pair, when either end asks.
+ *
+ *   IDLE -> DIALING -> HANDSHAKING -> CONNECTED or FAILED
+ *
+ * A call that comes in takes an IDLE peer straight to HANDSHAKING. Where both ends are DIALING, the
+ * higher rank's call is the one that is accepted.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "dataplane/base/system.h"
+#include "dataplane/base/thread.h"
+#include "dataplane/net/connect/handshake.h"
+
+/* The most peers that one call dials at once. */
+#define DIALERS 16U
+/* How long a call that was crossed waits for the other before it is made again. */
+#define REDIAL (100 * GDA_MILLISECOND)
+/* How long a failure waits for a fault that explains it. */
+#define ROOT_CAUSE_TIME (200 * GDA_MILLISECOND)
+
+/* Both ends go through the same transports, from the one that claimed the peer. */
+static gda_status try_transports(struct gda_handshake *handshake)
+{
+    struct gda_net *net = handshake->net;
+    gda_status status = GDA_PENDING;
+
+    GDA_EACH_TRANSPORT (each, net) {
+        if (status == GDA_PENDING ? &each->state != handshake->peer->shared
+                                  : !each->transport->connect)
+            continue;
+        status = each->transport->connect(each->state, handshake);
+        if (status == GDA_OK || handshake->broken)
+            break;
+    }
+    return status;
+}
+
+static gda_status name_both(const struct gda_handshake *handshake, gda_status status)
+{
+    const struct gda_bootstrap *boot = handshake->net->boot;
+    int from = handshake->dials ? boot->rank : handshake->peer->rank;
+    int to = handshake->dials ? handshake->peer->rank : boot->rank;
+
+    return GDA_FAIL(status, "rank %d (on %s) cannot connect to rank %d (on %s): %s", from,
+                    boot->peer_info[from].host, to, boot->peer_info[to].host, gda_last_error());
+}
+
+/* Takes the peer from HANDSHAKING to CONNECTED or FAILED. It begins and ends under the lock. */
+static void shake_hands(struct gda_handshake *handshake)
+{
+    struct gda_connector *connector = handshake->net->connector;
+
+    pthread_mutex_unlock(&connector->lock);
+    gda_status status = try_transports(handshake);
+    gda_close(&handshake->fd);
+    pthread_mutex_lock(&connector->lock);
+    if (status != GDA_OK && connector->failure == GDA_OK) {
+        connector->failure = name_both(handshake, status);
+        snprintf(connector->cause, sizeof connector->cause, "%s", gda_last_error());
+    }
+    gda_close(&handshake->arrived);
+    handshake->peer->handshake = NULL;
+    handshake->peer->state = status == GDA_OK ? GDA_PEER_CONNECTED : GDA_PEER_FAILED;
+    pthread_cond_broadcast(&connector->changed);
+}
+
+static struct gda_handshake handshake_with(struct gda_net *net, struct gda_net_peer *peer)
+{
+    uint64_t timeout = net->boot->peer_info[net->boot->rank].timeout;
+    return (struct gda_handshake){net, peer, -1, -1, .deadline = gda_deadline(timeout)};
+}
+
+/* It makes no GPU call, since one could wait for a kernel that is waiting for the caller. */
+static void *answer_call(void *argument)
+{
+    struct gda_handshake *handshake = argument;
+    struct gda_connector *connector = handshake->net->connector;
+
+    pthread_mutex_lock(&connector->lock);
+    shake_hands(handshake);
+    free(handshake);
+    connector->answering--;
+    pthread_mutex_unlock(&connector->lock);
+    return NULL;
+}
+
+/* Without the means to answer, it hangs up, and the caller tries again. */
+static void start_answering(struct gda_connector *connector, struct gda_net_peer *peer,
+                            const struct gda_hello *hello, int *fd)
+{
+    struct gda_handshake *handshake = malloc(sizeof *handshake);
+
+    if (!handshake)
+        return;
+    *handshake = handshake_with(connector->net, peer);
+    handshake->fd = *fd;
+    if (gda_thread_start(answer_call, handshake, NULL) != GDA_OK) {
+        free(handshake);
+        return;
+    }
+    /* If this fails, so does the handshake. */
+    gda_hello_send(connector->net, peer, *fd, (struct gda_hello){.answer = GDA_ACCEPTED});
+    *fd = -1;
+    connector->answering++;
+    peer->index_there = hello->index;
+    peer->handshake = handshake;
+    peer->state = GDA_PEER_HANDSHAKING;
+}
+
+static bool has_handshake(const struct gda_net *net, const struct gda_net_peer *peer)
+{
+    return peer != net->own_peer && net->boot->listed[peer->rank] && peer->on_network;
+}
+
+static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_hello *hello,
+                      enum gda_answer answer)
+{
+    struct gda_connector *connector = (struct gda_connector *)acceptor;
+    const struct gda_net *net = connector->net;
+    struct gda_net_peer *peer = gda_peer_of(net, hello->rank);
+
+    pthread_mutex_lock(&connector->lock);
+    if (peer && connector->contacts && has_handshake(net, peer)) {
+        bool yields = peer->state == GDA_PEER_IDLE ||
+                      (peer->state == GDA_PEER_DIALING && hello->rank > net->boot->rank);
+        bool awaited = peer->handshake && peer->handshake->arrived < 0;
+        if (answer == GDA_ACCEPTED && !(hello->socket ? awaited : yields))
+            answer = GDA_CROSSED;
+        if (answer == GDA_ACCEPTED && !hello->socket) {
+            start_answering(connector, peer, hello, &fd);
+        } else if (gda_hello_send(net, peer, fd, (struct gda_hello){.answer = (uint16_t)answer}) &&
+                   answer == GDA_ACCEPTED) {
+            peer->handshake->arrived = fd;
+            fd = -1;
+        }
+    }
+    pthread_mutex_unlock(&connector->lock);
+    gda_close(&fd);
+}
+
+/* It begins and ends under the lock. Success only says that the peer's state tells the rest. */
+static gda_status dial(struct gda_handshake *handshake)
+{
+    struct gda_connector *connector = handshake->net->connector;
+    struct gda_net_peer *peer = handshake->peer;
+
+    peer->state = GDA_PEER_DIALING;
+    pthread_mutex_unlock(&connector->lock);
+    gda_status status = gda_handshake_dial(handshake, 0, &handshake->fd);
+    pthread_mutex_lock(&connector->lock);
+    if (peer->state != GDA_PEER_DIALING) {
+        gda_close(&handshake->fd);
+        return GDA_OK;
+    }
+    peer->state = status == GDA_OK ? GDA_PEER_HANDSHAKING : GDA_PEER_IDLE;
+    if (status == GDA_OK)
+        shake_hands(handshake);
+    else if (status == GDA_PENDING)
+        gda_cond_wait(&connector->changed, &connector->lock, gda_deadline(REDIAL));
+    return status == GDA_PENDING ? GDA_OK : status;
+}
+
+static gda_status connect_peer(struct gda_net *net, struct gda_net_peer *peer)
+{
+    struct gda_connector *connector = net->connector;
+    struct gda_handshake handshake = handshake_with(net, peer);
+    gda_status status = GDA_OK;
+
+    handshake.dials = true;
+    pthread_mutex_lock(&connector->lock);
+    while (status == GDA_OK && peer->state < GDA_PEER_CONNECTED) {
+        status = gda_handshake_may_wait(&handshake);
+        if (status == GDA_OK && peer->state == GDA_PEER_IDLE)
+            status = dial(&handshake);
+        else if (status == GDA_OK)
+            gda_cond_wait(&connector->changed, &connector->lock, gda_deadline(REDIAL));
+    }
+    if (status != GDA_OK)
+        name_both(&handshake, status);
+    else if (peer->state == GDA_PEER_FAILED)
+        status = gda_fail(connector->failure, "%s", connector->cause);
+    pthread_mutex_unlock(&connector->lock);
+    return status;
+}
+
+static gda_status prepare_peer(struct gda_net *net, struct gda_net_peer *peer)
+{
+    gda_status status = GDA_OK;
+
+    pthread_mutex_lock(&net->connector->preparing);
+    if (!peer->ready) {
+        if (peer->transport->prepare)
+            status = peer->transport->prepare(*peer->shared, peer);
+        if (status == GDA_OK && net->update_tables)
+            status = net->update_tables(net->tables_owner, peer);
+        /* Pairs with the acquire in gda_peer_ready. */
+        __atomic_store_n(&peer->ready, status == GDA_OK, __ATOMIC_RELEASE);
+    }
+    pthread_mutex_unlock(&net->connector->preparing);
+    return status;
+}
+
+/* The peers that one call connects. */
+struct batch {
+    struct gda_net *net;
+    const int *ranks;
+    size_t count, first;
+    bool with_team;
+    size_t taken;       /* atomic */
+    gda_status failure; /* atomic; whoever sets it writes the cause */
+    char cause[GDA_ERROR_TEXT];
+};
+
+/* NULL if there is nothing to do for it. */
+static struct gda_net_peer *needy_peer(const struct batch *batch, size_t i)
+{
+    struct gda_net_peer *peer = gda_peer_of(batch->net, batch->ranks[i]);
+    bool needed = !gda_peer_ready(peer) || (batch->with_team && peer->local_index >= 0);
+
+    return needed && has_handshake(batch->net, peer) ? peer : NULL;
+}
+
+/* The GPU calls are made here, and not on the caller's thread, which may be capturing a graph. */
+static void *connect_batch(void *argument)
+{
+    struct batch *batch = argument;
+    struct gda_net *net = batch->net;
+    gda_status status = net->device->backend->bind_thread(net->device->gpu);
+
+    while (status == GDA_OK && __atomic_load_n(&batch->failure, __ATOMIC_RELAXED) == GDA_OK) {
+        size_t i = __atomic_fetch_add(&batch->taken, 1, __ATOMIC_RELAXED);
+        if (i >= batch->count)
+            break;
+        struct gda_net_peer *peer = needy_peer(batch, (batch->first + i) % batch->count);
+        if (peer)
+            status = connect_peer(net, peer);
+        if (peer && status == GDA_OK)
+            status = prepare_peer(net, peer);
+    }
+    if (status != GDA_OK &&
+        __atomic_compare_exchange_n(&batch->failure, &(gda_status){GDA_OK}, status, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        snprintf(batch->cause, sizeof batch->cause, "%s", gda_last_error());
+    return NULL;
+}
+
+/* A peer that hangs up has often failed, and its reason is on its way through the others. */
+static gda_status fail_communicator(struct gda_net *net, gda_status status)
+{
+    for (uint64_t end = gda_deadline(ROOT_CAUSE_TIME);
+         status == GDA_ERR_ABORTED && !gda_fault(net->control) && gda_now() < end;)
+        gda_sleep(GDA_MILLISECOND);
+    if (!gda_fault(net->control))
+        gda_fault_raise_own(net->control, status, GDA_FUNC_TRANSPORT, gda_last_error());
+    return gda_fault_status(net->control);
+}
+
+static gda_status run_batch(struct batch *batch)
+{
+    pthread_t threads[DIALERS];
+    unsigned wanted = 0, started = 0;
+    gda_status status = GDA_OK;
+
+    for (size_t i = 0; i < batch->count && wanted < DIALERS; i++)
+        wanted += needy_peer(batch, i) != NULL;
+    if (!wanted)
+        return GDA_OK;
+    /* Each rank starts elsewhere, or all would call the same peer at once. */
+    batch->first = (size_t)batch->net->boot->rank + 1;
+    while (started < wanted &&
+           (status = gda_thread_start(connect_batch, batch, &threads[started])) == GDA_OK)
+        started++;
+    for (unsigned i = 0; i < started; i++)
+        pthread_join(threads[i], NULL);
+    if (started)
+        status = batch->failure == GDA_OK ? GDA_OK : gda_fail(batch->failure, "%s", batch->cause);
+    return status != GDA_OK && batch->net->in_use ? fail_communicator(batch->net, status) : status;
+}
+
+gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count)
+{
+    bool ready = true;
+
+    for (size_t i = 0; i < count; i++) {
+        if (!gda_is_peer(net->boot, ranks[i]))
+            return gda_fail(GDA_ERR_UNREACHABLE,
+                            "rank %d is not connected: it is not among this communicator's peers",
+                            ranks[i]);
+        ready &= gda_peer_ready(gda_peer_of(net, ranks[i]));
+    }
+    return ready ? GDA_OK : run_batch(&(struct batch){net, ranks, .count = count});
+}
+
+gda_status gda_net_connect_all(struct gda_net *net)
+{
+    const struct gda_bootstrap *boot = net->boot;
+
+    /* Pairs with the release below. */
+    if (__atomic_load_n(&net->all_ready, __ATOMIC_ACQUIRE))
+        return GDA_OK;
+    GDA_TRY(run_batch(&(struct batch){net, boot->peers, .count = (size_t)boot->connected}));
+    __atomic_store_n(&net->all_ready, true, __ATOMIC_RELEASE);
+    return GDA_OK;
+}
+
+/* The rank with this one's place in the next team, so that the teams form a ring on each rail. */
+static int next_on_rail(const struct gda_bootstrap *boot)
+{
+    int team = (boot->team_of[boot->rank] + 1) % boot->teams, found = boot->rank;
+
+    for (int rank = 0, member = 0; rank < boot->size && member <= boot->member; rank++) {
+        if (boot->team_of[rank] == team) {
+            found = rank;
+            member++;
+        }
+    }
+    return found;
+}
+
+gda_status gda_net_connect_set(struct gda_net *net, enum gda_peer_set set)
+{
+    const struct gda_bootstrap *boot = net->boot;
+
+    if (set == GDA_FIRST_PEERS)
+        return boot->complete ? gda_net_connect(net, &(int){next_on_rail(boot)}, 1)
+                              : gda_net_connect_all(net);
+    bool all = set == GDA_ALL_PEERS;
+    return run_batch(&(struct batch){net, all ? boot->peers : boot->local_ranks,
+                                     (size_t)(all ? boot->connected : boot->local_count),
+                                     .with_team = true});
+}
+
+static gda_status start_listening(struct gda_connector *connector)
+{
+    const struct gda_net *net = connector->net;
+    const gda_comm_options *options = &net->boot->options;
+    bool any = false, one_host = true;
+
+    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
+         peer++) {
+        any |= has_handshake(net, peer);
+        one_host &= gda_on_this_host(net, peer);
+    }
+    if (!any)
+        return GDA_OK;
+    GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
+    GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));
+    struct gda_listen_options where = {options->first_port, options->last_port,
+                                       one_host && connector->own.has_loopback};
+    return gda_acceptor_open(&connector->acceptor, where, &connector->own.port);
+}
+
+gda_status gda_connector_open(struct gda_net *net, gda_status mine)
+{
+    struct gda_connector *connector = net->connector = calloc(1, sizeof *connector);
+    struct gda_contact *contacts = NULL;
+
+    if (!connector)
+        return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
+    connector->acceptor = (struct gda_acceptor){connector->own.secret, .take = take_call};
+    connector->net = net;
+    pthread_mutex_init(&connector->lock, NULL);
+    pthread_mutex_init(&connector->preparing, NULL);
+    gda_cond_init(&connector->changed);
+    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT,
+                                 mine == GDA_OK ? start_listening(connector) : mine,
+                                 &connector->own, sizeof *contacts, &contacts));
+    pthread_mutex_lock(&connector->lock);
+    connector->contacts = contacts;
+    pthread_mutex_unlock(&connector->lock);
+    return GDA_OK;
+}
+
+void gda_connector_close(struct gda_net *net)
+{
+    struct gda_connector *connector = net->connector;
+
+    if (!connector)
+        return;
+    gda_acceptor_close(&connector->acceptor);
+    __atomic_store_n(&connector->closing, true, __ATOMIC_RELAXED);
+    pthread_mutex_lock(&connector->lock);
+    while (connector->answering)
+        pthread_cond_wait(&connector->changed, &connector->lock);
+    pthread_mutex_unlock(&connector->lock);
+    pthread_cond_destroy(&connector->changed);
+    pthread_mutex_destroy(&connector->preparing);
+    pthread_mutex_destroy(&connector->lock);
+    free(connector->contacts);
+    free(connector);
+    net->connector = NULL;
+}

@@ -1,0 +1,264 @@
+/* The bytes of a handshake. The caller sends the secret that the other rank published through the
+ * exchange, and gets its own back. Then the two swap records, each behind a status. */
+#include "dataplane/net/connect/handshake.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "dataplane/base/system.h"
+
+/* A wait looks this often for a reason to end. */
+#define SLICE (20 * GDA_MILLISECOND)
+/* For an address that does not answer: when there is another to try, and when there is not. */
+#define SHORT_TIMEOUT (4 * GDA_SECOND)
+#define LONG_TIMEOUT (30 * GDA_SECOND)
+#define RESETS 16
+
+gda_status gda_handshake_may_wait(const struct gda_handshake *handshake)
+{
+    const struct gda_net *net = handshake->net;
+
+    GDA_TRY(gda_fault_status(net->control));
+    if (__atomic_load_n(&net->connector->closing, __ATOMIC_RELAXED))
+        return gda_fail(GDA_ERR_ABORTED, "the communicator is being destroyed");
+    if (gda_now() > handshake->deadline)
+        return gda_fail(GDA_ERR_TIMEOUT, "no answer came in time");
+    return GDA_OK;
+}
+
+/* Sends with POLLOUT, and receives with POLLIN. Returns 0 or an errno, which is ECANCELED where
+ * gda_handshake_may_wait fails. */
+static int transfer(const struct gda_handshake *handshake, struct pollfd way, void *start,
+                    size_t bytes, uint64_t deadline)
+{
+    for (char *at = start, *end = at + bytes; at < end;) {
+        size_t left = (size_t)(end - at);
+        ssize_t moved =
+            way.events == POLLIN ? recv(way.fd, at, left, 0) : send(way.fd, at, left, MSG_NOSIGNAL);
+        if (moved > 0)
+            at += moved;
+        else if (moved == 0 || (errno != EAGAIN && errno != EINTR))
+            return moved == 0 || errno == EPIPE ? ECONNRESET : errno;
+        else if (gda_fd_wait(way.fd, way.events, gda_deadline(SLICE)))
+            continue;
+        else if (gda_handshake_may_wait(handshake) != GDA_OK)
+            return ECANCELED;
+        else if (gda_now() > deadline)
+            return ETIMEDOUT;
+    }
+    return 0;
+}
+
+static struct gda_hello sign(const struct gda_net *net, const struct gda_net_peer *peer,
+                             struct gda_hello hello)
+{
+    memcpy(hello.secret, net->connector->contacts[peer->rank].secret, sizeof hello.secret);
+    hello.rank = net->boot->rank;
+    hello.index = (int32_t)(peer - net->peers);
+    return hello;
+}
+
+bool gda_hello_send(const struct gda_net *net, const struct gda_net_peer *peer, int fd,
+                    struct gda_hello hello)
+{
+    hello = sign(net, peer, hello);
+    gda_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    /* A new socket has room for this much. */
+    return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
+}
+
+/* One try at one address. */
+struct attempt {
+    const struct in6_addr *ip;
+    bool last; /* there is no other address to try */
+    int fd;
+    struct gda_hello answer;
+};
+
+/* Returns 0 or an errno. */
+static int call(const struct gda_handshake *handshake, unsigned socket, struct attempt *attempt)
+{
+    const struct gda_net *net = handshake->net;
+    int rank = handshake->peer->rank;
+    struct gda_hello hello =
+        sign(net, handshake->peer, (struct gda_hello){.socket = (uint16_t)socket});
+
+    attempt->fd = gda_tcp_connect_to(attempt->ip, net->connector->contacts[rank].port);
+    if (attempt->fd < 0)
+        return errno;
+    gda_socket_set(attempt->fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    int error = transfer(handshake, (struct pollfd){attempt->fd, POLLOUT, 0}, &hello, sizeof hello,
+                         gda_deadline(attempt->last ? LONG_TIMEOUT : SHORT_TIMEOUT));
+    /* The peer may have taken this connection for good, so it must not be given up lightly. */
+    if (!error)
+        error = transfer(handshake, (struct pollfd){attempt->fd, POLLIN, 0}, &attempt->answer,
+                         sizeof hello, attempt->last ? UINT64_MAX : gda_deadline(LONG_TIMEOUT));
+    if (!error && (!gda_same_secret(net->connector->own.secret, attempt->answer.secret) ||
+                   attempt->answer.rank != rank))
+        error = EACCES;
+    if (error)
+        gda_close(&attempt->fd);
+    return error;
+}
+
+/* The peer may have evicted a connection whose hello was slow. */
+static int call_until_heard(const struct gda_handshake *handshake, unsigned socket,
+                            struct attempt *attempt)
+{
+    int error = ECONNRESET;
+
+    for (int resets = 0; error == ECONNRESET && resets < RESETS; resets++)
+        error = call(handshake, socket, attempt);
+    return error;
+}
+
+static gda_status explain(const struct gda_handshake *handshake, const struct in6_addr *ip,
+                          int error)
+{
+    const struct gda_net *net = handshake->net;
+    bool four = IN6_IS_ADDR_V4MAPPED(ip), gone = error == ECONNREFUSED || error == ECONNRESET;
+    char text[INET6_ADDRSTRLEN];
+
+    if (error == ECANCELED)
+        return gda_handshake_may_wait(handshake);
+    inet_ntop(four ? AF_INET : AF_INET6, ip->s6_addr + (four ? 12 : 0), text, sizeof text);
+    errno = error;
+    gda_fail_errno("%s port %u", text, net->connector->contacts[handshake->peer->rank].port);
+    if (error == EMFILE || error == ENFILE)
+        return gda_fail(GDA_ERR_SYSTEM, "%s (see ulimit -n)", gda_last_error());
+    if (gone && net->in_use)
+        return gda_fail(GDA_ERR_ABORTED, "%s; it has ended or been cut off", gda_last_error());
+    return GDA_ERR_UNREACHABLE;
+}
+
+static gda_status take_answer(struct gda_handshake *handshake, unsigned socket,
+                              struct attempt *attempt, int *fd)
+{
+    if (attempt->answer.answer == GDA_ACCEPTED) {
+        if (!socket)
+            handshake->peer->index_there = attempt->answer.index;
+        *fd = attempt->fd;
+        return GDA_OK;
+    }
+    gda_close(&attempt->fd);
+    if (attempt->answer.answer == GDA_NO_DESCRIPTORS)
+        return gda_fail(GDA_ERR_SYSTEM, "rank %d has too many open files (see ulimit -n)",
+                        handshake->peer->rank);
+    return GDA_PENDING;
+}
+
+gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, int *fd)
+{
+    struct gda_net *net = handshake->net;
+    const struct gda_contact *theirs = &net->connector->contacts[handshake->peer->rank];
+    struct in6_addr routes[GDA_ADDRESSES + 1];
+    unsigned count = gda_tcp_routes(&net->connector->own, theirs,
+                                    gda_on_this_host(net, handshake->peer), socket, routes);
+    int first_error = 0;
+
+    if (!count)
+        return gda_fail(GDA_ERR_UNREACHABLE,
+                        "rank %d has no address that leads there from here; name an interface",
+                        handshake->peer->rank);
+    for (unsigned i = 0; i < count; i++) {
+        struct attempt attempt = {&routes[i], .last = i + 1 == count};
+        int error = call_until_heard(handshake, socket, &attempt);
+        if (!error && i && theirs->stripes > 1) {
+            explain(handshake, routes, first_error);
+            gda_skip_path(net->boot, GDA_PATH_TCP, "an interface of rank %d is not used: %s",
+                          handshake->peer->rank, gda_last_error());
+        }
+        if (!error)
+            return take_answer(handshake, socket, &attempt, fd);
+        if (error == ECANCELED)
+            return explain(handshake, routes, error);
+        first_error = i ? first_error : error;
+    }
+    gda_status status = explain(handshake, routes, first_error);
+    return count > 1
+               ? gda_fail(status, "%s; nor does another of its addresses answer", gda_last_error())
+               : status;
+}
+
+/* Is followed by a record, or by why there is none. */
+struct header {
+    uint32_t status, bytes;
+};
+
+static gda_status move(struct gda_handshake *handshake, short way, const void *start, size_t bytes)
+{
+    int error = handshake->broken ? ECONNRESET
+                                  : transfer(handshake, (struct pollfd){handshake->fd, way, 0},
+                                             (void *)start, bytes, UINT64_MAX);
+
+    if (!error)
+        return GDA_OK;
+    handshake->broken = true;
+    if (error == ECANCELED)
+        return gda_handshake_may_wait(handshake);
+    errno = error;
+    gda_fail_errno("rank %d has ended or been cut off", handshake->peer->rank);
+    return GDA_ERR_ABORTED;
+}
+
+static gda_status receive(struct gda_handshake *handshake, void *theirs, size_t bytes)
+{
+    struct header header = {0};
+    char why[GDA_ERROR_TEXT] = "";
+
+    GDA_TRY(move(handshake, POLLIN, &header, sizeof header));
+    if (header.status == GDA_OK && header.bytes == bytes)
+        return move(handshake, POLLIN, theirs, bytes);
+    if (header.status <= GDA_PENDING || header.bytes >= sizeof why) {
+        handshake->broken = true;
+        return gda_fail(GDA_ERR_MISMATCH, "rank %d speaks another version of the handshake",
+                        handshake->peer->rank);
+    }
+    GDA_TRY(move(handshake, POLLIN, why, header.bytes));
+    return gda_fail((gda_status)header.status, "rank %d: %s", handshake->peer->rank, why);
+}
+
+/* Both ends send first, which cannot block for long: a record is smaller than a socket's buffer. */
+gda_status gda_handshake_swap(struct gda_handshake *handshake, gda_status mine, const void *ours,
+                              void *theirs, size_t bytes)
+{
+    char why[GDA_ERROR_TEXT];
+
+    snprintf(why, sizeof why, "%s", mine == GDA_OK ? "" : gda_last_error());
+    struct header header = {mine, (uint32_t)(mine == GDA_OK ? bytes : strlen(why))};
+    gda_status status = move(handshake, POLLOUT, &header, sizeof header);
+    if (status == GDA_OK)
+        status = move(handshake, POLLOUT, mine == GDA_OK ? ours : why, header.bytes);
+    if (status == GDA_OK)
+        status = receive(handshake, theirs, bytes);
+    return mine == GDA_OK ? status : GDA_FAIL(mine, "%s", why);
+}
+
+gda_status gda_handshake_agree(struct gda_handshake *handshake, gda_status mine)
+{
+    char nothing = 0;
+    return gda_handshake_swap(handshake, mine, &nothing, &nothing, 0);
+}
+
+/* The listener leaves the socket in `arrived` before it answers, and so before the two agree. */
+gda_status gda_handshake_socket(struct gda_handshake *handshake, unsigned socket, int *fd)
+{
+    struct gda_connector *connector = handshake->net->connector;
+    gda_status status = handshake->dials ? gda_handshake_dial(handshake, socket, fd) : GDA_OK;
+
+    if (status == GDA_PENDING)
+        status = gda_fail(GDA_ERR_ABORTED, "rank %d has given up", handshake->peer->rank);
+    GDA_TRY(gda_handshake_agree(handshake, status));
+    if (!handshake->dials) {
+        pthread_mutex_lock(&connector->lock);
+        *fd = handshake->arrived;
+        handshake->arrived = -1;
+        pthread_mutex_unlock(&connector->lock);
+    }
+    return gda_handshake_agree(handshake, GDA_OK);
+}

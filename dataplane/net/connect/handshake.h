@@ -1,0 +1,53 @@
+/* The handshake in which two ranks make their endpoints to each other. Each end runs it on a thread
+ * of its own, so it may block, and neither rank's program need be in a call. */
+#pragma once
+
+#include "dataplane/net/connect/listener.h"
+#include "dataplane/net/net.h"
+
+struct gda_handshake {
+    struct gda_net *net;
+    struct gda_net_peer *peer;
+    int fd;      /* a transport that keeps it leaves -1 */
+    int arrived; /* a further socket that the peer has opened, or -1; under the connector's lock */
+    bool dials;  /* this end began it */
+    bool broken; /* the ends are no longer in step */
+    uint64_t deadline;
+};
+
+/* A communicator's side of the handshakes. */
+struct gda_connector {
+    struct gda_acceptor acceptor; /* first, for a cast */
+    struct gda_net *net;
+    struct gda_contact own, *contacts; /* the second by rank */
+
+    pthread_mutex_t lock; /* guards the rest, and each peer's `state` and `handshake` */
+    pthread_cond_t changed;
+    unsigned answering; /* threads */
+    bool closing;       /* atomic */
+    gda_status failure; /* of the first handshake that failed */
+    char cause[GDA_ERROR_TEXT];
+
+    pthread_mutex_t preparing; /* one peer at a time is prepared for kernels */
+};
+
+/* handshake.c */
+/* Opens a connection on which the peer has answered, unless that answer was GDA_CROSSED, which
+ * gives GDA_PENDING. */
+gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, int *fd);
+bool gda_hello_send(const struct gda_net *net, const struct gda_net_peer *peer, int fd,
+                    struct gda_hello hello);
+/* Both ends call these in the same order. `mine` is this end's status so far, and each fails at
+ * both ends or at neither, unless it leaves the handshake broken. */
+gda_status gda_handshake_swap(struct gda_handshake *handshake, gda_status mine, const void *ours,
+                              void *theirs, size_t bytes);
+gda_status gda_handshake_agree(struct gda_handshake *handshake, gda_status mine);
+/* Opens one more connection between the two. The caller closes `*fd` in any case. */
+gda_status gda_handshake_socket(struct gda_handshake *handshake, unsigned socket, int *fd);
+/* Fails once the time is up, or the communicator has failed or is closing. */
+gda_status gda_handshake_may_wait(const struct gda_handshake *handshake);
+
+static inline bool gda_on_this_host(const struct gda_net *net, const struct gda_net_peer *peer)
+{
+    return net->boot->host_of[peer->rank] == net->boot->host_of[net->boot->rank];
+}

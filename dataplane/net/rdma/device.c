@@ -1,0 +1,123 @@
+/* The NICs that the process has open. All of its communicators share one context on each. */
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#include "dataplane/net/rdma/nic.h"
+
+/* Each has a doorbell, two of which take a page of the NIC's registers. All processes draw on those
+ * pages, and so do the engine's queue pairs, so raw queues share doorbells beyond this many. */
+#define THREAD_DOMAINS 64U
+
+struct rdma_device {
+    char name[RDMA_NAME];
+    pid_t process; /* a forked child cannot use its parent's */
+    unsigned users;
+    struct ibv_context *context;
+    struct ibv_pd *domain;
+    struct ibv_td *thread_domains[THREAD_DOMAINS];
+    unsigned thread_domain_count, next_shared;
+    LIST_ENTRY(rdma_device) entry;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, rdma_device) devices;
+
+static void release(struct rdma_device *device)
+{
+    for (unsigned i = 0; i < device->thread_domain_count; i++)
+        ibv_dealloc_td(device->thread_domains[i]);
+    if (device->domain)
+        verbs.ibv_dealloc_pd(device->domain);
+    if (device->context)
+        verbs.ibv_close_device(device->context);
+    free(device);
+}
+
+static gda_status open_context(const struct rdma_nic *nic, struct rdma_device *device)
+{
+    struct ibv_device **all = (verbs.ibv_get_device_list)(NULL), **found = all;
+    gda_status status = GDA_OK;
+
+    if (!all)
+        return gda_fail_errno("libibverbs cannot list the NICs");
+    while (*found && strcmp(verbs.ibv_get_device_name(*found), device->name) != 0)
+        found++;
+    device->context = *found ? verbs.ibv_open_device(*found) : NULL;
+    if (!*found)
+        status = GDA_FAIL(GDA_ERR_UNSUPPORTED, "libibverbs finds no %s; is its provider installed?",
+                          device->name);
+    else if (!device->context)
+        status = rdma_verb_failed(nic, 0, "be opened");
+    verbs.ibv_free_device_list(all);
+    GDA_TRY(status);
+    device->domain = verbs.ibv_alloc_pd(device->context);
+    return device->domain ? GDA_OK : rdma_verb_failed(nic, 0, "make a protection domain");
+}
+
+static gda_status find_or_open(struct rdma_nic *nic)
+{
+    char name[RDMA_NAME] = "";
+
+    memcpy(name, nic->name, strcspn(nic->name, ":"));
+    for (nic->device = LIST_FIRST(&devices); nic->device;
+         nic->device = LIST_NEXT(nic->device, entry))
+        if (nic->device->process == getpid() && strcmp(nic->device->name, name) == 0)
+            return GDA_OK;
+
+    struct rdma_device *made = calloc(1, sizeof *made);
+    if (!made)
+        return gda_out_of_memory();
+    memcpy(made->name, name, sizeof name);
+    made->process = getpid();
+    gda_status status = open_context(nic, made);
+    if (status != GDA_OK) {
+        release(made);
+        return status;
+    }
+    LIST_INSERT_HEAD(&devices, made, entry);
+    nic->device = made;
+    return GDA_OK;
+}
+
+gda_status rdma_device_open(struct rdma_nic *nic)
+{
+    pthread_mutex_lock(&lock);
+    gda_status status = find_or_open(nic);
+    if (nic->device) {
+        nic->device->users++;
+        nic->context = nic->device->context;
+        nic->domain = nic->device->domain;
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+void rdma_device_close(struct rdma_nic *nic)
+{
+    pthread_mutex_lock(&lock);
+    if (nic->device && --nic->device->users == 0) {
+        LIST_REMOVE(nic->device, entry);
+        release(nic->device);
+    }
+    pthread_mutex_unlock(&lock);
+    nic->device = NULL;
+}
+
+struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic)
+{
+    struct rdma_device *device = nic->device;
+    struct ibv_td *chosen = NULL;
+
+    pthread_mutex_lock(&lock);
+    if (device->thread_domain_count < THREAD_DOMAINS)
+        chosen = ibv_alloc_td(device->context, &(struct ibv_td_init_attr){0});
+    if (chosen)
+        device->thread_domains[device->thread_domain_count++] = chosen;
+    else if (device->thread_domain_count)
+        chosen = device->thread_domains[device->next_shared++ % device->thread_domain_count];
+    pthread_mutex_unlock(&lock);
+    return chosen;
+}

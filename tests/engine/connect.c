@@ -1,0 +1,240 @@
+/* Which pairs of ranks connect, when, and what a process's communicators share. */
+#include <dirent.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include <gdactl/device.h>
+
+#include "dataplane/net/connect/handshake.h"
+#include "dataplane/net/rdma/rdma.h"
+#include "tests/engine/spy.h"
+
+/* The limit on descriptors is no different under a sanitizer, but making them is slow. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define COMMUNICATORS 10
+#else
+#define COMMUNICATORS 200
+#endif
+
+/* The paths and team size of the case in hand. */
+static unsigned paths, team_size;
+
+static gda_status create(struct rank *self, struct spy *spy, const int *peers, int count,
+                         gda_comm **comm)
+{
+    gda_comm_options options = spy_options(spy, self, paths);
+
+    options.team_size = team_size;
+    options.blocks = 1;
+    options.peers = peers;
+    options.peer_count = count;
+    options.nics = paths & (GDA_PATH_VERBS | GDA_PATH_DIRECT) ? "mlx5_0" : NULL;
+    return gda_comm_create(&options, comm);
+}
+
+static void run(struct world world, unsigned allowed, unsigned most)
+{
+    paths = allowed;
+    team_size = most;
+    world.paths = GDA_PATH_MAPPED;
+    ranks_run(world);
+}
+
+static void run_on_each_network(struct world world)
+{
+    run(world, GDA_PATH_TCP, 0);
+    run(world, GDA_PATH_VERBS, 0);
+    run(world, GDA_PATH_DIRECT, 0);
+}
+
+static bool is_connected(gda_comm *comm, int rank)
+{
+    pthread_mutex_lock(&comm->net.connector->lock);
+    bool connected = gda_peer_of(&comm->net, rank)->state != GDA_PEER_IDLE;
+    pthread_mutex_unlock(&comm->net.connector->lock);
+    return connected;
+}
+
+/* Rank 2 is in no call of the library while rank 0 connects to it and reads its window. */
+static void connect_to_passive(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_host_place start = {NULL, 0};
+    gda_comm *comm = NULL;
+    int opposite = (self->rank + 2) % 4;
+
+    MUST(create(self, &spy, NULL, 0, &comm));
+    MUST(gda_window_alloc(comm, 8, &start.window));
+    start.window->base[0] = (char)(10 + self->rank);
+    MUST(gda_comm_share(comm, NULL, 0, NULL));
+    CHECK(is_connected(comm, (self->rank + 1) % 4) && !is_connected(comm, opposite));
+    CHECK(gda_comm_path(comm, opposite) == paths);
+    ranks_barrier();
+    if (self->rank == 0) {
+        gda_host_channel channel = {comm, opposite, 0};
+        MUST(gda_host_get(channel, start, start, 1, NULL));
+        MUST(gda_host_flush(channel));
+        CHECK(start.window->base[0] == 12);
+    }
+    ranks_barrier();
+    CHECK(is_connected(comm, opposite) == (self->rank % 2 == 0));
+    ranks_barrier();
+
+    /* Ranks 1 and 3 now call each other at once. */
+    gda_dev_comm handle;
+    MUST(gda_comm_handle(comm, &handle));
+    CHECK(is_connected(comm, opposite));
+    MUST(gda_barrier(gda_thread(), &handle, 0));
+    MUST(gda_comm_destroy(comm));
+}
+
+static void a_pair_connects_on_first_use_while_one_end_is_passive(void)
+{
+    run_on_each_network((struct world){4, .body = connect_to_passive});
+}
+
+static void use_ring(struct rank *self)
+{
+    int size = self->size, far = (self->rank + 2) % size;
+    int peers[] = {(self->rank + 1) % size, self->rank, (self->rank + size - 1) % size};
+    struct spy spy = {0};
+    gda_comm *comm = NULL;
+    gda_dev_comm handle;
+
+    MUST(create(self, &spy, peers, 3, &comm));
+    MUST(spy_use(comm));
+    MUST(gda_comm_handle(comm, &handle));
+    MUST(gda_barrier(gda_thread(), &handle, 0));
+    CHECK(gda_comm_path(comm, peers[0]) & paths && gda_comm_path(comm, far) == GDA_PATH_NONE);
+    CHECK(gda_channel_to(&handle, far, 0).status == GDA_ERR_UNREACHABLE);
+    CHECK_FAILS(gda_host_fence((gda_host_channel){comm, far, 0}), GDA_ERR_UNREACHABLE,
+                "not among this communicator's peers");
+    CHECK_FAILS(gda_all_reduce(&far, &far, 1, GDA_INT32, GDA_SUM, comm, NULL), GDA_ERR_UNREACHABLE,
+                "it needs all 5 ranks");
+    MUST(gda_comm_destroy(comm));
+}
+
+static void peers_may_form_a_ring(void)
+{
+    struct world world = {5, .body = use_ring};
+
+    run_on_each_network(world);
+    run(world, GDA_PATH_MAPPED, 0);
+    run(world, GDA_PATH_COPY, 0);
+    run(world, GDA_PATH_MAPPED | GDA_PATH_TCP, 2);
+}
+
+/* Ranks 0 and 1 are joined only through rank 3, and rank 2 is alone, so it makes no barrier. */
+static void use_star(struct rank *self)
+{
+    static const int lists[][3] = {{0, 3}, {1, 3}, {2}, {3, 1, 0}}, counts[] = {2, 2, 1, 3};
+    struct spy spy = {0};
+    gda_comm *comm = NULL;
+    gda_dev_comm handle;
+
+    MUST(create(self, &spy, lists[self->rank], counts[self->rank], &comm));
+    MUST(gda_comm_handle(comm, &handle));
+    if (self->rank != 2)
+        MUST(gda_barrier(gda_thread(), &handle, 0));
+    CHECK(self->rank == 2 || gda_comm_path(comm, 3) & (paths | GDA_PATH_MAPPED));
+    MUST(gda_comm_destroy(comm));
+    CHECK_FAILS(
+        create(self, &spy, lists[self->rank], self->rank == 3 ? 2 : counts[self->rank], &comm),
+        GDA_ERR_MISMATCH, "rank 0: its peer, rank 3, gives another set of peers");
+}
+
+static void peers_may_differ_in_number_but_must_list_each_other(void)
+{
+    run((struct world){4, .body = use_star}, GDA_PATH_MAPPED, 0);
+    run((struct world){4, .body = use_star}, GDA_PATH_DIRECT, 0);
+}
+
+/* Rank 2 hangs up on rank 0, whose secret is wrong, and learns of that only through the others. */
+static void call_in_vain(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm *comm = NULL;
+    char expected[200];
+
+    MUST(create(self, &spy, NULL, 0, &comm));
+    const char *host = comm->boot.peer_info[0].host;
+    snprintf(expected, sizeof expected, "rank 0 (on %s) cannot connect to rank 2 (on %s): ", host,
+             host);
+    if (self->rank == 0)
+        comm->net.connector->contacts[2].secret[0] ^= 1;
+    ranks_barrier();
+    gda_host_channel channel = {comm, self->rank ? self->rank - 1 : 2, 0};
+    CHECK_FAILS(gda_host_wait(channel, gda_until(0, 1), GDA_FOREVER), GDA_ERR_ABORTED, expected);
+    ranks_barrier();
+    CHECK(gda_comm_destroy(comm) == GDA_ERR_ABORTED);
+}
+
+static void a_failed_connection_names_both_ranks_and_hosts_on_every_rank(void)
+{
+    run((struct world){4, .body = call_in_vain}, GDA_PATH_TCP, 0);
+    run((struct world){4, .body = call_in_vain}, GDA_PATH_DIRECT, 0);
+}
+
+static int threads_named(const char *wanted)
+{
+    DIR *folder = opendir("/proc/self/task");
+    int count = 0;
+
+    for (const struct dirent *task; folder && (task = readdir(folder));) {
+        char text[300];
+        snprintf(text, sizeof text, "/proc/self/task/%s/comm", task->d_name);
+        FILE *file = fopen(text, "re");
+        count += file && fgets(text, sizeof text, file) && strstr(text, wanted);
+        if (file)
+            fclose(file);
+    }
+    if (folder)
+        closedir(folder);
+    return count;
+}
+
+/* The two ranks are threads, so they even share the limit. */
+static void make_many(struct rank *self)
+{
+    static _Thread_local gda_comm *comms[COMMUNICATORS];
+    int count = paths == GDA_PATH_TCP ? COMMUNICATORS : 3;
+    struct spy spy = {0};
+
+    for (int i = 0; i < count; i++)
+        MUST(create(self, &spy, NULL, 0, &comms[i]));
+    MUST(spy_use(comms[0]));
+    MUST(spy_use(comms[count - 1]));
+    CHECK(threads_named("gdactl-engine") == self->size && threads_named("gdactl-listener") == 1);
+    if (paths == GDA_PATH_VERBS) {
+        const struct rdma *first = *comms[0]->net.peers[!self->rank].shared;
+        const struct rdma *last = *comms[count - 1]->net.peers[!self->rank].shared;
+        CHECK(first != last && first->nics[0].context == last->nics[0].context);
+    }
+    for (int i = 0; i < count; i++)
+        MUST(gda_comm_destroy(comms[i]));
+}
+
+static void communicators_share_a_thread_a_listener_and_a_nic(void)
+{
+    struct rlimit before, limit;
+
+    CU_ASSERT_EQUAL_FATAL(getrlimit(RLIMIT_NOFILE, &before), 0);
+    limit = (struct rlimit){1024, before.rlim_max};
+    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    run((struct world){2, .body = make_many}, GDA_PATH_TCP, 0);
+    run((struct world){2, .body = make_many}, GDA_PATH_VERBS, 0);
+    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &before), 0);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(a_pair_connects_on_first_use_while_one_end_is_passive),
+        TEST(peers_may_form_a_ring),
+        TEST(peers_may_differ_in_number_but_must_list_each_other),
+        TEST(a_failed_connection_names_both_ranks_and_hosts_on_every_rank),
+        TEST(communicators_share_a_thread_a_listener_and_a_nic),
+    };
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}
