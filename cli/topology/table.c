@@ -33,11 +33,14 @@ static void number_cell(struct table *table, int number)
 
 static void location_cells(struct table *table, const struct topo_node *node)
 {
+    /* The generation follows from these, and the table must stay narrow. */
+    struct topo_link brief = {.width = node->link.width,
+                              .bandwidth = topo_link_bandwidth(node->link)};
     char id[TOPO_ID_SIZE], link[48];
 
     text_cell(table, topo_bus_text(node->bus, id));
     number_cell(table, topo_numa(node));
-    text_cell(table, topo_link_text(node->link, link));
+    text_cell(table, topo_link_text(brief.bandwidth ? brief : node->link, link));
 }
 
 /* The device's name, with the port's number where the name alone would be ambiguous. */
@@ -77,53 +80,24 @@ void view_assigned(const struct view *view, const struct topo_node *gpu,
                                 : "no NIC");
 }
 
-static void add_link_end(const struct topo_node *gpu, int count, const char *end, char *text)
-{
-    if (count <= 0)
-        return;
-    text_append(text, VIEW_TEXT, "%s", *text ? ", " : "");
-    view_link_count(gpu->links->type, count, text);
-    text_append(text, VIEW_TEXT, " to %s", end);
-}
-
-void view_link_ends(const struct topo_host *host, const struct topo_node *gpu,
-                    char text[static VIEW_TEXT])
-{
-    const struct topo_gpu_links *links = gpu->links;
-    int direct = 0;
-
-    if (!links || links->switches == TOPO_UNCOUNTED)
-        return;
-    for (int i = 0; i < host->gpu_count; i++)
-        topo_count_links(&direct, topo_direct_links(gpu, host->gpus[i]));
-    add_link_end(gpu, direct, "GPUs", text);
-    add_link_end(gpu, links->switches, "switches", text);
-    add_link_end(gpu, links->others, "others", text);
-    if (links->down)
-        text_append(text, VIEW_TEXT, "%s%d down", *text ? ", " : "", links->down);
-}
-
 static void fill_gpus(struct table *table, void *context)
 {
     const struct view *view = context;
     const struct topo_host *host = view->map->host;
     char id[TOPO_ID_SIZE];
 
-    table_heading(table,
-                  view->ordinals
-                      ? "GPU\tBus id\tNUMA\tPCIe link\tGPU links\tCPUs\tVisible as\tPath\tUses"
-                      : "GPU\tBus id\tNUMA\tPCIe link\tGPU links\tCPUs\tPath\tUses");
+    table_heading(table, view->ordinals
+                             ? "GPU\tBus id\tNUMA\tPCIe link\tCPUs\tVisible as\tPath\tUses"
+                             : "GPU\tBus id\tNUMA\tPCIe link\tCPUs\tPath\tUses");
     for (int i = 0; i < host->gpu_count; i++) {
         const struct topo_node *gpu = host->gpus[i];
         const struct topo_choice *choice = &view->map->choices[i];
         enum topo_path path =
             choice->count ? topo_path(host, gpu, choice->nics[0]) : TOPO_PATH_UNKNOWN;
-        char uses[VIEW_TEXT] = "", links[VIEW_TEXT] = "";
+        char uses[VIEW_TEXT] = "";
 
         text_cell(table, topo_label(gpu, id));
         location_cells(table, gpu);
-        view_link_ends(host, gpu, links);
-        text_cell(table, links);
         text_cell(table, topo_cpus(gpu));
         if (view->ordinals && view->ordinals[i] < 0)
             text_cell(table, view->ordinals[i] == TOPO_HIDDEN ? "hidden" : "unknown");
@@ -285,14 +259,44 @@ void view_link_count(enum topo_link_type type, int count, char text[static VIEW_
         text_append(text, VIEW_TEXT, "%d", count);
 }
 
+static void add_link_end(const struct topo_node *gpu, int count, const char *end, char *text)
+{
+    if (count <= 0)
+        return;
+    text_append(text, VIEW_TEXT, "%s", *text ? ", " : "");
+    view_link_count(gpu->links->type, count, text);
+    text_append(text, VIEW_TEXT, " to %s", end);
+}
+
+void view_link_ends(const struct topo_host *host, const struct topo_node *gpu,
+                    char text[static VIEW_TEXT])
+{
+    const struct topo_gpu_links *links = gpu->links;
+    int direct = 0;
+
+    if (!links || links->switches == TOPO_UNCOUNTED)
+        return;
+    for (int i = 0; i < host->gpu_count; i++)
+        topo_count_links(&direct, topo_direct_links(gpu, host->gpus[i]));
+    add_link_end(gpu, direct, "GPUs", text);
+    add_link_end(gpu, links->switches, "switches", text);
+    add_link_end(gpu, links->others, "others", text);
+    if (links->down)
+        text_append(text, VIEW_TEXT, "%s%d down", *text ? ", " : "", links->down);
+}
+
+/* The column with no peer is the last. */
 static void link_cell(const struct topo_map *map, const struct topo_node *gpu,
                       const struct topo_node *peer, char text[static VIEW_TEXT])
 {
-    int count = gpu ? topo_links_between(gpu, peer) : 0;
+    int count = gpu && peer ? topo_links_between(gpu, peer) : 0;
 
-    (void)map;
     *text = '\0';
-    if (!gpu)
+    if (!gpu && !peer)
+        text_append(text, VIEW_TEXT, "Links");
+    else if (!peer)
+        view_link_ends(map->host, gpu, text);
+    else if (!gpu)
         topo_label(peer, text);
     else if (count)
         view_link_count(gpu->links->type, count, text);
@@ -304,15 +308,16 @@ void view_link_matrix(const struct view *view)
 {
     const struct topo_host *host = view->map->host;
     struct matrix matrix = {.map = view->map, .cell = link_cell};
-    bool linked = false;
+    char ends[VIEW_TEXT] = "";
 
+    if (!topo_has_links(host))
+        return;
     for (; matrix.count < host->gpu_count; matrix.count++) {
         matrix.columns[matrix.count] = host->gpus[matrix.count];
-        for (int i = 0; i < host->gpu_count; i++)
-            linked = linked || topo_links_between(host->gpus[matrix.count], host->gpus[i]);
+        if (!*ends)
+            view_link_ends(host, host->gpus[matrix.count], ends);
     }
-    if (!linked)
-        return;
+    matrix.count += *ends != '\0';
     print_matrix(&matrix);
     puts("NV4 is 4 NVLinks, direct or through NVSwitches, and XGMI4 is 4 xGMI links.\n"
          "- is no link, and ? is unknown.");

@@ -51,13 +51,16 @@ static void add_link(struct discovery *discovery, const struct topo_node *gpu, c
 {
     uint64_t one = property(text, "min_bandwidth"), all = property(text, "max_bandwidth");
     const char *to = sysfs_field(text, "node_to");
+    struct sysfs_text file;
 
     if (!to || property(text, "type") != KFD_XGMI || !topo_xgmi_is_direct(property(text, "weight")))
         return;
-    const struct topo_node *peer = gpu_of(discovery, strndupa(to, strspn(to, "0123456789")));
+    const char *node = strndupa(to, strspn(to, "0123456789"));
+    const struct topo_node *peer = gpu_of(discovery, node);
+    bool hidden = !*sysfs_read(discovery->root, &file, KFD_NODES "/%s/properties", node);
     bool counted = one && all >= one && all / one <= TOPO_MAX_LINKS;
     /* Each partition of a GPU has a node of its own. */
-    if (peer && peer != gpu && !topo_direct_links(gpu, peer))
+    if (hidden || (peer && peer != gpu && !topo_direct_links(gpu, peer)))
         topo_add_links(discovery->topo, discovery->host, gpu, peer,
                        counted ? (int)(all / one) : TOPO_UNCOUNTED);
 }
@@ -67,9 +70,8 @@ static void add_links(struct discovery *discovery, struct topo_node *gpu, const 
     struct sysfs_list links = sysfs_list(discovery->root, KFD_NODES "/%s/io_links", node);
     struct sysfs_text file;
 
-    /* The driver lists only the GPUs that this process may use. */
-    if (links.count && topo_know_links(discovery->topo, gpu, TOPO_XGMI))
-        gpu->links->others = TOPO_UNCOUNTED;
+    if (links.count)
+        topo_know_links(discovery->topo, gpu, TOPO_XGMI);
     for (const char *name = sysfs_next(&links); name; name = sysfs_next(&links))
         add_link(
             discovery, gpu,

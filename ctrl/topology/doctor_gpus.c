@@ -91,7 +91,7 @@ void doctor_check_gpu_links(struct doctor_context *ctx)
 
 bool doctor_expects_rails(const struct doctor_context *ctx)
 {
-    return ctx->host->described && topo_has_rails(ctx->host->described);
+    return doctor_expects_gpus(ctx) && topo_has_rails(ctx->host->described);
 }
 
 void doctor_check_rails(struct doctor_context *ctx)

@@ -86,8 +86,9 @@ void topo_count_rails(struct topo_rails *rails, const struct topo *topo,
         topo_map(&map, host, filter);
         for (enum topo_rail_kind kind = 0; kind < TOPO_RAIL_KINDS; kind++)
             for (int j = 0; j < host->gpu_count; j++)
-                count_gpu(&rails->gpus[kind][j], rails_of(&map, host->gpus[j], kind),
-                          (int)host->name_count);
+                if (!host->gpus[j]->only_uuid)
+                    count_gpu(&rails->gpus[kind][j], rails_of(&map, host->gpus[j], kind),
+                              (int)host->name_count);
     }
 }
 
@@ -109,8 +110,14 @@ static const struct topo_rail_use *rival_of(const struct topo_rail_census *censu
 bool topo_crosses_rails(const struct topo_rails *rails, const struct topo_map *map,
                         const struct topo_node *gpu, char *text, size_t size)
 {
+    /* The file that was counted may list only some of the host's GPUs. */
+    const struct topo_host *described = map->host->described;
+    const struct topo_node *counted = described ? topo_counterpart(described, gpu) : gpu;
+
+    if (!counted || counted->only_uuid)
+        return false;
     for (enum topo_rail_kind kind = 0; kind < TOPO_RAIL_KINDS; kind++) {
-        const struct topo_rail_census *census = &rails->gpus[kind][gpu->order];
+        const struct topo_rail_census *census = &rails->gpus[kind][counted->order];
         struct used_rails used = rails_of(map, gpu, kind);
 
         for (int i = 0; i < used.count; i++) {

@@ -99,7 +99,7 @@ class Links(Case):
         file = self.write(switched(18, 16, 18))
         done = self.show(file)
         self.assertRegex(done.stdout, "GPU1 .* NV16 to switches")
-        self.assertIn("GPU0  X     NV16  NV18\nGPU1  NV16  X     NV16\n", done.stdout)
+        self.assertIn("GPU0  X     NV16  NV18  NV18 to switches\nGPU1  NV16  X  ", done.stdout)
         self.assertEqual(
             done.stderr, "gdactl: warning: GPU1 has 16 NVLink links up, where GPU0 has 18\n"
         )
@@ -185,6 +185,9 @@ class Links(Case):
             self.gdactl("topology", "diff", saved, *where, status=1).stdout,
             "^slower .* GPU2 .* xGMI links to GPU3 went from 4 to 2\n$",
         )
+        link(3, 4, count=4)
+        (machine.root / nodes / "4/properties").unlink()  # as in a container without GPU3
+        self.assertEqual(self.show(*where).stderr, "")
 
     def test_rails_of_a_cluster(self):
         def host(name, *rails):
@@ -232,7 +235,7 @@ class Links(Case):
     def test_a_gpu_that_loses_its_nic_crosses_rails(self):
         machine = server(self.fresh())
         nics = [{"name": name, "rail": n} for n, name in enumerate(NAMES)]
-        file = self.write(json.dumps({"pins": dict(enumerate(NAMES)), "nics": nics}))
+        file = self.write(json.dumps({"pins": {n: NAMES[n] for n in (1, 2)}, "nics": nics}))
         self.assertEqual(self.show(file, "--sysroot", machine.root).stderr, "")
         machine.set_port(NAMES[1], state="1: DOWN")
         self.assertIn("GPU1 uses mlx5_1 on rail 0", self.show(file, "--sysroot", machine.root).stderr)

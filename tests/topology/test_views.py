@@ -76,7 +76,7 @@ class Views(Case):
             text = self.show(file, env={"COLUMNS": str(width)}).stdout
             headings = [line for line in text.splitlines() if line[:1] == " "]
             self.assertLessEqual(max(map(len, headings)), width)
-            self.assertEqual((len(" ".join(headings).split()), text.count("?*")), (80, 40))
+            self.assertEqual((len(" ".join(headings).split()), text.count("?*")), (81, 40))
             self.assertEqual(text.count("NV18"), 40 * 40)
 
     def test_pcie_links_have_one_unit(self):
