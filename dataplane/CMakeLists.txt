@@ -5,13 +5,13 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  api.c api_collectives.c api_observe.c comm.c private.c
+  api.c api_collectives.c api_observe.c comm.c private.c split.c
   base/status.c # one copy, since it holds each thread's last error
   backends/device.c backends/host.c backends/load.c
   bootstrap/agree.c bootstrap/log.c bootstrap/options.c bootstrap/peer_info.c
   bootstrap/peers.c bootstrap/teams.c
   memory/control.c memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c
-  memory/region.c
+  memory/gone.c memory/region.c
   net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
   net/net.c net/tcp/tcp.c
   net/connect/addresses.c net/connect/connector.c net/connect/handshake.c net/connect/listener.c

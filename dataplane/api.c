@@ -24,6 +24,14 @@ void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause)
                             cause ? GDA_FUNC_TRANSPORT : GDA_FUNC_NONE, cause);
 }
 
+void gda_comm_lose(gda_comm *comm, int rank, const char *cause)
+{
+    if (comm && comm->boot.options.independent && cause && rank >= 0 && rank < comm->boot.size)
+        gda_fault_lose(&comm->control, rank, cause, GDA_BY_EXCHANGE);
+    else
+        gda_comm_fail(comm, GDA_ERR_ABORTED, cause);
+}
+
 gda_status gda_comm_sync(gda_comm *comm, void *stream)
 {
     int outer;

@@ -1,10 +1,15 @@
-/* Assembles a communicator from its parts, splits it, and takes it apart. */
+/* Assembles a communicator from its parts, and takes it apart. */
 #include "dataplane/comm.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "dataplane/base/system.h"
+#include "dataplane/base/thread.h"
+
+/* How long an independent rank waits for its peers to acknowledge what it has sent. */
+#define LEAVE_TIME (2 * GDA_SECOND)
+#define RELEASE_TIME (200 * GDA_MILLISECOND)
 
 /* The copy transport comes twice: the second time it takes what the others have left. */
 static const struct gda_transport_choice transports[GDA_TRANSPORTS] = {
@@ -151,50 +156,48 @@ gda_status gda_comm_create(const gda_comm_options *given, gda_comm **comm)
     return status;
 }
 
-struct choice {
-    int32_t color, key;
-};
-
-gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part)
+/* Collective. Every rank has closed its imports before any frees what it exported. */
+static gda_status stop_together(gda_comm *comm)
 {
-    gda_exchange exchange = {.struct_size = sizeof exchange};
-    struct choice *choices = NULL;
-    gda_status status = GDA_OK;
+    gda_status status = gda_rma_quiesce(&comm->rma, GDA_STEP_DESTROY, 0);
 
-    GDA_TRY(gda_comm_status(comm));
-    if (!part || color < GDA_NO_COLOR)
-        status =
-            GDA_FAIL(GDA_ERR_INVALID, "gda_comm_split: part is NULL, or the color is below -1");
-    else if (comm->boot.size > 1 && !comm->boot.exchange.split)
-        status = GDA_FAIL(GDA_ERR_UNSUPPORTED, "gda_comm_split: the exchange has no split");
-    uint64_t tag = ++comm->splits << 32 | (uint32_t)color;
-    GDA_TRY(gda_bootstrap_gather(&comm->boot, GDA_STEP_SPLIT, status, &(struct choice){color, key},
-                                 sizeof *choices, &choices));
+    gda_engine_stop(comm->engine);
+    for (gda_window *window = comm->window_table.newest; window; window = window->next)
+        gda_shared_unmap(&comm->ipc, &window->memory);
+    gda_shared_unmap(&comm->ipc, &comm->control.words);
+    return status == GDA_OK ? gda_agree_on(&comm->boot, GDA_STEP_DESTROY, GDA_OK) : status;
+}
 
-    gda_comm_options options = comm->boot.options;
-    gda_comm *made = NULL;
-    options.rank = options.size = 0;
-    for (int rank = 0; rank < comm->boot.size; rank++) {
-        if (choices[rank].color != color)
-            continue;
-        options.size++;
-        options.rank +=
-            choices[rank].key < key || (choices[rank].key == key && rank < comm->boot.rank);
-    }
-    free(choices);
-    options.exchange = comm->boot.exchange.split ? &exchange : NULL;
-    if (color != GDA_NO_COLOR && options.exchange)
-        status = comm->boot.exchange.split(comm->boot.exchange.context, options.rank, options.size,
-                                           tag, &exchange);
-    /* The others would wait in an exchange that this rank cannot enter. */
-    status = gda_agree_on(&comm->boot, GDA_STEP_SPLIT, status);
-    if (status == GDA_OK && color != GDA_NO_COLOR)
-        status = gda_comm_create(&options, &made);
-    if (status != GDA_OK && exchange.release)
-        exchange.release(exchange.context);
-    if (status == GDA_OK && part)
-        *part = made;
-    return status;
+static gda_status stop_alone(gda_comm *comm)
+{
+    if (comm->device.queue)
+        comm->device.backend->queue_drain(comm->device.queue);
+    comm->engine->leave_by = gda_deadline(LEAVE_TIME);
+    gda_rma_quiet(&comm->rma);
+    gda_engine_stop(comm->engine);
+    return gda_comm_status(comm);
+}
+
+static void *release_on_device(void *argument)
+{
+    gda_comm *comm = argument;
+
+    comm->device.backend->bind_thread(comm->device.gpu);
+    release(comm);
+    return NULL;
+}
+
+/* Freeing a GPU's memory waits for all its kernels, and another communicator's may be waiting for a
+ * rank that is late. So that is left to a thread, if it takes long. */
+static void release_soon(gda_comm *comm)
+{
+    struct timespec deadline = gda_timespec(gda_deadline(RELEASE_TIME));
+    pthread_t thread;
+
+    if (gda_thread_start(release_on_device, comm, &thread) != GDA_OK)
+        release(comm);
+    else if (pthread_clockjoin_np(thread, NULL, CLOCK_MONOTONIC, &deadline) != 0)
+        pthread_detach(thread);
 }
 
 gda_status gda_comm_destroy(gda_comm *comm)
@@ -205,18 +208,16 @@ gda_status gda_comm_destroy(gda_comm *comm)
         return GDA_OK;
     const struct gda_backend *backend = comm->device.backend;
     gda_exchange exchange = comm->boot.exchange;
+    bool independent = comm->boot.options.independent;
 
     backend->enter(comm->device.gpu, &outer);
-    gda_status status = gda_rma_quiesce(&comm->rma, GDA_STEP_DESTROY, 0);
-    gda_engine_stop(comm->engine);
-    for (gda_window *window = comm->window_table.newest; window; window = window->next)
-        gda_shared_unmap(&comm->ipc, &window->memory);
-    gda_shared_unmap(&comm->ipc, &comm->control.words);
-    if (status == GDA_OK)
-        status = gda_agree_on(&comm->boot, GDA_STEP_DESTROY, GDA_OK);
+    gda_status status = independent ? stop_alone(comm) : stop_together(comm);
     if (exchange.watch)
         exchange.watch(exchange.context, NULL);
-    release(comm);
+    if (independent && comm->device.gpu >= 0 && status != GDA_OK)
+        release_soon(comm);
+    else
+        release(comm);
     backend->leave(outer);
     if (exchange.release)
         exchange.release(exchange.context);

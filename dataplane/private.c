@@ -111,6 +111,14 @@ gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, vo
                                on_gpu ? GDA_PACK_LANES : 1, call, stream);
 }
 
+void gda_private_awake(gda_comm *comm, uint64_t nanoseconds)
+{
+    uint64_t *word = &comm->control.own->awake;
+    uint64_t tick = (__atomic_load_n(word, __ATOMIC_RELAXED) & GDA_TICK_BITS) % GDA_TICK_BITS + 2;
+
+    __atomic_store_n(word, (nanoseconds & ~(uint64_t)GDA_TICK_BITS) | tick, __ATOMIC_RELAXED);
+}
+
 struct gda_runtime gda_private_runtime(const gda_comm *comm)
 {
     const struct gda_backend *backend = comm->device.backend;

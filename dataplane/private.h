@@ -72,6 +72,10 @@ struct gda_pack_call;
 /* Checks the buffers, and copies them to or from one, in order with the collectives. */
 GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, void *stream);
 
+/* Says how long this process has run without a pause. Once this has been called, the communicator's
+ * timeout ends a wait only after a further call, so it must be made several times a second. */
+GDA_API void gda_private_awake(gda_comm *comm, uint64_t nanoseconds);
+
 /* Memory of this process. */
 struct gda_block {
     char *base;

@@ -206,6 +206,9 @@ gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, u
     gda_status status = state->device->backend->queue_launch(
         state->device->queue, kernel, gda_policy_grid(&state->limits, blocks), lanes, args, stream);
     state->device->backend->leave(outer);
+    /* The peers are waiting for the threads that could not start. */
+    if (status != GDA_OK && !state->limits.shape.gpu)
+        gda_fault_raise_own(state->control, status, GDA_FUNC_NONE, gda_last_error());
     /* On a GPU the kernel is only queued, and a fault may well come from a later call. */
     return status != GDA_OK || state->limits.shape.gpu ? status : gda_fault_status(state->control);
 }

@@ -176,6 +176,8 @@ bool gda_engine_post(struct gda_engine *engine)
     for (struct gda_endpoint *endpoint = next; endpoint; endpoint = next) {
         const struct gda_net_peer *peer = endpoint->peer;
         next = endpoint->next_due;
+        while (gda_endpoint_peek(endpoint) && gda_has_gone(engine->net->control, peer->rank))
+            gda_endpoint_pop(engine->net, endpoint);
         bool progressed =
             gda_endpoint_peek(endpoint) && peer->transport->post(*peer->shared, endpoint);
         endpoint->due = false;

@@ -22,7 +22,8 @@ struct gda_engine {
     uint64_t positions[GDA_RINGS];
     struct gda_endpoint *first_due, **last_due;
 
-    uint64_t callers; /* atomic: a host thread has run it since its thread last looked */
+    uint64_t callers;  /* atomic: a host thread has run it since its thread last looked */
+    uint64_t leave_by; /* if set, gda_engine_quiet gives up then, and fails nothing */
 
     struct gda_engine_thread *thread; /* or NULL; the rest is that thread's */
     LIST_ENTRY(gda_engine) entry;

@@ -11,14 +11,14 @@ static void send_fault(struct gda_engine *engine, uint64_t fault)
 
     gda_fault_raise(engine->net->control, fault, NULL);
     GDA_EACH_TRANSPORT (each, engine->net)
-        if (each->transport->send_fault)
+        if (each->transport->send_fault && gda_fault_spreads(engine->net->control, fault))
             fault_sent &= each->transport->send_fault(each->state, fault, reason);
     engine->stopped = fault_sent;
 }
 
 static bool progress(struct gda_engine *engine, bool receive)
 {
-    uint64_t fault = gda_fault(engine->net->control);
+    uint64_t fault = gda_fault_for_engine(engine->net->control);
 
     if (!engine->stopped && fault)
         send_fault(engine, fault);
@@ -33,6 +33,8 @@ static bool progress(struct gda_engine *engine, bool receive)
     gda_copy_stream_submit(&engine->net->copy_stream);
     if (engine->net->copy_stream.failure != GDA_OK)
         gda_net_fail(engine->net, NULL, engine->net->copy_stream.failure);
+    if (receive)
+        gda_fault_settle(engine->net->control, busy);
     return busy;
 }
 
@@ -68,11 +70,14 @@ static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_pee
         ppoll(watched, count, &(struct timespec){.tv_nsec = 50 * GDA_MICROSECOND}, NULL);
         gda_net_lock(engine->net);
     }
+    if (engine->leave_by && gda_now() > engine->leave_by)
+        return GDA_PENDING;
     if (gda_now() > deadline)
         gda_net_fail(
             engine->net, peer,
             GDA_FAIL(GDA_ERR_TIMEOUT, "rank %d does not take what was sent to it", peer->rank));
-    return gda_fault_status(engine->net->control);
+    return gda_fault_for_engine(engine->net->control) ? gda_fault_status(engine->net->control)
+                                                      : GDA_OK;
 }
 
 /* Other threads may go on pushing, so it goes only as far as the heads that it is given. */
@@ -89,7 +94,8 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
     for (struct gda_net_peer *peer = net->peers; peer < end; peer++) {
         for (unsigned channel = 0; channel < peer->channels; channel++) {
             struct gda_endpoint *endpoint = &peer->endpoints[channel];
-            while (endpoint->quieted != endpoint->queued && !gda_endpoint_quiet(engine, endpoint))
+            while (!gda_has_gone(net->control, peer->rank) &&
+                   endpoint->quieted != endpoint->queued && !gda_endpoint_quiet(engine, endpoint))
                 GDA_TRY(progress_or_wait(engine, peer, deadline));
             endpoint->awaited = endpoint->queued;
         }
@@ -97,7 +103,8 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
     for (struct gda_net_peer *peer = net->peers; peer < end; peer++)
         for (struct gda_endpoint *endpoint = peer->endpoints;
              endpoint < peer->endpoints + peer->channels; endpoint++)
-            while ((int64_t)(endpoint->awaited - endpoint->quieted) > 0)
+            while (!gda_has_gone(net->control, peer->rank) &&
+                   (int64_t)(endpoint->awaited - endpoint->quieted) > 0)
                 GDA_TRY(progress_or_wait(engine, peer, deadline));
     return GDA_OK;
 }
@@ -127,7 +134,7 @@ void gda_engine_stop(struct gda_engine *engine)
 
     gda_net_lock(engine->net);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
-         gda_fault(engine->net->control) && !engine->stopped && gda_now() < end;) {
+         gda_fault_for_engine(engine->net->control) && !engine->stopped && gda_now() < end;) {
         progress(engine, GDA_SEND_ONLY);
         gda_sleep(50 * GDA_MICROSECOND);
     }

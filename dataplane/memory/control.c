@@ -1,6 +1,8 @@
 /* Allocates a rank's control words and host control block, and maps the other local ranks'. */
 #include "dataplane/memory/control.h"
 
+#include <stdlib.h>
+
 gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t words)
 {
     struct gda_ipc *ipc = control->ipc;
@@ -8,6 +10,12 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
         ipc->boot->members < ipc->boot->connected ? gda_endpoint_count(ipc->boot) : 0;
     size_t bytes = sizeof(struct gda_host_control) + 8 * endpoints * GDA_NET_SIGNALS;
 
+    if (ipc->boot->options.independent) {
+        control->gone.bits_at = bytes / 8;
+        bytes += ((size_t)ipc->boot->size + 63) / 64 * 8;
+        control->gone.causes = calloc((size_t)ipc->boot->size, sizeof *control->gone.causes);
+        mine = mine != GDA_OK || control->gone.causes ? mine : gda_out_of_memory();
+    }
     control->host.backend = &gda_host_backend;
     control->host.pinner = ipc->device->gpu < 0 ? NULL : ipc->device->backend;
     GDA_TRY(gda_ipc_share(ipc, GDA_STEP_CREATE, mine, NULL, (bytes + 4095) / 4096 * 4096,
@@ -19,6 +27,10 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
 
 void gda_control_close(struct gda_control *control)
 {
+    for (int rank = 0; control->gone.causes && rank < control->ipc->boot->size; rank++)
+        free(control->gone.causes[rank]);
+    free(control->gone.causes);
+    control->gone.causes = NULL;
     gda_shared_release(control->ipc, &control->words);
     gda_shared_release(control->ipc, &control->host);
 }

@@ -21,7 +21,8 @@ struct gda_message {
 struct gda_host_control {
     alignas(128) uint64_t abort_flag; /* the fault, or 0 */
     uint64_t unused[GDA_WAITED_AT - 1], waited;
-    uint64_t more_unused[GDA_HOLD_WORD - GDA_WAITED_AT - 1], hold;
+    uint64_t gave_up, gone_at, awake;
+    uint64_t more_unused[GDA_HOLD_WORD - GDA_AWAKE_WORD - 1], hold;
     alignas(128) uint64_t late_waits[GDA_LATE_WAITS];
     alignas(128) uint64_t reason_for; /* the fault that `reason` explains */
     char reason[GDA_ERROR_TEXT];
@@ -41,6 +42,13 @@ _Static_assert(offsetof(struct gda_host_control, late_waits) == 8 * (size_t)GDA_
 _Static_assert(offsetof(struct gda_host_control, hold) == 8 * (size_t)GDA_HOLD_WORD,
                "kernels find it from the abort flag");
 
+/* The ranks that have gone from an independent communicator. Guarded by the control's lock. */
+struct gda_gone {
+    char **causes;               /* by rank; NULL unless the communicator is independent */
+    size_t bits_at;              /* a bit for each rank, in words from the host's abort flag */
+    uint64_t latest, idle_since; /* `latest` is 0 once the waits know of every cause */
+};
+
 struct gda_control {
     struct gda_ipc *ipc;
     struct gda_shared words, host;
@@ -49,6 +57,7 @@ struct gda_control {
     pthread_mutex_t lock; /* guards the two below, and the writing of own->reason */
     gda_status failure;
     char cause[GDA_ERROR_TEXT];
+    struct gda_gone gone;
 };
 
 /* control.c */
@@ -74,7 +83,25 @@ static inline uint64_t gda_fault(const struct gda_control *control)
 }
 
 /* fault.c */
-/* Fails all local ranks, unless they have failed. `reason` may be NULL. */
+/* Whether a fault is for the other ranks too. */
+static inline bool gda_fault_spreads(const struct gda_control *control, uint64_t fault)
+{
+    return !control->gone.causes || GDA_FAULT_STATUS(fault) != GDA_ERR_ABORTED;
+}
+
+/* The fault if it stops the engine, or else 0. An independent rank that aborts between its calls
+ * still owes its peers the data of those that it has finished. */
+static inline uint64_t gda_fault_for_engine(const struct gda_control *control)
+{
+    uint64_t fault = gda_fault(control);
+
+    return fault && (gda_fault_spreads(control, fault) ||
+                     __atomic_load_n(&control->own->gave_up, __ATOMIC_RELAXED))
+               ? fault
+               : 0;
+}
+
+/* Fails this rank, and all local ranks if the fault spreads. `reason` may be NULL. */
 void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *reason);
 /* The same for a fault of this rank's own. */
 void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,
@@ -84,3 +111,19 @@ const char *gda_fault_reason(const struct gda_control *control, uint64_t fault);
 gda_status gda_fault_status(struct gda_control *control);
 /* NULL for a number that is no gda_func. */
 const char *gda_func_name(unsigned func);
+
+/* gone.c */
+/* Who found that a rank has gone. The exchange knows more about why. */
+enum gda_witness {
+    GDA_BY_TRANSPORT,
+    GDA_BY_EXCHANGE,
+};
+/* Only for an independent communicator. Fails the waits for that rank once its data has arrived. */
+void gda_fault_lose(struct gda_control *control, int rank, const char *cause, enum gda_witness by);
+/* For the engine, after each pass that received. */
+void gda_fault_settle(struct gda_control *control, bool busy);
+/* Whether waits for that rank fail. */
+bool gda_has_gone(const struct gda_control *control, int rank);
+/* With the lock held. Returns GDA_ERR_ABORTED, and sets gda_last_error to why that rank has gone.
+ */
+gda_status gda_gone_explain(const struct gda_control *control, int rank);

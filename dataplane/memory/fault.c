@@ -78,6 +78,10 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
         return gda_fail(status, "%s: ranks %d and %d disagree on the %s", call,
                         reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,
                         mismatch_names[mismatch]);
+    if (control->gone.causes && GDA_FAULT_FUNC(fault) != GDA_FUNC_NONE) {
+        gda_gone_explain(control, peer);
+        return gda_fail(status, "%s: %s", call, gda_last_error());
+    }
     return gda_fail(status, "rank %d aborted the communicator%s%.*s", peer, *reason ? ": " : "",
                     GDA_ERROR_TEXT - 64, reason);
 }
@@ -111,11 +115,13 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
         __atomic_store_n(&own->reason_for, fault, __ATOMIC_RELEASE);
     }
     pthread_mutex_unlock(&control->lock);
-    for (int local = 0; local < control->ipc->boot->local_count; local++)
+    for (int local = 0; local < control->ipc->boot->local_count; local++) {
+        struct gda_host_control *each = gda_host_control_of(control, local);
         /* Pairs with the acquire in gda_fault. */
-        __atomic_compare_exchange_n(&gda_host_control_of(control, local)->abort_flag,
-                                    &(uint64_t){0}, fault, false, __ATOMIC_RELEASE,
-                                    __ATOMIC_RELAXED);
+        if (each == own || gda_fault_spreads(control, fault))
+            __atomic_compare_exchange_n(&each->abort_flag, &(uint64_t){0}, fault, false,
+                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED);
+    }
 }
 
 void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,

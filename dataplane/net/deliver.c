@@ -52,7 +52,10 @@ void gda_net_fail(struct gda_net *net, struct gda_net_peer *peer, gda_status sta
     int rank = net->boot->rank;
 
     gda_fail(status, "%s (as rank %d found)", gda_last_error(), rank);
-    gda_fault_raise(net->control,
-                    GDA_FAULT(status, GDA_FUNC_TRANSPORT, 0, rank, peer ? peer->rank : rank),
-                    gda_last_error());
+    if (peer && status == GDA_ERR_ABORTED && net->control->gone.causes)
+        gda_fault_lose(net->control, peer->rank, gda_last_error(), GDA_BY_TRANSPORT);
+    else
+        gda_fault_raise(net->control,
+                        GDA_FAULT(status, GDA_FUNC_TRANSPORT, 0, rank, peer ? peer->rank : rank),
+                        gda_last_error());
 }

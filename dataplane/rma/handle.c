@@ -84,6 +84,7 @@ static void make_handle(struct gda_rma *rma)
         .member = boot->member,
         .members = boot->members,
         .connected = boot->connected,
+        .independent = boot->options.independent,
         .control = words,
         .team = team,
         .peers = (const struct gda_peer *)(team + 2 * boot->members),

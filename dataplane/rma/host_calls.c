@@ -28,6 +28,11 @@ gda_status gda_host_explain(gda_host_channel channel, gda_status status)
     if (status == GDA_OK)
         return GDA_OK;
     GDA_TRY(gda_fault_status(rma->control));
+    if (status == GDA_ERR_ABORTED && gda_has_gone(rma->control, channel.peer)) {
+        pthread_mutex_lock(&rma->control->lock);
+        gda_gone_explain(rma->control, channel.peer);
+        pthread_mutex_unlock(&rma->control->lock);
+    }
     if (status == GDA_ERR_TIMEOUT)
         return gda_fail(status, "gave up waiting on channel %u to rank %d (on %s)", channel.index,
                         channel.peer, rma->boot->peer_info[channel.peer].host);

@@ -40,6 +40,7 @@ static gda_status flush_direct_queues(struct gda_rma *rma)
     for (size_t i = 0; status == GDA_OK && i < count; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i / channels];
         if (gda_peer_ready(peer) && peer->path == GDA_PATH_DIRECT &&
+            !gda_has_gone(rma->control, peer->rank) &&
             gda_arch_load(&queues[i].finished) != gda_arch_load(&queues[i].reserved))
             status = flush(rma, (gda_host_channel){rma->comm, peer->rank, i % channels});
     }
@@ -47,7 +48,7 @@ static gda_status flush_direct_queues(struct gda_rma *rma)
     return status;
 }
 
-static gda_status quiet(struct gda_rma *rma)
+gda_status gda_rma_quiet(struct gda_rma *rma)
 {
     const struct gda_device *device = rma->device;
 
@@ -57,14 +58,15 @@ static gda_status quiet(struct gda_rma *rma)
         GDA_TRY(device->backend->queue_sync(device->queue, rma->host_ops.stream));
     if (!rma->engine->open)
         return GDA_OK;
-    GDA_TRY(gda_fault_status(rma->control));
+    if (gda_fault_for_engine(rma->control))
+        return gda_fault_status(rma->control);
     GDA_TRY(flush_direct_queues(rma));
     return gda_engine_quiet(rma->engine);
 }
 
 gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t window)
 {
-    gda_status status = quiet(rma);
+    gda_status status = gda_rma_quiet(rma);
     uint64_t *all = NULL;
 
     GDA_TRY(gda_fault_status(rma->control));

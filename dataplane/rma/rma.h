@@ -47,7 +47,9 @@ void gda_rma_close(struct gda_rma *rma);
 /* window.c: frees this rank's part at once. */
 void gda_rma_window_release(struct gda_rma *rma, gda_window *window);
 
-/* quiet.c: collective. Waits until no rank's collectives or transfers run, so that memory can go.
+/* quiet.c: waits until all that this rank has started has completed. */
+gda_status gda_rma_quiet(struct gda_rma *rma);
+/* Collective. Waits until no rank's collectives or transfers run, so that memory can go.
  * `window` is the serial of what is to be freed, or 0. Gives up on a failed communicator. */
 gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t window);
 

@@ -93,6 +93,18 @@ GDA_DEVICE const struct gda_work_queue *gda_first_live(const struct gda_work_que
     return queue;
 }
 
+/* The first live queue whose peer has gone, or else `queue` itself. */
+GDA_DEVICE const struct gda_work_queue *gda_first_in_vain(const gda_dev_comm *comm,
+                                                          const struct gda_work_queue *queue,
+                                                          const struct gda_work_queue *end)
+{
+    GDA_NO_UNROLL
+    for (const struct gda_work_queue *each = queue; comm->independent && each < end; each++)
+        if (each->live && gda_rank_has_gone(comm->wait.host_abort_flag, (uint32_t)each->pipe.peer))
+            return each;
+    return queue;
+}
+
 GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call)
 {
     struct gda_work_queue *queues = call->queues <= GDA_SMEM_WORK_QUEUES
@@ -129,10 +141,15 @@ GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *cal
             continue;
         }
         oldest = gda_first_live(oldest, queues + count);
-        status = gda_pipes_spin(gda_block(), &call->pipes, oldest->pipe.peer, &spin,
+        const struct gda_work_queue *awaited =
+            gda_looks_for_gone(spin.spins + 1)
+                ? gda_first_in_vain(&call->pipes.comm, oldest, queues + count)
+                : oldest;
+        status = gda_pipes_spin(gda_block(), &call->pipes, awaited->pipe.peer, &spin,
                                 call->options.timeout);
     }
-    oldest = gda_first_live(oldest, queues + count);
+    oldest = gda_first_in_vain(&call->pipes.comm, gda_first_live(oldest, queues + count),
+                               queues + count);
     return gda_pipes_fail(gda_block(), &call->pipes, oldest->pipe.peer, oldest->pipe.receive,
                           status, call->options.timeout);
 }

@@ -106,7 +106,7 @@ static const struct gda_backend gpu = {
     .event_test = event_test,
 };
 
-/* These two stand in for the rest of the library. */
+/* These stand in for the rest of the library. */
 
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr)
@@ -125,6 +125,12 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
 {
     control->own->abort_flag = fault;
     strncpy(control->cause, reason, sizeof control->cause - 1);
+}
+
+void gda_fault_lose(struct gda_control *control, int rank, const char *cause, enum gda_witness by)
+{
+    (void)control, (void)rank, (void)cause, (void)by;
+    abort(); /* these ends are not independent */
 }
 
 uint64_t end_random(struct end *end, uint64_t below)

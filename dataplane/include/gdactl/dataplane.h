@@ -80,6 +80,10 @@ typedef struct gda_exchange {
      * `mine` to each rank, and receives as many from each into `theirs`, in rank order. */
     gda_status (*all_to_all)(void *context, const void *mine, void *theirs, size_t bytes,
                              uint64_t timeout);
+    /* Optional; is called in place of `split`, and is also told the subset's ranks, in their new
+     * order. */
+    gda_status (*include)(void *context, const int *ranks, int size, uint64_t tag,
+                          struct gda_exchange *part);
 } gda_exchange;
 
 /* Zero is the default of every field. Ranks must agree on memory, paths, channels, blocks and
@@ -106,6 +110,11 @@ typedef struct gda_comm_options {
     const char *gid; /* for RDMA: an index in the table, or an address or prefix/length in it */
     unsigned traffic_class, service_level;
     gda_doorbell doorbell;
+    unsigned padding; /* ignored */
+
+    /* A rank that has gone, or has aborted, fails only the calls that wait for it, on the ranks
+     * that make them. gda_comm_destroy waits for no other rank. The same on all ranks. */
+    bool independent;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first
@@ -121,7 +130,7 @@ GDA_API gda_status gda_comm_create(const gda_comm_options *options, gda_comm **c
 GDA_API gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part);
 
 /* Frees a communicator and its windows, even if the call fails. Collective, unless the
- * communicator has failed. */
+ * communicator has failed or is independent. */
 GDA_API gda_status gda_comm_destroy(gda_comm *comm);
 
 /* Fails a communicator on this rank and its peers, and ends all their waits. The error says that
@@ -131,6 +140,11 @@ GDA_API void gda_comm_abort(gda_comm *comm, const char *why);
 /* Fails a communicator as gda_comm_abort does, but for a cause outside this rank. `status` becomes
  * its error, and `cause` the whole message. */
 GDA_API void gda_comm_fail(gda_comm *comm, gda_status status, const char *cause);
+
+/* Tells a communicator that one of its ranks has gone. Whoever supplies the exchange calls it, from
+ * any thread. If the communicator is independent, the calls that wait for `rank` then fail with
+ * `cause` as their message. Otherwise it fails at once. */
+GDA_API void gda_comm_lose(gda_comm *comm, int rank, const char *cause);
 
 /* Checks whether a communicator has failed, without waiting. Returns GDA_OK, or its first error,
  * which is permanent. gda_last_error then has the cause. */

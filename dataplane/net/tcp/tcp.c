@@ -21,7 +21,7 @@ struct tcp_socket {
     struct gda_net_peer *peer;
     struct gda_framer *framer;
     int fd;
-    bool broken, active;
+    bool broken, ended, active;
     struct tcp_socket *next, *next_active;
 };
 
@@ -59,14 +59,15 @@ static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts,
         sock->tcp->bulk = got > BULK;
         return (size_t)got;
     }
-    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    if (sock->ended || (got < 0 && (errno == EAGAIN || errno == EINTR)))
         return 0;
     const struct gda_net *net = sock->tcp->net;
     int rank = sock->peer->rank;
     errno = got ? errno : ECONNRESET;
     gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank,
                    net->boot->peer_info[rank].host);
-    sock->broken = true;
+    sock->broken = sock->ended = true;
+    epoll_ctl(sock->tcp->poller, EPOLL_CTL_DEL, sock->fd, NULL);
     gda_count(&sock->peer->endpoints->counters.errors, 1);
     gda_net_fail(sock->tcp->net, sock->peer, GDA_ERR_ABORTED);
     return 0;
@@ -134,7 +135,7 @@ static unsigned tcp_descriptors(void *state, struct pollfd watched[GDA_WATCHED])
         watched[count++] = (struct pollfd){tcp->poller, POLLIN, 0};
     else
         for (const struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next)
-            watched[count++] = (struct pollfd){sock->fd, POLLIN, 0};
+            watched[count++] = (struct pollfd){sock->ended ? -1 : sock->fd, POLLIN, 0};
     return count;
 }
 

@@ -36,8 +36,14 @@ struct gda_progress_hook {
     bool (*run)(struct gda_progress_hook *hook, bool receive);
 };
 
-/* While this word after the host's abort flag is set, a kernel that has failed does not end. */
-#define GDA_HOLD_WORD 15U
+/* Words that follow the host's copy of the abort flag. */
+#define GDA_GAVE_UP_WORD 4U /* also after the kernels' copy: see gda_broadcast_fault */
+#define GDA_GONE_WORD 5U    /* 0, or where there is a bit for each rank that has gone */
+#define GDA_AWAKE_WORD 6U   /* see gda_timed_out */
+#define GDA_HOLD_WORD 15U   /* while it is set, a kernel that has failed does not end */
+
+/* The bits of the awake word that count its updates, and are never all zero after the first. */
+#define GDA_TICK_BITS 0xfeU
 
 /* Everything that can end a wait early. */
 struct gda_wait_control {
@@ -89,6 +95,7 @@ typedef struct gda_dev_comm {
     uint32_t channels;  /* public */
     int32_t member, members;
     int32_t connected; /* ranks, this one included */
+    uint32_t independent;
     uint64_t *control;
     const struct gda_member *team; /* by member, and then again with each one's host abort flag */
     const struct gda_peer *peers;  /* by rank */

@@ -63,8 +63,11 @@ GDA_DEVICE gda_status gda_pending(struct gda_wait_control wait)
 #define GDA_QUICK_SPINS 64U
 
 struct gda_spin {
-    uint64_t spins, since;
+    uint64_t spins;
+    uint64_t since; /* its lowest bits are GDA_TICK_BITS and the next */
 };
+#define GDA_SAW_GONE 1U
+#define GDA_TIME_BITS (~(uint64_t)(GDA_TICK_BITS | GDA_SAW_GONE))
 
 /* The same, for a wait on that rank. */
 GDA_DEVICE struct gda_wait_control gda_wait_for(struct gda_wait_control wait, int peer)
@@ -82,7 +85,7 @@ GDA_DEVICE struct gda_wait_control gda_wait_for(struct gda_wait_control wait, in
 GDA_DEVICE void gda_record_wait(const struct gda_spin *spin, struct gda_wait_control wait,
                                 uint64_t now)
 {
-    if (!wait.awaited || now - spin->since < GDA_WAITED_STEP_NS)
+    if (!wait.awaited || now < spin->since + GDA_WAITED_STEP_NS)
         return;
     if (spin->spins / GDA_SPINS_PER_CHECK % GDA_CHECKS_PER_RECORD == 0)
         gda_arch_store(wait.host_abort_flag + GDA_LATE_WAITS_AT + wait.awaited % GDA_LATE_WAITS,
@@ -98,6 +101,48 @@ GDA_DEVICE void gda_record_wait(const struct gda_spin *spin, struct gda_wait_con
         return;
     gda_arch_add(waited, now - from);
     gda_arch_store(wait.host_abort_flag + GDA_WAITED_AT, gda_arch_load(waited));
+}
+
+/* Whether a wait is late enough to look for ranks that have gone, which reads host memory. */
+GDA_DEVICE bool gda_looks_for_gone(uint64_t spins)
+{
+    return !GDA_SKIPS_CHECK(spins) && spins / GDA_SPINS_PER_CHECK % GDA_CHECKS_PER_RECORD == 0;
+}
+
+GDA_DEVICE bool gda_rank_has_gone(const uint64_t *host_abort_flag, uint32_t rank)
+{
+    uint64_t bits_at = gda_arch_load(host_abort_flag + GDA_GONE_WORD);
+
+    /* Pairs with the release in tell_waits. */
+    return bits_at && gda_arch_load_acquire(host_abort_flag + bits_at + rank / 64) >> rank % 64 & 1;
+}
+
+/* A rank may have sent what is awaited just before it went, so the wait polls once more. */
+GDA_DEVICE bool gda_waits_in_vain(struct gda_spin *spin, struct gda_wait_control wait)
+{
+    if (!wait.awaited || !gda_looks_for_gone(spin->spins) ||
+        !gda_rank_has_gone(wait.host_abort_flag, wait.awaited - 1))
+        return false;
+    bool again = spin->since & GDA_SAW_GONE;
+    spin->since |= GDA_SAW_GONE;
+    return again;
+}
+
+/* For a wait that has lasted the communicator's timeout, which does not count a job's suspension.
+ * Whoever watches the rank keeps in the awake word how long its process has run without a pause.
+ * That says nothing of a pause that has not ended, so the wait goes on until the next update. */
+GDA_DEVICE bool gda_timed_out(struct gda_spin *spin, struct gda_wait_control wait, uint64_t now)
+{
+    uint64_t awake = wait.awaited ? gda_arch_load(wait.host_abort_flag + GDA_AWAKE_WORD) : 0;
+    uint64_t seen = spin->since & GDA_TICK_BITS, tick = awake & GDA_TICK_BITS;
+
+    if (!seen)
+        spin->since |= tick;
+    if (!seen || seen == tick)
+        return !tick;
+    if (awake < wait.timeout)
+        spin->since = (now - awake) & GDA_TIME_BITS;
+    return awake >= wait.timeout;
 }
 
 /* Call after each failed poll. Returns GDA_OK while the wait may go on. */
@@ -117,10 +162,14 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
     if (fault)
         return GDA_FAULT_STATUS(fault);
     /* The clock is first read here, so that a short wait never pays for it. */
-    if (spin->spins == GDA_SPINS_PER_CHECK || now < spin->since)
-        spin->since = now;
+    if (spin->spins == GDA_SPINS_PER_CHECK || now < (spin->since & GDA_TIME_BITS))
+        spin->since = now & GDA_TIME_BITS;
     gda_record_wait(spin, wait, now);
-    return now - spin->since >= (timeout ? timeout : wait.timeout) ? GDA_ERR_TIMEOUT : GDA_OK;
+    if (gda_waits_in_vain(spin, wait))
+        return GDA_ERR_ABORTED;
+    if (now - (spin->since & GDA_TIME_BITS) < (timeout ? timeout : wait.timeout))
+        return GDA_OK;
+    return timeout || gda_timed_out(spin, wait, now) ? GDA_ERR_TIMEOUT : GDA_OK;
 }
 
 GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
@@ -151,16 +200,20 @@ GDA_DEVICE void gda_hold_stream(const uint64_t *host_abort_flag)
     }
 }
 
-/* Writes the fault that a gda_group_status has just reported to the team's abort flags. */
+/* Writes the fault that a gda_group_status has just reported to the team's abort flags. The members
+ * of an independent communicator take an abort only if they were reading from this rank. */
 GDA_DEVICE void gda_broadcast_fault(gda_group group, const gda_dev_comm *comm)
 {
     if (group.rank != 0)
         return;
     uint64_t fault = gda_read_fault(comm->wait);
+    bool spreads = !comm->independent || GDA_FAULT_STATUS(fault) != GDA_ERR_ABORTED;
     GDA_NO_UNROLL
     for (int entry = 0; entry < 2 * comm->members; entry++) {
         uint64_t *theirs = gda_member_of(comm, entry).control;
-        if (!gda_arch_load(theirs))
+        if (entry < comm->members || entry == comm->members + comm->member)
+            gda_arch_store(theirs + GDA_GAVE_UP_WORD, fault);
+        if (spreads && !gda_arch_load(theirs))
             gda_arch_store(theirs, fault);
     }
     /* Pairs with the acquire in gda_fault_since_reading: a peer that reads what this rank writes to
@@ -175,7 +228,9 @@ GDA_DEVICE gda_status gda_fault_since_reading(const gda_dev_comm *comm)
 {
     /* Pairs with the fence in gda_broadcast_fault. */
     gda_arch_fence_acquire();
-    return GDA_FAULT_STATUS(gda_arch_load(comm->wait.abort_flag));
+    uint64_t fault =
+        gda_arch_load(comm->wait.abort_flag + (comm->independent ? GDA_GAVE_UP_WORD : 0));
+    return GDA_LIKELY(!fault) ? GDA_OK : gda_raise(comm, fault);
 }
 
 /* gda_spin_again for a wait on a member, whose timeout is the communicator's error. */
