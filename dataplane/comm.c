@@ -210,6 +210,7 @@ gda_status gda_comm_destroy(gda_comm *comm)
     gda_exchange exchange = comm->boot.exchange;
     bool independent = comm->boot.options.independent;
 
+    comm->leaving = true;
     backend->enter(comm->device.gpu, &outer);
     gda_status status = independent ? stop_alone(comm) : stop_together(comm);
     if (exchange.watch)

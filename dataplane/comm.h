@@ -14,5 +14,6 @@ struct gda_comm {
     struct gda_engine *engine;
     struct gda_collectives collectives;
     uint64_t splits;
+    bool leaving;
 };
 _Static_assert(offsetof(gda_comm, rma) == 0, "gda_rma_of casts a communicator");

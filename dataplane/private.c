@@ -119,6 +119,11 @@ void gda_private_awake(gda_comm *comm, uint64_t nanoseconds)
     __atomic_store_n(word, (nanoseconds & ~(uint64_t)GDA_TICK_BITS) | tick, __ATOMIC_RELAXED);
 }
 
+bool gda_private_is_leaving(const gda_comm *comm)
+{
+    return comm->leaving;
+}
+
 struct gda_runtime gda_private_runtime(const gda_comm *comm)
 {
     const struct gda_backend *backend = comm->device.backend;

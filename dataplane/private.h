@@ -76,6 +76,9 @@ GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *
  * timeout ends a wait only after a further call, so it must be made several times a second. */
 GDA_API void gda_private_awake(gda_comm *comm, uint64_t nanoseconds);
 
+/* For the exchange's callbacks: whether they are called from gda_comm_destroy. */
+GDA_API bool gda_private_is_leaving(const gda_comm *comm);
+
 /* Memory of this process. */
 struct gda_block {
     char *base;

@@ -7,6 +7,8 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "dataplane/private.h"
+
 /* For the service to acknowledge that a rank leaves. */
 #define LEAVE_TIMEOUT (2 * GDA_SECOND)
 
@@ -14,14 +16,22 @@
 static pthread_mutex_t clients_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct client *clients;
 
+void client_send_frame(struct client *client, struct frame *frame)
+{
+    if (client->disconnected || !client->connection)
+        return;
+    connection_send_frame(client->connection, frame);
+    if (client->connection->blocked || client->connection->state != CONNECTION_OPEN)
+        eventfd_write(client->wake_fd, 1);
+}
+
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
                  const void *rest, size_t rest_size)
 {
-    if (client->disconnected)
-        return;
-    connection_send(client->connection, type, head, head_size, rest, rest_size);
-    if (client->connection->blocked || client->connection->state != CONNECTION_OPEN)
-        eventfd_write(client->wake_fd, 1);
+    struct frame *frame = frame_create(type, head, head_size, rest, rest_size);
+
+    client_send_frame(client, frame);
+    frame_release(frame);
 }
 
 static void fail_job(struct client *client, gda_status status, const char *cause)
@@ -46,6 +56,15 @@ static struct bootstrap_group *find_group(const struct client *client, uint64_t 
     return group;
 }
 
+/* `cause` may be gda_last_error. */
+static void disconnect(struct client *client, gda_status status, const char *cause)
+{
+    fail_job(client, status, cause);
+    if (client->shrinker)
+        bootstrap_fail(client->shrinker, client->failure, client->cause);
+    client->disconnected = true;
+}
+
 static void handle_message(struct client *client, const struct message *message)
 {
     const struct failure *failure = (const struct failure *)message->body;
@@ -68,55 +87,85 @@ static void handle_message(struct client *client, const struct message *message)
         client->has_shrunk = true;
         if (client->shrinker)
             bootstrap_take_survivors(client->shrinker, message);
+    } else if (message->type == MSG_GONE && message->size >= sizeof *head && client->failover) {
+        struct bootstrap_group *group = find_group(client, head->group, head->generation);
+        if (group || head->group == WHOLE_JOB)
+            failover_take_departures(client, group, message);
+    } else if (message->type == MSG_WARNING && client->identity.warn) {
+        client->identity.warn(message->body);
+    } else if (message->type == MSG_REFUSED && message->size >= sizeof *failure) {
+        disconnect(client, GDA_ERR_ABORTED, message->body + sizeof *failure);
     }
 }
 
-static void lose_service(struct client *client, const char *how)
+static gda_status check_service(struct client *client)
 {
-    char cause[CAUSE_SIZE];
+    struct connection *connection = client->connection;
+    const char *owner = client->welcome.owner;
 
-    snprintf(cause, sizeof cause, "%s %s, and with it the job's service", client->welcome.owner,
-             how);
-    fail_job(client, GDA_ERR_ABORTED, cause);
-    if (client->shrinker)
-        bootstrap_fail(client->shrinker, GDA_ERR_ABORTED, client->cause);
-    client->disconnected = true;
+    if (connection && connection->state == CONNECTION_NO_MEMORY)
+        return gda_fail(GDA_ERR_NO_MEMORY,
+                        "rank %d has run out of memory for the messages of the job's service",
+                        client->identity.rank);
+    if (client->failover || !connection)
+        return failover_progress(client);
+    if (connection->state != CONNECTION_OPEN)
+        return gda_fail(GDA_ERR_ABORTED, "%s has ended, and with it the job's service", owner);
+    if (heartbeat_timed_out(&client->heartbeat, connection) &&
+        (!client->identity.independent ||
+         net_is_cut_off(connection->fd, longest_silence(client->welcome.liveness))))
+        return gda_fail(GDA_ERR_ABORTED, "%s is stopped or cut off, and with it the job's service",
+                        owner);
+    return GDA_OK;
 }
 
 static void progress(struct client *client)
 {
+    uint64_t gap = gda_now() - client->last_progress;
     struct message message;
 
-    connection_flush(client->connection);
-    while (connection_receive(client->connection, &message))
+    client->last_progress += gap;
+    client->awake = gap > SHORTEST_PAUSE ? 0 : client->awake + gap;
+    if (client->connection)
+        connection_flush(client->connection);
+    while (client->connection && connection_receive(client->connection, &message))
         handle_message(client, &message);
-    if (client->connection->state != CONNECTION_OPEN)
-        lose_service(client, "has ended");
-    else if (heartbeat_timed_out(&client->heartbeat, client->connection))
-        lose_service(client, "is stopped or cut off");
+    gda_status status = client->disconnected || client->leaving ? GDA_OK : check_service(client);
+    if (status != GDA_OK)
+        disconnect(client, status, gda_last_error());
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
+        if (group->comm)
+            gda_private_awake(group->comm, client->awake);
         bootstrap_note_activity(group);
         bootstrap_report_failure(group);
     }
-    if (heartbeat_is_due(&client->heartbeat))
+    /* Heartbeats would fill the socket of a service that is paused. */
+    if (client->heartbeat.silence <= longest_silence(client->welcome.liveness) &&
+        heartbeat_is_due(&client->heartbeat))
         client_send_heartbeat(client);
 }
 
 static void *run_client_thread(void *argument)
 {
     struct client *client = argument;
-    struct pollfd events[] = {{.fd = client->connection->fd}, {client->wake_fd, POLLIN, 0}};
     eventfd_t wakes;
 
     pthread_mutex_lock(&client->lock);
     for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
         int timeout_ms = heartbeat_poll_ms(&client->heartbeat);
-        events[0].events = client->connection->blocked ? POLLIN | POLLOUT : POLLIN;
+        const struct connection *connection = client->connection;
+        struct pollfd events[] = {{connection ? connection->fd : -1,
+                                   connection && connection->blocked ? POLLIN | POLLOUT : POLLIN,
+                                   0},
+                                  {client->wake_fd, POLLIN, 0}};
         pthread_mutex_unlock(&client->lock);
         if (poll(events, 2, timeout_ms) > 0 && events[1].revents)
             eventfd_read(client->wake_fd, &wakes);
         pthread_mutex_lock(&client->lock);
     }
+    /* Its peers take an independent rank for paused for as long as it listens. */
+    if (client->failover && client->disconnected)
+        failover_resign(client);
     /* A program that exits without leaving would otherwise leave an ended thread unjoined. */
     while (!client->leaving)
         pthread_cond_wait(&client->changed, &client->lock);
@@ -126,7 +175,9 @@ static void *run_client_thread(void *argument)
 
 static void destroy(struct client *client)
 {
-    uint64_t deadline = gda_deadline(LEAVE_TIMEOUT);
+    /* An independent rank waits for no other process. */
+    uint64_t deadline =
+        client->identity.independent && !client->server ? 0 : gda_deadline(LEAVE_TIMEOUT);
     struct message message;
 
     if (client->connection && !client->disconnected) {
@@ -136,6 +187,7 @@ static void destroy(struct client *client)
     }
     connection_close(client->connection);
     server_thread_release(client->server);
+    failover_free(client->failover);
     net_close(client->wake_fd);
     pthread_cond_destroy(&client->changed);
     pthread_mutex_destroy(&client->lock);
@@ -143,31 +195,24 @@ static void destroy(struct client *client)
     free(client);
 }
 
-static gda_status create(const struct identity *identity, uint64_t liveness, uint64_t deadline,
-                         struct client **made)
+/* NULL if memory has run out. */
+static struct client *create(const struct identity *identity, uint64_t liveness)
 {
     struct client *client = malloc(sizeof *client);
 
     if (!client)
-        return gda_out_of_memory();
+        return NULL;
     *client = (struct client){
         .identity = *identity,
         .references = 1,
         .joins = 1,
-        .wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+        .wake_fd = -1,
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .awake = UINT64_MAX / 2,
+        .welcome.liveness = liveness,
     };
     gda_cond_init(&client->changed);
-    gda_status status = client->wake_fd < 0 ? gda_fail_errno("cannot make an eventfd")
-                                            : client_connect(client, liveness, deadline);
-    client->heartbeat = heartbeat_start(client->welcome.liveness);
-    if (status == GDA_OK)
-        status = gda_thread_start(run_client_thread, client, &client->thread);
-    if (status == GDA_OK)
-        *made = client;
-    else
-        destroy(client);
-    return status;
+    return client;
 }
 
 static void lock_clients(void)
@@ -211,7 +256,8 @@ static void at_exit(int status, void *unused)
     for (struct client *client = clients; client && sent; client = client->next) {
         sent = lock_soon(&client->lock);
         if (sent) {
-            client_send(client, MSG_EXIT, NULL, 0, NULL, 0);
+            if (!client->failover)
+                client_send(client, MSG_EXIT, NULL, 0, NULL, 0);
             pthread_mutex_unlock(&client->lock);
         }
     }
@@ -236,29 +282,62 @@ gda_status client_prepare(void)
     return GDA_OK;
 }
 
-gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
-                       struct client **opened, unsigned *joins)
+/* Starts the thread of a client that has connected, or else destroys it. */
+static gda_status start(struct client *client, gda_status status, struct client **started)
+{
+    client->heartbeat = heartbeat_start(client->welcome.liveness);
+    client->last_progress = gda_now();
+    if (status == GDA_OK)
+        client->wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (status == GDA_OK && client->wake_fd < 0)
+        status = gda_fail_errno("cannot make an eventfd");
+    if (status == GDA_OK)
+        status = gda_thread_start(run_client_thread, client, &client->thread);
+    if (status != GDA_OK) {
+        destroy(client);
+        return status;
+    }
+    lock_clients();
+    client->next = clients;
+    *started = clients = client;
+    unlock_clients();
+    return GDA_OK;
+}
+
+gda_status client_open(const struct identity *identity, uint64_t liveness,
+                       struct patience *patience, struct client **opened, unsigned *joins)
 {
     GDA_TRY(client_prepare());
     lock_clients();
-    struct client *client = *identity->number ? clients : NULL;
+    struct client *client = *identity->number && !identity->independent ? clients : NULL;
     while (client && (strcmp(client->identity.number, identity->number) != 0 ||
-                      client->identity.rank != identity->rank))
+                      client->identity.rank != identity->rank || client->identity.independent))
         client = client->next;
     *joins = client ? client->joins++ : 0;
     if (client)
         client->references++;
     unlock_clients();
+    if (client) {
+        *opened = client;
+        return GDA_OK;
+    }
+    client = create(identity, liveness);
+    return client ? start(client, client_connect(client, patience), opened) : gda_out_of_memory();
+}
+
+gda_status client_open_next(const struct client *first, struct failover *failover,
+                            struct client **opened)
+{
+    struct client *client = create(&first->identity, first->welcome.liveness);
 
     if (!client) {
-        GDA_TRY(create(identity, liveness, deadline, &client));
-        lock_clients();
-        client->next = clients;
-        clients = client;
-        unlock_clients();
+        failover_free(failover);
+        return gda_out_of_memory();
     }
-    *opened = client;
-    return GDA_OK;
+    client->failover = failover;
+    memcpy(&client->identity.credentials.key, failover->standbys->nonce,
+           sizeof failover->standbys->nonce);
+    return start(client, GDA_OK, opened);
 }
 
 void client_retain(struct client *client)

@@ -14,7 +14,9 @@ struct bootstrap_group {
 
     gda_status failure;
     char cause[CAUSE_SIZE];
-    bool reported; /* the service knows of the failure */
+    bool reported;     /* the service knows of the failure */
+    bool closed;       /* and that this rank has finished with the group */
+    const int *cancel; /* while its communicator is being made */
 
     /* Where the answer to a gather goes, until it has come */
     bool waits;
@@ -24,10 +26,34 @@ struct bootstrap_group {
     unsigned paths;
     uint64_t started, started_at; /* collectives, and when the last was first seen */
 
-    /* Only for a group of the whole job, which owns them. */
-    int32_t *ranks;           /* by member; NULL before any shrink */
-    gda_job_options *options; /* of the join, for a shrink to use again */
-    int gpu;                  /* to which options->gpu points */
+    int32_t *ranks; /* by member, its rank in the job; NULL where the two are the same */
+    struct exclusion *exclusions;
+
+    /* Not for the group of a split. It owns them. */
+    gda_job_options *options; /* for a shrink to use again */
+    int gpu, *peers;          /* to which the options point */
+
+    /* Only for independent ranks */
+    char **gone;                    /* by member: why it has gone, or NULL */
+    const char *first_gone;         /* one of those */
+    struct frame *asked, *answered; /* its newest gathers, for the next service */
+};
+
+/* How often gda_job_exclude has made a group of one set of members. */
+struct exclusion {
+    struct exclusion *next;
+    uint64_t set, count;
+};
+
+/* What an independent rank needs in order to find the next service, or to run it. */
+struct failover {
+    int size, listener;
+    int host; /* the rank that runs the service, or will */
+    bool host_is_paused;
+    uint64_t served; /* the time for which services have answered */
+    struct sent_close *closes;
+    char **causes; /* by rank: why it has gone */
+    struct standby standbys[];
 };
 
 struct client {
@@ -40,8 +66,10 @@ struct client {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct connection *connection;
-    struct welcome welcome; /* kept at the newest generation */
+    struct connection *connection; /* NULL between two services */
+    struct failover *failover;     /* or NULL */
+    uint64_t awake, last_progress; /* how long the process has run without a pause */
+    struct welcome welcome;        /* kept at the newest generation */
     struct heartbeat heartbeat;
     struct bootstrap_group *groups;
     struct traffic past; /* of the communicators that are gone */
@@ -58,8 +86,11 @@ struct client {
 gda_status client_prepare(void);
 
 /* A process that joins a job again shares the connection. *joins counts the earlier times. */
-gda_status client_open(const struct identity *identity, uint64_t liveness, uint64_t deadline,
-                       struct client **opened, unsigned *joins);
+gda_status client_open(const struct identity *identity, uint64_t liveness,
+                       struct patience *patience, struct client **opened, unsigned *joins);
+/* The client with which an independent rank goes on after `first`. Takes the failover. */
+gda_status client_open_next(const struct client *first, struct failover *failover,
+                            struct client **opened);
 void client_retain(struct client *client);
 void client_release(struct client *client);
 
@@ -69,11 +100,31 @@ struct bootstrap_group *client_find_group(const gda_comm *comm);
 /* With the lock held. */
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
                  const void *rest, size_t rest_size);
+void client_send_frame(struct client *client, struct frame *frame);
 
-/* rendezvous.c: starts the service if this rank is to run it, and connects to it. */
-gda_status client_connect(struct client *client, uint64_t liveness, uint64_t deadline);
+/* rendezvous.c */
+/* Starts the service if this rank is to run it, and connects to it. */
+gda_status client_connect(struct client *client, struct patience *patience);
+struct service_hello client_hello(const struct client *client);
+struct service_options client_service_options(const struct client *client);
 
-/* bootstrap.c */
+/* failover.c */
+struct failover *failover_create(int size);
+void failover_free(struct failover *failover);
+/* Opens this rank's standby socket, where the hosts that reach the first service can reach it. */
+gda_status failover_listen(struct client *first, struct standby *own, int *listener);
+/* The rest need the lock. This one, for the client's thread, finds a service if there is none. */
+gda_status failover_progress(struct client *client);
+/* Has the peers take this rank for gone. */
+void failover_resign(struct client *client);
+/* The group is NULL for ranks that have gone from the whole job. */
+void failover_take_departures(struct client *client, struct bootstrap_group *group,
+                              const struct message *message);
+/* Tells a new group which of its members have gone already. */
+void failover_tell_group(struct bootstrap_group *group);
+void failover_send_close(struct bootstrap_group *group, const char *why);
+
+/* groups.c */
 
 /* These return once every member has arrived. The exchange's release frees the group. */
 gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
@@ -81,17 +132,34 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
 gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
                             struct bootstrap_group **made);
 
+/* These wait for nobody. `members` are the parent's, in their new order. */
+gda_status bootstrap_split(void *parent, int rank, int size, uint64_t tag, gda_exchange *part);
+gda_status bootstrap_include(void *parent, const int *members, int size, uint64_t tag,
+                             gda_exchange *part);
+gda_status bootstrap_exclude(struct bootstrap_group *parent, const bool *excluded,
+                             struct bootstrap_group **made);
+/* For the client's thread, with the lock held. */
+void bootstrap_take_survivors(struct bootstrap_group *group, const struct message *message);
+
+/* bootstrap.c */
+
 gda_exchange bootstrap_exchange(struct bootstrap_group *group);
+void bootstrap_release(void *context);
 
 /* Tells the other members why the communicator could not be created, and frees the group. Returns
  * the status, or the job's own failure with its message if there is one. *retry then says whether
  * another shrink could succeed. */
 gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, bool *retry);
 
-/* For the client's thread, with the lock held. */
+/* With the lock held. The first sends a request, and waits for its reply. */
+gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const void *records,
+                         enum gather_kind kind, uint64_t timeout);
+/* Tells the other members of a failure that this rank has found. */
+void bootstrap_send_failure(struct bootstrap_group *group, gda_status status, const char *cause);
 void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause);
 void bootstrap_take_records(struct bootstrap_group *group, const struct message *message);
-void bootstrap_take_survivors(struct bootstrap_group *group, const struct message *message);
+/* `why` follows the member's name in a message. */
+void bootstrap_lose(struct bootstrap_group *group, int member, const char *why);
 void bootstrap_report_failure(struct bootstrap_group *group);
 
 /* report.c, likewise. The first returns the collective that the group is in, or NULL. */

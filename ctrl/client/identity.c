@@ -178,7 +178,11 @@ gda_status identity_find(const gda_job_options *options, struct identity *identi
     const char *our = first_set((const char *[]){ours.rank, ours.size, ours.local_rank, NULL});
     const char *torch = first_set((const char *[]){torchrun.rank, torchrun.size, NULL});
 
-    *identity = (struct identity){.size = 1, .launched = true};
+    *identity = (struct identity){.size = 1,
+                                  .launched = true,
+                                  .independent = options->independent,
+                                  .warn = options->warn,
+                                  .cancel = options->cancel};
     if (options->size || options->id)
         return from_options(options, identity);
     if (our)

@@ -1,7 +1,7 @@
 /* Which rank a process is, and where its job's service is, as a launcher or the options say. */
 #pragma once
 
-#include "ctrl/protocol/credentials.h"
+#include "ctrl/protocol/messages.h"
 
 enum rendezvous {
     RENDEZVOUS_NONE,
@@ -18,6 +18,11 @@ struct identity {
     struct credentials credentials; /* as far as they are known */
     bool has_key;
     char number[JOB_NUMBER_SIZE]; /* the same for each join of this job; empty for an id */
+
+    /* As in gda_job_options. `cancel` lasts only as long as the call that joins. */
+    bool independent;
+    void (*warn)(const char *text);
+    const int *cancel;
 };
 
 gda_status identity_find(const gda_job_options *options, struct identity *identity);
@@ -33,4 +38,4 @@ struct pmix_job {
 gda_status pmix_get_job(struct pmix_job *job);
 
 /* Rank 0 gives the id and the others take it. Every rank makes as many calls as the others. */
-gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id);
+gda_status pmix_pass_id(struct patience *patience, gda_job_id *id);

@@ -1,6 +1,8 @@
-/* The public calls of gdactl/ctrl.h: join, shrink and leave. */
+/* The public calls of gdactl/ctrl.h: join, shrink, exclude and leave. */
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include <gdactl/ctrl.h>
 
@@ -64,6 +66,27 @@ static gda_status create_placed(const gda_job_options *job, bool on_gpu, gda_com
     return status;
 }
 
+/* Keeps what a shrink needs again, with the peers under their numbers in the job. */
+static gda_status keep_options(struct bootstrap_group *group, const gda_job_options *job, int gpu)
+{
+    size_t peers = job->peers && job->peer_count > 0 ? (size_t)job->peer_count : 0;
+
+    group->options = settings_duplicate(job);
+    group->peers = job->peers ? calloc(peers + 1, sizeof *group->peers) : NULL;
+    if (!group->options || (job->peers && !group->peers))
+        return gda_out_of_memory();
+    for (size_t i = 0; i < peers; i++) {
+        int peer = job->peers[i];
+        bool renumbered = group->ranks && peer >= 0 && peer < group->header.members;
+        group->peers[i] = renumbered ? group->ranks[peer] : peer;
+    }
+    group->gpu = gpu;
+    group->options->gpu = &group->gpu;
+    group->options->peers = group->peers;
+    group->options->cancel = NULL;
+    return GDA_OK;
+}
+
 /* The group is NULL for a rank that is alone. */
 static gda_status create(const gda_job_options *job, struct bootstrap_group *group, gda_comm **comm)
 {
@@ -79,39 +102,67 @@ static gda_status create(const gda_job_options *job, struct bootstrap_group *gro
     };
 
     settings_to_comm_options(job, &options);
-    if (group) {
-        group->options = settings_duplicate(job);
-        if (!group->options)
-            return gda_out_of_memory();
-        group->gpu = options.gpu;
-        group->options->gpu = &group->gpu;
-    }
+    options.peers = job->peers;
+    options.peer_count = job->peer_count;
+    options.independent = group ? group->client->identity.independent : job->independent;
+    if (group)
+        GDA_TRY(keep_options(group, job, options.gpu));
     return create_placed(job, gpus > 0, options, comm);
+}
+
+static gda_status read_options(const gda_job_options *given, gda_job_options *job)
+{
+    *job = (gda_job_options){0};
+    if (given)
+        GDA_TRY(gda_options_copy(job, sizeof *job, given, "gda_job_options"));
+    GDA_TRY(settings_from_environment(job));
+    if (job->liveness && job->liveness < SHORTEST_LIVENESS)
+        return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
+    settings_from_defaults(job);
+    return GDA_OK;
 }
 
 gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
 {
-    gda_job_options job = {0};
+    gda_job_options job;
     struct identity identity;
     struct bootstrap_group *group = NULL;
     bool retry;
 
     if (!comm)
         return gda_fail(GDA_ERR_INVALID, "gda_job_join: comm is NULL");
-    if (given)
-        GDA_TRY(gda_options_copy(&job, sizeof job, given, "gda_job_options"));
-    GDA_TRY(settings_from_environment(&job));
-    if (job.liveness && job.liveness < SHORTEST_LIVENESS)
-        return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
+    GDA_TRY(read_options(given, &job));
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
-    settings_from_defaults(&job);
     if (identity.rendezvous == RENDEZVOUS_NONE)
         return create(&job, NULL, comm);
 
     GDA_TRY(bootstrap_join(&identity, job.liveness, job.timeout, &group));
     gda_status status = create(&job, group, comm);
     return status == GDA_OK ? status : bootstrap_abandon(group, status, &retry);
+}
+
+/* With the old options, and those of the old peers that have survived. */
+static gda_status create_shrunk(const gda_job_options *old, struct bootstrap_group *group,
+                                gda_comm **survivors)
+{
+    gda_job_options job = *old;
+    int *peers = old->peers ? calloc((size_t)group->header.members, sizeof *peers) : NULL;
+
+    if (old->peers && !peers)
+        return gda_out_of_memory();
+    job.peers = peers;
+    job.peer_count = 0;
+    for (int member = 0; peers && member < group->header.members; member++) {
+        int i = 0;
+        while (i < old->peer_count && old->peers[i] != group->ranks[member])
+            i++;
+        if (i < old->peer_count)
+            peers[job.peer_count++] = member;
+    }
+    gda_status status = create(&job, group, survivors);
+    free(peers);
+    return status;
 }
 
 gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
@@ -122,15 +173,59 @@ gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
     if (!old || !old->options || !survivors)
         return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
                                          "several ranks, and somewhere to put the new one");
+    if (old->client->identity.independent)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "independent ranks shrink with gda_job_exclude");
     /* Each further death costs a rank, so this ends. */
     for (bool retry = true; retry;) {
         GDA_TRY(bootstrap_shrink(old, old->options->timeout, &group));
-        status = create(old->options, group, survivors);
+        status = create_shrunk(old->options, group, survivors);
         if (status == GDA_OK)
             break;
         status = bootstrap_abandon(group, status, &retry);
     }
     return status;
+}
+
+static gda_status mark_excluded(const gda_comm *comm, const int *ranks, int count, bool *excluded)
+{
+    for (int i = 0; i < count; i++) {
+        if (ranks[i] < 0 || ranks[i] >= gda_comm_size(comm))
+            return gda_fail(GDA_ERR_INVALID, "cannot exclude rank %d from a communicator of %d",
+                            ranks[i], gda_comm_size(comm));
+        if (ranks[i] == gda_comm_rank(comm))
+            return gda_fail(GDA_ERR_INVALID, "rank %d cannot exclude itself", ranks[i]);
+        excluded[ranks[i]] = true;
+    }
+    return GDA_OK;
+}
+
+gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
+                           const gda_job_options *given, gda_comm **rest)
+{
+    struct bootstrap_group *parent = client_find_group(comm), *group = NULL;
+    int gpu = gda_comm_gpu(comm);
+    gda_job_options job;
+    bool retry;
+
+    if ((!parent && gda_comm_size(comm) != 1) || count < 0 || (count && !ranks) || !rest)
+        return gda_fail(GDA_ERR_INVALID, "gda_job_exclude needs a communicator of a job, a list of "
+                                         "ranks, and somewhere to put the new communicator");
+    GDA_TRY(read_options(given, &job));
+    job.local_rank = parent ? parent->client->identity.local_rank : 0;
+    job.memory = gpu < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU;
+    job.gpu = gpu < 0 ? NULL : &gpu;
+
+    bool *excluded = calloc((size_t)gda_comm_size(comm), sizeof *excluded);
+    gda_status status =
+        excluded ? mark_excluded(comm, ranks, count, excluded) : gda_out_of_memory();
+    if (status == GDA_OK && parent)
+        status = bootstrap_exclude(parent, excluded, &group);
+    free(excluded);
+    GDA_TRY(status);
+    if (group)
+        group->cancel = job.cancel;
+    status = create(&job, group, rest);
+    return status == GDA_OK || !group ? status : bootstrap_abandon(group, status, &retry);
 }
 
 int gda_job_rank(const gda_comm *comm, int rank)
@@ -141,7 +236,7 @@ int gda_job_rank(const gda_comm *comm, int rank)
         return -1;
     if (!group)
         return gda_comm_size(comm) == 1 ? 0 : -1;
-    return group->ranks ? group->ranks[rank] : group->options ? rank : -1;
+    return !group->options ? -1 : group->ranks ? group->ranks[rank] : rank;
 }
 
 gda_status gda_job_leave(gda_comm *comm)

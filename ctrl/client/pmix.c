@@ -10,9 +10,9 @@ gda_status pmix_get_job(struct pmix_job *job)
                                          "it; use 'gdactl run', or rebuild with PMIx's headers");
 }
 
-gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
+gda_status pmix_pass_id(struct patience *patience, gda_job_id *id)
 {
-    (void)deadline, (void)id;
+    (void)patience, (void)id;
     return pmix_get_job(NULL);
 }
 
@@ -134,7 +134,7 @@ static pmix_status_t get_id(const char *key, bool refresh, gda_job_id *id)
     return is_id ? PMIX_SUCCESS : PMIX_ERR_TYPE_MISMATCH;
 }
 
-gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
+gda_status pmix_pass_id(struct patience *patience, gda_job_id *id)
 {
     pmix_key_t key;
     pmix_status_t status;
@@ -150,13 +150,13 @@ gda_status pmix_pass_id(uint64_t deadline, gda_job_id *id)
                    ? GDA_OK
                    : gda_fail(GDA_ERR_SYSTEM, "PMIx_Put: %s", pmix.Error_string(status));
     }
-    do
-        status = get_id(key, delay > 0, id);
-    while (status != PMIX_SUCCESS && backoff_sleep(&delay, deadline));
-    return status == PMIX_SUCCESS
-               ? GDA_OK
-               : gda_fail(GDA_ERR_TIMEOUT, "rank 0 did not join in time (PMIx: %s)",
-                          pmix.Error_string(status));
+    for (; (status = get_id(key, delay > 0, id)) != PMIX_SUCCESS;
+         backoff_sleep(&delay, UINT64_MAX)) {
+        gda_fail(GDA_ERR_TIMEOUT, "rank 0 did not join in time (PMIx: %s)",
+                 pmix.Error_string(status));
+        GDA_TRY(patience_check(patience));
+    }
+    return GDA_OK;
 }
 
 #endif

@@ -126,6 +126,7 @@ static void enter_openssl(void)
     calls_under_way++;
     pthread_mutex_unlock(&fork_lock);
     ERR_clear_error(); /* as SSL_get_error needs */
+    errno = 0;
 }
 
 static void leave_openssl(void)
@@ -245,6 +246,9 @@ static bool check_result(struct connection *connection, int result)
     if (error != SSL_ERROR_NONE && error != SSL_ERROR_WANT_READ && error != SSL_ERROR_WANT_WRITE) {
         bool refused = !connection->handshake_done && error == SSL_ERROR_SSL;
         connection->state = refused ? CONNECTION_REFUSED : CONNECTION_CLOSED;
+        /* OpenSSL takes a buffer for each record, and does not always say that it could not. */
+        if (errno == ENOMEM)
+            connection->state = CONNECTION_NO_MEMORY;
         ERR_clear_error();
     }
     return result > 0;
@@ -286,7 +290,7 @@ void connection_send_frame(struct connection *connection, struct frame *frame)
     struct queued *queued = frame ? malloc(sizeof *queued) : NULL;
 
     if (!queued) {
-        connection->state = CONNECTION_CLOSED;
+        connection->state = CONNECTION_NO_MEMORY;
         return;
     }
     *queued = (struct queued){NULL, frame};
@@ -336,7 +340,7 @@ static bool receive(struct connection *connection, struct message *message)
     if (!connection->body && size <= MESSAGE_MAX_BYTES)
         connection->body = malloc(size + 1);
     if (!connection->body)
-        connection->state = CONNECTION_CLOSED;
+        connection->state = size <= MESSAGE_MAX_BYTES ? CONNECTION_NO_MEMORY : CONNECTION_CLOSED;
     if (!connection->body || !fill(connection, connection->body, header, header + size))
         return false;
     connection->body[size] = '\0';

@@ -34,6 +34,7 @@ enum connection_state {
     CONNECTION_OPEN,
     CONNECTION_CLOSED,
     CONNECTION_REFUSED, /* the handshake failed: the other end has another key, or speaks no TLS */
+    CONNECTION_NO_MEMORY, /* closed, because this end could not hold a message */
 };
 
 struct connection {

@@ -135,11 +135,62 @@ static const char *discovery_address(const char *number, char name[static GDA_UN
     return name;
 }
 
+/* Calls back, until that returns true, with each listener here whose name begins with `prefix`.
+ * False with errno if there is no list. */
+static bool each_listener(const char *prefix, bool (*visit)(void *context, char *name),
+                          void *context)
+{
+    FILE *sockets = fopen("/proc/net/unix", "re");
+    char line[512];
+
+    if (!sockets)
+        return false;
+    for (bool done = false; !done && fgets(line, sizeof line, sockets);) {
+        char *name = strstr(line, prefix);
+        line[strcspn(line, "\n")] = '\0';
+        /* The flag marks a listener. The sockets that it accepts have the same name. */
+        done = name && strstr(line, " 00010000 ") && visit(context, name);
+    }
+    fclose(sockets);
+    return true;
+}
+
+static bool try_connecting(void *fd, char *name)
+{
+    return (*(int *)fd = gda_unix_connect(name, SOCK_STREAM)) >= 0;
+}
+
+/* Connects only to a socket of this user. */
+static int discovery_connect(const char *number)
+{
+    char name[GDA_UNIX_ADDRESS];
+    int fd = -1;
+
+    discovery_address(number, name);
+    if (!try_connecting(&fd, name))
+        each_listener(name, try_connecting, &fd);
+    if (fd < 0)
+        errno = ECONNREFUSED;
+    return fd;
+}
+
+/* Anyone can bind an abstract name. If another user has, the job adds a random ending to it. */
 int discovery_listen(const char *number)
 {
     char name[GDA_UNIX_ADDRESS];
+    uint32_t ending;
+    int fd = net_own(gda_unix_listen(discovery_address(number, name), SOCK_STREAM));
 
-    return net_own(gda_unix_listen(discovery_address(number, name), SOCK_STREAM));
+    if (fd >= 0 || errno != EADDRINUSE)
+        return fd;
+    fd = discovery_connect(number);
+    if (fd >= 0 || gda_random(&ending, sizeof ending) != GDA_OK) {
+        gda_close(&fd);
+        errno = EADDRINUSE;
+        return -1;
+    }
+    snprintf(name + strlen(name), sizeof name - strlen(name), "-%08x", ending);
+    return net_own(gda_unix_listen(name, SOCK_STREAM));
 }
 
 void discovery_serve(int discovery, const struct credentials *credentials)
@@ -150,8 +201,7 @@ void discovery_serve(int discovery, const struct credentials *credentials)
 
 bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *credentials)
 {
-    char name[GDA_UNIX_ADDRESS];
-    int fd = gda_unix_connect(discovery_address(number, name), SOCK_STREAM), error = 0;
+    int fd = discovery_connect(number), error = 0;
 
     if (fd < 0)
         return false;
@@ -165,25 +215,31 @@ bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *
     return !error;
 }
 
+struct listing {
+    void (*found)(void *context, const char *number);
+    void *context;
+    size_t prefix;
+};
+
+static bool list_job(void *context, char *name)
+{
+    const struct listing *listing = context;
+    char *number = name + listing->prefix;
+    int fd = -1;
+
+    if (strspn(number, "0123456789abcdef") == JOB_NUMBER_SIZE - 1 && try_connecting(&fd, name)) {
+        close(fd);
+        number[JOB_NUMBER_SIZE - 1] = '\0';
+        listing->found(listing->context, number);
+    }
+    return false;
+}
+
 gda_status discovery_list(void (*found)(void *context, const char *number), void *context)
 {
-    FILE *sockets = fopen("/proc/net/unix", "re");
-    char line[512], prefix[GDA_UNIX_ADDRESS];
+    char prefix[GDA_UNIX_ADDRESS];
+    struct listing listing = {found, context, strlen(discovery_address("", prefix))};
 
-    if (!sockets)
-        return gda_fail_errno("cannot read /proc/net/unix");
-    discovery_address("", prefix);
-    while (fgets(line, sizeof line, sockets)) {
-        char *name = strstr(line, prefix);
-        /* The flag marks a listener. The sockets that it accepts have the same name. */
-        if (!name || !strstr(line, " 00010000 "))
-            continue;
-        char *number = name + strlen(prefix);
-        if (strspn(number, "0123456789abcdef") == JOB_NUMBER_SIZE - 1) {
-            number[JOB_NUMBER_SIZE - 1] = '\0';
-            found(context, number);
-        }
-    }
-    fclose(sockets);
-    return GDA_OK;
+    return each_listener(prefix, list_job, &listing) ? GDA_OK
+                                                     : gda_fail_errno("cannot read /proc/net/unix");
 }

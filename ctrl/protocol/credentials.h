@@ -45,5 +45,5 @@ void discovery_serve(int discovery, const struct credentials *credentials);
 /* False with errno, which is ETIMEDOUT if the socket exists and nothing answers. */
 bool discovery_fetch(const char *number, uint64_t deadline, struct credentials *credentials);
 
-/* Calls back with the number of each job that this user seems to have on this host. */
+/* Calls back with the number of each job that this user has on this host. */
 gda_status discovery_list(void (*found)(void *context, const char *number), void *context);

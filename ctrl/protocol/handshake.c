@@ -2,8 +2,11 @@
 #include "ctrl/protocol/messages.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#define CHECK_PERIOD (100 * GDA_MILLISECOND)
 
 struct service_hello hello_from(enum role role, int index)
 {
@@ -13,17 +16,27 @@ struct service_hello hello_from(enum role role, int index)
     return hello;
 }
 
-static gda_status read_answer(struct connection *connection, const char *where, uint64_t deadline,
-                              struct welcome *welcome)
+static void patience_spend(struct patience *patience, uint64_t time)
+{
+    patience->left -= time < patience->left ? time : patience->left;
+    patience->last = gda_now();
+}
+
+static gda_status read_answer(struct connection *connection, const char *where,
+                              struct patience *patience, struct welcome *welcome)
 {
     struct message answer;
 
-    if (!connection_await(connection, deadline, &answer)) {
+    while (!connection_await(connection, patience_next(patience), &answer)) {
+        if (connection->state == CONNECTION_OPEN && patience_check(patience) == GDA_OK)
+            continue;
         if (connection->state == CONNECTION_REFUSED)
             return GDA_FAIL(GDA_ERR_UNREACHABLE,
                             "whatever listens at %s does not have this key: it is another job, or "
                             "the ranks' keys differ",
                             where);
+        if (connection->state == CONNECTION_NO_MEMORY)
+            return gda_out_of_memory();
         return GDA_FAIL(GDA_PENDING, "no answer from %s", where);
     }
     if (answer.type == MSG_WELCOME && answer.size == sizeof *welcome) {
@@ -40,26 +53,86 @@ static gda_status read_answer(struct connection *connection, const char *where, 
 gda_status service_connect(const struct credentials *credentials, const struct service_hello *hello,
                            uint64_t deadline, struct connection **opened, struct welcome *welcome)
 {
+    uint64_t now = gda_now();
+    struct patience patience = patience_start(deadline > now ? deadline - now : 0, NULL);
+
+    return service_connect_with(credentials, hello, &patience, opened, welcome);
+}
+
+gda_status service_connect_with(const struct credentials *credentials,
+                                const struct service_hello *hello, struct patience *patience,
+                                struct connection **opened, struct welcome *welcome)
+{
     char where[ADDRESS_TEXT];
 
     GDA_TRY(tls_init());
     address_text(&credentials->address, where);
-    int fd = net_connect(&credentials->address, deadline);
+    int fd = net_connect(&credentials->address, gda_deadline(patience->left));
+    patience_spend(patience, gda_now() - patience->last); /* a long attempt is no pause */
     if (fd < 0) {
+        /* The first service of independent ranks either runs already, or never will again. */
+        bool spent = errno == ECONNREFUSED && hello->independent == INDEPENDENT_BY_ID;
         bool permanent = errno == EMFILE || errno == EACCES || errno == EPERM;
         gda_fail_errno("cannot connect to %s", where);
+        if (spent)
+            return GDA_FAIL(GDA_ERR_UNREACHABLE,
+                            "nothing listens at the id's address, %s: the id has been used, the "
+                            "process that made it has ended, or that is another host's address",
+                            where);
         return permanent ? GDA_ERR_SYSTEM : GDA_PENDING;
     }
     struct connection *connection = connection_open(fd, &credentials->key, SIDE_CLIENT);
     if (!connection)
         return gda_out_of_memory();
     connection_send(connection, MSG_HELLO, hello, sizeof *hello, NULL, 0);
-    gda_status status = read_answer(connection, where, deadline, welcome);
+    gda_status status = read_answer(connection, where, patience, welcome);
     if (status == GDA_OK)
         *opened = connection;
     else
         connection_close(connection);
     return status;
+}
+
+struct address standby_address(const struct standby *standby, const struct address *first)
+{
+    struct address address = *first;
+
+    if (*standby->host)
+        snprintf(address.host, sizeof address.host, "%.45s", standby->host);
+    address.port = standby->port;
+    return address;
+}
+
+void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *host, uint64_t silence)
+{
+    if (silence)
+        snprintf(
+            text, CAUSE_SIZE,
+            "rank %d (process %d on %.255s) has been silent for %.2g s, as if it were stopped; "
+            "the job waits for it",
+            rank, pid, host, (double)silence / (double)GDA_SECOND);
+    else
+        snprintf(text, CAUSE_SIZE, "rank %d (process %d on %.255s) has resumed", rank, pid, host);
+}
+
+struct patience patience_start(uint64_t timeout, const int *cancel)
+{
+    return (struct patience){timeout, gda_now(), cancel};
+}
+
+gda_status patience_check(struct patience *patience)
+{
+    uint64_t passed = gda_now() - patience->last;
+
+    patience_spend(patience, passed > SHORTEST_PAUSE ? 0 : passed);
+    if (patience->cancel && __atomic_load_n(patience->cancel, __ATOMIC_RELAXED))
+        return gda_fail(GDA_ERR_ABORTED, "the call was cancelled");
+    return patience->left ? GDA_OK : GDA_ERR_TIMEOUT;
+}
+
+uint64_t patience_next(const struct patience *patience)
+{
+    return gda_deadline(patience->left < CHECK_PERIOD ? patience->left : CHECK_PERIOD);
 }
 
 bool backoff_sleep(uint64_t *delay, uint64_t deadline)
@@ -88,7 +161,8 @@ bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connect
 {
     uint64_t passed = time_awake(&heartbeat->last_check, heartbeat->liveness);
 
-    heartbeat->silence = connection_had_input(connection) ? 0 : heartbeat->silence + passed;
+    heartbeat->silence =
+        connection && connection_had_input(connection) ? 0 : heartbeat->silence + passed;
     return heartbeat->silence > longest_silence(heartbeat->liveness);
 }
 

@@ -4,6 +4,9 @@
  *
  * A job lives in generations. A death fails the generation, and with it every communicator, and a
  * shrink begins the next. A group is the ranks of one communicator, within one generation.
+ *
+ * A job of independent ranks has one generation. Its first service only gathers their standby
+ * addresses. The lowest rank that has not gone then runs the service, and announces departures.
  */
 #pragma once
 
@@ -11,6 +14,8 @@
 
 #define PROTOCOL_VERSION 1
 #define DEFAULT_LIVENESS (10 * GDA_SECOND)
+/* A thread that wakes several times a second takes a longer gap for a suspension. */
+#define SHORTEST_PAUSE (1500 * GDA_MILLISECOND)
 
 enum {
     CAUSE_SIZE = 448,
@@ -26,7 +31,7 @@ enum message_type {
 
     /* From a rank */
     MSG_GATHER, /* struct gather and a record */
-    MSG_CLOSE,  /* struct gather: the rank has finished with the group */
+    MSG_CLOSE,  /* struct gather, and perhaps why: the rank has finished with the group */
     MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
     MSG_LEAVE,
     MSG_EXIT, /* its process is exiting normally, without having left */
@@ -41,6 +46,10 @@ enum message_type {
     MSG_STOP,
 
     MSG_LAUNCHER, /* the first of those between a launcher and its agents */
+
+    /* To an independent rank */
+    MSG_GONE = 64, /* struct gathered; then for each, its number as int32_t and why, terminated */
+    MSG_WARNING,   /* text */
 };
 
 enum role {
@@ -50,12 +59,18 @@ enum role {
     ROLE_OBSERVER,
 };
 
+/* Values of a hello's `independent`, besides 0. */
+enum {
+    INDEPENDENT_BY_ADDRESS = 1,
+    INDEPENDENT_BY_ID,
+};
+
 struct service_hello {
     uint32_t version, role;
     int32_t index, size; /* a rank and the job's size, or an agent's host */
     int32_t pid;
     char host[64];
-    uint32_t unused;
+    uint32_t independent;
     uint64_t liveness; /* used if the service was started without one */
 };
 
@@ -74,7 +89,22 @@ struct gather {
     uint64_t group, timeout;
     uint32_t generation;
     int32_t member, members;
-    uint32_t kind; /* enum gather_kind */
+    uint8_t kind; /* enum gather_kind */
+    uint8_t flags;
+    uint16_t sequence; /* counts an independent group's gathers */
+};
+
+enum {
+    GATHER_ANSWERED = 1, /* by an earlier service, so only the others may still need the record */
+    GATHER_LEAVING = 2,  /* the rank is destroying the communicator */
+};
+
+/* Where an independent rank will run the service if all lower ranks have gone. */
+struct standby {
+    char host[46]; /* numeric, or empty for that of the first service */
+    uint16_t port; /* 0 once the rank has gone */
+    int32_t pid;
+    unsigned char nonce[16]; /* rank 0's goes into the key, so that a spent id is no secret */
 };
 
 struct gathered {
@@ -172,6 +202,28 @@ struct service_hello hello_from(enum role role, int index);
 gda_status service_connect(const struct credentials *credentials, const struct service_hello *hello,
                            uint64_t deadline, struct connection **opened, struct welcome *welcome);
 
+struct address standby_address(const struct standby *standby, const struct address *first);
+
+/* Says that a rank is paused, or for a silence of 0 that it has resumed. */
+void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *host,
+                uint64_t silence);
+
+/* A timeout that does not count the time for which this process is suspended, and that the program
+ * can cut short. */
+struct patience {
+    uint64_t left, last;
+    const int *cancel; /* or NULL */
+};
+struct patience patience_start(uint64_t timeout, const int *cancel);
+/* GDA_OK while the wait may go on. Otherwise GDA_ERR_TIMEOUT, or GDA_ERR_ABORTED with a message. */
+gda_status patience_check(struct patience *patience);
+/* When to call that again. */
+uint64_t patience_next(const struct patience *patience);
+
+gda_status service_connect_with(const struct credentials *credentials,
+                                const struct service_hello *hello, struct patience *patience,
+                                struct connection **opened, struct welcome *welcome);
+
 /* Exponential backoff between attempts. *delay starts as 0. False at the deadline. */
 bool backoff_sleep(uint64_t *delay, uint64_t deadline);
 
@@ -181,6 +233,7 @@ struct heartbeat {
 };
 struct heartbeat heartbeat_start(uint64_t liveness);
 bool heartbeat_is_due(struct heartbeat *heartbeat);
+/* The connection may be NULL. */
 bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connection);
 
 /* The longest that the caller may wait between calls of the two above. */

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <limits.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -98,19 +99,38 @@ bool address_towards(const char *peer, struct address *address)
     return routed;
 }
 
-/* Without patterns, the first interface that is running and is not loopback. */
+/* NCCL's order. The lowest is the likeliest to be reached from other hosts. */
+static int preference(const struct gda_interface *interface)
+{
+    if (!(interface->flags & IFF_RUNNING))
+        return 4;
+    if (interface->flags & IFF_LOOPBACK)
+        return 3;
+    if (gda_name_matches("docker,virbr,br-,cni,veth", interface->name, GDA_MATCH_PREFIX))
+        return 2;
+    return !gda_name_matches("ib", interface->name, GDA_MATCH_PREFIX);
+}
+
+/* `patterns` may be NULL. A routed host may have its only address on the loopback interface. */
 static bool address_of_interface(const char *patterns, struct address *address)
 {
     struct gda_interface *all;
-    bool found = false;
+    struct address each_address = {0};
+    int best = INT_MAX;
 
     if (gda_interfaces(patterns, &all) != GDA_OK)
         return false;
-    for (const struct gda_interface *each = all; *each->name && !found; each++)
-        found = (patterns || (each->flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) &&
-                format_ip(&each->ip, address);
+    for (const struct gda_interface *each = all; *each->name; each++) {
+        if (!format_ip(&each->ip, &each_address) || (!patterns && !(each->flags & IFF_RUNNING)))
+            continue;
+        int place = 2 * preference(each) + address_is_loopback(&each_address);
+        if (place < best) {
+            best = place;
+            *address = each_address;
+        }
+    }
     free(all);
-    return found;
+    return best != INT_MAX;
 }
 
 gda_status address_of_this_host(const char *hint, struct address *address)
@@ -270,6 +290,53 @@ int net_connect(const struct address *address, uint64_t deadline)
     if (found)
         freeaddrinfo(found);
     return fd;
+}
+
+int net_start_connecting(const struct address *address)
+{
+    struct addrinfo *found = resolve(address->host, 0);
+
+    errno = EHOSTUNREACH;
+    if (!found)
+        return -1;
+    int fd = net_own(gda_tcp_connect(found->ai_addr, address->port));
+    freeaddrinfo(found);
+    return fd;
+}
+
+int net_error(int fd)
+{
+    int error = 0;
+
+    getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    return !error && is_self_connected(fd) ? ECONNREFUSED : error;
+}
+
+bool net_is_unreachable(int error)
+{
+    return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH ||
+           error == EHOSTDOWN || error == ENETDOWN;
+}
+
+void net_keep_alive(int fd, uint64_t silence)
+{
+    uint64_t seconds = silence / 4 / GDA_SECOND;
+    int period = seconds < 1 ? 1 : seconds > INT16_MAX ? INT16_MAX : (int)seconds;
+
+    if (fd < 0)
+        return;
+    gda_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    gda_socket_set(fd, IPPROTO_TCP, TCP_KEEPIDLE, period);
+    gda_socket_set(fd, IPPROTO_TCP, TCP_KEEPINTVL, period);
+}
+
+bool net_is_cut_off(int fd, uint64_t silence)
+{
+    struct tcp_info info;
+
+    return getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) == 0 &&
+           (info.tcpi_probes > 1 || info.tcpi_retransmits > 1) &&
+           info.tcpi_last_ack_recv * GDA_MILLISECOND >= silence;
 }
 
 gda_status net_reserve(size_t descriptors)

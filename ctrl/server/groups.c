@@ -1,37 +1,13 @@
-/* The service's all-gathers and all-to-alls. A result is held once for all its ranks. */
+/* The service's groups: their members, and how they fail, time out and close. */
+#include "ctrl/server/groups.h"
+
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "ctrl/files/text.h"
-#include "ctrl/server/state.h"
-
-struct group_member {
-    struct rank_entry *entry; /* NULL until its first message */
-    bool waits, closed;
-    struct frame *reply; /* in an all-gather, all members share the first one's */
-};
-
-struct service_group {
-    struct service_group *next;
-    uint64_t number;
-    int size, closed;
-    gda_status failure;
-    bool all_notified; /* every member knows of the failure, not only those that were waiting */
-    char cause[CAUSE_SIZE];
-
-    /* The gather under way */
-    bool pairwise;
-    size_t bytes; /* that each member brings */
-    int arrived, first_member;
-    uint64_t opened, deadline;
-    bool has_gathered;
-
-    struct group_member members[];
-};
 
 enum recipients {
-    TO_WAITING, /* the members that are in the gather */
+    TO_WAITING, /* the members that are in a gather */
     TO_ALL,     /* that have not closed the group */
 };
 
@@ -44,32 +20,9 @@ static struct service_group **slot_of(struct service *service, uint64_t number)
     return slot;
 }
 
-static void forget_records(struct service_group *group)
+static struct session *session_of(const struct group_member *member)
 {
-    for (int member = 0; member < group->size; member++) {
-        frame_release(group->members[member].reply);
-        group->members[member].reply = NULL;
-    }
-    group->arrived = 0;
-}
-
-/* Ends the gather under way, with the group's failure if it has one. */
-static void answer(struct service *service, struct service_group *group, enum recipients to)
-{
-    for (int i = 0; i < group->size; i++) {
-        struct group_member *member = &group->members[i];
-        if (!member->entry || member->closed || !(member->waits || to == TO_ALL))
-            continue;
-        struct session *session = member->entry->session;
-        if (group->failure)
-            session_send_failure(service, session, group->number, group->failure, group->cause);
-        else
-            session_send_frame(service, session, group->members[group->pairwise ? i : 0].reply);
-        if (member->waits)
-            member->entry->summary.gathering = false;
-        member->waits = false;
-    }
-    forget_records(group);
+    return member->entry && !member->closed ? member->entry->session : NULL;
 }
 
 static void fail(struct service *service, struct service_group *group, gda_status status,
@@ -80,8 +33,11 @@ static void fail(struct service *service, struct service_group *group, gda_statu
     group->failure = status;
     snprintf(group->cause, sizeof group->cause, "%s", cause);
     group->all_notified = to == TO_ALL;
-    if (to == TO_ALL || group->arrived)
-        answer(service, group, to);
+    for (int i = 0; (to == TO_ALL || group->rounds) && i < group->size; i++)
+        if (to == TO_ALL || group->members[i].waits_in)
+            session_send_failure(service, session_of(&group->members[i]), group->number, status,
+                                 cause);
+    rounds_clear(group);
     if (to == TO_ALL && service->hooks.failed)
         service->hooks.failed(service->hooks.context, cause);
 }
@@ -91,7 +47,8 @@ static void discard(struct service_group **slot)
     struct service_group *group = *slot;
 
     *slot = group->next;
-    forget_records(group);
+    rounds_clear(group);
+    free(group->departures.records);
     free(group);
 }
 
@@ -100,141 +57,12 @@ void groups_clear(struct service *service)
     for (int bucket = 0; bucket < GROUP_BUCKETS; bucket++)
         while (service->groups[bucket])
             discard(&service->groups[bucket]);
-    for (int rank = 0; rank < service->job.size; rank++)
-        service->entries[rank].summary.gathering = false;
 }
 
-/* Most gathers agree on a status, so their records are equal, and only one is sent back. */
-static void finish(struct service *service, struct service_group *group)
-{
-    struct frame *reply = group->members[0].reply;
-    struct gathered *head = (struct gathered *)reply->body;
-    const char *records = reply->body + sizeof *head;
-
-    head->alike = !group->pairwise &&
-                  memcmp(records, records + group->bytes, (group->size - 1) * group->bytes) == 0;
-    if (head->alike)
-        reply->header.size = (uint32_t)(sizeof *head + group->bytes);
-    group->has_gathered = true;
-    answer(service, group, TO_WAITING);
-}
-
-static gda_status take_records(struct service_group *group, const struct gather *gather,
-                               size_t bytes)
-{
-    struct gathered head = {.group = gather->group, .generation = gather->generation};
-    uint64_t deadline = gda_deadline(gather->timeout);
-    bool pairwise = gather->kind != GATHER_ALL;
-    size_t replies = pairwise ? (size_t)group->size : 1, each = bytes / replies;
-
-    if (!group->arrived) {
-        group->pairwise = pairwise;
-        group->bytes = bytes;
-        group->first_member = gather->member;
-        group->opened = gda_now();
-        group->deadline = deadline;
-    }
-    if (bytes != group->bytes || pairwise != group->pairwise)
-        return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
-                        group->first_member, gather->member);
-    for (size_t to = 0; to < replies; to++) {
-        struct frame **reply = &group->members[to].reply;
-        if (!*reply)
-            *reply = frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * each);
-        if (!*reply)
-            return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
-                            group->size, bytes);
-        memcpy((*reply)->body + sizeof head + gather->member * each,
-               (const char *)(gather + 1) + to * each, each);
-    }
-    group->deadline = deadline < group->deadline ? deadline : group->deadline;
-    group->arrived++;
-    return GDA_OK;
-}
-
-static void arrive(struct service *service, struct service_group *group,
-                   const struct message *message)
-{
-    const struct gather *gather = (const struct gather *)message->body;
-    struct group_member *member = &group->members[gather->member];
-
-    if (group->failure) {
-        session_send_failure(service, member->entry->session, group->number, group->failure,
-                             group->cause);
-        return;
-    }
-    member->waits = true;
-    member->entry->summary.gathering = true;
-    gda_status status = take_records(group, gather, message->size - sizeof *gather);
-    if (status != GDA_OK)
-        fail(service, group, status, gda_last_error(), TO_ALL);
-    else if (group->arrived == group->size)
-        finish(service, group);
-}
-
-static const struct group_report *report_on(const struct service_group *group, int member)
-{
-    const struct rank_entry *entry = group->members[member].entry;
-
-    for (int i = 0; entry && i < REPORTED_GROUPS; i++)
-        if (entry->summary.report.groups[i].group == group->number)
-            return &entry->summary.report.groups[i];
-    return NULL;
-}
-
-/* How many collectives the leading member has started, or 0 unless it has been at that number for
- * so long that every other member has reported since. */
-static uint64_t settled_lead(const struct service *service, const struct service_group *group)
-{
-    uint64_t lead = 0, unchanged = 0;
-
-    for (int member = 0; member < group->size; member++) {
-        const struct group_report *report = report_on(group, member);
-        if (report && (report->started > lead ||
-                       (report->started == lead && report->unchanged > unchanged))) {
-            lead = report->started;
-            unchanged = report->unchanged;
-        }
-    }
-    return unchanged > heartbeat_period(service->welcome.liveness) / 2 * 3 ? lead : 0;
-}
-
-static bool is_behind(const struct service_group *group, int member, uint64_t lead)
-{
-    const struct group_report *report = report_on(group, member);
-
-    return report && report->started < lead;
-}
-
-static void mark_laggards(struct service *service, const struct service_group *group)
-{
-    uint64_t lead = settled_lead(service, group);
-    bool stalled =
-        group->arrived && gda_now() - group->opened > heartbeat_period(service->welcome.liveness);
-
-    for (int member = 0; member < group->size; member++) {
-        const struct group_member *own = &group->members[member];
-        if (own->entry && ((stalled && !own->waits) || is_behind(group, member, lead)))
-            own->entry->summary.lags = true;
-    }
-}
-
-void groups_mark_laggards(struct service *service)
-{
-    for (int rank = 0; rank < service->job.size; rank++)
-        service->entries[rank].summary.lags = false;
-    for (int bucket = 0; bucket < GROUP_BUCKETS; bucket++)
-        for (const struct service_group *group = service->groups[bucket]; group;
-             group = group->next)
-            mark_laggards(service, group);
-}
-
-/* A rank that timed out knows only whom it waited for, and that rank may have been waiting too. So
- * this adds the ranks that never entered the collective. */
+/* A rank that timed out knows only whom it waited for, and that rank may have been waiting too. */
 static bool handle_failure(struct service *service, const struct message *message)
 {
     const struct failure *failure = (const struct failure *)message->body;
-    struct rank_list behind = {0};
     char cause[CAUSE_SIZE] = "";
 
     if (message->size < sizeof *failure || failure->status <= GDA_PENDING)
@@ -242,22 +70,46 @@ static bool handle_failure(struct service *service, const struct message *messag
     struct service_group *group = *slot_of(service, failure->group);
     if (!group || group->all_notified || failure->generation != service->welcome.generation)
         return true;
-    uint64_t lead = failure->status == GDA_ERR_TIMEOUT ? settled_lead(service, group) : 0;
-    for (int member = 0; lead && member < group->size; member++)
-        if (is_behind(group, member, lead))
-            rank_list_add(&behind, member);
     text_append(cause, sizeof cause, "%s", message->body + sizeof *failure);
-    if (behind.count)
-        text_append(cause, sizeof cause, "; %s never entered the collective",
-                    rank_list_text(&behind));
+    if (failure->status == GDA_ERR_TIMEOUT)
+        laggards_append(service, group, cause);
     fail(service, group, (gda_status)failure->status, cause, TO_ALL);
     return true;
+}
+
+static void arrive(struct service *service, struct service_group *group,
+                   const struct message *message)
+{
+    const struct gather *gather = (const struct gather *)message->body;
+    gda_status status = group->failure ? GDA_OK : round_arrive(service, group, message);
+
+    if (status != GDA_OK)
+        fail(service, group, status, gda_last_error(), TO_ALL);
+    else if (group->failure && (group->all_notified || !(gather->flags & GATHER_ANSWERED)))
+        session_send_failure(service, session_of(&group->members[gather->member]), group->number,
+                             group->failure, group->cause);
+}
+
+static void close_member(struct service *service, struct service_group **slot, int member,
+                         const char *why)
+{
+    struct service_group *group = *slot;
+    char cause[CAUSE_SIZE];
+
+    why = *why ? why : "has left the communicator";
+    group->members[member].closed = true;
+    snprintf(cause, sizeof cause, "rank %d %s", member, why);
+    if (!group->failure)
+        fail(service, group, GDA_ERR_ABORTED, cause, TO_WAITING);
+    if (++group->closed == group->size)
+        discard(slot);
+    else if (service->standbys)
+        departures_add(service, &group->departures, member, why);
 }
 
 bool groups_handle(struct service *service, struct rank_entry *entry, const struct message *message)
 {
     const struct gather *gather = (const struct gather *)message->body;
-    char cause[CAUSE_SIZE];
 
     if (message->type == MSG_FAILED)
         return handle_failure(service, message);
@@ -272,8 +124,10 @@ bool groups_handle(struct service *service, struct rank_entry *entry, const stru
     struct service_group **slot = slot_of(service, gather->group);
     if (!*slot) {
         *slot = calloc(1, sizeof **slot + gather->members * sizeof(struct group_member));
-        if (!*slot)
-            return false;
+        if (!*slot) {
+            service_stop(service, "the job's service has run out of memory");
+            return true;
+        }
         (*slot)->number = gather->group;
         (*slot)->size = gather->members;
     }
@@ -281,42 +135,66 @@ bool groups_handle(struct service *service, struct rank_entry *entry, const stru
     struct group_member *member =
         gather->members == group->size ? &group->members[gather->member] : NULL;
     if (!member || member->closed || (member->entry && member->entry != entry) ||
-        (member->waits && message->type == MSG_GATHER))
+        (member->waits_in && message->type == MSG_GATHER))
         return false;
+    if (!member->entry)
+        departures_repeat(service, &group->departures, group->number, entry->session);
     member->entry = entry;
-    if (message->type == MSG_GATHER) {
+    if (message->type == MSG_GATHER)
         arrive(service, group, message);
-        return true;
-    }
-    member->closed = true;
-    snprintf(cause, sizeof cause, "rank %d has left the communicator", gather->member);
-    if (!group->failure)
-        fail(service, group, GDA_ERR_ABORTED, cause, TO_WAITING);
-    if (++group->closed == group->size)
-        discard(slot);
+    else
+        close_member(service, slot, gather->member, message->body + sizeof *gather);
     return true;
 }
 
-static void expire(struct service *service, struct service_group *group)
+static void expire(struct service *service, struct service_group *group, const struct round *round)
 {
     struct rank_list missing = {0};
     char cause[CAUSE_SIZE];
 
     for (int member = 0; member < group->size; member++)
-        if (!group->members[member].waits)
+        if (!group->members[member].waits_in)
             rank_list_add(&missing, member);
-    snprintf(cause, sizeof cause, "%s did not %s in time", rank_list_text(&missing),
-             group->has_gathered ? "arrive" : "join");
+    if (!laggards_wait_in(service, group, round, cause))
+        snprintf(cause, sizeof cause, "%s did not %s in time", rank_list_text(&missing),
+                 group->has_gathered ? "arrive" : "join");
     service->abandoned = true;
     fail(service, group, GDA_ERR_TIMEOUT, cause, TO_ALL);
 }
 
+/* A member that is destroying its communicator will never enter the others' collective. */
+static bool has_early_leaver(const struct service *service, const struct service_group *group,
+                             const struct round *round, char cause[static CAUSE_SIZE])
+{
+    for (int member = 0; member < group->size; member++)
+        if (group->members[member].waits_in == round && !group->members[member].leaving)
+            return false;
+    return laggards_wait_in(service, group, round, cause);
+}
+
 void groups_tick(struct service *service)
 {
-    uint64_t now = gda_now();
+    char cause[CAUSE_SIZE];
 
-    for (int bucket = 0; bucket < GROUP_BUCKETS; bucket++)
-        for (struct service_group *group = service->groups[bucket]; group; group = group->next)
-            if (group->arrived && now >= group->deadline)
-                expire(service, group);
+    EACH_GROUP(group, service)
+    {
+        const struct round *round = group->rounds;
+        while (round && !round->waiting)
+            round = round->next;
+        if (round && service->clock >= round->deadline)
+            expire(service, group, round);
+        else if (round && has_early_leaver(service, group, round, cause))
+            fail(service, group, GDA_ERR_MISMATCH, cause, TO_ALL);
+    }
+}
+
+void groups_announce(struct service *service)
+{
+    EACH_GROUP(group, service)
+    {
+        struct frame *news = departures_take_news(&group->departures, group->number);
+        for (int member = 0; news && member < group->size; member++)
+            session_send_frame(service, session_of(&group->members[member]), news);
+        frame_release(news);
+    }
 }

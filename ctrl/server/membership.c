@@ -8,6 +8,8 @@
 
 #define NAMED_RANKS 8
 
+static const struct rank_entry fresh_entry = {.summary.report.gpu = -1, .probe = -1};
+
 void rank_list_add(struct rank_list *list, int rank)
 {
     if (++list->count <= NAMED_RANKS)
@@ -31,7 +33,7 @@ gda_status membership_open(struct service *service, int size)
     if (!service->entries)
         return gda_out_of_memory();
     for (int rank = 0; rank < size; rank++)
-        service->entries[rank].summary.report.gpu = -1;
+        service->entries[rank] = fresh_entry;
     service->job.size = service->absent = size;
     return GDA_OK;
 }
@@ -58,17 +60,19 @@ static void begin_generation(struct service *service)
 
 bool service_is_empty(const struct service *service)
 {
-    return !service->job.joined;
+    return !service->job.joined || service->standbys;
 }
 
 bool service_is_done(const struct service *service)
 {
+    if (service->standbys)
+        return service->entries[service->own_rank].summary.state > RANK_JOINED;
     return service->entries && !service->job.joined && (!service->absent || service->abandoned);
 }
 
 bool service_is_needed(const struct service *service)
 {
-    return service->job.joined && (!service->failure || service->shrinking);
+    return !service_is_empty(service) && (!service->failure || service->shrinking);
 }
 
 const struct rank_summary *service_rank(const struct service *service, int rank)
@@ -89,7 +93,7 @@ static void begin_again(struct service *service)
         if (entry->reaped)
             snprintf(cause, sizeof cause, "rank %d has ended, and cannot join again", rank);
         else
-            *entry = (struct rank_entry){.summary.report.gpu = -1};
+            *entry = fresh_entry;
         service->absent += !entry->reaped;
     }
     if (*cause)
@@ -113,6 +117,9 @@ gda_status membership_admit(struct service *service, struct session *session,
     if (entry->summary.state == RANK_JOINED)
         return gda_fail(GDA_ERR_MISMATCH, "the job already has a rank %d: process %d on %s",
                         hello->index, entry->summary.pid, entry->summary.host);
+    if (entry->summary.state != RANK_ABSENT && service->standbys)
+        return gda_fail(GDA_ERR_ABORTED, "rank %d was cut off, and the job has gone on without it",
+                        hello->index);
     if (entry->summary.state != RANK_ABSENT)
         return gda_fail(GDA_PENDING, "the job has had a rank %d, and its other ranks are not done",
                         hello->index);
@@ -125,6 +132,10 @@ gda_status membership_admit(struct service *service, struct session *session,
     service->used = true;
     if (!service->welcome.liveness)
         service->welcome.liveness = hello->liveness ? hello->liveness : DEFAULT_LIVENESS;
+    departures_stop_probe(entry);
+    session->may_pause = hello->independent;
+    if (session->may_pause)
+        net_keep_alive(session->connection->fd, longest_silence(service->welcome.liveness));
     return GDA_OK;
 }
 
@@ -188,7 +199,7 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
         text_append(cause, sizeof cause, ", after: %s", message->body + sizeof(struct gather));
     fail_job(service, cause);
 
-    uint64_t deadline = gda_deadline(((const struct gather *)message->body)->timeout);
+    uint64_t deadline = service_deadline(service, ((const struct gather *)message->body)->timeout);
     if (!service->shrinking++ || deadline < service->shrink_deadline)
         service->shrink_deadline = deadline;
     summary->shrinking = true;
@@ -205,9 +216,9 @@ void membership_tick(struct service *service)
 
     /* A failed job waits only so long to tell the ranks that have not come. */
     if (service->job.joined || !service->failure)
-        service->last_needed = gda_now();
-    service->abandoned |= gda_now() - service->last_needed > GDA_DEFAULT_DEADLINE;
-    if (!service->shrinking || gda_now() < service->shrink_deadline)
+        service->last_needed = service->clock;
+    service->abandoned |= service->clock - service->last_needed > GDA_DEFAULT_DEADLINE;
+    if (!service->shrinking || service->clock < service->shrink_deadline)
         return;
     for (int rank = 0; rank < service->job.size; rank++)
         if (service->entries[rank].session && !service->entries[rank].summary.shrinking)
@@ -222,6 +233,7 @@ static void remove_rank(struct service *service, struct rank_entry *entry, enum 
     if (entry->session)
         entry->session->closing = true;
     entry->session = NULL;
+    departures_stop_probe(entry);
     service->job.joined -= entry->summary.state == RANK_JOINED;
     service->absent -= entry->summary.state == RANK_ABSENT;
     service->shrinking -= (int)entry->summary.shrinking;
@@ -235,6 +247,13 @@ void membership_lose(struct service *service, int rank, enum loss loss)
     struct rank_entry *entry = &service->entries[rank];
     char cause[CAUSE_SIZE];
 
+    if (service->standbys) {
+        snprintf(cause, sizeof cause, "(process %d on %s) %s", entry->summary.pid,
+                 entry->summary.host, loss == LOSS_SILENCE ? "cannot be reached" : "has ended");
+        departures_add(service, &service->departures, rank, cause);
+        remove_rank(service, entry, RANK_DEAD);
+        return;
+    }
     snprintf(cause, sizeof cause, "rank %d (process %d on %s) ", rank, entry->summary.pid,
              entry->summary.host);
     if (loss == LOSS_SILENCE)
@@ -297,7 +316,11 @@ bool membership_handle(struct service *service, struct session *session,
         return take_report(&entry->summary.report, message);
     case MSG_SHRINK: return ask_to_shrink(service, session->index, message);
     case MSG_EXIT: membership_lose(service, session->index, LOSS_EXIT); return true;
-    case MSG_LEAVE: remove_rank(service, entry, RANK_LEFT); return true;
+    case MSG_LEAVE:
+        if (service->standbys)
+            departures_add(service, &service->departures, session->index, "has left the job");
+        remove_rank(service, entry, RANK_LEFT);
+        return true;
     default: return groups_handle(service, entry, message);
     }
 }

@@ -62,6 +62,8 @@ void session_send_failure(struct service *service, struct session *session, uint
 /* `loss` is how the session's rank was lost, if it has one that has not left. */
 static void drop(struct service *service, struct session *session, enum loss loss)
 {
+    if (session->role == ROLE_RANK && session->connection->state == CONNECTION_NO_MEMORY)
+        service_stop(service, "the job's service has run out of memory");
     if (session->role == ROLE_RANK && !session->closing)
         membership_lose(service, session->index, loss);
     if (session->role == ROLE_AGENT) {
@@ -116,6 +118,8 @@ static void handle_hello(struct service *service, struct session *session,
     session_send(service, session, MSG_WELCOME, &service->welcome, sizeof service->welcome);
     if (session->role == ROLE_AGENT)
         service->hooks.agent(service->hooks.context, session->index, message);
+    if (session->role == ROLE_RANK)
+        departures_repeat(service, &service->departures, WHOLE_JOB, session);
     if (session->role == ROLE_RANK && service->failure)
         session_send_failure(service, session, WHOLE_JOB, service->failure, service->job.cause);
 }
@@ -230,9 +234,11 @@ static void tick(struct service *service)
 {
     uint64_t liveness = service->welcome.liveness ? service->welcome.liveness : DEFAULT_LIVENESS;
     uint64_t passed = time_awake(&service->last_tick, liveness), ticks;
+    uint64_t longest = longest_silence(liveness);
 
     if (read(service->timer, &ticks, sizeof ticks) < 0)
         return;
+    service->clock += passed;
     for (struct session *session = TAILQ_FIRST(&service->sessions), *next; session;
          session = next) {
         bool member = session->role == ROLE_RANK || session->role == ROLE_AGENT;
@@ -240,11 +246,16 @@ static void tick(struct service *service)
         session->silence += passed;
         if (is_finished(session))
             drop(service, session, LOSS_DEATH);
-        else if (session->silence > (member ? longest_silence(liveness) : IDLE_TIMEOUT))
+        else if (session->may_pause && !session->closing &&
+                 !(session->silence > longest && net_is_cut_off(session->connection->fd, longest)))
+            departures_note_pause(service, session->index, session->silence);
+        else if (session->silence > (member ? longest : IDLE_TIMEOUT))
             drop(service, session, LOSS_SILENCE);
     }
     membership_tick(service);
     groups_tick(service);
+    if (service->standbys)
+        departures_tick(service);
     /* accept_connections stops polling the listener when the process runs out of descriptors. */
     poll_for(service, EPOLL_CTL_MOD, service->listener, EPOLLIN, &service->listener);
 }
@@ -281,7 +292,8 @@ static gda_status open_sockets(struct service *service)
     if (service->discovery < 0)
         return errno == EADDRINUSE ? gda_fail(GDA_PENDING, "another job here has the same address")
                                    : gda_fail_errno("cannot open a Unix socket");
-    GDA_TRY(net_listen(&service->credentials.address, &service->listener));
+    if (service->listener < 0)
+        GDA_TRY(net_listen(&service->credentials.address, &service->listener));
     service->poller = net_own(epoll_create1(EPOLL_CLOEXEC));
     service->timer = net_own(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
     if (service->poller < 0 || service->timer < 0 ||
@@ -313,7 +325,8 @@ gda_status service_open(const struct service_options *options, struct service **
         .timer = -1,
         .started_at = gda_now(),
         .last_tick = gda_now(),
-        .last_needed = gda_now(),
+        .first_address = options->credentials.address,
+        .own_rank = options->rank,
         .agents = calloc((size_t)options->hosts + 1, sizeof(struct session *)),
         .hosts = options->hosts,
     };
@@ -326,6 +339,13 @@ gda_status service_open(const struct service_options *options, struct service **
     gda_status status = service->agents ? GDA_OK : gda_out_of_memory();
     if (status == GDA_OK && options->size)
         status = membership_open(service, options->size);
+    if (status == GDA_OK && options->standbys) {
+        status = departures_open(service, options->standbys);
+        service->credentials.address =
+            standby_address(&options->standbys[options->rank], &service->first_address);
+        service->listener = *options->listener;
+        *options->listener = -1;
+    }
     if (status == GDA_OK)
         status = open_sockets(service);
     if (status == GDA_OK)
@@ -339,6 +359,8 @@ void service_close(struct service *service)
 {
     if (!service)
         return;
+    if (service->standbys)
+        departures_announce(service);
     /* The port first: a process that finds the discovery socket gone may take the address. */
     net_close(service->listener);
     net_close(service->discovery);
@@ -351,6 +373,10 @@ void service_close(struct service *service)
     groups_clear(service);
     net_close(service->timer);
     net_close(service->poller);
+    for (int rank = 0; service->entries && rank < service->job.size; rank++)
+        departures_stop_probe(&service->entries[rank]);
+    free(service->standbys);
+    free(service->departures.records);
     free(service->entries);
     free(service->agents);
     explicit_bzero(&service->credentials, sizeof service->credentials);

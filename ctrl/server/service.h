@@ -35,6 +35,10 @@ struct service_options {
     bool may_shrink;
     /* With hooks, the job can be joined anew once all have left. Without, the service is done. */
     struct service_hooks hooks;
+
+    /* For independent ranks. The service takes the listener, and is done when `rank` has left. */
+    const struct standby *standbys;
+    int rank, *listener;
 };
 
 /* GDA_PENDING where a job of that number runs here already. */
@@ -45,7 +49,7 @@ const struct credentials *service_credentials(const struct service *service);
 int service_fd(const struct service *service);
 void service_step(struct service *service);
 
-/* Whether no rank is connected. */
+/* Whether no rank is connected, or the ranks are independent and would find another service. */
 bool service_is_empty(const struct service *service);
 /* Whether, besides, no rank is waited for. */
 bool service_is_done(const struct service *service);

@@ -17,13 +17,21 @@ struct session {
     int index;
     uint64_t silence;
     bool polls_output;
-    bool closing; /* its messages are ignored, and it is closed once its queue is sent */
+    bool may_pause; /* its rank is lost only if its host is cut off */
+    bool closing;   /* its messages are ignored, and it is closed once its queue is sent */
 };
 
 struct rank_entry {
     struct rank_summary summary;
     struct session *session;
-    bool reaped;
+    int probe; /* a connection to the standby socket of a rank that is absent, or -1 */
+    bool reaped, paused;
+};
+
+/* Who has gone from a job or a group of independent ranks, as in MSG_GONE. */
+struct departures {
+    char *records;
+    size_t size, announced;
 };
 
 struct service {
@@ -34,6 +42,7 @@ struct service {
     gda_status failure;
     int poller, listener, discovery, timer;
     uint64_t started_at, last_tick;
+    uint64_t clock; /* the time for which it has run, so that no deadline counts a suspension */
 
     TAILQ_HEAD(, session) sessions; /* oldest first */
     int unauthenticated;
@@ -47,7 +56,19 @@ struct service {
     bool stopped;
     uint64_t shrink_deadline, last_needed;
     struct service_group *groups[GROUP_BUCKETS];
+
+    /* Only for independent ranks */
+    struct standby *standbys;
+    struct address first_address;
+    struct departures departures;
+    int own_rank;
+    bool out_of_memory;
 };
+
+static inline uint64_t service_deadline(const struct service *service, uint64_t timeout)
+{
+    return timeout > UINT64_MAX - service->clock ? UINT64_MAX : service->clock + timeout;
+}
 
 /* service.c. These never free the session. They do nothing for NULL. */
 void session_send_frame(struct service *service, struct session *session, struct frame *frame);
@@ -80,3 +101,18 @@ bool groups_handle(struct service *service, struct rank_entry *entry,
 void groups_mark_laggards(struct service *service);
 void groups_tick(struct service *service);
 void groups_clear(struct service *service);
+void groups_announce(struct service *service);
+
+/* departures.c */
+gda_status departures_open(struct service *service, const struct standby *standbys);
+void departures_add(struct service *service, struct departures *list, int index, const char *why);
+/* What has not been announced, or NULL. The caller releases it. */
+struct frame *departures_take_news(struct departures *list, uint64_t group);
+/* Sends a newcomer what has been announced. */
+void departures_repeat(struct service *service, const struct departures *list, uint64_t group,
+                       struct session *session);
+void departures_announce(struct service *service);
+/* Warns the other ranks when a silence has grown long, and when it has ended. */
+void departures_note_pause(struct service *service, int rank, uint64_t silence);
+void departures_stop_probe(struct rank_entry *entry);
+void departures_tick(struct service *service);

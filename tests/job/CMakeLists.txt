@@ -14,6 +14,9 @@ gda_add_test(job-scale job-scale 256)
 add_executable(job-subject subject.c)
 target_link_libraries(job-subject PRIVATE gdactl-ctrl dataplane-base rt)
 
+add_executable(job-scripted scripted.c)
+target_link_libraries(job-scripted PRIVATE gdactl-ctrl dataplane-base)
+
 # add_job_test(NAME [ARGUMENT...]) registers test_NAME.py.
 function(add_job_test name)
   gda_add_test(job-${name} ${wrapper} /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py
@@ -25,6 +28,7 @@ endfunction()
 # Each sanitizer gets the tests that it can add to: chaos reaches the code that failures does.
 add_job_test(join)
 add_job_test(run)
+add_job_test(independent 3)
 if(NOT GDA_SANITIZE STREQUAL thread)
   foreach(name files pairs status)
     add_job_test(${name})

@@ -31,7 +31,7 @@ static bool call_all(const struct credentials *credentials, int ranks,
 
     for (int rank = 0; rank < ranks; rank++) {
         struct service_hello hello = hello_from(ROLE_RANK, rank);
-        struct gather gather = {FIRST_GROUP, TIMEOUT, 0, rank, ranks, GATHER_ALL};
+        struct gather gather = {FIRST_GROUP, TIMEOUT, 0, rank, ranks, .kind = GATHER_ALL};
         hello.size = ranks;
         if (service_connect(credentials, &hello, deadline, &connections[rank], &welcome) != GDA_OK)
             return false;

@@ -11,7 +11,8 @@ typedef struct gda_job_id {
 
 /* Starts a new job and gives its id, like ncclGetUniqueId. Send the id to the ranks, for
  * gda_job_join. The job's control service runs on a thread of this process, which need not be a
- * rank. It ends when its ranks have left, and exit(0) waits for that. `host` is where they will
+ * rank. It ends when its ranks have left, or if they are independent when they have joined, and
+ * exit(0) waits for that. `host` is where they will
  * reach it: a name, an IP address or an interface, and "localhost" for one host. NULL means
  * GDA_INTERFACE, or else this host's own address. */
 GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
@@ -42,6 +43,19 @@ typedef struct gda_job_options {
     unsigned team_size, first_port, last_port, traffic_class, service_level;
     const char *interface, *gid;
     gda_doorbell doorbell;
+    const int *peers;
+    int peer_count;
+
+    /* Ranks end in any order, and one that has gone fails only the calls that need it. A paused one
+     * is waited for. The same on all ranks; see docs/joining.md. */
+    bool independent;
+    /* Is told when an independent rank pauses and resumes. It runs on a thread of the library, and
+     * must not call it. */
+    void (*warn)(const char *text);
+
+    /* Once another thread or a signal handler has stored anything but 0 here, the call that was
+     * given these options fails with GDA_ERR_ABORTED. */
+    const int *cancel;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may
@@ -54,6 +68,14 @@ GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm)
  * it. `comm` came from gda_job_join or from this call. It has failed afterwards, but its windows
  * can still be read, and it still needs gda_job_leave. */
 GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
+
+/* Creates a communicator of the ranks of `comm` without the `count` that are listed in `ranks`, in
+ * their old order, like ncclCommShrink. All the others must call it with the same list, and the
+ * listed ones must not. `comm` may be a split, and is not changed. If the ranks are independent, it
+ * may have failed and the listed ranks may have gone. `options` is as for gda_job_join, but the
+ * rank, the job and the GPU come from `comm`. End with gda_job_leave. */
+GDA_API gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
+                                   const gda_job_options *options, gda_comm **rest);
 
 /* Finds a rank's original number after gda_job_shrink. Returns the number with which `rank` of
  * `comm` joined the job, or -1. */

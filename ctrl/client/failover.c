@@ -1,0 +1,266 @@
+/* An independent rank's side of the service, which runs in the lowest rank that has not gone. Each
+ * rank listens on a standby socket from the start, so a refused connection says that it has gone,
+ * and the others can connect to it before it has noticed that its turn has come. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ctrl/client/client.h"
+
+/* The longest that one attempt keeps the client's thread from its other work. */
+#define ATTEMPT_TIME (500 * GDA_MILLISECOND)
+/* A service that has run this long after a message has passed it on. */
+#define RESEND_TIME (60 * GDA_SECOND)
+
+/* A MSG_CLOSE that a service which has ended may not have passed on. */
+struct sent_close {
+    struct sent_close *next;
+    struct frame *frame;
+    uint64_t at;
+};
+
+gda_status failover_listen(struct client *first, struct standby *own, int *listener)
+{
+    const struct address *service = &first->identity.credentials.address;
+    struct address address = {0};
+
+    *own = (struct standby){.pid = hello_from(ROLE_RANK, 0).pid};
+    if (!address_towards(service->host, &address))
+        return gda_fail_errno("cannot find this host's address towards %s", service->host);
+    /* A host's own name may lead to loopback, though the other hosts reach it by that name. */
+    if (address_is_loopback(&address) && !address_is_loopback(service))
+        snprintf(address.host, sizeof address.host, "%s", service->host);
+    else
+        snprintf(own->host, sizeof own->host, "%.45s", address.host);
+    GDA_TRY(gda_random(own->nonce, sizeof own->nonce));
+    GDA_TRY(net_listen(&address, listener));
+    own->port = address.port;
+    return GDA_OK;
+}
+
+static void lose_rank(struct client *client, int rank, const char *why)
+{
+    struct failover *failover = client->failover;
+
+    if (!failover->standbys[rank].port)
+        return;
+    failover->standbys[rank].port = 0;
+    failover->causes[rank] = strdup(why);
+    for (struct bootstrap_group *group = client->groups; group; group = group->next)
+        for (int member = group->ranks ? 0 : rank; member < group->header.members; member++)
+            if (!group->ranks || group->ranks[member] == rank) {
+                bootstrap_lose(group, member, why);
+                break;
+            }
+}
+
+void failover_tell_group(struct bootstrap_group *group)
+{
+    const struct failover *failover = group->client->failover;
+
+    for (int member = 0; member < group->header.members; member++) {
+        int rank = group->ranks ? group->ranks[member] : member;
+        if (!failover->standbys[rank].port)
+            bootstrap_lose(group, member,
+                           failover->causes[rank] ? failover->causes[rank] : "has gone");
+    }
+}
+
+void failover_take_departures(struct client *client, struct bootstrap_group *group,
+                              const struct message *message)
+{
+    int32_t index, count = group ? group->header.members : client->identity.size;
+
+    for (size_t at = sizeof(struct gathered); at + sizeof index < message->size;) {
+        const char *why = message->body + at + sizeof index;
+        memcpy(&index, message->body + at, sizeof index);
+        at += sizeof index + strlen(why) + 1;
+        if (index < 0 || index >= count)
+            continue;
+        if (group)
+            bootstrap_lose(group, index, why);
+        else if (index != client->identity.rank)
+            lose_rank(client, index, why);
+    }
+}
+
+static void forget_closes(struct sent_close **slot)
+{
+    for (struct sent_close *close; (close = *slot);) {
+        *slot = close->next;
+        frame_release(close->frame);
+        free(close);
+    }
+}
+
+void failover_send_close(struct bootstrap_group *group, const char *why)
+{
+    struct client *client = group->client;
+    struct sent_close **slot = &client->failover->closes, *close = malloc(sizeof *close);
+    struct frame *frame =
+        frame_create(MSG_CLOSE, &group->header, sizeof group->header, why, strlen(why));
+
+    while (*slot && (*slot)->at + RESEND_TIME > client->failover->served)
+        slot = &(*slot)->next;
+    forget_closes(slot);
+    client_send_frame(client, frame);
+    if (close && frame) {
+        *close = (struct sent_close){client->failover->closes, frame, client->failover->served};
+        client->failover->closes = close;
+    } else {
+        frame_release(frame);
+        free(close);
+    }
+}
+
+/* A service that ended may have answered a gather on some ranks only, so the others give their
+ * records again. */
+static void greet(struct client *client)
+{
+    struct service_hello hello = client_hello(client);
+
+    client_send(client, MSG_HELLO, &hello, sizeof hello, NULL, 0);
+    for (struct sent_close *close = client->failover->closes; close; close = close->next) {
+        close->at = client->failover->served;
+        client_send_frame(client, close->frame);
+    }
+    for (struct bootstrap_group *group = client->groups; group; group = group->next) {
+        if (group->answered && !group->closed)
+            client_send_frame(client, group->answered);
+        if (group->asked && !group->closed)
+            client_send_frame(client, group->asked);
+    }
+}
+
+static gda_status start_service(struct client *client)
+{
+    struct service_options options = client_service_options(client);
+
+    options.standbys = client->failover->standbys;
+    options.rank = client->identity.rank;
+    options.listener = &client->failover->listener;
+    options.may_shrink = false;
+    return server_thread_start(&options, &client->server);
+}
+
+static void lose_host(struct client *client, const char *how)
+{
+    const struct standby *host = &client->failover->standbys[client->failover->host];
+    struct address address = standby_address(host, &client->identity.credentials.address);
+    char why[CAUSE_SIZE], where[ADDRESS_TEXT];
+
+    snprintf(why, sizeof why, "(process %d at %s) %s", host->pid, address_text(&address, where),
+             how);
+    lose_rank(client, client->failover->host, why);
+    client->heartbeat.silence = 0;
+}
+
+/* Leaves the connection NULL where a later attempt may succeed. Lets go of the lock meanwhile. */
+static gda_status attempt(struct client *client)
+{
+    struct failover *failover = client->failover;
+    const struct credentials *credentials = &client->identity.credentials;
+    uint64_t longest = longest_silence(client->welcome.liveness);
+
+    for (; !failover->standbys[failover->host].port; failover->host++)
+        failover->host_is_paused = false;
+    bool own = failover->host == client->identity.rank;
+    if (own && !client->server)
+        GDA_TRY(start_service(client));
+    struct address address =
+        standby_address(&failover->standbys[failover->host], &credentials->address);
+    pthread_mutex_unlock(&client->lock);
+    int fd = net_connect(&address, gda_deadline(ATTEMPT_TIME)), error = errno;
+    pthread_mutex_lock(&client->lock);
+    if (fd >= 0) {
+        net_keep_alive(fd, longest);
+        client->connection = connection_open(fd, &credentials->key, SIDE_CLIENT);
+        if (!client->connection)
+            return gda_out_of_memory();
+        greet(client);
+    } else if (!own && (error == ECONNREFUSED || error == ECONNRESET)) {
+        lose_host(client, "has ended");
+    } else if (client->heartbeat.silence > longest) {
+        errno = error;
+        if (own || !net_is_unreachable(error))
+            return gda_fail_errno("cannot connect to the job's service at %s", address.host);
+        lose_host(client, "cannot be reached");
+    }
+    return GDA_OK;
+}
+
+static void note_pause(struct client *client, bool paused)
+{
+    struct failover *failover = client->failover;
+    const struct standby *host = &failover->standbys[failover->host];
+    char text[CAUSE_SIZE];
+
+    if (paused == failover->host_is_paused || !client->identity.warn)
+        return;
+    failover->host_is_paused = paused;
+    pause_text(text, failover->host, host->pid,
+               standby_address(host, &client->identity.credentials.address).host,
+               paused ? client->heartbeat.silence : 0);
+    client->identity.warn(text);
+}
+
+gda_status failover_progress(struct client *client)
+{
+    struct failover *failover = client->failover;
+    struct connection *connection = client->connection;
+    uint64_t before = client->heartbeat.silence;
+    bool silent = heartbeat_timed_out(&client->heartbeat, connection);
+
+    if (client->heartbeat.silence < before)
+        failover->served += before;
+    if (connection && connection->state == CONNECTION_REFUSED)
+        lose_host(client, "has ended"); /* and another program has its port */
+    else if (connection && silent && net_is_cut_off(connection->fd, client->heartbeat.silence / 2))
+        lose_host(client, "cannot be reached");
+    else if (connection && connection->state == CONNECTION_OPEN) {
+        note_pause(client, silent);
+        return GDA_OK;
+    }
+    connection_close(connection);
+    client->connection = NULL;
+    do
+        GDA_TRY(attempt(client));
+    while (!failover->standbys[failover->host].port && !client->leaving);
+    return GDA_OK;
+}
+
+void failover_resign(struct client *client)
+{
+    connection_close(client->connection);
+    client->connection = NULL;
+    net_close(client->failover->listener);
+    client->failover->listener = -1;
+}
+
+struct failover *failover_create(int size)
+{
+    struct failover *failover =
+        calloc(1, sizeof *failover + (size_t)size * sizeof *failover->standbys);
+
+    if (!failover)
+        return NULL;
+    *failover = (struct failover){.listener = -1, .size = size};
+    failover->causes = calloc((size_t)size, sizeof *failover->causes);
+    if (failover->causes)
+        return failover;
+    free(failover);
+    return NULL;
+}
+
+void failover_free(struct failover *failover)
+{
+    if (!failover)
+        return;
+    net_close(failover->listener);
+    forget_closes(&failover->closes);
+    for (int rank = 0; rank < failover->size; rank++)
+        free(failover->causes[rank]);
+    free(failover->causes);
+    free(failover);
+}
