@@ -22,7 +22,7 @@ const struct setting job_settings[] = {
     {"path", "GDA_PATH", SETTING_PATHS, COMM_FIELD(paths),
      .value = "LIST", HELP_AND_DEFAULT("the paths that may be used", "auto")},
     {"channels", "GDA_CHANNELS", SETTING_COUNT, 1, GDA_MAX_CHANNELS, COMM_FIELD(channels),
-     .value = "N", HELP_AND_DEFAULT("channels to each peer", "one for each NIC")},
+     .value = "N", .help = "channels to each peer (default: one for each NIC)"},
     {"blocks", "GDA_BLOCKS", SETTING_COUNT, 1, GDA_BARRIERS, COMM_FIELD(blocks), .letter = 'V',
      .value = "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
     {"timeout", "GDA_TIMEOUT", SETTING_DURATION, COMM_FIELD(timeout), .letter = 'T',

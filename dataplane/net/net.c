@@ -195,6 +195,8 @@ void gda_net_close(struct gda_net *net)
         peer->transport = NULL;
         peer->on_network = false;
         peer->state = GDA_PEER_IDLE;
+        free(peer->cause);
+        peer->cause = NULL;
     }
     gda_copy_stream_close(&net->copy_stream); /* first, since its copies use the bounce buffers */
     gda_pinned_free(net->device->backend, &net->bounce.memory);

@@ -44,6 +44,8 @@ struct gda_net_peer {
     int index_there; /* this rank's index among its peers */
     enum gda_peer_state state;
     struct gda_handshake *handshake; /* that it began, while that lasts */
+    gda_status failure;
+    char *cause;
 
     /* A transport may set these. Otherwise signals arrive in the host control block, and GPU data
      * goes through bounce buffers. */

@@ -19,16 +19,22 @@
 /* The paths and team size of the case in hand. */
 static unsigned paths, team_size;
 
-static gda_status create(struct rank *self, struct spy *spy, const int *peers, int count,
-                         gda_comm **comm)
+static gda_comm_options options_for(struct rank *self, struct spy *spy)
 {
     gda_comm_options options = spy_options(spy, self, paths);
 
     options.team_size = team_size;
-    options.blocks = 1;
+    options.nics = paths & (GDA_PATH_VERBS | GDA_PATH_DIRECT) ? "mlx5_0" : NULL;
+    return options;
+}
+
+static gda_status create(struct rank *self, struct spy *spy, const int *peers, int count,
+                         gda_comm **comm)
+{
+    gda_comm_options options = options_for(self, spy);
+
     options.peers = peers;
     options.peer_count = count;
-    options.nics = paths & (GDA_PATH_VERBS | GDA_PATH_DIRECT) ? "mlx5_0" : NULL;
     return gda_comm_create(&options, comm);
 }
 
@@ -91,6 +97,41 @@ static void connect_to_passive(struct rank *self)
 static void a_pair_connects_on_first_use_while_one_end_is_passive(void)
 {
     run_on_each_network((struct world){4, .body = connect_to_passive});
+}
+
+/* On a GPU the collective is captured, and replayed only once every rank has its graph. */
+static void connect_in_collective(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_window *window = NULL;
+    gda_comm *comm = NULL;
+    void *graph = NULL;
+    int sum = self->rank;
+
+    MUST(create(self, &spy, NULL, 0, &comm));
+    const struct gda_backend *backend = comm->device.backend;
+    MUST(gda_window_alloc(comm, sizeof sum, &window));
+    ranks_copy(self, window->base, &sum, sizeof sum);
+    if (on_gpu)
+        MUST(backend->graph_begin(self->stream));
+    MUST(gda_all_reduce(window->base, window->base, 1, GDA_INT32, GDA_SUM, comm, self->stream));
+    if (on_gpu) {
+        MUST(backend->graph_end(self->stream, &graph));
+        ranks_barrier();
+        MUST(backend->graph_launch(graph, self->stream));
+    }
+    MUST(gda_comm_sync(comm, self->stream));
+    ranks_barrier();
+    ranks_copy(self, &sum, window->base, sizeof sum);
+    CHECK(sum == 6);
+    if (graph)
+        backend->graph_free(graph);
+    MUST(gda_comm_destroy(comm));
+}
+
+static void a_collective_connects_its_ranks_even_under_capture(void)
+{
+    run_on_each_network((struct world){4, .body = connect_in_collective});
 }
 
 static void use_ring(struct rank *self)
@@ -175,6 +216,36 @@ static void a_failed_connection_names_both_ranks_and_hosts_on_every_rank(void)
     run((struct world){4, .body = call_in_vain}, GDA_PATH_DIRECT, 0);
 }
 
+/* Rank 2 leaves before rank 0 has connected to it, and while rank 1 is. */
+static void outlive(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm_options options = options_for(self, &spy);
+    gda_comm *comm = NULL;
+
+    options.independent = true;
+    MUST(gda_comm_create(&options, &comm));
+    ranks_barrier();
+    if (self->rank == 2)
+        MUST(gda_comm_destroy(comm));
+    ranks_barrier();
+    if (self->rank < 2) {
+        gda_host_channel gone = {comm, 2, 0}, other = {comm, !self->rank, 0};
+        gda_status status = gda_host_signal(gone, gda_by(0, 1), NULL);
+        CHECK_FAILS(status == GDA_OK ? gda_host_wait(gone, gda_until(0, 1), GDA_FOREVER) : status,
+                    GDA_ERR_ABORTED, "rank 2 (on ");
+        MUST(gda_host_signal(other, gda_by(0, 1), NULL));
+        MUST(gda_host_wait(other, gda_until(0, 1), GDA_DEFAULT_TIMEOUT));
+    }
+    if (self->rank != 2)
+        MUST(gda_comm_destroy(comm));
+}
+
+static void an_independent_rank_that_has_gone_fails_only_the_calls_to_it(void)
+{
+    run_on_each_network((struct world){4, .body = outlive});
+}
+
 static int threads_named(const char *wanted)
 {
     DIR *folder = opendir("/proc/self/task");
@@ -230,9 +301,11 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(a_pair_connects_on_first_use_while_one_end_is_passive),
+        TEST(a_collective_connects_its_ranks_even_under_capture),
         TEST(peers_may_form_a_ring),
         TEST(peers_may_differ_in_number_but_must_list_each_other),
         TEST(a_failed_connection_names_both_ranks_and_hosts_on_every_rank),
+        TEST(an_independent_rank_that_has_gone_fails_only_the_calls_to_it),
         TEST(communicators_share_a_thread_a_listener_and_a_nic),
     };
     ranks_choose(&argc, &argv);

@@ -50,6 +50,10 @@ static int set_route(struct qp *qp, const struct ibv_qp_attr *attr)
         (own.gid_index < 2 || own.gid_type != IBV_GID_TYPE_ROCE_V2 || address->grh.hop_limit < 2))
         return qp_violation(qp, EINVAL, "GID %u with hop limit %u does not pass a router",
                             own.gid_index, address->grh.hop_limit);
+    if (set->gids == GIDS_POD && own.gid_index / 2 == 1)
+        return ENODEV;
+    if (set->link == LINK_ROCE && qp->device->lookups++ < set->slow_lookups)
+        return ETIMEDOUT;
     /* As for any route, the kernel needs both ends in one address family. */
     if (set->link == LINK_ROCE && own.gid.raw[0] != address->grh.dgid.raw[0])
         return ENETUNREACH;
@@ -70,7 +74,8 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
     if (error)
         return error;
 #define EXCEEDS(bit, field, most) (mask & (bit) && attr->field > (most))
-    if ((mask & IBV_QP_PORT && attr->port_num != 1) || EXCEEDS(IBV_QP_PKEY_INDEX, pkey_index, 0) ||
+    if ((mask & IBV_QP_PORT && attr->port_num != 1) ||
+        EXCEEDS(IBV_QP_PKEY_INDEX, pkey_index, 2 * qp->device->set.partitions) ||
         EXCEEDS(IBV_QP_MAX_DEST_RD_ATOMIC, max_dest_rd_atomic, MAX_READS) ||
         EXCEEDS(IBV_QP_MAX_QP_RD_ATOMIC, max_rd_atomic, MAX_READS) ||
         EXCEEDS(IBV_QP_TIMEOUT, timeout, 31) || EXCEEDS(IBV_QP_MIN_RNR_TIMER, min_rnr_timer, 31) ||
@@ -85,6 +90,7 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
 #define TAKE(bit, field) qp->attr.field = (mask & (bit) ? attr : &qp->attr)->field
     TAKE(IBV_QP_ACCESS_FLAGS, qp_access_flags);
     TAKE(IBV_QP_PORT, port_num);
+    TAKE(IBV_QP_PKEY_INDEX, pkey_index);
     TAKE(IBV_QP_AV, ah_attr);
     TAKE(IBV_QP_PATH_MTU, path_mtu);
     TAKE(IBV_QP_DEST_QPN, dest_qp_num);

@@ -117,7 +117,7 @@ static void notify(struct cq *cq, bool solicited)
     unsigned armed = LOAD(cq->armed);
     if (armed == 1 || (armed && solicited)) {
         STORE(cq->armed, 0);
-        events_push(&((struct channel *)cq->verbs.cq.channel)->events, 0, cq);
+        events_push(&((struct channel *)cq->verbs.cq.channel)->events, IBV_EVENT_CQ_ERR, cq);
     }
 }
 

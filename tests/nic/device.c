@@ -121,7 +121,7 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
         .gid_tbl_len = GID_TABLE,
         .port_cap_flags = ib ? 0 : IBV_PORT_IP_BASED_GIDS,
         .max_msg_sz = device->set.max_message,
-        .pkey_tbl_len = 1,
+        .pkey_tbl_len = device->set.partitions ? 3 : 1,
         .lid = ib ? device->index + 1 : 0,
         .active_width = 2,   /* four lanes */
         .active_speed = 128, /* of 100 Gb/s */
@@ -153,9 +153,10 @@ bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *e
                                ipv4 = {{[10] = 0xff, 0xff, 192, 0, 2}};
     const struct settings *set = &device->set;
     unsigned routed = set->gids == GIDS_HOLES ? 3 + 2 * device->index : 1;
-    bool ib = set->link == LINK_IB;
+    bool ib = set->link == LINK_IB, in_pod = set->gids == GIDS_POD && index / 2 == 2;
 
-    if (ib ? index > 0 : index > 1 && (index / 2 != routed || set->gids == GIDS_LINK_LOCAL))
+    if (ib ? index > 0
+           : index > 1 && !in_pod && (index / 2 != routed || set->gids == GIDS_LINK_LOCAL))
         return false;
     *entry = (struct ibv_gid_entry){
         .gid = index < 2 ? local : (set->gids == GIDS_IPV6 ? ipv6 : ipv4),
@@ -165,6 +166,8 @@ bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *e
         .ndev_ifindex = ib ? 0 : 1,
     };
     entry->gid.raw[15] = device->index + 1;
+    if (in_pod) /* the one address that every network namespace has */
+        memcpy(entry->gid.raw + 12, (uint8_t[]){127, 0, 0, 1}, 4);
     return true;
 }
 
@@ -218,9 +221,13 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port_num, int index, __be16 *pkey)
 {
-    (void)context;
-    *pkey = 0xffff;
-    return nic_call_fails() || port_num != 1 || index != 0 ? -1 : 0;
+    static const uint16_t limited[] = {0x7fff, 0x8001, 0x8002};
+    bool several = context_of(context)->device->set.partitions;
+
+    if (nic_call_fails() || port_num != 1 || index < 0 || index > (several ? 2 : 0))
+        return -1;
+    *pkey = htobe16(several ? limited[index] : 0xffff);
+    return 0;
 }
 
 /* Any one of the model's locks keeps the list of contexts still. */
@@ -231,6 +238,22 @@ void link_fail(struct device *device)
     for (struct context *context = nic.contexts; context; context = context->next)
         if (context->device == device)
             events_push(&context->events, IBV_EVENT_PORT_ERR, NULL);
+}
+
+void nic_model_fail_device(unsigned index)
+{
+    nic_lock();
+    for (struct context *context = nic.contexts; context; context = context->next)
+        if (context->device->index == index)
+            events_push(&context->events, IBV_EVENT_DEVICE_FATAL, NULL);
+    nic_unlock();
+}
+
+/* Two doorbells take a page. None is given back while the settings last. */
+bool doorbell_reserve(struct device *device)
+{
+    return !device->set.doorbell_pages ||
+           ADD(device->doorbells, 1) <= 2 * device->set.doorbell_pages;
 }
 
 /* A register in memory keeps only its last store, so queues that shared one would lose rings. */

@@ -64,6 +64,8 @@ struct ibv_td *td_alloc(struct ibv_context *context, struct ibv_td_init_attr *at
         return nic_refuse(EOPNOTSUPP);
     if (attr->comp_mask)
         return nic_refuse(nic_misuse(EINVAL, "a thread domain's comp_mask must be zero"));
+    if (!doorbell_reserve(context_of(context)->device))
+        return nic_refuse(ENOMEM);
 
     struct thread_domain *td = nic_zeroed(sizeof *td);
     td->verbs.context = context;

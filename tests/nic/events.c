@@ -51,6 +51,13 @@ void events_forget(struct events *events, const void *object)
     pthread_mutex_unlock(&events->lock);
 }
 
+/* A completion event has the type of a completion queue's error. */
+static unsigned *unacknowledged(enum ibv_event_type type, void *object)
+{
+    return type == IBV_EVENT_CQ_ERR ? &((struct cq *)object)->unacknowledged
+                                    : &((struct qp *)object)->unacknowledged;
+}
+
 /* The descriptor still counts forgotten events. */
 static struct event *events_pop(struct events *events)
 {
@@ -62,15 +69,11 @@ static struct event *events_pop(struct events *events)
         event = events->first;
         if (event)
             events->first = event->next;
+        if (event && event->object)
+            ADD(*unacknowledged(event->type, event->object), 1);
         pthread_mutex_unlock(&events->lock);
     }
     return event;
-}
-
-static unsigned *unacknowledged(enum ibv_event_type type, void *object)
-{
-    return type == IBV_EVENT_CQ_ERR ? &((struct cq *)object)->unacknowledged
-                                    : &((struct qp *)object)->unacknowledged;
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
@@ -81,8 +84,6 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
         return -1;
     event->event_type = found->type;
     if (found->object)
-        ADD(*unacknowledged(found->type, found->object), 1);
-    if (found->object)
         event->element.qp = found->object;
     else
         event->element.port_num = 1;
@@ -92,7 +93,7 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 
 void ibv_ack_async_event(struct ibv_async_event *event)
 {
-    if (event->event_type != IBV_EVENT_PORT_ERR)
+    if (event->event_type != IBV_EVENT_PORT_ERR && event->event_type != IBV_EVENT_DEVICE_FATAL)
         ADD(*unacknowledged(event->event_type, event->element.qp), -1);
 }
 
@@ -128,7 +129,6 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
         return -1;
     *cq = found->object;
     *cq_context = (*cq)->cq_context;
-    ADD(((struct cq *)*cq)->unacknowledged, 1);
     free(found);
     return 0;
 }
@@ -149,6 +149,7 @@ const char *ibv_event_type_str(enum ibv_event_type event)
         [IBV_EVENT_QP_FATAL] = "local work queue catastrophic error",
         [IBV_EVENT_QP_REQ_ERR] = "invalid request local work queue error",
         [IBV_EVENT_QP_ACCESS_ERR] = "local access violation work queue error",
+        [IBV_EVENT_DEVICE_FATAL] = "local catastrophic error",
         [IBV_EVENT_PORT_ERR] = "port error",
     };
     return NAME_OF(names, event);

@@ -21,3 +21,6 @@ void nic_model_fail_call(uint64_t nth);
 
 /* Takes mlx5_<index>'s link down, until the settings are next read. */
 void nic_model_fail_link(unsigned index);
+
+/* Reports a fatal error of mlx5_<index> as an asynchronous event, and in no other way. */
+void nic_model_fail_device(unsigned index);

@@ -47,7 +47,8 @@ enum {
     GIDS_IPV4,
     GIDS_IPV6,
     GIDS_LINK_LOCAL,
-    GIDS_HOLES
+    GIDS_HOLES,
+    GIDS_POD
 };
 enum {
     RELAXED_YES,
@@ -58,7 +59,8 @@ enum {
     GPU_BOTH,
     GPU_DMABUF,
     GPU_PEERMEM,
-    GPU_NONE
+    GPU_NONE,
+    GPU_UNREACHABLE
 };
 enum {
     MLX5_YES,
@@ -69,6 +71,7 @@ enum {
 struct settings {
     unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
+    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions;
 };
 
 struct device {
@@ -76,6 +79,7 @@ struct device {
     struct settings set;
     unsigned index;
     uint64_t sent;
+    unsigned lookups, doorbells; /* so far */
 };
 
 struct events {
@@ -91,6 +95,7 @@ struct context {
     struct events events;
     struct register_page *pages;
     unsigned users;
+    unsigned plain_qps; /* that were made without a thread domain */
 };
 
 struct channel {
@@ -293,6 +298,7 @@ uint64_t timeout_ns(void);
 /* device.c */
 bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *entry);
 void link_fail(struct device *device);
+bool doorbell_reserve(struct device *device);
 uint64_t *register_take(struct context *context);
 
 /* events.c */

@@ -1,5 +1,6 @@
 /* Creates and destroys queue pairs, with the sizes that the mlx5 provider would choose. */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "tests/nic/nic.h"
 
@@ -132,6 +133,13 @@ struct ibv_qp *nic_qp_create(struct ibv_context *context, struct ibv_qp_init_att
         attr->recv_cq->context != context)
         return nic_refuse(nic_misuse(
             EINVAL, "a queue pair needs a domain and both completion queues, of its own context"));
+    /* Without a thread domain, a context's first 16 take a doorbell each, and the rest share. */
+    struct context *owner = context_of(context);
+    if (!((struct domain *)attr->pd)->parent.td && LOAD(owner->plain_qps) < 16) {
+        if (!doorbell_reserve(owner->device))
+            return nic_refuse(ENOMEM);
+        ADD(owner->plain_qps, 1);
+    }
 
     struct qp *qp = nic_zeroed(sizeof *qp);
     qp->verbs = (struct ibv_qp){.context = context,
@@ -180,6 +188,10 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     struct cq *cqs[] = {(struct cq *)qp->send_cq, (struct cq *)qp->recv_cq};
     struct domain *domain = self->domain;
 
+    /* Another thread may have taken an event, and be about to acknowledge it. */
+    events_forget(&context_of(qp->context)->events, qp);
+    for (int waits = 0; LOAD(self->unacknowledged) && waits < 500; waits++)
+        usleep(1000);
     if (LOAD(self->unacknowledged))
         return nic_misuse(EBUSY, "destroying a queue pair with unacknowledged events hangs");
     nic_lock();

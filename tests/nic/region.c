@@ -86,7 +86,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 
     struct gpu *gpu = gpu_holding(addr);
     unsigned way = settings_of(pd)->gpu;
-    if (gpu ? way != GPU_BOTH && way != GPU_PEERMEM
+    if (gpu ? way == GPU_DMABUF || way == GPU_NONE
             : msync((char *)addr - skip, skip + length, MS_ASYNC) != 0)
         return nic_refuse(EFAULT);
     return region_add(pd, length,
@@ -113,7 +113,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 
     if (error)
         return nic_refuse(error);
-    if (settings_of(pd)->gpu != GPU_BOTH && settings_of(pd)->gpu != GPU_DMABUF)
+    if (settings_of(pd)->gpu == GPU_PEERMEM || settings_of(pd)->gpu == GPU_NONE)
         return nic_refuse(EOPNOTSUPP);
     off_t size = lseek(fd, 0, SEEK_END);
     if (size < 0 && errno == EBADF)
@@ -178,7 +178,7 @@ bool key_resolve(const struct qp *qp, uint32_t key, uint64_t address, uint64_t b
     if (access & ~region->access)
         return qp_violation(qp, false, "%s %#x lacks access flag %#x", name, key, access);
     *place = (struct place){region->place.at + offset, region->place.gpu};
-    return true;
+    return !place->gpu || qp->device->set.gpu != GPU_UNREACHABLE;
 }
 
 bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsigned count,

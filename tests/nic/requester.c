@@ -42,7 +42,12 @@ static int move_local(const struct qp *qp, const struct request *request, uint32
 
 static int transmit(const struct qp *qp, const struct packet *packet, char *data)
 {
-    return LOAD(qp->device->set.down) ? GONE : wire_send(packet, data);
+    const struct settings *set = &qp->device->set;
+    bool dropped = packet->length > set->route_mtu && 128U << packet->route.mtu > set->route_mtu;
+    /* Two limited members of a partition cannot talk. */
+    bool shut_out = set->partitions && !qp->attr.pkey_index;
+
+    return LOAD(set->down) || dropped || shut_out ? GONE : wire_send(packet, data);
 }
 
 /* A peer that is not yet receiving gets as long as the retries last. A timeout of 0 is for ever. */
@@ -190,6 +195,8 @@ static bool may_deliver(const struct qp *qp, const struct request *request, stru
         return !ahead.reads && !ahead.atomics && !ahead.writes;
     if (is_atomic(request->packet.opcode))
         return (request->relaxed || !ahead.writes) && !overlaps_earlier(qp, request);
+    if (qp->device->set.adaptive && request->packet.opcode == MLX5_OPCODE_RDMA_WRITE)
+        return true;
     return request->relaxed || (!ahead.atomics && !ahead.writes);
 }
 

@@ -64,7 +64,7 @@ endfunction()
 if(NOT GDA_SANITIZE)
   add_mutant(relaxed-signal direct.h "signals.strict, trigger" "signals.relaxed, trigger"
     a_signal_follows_its_data "failed_line == 0")
-  add_mutant(relaxed-fence rdma_order.h "after_fence \\|\\|" "(after_fence && 0) ||"
+  add_mutant(unfenced-put direct.h "after_fence \\? GDA" "(after_fence && 0) ? GDA"
     no_put_overtakes_a_fence "failed_line == 0")
   add_mutant(unfenced-add rdma_order.h "follows_accumulate \\|\\|" "(follows_accumulate && 0) ||"
     a_signal_follows_an_accumulate "failed_line == 0")

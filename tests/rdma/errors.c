@@ -39,6 +39,24 @@ static void a_dead_link_ends_every_wait_with_its_first_cause(void)
     rig_run_both("", cut_link);
 }
 
+static void lose_nic(struct rank *self)
+{
+    struct rig rig =
+        rig_open(self, (gda_comm_options){.nics = self->rank ? "mlx5_1" : NULL}, RIG_BYTES);
+
+    ranks_barrier();
+    if (self->rank == 0)
+        nic_model_fail_device(1);
+    CHECK_FAILS(gda_host_wait(rig.peer, gda_until(0, 1), GDA_FOREVER), GDA_ERR_SYSTEM,
+                "mlx5_1 (on ");
+    CHECK(gda_comm_destroy(rig.comm) == GDA_ERR_SYSTEM);
+}
+
+static void a_nic_that_fails_while_idle_is_noticed(void)
+{
+    rig_run(GDA_PATH_DIRECT, "", lose_nic);
+}
+
 static void fill_dead_queue(struct rank *self)
 {
     struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
@@ -136,6 +154,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(a_dead_link_ends_every_wait_with_its_first_cause),
+        TEST(a_nic_that_fails_while_idle_is_noticed),
         TEST(a_kernel_that_waits_for_room_is_let_go),
         TEST(a_rank_whose_keys_go_first_has_ended_too),
         TEST(a_rank_that_aborts_is_not_taken_for_a_dead_link),

@@ -81,7 +81,9 @@ static void puts_after_a_fence_are_strict_until_the_rest_is_delivered(void)
 static void messages(const struct rig *rig)
 {
     put(rig, 0, NULL);
+    MUST(gda_host_message(rig->peer, "some", 4));
     put(rig, 1, NULL);
+    MUST(gda_host_fence(rig->peer));
     MUST(gda_host_message(rig->peer, "done", 4));
     put(rig, 2, NULL);
     CHECK(strict_writes(rig) == 0);

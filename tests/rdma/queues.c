@@ -19,6 +19,7 @@ static void a_signal_follows_its_data(void)
 {
     kernel = KERNEL_SIGNALS;
     rig_run_both("DELAY_US=100", keep_order);
+    rig_run(GDA_PATH_VERBS, "DELAY_US=100 ATOMICS=0", keep_order);
 }
 
 static void no_put_overtakes_a_fence(void)
@@ -58,6 +59,22 @@ static void so_does_the_collective_one(void)
     rig_run_both("DELAY_US=100", barrier_after_signals);
 }
 
+static void exercise_staged(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+    const char *why = gda_comm_passed_over(rig.comm, GDA_PATH_VERBS);
+
+    CHECK(gda_comm_path(rig.comm, rig.peer.peer) == (on_gpu ? GDA_PATH_VERBS : GDA_PATH_DIRECT));
+    CHECK((strstr(why, "stages GPU data") != NULL) == on_gpu);
+    rig_exercise(&rig);
+    rig_close(&rig);
+}
+
+static void only_a_gpu_that_the_nic_cannot_reach_is_staged(void)
+{
+    rig_run(RIG_PATHS, "GPU=unreachable", exercise_staged);
+}
+
 static void flood(struct rank *self)
 {
     /* Three wraps of the NIC's 16-bit counter, the first of which wraps the 64-bit indices too. */
@@ -89,9 +106,13 @@ static void the_engine_can_ring_for_them(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(a_signal_follows_its_data),      TEST(no_put_overtakes_a_fence),
-        TEST(a_signal_follows_an_accumulate), TEST(many_threads_share_a_queue),
-        TEST(the_engine_can_ring_for_them),   TEST(a_barrier_follows_a_signal),
+        TEST(a_signal_follows_its_data),
+        TEST(no_put_overtakes_a_fence),
+        TEST(a_signal_follows_an_accumulate),
+        TEST(many_threads_share_a_queue),
+        TEST(only_a_gpu_that_the_nic_cannot_reach_is_staged),
+        TEST(the_engine_can_ring_for_them),
+        TEST(a_barrier_follows_a_signal),
         TEST(so_does_the_collective_one),
     };
 

@@ -55,7 +55,9 @@ static void awkward_fabrics_work(void)
         {"GIDS=holes", .path = GDA_PATH_DIRECT},
         {"GIDS=ipv6", .path = GDA_PATH_DIRECT},
         {"GIDS=link-local", .path = GDA_PATH_DIRECT},
-        {"LINK=ib", .path = GDA_PATH_DIRECT},
+        {"GIDS=pod", {"mlx5_0", "mlx5_0"}, .path = GDA_PATH_DIRECT},
+        {"SLOW_LOOKUPS=3", .path = GDA_PATH_DIRECT},
+        {"LINK=ib PARTITIONS=limited", .path = GDA_PATH_DIRECT},
         {"MTU=4096,512", .path = GDA_PATH_DIRECT},
         {"RELAXED=yes,ignored", .path = GDA_PATH_DIRECT},
         {"NICS=3", {"mlx5_2", BOTH_NICS}, .path = GDA_PATH_DIRECT},
@@ -81,10 +83,72 @@ static void auto_says_why_it_passed_a_path_over(void)
          {"mlx5_2", BOTH_NICS},
          .path = GDA_PATH_TCP,
          .why = "on connecting"},
+        {"SLOW_LOOKUPS=1000", .path = GDA_PATH_TCP, .why = "Connection timed out"},
         {"", .gid = "10.99.0.0/16", .path = GDA_PATH_TCP,
          .why = "no GID that the gid setting takes"},
     };
     TRY_EACH(RIG_AUTO, fabrics)
+}
+
+/* Here `why` is what is said of `path`, though direct is still taken. */
+static void make_do(struct rank *self)
+{
+    struct rig rig = rig_open(self, options_for(self), RIG_BYTES);
+    const char *why = gda_comm_passed_over(rig.comm, fabric.path);
+
+    gda_fail(GDA_OK, "%s: %s", fabric.model, why);
+    CHECK(gda_comm_path(rig.comm, rig.peer.peer) == GDA_PATH_DIRECT && strstr(why, fabric.why));
+    rig_exercise(&rig);
+    rig_close(&rig);
+}
+
+static void what_falls_short_is_worked_around_and_reported(void)
+{
+    static const struct fabric fabrics[] = {
+        {"ROUTE_MTU=1024", .path = GDA_PATH_DIRECT, .why = "with an MTU of 1024"},
+        {"PORT=down,up",
+         {BOTH_NICS, BOTH_NICS},
+         .path = GDA_PATH_VERBS,
+         .why = "left out: the port of mlx5_0"},
+        {"LINK=ib,roce",
+         {BOTH_NICS, BOTH_NICS},
+         .path = GDA_PATH_VERBS,
+         .why = "not both InfiniBand or both RoCE"},
+    };
+    for (size_t i = 0; i < sizeof fabrics / sizeof *fabrics; i++) {
+        fabric = fabrics[i];
+        rig_run(RIG_PATHS, fabric.model, make_do);
+    }
+}
+
+static void use_many_channels(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){.channels = 32}, RIG_BYTES * 8);
+
+    rig_exercise(&rig);
+    rig_close(&rig);
+}
+
+static void queues_share_doorbells_when_pages_run_short(void)
+{
+    rig_run(GDA_PATH_DIRECT, "DOORBELL_PAGES=12", use_many_channels);
+}
+
+static void use_default_channels(struct rank *self)
+{
+    struct rig rig =
+        rig_open(self, (gda_comm_options){.nics = self->rank ? BOTH_NICS : NULL}, 1U << 20);
+
+    MUST(gda_all_reduce(rig.window->base, rig.window->base, 1U << 20, GDA_UINT8, GDA_SUM, rig.comm,
+                        NULL));
+    CHECK(rig.comm->boot.channels == 2);
+    CHECK(rig_counters(&rig, 0).bytes > 1U << 18 && rig_counters(&rig, 1).bytes > 1U << 18);
+    rig_close(&rig);
+}
+
+static void a_collective_uses_each_nic_without_a_setting(void)
+{
+    rig_run_both("", use_default_channels);
 }
 
 static void a_path_that_is_insisted_on_fails_with_its_reason(void)
@@ -191,6 +255,9 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(awkward_fabrics_work),
         TEST(auto_says_why_it_passed_a_path_over),
+        TEST(what_falls_short_is_worked_around_and_reported),
+        TEST(queues_share_doorbells_when_pages_run_short),
+        TEST(a_collective_uses_each_nic_without_a_setting),
         TEST(a_path_that_is_insisted_on_fails_with_its_reason),
         TEST(settings_and_ports_decide_each_connection),
         TEST(each_verb_may_fail),

@@ -8,6 +8,7 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "dataplane/base/system.h"
@@ -57,9 +58,9 @@ static void shake_hands(struct gda_handshake *handshake)
     gda_status status = try_transports(handshake);
     gda_close(&handshake->fd);
     pthread_mutex_lock(&connector->lock);
-    if (status != GDA_OK && connector->failure == GDA_OK) {
-        connector->failure = name_both(handshake, status);
-        snprintf(connector->cause, sizeof connector->cause, "%s", gda_last_error());
+    if (status != GDA_OK) {
+        handshake->peer->failure = name_both(handshake, status);
+        handshake->peer->cause = strdup(gda_last_error());
     }
     gda_close(&handshake->arrived);
     handshake->peer->handshake = NULL;
@@ -181,7 +182,7 @@ static gda_status connect_peer(struct gda_net *net, struct gda_net_peer *peer)
     if (status != GDA_OK)
         name_both(&handshake, status);
     else if (peer->state == GDA_PEER_FAILED)
-        status = gda_fail(connector->failure, "%s", connector->cause);
+        status = gda_fail(peer->failure, "%s", peer->cause ? peer->cause : "out of host memory");
     pthread_mutex_unlock(&connector->lock);
     return status;
 }
@@ -223,6 +224,29 @@ static struct gda_net_peer *needy_peer(const struct batch *batch, size_t i)
     return needed && has_handshake(batch->net, peer) ? peer : NULL;
 }
 
+/* A peer that hangs up has often failed, and its reason is on its way. Where ranks are independent,
+ * that fails only the call. */
+static gda_status give_up(struct gda_net *net, struct gda_net_peer *peer, gda_status status)
+{
+    struct gda_control *control = net->control;
+    bool gone = status == GDA_ERR_ABORTED;
+
+    for (uint64_t end = gda_deadline(ROOT_CAUSE_TIME);
+         gone && !gda_fault(control) && !gda_has_gone(control, peer->rank) && gda_now() < end;)
+        gda_sleep(GDA_MILLISECOND);
+    if (gda_fault(control))
+        return gda_fault_status(control);
+    if (gone && net->boot->options.independent) {
+        gda_fault_lose(control, peer->rank, gda_last_error(), GDA_BY_TRANSPORT);
+        pthread_mutex_lock(&control->lock);
+        gda_gone_explain(control, peer->rank);
+        pthread_mutex_unlock(&control->lock);
+        return status;
+    }
+    gda_fault_raise_own(control, status, GDA_FUNC_TRANSPORT, gda_last_error());
+    return gda_fault_status(control);
+}
+
 /* The GPU calls are made here, and not on the caller's thread, which may be capturing a graph. */
 static void *connect_batch(void *argument)
 {
@@ -239,23 +263,14 @@ static void *connect_batch(void *argument)
             status = connect_peer(net, peer);
         if (peer && status == GDA_OK)
             status = prepare_peer(net, peer);
+        if (peer && status != GDA_OK && net->in_use)
+            status = give_up(net, peer, status);
     }
     if (status != GDA_OK &&
         __atomic_compare_exchange_n(&batch->failure, &(gda_status){GDA_OK}, status, false,
                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         snprintf(batch->cause, sizeof batch->cause, "%s", gda_last_error());
     return NULL;
-}
-
-/* A peer that hangs up has often failed, and its reason is on its way through the others. */
-static gda_status fail_communicator(struct gda_net *net, gda_status status)
-{
-    for (uint64_t end = gda_deadline(ROOT_CAUSE_TIME);
-         status == GDA_ERR_ABORTED && !gda_fault(net->control) && gda_now() < end;)
-        gda_sleep(GDA_MILLISECOND);
-    if (!gda_fault(net->control))
-        gda_fault_raise_own(net->control, status, GDA_FUNC_TRANSPORT, gda_last_error());
-    return gda_fault_status(net->control);
 }
 
 static gda_status run_batch(struct batch *batch)
@@ -275,9 +290,9 @@ static gda_status run_batch(struct batch *batch)
         started++;
     for (unsigned i = 0; i < started; i++)
         pthread_join(threads[i], NULL);
-    if (started)
-        status = batch->failure == GDA_OK ? GDA_OK : gda_fail(batch->failure, "%s", batch->cause);
-    return status != GDA_OK && batch->net->in_use ? fail_communicator(batch->net, status) : status;
+    if (!started)
+        return status;
+    return batch->failure == GDA_OK ? GDA_OK : gda_fail(batch->failure, "%s", batch->cause);
 }
 
 gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count)

@@ -24,6 +24,12 @@ gda_status gda_handshake_may_wait(const struct gda_handshake *handshake)
     const struct gda_net *net = handshake->net;
 
     GDA_TRY(gda_fault_status(net->control));
+    if (gda_has_gone(net->control, handshake->peer->rank)) {
+        pthread_mutex_lock(&net->control->lock);
+        gda_status status = gda_gone_explain(net->control, handshake->peer->rank);
+        pthread_mutex_unlock(&net->control->lock);
+        return status;
+    }
     if (__atomic_load_n(&net->connector->closing, __ATOMIC_RELAXED))
         return gda_fail(GDA_ERR_ABORTED, "the communicator is being destroyed");
     if (gda_now() > handshake->deadline)
@@ -117,16 +123,23 @@ static int call_until_heard(const struct gda_handshake *handshake, unsigned sock
     return error;
 }
 
+static const char *address_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN])
+{
+    bool four = IN6_IS_ADDR_V4MAPPED(ip);
+    return inet_ntop(four ? AF_INET : AF_INET6, ip->s6_addr + (four ? 12 : 0), text,
+                     INET6_ADDRSTRLEN);
+}
+
 static gda_status explain(const struct gda_handshake *handshake, const struct in6_addr *ip,
                           int error)
 {
     const struct gda_net *net = handshake->net;
-    bool four = IN6_IS_ADDR_V4MAPPED(ip), gone = error == ECONNREFUSED || error == ECONNRESET;
+    bool gone = error == ECONNREFUSED || error == ECONNRESET;
     char text[INET6_ADDRSTRLEN];
 
     if (error == ECANCELED)
         return gda_handshake_may_wait(handshake);
-    inet_ntop(four ? AF_INET : AF_INET6, ip->s6_addr + (four ? 12 : 0), text, sizeof text);
+    address_text(ip, text);
     errno = error;
     gda_fail_errno("%s port %u", text, net->connector->contacts[handshake->peer->rank].port);
     if (error == EMFILE || error == ENFILE)
@@ -173,6 +186,10 @@ gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, 
             gda_skip_path(net->boot, GDA_PATH_TCP, "an interface of rank %d is not used: %s",
                           handshake->peer->rank, gda_last_error());
         }
+        if (!error && attempt.answer.answer == GDA_ACCEPTED)
+            gda_log(net->boot, "socket %u to rank %d goes to %s, choice %u of its %u addresses",
+                    socket, handshake->peer->rank,
+                    address_text(&routes[i], (char[INET6_ADDRSTRLEN]){0}), i + 1, count);
         if (!error)
             return take_answer(handshake, socket, &attempt, fd);
         if (error == ECANCELED)

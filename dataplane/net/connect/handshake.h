@@ -21,12 +21,10 @@ struct gda_connector {
     struct gda_net *net;
     struct gda_contact own, *contacts; /* the second by rank */
 
-    pthread_mutex_t lock; /* guards the rest, and each peer's `state` and `handshake` */
+    pthread_mutex_t lock; /* guards the rest, and each peer's `state` and what follows it */
     pthread_cond_t changed;
     unsigned answering; /* threads */
     bool closing;       /* atomic */
-    gda_status failure; /* of the first handshake that failed */
-    char cause[GDA_ERROR_TEXT];
 
     pthread_mutex_t preparing; /* one peer at a time is prepared for kernels */
 };
@@ -44,7 +42,7 @@ gda_status gda_handshake_swap(struct gda_handshake *handshake, gda_status mine, 
 gda_status gda_handshake_agree(struct gda_handshake *handshake, gda_status mine);
 /* Opens one more connection between the two. The caller closes `*fd` in any case. */
 gda_status gda_handshake_socket(struct gda_handshake *handshake, unsigned socket, int *fd);
-/* Fails once the time is up, or the communicator has failed or is closing. */
+/* Fails once the time is up, the peer has gone, or the communicator has failed or is closing. */
 gda_status gda_handshake_may_wait(const struct gda_handshake *handshake);
 
 static inline bool gda_on_this_host(const struct gda_net *net, const struct gda_net_peer *peer)

@@ -2,6 +2,7 @@
 #include "dataplane/net/rdma/qp.h"
 
 #define AT_ONCE 32
+#define EVENT_INTERVAL (100 * GDA_MILLISECOND)
 
 /* An error stops its queue pair, and all else on it then fails as "flushed". */
 void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error)
@@ -10,7 +11,8 @@ void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error)
 
     if (!qp->error || qp->error == IBV_WC_WR_FLUSH_ERR)
         qp->error = error;
-    if (qp->peer->connected && (!rdma->failed || rdma->failed->error == IBV_WC_WR_FLUSH_ERR))
+    if (qp->peer->connected && !qp->peer->lost &&
+        (!rdma->failed || rdma->failed->error == IBV_WC_WR_FLUSH_ERR))
         rdma->failed = qp;
 }
 
@@ -44,6 +46,13 @@ static void take(struct rdma *rdma, const struct rdma_nic *nic, const struct ibv
     }
 }
 
+static void fail_nic(const struct rdma *rdma, const struct rdma_nic *nic)
+{
+    gda_net_fail(rdma->net, NULL,
+                 GDA_FAIL(GDA_ERR_SYSTEM, "%s (on %s) has failed; see dmesg", nic->name,
+                          rdma->boot->peer_info[rdma->boot->rank].host));
+}
+
 bool rdma_poll(struct rdma *rdma)
 {
     struct ibv_wc completions[AT_ONCE];
@@ -53,8 +62,7 @@ bool rdma_poll(struct rdma *rdma)
         for (const struct rdma_cq *cq = nic->cqs; cq; cq = cq->next) {
             int count = ibv_poll_cq(cq->handle, AT_ONCE, completions);
             if (count < 0)
-                gda_net_fail(rdma->net, NULL,
-                             GDA_FAIL(GDA_ERR_SYSTEM, "%s has failed; see dmesg", nic->name));
+                fail_nic(rdma, nic);
             for (int i = 0; i < count; i++)
                 take(rdma, nic, &completions[i]);
             busy |= count > 0;
@@ -73,6 +81,29 @@ static void fail(struct rdma *rdma, struct rdma_peer *peer, unsigned channel,
     else if (channel < base->channels)
         gda_count(&base->endpoints[channel].counters.errors, 1);
     gda_net_fail(rdma->net, base, rdma_explain(peer, channel, error));
+
+    /* Independent ranks go on, and another peer's error may have come at the same time. */
+    peer->lost = true;
+    rdma->failed = NULL;
+    for (const struct rdma_peer *other = rdma->peers; other < rdma->end; other++)
+        for (struct rdma_qp *qp = other->qps; other->connected && qp <= other->stream; qp++)
+            if (qp->error)
+                rdma_qp_fail(qp, qp->error);
+}
+
+/* An idle queue pair has no completion by which to learn that its NIC has failed. */
+static void take_events(struct rdma *rdma)
+{
+    if (++rdma->passes % 64 || gda_now() < rdma->events_due)
+        return;
+    rdma->events_due = gda_deadline(EVENT_INTERVAL);
+    for (const struct rdma_nic *nic = rdma->nics; nic < rdma->nics + rdma->info.nics; nic++) {
+        for (enum ibv_event_type type; rdma_device_event(nic, &type);)
+            gda_log(rdma->boot, "%s reports an event: %s", nic->name,
+                    verbs.ibv_event_type_str(type));
+        if (rdma_device_failed(nic))
+            fail_nic(rdma, nic);
+    }
 }
 
 bool rdma_progress(void *state, bool receive)
@@ -82,6 +113,7 @@ bool rdma_progress(void *state, bool receive)
     size_t endpoint = 0;
     bool busy = rdma_direct_ring(rdma);
 
+    take_events(rdma);
     if (receive)
         busy |= rdma_poll(rdma);
     busy |= rdma_serve_active(rdma, receive);
@@ -90,10 +122,10 @@ bool rdma_progress(void *state, bool receive)
         return busy;
 
     /* A peer that failed first has sent its reason, which is the root cause. */
-    while (rdma_poll(rdma) && !gda_fault(rdma->net->control))
+    while (rdma_poll(rdma) && !gda_fault_for_engine(rdma->net->control))
         rdma_serve_active(rdma, GDA_SEND_AND_RECEIVE);
     rdma_serve_active(rdma, GDA_SEND_AND_RECEIVE);
-    if (gda_fault(rdma->net->control))
+    if (gda_fault_for_engine(rdma->net->control))
         return true;
 
     const struct rdma_qp *qp = rdma->failed;

@@ -289,6 +289,8 @@ gda_status rdma_connect(void *state, struct gda_handshake *handshake)
     if (status != GDA_OK)
         return pass_over(peer, status);
     rdma_adopt(peer);
+    for (unsigned channel = 0; channel < (is_mapped(peer) ? 1 : rdma->info.nics); channel++)
+        rdma_log_route(peer, channel);
     /* Neither end sends before the other can receive. */
     return gda_handshake_agree(handshake, GDA_OK);
 }

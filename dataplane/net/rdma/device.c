@@ -1,4 +1,5 @@
 /* The NICs that the process has open. All of its communicators share one context on each. */
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,11 +11,16 @@
 /* Each has a doorbell, two of which take a page of the NIC's registers. All processes draw on those
  * pages, and so do the engine's queue pairs, so raw queues share doorbells beyond this many. */
 #define THREAD_DOMAINS 64U
+/* A context's other queue pairs share this many doorbells, which libmlx5 takes as it needs them. */
+#define PLAIN_DOORBELLS 16U
+/* So few thread domains are not worth guarding against. */
+#define FEW_THREAD_DOMAINS 4U
 
 struct rdma_device {
     char name[RDMA_NAME];
     pid_t process; /* a forked child cannot use its parent's */
     unsigned users;
+    bool failed; /* atomic */
     struct ibv_context *context;
     struct ibv_pd *domain;
     struct ibv_td *thread_domains[THREAD_DOMAINS];
@@ -53,6 +59,8 @@ static gda_status open_context(const struct rdma_nic *nic, struct rdma_device *d
         status = rdma_verb_failed(nic, 0, "be opened");
     verbs.ibv_free_device_list(all);
     GDA_TRY(status);
+    if (fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK) != 0)
+        return rdma_verb_failed(nic, 0, "be watched for events");
     device->domain = verbs.ibv_alloc_pd(device->context);
     return device->domain ? GDA_OK : rdma_verb_failed(nic, 0, "make a protection domain");
 }
@@ -64,7 +72,8 @@ static gda_status find_or_open(struct rdma_nic *nic)
     memcpy(name, nic->name, strcspn(nic->name, ":"));
     for (nic->device = LIST_FIRST(&devices); nic->device;
          nic->device = LIST_NEXT(nic->device, entry))
-        if (nic->device->process == getpid() && strcmp(nic->device->name, name) == 0)
+        if (nic->device->process == getpid() && !rdma_device_failed(nic) &&
+            strcmp(nic->device->name, name) == 0)
             return GDA_OK;
 
     struct rdma_device *made = calloc(1, sizeof *made);
@@ -106,12 +115,53 @@ void rdma_device_close(struct rdma_nic *nic)
     nic->device = NULL;
 }
 
+bool rdma_device_event(const struct rdma_nic *nic, enum ibv_event_type *type)
+{
+    struct ibv_async_event event;
+
+    if (verbs.ibv_get_async_event(nic->context, &event) != 0)
+        return false;
+    *type = event.event_type;
+    verbs.ibv_ack_async_event(&event);
+    /* A port may come back, and a queue pair's error reaches whoever posted to it. */
+    if (*type == IBV_EVENT_DEVICE_FATAL || *type == IBV_EVENT_CQ_ERR)
+        __atomic_store_n(&nic->device->failed, true, __ATOMIC_RELAXED);
+    return true;
+}
+
+bool rdma_device_failed(const struct rdma_nic *nic)
+{
+    return __atomic_load_n(&nic->device->failed, __ATOMIC_RELAXED);
+}
+
+/* A queue pair that finds no doorbell cannot be made, whereas raw queues can share. So libmlx5 is
+ * made to take all of its own first. It keeps them until the context is closed. */
+static void reserve_plain_doorbells(const struct rdma_device *device)
+{
+    struct ibv_cq *cq = verbs.ibv_create_cq(device->context, 1, NULL, NULL, 0);
+    struct ibv_qp *qps[PLAIN_DOORBELLS] = {0};
+
+    if (!cq)
+        return;
+    for (unsigned i = 0; i < PLAIN_DOORBELLS; i++)
+        qps[i] = verbs.ibv_create_qp(
+            device->domain,
+            &(struct ibv_qp_init_attr){
+                .send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC});
+    for (unsigned i = 0; i < PLAIN_DOORBELLS; i++)
+        if (qps[i])
+            verbs.ibv_destroy_qp(qps[i]);
+    verbs.ibv_destroy_cq(cq);
+}
+
 struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic)
 {
     struct rdma_device *device = nic->device;
     struct ibv_td *chosen = NULL;
 
     pthread_mutex_lock(&lock);
+    if (device->thread_domain_count == FEW_THREAD_DOMAINS && !device->next_shared)
+        reserve_plain_doorbells(device);
     if (device->thread_domain_count < THREAD_DOMAINS)
         chosen = ibv_alloc_td(device->context, &(struct ibv_td_init_attr){0});
     if (chosen)

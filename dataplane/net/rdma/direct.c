@@ -66,7 +66,8 @@ enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
 
     for (unsigned i = 0; queue && !error && i < POLLED_AT_ONCE; i++, queue = queue->next) {
         *endpoint = (size_t)(queue - rdma->queues);
-        error = first_error(queue);
+        if (!rdma->peers[*endpoint / rdma->boot->channels].lost)
+            error = first_error(queue);
     }
     rdma->next_to_check = queue;
     return error;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dataplane/base/interfaces.h"
 #include "dataplane/net/rdma/nic.h"
 
 /* A request names its GID in one byte. */
@@ -70,34 +71,79 @@ static bool is_link_local(const union ibv_gid *gid)
     return gid->raw[12] == 169 && gid->raw[13] == 254;
 }
 
-gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
-                           const struct rdma_gid_filter *filter, struct rdma_port *port)
+static bool is_own(const struct gda_interface *own, const struct ibv_gid_entry *entry)
+{
+    bool four = family_of(entry) == RDMA_IPV4;
+
+    for (; *own->name; own++)
+        if (own->ip.any.sa_family == (four ? AF_INET : AF_INET6) &&
+            (four ? memcmp(&own->ip.v4.sin_addr, entry->gid.raw + 12, 4)
+                  : memcmp(&own->ip.v6.sin6_addr, entry->gid.raw, 16)) == 0)
+            return true;
+    return false;
+}
+
+/* Lists the entries that the filter passes. */
+static gda_status read_table(const struct rdma_nic *nic, int length,
+                             const struct rdma_gid_filter *filter, struct ibv_gid_entry *entries,
+                             int *count)
 {
     static const union ibv_gid hole;
-    bool found = false;
 
-    memset(port->gid_indices, -1, sizeof port->gid_indices);
-    for (int index = 0; index < entries && index < MOST_GIDS; index++) {
+    for (int index = 0; index < length && index < MOST_GIDS; index++) {
         struct ibv_gid_entry entry = {0};
         int error = verbs._ibv_query_gid_ex(nic->context, nic->port, (uint32_t)index, &entry, 0,
                                             sizeof entry);
         /* Through sysfs, a hole or another namespace's entry may read as any of these. */
         if (error && error != ENODATA && error != EINVAL && error != ENODEV)
             return rdma_verb_failed(nic, error, "read its GID table");
-        if (error || memcmp(entry.gid.raw, hole.raw, sizeof hole.raw) == 0 ||
-            !passes(filter, index, &entry.gid))
-            continue;
-        enum rdma_family family = family_of(&entry);
-        found = true;
+        entry.gid_index = (uint32_t)index;
+        if (!error && memcmp(entry.gid.raw, hole.raw, sizeof hole.raw) != 0 &&
+            passes(filter, index, &entry.gid))
+            entries[(*count)++] = entry;
+    }
+    return GDA_OK;
+}
+
+/* A pod that shares its NIC also sees the addresses of the host and of other pods. If any routable
+ * address is this network namespace's, the others are dropped. */
+static gda_status drop_foreign(struct ibv_gid_entry *entries, int *count)
+{
+    struct gda_interface *own = NULL;
+    bool any_own = false;
+    int kept = 0;
+
+    GDA_TRY(gda_interfaces(NULL, &own));
+    for (int i = 0; i < *count; i++)
+        any_own |= family_of(&entries[i]) <= RDMA_IPV6 && is_own(own, &entries[i]);
+    for (int i = 0; i < *count; i++)
+        if (!any_own || family_of(&entries[i]) > RDMA_IPV6 || is_own(own, &entries[i]))
+            entries[kept++] = entries[i];
+    free(own);
+    *count = kept;
+    return GDA_OK;
+}
+
+gda_status rdma_gid_choose(const struct rdma_nic *nic, int length,
+                           const struct rdma_gid_filter *filter, struct rdma_port *port)
+{
+    struct ibv_gid_entry entries[MOST_GIDS];
+    int count = 0;
+
+    memset(port->gid_indices, -1, sizeof port->gid_indices);
+    GDA_TRY(read_table(nic, length, filter, entries, &count));
+    GDA_TRY(drop_foreign(entries, &count));
+    for (const struct ibv_gid_entry *entry = entries; entry < entries + count; entry++) {
+        enum rdma_family family = family_of(entry);
         if (port->gid_indices[family] < 0 ||
             (family == RDMA_IPV4 && is_link_local(&port->gids[family]))) {
-            port->gid_indices[family] = (int16_t)index;
-            port->gids[family] = entry.gid;
+            port->gid_indices[family] = (int16_t)entry->gid_index;
+            port->gids[family] = entry->gid;
         }
     }
     if (port->gid_indices[RDMA_IPV6] >= 0 && is_link_local(&port->gids[RDMA_IPV4]))
         port->gid_indices[RDMA_IPV4] = -1;
-    if (found)
+    if (count)
         return GDA_OK;
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no GID%s", nic->name,
                     filter->index < 0 && filter->bits < 0 ? "; give its interface an IP address"

@@ -13,6 +13,7 @@ struct memory {
     uint64_t address;
     int fd; /* a dma-buf in which it starts at `offset`, or -1 */
     uint64_t offset;
+    bool on_gpu;
 };
 
 static struct ibv_mr *register_as(const struct rdma_nic *nic, const struct memory *memory,
@@ -40,6 +41,10 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
     }
     if (!strict)
         return rdma_verb_failed(nic, 0, "register memory");
+    if (memory.on_gpu)
+        gda_log(rdma->boot, "%s registers %zu bytes of GPU memory through %s", nic->name,
+                memory.bytes,
+                memory.fd >= 0 ? "dma-buf" : "the peer-memory module, since dma-buf failed");
     region->strict[index] = strict;
     region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
     /* Where that is refused the strict key serves for both, which is only slower. */
@@ -52,7 +57,7 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
 gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
                          bool on_gpu, struct rdma_region *region)
 {
-    struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, 0};
+    struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, .on_gpu = on_gpu};
     gda_status status = GDA_OK;
 
     if (on_gpu &&
@@ -83,7 +88,7 @@ void rdma_deregister(struct rdma_region *region)
 gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_block *block,
                                int access, struct ibv_mr **key)
 {
-    struct memory memory = {block->base, block->bytes, (uintptr_t)block->base, -1, 0};
+    struct memory memory = {block->base, block->bytes, (uintptr_t)block->base, .fd = -1};
 
     *key = register_as(nic, &memory, IBV_ACCESS_LOCAL_WRITE | access);
     return *key ? GDA_OK : rdma_verb_failed(nic, 0, "register its buffers");
@@ -116,7 +121,12 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
     gda_status status = rdma_register(rdma, window->base, window->handle.base, window->handle.bytes,
                                       window->on_gpu, &made->region);
     memcpy(made->keys, made->region.local, sizeof made->region.local);
-    return window->on_gpu ? GDA_OK : status;
+    if (status == GDA_OK || !window->on_gpu)
+        return status;
+    gda_skip_path(rdma->boot, rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
+                  "a window of rank %d is staged in host memory: %s", rdma->boot->rank,
+                  gda_last_error());
+    return GDA_OK;
 }
 
 static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *window)

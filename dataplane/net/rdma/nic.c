@@ -11,6 +11,7 @@
 
 /* Whatever a port says, no mlx5 driver is known to send more. */
 #define LARGEST_REQUEST (1U << 30)
+#define FULL_MEMBER 0x8000U /* a partition key's top bit */
 
 gda_status rdma_verb_failed(const struct rdma_nic *nic, int error, const char *what)
 {
@@ -36,6 +37,21 @@ static gda_status read_name(struct rdma_nic *nic)
     if (*end || !port || port > UINT8_MAX)
         return GDA_FAIL(GDA_ERR_INVALID, "'%s' is not a NIC's name, or name:port", nic->name);
     nic->port = (uint8_t)port;
+    return GDA_OK;
+}
+
+/* Two limited members of a partition cannot talk, so the first full membership is taken. */
+static gda_status choose_partition(struct rdma_nic *nic, int length)
+{
+    for (int index = 0; index < length; index++) {
+        __be16 found = 0;
+        if (verbs.ibv_query_pkey(nic->context, nic->port, index, &found) != 0)
+            return rdma_verb_failed(nic, 0, "read its partitions");
+        if (be16toh(found) > FULL_MEMBER) {
+            nic->pkey_index = (uint16_t)index;
+            break;
+        }
+    }
     return GDA_OK;
 }
 
@@ -67,6 +83,8 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filt
     port->ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->global = port->ethernet || found.flags & IBV_QPF_GRH_REQUIRED;
     port->atomics = device.atomic_cap != IBV_ATOMIC_NONE;
+    if (!port->ethernet)
+        GDA_TRY(choose_partition(nic, found.pkey_tbl_len));
     return rdma_gid_choose(nic, found.gid_tbl_len, filter, port);
 }
 

@@ -14,6 +14,10 @@
     X(ibv_close_device)                                                                            \
     X(ibv_query_device)                                                                            \
     X(ibv_query_port)                                                                              \
+    X(ibv_query_pkey)                                                                              \
+    X(ibv_get_async_event)                                                                         \
+    X(ibv_ack_async_event)                                                                         \
+    X(ibv_event_type_str)                                                                          \
     X(_ibv_query_gid_ex)                                                                           \
     X(ibv_alloc_pd)                                                                                \
     X(ibv_dealloc_pd)                                                                              \
@@ -74,6 +78,7 @@ struct rdma_cq {
 struct rdma_nic {
     char name[RDMA_NAME];
     uint8_t port;
+    uint16_t pkey_index;
     int most_completions;
     struct rdma_device *device; /* the process's, as are the next two */
     struct ibv_context *context;
@@ -86,6 +91,10 @@ struct rdma_nic {
 /* Finds the device by the NIC's name, and fills in the NIC's context and domain. */
 gda_status rdma_device_open(struct rdma_nic *nic);
 void rdma_device_close(struct rdma_nic *nic);
+/* Takes an asynchronous event, if one has come. Whoever takes it, all users learn of a fatal one.
+ */
+bool rdma_device_event(const struct rdma_nic *nic, enum ibv_event_type *type);
+bool rdma_device_failed(const struct rdma_nic *nic);
 /* For a raw queue: it gives a doorbell, which other queues may share. NULL if none can be had. */
 struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic);
 
@@ -96,7 +105,7 @@ struct rdma_gid_filter {
 };
 
 gda_status rdma_gid_parse(const char *text, struct rdma_gid_filter *filter);
-gda_status rdma_gid_choose(const struct rdma_nic *nic, int entries,
+gda_status rdma_gid_choose(const struct rdma_nic *nic, int length,
                            const struct rdma_gid_filter *filter, struct rdma_port *port);
 /* RDMA_FAMILIES where they have no way to talk. */
 enum rdma_family rdma_common_family(const struct rdma_port *ours, const struct rdma_port *theirs);

@@ -6,6 +6,7 @@
  *   host_write      a place so written in a host window, if the peer's signals are on its GPU
  *   cover           the last such request, which may be a signal
  *   fence_end       the cover of what came before the last fence; puts are strict until it is done
+ *   fence_held      a fenced request has followed that cover, so later ones need not be
  *   accumulate_end  the last accumulate
  *
  * What only the peer's engine can do goes to it as frames. The queue pair and the framer are each
@@ -157,7 +158,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
     uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
     uint32_t key = count_key(qp, signals, signals.strict);
 
-    if (gda_strict_key_fails(qp->host_write.address, qp->peer->info->unordered))
+    if (qp->totals || gda_strict_key_fails(qp->host_write.address, qp->peer->info->unordered))
         hold(qp);
     qp->fence_next |= gda_signal_is_fenced(qp->done < qp->accumulate_end,
                                            task->after_signals && qp->done < qp->cover);
@@ -165,7 +166,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
     if (qp->totals) {
         qp->totals[task->signal] += task->operand;
         rdma_set_remote(add_words(qp, &qp->totals[task->signal], sizeof(uint64_t)), address, key);
-        qp->dirty |= qp->peer->info->unordered; /* such a GPU may show the next one first */
+        qp->dirty = true; /* or the next total could be placed first */
         return;
     }
     add_atomic(qp, address, key, task->operand);
@@ -203,11 +204,9 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
     uint32_t key = count_key(qp, remote, gda_key_for(remote, task->opcode, after_fence));
     uint64_t words[2];
 
-    if (after_fence &&
-        gda_strict_key_fails(host_write || qp->host_write.address, qp->peer->info->unordered))
+    if (after_fence && !qp->fence_held)
         hold(qp);
-    else if (qp->fence_end == NOT_YET_POSTED && qp->cover <= qp->done)
-        cover(qp); /* one at a time, however many fences there are */
+    qp->fence_held = true;
 
     if (task->opcode == GDA_DO_ACCUMULATE) {
         add_atomic(qp, remote.address, key, task->operand);
@@ -249,7 +248,7 @@ static bool add_transfer(struct rdma_qp *qp, struct gda_task *task)
     return !task->bytes;
 }
 
-/* A strict write to host memory announces a message, so only GPU data could arrive later. */
+/* A completion in host memory announces a message, so only GPU data could arrive later. */
 static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
 {
     size_t bytes = offsetof(struct gda_message, data) + message->bytes;
@@ -261,6 +260,10 @@ static bool add_message(struct rdma_qp *qp, const struct gda_message *message)
         hold(qp);
     memcpy(slot, message, bytes);
     rdma_send(qp, bytes);
+    /* A fence before it is settled behind it, so that later puts take no strict key. */
+    if (qp->done < qp->fence_end && !qp->fence_held)
+        hold(qp);
+    qp->fence_end = qp->done;
     return true;
 }
 
@@ -308,6 +311,7 @@ static bool execute(struct rdma_qp *qp, struct gda_task *task)
         if (qp->framed && !gda_framer_post(qp->peer->stream->framer, qp->endpoint, task))
             return false;
         qp->fence_end = qp->dirty || qp->host_write.address ? NOT_YET_POSTED : qp->cover;
+        qp->fence_held = false;
         return true;
     }
     if (!has_room(qp))

@@ -1,6 +1,7 @@
 /* Connects a queue pair of either path, and explains its errors. */
 #include "dataplane/net/rdma/qp.h"
 
+#include <arpa/inet.h>
 #include <sys/param.h>
 
 /* Some NICs take 7 to mean for ever, and never report a dead peer. */
@@ -28,6 +29,13 @@ static const struct rdma_port *port_of(const struct rdma_info *info, unsigned ch
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel)
 {
     return MIN(port_of(&peer->rdma->info, channel)->largest, port_of(peer->info, channel)->largest);
+}
+
+static enum ibv_mtu mtu_of(const struct rdma_peer *peer, unsigned channel)
+{
+    uint8_t ports =
+        MIN(port_of(&peer->rdma->info, channel)->mtu, port_of(peer->info, channel)->mtu);
+    return (enum ibv_mtu)MIN(ports, peer->mtu);
 }
 
 /* The attributes that a queue pair needs to enter each state. */
@@ -66,9 +74,10 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     uint8_t reads = MIN(ours->reads, theirs->reads);
     struct ibv_qp_attr attributes = {
         .port_num = nic->port,
+        .pkey_index = nic->pkey_index,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                            (ours->atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0),
-        .path_mtu = MIN(MIN(ours->mtu, theirs->mtu), peer->mtu),
+        .path_mtu = mtu_of(peer, channel),
         .dest_qp_num = their_number,
         .rq_psn = peer->info->first_packet & 0xffffff,
         .max_dest_rd_atomic = reads,
@@ -101,6 +110,24 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
             return rdma_verb_failed(nic, error, "connect a queue pair");
     }
     return GDA_OK;
+}
+
+void rdma_log_route(const struct rdma_peer *peer, unsigned channel)
+{
+    const struct rdma *rdma = peer->rdma;
+    const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
+    const struct rdma_port *ours = port_of(&rdma->info, channel),
+                           *theirs = port_of(peer->info, channel);
+    enum rdma_family family = rdma_common_family(ours, theirs);
+    char gid[INET6_ADDRSTRLEN];
+
+    gda_log(rdma->boot,
+            "channel %u to rank %d takes %s: %s, %s, GID %d (%s; the first kind that both have), "
+            "partition index %u, MTU %u (the least of the two ports and the route)",
+            channel, peer->base->rank, peer->queue_count ? "direct" : "verbs", nic->name,
+            ours->ethernet ? "RoCE" : "InfiniBand", ours->gid_indices[family],
+            inet_ntop(AF_INET6, ours->gids[family].raw, gid, sizeof gid), nic->pkey_index,
+            128U << mtu_of(peer, channel));
 }
 
 static const char *likely_cause(enum ibv_wc_status error)

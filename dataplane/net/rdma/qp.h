@@ -27,7 +27,7 @@ struct rdma_qp {
     uint32_t lengths[RDMA_SLOTS];
 
     /* The state of its ordering rules; see post.c. */
-    bool dirty, fence_next, framed, has_gets;
+    bool dirty, fence_next, fence_held, framed, has_gets;
     struct gda_key host_write;
     uint64_t cover, fence_end, accumulate_end, marked, passed, flush_read;
 
@@ -43,6 +43,7 @@ struct rdma_qp {
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
                            uint32_t their_number);
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
+void rdma_log_route(const struct rdma_peer *peer, unsigned channel);
 /* Sets gda_last_error for a failed completion, and returns its status. */
 gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv_wc_status error);
 

@@ -62,6 +62,7 @@ struct rdma_peer {
     unsigned number, queue_count;
     uint8_t mtu;                  /* the most that the route to it carries */
     bool connected;               /* so an error of its queue pairs fails the communicator */
+    bool lost;                    /* such an error has been reported */
     struct rdma_qp *qps, *stream; /* the stream comes last; NULL while there are none */
     struct gda_block slots;
     struct ibv_mr *slot_keys[GDA_MAX_NICS];
@@ -101,6 +102,7 @@ struct rdma {
     int64_t retry_budget; /* atomic: the time that is left for slow address lookups */
     uint8_t mtu;          /* atomic: the most that a new peer tries */
 
+    uint64_t passes, events_due;
     struct rdma_qp *active;
     struct rdma_batch batch;
     struct rdma_qp *failed; /* the one whose error is likeliest to be the root cause */

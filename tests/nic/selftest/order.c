@@ -40,19 +40,20 @@ static bool overtakes(const char *settings, struct work first, struct work secon
     return seen;
 }
 
-static void only_relaxed_writes_pass_writes(void)
+static void writes_pass_writes_if_relaxed_or_routed_adaptively(void)
 {
     struct work strict = {0}, relaxed = {.relaxed = true}, read = {.opcode = IBV_WR_RDMA_READ};
     struct work fenced = {.flags = IBV_SEND_FENCE, .relaxed = true};
     uint64_t before = nic_model_counts().overtakes;
 
-    CU_ASSERT(!overtakes("", relaxed, strict, SHORT));
+    CU_ASSERT(!overtakes("ADAPTIVE=0", relaxed, strict, SHORT));
     CU_ASSERT(!overtakes("", relaxed, read, SHORT));
     CU_ASSERT(!overtakes("", read, fenced, SHORT));
-    CU_ASSERT(!overtakes("RELAXED=ignored", relaxed, relaxed, SHORT));
+    CU_ASSERT(!overtakes("ADAPTIVE=0 RELAXED=ignored", relaxed, relaxed, SHORT));
     CU_ASSERT(!overtakes("DELAY_US=0", relaxed, relaxed, SHORT));
     CU_ASSERT_EQUAL(nic_model_counts().overtakes, before);
-    CU_ASSERT(overtakes("", relaxed, relaxed, LONG));
+    CU_ASSERT(overtakes("", strict, strict, LONG));
+    CU_ASSERT(overtakes("ADAPTIVE=0", relaxed, relaxed, LONG));
     CU_ASSERT(overtakes("", strict, relaxed, LONG));
     CU_ASSERT(overtakes("", relaxed, fenced, LONG));
     CU_ASSERT(overtakes("", read, strict, LONG));
@@ -183,7 +184,7 @@ static int read_after_signal(const char *how)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(only_relaxed_writes_pass_writes),
+        TEST(writes_pass_writes_if_relaxed_or_routed_adaptively),
         TEST(only_strict_signals_follow_their_data),
         TEST(sources_are_read_late_unless_inline),
         TEST(two_nics_lose_atomics),

@@ -70,8 +70,7 @@ GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_
     wqe->local_key = local.relaxed;
     wqe->bytes = adds ? 8 : 16;
     wqe->opcode = gets ? GDA_MLX5_READ : adds ? GDA_MLX5_ADD : GDA_MLX5_WRITE;
-    wqe->flags =
-        after_fence && gda_strict_key_fails(*host_resident, queue->unordered) ? GDA_MLX5_FENCED : 0;
+    wqe->flags = after_fence ? GDA_MLX5_FENCED : 0;
     if (gets)
         gda_arch_store_device(&queue->has_gets, 1);
     else if (wqe->remote_key == remote.strict)

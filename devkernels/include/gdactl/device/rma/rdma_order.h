@@ -1,9 +1,14 @@
 /*
  * The ordering rules of RDMA, for the direct path's kernels and the verbs path's engine. Private.
  *
- * A write through a relaxed key may overtake earlier ones. A write through a strict key, an atomic
- * and a send may not, but only within one memory. A completion does not prove that a write has left
- * the peer's PCIe queues; a read or an atomic that follows it does. A fenced WQE waits for those.
+ * Adaptive routing may place a write before any earlier request, whatever its key, and no verb says
+ * whether a fabric does. Reads, atomics and the completions of sends keep their place in the NIC.
+ * Beyond it, on PCIe, a relaxed key lets a request overtake earlier ones. A strict key does not,
+ * but only within one memory. A completion does not prove that a write has left the peer's PCIe
+ * queues; a read or an atomic that follows it does. A fenced WQE, and all behind it, wait for
+ * those.
+ *
+ * So a write that must follow others is always fenced, behind a read or an atomic.
  */
 #pragma once
 
@@ -22,8 +27,8 @@ GDA_DEVICE uint32_t gda_key_for(struct gda_key key, unsigned opcode, bool after_
     return after_fence || opcode == GDA_DO_ACCUMULATE ? key.strict : key.relaxed;
 }
 
-/* Whether a strict key is too little, so that the WQE must wait for a read. That key orders nothing
- * between host memory and a GPU's, nor within a GPU that reorders a NIC's writes. */
+/* Whether an atomic's strict key is too little, so that it must wait for a read. That key orders
+ * nothing between host memory and a GPU's, nor within a GPU that reorders a NIC's writes. */
 GDA_DEVICE bool gda_strict_key_fails(bool two_memories, bool gpu_reorders)
 {
     return two_memories || gpu_reorders;
