@@ -131,7 +131,9 @@ class Doctor(Case):
         self.start().set(GPUS[1], current_link_speed="2.5 GT/s PCIe")
         self.expect("pcie-link", "unknown", "GPU1")  # It may be idle.
         self.machine.set(GPUS[1], current_link_width=8)
-        self.expect("pcie-link", detail="GPU1 runs at 2 GB/s (Gen1 x8) and is rated for 63 GB/s (Gen5 x16)")
+        self.expect(
+            "pcie-link", detail="GPU1 runs at 2 GB/s (Gen1 x8) and is rated for 63 GB/s (Gen5 x16)"
+        )
         self.machine.set(NICS[0], current_link_speed="16.0 GT/s PCIe")
         self.machine.set("0000:12:01.0", max_link_speed="16.0 GT/s PCIe")
         self.expect("pcie-link", detail="in a slot that offers 31.5 GB/s (Gen4 x16)")

@@ -210,8 +210,12 @@ class Links(Case):
         self.check_round_trip(file)
         lines = self.diff(json.dumps(host("n4", "a", "b")), json.dumps(swapped), 1)
         self.assertEqual(lines[0], "mapping  n4: NIC mlx5_0: port mlx5_0:1 went from rail a to b")
-        text = self.edit((FILES / "nccl.xml").read_text(), 'name="mlx5_1"', 'name="mlx5_1" rail="3"')
-        self.assertEqual([port["rail"] for port in self.read(text)["nics"][0]["ports"]], [None, "3"])
+        text = self.edit(
+            (FILES / "nccl.xml").read_text(), 'name="mlx5_1"', 'name="mlx5_1" rail="3"'
+        )
+        self.assertEqual(
+            [port["rail"] for port in self.read(text)["nics"][0]["ports"]], [None, "3"]
+        )
 
     def test_rails_of_a_machine(self):
         machine = server(self.fresh())
@@ -238,7 +242,9 @@ class Links(Case):
         file = self.write(json.dumps({"pins": {n: NAMES[n] for n in (1, 2)}, "nics": nics}))
         self.assertEqual(self.show(file, "--sysroot", machine.root).stderr, "")
         machine.set_port(NAMES[1], state="1: DOWN")
-        self.assertIn("GPU1 uses mlx5_1 on rail 0", self.show(file, "--sysroot", machine.root).stderr)
+        self.assertIn(
+            "GPU1 uses mlx5_1 on rail 0", self.show(file, "--sysroot", machine.root).stderr
+        )
 
     def test_pins_by_uuid(self):
         where = ["--sysroot", server(self.fresh()).root]
@@ -253,7 +259,9 @@ class Links(Case):
             (f"{uuid(1)}: mlx5_1, 1: mlx5_2", "pinned twice"),
             ("GPU-11ab: mlx5_1", "whole UUID"),
         ]:
-            self.assertIn(cause, self.show(self.write(f"pins: {{{pins}}}"), *where, status=2).stderr)
+            self.assertIn(
+                cause, self.show(self.write(f"pins: {{{pins}}}"), *where, status=2).stderr
+            )
 
     def test_a_host_that_lacks_a_gpu_of_its_file(self):
         machine = server(self.fresh())

@@ -86,7 +86,10 @@ class Views(Case):
 
     def test_an_equally_near_nic_is_not_left_idle(self):
         def host(gpus, rate, **more):
-            nics = [{"name": "a", "rate": 400, "link_layer": "InfiniBand"}, {"name": "b", "rate": rate, **more}]
+            nics = [
+                {"name": "a", "rate": 400, "link_layer": "InfiniBand"},
+                {"name": "b", "rate": rate, **more},
+            ]
             return json.dumps({"numa": [{"gpus": list(range(gpus)), "nics": nics}]})
 
         for text, taken in [
