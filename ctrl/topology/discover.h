@@ -44,6 +44,9 @@ bool topo_ordinals(const struct topo_host *host, int ordinals[static TOPO_MAX_GP
 /* A device's link as sysfs has it. `which` is "current" or "max". */
 struct topo_link discover_link(const char *root, topo_bus bus, const char *which);
 
+/* Whether a GID, as sysfs has it, holds an address that is not link-local. */
+bool discover_is_routable(const char *gid);
+
 /* The steps of topo_discover, for its own files. */
 struct discovery {
     struct topo *topo;

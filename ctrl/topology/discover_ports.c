@@ -70,9 +70,51 @@ static void add_rdma_port(struct discovery *discovery, struct topo_node *nic, co
         port->guid = load_copy(&discovery->topo->load, file.text, length);
 }
 
+bool discover_is_routable(const char *gid)
+{
+    bool link_local = (text_starts(gid, "fe") && gid[2] && strchr("89ab", gid[2])) ||
+                      text_starts(gid, "0000:0000:0000:0000:0000:ffff:a9fe");
+
+    return gid[strspn(gid, "0:")] && !link_local;
+}
+
+/* A RoCE virtual function with no address, whose physical function is here too. */
+static bool is_unused_function(const struct discovery *discovery, const char *device)
+{
+    const char *root = discovery->root;
+    struct sysfs_text file;
+    bool addressed = false;
+
+    if (!sysfs_exists(root, SYSFS_RDMA "/%s/device/physfn/infiniband", device) ||
+        strcmp(sysfs_read(root, &file, SYSFS_RDMA "/%s/ports/1/link_layer", device),
+               topo_layer_names[TOPO_ETHERNET]) != 0)
+        return false;
+    struct sysfs_list gids = sysfs_list(root, SYSFS_RDMA "/%s/ports/1/gids", device);
+    for (const char *index = sysfs_next(&gids); index; index = sysfs_next(&gids))
+        addressed = addressed || discover_is_routable(sysfs_read(
+                                     root, &file, SYSFS_RDMA "/%s/ports/1/gids/%s", device, index));
+    return !addressed;
+}
+
+/* From ConnectX-8 on, a card has a device such as smi0 that carries only management packets. */
+static bool is_for_management(const char *device)
+{
+    uint64_t number = 0;
+
+    return text_starts(device, "smi") &&
+           text_whole_number(device + strlen("smi"), 10, INT_MAX, &number);
+}
+
 static void add_rdma_device(struct discovery *discovery, const char *device)
 {
     struct topo_node *nic = owner(discovery, SYSFS_RDMA, device);
+
+    if (is_for_management(device))
+        return;
+    if (nic && is_unused_function(discovery, device)) {
+        nic->kind = TOPO_OTHER;
+        return;
+    }
     struct sysfs_list ports = sysfs_list(discovery->root, SYSFS_RDMA "/%s/ports", device);
 
     nic = nic ? nic : topo_add_node(discovery->topo, discovery->host, NULL, TOPO_NIC, NOWHERE);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "ctrl/files/text.h"
+#include "ctrl/topology/discover.h"
 #include "ctrl/topology/doctor.h"
 #include "ctrl/topology/sysfs.h"
 
@@ -95,14 +96,6 @@ void doctor_check_port_rate(struct doctor_context *ctx)
 }
 
 /* Not empty, and not link-local in IPv6 (fe80::/10) or IPv4 (169.254/16). */
-static bool is_routable(const char *gid)
-{
-    bool link_local = (text_starts(gid, "fe") && gid[2] && strchr("89ab", gid[2])) ||
-                      text_starts(gid, "0000:0000:0000:0000:0000:ffff:a9fe");
-
-    return gid[strspn(gid, "0:")] && !link_local;
-}
-
 /* The table has holes in containers, so every entry is looked at. */
 static void check_gids(struct doctor_context *ctx, const struct topo_port *port)
 {
@@ -112,7 +105,8 @@ static void check_gids(struct doctor_context *ctx, const struct topo_port *port)
     bool found = false, unsure = gids.count == 0;
 
     for (const char *index = sysfs_next(&gids); index; index = sysfs_next(&gids)) {
-        if (found || !is_routable(sysfs_read(ctx->root, &file, SYSFS_RDMA "/%s/ports/%d/gids/%s",
+        if (found ||
+            !discover_is_routable(sysfs_read(ctx->root, &file, SYSFS_RDMA "/%s/ports/%d/gids/%s",
                                              port->name, port->number, index)))
             continue;
         sysfs_read(ctx->root, &file, SYSFS_RDMA "/%s/ports/%d/gid_attrs/types/%s", port->name,

@@ -233,6 +233,19 @@ static void move_off_shared_nics(struct topo_map *map, const struct topo_node *g
     }
 }
 
+/* A rank uses only the NICs that have the link layer of its first. */
+static void put_infiniband_first(struct topo_choice *choice)
+{
+    for (int i = 0, first = 0; i < choice->count; i++) {
+        const struct topo_node *nic = choice->nics[i];
+        if (!nic->port_count || nic->ports[0].layer != TOPO_INFINIBAND)
+            continue;
+        for (int j = i; j > first; j--)
+            choice->nics[j] = choice->nics[j - 1];
+        choice->nics[first++] = nic;
+    }
+}
+
 /* GPUs with fewer candidates choose first. Then the bus id decides: sources differ on indices. */
 static int compare_choice_order(const void *left, const void *right, void *context)
 {
@@ -271,8 +284,10 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
     qsort_r(queue, waiting, sizeof(void *), compare_choice_order, map);
     for (size_t i = 0; i < waiting; i++)
         take_share(map, queue[i]);
-    while (waiting > 0)
-        move_off_shared_nics(map, queue[--waiting]);
+    while (waiting-- > 0) {
+        move_off_shared_nics(map, queue[waiting]);
+        put_infiniband_first(&map->choices[queue[waiting]->order]);
+    }
 }
 
 bool topo_map_check(const struct topo_map *map, char *error, size_t size)

@@ -19,6 +19,22 @@ class OnServer(Case):
 
 
 class Discovery(OnServer):
+    def test_devices_that_cannot_carry_traffic(self):
+        machine = server(self.fresh())
+        card = (machine.root / "sys/bus/pci/devices" / NICS[0]).resolve().relative_to(machine.root)
+        machine.put(f"{card}/infiniband/smi0/ports/1/state", "4: ACTIVE")
+        machine.link("sys/class/infiniband/smi0", f"{card}/infiniband/smi0")
+        for number in 1, 2:
+            function = machine.device(f"{NICS[0][:-1]}{number}", CONNECTX, 0, card.parent)
+            machine.rdma(function, f"mlx5_2{number}")
+            machine.link(f"{function}/physfn", card)
+        machine.set_port("mlx5_21", **{f"gids/{n}": ":".join(["0000"] * 8) for n in (4, 5)})
+        host = self.host("--sysroot", machine.root)
+        self.assertEqual(uses(host)[0], ["mlx5_1", "mlx5_22"])
+        self.assertEqual([port["name"] for port in host["nics"][0]["ports"]], ["mlx5_1"])
+        machine.set_port("mlx5_22", link_layer="InfiniBand")
+        self.assertEqual(uses(self.host("--sysroot", machine.root))[0], ["mlx5_22", "mlx5_1"])
+
     def test_server(self):
         host = self.host(*self.where)
         self.assertEqual(host["name"], "node01.example.org")

@@ -252,7 +252,7 @@ class Links(Case):
         saved = self.write(self.check_round_trip(file))
         for pins in file, saved:
             self.assertEqual(uses(self.host(pins, *where))[1::2], [["mlx5_10"], ["mlx5_1"]])
-        amd = "gpus: [{index: 0}, {index: 1, uuid: f3e53d36c58cfce0}]\npins: {GPU-f3e53d36c58cfce0: a}"
+        amd = "gpus: [0, {index: 1, uuid: f3e53d36c58cfce0}]\npins: {GPU-f3e53d36c58cfce0: a}"
         self.assertEqual([gpu["pinned"] for gpu in self.read(amd)["gpus"]], [False, True])
         for pins, cause in [
             (f"{uuid(7)}: mlx5_1", f"unknown GPU '{uuid(7)}'"),
