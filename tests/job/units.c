@@ -123,7 +123,7 @@ static void defaults_agree_with_the_layers_below(void)
 
     settings_from_defaults(&job);
     CU_ASSERT(job.timeout == GDA_DEFAULT_DEADLINE && job.liveness == DEFAULT_LIVENESS);
-    CU_ASSERT(job.paths == GDA_PATH_COPY - 1 && job.channels == 1);
+    CU_ASSERT(job.paths == GDA_PATH_COPY - 1 && !job.channels);
     CU_ASSERT(!job.memory && !job.blocks && !job.doorbell);
 }
 
