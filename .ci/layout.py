@@ -47,7 +47,7 @@ ORDER = {
     ],
     "ctrl": ["include/gdactl/", "files/", "topology/", "protocol/", "server/", "client/", "./"],
     "cli": ["common/", "launch/", "bench/ doctor/ job/ nccl/ shell/ topology/ validate/", "./"],
-    "contrib": ["nccl/include/", "nccl/ examples/ benchmarks/"],
+    "contrib": ["nccl/include/", "nccl/include/rccl/", "nccl/ examples/ benchmarks/"],
 }
 
 # What a folder, with its subfolders, may include of the layers below. Every layer may also include
