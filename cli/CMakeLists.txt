@@ -9,6 +9,7 @@ add_library(cli-core STATIC
   launch/root_cause.c launch/slurm.c launch/spawn.c launch/start.c
   job/agent.c job/environment.c job/query.c job/relay.c job/run.c job/status.c job/views.c
   doctor/doctor.c nccl/nccl.c shell/completion.c shell/shell.c validate/validate.c
+  job/diagnose.c launch/last_calls.c
   topology/diff.c topology/hosts.c topology/json.c topology/show.c topology/table.c topology/tree.c
   shell/values.c commands.c)
 target_link_libraries(cli-core PUBLIC ctrl-client PkgConfig::JANSSON PRIVATE PkgConfig::READLINE util)

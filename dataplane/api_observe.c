@@ -16,8 +16,7 @@ void gda_private_trace_stop(gda_comm *comm)
     gda_trace_stop(comm->collectives.trace);
 }
 
-size_t gda_private_trace_read(gda_comm *comm, enum gda_trace_reach reach,
-                              struct gda_traced_call *calls, size_t most)
+size_t gda_private_trace_read(gda_comm *comm, struct gda_traced_call *calls, size_t most)
 {
-    return gda_trace_read(&comm->collectives, reach, calls, most);
+    return gda_trace_read(&comm->collectives, calls, most);
 }

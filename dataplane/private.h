@@ -1,4 +1,4 @@
-/* What the dataplane exports for the benchmark and the NCCL library of the same release only. Any
+/* What the dataplane exports for the other libraries and the command of the same release only. Any
  * change here or in gda_launch raises GDACTL_PRIVATE in exports.map, so that a mix fails to
  * load. */
 #pragma once
@@ -129,19 +129,13 @@ struct gda_traced_call {
     uint64_t arrival, end; /* on the host's monotonic clock; the end is 0 if there was none */
 };
 
-enum gda_trace_reach {
-    GDA_TRACE_ENDED,
-    GDA_TRACE_STARTED, /* for the last reading: also a call that has not ended */
-};
-
 /* Comes before the communicator's first collective. */
 GDA_API gda_status gda_private_trace_start(gda_comm *comm);
-/* Comes after its last, and makes that one's end readable. It waits for the GPU. */
+/* Comes after its last, and makes that one's end readable. It waits a little for the GPU. */
 GDA_API void gda_private_trace_stop(gda_comm *comm);
 /* Takes the next calls, for one thread at a time. Their numbers skip those that were overwritten
- * before they were read. */
-GDA_API size_t gda_private_trace_read(gda_comm *comm, enum gda_trace_reach reach,
-                                      struct gda_traced_call *calls, size_t most);
+ * before they were read. The last may have no end yet, and is then given again. */
+GDA_API size_t gda_private_trace_read(gda_comm *comm, struct gda_traced_call *calls, size_t most);
 
 /* Is given a line for each choice that any of the process's communicators makes. */
 typedef void gda_logger(int rank, int size, const char *line);

@@ -15,6 +15,7 @@ function(gda_add_test name)
   set_property(TEST ${name} PROPERTY ENVIRONMENT_MODIFICATION
     "ASAN_OPTIONS=string_append::exitcode=66"
     "UBSAN_OPTIONS=string_append::exitcode=66:print_stacktrace=1"
+    "XDG_STATE_HOME=set:${PROJECT_BINARY_DIR}/state" # for the records of the tests' jobs
     "PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/tests/support")
 endfunction()
 
@@ -41,6 +42,7 @@ add_subdirectory(topology)
 add_subdirectory(install)
 add_subdirectory(bench)
 add_subdirectory(job)
+add_subdirectory(observe)
 add_subdirectory(docs)
 add_subdirectory(rdma)
 add_subdirectory(nccl)

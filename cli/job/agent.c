@@ -29,6 +29,8 @@ struct agent {
     struct heartbeat heartbeat;
     struct pollfd *events; /* the signals, the connection, and each rank's streams */
     int signals;
+    struct credentials credentials;
+    int discovery;    /* lets `gdactl status` find the job here; -1 where another process does */
     uint64_t kill_at; /* 0 until the ranks have been asked to end */
     bool orphaned;
 
@@ -93,17 +95,16 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
     struct service_hello hello = hello_from(ROLE_AGENT, 0);
     uint64_t deadline = gda_deadline(CONNECT_TIMEOUT), delay = 0;
     struct welcome welcome = {0};
-    struct credentials credentials;
+    struct credentials *credentials = &agent->credentials;
     gda_status status;
 
-    GDA_TRY(address_parse("agent", args->operands[0], PORT_REQUIRED, &credentials.address));
+    GDA_TRY(address_parse("agent", args->operands[0], PORT_REQUIRED, &credentials->address));
     GDA_TRY(find_index(args, &hello.index));
-    GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &credentials.key));
+    GDA_TRY(take_key(cli_value(args, "stdin") != NULL, &credentials->key));
     hello.size = free_port();
     /* The launcher listened before it started this, so only a lost connection is worth a retry. */
     for (int tries = 0;; tries++) {
-        status =
-            service_connect(&credentials, &hello, deadline, &agent->relay.connection, &welcome);
+        status = service_connect(credentials, &hello, deadline, &agent->relay.connection, &welcome);
         if (status != GDA_PENDING || tries == 3 || !backoff_sleep(&delay, deadline))
             break;
     }
@@ -113,6 +114,7 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
                         "where to reach it",
                         hello.host, gda_last_error());
     agent->heartbeat = heartbeat_start(welcome.liveness);
+    agent->discovery = discovery_listen(welcome.number);
     return GDA_OK;
 }
 
@@ -185,6 +187,8 @@ static void poll_launcher(struct agent *agent)
         connection->state != CONNECTION_OPEN || heartbeat_timed_out(&agent->heartbeat, connection);
     if (agent->orphaned)
         end_ranks(agent, SHORT_GRACE);
+    else if (agent->discovery >= 0)
+        discovery_serve(agent->discovery, &agent->credentials);
 }
 
 static bool wait_and_relay(struct agent *agent)
@@ -256,6 +260,7 @@ static int serve(const struct cli_args *args, _Atomic uint64_t *liveness)
         supervise(&agent);
         send_done(&agent);
     }
+    net_close(agent.discovery);
     connection_close(agent.relay.connection);
     return CLI_OK;
 }

@@ -7,6 +7,7 @@
 
 #include "cli/common/print.h"
 #include "ctrl/files/text.h"
+#include "ctrl/server/history.h"
 
 #define DISCOVERY_TIMEOUT (2 * GDA_SECOND)
 #define ANSWER_TIME (10 * GDA_SECOND)
@@ -53,6 +54,9 @@ gda_status query_ask(struct found_job *job, enum query_detail detail)
 {
     struct connection *connection = NULL;
     struct message answer = {0};
+
+    if (job->ended_at)
+        return GDA_OK;
     gda_status status = ask(job, MSG_STATUS, detail, &connection, &answer);
 
     if (status == GDA_OK)
@@ -83,6 +87,7 @@ static void add(struct found_jobs *jobs, const struct found_job *job)
 
     if (!larger) {
         cli_warn("out of memory; job %s is left out", job->summary.number);
+        free(job->ranks);
         return;
     }
     jobs->each = larger;
@@ -125,7 +130,52 @@ static int find_at_address(const struct address *address, struct found_jobs *job
     return jobs->count ? CLI_OK : CLI_FAILED;
 }
 
-int query_find(const char *which, struct found_jobs *jobs)
+struct record_search {
+    const char *which;
+    struct found_jobs *jobs;
+    size_t running;
+};
+
+/* A failed job has a record while its service still runs. */
+static void add_record(void *context, struct job_record *record)
+{
+    const struct record_search *search = context;
+    const struct job_summary *summary = &record->summary;
+    struct found_job job = {.ended_at = record->ended_at, .summary = *summary};
+    bool wanted = !search->which || strcmp(search->which, summary->number) == 0 ||
+                  strcmp(search->which, summary->name) == 0;
+
+    for (size_t i = 0; i < search->running; i++) {
+        const struct job_summary *running = &search->jobs->each[i].summary;
+        wanted &= running->pid != summary->pid || strcmp(running->number, summary->number) != 0;
+    }
+    if (wanted && search->which) {
+        query_free(search->jobs);
+        job.ranks = record->ranks;
+    } else {
+        free(record->ranks);
+    }
+    if (wanted)
+        add(search->jobs, &job);
+}
+
+static int find_ended(const char *which, enum query_scope scope, struct found_jobs *jobs)
+{
+    history_read(add_record, &(struct record_search){which, jobs, 0});
+    if (!jobs->count)
+        return cli_error(CLI_FAILED,
+                         "no job '%s' of yours runs on this host; 'gdactl status' lists them",
+                         which);
+    const struct job_summary *summary = &jobs->each->summary;
+    if (scope == QUERY_ENDED_TOO)
+        return CLI_OK;
+    return cli_error(
+        CLI_FAILED,
+        "no job '%s' of yours runs on this host; the last ('gdactl status --all %s') %s%s", which,
+        summary->number, *summary->cause ? "failed: " : "succeeded", summary->cause);
+}
+
+int query_find(const char *which, enum query_scope scope, struct found_jobs *jobs)
 {
     char numbers[256] = "";
     struct address address;
@@ -141,6 +191,8 @@ int query_find(const char *which, struct found_jobs *jobs)
         return cli_error(CLI_FAILED, "%s", gda_last_error());
     if (jobs->count)
         qsort(jobs->each, jobs->count, sizeof *jobs->each, by_age);
+    if (!which && scope == QUERY_ENDED_TOO)
+        history_read(add_record, &(struct record_search){NULL, jobs, jobs->count});
     if (!which)
         return CLI_OK;
 
@@ -160,8 +212,11 @@ int query_find(const char *which, struct found_jobs *jobs)
         return CLI_OK;
     if (address_parse("", which, PORT_REQUIRED, &address) == GDA_OK)
         return find_at_address(&address, jobs);
-    return cli_error(CLI_FAILED, "no job '%s' of yours %s on this host; 'gdactl status' lists them",
-                     which, unresponsive ? "answers" : "runs");
+    if (unresponsive)
+        return cli_error(CLI_FAILED,
+                         "no job '%s' of yours answers on this host; 'gdactl status' lists them",
+                         which);
+    return find_ended(which, scope, jobs);
 }
 
 void query_free(struct found_jobs *jobs)

@@ -8,6 +8,7 @@
 struct found_job {
     struct credentials credentials;
     bool unresponsive; /* its service does not answer, and only its number is known */
+    int64_t ended_at;  /* in seconds since 1970, for a job of which only a record is left */
     struct job_summary summary;
     struct rank_summary *ranks; /* once they have been asked for */
 };
@@ -18,9 +19,14 @@ struct found_jobs {
     size_t count;
 };
 
+enum query_scope {
+    QUERY_RUNNING,
+    QUERY_ENDED_TOO, /* a name or number then means the running job, or else the last to end */
+};
+
 /* Replaces the list by this user's jobs on this host, or else by the one with this number, name or
  * address. Prints any error, and returns an enum cli_status. */
-int query_find(const char *which, struct found_jobs *jobs);
+int query_find(const char *which, enum query_scope scope, struct found_jobs *jobs);
 void query_free(struct found_jobs *jobs);
 
 enum query_detail {

@@ -23,10 +23,11 @@ static int show(const struct cli_args *args, struct found_jobs *jobs)
 {
     const char *which = args->operand_count ? args->operands[0] : NULL;
     bool watch = cli_value(args, "watch"), metrics = cli_value_is(args, "format", "prometheus");
+    enum query_scope scope = cli_value(args, "all") ? QUERY_ENDED_TOO : QUERY_RUNNING;
 
     for (bool first = true;; first = false) {
         if (first || !which)
-            GDA_TRY(query_find(which, jobs));
+            GDA_TRY(query_find(which, scope, jobs));
         uint64_t asked = gda_now();
         if (which && query_ask(jobs->each, QUERY_RANKS) != GDA_OK) {
             /* A job that has ended refuses at once, and one that is stopped says nothing. */
@@ -43,7 +44,7 @@ static int show(const struct cli_args *args, struct found_jobs *jobs)
         else if (!first)
             putchar('\n');
         GDA_TRY(print(args, jobs));
-        if (!watch || fflush(stdout) != 0)
+        if (!watch || (which && jobs->each->ended_at) || fflush(stdout) != 0)
             return CLI_OK;
         gda_sleep(GDA_SECOND);
     }
@@ -61,7 +62,7 @@ static int run_status(const struct cli_args *args)
 static int run_stop(const struct cli_args *args)
 {
     struct found_jobs jobs = {0};
-    int status = query_find(args->operands[0], &jobs);
+    int status = query_find(args->operands[0], QUERY_RUNNING, &jobs);
 
     if (status == CLI_OK && query_stop(jobs.each) != GDA_OK)
         status = cli_error(CLI_FAILED, "%s", gda_last_error());
@@ -73,7 +74,7 @@ static void list_jobs(FILE *out)
 {
     struct found_jobs jobs = {0};
 
-    query_find(NULL, &jobs);
+    query_find(NULL, QUERY_RUNNING, &jobs);
     for (size_t i = 0; i < jobs.count; i++) {
         const struct job_summary *job = &jobs.each[i].summary;
         if (*job->name && !strchr(job->name, '\n') && strcmp(job->name, "/") != 0)
@@ -84,12 +85,14 @@ static void list_jobs(FILE *out)
 }
 
 #define JOB_IS                                                                                     \
-    "JOB is the id or the name of one of your jobs whose launcher, or rank 0, is on this host.\n"  \
+    "JOB is the id or the name of one of your jobs that has a rank or its launcher on this "       \
+    "host.\n"                                                                                      \
     "It may also be any job's HOST:PORT, with its key in GDA_KEY_FILE."
 
 static const char *const formats[] = {"table", "json", "prometheus", NULL};
 
 static const struct cli_option options[] = {
+    {.name = "all", .letter = 'a', .help = "Include your last jobs that have ended"},
     {.name = "watch", .letter = 'w', .help = "Print it again every second"},
     {"format", 0, "FORMAT", "What to print (default: table)", .choices = formats},
     {0},

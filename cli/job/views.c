@@ -1,11 +1,16 @@
 /* What `gdactl status` prints: tables, JSON and Prometheus text. */
 #include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "cli/common/print.h"
 #include "cli/common/table.h"
-#include "cli/job/query.h"
+#include "cli/job/diagnose.h"
+#include "cli/launch/last_calls.h"
 #include "ctrl/files/text.h"
+#include "ctrl/protocol/describe.h"
 
 static double seconds(uint64_t nanoseconds)
 {
@@ -14,7 +19,9 @@ static double seconds(uint64_t nanoseconds)
 
 static const char *job_state(const struct found_job *job)
 {
-    return job->unresponsive ? "silent" : *job->summary.cause ? "failed" : "running";
+    if (job->unresponsive)
+        return "silent";
+    return *job->summary.cause ? "failed" : job->ended_at ? "succeeded" : "running";
 }
 
 static const char *rank_state(const struct found_job *job, const struct rank_summary *rank)
@@ -26,7 +33,9 @@ static const char *rank_state(const struct found_job *job, const struct rank_sum
 
     if (rank->state != RANK_JOINED && rank->state <= RANK_ENDED)
         return names[rank->state];
-    if (rank->silence > 3 * heartbeat_period(job->summary.liveness))
+    if (job->ended_at)
+        return "ended";
+    if (is_silent(job, rank))
         return "silent";
     return rank->shrinking ? "shrinking" : rank->gathering ? "exchanging" : "running";
 }
@@ -52,6 +61,16 @@ static struct cli_text duration_text(uint64_t nanoseconds)
     return text;
 }
 
+static struct cli_text end_text(const struct found_job *job)
+{
+    struct cli_text text = {""};
+    struct tm local;
+
+    if (job->ended_at && localtime_r(&(time_t){job->ended_at}, &local))
+        strftime(text.chars, sizeof text.chars, "%F %T", &local);
+    return text;
+}
+
 static void put_bytes(struct table *table, uint64_t bytes)
 {
     const char *unit = " KMGTPE";
@@ -68,8 +87,10 @@ static void put_bytes(struct table *table, uint64_t bytes)
 static void fill_jobs(struct table *table, void *context)
 {
     const struct found_jobs *jobs = context;
+    bool any_ended = jobs->each[jobs->count - 1].ended_at;
 
-    table_heading(table, "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
+    table_heading(table, any_ended ? "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE\tENDED\tCAUSE"
+                                   : "JOB\tNAME\tJOINED\tTIME\tPID\tSTATE");
     for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
         table_cell(table, "%s", job->summary.number);
         table_cell(table, "%s", job->summary.name);
@@ -77,6 +98,10 @@ static void fill_jobs(struct table *table, void *context)
         table_cell(table, "%s", duration_text(job->summary.age).chars);
         table_cell(table, "%.0d", job->summary.pid);
         table_cell(table, "%s", job_state(job));
+        if (any_ended) {
+            table_cell(table, "%s", end_text(job).chars);
+            table_cell(table, "%s", job->summary.cause);
+        }
         table_end_row(table);
     }
 }
@@ -87,6 +112,26 @@ void view_job_list(const struct found_jobs *jobs)
         table_print(TABLE_ALL_COLUMNS, fill_jobs, (void *)jobs);
     else
         puts("You have no jobs on this host.");
+}
+
+static int by_peer(const void *a, const void *b)
+{
+    return ((const struct wait_report *)a)->peer - ((const struct wait_report *)b)->peer;
+}
+
+static struct cli_text waits_text(const struct found_job *job, int number)
+{
+    struct wait_report waits[REPORTED_WAITS];
+    struct rank_ranges peers = {0};
+    struct cli_text text = {""};
+    int count = stuck_waits(job, number, waits);
+
+    qsort(waits, (size_t)count, sizeof *waits, by_peer);
+    for (int i = 0; i < count; i++)
+        rank_ranges_add(&peers, waits[i].peer);
+    if (count)
+        text_append(text.chars, sizeof text.chars, ", waits for %s", rank_ranges_text(&peers));
+    return text;
 }
 
 static void put_rank(struct table *table, const struct found_job *job, int number)
@@ -112,7 +157,10 @@ static void put_rank(struct table *table, const struct found_job *job, int numbe
     put_bytes(table, rank->report.traffic.collective_bytes);
     table_cell(table, "%" PRIu64, group->started);
     table_cell(table, "%s", group->collective);
-    table_cell(table, "%s%s%s", state, since, rank->lags ? "  <- LAGS" : "");
+    table_cell(table, "%s%s%s%s", state, since, waits_text(job, number).chars,
+               rank->lags                ? "  <- LAGS"
+               : rank->straggle.permille ? "  <- STRAGGLER"
+                                         : "");
     table_end_row(table);
 }
 
@@ -125,22 +173,115 @@ static void fill_ranks(struct table *table, void *context)
         put_rank(table, job, rank);
 }
 
+static const struct rank_summary *summary_of(const void *job, int rank)
+{
+    return &((const struct found_job *)job)->ranks[rank];
+}
+
+__attribute__((format(printf, 1, 2))) static void say(const char *format, ...)
+{
+    va_list values;
+
+    va_start(values, format);
+    vprintf(format, values);
+    va_end(values);
+    putchar('\n');
+}
+
+static void print_findings(const struct found_job *job)
+{
+    struct diagnosis findings;
+
+    diagnose(job, &findings);
+    if (findings.count || *job->summary.cause)
+        putchar('\n');
+    for (int i = 0; i < findings.count; i++)
+        cli_print_line(stdout, "%s", findings.each[i].text);
+    if (findings.left_out)
+        printf("There are %d more such findings.\n", findings.left_out);
+    if (*job->summary.cause)
+        last_calls_print(&(struct last_calls){job->summary.size, summary_of, job, say});
+}
+
 void view_job(const struct found_job *job)
 {
     const struct job_summary *summary = &job->summary;
 
-    cli_print_line(stdout, "Job %s (%s): %d of %d ranks joined, %s for %s", summary->name,
-                   summary->number, summary->joined, summary->size,
-                   summary->shrinks ? "shrunk, up" : "up", duration_text(summary->age).chars);
+    if (job->ended_at)
+        cli_print_line(stdout, "Job %s (%s): %d rank%s, %s at %s after %s", summary->name,
+                       summary->number, summary->size, summary->size == 1 ? "" : "s",
+                       job_state(job), end_text(job).chars, duration_text(summary->age).chars);
+    else
+        cli_print_line(stdout, "Job %s (%s): %d of %d ranks joined, %s for %s", summary->name,
+                       summary->number, summary->joined, summary->size,
+                       summary->shrinks ? "shrunk, up" : "up", duration_text(summary->age).chars);
     if (*summary->cause)
         cli_print_line(stdout, "It has failed: %s", summary->cause);
+    if (*summary->trace_error)
+        cli_print_line(stdout, "Its trace has ended: %s", summary->trace_error);
+    if (!job->ranks)
+        return;
     putchar('\n');
     table_print(TABLE_ALL_COLUMNS, fill_ranks, (void *)job);
+    print_findings(job);
 }
 
 static json_t *text_or_null(const char *text)
 {
     return cli_json_text(*text ? text : NULL);
+}
+
+static json_t *waits_json(const struct found_job *job, int number)
+{
+    struct wait_report waits[REPORTED_WAITS];
+    json_t *list = json_array();
+
+    for (int i = 0, count = stuck_waits(job, number, waits); i < count; i++)
+        json_array_append_new(
+            list, json_pack("{si sf}", "rank", waits[i].peer, "seconds", seconds(waits[i].age)));
+    return list;
+}
+
+static json_t *calls_json(const struct activity_report *activity)
+{
+    json_t *list = json_array();
+
+    for (int i = 0; i < REPORTED_CALLS && activity->calls[i].number; i++) {
+        struct gda_call_record call = activity->calls[i];
+        struct gda_call_names names = gda_private_call_names(call.label);
+        json_array_append_new(
+            list, json_pack("{sI ss sI ss? ss? ss sb}", "number", (json_int_t)call.number,
+                            "collective", names.collective, "bytes", (json_int_t)names.bytes,
+                            "type", names.type, "op", names.op, "algorithm", names.algorithm,
+                            "finished", call.number <= activity->finished));
+    }
+    return list;
+}
+
+static json_t *straggle_json(struct straggle straggle)
+{
+    return straggle.permille ? json_pack("{sf sf}", "late_seconds", seconds(straggle.per_call),
+                                         "share_of_time", straggle.permille / 1000.0)
+                             : json_null();
+}
+
+static json_t *findings_json(const struct found_job *job)
+{
+    static const char *const kinds[] = {[FINDING_HOLDS_UP] = "holds_up",
+                                        [FINDING_LINK] = "cut_link",
+                                        [FINDING_CYCLE] = "cycle",
+                                        [FINDING_STRAGGLER] = "straggler"};
+    struct diagnosis findings;
+    json_t *list = json_array();
+
+    diagnose(job, &findings);
+    for (const struct job_finding *each = findings.each; each < findings.each + findings.count;
+         each++)
+        json_array_append_new(
+            list, json_pack("{ss si so so}", "kind", kinds[each->kind], "rank", each->rank, "peer",
+                            each->peer < 0 ? json_null() : json_integer(each->peer), "text",
+                            cli_json_text(each->text)));
+    return list;
 }
 
 static json_t *rank_json(const struct found_job *job, int number)
@@ -150,7 +291,7 @@ static json_t *rank_json(const struct found_job *job, int number)
     const struct group_report *group = focus(rank);
 
     return json_pack(
-        "{si so so so so so sI sI so sI sf ss sf sb}", "rank", number, "host",
+        "{si so so so so so sI sI so sI sf ss sf sb so sf so so}", "rank", number, "host",
         text_or_null(rank->host), "pid", rank->pid ? json_integer(rank->pid) : json_null(), "gpu",
         report->gpu >= 0 ? json_integer(report->gpu) : json_null(), "nics",
         cli_json_list(report->nics), "paths", cli_json_list(cli_paths_text(report->paths).chars),
@@ -158,7 +299,9 @@ static json_t *rank_json(const struct found_job *job, int number)
         (json_int_t)report->traffic.collective_bytes, "collective", text_or_null(group->collective),
         "collectives_started", (json_int_t)group->started, "unchanged_seconds",
         seconds(group->unchanged), "state", rank_state(job, rank), "silent_seconds",
-        seconds(rank->silence), "lagging", rank->lags);
+        seconds(rank->silence), "lagging", rank->lags, "waits_for", waits_json(job, number),
+        "waited_seconds", seconds(report->traffic.waited), "straggler",
+        straggle_json(rank->straggle), "last_calls", calls_json(&report->activity));
 }
 
 json_t *view_jobs_json(const struct found_jobs *jobs)
@@ -172,11 +315,14 @@ json_t *view_jobs_json(const struct found_jobs *jobs)
         for (int rank = 0; ranks && rank < summary->size; rank++)
             json_array_append_new(ranks, rank_json(job, rank));
         json_array_append_new(
-            list, json_pack("{ss so ss so si si si si sf so*}", "id", summary->number, "name",
-                            cli_json_text(summary->name), "state", job_state(job), "cause",
+            list, json_pack("{ss so ss so si si si si sf so so so* so*}", "id", summary->number,
+                            "name", cli_json_text(summary->name), "state", job_state(job), "cause",
                             text_or_null(summary->cause), "size", summary->size, "joined",
                             summary->joined, "shrinks", (int)summary->shrinks, "pid", summary->pid,
-                            "seconds", seconds(summary->age), "ranks", ranks));
+                            "seconds", seconds(summary->age), "ended_at",
+                            job->ended_at ? json_integer(job->ended_at) : json_null(),
+                            "trace_error", text_or_null(summary->trace_error), "findings",
+                            ranks ? findings_json(job) : NULL, "ranks", ranks));
     }
     return json_pack("{si so}", "version", 1, "jobs", list);
 }
@@ -213,6 +359,8 @@ enum metric {
     RANK_COLLECTIVES,
     RANK_SENT,
     RANK_HANDLED,
+    RANK_WAITED,
+    RANK_LATE,
     METRICS,
 };
 
@@ -224,8 +372,11 @@ static const char *const metrics[METRICS][2] = {
     {"rank_up", "Whether the rank is in the job and answers."},
     {"rank_lagging", "Whether other ranks have been waiting for this one."},
     {"rank_collectives_total", "The collectives that the rank has started."},
-    {"rank_sent_bytes_total", "The bytes that the rank has sent by any path but mapped."},
+    {"rank_sent_bytes_total",
+     "The bytes that the rank has sent, but for one-sided calls on the mapped path."},
     {"rank_collective_bytes_total", "The bytes that the rank has given to collectives."},
+    {"rank_waited_microseconds_total", "The time for which the rank has waited for peers."},
+    {"rank_late_microseconds", "How late a straggler arrives at a collective, or else 0."},
 };
 
 static void put_rank_sample(enum metric metric, const struct found_job *job, int number)
@@ -238,6 +389,8 @@ static void put_rank_sample(enum metric metric, const struct found_job *job, int
         [RANK_COLLECTIVES] = rank->report.traffic.collectives,
         [RANK_SENT] = rank->report.traffic.sent_bytes,
         [RANK_HANDLED] = rank->report.traffic.collective_bytes,
+        [RANK_WAITED] = rank->report.traffic.waited / GDA_MICROSECOND,
+        [RANK_LATE] = rank->straggle.per_call / GDA_MICROSECOND,
     };
 
     begin_sample(metrics[metric][0], job);

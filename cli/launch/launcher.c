@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/common/print.h"
+#include "cli/launch/last_calls.h"
 #include "cli/launch/output.h"
 #include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
@@ -398,6 +399,25 @@ static uint64_t time_to_arrive(const struct plan *plan)
     return plan->patience ? plan->patience : MAX(plan->timeout, 60 * GDA_SECOND);
 }
 
+static const struct rank_summary *summary_of(const void *service, int rank)
+{
+    return service_rank(service, rank);
+}
+
+/* Takes from the service what must outlast it. */
+static void conclude(struct launcher *launcher)
+{
+    struct root_cause *root_cause = &launcher->root_cause;
+    const char *trace_error = service_finish_trace(launcher->service);
+
+    if (root_cause->failed)
+        last_calls_print(&(struct last_calls){launcher->plan->job->ranks, summary_of,
+                                              launcher->service, output_say});
+    if (trace_error)
+        root_cause_fail(root_cause, trace_error);
+    service_record_end(launcher->service, root_cause->failed ? root_cause->cause : NULL);
+}
+
 static int finish(struct launcher *launcher)
 {
     if (launcher->root_cause.failed)
@@ -433,6 +453,8 @@ int launcher_run(struct plan *plan, struct capture *captures)
         launcher.last_step = gda_now();
         launcher.arrive_by = gda_deadline(time_to_arrive(plan));
         supervise(&launcher);
+        if (!captures)
+            conclude(&launcher);
     }
     service_close(launcher.service);
     if (status == CLI_OK)

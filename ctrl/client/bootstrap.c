@@ -49,15 +49,14 @@ static void send_close(struct bootstrap_group *group, const char *why)
 /* An independent rank that has failed has gone. Along a chain of them only the root cause stays. */
 static void close_failed(struct bootstrap_group *group, const char *cause)
 {
-    static const char has_failed[] = "has failed: ";
     char why[CAUSE_SIZE];
     int own = snprintf(why, sizeof why, "rank %d ", group->header.member);
-    const char *root = strstr(cause, has_failed);
+    const char *root = strstr(cause, HAS_FAILED);
 
     if (strncmp(cause, why, (size_t)own) == 0)
         snprintf(why, sizeof why, "%s", cause + own);
     else
-        snprintf(why, sizeof why, "%s%s", root ? "" : has_failed, root ? root : cause);
+        snprintf(why, sizeof why, "%s%s", root ? "" : HAS_FAILED, root ? root : cause);
     send_close(group, why);
 }
 
@@ -207,6 +206,7 @@ static void watch(void *context, gda_comm *comm)
     char error[2 * CAUSE_SIZE];
 
     snprintf(error, sizeof error, "%s", gda_last_error());
+    observe_comm(group, comm);
     pthread_mutex_lock(&group->client->lock);
     bootstrap_report_failure(group);
     if (group->comm) {

@@ -77,6 +77,10 @@ static void handle_message(struct client *client, const struct message *message)
             fail_job(client, (gda_status)failure->status, cause);
         else if (group)
             bootstrap_fail(group, (gda_status)failure->status, cause);
+    } else if (message->type == MSG_WELCOME && message->size == sizeof client->welcome) {
+        observe_next_service(client, (const struct welcome *)message->body);
+    } else if (message->type == MSG_TRACE) {
+        trace_take_answer(client, message);
     } else if (message->type == MSG_GATHERED && message->size >= sizeof *head) {
         struct bootstrap_group *group = find_group(client, head->group, head->generation);
         if (group)
@@ -139,6 +143,7 @@ static void progress(struct client *client)
         bootstrap_note_activity(group);
         bootstrap_report_failure(group);
     }
+    observe_progress(client);
     /* Heartbeats would fill the socket of a service that is paused. */
     if (client->heartbeat.silence <= longest_silence(client->welcome.liveness) &&
         heartbeat_is_due(&client->heartbeat))
@@ -185,6 +190,7 @@ static void destroy(struct client *client)
         while (connection_await(client->connection, deadline, &message))
             continue;
     }
+    observe_close(client);
     connection_close(client->connection);
     server_thread_release(client->server);
     failover_free(client->failover);
@@ -256,6 +262,7 @@ static void at_exit(int status, void *unused)
     for (struct client *client = clients; client && sent; client = client->next) {
         sent = lock_soon(&client->lock);
         if (sent) {
+            observe_exit(client);
             if (!client->failover)
                 client_send(client, MSG_EXIT, NULL, 0, NULL, 0);
             pthread_mutex_unlock(&client->lock);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ctrl/client/identity.h"
+#include "ctrl/client/observe.h"
 #include "ctrl/server/service.h"
 
 /* One communicator's side of a bootstrap group. Its client's lock guards it. */
@@ -25,6 +26,7 @@ struct bootstrap_group {
 
     unsigned paths;
     uint64_t started, started_at; /* collectives, and when the last was first seen */
+    struct group_view view;
 
     int32_t *ranks; /* by member, its rank in the job; NULL where the two are the same */
     struct exclusion *exclusions;
@@ -73,6 +75,7 @@ struct client {
     struct heartbeat heartbeat;
     struct bootstrap_group *groups;
     struct traffic past; /* of the communicators that are gone */
+    struct client_view view;
     bool leaving, disconnected, has_shrunk;
     gda_status failure; /* of this generation */
     char cause[CAUSE_SIZE];

@@ -205,6 +205,13 @@ gda_status identity_find(const gda_job_options *options, struct identity *identi
     return GDA_OK;
 }
 
+gda_status identity_serve_alone(struct identity *identity)
+{
+    identity->rendezvous = RENDEZVOUS_DISCOVERY;
+    identity->credentials.address = loopback;
+    return job_number(NULL, identity->number);
+}
+
 bool identity_knows(const char *entry)
 {
     return gda_name_matches(

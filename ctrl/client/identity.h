@@ -27,6 +27,9 @@ struct identity {
 
 gda_status identity_find(const gda_job_options *options, struct identity *identity);
 
+/* Has a rank that is alone start a service of its own. */
+gda_status identity_serve_alone(struct identity *identity);
+
 /* Whether a NAME=value entry sets one of the GDA_* variables that are read here. */
 bool identity_knows(const char *entry);
 

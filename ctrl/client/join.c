@@ -57,6 +57,9 @@ static gda_status create_placed(const gda_job_options *job, bool on_gpu, gda_com
     if (!topo_place(&request, &placement))
         return gda_fail(GDA_ERR_INVALID, "%s", placement.error);
     options.nics = placement.nics;
+    debug_print(GDA_DEBUG_INFO, options.rank, options.size, "%s%s takes %s%s. %s",
+                on_gpu ? "GPU " : "host memory", gpu.bus_id, *placement.nics ? "" : "no NIC",
+                placement.nics, placement.why);
 
     /* First, so that the engine's thread inherits the CPUs, and its memory is near them. */
     bool bound = bind_near(&placement.cpus, &before);
@@ -107,6 +110,8 @@ static gda_status create(const gda_job_options *job, struct bootstrap_group *gro
     options.independent = group ? group->client->identity.independent : job->independent;
     if (group)
         GDA_TRY(keep_options(group, job, options.gpu));
+    if (group)
+        GDA_TRY(observe_set_trace(group->client, job->trace));
     return create_placed(job, gpus > 0, options, comm);
 }
 
@@ -119,6 +124,7 @@ static gda_status read_options(const gda_job_options *given, gda_job_options *jo
     if (job->liveness && job->liveness < SHORTEST_LIVENESS)
         return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
     settings_from_defaults(job);
+    debug_enable(job->debug);
     return GDA_OK;
 }
 
@@ -134,6 +140,9 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
     GDA_TRY(read_options(given, &job));
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
+    /* A service writes the trace, so even a rank that is alone needs one. */
+    if (identity.rendezvous == RENDEZVOUS_NONE && job.trace && *job.trace)
+        GDA_TRY(identity_serve_alone(&identity));
     if (identity.rendezvous == RENDEZVOUS_NONE)
         return create(&job, NULL, comm);
 

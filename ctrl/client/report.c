@@ -4,30 +4,98 @@
 
 #include "ctrl/client/client.h"
 
+/* A wait whose record has not changed for this long has ended. */
+#define WAIT_FRESH (GDA_SECOND / 2)
+/* Shorter waits are how collectives work, and not worth a report. */
+#define WAIT_REPORTED (50 * GDA_MILLISECOND)
+
+static void note_waits(struct bootstrap_group *group)
+{
+    struct group_view *view = &group->view;
+    struct gda_progress progress;
+    uint64_t now = gda_now();
+
+    gda_private_progress(group->comm, &progress);
+    for (unsigned slot = 0; slot < GDA_LATE_WAITS; slot++)
+        if (progress.late_waits[slot] != view->late_waits[slot])
+            view->changed_at[slot] = now;
+    memcpy(view->late_waits, progress.late_waits, sizeof view->late_waits);
+}
+
 const char *bootstrap_note_activity(struct bootstrap_group *group)
 {
     gda_activity activity = {.struct_size = sizeof activity};
 
     if (!group->comm || gda_comm_activity(group->comm, &activity) != GDA_OK)
         return NULL;
+    note_waits(group);
     if (activity.started != group->started)
         group->started_at = gda_now();
     group->started = activity.started;
     return activity.call;
 }
 
-void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic)
+static uint64_t count_sent(const struct bootstrap_group *group)
 {
-    gda_activity activity = {.struct_size = sizeof activity};
     gda_counters counters = {.struct_size = sizeof counters};
+    uint64_t bytes = 0;
 
-    gda_comm_activity(group->comm, &activity);
-    traffic->collectives += activity.started;
-    traffic->collective_bytes += activity.bytes;
     for (int peer = 0; group->paths & ~GDA_PATH_MAPPED && peer < group->header.members; peer++)
         for (unsigned channel = 0;
              gda_comm_counters(group->comm, peer, channel, &counters) == GDA_OK; channel++)
-            traffic->sent_bytes += counters.bytes;
+            bytes += counters.bytes;
+    return bytes;
+}
+
+void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic)
+{
+    gda_activity activity = {.struct_size = sizeof activity};
+    struct gda_progress progress;
+
+    gda_comm_activity(group->comm, &activity);
+    gda_private_progress(group->comm, &progress);
+    traffic->collectives += activity.started;
+    traffic->collective_bytes += activity.bytes;
+    traffic->sent_bytes += count_sent(group) + progress.mapped_bytes;
+    traffic->waited += progress.waited;
+}
+
+/* Keeps the longest, in order. */
+static void list_waits(const struct group_view *view, struct wait_report *waits)
+{
+    uint64_t now = gda_now();
+
+    for (unsigned slot = 0; slot < GDA_LATE_WAITS; slot++) {
+        struct wait_report wait = {.age = GDA_LATE_WAIT_NS(view->late_waits[slot]),
+                                   .peer = GDA_LATE_WAIT_PEER(view->late_waits[slot])};
+        if (wait.age < WAIT_REPORTED || now - view->changed_at[slot] > WAIT_FRESH)
+            continue;
+        for (int i = 0; i < REPORTED_WAITS; i++) {
+            struct wait_report listed = waits[i];
+            if (wait.age > listed.age) {
+                waits[i] = wait;
+                wait = listed;
+            }
+        }
+    }
+}
+
+/* The last calls outlast their communicator, so that a job's end can be explained. */
+static void consider_activity(struct client_view *chosen, const struct bootstrap_group *group)
+{
+    struct activity_report activity = {.group = group->header.group};
+    struct gda_progress progress;
+
+    list_waits(&group->view, activity.waits);
+    bool newer = group->started && group->started_at >= chosen->active_at;
+    if (activity.waits->age <= chosen->activity.waits->age &&
+        (chosen->activity.waits->age || !newer))
+        return;
+    gda_private_progress(group->comm, &progress);
+    memcpy(activity.calls, progress.calls, sizeof activity.calls);
+    activity.finished = progress.finished;
+    chosen->activity = activity;
+    chosen->active_at = group->started ? group->started_at : 0;
 }
 
 void client_send_heartbeat(struct client *client)
@@ -36,7 +104,9 @@ void client_send_heartbeat(struct client *client)
     size_t count = 0;
 
     memset(&report, 0, sizeof report);
+    memset(client->view.activity.waits, 0, sizeof client->view.activity.waits);
     report.traffic = client->past;
+    report.clock = gda_now();
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
         if (!group->comm)
             continue;
@@ -45,9 +115,11 @@ void client_send_heartbeat(struct client *client)
         report.paths |= group->paths;
         bootstrap_add_traffic(group, &report.traffic);
         const char *call = bootstrap_note_activity(group);
+        if (group->header.generation != client->welcome.generation)
+            continue;
+        consider_activity(&client->view, group);
         /* Where there are too many groups, prefer one that is in a collective. */
-        if (group->header.generation != client->welcome.generation ||
-            (count == REPORTED_GROUPS && !call))
+        if (count == REPORTED_GROUPS && !call)
             continue;
         count += count < REPORTED_GROUPS;
         struct group_report *entry = &report.groups[count - 1];
@@ -55,6 +127,7 @@ void client_send_heartbeat(struct client *client)
                                        gda_now() - group->started_at, ""};
         snprintf(entry->collective, sizeof entry->collective, "%s", call ? call : "");
     }
+    report.activity = client->view.activity;
     /* With no communicator, the last report stands. */
     size_t bytes = count ? offsetof(struct report, groups) + count * sizeof *report.groups : 0;
     client_send(client, MSG_HEARTBEAT, &report, bytes, NULL, 0);

@@ -47,6 +47,10 @@ const struct setting job_settings[] = {
      COMM_FIELD(service_level), .value = "N", HELP_AND_DEFAULT("of InfiniBand packets", "0")},
     {"doorbell", "GDA_DOORBELL", SETTING_CHOICE, CHOICES("kernel", "engine"), COMM_FIELD(doorbell),
      .value = "WHO", .help = "rings the NIC on the direct path (default kernel)"},
+    {"trace", "GDA_TRACE", SETTING_FILE, JOB_FIELD(trace),
+     .value = "FILE", .help = "write every rank's collectives there, as JSON for Perfetto"},
+    {"debug", "GDA_DEBUG", SETTING_CHOICE, CHOICES("warn", "info"), JOB_FIELD(debug),
+     .value = "LEVEL", .help = "log fallbacks and failures, or each choice of path and NIC too"},
     {0},
 };
 /* clang-format on */

@@ -11,8 +11,11 @@
 #pragma once
 
 #include "ctrl/protocol/connection.h"
+#include "ctrl/protocol/observe.h"
 
 #define PROTOCOL_VERSION 1
+/* How a MSG_CLOSE begins its text if the rank's communicator has failed. */
+#define HAS_FAILED "has failed: "
 #define DEFAULT_LIVENESS (10 * GDA_SECOND)
 /* A thread that wakes several times a second takes a longer gap for a suspension. */
 #define SHORTEST_PAUSE (1500 * GDA_MILLISECOND)
@@ -30,6 +33,7 @@ enum message_type {
     MSG_HEARTBEAT, /* both ways; a rank's has a struct report */
 
     /* From a rank */
+    MSG_TRACE,  /* struct trace_head, and what its kind says */
     MSG_GATHER, /* struct gather and a record */
     MSG_CLOSE,  /* struct gather, and perhaps why: the rank has finished with the group */
     MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
@@ -77,7 +81,8 @@ struct service_hello {
 struct welcome {
     uint64_t liveness;
     uint32_t generation, may_shrink;
-    char owner[96]; /* the process that runs the service, for messages */
+    char owner[96];  /* the process that runs the service, for messages */
+    char number[16]; /* of the job */
 };
 
 enum gather_kind {
@@ -133,7 +138,8 @@ struct group_report {
 
 struct traffic {
     uint64_t collectives, collective_bytes;
-    uint64_t sent_bytes; /* by every path but the mapped one, which nothing counts */
+    uint64_t sent_bytes; /* on the mapped path, only those of collectives and sends */
+    uint64_t waited;     /* ns in which a wait for a peer was late */
 };
 
 /* Only the groups that are in use are sent. */
@@ -142,6 +148,8 @@ struct report {
     int32_t gpu;
     uint32_t paths;
     char nics[128];
+    uint64_t clock; /* its own time */
+    struct activity_report activity;
     struct group_report groups[REPORTED_GROUPS];
 };
 
@@ -155,6 +163,7 @@ enum rank_state {
 
 struct job_summary {
     char number[16], name[256], cause[CAUSE_SIZE];
+    char trace_error[256]; /* why the trace has ended early, or empty */
     uint64_t age, liveness;
     int32_t size, joined, pid;
     uint32_t shrinks;
@@ -168,6 +177,7 @@ struct rank_summary {
     uint8_t unused[5];
     uint64_t silence;
     char host[64];
+    struct straggle straggle;
     struct report report;
 };
 

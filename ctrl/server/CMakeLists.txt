@@ -1,2 +1,4 @@
-add_library(ctrl-server STATIC departures.c groups.c laggards.c membership.c rounds.c service.c thread.c)
+add_library(ctrl-server STATIC
+  departures.c groups.c history.c laggards.c membership.c observer.c rounds.c service.c
+  stragglers.c thread.c trace.c)
 target_link_libraries(ctrl-server PUBLIC ctrl-protocol)

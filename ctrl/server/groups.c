@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "ctrl/files/text.h"
 
@@ -18,6 +19,14 @@ static struct service_group **slot_of(struct service *service, uint64_t number)
     while (*slot && (*slot)->number != number)
         slot = &(*slot)->next;
     return slot;
+}
+
+int groups_job_rank(struct service *service, uint64_t number, int member)
+{
+    const struct service_group *group = *slot_of(service, number);
+    bool known = group && member >= 0 && member < group->size && group->members[member].entry;
+
+    return known ? (int)(group->members[member].entry - service->entries) : -1;
 }
 
 static struct session *session_of(const struct group_member *member)
@@ -38,6 +47,8 @@ static void fail(struct service *service, struct service_group *group, gda_statu
             session_send_failure(service, session_of(&group->members[i]), group->number, status,
                                  cause);
     rounds_clear(group);
+    if (to == TO_ALL)
+        observer_note_failure(service, cause);
     if (to == TO_ALL && service->hooks.failed)
         service->hooks.failed(service->hooks.context, cause);
 }
@@ -99,6 +110,8 @@ static void close_member(struct service *service, struct service_group **slot, i
     why = *why ? why : "has left the communicator";
     group->members[member].closed = true;
     snprintf(cause, sizeof cause, "rank %d %s", member, why);
+    if (strncmp(why, HAS_FAILED, strlen(HAS_FAILED)) == 0)
+        observer_note_failure(service, cause);
     if (!group->failure)
         fail(service, group, GDA_ERR_ABORTED, cause, TO_WAITING);
     if (++group->closed == group->size)

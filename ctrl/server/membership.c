@@ -291,7 +291,8 @@ void service_rank_started(struct service *service, int rank, const char *host, i
     summary->pid = pid;
 }
 
-static bool take_report(struct report *report, const struct message *message)
+static bool take_report(struct service *service, struct report *report,
+                        const struct message *message)
 {
     if (message->size > sizeof *report)
         return false;
@@ -302,6 +303,7 @@ static bool take_report(struct report *report, const struct message *message)
     report->nics[sizeof report->nics - 1] = '\0';
     for (int i = 0; i < REPORTED_GROUPS; i++)
         report->groups[i].collective[sizeof report->groups[i].collective - 1] = '\0';
+    observer_take_report(service, report);
     return true;
 }
 
@@ -313,7 +315,8 @@ bool membership_handle(struct service *service, struct session *session,
     switch (message->type) {
     case MSG_HEARTBEAT:
         session_send(service, session, MSG_HEARTBEAT, NULL, 0);
-        return take_report(&entry->summary.report, message);
+        return take_report(service, &entry->summary.report, message);
+    case MSG_TRACE: return trace_file_handle(service, session->index, message);
     case MSG_SHRINK: return ask_to_shrink(service, session->index, message);
     case MSG_EXIT: membership_lose(service, session->index, LOSS_EXIT); return true;
     case MSG_LEAVE:

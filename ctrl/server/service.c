@@ -282,6 +282,7 @@ void service_step(struct service *service)
         accept_connections(service);
     if (ticked)
         tick(service);
+    observer_step(service);
 }
 
 static gda_status open_sockets(struct service *service)
@@ -333,6 +334,7 @@ gda_status service_open(const struct service_options *options, struct service **
     TAILQ_INIT(&service->sessions);
     snprintf(service->job.number, sizeof service->job.number, "%s",
              options->number ? options->number : random_number);
+    memcpy(service->welcome.number, service->job.number, sizeof service->job.number);
     snprintf(service->job.name, sizeof service->job.name, "%s", options->name);
     snprintf(service->welcome.owner, sizeof service->welcome.owner, "%s", options->owner);
 
@@ -361,6 +363,7 @@ void service_close(struct service *service)
         return;
     if (service->standbys)
         departures_announce(service);
+    observer_close(service);
     /* The port first: a process that finds the discovery socket gone may take the address. */
     net_close(service->listener);
     net_close(service->discovery);

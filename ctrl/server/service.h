@@ -68,6 +68,14 @@ void service_stop(struct service *service, const char *cause);
 
 const struct rank_summary *service_rank(const struct service *service, int rank);
 
+/* Whether a service that could end should wait a little for the last calls of a trace. */
+bool service_awaits_trace(struct service *service);
+
+/* For a launcher whose job has ended. The first returns why the trace is not whole, or NULL. The
+ * second records the end for `gdactl status`, with NULL for a success. */
+const char *service_finish_trace(struct service *service);
+void service_record_end(struct service *service, const char *cause);
+
 /* Does nothing if that agent is not connected. */
 void service_send_to_agent(struct service *service, int host, uint32_t type, const void *body,
                            size_t size);

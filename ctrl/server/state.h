@@ -3,7 +3,7 @@
 
 #include <sys/queue.h>
 
-#include "ctrl/server/service.h"
+#include "ctrl/server/observer.h"
 
 enum {
     GROUP_BUCKETS = 256
@@ -56,6 +56,7 @@ struct service {
     bool stopped;
     uint64_t shrink_deadline, last_needed;
     struct service_group *groups[GROUP_BUCKETS];
+    struct observer observer;
 
     /* Only for independent ranks */
     struct standby *standbys;
@@ -99,6 +100,8 @@ const char *rank_list_text(struct rank_list *list);
 bool groups_handle(struct service *service, struct rank_entry *entry,
                    const struct message *message);
 void groups_mark_laggards(struct service *service);
+/* The job's rank that is this member of the group, or -1. */
+int groups_job_rank(struct service *service, uint64_t number, int member);
 void groups_tick(struct service *service);
 void groups_clear(struct service *service);
 void groups_announce(struct service *service);

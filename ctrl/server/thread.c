@@ -39,7 +39,8 @@ static void *serve(void *argument)
     struct service *service = server->service;
     int needed = 0;
 
-    for (bool released = false; !(released ? service_is_empty : service_is_done)(service);) {
+    for (bool released = false; !(released ? service_is_empty : service_is_done)(service) ||
+                                service_awaits_trace(service);) {
         gda_fd_wait(service_fd(service), POLLIN, UINT64_MAX);
         service_step(service);
         servers_needed += service_is_needed(service) - needed;

@@ -106,6 +106,20 @@ static const struct topo_host *describe_host(struct place_state *state, const ch
     return laid_over ? host : NULL;
 }
 
+static void explain(const struct topo_map *map, const struct topo_request *request,
+                    const struct topo_node *gpu, struct topo_placement *out)
+{
+    if (gpu) {
+        topo_explain(map, gpu, out->why, sizeof(out->why));
+        return;
+    }
+    text_append(out->why, sizeof(out->why), "%s%s",
+                request->gpu ? "The topology does not have this GPU. " : "",
+                map->filter->wanted ? "The nics setting names them."
+                : *out->nics        ? "The ranks of a host take turns at its fastest usable NICs."
+                                    : "No RDMA NIC is usable.");
+}
+
 /* On failure, one of the state's loads says why. */
 static bool place(struct place_state *state, const struct topo_request *request,
                   struct topo_placement *out)
@@ -125,6 +139,7 @@ static bool place(struct place_state *state, const struct topo_request *request,
     if (!topo_map_check(&state->map, load->error, sizeof(load->error)))
         return false;
     topo_place_on(&state->map, find_gpu(host, bus), request->local_rank, out);
+    explain(&state->map, request, find_gpu(host, bus), out);
     return !state->filter.wanted || *out->nics ||
            load_fail(load, NOWHERE, "no NIC that the filter '%.80s' takes is up", request->nics);
 }
@@ -133,8 +148,10 @@ bool topo_place(const struct topo_request *request, struct topo_placement *place
 {
     memset(placement, 0, sizeof(*placement));
     if (!request->gpu && !request->nics && !request->file &&
-        !sysfs_exists(topo_root(NULL), SYSFS_RDMA))
+        !sysfs_exists(topo_root(NULL), SYSFS_RDMA)) {
+        text_append(placement->why, sizeof(placement->why), "The host has no RDMA NIC.");
         return true;
+    }
     struct place_state *state = calloc(1, sizeof(*state));
     if (!state) {
         text_append(placement->error, sizeof(placement->error), "out of memory");

@@ -16,6 +16,7 @@ struct topo_placement {
      * commas between. Empty where there is no RDMA NIC and none was named. */
     char nics[1100];
     struct topo_cpus cpus; /* near the GPU; empty if unknown */
+    char why[1024];        /* it has these NICs, in a few sentences */
     char error[2048];
 };
 

@@ -20,7 +20,6 @@ void gda_progress_read(const struct gda_collectives *state, struct gda_progress 
 /* trace.c: see gda_private_trace_start and the calls after it. */
 gda_status gda_trace_start(struct gda_collectives *state);
 void gda_trace_stop(struct gda_trace *trace);
-size_t gda_trace_read(struct gda_collectives *state, enum gda_trace_reach reach,
-                      struct gda_traced_call *calls, size_t most);
+size_t gda_trace_read(struct gda_collectives *state, struct gda_traced_call *calls, size_t most);
 /* Stops it first. Takes NULL. */
 void gda_trace_free(struct gda_trace *trace);

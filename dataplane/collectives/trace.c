@@ -7,11 +7,13 @@
 
 #define RING_WORDS ((size_t)GDA_TRACE_CALLS * GDA_TRACE_WORDS)
 #define CLOCK_PERIOD (GDA_SECOND / 4)
+#define STOP_TIMEOUT GDA_SECOND
 #define FIRST_READINGS 4
 
 struct gda_trace {
     const struct gda_device *device;
     struct gda_block memory; /* the ring, and then the word for the device's time */
+    struct gda_block words;  /* GDA_TRACE_LAST_END and GDA_TRACE_RING */
     struct gda_clock_reading reading;
     void *stream;
     pthread_t thread;
@@ -21,7 +23,7 @@ struct gda_trace {
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
     struct gda_clock_bounds clock;
-    bool stopping;
+    bool stopping, stopped;
 };
 
 static gda_status read_clock(struct gda_trace *trace)
@@ -54,16 +56,22 @@ static void *follow_clock(void *argument)
         last = trace->stopping;
         pthread_mutex_unlock(&trace->lock);
     }
+    pthread_mutex_lock(&trace->lock);
+    trace->stopped = true;
+    pthread_cond_broadcast(&trace->changed);
+    pthread_mutex_unlock(&trace->lock);
     return NULL;
 }
 
 static gda_status open_trace(struct gda_trace *trace)
 {
     const struct gda_backend *backend = trace->device->backend;
+    uint64_t *ring = NULL;
 
-    GDA_TRY(gda_pinned_alloc(backend, 8 * RING_WORDS + 4096, &trace->memory,
-                             (void **)&trace->reading.ring));
-    trace->reading.time = trace->reading.ring + RING_WORDS;
+    GDA_TRY(gda_pinned_alloc(backend, 8 * RING_WORDS + 4096, &trace->memory, (void **)&ring));
+    const uint64_t words[] = {[GDA_TRACE_LAST_END] = 0, [GDA_TRACE_RING] = (uintptr_t)ring};
+    GDA_TRY(gda_upload(trace->device, words, sizeof words, &trace->words));
+    trace->reading = (struct gda_clock_reading){ring + RING_WORDS, (uint64_t *)trace->words.base};
     GDA_TRY(backend->stream_open(&trace->stream));
     for (int i = 0; i < FIRST_READINGS; i++)
         GDA_TRY(read_clock(trace));
@@ -80,27 +88,30 @@ gda_status gda_trace_start(struct gda_collectives *state)
     state->trace = malloc(sizeof *state->trace);
     if (!state->trace)
         return gda_out_of_memory();
-    *state->trace = (struct gda_trace){device, .reading.control = state->rma->handle.control,
-                                       .lock = PTHREAD_MUTEX_INITIALIZER};
+    *state->trace = (struct gda_trace){device, .lock = PTHREAD_MUTEX_INITIALIZER};
     gda_cond_init(&state->trace->changed);
     GDA_TRY(device->backend->enter(device->gpu, &outer));
     gda_status status = open_trace(state->trace);
     device->backend->leave(outer);
     if (status == GDA_OK)
-        state->trace_ring = state->trace->reading.ring;
+        state->trace_ring = (uint64_t *)state->trace->words.base;
     return status;
 }
 
+/* Another communicator's stuck kernel may hold up the last reading, and must not hold up an abort.
+ */
 void gda_trace_stop(struct gda_trace *trace)
 {
+    uint64_t deadline = gda_deadline(STOP_TIMEOUT);
+
     if (!trace || !trace->has_thread)
         return;
     pthread_mutex_lock(&trace->lock);
     trace->stopping = true;
-    pthread_cond_signal(&trace->changed);
+    pthread_cond_broadcast(&trace->changed);
+    while (!trace->stopped && gda_cond_wait(&trace->changed, &trace->lock, deadline))
+        continue;
     pthread_mutex_unlock(&trace->lock);
-    pthread_join(trace->thread, NULL);
-    trace->has_thread = false;
 }
 
 void gda_trace_free(struct gda_trace *trace)
@@ -108,8 +119,11 @@ void gda_trace_free(struct gda_trace *trace)
     if (!trace)
         return;
     gda_trace_stop(trace);
+    if (trace->has_thread)
+        pthread_join(trace->thread, NULL);
     if (trace->stream)
         trace->device->backend->stream_close(trace->stream);
+    gda_device_free(trace->device, &trace->words);
     gda_pinned_free(trace->device->backend, &trace->memory);
     pthread_cond_destroy(&trace->changed);
     pthread_mutex_destroy(&trace->lock);
@@ -138,8 +152,7 @@ static unsigned load_entry(const struct gda_trace *trace, uint64_t number, uint6
     return count;
 }
 
-size_t gda_trace_read(struct gda_collectives *state, enum gda_trace_reach reach,
-                      struct gda_traced_call *calls, size_t most)
+size_t gda_trace_read(struct gda_collectives *state, struct gda_traced_call *calls, size_t most)
 {
     struct gda_trace *trace = state->trace;
     uint64_t now = gda_now(), words[GDA_TRACE_WORDS];
@@ -159,17 +172,17 @@ size_t gda_trace_read(struct gda_collectives *state, enum gda_trace_reach reach,
         uint64_t number = trace->taken + 1;
         unsigned whole = load_entry(trace, number, words);
         bool overwritten = activity.started - number > GDA_TRACE_CALLS / 2;
-        if (whole < GDA_TRACE_WORDS && !overwritten && reach == GDA_TRACE_ENDED)
+        bool ended = whole == GDA_TRACE_WORDS;
+        if (ended || (whole == GDA_TRACE_END && !overwritten))
+            calls[count++] = (struct gda_traced_call){
+                {number, GDA_TRACE_VALUE(words[GDA_TRACE_LABEL_LOW]) | words[GDA_TRACE_LABEL_HIGH]
+                                                                           << GDA_TRACE_BITS},
+                host_time(words[GDA_TRACE_ARRIVAL], now, offset),
+                ended ? host_time(words[GDA_TRACE_END], now, offset) : 0,
+            };
+        if (!ended && !overwritten)
             break;
         trace->taken = number;
-        if (whole < (overwritten ? GDA_TRACE_WORDS : GDA_TRACE_END))
-            continue;
-        calls[count++] = (struct gda_traced_call){
-            {number, GDA_TRACE_VALUE(words[GDA_TRACE_LABEL_LOW]) | words[GDA_TRACE_LABEL_HIGH]
-                                                                       << GDA_TRACE_BITS},
-            host_time(words[GDA_TRACE_ARRIVAL], now, offset),
-            whole == GDA_TRACE_WORDS ? host_time(words[GDA_TRACE_END], now, offset) : 0,
-        };
     }
     return count;
 }

@@ -2,7 +2,7 @@
  * their times, in a trace. */
 #pragma once
 
-#include <gdactl/device/handles.h>
+#include <stdint.h>
 
 /* A call's label says what it is. The host works it out, and the kernel only copies it. */
 #define GDA_LABEL(func, type, op, kernel, bytes)                                                   \
@@ -32,11 +32,14 @@ enum {
     ((uint64_t)(number) << GDA_TRACE_BITS | GDA_TRACE_VALUE(value))
 #define GDA_TRACE_ENTRY(ring, number) ((ring) + (number) % GDA_TRACE_CALLS * GDA_TRACE_WORDS)
 
-/* The control word that holds the last call's GDA_TRACE_END. */
-#define GDA_LAST_END_AT 7U
+/* A call's `trace` points to two words in the device's memory. */
+enum {
+    GDA_TRACE_LAST_END, /* the last call's GDA_TRACE_END */
+    GDA_TRACE_RING,     /* the address of the ring */
+};
 
 /* The arguments of the kernel that tells the host the device's time. */
 struct gda_clock_reading {
-    uint64_t *time, *ring;
-    const uint64_t *control;
+    uint64_t *time;
+    const uint64_t *trace;
 };

@@ -8,34 +8,36 @@
 
 #include "devkernels/launch/collectives.h"
 
-GDA_DEVICE void gda_trace_publish_end(uint64_t *ring, uint64_t end)
+/* Copies the last call's end to the ring, which it returns. */
+GDA_DEVICE uint64_t *gda_trace_publish_end(const uint64_t *trace)
 {
+    struct gda_pair words = gda_arch_load_pair(trace);
+    uint64_t end = words.low, *ring = (uint64_t *)words.high;
+
     gda_arch_store(GDA_TRACE_ENTRY(ring, end >> GDA_TRACE_BITS) + GDA_TRACE_END, end);
+    return ring;
 }
 
 GDA_DEVICE void gda_trace_arrival(const struct gda_common *call, uint64_t number)
 {
-    uint64_t last_end = gda_arch_load(call->comm.control + GDA_LAST_END_AT);
-    uint64_t *entry = GDA_TRACE_ENTRY(call->trace, number);
+    uint64_t arrival = GDA_TRACE_WORD(number, gda_clock_ns());
+    uint64_t *entry = GDA_TRACE_ENTRY(gda_trace_publish_end(call->trace), number);
     struct gda_pair label = {GDA_TRACE_WORD(number, call->label),
                              GDA_TRACE_WORD(number, call->label >> GDA_TRACE_BITS)};
 
-    gda_arch_store(entry + GDA_TRACE_ARRIVAL, GDA_TRACE_WORD(number, gda_clock_ns()));
     gda_arch_store_pair(entry + GDA_TRACE_LABEL_LOW, label);
-    gda_trace_publish_end(call->trace, last_end);
+    gda_arch_store(entry + GDA_TRACE_ARRIVAL, arrival);
 }
 
 GDA_DEVICE void gda_trace_end(const struct gda_common *call, uint64_t number)
 {
-    uint64_t end = GDA_TRACE_WORD(number, gda_clock_ns());
-
-    gda_arch_store(call->comm.control + GDA_LAST_END_AT, end);
+    gda_arch_store(call->trace + GDA_TRACE_LAST_END, GDA_TRACE_WORD(number, gda_clock_ns()));
     if (call->reports_end)
-        gda_trace_publish_end(call->trace, end);
+        gda_trace_publish_end(call->trace);
 }
 
 GDA_DEVICE void gda_trace_read_clock(const struct gda_clock_reading *reading)
 {
     gda_arch_store(reading->time, gda_clock_ns());
-    gda_trace_publish_end(reading->ring, gda_arch_load(reading->control + GDA_LAST_END_AT));
+    gda_trace_publish_end(reading->trace);
 }

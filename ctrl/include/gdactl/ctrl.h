@@ -17,6 +17,13 @@ typedef struct gda_job_id {
  * GDA_INTERFACE, or else this host's own address. */
 GDA_API gda_status gda_job_id_create(const char *host, gda_job_id *id);
 
+/* What a process logs to its stderr. */
+typedef enum gda_debug {
+    GDA_DEBUG_NONE,
+    GDA_DEBUG_WARN, /* fallbacks, and a failed communicator's last calls */
+    GDA_DEBUG_INFO, /* also why each path and NIC was chosen */
+} gda_debug;
+
 /* A field that is zero is taken from its GDA_* variable; docs/settings.md lists them. */
 typedef struct gda_job_options {
     size_t struct_size;
@@ -56,6 +63,9 @@ typedef struct gda_job_options {
     /* Once another thread or a signal handler has stored anything but 0 here, the call that was
      * given these options fails with GDA_ERR_ABORTED. */
     const int *cancel;
+
+    const char *trace; /* a file for all ranks' collectives, which the job's service writes */
+    gda_debug debug;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may
