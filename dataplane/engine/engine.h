@@ -38,6 +38,9 @@ gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made);
 gda_status gda_engine_open(struct gda_engine *engine, enum gda_peer_set peers);
 gda_counters gda_engine_counters(const struct gda_engine *engine, const struct gda_net_peer *peer,
                                  unsigned channel);
+/* The longest that a peer's host has left resent data unacknowledged, and which peer; or 0. It
+ * shows where a link is cut. Any thread may call, and it does not block. */
+uint64_t gda_engine_unacknowledged(const struct gda_engine *engine, int *rank);
 void gda_engine_free(struct gda_engine *engine);
 
 /* thread.c, without the lock: has the process's thread serve it, or no longer. */

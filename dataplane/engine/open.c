@@ -121,3 +121,14 @@ gda_counters gda_engine_counters(const struct gda_engine *engine, const struct g
                                &found);
     return found;
 }
+
+uint64_t gda_engine_unacknowledged(const struct gda_engine *engine, int *rank)
+{
+    /* Pairs with the release in start. */
+    if (!__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE))
+        return 0;
+    GDA_EACH_TRANSPORT (each, engine->net)
+        if (each->transport->unacknowledged)
+            return each->transport->unacknowledged(each->state, rank);
+    return 0;
+}

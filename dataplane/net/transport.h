@@ -143,6 +143,8 @@ struct gda_transport {
     gda_status (*add_window)(void *state, gda_window *window);
     /* Undoes as much of that as was done, also without the lock. */
     void (*remove_window)(void *state, gda_window *window);
+    /* As gda_engine_unacknowledged, and without the lock. One transport may have it. */
+    uint64_t (*unacknowledged)(const void *state, int *rank);
     /* Adds what kernels have posted themselves on the direct path. Runs without the lock. */
     void (*count)(void *state, uint32_t endpoint, gda_counters *counters);
 };

@@ -116,6 +116,42 @@ static void a_collective_uses_every_interface_that_is_given(void)
     ranks_run((struct world){4, .body = use_two_links});
 }
 
+static uint64_t unacknowledged(const gda_comm *comm, int *rank)
+{
+    const struct gda_open_transport *tcp = &comm->net.opened[0];
+    return tcp->transport->unacknowledged(tcp->state, rank);
+}
+
+static void cut_link(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, GDA_PATH_MAPPED | GDA_PATH_TCP);
+    gda_comm *comm = NULL;
+    int silent = -1;
+
+    move_in(self);
+    MUST(gda_comm_create(&options, &comm));
+    CHECK(!unacknowledged(comm, &silent));
+    ranks_barrier();
+    CHECK(self->rank != 2 || shell("ip address flush dev eth0"));
+    ranks_barrier();
+    if (self->rank == 0) {
+        MUST(gda_host_signal((gda_host_channel){comm, 2, 0}, (gda_increment){0, 1}, NULL));
+        for (int polls = 0; polls < 3000 && !unacknowledged(comm, &silent); polls++)
+            ranks_sleep(10000);
+        CHECK(silent == 2);
+    }
+    ranks_barrier();
+    gda_comm_abort(comm, NULL);
+    CHECK(gda_comm_destroy(comm) == GDA_ERR_ABORTED);
+}
+
+static void a_host_that_is_cut_off_shows_as_unacknowledged_data(void)
+{
+    addresses = (const char *const[]){"192.0.2.1/24", "192.0.2.2/24"};
+    ranks_run((struct world){4, .body = cut_link});
+}
+
 static void run(const char *const *given)
 {
     addresses = given;
@@ -142,6 +178,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(hosts_with_one_name_are_told_apart_and_connect_over_ipv4),
         TEST(they_connect_over_ipv6_alone),
+        TEST(a_host_that_is_cut_off_shows_as_unacknowledged_data),
         TEST(a_collective_uses_every_interface_that_is_given),
         TEST(docker0_and_link_local_addresses_are_no_way_across),
     };

@@ -16,11 +16,13 @@
 
 /* Connections that have not yet authenticated. One more evicts the oldest. */
 #define PENDING 128
+#define HELLO_TIME (30 * GDA_SECOND)
 #define PAUSE (10 * GDA_MILLISECOND)
 
 struct pending {
     int fd;
     size_t got;
+    uint64_t deadline;
     struct gda_hello hello;
 };
 
@@ -110,7 +112,8 @@ static void accept_one(struct gda_listener *listener)
     }
     drop_closed(listener);
     if (fd >= 0)
-        listener->pending[listener->pending_count++] = (struct pending){.fd = fd};
+        listener->pending[listener->pending_count++] =
+            (struct pending){fd, .deadline = gda_deadline(HELLO_TIME)};
 }
 
 static void *run_listener(void *argument)
@@ -122,11 +125,13 @@ static void *run_listener(void *argument)
         unsigned count = listener->pending_count;
         for (unsigned i = 0; i < count; i++)
             watched[2 + i] = (struct pollfd){listener->pending[i].fd, POLLIN, 0};
-        if (poll(watched, 2 + count, -1) < 0)
+        if (poll(watched, 2 + count, count ? 1000 : -1) < 0)
             gda_sleep(PAUSE);
         for (unsigned i = 0; i < count; i++)
             if (watched[2 + i].revents)
                 read_hello(listener, &listener->pending[i]);
+            else if (gda_now() > listener->pending[i].deadline)
+                gda_close(&listener->pending[i].fd);
         drop_closed(listener);
         if (watched[1].revents)
             accept_one(listener);

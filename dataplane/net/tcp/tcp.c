@@ -177,6 +177,24 @@ static bool tcp_send_fault(void *state, uint64_t fault, const char *reason)
     return fault_sent;
 }
 
+static uint64_t tcp_unacknowledged(const void *state, int *rank)
+{
+    const struct tcp *tcp = state;
+    uint64_t longest = 0;
+
+    for (const struct tcp_socket *sock = __atomic_load_n(&tcp->sockets, __ATOMIC_ACQUIRE); sock;
+         sock = sock->next) {
+        struct tcp_info info = {0};
+        getsockopt(sock->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+        uint64_t silence = info.tcpi_last_ack_recv * GDA_MILLISECOND;
+        if (info.tcpi_unacked && info.tcpi_retransmits && silence > longest) {
+            longest = silence;
+            *rank = sock->peer->rank;
+        }
+    }
+    return longest;
+}
+
 static void close_sockets(struct tcp_socket *next)
 {
     for (struct tcp_socket *sock = next; sock; sock = next) {
@@ -234,7 +252,8 @@ static gda_status add_sockets(struct tcp *tcp, struct tcp_socket *sockets, unsig
     while (sock->next)
         sock = sock->next;
     sock->next = tcp->sockets;
-    tcp->sockets = sockets;
+    /* Pairs with the acquire in tcp_unacknowledged. */
+    __atomic_store_n(&tcp->sockets, sockets, __ATOMIC_RELEASE);
     tcp->count += count;
     return GDA_OK;
 }
@@ -326,4 +345,5 @@ const struct gda_transport gda_tcp_transport = {
     .progress = tcp_progress,
     .send_fault = tcp_send_fault,
     .descriptors = tcp_descriptors,
+    .unacknowledged = tcp_unacknowledged,
 };
