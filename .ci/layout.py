@@ -46,7 +46,13 @@ ORDER = {
         "./",
     ],
     "ctrl": ["include/gdactl/", "files/", "topology/", "protocol/", "server/", "client/", "./"],
-    "cli": ["common/", "launch/", "bench/ doctor/ job/ nccl/ shell/ topology/ validate/", "./"],
+    "cli": [
+        "common/",
+        "launch/",
+        "bench/ doctor/ job/ nccl/ shell/ topology/ validate/",
+        "bench/pairs/",
+        "./",
+    ],
     "contrib": ["nccl/include/", "nccl/include/rccl/", "nccl/ examples/ benchmarks/"],
 }
 

@@ -10,7 +10,7 @@ set(LONG
   softroce
   # They start daemons, or go on for long.
   docs-two-hosts
-  "job-(chaos|hosts|slurm)"
+  "job-(acceptance|chaos|hosts|slurm)"
   "collectives-(large|soak)-host-.*"
   "rdma-(bench|setup)"
   # Other tests run the same cases, and take the same paths.

@@ -31,7 +31,19 @@ enum bench_average {
     BENCH_SLOWEST,
 };
 
-struct bench_run;
+/* These two have the numbers of nccl-tests' -R and -z. */
+enum bench_buffers {
+    BENCH_ORDINARY,
+    BENCH_REGISTERED,
+    BENCH_WINDOW,
+};
+
+enum bench_blocking {
+    BENCH_WAIT_AT_END,
+    BENCH_WAIT_AND_BARRIER, /* after each call */
+    BENCH_WAIT_EACH_CALL,
+    BENCH_WAIT_EACH_ITERATION, /* and then a barrier, which is not timed */
+};
 
 struct bench_config {
     const struct cli_args *args;
@@ -43,12 +55,20 @@ struct bench_config {
     int ranks;           /* 0 where none were asked for */
     uint64_t root;
     bool device_timing, graphs_ignored, json;
-    bool ordinary; /* a collective's buffers lie outside windows */
+    enum bench_buffers buffers; /* of a collective */
+    uint64_t aggregated;        /* calls in an iteration */
+    uint64_t cycles;            /* of the sweep; 0 is for ever */
+    uint64_t blocking, unalign;
+    uint64_t skipped; /* iterations, in their spread */
+    bool all_roots, null_stream, cpu_time, timestamps, each_iteration;
+    bool ranks_per_process; /* `ranks` were asked for in a way that can only mean that */
     const char *output, *plot;
-    double minimum; /* of a pair, in GB/s, or 0 */
-    bool rails;     /* pairs are formed only along rails */
     gda_job_options job;
-    gda_status (*sweep)(struct bench_run *run); /* in place of the sweep over sizes */
+    int fewest_ranks;
+    bool sweeps; /* over sizes, which pairs does not */
+    /* bench_rank, or what takes its place */
+    gda_status (*run_rank)(const struct bench_config *config, const gda_job_options *job,
+                           bool *joined);
 };
 
 #define BENCH_BETTER_PATHS 3 /* than tcp: mapped, direct and verbs */
@@ -67,6 +87,11 @@ struct bench_timing {
     uint64_t wrong;
 };
 
+/* Of the iterations' times in microseconds, each of which is the slowest rank's. */
+struct bench_spread {
+    double least, most, mean, p50, p95, p99, deviation;
+};
+
 struct bench_row {
     uint64_t size, count, iters;
     gda_type type;
@@ -75,6 +100,8 @@ struct bench_row {
     double bus;                     /* the bytes that a link carries for each byte of the size */
     double moved;                   /* bytes that all ranks must read and write for one operation */
     struct bench_timing timings[2]; /* a collective's second is in place */
+    double cpu_micros[2];           /* rank 0's, until the last call had been made */
+    struct bench_spread spreads[2];
 };
 
 /* One rank's run. */
@@ -96,7 +123,6 @@ struct bench_run {
     uint64_t copy_bytes;
     double copy_rate; /* bytes read and written in a second, by all */
     uint64_t seed, wrong;
-    int slow_links;
     struct bench_report *report; /* rank 0's */
 };
 
@@ -114,18 +140,33 @@ static inline uint64_t bench_pages(uint64_t bytes)
 /* options.c */
 extern struct cli_option bench_options[];
 extern const char *const bench_op_names[], *const bench_type_names[], *const bench_redop_names[];
-/* Appends to a table that has room. Constructors call it, so the table is whole before main. */
-void bench_add_setting_flag(struct cli_option *options, const struct setting *setting);
+extern const char *const bench_buffer_names[];
+/* How messages name a flag. The text lasts until the next call. */
+const char *bench_flag_name(const struct cli_args *args, const char *name);
+/* Leaves the count alone when the flag is absent. */
+gda_status bench_take_count(const struct cli_args *args, const char *name, uint64_t min,
+                            uint64_t max, uint64_t *count);
 /* From the command's flags, and then from the variables. */
 gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job);
 gda_status bench_configure(const struct cli_args *args, struct bench_config *config);
 /* Fills in the sizes that were not given, once the kind of memory is known. */
 void bench_choose_sizes(struct bench_config *config);
-/* Moves to the next size, unless this was the last. */
-bool bench_next_size(const struct bench_config *config, uint64_t *size);
+/* Starts with the first size. */
+struct bench_sweep {
+    uint64_t size, cycles_done;
+};
+/* Moves to the next size, unless this was the last of the last cycle. */
+bool bench_sweep_on(const struct bench_config *config, struct bench_sweep *sweep);
+
+/* nccl_flags.c */
+gda_status bench_take_nccl_flags(const struct cli_args *args, struct bench_config *config);
+/* Puts what nccl-tests' flags say into the settings' own. */
+struct cli_args bench_translate_settings(const struct cli_args *given);
+void bench_warn_of_nccl_variables(void);
 
 /* command.c: chooses the memory, and is a rank or starts them. Returns the exit status. */
 int bench_start(struct bench_config *config);
+bool bench_starts_ranks_here(const struct bench_config *config);
 
 /* launch.c: the ranks meet at `address`. Both return the command's exit status. */
 int bench_as_processes(const struct bench_config *config, const char *address);
@@ -137,7 +178,7 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
 /* Creates the rank's window, with this many bytes of `data`. */
 gda_status bench_open_window(struct bench_run *run, uint64_t bytes);
 
-/* device.c */
+/* device.c: keeps the stream that the run has from an earlier communicator. */
 gda_status bench_open_device(struct bench_run *run);
 /* Launches a kernel on the rank's stream, and waits for it. */
 gda_status bench_run_kernel(struct bench_run *run, enum bench_kernel kernel, unsigned blocks,
@@ -150,6 +191,9 @@ gda_status bench_barrier(struct bench_run *run);
 gda_status bench_kernel_time(struct bench_run *run, unsigned blocks, uint64_t *nanoseconds);
 /* Sums the wrong elements, and averages the times of the ranks that have one (not negative). */
 gda_status bench_combine(struct bench_run *run, struct bench_timing *timing);
+/* Takes this rank's time for each iteration. */
+gda_status bench_find_spread(struct bench_run *run, const double *micros,
+                             struct bench_spread *spread);
 gda_status bench_measure_copy(struct bench_run *run);
 
 /* collective.c and one_sided.c: the bytes that a rank needs, and the sweep. */

@@ -1,4 +1,6 @@
 /* Times and checks the collectives, the way nccl-tests does. */
+#include <stdlib.h>
+
 #include "cli/bench/bench.h"
 #include "cli/bench/pattern.h"
 #include "cli/bench/workload.h"
@@ -9,12 +11,23 @@ struct trial {
     struct workload work; /* with the buffers at their start, and apart */
     gda_op op;
     bool in_place;
+    void *stream; /* of the calls */
+};
+
+/* How the host makes a series of calls, and what it has taken. */
+struct host_loop {
+    uint64_t iterations, calls; /* in each iteration */
+    uint64_t replays;
+    double *each; /* if not NULL, gets each iteration's microseconds for a call */
+    uint64_t nanoseconds, enqueuing; /* in all, and until the last call had been made */
+    uint64_t untimed;
 };
 
 static uint64_t room_for(const struct bench_run *run, enum gda_func slicer)
 {
     const struct bench_config *config = run->config;
-    return bench_pages(config->last / (uint64_t)(config->op.func == slicer ? run->ranks : 1));
+    return bench_pages(config->last / (uint64_t)(config->op.func == slicer ? run->ranks : 1) +
+                       config->unalign * sizeof(uint64_t));
 }
 
 static uint64_t room_for_parts(const struct bench_run *run)
@@ -36,51 +49,77 @@ static struct workload work_of(const struct trial *trial, uint64_t iteration)
     /* Only a size that is itself a multiple of 16 would keep the buffers aligned. */
     uint64_t step = (size + 15) / 16 * 16, slots = size ? trial->run->config->last / step : 0;
     uint64_t slot = slots > 1 ? iteration % slots : 0;
+    uint64_t unalign = trial->run->config->unalign * reference_size(work.type);
 
-    work.send += slot * (work.func == GDA_FUNC_ALL_GATHER ? part : step);
-    work.recv += slot * (work.func == GDA_FUNC_REDUCE_SCATTER ? part : step);
+    work.send += unalign + slot * (work.func == GDA_FUNC_ALL_GATHER ? part : step);
+    work.recv += unalign + slot * (work.func == GDA_FUNC_REDUCE_SCATTER ? part : step);
     if (trial->in_place)
         workload_in_place(&work, trial->run->comm,
                           work.func == GDA_FUNC_ALL_GATHER ? work.recv : work.send);
     return work;
 }
 
-static gda_status enqueue(const struct trial *trial, uint64_t iterations)
+static gda_status make_call(const struct trial *trial, uint64_t number)
 {
-    for (uint64_t i = 0; i < iterations; i++) {
-        struct workload work = work_of(trial, i);
-        GDA_TRY(workload_launch(trial->run->comm, &work, trial->op, trial->run->stream));
+    struct bench_run *run = trial->run;
+    struct workload work = work_of(trial, number);
+    uint64_t blocking = run->config->blocking;
+
+    GDA_TRY(workload_launch(run->comm, &work, trial->op, trial->stream));
+    if (blocking == BENCH_WAIT_AND_BARRIER || blocking == BENCH_WAIT_EACH_CALL)
+        GDA_TRY(gda_comm_sync(run->comm, trial->stream));
+    return blocking == BENCH_WAIT_AND_BARRIER ? gda_comm_share(run->comm, NULL, 0, NULL) : GDA_OK;
+}
+
+static gda_status enqueue(const struct trial *trial, struct host_loop *loop)
+{
+    struct bench_run *run = trial->run;
+    bool waits = run->config->blocking == BENCH_WAIT_EACH_ITERATION;
+
+    for (uint64_t i = 0; i < loop->iterations; i++) {
+        uint64_t start = loop->each ? gda_now() : 0;
+        for (uint64_t call = 0; call < loop->calls; call++)
+            GDA_TRY(make_call(trial, i * loop->calls + call));
+        if (waits)
+            GDA_TRY(gda_comm_sync(run->comm, trial->stream));
+        if (loop->each)
+            loop->each[i] = (double)(gda_now() - start) / 1e3 / (double)loop->calls;
+        if (!waits)
+            continue;
+        start = gda_now();
+        GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
+        loop->untimed += gda_now() - start;
     }
     return GDA_OK;
 }
 
-static gda_status capture(const struct trial *trial, uint64_t iterations, void **graph)
+static gda_status capture(const struct trial *trial, struct host_loop *loop, void **graph)
 {
     GDA_TRY(gda_comm_share(trial->run->comm, NULL, 0, NULL));
-    GDA_TRY(trial->run->runtime.graph_begin(trial->run->stream));
-    gda_status status = enqueue(trial, iterations);
-    gda_status ended = trial->run->runtime.graph_end(trial->run->stream, graph);
+    GDA_TRY(trial->run->runtime.graph_begin(trial->stream));
+    gda_status status = enqueue(trial, loop);
+    gda_status ended = trial->run->runtime.graph_end(trial->stream, graph);
     return status == GDA_OK ? ended : status;
 }
 
 /* Runs the iterations from the host, as launches or `replays` times as a graph. */
-static gda_status time_on_host(const struct trial *trial, uint64_t iterations, uint64_t replays,
-                               uint64_t *nanoseconds)
+static gda_status time_on_host(const struct trial *trial, struct host_loop *loop)
 {
     struct bench_run *run = trial->run;
     void *graph = NULL;
-    gda_status status = replays ? capture(trial, iterations, &graph) : GDA_OK;
+    gda_status status = loop->replays ? capture(trial, loop, &graph) : GDA_OK;
 
     if (status == GDA_OK)
         status = bench_barrier(run);
     uint64_t start = gda_now();
-    if (status == GDA_OK && !replays)
-        status = enqueue(trial, iterations);
-    for (uint64_t i = 0; status == GDA_OK && i < replays; i++)
-        status = run->runtime.graph_launch(graph, run->stream);
+    if (status == GDA_OK && !loop->replays)
+        status = enqueue(trial, loop);
+    for (uint64_t i = 0; status == GDA_OK && i < loop->replays; i++)
+        status = run->runtime.graph_launch(graph, trial->stream);
+    loop->enqueuing = gda_now() - start - loop->untimed;
     if (status == GDA_OK)
-        status = gda_comm_sync(run->comm, run->stream);
-    *nanoseconds = gda_now() - start;
+        status = gda_comm_sync(run->comm, trial->stream);
+    loop->nanoseconds = gda_now() - start - loop->untimed;
     if (status == GDA_OK && graph)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     if (graph)
@@ -125,10 +164,30 @@ static gda_status check(struct trial trial, uint64_t *wrong)
     struct workload work = work_of(&trial, 0);
     GDA_TRY(workload_fill(run->comm, &work));
     /* Out of place, a second iteration inside the kernel must give the same result. */
-    GDA_TRY(run->config->device_timing
-                ? time_on_device(&trial, !trial.in_place, 1, &unused)
-                : time_on_host(&trial, 1, run->config->replays > 0, &unused));
+    GDA_TRY(
+        run->config->device_timing
+            ? time_on_device(&trial, !trial.in_place, 1, &unused)
+            : time_on_host(&trial, &(struct host_loop){1, 1, .replays = run->config->replays > 0}));
     return workload_check(run->comm, &work, wrong);
+}
+
+static gda_status time_row_on_host(const struct trial *trial, uint64_t *nanoseconds)
+{
+    const struct bench_config *config = trial->run->config;
+    struct host_loop loop = {config->iters, config->aggregated, .replays = config->replays};
+    struct bench_row *row = trial->row;
+
+    GDA_TRY(time_on_host(trial, &(struct host_loop){config->warmup, .calls = 1}));
+    loop.each = config->each_iteration ? calloc(config->iters, sizeof *loop.each) : NULL;
+    if (config->each_iteration && !loop.each)
+        return gda_out_of_memory();
+    gda_status status = time_on_host(trial, &loop);
+    if (status == GDA_OK && loop.each)
+        status = bench_find_spread(trial->run, loop.each, &row->spreads[trial->in_place]);
+    free(loop.each);
+    row->cpu_micros[trial->in_place] = (double)loop.enqueuing / 1e3 / (double)row->iters;
+    *nanoseconds = loop.nanoseconds;
+    return status;
 }
 
 static gda_status measure(const struct trial *trial, struct bench_timing *timing)
@@ -136,12 +195,9 @@ static gda_status measure(const struct trial *trial, struct bench_timing *timing
     const struct bench_config *config = trial->run->config;
     uint64_t nanoseconds = 0;
 
-    if (config->device_timing) {
-        GDA_TRY(time_on_device(trial, config->warmup, config->iters, &nanoseconds));
-    } else {
-        GDA_TRY(time_on_host(trial, config->warmup, 0, &nanoseconds));
-        GDA_TRY(time_on_host(trial, config->iters, config->replays, &nanoseconds));
-    }
+    GDA_TRY(config->device_timing
+                ? time_on_device(trial, config->warmup, trial->row->iters, &nanoseconds)
+                : time_row_on_host(trial, &nanoseconds));
     timing->micros = (double)nanoseconds / 1e3 / (double)trial->row->iters;
     for (uint64_t i = 0; i < config->checks; i++)
         GDA_TRY(check(*trial, &timing->wrong));
@@ -166,7 +222,7 @@ static struct bench_row row_for(const struct bench_run *run, struct workload *wo
     return (struct bench_row){
         .size = size,
         .count = work->count,
-        .iters = config->iters * (config->replays ? config->replays : 1),
+        .iters = config->iters * config->aggregated * (config->replays ? config->replays : 1),
         .type = work->type,
         .op = workload_reduces(func) || func == GDA_FUNC_SEND ? work->op : -1,
         .root = workload_has_root(func) ? work->root : -1,
@@ -189,9 +245,10 @@ static gda_status touch_buffers(struct trial *trial)
 static gda_status sweep(struct bench_run *run, struct workload work)
 {
     const struct bench_config *config = run->config;
-    uint64_t size = config->first;
+    struct bench_sweep sizes = {.size = config->first};
     struct bench_row row = row_for(run, &work, config->last);
-    struct trial trial = {.run = run, .row = &row, .work = work};
+    struct trial trial = {
+        .run = run, .row = &row, .work = work, .stream = config->null_stream ? NULL : run->stream};
     struct pattern pattern;
 
     /* Real numbers everywhere, since zeros can run faster. */
@@ -203,14 +260,25 @@ static gda_status sweep(struct bench_run *run, struct workload work)
     GDA_TRY(workload_op(run->comm, &work, &trial.op));
     GDA_TRY(touch_buffers(&trial));
     do {
-        row = row_for(run, &trial.work, size);
+        row = row_for(run, &trial.work, sizes.size);
         trial.in_place = false;
         GDA_TRY(touch_buffers(&trial));
         GDA_TRY(measure(&trial, &row.timings[0]));
         trial.in_place = true;
         GDA_TRY(measure(&trial, &row.timings[1]));
         GDA_TRY(bench_report_row(run, &row));
-    } while (bench_next_size(config, &size));
+    } while (bench_sweep_on(config, &sizes));
+    return GDA_OK;
+}
+
+static gda_status sweep_roots(struct bench_run *run, struct workload work)
+{
+    bool rooted = workload_has_root(work.func);
+
+    work.root = rooted ? (int)run->config->root : 0;
+    do
+        GDA_TRY(sweep(run, work));
+    while (rooted && run->config->all_roots && ++work.root < run->ranks);
     return GDA_OK;
 }
 
@@ -221,7 +289,6 @@ static gda_status sweep_all(struct bench_run *run, char *memory)
     unsigned ops = workload_reduces(func) ? config->ops : 1U << GDA_SUM;
     struct workload work = {
         .func = func,
-        .root = workload_has_root(func) ? (int)config->root : 0,
         .parts = (uint64_t *)memory,
         .send = memory + room_for_parts(run),
         .recv = memory + room_for_parts(run) + room_for(run, GDA_FUNC_ALL_GATHER),
@@ -231,7 +298,7 @@ static gda_status sweep_all(struct bench_run *run, char *memory)
         work.type = (gda_type)type;
         for (work.op = 0; work.op < REFERENCE_OPS; work.op++)
             if (config->types >> type & ops >> work.op & 1)
-                GDA_TRY(sweep(run, work));
+                GDA_TRY(sweep_roots(run, work));
     }
     return GDA_OK;
 }
@@ -240,7 +307,9 @@ gda_status bench_collective(struct bench_run *run)
 {
     struct gda_block ordinary;
 
-    if (!run->config->ordinary)
+    if (run->config->null_stream)
+        GDA_TRY(gda_private_stream_warm(run->comm, NULL));
+    if (run->config->buffers == BENCH_WINDOW)
         return sweep_all(run, run->data);
     GDA_TRY(run->runtime.alloc(bench_collective_bytes(run), &ordinary));
     gda_status status = sweep_all(run, ordinary.base);

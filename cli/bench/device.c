@@ -36,7 +36,8 @@ gda_status bench_open_device(struct bench_run *run)
     const char *failure = run->kernels->load();
     if (failure)
         return gda_fail(GDA_ERR_SYSTEM, "cannot load the benchmark's kernels: %s", failure);
-    GDA_TRY(run->runtime.stream_open(&run->stream));
+    if (!run->stream)
+        GDA_TRY(run->runtime.stream_open(&run->stream));
     return gda_private_stream_warm(run->comm, run->stream);
 }
 

@@ -19,9 +19,23 @@ static json_t *wrong_of(const struct bench_run *run, uint64_t wrong)
 
 static json_t *placement_of(const struct bench_run *run, const struct bench_row *row, int placement)
 {
-    return json_pack("{sf sf sf so}", "time", row->timings[placement].micros, "alg_bw",
-                     bench_bandwidth(row, placement), "bus_bw", bench_bus_bandwidth(row, placement),
-                     "nwrong", wrong_of(run, row->timings[placement].wrong));
+    json_t *figures =
+        json_pack("{sf sf sf so}", "time", row->timings[placement].micros, "alg_bw",
+                  bench_bandwidth(row, placement), "bus_bw", bench_bus_bandwidth(row, placement),
+                  "nwrong", wrong_of(run, row->timings[placement].wrong));
+
+    if (run->config->cpu_time)
+        json_object_set_new(figures, "cpu_time", json_real(row->cpu_micros[placement]));
+    return figures;
+}
+
+static json_t *spread_of(const struct bench_run *run, const struct bench_spread *spread)
+{
+    return json_pack("{sI sf sf sf sf sf sf sf sf}", "skipped_iterations",
+                     (json_int_t)run->config->skipped, "min_us", spread->least, "max_us",
+                     spread->most, "avg_us", spread->mean, "p50_us", spread->p50, "p95_us",
+                     spread->p95, "p99_us", spread->p99, "stdev_us", spread->deviation, "cv_pct",
+                     100 * spread->deviation / spread->mean);
 }
 
 static json_t *row_of(const struct bench_run *run, const struct bench_row *row)
@@ -43,6 +57,10 @@ static json_t *row_of(const struct bench_run *run, const struct bench_row *row)
     json_object_update_new(result, json_pack("{sI si sf}", "actual_iterations",
                                              (json_int_t)row->iters, "blocks", (int)row->blocks,
                                              "copy_share", bench_copy_share(run, row)));
+    if (run->config->each_iteration)
+        json_object_update_new(
+            result, json_pack("{so so}", "out_of_place_per_iter", spread_of(run, &row->spreads[0]),
+                              "in_place_per_iter", spread_of(run, &row->spreads[1])));
     return result;
 }
 
@@ -67,17 +85,18 @@ static json_t *config_of(const struct bench_run *run)
 
     for (int rank = 0; run->window && rank < run->ranks; rank++)
         json_array_append_new(devices, device_of(run, rank));
-    return json_pack("{si sI sI sI sI sI sI sI ss ss ss si so}", "ranks", run->ranks,
-                     "minimum_bytes", (json_int_t)config->first, "maximum_bytes",
-                     (json_int_t)config->last, config->factor > 1 ? "step_factor" : "step_bytes",
-                     (json_int_t)(config->factor > 1 ? config->factor : config->step),
-                     "warmup_iters", (json_int_t)config->warmup, "iterations",
-                     (json_int_t)config->iters, "validation", (json_int_t)config->checks, "graph",
-                     (json_int_t)config->replays, "timing",
-                     config->device_timing ? "device" : "host", "buffers",
-                     config->ordinary ? "ordinary" : "window", "memory",
-                     gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels",
-                     (int)run->handle.channels, "devices", devices);
+    return json_pack(
+        "{si sI sI sI sI sI sI sI ss ss ss si so sI sI sI}", "ranks", run->ranks, "minimum_bytes",
+        (json_int_t)config->first, "maximum_bytes", (json_int_t)config->last,
+        config->factor > 1 ? "step_factor" : "step_bytes",
+        (json_int_t)(config->factor > 1 ? config->factor : config->step), "warmup_iters",
+        (json_int_t)config->warmup, "iterations", (json_int_t)config->iters, "validation",
+        (json_int_t)config->checks, "graph", (json_int_t)config->replays, "timing",
+        config->device_timing ? "device" : "host", "buffers", bench_buffer_names[config->buffers],
+        "memory", gda_comm_gpu(run->comm) < 0 ? "host" : "gpu", "channels",
+        (int)run->handle.channels, "devices", devices, "aggregated_iterations",
+        (json_int_t)config->aggregated, "blocking", (json_int_t)config->blocking, "unalign",
+        (json_int_t)config->unalign);
 }
 
 json_t *bench_json_document(const struct bench_run *run, const char *error)

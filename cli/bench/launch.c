@@ -70,7 +70,8 @@ static void reap(struct spawner *spawner, struct root_cause *root_cause)
  * rank 0's, which has the warnings. */
 static int report(const struct root_cause *root_cause, const int *logs)
 {
-    bool explained = root_cause->rank >= 0 && pass_on_log(logs[root_cause->rank]) &&
+    int rank = root_cause->rank;
+    bool explained = rank >= 0 && (logs[rank] == STDERR_FILENO || pass_on_log(logs[rank])) &&
                      root_cause->evidence == EVIDENCE_EXIT;
 
     if (!root_cause->failed)
@@ -100,7 +101,9 @@ int bench_as_processes(const struct bench_config *config, const char *address)
     unsetenv("GDA_JOB");
     bool ready = setenv("GDA_ADDRESS", address, 1) == 0 && setenv_number("GDA_SIZE", config->ranks);
     for (; opened < config->ranks && !root_cause.failed; opened++) {
-        int log = logs[opened] = memfd_create("stderr", MFD_CLOEXEC);
+        /* With no rows to print as it goes, rank 0 shows its progress there. */
+        int log = logs[opened] =
+            opened || config->sweeps ? memfd_create("stderr", MFD_CLOEXEC) : STDERR_FILENO;
         if (ready && log >= 0 &&
             spawner_start(&spawner, opened, (int[]){STDIN_FILENO, STDOUT_FILENO, log}))
             continue;
@@ -111,7 +114,8 @@ int bench_as_processes(const struct bench_config *config, const char *address)
     reap(&spawner, &root_cause);
     int status = report(&root_cause, logs);
     for (int rank = 0; rank < opened; rank++)
-        gda_close(&logs[rank]);
+        if (logs[rank] != STDERR_FILENO)
+            gda_close(&logs[rank]);
     return status;
 }
 
@@ -129,7 +133,7 @@ static void *run_thread(void *argument)
     struct thread *thread = argument;
     bool joined = false;
 
-    if (bench_rank(thread->config, &thread->job, &joined) == GDA_OK)
+    if (thread->config->run_rank(thread->config, &thread->job, &joined) == GDA_OK)
         return NULL;
     pthread_mutex_lock(&failure_lock);
     if (threads_status == CLI_OK)

@@ -152,13 +152,14 @@ static gda_status measure(struct bench_run *run, struct bench_row *row)
 gda_status bench_one_sided(struct bench_run *run)
 {
     bool adds = run->config->op.kernel == BENCH_KERNEL_ACCUMULATE;
-    uint64_t size = run->config->first, pairs = (uint64_t)run->ranks / 2;
+    struct bench_sweep sizes = {.size = run->config->first};
+    uint64_t pairs = (uint64_t)run->ranks / 2;
     struct pattern pattern;
 
     pattern_of_inputs(&pattern, GDA_UINT8, GDA_SUM, 0, run->rank, run->config->last);
     GDA_TRY(pattern_fill(run->comm, &pattern, run->data));
     do {
-        uint64_t bytes = adds ? size / 8 * 8 : size;
+        uint64_t bytes = adds ? sizes.size / 8 * 8 : sizes.size;
         struct bench_row row = {
             .size = bytes,
             .count = adds ? bytes / 8 : bytes,
@@ -169,6 +170,6 @@ gda_status bench_one_sided(struct bench_run *run)
         };
         GDA_TRY(measure(run, &row));
         GDA_TRY(bench_report_row(run, &row));
-    } while (bench_next_size(run->config, &size));
+    } while (bench_sweep_on(run->config, &sizes));
     return GDA_OK;
 }

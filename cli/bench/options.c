@@ -5,6 +5,8 @@
 
 #include "cli/bench/bench.h"
 #include "cli/common/print.h"
+#include "cli/common/setting_flags.h"
+#include "cli/launch/plan.h"
 
 /* Well past any memory, and small enough that no multiple of it in a window's layout wraps. */
 #define MAX_SIZE (UINT64_C(1) << 48)
@@ -36,6 +38,7 @@ const char *const bench_type_names[] = {"int8",   "uint8",  "int32", "uint32", "
                                         "uint64", "half",   "float", "double", "bfloat16",
                                         "f8e4m3", "f8e5m2", "all",   NULL};
 const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "all", NULL};
+const char *const bench_buffer_names[] = {"ordinary", "registered", "window", NULL};
 static const char *const buffer_kinds[] = {"window", "ordinary", NULL};
 static const char *const clocks[] = {"host", "device", NULL};
 
@@ -50,7 +53,7 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"check", 'c', "N", .help = "checked runs after them (default 1)"},
     {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
     {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
-    {"root", 'r', "RANK", .help = "of a broadcast or a reduce (default 0)"},
+    {"root", 'r', "RANK", .help = "of a broadcast or a reduce, or all (default 0)"},
     {"buffers", 0, "KIND", "a collective's buffers (default window)", .choices = buffer_kinds},
     {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
     {"average", 'a', "N",
@@ -60,20 +63,32 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
     {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", .choices = clocks},
     {"format", 0, "FORMAT", "default table", .choices = cli_table_or_json},
+    HOSTS_OPTIONS,
+    {"ngpus", 0, "N", .help = "nccl-tests' name for -g"},
+    {"nthreads", 't', "N", .help = "start this many times the ranks of -g (default 1)"},
+    {"agg_iters", 'm', "N", .help = "calls in each iteration (default 1)"},
+    {"run_cycles", 'N', "N", .help = "repeat the sweep; 0 is for ever (default 1)"},
+    {"blocking", 'z', "N",
+     .help = "wait after each call (2) with a barrier (1), or each iteration (3)"},
+    {"stream_null", 'y', "N", .help = "1 makes the calls on the NULL stream"},
+    {"unalign", 'u', "N", .help = "start the buffers this many elements in"},
+    {"local_register", 'R', "N", .help = "0 is --buffers ordinary, and 2 is --buffers window"},
+    {"report_cputime", 'C', "N",
+     .help = "1 shows the host's time for a call, without the last wait"},
+    {"report_timestamps", 'S', "N", .help = "1 adds the time of day to each row"},
+    {"per_iter_timing", 'I', "N", .help = "1 adds the spread of the iterations' times; needs -z"},
+    {"per_iter_skip", 'K', "N", .help = "leave the first iterations out of that spread"},
+    {"parallel_init", 'p', "N", .help = "0 or 1; the ranks always set up at the same time"},
+    {"device_cta_count", 0, "N", .help = "nccl-tests' name for -V"},
+    {"cta_policy", 'x', "N", .help = "only 0"},
+    {"device_implementation", 'D', "N", .help = "only 0"},
+    {"memory_report", 'M', "N", .help = "only 0; nccl-tests calls it --memory"},
 };
-
-void bench_add_setting_flag(struct cli_option *options, const struct setting *setting)
-{
-    while (options->name)
-        options++;
-    *options = (struct cli_option){setting->name, setting->letter,  setting->value,
-                                   setting->help, setting->choices, setting->type == SETTING_FILE};
-}
 
 __attribute__((constructor)) static void add_setting_flags(void)
 {
     for (const struct setting *setting = job_settings; setting->name; setting++)
-        bench_add_setting_flag(bench_options, setting);
+        cli_add_setting_flag(bench_options, setting);
 }
 
 static int index_of(const char *const *names, const char *name)
@@ -91,11 +106,10 @@ static unsigned chosen(const char *const *names, const char *name, int fallback)
     return names[index + 1] ? 1U << index : (1U << index) - 1;
 }
 
-/* How messages name a flag. The text lasts until the next call. */
-static const char *flag_named(const char *name)
+const char *bench_flag_name(const struct cli_args *args, const char *name)
 {
     static char text[48];
-    const struct cli_option *option = bench_options;
+    const struct cli_option *option = args->command->options;
 
     while (strcmp(option->name, name) != 0)
         option++;
@@ -103,12 +117,11 @@ static const char *flag_named(const char *name)
     return text;
 }
 
-/* These two leave the value alone when the flag is absent. */
-static gda_status take_count(const struct cli_args *args, const char *name, uint64_t min,
-                             uint64_t max, uint64_t *count)
+gda_status bench_take_count(const struct cli_args *args, const char *name, uint64_t min,
+                            uint64_t max, uint64_t *count)
 {
     const char *text = cli_value(args, name);
-    return text ? parse_count(flag_named(name), text, min, max, count) : GDA_OK;
+    return text ? parse_count(bench_flag_name(args, name), text, min, max, count) : GDA_OK;
 }
 
 static gda_status take_size(const struct cli_args *args, const char *name, uint64_t *size)
@@ -116,10 +129,10 @@ static gda_status take_size(const struct cli_args *args, const char *name, uint6
     const char *text = cli_value(args, name);
 
     if (text)
-        GDA_TRY(parse_size(flag_named(name), text, size));
+        GDA_TRY(parse_size(bench_flag_name(args, name), text, size));
     if (text && *size > MAX_SIZE)
         return gda_fail(GDA_ERR_INVALID, "%s: '%s' is too large; the most is 256T",
-                        flag_named(name), text);
+                        bench_flag_name(args, name), text);
     return GDA_OK;
 }
 
@@ -132,7 +145,7 @@ static gda_status take_sizes(const struct cli_args *args, struct bench_config *c
     GDA_TRY(take_size(args, "minbytes", &config->first));
     GDA_TRY(take_size(args, "maxbytes", &config->last));
     GDA_TRY(take_size(args, "stepbytes", &config->step));
-    GDA_TRY(take_count(args, "stepfactor", 1, INT_MAX, &config->factor));
+    GDA_TRY(bench_take_count(args, "stepfactor", 1, INT_MAX, &config->factor));
     if (both && config->first > config->last)
         return gda_fail(GDA_ERR_INVALID, "the first size (-b %s) is above the last (-e %s)",
                         cli_value(args, "minbytes"), cli_value(args, "maxbytes"));
@@ -147,7 +160,7 @@ gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job
         const struct setting *setting = setting_find(option->name);
         const char *text = cli_value(args, option->name);
         if (setting && text)
-            GDA_TRY(setting_parse(setting, flag_named(option->name), text, job));
+            GDA_TRY(setting_parse(setting, bench_flag_name(args, option->name), text, job));
     }
     return settings_from_environment(job);
 }
@@ -155,7 +168,6 @@ gda_status bench_take_settings(const struct cli_args *args, gda_job_options *job
 gda_status bench_configure(const struct cli_args *args, struct bench_config *config)
 {
     int op = index_of(bench_op_names, args->operands[0]);
-    uint64_t ranks = 0;
 
     *config = (struct bench_config){
         .args = args,
@@ -170,30 +182,27 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
         .json = cli_value_is(args, "format", "json"),
         .output = cli_value(args, "output_file"),
         .plot = cli_value(args, "plot"),
-        .ordinary = cli_value_is(args, "buffers", "ordinary"),
         .job.struct_size = sizeof config->job,
+        .fewest_ranks = ops[op].kind == BENCH_COLLECTIVE ? 1 : 2,
+        .sweeps = true,
+        .run_rank = bench_rank,
     };
     GDA_TRY(take_sizes(args, config));
-    GDA_TRY(take_count(args, "iters", 1, INT_MAX, &config->iters));
-    GDA_TRY(take_count(args, "warmup_iters", 0, INT_MAX, &config->warmup));
-    GDA_TRY(take_count(args, "check", 0, INT_MAX, &config->checks));
-    GDA_TRY(take_count(args, "cudagraph", 0, INT_MAX, &config->replays));
-    GDA_TRY(take_count(args, "average", 0, BENCH_SLOWEST, &config->average));
-    GDA_TRY(take_count(args, "ranks", 1, GDA_MAX_TEAM, &ranks));
-    GDA_TRY(take_count(args, "root", 0, GDA_MAX_RANKS - 1, &config->root));
-    config->ranks = (int)ranks;
+    GDA_TRY(bench_take_count(args, "iters", 1, INT_MAX, &config->iters));
+    GDA_TRY(bench_take_count(args, "warmup_iters", 0, INT_MAX, &config->warmup));
+    GDA_TRY(bench_take_count(args, "check", 0, INT_MAX, &config->checks));
+    GDA_TRY(bench_take_count(args, "cudagraph", 0, INT_MAX, &config->replays));
+    GDA_TRY(bench_take_count(args, "average", 0, BENCH_SLOWEST, &config->average));
+    GDA_TRY(bench_take_nccl_flags(args, config));
     /* A barrier has one size, and no output. */
     if (config->op.func == GDA_FUNC_BARRIER) {
         config->checks = 0;
         config->types = 1U << GDA_INT8;
     }
-    if (config->ranks && config->root >= (uint64_t)config->ranks)
-        return gda_fail(GDA_ERR_INVALID, "--root (-r) is %d, but there are only %d ranks",
-                        (int)config->root, config->ranks);
     return bench_take_settings(args, &config->job);
 }
 
-bool bench_next_size(const struct bench_config *config, uint64_t *size)
+static bool next_size(const struct bench_config *config, uint64_t *size)
 {
     uint64_t next = *size + config->step;
 
@@ -204,6 +213,14 @@ bool bench_next_size(const struct bench_config *config, uint64_t *size)
         return false;
     *size = next;
     return true;
+}
+
+bool bench_sweep_on(const struct bench_config *config, struct bench_sweep *sweep)
+{
+    if (next_size(config, &sweep->size))
+        return true;
+    sweep->size = config->first;
+    return ++sweep->cycles_done != config->cycles;
 }
 
 void bench_choose_sizes(struct bench_config *config)
@@ -227,7 +244,7 @@ void bench_choose_sizes(struct bench_config *config)
     uint64_t size = config->first;
     if (config->factor == 1)
         size += (config->last - size) / config->step * config->step;
-    while (bench_next_size(config, &size))
+    while (next_size(config, &size))
         continue;
     config->last = size;
 }

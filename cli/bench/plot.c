@@ -147,16 +147,6 @@ static void draw_panel(struct panel panel)
     draw_series(&panel, FIRST, POINTS);
 }
 
-static void write_text(FILE *file, const char *text)
-{
-    for (; *text; text++) {
-        if (*text == '<' || *text == '>' || *text == '&')
-            fprintf(file, "&#%d;", *text);
-        else
-            fputc(*text < ' ' || *text > '~' ? '?' : *text, file);
-    }
-}
-
 static void draw_heading(FILE *file, const struct bench_run *run)
 {
     const struct bench_device *device = &run->devices[0];
@@ -167,7 +157,7 @@ static void draw_heading(FILE *file, const struct bench_run *run)
     fprintf(file, "<text x=\"70\" y=\"30\" font-size=\"17\" font-weight=\"bold\">%s, %d rank%s %s ",
             run->config->op.name, run->ranks, run->ranks > 1 ? "s" : "",
             bench_gpu_sharers(run, 0) > 1 ? "sharing one" : "on");
-    write_text(file, device->gpu < 0 ? "host memory" : device->info.name);
+    bench_svg_text(file, device->gpu < 0 ? "host memory" : device->info.name);
     fputs("</text>\n", file);
     for (int series = FIRST, x = 70; series <= LIMIT; series++) {
         if (series == IN_PLACE && !collective)
@@ -185,11 +175,7 @@ static void draw_heading(FILE *file, const struct bench_run *run)
 
 void bench_plot(FILE *file, const struct bench_run *run)
 {
-    fprintf(file,
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" "
-            "viewBox=\"0 0 %d %d\" font-family=\"sans-serif\" font-size=\"13\" fill=\"#222\">\n"
-            "<rect width=\"100%%\" height=\"100%%\" fill=\"#fff\"/>\n",
-            WIDTH, HEIGHT, WIDTH, HEIGHT);
+    bench_svg_begin(file, WIDTH, HEIGHT);
     draw_heading(file, run);
     draw_panel((struct panel){file, run, .time = true, .left = 70});
     draw_panel((struct panel){file, run, .time = false, .left = WIDTH - 30 - PANEL_WIDTH});

@@ -77,19 +77,18 @@ static gda_status sweep(struct bench_run *run)
     bool collective = config->op.kind == BENCH_COLLECTIVE;
     uint64_t bytes = (collective ? bench_collective_bytes : bench_one_sided_bytes)(run);
 
-    if (!config->sweep)
-        GDA_TRY(bench_report_open(run));
+    GDA_TRY(bench_report_open(run));
     GDA_TRY(bench_open_device(run));
     GDA_TRY(gather_devices(run));
-    if (config->sweep)
-        return config->sweep(run);
     if (run->rank == 0 && config->graphs_ignored)
         cli_warn("-G is ignored: graphs are for collectives on a GPU, under --timing host");
-    if (run->rank == 0)
+    if (run->rank == 0) {
         warn_of_tcp(run);
+        bench_warn_of_nccl_variables();
+    }
     GDA_TRY(check_memory(run, BENCH_RESULTS_BYTES + bytes));
     GDA_TRY(bench_measure_copy(run));
-    GDA_TRY(bench_open_window(run, collective && config->ordinary ? 0 : bytes));
+    GDA_TRY(bench_open_window(run, collective && config->buffers != BENCH_WINDOW ? 0 : bytes));
     bench_report_header(run);
     return (collective ? bench_collective : bench_one_sided)(run);
 }
@@ -134,7 +133,5 @@ gda_status bench_rank(const struct bench_config *config, const gda_job_options *
         return gda_fail(status, "%s", why);
     if (run.wrong)
         return gda_fail(GDA_ERR_MISMATCH, "wrong elements: %" PRIu64, run.wrong);
-    if (run.slow_links)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "links below --min-bandwidth: %d", run.slow_links);
     return left;
 }

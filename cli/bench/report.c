@@ -1,7 +1,6 @@
 /* Computes a run's figures, and sends each row to the table, the JSON and the plot. */
 #include "cli/bench/report.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,26 +51,6 @@ const char *bench_row_redop(const struct bench_row *row)
     return row->op < 0 ? "none" : bench_redop_names[row->op];
 }
 
-/* x.json is followed by x.1.json, x.2.json and so on. */
-static gda_status open_new_file(struct bench_file *made, const char *path)
-{
-    const char *name = basename(path), *dot = strrchr(name, '.');
-    size_t stem = dot && dot != name ? (size_t)(dot - path) : strlen(path);
-
-    errno = *name ? ENAMETOOLONG : EISDIR;
-    if (!*name || strlen(path) + 16 > sizeof made->path)
-        return gda_fail_errno("cannot write '%s'", path);
-    snprintf(made->path, sizeof made->path, "%s", path);
-    for (unsigned number = 1;; number++) {
-        made->file = fopen(made->path, "wxe");
-        if (made->file)
-            return GDA_OK;
-        if (errno != EEXIST)
-            return gda_fail_errno("cannot write '%s'", made->path);
-        snprintf(made->path, sizeof made->path, "%.*s.%u%s", (int)stem, path, number, path + stem);
-    }
-}
-
 gda_status bench_report_open(struct bench_run *run)
 {
     if (run->rank != 0)
@@ -80,9 +59,8 @@ gda_status bench_report_open(struct bench_run *run)
     if (!run->report)
         return gda_out_of_memory();
     run->report->started = time(NULL);
-    if (run->config->output)
-        GDA_TRY(open_new_file(&run->report->json, run->config->output));
-    return run->config->plot ? open_new_file(&run->report->plot, run->config->plot) : GDA_OK;
+    GDA_TRY(bench_file_open(&run->report->json, run->config->output));
+    return bench_file_open(&run->report->plot, run->config->plot);
 }
 
 void bench_report_header(struct bench_run *run)
@@ -98,6 +76,9 @@ gda_status bench_report_row(struct bench_run *run, const struct bench_row *row)
 
     if (!report)
         return GDA_OK;
+    /* An endless run has no footer to keep them for. */
+    if (!run->config->cycles)
+        report->count = 0;
     struct bench_row *rows = reallocarray(report->rows, report->count + 1, sizeof *rows);
     if (!rows)
         return gda_out_of_memory();
@@ -107,18 +88,6 @@ gda_status bench_report_row(struct bench_run *run, const struct bench_row *row)
         bench_table_row(run, row);
     fflush(stdout);
     return GDA_OK;
-}
-
-static bool dump(const json_t *document, FILE *file)
-{
-    return document && json_dumpf(document, file, JSON_INDENT(2) | JSON_REAL_PRECISION(7)) == 0 &&
-           fputc('\n', file) != EOF;
-}
-
-static gda_status close_file(const struct bench_file *made, bool whole, gda_status status)
-{
-    return fclose(made->file) == 0 && whole ? status
-                                            : gda_fail_errno("cannot write '%s'", made->path);
 }
 
 gda_status bench_report_close(struct bench_run *run, const char *error)
@@ -137,17 +106,17 @@ gda_status bench_report_close(struct bench_run *run, const char *error)
 
     json_t *document =
         report->json.file || run->config->json ? bench_json_document(run, error) : NULL;
-    if ((run->config->json && !dump(document, stdout)) || fflush(stdout) != 0 || ferror(stdout))
+    if ((run->config->json && !bench_write_json(stdout, document)) || fflush(stdout) != 0 ||
+        ferror(stdout))
         status = gda_fail(GDA_ERR_SYSTEM, "cannot write the results to stdout");
     if (report->json.file)
-        status = close_file(&report->json, dump(document, report->json.file), status);
+        status = bench_file_close_json(&report->json, document, status);
     /* A run that failed leaves no image. */
-    if (report->plot.file && error) {
-        fclose(report->plot.file);
-        remove(report->plot.path);
+    if (error) {
+        bench_file_discard(&report->plot);
     } else if (report->plot.file) {
         bench_plot(report->plot.file, run);
-        status = close_file(&report->plot, !ferror(report->plot.file), status);
+        status = bench_file_close(&report->plot, status);
     }
     json_decref(document);
     free(report->rows);

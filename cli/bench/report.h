@@ -3,14 +3,8 @@
 
 #include <time.h>
 
-#include <jansson.h>
-
 #include "cli/bench/bench.h"
-
-struct bench_file {
-    FILE *file; /* NULL unless it was asked for */
-    char path[4096];
-};
+#include "cli/bench/files.h"
 
 struct bench_report {
     struct bench_file json, plot;

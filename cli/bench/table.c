@@ -66,6 +66,44 @@ static void print_setting(const struct bench_run *run)
            run->copy_rate / 1e9, first->gpu < 0 ? "memcpy" : "device copy", run->copy_bytes);
 }
 
+static void print_loop(const struct bench_config *config)
+{
+    static const char *const waits[] = {
+        [BENCH_WAIT_AND_BARRIER] = "each call, and then for a barrier",
+        [BENCH_WAIT_EACH_CALL] = "each call",
+        [BENCH_WAIT_EACH_ITERATION] = "each iteration, and then for a barrier that is not timed"};
+
+    if (config->aggregated > 1)
+        printf("# An iteration is %" PRIu64 " calls, back to back and not fused\n",
+               config->aggregated);
+    if (config->blocking)
+        printf("# The host waits for %s\n", waits[config->blocking]);
+    if (config->null_stream)
+        puts("# The calls are on the NULL stream");
+    if (config->unalign)
+        printf("# The buffers start at element %" PRIu64 "\n", config->unalign);
+}
+
+static void print_collective_heading(const struct bench_config *config)
+{
+    static const char *const buffers[] = {"ordinary memory", "registered memory", "in a window"};
+    bool spread = config->each_iteration;
+
+    printf("# Buffers: %s\n", buffers[config->buffers]);
+    print_loop(config);
+    printf("#\n#%74s%*s\n", "out-of-place", spread ? 67 : 31, "in-place");
+    fputs("#       size         count      type   redop    root", stdout);
+    for (int placement = 0; placement < 2; placement++)
+        printf("  %7s   algbw   busbw  #wrong%s", config->cpu_time ? "cputime" : "time",
+               spread ? "    i_min    i_max    i_p99    i_cv%" : "");
+    printf("%s\n#        (B)    (elements)%26s", config->timestamps ? "            timestamp" : "",
+           "");
+    for (int placement = 0; placement < 2; placement++)
+        printf("     (us)  (GB/s)  (GB/s)%s%s", placement && !spread ? "" : "        ",
+               spread ? "     (us)     (us)     (us)      (%)" : "");
+    putchar('\n');
+}
+
 void bench_table_header(const struct bench_run *run)
 {
     const struct bench_config *config = run->config;
@@ -90,12 +128,7 @@ void bench_table_header(const struct bench_run *run)
         printf("#%11s  %12s  %9s  %9s\n", "(B)", "(us)", "(GB/s)", "(M/s)");
         return;
     }
-    printf("# Buffers: %s\n", config->ordinary ? "ordinary memory" : "in a window");
-    printf("#\n#%74s%31s\n", "out-of-place", "in-place");
-    printf("#       size         count      type   redop    root     time   algbw   busbw  #wrong"
-           "     time   algbw   busbw  #wrong\n"
-           "#        (B)    (elements)                               (us)  (GB/s)  (GB/s)        "
-           "     (us)  (GB/s)  (GB/s)\n");
+    print_collective_heading(config);
 }
 
 /* Gives up decimals where they would widen the column. */
@@ -114,6 +147,24 @@ static void print_wrong(const struct bench_run *run, uint64_t wrong)
         printf("  %6s", "N/A");
 }
 
+static void print_spread(const struct bench_spread *spread)
+{
+    print_number(7, 2, spread->least);
+    print_number(7, 2, spread->most);
+    print_number(7, 2, spread->p99);
+    print_number(7, 2, 100 * spread->deviation / spread->mean);
+}
+
+static void print_time_of_day(void)
+{
+    time_t now = time(NULL);
+    struct tm parts;
+    char text[32];
+
+    strftime(text, sizeof text, "%Y-%m-%d %H:%M:%S", localtime_r(&now, &parts));
+    printf("  %s", text);
+}
+
 void bench_table_row(const struct bench_run *run, const struct bench_row *row)
 {
     printf("%12" PRIu64, row->size);
@@ -126,12 +177,18 @@ void bench_table_row(const struct bench_run *run, const struct bench_row *row)
         printf("  %12" PRIu64 "  %8s  %6s  %6d", row->count, bench_type_names[row->type],
                bench_row_redop(row), row->root);
         for (int placement = 0; placement < 2; placement++) {
-            print_number(7, 2, row->timings[placement].micros);
+            print_number(7, 2,
+                         run->config->cpu_time ? row->cpu_micros[placement]
+                                               : row->timings[placement].micros);
             print_number(6, 2, bench_bandwidth(row, placement));
             print_number(6, 2, bench_bus_bandwidth(row, placement));
             print_wrong(run, row->timings[placement].wrong);
+            if (run->config->each_iteration)
+                print_spread(&row->spreads[placement]);
         }
     }
+    if (run->config->timestamps)
+        print_time_of_day();
     putchar('\n');
 }
 

@@ -1,4 +1,5 @@
 /* Synchronizes the ranks, combines their times, and measures the copy rate. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,6 +51,47 @@ gda_status bench_combine(struct bench_run *run, struct bench_timing *timing)
     }
     run->wrong += timing->wrong;
     return GDA_OK;
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Percentiles are by nearest rank. */
+static struct bench_spread spread_of(double *micros, size_t count)
+{
+    double mean = 0, variance = 0;
+
+    qsort(micros, count, sizeof *micros, by_value);
+    for (size_t i = 0; i < count; i++)
+        mean += micros[i] / (double)count;
+    for (size_t i = 0; i < count; i++)
+        variance += (micros[i] - mean) * (micros[i] - mean) / (double)count;
+    return (struct bench_spread){micros[0],
+                                 micros[count - 1],
+                                 mean,
+                                 micros[count / 2],
+                                 micros[(95 * count - 1) / 100],
+                                 micros[(99 * count - 1) / 100],
+                                 sqrt(variance)};
+}
+
+gda_status bench_find_spread(struct bench_run *run, const double *micros,
+                             struct bench_spread *spread)
+{
+    size_t count = run->config->iters - run->config->skipped;
+    double *all = calloc((size_t)run->ranks * count, sizeof *all);
+
+    if (!all)
+        return gda_out_of_memory();
+    gda_status status =
+        gda_comm_share(run->comm, micros + run->config->skipped, count * sizeof *all, all);
+    for (size_t i = count; i < (size_t)run->ranks * count; i++)
+        all[i % count] = fmax(all[i % count], all[i]);
+    *spread = spread_of(all, count);
+    free(all);
+    return status;
 }
 
 /* A GPU is measured once, by its first rank. On the host, every rank that will work copies. */
@@ -105,11 +147,6 @@ static gda_status copy_once(struct bench_run *run, char *base, uint64_t apart, d
     return GDA_OK;
 }
 
-static int by_rate(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* A GPU's limit is its memory's. A CPU's depends on which cache the largest size fits in. */
 gda_status bench_measure_copy(struct bench_run *run)
 {
@@ -135,7 +172,7 @@ gda_status bench_measure_copy(struct bench_run *run)
     if (block.base)
         run->runtime.free(&block);
     GDA_TRY(status);
-    qsort(rates, COPY_TRIALS, sizeof *rates, by_rate);
+    qsort(rates, COPY_TRIALS, sizeof *rates, by_value);
     run->copy_rate = rates[COPY_TRIALS / 2];
     return GDA_OK;
 }

@@ -136,10 +136,10 @@ static void print_kind(const json_t *kind, const json_t *majority, size_t all)
 }
 
 /* Gives each check once for all the hosts that it finds alike. */
-static int report_hosts(json_t *reports, bool json)
+static int report_hosts(json_t *reports, json_t *dead, bool json)
 {
     json_t *checks = sort_results(reports), *differences = json_array();
-    int status = CLI_OK;
+    int status = json_array_size(dead) ? CLI_FAILED : CLI_OK;
 
     for (void *check = json_object_iter(checks); check;
          check = json_object_iter_next(checks, check)) {
@@ -161,31 +161,48 @@ static int report_hosts(json_t *reports, bool json)
                 print_kind(kind, majority, json_array_size(reports));
         }
     }
+    for (size_t i = 0; !json && i < json_array_size(dead); i++)
+        cli_print_line(stdout, "%-13s %-15s %s: %s", "no answer", "FINDING",
+                       text_at(json_array_get(dead, i), "host"),
+                       text_at(json_array_get(dead, i), "reason"));
     if (json)
-        status = cli_print_json(
-            json_pack("{si sO sO}", "version", 1, "hosts", reports, "differences", differences),
-            status);
+        status = cli_print_json(json_pack("{si sO sO sO}", "version", 1, "hosts", reports,
+                                          "differences", differences, "dead_hosts", dead),
+                                status);
     json_decref(differences);
     json_decref(checks);
     return status;
 }
 
+static void take_answer(const struct host_output *output, const char *name, json_t *reports,
+                        json_t *dead)
+{
+    json_t *report = output->failure ? NULL : json_loadb(output->text, output->size, 0, NULL);
+
+    if (json_is_array(json_object_get(report, "checks"))) {
+        if (name)
+            json_object_set_new(report, "host", cli_json_text(name));
+        json_array_append(reports, report);
+    } else {
+        json_array_append_new(
+            dead, json_pack("{so so}", "host", cli_json_text(name ? name : "a node"), "reason",
+                            cli_json_text(output->failure ? output->failure : "gave no report")));
+    }
+    json_decref(report);
+}
+
 static int check_job(const struct cli_args *args)
 {
     struct fanout fanout = {0};
-    json_t *reports = json_array();
+    json_t *reports = json_array(), *dead = json_array();
     int status = fanout_run(&fanout, args, (const char *[]){"doctor", "--format=json", NULL});
 
-    for (int host = 0; status == CLI_OK && host < fanout.plan.host_count; host++) {
-        json_t *output = json_loadb(fanout.outputs[host].text, fanout.outputs[host].size, 0, NULL);
-        if (fanout.plan.hosts[host].name)
-            json_object_set_new(output, "host", cli_json_text(fanout.plan.hosts[host].name));
-        if (json_array_append_new(reports, output) != 0)
-            status = cli_error(CLI_FAILED, "the job's host number %d gave no report", host + 1);
-    }
+    for (int host = 0; status == CLI_OK && host < fanout.plan.host_count; host++)
+        take_answer(&fanout.outputs[host], fanout.plan.hosts[host].name, reports, dead);
     if (status == CLI_OK)
-        status = report_hosts(reports, cli_value_is(args, "format", "json"));
+        status = report_hosts(reports, dead, cli_value_is(args, "format", "json"));
     json_decref(reports);
+    json_decref(dead);
     fanout_free(&fanout);
     return status;
 }
@@ -196,7 +213,7 @@ static int run(const struct cli_args *args)
     struct topo_filter filter;
     struct topo_map map;
 
-    if (cli_value(args, "job"))
+    if (fanout_wanted(args))
         return check_job(args);
     int status = source_filter(args, &filter);
     status = status ? status : source_live(args, &filter, &live);
@@ -208,8 +225,8 @@ static int run(const struct cli_args *args)
     return status;
 }
 
-static const struct cli_option options[] = {
-    JOB_OPTION, SYSROOT_OPTION, NICS_OPTION, CLI_FORMAT_OPTION, {0}};
+static const struct cli_option options[] = {JOB_OPTION,        SYSROOT_OPTION, NICS_OPTION,
+                                            CLI_FORMAT_OPTION, HOSTS_OPTIONS,  {0}};
 
 const struct cli_command cli_doctor = {
     .name = "doctor",

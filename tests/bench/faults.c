@@ -1,4 +1,4 @@
-/* Linked into a copy of gdactl, to break the part that the variable FAULT names. */
+/* Linked into a copy of gdactl, to break or log the part that the variable FAULT names. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +9,7 @@
     __typeof__(name) real_##name __asm__("__real_" #name), faulty_##name __asm__("__wrap_" #name)
 
 WRAP(gda_reduce_scatter);
+WRAP(gda_comm_sync);
 WRAP(bench_run_kernel);
 WRAP(pattern_check);
 WRAP(bench_report_row);
@@ -27,12 +28,21 @@ gda_status faulty_gda_reduce_scatter(const void *send, void *recv, size_t count,
     bool victim = count && gda_comm_rank(comm) == 1;
     unsigned char before = victim && planted("unwritten") ? *last : 0;
 
+    if (planted("log"))
+        fprintf(stderr, "call %zu\n", (size_t)send);
     GDA_TRY(real_gda_reduce_scatter(send, recv, count, type, op, comm, stream));
     if (victim && planted("last-bit"))
         *last ^= 1;
     if (victim && planted("unwritten"))
         *last = before;
     return GDA_OK;
+}
+
+gda_status faulty_gda_comm_sync(gda_comm *comm, void *stream)
+{
+    if (planted("log"))
+        fputs("wait\n", stderr);
+    return real_gda_comm_sync(comm, stream);
 }
 
 gda_status faulty_bench_run_kernel(struct bench_run *run, enum bench_kernel kernel, unsigned blocks,

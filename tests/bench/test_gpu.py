@@ -28,6 +28,18 @@ class Gpu(Case):
     def test_every_type_and_reduction(self):
         self.check_types_and_reductions("-b 3M -e 3M --ranks 3")
 
+    def test_the_loops_of_nccl_tests(self):
+        for flags in ("-z 1 -m 2", "-z 3 -I 1 -u 1", "-y 1 -C 1", "-G 2 -m 2 -R 0"):
+            with self.subTest(flags=flags):
+                self.checked(f"all_reduce -b 1K -e 1M -f 1024 -n 3 {flags}", 2)
+
+    def test_pairs(self):
+        result = json.loads(
+            self.gdactl(*"bench pairs --memory gpu --ranks 4 -s 1M --format json".split()).stdout
+        )
+        self.assertEqual((len(result["links"]), result["dead_links"]), (12, []))
+        self.assertGreater(min(link["latency"] for link in result["links"]), 0)
+
     def test_eight_ranks_find_room(self):
         self.checked("all_reduce -b 1K -e 1M -f 1024 -n 2 --ranks 8", 2)
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/bench/pairs.h"
+#include "cli/bench/pairs/survey.h"
 #include "cli/launch/root_cause.h"
 #include "ctrl/client/settings.h"
 #include "tests/support/suite.h"
