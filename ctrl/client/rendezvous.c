@@ -93,20 +93,23 @@ static gda_status attempt(struct client *client, struct patience *patience)
 static gda_status keep_trying(struct client *client, struct patience *patience)
 {
     const struct identity *identity = &client->identity;
+    char reason[CAUSE_SIZE] = "";
+    gda_status status = GDA_OK;
 
-    for (uint64_t delay = 0;; backoff_sleep(&delay, UINT64_MAX)) {
-        gda_status status = attempt(client, patience);
+    for (uint64_t delay = 0; status == GDA_OK; backoff_sleep(&delay, UINT64_MAX)) {
+        status = attempt(client, patience);
         if (status != GDA_PENDING)
             return status;
         status = patience_check(patience);
-        /* A last attempt with no time left would replace the reason with its own timeout. */
-        if (status == GDA_ERR_TIMEOUT || (status == GDA_OK && patience->left < 4 * delay))
-            return gda_fail(GDA_ERR_TIMEOUT, "%s did not let rank %d join in time: %s",
-                            identity->rendezvous == RENDEZVOUS_RUNNING ? "the job's service"
-                                                                       : "rank 0",
-                            identity->rank, gda_last_error());
-        GDA_TRY(status);
+        /* An attempt that the timeout cut short says less than the one before. */
+        if (status != GDA_ERR_TIMEOUT || !*reason)
+            snprintf(reason, sizeof reason, "%s", gda_last_error());
     }
+    if (status != GDA_ERR_TIMEOUT)
+        return status;
+    return gda_fail(status, "%s did not let rank %d join in time: %s",
+                    identity->rendezvous == RENDEZVOUS_RUNNING ? "the job's service" : "rank 0",
+                    identity->rank, reason);
 }
 
 gda_status client_connect(struct client *client, struct patience *patience)

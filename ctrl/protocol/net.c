@@ -11,16 +11,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "ctrl/files/text.h"
 #include "dataplane/base/interfaces.h"
+#include "dataplane/base/system.h"
 
 /* Bounds what the kernel holds for each connection, however large an exchange is. */
 #define UNSENT_BYTES (128 << 10)
 /* One of a name's addresses may drop packets while another works. */
 #define CONNECT_TIME (3 * GDA_SECOND)
+/* A service of more sockets than the first is refused unless they leave the second free. */
+#define FEW_SOCKETS 256U
+#define OTHER_FILES 64U
 
 gda_status address_parse(const char *name, const char *text, enum address_port rule,
                          struct address *address)
@@ -341,18 +344,12 @@ bool net_is_cut_off(int fd, uint64_t silence)
 
 gda_status net_reserve(size_t descriptors)
 {
-    static const rlim_t usual = 1024, least = 64;
-    struct rlimit limit;
+    uint64_t limit = gda_reserve_descriptors(descriptors);
 
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || descriptors < usual / 4 ||
-        limit.rlim_cur >= 2 * descriptors + usual)
+    if (descriptors < FEW_SOCKETS || limit >= descriptors + OTHER_FILES)
         return GDA_OK;
-    if (limit.rlim_max < descriptors + least)
-        return gda_fail(GDA_ERR_SYSTEM,
-                        "the job's service needs %zu sockets, and may open only %llu files; raise "
-                        "the limit (ulimit -Hn)",
-                        descriptors, (unsigned long long)limit.rlim_max);
-    limit.rlim_cur = limit.rlim_max;
-    return setrlimit(RLIMIT_NOFILE, &limit) == 0 ? GDA_OK
-                                                 : gda_fail_errno("cannot open more files");
+    return gda_fail(GDA_ERR_SYSTEM,
+                    "the job's service needs %zu sockets, and may open only %llu files; raise the "
+                    "limit (ulimit -Hn)",
+                    descriptors, (unsigned long long)limit);
 }

@@ -233,12 +233,13 @@ static void accept_connections(struct service *service)
 static void tick(struct service *service)
 {
     uint64_t liveness = service->welcome.liveness ? service->welcome.liveness : DEFAULT_LIVENESS;
+    uint64_t gap = gda_now() - service->last_tick;
     uint64_t passed = time_awake(&service->last_tick, liveness), ticks;
     uint64_t longest = longest_silence(liveness);
 
     if (read(service->timer, &ticks, sizeof ticks) < 0)
         return;
-    service->clock += passed;
+    service->clock += gap > SHORTEST_PAUSE ? 0 : gap;
     for (struct session *session = TAILQ_FIRST(&service->sessions), *next; session;
          session = next) {
         bool member = session->role == ROLE_RANK || session->role == ROLE_AGENT;

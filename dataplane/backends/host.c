@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <gdactl/device/arch/arch.h>
@@ -43,6 +44,14 @@ static gda_status alloc(size_t bytes, struct gda_block *block)
         return gda_fail(GDA_ERR_NO_MEMORY,
                         "cannot allocate %zu bytes of host memory: %llu are available", bytes,
                         (unsigned long long)available);
+
+    /* Shared memory is a file, and passing that limit would kill the process. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+        return gda_fail(GDA_ERR_NO_MEMORY,
+                        "cannot allocate %zu bytes of shared host memory: the limit on a file's "
+                        "size is %llu (ulimit -f)",
+                        bytes, (unsigned long long)limit.rlim_cur);
 
     int fd = memfd_create("gdactl", MFD_CLOEXEC), error;
     if (fd < 0)

@@ -1,27 +1,90 @@
-/* Reads /proc/meminfo and getrandom, and closes descriptors. */
+/* Reads the limits on memory and descriptors, gets random bytes, and closes descriptors. */
 #include "dataplane/base/system.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+/* The two versions of cgroups. The last two are keys in memory.stat. */
+static const struct cgroup_files {
+    const char *controller, *root, *limit, *usage, *active_cache, *inactive_cache;
+} cgroups[] = {
+    {"::", "/sys/fs/cgroup", "memory.max", "memory.current", "active_file ", "inactive_file "},
+    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
+     "total_active_file ", "total_inactive_file "},
+};
+
+/* The number after `key` at the start of a line, or `otherwise`. */
+static uint64_t read_number(const char *folder, const char *name, const char *key,
+                            uint64_t otherwise)
+{
+    char text[2 * PATH_MAX], *end = NULL;
+
+    snprintf(text, sizeof text, "%s/%s", folder, name);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return otherwise;
+    bool found = false;
+    while (!found && fgets(text, sizeof text, file))
+        found = strncmp(text, key, strlen(key)) == 0;
+    fclose(file);
+    uint64_t number = found ? strtoull(text + strlen(key), &end, 10) : 0;
+    return found && end != text + strlen(key) ? number : otherwise;
+}
+
+/* Lowers `most` to what a cgroup and those above it have left. Cached files can be dropped. */
+static uint64_t left_in_cgroup(const struct cgroup_files *files, const char *path, uint64_t most)
+{
+    char folder[PATH_MAX];
+
+    snprintf(folder, sizeof folder, "%s%.*s", files->root, (int)strcspn(path, "\n"), path);
+    for (; strlen(folder) >= strlen(files->root); *strrchr(folder, '/') = '\0') {
+        uint64_t limit = read_number(folder, files->limit, "", UINT64_MAX);
+        if (limit >= INT64_MAX / 2)
+            continue;
+        uint64_t used = read_number(folder, files->usage, "", 0);
+        uint64_t room = limit + read_number(folder, "memory.stat", files->active_cache, 0) +
+                        read_number(folder, "memory.stat", files->inactive_cache, 0);
+        most = MIN(most, room - MIN(used, room));
+    }
+    return most;
+}
 
 uint64_t gda_available_memory(void)
 {
-    static const char key[] = "MemAvailable:";
-    FILE *file = fopen("/proc/meminfo", "re");
-    uint64_t bytes = UINT64_MAX;
-    char line[128];
+    uint64_t kib = read_number("/proc", "meminfo", "MemAvailable:", UINT64_MAX);
+    uint64_t bytes = kib == UINT64_MAX ? kib : kib * 1024;
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    char line[PATH_MAX];
 
     if (!file)
         return bytes;
-    while (bytes == UINT64_MAX && fgets(line, sizeof line, file))
-        if (strncmp(line, key, strlen(key)) == 0)
-            bytes = strtoull(line + strlen(key), NULL, 10) * 1024;
+    while (fgets(line, sizeof line, file)) {
+        const char *rest = line + strspn(line, "0123456789");
+        for (size_t i = 0; i < sizeof cgroups / sizeof *cgroups; i++)
+            if (strncmp(rest, cgroups[i].controller, strlen(cgroups[i].controller)) == 0)
+                bytes = left_in_cgroup(&cgroups[i], rest + strlen(cgroups[i].controller), bytes);
+    }
     fclose(file);
     return bytes;
+}
+
+uint64_t gda_reserve_descriptors(size_t count)
+{
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0)
+        return UINT64_MAX;
+    if (count > limit.rlim_cur / 4 &&
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
+        return limit.rlim_max;
+    return limit.rlim_cur;
 }
 
 gda_status gda_random(void *bytes, size_t count)

@@ -3,8 +3,13 @@
 
 #include "dataplane/base/error.h"
 
-/* The bytes of host memory that can be had without swapping, or UINT64_MAX if that is unknown. */
+/* The bytes of host memory that can be had without swapping, and within this process's cgroups, or
+ * UINT64_MAX if that is unknown. */
 uint64_t gda_available_memory(void);
+
+/* Raises the soft limit on open files to the hard one, if this many would take much of it. Returns
+ * the limit. */
+uint64_t gda_reserve_descriptors(size_t count);
 
 gda_status gda_random(void *bytes, size_t count);
 

@@ -1,7 +1,8 @@
 /*
- * An independent rank that makes the calls on its standard input, one to a line, and answers each
+ * A rank that makes the calls on its standard input, one to a line, and answers each
  * with "ok" or "error MESSAGE". Communicators are numbered. SIGUSR1 cancels a join or an exclude.
- * Warnings are printed as "warning TEXT". A wrong result ends it with status 3.
+ * It is independent if it has an argument. Warnings are printed as "warning TEXT". A wrong result
+ * ends it with status 3.
  */
 #include <signal.h>
 #include <stdio.h>
@@ -29,8 +30,7 @@ static void warn(const char *text)
     printf("warning %s\n", text);
 }
 
-static const gda_job_options common = {sizeof common, .independent = true, .warn = warn,
-                                       .cancel = &cancelled};
+static gda_job_options common = {sizeof common, .warn = warn, .cancel = &cancelled};
 
 static const char *word(void)
 {
@@ -166,6 +166,21 @@ static gda_status share(gda_comm **comm)
     return GDA_OK;
 }
 
+/* BYTES */
+static gda_status share_much(gda_comm **comm)
+{
+    data[0] = (uint32_t)gda_comm_rank(*comm); /* equal records would be sent only once */
+    return gda_comm_share(*comm, data, (size_t)number(), data);
+}
+
+/* BYTES */
+static gda_status make_window(gda_comm **comm)
+{
+    gda_window *window;
+
+    return gda_window_alloc(*comm, (size_t)number(), &window);
+}
+
 static gda_status status_of(gda_comm **comm)
 {
     return gda_comm_status(*comm);
@@ -202,6 +217,8 @@ static gda_status call(const char *name)
         {"status", status_of},
         {"abort", abort_it},
         {"leave", leave},
+        {"much", share_much},
+        {"window", make_window},
     };
 
     if (strcmp(name, "exit") == 0)
@@ -216,8 +233,10 @@ static gda_status call(const char *name)
     return gda_fail(GDA_ERR_INVALID, "there is no call %s", name);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    (void)argv;
+    common.independent = argc > 1;
     setvbuf(stdout, NULL, _IOLBF, 0);
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = cancel, .sa_flags = SA_RESTART}, NULL);
     for (puts("ok");;) {

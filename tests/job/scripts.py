@@ -12,9 +12,9 @@ SCRIPTED = str(Path(SUBJECT).with_name("job-scripted"))
 
 
 class Rank:
-    def __init__(self, env, before):
+    def __init__(self, command, env):
         self.process = subprocess.Popen(
-            [*before, SCRIPTED],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -59,8 +59,10 @@ class Rank:
 
 
 class Scripted(Case):
+    independent = True
+
     def rank(self, before=(), **env):
-        rank = Rank(self.mark | env, before)
+        rank = Rank([*before, SCRIPTED, *["independent"] * self.independent], self.mark | env)
         self.addCleanup(rank.end)
         self.assertEqual(rank.answer(), "ok")
         return rank

@@ -6,6 +6,7 @@ import time
 
 from case import main
 from jobs import SUBJECT, Case, blames, by_rank, subject
+from scripts import Scripted
 
 
 class Failures(Case):
@@ -59,6 +60,43 @@ class Failures(Case):
         done = self.launch(3, ["sh", "-c", '[ "$RANK" = 1 ] || exec "$0"', SUBJECT], status=1)
         self.assertRegex(done.stdout, r"error rank 1 \(on .*\) exited with status 0")
         self.check_cause(done.stderr, "rank 1 .* exited with status 0")
+
+
+class Blame(Scripted):
+    independent = False
+
+    def test_a_rank_that_leaves_early_is_named_before_the_timeout(self):
+        ranks = self.world(3, GDA_LIVENESS="2s")
+        for rank, call in zip(ranks, ["reduce 0 1", "reduce 0 1", "leave 0"], strict=True):
+            rank.tell(call)
+        for rank in ranks:
+            self.assertRegex(rank.answer(), "rank 2 left early, .* all_reduce in which ranks 0, 1")
+
+    def test_a_suspension_does_not_count_towards_the_timeout(self):
+        calls = "reduce 0 1", "share 0 1"
+        jobs = [self.world(2, GDA_TIMEOUT="1.5s") for _ in calls]
+        for ranks, call in zip(jobs, calls, strict=True):
+            ranks[0].tell(call)
+        for how, seconds in ((None, 0.1), (signal.SIGSTOP, 2), (signal.SIGCONT, 0.3)):
+            for rank in jobs[0] + jobs[1] if how else []:
+                rank.process.send_signal(how)
+            time.sleep(seconds)
+        for ranks, call in zip(jobs, calls, strict=True):
+            ranks[1].tell(call)
+            self.succeed(ranks)
+        self.assertIn("gave up waiting for rank 1", jobs[0][0].ask("reduce 0 1"))
+
+    def test_joining_again_takes_its_timeout_and_no_more(self):
+        for again, first in ((0, "status 0"), (1, "abort 0")):
+            ranks = [self.rank(GDA_TIMEOUT="1s") for _ in range(2)]
+            where = f"@{self.name}-{again}"
+            self.join(ranks, where=where)
+            if first.startswith("abort"):
+                self.all([ranks[again]], first)
+                ranks[again].ask("leave 0")
+            start = time.monotonic()
+            self.assertRegex(ranks[again].ask(f"join 1 {again} 2 {where}"), "join in time")
+            self.assertTrue(0.9 < time.monotonic() - start < 10)
 
 
 class Shrinking(Case):

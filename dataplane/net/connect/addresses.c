@@ -36,13 +36,20 @@ static bool read_address(const struct gda_interface *entry, struct gda_address *
 
     *address = (struct gda_address){
         .ip = ip,
-        .unlikely = !(entry->flags & IFF_RUNNING) ||
+        .unlikely = (entry->flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING ||
                     gda_name_matches("docker,veth,virbr,br-,cni,flannel,cali", entry->name,
                                      GDA_MATCH_PREFIX),
     };
     for (int i = 0; i < 16; i++)
         address->prefix += (uint8_t)__builtin_popcount(mask.s6_addr[i]);
     return !(IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 169 && ip.s6_addr[13] == 254);
+}
+
+/* Not every address of the loopback interface is: a routed host may keep its own there. */
+static bool is_loopback(const struct in6_addr *ip)
+{
+    return IN6_IS_ADDR_LOOPBACK(ip) ||
+           (IN6_IS_ADDR_V4MAPPED(ip) && ip->s6_addr[12] == IN_LOOPBACKNET);
 }
 
 /* `names` has the interfaces so far, by their numbers. */
@@ -68,7 +75,7 @@ gda_status gda_tcp_addresses(const char *interfaces, struct gda_contact *contact
         for (const struct gda_interface *entry = all; *entry->name; entry++) {
             if (!read_address(entry, &address) || address.unlikely != unlikely)
                 continue;
-            if (entry->flags & IFF_LOOPBACK)
+            if (is_loopback(&address.ip))
                 contact->has_loopback = true;
             else if (contact->count < GDA_ADDRESSES)
                 add_address(contact, address, names, entry->name);

@@ -361,6 +361,7 @@ static gda_status start_listening(struct gda_connector *connector)
     }
     if (!any)
         return GDA_OK;
+    gda_reserve_descriptors(gda_endpoint_count(net->boot));
     GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
     GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));
     struct gda_listen_options where = {options->first_port, options->last_port,
