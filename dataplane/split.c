@@ -1,6 +1,7 @@
 /* Splits a communicator. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "dataplane/comm.h"
 
@@ -46,15 +47,21 @@ static gda_status open_part(gda_comm *comm, struct choice *choices, gda_comm_opt
     return status;
 }
 
-/* Collective. Parts are made apart from each other, and either all are kept or none. */
+/* Collective. Parts are made apart from each other, and either all are kept or none. An error that
+ * a part has agreed on is told again by the rank that had it, so under its number in `comm`. */
 static gda_status create_parts(gda_comm *comm, int color, const gda_comm_options *options,
                                gda_comm **made)
 {
     gda_status status = color == GDA_NO_COLOR ? GDA_OK : gda_comm_create(options, made);
+    int origin = status == GDA_OK ? -1 : gda_agreed_rank();
 
-    if (status != GDA_OK)
+    if (origin == options->rank)
+        gda_fail(status, "%s", strchr(gda_last_error(), ':') + 2);
+    else if (status != GDA_OK && origin < 0)
         gda_fail(status, "in the part of color %d: %s", color, gda_last_error());
-    return gda_agree_on(&comm->boot, GDA_STEP_SPLIT, status);
+    GDA_TRY(gda_agree_on(&comm->boot, GDA_STEP_SPLIT,
+                         origin < 0 || origin == options->rank ? status : GDA_OK));
+    return status;
 }
 
 gda_status gda_comm_split(gda_comm *comm, int color, int key, gda_comm **part)

@@ -127,6 +127,17 @@ static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_sta
     return status;
 }
 
+int gda_agreed_rank(void)
+{
+    const char *number = gda_last_error() + strlen("rank ");
+    char *end = NULL;
+
+    if (strncmp(gda_last_error(), "rank ", strlen("rank ")) != 0)
+        return -1;
+    long rank = strtol(number, &end, 10);
+    return end != number && strncmp(end, ": ", 2) == 0 ? (int)rank : -1;
+}
+
 gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine)
 {
     return agree(boot, step, mine, 0, NULL);

@@ -73,7 +73,10 @@ const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
 void gda_log(const struct gda_bootstrap *boot, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
-/* agree.c, all collective */
+/* agree.c */
+/* The rank that gda_last_error begins with, if ranks have agreed on that error, or else -1. */
+int gda_agreed_rank(void);
+/* The rest are collective. */
 gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine);
 /* Also leaves `*holds` true only if it was on every rank. */
 gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,

@@ -34,7 +34,7 @@ class Limits(Scripted):
         for number, rank in enumerate(ranks):
             rank.tell(f"split 0 1 {number % 2}")
         for rank in ranks:
-            self.assertRegex(rank.answer(), "^error .*color 0.*Too many open files")
+            self.assertRegex(rank.answer(), "^error rank 2: [^:]*: Too many open files")
         limit(ranks[2], resource.RLIMIT_NOFILE, before[0])
         self.all(ranks, "split 0 1 0")
         self.all(ranks, "reduce 1 1")

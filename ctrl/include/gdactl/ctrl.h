@@ -79,11 +79,11 @@ GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm)
  * can still be read, and it still needs gda_job_leave. */
 GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
 
-/* Creates a communicator of the ranks of `comm` without the `count` that are listed in `ranks`, in
- * their old order, like ncclCommShrink. All the others must call it with the same list, and the
- * listed ones must not. `comm` may be a split, and is not changed. If the ranks are independent, it
- * may have failed and the listed ranks may have gone. `options` is as for gda_job_join, but the
- * rank, the job and the GPU come from `comm`. End with gda_job_leave. */
+/* Creates a communicator without some ranks, like ncclCommShrink. `ranks` lists `count` ranks of
+ * `comm`, which must not call it. All the others must, with the same list, and keep their order.
+ * `comm` may be a split, and is not changed. If the ranks are independent, it may have failed, and
+ * the listed ranks may have gone. `options` is as for gda_job_join, but the rank, the job and the
+ * GPU come from `comm`. End with gda_job_leave. */
 GDA_API gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
                                    const gda_job_options *options, gda_comm **rest);
 
