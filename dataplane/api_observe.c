@@ -6,6 +6,11 @@ void gda_private_progress(const gda_comm *comm, struct gda_progress *progress)
     gda_progress_read(&comm->collectives, progress);
 }
 
+uint64_t gda_private_unacknowledged(const gda_comm *comm, int *peer)
+{
+    return gda_engine_unacknowledged(comm->engine, peer);
+}
+
 gda_status gda_private_trace_start(gda_comm *comm)
 {
     return gda_trace_start(&comm->collectives);

@@ -124,6 +124,10 @@ struct gda_progress {
 };
 GDA_API void gda_private_progress(const gda_comm *comm, struct gda_progress *progress);
 
+/* For how long a peer's host has not acknowledged resent data, and which peer; or 0. It makes a
+ * system call for each socket. */
+GDA_API uint64_t gda_private_unacknowledged(const gda_comm *comm, int *peer);
+
 struct gda_traced_call {
     struct gda_call_record call;
     uint64_t arrival, end; /* on the host's monotonic clock; the end is 0 if there was none */

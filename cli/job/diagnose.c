@@ -107,7 +107,9 @@ static void find_unacknowledged(struct graph *graph)
 {
     for (int rank = 0; rank < graph->job->summary.size; rank++) {
         struct wait_report sent = activity_of(graph, rank)->unacknowledged;
-        if (is_lasting(graph->job, rank, sent) && !link_is_known(graph, rank, sent.peer))
+        if (is_lasting(graph->job, rank, sent) &&
+            !is_silent(graph->job, &graph->job->ranks[sent.peer]) &&
+            !link_is_known(graph, rank, sent.peer))
             add(graph, FINDING_LINK, rank, sent.peer,
                 "The link between %s and %s is cut: what rank %d sent to rank %d has not been "
                 "acknowledged for %" PRIu64 " s.",
@@ -219,6 +221,26 @@ static void find_stragglers(struct graph *graph)
     }
 }
 
+/* One for each path, with the lowest rank's reason. */
+static void find_fallbacks(struct graph *graph)
+{
+    const struct rank_summary *ranks = graph->job->ranks;
+
+    for (unsigned path = 1; gda_path_name(path); path *= 2) {
+        struct rank_ranges fallen = {0};
+        int first = -1;
+        for (int rank = 0; rank < graph->job->summary.size; rank++) {
+            if (ranks[rank].report.fallback.path != path)
+                continue;
+            first = first < 0 ? rank : first;
+            rank_ranges_add(&fallen, rank);
+        }
+        if (first >= 0)
+            add(graph, FINDING_FALLBACK, first, -1, "The %s path was passed over on %s: %s",
+                gda_path_name(path), rank_ranges_text(&fallen), ranks[first].report.fallback.why);
+    }
+}
+
 void diagnose(const struct found_job *job, struct diagnosis *findings)
 {
     size_t size = (size_t)job->summary.size + 1;
@@ -239,6 +261,7 @@ void diagnose(const struct found_job *job, struct diagnosis *findings)
         find_cycles(&graph, next);
     }
     find_stragglers(&graph);
+    find_fallbacks(&graph);
     free(graph.nodes);
     free(next);
 }

@@ -8,6 +8,7 @@ enum finding_kind {
     FINDING_LINK,     /* data between two ranks does not arrive */
     FINDING_CYCLE,    /* ranks wait for each other, and the network is not to blame */
     FINDING_STRAGGLER,
+    FINDING_FALLBACK,
 };
 
 struct job_finding {

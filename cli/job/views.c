@@ -270,7 +270,8 @@ static json_t *findings_json(const struct found_job *job)
     static const char *const kinds[] = {[FINDING_HOLDS_UP] = "holds_up",
                                         [FINDING_LINK] = "cut_link",
                                         [FINDING_CYCLE] = "cycle",
-                                        [FINDING_STRAGGLER] = "straggler"};
+                                        [FINDING_STRAGGLER] = "straggler",
+                                        [FINDING_FALLBACK] = "fallback"};
     struct diagnosis findings;
     json_t *list = json_array();
 

@@ -54,10 +54,9 @@ void debug_enable(gda_debug level)
 #define SAY(comm, level, ...)                                                                      \
     debug_print(level, gda_comm_rank(comm), gda_comm_size(comm), __VA_ARGS__)
 
-static void explain_path(const gda_comm *comm, size_t index)
+static void explain_path(const gda_comm *comm, size_t index, unsigned newly_passed_over)
 {
     gda_path path = paths[index].path;
-    const char *passed_over = gda_comm_passed_over(comm, path);
     struct rank_ranges peers = {0};
 
     for (int peer = 0; peer < gda_comm_size(comm); peer++)
@@ -66,20 +65,43 @@ static void explain_path(const gda_comm *comm, size_t index)
     if (peers.count)
         SAY(comm, GDA_DEBUG_INFO, "%s leads to %s: %s", gda_path_name(path),
             rank_ranges_text(&peers), paths[index].why);
-    if (*passed_over)
-        SAY(comm, gda_private_shape(comm).paths & path ? GDA_DEBUG_WARN : GDA_DEBUG_INFO,
-            "%s was passed over: %s", gda_path_name(path), passed_over);
+    if (newly_passed_over & path)
+        SAY(comm, report_is_fallback(comm, path) ? GDA_DEBUG_WARN : GDA_DEBUG_INFO,
+            "%s was passed over: %s", gda_path_name(path), gda_comm_passed_over(comm, path));
 }
 
-void debug_explain_paths(const gda_comm *comm)
+static unsigned passed_over_now(const gda_comm *comm)
+{
+    unsigned found = 0;
+
+    for (size_t index = 0; index < PATHS; index++)
+        found |= *gda_comm_passed_over(comm, paths[index].path) ? paths[index].path : 0;
+    return found;
+}
+
+static void explain_paths(const gda_comm *comm, unsigned *passed_over)
+{
+    unsigned known = *passed_over;
+
+    *passed_over = passed_over_now(comm);
+    for (size_t index = 0; index < PATHS; index++)
+        explain_path(comm, index, *passed_over & ~known);
+}
+
+void debug_explain_comm(const gda_comm *comm, unsigned *passed_over)
 {
     if (!chosen_level)
         return;
     int teams = gda_private_shape(comm).teams;
     SAY(comm, GDA_DEBUG_INFO, "made a communicator of %d team%s, on %s memory", teams,
         teams == 1 ? "" : "s", gda_comm_gpu(comm) < 0 ? "host" : "GPU");
-    for (size_t index = 0; index < PATHS; index++)
-        explain_path(comm, index);
+    explain_paths(comm, passed_over);
+}
+
+void debug_explain_changes(const gda_comm *comm, unsigned *passed_over)
+{
+    if (chosen_level && passed_over_now(comm) != *passed_over)
+        explain_paths(comm, passed_over);
 }
 
 void debug_explain_failure(gda_comm *comm)

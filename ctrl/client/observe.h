@@ -23,6 +23,7 @@ struct client_view {
 
 struct group_view {
     uint64_t late_waits[GDA_LATE_WAITS], changed_at[GDA_LATE_WAITS];
+    unsigned passed_over;           /* the paths of which the debug log has said so */
     uint64_t last_sent, last_ended; /* the numbers of traced calls */
     uint64_t last_end;              /* on the service's clock */
 };
@@ -46,10 +47,15 @@ void trace_progress(struct client *client);
 void trace_take_answer(struct client *client, const struct message *message);
 void trace_exit(struct client *client);
 
+/* report.c: whether a path was passed over that the rank's hardware or settings promised. */
+bool report_is_fallback(const gda_comm *comm, gda_path path);
+
 /* debug.c. The log is the process's, and goes to its stderr. */
 void debug_enable(gda_debug level);
 __attribute__((format(printf, 4, 5))) void debug_print(gda_debug level, int rank, int size,
                                                        const char *format, ...);
-void debug_explain_paths(const gda_comm *comm);
+void debug_explain_comm(const gda_comm *comm, unsigned *passed_over);
+/* Explains the paths again if a later connection has added to those that were passed over. */
+void debug_explain_changes(const gda_comm *comm, unsigned *passed_over);
 /* The cause and the last calls, if the communicator has failed. Sets gda_last_error. */
 void debug_explain_failure(gda_comm *comm);

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "ctrl/client/client.h"
+#include "ctrl/files/text.h"
+#include "dataplane/base/options.h"
 
 /* A wait whose record has not changed for this long has ended. */
 #define WAIT_FRESH (GDA_SECOND / 2)
@@ -60,6 +62,31 @@ void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *
     traffic->waited += progress.waited;
 }
 
+bool report_is_fallback(const gda_comm *comm, gda_path path)
+{
+    struct gda_comm_shape shape = gda_private_shape(comm);
+
+    if (!(shape.paths & path) || !*gda_comm_passed_over(comm, path))
+        return false;
+    if (path == GDA_PATH_MAPPED)
+        return shape.lowest_on_host != gda_comm_rank(comm) &&
+               gda_comm_path(comm, shape.lowest_on_host) != path;
+    /* Only an RDMA NIC is named with its port. */
+    return path == GDA_PATH_TCP || shape.paths != GDA_DEFAULT_PATHS ||
+           strchr(gda_comm_nics(comm), ':');
+}
+
+/* Of several, the last that was tried, which has cost the most. */
+static void note_fallback(const gda_comm *comm, struct fallback_report *fallback)
+{
+    for (unsigned path = GDA_PATH_MAPPED; path <= GDA_PATH_TCP; path *= 2) {
+        if (path < fallback->path || !report_is_fallback(comm, path))
+            continue;
+        *fallback = (struct fallback_report){.path = path};
+        text_append(fallback->why, sizeof fallback->why, "%s", gda_comm_passed_over(comm, path));
+    }
+}
+
 /* Keeps the longest, in order. */
 static void list_waits(const struct group_view *view, struct wait_report *waits)
 {
@@ -94,6 +121,9 @@ static void consider_activity(struct client_view *chosen, const struct bootstrap
     gda_private_progress(group->comm, &progress);
     memcpy(activity.calls, progress.calls, sizeof activity.calls);
     activity.finished = progress.finished;
+    if (activity.waits->age)
+        activity.unacknowledged.age =
+            gda_private_unacknowledged(group->comm, &activity.unacknowledged.peer);
     chosen->activity = activity;
     chosen->active_at = group->started ? group->started_at : 0;
 }
@@ -105,6 +135,7 @@ void client_send_heartbeat(struct client *client)
 
     memset(&report, 0, sizeof report);
     memset(client->view.activity.waits, 0, sizeof client->view.activity.waits);
+    client->view.activity.unacknowledged.age = 0;
     report.traffic = client->past;
     report.clock = gda_now();
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
@@ -113,6 +144,7 @@ void client_send_heartbeat(struct client *client)
         report.gpu = gda_comm_gpu(group->comm);
         snprintf(report.nics, sizeof report.nics, "%s", gda_comm_nics(group->comm));
         report.paths |= group->paths;
+        note_fallback(group->comm, &report.fallback);
         bootstrap_add_traffic(group, &report.traffic);
         const char *call = bootstrap_note_activity(group);
         if (group->header.generation != client->welcome.generation)

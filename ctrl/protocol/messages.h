@@ -150,6 +150,7 @@ struct report {
     char nics[128];
     uint64_t clock; /* its own time */
     struct activity_report activity;
+    struct fallback_report fallback;
     struct group_report groups[REPORTED_GROUPS];
 };
 

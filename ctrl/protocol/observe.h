@@ -23,6 +23,12 @@ struct activity_report {
     struct wait_report unacknowledged;            /* a peer whose host does not confirm its data */
 };
 
+/* A better path that the rank could have had, and why it has not. */
+struct fallback_report {
+    uint32_t path; /* or 0 */
+    char why[156];
+};
+
 /* Zero unless the rank keeps coming late. */
 struct straggle {
     uint64_t per_call; /* ns for which the others wait for it, on average */

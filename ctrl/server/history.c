@@ -112,6 +112,7 @@ static void terminate_texts(struct job_record *record)
     for (int rank = 0; record->ranks && rank < record->summary.size; rank++) {
         TERMINATE(record->ranks[rank].host);
         TERMINATE(record->ranks[rank].report.nics);
+        TERMINATE(record->ranks[rank].report.fallback.why);
         for (int i = 0; i < REPORTED_GROUPS; i++)
             TERMINATE(record->ranks[rank].report.groups[i].collective);
     }

@@ -13,6 +13,7 @@ void observer_take_report(struct service *service, struct report *report)
     struct activity_report *activity = &report->activity;
 
     service->observer.has_reports = true;
+    report->fallback.why[sizeof report->fallback.why - 1] = '\0';
     for (int i = 0; i <= REPORTED_WAITS; i++) {
         struct wait_report *wait =
             i < REPORTED_WAITS ? &activity->waits[i] : &activity->unacknowledged;

@@ -45,6 +45,13 @@ static gda_status mixed(void)
     return status;
 }
 
+static gda_status many(void)
+{
+    for (long i = 0; i < number; i++)
+        GDA_TRY(reduce(comm, 2));
+    return GDA_OK;
+}
+
 static gda_status exits(void)
 {
     GDA_TRY(reduce(comm, 2));
@@ -122,8 +129,9 @@ static gda_status receives(void)
 static const struct {
     const char *name;
     gda_status (*run)(void);
-} scenarios[] = {{"mixed", mixed}, {"exits", exits},   {"outlives", outlives}, {"replays", replays},
-                 {"steps", steps}, {"absent", absent}, {"receives", receives}};
+} scenarios[] = {{"mixed", mixed},       {"many", many},        {"exits", exits},
+                 {"outlives", outlives}, {"replays", replays},  {"steps", steps},
+                 {"absent", absent},     {"receives", receives}};
 
 static gda_status run(gda_status (*scenario)(void))
 {

@@ -50,9 +50,9 @@ class Hosts(Observed):
         def findings():
             command = [*on("n3"), GDACTL, "status", "observed-rank", "--format", "json"]
             (job,) = json.loads(self.run_program(*command).stdout)["jobs"]
-            return all(rank["waits_for"] for rank in job["ranks"]) and job["findings"]
+            return [each for each in job["findings"] if " is cut: " in each["text"]]
 
-        (finding,) = wait_for(findings, "every rank to wait")
+        (finding,) = wait_for(findings, "a rank to miss its acknowledgements")
         self.assertEqual(finding["kind"], "cut_link")
         self.assertRegex(finding["text"], "between (n2 and n3|n3 and n2)")
 

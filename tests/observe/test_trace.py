@@ -4,7 +4,7 @@ import fcntl
 import json
 import subprocess
 
-from case import ENV, main
+from case import ENV, GDACTL, main
 from jobs import SUBJECT
 from observed import Observed, calls_in
 
@@ -41,6 +41,15 @@ class Trace(Observed):
         job = self.job(2, [SUBJECT, "mixed"])
         done = self.gdactl("run", "--trace", path, job, status=1, timeout=60)
         self.check_cause(done.stderr, "cannot write the trace .*/no/trace.json: No such file")
+
+    def test_a_file_that_can_grow_no_more(self):
+        path = self.scratch / "trace.json"
+        job = self.job(1, ["prlimit", "--fsize=unlimited", SUBJECT, "many", "20000"])
+        limited = ["--fsize=2000000:unlimited", GDACTL, "run", "--trace", path, job]
+        done = self.run_program("prlimit", *limited, status=1, timeout=60)
+        self.assertNotIn("error", done.stdout)
+        self.check_cause(done.stderr, "cannot write the trace .*: File too large")
+        self.assertLess(len(calls_in(path)), 20000)
 
     def test_a_failed_job_shows_its_last_calls(self):
         path = self.scratch / "trace.json"
@@ -108,7 +117,7 @@ class Debug(Observed):
         self.assertIn("verbs was passed over: it is not among the allowed paths", log)
 
     def test_a_fallback_is_a_warning(self):
-        log = self.log("warn", path="verbs,tcp")
+        log = self.log("warn", path="verbs,tcp", nics="lo")
         self.assertRegex(log, r"WARN rank 1 of 3: verbs was passed over: \w")
         self.assertNotIn("INFO", log)
         self.assertEqual(self.log(None), "")
