@@ -33,6 +33,11 @@ class Planted(Case):
         self.assertIn("# Out of bounds values : 2 FAILED\n", done.stdout)
         self.assertIn("wrong elements: 2", done.stderr)
 
+    def test_pairs_takes_wrong_data_for_a_dead_link(self):
+        words = "bench pairs --memory host -s 4K -n 1".split()
+        done = self.gdactl(*words, status=1, env={"FAULT": "last-byte"})
+        self.assertRegex(done.stdout, "Dead link: .*: 1 bytes from rank 0 reached rank 1 wrong")
+
     def test_an_element_left_unwritten(self):
         self.assertEqual(self.wrong_under("unwritten", "reduce_scatter -e 1K"), [[1, 1]])
 

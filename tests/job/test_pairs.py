@@ -81,6 +81,10 @@ class Pairs(Case):
             subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, env=ENV, check=True)
             self.assertIn(b"testing pairs, 0 of 1 rounds done\r\x1b[K", screen.read(4096))
 
+    def test_ranks_that_cannot_set_up_are_dead(self):
+        table = self.gdactl(*QUICK, "--nics", "nonesuch", status=1).stdout
+        self.assertRegex(table, "Dead host: .*'nonesuch' matches no NIC")
+
     def test_bad_usage(self):
         for words in ("--min-bandwidth -2", "--min-bandwidth 8foo", "--size 0", "--ranks 1"):
             self.assertIn(words.split()[0], self.gdactl(*QUICK, *words.split(), status=2).stderr)

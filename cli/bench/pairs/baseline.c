@@ -9,7 +9,7 @@
 struct saved_run {
     struct load load;
     json_t *ranks, *links;
-    json_int_t size;
+    double size;
     int *matches; /* by saved rank: the rank in this run, or -1 */
 };
 
@@ -43,21 +43,20 @@ static void read_ranks(struct saved_run *saved, const struct pairs *pairs)
 /* Returns how many of them this run has too. */
 static size_t read_links(struct saved_run *saved, const struct pairs *pairs)
 {
-    json_int_t count = (json_int_t)json_array_size(saved->ranks);
+    double count = (double)json_array_size(saved->ranks);
     size_t matched = 0;
 
     for (size_t i = 0; i < json_array_size(saved->links) && !saved->load.failed; i++) {
-        json_int_t from = -1, to = -1;
-        double bandwidth = 0;
+        double from = -1, to = -1, bandwidth = 0;
 
-        json_unpack(json_array_get(saved->links, i), "{sI sI sF}", "from", &from, "to", &to,
+        json_unpack(json_array_get(saved->links, i), "{sF sF sF}", "from", &from, "to", &to,
                     "bandwidth", &bandwidth);
         if (from < 0 || from >= count || to < 0 || to >= count || from == to || bandwidth <= 0 ||
             bandwidth > 1e9) {
             load_fail(&saved->load, NOWHERE, "link %zu needs two of the ranks and a bandwidth", i);
             break;
         }
-        struct pairs_ends ends = {saved->matches[from], saved->matches[to]};
+        struct pairs_ends ends = {saved->matches[(int)from], saved->matches[(int)to]};
         if (!pairs || ends.from < 0 || ends.to < 0 ||
             pairs->each[ends.from].rail != pairs->each[ends.to].rail)
             continue;
@@ -69,16 +68,21 @@ static size_t read_links(struct saved_run *saved, const struct pairs *pairs)
 
 static bool read_document(struct saved_run *saved, json_t *document, const struct pairs *pairs)
 {
-    const char *operation = "";
-    int version = 0;
+    const char *operation = json_string_value(json_object_get(document, "operation"));
+    const json_t *version = json_object_get(document, "version");
 
-    json_unpack(document, "{si ss sI so so}", "version", &version, "operation", &operation, "size",
-                &saved->size, "ranks", &saved->ranks, "links", &saved->links);
-    if (strcmp(operation, "pairs") != 0 || (version == 1 && !json_is_array(saved->links)))
+    if (!operation || strcmp(operation, "pairs") != 0)
         return load_fail(&saved->load, NOWHERE, "this is not a result of 'gdactl bench pairs'");
-    if (version != 1)
-        return load_fail(&saved->load, NOWHERE, "its version is %d, and this gdactl reads 1",
-                         version);
+    if (json_is_number(version) && json_number_value(version) != 1)
+        return load_fail(&saved->load, NOWHERE, "its version is %g, and this gdactl reads 1",
+                         json_number_value(version));
+    if (!json_is_number(version) ||
+        json_unpack(document, "{sF so so}", "size", &saved->size, "ranks", &saved->ranks, "links",
+                    &saved->links) != 0 ||
+        !json_is_array(saved->links))
+        return load_fail(
+            &saved->load, NOWHERE,
+            "it needs the numbers 'version' and 'size', and the lists 'ranks' and 'links'");
     read_ranks(saved, pairs);
     if (!read_links(saved, pairs) && pairs)
         load_fail(&saved->load, NOWHERE, "it has no link between ranks on this job's hosts");
@@ -99,9 +103,9 @@ gda_status pairs_read_baseline(const struct pairs_config *config, struct pairs *
             load_fail(load, load_position(load, (size_t)error.position - (error.position > 0)),
                       "%s; save a run with -J FILE or --format json", error.text);
         else if (read_document(&saved, document, pairs) && pairs &&
-                 (uint64_t)saved.size != config->bench.last)
-            cli_warn("%s was measured with --size %lld, and this run has %" PRIu64,
-                     config->baseline, (long long)saved.size, config->bench.last);
+                 saved.size != (double)config->bench.last)
+            cli_warn("%s was measured with --size %.0f, and this run has %" PRIu64,
+                     config->baseline, saved.size, config->bench.last);
         json_decref(document);
     }
     gda_status status = load->failed ? gda_fail(GDA_ERR_INVALID, "%s", load->error) : GDA_OK;

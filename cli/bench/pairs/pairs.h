@@ -14,7 +14,7 @@ struct pairs_config {
 };
 
 /* rank.c: takes the place of bench_rank. */
-gda_status pairs_run_rank(const struct bench_config *config, const gda_job_options *job,
+gda_status pairs_run_rank(const struct bench_config *config, const gda_job_options *given,
                           bool *joined);
 
 /* measure.c: a rank's side of its tests. Each has a communicator of its own, of the two ranks, so
