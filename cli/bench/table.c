@@ -18,15 +18,17 @@ static void print_device(const struct bench_run *run, int rank)
                        device->nics);
 }
 
-/* For each allowed path, the reason of the first rank that fell back to a later one. */
+/* For each allowed path, the reason of the first rank that fell back to a later one, or that
+ * uses it with a fallback within. */
 static void print_passed_over(const struct bench_run *run)
 {
     for (unsigned i = 0, path = 1; i < BENCH_BETTER_PATHS; i++, path *= 2) {
         for (int rank = 0; rank < run->ranks && run->shape.paths & path; rank++) {
             const struct bench_device *device = &run->devices[rank];
-            if (device->paths >= 2 * path && *device->passed_over[i]) {
-                cli_print_line(stdout, "#  Rank %2d passed over %s: %s", rank, gda_path_name(path),
-                               device->passed_over[i]);
+            if (device->paths >= path && *device->passed_over[i]) {
+                cli_print_line(stdout, "#  Rank %2d %s %s: %s", rank,
+                               device->paths >= 2 * path ? "passed over" : "has a fallback on",
+                               gda_path_name(path), device->passed_over[i]);
                 break;
             }
         }
