@@ -236,8 +236,9 @@ static void find_fallbacks(struct graph *graph)
             rank_ranges_add(&fallen, rank);
         }
         if (first >= 0)
-            add(graph, FINDING_FALLBACK, first, -1, "The %s path was passed over on %s: %s",
-                gda_path_name(path), rank_ranges_text(&fallen), ranks[first].report.fallback.why);
+            add(graph, FINDING_FALLBACK, first, -1, "The %s path %s on %s: %s", gda_path_name(path),
+                ranks[first].report.paths & path ? "is limited" : "was passed over",
+                rank_ranges_text(&fallen), ranks[first].report.fallback.why);
     }
 }
 

@@ -32,7 +32,9 @@ def measure(way: str, builds: list[str], trace: Path) -> str:
     commands = {
         "off": [builds[0], "bench", "all_reduce"],
         "on": [builds[0], "bench", "all_reduce", "--trace", str(trace)],
-    } | {"other": [build, "bench", "all_reduce"] for build in builds[1:]}
+    }
+    if builds[1:]:
+        commands["other"] = [builds[1], "bench", "all_reduce"]
     times: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(ROUNDS):
         for name, command in commands.items():

@@ -218,8 +218,6 @@ static void watch(void *context, gda_comm *comm)
     group->started_at = gda_now();
     if (comm && group->failure)
         gda_comm_fail(comm, group->failure, group->cause);
-    for (int peer = 0; peer < gda_comm_size(comm); peer++)
-        group->paths |= peer == group->header.member ? 0 : gda_comm_path(comm, peer);
     for (int peer = 0; group->first_gone && peer < gda_comm_size(comm); peer++)
         if (group->gone[peer])
             gda_comm_lose(comm, peer, group->gone[peer]);

@@ -24,7 +24,6 @@ struct bootstrap_group {
     char *all;
     size_t bytes;
 
-    unsigned paths;
     uint64_t started, started_at; /* collectives, and when the last was first seen */
     struct group_view view;
 

@@ -66,8 +66,9 @@ static void explain_path(const gda_comm *comm, size_t index, unsigned newly_pass
         SAY(comm, GDA_DEBUG_INFO, "%s leads to %s: %s", gda_path_name(path),
             rank_ranges_text(&peers), paths[index].why);
     if (newly_passed_over & path)
-        SAY(comm, report_is_fallback(comm, path) ? GDA_DEBUG_WARN : GDA_DEBUG_INFO,
-            "%s was passed over: %s", gda_path_name(path), gda_comm_passed_over(comm, path));
+        SAY(comm, report_is_fallback(comm, path) ? GDA_DEBUG_WARN : GDA_DEBUG_INFO, "%s %s: %s",
+            gda_path_name(path), peers.count ? "is limited" : "was passed over",
+            gda_comm_passed_over(comm, path));
 }
 
 static unsigned passed_over_now(const gda_comm *comm)

@@ -37,12 +37,22 @@ const char *bootstrap_note_activity(struct bootstrap_group *group)
     return activity.call;
 }
 
+/* A peer's path may change when it is first connected. */
+static unsigned paths_taken(const gda_comm *comm)
+{
+    unsigned paths = 0;
+
+    for (int peer = 0; peer < gda_comm_size(comm); peer++)
+        paths |= peer == gda_comm_rank(comm) ? 0 : gda_comm_path(comm, peer);
+    return paths;
+}
+
 static uint64_t count_sent(const struct bootstrap_group *group)
 {
     gda_counters counters = {.struct_size = sizeof counters};
     uint64_t bytes = 0;
 
-    for (int peer = 0; group->paths & ~GDA_PATH_MAPPED && peer < group->header.members; peer++)
+    for (int peer = 0; peer < group->header.members; peer++)
         for (unsigned channel = 0;
              gda_comm_counters(group->comm, peer, channel, &counters) == GDA_OK; channel++)
             bytes += counters.bytes;
@@ -143,7 +153,7 @@ void client_send_heartbeat(struct client *client)
             continue;
         report.gpu = gda_comm_gpu(group->comm);
         snprintf(report.nics, sizeof report.nics, "%s", gda_comm_nics(group->comm));
-        report.paths |= group->paths;
+        report.paths |= paths_taken(group->comm);
         note_fallback(group->comm, &report.fallback);
         bootstrap_add_traffic(group, &report.traffic);
         const char *call = bootstrap_note_activity(group);

@@ -3,7 +3,6 @@
  * the next batch overwrites them. */
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +12,7 @@
 #include <unistd.h>
 
 #include "ctrl/server/state.h"
+#include "ctrl/server/trace_events.h"
 
 /* A call is held back this long for the other ranks' parts of it, which tell when it started. */
 #define HOLD_TIME (3 * GDA_SECOND)
@@ -21,25 +21,17 @@
 #define LINGER_TIME GDA_SECOND
 #define MOST_HELD (1U << 17)
 #define OPEN_PER_RANK 4
-#define ENDING "\n]}\n"
-
-struct held_call {
-    struct gda_traced_call traced;
-    uint64_t received_at;
-    uint32_t track; /* its communicator, as the events' tid */
-    int32_t rank, members;
-};
 
 struct trace_file {
     int fd;
     char path[PATH_MAX + JOB_NUMBER_SIZE];
     off_t size; /* without the open calls and the ending */
-    uint64_t origin, write_due;
+    uint64_t write_due;
     uint64_t linger_until;  /* 0 until its rank is ending */
     struct trace_head exit; /* that rank's question, while the answer is held back */
     int exiting_rank;
 
-    FILE *batch; /* the events that have not been written */
+    struct trace_events batch; /* the events that have not been written */
     char *text;
     size_t text_size;
 
@@ -52,53 +44,6 @@ enum release {
     RELEASE_COMPLETE,
     RELEASE_ALL,
 };
-
-/* In microseconds, whatever the program's locale. */
-static void put_time(FILE *out, const char *key, int64_t nanoseconds)
-{
-    uint64_t magnitude = (uint64_t)llabs(nanoseconds);
-
-    fprintf(out, ",\"%s\":%s%" PRIu64 ".%03u", key, nanoseconds < 0 ? "-" : "", magnitude / 1000,
-            (unsigned)(magnitude % 1000));
-}
-
-static void begin_event(struct trace_file *trace, const char *name, char phase, int rank,
-                        uint32_t track)
-{
-    fprintf(trace->batch, ",\n{\"name\":\"%s\",\"ph\":\"%c\",\"pid\":%d,\"tid\":%" PRIu32, name,
-            phase, rank, track);
-}
-
-/* `last` is the last rank's part of the call, or NULL if not all parts have come. */
-static void put_call(struct trace_file *trace, const struct held_call *held,
-                     const struct held_call *last)
-{
-    const struct gda_traced_call *traced = &held->traced;
-    struct gda_call_names names = gda_private_call_names(traced->call.label);
-    int64_t arrival = (int64_t)(traced->arrival - trace->origin);
-    int64_t end = (int64_t)((traced->end ? traced->end : gda_now()) - trace->origin);
-    FILE *out = trace->batch;
-
-    end = end < arrival ? arrival : end;
-    begin_event(trace, names.collective, 'X', held->rank, held->track);
-    put_time(out, "ts", arrival);
-    put_time(out, "dur", end - arrival);
-    fprintf(out, ",\"args\":{\"number\":%" PRIu64 ",\"bytes\":%" PRIu64 ",\"algorithm\":\"%s\"",
-            traced->call.number, names.bytes, names.algorithm);
-    if (names.type)
-        fprintf(out, ",\"type\":\"%s\"", names.type);
-    if (names.op)
-        fprintf(out, ",\"op\":\"%s\"", names.op);
-    put_time(out, "arrival", arrival);
-    if (last) {
-        int64_t start = (int64_t)(last->traced.arrival - trace->origin);
-        put_time(out, "start", start < end ? start : end);
-        fprintf(out, ",\"last_rank\":%d", last->rank);
-    }
-    if (traced->end)
-        put_time(out, "end", end);
-    fputs("}}", out);
-}
 
 static int by_call(const void *a, const void *b)
 {
@@ -124,7 +69,7 @@ static void release_calls(struct trace_file *trace, enum release which)
         bool due = complete || which == RELEASE_ALL || now - first->received_at > HOLD_TIME;
         for (const struct held_call *held = first; held < next; held++) {
             if (due)
-                put_call(trace, held, complete ? last : NULL);
+                trace_events_call(&trace->batch, held, complete ? last : NULL);
             else
                 *kept++ = *held;
         }
@@ -134,9 +79,12 @@ static void release_calls(struct trace_file *trace, enum release which)
 
 static bool write_at(int fd, const char *text, size_t size, off_t offset)
 {
-    for (ssize_t done = 0; size; text += done, offset += done, size -= (size_t)done)
-        if ((done = pwrite(fd, text, size, offset)) < 0)
+    for (size_t at = 0; at < size;) {
+        ssize_t done = pwrite(fd, text + at, size - at, offset + (off_t)at);
+        if (done < 0)
             return false;
+        at += (size_t)done;
+    }
     return true;
 }
 
@@ -144,8 +92,8 @@ static void free_trace(struct service *service)
 {
     struct trace_file *trace = service->observer.trace;
 
-    if (trace->batch)
-        fclose(trace->batch);
+    if (trace->batch.out)
+        fclose(trace->batch.out);
     net_close(trace->fd);
     free(trace->text);
     free(trace);
@@ -166,23 +114,23 @@ static void write_batch(struct service *service, enum release which)
 
     trace->write_due = gda_deadline(WRITE_PERIOD);
     release_calls(trace, which);
-    off_t lasting = ftello(trace->batch);
+    off_t lasting = ftello(trace->batch.out);
     for (int i = 0; i < OPEN_PER_RANK * service->job.size; i++)
         if (trace->open[i].traced.call.number)
-            put_call(trace, &trace->open[i], NULL);
-    if (!ftello(trace->batch))
+            trace_events_call(&trace->batch, &trace->open[i], NULL);
+    if (!ftello(trace->batch.out))
         return;
-    fputs(ENDING, trace->batch);
-    if (fflush(trace->batch) == 0 && !ferror(trace->batch) &&
+    fputs(TRACE_ENDING, trace->batch.out);
+    if (fflush(trace->batch.out) == 0 && !ferror(trace->batch.out) &&
         write_at(trace->fd, trace->text, trace->text_size, trace->size) &&
         ftruncate(trace->fd, trace->size + (off_t)trace->text_size) == 0) {
         trace->size += lasting;
-        rewind(trace->batch);
+        fseeko(trace->batch.out, 0, SEEK_SET);
         return;
     }
     const char *why = strerror(errno);
     if (ftruncate(trace->fd, trace->size) == 0 && trace->size)
-        write_at(trace->fd, ENDING, strlen(ENDING), trace->size);
+        write_at(trace->fd, TRACE_ENDING, strlen(TRACE_ENDING), trace->size);
     give_up(service, why);
 }
 
@@ -221,7 +169,6 @@ static void open_trace(struct service *service, const char *path)
 {
     size_t open_bytes = OPEN_PER_RANK * (size_t)service->job.size * sizeof(struct held_call);
     struct trace_file *trace = service->observer.trace = calloc(1, sizeof *trace + open_bytes);
-    struct timespec now;
 
     if (!trace) {
         snprintf(service->job.trace_error, sizeof service->job.trace_error,
@@ -229,18 +176,13 @@ static void open_trace(struct service *service, const char *path)
         return;
     }
     const char *why = claim_file(service, path);
-    trace->batch = why ? NULL : open_memstream(&trace->text, &trace->text_size);
-    if (!trace->batch) {
+    trace->batch.out = why ? NULL : open_memstream(&trace->text, &trace->text_size);
+    if (!trace->batch.out) {
         give_up(service, why ? why : strerror(errno));
         return;
     }
-    trace->origin = service->started_at;
-    clock_gettime(CLOCK_REALTIME, &now);
-    fprintf(trace->batch,
-            "{\"displayTimeUnit\":\"ns\",\"baseTimeNanoseconds\":%" PRIu64 ",\"traceEvents\":[\n"
-            "{\"name\":\"process_sort_index\",\"ph\":\"M\",\"pid\":0,\"args\":{\"sort_index\":0}}",
-            (uint64_t)now.tv_sec * GDA_SECOND + (uint64_t)now.tv_nsec -
-                (gda_now() - trace->origin));
+    trace->batch.origin = service->started_at;
+    trace_events_begin(&trace->batch);
     write_batch(service, RELEASE_ALL);
 }
 
@@ -250,19 +192,6 @@ static uint32_t track_of(const struct trace_head *head)
     uint64_t number = (head->group - FIRST_GROUP) * UINT64_C(0x9e3779b97f4a7c15);
 
     return (uint32_t)((number >> 33) + head->generation) & INT32_MAX;
-}
-
-static void put_names(struct service *service, int rank, const struct trace_head *head)
-{
-    struct trace_file *trace = service->observer.trace;
-
-    begin_event(trace, "process_name", 'M', rank, track_of(head));
-    fprintf(trace->batch, ",\"args\":{\"name\":\"rank %d on ", rank);
-    for (const char *at = service_rank(service, rank)->host; *at; at++)
-        putc(*at < ' ' || *at > '~' || strchr("\"\\", *at) ? '?' : *at, trace->batch);
-    fputs("\"}}", trace->batch);
-    begin_event(trace, "thread_name", 'M', rank, track_of(head));
-    fprintf(trace->batch, ",\"args\":{\"name\":\"communicator of %d\"}}", head->members);
 }
 
 static void make_room(struct service *service)
@@ -294,11 +223,9 @@ static void take_calls(struct service *service, int rank, const struct trace_hea
     struct trace_file *const *trace = &service->observer.trace; /* NULL once a write has failed */
     uint64_t now = gda_now();
 
-    if (head->lost && count) {
-        begin_event(*trace, "lost calls", 'i', rank, track_of(head));
-        put_time((*trace)->batch, "ts", (int64_t)(calls->arrival - (*trace)->origin));
-        fprintf((*trace)->batch, ",\"args\":{\"count\":%" PRIu64 "}}", head->lost);
-    }
+    if (head->lost && count)
+        trace_events_lost(&(*trace)->batch,
+                          &(struct held_call){*calls, now, track_of(head), rank, 0}, head->lost);
     if (count)
         set_open_call(*trace, (struct held_call){calls[count - 1], now, track_of(head), rank, 0});
     for (size_t i = 0; i < count && calls[i].end && *trace; i++) {
@@ -327,7 +254,8 @@ static void take_open(struct service *service, int rank, const struct trace_head
             service_stop(service, service->job.trace_error);
     }
     if (service->observer.trace)
-        put_names(service, rank, head);
+        trace_events_names(&service->observer.trace->batch, rank, service_rank(service, rank)->host,
+                           track_of(head), head->members);
 }
 
 bool trace_file_handle(struct service *service, int rank, const struct message *message)

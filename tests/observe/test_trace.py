@@ -71,8 +71,16 @@ class Independent(Observed):
 
     def start_ranks(self, scenario):
         self.path = self.scratch / "trace.json"
-        env = ENV | self.mark | {"GDA_MEMORY": "host", "GDA_TRACE": str(self.path), "INDEPENDENT": "1"}
-        env |= {"GDA_SIZE": "3", "GDA_ADDRESS": f"@{self.name}", "XDG_STATE_HOME": str(self.scratch)}
+        env = (
+            ENV
+            | self.mark
+            | {"GDA_MEMORY": "host", "GDA_TRACE": str(self.path), "INDEPENDENT": "1"}
+        )
+        env |= {
+            "GDA_SIZE": "3",
+            "GDA_ADDRESS": f"@{self.name}",
+            "XDG_STATE_HOME": str(self.scratch),
+        }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return [
             subprocess.Popen([SUBJECT, scenario], env=env | {"GDA_RANK": str(rank)}, **pipes)
@@ -89,7 +97,9 @@ class Independent(Observed):
     def traced(self):
         """Each call of each file, with whether that is the first."""
         files = self.scratch.glob("trace*.json")
-        return sorted((c["pid"], c["args"]["bytes"], f == self.path) for f in files for c in calls_in(f))
+        return sorted(
+            (c["pid"], c["args"]["bytes"], f == self.path) for f in files for c in calls_in(f)
+        )
 
     def test_ranks_that_exit_at_once(self):
         self.finish(self.start_ranks("exits"))

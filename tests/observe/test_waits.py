@@ -24,9 +24,13 @@ class Waits(Observed):
         self.assertIn("(0 -> 2 -> 1 -> 0): their calls do not match", finding["text"])
 
     def test_a_fallback(self):
-        self.start(2, [SUBJECT, "receives"], dataplane=self.settings(path="verbs,tcp", nics="lo")).pids(2)
+        self.start(
+            2, [SUBJECT, "receives"], dataplane=self.settings(path="verbs,tcp", nics="lo")
+        ).pids(2)
         seen = self.status_once(lambda job: all(rank["paths"] for rank in job["ranks"]))
-        self.assertRegex(seen["findings"][-1]["text"], "The verbs path was passed over on ranks 0-1: .")
+        self.assertRegex(
+            seen["findings"][-1]["text"], "The verbs path was passed over on ranks 0-1: ."
+        )
 
     def test_a_straggler(self):
         self.check_straggler_is_named()
