@@ -73,11 +73,14 @@ void gda_connector_close(struct gda_net *net);
 /*
  * Connects these ranks, or all peers, unless that has been done. A kernel or host call may use a
  * rank outside the team only afterwards. The other ranks need not call, any threads may do so at
- * once, and the caller may be capturing a graph. A rank that is no peer is refused, as is
- * an independent one that has gone. Any other failure fails the communicator.
+ * once, and the caller may be capturing a graph. A rank that is no peer is refused. Any other
+ * failure fails the communicator.
  */
 gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count);
 gda_status gda_net_connect_all(struct gda_net *net);
+/* The same for a call that no other rank waits for. An independent rank that has gone is refused.
+ */
+gda_status gda_net_connect_one_sided(struct gda_net *net, int rank);
 
 enum gda_peer_set {
     /* Enough to show that the network works, and to carry a fault to every rank: one peer in the

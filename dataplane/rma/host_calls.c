@@ -12,7 +12,7 @@ gda_status gda_host_open(gda_host_channel channel, gda_channel *opened)
     if (!rma)
         return GDA_FAIL(GDA_ERR_INVALID, "the channel's comm is NULL");
     if (channel.peer >= 0 && channel.peer < rma->boot->size)
-        GDA_TRY(gda_net_connect(rma->net, &channel.peer, 1));
+        GDA_TRY(gda_net_connect_one_sided(rma->net, channel.peer));
     *opened = gda_channel_to(&rma->host_handle, channel.peer, channel.index);
     if (opened->status != GDA_OK)
         return GDA_FAIL(GDA_ERR_INVALID,

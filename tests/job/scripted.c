@@ -99,7 +99,7 @@ static gda_status join(gda_comm **comm)
 /* NEW COUNT RANK... */
 static gda_status exclude(gda_comm **comm)
 {
-    int made = number(), count = number(), ranks[16];
+    int made = number(), count = number(), ranks[64];
 
     for (int i = 0; i < count; i++)
         ranks[i] = number();

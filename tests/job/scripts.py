@@ -33,7 +33,7 @@ class Rank:
         self.answers.put("ended")
 
     def tell(self, *calls):
-        self.told += calls
+        self.told += [call[:24] for call in calls]
         self.process.stdin.write("".join(f"{call}\n" for call in calls))
         self.process.stdin.flush()
 

@@ -42,6 +42,15 @@ class Departures(Scripted):
                 self.all([idle], "status 0")
                 self.assertRegex(idle.ask("share 0 1"), "^error .*rank 0 ")
 
+    def test_a_rank_that_cannot_connect_is_not_waited_for(self):
+        # Only the neighbours of rank 2 have connected to it.
+        ranks = self.world(4, GDA_PATH="tcp")
+        ranks.pop(2).end()
+        for rank in ranks:
+            rank.tell("reduce 0 1")
+        for rank in ranks:
+            self.assertRegex(rank.answer(), "^error .*rank 2 ")
+
     def test_the_maker_of_the_id_may_leave_first(self):
         maker = self.rank()
         ranks = self.join([self.rank(), self.rank()], where=maker.make_id())

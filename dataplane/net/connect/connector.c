@@ -295,7 +295,15 @@ static gda_status run_batch(struct batch *batch)
     return batch->failure == GDA_OK ? GDA_OK : gda_fail(batch->failure, "%s", batch->cause);
 }
 
-gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count)
+/* The peers that have launched the same call would otherwise wait for this rank. */
+static gda_status fail_if_gone(struct gda_net *net, gda_status status)
+{
+    if (status == GDA_ERR_ABORTED && net->in_use)
+        gda_fault_raise_own(net->control, status, GDA_FUNC_TRANSPORT, gda_last_error());
+    return status;
+}
+
+static gda_status connect_ranks(struct gda_net *net, const int *ranks, size_t count)
 {
     bool ready = true;
 
@@ -309,6 +317,16 @@ gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count)
     return ready ? GDA_OK : run_batch(&(struct batch){net, ranks, .count = count});
 }
 
+gda_status gda_net_connect(struct gda_net *net, const int *ranks, size_t count)
+{
+    return fail_if_gone(net, connect_ranks(net, ranks, count));
+}
+
+gda_status gda_net_connect_one_sided(struct gda_net *net, int rank)
+{
+    return connect_ranks(net, &rank, 1);
+}
+
 gda_status gda_net_connect_all(struct gda_net *net)
 {
     const struct gda_bootstrap *boot = net->boot;
@@ -316,7 +334,8 @@ gda_status gda_net_connect_all(struct gda_net *net)
     /* Pairs with the release below. */
     if (__atomic_load_n(&net->all_ready, __ATOMIC_ACQUIRE))
         return GDA_OK;
-    GDA_TRY(run_batch(&(struct batch){net, boot->peers, .count = (size_t)boot->connected}));
+    struct batch batch = {net, boot->peers, .count = (size_t)boot->connected};
+    GDA_TRY(fail_if_gone(net, run_batch(&batch)));
     __atomic_store_n(&net->all_ready, true, __ATOMIC_RELEASE);
     return GDA_OK;
 }
