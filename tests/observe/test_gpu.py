@@ -23,9 +23,11 @@ class Gpu(Observed):
 
     def test_a_short_kernel_says_whom_it_waits_for(self):
         self.check_absent_rank_is_named()
+        self.gdactl("stop", self.name)
 
     def test_a_straggler(self):
         self.check_straggler_is_named()
+        self.gdactl("stop", self.name)
 
 
 ALONE = subprocess.run(
