@@ -10,7 +10,7 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
                                    comm->boot.teams,
                                    comm->boot.team_of,
                                    comm->boot.options.paths,
-                                   comm->collectives.limits.blocks,
+                                   comm->collectives.limits.resident,
                                    comm->collectives.limits.lanes};
 }
 

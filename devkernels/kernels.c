@@ -2,32 +2,76 @@
 #include "devkernels/launch/kernels.h"
 
 #include "devkernels/algorithms/all_to_all.h"
+#include "devkernels/algorithms/hierarchical.h"
 #include "devkernels/algorithms/one_shot.h"
 #include "devkernels/algorithms/pack.h"
+#include "devkernels/algorithms/pairwise.h"
 #include "devkernels/algorithms/send_recv.h"
 #include "devkernels/algorithms/two_shot.h"
+#include "devkernels/algorithms/two_shot_packets.h"
 #include "devkernels/launch/host_op.h"
 #include "devkernels/loopback.h"
+#include "devkernels/primitives/budget.h"
 #include "devkernels/primitives/trace.h"
 
-/* Collectives are launched in one dimension. */
-#define COLLECTIVE_KERNEL(name, Args, call)                                                        \
+/* Collectives are launched in one dimension. A block's own work has code of its own, since a loop
+ * around it would cost it registers. */
+#define COLLECTIVE_KERNEL(name, Args, own, adopted)                                                \
     GDA_KERNEL(name, Args)                                                                         \
     {                                                                                              \
         gda_assume_flat();                                                                         \
-        call;                                                                                      \
+        if (!gda_budget_enter(&args->common.budget))                                               \
+            return;                                                                                \
+        own(args, gda_block_index());                                                              \
+        if (gda_budget_applies(&args->common.budget))                                              \
+            GDA_EACH_ADOPTED (block, &args->common.budget)                                         \
+                adopted(args, (unsigned)block);                                                    \
     }
 
-COLLECTIVE_KERNEL(collective_one_shot, struct gda_one_shot_call, gda_one_shot(args))
-COLLECTIVE_KERNEL(collective_sum_float16, struct gda_one_shot_call,
-                  gda_short_sum(args, GDA_FLOAT16))
-COLLECTIVE_KERNEL(collective_sum_float32, struct gda_one_shot_call,
-                  gda_short_sum(args, GDA_FLOAT32))
-COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_one_shot_call,
-                  gda_short_sum(args, GDA_BFLOAT16))
-COLLECTIVE_KERNEL(collective_two_shot, struct gda_large_call, gda_two_shot(args))
-COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call, gda_all_to_all_pairs(args))
-COLLECTIVE_KERNEL(collective_send_recv, struct gda_send_recv_call, gda_send_recv_run(args))
+#define OUTLINE(name, Args, algorithm)                                                             \
+    GDA_OUTLINED void name(const Args *args, unsigned block)                                       \
+    {                                                                                              \
+        gda_assume_flat();                                                                         \
+        algorithm(args, block);                                                                    \
+    }
+
+OUTLINE(one_shot, struct gda_one_shot_call, gda_one_shot)
+OUTLINE(packets, struct gda_packets_call, gda_two_shot_packets)
+OUTLINE(two_shot, struct gda_large_call, gda_two_shot)
+OUTLINE(all_to_all, struct gda_large_call, gda_all_to_all_team)
+OUTLINE(hierarchical, struct gda_large_call, gda_hierarchical)
+OUTLINE(pairwise, struct gda_large_call, gda_pairwise)
+
+/* The CPU gains nothing from a second copy. */
+#if GDA_GPU
+#define INLINED(algorithm, outlined) algorithm
+#else
+#define INLINED(algorithm, outlined) outlined
+#endif
+
+#define SUM_FLOAT16(args, block) gda_short_sum(args, block, GDA_FLOAT16)
+#define SUM_FLOAT32(args, block) gda_short_sum(args, block, GDA_FLOAT32)
+#define SUM_BFLOAT16(args, block) gda_short_sum(args, block, GDA_BFLOAT16)
+
+COLLECTIVE_KERNEL(collective_one_shot, struct gda_one_shot_call, INLINED(gda_one_shot, one_shot),
+                  one_shot)
+COLLECTIVE_KERNEL(collective_sum_float16, struct gda_one_shot_call, SUM_FLOAT16, one_shot)
+COLLECTIVE_KERNEL(collective_sum_float32, struct gda_one_shot_call, SUM_FLOAT32, one_shot)
+COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_one_shot_call, SUM_BFLOAT16, one_shot)
+COLLECTIVE_KERNEL(collective_packets, struct gda_packets_call,
+                  INLINED(gda_two_shot_packets, packets), packets)
+COLLECTIVE_KERNEL(collective_two_shot, struct gda_large_call, INLINED(gda_two_shot, two_shot),
+                  two_shot)
+COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call,
+                  INLINED(gda_all_to_all_team, all_to_all), all_to_all)
+COLLECTIVE_KERNEL(collective_hierarchical, struct gda_large_call, hierarchical, hierarchical)
+COLLECTIVE_KERNEL(collective_pairwise, struct gda_large_call, pairwise, pairwise)
+
+GDA_KERNEL(collective_send_recv, struct gda_send_recv_call)
+{
+    gda_assume_flat();
+    gda_send_recv_run(args);
+}
 
 GDA_KERNEL(host_op, struct gda_host_op)
 {
@@ -61,6 +105,9 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_sum_bfloat16,
         (gda_kernel)collective_two_shot,
         (gda_kernel)collective_all_to_all,
+        (gda_kernel)collective_packets,
+        (gda_kernel)collective_hierarchical,
+        (gda_kernel)collective_pairwise,
         (gda_kernel)collective_send_recv,
         (gda_kernel)host_op,
         (gda_kernel)loopback,

@@ -130,13 +130,20 @@ static gda_status time_on_host(const struct trial *trial, struct host_loop *loop
 /* The kernel that repeats what the library would launch once. */
 static enum bench_kernel repeating_kernel(struct gda_launch *launch)
 {
-    if (launch->kernel == GDA_KERNEL_SEND_RECV)
-        return BENCH_KERNEL_SEND_RECV;
-    if (launch->kernel != GDA_KERNEL_TWO_SHOT && launch->kernel != GDA_KERNEL_ALL_TO_ALL)
-        return BENCH_KERNEL_ONE_SHOT;
+    enum bench_kernel kernel;
+
+    switch (launch->kernel) {
+    case GDA_KERNEL_SEND_RECV: return BENCH_KERNEL_SEND_RECV;
+    case GDA_KERNEL_PACKETS: return BENCH_KERNEL_PACKETS;
+    case GDA_KERNEL_HIERARCHICAL: return BENCH_KERNEL_HIERARCHICAL;
+    case GDA_KERNEL_PAIRWISE: return BENCH_KERNEL_PAIRWISE;
+    case GDA_KERNEL_TWO_SHOT: kernel = BENCH_KERNEL_TWO_SHOT; break;
+    case GDA_KERNEL_ALL_TO_ALL: kernel = BENCH_KERNEL_ALL_TO_ALL; break;
+    default: return BENCH_KERNEL_ONE_SHOT;
+    }
     /* No kernel ends between two iterations, so each needs its own release. */
     launch->args.large.common.skips_release = false;
-    return launch->kernel == GDA_KERNEL_TWO_SHOT ? BENCH_KERNEL_TWO_SHOT : BENCH_KERNEL_ALL_TO_ALL;
+    return kernel;
 }
 
 static gda_status time_on_device(const struct trial *trial, uint64_t skip, uint64_t iterations,

@@ -1,9 +1,8 @@
-/*
- * Times and checks each collective through NCCL's interface, with ranks as threads on one GPU.
- * LD_PRELOAD chooses the library. usage: nccl-sweep RANKS LARGEST_BYTES [CALL...]
- */
+/* Times and checks each collective through NCCL's interface, with all ranks on one GPU. LD_PRELOAD
+ * chooses the library. */
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +12,8 @@
 #include <cuda_runtime.h>
 #include <nccl.h>
 #include <pthread.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum Call {
@@ -31,6 +32,17 @@ static const char *const names[CALLS] = {"all_reduce", "reduce_scatter", "reduce
                                          "all_gather", "broadcast",      "alltoall",
                                          "sendrecv",   "sends_to_all"};
 constexpr int TRIALS = 5;
+static const char usage[] =
+    "usage: nccl-sweep [-e] [-p] RANKS KIB[,KIB...] [CALL...], up to 16 ranks and 1 GiB\n"
+    "  -e  eager calls, in place of replayed graphs\n"
+    "  -p  ranks are processes, which need MPS, in place of threads";
+
+static struct {
+    int ranks;
+    bool eager, processes;
+    std::vector<size_t> sizes;
+    std::vector<Call> calls;
+} options;
 
 /* `count` is the floats of the larger buffer. */
 struct Work {
@@ -40,7 +52,10 @@ struct Work {
     size_t count;
 };
 
-static pthread_barrier_t barrier;
+static struct Shared {
+    pthread_barrier_t barrier;
+    ncclUniqueId id;
+} *shared;
 static __device__ unsigned wrong;
 
 static void require(bool good, const char *what)
@@ -135,33 +150,43 @@ static ncclResult_t launch(Work work, ncclComm_t comm, cudaStream_t stream)
 static void synchronize(cudaStream_t stream)
 {
     check(cudaStreamSynchronize(stream));
-    pthread_barrier_wait(&barrier);
+    pthread_barrier_wait(&shared->barrier);
 }
 
-/* The microseconds of one call in a replayed graph, until the slowest rank has ended. */
-static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
+static cudaGraphExec_t capture(Work work, int calls, ncclComm_t comm, cudaStream_t stream)
 {
-    int calls = work.count <= 1 << 18 ? 20 : 2, replays = work.count <= 1 << 24 ? 20 : 1;
-    double micros[TRIALS];
     cudaGraph_t graph;
     cudaGraphExec_t replay;
+
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    for (int i = 0; i < calls; i++)
+        check(launch(work, comm, stream));
+    check(cudaStreamEndCapture(stream, &graph));
+    check(cudaGraphInstantiate(&replay, graph));
+    check(cudaGraphDestroy(graph));
+    check(cudaGraphUpload(replay, stream));
+    return replay;
+}
+
+/* The microseconds of one call, until the slowest rank has ended. */
+static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
+{
+    int calls = work.count <= 1 << 18 ? 20 : 2, rounds = work.count <= 1 << 24 ? 10 : 1;
+    double micros[TRIALS];
     unsigned failed;
 
     check(launch(work, comm, stream));
     synchronize(stream);
     fill_or_verify<<<128, 512, 0, stream>>>(work, false);
     synchronize(stream);
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
-    for (int i = 0; i < calls; i++)
-        check(launch(work, comm, stream));
-    check(cudaStreamEndCapture(stream, &graph));
-    check(cudaGraphInstantiate(&replay, graph));
-    check(cudaGraphUpload(replay, stream));
+    cudaGraphExec_t replay = options.eager ? nullptr : capture(work, calls, comm, stream);
     synchronize(stream);
     for (double &time : micros) {
         auto start = std::chrono::steady_clock::now();
-        for (int i = 0; i < replays; i++)
+        for (int i = 0; replay && i < rounds; i++)
             check(cudaGraphLaunch(replay, stream));
+        for (int i = 0; !replay && i < rounds * calls; i++)
+            check(launch(work, comm, stream));
         synchronize(stream);
         time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
                    .count();
@@ -170,75 +195,132 @@ static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
     synchronize(stream);
     check(cudaMemcpyFromSymbol(&failed, wrong, sizeof failed));
     require(!failed, "the output is wrong");
-    check(cudaGraphExecDestroy(replay));
-    check(cudaGraphDestroy(graph));
+    if (replay)
+        check(cudaGraphExecDestroy(replay));
     synchronize(stream);
     std::sort(micros, micros + TRIALS);
-    return micros[TRIALS / 2] / (calls * replays);
+    return micros[TRIALS / 2] / (calls * rounds);
 }
 
-static void sweep(int rank, int ranks, ncclUniqueId id, size_t largest,
-                  const std::vector<Call> &calls)
+static ncclComm_t join(int rank, cudaStream_t stream)
 {
     ncclComm_t comm;
+    int version;
+
+    if (rank == 0) {
+        check(ncclGetVersion(&version));
+        check(ncclGetUniqueId(&shared->id));
+        printf("# version %d, %d ranks, floats; microseconds, as the median of %d trials\n"
+               "# %-12s %10s %10s %10s %10s\n",
+               version, options.ranks, TRIALS, "call", "KiB", "window", "registered", "ordinary");
+    }
+    synchronize(stream);
+    check(ncclCommInitRank(&comm, options.ranks, shared->id, rank));
+    return comm;
+}
+
+static void sweep(int rank)
+{
+    size_t largest = *std::max_element(options.sizes.begin(), options.sizes.end());
+    int ranks = options.ranks;
     ncclWindow_t window;
     cudaStream_t stream;
-    void *memory[2];
+    void *memory[3], *registration;
 
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     fill_or_verify<<<1, 1, 0, stream>>>(Work{}, false);
     check(ncclMemAlloc(&memory[0], 2 * largest));
     check(cudaMalloc(&memory[1], 2 * largest));
-    synchronize(stream);
-    check(ncclCommInitRank(&comm, ranks, id, rank));
+    check(cudaMalloc(&memory[2], 2 * largest));
+    ncclComm_t comm = join(rank, stream);
     check(ncclCommWindowRegister(comm, memory[0], 2 * largest, &window, NCCL_WIN_COLL_SYMMETRIC));
+    check(ncclCommRegister(comm, memory[1], 2 * largest, &registration));
     synchronize(stream);
-    for (Call call : calls) {
-        for (size_t bytes : {1 << 10, 32 << 10, 1 << 20, 64 << 20, 1 << 30}) {
+    for (Call call : options.calls) {
+        for (size_t bytes : options.sizes) {
             size_t count = bytes / sizeof(float) / ranks * ranks;
-            double micros[2];
-            if (bytes > largest)
-                break;
-            for (int i = 0; i < 2; i++) {
+            double micros[3];
+            for (int i = 0; i < 3; i++) {
                 float *send = (float *)memory[i], *recv = (float *)((char *)memory[i] + largest);
                 micros[i] = measure({call, rank, ranks, send, recv, count}, comm, stream);
             }
             if (rank == 0)
-                printf("%-14s %10zu %12.2f %12.2f\n", names[call], bytes, micros[0], micros[1]);
+                printf("%-14s %10zu %10.2f %10.2f %10.2f\n", names[call], bytes >> 10, micros[0],
+                       micros[1], micros[2]);
         }
     }
+    check(ncclCommDeregister(comm, registration));
     check(ncclCommWindowDeregister(comm, window));
     check(ncclCommDestroy(comm));
 }
 
+static void parse(int argc, char **argv)
+{
+    for (int flag; (flag = getopt(argc, argv, "ep")) != -1;) {
+        require(flag != '?', usage);
+        (flag == 'e' ? options.eager : options.processes) = true;
+    }
+    require(argc >= optind + 2, usage);
+    options.ranks = (int)strtol(argv[optind], nullptr, 10);
+    require(options.ranks > 0 && options.ranks <= 16, usage);
+    for (char *list = argv[optind + 1], *size; (size = strsep(&list, ","));) {
+        size_t kib = strtoull(size, &size, 10);
+        require(kib && kib <= 1 << 20 && !*size, usage);
+        options.sizes.push_back(kib << 10);
+    }
+    char **first = argv + optind + 2, **last = argv + argc;
+    for (int call = 0; call < CALLS; call++)
+        if (first == last ||
+            std::any_of(first, last, [=](char *name) { return !strcmp(name, names[call]); }))
+            options.calls.push_back((Call)call);
+    require(first == last || options.calls.size() == (size_t)(last - first),
+            "a call is unknown or repeated");
+}
+
+/* The first rank to fail ends the others, which would wait for it at the barrier. */
+static int run_processes()
+{
+    std::vector<pid_t> running;
+
+    for (int rank = 0; rank < options.ranks; rank++) {
+        running.push_back(fork());
+        require(running.back() >= 0, "cannot fork");
+        if (running.back() == 0) {
+            sweep(rank);
+            exit(0);
+        }
+    }
+    int status = 0;
+    while (!running.empty() && status == 0)
+        running.erase(std::find(running.begin(), running.end(), wait(&status)));
+    for (pid_t rank : running)
+        kill(rank, SIGKILL);
+    return status != 0;
+}
+
 int main(int argc, char **argv)
 {
-    int ranks = argc > 2 ? (int)strtol(argv[1], nullptr, 10) : 0, version;
-    size_t largest = argc > 2 ? strtoull(argv[2], nullptr, 10) / 1024 * 1024 : 0;
-    std::vector<Call> calls;
     std::vector<std::thread> threads;
-    ncclUniqueId id;
+    pthread_barrierattr_t between_processes;
 
-    require(ranks > 0 && ranks <= 16 && largest && largest <= 1 << 30,
-            "usage: nccl-sweep RANKS LARGEST_BYTES [CALL...], up to 16 ranks and 1 GiB");
-    for (int call = 0; call < CALLS; call++)
-        if (argc == 3 || std::any_of(argv + 3, argv + argc,
-                                     [=](char *name) { return !strcmp(name, names[call]); }))
-            calls.push_back((Call)call);
-    require(argc == 3 || calls.size() == (size_t)argc - 3, "a call is unknown or repeated");
-
+    parse(argc, argv);
     /* Ranks whose streams share a hardware queue would wait for each other. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    if (!options.processes)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    /* NCCL would otherwise register the ordinary buffers that a graph captures. So would gdactl. */
+    setenv("NCCL_GRAPH_REGISTER", "0", 0);
     setvbuf(stdout, nullptr, _IOLBF, 0);
-    check(ncclGetVersion(&version));
-    check(ncclGetUniqueId(&id));
-    printf("# version %d, %d ranks, floats; microseconds, as the median of %d trials\n"
-           "# %-12s %10s %12s %12s\n",
-           version, ranks, TRIALS, "call", "bytes", "in a window", "ordinary");
-    pthread_barrier_init(&barrier, nullptr, (unsigned)ranks);
-    threads.reserve((size_t)ranks);
-    for (int rank = 0; rank < ranks; rank++)
-        threads.emplace_back(sweep, rank, ranks, id, largest, calls);
+    shared = (Shared *)mmap(nullptr, sizeof *shared, PROT_READ | PROT_WRITE,
+                            MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(shared != MAP_FAILED, "out of memory");
+    pthread_barrierattr_init(&between_processes);
+    pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&shared->barrier, &between_processes, (unsigned)options.ranks);
+    if (options.processes)
+        return run_processes();
+    threads.reserve((size_t)options.ranks);
+    for (int rank = 0; rank < options.ranks; rank++)
+        threads.emplace_back(sweep, rank);
     for (std::thread &thread : threads)
         thread.join();
     return 0;

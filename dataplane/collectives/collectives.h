@@ -14,6 +14,11 @@ struct gda_premul {
     const void *scalar_at;
 };
 
+/* The ranks that may be running kernels on a GPU, or none on host memory. */
+struct gda_sharers {
+    unsigned all, in_process;
+};
+
 struct gda_collectives {
     struct gda_bootstrap *boot;
     const struct gda_device *device;
@@ -25,6 +30,7 @@ struct gda_collectives {
     struct gda_limits limits;
     /* What all calls have in common stays filled in, to keep small calls fast. */
     struct gda_one_shot_call small;
+    struct gda_packets_call packets;
     struct gda_large_call large;
     gda_dev_pipes pipes;
     size_t list_at; /* the control word where a long list of transfers starts */
@@ -36,9 +42,12 @@ struct gda_collectives {
     struct gda_premul *premuls;
     size_t premul_count;
 
-    /* On a GPU: the ranks that may be running kernels on it. */
-    unsigned sharers;
-    LIST_ENTRY(gda_collectives) entry; /* in setup.c's list of the process's, once it has sharers */
+    struct gda_sharers sharers;
+    struct gda_budget budget;
+    /* The blocks that the process's communicators on this GPU could ask for at once, and the most
+     * that need no budget. The second is 0 unless this one is in budget.c's list. */
+    unsigned demand, fits;
+    LIST_ENTRY(gda_collectives) entry;
 };
 
 /* setup.c */
@@ -52,6 +61,14 @@ void gda_collectives_close(struct gda_collectives *state);
 /* Launches behind the communicator's earlier kernels, whichever stream they are on. */
 gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream);
+
+/* budget.c */
+gda_status gda_budget_share(struct gda_collectives *state, struct gda_share *share);
+/* Once the limits are final, with this rank's own share. */
+void gda_budget_join(struct gda_collectives *state, struct gda_share share);
+void gda_budget_part(struct gda_collectives *state);
+/* What a launch of so many blocks is to keep to. */
+struct gda_budget gda_budget_of(const struct gda_collectives *state, unsigned blocks);
 
 /* calls.c and transfers.c. `state` is NULL if the caller's communicator is. */
 gda_status gda_collective_run(struct gda_collectives *state,

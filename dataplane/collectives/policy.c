@@ -1,7 +1,6 @@
-/* The collectives' tuning: block counts, the sizes of chunks and pipes, and the LL threshold. */
+/* The collectives' tuning: block counts, the sizes of chunks and pipes, and of packet buffers. */
 #include "dataplane/collectives/policy.h"
 
-#include <assert.h>
 #include <sys/param.h>
 
 #include "devkernels/launch/collectives.h"
@@ -9,26 +8,35 @@
 #define KIB UINT64_C(1024)
 #define MIB (KIB * KIB)
 
-#define MOST_BLOCKS 64U
-#define PACKET_BLOCKS 16U
+#define USUAL_BLOCKS 16U
+/* The packets that a block sends in a call, beyond which two fences cost less than the flags. */
+#define MOST_PACKETS 8192U
 
 /* A block gets 8 KiB, which it loads at once, until more would only lengthen the barriers. */
 static const struct {
     uint64_t up_to;
     unsigned blocks;
 } gpu_ladder[] = {
-    {8 * KIB, 1},
-    {16 * KIB, 2},
-    {32 * KIB, 4},
-    {64 * KIB, 8},
-    {256 * KIB, 16},
-    {1024 * KIB, 32},
-    {UINT64_MAX, MOST_BLOCKS},
+    {8 * KIB, 1},    {16 * KIB, 2},    {32 * KIB, 4},    {64 * KIB, 8},
+    {256 * KIB, 16}, {1024 * KIB, 32}, {UINT64_MAX, 64},
 };
 
-unsigned gda_policy_share(unsigned capacity, unsigned sharers)
+/* A rank leaves three quarters of the GPU to compute. Ranks that share it leave half, so that some
+ * group of SMs has room for a cluster. A number of blocks that was asked for leaves room only for
+ * other launches' leaders. */
+struct gda_share gda_policy_share(struct gda_shape shape, unsigned capacity, unsigned sharers)
 {
-    return capacity / sharers;
+    unsigned resident = capacity / sharers;
+    unsigned budget = shape.fixed_blocks ? resident * 7 / 8 : MIN(capacity / 4, resident / 2);
+
+    budget = MAX(budget, 1);
+    return (struct gda_share){resident, shape.fixed_blocks ? resident : budget, budget};
+}
+
+void gda_policy_lower(struct gda_limits *limits, struct gda_share share)
+{
+    limits->resident = MIN(limits->resident, share.resident);
+    limits->blocks = MIN(limits->blocks, share.launch);
 }
 
 /* The size of each of `count` slots with a header of `head` bytes, in an area of at most `budget`.
@@ -48,14 +56,18 @@ static void size_chunks(struct gda_limits *limits)
 {
     struct gda_shape shape = limits->shape;
     uint64_t blocks = limits->staged_blocks, ranks = shape.ranks;
-    /* Within a team a step stays in cache. Between teams it must outweigh two round trips. */
-    uint64_t wanted = shape.teams > 1 ? 256 * KIB : roundup(256 * KIB / ranks, 256);
 
-    limits->chunk = limits->all_to_all_chunk =
-        fit(shape, wanted, blocks * (ranks + 1), sizeof(struct gda_part_range) + 64,
-            shape.teams > 1 ? 16 * MIB : 30 * MIB);
-    if (shape.teams == 1)
+    /* On a GPU a step must outlast a fence and a trip, and on the CPU it should stay in cache. */
+    if (shape.teams == 1) {
+        uint64_t step = shape.gpu ? 512 * KIB : 64 * KIB;
+        limits->chunk = limits->all_to_all_chunk =
+            fit(shape, roundup(step / ranks, 256), blocks * ranks * 2 * GDA_PIPELINE_SLOTS, 0,
+                24 * MIB);
         return;
+    }
+    /* Between teams it must outweigh two round trips. */
+    limits->chunk =
+        fit(shape, 256 * KIB, blocks * (ranks + 1), sizeof(struct gda_part_range) + 64, 16 * MIB);
     limits->slots = (shape.ranks + shape.fewest - 1) / shape.fewest;
     limits->chunk = fit(shape, limits->chunk, blocks * (1 + shape.teams + 2 * limits->slots),
                         GDA_SLOT_HEAD, 14 * MIB);
@@ -86,21 +98,28 @@ static void size_pipes(struct gda_limits *limits)
 
 struct gda_limits gda_policy_limits(struct gda_shape shape)
 {
-    unsigned usual = !shape.gpu ? 1 : shape.teams > 1 ? 8 : MOST_BLOCKS;
+    unsigned usual = !shape.gpu ? 1 : shape.teams > 1 ? 8 : USUAL_BLOCKS;
     unsigned packets = GDA_PACKET_ITEMS / shape.members;
     struct gda_limits limits = {
         .shape = shape,
-        .blocks = GDA_BARRIERS,
+        .resident = GDA_BARRIERS,
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
         .staged_blocks = MIN(shape.fixed_blocks ? shape.fixed_blocks : usual,
                              shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),
-        /* Packets double the bytes sent, and on the CPU they are slower beyond two cache lines. */
-        .packet_units = (shape.gpu ? packets : MIN(packets, 8)) - 2,
+        /* Packets double the bytes sent, and on the CPU they are slower beyond a few cache lines.
+         */
+        .one_shot_units = (shape.gpu ? packets : MIN(packets, 8)) - 2,
+        .packet_lead = shape.gpu ? GDA_LINE / 2 : 2,
+        .reads_results = !shape.gpu,
     };
 
     /* Many ranks need the staging more than they need the blocks. */
     while (limits.staged_blocks > 1 && (uint64_t)limits.staged_blocks * shape.ranks > 16 * KIB)
         limits.staged_blocks /= 2;
+    limits.blocks = limits.staged_blocks;
+    /* Between teams only headers are packets, and more blocks than usual get fewer each. */
+    unsigned most = MOST_PACKETS / (unsigned)howmany(limits.blocks, USUAL_BLOCKS) / shape.members;
+    limits.packet_units = shape.gpu && shape.teams == 1 ? MAX(most, limits.one_shot_units) : 12;
     size_chunks(&limits);
     size_pipes(&limits);
     return limits;
@@ -116,7 +135,9 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
 
     if (limits->all_to_all_chunk)
         areas.intra_block =
-            roundup((ranks + 1) * limits->chunk + ranks * sizeof(struct gda_part_range), 128);
+            roundup((teams > 1 ? ranks + 1 : ranks * 2 * GDA_PIPELINE_SLOTS) * limits->chunk +
+                        ranks * sizeof(struct gda_part_range),
+                    128);
     if (limits->all_to_all_chunk && teams > 1)
         areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_SLOT_HEAD + limits->chunk) +
                             2 * ranks * (GDA_SLOT_HEAD + limits->all_to_all_chunk);
@@ -125,58 +146,13 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     return areas;
 }
 
-unsigned gda_policy_grid(const struct gda_limits *limits, uint64_t wanted)
-{
-    return wanted < 1 ? 1 : (unsigned)MIN(wanted, limits->blocks);
-}
-
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)
 {
     size_t rung = 0;
 
     if (limits->shape.fixed_blocks || !limits->shape.gpu)
-        return gda_policy_grid(limits, limits->shape.fixed_blocks);
+        return MIN(MAX(limits->shape.fixed_blocks, 1), limits->resident);
     while (bytes > gpu_ladder[rung].up_to)
         rung++;
-    return gda_policy_grid(limits, gpu_ladder[rung].blocks);
-}
-
-static unsigned packet_blocks(const struct gda_limits *limits)
-{
-    return gda_policy_grid(limits, MIN(limits->staged_blocks, PACKET_BLOCKS));
-}
-
-uint64_t gda_policy_small_limit(const struct gda_limits *limits)
-{
-    return UINT64_C(8) * packet_blocks(limits) * limits->packet_units;
-}
-
-struct gda_plan gda_policy_small(const struct gda_limits *limits, uint64_t bytes)
-{
-    unsigned most = packet_blocks(limits);
-    unsigned members = limits->shape.members;
-
-    if (limits->shape.teams > 1 || bytes > gda_policy_small_limit(limits))
-        return (struct gda_plan){0};
-    unsigned units = bytes ? (unsigned)(bytes + 7) / 8 : 1;
-    if (most == 1 && !limits->shape.gpu)
-        return (struct gda_plan){1, limits->lanes, units, 0};
-
-    /* As few blocks as give every packet a lane of its own. Idle warps would only slow them. */
-    unsigned each = MIN(GDA_COLLECTIVE_LANES / members, limits->packet_units + 2);
-    each = each > 2 ? each - 2 : 1;
-    unsigned blocks = gda_policy_grid(limits, MIN((units + each - 1) / each, most));
-    assert(blocks > 0);
-    units = (units + blocks - 1) / blocks;
-    uint64_t lanes = MIN(roundup((units + 2) * members, 32), GDA_COLLECTIVE_LANES);
-    return (struct gda_plan){blocks, limits->shape.gpu ? (unsigned)lanes : limits->lanes, units, 0};
-}
-
-struct gda_plan gda_policy_large(const struct gda_limits *limits, uint64_t slice, unsigned chunk)
-{
-    unsigned wanted = gda_policy_blocks(limits, slice), blocks = MIN(wanted, limits->staged_blocks);
-    unsigned share = (unsigned)MIN(slice / blocks, chunk);
-
-    return (struct gda_plan){blocks, limits->shape.gpu ? GDA_COLLECTIVE_LANES : limits->lanes, 0,
-                             MIN(roundup(share + 1, 256), chunk)};
+    return MIN(gpu_ladder[rung].blocks, limits->resident);
 }

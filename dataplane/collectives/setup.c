@@ -8,10 +8,6 @@
 
 #define PAGE 4096
 
-/* The process's open communicators on GPUs. */
-static LIST_HEAD(, gda_collectives) residents;
-static pthread_mutex_t residents_lock = PTHREAD_MUTEX_INITIALIZER;
-
 size_t gda_collectives_lay_out(struct gda_collectives *state)
 {
     const struct gda_bootstrap *boot = state->boot;
@@ -27,8 +23,8 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
     });
     const struct gda_limits *limits = &state->limits;
     struct gda_areas areas = gda_policy_areas(limits);
-    size_t ll_at = first + GDA_LINE * limits->staged_blocks;
-    unsigned ll_words = (2 * (limits->packet_units + 2) + GDA_LINE - 1) / GDA_LINE * GDA_LINE;
+    size_t ll_at = first + GDA_LINE * (1 + limits->staged_blocks); /* behind the budget's words */
+    unsigned ll_words = roundup(2 * (limits->packet_lead + limits->packet_units), GDA_LINE);
     size_t intra_at =
         8 *
         (ll_at + GDA_PACKET_BUFFER(limits->shape.members, limits->staged_blocks, 0, 0) * ll_words);
@@ -116,32 +112,6 @@ static gda_status write_tables(struct gda_collectives *state)
     return GDA_OK;
 }
 
-/* A communicator that is made beside another, as by a split, leaves room for that one's ranks. */
-static gda_status take_share(struct gda_collectives *state, unsigned *share)
-{
-    const struct gda_peer_info *all = state->boot->peer_info, *own = &all[state->boot->rank];
-    unsigned sharers = 0;
-
-    if (!own->gpu)
-        return GDA_OK;
-    for (const struct gda_peer_info *other = all; other < all + state->boot->size; other++)
-        sharers += memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0;
-    pthread_mutex_lock(&residents_lock);
-    for (const struct gda_collectives *other = LIST_FIRST(&residents); other;
-         other = LIST_NEXT(other, entry))
-        if (memcmp(own->uuid, other->device->info.uuid, sizeof own->uuid) == 0 &&
-            other->sharers > sharers)
-            sharers = other->sharers;
-    state->sharers = sharers;
-    LIST_INSERT_HEAD(&residents, state, entry);
-    pthread_mutex_unlock(&residents_lock);
-
-    *share = gda_policy_share(own->capacity, sharers);
-    return *share ? GDA_OK
-                  : gda_fail(GDA_ERR_UNSUPPORTED, "%u ranks share GPU %s, which holds %u blocks",
-                             sharers, own->bus_id, own->capacity);
-}
-
 /* Where the engine cannot reach GPU memory, its calls to the GPU could wait behind a kernel. */
 static gda_status open_inter_team_window(struct gda_collectives *state)
 {
@@ -163,9 +133,9 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
 gda_status gda_collectives_open(struct gda_collectives *state)
 {
     struct gda_limits *limits = &state->limits;
-    unsigned share = limits->blocks, *shares = NULL;
+    struct gda_share share, *shares = NULL;
 
-    gda_status status = take_share(state, &share);
+    gda_status status = gda_budget_share(state, &share);
     if (status == GDA_OK)
         status = write_tables(state);
     if (status == GDA_OK)
@@ -174,22 +144,22 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     GDA_TRY(
         gda_bootstrap_gather(state->boot, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
     for (int rank = 0; rank < state->boot->size; rank++)
-        limits->blocks = MIN(shares[rank], limits->blocks);
+        gda_policy_lower(limits, shares[rank]);
     free(shares);
+    state->budget.words = state->rma->handle.control +
+                          GDA_COUNTERS_AT(state->large.common.buffers_at, limits->staged_blocks);
+    gda_budget_join(state, share);
 
     state->large.common.comm = state->pipes.comm = state->rma->handle;
-    state->small.common = state->large.common;
-    state->pipes.blocks = MIN(limits->pipes, limits->blocks);
-    state->pipes.usual_blocks = MIN(gda_policy_blocks(limits, UINT64_MAX), state->pipes.blocks);
+    state->small.common = state->packets.common = state->large.common;
+    state->pipes.blocks = MIN(limits->pipes, limits->resident);
+    state->pipes.usual_blocks = MIN(limits->blocks, state->pipes.blocks);
     return open_inter_team_window(state);
 }
 
 void gda_collectives_close(struct gda_collectives *state)
 {
-    pthread_mutex_lock(&residents_lock);
-    if (state->sharers)
-        LIST_REMOVE(state, entry);
-    pthread_mutex_unlock(&residents_lock);
+    gda_budget_part(state);
     gda_trace_free(state->trace);
     gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
@@ -204,7 +174,7 @@ gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, u
     GDA_TRY(gda_fault_status(state->control));
     GDA_TRY(state->device->backend->enter(state->device->gpu, &outer));
     gda_status status = state->device->backend->queue_launch(
-        state->device->queue, kernel, gda_policy_grid(&state->limits, blocks), lanes, args, stream);
+        state->device->queue, kernel, MIN(blocks, state->limits.resident), lanes, args, stream);
     state->device->backend->leave(outer);
     /* The peers are waiting for the threads that could not start. */
     if (status != GDA_OK && !state->limits.shape.gpu)

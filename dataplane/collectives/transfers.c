@@ -173,7 +173,7 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     call->queues = link_work_queues(given, call->count, list);
     launch->kernel = GDA_KERNEL_SEND_RECV;
     launch->blocks = size_call(state, call, list);
-    launch->lanes = state->limits.shape.gpu ? GDA_COLLECTIVE_LANES : state->limits.lanes;
+    launch->lanes = state->limits.lanes;
     return is_long ? write_list(state, launch, list, stream) : GDA_OK;
 }
 

@@ -10,17 +10,18 @@ struct gda_item {
     uint32_t at;
 };
 
-GDA_DEVICE uint32_t gda_one_shot_start(const struct gda_one_shot_call *call)
+GDA_DEVICE uint32_t gda_one_shot_start(const struct gda_one_shot_call *call, unsigned block)
 {
-    return 8 * gda_block_index() * (call->width - call->lead);
+    return 8 * block * (call->width - call->lead);
 }
 
-GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, uint32_t index)
+GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, unsigned block,
+                                       uint32_t index)
 {
     uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
     uint32_t slot = index - member * call->width;
     struct gda_item item = {(int32_t)member, slot,
-                            gda_one_shot_start(call) + 8 * (slot - call->lead)};
+                            gda_one_shot_start(call, block) + 8 * (slot - call->lead)};
     return item;
 }
 
@@ -38,10 +39,10 @@ struct gda_outgoing {
 };
 
 GDA_DEVICE struct gda_outgoing gda_one_shot_fetch(const struct gda_one_shot_call *call,
-                                                  uint32_t index)
+                                                  unsigned block, uint32_t index)
 {
     const struct gda_common *common = &call->common;
-    struct gda_item item = gda_item_of(call, index);
+    struct gda_item item = gda_item_of(call, block, index);
     struct gda_outgoing outgoing = {NULL, common->signature, item.slot};
 
     if (item.member >= common->comm.members || !gda_item_travels(call, item, call->destinations))
@@ -58,7 +59,7 @@ GDA_DEVICE struct gda_outgoing gda_one_shot_fetch(const struct gda_one_shot_call
 GDA_DEVICE gda_status gda_one_shot_receive(const struct gda_one_shot_call *call,
                                            const struct gda_call_state *state, uint32_t index)
 {
-    struct gda_item item = gda_item_of(call, index);
+    struct gda_item item = gda_item_of(call, state->block, index);
     uint64_t word = 0;
 
     if (!gda_item_travels(call, item, call->sources))
@@ -73,11 +74,11 @@ GDA_DEVICE gda_status gda_one_shot_receive(const struct gda_one_shot_call *call,
 }
 
 /* One element a lane. */
-GDA_DEVICE void gda_one_shot_reduce(const struct gda_one_shot_call *call, gda_type type,
-                                    unsigned op)
+GDA_DEVICE void gda_one_shot_reduce(const struct gda_one_shot_call *call, unsigned block,
+                                    gda_type type, unsigned op)
 {
     const uint64_t *packets = gda_smem()->packets;
-    uint32_t start = gda_one_shot_start(call), bytes = 8 * (call->width - call->lead);
+    uint32_t start = gda_one_shot_start(call, block), bytes = 8 * (call->width - call->lead);
     int members = call->common.comm.members;
 
     GDA_NO_UNROLL
@@ -101,14 +102,14 @@ GDA_DEVICE gda_status gda_one_shot_run(const struct gda_one_shot_call *call,
                                        struct gda_call_state *state)
 {
     const struct gda_common *common = &call->common;
-    *state = gda_call_begin(common);
+    *state = gda_call_begin(common, state->block);
     uint32_t items = (uint32_t)common->comm.members * call->width;
     gda_group group = state->group;
 
     /* The first fetch comes before any use of the state, so that their loads overlap. */
-    struct gda_outgoing next = gda_one_shot_fetch(call, group.rank);
+    struct gda_outgoing next = gda_one_shot_fetch(call, state->block, group.rank);
     GDA_NO_UNROLL
-    for (uint32_t index = group.rank;; next = gda_one_shot_fetch(call, index)) {
+    for (uint32_t index = group.rank;; next = gda_one_shot_fetch(call, state->block, index)) {
         if (next.control)
             gda_packet_store(gda_packet_buffer(state, next.control, common->comm.member) +
                                  2 * next.slot,
@@ -130,12 +131,12 @@ GDA_DEVICE gda_status gda_one_shot_run(const struct gda_one_shot_call *call,
         return status;
 
     if (GDA_LIKELY(common->op == GDA_SUM && common->type == GDA_FLOAT32)) {
-        gda_one_shot_reduce(call, GDA_FLOAT32, GDA_SUM);
+        gda_one_shot_reduce(call, state->block, GDA_FLOAT32, GDA_SUM);
         return GDA_OK;
     }
     switch (common->type) {
 #define GDA_CASE(type)                                                                             \
-    case type: gda_one_shot_reduce(call, type, common->op); break;
+    case type: gda_one_shot_reduce(call, state->block, type, common->op); break;
         GDA_EACH_TYPE(GDA_CASE)
 #undef GDA_CASE
     default: break;
@@ -146,18 +147,17 @@ GDA_DEVICE gda_status gda_one_shot_run(const struct gda_one_shot_call *call,
 GDA_COLLECTIVE(gda_one_shot, struct gda_one_shot_call, gda_one_shot_run)
 
 /* What a short sum leaves to the general code. */
-GDA_OUTLINED gda_status gda_sum_receive_late(const struct gda_one_shot_call *call,
+GDA_OUTLINED gda_status gda_sum_receive_late(const struct gda_one_shot_call *call, unsigned block,
                                              uint64_t sequence, uint64_t fault, uint32_t index)
 {
-    struct gda_call_state state = {&call->common, gda_block(), gda_block_index(),
-                                   sequence,      0,           fault};
+    struct gda_call_state state = {&call->common, gda_block(), block, sequence, 0, fault};
     return fault ? GDA_FAULT_STATUS(fault) : gda_one_shot_receive(call, &state, index);
 }
 
-GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t sequence,
-                                     uint64_t barriers, gda_status status)
+GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, unsigned block,
+                                     uint64_t sequence, uint64_t barriers, gda_status status)
 {
-    struct gda_call_state state = {call, gda_block(), gda_block_index(), sequence, barriers, 0};
+    struct gda_call_state state = {call, gda_block(), block, sequence, barriers, 0};
 
     if (gda_group_status(state.group, status) != GDA_OK || gda_call_end(&state) != GDA_OK)
         gda_broadcast_fault(state.group, &call->comm);
@@ -166,10 +166,10 @@ GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, uint64_t seq
 /* The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a lane
  * for each. One warp's instructions are most of such a call's time, and this has a third of them.
  * Its packets are those of the general kernel, so each rank may choose for itself. */
-GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type type)
+GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, unsigned block, gda_type type)
 {
     const struct gda_common *common = &call->common;
-    struct gda_call_state state = gda_call_begin(common);
+    struct gda_call_state state = gda_call_begin(common, block);
     uint32_t index = state.group.rank, units = call->width - 1, start = 8 * state.block * units;
     uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
     uint32_t slot = index - member * call->width, at = start + 8 * slot - 8;
@@ -192,14 +192,14 @@ GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, gda_type typ
         packets[index] = gda_packet_data(packet);
         bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
         if (GDA_UNLIKELY(late | (state.fault != 0) | ((slot == 0) & differs)))
-            status = gda_sum_receive_late(call, state.sequence, state.fault, index);
+            status = gda_sum_receive_late(call, block, state.sequence, state.fault, index);
     }
 
     bool failed = gda_arch_any(state.group, status != GDA_OK);
     if (GDA_LIKELY(!failed))
-        gda_one_shot_reduce(call, type, GDA_SUM);
+        gda_one_shot_reduce(call, block, type, GDA_SUM);
     if (GDA_UNLIKELY(failed || gda_call_clears_packets(&state)))
-        gda_sum_end_rarely(common, state.sequence, state.barriers, status);
+        gda_sum_end_rarely(common, block, state.sequence, state.barriers, status);
     else
         gda_call_close(&state);
 }

@@ -65,11 +65,11 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
                 pass);
         if (queue->due)
             piece = gda_pipe_piece(&queue->pipe);
-        gda_list_copy(i, piece.to, piece.from, piece.bytes);
+        gda_list_copy(0, i, piece.to, piece.from, piece.bytes);
         due |= piece.bytes != 0;
     }
     if (gda_arch_any(gda_block(), due))
-        gda_block_copy(count, gda_this_block());
+        gda_block_copy(count, gda_whole_work());
     GDA_EACH_ENTRY (i, count) {
         struct gda_work_queue *queue = queues + i;
         if (queue->due)

@@ -1,435 +1,226 @@
 /*
- * Two-shot all-reduce (a reduce-scatter, then an all-gather), and the collectives that are parts of
- * it. Each rank owns one slice: it reduces that slice of every input, and the result goes to every
- * output. A reduce has one output, and a broadcast one input.
+ * Two-shot all-reduce in one team (a reduce-scatter, then an all-gather), and the collectives that
+ * are parts of it. Each member owns one slice, and the three stages of a pipeline are:
  *
- * Between teams it is hierarchical. In every other team, an owner's rail peer reduces the slice of
- * that team's inputs and sends the partial. It receives the result, which its team reads from it.
+ *   push    a member whose input is not mapped writes each slice of it to the owner's slots
+ *   own     an owner reduces its slice, or copies it, to every output, or to the output's slots
+ *   gather  a member whose output is not mapped copies the results from its slots
+ *
+ * With all buffers mapped, only the second has work, and takes it as one chunk.
  */
 #pragma once
 
-#include "devkernels/primitives/net_slots.h"
+#include "devkernels/primitives/pipeline.h"
 
-/* The same range of every slice. */
-struct gda_chunk {
-    uint64_t at, span;
+enum {
+    GDA_PUSH_STAGE,
+    GDA_OWN_STAGE,
+    GDA_GATHER_STAGE,
 };
 
-/* That chunk of one slice, in a whole buffer. */
-struct gda_byte_range {
+/* A block's share of one slice, in a whole buffer. */
+struct gda_slice {
     uint64_t at, bytes;
 };
 
-GDA_DEVICE struct gda_byte_range gda_range_of(const struct gda_large_call *call, int owner,
-                                              struct gda_chunk chunk)
+GDA_DEVICE bool gda_is_sliced(const struct gda_large_call *call)
 {
-    uint64_t at = (uint64_t)owner * call->slice + chunk.at;
-    struct gda_byte_range range = {
-        at, gda_clip(call->total, at, gda_clip(call->slice, chunk.at, chunk.span))};
-    return range;
+    return call->common.func == GDA_FUNC_REDUCE_SCATTER || call->common.func == GDA_FUNC_ALL_GATHER;
 }
 
-GDA_DEVICE bool gda_two_shot_reduces(const struct gda_large_call *call)
+/* Where the call itself has no slices, each block slices its own share, and so blocks need not
+ * agree on the `owners`. */
+GDA_DEVICE struct gda_slice gda_slice_of(const struct gda_large_call *call, unsigned block,
+                                         struct gda_owners owners, int owner)
 {
-    return call->common.func != GDA_FUNC_ALL_GATHER && call->broadcast_root < 0;
+    uint64_t start = block * call->share, bytes = gda_clip(call->slice, start, call->share);
+    uint64_t at = (uint64_t)(owner - (owners.except >= 0 && owner > owners.except)) * owners.slice;
+    struct gda_slice slice = {start + at, gda_is_sliced(call) ? bytes
+                                          : owner == owners.except
+                                              ? 0
+                                              : gda_clip(bytes, at, owners.slice)};
+    return slice;
 }
 
-/* A reduce-scatter writes only its own output, so it has nothing to release. */
-GDA_DEVICE enum gda_barrier_order gda_two_shot_exit_order(const struct gda_large_call *call)
+/* Sources are read fastest if they are aligned alike, so an owner whose input is not aligned like
+ * the slots pushes to itself too. */
+GDA_DEVICE bool gda_pushes_to_itself(const struct gda_large_call *call, struct gda_slice own)
 {
-    return call->common.func != GDA_FUNC_REDUCE_SCATTER ? GDA_RELEASE : GDA_READS_DONE;
+    return GDA_SLOW_UNALIGNED && (uintptr_t)(call->common.send + own.at) % 16 != 0;
 }
 
-/* Whether a team has inputs for other teams' slices, and whether it wants their results. */
-GDA_DEVICE bool gda_team_sends(const struct gda_large_call *call, int team)
+GDA_DEVICE void gda_two_shot_list_push(const struct gda_large_call *call, unsigned block)
 {
-    int root = call->broadcast_root;
-    return root < 0 ? call->common.func != GDA_FUNC_ALL_GATHER
-                    : call->staging.routes[root].team == team;
-}
+    const gda_dev_comm *comm = &call->common.comm;
 
-GDA_DEVICE bool gda_team_receives(const struct gda_large_call *call, int team)
-{
-    int root = call->reduce_root;
-    return root < 0 ? call->common.func != GDA_FUNC_REDUCE_SCATTER
-                    : call->staging.routes[root].team == team;
-}
-
-GDA_DEVICE const char *gda_two_shot_input(const struct gda_large_call *call, int member, int owner,
-                                          struct gda_chunk chunk)
-{
-    uint64_t at = gda_range_of(call, owner, chunk).at,
-             mapped_at = gda_smem()->large.headers[member].send;
-
-    if (call->common.func == GDA_FUNC_ALL_GATHER)
-        return call->common.send + chunk.at;
-    if (member == call->common.comm.member)
-        return call->common.send + at;
-    return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, owner);
-}
-
-/* The one input of a broadcast or an all-gather, where it is in this team. */
-GDA_DEVICE const char *gda_two_shot_origin(const struct gda_large_call *call, int owner,
-                                           struct gda_chunk chunk)
-{
-    int root = call->broadcast_root;
-    return gda_two_shot_input(call, root < 0 ? 0 : call->staging.routes[root].member, owner, chunk);
-}
-
-/* Copies to the first `targets` that are listed. */
-GDA_DEVICE void gda_two_shot_copy(const char *from, int targets, uint64_t bytes)
-{
-    struct gda_operands *operands = &gda_smem()->operands;
-
-    GDA_EACH_ENTRY (target, targets)
-        gda_list_copy(target, operands->to[target], from, bytes);
-    gda_block_copy(targets, gda_this_block());
-}
-
-/* Reduces the team's inputs for one slice into the first `targets` that are listed. */
-GDA_DEVICE void gda_two_shot_reduce(const struct gda_large_call *call, int owner,
-                                    struct gda_chunk chunk, int targets,
-                                    struct gda_partition partition)
-{
-    const struct gda_common *common = &call->common;
-    bool divides = common->op == GDA_AVG && call->staging.teams == 1;
-    struct gda_reduction reduction = {gda_range_of(call, owner, chunk).bytes,
-                                      0,
-                                      common->comm.members,
-                                      targets,
-                                      divides ? common->comm.size : 0,
-                                      common->op,
-                                      partition};
-
-    GDA_EACH_ENTRY (member, common->comm.members) {
-        gda_smem()->operands.from[member] = gda_two_shot_input(call, member, owner, chunk);
-        gda_smem()->operands.scale[member] = gda_smem()->large.headers[member].scalar;
+    GDA_EACH_ENTRY (entry, comm->members) {
+        int owner = gda_member_in_turn(comm, entry);
+        struct gda_slice slice = gda_slice_of(call, block, call->staged_owners, owner);
+        bool pushes = owner != comm->member || gda_pushes_to_itself(call, slice);
+        gda_list_copy(GDA_PUSH_STAGE, entry,
+                      gda_slots(call, block, owner, GDA_INPUT_SLOTS, comm->member),
+                      call->common.send + slice.at, pushes ? slice.bytes : 0);
     }
-    gda_block_reduce((gda_type)common->type, reduction);
 }
 
-GDA_DEVICE void gda_two_shot_zero_copy(const struct gda_large_call *call)
+/* Where this rank finds its own slice of a member's input. */
+GDA_DEVICE const char *gda_two_shot_input(const struct gda_large_call *call, unsigned block,
+                                          struct gda_slice own, int member)
 {
-    const struct gda_common *common = &call->common;
-    struct gda_smem *smem = gda_smem();
-    struct gda_chunk all = {0, call->slice};
-    struct gda_byte_range range = gda_range_of(call, common->comm.rank, all);
-    int members = common->comm.members;
-
-    if (gda_two_shot_reduces(call)) {
-        bool scatters = common->func == GDA_FUNC_REDUCE_SCATTER;
-        int targets = scatters || call->reduce_root >= 0 ? 1 : members;
-        GDA_EACH_ENTRY (target, targets) {
-            uint64_t recv =
-                smem->large.headers[call->reduce_root < 0 ? target : call->reduce_root].recv;
-            smem->operands.to[target] = scatters ? common->recv : (char *)(recv + range.at);
-        }
-        gda_two_shot_reduce(call, common->comm.rank, all, targets, gda_whole_grid());
-        return;
-    }
-
-    /* An owner reads its slice from a broadcast's root once, and passes its own copy on. */
-    const char *from = gda_two_shot_origin(call, common->comm.rank, all);
-    int done = -1;
-    if (call->broadcast_root >= 0) {
-        if (gda_block().rank == 0)
-            gda_list_copy(0, common->recv + range.at, from, range.bytes);
-        gda_block_copy(1, gda_whole_grid());
-        done = smem->large.headers[call->broadcast_root].send ==
-                       smem->large.headers[call->broadcast_root].recv
-                   ? call->broadcast_root
-                   : -1;
-        from = common->recv + range.at;
-    }
-    GDA_EACH_ENTRY (member, members)
-        gda_list_copy(member, (char *)(smem->large.headers[member].recv + range.at), from,
-                      member == done ? 0 : range.bytes);
-    gda_block_copy(members, gda_whole_grid());
-}
-
-/* Stages what other members will read of an input that they have not mapped. */
-GDA_DEVICE void gda_two_shot_stage(const struct gda_large_call *call, struct gda_chunk chunk)
-{
+    uint64_t mapped_at = gda_smem()->large.headers[member].send;
     int self = call->common.comm.member;
 
-    if (call->send.views || call->send.offset)
-        return;
-    GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
-        struct gda_byte_range range = gda_range_of(call, rank, chunk);
-        gda_list_copy(entry, gda_staged_input(call, self, rank), call->common.send + range.at,
-                      call->staging.routes[rank].reducer == self ? 0 : range.bytes);
-    })
+    if (member == self && (mapped_at || !gda_pushes_to_itself(call, own)))
+        return call->common.send + own.at;
+    return mapped_at ? (const char *)(mapped_at + own.at)
+                     : gda_slots(call, block, self, GDA_INPUT_SLOTS, member);
 }
 
-/* This team's contribution to one slice, into the first `targets` that are listed. */
-GDA_DEVICE void gda_two_shot_contribute(const struct gda_large_call *call, int owner,
-                                        struct gda_chunk chunk, int targets)
-{
-    if (gda_two_shot_reduces(call))
-        gda_two_shot_reduce(call, owner, chunk, targets, gda_this_block());
-    else
-        gda_two_shot_copy(gda_two_shot_origin(call, owner, chunk), targets,
-                          gda_range_of(call, owner, chunk).bytes);
-}
-
-GDA_DEVICE void gda_two_shot_target(int target, char *to)
-{
-    if (gda_block().rank == (unsigned)target % gda_block().size)
-        gda_smem()->operands.to[target] = to;
-}
-
-/* Whether an owner writes its result over the staged inputs that it has just read. Between a CPU's
- * caches those lines then move twice, where a result of its own would make it four times. */
-GDA_DEVICE bool gda_result_replaces_input(const struct gda_large_call *call)
-{
-    return GDA_PRIVATE_CACHES && call->common.func == GDA_FUNC_ALL_REDUCE &&
-           call->staging.teams == 1;
-}
-
-/* Lists where this rank's result goes, and returns how many places that is. */
-GDA_DEVICE int gda_two_shot_results(const struct gda_large_call *call, struct gda_chunk chunk)
-{
-    const struct gda_common *common = &call->common;
-
-    if (common->func == GDA_FUNC_REDUCE_SCATTER) {
-        gda_two_shot_target(0, common->recv + chunk.at);
-        return 1;
-    }
-    if (gda_result_replaces_input(call)) {
-        int self = common->comm.member, members = common->comm.members;
-        gda_two_shot_target(0, common->recv + gda_range_of(call, self, chunk).at);
-        for (int target = 1; target < members; target++)
-            gda_two_shot_target(target, gda_staged_input(call, (self + target) % members, self));
-        return members;
-    }
-    gda_two_shot_target(0, gda_staged_result(call, common->comm.member));
-    if (call->staging.teams == 1)
-        return 1;
-    gda_two_shot_target(1, gda_slot_data(call, gda_two_shot_slot(&call->staging, 0)));
-    return 2;
-}
-
-/* Sends this team's partials to their owners, and waits for those of this rank's own slice. */
-GDA_DEVICE gda_status gda_two_shot_partials(const struct gda_large_call *call,
-                                            const struct gda_call_state *state,
-                                            struct gda_chunk chunk)
-{
-    const struct gda_staging *staging = &call->staging;
-    uint64_t ours = gda_two_shot_slot(staging, 1 + staging->team);
-    uint64_t own_bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
-    bool sends = gda_team_sends(call, staging->team);
-    gda_status status = GDA_OK;
-
-    /* This rank's own slice comes last, while the others' partials travel. */
-    GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i <= staging->remote_owner_count; i++) {
-        struct gda_peer_slot remote_owner = staging->remote_owners[i];
-        bool own = i == staging->remote_owner_count;
-        uint64_t slot = own ? ours
-                            : gda_two_shot_slot(staging, 1 + staging->teams + staging->slots +
-                                                             remote_owner.slot);
-        if (sends) {
-            gda_two_shot_target(0, gda_slot_data(call, slot));
-            gda_two_shot_contribute(call, remote_owner.rank, chunk, 1);
-        }
-        if (own)
-            break;
-        if (state->group.rank == 0)
-            gda_slot_write_header(call, state, slot);
-        status = gda_slot_send(call, remote_owner.rank, ours, slot,
-                               sends ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
-    }
-    GDA_NO_UNROLL
-    for (int team = 0; status == GDA_OK && team < staging->teams; team++)
-        if (team != staging->team)
-            status = gda_slot_wait(call, state, staging->rail_peers[team].rank,
-                                   gda_two_shot_slot(staging, 1 + team),
-                                   gda_team_sends(call, team) ? own_bytes : 0);
-    return status;
-}
-
-/* Makes this rank's result from the teams' partials. */
-GDA_DEVICE void gda_two_shot_combine(const struct gda_large_call *call, uint64_t bytes, int targets)
-{
-    const struct gda_common *common = &call->common;
-    const struct gda_staging *staging = &call->staging;
-    int first = call->broadcast_root < 0 ? 0 : staging->routes[call->broadcast_root].team;
-    const char *partials = gda_slot_data(call, gda_two_shot_slot(staging, 1 + first));
-    struct gda_reduction reduction = {bytes,
-                                      GDA_SLOT_HEAD + staging->chunk,
-                                      staging->teams,
-                                      targets,
-                                      common->op == GDA_AVG ? common->comm.size : 0,
-                                      common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
-                                      gda_this_block()};
-
-    if (call->broadcast_root >= 0) {
-        gda_two_shot_copy(partials, targets, bytes);
-        return;
-    }
-    if (gda_block().rank == 0)
-        gda_smem()->operands.from[0] = partials;
-    gda_block_reduce((gda_type)common->type, reduction);
-}
-
-/* Sends this rank's result to its rail peers, and waits for those of its remote owners. */
-GDA_DEVICE gda_status gda_two_shot_return(const struct gda_large_call *call,
-                                          const struct gda_call_state *state,
-                                          struct gda_chunk chunk)
-{
-    const struct gda_staging *staging = &call->staging;
-    uint64_t result = gda_two_shot_slot(staging, 0);
-    uint64_t bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
-    bool receives = gda_team_receives(call, staging->team);
-    gda_status status = GDA_OK;
-
-    if (state->group.rank == 0)
-        gda_slot_write_header(call, state, result);
-    /* Each team starts with the next, so that they do not all send to the same one at once. */
-    GDA_NO_UNROLL
-    for (int i = 1; status == GDA_OK && i < staging->teams; i++) {
-        int team = (staging->team + i) % staging->teams;
-        struct gda_peer_slot rail_peer = staging->rail_peers[team];
-        status = gda_slot_send(call, rail_peer.rank,
-                               gda_two_shot_slot(staging, 1 + staging->teams + rail_peer.slot),
-                               result, gda_team_receives(call, team) ? bytes : 0);
-    }
-    GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i < staging->remote_owner_count; i++) {
-        struct gda_peer_slot remote_owner = staging->remote_owners[i];
-        status = gda_slot_wait(call, state, remote_owner.rank,
-                               gda_two_shot_slot(staging, 1 + staging->teams + remote_owner.slot),
-                               receives ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
-    }
-    return status;
-}
-
-GDA_DEVICE const char *gda_two_shot_result_of(const struct gda_large_call *call, int owner,
-                                              const char *output)
-{
-    const struct gda_staging *staging = &call->staging;
-    struct gda_route route = staging->routes[owner];
-    int self = call->common.comm.member;
-
-    if (gda_result_replaces_input(call))
-        return owner == self ? output : gda_staged_input(call, self, owner);
-    if (route.member >= 0)
-        return gda_staged_result(call, route.member);
-    return gda_smem()->large.net_bases[route.reducer] + GDA_SLOT_HEAD +
-           gda_two_shot_slot(staging, 1 + staging->teams + route.slot);
-}
-
-/* Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the next
- * step's, or the next call's header, frees the results. A result that replaces a staged input lies
- * where only that member reads it, before it stages again. */
-GDA_DEVICE gda_status gda_two_shot_step(const struct gda_large_call *call,
-                                        struct gda_call_state *state, struct gda_chunk chunk)
-{
-    const struct gda_common *common = &call->common;
-    bool inter_team = call->staging.teams > 1;
-    gda_status status = inter_team ? gda_two_shot_partials(call, state, chunk) : GDA_OK;
-
-    if (inter_team && status == GDA_OK && common->func == GDA_FUNC_BARRIER && state->block == 0)
-        status = gda_await_puts(call);
-    if (status != GDA_OK)
-        return status;
-    int targets = gda_two_shot_results(call, chunk);
-    if (inter_team && common->func != GDA_FUNC_ALL_GATHER)
-        gda_two_shot_combine(call, gda_range_of(call, common->comm.rank, chunk).bytes, targets);
-    else
-        gda_two_shot_contribute(call, common->comm.rank, chunk, targets);
-    if (inter_team)
-        status = gda_two_shot_return(call, state, chunk);
-    if (status == GDA_OK)
-        status = gda_team_barrier(state, gda_two_shot_exit_order(call));
-    if (status != GDA_OK || common->func == GDA_FUNC_REDUCE_SCATTER ||
-        (call->reduce_root >= 0 && call->reduce_root != common->comm.rank))
-        return status;
-    GDA_COPY_FOR_EACH_RANK(call, gda_this_block(), {
-        struct gda_byte_range range = gda_range_of(call, rank, chunk);
-        char *output = common->recv + range.at;
-        gda_list_copy(entry, output, gda_two_shot_result_of(call, rank, output), range.bytes);
-    })
-    return GDA_OK;
-}
-
-GDA_DEVICE struct gda_chunk gda_first_chunk(const struct gda_large_call *call)
-{
-    struct gda_chunk chunk = {gda_block_index() * call->chunk, call->chunk};
-    return chunk;
-}
-
-/* Outlined code reads kernel arguments slowly, so this copies them to shared memory. */
-GDA_DEVICE const struct gda_large_call *gda_call_in_smem(const struct gda_large_call *call)
-{
-    if (!GDA_SLOW_ARGUMENTS)
-        return call;
-    struct gda_large_call *copy = &gda_smem()->large.call;
-    GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
-        ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
-    gda_sync(gda_block());
-    return copy;
-}
-
-struct gda_outcome {
-    gda_status status;
-    uint64_t barriers;
+/* How results reach the other members. */
+enum gda_delivery {
+    GDA_WRITE_RESULTS,
+    GDA_READ_RESULTS, /* from the owner's own slots */
 };
 
-/* Outlined, so that its state takes no registers from the zero-copy code. */
-GDA_OUTLINED struct gda_outcome gda_two_shot_staged(const struct gda_large_call *given,
-                                                    uint64_t sequence, uint64_t barriers)
+/* Where this rank writes its slice for a member. */
+GDA_DEVICE char *gda_two_shot_output(const struct gda_large_call *call, unsigned block,
+                                     struct gda_slice own, enum gda_delivery delivery, int member)
 {
-    gda_assume_flat();
-    const struct gda_large_call *call = gda_call_in_smem(given);
-    const gda_dev_comm *comm = &call->common.comm;
-    struct gda_call_state state = {&call->common, gda_block(), gda_block_index(),
-                                   sequence,      barriers,    0};
-    struct gda_chunk chunk = gda_first_chunk(call);
-    gda_status status = GDA_OK;
+    uint64_t mapped_at = gda_smem()->large.headers[member].recv;
+    int self = call->common.comm.member;
 
-    GDA_EACH_ENTRY (member, call->staging.teams > 1 ? comm->members : 0)
-        gda_smem()->large.net_bases[member] =
-            (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
-                                     gda_at(call->staging.net_window, 0), 0);
-    while (status == GDA_OK) {
-        status = gda_two_shot_step(call, &state, chunk);
-        chunk.at += gda_block_count() * chunk.span;
-        if (status != GDA_OK || chunk.at >= call->slice)
-            break;
-        gda_two_shot_stage(call, chunk);
-        status = gda_team_barrier(&state, GDA_RELEASE);
+    if (member == self)
+        return call->common.recv +
+               (call->common.func == GDA_FUNC_REDUCE_SCATTER ? block * call->share : own.at);
+    if (delivery == GDA_READ_RESULTS)
+        return gda_slots(call, block, self, GDA_RESULT_SLOTS, self);
+    return mapped_at ? (char *)(mapped_at + own.at)
+                     : gda_slots(call, block, member, GDA_RESULT_SLOTS, self);
+}
+
+/* The members that an owner writes to are the last `count` in turn, of which it is the very last.
+ */
+GDA_DEVICE int gda_two_shot_targets(const struct gda_large_call *call, enum gda_delivery delivery)
+{
+    if (call->common.func == GDA_FUNC_REDUCE_SCATTER || call->common.func == GDA_FUNC_REDUCE)
+        return 1;
+    return delivery == GDA_READ_RESULTS ? 2 : call->common.comm.members;
+}
+
+GDA_DEVICE void gda_two_shot_list_reduction(const struct gda_large_call *call, unsigned block,
+                                            struct gda_slice own, enum gda_delivery delivery)
+{
+    const struct gda_common *common = &call->common;
+    struct gda_operands *operands = gda_operands_of(GDA_OWN_STAGE);
+    int members = common->comm.members, targets = gda_two_shot_targets(call, delivery);
+    struct gda_reduction reduction = {own.bytes,
+                                      0,
+                                      members,
+                                      targets,
+                                      common->op == GDA_AVG ? members : 0,
+                                      common->op,
+                                      (gda_type)common->type};
+
+    GDA_EACH_ENTRY (entry, members) {
+        int member = call->reduce_root >= 0
+                         ? call->reduce_root
+                         : gda_member_in_turn(&common->comm, members - targets + entry);
+        operands->from[entry] = gda_two_shot_input(call, block, own, entry);
+        operands->scale[entry] = gda_smem()->large.headers[entry].scalar;
+        if (entry < targets)
+            operands->to[entry] = gda_two_shot_output(call, block, own, delivery, member);
     }
-    struct gda_outcome outcome = {status, state.barriers};
-    return outcome;
+    gda_set_reduction(GDA_OWN_STAGE, reduction);
+}
+
+/* The second stage of an all-gather or a broadcast. A broadcast's root owns no slice, and copies
+ * its own output. */
+GDA_DEVICE void gda_two_shot_list_copies(const struct gda_large_call *call, unsigned block,
+                                         struct gda_owners owners, enum gda_delivery delivery)
+{
+    const struct gda_common *common = &call->common;
+    int members = common->comm.members, self = common->comm.member, root = call->broadcast_root;
+    int targets = root == self ? members : gda_two_shot_targets(call, delivery);
+    struct gda_slice own = gda_slice_of(call, block, owners, self);
+
+    GDA_EACH_ENTRY (entry, targets) {
+        int member = gda_member_in_turn(&common->comm, members - targets + entry);
+        if (root == self && members > 1) {
+            struct gda_slice slice = gda_slice_of(call, block, owners, member);
+            gda_list_copy(GDA_OWN_STAGE, entry, common->recv + slice.at, common->send + slice.at,
+                          slice.bytes);
+            continue;
+        }
+        bool wanted = member != root || member == self || delivery == GDA_READ_RESULTS;
+        gda_list_copy(GDA_OWN_STAGE, entry, gda_two_shot_output(call, block, own, delivery, member),
+                      root < 0 ? common->send + block * call->share
+                               : gda_two_shot_input(call, block, own, root),
+                      wanted ? own.bytes : 0);
+    }
+    gda_set_copies(GDA_OWN_STAGE, targets);
+}
+
+GDA_DEVICE void gda_two_shot_list_gather(const struct gda_large_call *call, unsigned block,
+                                         struct gda_owners owners, enum gda_delivery delivery)
+{
+    const gda_dev_comm *comm = &call->common.comm;
+    int self = comm->member;
+    bool gathers = delivery == GDA_READ_RESULTS ? self != call->broadcast_root
+                                                : !gda_smem()->large.headers[self].recv;
+    int copies = gathers ? comm->members - 1 : 0;
+
+    GDA_EACH_ENTRY (entry, copies) {
+        int owner = gda_member_in_turn(comm, entry);
+        struct gda_slice slice = gda_slice_of(call, block, owners, owner);
+        gda_list_copy(GDA_GATHER_STAGE, entry, call->common.recv + slice.at,
+                      gda_slots(call, block, delivery == GDA_READ_RESULTS ? owner : self,
+                                GDA_RESULT_SLOTS, owner),
+                      slice.bytes);
+    }
+    gda_set_copies(GDA_GATHER_STAGE, copies);
+}
+
+/* Lists the last two stages by what the members have mapped, and runs the pipeline. */
+GDA_DEVICE gda_status gda_two_shot_finish(const struct gda_large_call *call,
+                                          struct gda_call_state *state)
+{
+    unsigned block = state->block;
+    const struct gda_common *common = &call->common;
+    struct gda_mapped mapped = gda_members_mapped(common);
+    bool staged = !mapped.all_inputs || !mapped.all_outputs;
+    bool scatters = common->func == GDA_FUNC_REDUCE_SCATTER;
+    enum gda_delivery delivery =
+        call->reads_results && !mapped.all_outputs ? GDA_READ_RESULTS : GDA_WRITE_RESULTS;
+    struct gda_owners owners = staged ? call->staged_owners : call->owners;
+    /* A rank cannot end while a peer may be reading its input, so that takes an empty stage. */
+    struct gda_pipeline pipeline = {staged ? call->chunk : call->share, staged ? call->chunks : 1,
+                                    scatters && !mapped.any_input ? 2 : GDA_STAGES};
+
+    if (common->func == GDA_FUNC_ALL_GATHER || common->func == GDA_FUNC_BROADCAST)
+        gda_two_shot_list_copies(call, block, owners, delivery);
+    else
+        gda_two_shot_list_reduction(
+            call, block, gda_slice_of(call, block, owners, common->comm.member), delivery);
+    gda_two_shot_list_gather(call, block, owners, delivery);
+    return gda_pipeline_run(call, state, pipeline,
+                            scatters && !staged ? GDA_READS_DONE : GDA_RELEASE, GDA_MAY_REDUCE);
 }
 
 GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
                                        struct gda_call_state *state)
 {
-    gda_two_shot_stage(call, gda_first_chunk(call));
-    gda_header_release(call);
-    *state = gda_call_begin(&call->common);
-    GDA_EACH_ENTRY (member, call->common.comm.members) {
-        struct gda_header header;
-        header.send = gda_pointer_at(call->send, member);
-        header.recv = gda_pointer_at(call->recv, member);
-        header.scalar = gda_own_scalar(&call->common);
-        gda_header_list(state, member, header);
-    }
-    gda_status status = gda_header_exchange(call, state);
-    if (status != GDA_OK)
-        return status;
-    if (GDA_UNLIKELY(gda_must_stage(call, GDA_NEEDS_BOTH_BUFFERS))) {
-        struct gda_outcome outcome = gda_two_shot_staged(call, state->sequence, state->barriers);
-        state->barriers = outcome.barriers;
-        return outcome.status;
-    }
+    *state = gda_call_begin(&call->common, state->block);
+    struct gda_peer_pointers send = gda_pointers_now(call->send);
+    struct gda_peer_pointers recv = gda_pointers_now(call->recv);
+
+    if (!gda_has_pointers(send))
+        gda_two_shot_list_push(call, state->block);
+    gda_pipeline_start(call, state, gda_has_pointers(send) ? 0 : call->common.comm.members);
+    gda_status status = gda_buffers_exchange(call, state, send, recv);
     /* For a barrier, the header exchange was all. */
-    if (!call->total)
-        return GDA_OK;
-    gda_two_shot_zero_copy(call);
-    return gda_team_barrier(state, gda_two_shot_exit_order(call));
+    if (status != GDA_OK || !call->total)
+        return status;
+    return gda_two_shot_finish(call, state);
 }
 
 GDA_COLLECTIVE(gda_two_shot, struct gda_large_call, gda_two_shot_run)

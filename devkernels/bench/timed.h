@@ -2,9 +2,12 @@
 #pragma once
 
 #include "devkernels/algorithms/all_to_all.h"
+#include "devkernels/algorithms/hierarchical.h"
 #include "devkernels/algorithms/one_shot.h"
+#include "devkernels/algorithms/pairwise.h"
 #include "devkernels/algorithms/send_recv.h"
 #include "devkernels/algorithms/two_shot.h"
+#include "devkernels/algorithms/two_shot_packets.h"
 #include "devkernels/bench/kernels.h"
 
 enum bench_stamp {
@@ -39,8 +42,13 @@ GDA_DEVICE bool bench_goes_on(const struct bench_iterations *iterations, uint64_
             done++;                                                                                \
     }
 
-BENCH_COLLECTIVE_KERNEL(bench_one_shot, gda_one_shot(&args->launch.args.small))
-BENCH_COLLECTIVE_KERNEL(bench_two_shot, gda_two_shot(&args->launch.args.large))
-BENCH_COLLECTIVE_KERNEL(bench_all_to_all, gda_all_to_all_pairs(&args->launch.args.large))
+#define BENCH_RUN(algorithm, kind) algorithm(&args->launch.args.kind, gda_block_index())
+
+BENCH_COLLECTIVE_KERNEL(bench_one_shot, BENCH_RUN(gda_one_shot, small))
+BENCH_COLLECTIVE_KERNEL(bench_two_shot, BENCH_RUN(gda_two_shot, large))
+BENCH_COLLECTIVE_KERNEL(bench_all_to_all, BENCH_RUN(gda_all_to_all_team, large))
+BENCH_COLLECTIVE_KERNEL(bench_packets, BENCH_RUN(gda_two_shot_packets, packets))
+BENCH_COLLECTIVE_KERNEL(bench_hierarchical, BENCH_RUN(gda_hierarchical, large))
+BENCH_COLLECTIVE_KERNEL(bench_pairwise, BENCH_RUN(gda_pairwise, large))
 BENCH_COLLECTIVE_KERNEL(bench_send_recv,
                         gda_work_queues_run(&args->launch.args.transfers) == GDA_OK)

@@ -4,16 +4,16 @@
 #include "devkernels/launch/kernels.h"
 #include "devkernels/launch/trace.h"
 
-/* Half of what an SM is known to hold, so that two communicators can run at once. */
-#define GDA_COLLECTIVE_LANES (GDA_GPU_LANES / 2)
-
-/* A block alternates between two sets of packet buffers, each set with one for every member. It
- * receives at most GDA_PACKET_ITEMS packets in a call. */
+/* A block alternates between two sets of packet buffers, each set with one for every member. In
+ * a one-shot it receives at most GDA_PACKET_ITEMS packets. */
 #define GDA_PACKET_BUFFER(members, block, set, member)                                             \
     ((2U * (block) + (set)) * (members) + (member))
 #define GDA_PACKET_ITEMS 768U
 #define GDA_HEADER_PACKETS 5U
 #define GDA_RECIPROCAL_BITS 20
+
+/* A block's counters have a line each, in front of the packet buffers. */
+#define GDA_COUNTERS_AT(buffers_at, block) ((buffers_at) - GDA_LINE * ((block) + 1))
 
 /* Flags repeat after twice this many calls, so packets are cleared whenever this many have run. */
 #define GDA_CLEAR_PERIOD (UINT64_C(1) << 30)
@@ -37,6 +37,15 @@ enum gda_busy {
     GDA_BUSY = 128,
 };
 
+/* See primitives/budget.h. */
+#define GDA_BUDGET_GROUP 32U
+
+struct gda_budget {
+    uint64_t *words;
+    uint16_t blocks;   /* or 0, where all the process's communicators fit */
+    uint16_t unshared; /* what one launch from each of its ranks takes, with no halving */
+};
+
 /* What every collective has. */
 struct gda_common {
     uint64_t signature;
@@ -48,10 +57,11 @@ struct gda_common {
     uint32_t buffer_words;
     uint8_t func, type, op;
     bool reports_end;   /* long enough to report its end to the host at no cost */
-    bool skips_release; /* peers use only its windows on the GPU, which earlier kernels released */
+    bool skips_release; /* what peers map of it is on the GPU, and earlier kernels released that */
     gda_dev_comm comm;
     uint64_t scalar; /* of a pre-multiplied sum, unless scalar_at points to it */
     const void *scalar_at;
+    struct gda_budget budget;
 };
 
 /* Consecutive members. */
@@ -66,6 +76,20 @@ struct gda_one_shot_call {
     uint32_t reciprocal;               /* of width */
     struct gda_member_range destinations, sources; /* of this rank's data */
     bool reduces;
+    struct gda_common common;
+};
+
+struct gda_packets_call {
+    uint32_t bytes, total;             /* of a slice, and of all that are not empty */
+    int32_t whole_slices;              /* total / bytes */
+    uint32_t last_bytes;               /* total % bytes */
+    uint32_t send_stride, recv_stride; /* between slices, or 0 */
+    uint32_t lead, units;              /* a buffer's packets before the data, and in each trip */
+    struct gda_member_range destinations, sources; /* of the first trip */
+    struct gda_member_range receivers;             /* of the second */
+    struct gda_member_range gathered;              /* whose packets are copied to the output */
+    bool two_trips, reduces;
+    bool aligned; /* both buffers are whole words */
     struct gda_common common;
 };
 
@@ -97,14 +121,16 @@ struct gda_part_range {
 };
 
 /*
- * Each block has staging of its own. In the control words, for the team:
+ * Each block has staging of its own. In the control words, with one team and with several:
  *
+ *   input[slot][member] | result[slot][member] | part range[rank]
  *   result | input[rank] | part range[rank]
  *
  * and in the net window, as slots (a header, then a chunk) for other teams:
  *
  *   result | partial[team] | result[slot] | outgoing[slot] | from[rank] | to[rank]
  */
+#define GDA_PIPELINE_SLOTS 4U
 #define GDA_SLOT_HEAD 64U
 #define GDA_NET_BLOCKS 16U
 #define GDA_STRIPE_BYTES 32768U
@@ -126,12 +152,30 @@ struct gda_varying {
     bool learns, packs;
 };
 
+/* One of `parts` equal shares that cover `bytes`. They start on cache lines, so that no two blocks
+ * or ranks write the same one. */
+#define GDA_SHARE_OF(bytes, parts) ((((bytes) + (parts) - 1) / (parts) + 127) / 128 * 128)
+
+/* The members that own a slice in a two-shot: all, or all but one. */
+struct gda_owners {
+    uint64_t slice; /* how far apart those lie */
+    int32_t except; /* or -1 */
+};
+
 struct gda_large_call {
     struct gda_common common;
     int32_t broadcast_root, reduce_root; /* or -1 */
     uint64_t count;
-    uint64_t slice, total; /* in bytes; the last slices may be short, or empty */
-    uint64_t chunk;        /* of each slice, in one step through the staging */
+    /* In bytes. Between teams the last slices may be short, or empty. In one team, `slice` is the
+     * whole buffer unless the collective itself has slices. */
+    uint64_t slice, total;
+    uint64_t chunk; /* of each slice, in one step through the staging */
+    /* In one team: */
+    uint64_t share; /* of `slice`, for each block */
+    uint32_t chunks;
+    bool reads_results;
+    struct gda_owners owners, staged_owners;
+
     struct gda_peer_pointers send, recv;
     struct gda_staging staging;
     struct gda_varying varying;
@@ -177,6 +221,7 @@ struct gda_launch {
     unsigned kernel, blocks, lanes;
     union {
         struct gda_one_shot_call small;
+        struct gda_packets_call packets;
         struct gda_large_call large;
         struct gda_send_recv_call transfers;
     } args;

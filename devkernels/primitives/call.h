@@ -15,19 +15,16 @@
 struct gda_call_state {
     const struct gda_common *call;
     gda_group group;
-    unsigned block;
+    unsigned block; /* whose work this is, which may be another's: see budget.h */
     /* How many calls and barriers the block has made. They are kept in the communicator's memory,
      * in the line before its packet buffers, so that a graph can be replayed. */
     uint64_t sequence, barriers;
     uint64_t fault; /* as it stood when the call began */
 };
 
-#define GDA_COUNTERS_AT(buffers_at, block) ((buffers_at) - GDA_LINE * ((block) + 1))
-
 /* Only starts its loads, so that the caller's first ones take the same trip to the L2 cache. */
-GDA_DEVICE struct gda_call_state gda_call_begin(const struct gda_common *call)
+GDA_DEVICE struct gda_call_state gda_call_begin(const struct gda_common *call, unsigned block)
 {
-    unsigned block = gda_block_index();
     struct gda_pair counters =
         gda_arch_load_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, block));
     struct gda_call_state state = {call,          gda_block(),
@@ -53,6 +50,12 @@ GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint6
            (call->buffers_at +
             GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
+
+/* Headers are sent by the last lanes, while the first ones fetch or move data. */
+#define GDA_EACH_HEADER(member, comm)                                                              \
+    GDA_NO_UNROLL                                                                                  \
+    for (int member = (int)(gda_block().size - 1 - gda_block().rank); (member) < (comm)->members;  \
+         (member) += (int)gda_block().size)
 
 GDA_DEVICE bool gda_call_reports(const struct gda_call_state *state)
 {
@@ -216,11 +219,12 @@ GDA_DEVICE gda_status gda_call_end(struct gda_call_state *state)
     return status;
 }
 
-/* Defines `bool name(args)`, a whole collective, from a function that begins a call and runs it. */
+/* Defines `bool name(args, block)`, a block's collective, from a function that begins a call and
+ * runs it. */
 #define GDA_COLLECTIVE(name, Args, run)                                                            \
-    GDA_DEVICE bool name(const Args *args)                                                         \
+    GDA_DEVICE bool name(const Args *args, unsigned block)                                         \
     {                                                                                              \
-        struct gda_call_state state = {&args->common, gda_block(), 0, 0, 0, 0};                    \
+        struct gda_call_state state = {&args->common, gda_block(), block, 0, 0, 0};                \
         if (GDA_LIKELY(run(args, &state) == GDA_OK && gda_call_end(&state) == GDA_OK))             \
             return true;                                                                           \
         gda_broadcast_fault(state.group, &args->common.comm);                                      \

@@ -1,52 +1,44 @@
-/* The header exchange that opens a large collective, and its staging. A header says where a
- * member's buffers are. If a single team has them all in windows, the grid works on them with no
- * copy. Otherwise each block takes its chunks of every slice through its own staging, a step at a
- * time. */
+/* The header exchange that opens a large collective. A header says where a member's buffers are,
+ * or that they go through the staging. */
 #pragma once
 
 #include "devkernels/primitives/call.h"
 
-/* Makes one copy for each rank. `list` is a statement that lists the copy for `rank` as `entry`. */
-#define GDA_COPY_FOR_EACH_RANK(call, partition, list)                                              \
-    GDA_NO_UNROLL                                                                                  \
-    for (int batch = 0; batch < (call)->common.comm.size; batch += GDA_MAX_TEAM) {                 \
-        int entries = (int)gda_min((uint64_t)((call)->common.comm.size - batch), GDA_MAX_TEAM);    \
-        GDA_EACH_ENTRY (entry, entries) {                                                          \
-            int rank = batch + entry;                                                              \
-            list;                                                                                  \
-        }                                                                                          \
-        gda_block_copy(entries, partition);                                                        \
-    }
+/* What the block is to use of a buffer's pointers in this call. */
+GDA_DEVICE struct gda_peer_pointers gda_pointers_now(struct gda_peer_pointers pointers)
+{
+    struct gda_peer_pointers staged = {NULL, 0, 0};
+
+    if (!pointers.serial)
+        return pointers;
+    /* Pairs with the host's writing of the serial after the views. */
+    bool holds = gda_arch_load_acquire(pointers.views - 1) == pointers.serial;
+    return gda_arch_any(gda_block(), !holds) ? staged : pointers;
+}
+
+GDA_DEVICE bool gda_has_pointers(struct gda_peer_pointers pointers)
+{
+    return pointers.views || pointers.offset;
+}
 
 GDA_DEVICE uint64_t gda_pointer_at(struct gda_peer_pointers pointers, int member)
 {
     return (pointers.views ? pointers.views[member] : 0) + pointers.offset;
 }
 
-/* Where this block's staging starts in a member's control words. */
-GDA_DEVICE char *gda_staged_result(const struct gda_large_call *call, int member)
+/* Where a block's staging starts in a member's control words. */
+GDA_DEVICE char *gda_block_staging(const struct gda_large_call *call, unsigned block, int member)
 {
     return (char *)gda_member_of(&call->common.comm, member).control + call->staging.intra_at +
-           gda_block_index() * call->staging.intra_bytes;
+           block * call->staging.intra_bytes;
 }
-
-GDA_DEVICE char *gda_staged_input(const struct gda_large_call *call, int member, int rank)
-{
-    return gda_staged_result(call, member) + (uint64_t)(rank + 1) * call->staging.chunk;
-}
-
-/* Headers are sent by the last lanes, while the first ones fetch what goes in them. */
-#define GDA_EACH_HEADER(member, comm)                                                              \
-    GDA_NO_UNROLL                                                                                  \
-    for (int member = (int)(gda_block().size - 1 - gda_block().rank); (member) < (comm)->members;  \
-         (member) += (int)gda_block().size)
 
 /* The release of the headers, which pairs with the acquire in gda_header_exchange. It is slow on a
  * GPU, so it comes as soon as the block has staged its input, and not at all where the end of the
  * last kernel has done its work. */
-GDA_DEVICE void gda_header_release(const struct gda_large_call *call)
+GDA_DEVICE void gda_header_release(const struct gda_large_call *call, struct gda_peer_pointers send)
 {
-    if (!(GDA_KERNEL_END_RELEASES && call->common.skips_release) &&
+    if (!(GDA_KERNEL_END_RELEASES && call->common.skips_release && gda_has_pointers(send)) &&
         gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
         gda_prepare_publish();
 }
@@ -103,19 +95,40 @@ GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
     return gda_group_status(state->group, status);
 }
 
-enum gda_needs {
-    GDA_NEEDS_INPUTS,
-    GDA_NEEDS_BOTH_BUFFERS,
+/* Tells each member where this rank's input and output are. */
+GDA_DEVICE gda_status gda_buffers_exchange(const struct gda_large_call *call,
+                                           const struct gda_call_state *state,
+                                           struct gda_peer_pointers send,
+                                           struct gda_peer_pointers recv)
+{
+    gda_header_release(call, send);
+    GDA_EACH_ENTRY (member, call->common.comm.members) {
+        struct gda_header header;
+        header.send = gda_pointer_at(send, member);
+        header.recv = gda_pointer_at(recv, member);
+        header.scalar = gda_own_scalar(&call->common);
+        gda_header_list(state, member, header);
+    }
+    return gda_header_exchange(call, state);
+}
+
+struct gda_mapped {
+    bool all_inputs, any_input, all_outputs;
 };
 
-/* Whether any member stages a buffer that the others need, or there are other teams. */
-GDA_DEVICE bool gda_must_stage(const struct gda_large_call *call, enum gda_needs needs)
+/* What the members' headers say. Each warp works it out, which spares the block a sync. */
+GDA_DEVICE struct gda_mapped gda_members_mapped(const struct gda_common *call)
 {
     const struct gda_header *headers = gda_smem()->large.headers;
-    bool staged = call->staging.teams > 1;
+    bool staged_input = false, mapped_input = false, staged_output = false;
+    gda_group warp = gda_warp();
 
-    GDA_EACH_ENTRY (member, call->common.comm.members)
-        staged |=
-            !headers[member].send | (needs == GDA_NEEDS_BOTH_BUFFERS && !headers[member].recv);
-    return gda_arch_any(gda_block(), staged);
+    GDA_EACH_MEMBER (member, warp, &call->comm) {
+        staged_input |= !headers[member].send;
+        mapped_input |= headers[member].send != 0;
+        staged_output |= !headers[member].recv;
+    }
+    struct gda_mapped mapped = {!gda_arch_any(warp, staged_input), gda_arch_any(warp, mapped_input),
+                                !gda_arch_any(warp, staged_output)};
+    return mapped;
 }

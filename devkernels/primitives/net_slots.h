@@ -9,21 +9,72 @@
 
 #include "devkernels/primitives/header.h"
 
+/* Makes one copy for each rank. `list` is a statement that lists the copy for `rank` as `entry`. */
+#define GDA_COPY_FOR_EACH_RANK(call, list)                                                         \
+    GDA_NO_UNROLL                                                                                  \
+    for (int batch = 0; batch < (call)->common.comm.size; batch += GDA_MAX_TEAM) {                 \
+        int entries = (int)gda_min((uint64_t)((call)->common.comm.size - batch), GDA_MAX_TEAM);    \
+        GDA_EACH_ENTRY (entry, entries) {                                                          \
+            int rank = batch + entry;                                                              \
+            list;                                                                                  \
+        }                                                                                          \
+        gda_block_copy(entries, gda_whole_work());                                                 \
+    }
+
+/* Outlined code reads kernel arguments slowly, so this copies them to shared memory. */
+GDA_DEVICE const struct gda_large_call *gda_call_in_smem(const struct gda_large_call *call)
+{
+    if (!GDA_SLOW_ARGUMENTS)
+        return call;
+    struct gda_large_call *copy = &gda_smem()->large.call;
+    GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
+        ((gda_any_word *)copy)[word] = ((const gda_any_word *)call)[word];
+    gda_sync(gda_block());
+    return copy;
+}
+
+/* Leaves in shared memory what the code between teams needs at every depth. */
+GDA_DEVICE void gda_inter_team_begin(const struct gda_large_call *call, unsigned block)
+{
+    struct gda_peer_pointers send = gda_pointers_now(call->send);
+
+    if (gda_block().rank == 0) {
+        gda_smem()->large.block = block;
+        gda_smem()->large.send = send;
+    }
+    gda_sync(gda_block());
+}
+
+GDA_DEVICE unsigned gda_own_block(void)
+{
+    return gda_smem()->large.block;
+}
+
+GDA_DEVICE char *gda_staged_result(const struct gda_large_call *call, int member)
+{
+    return gda_block_staging(call, gda_own_block(), member);
+}
+
+GDA_DEVICE char *gda_staged_input(const struct gda_large_call *call, int member, int rank)
+{
+    return gda_staged_result(call, member) + (uint64_t)(rank + 1) * call->staging.chunk;
+}
+
 struct gda_slot_header {
     uint64_t signature, count, sequence;
     uint64_t bytes, max_bytes; /* of an all-to-all-v, as in struct gda_part_range */
 };
 
 /* Slots are named by their offset in the net window, which is the same on all ranks. */
-GDA_DEVICE uint64_t gda_two_shot_slot(const struct gda_staging *staging, int index)
+GDA_DEVICE uint64_t gda_hierarchical_slot(const struct gda_staging *staging, int index)
 {
-    return gda_block_index() * staging->inter_bytes +
+    return gda_own_block() * staging->inter_bytes +
            (uint64_t)index * (GDA_SLOT_HEAD + staging->chunk);
 }
 
-GDA_DEVICE uint64_t gda_all_to_all_slot(const struct gda_staging *staging, int index)
+GDA_DEVICE uint64_t gda_pairwise_slot(const struct gda_staging *staging, int index)
 {
-    return gda_two_shot_slot(staging, 1 + staging->teams + 2 * staging->slots) +
+    return gda_hierarchical_slot(staging, 1 + staging->teams + 2 * staging->slots) +
            (uint64_t)index * (GDA_SLOT_HEAD + staging->all_to_all_chunk);
 }
 
@@ -58,7 +109,7 @@ GDA_DEVICE uint32_t gda_stripes(const gda_dev_comm *comm, uint64_t bytes)
 
 GDA_DEVICE unsigned gda_stripe_channel(const gda_dev_comm *comm, uint32_t stripe)
 {
-    return (gda_block_index() + stripe * gda_block_count()) % comm->channels;
+    return (gda_own_block() + stripe * gda_block_count()) % comm->channels;
 }
 
 GDA_DEVICE gda_status gda_slot_outcome(const struct gda_common *call, int peer, gda_status status)
@@ -87,7 +138,7 @@ GDA_OUTLINED gda_status gda_slot_send(const struct gda_large_call *call, int pee
             gda_channel_private(gda_channel_to(comm, peer, gda_stripe_channel(comm, stripe))),
             gda_at(call->staging.net_window, to + at), gda_at(call->staging.net_window, from + at),
             stripe + 1 < stripes ? each : GDA_SLOT_HEAD + bytes - at,
-            gda_by(GDA_SIGNALS + gda_block_index(), 1), NULL);
+            gda_by(GDA_SIGNALS + gda_own_block(), 1), NULL);
     }
     return gda_slot_outcome(&call->common, peer, status);
 }
@@ -101,7 +152,7 @@ GDA_OUTLINED gda_status gda_stripe_signal(const struct gda_common *call, int pee
     gda_sync(gda_block());
     return gda_slot_outcome(call, peer,
                             gda_send_signal(gda_block(), gda_channel_to(&call->comm, peer, channel),
-                                            gda_by(GDA_SIGNALS + gda_block_index(), 1), &how));
+                                            gda_by(GDA_SIGNALS + gda_own_block(), 1), &how));
 }
 
 GDA_OUTLINED gda_status gda_stripe_wait(const struct gda_common *call, int peer, unsigned channel)
@@ -109,7 +160,7 @@ GDA_OUTLINED gda_status gda_stripe_wait(const struct gda_common *call, int peer,
     return gda_slot_outcome(
         call, peer,
         gda_wait(gda_block(), gda_channel_private(gda_channel_to(&call->comm, peer, channel)),
-                 gda_next(GDA_SIGNALS + gda_block_index(), 1), GDA_DEFAULT_TIMEOUT));
+                 gda_next(GDA_SIGNALS + gda_own_block(), 1), GDA_DEFAULT_TIMEOUT));
 }
 
 /* Follows the user's puts to other teams with a signal on every channel, and waits for theirs. */

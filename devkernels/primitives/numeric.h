@@ -16,6 +16,13 @@ GDA_DEVICE bool gda_is_signed(gda_type type)
     return type == GDA_INT8 || type == GDA_INT32 || type == GDA_INT64;
 }
 
+/* What most programs reduce, and so gets the fastest code. An average is a sum at first. */
+GDA_DEVICE bool gda_is_common_sum(gda_type type, unsigned op)
+{
+    return (type == GDA_FLOAT32 || type == GDA_BFLOAT16 || type == GDA_FLOAT16) &&
+           (op == GDA_SUM || op == GDA_AVG);
+}
+
 /* Takes the element in the low bits of `raw`, whatever stands above it. */
 GDA_DEVICE uint64_t gda_widen(gda_type type, uint64_t raw)
 {
@@ -152,6 +159,14 @@ GDA_DEVICE uint64_t gda_partial_finish(gda_type type, struct gda_partial *partia
     GDA_EACH_ELEMENT (i, type)
         word |= gda_narrow(type, partial->element[i]) << 8 * GDA_SIZE_OF(type) * i;
     return word;
+}
+
+/* The same for floats of up to 32 bits, where the divisor has an exact inverse. */
+GDA_DEVICE uint64_t gda_partial_times(gda_type type, struct gda_partial *partial, float factor)
+{
+    GDA_EACH_ELEMENT (i, type)
+        partial->element[i] = gda_bits_of(gda_float_of((uint32_t)partial->element[i]) * factor);
+    return gda_partial_finish(type, partial, 0);
 }
 
 /* Runs `call(op)` with the operation as a constant. An average reduces as a sum. */

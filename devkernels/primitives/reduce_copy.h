@@ -1,9 +1,12 @@
 /*
- * Reduce-copy, whose inner loops differ by target. Each of these makes the block's share of the
- * work that its shared memory lists, and has a sync before and after it:
+ * Reduce-copy, whose inner loops differ by target. Each supplies
  *
- *   gda_block_reduce(type, reduction)  reduces several sources in order into several targets
- *   gda_block_copy(count, partition)   makes a list of copies
+ *   gda_reduction_run(number, chunk, partition)
+ *   gda_copies_run(number, chunk, partition)
+ *
+ * with which a warp makes its share of one chunk of a work in shared memory. They have no sync, so
+ * warps overlap each other's latency. They return the warp's `part` for the next work, which goes
+ * first to the warps that had least of this one.
  */
 #pragma once
 
@@ -20,34 +23,59 @@
     GDA_NO_UNROLL                                                                                  \
     for (int i = (int)gda_block().rank; (i) < (count); (i) += (int)gda_block().size)
 
-GDA_DEVICE uint64_t gda_min(uint64_t a, uint64_t b)
+GDA_DEVICE struct gda_partition gda_all_warps(void)
 {
-    return a < b ? a : b;
-}
-
-/* How much of `length` bytes lies in the `span` from `at` on. */
-GDA_DEVICE uint64_t gda_clip(uint64_t length, uint64_t at, uint64_t span)
-{
-    return at < length ? gda_min(length - at, span) : 0;
-}
-
-GDA_DEVICE struct gda_partition gda_whole_grid(void)
-{
-    struct gda_partition partition = {gda_block_index(), gda_block_count()};
+    struct gda_partition partition = {gda_block().rank / GDA_WARP,
+                                      (gda_block().size + GDA_WARP - 1) / GDA_WARP};
     return partition;
 }
 
-GDA_DEVICE struct gda_partition gda_this_block(void)
+GDA_DEVICE struct gda_operands *gda_operands_of(unsigned work)
 {
-    struct gda_partition partition = {0, 1};
-    return partition;
+    return &gda_smem()->works[work].operands;
 }
 
-GDA_DEVICE void gda_list_copy(int entry, char *to, const char *from, uint64_t bytes)
+GDA_DEVICE void gda_list_copy(unsigned work, int entry, char *to, const char *from, uint64_t bytes)
 {
-    struct gda_operands *operands = &gda_smem()->operands;
+    struct gda_operands *operands = gda_operands_of(work);
 
     operands->to[entry] = to;
     operands->from[entry] = from;
     operands->bytes[entry] = to == from ? 0 : bytes;
+}
+
+/* These two say what a work's operands are for. Every lane calls them, and a sync must follow. */
+GDA_DEVICE void gda_set_reduction(unsigned work, struct gda_reduction reduction)
+{
+    if (gda_block().rank == 0)
+        gda_smem()->works[work].reduction = reduction;
+}
+
+GDA_DEVICE void gda_set_copies(unsigned work, int count)
+{
+    struct gda_reduction copies = {0, 0, 0, count, 0, 0, GDA_UINT8};
+    gda_set_reduction(work, copies);
+}
+
+GDA_DEVICE struct gda_chunk gda_whole_work(void)
+{
+    struct gda_chunk chunk = {0, UINT64_MAX, 0};
+    return chunk;
+}
+
+/* With these two the whole block makes the first work, between two syncs. */
+GDA_DEVICE void gda_block_reduce(struct gda_reduction reduction)
+{
+    gda_set_reduction(0, reduction);
+    gda_sync(gda_block());
+    gda_reduction_run(0, gda_whole_work(), gda_all_warps());
+    gda_sync(gda_block());
+}
+
+GDA_DEVICE void gda_block_copy(int count, struct gda_chunk chunk)
+{
+    gda_set_copies(0, count);
+    gda_sync(gda_block());
+    gda_copies_run(0, chunk, gda_all_warps());
+    gda_sync(gda_block());
 }

@@ -20,41 +20,56 @@ struct range {
     uint64_t start, end;
 };
 
-/* The calling lane's run of whole cache lines. */
-static struct range own_range(uint64_t bytes, struct gda_partition partition)
+/* One of `parts` runs of whole cache lines. */
+static struct range part_of(struct range whole, uint32_t part, uint32_t parts)
 {
-    gda_group block = gda_block();
-    uint64_t lanes = (uint64_t)partition.parts * block.size;
-
-    if (lanes == 1)
-        return (struct range){0, bytes};
-    uint64_t each = (bytes / lanes / 64 + 1) * 64;
-    uint64_t start = ((uint64_t)partition.part * block.size + block.rank) * each;
-    return (struct range){start, start + each < bytes ? start + each : bytes};
+    if (parts == 1)
+        return whole;
+    uint64_t each = ((whole.end - whole.start) / parts / 64 + 1) * 64;
+    uint64_t start = gda_min(whole.start + part * each, whole.end);
+    return (struct range){start, gda_min(start + each, whole.end)};
 }
 
-void gda_block_reduce(gda_type type, struct gda_reduction reduction)
+/* The calling lane's part of a chunk of `bytes` in all. */
+static struct range own_range(uint64_t bytes, struct gda_chunk chunk,
+                              struct gda_partition partition)
 {
-    struct range range = own_range(reduction.bytes, reduction.partition);
-    gda_cpu_reducer *reduce = NULL;
+    struct range whole = {0, gda_clip(bytes, chunk.at, chunk.span)};
+    gda_group warp = gda_warp();
 
-    for (int isa = GDA_ISA_AVX512; !reduce; isa--)
-        reduce = gda_cpu_reducer_for((enum gda_isa)isa);
-    gda_sync(gda_block());
-    reduce(type, &reduction, &gda_smem()->operands, range.start, range.end);
-    gda_sync(gda_block());
+    return part_of(part_of(whole, partition.part, partition.parts), warp.rank, warp.size);
 }
 
-void gda_block_copy(int count, struct gda_partition partition)
+uint32_t gda_reduction_run(unsigned number, struct gda_chunk chunk, struct gda_partition partition)
 {
-    const struct gda_operands *operands = &gda_smem()->operands;
+    const struct gda_work *work = &gda_smem()->works[number];
+    const struct gda_reduction *reduction = &work->reduction;
+    struct range range = own_range(reduction->bytes, chunk, partition);
+    gda_cpu_reducer *reducer = NULL;
+    struct gda_operands operands;
 
-    gda_sync(gda_block());
-    for (int i = 0; i < count; i++) {
-        struct range range = own_range(operands->bytes[i], partition);
-        if (range.start < range.end)
-            memcpy(operands->to[i] + range.start, operands->from[i] + range.start,
-                   range.end - range.start);
+    for (int source = 0; source < (reduction->stride ? 1 : reduction->sources); source++) {
+        operands.from[source] = gda_chunk_of(work->operands.from[source], chunk);
+        operands.scale[source] = work->operands.scale[source];
     }
-    gda_sync(gda_block());
+    for (int target = 0; target < reduction->targets; target++)
+        operands.to[target] = gda_chunk_of(work->operands.to[target], chunk);
+    for (int isa = GDA_ISA_AVX512; !reducer; isa--)
+        reducer = gda_cpu_reducer_for((enum gda_isa)isa);
+    reducer(reduction, &operands, range.start, range.end);
+    return partition.part;
+}
+
+uint32_t gda_copies_run(unsigned number, struct gda_chunk chunk, struct gda_partition partition)
+{
+    const struct gda_work *work = &gda_smem()->works[number];
+    const struct gda_operands *operands = &work->operands;
+
+    for (int i = 0; i < work->reduction.targets; i++) {
+        struct range range = own_range(operands->bytes[i], chunk, partition);
+        if (range.start < range.end)
+            memcpy(gda_chunk_of(operands->to[i], chunk) + range.start,
+                   gda_chunk_of(operands->from[i], chunk) + range.start, range.end - range.start);
+    }
+    return partition.part;
 }

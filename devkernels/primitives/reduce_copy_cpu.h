@@ -4,7 +4,7 @@
 #include "devkernels/primitives/smem.h"
 
 /* Reduces the bytes from `start` to `end`. */
-typedef void gda_cpu_reducer(gda_type type, const struct gda_reduction *reduction,
+typedef void gda_cpu_reducer(const struct gda_reduction *reduction,
                              const struct gda_operands *operands, uint64_t start, uint64_t end);
 
 gda_cpu_reducer gda_reduce_portable, gda_reduce_avx2, gda_reduce_avx512;
@@ -18,9 +18,8 @@ enum gda_isa {
 /* NULL where this processor cannot run it. */
 gda_cpu_reducer *gda_cpu_reducer_for(enum gda_isa isa);
 
-/* These make the block's share of the work whose operands are listed, between two syncs. */
-void gda_block_reduce(gda_type type, struct gda_reduction reduction);
-void gda_block_copy(int count, struct gda_partition partition);
+uint32_t gda_reduction_run(unsigned number, struct gda_chunk chunk, struct gda_partition partition);
+uint32_t gda_copies_run(unsigned number, struct gda_chunk chunk, struct gda_partition partition);
 
 GDA_DEVICE struct gda_smem *gda_smem(void)
 {

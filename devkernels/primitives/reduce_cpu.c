@@ -141,10 +141,10 @@ GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
     }
 }
 
-void GDA_REDUCER(gda_type type, const struct gda_reduction *reduction,
-                 const struct gda_operands *operands, uint64_t start, uint64_t end)
+void GDA_REDUCER(const struct gda_reduction *reduction, const struct gda_operands *operands,
+                 uint64_t start, uint64_t end)
 {
-    switch (type) {
+    switch (reduction->type) {
 #define CASE(constant)                                                                             \
     case constant: reduce(constant, reduction, operands, start, end); break;
         GDA_EACH_TYPE(CASE)

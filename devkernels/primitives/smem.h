@@ -8,42 +8,10 @@
 struct gda_operands {
     const char *from[GDA_MAX_TEAM];
     char *to[GDA_MAX_TEAM];
-    uint64_t bytes[GDA_MAX_TEAM]; /* of each copy */
-    uint64_t scale[GDA_MAX_TEAM]; /* each source's scalar */
-};
-
-/* What a member tells another when a large collective opens. An address of 0 means "staged". */
-struct gda_header {
-    uint64_t send; /* its input, as the other has mapped it; in an all-to-all, the other's part */
     union {
-        uint64_t recv;       /* two-shot: its output, likewise */
-        uint64_t part_bytes; /* all-to-all */
+        uint64_t bytes[GDA_MAX_TEAM]; /* of each copy */
+        uint64_t scale[GDA_MAX_TEAM]; /* each source's scalar */
     };
-    union {
-        uint64_t scalar;         /* two-shot: of a pre-multiplied sum */
-        uint64_t max_part_bytes; /* all-to-all: the most that it sends to any rank */
-    };
-};
-
-struct gda_smem {
-    struct gda_operands operands;
-    union {
-        /* The arrays are by member. */
-        struct {
-            struct gda_header headers[GDA_MAX_TEAM]; /* to it, and after the exchange from it */
-            uint64_t *header_buffers[GDA_MAX_TEAM];
-            uint32_t header_flag;
-            char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
-            struct gda_large_call call;
-        } large;
-        struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
-        uint64_t packets[GDA_PACKET_ITEMS];
-    };
-};
-
-/* Work that `parts` blocks share. The same bytes of any copy of one length go to the same block. */
-struct gda_partition {
-    uint32_t part, parts;
 };
 
 /* Reduces the sources in order, and writes the result to every target, which may be a source. */
@@ -53,8 +21,95 @@ struct gda_reduction {
     int32_t sources, targets;
     int32_t divisor; /* 0 except in an average */
     uint32_t op;
-    struct gda_partition partition;
+    gda_type type;
 };
+
+/* A reduction, or if that has no sources, a list of as many copies as it has targets. */
+struct gda_work {
+    struct gda_reduction reduction;
+    struct gda_operands operands;
+};
+
+#define GDA_STAGES 3U
+
+/* What a member tells another when a large collective opens. An address of 0 means "staged". */
+struct gda_header {
+    uint64_t send; /* its input, as the other has mapped it; in an all-to-all, the other's part */
+    union {
+        uint64_t recv;       /* its output, likewise */
+        uint64_t part_bytes; /* all-to-all */
+    };
+    union {
+        uint64_t scalar;         /* of a pre-multiplied sum */
+        uint64_t max_part_bytes; /* all-to-all: the most that it sends to any rank */
+    };
+};
+
+/* See pipeline.h. */
+struct gda_pipeline {
+    uint64_t span; /* of a chunk */
+    uint32_t chunks, stages;
+};
+
+struct gda_smem {
+    struct gda_work works[GDA_STAGES]; /* by stage of a pipeline; other code uses the first */
+    uint32_t adopted;                  /* see budget.h */
+    union {
+        /* The arrays are by member. */
+        struct {
+            struct gda_header headers[GDA_MAX_TEAM]; /* to it, and after the exchange from it */
+            uint64_t *header_buffers[GDA_MAX_TEAM];
+            uint32_t header_flag;
+            /* The inner loops need every register, so this keeps what outlasts them. */
+            uint32_t block;
+            uint64_t sequence, barriers;
+            struct gda_pipeline pipeline;
+            uint32_t ready, done[2];
+            /* Between teams: */
+            struct gda_peer_pointers send;
+            char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
+            struct gda_large_call call;
+        } large;
+        struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
+        uint64_t packets[GDA_PACKET_ITEMS];
+    };
+};
+
+/* The bytes of a work that one step covers. */
+struct gda_chunk {
+    uint64_t at, span;
+    uint32_t slot_at; /* takes the place of `at` for an operand in a slot */
+};
+
+/* Work that `parts` warps share. */
+struct gda_partition {
+    uint32_t part, parts;
+};
+
+#define GDA_IN_SLOT (UINT64_C(1) << 63)
+
+/* Marks an operand as the first of several slots, which its chunks take in turn. */
+GDA_DEVICE char *gda_in_slots(char *first)
+{
+    return (char *)((uintptr_t)first | GDA_IN_SLOT);
+}
+
+GDA_DEVICE char *gda_chunk_of(const char *operand, struct gda_chunk chunk)
+{
+    uintptr_t address = (uintptr_t)operand;
+    return (char *)(address + (address & GDA_IN_SLOT ? GDA_IN_SLOT + chunk.slot_at : chunk.at));
+}
+
+GDA_DEVICE uint64_t gda_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* How much of `length` bytes lies in the `span` from `at` on. */
+GDA_DEVICE uint64_t gda_clip(uint64_t length, uint64_t at, uint64_t span)
+{
+    return at < length ? gda_min(length - at, span) : 0;
+}
 
 GDA_DEVICE const char *gda_source(const struct gda_operands *operands, uint32_t stride, int source)
 {

@@ -1,4 +1,6 @@
 /* Seeded sequences of all the collectives give the reference's bits, wherever their buffers are. */
+#include <limits.h>
+
 #include "tests/collectives/rig.h"
 
 #define GUARD 32
@@ -16,6 +18,9 @@ static struct sequence {
     bool shrunk;
 } sequence;
 
+/* If not 0, the blocks that the process may keep, as if other communicators were open. */
+static uint16_t budget;
+
 static uint64_t random_bytes(const struct rank *self, uint64_t seed, bool sliced)
 {
     uint64_t random = reference_random(seed, 0, 0), packets = stage_packet_bytes(self);
@@ -27,6 +32,7 @@ static uint64_t random_bytes(const struct rank *self, uint64_t seed, bool sliced
     case 2: bytes = packets - 8 + random % 24; break;
     case 3: bytes = random % most / 16 * 16; break;
     case 4: bytes = random % (most / 16); break;
+    case 5: bytes = random % (packets * 2 * (uint64_t)self->size) / 8 * 8 + random % 3 / 2; break;
     default: bytes = random % most;
     }
     return bytes < most ? bytes : most;
@@ -96,6 +102,11 @@ static void run_sequence(struct rank *self)
 
     if (sequence.shrunk)
         rig_shrink(self);
+    if (budget) {
+        self->comm->collectives.budget.blocks = budget;
+        self->comm->collectives.budget.unshared = 0;
+        self->comm->collectives.demand = UINT_MAX;
+    }
     for (uint64_t batch = 0; batch < sequence.batches; batch++) {
         for (size_t i = 0; i < BATCH; i++) {
             works[i] = draw(self, &memory, sequence.seed + batch * BATCH + i, i);
@@ -174,15 +185,28 @@ static void on_any_grid(void)
     run((struct rig){.size = 2, .blocks = 1, .lanes = 5}, 3, on_gpu ? 100000 : 6000, true);
     run((struct rig){.size = 3, .team_size = 2, .channels = 2, .blocks = 3, .lanes = 2}, 3,
         on_gpu ? 100000 : 12000, true);
+    run((struct rig){.size = 3, .blocks = 2, .lanes = 9}, 4, on_gpu ? 100000 : 12000, true);
     if (on_gpu)
         run((struct rig){.size = 2, .blocks = GDA_BARRIERS}, 6, 4000000, true);
+}
+
+/* With 1, the leaders do everything. With more, ranks keep different blocks from call to call. */
+static void blocks_over_the_budget_are_adopted(void)
+{
+    for (budget = 1; budget < 12; budget += 6)
+        run((struct rig){.size = 3, .blocks = 5}, 5, on_gpu ? 400000 : 12000, true);
+    run((struct rig){.size = 2, .blocks = GDA_BUDGET_GROUP + 2}, 1, on_gpu ? 4000000 : 12000, true);
+    budget = 0;
 }
 
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(at_each_number_of_ranks),          TEST(through_the_whole_staging),
-        TEST(with_teams_of_any_size),           TEST(on_any_grid),
+        TEST(at_each_number_of_ranks),
+        TEST(through_the_whole_staging),
+        TEST(with_teams_of_any_size),
+        TEST(on_any_grid),
+        TEST(blocks_over_the_budget_are_adopted),
         TEST(with_teams_whose_ranks_alternate),
     };
     rig_choose(&argc, &argv);

@@ -7,6 +7,7 @@
 /* As packets, straight from windows, and staged; with sources that are aligned alike or not. */
 static void sweep(struct rank *self)
 {
+    stage_limit_packets(self);
     size_t large = stage_read_bytes(self), room = ((size_t)self->size * large + 511) / 256 * 256;
     struct rig_memory memory = rig_memory(self, 2 * room);
 

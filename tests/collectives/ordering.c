@@ -173,6 +173,7 @@ static const struct mismatch {
 
 static void disagree(struct rank *self)
 {
+    stage_limit_packets(self);
     uint64_t large = stage_read_bytes(self), small = 2;
     uint64_t room = (large + 8) * (size_t)self->size;
     char *send = stage_window(self, 2 * room), text[64];
@@ -212,6 +213,7 @@ static bool large_call;
 /* Rank 0 gives up and is free to reuse its input, so rank 1 must not take that for a result. */
 static void come_too_late(struct rank *self)
 {
+    stage_limit_packets(self);
     uint64_t count = large_call ? stage_read_bytes(self) : stage_packet_bytes(self);
     char *data = stage_window(self, count);
 

@@ -1,6 +1,5 @@
 /* The launch policy. */
-#include "dataplane/collectives/policy.h"
-#include "devkernels/launch/collectives.h"
+#include "dataplane/collectives/plan.h"
 #include "tests/support/suite.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))
@@ -22,56 +21,78 @@ static void the_ladder_rises_with_size(void)
     CU_ASSERT_EQUAL(gda_policy_blocks(&limits, 0), 1);
     CU_ASSERT_EQUAL(gda_policy_blocks(&limits, 128 << 10), 16);
     CU_ASSERT_EQUAL(gda_policy_blocks(&limits, UINT64_MAX), 64);
-    CU_ASSERT_EQUAL(gda_policy_small(&limits, 0).units, 1);
-    CU_ASSERT_EQUAL(gda_policy_small(&limits, 1 << 20).units, 0);
+}
+
+static void the_algorithm_goes_by_size(void)
+{
+    struct gda_limits limits = one_team(true, 8, 0), pair = one_team(true, 2, 0);
+
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 0).kernel, GDA_KERNEL_ONE_SHOT);
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 32 << 10).kernel, GDA_KERNEL_PACKETS);
+    CU_ASSERT(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 32 << 10).two_trips);
+    CU_ASSERT(!gda_plan_of(&pair, GDA_FUNC_ALL_REDUCE, 128 << 10).two_trips);
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 4 << 20).kernel, GDA_KERNEL_TWO_SHOT);
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_BARRIER, 0).kernel, GDA_KERNEL_TWO_SHOT);
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 1 << 30).blocks, 16);
 }
 
 static void the_cpu_runs_one_block_unless_fixed(void)
 {
     struct gda_limits plain = one_team(false, 8, 0), fixed = one_team(false, 8, 3);
 
-    CU_ASSERT_EQUAL(gda_policy_large(&plain, 1 << 30, plain.chunk).blocks, 1);
-    CU_ASSERT_EQUAL(gda_policy_large(&fixed, 1 << 30, plain.chunk).blocks, 3);
+    CU_ASSERT_EQUAL(gda_plan_of(&plain, GDA_FUNC_ALL_REDUCE, 1 << 30).blocks, 1);
+    CU_ASSERT_EQUAL(gda_plan_of(&fixed, GDA_FUNC_ALL_REDUCE, 1 << 30).blocks, 3);
+}
+
+static bool fits_its_buffers(const struct gda_limits *limits, struct gda_plan plan, uint64_t bytes)
+{
+    uint64_t members = limits->shape.members, covered = UINT64_C(8) * plan.blocks * plan.units;
+
+    if (plan.kernel == GDA_KERNEL_ONE_SHOT)
+        return plan.units + 2 <= limits->packet_lead + limits->packet_units &&
+               (plan.units + 2) * members <= GDA_PACKET_ITEMS && bytes <= covered;
+    if (plan.kernel == GDA_KERNEL_PACKETS)
+        return plan.units << plan.two_trips <= limits->packet_units &&
+               bytes <= covered * (plan.two_trips ? members : 1);
+    return plan.chunk && plan.chunk <= limits->chunk && plan.chunk % 16 == 0;
 }
 
 static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsigned fixed_blocks)
 {
-    unsigned share = gda_policy_share(capacity, sharers), members = sharers * 3;
-    struct gda_limits limits = one_team(gpu, members, fixed_blocks);
+    struct gda_limits limits = one_team(gpu, sharers * 3, fixed_blocks);
     bool holds = true;
 
-    limits.blocks = share < limits.blocks ? share : limits.blocks;
-    for (uint64_t bytes = 0; bytes < UINT64_C(1) << 40; bytes += bytes / 3 + 1) {
-        struct gda_plan plan = gda_policy_small(&limits, bytes);
-        if (plan.units) {
-            holds &= plan.units <= limits.packet_units &&
-                     (plan.units + 2) * members <= GDA_PACKET_ITEMS &&
-                     bytes <= UINT64_C(8) * plan.blocks * plan.units;
-        } else {
-            plan = gda_policy_large(&limits, bytes, limits.chunk);
-            holds &= plan.chunk && plan.chunk <= limits.chunk && plan.chunk % 16 == 0;
-            holds &= !fixed_blocks || fixed_blocks > share || plan.blocks == fixed_blocks;
-        }
-        holds &=
-            plan.blocks >= 1 && plan.blocks <= GDA_BARRIERS && plan.blocks <= limits.staged_blocks;
-        holds &=
-            plan.blocks * sharers <= capacity && (!fixed_blocks || plan.blocks <= fixed_blocks);
-        /* Half of what `capacity` counts, so a second communicator fits too. */
-        holds &= plan.lanes >= 1 && (gpu + 1) * plan.lanes <= limits.lanes;
+    gda_policy_lower(&limits, gda_policy_share(limits.shape, capacity, sharers));
+    for (uint64_t bytes = 0, i = 0; bytes < UINT64_C(1) << 40; bytes += bytes / 5 + 1, i++) {
+        struct gda_plan plan =
+            gda_plan_of(&limits, i % 2 ? GDA_FUNC_ALL_REDUCE : GDA_FUNC_ALL_GATHER, bytes);
+        holds &= fits_its_buffers(&limits, plan, bytes);
+        holds &= plan.blocks >= 1 && plan.blocks <= limits.staged_blocks;
+        holds &= plan.blocks * sharers <= capacity && plan.lanes >= 1 && plan.lanes <= limits.lanes;
+        if (fixed_blocks)
+            holds &=
+                plan.blocks == fixed_blocks ||
+                (plan.blocks < fixed_blocks && (plan.units || fixed_blocks * sharers > capacity));
+        else
+            holds &= plan.blocks == 1 || (plan.blocks <= 16 && 4 * plan.blocks <= capacity &&
+                                          2 * plan.blocks * sharers <= capacity);
     }
     CU_ASSERT(holds);
 }
 
-static void every_grid_fits_the_barriers_the_ll_buffers_and_half_the_gpu(void)
+static void every_grid_fits_the_packet_buffers_and_the_budget(void)
 {
     static const unsigned capacities[] = {1, 7, 108, 132, 608}, pins[] = {0, 1, 5, 48, 128};
+    struct gda_shape usual = {0}, fixed = {.fixed_blocks = 16};
 
     for (size_t c = 0; c < COUNT_OF(capacities); c++)
         for (unsigned sharers = 1; sharers <= 40 && sharers <= capacities[c]; sharers++)
             for (size_t p = 0; p < 2 * COUNT_OF(pins); p++)
                 check_all_sizes(p % 2, capacities[c], sharers, pins[p / 2]);
-    CU_ASSERT_EQUAL(gda_policy_share(132, 8), 16);
-    CU_ASSERT_EQUAL(gda_policy_share(7, 8), 0);
+    CU_ASSERT_EQUAL(gda_policy_share(usual, 132, 1).budget, 33);
+    CU_ASSERT_EQUAL(gda_policy_share(usual, 132, 8).launch, 8);
+    CU_ASSERT_EQUAL(gda_policy_share(fixed, 132, 8).launch, 16);
+    CU_ASSERT_EQUAL(gda_policy_share(usual, 7, 8).resident, 0);
 }
 
 static void check_staging(struct gda_shape shape)
@@ -113,7 +134,8 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(the_ladder_rises_with_size),
         TEST(the_cpu_runs_one_block_unless_fixed),
-        TEST(every_grid_fits_the_barriers_the_ll_buffers_and_half_the_gpu),
+        TEST(the_algorithm_goes_by_size),
+        TEST(every_grid_fits_the_packet_buffers_and_the_budget),
         TEST(staging_is_bounded_whatever_the_ranks),
     };
     return SUITE_RUN(argc, argv, tests);

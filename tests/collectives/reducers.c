@@ -24,7 +24,8 @@ static struct gda_reduction prepare(gda_type type, int op, int ranks, uint64_t c
         operands.from[rank] = (const char *)inputs[rank];
         operands.scale[rank] = reference_input(type, GDA_PROD, 0, rank, 0);
     }
-    return (struct gda_reduction){.bytes = count * size,
+    return (struct gda_reduction){.type = type,
+                                  .bytes = count * size,
                                   .stride = count % 2 * sizeof *inputs,
                                   .sources = ranks,
                                   .targets = 2,
@@ -39,7 +40,7 @@ static void check(gda_type type, int op, int ranks, uint64_t count)
     uint64_t wrong = 0;
 
     operands.to[0][reduction.bytes] = operands.to[1][reduction.bytes] = 0x5a;
-    reducer(type, &reduction, &operands, 0, reduction.bytes);
+    reducer(&reduction, &operands, 0, reduction.bytes);
     for (uint64_t i = 0; i < count; i++) {
         uint64_t got = 0;
         memcpy(&got, operands.to[1] + i * size, size);

@@ -101,6 +101,7 @@ void rig_free(struct rank *self, const struct rig_memory *memory)
 
 void rig_shrink(struct rank *self)
 {
+    stage_limit_packets(self);
     self->comm->collectives.limits.chunk = self->comm->collectives.limits.all_to_all_chunk =
         on_gpu ? 2048 : 512;
 }

@@ -244,6 +244,7 @@ static void a_failure_at_any_step_leaves_nothing_behind(void)
 
 static void scatter_once(struct rank *self)
 {
+    stage_limit_packets(self);
     uint64_t slice = stage_read_bytes(self);
     char *send = stage_window(self, slice * (size_t)self->size);
 

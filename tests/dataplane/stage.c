@@ -2,6 +2,7 @@
 #include "tests/dataplane/stage.h"
 
 #include "cli/bench/workload.h"
+#include "dataplane/collectives/plan.h"
 
 gda_comm_options stage_options(const struct rank *self, gda_exchange *borrowed)
 {
@@ -67,8 +68,16 @@ uint64_t stage_packet_bytes(const struct rank *self)
 
     /* Ranks must agree on it, and teams may differ in size. */
     shape.members = shape.fewest;
-    limits.packet_units = gda_policy_limits(shape).packet_units;
-    return gda_policy_small_limit(&limits);
+    limits.one_shot_units = gda_policy_limits(shape).one_shot_units;
+    return gda_one_shot_limit(&limits);
+}
+
+void stage_limit_packets(const struct rank *self)
+{
+    struct gda_limits *limits = &self->comm->collectives.limits;
+    unsigned units = 4 * limits->one_shot_units / limits->shape.members;
+
+    limits->packet_units = units > 2 ? units : 2;
 }
 
 uint64_t stage_read_bytes(const struct rank *self)

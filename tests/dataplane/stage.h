@@ -24,4 +24,6 @@ void stage_scatter(struct rank *self, const struct scatter *call);
 
 /* Bytes of a slice that go as packets, with every packet in use, and that are read. */
 uint64_t stage_packet_bytes(const struct rank *self);
+/* Keeps two-shots by packets to twice the bytes of a one-shot, which the next size is above. */
+void stage_limit_packets(const struct rank *self);
 uint64_t stage_read_bytes(const struct rank *self);

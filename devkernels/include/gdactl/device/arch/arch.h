@@ -6,10 +6,11 @@
  *             gda_arch_any, gda_assume_flat, GDA_WARP
  *   memory    gda_arch_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
  *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
- *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device
+ *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device;
+ *             gda_arch_{load,add}_block, which acquire and release among those of one block
  *   ordering  the operations of order.h, and GDA_KERNEL_END_RELEASES
  *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_progress, GDA_SPINS_PER_CHECK, GDA_SKIPS_CHECK
- *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_UNROLL, GDA_NO_UNROLL
+ *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_VARIABLE, GDA_UNROLL, GDA_NO_UNROLL
  *   others    nic.h and floats.h, which only their users include
  */
 #pragma once
@@ -50,5 +51,7 @@ GDA_DEVICE struct gda_pair gda_load_entry(const void *table, int index)
 #define GDA_SLOW_ARGUMENTS GDA_GPU
 /* Lanes are threads, which the operating system may stop in favour of others. */
 #define GDA_PREEMPTED_LANES (!GDA_GPU)
-/* Each rank has a cache of its own, and a line moves there when it is read or written. */
-#define GDA_PRIVATE_CACHES (!GDA_GPU)
+/* A reduction whose sources differ in alignment takes one element a lane. */
+#define GDA_SLOW_UNALIGNED GDA_GPU
+/* The library launches blocks of a single warp, which then has every role. */
+#define GDA_ONE_WARP_BLOCKS (!GDA_GPU)

@@ -3,6 +3,7 @@
 
 #define GDA_DEVICE static inline __attribute__((always_inline, unused))
 #define GDA_OUTLINED static __attribute__((noinline, unused))
+#define GDA_VARIABLE static __attribute__((unused))
 #define GDA_UNROLL
 #define GDA_NO_UNROLL
 #define GDA_SPINS_PER_CHECK 64U
@@ -26,7 +27,7 @@ typedef struct gda_group {
     struct gda_cpu_barrier *barrier;
 } gda_group;
 
-#define GDA_CPU_SHARED_BYTES 12288
+#define GDA_CPU_SHARED_BYTES 20480
 
 struct gda_cpu_lane {
     unsigned block, blocks;
@@ -81,6 +82,16 @@ GDA_DEVICE bool gda_arch_any(gda_group group, bool vote)
 GDA_DEVICE void gda_sync(gda_group group)
 {
     gda_arch_any(group, false);
+}
+
+GDA_DEVICE uint32_t gda_arch_load_block(const uint32_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+GDA_DEVICE void gda_arch_add_block(uint32_t *word, uint32_t value)
+{
+    __atomic_fetch_add(word, value, __ATOMIC_RELEASE);
 }
 
 GDA_DEVICE uint64_t gda_clock_ns(void)

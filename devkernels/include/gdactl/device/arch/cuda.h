@@ -29,6 +29,24 @@ GDA_PTX_STORE(gda_arch_add_release, "red.release.sys.global.add")
 GDA_PTX_LOAD(gda_arch_load_device, "ld.relaxed.gpu.global")
 GDA_PTX_STORE(gda_arch_store_device, "st.relaxed.gpu.global")
 
+GDA_DEVICE uint32_t gda_arch_load_block(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
+                 : "=r"(value)
+                 : "r"((uint32_t)__cvta_generic_to_shared(word))
+                 : "memory");
+    return value;
+}
+
+GDA_DEVICE void gda_arch_add_block(uint32_t *word, uint32_t value)
+{
+    asm volatile("red.release.cta.shared.add.u32 [%0], %1;"
+                 :
+                 : "r"((uint32_t)__cvta_generic_to_shared(word)), "r"(value)
+                 : "memory");
+}
+
 GDA_DEVICE uint64_t gda_arch_cas(uint64_t *word, uint64_t expected, uint64_t value)
 {
     return atomicCAS_system((unsigned long long *)word, expected, value);

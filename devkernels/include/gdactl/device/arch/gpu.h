@@ -3,6 +3,7 @@
 
 #define GDA_DEVICE static __device__ __forceinline__ __attribute__((unused))
 #define GDA_OUTLINED static __device__ __attribute__((noinline, unused))
+#define GDA_VARIABLE static __device__ __attribute__((unused))
 #define GDA_UNROLL _Pragma("unroll")
 #define GDA_NO_UNROLL _Pragma("unroll 1")
 /* A check may read host memory, which costs as much as ten polls. */

@@ -18,6 +18,16 @@ GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
     return __any(vote);
 }
 
+GDA_DEVICE uint32_t gda_arch_load_block(const uint32_t *word)
+{
+    return __hip_atomic_load(word, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+GDA_DEVICE void gda_arch_add_block(uint32_t *word, uint32_t value)
+{
+    __hip_atomic_fetch_add(word, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
 /* The constant-rate counter ticks at 25 MHz up to MI200, and at 100 MHz since. */
 GDA_DEVICE uint64_t gda_clock_ns(void)
 {

@@ -36,12 +36,14 @@ GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm
     GDA_EACH_MEMBER (member, group, comm) {
         const uint64_t *progress = comm->control + GDA_PROGRESS_AT(comm->members, slot, member);
         struct gda_spin spin = {0, 0};
-        /* Pairs with the release in gda_barrier_arrive. */
-        while (gda_arch_load_acquire(progress) < step) {
+        while (gda_arch_load(progress) < step) {
             gda_status status = gda_spin_on_member(&spin, comm, func, member);
             if (status != GDA_OK)
                 return status;
         }
+        /* Pairs with the release in gda_barrier_arrive. An acquire empties a GPU's L1 cache, so
+         * the polls make none. */
+        gda_observe(progress);
     }
     return GDA_OK;
 }

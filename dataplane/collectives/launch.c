@@ -1,0 +1,217 @@
+/* Turns a checked collective and its plan into a kernel's arguments. */
+#include <sys/param.h>
+
+#include "dataplane/collectives/call.h"
+
+/* Above this size, a kernel can afford to tell the host that it has ended. */
+#define REPORT_END_BYTES (UINT64_C(4) << 20)
+
+static gda_status fill_common(struct gda_collectives *state, const struct gda_checked_call *call,
+                              struct gda_common *common)
+{
+    const struct gda_collective *collective = call->collective;
+
+    common->func = (uint8_t)collective->func;
+    common->type = (uint8_t)collective->type;
+    GDA_TRY(gda_set_op(state, collective->op, common));
+    common->signature = GDA_SIGNATURE(collective->func, collective->type, common->op,
+                                      collective->root, (uint64_t)collective->count);
+    common->send = call->send.start;
+    common->recv = call->recv.start;
+    common->reports_end = !state->limits.shape.gpu || state->limits.shape.teams > 1 ||
+                          call->send.bytes + call->recv.bytes > REPORT_END_BYTES;
+    common->comm.wait.timeout = state->rma->handle.wait.timeout;
+    return GDA_OK;
+}
+
+/* To whom this rank sends in a collective of a single trip, and from whom it receives. */
+struct trip {
+    struct gda_member_range destinations, sources;
+};
+
+static struct trip single_trip(const struct gda_checked_call *call, const gda_dev_comm *handle)
+{
+    struct gda_member_range all = {0, (uint16_t)handle->members},
+                            root = {(uint16_t)call->collective->root, 1};
+    struct gda_member_range if_root = {0, root.first == handle->rank ? all.count : 0};
+
+    switch (call->collective->func) {
+    case GDA_FUNC_REDUCE: return (struct trip){root, if_root};
+    case GDA_FUNC_BROADCAST: return (struct trip){if_root, root};
+    default: return (struct trip){all, all};
+    }
+}
+
+static void fill_one_shot(const struct gda_checked_call *call, const struct gda_plan *plan,
+                          struct gda_one_shot_call *small)
+{
+    struct trip trip = single_trip(call, &small->common.comm);
+
+    small->bytes = (uint32_t)call->bytes;
+    small->send_stride = call->kind.sliced_send ? small->bytes : 0;
+    small->recv_stride = call->kind.sliced_recv ? small->bytes : 0;
+    small->lead = 1 + (small->common.op == GDA_PREMUL_SUM);
+    small->width = small->lead + plan->units;
+    small->reciprocal = ((1U << GDA_RECIPROCAL_BITS) + small->width - 1) / small->width;
+    small->destinations = trip.destinations;
+    small->sources = trip.sources;
+    small->reduces = call->kind.reduces && small->sources.count;
+}
+
+static unsigned one_shot_kernel(const struct gda_one_shot_call *small, const struct gda_plan *plan)
+{
+    const struct gda_common *common = &small->common;
+    bool short_sum =
+        (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
+        common->op == GDA_SUM && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
+        small->width * (unsigned)common->comm.members <= plan->lanes;
+
+    return !short_sum                     ? GDA_KERNEL_ONE_SHOT
+           : common->type == GDA_FLOAT32  ? GDA_KERNEL_SUM_FLOAT32
+           : common->type == GDA_BFLOAT16 ? GDA_KERNEL_SUM_BFLOAT16
+           : common->type == GDA_FLOAT16  ? GDA_KERNEL_SUM_FLOAT16
+                                          : GDA_KERNEL_ONE_SHOT;
+}
+
+static void fill_packets(const struct gda_limits *limits, const struct gda_checked_call *call,
+                         const struct gda_plan *plan, struct gda_packets_call *args)
+{
+    const struct gda_common *common = &args->common;
+    struct gda_member_range all = {0, (uint16_t)common->comm.members}, none = {0, 0};
+    struct trip trip = single_trip(call, &common->comm);
+    uint32_t slice = (uint32_t)plan->slice;
+    bool two_trips = plan->two_trips, has_output = trip.sources.count;
+    bool reduces_at_root = common->func == GDA_FUNC_REDUCE;
+
+    args->bytes = slice;
+    args->total = two_trips ? (uint32_t)call->bytes : slice * all.count;
+    args->whole_slices = (int32_t)(args->total / slice);
+    args->last_bytes = args->total % slice;
+    args->send_stride = two_trips || call->kind.sliced_send ? slice : 0;
+    args->recv_stride = two_trips || call->kind.sliced_recv ? slice : 0;
+    args->lead = limits->packet_lead;
+    args->units = plan->units;
+    args->two_trips = two_trips;
+    args->aligned = ((uintptr_t)common->send | (uintptr_t)common->recv | call->bytes) % 8 == 0;
+    if (two_trips) {
+        args->destinations = reduces_at_root ? all : trip.destinations;
+        args->sources = reduces_at_root ? all : trip.sources;
+        args->receivers = reduces_at_root ? trip.destinations : all;
+        args->gathered = has_output ? all : none;
+    } else {
+        args->destinations = trip.destinations;
+        args->sources = trip.sources;
+        args->receivers = none;
+        args->gathered = call->kind.reduces ? none : trip.sources;
+    }
+    args->reduces = call->kind.reduces && args->sources.count;
+}
+
+enum use {
+    OWN_USE,
+    PEERS_USE,
+};
+
+static struct gda_peer_pointers peer_pointers(const struct gda_collectives *state,
+                                              const struct gda_buffer *buffer, enum use use)
+{
+    if (use == OWN_USE || !buffer->bytes || state->boot->members == 1)
+        return (struct gda_peer_pointers){.offset = (uintptr_t)buffer->start};
+    return buffer->mapping.pointers;
+}
+
+/* The end of a kernel releases only what is on the GPU. */
+static bool needs_release(struct gda_peer_pointers pointers, const struct gda_buffer *buffer)
+{
+    return pointers.views && !buffer->mapping.on_gpu;
+}
+
+static struct gda_owners owners_but(uint64_t share, int members, int except)
+{
+    return (struct gda_owners){GDA_SHARE_OF(share, (uint64_t)(members - (except >= 0))), except};
+}
+
+/* A broadcast's root has the most to write already, so it owns no slice. A reduce's root between
+ * two ranks owns all, or it would write half of the input and then read half of the result. */
+static void fill_pipeline(const struct gda_limits *limits, const struct gda_checked_call *call,
+                          const struct gda_plan *plan, struct gda_large_call *large)
+{
+    int members = large->common.comm.members;
+    bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
+
+    large->slice = call->bytes;
+    large->share = GDA_SHARE_OF(call->bytes, plan->blocks);
+    large->owners =
+        sliced ? (struct gda_owners){call->bytes, -1}
+               : owners_but(large->share, members, members > 1 ? large->broadcast_root : -1);
+    large->staged_owners = large->reduce_root >= 0 && members == 2
+                               ? owners_but(large->share, members, 1 - large->reduce_root)
+                               : large->owners;
+    uint64_t longest = sliced ? large->share : large->staged_owners.slice;
+    large->chunks = (uint32_t)MAX(howmany(longest, plan->chunk), 1);
+    large->reads_results = limits->reads_results && large->reduce_root < 0;
+}
+
+static void fill_large(const struct gda_collectives *state, const struct gda_checked_call *call,
+                       const struct gda_plan *plan, struct gda_large_call *large)
+{
+    enum gda_func func = call->collective->func;
+    int root = call->collective->root;
+    bool one_team = state->limits.shape.teams == 1;
+    bool peers_write = func == GDA_FUNC_ALL_REDUCE || func == GDA_FUNC_ALL_GATHER ||
+                       func == GDA_FUNC_REDUCE ||
+                       (func == GDA_FUNC_BROADCAST && root != state->boot->rank);
+    const gda_parts *parts = call->parts;
+
+    large->broadcast_root = func == GDA_FUNC_BROADCAST ? root : -1;
+    large->reduce_root = func == GDA_FUNC_REDUCE ? root : -1;
+    large->count = call->collective->count;
+    large->total =
+        call->bytes *
+        (call->kind.sliced_send || call->kind.sliced_recv ? (uint64_t)state->boot->size : 1);
+    large->slice = plan->slice;
+    large->chunk = plan->chunk;
+    large->send =
+        peer_pointers(state, &call->send, func == GDA_FUNC_ALL_GATHER ? OWN_USE : PEERS_USE);
+    large->recv = peer_pointers(state, &call->recv, peers_write ? PEERS_USE : OWN_USE);
+    /* A barrier must also publish what was written to other memory. */
+    large->common.skips_release = func != GDA_FUNC_BARRIER && one_team &&
+                                  !needs_release(large->send, &call->send) &&
+                                  !needs_release(large->recv, &call->recv);
+    if (one_team)
+        fill_pipeline(&state->limits, call, plan, large);
+    if (func == GDA_FUNC_ALL_TO_ALL_V)
+        large->varying = (struct gda_varying){parts->send_counts,
+                                              parts->send_offsets,
+                                              parts->recv_counts,
+                                              parts->recv_offsets,
+                                              parts->send_capacity,
+                                              parts->recv_capacity,
+                                              parts->flags & GDA_LEARN_COUNTS,
+                                              parts->flags & GDA_PACK_OFFSETS};
+}
+
+gda_status gda_call_prepare(struct gda_collectives *state, const struct gda_checked_call *call,
+                            struct gda_prepared *prepared)
+{
+    struct gda_plan plan = gda_plan_of(&state->limits, call->collective->func, call->bytes);
+    struct gda_common *common = plan.kernel == GDA_KERNEL_ONE_SHOT  ? &state->small.common
+                                : plan.kernel == GDA_KERNEL_PACKETS ? &state->packets.common
+                                                                    : &state->large.common;
+
+    GDA_TRY(fill_common(state, call, common));
+    common->budget = gda_budget_of(state, plan.blocks);
+    if (plan.kernel == GDA_KERNEL_ONE_SHOT) {
+        fill_one_shot(call, &plan, &state->small);
+        plan.kernel = one_shot_kernel(&state->small, &plan);
+        *prepared = (struct gda_prepared){plan, &state->small, sizeof state->small};
+    } else if (plan.kernel == GDA_KERNEL_PACKETS) {
+        fill_packets(&state->limits, call, &plan, &state->packets);
+        *prepared = (struct gda_prepared){plan, &state->packets, sizeof state->packets};
+    } else {
+        fill_large(state, call, &plan, &state->large);
+        *prepared = (struct gda_prepared){plan, &state->large, sizeof state->large};
+    }
+    gda_note_call(state, common, plan.kernel, call->bytes);
+    return GDA_OK;
+}

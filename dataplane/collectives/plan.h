@@ -1,0 +1,24 @@
+/* Chooses the algorithm and grid of a collective. Every rank comes to the same answer. */
+#pragma once
+
+#include "dataplane/collectives/policy.h"
+#include "devkernels/launch/collectives.h"
+
+struct gda_plan {
+    unsigned kernel; /* for a one-shot, the general one */
+    unsigned blocks, lanes;
+    uint64_t slice; /* the most bytes that go from one rank to another in one phase */
+
+    /* By packets: */
+    unsigned units; /* of data from each block to each member, in one trip */
+    bool two_trips;
+
+    /* Otherwise: */
+    unsigned chunk;
+};
+
+/* `bytes` are those of the call's count. */
+struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
+
+/* The most bytes that a one-shot takes, where there is one team. */
+uint64_t gda_one_shot_limit(const struct gda_limits *limits);
