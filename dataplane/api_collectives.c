@@ -134,5 +134,7 @@ gda_status gda_private_plan_send_recv(const gda_transfer *transfers, size_t coun
 gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
                                              gda_comm *comm, void *stream)
 {
-    return send_recv(transfers, count, NULL, GDA_OVERLAP_ALLOWED, comm, stream);
+    gda_transfer_options options = {sizeof options, .buffered = true};
+
+    return send_recv(transfers, count, &options, GDA_OVERLAP_ALLOWED, comm, stream);
 }

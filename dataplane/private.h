@@ -26,7 +26,7 @@ GDA_API gda_status gda_private_plan_send_recv(const gda_transfer *transfers, siz
                                               gda_comm *comm, void *stream,
                                               struct gda_launch *launch);
 
-/* gda_send_recv that takes overlapping buffers, whose result is then undefined. */
+/* A buffered gda_send_recv that takes overlapping buffers, whose result is then undefined. */
 GDA_API gda_status gda_private_send_recv_overlapping(const gda_transfer *transfers, size_t count,
                                                      gda_comm *comm, void *stream);
 

@@ -48,10 +48,12 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
         .inter_at = limits->staged_blocks * areas.inter_block,
     };
-    state->list_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
+    state->pipes.states_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
+    state->list_at =
+        state->pipes.states_at + (size_t)boot->size * limits->pipes * GDA_PIPE_STATE_WORDS;
     size_t work_queues = MIN(2 * (size_t)boot->size, GDA_MAX_TRANSFERS);
     return state->list_at + (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
-                             limits->pipes * work_queues * sizeof(struct gda_work_queue)) /
+                             2 * work_queues * limits->pipes * sizeof(struct gda_work_queue)) /
                                 8;
 }
 

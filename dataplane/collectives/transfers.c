@@ -174,7 +174,11 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     launch->kernel = GDA_KERNEL_SEND_RECV;
     launch->blocks = size_call(state, call, list);
     launch->lanes = state->limits.lanes;
-    return is_long ? write_list(state, launch, list, stream) : GDA_OK;
+    call->budget = (struct gda_budget){0};
+    if (is_long)
+        GDA_TRY(write_list(state, launch, list, stream));
+    call->budget = gda_budget_of(state, launch->blocks);
+    return GDA_OK;
 }
 
 gda_status gda_collectives_pipes(const struct gda_collectives *state, gda_dev_pipes *pipes)

@@ -5,29 +5,28 @@
 
 #include <gdactl/pipes.h>
 
-#include "devkernels/primitives/reduce_copy.h"
+#include "devkernels/primitives/budget.h"
 
 /* A release would wait for a store to the host, so a call reports only once it has taken long. */
 #define GDA_PASSES_BEFORE_REPORT 64U
 
-GDA_DEVICE struct gda_pipe gda_listed_open(const struct gda_send_recv_call *call,
+GDA_DEVICE struct gda_pipe gda_listed_open(const struct gda_send_recv_call *call, unsigned block,
                                            struct gda_listed listed)
 {
     gda_transfer transfer = {listed.data, listed.count, (gda_type)listed.type, listed.peer,
                              listed.receive};
-    return gda_pipe_open(&call->pipes, gda_block_index(), transfer, call->options,
-                         listed.zero_copy);
+    return gda_pipe_open(&call->pipes, block, transfer, call->options, listed.zero_copy);
 }
 
-/* Opens the first transfer, from `index` on, in which this block has a share. */
+/* Opens the first transfer, from `index` on, in which the block has a share. */
 GDA_DEVICE void gda_work_queue_open(const struct gda_send_recv_call *call,
-                                    struct gda_work_queue *queue, unsigned index)
+                                    struct gda_work_queue *queue, unsigned block, unsigned index)
 {
     GDA_NO_UNROLL
     do {
         struct gda_listed listed = call->list ? call->list[index] : call->transfers[index];
-        queue->pipe = gda_listed_open(call, listed);
-        queue->live = gda_block_index() < queue->pipe.header.blocks;
+        queue->pipe = gda_listed_open(call, block, listed);
+        queue->live = block < queue->pipe.header.blocks;
         index = queue->next = listed.next;
     } while (!queue->live && index);
 }
@@ -75,10 +74,10 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
         if (queue->due)
             gda_work_queue_note(call, queue,
                                 gda_pipe_notify(gda_thread(), &call->pipes, &queue->pipe), pass);
-        if (queue->live && gda_pipe_covers(&queue->pipe, queue->pipe.cursor.taken)) {
+        if (queue->live && gda_pipe_has_ended(&queue->pipe)) {
             queue->live = false;
             if (queue->next)
-                gda_work_queue_open(call, queue, queue->next);
+                gda_work_queue_open(call, queue, queue->pipe.block, queue->next);
         }
         pass->live |= queue->live;
     }
@@ -105,20 +104,33 @@ GDA_DEVICE const struct gda_work_queue *gda_first_in_vain(const gda_dev_comm *co
     return queue;
 }
 
-GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call)
+GDA_DEVICE unsigned gda_nth_bit(uint32_t bits, unsigned nth)
 {
-    struct gda_work_queue *queues = call->queues <= GDA_SMEM_WORK_QUEUES
-                                        ? gda_smem()->queues
-                                        : call->overflow + gda_block_index() * call->queues;
+    for (; nth; nth--)
+        bits &= bits - 1;
+    return (unsigned)__builtin_popcount((bits & -bits) - 1);
+}
+
+/* Serves the queues of the block and of those that it has adopted, all at once: a peer may need one
+ * of those to end before it goes on to the call that another waits for. */
+GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *call, uint32_t adopted)
+{
+    int count = (int)call->queues * (1 + __builtin_popcount(adopted));
+    struct gda_work_queue *queues =
+        count <= (int)GDA_SMEM_WORK_QUEUES
+            ? gda_smem()->queues
+            : call->overflow + (adopted ? call->pipes.blocks : gda_block_index()) * call->queues;
     uint64_t *activity = call->activity + GDA_ACTIVITY_TRANSFER, passes = 0;
     bool reports = gda_block_index() == 0 && gda_block().rank == 0;
     gda_status status = GDA_FAULT_STATUS(gda_arch_load(call->pipes.comm.wait.abort_flag));
     struct gda_spin spin = {0, 0};
-    int count = (int)call->queues;
     const struct gda_work_queue *oldest = queues;
 
     GDA_EACH_ENTRY (i, count)
-        gda_work_queue_open(call, queues + i, (unsigned)i);
+        gda_work_queue_open(
+            call, queues + i,
+            gda_nth_bit(adopted | 1U << gda_block_index(), (unsigned)i / call->queues),
+            (unsigned)i % call->queues);
     for (status = gda_group_status(gda_block(), status); status == GDA_OK;) {
         struct gda_pass pass = {GDA_OK, false, false};
         if (++passes == GDA_PASSES_BEFORE_REPORT && reports)
@@ -154,35 +166,25 @@ GDA_OUTLINED gda_status gda_work_queues_run(const struct gda_send_recv_call *cal
                           status, call->options.timeout);
 }
 
-/* Waits for a pipe's one step to be possible, and makes it. */
-GDA_DEVICE gda_status gda_eager_step(const struct gda_send_recv_call *call, struct gda_pipe *pipe,
-                                     bool *reported)
+/* Makes a step of a pipe that is `live`, and says whether it could. */
+GDA_DEVICE bool gda_eager_step(const struct gda_send_recv_call *call, struct gda_pipe *pipe,
+                               bool *live, gda_status *status)
 {
-    struct gda_spin spin = {0, 0};
-    gda_status status;
-
+    if (!*live || *status != GDA_OK)
+        return false;
     if (!pipe->signals_out)
         __builtin_unreachable();
-    GDA_NO_UNROLL
-    while ((status = gda_pipe_step(gda_warp(), &call->pipes, pipe)) == GDA_PENDING) {
-        if (GDA_UNLIKELY(spin.spins == GDA_PASSES_BEFORE_REPORT) && gda_block_index() == 0) {
-            gda_arch_store(call->activity + GDA_ACTIVITY_TRANSFER,
-                           pipe->receive ? GDA_FUNC_RECV : GDA_FUNC_SEND);
-            *reported = true;
-        }
-        status = gda_pipes_spin(gda_warp(), &call->pipes, pipe->peer, &spin, call->options.timeout);
-        if (GDA_UNLIKELY(status != GDA_OK))
-            break;
-    }
-    return GDA_LIKELY(status == GDA_OK)
-               ? GDA_OK
-               : gda_pipes_fail(gda_warp(), &call->pipes, pipe->peer, pipe->receive, status,
-                                call->options.timeout);
+    gda_status outcome = gda_pipe_step(gda_warp(), &call->pipes, pipe);
+    if (outcome == GDA_PENDING)
+        return false;
+    *status = outcome;
+    *live = outcome != GDA_OK || !gda_pipe_has_ended(pipe);
+    return true;
 }
 
-/* A warp makes at most one send and one receive, each of one piece. The send needs no wait until
- * its credit, which nobody else waits for, so this order cannot deadlock. It saves a GPU the 5 us
- * that work queues spend on instructions, and a peer cannot tell which of the two was taken. */
+/* A warp makes at most one send and one receive, each of one piece, and keeps both in registers.
+ * That saves a GPU the 5 us that work queues spend on instructions, and a peer cannot tell which of
+ * the two was taken. */
 GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned warps)
 {
     unsigned warp = gda_block().rank / GDA_WARP, last = warps - 1 - warp;
@@ -195,15 +197,29 @@ GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned wa
     send.receive = false;
     receive.receive = true;
     receive.zero_copy = 0;
-    struct gda_pipe out = gda_listed_open(call, send), in = gda_listed_open(call, receive);
+    struct gda_pipe out = gda_listed_open(call, gda_block_index(), send);
+    struct gda_pipe in = gda_listed_open(call, gda_block_index(), receive);
     bool sends = warp < call->sends && out.block < out.header.blocks;
+    struct gda_spin spin = {0, 0};
+
+    receives &= in.block < in.header.blocks;
     status = gda_group_status(gda_warp(), status);
-    if (status == GDA_OK && sends)
-        status = gda_eager_step(call, &out, &reported);
-    if (status == GDA_OK && receives && in.block < in.header.blocks)
-        status = gda_eager_step(call, &in, &reported);
-    if (status == GDA_OK && sends)
-        status = gda_eager_step(call, &out, &reported);
+    GDA_NO_UNROLL
+    while ((sends || receives) && status == GDA_OK) {
+        bool changed = gda_eager_step(call, &out, &sends, &status);
+        if (gda_eager_step(call, &in, &receives, &status) || changed)
+            continue;
+        if (GDA_UNLIKELY(spin.spins == GDA_PASSES_BEFORE_REPORT) && gda_block_index() == 0) {
+            gda_arch_store(call->activity + GDA_ACTIVITY_TRANSFER,
+                           receives ? GDA_FUNC_RECV : GDA_FUNC_SEND);
+            reported = true;
+        }
+        status = gda_pipes_spin(gda_warp(), &call->pipes, receives ? in.peer : out.peer, &spin,
+                                call->options.timeout);
+    }
+    if (GDA_UNLIKELY(status != GDA_OK) && (sends || receives))
+        status = gda_pipes_fail(gda_warp(), &call->pipes, receives ? in.peer : out.peer, receives,
+                                status, call->options.timeout);
     if (GDA_LIKELY(!gda_arch_any(gda_block(), reported | (status != GDA_OK))))
         return;
     if (gda_group_status(gda_block(), status) != GDA_OK)
@@ -216,12 +232,18 @@ GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
 {
     unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
 
-    if (args->eager && args->sends <= warps && args->count - args->sends <= warps) {
+    if (!gda_budget_enter(&args->budget))
+        return;
+    uint32_t adopted = gda_budget_applies(&args->budget) && gda_budget_leads()
+                           ? gda_budget_adopt(&args->budget, GDA_ADOPT_ALL)
+                           : 0;
+    if (!adopted && args->eager && args->sends <= warps && args->count - args->sends <= warps) {
         gda_eager_run(args, warps);
     } else if (args->list && args->count) {
         GDA_EACH_ENTRY (i, (int)args->count)
             args->list[args->listed + (unsigned)i] = args->transfers[i];
     } else {
-        gda_work_queues_run(args);
+        gda_work_queues_run(args, adopted);
     }
+    gda_budget_leave(&args->budget);
 }

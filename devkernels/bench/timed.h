@@ -51,4 +51,4 @@ BENCH_COLLECTIVE_KERNEL(bench_packets, BENCH_RUN(gda_two_shot_packets, packets))
 BENCH_COLLECTIVE_KERNEL(bench_hierarchical, BENCH_RUN(gda_hierarchical, large))
 BENCH_COLLECTIVE_KERNEL(bench_pairwise, BENCH_RUN(gda_pairwise, large))
 BENCH_COLLECTIVE_KERNEL(bench_send_recv,
-                        gda_work_queues_run(&args->launch.args.transfers) == GDA_OK)
+                        gda_work_queues_run(&args->launch.args.transfers, 0) == GDA_OK)

@@ -207,8 +207,10 @@ struct gda_send_recv_call {
     gda_dev_pipes pipes;
     gda_transfer_options options;
     uint64_t *activity;
-    struct gda_listed *list;         /* or NULL */
-    struct gda_work_queue *overflow; /* for each block, where its shared memory is too small */
+    struct gda_listed *list; /* or NULL */
+    struct gda_work_queue
+        *overflow; /* where shared memory is too small: by block, and then as many for a leader */
+    struct gda_budget budget;
     uint32_t listed, count, queues;
     /* Each queue is one transfer within the team, of one small piece for each block. */
     bool eager;

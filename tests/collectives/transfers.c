@@ -349,6 +349,87 @@ static void another_thread_sees_a_waiting_transfer(void)
 }
 
 /* One buffer goes to both ranks, and arrives right behind itself. */
+static const gda_transfer_options buffered = {sizeof buffered, .buffered = true};
+
+static void make_buffered(struct rank *self, gda_transfer transfer)
+{
+    MUST(gda_send_recv(&transfer, 1, &buffered, self->comm, self->stream));
+}
+
+/* Both ranks send first, and overwrite what they sent before either receives. */
+static void send_first(struct rank *self, char *data, size_t bytes, uint64_t sends)
+{
+    for (uint64_t nth = 0; nth < sends; nth++) {
+        make_buffered(self, sending(self, data, bytes, 1 - self->rank, bytes + nth));
+        MUST(gda_comm_sync(self->comm, self->stream));
+    }
+    for (uint64_t nth = 0; nth < sends; nth++) {
+        gda_transfer transfer = receiving(self, data, bytes, 1 - self->rank);
+        make_buffered(self, transfer);
+        check_received(self, transfer, bytes + nth);
+    }
+}
+
+static void buffer_sends(struct rank *self)
+{
+    const size_t most = GDA_BUFFERED_BYTES;
+    struct rig_memory memory = rig_memory(self, 6 * most);
+    int peer = 1 - self->rank;
+
+    for (size_t round = 0; round < 4; round++) {
+        char *data = round % 2 ? memory.window : memory.ordinary;
+        send_first(self, data, 1000 * round, GDA_PIPE_CELLS - round);
+        send_first(self, data + round, most - round, 1);
+
+        /* A send that must wait for the ring leaves the receives of its call free to empty it. */
+        gda_transfer first = sending(self, data, round < 2 ? most : 8, peer, 1);
+        gda_transfer rest[] = {sending(self, data + most, round < 2 ? 8 : 2 * most, peer, 2),
+                               receiving(self, memory.ordinary + 3 * most, first.count, peer)};
+        gda_transfer last = receiving(self, memory.window + 3 * most, rest[0].count, peer);
+        if (on_gpu)
+            ranks_barrier();
+        make_buffered(self, first);
+        gda_transfer all[] = {rest[0], rest[1], last};
+        MUST(gda_send_recv(all, round < 2 ? 2 : 3, &buffered, self->comm, self->stream));
+        if (round < 2)
+            make_buffered(self, last);
+        check_received(self, rest[1], 1);
+        check_received(self, last, 2);
+    }
+    rig_free(self, &memory);
+}
+
+static void a_buffered_send_ends_before_its_receive_is_posted(void)
+{
+    rig_run((struct rig){2, .body = buffer_sends});
+    rig_run((struct rig){2, buffer_sends, .channels = 2, .blocks = 2, .lanes = 5});
+}
+
+static size_t sent_bytes, awaited_bytes;
+
+static void disagree_after_one(struct rank *self)
+{
+    char *data = stage_window(self, 4 * GDA_BUFFERED_BYTES);
+    gda_transfer_options options = {sizeof options, .blocks = 1, .buffered = true};
+    gda_transfer transfer = {data, 8, GDA_UINT8, 1 - self->rank, self->rank};
+
+    MUST(gda_send_recv(&transfer, 1, &options, self->comm, self->stream));
+    transfer.count = self->rank ? awaited_bytes : sent_bytes;
+    gda_send_recv(&transfer, 1, &options, self->comm, self->stream);
+    if (self->rank)
+        CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, "on the count");
+    ranks_barrier();
+}
+
+static void a_buffered_send_of_another_size_is_an_error(void)
+{
+    for (int small_send = 0; small_send < 2; small_send++) {
+        sent_bytes = small_send ? 8 : 2 * GDA_BUFFERED_BYTES;
+        awaited_bytes = small_send ? 2 * GDA_BUFFERED_BYTES : 8;
+        rig_run((struct rig){2, disagree_after_one, .fails = true});
+    }
+}
+
 static void share_a_source(struct rank *self)
 {
     char *data = stage_window(self, 256);
@@ -426,6 +507,8 @@ int main(int argc, char **argv)
         TEST(ends_that_disagree_both_get_an_error),
         TEST(a_timeout_needs_a_standstill_and_names_the_absent_end),
         TEST(another_thread_sees_a_waiting_transfer),
+        TEST(a_buffered_send_ends_before_its_receive_is_posted),
+        TEST(a_buffered_send_of_another_size_is_an_error),
         TEST(sends_and_empty_transfers_may_overlap),
         TEST(bad_arguments_are_refused_and_harm_nothing),
     };

@@ -20,7 +20,8 @@ GDA_DEVICE gda_transfer gda_sending(const void *data, size_t count, gda_type typ
 GDA_DEVICE gda_transfer gda_receiving(void *data, size_t count, gda_type type, int peer);
 
 /* Runs one send or receive inside a kernel. It ends when this group's share has been received,
- * here or at the peer. `transfer` is from gda_sending or gda_receiving. `options` may be NULL. */
+ * here or at the peer, or has been buffered. `transfer` is from gda_sending or gda_receiving.
+ * `options` may be NULL. */
 GDA_DEVICE gda_status gda_pipe_transfer(gda_group group, const gda_dev_pipes *pipes, unsigned block,
                                         gda_transfer transfer, const gda_transfer_options *options);
 

@@ -19,7 +19,10 @@ typedef struct gda_transfer_options {
     unsigned blocks;     /* that share each transfer; default: by size, or 1 in a kernel */
     size_t signal_bytes; /* the most between two signals; default: up to 1 MiB */
     uint64_t timeout; /* in ns without progress, which fails the communicator; default: its own */
+    bool buffered;    /* a send of up to GDA_BUFFERED_BYTES can end before its receive is posted */
 } gda_transfer_options;
+
+#define GDA_BUFFERED_BYTES 65536
 
 /* The rest is private, but for the fields that say otherwise. */
 
@@ -34,11 +37,14 @@ typedef struct gda_transfer_options {
 #define GDA_MAX_PIPES 16U
 #define GDA_MIN_PIPE_BYTES 1024U
 #define GDA_PIPE_HEAD 64U
+#define GDA_PIPE_CELLS 8U
+#define GDA_PIPE_STATE_WORDS 4U
 #define GDA_ZERO_COPY_PIECE (1U << 20)
 
-/* Precedes the ring, and goes with the first piece. Both sides agree on all but `zero_copy`. */
+/* Goes with the first piece, in front of it. Both sides agree on all but `zero_copy`. */
 struct gda_pipe_header {
-    uint64_t count, type, blocks, signal_bytes, timeout;
+    uint64_t count, type, blocks, signal_bytes, timeout, buffered;
+    uint64_t number;    /* of the transfer in its pipe, from 1 */
     uint64_t zero_copy; /* where the receiver can read the share itself, or 0 */
 };
 
@@ -54,11 +60,15 @@ struct gda_pipe {
     uint64_t bytes;
     uint64_t *signals_in, *consumed;
     uint64_t *signals_out; /* NULL outside the team */
+    uint64_t *state;       /* this end's transfers so far, and a sender's `owed` */
     struct gda_cursor cursor;
     uint32_t piece, slots;
+    uint32_t at;   /* of the header in the ring */
+    uint32_t owed; /* the credits of buffered sends that have ended, and perhaps GDA_RING_TAKEN */
     int32_t peer;
     uint8_t block;
     bool receive;
+    bool ends_early, in_cell;
 };
 
 /* Passed to a kernel by value. A pipe is one block's ring of staging from one rank to another. */
@@ -68,6 +78,7 @@ typedef struct gda_dev_pipes {
     uint32_t usual_blocks;
     uint32_t intra_bytes, inter_bytes; /* of a ring within the team, and between teams */
     uint64_t intra_at, inter_at;       /* in the control words, and in `net_window` */
+    uint64_t states_at;                /* in the control words, by rank and block */
     uint32_t share_bits;               /* log2 of the least that is worth a block of its own */
     gda_dev_window net_window;
 } gda_dev_pipes;

@@ -45,6 +45,15 @@ GDA_DEVICE void gda_publish_reads_done(uint64_t *word, uint64_t value)
     gda_publish(word, value);
 }
 
+/* The same for a counter of credits. */
+GDA_DEVICE void gda_count_reads_done(uint64_t *word)
+{
+    if (GDA_GPU)
+        gda_arch_add(word, 1);
+    else
+        gda_arch_add_release(word, 1);
+}
+
 /* Comes before lanes write back the very bytes that others are reading. That harms nothing, but
  * it is a data race in C. */
 GDA_DEVICE void gda_sync_before_rewrite(gda_group group)

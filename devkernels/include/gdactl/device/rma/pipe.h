@@ -1,7 +1,10 @@
 /*
  * The credit FIFO behind sends and receives. A pipe is a ring at the receiver. The sender signals
  * each piece that it has put there, and the receiver returns a credit for each that it has taken
- * out. A transfer ends with the ring empty, so the next may use pieces of another size. Private.
+ * out. A transfer starts with the ring empty, so it may use pieces of any size. Private.
+ *
+ * A buffered send is one piece, and ends with its credit still owed. If it fits in an eighth of the
+ * ring it takes the next such cell, and need not wait for the others to be empty.
  *
  * Where the receiver has mapped the sender's data, the transfer is zero-copy: the sender signals
  * once, and the receiver reads its pieces from there, with a credit for each as before.
@@ -48,11 +51,31 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
     pipe->signals_out = channel.signals_out + gda_pipe_signal(pipe->block, pipe->receive);
 }
 
+GDA_DEVICE uint32_t gda_pipe_ring_bytes(const gda_dev_pipes *pipes, const struct gda_pipe *pipe)
+{
+    return pipe->signals_out ? pipes->intra_bytes : pipes->inter_bytes;
+}
+
+GDA_DEVICE uint32_t gda_pipe_cell_bytes(const gda_dev_pipes *pipes, const struct gda_pipe *pipe)
+{
+    return gda_pipe_ring_bytes(pipes, pipe) / GDA_PIPE_CELLS / GDA_PIPE_HEAD * GDA_PIPE_HEAD;
+}
+
+GDA_DEVICE uint32_t gda_pipe_cell_at(const gda_dev_pipes *pipes, const struct gda_pipe *pipe)
+{
+    return (uint32_t)pipe->header.number % GDA_PIPE_CELLS * gda_pipe_cell_bytes(pipes, pipe);
+}
+
 GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
-    uint32_t ring = pipe->signals_out ? pipes->intra_bytes : pipes->inter_bytes;
+    uint32_t ring = gda_pipe_ring_bytes(pipes, pipe);
     uint32_t piece = pipe->header.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
 
+    if (pipe->ends_early) {
+        pipe->piece = ring;
+        pipe->slots = 1;
+        return;
+    }
     if (pipe->header.signal_bytes && pipe->header.signal_bytes < piece)
         piece = (uint32_t)pipe->header.signal_bytes;
     pipe->piece = piece < 16 ? piece : piece / 16 * 16;
@@ -66,24 +89,34 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
 {
     uint64_t bytes = transfer.count * GDA_SIZE_OF(transfer.type);
     uint64_t blocks = gda_pipe_blocks(pipes, options.blocks, bytes);
-    uint64_t share = bytes ? ((bytes - 1) / blocks / 256 + 1) * 256 : 0;
+    uint64_t share = !bytes || blocks == 1 ? bytes : ((bytes - 1) / blocks / 256 + 1) * 256;
     uint64_t start = block * share < bytes ? block * share : bytes;
-    struct gda_pipe pipe = {{transfer.count, (uint64_t)transfer.type, blocks, options.signal_bytes,
-                             options.timeout, zero_copy ? zero_copy + start : 0},
-                            (char *)((uintptr_t)transfer.data + start),
-                            NULL,
-                            share < bytes - start ? share : bytes - start,
-                            NULL,
-                            NULL,
-                            NULL,
-                            {0, 0},
-                            0,
-                            0,
-                            transfer.peer,
-                            (uint8_t)block,
-                            transfer.receive};
+    uint64_t *state = pipes->comm.control + pipes->states_at +
+                      GDA_PIPE_STATE_WORDS * ((uint64_t)transfer.peer * pipes->blocks + block) +
+                      2 * transfer.receive;
+    struct gda_pair so_far = gda_arch_load_pair(state);
+    struct gda_pipe_header header = {
+        transfer.count,  (uint64_t)transfer.type, blocks,         options.signal_bytes,
+        options.timeout, options.buffered,        so_far.low + 1, 0};
+    struct gda_pipe pipe;
 
+    pipe.header = header;
+    pipe.data = (char *)((uintptr_t)transfer.data + start);
+    pipe.bytes = share < bytes - start ? share : bytes - start;
+    pipe.signals_in = pipe.consumed = pipe.signals_out = NULL;
+    pipe.state = state;
+    pipe.cursor.moved = pipe.cursor.taken = 0;
+    pipe.owed = (uint32_t)so_far.high;
+    pipe.peer = transfer.peer;
+    pipe.block = (uint8_t)block;
+    pipe.receive = transfer.receive;
     gda_pipe_connect(pipes, &pipe);
+    pipe.ends_early = options.buffered && bytes <= GDA_BUFFERED_BYTES && !options.signal_bytes &&
+                      share <= gda_pipe_ring_bytes(pipes, &pipe);
+    pipe.in_cell = pipe.ends_early && GDA_PIPE_HEAD + share <= gda_pipe_cell_bytes(pipes, &pipe);
+    pipe.at = pipe.in_cell ? gda_pipe_cell_at(pipes, &pipe) : 0;
+    if (zero_copy && !pipe.ends_early)
+        pipe.header.zero_copy = zero_copy + start;
     gda_pipe_size_pieces(pipes, &pipe);
     return pipe;
 }
@@ -94,12 +127,42 @@ GDA_DEVICE bool gda_pipe_covers(const struct gda_pipe *pipe, uint32_t pieces)
     return pieces && (uint64_t)pieces * pipe->piece >= pipe->bytes;
 }
 
+GDA_DEVICE bool gda_pipe_has_ended(const struct gda_pipe *pipe)
+{
+    return gda_pipe_covers(pipe, pipe->cursor.taken);
+}
+
+/* In `owed`: the one buffered send that is in the ring is not in a cell. */
+#define GDA_RING_TAKEN (2 * GDA_PIPE_CELLS)
+
 GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
 {
     struct gda_cursor at = pipe->cursor;
 
-    return !at.moved || (!pipe->header.zero_copy && !gda_pipe_covers(pipe, at.moved) &&
-                         at.moved - at.taken < pipe->slots);
+    if (!at.moved)
+        return pipe->owed < (pipe->in_cell ? GDA_PIPE_CELLS : 1);
+    return !pipe->header.zero_copy && !gda_pipe_covers(pipe, at.moved) &&
+           at.moved - at.taken < pipe->slots;
+}
+
+/* Leaves what the pipe's next opening reads. It comes between two syncs. */
+GDA_DEVICE void gda_pipe_save(gda_group group, const struct gda_pipe *pipe)
+{
+    struct gda_pair so_far = {pipe->header.number - !gda_pipe_has_ended(pipe), pipe->owed};
+
+    if (group.rank == 0)
+        gda_arch_store_pair(pipe->state, so_far);
+}
+
+/* Credits come in order, so those before a transfer's first piece are for earlier ones. */
+GDA_DEVICE void gda_pipe_take_credit(gda_group group, struct gda_pipe *pipe)
+{
+    if (pipe->cursor.moved)
+        pipe->cursor.taken++;
+    else
+        pipe->owed = pipe->owed % GDA_RING_TAKEN - 1;
+    gda_pipe_save(group, pipe);
+    gda_sync(group);
 }
 
 /* Between teams, pieces take the channels in turn, and each credit returns on its piece's. */
@@ -148,9 +211,15 @@ GDA_DEVICE gda_status gda_pipe_fail(const gda_dev_pipes *pipes, int peer, bool r
 GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
     struct gda_pipe_header ours = pipe->header,
-                           theirs = *(const struct gda_pipe_header *)pipe->ring;
+                           theirs = *(const struct gda_pipe_header *)(pipe->ring + pipe->at);
+
+    /* A sender that disagrees may have put its header in the other place. */
+    if (GDA_UNLIKELY(theirs.number != ours.number))
+        theirs =
+            *(const struct gda_pipe_header *)(pipe->ring +
+                                              (pipe->in_cell ? 0 : gda_pipe_cell_at(pipes, pipe)));
     bool options = ours.blocks != theirs.blocks || ours.signal_bytes != theirs.signal_bytes ||
-                   ours.timeout != theirs.timeout;
+                   ours.timeout != theirs.timeout || ours.buffered != theirs.buffered;
     enum gda_mismatch mismatch = ours.type != theirs.type     ? GDA_MISMATCH_TYPE
                                  : ours.count != theirs.count ? GDA_MISMATCH_COUNT
                                  : options                    ? GDA_MISMATCH_OPTIONS
@@ -172,7 +241,7 @@ GDA_DEVICE gda_status gda_pipe_poll(gda_group group, const gda_dev_pipes *pipes,
 
     gda_status status = gda_pipe_test(group, pipes, pipe);
     if (status == GDA_OK && !pipe->receive)
-        pipe->cursor.taken++;
+        gda_pipe_take_credit(group, pipe);
     else if (status == GDA_OK && !pipe->cursor.moved)
         status = gda_pipe_accept(pipes, pipe);
     *due = status == GDA_OK && (pipe->receive || gda_pipe_may_send(pipe));
@@ -190,7 +259,7 @@ GDA_DEVICE struct gda_pipe_copy gda_pipe_piece(const struct gda_pipe *pipe)
 {
     const struct gda_pipe_header *header = &pipe->header;
     uint64_t done = (uint64_t)pipe->cursor.moved * pipe->piece, left = pipe->bytes - done;
-    uint64_t at = GDA_PIPE_HEAD + pipe->cursor.moved % pipe->slots * pipe->piece;
+    uint64_t at = pipe->at + GDA_PIPE_HEAD + pipe->cursor.moved % pipe->slots * pipe->piece;
     char *own = (char *)((uintptr_t)pipe->data + done);
     char *other = header->zero_copy ? (char *)(header->zero_copy + done) : pipe->ring + at;
     struct gda_pipe_copy piece = {pipe->receive ? own : other, pipe->receive ? other : own,
@@ -210,7 +279,7 @@ GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes
     if (pipe.receive)
         return gda_signal(group, channel, increment, NULL);
     struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
-    uint64_t from = pipe.cursor.moved ? piece.at : 0;
+    uint64_t from = pipe.cursor.moved ? piece.at : pipe.at;
     uint64_t theirs = gda_pipe_net_offset(pipes, pipe.block, pipes->comm.rank, GDA_INCOMING_RING);
     return gda_put_signal(
         group, channel, gda_at(pipes->net_window, theirs + from),
@@ -225,17 +294,24 @@ GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipe
     gda_status status = GDA_OK;
 
     if (!pipe->receive && !pipe->cursor.moved && group.rank == 0)
-        *(struct gda_pipe_header *)pipe->ring = pipe->header;
+        *(struct gda_pipe_header *)(pipe->ring + pipe->at) = pipe->header;
     if (!pipe->signals_out) {
         status = gda_pipe_net_notify(group, pipes, *pipe);
     } else if (group.rank == 0) {
-        /* Pairs with the acquire in gda_pipe_test. */
-        gda_arch_add_release(pipe->signals_out, 1);
+        /* Each pairs with the acquire in gda_pipe_test. */
+        if (pipe->receive)
+            gda_count_reads_done(pipe->signals_out);
+        else
+            gda_arch_add_release(pipe->signals_out, 1);
         if (pipe->receive && pipe->header.zero_copy)
             status = gda_fault_since_reading(&pipes->comm);
     }
     pipe->cursor.moved++;
-    pipe->cursor.taken += pipe->receive;
+    pipe->cursor.taken += pipe->receive || pipe->ends_early;
+    if (pipe->ends_early && !pipe->receive)
+        pipe->owed += pipe->in_cell ? 1 : 1 + GDA_RING_TAKEN;
+    if (gda_pipe_has_ended(pipe))
+        gda_pipe_save(group, pipe);
     return gda_group_status(group, status);
 }
 

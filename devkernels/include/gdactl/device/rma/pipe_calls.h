@@ -39,7 +39,7 @@ GDA_DEVICE gda_status gda_pipe_resume(gda_group group, const gda_dev_pipes *pipe
     if (status == GDA_OK)
         status = gda_pipe_step(group, pipes, &pipe);
     *cursor = pipe.cursor;
-    if (gda_pipe_covers(&pipe, cursor->taken))
+    if (gda_pipe_has_ended(&pipe))
         cursor->taken = GDA_ENDED;
     return status;
 }
@@ -88,7 +88,7 @@ GDA_DEVICE gda_status gda_pipes_check_and_run(gda_group group, const gda_dev_pip
                                               unsigned count, const gda_transfer_options *given,
                                               struct gda_cursor *cursors)
 {
-    gda_transfer_options options = {sizeof options, 1, 0, GDA_DEFAULT_TIMEOUT};
+    gda_transfer_options options = {sizeof options, 1, 0, GDA_DEFAULT_TIMEOUT, false};
 
     gda_sync(group);
     if (pipes->comm.layout != GDA_LAYOUT)
