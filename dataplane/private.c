@@ -1,6 +1,7 @@
 /* The calls of private.h that report a communicator's shape, or pass on to its back end. */
 #include <dlfcn.h>
 
+#include "dataplane/collectives/plan.h"
 #include "dataplane/comm.h"
 #include "devkernels/launch/pack.h"
 
@@ -12,6 +13,11 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
                                    comm->boot.options.paths,
                                    comm->collectives.limits.resident,
                                    comm->collectives.limits.lanes};
+}
+
+uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes)
+{
+    return gda_plan_estimate(&comm->collectives.limits, func, bytes);
 }
 
 unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes)

@@ -41,6 +41,9 @@ GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
 /* The blocks that the library would move this many bytes with. */
 GDA_API unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes);
 
+/* The ns that a call should take, from the bytes of its count. A transfer is GDA_FUNC_SEND. */
+GDA_API uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes);
+
 /* Makes the communicator's device the thread's own. The rest act on the thread's device. */
 GDA_API gda_status gda_private_set_device(const gda_comm *comm);
 /* Between any two kinds of memory. Waits for the copy, and for no kernel. */

@@ -263,7 +263,7 @@ static void parse(int argc, char **argv)
     require(argc >= optind + 2, usage);
     options.ranks = (int)strtol(argv[optind], nullptr, 10);
     require(options.ranks > 0 && options.ranks <= 16, usage);
-    for (char *list = argv[optind + 1], *size; (size = strsep(&list, ","));) {
+    for (char *list = argv[optind + 1], *size; (size = strsep(&list, ",")) != nullptr;) {
         size_t kib = strtoull(size, &size, 10);
         require(kib && kib <= 1 << 20 && !*size, usage);
         options.sizes.push_back(kib << 10);

@@ -80,29 +80,26 @@ static void fill_packets(const struct gda_limits *limits, const struct gda_check
     struct gda_member_range all = {0, (uint16_t)common->comm.members}, none = {0, 0};
     struct trip trip = single_trip(call, &common->comm);
     uint32_t slice = (uint32_t)plan->slice;
-    bool two_trips = plan->two_trips, has_output = trip.sources.count;
+    bool two_trips = plan->two_trips;
     bool reduces_at_root = common->func == GDA_FUNC_REDUCE;
 
     args->bytes = slice;
     args->total = two_trips ? (uint32_t)call->bytes : slice * all.count;
-    args->whole_slices = (int32_t)(args->total / slice);
-    args->last_bytes = args->total % slice;
     args->send_stride = two_trips || call->kind.sliced_send ? slice : 0;
     args->recv_stride = two_trips || call->kind.sliced_recv ? slice : 0;
     args->lead = limits->packet_lead;
     args->units = plan->units;
+    args->width_bits = plan->width_bits;
     args->two_trips = two_trips;
     args->aligned = ((uintptr_t)common->send | (uintptr_t)common->recv | call->bytes) % 8 == 0;
     if (two_trips) {
         args->destinations = reduces_at_root ? all : trip.destinations;
         args->sources = reduces_at_root ? all : trip.sources;
         args->receivers = reduces_at_root ? trip.destinations : all;
-        args->gathered = has_output ? all : none;
     } else {
         args->destinations = trip.destinations;
         args->sources = trip.sources;
         args->receivers = none;
-        args->gathered = call->kind.reduces ? none : trip.sources;
     }
     args->reduces = call->kind.reduces && args->sources.count;
 }
@@ -133,8 +130,8 @@ static struct gda_owners owners_but(uint64_t share, int members, int except)
 
 /* A broadcast's root has the most to write already, so it owns no slice. A reduce's root between
  * two ranks owns all, or it would write half of the input and then read half of the result. */
-static void fill_pipeline(const struct gda_limits *limits, const struct gda_checked_call *call,
-                          const struct gda_plan *plan, struct gda_large_call *large)
+static void fill_pipeline(const struct gda_checked_call *call, const struct gda_plan *plan,
+                          struct gda_large_call *large)
 {
     int members = large->common.comm.members;
     bool sliced = call->kind.sliced_send || call->kind.sliced_recv;
@@ -149,7 +146,10 @@ static void fill_pipeline(const struct gda_limits *limits, const struct gda_chec
                                : large->owners;
     uint64_t longest = sliced ? large->share : large->staged_owners.slice;
     large->chunks = (uint32_t)MAX(howmany(longest, plan->chunk), 1);
-    large->reads_results = limits->reads_results && large->reduce_root < 0;
+    large->reads_results = plan->reads_results;
+    large->results_at = plan->inputs * plan->chunk;
+    large->input_stride = plan->inputs > 1 ? plan->chunk : 0;
+    large->result_stride = plan->results > 1 ? plan->chunk : 0;
 }
 
 static void fill_large(const struct gda_collectives *state, const struct gda_checked_call *call,
@@ -179,7 +179,7 @@ static void fill_large(const struct gda_collectives *state, const struct gda_che
                                   !needs_release(large->send, &call->send) &&
                                   !needs_release(large->recv, &call->recv);
     if (one_team)
-        fill_pipeline(&state->limits, call, plan, large);
+        fill_pipeline(call, plan, large);
     if (func == GDA_FUNC_ALL_TO_ALL_V)
         large->varying = (struct gda_varying){parts->send_counts,
                                               parts->send_offsets,

@@ -4,10 +4,8 @@
 #include <sys/param.h>
 
 #define PACKET_BLOCKS 16U
-/* More lanes would slow a one-shot's barriers by more than they save. */
-#define ONE_SHOT_LANES 256U
 /* A block of a two-shot by packets sends at least this many in a trip. */
-#define LEAST_PACKETS 512U
+#define LEAST_PACKETS 256U
 
 static unsigned packet_blocks(const struct gda_limits *limits)
 {
@@ -36,11 +34,11 @@ static struct gda_plan spread(const struct gda_limits *limits, unsigned kernel, 
 static struct gda_plan one_shot(const struct gda_limits *limits, uint64_t bytes)
 {
     unsigned members = limits->shape.members;
-    unsigned each = MIN(ONE_SHOT_LANES / members, limits->one_shot_units + 2);
+    unsigned each = MIN(GDA_ONE_SHOT_LANES / members, limits->one_shot_units + 2);
     struct gda_plan plan = spread(limits, GDA_KERNEL_ONE_SHOT, bytes, each > 2 ? each - 2 : 1);
 
     if (limits->shape.gpu)
-        plan.lanes = MIN(roundup((plan.units + 2) * members, 32), ONE_SHOT_LANES);
+        plan.lanes = MIN(roundup((plan.units + 2) * members, 32), GDA_ONE_SHOT_LANES);
     return plan;
 }
 
@@ -57,16 +55,41 @@ static struct gda_plan two_shot_packets(const struct gda_limits *limits, enum gd
     unsigned members = limits->shape.members;
     bool two_trips = is_unsliced(func) && members > 2;
     uint64_t slice = two_trips ? roundup(howmany(bytes, members), 8) : bytes;
+    unsigned widest = 1U << (31 - __builtin_clz(GDA_GPU_LANES / members));
+    unsigned most = MIN(GDA_LANE_PACKETS * widest, limits->packet_units >> two_trips);
 
-    if (slice > UINT64_C(8) * packet_blocks(limits) * (limits->packet_units >> two_trips))
+    if (slice > UINT64_C(8) * packet_blocks(limits) * most)
         return (struct gda_plan){0};
-    struct gda_plan plan = spread(limits, GDA_KERNEL_PACKETS, slice,
-                                  MIN(LEAST_PACKETS / members, limits->packet_units >> two_trips));
+    struct gda_plan plan =
+        spread(limits, GDA_KERNEL_PACKETS, slice, MIN(LEAST_PACKETS / members, most));
     plan.two_trips = two_trips;
-    /* One more warp takes the signatures. */
+    /* A GPU has lanes to spare, and the CPU gives each as many packets as it takes. */
+    unsigned width =
+        limits->shape.gpu ? MIN(plan.units, widest) : howmany(plan.units, GDA_LANE_PACKETS);
+    while (1U << plan.width_bits < width)
+        plan.width_bits++;
     if (limits->shape.gpu)
-        plan.lanes = MIN(roundup(plan.units, 32) + 32, limits->lanes);
+        plan.lanes = roundup(members << plan.width_bits, 32);
     return plan;
+}
+
+/* A collective that keeps fewer chunks in a slot makes them longer. */
+static void size_pipeline(const struct gda_limits *limits, enum gda_func func,
+                          struct gda_plan *plan)
+{
+    unsigned members = limits->shape.members;
+    bool spreads = func == GDA_FUNC_ALL_REDUCE || func == GDA_FUNC_ALL_GATHER ||
+                   (func == GDA_FUNC_BROADCAST && members > 2);
+
+    plan->reads_results = limits->reads_results && spreads;
+    plan->inputs = func == GDA_FUNC_ALL_GATHER ? 0 : func == GDA_FUNC_BROADCAST ? 1 : members;
+    plan->results = plan->reads_results                                   ? 1
+                    : spreads || (func == GDA_FUNC_REDUCE && members > 2) ? members
+                                                                          : 0;
+    /* Where every member has a slice, the steps are long enough with half of the slot. */
+    bool one_owner = members == 2 && (func == GDA_FUNC_REDUCE || func == GDA_FUNC_BROADCAST);
+    unsigned chunks = MAX(plan->inputs + plan->results, one_owner ? 1 : members);
+    plan->chunk *= GDA_SLOT_CHUNKS(members) / chunks;
 }
 
 static struct gda_plan large(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
@@ -86,6 +109,8 @@ static struct gda_plan large(const struct gda_limits *limits, enum gda_func func
         uint64_t share = MIN(slice / plan.blocks, plan.chunk);
         plan.kernel = exchanges ? GDA_KERNEL_PAIRWISE : GDA_KERNEL_HIERARCHICAL;
         plan.chunk = (unsigned)MIN(roundup(share + 1, 256), plan.chunk);
+    } else {
+        size_pipeline(limits, func, &plan);
     }
     return plan;
 }
@@ -99,4 +124,30 @@ struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func,
         return one_shot(limits, bytes);
     struct gda_plan plan = two_shot_packets(limits, func, bytes);
     return plan.blocks ? plan : large(limits, func, bytes);
+}
+
+/* In ns, and bytes for each ns. A GPU's are an H100's, and the links' those of its usual host. */
+static const struct costs {
+    uint64_t launch, packet_trip, fenced_trip, network_trip;
+    uint64_t block_rate, team_rate, network_rate;
+} gpu_costs = {1500, 1200, 3500, 15000, 45, 370, 45}, cpu_costs = {200, 150, 300, 10000, 8, 8, 4};
+
+uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
+{
+    const struct costs *costs = limits->shape.gpu ? &gpu_costs : &cpu_costs;
+    struct gda_plan plan = gda_plan_of(limits, func, bytes);
+    uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
+    uint64_t phases = func == GDA_FUNC_ALL_REDUCE ? 2 : 1;
+    uint64_t sent = func == GDA_FUNC_SEND ? bytes : phases * plan.slice * (ranks - 1);
+    uint64_t trips =
+        plan.units ? (1U + plan.two_trips) * costs->packet_trip : 2 * costs->fenced_trip;
+    uint64_t time =
+        costs->launch + trips + sent / MIN(plan.blocks * costs->block_rate, costs->team_rate);
+
+    if (teams == 1)
+        return time;
+    /* A team's members share its traffic, but for what goes to single ranks. */
+    bool to_each = func == GDA_FUNC_SEND || plan.kernel == GDA_KERNEL_PAIRWISE;
+    return time + 2 * costs->network_trip +
+           sent * (teams - 1) / (to_each ? teams : ranks) / costs->network_rate;
 }

@@ -10,15 +10,21 @@ struct gda_plan {
     uint64_t slice; /* the most bytes that go from one rank to another in one phase */
 
     /* By packets: */
-    unsigned units; /* of data from each block to each member, in one trip */
+    unsigned units;      /* of data from each block to each member, in one trip */
+    unsigned width_bits; /* of a two-shot: log2 of the lanes for each member */
     bool two_trips;
 
     /* Otherwise: */
     unsigned chunk;
+    unsigned inputs, results; /* the chunks of each kind in a slot of a pipeline */
+    bool reads_results;
 };
 
 /* `bytes` are those of the call's count. */
 struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
+
+/* How long the plan should take, in ns. A send or receive counts as the function GDA_FUNC_SEND. */
+uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
 
 /* The most bytes that a one-shot takes, where there is one team. */
 uint64_t gda_one_shot_limit(const struct gda_limits *limits);

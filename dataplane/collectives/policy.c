@@ -9,8 +9,6 @@
 #define MIB (KIB * KIB)
 
 #define USUAL_BLOCKS 16U
-/* The packets that a block sends in a call, beyond which two fences cost less than the flags. */
-#define MOST_PACKETS 8192U
 
 /* A block gets 8 KiB, which it loads at once, until more would only lengthen the barriers. */
 static const struct {
@@ -61,8 +59,8 @@ static void size_chunks(struct gda_limits *limits)
     if (shape.teams == 1) {
         uint64_t step = shape.gpu ? 512 * KIB : 64 * KIB;
         limits->chunk = limits->all_to_all_chunk =
-            fit(shape, roundup(step / ranks, 256), blocks * ranks * 2 * GDA_PIPELINE_SLOTS, 0,
-                24 * MIB);
+            fit(shape, roundup(step / ranks, 256),
+                blocks * GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS, 0, 24 * MIB);
         return;
     }
     /* Between teams it must outweigh two round trips. */
@@ -87,7 +85,7 @@ static void size_pipes(struct gda_limits *limits)
     /* Between teams each block's share is a message of its own. */
     limits->pipe_share_bits = shape.gpu && shape.teams == 1 ? 12 : 15;
     limits->intra_ring =
-        fit(shape, shape.gpu ? 256 * KIB : 128 * KIB, shape.members * limits->pipes, GDA_PIPE_HEAD,
+        fit(shape, shape.gpu ? 512 * KIB : 128 * KIB, shape.members * limits->pipes, GDA_PIPE_HEAD,
             shape.teams > 1 ? 8 * MIB : 24 * MIB);
     if (shape.teams > 1)
         limits->inter_ring =
@@ -108,18 +106,18 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
                              shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),
         /* Packets double the bytes sent, and on the CPU they are slower beyond a few cache lines.
          */
-        .one_shot_units = (shape.gpu ? packets : MIN(packets, 8)) - 2,
+        .one_shot_units =
+            (shape.gpu ? MAX(GDA_ONE_SHOT_LANES / shape.members, 3) : MIN(packets, 8)) - 2,
         .packet_lead = shape.gpu ? GDA_LINE / 2 : 2,
-        .reads_results = !shape.gpu,
     };
 
     /* Many ranks need the staging more than they need the blocks. */
     while (limits.staged_blocks > 1 && (uint64_t)limits.staged_blocks * shape.ranks > 16 * KIB)
         limits.staged_blocks /= 2;
     limits.blocks = limits.staged_blocks;
-    /* Between teams only headers are packets, and more blocks than usual get fewer each. */
-    unsigned most = MOST_PACKETS / (unsigned)howmany(limits.blocks, USUAL_BLOCKS) / shape.members;
-    limits.packet_units = shape.gpu && shape.teams == 1 ? MAX(most, limits.one_shot_units) : 12;
+    /* Between teams only headers are packets. */
+    limits.packet_units =
+        shape.gpu && shape.teams == 1 ? 2 * GDA_LANE_PACKETS * GDA_GPU_LANES / shape.members : 12;
     size_chunks(&limits);
     size_pipes(&limits);
     return limits;
@@ -134,10 +132,10 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     };
 
     if (limits->all_to_all_chunk)
-        areas.intra_block =
-            roundup((teams > 1 ? ranks + 1 : ranks * 2 * GDA_PIPELINE_SLOTS) * limits->chunk +
-                        ranks * sizeof(struct gda_part_range),
-                    128);
+        areas.intra_block = roundup(
+            (teams > 1 ? ranks + 1 : GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS) * limits->chunk +
+                ranks * sizeof(struct gda_part_range),
+            128);
     if (limits->all_to_all_chunk && teams > 1)
         areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_SLOT_HEAD + limits->chunk) +
                             2 * ranks * (GDA_SLOT_HEAD + limits->all_to_all_chunk);

@@ -4,7 +4,12 @@
 
 #include <gdactl/types.h>
 
+/* More lanes would slow a one-shot's barriers by more than they save. */
+#define GDA_ONE_SHOT_LANES 256U
 #define GDA_STAGING_LIMIT (UINT64_C(64) << 20)
+
+/* A pipeline's slot holds an input and a result from each member. */
+#define GDA_SLOT_CHUNKS(members) (2 * (members))
 
 struct gda_shape {
     bool gpu;

@@ -36,6 +36,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .intra_bytes = areas.intra_block,
         .inter_bytes = areas.inter_block,
         .chunk = limits->chunk,
+        .slot_bytes = GDA_SLOT_CHUNKS(limits->shape.members) * limits->chunk,
         .all_to_all_chunk = limits->all_to_all_chunk,
         .team = boot->team_of[boot->rank],
         .teams = (int32_t)limits->shape.teams,
@@ -132,6 +133,16 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
     return GDA_OK;
 }
 
+static bool is_one_gpu(const struct gda_bootstrap *boot)
+{
+    const struct gda_peer_info *all = boot->peer_info;
+
+    for (int rank = 1; rank < boot->size; rank++)
+        if (memcmp(all[0].uuid, all[rank].uuid, sizeof all->uuid) != 0)
+            return false;
+    return true;
+}
+
 gda_status gda_collectives_open(struct gda_collectives *state)
 {
     struct gda_limits *limits = &state->limits;
@@ -151,6 +162,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     state->budget.words = state->rma->handle.control +
                           GDA_COUNTERS_AT(state->large.common.buffers_at, limits->staged_blocks);
     gda_budget_join(state, share);
+    /* Where no link lies between the ranks, a result that all read moves the fewest bytes. */
+    limits->reads_results = !limits->shape.gpu || is_one_gpu(state->boot);
 
     state->large.common.comm = state->pipes.comm = state->rma->handle;
     state->small.common = state->packets.common = state->large.common;

@@ -39,9 +39,10 @@ GDA_DEVICE void gda_all_to_all_list_push(const struct gda_large_call *call, unsi
     GDA_EACH_ENTRY (entry, comm->members - 1) {
         int member = gda_member_in_turn(comm, entry);
         struct gda_part_range part = gda_part_to(call, member);
-        gda_list_part(call, block, GDA_PUSH_PARTS, entry,
-                      gda_slots(call, block, member, GDA_INPUT_SLOTS, comm->member),
-                      call->common.send + part.offset, part.bytes);
+        gda_list_part(
+            call, block, GDA_PUSH_PARTS, entry,
+            gda_input_slots(call, block, gda_member_of(comm, member).control, comm->member),
+            call->common.send + part.offset, part.bytes);
     }
 }
 
@@ -53,10 +54,10 @@ GDA_DEVICE void gda_all_to_all_list_receive(const struct gda_large_call *call, u
         int member = gda_member_in_turn(comm, entry);
         struct gda_part_range part = gda_part_from(call, block, member);
         uint64_t mapped_at = gda_smem()->large.headers[member].send;
-        const char *from =
-            member == comm->member ? call->common.send + gda_part_to(call, member).offset
-            : mapped_at            ? (const char *)mapped_at
-                                   : gda_slots(call, block, comm->member, GDA_INPUT_SLOTS, member);
+        const char *from = member == comm->member
+                               ? call->common.send + gda_part_to(call, member).offset
+                           : mapped_at ? (const char *)mapped_at
+                                       : gda_input_slots(call, block, comm->control, member);
         gda_list_part(call, block, GDA_RECEIVE_PARTS, entry,
                       call->common.recv + (part.bytes ? part.offset : 0), from, part.bytes);
     }

@@ -57,9 +57,10 @@ GDA_DEVICE void gda_two_shot_list_push(const struct gda_large_call *call, unsign
         int owner = gda_member_in_turn(comm, entry);
         struct gda_slice slice = gda_slice_of(call, block, call->staged_owners, owner);
         bool pushes = owner != comm->member || gda_pushes_to_itself(call, slice);
-        gda_list_copy(GDA_PUSH_STAGE, entry,
-                      gda_slots(call, block, owner, GDA_INPUT_SLOTS, comm->member),
-                      call->common.send + slice.at, pushes ? slice.bytes : 0);
+        gda_list_copy(
+            GDA_PUSH_STAGE, entry,
+            gda_input_slots(call, block, gda_member_of(comm, owner).control, comm->member),
+            call->common.send + slice.at, pushes ? slice.bytes : 0);
     }
 }
 
@@ -73,7 +74,7 @@ GDA_DEVICE const char *gda_two_shot_input(const struct gda_large_call *call, uns
     if (member == self && (mapped_at || !gda_pushes_to_itself(call, own)))
         return call->common.send + own.at;
     return mapped_at ? (const char *)(mapped_at + own.at)
-                     : gda_slots(call, block, self, GDA_INPUT_SLOTS, member);
+                     : gda_input_slots(call, block, call->common.comm.control, member);
 }
 
 /* How results reach the other members. */
@@ -93,9 +94,9 @@ GDA_DEVICE char *gda_two_shot_output(const struct gda_large_call *call, unsigned
         return call->common.recv +
                (call->common.func == GDA_FUNC_REDUCE_SCATTER ? block * call->share : own.at);
     if (delivery == GDA_READ_RESULTS)
-        return gda_slots(call, block, self, GDA_RESULT_SLOTS, self);
+        return gda_result_slots(call, block, call->common.comm.control, self);
     return mapped_at ? (char *)(mapped_at + own.at)
-                     : gda_slots(call, block, member, GDA_RESULT_SLOTS, self);
+                     : gda_result_slots(call, block, gda_smem()->large.controls[member], self);
 }
 
 /* The members that an owner writes to are the last `count` in turn, of which it is the very last.
@@ -169,12 +170,17 @@ GDA_DEVICE void gda_two_shot_list_gather(const struct gda_large_call *call, unsi
                                                 : !gda_smem()->large.headers[self].recv;
     int copies = gathers ? comm->members - 1 : 0;
 
-    GDA_EACH_ENTRY (entry, copies) {
+    /* The last lanes do this, while the first list the second stage. */
+    GDA_EACH_HEADER (entry, comm) {
+        if (entry >= copies)
+            break;
         int owner = gda_member_in_turn(comm, entry);
         struct gda_slice slice = gda_slice_of(call, block, owners, owner);
         gda_list_copy(GDA_GATHER_STAGE, entry, call->common.recv + slice.at,
-                      gda_slots(call, block, delivery == GDA_READ_RESULTS ? owner : self,
-                                GDA_RESULT_SLOTS, owner),
+                      gda_result_slots(
+                          call, block,
+                          gda_smem()->large.controls[delivery == GDA_READ_RESULTS ? owner : self],
+                          owner),
                       slice.bytes);
     }
     gda_set_copies(GDA_GATHER_STAGE, copies);

@@ -1,49 +1,58 @@
 /*
- * Two-shot by packets: collectives of middling size in a single team, with no fence or barrier. A
- * lane takes the same 8 bytes of every member's slice, and keeps several members' loads in flight.
+ * Two-shot by packets: collectives of middling size in a single team, with no fence or barrier.
  *
  * The first trip scatters the slices to their owners, and the second spreads what the owners have
  * made of them. A collective that needs only one trip writes its output in place of the second.
+ * Each member has a run of lanes, which send to it and receive from it a few packets each.
  */
 #pragma once
 
 #include "devkernels/primitives/call.h"
 
-#define GDA_PACKET_BATCH 8
-
-/* The first member of each batch of a range. */
-#define GDA_EACH_BATCH(member, range)                                                              \
-    GDA_NO_UNROLL                                                                                  \
-    for (int member = (range).first; (member) < (range).first + (range).count;                     \
-         (member) += GDA_PACKET_BATCH)
-
-#define GDA_EACH_IN_BATCH(i)                                                                       \
-    GDA_UNROLL                                                                                     \
-    for (int i = 0; (i) < GDA_PACKET_BATCH; (i)++)
-
-/* One lane's 8 bytes of every slice. */
-struct gda_unit {
-    uint32_t at;   /* in a slice */
-    uint32_t slot; /* of its packet in a buffer, on the first trip */
+/* What one lane does. A unit is 8 bytes of the block's share of a slice. */
+struct gda_packet_lane {
+    int32_t member;
+    uint32_t unit;  /* its first; the others follow a run's width apart */
+    uint32_t at;    /* of that unit in a slice */
+    uint32_t bytes; /* that the block has of the member's slice, from there on */
 };
 
-/* The bytes of a member's slice from `at` on. The last slices of two trips may be short. */
-GDA_DEVICE uint32_t gda_slice_left(const struct gda_packets_call *call, int member, uint32_t at)
+/* The bytes of a member's slice in the block's share. The last slices of two trips may be short. */
+GDA_DEVICE uint32_t gda_share_bytes(const struct gda_packets_call *call, unsigned block, int member)
 {
-    uint32_t start = (uint32_t)member * call->bytes + at;
-    return at >= call->bytes || start >= call->total ? 0
-           : call->total - start < call->bytes - at  ? call->total - start
-                                                     : call->bytes - at;
+    int32_t start = (int32_t)(8 * block * call->units), whole = (int32_t)(8 * call->units);
+    int32_t slice = (int32_t)call->total - member * (int32_t)call->bytes;
+    int32_t left = (slice < (int32_t)call->bytes ? slice : (int32_t)call->bytes) - start;
+
+    return (uint32_t)(left < 0 ? 0 : left < whole ? left : whole);
 }
 
-/* How many of a batch there are, and have bytes at `at`. Those come first. */
-GDA_DEVICE int gda_batch_size(const struct gda_packets_call *call, struct gda_member_range range,
-                              int first, uint32_t at)
+GDA_DEVICE struct gda_packet_lane gda_packet_lane_of(const struct gda_packets_call *call,
+                                                     unsigned block, uint32_t index)
 {
-    int end = range.first + range.count, with_bytes = call->whole_slices + (at < call->last_bytes);
+    uint32_t member = index >> call->width_bits, unit = index - (member << call->width_bits);
+    uint32_t share = gda_share_bytes(call, block, (int)member);
+    struct gda_packet_lane lane = {(int32_t)member, unit, 8 * (block * call->units + unit),
+                                   share > 8 * unit ? share - 8 * unit : 0};
+    return lane;
+}
 
-    end = with_bytes < end ? with_bytes : end;
-    return end - first;
+/* A GPU's block has a lane for each index. */
+#define GDA_EACH_PACKET_LANE(index, call, state)                                                   \
+    GDA_NO_UNROLL                                                                                  \
+    for (uint32_t index = (state)->group.rank;                                                     \
+         (index) < (uint32_t)(call)->common.comm.members << (call)->width_bits;                    \
+         (index) += (state)->group.size)
+
+/* The lane's packets, and how many bytes after its first each is in a slice. */
+#define GDA_EACH_PACKET(i)                                                                         \
+    GDA_UNROLL                                                                                     \
+    for (uint32_t i = 0; (i) < GDA_LANE_PACKETS; (i)++)
+#define GDA_PACKET_AT(call, i) ((i) * 8 << (call)->width_bits)
+
+GDA_DEVICE bool gda_is_among(struct gda_member_range range, int member)
+{
+    return (uint32_t)member - range.first < range.count;
 }
 
 GDA_OUTLINED uint64_t gda_read_unaligned(const char *from, uint32_t left)
@@ -56,213 +65,276 @@ GDA_OUTLINED void gda_write_unaligned(char *to, uint32_t left, uint64_t word)
     gda_word_write(to, left, word);
 }
 
-GDA_DEVICE void gda_packets_write(const struct gda_packets_call *call, int member, uint32_t at,
+GDA_DEVICE void gda_packets_write(const struct gda_packets_call *call, uint32_t at, uint32_t left,
                                   uint64_t word)
 {
-    char *to = call->common.recv + (member * call->recv_stride + at);
-
     if (GDA_LIKELY(call->aligned))
-        *(gda_any_word *)to = word;
+        *(gda_any_word *)(call->common.recv + at) = word;
     else
-        gda_write_unaligned(to, gda_slice_left(call, member, at), word);
+        gda_write_unaligned(call->common.recv + at, left, word);
 }
 
-GDA_DEVICE void gda_packet_send(const struct gda_call_state *state, int member, uint32_t slot,
-                                uint64_t word)
+GDA_DEVICE uint64_t *gda_packets_to(const struct gda_call_state *state, int member)
 {
     const gda_dev_comm *comm = &state->call->comm;
-
-    gda_packet_store(gda_packet_buffer(state, gda_member_of(comm, member).control, comm->member) +
-                         2 * slot,
-                     word, gda_packet_flag(state));
-}
-
-GDA_DEVICE void gda_packets_scatter(const struct gda_packets_call *call,
-                                    const struct gda_call_state *state, struct gda_unit unit)
-{
-    GDA_EACH_BATCH (first, call->destinations) {
-        int count = gda_batch_size(call, call->destinations, first, unit.at);
-        const char *from = call->common.send + (first * call->send_stride + unit.at);
-        uint64_t words[GDA_PACKET_BATCH];
-        GDA_EACH_IN_BATCH (i)
-            words[i] = gda_arch_load_if(from + i * call->send_stride, i < count && call->aligned);
-        GDA_EACH_IN_BATCH (i)
-            if (GDA_UNLIKELY(!call->aligned) && i < count)
-                words[i] = gda_read_unaligned(from + i * call->send_stride,
-                                              gda_slice_left(call, first + i, unit.at));
-        GDA_EACH_IN_BATCH (i)
-            if (i < count)
-                gda_packet_send(state, first + i, unit.slot, words[i]);
-    }
-}
-
-GDA_OUTLINED gda_status gda_packet_await(const struct gda_common *call, unsigned block,
-                                         uint64_t sequence, int member, uint32_t slot)
-{
-    struct gda_call_state state = {call, gda_block(), block, sequence, 0, 0};
-    uint64_t word;
-
-    return gda_packets_receive(&state, member, slot, 1, &word);
-}
-
-/* Waits for one packet from each of a batch of members. */
-GDA_DEVICE gda_status gda_packets_poll(const struct gda_call_state *state, int first, int count,
-                                       uint32_t slot, uint64_t *words)
-{
-    const struct gda_common *call = state->call;
-    const uint64_t *packet = gda_packet_buffer(state, call->comm.control, first) + 2 * slot;
-    uint32_t flag = gda_packet_flag(state);
-
-    GDA_NO_UNROLL
-    for (unsigned polls = 1;; polls++) {
-        struct gda_pair packets[GDA_PACKET_BATCH] = {{0, 0}};
-        unsigned late = 0;
-        GDA_EACH_IN_BATCH (i)
-            if (i < count)
-                packets[i] = gda_arch_load_pair(packet + i * call->buffer_words);
-        GDA_EACH_IN_BATCH (i) {
-            late |= (unsigned)(i < count && !gda_packet_has(packets[i], flag)) << i;
-            words[i] = gda_packet_data(packets[i]);
-        }
-        if (!late)
-            return GDA_OK;
-        if (polls < GDA_QUICK_SPINS)
-            continue;
-        gda_status status = gda_packet_await(call, state->block, state->sequence,
-                                             first + __builtin_popcount((late & -late) - 1), slot);
-        if (status != GDA_OK)
-            return status;
-    }
-}
-
-/* Copies the unit from each source to the output. */
-GDA_DEVICE gda_status gda_packets_gather(const struct gda_packets_call *call,
-                                         const struct gda_call_state *state,
-                                         struct gda_member_range sources, struct gda_unit unit)
-{
-    GDA_EACH_BATCH (first, sources) {
-        int count = gda_batch_size(call, sources, first, unit.at);
-        uint64_t words[GDA_PACKET_BATCH];
-        gda_status status = gda_packets_poll(state, first, count, unit.slot, words);
-        if (status != GDA_OK)
-            return status;
-        GDA_EACH_IN_BATCH (i)
-            if (i < count)
-                gda_packets_write(call, first + i, unit.at, words[i]);
-    }
-    return GDA_OK;
-}
-
-/* Adds a batch to a reduction, and returns the result if that was the last. */
-GDA_DEVICE uint64_t gda_words_reduce(gda_type type, const struct gda_common *call, int first,
-                                     uint64_t *words, struct gda_partial *partial)
-{
-    int members = call->comm.members, count = members - first;
-
-    if (first == 0)
-        gda_partial_start(type, call->op, partial);
-    if (gda_is_common_sum(type, call->op)) {
-        GDA_EACH_IN_BATCH (i)
-            if (i < count)
-                gda_partial_reduce(type, GDA_SUM, partial, words[i], 0);
-    } else {
-        GDA_NO_UNROLL
-        for (int member = first; member < members && member < first + GDA_PACKET_BATCH; member++) {
-#define GDA_REDUCE(op)                                                                             \
-    gda_partial_reduce(type, op, partial, words[0],                                                \
-                       (op) == GDA_PREMUL_SUM ? gda_widen(type, gda_smem()->packets[member]) : 0)
-            GDA_WITH_CONSTANT_OP(call->op, GDA_REDUCE);
-#undef GDA_REDUCE
-            /* Registers cannot be indexed. */
-            GDA_EACH_IN_BATCH (i)
-                words[i] = words[(i + 1) % GDA_PACKET_BATCH];
-        }
-    }
-    return count > GDA_PACKET_BATCH
-               ? 0
-               : gda_partial_finish(type, partial, call->op == GDA_AVG ? members : 0);
-}
-
-/* What an owner makes of the first trip: the reduction, or a broadcast's one word. */
-GDA_DEVICE gda_status gda_packets_own(const struct gda_packets_call *call,
-                                      const struct gda_call_state *state, struct gda_unit unit,
-                                      uint64_t *result)
-{
-    struct gda_partial partial = {{0}};
-
-    GDA_EACH_BATCH (first, call->sources) {
-        uint64_t words[GDA_PACKET_BATCH];
-        gda_status status = gda_packets_poll(
-            state, first, call->sources.first + call->sources.count - first, unit.slot, words);
-        if (status != GDA_OK)
-            return status;
-        *result = words[0];
-        switch (call->reduces ? call->common.type : GDA_TYPES) {
-#define GDA_CASE(type)                                                                             \
-    case type: *result = gda_words_reduce(type, &call->common, first, words, &partial); break;
-            GDA_EACH_TYPE(GDA_CASE)
-#undef GDA_CASE
-        default: break;
-        }
-    }
-    return GDA_OK;
+    return gda_packet_buffer(state, gda_member_of(comm, member).control, comm->member);
 }
 
 /* The signature opens the call, with the scalar behind it. */
-GDA_DEVICE gda_status gda_packets_await_signatures(const struct gda_call_state *state)
+GDA_DEVICE void gda_packets_scatter(const struct gda_packets_call *call,
+                                    const struct gda_call_state *state, struct gda_packet_lane lane)
 {
-    const struct gda_common *call = state->call;
-    gda_status status = GDA_FAULT_STATUS(state->fault);
+    const char *from = call->common.send + (lane.member * call->send_stride + lane.at);
+    uint32_t bytes = gda_is_among(call->destinations, lane.member) ? lane.bytes : 0;
+    uint64_t words[GDA_LANE_PACKETS];
 
-    GDA_EACH_HEADER (member, &call->comm) {
-        uint64_t words[2] = {0, 0};
-        if (status == GDA_OK)
-            status = gda_packets_receive(state, member, 0, 2, words);
-        gda_smem()->packets[member] = words[1];
+    GDA_EACH_PACKET (i)
+        words[i] = gda_arch_load_if(from + GDA_PACKET_AT(call, i),
+                                    (GDA_PACKET_AT(call, i) < bytes) & call->aligned);
+    uint64_t *buffer = gda_packets_to(state, lane.member);
+    if (GDA_UNLIKELY(!call->aligned)) {
+        GDA_EACH_PACKET (i)
+            if (GDA_PACKET_AT(call, i) < bytes)
+                words[i] = gda_read_unaligned(from + GDA_PACKET_AT(call, i),
+                                              bytes - GDA_PACKET_AT(call, i));
     }
-    return call->op == GDA_PREMUL_SUM ? gda_group_status(state->group, status) : status;
+    GDA_EACH_PACKET (i)
+        if (GDA_PACKET_AT(call, i) < bytes)
+            gda_packet_store(buffer + (2 * (call->lead + lane.unit) + GDA_PACKET_AT(call, i) / 4),
+                             words[i], gda_packet_flag(state));
+    if (lane.unit == 0)
+        gda_packet_store(buffer, call->common.signature, gda_packet_flag(state));
+    if (GDA_UNLIKELY(call->common.op == GDA_PREMUL_SUM) && lane.unit == 0)
+        gda_packet_store(buffer + 2, gda_own_scalar(&call->common), gda_packet_flag(state));
 }
 
-#define GDA_EACH_UNIT(unit, call, state)                                                           \
-    GDA_NO_UNROLL                                                                                  \
-    for (struct gda_unit unit = {8 * ((state)->block * (call)->units + (state)->group.rank),       \
-                                 (call)->lead + (state)->group.rank};                              \
-         (unit).slot < (call)->lead + (call)->units && (unit).at < (call)->bytes;                  \
-         (unit).at += 8 * (state)->group.size, (unit).slot += (state)->group.size)
+struct gda_awaited {
+    uint64_t word;
+    gda_status status;
+};
+
+/* The wait that can fail, for a packet that is late or a signature that differs. */
+GDA_OUTLINED struct gda_awaited gda_packet_await(const struct gda_common *call, unsigned block,
+                                                 uint64_t sequence, int member, uint32_t slot)
+{
+    struct gda_call_state state = {call, gda_block(), block, sequence, 0, 0};
+    struct gda_awaited awaited = {0, GDA_OK};
+
+    awaited.status = gda_packets_receive(&state, member, slot, 1, &awaited.word);
+    return awaited;
+}
+
+/* Waits for `bytes` of a member's packets from `slot` on, and for its signature if `opens`. */
+GDA_DEVICE gda_status gda_packets_poll(const struct gda_packets_call *call,
+                                       const struct gda_call_state *state, int member,
+                                       uint32_t slot, uint32_t bytes, bool opens, uint64_t *words)
+{
+    const struct gda_common *common = &call->common;
+    const uint64_t *buffer = gda_packet_buffer(state, common->comm.control, member);
+    uint32_t flag = gda_packet_flag(state);
+    struct gda_pair present = {(uint64_t)flag << 32 | (uint32_t)common->signature,
+                               (uint64_t)flag << 32 | common->signature >> 32};
+    struct gda_pair packets[GDA_LANE_PACKETS], signature = present;
+
+    GDA_EACH_PACKET (i)
+        packets[i] = present;
+    GDA_NO_UNROLL
+    for (unsigned polls = 1;; polls++) {
+        if (opens)
+            signature = gda_arch_load_pair(buffer);
+        GDA_EACH_PACKET (i)
+            if (GDA_PACKET_AT(call, i) < bytes)
+                packets[i] = gda_arch_load_pair(buffer + (2 * slot + GDA_PACKET_AT(call, i) / 4));
+        bool unsigned_yet = (signature.low != present.low) | (signature.high != present.high);
+        unsigned late = 0;
+        GDA_EACH_PACKET (i)
+            late |= (unsigned)!gda_packet_has(packets[i], flag) << i;
+        if (!late & !unsigned_yet)
+            break;
+        if (GDA_LIKELY(polls < GDA_QUICK_SPINS))
+            continue;
+        uint32_t first = (uint32_t)__builtin_popcount((late & -late) - 1);
+        gda_status status = gda_packet_await(common, state->block, state->sequence, member,
+                                             unsigned_yet ? 0 : slot + (first << call->width_bits))
+                                .status;
+        if (status != GDA_OK)
+            return status;
+    }
+    GDA_EACH_PACKET (i)
+        words[i] = gda_packet_data(packets[i]);
+    return GDA_OK;
+}
+
+GDA_DEVICE void gda_packets_output(const struct gda_packets_call *call, struct gda_packet_lane lane,
+                                   uint32_t bytes, const uint64_t *words)
+{
+    GDA_EACH_PACKET (i)
+        if (GDA_PACKET_AT(call, i) < bytes)
+            gda_packets_write(call,
+                              lane.member * call->recv_stride + lane.at + GDA_PACKET_AT(call, i),
+                              bytes - GDA_PACKET_AT(call, i), words[i]);
+}
+
+/* Receives the first trip: into shared memory if this rank is to make something of it. */
+GDA_DEVICE gda_status gda_packets_collect(const struct gda_packets_call *call,
+                                          const struct gda_call_state *state,
+                                          struct gda_packet_lane lane, uint32_t own_bytes)
+{
+    uint32_t bytes = gda_is_among(call->sources, lane.member) && own_bytes > 8 * lane.unit
+                         ? own_bytes - 8 * lane.unit
+                         : 0;
+    uint64_t *kept = gda_smem()->packets + (lane.member * call->units + lane.unit);
+    uint64_t words[GDA_LANE_PACKETS];
+    gda_status status = gda_packets_poll(call, state, lane.member, call->lead + lane.unit, bytes,
+                                         lane.unit == 0, words);
+
+    if (GDA_UNLIKELY(status != GDA_OK))
+        return status;
+    if (!call->two_trips && !call->reduces) {
+        gda_packets_output(call, lane, bytes, words);
+        return GDA_OK;
+    }
+    GDA_EACH_PACKET (i)
+        if (GDA_PACKET_AT(call, i) < bytes)
+            kept[GDA_PACKET_AT(call, i) / 8] = words[i];
+    if (GDA_LIKELY(call->common.op != GDA_PREMUL_SUM) || lane.unit != 0)
+        return GDA_OK;
+    struct gda_awaited scalar =
+        gda_packet_await(&call->common, state->block, state->sequence, lane.member, 1);
+    gda_smem()->scalars[lane.member] = scalar.word;
+    return scalar.status;
+}
+
+GDA_DEVICE uint64_t gda_unit_reduce(const struct gda_packets_call *call, uint32_t unit,
+                                    gda_type type, unsigned op)
+{
+    const struct gda_smem *smem = gda_smem();
+    int members = call->common.comm.members;
+    struct gda_partial partial;
+
+    gda_partial_start(type, op, &partial);
+    GDA_NO_UNROLL
+    for (int member = 0; member < members; member++) {
+#define GDA_REDUCE(op)                                                                             \
+    gda_partial_reduce(type, op, &partial, smem->packets[member * call->units + unit],             \
+                       (op) == GDA_PREMUL_SUM ? gda_widen(type, smem->scalars[member]) : 0)
+        GDA_WITH_CONSTANT_OP(op, GDA_REDUCE);
+#undef GDA_REDUCE
+    }
+    return gda_partial_finish(type, &partial, call->common.op == GDA_AVG ? members : 0);
+}
+
+/* The same for a common sum, with several loads in flight. */
+GDA_DEVICE uint64_t gda_unit_sum(const struct gda_packets_call *call, uint32_t unit, gda_type type)
+{
+    const uint64_t *words = gda_smem()->packets + unit;
+    int members = call->common.comm.members;
+    struct gda_partial partial;
+
+    gda_partial_start(type, GDA_SUM, &partial);
+    GDA_NO_UNROLL
+    for (int first = 0; first < members; first += 4) {
+        GDA_UNROLL
+        for (int member = first; member < first + 4; member++) {
+            /* Negative zeros leave a sum as it is. */
+            uint64_t zeros = type == GDA_FLOAT32 ? 0x8000000080000000U : 0x8000800080008000U;
+            gda_partial_reduce(type, GDA_SUM, &partial,
+                               member < members ? words[member * call->units] : zeros, 0);
+        }
+    }
+    return gda_partial_finish(type, &partial, call->common.op == GDA_AVG ? members : 0);
+}
+
+GDA_OUTLINED uint64_t gda_unit_reduce_any(const struct gda_packets_call *call, uint32_t unit)
+{
+    switch (call->common.type) {
+#define GDA_CASE(type)                                                                             \
+    case type: return gda_unit_reduce(call, unit, type, call->common.op);
+        GDA_EACH_TYPE(GDA_CASE)
+#undef GDA_CASE
+    default: return 0;
+    }
+}
+
+/* What an owner makes of one unit: the reduction, or a broadcast's one word. */
+GDA_DEVICE uint64_t gda_unit_result(const struct gda_packets_call *call, uint32_t unit)
+{
+    gda_type type = (gda_type)call->common.type;
+
+    if (!call->reduces)
+        return gda_smem()->packets[call->sources.first * call->units + unit];
+    if (!gda_is_common_sum(type, call->common.op))
+        return gda_unit_reduce_any(call, unit);
+    if (type == GDA_FLOAT32)
+        return gda_unit_sum(call, unit, GDA_FLOAT32);
+    return type == GDA_BFLOAT16 ? gda_unit_sum(call, unit, GDA_BFLOAT16)
+                                : gda_unit_sum(call, unit, GDA_FLOAT16);
+}
+
+/* With two trips each run works out every result for its own member, which saves a sync. */
+GDA_DEVICE void gda_packets_own(const struct gda_packets_call *call,
+                                const struct gda_call_state *state, uint32_t index,
+                                uint32_t own_bytes)
+{
+    struct gda_packet_lane lane = gda_packet_lane_of(call, state->block, index);
+    uint32_t step = (call->two_trips ? 1U : (uint32_t)call->common.comm.members)
+                    << call->width_bits;
+    uint64_t *buffer = gda_packets_to(state, lane.member) + 2 * (call->lead + call->units);
+
+    if (call->two_trips ? !gda_is_among(call->receivers, lane.member) : !call->reduces)
+        return;
+    GDA_NO_UNROLL
+    for (uint32_t unit = call->two_trips ? lane.unit : index; 8 * unit < own_bytes; unit += step) {
+        uint64_t result = gda_unit_result(call, unit);
+        if (call->two_trips)
+            gda_packet_store(buffer + 2 * unit, result, gda_packet_flag(state));
+        else
+            gda_packets_write(call, 8 * (state->block * call->units + unit), own_bytes - 8 * unit,
+                              result);
+    }
+}
+
+GDA_DEVICE gda_status gda_packets_gather(const struct gda_packets_call *call,
+                                         const struct gda_call_state *state,
+                                         struct gda_packet_lane lane)
+{
+    uint64_t words[GDA_LANE_PACKETS];
+    gda_status status = gda_packets_poll(
+        call, state, lane.member, call->lead + call->units + lane.unit, lane.bytes, false, words);
+
+    if (GDA_LIKELY(status == GDA_OK))
+        gda_packets_output(call, lane, lane.bytes, words);
+    return status;
+}
 
 GDA_DEVICE gda_status gda_two_shot_packets_run(const struct gda_packets_call *call,
                                                struct gda_call_state *state)
 {
     const struct gda_common *common = &call->common;
     *state = gda_call_begin(common, state->block);
-    bool owns = call->two_trips || call->reduces;
+    uint32_t own_bytes = gda_share_bytes(call, state->block, common->comm.member);
 
-    GDA_EACH_UNIT (unit, call, state)
-        gda_packets_scatter(call, state, unit);
-    GDA_EACH_HEADER (member, &common->comm) {
-        gda_packet_send(state, member, 0, common->signature);
-        gda_packet_send(state, member, 1, gda_own_scalar(common));
-    }
+    GDA_EACH_PACKET_LANE (index, call, state)
+        gda_packets_scatter(call, state, gda_packet_lane_of(call, state->block, index));
     gda_call_report_start(state);
+    /* In place, a root or a gatherer writes back its own input. */
+    gda_sync_before_rewrite(state->group);
 
-    gda_status status = gda_packets_await_signatures(state);
-    GDA_EACH_UNIT (unit, call, state) {
-        uint64_t result = 0;
-        if (status != GDA_OK || !owns || !gda_slice_left(call, common->comm.member, unit.at))
-            break;
-        status = gda_packets_own(call, state, unit, &result);
-        if (status == GDA_OK && !call->two_trips)
-            gda_packets_write(call, 0, unit.at, result);
-        GDA_EACH_BATCH (first, call->receivers)
-            GDA_EACH_IN_BATCH (i)
-                if (status == GDA_OK && first + i < call->receivers.first + call->receivers.count)
-                    gda_packet_send(state, first + i, unit.slot + call->units, result);
-    }
-    GDA_EACH_UNIT (unit, call, state) {
-        struct gda_unit last = {unit.at, unit.slot + (call->two_trips ? call->units : 0)};
+    gda_status status = GDA_FAULT_STATUS(state->fault);
+    GDA_EACH_PACKET_LANE (index, call, state)
         if (status == GDA_OK)
-            status = gda_packets_gather(call, state, call->gathered, last);
-    }
+            status = gda_packets_collect(call, state, gda_packet_lane_of(call, state->block, index),
+                                         own_bytes);
+    status = gda_group_status(state->group, status);
+    if (status != GDA_OK)
+        return status;
+    GDA_EACH_PACKET_LANE (index, call, state)
+        gda_packets_own(call, state, index, own_bytes);
+    if (!gda_is_among(call->receivers, common->comm.member))
+        return GDA_OK;
+    GDA_EACH_PACKET_LANE (index, call, state)
+        if (status == GDA_OK)
+            status = gda_packets_gather(call, state, gda_packet_lane_of(call, state->block, index));
     return gda_group_status(state->group, status);
 }
 

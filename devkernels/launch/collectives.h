@@ -79,15 +79,16 @@ struct gda_one_shot_call {
     struct gda_common common;
 };
 
+/* A lane of a two-shot by packets sends this many in a trip, at most. */
+#define GDA_LANE_PACKETS 4U
+
 struct gda_packets_call {
-    uint32_t bytes, total;             /* of a slice, and of all that are not empty */
-    int32_t whole_slices;              /* total / bytes */
-    uint32_t last_bytes;               /* total % bytes */
+    uint32_t bytes, total;             /* of a slice, and of all together */
     uint32_t send_stride, recv_stride; /* between slices, or 0 */
     uint32_t lead, units;              /* a buffer's packets before the data, and in each trip */
+    uint32_t width_bits;               /* log2 of the lanes for each member */
     struct gda_member_range destinations, sources; /* of the first trip */
     struct gda_member_range receivers;             /* of the second */
-    struct gda_member_range gathered;              /* whose packets are copied to the output */
     bool two_trips, reduces;
     bool aligned; /* both buffers are whole words */
     struct gda_common common;
@@ -123,7 +124,7 @@ struct gda_part_range {
 /*
  * Each block has staging of its own. In the control words, with one team and with several:
  *
- *   input[slot][member] | result[slot][member] | part range[rank]
+ *   slot[GDA_PIPELINE_SLOTS], each with inputs[member] and results[member] | part range[rank]
  *   result | input[rank] | part range[rank]
  *
  * and in the net window, as slots (a header, then a chunk) for other teams:
@@ -138,6 +139,7 @@ struct gda_part_range {
 struct gda_staging {
     uint64_t intra_at, intra_bytes, inter_bytes; /* the last two are one block's */
     uint32_t chunk, all_to_all_chunk;            /* the second is an all-to-all's, and no larger */
+    uint32_t slot_bytes;                         /* of a pipeline */
     int32_t team, teams, slots, remote_owner_count;
     const struct gda_route *routes;            /* by rank */
     const struct gda_peer_slot *remote_owners; /* whose slices this rank reduces for its team */
@@ -173,6 +175,8 @@ struct gda_large_call {
     /* In one team: */
     uint64_t share; /* of `slice`, for each block */
     uint32_t chunks;
+    /* In a slot. A stride is 0 where only one member writes. */
+    uint32_t results_at, input_stride, result_stride;
     bool reads_results;
     struct gda_owners owners, staged_owners;
 

@@ -27,10 +27,10 @@ GDA_DEVICE uint64_t gda_pointer_at(struct gda_peer_pointers pointers, int member
 }
 
 /* Where a block's staging starts in a member's control words. */
-GDA_DEVICE char *gda_block_staging(const struct gda_large_call *call, unsigned block, int member)
+GDA_DEVICE char *gda_block_staging(const struct gda_large_call *call, unsigned block,
+                                   uint64_t *control)
 {
-    return (char *)gda_member_of(&call->common.comm, member).control + call->staging.intra_at +
-           block * call->staging.intra_bytes;
+    return (char *)control + call->staging.intra_at + block * call->staging.intra_bytes;
 }
 
 /* The release of the headers, which pairs with the acquire in gda_header_exchange. It is slow on a
@@ -50,11 +50,8 @@ GDA_DEVICE void gda_header_list(const struct gda_call_state *state, int member,
     const gda_dev_comm *comm = &state->call->comm;
     struct gda_smem *smem = gda_smem();
 
-    smem->large.header_buffers[member] =
-        gda_packet_buffer(state, gda_member_of(comm, member).control, comm->member);
+    smem->large.controls[member] = gda_member_of(comm, member).control;
     smem->large.headers[member] = header;
-    if (member == 0)
-        smem->large.header_flag = gda_packet_flag(state);
 }
 
 /* Sends the headers, and leaves the members' own in shared memory. It is also a barrier. */
@@ -66,8 +63,9 @@ GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
 
     gda_sync(state->group);
     GDA_EACH_HEADER (member, comm) {
-        uint64_t *buffer = smem->large.header_buffers[member], signature = call->common.signature;
-        uint32_t flag = smem->large.header_flag;
+        uint64_t *buffer = gda_packet_buffer(state, smem->large.controls[member], comm->member);
+        uint64_t signature = call->common.signature;
+        uint32_t flag = gda_packet_flag(state);
         struct gda_header header = smem->large.headers[member];
         gda_publish(buffer, (uint64_t)flag << 32 | (uint32_t)signature);
         gda_arch_store(buffer + 1, (uint64_t)flag << 32 | signature >> 32);

@@ -52,7 +52,8 @@ GDA_DEVICE unsigned gda_own_block(void)
 
 GDA_DEVICE char *gda_staged_result(const struct gda_large_call *call, int member)
 {
-    return gda_block_staging(call, gda_own_block(), member);
+    return gda_block_staging(call, gda_own_block(),
+                             gda_member_of(&call->common.comm, member).control);
 }
 
 GDA_DEVICE char *gda_staged_input(const struct gda_large_call *call, int member, int rank)

@@ -11,7 +11,7 @@ GDA_DEVICE bool gda_varies(const struct gda_large_call *call)
 /* By rank, at the end of the block's staging. */
 GDA_DEVICE struct gda_part_range *gda_recv_parts(const struct gda_large_call *call, unsigned block)
 {
-    return (struct gda_part_range *)gda_block_staging(call, block + 1, call->common.comm.member) -
+    return (struct gda_part_range *)gda_block_staging(call, block + 1, call->common.comm.control) -
            call->common.comm.size;
 }
 

@@ -51,28 +51,32 @@ struct gda_pipeline {
     uint32_t chunks, stages;
 };
 
+/* What a large collective keeps. The arrays are by member. */
+struct gda_large_smem {
+    struct gda_header headers[GDA_MAX_TEAM]; /* to it, and after the exchange from it */
+    uint64_t *controls[GDA_MAX_TEAM];        /* since an acquire drops the team's table from L1 */
+    uint64_t sequence, barriers;
+    /* The inner loops need every register, so this keeps what outlasts them. */
+    uint32_t block;
+    struct gda_pipeline pipeline;
+    uint32_t ready, done[2];
+    /* Between teams: */
+    struct gda_peer_pointers send;
+    char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
+    struct gda_large_call call;
+};
+
 struct gda_smem {
-    struct gda_work works[GDA_STAGES]; /* by stage of a pipeline; other code uses the first */
-    uint32_t adopted;                  /* see budget.h */
     union {
-        /* The arrays are by member. */
-        struct {
-            struct gda_header headers[GDA_MAX_TEAM]; /* to it, and after the exchange from it */
-            uint64_t *header_buffers[GDA_MAX_TEAM];
-            uint32_t header_flag;
-            /* The inner loops need every register, so this keeps what outlasts them. */
-            uint32_t block;
-            uint64_t sequence, barriers;
-            struct gda_pipeline pipeline;
-            uint32_t ready, done[2];
-            /* Between teams: */
-            struct gda_peer_pointers send;
-            char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
-            struct gda_large_call call;
-        } large;
-        struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
-        uint64_t packets[GDA_PACKET_ITEMS];
+        struct gda_work works[GDA_STAGES]; /* by stage of a pipeline; other code uses the first */
+        uint64_t packets[GDA_LANE_PACKETS * GDA_GPU_LANES];
     };
+    union {
+        struct gda_large_smem large;
+        struct gda_work_queue queues[GDA_SMEM_WORK_QUEUES];
+        uint64_t scalars[GDA_MAX_TEAM];
+    };
+    uint32_t adopted; /* see budget.h */
 };
 
 /* The bytes of a work that one step covers. */

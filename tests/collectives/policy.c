@@ -53,8 +53,12 @@ static bool fits_its_buffers(const struct gda_limits *limits, struct gda_plan pl
                (plan.units + 2) * members <= GDA_PACKET_ITEMS && bytes <= covered;
     if (plan.kernel == GDA_KERNEL_PACKETS)
         return plan.units << plan.two_trips <= limits->packet_units &&
+               plan.units <= GDA_LANE_PACKETS << plan.width_bits &&
+               members << plan.width_bits <= GDA_GPU_LANES &&
                bytes <= covered * (plan.two_trips ? members : 1);
-    return plan.chunk && plan.chunk <= limits->chunk && plan.chunk % 16 == 0;
+    return plan.chunk &&
+           (plan.inputs + plan.results) * plan.chunk <= GDA_SLOT_CHUNKS(members) * limits->chunk &&
+           plan.chunk % 16 == 0;
 }
 
 static void check_all_sizes(bool gpu, unsigned capacity, unsigned sharers, unsigned fixed_blocks)

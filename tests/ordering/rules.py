@@ -61,10 +61,10 @@ SHARED = {
         "load in gda_header_exchange/gda_packets_receive",
         "acquire in gda_header_exchange/gda_observe",
     ],
-    "a barrier releases": ["release in gda_barrier_arrive", "store in gda_barrier_arrive"],
+    "a barrier releases": ["release in gda_barrier_tell", "store in gda_barrier_tell"],
     "a barrier acquires": [
-        "load in gda_barrier_wait/gda_arch_load_acquire",
-        "acquire in gda_barrier_wait",
+        "load in gda_barrier_wait/gda_arch_load",
+        "acquire in gda_barrier_wait/gda_observe",
     ],
     "a fault precedes reuse": ["store in gda_broadcast_fault", "release in gda_broadcast_fault"],
     "a fault is read after the data": [
@@ -79,26 +79,32 @@ PUBLIC_CALLS = {
     "gda_barrier acquires other teams": ["acquire in gda_net_barrier/gda_arch_load_acquire"],
 }
 ALGORITHMS = {
-    "two-shot releases its input": ["release in gda_two_shot_run/gda_header_release"],
+    "two-shot releases its input": [
+        "release in gda_two_shot_run/gda_buffers_exchange/gda_header_release"
+    ],
     "two-shot releases its output": [
-        "release in gda_two_shot_run/gda_team_barrier/gda_barrier_arrive"
+        "release in gda_two_shot_finish/gda_pipeline_run/gda_pipeline_once/gda_step_signal"
     ],
-    "two-shot releases each staged input": [
-        "release in gda_two_shot_staged/gda_team_barrier/gda_barrier_arrive"
+    "a pipeline releases each step": ["release in gda_pipeline_control/gda_step_signal"],
+    "a pipeline acquires each step": ["acquire in gda_pipeline_control/gda_step_await"],
+    "registered views are acquired": ["acquire in gda_pointers_now/gda_arch_load_acquire"],
+    "hierarchical releases each staged input": [
+        "release in gda_hierarchical_run/gda_team_barrier/gda_barrier_arrive"
     ],
-    "two-shot releases each result": [
-        "release in gda_two_shot_step/gda_team_barrier/gda_barrier_arrive"
+    "hierarchical releases each result": [
+        "release in gda_hierarchical_step/gda_team_barrier/gda_barrier_arrive"
     ],
-    "all-to-all releases its input": ["release in gda_all_to_all_open/gda_header_release"],
-    "all-to-all releases each chunk": [
-        "release in gda_all_to_all_run/gda_team_barrier/gda_barrier_arrive"
+    "all-to-all releases its input": ["release in gda_parts_exchange/gda_header_release"],
+    "pairwise releases each chunk": [
+        "release in gda_pairwise_run/gda_team_barrier/gda_barrier_arrive"
     ],
     "cleared packets are released": ["release in gda_call_end/gda_team_barrier/gda_barrier_arrive"],
 }
 
 # Only the words that one GPU's own lanes share may have device scope.
 DEVICE_SCOPE = re.compile(
-    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+)/gda_arch_(\w+_device|reserve)/"
+    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_budget_enter)"
+    r"/gda_arch_(\w+_device|reserve)/|(gda_await_warps|gda_pipeline_\w+)/gda_arch_\w+_block/"
 )
 
 

@@ -35,7 +35,7 @@ NO_FENCES = [
     ),
     Mutation(RMA + "trigger_ring.h", PUBLISH, "{}", "a trigger follows its data: there is no"),
     Mutation(RMA + "barrier.h", "gda_arch_store_release", "gda_arch_store", "a barrier releases"),
-    Mutation(RMA + "barrier.h", "gda_arch_load_acquire", "gda_arch_load", "a barrier acquires"),
+    Mutation(RMA + "barrier.h", r"gda_observe\(.*\);", "", "a barrier acquires"),
     Mutation(RMA + "calls.h", "gda_arch_add_release", "gda_arch_add", "a signal follows its data"),
     Mutation(HEADER, PUBLISH, "{}", "a header follows the staged input"),
     Mutation(HEADER, r"gda_observe\(.*\);", "", "a header is acquired"),
@@ -65,8 +65,8 @@ MISPLACED_FENCES = [
 ]
 NO_OUTPUT_RELEASE = Mutation(
     "devkernels/algorithms/two_shot.h",
-    r"\? GDA_RELEASE",
-    "? GDA_READS_DONE",
+    r": GDA_RELEASE",
+    ": GDA_READS_DONE",
     "two-shot releases its output",
 )
 

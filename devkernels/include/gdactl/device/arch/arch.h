@@ -9,7 +9,8 @@
  *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device;
  *             gda_arch_{load,add}_block, which acquire and release among those of one block
  *   ordering  the operations of order.h, and GDA_KERNEL_END_RELEASES
- *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_progress, GDA_SPINS_PER_CHECK, GDA_SKIPS_CHECK
+ *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_pause, gda_arch_progress,
+ *             GDA_SPINS_PER_CHECK, GDA_SKIPS_CHECK
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_VARIABLE, GDA_UNROLL, GDA_NO_UNROLL
  *   others    nic.h and floats.h, which only their users include
  */

@@ -27,7 +27,7 @@ typedef struct gda_group {
     struct gda_cpu_barrier *barrier;
 } gda_group;
 
-#define GDA_CPU_SHARED_BYTES 20480
+#define GDA_CPU_SHARED_BYTES 24576
 
 struct gda_cpu_lane {
     unsigned block, blocks;
@@ -115,6 +115,8 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
     __asm__ volatile("yield");
 #endif
 }
+
+#define gda_arch_pause gda_arch_relax
 
 /* Once a wait gives its core away between polls, a check costs it nothing. */
 #define GDA_SKIPS_CHECK(spins) ((spins) < GDA_SPINS_PER_CHECK)

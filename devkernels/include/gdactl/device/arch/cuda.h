@@ -140,6 +140,12 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
     (void)spins; /* a poll's own trip to the L2 cache is pause enough */
 }
 
+/* Between polls of shared memory, which would take the working warps' turns. */
+GDA_DEVICE void gda_arch_pause(uint64_t)
+{
+    __nanosleep(40);
+}
+
 /* Spares an access the test for shared and local memory. */
 #ifdef __CUDA_ARCH__
 #define GDA_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))

@@ -45,3 +45,5 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
     (void)spins;
     __builtin_amdgcn_s_sleep(1);
 }
+
+#define gda_arch_pause gda_arch_relax

@@ -15,18 +15,24 @@ enum gda_barrier_order {
     GDA_RELEASE,    /* that its writes are visible too */
 };
 
-/* Tells the team that this rank has reached `step`. Pairs with the acquire in gda_barrier_wait. */
+/* Tells the member with these control words that this rank has reached `step`. Pairs with the
+ * acquire in gda_barrier_wait. */
+GDA_DEVICE void gda_barrier_tell(uint64_t *control, const gda_dev_comm *comm, unsigned slot,
+                                 uint64_t step, enum gda_barrier_order order)
+{
+    uint64_t *progress = control + GDA_PROGRESS_AT(comm->members, slot, comm->member);
+
+    if (order == GDA_RELEASE)
+        gda_arch_store_release(progress, step);
+    else
+        gda_publish_reads_done(progress, step);
+}
+
 GDA_DEVICE void gda_barrier_arrive(gda_group group, const gda_dev_comm *comm, unsigned slot,
                                    uint64_t step, enum gda_barrier_order order)
 {
-    GDA_EACH_MEMBER (member, group, comm) {
-        uint64_t *progress = gda_member_of(comm, member).control +
-                             GDA_PROGRESS_AT(comm->members, slot, comm->member);
-        if (order == GDA_RELEASE)
-            gda_arch_store_release(progress, step);
-        else
-            gda_publish_reads_done(progress, step);
-    }
+    GDA_EACH_MEMBER (member, group, comm)
+        gda_barrier_tell(gda_member_of(comm, member).control, comm, slot, step, order);
 }
 
 /* Each lane waits for its share of the team, so gda_group_status must follow. */
@@ -41,7 +47,7 @@ GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm
             if (status != GDA_OK)
                 return status;
         }
-        /* Pairs with the release in gda_barrier_arrive. An acquire empties a GPU's L1 cache, so
+        /* Pairs with the release in gda_barrier_tell. An acquire empties a GPU's L1 cache, so
          * the polls make none. */
         gda_observe(progress);
     }
