@@ -49,19 +49,33 @@ GDA_DEVICE bool gda_pushes_to_itself(const struct gda_large_call *call, struct g
     return GDA_SLOW_UNALIGNED && (uintptr_t)(call->common.send + own.at) % 16 != 0;
 }
 
-GDA_DEVICE void gda_two_shot_list_push(const struct gda_large_call *call, unsigned block)
+/* A broadcast's root that pushes its input copies it to its own output from the same loads. */
+GDA_DEVICE bool gda_pushes_to_output(const struct gda_large_call *call)
 {
     const gda_dev_comm *comm = &call->common.comm;
+    return comm->member == call->broadcast_root && comm->members > 1 &&
+           2 * comm->members <= GDA_MAX_TEAM;
+}
+
+/* Returns how many copies there are. */
+GDA_DEVICE int gda_two_shot_list_push(const struct gda_large_call *call, unsigned block)
+{
+    const gda_dev_comm *comm = &call->common.comm;
+    int each = gda_pushes_to_output(call) ? 2 : 1;
 
     GDA_EACH_ENTRY (entry, comm->members) {
         int owner = gda_member_in_turn(comm, entry);
         struct gda_slice slice = gda_slice_of(call, block, call->staged_owners, owner);
         bool pushes = owner != comm->member || gda_pushes_to_itself(call, slice);
         gda_list_copy(
-            GDA_PUSH_STAGE, entry,
+            GDA_PUSH_STAGE, each * entry,
             gda_input_slots(call, block, gda_member_of(comm, owner).control, comm->member),
             call->common.send + slice.at, pushes ? slice.bytes : 0);
+        if (each == 2)
+            gda_list_copy(GDA_PUSH_STAGE, 2 * entry + 1, call->common.recv + slice.at,
+                          call->common.send + slice.at, slice.bytes);
     }
+    return each * comm->members;
 }
 
 /* Where this rank finds its own slice of a member's input. */
@@ -135,7 +149,7 @@ GDA_DEVICE void gda_two_shot_list_reduction(const struct gda_large_call *call, u
 }
 
 /* The second stage of an all-gather or a broadcast. A broadcast's root owns no slice, and copies
- * its own output. */
+ * its own output unless it has pushed that. */
 GDA_DEVICE void gda_two_shot_list_copies(const struct gda_large_call *call, unsigned block,
                                          struct gda_owners owners, enum gda_delivery delivery)
 {
@@ -144,6 +158,8 @@ GDA_DEVICE void gda_two_shot_list_copies(const struct gda_large_call *call, unsi
     int targets = root == self ? members : gda_two_shot_targets(call, delivery);
     struct gda_slice own = gda_slice_of(call, block, owners, self);
 
+    if (gda_pushes_to_output(call) && !gda_smem()->large.headers[self].send)
+        targets = 0;
     GDA_EACH_ENTRY (entry, targets) {
         int member = gda_member_in_turn(&common->comm, members - targets + entry);
         if (root == self && members > 1) {
@@ -208,8 +224,12 @@ GDA_DEVICE gda_status gda_two_shot_finish(const struct gda_large_call *call,
         gda_two_shot_list_reduction(
             call, block, gda_slice_of(call, block, owners, common->comm.member), delivery);
     gda_two_shot_list_gather(call, block, owners, delivery);
-    return gda_pipeline_run(call, state, pipeline,
-                            scatters && !staged ? GDA_READS_DONE : GDA_RELEASE, GDA_MAY_REDUCE);
+    /* A reduce's root that owns all, like a reduce-scatter of mapped inputs, writes only its own
+     * memory. */
+    bool only_reads =
+        staged ? owners.except >= 0 && common->comm.member == call->reduce_root : scatters;
+    return gda_pipeline_run(call, state, pipeline, only_reads ? GDA_READS_DONE : GDA_RELEASE,
+                            GDA_MAY_REDUCE);
 }
 
 GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
@@ -219,9 +239,8 @@ GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
     struct gda_peer_pointers send = gda_pointers_now(call->send);
     struct gda_peer_pointers recv = gda_pointers_now(call->recv);
 
-    if (!gda_has_pointers(send))
-        gda_two_shot_list_push(call, state->block);
-    gda_pipeline_start(call, state, gda_has_pointers(send) ? 0 : call->common.comm.members);
+    gda_pipeline_start(call, state,
+                       gda_has_pointers(send) ? 0 : gda_two_shot_list_push(call, state->block));
     gda_status status = gda_buffers_exchange(call, state, send, recv);
     /* For a barrier, the header exchange was all. */
     if (status != GDA_OK || !call->total)

@@ -6,12 +6,13 @@
 #define GDA_IN_FLIGHT 16U
 #define GDA_TILE GDA_VECTOR_AT(GDA_IN_FLIGHT)
 
-/* Copies `bytes` of one aligned source to every target that is not empty, with one load for all. */
-GDA_DEVICE uint32_t gda_fan_out(const struct gda_work *work, struct gda_chunk chunk, uint64_t bytes,
+/* Makes `bytes` of the copies from `first` to `end` that are not empty, with one load for all. */
+GDA_DEVICE uint32_t gda_fan_out(const struct gda_work *work, int first, int end,
+                                struct gda_chunk chunk, uint64_t bytes,
                                 struct gda_partition partition)
 {
     const unsigned unroll = 8;
-    const char *from = gda_chunk_of(work->operands.from[0], chunk);
+    const char *from = gda_chunk_of(work->operands.from[first], chunk);
 
     GDA_ASSUME_GLOBAL(from);
     GDA_NO_UNROLL
@@ -24,7 +25,7 @@ GDA_DEVICE uint32_t gda_fan_out(const struct gda_work *work, struct gda_chunk ch
             if (GDA_VECTOR_AT(i) < left)
                 vectors[i] = *(const uint4 *)(from + at + GDA_VECTOR_AT(i));
         GDA_NO_UNROLL
-        for (int copy = 0; copy < work->reduction.targets; copy++) {
+        for (int copy = first; copy < end; copy++) {
             char *to = gda_chunk_of(work->operands.to[copy], chunk) + at;
             uint32_t wanted = work->operands.bytes[copy] ? left : 0;
             GDA_ASSUME_GLOBAL(to);
@@ -37,21 +38,23 @@ GDA_DEVICE uint32_t gda_fan_out(const struct gda_work *work, struct gda_chunk ch
     return gda_part_after(partition, bytes / GDA_VECTOR_AT(unroll));
 }
 
-/* The length of the copies, if all that are not empty are the same but for an aligned target, or
- * else 0. */
-GDA_DEVICE uint64_t gda_fan_out_bytes(const struct gda_work *work)
+/* The end of the run of copies that are empty, or the same as `first` but for an aligned target. */
+GDA_DEVICE int gda_fan_out_end(const struct gda_work *work, int first)
 {
     const struct gda_operands *operands = &work->operands;
-    bool differs = false;
+    const char *from = operands->from[first];
+    uint64_t bytes = operands->bytes[first];
+    int end = first + 1;
 
-    if (work->reduction.targets < 2)
-        return 0;
-    uint64_t bytes = operands->bytes[0] | operands->bytes[1];
-    GDA_EACH_OPERAND (i, work->reduction.targets)
-        differs |= operands->from[i] != operands->from[0] ||
-                   (operands->bytes[i] && operands->bytes[i] != bytes) ||
-                   ((uintptr_t)operands->from[i] | (uintptr_t)operands->to[i] | bytes) % 16;
-    return gda_arch_any(gda_warp(), differs) ? 0 : bytes;
+    if (((uintptr_t)from | (uintptr_t)operands->to[first] | bytes) % 16)
+        return end;
+    GDA_NO_UNROLL
+    for (int i = end; i < work->reduction.targets && operands->from[i] == from; i++) {
+        if (operands->bytes[i] && (operands->bytes[i] != bytes || (uintptr_t)operands->to[i] % 16))
+            break;
+        end = operands->bytes[i] ? i + 1 : end;
+    }
+    return end;
 }
 
 GDA_OUTLINED uint32_t gda_copy_tiles(unsigned number, uint64_t first, uint64_t span,
@@ -61,13 +64,15 @@ GDA_OUTLINED uint32_t gda_copy_tiles(unsigned number, uint64_t first, uint64_t s
     const struct gda_operands *operands = &work->operands;
     struct gda_chunk chunk = {first, span, slot_at};
     struct gda_partition partition = {part, parts};
-    uint64_t each = gda_fan_out_bytes(work);
 
-    if (each)
-        return gda_fan_out(work, chunk, gda_clip(each, first, span), partition);
     GDA_NO_UNROLL
-    for (int i = 0; i < work->reduction.targets; i++) {
+    for (int i = 0, end; i < work->reduction.targets; i = end) {
         uint64_t bytes = gda_clip(operands->bytes[i], first, span);
+        end = bytes ? gda_fan_out_end(work, i) : i + 1;
+        if (end > i + 1) {
+            partition.part = gda_fan_out(work, i, end, chunk, bytes, partition);
+            continue;
+        }
         uint64_t at = (uint64_t)partition.part * GDA_TILE;
         GDA_NO_UNROLL
         for (; at < bytes; at += parts * GDA_TILE)

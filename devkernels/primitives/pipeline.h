@@ -107,7 +107,8 @@ GDA_DEVICE uint32_t gda_await_warps(const uint32_t *word, uint32_t least)
 }
 
 /* The last warp's part. No worker is two steps ahead of another, so two counts are enough. */
-GDA_DEVICE gda_status gda_pipeline_control(const struct gda_common *call, uint32_t workers)
+GDA_DEVICE gda_status gda_pipeline_control(const struct gda_common *call, uint32_t workers,
+                                           enum gda_barrier_order order)
 {
     struct gda_large_smem *large = &gda_smem()->large;
     gda_status status = GDA_OK;
@@ -117,7 +118,7 @@ GDA_DEVICE gda_status gda_pipeline_control(const struct gda_common *call, uint32
          step++) {
         /* Pairs with the release in gda_pipeline_work. */
         gda_await_warps(&large->done[step % 2], workers);
-        gda_step_signal(gda_warp(), &call->comm, step, GDA_RELEASE);
+        gda_step_signal(gda_warp(), &call->comm, step, order);
         status = gda_step_await(gda_warp(), call, step);
         if (gda_warp().rank != 0)
             continue;
@@ -198,7 +199,7 @@ GDA_DEVICE gda_status gda_pipeline_once(const struct gda_large_call *call,
     return status;
 }
 
-/* Runs the listed works, from step 1 on. `order` is for the second stage of a single chunk. */
+/* Runs the listed works, from step 1 on. `order` is for every step's counter. */
 GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
                                        struct gda_call_state *state, struct gda_pipeline pipeline,
                                        enum gda_barrier_order order, enum gda_stage_kinds kinds)
@@ -217,7 +218,7 @@ GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
     if (pipeline.chunks == 1)
         status = gda_pipeline_once(call, order, kinds);
     else if (gda_all_warps().part == gda_workers())
-        status = gda_pipeline_control(&call->common, gda_workers());
+        status = gda_pipeline_control(&call->common, gda_workers(), order);
     else
         status = gda_pipeline_work(call, kinds);
     state->block = large->block;
