@@ -45,7 +45,7 @@ gpu)
     "$bin/gdactl" bench put --memory gpu --ranks 2 -e 8 -n 1 >"$out" 2>"$err" ||
         skip "$(head -n 1 "$err")"
     ! grep -q 'share one GPU as threads' "$out" || skip "processes share a GPU only under MPS"
-    expect 0 "$bin/nccl-sweep" 3 32768
+    expect 0 "$bin/nccl-sweep" 3 1,32,4096
     has "$out" '^sends_to_all +32768 '
     one_sided gpu ping-pong-cuda
     for path in mapped tcp; do
