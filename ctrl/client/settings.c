@@ -24,7 +24,7 @@ const struct setting job_settings[] = {
     {"channels", "GDA_CHANNELS", SETTING_COUNT, 1, GDA_MAX_CHANNELS, COMM_FIELD(channels),
      .value = "N", .help = "channels to each peer (default: one for each NIC)"},
     {"blocks", "GDA_BLOCKS", SETTING_COUNT, 1, GDA_BARRIERS, COMM_FIELD(blocks), .letter = 'V',
-     .value = "N", .help = "blocks for each rank, as far as they fit (default: by size)"},
+     .value = "N", .help = "blocks for each rank, as far as they fit (default: up to 16)"},
     {"timeout", "GDA_TIMEOUT", SETTING_DURATION, COMM_FIELD(timeout), .letter = 'T',
      .value = "TIME", HELP_AND_DEFAULT("the longest wait, such as 30s", "10m")},
     {"nics", "GDA_NICS", SETTING_TEXT, JOB_FIELD(nics),

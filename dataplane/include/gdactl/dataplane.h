@@ -96,7 +96,7 @@ typedef struct gda_comm_options {
     int gpu;
     unsigned paths;    /* the gda_path values that may be used; default: all but copy */
     unsigned channels; /* to each peer; default: one for each NIC, or for each `interface` */
-    unsigned blocks;   /* thread blocks of a collective, as far as they fit; default: by size */
+    unsigned blocks;   /* thread blocks of a collective, as far as they fit; default: up to 16 */
     uint64_t timeout;  /* of waits and collectives, in ns; default: 10 minutes */
     const char *nics;  /* comma-separated names */
     /* This rank and those that it may talk to, each of which must list it too; default: all. */
