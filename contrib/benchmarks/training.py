@@ -8,6 +8,7 @@ checks against one process's. Then it times a matrix product beside all-reduces 
 """
 
 import copy
+import itertools
 import statistics
 import sys
 import time
@@ -83,7 +84,7 @@ def time_product(matrix: torch.Tensor) -> float:
         torch.mm(matrix, matrix)
         event.record()
     events[-1].synchronize()
-    return float(statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:])))
+    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)))
 
 
 def time_products() -> None:

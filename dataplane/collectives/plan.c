@@ -144,7 +144,7 @@ uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, 
     uint64_t time =
         costs->launch + trips + sent / MIN(plan.blocks * costs->block_rate, costs->team_rate);
 
-    if (teams == 1)
+    if (teams <= 1)
         return time;
     /* A team's members share its traffic, but for what goes to single ranks. */
     bool to_each = func == GDA_FUNC_SEND || plan.kernel == GDA_KERNEL_PAIRWISE;

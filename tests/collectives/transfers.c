@@ -226,7 +226,8 @@ static void around_a_ring(struct rank *self)
     for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
         size_t bytes = cases[i / 2].bytes, first = self->rank == 1 && i % 2;
         struct in_kernel args = {
-            .options = {sizeof args.options, cases[i / 2].blocks, cases[i / 2].signal_bytes, 0},
+            .options = {sizeof args.options, .blocks = cases[i / 2].blocks,
+                        .signal_bytes = cases[i / 2].signal_bytes},
             .together = i % 2 == 0,
             .by_warps = self->rank == 2,
             .statuses = (uint64_t *)memory.window,
