@@ -5,13 +5,15 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  api.c api_collectives.c api_observe.c comm.c private.c split.c
+  api.c api_collectives.c api_memory.c api_observe.c comm.c private.c split.c
   base/status.c # one copy, since it holds each thread's last error
   backends/device.c backends/host.c backends/load.c
   bootstrap/agree.c bootstrap/log.c bootstrap/options.c bootstrap/peer_info.c
   bootstrap/peers.c bootstrap/teams.c
   memory/control.c memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c
   memory/gone.c memory/region.c
+  memory/allocations.c memory/buffers.c memory/exporter.c memory/importer.c memory/ranges.c
+  memory/suspend.c
   net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
   net/net.c net/tcp/tcp.c
   net/connect/addresses.c net/connect/connector.c net/connect/handshake.c net/connect/listener.c
@@ -27,14 +29,15 @@ add_subdirectory(net/rdma)
 # The back ends are found beside the library at run time, and nothing links to them.
 function(add_gpu_backend name)
   add_library(gdactl-${name} MODULE
-    backends/gpu/backend.c backends/gpu/memory.c backends/gpu/queue.c backends/gpu/${name}.c)
+    backends/gpu/backend.c backends/gpu/memory.c backends/gpu/queue.c backends/gpu/${name}.c
+    ${ARGN})
   target_compile_definitions(gdactl-${name} PRIVATE GDA_GPU_BACKEND)
   target_link_libraries(gdactl-${name} PRIVATE gdactl-dataplane kernels-${name} Threads::Threads)
   target_link_options(gdactl-${name} PRIVATE LINKER:--exclude-libs,ALL)
 endfunction()
 
 if(TARGET kernels-cuda)
-  add_gpu_backend(cuda)
+  add_gpu_backend(cuda backends/gpu/allocator.c backends/gpu/vmm.c)
 endif()
 if(TARGET kernels-hip)
   add_gpu_backend(hip)

@@ -6,10 +6,18 @@ static struct gda_collectives *collectives_of(gda_comm *comm)
     return comm ? &comm->collectives : NULL;
 }
 
+static gda_status run(const struct gda_collective *collective, gda_comm *comm, void *stream)
+{
+    if (!comm)
+        return gda_collective_run(NULL, collective, stream);
+    gda_buffers_begin_call(&comm->buffers, stream);
+    gda_status status = gda_collective_run(&comm->collectives, collective, stream);
+    gda_buffers_end_call(&comm->buffers);
+    return status;
+}
+
 #define RUN(func, count, op, root, parts)                                                          \
-    gda_collective_run(collectives_of(comm),                                                       \
-                       &(struct gda_collective){func, send, recv, count, type, op, root, parts},   \
-                       stream)
+    run(&(struct gda_collective){func, send, recv, count, type, op, root, parts}, comm, stream)
 
 gda_status gda_all_reduce(const void *send, void *recv, size_t count, gda_type type, gda_op op,
                           gda_comm *comm, void *stream)
@@ -59,9 +67,9 @@ gda_status gda_comm_barrier(gda_comm *comm, void *stream)
                               &(struct gda_collective){.func = GDA_FUNC_BARRIER}, stream);
 }
 
-static gda_status send_recv(const gda_transfer *transfers, size_t count,
-                            const gda_transfer_options *options, enum gda_overlap overlap,
-                            gda_comm *comm, void *stream)
+static gda_status launch_transfers(const gda_transfer *transfers, size_t count,
+                                   const gda_transfer_options *options, enum gda_overlap overlap,
+                                   gda_comm *comm, void *stream)
 {
     struct gda_collectives *state = collectives_of(comm);
     struct gda_launch launch;
@@ -70,6 +78,18 @@ static gda_status send_recv(const gda_transfer *transfers, size_t count,
     return launch.blocks ? gda_launch_in_order(state, launch.kernel, launch.blocks, launch.lanes,
                                                &launch.args, stream)
                          : gda_comm_status(comm);
+}
+
+static gda_status send_recv(const gda_transfer *transfers, size_t count,
+                            const gda_transfer_options *options, enum gda_overlap overlap,
+                            gda_comm *comm, void *stream)
+{
+    if (comm)
+        gda_buffers_begin_call(&comm->buffers, stream);
+    gda_status status = launch_transfers(transfers, count, options, overlap, comm, stream);
+    if (comm)
+        gda_buffers_end_call(&comm->buffers);
+    return status;
 }
 
 gda_status gda_send_recv(const gda_transfer *transfers, size_t count,

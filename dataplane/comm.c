@@ -35,14 +35,19 @@ static void assemble(gda_comm *comm)
     comm->rma =
         (struct gda_rma){comm,    boot,    device,     &comm->ipc,
                          control, windows, &comm->net, .host_ops_lock = PTHREAD_MUTEX_INITIALIZER};
-    comm->collectives =
-        (struct gda_collectives){boot, device, control, windows, &comm->net, .rma = &comm->rma};
+    comm->collectives = (struct gda_collectives){
+        boot, device, control, windows, &comm->net, .rma = &comm->rma, .buffers = &comm->buffers};
+    comm->buffers = (struct gda_buffers){boot, device, control,
+                                         .importer = {&comm->ipc, .listener = -1, .stop = -1}};
 }
 
 /* Undoes as much as was done. */
 static void release(gda_comm *comm)
 {
     gda_engine_stop(comm->engine);
+    if (comm->leaving && comm->boot.options.independent)
+        comm->device.backend->wait_idle();
+    gda_buffers_close(&comm->buffers);
     gda_rma_close(&comm->rma);
     gda_collectives_close(&comm->collectives);
     gda_engine_free(comm->engine);
@@ -123,6 +128,8 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
     status = gda_net_list_peers(&comm->net);
     if (status == GDA_OK)
         status = gda_engine_make(&comm->net, &comm->engine);
+    if (status == GDA_OK)
+        status = gda_buffers_open(&comm->buffers);
     comm->rma.engine = comm->engine;
     GDA_TRY(gda_rma_open(&comm->rma, status));
     return gda_collectives_open(&comm->collectives);
@@ -162,6 +169,8 @@ static gda_status stop_together(gda_comm *comm)
     gda_status status = gda_rma_quiesce(&comm->rma, GDA_STEP_DESTROY, 0);
 
     gda_engine_stop(comm->engine);
+    comm->device.backend->wait_idle(); /* the program's own kernels may be using windows */
+    gda_buffers_close(&comm->buffers);
     for (gda_window *window = comm->window_table.newest; window; window = window->next)
         gda_shared_unmap(&comm->ipc, &window->memory);
     gda_shared_unmap(&comm->ipc, &comm->control.words);

@@ -10,6 +10,7 @@ struct gda_comm {
     struct gda_ipc ipc;
     struct gda_control control;
     struct gda_windows window_table;
+    struct gda_buffers buffers;
     struct gda_net net;
     struct gda_engine *engine;
     struct gda_collectives collectives;

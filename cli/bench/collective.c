@@ -310,21 +310,45 @@ static gda_status sweep_all(struct bench_run *run, char *memory)
     return GDA_OK;
 }
 
+/* A buffer that the team cannot map is an error, since its times would be those of staging. */
+static gda_status sweep_registered(struct bench_run *run, char *base)
+{
+    gda_buffer *buffer;
+    gda_status status;
+
+    GDA_TRY(gda_buffer_register(run->comm, base, bench_collective_bytes(run), &buffer));
+    while ((status = gda_buffer_status(buffer)) == GDA_PENDING)
+        gda_sleep(GDA_MILLISECOND);
+    GDA_TRY(status);
+    GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
+    GDA_TRY(sweep_all(run, base));
+    return gda_buffer_deregister(buffer);
+}
+
 gda_status bench_collective(struct bench_run *run)
 {
+    bool registered = run->config->buffers == BENCH_REGISTERED;
+    bool shareable = registered && gda_comm_gpu(run->comm) < 0; /* other host memory is staged */
     struct gda_block ordinary;
+    void *base = NULL;
 
     if (run->config->null_stream)
         GDA_TRY(gda_private_stream_warm(run->comm, NULL));
     if (run->config->buffers == BENCH_WINDOW)
         return sweep_all(run, run->data);
-    GDA_TRY(run->runtime.alloc(bench_collective_bytes(run), &ordinary));
-    gda_status status = sweep_all(run, ordinary.base);
+    GDA_TRY(shareable ? gda_mem_alloc(-1, bench_collective_bytes(run), &base)
+                      : run->runtime.alloc(bench_collective_bytes(run), &ordinary));
+    if (!shareable)
+        base = ordinary.base;
+    gda_status status = registered ? sweep_registered(run, base) : sweep_all(run, base);
     /* Freeing GPU memory waits for the process's kernels, which must not wait for this rank. */
     if (status == GDA_OK)
         status = gda_comm_share(run->comm, NULL, 0, NULL);
     else
         gda_comm_abort(run->comm, gda_last_error());
-    run->runtime.free(&ordinary);
+    if (shareable)
+        gda_mem_free(base);
+    else
+        run->runtime.free(&ordinary);
     return status;
 }

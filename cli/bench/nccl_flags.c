@@ -63,13 +63,15 @@ static gda_status take_root(const struct cli_args *args, struct bench_config *co
 
 static gda_status take_buffers(const struct cli_args *args, struct bench_config *config)
 {
-    uint64_t kind = cli_value_is(args, "buffers", "ordinary") ? BENCH_ORDINARY : BENCH_WINDOW;
+    uint64_t kind = cli_value_is(args, "buffers", "ordinary")     ? BENCH_ORDINARY
+                    : cli_value_is(args, "buffers", "registered") ? BENCH_REGISTERED
+                                                                  : BENCH_WINDOW;
     uint64_t named = kind;
 
     GDA_TRY(bench_take_count(args, "local_register", BENCH_ORDINARY, BENCH_WINDOW, &kind));
-    if (kind == BENCH_REGISTERED)
-        return gda_fail(GDA_ERR_INVALID, "--local_register (-R) cannot be 1: gdactl's ranks "
-                                         "register memory together, as a window, which is -R 2");
+    if (kind == BENCH_REGISTERED && config->device_timing)
+        return gda_fail(GDA_ERR_INVALID, "registered buffers are for the host's calls, and "
+                                         "--timing device has one kernel in their place");
     if (cli_value(args, "buffers") && kind != named)
         return gda_fail(GDA_ERR_INVALID, "--local_register (-R) %d contradicts --buffers %s",
                         (int)kind, cli_value(args, "buffers"));

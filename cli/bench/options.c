@@ -39,7 +39,6 @@ const char *const bench_type_names[] = {"int8",   "uint8",  "int32", "uint32", "
                                         "f8e4m3", "f8e5m2", "all",   NULL};
 const char *const bench_redop_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "all", NULL};
 const char *const bench_buffer_names[] = {"ordinary", "registered", "window", NULL};
-static const char *const buffer_kinds[] = {"window", "ordinary", NULL};
 static const char *const clocks[] = {"host", "device", NULL};
 
 /* The settings' flags follow these. */
@@ -54,7 +53,8 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"datatype", 'd', "TYPE", "default float", .choices = bench_type_names},
     {"op", 'o', "OP", "default sum", .choices = bench_redop_names},
     {"root", 'r', "RANK", .help = "of a broadcast or a reduce, or all (default 0)"},
-    {"buffers", 0, "KIND", "a collective's buffers (default window)", .choices = buffer_kinds},
+    {"buffers", 0, "KIND", "a collective's buffers (default window)",
+     .choices = bench_buffer_names},
     {"cudagraph", 'G', "N", .help = "capture the operations in a graph, and replay it N times"},
     {"average", 'a', "N",
      .help = "the time of rank 0 (0), the mean (1, default), min (2) or max (3)"},
@@ -72,7 +72,7 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
      .help = "wait after each call (2) with a barrier (1), or each iteration (3)"},
     {"stream_null", 'y', "N", .help = "1 makes the calls on the NULL stream"},
     {"unalign", 'u', "N", .help = "start the buffers this many elements in"},
-    {"local_register", 'R', "N", .help = "0 is --buffers ordinary, and 2 is --buffers window"},
+    {"local_register", 'R', "N", .help = "--buffers: 0 is ordinary, 1 registered, and 2 window"},
     {"report_cputime", 'C', "N",
      .help = "1 shows the host's time for a call, without the last wait"},
     {"report_timestamps", 'S', "N", .help = "1 adds the time of day to each row"},

@@ -7,13 +7,14 @@
 #include <string.h>
 
 #include "ctrl/client/identity.h"
+#include "ctrl/files/text.h"
 #include "dataplane/base/options.h"
 
 /* clang-format off */
 #define JOB_FIELD(field) \
     .size = sizeof((gda_job_options *)0)->field, .job_offset = offsetof(gda_job_options, field)
 #define COMM_FIELD(field) JOB_FIELD(field), .comm_offset = offsetof(gda_comm_options, field)
-#define CHOICES(first, second) .choices = (const char *const[]){first, second, NULL}
+#define CHOICES(...) .choices = (const char *const[]){__VA_ARGS__, NULL}
 #define HELP_AND_DEFAULT(text, value) .help = text " (default " value ")", .default_text = (value)
 
 const struct setting job_settings[] = {
@@ -51,6 +52,9 @@ const struct setting job_settings[] = {
      .value = "FILE", .help = "write every rank's collectives there, as JSON for Perfetto"},
     {"debug", "GDA_DEBUG", SETTING_CHOICE, CHOICES("warn", "info"), JOB_FIELD(debug),
      .value = "LEVEL", .help = "log fallbacks and failures, or each choice of path and NIC too"},
+    {"graph-register", "GDA_GRAPH_REGISTER", SETTING_CHOICE, CHOICES("auto", "off", "on"),
+     COMM_FIELD(graph_register),
+     .value = "MODE", HELP_AND_DEFAULT("register captured calls' buffers", "auto")},
     {0},
 };
 /* clang-format on */
@@ -121,13 +125,16 @@ static gda_status parse_ports(const char *source, const char *text, unsigned *fi
 static gda_status parse_choice(const char *source, const char *text, const char *const *choices,
                                unsigned *field)
 {
-    bool first = strcmp(text, choices[0]) == 0;
+    char known[128] = "neither";
 
-    if (!first && strcmp(text, choices[1]) != 0)
-        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is neither %s nor %s", source, text, choices[0],
-                        choices[1]);
-    *field = first ? 1 : 2;
-    return GDA_OK;
+    for (unsigned i = 0; choices[i]; i++) {
+        if (strcmp(text, choices[i]) == 0) {
+            *field = i + 1;
+            return GDA_OK;
+        }
+        text_append(known, sizeof known, "%s %s", i ? " nor" : "", choices[i]);
+    }
+    return gda_fail(GDA_ERR_INVALID, "%s: '%s' is %s", source, text, known);
 }
 
 static gda_status parse_time(const char *source, const char *text, uint64_t min, uint64_t *field)

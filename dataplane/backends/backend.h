@@ -14,6 +14,16 @@ struct gda_piece {
     uint64_t offset, bytes;
 };
 
+/* What one call allocated or mapped. The process never has the same id again. */
+struct gda_allocation {
+    char *base;
+    size_t bytes;
+    uint64_t id;
+};
+
+/* From this size on, a block of the library's own is not a part of a larger allocation. */
+#define GDA_LARGE_BLOCK ((size_t)1 << 20)
+
 struct gda_store {
     void *word;
     uint64_t value;
@@ -37,8 +47,14 @@ struct gda_backend {
     gda_status (*enter)(int device, int *outer);
     void (*leave)(int outer);
 
-    gda_status (*alloc)(size_t bytes, struct gda_block *block); /* zeroed */
+    /* Zeroed memory, as a program would get it from the runtime. */
+    gda_status (*alloc)(size_t bytes, struct gda_block *block);
     void (*free)(const struct gda_block *block);
+    /* The same for the library's own use. Freeing it need not wait for the kernels that use it. */
+    gda_status (*alloc_own)(size_t bytes, struct gda_block *block);
+    void (*free_own)(const struct gda_block *block);
+    /* Waits for the process's kernels. Meanwhile it may hold up other threads' launches. */
+    void (*wait_idle)(void);
     /* Checks that the device can use the caller's memory in that way. */
     gda_status (*check)(const void *base, size_t bytes, enum gda_use use);
     /* Lets kernels use host memory. */
@@ -73,10 +89,24 @@ struct gda_backend {
     gda_status (*prepare)(unsigned *capacity);
     /* Lets this device use a block that this process has on `device`. */
     gda_status (*enable_peer_access)(int device, const struct gda_block *block);
+    /* Fails unless the device's own memory is there. */
+    gda_status (*identify)(const void *pointer, struct gda_allocation *allocation);
+    /* Whether other memory can be put at this address while a graph that uses it stays valid. */
+    bool (*is_remappable)(const void *pointer);
+    /* These four are for large blocks of the library's own, and HIP leaves them NULL. Discarding
+     * frees such a block, or unmaps a peer's, and keeps the addresses. */
+    gda_status (*open_to_peers)(const struct gda_block *block); /* all GPUs that can reach it */
+    bool (*can_discard)(void);
+    void (*discard)(char *start, size_t bytes);
+    gda_status (*restore)(const struct gda_block *block); /* not zeroed */
     /* Whether this device's atomics are known to be atomic in the memory of that GPU. */
     bool (*has_atomics)(const char *bus_id);
     /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
     gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
+    /* The graph that the stream is capturing, or NULL. */
+    void *(*queue_capture)(struct gda_queue *queue, void *stream);
+    /* Calls `freed` once that graph and its copies have gone, or soon if this fails. */
+    gda_status (*graph_on_free)(void *graph, void (*freed)(void *), void *argument);
     gda_status (*queue_drain)(struct gda_queue *queue);
     void (*queue_close)(struct gda_queue *queue);
     /* The bytes start at `*offset` in the dma-buf, which the caller closes. */

@@ -19,7 +19,7 @@ gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu
 gda_status gda_upload(const struct gda_device *device, const void *data, size_t bytes,
                       struct gda_block *block)
 {
-    GDA_TRY(device->backend->alloc(bytes, block));
+    GDA_TRY(device->backend->alloc_own(bytes, block));
     gda_close(&block->fd);
     return data ? device->backend->copy(block->base, data, bytes) : GDA_OK;
 }
@@ -27,6 +27,6 @@ gda_status gda_upload(const struct gda_device *device, const void *data, size_t 
 void gda_device_free(const struct gda_device *device, struct gda_block *block)
 {
     if (block->base)
-        device->backend->free(block);
+        device->backend->free_own(block);
     block->base = NULL;
 }

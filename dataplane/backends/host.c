@@ -176,6 +176,10 @@ static gda_status queue_sync(struct gda_queue *queue, void *stream)
     return GDA_OK;
 }
 
+static void wait_idle(void)
+{
+}
+
 static gda_status bind_thread(int device)
 {
     (void)device;
@@ -205,6 +209,9 @@ const struct gda_backend gda_host_backend = {
     .leave = leave,
     .alloc = alloc,
     .free = release,
+    .alloc_own = alloc,
+    .free_own = release,
+    .wait_idle = wait_idle,
     .check = check,
     .pin = pin,
     .pin_registers = pin,

@@ -27,6 +27,8 @@ static const char *step_name(uint32_t step)
     case GDA_STEP_WINDOW: return "creating a window";
     case GDA_STEP_FREE: return "freeing a window";
     case GDA_STEP_DESTROY: return "destroying the communicator";
+    case GDA_STEP_SUSPEND: return "suspending the communicator";
+    case GDA_STEP_RESUME: return "resuming the communicator";
     default: return "in gda_comm_share";
     }
 }

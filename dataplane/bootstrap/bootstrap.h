@@ -56,6 +56,8 @@ enum gda_step {
     GDA_STEP_FREE,
     GDA_STEP_DESTROY,
     GDA_STEP_SHARE,
+    GDA_STEP_SUSPEND,
+    GDA_STEP_RESUME,
 };
 
 /* options.c */

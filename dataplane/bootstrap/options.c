@@ -24,6 +24,8 @@ static const struct {
     {FIELD(traffic_class), 0, GDA_MAX_TRAFFIC_CLASS, "is not a traffic class"},
     {FIELD(service_level), 0, GDA_MAX_SERVICE_LEVEL, "is not a service level"},
     {FIELD(doorbell), GDA_DOORBELL_KERNEL, GDA_DOORBELL_ENGINE, "is not a gda_doorbell"},
+    {FIELD(graph_register), GDA_GRAPH_REGISTER_AUTO, GDA_GRAPH_REGISTER_ON,
+     "is not a gda_graph_register"},
 };
 
 gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given)

@@ -30,18 +30,20 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
         bytes > UINTPTR_MAX - (uintptr_t)start)
         return gda_fail(GDA_ERR_INVALID, "%s is %p, which cannot hold elements of %u bytes", name,
                         start, GDA_SIZE_OF(type));
-    const gda_window *found = gda_window_holding(state->windows, start, bytes);
+    const gda_window *found = gda_ranges_find(&state->windows->by_address, start, bytes);
     if (mapping)
         *mapping = window_mapping(state, found, start);
     if (found)
         return GDA_OK;
     /* The caller's own memory may go on past what it has registered. */
-    found = gda_window_holding(state->windows, start, 1);
+    found = gda_ranges_find(&state->windows->by_address, start, 1);
     if (found && found->memory.parts[state->boot->local_self].region->owned)
         return gda_fail(GDA_ERR_INVALID, "the %zu bytes of %s run past the end of its window",
                         bytes, name);
     GDA_TRY(state->device->backend->enter(state->device->gpu, &outer));
-    gda_status status = state->device->backend->check(start, bytes, GDA_AS_BUFFER);
+    gda_status status = mapping && gda_buffers_find(state->buffers, start, bytes, mapping)
+                            ? GDA_OK
+                            : state->device->backend->check(start, bytes, GDA_AS_BUFFER);
     state->device->backend->leave(outer);
     return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
 }

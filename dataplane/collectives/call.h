@@ -9,7 +9,7 @@ struct gda_buffer_use {
     bool reduces, sliced_send, sliced_recv;
 };
 
-struct gda_buffer {
+struct gda_operand {
     char *start;
     size_t bytes; /* 0 where this rank has no use for it */
     struct gda_mapping mapping;
@@ -19,7 +19,7 @@ struct gda_checked_call {
     const struct gda_collective *collective;
     struct gda_buffer_use kind;
     size_t bytes; /* of `count` elements */
-    struct gda_buffer send, recv;
+    struct gda_operand send, recv;
     gda_parts *parts; /* room for a copy, which only an all-to-all-v fills in */
 };
 

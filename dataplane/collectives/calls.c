@@ -97,7 +97,7 @@ static gda_status check_overlap(const struct gda_collectives *state, struct gda_
 
 /* An empty call still synchronises with the other ranks, whose calls may not be empty. */
 static gda_status check_buffer(struct gda_collectives *state, const char *name, gda_type type,
-                               struct gda_buffer *buffer)
+                               struct gda_operand *buffer)
 {
     if (buffer->bytes)
         return gda_check_buffer(state, name, buffer->start, buffer->bytes, type, &buffer->mapping);
@@ -117,6 +117,7 @@ static gda_status check(struct gda_collectives *state, struct gda_checked_call *
     if (!state->limits.all_to_all_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
                         state->boot->size);
+    GDA_TRY(gda_control_check_resumed(state->control));
     GDA_TRY(gda_check_type(call->collective->type));
     GDA_TRY(check_sizes(state, call));
     GDA_TRY(check_buffer(state, "send", call->collective->type, &call->send));

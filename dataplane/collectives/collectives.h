@@ -3,6 +3,7 @@
 
 #include "dataplane/collectives/activity.h"
 #include "dataplane/collectives/policy.h"
+#include "dataplane/memory/buffers.h"
 #include "dataplane/private.h"
 #include "dataplane/rma/rma.h"
 #include "devkernels/launch/collectives.h"
@@ -26,6 +27,7 @@ struct gda_collectives {
     const struct gda_windows *windows;
     const struct gda_net *net;
     struct gda_rma *rma;
+    struct gda_buffers *buffers;
 
     struct gda_limits limits;
     /* What all calls have in common stays filled in, to keep small calls fast. */
@@ -89,14 +91,6 @@ gda_status gda_collectives_pipes(const struct gda_collectives *state, gda_dev_pi
 
 /* arguments.c */
 gda_status gda_check_type(gda_type type);
-
-/* How the team reaches one of this rank's buffers. All is zero for one that must be staged. */
-struct gda_mapping {
-    struct gda_peer_pointers pointers;
-    const uint64_t *host_views; /* the same views for the CPU, or NULL while they are incomplete */
-    bool on_gpu;
-};
-
 /* Checks that kernels can use the buffer. `mapping` may be NULL. */
 gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
                             size_t bytes, gda_type type, struct gda_mapping *mapping);

@@ -110,7 +110,7 @@ enum use {
 };
 
 static struct gda_peer_pointers peer_pointers(const struct gda_collectives *state,
-                                              const struct gda_buffer *buffer, enum use use)
+                                              const struct gda_operand *buffer, enum use use)
 {
     if (use == OWN_USE || !buffer->bytes || state->boot->members == 1)
         return (struct gda_peer_pointers){.offset = (uintptr_t)buffer->start};
@@ -118,7 +118,7 @@ static struct gda_peer_pointers peer_pointers(const struct gda_collectives *stat
 }
 
 /* The end of a kernel releases only what is on the GPU. */
-static bool needs_release(struct gda_peer_pointers pointers, const struct gda_buffer *buffer)
+static bool needs_release(struct gda_peer_pointers pointers, const struct gda_operand *buffer)
 {
     return pointers.views && !buffer->mapping.on_gpu;
 }

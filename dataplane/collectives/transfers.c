@@ -202,6 +202,7 @@ gda_status gda_transfers_plan(struct gda_collectives *state, const gda_transfer 
     if (count > GDA_MAX_TRANSFERS)
         return GDA_FAIL(GDA_ERR_INVALID, "a call takes %d sends and receives, not %zu",
                         GDA_MAX_TRANSFERS, count);
+    GDA_TRY(gda_control_check_resumed(state->control));
     call->options = (gda_transfer_options){0};
     if (options)
         GDA_TRY(gda_options_copy(&call->options, sizeof call->options, options,

@@ -22,6 +22,8 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
                           &control->host));
     control->own = gda_host_control_of(control, ipc->boot->local_self);
     control->words.backend = ipc->device->backend;
+    control->can_suspend = 8 * words >= GDA_LARGE_BLOCK && ipc->device->backend->can_discard &&
+                           ipc->device->backend->can_discard();
     return gda_ipc_share(ipc, GDA_STEP_CREATE, GDA_OK, NULL, 8 * words, &control->words);
 }
 
@@ -31,6 +33,7 @@ void gda_control_close(struct gda_control *control)
         free(control->gone.causes[rank]);
     free(control->gone.causes);
     control->gone.causes = NULL;
+    free(control->saved);
     gda_shared_release(control->ipc, &control->words);
     gda_shared_release(control->ipc, &control->host);
 }

@@ -53,6 +53,8 @@ struct gda_control {
     struct gda_ipc *ipc;
     struct gda_shared words, host;
     struct gda_host_control *own;
+    bool can_suspend, suspended;
+    char *saved; /* this rank's words, while they are discarded */
 
     pthread_mutex_t lock; /* guards the two below, and the writing of own->reason */
     gda_status failure;
@@ -71,6 +73,12 @@ static inline struct gda_host_control *gda_host_control_of(const struct gda_cont
 {
     return (struct gda_host_control *)control->host.parts[local].base;
 }
+
+/* suspend.c. The first two are collective, and no rank's kernels may be running. */
+gda_status gda_control_suspend(struct gda_control *control);
+gda_status gda_control_resume(struct gda_control *control);
+uint64_t gda_control_suspendable(const struct gda_control *control);
+gda_status gda_control_check_resumed(const struct gda_control *control);
 
 /* message_queue.c: many ranks may push at once, and one thread pop. False means "not now". */
 bool gda_message_push(struct gda_host_control *host_control, const struct gda_message *message);

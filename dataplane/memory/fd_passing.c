@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/memory/ipc.h"
 
 struct fd_message {
@@ -12,34 +13,63 @@ struct fd_message {
     alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
 };
 
-static void prepare(struct fd_message *buffer, const struct gda_fd_header *header)
+static void prepare(struct fd_message *buffer, const void *data, size_t bytes)
 {
     *buffer = (struct fd_message){
         .message = {.msg_iov = &buffer->data,
                     .msg_iovlen = 1,
                     .msg_control = buffer->control,
                     .msg_controllen = sizeof buffer->control},
-        .data = {(void *)header, sizeof *header},
+        .data = {(void *)data, bytes},
     };
 }
 
-gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, int fd)
+bool gda_send_with_fd(int connection, const void *data, size_t bytes, int fd)
 {
     struct fd_message buffer;
-    int connection = gda_unix_connect(address, SOCK_SEQPACKET);
 
-    if (connection < 0 && (errno == ECONNREFUSED || errno == EACCES))
-        return gda_fail(GDA_ERR_UNREACHABLE, "it has ended");
-    if (connection < 0)
-        return gda_fail_errno("cannot connect to it");
-    prepare(&buffer, header);
+    prepare(&buffer, data, bytes);
     struct cmsghdr *rights = (struct cmsghdr *)buffer.control;
     *rights = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    gda_status status = sendmsg(connection, &buffer.message, MSG_NOSIGNAL) < 0
-                            ? gda_fail_errno("cannot send it a descriptor")
-                            : GDA_OK;
+    if (fd < 0)
+        buffer.message.msg_controllen = 0;
+    return sendmsg(connection, &buffer.message, MSG_NOSIGNAL) >= 0;
+}
+
+bool gda_receive_with_fd(int connection, void *data, size_t bytes, int *fd)
+{
+    struct fd_message buffer;
+
+    prepare(&buffer, data, bytes);
+    ssize_t got = recvmsg(connection, &buffer.message, MSG_CMSG_CLOEXEC);
+    struct cmsghdr *rights = got < 0 ? NULL : CMSG_FIRSTHDR(&buffer.message);
+    *fd = -1;
+    if (rights && rights->cmsg_type == SCM_RIGHTS)
+        memcpy(fd, CMSG_DATA(rights), sizeof *fd);
+    return got == (ssize_t)bytes;
+}
+
+gda_status gda_ipc_connect(const char *address, int *connection)
+{
+    *connection = gda_unix_connect(address, SOCK_SEQPACKET);
+    if (*connection < 0 && (errno == ECONNREFUSED || errno == EACCES))
+        return GDA_FAIL(GDA_ERR_UNREACHABLE, "it has ended");
+    if (*connection >= 0)
+        return GDA_OK;
+    gda_fail_errno("cannot connect to it");
+    return GDA_ERR_SYSTEM;
+}
+
+gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, int fd)
+{
+    int connection;
+
+    GDA_TRY(gda_ipc_connect(address, &connection));
+    gda_status status = gda_send_with_fd(connection, header, sizeof *header, fd)
+                            ? GDA_OK
+                            : gda_fail_errno("cannot send it a descriptor");
     close(connection);
     return status;
 }
@@ -47,21 +77,14 @@ gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, 
 gda_status gda_fd_receive(int listener, struct gda_fd_header *header, int *fd)
 {
     for (;;) {
-        struct fd_message buffer;
         int connection = gda_unix_accept(listener);
 
         if (connection < 0)
             return errno == EAGAIN ? GDA_PENDING : gda_fail_errno("cannot take a descriptor");
-        prepare(&buffer, header);
-        ssize_t got = recvmsg(connection, &buffer.message, MSG_CMSG_CLOEXEC);
+        bool whole = gda_receive_with_fd(connection, header, sizeof *header, fd);
         close(connection);
-
-        struct cmsghdr *rights = got < 0 ? NULL : CMSG_FIRSTHDR(&buffer.message);
-        if (!rights || rights->cmsg_type != SCM_RIGHTS)
-            continue;
-        memcpy(fd, CMSG_DATA(rights), sizeof *fd);
-        if (got == sizeof *header)
+        if (whole && *fd >= 0)
             return GDA_OK;
-        close(*fd);
+        gda_close(fd);
     }
 }

@@ -59,14 +59,14 @@ gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
     return GDA_OK;
 }
 
-static gda_status export_part(struct gda_ipc *ipc, void *base, size_t bytes,
-                              struct gda_shared *shared, struct export_info *exported)
+static gda_status export_part(const struct gda_ipc *ipc, const struct gda_shared *shared,
+                              struct export_info *exported)
 {
-    GDA_TRY(gda_ipc_keep_local(ipc, base, bytes, shared));
     const struct gda_part *own = &shared->parts[ipc->boot->local_self];
+
     if (!own->region)
         return GDA_OK;
-    exported->bytes = bytes;
+    exported->bytes = own->bytes;
     exported->region = own->region->id;
     for (int local = 0; local < ipc->boot->local_count; local++)
         if (in_other_process(ipc, local))
@@ -74,6 +74,7 @@ static gda_status export_part(struct gda_ipc *ipc, void *base, size_t bytes,
     return GDA_OK;
 }
 
+/* Memory that is restored keeps its addresses and references. */
 static gda_status import_part(struct gda_ipc *ipc, int local, const struct export_info *exported,
                               struct gda_shared *shared)
 {
@@ -82,6 +83,8 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
     if (local == ipc->boot->local_self || !exported->bytes)
         return GDA_OK;
     part->bytes = exported->bytes;
+    if (part->mapping)
+        return GDA_OK;
     if (in_other_process(ipc, local)) {
         char *mapping = NULL;
         GDA_TRY(shared->backend->map(&exported->handle, &mapping));
@@ -90,7 +93,8 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
             base, shared->pinner ? NULL : base, exported->bytes, NULL, mapping, exported->handle};
         return GDA_OK;
     }
-    part->region = gda_region_ref(exported->region);
+    if (!part->region)
+        part->region = gda_region_ref(exported->region);
     if (!part->region)
         return gda_fail(GDA_ERR_ABORTED, "it has given up");
     part->base = part->region->block.base;
@@ -198,29 +202,55 @@ static gda_status pin_mappings(const struct gda_ipc *ipc, struct gda_shared *sha
     return GDA_OK;
 }
 
-gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
-                         size_t bytes, struct gda_shared *shared)
+static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_status mine,
+                                 struct gda_shared *shared)
 {
     struct export_info exported, *exports = NULL;
 
     memset(&exported, 0, sizeof exported);
     exported.local_count = (uint64_t)ipc->boot->local_count;
     if (mine == GDA_OK)
-        mine = export_part(ipc, base, bytes, shared, &exported);
+        mine = export_part(ipc, shared, &exported);
     GDA_TRY(gda_bootstrap_gather(ipc->boot, step, mine, &exported, sizeof exported, &exports));
     for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++)
         mine = name_peer(ipc, local,
                          import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared));
     mine = pass_descriptors(ipc, step, mine, exports, shared);
     free(exports);
+    return mine;
+}
+
+gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
+                         size_t bytes, struct gda_shared *shared)
+{
+    if (mine == GDA_OK)
+        mine = gda_ipc_keep_local(ipc, base, bytes, shared);
+    mine = exchange_parts(ipc, step, mine, shared);
     if (mine == GDA_OK && shared->pinner)
         mine = gda_agree_on(ipc->boot, step, pin_mappings(ipc, shared));
 
     /* Nobody else will map it, and a program may have more windows than descriptors. */
-    struct gda_region *own = shared->parts[ipc->boot->local_self].region;
+    struct gda_region *own = shared->parts ? shared->parts[ipc->boot->local_self].region : NULL;
     if (own && own->block.fd >= 0)
         gda_close(&own->block.fd);
     return mine;
+}
+
+void gda_shared_discard(const struct gda_ipc *ipc, const struct gda_shared *shared)
+{
+    for (int local = 0; local < ipc->boot->local_count; local++) {
+        const struct gda_part *part = &shared->parts[local];
+        if (part->mapping)
+            shared->backend->discard(part->mapping, part->handle.span);
+        else if (local == ipc->boot->local_self)
+            shared->backend->discard(part->base, part->bytes);
+    }
+}
+
+gda_status gda_shared_restore(struct gda_ipc *ipc, enum gda_step step, struct gda_shared *shared)
+{
+    const struct gda_region *own = shared->parts[ipc->boot->local_self].region;
+    return exchange_parts(ipc, step, shared->backend->restore(&own->block), shared);
 }
 
 void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared)

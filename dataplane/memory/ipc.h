@@ -52,6 +52,11 @@ gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status min
 gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
                               struct gda_shared *shared);
 
+/* For a back end that can discard. Unmaps every part and frees this rank's, but keeps the
+ * addresses. The second is collective, and fills them with new memory. */
+void gda_shared_discard(const struct gda_ipc *ipc, const struct gda_shared *shared);
+gda_status gda_shared_restore(struct gda_ipc *ipc, enum gda_step step, struct gda_shared *shared);
+
 /* Unmaps other processes' parts, which should happen before their owners free them. */
 void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared);
 void gda_shared_release(const struct gda_ipc *ipc, struct gda_shared *shared);
@@ -71,6 +76,10 @@ struct gda_fd_header {
     struct gda_piece piece;
 };
 
+gda_status gda_ipc_connect(const char *address, int *connection);
+/* One message of exactly `bytes`, whose descriptor may be -1. */
+bool gda_send_with_fd(int connection, const void *data, size_t bytes, int fd);
+bool gda_receive_with_fd(int connection, void *data, size_t bytes, int *fd);
 gda_status gda_fd_send(const char *address, const struct gda_fd_header *header, int fd);
 /* Returns GDA_PENDING when none is waiting. */
 gda_status gda_fd_receive(int listener, struct gda_fd_header *header, int *fd);

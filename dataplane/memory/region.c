@@ -18,7 +18,7 @@ static void destroy(struct gda_region *region)
         if (region->pinner)
             region->pinner->unpin(region->block.base);
         if (region->owned)
-            region->backend->free(&region->block);
+            region->backend->free_own(&region->block);
         backend->leave(outer);
     }
     if (region->pinned_by)
@@ -47,7 +47,7 @@ static gda_status fill(struct gda_region *region, const struct gda_backend *pinn
     if (block->base) {
         GDA_TRY(region->backend->check(block->base, block->bytes, GDA_AS_WINDOW));
     } else {
-        GDA_TRY(region->backend->alloc(block->bytes, block));
+        GDA_TRY(region->backend->alloc_own(block->bytes, block));
         region->owned = true;
     }
     region->device_ptr = block->base;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dataplane/memory/ipc.h"
+#include "dataplane/memory/ranges.h"
 
 struct gda_window {
     gda_comm *comm;
@@ -19,6 +20,7 @@ struct gda_window {
 
 struct gda_windows {
     gda_window *newest, **numbered;
+    struct gda_ranges by_address; /* as kernels see them */
     uint64_t made;
 };
 
@@ -27,18 +29,6 @@ static inline gda_window *gda_window_numbered(const struct gda_windows *windows,
 {
     return number < GDA_MAX_WINDOWS ? __atomic_load_n(&windows->numbered[number], __ATOMIC_ACQUIRE)
                                     : NULL;
-}
-
-/* The window that holds all of these bytes, or NULL. */
-static inline gda_window *gda_window_holding(const struct gda_windows *windows, const void *start,
-                                             size_t bytes)
-{
-    for (gda_window *window = windows->newest; window; window = window->next) {
-        uintptr_t offset = (uintptr_t)start - (uintptr_t)window->handle.base;
-        if (offset <= window->handle.bytes && bytes <= window->handle.bytes - offset)
-            return window;
-    }
-    return NULL;
 }
 
 static inline bool gda_window_has(const gda_window *window, int rank, uint64_t offset,

@@ -11,6 +11,7 @@ gda_status gda_host_open(gda_host_channel channel, gda_channel *opened)
 
     if (!rma)
         return GDA_FAIL(GDA_ERR_INVALID, "the channel's comm is NULL");
+    GDA_TRY(gda_control_check_resumed(rma->control));
     if (channel.peer >= 0 && channel.peer < rma->boot->size)
         GDA_TRY(gda_net_connect_one_sided(rma->net, channel.peer));
     *opened = gda_channel_to(&rma->host_handle, channel.peer, channel.index);

@@ -181,6 +181,9 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
     for (int rank = 0; rank < boot->size; rank++)
         by_processors &= info_of(rma, infos, rank)->native_atomics != 0;
     free(infos);
+    if (status == GDA_OK && options->bytes)
+        status =
+            gda_ranges_add(&rma->windows->by_address, window->handle.base, options->bytes, window);
     GDA_TRY(gda_agree_on(boot, GDA_STEP_WINDOW, status));
     return add_to_engine(rma, window, accumulates, by_processors);
 }
@@ -246,6 +249,7 @@ void gda_rma_window_release(struct gda_rma *rma, gda_window *window)
     while (*entry != window)
         entry = &(*entry)->next;
     *entry = window->next;
+    gda_ranges_remove(&rma->windows->by_address, window);
     gda_engine_remove_window(rma->engine, window);
     free(window->extents);
     gda_device_free(rma->device, &window->table);
@@ -267,6 +271,9 @@ gda_status gda_window_free(gda_window *window)
         gda_fault_raise_own(rma->control, GDA_ERR_ABORTED, GDA_FUNC_NONE, gda_last_error());
         gda_engine_stop(rma->engine);
     }
+    gda_host_ops_pause(rma);
+    rma->device->backend->wait_idle(); /* the program's own kernels may be using the window */
+    gda_host_ops_resume(rma);
     gda_shared_unmap(rma->ipc, &window->memory);
     /* So that each part's last reference is its owner's, who frees it under its own pause. */
     for (int local = 0; status == GDA_OK && local < rma->boot->local_count; local++) {

@@ -85,6 +85,7 @@ class Flags(Case):
             ("all_reduce -D 1", "example kernels"),
             ("all_reduce -M 1", "free memory"),
             ("all_reduce -R 2 --buffers ordinary", "contradicts"),
+            ("all_reduce -R 1 --timing device", "one kernel"),
             ("all_reduce -I 1", "needs -z"),
             ("all_reduce -z 2 -I 1 -K 20", "below -n"),
             ("all_reduce -z 1 -G 2", "does not go with -G"),

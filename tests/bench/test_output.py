@@ -43,6 +43,10 @@ class Sweeps(Case):
             self.assertEqual(document["config"]["buffers"], "ordinary")
             self.assertEqual(int(document["results"][0]["root"]), root)
 
+    def test_registered_buffers(self):
+        document = self.checked("all_reduce -b 1M -e 1M -n 1 -R 1", 1)
+        self.assertEqual(document["config"]["buffers"], "registered")
+
     def test_a_barrier_has_one_unchecked_row(self):
         (result,) = self.document("barrier --ranks 3")["results"]
         self.assertEqual((result["size"], wrong(result)), (0, [None, None]))

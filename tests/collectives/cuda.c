@@ -1,4 +1,6 @@
 /* What only a CUDA program does: its own memory as windows, its own streams, and graphs. */
+#include <stdio.h>
+
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -79,6 +81,60 @@ static void across_pieces(struct rank *self)
 static void virtual_memory_in_pieces_is_a_window(void)
 {
     ranks_run((struct world){3, .body = across_pieces});
+}
+
+static void from_a_pool(struct rank *self)
+{
+    gda_buffer *buffer = NULL;
+    gda_status status;
+    char *base = NULL;
+
+    CUDA(cudaMallocAsync((void **)&base, 3 * MIB, self->stream));
+    CUDA(cudaStreamSynchronize(self->stream));
+    MUST(gda_buffer_register(self->comm, base, 3 * MIB, &buffer));
+    while ((status = gda_buffer_status(buffer)) == GDA_PENDING)
+        ranks_sleep(200);
+    if (as_processes)
+        CHECK_FAILS(status, GDA_ERR_UNSUPPORTED, "cudaMallocAsync");
+    else
+        CHECK(status == GDA_OK);
+    stage_scatter(self, &(struct scatter){GDA_INT8, GDA_MAX, MIB, 2, base, NULL});
+    MUST(gda_buffer_deregister(buffer));
+    CUDA(cudaFreeAsync(base, self->stream));
+}
+
+static void memory_from_a_pool_is_mapped_only_in_its_process(void)
+{
+    ranks_run((struct world){3, .body = from_a_pool});
+}
+
+static size_t free_bytes(void)
+{
+    size_t left = 0, all = 0;
+
+    ranks_barrier();
+    CUDA(cudaMemGetInfo(&left, &all));
+    ranks_barrier();
+    return left;
+}
+
+static void suspend(struct rank *self)
+{
+    gda_memory_use use = {.struct_size = sizeof use};
+    size_t before = free_bytes();
+
+    MUST(gda_comm_memory(self->comm, &use));
+    MUST(gda_comm_suspend(self->comm));
+    size_t after = free_bytes();
+    if (!CHECK(use.suspendable > MIB && after >= before + (size_t)self->size * use.suspendable))
+        fprintf(stderr, "%zu bytes were free, and %zu after suspending %zu on each rank\n", before,
+                after, (size_t)use.suspendable);
+    MUST(gda_comm_resume(self->comm));
+}
+
+static void suspending_gives_memory_back(void)
+{
+    ranks_run((struct world){3, .body = suspend});
 }
 
 enum {
@@ -183,6 +239,8 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(a_pointer_inside_an_allocation_is_a_window),
         TEST(virtual_memory_in_pieces_is_a_window),
+        TEST(memory_from_a_pool_is_mapped_only_in_its_process),
+        TEST(suspending_gives_memory_back),
         TEST(calls_keep_their_order_across_streams_and_graphs),
         TEST(the_null_stream_works_for_ranks_that_share_a_gpu),
     };

@@ -1,4 +1,4 @@
-add_library(test-stage STATIC stage.c)
+add_library(test-stage STATIC stage.c ${PROJECT_SOURCE_DIR}/dataplane/memory/ranges.c)
 target_link_libraries(test-stage PUBLIC test-ranks bench-check dataplane-policy)
 
 # Builds test-NAME from NAME.c, and runs it in each of the given "MEMORY-RANKS" ways.
@@ -21,4 +21,6 @@ endfunction()
 
 set(ALL_WAYS host-threads host-processes gpu-threads gpu-processes)
 add_ranks_suite(lifetime ${ALL_WAYS})
+add_ranks_suite(buffers ${ALL_WAYS})
 
+add_subdirectory(runtime)

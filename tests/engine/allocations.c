@@ -1,5 +1,6 @@
 /* Fails each of one rank's allocations in turn, through set-up and tear-down. */
 #include <dirent.h>
+#include <errno.h>
 #include <stdio.h>
 
 #include "tests/engine/spy.h"
@@ -19,6 +20,8 @@ static bool strikes(void)
     bool now = watching && !in_exchange && countdown-- == 0;
 
     struck |= now;
+    if (now)
+        errno = ENOMEM; /* pthread_create insists on it */
     return now;
 }
 

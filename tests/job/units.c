@@ -92,7 +92,7 @@ static void every_setting_reaches_its_field(void)
         {"topology", "t"},       {"liveness", "9s"},      {"team-size", "11"},
         {"interface", "i"},      {"ports", "100-200"},    {"gid", "g"},
         {"traffic-class", "13"}, {"service-level", "14"}, {"doorbell", "kernel"},
-        {"trace", "r"},          {"debug", "info"},
+        {"trace", "r"},          {"debug", "info"},       {"graph-register", "on"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -115,6 +115,7 @@ static void every_setting_reaches_its_field(void)
     CU_ASSERT(comm.team_size == 11 && comm.first_port == 100 && comm.last_port == 200);
     CU_ASSERT(comm.traffic_class == 13 && comm.service_level == 14);
     CU_ASSERT(strcmp(copy->trace, "r") == 0 && copy->debug == GDA_DEBUG_INFO);
+    CU_ASSERT(comm.graph_register == GDA_GRAPH_REGISTER_ON);
     CU_ASSERT(!comm.struct_size && !comm.nics);
     free(copy);
 }

@@ -41,7 +41,7 @@ static gda_status query(int device, gda_gpu_info *info)
     return gpu_query_more(device, &properties, info);
 }
 
-static int current_device(void)
+int gpu_current(void)
 {
     int device = 0;
     return gpu_thread_has_device() && GPU_CALL(GetDevice, &device) == GDA_OK ? device : 0;
@@ -200,6 +200,9 @@ const struct gda_backend gda_backend_table = {
     .prepare = prepare,
     .alloc = gpu_alloc,
     .free = gpu_free,
+    .wait_idle = gpu_wait_idle,
+    .identify = gpu_identify,
+    .is_remappable = gpu_is_remappable,
     .check = gpu_check,
     .pin = gpu_pin,
     .pin_registers = gpu_pin_registers,
@@ -212,6 +215,7 @@ const struct gda_backend gda_backend_table = {
     .unmap = gpu_unmap,
     .queue_open = gpu_queue_open,
     .queue_launch = gpu_queue_launch,
+    .queue_capture = gpu_queue_capture,
     .queue_drain = gpu_queue_drain,
     .queue_sync = gpu_queue_sync,
     .queue_close = gpu_queue_close,
@@ -222,7 +226,17 @@ const struct gda_backend gda_backend_table = {
     .export_dmabuf = gpu_export_dmabuf,
     .orders_nic_writes = gpu_orders_nic_writes,
     .stream_launch = stream_launch,
-#ifndef GDA_HIP
+#ifdef GDA_HIP
+    .alloc_own = gpu_alloc,
+    .free_own = gpu_free,
+#else
+    .alloc_own = gpu_alloc_own,
+    .free_own = gpu_free_own,
+    .open_to_peers = gpu_open_to_peers,
+    .can_discard = gpu_can_discard,
+    .discard = gpu_discard,
+    .restore = gpu_restore,
+    .graph_on_free = gpu_graph_on_free,
     .export_piece = gpu_export_piece,
     .map_piece = gpu_map_piece,
     .stream_store = gpu_stream_store,
@@ -231,7 +245,7 @@ const struct gda_backend gda_backend_table = {
     .event_close = event_close,
     .event_record = event_record,
     .event_wait = event_wait,
-    .current = current_device,
+    .current = gpu_current,
     .event_test = event_test,
     .graph_begin = graph_begin,
     .graph_end = graph_end,

@@ -3,32 +3,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include <cuda.h>
-
-#include "dataplane/backends/gpu/runtime.h"
+#include "dataplane/backends/gpu/driver.h"
 #include "devkernels/launch/kernels.h"
 
-#define EACH_DRIVER_CALL(X)                                                                        \
-    X(cuGetErrorString)                                                                            \
-    X(cuStreamBatchMemOp)                                                                          \
-    X(cuCtxGetCurrent)                                                                             \
-    X(cuPointerGetAttribute)                                                                       \
-    X(cuMemGetAddressRange)                                                                        \
-    X(cuMemGetHandleForAddressRange)                                                               \
-    X(cuMemRetainAllocationHandle)                                                                 \
-    X(cuMemRelease)                                                                                \
-    X(cuMemExportToShareableHandle)                                                                \
-    X(cuMemImportFromShareableHandle)                                                              \
-    X(cuMemAddressReserve)                                                                         \
-    X(cuMemAddressFree)                                                                            \
-    X(cuMemMap)                                                                                    \
-    X(cuMemUnmap)                                                                                  \
-    X(cuMemSetAccess)
-
-static struct driver {
-#define DECLARE(name) __typeof__(name) *(name);
-    EACH_DRIVER_CALL(DECLARE)
-} calls;
+static struct gpu_driver calls;
 
 /* A driver that this runtime accepts has them all. */
 static void find_calls(void)
@@ -37,29 +15,28 @@ static void find_calls(void)
     EACH_DRIVER_CALL(FIND)
 }
 
-static struct driver *driver(void)
+const struct gpu_driver *gpu_driver(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_calls);
     return &calls;
 }
 
-static gda_status driver_status(CUresult result, const char *call)
+gda_status gpu_driver_status(CUresult result, const char *call)
 {
     const char *why = "unknown error";
 
     if (result == CUDA_SUCCESS)
         return GDA_OK;
-    driver()->cuGetErrorString(result, &why);
-    return gda_fail(GDA_ERR_SYSTEM, "%s: %s", call, why);
+    gpu_driver()->cuGetErrorString(result, &why);
+    return gda_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? GDA_ERR_NO_MEMORY : GDA_ERR_SYSTEM,
+                    "%s: %s", call, why);
 }
-
-#define DRIVER(name, ...) driver_status(driver()->name(__VA_ARGS__), #name)
 
 bool gpu_thread_has_device(void)
 {
     CUcontext context = NULL;
-    return driver()->cuCtxGetCurrent(&context) == CUDA_SUCCESS && context;
+    return gpu_driver()->cuCtxGetCurrent(&context) == CUDA_SUCCESS && context;
 }
 
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info)
@@ -152,82 +129,65 @@ gda_status gpu_launch(const struct gpu_launch *launch)
     return GPU_CALL(LaunchKernelExC, &config, gda_kernel_at(launch->kernel), parameters);
 }
 
-bool gpu_is_vmm(const void *pointer)
+void *gpu_pool_of(const void *pointer)
 {
-    CUmemGenericAllocationHandle handle;
+    CUpointer_attribute which = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+    CUmemoryPool pool = NULL;
+
+    gpu_driver()->cuPointerGetAttributes(1, &which, (void *[]){&pool}, (CUdeviceptr)pointer);
+    return pool;
+}
+
+/* A piece of virtual memory is known by the physical block behind it as well. */
+gda_status gpu_identify(const void *pointer, struct gda_allocation *allocation)
+{
+    CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    unsigned long long buffer = 0, physical = 0;
+    unsigned type = 0;
+    int device = -1;
+
+    GDA_TRY(DRIVER(cuPointerGetAttributes, 3, which, (void *[]){&buffer, &type, &device},
+                   (CUdeviceptr)pointer));
+    if (type != CU_MEMORYTYPE_DEVICE || device != gpu_current())
+        return gda_fail(GDA_ERR_INVALID, "this GPU has no memory at %p", pointer);
+    gpu_driver()->cuPointerGetAttribute(&physical, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID,
+                                        (CUdeviceptr)pointer);
+    allocation->id = buffer ^ physical * UINT64_C(0x9e3779b97f4a7c15);
+    if (!allocation->id)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "the driver gives this memory no id");
+    return gpu_allocation_of(pointer, &allocation->base, &allocation->bytes);
+}
+
+bool gpu_is_remappable(const void *pointer)
+{
     unsigned plain = 0;
 
-    /* Asked first, since compute-sanitizer reports a call that fails as the program's error. */
-    driver()->cuPointerGetAttribute(&plain, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                                    (CUdeviceptr)pointer);
-    if (plain || driver()->cuMemRetainAllocationHandle(&handle, (void *)pointer) != CUDA_SUCCESS)
-        return false;
-    driver()->cuMemRelease(handle);
-    return true;
+    gpu_driver()->cuPointerGetAttribute(&plain, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                        (CUdeviceptr)pointer);
+    return !plain;
 }
 
-gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
-                            struct gda_piece *piece, int *fd)
+gda_status gpu_graph_on_free(void *graph, void (*freed)(void *), void *argument)
 {
-    char *start = block->base - ipc->skip + piece->offset;
-    CUmemGenericAllocationHandle handle;
-    size_t bytes = 0;
+    cudaUserObject_t object;
 
-    GDA_TRY(gpu_allocation_of(start, &start, &bytes));
-    piece->bytes = bytes;
-    GDA_TRY(DRIVER(cuMemRetainAllocationHandle, &handle, start));
-    gda_status status = DRIVER(cuMemExportToShareableHandle, fd, handle,
-                               CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    driver()->cuMemRelease(handle);
-    if (status != GDA_OK)
-        return gda_fail(GDA_ERR_UNSUPPORTED,
-                        "%s; create the memory with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
-                        gda_last_error());
-    return GDA_OK;
-}
-
-gda_status gpu_reserve(size_t bytes, char **start)
-{
-    CUdeviceptr reserved = 0;
-
-    GDA_TRY(DRIVER(cuMemAddressReserve, &reserved, bytes, 0, 0, 0));
-    *start = (char *)reserved;
-    return GDA_OK;
-}
-
-gda_status gpu_grant(char *start, size_t bytes)
-{
-    CUmemAccessDesc access = {.location.type = CU_MEM_LOCATION_TYPE_DEVICE,
-                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-
-    GPU_TRY(GetDevice, &access.location.id);
-    return DRIVER(cuMemSetAccess, (CUdeviceptr)start, bytes, &access, 1);
-}
-
-gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd)
-{
-    CUmemGenericAllocationHandle handle;
-
-    GDA_TRY(DRIVER(cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
-                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
     gda_status status =
-        DRIVER(cuMemMap, (CUdeviceptr)(start + piece.offset), piece.bytes, 0, handle, 0);
-    driver()->cuMemRelease(handle);
-    return status == GDA_OK ? gpu_grant(start + piece.offset, piece.bytes) : status;
+        GPU_CALL(UserObjectCreate, &object, argument, freed, 1, cudaUserObjectNoDestructorSync);
+    if (status != GDA_OK) {
+        freed(argument);
+        return status;
+    }
+    status = GPU_CALL(GraphRetainUserObject, graph, object, 1, cudaGraphUserObjectMove);
+    if (status != GDA_OK)
+        (void)cudaUserObjectRelease(object, 1);
+    return status;
 }
 
-/* Pieces are mapped in order, so after a failure the ones that exist come first. */
-void gpu_unreserve(char *start, size_t bytes)
+/* As on Grace. With HMM a GPU reaches such memory too, but by page faults. */
+bool gpu_shares_page_tables(void)
 {
-    size_t size = 0;
-
-    for (size_t at = 0; at < bytes; at += size) {
-        CUdeviceptr piece = (CUdeviceptr)(start + at);
-        if (driver()->cuMemGetAddressRange(NULL, &size, piece) != CUDA_SUCCESS ||
-            driver()->cuMemUnmap(piece, size) != CUDA_SUCCESS)
-            break;
-    }
-    driver()->cuMemAddressFree((CUdeviceptr)start, bytes);
+    return attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) == 1;
 }
 
 gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream)

@@ -92,6 +92,29 @@ bool gpu_is_vmm(const void *pointer)
     return false;
 }
 
+gda_status gpu_identify(const void *pointer, struct gda_allocation *allocation)
+{
+    (void)pointer, (void)allocation;
+    return gda_fail(GDA_ERR_UNSUPPORTED, "the HIP back end shares only windows");
+}
+
+bool gpu_is_remappable(const void *pointer)
+{
+    (void)pointer;
+    return true;
+}
+
+void *gpu_pool_of(const void *pointer)
+{
+    (void)pointer;
+    return NULL;
+}
+
+bool gpu_shares_page_tables(void)
+{
+    return false;
+}
+
 static gda_status no_pieces(void)
 {
     return gda_fail(GDA_ERR_UNSUPPORTED, "the HIP back end shares memory only by IPC handle");
@@ -103,9 +126,9 @@ gda_status gpu_reserve(size_t bytes, char **start)
     return no_pieces();
 }
 
-gda_status gpu_grant(char *start, size_t bytes)
+gda_status gpu_grant(char *start, size_t bytes, int device)
 {
-    (void)start, (void)bytes;
+    (void)start, (void)bytes, (void)device;
     return no_pieces();
 }
 

@@ -34,19 +34,24 @@ gda_status gpu_copy(void *to, const void *from, size_t bytes)
     return GPU_CALL(StreamSynchronize, stream);
 }
 
-gda_status gpu_alloc(size_t bytes, struct gda_block *block)
+gda_status gpu_zero(void *base, size_t bytes)
 {
     gpu_stream stream;
-    void *base;
 
     GDA_TRY(side_stream(&stream));
+    GPU_TRY(MemsetAsync, base, 0, bytes, stream);
+    return GPU_CALL(StreamSynchronize, stream);
+}
+
+gda_status gpu_alloc(size_t bytes, struct gda_block *block)
+{
+    void *base;
+
     gda_status status = gpu_alloc_coherent(&base, bytes);
     if (status != GDA_OK)
         return gda_fail(status, "cannot allocate %zu bytes on the GPU: %s", bytes,
                         gda_last_error());
-    status = GPU_CALL(MemsetAsync, base, 0, bytes, stream);
-    if (status == GDA_OK)
-        status = GPU_CALL(StreamSynchronize, stream);
+    status = gpu_zero(base, bytes);
     if (status == GDA_OK)
         *block = (struct gda_block){base, bytes, -1};
     else
@@ -57,6 +62,18 @@ gda_status gpu_alloc(size_t bytes, struct gda_block *block)
 void gpu_free(const struct gda_block *block)
 {
     (void)GPU(Free)(block->base);
+}
+
+/* Freeing waits for kernels as well, and unlike a device's synchronisation it does not break the
+ * graph captures of other threads. */
+void gpu_wait_idle(void)
+{
+    void *block;
+
+    if (GPU_CALL(Malloc, &block, 2 * GDA_LARGE_BLOCK) == GDA_OK)
+        (void)GPU(Free)(block);
+    else
+        (void)GPU(DeviceSynchronize)();
 }
 
 /* Finds the allocations that hold the bytes. Only pieces may follow one another. */
@@ -87,6 +104,8 @@ gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
     GPU_TRY(GetDevice, &device);
     if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
         return use == GDA_AS_WINDOW ? find_allocations(base, bytes, &ipc) : GDA_OK;
+    if (owner == GPU_NONE && use == GDA_AS_BUFFER && gpu_shares_page_tables())
+        return GDA_OK;
     if (owner >= 0)
         return gda_fail(GDA_ERR_INVALID, "%p is on GPU %d, and the communicator on GPU %d", base,
                         owner, device);
@@ -130,7 +149,14 @@ gda_status gpu_enable_peer_access(int device, const struct gda_block *block)
         return GDA_OK;
     if (gpu_is_vmm(block->base)) {
         GDA_TRY(find_allocations(block->base, block->bytes, &ipc));
-        return gpu_grant(block->base - ipc.skip, ipc.span);
+        return gpu_grant(block->base - ipc.skip, ipc.span, ours);
+    }
+    /* A pool has its own list of the devices that may use it. */
+    void *pool = gpu_pool_of(block->base);
+    if (pool) {
+        struct GPU(MemAccessDesc)
+            access = {{GPU(MemLocationTypeDevice), ours}, GPU(MemAccessFlagsProtReadWrite)};
+        return GPU_CALL(MemPoolSetAccess, pool, &access, 1);
     }
     gpu_error error = GPU(DeviceEnablePeerAccess)(device, 0);
     if (error != GPU(ErrorPeerAccessAlreadyEnabled))
@@ -159,6 +185,9 @@ gda_status gpu_export_block(const struct gda_block *block, struct gda_ipc_handle
     _Static_assert(sizeof handle == sizeof ipc->opaque,
                    "gda_ipc_handle holds the runtime's handle");
 
+    if (gpu_pool_of(block->base))
+        return gda_fail(GDA_ERR_UNSUPPORTED, "other processes cannot map memory from " GPU_NAME
+                                             "MallocAsync; get it from gda_mem_alloc");
     GDA_TRY(find_allocations(block->base, block->bytes, ipc));
     if (ipc->pieces)
         return GDA_OK;

@@ -50,6 +50,14 @@ gda_status gpu_queue_drain(struct gda_queue *queue)
     return GPU_CALL(EventSynchronize, queue->order);
 }
 
+void *gpu_queue_capture(struct gda_queue *queue, void *stream)
+{
+    struct gpu_capture capture;
+
+    gda_status status = gpu_capture_of(stream ? stream : queue->default_stream, &capture);
+    return status == GDA_OK && capture.active ? capture.graph : NULL;
+}
+
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
 {
     return GPU_CALL(StreamSynchronize, stream ? gpu_stream_of(stream) : queue->default_stream);

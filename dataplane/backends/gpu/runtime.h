@@ -35,7 +35,12 @@ static inline gpu_stream gpu_stream_of(void *stream)
     return stream == GDA_LEGACY_STREAM ? NULL : stream;
 }
 
+/* The device that was entered. */
+int gpu_current(void);
+
 /* memory.c */
+gda_status gpu_zero(void *base, size_t bytes);
+void gpu_wait_idle(void);
 gda_status gpu_alloc(size_t bytes, struct gda_block *block);
 void gpu_free(const struct gda_block *block);
 gda_status gpu_check(const void *base, size_t bytes, enum gda_use use);
@@ -53,11 +58,12 @@ void gpu_unmap(const struct gda_ipc_handle *ipc, char *start);
 gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given);
+void *gpu_queue_capture(struct gda_queue *queue, void *stream);
 gda_status gpu_queue_drain(struct gda_queue *queue);
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream);
 void gpu_queue_close(struct gda_queue *queue);
 
-/* cuda.c or hip.c: where the two differ by more than a name. */
+/* cuda.c and vmm.c, or hip.c: where the two differ by more than a name. */
 bool gpu_thread_has_device(void);
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
 gda_status gpu_alloc_coherent(void **base, size_t bytes);
@@ -68,12 +74,18 @@ enum {
 };
 int gpu_device_of(const void *pointer);
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
+gda_status gpu_identify(const void *pointer, struct gda_allocation *allocation);
+bool gpu_is_remappable(const void *pointer);
+/* The pool of memory from cudaMallocAsync, or NULL. */
+void *gpu_pool_of(const void *pointer);
+/* Whether kernels reach all of the process's memory. */
+bool gpu_shares_page_tables(void);
 gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset);
 bool gpu_orders_nic_writes(void);
 /* Memory from the virtual memory calls has no IPC handle, and is shared as descriptors. */
 bool gpu_is_vmm(const void *pointer);
 gda_status gpu_reserve(size_t bytes, char **start);
-gda_status gpu_grant(char *start, size_t bytes);
+gda_status gpu_grant(char *start, size_t bytes, int device);
 void gpu_unreserve(char *start, size_t bytes);
 
 /* Never reused, unlike a stream's address. 0 where it cannot be told. */
@@ -90,6 +102,13 @@ struct gpu_launch {
 gda_status gpu_launch(const struct gpu_launch *launch);
 
 /* CUDA only. */
+gda_status gpu_alloc_own(size_t bytes, struct gda_block *block);
+void gpu_free_own(const struct gda_block *block);
+gda_status gpu_open_to_peers(const struct gda_block *block);
+bool gpu_can_discard(void);
+void gpu_discard(char *start, size_t bytes);
+gda_status gpu_restore(const struct gda_block *block);
+gda_status gpu_graph_on_free(void *graph, void (*freed)(void *), void *argument);
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);
 gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);

@@ -59,6 +59,14 @@ typedef enum gda_doorbell {
     GDA_DOORBELL_ENGINE,
 } gda_doorbell;
 
+/* Which buffers of calls that are captured into a graph are registered for that graph. */
+typedef enum gda_graph_register {
+    GDA_GRAPH_REGISTER_DEFAULT,
+    GDA_GRAPH_REGISTER_AUTO, /* the default: those that no replay could find stale */
+    GDA_GRAPH_REGISTER_OFF,
+    GDA_GRAPH_REGISTER_ON, /* all virtual memory too, which must not be remapped under a graph */
+} gda_graph_register;
+
 /* Names a path. Returns a constant such as "tcp", or NULL unless `path` is exactly one path. */
 GDA_API const char *gda_path_name(unsigned path);
 
@@ -115,6 +123,7 @@ typedef struct gda_comm_options {
     /* A rank that has gone, or has aborted, fails only the calls that wait for it, on the ranks
      * that make them. gda_comm_destroy waits for no other rank. The same on all ranks. */
     bool independent;
+    gda_graph_register graph_register;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first
@@ -226,5 +235,6 @@ GDA_API gda_status gda_window_handle_as(const gda_window *window, unsigned layou
 
 #include <gdactl/collectives.h>
 #include <gdactl/host.h>
+#include <gdactl/memory.h>
 
 #endif

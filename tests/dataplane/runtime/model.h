@@ -1,0 +1,48 @@
+/* A model of the CUDA and HIP runtimes, on which the GPU back ends' host code runs with no GPU. GPU
+ * memory is memfds, and a launch runs the CPU's kernel to its end. It shows nothing of speed, of
+ * what blocks, or of a real driver's answers. Misuse aborts.
+ *
+ * MODEL_GPUS has a digit for each GPU, and GPUs with the same digit have peer access. A capital
+ * letter in its place claims access to all, and its mappings of other GPUs' memory lose writes. */
+#pragma once
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "dataplane/backends/gpu/runtime.h"
+
+#define REQUIRE(condition)                                                                         \
+    ((condition) ? (void)0 : (fprintf(stderr, "model: %s: %s\n", __func__, #condition), abort()))
+
+#define MODEL_GRANULARITY ((size_t)2 << 20)
+
+enum model_kind {
+    MODEL_NONE,
+    MODEL_MALLOC,
+    MODEL_IPC,
+    MODEL_PIECE,
+    MODEL_PINNED,
+};
+
+struct model_mapping {
+    enum model_kind kind;
+    char *base;
+    size_t bytes;
+    int fd, device;
+    uint64_t id;
+};
+
+/* devices.c */
+extern _Thread_local int model_device;
+int model_count(void);
+bool model_reaches(int device, int owner);
+bool model_loses_writes(int device, int owner);
+
+/* mappings.c */
+/* A memfd that remembers its GPU. */
+int model_create(size_t bytes, int device);
+int model_owner(int fd);
+/* Takes the descriptor. Maps at `mapping.base` unless that is NULL, and returns where. */
+char *model_map(struct model_mapping mapping, int protection);
+struct model_mapping model_find(const void *pointer);
+void model_unmap(const void *base, enum model_kind kind);
