@@ -141,8 +141,10 @@ GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
     }
 }
 
-void GDA_REDUCER(const struct gda_reduction *reduction, const struct gda_operands *operands,
-                 uint64_t start, uint64_t end)
+/* Each type and operation gets loops of its own, even where inlining is not forced. */
+__attribute__((flatten)) void GDA_REDUCER(const struct gda_reduction *reduction,
+                                          const struct gda_operands *operands, uint64_t start,
+                                          uint64_t end)
 {
     switch (reduction->type) {
 #define CASE(constant)                                                                             \

@@ -163,9 +163,11 @@ class Command(Case):
         manual = [path for path in self.manual_files(".yaml") if "topology-" in path.name]
         for path in TOPOLOGIES + manual:
             self.check_json("topology show --file", path)
-            # What either writes, both read, but for the GPUs' links, which the release lacks.
-            for text in self.both("topology show --format yaml --file", path):
-                (self.scratch / "written.yaml").write_text(re.sub(r", nvlink: \{.*?\}", "", text))
+            old, new = self.both("topology show --format yaml --file", path)
+            self.check_same(yaml.safe_load(old), yaml.safe_load(new))
+            # Both read what the release wrote, and what this tree writes less the keys it added.
+            for text in (old, re.sub(r", nvlink: \{.*?\}", "", new)):
+                (self.scratch / "written.yaml").write_text(text)
                 self.check_json("topology show --file written.yaml")
         self.check_json("topology show --host node04 --nics '^mlx5_1' --explain -f", CLUSTER)
 

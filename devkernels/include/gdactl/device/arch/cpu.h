@@ -1,7 +1,12 @@
 /* The CPU arch. A lane is a thread, and a block is normally one lane. */
 #pragma once
 
+/* Inlining is forced only for speed. A debug or sanitizer build compiles far sooner without. */
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 #define GDA_DEVICE static inline __attribute__((always_inline, unused))
+#else
+#define GDA_DEVICE static inline __attribute__((unused))
+#endif
 #define GDA_OUTLINED static __attribute__((noinline, unused))
 #define GDA_VARIABLE static __attribute__((unused))
 #define GDA_UNROLL
