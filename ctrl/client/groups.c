@@ -22,7 +22,7 @@ static struct bootstrap_group *allocate(struct client *client, struct gather hea
     *group = (struct bootstrap_group){
         .client = client, .header = header, .ranks = ranks ? (int32_t *)(group + 1) : NULL};
     if (client->failover)
-        group->gone = calloc((size_t)header.members, sizeof *group->gone);
+        group->gone = calloc((size_t)header.members + 1, sizeof *group->gone);
     if (client->failover && !group->gone) {
         free(group);
         return NULL;

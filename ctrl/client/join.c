@@ -74,15 +74,17 @@ static gda_status keep_options(struct bootstrap_group *group, const gda_job_opti
 {
     size_t peers = job->peers && job->peer_count > 0 ? (size_t)job->peer_count : 0;
 
-    group->options = settings_duplicate(job);
     group->peers = job->peers ? calloc(peers + 1, sizeof *group->peers) : NULL;
-    if (!group->options || (job->peers && !group->peers))
+    if (job->peers && !group->peers)
         return gda_out_of_memory();
     for (size_t i = 0; i < peers; i++) {
         int peer = job->peers[i];
         bool renumbered = group->ranks && peer >= 0 && peer < group->header.members;
         group->peers[i] = renumbered ? group->ranks[peer] : peer;
     }
+    group->options = settings_duplicate(job);
+    if (!group->options)
+        return gda_out_of_memory();
     group->gpu = gpu;
     group->options->gpu = &group->gpu;
     group->options->peers = group->peers;

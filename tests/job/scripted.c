@@ -37,7 +37,9 @@ static const char *word(void)
     static char *rest;
     static char line[1024];
 
-    if (!rest && !(rest = fgets(line, sizeof line, stdin)))
+    if (!rest)
+        rest = fgets(line, sizeof line, stdin);
+    if (!rest)
         return "exit";
     const char *next = strsep(&rest, " \n");
     rest = rest && *rest ? rest : NULL;

@@ -82,7 +82,8 @@ class Limits(Scripted):
                 continue
             script = f"""mount -t tmpfs made-up /sys/fs/cgroup; cd /sys/fs/cgroup
                 mkdir -p {folder}; cd {folder}; echo {1000 * MIB} >{most}; echo {990 * MIB} >{used}
-                printf '{total}inactive_file {40 * MIB}\\n{total}active_file {10 * MIB}\\n' >memory.stat
+                echo {total}inactive_file {40 * MIB} >memory.stat
+                echo {total}active_file {10 * MIB} >>memory.stat
                 exec "$@" """
             (rank,) = self.join([self.rank(["unshare", "-rm", "sh", "-ec", script, "sh"])])
             self.assertIn(f": {60 * MIB} are available", rank.ask(f"window 0 {61 * MIB}"))

@@ -52,7 +52,8 @@ class Independent(Network):
     def test_a_host_that_is_cut_off_has_gone_with_its_service(self):
         ranks = self.join([self.on(host, GDA_LIVENESS="1s") for host in ("n2", "n1", "n1")])
         self.all(ranks, "reduce 0 1")
-        self.addCleanup(sh, "ip link set to-n2 master switch; ip -n n1 neigh flush all; ip -n n2 neigh flush all")
+        self.addCleanup(sh, "ip -n n1 neigh flush all; ip -n n2 neigh flush all")
+        self.addCleanup(sh, "ip link set to-n2 master switch")
         sh("ip link set to-n2 nomaster")
         for rank in ranks:
             rank.tell("reduce 0 1")
