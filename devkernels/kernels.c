@@ -23,9 +23,11 @@
         if (!gda_budget_enter(&args->common.budget))                                               \
             return;                                                                                \
         own(args, gda_block_index());                                                              \
-        if (gda_budget_applies(&args->common.budget))                                              \
-            GDA_EACH_ADOPTED (block, &args->common.budget)                                         \
-                adopted(args, (unsigned)block);                                                    \
+        if (!gda_budget_applies(&args->common.budget))                                             \
+            return;                                                                                \
+        GDA_EACH_ADOPTED (block, &args->common.budget)                                             \
+            adopted(args, (unsigned)block);                                                        \
+        gda_call_report_adopted(&args->common);                                                    \
     }
 
 #define OUTLINE(name, Args, algorithm)                                                             \
@@ -115,10 +117,4 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)read_clock,
     };
     return kernels[number];
-}
-
-unsigned gda_kernel_smem(unsigned number)
-{
-    (void)number;
-    return 0;
 }

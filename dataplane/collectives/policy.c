@@ -73,6 +73,14 @@ static void size_chunks(struct gda_limits *limits)
         fit(shape, limits->chunk, blocks * 2 * ranks, GDA_SLOT_HEAD, 12 * MIB);
 }
 
+/* The same for a pipe's ring, which on the host too holds a buffered send if there is room. */
+static unsigned fit_ring(struct gda_shape shape, uint64_t wanted, uint64_t count, uint64_t budget)
+{
+    return MAX(
+        fit(shape, wanted, count, GDA_PIPE_HEAD, budget),
+        fit((struct gda_shape){.gpu = true}, GDA_BUFFERED_BYTES, count, GDA_PIPE_HEAD, budget));
+}
+
 static void size_pipes(struct gda_limits *limits)
 {
     struct gda_shape shape = limits->shape;
@@ -84,14 +92,20 @@ static void size_pipes(struct gda_limits *limits)
         limits->pipes /= 2;
     /* Between teams each block's share is a message of its own. */
     limits->pipe_share_bits = shape.gpu && shape.teams == 1 ? 12 : 15;
+    /* Many blocks need more for their packet buffers. */
     limits->intra_ring =
-        fit(shape, shape.gpu ? 512 * KIB : 128 * KIB, shape.members * limits->pipes, GDA_PIPE_HEAD,
-            shape.teams > 1 ? 8 * MIB : 24 * MIB);
+        fit_ring(shape, shape.gpu ? 512 * KIB : 128 * KIB, shape.members * limits->pipes,
+                 shape.teams > 1              ? 8 * MIB
+                 : limits->staged_blocks > 64 ? 20 * MIB
+                                              : 24 * MIB);
     if (shape.teams > 1)
-        limits->inter_ring =
-            fit(shape, 512 * KIB, inter_rings * limits->pipes, GDA_PIPE_HEAD, inter_budget);
+        limits->inter_ring = fit_ring(shape, 512 * KIB, inter_rings * limits->pipes, inter_budget);
     if (shape.teams > 1 && limits->inter_ring < GDA_MIN_PIPE_BYTES)
         limits->pipes = 0;
+    /* A share can be nearly twice the least, and a buffered send's must fit in the ring. */
+    while (shape.teams > 1 && limits->pipe_share_bits > 10 &&
+           2U << limits->pipe_share_bits > limits->inter_ring)
+        limits->pipe_share_bits--;
 }
 
 struct gda_limits gda_policy_limits(struct gda_shape shape)

@@ -55,8 +55,6 @@ typedef void (*gda_kernel)(const void *);
 extern "C" {
 #endif
 gda_kernel gda_kernel_at(unsigned number);
-/* The bytes of dynamic shared memory that the kernel is launched with on a GPU. */
-unsigned gda_kernel_smem(unsigned number);
 #ifdef __cplusplus
 }
 #endif

@@ -3,8 +3,9 @@
  *
  * A block that would exceed it ends at once, and a block of the same launch adopts its work. A
  * launch's leader always stays, and adopts the lowest block first. Block b waits only for block b
- * of other ranks, so the lowest unfinished one runs everywhere, and no number of communicators can
- * deadlock. Each further launch gets half of what is left, so that a third one is not starved.
+ * of other ranks, so the lowest unfinished one runs everywhere, and nothing can deadlock while the
+ * GPU holds the leaders. Each further launch gets half of what is left, so that a third one is not
+ * starved.
  */
 #pragma once
 

@@ -195,8 +195,19 @@ GDA_DEVICE void gda_call_close(const struct gda_call_state *state)
     if (state->group.rank == 0)
         gda_arch_store_pair(call->comm.control + GDA_COUNTERS_AT(call->buffers_at, state->block),
                             counters);
-    if (GDA_UNLIKELY(call->reports_end | (call->trace != NULL)) && gda_call_reports(state))
+    if (GDA_UNLIKELY(call->reports_end | (call->trace != NULL)) && gda_call_reports(state) &&
+        !call->budget.blocks)
         gda_call_report_end(state);
+}
+
+/* Under the SM budget, the first block reports the end only after the work that it has adopted. */
+GDA_OUTLINED void gda_call_report_adopted(const struct gda_common *call)
+{
+    struct gda_call_state state = gda_call_begin(call, gda_block_index());
+
+    state.sequence--;
+    if (gda_call_reports(&state) && !state.fault)
+        gda_call_report_end(&state);
 }
 
 /* Follows a gda_group_status that found no error. */

@@ -128,6 +128,7 @@ static void run_sequence(struct rank *self)
             MUST(rig_launch(self, &works[i]));
         }
         MUST(gda_comm_sync(self->comm, self->stream));
+        CHECK(!rig_activity(self->comm).call);
         if (on_gpu)
             ranks_barrier();
         for (size_t i = 0; i < BATCH; i++) {

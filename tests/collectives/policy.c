@@ -1,4 +1,6 @@
 /* The launch policy. */
+#include <sys/param.h>
+
 #include "dataplane/collectives/plan.h"
 #include "tests/support/suite.h"
 
@@ -99,6 +101,17 @@ static void every_grid_fits_the_packet_buffers_and_the_budget(void)
     CU_ASSERT_EQUAL(gda_policy_share(usual, 7, 8).resident, 0);
 }
 
+static void check_buffering(const struct gda_limits *limits)
+{
+    gda_dev_pipes pipes = {.usual_blocks = MIN(limits->blocks, limits->pipes),
+                           .share_bits = limits->pipe_share_bits};
+    unsigned ring =
+        limits->shape.teams > 1 ? MIN(limits->intra_ring, limits->inter_ring) : limits->intra_ring;
+
+    for (unsigned bytes = GDA_BUFFERED_BYTES; bytes; bytes -= bytes % 2 ? 4095 : 1)
+        CU_ASSERT(roundup(howmany(bytes, gda_pipe_blocks(&pipes, 0, bytes)), 256) <= ring);
+}
+
 static void check_staging(struct gda_shape shape)
 {
     struct gda_limits limits = gda_policy_limits(shape);
@@ -109,6 +122,8 @@ static void check_staging(struct gda_shape shape)
               GDA_STAGING_LIMIT);
     CU_ASSERT(limits.all_to_all_chunk <= limits.chunk && limits.intra_ring >= GDA_MIN_PIPE_BYTES);
     CU_ASSERT(shape.teams == 1 || limits.staged_blocks <= GDA_NET_BLOCKS);
+    if (!shape.fixed_blocks && shape.ranks <= (shape.gpu ? 94 : 47))
+        check_buffering(&limits);
     CU_ASSERT(shape.ranks > 4096 || (limits.all_to_all_chunk >= 256 && limits.pipes));
 
     /* Teams of other sizes must lay out what they share in the same way. */

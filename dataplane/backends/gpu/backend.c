@@ -83,13 +83,10 @@ static gda_status prepare(unsigned *capacity)
 #endif
     for (unsigned kernel = 0; kernel < GDA_KERNELS; kernel++) {
         struct GPU(FuncAttributes) attributes;
-        int blocks, smem = (int)gda_kernel_smem(kernel);
+        int blocks;
         GPU_TRY(FuncGetAttributes, &attributes, gda_kernel_at(kernel));
-        if (smem)
-            GPU_TRY(FuncSetAttribute, gda_kernel_at(kernel),
-                    GPU(FuncAttributeMaxDynamicSharedMemorySize), smem);
         GPU_TRY(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, gda_kernel_at(kernel),
-                GDA_GPU_LANES, (size_t)smem);
+                GDA_GPU_LANES, 0);
         fewest = blocks < fewest ? blocks : fewest;
         stack = attributes.localSizeBytes > stack ? attributes.localSizeBytes : stack;
     }
@@ -131,8 +128,7 @@ static gda_status stream_launch(unsigned kernel, const void *args, void *stream)
     void *parameters[] = {(void *)args};
     dim3 one = {1, 1, 1};
 
-    return GPU_CALL(LaunchKernel, gda_kernel_at(kernel), one, one, parameters,
-                    gda_kernel_smem(kernel), stream);
+    return GPU_CALL(LaunchKernel, gda_kernel_at(kernel), one, one, parameters, 0, stream);
 }
 
 static gda_status event_open(void **event)

@@ -121,7 +121,6 @@ gda_status gpu_launch(const struct gpu_launch *launch)
                                   .val.memSyncDomain = cudaLaunchMemSyncDomainRemote};
     cudaLaunchConfig_t config = {.gridDim = {launch->blocks, 1, 1},
                                  .blockDim = {launch->lanes, 1, 1},
-                                 .dynamicSmemBytes = gda_kernel_smem(launch->kernel),
                                  .stream = launch->stream,
                                  .attrs = &domain,
                                  .numAttrs = launch->remote_domain};

@@ -82,8 +82,7 @@ gda_status gpu_launch(const struct gpu_launch *launch)
     void *parameters[] = {(void *)launch->args};
 
     return GPU_CALL(LaunchKernel, gda_kernel_at(launch->kernel), (dim3){launch->blocks, 1, 1},
-                    (dim3){launch->lanes, 1, 1}, parameters, gda_kernel_smem(launch->kernel),
-                    launch->stream);
+                    (dim3){launch->lanes, 1, 1}, parameters, 0, launch->stream);
 }
 
 bool gpu_is_vmm(const void *pointer)

@@ -298,8 +298,10 @@ GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipe
     if (!pipe->signals_out) {
         status = gda_pipe_net_notify(group, pipes, *pipe);
     } else if (group.rank == 0) {
-        /* Each pairs with the acquire in gda_pipe_test. */
-        if (pipe->receive)
+        /* Each pairs with the acquire in gda_pipe_test. The last credit of a send that is not
+         * buffered says that the output is written too. */
+        if (pipe->receive &&
+            (pipe->header.buffered || !gda_pipe_covers(pipe, pipe->cursor.moved + 1)))
             gda_count_reads_done(pipe->signals_out);
         else
             gda_arch_add_release(pipe->signals_out, 1);
