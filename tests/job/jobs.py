@@ -87,18 +87,17 @@ def parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[1])
 
 
+def start_process(command, env, stdin):
+    """With its stdout and stderr in one pipe."""
+    both = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, stdin=stdin, encoding="utf-8", env=ENV | env, **both)
+
+
 class Running:
     """A process in the background, with its stdout and stderr in one list of timed lines."""
 
     def __init__(self, command, env):
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            env=ENV | env,
-        )
+        self.process = start_process(command, env, subprocess.DEVNULL)
         self.deadline = time.monotonic() + TIMEOUT
         self.lines = []
         self.times = []

@@ -5,22 +5,15 @@ import subprocess
 import threading
 from pathlib import Path
 
-from case import ENV
-from jobs import SUBJECT, TIMEOUT, Case
+from jobs import SUBJECT, TIMEOUT, Case, start_process
 
 SCRIPTED = str(Path(SUBJECT).with_name("job-scripted"))
 
 
 class Rank:
     def __init__(self, command, env):
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            env=ENV | {"GDA_MEMORY": "host", "GDA_INTERFACE": "lo"} | env,
-        )
+        env = {"GDA_MEMORY": "host", "GDA_INTERFACE": "lo"} | env
+        self.process = start_process(command, env, subprocess.PIPE)
         self.answers = queue.Queue()
         self.warnings = queue.Queue()
         self.told = []
