@@ -13,7 +13,8 @@
 #include "ctrl/protocol/connection.h"
 #include "ctrl/protocol/observe.h"
 
-#define PROTOCOL_VERSION 1
+/* Raise it in any release that changes a message. Another version is refused at its hello. */
+#define PROTOCOL_VERSION 2
 /* How a MSG_CLOSE begins its text if the rank's communicator has failed. */
 #define HAS_FAILED "has failed: "
 #define DEFAULT_LIVENESS (10 * GDA_SECOND)

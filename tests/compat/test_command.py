@@ -179,6 +179,10 @@ class Command(Case):
         self.check_json("topology show --sysroot server --live --file pins.yaml")
         self.check_json("topology show --sysroot server", env={"GDA_TOPOLOGY": "pins.yaml"})
         self.check_json("topology diff --sysroot server saved.yaml")
+        (self.scratch / "lost.yaml").write_text("pins: {7: mlx5_2}")
+        for words in ("show", "diff saved.yaml"):
+            lost = {"GDA_TOPOLOGY": "lost.yaml"}
+            self.check_status(2, f"topology {words} --sysroot server", env=lost)
         self.check_json("doctor --sysroot server --nics 'mlx5_1*'")
         server.set_port("mlx5_2", state="1: DOWN")
         self.check_json("topology diff --sysroot server saved.yaml", status=1)
@@ -231,6 +235,9 @@ class Command(Case):
         document = json.loads(wait_for(started, "the ranks to start"))
         samples = re.findall(r"(?m)^(\w+)\{(.*)\}", output(*status, "prometheus"))
         metrics = {name: dict(re.findall(r'(\w+)="(.*?)"', labels)) for name, labels in samples}
+        # The other build's question could be taken for any message, such as the one that stops.
+        other = self.run_program((NEW if tree is OLD else OLD).gdactl, "status", name, status=1)
+        self.assertIn("this process speaks another", other.stderr)
         output(tree.gdactl, "stop", name)
         return document | {"metrics": metrics}
 

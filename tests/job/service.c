@@ -101,7 +101,7 @@ static void disturb(const struct rank *self, const struct credentials *credentia
     hello.size = self->size;
     CHECK_FAILS(try_hello(&wrong, hello), GDA_ERR_UNREACHABLE, "does not have this key");
     hello.version++;
-    CHECK_FAILS(try_hello(credentials, hello), GDA_ERR_MISMATCH, "protocol version 1");
+    CHECK_FAILS(try_hello(credentials, hello), GDA_ERR_MISMATCH, "protocol version 2");
     CHECK_FAILS(try_hello(credentials, hello_from(ROLE_AGENT, 0)), GDA_ERR_MISMATCH, "no place");
     send_garbage(credentials, "GET / HTTP/1.0\r\n\r\n");
     send_garbage(credentials, "\x16\x03\x01\x01\x01");
