@@ -58,9 +58,9 @@ int source_overlay(const char *path, const char *name, struct topo *file, struct
     if (!described || !topo_overlay(live, file, described))
         return source_failed(&file->load);
     if (!topo_need_pinned_gpus(live, file)) {
+        source_failed(&file->load);
         if (asked)
-            return source_failed(&file->load);
-        cli_warn("no rank can join a job here: %s", file->load.error);
+            return CLI_USAGE;
     }
     for (int i = 0; i < described->gpu_count; i++)
         matched = matched || topo_counterpart(host, described->gpus[i]);

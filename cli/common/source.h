@@ -22,7 +22,8 @@ int source_live(const struct cli_args *args, const struct topo_filter *filter, s
 
 /* Reads `path` into `file`, and lays its host called `name`, or else this machine's entry, over
  * `live`. A NULL path means GDA_TOPOLOGY, which every job here would follow, if that is set. That
- * file may pin a GPU that has gone, which is what the commands are run to find. */
+ * file may pin a GPU that has gone, which is what the commands are run to find. The error is then
+ * printed and left in the file's load, and the call succeeds. */
 int source_overlay(const char *path, const char *name, struct topo *file, struct topo *live);
 
 /* Says what the host's source left out. */

@@ -115,9 +115,9 @@ struct capture {
     FILE *out;
     const char *failure; /* in the job's load */
     bool arrived;        /* its agent has reported */
+    bool finished;       /* with a cli_status, so what it has printed is whole */
 };
 
 /* launcher.c: runs the plan, and takes over this process's signals for good. A plan with patience
- * has one rank on each host and a capture for each, and a rank's status then counts as failure only
- * above 1. Other plans have NULL. Returns a cli_status. */
+ * has one rank on each host and a capture for each. Other plans have NULL. Returns a cli_status. */
 int launcher_run(struct plan *plan, struct capture *captures);

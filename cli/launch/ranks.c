@@ -5,6 +5,7 @@
 #include <sys/param.h>
 #include <sys/wait.h>
 
+#include "cli/common/command.h"
 #include "cli/launch/output.h"
 #include "cli/launch/spawn.h"
 #include "cli/launch/state.h"
@@ -141,17 +142,19 @@ void launcher_rank_exited(struct launcher *launcher, const struct message *messa
 {
     const struct ending *ending = (const struct ending *)message->body;
     int status = ending->status;
-    bool failed = status && !(launcher->captures && status == W_EXITCODE(1, 0));
     bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     char how[160];
 
+    if (launcher->captures)
+        launcher->captures[ending->rank].finished =
+            WIFEXITED(status) && WEXITSTATUS(status) <= CLI_USAGE;
     if (message->size > sizeof *ending)
         snprintf(how, sizeof how, "could not start: %s", message->body + sizeof *ending);
     else
         process_describe_exit(status, how);
     launcher_rank_ended(launcher, ending->rank,
                         killed   ? RANK_KILLED
-                        : failed ? RANK_FAILED
+                        : status ? RANK_FAILED
                                  : RANK_SUCCEEDED,
                         how);
 }

@@ -156,6 +156,8 @@ static int run(const struct cli_args *args)
             cli_print_json(json_pack("{si sO}", "version", 1, "changes", diff.changes), status);
     else if (status == CLI_OK && diff.faults + diff.others == 0)
         puts("No differences.");
+    if (diff.env_file.load.failed)
+        result = CLI_USAGE;
     json_decref(diff.changes);
     topo_free(&diff.before);
     topo_free(&diff.after);

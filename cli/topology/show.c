@@ -182,6 +182,19 @@ static int print(struct show *show)
     return status;
 }
 
+/* No rank could join a job on a host that lacks a pinned GPU. */
+static int final_status(const struct show *show)
+{
+    const struct topo *job = &show->job.all;
+
+    for (size_t i = 0; i < job->host_count; i++)
+        if (topo_lost_pin(job->hosts[i], topo_entry_for(&show->file, job->hosts[i]->name)))
+            return CLI_FAILED;
+    if (show->file.load.failed)
+        return CLI_USAGE;
+    return json_array_size(show->job.dead) ? CLI_FAILED : CLI_OK;
+}
+
 static int run(const struct cli_args *args)
 {
     struct show show = {.args = args, .path = cli_value(args, "file")};
@@ -194,8 +207,7 @@ static int run(const struct cli_args *args)
     status = status ? status : (fanout_wanted(args) ? gather_job : gather)(&show);
     status = status ? status : check(&show);
     status = status ? status : print(&show);
-    if (status == CLI_OK && json_array_size(show.job.dead))
-        status = CLI_FAILED;
+    status = status ? status : final_status(&show);
     topo_free(&show.file);
     topo_free(&show.live);
     json_decref(show.differences);

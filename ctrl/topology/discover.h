@@ -29,7 +29,10 @@ const struct topo_host *topo_need_host(struct topo *file, const char *name);
  * and links stay as discovered. Errors go to the file's load, which must outlive `live`. */
 bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *described);
 
-/* After that, fails the file's load if it pins a GPU that the host lacks. */
+/* A GPU that `described`, which may be NULL, pins and the host lacks; or NULL. */
+const struct topo_node *topo_lost_pin(const struct topo_host *host,
+                                      const struct topo_host *described);
+/* After the overlay, fails the file's load if there is one. */
 bool topo_need_pinned_gpus(const struct topo *live, struct topo *file);
 
 enum {

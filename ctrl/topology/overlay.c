@@ -92,19 +92,25 @@ bool topo_overlay(struct topo *live, struct topo *file, const struct topo_host *
     return true;
 }
 
+const struct topo_node *topo_lost_pin(const struct topo_host *host,
+                                      const struct topo_host *described)
+{
+    for (int i = 0; described && i < described->gpu_count; i++)
+        if (described->gpus[i]->pin_count && !topo_counterpart(host, described->gpus[i]))
+            return described->gpus[i];
+    return NULL;
+}
+
 bool topo_need_pinned_gpus(const struct topo *live, struct topo *file)
 {
     const struct topo_host *host = live->hosts[0];
+    const struct topo_node *gpu = topo_lost_pin(host, host->described);
     char id[TOPO_ID_SIZE];
 
-    for (int i = 0; i < host->described->gpu_count; i++) {
-        const struct topo_node *gpu = host->described->gpus[i];
-        if (!gpu->pin_count || topo_counterpart(host, gpu))
-            continue;
-        const char *name = gpu->bus ? topo_bus_text(gpu->bus, id) : topo_label(gpu, id);
-        return load_fail(&file->load, gpu->at,
-                         "unknown GPU '%s'; 'gdactl topology show' lists this host's %d",
-                         gpu->only_uuid ? gpu->uuid : name, host->gpu_count);
-    }
-    return true;
+    if (!gpu)
+        return true;
+    const char *name = gpu->bus ? topo_bus_text(gpu->bus, id) : topo_label(gpu, id);
+    return load_fail(&file->load, gpu->at,
+                     "unknown GPU '%s'; 'gdactl topology show' lists this host's %d",
+                     gpu->only_uuid ? gpu->uuid : name, host->gpu_count);
 }

@@ -269,13 +269,16 @@ class Links(Case):
         saved = self.write(self.show(*where, "--format=yaml").stdout)
         self.assertRegex(self.check("gpus", *where, env={"GDA_TOPOLOGY": str(saved)}), "^fine")
         (machine.root / "sys/bus/pci/devices" / GPUS[2]).unlink()
-        for file in saved, self.write(f"pins: {{'{GPUS[2]}': mlx5_1}}"):
+        for pinned, file in enumerate((saved, self.write(f"pins: {{'{GPUS[2]}': mlx5_1}}"))):
+            shown = self.show(*where, env={"GDA_TOPOLOGY": str(file)}, status=2 * pinned)
+            self.assertIn(GPUS[3], shown.stdout)
             found = self.check("gpus", *where, env={"GDA_TOPOLOGY": str(file)}, status=1)
             self.assertRegex(found, f"^finding: .*{GPUS[2]}.* is missing$")
             job = self.write(json.dumps({"ranks": 1, "command": "true", "topology": str(file)}))
             done = self.gdactl("topology", "diff", "--job", job, *where, status=1)
             self.assertRegex(done.stdout, f"missing .*{GPUS[2]}.* is gone")
-            self.assertRegex(self.show("--job", job, *where).stdout, f"differs from {file}: GPU")
+            shown = self.show("--job", job, *where, status=pinned)
+            self.assertRegex(shown.stdout, f"differs from {file}: GPU")
 
 
 if __name__ == "__main__":
