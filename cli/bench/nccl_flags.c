@@ -16,6 +16,9 @@ static const struct {
                               "--timing device repeats gdactl's collective inside a kernel"},
     {"memory_report", "it needs a GPU's free memory at each step, which gdactl does not ask its "
                       "runtime for"},
+    {"host_rma_implementation", "it builds a collective from NCCL's one-sided calls. 'gdactl bench "
+                                "put_signal' times gdactl's"},
+    {"tuning", "it reports NCCL's choices. --trace FILE has the algorithm of each of gdactl's calls"},
 };
 
 static gda_status refuse_unsupported(const struct cli_args *args)

@@ -83,6 +83,8 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"cta_policy", 'x', "N", .help = "only 0"},
     {"device_implementation", 'D', "N", .help = "only 0"},
     {"memory_report", 'M', "N", .help = "only 0; nccl-tests calls it --memory"},
+    {"host_rma_implementation", 'H', "N", .help = "only 0"},
+    {"tuning", 'U', "N", .help = "only 0"},
 };
 
 __attribute__((constructor)) static void add_setting_flags(void)

@@ -83,6 +83,8 @@ class Flags(Case):
         for words, why in (
             ("all_reduce -x 1", "none of NCCL's policies"),
             ("all_reduce -D 1", "example kernels"),
+            ("all_reduce -H 1", "one-sided calls"),
+            ("all_reduce -U 1", "NCCL's choices"),
             ("all_reduce -M 1", "free memory"),
             ("all_reduce -R 2 --buffers ordinary", "contradicts"),
             ("all_reduce -R 1 --timing device", "one kernel"),

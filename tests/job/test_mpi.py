@@ -17,7 +17,7 @@ class Mpi(Case):
         self.check_ends_cleanly(2, signal.SIGKILL, launcher="mpi", launcher_args=LOOPBACK)
 
     def test_bench_through_pmix(self):
-        bench = [GDACTL, "bench", "all_reduce", "-b", "64", "-e", "64"]
+        bench = [GDACTL, "bench", "all_reduce", "-b", "64", "-e", "64", "-g", "1"]
         output = self.spawn([*MPIRUN, *LOOPBACK, "-np", "3", *bench]).finish(0)
         self.assertRegex(output, r"Rank +2 ")
         self.assertEqual(output.count("Out of bounds values : 0 OK"), 1)
