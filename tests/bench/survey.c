@@ -148,7 +148,7 @@ static int seeds(void)
 {
     const char *text = getenv("SEEDS");
 
-    return text ? (int)strtol(text, NULL, 10) : 210;
+    return text ? (int)strtol(text, NULL, 10) : 3000;
 }
 
 static void a_busy_cluster_draws_no_false_alarm(void)

@@ -2,7 +2,8 @@
 #include "cli/bench/pairs/survey.h"
 #include "dataplane/base/clock.h"
 
-/* The first few are always made, to learn what the links reach when few others are at work. */
+/* The first few are always made, to learn what the links reach when few others are at work. Two
+ * ranks make twice as many, since a link then has only the other to be compared with. */
 #define FEWEST_PASSES 6
 #define MOST_PASSES 32
 /* Before suspects are tested again, so that one busy spell does not cover all their tests. */
@@ -93,9 +94,10 @@ static void begin_pass(struct pairs *pairs)
             offer_control(pairs, ends, controls[pairs_kind(pairs, ends)]);
         }
     }
-    pairs->pause = pairs->queued ? PAUSE : pairs->pass < FEWEST_PASSES ? PAUSE / 2 : 0;
+    bool early = pairs->pass < (pairs->ranks == 2 ? 2 : 1) * FEWEST_PASSES;
+    pairs->pause = pairs->queued ? PAUSE : early ? PAUSE / 2 : 0;
     for (unsigned kind = 0; kind < PAIRS_KINDS; kind++)
-        for (int i = 0; i < CONTROLS && (doubted[kind] || pairs->pass < FEWEST_PASSES); i++)
+        for (int i = 0; i < CONTROLS && (doubted[kind] || early); i++)
             if (controls[kind][i].to)
                 pairs->queue[pairs->queued++] = controls[kind][i];
 }
