@@ -6,6 +6,7 @@ set(RELEASES
 # Only compiled here, for the warnings and the linter.
 add_library(compat-device-calls OBJECT device_calls.c)
 target_link_libraries(compat-device-calls PRIVATE gdactl-ctrl)
+target_compile_options(compat-device-calls PRIVATE -O0)
 
 # Programs that are built without a sanitizer cannot load libraries that are built with one.
 if(GDA_SANITIZE)

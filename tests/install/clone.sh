@@ -7,7 +7,8 @@ source "$(dirname "$0")/lib.sh"
 [ -e "$source_dir/.git" ] || skip "the sources are not a git checkout"
 mkdir home
 expect 0 git clone "file://$source_dir" home/gdactl
-user=(env -u CMAKE_C_COMPILER_LAUNCHER HOME="$scratch/home")
+# Unoptimised, which takes a fraction of the time, and which no other test builds.
+user=(env -u CMAKE_C_COMPILER_LAUNCHER HOME="$scratch/home" CMAKE_BUILD_TYPE=Debug)
 if [ "$(id -u)" = 0 ]; then
     chmod 755 "$scratch"
     chown -R 65534:65534 home
@@ -22,6 +23,5 @@ mv home/first moved
 rm -rf home
 
 use_prefix "$scratch/moved" ctrl
-check_size
 run_main_job
 build_c_programs

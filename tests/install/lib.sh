@@ -17,10 +17,6 @@ use_prefix() {
     read -ra flags <"$out"
 }
 
-check_size() {
-    (($(stat -Lc %s "$lib/libgdactl-dataplane.so") < 2000000)) || fail "the dataplane is 2 MB or more"
-}
-
 run_main_job() {
     expect 0 ldd "$prefix/bin/gdactl"
     has "$out" "libgdactl-dataplane.so.0 => $prefix/"

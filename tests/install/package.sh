@@ -41,7 +41,7 @@ check_libraries() {
     nm -DP --defined-only "$lib"/libgdactl-*.so | grep -v ':$' >symbols
     has symbols '^gda_comm_create@'
     expect 1 grep -Ev '^(gda_|GDACTL_[0-9A-Z._]+ A)' symbols
-    check_size
+    (($(stat -Lc %s "$dataplane") < 2000000)) || fail "the dataplane is 2 MB or more"
 
     [ -e "$build/lib/libgdactl-cuda.so" ] || return 0
     local architectures

@@ -56,6 +56,7 @@ function(add_mutant name header from to test symptom)
   add_executable(test-rdma-${name} queues.c kernels.c)
   target_include_directories(test-rdma-${name} BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name})
   target_link_libraries(test-rdma-${name} PRIVATE test-rdma-rig)
+  target_compile_options(test-rdma-${name} PRIVATE -O0) # a tenth of the time to compile
   set_target_properties(test-rdma-${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   gda_add_test(rdma-${name} ${CMAKE_CURRENT_SOURCE_DIR}/caught.sh ${symptom}
     $<TARGET_FILE:test-rdma-${name}> host threads ${test})
