@@ -174,8 +174,8 @@ GDA_API int gda_comm_size(const gda_comm *comm);
 GDA_API int gda_comm_gpu(const gda_comm *comm);
 /* Lists the NICs that this rank was given. Returns comma-separated names, or an empty string. */
 GDA_API const char *gda_comm_nics(const gda_comm *comm);
-/* Tells which path carries data to `peer`, or which will be tried first if the two have yet to
- * connect. Returns GDA_PATH_NONE for a rank that is not a peer. */
+/* Tells which path carries data to `peer`. Until the two have connected, that is the one that will
+ * be tried first. Returns GDA_PATH_NONE for a rank that is not a peer. */
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
 /* Explains a fallback: why `path` was not used for some peer. Returns the reason, or an empty
  * string if the path was used or was not needed. */

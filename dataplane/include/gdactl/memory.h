@@ -29,11 +29,11 @@ GDA_API gda_status gda_mem_alloc(int gpu, size_t bytes, void **base);
 /* Frees memory from gda_mem_alloc. Like cudaFree, it waits for the GPU's kernels. NULL is fine. */
 GDA_API gda_status gda_mem_free(void *base);
 
-/* Gives a communicator's staging back to the GPU, and takes it again, respectively. Collective. In
- * between, calls that would run a kernel fail, and the program must run no graph or kernel that
- * uses the communicator. Afterwards those work as before. A gda_comm_resume that fails for lack of
- * memory can be repeated. */
+/* Gives a communicator's staging back to the GPU. Collective. Until gda_comm_resume, calls that
+ * would run a kernel fail, and the program must run no graph or kernel that uses it. */
 GDA_API gda_status gda_comm_suspend(gda_comm *comm);
+/* Takes a suspended communicator's staging again. Collective. Its calls, graphs and kernels then
+ * work as before. If it fails for lack of memory, it can be repeated. */
 GDA_API gda_status gda_comm_resume(gda_comm *comm);
 
 typedef struct gda_memory_use {
