@@ -165,8 +165,10 @@ class Command(Case):
             self.check_json("topology show --file", path)
             old, new = self.both("topology show --format yaml --file", path)
             self.check_same(yaml.safe_load(old), yaml.safe_load(new))
-            # Both read what the release wrote, and what this tree writes less the keys it added.
-            for text in (old, re.sub(r", nvlink: \{.*?\}", "", new)):
+            # The release refuses the key for a GPU's links, which a file of its own must not gain.
+            if path.suffix != ".yaml":
+                new = re.sub(r", nvlink: \{.*?\}", "", new)
+            for text in (old, new):
                 (self.scratch / "written.yaml").write_text(text)
                 self.check_json("topology show --file written.yaml")
         self.check_json("topology show --host node04 --nics '^mlx5_1' --explain -f", CLUSTER)
@@ -184,6 +186,11 @@ class Command(Case):
             lost = {"GDA_TOPOLOGY": "lost.yaml"}
             self.check_status(2, f"topology {words} --sysroot server", env=lost)
         self.check_json("doctor --sysroot server --nics 'mlx5_1*'")
+        (self.scratch / "lost.yaml").write_text("pins: {'0000:fe:00.0': mlx5_2}")
+        lost = {"GDA_TOPOLOGY": "lost.yaml"}
+        self.check_status(2, "topology show --sysroot server --file lost.yaml")
+        self.check_status(2, "topology show --sysroot server", env=lost)
+        self.check_status(2, "topology diff --sysroot server saved.yaml", env=lost)
         server.set_port("mlx5_2", state="1: DOWN")
         self.check_json("topology diff --sysroot server saved.yaml", status=1)
         self.check_json("doctor --sysroot server", status=1)
