@@ -94,7 +94,10 @@ static void fill_jobs(struct table *table, void *context)
     for (const struct found_job *job = jobs->each; job < jobs->each + jobs->count; job++) {
         table_cell(table, "%s", job->summary.number);
         table_cell(table, "%s", job->summary.name);
-        table_cell(table, "%d/%d", job->summary.joined, job->summary.size);
+        if (job->ended_at)
+            table_cell(table, "-");
+        else
+            table_cell(table, "%d/%d", job->summary.joined, job->summary.size);
         table_cell(table, "%s", duration_text(job->summary.age).chars);
         table_cell(table, "%.0d", job->summary.pid);
         table_cell(table, "%s", job_state(job));

@@ -57,7 +57,8 @@ class Ended(Observed):
             [(job["name"], job["state"]) for job in self.listed()],
             [("good", "succeeded"), (self.name, "failed")],
         )
-        self.assertRegex(self.gdactl("status", "-a").stdout, "failed .* rank 1 .* with status 1")
+        table = self.gdactl("status", "-a").stdout
+        self.assertRegex(table, f"{self.name} +- .* failed .* rank 1 .* with status 1")
         self.assertIn("exited with status 1", self.gdactl("status", self.name, status=1).stderr)
         calls = self.status("--all", self.name)["ranks"][1]["last_calls"]
         self.assertEqual([call["collective"] for call in calls], ["broadcast"])
