@@ -18,7 +18,8 @@ static const struct {
                       "runtime for"},
     {"host_rma_implementation", "it builds a collective from NCCL's one-sided calls. 'gdactl bench "
                                 "put_signal' times gdactl's"},
-    {"tuning", "it reports NCCL's choices. --trace FILE has the algorithm of each of gdactl's calls"},
+    {"tuning",
+     "it reports NCCL's choices. --trace FILE has the algorithm of each of gdactl's calls"},
 };
 
 static gda_status refuse_unsupported(const struct cli_args *args)

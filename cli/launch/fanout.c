@@ -29,7 +29,8 @@ static int capture(struct plan *plan, struct host_output *const *outputs)
                                             : cli_error(CLI_FAILED, "out of memory");
     for (int host = 0; host < opened; host++) {
         bool answered = fclose(captures[host].out) == 0 && outputs[host]->size;
-        outputs[host]->failure = answered && captures[host].finished ? NULL : captures[host].failure;
+        outputs[host]->failure =
+            answered && captures[host].finished ? NULL : captures[host].failure;
         outputs[host]->arrived = captures[host].arrived;
         if (!answered && !captures[host].failure)
             outputs[host]->failure = "gave no answer";
