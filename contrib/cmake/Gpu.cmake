@@ -12,6 +12,10 @@ function(gda_lacking option what)
   message(STATUS "Leaving out a GPU back end: ${what} was not found")
 endfunction()
 
+# Only the library's kernels are then optimised, and they keep what tests/ordering reads, so that it
+# need not compile them again. The others compile in a twentieth of the time, and are not for running.
+option(GDA_GPU_CHECKS_ONLY "Compile GPU code to be checked, for sm_90 and gfx90a alone" OFF)
+
 if(GDA_CUDA)
   find_package(CUDAToolkit 12.8 QUIET)
   if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
@@ -26,6 +30,14 @@ if(GDA_CUDA)
     set(GDA_CUDA_FLAGS -Xcompiler=-Wall,-Wextra -Xfatbin=-compress-all --threads=0)
     if(GDA_WERROR)
       list(APPEND GDA_CUDA_FLAGS -Werror=all-warnings)
+    endif()
+    if(GDA_GPU_CHECKS_ONLY)
+      set(library $<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels-cuda>)
+      list(APPEND GDA_CUDA_FLAGS $<${library}:-lineinfo> $<${library}:--save-temps>
+        $<${library}:--keep-dir=${PROJECT_BINARY_DIR}/devkernels>)
+      if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+        list(APPEND GDA_CUDA_FLAGS $<$<NOT:${library}>:--Ofast-compile=max>)
+      endif()
     endif()
     add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${GDA_CUDA_FLAGS}>")
   else()
@@ -55,8 +67,15 @@ function(gda_hip_object result source)
   get_filename_component(name ${source} NAME_WE)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.hip.o)
   list(TRANSFORM GDA_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE targets)
+  set(level -O3)
+  if(GDA_GPU_CHECKS_ONLY AND CMAKE_CURRENT_SOURCE_DIR STREQUAL "${PROJECT_SOURCE_DIR}/devkernels")
+    list(APPEND level -gline-tables-only)
+  elseif(GDA_GPU_CHECKS_ONLY)
+    # Inlining takes nearly all of the time. ROCm's own libraries do not compile with -O0.
+    set(level -O1 -fno-inline -Dalways_inline=unused --hipcc-func-supp)
+  endif()
   add_custom_command(OUTPUT ${object}
-    COMMAND ${GDA_HIPCC} -x hip ${targets} -std=c++17 -O3 -fPIC -fvisibility=hidden -fno-exceptions
+    COMMAND ${GDA_HIPCC} -x hip ${targets} -std=c++17 ${level} -fPIC -fvisibility=hidden -fno-exceptions
             -Wall -Wextra $<$<BOOL:${GDA_WERROR}>:-Werror> ${ARGN}
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/devkernels/include
             -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}

@@ -6,6 +6,10 @@ endif()
 function(add_ordering_test target compiler)
   gda_add_test(ordering-${target} /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_ordering.py
     ${target} ${compiler})
+  if(GDA_GPU_CHECKS_ONLY)
+    set_property(TEST ordering-${target} PROPERTY ENVIRONMENT
+      BUILT_KERNELS=${PROJECT_BINARY_DIR}/devkernels)
+  endif()
 endfunction()
 
 add_ordering_test(cpu ${CMAKE_C_COMPILER})

@@ -76,7 +76,15 @@ def cuda(nvcc: str, root: Path, source: Path, scratch: Path) -> list[Function]:
     out = scratch / "kernels.ptx"
     flags = ["-x", "cu", "-std=c++17", "-O3", "-arch=sm_90", "-ptx", "-lineinfo"]
     run(nvcc, *flags, *includes(root), source, "-o", out)
-    text = out.read_text()
+    return read_ptx(out)
+
+
+def built_cuda(_nvcc: str, folder: Path, _scratch: Path) -> list[Function]:
+    return read_ptx(folder / "kernels.ptx")
+
+
+def read_ptx(file: Path) -> list[Function]:
+    text = file.read_text()
     names = {
         label: demangle(bytes(map(int, re.findall(r"\d+", data.replace(".b8", ""))))[:-1].decode())
         for label, data in re.findall(r"(\$L__info_string\d+):\n((?:\.b8 .*\n)+)", text)
@@ -119,10 +127,25 @@ def hip(hipcc: str, root: Path, source: Path, scratch: Path) -> list[Function]:
     flags = ["-x", "hip", "-std=c++17", "-O3", "--offload-arch=gfx90a", "-gline-tables-only"]
     flags += ["--cuda-device-only", "--no-gpu-bundle-output", "-c"]
     run(hipcc, *flags, *includes(root), source, "-o", out)
-    # The tools of the LLVM that hipcc runs, which alone are sure to know its instructions.
-    tools = (
-        Path(run(hipcc, "--offload-arch=gfx90a", "-print-resource-dir").strip()).parents[2] / "bin"
-    )
+    return read_code_object(llvm_tools(hipcc), out)
+
+
+def built_hip(hipcc: str, folder: Path, scratch: Path) -> list[Function]:
+    tools, bundle, out = llvm_tools(hipcc), scratch / "bundle", scratch / "kernels.hsaco"
+    section = f"--dump-section=.hip_fatbin={bundle}"
+    run(tools / "llvm-objcopy", section, folder / "kernels.hip.o", scratch / "copy.o")
+    flags = ["--unbundle", "--type=o", "--targets=hipv4-amdgcn-amd-amdhsa--gfx90a"]
+    run(tools / "clang-offload-bundler", *flags, f"--input={bundle}", f"--output={out}")
+    return read_code_object(tools, out)
+
+
+def llvm_tools(hipcc: str) -> Path:
+    """Those of the LLVM that hipcc runs, which alone are sure to know its instructions."""
+    resources = run(hipcc, "--offload-arch=gfx90a", "-print-resource-dir").strip()
+    return Path(resources).parents[2] / "bin"
+
+
+def read_code_object(tools: Path, out: Path) -> list[Function]:
     text = run(tools / "llvm-objdump", "-d", out)
     functions = []
     for symbol, body in re.findall(r"(?m)^\w+ <(\S+)>:\n((?:\t.*\n)+)", text):

@@ -1,8 +1,10 @@
 """Checks the scopes and fences of compiled device code, and that the checks catch their lack.
 
 usage: test_ordering.py cuda|hip|cpu COMPILER [TEST...]
+BUILT_KERNELS may name the folder in which a build with GDA_GPU_CHECKS_ONLY has the library's kernels.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -16,6 +18,7 @@ import rules
 
 ROOT = Path(__file__).resolve().parents[2]
 PROBES = ROOT / "tests/ordering/probes.c"
+TWO_SHOT = ROOT / "tests/ordering/two_shot.c"
 KERNELS = Path("devkernels/kernels.c")
 DEVICE = "devkernels/include/gdactl/device/"
 TARGET, COMPILER = sys.argv[1:3]
@@ -88,7 +91,10 @@ class Gpu(Case):
     maxDiff = None
 
     def findings(self, root, source=PROBES):
-        functions = getattr(listing, TARGET)(COMPILER, root, root / source, self.scratch)
+        if (root, source) == (ROOT, KERNELS) and (built := os.environ.get("BUILT_KERNELS")):
+            functions = getattr(listing, f"built_{TARGET}")(COMPILER, Path(built), self.scratch)
+        else:
+            functions = getattr(listing, TARGET)(COMPILER, root, root / source, self.scratch)
         own_rules = rules.PUBLIC_CALLS if source == PROBES else rules.ALGORITHMS
         found = list(rules.check_rules(functions, rules.SHARED | own_rules))
         if source == PROBES:
@@ -104,6 +110,7 @@ class Gpu(Case):
             self.assertTrue(
                 any(each.startswith(mutation.finding) for each in found), (mutation, found)
             )
+        return found
 
     def test_probes(self):
         self.assertEqual(self.findings(ROOT), [])
@@ -125,7 +132,8 @@ class Cuda(Gpu):
         self.assert_caught(MISPLACED_FENCES)
 
     def test_a_missing_release_in_an_algorithm_is_caught(self):
-        self.assert_caught([NO_OUTPUT_RELEASE], KERNELS)
+        found = self.assert_caught([NO_OUTPUT_RELEASE], TWO_SHOT)
+        self.assertFalse([each for each in found if each.startswith("two-shot releases its input")])
 
 
 class Cpu(Case):
