@@ -1,7 +1,7 @@
 """Checks the scopes and fences of compiled device code, and that the checks catch their lack.
 
 usage: test_ordering.py cuda|hip|cpu COMPILER [TEST...]
-BUILT_KERNELS may name the folder in which a build with GDA_GPU_CHECKS_ONLY has the library's kernels.
+BUILT_KERNELS may name the folder of the library's kernels in a build with GDA_GPU_CHECKS_ONLY.
 """
 
 import os
