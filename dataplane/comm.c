@@ -7,8 +7,6 @@
 #include "dataplane/base/system.h"
 #include "dataplane/base/thread.h"
 
-/* How long an independent rank waits for its peers to acknowledge what it has sent. */
-#define LEAVE_TIME (2 * GDA_SECOND)
 #define RELEASE_TIME (200 * GDA_MILLISECOND)
 
 /* The copy transport comes twice: the second time it takes what the others have left. */
@@ -181,7 +179,7 @@ static gda_status stop_alone(gda_comm *comm)
 {
     if (comm->device.queue)
         comm->device.backend->queue_drain(comm->device.queue);
-    comm->engine->leave_by = gda_deadline(LEAVE_TIME);
+    comm->engine->leave_by = gda_deadline(GDA_LEAVE_TIME);
     gda_rma_quiet(&comm->rma);
     gda_engine_stop(comm->engine);
     return gda_comm_status(comm);

@@ -62,6 +62,11 @@ gda_status gda_private_drain(const gda_comm *comm)
     return status;
 }
 
+void gda_private_deliver(gda_comm *comm, uint64_t deadline)
+{
+    gda_engine_deliver(comm->engine, deadline);
+}
+
 int gda_private_current_gpu(void)
 {
     return gda_gpu_backend()->current();

@@ -61,6 +61,11 @@ enum gda_failure_mode {
 GDA_API void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode);
 /* Waits for the communicator's kernels, on whichever streams they are. */
 GDA_API gda_status gda_private_drain(const gda_comm *comm);
+/* A call may end while the engine still holds its last data, which an abort or an exit would drop.
+ * This waits until that has arrived, or up to the deadline. It makes no GPU call. */
+GDA_API void gda_private_deliver(gda_comm *comm, uint64_t deadline);
+/* The ns for which an independent rank waits for that. */
+#define GDA_LEAVE_TIME UINT64_C(2000000000)
 
 /* The process's default stream, on CUDA and HIP. NULL is the thread's if ranks share a process. */
 #define GDA_LEGACY_STREAM ((void *)1)

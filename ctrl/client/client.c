@@ -255,6 +255,7 @@ static bool lock_soon(pthread_mutex_t *lock)
 static void at_exit(int status, void *unused)
 {
     bool sent = lock_soon(&clients_lock);
+    uint64_t deadline = gda_deadline(GDA_LEAVE_TIME);
 
     (void)unused;
     if (!sent)
@@ -262,6 +263,9 @@ static void at_exit(int status, void *unused)
     for (struct client *client = clients; client && sent; client = client->next) {
         sent = lock_soon(&client->lock);
         if (sent) {
+            for (struct bootstrap_group *group = client->groups; group; group = group->next)
+                if (client->failover && group->comm)
+                    gda_private_deliver(group->comm, deadline);
             observe_exit(client);
             if (!client->failover)
                 client_send(client, MSG_EXIT, NULL, 0, NULL, 0);

@@ -52,6 +52,9 @@ bool gda_engine_try_progress(struct gda_engine *engine, bool receive);
 bool gda_engine_drive(struct gda_progress_hook *hook, bool receive);
 /* Waits until all that was pushed so far has completed at its target. The engine must be open. */
 gda_status gda_engine_quiet(struct gda_engine *engine);
+/* The same up to a deadline, but it leaves the work to the engine's thread. So it makes no GPU
+ * call, and waits for no lock. */
+void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline);
 /* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. */
 void gda_engine_stop(struct gda_engine *engine);
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);

@@ -2,6 +2,7 @@
 #include "dataplane/engine/engine.h"
 
 #define FAULT_SEND_TIME (200 * GDA_MILLISECOND)
+#define DELIVERY_BATCHES 1024 /* more than the rings hold; a kernel may go on pushing */
 
 /* After a fault no data moves, and the engine stops once the peers have been told. */
 static void send_fault(struct gda_engine *engine, uint64_t fault)
@@ -124,6 +125,42 @@ gda_status gda_engine_quiet(struct gda_engine *engine)
     gda_status status = quiet_all(engine, heads);
     gda_net_unlock(engine->net);
     return status;
+}
+
+/* Under the lock. The first time it queues a quiet behind all that has been pushed. */
+static bool has_delivered(struct gda_engine *engine, bool first)
+{
+    struct gda_net *net = engine->net;
+    bool delivered = true;
+
+    for (int batch = 0; first && batch < DELIVERY_BATCHES && gda_engine_take(engine); batch++)
+        continue;
+    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
+        for (unsigned i = 0; i < peer->channels && !gda_has_gone(net->control, peer->rank); i++) {
+            struct gda_endpoint *endpoint = &peer->endpoints[i];
+            if (first && endpoint->quieted != endpoint->queued &&
+                gda_endpoint_quiet(engine, endpoint))
+                endpoint->awaited = endpoint->queued;
+            delivered &= (int64_t)(endpoint->awaited - endpoint->quieted) <= 0;
+        }
+    }
+    return delivered;
+}
+
+void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
+{
+    /* Pairs with the release in start, in open.c. */
+    bool done = !__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE);
+
+    for (bool first = true; !done && !gda_fault(engine->net->control) && gda_now() < deadline;) {
+        if (gda_net_try_lock(engine->net)) {
+            done = engine->stopped || has_delivered(engine, first);
+            first = false;
+            gda_net_unlock(engine->net);
+        }
+        if (!done)
+            gda_sleep(50 * GDA_MICROSECOND);
+    }
 }
 
 void gda_engine_stop(struct gda_engine *engine)
