@@ -49,6 +49,11 @@ void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode)
     gda_arch_store(&comm->control.own->hold, mode == GDA_HOLD_STREAM);
 }
 
+enum gda_failure_mode gda_private_failure_mode(const gda_comm *comm)
+{
+    return gda_arch_load(&comm->control.own->hold) ? GDA_HOLD_STREAM : GDA_END_KERNEL;
+}
+
 gda_status gda_private_drain(const gda_comm *comm)
 {
     const struct gda_device *device = &comm->device;

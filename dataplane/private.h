@@ -59,6 +59,7 @@ enum gda_failure_mode {
 };
 /* Any thread may call it at any time. */
 GDA_API void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode);
+GDA_API enum gda_failure_mode gda_private_failure_mode(const gda_comm *comm);
 /* Waits for the communicator's kernels, on whichever streams they are. */
 GDA_API gda_status gda_private_drain(const gda_comm *comm);
 /* A call may end while the engine still holds its last data, which an abort or an exit would drop.

@@ -76,6 +76,18 @@ void bootstrap_send_failure(struct bootstrap_group *group, gda_status status, co
     }
 }
 
+/* A program that only waits for its stream would never learn why that does not go on. */
+static void warn_of_hold(const struct bootstrap_group *group, const char *cause)
+{
+    char text[CAUSE_SIZE + 128];
+
+    if (!group->client->identity.warn || gda_private_failure_mode(group->comm) != GDA_HOLD_STREAM)
+        return;
+    snprintf(text, sizeof text, "rank %d holds its stream until its communicator is aborted: %s",
+             group->header.member, cause);
+    group->client->identity.warn(text);
+}
+
 /* The dataplane reports a failure only to connected peers, and not to ranks that wait in the
  * exchange. So the service is told too. */
 void bootstrap_report_failure(struct bootstrap_group *group)
@@ -87,6 +99,7 @@ void bootstrap_report_failure(struct bootstrap_group *group)
         return;
     char cause[CAUSE_SIZE];
     snprintf(cause, sizeof cause, "%s", gda_last_error());
+    warn_of_hold(group, cause);
     client_send_heartbeat(group->client); /* from which the service works out who is behind */
     bootstrap_send_failure(group, status, cause);
 }

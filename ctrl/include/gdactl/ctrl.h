@@ -56,8 +56,8 @@ typedef struct gda_job_options {
     /* Ranks end in any order, and one that has gone fails only the calls that need it. A paused one
      * is waited for. The same on all ranks; see docs/joining.md. */
     bool independent;
-    /* Is told when an independent rank pauses and resumes. It runs on a thread of the library, and
-     * must not call it. */
+    /* Is told when an independent rank pauses and resumes, and when a failed NCCL call holds its
+     * stream. It runs on a thread of the library, and must not call it. */
     void (*warn)(const char *text);
 
     /* Once another thread or a signal handler has stored anything but 0 here, the call that was
