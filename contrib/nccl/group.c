@@ -1,4 +1,6 @@
 /* Collects a thread's calls between ncclGroupStart and ncclGroupEnd, and starts them together. */
+#include <sys/param.h>
+
 #include "contrib/nccl/task.h"
 
 static _Thread_local struct call_group {
@@ -54,7 +56,7 @@ static struct task **join_transfers(struct task **first)
         struct task *task = *slot;
         if (task->comm == joined->comm && task->kind == &transfers) {
             *slot = task->next_in_group;
-            last = last->next_transfer = task;
+            last = last->next_joined = task;
         } else {
             slot = &task->next_in_group;
             insert_at = task->comm == joined->comm ? slot : insert_at;
@@ -77,16 +79,72 @@ static bool needs_threads(const struct task *first)
     return several && waits;
 }
 
+static struct task *next_of_rank(const struct task *task)
+{
+    struct task *next = task->next_in_group;
+
+    while (next && next->comm != task->comm)
+        next = next->next_in_group;
+    return next;
+}
+
+/* Whether the thread drives several ranks of one communicator, and nothing else. */
+static bool is_one_communicator(const struct task *first)
+{
+    bool several = false;
+
+    for (const struct task *task = first; task; task = task->next_in_group) {
+        if (task->comm->hash != first->comm->hash || !task->kind->launches)
+            return false;
+        several |= task->comm != first->comm;
+    }
+    return several;
+}
+
+/* Lets the ranks take turns. A GPU's launch queue could otherwise fill up with kernels that wait
+ * for a rank whose own are not launched yet. */
+static ncclResult_t run_in_turns(struct task *first)
+{
+    ncclResult_t result = ncclSuccess;
+    struct task *due = NULL, **end = &due;
+
+    for (struct task *task = first; task; task = task->next_in_group) {
+        const struct task *other = due;
+        while (other && other->comm != task->comm)
+            other = other->next_in_queue;
+        if (!other) {
+            *end = task;
+            end = &task->next_in_queue;
+        }
+    }
+    for (; due; due = due->next_in_queue) {
+        result = combine(result, task_perform(due));
+        *end = next_of_rank(due);
+        end = *end ? &(*end)->next_in_queue : end;
+    }
+    return result;
+}
+
+static struct task *join_tasks(struct task *first)
+{
+    for (struct task **slot = &first; *slot;)
+        slot = (*slot)->kind == &transfers ? join_transfers(slot) : &(*slot)->next_in_group;
+    for (struct task *task = first; task; task = task->next_in_group)
+        if (task->kind == &collectives)
+            fuse_collectives(task);
+    return first;
+}
+
 static ncclResult_t run_group(struct task *first)
 {
     ncclResult_t result = ncclSuccess;
+    bool threads = needs_threads(first), in_turns = !threads && is_one_communicator(first);
 
-    for (struct task **slot = &first; *slot;)
-        slot = (*slot)->kind == &transfers ? join_transfers(slot) : &(*slot)->next_in_group;
-
-    bool threads = needs_threads(first);
-    for (struct task *task = first; task; task = task->next_in_group) {
+    for (struct task *task = first; task; task = task->next_in_group)
         task->grouped = first->next_in_group != NULL;
+    if (in_turns)
+        result = run_in_turns(first);
+    for (struct task *task = first; task && !in_turns; task = task->next_in_group) {
         if (threads || task->kind->finish)
             task_post(task);
         else
@@ -129,17 +187,50 @@ ncclResult_t ncclGroupEnd(void)
             task->kind->cancel(task);
         task_release(task);
     }
-    return combine(group.error, run_group(group.first));
+    return combine(group.error, run_group(join_tasks(group.first)));
 }
 
-/* Not supported, but it stands in for ncclGroupEnd, and so must close the group. */
-GDA_API ncclResult_t ncclGroupSimulateEnd(void *estimate);
-ncclResult_t ncclGroupSimulateEnd(void *estimate)
+/* In ns, with those that are joined to it. Sends and receives overlap. */
+static uint64_t estimate(const struct task *first)
 {
-    (void)estimate;
-    if (open_group.depth) {
-        group_record(ncclInvalidUsage);
-        ncclGroupEnd();
-    }
-    return FAIL(ncclInvalidUsage, __func__, "gdactl does not support this call");
+    const struct gda_collective *data = &first->data;
+    uint64_t bytes[2] = {0}, peers = first->kind == &with_root ? (uint64_t)first->comm->size : 1;
+
+    for (const struct task *task = first; task; task = task->next_joined)
+        bytes[task->data.func == GDA_FUNC_RECV] += task->data.count * GDA_SIZE_OF(task->data.type);
+    gda_comm *inner = comm_borrow(first->comm);
+    enum gda_func func = first->kind == &collectives ? data->func : GDA_FUNC_SEND;
+    uint64_t time = inner ? gda_private_estimate(inner, func, peers * MAX(bytes[0], bytes[1])) : 0;
+    comm_give_back(first->comm);
+    return time;
+}
+
+/* Adds up the calls, leaving out those of further ranks of the first communicator. */
+static float microseconds_of(const struct task *first)
+{
+    uint64_t total = 0;
+
+    for (const struct task *task = first; task; task = task->next_in_group)
+        if ((task->kind == &collectives || task->kind == &transfers || task->kind == &with_root) &&
+            (task->comm->hash != first->comm->hash || task->comm == first->comm))
+            total += estimate(task);
+    return (float)total / (float)GDA_MICROSECOND;
+}
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
+{
+    if (open_group.depth != 1)
+        return open_group.depth ? ncclGroupEnd()
+                                : FAIL(ncclInvalidUsage, __func__, "no group is open");
+    ncclResult_t result = open_group.error;
+    if (!info || info->magic != NCCL_SIM_INFO_MAGIC)
+        result =
+            FAIL(ncclInvalidArgument, __func__, "info did not come from NCCL_SIM_INFO_INITIALIZER");
+    open_group.first = join_tasks(open_group.first);
+    if (result == ncclSuccess)
+        info->estimatedTime = microseconds_of(open_group.first);
+    /* An error drops the group's calls. */
+    open_group.error = ncclInvalidUsage;
+    ncclGroupEnd();
+    return result;
 }

@@ -1,5 +1,5 @@
 /* Applies GDA_INTERFACE or NCCL_SOCKET_IFNAME to the interfaces of this host. */
-#include "contrib/nccl/task.h"
+#include "contrib/nccl/settings.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@ static bool nccl_allows(const char *list, const char *name)
                             whole ? GDA_MATCH_WHOLE : GDA_MATCH_PREFIX) != excludes;
 }
 
-ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SIZE])
+ncclResult_t interfaces_choose(const char *call, char names[static LIST_SIZE])
 {
     const char *list = getenv("GDA_INTERFACE");
     bool ours = list && *list;
@@ -24,8 +24,8 @@ ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SI
     size_t used = 0;
 
     *names = '\0';
-    list = getenv(variable);
-    if (!list || !*list)
+    list = ours ? list : conf_value(variable);
+    if (!list)
         return ncclSuccess;
     GDA_TRY(result_of(call, gda_interfaces(ours ? list : NULL, &all)));
     /* Loopback comes last, as the first name is where other hosts will look for the job. */
@@ -34,7 +34,7 @@ ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SI
             const char *name = each->name;
             if ((each->flags & IFF_LOOPBACK) == loopback && (ours || nccl_allows(list, name)) &&
                 !gda_name_matches(names, name, GDA_MATCH_WHOLE) &&
-                used + strlen(name) + 1 < INTERFACES_SIZE)
+                used + strlen(name) + 1 < LIST_SIZE)
                 used += (size_t)sprintf(names + used, "%s%s", used ? "," : "", name);
         }
     }

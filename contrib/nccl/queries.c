@@ -1,4 +1,7 @@
 /* Queries on a communicator, which any thread may make at any time. */
+#include <string.h>
+#include <sys/param.h>
+
 #include "contrib/nccl/task.h"
 
 static ncclResult_t check(const char *call, const struct ncclComm *comm, const void *answer)
@@ -10,7 +13,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
     GDA_TRY(check(__func__, comm, state));
     pthread_mutex_lock(&comm->lock);
-    *state = comm->inner ? result_of(__func__, gda_comm_status(comm->inner)) : comm->state;
+    /* To revoke is to deal with any failure, and is none itself. */
+    bool may_fail = comm->inner && !(comm->marks & COMM_REVOKED);
+    *state = may_fail ? result_of(__func__, gda_comm_status(comm->inner)) : comm->state;
     pthread_mutex_unlock(&comm->lock);
     return ncclSuccess;
 }
@@ -33,6 +38,30 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
 {
     GDA_TRY(check(__func__, comm, device));
     *device = comm->device;
+    return ncclSuccess;
+}
+
+/* The caller's struct is longer or shorter if its header is of another version. */
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *properties)
+{
+    GDA_TRY(check(__func__, comm, properties));
+    GDA_TRY(comm_check_for(__func__, comm, COMM_ANY_MARKS));
+    if (properties->magic != NCCL_API_MAGIC)
+        return FAIL(ncclInvalidUsage, __func__,
+                    "properties did not come from NCCL_COMM_PROPERTIES_INITIALIZER");
+    ncclCommProperties_t found = {
+        .size = properties->size,
+        .magic = properties->magic,
+        .version = properties->version,
+        .rank = comm->rank,
+        .nRanks = comm->size,
+        .cudaDev = comm->device,
+        .nvmlDev = -1,
+        .nLsaTeams = gda_private_shape(gda_nccl_comm(comm)).teams,
+        .commHash = comm->hash,
+    };
+    memset(properties, 0, found.size);
+    memcpy(properties, &found, MIN(found.size, sizeof found));
     return ncclSuccess;
 }
 

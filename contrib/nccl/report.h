@@ -14,3 +14,18 @@ ncclResult_t result_of(const char *call, gda_status status);
 
 /* Prints a line if NCCL_DEBUG is INFO or TRACE. */
 void report_info(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Prints a warning, unless NCCL_DEBUG is NONE. */
+void report_warning(const char *text);
+/* The same, unless this process has printed it before. */
+void report_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Defines a call that gdactl does not support. */
+#define REFUSE_WITH(name, type, value)                                                             \
+    GDA_API type name(void);                                                                       \
+    type name(void)                                                                                \
+    {                                                                                              \
+        report_error(#name, "gdactl does not support this call");                                  \
+        return value;                                                                              \
+    }
+#define REFUSE(name) REFUSE_WITH(name, ncclResult_t, ncclInvalidUsage)

@@ -5,7 +5,8 @@
 
 #include "dataplane/base/thread.h"
 
-struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash,
+                          const struct comm_settings *settings)
 {
     struct ncclComm *comm = malloc(sizeof *comm);
 
@@ -17,6 +18,7 @@ struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash)
         .device = device,
         .refs = 1,
         .hash = hash,
+        .settings = *settings,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .state = ncclInProgress,
     };
@@ -33,17 +35,54 @@ void comm_release(struct ncclComm *comm)
     free(comm);
 }
 
-ncclResult_t comm_check(const char *call, struct ncclComm *comm)
+ncclResult_t comm_check_for(const char *call, struct ncclComm *comm, unsigned allowed)
 {
     if (!comm)
         return FAIL(ncclInvalidArgument, call, "comm is NULL");
     pthread_mutex_lock(&comm->lock);
+    unsigned refused = comm->marks & ~allowed;
     const char *problem = comm->state == ncclInProgress ? "is still being set up"
                           : comm->state != ncclSuccess  ? "could not be set up"
-                          : comm->finalized             ? "has been finalized"
+                          : refused & COMM_FINALIZED    ? "has been finalized"
+                          : refused & COMM_REVOKED      ? "has been revoked"
+                          : refused & COMM_SUSPENDED    ? "is suspended"
                                                         : NULL;
     pthread_mutex_unlock(&comm->lock);
     return problem ? FAIL(ncclInvalidUsage, call, "the communicator %s", problem) : ncclSuccess;
+}
+
+void comm_mark(struct ncclComm *comm, enum comm_mark mark)
+{
+    pthread_mutex_lock(&comm->lock);
+    comm->marks |= mark;
+    pthread_mutex_unlock(&comm->lock);
+}
+
+bool comm_has(struct ncclComm *comm, enum comm_mark mark)
+{
+    pthread_mutex_lock(&comm->lock);
+    bool has = comm->marks & mark;
+    pthread_mutex_unlock(&comm->lock);
+    return has;
+}
+
+gda_comm *comm_borrow(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->lock);
+    gda_comm *inner = comm->inner;
+    comm->borrowers++;
+    comm->refs++;
+    pthread_mutex_unlock(&comm->lock);
+    return inner;
+}
+
+void comm_give_back(struct ncclComm *comm)
+{
+    pthread_mutex_lock(&comm->lock);
+    comm->borrowers--;
+    pthread_cond_broadcast(&comm->changed);
+    pthread_mutex_unlock(&comm->lock);
+    comm_release(comm);
 }
 
 struct task *task_copy(const struct task *task)
@@ -61,11 +100,50 @@ struct task *task_copy(const struct task *task)
 void task_release(struct task *task)
 {
     while (task && --task->refs == 0) {
-        struct task *next = task->next_transfer;
+        struct task *next = task->next_joined;
         comm_release(task->comm);
         free(task);
         task = next;
     }
+}
+
+ncclResult_t task_record_launch(const struct task *task)
+{
+    if (!task->launch_event)
+        return ncclSuccess;
+    return result_of(task->call, gda_private_event_record(gda_nccl_comm(task->comm),
+                                                          task->launch_event, task->stream));
+}
+
+enum stream_phase {
+    BEFORE_KERNELS,
+    AFTER_KERNELS,
+};
+
+/* Joined tasks run on the first's stream. It waits for the other streams, and they for it. */
+static ncclResult_t order_streams(const struct task *first, enum stream_phase phase)
+{
+    bool after = phase == AFTER_KERNELS;
+    cudaStream_t main = first->stream, previous = main;
+
+    for (const struct task *task = first; task; task = task->next_joined) {
+        cudaStream_t other = task->stream;
+        if (!after)
+            GDA_TRY(task_record_launch(task));
+        if (other != main && other != previous)
+            GDA_TRY(result_of(task->call,
+                              gda_private_stream_wait(first->comm->inner, after ? other : main,
+                                                      after ? main : other)));
+        previous = other;
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t launch(struct task *task)
+{
+    GDA_TRY(order_streams(task, BEFORE_KERNELS));
+    GDA_TRY(task->kind->run(task));
+    return order_streams(task, AFTER_KERNELS);
 }
 
 static ncclResult_t run(struct task *task)
@@ -75,8 +153,10 @@ static ncclResult_t run(struct task *task)
     /* Another thread may have aborted it while the task waited, or sat in its group. */
     if (!inner && !task->kind->finish)
         return FAIL(ncclInvalidUsage, task->call, "the communicator has been freed");
-    ncclResult_t result = task->kind->run(task);
-    if (result != ncclSuccess && task->grouped && task->kind->launches)
+    if (!task->kind->launches)
+        return task->kind->run(task);
+    ncclResult_t result = launch(task);
+    if (result != ncclSuccess && task->grouped)
         gda_comm_abort(inner, ncclGetLastError(NULL));
     return result;
 }
@@ -140,14 +220,14 @@ ncclResult_t task_perform(struct task *task)
 void task_post(struct task *task)
 {
     struct ncclComm *comm = task->comm;
-    struct task **end = &comm->queue;
 
     task->refs++;
     pthread_mutex_lock(&comm->lock);
-    bool queued = task->queued = comm->busy;
-    while (*end)
-        end = &(*end)->next_in_queue;
-    *end = queued ? task : NULL;
+    bool queued = comm->busy;
+    if (queued) {
+        *(comm->queue ? &comm->last_queued->next_in_queue : &comm->queue) = task;
+        comm->last_queued = task;
+    }
     comm->busy = true;
     pthread_mutex_unlock(&comm->lock);
     if (!queued)

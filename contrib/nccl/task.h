@@ -5,32 +5,38 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include <gdactl/ctrl.h>
+#include "contrib/nccl/settings.h"
+#include "dataplane/base/clock.h"
+#include "dataplane/private.h"
 
-#include "contrib/nccl/report.h"
-
-enum comm_phase {
-    COMM_IN_USE,
-    COMM_LEAVING,
+/* What the program has done to a communicator. */
+enum comm_mark {
+    COMM_FINALIZED = 1,
+    COMM_REVOKED = 2, /* or aborted */
+    COMM_SUSPENDED = 4,
+    COMM_ANY_MARKS = 7,
 };
 
 struct ncclComm {
     int rank, size, device;
     atomic_int refs; /* one for the program, and one for each copied task */
+    uint64_t hash;   /* the same on all ranks, like NCCL's commHash */
+    struct comm_settings settings;
+    int cancel; /* set atomically, to end its set-up or a shrink */
 
-    /* `hash` is the same on all ranks, like NCCL's commHash. init.c guards `next` and `phase`. */
-    uint64_t hash, splits;
-    struct ncclComm *next;
-    enum comm_phase phase;
+    /* Only tasks use these. */
+    uint64_t splits;
+    char *packing; /* where collectives are fused */
 
     /* Guards the rest. Only a running task writes `inner`, so tasks read it freely. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
     gda_comm *inner;
     ncclResult_t state; /* of its set-up */
-    bool finalized, aborted;
-    bool busy;
-    struct task *queue;
+    unsigned marks, borrowers, deregistering;
+    bool busy, has_grow_id, deregistration_is_late;
+    gda_job_id grow_id;
+    struct task *queue, *last_queued;
     struct ncclWindow_vidmem *registered;
 };
 
@@ -46,61 +52,52 @@ struct task_kind {
     bool always_runs; /* it frees something, and runs even if its group has failed */
 };
 
-struct data_call {
-    const void *send;
-    void *recv;
-    size_t count;
-    gda_type type;
-    gda_op op;
-    int peer; /* or the root */
-    bool receives;
-    cudaStream_t stream;
-};
-
 struct task {
     const char *call;
     const struct task_kind *kind;
     struct ncclComm *comm;
+    cudaStream_t stream;
+    cudaEvent_t launch_event;
     union {
-        struct data_call data;
+        /* A send's or receive's peer is its root. A gather's func is send, and a scatter's recv. */
+        struct gda_collective data;
         struct {
             gda_job_id id, spare;
-            bool has_spare, blocking;
+            bool has_spare;
             ncclComm_t *out;
         } init;
-        struct {
-            int color, key;
-            ncclComm_t *out;
-        } split;
-        struct {
-            void *base;
-            size_t bytes;
-            ncclWindow_t *out;
-        } window;
+        struct derivation *derivation;
         struct {
             const void *scalar;
             gda_type type;
             gda_scalar where;
             gda_op op;
         } premul;
-        gda_window *freed;
     };
 
-    struct task *next_transfer; /* a group's later sends and receives on this communicator */
-    bool grouped;               /* with other tasks, which may hang if this one fails */
-    bool queued;                /* it had to wait for earlier tasks */
-    bool done;                  /* guarded by the communicator's lock, with `result` */
+    struct task *next_joined; /* a group's later calls that run as one with this */
+    bool grouped;             /* with other tasks, which may hang if this one fails */
+    bool done;                /* guarded by the communicator's lock, with `result` */
     ncclResult_t result;
     atomic_int refs;
     struct task *next_in_group, *next_in_queue;
 };
 
+/* task.c */
 /* Returns NULL without memory. */
-struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash);
+struct ncclComm *comm_new(int rank, int size, int device, uint64_t hash,
+                          const struct comm_settings *settings);
 void comm_release(struct ncclComm *comm);
 
-/* Fails unless the communicator takes calls. */
-ncclResult_t comm_check(const char *call, struct ncclComm *comm);
+/* Fails unless the communicator is set up, and has no marks but those `allowed`. */
+ncclResult_t comm_check_for(const char *call, struct ncclComm *comm, unsigned allowed);
+#define comm_check(call, comm) comm_check_for(call, comm, 0)
+void comm_mark(struct ncclComm *comm, enum comm_mark mark);
+bool comm_has(struct ncclComm *comm, enum comm_mark mark);
+
+/* Keeps the inner communicator, which may be NULL, during a call that is no task. */
+gda_comm *comm_borrow(struct ncclComm *comm);
+void comm_give_back(struct ncclComm *comm);
 
 /* Copies a task, so that it can outlive its call. Returns NULL without memory. */
 struct task *task_copy(const struct task *task);
@@ -112,38 +109,62 @@ ncclResult_t task_perform(struct task *task);
 void task_post(struct task *task);
 /* Returns its result, or ncclInProgress after the timeout, which is UINT64_MAX for none. */
 ncclResult_t task_await(struct task *task, uint64_t timeout);
+/* Records its launch event, if it has one. */
+ncclResult_t task_record_launch(const struct task *task);
 
-/* group.c: runs the task, or adds it to this thread's open group. */
+/* group.c */
+/* Runs the task, or adds it to this thread's open group. */
 ncclResult_t submit(struct task *task);
 /* Returns `result`, and makes the open group fail if that is an error. */
 ncclResult_t group_record(ncclResult_t result);
 
-/* memory.c: frees the handles of what is still registered. Windows go with the communicator. */
+/* init.c */
+struct init_args {
+    int rank, size;
+    int device; /* or -1 for the calling thread's */
+    const ncclUniqueId *ids;
+    int id_count;
+    const ncclConfig_t *config;
+};
+ncclResult_t comm_init(const char *call, struct init_args args, ncclComm_t *out);
+/* A step of FNV-1a, which also takes whole numbers. */
+uint64_t hash_mix(uint64_t hash, uint64_t number);
+uint64_t hash_of_id(const gda_job_id *id);
+/* Makes an id whose service this process runs. */
+ncclResult_t id_create(const char *call, gda_job_id *id);
+/* What to join or shrink with, on the device of `comm`. Its abort ends that. */
+gda_job_options comm_options(struct ncclComm *comm, const struct comm_settings *settings);
+/* Collective. Gives a new communicator its inner one, or on failure frees that. */
+ncclResult_t comm_adopt(const char *call, struct ncclComm *comm, gda_comm *inner);
+
+/* leave.c: ends the communicator's kernels and waits, and lets its streams go on. */
+void comm_revoke(struct ncclComm *comm);
+
+/* memory.c: frees the handles of what is still registered. The rest goes with the communicator. */
 void memory_free_handles(struct ncclComm *comm);
 
-/* calls.c: sends and receives, which a group joins into one task for each communicator. */
-extern const struct task_kind transfers;
+/* fuse.c */
+extern const struct task_kind collectives;
+/* Collective. */
+gda_status fuse_prepare(gda_comm *inner, char **packing);
+/* Joins to a group's collective those after it that can run as one with it. */
+void fuse_collectives(struct task *first);
 
-#define INTERFACES_SIZE 256
+/* transfers.c: sends and receives, which a group joins; and gather and scatter. */
+extern const struct task_kind transfers, with_root;
 
-/* interfaces.c: lists by name, with commas, the network interfaces that GDA_INTERFACE or else
- * NCCL_SOCKET_IFNAME allows. The list is empty if neither is set. */
-ncclResult_t interfaces_choose(const char *call, char names[static INTERFACES_SIZE]);
+/* ctrl.c: the calls of libgdactl-ctrl, which is loaded when it is first needed. */
+struct ctrl_calls {
+    __typeof__(&gda_job_id_create) id_create;
+    __typeof__(&gda_job_join) join;
+    __typeof__(&gda_job_exclude) exclude;
+};
+extern struct ctrl_calls ctrl;
+ncclResult_t ctrl_load(const char *call);
 
-/* cuda.c: what NCCL's calls need from CUDA. It loads the driver when first needed, if any. */
-#define LEGACY_STREAM ((cudaStream_t)1)
-#define THREAD_STREAM ((cudaStream_t)2)
-
-/* False where CUDA finds no GPU, or GDA_MEMORY is "host". */
-bool cuda_in_use(void);
-
-/* The calling thread's device, which is 0 until it chooses one. */
-int cuda_device(void);
-
-/* On the calling thread's device. */
-ncclResult_t cuda_alloc(const char *call, size_t bytes, void **pointer);
-ncclResult_t cuda_free(const char *call, void *pointer);
-
-/* Makes `waiter` wait for what `awaited` holds now. */
-ncclResult_t cuda_stream_wait(const char *call, int device, cudaStream_t waiter,
-                              cudaStream_t awaited);
+/* gpu.c */
+/* Gives the calling thread's GPU, or -1 for host memory. Fails if gdactl cannot use a GPU that the
+ * program may. */
+ncclResult_t gpu_choose(const char *call, int *device);
+/* For a communicator on host memory. */
+ncclResult_t gpu_refuse_pointer(const char *call, const void *pointer);

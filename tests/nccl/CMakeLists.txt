@@ -1,16 +1,20 @@
-set(NCCL ${PROJECT_SOURCE_DIR}/contrib/nccl)
 set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
+set(NCCL ${PROJECT_SOURCE_DIR}/contrib/nccl)
 
-gda_add_suite(nccl-units SOURCES units.c ${NCCL}/interfaces.c ${NCCL}/report.c
-  ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c LIBRARIES dataplane-base gdactl-dataplane)
+gda_add_suite(nccl-units
+  SOURCES units.c ${NCCL}/conf.c ${NCCL}/interfaces.c ${NCCL}/report.c ${NCCL}/settings.c
+    ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c
+  LIBRARIES ctrl-files dataplane-base gdactl-dataplane)
 target_include_directories(test-nccl-units
   PRIVATE ${NCCL}/include ${PROJECT_SOURCE_DIR}/ctrl/include)
 target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free)
 
 foreach(name ranks alone)
   add_executable(test-nccl-${name} ${name}.c rig.c)
-  target_link_libraries(test-nccl-${name} PRIVATE test-ranks gdactl-nccl ${CMAKE_DL_LIBS})
 endforeach()
+target_link_libraries(test-nccl-ranks PRIVATE test-ranks gdactl-nccl)
+# RCCL's library has all of NCCL's calls, so this tests both.
+target_link_libraries(test-nccl-alone PRIVATE test-ranks gdactl-rccl ${CMAKE_DL_LIBS})
 foreach(memory host gpu)
   gda_add_test(nccl-alone-${memory} test-nccl-alone ${memory} threads)
   gda_add_test(nccl-threads-${memory} test-nccl-ranks ${memory} threads)
@@ -19,8 +23,8 @@ endforeach()
 set_tests_properties(nccl-alone-gpu nccl-threads-gpu nccl-processes-gpu
   PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
-# installed.sh builds it again. Here it is only compiled, for the warnings and the linter.
-add_library(nccl-program OBJECT program.c)
+# installed.sh builds them again. Here they are only compiled, for the warnings and the linter.
+add_library(nccl-program OBJECT program.c fake_hip.c)
 target_link_libraries(nccl-program PRIVATE gdactl-nccl)
 
 if(NOT GDA_SANITIZE)

@@ -2,6 +2,8 @@
 #include <dirent.h>
 #include <dlfcn.h>
 
+#include <rccl/rccl.h>
+
 #include "tests/nccl/rig.h"
 
 #define RANKS 3
@@ -78,6 +80,44 @@ static void one_thread(void)
     rig_run_alone(run_one_thread);
 }
 
+/* Rank r sends r + 1 elements to each rank. Then come more calls than a launch queue holds. */
+static void run_many_calls(struct rank *self)
+{
+    static const size_t counts[RANKS] = {1, 2, 3}, offsets[RANKS] = {0, 10, 20};
+    struct rig rigs[RANKS];
+
+    (void)self;
+    open_all(rigs);
+    OK(ncclGroupStart());
+    EACH_OF (rig, rigs) {
+        size_t own = counts[rig->rank];
+        OK(ncclAllToAllv(rig->send, (size_t[]){own, own, own}, offsets, rig->recv, counts, offsets,
+                         ncclInt32, rig->comm, rig->stream));
+    }
+    OK(ncclGroupEnd());
+    EACH_OF (rig, rigs)
+        for (int from = 0; from < RANKS; from++)
+            CHECK(rig_holds(rig, rig->recv + offsets[from], counts[from], 1U << from,
+                            offsets[rig->rank]));
+
+    size_t calls = on_gpu ? 3000 : 30;
+    OK(ncclGroupStart());
+    EACH_OF (rig, rigs)
+        for (size_t i = 0; i < calls; i++) /* in two types, so that they are not fused */
+            OK(ncclAllReduce(rig->send + i, rig->recv + i, 1, i % 2 ? ncclInt32 : ncclUint32,
+                             ncclSum, rig->comm, rig->stream));
+    OK(ncclGroupEnd());
+    EACH_OF (rig, rigs)
+        CHECK(rig_holds(rig, rig->recv, calls, ALL(rig), 0));
+    EACH_OF (rig, rigs)
+        rig_close(rig);
+}
+
+static void many_calls(void)
+{
+    rig_run_alone(run_many_calls);
+}
+
 static int count_threads(void)
 {
     DIR *tasks = opendir("/proc/self/task");
@@ -145,10 +185,10 @@ static void run_abort_while_joining(struct rank *self)
     config.blocking = 0;
     OK(ncclGetUniqueId(&id));
     CHECK(ncclCommInitRankConfig(&early, 2, id, 0, &config) == ncclInProgress);
+    ranks_sleep(100000);
     OK(ncclCommAbort(early));
+    /* The id's service waits for a first rank, so it may be there still. */
     CHECK(ncclCommInitRankConfig(&late, 2, id, 1, &config) == ncclInProgress);
-    rig_outlast(late, ncclInProgress);
-    CHECK(rig_outlast(late, ncclSuccess) == ncclRemoteError);
     OK(ncclCommAbort(late));
     CHECK(threads_return_to(threads));
 }
@@ -249,6 +289,8 @@ static void run_bad_joins(struct rank *self)
     CHECK(strstr(ncclGetLastError(NULL), "key") != NULL);
     OK(ncclCommInitRank(&comm, 1, id, 0));
     OK(ncclCommDestroy(comm));
+    CHECK(ncclCommInitRank(&comm, 1, id, 0) != ncclSuccess && !comm);
+    CHECK(strstr(ncclGetLastError(NULL), "127.0.0.1") != NULL);
 }
 
 static void bad_joins(void)
@@ -259,24 +301,22 @@ static void bad_joins(void)
 /* NVIDIA's header declares these. */
 static void unsupported(void)
 {
-    static const char *const names[] = {"ncclCommShrink", "ncclDevCommCreate",
-                                        "ncclGroupSimulateEnd"};
+    static const char *const names[] = {"ncclPutSignal", "ncclDevCommCreate", "ncclParamGetU64"};
 
-    CU_ASSERT_EQUAL(ncclGroupStart(), ncclSuccess);
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         ncclResult_t (*call)(void *);
         *(void **)&call = dlsym(RTLD_DEFAULT, names[i]);
         CU_ASSERT(call && call(NULL) == ncclInvalidUsage);
         CU_ASSERT_PTR_NOT_NULL(strstr(ncclGetLastError(NULL), names[i]));
     }
-    CU_ASSERT_EQUAL(ncclGroupEnd(), ncclInvalidUsage);
+    CU_ASSERT(dlsym(RTLD_DEFAULT, "pncclSend") == dlsym(RTLD_DEFAULT, "ncclSend"));
 }
 
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(one_thread), TEST(non_blocking), TEST(abort_while_joining),
-        TEST(bad_groups), TEST(bad_joins),    TEST(unsupported),
+        TEST(one_thread), TEST(non_blocking), TEST(abort_while_joining), TEST(bad_groups),
+        TEST(bad_joins),  TEST(unsupported),  TEST(many_calls),
     };
 
     rig_choose(&argc, &argv);

@@ -17,10 +17,26 @@ header=prefix/include/gdactl-nccl/nccl.h
 expect 0 c++ -x c++ -std=c++17 -Wall -Wextra -Wpedantic -Werror -fsyntax-only $header
 
 nm -DP --defined-only "$library" | cut -d ' ' -f 1 | sort >exported
-expect 1 grep -Ev '^(nccl[A-Z][A-Za-z0-9]+|gda_nccl_comm)$' exported
+# names.txt has NCCL 2.32.7's exports. All but one have a profiling form too.
+{ sed '/Internal$/!{p;s/^/p/}' "$here/names.txt" && echo gda_nccl_comm; } | sort >wanted
+expect 0 diff wanted exported
+rccl=${library%/*}/librccl.so.1
+nm -DP --defined-only "$rccl" | cut -d ' ' -f 1 | sort >exported-rccl
+expect 1 grep -vxFf exported-rccl wanted
+has exported-rccl '^pncclAllToAllv$'
 grep -oE '\bnccl[A-Za-z]+\(' $header | tr -d '(' | sort -u >declared
 has declared ncclAllReduce
 expect 1 grep -vxFf exported declared
+
+# Preloading takes no name that a program's own library may have, and joining takes few.
+expect 0 ldd "$library" "$rccl"
+expect 1 grep -Ev ':$|vdso|ld-linux|lib(c|m|dl|rt|pthread|gdactl-dataplane)\.so' <<<"$(cat "$out")"
+if [ "$(grep -c '^GDA_CAN_CARRY_.*=1$' "$1/CMakeCache.txt")" = 3 ]; then
+    expect 0 ldd "${library%/*/*}/libgdactl-ctrl.so"
+    lacks "$out" 'lib(ssl|crypto|expat|yaml)'
+else
+    echo "skipped in part: this build has no archives of OpenSSL, expat and libyaml"
+fi
 
 # The program is linked to a stand-in for NVIDIA's library, whose calls all fail.
 mkdir theirs
@@ -39,6 +55,25 @@ has "$out" 'rank 0 has 42'
 has "$out" 'rank 1 has 42'
 lacks "$err" .
 
+gdactl=$PWD/prefix/bin/gdactl
+expect 0 "$gdactl" nccl -- sh -c './like-pytorch'
+has "$out" 'rank 1 has 42'
+expect 7 "$gdactl" nccl -- sh -c 'exit 7'
+expect 1 "$gdactl" nccl -- ./absent
+has "$err" "cannot run './absent'"
+expect 2 "$gdactl" nccl --
+expect 0 "$gdactl" nccl --rccl -- ./like-pytorch
+expect 0 "$gdactl" nccl --rccl
+has "$out" '/gdactl-nccl/librccl.so.1$'
+
+# A GPU that gdactl cannot use is an error, and so is its memory in a communicator on the host's.
+expect 0 cc -shared -fPIC "$here/fake_hip.c" -o libamdhip64.so.6
+on_amd=(env CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES=-1 "LD_PRELOAD=$PWD/libamdhip64.so.6:$rccl")
+expect 1 "${on_amd[@]}" GDA_MEMORY= ./program
+has "$err" 'ncclCommInitRank: HIP finds a GPU, but gdactl has no usable GPU'
+expect 1 "${on_amd[@]}" ./program
+has "$err" "ncclAllReduce: .* is HIP's GPU memory"
+
 export LD_PRELOAD=$library
 expect 0 env NCCL_DEBUG=INFO GDA_PATH=tcp ./like-pytorch
 has "$err" 'rank 1 of 2 runs on gdactl .* tcp'
@@ -47,3 +82,16 @@ expect 1 ./program die
 has "$err" 'error 6: ncclAllReduce: .*rank 1'
 expect 1 env NCCL_SOCKET_IFNAME==l NCCL_DEBUG=WARN ./program
 has "$err" "WARN ncclGetUniqueId: NCCL_SOCKET_IFNAME is '=l', which fits no interface"
+
+# A user's file counts, the log goes where it says, and each process warns once.
+printf '%s\n' NCCL_DEBUG=INFO "NCCL_DEBUG_FILE=$PWD/log.%p" NCCL_P2P_DISABLE=1 NCCL_ALGO=Ring >.nccl.conf
+expect 0 env HOME="$PWD" NCCL_IB_DISABLE=1 ./program
+lacks "$err" .
+expect 0 cat log.[0-9]*
+has "$out" 'rank 0 of 2 runs on gdactl .* tcp'
+[ "$(grep -c 'WARN NCCL_ALGO is set, but has no effect' "$out")" = 2 ] || fail "not one warning each"
+
+expect 0 env NCCL_COMM_ID="@gdactl-test-$$" ./program
+has "$out" 'rank 1 has 42'
+expect 1 env NCCL_COMM_ID=nonsense ./program
+has "$err" 'NCCL_COMM_ID=nonsense: '

@@ -1,4 +1,8 @@
 /* NCCL's calls with a thread or a process for each rank. tests/collectives has the arithmetic. */
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "tests/nccl/rig.h"
 
 #define INTS(count) count, ncclInt32
@@ -73,21 +77,21 @@ static void collectives(void)
 static void run_in_windows(struct rig *rig)
 {
     ncclWindow_t send = NULL, recv = NULL;
-    void *handle = NULL;
+    void *handle = NULL, *base = NULL;
 
     OK(ncclCommWindowRegister(rig->comm, rig->send, 4 * (size_t)ROOM, &send, NCCL_WIN_DEFAULT));
     OK(ncclCommWindowRegister(rig->comm, rig->recv, 4 * (size_t)ROOM, &recv,
                               NCCL_WIN_COLL_SYMMETRIC));
-    CHECK(gda_nccl_comm(rig->comm)->window_table.newest->base == (char *)rig->recv);
+    CHECK(ncclWinGetUserPtr(rig->comm, recv, &base) == ncclSuccess && base == rig->recv);
     OK(ncclCommRegister(rig->comm, rig->send, 64, &handle));
     run_collectives(rig);
 
     REFUSED(ncclCommDeregister(rig->comm, send), ncclInvalidArgument, "not registered");
     OK(ncclCommDeregister(rig->comm, handle));
     REFUSED(ncclCommDeregister(rig->comm, handle), ncclInvalidArgument, "not registered");
-    OK(ncclCommWindowDeregister(rig->comm, recv));
+    /* Each rank does this alone, and in any order. */
+    OK(ncclCommWindowDeregister(rig->comm, rig->rank ? recv : send));
     reduce_each_way(rig, 100003);
-    CHECK(gda_nccl_comm(rig->comm)->window_table.newest->base == (char *)rig->send);
 }
 
 static void windows(void)
@@ -182,6 +186,358 @@ static void split(void)
     rig_run(3, run_split);
 }
 
+static gda_activity activity_of(ncclComm_t comm)
+{
+    gda_activity activity = {.struct_size = sizeof activity};
+
+    MUST(gda_comm_activity(gda_nccl_comm(comm), &activity));
+    return activity;
+}
+
+#define CALLS 7
+#define AT(call) ((size_t)(call) * 4001) /* in elements, so that some buffers are not aligned */
+#define COUNT(call) (1 + (size_t)(call) * 167)
+
+enum fused_kind {
+    ALL_REDUCE,
+    REDUCE,
+    REDUCE_SCATTER,
+    BROADCAST,
+    ALL_GATHER,
+    ALL_TO_ALL,
+    KINDS
+};
+
+static ncclResult_t call_fused(const struct rig *rig, enum fused_kind kind, int call,
+                               cudaStream_t stream)
+{
+    const int32_t *send = rig->send + call;
+    int32_t *recv = rig->recv + AT(call);
+    ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+#define REST rig->comm, stream, call % 2 ? &config : NULL
+
+    switch (kind) {
+    case ALL_REDUCE: return ncclAllReduceConfig(send, recv, INTS(COUNT(call)), ncclSum, REST);
+    case REDUCE:
+        return ncclReduceConfig(send, rig->rank == 1 ? recv : NULL, INTS(COUNT(call)), ncclSum, 1,
+                                REST);
+    case REDUCE_SCATTER:
+        return ncclReduceScatterConfig(send, recv, INTS(COUNT(call)), ncclSum, REST);
+    case BROADCAST:
+        return ncclBroadcastConfig(rig->rank == 1 ? send : NULL, recv, INTS(COUNT(call)), 1, REST);
+    case ALL_GATHER: return ncclAllGatherConfig(send, recv, INTS(COUNT(call)), REST);
+    default: return ncclAlltoAllConfig(send, recv, INTS(COUNT(call)), REST);
+    }
+}
+
+static void check_fused(const struct rig *rig, enum fused_kind kind, int call)
+{
+    size_t count = COUNT(call), slices = kind >= ALL_GATHER ? (size_t)rig->size : 1;
+    size_t own = kind == REDUCE_SCATTER || kind == ALL_TO_ALL ? count * (size_t)rig->rank : 0;
+    unsigned ranks = kind == BROADCAST ? 2 : kind == REDUCE && rig->rank != 1 ? 0 : ALL(rig);
+
+    for (size_t from = 0; from < slices; from++)
+        CHECK(rig_holds(rig, rig->recv + AT(call) + from * count, count,
+                        kind >= ALL_GATHER ? 1U << from : ranks, (size_t)call + own));
+    CHECK(rig_holds(rig, rig->recv + AT(call) + slices * count, 4, 0, 0));
+}
+
+static void run_fused(struct rig *rig)
+{
+    cudaStream_t other = rig_stream(rig);
+
+    for (enum fused_kind kind = 0; kind < KINDS; kind++) {
+        uint64_t before = activity_of(rig->comm).started;
+        rig_reset(rig);
+        ranks_barrier();
+        OK(ncclGroupStart());
+        for (int call = 0; call < CALLS; call++)
+            OK(call_fused(rig, kind, call, call == rig->rank ? other : rig->stream));
+        OK(ncclGroupEnd());
+        for (int call = 0; call < CALLS; call++)
+            check_fused(rig, kind, call);
+        CHECK(activity_of(rig->comm).started == before + (kind == REDUCE ? CALLS : 1));
+    }
+    /* Only the root sees that these share a buffer, and yet all ranks must fuse them alike. */
+    rig_reset(rig);
+    OK(ncclGroupStart());
+    for (int call = 0; call < CALLS; call++)
+        OK(ncclBcast(rig->send, INTS(4), 1, ON(rig)));
+    for (int call = 0; call < CALLS; call++)
+        OK(ncclReduce(rig->send + 4, rig->send + 4, INTS(4), ncclMax, 1, ON(rig)));
+    OK(ncclGroupEnd());
+    CHECK(rig_holds(rig, rig->send, 4, 2, 0));
+    CHECK(rig_holds(rig, rig->send + 4, 4, rig->rank == 1 ? 4 : 1U << rig->rank, 4));
+    /* Each of these reads the result of the one before. */
+    rig_reset(rig);
+    OK(ncclGroupStart());
+    for (int call = 0; call < CALLS; call++)
+        OK(ncclAllReduce(call ? rig->recv + call - 1 : rig->send, rig->recv + call, INTS(1),
+                         ncclMax, ON(rig)));
+    OK(ncclGroupEnd());
+    CHECK(rig_holds(rig, rig->recv + CALLS - 1, 1, 1U << (rig->size - 1), 0));
+    ranks_barrier();
+    rig->backend->stream_close(other);
+}
+
+static void fused(void)
+{
+    rig_run(3, run_fused);
+}
+
+/* Each rank lists all its sends first, and their lists differ in length and in order. */
+static void run_long_group(struct rig *rig)
+{
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2 * rig->size; i++) {
+        int peer = (i + rig->rank) % rig->size;
+        size_t pieces = peer == rig->rank ? (size_t)peer : 1100;
+        for (size_t piece = 0; piece < pieces; piece++)
+            OK(i < rig->size
+                   ? ncclSend(rig->send + piece, INTS(1), peer, ON(rig))
+                   : ncclRecv(rig->recv + 2000 * (size_t)peer + piece, INTS(1), peer, ON(rig)));
+    }
+    OK(ncclGroupEnd());
+    for (int peer = 0; peer < rig->size; peer++)
+        CHECK(rig_holds(rig, rig->recv + 2000 * (size_t)peer,
+                        peer == rig->rank ? (size_t)peer : 1100, 1U << peer, 0));
+}
+
+static void long_group(void)
+{
+    rig_run(3, run_long_group);
+}
+
+static void run_lenient_calls(struct rig *rig)
+{
+    size_t count = rig->rank ? 16 : 4;
+    ncclDataType_t type = rig->rank ? ncclChar : ncclFloat;
+
+    if (rig->rank == 0)
+        OK(ncclAllReduce(NULL, NULL, INTS(0), ncclSum, ON(rig)));
+    OK(ncclBroadcast(rig->send, rig->recv, count, type, 1, ON(rig)));
+    CHECK(rig_holds(rig, rig->recv, 4, 2, 0));
+    OK(ncclAllGather(rig->send, rig->recv, count, type, ON(rig)));
+    CHECK(rig_holds(rig, rig->recv, 4, 1, 0));
+    OK(ncclGroupStart());
+    OK(ncclSend(rig->send + 1, count, type, !rig->rank, ON(rig)));
+    OK(ncclRecv(rig->recv, count, type, !rig->rank, ON(rig)));
+    OK(ncclGroupEnd());
+    CHECK(rig_holds(rig, rig->recv, 4, 1U << !rig->rank, 1));
+
+    OK(ncclSend(rig->send + 2, INTS(1000), !rig->rank, ON(rig)));
+    OK(ncclAllReduce(rig->send, rig->recv + 1000, INTS(4), ncclSum, ON(rig)));
+    OK(ncclRecv(rig->recv, INTS(1000), !rig->rank, ON(rig)));
+    CHECK(rig_holds(rig, rig->recv, 1000, 1U << !rig->rank, 2));
+}
+
+/* An empty collective is dropped, copies count bytes, and both ranks may send first. */
+static void lenient_calls(void)
+{
+    rig_run(2, run_lenient_calls);
+}
+
+static void run_sender_leaves(struct rig *rig)
+{
+    static const size_t counts[] = {1, 1000, 0};
+
+    for (size_t i = 0; i < sizeof counts / sizeof *counts && rig->rank == 0; i++)
+        OK(ncclSend(rig->send + i, INTS(counts[i]), 1, ON(rig)));
+    if (rig->rank == 0) {
+        MUST(gda_comm_sync(gda_nccl_comm(rig->comm), rig->stream));
+        OK(ncclCommAbort(rig->comm));
+        rig->comm = NULL;
+    }
+    ranks_barrier();
+    if (rig->rank == 0)
+        return;
+    ranks_sleep(100000); /* for the news to arrive */
+    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+        OK(ncclRecv(rig->recv, INTS(counts[i]), 0, ON(rig)));
+        CHECK(rig_holds(rig, rig->recv, counts[i], 1, i));
+    }
+    CHECK(rig_outlast(rig->comm, ncclInProgress) == ncclSuccess);
+}
+
+static void buffered_sends_outlast_their_sender(void)
+{
+    rig_run(2, run_sender_leaves);
+    setenv("NCCL_P2P_DISABLE", "1", 1);
+    rig_run(2, run_sender_leaves);
+    unsetenv("NCCL_P2P_DISABLE");
+}
+
+static float simulate(const struct rig *rig, int calls, size_t count)
+{
+    ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+
+    OK(ncclGroupStart());
+    for (int call = 0; call < calls; call++)
+        OK(ncclAllReduce(rig->send, rig->recv, INTS(count), ncclSum, ON(rig)));
+    OK(ncclGroupSimulateEnd(&info));
+    return info.estimatedTime;
+}
+
+/* One rank simulates alone, so nothing may run. */
+static void run_simulation(struct rig *rig)
+{
+    if (rig->rank == 0) {
+        float small = simulate(rig, 1, 4), large = simulate(rig, 1, ROOM);
+        CHECK(simulate(rig, 0, 4) == 0 && small > 0 && large > 2 * small);
+        CHECK(simulate(rig, 2, ROOM) == 2 * large);
+        CHECK(simulate(rig, 8, 4) < 4 * small); /* as they would be fused */
+        CHECK(rig_holds(rig, rig->recv, ROOM, 0, 0));
+    }
+    reduce_each_way(rig, 5);
+}
+
+static void simulation(void)
+{
+    rig_run(2, run_simulation);
+}
+
+/* Rank 0 is dropped, and comes back as the last rank. */
+static void run_shrink_and_grow(struct rig *rig)
+{
+    ncclComm_t rest = NULL, grown = NULL;
+    ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+
+    if (rig->rank) {
+        REFUSED(ncclCommShrink(rig->comm, &rig->rank, 1, &rest, NULL, NCCL_SHRINK_ABORT),
+                ncclInvalidArgument, "cannot exclude");
+        OK(ncclCommShrink(rig->comm, (int[]){0}, 1, &rest, NULL, NCCL_SHRINK_DEFAULT));
+        OK(ncclAllReduce(rig->send, rig->recv, INTS(9), ncclSum, rest, rig->stream));
+        CHECK(rig_holds(rig, rig->recv, 9, 6, 0));
+        REFUSED(ncclCommGrow(rest, 3, NULL, -1, &grown, NULL), ncclInvalidArgument,
+                "no rank has an id");
+    }
+    if (rig->rank == 2)
+        OK(ncclCommGetUniqueId(rest, rig_id));
+    ranks_barrier();
+    OK(ncclCommGrow(rest, 3, rest ? NULL : rig_id, rest ? -1 : 2, &grown, NULL));
+    OK(ncclCommQueryProperties(grown, &properties));
+    CHECK(properties.rank == (rig->rank + 2) % 3 && properties.nRanks == 3 &&
+          properties.nLsaTeams == 1 && !properties.deviceApiSupport);
+    ranks_barrier();
+    OK(ncclBroadcast(rig->send, rig->recv, INTS(9), 2, grown, rig->stream));
+    CHECK(rig_holds(rig, rig->recv, 9, 1, 0));
+    reduce_each_way(rig, 5);
+    ranks_barrier();
+    OK(ncclCommDestroy(rest));
+    OK(ncclCommDestroy(grown));
+}
+
+static void shrink_and_grow(void)
+{
+    rig_run(3, run_shrink_and_grow);
+}
+
+static uint64_t stat_of(ncclComm_t comm, ncclCommMemStat_t stat)
+{
+    uint64_t value = UINT64_MAX;
+
+    OK(ncclCommMemStats(comm, stat, &value));
+    return value;
+}
+
+/* tests/dataplane checks that the memory really goes. */
+static void run_suspend(struct rig *rig)
+{
+    uint64_t suspendable = stat_of(rig->comm, ncclStatGpuMemSuspend);
+    uint64_t total = stat_of(rig->comm, ncclStatGpuMemTotal);
+
+    CHECK((suspendable > 0) == on_gpu && suspendable < total);
+    CHECK(stat_of(rig->comm, ncclStatGpuMemPersist) == total - suspendable);
+    reduce_each_way(rig, 100003);
+    REFUSED(ncclCommResume(rig->comm), ncclInvalidUsage, "is not suspended");
+    OK(ncclCommSuspend(rig->comm, NCCL_SUSPEND_MEM));
+    CHECK(stat_of(rig->comm, ncclStatGpuMemSuspended) == 1);
+    REFUSED(ncclBcast(rig->send, INTS(1), 0, ON(rig)), ncclInvalidUsage, "is suspended");
+    OK(ncclCommResume(rig->comm));
+    CHECK(stat_of(rig->comm, ncclStatGpuMemSuspended) == 0);
+    reduce_each_way(rig, 100003);
+}
+
+static void suspend(void)
+{
+    rig_run(2, run_suspend);
+}
+
+struct failing_call {
+    struct rig *rig;
+    atomic_bool ended;
+};
+
+static void *make_failing_call(void *argument)
+{
+    struct failing_call *call = argument;
+    struct rig *rig = call->rig;
+
+    ncclAllReduce(rig->send, rig->recv, INTS(1000), ncclSum, ON(rig));
+    gda_comm_sync(gda_nccl_comm(rig->comm), rig->stream);
+    call->ended = true;
+    return NULL;
+}
+
+static int hold_log;
+
+static bool is_logged(const char *text)
+{
+    char logged[1024] = "";
+
+    for (int tries = 0; tries < 60000 && !strstr(logged, text); tries++) {
+        ranks_sleep(1000);
+        CHECK(pread(hold_log, logged, sizeof logged - 1, 0) >= 0);
+    }
+    return strstr(logged, text) != NULL;
+}
+
+/* The CPU's kernel can be held too, which stands in for a stream. */
+static void run_hold(struct rig *rig)
+{
+    struct failing_call call = {rig, false};
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t part = NULL;
+    pthread_t thread;
+
+    if (!on_gpu)
+        gda_private_on_failure(gda_nccl_comm(rig->comm), GDA_HOLD_STREAM);
+    if (rig->rank == 0 && CHECK(pthread_create(&thread, NULL, make_failing_call, &call) == 0)) {
+        CHECK(is_logged("rank 0 holds its stream until its communicator is aborted: "));
+        REFUSED(rig_outlast(rig->comm, ncclSuccess), ncclRemoteError, "rank 1");
+        ranks_sleep(100000);
+        CHECK(!call.ended);
+        OK(ncclCommRevoke(rig->comm, NCCL_REVOKE_DEFAULT));
+        pthread_join(thread, NULL);
+    } else {
+        OK(ncclCommRevoke(rig->comm, NCCL_REVOKE_DEFAULT));
+    }
+    CHECK(rig_outlast(rig->comm, ncclInProgress) == ncclSuccess);
+    REFUSED(ncclBcast(rig->send, INTS(1), 0, ON(rig)), ncclInvalidUsage, "has been revoked");
+
+    config.maxCTAs = 1;
+    OK(ncclCommSplit(rig->comm, 0, 0, &part, &config));
+    CHECK(gda_nccl_comm(part)->boot.options.blocks == 1);
+    OK(ncclCommDestroy(rig->comm));
+    rig->comm = part;
+    ranks_barrier();
+    reduce_each_way(rig, 5);
+}
+
+static void a_failed_call_holds_until_revoked(void)
+{
+    char path[32];
+
+    hold_log = memfd_create("log", 0);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", hold_log);
+    setenv("NCCL_DEBUG_FILE", path, 1);
+    ncclResetDebugInit();
+    rig_run(2, run_hold);
+    unsetenv("NCCL_DEBUG_FILE");
+    ncclResetDebugInit();
+    close(hold_log);
+}
+
 /* Whichever call learns of the failure, the receive ends, and has written nothing. */
 static void expect_failure(struct rig *rig, const char *cause)
 {
@@ -240,9 +596,12 @@ static void run_watchdog(struct rig *rig)
         CHECK(ncclAllReduce(rig->send, rig->recv, INTS(4), ncclSum, ON(rig)) ==
               (on_gpu ? ncclSuccess : ncclRemoteError));
         pthread_join(thread, NULL);
-    } else {
-        REFUSED(rig_outlast(rig->comm, ncclSuccess), ncclRemoteError, "rank 0 aborted");
-        CHECK(ncclCommDestroy(rig->comm) == ncclRemoteError || !as_processes);
+    }
+    /* Rank 1 has made no call that needs rank 0. */
+    ranks_barrier();
+    if (rig->rank == 1) {
+        CHECK(rig_outlast(rig->comm, ncclInProgress) == ncclSuccess);
+        OK(ncclCommDestroy(rig->comm));
     }
     rig->comm = NULL;
 }
@@ -269,8 +628,14 @@ static void disagreement(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(collectives), TEST(windows),     TEST(mixed_group), TEST(premultiplied),
-        TEST(split),       TEST(peer_aborts), TEST(watchdog),    TEST(disagreement),
+        TEST(collectives),     TEST(windows),
+        TEST(mixed_group),     TEST(premultiplied),
+        TEST(split),           TEST(peer_aborts),
+        TEST(watchdog),        TEST(disagreement),
+        TEST(fused),           TEST(suspend),
+        TEST(long_group),      TEST(lenient_calls),
+        TEST(shrink_and_grow), TEST(a_failed_call_holds_until_revoked),
+        TEST(simulation),      TEST(buffered_sends_outlast_their_sender),
     };
 
     rig_choose(&argc, &argv);

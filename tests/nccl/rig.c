@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-static ncclUniqueId *shared_id;
+ncclUniqueId *rig_id;
 static void (*rig_body)(struct rig *rig);
 
 void rig_choose(int *argc, char ***argv)
@@ -12,8 +12,7 @@ void rig_choose(int *argc, char ***argv)
     setenv("GDA_TIMEOUT", "60s", 0);
     setenv("NCCL_SOCKET_IFNAME", "=lo", 1);
     unsetenv("GDA_INTERFACE");
-    shared_id =
-        mmap(NULL, sizeof *shared_id, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    rig_id = mmap(NULL, sizeof *rig_id, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 }
 
 cudaStream_t rig_stream(const struct rig *rig)
@@ -63,9 +62,9 @@ static void join_and_run(struct rank *self)
 
     /* The id's maker need not be rank 0. */
     if (self->rank == self->size - 1)
-        OK(ncclGetUniqueId(shared_id));
+        OK(ncclGetUniqueId(rig_id));
     ranks_barrier();
-    OK(ncclCommInitRank(&comm, self->size, *shared_id, self->rank));
+    OK(ncclCommInitRank(&comm, self->size, *rig_id, self->rank));
     rig_open(&rig, comm);
     CHECK(rig.rank == self->rank && rig.size == self->size);
     ranks_barrier();

@@ -20,6 +20,9 @@ struct rig {
     int32_t *send, *recv;
 };
 
+/* In memory that all ranks share. */
+extern ncclUniqueId *rig_id;
+
 /* Chooses memory and ranks from the arguments, and keeps the traffic on loopback. */
 void rig_choose(int *argc, char ***argv);
 
