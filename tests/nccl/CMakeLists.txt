@@ -23,6 +23,13 @@ endforeach()
 set_tests_properties(nccl-alone-gpu nccl-threads-gpu nccl-processes-gpu
   PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
+add_executable(test-nccl-life life.c)
+target_link_libraries(test-nccl-life PRIVATE gdactl-nccl gdactl-dataplane)
+gda_add_test(nccl-life test-nccl-life 2 4)
+# TSan would sleep for a second in each exit.
+set_property(TEST nccl-life APPEND PROPERTY ENVIRONMENT_MODIFICATION
+  "TSAN_OPTIONS=string_append::atexit_sleep_ms=0")
+
 # installed.sh builds them again. Here they are only compiled, for the warnings and the linter.
 add_library(nccl-program OBJECT program.c fake_hip.c)
 target_link_libraries(nccl-program PRIVATE gdactl-nccl)
