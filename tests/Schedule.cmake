@@ -3,10 +3,11 @@
 # Labelled `long`, which `contrib/dev test` leaves to CI so as to take under 3 minutes on 2 cores.
 # So is each GPU test that is not in gpu-quick.
 set(LONG
-  # They compile, package or boot something.
+  # They compile, download, package or boot something.
   "compat-.*"
   "docs(-man)?"
   "install-(arm64|clone|package)"
+  nccl-torch-import
   softroce
   # They start daemons, or go on for long.
   docs-two-hosts

@@ -37,6 +37,8 @@ target_link_libraries(nccl-program PRIVATE gdactl-nccl)
 if(NOT GDA_SANITIZE)
   gda_add_test(nccl-installed ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${PROJECT_BINARY_DIR})
   set_tests_properties(nccl-installed PROPERTIES RESOURCE_LOCK install)
+  gda_add_test(nccl-torch-import /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/torch_import.py
+    $<TARGET_FILE:gdactl> ${CMAKE_CURRENT_BINARY_DIR}/torch)
   gda_add_test(nccl-pytorch ${WITH_MPS} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch.sh
     $<TARGET_FILE:gdactl-nccl>)
   set_tests_properties(nccl-pytorch PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
