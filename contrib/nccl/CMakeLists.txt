@@ -37,6 +37,6 @@ add_nccl_library(rccl 1 include/nccl.h unsupported.c include/rccl/rccl.h rccl.c)
 target_sources(gdactl-rccl PRIVATE rccl.c)
 
 install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gdactl-nccl)
-install(FILES ddp.py DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
+install(FILES ddp.py gpt2.py DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
 configure_file(gdactl-nccl.pc.in gdactl-nccl.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/gdactl-nccl.pc DESTINATION ${PKG_CONFIG_DIR})

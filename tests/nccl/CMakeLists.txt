@@ -39,7 +39,9 @@ if(NOT GDA_SANITIZE)
   set_tests_properties(nccl-installed PROPERTIES RESOURCE_LOCK install)
   gda_add_test(nccl-torch-import /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/torch_import.py
     $<TARGET_FILE:gdactl> ${CMAKE_CURRENT_BINARY_DIR}/torch)
-  gda_add_test(nccl-pytorch ${WITH_MPS} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch.sh
-    $<TARGET_FILE:gdactl-nccl>)
-  set_tests_properties(nccl-pytorch PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+  foreach(name calls faults gpt2)
+    gda_add_test(nccl-pytorch-${name} ${CMAKE_CURRENT_SOURCE_DIR}/pytorch.sh $<TARGET_FILE:gdactl>
+      ${name})
+    set_tests_properties(nccl-pytorch-${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+  endforeach()
 endif()
