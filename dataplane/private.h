@@ -62,7 +62,7 @@ GDA_API void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode);
 GDA_API enum gda_failure_mode gda_private_failure_mode(const gda_comm *comm);
 /* Waits for the communicator's kernels, on whichever streams they are. */
 GDA_API gda_status gda_private_drain(const gda_comm *comm);
-/* A call may end while the engine still holds its last data, which an abort or an exit would drop.
+/* A call may end while the engine still holds its last data, which an exit would drop.
  * This waits until that has arrived, or up to the deadline. It makes no GPU call. */
 GDA_API void gda_private_deliver(gda_comm *comm, uint64_t deadline);
 /* The ns for which an independent rank waits for that. */

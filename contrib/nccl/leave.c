@@ -36,11 +36,6 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 /* At once, in a group too: freeing GPU memory may wait for every communicator's kernels. */
 void comm_revoke(struct ncclComm *comm)
 {
-    gda_comm *inner = comm_borrow(comm);
-
-    /* The peers may still be in a call that this rank has finished. */
-    if (inner)
-        gda_private_deliver(inner, gda_deadline(GDA_LEAVE_TIME));
     pthread_mutex_lock(&comm->lock);
     comm->marks |= COMM_REVOKED;
     /* First, so that the abort is not reported as a failure that holds a stream. */
@@ -48,7 +43,6 @@ void comm_revoke(struct ncclComm *comm)
         gda_private_on_failure(comm->inner, GDA_END_KERNEL);
     gda_comm_abort(comm->inner, NULL);
     pthread_mutex_unlock(&comm->lock);
-    comm_give_back(comm);
 }
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)

@@ -138,8 +138,8 @@ static bool has_delivered(struct gda_engine *engine, bool first)
     for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
         for (unsigned i = 0; i < peer->channels && !gda_has_gone(net->control, peer->rank); i++) {
             struct gda_endpoint *endpoint = &peer->endpoints[i];
-            if (first && endpoint->quieted != endpoint->queued &&
-                gda_endpoint_quiet(engine, endpoint))
+            if (first &&
+                (endpoint->quieted == endpoint->queued || gda_endpoint_quiet(engine, endpoint)))
                 endpoint->awaited = endpoint->queued;
             delivered &= (int64_t)(endpoint->awaited - endpoint->quieted) <= 0;
         }
@@ -152,9 +152,10 @@ void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
     /* Pairs with the release in start, in open.c. */
     bool done = !__atomic_load_n(&engine->open, __ATOMIC_ACQUIRE);
 
-    for (bool first = true; !done && !gda_fault(engine->net->control) && gda_now() < deadline;) {
+    for (bool first = true; !done && gda_now() < deadline;) {
         if (gda_net_try_lock(engine->net)) {
-            done = engine->stopped || has_delivered(engine, first);
+            done = engine->stopped || gda_fault_for_engine(engine->net->control) ||
+                   has_delivered(engine, first);
             first = false;
             gda_net_unlock(engine->net);
         }
