@@ -48,6 +48,16 @@ const struct setting job_settings[] = {
      COMM_FIELD(service_level), .value = "N", HELP_AND_DEFAULT("of InfiniBand packets", "0")},
     {"doorbell", "GDA_DOORBELL", SETTING_CHOICE, CHOICES("kernel", "engine"), COMM_FIELD(doorbell),
      .value = "WHO", .help = "rings the NIC on the direct path (default kernel)"},
+    {"mtu", "GDA_MTU", SETTING_COUNT, GDA_MIN_MTU, GDA_MAX_MTU, COMM_FIELD(mtu),
+     .value = "BYTES", .help = "the largest RDMA packet (default: the ports' MTU)"},
+    {"pkey", "GDA_PKEY", SETTING_HEX, 1, UINT16_MAX, COMM_FIELD(pkey),
+     .value = "KEY", .help = "the InfiniBand partition, such as 0x8001"},
+    {"retry-time", "GDA_RETRY_TIME", SETTING_DURATION, GDA_MILLISECOND, COMM_FIELD(retry_time),
+     .value = "TIME", .help = "how long an RDMA NIC retries a silent peer"},
+    {"nic-atomics", "GDA_NIC_ATOMICS", SETTING_CHOICE, CHOICES("on", "off"), COMM_FIELD(nic_atomics),
+     .value = "STATE", HELP_AND_DEFAULT("use an RDMA NIC's atomics", "on")},
+    {"gpudirect", "GDA_GPUDIRECT", SETTING_CHOICE, CHOICES("on", "off"), COMM_FIELD(gpudirect),
+     .value = "STATE", HELP_AND_DEFAULT("let RDMA NICs reach GPU memory", "on")},
     {"trace", "GDA_TRACE", SETTING_FILE, JOB_FIELD(trace),
      .value = "FILE", .help = "write every rank's collectives there, as JSON for Perfetto"},
     {"debug", "GDA_DEBUG", SETTING_CHOICE, CHOICES("warn", "info"), JOB_FIELD(debug),
@@ -107,6 +117,19 @@ static gda_status parse_within(const char *source, const char *text, uint64_t mi
     return GDA_OK;
 }
 
+static gda_status parse_hex(const struct setting *setting, const char *source, const char *text,
+                            unsigned *field)
+{
+    uint64_t value = 0;
+
+    if (strncasecmp(text, "0x", 2) != 0 || !text_whole_number(text + 2, 16, setting->max, &value) ||
+        value < setting->min)
+        return gda_fail(GDA_ERR_INVALID, "%s: '%s' is not a number from %#" PRIx64 " to %#" PRIx64,
+                        source, text, setting->min, setting->max);
+    *field = (unsigned)value;
+    return GDA_OK;
+}
+
 static gda_status parse_ports(const char *source, const char *text, unsigned *first_port,
                               unsigned *last_port)
 {
@@ -159,6 +182,7 @@ gda_status setting_parse(const struct setting *setting, const char *source, cons
     switch (setting->type) {
     case SETTING_COUNT: return parse_within(source, text, setting->min, setting->max, field);
     case SETTING_CHOICE: return parse_choice(source, text, setting->choices, field);
+    case SETTING_HEX: return parse_hex(setting, source, text, field);
     case SETTING_PATHS: return parse_paths(source, text, field);
     case SETTING_PORTS: return parse_ports(source, text, field, &options->last_port);
     case SETTING_DURATION: return parse_time(source, text, setting->min, field);

@@ -9,6 +9,7 @@
 enum setting_type {
     SETTING_COUNT,    /* unsigned */
     SETTING_CHOICE,   /* an enum: 1 for the first choice, 2 for the second, and so on */
+    SETTING_HEX,      /* unsigned, written with 0x */
     SETTING_PATHS,    /* unsigned: a set of gda_path */
     SETTING_PORTS,    /* two unsigned: the first and the last of a range */
     SETTING_DURATION, /* uint64_t, in ns */

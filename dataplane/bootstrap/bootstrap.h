@@ -45,6 +45,7 @@ struct gda_bootstrap {
     int member, members;
 
     char skip_reasons[GDA_PATHS][GDA_ERROR_TEXT / 2]; /* for gda_comm_passed_over */
+    char path_notes[GDA_PATHS][GDA_ERROR_TEXT / 2];
 };
 
 /* Each collective step of setting up or tearing down, so that ranks out of step are told so. */
@@ -68,6 +69,9 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
 void gda_bootstrap_close(struct gda_bootstrap *boot);
 /* Records why a path was not taken, unless it has a reason already. Any thread may call these. */
 void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+/* Records how a path that is taken falls short. A reason to skip it takes precedence. */
+void gda_note_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
 

@@ -26,6 +26,10 @@ static const struct {
     {FIELD(doorbell), GDA_DOORBELL_KERNEL, GDA_DOORBELL_ENGINE, "is not a gda_doorbell"},
     {FIELD(graph_register), GDA_GRAPH_REGISTER_AUTO, GDA_GRAPH_REGISTER_ON,
      "is not a gda_graph_register"},
+    {FIELD(mtu), GDA_MAX_MTU, GDA_MAX_MTU, "is not an MTU"},
+    {FIELD(pkey), 0, UINT16_MAX, "is not a partition key"},
+    {FIELD(nic_atomics), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
+    {FIELD(gpudirect), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
 };
 
 gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given)
@@ -67,6 +71,9 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
                             numbers[i].refusal, numbers[i].most);
         *value = *value ? *value : numbers[i].if_zero;
     }
+    if (options.mtu < GDA_MIN_MTU)
+        return gda_fail(GDA_ERR_INVALID, "%u is not an MTU, and the least is %d", options.mtu,
+                        GDA_MIN_MTU);
     if (options.first_port > options.last_port || options.last_port > UINT16_MAX ||
         (options.last_port && !options.first_port))
         return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options.first_port,
@@ -98,25 +105,40 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
 /* A reason is written once, so one that has been seen may be read without the lock. */
 static pthread_mutex_t reasons_lock = PTHREAD_MUTEX_INITIALIZER;
 
+__attribute__((format(printf, 2, 0))) static void write_once(char text[GDA_ERROR_TEXT / 2],
+                                                             const char *format, va_list args)
+{
+    pthread_mutex_lock(&reasons_lock);
+    if (!*text)
+        vsnprintf(text, GDA_ERROR_TEXT / 2, format, args);
+    pthread_mutex_unlock(&reasons_lock);
+}
+
 void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
 {
-    char *why = boot->skip_reasons[__builtin_ctz(path)];
     va_list args;
 
     va_start(args, format);
-    pthread_mutex_lock(&reasons_lock);
-    if (!*why)
-        vsnprintf(why, sizeof *boot->skip_reasons, format, args);
-    pthread_mutex_unlock(&reasons_lock);
+    write_once(boot->skip_reasons[__builtin_ctz(path)], format, args);
+    va_end(args);
+}
+
+void gda_note_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    write_once(boot->path_notes[__builtin_ctz(path)], format, args);
     va_end(args);
 }
 
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path)
 {
     const char *why = boot->skip_reasons[__builtin_ctz(path)];
+    const char *note = boot->path_notes[__builtin_ctz(path)];
 
     pthread_mutex_lock(&reasons_lock);
-    why = *why ? why : "";
+    why = *why ? why : *note ? note : "";
     pthread_mutex_unlock(&reasons_lock);
     return boot->options.paths & path ? why : "it is not among the allowed paths";
 }

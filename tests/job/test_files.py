@@ -186,7 +186,7 @@ class Files(Case):
                 for most in re.findall(r"whole number from \d+ to (\d+)", file["error"] or ""):
                     self.assertRegex(f"{meaning} {default}", rf"\b{most}\b")
                     compared += 1
-        self.assertGreaterEqual(compared, 11)
+        self.assertGreaterEqual(compared, 12)
 
     def test_ranks_are_spread(self):
         def hosts(text, **more):

@@ -59,9 +59,11 @@ static void so_does_the_collective_one(void)
     rig_run_both("DELAY_US=100", barrier_after_signals);
 }
 
+static gda_switch gpudirect;
+
 static void exercise_staged(struct rank *self)
 {
-    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+    struct rig rig = rig_open(self, (gda_comm_options){.gpudirect = gpudirect}, RIG_BYTES);
     const char *why = gda_comm_passed_over(rig.comm, GDA_PATH_VERBS);
 
     CHECK(gda_comm_path(rig.comm, rig.peer.peer) == (on_gpu ? GDA_PATH_VERBS : GDA_PATH_DIRECT));
@@ -73,6 +75,8 @@ static void exercise_staged(struct rank *self)
 static void only_a_gpu_that_the_nic_cannot_reach_is_staged(void)
 {
     rig_run(RIG_PATHS, "GPU=unreachable", exercise_staged);
+    gpudirect = GDA_SWITCH_OFF;
+    rig_run(RIG_PATHS, "", exercise_staged);
 }
 
 static void flood(struct rank *self)

@@ -208,6 +208,32 @@ static void settings_and_ports_decide_each_connection(void)
     rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=link-local", apply_settings);
 }
 
+static void apply_limits(struct rank *self)
+{
+    gda_comm_options options = {.mtu = self->rank ? 1500 : 0,
+                                .pkey = 0x0002,
+                                .retry_time = 100 * GDA_SECOND,
+                                .nic_atomics = self->rank ? GDA_SWITCH_OFF : GDA_SWITCH_ON};
+    struct rig rig = rig_open(self, options, RIG_BYTES);
+    gda_comm *refused = NULL;
+
+    CHECK(strstr(gda_comm_passed_over(rig.comm, GDA_PATH_DIRECT), "rank 1: mlx5_0 has no atomics"));
+    struct ibv_qp_attr found = attributes_of(&rig, 0);
+    CHECK(found.path_mtu == IBV_MTU_1024 && found.pkey_index == 2 && found.timeout == 22);
+    CHECK(rig.window->handle.atomics != GDA_ATOMICS_NIC);
+    rig_exercise(&rig);
+    rig_close(&rig);
+    CHECK_FAILS(rig_try(self, (gda_comm_options){.pkey = 0x8003}, &refused), GDA_ERR_UNREACHABLE,
+                "mlx5_0 is not in partition 0x8003");
+    CHECK_FAILS(rig_try(self, (gda_comm_options){.mtu = 255}, &refused), GDA_ERR_INVALID,
+                "not an MTU");
+}
+
+static void the_mtu_partition_retries_and_atomics_can_be_set(void)
+{
+    rig_run(RIG_PATHS, "LINK=ib PARTITIONS=limited", apply_limits);
+}
+
 /* A failure may leave a slower way open, which must work. False once no call was the nth. */
 static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
 {
@@ -260,6 +286,7 @@ int main(int argc, char **argv)
         TEST(a_collective_uses_each_nic_without_a_setting),
         TEST(a_path_that_is_insisted_on_fails_with_its_reason),
         TEST(settings_and_ports_decide_each_connection),
+        TEST(the_mtu_partition_retries_and_atomics_can_be_set),
         TEST(each_verb_may_fail),
     };
 

@@ -67,6 +67,11 @@ typedef struct gda_job_options {
     const char *trace; /* a file for all ranks' collectives, which the job's service writes */
     gda_debug debug;
     gda_graph_register graph_register; /* as in gda_comm_options */
+
+    /* As in gda_comm_options. */
+    uint64_t retry_time;
+    unsigned mtu, pkey;
+    gda_switch nic_atomics, gpudirect;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

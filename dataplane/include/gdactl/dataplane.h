@@ -67,6 +67,13 @@ typedef enum gda_graph_register {
     GDA_GRAPH_REGISTER_ON, /* all virtual memory too, which must not be remapped under a graph */
 } gda_graph_register;
 
+/* For something that is used wherever it works, unless it is turned off. */
+typedef enum gda_switch {
+    GDA_SWITCH_DEFAULT,
+    GDA_SWITCH_ON,
+    GDA_SWITCH_OFF,
+} gda_switch;
+
 /* Names a path. Returns a constant such as "tcp", or NULL unless `path` is exactly one path. */
 GDA_API const char *gda_path_name(unsigned path);
 
@@ -124,6 +131,13 @@ typedef struct gda_comm_options {
      * that make them. gda_comm_destroy waits for no other rank. The same on all ranks. */
     bool independent;
     gda_graph_register graph_register;
+
+    /* For RDMA. */
+    uint64_t retry_time; /* for which a NIC retries a silent peer, in ns; default: at most 30 s */
+    unsigned mtu;        /* the largest packet's bytes, from 256 to 4096; default: the ports' */
+    unsigned pkey;       /* an InfiniBand partition's key; default: the first full membership */
+    gda_switch nic_atomics; /* off: signals are writes, and the engine accumulates */
+    gda_switch gpudirect;   /* off: GPU data is staged in host memory */
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first
@@ -177,8 +191,9 @@ GDA_API const char *gda_comm_nics(const gda_comm *comm);
 /* Tells which path carries data to `peer`. Until the two have connected, that is the one that will
  * be tried first. Returns GDA_PATH_NONE for a rank that is not a peer. */
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
-/* Explains a fallback: why `path` was not used for some peer. Returns the reason, or an empty
- * string if the path was used or was not needed. */
+/* Explains a fallback: why `path` was not used for some peer. Of a path that is used, it
+ * tells what falls short, such as a NIC that is left out. Returns the reason, or an empty string.
+ */
 GDA_API const char *gda_comm_passed_over(const gda_comm *comm, gda_path path);
 
 /* The mapped path's loads and stores are not counted. */

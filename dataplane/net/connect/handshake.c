@@ -183,7 +183,7 @@ gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, 
         int error = call_until_heard(handshake, socket, &attempt);
         if (!error && i && theirs->stripes > 1) {
             explain(handshake, routes, first_error);
-            gda_skip_path(net->boot, GDA_PATH_TCP, "an interface of rank %d is not used: %s",
+            gda_note_path(net->boot, GDA_PATH_TCP, "an interface of rank %d is not used: %s",
                           handshake->peer->rank, gda_last_error());
         }
         if (!error && attempt.answer.answer == GDA_ACCEPTED)

@@ -228,7 +228,7 @@ static gda_status connect_with_any_mtu(struct rdma_peer *peer, struct gda_handsh
     peer->mtu = SAFE_MTU;
     GDA_TRY(try_mtu(peer, handshake, &small_passed));
     __atomic_store_n(&rdma->mtu, SAFE_MTU, __ATOMIC_RELAXED);
-    gda_skip_path(rdma->boot, peer->queue_count ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
+    gda_note_path(rdma->boot, peer->queue_count ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
                   "it is used with an MTU of 1024, since larger packets do not pass between this "
                   "rank and rank %d (on %s)",
                   peer->base->rank, rdma->boot->peer_info[peer->base->rank].host);
@@ -267,6 +267,7 @@ static gda_status pass_over(struct rdma_peer *peer, gda_status status)
 
     rdma_disconnect(peer);
     gda_fail(status, "on connecting: %s", gda_last_error());
+    gda_log(peer->rdma->boot, "RDMA does not lead to rank %d: %s", base->rank, gda_last_error());
     gda_skip_path(peer->rdma->boot, GDA_PATH_VERBS, "%s", gda_last_error());
     gda_skip_path(peer->rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());
     if (!is_mapped(peer)) {

@@ -136,7 +136,9 @@ gda_status rdma_direct_open(struct rdma *rdma)
         if (!verbs.mlx5dv_is_supported(nic->context->device))
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not an mlx5 (ConnectX) NIC", nic->name);
         if (!rdma->info.ports[i].atomics)
-            return gda_fail(GDA_ERR_UNSUPPORTED, "%s has no atomics", nic->name);
+            return gda_fail(
+                GDA_ERR_UNSUPPORTED, "%s has no atomics%s", nic->name,
+                rdma->boot->options.nic_atomics == GDA_SWITCH_OFF ? ": nic-atomics is off" : "");
     }
     rdma->pinned.backend = rdma->device->backend;
     rdma->queues = calloc(rdma->endpoints, sizeof *rdma->queues);

@@ -123,7 +123,7 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
     memcpy(made->keys, made->region.local, sizeof made->region.local);
     if (status == GDA_OK || !window->on_gpu)
         return status;
-    gda_skip_path(rdma->boot, rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
+    gda_note_path(rdma->boot, rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
                   "a window of rank %d is staged in host memory: %s", rdma->boot->rank,
                   gda_last_error());
     return GDA_OK;

@@ -40,23 +40,30 @@ static gda_status read_name(struct rdma_nic *nic)
     return GDA_OK;
 }
 
-/* Two limited members of a partition cannot talk, so the first full membership is taken. */
-static gda_status choose_partition(struct rdma_nic *nic, int length)
+/* Two limited members of a partition cannot talk, so a full membership comes first. */
+static gda_status choose_partition(struct rdma_nic *nic, int length, unsigned wanted)
 {
+    int chosen = wanted ? -1 : 0;
+
     for (int index = 0; index < length; index++) {
         __be16 found = 0;
         if (verbs.ibv_query_pkey(nic->context, nic->port, index, &found) != 0)
             return rdma_verb_failed(nic, 0, "read its partitions");
-        if (be16toh(found) > FULL_MEMBER) {
-            nic->pkey_index = (uint16_t)index;
+        unsigned key = be16toh(found), partition = key & ~FULL_MEMBER;
+        if (!partition || (wanted && partition != (wanted & ~FULL_MEMBER)))
+            continue;
+        chosen = wanted || key & FULL_MEMBER ? index : chosen;
+        if (key & FULL_MEMBER)
             break;
-        }
     }
+    if (chosen < 0)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not in partition %#x", nic->name, wanted);
+    nic->pkey_index = (uint16_t)chosen;
     return GDA_OK;
 }
 
-static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filter *filter,
-                                struct rdma_port *port)
+static gda_status describe_port(struct rdma_nic *nic, const gda_comm_options *options,
+                                const struct rdma_gid_filter *filter, struct rdma_port *port)
 {
     struct ibv_device_attr device = {0};
     struct ibv_port_attr found = {0};
@@ -79,12 +86,14 @@ static gda_status describe_port(struct rdma_nic *nic, const struct rdma_gid_filt
     port->largest = MIN(found.max_msg_sz, LARGEST_REQUEST);
     port->lid = found.lid;
     port->mtu = (uint8_t)found.active_mtu;
+    while (128U << port->mtu > options->mtu)
+        port->mtu--;
     port->reads = (uint8_t)MIN(reads, 128);
     port->ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
     port->global = port->ethernet || found.flags & IBV_QPF_GRH_REQUIRED;
-    port->atomics = device.atomic_cap != IBV_ATOMIC_NONE;
+    port->atomics = device.atomic_cap != IBV_ATOMIC_NONE && options->nic_atomics != GDA_SWITCH_OFF;
     if (!port->ethernet)
-        GDA_TRY(choose_partition(nic, found.pkey_tbl_len));
+        GDA_TRY(choose_partition(nic, found.pkey_tbl_len, options->pkey));
     return rdma_gid_choose(nic, found.gid_tbl_len, filter, port);
 }
 
@@ -107,7 +116,7 @@ static gda_status open_next(struct rdma *rdma, const struct rdma_gid_filter *fil
 
     GDA_TRY(read_name(nic));
     GDA_TRY(rdma_device_open(nic));
-    GDA_TRY(describe_port(nic, filter, port));
+    GDA_TRY(describe_port(nic, &rdma->boot->options, filter, port));
     if (port->ethernet != rdma->info.ports[0].ethernet)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s and %s are not both InfiniBand or both RoCE",
                         nic->name, rdma->nics[0].name);
@@ -138,7 +147,7 @@ static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *fi
     if (!info->nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s", why);
     if (*why)
-        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "a NIC is left out: %s", why);
+        gda_note_path(rdma->boot, GDA_PATH_VERBS, "a NIC is left out: %s", why);
     return GDA_OK;
 }
 

@@ -38,13 +38,15 @@ static void note_why(struct rdma *rdma)
 static gda_status open_signals(struct rdma *rdma)
 {
     if (rdma->device->gpu >= 0) {
-        gda_status status = rdma_signals_open(rdma, GDA_MEMORY_GPU);
+        gda_status status = rdma->boot->options.gpudirect == GDA_SWITCH_OFF
+                                ? gda_fail(GDA_ERR_UNSUPPORTED, "gpudirect is off")
+                                : rdma_signals_open(rdma, GDA_MEMORY_GPU);
         if (status == GDA_OK)
             status = rdma_connect_self(rdma);
         if (status == GDA_OK)
             return GDA_OK;
         note_why(rdma);
-        gda_skip_path(rdma->boot, GDA_PATH_VERBS, "it stages GPU data in host memory: %s",
+        gda_note_path(rdma->boot, GDA_PATH_VERBS, "it stages GPU data in host memory: %s",
                       rdma->why);
     }
     GDA_TRY(rdma_signals_open(rdma, GDA_MEMORY_HOST));

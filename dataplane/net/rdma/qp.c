@@ -11,12 +11,21 @@
 #define LOOKUPS 8
 #define LOOKUP_PAUSE (5 * GDA_MILLISECOND)
 
-/* A try lasts 4,096 ns times two to this power. All tries end well within the ranks' timeout. */
+/* A try lasts 4,096 ns times two to this power. */
+static uint64_t retry_time(uint8_t power)
+{
+    return (UINT64_C(4096) << power) * (RETRIES + 1);
+}
+
+/* By default all tries end well within the ranks' timeout. */
 static uint8_t ack_timeout(const struct rdma *rdma)
 {
-    uint8_t power = 20;
+    uint64_t wanted = rdma->boot->options.retry_time;
+    uint8_t power = wanted ? 1 : 20;
 
-    while (power > 14 && (UINT64_C(4096) << power) * (RETRIES + 1) > rdma->timeout / 4)
+    while (wanted && power < 31 && retry_time(power) < wanted)
+        power++;
+    while (!wanted && power > 14 && retry_time(power) > rdma->timeout / 4)
         power--;
     return power;
 }

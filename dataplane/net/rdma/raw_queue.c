@@ -173,7 +173,7 @@ static gda_status prepare_queue(struct rdma_peer *peer, unsigned channel)
     if (!rdma->engine_rings)
         made.doorbell = rdma_doorbell_map(&rdma->pinned, queue->doorbell, &queue->page);
     if (!rdma->engine_rings && !made.doorbell)
-        gda_skip_path(rdma->boot, GDA_PATH_DIRECT,
+        gda_note_path(rdma->boot, GDA_PATH_DIRECT,
                       "the engine rings its doorbells, since kernels cannot: %s", gda_last_error());
     queue->rung = queue->shadow->wanted = GDA_SQ_START;
     gda_net_lock(rdma->net);
