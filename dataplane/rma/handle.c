@@ -89,7 +89,7 @@ static void make_handle(struct gda_rma *rma)
         .team = team,
         .peers = (const struct gda_peer *)(team + 2 * boot->members),
         .net = (const struct gda_net_queues *)rma->tables.base,
-        .wait = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL},
+        .wait = {words, abort_flag, boot->timeout, callers_drive ? &rma->engine->hook : NULL, 0},
     };
 }
 

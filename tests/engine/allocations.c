@@ -1,7 +1,11 @@
-/* Fails each of one rank's allocations in turn, through set-up and tear-down. */
+/* Fails each of one rank's allocations in turn, through set-up and tear-down, and takes its
+ * descriptors away. */
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "tests/engine/spy.h"
 
@@ -155,12 +159,41 @@ static void any_one_may_fail_on_the_copy_path(void)
     run(GDA_PATH_COPY, 0);
 }
 
+/* Rank 2 has no descriptor for rank 0's call, and the error must say so. */
+static void call_a_full_process(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, GDA_PATH_TCP);
+    gda_comm *comm = NULL;
+    struct rlimit limit;
+
+    MUST(gda_comm_create(&options, &comm));
+    if (self->rank == 2) {
+        CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+        limit.rlim_cur = 128;
+        CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+        while (fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0) >= 0)
+            continue;
+    }
+    ranks_barrier();
+    gda_host_channel channel = {comm, self->rank ? self->rank - 1 : 2, 0};
+    CHECK_FAILS(gda_host_wait(channel, (gda_condition){0, false, 1}, GDA_FOREVER), GDA_ERR_SYSTEM,
+                "rank 2 has too many open files (see ulimit -n)");
+    CHECK(gda_comm_destroy(comm) == GDA_ERR_SYSTEM);
+}
+
+static void a_caller_is_told_that_descriptors_have_run_out(void)
+{
+    ranks_run((struct world){4, .body = call_a_full_process});
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(any_one_may_fail_across_teams),
         TEST(any_one_may_fail_where_a_window_opens_the_engine),
         TEST(any_one_may_fail_on_the_copy_path),
+        TEST(a_caller_is_told_that_descriptors_have_run_out),
     };
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

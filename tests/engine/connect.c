@@ -276,6 +276,8 @@ static void make_many(struct rank *self)
     MUST(spy_use(comms[0]));
     MUST(spy_use(comms[count - 1]));
     CHECK(threads_named("gdactl-engine") == self->size && threads_named("gdactl-listener") == 1);
+    struct rlimit limit; /* which the library raises where it sees a need */
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur == 1024);
     if (paths == GDA_PATH_VERBS) {
         const struct rdma *first = *comms[0]->net.peers[!self->rank].shared;
         const struct rdma *last = *comms[count - 1]->net.peers[!self->rank].shared;

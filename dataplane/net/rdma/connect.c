@@ -181,7 +181,7 @@ static gda_status make_queues(struct rdma_peer *peer, struct gda_handshake *hand
     if (!rdma->queues || is_mapped(peer))
         return GDA_OK;
     gda_status status = agree(handshake, rdma_queues_make(peer));
-    if (status == GDA_OK || handshake->broken)
+    if (status == GDA_OK || (handshake && handshake->broken))
         return status;
     rdma_queues_destroy(peer);
     gda_skip_path(rdma->boot, GDA_PATH_DIRECT, "%s", gda_last_error());

@@ -58,7 +58,8 @@ static gda_status open_context(const struct rdma_nic *nic, struct rdma_device *d
     else if (!device->context)
         status = rdma_verb_failed(nic, 0, "be opened");
     verbs.ibv_free_device_list(all);
-    GDA_TRY(status);
+    if (!device->context)
+        return status;
     if (fcntl(device->context->async_fd, F_SETFL, O_NONBLOCK) != 0)
         return rdma_verb_failed(nic, 0, "be watched for events");
     device->domain = verbs.ibv_alloc_pd(device->context);
