@@ -27,8 +27,9 @@ struct gda_engine {
 
     struct gda_engine_thread *thread; /* or NULL; the rest is that thread's */
     LIST_ENTRY(gda_engine) entry;
-    uint64_t spin_until, next_visit;
+    uint64_t spin_until, next_visit, next_receive;
     bool watched, woken; /* by its descriptors */
+    bool silent;         /* those have just been watched, and would have shown any arrival */
 };
 
 /* open.c, without the lock */

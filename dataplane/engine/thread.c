@@ -14,6 +14,9 @@
 /* How long the thread spins after traffic. Kernels depend on it, but CPU ranks need the core. */
 #define GPU_SPIN (20 * GDA_MILLISECOND)
 #define HOST_SPIN (300 * GDA_MICROSECOND)
+/* How seldom it tries to receive while an engine's descriptors say that nothing has come. Trying
+ * costs a system call, but a transport may hold what it could not deliver before. */
+#define SILENT_TIME (10 * GDA_MILLISECOND)
 /* Descriptors past these do not end a sleep. */
 #define MOST_WATCHED 256U
 
@@ -42,7 +45,8 @@ static LIST_HEAD(, gda_engine_thread) threads;
 /* Makes progress once, and decides when to do so next. */
 static void visit(struct gda_engine *engine, uint64_t now)
 {
-    bool busy = gda_engine_try_progress(engine, GDA_SEND_AND_RECEIVE);
+    bool receive = !engine->silent || engine->woken || now >= engine->next_receive;
+    bool busy = gda_engine_try_progress(engine, receive);
     bool driven = gda_arch_load(&engine->callers);
 
     if (driven) {
@@ -54,7 +58,9 @@ static void visit(struct gda_engine *engine, uint64_t now)
     engine->next_visit = now + (driven ? CALLER_DRIVEN_SLEEP : IDLE_SLEEP);
     /* A descriptor stays readable while what it holds cannot be taken. */
     engine->watched = !driven && (busy || !engine->woken);
-    engine->woken = false;
+    engine->woken = engine->silent = false;
+    if (receive)
+        engine->next_receive = busy ? now : now + SILENT_TIME;
 }
 
 /* Visits the engines that it spins on, and at most one other. False if it spins on none. */
@@ -77,6 +83,15 @@ static bool spin(struct gda_engine_thread *thread)
     return spinning;
 }
 
+/* Whether something can arrive that no descriptor shows. */
+static bool needs_polling(const struct gda_net *net)
+{
+    GDA_EACH_TRANSPORT (each, net)
+        if (each->transport->progress && !each->transport->descriptors)
+            return true;
+    return false;
+}
+
 /* Sleeps until a descriptor is readable or an engine is due, and then visits them all. */
 static void sleep_and_visit(struct gda_engine_thread *thread)
 {
@@ -92,6 +107,7 @@ static void sleep_and_visit(struct gda_engine_thread *thread)
         for (unsigned end = count + gda_net_descriptors(engine->net, watched + count); count < end;)
             owners[count++] = engine;
         gda_net_unlock(engine->net);
+        engine->silent = !needs_polling(engine->net);
     }
     struct timespec time = gda_timespec(until > now ? until - now : 0);
     if (ppoll(watched, count, &time, NULL) > 0)
