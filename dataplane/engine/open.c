@@ -66,6 +66,8 @@ static gda_status start(struct gda_engine *engine, enum gda_peer_set peers)
     GDA_TRY(gda_net_open(net));
     GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_engine_attach(engine)));
     GDA_TRY(connect_set(net, peers));
+    /* A caller may be done before the rank that it called, whose tables are about to be written. */
+    gda_connector_wait(net);
     net->in_use = true;
     /* Pairs with the acquire in gda_engine_drive and gda_engine_counters. */
     __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <gdactl/device.h>
 
@@ -97,6 +98,42 @@ static void connect_to_passive(struct rank *self)
 static void a_pair_connects_on_first_use_while_one_end_is_passive(void)
 {
     run_on_each_network((struct world){4, .body = connect_to_passive});
+}
+
+/* Rank 2's listener is held up by a first call, while a second one comes and hangs up. */
+static void call_twice(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm *comm = NULL;
+    gda_dev_comm handle;
+
+    MUST(create(self, &spy, NULL, 0, &comm));
+    struct gda_connector *connector = comm->net.connector;
+    if (self->rank == 2) {
+        struct gda_hello hello = {.rank = 2};
+        int fds[3];
+        memcpy(hello.secret, connector->own.secret, sizeof hello.secret);
+        pthread_mutex_lock(&connector->lock);
+        for (int i = 0; i < 3; i++, hello.rank = i == 1 ? 0 : 2) {
+            fds[i] = gda_tcp_connect_to(&gda_loopback, connector->own.port);
+            CHECK(poll(&(struct pollfd){fds[i], POLLOUT, 0}, 1, 60000) == 1);
+            CHECK(send(fds[i], &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello);
+        }
+        close(fds[1]);
+        pthread_mutex_unlock(&connector->lock);
+        CHECK(poll(&(struct pollfd){fds[2], POLLIN, 0}, 1, 60000) == 1);
+        close(fds[0]);
+        close(fds[2]);
+        CHECK(!is_connected(comm, 0));
+    }
+    ranks_barrier();
+    MUST(gda_comm_handle(comm, &handle));
+    MUST(gda_comm_destroy(comm));
+}
+
+static void a_call_that_was_given_up_does_not_spoil_the_next(void)
+{
+    run((struct world){4, .body = call_twice}, GDA_PATH_TCP, 0);
 }
 
 /* On a GPU the collective is captured, and replayed only once every rank has its graph. */
@@ -276,8 +313,6 @@ static void make_many(struct rank *self)
     MUST(spy_use(comms[0]));
     MUST(spy_use(comms[count - 1]));
     CHECK(threads_named("gdactl-engine") == self->size && threads_named("gdactl-listener") == 1);
-    struct rlimit limit; /* which the library raises where it sees a need */
-    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur == 1024);
     if (paths == GDA_PATH_VERBS) {
         const struct rdma *first = *comms[0]->net.peers[!self->rank].shared;
         const struct rdma *last = *comms[count - 1]->net.peers[!self->rank].shared;
@@ -287,22 +322,19 @@ static void make_many(struct rank *self)
         MUST(gda_comm_destroy(comms[i]));
 }
 
+/* The library must raise a soft limit that they outgrow, and keep within the hard one. */
 static void communicators_share_a_thread_a_listener_and_a_nic(void)
 {
-    struct rlimit before, limit;
-
-    CU_ASSERT_EQUAL_FATAL(getrlimit(RLIMIT_NOFILE, &before), 0);
-    limit = (struct rlimit){1024, before.rlim_max};
-    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 1024}), 0);
     run((struct world){2, .body = make_many}, GDA_PATH_TCP, 0);
     run((struct world){2, .body = make_many}, GDA_PATH_VERBS, 0);
-    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &before), 0);
 }
 
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(a_pair_connects_on_first_use_while_one_end_is_passive),
+        TEST(a_call_that_was_given_up_does_not_spoil_the_next),
         TEST(a_collective_connects_its_ranks_even_under_capture),
         TEST(peers_may_form_a_ring),
         TEST(peers_may_differ_in_number_but_must_list_each_other),

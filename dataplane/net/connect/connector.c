@@ -124,7 +124,8 @@ static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_he
     struct gda_net_peer *peer = gda_peer_of(net, hello->rank);
 
     pthread_mutex_lock(&connector->lock);
-    if (peer && connector->contacts && has_handshake(net, peer)) {
+    /* Any answer would have the caller wait for a handshake that has already failed. */
+    if (peer && connector->contacts && has_handshake(net, peer) && peer->state != GDA_PEER_FAILED) {
         bool yields = peer->state == GDA_PEER_IDLE ||
                       (peer->state == GDA_PEER_DIALING && hello->rank > net->boot->rank);
         bool awaited = peer->handshake && peer->handshake->arrived < 0;
@@ -380,7 +381,9 @@ static gda_status start_listening(struct gda_connector *connector)
     }
     if (!any)
         return GDA_OK;
-    gda_reserve_descriptors(gda_endpoint_count(net->boot));
+    /* Descriptors are numbered from the lowest free one, so this counts earlier communicators'. */
+    gda_reserve_descriptors((size_t)MAX(net->control->ipc->socket, 0) +
+                            gda_endpoint_count(net->boot));
     GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
     GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));
     struct gda_listen_options where = {options->first_port, options->last_port,
@@ -409,6 +412,16 @@ gda_status gda_connector_open(struct gda_net *net, gda_status mine)
     return GDA_OK;
 }
 
+void gda_connector_wait(struct gda_net *net)
+{
+    struct gda_connector *connector = net->connector;
+
+    pthread_mutex_lock(&connector->lock);
+    while (connector->answering)
+        pthread_cond_wait(&connector->changed, &connector->lock);
+    pthread_mutex_unlock(&connector->lock);
+}
+
 void gda_connector_close(struct gda_net *net)
 {
     struct gda_connector *connector = net->connector;
@@ -417,10 +430,7 @@ void gda_connector_close(struct gda_net *net)
         return;
     gda_acceptor_close(&connector->acceptor);
     __atomic_store_n(&connector->closing, true, __ATOMIC_RELAXED);
-    pthread_mutex_lock(&connector->lock);
-    while (connector->answering)
-        pthread_cond_wait(&connector->changed, &connector->lock);
-    pthread_mutex_unlock(&connector->lock);
+    gda_connector_wait(net);
     pthread_cond_destroy(&connector->changed);
     pthread_mutex_destroy(&connector->preparing);
     pthread_mutex_destroy(&connector->lock);

@@ -60,6 +60,12 @@ static bool hold_spare(struct gda_listener *listener)
     return listener->spare >= 0;
 }
 
+/* A caller that this process has kept waiting may have gone on to another of its addresses. */
+static bool has_hung_up(int fd)
+{
+    return poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
 static void hand_over(struct gda_listener *listener, struct pending *pending)
 {
     enum gda_answer answer = hold_spare(listener) ? GDA_ACCEPTED : GDA_NO_DESCRIPTORS;
@@ -68,7 +74,7 @@ static void hand_over(struct gda_listener *listener, struct pending *pending)
     struct gda_acceptor *acceptor = LIST_FIRST(&listener->acceptors);
     while (acceptor && !gda_same_secret(acceptor->secret, pending->hello.secret))
         acceptor = LIST_NEXT(acceptor, entry);
-    if (acceptor) {
+    if (acceptor && !has_hung_up(pending->fd)) {
         acceptor->take(acceptor, pending->fd, &pending->hello, answer);
         pending->fd = -1;
     }
