@@ -62,6 +62,8 @@ static int set_route(struct qp *qp, const struct ibv_qp_attr *attr)
                                .link = set->link,
                                .gid_type = own.gid_type,
                                .mtu = attr->path_mtu,
+                               .subnet = set->subnet,
+                               .ece = qp->ece & set->ece,
                                .lid = address->dlid,
                                .gid = address->grh.dgid};
     return 0;
@@ -123,6 +125,28 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
     if (error)
         errno = error;
     return error;
+}
+
+/* A queue pair offers all of its NIC's options, until connecting has narrowed them. */
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    const struct qp *self = (struct qp *)qp;
+
+    *ece = (struct ibv_ece){0x15b3,
+                            qp->state < IBV_QPS_RTR ? self->device->set.ece : self->route.ece, 0};
+    return 0;
+}
+
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    struct qp *self = (struct qp *)qp;
+
+    if (qp->state != IBV_QPS_INIT)
+        return nic_misuse(EINVAL, "options count only just before the change to RTR");
+    if (ece->vendor_id != 0x15b3 || !self->device->set.ece)
+        return errno = EOPNOTSUPP;
+    self->ece = ece->options;
+    return 0;
 }
 
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask,

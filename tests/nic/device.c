@@ -73,7 +73,18 @@ __be64 ibv_get_device_guid(struct ibv_device *device)
 
 int ibv_fork_init(void)
 {
+    STORE(nic.fork_guarded, true);
     return 0;
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void)
+{
+    struct settings set;
+
+    settings_read(&set, 0);
+    return !set.old_kernel          ? IBV_FORK_UNNEEDED
+           : LOAD(nic.fork_guarded) ? IBV_FORK_ENABLED
+                                    : IBV_FORK_DISABLED;
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
@@ -155,7 +166,7 @@ bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *e
     unsigned routed = set->gids == GIDS_HOLES ? 3 + 2 * device->index : 1;
     bool ib = set->link == LINK_IB, in_pod = set->gids == GIDS_POD && index / 2 == 2;
 
-    if (ib ? index > 0
+    if (ib ? index > (set->subnet != 0)
            : index > 1 && !in_pod && (index / 2 != routed || set->gids == GIDS_LINK_LOCAL))
         return false;
     *entry = (struct ibv_gid_entry){
@@ -166,6 +177,10 @@ bool gid_at(const struct device *device, unsigned index, struct ibv_gid_entry *e
         .ndev_ifindex = ib ? 0 : 1,
     };
     entry->gid.raw[15] = device->index + 1;
+    if (ib)
+        entry->gid.raw[7] = set->subnet;
+    if (ib && index)
+        memcpy(entry->gid.raw + 4, (uint8_t[]){FLOATING_LID >> 8, device->index}, 2);
     if (in_pod) /* the one address that every network namespace has */
         memcpy(entry->gid.raw + 12, (uint8_t[]){127, 0, 0, 1}, 4);
     return true;

@@ -27,6 +27,8 @@ enum {
     KEY_REMOTE = 2,
     KEY_SHIFT = 8,
     OPCODE_DUMP = 0x23,
+    FLOATING_LID = 0xbf00, /* plus the NIC's index */
+    ATOMICS_FAIL = 2,
     GONE = MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR,
     /* Outcomes besides the syndromes, which ask for another try. */
     NOT_READY = 0x100,
@@ -69,9 +71,9 @@ enum {
 };
 
 struct settings {
-    unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate;
+    unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate, old_kernel;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
-    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions;
+    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece;
 };
 
 struct device {
@@ -145,7 +147,7 @@ struct cq {
 /* What a connection's packets say of it. */
 struct route {
     uint32_t from, to, psn;
-    uint32_t link, gid_type, mtu, reads;
+    uint32_t link, gid_type, mtu, reads, subnet, ece;
     uint16_t lid;
     union ibv_gid gid;
 };
@@ -201,7 +203,7 @@ struct qp {
     struct ibv_qp_attr attr;
     enum ibv_qp_state state;
     struct route route;
-    uint32_t serial;
+    uint32_t serial, ece; /* the second as it was set */
     unsigned unacknowledged;
     bool raw, signals_all, scatters;
 
@@ -238,6 +240,7 @@ struct nic {
     struct nic_model_counts counts;
     uint64_t fail_at;
     unsigned worker_count, slot, waiters;
+    bool fork_guarded;
 };
 
 extern struct nic nic;

@@ -38,6 +38,8 @@ static int check_request(struct ibv_pd *pd, size_t length, unsigned access)
     if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
         return nic_misuse(EINVAL, "remote writes and atomics need IBV_ACCESS_LOCAL_WRITE");
+    if (nic.set.old_kernel && !LOAD(nic.fork_guarded))
+        return nic_misuse(EINVAL, "without ibv_fork_init, a fork could move this memory");
     if (!length)
         return nic_misuse(EINVAL, "a region cannot be empty");
     if (access & IBV_ACCESS_RELAXED_ORDERING && settings_of(pd)->relaxed == RELAXED_REFUSED)

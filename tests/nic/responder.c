@@ -11,8 +11,11 @@ static bool addressed(const struct device *device, const struct route *route)
 {
     struct ibv_gid_entry entry;
 
-    if (route->link == LINK_IB)
+    if (route->link == LINK_IB && route->subnet == device->set.subnet)
         return route->lid == device->index + 1;
+    if (route->link == LINK_IB)
+        return route->lid == FLOATING_LID + device->index &&
+               route->gid.raw[7] == device->set.subnet;
     for (unsigned i = 0; i < GID_TABLE; i++)
         if (gid_at(device, i, &entry) && entry.gid_type == route->gid_type &&
             memcmp(&entry.gid, &route->gid, sizeof entry.gid) == 0)
@@ -36,6 +39,9 @@ static int check_route(const struct qp *qp, const struct packet *packet)
     if (qp->route.mtu != route->mtu)
         return qp_violation(qp, GONE, "the path MTU is %u here and %u at the sender",
                             128U << qp->route.mtu, 128U << route->mtu);
+    if (qp->route.ece != route->ece)
+        return qp_violation(qp, GONE, "the ECE options are %#x here and %#x at the sender",
+                            qp->route.ece, route->ece);
     if (fetches(packet->opcode) && route->reads > qp->attr.max_dest_rd_atomic)
         return qp_violation(qp, INVALID, "the sender's max_rd_atomic of %u exceeds this end's %u",
                             route->reads, qp->attr.max_dest_rd_atomic);
@@ -158,7 +164,10 @@ static int carry_out(struct qp *qp, const struct packet *packet, struct place pl
         dma_acquire(&qp->receives_posted);
     }
     if (is_atomic(packet->opcode))
-        return update(qp, packet, place, (uint64_t *)data) ? 0 : FAILED;
+        return qp->device->set.atomics != ATOMICS_FAIL &&
+                       update(qp, packet, place, (uint64_t *)data)
+                   ? 0
+                   : FAILED;
     if (place.at) {
         place.at += packet->offset;
         if (fetches(packet->opcode)

@@ -20,12 +20,13 @@ static const struct setting {
     {"SINK", AT(sink), 0, MAX_WORKERS, {0}},
     {"TIMEOUT_MS", AT(timeout_ms), 5000, UINT32_MAX, {0}},
     {"TOLERATE", AT(tolerate), 0, 1, {0}},
+    {"OLD_KERNEL", AT(old_kernel), 0, 1, {0}},
     {"LINK", AT(link), 0, 0, {"roce", "ib"}},
     {"GIDS", AT(gids), 0, 0, {"ipv4", "ipv6", "link-local", "holes", "pod"}},
     {"MTU", AT(mtu), 4, 0, {"256", "512", "1024", "2048", "4096"}},
     {"PORT", AT(down), 0, 0, {"up", "down"}},
     {"MAX_MESSAGE", AT(max_message), 1U << 30, 1U << 31, {0}},
-    {"ATOMICS", AT(atomics), 1, 1, {0}},
+    {"ATOMICS", AT(atomics), 1, 0, {"0", "1", "fail"}},
     {"RELAXED", AT(relaxed), 0, 0, {"yes", "ignored", "refused"}},
     {"GPU", AT(gpu), 0, 0, {"both", "dmabuf", "peermem", "none", "unreachable"}},
     {"MLX5", AT(mlx5), 0, 0, {"yes", "no", "deaf"}},
@@ -35,6 +36,8 @@ static const struct setting {
     {"SLOW_LOOKUPS", AT(slow_lookups), 0, UINT32_MAX, {0}},
     {"DOORBELL_PAGES", AT(doorbell_pages), 0, 1U << 30, {0}},
     {"PARTITIONS", AT(partitions), 0, 0, {"default", "limited"}},
+    {"SUBNET", AT(subnet), 0, UINT8_MAX, {0}},
+    {"ECE", AT(ece), 0, UINT32_MAX, {0}},
 };
 
 static _Noreturn void reject(const char *variable)

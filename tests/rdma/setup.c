@@ -58,6 +58,9 @@ static void awkward_fabrics_work(void)
         {"GIDS=pod", {"mlx5_0", "mlx5_0"}, .path = GDA_PATH_DIRECT},
         {"SLOW_LOOKUPS=3", .path = GDA_PATH_DIRECT},
         {"LINK=ib PARTITIONS=limited", .path = GDA_PATH_DIRECT},
+        {"LINK=ib SUBNET=1,2", .path = GDA_PATH_DIRECT},
+        {"LINK=ib SUBNET=1", .path = GDA_PATH_DIRECT},
+        {"ECE=7,0 OLD_KERNEL=1", .path = GDA_PATH_DIRECT},
         {"MTU=4096,512", .path = GDA_PATH_DIRECT},
         {"RELAXED=yes,ignored", .path = GDA_PATH_DIRECT},
         {"NICS=3", {"mlx5_2", BOTH_NICS}, .path = GDA_PATH_DIRECT},
@@ -73,6 +76,7 @@ static void auto_says_why_it_passed_a_path_over(void)
         {"MLX5=deaf,yes", .path = GDA_PATH_VERBS,
          .why = "rank 0: mlx5_0 failed the loopback check"},
         {"ATOMICS=1,0", .path = GDA_PATH_VERBS, .why = "rank 1: mlx5_1 has no atomics"},
+        {"ATOMICS=1,fail", .path = GDA_PATH_VERBS, .why = "rank 1: mlx5_1 has no atomics"},
         {"PORT=up,down", .path = GDA_PATH_TCP, .why = "rank 1: the port of mlx5_1 is not active"},
         {"NICS=1", .path = GDA_PATH_TCP, .why = "rank 1: libibverbs finds no mlx5_1"},
         {"", {"", NULL}, .path = GDA_PATH_TCP, .why = "rank 0: it has no RDMA NIC"},
@@ -167,6 +171,7 @@ static void a_path_that_is_insisted_on_fails_with_its_reason(void)
     TRY_EACH(GDA_PATH_DIRECT, fabrics)
 }
 
+/* The port is the NIC's index, and the Q_Key holds the ECE options. */
 static struct ibv_qp_attr attributes_of(const struct rig *rig, unsigned channel)
 {
     const struct rdma_qp *qp = rig->comm->net.peers[rig->peer.peer].endpoints[channel].state;
@@ -175,6 +180,9 @@ static struct ibv_qp_attr attributes_of(const struct rig *rig, unsigned channel)
     CHECK(ibv_query_qp(qp->handle, &attributes, IBV_QP_AV | IBV_QP_PATH_MTU,
                        &(struct ibv_qp_init_attr){0}) == 0);
     attributes.port_num = (uint8_t)qp->nic;
+    struct ibv_ece ece = {0};
+    CHECK(ibv_query_ece(qp->handle, &ece) == 0);
+    attributes.qkey = ece.options;
     return attributes;
 }
 
@@ -191,6 +199,7 @@ static void apply_settings(struct rank *self)
         struct ibv_qp_attr found = attributes_of(&rig, channel);
         CHECK(found.port_num == (self->rank ? channel % 2 : 0));
         CHECK(found.path_mtu == (channel % 2 ? IBV_MTU_1024 : IBV_MTU_4096));
+        CHECK(found.qkey == (fabric.gid ? 0 : channel % 2 ? 2 : 3));
         CHECK(found.ah_attr.sl == 3 && found.ah_attr.grh.traffic_class == 106);
         CHECK(found.ah_attr.grh.dgid.raw[0] == (fabric.gid ? 0xfe : 0));
         CHECK(!fabric.gid || found.ah_attr.grh.sgid_index == (strcmp(fabric.gid, "0") != 0));
@@ -201,7 +210,7 @@ static void apply_settings(struct rank *self)
 static void settings_and_ports_decide_each_connection(void)
 {
     fabric.gid = NULL;
-    rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=holes", apply_settings);
+    rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=holes ECE=3,6", apply_settings);
     fabric.gid = "0";
     rig_run(GDA_PATH_VERBS, "MTU=4096,1024 GIDS=link-local", apply_settings);
     fabric.gid = "fe80::/10";

@@ -20,7 +20,7 @@
 struct numbers {
     uint64_t probe_target;
     uint32_t probe_keys[GDA_MAX_NICS];
-    uint32_t qps[GDA_MAX_CHANNELS + 1], raw[GDA_MAX_CHANNELS];
+    struct rdma_qp_address qps[GDA_MAX_CHANNELS + 1], raw[GDA_MAX_CHANNELS];
 };
 
 /* The handshake is NULL for this rank itself. */
@@ -76,10 +76,10 @@ static void write_numbers(const struct rdma_peer *peer, struct numbers *numbers)
     numbers->probe_target = (uintptr_t)peer->stream->slots + RDMA_SLOTS * peer->stream->slot_bytes;
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
         numbers->probe_keys[qp->nic] = peer->slot_keys[qp->nic]->rkey;
-        numbers->qps[qp - peer->qps] = qp->handle->qp_num;
+        numbers->qps[qp - peer->qps] = rdma_qp_address(qp->handle);
     }
     for (unsigned i = 0; has_queues(peer) && i < peer->queue_count; i++)
-        numbers->raw[i] = peer->queues[i].qp->qp_num;
+        numbers->raw[i] = rdma_qp_address(peer->queues[i].qp);
 }
 
 static gda_status connect_qps(struct rdma_peer *peer, const struct numbers *theirs)
@@ -110,6 +110,15 @@ static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
                     to.address, to.strict);
     if (qp != qp->peer->stream)
         rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), to.address, to.strict);
+}
+
+static void post_atomic_probe(struct rdma_qp *qp, const struct numbers *theirs)
+{
+    struct gda_key to = rdma_signals_at(qp->peer, qp->channel);
+
+    (void)theirs;
+    if (qp != qp->peer->stream && !qp->totals)
+        rdma_add_atomic(qp, to.address, to.strict, 0);
 }
 
 /* Later queue pairs use no NIC that the first few do not. */
@@ -199,7 +208,13 @@ static gda_status try_mtu(struct rdma_peer *peer, struct gda_handshake *handshak
     if (status == GDA_OK)
         write_numbers(peer, &ours);
     GDA_TRY(swap(handshake, status, &ours, &theirs, sizeof ours));
-    GDA_TRY(agree(handshake, connect_qps(peer, &theirs)));
+    /* Connecting narrows a NIC's options to those that both have, so the caller goes second. */
+    bool second = handshake && handshake->dials;
+    if (!second)
+        status = connect_qps(peer, &theirs);
+    write_numbers(peer, &ours);
+    GDA_TRY(swap(handshake, status, &ours, &theirs, sizeof ours));
+    GDA_TRY(agree(handshake, second ? connect_qps(peer, &theirs) : GDA_OK));
     GDA_TRY(agree(handshake, probe(peer, handshake, post_signal_probe, &theirs, PROBE_TIME)));
     *small_passed = true;
     return agree(handshake, probe(peer, handshake, post_packet_probe, &theirs, FULL_PACKET_TIME));
@@ -240,6 +255,16 @@ gda_status rdma_connect_self(struct rdma *rdma)
     rdma->self->mtu = SAFE_MTU;
     gda_status status = try_mtu(rdma->self, NULL, &(bool){false});
 
+    /* Some NICs' atomics are PCIe's, which a switch or a GPU may not complete. */
+    if (status == GDA_OK &&
+        probe(rdma->self, NULL, post_atomic_probe, NULL, FULL_PACKET_TIME) != GDA_OK) {
+        gda_note_path(rdma->boot, GDA_PATH_VERBS, "it does without atomics, since one failed: %s",
+                      gda_last_error());
+        for (unsigned nic = 0; nic < rdma->info.nics; nic++)
+            rdma->info.ports[nic].atomics = false;
+        rdma_disconnect(rdma->self);
+        status = try_mtu(rdma->self, NULL, &(bool){false});
+    }
     if (status != GDA_OK)
         rdma_disconnect(rdma->self);
     return status;

@@ -44,6 +44,7 @@ static void release(struct rdma_device *device)
 
 static gda_status open_context(const struct rdma_nic *nic, struct rdma_device *device)
 {
+    rdma_guard_against_fork();
     struct ibv_device **all = (verbs.ibv_get_device_list)(NULL), **found = all;
     gda_status status = GDA_OK;
 

@@ -128,7 +128,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
 gda_status rdma_direct_open(struct rdma *rdma)
 {
     struct rdma_peer *self = rdma->self;
-    uint32_t numbers[GDA_MAX_NICS];
+    struct rdma_qp_address addresses[GDA_MAX_NICS];
 
     GDA_TRY(rdma_load_mlx5());
     for (unsigned i = 0; i < rdma->info.nics; i++) {
@@ -151,8 +151,8 @@ gda_status rdma_direct_open(struct rdma *rdma)
         gda_upload(rdma->device, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
     GDA_TRY(rdma_queues_make(self));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
-        numbers[nic] = self->queues[nic].qp->qp_num;
-    GDA_TRY(rdma_queues_connect(self, numbers));
+        addresses[nic] = rdma_qp_address(self->queues[nic].qp);
+    GDA_TRY(rdma_queues_connect(self, addresses));
     GDA_TRY(rdma_queues_prepare(rdma, self->base));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         GDA_TRY(check_nic(rdma, nic));

@@ -135,7 +135,12 @@ gda_status rdma_gid_choose(const struct rdma_nic *nic, int length,
     GDA_TRY(drop_foreign(entries, &count));
     for (const struct ibv_gid_entry *entry = entries; entry < entries + count; entry++) {
         enum rdma_family family = family_of(entry);
-        if (port->gid_indices[family] < 0 ||
+        /* Where InfiniBand routers join subnets, the second GID holds the floating LID. */
+        uint16_t floating = (uint16_t)(entry->gid.raw[4] << 8 | entry->gid.raw[5]);
+        bool floats = entry->gid_type == IBV_GID_TYPE_IB && entry->gid_index == 1 && floating;
+        if (floats)
+            port->floating_lid = floating;
+        if (port->gid_indices[family] < 0 || floats ||
             (family == RDMA_IPV4 && is_link_local(&port->gids[family]))) {
             port->gid_indices[family] = (int16_t)entry->gid_index;
             port->gids[family] = entry->gid;

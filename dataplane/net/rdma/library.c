@@ -4,6 +4,8 @@
 
 #include "dataplane/net/rdma/nic.h"
 
+#define VERBS "libibverbs.so.1"
+
 struct rdma_verbs verbs;
 
 struct symbol {
@@ -39,7 +41,18 @@ gda_status rdma_load_verbs(void)
     static const struct symbol symbols[] = {RDMA_EACH_VERB(SYMBOL){NULL, NULL}};
     static bool loaded;
 
-    return load("libibverbs.so.1", symbols, &loaded);
+    return load(VERBS, symbols, &loaded);
+}
+
+/* Before Linux 5.12 a fork could leave a NIC with the child's copy of a page. The guard hides
+ * registered pages from children, and rdma-core 44 would do so even where there is no need. */
+void rdma_guard_against_fork(void)
+{
+    enum ibv_fork_status (*status)(void) = NULL;
+
+    *(void **)&status = dlsym(dlopen(VERBS, RTLD_NOW), "ibv_is_fork_initialized");
+    if (!status || status() == IBV_FORK_DISABLED)
+        verbs.ibv_fork_init();
 }
 
 gda_status rdma_load_mlx5(void)

@@ -7,6 +7,7 @@
 
 /* The functions of libibverbs and libmlx5, which library.c loads when they are first needed. */
 #define RDMA_EACH_VERB(X)                                                                          \
+    X(ibv_fork_init)                                                                               \
     X(ibv_get_device_list)                                                                         \
     X(ibv_free_device_list)                                                                        \
     X(ibv_get_device_name)                                                                         \
@@ -28,6 +29,8 @@
     X(ibv_destroy_cq)                                                                              \
     X(ibv_create_qp)                                                                               \
     X(ibv_modify_qp)                                                                               \
+    X(ibv_query_ece)                                                                               \
+    X(ibv_set_ece)                                                                                 \
     X(ibv_destroy_qp)                                                                              \
     X(ibv_wc_status_str)
 #define RDMA_EACH_MLX5_VERB(X)                                                                     \
@@ -45,6 +48,8 @@ extern struct rdma_verbs {
 /* Each fills in its half of `verbs`. */
 gda_status rdma_load_verbs(void);
 gda_status rdma_load_mlx5(void);
+/* Before anything is registered. */
+void rdma_guard_against_fork(void);
 
 #define RDMA_NAME 72
 
@@ -61,8 +66,8 @@ struct rdma_port {
     union ibv_gid gids[RDMA_FAMILIES];
     int16_t gid_indices[RDMA_FAMILIES]; /* -1 where it has none */
     uint32_t largest;                   /* bytes in one request */
-    uint16_t lid;
-    uint8_t mtu, reads; /* reads and atomics that may be in flight */
+    uint16_t lid, floating_lid;         /* the second is for other subnets, or 0 */
+    uint8_t mtu, reads;                 /* reads and atomics that may be in flight */
     bool ethernet, global, atomics;
 };
 

@@ -134,7 +134,7 @@ static struct ibv_send_wr *add_words(struct rdma_qp *qp, const uint64_t *words, 
     return request;
 }
 
-static void add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint64_t value)
+void rdma_add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint64_t value)
 {
     struct ibv_send_wr *request =
         rdma_add_to_scratch(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, sizeof value);
@@ -169,7 +169,7 @@ static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
         qp->dirty = true; /* or the next total could be placed first */
         return;
     }
-    add_atomic(qp, address, key, task->operand);
+    rdma_add_atomic(qp, address, key, task->operand);
     covered(qp);
 }
 
@@ -209,7 +209,7 @@ static void add_write(struct rdma_qp *qp, const struct gda_task *task, uint32_t 
     qp->fence_held = true;
 
     if (task->opcode == GDA_DO_ACCUMULATE) {
-        add_atomic(qp, remote.address, key, task->operand);
+        rdma_add_atomic(qp, remote.address, key, task->operand);
         qp->accumulate_end = qp->posted;
     } else if (task->opcode == GDA_DO_PACKET) {
         gda_packet_store(words, task->operand, task->signal);

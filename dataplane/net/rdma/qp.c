@@ -2,6 +2,7 @@
 #include "dataplane/net/rdma/qp.h"
 
 #include <arpa/inet.h>
+#include <string.h>
 #include <sys/param.h>
 
 /* Some NICs take 7 to mean for ever, and never report a dead peer. */
@@ -71,8 +72,24 @@ static int modify(struct rdma *rdma, struct ibv_qp *handle, struct ibv_qp_attr *
     }
 }
 
+struct rdma_qp_address rdma_qp_address(struct ibv_qp *handle)
+{
+    struct ibv_ece ece = {0};
+
+    verbs.ibv_query_ece(handle, &ece);
+    return (struct rdma_qp_address){handle->qp_num, ece.vendor_id, ece.options};
+}
+
+/* Each subnet of a routed InfiniBand fabric is told by the low 16 bits of a GID's prefix. */
+static bool same_subnet(const struct rdma_port *ours, const struct rdma_port *theirs,
+                        enum rdma_family family)
+{
+    size_t skip = ours->floating_lid || theirs->floating_lid ? 6 : 0;
+    return memcmp(ours->gids[family].raw + skip, theirs->gids[family].raw + skip, 8 - skip) == 0;
+}
+
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
-                           uint32_t their_number)
+                           struct rdma_qp_address address)
 {
     struct rdma *rdma = peer->rdma;
     const gda_comm_options *options = &rdma->boot->options;
@@ -87,7 +104,7 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                            (ours->atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0),
         .path_mtu = mtu_of(peer, channel),
-        .dest_qp_num = their_number,
+        .dest_qp_num = address.number,
         .rq_psn = peer->info->first_packet & 0xffffff,
         .max_dest_rd_atomic = reads,
         .min_rnr_timer = RECEIVER_PAUSE,
@@ -102,8 +119,10 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     };
 
     /* An InfiniBand LID holds only within one subnet. */
-    if (ours->global || theirs->global ||
-        ours->gids[family].global.subnet_prefix != theirs->gids[family].global.subnet_prefix) {
+    bool routed = !same_subnet(ours, theirs, family);
+    if (routed && theirs->floating_lid)
+        attributes.ah_attr.dlid = theirs->floating_lid;
+    if (ours->global || theirs->global || routed) {
         attributes.ah_attr.is_global = 1;
         attributes.ah_attr.grh = (struct ibv_global_route){
             .dgid = theirs->gids[family],
@@ -114,6 +133,9 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     }
     for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
         attributes.qp_state = (enum ibv_qp_state)state;
+        /* They hold for the next change of state. Another vendor's are refused at both ends. */
+        if (state == IBV_QPS_RTR && address.options && rdma_qp_address(handle).options)
+            verbs.ibv_set_ece(handle, &(struct ibv_ece){address.vendor, address.options, 0});
         int error = modify(rdma, handle, &attributes);
         if (error)
             return rdma_verb_failed(nic, error, "connect a queue pair");

@@ -39,9 +39,16 @@ struct rdma_qp {
     uint64_t *totals; /* of its signals, where a NIC cannot add */
 };
 
+/* What the other end needs to connect to a queue pair. */
+struct rdma_qp_address {
+    uint32_t number;
+    uint32_t vendor, options; /* of Enhanced Connection Establishment, such as selective repeat */
+};
+
 /* qp.c */
+struct rdma_qp_address rdma_qp_address(struct ibv_qp *handle);
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
-                           uint32_t their_number);
+                           struct rdma_qp_address address);
 unsigned rdma_largest(const struct rdma_peer *peer, unsigned channel);
 void rdma_log_route(const struct rdma_peer *peer, unsigned channel);
 /* Sets gda_last_error for a failed completion, and returns its status. */
@@ -68,6 +75,7 @@ struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint
 /* A read or an atomic whose result nobody needs. */
 struct ibv_send_wr *rdma_add_to_scratch(struct rdma_qp *qp, enum ibv_wr_opcode opcode,
                                         uint32_t bytes);
+void rdma_add_atomic(struct rdma_qp *qp, uint64_t address, uint32_t key, uint64_t value);
 void rdma_post_batch(struct rdma *rdma);
 
 static inline void rdma_set_remote(struct ibv_send_wr *request, uint64_t address, uint32_t key)
@@ -121,7 +129,7 @@ struct rdma_queue {
 
 /* raw_queue.c: a peer's raw queues, by channel. */
 gda_status rdma_queues_make(struct rdma_peer *peer);
-gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers);
+gda_status rdma_queues_connect(struct rdma_peer *peer, const struct rdma_qp_address *addresses);
 /* Shows them to kernels. */
 gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base);
 void rdma_queues_destroy(struct rdma_peer *peer);

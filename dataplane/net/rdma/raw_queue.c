@@ -152,10 +152,10 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
     };
 }
 
-gda_status rdma_queues_connect(struct rdma_peer *peer, const uint32_t *their_numbers)
+gda_status rdma_queues_connect(struct rdma_peer *peer, const struct rdma_qp_address *addresses)
 {
     for (unsigned channel = 0; channel < peer->queue_count; channel++)
-        GDA_TRY(rdma_qp_connect(peer, channel, peer->queues[channel].qp, their_numbers[channel]));
+        GDA_TRY(rdma_qp_connect(peer, channel, peer->queues[channel].qp, addresses[channel]));
     return GDA_OK;
 }
 
