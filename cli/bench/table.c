@@ -4,18 +4,30 @@
 #include "cli/bench/report.h"
 #include "cli/common/print.h"
 
+/* The length of the names of the NICs that carry data: RDMA ones, and one for each channel. */
+static int nics_in_use(const struct bench_run *run, const struct bench_device *device)
+{
+    unsigned left = device->paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS) ? run->handle.channels : 0;
+    int length = 0;
+
+    while (left && device->nics[length] && (device->nics[length] != ',' || --left))
+        length++;
+    return length;
+}
+
 static void print_device(const struct bench_run *run, int rank)
 {
     const struct bench_device *device = &run->devices[rank];
-    const char *nics = *device->nics ? ", NICs " : "";
+    int length = nics_in_use(run, device);
+    const char *nics = length ? ", NICs " : "";
 
     if (device->gpu < 0)
-        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device cpu, host memory%s%s", rank,
-                       device->pid, device->host, nics, device->nics);
+        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device cpu, host memory%s%.*s", rank,
+                       device->pid, device->host, nics, length, device->nics);
     else
-        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device %d [%s] %s%s%s", rank, device->pid,
-                       device->host, device->gpu, device->info.bus_id, device->info.name, nics,
-                       device->nics);
+        cli_print_line(stdout, "#  Rank %2d Pid %7d on %s device %d [%s] %s%s%.*s", rank,
+                       device->pid, device->host, device->gpu, device->info.bus_id,
+                       device->info.name, nics, length, device->nics);
 }
 
 /* For each allowed path, the reason of the first rank that fell back to a later one, or that

@@ -30,6 +30,8 @@ static const struct {
     [DOCTOR_GPUS] = {"gpus", doctor_check_gpus, .is_reported = doctor_expects_gpus},
     [DOCTOR_GPU_LINKS] = {"gpu-links", doctor_check_gpu_links, .is_reported = doctor_expects_links},
     [DOCTOR_RAILS] = {"rails", doctor_check_rails, .is_reported = doctor_expects_rails},
+    [DOCTOR_NIC_DISTANCE] = {"nic-distance", doctor_check_nic_distance,
+                             .is_reported = doctor_has_far_nics},
 };
 
 void doctor_note(struct doctor_context *ctx, enum doctor_status status, const char *remedy,

@@ -25,6 +25,7 @@ enum doctor_check {
     DOCTOR_GPUS,
     DOCTOR_GPU_LINKS,
     DOCTOR_RAILS,
+    DOCTOR_NIC_DISTANCE,
     DOCTOR_CHECKS,
 };
 
@@ -81,3 +82,5 @@ bool doctor_expects_links(const struct doctor_context *ctx);
 void doctor_check_gpu_links(struct doctor_context *ctx);
 bool doctor_expects_rails(const struct doctor_context *ctx);
 void doctor_check_rails(struct doctor_context *ctx);
+bool doctor_has_far_nics(const struct doctor_context *ctx);
+void doctor_check_nic_distance(struct doctor_context *ctx);

@@ -1,4 +1,4 @@
-/* Checks of the GPUs against each other and the topology file: presence, links and rails. */
+/* Checks of the GPUs against each other and the topology file: presence, links and NICs. */
 #include "ctrl/topology/doctor.h"
 #include "ctrl/topology/gpu_links.h"
 #include "ctrl/topology/rails.h"
@@ -107,4 +107,35 @@ void doctor_check_rails(struct doctor_context *ctx)
                         "its rail.",
                         "%s in the topology file", text);
     doctor_note(ctx, DOCTOR_FINE, NULL, "no GPU is on another rail than in the topology file");
+}
+
+/* The first of the GPU's RDMA NICs that lies on another socket, or NULL. */
+static const struct topo_node *far_nic(const struct doctor_context *ctx, int gpu)
+{
+    const struct topo_choice *choice = &ctx->map->choices[gpu];
+
+    for (int i = 0; i < choice->count; i++)
+        if (choice->nics[i]->rdma &&
+            topo_path(ctx->host, ctx->host->gpus[gpu], choice->nics[i]) == TOPO_SYS)
+            return choice->nics[i];
+    return NULL;
+}
+
+bool doctor_has_far_nics(const struct doctor_context *ctx)
+{
+    for (int i = 0; i < ctx->host->gpu_count; i++)
+        if (far_nic(ctx, i))
+            return true;
+    return false;
+}
+
+void doctor_check_nic_distance(struct doctor_context *ctx)
+{
+    for (int i = 0; i < ctx->host->gpu_count; i++)
+        if (far_nic(ctx, i))
+            doctor_note(ctx, DOCTOR_FINDING,
+                        "GPUDirect between sockets is often slow. Give the GPU a NIC on its own "
+                        "socket, or compare gdactl bench with --gpudirect off.",
+                        "GPU%d uses %s, which is on another socket", ctx->host->gpus[i]->index,
+                        topo_nic_name(far_nic(ctx, i)));
 }

@@ -98,6 +98,8 @@ bool buffer_alloc(struct domain *domain, uint64_t type, size_t bytes, struct buf
     size_t alignment = type == MLX5DV_RES_TYPE_DBR ? 8 : PAGE;
 
     bytes = (bytes + alignment - 1) / alignment * alignment;
+    if (type == MLX5DV_RES_TYPE_QP)
+        alignment = power_of_two((uint32_t)bytes) / 64;
     if (domain && domain->parent.alloc) {
         char *base =
             domain->parent.alloc(&domain->verbs, domain->parent.pd_context, bytes, alignment, type);

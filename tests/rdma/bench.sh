@@ -21,6 +21,8 @@ for nics in mlx5_0 mlx5_0,mlx5_1; do
 done
 takes direct --team-size 2 --doorbell engine
 takes verbs --path verbs --nics mlx5_0,mlx5_1 --channels 3
+takes verbs --path verbs --nics mlx5_0,mlx5_1 --channels 1
+has "$out" "Rank  0 .*, NICs mlx5_.:1$"
 
 export NIC_MODEL_MLX5=no
 takes verbs --team-size 2

@@ -123,6 +123,11 @@ class Doctor(Case):
         self.start().device("0000:00:05.0", (0x020700, 0x15B3, 0x1021), 0)
         self.expect("port-state", detail="0000:00:05.0:1 is unbound")
 
+    def test_a_nic_on_the_other_socket(self):
+        args = "--sysroot", self.start().root, "--nics", ",".join(NAMES[:2])
+        table = self.gdactl("doctor", *args, status=1).stdout
+        self.assertRegex(table, r"nic-distance +FINDING +GPU2 uses .*; GPU3 uses .*\n.*gpudirect")
+
     def test_port_rate(self):
         self.start().set_port("mlx5_2", rate="100 Gb/sec (1X NDR)")
         self.expect("port-rate", detail="mlx5_2:1 runs at 100 Gb/s")
