@@ -13,7 +13,7 @@
 
 /* What a rank publishes at start-up. */
 struct gda_peer_info {
-    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size;
+    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size, failover;
     int32_t rank, device, peer_count;
     uint32_t nics; /* or interfaces, to have a channel each; 0 if the channels were given */
     uint64_t process[2], edges, secret, timeout;
@@ -74,6 +74,11 @@ void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format
 void gda_note_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
+
+static inline bool gda_fails_over(const struct gda_bootstrap *boot)
+{
+    return boot->options.failover == GDA_SWITCH_ON;
+}
 
 /* log.c: explains a choice in the debug log, if that is on. */
 void gda_log(const struct gda_bootstrap *boot, const char *format, ...)

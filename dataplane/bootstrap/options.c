@@ -8,6 +8,7 @@
 #include "dataplane/bootstrap/bootstrap.h"
 
 #define FIELD(name) offsetof(gda_comm_options, name)
+#define FAILOVER_RETRY_TIME (2 * GDA_SECOND)
 
 /* The options that are unsigned numbers or enums. */
 static const struct {
@@ -29,6 +30,7 @@ static const struct {
     {FIELD(mtu), GDA_MAX_MTU, GDA_MAX_MTU, "is not an MTU"},
     {FIELD(pkey), 0, UINT16_MAX, "is not a partition key"},
     {FIELD(nic_atomics), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
+    {FIELD(failover), GDA_SWITCH_OFF, GDA_SWITCH_OFF, "is not a gda_switch"},
     {FIELD(gpudirect), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
 };
 
@@ -78,6 +80,8 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
         (options.last_port && !options.first_port))
         return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options.first_port,
                         options.last_port);
+    if (options.failover == GDA_SWITCH_ON && !options.retry_time)
+        options.retry_time = FAILOVER_RETRY_TIME;
     options.struct_size = sizeof options;
     options.size = boot->size;
     options.exchange = NULL;

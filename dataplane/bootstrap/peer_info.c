@@ -61,6 +61,7 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     info->capacity = device->capacity;
     info->paths = boot->options.paths;
     info->team_size = given->team_size;
+    info->failover = gda_fails_over(boot);
     info->rank = boot->rank;
     info->device = device->gpu;
     info->timeout = boot->timeout;
@@ -95,6 +96,7 @@ gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
         if (all[rank].paths != all[0].paths)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
         GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
+        GDA_TRY(same("failover", all[0].failover, rank, all[rank].failover));
         if (all[rank].gpu != all[0].gpu)
             return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
                             all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);

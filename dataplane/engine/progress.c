@@ -31,6 +31,8 @@ static bool progress(struct gda_engine *engine, bool receive)
     GDA_EACH_TRANSPORT (each, engine->net)
         if (each->transport->progress)
             busy |= each->transport->progress(each->state, receive);
+    if (engine->net->repairs_due)
+        gda_net_start_repairs(engine->net);
     gda_copy_stream_submit(&engine->net->copy_stream);
     if (engine->net->copy_stream.failure != GDA_OK)
         gda_net_fail(engine->net, NULL, engine->net->copy_stream.failure);

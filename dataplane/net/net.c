@@ -195,6 +195,8 @@ void gda_net_close(struct gda_net *net)
         peer->transport = NULL;
         peer->on_network = false;
         peer->state = GDA_PEER_IDLE;
+        peer->established = false;
+        peer->cut_since = peer->repair_due = 0;
         free(peer->cause);
         peer->cause = NULL;
     }

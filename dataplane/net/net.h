@@ -24,8 +24,9 @@ struct gda_net {
 
     struct gda_net_peer *peers, *own_peer; /* in the order of boot->peers */
     struct gda_connector *connector;
-    bool all_ready; /* atomic */
-    bool in_use;    /* set-up is over, so a failure to connect fails the communicator */
+    bool all_ready;       /* atomic */
+    uint64_t repairs_due; /* when gda_net_start_repairs has something to look at, or 0 */
+    bool in_use;          /* set-up is over, so a failure to connect fails the communicator */
     /* Is told of each peer just before it is ready, since its path may have changed. */
     gda_status (*update_tables)(void *owner, const struct gda_net_peer *peer);
     void *tables_owner;
@@ -112,6 +113,19 @@ void gda_net_adopt(struct gda_net *net, struct gda_net_peer *peer, const void *s
                    gda_path path);
 unsigned gda_net_descriptors(const struct gda_net *net, struct pollfd watched[GDA_WATCHED]);
 void gda_endpoint_pop(struct gda_net *net, struct gda_endpoint *endpoint);
+
+/* connect/failover.c */
+/* Traffic to the peer has stopped until a repair. `cause` is reported, unless it is NULL. */
+void gda_net_cut(struct gda_net *net, struct gda_net_peer *peer, const char *cause);
+
+enum gda_repair {
+    GDA_RESTORED,  /* all traffic is on its own NICs */
+    GDA_DETOURED,  /* some is on others */
+    GDA_CUT_AGAIN, /* more has stopped meanwhile */
+};
+
+void gda_net_repaired(struct gda_net *net, struct gda_net_peer *peer, enum gda_repair outcome);
+void gda_net_start_repairs(struct gda_net *net);
 
 /* deliver.c: applies what arrives for a local rank, which is usually this one. */
 void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint, unsigned signal,

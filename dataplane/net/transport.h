@@ -47,6 +47,13 @@ struct gda_net_peer {
     gda_status failure;
     char *cause;
 
+    /* See connect/failover.c. The first two are under the connector's lock, the rest the engine's.
+     */
+    bool established;    /* it has been connected, so further handshakes repair */
+    bool refuses;        /* calls to repair, so it has ended */
+    uint64_t cut_since;  /* 0 while all its traffic flows */
+    uint64_t repair_due; /* or 0 */
+
     /* A transport may set these. Otherwise signals arrive in the host control block, and GPU data
      * goes through bounce buffers. */
     uint64_t *signals;      /* GDA_NET_SIGNALS for each channel, as kernels see them */
@@ -131,6 +138,10 @@ struct gda_transport {
     /* Runs at both ends, without the lock. Ends with gda_net_adopt, or leaves nothing behind, so
      * that the next transport can try. A transport without it serves its peers from the start. */
     gda_status (*connect)(void *state, struct gda_handshake *handshake);
+    /* With failover, runs in place of `connect` in later handshakes. Moves traffic off the NICs
+     * that carry none, and back to those that do again. Ends with gda_net_repaired, or may be run
+     * again. */
+    gda_status (*repair)(void *state, struct gda_handshake *handshake);
     /* Makes the GPU calls that kernels need to use a connected peer, also without the lock. */
     gda_status (*prepare)(void *state, struct gda_net_peer *peer);
     /* Starts what was posted. With `receive`, also takes completions and arrivals. */

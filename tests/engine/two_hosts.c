@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "tests/engine/spy.h"
+#include "tests/engine/traffic.h"
 
 /* The first and the second host's address on the link between them, or NULL for none. */
 static const char *const *addresses;
@@ -78,16 +79,8 @@ static uint64_t bytes_sent_on(const char *interface)
     return bytes;
 }
 
-/* A second link joins the hosts, and no setting but `interface` tells of it. */
-static void use_two_links(struct rank *self)
+static void move_in_with_two_links(struct rank *self)
 {
-    enum {
-        COUNT = 1 << 18,
-    };
-    static float numbers[COUNT];
-    struct spy spy = {0};
-    gda_comm_options options = spy_options(&spy, self, 0);
-    gda_comm *comm = NULL;
     char text[200];
     int pids[4], pid = getpid();
 
@@ -100,6 +93,20 @@ static void use_two_links(struct rank *self)
              1 + self->rank / 2);
     CHECK(self->rank % 2 || shell(text));
     ranks_barrier();
+}
+
+/* No setting but `interface` tells of the second link. */
+static void use_two_links(struct rank *self)
+{
+    enum {
+        COUNT = 1 << 18,
+    };
+    static float numbers[COUNT];
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, 0);
+    gda_comm *comm = NULL;
+
+    move_in_with_two_links(self);
     options.interface = "eth*";
     options.channels = 0;
     MUST(gda_comm_create(&options, &comm));
@@ -114,6 +121,57 @@ static void a_collective_uses_every_interface_that_is_given(void)
 {
     addresses = (const char *const[]){"192.0.2.1/24", "192.0.2.2/24"};
     ranks_run((struct world){4, .body = use_two_links});
+}
+
+/* The second host's packets vanish, and the first host's have no way out. */
+static void take_first_link_down(void)
+{
+    CHECK(shell("ip link set eth0 down"));
+}
+
+/* Data still reaches the first host, but no acknowledgement leaves it. */
+static void mute_second_link(void)
+{
+    CHECK(shell("ip route add blackhole 203.0.113.2"));
+}
+
+static void survive_cuts(struct rank *self)
+{
+    static const struct {
+        void (*cut)(void);
+        const char *mend, *interface;
+    } cuts[] = {{take_first_link_down, "ip link set eth0 up", "eth0"},
+                {mute_second_link, "ip route del blackhole 203.0.113.2", "eth1"}};
+    struct spy spy = {0};
+    gda_comm_options options = spy_options(&spy, self, 0);
+    struct traffic traffic;
+    gda_comm *comm = NULL;
+
+    move_in_with_two_links(self);
+    options.interface = "eth*";
+    options.channels = 0;
+    options.failover = GDA_SWITCH_ON;
+    options.retry_time = 100 * GDA_MILLISECOND;
+    MUST(gda_comm_create(&options, &comm));
+    traffic_open(&traffic, comm, self->rank ^ 2);
+    for (unsigned i = 0; i < 2; i++) {
+        traffic_round(&traffic, self->rank ? NULL : cuts[i].cut, 2);
+        CHECK(self->rank || shell(cuts[i].mend));
+        traffic_await_return(&traffic);
+        uint64_t before = bytes_sent_on(cuts[i].interface);
+        traffic_round(&traffic, NULL, 0);
+        CHECK(bytes_sent_on(cuts[i].interface) > before + 50000);
+    }
+    bool reported = strstr(gda_comm_passed_over(comm, GDA_PATH_TCP), "it has failed over"), all[4];
+    MUST(gda_comm_share(self->comm, &reported, sizeof reported, all));
+    CHECK(all[0] || all[2]);
+    MUST(gda_comm_destroy(comm));
+}
+
+static void traffic_leaves_a_link_that_is_cut_and_returns_to_it(void)
+{
+    addresses = (const char *const[]){"192.0.2.1/24", "192.0.2.2/24"};
+    ranks_run((struct world){4, .body = survive_cuts});
 }
 
 static uint64_t unacknowledged(const gda_comm *comm, int *rank)
@@ -180,6 +238,7 @@ int main(int argc, char **argv)
         TEST(they_connect_over_ipv6_alone),
         TEST(a_host_that_is_cut_off_shows_as_unacknowledged_data),
         TEST(a_collective_uses_every_interface_that_is_given),
+        TEST(traffic_leaves_a_link_that_is_cut_and_returns_to_it),
         TEST(docker0_and_link_local_addresses_are_no_way_across),
     };
 

@@ -94,7 +94,7 @@ static void every_setting_reaches_its_field(void)
         {"traffic-class", "13"}, {"service-level", "14"}, {"doorbell", "kernel"},
         {"trace", "r"},          {"debug", "info"},       {"graph-register", "on"},
         {"mtu", "1500"},         {"pkey", "0x8002"},      {"retry-time", "15s"},
-        {"nic-atomics", "off"},  {"gpudirect", "on"},
+        {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -120,6 +120,7 @@ static void every_setting_reaches_its_field(void)
     CU_ASSERT(comm.graph_register == GDA_GRAPH_REGISTER_ON);
     CU_ASSERT(comm.mtu == 1500 && comm.pkey == 0x8002 && comm.retry_time == 15 * GDA_SECOND);
     CU_ASSERT(comm.nic_atomics == GDA_SWITCH_OFF && comm.gpudirect == GDA_SWITCH_ON);
+    CU_ASSERT_EQUAL(comm.failover, GDA_SWITCH_ON);
     CU_ASSERT_EQUAL(setting_parse(setting_find("pkey"), "", "8002", &job), GDA_ERR_INVALID);
     CU_ASSERT(!comm.struct_size && !comm.nics);
     free(copy);

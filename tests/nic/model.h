@@ -19,8 +19,9 @@ struct nic_model_counts nic_model_counts(void);
 /* Makes the Nth set-up call from now fail, or with 0, none. */
 void nic_model_fail_call(uint64_t nth);
 
-/* Takes mlx5_<index>'s link down, until the settings are next read. */
+/* Takes mlx5_<index>'s link down, until it is restored or the settings are next read. */
 void nic_model_fail_link(unsigned index);
+void nic_model_restore_link(unsigned index);
 
 /* Reports a fatal error of mlx5_<index> as an asynchronous event, and in no other way. */
 void nic_model_fail_device(unsigned index);

@@ -249,6 +249,9 @@ static bool retire(struct qp *qp)
         request->syndrome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
     else if (!request->syndrome && (!request->delivered || request->due > qp->nic.clock))
         return false;
+    /* It has arrived, but its acknowledgement is lost with the link. */
+    if (!request->syndrome && LOAD(qp->device->set.down))
+        request->syndrome = GONE;
     if (!request->syndrome && !request_unchanged(qp, request))
         request->syndrome = MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
     /* A refusal stops the target too, but only now that all before it have arrived. */

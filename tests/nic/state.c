@@ -147,3 +147,8 @@ void nic_model_fail_link(unsigned index)
         link_fail(&nic.devices[index]);
     nic_unlock();
 }
+
+void nic_model_restore_link(unsigned index)
+{
+    STORE(nic.devices[index % MAX_NICS].set.down, 0);
+}

@@ -71,7 +71,7 @@ typedef struct gda_job_options {
     /* As in gda_comm_options. */
     uint64_t retry_time;
     unsigned mtu, pkey;
-    gda_switch nic_atomics, gpudirect;
+    gda_switch nic_atomics, gpudirect, failover;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

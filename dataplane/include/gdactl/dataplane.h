@@ -67,7 +67,7 @@ typedef enum gda_graph_register {
     GDA_GRAPH_REGISTER_ON, /* all virtual memory too, which must not be remapped under a graph */
 } gda_graph_register;
 
-/* For something that is used wherever it works, unless it is turned off. */
+/* For something that can be turned on and off. */
 typedef enum gda_switch {
     GDA_SWITCH_DEFAULT,
     GDA_SWITCH_ON,
@@ -132,12 +132,17 @@ typedef struct gda_comm_options {
     bool independent;
     gda_graph_register graph_register;
 
+    /* For which a NIC retries a silent peer, in ns; default: at most 30 s, or 2 s with failover. */
+    uint64_t retry_time;
+
     /* For RDMA. */
-    uint64_t retry_time; /* for which a NIC retries a silent peer, in ns; default: at most 30 s */
-    unsigned mtu;        /* the largest packet's bytes, from 256 to 4096; default: the ports' */
-    unsigned pkey;       /* an InfiniBand partition's key; default: the first full membership */
+    unsigned mtu;           /* the largest packet's bytes, from 256 to 4096; default: the ports' */
+    unsigned pkey;          /* an InfiniBand partition's key; default: the first full membership */
     gda_switch nic_atomics; /* off: signals are writes, and the engine accumulates */
     gda_switch gpudirect;   /* off: GPU data is staged in host memory */
+
+    /* On: traffic moves to another NIC when a link is lost. The same on all ranks. Default: off. */
+    gda_switch failover;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first

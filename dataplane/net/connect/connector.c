@@ -4,7 +4,7 @@
  *   IDLE -> DIALING -> HANDSHAKING -> CONNECTED or FAILED
  *
  * A call that comes in takes an IDLE peer straight to HANDSHAKING. Where both ends are DIALING, the
- * higher rank's call is the one that is accepted.
+ * higher rank's call is the one that is accepted. To repair, a CONNECTED peer goes round again.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +21,8 @@
 #define REDIAL (100 * GDA_MILLISECOND)
 /* How long a failure waits for a fault that explains it. */
 #define ROOT_CAUSE_TIME (200 * GDA_MILLISECOND)
+/* A repair's own connection may be cut too. */
+#define REPAIR_TIME (20 * GDA_SECOND)
 
 /* Both ends go through the same transports, from the one that claimed the peer. */
 static gda_status try_transports(struct gda_handshake *handshake)
@@ -28,6 +30,8 @@ static gda_status try_transports(struct gda_handshake *handshake)
     struct gda_net *net = handshake->net;
     gda_status status = GDA_PENDING;
 
+    if (handshake->repairs)
+        return handshake->peer->transport->repair(*handshake->peer->shared, handshake);
     GDA_EACH_TRANSPORT (each, net) {
         if (status == GDA_PENDING ? &each->state != handshake->peer->shared
                                   : !each->transport->connect)
@@ -60,18 +64,22 @@ static void shake_hands(struct gda_handshake *handshake)
     pthread_mutex_lock(&connector->lock);
     if (status != GDA_OK) {
         handshake->peer->failure = name_both(handshake, status);
+        free(handshake->peer->cause);
         handshake->peer->cause = strdup(gda_last_error());
     }
     gda_close(&handshake->arrived);
     handshake->peer->handshake = NULL;
-    handshake->peer->state = status == GDA_OK ? GDA_PEER_CONNECTED : GDA_PEER_FAILED;
+    handshake->peer->established |= status == GDA_OK;
+    handshake->peer->state = handshake->peer->established ? GDA_PEER_CONNECTED : GDA_PEER_FAILED;
     pthread_cond_broadcast(&connector->changed);
 }
 
-static struct gda_handshake handshake_with(struct gda_net *net, struct gda_net_peer *peer)
+struct gda_handshake gda_handshake_with(struct gda_net *net, struct gda_net_peer *peer)
 {
-    uint64_t timeout = net->boot->peer_info[net->boot->rank].timeout;
-    return (struct gda_handshake){net, peer, -1, -1, .deadline = gda_deadline(timeout)};
+    uint64_t timeout =
+        peer->established ? REPAIR_TIME : net->boot->peer_info[net->boot->rank].timeout;
+    return (struct gda_handshake){
+        net, peer, -1, -1, .repairs = peer->established, .deadline = gda_deadline(timeout)};
 }
 
 /* It makes no GPU call, since one could wait for a kernel that is waiting for the caller. */
@@ -83,7 +91,7 @@ static void *answer_call(void *argument)
     pthread_mutex_lock(&connector->lock);
     shake_hands(handshake);
     free(handshake);
-    connector->answering--;
+    connector->threads--;
     pthread_mutex_unlock(&connector->lock);
     return NULL;
 }
@@ -96,7 +104,7 @@ static void start_answering(struct gda_connector *connector, struct gda_net_peer
 
     if (!handshake)
         return;
-    *handshake = handshake_with(connector->net, peer);
+    *handshake = gda_handshake_with(connector->net, peer);
     handshake->fd = *fd;
     if (gda_thread_start(answer_call, handshake, NULL) != GDA_OK) {
         free(handshake);
@@ -105,8 +113,9 @@ static void start_answering(struct gda_connector *connector, struct gda_net_peer
     /* If this fails, so does the handshake. */
     gda_hello_send(connector->net, peer, *fd, (struct gda_hello){.answer = GDA_ACCEPTED});
     *fd = -1;
-    connector->answering++;
-    peer->index_there = hello->index;
+    connector->threads++;
+    if (!peer->established)
+        peer->index_there = hello->index;
     peer->handshake = handshake;
     peer->state = GDA_PEER_HANDSHAKING;
 }
@@ -126,14 +135,16 @@ static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_he
     pthread_mutex_lock(&connector->lock);
     /* Any answer would have the caller wait for a handshake that has already failed. */
     if (peer && connector->contacts && has_handshake(net, peer) && peer->state != GDA_PEER_FAILED) {
-        bool yields = peer->state == GDA_PEER_IDLE ||
-                      (peer->state == GDA_PEER_DIALING && hello->rank > net->boot->rank);
+        bool adds = hello->purpose == GDA_TO_ADD_SOCKET;
+        bool yields = peer->established == (hello->purpose == GDA_TO_REPAIR) &&
+                      (peer->state == GDA_PEER_DIALING ? hello->rank > net->boot->rank
+                                                       : peer->state != GDA_PEER_HANDSHAKING);
         bool awaited = peer->handshake && peer->handshake->arrived < 0;
-        if (answer == GDA_ACCEPTED && !(hello->socket ? awaited : yields))
+        if (answer == GDA_ACCEPTED && !(adds ? awaited : yields))
             answer = GDA_CROSSED;
-        if (answer == GDA_ACCEPTED && !hello->socket) {
+        if (answer == GDA_ACCEPTED && !adds) {
             start_answering(connector, peer, hello, &fd);
-        } else if (gda_hello_send(net, peer, fd, (struct gda_hello){.answer = (uint16_t)answer}) &&
+        } else if (gda_hello_send(net, peer, fd, (struct gda_hello){.answer = (uint8_t)answer}) &&
                    answer == GDA_ACCEPTED) {
             peer->handshake->arrived = fd;
             fd = -1;
@@ -165,26 +176,34 @@ static gda_status dial(struct gda_handshake *handshake)
     return status == GDA_PENDING ? GDA_OK : status;
 }
 
-static gda_status connect_peer(struct gda_net *net, struct gda_net_peer *peer)
+gda_status gda_connector_call(struct gda_handshake *handshake)
 {
-    struct gda_connector *connector = net->connector;
-    struct gda_handshake handshake = handshake_with(net, peer);
+    struct gda_connector *connector = handshake->net->connector;
+    const struct gda_net_peer *peer = handshake->peer;
     gda_status status = GDA_OK;
 
-    handshake.dials = true;
-    pthread_mutex_lock(&connector->lock);
-    while (status == GDA_OK && peer->state < GDA_PEER_CONNECTED) {
-        status = gda_handshake_may_wait(&handshake);
+    handshake->dials = true;
+    while (status == GDA_OK && peer->state < GDA_PEER_CONNECTED &&
+           peer->established == handshake->repairs) {
+        status = gda_handshake_may_wait(handshake);
         if (status == GDA_OK && peer->state == GDA_PEER_IDLE)
-            status = dial(&handshake);
+            status = dial(handshake);
         else if (status == GDA_OK)
             gda_cond_wait(&connector->changed, &connector->lock, gda_deadline(REDIAL));
     }
     if (status != GDA_OK)
-        name_both(&handshake, status);
-    else if (peer->state == GDA_PEER_FAILED)
-        status = gda_fail(peer->failure, "%s", peer->cause ? peer->cause : "out of host memory");
-    pthread_mutex_unlock(&connector->lock);
+        return name_both(handshake, status);
+    return peer->state == GDA_PEER_FAILED
+               ? gda_fail(peer->failure, "%s", peer->cause ? peer->cause : "out of host memory")
+               : GDA_OK;
+}
+
+static gda_status connect_peer(struct gda_net *net, struct gda_net_peer *peer)
+{
+    pthread_mutex_lock(&net->connector->lock);
+    struct gda_handshake handshake = gda_handshake_with(net, peer);
+    gda_status status = peer->established ? GDA_OK : gda_connector_call(&handshake);
+    pthread_mutex_unlock(&net->connector->lock);
     return status;
 }
 
@@ -417,7 +436,7 @@ void gda_connector_wait(struct gda_net *net)
     struct gda_connector *connector = net->connector;
 
     pthread_mutex_lock(&connector->lock);
-    while (connector->answering)
+    while (connector->threads)
         pthread_cond_wait(&connector->changed, &connector->lock);
     pthread_mutex_unlock(&connector->lock);
 }

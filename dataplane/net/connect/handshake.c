@@ -17,6 +17,8 @@
 /* For an address that does not answer: when there is another to try, and when there is not. */
 #define SHORT_TIMEOUT (4 * GDA_SECOND)
 #define LONG_TIMEOUT (30 * GDA_SECOND)
+/* A repair expects dead links, and is tried again. This lets one lost SYN be resent. */
+#define REPAIR_TIMEOUT (1200 * GDA_MILLISECOND)
 #define RESETS 16
 
 gda_status gda_handshake_may_wait(const struct gda_handshake *handshake)
@@ -87,19 +89,24 @@ struct attempt {
 };
 
 /* Returns 0 or an errno. */
-static int call(const struct gda_handshake *handshake, unsigned socket, struct attempt *attempt)
+static int call(const struct gda_handshake *handshake, struct attempt *attempt)
 {
     const struct gda_net *net = handshake->net;
     int rank = handshake->peer->rank;
-    struct gda_hello hello =
-        sign(net, handshake->peer, (struct gda_hello){.socket = (uint16_t)socket});
+    uint8_t purpose = handshake->fd >= 0   ? GDA_TO_ADD_SOCKET
+                      : handshake->repairs ? GDA_TO_REPAIR
+                                           : GDA_TO_CONNECT;
+    struct gda_hello hello = sign(net, handshake->peer, (struct gda_hello){.purpose = purpose});
+    uint64_t timeout = handshake->repairs ? REPAIR_TIMEOUT
+                       : attempt->last    ? LONG_TIMEOUT
+                                          : SHORT_TIMEOUT;
 
     attempt->fd = gda_tcp_connect_to(attempt->ip, net->connector->contacts[rank].port);
     if (attempt->fd < 0)
         return errno;
     gda_socket_set(attempt->fd, IPPROTO_TCP, TCP_NODELAY, 1);
     int error = transfer(handshake, (struct pollfd){attempt->fd, POLLOUT, 0}, &hello, sizeof hello,
-                         gda_deadline(attempt->last ? LONG_TIMEOUT : SHORT_TIMEOUT));
+                         gda_deadline(timeout));
     /* The peer may have taken this connection for good, so it must not be given up lightly. */
     if (!error)
         error = transfer(handshake, (struct pollfd){attempt->fd, POLLIN, 0}, &attempt->answer,
@@ -113,13 +120,12 @@ static int call(const struct gda_handshake *handshake, unsigned socket, struct a
 }
 
 /* The peer may have evicted a connection whose hello was slow. */
-static int call_until_heard(const struct gda_handshake *handshake, unsigned socket,
-                            struct attempt *attempt)
+static int call_until_heard(const struct gda_handshake *handshake, struct attempt *attempt)
 {
     int error = ECONNRESET;
 
     for (int resets = 0; error == ECONNRESET && resets < RESETS; resets++)
-        error = call(handshake, socket, attempt);
+        error = call(handshake, attempt);
     return error;
 }
 
@@ -149,11 +155,10 @@ static gda_status explain(const struct gda_handshake *handshake, const struct in
     return GDA_ERR_UNREACHABLE;
 }
 
-static gda_status take_answer(struct gda_handshake *handshake, unsigned socket,
-                              struct attempt *attempt, int *fd)
+static gda_status take_answer(struct gda_handshake *handshake, struct attempt *attempt, int *fd)
 {
     if (attempt->answer.answer == GDA_ACCEPTED) {
-        if (!socket)
+        if (handshake->fd < 0 && !handshake->repairs)
             handshake->peer->index_there = attempt->answer.index;
         *fd = attempt->fd;
         return GDA_OK;
@@ -180,18 +185,19 @@ gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, 
                         handshake->peer->rank);
     for (unsigned i = 0; i < count; i++) {
         struct attempt attempt = {&routes[i], .last = i + 1 == count};
-        int error = call_until_heard(handshake, socket, &attempt);
-        if (!error && i && theirs->stripes > 1) {
+        int error = call_until_heard(handshake, &attempt);
+        handshake->detoured = i > 0;
+        if (!error && i && theirs->stripes > 1 && !handshake->repairs) {
             explain(handshake, routes, first_error);
             gda_note_path(net->boot, GDA_PATH_TCP, "an interface of rank %d is not used: %s",
                           handshake->peer->rank, gda_last_error());
         }
-        if (!error && attempt.answer.answer == GDA_ACCEPTED)
+        if (!error && attempt.answer.answer == GDA_ACCEPTED && !handshake->repairs)
             gda_log(net->boot, "socket %u to rank %d goes to %s, choice %u of its %u addresses",
                     socket, handshake->peer->rank,
                     address_text(&routes[i], (char[INET6_ADDRSTRLEN]){0}), i + 1, count);
         if (!error)
-            return take_answer(handshake, socket, &attempt, fd);
+            return take_answer(handshake, &attempt, fd);
         if (error == ECANCELED)
             return explain(handshake, routes, error);
         first_error = i ? first_error : error;

@@ -8,10 +8,12 @@
 struct gda_handshake {
     struct gda_net *net;
     struct gda_net_peer *peer;
-    int fd;      /* a transport that keeps it leaves -1 */
-    int arrived; /* a further socket that the peer has opened, or -1; under the connector's lock */
-    bool dials;  /* this end began it */
-    bool broken; /* the ends are no longer in step */
+    int fd;       /* a transport that keeps it leaves -1 */
+    int arrived;  /* a further socket that the peer has opened, or -1; under the connector's lock */
+    bool dials;   /* this end began it */
+    bool broken;  /* the ends are no longer in step */
+    bool repairs; /* the two have been connected before */
+    bool detoured; /* its last call did not reach the first address that it tried */
     uint64_t deadline;
 };
 
@@ -23,15 +25,20 @@ struct gda_connector {
 
     pthread_mutex_t lock; /* guards the rest, and each peer's `state` and what follows it */
     pthread_cond_t changed;
-    unsigned answering; /* threads */
-    bool closing;       /* atomic */
+    unsigned threads; /* that answer a call, or make one to repair */
+    bool closing;     /* atomic */
 
     pthread_mutex_t preparing; /* one peer at a time is prepared for kernels */
 };
 
+/* connector.c, under the connector's lock */
+struct gda_handshake gda_handshake_with(struct gda_net *net, struct gda_net_peer *peer);
+/* Makes a handshake with a peer that is IDLE, or waits for the one that is under way. */
+gda_status gda_connector_call(struct gda_handshake *handshake);
+
 /* handshake.c */
 /* Opens a connection on which the peer has answered, unless that answer was GDA_CROSSED, which
- * gives GDA_PENDING. */
+ * gives GDA_PENDING. `socket` chooses among the peer's interfaces. */
 gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, int *fd);
 bool gda_hello_send(const struct gda_net *net, const struct gda_net_peer *peer, int fd,
                     struct gda_hello hello);

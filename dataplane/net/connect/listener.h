@@ -32,11 +32,18 @@ enum gda_answer {
     GDA_NO_DESCRIPTORS,
 };
 
+enum gda_purpose {
+    GDA_TO_CONNECT,
+    GDA_TO_REPAIR,
+    GDA_TO_ADD_SOCKET, /* to the handshake that is under way */
+};
+
 /* What the caller sends first, and then gets back. */
 struct gda_hello {
     uint8_t secret[GDA_SECRET_BYTES]; /* the receiver's */
     int32_t rank, index;              /* the sender, and its number for the receiver */
-    uint16_t socket, answer;
+    uint8_t purpose, answer;
+    uint16_t padding;
 };
 
 /* One user of a listener. */

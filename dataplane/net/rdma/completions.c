@@ -8,9 +8,19 @@
 void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error)
 {
     struct rdma *rdma = qp->peer->rdma;
+    bool first = !qp->error,
+         by_link = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR;
 
-    if (!qp->error || qp->error == IBV_WC_WR_FLUSH_ERR)
+    if (first || qp->error == IBV_WC_WR_FLUSH_ERR)
         qp->error = error;
+    if (qp->peer->connected && gda_fails_over(rdma->boot) &&
+        (by_link || error == IBV_WC_WR_FLUSH_ERR)) {
+        if (by_link)
+            rdma_explain(qp->peer, qp->route, error);
+        if (first || by_link)
+            gda_net_cut(rdma->net, qp->peer->base, by_link ? gda_last_error() : NULL);
+        return;
+    }
     if (qp->peer->connected && !qp->peer->lost &&
         (!rdma->failed || rdma->failed->error == IBV_WC_WR_FLUSH_ERR))
         rdma->failed = qp;

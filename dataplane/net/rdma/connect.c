@@ -99,7 +99,7 @@ static gda_status connect_qps(struct rdma_peer *peer, const struct numbers *thei
 static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
 {
     const struct rdma *rdma = qp->peer->rdma;
-    struct gda_key to = rdma_signals_at(qp->peer, qp->channel);
+    struct gda_key to = rdma_signals_at(qp->peer, qp->channel, qp->route);
     struct gda_key from = rdma->signal_region.local[qp->nic];
     uint32_t endpoint = gda_endpoint_number(rdma->net, qp->peer->base, qp->channel);
 
@@ -114,10 +114,10 @@ static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
 
 static void post_atomic_probe(struct rdma_qp *qp, const struct numbers *theirs)
 {
-    struct gda_key to = rdma_signals_at(qp->peer, qp->channel);
+    struct gda_key to = rdma_signals_at(qp->peer, qp->channel, qp->route);
 
     (void)theirs;
-    if (qp != qp->peer->stream && !qp->totals)
+    if (qp != qp->peer->stream && qp->adds)
         rdma_add_atomic(qp, to.address, to.strict, 0);
 }
 

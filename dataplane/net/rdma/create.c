@@ -36,7 +36,7 @@ static gda_status add_cq(struct rdma *rdma, struct rdma_nic *nic)
 }
 
 /* After an error every request completes, signalled or not, so there is room for them all. */
-static gda_status reserve_completions(struct rdma_qp *qp, struct ibv_cq **handle)
+static gda_status reserve_completions(struct rdma_qp *qp)
 {
     struct rdma *rdma = qp->peer->rdma;
     struct rdma_nic *nic = &rdma->nics[qp->nic];
@@ -48,7 +48,7 @@ static gda_status reserve_completions(struct rdma_qp *qp, struct ibv_cq **handle
     if (status == GDA_OK && nic->cqs) {
         qp->depth = nic->cqs->depth;
         nic->cqs->room -= MIN(nic->cqs->room, qp->depth + RDMA_SLOTS);
-        *handle = nic->cqs->handle;
+        qp->cq = nic->cqs;
     }
     pthread_mutex_unlock(&rdma->making);
     return status;
@@ -57,14 +57,13 @@ static gda_status reserve_completions(struct rdma_qp *qp, struct ibv_cq **handle
 static gda_status make_handle(struct rdma_qp *qp)
 {
     const struct rdma_nic *nic = &qp->peer->rdma->nics[qp->nic];
-    struct ibv_cq *completions = NULL;
 
-    GDA_TRY(reserve_completions(qp, &completions));
+    GDA_TRY(reserve_completions(qp));
     /* No verb tells how much a NIC takes inline. Signals and packets need 16 bytes. */
     for (unsigned bytes = RDMA_INLINE; !qp->handle && bytes >= 16; bytes /= 2) {
         struct ibv_qp_init_attr attributes = {
-            .send_cq = completions,
-            .recv_cq = completions,
+            .send_cq = qp->cq->handle,
+            .recv_cq = qp->cq->handle,
             .cap = {qp->depth, RDMA_SLOTS, 1, 1, bytes},
             .qp_type = IBV_QPT_RC,
         };
@@ -76,20 +75,60 @@ static gda_status make_handle(struct rdma_qp *qp)
     return qp->handle ? GDA_OK : rdma_verb_failed(nic, 0, "make a queue pair");
 }
 
-static gda_status make_qp(struct rdma_qp *qp)
+gda_status rdma_qp_make_handle(struct rdma_qp *qp, unsigned route)
 {
     struct rdma_peer *peer = qp->peer;
     struct rdma *rdma = peer->rdma;
+    struct rdma_qp made = {.peer = peer, .nic = rdma_nic_of(&rdma->info, route)};
 
-    if (!peer->slot_keys[qp->nic])
-        GDA_TRY(rdma_register_block(&rdma->nics[qp->nic], &peer->slots, IBV_ACCESS_REMOTE_WRITE,
-                                    &peer->slot_keys[qp->nic]));
-    if (!rdma->info.ports[qp->nic].atomics || !peer->info->ports[qp->their_nic].atomics) {
+    if (!peer->slot_keys[made.nic])
+        GDA_TRY(rdma_register_block(&rdma->nics[made.nic], &peer->slots, IBV_ACCESS_REMOTE_WRITE,
+                                    &peer->slot_keys[made.nic]));
+    gda_status status = make_handle(&made);
+    gda_net_lock(rdma->net);
+    qp->handle = made.handle;
+    qp->cq = made.cq;
+    qp->depth = made.depth;
+    qp->most_inline = made.most_inline;
+    qp->route = route;
+    qp->nic = made.nic;
+    qp->their_nic = rdma_nic_of(peer->info, route);
+    qp->largest = rdma_largest(peer, route);
+    qp->adds = rdma->info.ports[qp->nic].atomics && peer->info->ports[qp->their_nic].atomics;
+    gda_net_unlock(rdma->net);
+    return status;
+}
+
+void rdma_qp_drop_handle(struct rdma_qp *qp)
+{
+    struct ibv_qp *handle = qp->handle;
+
+    if (!qp->cq)
+        return;
+    struct rdma *rdma = qp->peer->rdma;
+    gda_net_lock(rdma->net);
+    qp->handle = NULL;
+    gda_net_unlock(rdma->net);
+    if (handle)
+        verbs.ibv_destroy_qp(handle);
+    pthread_mutex_lock(&rdma->making);
+    qp->cq->room += qp->depth + RDMA_SLOTS;
+    pthread_mutex_unlock(&rdma->making);
+    qp->cq = NULL;
+}
+
+static gda_status make_qp(struct rdma_qp *qp, bool is_stream)
+{
+    bool journals = gda_fails_over(qp->peer->rdma->boot) && !is_stream;
+
+    GDA_TRY(rdma_qp_make_handle(qp, qp->channel));
+    if (journals)
+        qp->journal = calloc(1, sizeof *qp->journal);
+    if (journals || !qp->adds)
         qp->totals = calloc(GDA_NET_SIGNALS, sizeof *qp->totals);
-        if (!qp->totals)
-            return gda_out_of_memory();
-    }
-    return make_handle(qp);
+    return (journals && !qp->journal) || ((journals || !qp->adds) && !qp->totals)
+               ? gda_out_of_memory()
+               : GDA_OK;
 }
 
 /* A stream needs room for more than a few frames only where it carries a GPU's data. */
@@ -110,9 +149,6 @@ static size_t lay_out(struct rdma_peer *peer, struct rdma_qp *qps, unsigned coun
         struct rdma_qp *qp = &qps[i];
         qp->peer = peer;
         qp->channel = i == count ? 0 : i;
-        qp->nic = rdma_nic_of(&peer->rdma->info, qp->channel);
-        qp->their_nic = rdma_nic_of(peer->info, qp->channel);
-        qp->largest = rdma_largest(peer, qp->channel);
         qp->posted = qp->done = FIRST_SERIAL;
         qp->slot_bytes = i == count ? stream_slot_bytes(peer) : sizeof(struct gda_message);
         bytes += qp->slot_bytes * 2 * RDMA_SLOTS;
@@ -128,7 +164,7 @@ static gda_status make_all(struct rdma_peer *peer, struct rdma_qp *qps, unsigned
     for (struct rdma_qp *qp = qps; qp <= qps + count; qp++) {
         qp->slots = slots;
         slots += qp->slot_bytes * 2 * RDMA_SLOTS;
-        GDA_TRY(make_qp(qp));
+        GDA_TRY(make_qp(qp, qp == qps + count));
     }
     return rdma_stream_open(qps + count);
 }
@@ -164,8 +200,8 @@ void rdma_qps_destroy(struct rdma_peer *peer)
     for (struct rdma_qp *qp = qps; qp <= stream; qp++) {
         free(qp->framer);
         free(qp->totals);
-        if (qp->handle)
-            verbs.ibv_destroy_qp(qp->handle);
+        free(qp->journal);
+        rdma_qp_drop_handle(qp);
     }
     free(qps);
     for (struct ibv_mr **key = peer->slot_keys; key < peer->slot_keys + GDA_MAX_NICS; key++) {

@@ -94,9 +94,9 @@ gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_bloc
     return *key ? GDA_OK : rdma_verb_failed(nic, 0, "register its buffers");
 }
 
-struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel)
+struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel, unsigned route)
 {
-    struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, channel)];
+    struct gda_key key = peer->info->signals[rdma_nic_of(peer->info, route)];
     size_t endpoint = (size_t)peer->base->index_there * peer->rdma->boot->channels + channel;
 
     key.address += sizeof(uint64_t) * GDA_NET_SIGNALS * endpoint;

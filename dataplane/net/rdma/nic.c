@@ -97,6 +97,14 @@ static gda_status describe_port(struct rdma_nic *nic, const gda_comm_options *op
     return rdma_gid_choose(nic, found.gid_tbl_len, filter, port);
 }
 
+bool rdma_port_is_active(const struct rdma_nic *nic)
+{
+    struct ibv_port_attr found = {0};
+
+    (verbs.ibv_query_port)(nic->context, nic->port, (struct _compat_ibv_port_attr *)&found);
+    return found.state == IBV_PORT_ACTIVE;
+}
+
 static void close_nic(struct rdma_nic *nic)
 {
     for (struct rdma_cq *cq; (cq = nic->cqs); free(cq)) {
@@ -123,7 +131,7 @@ static gda_status open_next(struct rdma *rdma, const struct rdma_gid_filter *fil
     return rdma_register_block(nic, &rdma->scratch, 0, &nic->scratch);
 }
 
-/* No more are opened than there are channels to use them. One that cannot be used is left out. */
+/* More than there are channels are opened only as spares. One that cannot be used is left out. */
 static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *filter)
 {
     struct rdma_info *info = &rdma->info;
@@ -143,7 +151,8 @@ static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *fi
         if (status != GDA_OK)
             close_nic(nic);
         info->nics += status == GDA_OK;
-    } while (info->nics < GDA_MAX_NICS && info->nics < rdma->boot->channels && *names++);
+    } while (info->nics < GDA_MAX_NICS &&
+             (info->nics < rdma->boot->channels || gda_fails_over(rdma->boot)) && *names++);
     if (!info->nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s", why);
     if (*why)

@@ -66,7 +66,10 @@ static gda_status open_locally(struct rdma *rdma, bool direct, struct summary *s
     gda_status status = rdma_nics_open(rdma, &filter);
     if (status == GDA_OK)
         status = open_signals(rdma);
-    if (status == GDA_OK && !*rdma->why && direct)
+    if (status == GDA_OK && !*rdma->why && direct && gda_fails_over(rdma->boot))
+        status = gda_fail(GDA_ERR_UNSUPPORTED,
+                          "failover is on, and kernels cannot post again what a NIC has lost");
+    else if (status == GDA_OK && !*rdma->why && direct)
         status = rdma_direct_open(rdma);
     else if (status != GDA_OK)
         info->nics = 0;
@@ -137,7 +140,7 @@ static gda_status choose_paths(struct rdma *rdma, const struct summary *all, boo
 {
     const struct summary *own = &all[rdma->boot->rank];
     int without_nics = 0, without_direct = 0;
-    bool atomics = true;
+    bool atomics = !gda_fails_over(rdma->boot); /* one that is lost may or may not have happened */
 
     for (const struct summary *one = all; one < all + rdma->boot->size; one++) {
         without_nics += !one->nics;
@@ -209,6 +212,7 @@ const struct gda_transport gda_rdma_transport = {
     .post = rdma_post,
     .close = rdma_close,
     .connect = rdma_connect,
+    .repair = rdma_repair,
     .prepare = rdma_queues_prepare,
     .progress = rdma_progress,
     .send_fault = rdma_send_fault,

@@ -10,7 +10,8 @@
  *   accumulate_end  the last accumulate
  *
  * What only the peer's engine can do goes to it as frames. The queue pair and the framer are each
- * drained before the other is used.
+ * drained before the other is used. With failover, so does all that must not happen twice but for
+ * signals, and the rest is kept in a journal.
  */
 #include <string.h>
 
@@ -81,7 +82,8 @@ static void covered(struct rdma_qp *qp)
 
 static void cover(struct rdma_qp *qp)
 {
-    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel), host_write = qp->host_write;
+    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel, qp->route),
+                   host_write = qp->host_write;
 
     if (!qp->dirty && !host_write.address)
         return;
@@ -154,17 +156,18 @@ static uint32_t count_key(const struct rdma_qp *qp, struct gda_key key, uint32_t
 
 static void add_signal(struct rdma_qp *qp, const struct gda_task *task)
 {
-    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel);
+    struct gda_key signals = rdma_signals_at(qp->peer, qp->channel, qp->route);
     uint64_t address = signals.address + sizeof(uint64_t) * task->signal;
     uint32_t key = count_key(qp, signals, signals.strict);
 
-    if (qp->totals || gda_strict_key_fails(qp->host_write.address, qp->peer->info->unordered))
+    if (!qp->adds || gda_strict_key_fails(qp->host_write.address, qp->peer->info->unordered))
         hold(qp);
     qp->fence_next |= gda_signal_is_fenced(qp->done < qp->accumulate_end,
                                            task->after_signals && qp->done < qp->cover);
-    /* Nobody else writes this counter, so its new total does as well as an addition. */
-    if (qp->totals) {
+    if (qp->totals)
         qp->totals[task->signal] += task->operand;
+    /* Nobody else writes this counter, so its new total does as well as an addition. */
+    if (!qp->adds && qp->totals) {
         rdma_set_remote(add_words(qp, &qp->totals[task->signal], sizeof(uint64_t)), address, key);
         qp->dirty = true; /* or the next total could be placed first */
         return;
@@ -295,6 +298,11 @@ static bool add_flush(struct rdma_qp *qp, const struct gda_task *task)
 
 static bool needs_framer(const struct rdma_qp *qp, const struct gda_task *task)
 {
+    /* Such a get needs a read through the NIC's loopback queue pair, which is not repaired. */
+    if (qp->journal &&
+        (task->opcode == GDA_DO_PACKET || task->opcode == GDA_DO_MESSAGE ||
+         (task->opcode == GDA_DO_GET && task->to->on_gpu && qp->peer->rdma->info.unordered)))
+        return true;
     switch (task->opcode) {
     case GDA_DO_PUT:
     case GDA_DO_GET: return !their_key(qp, task).address || !own_key(qp, task).address;
@@ -308,6 +316,9 @@ static bool needs_framer(const struct rdma_qp *qp, const struct gda_task *task)
 static bool execute(struct rdma_qp *qp, struct gda_task *task)
 {
     if (task->opcode == GDA_DO_FENCE) {
+        /* What a later put has vouched for must never be repeated. */
+        if (qp->journal && (!has_room(qp) || !nic_drained(qp)))
+            return false;
         if (qp->framed && !gda_framer_post(qp->peer->stream->framer, qp->endpoint, task))
             return false;
         qp->fence_end = qp->dirty || qp->host_write.address ? NOT_YET_POSTED : qp->cover;
@@ -336,6 +347,59 @@ static bool execute(struct rdma_qp *qp, struct gda_task *task)
     }
 }
 
+void rdma_journal_trim(const struct rdma_qp *qp)
+{
+    struct rdma_journal *journal = qp->journal;
+
+    while (journal->first < journal->next &&
+           journal->entries[journal->first % RDMA_JOURNAL].after <= qp->done)
+        journal->first++;
+}
+
+static bool execute_and_keep(struct rdma_qp *qp, struct gda_task *task)
+{
+    struct rdma_journal *journal = qp->journal;
+    struct rdma_entry *entry = &journal->entries[journal->end % RDMA_JOURNAL];
+
+    if (task->opcode == GDA_DO_FENCE || needs_framer(qp, task))
+        return execute(qp, task);
+    rdma_journal_trim(qp);
+    if (journal->end - journal->first == RDMA_JOURNAL)
+        return false;
+    if (!journal->head_kept)
+        entry->task = *task;
+    journal->head_kept = !execute(qp, task);
+    if (journal->head_kept)
+        return false;
+    entry->after = qp->posted;
+    entry->total = task->opcode == GDA_DO_SIGNAL ? qp->totals[task->signal] : 0;
+    journal->next = ++journal->end;
+    return true;
+}
+
+bool rdma_repeat(struct rdma_qp *qp)
+{
+    struct rdma_journal *journal = qp->journal;
+
+    /* The windows of its tasks may have been freed. */
+    if (journal->next < journal->end &&
+        gda_has_gone(qp->peer->rdma->net->control, qp->peer->base->rank))
+        journal->first = journal->next = journal->end;
+    for (; journal->next < journal->end && !qp->error; journal->next++) {
+        struct rdma_entry *entry = &journal->entries[journal->next % RDMA_JOURNAL];
+        if (!journal->begun)
+            journal->left = entry->task;
+        if (entry->task.opcode == GDA_DO_SIGNAL)
+            journal->left.operand = entry->total - qp->totals[entry->task.signal];
+        journal->begun = entry->task.opcode && !execute(qp, &journal->left);
+        if (journal->begun)
+            break;
+        entry->after = qp->posted;
+    }
+    rdma_post_batch(qp->peer->rdma);
+    return journal->next == journal->end;
+}
+
 bool rdma_post(void *state, struct gda_endpoint *endpoint)
 {
     struct rdma *rdma = state;
@@ -343,7 +407,10 @@ bool rdma_post(void *state, struct gda_endpoint *endpoint)
     struct gda_task *task = gda_endpoint_peek(endpoint);
     uint64_t taken = endpoint->taken, left = task->bytes;
 
-    for (; task && !qp->error && execute(qp, task); task = gda_endpoint_peek(endpoint))
+    if (qp->journal && !rdma_repeat(qp))
+        return false;
+    for (; task && !qp->error && (qp->journal ? execute_and_keep : execute)(qp, task);
+         task = gda_endpoint_peek(endpoint))
         gda_endpoint_pop(rdma->net, endpoint);
     rdma_post_batch(rdma);
     return !task || endpoint->taken != taken || task->bytes != left;

@@ -9,12 +9,30 @@
 #define RDMA_FLUSHES 32U
 #define RDMA_INLINE 64U
 
+#define RDMA_JOURNAL 256U
+
+/* With failover: the tasks that a queue pair has been given, until they are complete. */
+struct rdma_journal {
+    uint64_t first, next, end; /* those from `next` on are to be repeated */
+    struct gda_task left;      /* of `next`, once that has begun */
+    bool begun;
+    bool head_kept; /* the entry at `end` has the endpoint's next task, as it was before it began */
+    struct rdma_entry {
+        struct gda_task task; /* with no opcode once it is known to have arrived */
+        uint64_t after;       /* its last request */
+        uint64_t total;       /* of its signal */
+    } entries[RDMA_JOURNAL];
+};
+
 struct rdma_qp {
     struct gda_stream_ops ops; /* these two on a peer's stream alone */
     struct gda_framer *framer;
     struct rdma_peer *peer;
     struct gda_endpoint *endpoint; /* or NULL */
     struct ibv_qp *handle;
+    struct rdma_cq *cq;
+    struct rdma_journal *journal; /* or NULL */
+    unsigned route; /* the channel whose NICs it has: its own, except after a failover */
     unsigned channel, nic, their_nic, depth, most_inline, largest;
     uint64_t posted, done; /* count requests; the one just added is `posted` */
     enum ibv_wc_status error;
@@ -24,7 +42,7 @@ struct rdma_qp {
     char *slots; /* for receiving, then for sending */
     size_t slot_bytes, read;
     uint64_t arrived, taken, sent, sent_as[RDMA_SLOTS];
-    uint32_t lengths[RDMA_SLOTS];
+    uint32_t lengths[RDMA_SLOTS], sent_lengths[RDMA_SLOTS];
 
     /* The state of its ordering rules; see post.c. */
     bool dirty, fence_next, fence_held, framed, has_gets;
@@ -36,7 +54,8 @@ struct rdma_qp {
         uint64_t after;
         struct gda_task task;
     } flushes[RDMA_FLUSHES];
-    uint64_t *totals; /* of its signals, where a NIC cannot add */
+    bool adds;        /* both NICs have atomics */
+    uint64_t *totals; /* of its signals, if they have not, or with failover */
 };
 
 /* What the other end needs to connect to a queue pair. */
@@ -58,6 +77,12 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
 gda_status rdma_qps_make(struct rdma_peer *peer, unsigned count);
 /* Undoes as much of that as was done. */
 void rdma_qps_destroy(struct rdma_peer *peer);
+/* Both take the lock. The second gives a queue pair that has no handle one on that route. */
+void rdma_qp_drop_handle(struct rdma_qp *qp);
+gda_status rdma_qp_make_handle(struct rdma_qp *qp, unsigned route);
+
+/* failover.c, without the lock */
+gda_status rdma_repair(void *state, struct gda_handshake *handshake);
 
 /* connect.c, without the lock */
 gda_status rdma_connect(void *state, struct gda_handshake *handshake);
@@ -69,6 +94,10 @@ void rdma_disconnect(struct rdma_peer *peer);
 
 /* post.c */
 bool rdma_post(void *state, struct gda_endpoint *endpoint);
+/* Posts again what the journal says, and returns whether that is done. */
+bool rdma_repeat(struct rdma_qp *qp);
+/* Drops the journal's entries that are complete. */
+void rdma_journal_trim(const struct rdma_qp *qp);
 /* Adds a request to the batch, for the caller to finish. The queue pair must have room. */
 struct ibv_send_wr *rdma_add(struct rdma_qp *qp, enum ibv_wr_opcode opcode, uint64_t local,
                              uint32_t bytes, uint32_t local_key);

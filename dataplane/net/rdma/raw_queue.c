@@ -135,7 +135,7 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
         .completions = rdma_pinned_device_ptr(&rdma->pinned, queue->entries),
         .record = rdma_pinned_device_ptr(&rdma->pinned, queue->record),
         .shadow = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
-        .peer_signals = rdma_signals_at(peer, channel),
+        .peer_signals = rdma_signals_at(peer, channel, channel),
         .scratch = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
         .number = queue->qp->qp_num,
         .depth = queue->depth,

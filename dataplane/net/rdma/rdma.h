@@ -126,6 +126,7 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
 /* nic.c */
 /* Opens the NICs that the options name. */
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
+bool rdma_port_is_active(const struct rdma_nic *nic);
 /* Registers the memory for signals with them, in place of any that there was. */
 gda_status rdma_signals_open(struct rdma *rdma, gda_memory memory);
 void rdma_nics_close(struct rdma *rdma);
@@ -138,7 +139,7 @@ void rdma_deregister(struct rdma_region *region);
 /* The transport's own host memory, for one NIC. `access` is what it allows besides local writes. */
 gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_block *block,
                                int access, struct ibv_mr **key);
-/* Where this rank's signals on a channel arrive at the peer. */
-struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel);
+/* Where this rank's signals on a channel arrive at the peer, by the NICs of channel `route`. */
+struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel, unsigned route);
 gda_status rdma_add_window(void *state, gda_window *window);
 void rdma_remove_window(void *state, gda_window *window);

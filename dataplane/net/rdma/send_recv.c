@@ -26,11 +26,15 @@ void rdma_send(struct rdma_qp *qp, size_t bytes)
         rdma_add(qp, IBV_WR_SEND, (uintptr_t)rdma_send_slot(qp), (uint32_t)bytes, key_of_slots(qp));
 
     request->send_flags |= bytes <= qp->most_inline ? IBV_SEND_INLINE : 0;
+    qp->sent_lengths[qp->sent % RDMA_SLOTS] = (uint32_t)bytes;
     qp->sent_as[qp->sent++ % RDMA_SLOTS] = qp->posted;
 }
 
 void rdma_post_recv(struct rdma_qp *qp, uint64_t number)
 {
+    if (qp->error)
+        return;
+
     struct ibv_sge slot = {(uintptr_t)incoming(qp, number), (uint32_t)qp->slot_bytes,
                            key_of_slots(qp)};
     struct ibv_recv_wr request = {rdma_request_id(qp, 0) | RDMA_RECEIVED, NULL, &slot, 1}, *refused;
@@ -145,8 +149,9 @@ bool rdma_serve_active(struct rdma *rdma, bool receive)
             busy |= framer ? gda_framer_receive(framer) : deliver_messages(qp);
         if (framer)
             busy |= gda_framer_send(framer);
+        bool repeats = qp->journal && !qp->error && !rdma_repeat(qp);
         qp->active = false;
-        if (qp->taken != qp->arrived ||
+        if (repeats || qp->taken != qp->arrived ||
             (framer && (gda_framer_must_send(framer) || gda_framer_must_receive(framer))))
             rdma_activate(qp);
     }

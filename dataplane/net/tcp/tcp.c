@@ -1,4 +1,6 @@
 /* The tcp path: framers over non-blocking sockets. */
+#include "dataplane/net/tcp/tcp.h"
+
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
@@ -6,33 +8,12 @@
 #include <sys/param.h>
 
 #include "dataplane/base/system.h"
-#include "dataplane/net/connect/handshake.h"
-#include "dataplane/net/framing.h"
 
 /* To one peer, unless there are more interfaces. Further channels share them, so that descriptors
  * do not run out. */
 #define USUAL_SOCKETS 4U
 #define EVENTS 32
 #define BULK 16384
-
-struct tcp_socket {
-    struct gda_stream_ops ops;
-    struct tcp *tcp;
-    struct gda_net_peer *peer;
-    struct gda_framer *framer;
-    int fd;
-    bool broken, ended, active;
-    struct tcp_socket *next, *next_active;
-};
-
-struct tcp {
-    struct gda_net *net;
-    struct tcp_socket *sockets;
-    struct tcp_socket *active; /* those that need attention whether or not they are readable */
-    unsigned count;
-    int poller; /* an epoll costs a descriptor, so it is -1 while poll will do */
-    bool bulk;  /* the last read or write was a long one */
-};
 
 static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
@@ -46,6 +27,12 @@ static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts
     if (wrote > 0)
         sock->tcp->bulk = wrote > BULK;
     return wrote < 0 ? 0 : (size_t)wrote;
+}
+
+void tcp_end(struct tcp_socket *sock)
+{
+    sock->broken = sock->ended = true;
+    epoll_ctl(sock->tcp->poller, EPOLL_CTL_DEL, sock->fd, NULL);
 }
 
 static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
@@ -66,14 +53,13 @@ static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts,
     errno = got ? errno : ECONNRESET;
     gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank,
                    net->boot->peer_info[rank].host);
-    sock->broken = sock->ended = true;
-    epoll_ctl(sock->tcp->poller, EPOLL_CTL_DEL, sock->fd, NULL);
+    tcp_end(sock);
     gda_count(&sock->peer->endpoints->counters.errors, 1);
     gda_net_fail(sock->tcp->net, sock->peer, GDA_ERR_ABORTED);
     return 0;
 }
 
-static void activate(struct tcp_socket *sock)
+void tcp_activate(struct tcp_socket *sock)
 {
     if (sock->active)
         return;
@@ -95,16 +81,22 @@ static bool tcp_post(void *state, struct gda_endpoint *endpoint)
     if (task && endpoint->taken == taken && task->bytes == left)
         return false;
     gda_count(&endpoint->counters.doorbells, 1);
-    activate(sock);
+    tcp_activate(sock);
     return true;
+}
+
+static bool has_work(const struct tcp_socket *sock)
+{
+    return gda_framer_must_send(sock->framer) || gda_framer_must_receive(sock->framer) ||
+           (sock->resend && (tcp_resend_unsent(sock) || tcp_resend_unread(sock)));
 }
 
 static bool receive_from(struct tcp_socket *sock)
 {
     bool busy = gda_framer_receive(sock->framer);
 
-    if (gda_framer_must_send(sock->framer) || gda_framer_must_receive(sock->framer))
-        activate(sock);
+    if (has_work(sock))
+        tcp_activate(sock);
     return busy;
 }
 
@@ -116,12 +108,14 @@ static bool serve_active(struct tcp *tcp, bool receive)
     tcp->active = NULL;
     for (struct tcp_socket *sock = next; sock; sock = next) {
         next = sock->next_active;
-        if (receive && gda_framer_must_receive(sock->framer))
+        if (receive &&
+            (gda_framer_must_receive(sock->framer) || (sock->resend && tcp_resend_unread(sock))))
             busy |= gda_framer_receive(sock->framer);
         busy |= gda_framer_send(sock->framer);
+        busy |= sock->resend && tcp_resend_flush(sock);
         sock->active = false;
-        if (gda_framer_must_send(sock->framer) || gda_framer_must_receive(sock->framer))
-            activate(sock);
+        if (has_work(sock))
+            tcp_activate(sock);
     }
     return busy;
 }
@@ -163,6 +157,8 @@ static bool tcp_progress(void *state, bool receive)
     struct tcp *tcp = state;
     bool busy = serve_active(tcp, receive), received = receive && receive_from_readable(tcp);
 
+    if (receive && gda_fails_over(tcp->net->boot))
+        tcp_find_silent(tcp);
     return (received && serve_active(tcp, GDA_SEND_ONLY)) || received || busy;
 }
 
@@ -171,9 +167,13 @@ static bool tcp_send_fault(void *state, uint64_t fault, const char *reason)
     const struct tcp *tcp = state;
     bool fault_sent = true;
 
-    for (struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next)
+    for (struct tcp_socket *sock = tcp->sockets; sock; sock = sock->next) {
+        if (sock->resend)
+            tcp_resend_flush(sock);
         if (!sock->broken)
-            fault_sent &= gda_framer_send_fault(sock->framer, fault, reason);
+            fault_sent &= gda_framer_send_fault(sock->framer, fault, reason) &&
+                          !(sock->resend && tcp_resend_unsent(sock));
+    }
     return fault_sent;
 }
 
@@ -200,6 +200,7 @@ static void close_sockets(struct tcp_socket *next)
     for (struct tcp_socket *sock = next; sock; sock = next) {
         next = sock->next;
         free(sock->framer);
+        tcp_resend_close(sock);
         gda_close(&sock->fd);
         free(sock);
     }
@@ -214,12 +215,19 @@ static void tcp_close(void *state)
     free(tcp);
 }
 
+gda_status tcp_watch(int poller, struct tcp_socket *sock)
+{
+    return epoll_ctl(poller, EPOLL_CTL_ADD, sock->fd,
+                     &(struct epoll_event){EPOLLIN, {.ptr = sock}}) == 0
+               ? GDA_OK
+               : gda_fail_errno("tcp: cannot watch a socket");
+}
+
 static gda_status watch(int poller, struct tcp_socket *sockets)
 {
     for (struct tcp_socket *sock = sockets; sock; sock = sock->next)
-        if (epoll_ctl(poller, EPOLL_CTL_ADD, sock->fd,
-                      &(struct epoll_event){EPOLLIN, {.ptr = sock}}) != 0)
-            return gda_fail_errno("tcp: cannot watch a socket");
+        if (!sock->ended)
+            GDA_TRY(tcp_watch(poller, sock));
     return GDA_OK;
 }
 
@@ -234,7 +242,7 @@ static gda_status make_poller(struct tcp *tcp)
     return status;
 }
 
-/* Under the engine's lock. Channel c takes socket c mod `count`. */
+/* Under the engine's lock. */
 static gda_status add_sockets(struct tcp *tcp, struct tcp_socket *sockets, unsigned count)
 {
     struct gda_net_peer *peer = sockets->peer;
@@ -259,7 +267,7 @@ static gda_status add_sockets(struct tcp *tcp, struct tcp_socket *sockets, unsig
 }
 
 /* A multiple of the interfaces, so that each carries as many channels. */
-static unsigned sockets_for(const struct gda_net *net, const struct gda_net_peer *peer)
+unsigned tcp_sockets_for(const struct gda_net *net, const struct gda_net_peer *peer)
 {
     const struct gda_connector *connector = net->connector;
     unsigned stripes = MAX(MAX(connector->own.stripes, connector->contacts[peer->rank].stripes), 1);
@@ -280,6 +288,8 @@ static gda_status make_sockets(struct tcp *tcp, struct gda_net_peer *peer, unsig
             (struct tcp_socket){{socket_write, socket_read}, tcp, peer, .fd = -1, .next = *sockets};
         *sockets = sock;
         GDA_TRY(gda_framer_open(tcp->net, peer, &sock->ops, &sock->framer));
+        if (gda_fails_over(tcp->net->boot))
+            GDA_TRY(tcp_resend_open(sock));
     }
     return GDA_OK;
 }
@@ -313,7 +323,7 @@ static gda_status tcp_connect(void *state, struct gda_handshake *handshake)
     struct gda_net_peer *peer = handshake->peer;
     struct tcp_socket *sockets = NULL;
     gda_status status = gda_handshake_agree(
-        handshake, make_sockets(tcp, peer, sockets_for(tcp->net, peer), &sockets));
+        handshake, make_sockets(tcp, peer, tcp_sockets_for(tcp->net, peer), &sockets));
 
     if (status == GDA_OK && sockets)
         status = connect_sockets(tcp, handshake, sockets);
@@ -342,6 +352,7 @@ const struct gda_transport gda_tcp_transport = {
     .post = tcp_post,
     .close = tcp_close,
     .connect = tcp_connect,
+    .repair = tcp_repair,
     .progress = tcp_progress,
     .send_fault = tcp_send_fault,
     .descriptors = tcp_descriptors,
