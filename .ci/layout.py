@@ -49,7 +49,7 @@ ORDER = {
     "cli": [
         "common/",
         "launch/",
-        "bench/ doctor/ job/ nccl/ shell/ topology/ validate/",
+        "bench/ doctor/ job/ nccl/ selftest/ shell/ topology/ validate/",
         "bench/pairs/",
         "./",
     ],
