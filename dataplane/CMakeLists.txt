@@ -13,7 +13,7 @@ add_library(gdactl-dataplane SHARED
   memory/control.c memory/fault.c memory/fd_passing.c memory/ipc.c memory/message_queue.c
   memory/gone.c memory/region.c
   memory/allocations.c memory/buffers.c memory/exporter.c memory/importer.c memory/ranges.c
-  memory/suspend.c
+  memory/peer_access.c memory/suspend.c
   net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
   net/net.c net/tcp/failover.c net/tcp/tcp.c net/connect/failover.c
   net/connect/addresses.c net/connect/connector.c net/connect/handshake.c net/connect/listener.c

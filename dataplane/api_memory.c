@@ -42,7 +42,7 @@ gda_status gda_comm_memory(const gda_comm *comm, gda_memory_use *use)
                         "gda_comm_memory: an argument is NULL, or struct_size is not set");
     int self = comm->boot.local_self;
 
-    use->total = comm->control.words.parts[self].bytes;
+    use->total = comm->boot.stages_on_host ? 0 : comm->control.words.parts[self].bytes;
     for (const gda_window *window = comm->window_table.newest; window; window = window->next) {
         const struct gda_region *region = window->memory.parts[self].region;
         if (region && region->owned && region->backend == comm->device.backend)

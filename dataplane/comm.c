@@ -78,31 +78,16 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
     return gda_ipc_open(&comm->ipc, info);
 }
 
-static gda_status open_control(gda_comm *comm, enum gda_teaming teaming)
+static gda_status form_teams(gda_comm *comm)
 {
-    gda_status status = gda_form_teams(&comm->boot, teaming);
+    gda_status status = gda_form_teams(&comm->boot, comm->boot.host_of);
 
+    if (comm->device.gpu >= 0)
+        GDA_TRY(gda_try_peer_access(&comm->ipc, status));
     gda_choose_channels(&comm->boot);
     size_t words = status == GDA_OK ? gda_collectives_lay_out(&comm->collectives) : 0;
 
     return gda_control_open(&comm->control, status, words);
-}
-
-/* GPUs of one host may have no way to each other's memory, and only trying tells. */
-static gda_status form_teams(gda_comm *comm)
-{
-    struct gda_bootstrap *boot = &comm->boot;
-    gda_status status = open_control(comm, GDA_TEAMS_BY_HOST);
-
-    if ((status != GDA_ERR_SYSTEM && status != GDA_ERR_UNSUPPORTED) || comm->device.gpu < 0 ||
-        !comm->control.words.backend || boot->exchange_broken ||
-        !(boot->options.paths & GDA_NETWORK_PATHS))
-        return status;
-    memset(boot->skip_reasons, 0, sizeof boot->skip_reasons);
-    gda_skip_path(boot, GDA_PATH_MAPPED, "%s", gda_last_error());
-    gda_skip_path(boot, GDA_PATH_COPY, "%s", gda_last_error());
-    gda_control_close(&comm->control);
-    return open_control(comm, GDA_TEAMS_OF_ONE);
 }
 
 /* Collective. Opens the parts from the bottom up. */

@@ -12,7 +12,8 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
                                    comm->boot.team_of,
                                    comm->boot.options.paths,
                                    comm->collectives.limits.resident,
-                                   comm->collectives.limits.lanes};
+                                   comm->collectives.limits.lanes,
+                                   comm->boot.lacks_peer_access};
 }
 
 uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes)

@@ -36,6 +36,7 @@ struct gda_comm_shape {
     const int *team_of;     /* by rank */
     unsigned paths;         /* that were allowed */
     unsigned blocks, lanes; /* the largest grid that is resident together */
+    bool lacks_peer_access; /* between some GPUs of this host */
 };
 GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
 /* The blocks that the library would move this many bytes with. */

@@ -2,7 +2,7 @@
 
 set(GDA_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set(GDA_HIP AUTO CACHE STRING "Build the HIP back end: AUTO, ON or OFF")
-set(CMAKE_CUDA_ARCHITECTURES "80-real;90-real;100" CACHE STRING "NVIDIA architectures")
+set(CMAKE_CUDA_ARCHITECTURES "80-real;90-real;100;120-real" CACHE STRING "NVIDIA architectures")
 set(GDA_HIP_ARCHITECTURES gfx90a CACHE STRING "AMD architectures")
 
 function(gda_lacking option what)

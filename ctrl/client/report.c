@@ -79,8 +79,8 @@ bool report_is_fallback(const gda_comm *comm, gda_path path)
     if (!(shape.paths & path) || !*gda_comm_passed_over(comm, path))
         return false;
     if (path == GDA_PATH_MAPPED)
-        return shape.lowest_on_host != gda_comm_rank(comm) &&
-               gda_comm_path(comm, shape.lowest_on_host) != path;
+        return shape.lacks_peer_access || (shape.lowest_on_host != gda_comm_rank(comm) &&
+                                           gda_comm_path(comm, shape.lowest_on_host) != path);
     /* Only an RDMA NIC is named with its port. */
     return path == GDA_PATH_TCP || shape.paths != GDA_DEFAULT_PATHS ||
            strchr(gda_comm_nics(comm), ':');

@@ -67,6 +67,9 @@ const struct setting job_settings[] = {
     {"graph-register", "GDA_GRAPH_REGISTER", SETTING_CHOICE, CHOICES("auto", "off", "on"),
      COMM_FIELD(graph_register),
      .value = "MODE", HELP_AND_DEFAULT("register captured calls' buffers", "auto")},
+    {"peer-access", "GDA_PEER_ACCESS", SETTING_CHOICE, CHOICES("auto", "off", "any"),
+     COMM_FIELD(peer_access),
+     .value = "MODE", HELP_AND_DEFAULT("which GPUs of a host map each other", "auto")},
     {0},
 };
 /* clang-format on */

@@ -101,6 +101,8 @@ struct gda_backend {
     gda_status (*restore)(const struct gda_block *block); /* not zeroed */
     /* Whether this device's atomics are known to be atomic in the memory of that GPU. */
     bool (*has_atomics)(const char *bus_id);
+    /* Whether only PCIe between NUMA nodes is known to lead to that GPU. HIP leaves it NULL. */
+    bool (*is_far)(const char *bus_id);
     /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
     gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
     /* The graph that the stream is capturing, or NULL. */

@@ -43,6 +43,8 @@ struct gda_bootstrap {
     int local_ranks[GDA_MAX_TEAM], local_count, local_self;
     const int *team; /* each member's rank; a slice of local_ranks */
     int member, members;
+    bool lacks_peer_access; /* between some GPUs of this host */
+    bool stages_on_host;    /* so the one team has its control words in host memory */
 
     char skip_reasons[GDA_PATHS][GDA_ERROR_TEXT / 2]; /* for gda_comm_passed_over */
     char path_notes[GDA_PATHS][GDA_ERROR_TEXT / 2];
@@ -134,12 +136,8 @@ static inline int gda_peer_index(const struct gda_bootstrap *boot, int rank)
 /* Collective. Finds by trying which ranks could share memory, into boot->host_of. */
 gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine);
 
-enum gda_teaming {
-    GDA_TEAMS_BY_HOST, /* as large as the options allow */
-    GDA_TEAMS_OF_ONE,
-};
-
-gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming);
+/* Ranks map each other if `group_of` gives them the same rank, as far as the options allow. */
+gda_status gda_form_teams(struct gda_bootstrap *boot, const int *group_of);
 
 /* An endpoint is one channel to one peer. Every rank has room for as many as any has. */
 static inline size_t gda_endpoint_count(const struct gda_bootstrap *boot)

@@ -32,6 +32,7 @@ static const struct {
     {FIELD(nic_atomics), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
     {FIELD(failover), GDA_SWITCH_OFF, GDA_SWITCH_OFF, "is not a gda_switch"},
     {FIELD(gpudirect), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
+    {FIELD(peer_access), GDA_PEER_ACCESS_AUTO, GDA_PEER_ACCESS_ANY, "is not a gda_peer_access"},
 };
 
 gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given)

@@ -37,8 +37,9 @@ gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine)
     return GDA_OK;
 }
 
-/* Cuts each host's ranks, in order, into runs of `span` that map each other and teams of `most`. */
-static void place_ranks(struct gda_bootstrap *boot, int most, int span)
+/* Cuts each group's ranks, in order, into runs of `span` that map each other and teams of `most`.
+ */
+static void place_ranks(struct gda_bootstrap *boot, const int *group_of, int most, int span)
 {
     int size = boot->size, self = boot->rank;
     int *places = boot->team_of + size, *counts = places + size, *latest = counts + size;
@@ -46,34 +47,33 @@ static void place_ranks(struct gda_bootstrap *boot, int most, int span)
     boot->teams = boot->largest_team = boot->local_count = 0;
     boot->smallest_team = most;
     for (int rank = 0; rank < size; rank++) {
-        int host = boot->host_of[rank];
-        places[rank] = counts[host]++;
+        int group = group_of[rank];
+        places[rank] = counts[group]++;
         if (places[rank] % most == 0)
-            latest[host] = boot->teams++;
-        boot->team_of[rank] = latest[host];
+            latest[group] = boot->teams++;
+        boot->team_of[rank] = latest[group];
     }
     for (int rank = 0; rank < size; rank++) {
-        int host = boot->host_of[rank], left = counts[host] - places[rank] / most * most;
+        int group = group_of[rank], left = counts[group] - places[rank] / most * most;
         int members = left < most ? left : most;
         boot->largest_team = members > boot->largest_team ? members : boot->largest_team;
         boot->smallest_team = members < boot->smallest_team ? members : boot->smallest_team;
-        if (host == boot->host_of[self] && places[rank] / span == places[self] / span)
+        if (group == group_of[self] && places[rank] / span == places[self] / span)
             boot->local_ranks[boot->local_count++] = rank;
     }
 }
 
-gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming)
+gda_status gda_form_teams(struct gda_bootstrap *boot, const int *group_of)
 {
     const gda_comm_options *options = &boot->options;
-    bool alone = teaming == GDA_TEAMS_OF_ONE;
-    int most = alone || !(options->paths & GDA_PATH_MAPPED) ? 1 : (int)options->team_size;
-    int span = !alone && options->paths & GDA_PATH_COPY ? GDA_MAX_TEAM / most * most : most;
+    int most = options->paths & GDA_PATH_MAPPED ? (int)options->team_size : 1;
+    int span = options->paths & GDA_PATH_COPY ? GDA_MAX_TEAM / most * most : most;
 
     free(boot->team_of);
     boot->team_of = calloc(4 * (size_t)boot->size, sizeof *boot->team_of); /* and scratch behind */
     if (!boot->team_of)
         return gda_out_of_memory();
-    place_ranks(boot, most, span);
+    place_ranks(boot, group_of, most, span);
 
     boot->members = 0;
     for (int local = 0; local < boot->local_count; local++) {
@@ -85,7 +85,7 @@ gda_status gda_form_teams(struct gda_bootstrap *boot, enum gda_teaming teaming)
         boot->members += boot->team_of[rank] == boot->team_of[boot->rank];
     }
     boot->team = boot->local_ranks + (boot->local_self - boot->member);
-    if (!alone && options->paths & GDA_PATH_MAPPED && boot->members < boot->connected)
+    if (options->paths & GDA_PATH_MAPPED && boot->members < boot->connected)
         gda_skip_path(
             boot, GDA_PATH_MAPPED, "%s",
             boot->members == most

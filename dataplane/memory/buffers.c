@@ -81,6 +81,8 @@ static gda_status add(struct gda_buffers *buffers, struct gda_ranges *index, str
                            ++buffers->made, .users = 1, .state = GDA_BUFFER_MAPPED};
     buffer->in_graphs = index == &buffers->captured;
     if (buffers->boot->members > 1 && range.bytes) {
+        if (buffers->boot->stages_on_host)
+            shareable = gda_fail(GDA_ERR_UNSUPPORTED, "the team's GPUs have no peer access");
         if (shareable == GDA_OK)
             shareable = gda_ranges_add(index, range.base, range.bytes, buffer);
         if (shareable == GDA_OK)
@@ -319,7 +321,7 @@ static bool find_for_graph(struct gda_buffers *buffers, const char *start, size_
                            struct gda_mapping *mapping)
 {
     if (bytes < CAPTURE_BYTES || buffers->boot->options.graph_register == GDA_GRAPH_REGISTER_OFF ||
-        !graph_of_call(buffers) || !may_capture(buffers, start))
+        buffers->boot->stages_on_host || !graph_of_call(buffers) || !may_capture(buffers, start))
         return false;
     pthread_mutex_lock(&buffers->lock);
     gda_buffer *buffer = register_for_graph(buffers, start, bytes);

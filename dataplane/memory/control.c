@@ -21,9 +21,13 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
     GDA_TRY(gda_ipc_share(ipc, GDA_STEP_CREATE, mine, NULL, (bytes + 4095) / 4096 * 4096,
                           &control->host));
     control->own = gda_host_control_of(control, ipc->boot->local_self);
-    control->words.backend = ipc->device->backend;
-    control->can_suspend = 8 * words >= GDA_LARGE_BLOCK && ipc->device->backend->can_discard &&
-                           ipc->device->backend->can_discard();
+    const struct gda_backend *backend = ipc->device->backend;
+    if (ipc->boot->stages_on_host)
+        control->words = (struct gda_shared){&gda_host_backend, .pinner = backend};
+    else
+        control->words.backend = backend;
+    control->can_suspend = 8 * words >= GDA_LARGE_BLOCK && control->words.backend->can_discard &&
+                           backend->can_discard();
     return gda_ipc_share(ipc, GDA_STEP_CREATE, GDA_OK, NULL, 8 * words, &control->words);
 }
 

@@ -2,6 +2,7 @@
  * follows as file descriptors, in rounds. Ranks of one process just use the same addresses. */
 #include "dataplane/memory/ipc.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -42,6 +43,15 @@ static gda_status name_peer(const struct gda_ipc *ipc, int local, gda_status sta
                     ipc->boot->local_ranks[local], info_of(ipc, local)->host, gda_last_error());
 }
 
+static gda_status tolerate(const struct gda_shared *shared, gda_status status)
+{
+    if (status == GDA_OK || !shared->first_failure)
+        return status;
+    if (!*shared->first_failure)
+        snprintf(shared->first_failure, GDA_ERROR_TEXT, "%s", gda_last_error());
+    return GDA_OK;
+}
+
 gda_status gda_ipc_keep_local(struct gda_ipc *ipc, void *base, size_t bytes,
                               struct gda_shared *shared)
 {
@@ -64,13 +74,18 @@ static gda_status export_part(const struct gda_ipc *ipc, const struct gda_shared
 {
     const struct gda_part *own = &shared->parts[ipc->boot->local_self];
 
+    if (ipc->boot->stages_on_host && shared->backend != &gda_host_backend)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "the team's GPUs do not map each other's memory");
     if (!own->region)
         return GDA_OK;
+    for (int local = 0; local < ipc->boot->local_count; local++) {
+        if (in_other_process(ipc, local)) {
+            GDA_TRY(shared->backend->export_block(&own->region->block, &exported->handle));
+            break;
+        }
+    }
     exported->bytes = own->bytes;
     exported->region = own->region->id;
-    for (int local = 0; local < ipc->boot->local_count; local++)
-        if (in_other_process(ipc, local))
-            return shared->backend->export_block(&own->region->block, &exported->handle);
     return GDA_OK;
 }
 
@@ -89,19 +104,19 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
         char *mapping = NULL;
         GDA_TRY(shared->backend->map(&exported->handle, &mapping));
         char *base = mapping + exported->handle.skip;
-        *part = (struct gda_part){
-            base, shared->pinner ? NULL : base, exported->bytes, NULL, mapping, exported->handle};
+        *part = (struct gda_part){base, shared->pinner ? NULL : base, exported->bytes,
+                                  .mapping = mapping, .handle = exported->handle};
         return GDA_OK;
     }
     if (!part->region)
         part->region = gda_region_ref(exported->region);
     if (!part->region)
         return gda_fail(GDA_ERR_ABORTED, "it has given up");
+    if (shared->backend != &gda_host_backend)
+        GDA_TRY(shared->backend->enable_peer_access(part->region->device, &part->region->block));
     part->base = part->region->block.base;
     part->device_ptr = part->region->device_ptr;
-    if (shared->backend == &gda_host_backend)
-        return GDA_OK;
-    return shared->backend->enable_peer_access(part->region->device, &part->region->block);
+    return GDA_OK;
 }
 
 /* In one round a rank sends one piece to the local ranks from `from` to `to` places after it. */
@@ -139,9 +154,10 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
         if (header.secret == info_of(ipc, self)->secret && header.round == ipc->fd_rounds &&
             header.local >= 0 && header.local < local_count &&
             shared->parts[header.local].mapping) {
-            char *mapping = shared->parts[header.local].mapping;
-            status = name_peer(ipc, (int)header.local,
-                               shared->backend->map_piece(mapping, header.piece, fd));
+            struct gda_part *part = &shared->parts[header.local];
+            status = shared->backend->map_piece(part->mapping, header.piece, fd);
+            part->pieces += status == GDA_OK;
+            status = tolerate(shared, name_peer(ipc, (int)header.local, status));
             due--;
         }
         close(fd);
@@ -174,7 +190,8 @@ static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_
 
         piece.offset += piece.bytes;
         if (status == GDA_OK && index < handle->pieces)
-            status = shared->backend->export_piece(&own->block, handle, &piece, &fd);
+            status =
+                tolerate(shared, shared->backend->export_piece(&own->block, handle, &piece, &fd));
         for (int from = 1; agreed == GDA_OK && from < local_count; from += batch) {
             struct fd_round round = {index, from, from + batch};
             ipc->fd_rounds++;
@@ -182,7 +199,7 @@ static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_
                 status = send_piece(ipc, round, piece, fd);
             agreed = gda_agree_on(ipc->boot, step, status);
             if (agreed == GDA_OK)
-                status = receive_pieces(ipc, round, shared);
+                status = tolerate(shared, receive_pieces(ipc, round, shared));
             /* A fast rank's next descriptor must not be taken for this round's. */
             if (agreed == GDA_OK)
                 agreed = gda_agree_on(ipc->boot, step, status);
@@ -210,11 +227,12 @@ static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_st
     memset(&exported, 0, sizeof exported);
     exported.local_count = (uint64_t)ipc->boot->local_count;
     if (mine == GDA_OK)
-        mine = export_part(ipc, shared, &exported);
+        mine = tolerate(shared, export_part(ipc, shared, &exported));
     GDA_TRY(gda_bootstrap_gather(ipc->boot, step, mine, &exported, sizeof exported, &exports));
-    for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++)
-        mine = name_peer(ipc, local,
-                         import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared));
+    for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++) {
+        mine = import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared);
+        mine = tolerate(shared, name_peer(ipc, local, mine));
+    }
     mine = pass_descriptors(ipc, step, mine, exports, shared);
     free(exports);
     return mine;

@@ -32,12 +32,16 @@ struct gda_part {
     struct gda_region *region; /* referenced, when it belongs to this process */
     char *mapping;             /* when it belongs to another */
     struct gda_ipc_handle handle;
+    uint32_t pieces; /* of the handle's, that have been mapped */
 };
 
 struct gda_shared {
     const struct gda_backend *backend;
     const struct gda_backend *pinner; /* the GPU's, where its kernels are to use host memory */
     struct gda_part *parts;           /* by index among the local ranks */
+    /* If set, a part that cannot be shared is no error. It is left with no device_ptr or with too
+     * few pieces, and the first cause goes here. */
+    char *first_failure;
 };
 
 /* Opens the IPC socket, and puts its address and secret in the peer info. */
@@ -60,6 +64,10 @@ gda_status gda_shared_restore(struct gda_ipc *ipc, enum gda_step step, struct gd
 /* Unmaps other processes' parts, which should happen before their owners free them. */
 void gda_shared_unmap(const struct gda_ipc *ipc, struct gda_shared *shared);
 void gda_shared_release(const struct gda_ipc *ipc, struct gda_shared *shared);
+
+/* peer_access.c: collective, for GPUs, once the teams have been formed by host. Where some GPUs
+ * do not reach each other, it forms them again or sets boot->stages_on_host. */
+gda_status gda_try_peer_access(struct gda_ipc *ipc, gda_status mine);
 
 /* region.c */
 /* For the back end and pinner of `shared`. Allocates if `base` is NULL. */

@@ -26,7 +26,7 @@ static struct gda_peer entry_for(const struct gda_rma *rma, const struct gda_net
 
     if (peer->path == GDA_PATH_MAPPED) {
         entry.member = (uint16_t)(rma->boot->local_ranks + peer->local_index - rma->boot->team);
-        entry.words = (uint64_t *)rma->control->words.parts[peer->local_index].base;
+        entry.words = (uint64_t *)rma->control->words.parts[peer->local_index].device_ptr;
     } else if (!entry.words) {
         entry.words = host_control->signals +
                       (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_NET_SIGNALS;
@@ -71,7 +71,7 @@ static gda_status update_tables(void *owner, const struct gda_net_peer *peer)
 static void make_handle(struct gda_rma *rma)
 {
     const struct gda_bootstrap *boot = rma->boot;
-    uint64_t *words = (uint64_t *)rma->control->words.parts[boot->local_self].base;
+    uint64_t *words = (uint64_t *)rma->control->words.parts[boot->local_self].device_ptr;
     uint64_t *abort_flag = (uint64_t *)rma->control->host.parts[boot->local_self].device_ptr;
     bool callers_drive = rma->device->gpu < 0 && boot->options.paths != GDA_PATH_MAPPED;
     const struct gda_member *team = (const struct gda_member *)(rma->tables.base + TEAM_AT);

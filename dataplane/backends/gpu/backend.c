@@ -21,6 +21,14 @@ static gda_status count(int *devices)
 
     if (error == GPU(ErrorInsufficientDriver))
         return gda_fail(GDA_ERR_UNSUPPORTED, "no driver, or one that is too old");
+#ifndef GDA_HIP
+    /* The runtime accepts any driver of its major version, and every launch would then fail. */
+    int version = 0;
+    if (error == cudaSuccess && cudaDriverGetVersion(&version) == cudaSuccess && version < 12030)
+        return gda_fail(GDA_ERR_UNSUPPORTED,
+                        "the driver is for CUDA %d.%d, and gdactl needs 12.3 (driver 545)",
+                        version / 1000, version % 1000 / 10);
+#endif
     if (error != GPU(ErrorNoDevice))
         return gpu_status(error, GPU_NAME "GetDeviceCount");
     *devices = 0;
@@ -229,6 +237,7 @@ const struct gda_backend gda_backend_table = {
     .alloc_own = gpu_alloc_own,
     .free_own = gpu_free_own,
     .open_to_peers = gpu_open_to_peers,
+    .is_far = gpu_is_far,
     .can_discard = gpu_can_discard,
     .discard = gpu_discard,
     .restore = gpu_restore,

@@ -103,6 +103,16 @@ bool gpu_orders_nic_writes(void)
            attribute(cudaDevAttrHostNativeAtomicSupported) == 0;
 }
 
+/* NVLink has native atomics, and PCIe between GPUs has none. */
+bool gpu_is_far(const char *bus_id)
+{
+    int theirs, node = -1, own_node = attribute(cudaDevAttrHostNumaId);
+
+    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) == GDA_OK)
+        (void)GPU_CALL(DeviceGetAttribute, &node, cudaDevAttrHostNumaId, theirs);
+    return node >= 0 && own_node >= 0 && node != own_node && !gpu_has_atomics(bus_id);
+}
+
 uint64_t gpu_stream_id(gpu_stream stream)
 {
     unsigned long long id;

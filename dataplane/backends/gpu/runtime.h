@@ -105,6 +105,7 @@ gda_status gpu_launch(const struct gpu_launch *launch);
 gda_status gpu_alloc_own(size_t bytes, struct gda_block *block);
 void gpu_free_own(const struct gda_block *block);
 gda_status gpu_open_to_peers(const struct gda_block *block);
+bool gpu_is_far(const char *bus_id);
 bool gpu_can_discard(void);
 void gpu_discard(char *start, size_t bytes);
 gda_status gpu_restore(const struct gda_block *block);

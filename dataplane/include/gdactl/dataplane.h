@@ -74,6 +74,14 @@ typedef enum gda_switch {
     GDA_SWITCH_OFF,
 } gda_switch;
 
+/* Which GPUs of a host map each other's memory, of those that pass a test of loads and stores. */
+typedef enum gda_peer_access {
+    GDA_PEER_ACCESS_DEFAULT,
+    GDA_PEER_ACCESS_AUTO, /* the default: not those that only PCIe between NUMA nodes joins */
+    GDA_PEER_ACCESS_OFF,
+    GDA_PEER_ACCESS_ANY,
+} gda_peer_access;
+
 /* Names a path. Returns a constant such as "tcp", or NULL unless `path` is exactly one path. */
 GDA_API const char *gda_path_name(unsigned path);
 
@@ -143,6 +151,7 @@ typedef struct gda_comm_options {
 
     /* On: traffic moves to another NIC when a link is lost. The same on all ranks. Default: off. */
     gda_switch failover;
+    gda_peer_access peer_access;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first

@@ -34,7 +34,8 @@ bool model_loses_writes(int device, int owner)
 
 bool model_reaches(int device, int owner)
 {
-    return gpus()[device] == gpus()[owner] || model_loses_writes(device, owner);
+    return gpus()[device] == gpus()[owner] || model_loses_writes(device, owner) ||
+           (islower(gpus()[device]) && islower(gpus()[owner]));
 }
 
 gpu_error GPU(GetDeviceCount)(int *count)
@@ -84,6 +85,8 @@ gpu_error GPU(DeviceGetAttribute)(int *value, attribute which, int device)
     *value = which == PROCESSORS ? 132 : 0;
 #ifndef GDA_HIP
     *value += which == cudaDevAttrMpsEnabled;
+    if (which == cudaDevAttrHostNumaId)
+        *value = islower(gpus()[device]) ? gpus()[device] - 'a' : device;
 #endif
     return GPU(Success);
 }
@@ -91,7 +94,7 @@ gpu_error GPU(DeviceGetAttribute)(int *value, attribute which, int device)
 gpu_error GPU(DeviceGetP2PAttribute)(int *value, pair_attribute which, int from, int to)
 {
     (void)which;
-    *value = model_reaches(from, to);
+    *value = model_reaches(from, to) && !islower(gpus()[from]);
     return GPU(Success);
 }
 
@@ -139,6 +142,12 @@ gpu_error hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device)
     return hipSuccess;
 }
 #else
+gpu_error cudaDriverGetVersion(int *version)
+{
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
 gpu_error cudaDeviceGetLimit(size_t *value, enum cudaLimit limit)
 {
     (void)limit;

@@ -3,7 +3,8 @@
  * what blocks, or of a real driver's answers. Misuse aborts.
  *
  * MODEL_GPUS has a digit for each GPU, and GPUs with the same digit have peer access. A capital
- * letter in its place claims access to all, and its mappings of other GPUs' memory lose writes. */
+ * letter in its place claims access to all, and its mappings of other GPUs' memory lose writes.
+ * GPUs with small letters reach each other by PCIe, and the letter is their NUMA node. */
 #pragma once
 
 #include <stdio.h>

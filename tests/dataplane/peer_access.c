@@ -1,0 +1,165 @@
+/* Teams on a host whose GPUs do not all reach each other. Only the first case needs no model. */
+#include "cli/bench/workload.h"
+#include "tests/dataplane/stage.h"
+
+#define BYTES ((size_t)256 << 10)
+
+/* What a communicator is to be. `teams` has a digit for each rank. */
+static struct expected {
+    gda_peer_access setting;
+    bool has_nic;
+    const char *teams;
+    const char *said;   /* by every rank; NULL where all GPUs are mapped */
+    const char *cause;  /* by rank 0 */
+    unsigned team_size; /* where set, only the last team says anything of peer access */
+} expected;
+
+static void check_calls(struct rank *self, char *buffer)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_ALL_TO_ALL};
+    static const size_t counts[] = {2, 4096, BYTES / 4 / 4};
+
+    for (size_t i = 0; i < 6; i++) {
+        struct workload work = {funcs[i / 3],  GDA_INT32, GDA_SUM, 0,
+                                counts[i % 3], i + 1,     buffer,  .recv = buffer + BYTES};
+        uint64_t wrong = 0;
+        MUST(workload_fill(self->comm, &work));
+        ranks_barrier();
+        MUST(workload_launch(self->comm, &work, GDA_SUM, self->stream));
+        MUST(gda_comm_sync(self->comm, self->stream));
+        MUST(workload_check(self->comm, &work, &wrong));
+        CHECK(wrong == 0);
+    }
+}
+
+static void check_put(struct rank *self, gda_window *window)
+{
+    gda_host_channel next = {self->comm, (self->rank + 1) % self->size, 0};
+    gda_host_channel last = {self->comm, (self->rank + self->size - 1) % self->size, 0};
+    int32_t word = 100 + self->rank;
+
+    ranks_copy(self, gda_window_base(window), &word, 4);
+    ranks_barrier();
+    MUST(gda_host_put(next, (gda_host_place){window, 8}, (gda_host_place){window, 0}, 4, NULL));
+    MUST(gda_host_signal(next, (gda_increment){0, 1}, NULL));
+    MUST(gda_host_wait(last, gda_until(0, 1), GDA_DEFAULT_TIMEOUT));
+    ranks_copy(self, &word, (char *)gda_window_base(window) + 8, 4);
+    CHECK(word == 100 + last.peer);
+}
+
+static void check_comm(struct rank *self)
+{
+    const char *said = gda_comm_passed_over(self->comm, GDA_PATH_MAPPED);
+    bool on_host = expected.said && strstr(expected.said, "host memory");
+    gda_window *window = NULL;
+    gda_buffer *buffer = NULL;
+    void *own = NULL;
+
+    for (int rank = 0; rank < self->size; rank++)
+        CHECK(self->comm->boot.team_of[rank] == expected.teams[rank] - '0');
+    if (expected.team_size && self->rank < (int)expected.team_size)
+        CHECK(!gda_private_shape(self->comm).lacks_peer_access);
+    else
+        CHECK(expected.said ? strstr(said, expected.said) != NULL : !*said);
+    CHECK(self->rank || !expected.cause || strstr(said, expected.cause));
+    MUST(gda_window_alloc(self->comm, 2 * BYTES, &window));
+    CHECK(window->handle.mapped == !on_host);
+    check_calls(self, gda_window_base(window));
+    check_put(self, window);
+
+    MUST(gda_mem_alloc(gda_comm_gpu(self->comm), 2 * BYTES, &own));
+    MUST(gda_buffer_register(self->comm, own, 2 * BYTES, &buffer));
+    if (on_host)
+        CHECK_FAILS(gda_buffer_status(buffer), GDA_ERR_UNSUPPORTED, "no peer access");
+    MUST(gda_buffer_deregister(buffer));
+    MUST(gda_mem_free(own));
+}
+
+static void make_and_check(struct rank *self)
+{
+    gda_comm *comm = NULL;
+    int outer;
+
+    self->job.peer_access = expected.setting;
+    self->job.team_size = expected.team_size;
+    self->job.paths = expected.has_nic ? GDA_PATH_TCP : 0;
+    MUST(gda_job_join(&self->job, &self->comm));
+    if (expected.has_nic) { /* one that is not there, so that the teams talk by TCP */
+        gda_exchange exchange;
+        gda_comm_options options = stage_options(self, &exchange);
+        options.nics = "absent_0:1";
+        MUST(gda_comm_create(&options, &comm));
+    }
+    struct rank inner = *self;
+    inner.comm = comm ? comm : self->comm;
+    const struct gda_backend *backend = inner.comm->device.backend;
+    MUST(backend->enter(gda_comm_gpu(inner.comm), &outer));
+    MUST(backend->stream_open(&inner.stream));
+    MUST(gda_private_stream_warm(inner.comm, inner.stream));
+    ranks_barrier();
+    check_comm(&inner);
+    backend->stream_close(inner.stream);
+    MUST(gda_comm_destroy(comm));
+}
+
+static void run(const char *gpus, struct expected wanted)
+{
+    setenv("MODEL_GPUS", gpus, 1);
+    expected = wanted;
+    ranks_run((struct world){(int)strlen(wanted.teams), make_and_check, .unjoined = true});
+}
+
+static void the_setting_puts_staging_in_host_memory(void)
+{
+    run("000",
+        (struct expected){GDA_PEER_ACCESS_OFF, false, "000", "host memory", .cause = "is off"});
+}
+
+static void gpus_that_all_reach_each_other_are_one_team(void)
+{
+    run("000", (struct expected){.teams = "000"});
+}
+
+static void without_nics_a_host_stays_one_team(void)
+{
+    run("010", (struct expected){0, false, "000", "host memory", .cause = "rank 1"});
+}
+
+static void with_nics_the_pairs_that_work_form_teams(void)
+{
+    run("010", (struct expected){0, true, "010", "form 2 teams", .cause = "rank 1"});
+}
+
+/* A small team size stands for several hosts. */
+static void one_bad_host_leaves_the_others_alone(void)
+{
+    run("0012", (struct expected){.teams = "0012", .said = "form 2 teams", .team_size = 2});
+}
+
+/* In the model, only a mapping of another process's memory can lose them. */
+static void lost_stores_are_noticed(void)
+{
+    run("00A", (struct expected){0, true, "001", "form 2 teams", .cause = "are lost"});
+}
+
+static void pcie_between_numa_nodes_is_left_out_unless_asked_for(void)
+{
+    run("aab", (struct expected){0, false, "000", "host memory", .cause = "NUMA"});
+    run("aab", (struct expected){GDA_PEER_ACCESS_ANY, .teams = "000"});
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {
+        TEST(the_setting_puts_staging_in_host_memory),
+        TEST(gpus_that_all_reach_each_other_are_one_team),
+        TEST(without_nics_a_host_stays_one_team),
+        TEST(with_nics_the_pairs_that_work_form_teams),
+        TEST(one_bad_host_leaves_the_others_alone),
+        TEST(lost_stores_are_noticed),
+        TEST(pcie_between_numa_nodes_is_left_out_unless_asked_for),
+    };
+    setenv("MODEL_GPUS", "000", 1);
+    ranks_choose(&argc, &argv);
+    return SUITE_RUN(argc, argv, tests);
+}
