@@ -27,6 +27,9 @@ GDA_DEVICE gda_status gda_loopback_try(const struct gda_loopback *check)
     };
     gda_status status = GDA_OK;
 
+    /* An earlier check, of other queues, may have left its results. */
+    gda_arch_store(words + SUM - 1, 0);
+    gda_arch_store(words + SIGNAL, 0);
     gda_arch_store(words + WORDS - 1, pattern);
     gda_arch_store(words + SUM, pattern + 5);
     for (unsigned i = 0; status == GDA_OK && i < sizeof wqes / sizeof *wqes; i++)

@@ -48,6 +48,8 @@ const struct setting job_settings[] = {
      COMM_FIELD(service_level), .value = "N", HELP_AND_DEFAULT("of InfiniBand packets", "0")},
     {"doorbell", "GDA_DOORBELL", SETTING_CHOICE, CHOICES("kernel", "engine"), COMM_FIELD(doorbell),
      .value = "WHO", .help = "rings the NIC on the direct path (default kernel)"},
+    {"queues", "GDA_QUEUES", SETTING_CHOICE, CHOICES("host", "gpu"), COMM_FIELD(queues),
+     .value = "KIND", HELP_AND_DEFAULT("the memory of the direct path's queues", "host")},
     {"mtu", "GDA_MTU", SETTING_COUNT, GDA_MIN_MTU, GDA_MAX_MTU, COMM_FIELD(mtu),
      .value = "BYTES", .help = "the largest RDMA packet (default: the ports' MTU)"},
     {"pkey", "GDA_PKEY", SETTING_HEX, 1, UINT16_MAX, COMM_FIELD(pkey),

@@ -95,7 +95,7 @@ static void every_setting_reaches_its_field(void)
         {"trace", "r"},          {"debug", "info"},       {"graph-register", "on"},
         {"mtu", "1500"},         {"pkey", "0x8002"},      {"retry-time", "15s"},
         {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
-        {"peer-access", "off"},
+        {"peer-access", "off"},  {"queues", "gpu"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -123,7 +123,7 @@ static void every_setting_reaches_its_field(void)
     CU_ASSERT(comm.nic_atomics == GDA_SWITCH_OFF && comm.gpudirect == GDA_SWITCH_ON);
     CU_ASSERT_EQUAL(comm.failover, GDA_SWITCH_ON);
     CU_ASSERT_EQUAL(setting_parse(setting_find("pkey"), "", "8002", &job), GDA_ERR_INVALID);
-    CU_ASSERT_EQUAL(comm.peer_access, GDA_PEER_ACCESS_OFF);
+    CU_ASSERT(comm.peer_access == GDA_PEER_ACCESS_OFF && comm.queues == GDA_MEMORY_GPU);
     CU_ASSERT(!comm.struct_size && !comm.nics);
     free(copy);
 }

@@ -34,7 +34,7 @@ endfunction()
 add_stand_in(nic-verbs ibverbs verbs.map connect.c cq.c decode.c device.c dma.c domain.c doorbell.c
   events.c gpu.c post.c qp.c region.c requester.c responder.c settings.c state.c wire.c worker.c)
 target_link_libraries(nic-verbs PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-add_stand_in(nic-mlx5 mlx5 mlx5.map mlx5.c)
+add_stand_in(nic-mlx5 mlx5 mlx5.map devx.c mlx5.c)
 target_link_libraries(nic-mlx5 PRIVATE nic-verbs)
 
 # Both are loaded from the start, so that a later dlopen finds them by name.

@@ -1,4 +1,6 @@
 /* A queue pair's states, and what each change of state must be given. */
+#include <stdlib.h>
+
 #include "tests/nic/nic.h"
 
 static const struct change {
@@ -32,6 +34,46 @@ static int check_change(const struct qp *qp, enum ibv_qp_state to, int mask)
     return mask ? qp_violation(qp, EINVAL, "the change to state %d takes no %#x", to, mask) : 0;
 }
 
+/* On RoCE, the kernel's search for the next hop. */
+static int look_up(struct device *device, const struct ibv_global_route *route)
+{
+    struct ibv_gid_entry own = {0};
+
+    if (!gid_at(device, route->sgid_index, &own))
+        return EINVAL;
+    if (device->set.gids == GIDS_POD && own.gid_index / 2 == 1)
+        return ENODEV;
+    if (ADD(device->lookups, 1) <= device->set.slow_lookups)
+        return ETIMEDOUT;
+    /* As for any route, it needs both ends in one address family. */
+    return own.gid.raw[0] == route->dgid.raw[0] ? 0 : ENETUNREACH;
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+    struct device *device = context_of(pd->context)->device;
+
+    if (nic_call_fails())
+        return NULL;
+    int error = device->set.link == LINK_ROCE ? look_up(device, &attr->grh) : EOPNOTSUPP;
+    if (error)
+        return nic_refuse(error);
+
+    struct address_handle *made = nic_zeroed(sizeof *made);
+    made->verbs = (struct ibv_ah){pd->context, pd, 0};
+    made->av.rlid = htobe16(0xc123); /* the UDP source port */
+    mac_of(&attr->grh.dgid, made->av.rmac);
+    object_made(&((struct domain *)pd)->users);
+    return &made->verbs;
+}
+
+int ibv_destroy_ah(struct ibv_ah *ah)
+{
+    object_release("an address handle", NULL, &((struct domain *)ah->pd)->users);
+    free(ah);
+    return 0;
+}
+
 static int set_route(struct qp *qp, const struct ibv_qp_attr *attr)
 {
     const struct ibv_ah_attr *address = &attr->ah_attr;
@@ -50,13 +92,10 @@ static int set_route(struct qp *qp, const struct ibv_qp_attr *attr)
         (own.gid_index < 2 || own.gid_type != IBV_GID_TYPE_ROCE_V2 || address->grh.hop_limit < 2))
         return qp_violation(qp, EINVAL, "GID %u with hop limit %u does not pass a router",
                             own.gid_index, address->grh.hop_limit);
-    if (set->gids == GIDS_POD && own.gid_index / 2 == 1)
-        return ENODEV;
-    if (set->link == LINK_ROCE && qp->device->lookups++ < set->slow_lookups)
-        return ETIMEDOUT;
-    /* As for any route, the kernel needs both ends in one address family. */
-    if (set->link == LINK_ROCE && own.gid.raw[0] != address->grh.dgid.raw[0])
-        return ENETUNREACH;
+    int error =
+        set->link == LINK_ROCE && !qp->devx_ring.at ? look_up(qp->device, &address->grh) : 0;
+    if (error)
+        return error;
     qp->route = (struct route){.from = qp->verbs.qp_num,
                                .to = attr->dest_qp_num,
                                .link = set->link,

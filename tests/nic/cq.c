@@ -140,12 +140,20 @@ void cq_push(struct cq *cq, const struct qp *qp, struct mlx5_cqe64 *entry, int s
     while (__atomic_test_and_set(&cq->writing, __ATOMIC_ACQUIRE))
         sched_yield();
     if (has_room(cq, qp, syndrome)) {
-        struct mlx5_cqe64 *slot = entry_at(cq, cq->produced);
+        struct place slot = {(char *)entry_at(cq, cq->produced), cq->devx_ring.gpu};
         const size_t head = offsetof(struct mlx5_cqe64, sop_drop_qpn);
 
         mlx5dv_set_cqe_owner(entry, (cq->produced++ & cq->entries) != 0);
-        dma_write((struct place){(char *)slot, NULL}, entry, head, false);
-        dma_write((struct place){(char *)slot + head, NULL}, (char *)entry + head, 8, true);
+        /* Such a queue has no receives, whose completions come with this lock held. */
+        if (cq->devx_ring.at) {
+            slot.at = cq->devx_ring.at + (slot.at - cq->ring.base);
+            pthread_mutex_lock(&nic.memory);
+        }
+        dma_write(slot, entry, head, false);
+        slot.at += head;
+        dma_write(slot, (char *)entry + head, 8, true);
+        if (cq->devx_ring.at)
+            pthread_mutex_unlock(&nic.memory);
         if (cq->verbs.cq.channel)
             notify(cq, syndrome || mlx5dv_get_cqe_se(entry));
     }

@@ -1,5 +1,6 @@
 /* Hears a send queue's doorbell, and checks it against the record and the room in the ring. */
 #include <inttypes.h>
+#include <sys/param.h>
 
 #include "tests/nic/nic.h"
 
@@ -10,7 +11,8 @@ static const uint32_t *record_of(const struct qp *qp)
 
 static bool deaf(const struct qp *qp)
 {
-    return qp->raw && qp->device->set.mlx5 == MLX5_DEAF;
+    return (qp->raw && qp->device->set.mlx5 == MLX5_DEAF) ||
+           (qp->devx_ring.at && qp->device->set.devx == DEVX_DEAF);
 }
 
 static void halt(struct qp *qp)
@@ -44,9 +46,28 @@ static bool sound(const struct qp *qp, uint64_t value, uint16_t step, uint32_t r
                             "the doorbell record holds %#x, which is not between the %u rung and "
                             "an overrun",
                             record, (uint16_t)at->rung);
-    if (step && (uint8_t)be64toh(value) && value != LOAD(*(uint64_t *)block_at(qp, index)))
+    if (step && !qp->devx_ring.at && (uint8_t)be64toh(value) &&
+        value != LOAD(*(uint64_t *)block_at(qp, index)))
         return qp_violation(qp, false, "the doorbell differs from request %u", index);
     return true;
+}
+
+static void copy_in(void *to, struct place from, size_t offset, size_t bytes)
+{
+    from.at += offset;
+    pthread_mutex_lock(&nic.memory);
+    dma_read((char *)to + offset, from, bytes);
+    pthread_mutex_unlock(&nic.memory);
+}
+
+/* Copies a DevX queue's blocks from `first` on, as far as they have been rung. */
+static void copy_blocks(const struct qp *qp, uint64_t first)
+{
+    for (uint64_t blocks; first < qp->nic.rung; first += blocks) {
+        uint64_t place = first % qp->blocks;
+        blocks = MIN(MIN(qp->nic.rung - first, qp->blocks - place), PIECE / MLX5_SEND_WQE_BB);
+        copy_in(qp->send_ring, qp->devx_ring, place * MLX5_SEND_WQE_BB, blocks * MLX5_SEND_WQE_BB);
+    }
 }
 
 static void hear(struct qp *qp, uint64_t value, unsigned half)
@@ -55,6 +76,12 @@ static void hear(struct qp *qp, uint64_t value, unsigned half)
     /* With no segment count, the index is already that of the next free block. */
     uint16_t next = (be64toh(value) >> 40) + blocks_of((uint8_t)be64toh(value));
     uint16_t step = next - at->asked;
+    uint64_t rung_before = at->rung;
+
+    if (qp->devx_record.at) {
+        copy_in(qp->record.base, qp->devx_record, 0, 8);
+        dma_acquire((uint32_t *)qp->devx_record.at + MLX5_SND_DBR);
+    }
     uint32_t record = be32toh(LOAD(*record_of(qp)));
 
     dma_acquire(qp->record.base);
@@ -70,6 +97,8 @@ static void hear(struct qp *qp, uint64_t value, unsigned half)
     uint64_t recorded = at->rung + (uint16_t)(record - at->rung);
     at->asked += step;
     at->rung = at->asked < recorded ? at->asked : recorded;
+    if (qp->devx_ring.at)
+        copy_blocks(qp, rung_before);
     at->last_half = half;
     at->half_rung_since = 0;
 }

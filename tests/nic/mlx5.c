@@ -76,7 +76,9 @@ static int expose_cq(struct cq *cq, struct mlx5dv_cq *out)
 
 int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t obj_type)
 {
-    int error = obj_type & ~(MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ) ? EOPNOTSUPP : 0;
+    int error = obj_type & ~(MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_PD | MLX5DV_OBJ_AH)
+                    ? EOPNOTSUPP
+                    : 0;
 
     if (nic_call_fails())
         return errno;
@@ -84,5 +86,9 @@ int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t obj_type)
         error = expose_qp((struct qp *)obj->qp.in, obj->qp.out);
     if (!error && obj_type & MLX5DV_OBJ_CQ)
         error = expose_cq((struct cq *)obj->cq.in, obj->cq.out);
+    if (!error && obj_type & MLX5DV_OBJ_PD)
+        obj->pd.out->pdn = devx_number_of_domain(obj->pd.in);
+    if (!error && obj_type & MLX5DV_OBJ_AH)
+        obj->ah.out->av = &((struct address_handle *)obj->ah.in)->av;
     return error;
 }

@@ -69,11 +69,17 @@ enum {
     MLX5_NO,
     MLX5_DEAF
 };
+enum {
+    DEVX_YES,
+    DEVX_NO,
+    DEVX_REFUSES,
+    DEVX_DEAF
+};
 
 struct settings {
     unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate, old_kernel;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
-    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece;
+    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece, devx;
 };
 
 struct device {
@@ -96,6 +102,8 @@ struct context {
     struct context *next;
     struct events events;
     struct register_page *pages;
+    struct mlx5dv_devx_obj *devx_objects;
+    struct ibv_pd *named_domain; /* the last whose number was asked for */
     unsigned users;
     unsigned plain_qps; /* that were made without a thread domain */
 };
@@ -117,6 +125,11 @@ struct domain {
     unsigned users;
 };
 
+struct address_handle {
+    struct ibv_ah verbs;
+    struct mlx5_wqe_av av;
+};
+
 /* Queue memory, from a parent domain's allocator if `type` is set. */
 struct buffer {
     char *base;
@@ -136,6 +149,7 @@ struct cq {
     } verbs;
     struct domain *domain;
     struct buffer ring, record;
+    struct place devx_ring; /* if set, entries go here */
     uint32_t entries, stride, produced, consumed;
     struct worker *worker;
     unsigned users, unacknowledged;
@@ -208,6 +222,8 @@ struct qp {
     bool raw, signals_all, scatters;
 
     struct buffer ring, record;
+    /* If set, those two are copies of these, which each doorbell brings up to date. */
+    struct place devx_ring, devx_record;
     char *send_ring;
     uint64_t *doorbell;
     uint32_t blocks, receive_stride;
@@ -253,6 +269,12 @@ static inline struct context *context_of(struct ibv_context *verbs)
 static inline char *block_at(const struct qp *qp, uint64_t index)
 {
     return qp->send_ring + (index & (qp->blocks - 1)) * MLX5_SEND_WQE_BB;
+}
+
+/* What a lookup of the GID finds. */
+static inline void mac_of(const union ibv_gid *gid, uint8_t mac[6])
+{
+    memcpy(mac, (uint8_t[]){2, 0x11, 0x22, 0x33, gid->raw[12], gid->raw[15]}, 6);
 }
 
 static inline unsigned blocks_of(unsigned segments)
@@ -357,6 +379,9 @@ int cq_arm(struct ibv_cq *verbs, int solicited_only);
 struct ibv_qp *nic_qp_create(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
                              bool scatters);
 void qp_reset(struct qp *qp);
+
+/* devx.c, in libmlx5 */
+uint32_t devx_number_of_domain(struct ibv_pd *pd);
 
 /* post.c */
 int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_send_wr **bad);

@@ -288,7 +288,9 @@ static bool sink(struct worker *worker, struct qp *qp)
         if (be32toh(control->opmod_idx_opcode) != ((at->fetched & 0xffff) << 8 | write.opcode) ||
             !(be32toh(remote->rkey) & KEY_RELAXED) || !blocks || blocks > at->rung - at->fetched)
             break;
-        if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE)
+        /* An entry on a GPU costs two copies, so a later one stands for it where that is near. */
+        bool covered = qp->devx_ring.gpu && at->rung - at->fetched > 2 * (uint64_t)WINDOW;
+        if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE && !covered)
             report(qp, at->fetched, blocks, &write, 0);
         at->fetched += blocks;
         worker->requests++;

@@ -41,7 +41,7 @@ SHARED = {
     "a finished flush is acquired": ["load in gda_ring_finished", "acquire in gda_ring_finished"],
     "a doorbell follows its WQEs": [
         "store in gda_mlx5_encode",
-        "release in gda_sq_submit/gda_arch_fence_nic",
+        "release in gda_sq_submit/gda_mlx5_fence",
         "store in gda_arch_store_record",
         "store in gda_arch_store_register",
     ],
@@ -49,6 +49,7 @@ SHARED = {
         "release in gda_sq_ring/gda_arch_store_release",
         "release in gda_sq_ring/gda_arch_fence",
     ],
+    "a queue on the GPU releases a host window": ["release in gda_direct_resolve/gda_arch_fence"],
     "a completion is acquired": ["load in gda_mlx5_completion", "acquire in gda_mlx5_completion"],
     "a completion is handed on": ["release in gda_sq_poll/gda_arch_store_release"],
     "a get is acquired": ["acquire in gda_direct_finish/gda_arch_fence_acquire"],
@@ -101,9 +102,9 @@ ALGORITHMS = {
     "cleared packets are released": ["release in gda_call_end/gda_team_barrier/gda_barrier_arrive"],
 }
 
-# Only the words that one GPU's own lanes share may have device scope.
+# Only the words that one GPU's own lanes share may have device scope, and its queues for a NIC.
 DEVICE_SCOPE = re.compile(
-    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_budget_enter)"
+    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_enter)"
     r"/gda_arch_(\w+_device|reserve)/|(gda_await_warps|gda_pipeline_\w+)/gda_arch_\w+_block/"
 )
 

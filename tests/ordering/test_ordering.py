@@ -26,7 +26,7 @@ TARGET, COMPILER = sys.argv[1:3]
 # A file, a pattern in it, what replaces that, and the start of the finding that must follow.
 Mutation = namedtuple("Mutation", "file pattern replacement finding")
 RMA, HEADER = DEVICE + "rma/", "devkernels/primitives/header.h"
-NIC_FENCE, PUBLISH = r"gda_arch_fence_nic\(\);", r"gda_prepare_publish\(\);"
+NIC_FENCE, PUBLISH = r"gda_mlx5_fence\(\S*on_gpu\);", r"gda_prepare_publish\(\);"
 NO_DOORBELL_FENCES = Mutation(RMA + "mlx5_wqe.h", NIC_FENCE, "", "doorbell: is")
 NO_FENCES = [
     NO_DOORBELL_FENCES,

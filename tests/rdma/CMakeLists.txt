@@ -6,7 +6,7 @@ if(GDA_HAS_CUDA)
   target_compile_definitions(test-rdma-rig PRIVATE GDA_TEST_GPU)
 endif()
 
-foreach(name errors keys queues rate setup)
+foreach(name devx errors keys queues rate setup)
   add_executable(test-rdma-${name} ${name}.c)
   target_link_libraries(test-rdma-${name} PRIVATE test-rdma-rig)
   if(NOT name STREQUAL rate)
@@ -14,7 +14,8 @@ foreach(name errors keys queues rate setup)
   endif()
 endforeach()
 gda_add_test(rdma-queues-gpu test-rdma-queues gpu threads)
-set_tests_properties(rdma-queues-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+gda_add_test(rdma-devx-gpu test-rdma-devx gpu threads)
+set_tests_properties(rdma-queues-gpu rdma-devx-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
 gda_add_suite(rdma-requests SOURCES requests.c LIBRARIES gdactl-dataplane)
 gda_add_suite(rdma-pages SOURCES pages.c ${PROJECT_SOURCE_DIR}/dataplane/net/rdma/pinned.c
@@ -38,6 +39,9 @@ set(TWO_NICS GDA_NICS=mlx5_0,mlx5_1)
 add_nic_conformance(direct-1 threads GDA_PATH=direct GDA_CHANNELS=1)
 add_nic_conformance(direct-32 threads GDA_PATH=direct GDA_CHANNELS=32 ${TWO_NICS})
 add_nic_conformance(verbs threads GDA_PATH=verbs ${TWO_NICS} MODEL_GIDS=holes MODEL_GPU=peermem)
+if(NOT GDA_SANITIZE)
+  add_nic_conformance(direct-devx threads GDA_PATH=direct GDA_QUEUES=gpu ${TWO_NICS})
+endif()
 # TSan checks none of the model's traffic between processes.
 if(NOT GDA_SANITIZE STREQUAL thread)
   add_nic_conformance(mapped-and-direct processes GDA_PATH=auto GDA_TEAM_SIZE=2 GDA_CHANNELS=32

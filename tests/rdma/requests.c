@@ -109,7 +109,7 @@ static void doorbells(void)
     uint64_t doorbell = 0;
     uint32_t record = 0;
 
-    gda_mlx5_ring(&record, &doorbell, QUEUE, 0x71234);
+    gda_mlx5_ring(&record, &doorbell, QUEUE, 0x71234, false);
     mlx5dv_set_ctrl_seg(&expected, 0x1234, 0, 0, QUEUE, 0, 0, 0, 0);
     CU_ASSERT_EQUAL(record, htobe32(0x1234));
     CU_ASSERT(memcmp(&doorbell, &expected, sizeof doorbell) == 0);

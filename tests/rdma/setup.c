@@ -254,8 +254,9 @@ static bool fail_call(struct rank *self, uint64_t nth, unsigned *failures)
     if (self->rank == 0)
         nic_model_fail_call(nth);
     ranks_barrier();
-    gda_status status =
-        rig_try_open(self, (gda_comm_options){.nics = BOTH_NICS, .channels = 2}, RIG_BYTES, &rig);
+    gda_comm_options options = {
+        .nics = BOTH_NICS, .channels = 2, .queues = self->rank ? GDA_MEMORY_GPU : GDA_MEMORY_HOST};
+    gda_status status = rig_try_open(self, options, RIG_BYTES, &rig);
     CHECK(status == GDA_OK || strstr(gda_last_error(), "mlx5_") ||
           strstr(gda_last_error(), "rank"));
     MUST(gda_comm_share(self->comm, &status, sizeof status, statuses));

@@ -73,6 +73,7 @@ typedef struct gda_job_options {
     unsigned mtu, pkey;
     gda_switch nic_atomics, gpudirect, failover;
     gda_peer_access peer_access;
+    gda_memory queues;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

@@ -152,6 +152,7 @@ typedef struct gda_comm_options {
     /* On: traffic moves to another NIC when a link is lost. The same on all ranks. Default: off. */
     gda_switch failover;
     gda_peer_access peer_access;
+    gda_memory queues; /* where the direct path keeps its queues; default: GDA_MEMORY_HOST */
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first

@@ -114,6 +114,7 @@ static void take_events(struct rdma *rdma)
         if (rdma_device_failed(nic))
             fail_nic(rdma, nic);
     }
+    rdma_direct_query(rdma);
 }
 
 bool rdma_progress(void *state, bool receive)

@@ -79,7 +79,7 @@ static void write_numbers(const struct rdma_peer *peer, struct numbers *numbers)
         numbers->qps[qp - peer->qps] = rdma_qp_address(qp->handle);
     }
     for (unsigned i = 0; has_queues(peer) && i < peer->queue_count; i++)
-        numbers->raw[i] = rdma_qp_address(peer->queues[i].qp);
+        numbers->raw[i] = rdma_queue_address(&peer->queues[i]);
 }
 
 static gda_status connect_qps(struct rdma_peer *peer, const struct numbers *theirs)

@@ -7,7 +7,9 @@
 #include "devkernels/launch/kernels.h"
 
 #define CHECK_TIME (5 * GDA_SECOND)
+#define DEEPEST 1024U
 #define POLLED_AT_ONCE 64U
+#define QUERIED_AT_ONCE 4U /* each waits for the firmware */
 
 bool rdma_direct_ring(struct rdma *rdma)
 {
@@ -19,16 +21,16 @@ bool rdma_direct_ring(struct rdma *rdma)
         uint64_t wanted = gda_arch_load_acquire(&queue->shadow->wanted);
         if (wanted == queue->rung)
             continue;
-        gda_mlx5_ring(queue->record, queue->doorbell, queue->qp->qp_num, wanted);
+        gda_mlx5_ring(queue->record, queue->doorbell, queue->number, wanted, false);
         queue->rung = wanted;
         busy = true;
     }
     return busy;
 }
 
-static enum ibv_wc_status error_in(const struct mlx5_err_cqe *entry)
+static enum ibv_wc_status error_in(uint64_t syndrome_word)
 {
-    switch (entry->syndrome) {
+    switch (syndrome_word >> 56) {
     case MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR: return IBV_WC_LOC_LEN_ERR;
     case MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR: return IBV_WC_LOC_QP_OP_ERR;
     case MLX5_CQE_SYNDROME_LOCAL_PROT_ERR: return IBV_WC_LOC_PROT_ERR;
@@ -47,6 +49,10 @@ static enum ibv_wc_status error_in(const struct mlx5_err_cqe *entry)
 /* Kernels stop at the first failed entry, so it is never overwritten. */
 static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
+    if (!queue->qp) {
+        uint64_t failure = gda_arch_load(&queue->shadow->failure);
+        return failure ? error_in(failure) : queue->stopped ? IBV_WC_FATAL_ERR : IBV_WC_SUCCESS;
+    }
     for (;; queue->checked++) {
         uint64_t polled = gda_arch_load(&queue->shadow->polled);
         queue->checked = MAX(queue->checked, polled);
@@ -54,8 +60,8 @@ static enum ibv_wc_status first_error(struct rdma_queue *queue)
         if (kind == GDA_MLX5_UNWRITTEN)
             return IBV_WC_SUCCESS;
         if (kind != GDA_MLX5_DONE)
-            return error_in((const struct mlx5_err_cqe *)queue->entries +
-                            queue->checked % queue->depth);
+            return error_in(queue->entries[queue->checked % queue->depth * GDA_MLX5_WORDS +
+                                           GDA_MLX5_SYNDROME_WORD]);
     }
 }
 
@@ -71,6 +77,19 @@ enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
     }
     rdma->next_to_check = queue;
     return error;
+}
+
+void rdma_direct_query(struct rdma *rdma)
+{
+    struct rdma_queue *queue = rdma->next_to_query ? rdma->next_to_query : rdma->prepared;
+
+    for (unsigned asked = 0; queue && asked < QUERIED_AT_ONCE; queue = queue->next) {
+        if (queue->qp || !gda_arch_load(&queue->shadow->counts.doorbells))
+            continue;
+        queue->stopped = rdma_devx_has_stopped(queue);
+        asked++;
+    }
+    rdma->next_to_query = queue;
 }
 
 static bool ring_for_check(struct gda_progress_hook *hook, bool receive)
@@ -125,33 +144,27 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
                                          : "no answer to the doorbell; try doorbell=engine");
 }
 
-gda_status rdma_direct_open(struct rdma *rdma)
+static gda_status open_with(struct rdma *rdma, gda_memory memory)
 {
     struct rdma_peer *self = rdma->self;
     struct rdma_qp_address addresses[GDA_MAX_NICS];
 
-    GDA_TRY(rdma_load_mlx5());
-    for (unsigned i = 0; i < rdma->info.nics; i++) {
-        const struct rdma_nic *nic = &rdma->nics[i];
-        if (!verbs.mlx5dv_is_supported(nic->context->device))
-            return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not an mlx5 (ConnectX) NIC", nic->name);
-        if (!rdma->info.ports[i].atomics)
-            return gda_fail(
-                GDA_ERR_UNSUPPORTED, "%s has no atomics%s", nic->name,
-                rdma->boot->options.nic_atomics == GDA_SWITCH_OFF ? ": nic-atomics is off" : "");
-    }
     rdma->pinned.backend = rdma->device->backend;
     rdma->queues = calloc(rdma->endpoints, sizeof *rdma->queues);
     if (!rdma->queues)
         return gda_out_of_memory();
     rdma->engine_rings = rdma->boot->options.doorbell == GDA_DOORBELL_ENGINE;
+    if (memory == GDA_MEMORY_GPU && rdma->engine_rings)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "the engine is to ring the doorbells");
+    if (memory == GDA_MEMORY_GPU)
+        GDA_TRY(rdma_gpu_queues_open(rdma));
     GDA_TRY(gda_upload(rdma->device, NULL, rdma->endpoints * sizeof(struct gda_sq),
                        &rdma->queue_table));
     GDA_TRY(
         gda_upload(rdma->device, NULL, GDA_MAX_WINDOWS * sizeof(uint64_t), &rdma->window_table));
     GDA_TRY(rdma_queues_make(self));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
-        addresses[nic] = rdma_qp_address(self->queues[nic].qp);
+        addresses[nic] = rdma_queue_address(&self->queues[nic]);
     GDA_TRY(rdma_queues_connect(self, addresses));
     GDA_TRY(rdma_queues_prepare(rdma, self->base));
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
@@ -164,17 +177,43 @@ gda_status rdma_direct_open(struct rdma *rdma)
     return GDA_OK;
 }
 
+gda_status rdma_direct_open(struct rdma *rdma)
+{
+    GDA_TRY(rdma_load_mlx5());
+    for (unsigned i = 0; i < rdma->info.nics; i++) {
+        const struct rdma_nic *nic = &rdma->nics[i];
+        if (!verbs.mlx5dv_is_supported(nic->context->device))
+            return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not an mlx5 (ConnectX) NIC", nic->name);
+        if (!rdma->info.ports[i].atomics)
+            return gda_fail(
+                GDA_ERR_UNSUPPORTED, "%s has no atomics%s", nic->name,
+                rdma->boot->options.nic_atomics == GDA_SWITCH_OFF ? ": nic-atomics is off" : "");
+    }
+    rdma->depth = DEEPEST;
+    while (rdma->depth > GDA_SQ_MIN_DEPTH && rdma->endpoints * rdma->depth > RDMA_MOST_REQUESTS)
+        rdma->depth /= 2;
+    if (rdma->boot->options.queues == GDA_MEMORY_GPU) {
+        if (open_with(rdma, GDA_MEMORY_GPU) == GDA_OK)
+            return GDA_OK;
+        gda_note_path(rdma->boot, GDA_PATH_DIRECT, "its queues are in host memory: %s",
+                      gda_last_error());
+        rdma_direct_close(rdma);
+    }
+    return open_with(rdma, GDA_MEMORY_HOST);
+}
+
 void rdma_direct_close(struct rdma *rdma)
 {
     if (!rdma->queues)
         return;
     for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
         rdma_queues_destroy(peer);
+    rdma_gpu_queues_close(rdma);
     rdma_pinned_free(&rdma->pinned);
     gda_device_free(rdma->device, &rdma->queue_table);
     gda_device_free(rdma->device, &rdma->window_table);
     free(rdma->queues);
-    rdma->queues = rdma->prepared = rdma->next_to_check = NULL;
+    rdma->queues = rdma->prepared = rdma->next_to_check = rdma->next_to_query = NULL;
     rdma->engine_rings = false;
     rdma->net->direct = (struct gda_direct){0};
 }

@@ -5,6 +5,7 @@
 #include "dataplane/net/rdma/nic.h"
 
 #define VERBS "libibverbs.so.1"
+#define MLX5 "libmlx5.so.1"
 
 struct rdma_verbs verbs;
 
@@ -16,7 +17,7 @@ struct symbol {
 #define SYMBOL(name) {#name, (void **)&verbs.name},
 
 /* Never closed: providers keep state for the life of the process. */
-static gda_status load(const char *file, const struct symbol *symbols, bool *loaded)
+static gda_status load(const char *file, int release, const struct symbol *symbols, bool *loaded)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     gda_status status = GDA_OK;
@@ -28,8 +29,8 @@ static gda_status load(const char *file, const struct symbol *symbols, bool *loa
     for (; library && status == GDA_OK && symbols->name; symbols++) {
         *symbols->address = dlsym(library, symbols->name);
         if (!*symbols->address)
-            status = gda_fail(GDA_ERR_UNSUPPORTED, "%s lacks %s; it takes rdma-core 34 or later",
-                              file, symbols->name);
+            status = gda_fail(GDA_ERR_UNSUPPORTED, "%s lacks %s; it takes rdma-core %d or later",
+                              file, symbols->name, release);
     }
     *loaded = status == GDA_OK;
     pthread_mutex_unlock(&lock);
@@ -41,7 +42,7 @@ gda_status rdma_load_verbs(void)
     static const struct symbol symbols[] = {RDMA_EACH_VERB(SYMBOL){NULL, NULL}};
     static bool loaded;
 
-    return load(VERBS, symbols, &loaded);
+    return load(VERBS, 34, symbols, &loaded);
 }
 
 /* Before Linux 5.12 a fork could leave a NIC with the child's copy of a page. The guard hides
@@ -60,5 +61,13 @@ gda_status rdma_load_mlx5(void)
     static const struct symbol symbols[] = {RDMA_EACH_MLX5_VERB(SYMBOL){NULL, NULL}};
     static bool loaded;
 
-    return load("libmlx5.so.1", symbols, &loaded);
+    return load(MLX5, 34, symbols, &loaded);
+}
+
+gda_status rdma_load_devx(void)
+{
+    static const struct symbol symbols[] = {RDMA_EACH_DEVX_VERB(SYMBOL){NULL, NULL}};
+    static bool loaded;
+
+    return load(MLX5, 35, symbols, &loaded);
 }

@@ -38,16 +38,32 @@
     X(mlx5dv_create_cq)                                                                            \
     X(mlx5dv_create_qp)                                                                            \
     X(mlx5dv_init_obj)
+/* libmlx5 leads to the first two, in the libibverbs that it needs. */
+#define RDMA_EACH_DEVX_VERB(X)                                                                     \
+    X(ibv_create_ah)                                                                               \
+    X(ibv_destroy_ah)                                                                              \
+    X(mlx5dv_devx_alloc_uar)                                                                       \
+    X(mlx5dv_devx_free_uar)                                                                        \
+    X(mlx5dv_devx_umem_reg)                                                                        \
+    X(mlx5dv_devx_umem_reg_ex)                                                                     \
+    X(mlx5dv_devx_umem_dereg)                                                                      \
+    X(mlx5dv_devx_query_eqn)                                                                       \
+    X(mlx5dv_devx_obj_create)                                                                      \
+    X(mlx5dv_devx_obj_modify)                                                                      \
+    X(mlx5dv_devx_obj_query)                                                                       \
+    X(mlx5dv_devx_obj_destroy)
 
 #define RDMA_DECLARE(name) __typeof__(name) *(name);
 extern struct rdma_verbs {
     RDMA_EACH_VERB(RDMA_DECLARE)
     RDMA_EACH_MLX5_VERB(RDMA_DECLARE)
+    RDMA_EACH_DEVX_VERB(RDMA_DECLARE)
 } verbs;
 
-/* Each fills in its half of `verbs`. */
+/* Each fills in its part of `verbs`. */
 gda_status rdma_load_verbs(void);
 gda_status rdma_load_mlx5(void);
+gda_status rdma_load_devx(void);
 /* Before anything is registered. */
 void rdma_guard_against_fork(void);
 

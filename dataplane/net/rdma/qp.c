@@ -58,12 +58,18 @@ static const int needs[] = {
 };
 
 /* On RoCE the kernel looks the peer's address up, and gives that only a second. */
-static int modify(struct rdma *rdma, struct ibv_qp *handle, struct ibv_qp_attr *attributes)
+static int modify(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
+                  struct ibv_qp_attr *attributes)
 {
+    struct rdma *rdma = peer->rdma;
+    unsigned nic = rdma_nic_of(&rdma->info, channel);
+
     for (int tries = 1;; tries++) {
         uint64_t began = gda_now();
-        int error =
-            verbs.ibv_modify_qp(handle, attributes, IBV_QP_STATE | needs[attributes->qp_state]);
+        int error = handle ? verbs.ibv_modify_qp(handle, attributes,
+                                                 IBV_QP_STATE | needs[attributes->qp_state])
+                           : rdma_devx_modify(&rdma->nics[nic], rdma->info.ports[nic].ethernet,
+                                              &peer->queues[channel], attributes);
         if (error != ETIMEDOUT || tries == LOOKUPS ||
             __atomic_sub_fetch(&rdma->retry_budget, (int64_t)(gda_now() - began),
                                __ATOMIC_RELAXED) < 0)
@@ -88,6 +94,7 @@ static bool same_subnet(const struct rdma_port *ours, const struct rdma_port *th
     return memcmp(ours->gids[family].raw + skip, theirs->gids[family].raw + skip, 8 - skip) == 0;
 }
 
+/* Without a handle, it connects the channel's queue on the GPU. */
 gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struct ibv_qp *handle,
                            struct rdma_qp_address address)
 {
@@ -134,11 +141,11 @@ gda_status rdma_qp_connect(const struct rdma_peer *peer, unsigned channel, struc
     for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
         attributes.qp_state = (enum ibv_qp_state)state;
         /* They hold for the next change of state. Another vendor's are refused at both ends. */
-        if (state == IBV_QPS_RTR && address.options && rdma_qp_address(handle).options)
+        if (state == IBV_QPS_RTR && handle && address.options && rdma_qp_address(handle).options)
             verbs.ibv_set_ece(handle, &(struct ibv_ece){address.vendor, address.options, 0});
-        int error = modify(rdma, handle, &attributes);
+        int error = modify(peer, channel, handle, &attributes);
         if (error)
-            return rdma_verb_failed(nic, error, "connect a queue pair");
+            return handle ? rdma_verb_failed(nic, error, "connect a queue pair") : GDA_ERR_SYSTEM;
     }
     return GDA_OK;
 }
@@ -172,6 +179,9 @@ static const char *likely_cause(enum ibv_wc_status error)
         return "a window's memory was freed, or the NIC cannot reach it (see gdactl doctor)";
     case IBV_WC_REM_OP_ERR: return "its NIC cannot reach the memory (see gdactl doctor there)";
     case IBV_WC_REM_INV_REQ_ERR: return "its NIC does not take this operation or length";
+    case IBV_WC_FATAL_ERR:
+        return "the rank may have ended or a link is down; with queues=host the NIC would say "
+               "which";
     case IBV_WC_WR_FLUSH_ERR: return "the NIC has stopped the queue; that rank's error may say why";
     default: return "the NIC has failed, or its queue was overwritten (see dmesg)";
     }
@@ -183,7 +193,7 @@ gda_status rdma_explain(const struct rdma_peer *peer, unsigned channel, enum ibv
     int rank = peer->base->rank;
     /* The kernel takes a dead process's keys away before its queue pairs. */
     bool gone = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
-                error == IBV_WC_REM_ACCESS_ERR;
+                error == IBV_WC_REM_ACCESS_ERR || error == IBV_WC_FATAL_ERR;
 
     return gda_fail(
         gone ? GDA_ERR_ABORTED : GDA_ERR_SYSTEM, "%s to rank %d (on %s), channel %u: %s: %s",

@@ -143,13 +143,22 @@ bool rdma_poll(struct rdma *rdma);
 bool rdma_progress(void *state, bool receive);
 bool rdma_send_fault(void *state, uint64_t fault, const char *reason);
 
+/* Raw queues get shallower once all that there could be would hold more requests than this, which
+ * takes 32 MiB. */
+#define RDMA_MOST_REQUESTS (1U << 18)
+
 /* One of the direct path's raw mlx5 queues, which the host makes and kernels post to. */
 struct rdma_queue {
     struct ibv_pd *domain;
     struct ibv_cq *completions;
     struct ibv_qp *qp;
+    struct {
+        struct mlx5dv_devx_uar *uar;
+        struct mlx5dv_devx_obj *cq, *qp;
+    } devx;                                  /* in place of those three, for a queue on the GPU */
     uint64_t *requests, *entries, *doorbell; /* as in struct gda_sq, with the host's addresses */
-    uint32_t *record, depth;
+    uint32_t *record, depth, number;
+    bool stopped; /* as its NIC has answered */
     struct gda_sq_shadow *shadow;
     void *page; /* the doorbell's, while kernels have it mapped */
     uint64_t rung, checked, errors;
@@ -158,6 +167,7 @@ struct rdma_queue {
 
 /* raw_queue.c: a peer's raw queues, by channel. */
 gda_status rdma_queues_make(struct rdma_peer *peer);
+struct rdma_qp_address rdma_queue_address(const struct rdma_queue *queue);
 gda_status rdma_queues_connect(struct rdma_peer *peer, const struct rdma_qp_address *addresses);
 /* Shows them to kernels. */
 gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base);
@@ -168,6 +178,28 @@ static inline struct gda_sq *rdma_shared_queues(const struct rdma *rdma)
     return (struct gda_sq *)rdma->queue_table.base;
 }
 
+/* gpu_queue.c. Only the first two make GPU calls. */
+gda_status rdma_gpu_queues_open(struct rdma *rdma);
+void rdma_gpu_queues_close(struct rdma *rdma);
+/* False if the peer's queues must be in host memory. */
+bool rdma_gpu_queues_reserve(struct rdma_peer *peer);
+gda_status rdma_gpu_queue_make(struct rdma_peer *peer, unsigned channel);
+void rdma_gpu_queue_destroy(const struct rdma_queue *queue);
+
+/* devx.c */
+/* Registered memory, and a queue's offsets in it. */
+struct rdma_devx_layout {
+    uint32_t umem, requests, entries, qp_record, cq_record;
+};
+
+/* For a queue that has its depth and doorbell. */
+gda_status rdma_devx_make(const struct rdma_nic *nic, const struct rdma_devx_layout *layout,
+                          struct rdma_queue *queue);
+/* Like ibv_modify_qp, but it sets gda_last_error too. */
+int rdma_devx_modify(const struct rdma_nic *nic, bool ethernet, const struct rdma_queue *queue,
+                     const struct ibv_qp_attr *attributes);
+bool rdma_devx_has_stopped(const struct rdma_queue *queue);
+
 /* direct.c */
 /* Makes each NIC's queue to itself, and tries it. */
 gda_status rdma_direct_open(struct rdma *rdma);
@@ -175,4 +207,6 @@ void rdma_direct_close(struct rdma *rdma);
 bool rdma_direct_ring(struct rdma *rdma);
 /* Polls a few queues for a failed completion, and gives that queue's endpoint. */
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint);
+/* Asks the NICs about a few queues on the GPU, whose completions only kernels can read. */
+void rdma_direct_query(struct rdma *rdma);
 void rdma_direct_count(void *state, uint32_t endpoint, gda_counters *counters);

@@ -1,10 +1,5 @@
-/* Makes the direct path's queues with plain verbs, in memory that kernels can reach. */
+/* Makes the direct path's queues, and shows them to kernels. Plain verbs make those on the host. */
 #include "dataplane/net/rdma/qp.h"
-
-#define DEEPEST 1024U
-/* Queues get shallower once all that there could be would hold more requests than this, which takes
- * 32 MiB. */
-#define MOST_REQUESTS (1U << 18)
 
 static void *allocate(struct ibv_pd *domain, void *pinned, size_t bytes, size_t alignment,
                       uint64_t kind)
@@ -90,23 +85,29 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     queue->record = qp.dbrec + MLX5_SND_DBR;
     queue->doorbell = qp.bf.reg;
     queue->depth = qp.sq.wqe_cnt;
-    queue->shadow = rdma_pinned_alloc(&rdma->pinned, sizeof *queue->shadow, sizeof *queue->shadow);
-    return queue->shadow ? GDA_OK : gda_out_of_memory();
+    queue->number = queue->qp->qp_num;
+    return GDA_OK;
 }
 
 static gda_status make_queues(struct rdma_peer *peer)
 {
     struct rdma *rdma = peer->rdma;
-    unsigned depth = DEEPEST;
+    bool on_gpu = rdma_gpu_queues_reserve(peer);
 
-    while (depth > GDA_SQ_MIN_DEPTH && rdma->endpoints * depth > MOST_REQUESTS)
-        depth /= 2;
     for (unsigned channel = 0; channel < peer->queue_count; channel++) {
         const struct rdma_nic *nic = &rdma->nics[rdma_nic_of(&rdma->info, channel)];
         struct rdma_queue *queue = peer->queues + channel;
-        GDA_TRY(make_domain(rdma, nic, queue));
-        GDA_TRY(make_qp(nic, queue, depth));
-        GDA_TRY(expose(rdma, nic, queue));
+        if (on_gpu) {
+            GDA_TRY(rdma_gpu_queue_make(peer, channel));
+        } else {
+            GDA_TRY(make_domain(rdma, nic, queue));
+            GDA_TRY(make_qp(nic, queue, rdma->depth));
+            GDA_TRY(expose(rdma, nic, queue));
+        }
+        queue->shadow =
+            rdma_pinned_alloc(&rdma->pinned, sizeof *queue->shadow, sizeof *queue->shadow);
+        if (!queue->shadow)
+            return gda_out_of_memory();
     }
     return GDA_OK;
 }
@@ -123,6 +124,18 @@ gda_status rdma_queues_make(struct rdma_peer *peer)
     return status;
 }
 
+/* Queues on the GPU offer no vendor options. */
+struct rdma_qp_address rdma_queue_address(const struct rdma_queue *queue)
+{
+    return queue->qp ? rdma_qp_address(queue->qp)
+                     : (struct rdma_qp_address){.number = queue->number};
+}
+
+static void *device_ptr_of(const struct rdma *rdma, const struct rdma_queue *queue, void *address)
+{
+    return queue->qp ? rdma_pinned_device_ptr(&rdma->pinned, address) : address;
+}
+
 static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
 {
     const struct rdma *rdma = peer->rdma;
@@ -131,19 +144,20 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
     uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
 
     return (struct gda_sq){
-        .requests = rdma_pinned_device_ptr(&rdma->pinned, queue->requests),
-        .completions = rdma_pinned_device_ptr(&rdma->pinned, queue->entries),
-        .record = rdma_pinned_device_ptr(&rdma->pinned, queue->record),
+        .requests = device_ptr_of(rdma, queue, queue->requests),
+        .completions = device_ptr_of(rdma, queue, queue->entries),
+        .record = device_ptr_of(rdma, queue, queue->record),
         .shadow = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
         .peer_signals = rdma_signals_at(peer, channel, channel),
         .scratch = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
-        .number = queue->qp->qp_num,
+        .number = queue->number,
         .depth = queue->depth,
         .largest = rdma_largest(peer, channel),
         .own_key = nic,
         .their_key = (uint32_t)RDMA_KEY_AT(peer->number, rdma_nic_of(peer->info, channel)),
         .loopback = gda_endpoint_number(rdma->net, rdma->net->own_peer, nic),
         .unordered = peer->info->unordered,
+        .on_gpu = !queue->qp,
         .reserved = GDA_SQ_START,
         .published = 2 * GDA_SQ_START,
         .finished = GDA_SQ_START,
@@ -172,6 +186,10 @@ static gda_status prepare_queue(struct rdma_peer *peer, unsigned channel)
     /* A driver that has refused one doorbell will refuse the rest. */
     if (!rdma->engine_rings)
         made.doorbell = rdma_doorbell_map(&rdma->pinned, queue->doorbell, &queue->page);
+    /* The engine could not write such a queue's record. */
+    if (made.on_gpu && !made.doorbell)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "kernels cannot ring the doorbells: %s",
+                        gda_last_error());
     if (!rdma->engine_rings && !made.doorbell)
         gda_note_path(rdma->boot, GDA_PATH_DIRECT,
                       "the engine rings its doorbells, since kernels cannot: %s", gda_last_error());
@@ -200,6 +218,7 @@ void rdma_queues_destroy(struct rdma_peer *peer)
     for (unsigned channel = 0; channel < peer->queue_count; channel++) {
         struct rdma_queue *queue = peer->queues + channel;
         rdma_doorbell_unmap(&peer->rdma->pinned, queue->page);
+        rdma_gpu_queue_destroy(queue);
         if (queue->qp)
             verbs.ibv_destroy_qp(queue->qp);
         if (queue->completions)

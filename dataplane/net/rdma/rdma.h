@@ -67,6 +67,7 @@ struct rdma_peer {
     struct gda_block slots;
     struct ibv_mr *slot_keys[GDA_MAX_NICS];
     struct rdma_queue *queues; /* raw ones, by channel; this rank's are each NIC's loopback */
+    unsigned gpu_queues_end;   /* after its places among the GPU's queues, or 0 */
 };
 
 #define RDMA_BATCH 32U
@@ -78,6 +79,13 @@ struct rdma_batch {
     struct ibv_send_wr requests[RDMA_BATCH];
     struct ibv_sge pieces[RDMA_BATCH];
     uint64_t words[RDMA_BATCH][2];
+};
+
+/* The memory of the raw queues that are on the GPU. Without any, `count` is 0. */
+struct rdma_gpu_queues {
+    struct gda_block block;
+    struct mlx5dv_devx_umem *umems[GDA_MAX_NICS];
+    unsigned count, taken;
 };
 
 struct rdma {
@@ -97,10 +105,9 @@ struct rdma {
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
     struct rdma_peer *self, *end; /* among `peers`, and after the last */
-    pthread_mutex_t
-        making;           /* guards `pinned`, and room for completions; comes before the engine's */
-    int64_t retry_budget; /* atomic: the time that is left for slow address lookups */
-    uint8_t mtu;          /* atomic: the most that a new peer tries */
+    pthread_mutex_t making; /* guards room for queues and completions; comes before the engine's */
+    int64_t retry_budget;   /* atomic: the time that is left for slow address lookups */
+    uint8_t mtu;            /* atomic: the most that a new peer tries */
 
     uint64_t passes, events_due;
     struct rdma_qp *active;
@@ -110,8 +117,11 @@ struct rdma {
     struct rdma_queue *queues; /* by endpoint, or NULL without the direct path */
     struct gda_block queue_table, window_table;
     struct rdma_pinned pinned;
+    struct rdma_gpu_queues gpu_queues;
     size_t endpoints;
+    unsigned depth;                              /* of each raw queue */
     struct rdma_queue *prepared, *next_to_check; /* the queues that kernels can post to */
+    struct rdma_queue *next_to_query;
     bool engine_rings;
 
     struct rdma_peer peers[]; /* in the order of net->peers */

@@ -98,6 +98,17 @@ GDA_DEVICE void gda_arch_fence_nic(void)
 #endif
 }
 
+/* The same where all that the NIC is to read is in this GPU's memory, since it reads through the L2
+ * cache. NVIDIA's own libraries rely on that; PTX does not promise it. */
+GDA_DEVICE void gda_arch_fence_nic_device(void)
+{
+#if defined(__CUDACC__) && !defined(__HIP__)
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+    gda_arch_fence_nic();
+#endif
+}
+
 /* On a CPU these two have release order as well, which costs nothing and which TSan can follow. */
 GDA_DEVICE void gda_arch_store_record(uint32_t *record, uint32_t value)
 {

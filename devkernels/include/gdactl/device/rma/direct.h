@@ -55,9 +55,13 @@ GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_
     uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
     struct gda_key remote = gda_direct_key(keys, queue->their_key, theirs), local = queue->scratch;
 
-    if (GDA_HAS_SOURCE(trigger->opcode))
-        local = gda_direct_key(gda_arch_load_device(net->direct.windows + GDA_ADDRESS_WINDOW(ours)),
-                               queue->own_key, ours);
+    if (GDA_HAS_SOURCE(trigger->opcode)) {
+        uint64_t own = gda_arch_load_device(net->direct.windows + GDA_ADDRESS_WINDOW(ours));
+        local = gda_direct_key(own, queue->own_key, ours);
+        /* Pairs with the NIC's access to host memory, which the queue's own fences leave out. */
+        if (queue->on_gpu && own & GDA_KEYS_HOST_RESIDENT)
+            gda_arch_fence();
+    }
     if (!remote.address || !local.address)
         return false;
 
@@ -161,6 +165,9 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
         wqes[0] = nothing;
         wqes[0].flags = GDA_MLX5_FENCED;
     }
+    /* Pairs with a get that the peer makes in answer, which may read a host window. */
+    if (queue->on_gpu && (signals || opcode >= GDA_DO_FENCE))
+        gda_arch_fence();
     if (signals)
         wqes[count++] = gda_direct_signal(queue, trigger);
     else if (!count)

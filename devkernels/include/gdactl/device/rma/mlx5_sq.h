@@ -5,7 +5,8 @@
  * Every GDA_SQ_STRIDE-th WQE is signalled and rung whatever its caller asked for. So a thread that
  * waits for room finds one such among the WQEs before its own, and never waits for ever.
  *
- * A failed completion is never consumed. The engine finds it there, and ends every wait.
+ * A failed completion is never consumed. The engine finds it there or in the shadow, and ends every
+ * wait.
  */
 #pragma once
 
@@ -31,11 +32,12 @@ struct gda_sq_shadow {
     alignas(64) struct gda_sq_counts counts; /* as of the last doorbell */
     uint64_t wanted;                         /* how far the engine is to ring, where it does so */
     uint64_t polled;
+    uint64_t failure; /* the word of a failed completion that has its syndrome */
 };
 
 /* In the memory of those who post. Words that different threads spin on have a line each. */
 struct gda_sq {
-    alignas(128) uint64_t *requests; /* these five are in host memory or on the NIC */
+    alignas(128) uint64_t *requests; /* these three are in host memory unless `on_gpu` */
     const uint64_t *completions;
     uint32_t *record;
     uint64_t *doorbell; /* NULL where the engine rings */
@@ -47,6 +49,7 @@ struct gda_sq {
     uint32_t own_key, their_key; /* places in a window's keys */
     uint32_t loopback;           /* the queue from the same NIC to itself */
     bool unordered;              /* the peer's GPU may see writes out of order until it is read */
+    bool on_gpu;
 
     alignas(128) uint64_t reserved;
     alignas(128) uint64_t published; /* twice the index, plus 1 while a doorbell is owed */
@@ -82,6 +85,11 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
     bool reached = false;
     while (!reached) {
         struct gda_completion entry = gda_mlx5_completion(queue->completions, queue->depth, polled);
+        if (entry.kind == GDA_MLX5_FAILED)
+            gda_arch_store(&queue->shadow->failure,
+                           gda_arch_load(queue->completions +
+                                         (polled & (queue->depth - 1)) * GDA_MLX5_WORDS +
+                                         GDA_MLX5_SYNDROME_WORD));
         if (entry.kind != GDA_MLX5_DONE)
             break;
         /* No more than the queue's depth is in flight, so 16 bits tell the rest. */
@@ -123,7 +131,7 @@ GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, uint64_t end)
     gda_arch_store_pair(&queue->shadow->counts.operations, moved);
     gda_arch_store_pair(&queue->shadow->counts.strict_writes, how);
     if (queue->doorbell) {
-        gda_mlx5_ring(queue->record, queue->doorbell, queue->number, end);
+        gda_mlx5_ring(queue->record, queue->doorbell, queue->number, end, queue->on_gpu);
     } else {
         /* Pairs with the acquire in rdma_direct_ring. The fence keeps the word from going back. */
         gda_arch_store_release(&queue->shadow->wanted, end);
@@ -199,7 +207,7 @@ GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wai
                             (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
         *end = index;
         /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
-        gda_arch_fence_nic();
+        gda_mlx5_fence(queue->on_gpu);
         gda_arch_broadcast(coalesced, 0);
         if (coalesced.rank == 0)
             status = gda_sq_publish(queue, wait, first, first + all, flags);

@@ -15,6 +15,7 @@
 
 #define GDA_MLX5_WORDS 8U /* of a block, and of a completion entry */
 #define GDA_MLX5_INLINE 28U
+#define GDA_MLX5_SYNDROME_WORD 6U /* of a failed completion entry; its top byte */
 
 enum {
     GDA_MLX5_NOP = 0x00,
@@ -97,15 +98,25 @@ GDA_DEVICE void gda_mlx5_encode(uint64_t *block, uint32_t queue, uint64_t index,
         (uint64_t)(wqe->flags | flags) << 24);
 }
 
+/* `on_gpu` says that the queue and its record are in the memory of the GPU that posts. */
+GDA_DEVICE void gda_mlx5_fence(bool on_gpu)
+{
+    if (on_gpu)
+        gda_arch_fence_nic_device();
+    else
+        gda_arch_fence_nic();
+}
+
 /* Starts the WQEs before `end`, whose stores the caller has fenced. */
-GDA_DEVICE void gda_mlx5_ring(uint32_t *record, uint64_t *doorbell, uint32_t queue, uint64_t end)
+GDA_DEVICE void gda_mlx5_ring(uint32_t *record, uint64_t *doorbell, uint32_t queue, uint64_t end,
+                              bool on_gpu)
 {
     gda_arch_store_record(record, gda_big32((uint32_t)(end & 0xffff)));
     /* The NIC reads the doorbell record as soon as the doorbell is rung. */
-    gda_arch_fence_nic();
+    gda_mlx5_fence(on_gpu);
     gda_arch_store_register(doorbell, gda_big_fields((uint32_t)(end & 0xffff) << 8, queue << 8));
     /* Or the next thread's doorbell could reach the NIC before this one. */
-    gda_arch_fence_nic();
+    gda_mlx5_fence(on_gpu);
 }
 
 struct gda_completion {
