@@ -118,6 +118,12 @@ static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
         CU_ASSERT(IN6_ARE_ADDR_EQUAL(&routes[i], &theirs.addresses[3 - i].ip));
     CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &theirs, true, 0, routes), 5);
     CU_ASSERT(IN6_ARE_ADDR_EQUAL(routes, &gda_loopback));
+    /* Only one network has a host's very addresses, but every host may have the same bridge. */
+    ours.has_loopback = true;
+    CU_ASSERT_EQUAL(gda_tcp_routes(&ours, &ours, false, 0, routes), 3);
+    CU_ASSERT(IN6_ARE_ADDR_EQUAL(routes, &gda_loopback));
+    theirs.count = 1;
+    CU_ASSERT_EQUAL(gda_tcp_routes(&theirs, &theirs, false, 0, routes), 0);
 }
 
 /* With no exchange to say so, the sockets alone must tell. Rank 2 shuts them in mid-transfer. */

@@ -113,9 +113,20 @@ static unsigned priority_of(const struct gda_contact *ours, const struct gda_add
     return 2 * theirs->unlikely + !neighbour;
 }
 
+/* Ranks that cannot share memory may still share a network, as two users of one host do. */
+static bool same_network(const struct gda_contact *ours, const struct gda_contact *theirs)
+{
+    bool same = ours->count == theirs->count && (!ours->count || !ours->addresses->unlikely);
+
+    for (unsigned i = 0; same && i < ours->count; i++)
+        same = IN6_ARE_ADDR_EQUAL(&ours->addresses[i].ip, &theirs->addresses[i].ip);
+    return same;
+}
+
 unsigned gda_tcp_routes(const struct gda_contact *ours, const struct gda_contact *theirs,
                         bool same_host, unsigned socket, struct in6_addr routes[GDA_ADDRESSES + 1])
 {
+    same_host |= same_network(ours, theirs);
     bool loops = same_host && theirs->has_loopback;
     unsigned count = 0, seen = 0, interfaces = 0, best_of[GDA_ADDRESSES];
 
