@@ -10,7 +10,8 @@ static const struct layout {
     int mantissa; /* 0 for an integer */
     double largest;
     bool has_infinity, saturates;
-} layouts[REFERENCE_TYPES] = {
+    bool fnuz; /* the bias is one more, and -0's code is the only NaN */
+} layouts[REFERENCE_ALL_TYPES] = {
     [GDA_INT8] = {.bits = 8, .is_signed = true},
     [GDA_UINT8] = {.bits = 8},
     [GDA_INT32] = {.bits = 32, .is_signed = true},
@@ -23,6 +24,8 @@ static const struct layout {
     [GDA_BFLOAT16] = {16, true, 7, 0x1.fep127, true, false},
     [GDA_FLOAT8_E4M3] = {8, true, 3, 448, false, true},
     [GDA_FLOAT8_E5M2] = {8, true, 2, 57344, true, true},
+    [GDA_FLOAT8_E4M3_FNUZ] = {8, true, 3, 240, false, true, true},
+    [GDA_FLOAT8_E5M2_FNUZ] = {8, true, 2, 57344, false, true, true},
 };
 
 static uint64_t ones(int bits)
@@ -38,7 +41,7 @@ static int exponent_bits(const struct layout *layout)
 
 static int lowest_exponent(const struct layout *layout)
 {
-    return 1 - (int)ones(exponent_bits(layout) - 1);
+    return 1 - (int)ones(exponent_bits(layout) - 1) - layout->fnuz;
 }
 
 size_t reference_size(gda_type type)
@@ -57,6 +60,8 @@ double reference_to_double(gda_type type, uint64_t element)
     double value =
         ldexp(significand, (field ? field - 1 : 0) + lowest_exponent(layout) - layout->mantissa);
 
+    if (layout->fnuz && element == 0x80)
+        return NAN;
     if (value > layout->largest)
         value = layout->has_infinity && !fraction ? INFINITY : NAN;
     return element >> (layout->bits - 1) & 1 ? -value : value;
@@ -70,7 +75,7 @@ uint64_t reference_from_double(gda_type type, double value)
     int lowest = lowest_exponent(layout);
 
     if (isnan(value))
-        return ones(layout->bits - 1);
+        return ones(layout->bits - 1) + layout->fnuz;
     if (layout->saturates)
         magnitude = fmin(magnitude, layout->largest);
     uint64_t infinity = ones(exponent_bits(layout)) << layout->mantissa;
@@ -81,6 +86,8 @@ uint64_t reference_from_double(gda_type type, double value)
     double places = nearbyint(ldexp(magnitude, layout->mantissa - exponent));
     if (ldexp(places, exponent - layout->mantissa) > layout->largest)
         return sign | infinity;
+    if (layout->fnuz && places == 0)
+        return 0;
     /* The leading one, and a carry from rounding, both count up the exponent. */
     return sign | (((uint64_t)(exponent - lowest) << layout->mantissa) + (uint64_t)places);
 }

@@ -4,7 +4,8 @@
 #include <gdactl/types.h>
 
 enum {
-    REFERENCE_TYPES = GDA_FLOAT8_E5M2 + 1,
+    REFERENCE_TYPES = GDA_FLOAT8_E5M2 + 1, /* that every processor reduces */
+    REFERENCE_ALL_TYPES = GDA_FLOAT8_E5M2_FNUZ + 1,
     REFERENCE_MULSUM = GDA_AVG + 1,
     REFERENCE_OPS,
 };

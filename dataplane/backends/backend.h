@@ -41,6 +41,7 @@ struct gda_queue;
 /* All but the first four calls act on the device that was entered. */
 struct gda_backend {
     const char *version;
+    bool lacks_fnuz; /* its kernels do not reduce those types */
     gda_status (*count)(int *count);
     gda_status (*query)(int device, gda_gpu_info *info);
     /* `outer` is what to give to `leave`. */

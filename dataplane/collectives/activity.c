@@ -16,10 +16,20 @@ static const char *const algorithm_names[GDA_KERNELS] = {
 };
 
 static const char *const type_names[] = {
-    [GDA_INT8] = "int8",         [GDA_UINT8] = "uint8",        [GDA_INT32] = "int32",
-    [GDA_UINT32] = "uint32",     [GDA_INT64] = "int64",        [GDA_UINT64] = "uint64",
-    [GDA_FLOAT16] = "float16",   [GDA_FLOAT32] = "float32",    [GDA_FLOAT64] = "float64",
-    [GDA_BFLOAT16] = "bfloat16", [GDA_FLOAT8_E4M3] = "f8e4m3", [GDA_FLOAT8_E5M2] = "f8e5m2",
+    [GDA_INT8] = "int8",
+    [GDA_UINT8] = "uint8",
+    [GDA_INT32] = "int32",
+    [GDA_UINT32] = "uint32",
+    [GDA_INT64] = "int64",
+    [GDA_UINT64] = "uint64",
+    [GDA_FLOAT16] = "float16",
+    [GDA_FLOAT32] = "float32",
+    [GDA_FLOAT64] = "float64",
+    [GDA_BFLOAT16] = "bfloat16",
+    [GDA_FLOAT8_E4M3] = "f8e4m3",
+    [GDA_FLOAT8_E5M2] = "f8e5m2",
+    [GDA_FLOAT8_E4M3_FNUZ] = "f8e4m3fnuz",
+    [GDA_FLOAT8_E5M2_FNUZ] = "f8e5m2fnuz",
 };
 
 static const char *const op_names[] = {

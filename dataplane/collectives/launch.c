@@ -10,7 +10,11 @@ static gda_status fill_common(struct gda_collectives *state, const struct gda_ch
                               struct gda_common *common)
 {
     const struct gda_collective *collective = call->collective;
+    bool reduces = collective->func == GDA_FUNC_ALL_REDUCE || collective->func == GDA_FUNC_REDUCE ||
+                   collective->func == GDA_FUNC_REDUCE_SCATTER;
 
+    if (reduces && collective->type >= GDA_FLOAT8_E4M3_FNUZ && state->device->backend->lacks_fnuz)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "an NVIDIA GPU does not reduce the FNUZ types");
     common->func = (uint8_t)collective->func;
     common->type = (uint8_t)collective->type;
     GDA_TRY(gda_set_op(state, collective->op, common));

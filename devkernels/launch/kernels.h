@@ -6,6 +6,13 @@
 #define GDA_PREMUL_SUM (GDA_AVG + 1)
 #define GDA_GPU_LANES 512U
 
+/* NVIDIA has no such types, so its kernels are spared their code. */
+#if defined(__CUDACC__) && !defined(__HIP__)
+#define GDA_EACH_FNUZ_TYPE(X)
+#else
+#define GDA_EACH_FNUZ_TYPE(X) X(GDA_FLOAT8_E4M3_FNUZ) X(GDA_FLOAT8_E5M2_FNUZ)
+#endif
+
 #define GDA_EACH_TYPE(X)                                                                           \
     X(GDA_INT8)                                                                                    \
     X(GDA_UINT8)                                                                                   \
@@ -18,7 +25,8 @@
     X(GDA_FLOAT64)                                                                                 \
     X(GDA_BFLOAT16)                                                                                \
     X(GDA_FLOAT8_E4M3)                                                                             \
-    X(GDA_FLOAT8_E5M2)
+    X(GDA_FLOAT8_E5M2)                                                                             \
+    GDA_EACH_FNUZ_TYPE(X)
 
 enum {
     GDA_KERNEL_ONE_SHOT,

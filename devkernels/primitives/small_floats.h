@@ -23,11 +23,22 @@ struct gda_format {
     uint32_t overflow; /* what a larger result becomes: infinity, or `finite` to saturate */
 };
 
+/* Such a type has no infinity and no -0, whose code is its one NaN. */
+GDA_DEVICE bool gda_is_fnuz(gda_type type)
+{
+    return type >= GDA_FLOAT8_E4M3_FNUZ;
+}
+
 GDA_DEVICE struct gda_format gda_format_of(gda_type type)
 {
     struct gda_format half = {16, 10, 15, 0x7bff, 0x7c00, 0x7c00};
     struct gda_format e4m3 = {8, 3, 7, 0x7e, 0x7e, 0x7e};
     struct gda_format e5m2 = {8, 2, 15, 0x7b, 0x7c, 0x7b};
+    struct gda_format e4m3_fnuz = {8, 3, 8, 0x7f, 0x7f, 0x7f};
+    struct gda_format e5m2_fnuz = {8, 2, 16, 0x7f, 0x7f, 0x7f};
+
+    if (gda_is_fnuz(type))
+        return type == GDA_FLOAT8_E4M3_FNUZ ? e4m3_fnuz : e5m2_fnuz;
     return type == GDA_FLOAT16 ? half : type == GDA_FLOAT8_E4M3 ? e4m3 : e5m2;
 }
 
@@ -54,7 +65,8 @@ GDA_DEVICE uint32_t gda_small_decode(gda_type type, uint32_t code)
 
     bits = magnitude >> format.mantissa ? bits : subnormal;
     bits = magnitude > format.finite ? 0x7f800000 : bits;
-    return sign | (magnitude > format.infinite ? 0x7fc00000 : bits);
+    bool nan = gda_is_fnuz(type) ? code == 0x80 : magnitude > format.infinite;
+    return sign | (nan ? 0x7fc00000 : bits);
 }
 
 /* Drops the last `places` bits, to nearest even. */
@@ -81,5 +93,7 @@ GDA_DEVICE uint32_t gda_small_encode(gda_type type, uint32_t bits)
 
     code = magnitude < (128 - format.bias) << 23 ? subnormal : code;
     code = code > format.finite ? format.overflow : code;
+    if (gda_is_fnuz(type) && (nan || !code))
+        return nan ? sign : 0;
     return nan ? sign - 1 : code | (bits >> (32 - format.width) & sign);
 }

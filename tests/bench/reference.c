@@ -23,17 +23,34 @@ static void rounds_to_nearest_even(void)
         double value;
         uint64_t bits;
     } cases[] = {
-        {GDA_FLOAT16, 1, 0x3c00},           {GDA_FLOAT16, -0.0, 0x8000},
-        {GDA_FLOAT16, 2049, 0x6800},        {GDA_FLOAT16, 2051, 0x6802},
-        {GDA_FLOAT16, 65519, 0x7bff},       {GDA_FLOAT16, 65520, 0x7c00},
-        {GDA_FLOAT16, 0x1p-24, 0x0001},     {GDA_FLOAT16, 0x1p-25, 0x0000},
-        {GDA_FLOAT16, 0x1.ffcp-15, 0x0400}, {GDA_BFLOAT16, -2.5, 0xc020},
-        {GDA_BFLOAT16, 257, 0x4380},        {GDA_BFLOAT16, 259, 0x4382},
-        {GDA_BFLOAT16, 0x1.ffp127, 0x7f80}, {GDA_FLOAT8_E4M3, 1, 0x38},
-        {GDA_FLOAT8_E4M3, 17, 0x58},        {GDA_FLOAT8_E4M3, 0x1p-9, 0x01},
-        {GDA_FLOAT8_E4M3, 1000, 0x7e},      {GDA_FLOAT8_E4M3, -INFINITY, 0xfe},
-        {GDA_FLOAT8_E4M3, NAN, 0x7f},       {GDA_FLOAT8_E5M2, 1.375, 0x3e},
-        {GDA_FLOAT8_E5M2, 0x1p-16, 0x01},   {GDA_FLOAT8_E5M2, INFINITY, 0x7b},
+        {GDA_FLOAT16, 1, 0x3c00},
+        {GDA_FLOAT16, -0.0, 0x8000},
+        {GDA_FLOAT16, 2049, 0x6800},
+        {GDA_FLOAT16, 2051, 0x6802},
+        {GDA_FLOAT16, 65519, 0x7bff},
+        {GDA_FLOAT16, 65520, 0x7c00},
+        {GDA_FLOAT16, 0x1p-24, 0x0001},
+        {GDA_FLOAT16, 0x1p-25, 0x0000},
+        {GDA_FLOAT16, 0x1.ffcp-15, 0x0400},
+        {GDA_BFLOAT16, -2.5, 0xc020},
+        {GDA_BFLOAT16, 257, 0x4380},
+        {GDA_BFLOAT16, 259, 0x4382},
+        {GDA_BFLOAT16, 0x1.ffp127, 0x7f80},
+        {GDA_FLOAT8_E4M3, 1, 0x38},
+        {GDA_FLOAT8_E4M3, 17, 0x58},
+        {GDA_FLOAT8_E4M3, 0x1p-9, 0x01},
+        {GDA_FLOAT8_E4M3, 1000, 0x7e},
+        {GDA_FLOAT8_E4M3, -INFINITY, 0xfe},
+        {GDA_FLOAT8_E4M3, NAN, 0x7f},
+        {GDA_FLOAT8_E5M2, 1.375, 0x3e},
+        {GDA_FLOAT8_E5M2, 0x1p-16, 0x01},
+        {GDA_FLOAT8_E5M2, INFINITY, 0x7b},
+        {GDA_FLOAT8_E4M3_FNUZ, 1, 0x40},
+        {GDA_FLOAT8_E4M3_FNUZ, -1000, 0xff},
+        {GDA_FLOAT8_E4M3_FNUZ, 0x1p-10, 0x01},
+        {GDA_FLOAT8_E4M3_FNUZ, -0x1p-12, 0x00},
+        {GDA_FLOAT8_E5M2_FNUZ, NAN, 0x80},
+        {GDA_FLOAT8_E5M2_FNUZ, 57344, 0x7f},
     };
 
     for (size_t i = 0; i < COUNT(cases); i++)
@@ -46,10 +63,8 @@ static void small_floats_survive_a_round_trip(void)
         gda_type type;
         int nans, infinities;
     } cases[] = {
-        {GDA_FLOAT16, 2046, 2},
-        {GDA_BFLOAT16, 254, 2},
-        {GDA_FLOAT8_E4M3, 2, 0},
-        {GDA_FLOAT8_E5M2, 6, 2},
+        {GDA_FLOAT16, 2046, 2},  {GDA_BFLOAT16, 254, 2},       {GDA_FLOAT8_E4M3, 2, 0},
+        {GDA_FLOAT8_E5M2, 6, 2}, {GDA_FLOAT8_E4M3_FNUZ, 1, 0}, {GDA_FLOAT8_E5M2_FNUZ, 1, 0},
     };
 
     for (size_t i = 0; i < COUNT(cases); i++) {

@@ -67,8 +67,9 @@ static void reduce_specials(struct rank *self, gda_type type, int op, char *send
 static void specials(struct rank *self)
 {
     char *send = stage_window(self, 16 * (SPECIALS + GDA_MAX_TEAM)), *inputs = malloc(8 * SPECIALS);
+    int types = self->comm->device.backend->lacks_fnuz ? REFERENCE_TYPES : REFERENCE_ALL_TYPES;
 
-    for (int type = 0; type < REFERENCE_TYPES; type++) {
+    for (int type = 0; type < types; type++) {
         size_t size = reference_size((gda_type)type);
         /* The CPU's inner loops get all of these in a test of their own. */
         uint64_t total = on_gpu && size <= 2 ? SPECIALS : 2048,

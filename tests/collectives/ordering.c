@@ -304,7 +304,7 @@ static void refusals(struct rank *self)
 
 #define REFUSES(text, ...)                                                                         \
     CHECK_FAILS(gda_reduce_scatter(__VA_ARGS__, comm, NULL), GDA_ERR_INVALID, text)
-    REFUSES("not a gda_type", base, out, 1, (gda_type)12, GDA_SUM);
+    REFUSES("not a gda_type", base, out, 1, (gda_type)14, GDA_SUM);
     REFUSES("not an operation", base, out, 1, GDA_INT8, (gda_op)5);
     REFUSES("not an operation", base, out, 1, GDA_INT8, GDA_OP_LIMIT);
     REFUSES("do not fit", base, out, SIZE_MAX / 4 + 2, GDA_FLOAT32, GDA_SUM);

@@ -53,7 +53,7 @@ static void check(gda_type type, int op, int ranks, uint64_t count)
 
 static void corner_values_match_the_reference(void)
 {
-    for (int type = 0; type < REFERENCE_TYPES; type++) {
+    for (int type = 0; type < REFERENCE_ALL_TYPES; type++) {
         bool small = type >= GDA_FLOAT16 && reference_size((gda_type)type) <= 2;
         for (int op = 0; op < REFERENCE_OPS; op++) {
             check((gda_type)type, op, 2, small ? SPECIALS : 4096);
@@ -72,7 +72,8 @@ static void a_tail_of_any_length_stops_at_its_end(void)
 /* Whether the fp32 magnitudes from `first` to `last` round to `code`, with either sign. */
 static bool all_round_to(gda_type type, uint32_t first, uint32_t last, uint32_t code, uint32_t step)
 {
-    uint32_t sign = 1U << (8 * reference_size(type) - 1), wrong = 0;
+    uint32_t sign = gda_is_fnuz(type) && !code ? 0 : 1U << (8 * reference_size(type) - 1),
+             wrong = 0;
 
     for (uint32_t next = first; next < last + step; next += step) {
         uint32_t bits = next < last ? next : last;
@@ -86,7 +87,8 @@ static bool all_round_to(gda_type type, uint32_t first, uint32_t last, uint32_t 
  * with GDA_TEST_LONG, every fp32 number. */
 static void every_small_float_converts_both_ways(void)
 {
-    static const gda_type types[] = {GDA_FLOAT16, GDA_BFLOAT16, GDA_FLOAT8_E4M3, GDA_FLOAT8_E5M2};
+    static const gda_type types[] = {GDA_FLOAT16,     GDA_BFLOAT16,         GDA_FLOAT8_E4M3,
+                                     GDA_FLOAT8_E5M2, GDA_FLOAT8_E4M3_FNUZ, GDA_FLOAT8_E5M2_FNUZ};
     uint32_t step = getenv("GDA_TEST_LONG") ? 1 : 4099, infinity = 0x7f800000;
 
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {

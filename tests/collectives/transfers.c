@@ -463,7 +463,7 @@ static void refusals(struct rank *self)
     load_kernel(self, args);
     CHECK_FAILS(gda_send(data, 1, GDA_INT8, 2, comm, NULL), GDA_ERR_INVALID, "send: the peer is 2");
     CHECK_FAILS(gda_recv(NULL, 1, GDA_INT8, 0, comm, NULL), GDA_ERR_INVALID, "recv: data is");
-    CHECK_FAILS(gda_send(data, 1, (gda_type)12, 0, comm, NULL), GDA_ERR_INVALID, "not a gda_type");
+    CHECK_FAILS(gda_send(data, 1, (gda_type)14, 0, comm, NULL), GDA_ERR_INVALID, "not a gda_type");
     CHECK_FAILS(gda_send(data, SIZE_MAX / 4 + 2, GDA_INT32, 0, comm, NULL), GDA_ERR_INVALID,
                 "too many");
     CHECK_FAILS(gda_send_recv(&good, 1, &(gda_transfer_options){sizeof args.options, .blocks = 17},

@@ -1,4 +1,6 @@
 /* Teams on a host whose GPUs do not all reach each other. Only the first case needs no model. */
+#include <dlfcn.h>
+
 #include "cli/bench/workload.h"
 #include "tests/dataplane/stage.h"
 
@@ -47,6 +49,35 @@ static void check_put(struct rank *self, gda_window *window)
     CHECK(word == 100 + last.peer);
 }
 
+/* What only one vendor's GPUs can do. */
+static void check_vendor(struct rank *self, char *own)
+{
+    gda_window_options options = {sizeof options, NULL, .bytes = 4096};
+    gda_window *window = NULL;
+    uint8_t one = 0x40, sum = 0;
+
+    ranks_copy(self, own, &one, 1);
+    ranks_barrier();
+    gda_status status =
+        gda_all_reduce(own, own, 1, GDA_FLOAT8_E4M3_FNUZ, GDA_SUM, self->comm, self->stream);
+    if (self->comm->device.backend->lacks_fnuz) {
+        CHECK_FAILS(status, GDA_ERR_UNSUPPORTED, "FNUZ");
+        return;
+    }
+    MUST(status);
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_copy(self, &sum, own, 1);
+    CHECK(self->size == 3 && sum == 0x4c);
+
+    int (*hip_malloc)(void **, size_t) = NULL;
+    Dl_info model = {0};
+    CHECK(dladdr(self->comm->device.backend, &model));
+    *(void **)&hip_malloc = dlsym(dlopen(model.dli_fname, RTLD_NOW | RTLD_NOLOAD), "hipMalloc");
+    CHECK(hip_malloc && hip_malloc(&options.base, options.bytes) == 0);
+    CHECK_FAILS(gda_window_create(self->comm, &options, &window), GDA_ERR_INVALID,
+                "coarse-grained");
+}
+
 static void check_comm(struct rank *self)
 {
     const char *said = gda_comm_passed_over(self->comm, GDA_PATH_MAPPED);
@@ -72,6 +103,7 @@ static void check_comm(struct rank *self)
     if (on_host)
         CHECK_FAILS(gda_buffer_status(buffer), GDA_ERR_UNSUPPORTED, "no peer access");
     MUST(gda_buffer_deregister(buffer));
+    check_vendor(self, own);
     MUST(gda_mem_free(own));
 }
 

@@ -237,6 +237,7 @@ const struct gda_backend gda_backend_table = {
     .alloc_own = gpu_alloc_own,
     .free_own = gpu_free_own,
     .open_to_peers = gpu_open_to_peers,
+    .lacks_fnuz = true,
     .is_far = gpu_is_far,
     .can_discard = gpu_can_discard,
     .discard = gpu_discard,

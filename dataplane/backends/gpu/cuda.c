@@ -54,6 +54,12 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
     return GPU_CALL(Malloc, base, bytes);
 }
 
+gda_status gpu_check_coherent(const void *pointer)
+{
+    (void)pointer;
+    return GDA_OK;
+}
+
 int gpu_device_of(const void *pointer)
 {
     struct cudaPointerAttributes found;

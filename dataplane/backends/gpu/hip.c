@@ -7,6 +7,8 @@
 #include "dataplane/backends/gpu/runtime.h"
 #include "devkernels/launch/kernels.h"
 
+#define MALLOC_UNCACHED 3U /* older headers lack it */
+
 bool gpu_thread_has_device(void)
 {
     return true;
@@ -23,10 +25,32 @@ gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_
     return GDA_OK;
 }
 
-/* Ordinary memory is coherent between GPUs only when a kernel ends. */
+/* Earlier runtimes may lack uncached memory, and do not tell how memory was allocated. */
+static bool is_rocm_6(void)
+{
+    int version = 0;
+    return GPU_CALL(RuntimeGetVersion, &version) == GDA_OK && version >= 60000000;
+}
+
+/* Ordinary memory is coherent between GPUs only when a kernel ends, and a poll of fine-grained
+ * memory has to empty the caches. */
 gda_status gpu_alloc_coherent(void **base, size_t bytes)
 {
-    return GPU_CALL(ExtMallocWithFlags, base, bytes, hipDeviceMallocFinegrained);
+    return GPU_CALL(ExtMallocWithFlags, base, bytes,
+                    is_rocm_6() ? MALLOC_UNCACHED : hipDeviceMallocFinegrained);
+}
+
+gda_status gpu_check_coherent(const void *pointer)
+{
+    hipPointerAttribute_t found;
+
+    GPU_TRY(PointerGetAttributes, &found, pointer);
+    if (found.allocationFlags != hipDeviceMallocDefault || !is_rocm_6())
+        return GDA_OK;
+    return gda_fail(GDA_ERR_INVALID,
+                    "%p is coarse-grained, so a running kernel may not see what peers write there; "
+                    "get it from gda_mem_alloc",
+                    pointer);
 }
 
 int gpu_device_of(const void *pointer)

@@ -102,6 +102,8 @@ gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
     int device, owner = gpu_device_of(base);
 
     GPU_TRY(GetDevice, &device);
+    if (owner == device && use == GDA_AS_WINDOW)
+        GDA_TRY(gpu_check_coherent(base));
     if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
         return use == GDA_AS_WINDOW ? find_allocations(base, bytes, &ipc) : GDA_OK;
     if (owner == GPU_NONE && use == GDA_AS_BUFFER && gpu_shares_page_tables())

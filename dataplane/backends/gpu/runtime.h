@@ -67,6 +67,7 @@ void gpu_queue_close(struct gda_queue *queue);
 bool gpu_thread_has_device(void);
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
 gda_status gpu_alloc_coherent(void **base, size_t bytes);
+gda_status gpu_check_coherent(const void *pointer);
 /* The device that holds the memory, GPU_PINNED for host memory that kernels reach, or GPU_NONE. */
 enum {
     GPU_PINNED = -1,

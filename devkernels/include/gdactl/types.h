@@ -40,6 +40,8 @@ typedef enum gda_type {
     GDA_BFLOAT16,
     GDA_FLOAT8_E4M3,
     GDA_FLOAT8_E5M2,
+    GDA_FLOAT8_E4M3_FNUZ, /* these two are MI300's, and NVIDIA GPUs do not reduce them */
+    GDA_FLOAT8_E5M2_FNUZ,
 } gda_type;
 
 typedef enum gda_op {

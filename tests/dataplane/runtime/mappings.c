@@ -164,8 +164,19 @@ gpu_error GPU(IpcCloseMemHandle)(void *base)
 #ifdef GDA_HIP
 gpu_error hipExtMallocWithFlags(void **base, size_t bytes, unsigned flags)
 {
-    REQUIRE(flags);
-    return hipMalloc(base, bytes);
+    REQUIRE(flags == 3); /* uncached, since this is ROCm 6 */
+    gpu_error error = hipMalloc(base, bytes);
+    pthread_mutex_lock(&lock);
+    if (error == hipSuccess)
+        slot_of(*base)->flags = flags;
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
+gpu_error hipRuntimeGetVersion(int *version)
+{
+    *version = 60443483;
+    return hipSuccess;
 }
 
 gpu_error hipMemGetAddressRange(hipDeviceptr_t *base, size_t *bytes, hipDeviceptr_t pointer)
@@ -183,7 +194,7 @@ gpu_error hipPointerGetAttributes(hipPointerAttribute_t *attributes, const void 
     hipMemoryType type = found.kind == MODEL_PINNED ? hipMemoryTypeHost : hipMemoryTypeDevice;
 
     *attributes = (hipPointerAttribute_t){type, found.device, .devicePointer = (void *)pointer,
-                                          .allocationFlags = hipDeviceMallocFinegrained};
+                                          .allocationFlags = found.flags};
     return found.kind ? hipSuccess : hipErrorInvalidValue;
 }
 #else

@@ -31,6 +31,7 @@ struct model_mapping {
     size_t bytes;
     int fd, device;
     uint64_t id;
+    unsigned flags; /* of hipExtMallocWithFlags */
 };
 
 /* devices.c */

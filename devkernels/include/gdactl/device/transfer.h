@@ -26,7 +26,7 @@ typedef struct gda_transfer_options {
 
 /* The rest is private, but for the fields that say otherwise. */
 
-#define GDA_TYPES (GDA_FLOAT8_E5M2 + 1)
+#define GDA_TYPES (GDA_FLOAT8_E5M2_FNUZ + 1)
 #define GDA_SIZE_OF(type)                                                                          \
     ((type) == GDA_INT64 || (type) == GDA_UINT64 || (type) == GDA_FLOAT64   ? 8U                   \
      : (type) == GDA_INT32 || (type) == GDA_UINT32 || (type) == GDA_FLOAT32 ? 4U                   \
