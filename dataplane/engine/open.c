@@ -65,7 +65,10 @@ static gda_status start(struct gda_engine *engine, enum gda_peer_set peers)
 
     GDA_TRY(gda_net_open(net));
     GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_engine_attach(engine)));
-    GDA_TRY(connect_set(net, peers));
+    gda_status status = connect_set(net, peers);
+    if (status == GDA_ERR_UNREACHABLE && peers == GDA_FIRST_PEERS)
+        status = gda_net_connect_by_exchange(net, status);
+    GDA_TRY(status);
     /* A caller may be done before the rank that it called, whose tables are about to be written. */
     gda_connector_wait(net);
     net->in_use = true;

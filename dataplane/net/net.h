@@ -93,6 +93,9 @@ enum gda_peer_set {
 };
 
 gda_status gda_net_connect_set(struct gda_net *net, enum gda_peer_set set);
+/* Collective, after that has given all ranks `failure`. It connects every peer without TCP, if they
+ * all have RDMA, and otherwise returns the failure. */
+gda_status gda_net_connect_by_exchange(struct gda_net *net, gda_status failure);
 
 /* NULL for a rank that is not in boot->peers. */
 static inline struct gda_net_peer *gda_peer_of(const struct gda_net *net, int rank)

@@ -253,6 +253,38 @@ static void a_failed_connection_names_both_ranks_and_hosts_on_every_rank(void)
     run((struct world){4, .body = call_in_vain}, GDA_PATH_DIRECT, 0);
 }
 
+static void hide_addresses(struct spy *spy, const void *all, size_t bytes)
+{
+    struct gda_contact *contacts = (struct gda_contact *)all;
+
+    for (int rank = 0; all && bytes == sizeof *contacts && rank < spy->self->size; rank++)
+        contacts[rank] = (struct gda_contact){.port = contacts[rank].port};
+}
+
+static void connect_without_routes(struct rank *self)
+{
+    struct spy spy = {.look = hide_addresses};
+    gda_comm *comm = NULL;
+    gda_dev_comm handle;
+    gda_status status = create(self, &spy, NULL, 0, &comm);
+
+    if (paths == GDA_PATH_TCP) {
+        CHECK_FAILS(status, GDA_ERR_UNREACHABLE, "has no address that leads there");
+        return;
+    }
+    MUST(status);
+    CHECK(strstr(gda_comm_passed_over(comm, (gda_path)paths), "went through the exchange"));
+    MUST(spy_use(comm));
+    MUST(gda_comm_handle(comm, &handle));
+    MUST(gda_barrier(gda_thread(), &handle, 0));
+    MUST(gda_comm_destroy(comm));
+}
+
+static void rdma_needs_no_tcp_route(void)
+{
+    run_on_each_network((struct world){4, .body = connect_without_routes});
+}
+
 /* Rank 2 leaves before rank 0 has connected to it, and while rank 1 is. */
 static void outlive(struct rank *self)
 {
@@ -339,6 +371,7 @@ int main(int argc, char **argv)
         TEST(peers_may_form_a_ring),
         TEST(peers_may_differ_in_number_but_must_list_each_other),
         TEST(a_failed_connection_names_both_ranks_and_hosts_on_every_rank),
+        TEST(rdma_needs_no_tcp_route),
         TEST(an_independent_rank_that_has_gone_fails_only_the_calls_to_it),
         TEST(communicators_share_a_thread_a_listener_and_a_nic),
     };

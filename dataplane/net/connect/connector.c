@@ -96,33 +96,39 @@ static void *answer_call(void *argument)
     return NULL;
 }
 
-/* Without the means to answer, it hangs up, and the caller tries again. */
-static void start_answering(struct gda_connector *connector, struct gda_net_peer *peer,
-                            const struct gda_hello *hello, int *fd)
+/* Under the lock, for which the new thread waits. It takes the descriptor, or returns NULL. */
+static struct gda_handshake *start_handshake(struct gda_connector *connector,
+                                             struct gda_net_peer *peer, int index_there, int *fd)
 {
     struct gda_handshake *handshake = malloc(sizeof *handshake);
 
     if (!handshake)
-        return;
+        return NULL;
     *handshake = gda_handshake_with(connector->net, peer);
     handshake->fd = *fd;
     if (gda_thread_start(answer_call, handshake, NULL) != GDA_OK) {
         free(handshake);
-        return;
+        return NULL;
     }
-    /* If this fails, so does the handshake. */
-    gda_hello_send(connector->net, peer, *fd, (struct gda_hello){.answer = GDA_ACCEPTED});
     *fd = -1;
     connector->threads++;
     if (!peer->established)
-        peer->index_there = hello->index;
+        peer->index_there = index_there;
     peer->handshake = handshake;
     peer->state = GDA_PEER_HANDSHAKING;
+    return handshake;
 }
 
-static bool has_handshake(const struct gda_net *net, const struct gda_net_peer *peer)
+/* Without a thread, the descriptor is left, and closing it fails the other end's handshake. */
+void gda_connector_relay(struct gda_net *net, struct gda_net_peer *peer, int index_there, int *fd)
 {
-    return peer != net->own_peer && net->boot->listed[peer->rank] && peer->on_network;
+    pthread_mutex_lock(&net->connector->lock);
+    struct gda_handshake *handshake = start_handshake(net->connector, peer, index_there, fd);
+    if (handshake) {
+        handshake->relayed = true;
+        handshake->dials = net->boot->rank > peer->rank;
+    }
+    pthread_mutex_unlock(&net->connector->lock);
 }
 
 static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_hello *hello,
@@ -134,7 +140,8 @@ static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_he
 
     pthread_mutex_lock(&connector->lock);
     /* Any answer would have the caller wait for a handshake that has already failed. */
-    if (peer && connector->contacts && has_handshake(net, peer) && peer->state != GDA_PEER_FAILED) {
+    if (peer && connector->contacts && gda_has_handshake(net, peer) &&
+        peer->state != GDA_PEER_FAILED) {
         bool adds = hello->purpose == GDA_TO_ADD_SOCKET;
         bool yields = peer->established == (hello->purpose == GDA_TO_REPAIR) &&
                       (peer->state == GDA_PEER_DIALING ? hello->rank > net->boot->rank
@@ -143,7 +150,11 @@ static void take_call(struct gda_acceptor *acceptor, int fd, const struct gda_he
         if (answer == GDA_ACCEPTED && !(adds ? awaited : yields))
             answer = GDA_CROSSED;
         if (answer == GDA_ACCEPTED && !adds) {
-            start_answering(connector, peer, hello, &fd);
+            /* Without the means to answer, it hangs up, and the caller tries again. If the answer
+             * fails, so does the handshake. */
+            if (start_handshake(connector, peer, hello->index, &fd))
+                gda_hello_send(net, peer, peer->handshake->fd,
+                               (struct gda_hello){.answer = GDA_ACCEPTED});
         } else if (gda_hello_send(net, peer, fd, (struct gda_hello){.answer = (uint8_t)answer}) &&
                    answer == GDA_ACCEPTED) {
             peer->handshake->arrived = fd;
@@ -241,7 +252,7 @@ static struct gda_net_peer *needy_peer(const struct batch *batch, size_t i)
     struct gda_net_peer *peer = gda_peer_of(batch->net, batch->ranks[i]);
     bool needed = !gda_peer_ready(peer) || (batch->with_team && peer->local_index >= 0);
 
-    return needed && has_handshake(batch->net, peer) ? peer : NULL;
+    return needed && gda_has_handshake(batch->net, peer) ? peer : NULL;
 }
 
 /* A peer that hangs up has often failed, and its reason is on its way. Where ranks are independent,
@@ -395,7 +406,7 @@ static gda_status start_listening(struct gda_connector *connector)
 
     for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
          peer++) {
-        any |= has_handshake(net, peer);
+        any |= gda_has_handshake(net, peer);
         one_host &= gda_on_this_host(net, peer);
     }
     if (!any)

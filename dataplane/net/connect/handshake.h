@@ -13,6 +13,7 @@ struct gda_handshake {
     bool dials;   /* this end began it */
     bool broken;  /* the ends are no longer in step */
     bool repairs; /* the two have been connected before */
+    bool relayed; /* through the exchange */
     bool detoured; /* its last call did not reach the first address that it tried */
     uint64_t deadline;
 };
@@ -36,6 +37,9 @@ struct gda_handshake gda_handshake_with(struct gda_net *net, struct gda_net_peer
 /* Makes a handshake with a peer that is IDLE, or waits for the one that is under way. */
 gda_status gda_connector_call(struct gda_handshake *handshake);
 
+/* Without the lock. Starts a relayed handshake with a peer that is IDLE, and takes `*fd` for it. */
+void gda_connector_relay(struct gda_net *net, struct gda_net_peer *peer, int index_there, int *fd);
+
 /* handshake.c */
 /* Opens a connection on which the peer has answered, unless that answer was GDA_CROSSED, which
  * gives GDA_PENDING. `socket` chooses among the peer's interfaces. */
@@ -51,6 +55,11 @@ gda_status gda_handshake_agree(struct gda_handshake *handshake, gda_status mine)
 gda_status gda_handshake_socket(struct gda_handshake *handshake, unsigned socket, int *fd);
 /* Fails once the time is up, the peer has gone, or the communicator has failed or is closing. */
 gda_status gda_handshake_may_wait(const struct gda_handshake *handshake);
+
+static inline bool gda_has_handshake(const struct gda_net *net, const struct gda_net_peer *peer)
+{
+    return peer != net->own_peer && net->boot->listed[peer->rank] && peer->on_network;
+}
 
 static inline bool gda_on_this_host(const struct gda_net *net, const struct gda_net_peer *peer)
 {

@@ -322,6 +322,9 @@ static gda_status tcp_connect(void *state, struct gda_handshake *handshake)
     struct tcp *tcp = state;
     struct gda_net_peer *peer = handshake->peer;
     struct tcp_socket *sockets = NULL;
+
+    if (handshake->relayed)
+        return gda_fail(GDA_ERR_UNREACHABLE, "%s; nor is there a TCP route", gda_last_error());
     gda_status status = gda_handshake_agree(
         handshake, make_sockets(tcp, peer, tcp_sockets_for(tcp->net, peer), &sockets));
 
