@@ -148,6 +148,9 @@ static void survive_cuts(struct rank *self)
     gda_comm *comm = NULL;
 
     move_in_with_two_links(self);
+    /* A link that is dormant still carries, but its host lists it last. */
+    CHECK(self->rank != 2 || shell("ip link set eth0 mode dormant state dormant"));
+    ranks_barrier();
     options.interface = "eth*";
     options.channels = 0;
     options.failover = GDA_SWITCH_ON;

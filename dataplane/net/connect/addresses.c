@@ -172,6 +172,14 @@ gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_p
                : gda_fail_errno("cannot listen on a TCP port");
 }
 
+struct in6_addr gda_tcp_peer_address(int fd)
+{
+    union gda_ip address = {.v6 = {.sin6_family = AF_INET6}};
+
+    getpeername(fd, &address.any, &(socklen_t){sizeof address});
+    return as_ipv6(&address, 0);
+}
+
 int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port)
 {
     union gda_ip address = socket_address(ip);

@@ -183,6 +183,12 @@ gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, 
         return gda_fail(GDA_ERR_UNREACHABLE,
                         "rank %d has no address that leads there from here; name an interface",
                         handshake->peer->rank);
+    for (unsigned i = 1; i < count; i++) {
+        if (IN6_ARE_ADDR_EQUAL(&routes[i], &handshake->preferred)) {
+            routes[i] = routes[0];
+            routes[0] = handshake->preferred;
+        }
+    }
     for (unsigned i = 0; i < count; i++) {
         struct attempt attempt = {&routes[i], .last = i + 1 == count};
         int error = call_until_heard(handshake, &attempt);

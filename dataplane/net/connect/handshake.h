@@ -14,7 +14,8 @@ struct gda_handshake {
     bool broken;  /* the ends are no longer in step */
     bool repairs; /* the two have been connected before */
     bool relayed; /* through the exchange */
-    bool detoured; /* its last call did not reach the first address that it tried */
+    bool detoured;             /* its last call did not reach the first address that it tried */
+    struct in6_addr preferred; /* is tried first, if it is one of the peer's addresses */
     uint64_t deadline;
 };
 

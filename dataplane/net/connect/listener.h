@@ -80,6 +80,8 @@ unsigned gda_tcp_routes(const struct gda_contact *ours, const struct gda_contact
 /* Listens on a port of the range, or on any where it is 0 to 0. */
 gda_status gda_tcp_listen_in_range(const struct in6_addr *only, unsigned first_port,
                                    unsigned last_port, uint16_t *port, int *listener);
+/* All zeros if it is not connected. */
+struct in6_addr gda_tcp_peer_address(int fd);
 /* Starts to connect, and returns the socket, or -1 and errno. */
 int gda_tcp_connect_to(const struct in6_addr *ip, uint16_t port);
 extern const struct in6_addr gda_loopback;

@@ -239,6 +239,8 @@ static gda_status repair_socket(struct tcp_socket *sock, struct gda_handshake *h
     if (!ours.ended && !theirs.ended && !ours.detoured && !theirs.detoured)
         return GDA_OK;
 
+    /* The two hosts may list their interfaces in different orders, and either may be calling. */
+    handshake->preferred = sock->first_address;
     gda_status status = gda_handshake_socket(handshake, number, &fd);
     if (status == GDA_OK)
         status = gda_handshake_swap(handshake, GDA_OK, &handshake->detoured, &their_detour,

@@ -305,9 +305,11 @@ static gda_status connect_sockets(struct tcp *tcp, struct gda_handshake *handsha
     sockets->fd = handshake->fd;
     handshake->fd = -1;
     /* A host has no congestion, and an algorithm that paces costs a third of the rate. */
-    for (const struct tcp_socket *sock = sockets; sock; sock = sock->next)
+    for (struct tcp_socket *sock = sockets; sock; sock = sock->next) {
         if (gda_on_this_host(tcp->net, sock->peer))
             setsockopt(sock->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+        sock->first_address = gda_tcp_peer_address(sock->fd);
+    }
     gda_net_lock(tcp->net);
     gda_status status = add_sockets(tcp, sockets, count);
     /* Closing is not enough where a forked child has them too. */

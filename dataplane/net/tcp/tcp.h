@@ -9,7 +9,8 @@ struct tcp_socket {
     struct tcp *tcp;
     struct gda_net_peer *peer;
     struct gda_framer *framer;
-    struct tcp_resend *resend; /* NULL without failover */
+    struct tcp_resend *resend;     /* NULL without failover */
+    struct in6_addr first_address; /* the peer's, to which failover returns */
     int fd;
     bool broken, ended, active; /* with failover, the first two last only until a repair */
     struct tcp_socket *next, *next_active;
