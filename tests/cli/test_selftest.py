@@ -20,6 +20,7 @@ class Selftest(ProgramCase):
         self.suite = self.scratch / "gdactl-conformance"
         self.suite.write_text(SUITE)
         self.suite.chmod(0o755)
+        (self.scratch / "sys").mkdir()
 
     def selftest(self, *args, status, **env):
         env["LD_LIBRARY_PATH"] = str(Path(GDACTL).parents[1] / "lib")
