@@ -15,7 +15,7 @@ set(LONG
   "collectives-(large|soak)-host-.*"
   "rdma-(bench|setup)"
   # Other tests run the same cases, and take the same paths.
-  "conformance-(direct-32|direct-devx|mapped-and-.*|verbs-bare)-.*-host"
+  "conformance-(direct-32|mapped-and-.*|verbs-bare)-.*-host"
   conformance-launched
   "collectives-.*-host-processes-(direct|verbs)"
   collectives-mixed-host-threads-verbs

@@ -368,11 +368,11 @@ int mlx5dv_devx_query_eqn(struct ibv_context *context, uint32_t vector, uint32_t
     return nic_call_fails() ? errno : vector >= (uint32_t)context->num_comp_vectors ? EINVAL : 0;
 }
 
-/* Hardware has one register for all who ask for the shared kind. See register_take. */
+/* Hardware has one register for all who ask for this kind. See register_take. */
 struct mlx5dv_devx_uar *mlx5dv_devx_alloc_uar(struct ibv_context *context, uint32_t flags)
 {
-    if (flags != MLX5DV_UAR_ALLOC_TYPE_NC && !doorbell_reserve(context_of(context)->device))
-        return nic_refuse(ENOMEM);
+    if (flags != MLX5DV_UAR_ALLOC_TYPE_NC)
+        return nic_refuse(EOPNOTSUPP);
 
     struct mlx5dv_devx_obj *object = object_new(context, UAR);
     if (!object)

@@ -38,10 +38,8 @@ endfunction()
 set(TWO_NICS GDA_NICS=mlx5_0,mlx5_1)
 add_nic_conformance(direct-1 threads GDA_PATH=direct GDA_CHANNELS=1)
 add_nic_conformance(direct-32 threads GDA_PATH=direct GDA_CHANNELS=32 ${TWO_NICS})
+set_property(TEST conformance-direct-32-threads-host APPEND PROPERTY ENVIRONMENT GDA_QUEUES=gpu)
 add_nic_conformance(verbs threads GDA_PATH=verbs ${TWO_NICS} MODEL_GIDS=holes MODEL_GPU=peermem)
-if(NOT GDA_SANITIZE)
-  add_nic_conformance(direct-devx threads GDA_PATH=direct GDA_QUEUES=gpu ${TWO_NICS})
-endif()
 # TSan checks none of the model's traffic between processes.
 if(NOT GDA_SANITIZE STREQUAL thread)
   add_nic_conformance(mapped-and-direct processes GDA_PATH=auto GDA_TEAM_SIZE=2 GDA_CHANNELS=32

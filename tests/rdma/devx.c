@@ -59,10 +59,9 @@ static void try_each(const struct setup *setups, size_t count)
 static void they_connect_on_each_kind_of_fabric(void)
 {
     static const struct setup setups[] = {
-        {.model = "GIDS=holes MTU=4096,512"},  {.model = "GIDS=ipv6 ROUTE_MTU=1024"},
-        {.model = "SLOW_LOOKUPS=5"},           {.model = "LINK=ib PARTITIONS=limited"},
-        {.model = "LINK=ib SUBNET=1,2"},       {"ECE=7", .peer_on_host = true},
-        {"DOORBELL_PAGES=12", .channels = 20},
+        {.model = "GIDS=holes MTU=4096,512"}, {.model = "GIDS=ipv6 ROUTE_MTU=1024"},
+        {.model = "SLOW_LOOKUPS=5"},          {.model = "LINK=ib PARTITIONS=limited"},
+        {.model = "LINK=ib SUBNET=1,2"},      {"ECE=7", .peer_on_host = true},
     };
     try_each(setups, sizeof setups / sizeof *setups);
 }

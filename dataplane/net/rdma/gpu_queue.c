@@ -8,10 +8,7 @@
 #include "dataplane/net/rdma/qp.h"
 
 #define RECORD_BYTES 64U
-/* Further queues share the context's doorbell, since all processes draw on a NIC's pages. */
-#define OWN_DOORBELLS 32U
-/* Headers before rdma-core 45 lack these, and the last field below. */
-#define UAR_DEDICATED (1U << 31)
+/* Headers before rdma-core 43 lack this, and the last field below. */
 #define UMEM_DMABUF 1U
 
 struct umem_request {
@@ -113,10 +110,8 @@ gda_status rdma_gpu_queue_make(struct rdma_peer *peer, unsigned channel)
                                       (all->count + place) * ring, records,
                                       records + RECORD_BYTES / 2};
 
-    if (place < OWN_DOORBELLS)
-        queue->devx.uar = verbs.mlx5dv_devx_alloc_uar(nic->context, UAR_DEDICATED);
-    if (!queue->devx.uar)
-        queue->devx.uar = verbs.mlx5dv_devx_alloc_uar(nic->context, MLX5DV_UAR_ALLOC_TYPE_NC);
+    /* This kind is one for the whole context, so the NIC's doorbell pages do not run short. */
+    queue->devx.uar = verbs.mlx5dv_devx_alloc_uar(nic->context, MLX5DV_UAR_ALLOC_TYPE_NC);
     if (!queue->devx.uar)
         return rdma_verb_failed(nic, 0, "give a doorbell through DevX");
     queue->requests = (uint64_t *)(all->block.base + layout.requests);
