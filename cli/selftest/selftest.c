@@ -65,7 +65,9 @@ static int run_program(const char *const *argv, int log)
     pid_t child = process_fork(SESSION_SHARED, SIGTERM);
 
     if (child == 0) {
-        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+        int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+        if (nothing >= 0)
+            dup2(nothing, STDIN_FILENO);
         dup2(log, STDOUT_FILENO);
         dup2(log, STDERR_FILENO);
         alarm(STEP_SECONDS);

@@ -20,7 +20,7 @@ struct finding {
     uint64_t has_nic;
 };
 
-struct trial {
+struct access_trial {
     struct gda_ipc *ipc;
     struct gda_shared shared;
     struct finding own, *all;
@@ -37,7 +37,7 @@ static uint64_t token_of(const struct gda_bootstrap *boot, int local)
     return info_of(boot, local)->secret | 1;
 }
 
-static struct tokens *tokens_of(const struct trial *trial, int local)
+static struct tokens *tokens_of(const struct access_trial *trial, int local)
 {
     const struct gda_part *part = &trial->shared.parts[local];
     return part->pieces == part->handle.pieces ? (struct tokens *)part->device_ptr : NULL;
@@ -55,7 +55,7 @@ static bool needs_trial(const struct gda_bootstrap *boot)
 }
 
 /* Has kernels write this rank's token to each peer that is mapped, or read theirs. */
-static gda_status touch_peers(const struct trial *trial, bool writes)
+static gda_status touch_peers(const struct access_trial *trial, bool writes)
 {
     const struct gda_device *device = trial->ipc->device;
     const struct gda_bootstrap *boot = trial->ipc->boot;
@@ -83,7 +83,7 @@ static gda_status touch_peers(const struct trial *trial, bool writes)
 }
 
 /* Why this rank is not to use a peer's memory, or NULL. */
-static const char *objection(const struct trial *trial, const struct tokens *seen, int local)
+static const char *objection(const struct access_trial *trial, const struct tokens *seen, int local)
 {
     const struct gda_bootstrap *boot = trial->ipc->boot;
     const struct gda_backend *backend = trial->ipc->device->backend;
@@ -100,7 +100,7 @@ static const char *objection(const struct trial *trial, const struct tokens *see
     return NULL;
 }
 
-static gda_status judge_peers(struct trial *trial)
+static gda_status judge_peers(struct access_trial *trial)
 {
     const struct gda_bootstrap *boot = trial->ipc->boot;
     struct tokens seen = {0};
@@ -119,7 +119,7 @@ static gda_status judge_peers(struct trial *trial)
     return GDA_OK;
 }
 
-static gda_status offer_token(const struct trial *trial)
+static gda_status offer_token(const struct access_trial *trial)
 {
     const struct gda_bootstrap *boot = trial->ipc->boot;
     struct tokens *own = tokens_of(trial, boot->local_self);
@@ -131,7 +131,7 @@ static gda_status offer_token(const struct trial *trial)
     return touch_peers(trial, true);
 }
 
-static gda_status run(struct trial *trial)
+static gda_status run(struct access_trial *trial)
 {
     struct gda_bootstrap *boot = trial->ipc->boot;
     size_t bytes = boot->options.peer_access == GDA_PEER_ACCESS_OFF ? 0 : sizeof(struct tokens);
@@ -146,7 +146,7 @@ static gda_status run(struct trial *trial)
                                 &trial->all);
 }
 
-static bool pair_works(const struct trial *trial, int one, int other)
+static bool pair_works(const struct access_trial *trial, int one, int other)
 {
     const int *ranks = trial->ipc->boot->local_ranks;
 
@@ -156,7 +156,7 @@ static bool pair_works(const struct trial *trial, int one, int other)
 
 /* Puts each local rank in the first island with whose ranks it all works, and counts the islands.
  * An island is known by its first local rank. */
-static int find_islands(const struct trial *trial, int island_of[GDA_MAX_TEAM])
+static int find_islands(const struct access_trial *trial, int island_of[GDA_MAX_TEAM])
 {
     int islands = 0;
 
@@ -173,7 +173,7 @@ static int find_islands(const struct trial *trial, int island_of[GDA_MAX_TEAM])
     return islands;
 }
 
-static gda_status regroup(struct trial *trial)
+static gda_status regroup(struct access_trial *trial)
 {
     struct gda_bootstrap *boot = trial->ipc->boot;
     int island_of[GDA_MAX_TEAM] = {0}, islands = find_islands(trial, island_of), *group_of = NULL;
@@ -211,7 +211,7 @@ static gda_status regroup(struct trial *trial)
 
 gda_status gda_try_peer_access(struct gda_ipc *ipc, gda_status mine)
 {
-    struct trial trial = {ipc, .shared = {ipc->device->backend, .first_failure = trial.why}};
+    struct access_trial trial = {ipc, .shared = {ipc->device->backend, .first_failure = trial.why}};
     bool needless = mine != GDA_OK || !needs_trial(ipc->boot);
 
     GDA_TRY(gda_agree_if(ipc->boot, GDA_STEP_CREATE, mine, &needless));

@@ -32,7 +32,7 @@ class Selftest(ProgramCase):
         done = self.selftest("--channels=2", "--format=json", status=1, BROKEN="copy")
         report = json.loads(done.stdout)
         steps = {step["name"]: step for step in report["steps"]}
-        others = {name: step["result"] for name, step in steps.items() if step["result"] != "passed"}
+        others = {name: one["result"] for name, one in steps.items() if one["result"] != "passed"}
         lacking = {"put on direct": "unavailable", "put on verbs": "unavailable"}
         self.assertEqual(others, lacking | {"conformance on copy": "failed"})
         self.assertEqual(len(steps), 11)
@@ -42,7 +42,8 @@ class Selftest(ProgramCase):
 
     def test_the_report_holds_no_secret_and_no_escape(self):
         secrets = {"MY_TOKEN": "a-token-of-mine", "GDA_KEY": "sixteen-letters-or-more"}
-        text = self.selftest("--path=tcp", "--hosts=localhost,127.0.0.1", status=0, **secrets).stdout
+        flags = "--path=tcp", "--hosts=localhost,127.0.0.1"
+        text = self.selftest(*flags, status=0, **secrets).stdout
         self.assertRegex(text, r"conformance on tcp +passed")
         self.assertRegex(text, r"host launched \*{15} ")
         for hidden in *secrets.values(), "\033":

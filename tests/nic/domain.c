@@ -86,7 +86,7 @@ static bool usable(const char *base, size_t bytes, size_t alignment)
 {
     if (gpu_holding(base))
         return !nic_misuse(EINVAL, "the allocator gave GPU memory, which the CPU cannot write");
-    if ((uintptr_t)base % alignment)
+    if ((uintptr_t)base & (alignment - 1))
         return !nic_misuse(EINVAL, "the allocator's memory is not aligned to %zu", alignment);
     if (base[0] || memcmp(base, base + 1, bytes - 1) != 0)
         return !nic_misuse(EINVAL, "the allocator's memory is not zeroed");

@@ -221,9 +221,10 @@ struct header {
 
 static gda_status move(struct gda_handshake *handshake, short way, const void *start, size_t bytes)
 {
-    int error = handshake->broken ? ECONNRESET
-                                  : transfer(handshake, (struct pollfd){handshake->fd, way, 0},
-                                             (void *)start, bytes, UINT64_MAX);
+    int error = handshake->broken || handshake->fd < 0
+                    ? ECONNRESET
+                    : transfer(handshake, (struct pollfd){handshake->fd, way, 0}, (void *)start,
+                               bytes, UINT64_MAX);
 
     if (!error)
         return GDA_OK;

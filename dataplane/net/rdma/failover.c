@@ -133,7 +133,7 @@ static gda_status choose_moves(struct repair *repair, bool *any)
 
     for (unsigned route = 0; route < repair->routes && !repair->handshake->broken; route++)
         repair->working |= (unsigned)(read_counters(repair, route, 1) == GDA_OK) << route;
-    if (!repair->working || repair->handshake->broken)
+    if (!repair->routes || !repair->working || repair->handshake->broken)
         return GDA_ERR_UNREACHABLE;
     gda_net_lock(peer->rdma->net);
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++)
@@ -197,7 +197,7 @@ static void rewind_journal(struct rdma_qp *qp, const uint64_t *counters)
 }
 
 /* What the ends tell each other of a queue pair. */
-struct position {
+struct qp_position {
     uint32_t number;
     uint64_t arrived;
 };
@@ -224,7 +224,7 @@ static void resume(const struct repair *repair, struct rdma_qp *qp, uint64_t del
 static gda_status move(const struct repair *repair)
 {
     struct rdma_peer *peer = repair->peer;
-    struct position ours[QPS], theirs[QPS];
+    struct qp_position ours[QPS], theirs[QPS];
     gda_status status = GDA_OK;
 
     stop(repair);
@@ -237,7 +237,7 @@ static gda_status move(const struct repair *repair)
     }
     GDA_TRY(gda_handshake_swap(repair->handshake, status, ours, theirs, sizeof ours));
     EACH_MOVING (qp, repair) {
-        struct position other = theirs[qp - peer->qps];
+        struct qp_position other = theirs[qp - peer->qps];
         if (qp->sent - other.arrived > RDMA_SLOTS)
             status = gda_fail(GDA_ERR_SYSTEM, "data was lost that a NIC had acknowledged");
         if (status == GDA_OK)
