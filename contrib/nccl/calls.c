@@ -6,11 +6,22 @@ _Static_assert((gda_type)ncclFloat8e5m2 == GDA_FLOAT8_E5M2 && (gda_op)ncclAvg ==
                    (gda_scalar)ncclScalarHostImmediate == GDA_SCALAR_IMMEDIATE,
                "gdactl has NCCL's numbers");
 
+/* Comes before any GPU call, which could wait behind the kernel that holds the stream. */
+static ncclResult_t check_health(const char *call, struct ncclComm *comm)
+{
+    gda_comm *inner = comm_borrow(comm);
+    ncclResult_t result = inner ? result_of(call, gda_comm_status(inner)) : ncclSuccess;
+
+    comm_give_back(comm);
+    return result;
+}
+
 /* What can be refused before a group starts. The dataplane checks the rest. */
 static ncclResult_t check(const char *call, struct ncclComm *comm,
                           const struct gda_collective *data)
 {
     GDA_TRY(comm_check(call, comm));
+    GDA_TRY(check_health(call, comm));
     if ((unsigned)data->type >= ncclNumTypes)
         return FAIL(ncclInvalidArgument, call, "%d is not an ncclDataType_t", (int)data->type);
     if (data->root < 0 || data->root >= comm->size)
