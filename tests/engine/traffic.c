@@ -72,6 +72,16 @@ static void take_step(const struct traffic *traffic, unsigned step)
     memset(put, 0, WORDS * sizeof *put);
 }
 
+/* TSan cannot follow an order that goes through another process to this one's engine. */
+static void barrier_with_engine(const struct traffic *traffic)
+{
+    pthread_mutex_lock(&traffic->comm->net.lock);
+    pthread_mutex_unlock(&traffic->comm->net.lock);
+    ranks_barrier();
+    pthread_mutex_lock(&traffic->comm->net.lock);
+    pthread_mutex_unlock(&traffic->comm->net.lock);
+}
+
 void traffic_round(struct traffic *traffic, void (*cut)(void), unsigned when)
 {
     struct part *parts = (struct part *)traffic->window->base;
@@ -81,7 +91,7 @@ void traffic_round(struct traffic *traffic, void (*cut)(void), unsigned when)
 
     for (size_t i = 0; i < WORDS; i++)
         numbers[i] = parts[0].source[i] = parts[1].source[i] = round << 8 | rank;
-    ranks_barrier();
+    barrier_with_engine(traffic);
     for (unsigned step = 0; step < TRAFFIC_STEPS; step++) {
         if (cut && step == when)
             cut();
@@ -95,7 +105,7 @@ void traffic_round(struct traffic *traffic, void (*cut)(void), unsigned when)
     CHECK(all_are(numbers, WORDS, (round << 8) * size + size * (size - 1) / 2));
     for (unsigned channel = 0; channel < CHANNELS; channel++)
         MUST(gda_host_flush((gda_host_channel){traffic->comm, traffic->peer, channel}));
-    ranks_barrier();
+    barrier_with_engine(traffic);
     while (traffic->messages < round)
         MUST(gda_comm_progress(traffic->comm));
     CHECK(traffic->messages == round && parts[1].sum == 3 * round);
@@ -107,7 +117,7 @@ void traffic_round(struct traffic *traffic, void (*cut)(void), unsigned when)
         for (unsigned i = 0; i < TRAFFIC_STEPS / CHANNELS; i++)
             CHECK(all_are(parts[channel].put[i], WORDS, 0));
     }
-    ranks_barrier();
+    barrier_with_engine(traffic);
 }
 
 void traffic_await_return(const struct traffic *traffic)

@@ -54,10 +54,10 @@ static gda_status open_probe(const struct repair *repair, const struct rdma_nic 
 }
 
 static gda_status read_channel(const struct repair *repair, const struct probe *probe,
-                               unsigned channel, unsigned route)
+                               unsigned channel, unsigned route, uint32_t bytes)
 {
     struct gda_key from = rdma_signals_at(repair->peer, channel, route);
-    struct ibv_sge to = {(uintptr_t)repair->counters.base + channel * COUNTER_BYTES, COUNTER_BYTES,
+    struct ibv_sge to = {(uintptr_t)repair->counters.base + channel * COUNTER_BYTES, bytes,
                          probe->key->lkey};
     struct ibv_send_wr request = {.sg_list = &to,
                                   .num_sge = 1,
@@ -76,8 +76,9 @@ static gda_status read_channel(const struct repair *repair, const struct probe *
     return completion.status ? rdma_explain(repair->peer, route, completion.status) : GDA_OK;
 }
 
-/* Reads the counters of the first `channels` over a route. It fails at both ends or at neither. */
-static gda_status read_counters(const struct repair *repair, unsigned route, unsigned channels)
+/* Tries a route, and reads over it the counters of the channels that move, once those are chosen.
+ * It fails at both ends or at neither. */
+static gda_status read_counters(const struct repair *repair, unsigned route)
 {
     const struct rdma_peer *peer = repair->peer;
     const struct rdma *rdma = peer->rdma;
@@ -99,8 +100,10 @@ static gda_status read_counters(const struct repair *repair, unsigned route, uns
         status =
             gda_handshake_agree(repair->handshake, rdma_qp_connect(peer, route, probe.qp, theirs));
     if (status == GDA_OK && probe.qp) {
-        for (unsigned channel = 0; status == GDA_OK && channel < channels; channel++)
-            status = read_channel(repair, &probe, channel, route);
+        status = read_channel(repair, &probe, 0, route, sizeof(uint64_t));
+        for (unsigned channel = 0; status == GDA_OK && channel < peer->base->channels; channel++)
+            if (repair->moves[channel])
+                status = read_channel(repair, &probe, channel, route, COUNTER_BYTES);
         status = gda_handshake_agree(repair->handshake, status);
     }
     if (probe.qp)
@@ -132,7 +135,7 @@ static gda_status choose_moves(struct repair *repair, bool *any)
     bool theirs[QPS];
 
     for (unsigned route = 0; route < repair->routes && !repair->handshake->broken; route++)
-        repair->working |= (unsigned)(read_counters(repair, route, 1) == GDA_OK) << route;
+        repair->working |= (unsigned)(read_counters(repair, route) == GDA_OK) << route;
     if (!repair->routes || !repair->working || repair->handshake->broken)
         return GDA_ERR_UNREACHABLE;
     gda_net_lock(peer->rdma->net);
@@ -228,7 +231,7 @@ static gda_status move(const struct repair *repair)
     gda_status status = GDA_OK;
 
     stop(repair);
-    GDA_TRY(read_counters(repair, (unsigned)__builtin_ctz(repair->working), peer->base->channels));
+    GDA_TRY(read_counters(repair, (unsigned)__builtin_ctz(repair->working)));
     memset(ours, 0, sizeof ours);
     EACH_MOVING (qp, repair) {
         status = status == GDA_OK ? rdma_qp_make_handle(qp, route_for(repair, qp)) : status;

@@ -40,10 +40,15 @@ if(TARGET model-cuda)
   add_model_test(buffers cuda threads)
   add_model_test(buffers cuda processes)
   add_model_test(peer-access cuda threads with_nics_the_pairs_that_work_form_teams)
-  add_model_test(peer-access cuda processes)
+  # TSan cannot follow the proxy fallback between processes, and ASan takes long to fork.
+  if(NOT GDA_SANITIZE)
+    add_model_test(peer-access cuda processes)
+  endif()
 endif()
 
-add_model(hip hip/hip_runtime_api.h)
+if(NOT GDA_SANITIZE STREQUAL thread)
+  add_model(hip hip/hip_runtime_api.h)
+endif()
 if(TARGET model-hip)
   target_compile_definitions(model-hip PRIVATE GDA_HIP __HIP_PLATFORM_AMD__)
   add_model_test(peer-access hip processes gpus_that_all_reach_each_other_are_one_team

@@ -60,20 +60,18 @@ gpu_error GPU(EventCreateWithFlags)(gpu_event *event, unsigned flags)
     return GPU(StreamCreateWithFlags)((gpu_stream *)event, flags);
 }
 
-/* Kernels acquire single words that the host copies. */
+/* Kernels acquire single words that the host copies, and the host polls signals by copying. */
 gpu_error GPU(MemcpyAsync)(void *to, const void *from, size_t bytes, enum GPU(MemcpyKind) kind,
                            gpu_stream stream)
 {
-    uint64_t word;
-
     (void)kind, (void)stream;
     REQUIRE(!capture.graph);
-    if (bytes != 8 || (uintptr_t)to % 8) {
+    if (bytes > 8 * GDA_SIGNALS || ((uintptr_t)to | (uintptr_t)from | bytes) % 8)
         memcpy(to, from, bytes);
-    } else {
-        memcpy(&word, from, 8);
-        gda_arch_store_release(to, word);
-    }
+    else
+        for (size_t i = 0; i < bytes / 8; i++)
+            gda_arch_store_release((uint64_t *)to + i,
+                                   gda_arch_load_acquire((const uint64_t *)from + i));
     return GPU(Success);
 }
 
