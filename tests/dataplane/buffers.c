@@ -91,16 +91,6 @@ static bool is_zero_copy(struct rank *self, char *start)
     return launched;
 }
 
-/* What the importer's thread has done reaches this process's other threads by way of the owner's
- * process, where TSan cannot follow. */
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
-const char *__tsan_default_suppressions(void)
-{
-    return "race:^perform$";
-}
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-
 /* Of other ranks' buffers. The importer has answered all that it was asked. */
 static bool maps_nothing(const struct rank *self)
 {

@@ -26,6 +26,16 @@ static gda_comm *launched;
 static gda_job_id ids[2];
 static _Thread_local gda_comm *barrier;
 
+/* What the importer's thread has done reaches this process's other threads by way of the owner's
+ * process, where TSan cannot follow. */
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
+const char *__tsan_default_suppressions(void)
+{
+    return "race:^perform$";
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
 bool ranks_check(bool holds, const char *what, const char *file, int line)
 {
     /* Relaxed, or the count would order ranks and hide their races from TSan. */
