@@ -86,8 +86,9 @@ static void report_start(const struct ncclComm *comm, const gda_comm *inner)
                 comm->device < 0 ? "host" : "GPU",
                 gda_path_name(gda_comm_path(inner, (comm->rank + 1) % comm->size)));
     /* Other hosts are never mapped, and a team size is the user's own choice. */
-    if (shape.team_of[shape.lowest_on_host] != shape.team_of[comm->rank] &&
-        !getenv("GDA_TEAM_SIZE"))
+    if (shape.lacks_peer_access ||
+        (shape.team_of[shape.lowest_on_host] != shape.team_of[comm->rank] &&
+         !getenv("GDA_TEAM_SIZE")))
         warn_of_fallback(inner, GDA_PATH_MAPPED);
     warn_of_fallback(inner, *gda_comm_passed_over(inner, GDA_PATH_VERBS) ? GDA_PATH_VERBS
                                                                          : GDA_PATH_DIRECT);
