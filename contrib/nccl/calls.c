@@ -51,6 +51,7 @@ static ncclResult_t issue(struct task *task, const ncclCollConfig_t *config)
         data->count *= GDA_SIZE_OF(data->type);
         data->type = GDA_UINT8;
     }
+    data->type = gpu_type_of(task->comm->device, data->type);
     return submit(task);
 }
 
@@ -125,8 +126,11 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
     GDA_TRY(comm_check(__func__, comm));
     if (!op)
         return FAIL(ncclInvalidArgument, __func__, "op is NULL");
+    if ((unsigned)type >= ncclNumTypes)
+        return FAIL(ncclInvalidArgument, __func__, "%d is not an ncclDataType_t", (int)type);
     if (comm->device < 0)
         GDA_TRY(gpu_refuse_pointer(__func__, scalar));
+    task.premul.type = gpu_type_of(comm->device, task.premul.type);
     GDA_TRY(task_perform(&task));
     *op = (ncclRedOp_t)task.premul.op;
     return ncclSuccess;

@@ -26,6 +26,8 @@ static struct vendor_runtime {
     for (struct vendor_runtime *runtime = runtimes;                                                \
          runtime < runtimes + sizeof runtimes / sizeof *runtimes; runtime++)
 
+static int (*hip_capability)(int *major, int *minor, int device);
+
 /* A framework may bring HIP under a name of its own. */
 static int note_path(struct dl_phdr_info *library, size_t size, void *paths)
 {
@@ -51,19 +53,26 @@ static void find_runtimes(void)
         *(void **)&runtime->init = dlsym(library, runtime->symbols[0]);
         *(void **)&runtime->count = dlsym(library, runtime->symbols[1]);
         *(void **)&runtime->attribute = dlsym(library, runtime->symbols[2]);
+        *(void **)&hip_capability = dlsym(library, "hipDeviceComputeCapability");
     }
+}
+
+static void find_runtimes_once(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, find_runtimes);
 }
 
 ncclResult_t gpu_choose(const char *call, int *device)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *memory = getenv("GDA_MEMORY");
     bool on_host = memory && strcmp(memory, "host") == 0;
 
     *device = !on_host && gda_gpu_count() ? gda_private_current_gpu() : -1;
     if (*device >= 0)
         return ncclSuccess;
-    pthread_once(&once, find_runtimes);
+    find_runtimes_once();
     if (memory && strcmp(memory, "gpu") == 0)
         return FAIL(ncclUnhandledCudaError, call, "GDA_MEMORY is gpu, but there is %s",
                     gda_last_error());
@@ -91,4 +100,16 @@ ncclResult_t gpu_refuse_pointer(const char *call, const void *pointer)
                         runtime->name);
     }
     return ncclSuccess;
+}
+
+gda_type gpu_type_of(int device, gda_type type)
+{
+    int major = 0, minor = 0;
+
+    if (device < 0 || (type != GDA_FLOAT8_E4M3 && type != GDA_FLOAT8_E5M2))
+        return type;
+    find_runtimes_once();
+    if (!hip_capability || hip_capability(&major, &minor, device) != 0 || major != 9 || minor != 4)
+        return type;
+    return type == GDA_FLOAT8_E4M3 ? GDA_FLOAT8_E4M3_FNUZ : GDA_FLOAT8_E5M2_FNUZ;
 }

@@ -168,3 +168,5 @@ ncclResult_t ctrl_load(const char *call);
 ncclResult_t gpu_choose(const char *call, int *device);
 /* For a communicator on host memory. */
 ncclResult_t gpu_refuse_pointer(const char *call, const void *pointer);
+/* As in RCCL, NCCL's fp8 types stand for the FNUZ formats on gfx94x, which is MI300. */
+gda_type gpu_type_of(int device, gda_type type);

@@ -1,13 +1,17 @@
 set(WITH_MPS ${PROJECT_SOURCE_DIR}/tests/support/with-mps)
 set(NCCL ${PROJECT_SOURCE_DIR}/contrib/nccl)
 
+add_library(fake-libamdhip64 MODULE fake_hip.c)
+
 gda_add_suite(nccl-units
-  SOURCES units.c ${NCCL}/conf.c ${NCCL}/interfaces.c ${NCCL}/report.c ${NCCL}/settings.c
-    ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c
-  LIBRARIES ctrl-files dataplane-base gdactl-dataplane)
+  SOURCES units.c ${NCCL}/conf.c ${NCCL}/gpu.c ${NCCL}/interfaces.c ${NCCL}/report.c
+    ${NCCL}/settings.c ${PROJECT_SOURCE_DIR}/dataplane/base/interfaces.c
+  LIBRARIES ctrl-files dataplane-base gdactl-dataplane ${CMAKE_DL_LIBS})
+add_dependencies(test-nccl-units fake-libamdhip64)
 target_include_directories(test-nccl-units
   PRIVATE ${NCCL}/include ${PROJECT_SOURCE_DIR}/ctrl/include)
-target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free)
+target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free
+  FAKE_HIP="$<TARGET_FILE:fake-libamdhip64>")
 
 foreach(name ranks alone)
   add_executable(test-nccl-${name} ${name}.c rig.c)
@@ -30,8 +34,8 @@ gda_add_test(nccl-life test-nccl-life $<IF:$<BOOL:${GDA_SANITIZE}>,4,2> 4)
 set_property(TEST nccl-life APPEND PROPERTY ENVIRONMENT_MODIFICATION
   "TSAN_OPTIONS=string_append::atexit_sleep_ms=0")
 
-# installed.sh builds them again. Here they are only compiled, for the warnings and the linter.
-add_library(nccl-program OBJECT program.c fake_hip.c)
+# installed.sh builds it again. Here it is only compiled, for the warnings and the linter.
+add_library(nccl-program OBJECT program.c)
 target_link_libraries(nccl-program PRIVATE gdactl-nccl)
 
 if(NOT GDA_SANITIZE)

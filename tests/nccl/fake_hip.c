@@ -4,6 +4,15 @@
 int hipInit(unsigned flags);
 int hipGetDeviceCount(int *count);
 int hipPointerGetAttribute(void *value, int attribute, const void *pointer);
+int hipDeviceComputeCapability(int *major, int *minor, int device);
+
+/* A device's number is its minor version, so 4 is an MI300. */
+int hipDeviceComputeCapability(int *major, int *minor, int device)
+{
+    *major = 9;
+    *minor = device;
+    return 0;
+}
 
 int hipInit(unsigned flags)
 {

@@ -1,4 +1,5 @@
 /* The numbers that programs built with NVIDIA's header rely on, and how settings are read. */
+#include <dlfcn.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
@@ -8,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "contrib/nccl/settings.h"
+#include "contrib/nccl/task.h"
 #include "tests/support/suite.h"
 
 static void binary_interface(void)
@@ -203,6 +204,15 @@ static void bad_values(void)
 }
 
 /* Returns a file in memory, whose path the variable gets. */
+static void fp8_on_amd(void)
+{
+    CU_ASSERT_PTR_NOT_NULL(dlopen(FAKE_HIP, RTLD_NOW));
+    CU_ASSERT_EQUAL(gpu_type_of(4, GDA_FLOAT8_E4M3), GDA_FLOAT8_E4M3_FNUZ);
+    CU_ASSERT_EQUAL(gpu_type_of(4, GDA_FLOAT8_E5M2), GDA_FLOAT8_E5M2_FNUZ);
+    CU_ASSERT_EQUAL(gpu_type_of(4, GDA_FLOAT16), GDA_FLOAT16);
+    CU_ASSERT_EQUAL(gpu_type_of(5, GDA_FLOAT8_E4M3), GDA_FLOAT8_E4M3);
+}
+
 static int file_for(const char *variable, const char *text)
 {
     int fd = memfd_create(variable, 0);
@@ -218,7 +228,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {TEST(binary_interface), TEST(interfaces), TEST(the_file),
                                         TEST(nics_and_paths),   TEST(blocks),     TEST(graphs),
-                                        TEST(bad_values)};
+                                        TEST(bad_values),       TEST(fp8_on_amd)};
 
     clearenv();
     file_for("NCCL_CONF_FILE", conf_file);
