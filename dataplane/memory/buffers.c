@@ -79,7 +79,7 @@ static gda_status add(struct gda_buffers *buffers, struct gda_ranges *index, str
         return gda_out_of_memory();
     *buffer = (gda_buffer){buffers,         range.base, range.bytes,
                            ++buffers->made, .users = 1, .state = GDA_BUFFER_MAPPED};
-    buffer->in_graphs = index == &buffers->captured;
+    buffer->in_graphs = index == &buffers->captured && buffers->other_processes;
     if (buffers->boot->members > 1 && range.bytes) {
         if (buffers->boot->stages_on_host)
             shareable = gda_fail(GDA_ERR_UNSUPPORTED, "the team's GPUs have no peer access");
@@ -293,20 +293,45 @@ static bool may_capture(const struct gda_buffers *buffers, const char *start)
     return !buffers->other_processes && (one_gpu || !remappable);
 }
 
+/* With the lock held, for a buffer whose memory has been freed. */
+static void forget_captured(struct gda_buffers *buffers, gda_buffer *buffer)
+{
+    gda_ranges_remove(&buffers->captured, buffer);
+    if (!buffer->in_graphs) {
+        buffer->users = 0;
+        retire(buffer);
+    }
+}
+
+/* With the lock held. Captures leave half of the table to the program's own registrations. */
+static bool make_room_to_capture(struct gda_buffers *buffers)
+{
+    if (buffers->captured.count < buffers->slots / 2)
+        return true;
+    for (size_t i = buffers->captured.count; i--;) {
+        gda_buffer *buffer = buffers->captured.sorted[i].item;
+        if (!gda_backing_holds(buffers, &buffer->backing, buffer->base, buffer->bytes))
+            forget_captured(buffers, buffer);
+    }
+    return buffers->captured.count < buffers->slots / 2;
+}
+
 /* With the lock held. Registers whole allocations, so that a graph's calls share them. Returns a
- * buffer with a new user, or NULL. */
+ * buffer, with a new user if it ends with its graphs, or NULL. */
 static gda_buffer *register_for_graph(struct gda_buffers *buffers, const char *start, size_t bytes)
 {
     gda_buffer *buffer = gda_ranges_find(&buffers->captured, start, bytes);
     struct gda_backing backing = {0};
 
     if (buffer && gda_backing_holds(buffers, &buffer->backing, start, bytes)) {
-        buffer->users++;
+        buffer->users += buffer->in_graphs;
         return buffer;
     }
-    gda_ranges_remove(&buffers->captured, buffer);
+    if (buffer)
+        forget_captured(buffers, buffer);
     buffer = NULL;
-    if (buffers->device->backend->check(start, bytes, GDA_AS_WINDOW) == GDA_OK &&
+    if (make_room_to_capture(buffers) &&
+        buffers->device->backend->check(start, bytes, GDA_AS_WINDOW) == GDA_OK &&
         gda_backing_read(buffers, start, bytes, &backing) == GDA_OK && backing.count) {
         const struct gda_allocation *first = backing.allocations, *last = first + backing.count - 1;
         struct gda_block range = {first->base, (size_t)(last->base - first->base) + last->bytes,
@@ -326,8 +351,10 @@ static bool find_for_graph(struct gda_buffers *buffers, const char *start, size_
     pthread_mutex_lock(&buffers->lock);
     gda_buffer *buffer = register_for_graph(buffers, start, bytes);
     pthread_mutex_unlock(&buffers->lock);
-    if (!buffer ||
-        buffers->device->backend->graph_on_free(buffers->call.graph, drop_graph_user, buffer))
+    /* Tying a buffer to a graph slows each of its launches, so that is only for the mappings of
+     * other processes, which keep the memory allocated. */
+    if (!buffer || (buffer->in_graphs && buffers->device->backend->graph_on_free(
+                                             buffers->call.graph, drop_graph_user, buffer)))
         return false;
     pthread_mutex_lock(&buffers->lock);
     bool found = use(buffer, start, bytes, mapping);
