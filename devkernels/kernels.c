@@ -20,6 +20,7 @@
     GDA_KERNEL(name, Args)                                                                         \
     {                                                                                              \
         gda_assume_flat();                                                                         \
+        gda_arch_await_stream();                                                                   \
         if (!gda_budget_enter(&args->common.budget))                                               \
             return;                                                                                \
         own(args, gda_block_index());                                                              \
@@ -69,10 +70,26 @@ COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call,
 COLLECTIVE_KERNEL(collective_hierarchical, struct gda_large_call, hierarchical, hierarchical)
 COLLECTIVE_KERNEL(collective_pairwise, struct gda_large_call, pairwise, pairwise)
 
+GDA_OUTLINED void send_recv(const struct gda_send_recv_call *args, enum gda_warp_state state)
+{
+    gda_assume_flat();
+    gda_send_recv_run(args, state);
+}
+
 GDA_KERNEL(collective_send_recv, struct gda_send_recv_call)
 {
     gda_assume_flat();
-    gda_send_recv_run(args);
+    gda_arch_await_stream();
+    INLINED(gda_send_recv_run, send_recv)(args, GDA_WARP_UNSTARTED);
+}
+
+GDA_KERNEL(collective_send_recv_packets, struct gda_send_recv_call)
+{
+    gda_assume_flat();
+    gda_arch_await_stream();
+    enum gda_warp_state state = gda_send_recv_packets(args);
+    if (GDA_UNLIKELY(gda_arch_any(gda_block(), state != GDA_WARP_ENDED)))
+        send_recv(args, state);
 }
 
 GDA_KERNEL(host_op, struct gda_host_op)
@@ -111,6 +128,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_hierarchical,
         (gda_kernel)collective_pairwise,
         (gda_kernel)collective_send_recv,
+        (gda_kernel)collective_send_recv_packets,
         (gda_kernel)host_op,
         (gda_kernel)loopback,
         (gda_kernel)pack,

@@ -133,6 +133,7 @@ static enum bench_kernel repeating_kernel(struct gda_launch *launch)
     enum bench_kernel kernel;
 
     switch (launch->kernel) {
+    case GDA_KERNEL_SEND_RECV_PACKETS:
     case GDA_KERNEL_SEND_RECV: return BENCH_KERNEL_SEND_RECV;
     case GDA_KERNEL_PACKETS: return BENCH_KERNEL_PACKETS;
     case GDA_KERNEL_HIERARCHICAL: return BENCH_KERNEL_HIERARCHICAL;

@@ -171,7 +171,8 @@ static cudaGraphExec_t capture(Work work, int calls, ncclComm_t comm, cudaStream
 /* The microseconds of one call, until the slowest rank has ended. */
 static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
 {
-    int calls = work.count <= 1 << 18 ? 20 : 2, rounds = work.count <= 1 << 24 ? 10 : 1;
+    /* A short graph would time the host's launches. */
+    int calls = work.count <= 1 << 24 ? 20 : 2, rounds = work.count <= 1 << 22 ? 25 : 1;
     double micros[TRIALS];
     unsigned failed;
 

@@ -132,8 +132,24 @@ static struct gda_owners owners_but(uint64_t share, int members, int except)
     return (struct gda_owners){GDA_SHARE_OF(share, (uint64_t)(members - (except >= 0))), except};
 }
 
-/* A broadcast's root has the most to write already, so it owns no slice. A reduce's root between
- * two ranks owns all, or it would write half of the input and then read half of the result. */
+/* Up to two passes of a lane's loads. Beyond them, reduce-copy's own pipelining pays. */
+static bool is_short_sum(const struct gda_large_call *large, const struct gda_plan *plan,
+                         uint64_t owned)
+{
+    const struct gda_common *common = &large->common;
+    uint64_t members = (uint64_t)common->comm.members;
+
+    return (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
+           common->op == GDA_SUM &&
+           (common->type == GDA_FLOAT32 || common->type == GDA_BFLOAT16 ||
+            common->type == GDA_FLOAT16) &&
+           members <= GDA_MAPPED_SUM_LOADS && large->slice % 16 == 0 &&
+           owned * members <= UINT64_C(2) * 16 * GDA_MAPPED_SUM_LOADS * plan->lanes;
+}
+
+/* A broadcast's root has the most to write already, so it owns no slice. Nor does a reduce's root
+ * that has to copy the whole input and output. Between two ranks it owns all, and copies nothing.
+ */
 static void fill_pipeline(const struct gda_checked_call *call, const struct gda_plan *plan,
                           struct gda_large_call *large)
 {
@@ -145,11 +161,14 @@ static void fill_pipeline(const struct gda_checked_call *call, const struct gda_
     large->owners =
         sliced ? (struct gda_owners){call->bytes, -1}
                : owners_but(large->share, members, members > 1 ? large->broadcast_root : -1);
-    large->staged_owners = large->reduce_root >= 0 && members == 2
-                               ? owners_but(large->share, members, 1 - large->reduce_root)
-                               : large->owners;
+    large->staged_owners =
+        large->reduce_root >= 0 && members > 1
+            ? owners_but(large->share, members,
+                         members == 2 ? 1 - large->reduce_root : large->reduce_root)
+            : large->owners;
     uint64_t longest = sliced ? large->share : large->staged_owners.slice;
     large->chunks = (uint32_t)MAX(howmany(longest, plan->chunk), 1);
+    large->short_sum = is_short_sum(large, plan, sliced ? large->share : large->owners.slice);
     large->reads_results = plan->reads_results;
     large->results_at = plan->inputs * plan->chunk;
     large->input_stride = plan->inputs > 1 ? plan->chunk : 0;

@@ -55,12 +55,13 @@ static void size_chunks(struct gda_limits *limits)
     struct gda_shape shape = limits->shape;
     uint64_t blocks = limits->staged_blocks, ranks = shape.ranks;
 
-    /* On a GPU a step must outlast a fence and a trip, and on the CPU it should stay in cache. */
+    /* On a GPU a step must outlast a fence and a trip, and on the CPU it should stay in cache. Two
+     * ranks have few pipes, and so more room. */
     if (shape.teams == 1) {
         uint64_t step = shape.gpu ? 512 * KIB : 64 * KIB;
-        limits->chunk = limits->all_to_all_chunk =
-            fit(shape, roundup(step / ranks, 256),
-                blocks * GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS, 0, 24 * MIB);
+        limits->chunk = limits->all_to_all_chunk = fit(
+            shape, roundup(step / ranks, 256), blocks * GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS,
+            0, shape.gpu && ranks == 2 && blocks <= USUAL_BLOCKS ? 40 * MIB : 24 * MIB);
         return;
     }
     /* Between teams it must outweigh two round trips. */
@@ -142,7 +143,8 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
     struct gda_areas areas = {
         .intra_pipes =
-            (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring),
+            (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring) +
+            (uint64_t)limits->shape.members * GDA_PIPE_PACKET_AREA,
     };
 
     if (limits->all_to_all_chunk)

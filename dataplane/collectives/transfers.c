@@ -8,21 +8,21 @@
 /* Above this size, the eager path's one-warp copy loses the time that it saves. */
 #define EAGER_BYTES 16384U
 
-/* Where the receiver can read a send's data in place, or 0. */
-static uint64_t direct_read_address(const struct gda_collectives *state, gda_transfer transfer,
-                                    const struct gda_mapping *mapping)
+/* Says where the receiver can read a send's data in place, if it can. */
+static void offer_zero_copy(const struct gda_collectives *state, const struct gda_mapping *mapping,
+                            struct gda_listed *listed)
 {
-    const struct gda_net_peer *peer = gda_peer_of(state->net, transfer.peer);
+    const struct gda_net_peer *peer = gda_peer_of(state->net, listed->peer);
 
-    if (transfer.receive || peer->path != GDA_PATH_MAPPED)
-        return 0;
+    if (listed->receive || peer->path != GDA_PATH_MAPPED)
+        return;
+    listed->member = (uint8_t)(state->boot->local_ranks + peer->local_index - state->boot->team);
     if (peer == state->net->own_peer)
-        return (uintptr_t)transfer.data;
-    /* A graph would keep the address for longer than views with a serial last. */
-    if (!mapping->host_views || mapping->pointers.serial)
-        return 0;
-    return mapping->host_views[state->boot->local_ranks + peer->local_index - state->boot->team] +
-           mapping->pointers.offset;
+        listed->zero_copy.offset = (uintptr_t)listed->data;
+    else if (mapping->host_views)
+        listed->zero_copy.offset = mapping->host_views[listed->member] + mapping->pointers.offset;
+    else
+        listed->zero_copy = mapping->pointers; /* a graph's, which its kernel checks */
 }
 
 static gda_status check(struct gda_collectives *state, gda_transfer transfer,
@@ -42,12 +42,9 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
     if (!gda_transfer_valid(transfer, options->signal_bytes))
         return gda_fail(GDA_ERR_INVALID, "%zu elements are too many for one transfer",
                         transfer.count);
-    *listed = (struct gda_listed){transfer.data,
-                                  transfer.count,
-                                  direct_read_address(state, transfer, &mapping),
-                                  transfer.peer,
-                                  .type = (uint8_t)transfer.type,
-                                  .receive = transfer.receive};
+    *listed = (struct gda_listed){transfer.data, transfer.count, .peer = transfer.peer,
+                                  .type = transfer.type & 0x7f, .receive = transfer.receive};
+    offer_zero_copy(state, &mapping, listed);
     return GDA_OK;
 }
 
@@ -125,13 +122,15 @@ static gda_status write_list(struct gda_collectives *state, struct gda_launch *l
     return GDA_OK;
 }
 
-/* Chooses between the eager and the general path for a linked list, and returns its blocks. */
-static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_call *call,
-                          const struct gda_listed *list)
+/* Chooses the kernel, its path and its grid for a linked list. */
+static void size_call(struct gda_collectives *state, struct gda_launch *launch,
+                      const struct gda_listed *list)
 {
+    struct gda_send_recv_call *call = &launch->args.transfers;
     uint64_t eager = MIN(call->pipes.intra_bytes / 2 / 256 * 256, EAGER_BYTES);
-    unsigned most = 0;
+    bool packets = true;
 
+    launch->blocks = 0;
     call->sends = 0;
     /* A warp sees the progress of its own transfer only, and a timeout is to count them all. */
     call->eager = call->queues == call->count && call->count <= GDA_LAUNCH_TRANSFERS &&
@@ -139,13 +138,17 @@ static unsigned size_call(struct gda_collectives *state, struct gda_send_recv_ca
     for (const struct gda_listed *one = list; one < list + call->count; one++) {
         uint64_t bytes = one->count * GDA_SIZE_OF(one->type);
         unsigned blocks = gda_pipe_blocks(&call->pipes, call->options.blocks, bytes);
-        most = MAX(blocks, most);
+        launch->blocks = MAX(blocks, launch->blocks);
+        packets &= gda_pipe_takes_packets(&call->pipes, call->options, bytes);
         call->sends += !one->receive;
         call->eager &=
             bytes <= blocks * eager && gda_peer_of(state->net, one->peer)->path == GDA_PATH_MAPPED;
         gda_note_transfer(state, one);
     }
-    return most;
+    packets &= call->eager;
+    launch->kernel = packets ? GDA_KERNEL_SEND_RECV_PACKETS : GDA_KERNEL_SEND_RECV;
+    /* Each transfer gets a warp, which has at most 64 lanes. */
+    launch->lanes = packets ? MIN(64 * call->count, state->limits.lanes) : state->limits.lanes;
 }
 
 /* `given` has room for the list, and twice if that is a long one. */
@@ -171,9 +174,7 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     call->list = is_long ? kept : NULL;
     call->overflow = (struct gda_work_queue *)(kept + GDA_MAX_TRANSFERS);
     call->queues = link_work_queues(given, call->count, list);
-    launch->kernel = GDA_KERNEL_SEND_RECV;
-    launch->blocks = size_call(state, call, list);
-    launch->lanes = state->limits.lanes;
+    size_call(state, launch, list);
     call->budget = (struct gda_budget){0};
     if (is_long)
         GDA_TRY(write_list(state, launch, list, stream));

@@ -6,16 +6,21 @@
 #include <gdactl/pipes.h>
 
 #include "devkernels/primitives/budget.h"
+#include "devkernels/primitives/header.h"
 
 /* A release would wait for a store to the host, so a call reports only once it has taken long. */
 #define GDA_PASSES_BEFORE_REPORT 64U
 
-GDA_DEVICE struct gda_pipe gda_listed_open(const struct gda_send_recv_call *call, unsigned block,
-                                           struct gda_listed listed)
+GDA_DEVICE struct gda_pipe gda_listed_open(gda_group group, const struct gda_send_recv_call *call,
+                                           unsigned block, struct gda_listed listed)
 {
     gda_transfer transfer = {listed.data, listed.count, (gda_type)listed.type, listed.peer,
                              listed.receive};
-    return gda_pipe_open(&call->pipes, block, transfer, call->options, listed.zero_copy);
+    struct gda_peer_pointers pointers =
+        gda_pointers_at(group, listed.zero_copy, gda_serial_now(listed.zero_copy));
+
+    return gda_pipe_open(&call->pipes, block, transfer, call->options,
+                         gda_pointer_at(pointers, listed.member));
 }
 
 /* Opens the first transfer, from `index` on, in which the block has a share. */
@@ -25,7 +30,7 @@ GDA_DEVICE void gda_work_queue_open(const struct gda_send_recv_call *call,
     GDA_NO_UNROLL
     do {
         struct gda_listed listed = call->list ? call->list[index] : call->transfers[index];
-        queue->pipe = gda_listed_open(call, block, listed);
+        queue->pipe = gda_listed_open(gda_thread(), call, block, listed);
         queue->live = block < queue->pipe.header.blocks;
         index = queue->next = listed.next;
     } while (!queue->live && index);
@@ -47,6 +52,19 @@ GDA_DEVICE void gda_work_queue_note(const struct gda_send_recv_call *call,
                                      GDA_MISMATCH_NONE);
 }
 
+/* A warp at a time. A sync must follow. */
+GDA_DEVICE void gda_work_queues_move_packets(const struct gda_send_recv_call *call,
+                                             struct gda_work_queue *queues, int count,
+                                             struct gda_pass *pass)
+{
+    GDA_NO_UNROLL
+    for (uint32_t i = gda_all_warps().part; i < (uint32_t)count; i += gda_all_warps().parts)
+        if (queues[i].due && queues[i].pipe.by_packets)
+            gda_work_queue_note(call, queues + i,
+                                gda_pipe_move_packets(gda_warp(), &call->pipes, queues[i].pipe),
+                                pass);
+}
+
 /* Makes one pass over up to GDA_SMEM_WORK_QUEUES queues. */
 GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
                                      struct gda_work_queue *queues, int count,
@@ -65,10 +83,12 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
         if (queue->due)
             piece = gda_pipe_piece(&queue->pipe);
         gda_list_copy(0, i, piece.to, piece.from, piece.bytes);
-        due |= piece.bytes != 0;
+        due |= piece.bytes != 0 || (queue->due && queue->pipe.by_packets);
     }
-    if (gda_arch_any(gda_block(), due))
+    if (gda_arch_any(gda_block(), due)) {
+        gda_work_queues_move_packets(call, queues, count, pass);
         gda_block_copy(count, gda_whole_work());
+    }
     GDA_EACH_ENTRY (i, count) {
         struct gda_work_queue *queue = queues + i;
         if (queue->due)
@@ -182,10 +202,16 @@ GDA_DEVICE bool gda_eager_step(const struct gda_send_recv_call *call, struct gda
     return true;
 }
 
+enum gda_warp_state {
+    GDA_WARP_UNSTARTED,
+    GDA_WARP_ENDED, /* it has made its one transfer already */
+};
+
 /* A warp makes at most one send and one receive, each of one piece, and keeps both in registers.
  * That saves a GPU the 5 us that work queues spend on instructions, and a peer cannot tell which of
  * the two was taken. */
-GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned warps)
+GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned warps,
+                              enum gda_warp_state state)
 {
     unsigned warp = gda_block().rank / GDA_WARP, last = warps - 1 - warp;
     gda_status status = GDA_FAULT_STATUS(gda_arch_load(call->pipes.comm.wait.abort_flag));
@@ -196,13 +222,14 @@ GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned wa
     /* Known already, but as constants they let the compiler drop the other direction's code. */
     send.receive = false;
     receive.receive = true;
-    receive.zero_copy = 0;
-    struct gda_pipe out = gda_listed_open(call, gda_block_index(), send);
-    struct gda_pipe in = gda_listed_open(call, gda_block_index(), receive);
-    bool sends = warp < call->sends && out.block < out.header.blocks;
+    receive.zero_copy.views = NULL;
+    receive.zero_copy.offset = receive.zero_copy.serial = 0;
+    struct gda_pipe out = gda_listed_open(gda_warp(), call, gda_block_index(), send);
+    struct gda_pipe in = gda_listed_open(gda_warp(), call, gda_block_index(), receive);
+    bool sends = warp < call->sends && out.block < out.header.blocks && state != GDA_WARP_ENDED;
     struct gda_spin spin = {0, 0};
 
-    receives &= in.block < in.header.blocks;
+    receives &= in.block < in.header.blocks && state != GDA_WARP_ENDED;
     status = gda_group_status(gda_warp(), status);
     GDA_NO_UNROLL
     while ((sends || receives) && status == GDA_OK) {
@@ -228,7 +255,7 @@ GDA_DEVICE void gda_eager_run(const struct gda_send_recv_call *call, unsigned wa
         gda_arch_store(call->activity + GDA_ACTIVITY_TRANSFER, 0);
 }
 
-GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
+GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args, enum gda_warp_state state)
 {
     unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
 
@@ -238,7 +265,7 @@ GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
                            ? gda_budget_adopt(&args->budget, GDA_ADOPT_ALL)
                            : 0;
     if (!adopted && args->eager && args->sends <= warps && args->count - args->sends <= warps) {
-        gda_eager_run(args, warps);
+        gda_eager_run(args, warps, state);
     } else if (args->list && args->count) {
         GDA_EACH_ENTRY (i, (int)args->count)
             args->list[args->listed + (unsigned)i] = args->transfers[i];
@@ -246,4 +273,56 @@ GDA_DEVICE void gda_send_recv_run(const struct gda_send_recv_call *args)
         gda_work_queues_run(args, adopted);
     }
     gda_budget_leave(&args->budget);
+}
+
+/* About 0.3 ms on a GPU. The waits that can fail answer later, and with fewer polls a ring of ranks
+ * would keep each other in them. */
+#define GDA_PACKET_POLLS 1024U
+
+/* Tries a transfer by packets, in as few instructions as can be. */
+GDA_DEVICE enum gda_warp_state gda_packets_try(const struct gda_send_recv_call *call,
+                                               struct gda_listed listed, bool receive)
+{
+    gda_transfer transfer = {listed.data, listed.count, (gda_type)listed.type, listed.peer,
+                             receive};
+    gda_transfer_options options = {sizeof options, 1, 0, GDA_DEFAULT_TIMEOUT, true};
+    uint64_t fault = gda_arch_load(call->pipes.comm.wait.abort_flag);
+    struct gda_pipe pipe = gda_pipe_open(&call->pipes, 0, transfer, options, 0);
+
+    if (!pipe.by_packets)
+        __builtin_unreachable();
+    if (gda_arch_any(gda_warp(), fault != 0))
+        return GDA_WARP_UNSTARTED;
+    GDA_NO_UNROLL
+    for (unsigned polls = 0; GDA_UNLIKELY(!receive && !gda_pipe_may_send(&pipe)); polls++) {
+        if (polls == GDA_PACKET_POLLS)
+            return GDA_WARP_UNSTARTED;
+        if (gda_pipe_test(gda_warp(), &call->pipes, &pipe) == GDA_OK)
+            gda_pipe_take_credit(gda_warp(), &pipe);
+    }
+    if (!receive)
+        gda_pipe_put_packets(gda_warp(), &pipe);
+    else if (gda_arch_any(gda_warp(), !gda_pipe_get_packets(gda_warp(), &pipe, GDA_PACKET_POLLS)))
+        return GDA_WARP_UNSTARTED;
+    /* The next send would have to wait for this credit before it could begin. */
+    if (!receive && pipe.owed == GDA_PIPE_CELLS - 1 &&
+        gda_pipe_test(gda_warp(), &call->pipes, &pipe) == GDA_OK)
+        pipe.owed--;
+    gda_pipe_notify(gda_warp(), &call->pipes, &pipe);
+    return GDA_WARP_ENDED;
+}
+
+/* For an eager call whose transfers all go by packets. A warp takes the one that gda_eager_run
+ * would give it, and gda_send_recv_run must follow unless all have ended. */
+GDA_DEVICE enum gda_warp_state gda_send_recv_packets(const struct gda_send_recv_call *call)
+{
+    struct gda_partition warps = gda_all_warps();
+    uint32_t receive = call->sends + (warps.parts - 1 - warps.part);
+
+    if (call->count > warps.parts)
+        return GDA_WARP_UNSTARTED;
+    if (warps.part < call->sends)
+        return gda_packets_try(call, call->transfers[warps.part], false);
+    return receive < call->count ? gda_packets_try(call, call->transfers[receive], true)
+                                 : GDA_WARP_ENDED;
 }

@@ -55,16 +55,6 @@ GDA_DEVICE bool gda_is_among(struct gda_member_range range, int member)
     return (uint32_t)member - range.first < range.count;
 }
 
-GDA_OUTLINED uint64_t gda_read_unaligned(const char *from, uint32_t left)
-{
-    return gda_word_read(from, left);
-}
-
-GDA_OUTLINED void gda_write_unaligned(char *to, uint32_t left, uint64_t word)
-{
-    gda_word_write(to, left, word);
-}
-
 GDA_DEVICE void gda_packets_write(const struct gda_packets_call *call, uint32_t at, uint32_t left,
                                   uint64_t word)
 {

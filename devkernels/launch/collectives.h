@@ -132,6 +132,8 @@ struct gda_part_range {
  *   result | partial[team] | result[slot] | outgoing[slot] | from[rank] | to[rank]
  */
 #define GDA_PIPELINE_SLOTS 4U
+/* The vectors that a lane of a short sum loads at once, and so the most members that it has. */
+#define GDA_MAPPED_SUM_LOADS 8
 #define GDA_SLOT_HEAD 64U
 #define GDA_NET_BLOCKS 16U
 #define GDA_STRIPE_BYTES 32768U
@@ -178,6 +180,7 @@ struct gda_large_call {
     /* In a slot. A stride is 0 where only one member writes. */
     uint32_t results_at, input_stride, result_stride;
     bool reads_results;
+    bool short_sum; /* fit for mapped_sum.h, if the buffers are */
     struct gda_owners owners, staged_owners;
 
     struct gda_peer_pointers send, recv;
@@ -193,11 +196,12 @@ struct gda_large_call {
 struct gda_listed {
     void *data;
     uint64_t count;
-    uint64_t zero_copy; /* a send's data as its receiver has mapped it, or 0 */
+    struct gda_peer_pointers zero_copy; /* a send's data as its receiver has mapped it, if it has */
     int32_t peer;
-    uint16_t next; /* in the queue, or 0 */
-    uint8_t type;
-    bool receive;
+    uint16_t next;  /* in the queue, or 0 */
+    uint8_t member; /* the peer, for `zero_copy` */
+    uint8_t type : 7;
+    bool receive : 1;
 };
 
 struct gda_work_queue {

@@ -39,7 +39,8 @@ enum {
     GDA_KERNEL_HIERARCHICAL,
     GDA_KERNEL_PAIRWISE,
     GDA_KERNEL_SEND_RECV,
-    GDA_KERNEL_HOST_OP,
+    GDA_KERNEL_SEND_RECV_PACKETS,
+    GDA_KERNEL_HOST_OP, /* those before it begin with gda_arch_await_stream */
     GDA_KERNEL_LOOPBACK,
     GDA_KERNEL_PACK,
     GDA_KERNEL_CLOCK,

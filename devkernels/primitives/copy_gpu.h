@@ -39,7 +39,7 @@ GDA_DEVICE uint32_t gda_fan_out(const struct gda_work *work, int first, int end,
 }
 
 /* The end of the run of copies that are empty, or the same as `first` but for an aligned target. */
-GDA_DEVICE int gda_fan_out_end(const struct gda_work *work, int first)
+GDA_DEVICE int gda_fan_out_end(const struct gda_work *work, int first, int last)
 {
     const struct gda_operands *operands = &work->operands;
     const char *from = operands->from[first];
@@ -49,7 +49,7 @@ GDA_DEVICE int gda_fan_out_end(const struct gda_work *work, int first)
     if (((uintptr_t)from | (uintptr_t)operands->to[first] | bytes) % 16)
         return end;
     GDA_NO_UNROLL
-    for (int i = end; i < work->reduction.targets && operands->from[i] == from; i++) {
+    for (int i = end; i < last && operands->from[i] == from; i++) {
         if (operands->bytes[i] && (operands->bytes[i] != bytes || (uintptr_t)operands->to[i] % 16))
             break;
         end = operands->bytes[i] ? i + 1 : end;
@@ -57,33 +57,69 @@ GDA_DEVICE int gda_fan_out_end(const struct gda_work *work, int first)
     return end;
 }
 
+/* Makes the runs that share a source among the copies from `first` to `last`. The lanes of their
+ * entries are left with no `*tiles`. */
+GDA_DEVICE uint32_t gda_fan_outs(const struct gda_work *work, int first, int last,
+                                 struct gda_chunk chunk, struct gda_partition partition,
+                                 uint32_t *tiles)
+{
+    int own = first + (int)(threadIdx.x % GDA_WARP);
+
+    GDA_NO_UNROLL
+    for (int i = first, end; i < last; i = end) {
+        uint64_t bytes = gda_clip(work->operands.bytes[i], chunk.at, chunk.span);
+        end = bytes ? gda_fan_out_end(work, i, last) : i + 1;
+        if (end == i + 1)
+            continue;
+        partition.part = gda_fan_out(work, i, end, chunk, bytes, partition);
+        *tiles = own >= i && own < end ? 0 : *tiles;
+    }
+    return partition.part;
+}
+
+/* The sum of this lane's value and those of the lanes before it. */
+GDA_DEVICE uint32_t gda_warp_scan(uint32_t value)
+{
+    unsigned lane = threadIdx.x % GDA_WARP;
+
+    GDA_UNROLL
+    for (unsigned distance = 1; distance < GDA_WARP; distance *= 2) {
+        uint32_t earlier = gda_arch_shuffle(value, lane - distance);
+        value += lane >= distance ? earlier : 0;
+    }
+    return value;
+}
+
+/* Each lane counts one copy's tiles, so that a warp finds its own without a walk along the list,
+ * during which it would have no loads in flight. */
 GDA_OUTLINED uint32_t gda_copy_tiles(unsigned number, uint64_t first, uint64_t span,
                                      uint32_t slot_at, uint32_t part, uint32_t parts)
 {
     const struct gda_work *work = &gda_smem()->works[number];
     const struct gda_operands *operands = &work->operands;
+    const unsigned lane = threadIdx.x % GDA_WARP;
     struct gda_chunk chunk = {first, span, slot_at};
-    struct gda_partition partition = {part, parts};
 
     GDA_NO_UNROLL
-    for (int i = 0, end; i < work->reduction.targets; i = end) {
-        uint64_t bytes = gda_clip(operands->bytes[i], first, span);
-        end = bytes ? gda_fan_out_end(work, i) : i + 1;
-        if (end > i + 1) {
-            partition.part = gda_fan_out(work, i, end, chunk, bytes, partition);
-            continue;
-        }
-        uint64_t at = (uint64_t)partition.part * GDA_TILE;
+    for (int base = 0; base < work->reduction.targets; base += GDA_WARP) {
+        int own = base + (int)lane, last = min(base + (int)GDA_WARP, work->reduction.targets);
+        uint64_t bytes = own < last ? gda_clip(operands->bytes[own], first, span) : 0;
+        uint32_t tiles = (uint32_t)((bytes + GDA_TILE - 1) / GDA_TILE);
+        if (gda_arch_count(tiles && lane && operands->from[own] == operands->from[own - 1]))
+            part = gda_fan_outs(work, base, last, chunk, {part, parts}, &tiles);
+        uint32_t end = gda_warp_scan(tiles), total = gda_arch_shuffle(end, GDA_WARP - 1);
         GDA_NO_UNROLL
-        for (; at < bytes; at += parts * GDA_TILE)
+        for (; part < total; part += parts) {
+            unsigned owner = gda_arch_count(end <= part), i = (unsigned)base + owner;
+            uint64_t at = (uint64_t)(part - gda_arch_shuffle(end - tiles, owner)) * GDA_TILE;
             gda_copy_share<GDA_IN_FLIGHT, GDA_IN_FLIGHT>(
-                threadIdx.x % GDA_WARP, GDA_WARP, gda_chunk_of(operands->to[i], chunk) + at,
+                lane, GDA_WARP, gda_chunk_of(operands->to[i], chunk) + at,
                 gda_chunk_of(operands->from[i], chunk) + at,
-                (uint32_t)gda_min(bytes - at, GDA_TILE));
-        /* The warp's next tile lies this many past the copy's last. */
-        partition.part = (uint32_t)(at - bytes) / GDA_TILE;
+                (uint32_t)gda_min(gda_clip(operands->bytes[i], first, span) - at, GDA_TILE));
+        }
+        part -= total;
     }
-    return partition.part;
+    return part;
 }
 
 GDA_DEVICE uint32_t gda_copies_run(unsigned number, struct gda_chunk chunk,

@@ -4,16 +4,28 @@
 
 #include "devkernels/primitives/call.h"
 
-/* What the block is to use of a buffer's pointers in this call. */
-GDA_DEVICE struct gda_peer_pointers gda_pointers_now(struct gda_peer_pointers pointers)
+/* Only starts its load, so that several take one trip. */
+GDA_DEVICE uint64_t gda_serial_now(struct gda_peer_pointers pointers)
+{
+    return pointers.serial ? gda_arch_load(pointers.views - 1) : 0;
+}
+
+/* What the group is to use of a buffer's pointers in this call, given their gda_serial_now. */
+GDA_DEVICE struct gda_peer_pointers
+gda_pointers_at(gda_group group, struct gda_peer_pointers pointers, uint64_t serial)
 {
     struct gda_peer_pointers staged = {NULL, 0, 0};
 
     if (!pointers.serial)
         return pointers;
     /* Pairs with the host's writing of the serial after the views. */
-    bool holds = gda_arch_load_acquire(pointers.views - 1) == pointers.serial;
-    return gda_arch_any(gda_block(), !holds) ? staged : pointers;
+    gda_observe(pointers.views - 1);
+    return gda_arch_any(group, serial != pointers.serial) ? staged : pointers;
+}
+
+GDA_DEVICE struct gda_peer_pointers gda_pointers_now(struct gda_peer_pointers pointers)
+{
+    return gda_pointers_at(gda_block(), pointers, gda_serial_now(pointers));
 }
 
 GDA_DEVICE bool gda_has_pointers(struct gda_peer_pointers pointers)

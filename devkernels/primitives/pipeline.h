@@ -199,13 +199,11 @@ GDA_DEVICE gda_status gda_pipeline_once(const struct gda_large_call *call,
     return status;
 }
 
-/* Runs the listed works, from step 1 on. `order` is for every step's counter. */
-GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
-                                       struct gda_call_state *state, struct gda_pipeline pipeline,
-                                       enum gda_barrier_order order, enum gda_stage_kinds kinds)
+/* Keeps the call's state in shared memory, since the stages need the registers. A sync must follow.
+ */
+GDA_DEVICE void gda_pipeline_enter(const struct gda_call_state *state, struct gda_pipeline pipeline)
 {
     struct gda_large_smem *large = &gda_smem()->large;
-    gda_status status;
 
     if (state->group.rank == state->group.size - 1) {
         large->block = state->block;
@@ -214,6 +212,26 @@ GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
         large->pipeline = pipeline;
         large->ready = large->done[0] = large->done[1] = 0;
     }
+}
+
+GDA_DEVICE void gda_pipeline_leave(struct gda_call_state *state)
+{
+    const struct gda_large_smem *large = &gda_smem()->large;
+
+    state->block = large->block;
+    state->sequence = large->sequence;
+    /* Past every step, and at the slot after the last chunk's. */
+    state->barriers = large->barriers + large->pipeline.chunks + GDA_PIPELINE_SLOTS;
+}
+
+/* Runs the listed works, from step 1 on. `order` is for every step's counter. */
+GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
+                                       struct gda_call_state *state, struct gda_pipeline pipeline,
+                                       enum gda_barrier_order order, enum gda_stage_kinds kinds)
+{
+    gda_status status;
+
+    gda_pipeline_enter(state, pipeline);
     gda_sync(state->group);
     if (pipeline.chunks == 1)
         status = gda_pipeline_once(call, order, kinds);
@@ -221,9 +239,6 @@ GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
         status = gda_pipeline_control(&call->common, gda_workers(), order);
     else
         status = gda_pipeline_work(call, kinds);
-    state->block = large->block;
-    state->sequence = large->sequence;
-    /* Past every step, and at the slot after the last chunk's. */
-    state->barriers = large->barriers + large->pipeline.chunks + GDA_PIPELINE_SLOTS;
+    gda_pipeline_leave(state);
     return gda_group_status(state->group, status);
 }

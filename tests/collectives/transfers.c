@@ -1,4 +1,6 @@
 /* Sends and receives, from the host and from inside a kernel. */
+#include <sys/param.h>
+
 #include "cli/bench/pattern.h"
 #include "devkernels/launch/collectives.h"
 #include "tests/collectives/in_kernel.h"
@@ -151,7 +153,7 @@ static bool passes_through_staging(struct rank *self, char *data, size_t bytes, 
         self->rank ? receiving(self, data, bytes, 0) : sending(self, data, bytes, 1, seed);
 
     MUST(gda_comm_pipes(self->comm, &pipes));
-    char *ring = (char *)pipes.comm.control + pipes.intra_at + GDA_PIPE_HEAD;
+    char *ring = (char *)pipes.comm.control + pipes.intra_at + GDA_PIPE_PACKET_AREA + GDA_PIPE_HEAD;
     rig_paint(self, ring, pipes.intra_bytes);
     ranks_barrier();
     MUST(gda_send_recv(&transfer, 1, NULL, self->comm, self->stream));
@@ -406,6 +408,63 @@ static void a_buffered_send_ends_before_its_receive_is_posted(void)
     rig_run((struct rig){2, buffer_sends, .channels = 2, .blocks = 2, .lanes = 5});
 }
 
+/* Each end makes its transfers by the packets' own kernel, beside a long one, or in its kernel. */
+static void send_packets(struct rank *self)
+{
+    const size_t most = GDA_PIPE_PACKET_BYTES + 1, longer = 3 * GDA_BUFFERED_BYTES;
+    struct rig_memory memory = rig_memory(self, 2 * longer + 4 * most);
+    struct in_kernel args = {
+        .options = buffered, .together = true, .statuses = (uint64_t *)memory.window};
+    char *own = memory.ordinary + 4 * most;
+
+    load_kernel(self, args);
+    for (uint64_t seed = 0; seed < 45; seed++) {
+        uint64_t random = reference_random(seed, (uint64_t)self->rank, 0);
+        size_t bytes = seed < 9 ? most - seed : reference_random(seed, 0, 1) % most >> seed % 4 * 3;
+        char *data = memory.ordinary + random % 2 * (random >> 8) % 8;
+        gda_transfer all[] = {
+            sending(self, data, bytes, 1 - self->rank, seed),
+            receiving(self, data + roundup(most, 8), bytes, 1 - self->rank),
+            {own, longer, GDA_UINT8, self->rank, false},
+            {own + longer, longer, GDA_UINT8, self->rank, true},
+        };
+        uint64_t way = self->rank ? seed % 3 : seed / 3 % 3;
+        memcpy(args.transfers, all, sizeof args.transfers);
+        args.by_warps = random >> 16 & 1;
+        if (on_gpu)
+            ranks_barrier();
+        if (way == 2)
+            run_in_kernel(self, &args, 1, GDA_OK);
+        else
+            MUST(gda_send_recv(all, way ? 4 : 2, &buffered, self->comm, self->stream));
+        check_received(self, all[1], seed);
+    }
+    rig_free(self, &memory);
+}
+
+/* A flag that stayed would be taken for a new one 2^32 sends later. */
+static void renew_packets(struct rank *self)
+{
+    const size_t sends = GDA_PIPE_CELLS * GDA_PIPE_PACKET_BYTES / 8;
+    uint64_t words[GDA_PIPE_PACKET_AREA / 8];
+    gda_dev_pipes pipes;
+
+    for (size_t i = 0; i < 2 * sends; i++)
+        make_buffered(self, (gda_transfer){NULL, 0, GDA_UINT8, 0, i % 2});
+    MUST(gda_comm_sync(self->comm, self->stream));
+    MUST(gda_comm_pipes(self->comm, &pipes));
+    ranks_copy(self, words, (char *)pipes.comm.control + pipes.intra_at, sizeof words);
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        CHECK(8 * i % GDA_PIPE_PACKET_CELL < GDA_PIPE_HEAD || words[i] >> 32);
+}
+
+static void small_buffered_sends_go_by_packets(void)
+{
+    rig_run((struct rig){2, send_packets, .lanes = 9});
+    rig_run((struct rig){2, send_packets, .lanes = 1});
+    rig_run((struct rig){1, renew_packets, .lanes = 1});
+}
+
 static size_t sent_bytes, awaited_bytes;
 
 static void disagree_after_one(struct rank *self)
@@ -424,10 +483,13 @@ static void disagree_after_one(struct rank *self)
 
 static void a_buffered_send_of_another_size_is_an_error(void)
 {
-    for (int small_send = 0; small_send < 2; small_send++) {
-        sent_bytes = small_send ? 8 : 2 * GDA_BUFFERED_BYTES;
-        awaited_bytes = small_send ? 2 * GDA_BUFFERED_BYTES : 8;
-        rig_run((struct rig){2, disagree_after_one, .fails = true});
+    static const size_t sizes[] = {8, 9, GDA_PIPE_PACKET_BYTES + 1, 2 * GDA_BUFFERED_BYTES};
+
+    for (size_t i = 0; i < COUNT_OF(sizes) * COUNT_OF(sizes); i++) {
+        sent_bytes = sizes[i / COUNT_OF(sizes)];
+        awaited_bytes = sizes[i % COUNT_OF(sizes)];
+        if (sent_bytes != awaited_bytes)
+            rig_run((struct rig){2, disagree_after_one, .fails = true});
     }
 }
 
@@ -509,6 +571,7 @@ int main(int argc, char **argv)
         TEST(a_timeout_needs_a_standstill_and_names_the_absent_end),
         TEST(another_thread_sees_a_waiting_transfer),
         TEST(a_buffered_send_ends_before_its_receive_is_posted),
+        TEST(small_buffered_sends_go_by_packets),
         TEST(a_buffered_send_of_another_size_is_an_error),
         TEST(sends_and_empty_transfers_may_overlap),
         TEST(bad_arguments_are_refused_and_harm_nothing),

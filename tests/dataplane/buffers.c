@@ -100,19 +100,28 @@ static bool maps_nothing(const struct rank *self)
     return empty;
 }
 
-static void pass_on(struct rank *self, char *start)
+static gda_status launch_ring(struct rank *self, char *start)
 {
     int next = (self->rank + 1) % self->size, last = (self->rank + self->size - 1) % self->size;
-    int32_t word = 100 + self->rank;
     gda_transfer both[] = {{start, BYTES / 4, GDA_INT32, next, false},
                            {start + BYTES, BYTES / 4, GDA_INT32, last, true}};
 
+    return gda_send_recv(both, 2, NULL, self->comm, self->stream);
+}
+
+/* One checked send to the next rank, from the graph unless that is NULL. */
+static void pass_on(struct rank *self, char *start, void *graph)
+{
+    static _Thread_local int32_t round;
+    int32_t word = 100 * ++round + self->rank;
+
     ranks_copy(self, start + BYTES - 4, &word, 4);
     ranks_barrier();
-    MUST(gda_send_recv(both, 2, NULL, self->comm, self->stream));
+    MUST(graph ? backend_of(self)->graph_launch(graph, self->stream) : launch_ring(self, start));
     MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_barrier();
     ranks_copy(self, &word, start + 2 * BYTES - 4, 4);
-    CHECK(word == 100 + last);
+    CHECK(word == 100 * round + (self->rank + self->size - 1) % self->size);
 }
 
 static void register_in_turn(struct rank *self)
@@ -127,7 +136,7 @@ static void register_in_turn(struct rank *self)
     }
     CHECK(!is_zero_copy(self, start - 4) && !is_zero_copy(self, start + BYTES + 4));
     CHECK(maps_nothing(self) == !as_processes);
-    pass_on(self, start);
+    pass_on(self, start, NULL);
     MUST(gda_buffer_deregister(buffer));
     CHECK(maps_nothing(self) && !is_zero_copy(self, start));
 
@@ -310,16 +319,22 @@ static void replay_registered(struct rank *self)
     gda_buffer *buffer = NULL;
 
     MUST(gda_buffer_register(self->comm, base, segment.span, &buffer));
-    void *graph = capture_sum(self, base);
+    void *graph = capture_sum(self, base), *ring = NULL;
+    MUST(backend_of(self)->graph_begin(self->stream));
+    MUST(launch_ring(self, base));
+    MUST(backend_of(self)->graph_end(self->stream, &ring));
     sum(self, base, graph);
     MUST(settled(buffer));
     sum(self, base, graph);
+    pass_on(self, base, ring);
     MUST(gda_buffer_deregister(buffer));
     remap_piece(self, base);
     sum(self, base, graph);
     buffer = register_mapped(self, other, PIECE); /* in the same slot of the table */
     sum(self, base, graph);
+    pass_on(self, base, ring);
     MUST(gda_buffer_deregister(buffer));
+    backend_of(self)->graph_free(ring);
     backend_of(self)->graph_free(graph);
     backend_of(self)->unmap(&segment, base);
     MUST(gda_mem_free(other));
@@ -355,8 +370,7 @@ static void capture_unregistered(struct rank *self)
     remap_piece(self, base);
     sum(self, base, graphs[0]);
     backend_of(self)->graph_free(graphs[0]);
-    while (count_mapped(self))
-        ranks_sleep(200);
+    CHECK(count_mapped(self) == !as_processes);
 
     *setting = GDA_GRAPH_REGISTER_OFF;
     backend_of(self)->graph_free(capture_sum(self, base));
@@ -369,6 +383,10 @@ static void capture_unregistered(struct rank *self)
     sum(self, base, graphs[0]);
     backend_of(self)->graph_free(graphs[0]);
     sum(self, base + BYTES, graphs[1]);
+    backend_of(self)->graph_free(graphs[1]);
+    while (count_mapped(self) != !as_processes)
+        ranks_sleep(200);
+    graphs[1] = capture_sum(self, base);
 
     const struct gda_backend *backend = backend_of(self);
     MUST(gda_job_leave(self->comm));

@@ -86,9 +86,11 @@ ALGORITHMS = {
     "two-shot releases its output": [
         "release in gda_two_shot_finish/gda_pipeline_run/gda_pipeline_once/gda_step_signal"
     ],
+    "a short sum releases its output": ["release in gda_two_shot_finish_short/gda_step_signal"],
+    "a short sum acquires its output": ["acquire in gda_two_shot_finish_short/gda_step_await"],
     "a pipeline releases each step": ["release in gda_pipeline_control/gda_step_signal"],
     "a pipeline acquires each step": ["acquire in gda_pipeline_control/gda_step_await"],
-    "registered views are acquired": ["acquire in gda_pointers_now/gda_arch_load_acquire"],
+    "registered views are acquired": ["acquire in gda_pointers_at/gda_observe"],
     "hierarchical releases each staged input": [
         "release in gda_hierarchical_run/gda_team_barrier/gda_barrier_arrive"
     ],

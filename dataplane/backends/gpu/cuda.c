@@ -130,16 +130,26 @@ bool gpu_has_sync_domains(void)
     return attribute(cudaDevAttrMemSyncDomainCount) > 1;
 }
 
+bool gpu_can_launch_early(void)
+{
+    struct cudaFuncAttributes attributes;
+    return GPU_CALL(FuncGetAttributes, &attributes, gda_kernel_at(0)) == GDA_OK &&
+           attributes.ptxVersion >= 90;
+}
+
 gda_status gpu_launch(const struct gpu_launch *launch)
 {
     void *parameters[] = {(void *)launch->args};
-    cudaLaunchAttribute domain = {.id = cudaLaunchAttributeMemSyncDomain,
-                                  .val.memSyncDomain = cudaLaunchMemSyncDomainRemote};
+    cudaLaunchAttribute attributes[] = {
+        {cudaLaunchAttributeMemSyncDomain, .val.memSyncDomain = cudaLaunchMemSyncDomainRemote},
+        {cudaLaunchAttributeProgrammaticStreamSerialization,
+         .val.programmaticStreamSerializationAllowed = 1},
+    };
     cudaLaunchConfig_t config = {.gridDim = {launch->blocks, 1, 1},
                                  .blockDim = {launch->lanes, 1, 1},
                                  .stream = launch->stream,
-                                 .attrs = &domain,
-                                 .numAttrs = launch->remote_domain};
+                                 .attrs = attributes + !launch->remote_domain,
+                                 .numAttrs = (unsigned)launch->remote_domain + launch->early};
 
     return GPU_CALL(LaunchKernelExC, &config, gda_kernel_at(launch->kernel), parameters);
 }

@@ -101,6 +101,11 @@ bool gpu_has_sync_domains(void)
     return false;
 }
 
+bool gpu_can_launch_early(void)
+{
+    return false;
+}
+
 gda_status gpu_launch(const struct gpu_launch *launch)
 {
     void *parameters[] = {(void *)launch->args};

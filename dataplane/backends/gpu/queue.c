@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "dataplane/backends/gpu/runtime.h"
+#include "devkernels/launch/kernels.h"
 
 /* How many captures may be open on one communicator at once. */
 #define CAPTURES 16
@@ -17,7 +18,7 @@ struct gda_queue {
     gpu_event order;
     gpu_stream default_stream;
     uint64_t last_stream; /* the id of the one that recorded it, or 0 */
-    bool has_domains;
+    bool has_domains, launches_early;
     struct capture_chain chains[CAPTURES];
     unsigned chained;
 };
@@ -31,6 +32,7 @@ gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
     /* In one stream, a rank's kernel would wait for a peer's that is queued behind it. */
     made->default_stream = shares_process ? GPU(StreamPerThread) : NULL;
     made->has_domains = gpu_has_sync_domains();
+    made->launches_early = gpu_can_launch_early();
     gda_status status = GPU_CALL(EventCreateWithFlags, &made->order, GPU(EventDisableTiming));
     if (status == GDA_OK)
         *queue = made;
@@ -119,7 +121,13 @@ gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned b
     gpu_stream stream = given ? gpu_stream_of(given) : queue->default_stream;
     struct gpu_capture capture;
     struct capture_chain *chain = NULL;
-    struct gpu_launch launch = {kernel, blocks, lanes, args, stream, queue->has_domains};
+    struct gpu_launch launch = {kernel,
+                                blocks,
+                                lanes,
+                                args,
+                                stream,
+                                queue->has_domains,
+                                queue->launches_early && kernel < GDA_KERNEL_HOST_OP};
 
     GDA_TRY(gpu_capture_of(stream, &capture));
     if (capture.active)

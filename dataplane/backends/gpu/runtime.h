@@ -93,12 +93,14 @@ void gpu_unreserve(char *start, size_t bytes);
 uint64_t gpu_stream_id(gpu_stream stream);
 /* In the remote memory-sync domain, a kernel's fences do not wait for compute kernels' writes. */
 bool gpu_has_sync_domains(void);
+/* Whether the kernels that were loaded have a gda_arch_await_stream that waits. */
+bool gpu_can_launch_early(void);
 
 struct gpu_launch {
     unsigned kernel, blocks, lanes;
     const void *args;
     gpu_stream stream;
-    bool remote_domain;
+    bool remote_domain, early;
 };
 gda_status gpu_launch(const struct gpu_launch *launch);
 

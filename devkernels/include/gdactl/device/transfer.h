@@ -39,6 +39,10 @@ typedef struct gda_transfer_options {
 #define GDA_PIPE_HEAD 64U
 #define GDA_PIPE_CELLS 8U
 #define GDA_PIPE_STATE_WORDS 4U
+/* The longest send by packets, the cell that holds one, and a sender's cells. */
+#define GDA_PIPE_PACKET_BYTES 2048U
+#define GDA_PIPE_PACKET_CELL (GDA_PIPE_HEAD + 2 * GDA_PIPE_PACKET_BYTES)
+#define GDA_PIPE_PACKET_AREA (GDA_PIPE_CELLS * GDA_PIPE_PACKET_CELL)
 #define GDA_ZERO_COPY_PIECE (1U << 20)
 
 /* Goes with the first piece, in front of it. Both sides agree on all but `zero_copy`. */
@@ -60,15 +64,16 @@ struct gda_pipe {
     uint64_t bytes;
     uint64_t *signals_in, *consumed;
     uint64_t *signals_out; /* NULL outside the team */
-    uint64_t *state;       /* this end's transfers so far, and a sender's `owed` */
+    uint64_t *state;       /* this end's transfers so far, `packet_sends` and a sender's `owed` */
     struct gda_cursor cursor;
     uint32_t piece, slots;
     uint32_t at;   /* of the header in the ring */
     uint32_t owed; /* the credits of buffered sends that have ended, and perhaps GDA_RING_TAKEN */
+    uint32_t packet_sends; /* before this transfer */
     int32_t peer;
     uint8_t block;
     bool receive;
-    bool ends_early, in_cell;
+    bool ends_early, in_cell, by_packets;
 };
 
 /* Passed to a kernel by value. A pipe is one block's ring of staging from one rank to another. */
@@ -96,6 +101,15 @@ GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, unsigned asked
         return asked;
     uint64_t blocks = bytes >> pipes->share_bits;
     return blocks < 1 ? 1 : blocks < pipes->usual_blocks ? (unsigned)blocks : pipes->usual_blocks;
+}
+
+/* Whether a transfer within the team travels as packets. */
+GDA_ANYWHERE bool gda_pipe_takes_packets(const gda_dev_pipes *pipes, gda_transfer_options options,
+                                         uint64_t bytes)
+{
+    return options.buffered && bytes <= GDA_PIPE_PACKET_BYTES &&
+           gda_pipe_blocks(pipes, options.blocks, bytes) == 1 && !options.signal_bytes &&
+           !options.timeout;
 }
 
 /* Pieces are counted in 32 bits, and none is under half of signal_bytes or of 1 KiB. */

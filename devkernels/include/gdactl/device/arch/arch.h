@@ -8,7 +8,7 @@
  *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
  *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device;
  *             gda_arch_{load,add}_block, which acquire and release among those of one block
- *   ordering  the operations of order.h, and GDA_KERNEL_END_RELEASES
+ *   ordering  the operations of order.h, GDA_KERNEL_END_RELEASES and gda_arch_await_stream
  *   waiting   gda_clock_ns, gda_arch_relax, gda_arch_pause, gda_arch_progress,
  *             GDA_SPINS_PER_CHECK, GDA_SKIPS_CHECK
  *   source    GDA_DEVICE, GDA_OUTLINED, GDA_KERNEL, GDA_VARIABLE, GDA_UNROLL, GDA_NO_UNROLL

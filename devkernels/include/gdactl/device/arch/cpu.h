@@ -15,6 +15,7 @@
 /* Small, so that a block of a few threads has several warps. */
 #define GDA_WARP 4U
 #define GDA_KERNEL_END_RELEASES 0
+#define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
 /* Defines a kernel whose body sees `const Args *args`. */
 #define GDA_KERNEL(name, Args)                                                                     \
@@ -122,6 +123,7 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
 }
 
 #define gda_arch_pause gda_arch_relax
+#define gda_arch_await_stream() ((void)0)
 
 /* Once a wait gives its core away between polls, a check costs it nothing. */
 #define GDA_SKIPS_CHECK(spins) ((spins) < GDA_SPINS_PER_CHECK)

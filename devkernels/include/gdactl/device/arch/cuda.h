@@ -120,12 +120,32 @@ GDA_DEVICE void gda_arch_fence_acquire(void)
 #endif
 }
 
+/* For a kernel that was launched before the one ahead of it in its stream had ended and flushed its
+ * writes, which hides a part of the launch. It waits for that. */
+GDA_DEVICE void gda_arch_await_stream(void)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /* A block's last warp may be short. */
 GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
 {
     unsigned mask = 0xffffffffU >> (GDA_WARP - lanes);
     __syncwarp(mask);
     return __any_sync(mask, vote);
+}
+
+/* For a whole warp: another lane's value, and how many lanes vote. */
+GDA_DEVICE uint32_t gda_arch_shuffle(uint32_t value, unsigned lane)
+{
+    return __shfl_sync(0xffffffffU, value, (int)lane);
+}
+
+GDA_DEVICE unsigned gda_arch_count(bool vote)
+{
+    return __popc(__ballot_sync(0xffffffffU, vote));
 }
 
 GDA_DEVICE uint64_t gda_clock_ns(void)

@@ -29,6 +29,16 @@ GDA_DEVICE void gda_arch_add_block(uint32_t *word, uint32_t value)
 }
 
 /* The constant-rate counter ticks at 25 MHz up to MI200, and at 100 MHz since. */
+GDA_DEVICE uint32_t gda_arch_shuffle(uint32_t value, unsigned lane)
+{
+    return __shfl(value, (int)(lane % GDA_WARP));
+}
+
+GDA_DEVICE unsigned gda_arch_count(bool vote)
+{
+    return __popcll(__ballot(vote));
+}
+
 GDA_DEVICE uint64_t gda_clock_ns(void)
 {
 #if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
@@ -47,3 +57,4 @@ GDA_DEVICE void gda_arch_relax(uint64_t spins)
 }
 
 #define gda_arch_pause gda_arch_relax
+#define gda_arch_await_stream() ((void)0)

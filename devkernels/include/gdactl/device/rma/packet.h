@@ -59,3 +59,13 @@ GDA_DEVICE void gda_word_write(char *to, uint64_t left, uint64_t word)
     for (unsigned i = 0; i < 8 && i < left; i++)
         to[i] = (char)(word >> 8 * i);
 }
+
+GDA_OUTLINED uint64_t gda_read_unaligned(const char *from, uint32_t left)
+{
+    return gda_word_read(from, left);
+}
+
+GDA_OUTLINED void gda_write_unaligned(char *to, uint32_t left, uint64_t word)
+{
+    gda_word_write(to, left, word);
+}

@@ -4,12 +4,15 @@
  * out. A transfer starts with the ring empty, so it may use pieces of any size. Private.
  *
  * A buffered send is one piece, and ends with its credit still owed. If it fits in an eighth of the
- * ring it takes the next such cell, and need not wait for the others to be empty.
+ * ring it takes the next such cell, and need not wait for the others to be empty. The smallest
+ * go by pipe_packets.h.
  *
  * Where the receiver has mapped the sender's data, the transfer is zero-copy: the sender signals
  * once, and the receiver reads its pieces from there, with a credit for each as before.
  */
 #pragma once
+
+#include <gdactl/device/rma/pipe_packets.h>
 
 /* In the net window a sender has a second ring, to put from. */
 enum gda_pipe_ring {
@@ -45,7 +48,8 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
     struct gda_pair entry = gda_load_entry(comm->peers, pipe->peer);
     uint64_t sender = pipe->receive ? entry.high >> 48 : (uint64_t)comm->member;
     pipe->ring = (pipe->receive ? (char *)comm->control : (char *)entry.low) + pipes->intra_at +
-                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->intra_bytes);
+                 (sender * pipes->blocks + pipe->block) * (GDA_PIPE_HEAD + pipes->intra_bytes) +
+                 (sender + 1) * GDA_PIPE_PACKET_AREA;
     pipe->signals_in = channel.signals_in + gda_pipe_signal(pipe->block, !pipe->receive);
     pipe->consumed = channel.consumed + gda_pipe_signal(pipe->block, !pipe->receive);
     pipe->signals_out = channel.signals_out + gda_pipe_signal(pipe->block, pipe->receive);
@@ -72,7 +76,7 @@ GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe
     uint32_t piece = pipe->header.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
 
     if (pipe->ends_early) {
-        pipe->piece = ring;
+        pipe->piece = GDA_BUFFERED_BYTES;
         pipe->slots = 1;
         return;
     }
@@ -107,13 +111,17 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
     pipe.state = state;
     pipe.cursor.moved = pipe.cursor.taken = 0;
     pipe.owed = (uint32_t)so_far.high;
+    pipe.packet_sends = (uint32_t)(so_far.high >> 32);
     pipe.peer = transfer.peer;
     pipe.block = (uint8_t)block;
     pipe.receive = transfer.receive;
     gda_pipe_connect(pipes, &pipe);
-    pipe.ends_early = options.buffered && bytes <= GDA_BUFFERED_BYTES && !options.signal_bytes &&
-                      share <= gda_pipe_ring_bytes(pipes, &pipe);
-    pipe.in_cell = pipe.ends_early && GDA_PIPE_HEAD + share <= gda_pipe_cell_bytes(pipes, &pipe);
+    pipe.by_packets = pipe.signals_out && gda_pipe_takes_packets(pipes, options, bytes);
+    pipe.ends_early =
+        pipe.by_packets || (options.buffered && bytes <= GDA_BUFFERED_BYTES &&
+                            !options.signal_bytes && share <= gda_pipe_ring_bytes(pipes, &pipe));
+    pipe.in_cell = pipe.by_packets ||
+                   (pipe.ends_early && GDA_PIPE_HEAD + share <= gda_pipe_cell_bytes(pipes, &pipe));
     pipe.at = pipe.in_cell ? gda_pipe_cell_at(pipes, &pipe) : 0;
     if (zero_copy && !pipe.ends_early)
         pipe.header.zero_copy = zero_copy + start;
@@ -148,7 +156,8 @@ GDA_DEVICE bool gda_pipe_may_send(const struct gda_pipe *pipe)
 /* Leaves what the pipe's next opening reads. It comes between two syncs. */
 GDA_DEVICE void gda_pipe_save(gda_group group, const struct gda_pipe *pipe)
 {
-    struct gda_pair so_far = {pipe->header.number - !gda_pipe_has_ended(pipe), pipe->owed};
+    struct gda_pair so_far = {pipe->header.number - !gda_pipe_has_ended(pipe),
+                              (uint64_t)pipe->packet_sends << 32 | pipe->owed};
 
     if (group.rank == 0)
         gda_arch_store_pair(pipe->state, so_far);
@@ -181,8 +190,8 @@ GDA_OUTLINED gda_status gda_pipe_net_test(gda_group group, const gda_dev_pipes *
                     gda_next(gda_pipe_signal(pipe.block, !pipe.receive), 1));
 }
 
-/* Takes the peer's next signal, or returns GDA_PENDING. A pipe has one consumer, so within the
- * team this needs none of gda_poll's compare-and-swap. */
+/* Takes the peer's next signal or finds its packets, or returns GDA_PENDING. A pipe has one
+ * consumer, so within the team this needs none of gda_poll's compare-and-swap. */
 GDA_DEVICE gda_status gda_pipe_test(gda_group group, const gda_dev_pipes *pipes,
                                     const struct gda_pipe *pipe)
 {
@@ -194,7 +203,10 @@ GDA_DEVICE gda_status gda_pipe_test(gda_group group, const gda_dev_pipes *pipes,
         uint64_t used = gda_arch_load(pipe->consumed);
         /* Pairs with the release in gda_pipe_notify. */
         arrived = gda_arch_load_acquire(pipe->signals_in) > used;
-        if (arrived)
+        /* If there are packets, a signal is a later transfer's, and has released them. */
+        if ((pipe->by_packets || !arrived) && gda_pipe_find_packets(pipe))
+            arrived = true;
+        else if (arrived)
             gda_arch_store(pipe->consumed, used + 1);
     }
     return gda_arch_any(group, arrived) ? GDA_OK : GDA_PENDING;
@@ -210,14 +222,18 @@ GDA_DEVICE gda_status gda_pipe_fail(const gda_dev_pipes *pipes, int peer, bool r
 /* Checks the sender's header, which stays until the last credit, and learns where the data is. */
 GDA_DEVICE gda_status gda_pipe_accept(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
+    uint64_t packets = pipe->by_packets ? gda_pipe_find_packets(pipe) : 0;
     struct gda_pipe_header ours = pipe->header,
-                           theirs = *(const struct gda_pipe_header *)(pipe->ring + pipe->at);
+                           theirs = packets
+                                        ? gda_pipe_header_of(packets)
+                                        : *(const struct gda_pipe_header *)(pipe->ring + pipe->at);
 
-    /* A sender that disagrees may have put its header in the other place. */
-    if (GDA_UNLIKELY(theirs.number != ours.number))
-        theirs =
-            *(const struct gda_pipe_header *)(pipe->ring +
-                                              (pipe->in_cell ? 0 : gda_pipe_cell_at(pipes, pipe)));
+    /* A sender that disagrees may have put its header in another place. */
+    if (GDA_UNLIKELY(!packets && theirs.number != ours.number)) {
+        const char *other = pipe->ring + (pipe->in_cell ? 0 : gda_pipe_cell_at(pipes, pipe));
+        packets = gda_pipe_find_packets(pipe);
+        theirs = packets ? gda_pipe_header_of(packets) : *(const struct gda_pipe_header *)other;
+    }
     bool options = ours.blocks != theirs.blocks || ours.signal_bytes != theirs.signal_bytes ||
                    ours.timeout != theirs.timeout || ours.buffered != theirs.buffered;
     enum gda_mismatch mismatch = ours.type != theirs.type     ? GDA_MISMATCH_TYPE
@@ -265,7 +281,7 @@ GDA_DEVICE struct gda_pipe_copy gda_pipe_piece(const struct gda_pipe *pipe)
     struct gda_pipe_copy piece = {pipe->receive ? own : other, pipe->receive ? other : own,
                                   left < pipe->piece ? left : pipe->piece, at};
 
-    if (header->zero_copy && !pipe->receive)
+    if ((header->zero_copy && !pipe->receive) || pipe->by_packets)
         piece.bytes = 0;
     return piece;
 }
@@ -291,13 +307,14 @@ GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes
 GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipes,
                                       struct gda_pipe *pipe)
 {
+    bool tells = group.rank == 0 && (pipe->receive || !pipe->by_packets);
     gda_status status = GDA_OK;
 
-    if (!pipe->receive && !pipe->cursor.moved && group.rank == 0)
+    if (!pipe->receive && !pipe->cursor.moved && tells)
         *(struct gda_pipe_header *)(pipe->ring + pipe->at) = pipe->header;
     if (!pipe->signals_out) {
         status = gda_pipe_net_notify(group, pipes, *pipe);
-    } else if (group.rank == 0) {
+    } else if (tells) {
         /* Each pairs with the acquire in gda_pipe_test. The last credit of a send that is not
          * buffered says that the output is written too. */
         if (pipe->receive &&
@@ -309,6 +326,7 @@ GDA_DEVICE gda_status gda_pipe_notify(gda_group group, const gda_dev_pipes *pipe
             status = gda_fault_since_reading(&pipes->comm);
     }
     pipe->cursor.moved++;
+    pipe->packet_sends += pipe->by_packets;
     pipe->cursor.taken += pipe->receive || pipe->ends_early;
     if (pipe->ends_early && !pipe->receive)
         pipe->owed += pipe->in_cell ? 1 : 1 + GDA_RING_TAKEN;
@@ -330,7 +348,9 @@ GDA_DEVICE gda_status gda_pipe_step(gda_group group, const gda_dev_pipes *pipes,
     if (piece.bytes)
         gda_arch_copy(group, piece.to, piece.from, piece.bytes);
     gda_sync(group);
-    return gda_pipe_notify(group, pipes, pipe);
+    if (pipe->by_packets)
+        status = gda_pipe_move_packets(group, pipes, *pipe);
+    return status == GDA_OK ? gda_pipe_notify(group, pipes, pipe) : status;
 }
 
 /* Makes a wait's timeout the communicator's error, unless it has one, and tells the team. */
