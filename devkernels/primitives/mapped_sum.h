@@ -46,8 +46,10 @@ GDA_DEVICE uint64_t gda_sum_input(const struct gda_mapped_sum *sum, int member)
 
 GDA_DEVICE gda_vector *gda_vector_at(uint64_t address)
 {
-    GDA_ASSUME_GLOBAL((const void *)address);
-    return (gda_vector *)address;
+    gda_vector *vector = (gda_vector *)address;
+
+    GDA_ASSUME_GLOBAL(vector);
+    return vector;
 }
 
 GDA_DEVICE gda_vector gda_vectors_sum(gda_type type, const gda_vector *vectors, int batch,
