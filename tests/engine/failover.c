@@ -75,12 +75,14 @@ static void every_call_happens_once_through_seeded_cuts(void)
     ranks_run((struct world){2, .body = survive_cuts});
 }
 
-static void so_it_does_without_atomics(void)
+static void so_it_does_without_atomics_or_a_route(void)
 {
     cuts = 24;
     setenv("NIC_MODEL_ATOMICS", "1,0", 1);
+    setenv("NIC_MODEL_NO_ROUTE", "1", 1);
     ranks_run((struct world){2, .body = survive_cuts});
     unsetenv("NIC_MODEL_ATOMICS");
+    unsetenv("NIC_MODEL_NO_ROUTE");
 }
 
 static void lose_both(struct rank *self)
@@ -112,7 +114,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(every_call_happens_once_through_seeded_cuts),
-        TEST(so_it_does_without_atomics),
+        TEST(so_it_does_without_atomics_or_a_route),
         TEST(losing_every_link_is_an_error),
     };
     void *library = dlopen("libibverbs.so.1", RTLD_NOW);

@@ -79,7 +79,8 @@ enum {
 struct settings {
     unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate, old_kernel;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
-    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece, devx;
+    unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece, devx,
+        no_route;
 };
 
 struct device {

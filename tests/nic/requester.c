@@ -47,6 +47,8 @@ static int transmit(const struct qp *qp, const struct packet *packet, char *data
     /* Two limited members of a partition cannot talk. */
     bool shut_out = set->partitions && !qp->attr.pkey_index;
 
+    if (set->no_route && LOAD(set->down))
+        return MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
     return LOAD(set->down) || dropped || shut_out ? GONE : wire_send(packet, data);
 }
 

@@ -38,6 +38,7 @@ static const struct setting {
     {"PARTITIONS", AT(partitions), 0, 0, {"default", "limited"}},
     {"SUBNET", AT(subnet), 0, UINT8_MAX, {0}},
     {"ECE", AT(ece), 0, UINT32_MAX, {0}},
+    {"NO_ROUTE", AT(no_route), 0, 1, {0}},
     {"DEVX", AT(devx), 0, 0, {"yes", "no", "refuses", "deaf"}},
 };
 

@@ -8,8 +8,10 @@
 void rdma_qp_fail(struct rdma_qp *qp, enum ibv_wc_status error)
 {
     struct rdma *rdma = qp->peer->rdma;
-    bool first = !qp->error,
-         by_link = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR;
+    bool first = !qp->error;
+    /* The third is what Soft-RoCE says when its own interface is down. */
+    bool by_link = error == IBV_WC_RETRY_EXC_ERR || error == IBV_WC_RESP_TIMEOUT_ERR ||
+                   error == IBV_WC_LOC_QP_OP_ERR;
 
     if (first || qp->error == IBV_WC_WR_FLUSH_ERR)
         qp->error = error;
