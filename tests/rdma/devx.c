@@ -96,6 +96,19 @@ static void many_threads_share_one(void)
 
 static bool polls;
 
+/* The engine is held, or it could learn from the NIC first. */
+static void put_and_poll(const struct rig *rig)
+{
+    const struct rdma *rdma = *rig->comm->net.peers[1].shared;
+    struct gda_sq *queue = rdma_shared_queues(rdma) + (rdma->peers[1].queues - rdma->queues);
+
+    pthread_mutex_lock(&rig->comm->net.lock);
+    MUST(gda_host_put(rig->peer, RIG_AT(*rig, 0), RIG_AT(*rig, 0), 100, NULL));
+    for (uint64_t end = gda_deadline(60 * GDA_SECOND); !queue->shadow->failure && gda_now() < end;)
+        CHECK(!gda_sq_poll(queue, queue->reserved));
+    pthread_mutex_unlock(&rig->comm->net.lock);
+}
+
 static void cut_link(struct rank *self)
 {
     struct rig rig = rig_open(self, options_for(self), RIG_BYTES);
@@ -104,10 +117,14 @@ static void cut_link(struct rank *self)
     ranks_barrier();
     if (self->rank == 0) {
         nic_model_fail_link(0);
-        MUST(gda_host_put(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 0), 100, NULL));
-        CHECK_FAILS(polls ? gda_host_flush(rig.peer)
-                          : gda_host_wait(rig.peer, gda_until(0, 1), GDA_FOREVER),
-                    GDA_ERR_ABORTED, "a link is down");
+        if (polls)
+            put_and_poll(&rig);
+        else
+            MUST(gda_host_put(rig.peer, RIG_AT(rig, 0), RIG_AT(rig, 0), 100, NULL));
+        CHECK_FAILS(gda_host_wait(rig.peer, gda_until(0, 1), GDA_FOREVER), GDA_ERR_ABORTED,
+                    on_gpu  ? "a link is down"
+                    : polls ? "retry counter exceeded"
+                            : "with queues=host the NIC would say");
     }
     ranks_barrier();
     gda_comm_abort(rig.comm, NULL);
@@ -117,7 +134,7 @@ static void cut_link(struct rank *self)
 static void a_dead_link_ends_a_wait_whether_or_not_it_polls_the_queue(void)
 {
     setup = (struct setup){.model = ""};
-    polls = true;
+    polls = !on_gpu; /* only a CPU's queue can be polled from here */
     rig_run(GDA_PATH_DIRECT, "", cut_link);
     polls = false;
     rig_run(GDA_PATH_DIRECT, "", cut_link);
