@@ -248,8 +248,7 @@ GDA_OUTLINED void gda_reduce_any(GDA_TILES_PARAMETERS, enum gda_reduce_extent ex
         break;
         GDA_EACH_TYPE(GDA_CASE)
 #undef GDA_CASE
-    default: /* a type that this GPU lacks, which the host refuses */
-        break;
+    default: /* a type that this GPU lacks, which the host refuses */ break;
     }
 }
 
