@@ -293,7 +293,15 @@ static bool may_capture(const struct gda_buffers *buffers, const char *start)
     return !buffers->other_processes && (one_gpu || !remappable);
 }
 
-/* With the lock held, for a buffer whose memory has been freed. */
+/* With the lock held. A captured buffer that lost its memory, or got no slot, is not tried again.
+ */
+static bool still_serves(const gda_buffer *buffer, const char *start, size_t bytes)
+{
+    return buffer->state != GDA_BUFFER_ABSENT && buffer->views &&
+           gda_backing_holds(buffer->buffers, &buffer->backing, start, bytes);
+}
+
+/* With the lock held, for a buffer that serves no longer. */
 static void forget_captured(struct gda_buffers *buffers, gda_buffer *buffer)
 {
     gda_ranges_remove(&buffers->captured, buffer);
@@ -310,7 +318,7 @@ static bool make_room_to_capture(struct gda_buffers *buffers)
         return true;
     for (size_t i = buffers->captured.count; i--;) {
         gda_buffer *buffer = buffers->captured.sorted[i].item;
-        if (!gda_backing_holds(buffers, &buffer->backing, buffer->base, buffer->bytes))
+        if (!still_serves(buffer, buffer->base, buffer->bytes))
             forget_captured(buffers, buffer);
     }
     return buffers->captured.count < buffers->slots / 2;
@@ -323,7 +331,7 @@ static gda_buffer *register_for_graph(struct gda_buffers *buffers, const char *s
     gda_buffer *buffer = gda_ranges_find(&buffers->captured, start, bytes);
     struct gda_backing backing = {0};
 
-    if (buffer && gda_backing_holds(buffers, &buffer->backing, start, bytes)) {
+    if (buffer && still_serves(buffer, start, bytes)) {
         buffer->users += buffer->in_graphs;
         return buffer;
     }

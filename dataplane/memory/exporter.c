@@ -160,14 +160,18 @@ static gda_status unmap(gda_buffer *buffer)
 static gda_status withdraw(gda_buffer *buffer)
 {
     struct gda_buffers *buffers = buffer->buffers;
-    uint64_t none = 0, launches = buffers->launches;
+    uint64_t none = 0;
 
+    /* This comes first, since a capture may be given the buffer at any time. */
+    pthread_mutex_unlock(&buffers->lock);
+    gda_status status = buffers->device->backend->copy(buffer->views - 1, &none, sizeof none);
+    pthread_mutex_lock(&buffers->lock);
     /* A call that has been given the buffer is not in the device's queue yet. */
+    uint64_t launches = buffers->launches;
     while (launches % 2 && buffers->launches == launches)
         pthread_cond_wait(&buffers->changed, &buffers->lock);
     bool launched = buffer->launched;
     pthread_mutex_unlock(&buffers->lock);
-    gda_status status = buffers->device->backend->copy(buffer->views - 1, &none, sizeof none);
     if (status == GDA_OK && launched)
         status = end_uses(buffer);
     if (status == GDA_OK)

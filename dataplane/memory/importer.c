@@ -202,9 +202,14 @@ gda_status gda_importer_ask(const struct gda_importer *own, int member,
     request->secret = info_of(own, member)->secret;
     request->member = (uint64_t)own->ipc->boot->member;
     address_of(info_of(own, member), address);
-    GDA_TRY(gda_ipc_connect(address, &connection));
-    gda_status status = exchange(own, connection, request, fd, &reply);
-    close(connection);
+    /* A member that drops a connection may still have its mappings. Once it refuses one, it has
+     * none. */
+    gda_status status;
+    do {
+        GDA_TRY(gda_ipc_connect(address, &connection));
+        status = exchange(own, connection, request, fd, &reply);
+        close(connection);
+    } while (status == GDA_ERR_UNREACHABLE && request->action == GDA_IMPORT_UNMAP);
     if (mapping)
         *mapping = reply.mapping;
     return status;
