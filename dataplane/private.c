@@ -13,7 +13,8 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
                                    comm->boot.options.paths,
                                    comm->collectives.limits.resident,
                                    comm->collectives.limits.lanes,
-                                   comm->boot.lacks_peer_access};
+                                   comm->boot.lacks_peer_access,
+                                   comm->collectives.limits.shape.radix};
 }
 
 uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes)

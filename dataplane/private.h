@@ -37,6 +37,7 @@ struct gda_comm_shape {
     unsigned paths;         /* that were allowed */
     unsigned blocks, lanes; /* the largest grid that is resident together */
     bool lacks_peer_access; /* between some GPUs of this host */
+    unsigned radix;         /* the most teams that are reduced in one step, or 0 for all */
 };
 GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
 /* The blocks that the library would move this many bytes with. */

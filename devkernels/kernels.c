@@ -42,8 +42,8 @@ OUTLINE(one_shot, struct gda_one_shot_call, gda_one_shot)
 OUTLINE(packets, struct gda_packets_call, gda_two_shot_packets)
 OUTLINE(two_shot, struct gda_large_call, gda_two_shot)
 OUTLINE(all_to_all, struct gda_large_call, gda_all_to_all_team)
-OUTLINE(hierarchical, struct gda_large_call, gda_hierarchical)
-OUTLINE(pairwise, struct gda_large_call, gda_pairwise)
+OUTLINE(hierarchical, struct gda_inter_call, gda_hierarchical)
+OUTLINE(pairwise, struct gda_inter_call, gda_pairwise)
 
 /* The CPU gains nothing from a second copy. */
 #if GDA_GPU
@@ -67,8 +67,8 @@ COLLECTIVE_KERNEL(collective_two_shot, struct gda_large_call, INLINED(gda_two_sh
                   two_shot)
 COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call,
                   INLINED(gda_all_to_all_team, all_to_all), all_to_all)
-COLLECTIVE_KERNEL(collective_hierarchical, struct gda_large_call, hierarchical, hierarchical)
-COLLECTIVE_KERNEL(collective_pairwise, struct gda_large_call, pairwise, pairwise)
+COLLECTIVE_KERNEL(collective_hierarchical, struct gda_inter_call, hierarchical, hierarchical)
+COLLECTIVE_KERNEL(collective_pairwise, struct gda_inter_call, pairwise, pairwise)
 
 GDA_OUTLINED void send_recv(const struct gda_send_recv_call *args, enum gda_warp_state state)
 {

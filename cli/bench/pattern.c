@@ -45,7 +45,8 @@ gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
                                 struct pattern_source source)
 {
     int ranks = gda_comm_size(comm);
-    const int *team_of = gda_private_shape(comm).team_of;
+    struct gda_comm_shape shape = gda_private_shape(comm);
+    struct reference_teams teams = {shape.team_of, ranks, (int)shape.radix};
     uint64_t *inputs = calloc(3 * (size_t)ranks, sizeof *inputs);
 
     if (!inputs)
@@ -59,9 +60,9 @@ gda_status pattern_of_reduction(struct pattern *pattern, const gda_comm *comm,
         for (int rank = 0; rank < ranks; rank++)
             inputs[rank] = reference_input(source.type, source.op, source.seed, rank,
                                            (source.first + i) % PATTERN_PERIOD);
-        pattern_set(pattern, i,
-                    reference_reduce_teams(source.type, source.op, inputs, scalars, team_of, ranks,
-                                           partials));
+        pattern_set(
+            pattern, i,
+            reference_reduce_teams(source.type, source.op, inputs, scalars, teams, partials));
     }
     free(inputs);
     return GDA_OK;

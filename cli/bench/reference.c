@@ -4,6 +4,8 @@
 #include <assert.h>
 #include <math.h>
 
+#define MOST_LEVELS 4
+
 static const struct layout {
     int bits;
     bool is_signed;
@@ -137,7 +139,7 @@ static double rounded(gda_type type, double value)
 }
 
 static uint64_t reduce_floats(gda_type type, int op, const uint64_t *inputs,
-                              const uint64_t *scalars, int count, int ranks)
+                              const uint64_t *scalars, int count, double divisor)
 {
     double result = 0;
 
@@ -152,7 +154,7 @@ static uint64_t reduce_floats(gda_type type, int op, const uint64_t *inputs,
         else
             result = rounded(type, op == GDA_PROD ? result * value : result + value);
     }
-    return reference_from_double(type, op == GDA_AVG ? rounded(type, result / ranks) : result);
+    return reference_from_double(type, op == GDA_AVG ? rounded(type, result / divisor) : result);
 }
 
 static uint64_t reduce_integers(const struct layout *layout, int op, const uint64_t *inputs,
@@ -183,28 +185,71 @@ uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const u
     return reduce_integers(&layouts[type], op, inputs, scalars, count, ranks);
 }
 
+/* An average between teams, and the power of two by which its partial sums have been divided. */
+struct scaling {
+    double divided_by, ranks; /* the second is the most that a partial sum can cover */
+    bool applies;
+};
+
+/* Widens the partial sums by a factor, and returns what the step must divide them by. */
+static double rescale(struct scaling *scaling, int factor)
+{
+    double before = scaling->divided_by;
+
+    scaling->ranks *= factor;
+    while (scaling->applies && scaling->divided_by < scaling->ranks)
+        scaling->divided_by *= 2;
+    return scaling->divided_by / before;
+}
+
+static uint64_t reduce_partly(gda_type type, int op, const uint64_t *inputs,
+                              const uint64_t *scalars, int count, double divisor)
+{
+    if (layouts[type].mantissa)
+        return reduce_floats(type, op, inputs, scalars, count, divisor);
+    return reduce_integers(&layouts[type], op == GDA_AVG ? GDA_SUM : op, inputs, scalars, count, 1);
+}
+
+static int gather_team(struct reference_teams teams, int team, const uint64_t *all, uint64_t *own)
+{
+    int members = 0;
+
+    for (int rank = 0; rank < teams.ranks; rank++)
+        if (teams.team_of[rank] == team)
+            own[members++] = all[rank];
+    return members;
+}
+
 uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
-                                const uint64_t *scalars, const int *team_of, int ranks,
+                                const uint64_t *scalars, struct reference_teams teams,
                                 uint64_t *partials)
 {
     uint64_t own_inputs[GDA_MAX_TEAM], own_scalars[GDA_MAX_TEAM];
-    int teams = 0;
+    struct scaling scaling = {1, 1, layouts[type].mantissa && layouts[type].largest < 65536};
+    int count = 0, largest = 0;
 
-    for (int first = 0; first < ranks; first++) {
-        int members = 0;
-        if (team_of[first] != teams)
-            continue;
-        for (int rank = first; rank < ranks; rank++) {
-            if (team_of[rank] == teams) {
-                own_inputs[members] = inputs[rank];
-                own_scalars[members++] = scalars[rank];
-            }
-        }
-        if (members == ranks)
-            return reference_reduce(type, op, inputs, scalars, ranks, ranks);
-        partials[teams++] = reference_reduce(type, op == GDA_AVG ? GDA_SUM : op, own_inputs,
-                                             own_scalars, members, ranks);
+    for (int members; (members = gather_team(teams, count, inputs, own_inputs)); count++)
+        largest = members > largest ? members : largest;
+    if (count == 1)
+        return reference_reduce(type, op, inputs, scalars, teams.ranks, teams.ranks);
+    double divisor = rescale(&scaling, largest);
+    for (int team = 0; team < count; team++) {
+        gather_team(teams, team, scalars, own_scalars);
+        partials[team] = reduce_partly(type, op, own_inputs, own_scalars,
+                                       gather_team(teams, team, inputs, own_inputs), divisor);
     }
-    return reference_reduce(type, op == REFERENCE_MULSUM ? GDA_SUM : op, partials, NULL, teams,
-                            ranks);
+    op = op == REFERENCE_MULSUM ? GDA_SUM : op;
+    for (int level = 1; teams.radix && count > teams.radix && level < MOST_LEVELS; level++) {
+        int64_t groups = (count + teams.radix - 1) / teams.radix;
+        divisor = rescale(&scaling, (int)((count + groups - 1) / groups));
+        for (int64_t group = 0; group < groups; group++) {
+            int64_t first = group * count / groups, end = (group + 1) * count / groups;
+            partials[group] =
+                reduce_partly(type, op, partials + first, NULL, (int)(end - first), divisor);
+        }
+        count = (int)groups;
+    }
+    if (layouts[type].mantissa)
+        return reduce_floats(type, op, partials, NULL, count, teams.ranks / scaling.divided_by);
+    return reduce_integers(&layouts[type], op, partials, NULL, count, teams.ranks);
 }

@@ -25,8 +25,13 @@ uint64_t reference_input(gda_type type, int op, uint64_t seed, int rank, uint64_
 uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const uint64_t *scalars,
                           int count, int ranks);
 
-/* Reduces each team's inputs, and then the teams' results, for which `partials` is room. Teams are
- * numbered by their lowest rank. */
+struct reference_teams {
+    const int *team_of; /* teams are numbered by their lowest rank */
+    int ranks;
+    int radix; /* or 0 */
+};
+
+/* Reduces each team's inputs, and then the teams' results, for which `partials` is room. */
 uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
-                                const uint64_t *scalars, const int *team_of, int ranks,
+                                const uint64_t *scalars, struct reference_teams teams,
                                 uint64_t *partials);

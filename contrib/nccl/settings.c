@@ -261,6 +261,8 @@ gda_job_options settings_to_options(const struct comm_settings *settings)
         .channels = is_set("GDA_CHANNELS") ? 0 : settings->channels,
         .blocks = is_set("GDA_BLOCKS") ? 0 : settings->blocks,
         .timeout = is_set("GDA_TIMEOUT") ? 0 : DEFAULT_TIMEOUT,
+        .reduce_order =
+            is_set("GDA_REDUCE_ORDER") ? GDA_REDUCE_ORDER_DEFAULT : GDA_REDUCE_ORDER_TREE,
         .nics = *settings->nics ? settings->nics : NULL,
         .traffic_class = is_set("GDA_TRAFFIC_CLASS") ? 0 : settings->traffic_class,
         .service_level = is_set("GDA_SERVICE_LEVEL") ? 0 : settings->service_level,

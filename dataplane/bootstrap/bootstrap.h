@@ -13,7 +13,7 @@
 
 /* What a rank publishes at start-up. */
 struct gda_peer_info {
-    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size, failover;
+    uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size, failover, radix;
     int32_t rank, device, peer_count;
     uint32_t nics; /* or interfaces, to have a channel each; 0 if the channels were given */
     uint64_t process[2], edges, secret, timeout;

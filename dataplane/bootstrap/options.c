@@ -22,6 +22,9 @@ static const struct {
     {FIELD(channels), 0, GDA_MAX_CHANNELS, "channels were asked for"},
     {FIELD(blocks), 0, GDA_BARRIERS, "blocks were asked for"},
     {FIELD(team_size), GDA_MAX_TEAM, GDA_MAX_TEAM, "ranks to a team were asked for"},
+    {FIELD(reduce_order), GDA_REDUCE_ORDER_SEQUENTIAL, GDA_REDUCE_ORDER_TREE,
+     "is not a gda_reduce_order"},
+    {FIELD(reduce_radix), GDA_TREE_RADIX, GDA_TREE_RADIX, "teams to a group were asked for"},
     {FIELD(traffic_class), 0, GDA_MAX_TRAFFIC_CLASS, "is not a traffic class"},
     {FIELD(service_level), 0, GDA_MAX_SERVICE_LEVEL, "is not a service level"},
     {FIELD(doorbell), GDA_DOORBELL_KERNEL, GDA_DOORBELL_ENGINE, "is not a gda_doorbell"},
@@ -78,6 +81,8 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
     if (options.mtu < GDA_MIN_MTU)
         return gda_fail(GDA_ERR_INVALID, "%u is not an MTU, and the least is %d", options.mtu,
                         GDA_MIN_MTU);
+    if (options.reduce_radix == 1)
+        return gda_fail(GDA_ERR_INVALID, "reduce_radix is 1, and the least is 2");
     if (options.first_port > options.last_port || options.last_port > UINT16_MAX ||
         (options.last_port && !options.first_port))
         return gda_fail(GDA_ERR_INVALID, "%u to %u is not a range of ports", options.first_port,

@@ -62,6 +62,7 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     info->paths = boot->options.paths;
     info->team_size = given->team_size;
     info->failover = gda_fails_over(boot);
+    info->radix = gda_radix_of(&boot->options);
     info->rank = boot->rank;
     info->device = device->gpu;
     info->timeout = boot->timeout;
@@ -97,6 +98,9 @@ gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
         GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
         GDA_TRY(same("failover", all[0].failover, rank, all[rank].failover));
+        if (all[rank].radix != all[0].radix)
+            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on the reduce %s", rank,
+                            all[rank].radix && all[0].radix ? "radix" : "order");
         if (all[rank].gpu != all[0].gpu)
             return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
                             all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);

@@ -114,16 +114,13 @@ static gda_status check(struct gda_collectives *state, struct gda_checked_call *
             GDA_ERR_UNREACHABLE,
             "it needs all %d ranks to be peers of each other, and some are not connected",
             state->boot->size);
-    if (!state->limits.all_to_all_chunk)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
-                        state->boot->size);
     GDA_TRY(gda_control_check_resumed(state->control));
     GDA_TRY(gda_check_type(call->collective->type));
     GDA_TRY(check_sizes(state, call));
     GDA_TRY(check_buffer(state, "send", call->collective->type, &call->send));
     GDA_TRY(check_buffer(state, "recv", call->collective->type, &call->recv));
     GDA_TRY(check_overlap(state, call));
-    return gda_net_connect_all(state->rma->net);
+    return state->boot->teams > 1 ? gda_inter_team_connect(state, call->collective->func) : GDA_OK;
 }
 
 static gda_status prepare(const struct gda_collective *collective, struct gda_collectives *state,

@@ -34,8 +34,13 @@ struct gda_collectives {
     struct gda_one_shot_call small;
     struct gda_packets_call packets;
     struct gda_large_call large;
+    struct gda_inter_call inter;
     gda_dev_pipes pipes;
     size_t list_at; /* the control word where a long list of transfers starts */
+
+    int *neighbours; /* of the schedules between teams */
+    size_t neighbour_count;
+    int *member_of; /* by rank, in the same allocation */
 
     struct gda_block tables, activity;
     uint64_t bytes, mapped_bytes; /* for gda_activity and gda_progress */
@@ -63,6 +68,12 @@ void gda_collectives_close(struct gda_collectives *state);
 /* Launches behind the communicator's earlier kernels, whichever stream they are on. */
 gda_status gda_launch_in_order(struct gda_collectives *state, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream);
+
+/* inter_team.c */
+/* Makes the tables of the collectives between teams. */
+gda_status gda_inter_team_open(struct gda_collectives *state);
+/* Connects the ranks that a collective needs, unless there are too many to stage for. */
+gda_status gda_inter_team_connect(struct gda_collectives *state, enum gda_func func);
 
 /* budget.c */
 gda_status gda_budget_share(struct gda_collectives *state, struct gda_share *share);

@@ -214,12 +214,39 @@ static void fill_large(const struct gda_collectives *state, const struct gda_che
                                               parts->flags & GDA_PACK_OFFSETS};
 }
 
+static struct gda_seat seat_of(const struct gda_collectives *state, int rank)
+{
+    return (struct gda_seat){(unsigned)state->boot->team_of[rank],
+                             (unsigned)state->member_of[rank]};
+}
+
+/* An all-to-all uses the schedule only to compare signatures. */
+static void fill_inter(const struct gda_collectives *state, const struct gda_checked_call *call,
+                       const struct gda_plan *plan, struct gda_inter_call *inter)
+{
+    const struct gda_collective *collective = call->collective;
+    struct gda_inter_request request = {
+        .func = collective->func,
+        .bytes = plan->kernel == GDA_KERNEL_PAIRWISE ? 0 : call->bytes,
+        .self = seat_of(state, state->boot->rank),
+        .root = seat_of(state, collective->root),
+        .averages = inter->common.op == GDA_AVG,
+        .type = collective->type,
+    };
+
+    fill_large(state, call, plan, &inter->large);
+    inter->schedule = gda_schedule_of(&state->limits, &request);
+    if (inter->schedule.batch > 1)
+        inter->large.send = (struct gda_peer_pointers){0};
+}
+
 gda_status gda_call_prepare(struct gda_collectives *state, const struct gda_checked_call *call,
                             struct gda_prepared *prepared)
 {
     struct gda_plan plan = gda_plan_of(&state->limits, call->collective->func, call->bytes);
     struct gda_common *common = plan.kernel == GDA_KERNEL_ONE_SHOT  ? &state->small.common
                                 : plan.kernel == GDA_KERNEL_PACKETS ? &state->packets.common
+                                : state->limits.shape.teams > 1     ? &state->inter.common
                                                                     : &state->large.common;
 
     GDA_TRY(fill_common(state, call, common));
@@ -231,6 +258,9 @@ gda_status gda_call_prepare(struct gda_collectives *state, const struct gda_chec
     } else if (plan.kernel == GDA_KERNEL_PACKETS) {
         fill_packets(&state->limits, call, &plan, &state->packets);
         *prepared = (struct gda_prepared){plan, &state->packets, sizeof state->packets};
+    } else if (state->limits.shape.teams > 1) {
+        fill_inter(state, call, &plan, &state->inter);
+        *prepared = (struct gda_prepared){plan, &state->inter, sizeof state->inter};
     } else {
         fill_large(state, call, &plan, &state->large);
         *prepared = (struct gda_prepared){plan, &state->large, sizeof state->large};

@@ -99,18 +99,22 @@ static struct gda_plan large(const struct gda_limits *limits, enum gda_func func
         .kernel = exchanges ? GDA_KERNEL_ALL_TO_ALL : GDA_KERNEL_TWO_SHOT,
         .lanes = limits->lanes,
         .slice = is_unsliced(func) ? GDA_SHARE_OF(bytes, limits->shape.ranks) : bytes,
-        .chunk = exchanges ? limits->all_to_all_chunk : limits->chunk,
+        .chunk = limits->chunk,
     };
 
     /* Only the kernel knows the sizes of varying parts. */
     uint64_t slice = func == GDA_FUNC_ALL_TO_ALL_V ? UINT64_MAX : plan.slice;
     plan.blocks = MIN(gda_policy_blocks(limits, slice), limits->blocks);
-    if (limits->shape.teams > 1) {
-        uint64_t share = MIN(slice / plan.blocks, plan.chunk);
-        plan.kernel = exchanges ? GDA_KERNEL_PAIRWISE : GDA_KERNEL_HIERARCHICAL;
-        plan.chunk = (unsigned)MIN(roundup(share + 1, 256), plan.chunk);
-    } else {
+    if (limits->shape.teams == 1) {
         size_pipeline(limits, func, &plan);
+    } else if (exchanges) {
+        plan.kernel = GDA_KERNEL_PAIRWISE;
+        plan.blocks = MIN(plan.blocks, limits->all_to_all_blocks);
+        uint64_t share = MIN(slice / plan.blocks, limits->all_to_all_chunk);
+        plan.chunk = (unsigned)MIN(roundup(share + 1, 256), limits->all_to_all_chunk);
+    } else {
+        plan.kernel = GDA_KERNEL_HIERARCHICAL;
+        plan.blocks = gda_schedule_blocks(limits, func, bytes);
     }
     return plan;
 }

@@ -59,19 +59,21 @@ static void size_chunks(struct gda_limits *limits)
      * ranks have few pipes, and so more room. */
     if (shape.teams == 1) {
         uint64_t step = shape.gpu ? 512 * KIB : 64 * KIB;
-        limits->chunk = limits->all_to_all_chunk = fit(
+        limits->chunk = fit(
             shape, roundup(step / ranks, 256), blocks * GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS,
             0, shape.gpu && ranks == 2 && blocks <= USUAL_BLOCKS ? 40 * MIB : 24 * MIB);
         return;
     }
-    /* Between teams it must outweigh two round trips. */
-    limits->chunk =
-        fit(shape, 256 * KIB, blocks * (ranks + 1), sizeof(struct gda_part_range) + 64, 16 * MIB);
-    limits->slots = (shape.ranks + shape.fewest - 1) / shape.fewest;
-    limits->chunk = fit(shape, limits->chunk, blocks * (1 + shape.teams + 2 * limits->slots),
-                        GDA_SLOT_HEAD, 14 * MIB);
-    limits->all_to_all_chunk =
-        fit(shape, limits->chunk, blocks * 2 * ranks, GDA_SLOT_HEAD, 12 * MIB);
+    /* Teams of all sizes cut their chunks alike. */
+    limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, 8 * MIB);
+    gda_size_slots(limits);
+
+    /* An all-to-all of many ranks needs the staging more than it needs the blocks. */
+    while (blocks > 1 && blocks * ranks > 16 * KIB)
+        blocks /= 2;
+    unsigned chunk = fit(shape, 256 * KIB, limits->staged_blocks * shape.largest, 0, 8 * MIB);
+    limits->all_to_all_blocks = (unsigned)blocks;
+    limits->all_to_all_chunk = fit(shape, chunk, blocks * 2 * ranks, GDA_SLOT_HEAD, 12 * MIB);
 }
 
 /* The same for a pipe's ring, which on the host too holds a buffered send if there is room. */
@@ -126,9 +128,6 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
         .packet_lead = shape.gpu ? GDA_LINE / 2 : 2,
     };
 
-    /* Many ranks need the staging more than they need the blocks. */
-    while (limits.staged_blocks > 1 && (uint64_t)limits.staged_blocks * shape.ranks > 16 * KIB)
-        limits.staged_blocks /= 2;
     limits.blocks = limits.staged_blocks;
     /* Between teams only headers are packets. */
     limits.packet_units =
@@ -146,18 +145,31 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
             (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring) +
             (uint64_t)limits->shape.members * GDA_PIPE_PACKET_AREA,
     };
+    uint64_t parts = ranks * sizeof(struct gda_part_range);
 
-    if (limits->all_to_all_chunk)
-        areas.intra_block = roundup(
-            (teams > 1 ? ranks + 1 : GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS) * limits->chunk +
-                ranks * sizeof(struct gda_part_range),
-            128);
-    if (limits->all_to_all_chunk && teams > 1)
-        areas.inter_block = (1 + teams + 2 * limits->slots) * (GDA_SLOT_HEAD + limits->chunk) +
-                            2 * ranks * (GDA_SLOT_HEAD + limits->all_to_all_chunk);
-    if (teams > 1)
-        areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
+    if (teams == 1) {
+        areas.intra_block =
+            roundup(GDA_SLOT_CHUNKS(ranks) * GDA_PIPELINE_SLOTS * limits->chunk + parts, 128);
+        return areas;
+    }
+    uint64_t pair_chunk = limits->all_to_all_chunk;
+    areas.intra_block = roundup(MAX(UINT64_C(2) * limits->shape.fewest * limits->chunk,
+                                    limits->shape.members * pair_chunk) +
+                                    (pair_chunk ? parts : 0),
+                                128);
+    areas.inter_block = gda_inter_block_bytes(limits);
+    if (pair_chunk)
+        areas.inter_pairs = 2 * ranks * limits->all_to_all_blocks * (GDA_SLOT_HEAD + pair_chunk);
+    areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
     return areas;
+}
+
+uint64_t gda_staging_bytes(const struct gda_limits *limits)
+{
+    struct gda_areas areas = gda_policy_areas(limits);
+
+    return limits->staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
+           areas.inter_pairs + areas.inter_pipes;
 }
 
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)

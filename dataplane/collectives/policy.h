@@ -2,11 +2,11 @@
  * same. */
 #pragma once
 
-#include <gdactl/types.h>
+#include "dataplane/collectives/levels.h"
 
 /* More lanes would slow a one-shot's barriers by more than they save. */
 #define GDA_ONE_SHOT_LANES 256U
-#define GDA_STAGING_LIMIT (UINT64_C(64) << 20)
+#define GDA_STAGING_LIMIT (UINT64_C(64) << 20) /* with up to 16 teams */
 
 /* A pipeline's slot holds an input and a result from each member. */
 #define GDA_SLOT_CHUNKS(members) (2 * (members))
@@ -16,6 +16,8 @@ struct gda_shape {
     unsigned ranks, teams;
     unsigned members, fewest; /* of this rank's team, and of the smallest */
     unsigned fixed_blocks;    /* or 0 */
+    unsigned largest;         /* the members of the largest team */
+    unsigned radix;           /* the most teams that are reduced in one step, or 0 for all */
 };
 
 struct gda_limits {
@@ -28,15 +30,19 @@ struct gda_limits {
     /* A packet buffer's packets before the data and of data, and the most that a one-shot uses. */
     unsigned packet_lead, packet_units, one_shot_units;
     bool reads_results; /* of a staged two-shot, where otherwise their owners write them */
-    unsigned slots;     /* for the results of other teams' ranks */
-    unsigned chunk, all_to_all_chunk; /* or 0, where there are too many ranks to stage for */
+    unsigned chunk;
+    /* Between teams: */
+    struct gda_levels levels;
+    unsigned net_slot;
+    unsigned all_to_all_blocks, all_to_all_chunk; /* the second is 0 if there are too many ranks */
+
     unsigned pipes, pipe_share_bits, intra_ring, inter_ring;
 };
 
 /* The bytes of each area of staging. */
 struct gda_areas {
-    uint64_t intra_block, intra_pipes; /* in the control words */
-    uint64_t inter_block, inter_pipes; /* in a window */
+    uint64_t intra_block, intra_pipes;              /* in the control words */
+    uint64_t inter_block, inter_pairs, inter_pipes; /* in a window */
 };
 
 /* One rank's share of a device, in blocks. */
@@ -53,6 +59,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape);
 /* The caller then does this with every rank's share, each of which has at least one block. */
 void gda_policy_lower(struct gda_limits *limits, struct gda_share share);
 struct gda_areas gda_policy_areas(const struct gda_limits *limits);
+uint64_t gda_staging_bytes(const struct gda_limits *limits);
 
 /* The resident grid for moving this many bytes. */
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes);

@@ -1,7 +1,6 @@
-/* Lays out the collectives' staging and routing tables, and launches their kernels. */
+/* Lays out the collectives' staging, and launches their kernels. */
 #include "dataplane/collectives/collectives.h"
 
-#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -20,6 +19,8 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .members = (unsigned)boot->members,
         .fewest = (unsigned)boot->smallest_team,
         .fixed_blocks = boot->options.blocks,
+        .largest = (unsigned)boot->largest_team,
+        .radix = gda_radix_of(&boot->options),
     });
     const struct gda_limits *limits = &state->limits;
     struct gda_areas areas = gda_policy_areas(limits);
@@ -34,20 +35,14 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
     state->large.staging = (struct gda_staging){
         .intra_at = intra_at,
         .intra_bytes = areas.intra_block,
-        .inter_bytes = areas.inter_block,
-        .chunk = limits->chunk,
         .slot_bytes = GDA_SLOT_CHUNKS(limits->shape.members) * limits->chunk,
-        .all_to_all_chunk = limits->all_to_all_chunk,
-        .team = boot->team_of[boot->rank],
-        .teams = (int32_t)limits->shape.teams,
-        .slots = (int32_t)limits->slots,
     };
     state->pipes = (gda_dev_pipes){
         .intra_bytes = limits->intra_ring,
         .inter_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
         .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
-        .inter_at = limits->staged_blocks * areas.inter_block,
+        .inter_at = limits->staged_blocks * areas.inter_block + areas.inter_pairs,
     };
     state->pipes.states_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
     state->list_at =
@@ -56,63 +51,6 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
     return state->list_at + (GDA_MAX_TRANSFERS * sizeof(struct gda_listed) +
                              2 * work_queues * limits->pipes * sizeof(struct gda_work_queue)) /
                                 8;
-}
-
-/* In a team of n, the rail peer of the p-th sorted rank is member p % n, which serves it in slot
- * p / n. So equal teams pair off member by member, as their NICs' rails do. */
-static void fill_tables(struct gda_collectives *state, int *scratch, struct gda_route *routes)
-{
-    struct gda_staging *staging = &state->large.staging;
-    int size = state->boot->size, members = state->boot->members, self = state->boot->member;
-    int *ranks = scratch, *first = scratch + size;
-    struct gda_peer_slot *rail_peers = (struct gda_peer_slot *)(routes + size);
-    struct gda_peer_slot *remote_owners = rail_peers + staging->teams;
-
-    /* Counting sort of the ranks by team. `first` is zeroed, and gets the bounds of the teams. */
-    for (int rank = 0; rank < size; rank++)
-        first[state->boot->team_of[rank] + 2]++;
-    for (int team = 1; team < state->boot->teams; team++)
-        first[team + 1] += first[team];
-    for (int rank = 0; rank < size; rank++)
-        ranks[first[state->boot->team_of[rank] + 1]++] = rank;
-
-    int own_place = first[staging->team] + self;
-    for (int i = 1; i <= size; i++) {
-        int place = (own_place + i) % size, rank = ranks[place], team = state->boot->team_of[rank];
-        int member = team == staging->team ? place - first[team] : -1;
-        routes[rank] = (struct gda_route){team, member, member < 0 ? place % members : member,
-                                          place / members};
-        if (routes[rank].reducer == self)
-            remote_owners[staging->remote_owner_count++] =
-                (struct gda_peer_slot){rank, routes[rank].slot};
-    }
-    staging->remote_owner_count--; /* the last is this rank itself */
-    for (int team = 0; team < staging->teams; team++) {
-        int count = first[team + 1] - first[team];
-        assert(count > 0);
-        rail_peers[team] =
-            (struct gda_peer_slot){ranks[first[team] + own_place % count], own_place / count};
-    }
-}
-
-/* Lays out: routes[rank] | rail_peers[team] | remote_owners[rank] */
-static gda_status write_tables(struct gda_collectives *state)
-{
-    struct gda_staging *staging = &state->large.staging;
-    size_t size = (size_t)state->boot->size, teams = (size_t)staging->teams;
-    size_t bytes = size * sizeof(struct gda_route) + (teams + size) * sizeof(struct gda_peer_slot);
-    char *tables = calloc(1, bytes + (size + teams + 2) * sizeof(int)); /* and scratch behind */
-
-    if (!tables)
-        return gda_out_of_memory();
-    fill_tables(state, (int *)(tables + bytes), (struct gda_route *)tables);
-    gda_status status = gda_upload(state->device, tables, bytes, &state->tables);
-    free(tables);
-    GDA_TRY(status);
-    staging->routes = (const struct gda_route *)state->tables.base;
-    staging->rail_peers = (const struct gda_peer_slot *)(staging->routes + size);
-    staging->remote_owners = staging->rail_peers + teams;
-    return GDA_OK;
 }
 
 /* Where the engine cannot reach GPU memory, its calls to the GPU could wait behind a kernel. */
@@ -129,7 +67,7 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
     GDA_TRY(gda_window_create(state->rma->comm, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
-    state->large.staging.net_window = state->pipes.net_window = window->handle;
+    state->inter.window = state->pipes.net_window = window->handle;
     return GDA_OK;
 }
 
@@ -149,8 +87,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     struct gda_share share, *shares = NULL;
 
     gda_status status = gda_budget_share(state, &share);
-    if (status == GDA_OK)
-        status = write_tables(state);
+    if (status == GDA_OK && state->boot->teams > 1)
+        status = gda_inter_team_open(state);
     if (status == GDA_OK)
         status = gda_pinned_alloc(state->device->backend, PAGE, &state->activity,
                                   (void **)&state->large.common.activity);
@@ -167,6 +105,7 @@ gda_status gda_collectives_open(struct gda_collectives *state)
 
     state->large.common.comm = state->pipes.comm = state->rma->handle;
     state->small.common = state->packets.common = state->large.common;
+    state->inter.large = state->large;
     state->pipes.blocks = MIN(limits->pipes, limits->resident);
     state->pipes.usual_blocks = MIN(limits->blocks, state->pipes.blocks);
     return open_inter_team_window(state);
@@ -178,6 +117,7 @@ void gda_collectives_close(struct gda_collectives *state)
     gda_trace_free(state->trace);
     gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
+    free(state->neighbours);
     free(state->premuls);
 }
 

@@ -1,321 +1,381 @@
 /*
- * Hierarchical all-reduce between teams, and the collectives that are parts of it. Each rank owns
- * one slice. In every other team, an owner's rail peer reduces the slice of that team's inputs and
- * sends the partial. It receives the result, which its team reads from it. A reduce has one output,
- * and a broadcast one input.
+ * Hierarchical all-reduce between teams, and the collectives that are parts of it. A chunk is
+ * reduced in each team onto its rails, goes up and down the levels of launch/schedule.h, and is
+ * copied from the rails to the outputs.
+ *
+ * In step t, stage s works on chunk t - s. So each hop has a whole step in which to travel, while
+ * the block works on other chunks.
  */
 #pragma once
 
-#include "devkernels/primitives/net_slots.h"
+#include "devkernels/primitives/net_fifo.h"
 
-/* A chunk of one slice, in a whole buffer. */
-struct gda_byte_range {
-    uint64_t at, bytes;
-};
-
-GDA_DEVICE struct gda_byte_range gda_range_of(const struct gda_large_call *call, int owner,
-                                              struct gda_chunk chunk)
+/* A team of one has nobody to wait for. The count still picks the staging's half. */
+GDA_DEVICE gda_status gda_hierarchical_barrier(struct gda_call_state *state,
+                                               enum gda_barrier_order order)
 {
-    uint64_t at = (uint64_t)owner * call->slice + chunk.at;
-    struct gda_byte_range range = {
-        at, gda_clip(call->total, at, gda_clip(call->slice, chunk.at, chunk.span))};
-    return range;
-}
-
-GDA_DEVICE bool gda_hierarchical_reduces(const struct gda_large_call *call)
-{
-    return call->common.func != GDA_FUNC_ALL_GATHER && call->broadcast_root < 0;
-}
-
-/* A reduce-scatter writes only its own output, so it has nothing to release. */
-GDA_DEVICE enum gda_barrier_order gda_hierarchical_exit_order(const struct gda_large_call *call)
-{
-    return call->common.func != GDA_FUNC_REDUCE_SCATTER ? GDA_RELEASE : GDA_READS_DONE;
-}
-
-/* Whether a team has inputs for other teams' slices, and whether it wants their results. */
-GDA_DEVICE bool gda_team_sends(const struct gda_large_call *call, int team)
-{
-    int root = call->broadcast_root;
-    return root < 0 ? call->common.func != GDA_FUNC_ALL_GATHER
-                    : call->staging.routes[root].team == team;
-}
-
-GDA_DEVICE bool gda_team_receives(const struct gda_large_call *call, int team)
-{
-    int root = call->reduce_root;
-    return root < 0 ? call->common.func != GDA_FUNC_REDUCE_SCATTER
-                    : call->staging.routes[root].team == team;
-}
-
-GDA_DEVICE const char *gda_hierarchical_input(const struct gda_large_call *call, int member,
-                                              int owner, struct gda_chunk chunk)
-{
-    uint64_t at = gda_range_of(call, owner, chunk).at,
-             mapped_at = gda_smem()->large.headers[member].send;
-
-    if (call->common.func == GDA_FUNC_ALL_GATHER)
-        return call->common.send + chunk.at;
-    if (member == call->common.comm.member)
-        return call->common.send + at;
-    return mapped_at ? (const char *)(mapped_at + at) : gda_staged_input(call, member, owner);
-}
-
-/* The one input of a broadcast or an all-gather, where it is in this team. */
-GDA_DEVICE const char *gda_hierarchical_origin(const struct gda_large_call *call, int owner,
-                                               struct gda_chunk chunk)
-{
-    int root = call->broadcast_root;
-    return gda_hierarchical_input(call, root < 0 ? 0 : call->staging.routes[root].member, owner,
-                                  chunk);
-}
-
-/* Copies to the first `targets` that are listed. */
-GDA_DEVICE void gda_hierarchical_copy(const char *from, int targets, uint64_t bytes)
-{
-    struct gda_operands *operands = gda_operands_of(0);
-
-    GDA_EACH_ENTRY (target, targets)
-        gda_list_copy(0, target, operands->to[target], from, bytes);
-    gda_block_copy(targets, gda_whole_work());
-}
-
-/* Reduces the team's inputs for one slice into the first `targets` that are listed. */
-GDA_DEVICE void gda_hierarchical_reduce(const struct gda_large_call *call, int owner,
-                                        struct gda_chunk chunk, int targets)
-{
-    const struct gda_common *common = &call->common;
-    struct gda_reduction reduction = {gda_range_of(call, owner, chunk).bytes,
-                                      0,
-                                      common->comm.members,
-                                      targets,
-                                      0,
-                                      common->op,
-                                      (gda_type)common->type};
-
-    GDA_EACH_ENTRY (member, common->comm.members) {
-        gda_operands_of(0)->from[member] = gda_hierarchical_input(call, member, owner, chunk);
-        gda_operands_of(0)->scale[member] = gda_smem()->large.headers[member].scalar;
-    }
-    gda_block_reduce(reduction);
-}
-
-/* Stages what other members will read of an input that they have not mapped. */
-GDA_DEVICE void gda_hierarchical_stage(const struct gda_large_call *call, struct gda_chunk chunk)
-{
-    int self = call->common.comm.member;
-
-    if (gda_has_pointers(gda_smem()->large.send))
-        return;
-    GDA_COPY_FOR_EACH_RANK(call, {
-        struct gda_byte_range range = gda_range_of(call, rank, chunk);
-        gda_list_copy(0, entry, gda_staged_input(call, self, rank), call->common.send + range.at,
-                      call->staging.routes[rank].reducer == self ? 0 : range.bytes);
-    })
-}
-
-/* This team's contribution to one slice, into the first `targets` that are listed. */
-GDA_DEVICE void gda_hierarchical_contribute(const struct gda_large_call *call, int owner,
-                                            struct gda_chunk chunk, int targets)
-{
-    if (gda_hierarchical_reduces(call))
-        gda_hierarchical_reduce(call, owner, chunk, targets);
-    else
-        gda_hierarchical_copy(gda_hierarchical_origin(call, owner, chunk), targets,
-                              gda_range_of(call, owner, chunk).bytes);
-}
-
-GDA_DEVICE void gda_hierarchical_target(int target, char *to)
-{
-    if (gda_block().rank == (unsigned)target % gda_block().size)
-        gda_operands_of(0)->to[target] = to;
-}
-
-/* Lists where this rank's result goes, and returns how many places that is. */
-GDA_DEVICE int gda_hierarchical_results(const struct gda_large_call *call, struct gda_chunk chunk)
-{
-    const struct gda_common *common = &call->common;
-
-    if (common->func == GDA_FUNC_REDUCE_SCATTER) {
-        gda_hierarchical_target(0, common->recv + chunk.at);
-        return 1;
-    }
-    gda_hierarchical_target(0, gda_staged_result(call, common->comm.member));
-    gda_hierarchical_target(1, gda_slot_data(call, gda_hierarchical_slot(&call->staging, 0)));
-    return 2;
-}
-
-/* Sends this team's partials to their owners, and waits for those of this rank's own slice. */
-GDA_DEVICE gda_status gda_hierarchical_partials(const struct gda_large_call *call,
-                                                const struct gda_call_state *state,
-                                                struct gda_chunk chunk)
-{
-    const struct gda_staging *staging = &call->staging;
-    uint64_t ours = gda_hierarchical_slot(staging, 1 + staging->team);
-    uint64_t own_bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
-    bool sends = gda_team_sends(call, staging->team);
-    gda_status status = GDA_OK;
-
-    /* This rank's own slice comes last, while the others' partials travel. */
-    GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i <= staging->remote_owner_count; i++) {
-        struct gda_peer_slot remote_owner = staging->remote_owners[i];
-        bool own = i == staging->remote_owner_count;
-        uint64_t slot = own ? ours
-                            : gda_hierarchical_slot(staging, 1 + staging->teams + staging->slots +
-                                                                 remote_owner.slot);
-        if (sends) {
-            gda_hierarchical_target(0, gda_slot_data(call, slot));
-            gda_hierarchical_contribute(call, remote_owner.rank, chunk, 1);
-        }
-        if (own)
-            break;
-        if (state->group.rank == 0)
-            gda_slot_write_header(call, state, slot);
-        status = gda_slot_send(call, remote_owner.rank, ours, slot,
-                               sends ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
-    }
-    GDA_NO_UNROLL
-    for (int team = 0; status == GDA_OK && team < staging->teams; team++)
-        if (team != staging->team)
-            status = gda_slot_wait(call, state, staging->rail_peers[team].rank,
-                                   gda_hierarchical_slot(staging, 1 + team),
-                                   gda_team_sends(call, team) ? own_bytes : 0);
-    return status;
-}
-
-/* Makes this rank's result from the teams' partials. */
-GDA_DEVICE void gda_hierarchical_combine(const struct gda_large_call *call, uint64_t bytes,
-                                         int targets)
-{
-    const struct gda_common *common = &call->common;
-    const struct gda_staging *staging = &call->staging;
-    int first = call->broadcast_root < 0 ? 0 : staging->routes[call->broadcast_root].team;
-    const char *partials = gda_slot_data(call, gda_hierarchical_slot(staging, 1 + first));
-    struct gda_reduction reduction = {bytes,
-                                      GDA_SLOT_HEAD + staging->chunk,
-                                      staging->teams,
-                                      targets,
-                                      common->op == GDA_AVG ? common->comm.size : 0,
-                                      common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
-                                      (gda_type)common->type};
-
-    if (call->broadcast_root >= 0) {
-        gda_hierarchical_copy(partials, targets, bytes);
-        return;
-    }
-    if (gda_block().rank == 0)
-        gda_operands_of(0)->from[0] = partials;
-    gda_block_reduce(reduction);
-}
-
-/* Sends this rank's result to its rail peers, and waits for those of its remote owners. */
-GDA_DEVICE gda_status gda_hierarchical_return(const struct gda_large_call *call,
-                                              const struct gda_call_state *state,
-                                              struct gda_chunk chunk)
-{
-    const struct gda_staging *staging = &call->staging;
-    uint64_t result = gda_hierarchical_slot(staging, 0);
-    uint64_t bytes = gda_range_of(call, call->common.comm.rank, chunk).bytes;
-    bool receives = gda_team_receives(call, staging->team);
-    gda_status status = GDA_OK;
-
-    if (state->group.rank == 0)
-        gda_slot_write_header(call, state, result);
-    /* Each team starts with the next, so that they do not all send to the same one at once. */
-    GDA_NO_UNROLL
-    for (int i = 1; status == GDA_OK && i < staging->teams; i++) {
-        int team = (staging->team + i) % staging->teams;
-        struct gda_peer_slot rail_peer = staging->rail_peers[team];
-        status = gda_slot_send(call, rail_peer.rank,
-                               gda_hierarchical_slot(staging, 1 + staging->teams + rail_peer.slot),
-                               result, gda_team_receives(call, team) ? bytes : 0);
-    }
-    GDA_NO_UNROLL
-    for (int i = 0; status == GDA_OK && i < staging->remote_owner_count; i++) {
-        struct gda_peer_slot remote_owner = staging->remote_owners[i];
-        status =
-            gda_slot_wait(call, state, remote_owner.rank,
-                          gda_hierarchical_slot(staging, 1 + staging->teams + remote_owner.slot),
-                          receives ? gda_range_of(call, remote_owner.rank, chunk).bytes : 0);
-    }
-    return status;
-}
-
-GDA_DEVICE const char *gda_hierarchical_result_of(const struct gda_large_call *call, int owner)
-{
-    const struct gda_staging *staging = &call->staging;
-    struct gda_route route = staging->routes[owner];
-
-    if (route.member >= 0)
-        return gda_staged_result(call, route.member);
-    return gda_smem()->large.net_bases[route.reducer] + GDA_SLOT_HEAD +
-           gda_hierarchical_slot(staging, 1 + staging->teams + route.slot);
-}
-
-/* Follows a barrier behind the staging of the inputs. The barrier in here frees those, and the next
- * step's, or the next call's header, frees the results. */
-GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_large_call *call,
-                                            struct gda_call_state *state, struct gda_chunk chunk)
-{
-    const struct gda_common *common = &call->common;
-    gda_status status = gda_hierarchical_partials(call, state, chunk);
-
-    if (status == GDA_OK && common->func == GDA_FUNC_BARRIER && state->block == 0)
-        status = gda_await_puts(call);
-    if (status != GDA_OK)
-        return status;
-    int targets = gda_hierarchical_results(call, chunk);
-    if (common->func != GDA_FUNC_ALL_GATHER)
-        gda_hierarchical_combine(call, gda_range_of(call, common->comm.rank, chunk).bytes, targets);
-    else
-        gda_hierarchical_contribute(call, common->comm.rank, chunk, targets);
-    status = gda_hierarchical_return(call, state, chunk);
-    if (status == GDA_OK)
-        status = gda_team_barrier(state, gda_hierarchical_exit_order(call));
-    if (status != GDA_OK || common->func == GDA_FUNC_REDUCE_SCATTER ||
-        (call->reduce_root >= 0 && call->reduce_root != common->comm.rank))
-        return status;
-    GDA_COPY_FOR_EACH_RANK(call, {
-        struct gda_byte_range range = gda_range_of(call, rank, chunk);
-        gda_list_copy(0, entry, common->recv + range.at, gda_hierarchical_result_of(call, rank),
-                      range.bytes);
-    })
+    if (state->call->comm.members > 1)
+        return gda_team_barrier(state, order);
+    state->barriers++;
     return GDA_OK;
 }
 
-GDA_DEVICE struct gda_chunk gda_first_chunk(const struct gda_large_call *call)
+/* Where a piece of a rail's buffer lies in a whole buffer. */
+GDA_DEVICE struct gda_byte_range gda_piece_of(const struct gda_inter_call *call,
+                                              struct gda_rail_chunk chunk, uint32_t piece, int rail)
 {
-    struct gda_chunk chunk = {gda_own_block() * call->chunk, call->chunk, 0};
-    return chunk;
+    const struct gda_schedule *schedule = &call->schedule;
+    uint64_t in_rail = (uint64_t)piece * schedule->piece;
+    struct gda_byte_range range = {chunk.at + (uint64_t)rail * schedule->span + in_rail, 0};
+
+    if (!gda_has_slices(schedule)) {
+        range.bytes =
+            gda_clip(schedule->bytes, range.at, gda_clip(schedule->span, in_rail, schedule->piece));
+    } else {
+        int rank = call->slice_owners[((uint64_t)chunk.pass * schedule->pieces + piece) *
+                                          (uint32_t)schedule->rails +
+                                      (uint32_t)rail];
+        range.at = rank < 0 ? 0 : (uint64_t)rank * schedule->bytes + chunk.at;
+        range.bytes = rank < 0 ? 0 : gda_clip(schedule->bytes, chunk.at, schedule->piece);
+    }
+    range.at = range.bytes ? range.at : 0;
+    return range;
 }
 
-GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_large_call *given,
+GDA_DEVICE char *gda_rail_buffer(int rail, struct gda_places places)
+{
+    return gda_smem()->large.net_bases[rail] + places.slot;
+}
+
+/* Where the rank puts what it brings to a level. In a single trip that is its own inbox, since the
+ * result would overwrite what is still being sent. */
+GDA_DEVICE char *gda_partial_at(const struct gda_inter_call *call, int level, uint64_t at,
+                                struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_level *top = &schedule->levels[schedule->top];
+
+    return call->window.base + places.slot +
+           (gda_is_one_trip(schedule, level) ? gda_inbox_at(top, top->position) : at);
+}
+
+/* What a member has staged for a rail, before the team barrier of this count. */
+GDA_DEVICE char *gda_staged_for(const struct gda_inter_call *call, uint64_t *control,
+                                uint64_t barriers, int rail)
+{
+    return gda_block_staging(&call->large, gda_own_block(), control) +
+           (barriers % 2 * (uint32_t)call->schedule.rails + (uint32_t)rail) * call->large.chunk;
+}
+
+/* A batch is reduced in one go, and sources are read fastest if they are aligned alike. */
+GDA_DEVICE bool gda_stages_for_itself(const struct gda_inter_call *call, uint64_t at)
+{
+    return call->schedule.batch > 1 ||
+           (GDA_SLOW_UNALIGNED && (uintptr_t)(call->large.common.send + at) % 16 != 0);
+}
+
+/* Stages one batch of an input that the team has not mapped. */
+GDA_OUTLINED void gda_hierarchical_stage(const struct gda_inter_call *call,
+                                         struct gda_rail_chunk chunk, uint32_t first,
+                                         uint64_t barriers)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_common *common = &call->large.common;
+    int rails = schedule->rails;
+
+    if (gda_has_pointers(gda_smem()->large.send))
+        return;
+    GDA_COPY_EACH(item, (int)gda_clip(schedule->pieces, first, schedule->batch) * rails, {
+        int rail = item % rails;
+        uint32_t piece = (uint32_t)(item / rails);
+        struct gda_byte_range range = gda_piece_of(call, chunk, first + piece, rail);
+        bool needed = rail != schedule->rail || gda_stages_for_itself(call, range.at);
+        gda_list_copy(0, entry,
+                      gda_staged_for(call, common->comm.control, barriers, rail) +
+                          piece * schedule->piece,
+                      common->send + range.at, needed ? range.bytes : 0);
+    })
+}
+
+/* Reduces the members' inputs of one batch for this rank's rail. */
+GDA_OUTLINED void gda_hierarchical_collect(const struct gda_inter_call *call,
+                                           struct gda_rail_chunk chunk, uint32_t first,
+                                           uint64_t barriers, char *to)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_common *common = &call->large.common;
+    const struct gda_large_smem *large = &gda_smem()->large;
+    struct gda_operands *operands = gda_operands_of(0);
+    struct gda_byte_range range = gda_piece_of(call, chunk, first, schedule->rail);
+    uint64_t bytes = schedule->batch > 1
+                         ? gda_clip(schedule->pieces, first, schedule->batch) * schedule->piece
+                         : range.bytes;
+    struct gda_reduction reduction = {bytes,
+                                      0,
+                                      common->comm.members,
+                                      1,
+                                      schedule->team_divisor,
+                                      common->op,
+                                      (gda_type)common->type};
+
+    if (!bytes)
+        return;
+    GDA_EACH_ENTRY (member, common->comm.members) {
+        uint64_t mapped_at = large->headers[member].send;
+        if (member == schedule->rail && (mapped_at || !gda_stages_for_itself(call, range.at)))
+            mapped_at = (uintptr_t)common->send;
+        operands->from[member] =
+            mapped_at ? (const char *)(mapped_at + range.at)
+                      : gda_staged_for(call, large->controls[member], barriers, schedule->rail);
+        operands->scale[member] = large->headers[member].scalar;
+        operands->to[member] = to;
+    }
+    gda_block_reduce(reduction);
+}
+
+/* The header exchange stands for the first batch's barrier. */
+GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
+                                      struct gda_call_state *state, struct gda_rail_chunk chunk,
+                                      struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    bool staged = !gda_members_mapped(&call->large.common).all_inputs;
+
+    GDA_NO_UNROLL
+    for (uint32_t first = 0; first < schedule->pieces; first += schedule->batch) {
+        if (staged && (chunk.index || first)) {
+            gda_hierarchical_stage(call, chunk, first, state->barriers + 1);
+            gda_status status = gda_hierarchical_barrier(state, GDA_RELEASE);
+            if (status != GDA_OK)
+                return status;
+        }
+        if (schedule->rail < schedule->rails && chunk.bytes)
+            gda_hierarchical_collect(call, chunk, first, state->barriers,
+                                     gda_partial_at(call, 0, 0, places) + first * schedule->piece);
+    }
+    /* Other teams must not get what was read from a member that has given up. */
+    return call->large.common.comm.members > 1
+               ? gda_group_status(state->group, gda_block_fault(&call->large.common.comm))
+               : GDA_OK;
+}
+
+/* Copies a broadcast's or an all-gather's input to the rails that carry it. */
+GDA_OUTLINED void gda_hierarchical_push(const struct gda_inter_call *call,
+                                        struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    bool gathers = gda_has_slices(schedule);
+
+    if (gathers ? chunk.pass != schedule->own_pass : schedule->rail != schedule->root_member)
+        return;
+    GDA_COPY_EACH(item, gathers ? 1 : schedule->rails, {
+        uint64_t at = chunk.at + (uint64_t)item * schedule->span;
+        uint64_t bytes = gda_clip(schedule->bytes, at, gathers ? schedule->piece : schedule->span);
+        gda_list_copy(0, entry,
+                      gda_rail_buffer(gathers ? schedule->rail % schedule->rails : item, places) +
+                          schedule->own_piece_at,
+                      call->large.common.send + (bytes ? at : 0), bytes);
+    })
+}
+
+/* Only a rail knows from its credits that its buffer is free. */
+GDA_DEVICE gda_status gda_team_spread(const struct gda_inter_call *call,
+                                      struct gda_call_state *state, struct gda_rail_chunk chunk,
+                                      struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    bool to_others = gda_has_slices(schedule) ? call->large.common.comm.members > schedule->rails
+                                              : schedule->root_member >= 0;
+    gda_status status =
+        to_others && schedule->has_credits ? gda_hierarchical_barrier(state, GDA_RELEASE) : GDA_OK;
+
+    if (status != GDA_OK)
+        return status;
+    gda_hierarchical_push(call, chunk, places);
+    return to_others ? gda_hierarchical_barrier(state, GDA_RELEASE) : GDA_OK;
+}
+
+/* Reduces the group's partials of the part that this rank owns, in the order of their positions. */
+GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
+                                   struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_level *group = &schedule->levels[level];
+    const struct gda_common *common = &call->large.common;
+    struct gda_operands *operands = gda_operands_of(0);
+    struct gda_byte_range own = gda_held_at(schedule, level + 1, chunk);
+    char *slot = call->window.base + places.slot;
+    bool listed = group->size <= GDA_MAX_TEAM;
+    struct gda_reduction reduction = {own.bytes,
+                                      listed ? 0 : group->part,
+                                      group->size,
+                                      1,
+                                      group->divisor,
+                                      common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
+                                      (gda_type)common->type};
+
+    if (!group->size || !own.bytes)
+        return;
+    const char *partial = gda_partial_at(call, level, own.at, places);
+    GDA_COPY_EACH(
+        item, !listed,
+        gda_list_copy(0, item, slot + gda_inbox_at(group, group->position), partial, own.bytes))
+    GDA_EACH_ENTRY (position, listed ? group->size : 1) {
+        operands->from[position] =
+            listed && position == group->position ? partial : slot + gda_inbox_at(group, position);
+        operands->to[position] = gda_partial_at(call, level + 1, own.at, places);
+    }
+    gda_block_reduce(reduction);
+}
+
+/* Copies what this rank is to get of a chunk from its team's rails. */
+GDA_OUTLINED void gda_hierarchical_gather(const struct gda_inter_call *call,
+                                          struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_common *common = &call->large.common;
+    bool scatters = schedule->func == GDA_FUNC_REDUCE_SCATTER;
+    bool is_root = schedule->rail == schedule->root_member;
+    int rails = schedule->rails;
+
+    if (scatters                               ? chunk.pass != schedule->own_pass
+        : schedule->func == GDA_FUNC_BROADCAST ? is_root && common->send == common->recv
+                                               : schedule->func == GDA_FUNC_REDUCE && !is_root)
+        return;
+    GDA_COPY_EACH(item, scatters ? 1 : (int)schedule->pieces * rails, {
+        /* Each member starts with its own rail. */
+        int rail = (schedule->rail + item) % rails;
+        uint32_t piece = (uint32_t)(item / rails);
+        struct gda_byte_range range = gda_piece_of(call, chunk, piece, rail);
+        if (scatters) {
+            range.bytes = gda_clip(schedule->bytes, chunk.at, schedule->piece);
+            range.at = range.bytes ? chunk.at : 0;
+        }
+        gda_list_copy(0, entry, common->recv + range.at,
+                      gda_rail_buffer(rail, places) +
+                          (scatters ? schedule->own_piece_at : piece * schedule->piece),
+                      range.bytes);
+    })
+}
+
+/* The first barrier also ends the team's reading of the chunk's inputs. */
+GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
+                                       struct gda_call_state *state, struct gda_rail_chunk chunk,
+                                       struct gda_places places)
+{
+    gda_status status = gda_hierarchical_barrier(state, GDA_RELEASE);
+
+    if (status != GDA_OK)
+        return status;
+    gda_hierarchical_gather(call, chunk, places);
+    if (!call->schedule.has_credits)
+        return GDA_OK;
+    status = gda_hierarchical_barrier(state, GDA_READS_DONE);
+    return status == GDA_OK ? gda_fifo_credits(call, GDA_SEND_CREDITS) : status;
+}
+
+/* `turn` counts the block's chunks with credits, or else its calls. */
+GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
+                                            struct gda_call_state *state, int stage, uint32_t index,
+                                            uint64_t turn)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    struct gda_rail_chunk chunk = gda_rail_chunk_at(schedule, state->block, index);
+    struct gda_places places = {state->block * call->block_bytes + schedule->slots_at +
+                                    turn % schedule->slots * schedule->slot_bytes,
+                                gda_signatures_at(call, state, 0)};
+    gda_status status = GDA_OK;
+
+    if (stage)
+        status = gda_hop_receive(call, stage - 1, chunk, places);
+    else if (schedule->has_credits && turn >= schedule->slots)
+        status = gda_fifo_credits(call, GDA_AWAIT_CREDITS);
+    if (status != GDA_OK)
+        return status;
+    if (stage == gda_hops(schedule))
+        return gda_team_deliver(call, state, chunk, places);
+    if (!stage)
+        status = gda_reduces(schedule) ? gda_team_reduce(call, state, chunk, places)
+                                       : gda_team_spread(call, state, chunk, places);
+    else if (stage <= schedule->top + 1 && gda_reduces(schedule))
+        gda_level_reduce(call, stage - 1, chunk, places);
+    return status == GDA_OK ? gda_hop_send(call, stage, chunk, places) : status;
+}
+
+/* Follows the user's puts to other teams with a signal on every channel, and waits for theirs. */
+GDA_DEVICE gda_status gda_await_puts(const struct gda_common *call)
+{
+    const gda_dev_comm *comm = &call->comm;
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (uint32_t turn = 0; turn < 2 * comm->channels; turn++) {
+        GDA_EACH_ENTRY (peer, status == GDA_OK ? comm->size : 0)
+            if (gda_member_for(comm, peer) < 0)
+                status = turn < comm->channels ? gda_fifo_signal(call, peer, turn, GDA_PUTS_DONE)
+                                               : gda_fifo_wait(call, peer, turn, GDA_PUTS_DONE);
+    }
+    return gda_group_status(gda_block(), status);
+}
+
+/* The second round tells each rank that the puts have reached all the others too. */
+GDA_DEVICE gda_status gda_barrier_of_teams(const struct gda_inter_call *call,
                                            struct gda_call_state *state)
 {
-    const struct gda_large_call *call = gda_call_in_smem(given);
-    const gda_dev_comm *comm = &call->common.comm;
+    gda_status status = GDA_OK;
 
-    *state = gda_call_begin(&call->common, state->block);
-    gda_inter_team_begin(call, state->block);
-    GDA_EACH_ENTRY (member, comm->members)
-        gda_smem()->large.net_bases[member] =
-            (char *)gda_peer_pointer(gda_channel_to(comm, gda_member_of(comm, member).rank, 0),
-                                     gda_at(call->staging.net_window, 0), 0);
-    struct gda_chunk chunk = gda_first_chunk(call);
-    gda_hierarchical_stage(call, chunk);
-    /* No member writes to another's output. */
-    struct gda_peer_pointers unmapped = {NULL, 0, 0};
-    gda_status status = gda_buffers_exchange(call, state, gda_smem()->large.send, unmapped);
-    while (status == GDA_OK) {
-        status = gda_hierarchical_step(call, state, chunk);
-        chunk.at += gda_block_count() * chunk.span;
-        if (status != GDA_OK || chunk.at >= call->slice)
-            break;
-        gda_hierarchical_stage(call, chunk);
-        status = gda_team_barrier(state, GDA_RELEASE);
+    GDA_NO_UNROLL
+    for (unsigned round = 0; status == GDA_OK && round < 2; round++) {
+        status = gda_teams_agree(call, state, round);
+        if (status == GDA_OK && !round && !state->block)
+            status = gda_await_puts(&call->large.common);
+        if (status == GDA_OK)
+            status = gda_hierarchical_barrier(state, GDA_RELEASE);
     }
     return status;
 }
 
-GDA_COLLECTIVE(gda_hierarchical, struct gda_large_call, gda_hierarchical_run)
+GDA_DEVICE gda_status gda_hierarchical_open(const struct gda_inter_call *call,
+                                            struct gda_call_state *state)
+{
+    const gda_dev_comm *comm = &call->large.common.comm;
+    /* No member writes to another's output. */
+    struct gda_peer_pointers unmapped = {NULL, 0, 0};
+
+    GDA_EACH_ENTRY (rail, call->schedule.rails)
+        gda_smem()->large.net_bases[rail] = (char *)gda_peer_pointer(
+            gda_channel_to(comm, gda_member_of(comm, rail).rank, 0), gda_at(call->window, 0), 0);
+    state->barriers++;
+    if (gda_reduces(&call->schedule))
+        gda_hierarchical_stage(call, gda_rail_chunk_at(&call->schedule, state->block, 0), 0,
+                               state->barriers);
+    return gda_buffers_exchange(&call->large, state, gda_smem()->large.send, unmapped);
+}
+
+GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,
+                                           struct gda_call_state *state)
+{
+    const struct gda_inter_call *call = gda_inter_team_begin(given, state);
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_common *common = &call->large.common;
+    uint64_t *turns = common->comm.control + GDA_FIFO_TURNS_AT(common->buffers_at, state->block);
+    uint64_t first_turn = schedule->has_credits ? gda_arch_load(turns) : state->sequence;
+    uint32_t stages = (uint32_t)gda_hops(schedule) + 1;
+    gda_status status = gda_hierarchical_open(call, state);
+
+    if (status == GDA_OK && schedule->func == GDA_FUNC_BARRIER)
+        return gda_barrier_of_teams(call, state);
+    if (schedule->has_credits && state->group.rank == 0)
+        gda_arch_store(turns, first_turn + schedule->chunks);
+    GDA_NO_UNROLL
+    for (uint32_t step = 0; status == GDA_OK && step + 1 < schedule->chunks + stages; step++) {
+        GDA_NO_UNROLL
+        for (uint32_t stage = 0; status == GDA_OK && stage < stages; stage++)
+            if (step - stage < schedule->chunks)
+                status = gda_hierarchical_step(call, state, (int)stage, step - stage,
+                                               first_turn + (step - stage));
+    }
+    return status;
+}
+
+GDA_COLLECTIVE(gda_hierarchical, struct gda_inter_call, gda_hierarchical_run)

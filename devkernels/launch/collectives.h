@@ -2,6 +2,7 @@
 #pragma once
 
 #include "devkernels/launch/kernels.h"
+#include "devkernels/launch/schedule.h"
 #include "devkernels/launch/trace.h"
 
 /* A block alternates between two sets of packet buffers, each set with one for every member. In
@@ -14,6 +15,7 @@
 
 /* A block's counters have a line each, in front of the packet buffers. */
 #define GDA_COUNTERS_AT(buffers_at, block) ((buffers_at) - GDA_LINE * ((block) + 1))
+#define GDA_FIFO_TURNS_AT(buffers_at, block) (GDA_COUNTERS_AT(buffers_at, block) + 2)
 
 /* Flags repeat after twice this many calls, so packets are cleared whenever this many have run. */
 #define GDA_CLEAR_PERIOD (UINT64_C(1) << 30)
@@ -102,19 +104,6 @@ struct gda_peer_pointers {
     uint64_t serial; /* unless it is 0, the views hold only while views[-1] equals it */
 };
 
-/* A rank as this one sees it. */
-struct gda_route {
-    int32_t team;
-    int32_t member;  /* in this rank's team, or -1 */
-    int32_t reducer; /* the member of this rank's team that reduces and receives its slice */
-    int32_t slot;    /* where, if it is of another team */
-};
-
-/* A rank of another team, and the slot that its team or this one keeps for a slice's result. */
-struct gda_peer_slot {
-    int32_t rank, slot;
-};
-
 /* One rank's part of an all-to-all-v, as its receiver works it out. In bytes. */
 struct gda_part_range {
     uint64_t bytes, offset;
@@ -125,28 +114,15 @@ struct gda_part_range {
  * Each block has staging of its own. In the control words, with one team and with several:
  *
  *   slot[GDA_PIPELINE_SLOTS], each with inputs[member] and results[member] | part range[rank]
- *   result | input[rank] | part range[rank]
- *
- * and in the net window, as slots (a header, then a chunk) for other teams:
- *
- *   result | partial[team] | result[slot] | outgoing[slot] | from[rank] | to[rank]
+ *   2 halves, each with inputs[rail], or an all-to-all's inputs[member] | part range[rank]
  */
 #define GDA_PIPELINE_SLOTS 4U
 /* The vectors that a lane of a short sum loads at once, and so the most members that it has. */
 #define GDA_MAPPED_SUM_LOADS 8
-#define GDA_SLOT_HEAD 64U
-#define GDA_NET_BLOCKS 16U
-#define GDA_STRIPE_BYTES 32768U
 
 struct gda_staging {
-    uint64_t intra_at, intra_bytes, inter_bytes; /* the last two are one block's */
-    uint32_t chunk, all_to_all_chunk;            /* the second is an all-to-all's, and no larger */
-    uint32_t slot_bytes;                         /* of a pipeline */
-    int32_t team, teams, slots, remote_owner_count;
-    const struct gda_route *routes;            /* by rank */
-    const struct gda_peer_slot *remote_owners; /* whose slices this rank reduces for its team */
-    const struct gda_peer_slot *rail_peers;    /* by team: who reduces this rank's slice there */
-    gda_dev_window net_window;
+    uint64_t intra_at, intra_bytes; /* the second is one block's */
+    uint32_t slot_bytes;            /* of a pipeline */
 };
 
 struct gda_varying {
@@ -170,8 +146,7 @@ struct gda_large_call {
     struct gda_common common;
     int32_t broadcast_root, reduce_root; /* or -1 */
     uint64_t count;
-    /* In bytes. Between teams the last slices may be short, or empty. In one team, `slice` is the
-     * whole buffer unless the collective itself has slices. */
+    /* In bytes. `slice` is the whole buffer unless the collective itself has slices. */
     uint64_t slice, total;
     uint64_t chunk; /* of each slice, in one step through the staging */
     /* In one team: */
@@ -186,6 +161,31 @@ struct gda_large_call {
     struct gda_peer_pointers send, recv;
     struct gda_staging staging;
     struct gda_varying varying;
+};
+
+/*
+ * Between teams, the net window holds:
+ *
+ *   for each block      signatures[set][neighbour] | small slot[2] | slot[]
+ *   then for each       an all-to-all's from[rank] | to[rank], each a head and a chunk
+ *
+ * A slot of the first kind is a rail buffer, and then an inbox for each level.
+ */
+#define GDA_NET_BLOCKS 16U
+#define GDA_SIGNATURE_SETS 4U
+#define GDA_SIGNATURE_BYTES 32U
+#define GDA_SLOT_HEAD 64U
+
+struct gda_inter_call {
+    union {
+        struct gda_common common;
+        struct gda_large_call large;
+    };
+    struct gda_schedule schedule;
+    gda_dev_window window;
+    const int32_t *neighbours;   /* the ranks of each level's group */
+    const int32_t *slice_owners; /* by pass, piece and rail: a rank, or -1 */
+    uint64_t block_bytes, signature_set_bytes, pairs_at, pair_bytes;
 };
 
 #define GDA_LAUNCH_TRANSFERS 64
@@ -233,6 +233,7 @@ struct gda_launch {
         struct gda_one_shot_call small;
         struct gda_packets_call packets;
         struct gda_large_call large;
+        struct gda_inter_call inter;
         struct gda_send_recv_call transfers;
     } args;
 };

@@ -4,6 +4,9 @@
 #include <gdactl/device/transfer.h>
 
 #define GDA_PREMUL_SUM (GDA_AVG + 1)
+/* What an average divides by: `ranks`, over 2 to the `shift` if the type is a narrow float. */
+#define GDA_DIVISOR_BITS 24
+#define GDA_DIVISOR(ranks, shift) ((ranks) | (shift) << GDA_DIVISOR_BITS)
 #define GDA_GPU_LANES 512U
 
 /* NVIDIA has no such types, so its kernels are spared their code. */

@@ -113,8 +113,11 @@ GDA_DEVICE uint64_t gda_average(gda_type type, uint64_t sum, int32_t ranks)
 {
     if (type == GDA_FLOAT64)
         return gda_bits_of_double(gda_double_of(sum) / ranks);
-    if (gda_is_float(type))
-        return gda_bits_of(gda_float_of((uint32_t)sum) / (float)ranks);
+    if (gda_is_float(type)) {
+        uint32_t shift = GDA_SIZE_OF(type) < 4 ? (uint32_t)ranks >> GDA_DIVISOR_BITS : 0;
+        uint32_t divisor = gda_bits_of((float)(ranks - (int32_t)(shift << GDA_DIVISOR_BITS)));
+        return gda_bits_of(gda_float_of((uint32_t)sum) / gda_float_of(divisor - (shift << 23)));
+    }
     if (GDA_SIZE_OF(type) == 8)
         return gda_is_signed(type) ? (uint64_t)((int64_t)sum / ranks) : sum / (uint32_t)ranks;
     uint32_t wrapped = (uint32_t)gda_widen(type, sum);

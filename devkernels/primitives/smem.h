@@ -19,7 +19,7 @@ struct gda_reduction {
     uint64_t bytes;
     uint32_t stride; /* if not 0, the sources lie this far apart, and only the first is listed */
     int32_t sources, targets;
-    int32_t divisor; /* 0 except in an average */
+    int32_t divisor; /* 0 except in an average; see GDA_DIVISOR */
     uint32_t op;
     gda_type type;
 };
@@ -63,7 +63,7 @@ struct gda_large_smem {
     /* Between teams: */
     struct gda_peer_pointers send;
     char *net_bases[GDA_MAX_TEAM]; /* its part of the net window */
-    struct gda_large_call call;
+    struct gda_inter_call call;
 };
 
 struct gda_smem {
@@ -102,17 +102,6 @@ GDA_DEVICE char *gda_chunk_of(const char *operand, struct gda_chunk chunk)
 {
     uintptr_t address = (uintptr_t)operand;
     return (char *)(address + (address & GDA_IN_SLOT ? GDA_IN_SLOT + chunk.slot_at : chunk.at));
-}
-
-GDA_DEVICE uint64_t gda_min(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
-/* How much of `length` bytes lies in the `span` from `at` on. */
-GDA_DEVICE uint64_t gda_clip(uint64_t length, uint64_t at, uint64_t span)
-{
-    return at < length ? gda_min(length - at, span) : 0;
 }
 
 GDA_DEVICE const char *gda_source(const struct gda_operands *operands, uint32_t stride, int source)

@@ -200,6 +200,23 @@ static void with_teams_of_any_size(void)
             on_gpu ? 400000 : 12000, true);
 }
 
+/* Three levels of equal groups and of unequal ones, unequal teams, and one group that is too large
+ * for a single trip. */
+static void on_several_levels(void)
+{
+    static const struct rig rigs[] = {
+        {8, .team_size = 1, .radix = 2},
+        {11, .team_size = 1, .radix = 3, .channels = 2},
+        {5, .team_size = 1, .radix = 2, .blocks = 2},
+        {11, .team_size = 2, .radix = 2},
+        {10, .team_size = 1},
+    };
+
+    /* On host memory, tcp and the other paths share these out. */
+    for (size_t i = !on_gpu && rig_path != GDA_PATH_TCP; i < COUNT_OF(rigs); i += on_gpu ? 1 : 2)
+        run(rigs[i], 2, on_gpu ? 400000 : 12000, true);
+}
+
 static void with_teams_whose_ranks_alternate(void)
 {
     run((struct rig){.size = 5, .hosts = 2}, 3, on_gpu ? 400000 : 12000, true);
@@ -237,6 +254,7 @@ static void short_sums_of_aligned_buffers(void)
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
+        TEST(on_several_levels),
         TEST(at_each_number_of_ranks),
         TEST(through_the_whole_staging),
         TEST(with_teams_of_any_size),
@@ -248,5 +266,6 @@ int main(int argc, char **argv)
     rig_choose(&argc, &argv);
     /* Only a NIC leads to a host that is not there. */
     bool nic = rig_path == GDA_PATH_VERBS || rig_path == GDA_PATH_DIRECT;
-    return suite_run(argc, argv, tests, COUNT_OF(tests) - !nic);
+    bool no_levels = rig_path == GDA_PATH_MAPPED || as_processes;
+    return suite_run(argc, argv, tests + no_levels, COUNT_OF(tests) - no_levels - !nic);
 }

@@ -80,6 +80,7 @@ static void no_rank_leaves_a_barrier_before_all_have_come(void)
     rounds_done = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CU_ASSERT_FATAL(rounds_done != MAP_FAILED);
     rig_run((struct rig){5, count_between_barriers, .team_size = 2});
+    rig_run((struct rig){5, count_between_barriers, .radix = 2});
     munmap(rounds_done, 4096);
 }
 
@@ -184,7 +185,8 @@ static void disagree(struct rank *self)
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
     ranks_barrier();
-    if (self->rank == 1)
+    /* Of many, each half agrees within itself, so a tree finds the difference only at its top. */
+    if (self->size > 3 ? self->rank >= self->size / 2 : self->rank == 1)
         work = (struct workload){mismatch->func,
                                  mismatch->type,
                                  mismatch->op,
@@ -196,7 +198,7 @@ static void disagree(struct rank *self)
     rig_launch(self, &work);
     snprintf(text, sizeof text, "disagree on the %s", mismatch->text);
     CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, text);
-    CHECK(strstr(gda_last_error(), ": ranks 0 and 1") ||
+    CHECK(self->size > 3 || strstr(gda_last_error(), ": ranks 0 and 1") ||
           strstr(gda_last_error(), ": ranks 1 and 2"));
     CHECK(mismatch->func != GDA_FUNC_BROADCAST || strstr(gda_last_error(), "broadcast: "));
     CHECK(rig_launch(self, &work) == GDA_ERR_MISMATCH);
@@ -206,6 +208,10 @@ static void ranks_that_disagree_all_get_an_error(void)
 {
     for (mismatch = disputes; mismatch < disputes + COUNT_OF(disputes); mismatch++)
         rig_run((struct rig){3, disagree, .lanes = mismatch->usual ? 9 : 2, .fails = true});
+    for (mismatch = disputes + 1;
+         rig_path != GDA_PATH_MAPPED && mismatch < disputes + COUNT_OF(disputes); mismatch += 2)
+        rig_run((struct rig){mismatch->others_large ? 10 : 8, disagree, .fails = true,
+                             .radix = mismatch->others_large ? 0 : 2});
 }
 
 static bool large_call;
@@ -221,6 +227,9 @@ static void come_too_late(struct rank *self)
     for (int turn = 0; turn < 2; turn++) {
         if (turn == self->rank) {
             gda_all_reduce(data, data, count, GDA_INT8, GDA_SUM, self->comm, self->stream);
+            /* Another team has a copy of the input, so there only the next call must fail. */
+            if (rig_path != GDA_PATH_MAPPED)
+                gda_comm_barrier(self->comm, self->stream);
             CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT,
                         "all_reduce: rank 0 gave up waiting for rank 1");
         }

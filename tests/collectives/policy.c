@@ -1,6 +1,8 @@
 /* The launch policy. */
 #include <sys/param.h>
 
+#include <sys/param.h>
+
 #include "dataplane/collectives/plan.h"
 #include "tests/support/suite.h"
 
@@ -8,7 +10,8 @@
 
 static struct gda_limits one_team(bool gpu, unsigned members, unsigned fixed_blocks)
 {
-    return gda_policy_limits((struct gda_shape){gpu, members, 1, members, members, fixed_blocks});
+    return gda_policy_limits(
+        (struct gda_shape){gpu, members, 1, members, members, fixed_blocks, members, 0});
 }
 
 static void the_ladder_rises_with_size(void)
@@ -115,23 +118,22 @@ static void check_buffering(const struct gda_limits *limits)
 static void check_staging(struct gda_shape shape)
 {
     struct gda_limits limits = gda_policy_limits(shape);
-    struct gda_areas areas = gda_policy_areas(&limits);
 
-    CU_ASSERT(limits.staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
-                  areas.inter_pipes <=
-              GDA_STAGING_LIMIT);
-    CU_ASSERT(limits.all_to_all_chunk <= limits.chunk && limits.intra_ring >= GDA_MIN_PIPE_BYTES);
+    CU_ASSERT(gda_staging_bytes(&limits) <=
+              (shape.teams > 16 ? 4 * howmany(shape.teams, 16384) : 1) * GDA_STAGING_LIMIT);
+    CU_ASSERT(limits.intra_ring >= GDA_MIN_PIPE_BYTES);
     CU_ASSERT(shape.teams == 1 || limits.staged_blocks <= GDA_NET_BLOCKS);
     if (!shape.fixed_blocks && shape.ranks <= (shape.gpu ? 94 : 47))
         check_buffering(&limits);
-    CU_ASSERT(shape.ranks > 4096 || (limits.all_to_all_chunk >= 256 && limits.pipes));
+    CU_ASSERT(shape.ranks > 4096 ||
+              ((shape.teams == 1 || limits.all_to_all_chunk >= 256) && limits.pipes));
 
     /* Teams of other sizes must lay out what they share in the same way. */
     shape.members = shape.fewest;
     struct gda_limits other = gda_policy_limits(shape);
     CU_ASSERT(other.chunk == limits.chunk && other.all_to_all_chunk == limits.all_to_all_chunk &&
               other.pipes == limits.pipes && other.inter_ring == limits.inter_ring &&
-              other.staged_blocks == limits.staged_blocks);
+              other.staged_blocks == limits.staged_blocks && other.net_slot == limits.net_slot);
 }
 
 static void staging_is_bounded_whatever_the_ranks(void)
@@ -143,7 +145,7 @@ static void staging_is_bounded_whatever_the_ranks(void)
             unsigned team = teams[i / 2 / COUNT_OF(pins)], members = team < ranks ? team : ranks;
             check_staging((struct gda_shape){i % 2, ranks, (ranks + members - 1) / members, members,
                                              (ranks - 1) % members + 1,
-                                             pins[i / 2 % COUNT_OF(pins)]});
+                                             pins[i / 2 % COUNT_OF(pins)], members, 64});
         }
     }
 }

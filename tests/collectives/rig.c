@@ -70,7 +70,7 @@ void rig_run(struct rig rig)
 {
     struct world world = {
         rig.size,           rig.body,           .channels = rig.channels, .blocks = rig.blocks,
-        .lanes = rig.lanes, .fails = rig.fails, .paths = rig_path};
+        .lanes = rig.lanes, .fails = rig.fails, .paths = rig_path,        .radix = rig.radix};
 
     current = rig;
     if (rig.hosts) {
@@ -101,9 +101,11 @@ void rig_free(struct rank *self, const struct rig_memory *memory)
 
 void rig_shrink(struct rank *self)
 {
+    struct gda_limits *limits = &self->comm->collectives.limits;
+
     stage_limit_packets(self);
-    self->comm->collectives.limits.chunk = self->comm->collectives.limits.all_to_all_chunk =
-        on_gpu ? 2048 : 512;
+    limits->chunk = limits->all_to_all_chunk = on_gpu ? 2048 : 512;
+    limits->net_slot = 4 * limits->chunk;
 }
 
 void rig_own_stream(struct rank *copy)

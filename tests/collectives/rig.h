@@ -20,6 +20,7 @@ struct rig {
     /* On any path but `mapped`, a rank is a team of its own unless one of these is set. */
     unsigned team_size;
     int hosts; /* the ranks are dealt out to this many, which seem unable to share memory */
+    unsigned radix;
 };
 
 void rig_run(struct rig rig);

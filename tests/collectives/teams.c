@@ -36,8 +36,8 @@ static void between_two_teams(struct rank *self)
         uint64_t halves[2];
     } cases[] = {
         {GDA_FUNC_ALL_REDUCE, {2, 2}}, {GDA_FUNC_REDUCE_SCATTER, {1, 1}},
-        {GDA_FUNC_ALL_GATHER, {1, 1}}, {GDA_FUNC_BROADCAST, {2, 1}},
-        {GDA_FUNC_REDUCE, {1, 2}},
+        {GDA_FUNC_ALL_GATHER, {1, 1}}, {GDA_FUNC_BROADCAST, {2, 0}},
+        {GDA_FUNC_REDUCE, {0, 2}},
     };
     struct rig_memory memory = rig_memory(self, 2 * BYTES);
     uint64_t before[CHANNELS], after[CHANNELS];
@@ -52,9 +52,9 @@ static void between_two_teams(struct rank *self)
         count_traffic(self, after);
         for (unsigned channel = 0; channel < CHANNELS; channel++) {
             sent += after[channel] - before[channel];
-            CHECK(after[channel] - before[channel] > due / CHANNELS / 2);
+            CHECK(after[channel] - before[channel] >= due / CHANNELS / 2);
         }
-        CHECK(sent >= due && sent < due + due / 32);
+        CHECK(sent >= due && sent < due + BYTES / 64);
     }
     rig_free(self, &memory);
 }
@@ -123,6 +123,93 @@ static void open_alone(struct rank *self)
 static void a_barrier_opens_with_a_signature(void)
 {
     rig_run((struct rig){2, .body = open_alone});
+}
+
+/* Their sums do not fit the type. The last is the largest that fp16 has. */
+static void average_large_values(struct rank *self)
+{
+    static const struct {
+        gda_type type;
+        double value;
+    } cases[] = {{GDA_FLOAT16, 40000},
+                 {GDA_FLOAT8_E4M3, 320},
+                 {GDA_FLOAT8_E5M2, -32768},
+                 {GDA_FLOAT16, 65504}};
+    char *data = stage_window(self, 4096), values[2000];
+
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        size_t size = reference_size(cases[i].type), count = sizeof values / size;
+        uint64_t value = reference_from_double(cases[i].type, cases[i].value), wrong = 0;
+        for (size_t at = 0; at < sizeof values; at += size)
+            memcpy(values + at, &value, size);
+        ranks_copy(self, data, values, sizeof values);
+        MUST(gda_all_reduce(data, data, count, cases[i].type, GDA_AVG, self->comm, self->stream));
+        MUST(gda_comm_sync(self->comm, self->stream));
+        ranks_copy(self, values, data, sizeof values);
+        for (size_t at = 0; at < sizeof values; at += size)
+            wrong += memcmp(values + at, &value, size) != 0;
+        CHECK(wrong == 0);
+    }
+}
+
+static void the_mean_of_equal_values_is_that_value(void)
+{
+    rig_run((struct rig){4, average_large_values, .team_size = 2});
+    rig_run((struct rig){5, average_large_values, .team_size = 4});
+    rig_run((struct rig){10, average_large_values, .team_size = 2, .radix = 2});
+}
+
+static void count_connections(struct rank *self)
+{
+    char *data = stage_window(self, 65536);
+    int connected = 0;
+
+    for (uint64_t count = 2; count <= 16384; count *= 8192)
+        rig_try(self, &(struct workload){GDA_FUNC_ALL_REDUCE, GDA_FLOAT32, .count = count,
+                                         .send = data, .recv = data});
+    ranks_barrier();
+    for (int peer = 0; peer < self->size; peer++)
+        connected += peer != self->rank && gda_peer_of(&self->comm->net, peer)->ready;
+    /* One on each level, and the two ranks beside it, which carry faults. */
+    CHECK(connected >= 4 && connected <= 6);
+    ranks_barrier();
+}
+
+static void a_tree_connects_only_neighbours(void)
+{
+    bool chosen = on_gpu;
+
+    /* A GPU has too few queues for so many ranks. */
+    on_gpu = false;
+    rig_run((struct rig){16, count_connections, .radix = 2});
+    on_gpu = chosen;
+}
+
+/* The others then send their last credits to a rank that has gone. */
+static void leave_at_once(struct rank *self)
+{
+    struct rig_memory memory = rig_memory(self, BYTES);
+    struct rank own = *self;
+    gda_exchange exchange;
+    gda_comm_options options = stage_options(self, &exchange);
+
+    options.paths = rig_path;
+    options.independent = true;
+    MUST(gda_comm_create(&options, &own.comm));
+    rig_try(&own, &(struct workload){GDA_FUNC_BROADCAST, GDA_INT32, .count = BYTES / 4,
+                                     .send = memory.ordinary, .recv = memory.ordinary});
+    MUST(gda_comm_destroy(own.comm));
+    rig_free(self, &memory);
+}
+
+static void an_independent_rank_may_leave_as_soon_as_its_call_ends(void)
+{
+    bool chosen = on_gpu;
+
+    /* Freeing a GPU's memory would wait for the other ranks' kernels. */
+    on_gpu = false;
+    rig_run((struct rig){3, .body = leave_at_once});
+    on_gpu = chosen;
 }
 
 static void in_parts(struct rank *self)
@@ -203,6 +290,9 @@ int main(int argc, char **argv)
         TEST(traffic_is_spread_over_channels_and_does_not_grow_with_a_team),
         TEST(a_barrier_covers_puts_to_other_teams),
         TEST(a_barrier_opens_with_a_signature),
+        TEST(the_mean_of_equal_values_is_that_value),
+        TEST(a_tree_connects_only_neighbours),
+        TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

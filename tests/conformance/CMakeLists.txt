@@ -1,5 +1,5 @@
-add_executable(gdactl-conformance main.c kernels.c host.c messages.c scenarios.c)
-target_link_libraries(gdactl-conformance PRIVATE test-ranks)
+add_executable(gdactl-conformance main.c kernels.c host.c messages.c reductions.c scenarios.c)
+target_link_libraries(gdactl-conformance PRIVATE test-ranks bench-check)
 set_target_properties(gdactl-conformance PROPERTIES INSTALL_RPATH $ORIGIN/${GDA_BIN_TO_LIB})
 install(TARGETS gdactl-conformance)
 

@@ -4,7 +4,7 @@
 #include "tests/support/ranks.h"
 
 /* Each list ends in an empty entry. */
-extern const struct test kernel_tests[], host_tests[], message_tests[];
+extern const struct test kernel_tests[], host_tests[], message_tests[], reduction_tests[];
 
 /* ranks_run with several channels, unless GDA_CHANNELS says how many. */
 void conformance_run(struct world world);

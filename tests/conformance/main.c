@@ -96,7 +96,7 @@ static void only_allowed_paths_are_taken(void)
 
 int main(int argc, char **argv)
 {
-    const struct test *lists[] = {kernel_tests, host_tests, message_tests};
+    const struct test *lists[] = {kernel_tests, host_tests, message_tests, reduction_tests};
     struct test tests[64] = {TEST(only_allowed_paths_are_taken)};
     size_t count = 1;
 

@@ -15,10 +15,11 @@ ROUNDS, SEED, PATHS = int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:]
 
 
 class Chaos(Case):
-    def play(self, draw, path):
-        ranks = draw.randint(2, 5)
+    def play(self, draw, path, tree):
+        # In groups of two, five teams make three levels.
+        ranks = 5 if tree else draw.randint(2, 5)
         victim, shrinks = draw.randrange(ranks), draw.random() < 0.5
-        split = draw.random() < 0.25
+        split = draw.random() < 0.25 and not tree
         survivors = sorted(set(range(ranks)) - {victim})
         command = subject(
             steps=0,
@@ -30,6 +31,7 @@ class Chaos(Case):
         )
         # Only the death itself can end a wait in time.
         settings = {"path": path, "liveness": "1h", "timeout": "1h"}
+        settings |= {"reduce-order": "tree", "reduce-radix": 2} if tree else {}
         env = {"HWLOC_FSROOT": os.environ["HWLOC_FSROOT"]} if path in ("verbs", "direct") else {}
         job = self.start(ranks, command, env=env, shrink=shrinks, dataplane=settings)
         try:
@@ -54,7 +56,8 @@ class Chaos(Case):
             outcomes = collections.Counter()
             for number in range(ROUNDS):
                 with self.subTest(path=path, seed=SEED, round=number):
-                    outcomes[self.play(random.Random(f"{SEED} {path} {number}"), path)] += 1
+                    draw = random.Random(f"{SEED} {path} {number}")
+                    outcomes[self.play(draw, path, tree=number % 3 == 2)] += 1
             print(path, dict(outcomes), flush=True)
 
 

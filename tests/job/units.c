@@ -95,7 +95,8 @@ static void every_setting_reaches_its_field(void)
         {"trace", "r"},          {"debug", "info"},       {"graph-register", "on"},
         {"mtu", "1500"},         {"pkey", "0x8002"},      {"retry-time", "15s"},
         {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
-        {"peer-access", "off"},  {"queues", "gpu"},
+        {"peer-access", "off"},  {"queues", "gpu"},       {"reduce-order", "tree"},
+        {"reduce-radix", "17"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -109,6 +110,7 @@ static void every_setting_reaches_its_field(void)
     if (!copy)
         abort();
     settings_to_comm_options(copy, &comm);
+    CU_ASSERT(comm.reduce_order == GDA_REDUCE_ORDER_TREE && comm.reduce_radix == 17);
     CU_ASSERT(copy->gid != job.gid && copy->topology != job.topology);
     CU_ASSERT(strcmp(copy->nics, "n") == 0 && strcmp(copy->topology, "t") == 0);
     CU_ASSERT(strcmp(comm.interface, "i") == 0 && strcmp(comm.gid, "g") == 0);

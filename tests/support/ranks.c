@@ -236,6 +236,8 @@ void ranks_run(struct world world)
             .blocks = world.blocks,
             .paths = world.paths,
             .team_size = world.team_size,
+            .reduce_order = world.radix ? GDA_REDUCE_ORDER_TREE : GDA_REDUCE_ORDER_DEFAULT,
+            .reduce_radix = world.radix,
             .timeout = 60 * GDA_SECOND,
         };
         if (as_processes ? fork_rank(&ranks[rank]) < 0

@@ -23,6 +23,7 @@ struct world {
     unsigned channels, blocks, paths, team_size;
     unsigned lanes; /* of a CPU block in a collective */
     bool unjoined;  /* the body joins by itself */
+    unsigned radix; /* of the tree order, or 0 for the sequential one */
     bool fails;     /* the communicator is to end in an error */
 };
 

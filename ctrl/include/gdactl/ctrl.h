@@ -74,6 +74,8 @@ typedef struct gda_job_options {
     gda_switch nic_atomics, gpudirect, failover;
     gda_peer_access peer_access;
     gda_memory queues;
+    gda_reduce_order reduce_order;
+    unsigned reduce_radix;
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

@@ -109,8 +109,15 @@ typedef struct gda_exchange {
                           struct gda_exchange *part);
 } gda_exchange;
 
-/* Zero is the default of every field. Ranks must agree on memory, paths, channels, blocks and
- * team_size. */
+/* How teams' results are reduced. The two give the same bits for up to `reduce_radix` teams. */
+typedef enum gda_reduce_order {
+    GDA_REDUCE_ORDER_DEFAULT,
+    GDA_REDUCE_ORDER_SEQUENTIAL, /* the default: all in one step, for which each meets all others */
+    GDA_REDUCE_ORDER_TREE,       /* by levels, in groups of at most `reduce_radix` */
+} gda_reduce_order;
+
+/* Zero is the default of every field. Ranks must agree on memory, paths, channels, blocks,
+ * team_size, reduce_order and reduce_radix. */
 typedef struct gda_comm_options {
     size_t struct_size;
     int rank, size;
@@ -153,6 +160,9 @@ typedef struct gda_comm_options {
     gda_switch failover;
     gda_peer_access peer_access;
     gda_memory queues; /* where the direct path keeps its queues; default: GDA_MEMORY_HOST */
+
+    gda_reduce_order reduce_order;
+    unsigned reduce_radix; /* from 2 to 64, which is the default */
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first

@@ -1,0 +1,110 @@
+/* Turns the levels of teams into tables of ranks, and connects those that a collective needs. */
+#include <stdlib.h>
+
+#include "dataplane/collectives/collectives.h"
+
+/* The ranks, sorted by team. */
+struct team_table {
+    int *ranks, *first;
+};
+
+static int rank_in(struct team_table table, int team, unsigned member)
+{
+    if (team < 0 || (int)member >= table.first[team + 1] - table.first[team])
+        return -1;
+    return table.ranks[table.first[team] + (int)member];
+}
+
+/* `first` is zeroed. */
+static void sort_ranks(struct gda_collectives *state, struct team_table table)
+{
+    const struct gda_bootstrap *boot = state->boot;
+
+    for (int rank = 0; rank < boot->size; rank++)
+        state->member_of[rank] = table.first[boot->team_of[rank] + 1]++;
+    for (int team = 0; team < boot->teams; team++)
+        table.first[team + 1] += table.first[team];
+    for (int rank = 0; rank < boot->size; rank++)
+        table.ranks[table.first[boot->team_of[rank]] + state->member_of[rank]] = rank;
+}
+
+static void list_neighbours(struct gda_collectives *state, struct team_table table,
+                            int32_t *by_position)
+{
+    const struct gda_bootstrap *boot = state->boot;
+    const struct gda_levels *levels = &state->limits.levels;
+    struct gda_seat self = {(unsigned)boot->team_of[boot->rank], (unsigned)boot->member};
+    struct gda_team_path path = gda_team_path_of(levels, self.team);
+    struct gda_schedule schedule = gda_schedule_of(
+        &state->limits, &(struct gda_inter_request){GDA_FUNC_BARRIER, .self = self});
+
+    for (int level = 0; level <= levels->top; level++) {
+        const struct gda_level *group = &schedule.levels[level];
+        for (int entry = 0; entry < group->size - 1; entry++) {
+            unsigned position = (unsigned)gda_position_in_turn(group, entry);
+            int team = (int)gda_neighbour_team(levels, path, level, position);
+            state->neighbours[state->neighbour_count++] = by_position[group->first + position] =
+                rank_in(table, team, self.member);
+        }
+    }
+}
+
+static void list_slice_owners(const struct gda_limits *limits, struct team_table table,
+                              int32_t *owners)
+{
+    const struct gda_levels *levels = &limits->levels;
+    unsigned rails = limits->shape.fewest;
+
+    for (unsigned pass = 0; pass < gda_passes(limits); pass++) {
+        for (unsigned piece = 0; piece < levels->pieces; piece++) {
+            int team = gda_team_of_piece(levels, pass, piece);
+            for (unsigned rail = 0; rail < rails; rail++)
+                *owners++ = rank_in(table, team, (pass >> levels->pass_bits) * rails + rail);
+        }
+    }
+}
+
+gda_status gda_inter_team_open(struct gda_collectives *state)
+{
+    const struct gda_limits *limits = &state->limits;
+    struct gda_inter_call *inter = &state->inter;
+    size_t ranks = limits->shape.ranks, positions = limits->levels.first[limits->levels.top + 1];
+    size_t entries =
+        positions + (size_t)gda_passes(limits) * limits->levels.pieces * limits->shape.fewest;
+    int32_t *tables = calloc(entries + ranks + limits->shape.teams + 1, sizeof *tables);
+
+    state->neighbours = calloc(positions + ranks, sizeof *state->neighbours);
+    if (!tables || !state->neighbours) {
+        free(tables);
+        return gda_out_of_memory();
+    }
+    struct team_table table = {tables + entries, tables + entries + ranks};
+    state->member_of = state->neighbours + positions;
+    sort_ranks(state, table);
+    list_neighbours(state, table, tables);
+    list_slice_owners(limits, table, tables + positions);
+    gda_status status = gda_upload(state->device, tables, entries * sizeof *tables, &state->tables);
+    free(tables);
+    GDA_TRY(status);
+
+    inter->neighbours = (const int32_t *)state->tables.base;
+    inter->slice_owners = inter->neighbours + positions;
+    inter->block_bytes = gda_inter_block_bytes(limits);
+    inter->signature_set_bytes = gda_signature_set_bytes(limits);
+    inter->pairs_at = limits->staged_blocks * inter->block_bytes;
+    inter->pair_bytes = GDA_SLOT_HEAD + limits->all_to_all_chunk;
+    return GDA_OK;
+}
+
+/* A barrier follows the program's own puts, which may go to any rank. */
+gda_status gda_inter_team_connect(struct gda_collectives *state, enum gda_func func)
+{
+    bool exchanges = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;
+
+    if (exchanges && !state->limits.all_to_all_chunk)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
+                        state->boot->size);
+    if (exchanges || func == GDA_FUNC_BARRIER)
+        return gda_net_connect_all(state->rma->net);
+    return gda_net_connect(state->rma->net, state->neighbours, state->neighbour_count);
+}

@@ -1,0 +1,327 @@
+/* Arranges teams in levels, sizes the slots between them, and schedules a call. */
+#include "dataplane/collectives/levels.h"
+
+#include <sys/param.h>
+
+#include "dataplane/base/options.h"
+#include "dataplane/collectives/policy.h"
+
+#define KIB UINT64_C(1024)
+#define MIB (KIB * KIB)
+
+/* A message takes as long to start as this many bytes take to send, so a short call is not cut any
+ * finer. A long call is, or a few owners would carry more than their share. */
+#define LEAST_MESSAGE (8 * KIB)
+#define LEAST_UPPER_PART 512U
+#define BLOCK_MESSAGE (32 * KIB) /* what each message has before a call takes another block */
+/* A single trip sends the whole input to each of the group, so both must be small. */
+#define ONE_TRIP_TEAMS 8U
+#define ONE_TRIP_BYTES (64 * KIB)
+#define BATCHED_PIECE (16 * KIB) /* shorter pieces are staged and reduced together */
+#define SMALL_SLOTS 2U
+#define SMALL_SLOT_SHARE 4U
+#define ALIGNMENT 16U
+
+struct gda_levels gda_levels_of(unsigned teams, unsigned radix)
+{
+    struct gda_levels levels = {.items = {teams}, .pieces = 1};
+
+    for (int level = 0;; level++) {
+        unsigned items = levels.items[level];
+        unsigned groups = radix && level + 1 < GDA_LEVELS ? howmany(items, radix) : 1;
+        levels.items[level + 1] = groups;
+        levels.fewest[level] = items / groups;
+        levels.most[level] = howmany(items, groups);
+        levels.first[level + 1] = levels.first[level] + levels.most[level];
+        levels.pass_bits += items % groups != 0;
+        levels.pieces *= levels.fewest[level];
+        levels.top = level;
+        if (groups == 1)
+            return levels;
+    }
+}
+
+static unsigned group_start(const struct gda_levels *levels, int level, unsigned group)
+{
+    return (unsigned)((uint64_t)group * levels->items[level] / levels->items[level + 1]);
+}
+
+static unsigned group_size(const struct gda_levels *levels, int level, unsigned group)
+{
+    return group_start(levels, level, group + 1) - group_start(levels, level, group);
+}
+
+struct gda_team_path gda_team_path_of(const struct gda_levels *levels, unsigned team)
+{
+    struct gda_team_path path = {0};
+    unsigned item = team;
+
+    for (int level = 0; level <= levels->top; level++) {
+        uint64_t groups = levels->items[level + 1];
+        path.groups[level] = (unsigned)(((item + 1) * groups - 1) / levels->items[level]);
+        path.positions[level] = item - group_start(levels, level, path.groups[level]);
+        item = path.groups[level];
+    }
+    return path;
+}
+
+static int team_at(const struct gda_levels *levels, const unsigned *positions)
+{
+    unsigned item = 0;
+
+    for (int level = levels->top; level >= 0; level--) {
+        if (positions[level] >= group_size(levels, level, item))
+            return -1;
+        item = group_start(levels, level, item) + positions[level];
+    }
+    return (int)item;
+}
+
+unsigned gda_neighbour_team(const struct gda_levels *levels, struct gda_team_path path, int level,
+                            unsigned position)
+{
+    path.positions[level] = position;
+    return (unsigned)team_at(levels, path.positions);
+}
+
+static unsigned pass_bit(const struct gda_levels *levels, int level)
+{
+    unsigned bit = levels->most[level] > levels->fewest[level];
+
+    for (int below = 0; below < level; below++)
+        bit <<= levels->most[below] > levels->fewest[below];
+    return bit;
+}
+
+/* The first level's position varies slowest, so that each owner's pieces lie together. */
+int gda_team_of_piece(const struct gda_levels *levels, unsigned pass, unsigned piece)
+{
+    unsigned positions[GDA_LEVELS] = {0};
+
+    for (int level = levels->top; level >= 0; level--) {
+        positions[level] = piece % levels->fewest[level] +
+                           (pass & pass_bit(levels, level) ? levels->fewest[level] : 0);
+        piece /= levels->fewest[level];
+    }
+    return team_at(levels, positions);
+}
+
+unsigned gda_passes(const struct gda_limits *limits)
+{
+    return howmany(limits->shape.largest, limits->shape.fewest) << limits->levels.pass_bits;
+}
+
+/* A chunk keeps its slot for a step at each end of every hop, and its credit has one more. */
+static unsigned fifo_slots(const struct gda_levels *levels)
+{
+    return 2 * ((unsigned)levels->top + 1) + 2;
+}
+
+/* A slot holds a part for and from each of the first level's group. Parts stay long, so the slots
+ * grow with the group, up to one of 64. */
+void gda_size_slots(struct gda_limits *limits)
+{
+    const struct gda_levels *levels = &limits->levels;
+    bool gpu = limits->shape.gpu;
+
+    limits->levels = gda_levels_of(limits->shape.teams, limits->shape.radix);
+    uint64_t parts = 2 * MIN(levels->most[0], GDA_TREE_RADIX);
+    uint64_t usual = (gpu ? 20 * MIB : 4 * MIB) / limits->staged_blocks / (fifo_slots(levels) + 1);
+    uint64_t least = MIN(16 * KIB, 128 * KIB / limits->staged_blocks);
+    uint64_t part = MIN(MAX(usual / parts, least), gpu ? 256 * KIB : 128 * KIB);
+    uint64_t slot = parts * part + (levels->top ? parts * part / 16 : 0);
+
+    /* A slice of one element for each team must fit too. */
+    limits->net_slot = (unsigned)roundup(MAX(slot, 4 * ALIGNMENT * levels->items[0]), 4 * KIB);
+}
+
+uint64_t gda_signature_set_bytes(const struct gda_limits *limits)
+{
+    return roundup(limits->levels.first[limits->levels.top + 1] * GDA_SIGNATURE_BYTES, 128);
+}
+
+uint64_t gda_inter_block_bytes(const struct gda_limits *limits)
+{
+    return GDA_SIGNATURE_SETS * gda_signature_set_bytes(limits) +
+           (uint64_t)limits->net_slot / SMALL_SLOT_SHARE *
+               (SMALL_SLOTS + SMALL_SLOT_SHARE * fifo_slots(&limits->levels));
+}
+
+static void place_rank(const struct gda_limits *limits, const struct gda_inter_request *request,
+                       struct gda_schedule *schedule)
+{
+    const struct gda_levels *levels = &limits->levels;
+    struct gda_team_path own = gda_team_path_of(levels, request->self.team);
+    struct gda_team_path root = gda_team_path_of(levels, request->root.team);
+    bool takes_part = schedule->rail < schedule->rails, signs = schedule->rail == 0;
+
+    schedule->pass_bits = (1U << levels->pass_bits) - 1;
+    schedule->own_pass = request->self.member / limits->shape.fewest << levels->pass_bits;
+    for (int level = 0; level <= levels->top; level++) {
+        bool owns = own.positions[level] < levels->fewest[level];
+        schedule->levels[level] = (struct gda_level){
+            .size = takes_part ? (int32_t)group_size(levels, level, own.groups[level]) : 0,
+            .position = (int32_t)own.positions[level],
+            .owners = (int32_t)levels->fewest[level],
+            .root = own.groups[level] == root.groups[level] ? (int32_t)root.positions[level] : -1,
+            .first = levels->first[level],
+            .pass_bit = pass_bit(levels, level),
+            .signs = signs,
+        };
+        schedule->own_pass |= owns ? 0 : pass_bit(levels, level);
+        takes_part &= owns;
+        signs &= own.positions[level] == 0;
+    }
+    /* The root's team has the most to send or receive already, so a long call spares it. */
+    if ((request->func == GDA_FUNC_BROADCAST || request->func == GDA_FUNC_REDUCE) &&
+        levels->fewest[0] > 1 && root.positions[0] < levels->fewest[0])
+        schedule->except = (int32_t)root.positions[0];
+}
+
+/* A partial sum of a narrow float can overflow where the mean would not. So each step but the last
+ * divides by a power of two, which changes no digit, and the last makes up for that. */
+static void set_divisors(const struct gda_limits *limits, gda_type type,
+                         struct gda_schedule *schedule)
+{
+    bool narrow = type == GDA_FLOAT16 || type == GDA_FLOAT8_E4M3 || type == GDA_FLOAT8_E5M2;
+    uint64_t ranks = limits->shape.largest;
+    int shift = 0;
+
+    for (int level = 0; narrow && level <= schedule->top; level++) {
+        int before = shift;
+        while (UINT64_C(1) << shift < ranks)
+            shift++;
+        *(level ? &schedule->levels[level - 1].divisor : &schedule->team_divisor) =
+            1 << (shift - before);
+        ranks *= limits->levels.most[level];
+    }
+    schedule->levels[schedule->top].divisor = GDA_DIVISOR((int32_t)limits->shape.ranks, shift);
+}
+
+/* Sets the parts and their inboxes for a rail buffer of `length`, or with slices for pieces of that
+ * length. Returns the bytes that a slot then needs. */
+static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda_schedule *schedule)
+{
+    bool sliced = gda_has_slices(schedule);
+    uint64_t held = sliced ? length * levels->pieces : length, used = held;
+
+    schedule->span = (uint32_t)held;
+    schedule->one_trip = false;
+    for (int level = 0; level <= levels->top; level++) {
+        struct gda_level *group = &schedule->levels[level];
+        uint64_t others = levels->most[level] - 1;
+        uint64_t owners = levels->fewest[level] - (!level && schedule->except >= 0);
+        uint64_t least = sliced                  ? 0
+                         : schedule->has_credits ? LEAST_UPPER_PART * (level > 0)
+                                                 : LEAST_MESSAGE;
+        if (level == levels->top && schedule->all_sign && !sliced)
+            schedule->one_trip =
+                others == 1 || (!schedule->has_credits && others * held <= ONE_TRIP_BYTES);
+        if (!gda_is_one_trip(schedule, level))
+            held = MIN(held, MAX(roundup(howmany(held, owners), ALIGNMENT), least));
+        group->part = (uint32_t)held;
+        group->inbox_at = (uint32_t)used;
+        used += gda_reduces(schedule) ? levels->most[level] * held : 0;
+    }
+    return used;
+}
+
+/* Whether the call fits a small slot as one chunk for each block. */
+static bool cut_small(const struct gda_limits *limits, uint64_t shares,
+                      struct gda_schedule *schedule)
+{
+    uint64_t length = MAX(howmany(schedule->bytes, shares), MIN(schedule->bytes, LEAST_MESSAGE));
+
+    length = roundup(MAX(length, 1), ALIGNMENT);
+    schedule->slots = SMALL_SLOTS;
+    schedule->slot_bytes = limits->net_slot / SMALL_SLOT_SHARE;
+    schedule->slots_at = GDA_SIGNATURE_SETS * gda_signature_set_bytes(limits);
+    if (gda_has_slices(schedule) && (length > limits->chunk || gda_passes(limits) > 1))
+        return false;
+    return length <= schedule->slot_bytes &&
+           cut(&limits->levels, length, schedule) <= schedule->slot_bytes;
+}
+
+/* Takes the fewest chunks that fit a slot, and makes them equal. */
+static void cut_large(const struct gda_limits *limits, uint64_t shares,
+                      struct gda_schedule *schedule)
+{
+    uint64_t share = MAX(howmany(schedule->bytes, shares), 1), length = limits->net_slot;
+
+    schedule->has_credits = true;
+    schedule->slots_at += (uint64_t)SMALL_SLOTS * schedule->slot_bytes;
+    schedule->slots = fifo_slots(&limits->levels);
+    schedule->slot_bytes = limits->net_slot;
+    if (gda_has_slices(schedule))
+        length = MIN(length / limits->levels.pieces, limits->chunk) / ALIGNMENT * ALIGNMENT;
+    for (uint64_t used; (used = cut(&limits->levels, length, schedule)) > schedule->slot_bytes;)
+        length = length * schedule->slot_bytes / used / ALIGNMENT * ALIGNMENT;
+    schedule->rounds = (uint32_t)howmany(share, length);
+    cut(&limits->levels, roundup(howmany(share, schedule->rounds), ALIGNMENT), schedule);
+}
+
+static void set_pieces(const struct gda_limits *limits, struct gda_schedule *schedule)
+{
+    const struct gda_levels *levels = &limits->levels;
+
+    schedule->chunks = schedule->rounds;
+    if (!gda_has_slices(schedule)) {
+        schedule->piece = MIN(schedule->span, limits->chunk);
+        schedule->pieces = howmany(schedule->span, schedule->piece);
+        return;
+    }
+    schedule->chunks *= gda_passes(limits);
+    schedule->pieces = levels->pieces;
+    schedule->piece = schedule->span / levels->pieces;
+    if (schedule->piece < BATCHED_PIECE)
+        schedule->batch = MIN(limits->chunk / schedule->piece, schedule->pieces);
+    for (int level = 0; level <= levels->top; level++)
+        schedule->own_piece_at += (unsigned)schedule->levels[level].position %
+                                  levels->fewest[level] * schedule->levels[level].part;
+}
+
+unsigned gda_schedule_blocks(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
+{
+    const struct gda_levels *levels = &limits->levels;
+    uint64_t part = func == GDA_FUNC_REDUCE_SCATTER || func == GDA_FUNC_ALL_GATHER
+                        ? bytes * (levels->pieces / levels->fewest[0])
+                        : bytes / limits->shape.fewest / MIN(levels->fewest[0], ONE_TRIP_TEAMS);
+
+    if (limits->shape.fixed_blocks)
+        return limits->blocks;
+    return (unsigned)MIN(MAX(part / BLOCK_MESSAGE, 1), limits->blocks);
+}
+
+struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
+                                    const struct gda_inter_request *request)
+{
+    const struct gda_levels *levels = &limits->levels;
+    struct gda_schedule schedule = {
+        .top = levels->top,
+        .rails = (int32_t)limits->shape.fewest,
+        .rail = (int32_t)request->self.member,
+        .except = -1,
+        .root_member =
+            request->root.team == request->self.team ? (int32_t)request->root.member : -1,
+        .func = (uint8_t)request->func,
+        .all_sign = levels->top > 0 || levels->most[0] <= ONE_TRIP_TEAMS,
+        .bytes = request->bytes,
+        .blocks = gda_schedule_blocks(limits, request->func, request->bytes),
+        .rounds = 1,
+        .batch = 1,
+    };
+    uint64_t rails = gda_has_slices(&schedule) ? 1 : limits->shape.fewest;
+
+    place_rank(limits, request, &schedule);
+    if (request->averages)
+        set_divisors(limits, request->type, &schedule);
+
+    int32_t except = schedule.except;
+    schedule.except = -1;
+    if (!cut_small(limits, rails * schedule.blocks, &schedule)) {
+        schedule.except = except;
+        cut_large(limits, rails * schedule.blocks, &schedule);
+    }
+    set_pieces(limits, &schedule);
+    return schedule;
+}

@@ -1,0 +1,342 @@
+/*
+ * Messages between the blocks of different teams, and the FIFO of slots that they fill.
+ *
+ * A lane serves each neighbour. A block takes its slots in turn, from one call to the next, and
+ * sends its neighbours a credit for each that it has finished with. That tells a neighbour both
+ * that it may write the slot again, and that what it sent from its own slot has arrived.
+ *
+ * A call of one small chunk needs no credits. No rank ends a call before all have begun it, so none
+ * gets two calls ahead, and such calls alternate between two slots of their own.
+ */
+#pragma once
+
+#include "devkernels/primitives/header.h"
+
+/* Makes `count` copies. `list` is a statement that lists the copy `item` as `entry`. */
+#define GDA_COPY_EACH(item, count, list)                                                           \
+    GDA_NO_UNROLL                                                                                  \
+    for (int copied = 0; copied < (int)(count); copied += GDA_MAX_TEAM) {                          \
+        int entries = (int)gda_min((uint64_t)((int)(count) - copied), GDA_MAX_TEAM);               \
+        GDA_EACH_ENTRY (entry, entries) {                                                          \
+            int item = copied + entry;                                                             \
+            list;                                                                                  \
+        }                                                                                          \
+        gda_block_copy(entries, gda_whole_work());                                                 \
+    }
+
+/* Begins a call, and leaves in shared memory what the code between teams needs at every depth.
+ * That includes the arguments, where outlined code reads those slowly. */
+GDA_DEVICE const struct gda_inter_call *gda_inter_team_begin(const struct gda_inter_call *call,
+                                                             struct gda_call_state *state)
+{
+    struct gda_large_smem *large = &gda_smem()->large;
+    struct gda_peer_pointers send = gda_pointers_now(call->large.send);
+
+    if (GDA_SLOW_ARGUMENTS) {
+        GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
+            ((gda_any_word *)&large->call)[word] = ((const gda_any_word *)call)[word];
+        call = &large->call;
+    }
+    if (state->group.rank == 0) {
+        large->block = state->block;
+        large->send = send;
+    }
+    gda_sync(state->group);
+    *state = gda_call_begin(&call->large.common, state->block);
+    return call;
+}
+
+GDA_DEVICE unsigned gda_own_block(void)
+{
+    return gda_smem()->large.block;
+}
+
+/* A block has one signal on each channel, which holds these counts side by side. Less what has been
+ * consumed, each is too small to reach the next. */
+enum gda_arrival {
+    GDA_SENT_UP = GDA_UP,
+    GDA_SENT_DOWN = GDA_DOWN,
+    GDA_CREDIT,
+    GDA_PUTS_DONE,
+};
+
+#define GDA_ARRIVAL_BITS 16
+#define GDA_ONE_ARRIVAL(kind) (UINT64_C(1) << GDA_ARRIVAL_BITS * (kind))
+
+/* The rest, up to gda_hop_send, are one lane's work. Successive turns take successive channels. */
+GDA_DEVICE gda_channel gda_fifo_channel(const gda_dev_comm *comm, int peer, uint32_t turn)
+{
+    return gda_channel_to(comm, peer, (gda_own_block() + turn) % comm->channels);
+}
+
+GDA_DEVICE gda_status gda_fifo_outcome(const struct gda_common *call, int peer, gda_status status)
+{
+    if (GDA_LIKELY(status == GDA_OK))
+        return status;
+    return gda_raise(&call->comm,
+                     GDA_FAULT(status, call->func, GDA_MISMATCH_NONE, call->comm.rank, peer));
+}
+
+GDA_OUTLINED gda_status gda_fifo_post(const struct gda_common *call, int peer, uint32_t turn,
+                                      const struct gda_trigger *trigger)
+{
+    gda_channel channel = gda_fifo_channel(&call->comm, peer, turn);
+
+    return gda_fifo_outcome(call, peer,
+                            channel.status == GDA_OK
+                                ? gda_net_post(channel, *trigger, GDA_OWN_PATH, NULL)
+                                : channel.status);
+}
+
+GDA_DEVICE struct gda_trigger gda_fifo_trigger(enum gda_opcode opcode, enum gda_arrival kind)
+{
+    struct gda_trigger trigger = gda_trigger_of(opcode, NULL);
+
+    trigger.signal = GDA_SIGNALS + gda_own_block();
+    trigger.operand = GDA_ONE_ARRIVAL(kind);
+    return trigger;
+}
+
+GDA_DEVICE gda_status gda_fifo_signal(const struct gda_common *call, int peer, uint32_t turn,
+                                      enum gda_arrival kind)
+{
+    struct gda_trigger trigger = gda_fifo_trigger(GDA_DO_SIGNAL, kind);
+
+    trigger.flags = kind == GDA_PUTS_DONE ? GDA_AFTER_SIGNALS : 0;
+    return gda_fifo_post(call, peer, turn, &trigger);
+}
+
+GDA_OUTLINED gda_status gda_fifo_wait(const struct gda_common *call, int peer, uint32_t turn,
+                                      enum gda_arrival kind)
+{
+    gda_channel channel = gda_fifo_channel(&call->comm, peer, turn);
+    unsigned signal = GDA_SIGNALS + gda_own_block();
+    uint64_t one = GDA_ONE_ARRIVAL(kind), mask = (one << GDA_ARRIVAL_BITS) - one;
+    struct gda_spin spin = {0, 0};
+    gda_status status = channel.status;
+
+    if (status != GDA_OK)
+        return gda_fifo_outcome(call, peer, status);
+    uint64_t consumed = gda_arch_load(channel.consumed + signal);
+    while (status == GDA_OK && !((gda_arch_load(channel.signals_in + signal) - consumed) & mask))
+        status = gda_spin_again(&spin, channel.wait, GDA_DEFAULT_TIMEOUT);
+    /* Pairs with the release in gda_deliver_signal. */
+    gda_observe(channel.signals_in + signal);
+    gda_arch_store(channel.consumed + signal, consumed + one);
+    if (status == GDA_OK && channel.path == GDA_PATH_DIRECT && kind != GDA_CREDIT)
+        status = gda_net_flush_gpu(channel);
+    return gda_fifo_outcome(call, peer, status);
+}
+
+/* Puts a range of the net window in the peer's. */
+GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer, uint32_t turn,
+                                    enum gda_arrival kind, uint64_t to, struct gda_byte_range from)
+{
+    uint32_t stripes = gda_stripes(from.bytes, call->large.common.comm.channels);
+    uint64_t each = (uint32_t)from.bytes / stripes / 256 * 256;
+    struct gda_trigger trigger = gda_fifo_trigger(GDA_DO_PUT_SIGNAL, kind);
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (uint32_t stripe = 0; status == GDA_OK && stripe < stripes; stripe++) {
+        uint64_t at = stripe * each;
+        trigger.to = GDA_ADDRESS(call->window.number, to + at);
+        trigger.from = GDA_ADDRESS(call->window.number, from.at + at);
+        trigger.bytes = stripe + 1 < stripes ? each : from.bytes - at;
+        status = gda_fifo_post(&call->large.common, peer, turn + stripe, &trigger);
+    }
+    return status;
+}
+
+/* Waits for a message's stripes, from the `first` on. */
+GDA_DEVICE gda_status gda_fifo_receive(const struct gda_common *call, int peer, uint32_t turn,
+                                       enum gda_arrival kind, uint64_t bytes, uint32_t first)
+{
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (uint32_t stripe = first;
+         status == GDA_OK && stripe < gda_stripes(bytes, call->comm.channels); stripe++)
+        status = gda_fifo_wait(call, peer, turn + stripe, kind);
+    return status;
+}
+
+/* Where a chunk's messages and signatures lie in the net window, which is the same on all ranks. */
+struct gda_places {
+    uint64_t slot, signatures;
+};
+
+/* A barrier compares signatures in two rounds. */
+GDA_DEVICE uint64_t gda_signatures_at(const struct gda_inter_call *call,
+                                      const struct gda_call_state *state, unsigned round)
+{
+    return state->block * call->block_bytes +
+           (2 * (state->sequence % 2) + round) * call->signature_set_bytes;
+}
+
+GDA_DEVICE uint64_t gda_signature_at(const struct gda_level *group, struct gda_places places,
+                                     int position)
+{
+    return places.signatures + (uint64_t)(group->first + (uint32_t)position) * GDA_SIGNATURE_BYTES;
+}
+
+/* A count that the signature has no room for follows it. */
+GDA_DEVICE unsigned gda_signature_packets(const struct gda_inter_call *call)
+{
+    return call->large.count < GDA_SIGNATURE_MAX_COUNT ? 1 : 2;
+}
+
+GDA_DEVICE gda_status gda_signature_send(const struct gda_inter_call *call, int peer, uint64_t to,
+                                         unsigned flags)
+{
+    struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);
+    gda_status status = GDA_OK;
+
+    trigger.flags = flags;
+    trigger.bytes = 1; /* the packet's flag */
+    GDA_NO_UNROLL
+    for (unsigned i = 0; status == GDA_OK && i < gda_signature_packets(call); i++) {
+        trigger.to = GDA_ADDRESS(call->window.number, to + 16 * i);
+        trigger.operand = i ? call->large.count : call->large.common.signature;
+        status = gda_fifo_post(&call->large.common, peer, 0, &trigger);
+    }
+    return status;
+}
+
+/* Clears each packet for the call after the next. */
+GDA_DEVICE gda_status gda_signature_check(const struct gda_inter_call *call, int peer, uint64_t at)
+{
+    const struct gda_common *common = &call->large.common;
+    uint64_t *words = (uint64_t *)(call->window.base + at);
+    struct gda_spin spin = {0, 0};
+
+    GDA_NO_UNROLL
+    for (unsigned i = 0; i < gda_signature_packets(call); i++, words += 2) {
+        struct gda_pair packet, cleared = {0, 0};
+        while (!gda_packet_has(packet = gda_arch_load_pair(words), 1)) {
+            gda_status status =
+                gda_spin_again(&spin, gda_wait_for(common->comm.wait, peer), GDA_DEFAULT_TIMEOUT);
+            if (status != GDA_OK)
+                return gda_fifo_outcome(common, peer, status);
+        }
+        /* Pairs with the release in gda_deliver_packet. */
+        gda_observe(words + 1);
+        gda_arch_store_pair(words, cleared);
+        uint64_t theirs = gda_packet_data(packet);
+        if (theirs != (i ? call->large.count : common->signature))
+            return gda_raise_mismatch(common, peer,
+                                      i ? GDA_MISMATCH_COUNT
+                                        : gda_signature_mismatch(common->signature, theirs));
+    }
+    return GDA_OK;
+}
+
+/* Where in a slot an owner gets a position's part. */
+GDA_DEVICE uint64_t gda_inbox_at(const struct gda_level *group, int position)
+{
+    return group->inbox_at + (uint64_t)position * group->part;
+}
+
+/* Sends a chunk's messages of one hop. It follows a sync, and the release in the posting of each
+ * covers the whole block's writes. */
+GDA_OUTLINED gda_status gda_hop_send(const struct gda_inter_call *call, int number,
+                                     struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    struct gda_hop hop = gda_hop_at(schedule, number);
+    const struct gda_level *group = &schedule->levels[hop.level];
+    int self = group->position;
+    gda_status status = GDA_OK;
+
+    GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
+        int other = gda_position_in_turn(group, entry);
+        int peer = call->neighbours[group->first + (uint32_t)other];
+        struct gda_byte_range from = gda_message_of(schedule, hop, chunk, self, other);
+        bool reduced = hop.direction == GDA_UP && gda_reduces(schedule);
+        uint64_t to = places.slot + (reduced ? gda_inbox_at(group, self) : from.at);
+        from.at = gda_is_one_trip(schedule, hop.level) ? to : places.slot + from.at;
+        if (gda_sends_signature(schedule, hop, chunk, self, other))
+            status = gda_signature_send(
+                call, peer, gda_signature_at(group, places, hop.direction == GDA_UP ? self : other),
+                from.bytes ? GDA_DEFER : 0);
+        if (status == GDA_OK && from.bytes)
+            status =
+                gda_fifo_send(call, peer, chunk.index, (enum gda_arrival)hop.direction, to, from);
+    }
+    return gda_group_status(gda_block(), status);
+}
+
+/* A neighbour's signature is checked first, since one that disagrees may send nothing more. */
+GDA_OUTLINED gda_status gda_hop_receive(const struct gda_inter_call *call, int number,
+                                        struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    struct gda_hop hop = gda_hop_at(schedule, number);
+    const struct gda_level *group = &schedule->levels[hop.level];
+    int self = group->position;
+    gda_status status = GDA_OK;
+
+    GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
+        int other = entry + (entry >= self);
+        int peer = call->neighbours[group->first + (uint32_t)other];
+        uint64_t bytes = gda_message_of(schedule, hop, chunk, other, self).bytes;
+        if (gda_sends_signature(schedule, hop, chunk, other, self))
+            status = gda_signature_check(
+                call, peer,
+                gda_signature_at(group, places, hop.direction == GDA_UP ? other : self));
+        if (status == GDA_OK && bytes)
+            status = gda_fifo_receive(&call->large.common, peer, chunk.index,
+                                      (enum gda_arrival)hop.direction, bytes, 0);
+    }
+    return gda_group_status(gda_block(), status);
+}
+
+/* Compares all teams' signatures, with no data. The other members learn the outcome from the next
+ * team barrier. */
+GDA_DEVICE gda_status gda_teams_agree(const struct gda_inter_call *call,
+                                      const struct gda_call_state *state, unsigned round)
+{
+    struct gda_rail_chunk nothing = {0, 0, 0, 0};
+    struct gda_places places = {0, gda_signatures_at(call, state, round)};
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (int hop = 0; status == GDA_OK && hop < gda_hops(&call->schedule); hop++) {
+        status = gda_hop_send(call, hop, nothing, places);
+        if (status == GDA_OK)
+            status = gda_hop_receive(call, hop, nothing, places);
+    }
+    return status;
+}
+
+enum gda_credit_step {
+    GDA_SEND_CREDITS,
+    GDA_AWAIT_CREDITS,
+};
+
+/* With the neighbours of every level. */
+GDA_OUTLINED gda_status gda_fifo_credits(const struct gda_inter_call *call,
+                                         enum gda_credit_step step)
+{
+    gda_status status = GDA_OK;
+
+    GDA_NO_UNROLL
+    for (int level = 0; level <= call->schedule.top; level++) {
+        const struct gda_level *group = &call->schedule.levels[level];
+        GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
+            int peer =
+                call->neighbours[group->first + (uint32_t)gda_position_in_turn(group, entry)];
+            status = step == GDA_SEND_CREDITS
+                         ? gda_fifo_signal(&call->large.common, peer, 0, GDA_CREDIT)
+                         : gda_fifo_wait(&call->large.common, peer, 0, GDA_CREDIT);
+        }
+    }
+    return gda_group_status(gda_block(), status);
+}
+
+/* The rank's place in this team, or -1. */
+GDA_DEVICE int gda_member_for(const gda_dev_comm *comm, int rank)
+{
+    uint64_t entry = gda_load_entry(comm->peers, rank).high;
+    return (uint16_t)(entry >> 32) == GDA_PATH_MAPPED ? (int)(entry >> 48) : -1;
+}
