@@ -49,7 +49,7 @@ ORDER = {
     "cli": [
         "common/",
         "launch/",
-        "bench/ doctor/ job/ nccl/ selftest/ shell/ topology/ validate/",
+        "bench/ doctor/ job/ nccl/ plan/ selftest/ shell/ topology/ validate/",
         "bench/pairs/",
         "./",
     ],
@@ -63,6 +63,7 @@ FROM_BELOW = {
     "ctrl/": ["dataplane/base/", "dataplane/private.h"],
     "cli/": ["dataplane/base/", "ctrl/"],  # the command links ctrl's parts statically
     "cli/bench/": ["dataplane/private.h", "devkernels/launch/", "devkernels/bench/kernels.h"],
+    "cli/plan/": ["dataplane/private.h"],
     "contrib/": ["dataplane/base/"],
     "contrib/nccl/": ["dataplane/private.h", "devkernels/launch/pack.h", "ctrl/files/"],
 }

@@ -11,7 +11,7 @@ add_library(cli-core STATIC
   doctor/doctor.c nccl/nccl.c shell/completion.c shell/shell.c validate/validate.c
   job/diagnose.c launch/last_calls.c
   topology/diff.c topology/hosts.c topology/json.c topology/show.c topology/table.c topology/tree.c
-  selftest/selftest.c shell/values.c commands.c)
+  plan/plan.c selftest/selftest.c shell/values.c commands.c)
 target_link_libraries(cli-core PUBLIC ctrl-client PkgConfig::JANSSON PRIVATE PkgConfig::READLINE util)
 
 add_subdirectory(bench)

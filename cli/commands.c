@@ -4,7 +4,8 @@
 #include "cli/common/command.h"
 
 extern const struct cli_command cli_bench, cli_topology_show, cli_topology_diff, cli_doctor;
-extern const struct cli_command cli_nccl, cli_selftest, cli_validate, cli_shell, cli_completion;
+extern const struct cli_command cli_nccl, cli_plan, cli_selftest, cli_validate, cli_shell,
+    cli_completion;
 extern const struct cli_command cli_run, cli_job_status, cli_stop, cli_agent, cli_bench_pairs;
 
 /* In the order of --help. */
@@ -15,6 +16,7 @@ const struct cli_command *const cli_commands[] = {
     &cli_stop,
     &cli_bench_pairs, /* before the command whose name it begins with */
     &cli_bench,
+    &cli_plan,
     &cli_topology_show,
     &cli_topology_diff,
     &cli_doctor,

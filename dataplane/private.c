@@ -1,7 +1,7 @@
 /* The calls of private.h that report a communicator's shape, or pass on to its back end. */
 #include <dlfcn.h>
 
-#include "dataplane/collectives/plan.h"
+#include "dataplane/collectives/describe.h"
 #include "dataplane/comm.h"
 #include "devkernels/launch/pack.h"
 
@@ -20,6 +20,18 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
 uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes)
 {
     return gda_plan_estimate(&comm->collectives.limits, func, bytes);
+}
+
+gda_status gda_private_describe(const struct gda_described_call *call,
+                                struct gda_plan_summary *summary)
+{
+    unsigned kernel = gda_describe(call, summary);
+
+    if (kernel == GDA_KERNELS)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "%u ranks are too many to stage an all-to-all for",
+                        call->hosts * call->per_host);
+    summary->algorithm = gda_private_call_names(GDA_LABEL(call->func, 0, 0, kernel, 0)).algorithm;
+    return GDA_OK;
 }
 
 unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes)

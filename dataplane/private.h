@@ -46,6 +46,33 @@ GDA_API unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes);
 /* The ns that a call should take, from the bytes of its count. A transfer is GDA_FUNC_SEND. */
 GDA_API uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes);
 
+/* A call of a job that does not exist. The options that are zero have their defaults. */
+struct gda_described_call {
+    enum gda_func func;
+    uint64_t bytes; /* of its count */
+    unsigned hosts, per_host;
+    const gda_comm_options *options;
+};
+
+/* What a rank sends to other teams. */
+struct gda_traffic {
+    uint64_t messages, bytes, shortest, longest;
+    uint64_t signals; /* that follow no data: signatures and credits */
+};
+
+struct gda_plan_summary {
+    const char *algorithm;
+    unsigned teams, blocks;
+    uint64_t staging_bytes, nanoseconds;
+    /* With several teams: */
+    unsigned levels, groups[4]; /* the second holds each level's largest */
+    uint64_t chunks;            /* for each block */
+    unsigned peers;             /* the most that a rank connects to outside its team */
+    struct gda_traffic traffic; /* of the rank that sends the most bytes */
+};
+GDA_API gda_status gda_private_describe(const struct gda_described_call *call,
+                                        struct gda_plan_summary *summary);
+
 /* Makes the communicator's device the thread's own. The rest act on the thread's device. */
 GDA_API gda_status gda_private_set_device(const gda_comm *comm);
 /* Between any two kinds of memory. Waits for the copy, and for no kernel. */

@@ -130,15 +130,36 @@ struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func,
     return plan.blocks ? plan : large(limits, func, bytes);
 }
 
-/* In ns, and bytes for each ns. A GPU's are an H100's, and the links' those of its usual host. */
-static const struct costs {
-    uint64_t launch, packet_trip, fenced_trip, network_trip;
-    uint64_t block_rate, team_rate, network_rate;
-} gpu_costs = {1500, 1200, 3500, 15000, 45, 370, 45}, cpu_costs = {200, 150, 300, 10000, 8, 8, 4};
+/* A GPU's are an H100's, and the links' those of its usual host. */
+const struct gda_costs *gda_costs_of(struct gda_shape shape)
+{
+    static const struct gda_costs gpu = {1500, 1200, 3500, 15000, 45, 370, 45},
+                                  cpu = {200, 150, 300, 10000, 8, 8, 4};
+    return shape.gpu ? &gpu : &cpu;
+}
+
+/* The team's work and the network's overlap. */
+static uint64_t estimate_by_levels(const struct gda_limits *limits, enum gda_func func,
+                                   uint64_t bytes)
+{
+    const struct gda_costs *costs = gda_costs_of(limits->shape);
+    struct gda_schedule schedule =
+        gda_schedule_of(limits, &(struct gda_inter_request){func, .bytes = bytes});
+    uint64_t moved = bytes * (gda_has_slices(&schedule)     ? limits->shape.ranks
+                              : func == GDA_FUNC_ALL_REDUCE ? 2
+                                                            : 1);
+    uint64_t kept =
+        func == GDA_FUNC_BROADCAST || func == GDA_FUNC_REDUCE ? 0 : moved / limits->shape.teams;
+    uint64_t trips = (uint64_t)(gda_hops(&schedule) - schedule.one_trip);
+
+    return costs->launch + 2 * costs->fenced_trip + trips * costs->network_trip +
+           MAX(moved / MIN(schedule.blocks * costs->block_rate, costs->team_rate),
+               (moved - kept) / limits->shape.fewest / costs->network_rate);
+}
 
 uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
 {
-    const struct costs *costs = limits->shape.gpu ? &gpu_costs : &cpu_costs;
+    const struct gda_costs *costs = gda_costs_of(limits->shape);
     struct gda_plan plan = gda_plan_of(limits, func, bytes);
     uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
     uint64_t phases = func == GDA_FUNC_ALL_REDUCE ? 2 : 1;
@@ -150,8 +171,7 @@ uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, 
 
     if (teams <= 1)
         return time;
-    /* A team's members share its traffic, but for what goes to single ranks. */
-    bool to_each = func == GDA_FUNC_SEND || plan.kernel == GDA_KERNEL_PAIRWISE;
-    return time + 2 * costs->network_trip +
-           sent * (teams - 1) / (to_each ? teams : ranks) / costs->network_rate;
+    if (func != GDA_FUNC_SEND && plan.kernel == GDA_KERNEL_HIERARCHICAL)
+        return estimate_by_levels(limits, func, bytes);
+    return time + 2 * costs->network_trip + sent * (teams - 1) / teams / costs->network_rate;
 }

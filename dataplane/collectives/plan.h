@@ -23,6 +23,14 @@ struct gda_plan {
 /* `bytes` are those of the call's count. */
 struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
 
+/* In ns, and bytes for each ns. */
+struct gda_costs {
+    uint64_t launch, packet_trip, fenced_trip, network_trip;
+    uint64_t block_rate, team_rate, network_rate;
+};
+
+const struct gda_costs *gda_costs_of(struct gda_shape shape);
+
 /* How long the plan should take, in ns. A send or receive counts as the function GDA_FUNC_SEND. */
 uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
 

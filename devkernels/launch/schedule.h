@@ -211,6 +211,12 @@ GDA_DEVICE uint32_t gda_stripes(uint64_t bytes, uint32_t channels)
     return stripes ? stripes : 1;
 }
 
+/* The last stripe also has what is left. */
+GDA_DEVICE uint64_t gda_stripe_bytes(uint64_t bytes, uint32_t stripes)
+{
+    return stripes > 1 ? (uint32_t)bytes / stripes / 256 * 256 : bytes;
+}
+
 /* Each rank starts with the next, so that they do not all send to the same one at once. */
 GDA_DEVICE int gda_position_in_turn(const struct gda_level *group, int entry)
 {

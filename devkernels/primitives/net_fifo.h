@@ -133,7 +133,7 @@ GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer,
                                     enum gda_arrival kind, uint64_t to, struct gda_byte_range from)
 {
     uint32_t stripes = gda_stripes(from.bytes, call->large.common.comm.channels);
-    uint64_t each = (uint32_t)from.bytes / stripes / 256 * 256;
+    uint64_t each = gda_stripe_bytes(from.bytes, stripes);
     struct gda_trigger trigger = gda_fifo_trigger(GDA_DO_PUT_SIGNAL, kind);
     gda_status status = GDA_OK;
 

@@ -1,5 +1,11 @@
 gda_add_suite(policy SOURCES policy.c LIBRARIES dataplane-policy)
 
+pkg_check_modules(SIMGRID QUIET IMPORTED_TARGET simgrid)
+if(SIMGRID_FOUND AND NOT GDA_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  add_executable(simulate simulate.c)
+  target_link_libraries(simulate PRIVATE dataplane-policy ctrl-client PkgConfig::SIMGRID)
+endif()
+
 add_executable(test-reducers reducers.c)
 target_link_libraries(test-reducers PRIVATE test-suite kernels-cpu bench-check)
 gda_add_test(reducers-portable test-reducers portable)

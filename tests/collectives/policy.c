@@ -1,9 +1,10 @@
 /* The launch policy. */
+#include <stdlib.h>
 #include <sys/param.h>
 
 #include <sys/param.h>
 
-#include "dataplane/collectives/plan.h"
+#include "dataplane/collectives/describe.h"
 #include "tests/support/suite.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))
@@ -150,14 +151,68 @@ static void staging_is_bounded_whatever_the_ranks(void)
     }
 }
 
+/* Both ends must come to the same message, and it must lie in a slot. */
+static bool ends_agree(const struct gda_limits *limits, const struct gda_described_call *call,
+                       unsigned team, uint32_t seed)
+{
+    struct gda_schedule own = gda_described_schedule(limits, call, team);
+    struct gda_team_path path = gda_team_path_of(&limits->levels, team);
+    struct gda_rail_chunk chunk = gda_rail_chunk_at(&own, seed % own.blocks, seed % own.chunks);
+    uint64_t step = gda_has_slices(&own) ? own.piece : (uint64_t)own.rails * own.span;
+    bool holds = step * own.rounds * own.blocks >= call->bytes && own.span <= own.slot_bytes;
+
+    for (int number = 0; number < gda_hops(&own); number++) {
+        struct gda_hop hop = gda_hop_at(&own, number);
+        const struct gda_level *group = &own.levels[hop.level];
+        if (group->size < 2)
+            continue;
+        int from = group->position,
+            to = gda_position_in_turn(group, (int)(seed >> 8) % (group->size - 1));
+        struct gda_schedule theirs = gda_described_schedule(
+            limits, call, gda_neighbour_team(&limits->levels, path, hop.level, (unsigned)to));
+        struct gda_byte_range sent = gda_message_of(&own, hop, chunk, from, to);
+        holds &= sent.bytes == gda_message_of(&theirs, hop, chunk, from, to).bytes &&
+                 gda_sends_signature(&own, hop, chunk, from, to) ==
+                     gda_sends_signature(&theirs, hop, chunk, from, to);
+        holds &= !sent.bytes || sent.at + sent.bytes <= own.span;
+        holds &= !gda_reduces(&own) ||
+                 group->inbox_at + (uint64_t)group->size * group->part <= own.slot_bytes;
+    }
+    return holds;
+}
+
+static void schedules_agree_at_any_scale(void)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_REDUCE_SCATTER,
+                                          GDA_FUNC_ALL_GATHER, GDA_FUNC_BROADCAST, GDA_FUNC_REDUCE};
+    unsigned short state[3] = {1, 2, 3};
+    bool holds = true;
+
+#define DRAW(bound) ((unsigned)nrand48(state) % (bound))
+    for (unsigned round = 0; round < 20000; round++) {
+        gda_comm_options options = {.memory = GDA_MEMORY_HOST + round % 2};
+        struct gda_described_call call = {funcs[round % COUNT_OF(funcs)], .options = &options};
+        options.blocks = DRAW(20);
+        options.team_size = DRAW(9);
+        options.reduce_order = DRAW(4) ? GDA_REDUCE_ORDER_TREE : GDA_REDUCE_ORDER_SEQUENTIAL;
+        options.reduce_radix = 2 + DRAW(63);
+        call.bytes = DRAW(1U << 30) >> round / 10 % 31;
+        call.hosts = 2 + (DRAW(1U << 16) >> round / 10 % 16);
+        call.per_host = 1 + DRAW(12);
+        call.bytes /= round % COUNT_OF(funcs) - 1 < 2 ? howmany(call.hosts, 64) : 1;
+        struct gda_limits limits = gda_described_limits(&call);
+        unsigned team = round % 3 ? DRAW(limits.shape.teams) : 0;
+        holds &= ends_agree(&limits, &call, team, DRAW(1U << 30));
+    }
+    CU_ASSERT(holds);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
-        TEST(the_ladder_rises_with_size),
-        TEST(the_cpu_runs_one_block_unless_fixed),
-        TEST(the_algorithm_goes_by_size),
-        TEST(every_grid_fits_the_packet_buffers_and_the_budget),
-        TEST(staging_is_bounded_whatever_the_ranks),
+        TEST(the_ladder_rises_with_size),   TEST(the_cpu_runs_one_block_unless_fixed),
+        TEST(the_algorithm_goes_by_size),   TEST(every_grid_fits_the_packet_buffers_and_the_budget),
+        TEST(schedules_agree_at_any_scale), TEST(staging_is_bounded_whatever_the_ranks),
     };
     return SUITE_RUN(argc, argv, tests);
 }

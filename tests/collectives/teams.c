@@ -1,4 +1,6 @@
 /* What crosses between teams, and communicators that are only parts of a job. */
+#include <sys/param.h>
+
 #include "tests/collectives/rig.h"
 
 #define BYTES ((uint64_t)1 << 20)
@@ -159,29 +161,68 @@ static void the_mean_of_equal_values_is_that_value(void)
     rig_run((struct rig){10, average_large_values, .team_size = 2, .radix = 2});
 }
 
-static void count_connections(struct rank *self)
-{
-    char *data = stage_window(self, 65536);
-    int connected = 0;
+struct usage {
+    uint64_t peers, bytes;
+};
 
-    for (uint64_t count = 2; count <= 16384; count *= 8192)
-        rig_try(self, &(struct workload){GDA_FUNC_ALL_REDUCE, GDA_FLOAT32, .count = count,
-                                         .send = data, .recv = data});
+static struct usage usage_so_far(struct rank *self)
+{
+    struct usage usage = {0, 0};
+    gda_window *window = NULL;
+
+    /* Freeing a window waits for all that is under way. */
+    MUST(gda_window_alloc(self->comm, 8, &window));
+    MUST(gda_window_free(window));
+    for (int peer = 0; peer < self->size; peer++) {
+        gda_counters counters = {.struct_size = sizeof counters};
+        if (gda_comm_path(self->comm, peer) == GDA_PATH_MAPPED ||
+            !__atomic_load_n(&gda_peer_of(&self->comm->net, peer)->channels, __ATOMIC_ACQUIRE))
+            continue;
+        MUST(gda_comm_counters(self->comm, peer, 0, &counters));
+        usage.peers++;
+        usage.bytes += counters.bytes;
+    }
     ranks_barrier();
-    for (int peer = 0; peer < self->size; peer++)
-        connected += peer != self->rank && gda_peer_of(&self->comm->net, peer)->ready;
-    /* One on each level, and the two ranks beside it, which carry faults. */
-    CHECK(connected >= 4 && connected <= 6);
-    ranks_barrier();
+    return usage;
 }
 
-static void a_tree_connects_only_neighbours(void)
+static void follow_the_plan(struct rank *self)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_BROADCAST,
+                                          GDA_FUNC_REDUCE_SCATTER, GDA_FUNC_ALL_TO_ALL};
+    char *data = stage_window(self, BYTES);
+
+    for (size_t i = 0; i < 2 * COUNT_OF(funcs); i++) {
+        uint64_t bytes = i % 2 ? 300001 / (workload_is_sliced(funcs[i / 2]) ? self->size : 1) : 8;
+        struct gda_described_call call = {funcs[i / 2], bytes, 1, (unsigned)self->size,
+                                          &self->comm->boot.options};
+        struct gda_plan_summary plan;
+        struct usage before = usage_so_far(self), all[GDA_MAX_TEAM], most = {0, 0};
+        rig_try(self, &(struct workload){call.func, GDA_UINT8, .count = bytes, .send = data,
+                                         .recv = data + BYTES / 2});
+        struct usage own = usage_so_far(self);
+        own.bytes -= before.bytes;
+        MUST(gda_comm_share(self->comm, &own, sizeof own, all));
+        for (int rank = 0; rank < self->size; rank++)
+            most =
+                (struct usage){MAX(most.peers, all[rank].peers), MAX(most.bytes, all[rank].bytes)};
+        MUST(gda_private_describe(&call, &plan));
+        CHECK(most.peers == plan.peers);
+        /* A signature has 16 bytes. */
+        CHECK(most.bytes >= plan.traffic.bytes &&
+              most.bytes <= plan.traffic.bytes + 16 * plan.peers);
+        CHECK(call.func == GDA_FUNC_ALL_TO_ALL || most.peers <= 5);
+    }
+}
+
+static void a_call_connects_and_sends_what_its_plan_says(void)
 {
     bool chosen = on_gpu;
 
-    /* A GPU has too few queues for so many ranks. */
+    /* The plan is for ranks that do not share a GPU. */
     on_gpu = false;
-    rig_run((struct rig){16, count_connections, .radix = 2});
+    rig_run((struct rig){8, follow_the_plan, 1, .radix = 2});
+    rig_run((struct rig){9, follow_the_plan, 1, .team_size = 2, .radix = 3});
     on_gpu = chosen;
 }
 
@@ -291,7 +332,7 @@ int main(int argc, char **argv)
         TEST(a_barrier_covers_puts_to_other_teams),
         TEST(a_barrier_opens_with_a_signature),
         TEST(the_mean_of_equal_values_is_that_value),
-        TEST(a_tree_connects_only_neighbours),
+        TEST(a_call_connects_and_sends_what_its_plan_says),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
