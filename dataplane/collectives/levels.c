@@ -183,7 +183,7 @@ static void place_rank(const struct gda_limits *limits, const struct gda_inter_r
 static void set_divisors(const struct gda_limits *limits, gda_type type,
                          struct gda_schedule *schedule)
 {
-    bool narrow = type == GDA_FLOAT16 || type == GDA_FLOAT8_E4M3 || type == GDA_FLOAT8_E5M2;
+    bool narrow = type == GDA_FLOAT16 || type >= GDA_FLOAT8_E4M3;
     uint64_t ranks = limits->shape.largest;
     int shift = 0;
 
