@@ -153,10 +153,11 @@ static void place_rank(const struct gda_limits *limits, const struct gda_inter_r
     const struct gda_levels *levels = &limits->levels;
     struct gda_team_path own = gda_team_path_of(levels, request->self.team);
     struct gda_team_path root = gda_team_path_of(levels, request->root.team);
-    bool takes_part = schedule->rail < schedule->rails, signs = schedule->rail == 0;
 
     schedule->pass_bits = (1U << levels->pass_bits) - 1;
     schedule->own_pass = request->self.member / limits->shape.fewest << levels->pass_bits;
+
+    bool takes_part = schedule->rail < schedule->rails, signs = schedule->rail == 0;
     for (int level = 0; level <= levels->top; level++) {
         bool owns = own.positions[level] < levels->fewest[level];
         schedule->levels[level] = (struct gda_level){

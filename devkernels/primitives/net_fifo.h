@@ -186,13 +186,14 @@ GDA_DEVICE unsigned gda_signature_packets(const struct gda_inter_call *call)
     return call->large.count < GDA_SIGNATURE_MAX_COUNT ? 1 : 2;
 }
 
-GDA_DEVICE gda_status gda_signature_send(const struct gda_inter_call *call, int peer, uint64_t to,
-                                         unsigned flags)
+/* Packets order nothing, so a signal must follow: the data's, or a bare one. Its release lets the
+ * peer reuse what this rank read in earlier calls. */
+GDA_DEVICE gda_status gda_signature_send(const struct gda_inter_call *call, int peer, uint64_t to)
 {
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);
     gda_status status = GDA_OK;
 
-    trigger.flags = flags;
+    trigger.flags = GDA_DEFER;
     trigger.bytes = 1; /* the packet's flag */
     GDA_NO_UNROLL
     for (unsigned i = 0; status == GDA_OK && i < gda_signature_packets(call); i++) {
@@ -219,7 +220,7 @@ GDA_DEVICE gda_status gda_signature_check(const struct gda_inter_call *call, int
             if (status != GDA_OK)
                 return gda_fifo_outcome(common, peer, status);
         }
-        /* Pairs with the release in gda_deliver_packet. */
+        /* Pairs with the release in gda_deliver_packet, which the clearing must follow. */
         gda_observe(words + 1);
         gda_arch_store_pair(words, cleared);
         uint64_t theirs = gda_packet_data(packet);
@@ -255,13 +256,16 @@ GDA_OUTLINED gda_status gda_hop_send(const struct gda_inter_call *call, int numb
         bool reduced = hop.direction == GDA_UP && gda_reduces(schedule);
         uint64_t to = places.slot + (reduced ? gda_inbox_at(group, self) : from.at);
         from.at = gda_is_one_trip(schedule, hop.level) ? to : places.slot + from.at;
-        if (gda_sends_signature(schedule, hop, chunk, self, other))
+        enum gda_arrival kind = (enum gda_arrival)hop.direction;
+        bool signs = gda_sends_signature(schedule, hop, chunk, self, other);
+        if (signs)
             status = gda_signature_send(
-                call, peer, gda_signature_at(group, places, hop.direction == GDA_UP ? self : other),
-                from.bytes ? GDA_DEFER : 0);
+                call, peer,
+                gda_signature_at(group, places, hop.direction == GDA_UP ? self : other));
         if (status == GDA_OK && from.bytes)
-            status =
-                gda_fifo_send(call, peer, chunk.index, (enum gda_arrival)hop.direction, to, from);
+            status = gda_fifo_send(call, peer, chunk.index, kind, to, from);
+        else if (status == GDA_OK && signs)
+            status = gda_fifo_signal(&call->large.common, peer, chunk.index, kind);
     }
     return gda_group_status(gda_block(), status);
 }
@@ -280,11 +284,12 @@ GDA_OUTLINED gda_status gda_hop_receive(const struct gda_inter_call *call, int n
         int other = entry + (entry >= self);
         int peer = call->neighbours[group->first + (uint32_t)other];
         uint64_t bytes = gda_message_of(schedule, hop, chunk, other, self).bytes;
-        if (gda_sends_signature(schedule, hop, chunk, other, self))
+        bool signs = gda_sends_signature(schedule, hop, chunk, other, self);
+        if (signs)
             status = gda_signature_check(
                 call, peer,
                 gda_signature_at(group, places, hop.direction == GDA_UP ? other : self));
-        if (status == GDA_OK && bytes)
+        if (status == GDA_OK && (bytes || signs))
             status = gda_fifo_receive(&call->large.common, peer, chunk.index,
                                       (enum gda_arrival)hop.direction, bytes, 0);
     }

@@ -172,6 +172,19 @@ static const struct mismatch {
 },
   *mismatch;
 
+/* Data travels with the signatures, so teams that disagree may write the same staging. */
+static void allow_races_in_staging(const struct rank *self)
+{
+#ifdef __SANITIZE_THREAD__
+    void AnnotateBenignRaceSized(const char *, int, const void *, size_t, const char *);
+    const struct gda_inter_call *inter = &self->comm->collectives.inter;
+
+    if (inter->pairs_at)
+        AnnotateBenignRaceSized(__FILE__, __LINE__, inter->window.base, inter->pairs_at, "staging");
+#endif
+    (void)self;
+}
+
 static void disagree(struct rank *self)
 {
     stage_limit_packets(self);
@@ -184,6 +197,7 @@ static void disagree(struct rank *self)
 
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
+    allow_races_in_staging(self);
     ranks_barrier();
     /* Of many, each half agrees within itself, so a tree finds the difference only at its top. */
     if (self->size > 3 ? self->rank >= self->size / 2 : self->rank == 1)
@@ -365,11 +379,11 @@ int main(int argc, char **argv)
         TEST(every_block_waits_for_a_late_rank),
         TEST(a_quick_rank_does_not_overrun_an_ll_buffer),
         TEST(stale_packets_are_wiped_before_their_flag_returns),
-        TEST(ranks_that_disagree_all_get_an_error),
         TEST(an_absent_rank_is_named_and_fails_too),
         TEST(an_abort_ends_a_collective_and_spares_other_communicators),
         TEST(another_thread_sees_which_call_is_stuck),
         TEST(bad_arguments_are_refused_and_harm_nothing),
+        TEST(ranks_that_disagree_all_get_an_error), /* last, since it allows some races */
     };
     rig_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);
