@@ -168,8 +168,9 @@ static void join(struct rank *self)
     MUST(self->comm->device.backend->enter(gda_comm_gpu(self->comm), &outer));
     MUST(self->comm->device.backend->stream_open(&self->stream));
     MUST(gda_private_stream_warm(self->comm, self->stream));
+    /* Tests count lanes for warps of 4. */
     if (self->world->lanes && !on_gpu)
-        self->comm->collectives.limits.lanes = self->world->lanes;
+        self->comm->collectives.limits.lanes = self->world->lanes * GDA_WARP / 4;
     ranks_barrier();
 }
 

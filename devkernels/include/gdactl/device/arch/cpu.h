@@ -12,8 +12,10 @@
 #define GDA_UNROLL
 #define GDA_NO_UNROLL
 #define GDA_SPINS_PER_CHECK 64U
-/* Small, so that a block of a few threads has several warps. */
+/* Small, so that a block of a few threads has several warps. A test build may ask for AMD's 64. */
+#ifndef GDA_WARP
 #define GDA_WARP 4U
+#endif
 #define GDA_KERNEL_END_RELEASES 0
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
