@@ -12,7 +12,7 @@ from pathlib import Path
 
 # For sources that this build leaves to another, such as the install test's.
 PLAIN = ["-D_GNU_SOURCE", "-I.", "-Idevkernels/include", "-Idataplane/include", "-Ictrl/include"]
-NEEDS_GPU_HEADERS = ("cuda.c", "hip.c", ".cu")
+NEEDS_OPTIONAL_HEADERS = ("cuda.c", "hip.c", ".cu", "simulate.c")
 
 
 def known_flags(build: Path) -> dict[Path, list[str]]:
@@ -49,8 +49,8 @@ def main() -> int:
         flags = known.get(Path(source).resolve())
         if source.endswith(".cu") and nvcc:
             flags = cuda_flags(nvcc, flags or PLAIN)
-        elif flags is None and source.endswith(NEEDS_GPU_HEADERS):
-            print(f"{source}: not linted, as its GPU toolkit is not installed")
+        elif flags is None and source.endswith(NEEDS_OPTIONAL_HEADERS):
+            print(f"{source}: not linted, as its toolkit is not installed")
             return True
         command = ["clang-tidy-22", "--quiet", source, "--", *(flags or PLAIN), "-UNDEBUG"]
         run = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -4,6 +4,10 @@ pkg_check_modules(SIMGRID QUIET IMPORTED_TARGET simgrid)
 if(SIMGRID_FOUND AND NOT GDA_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_executable(simulate simulate.c)
   target_link_libraries(simulate PRIVATE dataplane-policy ctrl-client PkgConfig::SIMGRID)
+  # A launch, two steps in the team and three trips.
+  gda_add_test(simulate simulate rails all_reduce 4 8 8)
+  set_tests_properties(simulate PROPERTIES ENVIRONMENT "GDA_REDUCE_ORDER=tree;GDA_REDUCE_RADIX=2"
+    PASS_REGULAR_EXPRESSION "32 ranks, 8: 23\\.0 us")
 endif()
 
 add_executable(test-reducers reducers.c)

@@ -29,7 +29,8 @@ set_tests_properties(nccl-alone-gpu nccl-threads-gpu nccl-processes-gpu
 
 add_executable(test-nccl-life life.c)
 target_link_libraries(test-nccl-life PRIVATE gdactl-nccl gdactl-dataplane)
-gda_add_test(nccl-life test-nccl-life $<IF:$<BOOL:${GDA_SANITIZE}>,4,2> 4)
+string(COMPARE NOTEQUAL "${GDA_SANITIZE}" "" sanitized)
+gda_add_test(nccl-life test-nccl-life $<IF:${sanitized},4,2> 4)
 # TSan would sleep for a second in each exit.
 set_property(TEST nccl-life APPEND PROPERTY ENVIRONMENT_MODIFICATION
   "TSAN_OPTIONS=string_append::atexit_sleep_ms=0")
