@@ -83,7 +83,7 @@ function(gda_hip_object result source)
     list(APPEND level -gline-tables-only)
   elseif(GDA_GPU_CHECKS_ONLY)
     # Inlining takes nearly all of the time. ROCm's own libraries do not compile with -O0.
-    set(level -O1 -fno-inline -Dalways_inline=unused --hipcc-func-supp)
+    set(level -O1 -fno-inline -Dalways_inline=unused --hipcc-func-supp -Wno-pass-failed)
   endif()
   add_custom_command(OUTPUT ${object}
     COMMAND ${GDA_HIPCC} -x hip ${targets} -std=c++17 ${level} -fPIC -fvisibility=hidden -fno-exceptions
