@@ -67,6 +67,7 @@ expect 0 "$gdactl" nccl --rccl
 has "$out" '/gdactl-nccl/librccl.so.1$'
 
 # A GPU that gdactl cannot use is an error, and so is its memory in a communicator on the host's.
+rm -f "${library%/*/*}"/libgdactl-hip.so # which would take the stand-in's GPU for a real one
 expect 0 cc -shared -fPIC "$here/fake_hip.c" -o libamdhip64.so.6
 on_amd=(env CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES=-1 "LD_PRELOAD=$PWD/libamdhip64.so.6:$rccl")
 expect 1 "${on_amd[@]}" GDA_MEMORY= ./program
