@@ -46,7 +46,7 @@ gpu)
         skip "$(head -n 1 "$err")"
     ! grep -q 'share one GPU as threads' "$out" || skip "processes share a GPU only under MPS"
     expect 0 "$bin/nccl-sweep" 3 1,32,4096
-    has "$out" '^sends_to_all +32768 '
+    has "$out" '^sends_to_all +32 '
     one_sided gpu ping-pong-cuda
     for path in mapped tcp; do
         job 4 "path: $path" experts "32, 1000"

@@ -220,7 +220,8 @@ static void a_reused_address_gives_no_stale_data(void)
     ranks_run((struct world){2, .body = reuse_address});
 }
 
-/* Rank 1 waits in a collective for rank 0, which first has it map and unmap each kind of memory. */
+/* Rank 1 waits in a collective for rank 0, which first has it map each kind of memory, and unmap
+ * the first. CUDA closes another process's cudaMalloc memory only once no kernel runs. */
 static void register_under_a_wait(struct rank *self)
 {
     struct gda_block block;
@@ -229,10 +230,12 @@ static void register_under_a_wait(struct rank *self)
     ranks_barrier();
     if (self->rank == 0)
         ranks_sleep(50000);
-    for (int kind = 0; self->rank == 0 && kind < (on_gpu ? 2 : 1); kind++)
-        CHECK(gda_buffer_deregister(register_mapped(self, kinds[kind], PIECE)) == GDA_OK);
+    if (self->rank == 0)
+        CHECK(gda_buffer_deregister(register_mapped(self, kinds[0], PIECE)) == GDA_OK);
+    gda_buffer *second = self->rank == 0 && on_gpu ? register_mapped(self, kinds[1], PIECE) : NULL;
     MUST(gda_comm_barrier(self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
+    MUST(gda_buffer_deregister(second));
     ranks_barrier();
     MUST(gda_mem_free(kinds[0]));
     backend_of(self)->free(&block);
