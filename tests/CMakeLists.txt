@@ -48,6 +48,7 @@ add_subdirectory(rdma)
 add_subdirectory(nccl)
 add_subdirectory(layout)
 add_subdirectory(ordering)
+add_subdirectory(device_code)
 add_subdirectory(compat)
 
 # The builds that leave tests out would have patterns to spare.

@@ -29,7 +29,7 @@ def declarations():
     """Yields the header, name and prototype of each function, and of each macro that wraps one."""
     for header in HEADERS:
         code = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.S)
-        found = re.findall(r"^GDA_(?:API|DEVICE) ([^;]*;)", code, re.M)
+        found = re.findall(r"^GDA_(?:API|DEVICE|ANYWHERE) ([^;{]*;)", code, re.M)
         for prototype in found + re.findall(r"^#define gda_.*", code, re.M):
             yield header.name, re.search(r"(gda_\w+)\(", prototype)[1], squeezed(prototype)
 

@@ -145,7 +145,7 @@ class Cpu(Case):
         self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store"] * 2)
 
     def test_only_an_arch_knows_the_target(self):
-        allowed = re.compile(r"device/(arch/\w+|transfer)\.h|reduce_copy\.h|kernels\.[ch]$")
+        allowed = re.compile(r"device/arch/\w+\.h|gdactl/types\.h|reduce_copy\.h|kernels\.[ch]$")
         asking = [
             str(file.relative_to(ROOT))
             for file in (ROOT / "devkernels").rglob("*.[ch]")

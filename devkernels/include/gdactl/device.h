@@ -5,6 +5,9 @@
  * same arguments. It synchronises them, and gives each the same status. A bad argument is an error
  * and writes nothing. A `timeout` is in ns, or is GDA_DEFAULT_TIMEOUT or GDA_FOREVER. docs/api.md
  * has the ordering promises.
+ *
+ * Define GDA_DEVICE_PATHS first, as GDA_PATH_* joined by |, to compile only those paths and
+ * GDA_PATH_MAPPED. A call that needs another returns GDA_ERR_UNREACHABLE, and does nothing.
  */
 #ifndef GDACTL_DEVICE_H
 #define GDACTL_DEVICE_H
@@ -58,14 +61,6 @@ typedef struct gda_list {
 GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsigned index);
 /* Names a byte offset in a window, which is from gda_window_handle. Returns that place. */
 GDA_DEVICE gda_place gda_at(gda_dev_window window, uint64_t offset);
-/* Describes what gda_signal adds. Returns an increment of `by` to the channel's counter number
- * `signal`, which is below GDA_SIGNALS. */
-GDA_DEVICE gda_increment gda_by(unsigned signal, uint64_t by);
-/* Describes what gda_wait waits for. gda_until holds once the counter has reached `value`. gda_next
- * holds once it has grown by `count` beyond what was consumed before, and consumes that much, so it
- * also works in a replayed graph. Returns the condition. */
-GDA_DEVICE gda_condition gda_until(unsigned signal, uint64_t value);
-GDA_DEVICE gda_condition gda_next(unsigned signal, uint64_t count);
 
 /* Starts a copy from this rank to the peer. `from` is in this rank's memory, and `to` in the
  * peer's, and the two must not overlap. The source may be reused after gda_flush. The peer may read

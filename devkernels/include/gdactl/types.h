@@ -2,14 +2,42 @@
 #ifndef GDACTL_TYPES_H
 #define GDACTL_TYPES_H
 
+/* NVRTC has no C library. */
+#ifndef __CUDACC_RTC__
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#elif __has_include(<cuda/std/cstdint>)
+#include <cuda/std/cstdint>
+#else
+/* The same types as libcu++ gives, so that a program may define them too. */
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+typedef unsigned long long uintptr_t;
+#endif
+
+#if defined(__CUDACC_RTC__) && !defined(UINT64_C)
+#define UINT64_C(value) value##ULL
+#endif
+#if defined(__CUDACC_RTC__) && !defined(UINT64_MAX)
+#define UINT32_MAX 0xffffffffU
+#define UINT64_MAX 0xffffffffffffffffULL
+#endif
 
 #ifdef __cplusplus
 #define GDA_API extern "C" __attribute__((visibility("default")))
 #else
 #define GDA_API extern __attribute__((visibility("default")))
+#endif
+
+#if defined(__HIP__) || defined(__CUDACC__)
+#define GDA_ANYWHERE static __host__ __device__ inline __attribute__((unused))
+#else
+#define GDA_ANYWHERE static inline __attribute__((unused))
 #endif
 
 typedef enum gda_status {
@@ -103,5 +131,32 @@ typedef struct gda_call {
 /* Timeouts are in nanoseconds, or one of these. */
 #define GDA_DEFAULT_TIMEOUT UINT64_C(0)
 #define GDA_FOREVER UINT64_MAX
+
+/* Describes what gda_signal adds. Returns an increment of `by` to the channel's counter number
+ * `signal`, which is below GDA_SIGNALS. */
+GDA_ANYWHERE gda_increment gda_by(unsigned signal, uint64_t by);
+/* Describes what gda_wait waits for. gda_until holds once the counter has reached `value`. gda_next
+ * holds once it has grown by `count` beyond what was consumed before, and consumes that much, so it
+ * also works in a replayed graph. Returns the condition. */
+GDA_ANYWHERE gda_condition gda_until(unsigned signal, uint64_t value);
+GDA_ANYWHERE gda_condition gda_next(unsigned signal, uint64_t count);
+
+GDA_ANYWHERE gda_increment gda_by(unsigned signal, uint64_t by)
+{
+    gda_increment increment = {signal, by};
+    return increment;
+}
+
+GDA_ANYWHERE gda_condition gda_until(unsigned signal, uint64_t value)
+{
+    gda_condition condition = {signal, false, value};
+    return condition;
+}
+
+GDA_ANYWHERE gda_condition gda_next(unsigned signal, uint64_t count)
+{
+    gda_condition condition = {signal, true, count};
+    return condition;
+}
 
 #endif

@@ -88,12 +88,6 @@ typedef struct gda_dev_pipes {
     gda_dev_window net_window;
 } gda_dev_pipes;
 
-#if defined(__HIP__) || defined(__CUDACC__)
-#define GDA_ANYWHERE static __host__ __device__ inline __attribute__((unused))
-#else
-#define GDA_ANYWHERE static inline __attribute__((unused))
-#endif
-
 /* The blocks that share a transfer: those `asked` for, or else by its size. */
 GDA_ANYWHERE unsigned gda_pipe_blocks(const gda_dev_pipes *pipes, unsigned asked, uint64_t bytes)
 {

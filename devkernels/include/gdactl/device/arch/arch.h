@@ -17,6 +17,7 @@
 #pragma once
 
 #include <gdactl/device/handles.h>
+#include <gdactl/device/paths.h>
 
 #define GDA_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define GDA_UNLIKELY(condition) __builtin_expect(!!(condition), 0)

@@ -24,7 +24,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
             channel.signals_in =
                 comm->control +
                 GDA_SIGNALS_AT(comm->members, comm->channels, (uint32_t)(entry.high >> 48), index);
-        } else if (words) {
+        } else if (words && !gda_mapped_only() && !gda_left_out(channel.path)) {
             channel.signals_in = words + index * GDA_NET_SIGNALS;
         } else {
             channel.status = GDA_ERR_UNREACHABLE;
@@ -44,24 +44,6 @@ GDA_DEVICE gda_place gda_at(gda_dev_window window, uint64_t offset)
 {
     gda_place place = {window, offset};
     return place;
-}
-
-GDA_DEVICE gda_increment gda_by(unsigned signal, uint64_t by)
-{
-    gda_increment increment = {signal, by};
-    return increment;
-}
-
-GDA_DEVICE gda_condition gda_until(unsigned signal, uint64_t value)
-{
-    gda_condition condition = {signal, false, value};
-    return condition;
-}
-
-GDA_DEVICE gda_condition gda_next(unsigned signal, uint64_t count)
-{
-    gda_condition condition = {signal, true, count};
-    return condition;
 }
 
 /* Checked bytes of a window. Checks pick values and do not branch, so they lift out of loops. */
@@ -100,6 +82,9 @@ GDA_DEVICE struct gda_span gda_remote_span(gda_channel channel, gda_place place,
 /* Decides whether a call goes ahead. */
 GDA_DEVICE gda_status gda_check_call(gda_channel channel, bool valid, const gda_call *call)
 {
+    /* The channel may come from a file that was compiled with more paths. */
+    if (gda_left_out(channel.path))
+        return GDA_ERR_UNREACHABLE;
     if (call)
         valid &= call->flags <= GDA_RING;
     if (GDA_UNLIKELY(!(valid & (channel.status == GDA_OK))))

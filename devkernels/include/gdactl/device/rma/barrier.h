@@ -54,6 +54,21 @@ GDA_DEVICE gda_status gda_barrier_wait(gda_group group, const gda_dev_comm *comm
     return GDA_OK;
 }
 
+/* Whether a connected rank is on a path that was left out. gda_net_barrier would pass over it. */
+GDA_DEVICE bool gda_barrier_lacks_path(gda_group group, const gda_dev_comm *comm)
+{
+    bool lacks = false;
+
+    if (!gda_left_out(~0U) || comm->connected == comm->members)
+        return false;
+    if (gda_mapped_only())
+        return true;
+    GDA_NO_UNROLL
+    for (int peer = (int)group.rank; peer < comm->size; peer += (int)group.size)
+        lacks |= gda_left_out(gda_channel_to(comm, peer, 0).path);
+    return gda_arch_any(group, lacks);
+}
+
 enum gda_barrier_phase {
     GDA_FLUSH_CHANNELS, /* every channel carries a signal behind its puts */
     GDA_CONFIRM,        /* each rank is told that all of those have arrived */
@@ -87,7 +102,8 @@ GDA_OUTLINED gda_status gda_net_barrier(gda_dev_comm comm, unsigned lane, unsign
             while (waits && status == GDA_OK &&
                    gda_arch_load_acquire(channel.signals_in + trigger.signal) < due)
                 status = gda_spin_again(&spin, channel.wait, GDA_DEFAULT_TIMEOUT);
-            if (waits && first && status == GDA_OK && channel.path == GDA_PATH_DIRECT)
+            if (waits && first && status == GDA_OK && !gda_left_out(GDA_PATH_DIRECT) &&
+                channel.path == GDA_PATH_DIRECT)
                 status = gda_net_flush_gpu(channel);
             if (status != GDA_OK)
                 return gda_raise(&comm, GDA_FAULT(status, GDA_FUNC_BARRIER, GDA_MISMATCH_NONE,

@@ -158,6 +158,8 @@ GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_lis
                           list.from.base + entry.from, entry.bytes);
         }
         gda_sync(group);
+    } else if (gda_mapped_only()) {
+        status = list.count ? GDA_ERR_UNREACHABLE : GDA_OK;
     } else {
         bool fallback = list.count && gda_falls_back(channel, list.to);
         gda_call deferred = {GDA_DEFER, NULL};
@@ -220,7 +222,8 @@ GDA_DEVICE bool gda_poll(gda_channel channel, gda_condition condition)
 /* Ends a wait or a test: the data that came before the signal must be visible too. */
 GDA_DEVICE gda_status gda_end_wait(gda_group group, gda_channel channel, gda_status status)
 {
-    if (GDA_UNLIKELY(channel.path == GDA_PATH_DIRECT) && group.rank == 0 && status == GDA_OK)
+    if (!gda_left_out(GDA_PATH_DIRECT) && GDA_UNLIKELY(channel.path == GDA_PATH_DIRECT) &&
+        group.rank == 0 && status == GDA_OK)
         status = gda_net_flush_gpu(channel);
     return gda_group_status(group, status);
 }
@@ -267,7 +270,7 @@ GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda
 
     if (status != GDA_OK || !request)
         return gda_group_status(group, status);
-    if (channel.path == GDA_PATH_MAPPED)
+    if (gda_mapped_only() || channel.path == GDA_PATH_MAPPED)
         return gda_fence(group, channel);
     return gda_group_status(
         group, group.rank == 0 ? gda_net_finish(channel, *request, timeout, mode) : GDA_OK);
@@ -275,7 +278,8 @@ GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda
 
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
 {
-    if (GDA_LIKELY(channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED))
+    if (gda_mapped_only() ||
+        GDA_LIKELY(channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED))
         return gda_fence(group, channel);
 
     gda_request request = {0, false};
@@ -306,11 +310,13 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
         return GDA_ERR_LAYOUT;
     if (index >= GDA_BARRIERS)
         return GDA_ERR_INVALID;
+    if (gda_barrier_lacks_path(group, comm))
+        return GDA_ERR_UNREACHABLE;
 
     uint64_t *epoch = comm->control + GDA_EPOCH_AT(index), step = gda_arch_load(epoch) + 1;
     gda_status status =
         gda_group_status(group, GDA_FAULT_STATUS(gda_arch_load(comm->wait.abort_flag)));
-    bool inter_team = comm->connected != comm->members;
+    bool inter_team = !gda_mapped_only() && comm->connected != comm->members;
     if (status == GDA_OK && inter_team)
         status = gda_group_status(
             group, gda_net_barrier(*comm, group.rank, group.size, index, step, GDA_FLUSH_CHANNELS));
@@ -370,6 +376,8 @@ GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_p
     }
     if (status != GDA_OK)
         return status;
+    if (gda_mapped_only())
+        return GDA_ERR_UNREACHABLE;
 
     bool fallback = gda_falls_back(channel, to.window);
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);

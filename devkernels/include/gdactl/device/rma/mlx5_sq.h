@@ -10,8 +10,10 @@
  */
 #pragma once
 
+#ifndef __cplusplus
 #include <assert.h>
 #include <stdalign.h>
+#endif
 
 #include <gdactl/device/rma/mlx5_wqe.h>
 #include <gdactl/device/rma/rdma_order.h>
@@ -63,7 +65,9 @@ struct gda_sq {
 
 static_assert(sizeof(struct gda_key) == sizeof(struct gda_pair), "a key is loaded as a pair");
 static_assert(sizeof(struct gda_sq_shadow) == 64, "the shadow is one cache line");
+#ifdef offsetof /* which NVRTC lacks */
 static_assert(offsetof(struct gda_sq, reserved) == 128, "what never changes fits in one line");
+#endif
 static_assert(sizeof(struct gda_sq) == 5 * 128, "every target lays a queue out alike");
 static_assert(GDA_MAX_COALESCED * GDA_SQ_MAX_WQES + GDA_SQ_STRIDE <= GDA_SQ_MIN_DEPTH,
               "a signalled WQE lies between the room that a group waits for and its own WQEs");

@@ -127,7 +127,7 @@ GDA_OUTLINED gda_status gda_net_post(gda_channel channel, struct gda_trigger tri
 {
     uint64_t end = 0;
 
-    if (channel.path == GDA_PATH_DIRECT && !fallback) {
+    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback) {
         /* Copies, so that the other paths keep theirs in registers. */
         gda_channel kept = channel;
         struct gda_trigger own = trigger;
@@ -155,7 +155,7 @@ GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request,
 
     if (!request.open)
         return GDA_OK;
-    if (channel.path == GDA_PATH_DIRECT) {
+    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT) {
         gda_channel kept = channel;
         return gda_direct_finish(&kept, request.ticket, timeout, mode);
     }
@@ -206,6 +206,8 @@ GDA_DEVICE gda_status gda_net_call(gda_group group, gda_channel channel, struct 
 {
     gda_status status = GDA_OK;
 
+    if (gda_mapped_only() || gda_left_out(channel.path))
+        return GDA_ERR_UNREACHABLE;
     if (group.rank == 0) {
         status = gda_net_post(channel, trigger, fallback, call && !fallback ? call->request : NULL);
         if (status == GDA_OK && fallback)

@@ -1,0 +1,26 @@
+# TSan cannot follow an ordering that leaves through shared memory and comes back by a socket.
+set(RANKS processes)
+if(GDA_SANITIZE STREQUAL thread)
+  set(RANKS threads)
+endif()
+
+foreach(path mapped tcp)
+  set(name device-paths-${path})
+  string(TOUPPER GDA_PATH_${path} mask)
+  add_executable(test-${name} paths.c calls.c)
+  target_compile_definitions(test-${name} PRIVATE GDA_DEVICE_PATHS=${mask})
+  target_link_libraries(test-${name} PRIVATE test-ranks)
+  gda_add_test(${name}-host test-${name} host ${RANKS})
+  if(GDA_HAS_CUDA)
+    target_sources(test-${name} PRIVATE calls.cu)
+    target_link_libraries(test-${name} PRIVATE CUDA::cudart_static)
+    target_compile_definitions(test-${name} PRIVATE GDA_TEST_GPU)
+    gda_add_test(${name}-gpu test-${name} gpu threads)
+    set_tests_properties(${name}-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+  endif()
+endforeach()
+
+if(GDA_HAS_CUDA)
+  gda_add_test(device-compilers /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/test_compilers.py
+    ${CMAKE_CUDA_COMPILER} ${CUDA_nvrtc_LIBRARY} ${CUDAToolkit_INCLUDE_DIRS})
+endif()

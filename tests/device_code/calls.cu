@@ -1,0 +1,1 @@
+#include "calls.c" // NOLINT(bugprone-suspicious-include)
