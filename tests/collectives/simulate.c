@@ -33,7 +33,7 @@ static const struct network {
 } networks[] =
     {
         /* RoCE at 400 Gb/s, with the latencies of NCCL's model for its tree. */
-        {"rails", GDA_MEMORY_GPU, 50e9, 5e-6, 6.8e-6, 0.6e-6, 4096, 82, 106, 1},
+        {"rails", GDA_MEMORY_GPU, 50e9, 5e-6, 6.8e-6, 0.6e-6, 4096, 82, 106, 4},
         /* TCP at 400 Mb/s, with an acknowledgement for every 16 packets. */
         {"namespaces", GDA_MEMORY_HOST, 50e6, 50e-6, 0, 0, 1448, 70, 64, 16},
 },
