@@ -8,6 +8,7 @@ set(LONG
   "docs(-man)?"
   "install-(arm64|clone|package)"
   nccl-torch-import
+  python-torch
   softroce
   # They start daemons, or go on for long.
   docs-two-hosts

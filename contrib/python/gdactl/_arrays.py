@@ -1,0 +1,174 @@
+"""Finds the address, type and stream of an array, without copying it or importing its library."""
+
+import ctypes
+import functools
+import math
+import sys
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from typing import Any
+
+from ._errors import InvalidError
+from ._library import TYPES, fields
+
+NUMBERS = {name: number for number, name in enumerate(TYPES)}
+DL_HOST, DL_CUDA, DL_ROCM = (1, 3, 11), 2, 10
+DL_READ_ONLY, DL_COPIED = 1, 2
+DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+DL_NAMES = {6: "bool", 10: TYPES[10], 11: TYPES[12], 12: TYPES[11], 13: TYPES[13]}
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "data"),
+        (c_int32, "device_type device_id ndim"),
+        (c_uint8, "code bits"),
+        (c_uint16, "lanes"),
+        (POINTER(c_int64), "shape strides"),
+        (c_uint64, "byte_offset"),
+    )
+
+
+class DLVersioned(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "major minor"),
+        (c_void_p, "context deleter"),
+        (c_uint64, "flags"),
+        (DLTensor, "tensor"),
+    )
+
+
+capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class View:
+    """An array as the C calls take it. One of a type that they lack is counted in bytes."""
+
+    __slots__ = "address", "count", "dtype", "length", "owner", "stream", "type"
+
+    def __init__(self, address: int, length: int, dtype: str, itemsize: int) -> None:
+        self.address, self.length, self.dtype = address, length, dtype
+        self.type = NUMBERS.get(dtype, NUMBERS["uint8"])
+        self.count = length if dtype in NUMBERS else length * itemsize
+        self.stream = 0
+        self.owner: Any = None  # what must outlive the stream's work
+
+
+def place(gpu: int) -> str:
+    return "host memory" if gpu < 0 else f"GPU {gpu}"
+
+
+def misplaced(where: str, gpu: int) -> InvalidError:
+    return InvalidError(f"the array is on {where}, but the communicator is on {place(gpu)}")
+
+
+def require_usable(contiguous: bool, read_only: bool, written: bool) -> None:
+    if not contiguous:
+        raise InvalidError("the array is not contiguous in row-major order")
+    if read_only and written:
+        raise InvalidError("the array is read-only, and the call would write to it")
+
+
+@functools.cache
+def numpy_name(dtype: Any) -> str:
+    if dtype.hasobject:
+        raise InvalidError("the array holds Python objects")
+    return str(dtype)  # which differs for the other byte order
+
+
+def from_numpy(array: Any, gpu: int, written: bool) -> View:
+    if gpu >= 0:
+        raise misplaced(place(-1), gpu)
+    flags = array.flags
+    require_usable(flags.c_contiguous, not flags.writeable, written)
+    return View(array.ctypes.data, array.size, numpy_name(array.dtype), array.itemsize)
+
+
+def from_torch(torch: Any, tensor: Any, gpu: int) -> View:
+    if not (tensor.is_cpu if gpu < 0 else tensor.is_cuda and tensor.get_device() == gpu):
+        raise misplaced(str(tensor.device), gpu)
+    require_usable(tensor.layout is torch.strided and tensor.is_contiguous(), False, False)
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidError("the tensor is a lazy conjugate or negation: resolve it first")
+    name = str(tensor.dtype).removeprefix("torch.")
+    found = View(tensor.data_ptr(), tensor.numel(), name, tensor.element_size())
+    if gpu >= 0:
+        stream = torch.cuda.current_stream(gpu)
+        tensor.record_stream(stream)  # PyTorch then keeps the memory for the stream
+        found.stream = stream.cuda_stream
+    return found
+
+
+def export(array: Any, stream: int | None) -> tuple[Any, DLTensor, int]:
+    """The capsule is left unconsumed, so it frees the tensor itself."""
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__(stream=stream)
+    name = capsule_name(capsule)
+    address = capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return capsule, DLTensor.from_address(address), 0
+    managed = DLVersioned.from_address(address)
+    if name != b"dltensor_versioned" or managed.major != 1:
+        raise InvalidError("the array's DLPack capsule is used up, or of an unknown version")
+    return capsule, managed.tensor, managed.flags
+
+
+def is_row_major(shape: list[int], strides: Any) -> bool:
+    if not strides or 0 in shape:
+        return True
+    return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+
+
+def from_dlpack(array: Any, gpu: int, written: bool) -> View:
+    kind, index = array.__dlpack_device__()
+    if kind not in (*DL_HOST, DL_CUDA, DL_ROCM):
+        raise misplaced(f"a device of DLPack type {int(kind)}", gpu)
+    if (found_gpu := -1 if kind in DL_HOST else index) != gpu:
+        raise misplaced(place(found_gpu), gpu)
+    cupy = sys.modules.get("cupy")
+    current = (
+        cupy.cuda.get_current_stream(gpu) if cupy and isinstance(array, cupy.ndarray) else None
+    )
+    stream = current.ptr if current else 0
+    # DLPack numbers CUDA's default stream 1, and ROCm's 0.
+    capsule, tensor, flags = export(array, None if gpu < 0 else stream or int(kind == DL_CUDA))
+    shape = tensor.shape[: tensor.ndim] if tensor.ndim else []
+    require_usable(
+        is_row_major(shape, tensor.strides), bool(flags & (DL_READ_ONLY | DL_COPIED)), written
+    )
+    if tensor.lanes != 1 or tensor.bits % 8:
+        raise InvalidError("the array's elements are vectors, or not whole bytes")
+    name = DL_NAMES.get(tensor.code) or f"{DL_KINDS.get(tensor.code, 'opaque')}{tensor.bits}"
+    found = View((tensor.data or 0) + tensor.byte_offset, math.prod(shape), name, tensor.bits // 8)
+    found.stream, found.owner = stream, (array, capsule, current)
+    return found
+
+
+def view(array: Any, gpu: int, written: bool) -> View:
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(array, numpy.ndarray):
+        return from_numpy(array, gpu, written)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return from_torch(torch, array, gpu)
+    if hasattr(array, "__dlpack__"):
+        return from_dlpack(array, gpu, written)
+    raise TypeError(f"a {type(array).__name__} is not an array of NumPy, PyTorch, CuPy or DLPack")
+
+
+def no_array(gpu: int) -> View:
+    """For a call without one: PyTorch's stream if it uses the GPU, or else CuPy's."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    found = View(0, 0, "uint8", 1)
+    if torch and torch.cuda.is_initialized():
+        found.stream = torch.cuda.current_stream(gpu).cuda_stream
+    elif cupy:
+        found.owner = cupy.cuda.get_current_stream(gpu)
+        found.stream = found.owner.ptr
+    return found

@@ -1,0 +1,284 @@
+"""Joining a job, and the calls on a communicator."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from . import _library
+from ._arrays import NUMBERS, View, no_array, view
+from ._errors import InvalidError, check
+from ._interrupt import interruptible
+from ._library import JobOptions, Transfer, lib
+from ._window import Memory, Window
+
+Array = Any
+Op = Literal["sum", "prod", "max", "min", "avg"]
+
+
+def in_range(name: str, value: int, end: int = 2**31, start: int = 0) -> int:
+    """ctypes would drop the high bits without a word."""
+    if not start <= operator.index(value) < end:
+        raise InvalidError(f"{name} is {value}, and must be from {start} to {end - 1}")
+    return operator.index(value)
+
+
+def op_number(op: Op, data: View) -> int:
+    if op not in _library.OPS:
+        raise InvalidError(f"op is {op!r}, and must be one of {', '.join(_library.OPS)}")
+    if data.dtype not in NUMBERS:
+        raise InvalidError(f"cannot reduce {data.dtype}, only {', '.join(NUMBERS)}")
+    return _library.OPS.index(op)
+
+
+class Comm:
+    """A communicator, from join or split. Only abort may overlap another thread's call on it.
+
+    On a GPU a call is queued on its arrays' current stream. On host memory it has ended on return.
+    """
+
+    def __init__(self, handle: int | None, independent: bool) -> None:
+        self._handle, self._independent = handle, independent
+        self._closing = threading.Lock()  # keeps abort from a freed communicator
+        self._windows: dict[Memory, ctypes.c_void_p] = {}
+        self._streams: dict[int, dict[int, Any]] = {}  # what each one's queued calls use
+        self.rank: int = lib.gda_comm_rank(handle)
+        self.size: int = lib.gda_comm_size(handle)
+        self._gpu: int = lib.gda_comm_gpu(handle)
+        self.gpu: int | None = None if self._gpu < 0 else self._gpu
+
+    def __enter__(self) -> Comm:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.abort(f"{type(error).__name__}: {error}".removesuffix(": "))
+            self._leave()
+
+    def all_reduce(self, array: Array, out: Array = None, *, op: Op = "sum") -> None:
+        """Reduces over all ranks, into `out` or in place."""
+        send, recv = self._views(array, out)
+        number = op_number(op, send)
+        self._move(lib.gda_all_reduce, send, recv, send.count, number)
+
+    def reduce(self, array: Array, out: Array = None, *, root: int, op: Op = "sum") -> None:
+        """Reduces over all ranks, into `out` or in place on `root` alone."""
+        send, recv = self._views(array, out, written=root == self.rank)
+        number = op_number(op, send)
+        self._move(lib.gda_reduce, send, recv, send.count, number, self._peer("root", root))
+
+    def broadcast(self, array: Array, *, root: int) -> None:
+        """Copies the array of `root` into every other rank's."""
+        send, recv = self._views(array, None, written=root != self.rank)
+        self._move(lib.gda_broadcast, send, recv, send.count, self._peer("root", root))
+
+    def reduce_scatter(self, array: Array, out: Array, *, op: Op = "sum") -> None:
+        """Reduces over all ranks, and gives rank r slice r of the result."""
+        send, recv = self._views(array, out, slices=(self.size, 1))
+        self._move(lib.gda_reduce_scatter, send, recv, recv.count, op_number(op, send))
+
+    def all_gather(self, array: Array, out: Array) -> None:
+        """Puts rank r's array into slice r of `out`, on every rank."""
+        send, recv = self._views(array, out, slices=(1, self.size))
+        self._move(lib.gda_all_gather, send, recv, send.count)
+
+    def all_to_all(self, array: Array, out: Array = None) -> None:
+        """Sends slice r to rank r, and receives slice r from it, into `out` or in place."""
+        send, recv = self._views(array, out)
+        if send.length % self.size:
+            raise InvalidError(f"{send.length} elements do not divide among {self.size} ranks")
+        self._move(lib.gda_all_to_all, send, recv, send.count // self.size)
+
+    def send(self, array: Array, peer: int) -> None:
+        """Ends only when `peer` has received it. Two ranks that both send need send_recv."""
+        self.send_recv(sends=[(array, peer)])
+
+    def recv(self, array: Array, peer: int) -> None:
+        self.send_recv(recvs=[(array, peer)])
+
+    def send_recv(
+        self, sends: Iterable[tuple[Array, int]] = (), recvs: Iterable[tuple[Array, int]] = ()
+    ) -> None:
+        """Runs sends and receives together, each an array and a peer. No order can deadlock."""
+        parts = [
+            (view(array, self._gpu, receive), self._peer("peer", peer), receive)
+            for receive, pairs in ((False, sends), (True, recvs))
+            for array, peer in pairs
+        ]
+        transfers = (Transfer * len(parts))(
+            *((data.address, data.count, data.type, peer, receive) for data, peer, receive in parts)
+        )
+        stream = self._stream(*(part[0] for part in parts))
+        self._wait(lib.gda_send_recv, transfers, len(parts), None, self._open(), stream)
+
+    def barrier(self) -> None:
+        """Waits for all ranks, in stream order."""
+        self._wait(lib.gda_comm_barrier, self._open(), self._stream())
+
+    def synchronize(self) -> None:
+        """Waits for the queued calls, and raises the communicator's error if it has failed."""
+        for stream in list(self._streams):
+            self._wait(lib.gda_comm_sync, self._open(), stream)
+            del self._streams[stream]
+        check(lib.gda_comm_status(self._open()))
+
+    def window(self, nbytes: int) -> Window:
+        """Allocates a window. Collective; `nbytes` may differ by rank."""
+        memory, handle = Memory(self._gpu, in_range("nbytes", nbytes, 2**63)), ctypes.c_void_p()
+        self._windows[memory] = handle  # first, since Ctrl-C may follow a call that succeeded
+        try:
+            arguments = memory.address, memory.nbytes, ctypes.byref(handle)
+            self._wait(lib.gda_window_register, self._open(), *arguments)
+        finally:
+            if not handle:
+                del self._windows[memory]
+
+        def free() -> None:
+            if memory in self._windows:
+                self.synchronize()
+                self._wait(lib.gda_window_free, self._windows.pop(memory))
+
+        return Window(memory, free)
+
+    def split(self, color: int | None, key: int = 0) -> Comm | None:
+        """Gives the ranks of each color a communicator, in the order of `key`. Collective."""
+        part = ctypes.c_void_p()
+        color = -1 if color is None else in_range("color", color)
+        key = in_range("key", key, start=-(2**31))
+        self._wait(lib.gda_comm_split, self._open(), color, key, ctypes.byref(part))
+        return Comm(part.value, self._independent) if part else None
+
+    def abort(self, why: str = "") -> None:
+        """Fails the communicator, and ends the waits on it. The peers' errors quote `why`."""
+        with self._closing:
+            lib.gda_comm_abort(self._handle, why.encode(errors="replace") or None)
+
+    def close(self) -> None:
+        """Frees the communicator and its windows. Collective, unless failed or independent."""
+        if self._handle is None:
+            return
+        try:
+            if self._streams:
+                self.synchronize()
+            # Leaving cannot be cancelled, so the ranks first meet in a call that can.
+            healthy = lib.gda_comm_status(self._handle) == 0
+            if healthy and not self._independent:
+                everyone = ctypes.create_string_buffer(self.size)
+                self._wait(lib.gda_comm_share, self._handle, b"", 1, everyone)
+        except BaseException:
+            self.abort("it was interrupted while leaving")
+            self._leave()
+            raise
+        status = self._leave()
+        if healthy:
+            check(status)
+
+    def _leave(self) -> int:
+        with self._closing:
+            handle, self._handle = self._handle, None
+        status: int = lib.gda_job_leave(handle)
+        self._windows.clear()
+        self._streams.clear()
+        return status
+
+    def _open(self) -> int:
+        if self._handle is None:
+            raise InvalidError("the communicator is closed")
+        return self._handle
+
+    def _peer(self, name: str, rank: int) -> int:
+        return in_range(name, rank, self.size)
+
+    def _views(
+        self, array: Array, out: Array, written: bool = True, slices: tuple[int, int] = (1, 1)
+    ) -> tuple[View, View]:
+        send = view(array, self._gpu, written and out is None)
+        recv = send if out is None else view(out, self._gpu, written)
+        if send.dtype != recv.dtype:
+            raise InvalidError(f"the array is of {send.dtype}, but out is of {recv.dtype}")
+        if send.length * slices[1] != recv.length * slices[0]:
+            raise InvalidError(
+                f"the array has {send.length} elements and out has {recv.length}, "
+                f"but they must be as {slices[0]} to {slices[1]}"
+            )
+        return send, recv
+
+    def _stream(self, *views: View) -> int:
+        if self._gpu < 0:
+            return 0
+        views = views or (no_array(self._gpu),)
+        stream = views[0].stream
+        if any(each.stream != stream for each in views):
+            raise InvalidError("the arrays' libraries have different current streams")
+        held = self._streams.setdefault(stream, {})
+        for each in views:
+            if each.owner:
+                held.setdefault(each.address, each.owner)
+        return stream
+
+    def _move(self, call: Callable[..., int], send: View, recv: View, n: int, *more: int) -> None:
+        stream = self._stream(send, recv)
+        self._wait(call, send.address, recv.address, n, send.type, *more, self._open(), stream)
+
+    def _wait(self, call: Callable[..., int], *arguments: Any) -> None:
+        check(interruptible(self._interrupt, call, *arguments))
+
+    def _interrupt(self) -> None:
+        self.abort("KeyboardInterrupt")
+
+
+def create_job_id(host: str | None = None) -> bytes:
+    """Starts a job whose ranks will reach this process at `host`. The id holds its secret key."""
+    found = ctypes.create_string_buffer(_library.JOB_ID_BYTES)
+    check(lib.gda_job_id_create(host.encode() if host else None, found))
+    return found.raw
+
+
+def join(
+    *,
+    memory: Literal["host", "gpu"] | None = None,
+    gpu: int | None = None,
+    timeout: float | None = None,
+    independent: bool = False,
+    rank: int = 0,
+    size: int = 0,
+    job_id: bytes | None = None,
+) -> Comm:
+    """Joins this process's job, as gda_job_join does. Collective. `timeout` is in seconds.
+
+    `rank`, `size` and `job_id` together replace the launcher. GDA_* variables give the rest.
+    """
+    if memory not in _library.MEMORIES:
+        raise InvalidError(f"memory is {memory!r}, and must be 'host' or 'gpu'")
+    if timeout is not None and not 1e-9 <= timeout < 1e10:
+        raise InvalidError(f"timeout is {timeout}, and must be a positive number of seconds")
+    if job_id is not None and len(job_id) != _library.JOB_ID_BYTES:
+        raise InvalidError("job_id is not from create_job_id")
+    if (rank or job_id) and not size:
+        raise InvalidError("rank and job_id need size")
+    cancel, handle = ctypes.c_int(), ctypes.c_void_p()
+    options = JobOptions(
+        struct_size=ctypes.sizeof(JobOptions),
+        rank=in_range("rank", rank),
+        size=in_range("size", size),
+        local_rank=rank,
+        id=job_id,
+        gpu=None if gpu is None else ctypes.pointer(ctypes.c_int(in_range("gpu", gpu))),
+        memory=_library.MEMORIES.index(memory),
+        timeout=round((timeout or 0) * 1e9),
+        independent=independent,
+        cancel=ctypes.pointer(cancel),
+        reduce_order=0 if os.environ.get("GDA_REDUCE_ORDER") else _library.REDUCE_ORDER_TREE,
+    )
+
+    def stop() -> None:
+        cancel.value = 1
+
+    check(interruptible(stop, lib.gda_job_join, ctypes.byref(options), ctypes.byref(handle)))
+    return Comm(handle.value, independent)

@@ -1,0 +1,17 @@
+# Python is built without a sanitizer, so it cannot load libraries that are built with one.
+if(GDA_SANITIZE)
+  return()
+endif()
+
+set(RUN /usr/bin/python3 -B)
+set(HERE ${CMAKE_CURRENT_SOURCE_DIR})
+set(VENV ${CMAKE_CURRENT_BINARY_DIR}/venv)
+
+gda_add_test(python-wheel ${RUN} ${HERE}/test_wheel.py ${VENV}/bin/gdactl ${PROJECT_BINARY_DIR})
+set_tests_properties(python-wheel PROPERTIES FIXTURES_SETUP wheel RESOURCE_LOCK install)
+
+gda_add_test(python-jobs ${RUN} ${HERE}/test_jobs.py ${VENV}/bin/gdactl)
+gda_add_test(python-torch ${RUN} ${HERE}/test_torch.py ${VENV}/bin/gdactl
+  ${PROJECT_BINARY_DIR}/tests/nccl/torch)
+set_tests_properties(python-jobs python-torch PROPERTIES FIXTURES_REQUIRED wheel)
+set_tests_properties(python-torch PROPERTIES DEPENDS nccl-torch-import) # which downloads PyTorch
