@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "dataplane/base/system.h"
+#include "dataplane/memory/allocations.h"
 
 /* Linux counts a user's descriptors in flight against the limit on open files, often 1,024. */
 #define IN_FLIGHT 512
@@ -238,11 +239,27 @@ static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_st
     return mine;
 }
 
+/* Peers can map the caller's host memory if it is the start of a block from gda_mem_alloc. */
+static void find_descriptor(struct gda_region *own)
+{
+    struct gda_block whole;
+
+    if (!own || own->owned || own->backend != &gda_host_backend ||
+        gda_host_block_of(own->block.base, &whole) != GDA_OK)
+        return;
+    if (whole.base == own->block.base && whole.bytes >= own->block.bytes)
+        own->block.fd = whole.fd;
+    else
+        close(whole.fd);
+}
+
 gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
                          size_t bytes, struct gda_shared *shared)
 {
     if (mine == GDA_OK)
         mine = gda_ipc_keep_local(ipc, base, bytes, shared);
+    if (mine == GDA_OK)
+        find_descriptor(shared->parts[ipc->boot->local_self].region);
     mine = exchange_parts(ipc, step, mine, shared);
     if (mine == GDA_OK && shared->pinner)
         mine = gda_agree_on(ipc->boot, step, pin_mappings(ipc, shared));
