@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import unittest
 from pathlib import Path
 
 from case import ENV, GDACTL, ROOT, ProgramCase, main
@@ -54,7 +55,9 @@ class Jobs(ProgramCase):
         self.assertEqual(self.last_words(process), "KeyboardInterrupt")
 
     def test_calls(self):
-        done = self.gdactl("run", "-n", 3, "--", PYTHON, "-I", Path(__file__).with_name("ranks.py"))
+        # With no other path, a window that the ranks cannot map is an error.
+        program = PYTHON, "-I", Path(__file__).with_name("ranks.py")
+        done = self.gdactl("run", "-n", 3, "--path", "mapped", "--", *program)
         self.assertEqual(len([x for x in done.stderr.splitlines() if x.endswith("OK")]), 3)
 
     def test_the_manual(self):
@@ -105,6 +108,12 @@ class Jobs(ProgramCase):
         waiter, peer = self.pair("comm.barrier()")
         self.assertEqual(self.last_words(peer, "raise KeyError(7)\n"), "KeyError: 7")
         self.assertRegex(self.last_words(waiter), "AbortedError: .*rank 1 .*KeyError: 7")
+
+    @unittest.skipIf(any(Path("/sys/class/infiniband").glob("*")), "there is an RDMA NIC")
+    def test_a_fallback_is_a_warning(self):
+        ranks = self.pair("comm.close()", GDA_TEAM_SIZE="1", GDA_INTERFACE="lo")
+        for rank in reversed(ranks):
+            self.assertRegex(self.last_words(rank), "RuntimeWarning: .* verbs path falls back: .+")
 
     def test_a_death_is_named(self):
         waiter, peer = self.pair("comm.barrier()")

@@ -11,7 +11,7 @@ def main() -> None:
     # Python ignores these, and the command and its ranks would inherit that.
     for number in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(number, signal.SIG_DFL)
-    command = PREFIX / "bin/gdactl"
+    command = str(PREFIX / "bin/gdactl")
     os.execv(command, [command, *sys.argv[1:]])
 
 

@@ -6,6 +6,7 @@ import ctypes
 import operator
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -112,7 +113,7 @@ class Comm:
             for array, peer in pairs
         ]
         transfers = (Transfer * len(parts))(
-            *((data.address, data.count, data.type, peer, receive) for data, peer, receive in parts)
+            *(Transfer(data.address, data.count, data.type, *rest) for data, *rest in parts)
         )
         stream = self._stream(*(part[0] for part in parts))
         self._wait(lib.gda_send_recv, transfers, len(parts), None, self._open(), stream)
@@ -240,6 +241,15 @@ def create_job_id(host: str | None = None) -> bytes:
     return found.raw
 
 
+def warn_of_fallback(handle: ctypes.c_void_p) -> None:
+    """Unless the user has chosen the paths. Python shows each text only once."""
+    for path in () if os.environ.get("GDA_PATH", "") not in ("", "auto") else _library.RDMA_PATHS:
+        if why := lib.gda_comm_passed_over(handle, path).decode(errors="replace"):
+            name = lib.gda_path_name(path).decode()
+            warnings.warn(f"gdactl: the {name} path falls back: {why}", RuntimeWarning, 3)
+            return
+
+
 def join(
     *,
     memory: Literal["host", "gpu"] | None = None,
@@ -281,4 +291,5 @@ def join(
         cancel.value = 1
 
     check(interruptible(stop, lib.gda_job_join, ctypes.byref(options), ctypes.byref(handle)))
+    warn_of_fallback(handle)
     return Comm(handle.value, independent)

@@ -15,6 +15,7 @@ TYPES = (
 )
 OPS = "sum", "prod", "max", "min", "avg"
 MEMORIES = None, "host", "gpu"
+RDMA_PATHS = 4, 2  # verbs, and direct, which needs all that verbs does
 REDUCE_ORDER_TREE = 2
 JOB_ID_BYTES = 128
 
