@@ -86,7 +86,7 @@ static void call_by_each(struct rank *self)
 
 static gda_status on(unsigned path)
 {
-    return path & ((GDA_DEVICE_PATHS) | GDA_PATH_MAPPED) ? GDA_OK : GDA_ERR_UNREACHABLE;
+    return path == GDA_PATH_MAPPED || path & (GDA_DEVICE_PATHS) ? GDA_OK : GDA_ERR_UNREACHABLE;
 }
 
 static void run_on(unsigned path)
