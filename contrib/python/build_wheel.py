@@ -7,6 +7,7 @@ import base64
 import hashlib
 import os
 import re
+import shlex
 import subprocess
 import sysconfig
 import tempfile
@@ -17,7 +18,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 CARRIED = "bin/gdactl", "include/**/*", "lib*/**/*", "share/gdactl/**/*"
-ENTRY_POINTS = "[console_scripts]\ngdactl = gdactl.__main__:main\n"
+ENTRY_POINTS = """[console_scripts]
+gdactl = gdactl.__main__:main
+[torch.distributed.backends]
+gdactl = gdactl.distributed:register
+"""
 
 Entry = tuple[str, bytes, int]  # name, contents, mode
 
@@ -27,7 +32,8 @@ def cmake(*words: str | Path) -> None:
 
 
 def compile_project(build: Path) -> None:
-    cmake("-S", ROOT, "-B", build, "-DGDA_TESTS=OFF", "-DCMAKE_INSTALL_LIBDIR=lib")
+    flags = shlex.split(os.environ.get("CMAKE_ARGS", ""))
+    cmake("-S", ROOT, "-B", build, "-DGDA_TESTS=OFF", "-DCMAKE_INSTALL_LIBDIR=lib", *flags)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
     cmake("--build", build, "--parallel", jobs)
 
