@@ -170,6 +170,7 @@ static void fill_pipeline(const struct gda_checked_call *call, const struct gda_
     large->chunks = (uint32_t)MAX(howmany(longest, plan->chunk), 1);
     large->short_sum = is_short_sum(large, plan, sliced ? large->share : large->owners.slice);
     large->reads_results = plan->reads_results;
+    large->returns_results = plan->returns_results;
     large->results_at = plan->inputs * plan->chunk;
     large->input_stride = plan->inputs > 1 ? plan->chunk : 0;
     large->result_stride = plan->results > 1 ? plan->chunk : 0;

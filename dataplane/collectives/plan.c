@@ -81,7 +81,9 @@ static void size_pipeline(const struct gda_limits *limits, enum gda_func func,
     bool spreads = func == GDA_FUNC_ALL_REDUCE || func == GDA_FUNC_ALL_GATHER ||
                    (func == GDA_FUNC_BROADCAST && members > 2);
 
-    plan->reads_results = limits->reads_results && spreads;
+    /* A result that goes back in its input's cache lines halves their moves between cores. */
+    plan->returns_results = limits->returns_results && func == GDA_FUNC_ALL_REDUCE;
+    plan->reads_results = limits->reads_results && spreads && !plan->returns_results;
     plan->inputs = func == GDA_FUNC_ALL_GATHER ? 0 : func == GDA_FUNC_BROADCAST ? 1 : members;
     plan->results = plan->reads_results                                   ? 1
                     : spreads || (func == GDA_FUNC_REDUCE && members > 2) ? members

@@ -18,6 +18,7 @@ struct gda_plan {
     unsigned chunk;
     unsigned inputs, results; /* the chunks of each kind in a slot of a pipeline */
     bool reads_results;
+    bool returns_results; /* an all-reduce's results overwrite their staged inputs; CPU only */
 };
 
 /* `bytes` are those of the call's count. */

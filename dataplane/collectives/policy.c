@@ -118,6 +118,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
     struct gda_limits limits = {
         .shape = shape,
         .resident = GDA_BARRIERS,
+        .returns_results = !shape.gpu,
         .lanes = shape.gpu ? GDA_GPU_LANES : 1,
         .staged_blocks = MIN(shape.fixed_blocks ? shape.fixed_blocks : usual,
                              shape.teams > 1 ? GDA_NET_BLOCKS : GDA_BARRIERS),

@@ -29,7 +29,8 @@ struct gda_limits {
     unsigned staged_blocks; /* that have staging and packet buffers */
     /* A packet buffer's packets before the data and of data, and the most that a one-shot uses. */
     unsigned packet_lead, packet_units, one_shot_units;
-    bool reads_results; /* of a staged two-shot, where otherwise their owners write them */
+    bool reads_results;   /* of a staged two-shot, where otherwise their owners write them */
+    bool returns_results; /* an all-reduce's results overwrite their staged inputs; CPU only */
     unsigned chunk;
     /* Between teams: */
     struct gda_levels levels;

@@ -108,6 +108,8 @@ GDA_DEVICE char *gda_two_shot_output(const struct gda_large_call *call, unsigned
     if (member == self)
         return call->common.recv +
                (call->common.func == GDA_FUNC_REDUCE_SCATTER ? block * call->share : own.at);
+    if (gda_returns_results(call) && !mapped_at)
+        return gda_input_slots(call, block, call->common.comm.control, member);
     if (delivery == GDA_READ_RESULTS)
         return gda_result_slots(call, block, call->common.comm.control, self);
     return mapped_at ? (char *)(mapped_at + own.at)
@@ -193,12 +195,15 @@ GDA_DEVICE void gda_two_shot_list_gather(const struct gda_large_call *call, unsi
             break;
         int owner = gda_member_in_turn(comm, entry);
         struct gda_slice slice = gda_slice_of(call, block, owners, owner);
-        gda_list_copy(GDA_GATHER_STAGE, entry, call->common.recv + slice.at,
-                      gda_result_slots(
-                          call, block,
-                          gda_smem()->large.controls[delivery == GDA_READ_RESULTS ? owner : self],
-                          owner),
-                      slice.bytes);
+        gda_list_copy(
+            GDA_GATHER_STAGE, entry, call->common.recv + slice.at,
+            gda_returns_results(call)
+                ? gda_input_slots(call, block, gda_smem()->large.controls[owner], self)
+                : gda_result_slots(
+                      call, block,
+                      gda_smem()->large.controls[delivery == GDA_READ_RESULTS ? owner : self],
+                      owner),
+            slice.bytes);
     }
     gda_set_copies(GDA_GATHER_STAGE, copies);
 }

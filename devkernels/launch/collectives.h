@@ -155,7 +155,8 @@ struct gda_large_call {
     /* In a slot. A stride is 0 where only one member writes. */
     uint32_t results_at, input_stride, result_stride;
     bool reads_results;
-    bool short_sum; /* fit for mapped_sum.h, if the buffers are */
+    bool returns_results; /* an all-reduce's, in the slots that their inputs came in */
+    bool short_sum;       /* fit for mapped_sum.h, if the buffers are */
     struct gda_owners owners, staged_owners;
 
     struct gda_peer_pointers send, recv;

@@ -46,11 +46,20 @@ GDA_DEVICE int gda_member_in_turn(const gda_dev_comm *comm, int entry)
     return member < comm->members ? member : member - comm->members;
 }
 
+GDA_DEVICE bool gda_returns_results(const struct gda_large_call *call)
+{
+    return GDA_PRIVATE_CACHES && call->returns_results;
+}
+
 GDA_DEVICE struct gda_chunk gda_pipeline_chunk(const struct gda_large_call *call, uint64_t barriers,
                                                uint64_t span, uint32_t index)
 {
     uint32_t slot = ((uint32_t)barriers + index) % GDA_PIPELINE_SLOTS;
     struct gda_chunk chunk = {index * span, span, slot * call->staging.slot_bytes};
+
+    /* A chunk then keeps its place for twice as long, so a slot's two halves take turns. */
+    if (gda_returns_results(call) && index / GDA_PIPELINE_SLOTS % 2)
+        chunk.slot_at += call->results_at;
     return chunk;
 }
 

@@ -144,9 +144,11 @@ static void run_sequence(struct rank *self)
             uint64_t delay = reference_random(works[i].seed, (uint64_t)self->rank, 10) % 2048;
             if (delay < 256)
                 ranks_sleep((unsigned)delay);
-            /* Both ways of delivering results, whichever this device would choose. */
+            /* Every way of delivering results, whichever this device would choose. */
             self->comm->collectives.limits.reads_results =
                 reference_random(works[i].seed, 0, 11) % 2;
+            self->comm->collectives.limits.returns_results =
+                !on_gpu && reference_random(works[i].seed, 0, 13) % 2;
             MUST(rig_launch(self, &works[i]));
         }
         MUST(gda_comm_sync(self->comm, self->stream));

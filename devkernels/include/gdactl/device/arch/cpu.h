@@ -17,6 +17,7 @@
 #define GDA_WARP 4U
 #endif
 #define GDA_KERNEL_END_RELEASES 0
+#define GDA_PRIVATE_CACHES 1 /* a line is quickest to write for the core that read it last */
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
 /* Defines a kernel whose body sees `const Args *args`. */

@@ -5,6 +5,7 @@
 #define GDA_GRID_CONSTANT __grid_constant__
 /* What an ended kernel wrote to its GPU's memory is in the L2 cache, which peers read through. */
 #define GDA_KERNEL_END_RELEASES 1
+#define GDA_PRIVATE_CACHES 0
 
 #define GDA_PTX_LOAD(name, instruction)                                                            \
     GDA_DEVICE uint64_t name(const uint64_t *word)                                                 \

@@ -4,6 +4,7 @@
 #define GDA_WARP ((unsigned)warpSize)
 #define GDA_GRID_CONSTANT
 #define GDA_KERNEL_END_RELEASES 0 /* it may stay in a cache that peers do not read through */
+#define GDA_PRIVATE_CACHES 0
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
 #include <gdactl/device/arch/atomics.h>
