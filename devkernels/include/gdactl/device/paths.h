@@ -4,7 +4,7 @@
 #include <gdactl/types.h>
 
 #ifndef GDA_DEVICE_PATHS
-#define GDA_DEVICE_PATHS (~0U)
+#define GDA_DEVICE_PATHS (~0)
 #endif
 
 /* Whether GDA_DEVICE_PATHS leaves out any of these paths. */
