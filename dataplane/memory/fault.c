@@ -114,7 +114,7 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
         /* Pairs with the acquire in gda_fault_reason. */
         __atomic_store_n(&own->reason_for, fault, __ATOMIC_RELEASE);
     }
-    pthread_mutex_unlock(&control->lock);
+    /* Still under the lock, or another thread's fault could win, and have no reason. */
     for (int local = 0; local < control->ipc->boot->local_count; local++) {
         struct gda_host_control *each = gda_host_control_of(control, local);
         /* Pairs with the acquire in gda_fault. */
@@ -122,6 +122,7 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
             __atomic_compare_exchange_n(&each->abort_flag, &(uint64_t){0}, fault, false,
                                         __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     }
+    pthread_mutex_unlock(&control->lock);
 }
 
 void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,

@@ -258,6 +258,56 @@ static void many_ranks_connect(void)
     ranks_run((struct world){on_gpu ? 12 : 33, scatter_once, .channels = GDA_MAX_CHANNELS});
 }
 
+#define RACES 200
+
+static pthread_barrier_t racers;
+
+static void *fail_each_round(void *comm)
+{
+    for (int round = 0; round < RACES; round++) {
+        pthread_barrier_wait(&racers);
+        gda_comm_fail(comm, GDA_ERR_SYSTEM, "planted");
+        pthread_barrier_wait(&racers);
+    }
+    return NULL;
+}
+
+static void fail_from_two_threads(struct rank *self)
+{
+    gda_exchange exchange;
+    gda_comm_options options = stage_options(self, &exchange);
+    gda_comm *comm = NULL;
+    pthread_t other;
+    int unexplained = 0;
+
+    MUST(gda_comm_create(&options, &comm));
+    struct gda_host_control *own = comm->control.own;
+    pthread_barrier_init(&racers, NULL, 2);
+    MUST(pthread_create(&other, NULL, fail_each_round, comm) ? GDA_ERR_SYSTEM : GDA_OK);
+    for (int round = 0; round < RACES; round++) {
+        __atomic_store_n(&own->abort_flag, 0, __ATOMIC_RELAXED);
+        __atomic_store_n(&own->reason_for, 0, __ATOMIC_RELAXED);
+        /* A thread that has slept for the lock is slow to release it, which widens the race. */
+        pthread_mutex_lock(&comm->control.lock);
+        pthread_barrier_wait(&racers);
+        ranks_sleep(100);
+        pthread_mutex_unlock(&comm->control.lock);
+        while (!__atomic_load_n(&own->reason_for, __ATOMIC_RELAXED))
+            continue;
+        gda_comm_fail(comm, GDA_ERR_TIMEOUT, "planted");
+        pthread_barrier_wait(&racers);
+        unexplained += own->abort_flag != own->reason_for;
+    }
+    pthread_join(other, NULL);
+    CHECK(unexplained == 0);
+    gda_comm_destroy(comm);
+}
+
+static void the_fault_that_wins_a_race_keeps_its_reason(void)
+{
+    ranks_run((struct world){1, .body = fail_from_two_threads});
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -267,6 +317,7 @@ int main(int argc, char **argv)
         TEST(malloc_memory_is_mapped_only_between_host_threads),
         TEST(freeing_different_windows_fails_the_communicator),
         TEST(a_failure_at_any_step_leaves_nothing_behind),
+        TEST(the_fault_that_wins_a_race_keeps_its_reason),
         TEST(many_ranks_connect),
     };
     ranks_choose(&argc, &argv);
