@@ -10,10 +10,9 @@ static gda_status fill_common(struct gda_collectives *state, const struct gda_ch
                               struct gda_common *common)
 {
     const struct gda_collective *collective = call->collective;
-    bool reduces = collective->func == GDA_FUNC_ALL_REDUCE || collective->func == GDA_FUNC_REDUCE ||
-                   collective->func == GDA_FUNC_REDUCE_SCATTER;
 
-    if (reduces && collective->type >= GDA_FLOAT8_E4M3_FNUZ && state->device->backend->lacks_fnuz)
+    if (call->kind.reduces && collective->type >= GDA_FLOAT8_E4M3_FNUZ &&
+        state->device->backend->lacks_fnuz)
         return gda_fail(GDA_ERR_UNSUPPORTED, "an NVIDIA GPU does not reduce the FNUZ types");
     common->func = (uint8_t)collective->func;
     common->type = (uint8_t)collective->type;
@@ -62,19 +61,25 @@ static void fill_one_shot(const struct gda_checked_call *call, const struct gda_
     small->reduces = call->kind.reduces && small->sources.count;
 }
 
+/* Whether both algorithms' short sums take this collective, operation and type. */
+static bool is_plain_sum(const struct gda_common *common)
+{
+    return (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
+           common->op == GDA_SUM &&
+           (common->type == GDA_FLOAT32 || common->type == GDA_BFLOAT16 ||
+            common->type == GDA_FLOAT16);
+}
+
 static unsigned one_shot_kernel(const struct gda_one_shot_call *small, const struct gda_plan *plan)
 {
     const struct gda_common *common = &small->common;
-    bool short_sum =
-        (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
-        common->op == GDA_SUM && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
-        small->width * (unsigned)common->comm.members <= plan->lanes;
+    bool short_sum = is_plain_sum(common) && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
+                     small->width * (unsigned)common->comm.members <= plan->lanes;
 
     return !short_sum                     ? GDA_KERNEL_ONE_SHOT
            : common->type == GDA_FLOAT32  ? GDA_KERNEL_SUM_FLOAT32
            : common->type == GDA_BFLOAT16 ? GDA_KERNEL_SUM_BFLOAT16
-           : common->type == GDA_FLOAT16  ? GDA_KERNEL_SUM_FLOAT16
-                                          : GDA_KERNEL_ONE_SHOT;
+                                          : GDA_KERNEL_SUM_FLOAT16;
 }
 
 static void fill_packets(const struct gda_limits *limits, const struct gda_checked_call *call,
@@ -139,11 +144,7 @@ static bool is_short_sum(const struct gda_large_call *large, const struct gda_pl
     const struct gda_common *common = &large->common;
     uint64_t members = (uint64_t)common->comm.members;
 
-    return (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
-           common->op == GDA_SUM &&
-           (common->type == GDA_FLOAT32 || common->type == GDA_BFLOAT16 ||
-            common->type == GDA_FLOAT16) &&
-           members <= GDA_MAPPED_SUM_LOADS && large->slice % 16 == 0 &&
+    return is_plain_sum(common) && members <= GDA_MAPPED_SUM_LOADS && large->slice % 16 == 0 &&
            owned * members <= UINT64_C(2) * 16 * GDA_MAPPED_SUM_LOADS * plan->lanes;
 }
 

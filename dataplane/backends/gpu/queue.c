@@ -52,17 +52,22 @@ gda_status gpu_queue_drain(struct gda_queue *queue)
     return GPU_CALL(EventSynchronize, queue->order);
 }
 
+static gpu_stream stream_of(const struct gda_queue *queue, void *given)
+{
+    return given ? gpu_stream_of(given) : queue->default_stream;
+}
+
 void *gpu_queue_capture(struct gda_queue *queue, void *stream)
 {
     struct gpu_capture capture;
 
-    gda_status status = gpu_capture_of(stream ? stream : queue->default_stream, &capture);
+    gda_status status = gpu_capture_of(stream_of(queue, stream), &capture);
     return status == GDA_OK && capture.active ? capture.graph : NULL;
 }
 
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream)
 {
-    return GPU_CALL(StreamSynchronize, stream ? gpu_stream_of(stream) : queue->default_stream);
+    return GPU_CALL(StreamSynchronize, stream_of(queue, stream));
 }
 
 /* Makes the stream's next node follow this communicator's last one, in this graph or outside. */
@@ -118,7 +123,7 @@ static gda_status follow_last(struct gda_queue *queue, gpu_stream stream)
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given)
 {
-    gpu_stream stream = given ? gpu_stream_of(given) : queue->default_stream;
+    gpu_stream stream = stream_of(queue, given);
     struct gpu_capture capture;
     struct capture_chain *chain = NULL;
     struct gpu_launch launch = {kernel,
