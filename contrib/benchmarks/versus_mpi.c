@@ -9,6 +9,8 @@
 #include <gdactl/dataplane.h>
 #include <mpi.h>
 
+#include "contrib/benchmarks/over_mpi.h"
+
 #define TRIALS 9
 
 enum way {
@@ -24,22 +26,6 @@ struct buffers {
 
 static gda_comm *comm;
 static int rank, ranks;
-
-static void check(gda_status status)
-{
-    if (status != GDA_OK) {
-        fprintf(stderr, "versus-mpi: %s\n", gda_last_error());
-        MPI_Abort(MPI_COMM_WORLD, 1);
-        abort();
-    }
-}
-
-static gda_status gather(void *context, const void *mine, void *all, size_t bytes, uint64_t timeout)
-{
-    (void)context, (void)timeout;
-    MPI_Allgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, MPI_COMM_WORLD);
-    return GDA_OK;
-}
 
 /* Returns the elements of the output. */
 static size_t call(bool scatters, enum way way, struct buffers on, size_t count)

@@ -9,6 +9,8 @@
 
 #include <gdactl/dataplane.h>
 
+#include "contrib/benchmarks/over_mpi.h"
+
 #define TRIALS 3
 
 enum library {
@@ -19,22 +21,6 @@ enum library {
 
 static gda_comm *comm;
 static int rank, ranks;
-
-static void check(gda_status status)
-{
-    if (status != GDA_OK) {
-        fprintf(stderr, "job-on-links: %s\n", gda_last_error());
-        MPI_Abort(MPI_COMM_WORLD, 1);
-        abort();
-    }
-}
-
-static gda_status gather(void *context, const void *mine, void *all, size_t bytes, uint64_t timeout)
-{
-    (void)context, (void)timeout;
-    MPI_Allgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, MPI_COMM_WORLD);
-    return GDA_OK;
-}
 
 static void call_gdactl(enum gda_func func, const int *send, int *recv, size_t count)
 {
