@@ -16,6 +16,7 @@ target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifad
 foreach(name ranks alone)
   add_executable(test-nccl-${name} ${name}.c rig.c)
 endforeach()
+target_sources(test-nccl-ranks PRIVATE failures.c)
 target_link_libraries(test-nccl-ranks PRIVATE test-ranks gdactl-nccl)
 # RCCL's library has all of NCCL's calls, so this tests both.
 target_link_libraries(test-nccl-alone PRIVATE test-ranks gdactl-rccl ${CMAKE_DL_LIBS})
