@@ -1,6 +1,6 @@
 pkg_check_modules(EXPAT REQUIRED IMPORTED_TARGET expat)
 pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
-pkg_check_modules(IBVERBS REQUIRED IMPORTED_TARGET libibverbs)
+pkg_check_modules(IBVERBS REQUIRED libibverbs) # for its headers
 
 add_library(ctrl-topology STATIC
   build.c cpus.c gpu_links.c model.c names.c
@@ -12,4 +12,5 @@ add_library(ctrl-topology STATIC
   doctor.c doctor_drivers.c doctor_gpus.c doctor_pcie.c doctor_ports.c)
 target_link_libraries(ctrl-topology
   PUBLIC ctrl-files PkgConfig::HWLOC
-  PRIVATE PkgConfig::EXPAT PkgConfig::IBVERBS PkgConfig::YAML ${CMAKE_DL_LIBS})
+  PRIVATE PkgConfig::EXPAT PkgConfig::YAML ${CMAKE_DL_LIBS})
+target_include_directories(ctrl-topology SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIRS})

@@ -1,5 +1,6 @@
 /* NICs' ports. sysfs lists them, in a saved tree too. On the running machine libibverbs adds what
  * sysfs cannot say: the MTU, and whether this process may open the device. */
+#include <dlfcn.h>
 #include <string.h>
 
 #include <infiniband/verbs.h>
@@ -159,24 +160,52 @@ static void add_interface(struct discovery *discovery, const struct topo_filter 
     port->layer = ethernet ? TOPO_ETHERNET : TOPO_LAYER_UNKNOWN;
 }
 
+#define EACH_VERB(X)                                                                               \
+    X(ibv_get_device_list);                                                                        \
+    X(ibv_free_device_list);                                                                       \
+    X(ibv_get_device_name);                                                                        \
+    X(ibv_open_device);                                                                            \
+    X(ibv_close_device);                                                                           \
+    X(ibv_query_device);                                                                           \
+    X(ibv_query_port)
+
+#undef ibv_query_port /* a macro over the function, which adds fields that are not read here */
+
+struct verbs_calls {
+#define DECLARE(name) __typeof__(name) *(name)
+    EACH_VERB(DECLARE);
+};
+
+/* At run time, since most containers lack it. Never closed: providers keep state. */
+static bool load_verbs(struct verbs_calls *verbs)
+{
+    void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+    bool found = library != NULL;
+
+#define LOAD(name) found = found && (*(void **)&verbs->name = dlsym(library, #name)) != NULL
+    EACH_VERB(LOAD);
+    return found;
+}
+
 /* Whether the port's device is among libibverbs' and opens. */
-static bool query_port(struct ibv_device **devices, struct topo_port *port)
+static bool query_port(const struct verbs_calls *verbs, struct ibv_device **devices,
+                       struct topo_port *port)
 {
     struct ibv_port_attr attributes = {0};
     struct ibv_device_attr device = {0};
 
-    while (*devices && strcmp(ibv_get_device_name(*devices), port->name) != 0)
+    while (*devices && strcmp(verbs->ibv_get_device_name(*devices), port->name) != 0)
         devices++;
-    struct ibv_context *context = *devices ? ibv_open_device(*devices) : NULL;
+    struct ibv_context *context = *devices ? verbs->ibv_open_device(*devices) : NULL;
     if (!context)
         return false;
-    if (ibv_query_port(context, (uint8_t)port->number, &attributes) == 0) {
+    if (verbs->ibv_query_port(context, (uint8_t)port->number, (void *)&attributes) == 0) {
         port->state = topo_state_of((int)attributes.state);
         port->mtu = attributes.active_mtu ? 128 << attributes.active_mtu : 0;
     }
-    if (ibv_query_device(context, &device) == 0)
+    if (verbs->ibv_query_device(context, &device) == 0)
         port->no_atomics = device.atomic_cap == IBV_ATOMIC_NONE;
-    ibv_close_device(context);
+    verbs->ibv_close_device(context);
     return true;
 }
 
@@ -184,7 +213,8 @@ static bool query_port(struct ibv_device **devices, struct topo_port *port)
  * Where none opens, the states stay as sysfs has them: the cabling is still worth showing. */
 static void query_verbs(struct discovery *discovery)
 {
-    struct ibv_device **devices = ibv_get_device_list(NULL);
+    struct verbs_calls verbs;
+    struct ibv_device **devices = load_verbs(&verbs) ? verbs.ibv_get_device_list(NULL) : NULL;
     struct topo_port **closed = NULL;
     size_t count = 0;
 
@@ -192,7 +222,7 @@ static void query_verbs(struct discovery *discovery)
     for (int i = 0; devices && i < discovery->host->node_count; i++) {
         const struct topo_node *nic = discovery->host->nodes[i];
         for (int j = 0; nic->rdma && j < nic->port_count && !discovery->topo->load.failed; j++) {
-            if (query_port(devices, &nic->ports[j])) {
+            if (query_port(&verbs, devices, &nic->ports[j])) {
                 discovery->host->no_verbs = false;
                 continue;
             }
@@ -204,7 +234,7 @@ static void query_verbs(struct discovery *discovery)
     for (size_t i = 0; closed && !discovery->host->no_verbs && i < count; i++)
         closed[i]->state = TOPO_INACCESSIBLE;
     if (devices)
-        ibv_free_device_list(devices);
+        verbs.ibv_free_device_list(devices);
 }
 
 void discover_ports(struct discovery *discovery, const struct topo_filter *filter)
