@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Times PyTorch on whichever NCCL library is loaded, with all ranks on one GPU under MPS.
 
-usage: torchrun --nproc-per-node RANKS training.py
+usage: torchrun --nproc-per-node RANKS training.py [BACKEND...]
 
 It prints the time of a bf16 transformer's training step under DDP and under FSDP2, whose losses it
 checks against one process's. Then it times a matrix product beside all-reduces that are waiting.
+With backends, such as `nccl gdactl`, it times only the steps, on each of those in turns.
 """
 
 import copy
@@ -12,7 +13,6 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 LAYERS, WIDTH, HEADS = 6, 2048, 16
 BATCH, TOKENS = 4, 512
-WARM_UP, STEPS = 4, 12
+WARM_UP, STEPS, TURNS = 4, 12, 4
 PRODUCT_SIDE = 8192
 
 
@@ -46,13 +46,18 @@ def fit(model: nn.Module, batch: torch.Tensor, steps: int) -> tuple[torch.Tensor
     return torch.tensor(losses), times
 
 
-def with_fsdp2(model: nn.Sequential) -> nn.Module:
+def with_ddp(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(model, process_group=group)
+
+
+def with_fsdp2(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
+    mesh = dist.DeviceMesh.from_group(group, "cuda")
     for module in [*model, model]:
-        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     return model
 
 
-def time_steps() -> None:
+def time_steps(groups: dict[str, dist.ProcessGroup], turns: int) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -60,21 +65,21 @@ def time_steps() -> None:
         model = nn.Sequential(*[copy.deepcopy(layer) for _ in range(LAYERS)])
         batches = torch.randn(ranks, BATCH, TOKENS, WIDTH)
     expected, _ = fit(copy.deepcopy(model), batches.flatten(0, 1), WARM_UP)
-    ways: dict[str, Callable[[nn.Sequential], nn.Module]] = {
-        "DDP": nn.parallel.DistributedDataParallel,
-        "FSDP2": with_fsdp2,
-    }
-    for name, wrap in ways.items():
-        losses, times = fit(wrap(copy.deepcopy(model)), batches[rank], WARM_UP + STEPS)
-        mean = losses[:WARM_UP].cuda()
-        dist.all_reduce(mean, dist.ReduceOp.AVG)
-        if not torch.allclose(mean.cpu(), expected, rtol=0.02):
-            sys.exit(f"{name} gave the losses {mean.tolist()}, not {expected.tolist()}")
-        timed = times[WARM_UP:]
-        say(
-            f"{name} step, {ranks} ranks: {statistics.median(timed):.2f} ms"
-            f" ({min(timed):.2f} to {max(timed):.2f}); loss {mean[0]:.3f} to {mean[-1]:.3f}"
-        )
+    for name, wrap in ("DDP", with_ddp), ("FSDP2", with_fsdp2):
+        models = {backend: wrap(copy.deepcopy(model), group) for backend, group in groups.items()}
+        times: dict[str, list[float]] = {backend: [] for backend in groups}
+        for wrapped in models.values():
+            mean = fit(wrapped, batches[rank], WARM_UP)[0].cuda()
+            dist.all_reduce(mean, dist.ReduceOp.AVG)
+            if not torch.allclose(mean.cpu(), expected, rtol=0.02):
+                sys.exit(f"{name} gave the losses {mean.tolist()}, not {expected.tolist()}")
+        for _, backend in itertools.product(range(turns), groups):
+            times[backend] += fit(models[backend], batches[rank], STEPS)[1]
+        for backend, timed in times.items():
+            say(
+                f"{name} step, {ranks} ranks, {backend}: {statistics.median(timed):.2f} ms"
+                f" ({min(timed):.2f} to {max(timed):.2f}); loss {mean[0]:.3f} to {mean[-1]:.3f}"
+            )
 
 
 def time_product(matrix: torch.Tensor) -> float:
@@ -112,8 +117,12 @@ def time_products() -> None:
 def main() -> None:
     torch.cuda.set_device(0)
     dist.init_process_group("nccl")
-    time_steps()
-    time_products()
+    if sys.argv[1:]:
+        groups = {backend: dist.new_group(backend=backend) for backend in sys.argv[1:]}
+        time_steps(groups, TURNS)
+    else:
+        time_steps({"nccl": dist.group.WORLD}, 1)
+        time_products()
     dist.destroy_process_group()
 
 

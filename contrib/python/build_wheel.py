@@ -21,7 +21,9 @@ CARRIED = "bin/gdactl", "include/**/*", "lib*/**/*", "share/gdactl/**/*"
 ENTRY_POINTS = """[console_scripts]
 gdactl = gdactl.__main__:main
 [torch.distributed.backends]
-gdactl = gdactl.distributed:register
+gdactl = _gdactl_torch:register
+[torch.backends]
+gdactl = _gdactl_torch:register
 """
 
 Entry = tuple[str, bytes, int]  # name, contents, mode
@@ -50,7 +52,7 @@ def installed_files(prefix: Path) -> Iterator[Entry]:
 
 
 def package_files() -> Iterator[Entry]:
-    for path in sorted([*HERE.glob("gdactl/*.py"), HERE / "gdactl/py.typed"]):
+    for path in sorted([*HERE.glob("gdactl/*.py"), HERE / "gdactl/py.typed", *HERE.glob("_*.py")]):
         yield str(path.relative_to(HERE)), path.read_bytes(), 0o644
 
 

@@ -20,8 +20,11 @@ from case import ProgramCase, main, skip
 
 SITE = Path(sys.argv[2]).resolve()
 # The newest release, pinned so that a later one cannot fail an unrelated change.
-PACKAGES = "torch==2.16.0", "typing-extensions==4.16.0", "nvidia-cuda-runtime==13.5.76"
-NEEDED = re.compile(r"\.py$|\.so[.0-9]*$|/torch_shm_manager$")
+PACKAGES = (
+    *("torch==2.16.0", "typing-extensions==4.16.0", "nvidia-cuda-runtime==13.5.76"),
+    *("sympy==1.14.0", "mpmath==1.3.0", "networkx==3.6.1", "filelock==4.7.0"),  # for training
+)
+NEEDED = re.compile(r"\.(py|json)$|\.so[.0-9]*$|/torch_shm_manager$")
 DOWNLOAD_SECONDS = 120
 
 PROGRAM = """

@@ -13,5 +13,7 @@ set_tests_properties(python-wheel PROPERTIES FIXTURES_SETUP wheel RESOURCE_LOCK 
 gda_add_test(python-jobs ${RUN} ${HERE}/test_jobs.py ${VENV}/bin/gdactl)
 gda_add_test(python-torch ${RUN} ${HERE}/test_torch.py ${VENV}/bin/gdactl
   ${PROJECT_BINARY_DIR}/tests/nccl/torch)
-set_tests_properties(python-jobs python-torch PROPERTIES FIXTURES_REQUIRED wheel)
+gda_add_test(python-torch-gpu ${RUN} ${HERE}/test_torch.py ${VENV}/bin/gdactl gpu)
+set_tests_properties(python-torch-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+set_tests_properties(python-jobs python-torch python-torch-gpu PROPERTIES FIXTURES_REQUIRED wheel)
 set_tests_properties(python-torch PROPERTIES DEPENDS nccl-torch-import) # which downloads PyTorch

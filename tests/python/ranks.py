@@ -177,8 +177,13 @@ class Calls(unittest.TestCase):
         self.assertEqual(signal.set_wakeup_fd(-1), -1)
 
     def test_streams_with_arrays_that_only_claim_to_be_on_a_gpu(self):
-        class CuPyArray(OnGpu):
-            pass
+        class CuPyArray:
+            def __init__(self, array):
+                self.array, self.data = array, types.SimpleNamespace(device_id=0)
+                self.data.ptr = array.ctypes.data
+
+            def __getattr__(self, name):
+                return getattr(self.array, name)
 
         cuda = types.SimpleNamespace(get_current_stream=lambda gpu: types.SimpleNamespace(ptr=77))
         cupy = types.SimpleNamespace(ndarray=CuPyArray, cuda=cuda)
@@ -188,10 +193,11 @@ class Calls(unittest.TestCase):
                 part.all_reduce(of(rank))
             with self.assertRaisesRegex(ValueError, "different current streams"):
                 part.all_reduce(CuPyArray(of(rank)), OnGpu(of(rank)))
-            for kind, told, stream in (CuPyArray, 77, 77), (OnGpu, 1, 0):
+            for kind, stream in (CuPyArray, 77), (OnGpu, 0):
                 x = kind(of(rank))
                 part.all_reduce(x)
-                self.assertEqual((x.stream, list(part._streams)), (told, [stream]))
+                self.assertEqual(list(part._streams), [stream])
+                self.assertTrue(kind is CuPyArray or x.stream == 1)
                 alive = weakref.ref(x)
                 del x
                 self.assertIsNotNone(alive())

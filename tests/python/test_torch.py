@@ -1,25 +1,65 @@
-"""Runs torch_ranks.py on the CPU, with the PyTorch that tests/nccl/torch_import.py has unpacked.
+"""Runs the programs that need PyTorch, on the installed package.
 
-usage: test_torch.py ENVIRONMENT/bin/gdactl FOLDER
+usage: test_torch.py ENVIRONMENT/bin/gdactl FOLDER|gpu
+
+On the CPU they take the PyTorch that tests/nccl/torch_import.py has unpacked in FOLDER. On a GPU
+they take the PyTorch and CuPy of `python3`.
 """
 
+import subprocess
 import sys
+import tempfile
+import unittest
 from pathlib import Path
 
-from case import GDACTL, ProgramCase, main, skip
+from case import GDACTL, ROOT, ProgramCase, main, skip
+
+ON_GPU = sys.argv[2] == "gpu"
 
 
 class Torch(ProgramCase):
-    def test_two_ranks(self):
-        env = {"PYTHONPATH": sys.argv[2], "GDA_MEMORY": "host", "GDA_INTERFACE": "lo"}
-        env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        program = Path(GDACTL).with_name("python"), Path(__file__).with_name("torch_ranks.py")
-        # That PyTorch has no NCCL library but the wheel's.
-        done = self.gdactl("nccl", "--", *program, self.scratch, env=env, timeout=240)
-        self.assertEqual(done.stderr.splitlines().count("OK"), 2, done.stderr)
+    @classmethod
+    def setUpClass(cls):
+        cls.bytecode = cls.enterClassContext(tempfile.TemporaryDirectory())
+
+    def ranks(self, name, size=0):
+        env = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        program = Path(__file__).with_name(name)
+        if ON_GPU:
+            (site,) = Path(GDACTL).parents[1].glob("lib/*/site-packages")
+            (self.scratch / "site").mkdir()
+            for path in site.glob("*gdactl*"):
+                (self.scratch / "site" / path.name).symlink_to(path)
+            env["PYTHONPATH"] = str(self.scratch / "site")
+            # A killed rank may leave MPS unusable for the next.
+            command = *[ROOT / "tests/support/with-mps"] * bool(size), "python3", "-B", program
+        else:
+            env |= {"PYTHONPATH": sys.argv[2], "PYTHONPYCACHEPREFIX": self.bytecode}
+            env["PYTHONDONTWRITEBYTECODE"] = ""
+            # That PyTorch has no NCCL library but the wheel's.
+            command = GDACTL, "nccl", "--", Path(GDACTL).with_name("python"), program
+        done = self.run_program(*command, "cuda" if ON_GPU else "cpu", env=env, timeout=280)
+        self.assertEqual(done.stderr.count("\nOK"), size, done.stderr)
+
+    def test_calls(self):
+        self.ranks("torch_ranks.py", 2)
+
+    def test_training(self):
+        self.ranks("torch_training.py", 4 if ON_GPU else 2)
+
+    def test_faults(self):
+        self.ranks("torch_faults.py")
+
+    @unittest.skipUnless(ON_GPU, "it needs a GPU")
+    def test_arrays_on_a_gpu(self):
+        self.ranks("gpu_ranks.py", 2)
 
 
 if __name__ == "__main__":
-    if not Path(sys.argv[2], "packages").exists():
+    if ON_GPU and not Path("/dev/nvidiactl").exists():
+        skip("there is no NVIDIA GPU")
+    if ON_GPU and subprocess.run(["python3", "-c", "import torch, cupy"], check=False).returncode:
+        skip("PyTorch or CuPy is not installed")
+    if not ON_GPU and not Path(sys.argv[2], "packages").exists():
         skip("the test nccl-torch-import has not downloaded PyTorch")
     main()

@@ -43,6 +43,7 @@ capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
 capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+first_byte = ctypes.c_char.from_buffer
 
 
 class View:
@@ -52,8 +53,10 @@ class View:
 
     def __init__(self, address: int, length: int, dtype: str, itemsize: int) -> None:
         self.address, self.length, self.dtype = address, length, dtype
-        self.type = NUMBERS.get(dtype, NUMBERS["uint8"])
-        self.count = length if dtype in NUMBERS else length * itemsize
+        if dtype in NUMBERS:
+            self.type, self.count = NUMBERS[dtype], length
+        else:
+            self.type, self.count = NUMBERS["uint8"], length * itemsize
         self.stream = 0
         self.owner: Any = None  # what must outlive the stream's work
 
@@ -83,23 +86,49 @@ def numpy_name(dtype: Any) -> str:
 def from_numpy(array: Any, gpu: int, written: bool) -> View:
     if gpu >= 0:
         raise misplaced(place(-1), gpu)
-    flags = array.flags
-    require_usable(flags.c_contiguous, not flags.writeable, written)
-    return View(array.ctypes.data, array.size, numpy_name(array.dtype), array.itemsize)
+    name = numpy_name(array.dtype)
+    try:  # faster than array.ctypes, but only for a writable, contiguous array with elements
+        address = ctypes.addressof(first_byte(array))
+    except (TypeError, ValueError):
+        require_usable(array.flags.c_contiguous, not array.flags.writeable, written)
+        address = array.ctypes.data
+    return View(address, array.size, name, array.itemsize)
 
 
-def from_torch(torch: Any, tensor: Any, gpu: int) -> View:
+@functools.cache
+def torch_type(dtype: Any) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
+
+
+torch_streams: dict[tuple[int, int], Any] = {}  # torch.cuda.current_stream takes microseconds
+
+
+def from_torch(torch: Any, tensor: Any, gpu: int, keep: bool) -> View:
     if not (tensor.is_cpu if gpu < 0 else tensor.is_cuda and tensor.get_device() == gpu):
         raise misplaced(str(tensor.device), gpu)
-    require_usable(tensor.layout is torch.strided and tensor.is_contiguous(), False, False)
+    if not (tensor.layout is torch.strided and tensor.is_contiguous()):
+        require_usable(False, False, False)
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidError("the tensor is a lazy conjugate or negation: resolve it first")
-    name = str(tensor.dtype).removeprefix("torch.")
-    found = View(tensor.data_ptr(), tensor.numel(), name, tensor.element_size())
+    name, itemsize = torch_type(tensor.dtype)
+    found = View(tensor.data_ptr(), tensor.numel(), name, itemsize)
     if gpu >= 0:
-        stream = torch.cuda.current_stream(gpu)
-        tensor.record_stream(stream)  # PyTorch then keeps the memory for the stream
-        found.stream = stream.cuda_stream
+        found.stream = torch._C._cuda_getCurrentRawStream(gpu)
+        if keep:
+            if (key := (gpu, found.stream)) not in torch_streams:
+                torch_streams[key] = torch.cuda.current_stream(gpu)
+            tensor.record_stream(torch_streams[key])  # PyTorch then keeps the memory for it
+    return found
+
+
+def from_cupy(cupy: Any, array: Any, gpu: int) -> View:
+    memory = array.data
+    if memory.device_id != gpu:
+        raise misplaced(place(memory.device_id), gpu)
+    require_usable(array.flags.c_contiguous, False, False)
+    found = View(memory.ptr, array.size, numpy_name(array.dtype), array.itemsize)
+    stream = cupy.cuda.get_current_stream(gpu)
+    found.stream, found.owner = stream.ptr, (array, stream)
     return found
 
 
@@ -131,13 +160,8 @@ def from_dlpack(array: Any, gpu: int, written: bool) -> View:
         raise misplaced(f"a device of DLPack type {int(kind)}", gpu)
     if (found_gpu := -1 if kind in DL_HOST else index) != gpu:
         raise misplaced(place(found_gpu), gpu)
-    cupy = sys.modules.get("cupy")
-    current = (
-        cupy.cuda.get_current_stream(gpu) if cupy and isinstance(array, cupy.ndarray) else None
-    )
-    stream = current.ptr if current else 0
     # DLPack numbers CUDA's default stream 1, and ROCm's 0.
-    capsule, tensor, flags = export(array, None if gpu < 0 else stream or int(kind == DL_CUDA))
+    capsule, tensor, flags = export(array, None if gpu < 0 else int(kind == DL_CUDA))
     shape = tensor.shape[: tensor.ndim] if tensor.ndim else []
     require_usable(
         is_row_major(shape, tensor.strides), bool(flags & (DL_READ_ONLY | DL_COPIED)), written
@@ -146,17 +170,21 @@ def from_dlpack(array: Any, gpu: int, written: bool) -> View:
         raise InvalidError("the array's elements are vectors, or not whole bytes")
     name = DL_NAMES.get(tensor.code) or f"{DL_KINDS.get(tensor.code, 'opaque')}{tensor.bits}"
     found = View((tensor.data or 0) + tensor.byte_offset, math.prod(shape), name, tensor.bits // 8)
-    found.stream, found.owner = stream, (array, capsule, current)
+    found.owner = array, capsule
     return found
 
 
-def view(array: Any, gpu: int, written: bool) -> View:
+def view(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
+    """Without `keep`, the caller sees to it that a PyTorch tensor outlives its stream's work."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(array, numpy.ndarray):
         return from_numpy(array, gpu, written)
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        return from_torch(torch, array, gpu)
+        return from_torch(torch, array, gpu, keep)
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(array, cupy.ndarray):
+        return from_cupy(cupy, array, gpu)
     if hasattr(array, "__dlpack__"):
         return from_dlpack(array, gpu, written)
     raise TypeError(f"a {type(array).__name__} is not an array of NumPy, PyTorch, CuPy or DLPack")
@@ -167,7 +195,7 @@ def no_array(gpu: int) -> View:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     found = View(0, 0, "uint8", 1)
     if torch and torch.cuda.is_initialized():
-        found.stream = torch.cuda.current_stream(gpu).cuda_stream
+        found.stream = torch._C._cuda_getCurrentRawStream(gpu)
     elif cupy:
         found.owner = cupy.cuda.get_current_stream(gpu)
         found.stream = found.owner.ptr

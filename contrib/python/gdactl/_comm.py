@@ -18,7 +18,9 @@ from ._library import JobOptions, Transfer, lib
 from ._window import Memory, Window
 
 Array = Any
+Pairs = Iterable[tuple[Array, int]]
 Op = Literal["sum", "prod", "max", "min", "avg"]
+OP_NUMBERS = {name: number for number, name in enumerate(_library.OPS)}
 
 
 def in_range(name: str, value: int, end: int = 2**31, start: int = 0) -> int:
@@ -29,11 +31,11 @@ def in_range(name: str, value: int, end: int = 2**31, start: int = 0) -> int:
 
 
 def op_number(op: Op, data: View) -> int:
-    if op not in _library.OPS:
+    if op not in OP_NUMBERS:
         raise InvalidError(f"op is {op!r}, and must be one of {', '.join(_library.OPS)}")
     if data.dtype not in NUMBERS:
         raise InvalidError(f"cannot reduce {data.dtype}, only {', '.join(NUMBERS)}")
-    return _library.OPS.index(op)
+    return OP_NUMBERS[op]
 
 
 class Comm:
@@ -47,6 +49,7 @@ class Comm:
         self._closing = threading.Lock()  # keeps abort from a freed communicator
         self._windows: dict[Memory, ctypes.c_void_p] = {}
         self._streams: dict[int, dict[int, Any]] = {}  # what each one's queued calls use
+        self._keeps_tensors = True  # the backend of torch.distributed does that itself
         self.rank: int = lib.gda_comm_rank(handle)
         self.size: int = lib.gda_comm_size(handle)
         self._gpu: int = lib.gda_comm_gpu(handle)
@@ -103,20 +106,25 @@ class Comm:
     def recv(self, array: Array, peer: int) -> None:
         self.send_recv(recvs=[(array, peer)])
 
-    def send_recv(
-        self, sends: Iterable[tuple[Array, int]] = (), recvs: Iterable[tuple[Array, int]] = ()
-    ) -> None:
+    def send_recv(self, sends: Pairs = (), recvs: Pairs = ()) -> None:
         """Runs sends and receives together, each an array and a peer. No order can deadlock."""
+        transfers, stream = self._transfers(sends, recvs)
+        self._wait(lib.gda_send_recv, transfers, len(transfers), None, self._open(), stream)
+
+    def _transfers(self, sends: Pairs, recvs: Pairs) -> tuple[ctypes.Array[Transfer], int]:
         parts = [
-            (view(array, self._gpu, receive), self._peer("peer", peer), receive)
+            (
+                view(array, self._gpu, receive, self._keeps_tensors),
+                self._peer("peer", peer),
+                receive,
+            )
             for receive, pairs in ((False, sends), (True, recvs))
             for array, peer in pairs
         ]
         transfers = (Transfer * len(parts))(
             *(Transfer(data.address, data.count, data.type, *rest) for data, *rest in parts)
         )
-        stream = self._stream(*(part[0] for part in parts))
-        self._wait(lib.gda_send_recv, transfers, len(parts), None, self._open(), stream)
+        return transfers, self._stream(*(part[0] for part in parts))
 
     def barrier(self) -> None:
         """Waits for all ranks, in stream order."""
@@ -125,8 +133,10 @@ class Comm:
     def synchronize(self) -> None:
         """Waits for the queued calls, and raises the communicator's error if it has failed."""
         for stream in list(self._streams):
-            self._wait(lib.gda_comm_sync, self._open(), stream)
-            del self._streams[stream]
+            try:
+                self._wait(lib.gda_comm_sync, self._open(), stream)
+            finally:  # a failed call's kernel has ended too
+                del self._streams[stream]
         check(lib.gda_comm_status(self._open()))
 
     def window(self, nbytes: int) -> Window:
@@ -199,8 +209,10 @@ class Comm:
     def _views(
         self, array: Array, out: Array, written: bool = True, slices: tuple[int, int] = (1, 1)
     ) -> tuple[View, View]:
-        send = view(array, self._gpu, written and out is None)
-        recv = send if out is None else view(out, self._gpu, written)
+        send = view(array, self._gpu, written and out is None, self._keeps_tensors)
+        if out is None and slices[0] == slices[1]:
+            return send, send
+        recv = send if out is None else view(out, self._gpu, written, self._keeps_tensors)
         if send.dtype != recv.dtype:
             raise InvalidError(f"the array is of {send.dtype}, but out is of {recv.dtype}")
         if send.length * slices[1] != recv.length * slices[0]:
@@ -215,17 +227,19 @@ class Comm:
             return 0
         views = views or (no_array(self._gpu),)
         stream = views[0].stream
-        if any(each.stream != stream for each in views):
-            raise InvalidError("the arrays' libraries have different current streams")
         held = self._streams.setdefault(stream, {})
         for each in views:
+            if each.stream != stream:
+                raise InvalidError("the arrays' libraries have different current streams")
             if each.owner:
                 held.setdefault(each.address, each.owner)
         return stream
 
     def _move(self, call: Callable[..., int], send: View, recv: View, n: int, *more: int) -> None:
-        stream = self._stream(send, recv)
-        self._wait(call, send.address, recv.address, n, send.type, *more, self._open(), stream)
+        stream = 0 if self._gpu < 0 else self._stream(send, recv)
+        arguments = send.address, recv.address, n, send.type, *more, self._open(), stream
+        if status := interruptible(self._interrupt, call, *arguments):
+            check(status)
 
     def _wait(self, call: Callable[..., int], *arguments: Any) -> None:
         check(interruptible(self._interrupt, call, *arguments))

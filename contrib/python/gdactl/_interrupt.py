@@ -44,11 +44,12 @@ class Watcher:
 
 
 watcher: Watcher | None = None
+main_thread = threading.main_thread().ident
 
 
 def forget_watcher() -> None:
-    global watcher
-    watcher = None
+    global watcher, main_thread
+    watcher, main_thread = None, threading.get_ident()
 
 
 os.register_at_fork(after_in_child=forget_watcher)
@@ -57,7 +58,7 @@ os.register_at_fork(after_in_child=forget_watcher)
 def interruptible(cancel: Callable[[], None], function: Callable[..., int], *args: Any) -> int:
     """Calls `function`. After Ctrl-C, another thread calls `cancel`, which must make it return."""
     global watcher
-    if threading.current_thread() is not threading.main_thread():
+    if threading.get_ident() != main_thread:
         return function(*args)
     own = watcher = watcher or Watcher()
     try:

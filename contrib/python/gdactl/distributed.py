@@ -1,218 +1,528 @@
-"""The torch.distributed backend "gdactl", for CPU tensors. Importing this registers it.
+"""The torch.distributed backend "gdactl". Importing this registers it.
 
-Each group is a job of independent ranks. The methods' names and arguments are PyTorch's.
+Each of a group's communicators is a job of independent ranks. The methods' names and arguments are
+PyTorch's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable
+from ctypes import c_int, c_size_t
 from datetime import timedelta
+from operator import is_not
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, _create_work_from_future
+from _gdactl_torch import register
+from torch import Tensor
+from torch._C._distributed_c10d import Backend
 
-from ._comm import Op, create_job_id, join
-from ._errors import InvalidError, UnsupportedError
+from ._comm import Comm, Op, Pairs, create_job_id, join
+from ._errors import AbortedError, InvalidError, UnsupportedError
+from ._library import declare, lib, ptr
+from ._queues import GpuQueue, HostQueue, Tensors, Work
 
-Tensors = list[torch.Tensor]
-Pairs = Iterable[tuple[torch.Tensor, int]]
+Queue = HostQueue | GpuQueue
+Body = Callable[[Comm, Tensors, Tensors], None]  # is given contiguous outputs and inputs
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16"
 OPS: dict[Any, Op] = {
     dist.ReduceOp.SUM: "sum",
     dist.ReduceOp.PRODUCT: "prod",
     dist.ReduceOp.MAX: "max",
     dist.ReduceOp.MIN: "min",
     dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.PREMUL_SUM: "sum",
 }
 
+declare(c_int, "private_send_recv_overlapping", ptr, c_size_t, ptr, ptr)
 
-def op_of(opts: Any) -> Op:
-    kind = opts.reduceOp.op if opts else dist.ReduceOp.SUM
+
+def reduction(opts: Any) -> Callable[..., None]:
+    """Gives a function that makes a call of Comm, such as Comm.reduce, with this operation."""
+    given = opts.reduceOp if opts else dist.ReduceOp(dist.ReduceOp.SUM)
+    kind = given.op
     if kind not in OPS:
         raise UnsupportedError(f"gdactl has no reduction {kind.name}")
-    return OPS[kind]
+    op = OPS[kind]
+    factor = given.__getstate__()[1] if kind == dist.ReduceOp.PREMUL_SUM else None
+
+    def reduce(call: Callable[..., None], tensor: Tensor, out: Tensor, **more: int) -> None:
+        if factor is not None:
+            call((tensor.detach() * factor).to(tensor.dtype), out, op=op, **more)
+        elif tensor.dtype is torch.bool and op != "avg":
+            own = "max" if op == "sum" else op
+            call(tensor.view(torch.uint8), out.view(torch.uint8), op=own, **more)
+        else:
+            call(tensor, None if out is tensor else out, op=op, **more)
+
+    return reduce
 
 
-def finished(result: Tensors) -> dist.Work:
-    future: torch.futures.Future[Tensors] = torch.futures.Future()
-    future.set_result(result)
-    return _create_work_from_future(future)
+def copy_into(outs: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    with torch.inference_mode():  # in which any tensor may be written, unseen by autograd
+        for out, source in zip(outs, sources, strict=True):
+            if out is not source:
+                out.copy_(source.view(out.shape))
 
 
-class Transfer(dist.Work):
-    """A send or a receive, which runs with all the others that are queued once one is awaited."""
+def send_recv(comm: Comm, sends: Pairs, recvs: Pairs) -> None:
+    """As with NCCL, short sends are buffered."""
+    transfers, stream = comm._transfers(sends, recvs)
+    call = lib.gda_private_send_recv_overlapping
+    comm._wait(call, transfers, len(transfers), comm._open(), stream)
 
-    def __init__(self, group: Group, tensor: torch.Tensor, peer: int, receive: bool) -> None:
-        super().__init__()
-        self.group, self.part, self.receive = group, (tensor, peer), receive
-        self.queued = True
+
+def by_rank(comm: Comm, tensors: Iterable[Tensor]) -> list[tuple[Tensor, int]]:
+    pairs = [(tensor, rank) for rank, tensor in enumerate(tensors)]
+    if len(pairs) != comm.size:
+        raise InvalidError(f"there are {len(pairs)} tensors for {comm.size} ranks")
+    return pairs
+
+
+def all_gather(comm: Comm, outs: Tensors, tensor: Tensor) -> None:
+    if any(out.numel() != tensor.numel() for out, _ in by_rank(comm, outs)):
+        send_recv(comm, by_rank(comm, [tensor] * comm.size), by_rank(comm, outs))
+        return
+    whole = outs[0].new_empty(comm.size, tensor.numel())
+    comm.all_gather(tensor, whole)
+    copy_into(outs, whole)
+
+
+def is_async(opts: Any) -> bool:
+    return opts is None or opts.asyncOp
+
+
+class Batch(Work):
+    """Sends and receives that have yet to start together, and the works that stand for them."""
+
+    def __init__(self, group: Calls) -> None:
+        super().__init__([])
+        self.group = group
+        self.sends: list[tuple[Tensor, int]] = []
+        self.recvs: list[tuple[Tensor, int]] = []
+        self.works: list[Work] = []
         self.error: BaseException | None = None
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.queued:
-            self.group.flush()
+    def start(self, async_op: bool = True) -> None:
+        sends, recvs, self.sends, self.recvs = self.sends, self.recvs, [], []
+        try:
+            for device in dict.fromkeys(tensor.device for tensor, _ in sends + recvs):
+                parts = ([x for x in pairs if x[0].device == device] for pairs in (sends, recvs))
+                self.works.append(self.group.exchange(*parts, async_op=async_op))
+        except BaseException as error:
+            self.error = error
+            raise
+
+    def started(self, async_op: bool) -> list[Work]:
+        self.start(async_op)
         if self.error:
             raise self.error
-        return True
+        return self.works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all([work.wait(timeout) for work in self.started(async_op=bool(timeout))])
 
     def is_completed(self) -> bool:
-        return self.wait()
+        return all(work.is_completed() for work in self.started(async_op=True))
+
+    def result(self) -> Tensors:
+        return [tensor for work in self.works for tensor in work.result()]
+
+    def get_future(self) -> torch.futures.Future[Tensors]:
+        works = self.started(async_op=True)
+        return works[-1].get_future() if works else super().get_future()
 
 
-class Group(Backend):
+class Calls:
+    """What a group does, whichever of PyTorch's classes it is."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+        self.ids, self.seconds = store, timeout.total_seconds()
+        # At once, since its first call may be a send, which the other ranks do not see.
+        self.host = HostQueue(self.join("cpu", rank, size, memory="host"))
+        self.gpus: dict[tuple[int, int | None], GpuQueue] = {}  # by device, and a pair's peer
+        self.batch: Batch | None = None
+        self.coalescing = False
+        self.collectives = 0
+
+    def join(self, name: str, rank: int, size: int, **where: Any) -> Comm:
         # A store may outlive a group, and the next one of that name must not find the old id.
-        key = f"gdactl-{store.add(f'gdactl-joins-{rank}', 1)}"
+        key = f"gdactl-{name}-{self.ids.add(f'gdactl-{name}-joins-{rank}', 1)}"
         if rank == 0:
-            store.set(key, create_job_id().hex())
-        self.comm = join(
-            memory="host",
-            timeout=timeout.total_seconds(),
-            independent=True,
-            rank=rank,
-            size=size,
-            job_id=bytes.fromhex(store.get(key).decode()),
+            self.ids.set(key, create_job_id().hex())
+        job_id, cpus = bytes.fromhex(self.ids.get(key).decode()), os.sched_getaffinity(0)
+        comm = join(
+            timeout=self.seconds, independent=True, rank=rank, size=size, job_id=job_id, **where
         )
-        self.queue: list[Transfer] = []
+        os.sched_setaffinity(0, cpus)  # joining binds the thread to those near its GPU
+        comm._keeps_tensors = False
+        return comm
+
+    def gpu_queue(self, gpu: int, peer: int | None = None) -> GpuQueue:
+        """As with NCCL, a send outside a batch has a communicator of only its two ranks."""
+        if (gpu, peer) not in self.gpus:
+            self.host.comm._open()
+            name, rank, size = "cuda", self.host.comm.rank, self.host.comm.size
+            if torch.cuda.is_current_stream_capturing():
+                raise UnsupportedError("make a group's first call before capturing a graph")
+            if peer is not None:
+                name, rank, size = f"{min(rank, peer)}-{max(rank, peer)}", int(rank > peer), 2
+            self.gpus[gpu, peer] = GpuQueue(self.join(name, rank, size, memory="gpu", gpu=gpu))
+        return self.gpus[gpu, peer]
+
+    def queue_for(self, tensor: Tensor) -> Queue:
+        if tensor.is_sparse:
+            raise UnsupportedError("gdactl takes no sparse tensors")
+        return self.gpu_queue(tensor.get_device()) if tensor.is_cuda else self.host
+
+    def submit(
+        self, body: Body, outs: Tensors, ins: Tensors, async_op: bool, queue: Queue | None = None
+    ) -> Work:
+        queue = queue or self.queue_for((outs or ins)[0])
+
+        def call(comm: Comm) -> None:
+            staged = [tensor.contiguous() for tensor in outs]
+            body(comm, staged, [tensor.contiguous() for tensor in ins])
+            if any(map(is_not, outs, staged)):
+                copy_into(outs, staged)
+
+        return queue.submit(call, outs, ins, async_op)
+
+    def collective(self, body: Body, outs: Tensors, ins: Tensors, opts: Any) -> Work:
+        self.flush()
+        self.collectives += 1
+        if not outs and not ins:
+            return Work([])
+        work = self.submit(body, outs, ins, is_async(opts))
+        if self.batch:
+            self.batch.works.append(work)
+        return work
+
+    def exchange(
+        self, sends: Pairs, recvs: Pairs, *, async_op: bool, queue: Queue | None = None
+    ) -> Work:
+        targets, sources = [peer for _, peer in sends], [peer for _, peer in recvs]
+
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            send_recv(comm, zip(ins, targets, strict=True), zip(outs, sources, strict=True))
+
+        return self.submit(body, [x for x, _ in recvs], [x for x, _ in sends], async_op, queue)
+
+    def transfer(self, tensor: Tensor, peer: int, tag: int, receive: bool) -> Work:
+        own = self.host.comm.rank
+        self.host.comm._peer("peer", peer)
+        if tag and not tensor.is_cuda:  # NCCL's programs expect a tag to be ignored
+            raise UnsupportedError("gdactl matches sends and receives in order, and takes no tag")
+        if tensor.is_cuda and not self.coalescing:
+            if peer == own:
+                raise InvalidError("a rank can send to itself only in a batch")
+            pairs = [(tensor, int(peer > own))]
+            sends, recvs = ([], pairs) if receive else (pairs, [])
+            queue = self.gpu_queue(tensor.get_device(), peer)
+            return self.exchange(sends, recvs, async_op=True, queue=queue)
+        batch = self.open_batch()
+        (batch.recvs if receive else batch.sends).append((tensor, peer))
+        return batch
+
+    def open_batch(self) -> Batch:
+        if self.batch is None or not (self.coalescing or self.batch.sends or self.batch.recvs):
+            self.batch = Batch(self)
+        return self.batch
 
     def flush(self) -> None:
-        queue, self.queue = self.queue, []
-        if not queue:
-            return
-        try:
-            sends = [each.part for each in queue if not each.receive]
-            self.comm.send_recv(sends, [each.part for each in queue if each.receive])
-        except BaseException as error:
-            for each in queue:
-                each.error = error
-            raise
-        finally:
-            for each in queue:
-                each.queued = False
+        if self.batch and not self.coalescing:
+            self.end_coalescing()
 
-    def enqueue(self, tensors: Tensors, peer: int, tag: int, receive: bool) -> dist.Work:
-        if tag:
-            raise UnsupportedError("gdactl matches sends and receives in order, and takes no tag")
-        self.queue.append(Transfer(self, tensors[0], peer, receive))
-        return self.queue[-1]
+    def start_coalescing(self) -> None:
+        self.open_batch()
+        self.coalescing = True
 
-    def exchange(self, sends: Pairs, recvs: Pairs, result: Tensors) -> dist.Work:
-        self.flush()
-        self.comm.send_recv(sends, recvs)
-        return finished(result)
+    def end_coalescing(self) -> Work:
+        batch, self.batch, self.coalescing = self.batch or Batch(self), None, False
+        batch.start()
+        return batch
 
-    def by_rank(self, tensors: Iterable[torch.Tensor]) -> Pairs:
-        pairs = [(tensor, rank) for rank, tensor in enumerate(tensors)]
-        if len(pairs) != self.comm.size:
-            raise InvalidError(f"there are {len(pairs)} tensors for {self.comm.size} ranks")
-        return pairs
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self.transfer(tensors[0], peer, tag, receive=False)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
-        return self.enqueue(tensors, peer, tag, receive=False)
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self.transfer(tensors[0], peer, tag, receive=True)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
-        return self.enqueue(tensors, peer, tag, receive=True)
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        raise UnsupportedError("gdactl receives only from a named rank")
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        self.flush()
-        for tensor in tensors:
-            self.comm.all_reduce(tensor, op=op_of(opts))
-        return finished(tensors)
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        reduce = reduction(opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> dist.Work:
-        self.flush()
-        self.comm.reduce(tensors[0], root=opts.rootRank, op=op_of(opts))
-        return finished(tensors)
+        def body(comm: Comm, outs: Tensors, _: Tensors) -> None:
+            for tensor in outs:
+                reduce(comm.all_reduce, tensor, tensor)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> dist.Work:
-        self.flush()
-        self.comm.broadcast(tensors[0], root=opts.rootRank)
-        return finished(tensors)
-
-    def barrier(self, opts: Any = None) -> dist.Work:
-        self.flush()
-        self.comm.barrier()
-        return finished([])
-
-    def all_gather_single_coalesced(
-        self, outs: Tensors, ins: Tensors, opts: Any = None
-    ) -> dist.Work:
-        self.flush()
-        for out, tensor in zip(outs, ins, strict=True):
-            self.comm.all_gather(tensor, out)
-        return finished(outs)
-
-    def reduce_scatter_single_coalesced(
-        self, outs: Tensors, ins: Tensors, opts: Any = None
-    ) -> dist.Work:
-        self.flush()
-        for out, tensor in zip(outs, ins, strict=True):
-            self.comm.reduce_scatter(tensor, out, op=op_of(opts))
-        return finished(outs)
-
-    def all_gather_single(
-        self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> dist.Work:
-        return self.all_gather_single_coalesced([out], [tensor], opts)
-
-    def reduce_scatter_single(
-        self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None
-    ) -> dist.Work:
-        return self.reduce_scatter_single_coalesced([out], [tensor], opts)
-
-    def reduce_scatter(self, outs: Tensors, ins: list[Tensors], opts: Any = None) -> dist.Work:
-        if any(tensor.numel() != outs[0].numel() for tensor in ins[0]):
-            raise UnsupportedError("gdactl's reduce_scatter takes only tensors of one size")
-        return self.reduce_scatter_single(outs[0], torch.cat([x.flatten() for x in ins[0]]), opts)
-
-    def allgather(self, outs: list[Tensors], ins: Tensors, opts: Any = None) -> dist.Work:
-        return self.alltoall(outs[0], ins * self.comm.size)
-
-    def alltoall(self, outs: Tensors, ins: Tensors, opts: Any = None) -> dist.Work:
-        return self.exchange(self.by_rank(ins), self.by_rank(outs), outs)
-
-    def all_to_all_single(
-        self,
-        out: torch.Tensor,
-        tensor: torch.Tensor,
-        out_sizes: list[int],
-        in_sizes: list[int],
-        opts: Any = None,
-    ) -> dist.Work:
-        def parts(whole: torch.Tensor, sizes: list[int]) -> Pairs:
-            return self.by_rank(
-                whole.split(sizes or [len(whole) // self.comm.size] * self.comm.size)
-            )
-
-        return self.exchange(parts(tensor, in_sizes), parts(out, out_sizes), [out])
-
-    def gather(self, outs: list[Tensors], ins: Tensors, opts: Any) -> dist.Work:
-        mine = self.by_rank(outs[0]) if opts.rootRank == self.comm.rank else []
-        return self.exchange([(ins[0], opts.rootRank)], mine, [out for out, _ in mine])
-
-    def scatter(self, outs: Tensors, ins: list[Tensors], opts: Any) -> dist.Work:
-        mine = self.by_rank(ins[0]) if opts.rootRank == self.comm.rank else []
-        return self.exchange(mine, [(outs[0], opts.rootRank)], outs)
+        return self.collective(body, tensors, [], opts)
 
     allreduce_coalesced = allreduce
 
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        reduce, root = reduction(opts), opts.rootRank
+        return self.collective(
+            lambda comm, outs, _: reduce(comm.reduce, outs[0], outs[0], root=root),
+            tensors,
+            [],
+            opts,
+        )
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        root = opts.rootRank if opts else 0
+        return self.collective(
+            lambda comm, outs, _: comm.broadcast(outs[0], root=root), tensors, [], opts
+        )
+
+    def barrier(self, opts: Any = None) -> Work:
+        """As with NCCL, it also follows the work that is queued on the group's GPU."""
+        self.flush()
+        events = [
+            stream.record_event()
+            for (gpu, peer), queue in self.gpus.items()
+            if peer is None
+            for stream in (queue.stream, torch.cuda.current_stream(gpu))
+        ]
+
+        def call(comm: Comm) -> None:
+            for event in events:
+                event.synchronize()
+            comm.barrier()
+
+        return self.host.submit(call, [], [], is_async(opts))
+
+    def all_gather_single_coalesced(self, outs: Tensors, ins: Tensors, opts: Any = None) -> Work:
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            for out, tensor in zip(outs, ins, strict=True):
+                comm.all_gather(tensor, out)
+
+        return self.collective(body, outs, ins, opts)
+
+    def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([out], [tensor], opts)
+
+    def allgather(self, outs: list[Tensors], ins: Tensors, opts: Any = None) -> Work:
+        return self.collective(
+            lambda comm, outs, ins: all_gather(comm, outs, ins[0]), outs[0], ins, opts
+        )
+
+    def allgather_coalesced(self, outs: list[Tensors], ins: Tensors, opts: Any = None) -> Work:
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            for i, tensor in enumerate(ins):
+                all_gather(comm, outs[i :: len(ins)], tensor)
+
+        return self.collective(body, [out for each in outs for out in each], ins, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: Tensors, ins: Tensors, opts: Any = None
+    ) -> Work:
+        reduce = reduction(opts)
+
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            for out, tensor in zip(outs, ins, strict=True):
+                reduce(comm.reduce_scatter, tensor, out)
+
+        return self.collective(body, outs, ins, opts)
+
+    def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([out], [tensor], opts)
+
+    def reduce_scatter(self, outs: Tensors, ins: list[Tensors], opts: Any = None) -> Work:
+        reduce = reduction(opts)
+
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            if all(tensor.numel() == outs[0].numel() for tensor, _ in by_rank(comm, ins)):
+                reduce(comm.reduce_scatter, torch.cat([x.detach().view(-1) for x in ins]), outs[0])
+                return
+            for root, tensor in enumerate(ins):
+                reduce(comm.reduce, tensor, outs[0] if root == comm.rank else tensor, root=root)
+
+        return self.collective(body, outs, ins[0], opts)
+
+    def alltoall(self, outs: Tensors, ins: Tensors, opts: Any = None) -> Work:
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            send_recv(comm, by_rank(comm, ins), by_rank(comm, outs))
+
+        return self.collective(body, outs, ins, opts)
+
+    def all_to_all_single(
+        self,
+        out: Tensor,
+        tensor: Tensor,
+        out_sizes: list[int],
+        in_sizes: list[int],
+        opts: Any = None,
+    ) -> Work:
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            def parts(whole: Tensor, sizes: list[int]) -> Pairs:
+                return by_rank(comm, whole.split(sizes or [len(whole) // comm.size] * comm.size))
+
+            if out_sizes or in_sizes:
+                send_recv(comm, parts(ins[0], in_sizes), parts(outs[0], out_sizes))
+            else:
+                comm.all_to_all(ins[0], outs[0])
+
+        return self.collective(body, [out], [tensor], opts)
+
+    def gather(self, outs: list[Tensors], ins: Tensors, opts: Any) -> Work:
+        root = opts.rootRank
+
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            send_recv(comm, [(ins[0], root)], by_rank(comm, outs) if root == comm.rank else [])
+
+        return self.collective(body, outs[0] if outs else [], ins, opts)
+
+    def gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> Work:
+        comm = self.host.comm
+        parts = list(out.view(comm.size, -1)) if opts.rootRank == comm.rank else []
+        return self.gather([parts], [tensor], opts)
+
+    def scatter(self, outs: Tensors, ins: list[Tensors], opts: Any) -> Work:
+        root = opts.rootRank
+
+        def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
+            send_recv(comm, by_rank(comm, ins) if root == comm.rank else [], [(outs[0], root)])
+
+        return self.collective(body, outs, ins[0] if ins else [], opts)
+
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
+        if device is not None and device.type == "cuda":
+            self.gpu_queue(device.index)
+
+    def queues(self) -> list[Queue]:
+        return [*self.gpus.values(), self.host]
+
     def shutdown(self) -> None:
-        with self.comm:
-            self.flush()
+        self.flush()
+        for queue in self.queues():
+            queue.close()
 
     def abort(self) -> None:
-        self.comm.abort()
+        if batch := self.batch:
+            batch.sends, batch.recvs = [], []
+            batch.error = AbortedError("the group was aborted")
+            self.batch = None
+        for queue in self.queues():
+            queue.abort()
+
+    def _get_sequence_number_for_group(self) -> int:
+        """With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch compares the ranks' numbers."""
+        return self.collectives
 
     def getBackendName(self) -> str:
         return "gdactl"
 
 
-def register() -> None:
-    """The entry point through which PyTorch finds the backend by its name."""
-    if not hasattr(dist.Backend, "GDACTL"):
-        dist.Backend.register_backend("gdactl", Group, devices=["cpu"])
+class GroupBackend(Calls, Backend):
+    """For PyTorch 2.16 and later, which puts it in a ProcessGroup as it does its own backends."""
+
+    supports_coalescing = True
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        Backend.__init__(self, rank, size)
+        Calls.__init__(self, store, rank, size, timeout)
 
 
+class Group(Calls, dist.ProcessGroup):
+    """For older versions, in which Python can only replace the whole group. It is its own backend,
+    and its callers pass neither PyTorch's bindings nor its dispatcher."""
+
+    supports_coalescing = False  # so that `transfer` sees each batch, in every version
+    supports_splitting = True  # only so that PyTorch passes device_id on
+    _device_types = [torch.device("cpu"), *[torch.device("cuda")] * torch.backends.cuda.is_built()]
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        dist.ProcessGroup.__init__(self, rank, size)
+        Calls.__init__(self, store, rank, size, timeout)
+        self.names = {"name": "", "desc": ""}
+
+    def collective(self, body: Body, outs: Tensors, ins: Tensors, opts: Any) -> Work:
+        return super().collective(body, awaited(outs), awaited(ins), opts)
+
+    def transfer(self, tensor: Tensor, peer: int, tag: int, receive: bool) -> Work:
+        """batch_isend_irecv tells only PyTorch's own class where a batch ends, so this looks."""
+        (tensor,), frame = awaited([tensor]), sys._getframe(2).f_back
+        if frame is None or frame.f_code is not dist.batch_isend_irecv.__code__:
+            return super().transfer(tensor, peer, tag, receive)
+        if not self.coalescing:
+            self.start_coalescing()
+            self.left = len(frame.f_locals["p2p_op_list"])
+        try:
+            work = super().transfer(tensor, peer, tag, receive)
+        except BaseException:
+            self.batch, self.coalescing = None, False
+            raise
+        self.left -= 1
+        return work if self.left else self.end_coalescing()
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
+        if not isinstance(given := op if opts is None else opts, dist.AllreduceOptions | None):
+            opts = dist.AllreduceOptions()
+            opts.reduceOp = given
+        return super().allreduce([tensors] if isinstance(tensors, Tensor) else tensors, opts)
+
+    def _get_backend(self, device: torch.device) -> Group:
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.start_coalescing()
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        return self.end_coalescing()
+
+    def get_group_store(self) -> dist.Store:
+        return self.ids
+
+    def setGroupName(self, name: str) -> None:
+        self.names["name"] = name
+
+    def getGroupName(self) -> str:
+        return self.names["name"]
+
+    def setGroupDesc(self, desc: str) -> None:
+        self.names["desc"] = desc
+
+    def getGroupDesc(self) -> str:
+        return self.names["desc"]
+
+    _allgather_base = Calls.all_gather_single
+    allgather_into_tensor_coalesced = Calls.all_gather_single_coalesced
+    _reduce_scatter_base = Calls.reduce_scatter_single
+    reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
+    alltoall_base = Calls.all_to_all_single
+
+
+def awaited(tensors: Tensors) -> Tensors:
+    """Unwraps the results of functional collectives, as the dispatcher would."""
+    return [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in tensors]
+
+
+def create_group(given: Any, options: Any = None) -> Calls:
+    arguments = given.store, given.group_rank, given.group_size, given.timeout
+    if not HAS_PYTHON_BACKENDS:
+        return Group(*arguments)
+    backend = GroupBackend(*arguments)
+    backend.eager_connect_single_device(given.process_group.bound_device_id)
+    return backend
+
+
+def hide_from_dynamo(*classes: type) -> None:
+    """After a graph break, torch.compile would compile these methods and all that they call.
+    torch.compiler.disable does the same, but takes seconds to import and slows each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for each in classes:
+        for method in filter(inspect.isfunction, vars(each).values()):
+            frames.set_code_exec_strategy(method.__code__, skip)
+            vars(method)["_torchdynamo_disable"] = True
+
+
+hide_from_dynamo(Calls, Group, Work, *Work.__subclasses__())
 register()

@@ -1,0 +1,282 @@
+"""Runs a process group's calls in order: on a thread for the CPU, and on a stream for a GPU."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from ctypes import c_int
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ._comm import Comm
+from ._errors import Error, TimedOutError, check
+from ._library import declare, lib, ptr
+
+Tensors = list[torch.Tensor]
+Call = Callable[[Comm], None]
+
+END_KERNEL, HOLD_STREAM = 0, 1  # gda_failure_mode
+WATCH_SECONDS = 0.25  # between two looks at a GPU's communicator
+EXIT_SECONDS = 1.0  # that a program has to print its own error, or to abort the group
+ABORT_SECONDS = 0.5  # for which an abort waits until its communicator is freed
+
+declare(None, "private_on_failure", ptr, c_int)
+declare(c_int, "private_drain", ptr)
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"gdactl-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def timed_out(timeout: timedelta) -> TimedOutError:
+    return TimedOutError(f"the call has not ended after {timeout.total_seconds():g} s")
+
+
+class Work(dist.Work):
+    """A call that has ended, or that is queued on the caller's own stream."""
+
+    def __init__(self, outputs: Tensors) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> Tensors:
+        return self.outputs
+
+    def get_future(self) -> torch.futures.Future[Tensors]:
+        """Its events are recorded on the current stream."""
+        devices = list({tensor.device for tensor in self.outputs if tensor.is_cuda})
+        future: torch.futures.Future[Tensors] = torch.futures.Future(devices=devices)
+        future.set_result(self.outputs)
+        return future
+
+
+class HostWork(Work):
+    def __init__(self, call: Call, outputs: Tensors) -> None:
+        super().__init__(outputs)
+        self.call: Call | None = call
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+        self.notice: torch.futures.Future[None] = torch.futures.Future()
+
+    def run(self, comm: Comm) -> None:
+        try:
+            assert self.call
+            self.call(comm)
+        except BaseException as error:
+            self.error = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.call = None
+            self.ended.set()
+            self.notice.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self.ended.wait(timeout.total_seconds() if timeout else None):
+            raise timed_out(timeout or timedelta())
+        if self.error:
+            raise self.error
+        return True
+
+    def is_completed(self) -> bool:
+        return self.ended.is_set() and self.wait()
+
+    def get_future(self) -> torch.futures.Future[Tensors]:
+        # Not set_exception, whose error DDP's C++ code would take for a result.
+        return self.notice.then(lambda _: self.wait() and self.outputs)
+
+
+class HostQueue:
+    """Whichever thread holds `running` runs the next call: the worker, or a caller that waits."""
+
+    def __init__(self, comm: Comm) -> None:
+        self.comm = comm
+        self.works: collections.deque[HostWork] = collections.deque()
+        self.running = threading.RLock()
+        self.wanted = threading.Semaphore(0)
+        self.worker: threading.Thread | None = None
+        self.runner = 0  # the thread that is in a queued call, or in a callback of its future
+
+    def submit(self, call: Call, outputs: Tensors, inputs: Tensors, async_op: bool) -> Work:
+        work = HostWork(call, outputs) if async_op else None
+        # A callback may wait for its own call, so that cannot be left to the worker.
+        if work is None or self.runner == threading.get_ident():
+            with self.running:
+                while self.run_next():
+                    pass
+                if work is None:
+                    call(self.comm)
+                    return Work(outputs)
+                work.run(self.comm)
+                return work
+        if self.worker is None:
+            self.worker = start_thread("queue", self.serve)
+            atexit.register(self.stop_at_exit)
+        self.works.append(work)
+        self.wanted.release()
+        return work
+
+    def run_next(self) -> bool:
+        if not self.works:
+            return False
+        outer, self.runner = self.runner, threading.get_ident()
+        try:
+            self.works.popleft().run(self.comm)
+        finally:
+            self.runner = outer
+        return True
+
+    def serve(self) -> None:
+        while self.wanted.acquire() and self.comm._handle is not None:
+            with self.running:
+                self.run_next()
+
+    def stop_at_exit(self) -> None:
+        """Python would end the worker inside PyTorch's C++ code, which kills the process."""
+        if self.worker and self.worker.is_alive():  # not in a forked child
+            self.abort("its process is exiting")
+
+    def close(self) -> None:
+        with self.running:
+            while self.run_next():
+                pass
+            if self.comm._handle is not None:
+                self.comm._leave()
+        self.wanted.release()
+        atexit.unregister(self.stop_at_exit)
+
+    def abort(self, why: str = "") -> None:
+        self.comm.abort(why)
+        self.close()
+
+
+class GpuWork(Work):
+    """Keeps its tensors until their stream waits for it. That frees memory sooner than
+    record_stream, which is left for a call that nobody awaits there."""
+
+    def __init__(
+        self, queue: GpuQueue, outputs: Tensors, inputs: Tensors, caller: torch.cuda.Stream
+    ) -> None:
+        super().__init__(outputs)
+        self.queue, self.caller, self.kept = queue, caller, [*outputs, *inputs]
+        self.event = queue.stream.record_event()
+
+    def __del__(self) -> None:
+        for tensor in self.kept:
+            tensor.record_stream(self.queue.stream)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """As with NCCL, the current stream waits, and the host only if there is a timeout."""
+        stream = torch.cuda.current_stream(self.caller.device)
+        stream.wait_event(self.event)
+        if stream == self.caller:
+            self.kept = []
+        deadline = time.monotonic() + timeout.total_seconds() if timeout else 0
+        while timeout and not self.is_completed():
+            if time.monotonic() > deadline:
+                raise timed_out(timeout)
+            time.sleep(0.0005)
+        return True
+
+    def is_completed(self) -> bool:
+        self.queue.check()
+        return bool(self.event.query())
+
+    def get_future(self) -> torch.futures.Future[Tensors]:
+        with torch.cuda.stream(self.queue.stream):
+            return super().get_future()
+
+
+class GpuQueue:
+    """A failed call's kernel stays, so that nothing is computed from its output or saved. Only an
+    abort lets the stream go on. A program may be waiting for it, so a thread ends the process."""
+
+    def __init__(self, comm: Comm) -> None:
+        self.comm, self.stream = comm, torch.cuda.Stream(comm.gpu)
+        self.launching = threading.Lock()  # autograd makes calls from threads of its own
+        self.closed = threading.Event()
+        self.drainer: threading.Thread | None = None
+        lib.gda_private_on_failure(comm._open(), HOLD_STREAM)
+        start_thread("watchdog", self.watch)
+
+    def submit(self, call: Call, outputs: Tensors, inputs: Tensors, async_op: bool) -> Work:
+        with self.launching:
+            if not async_op:
+                call(self.comm)
+                return Work(outputs)
+            caller = torch.cuda.current_stream(self.stream.device)
+            self.stream.wait_stream(caller)
+            with torch.cuda.stream(self.stream):
+                call(self.comm)
+            return GpuWork(self, outputs, inputs, caller)
+
+    def check(self) -> None:
+        with self.comm._closing:
+            if self.comm._handle is not None:
+                check(lib.gda_comm_status(self.comm._handle))
+
+    def watch(self) -> None:
+        try:
+            while not self.closed.wait(WATCH_SECONDS):
+                self.check()
+        except Error as error:
+            if self.closed.is_set():
+                return
+            exits = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+            then = "the process will end" if exits else "its stream waits for the group's abort"
+            with contextlib.suppress(OSError, ValueError):
+                print(f"gdactl: a call failed, and {then}: {error}", file=sys.stderr, flush=True)
+            if exits and not self.closed.wait(EXIT_SECONDS):
+                os._exit(1)
+
+    def drain(self) -> None:
+        """Waits for the queued calls. After a failure that wait never ends, so a thread does it."""
+        self.check()
+        handle = self.comm._open()
+        with self.launching:
+            self.drainer = start_thread("drain", lambda: lib.gda_private_drain(handle))
+        while self.drainer.is_alive():
+            self.drainer.join(0.01)
+            self.check()
+
+    def free(self) -> None:
+        if self.drainer:
+            self.drainer.join()
+        with self.launching:
+            lib.gda_private_drain(self.comm._open())
+            self.comm._leave()
+
+    def close(self) -> None:
+        """Raises a failed call's error and frees nothing, for the program may go on to save."""
+        if not self.closed.is_set():
+            self.drain()
+            self.closed.set()
+            lib.gda_private_on_failure(self.comm._open(), END_KERNEL)
+            self.free()
+
+    def abort(self) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            lib.gda_private_on_failure(self.comm._open(), END_KERNEL)
+            self.comm.abort()
+            # Freeing may wait for the kernels of a group that the caller has yet to abort.
+            start_thread("abort", self.free).join(ABORT_SECONDS)

@@ -1,0 +1,90 @@
+"""A rank dies in a step of DDP, and the other saves no wrong weights. See forks.py."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from forks import DEVICE, ON_GPU, fork, init
+from torch import nn
+from torch.distributed.distributed_c10d import _abort_process_group
+
+LAST_STEP = 3
+SAVED_WRONG, WENT_ON = 3, 4  # exit statuses
+
+
+def save(layer, step):
+    """After the death, the right weights are those of the step before."""
+    if layer.weight.unique().tolist() != [-2 * min(step, LAST_STEP - 1)]:
+        os._exit(SAVED_WRONG)
+
+
+def train(rank, at_step):
+    init("store")
+    layer = nn.Linear(512, 512, bias=False, device=DEVICE)
+    nn.init.zeros_(layer.weight)
+    model = nn.parallel.DistributedDataParallel(layer)
+    for step in range(1, LAST_STEP + 1):
+        layer.weight.grad = None
+        loss = model(torch.full((1, 512), 4.0 * rank, device=DEVICE)).sum()
+        if step == LAST_STEP and rank == 1:
+            loss.item()
+            os.kill(os.getpid(), signal.SIGKILL)
+        loss.backward()
+        with torch.no_grad():
+            layer.weight -= layer.weight.grad
+        at_step(layer, step)
+    os._exit(WENT_ON)
+
+
+def saves_at_each_step(rank, folder):
+    train(rank, save)
+
+
+def saves_after_destroying_the_group(rank, folder):
+    def at_step(layer, step):
+        if step == LAST_STEP:
+            try:
+                dist.destroy_process_group()
+            finally:
+                save(layer, step)
+
+    train(rank, at_step)
+
+
+def recovers_by_an_abort(rank, folder):
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+
+    def at_step(layer, step):
+        if step < LAST_STEP:
+            return save(layer, step)
+        time.sleep(2)
+        assert not torch.cuda.current_stream().query(), "the stream went on"
+        _abort_process_group()
+        torch.cuda.synchronize()
+        os._exit(0)
+
+    train(rank, at_step)
+
+
+def passes(case, status):
+    log = Path(os.environ.get("TMPDIR", "/tmp"), f"faults-{os.getpid()}")
+
+    def run(rank, folder):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        case(rank, folder)
+
+    statuses, said = fork(2, run), log.read_text()
+    log.unlink()
+    passed = statuses == [status, -signal.SIGKILL] and "rank 1" in said
+    print("passed" if passed else "FAILED", case.__name__, statuses, said[-2000:], flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    cases = [(saves_at_each_step, 1)]
+    cases += [(saves_after_destroying_the_group, 1), (recovers_by_an_abort, 0)] * ON_GPU
+    sys.exit(not all([passes(*case) for case in cases]))
