@@ -282,6 +282,7 @@ class Backend(GroupCase):
 class AsOnOlderVersions(Backend):
     def setUp(self):
         self.enterContext(mock.patch("gdactl.distributed.HAS_PYTHON_BACKENDS", False))
+        self.enterContext(mock.patch.dict("os.environ", TORCH_FR_BUFFER_SIZE="0"))  # they lack it
         super().setUp()
 
 
