@@ -6,6 +6,7 @@ On the CPU they take the PyTorch that tests/nccl/torch_import.py has unpacked in
 they take the PyTorch and CuPy of `python3`.
 """
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,7 @@ class Torch(ProgramCase):
             # That PyTorch has no NCCL library but the wheel's.
             command = GDACTL, "nccl", "--", Path(GDACTL).with_name("python"), program
         done = self.run_program(*command, "cuda" if ON_GPU else "cpu", env=env, timeout=280)
-        self.assertEqual(done.stderr.count("\nOK"), size, done.stderr)
+        self.assertEqual(len(re.findall(r"Ran [1-9]", done.stderr)), size, done.stderr)
 
     def test_calls(self):
         self.ranks("torch_ranks.py", 2)

@@ -7,6 +7,7 @@ The environment is left for the other tests. It takes pip and NumPy from the sys
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from pathlib import Path
 from case import ENV, GDACTL, ROOT, ProgramCase, main
 
 PYTHON = Path(GDACTL).with_name("python")
+PIP = PYTHON, "-m", "pip", "-q", "--no-cache-dir", "--disable-pip-version-check"
+REPAIR_TOOLS = "auditwheel==6.8.2", "patchelf==0.19.3.0"
 PROGRAM = """
 #include <gdactl/ctrl.h>
 #include <gdactl/device.h>
@@ -52,24 +55,22 @@ class Wheel(ProgramCase):
     @classmethod
     def setUpClass(cls):
         venv.create(PYTHON.parents[1], system_site_packages=True, clear=True, symlinks=True)
-        pip = PYTHON, "-m", "pip", "-q", "--no-cache-dir", "--disable-pip-version-check"
-        with tempfile.TemporaryDirectory() as folder:
-            setting = f"--config-settings=build={sys.argv[2]}"
-            env = ENV | {"PYTHONDONTWRITEBYTECODE": "1"}
-            subprocess.run(
-                [*pip, "wheel", "--no-index", setting, "-w", folder, ROOT], check=True, env=env
-            )
-            (wheel,) = Path(folder).iterdir()
-            cls.name, cls.bytes = wheel.name, wheel.stat().st_size
-            subprocess.run([*pip, "install", "--no-index", wheel], check=True)
+        folder = cls.enterClassContext(tempfile.TemporaryDirectory())
+        setting = f"--config-settings=build={sys.argv[2]}"
+        env = ENV | {"PYTHONDONTWRITEBYTECODE": "1"}
+        subprocess.run(
+            [*PIP, "wheel", "--no-index", setting, "-w", folder, ROOT], check=True, env=env
+        )
+        (cls.wheel,) = Path(folder).iterdir()
+        subprocess.run([*PIP, "install", "--no-index", cls.wheel], check=True)
         described = subprocess.check_output([PYTHON, "-Ic", DESCRIBE])
         prefix, cls.version, cls.facts = json.loads(described)
         cls.prefix = Path(prefix)
 
     def test_one_small_wheel_serves_every_python(self):
-        print(self.name, self.bytes, "bytes")
-        self.assertRegex(self.name, rf"^gdactl-{self.version}-py3-none-linux_\w+\.whl$")
-        self.assertLess(self.bytes, 30e6)
+        print(self.wheel.name, self.wheel.stat().st_size, "bytes")
+        self.assertRegex(self.wheel.name, rf"^gdactl-{self.version}-py3-none-linux_\w+\.whl$")
+        self.assertLess(self.wheel.stat().st_size, 30e6)
         self.assertTrue(self.prefix.is_relative_to(PYTHON.parents[1].resolve()))
         self.assertTrue((self.prefix / "py.typed").exists())
 
@@ -88,6 +89,28 @@ class Wheel(ProgramCase):
         flags = self.run_program(*asked, env=env).stdout.split()
         self.run_program("cc", "main.c", *flags, cwd=self.scratch)
         self.gdactl("nccl", "--", self.scratch / "a.out", env=env)
+
+    def test_a_repaired_wheel_needs_only_what_every_linux_has(self):
+        tools, site = self.scratch / "tools", self.scratch / "site"
+        options = "--no-compile", "--retries=1", "--timeout=30", "--target"
+        if subprocess.run(
+            [*PIP, "install", *options, tools, *REPAIR_TOOLS], check=False
+        ).returncode:
+            self.skipTest("pip cannot download auditwheel")
+        env = {"PYTHONPATH": str(tools), "PATH": f"{tools}/bin:{ENV['PATH']}"}
+        repair = "repair", "--exclude", "libamdhip64*", "-w", self.scratch, self.wheel
+        self.run_program(PYTHON, "-m", "auditwheel", *repair, env=env)
+        (wheel,) = self.scratch.glob("*-py3-none-manylinux*.whl")
+        self.assertLess(wheel.stat().st_size, 30e6)
+        self.run_program(*PIP, "install", *options, site, wheel)
+        command, library = site / "gdactl/bin/gdactl", next(site.glob("gdactl/lib*/*-ctrl.so.*"))
+        found = re.findall(
+            r"(\S+)\.so\S* => (\S+)", self.run_program("ldd", command, library).stdout
+        )
+        foreign = {name for name, path in found if not path.startswith(str(site))}
+        self.assertLessEqual(foreign, {"libc", "libm", "libexpat", "libz"})
+        job = "run", "-n", 2, "--", PYTHON, "-c", "import gdactl; gdactl.join().close()"
+        self.run_program(command, *job, env={"PYTHONPATH": str(site), "GDA_MEMORY": "host"})
 
     def test_the_process_keeps_its_own_openssl(self):
         script = "import gdactl; print(open('/proc/self/maps').read())"
