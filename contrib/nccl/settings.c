@@ -23,6 +23,7 @@
 static const char heeded[] =
     "NCCL_COMM_BLOCKING,NCCL_COMM_ID,NCCL_CONF_FILE,NCCL_DEBUG,NCCL_DEBUG_FILE,NCCL_GRAPH_REGISTER,"
     "NCCL_IB_ADDR_RANGE,NCCL_IB_DISABLE,NCCL_IB_GID_INDEX,NCCL_IB_HCA,NCCL_IB_QPS_PER_CONNECTION,"
+    "NCCL_IB_PKEY,NCCL_IB_RETRY_CNT,NCCL_IB_TIMEOUT,"
     "NCCL_IB_SL,NCCL_IB_TC,NCCL_LOCAL_REGISTER,NCCL_M??_CTAS,NCCL_M??_NCHANNELS,NCCL_NET,"
     "NCCL_P2P_DISABLE,NCCL_P2P_LEVEL,NCCL_SOCKET_IFNAME,NCCL_MULTI_RANK_GPU_ENABLE,"
     "NCCL_ASYNC_ERROR_HANDLING,NCCL_BLOCKING_WAIT,NCCL_HOME,NCCL_*_DIR,NCCL_ROOT,"
@@ -146,16 +147,61 @@ static ncclResult_t choose_paths(const char *call, const ncclConfig_t *config, u
     return ncclSuccess;
 }
 
-static bool has_rdma_device(const char *pattern)
+/* The caller frees the list. */
+static bool find_rdma_files(const char *pattern, glob_t *found)
 {
     const char *root = getenv("HWLOC_FSROOT");
     char path[PATH_MAX];
-    glob_t found;
 
     snprintf(path, sizeof path, "%s/sys/class/infiniband/%s", root ? root : "", pattern);
-    bool has = glob(path, GLOB_NOSORT, NULL, &found) == 0;
+    return glob(path, 0, NULL, found) == 0;
+}
+
+static bool has_rdma_device(const char *pattern)
+{
+    glob_t found;
+    bool has = find_rdma_files(pattern, &found);
+
     globfree(&found);
     return has;
+}
+
+/* NCCL takes a place in a port's table, and gdactl the key that is there. RoCE has only place 0. */
+static ncclResult_t choose_partition(const char *call, unsigned *key)
+{
+    char pattern[64], text[16];
+    int index = 0;
+    glob_t found;
+
+    GDA_TRY(read_number(call, "NCCL_IB_PKEY", UINT16_MAX, &index));
+    if (!index)
+        return ncclSuccess;
+    snprintf(pattern, sizeof pattern, "*/ports/*/pkeys/%d", index);
+    size_t count = find_rdma_files(pattern, &found) ? found.gl_pathc : 0;
+    for (size_t i = 0; i < count && !*key; i++) {
+        FILE *file = fopen(found.gl_pathv[i], "re");
+        if (file && fgets(text, sizeof text, file))
+            *key = strtoul(text, NULL, 16) & 0x7fff;
+        if (file)
+            fclose(file);
+    }
+    globfree(&found);
+    if (!*key)
+        report_once("NCCL_IB_PKEY is %d, and no NIC of this host has a partition there", index);
+    return ncclSuccess;
+}
+
+/* A try lasts 4,096 ns times two to the power of the timeout, where 0 is for ever. */
+static ncclResult_t choose_retry_time(const char *call, uint64_t *time)
+{
+    int power = 20, retries = 7;
+
+    GDA_TRY(read_number(call, "NCCL_IB_TIMEOUT", INT_MAX, &power));
+    GDA_TRY(read_number(call, "NCCL_IB_RETRY_CNT", INT_MAX, &retries));
+    if (conf_value("NCCL_IB_TIMEOUT") || conf_value("NCCL_IB_RETRY_CNT"))
+        *time = (UINT64_C(4096) << (power && power < 31 ? power : 31)) *
+                (unsigned)MIN(MAX(retries, 1), 7);
+    return ncclSuccess;
 }
 
 /* NCCL's items are NAME[:PORT[:MORE]], where a name is a prefix unless the list starts with '='. */
@@ -202,6 +248,8 @@ static ncclResult_t choose_rdma(const char *call, const ncclConfig_t *config,
     GDA_TRY(read_number(call, "NCCL_IB_SL", GDA_MAX_SERVICE_LEVEL, &service_level));
     GDA_TRY(read_number(call, "NCCL_IB_GID_INDEX", INT_MAX, &gid));
     GDA_TRY(read_number(call, "NCCL_IB_QPS_PER_CONNECTION", GDA_MAX_CHANNELS, &queues));
+    GDA_TRY(choose_partition(call, &settings->pkey));
+    GDA_TRY(choose_retry_time(call, &settings->retry_time));
     settings->traffic_class = (unsigned)traffic_class;
     settings->service_level = (unsigned)service_level;
     settings->channels = queues > 1 ? (unsigned)queues : 0;
@@ -266,6 +314,8 @@ gda_job_options settings_to_options(const struct comm_settings *settings)
         .nics = *settings->nics ? settings->nics : NULL,
         .traffic_class = is_set("GDA_TRAFFIC_CLASS") ? 0 : settings->traffic_class,
         .service_level = is_set("GDA_SERVICE_LEVEL") ? 0 : settings->service_level,
+        .pkey = is_set("GDA_PKEY") ? 0 : settings->pkey,
+        .retry_time = is_set("GDA_RETRY_TIME") ? 0 : settings->retry_time,
         .interface = *settings->interfaces ? settings->interfaces : NULL,
         .gid = *settings->gid && !is_set("GDA_GID") ? settings->gid : NULL,
         .graph_register = settings->graphs_register || is_set("GDA_GRAPH_REGISTER")

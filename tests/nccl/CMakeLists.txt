@@ -11,7 +11,7 @@ add_dependencies(test-nccl-units fake-libamdhip64)
 target_include_directories(test-nccl-units
   PRIVATE ${NCCL}/include ${PROJECT_SOURCE_DIR}/ctrl/include)
 target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free
-  FAKE_HIP="$<TARGET_FILE:fake-libamdhip64>")
+  NIC_MODEL="${GDA_NIC_MODEL_DIR}" FAKE_HIP="$<TARGET_FILE:fake-libamdhip64>")
 
 foreach(name ranks alone)
   add_executable(test-nccl-${name} ${name}.c rig.c)

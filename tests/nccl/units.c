@@ -164,6 +164,21 @@ static void nics_and_paths(void)
     CU_ASSERT_EQUAL(under("NCCL_IB_TC=0x29", &config).traffic_class, 41);
 }
 
+static void partition_and_retries(void)
+{
+    const uint64_t try = UINT64_C(4096) << 22;
+
+    setenv("HWLOC_FSROOT", NIC_MODEL, 1);
+    CU_ASSERT_EQUAL(under("NCCL_IB_PKEY=1", NULL).pkey, 0x12);
+    CU_ASSERT_EQUAL(under("NCCL_IB_PKEY=1 GDA_PKEY=3", NULL).pkey, 0);
+    CU_ASSERT(!under("NCCL_IB_PKEY=9", NULL).pkey && logged_once("has a partition there"));
+    unsetenv("HWLOC_FSROOT");
+    CU_ASSERT_EQUAL(under("", NULL).retry_time, 0);
+    CU_ASSERT_EQUAL(under("NCCL_IB_TIMEOUT=22", NULL).retry_time, 7 * try);
+    CU_ASSERT_EQUAL(under("NCCL_IB_TIMEOUT=22 NCCL_IB_RETRY_CNT=2", NULL).retry_time, 2 * try);
+    CU_ASSERT_EQUAL(under("NCCL_IB_TIMEOUT=0 NCCL_IB_RETRY_CNT=13", NULL).retry_time, 7 * try << 9);
+}
+
 static void blocks(void)
 {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -226,9 +241,15 @@ static int file_for(const char *variable, const char *text)
 
 int main(int argc, char **argv)
 {
-    static const struct test tests[] = {TEST(binary_interface), TEST(interfaces), TEST(the_file),
-                                        TEST(nics_and_paths),   TEST(blocks),     TEST(graphs),
-                                        TEST(bad_values),       TEST(fp8_on_amd)};
+    static const struct test tests[] = {TEST(binary_interface),
+                                        TEST(interfaces),
+                                        TEST(the_file),
+                                        TEST(nics_and_paths),
+                                        TEST(partition_and_retries),
+                                        TEST(blocks),
+                                        TEST(graphs),
+                                        TEST(bad_values),
+                                        TEST(fp8_on_amd)};
 
     clearenv();
     file_for("NCCL_CONF_FILE", conf_file);

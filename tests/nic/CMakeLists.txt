@@ -5,6 +5,7 @@ set(GDA_NIC_MODEL_DIR ${PROJECT_BINARY_DIR}/nic CACHE INTERNAL "")
 foreach(nic mlx5_0 mlx5_1)
   file(WRITE ${GDA_NIC_MODEL_DIR}/sys/class/infiniband/${nic}/ports/1/state "4: ACTIVE\n")
 endforeach()
+file(WRITE ${GDA_NIC_MODEL_DIR}/sys/class/infiniband/mlx5_1/ports/1/pkeys/1 "0x8012\n")
 
 # Puts tests that have been registered on the model.
 function(gda_use_nic_model)
