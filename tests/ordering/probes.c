@@ -36,7 +36,8 @@ PROBE(publish, gda_prepare_publish(); gda_publish(args->word, args->value))
 PROBE(publish_pair, gda_prepare_publish(); gda_publish_pair(args->word, args->pair))
 PROBE(publish_reads_done, gda_publish_reads_done(args->word, args->value))
 PROBE(observe, gda_observe(args->word))
-PROBE(doorbell, gda_mlx5_ring(args->record, args->word, 1, args->value, false))
+PROBE(doorbell, gda_mlx5_ring(args->record, args->word, 1, args->value, false);
+      gda_mlx5_fence(false))
 
 #if GDA_GPU
 

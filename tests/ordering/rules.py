@@ -6,6 +6,8 @@ from itertools import groupby, pairwise
 
 from listing import Function
 
+FULL = "release acquire"
+
 # All that each probe of one operation does, in order.
 OPERATIONS = {
     "load": "load",
@@ -23,7 +25,7 @@ OPERATIONS = {
     "publish_pair": "release acquire store",
     "publish_reads_done": "store",
     "observe": "acquire",
-    "doorbell": "store release acquire store release acquire",
+    "doorbell": "store release store release",
 }
 
 # Each rule is a sequence of steps "EVENT in CALLS", where CALLS names inlined calls
@@ -41,17 +43,21 @@ SHARED = {
     "a finished flush is acquired": ["load in gda_ring_finished", "acquire in gda_ring_finished"],
     "a doorbell follows its WQEs": [
         "store in gda_mlx5_encode",
-        "release in gda_sq_submit/gda_mlx5_fence",
+        "release in gda_sq_commit/gda_mlx5_fence",
         "store in gda_arch_store_record",
         "store in gda_arch_store_register",
     ],
+    "a doorbell precedes the next": [
+        "store in gda_sq_ring/gda_mlx5_ring/gda_arch_store_register",
+        "release in gda_sq_ring/gda_mlx5_fence",
+    ],
     "the engine's doorbell follows its WQEs": [
         "release in gda_sq_ring/gda_arch_store_release",
-        "release in gda_sq_ring/gda_arch_fence",
+        "release in gda_sq_ring/gda_mlx5_fence",
     ],
     "a queue on the GPU releases a host window": ["release in gda_direct_resolve/gda_arch_fence"],
     "a completion is acquired": ["load in gda_mlx5_completion", "acquire in gda_mlx5_completion"],
-    "a completion is handed on": ["release in gda_sq_poll/gda_arch_store_release"],
+    "a completion is handed on": ["release in gda_sq_poll/gda_mlx5_fence"],
     "a get is acquired": ["acquire in gda_direct_finish/gda_arch_fence_acquire"],
     "a flushed GPU is acquired": ["acquire in gda_direct_flush_gpu/gda_arch_fence_acquire"],
     "a header follows the staged input": [
@@ -125,7 +131,7 @@ def check_operations(functions: list[Function]) -> Iterator[str]:
         # AMD takes two instructions for a pair.
         found = " ".join(event for event, _ in groupby(events))
         # Some of its compilers make every fence a full one.
-        if found != expected and (found, expected) != ("release acquire", "acquire"):
+        if found not in (expected, re.sub("release acquire|release|acquire", FULL, expected)):
             yield f"{name}: is '{found}', and should be '{expected}'"
 
 

@@ -34,7 +34,7 @@ NO_FENCES = [
         RMA + "mlx5_sq.h",
         NIC_FENCE,
         "",
-        "a doorbell follows its WQEs: there is no release in gda_sq_submit",
+        "a doorbell follows its WQEs: there is no release in gda_sq_commit",
     ),
     Mutation(RMA + "trigger_ring.h", PUBLISH, "{}", "a trigger follows its data: there is no"),
     Mutation(RMA + "barrier.h", "gda_arch_store_release", "gda_arch_store", "a barrier releases"),
@@ -142,7 +142,7 @@ class Cpu(Case):
 
     def test_missing_fences_are_caught(self):
         root = self.mutated([NO_DOORBELL_FENCES])
-        self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store"] * 2)
+        self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store", "store", "fence"])
 
     def test_only_an_arch_knows_the_target(self):
         allowed = re.compile(r"device/arch/\w+\.h|gdactl/types\.h|reduce_copy\.h|kernels\.[ch]$")

@@ -134,7 +134,7 @@ GDA_DEVICE void flood(const struct kernel_args *args, gda_channel peer)
     DOES(gda_put_list(block, peer, list, gda_by(0, 1), NULL));
 }
 
-GDA_DEVICE void rate(const struct kernel_args *args)
+GDA_DEVICE void rate(const struct kernel_args *args, const gda_call *call)
 {
     gda_channel peer = gda_channel_to(&args->comm, 1, gda_block_index() % args->comm.channels);
     gda_place place = word_at(args, gda_block().rank);
@@ -142,14 +142,18 @@ GDA_DEVICE void rate(const struct kernel_args *args)
     if (args->comm.rank != 0)
         return;
     for (unsigned round = 0; round < args->rounds; round++)
-        DOES(gda_put(gda_thread(), peer, place, place, 8, NULL));
+        DOES(gda_put(gda_thread(), peer, place, place, 8, call));
     DOES(gda_flush(gda_block(), peer));
 }
 
 GDA_KERNEL(play, struct kernel_args)
 {
+    gda_call deferred = {GDA_DEFER, NULL};
+
     if (args->kernel == KERNEL_RATE)
-        rate(args);
+        rate(args, NULL);
+    else if (args->kernel == KERNEL_DEFERRED_RATE)
+        rate(args, &deferred);
     else if (args->kernel == KERNEL_FLOOD)
         flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
     else if (args->kernel == KERNEL_ADDS)

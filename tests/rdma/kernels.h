@@ -5,12 +5,13 @@
 
 enum test_kernel {
     KERNEL_NOTHING,
-    KERNEL_SIGNALS,  /* one lane: data, then its signal */
-    KERNEL_FENCES,   /* one lane: data, a fence, a put, then a flag */
-    KERNEL_ADDS,     /* one lane: an accumulate, then a signal */
-    KERNEL_BARRIERS, /* one lane: a signal, then a barrier */
-    KERNEL_FLOOD,    /* every lane puts words of its own through channel 0, in every way */
-    KERNEL_RATE,     /* every lane puts 8 bytes, with the blocks spread over the channels */
+    KERNEL_SIGNALS,       /* one lane: data, then its signal */
+    KERNEL_FENCES,        /* one lane: data, a fence, a put, then a flag */
+    KERNEL_ADDS,          /* one lane: an accumulate, then a signal */
+    KERNEL_BARRIERS,      /* one lane: a signal, then a barrier */
+    KERNEL_FLOOD,         /* every lane puts words of its own through channel 0, in every way */
+    KERNEL_RATE,          /* every lane puts 8 bytes, with the blocks spread over the channels */
+    KERNEL_DEFERRED_RATE, /* the same with GDA_DEFER */
 };
 
 /* Offsets in the window. A failed check leaves its line at the first. */

@@ -27,11 +27,13 @@ static void measure(struct rank *self, const struct rig *rig, struct kernel_args
     qsort(times, RUNS, sizeof *times, by_value);
     uint64_t median = times[RUNS / 2], doorbells = rig_counters(rig, 0).doorbells - before;
     if (self->rank == 0)
-        printf("\n    %2u channels, %2u x %3u threads, %s queues, the %s rings: %7.2f M puts/s, "
+        printf("\n    %s queues, the %s rings, %3u channels x %3u threads%s: %7.2f M puts/s, "
                "%.0f a doorbell",
-               channels, args.blocks, args.lanes, queues == GDA_MEMORY_GPU ? "gpu" : "host",
-               doorbell == GDA_DOORBELL_ENGINE ? "engine" : "kernel", 1e3 * puts / (double)median,
+               queues == GDA_MEMORY_GPU ? "gpu" : "host",
+               doorbell == GDA_DOORBELL_ENGINE ? "engine" : "kernel", channels, args.lanes,
+               args.kernel == KERNEL_DEFERRED_RATE ? ", deferred" : "", 1e3 * puts / (double)median,
                RUNS * puts / channels / (double)doorbells);
+    fflush(stdout);
 }
 
 static void post(struct rank *self)
@@ -43,26 +45,45 @@ static void post(struct rank *self)
     CHECK(!*gda_comm_passed_over(rig.comm, GDA_PATH_DIRECT));
     measure(self, &rig,
             (struct kernel_args){KERNEL_RATE, channels, 1, .rounds = on_gpu ? 5000 : 500000});
+    if (channels == 1)
+        measure(self, &rig,
+                (struct kernel_args){KERNEL_DEFERRED_RATE, 1, 1, .rounds = on_gpu ? 5000 : 500000});
     if (on_gpu)
         measure(self, &rig, (struct kernel_args){KERNEL_RATE, channels, 512, .rounds = 300});
     rig_close(&rig);
 }
 
-static void posting_rate(void)
+static void run(gda_memory memory, gda_doorbell ringer)
 {
-    for (doorbell = GDA_DOORBELL_KERNEL; doorbell <= GDA_DOORBELL_ENGINE; doorbell++)
-        for (channels = 1; channels <= (on_gpu ? 32 : 1); channels *= 32)
-            rig_run(GDA_PATH_DIRECT, channels > 1 ? "SINK=8" : "SINK=1", post);
-    /* The model copies these out of the GPU under one lock, so more would only measure that. */
-    queues = GDA_MEMORY_GPU;
-    doorbell = GDA_DOORBELL_KERNEL;
-    channels = 1;
-    rig_run(GDA_PATH_DIRECT, "SINK=1", post);
+    static const unsigned counts[] = {1, 32, 128};
+
+    queues = memory;
+    doorbell = ringer;
+    for (size_t i = 0; i < (on_gpu ? 3 : 1); i++) {
+        channels = counts[i];
+        rig_run(GDA_PATH_DIRECT, channels > 1 ? "SINK=8" : "SINK=1", post);
+    }
+}
+
+static void gpu_queues(void)
+{
+    run(GDA_MEMORY_GPU, GDA_DOORBELL_KERNEL);
+}
+
+static void host_queues(void)
+{
+    run(GDA_MEMORY_HOST, GDA_DOORBELL_KERNEL);
+}
+
+static void host_queues_that_the_engine_rings(void)
+{
+    run(GDA_MEMORY_HOST, GDA_DOORBELL_ENGINE);
 }
 
 int main(int argc, char **argv)
 {
-    static const struct test tests[] = {TEST(posting_rate)};
+    static const struct test tests[] = {TEST(gpu_queues), TEST(host_queues),
+                                        TEST(host_queues_that_the_engine_rings)};
 
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

@@ -22,13 +22,14 @@ bool rdma_direct_ring(struct rdma *rdma)
         if (wanted == queue->rung)
             continue;
         gda_mlx5_ring(queue->record, queue->doorbell, queue->number, wanted, false);
+        gda_arch_fence_nic();
         queue->rung = wanted;
         busy = true;
     }
     return busy;
 }
 
-static enum ibv_wc_status error_in(uint64_t syndrome_word)
+enum ibv_wc_status rdma_direct_error_in(uint64_t syndrome_word)
 {
     switch (syndrome_word >> 56) {
     case MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR: return IBV_WC_LOC_LEN_ERR;

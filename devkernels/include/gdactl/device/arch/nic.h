@@ -52,7 +52,9 @@ GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
     unsigned before;
 
     if (left) {
-        unsigned lanes = __match_any_sync(__activemask(), key);
+        unsigned lanes = __activemask();
+        if (lanes & (lanes - 1))
+            lanes = __match_any_sync(lanes, key);
         asm("mov.u32 %0, %%lanemask_lt;" : "=r"(before));
         coalesced.rank = __popc(lanes & before);
         coalesced.size = __popc(lanes);
@@ -63,6 +65,8 @@ GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 
 GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t value)
 {
+    if (coalesced.size == 1)
+        return value;
     __syncwarp((unsigned)coalesced.lanes);
     return __shfl_sync((unsigned)coalesced.lanes, value, __ffs((int)coalesced.lanes) - 1);
 }
@@ -84,6 +88,24 @@ GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t 
 
 #endif
 
+/* nvcc would make six instructions of the shifts. */
+GDA_DEVICE uint32_t gda_big32(uint32_t value)
+{
+#if defined(__CUDACC__) && !defined(__HIP__)
+    return __byte_perm(value, 0, 0x0123);
+#else
+    return __builtin_bswap32(value);
+#endif
+}
+
+/* A fence that also acquires empties the L1 cache, from which the next call reads its keys. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 &&                                              \
+    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define GDA_PTX_RELEASE "fence.release"
+#else
+#define GDA_PTX_RELEASE "fence.acq_rel"
+#endif
+
 /* Keeps stores to memory and to a write-combining register in order, as the NIC sees them. */
 GDA_DEVICE void gda_arch_fence_nic(void)
 {
@@ -93,8 +115,10 @@ GDA_DEVICE void gda_arch_fence_nic(void)
     __asm__ volatile("dsb st" ::: "memory");
 #elif !GDA_GPU
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
-#else
+#elif defined(__HIP__)
     gda_arch_fence();
+#else
+    asm volatile(GDA_PTX_RELEASE ".sys;" ::: "memory");
 #endif
 }
 
@@ -103,7 +127,7 @@ GDA_DEVICE void gda_arch_fence_nic(void)
 GDA_DEVICE void gda_arch_fence_nic_device(void)
 {
 #if defined(__CUDACC__) && !defined(__HIP__)
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    asm volatile(GDA_PTX_RELEASE ".gpu;" ::: "memory");
 #else
     gda_arch_fence_nic();
 #endif

@@ -35,6 +35,15 @@ GDA_DEVICE struct gda_wqe gda_direct_flush_read(const struct gda_sq *queue)
     return wqe;
 }
 
+/* A window's entry is written before its handle exists, so the L1 cache may serve it. */
+GDA_DEVICE uint64_t gda_direct_keys(const struct gda_net_queues *net, uint64_t address)
+{
+    const uint64_t *windows = net->direct.windows;
+
+    GDA_ASSUME_GLOBAL(windows);
+    return windows[GDA_ADDRESS_WINDOW(address)];
+}
+
 GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t address)
 {
     struct gda_pair pair =
@@ -44,19 +53,43 @@ GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t
     return key;
 }
 
+/* The WQE of a call on a window, as long as an accumulate or a packet. */
+GDA_DEVICE struct gda_wqe gda_direct_window_wqe(struct gda_sq *queue, unsigned opcode,
+                                                struct gda_key remote, struct gda_key local,
+                                                bool after_fence)
+{
+    bool gets = opcode == GDA_DO_GET, adds = opcode == GDA_DO_ACCUMULATE;
+    struct gda_wqe wqe = {remote.address,
+                          local.address,
+                          0,
+                          gda_key_for(remote, opcode, after_fence),
+                          local.relaxed,
+                          adds ? 8U : 16U,
+                          (uint16_t)(gets   ? GDA_MLX5_READ
+                                     : adds ? GDA_MLX5_ADD
+                                            : GDA_MLX5_WRITE),
+                          (uint16_t)(after_fence ? GDA_MLX5_FENCED : 0)};
+
+    if (gets)
+        gda_arch_store_device(&queue->has_gets, 1);
+    else if (wqe.remote_key == remote.strict)
+        gda_arch_add(&queue->counts.strict_writes, 1);
+    return wqe;
+}
+
 /* Fills in the WQE for what a trigger does to a window. False if a NIC lacks a key for it. */
 GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_sq *queue,
                                    const struct gda_trigger *trigger, struct gda_wqe *wqe,
                                    bool *host_resident)
 {
-    bool gets = trigger->opcode == GDA_DO_GET, adds = trigger->opcode == GDA_DO_ACCUMULATE;
+    bool gets = trigger->opcode == GDA_DO_GET;
     uint64_t theirs = gets ? trigger->from : trigger->to, ours = gets ? trigger->to : trigger->from;
-    uint64_t keys = gda_arch_load_device(net->direct.windows + GDA_ADDRESS_WINDOW(theirs));
+    uint64_t keys = gda_direct_keys(net, theirs);
     uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
     struct gda_key remote = gda_direct_key(keys, queue->their_key, theirs), local = queue->scratch;
 
     if (GDA_HAS_SOURCE(trigger->opcode)) {
-        uint64_t own = gda_arch_load_device(net->direct.windows + GDA_ADDRESS_WINDOW(ours));
+        uint64_t own = gda_direct_keys(net, ours);
         local = gda_direct_key(own, queue->own_key, ours);
         /* Pairs with the NIC's access to host memory, which the queue's own fences leave out. */
         if (queue->on_gpu && own & GDA_KEYS_HOST_RESIDENT)
@@ -67,18 +100,8 @@ GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_
 
     bool after_fence = !gets && !gda_sq_poll(queue, fence_end);
     *host_resident = !gets && keys & GDA_KEYS_HOST_RESIDENT;
-    wqe->remote = remote.address;
-    wqe->local = local.address;
+    *wqe = gda_direct_window_wqe(queue, trigger->opcode, remote, local, after_fence);
     wqe->operand = trigger->operand;
-    wqe->remote_key = gda_key_for(remote, trigger->opcode, after_fence);
-    wqe->local_key = local.relaxed;
-    wqe->bytes = adds ? 8 : 16;
-    wqe->opcode = gets ? GDA_MLX5_READ : adds ? GDA_MLX5_ADD : GDA_MLX5_WRITE;
-    wqe->flags = after_fence ? GDA_MLX5_FENCED : 0;
-    if (gets)
-        gda_arch_store_device(&queue->has_gets, 1);
-    else if (wqe->remote_key == remote.strict)
-        gda_arch_add(&queue->counts.strict_writes, 1);
     return true;
 }
 
@@ -129,6 +152,46 @@ GDA_DEVICE gda_status gda_channel_fault(const gda_channel *channel, enum gda_fun
     gda_arch_cas(channel->wait.abort_flag, 0,
                  GDA_FAULT(status, func, GDA_MISMATCH_NONE, channel->net->rank, channel->peer));
     return GDA_FAULT_STATUS(gda_read_fault(channel->wait));
+}
+
+/* gda_direct_post for a put of one WQE between GPUs' windows, with no request. One lane's
+ * instructions are much of what a put costs, so this keeps all in registers. Returns GDA_PENDING,
+ * and has done nothing, for any other put. */
+GDA_OUTLINED gda_status gda_direct_put(const struct gda_net_queues *net, uint32_t endpoint,
+                                       struct gda_wait_control wait, uint64_t to, uint64_t from,
+                                       uint64_t bytes, unsigned flags)
+{
+    GDA_ASSUME_GLOBAL(net);
+    struct gda_sq *queue = net->direct.queues + endpoint;
+    GDA_ASSUME_GLOBAL(queue);
+    uint64_t theirs = gda_direct_keys(net, to), ours = gda_direct_keys(net, from);
+    struct gda_key remote = gda_direct_key(theirs, queue->their_key, to);
+    struct gda_key local = gda_direct_key(ours, queue->own_key, from);
+    gda_status status = GDA_OK;
+
+    if (GDA_UNLIKELY((theirs | ours) & GDA_KEYS_HOST_RESIDENT || !remote.address ||
+                     !local.address || bytes - 1 >= queue->largest))
+        return GDA_PENDING;
+    GDA_COALESCE(coalesced, (uintptr_t)queue + flags)
+    {
+        /* These two go to the L2 cache together with the reservation. */
+        uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
+        uint64_t finished = gda_arch_load_device(&queue->finished);
+        struct gda_sq_slots slots = gda_sq_reserve(queue, &wait, coalesced, 1);
+        status = slots.status;
+        if (GDA_UNLIKELY(status != GDA_OK))
+            continue;
+
+        bool after_fence =
+            GDA_UNLIKELY(gda_sq_before(finished, fence_end)) && !gda_sq_poll(queue, fence_end);
+        struct gda_wqe wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, remote, local, after_fence);
+        wqe.bytes = (uint32_t)bytes;
+        gda_sq_fill(queue, slots.first + coalesced.rank, &wqe);
+        gda_arch_add(&queue->counts.operations, 1);
+        gda_arch_add(&queue->counts.bytes, bytes);
+        status = gda_sq_commit(queue, &wait, coalesced, slots, flags);
+    }
+    return status;
 }
 
 /* Like gda_net_post. Returns GDA_PENDING, and has done nothing, where the call must fall back. */

@@ -99,15 +99,16 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
         /* No more than the queue's depth is in flight, so 16 bits tell the rest. */
         uint64_t finished = gda_arch_load_device(&queue->finished);
         finished += (uint16_t)(entry.index + 1 - finished);
-        gda_arch_store(&queue->shadow->polled, ++polled);
+        polled++;
+        if (!queue->on_gpu)
+            gda_arch_store(&queue->shadow->polled, polled);
         gda_arch_store_device(&queue->finished, finished);
         reached = !gda_sq_before(finished, end);
     }
     /* Pairs with the next poller's acquire of an entry, so that `finished` never goes back. */
     if (polled != state / 2)
-        gda_arch_store_release(&queue->polling, 2 * polled);
-    else
-        gda_arch_store_device(&queue->polling, state);
+        gda_mlx5_fence(queue->on_gpu);
+    gda_arch_store_device(&queue->polling, 2 * polled);
     return reached;
 }
 
@@ -122,48 +123,59 @@ GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_c
     return status;
 }
 
-/* For the thread that is publishing. */
+/* For the thread that is publishing. The counts are used last, so that a fence hides their loads.
+ */
 GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, uint64_t end)
 {
     struct gda_sq_counts *counts = &queue->counts;
-    struct gda_pair moved = {gda_arch_load_device(&counts->operations),
-                             gda_arch_load_device(&counts->bytes)};
-    struct gda_pair how = {gda_arch_load_device(&counts->strict_writes),
-                           gda_arch_load_device(&counts->doorbells) + 1};
+    struct gda_sq_shadow *shadow = queue->shadow;
+    bool on_gpu = queue->on_gpu;
+    uint64_t *doorbell = queue->doorbell;
+    struct gda_pair moved = gda_arch_load_pair(&counts->operations);
+    struct gda_pair how = gda_arch_load_pair(&counts->strict_writes);
 
-    gda_arch_store_device(&counts->doorbells, how.high);
-    gda_arch_store_pair(&queue->shadow->counts.operations, moved);
-    gda_arch_store_pair(&queue->shadow->counts.strict_writes, how);
-    if (queue->doorbell) {
-        gda_mlx5_ring(queue->record, queue->doorbell, queue->number, end, queue->on_gpu);
-    } else {
-        /* Pairs with the acquire in rdma_direct_ring. The fence keeps the word from going back. */
-        gda_arch_store_release(&queue->shadow->wanted, end);
-        gda_arch_fence();
-    }
+    if (doorbell)
+        gda_mlx5_ring(queue->record, doorbell, queue->number, end, on_gpu);
+    else /* Pairs with the acquire in rdma_direct_ring. */
+        gda_arch_store_release(&shadow->wanted, end);
+    gda_arch_store_device(&counts->doorbells, ++how.high);
+    gda_arch_store_pair(&shadow->counts.operations, moved);
+    gda_arch_store_pair(&shadow->counts.strict_writes, how);
+    /* Pairs with the next publisher's stores to the same places, which must arrive later. */
+    gda_mlx5_fence(on_gpu);
 }
 
-/* Waits until all before `first` has been published, and goes on to `end`. */
+/* A coalesced group's WQEs. */
+struct gda_sq_slots {
+    uint64_t first, end;
+    uint64_t published; /* as the first lane saw it on reserving */
+    gda_status status;
+};
+
+/* Waits until all before the slots has been published, and goes on to their end. */
 GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                     uint64_t first, uint64_t end, unsigned flags)
+                                     struct gda_sq_slots slots, unsigned flags)
 {
     gda_status status = GDA_PENDING;
+    uint64_t published = slots.published;
+    bool last = true; /* a thread whose turn had come at once is probably alone */
 
     /* The work is inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
-        uint64_t published = gda_arch_load_device(&queue->published);
-        bool last = gda_arch_load_device(&queue->reserved) == end;
-        if ((published ^ 2 * first) > 1) {
+        if (GDA_UNLIKELY((published ^ 2 * slots.first) > 1)) {
             status = gda_spin_again(&spin, *wait, GDA_DEFAULT_TIMEOUT);
             status = status == GDA_OK ? GDA_PENDING : status;
+            published = gda_arch_load_device(&queue->published);
+            last = gda_arch_load_device(&queue->reserved) == slots.end;
             continue;
         }
         /* Whoever has reserved since is about to come by, and can ring once for both. */
         bool owed = published % 2 || flags != GDA_DEFER;
-        bool rings = flags == GDA_RING || (owed && last) || (first ^ end) >= GDA_SQ_STRIDE;
+        bool rings =
+            flags == GDA_RING || (owed && last) || (slots.first ^ slots.end) >= GDA_SQ_STRIDE;
         if (rings)
-            gda_sq_ring(queue, end);
-        gda_arch_store_device(&queue->published, 2 * end + (owed && !rings));
+            gda_sq_ring(queue, slots.end);
+        gda_arch_store_device(&queue->published, 2 * slots.end + (owed && !rings));
         if (rings && !queue->doorbell)
             gda_arch_progress(wait->hook, GDA_SEND_ONLY);
         status = GDA_OK;
@@ -181,41 +193,70 @@ GDA_DEVICE void gda_sq_yield(const struct gda_sq *queue)
         gda_arch_relax(spins);
 }
 
-/* Posts one lane's WQEs with a call's flags, and gives the index after them. A failure leaves a gap
- * in the queue, so it must become a fault. */
+/* Gives each lane `count` slots. A thread that is alone pays one trip to the L2 cache for that. A
+ * failure from here on leaves a gap in the queue, so it must become a fault. */
+GDA_DEVICE struct gda_sq_slots gda_sq_reserve(struct gda_sq *queue,
+                                              const struct gda_wait_control *wait,
+                                              struct gda_coalesced coalesced, unsigned count)
+{
+    struct gda_sq_slots slots = {0, 0, 0, GDA_OK};
+    unsigned all = coalesced.size * count, depth = queue->depth;
+
+    if (coalesced.rank == 0) {
+        gda_sq_yield(queue);
+        uint64_t finished = gda_arch_load_device(&queue->finished);
+        slots.published = gda_arch_load_device(&queue->published);
+        slots.first = gda_arch_reserve(&queue->reserved, all);
+        if (GDA_UNLIKELY(gda_sq_before(finished, slots.first + all - depth)))
+            slots.status =
+                gda_sq_await(queue, wait, slots.first + all - depth, GDA_DEFAULT_TIMEOUT);
+    }
+    slots.first = gda_arch_broadcast(coalesced, slots.first);
+    slots.status = (gda_status)gda_arch_broadcast(coalesced, slots.status);
+    slots.end = slots.first + all;
+    return slots;
+}
+
+GDA_DEVICE void gda_sq_fill(const struct gda_sq *queue, uint64_t index, const struct gda_wqe *wqe)
+{
+    gda_mlx5_encode(queue->requests + (index & (queue->depth - 1)) * GDA_MLX5_WORDS, queue->number,
+                    index, wqe, (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
+}
+
+/* Hands the filled slots to the NIC, with a call's flags. */
+GDA_DEVICE gda_status gda_sq_commit(struct gda_sq *queue, const struct gda_wait_control *wait,
+                                    struct gda_coalesced coalesced, struct gda_sq_slots slots,
+                                    unsigned flags)
+{
+    /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
+    gda_mlx5_fence(queue->on_gpu);
+    gda_arch_broadcast(coalesced, 0);
+    if (coalesced.rank == 0)
+        slots.status = gda_sq_publish(queue, wait, slots, flags);
+    return (gda_status)gda_arch_broadcast(coalesced, slots.status);
+}
+
+/* Posts one lane's WQEs, and gives the index after them. */
 GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wait_control *wait,
                                       const struct gda_wqe *wqes, unsigned count, unsigned flags,
                                       uint64_t *end)
 {
     gda_status status = GDA_OK;
 
+    GDA_ASSUME_GLOBAL(queue);
     GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * count + flags)
     {
-        unsigned all = coalesced.size * count;
-        uint64_t first = 0;
-        if (coalesced.rank == 0) {
-            gda_sq_yield(queue);
-            first = gda_arch_reserve(&queue->reserved, all);
-            status = gda_sq_await(queue, wait, first + all - queue->depth, GDA_DEFAULT_TIMEOUT);
-        }
-        first = gda_arch_broadcast(coalesced, first);
-        status = (gda_status)gda_arch_broadcast(coalesced, status);
+        struct gda_sq_slots slots = gda_sq_reserve(queue, wait, coalesced, count);
+        status = slots.status;
         if (status != GDA_OK)
             continue;
 
-        uint64_t index = first + (uint64_t)coalesced.rank * count;
+        uint64_t index = slots.first + (uint64_t)coalesced.rank * count;
         GDA_NO_UNROLL
-        for (unsigned i = 0; i < count; i++, index++)
-            gda_mlx5_encode(queue->requests + (index & (queue->depth - 1)) * GDA_MLX5_WORDS,
-                            queue->number, index, wqes + i,
-                            (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
+        for (unsigned i = 0; i < count; i++)
+            gda_sq_fill(queue, index++, wqes + i);
         *end = index;
-        /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
-        gda_mlx5_fence(queue->on_gpu);
-        gda_arch_broadcast(coalesced, 0);
-        if (coalesced.rank == 0)
-            status = gda_sq_publish(queue, wait, first, first + all, flags);
-        status = (gda_status)gda_arch_broadcast(coalesced, status);
+        status = gda_sq_commit(queue, wait, coalesced, slots, flags);
     }
     return status;
 }

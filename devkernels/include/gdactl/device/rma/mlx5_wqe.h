@@ -43,11 +43,6 @@ struct gda_wqe {
     uint16_t opcode, flags;
 };
 
-GDA_DEVICE uint32_t gda_big32(uint32_t value)
-{
-    return value << 24 | (value & 0xff00) << 8 | (value >> 8 & 0xff00) | value >> 24;
-}
-
 /* Two big-endian 32-bit fields, or the halves of one of 64 bits. */
 GDA_DEVICE uint64_t gda_big_fields(uint32_t first, uint32_t second)
 {
@@ -80,7 +75,10 @@ GDA_DEVICE void gda_mlx5_encode(uint64_t *block, uint32_t queue, uint64_t index,
         gda_mlx5_segment(block, 1, gda_big64(wqe->remote), gda_big32(wqe->remote_key));
     if (wqe->opcode == GDA_MLX5_ADD)
         gda_mlx5_segment(block, segments++, gda_big64(wqe->operand), 0);
-    if (wqe->opcode == GDA_MLX5_WRITE && wqe->bytes <= GDA_MLX5_INLINE) {
+    if (GDA_SLOW_LANES && wqe->opcode == GDA_MLX5_WRITE && wqe->bytes == 8 && wqe->local % 8 == 0) {
+        uint64_t word = *(const gda_any_word *)wqe->local;
+        gda_mlx5_segment(block, segments++, gda_big32(8 | 0x80000000U) | word << 32, word >> 32);
+    } else if (wqe->opcode == GDA_MLX5_WRITE && wqe->bytes <= GDA_MLX5_INLINE) {
         uint64_t carried = gda_big32(wqe->bytes | 0x80000000U);
         GDA_NO_UNROLL
         for (unsigned at = 0; at < wqe->bytes + 4; at += 16) {
@@ -107,7 +105,8 @@ GDA_DEVICE void gda_mlx5_fence(bool on_gpu)
         gda_arch_fence_nic();
 }
 
-/* Starts the WQEs before `end`, whose stores the caller has fenced. */
+/* Starts the WQEs before `end`, whose stores the caller has fenced. It must fence again before
+ * another thread may ring, or that one's doorbell could reach the NIC first. */
 GDA_DEVICE void gda_mlx5_ring(uint32_t *record, uint64_t *doorbell, uint32_t queue, uint64_t end,
                               bool on_gpu)
 {
@@ -115,8 +114,6 @@ GDA_DEVICE void gda_mlx5_ring(uint32_t *record, uint64_t *doorbell, uint32_t que
     /* The NIC reads the doorbell record as soon as the doorbell is rung. */
     gda_mlx5_fence(on_gpu);
     gda_arch_store_register(doorbell, gda_big_fields((uint32_t)(end & 0xffff) << 8, queue << 8));
-    /* Or the next thread's doorbell could reach the NIC before this one. */
-    gda_mlx5_fence(on_gpu);
 }
 
 struct gda_completion {

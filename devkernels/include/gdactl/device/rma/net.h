@@ -121,9 +121,8 @@ GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_tr
     return status == GDA_OK && signals ? gda_direct_post(channel, trigger, request) : status;
 }
 
-/* Posts a trigger. The request, if there is one, stands for it and all before it. */
-GDA_OUTLINED gda_status gda_net_post(gda_channel channel, struct gda_trigger trigger, bool fallback,
-                                     gda_request *request)
+GDA_OUTLINED gda_status gda_net_post_any(gda_channel channel, struct gda_trigger trigger,
+                                         bool fallback, gda_request *request)
 {
     uint64_t end = 0;
 
@@ -146,6 +145,21 @@ GDA_OUTLINED gda_status gda_net_post(gda_channel channel, struct gda_trigger tri
         request->open = status == GDA_OK;
     }
     return status;
+}
+
+/* Posts a trigger. The request, if there is one, stands for it and all before it. */
+GDA_DEVICE gda_status gda_net_post(gda_channel channel, struct gda_trigger trigger, bool fallback,
+                                   gda_request *request)
+{
+    gda_status status = GDA_PENDING;
+
+    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback &&
+        trigger.opcode == GDA_DO_PUT && !request)
+        status = gda_direct_put(channel.net, channel.first_endpoint + channel.index, channel.wait,
+                                trigger.to, trigger.from, trigger.bytes, GDA_START(trigger.flags));
+    if (status == GDA_PENDING)
+        return gda_net_post_any(channel, trigger, fallback, request);
+    return status == GDA_OK ? GDA_OK : gda_channel_fault(&channel, GDA_FUNC_QUEUE_WAIT, status);
 }
 
 GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
