@@ -105,6 +105,15 @@ GDA_KERNEL(loopback, struct gda_loopback)
     gda_arch_store(args->result, 1U + gda_loopback_try(args));
 }
 
+GDA_KERNEL(peer_trial, struct gda_peer_trial)
+{
+    uint64_t word = gda_arch_load(args->from);
+
+    gda_arch_store(args->to, word);
+    if (args->sum)
+        gda_arch_add(args->sum, word);
+}
+
 GDA_KERNEL(pack, struct gda_pack_call)
 {
     gda_pack(args);
@@ -131,6 +140,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_send_recv_packets,
         (gda_kernel)host_op,
         (gda_kernel)loopback,
+        (gda_kernel)peer_trial,
         (gda_kernel)pack,
         (gda_kernel)read_clock,
     };

@@ -112,8 +112,10 @@ struct gda_backend {
     gda_status (*graph_on_free)(void *graph, void (*freed)(void *), void *argument);
     gda_status (*queue_drain)(struct gda_queue *queue);
     void (*queue_close)(struct gda_queue *queue);
-    /* The bytes start at `*offset` in the dma-buf, which the caller closes. */
-    gda_status (*export_dmabuf)(const char *base, size_t bytes, int *fd, uint64_t *offset);
+    /* The bytes start at `*offset` in the dma-buf, which the caller closes. `by_pcie` asks a GPU
+     * that has a link of its own to the CPU for addresses on its PCIe link instead. */
+    gda_status (*export_dmabuf)(const char *base, size_t bytes, bool by_pcie, int *fd,
+                                uint64_t *offset);
     /* Whether a running kernel sees a NIC's writes in the order in which they arrive. */
     bool (*orders_nic_writes)(void);
     /* At most 64, in order, each after all before it is visible. A GPU may leave this NULL too. */

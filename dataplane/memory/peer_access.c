@@ -7,11 +7,11 @@
 
 #include "dataplane/memory/ipc.h"
 #include "devkernels/launch/kernels.h"
-#include "devkernels/launch/pack.h"
 
 /* Each rank's part of the trial, by local rank. */
 struct tokens {
     uint64_t written[GDA_MAX_TEAM]; /* by that rank */
+    uint64_t added[GDA_MAX_TEAM];   /* by that rank */
     uint64_t read[GDA_MAX_TEAM];    /* from that rank */
 };
 
@@ -69,13 +69,11 @@ static gda_status touch_peers(const struct access_trial *trial, bool writes)
         struct tokens *peer = tokens_of(trial, local);
         if (!peer || local == self)
             continue;
-        struct gda_pack_call copy = {
-            .packed = (char *)(writes ? &peer->written[self] : &own->read[local]),
-            .slices = 1,
-            .count = 1,
-            .buffers = {{(char *)(writes ? &own->written[self] : &peer->written[local]), 0, 8}}};
-        status = device->backend->queue_launch(device->queue, GDA_KERNEL_PACK, 1, GDA_PACK_LANES,
-                                               &copy, stream);
+        struct gda_peer_trial write = {&own->written[self], &peer->written[self],
+                                       &peer->added[self]};
+        struct gda_peer_trial read = {&peer->written[local], &own->read[local], NULL};
+        status =
+            device->backend->stream_launch(GDA_KERNEL_PEER_TRIAL, writes ? &write : &read, stream);
     }
     gda_status ended = device->backend->queue_sync(device->queue, stream);
     device->backend->stream_close(stream);
@@ -94,6 +92,9 @@ static const char *objection(const struct access_trial *trial, const struct toke
         return "its memory cannot be mapped";
     if (seen->written[local] != token_of(boot, local) || seen->read[local] != token_of(boot, local))
         return "loads or stores between the GPUs are lost; check ACS and the IOMMU";
+    /* Each signal has one writing GPU, so its atomics need only arrive. */
+    if (seen->added[local] != token_of(boot, local))
+        return "atomics between the GPUs are lost, and signals need them";
     if (boot->options.peer_access == GDA_PEER_ACCESS_AUTO && backend->is_far &&
         backend->is_far(info_of(boot, local)->bus_id))
         return "only PCIe between NUMA nodes joins the GPUs; peer-access 'any' would use it";

@@ -74,7 +74,11 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
         }
         status = gda_agree_on(boot, GDA_STEP_WINDOW, status);
     }
-    return status == GDA_OK ? status : gda_fail(status, "%s; and %s", why, gda_last_error());
+    if (status != GDA_OK)
+        return gda_fail(status, "%s; and %s", why, gda_last_error());
+    gda_log(boot, "window %u takes the proxy fallback: %s", window->handle.number, why);
+    gda_note_path(boot, GDA_PATH_MAPPED, "a window takes the proxy fallback: %s", why);
+    return GDA_OK;
 }
 
 /* Whether this rank's processor can accumulate into all of its team's parts. */

@@ -1,4 +1,4 @@
-/* The numbers of the library's kernels, and the arguments of the loopback check. */
+/* The numbers of the library's kernels, and the arguments of the start-up checks. */
 #pragma once
 
 #include <gdactl/device/transfer.h>
@@ -45,6 +45,7 @@ enum {
     GDA_KERNEL_SEND_RECV_PACKETS,
     GDA_KERNEL_HOST_OP, /* those before it begin with gda_arch_await_stream */
     GDA_KERNEL_LOOPBACK,
+    GDA_KERNEL_PEER_TRIAL,
     GDA_KERNEL_PACK,
     GDA_KERNEL_CLOCK,
     GDA_KERNELS,
@@ -55,6 +56,12 @@ struct gda_loopback {
     uint32_t local_key;   /* of those signals */
     struct gda_wait_control wait;
     uint64_t *result; /* gets one more than the gda_status */
+};
+
+/* Loads a word, stores it, and adds it to `sum` as a signal would be. */
+struct gda_peer_trial {
+    const uint64_t *from;
+    uint64_t *to, *sum; /* the second may be NULL */
 };
 
 #if defined(__HIP__) || defined(__CUDACC__) || defined(GDA_GPU_BACKEND)

@@ -33,6 +33,7 @@ static void inside_cuda_malloc(struct rank *self)
 {
     gda_window *whole = NULL, *none = NULL;
     char *base = NULL, *recv = NULL;
+    unsigned synchronous = 0;
 
     CUDA(cudaMalloc((void **)&base, 8 * MIB));
     CUDA(cudaMalloc((void **)&recv, 2 * MIB));
@@ -42,6 +43,9 @@ static void inside_cuda_malloc(struct rank *self)
     scatter_in(self, base + 4 * MIB, 3 * MIB, NULL);
     stage_scatter(self, &(struct scatter){GDA_INT8, GDA_MAX, MIB, 2, base, recv});
     MUST(gda_window_free(whole));
+    DRIVER(cuPointerGetAttribute, &synchronous, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+           (CUdeviceptr)base);
+    CHECK(synchronous);
     CHECK_FAILS(gda_window_register(self->comm, base + 4, 8 * MIB, &none), GDA_ERR_INVALID,
                 "run past their allocation, by 4");
     CUDA(cudaFree(base));

@@ -25,6 +25,7 @@ endfunction()
 set(ALL_WAYS host-threads host-processes gpu-threads gpu-processes)
 add_ranks_suite(lifetime ${ALL_WAYS})
 add_ranks_suite(buffers ${ALL_WAYS})
-add_ranks_suite(peer-access gpu-threads gpu-processes CASES the_setting_puts_staging_in_host_memory)
+add_ranks_suite(peer-access gpu-threads gpu-processes CASES the_setting_puts_staging_in_host_memory
+  ranks_need_not_share_a_pid_namespace)
 
 add_subdirectory(runtime)

@@ -1,5 +1,10 @@
-/* Teams on a host whose GPUs do not all reach each other. Only the first case needs no model. */
+/* Teams on a host whose GPUs do not all reach each other. Only the first two cases need no model.
+ */
 #include <dlfcn.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "cli/bench/workload.h"
 #include "tests/dataplane/stage.h"
@@ -11,9 +16,12 @@ static struct expected {
     gda_peer_access setting;
     bool has_nic;
     const char *teams;
-    const char *said;   /* by every rank; NULL where all GPUs are mapped */
-    const char *cause;  /* by rank 0 */
-    unsigned team_size; /* where set, only the last team says anything of peer access */
+    const char *said;               /* by every rank; NULL where all GPUs are mapped */
+    const char *cause;              /* by rank 0 */
+    unsigned team_size;             /* where set, only the last team says anything of peer access */
+    const char *trait;              /* of the model */
+    bool own_pids;                  /* each rank is the first process of a PID namespace */
+    enum gda_atomic_domain atomics; /* where set, of a window that accumulates */
 } expected;
 
 static void check_calls(struct rank *self, char *buffer)
@@ -97,6 +105,11 @@ static void check_comm(struct rank *self)
     CHECK(window->handle.mapped == !on_host);
     check_calls(self, gda_window_base(window));
     check_put(self, window);
+    if (expected.atomics) {
+        gda_window_options options = {sizeof options, NULL, 8, GDA_WINDOW_ACCUMULATE};
+        MUST(gda_window_create(self->comm, &options, &window));
+        CHECK(window->handle.atomics == expected.atomics);
+    }
 
     MUST(gda_mem_alloc(gda_comm_gpu(self->comm), 2 * BYTES, &own));
     MUST(gda_buffer_register(self->comm, own, 2 * BYTES, &buffer));
@@ -107,11 +120,25 @@ static void check_comm(struct rank *self)
     MUST(gda_mem_free(own));
 }
 
+/* Only a child enters the new namespace, and it goes on as the rank. */
+static void enter_pid_namespace(void)
+{
+    int ending = 0;
+
+    CHECK(unshare(CLONE_NEWPID) == 0);
+    pid_t child = fork();
+    if (child)
+        _exit(child < 0 || waitpid(child, &ending, 0) != child || ending);
+    CHECK(getpid() == 1);
+}
+
 static void make_and_check(struct rank *self)
 {
     gda_comm *comm = NULL;
     int outer;
 
+    if (expected.own_pids)
+        enter_pid_namespace();
     self->job.peer_access = expected.setting;
     self->job.team_size = expected.team_size;
     self->job.paths = expected.has_nic ? GDA_PATH_TCP : 0;
@@ -137,6 +164,7 @@ static void make_and_check(struct rank *self)
 static void run(const char *gpus, struct expected wanted)
 {
     setenv("MODEL_GPUS", gpus, 1);
+    setenv("MODEL_TRAIT", wanted.trait ? wanted.trait : "", 1);
     expected = wanted;
     ranks_run((struct world){(int)strlen(wanted.teams), make_and_check, .unjoined = true});
 }
@@ -145,6 +173,19 @@ static void the_setting_puts_staging_in_host_memory(void)
 {
     run("000",
         (struct expected){GDA_PEER_ACCESS_OFF, false, "000", "host memory", .cause = "is off"});
+}
+
+static void ranks_need_not_share_a_pid_namespace(void)
+{
+    int ending = 0;
+    pid_t child = fork();
+
+    if (child == 0)
+        _exit(unshare(CLONE_NEWPID) != 0);
+    if (waitpid(child, &ending, 0) == child && !ending && as_processes)
+        run("000", (struct expected){.teams = "000", .own_pids = true});
+    else
+        printf("skipped: it needs processes, and the right to make namespaces ");
 }
 
 static void gpus_that_all_reach_each_other_are_one_team(void)
@@ -180,16 +221,83 @@ static void pcie_between_numa_nodes_is_left_out_unless_asked_for(void)
     run("aab", (struct expected){GDA_PEER_ACCESS_ANY, .teams = "000"});
 }
 
+static void lost_atomics_are_noticed(void)
+{
+    run("000", (struct expected){0, false, "000", "host memory",
+                                 "atomics between the GPUs are lost", .trait = "no-atomics"});
+}
+
+static void parts_of_one_gpu_go_through_host_memory(void)
+{
+    run("012", (struct expected){0, false, "000", "host memory", "rank 1", .trait = "mig"});
+}
+
+static void hidden_gpus_are_judged_as_visible_ones_are(void)
+{
+    run("000",
+        (struct expected){.teams = "000", .trait = "hidden", .atomics = GDA_ATOMICS_PROCESSORS});
+    run("aaa", (struct expected){.teams = "000", .trait = "hidden", .atomics = GDA_ATOMICS_ENGINE});
+    run("aab", (struct expected){0, false, "000", "host memory", "NUMA", .trait = "hidden"});
+}
+
+static void check_device(struct rank *self)
+{
+    const struct gda_backend *backend = self->comm->device.backend;
+    struct gda_block block;
+    int outer, ordinary = 0;
+
+    CHECK(self->comm->device.capacity == (strcmp(expected.trait, "green") ? 132 : 16));
+    CHECK((backend->check(&ordinary, sizeof ordinary, GDA_AS_BUFFER) == GDA_OK) ==
+          !strcmp(expected.trait, "grace"));
+    MUST(backend->enter(1, &outer));
+    MUST(backend->alloc(8, &block));
+    backend->leave(outer);
+    CHECK_FAILS(backend->check(block.base, 8, GDA_AS_BUFFER), GDA_ERR_INVALID, "is on GPU 1");
+    MUST(backend->enable_peer_access(1, &block));
+    CHECK(backend->check(block.base, 8, GDA_AS_BUFFER) == GDA_OK);
+    CHECK_FAILS(backend->check(block.base, 8, GDA_AS_WINDOW), GDA_ERR_INVALID, "is on GPU 1");
+    backend->free(&block);
+}
+
+static void a_rank_uses_the_sms_and_memory_that_its_kernels_can_have(void)
+{
+    static const char *const traits[] = {"", "green", "grace"};
+
+    setenv("MODEL_GPUS", "00", 1);
+    for (size_t i = 0; i < sizeof traits / sizeof *traits; i++) {
+        setenv("MODEL_TRAIT", expected.trait = traits[i], 1);
+        ranks_run((struct world){1, .body = check_device});
+    }
+}
+
+static void join_in_vain(struct rank *self)
+{
+    CHECK(gda_gpu_count() == 0);
+    CHECK_FAILS(gda_job_join(&self->job, &self->comm), GDA_ERR_UNSUPPORTED, "(driver 545)");
+}
+
+static void an_old_driver_is_refused_at_once(void)
+{
+    setenv("MODEL_TRAIT", "old-driver", 1);
+    ranks_run((struct world){1, join_in_vain, .unjoined = true});
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(the_setting_puts_staging_in_host_memory),
+        TEST(ranks_need_not_share_a_pid_namespace),
         TEST(gpus_that_all_reach_each_other_are_one_team),
         TEST(without_nics_a_host_stays_one_team),
         TEST(with_nics_the_pairs_that_work_form_teams),
         TEST(one_bad_host_leaves_the_others_alone),
         TEST(lost_stores_are_noticed),
         TEST(pcie_between_numa_nodes_is_left_out_unless_asked_for),
+        TEST(lost_atomics_are_noticed),
+        TEST(parts_of_one_gpu_go_through_host_memory),
+        TEST(hidden_gpus_are_judged_as_visible_ones_are),
+        TEST(a_rank_uses_the_sms_and_memory_that_its_kernels_can_have),
+        TEST(an_old_driver_is_refused_at_once),
     };
     setenv("MODEL_GPUS", "000", 1);
     ranks_choose(&argc, &argv);

@@ -128,6 +128,27 @@ int cq_arm(struct ibv_cq *verbs, int solicited_only)
     return 0;
 }
 
+static void write_entry(const struct cq *cq, struct place slot, const struct mlx5_cqe64 *entry,
+                        int syndrome)
+{
+    const size_t head = offsetof(struct mlx5_cqe64, sop_drop_qpn);
+    uint64_t last;
+
+    memcpy(&last, (const char *)entry + head, sizeof last);
+    if (slot.gpu && nic.set.sink && !syndrome) {
+        gpu_store_later(slot.gpu, cq->worker, slot.at + head, last);
+        return;
+    }
+    /* Such a queue has no receives, whose completions come with this lock held. */
+    if (slot.gpu)
+        pthread_mutex_lock(&nic.memory);
+    dma_write(slot, entry, head, false);
+    slot.at += head;
+    dma_write(slot, &last, sizeof last, true);
+    if (slot.gpu)
+        pthread_mutex_unlock(&nic.memory);
+}
+
 void cq_push(struct cq *cq, const struct qp *qp, struct mlx5_cqe64 *entry, int syndrome)
 {
     entry->srqn_uidx = htobe32(qp->serial);
@@ -141,19 +162,11 @@ void cq_push(struct cq *cq, const struct qp *qp, struct mlx5_cqe64 *entry, int s
         sched_yield();
     if (has_room(cq, qp, syndrome)) {
         struct place slot = {(char *)entry_at(cq, cq->produced), cq->devx_ring.gpu};
-        const size_t head = offsetof(struct mlx5_cqe64, sop_drop_qpn);
 
         mlx5dv_set_cqe_owner(entry, (cq->produced++ & cq->entries) != 0);
-        /* Such a queue has no receives, whose completions come with this lock held. */
-        if (cq->devx_ring.at) {
-            slot.at = cq->devx_ring.at + (slot.at - cq->ring.base);
-            pthread_mutex_lock(&nic.memory);
-        }
-        dma_write(slot, entry, head, false);
-        slot.at += head;
-        dma_write(slot, (char *)entry + head, 8, true);
         if (cq->devx_ring.at)
-            pthread_mutex_unlock(&nic.memory);
+            slot.at = cq->devx_ring.at + (slot.at - cq->ring.base);
+        write_entry(cq, slot, entry, syndrome);
         if (cq->verbs.cq.channel)
             notify(cq, syndrome || mlx5dv_get_cqe_se(entry));
     }

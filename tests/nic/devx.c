@@ -203,6 +203,7 @@ static int create_qp(struct command *command, void *answer)
            "no umem is valid");
     demand(command, take(command, QPC, 12, 11) == 3, "the path is not in the migrated state");
     demand(command, take(command, QPC + 0x4, 23, 0) == DOMAIN_NUMBER, "there is no such domain");
+    demand(command, object->uses[0] == object->uses[1], "a record in another umem is not modelled");
     demand(command, take(command, QPC + 0xac, 26, 24) == 3, "receive queues are not modelled");
     if (judge(command, answer) || !cq || !uar)
         return errno;
@@ -223,6 +224,7 @@ static int create_qp(struct command *command, void *answer)
     object->number = object->qp->verbs.qp_num;
     object->qp->devx_ring = ring;
     object->qp->devx_record = record;
+    object->qp->umem = object->uses[0];
     object->qp->doorbell = uar->uar.reg_addr;
     object->qp->raw = true;
     nic_unlock();
@@ -389,6 +391,19 @@ void mlx5dv_devx_free_uar(struct mlx5dv_devx_uar *devx_uar)
     mlx5dv_devx_obj_destroy((struct mlx5dv_devx_obj *)devx_uar);
 }
 
+static struct mlx5dv_devx_umem *umem_new(struct ibv_context *context, struct place place,
+                                         size_t bytes)
+{
+    struct mlx5dv_devx_obj *object = object_new(context, UMEM);
+
+    if (!object)
+        return NULL;
+    object->umem.umem_id = object->number;
+    object->place = place;
+    object->bytes = bytes;
+    return &object->umem;
+}
+
 struct mlx5dv_devx_umem *mlx5dv_devx_umem_reg(struct ibv_context *ctx, void *addr, size_t size,
                                               uint32_t access)
 {
@@ -399,25 +414,20 @@ struct mlx5dv_devx_umem *mlx5dv_devx_umem_reg(struct ibv_context *ctx, void *add
     if (gpu && context_of(ctx)->device->set.gpu != GPU_BOTH &&
         context_of(ctx)->device->set.gpu != GPU_PEERMEM)
         return nic_refuse(EFAULT);
-
-    struct mlx5dv_devx_obj *object = object_new(ctx, UMEM);
-    if (!object)
-        return NULL;
-    object->umem.umem_id = object->number;
-    object->place = (struct place){addr, gpu};
-    object->bytes = size;
-    return &object->umem;
+    return umem_new(ctx, (struct place){addr, gpu}, size);
 }
 
-/* The model could not tell which GPU memory a dma-buf stands for, so it only checks the request. */
+/* The model cannot tell which GPU memory a real dma-buf stands for, and refuses that. */
 struct mlx5dv_devx_umem *mlx5dv_devx_umem_reg_ex(struct ibv_context *ctx,
                                                  struct mlx5dv_devx_umem_in *umem_in)
 {
-    (void)ctx;
     if (umem_in->comp_mask != MLX5DV_UMEM_MASK_DMABUF || !(umem_in->pgsz_bitmap & PAGE) ||
+        umem_in->access != IBV_ACCESS_LOCAL_WRITE ||
         (lseek(umem_in->dmabuf_fd, 0, SEEK_END) < 0 && errno == EBADF))
-        return nic_refuse(nic_misuse(EINVAL, "a umem needs an open dma-buf, and small pages"));
-    return nic_refuse(EOPNOTSUPP);
+        return nic_refuse(
+            nic_misuse(EINVAL, "a umem needs an open dma-buf, small pages and local writes"));
+    char *at = dmabuf_take_umem(ctx, umem_in->dmabuf_fd, (uintptr_t)umem_in->addr, umem_in->size);
+    return at ? umem_new(ctx, (struct place){at, NULL}, umem_in->size) : nic_refuse(EOPNOTSUPP);
 }
 
 int mlx5dv_devx_umem_dereg(struct mlx5dv_devx_umem *umem)

@@ -4,6 +4,11 @@
 
 #include "tests/nic/nic.h"
 
+enum {
+    SPANS_PER_QUEUE = MAX_BLOCKS * MLX5_SEND_WQE_BB / PIECE + 1,
+    QUEUES_AT_ONCE = MAX_SPANS / SPANS_PER_QUEUE,
+};
+
 static const uint32_t *record_of(const struct qp *qp)
 {
     return (uint32_t *)qp->record.base + MLX5_SND_DBR;
@@ -52,22 +57,19 @@ static bool sound(const struct qp *qp, uint64_t value, uint16_t step, uint32_t r
     return true;
 }
 
-static void copy_in(void *to, struct place from, size_t offset, size_t bytes)
+/* Lists a DevX queue's blocks from `first` on, as far as they have been rung. */
+static size_t spans_since(const struct qp *qp, uint64_t first, struct span *spans)
 {
-    from.at += offset;
-    pthread_mutex_lock(&nic.memory);
-    dma_read((char *)to + offset, from, bytes);
-    pthread_mutex_unlock(&nic.memory);
-}
+    size_t count = 0;
 
-/* Copies a DevX queue's blocks from `first` on, as far as they have been rung. */
-static void copy_blocks(const struct qp *qp, uint64_t first)
-{
-    for (uint64_t blocks; first < qp->nic.rung; first += blocks) {
+    for (uint64_t blocks; first < qp->nic.rung && count < SPANS_PER_QUEUE; first += blocks) {
         uint64_t place = first % qp->blocks;
+        size_t at = place * MLX5_SEND_WQE_BB;
         blocks = MIN(MIN(qp->nic.rung - first, qp->blocks - place), PIECE / MLX5_SEND_WQE_BB);
-        copy_in(qp->send_ring, qp->devx_ring, place * MLX5_SEND_WQE_BB, blocks * MLX5_SEND_WQE_BB);
+        spans[count++] =
+            (struct span){qp->send_ring + at, qp->devx_ring.at + at, blocks * MLX5_SEND_WQE_BB};
     }
+    return count;
 }
 
 static void hear(struct qp *qp, uint64_t value, unsigned half)
@@ -76,12 +78,6 @@ static void hear(struct qp *qp, uint64_t value, unsigned half)
     /* With no segment count, the index is already that of the next free block. */
     uint16_t next = (be64toh(value) >> 40) + blocks_of((uint8_t)be64toh(value));
     uint16_t step = next - at->asked;
-    uint64_t rung_before = at->rung;
-
-    if (qp->devx_record.at) {
-        copy_in(qp->record.base, qp->devx_record, 0, 8);
-        dma_acquire((uint32_t *)qp->devx_record.at + MLX5_SND_DBR);
-    }
     uint32_t record = be32toh(LOAD(*record_of(qp)));
 
     dma_acquire(qp->record.base);
@@ -97,8 +93,6 @@ static void hear(struct qp *qp, uint64_t value, unsigned half)
     uint64_t recorded = at->rung + (uint16_t)(record - at->rung);
     at->asked += step;
     at->rung = at->asked < recorded ? at->asked : recorded;
-    if (qp->devx_ring.at)
-        copy_blocks(qp, rung_before);
     at->last_half = half;
     at->half_rung_since = 0;
 }
@@ -108,16 +102,69 @@ bool doorbell_rang(const struct qp *qp)
     return (LOAD(qp->doorbell[0]) || LOAD(qp->doorbell[REGISTER_HALF / 8])) && !deaf(qp);
 }
 
-bool doorbell_listen(struct qp *qp)
+static void take(const struct qp *qp, uint64_t values[2])
 {
-    if (!doorbell_rang(qp))
-        return false;
     for (unsigned half = 0; half < 2; half++) {
         uint64_t *word = qp->doorbell + half * REGISTER_HALF / 8;
-        if (LOAD(*word))
-            hear(qp, __atomic_exchange_n(word, 0, __ATOMIC_ACQ_REL), half);
+        values[half] = LOAD(*word) ? __atomic_exchange_n(word, 0, __ATOMIC_ACQ_REL) : 0;
     }
+}
+
+/* Returns how many spans of a DevX queue must now be copied. */
+static size_t hear_both(struct qp *qp, const uint64_t values[2], struct span *spans)
+{
+    uint64_t before = qp->nic.rung;
+
+    for (unsigned half = 0; half < 2; half++)
+        if (values[half])
+            hear(qp, values[half], half);
+    return qp->devx_ring.at ? spans_since(qp, before, spans) : 0;
+}
+
+bool doorbell_listen(struct qp *qp)
+{
+    struct span spans[SPANS_PER_QUEUE];
+    uint64_t values[2];
+
+    if (!doorbell_rang(qp) || qp->devx_ring.gpu)
+        return false;
+    take(qp, values);
+    if (qp->devx_record.at) {
+        dma_read(qp->record.base, qp->devx_record, 8);
+        dma_acquire((uint32_t *)qp->devx_record.at + MLX5_SND_DBR);
+    }
+    for (size_t i = 0, count = hear_both(qp, values, spans); i < count; i++)
+        dma_read(spans[i].to, (struct place){(char *)spans[i].from, NULL}, spans[i].bytes);
     return true;
+}
+
+/* One copy takes as long as a thousand requests, so the queues share theirs. Those of one umem
+ * only, since nothing need lie between two. */
+void doorbells_listen_on_gpus(struct worker *worker)
+{
+    for (struct qp *qp = worker->qps; qp;) {
+        struct qp *rung[QUEUES_AT_ONCE];
+        struct span spans[MAX_SPANS];
+        uint64_t values[QUEUES_AT_ONCE][2];
+        size_t count = 0, listed = 0;
+
+        for (; qp && count < QUEUES_AT_ONCE; qp = qp->next) {
+            if (!qp->devx_ring.gpu || !doorbell_rang(qp))
+                continue;
+            if (count && qp->umem != rung[0]->umem)
+                break;
+            take(qp, values[count]);
+            spans[count] = (struct span){qp->record.base, qp->devx_record.at, 8};
+            rung[count++] = qp;
+        }
+        if (!count)
+            return;
+        gpu_gather(rung[0]->devx_ring.gpu, worker, spans, count);
+        for (size_t i = 0; i < count; i++)
+            listed += hear_both(rung[i], values[i], spans + listed);
+        gpu_gather(rung[0]->devx_ring.gpu, worker, spans, listed);
+        worker->doorbells += count;
+    }
 }
 
 /* Explains what would otherwise be a silent hang. */

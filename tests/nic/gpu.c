@@ -3,6 +3,7 @@
  * Nothing here is ever freed, as freeing would wait for that kernel.
  */
 #include <dlfcn.h>
+#include <stdlib.h>
 
 #include "tests/nic/nic.h"
 
@@ -13,7 +14,20 @@ enum {
     MEMORY_TYPE_DEVICE = 2,
     STREAM_NON_BLOCKING = 1,
     CAPTURE_MODE_RELAXED = 2,
+    WRITE_VALUE_64 = 5,
+    WRITE_WITHOUT_BARRIER = 1,
 };
+
+struct memory_op {
+    int operation;
+    void *address;
+    uint64_t value;
+    unsigned flags;
+    uint64_t unused[2];
+};
+
+/* Copying a gap of this size takes as long as starting another copy. */
+#define SMALL_GAP 65536
 
 #define EACH_CALL(X)                                                                               \
     X(cuPointerGetAttribute, void *, int, const void *)                                            \
@@ -24,6 +38,7 @@ enum {
     X(cuThreadExchangeStreamCaptureMode, int *)                                                    \
     X(cuStreamCreate, void **, unsigned)                                                           \
     X(cuStreamSynchronize, void *)                                                                 \
+    X(cuStreamBatchMemOp_v2, void *, unsigned, struct memory_op *, unsigned)                       \
     X(cuMemHostAlloc, void **, size_t, unsigned)                                                   \
     X(cuMemcpyHtoDAsync_v2, void *, const void *, size_t, void *)                                  \
     X(cuMemcpyDtoHAsync_v2, void *, const void *, size_t, void *)
@@ -33,9 +48,15 @@ static struct {
     EACH_CALL(DECLARE)
 } driver;
 
-/* Once a region names it, its stream and buffer are used under the memory lock. */
+struct copier {
+    void *stream;
+    char *bounce;
+};
+
 static struct gpu {
-    void *context, *stream, *bounce;
+    void *context;
+    struct copier shared;             /* once a region names the GPU, under the memory lock */
+    struct copier sinks[MAX_WORKERS]; /* each is its worker's */
 } gpus[64];
 
 static pthread_mutex_t preparing = PTHREAD_MUTEX_INITIALIZER;
@@ -55,32 +76,39 @@ static bool driver_found(void)
     return true;
 }
 
-/* Makes one copy and waits for it, without breaking another thread's graph capture. */
-static bool copy(struct gpu *gpu, void *device, size_t bytes, bool to_device)
+/* Until `leave`, calls go to this GPU and do not break another thread's graph capture. */
+static int enter(const struct gpu *gpu, int *mode)
 {
-    int mode = CAPTURE_MODE_RELAXED;
-    int error = driver.cuCtxPushCurrent_v2(gpu->context);
-    void *popped;
+    *mode = CAPTURE_MODE_RELAXED;
+    driver.cuThreadExchangeStreamCaptureMode(mode);
+    return driver.cuCtxPushCurrent_v2(gpu->context);
+}
 
-    if (!error) {
-        driver.cuThreadExchangeStreamCaptureMode(&mode);
-        if (!gpu->stream)
-            error = driver.cuStreamCreate(&gpu->stream, STREAM_NON_BLOCKING);
-        if (!error && !gpu->bounce)
-            error = driver.cuMemHostAlloc(&gpu->bounce, PIECE, 0);
-        if (!error)
-            error = to_device
-                        ? driver.cuMemcpyHtoDAsync_v2(device, gpu->bounce, bytes, gpu->stream)
-                        : driver.cuMemcpyDtoHAsync_v2(gpu->bounce, device, bytes, gpu->stream);
-        if (!error)
-            error = driver.cuStreamSynchronize(gpu->stream);
-        driver.cuThreadExchangeStreamCaptureMode(&mode);
-        driver.cuCtxPopCurrent_v2(&popped);
-    }
+/* Waits for the copier, and says whether all went well. */
+static bool leave(const struct copier *copier, int mode, int error, const void *address)
+{
+    error = error ? error : driver.cuStreamSynchronize(copier->stream);
+    driver.cuCtxPopCurrent_v2(&(void *){NULL});
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
     if (error)
-        fprintf(stderr, "nic-model: note: CUDA error %d on %zu bytes at %p\n", error, bytes,
-                device);
+        fprintf(stderr, "nic-model: note: CUDA error %d at %p\n", error, address);
     return !error;
+}
+
+static bool copy(const struct gpu *gpu, struct copier *copier, void *device, size_t bytes,
+                 bool to_device)
+{
+    int mode, error = enter(gpu, &mode);
+
+    if (!error && !copier->stream)
+        error = driver.cuStreamCreate(&copier->stream, STREAM_NON_BLOCKING);
+    if (!error && !copier->bounce)
+        error = driver.cuMemHostAlloc((void **)&copier->bounce, PIECE, 0);
+    if (!error)
+        error = to_device
+                    ? driver.cuMemcpyHtoDAsync_v2(device, copier->bounce, bytes, copier->stream)
+                    : driver.cuMemcpyDtoHAsync_v2(copier->bounce, device, bytes, copier->stream);
+    return leave(copier, mode, error, device);
 }
 
 static struct gpu *prepare(void *address)
@@ -95,12 +123,12 @@ static struct gpu *prepare(void *address)
         return NULL;
 
     struct gpu *gpu = &gpus[ordinal];
-    if (gpu->bounce)
-        return gpu;
-    /* The stream's first use comes now, before any kernel waits for it. */
-    bool ready = !driver.cuDeviceGet(&device, (int)ordinal) &&
-                 !driver.cuDevicePrimaryCtxRetain(&gpu->context, device) &&
-                 copy(gpu, address, 1, false);
+    /* A stream's first use comes now, before any kernel waits for it. */
+    bool ready = gpu->shared.bounce || (!driver.cuDeviceGet(&device, (int)ordinal) &&
+                                        !driver.cuDevicePrimaryCtxRetain(&gpu->context, device) &&
+                                        copy(gpu, &gpu->shared, address, 1, false));
+    for (unsigned i = 0; ready && i < nic.set.sink; i++)
+        ready = gpu->sinks[i].bounce || copy(gpu, &gpu->sinks[i], address, 1, false);
     return ready ? gpu : NULL;
 }
 
@@ -114,11 +142,86 @@ struct gpu *gpu_holding(const void *address)
 
 bool gpu_read(struct gpu *gpu, void *to, const void *from, size_t bytes)
 {
-    return copy(gpu, (void *)from, bytes, false) && memcpy(to, gpu->bounce, bytes);
+    return copy(gpu, &gpu->shared, (void *)from, bytes, false) &&
+           memcpy(to, gpu->shared.bounce, bytes);
 }
 
 bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes)
 {
-    memcpy(gpu->bounce, from, bytes);
-    return copy(gpu, to, bytes, true);
+    memcpy(gpu->shared.bounce, from, bytes);
+    return copy(gpu, &gpu->shared, to, bytes, true);
+}
+
+static int by_source(const void *a, const void *b)
+{
+    const char *first = ((const struct span *)a)->from, *second = ((const struct span *)b)->from;
+    return (first > second) - (first < second);
+}
+
+/* Copies as many spans as fit in the buffer, and returns how many. */
+static size_t gather_some(const struct gpu *gpu, const struct copier *copier,
+                          const struct span *spans, size_t count)
+{
+    size_t places[MAX_SPANS], used = 0, taken = 0;
+    int mode, error = enter(gpu, &mode);
+
+    while (taken < count && used + spans[taken].bytes <= PIECE) {
+        const char *start = spans[taken].from, *end = start;
+        for (const struct span *next = spans + taken;
+             taken < count && next->from <= end + SMALL_GAP &&
+             used + (size_t)(next->from - start) + next->bytes <= PIECE;
+             next++) {
+            places[taken++] = used + (size_t)(next->from - start);
+            end = next->from + next->bytes;
+        }
+        if (!error)
+            error = driver.cuMemcpyDtoHAsync_v2(copier->bounce + used, start, (size_t)(end - start),
+                                                copier->stream);
+        used += (size_t)(end - start);
+    }
+    if (leave(copier, mode, error, spans->from))
+        for (size_t i = 0; i < taken; i++)
+            memcpy(spans[i].to, copier->bounce + places[i], spans[i].bytes);
+    return taken;
+}
+
+void gpu_gather(struct gpu *gpu, const struct worker *worker, struct span *spans, size_t count)
+{
+    const struct copier *copier = nic.set.sink ? &gpu->sinks[worker - nic.workers] : &gpu->shared;
+
+    qsort(spans, count, sizeof *spans, by_source);
+    if (!nic.set.sink)
+        pthread_mutex_lock(&nic.memory);
+    for (size_t done = 0; done < count;)
+        done += gather_some(gpu, copier, spans + done, count - done);
+    if (!nic.set.sink)
+        pthread_mutex_unlock(&nic.memory);
+}
+
+void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value)
+{
+    if (worker->stores.gpu != gpu || worker->stores.count == MAX_SPANS)
+        gpu_store_now(worker);
+    worker->stores.gpu = gpu;
+    worker->stores.words[worker->stores.count] = word;
+    worker->stores.values[worker->stores.count++] = value;
+}
+
+void gpu_store_now(struct worker *worker)
+{
+    struct memory_op ops[MAX_SPANS];
+    unsigned count = worker->stores.count;
+    int mode;
+
+    if (!count)
+        return;
+    const struct copier *copier = &worker->stores.gpu->sinks[worker - nic.workers];
+    for (unsigned i = 0; i < count; i++)
+        ops[i] = (struct memory_op){WRITE_VALUE_64, worker->stores.words[i],
+                                    worker->stores.values[i], .flags = WRITE_WITHOUT_BARRIER};
+    int error = enter(worker->stores.gpu, &mode);
+    if (!error)
+        error = driver.cuStreamBatchMemOp_v2(copier->stream, count, ops, 0);
+    leave(copier, mode, error, ops->address);
+    worker->stores.count = 0;
 }

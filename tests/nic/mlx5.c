@@ -1,6 +1,11 @@
 /* The stand-in for libmlx5. */
 #include "tests/nic/nic.h"
 
+/* Headers before rdma-core 54 lack these. */
+int mlx5dv_get_data_direct_sysfs_path(struct ibv_context *context, char *buf, size_t buf_len);
+struct ibv_mr *mlx5dv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+                                    uint64_t iova, int fd, int access, int mlx5_access);
+
 bool mlx5dv_is_supported(struct ibv_device *device)
 {
     return ((struct device *)device)->set.mlx5 != MLX5_NO;
@@ -91,4 +96,27 @@ int mlx5dv_init_obj(struct mlx5dv_obj *obj, uint64_t obj_type)
     if (!error && obj_type & MLX5DV_OBJ_AH)
         obj->ah.out->av = &((struct address_handle *)obj->ah.in)->av;
     return error;
+}
+
+/* The model of CUDA's runtime has its GPUs in domain ffff. */
+int mlx5dv_get_data_direct_sysfs_path(struct ibv_context *context, char *buf, size_t buf_len)
+{
+    unsigned way = context_of(context)->device->set.data_direct;
+    const char *domain = way == DATA_DIRECT_ELSEWHERE ? "0009" : "ffff";
+
+    if (way == DATA_DIRECT_NO)
+        return ENODEV;
+    int length =
+        snprintf(buf, buf_len, "/devices/pci%s:00/%s:00:00.0/%s:03:00.0", domain, domain, domain);
+    return (size_t)length < buf_len ? 0 : ENOSPC;
+}
+
+struct ibv_mr *mlx5dv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+                                    uint64_t iova, int fd, int access, int mlx5_access)
+{
+    if (mlx5_access != 1 || context_of(pd->context)->device->set.data_direct == DATA_DIRECT_NO)
+        return nic_refuse(EOPNOTSUPP);
+    if (offset)
+        return nic_refuse(nic_misuse(EINVAL, "a Data Direct region begins where its dma-buf does"));
+    return dmabuf_register(pd, offset, length, iova, fd, access, true);
 }

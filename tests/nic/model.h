@@ -1,6 +1,7 @@
 /* What a test can ask of the NIC model besides verbs. All of it concerns the calling process. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Counts run from the start of the process, so compare two readings. */
@@ -11,6 +12,7 @@ struct nic_model_counts {
     uint64_t doorbells, requests;
     uint64_t overtakes;    /* requests that arrived before an earlier one of their queue */
     uint64_t lost_atomics; /* updates that another NIC overwrote */
+    uint64_t dmabuf_regions, data_direct_regions, dmabuf_umems; /* made from nic_model_dmabufs */
     char last_violation[256];
 };
 
@@ -25,3 +27,11 @@ void nic_model_restore_link(unsigned index);
 
 /* Reports a fatal error of mlx5_<index> as an asynchronous event, and in no other way. */
 void nic_model_fail_device(unsigned index);
+
+/* A model of a GPU's driver exports a file that is as long as the memory, and begins with this. */
+struct nic_model_dmabuf {
+    uint64_t magic;
+    char *start; /* in this process */
+    bool by_pcie;
+};
+#define NIC_MODEL_DMABUF UINT64_C(0x6675622d616d64)

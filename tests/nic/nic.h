@@ -18,6 +18,7 @@ enum {
     PAGE = 4096,
     REGISTER_HALF = 256,
     PIECE = 1 << 20, /* the most that moves at once */
+    MAX_SPANS = 128, /* in one batch to or from a GPU */
     /* A queue pair's number is its process's slot, then its index there. */
     INDEX_BITS = 14,
     MAX_QPS = 1 << INDEX_BITS,
@@ -73,14 +74,22 @@ enum {
     DEVX_YES,
     DEVX_NO,
     DEVX_REFUSES,
-    DEVX_DEAF
+    DEVX_DEAF,
+    DEVX_ASTRAY
+};
+
+enum {
+    DATA_DIRECT_NO,
+    DATA_DIRECT_YES,
+    DATA_DIRECT_ELSEWHERE,
+    DATA_DIRECT_UNREACHABLE
 };
 
 struct settings {
     unsigned nics, seed, delay_us, fail_call, sink, timeout_ms, tolerate, old_kernel;
     unsigned link, gids, mtu, down, max_message, atomics, relaxed, gpu, mlx5, fail_link;
     unsigned adaptive, route_mtu, slow_lookups, doorbell_pages, partitions, subnet, ece, devx,
-        no_route;
+        no_route, data_direct;
 };
 
 struct device {
@@ -225,6 +234,7 @@ struct qp {
     struct buffer ring, record;
     /* If set, those two are copies of these, which each doorbell brings up to date. */
     struct place devx_ring, devx_record;
+    const void *umem; /* which holds both */
     char *send_ring;
     uint64_t *doorbell;
     uint32_t blocks, receive_stride;
@@ -244,6 +254,12 @@ struct worker {
     struct qp *qps;
     char *staging;
     uint64_t doorbells, requests, overtakes;
+    struct {
+        struct gpu *gpu;
+        unsigned count;
+        void *words[MAX_SPANS];
+        uint64_t values[MAX_SPANS];
+    } stores; /* see gpu_store_later */
 };
 
 struct nic {
@@ -340,7 +356,11 @@ struct ibv_pd *parent_alloc(struct ibv_context *context, struct ibv_parent_domai
 bool buffer_alloc(struct domain *domain, uint64_t type, size_t bytes, struct buffer *buffer);
 void buffer_free(struct domain *domain, const struct buffer *buffer);
 
-/* region.c, under the memory lock. */
+/* region.c. The first gives NULL for any file but a nic_model_dmabuf. */
+char *dmabuf_take_umem(struct ibv_context *context, int fd, uint64_t offset, size_t bytes);
+struct ibv_mr *dmabuf_register(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                               int fd, int access, bool data_direct);
+/* Under the memory lock. */
 bool key_resolve(const struct qp *qp, uint32_t key, uint64_t address, uint64_t bytes,
                  unsigned access, struct place *place);
 /* Moves part of a local list, or with no `staged`, only checks it. */
@@ -348,9 +368,20 @@ bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsign
                uint32_t offset, uint32_t bytes, char *staged, bool into_list);
 
 /* gpu.c */
+struct span {
+    char *to;
+    const char *from;
+    size_t bytes; /* at most PIECE */
+};
+
 struct gpu *gpu_holding(const void *address);
 bool gpu_read(struct gpu *gpu, void *to, const void *from, size_t bytes);
 bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes);
+/* Reads up to MAX_SPANS spans, in any order. */
+void gpu_gather(struct gpu *gpu, const struct worker *worker, struct span *spans, size_t count);
+/* A sink's stores go together, at the end of its pass. */
+void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value);
+void gpu_store_now(struct worker *worker);
 
 /* dma.c: every access to the user's memory, and what ThreadSanitizer learns of it. */
 bool dma_read(void *to, struct place from, size_t bytes);
@@ -391,6 +422,8 @@ int post_receive(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_w
 /* doorbell.c */
 bool doorbell_rang(const struct qp *qp);
 bool doorbell_listen(struct qp *qp);
+/* In its place, for all of the worker's queues in GPU memory. */
+void doorbells_listen_on_gpus(struct worker *worker);
 void doorbell_watch(struct qp *qp, uint64_t now);
 
 /* decode.c. A malformed request comes back with its syndrome set. */

@@ -18,6 +18,7 @@ struct region {
     uint64_t iova;
     unsigned access;
     bool mapped; /* by the model, from a descriptor */
+    bool unreachable;
 };
 
 /* Serial numbers are never reused, which tells a stale key from an invented one. */
@@ -92,7 +93,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
             : msync((char *)addr - skip, skip + length, MS_ASYNC) != 0)
         return nic_refuse(EFAULT);
     return region_add(pd, length,
-                      (struct region){{.addr = addr}, {addr, gpu}, iova, access, false});
+                      (struct region){{.addr = addr}, {addr, gpu}, iova, .access = access});
 }
 
 struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
@@ -106,10 +107,35 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
     return ibv_reg_mr_iova2(pd, addr, length, (uintptr_t)addr, access);
 }
 
-struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
-                                 int fd, int access)
+/* Where the memory begins, or NULL. Addresses on a GPU's PCIe link are for Data Direct alone. */
+static char *dmabuf_start(int fd, bool data_direct)
 {
-    struct region facts = {{.addr = (void *)offset}, {(char *)iova, NULL}, iova, access, false};
+    struct nic_model_dmabuf found = {0};
+
+    if (pread(fd, &found, sizeof found, 0) != sizeof found || found.magic != NIC_MODEL_DMABUF)
+        return NULL;
+    if (found.by_pcie != data_direct)
+        nic_misuse(EINVAL, "the dma-buf was exported for another route to the GPU");
+    return found.start;
+}
+
+char *dmabuf_take_umem(struct ibv_context *context, int fd, uint64_t offset, size_t bytes)
+{
+    unsigned way = context_of(context)->device->set.gpu;
+    char *start = way == GPU_PEERMEM || way == GPU_NONE ? NULL : dmabuf_start(fd, false);
+
+    if (!start)
+        return NULL;
+    if (offset + bytes > (uint64_t)lseek(fd, 0, SEEK_END))
+        return nic_refuse(nic_misuse(EINVAL, "the umem ends beyond its dma-buf"));
+    ADD(nic.counts.dmabuf_umems, 1);
+    return start + offset;
+}
+
+struct ibv_mr *dmabuf_register(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                               int fd, int access, bool data_direct)
+{
+    struct region facts = {{.addr = (void *)offset}, {(char *)iova, NULL}, iova, .access = access};
     size_t skip = offset % PAGE;
     int error = check_request(pd, length, access);
 
@@ -125,6 +151,13 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
     if (iova % PAGE != skip)
         return nic_refuse(nic_misuse(EINVAL, "offset and iova must agree within a page"));
 
+    char *start = dmabuf_start(fd, data_direct);
+    facts.unreachable = data_direct && settings_of(pd)->data_direct == DATA_DIRECT_UNREACHABLE;
+    if (start) {
+        facts.place.at = start + offset;
+        ADD(*(data_direct ? &nic.counts.data_direct_regions : &nic.counts.dmabuf_regions), 1);
+        return region_add(pd, length, facts);
+    }
     facts.place.gpu = gpu_holding(facts.place.at);
     if (!facts.place.gpu) {
         char *base = mmap(NULL, skip + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd,
@@ -136,6 +169,12 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
         facts.mapped = true;
     }
     return region_add(pd, length, facts);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
+                                 int fd, int access)
+{
+    return dmabuf_register(pd, offset, length, iova, fd, access, false);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)
@@ -180,7 +219,7 @@ bool key_resolve(const struct qp *qp, uint32_t key, uint64_t address, uint64_t b
     if (access & ~region->access)
         return qp_violation(qp, false, "%s %#x lacks access flag %#x", name, key, access);
     *place = (struct place){region->place.at + offset, region->place.gpu};
-    return !place->gpu || qp->device->set.gpu != GPU_UNREACHABLE;
+    return !region->unreachable && (!place->gpu || qp->device->set.gpu != GPU_UNREACHABLE);
 }
 
 bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsigned count,

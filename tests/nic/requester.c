@@ -46,10 +46,11 @@ static int transmit(const struct qp *qp, const struct packet *packet, char *data
     bool dropped = packet->length > set->route_mtu && 128U << packet->route.mtu > set->route_mtu;
     /* Two limited members of a partition cannot talk. */
     bool shut_out = set->partitions && !qp->attr.pkey_index;
+    bool astray = set->devx == DEVX_ASTRAY && qp->devx_ring.at && qp->route.to != qp->verbs.qp_num;
 
     if (set->no_route && LOAD(set->down))
         return MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
-    return LOAD(set->down) || dropped || shut_out ? GONE : wire_send(packet, data);
+    return LOAD(set->down) || dropped || shut_out || astray ? GONE : wire_send(packet, data);
 }
 
 /* A peer that is not yet receiving gets as long as the retries last. A timeout of 0 is for ever. */
@@ -290,8 +291,8 @@ static bool sink(struct worker *worker, struct qp *qp)
         if (be32toh(control->opmod_idx_opcode) != ((at->fetched & 0xffff) << 8 | write.opcode) ||
             !(be32toh(remote->rkey) & KEY_RELAXED) || !blocks || blocks > at->rung - at->fetched)
             break;
-        /* An entry on a GPU costs two copies, so a later one stands for it where that is near. */
-        bool covered = qp->devx_ring.gpu && at->rung - at->fetched > 2 * (uint64_t)WINDOW;
+        /* An entry on a GPU is slow to write, so a later one stands for it where that is near. */
+        bool covered = qp->devx_ring.gpu && at->rung - at->fetched > WINDOW;
         if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE && !covered)
             report(qp, at->fetched, blocks, &write, 0);
         at->fetched += blocks;

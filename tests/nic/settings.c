@@ -39,7 +39,8 @@ static const struct setting {
     {"SUBNET", AT(subnet), 0, UINT8_MAX, {0}},
     {"ECE", AT(ece), 0, UINT32_MAX, {0}},
     {"NO_ROUTE", AT(no_route), 0, 1, {0}},
-    {"DEVX", AT(devx), 0, 0, {"yes", "no", "refuses", "deaf"}},
+    {"DATA_DIRECT", AT(data_direct), 0, 0, {"no", "yes", "elsewhere", "unreachable"}},
+    {"DEVX", AT(devx), 0, 0, {"yes", "no", "refuses", "deaf", "astray"}},
 };
 
 static _Noreturn void reject(const char *variable)

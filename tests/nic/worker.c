@@ -24,6 +24,7 @@ static bool serve_all(struct worker *worker, bool *waiting)
 {
     bool moved = false;
 
+    doorbells_listen_on_gpus(worker);
     for (struct qp *qp = worker->qps; qp; qp = qp->next) {
         if (!doorbell_rang(qp) && !qp->nic.first && qp->nic.fetched == qp->nic.rung &&
             !has_dead_receives(qp))
@@ -35,6 +36,7 @@ static bool serve_all(struct worker *worker, bool *waiting)
         dma_queue_leave();
         *waiting |= qp->nic.first != NULL;
     }
+    gpu_store_now(worker);
     return moved;
 }
 

@@ -17,6 +17,14 @@ gda_add_test(rdma-queues-gpu test-rdma-queues gpu threads)
 gda_add_test(rdma-devx-gpu test-rdma-devx gpu threads)
 set_tests_properties(rdma-queues-gpu rdma-devx-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
+if(TARGET model-cuda)
+  add_executable(test-rdma-dmabuf dmabuf.c)
+  target_link_libraries(test-rdma-dmabuf PRIVATE test-rdma-rig)
+  target_link_options(test-rdma-dmabuf BEFORE PRIVATE LINKER:-rpath,$<TARGET_FILE_DIR:model-cuda>)
+  add_dependencies(test-rdma-dmabuf model-cuda)
+  gda_add_test(rdma-dmabuf test-rdma-dmabuf gpu threads)
+endif()
+
 gda_add_suite(rdma-requests SOURCES requests.c LIBRARIES gdactl-dataplane)
 gda_add_suite(rdma-pages SOURCES pages.c ${PROJECT_SOURCE_DIR}/dataplane/net/rdma/pinned.c
   LIBRARIES gdactl-dataplane)
@@ -73,6 +81,6 @@ if(NOT GDA_SANITIZE)
     a_signal_follows_an_accumulate "failed_line == 0")
   add_mutant(unfenced-barrier rdma_order.h "\\|\\| barrier_follows_signal" "|| (barrier_follows_signal && 0)"
     a_barrier_follows_a_signal "failed_line == 0")
-  add_mutant(no-room mlx5_sq.h "slots.first \\+ all - depth" "GDA_SQ_START"
+  add_mutant(no-room mlx5_sq.h "slots.first \\+ all - depth" "GDA_SQ_START - depth"
     many_threads_share_a_queue "violation")
 endif()

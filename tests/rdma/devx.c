@@ -72,6 +72,9 @@ static void host_queues_take_their_place_and_say_why(void)
         {"DEVX=no,yes", .why = "mlx5_0 cannot register memory with DevX"},
         {"DEVX=refuses,yes", .why = "DevX queue pair: firmware status 0x3, syndrome 0x5eed"},
         {"DEVX=deaf,yes", .why = "mlx5_0 failed the loopback check"},
+        {"DEVX=astray,yes", .why = "on connecting: mlx5_0 to rank 1"},
+        {"DEVX=yes,astray", .why = "failed on connecting"},
+        {"DEVX=astray ROUTE_MTU=1024", .why = "retry counter exceeded"},
         {"", "the engine is to ring", .doorbell = GDA_DOORBELL_ENGINE},
     };
     try_each(setups, sizeof setups / sizeof *setups);

@@ -155,6 +155,40 @@ static void a_collective_uses_each_nic_without_a_setting(void)
     rig_run_both("", use_default_channels);
 }
 
+static void reduce_on_rails(struct rank *self)
+{
+    static const size_t counts[] = {1, 1U << 16};
+    gda_comm_options options = {.nics = self->rank % 2 ? "mlx5_1" : "mlx5_0", .team_size = 2};
+    int32_t *values = malloc(sizeof *values * counts[1]);
+    gda_comm *comm = NULL;
+
+    MUST(values ? rig_try(self, options, &comm) : GDA_ERR_NO_MEMORY);
+    for (const size_t *count = counts; count < counts + 2; count++) {
+        for (size_t i = 0; i < *count; i++)
+            values[i] = self->rank + 1;
+        MUST(gda_all_reduce(values, values, *count, GDA_INT32, GDA_SUM, comm, NULL));
+        CHECK(values[0] == 10 && values[*count - 1] == 10);
+    }
+    CHECK(gda_comm_path(comm, self->rank ^ 2) == GDA_PATH_DIRECT);
+    CHECK(!*gda_comm_passed_over(comm, GDA_PATH_DIRECT));
+    ranks_barrier();
+    MUST(gda_host_signal((gda_host_channel){comm, self->rank ^ 3, 0}, gda_by(0, 1), NULL));
+    MUST(gda_host_wait((gda_host_channel){comm, self->rank ^ 3, 0}, gda_until(0, 1), 0));
+    CHECK(gda_comm_path(comm, self->rank ^ 3) == GDA_PATH_TCP);
+    CHECK(strstr(gda_comm_passed_over(comm, GDA_PATH_DIRECT), "on connecting") != NULL);
+    MUST(gda_comm_destroy(comm));
+    free(values);
+}
+
+/* No packet passes between RoCE and InfiniBand. */
+static void on_rails_that_are_not_joined_only_a_call_across_them_takes_tcp(void)
+{
+    rig_path = GDA_DEFAULT_PATHS;
+    setenv("NIC_MODEL_LINK", "roce,ib", 1);
+    ranks_run((struct world){4, reduce_on_rails, .paths = GDA_PATH_MAPPED});
+    unsetenv("NIC_MODEL_LINK");
+}
+
 static void a_path_that_is_insisted_on_fails_with_its_reason(void)
 {
     static const struct fabric fabrics[] = {
@@ -294,6 +328,7 @@ int main(int argc, char **argv)
         TEST(what_falls_short_is_worked_around_and_reported),
         TEST(queues_share_doorbells_when_pages_run_short),
         TEST(a_collective_uses_each_nic_without_a_setting),
+        TEST(on_rails_that_are_not_joined_only_a_call_across_them_takes_tcp),
         TEST(a_path_that_is_insisted_on_fails_with_its_reason),
         TEST(settings_and_ports_decide_each_connection),
         TEST(the_mtu_partition_retries_and_atomics_can_be_set),

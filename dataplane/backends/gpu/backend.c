@@ -84,11 +84,7 @@ static gda_status prepare(unsigned *capacity)
     size_t stack = 0;
 
     GPU_TRY(GetDevice, &device);
-#ifdef GDA_HIP
-    GPU_TRY(DeviceGetAttribute, &processors, hipDeviceAttributeMultiprocessorCount, device);
-#else
-    GPU_TRY(DeviceGetAttribute, &processors, cudaDevAttrMultiProcessorCount, device);
-#endif
+    GDA_TRY(gpu_processors(device, &processors));
     for (unsigned kernel = 0; kernel < GDA_KERNELS; kernel++) {
         struct GPU(FuncAttributes) attributes;
         int blocks;

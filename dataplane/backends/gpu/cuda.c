@@ -13,6 +13,10 @@ static void find_calls(void)
 {
 #define FIND(name) cudaGetDriverEntryPointByVersion(#name, (void **)&calls.name, 12000, 0, NULL);
     EACH_DRIVER_CALL(FIND)
+    int version = 0;
+    if (cudaDriverGetVersion(&version) == cudaSuccess && version >= 12040)
+        cudaGetDriverEntryPointByVersion("cuCtxGetDevResource", (void **)&calls.cuCtxGetDevResource,
+                                         12040, 0, NULL);
 }
 
 const struct gpu_driver *gpu_driver(void)
@@ -54,10 +58,38 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
     return GPU_CALL(Malloc, base, bytes);
 }
 
-gda_status gpu_check_coherent(const void *pointer)
+/* Or cudaMemcpy and cudaMemset could return before a NIC or the engine can see their bytes. Only
+ * memory from cudaMalloc has this switch. */
+gda_status gpu_adopt_window(const void *pointer)
 {
-    (void)pointer;
+    if (gpu_is_remappable(pointer))
+        return GDA_OK;
+    return DRIVER(cuPointerSetAttribute, &(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                  (CUdeviceptr)pointer);
+}
+
+/* The device's count allows for a limit under MPS, but not for a green context. */
+gda_status gpu_processors(int device, int *processors)
+{
+    const struct gpu_driver *driver = gpu_driver();
+    CUcontext context = NULL;
+    CUdevResource share = {0};
+
+    GPU_TRY(DeviceGetAttribute, processors, cudaDevAttrMultiProcessorCount, device);
+    if (driver->cuCtxGetDevResource && driver->cuCtxGetCurrent(&context) == CUDA_SUCCESS &&
+        driver->cuCtxGetDevResource(context, &share, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS &&
+        share.sm.smCount && share.sm.smCount < (unsigned)*processors)
+        *processors = (int)share.sm.smCount;
     return GDA_OK;
+}
+
+/* Pools and virtual memory have lists of their own, which this answer may not follow. */
+bool gpu_reaches_peer(const void *pointer)
+{
+    struct cudaPointerAttributes found;
+
+    return !gpu_is_remappable(pointer) &&
+           GPU_CALL(PointerGetAttributes, &found, pointer) == GDA_OK && found.devicePointer;
 }
 
 int gpu_device_of(const void *pointer)
@@ -79,14 +111,15 @@ gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes)
     return GDA_OK;
 }
 
-gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset)
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, bool by_pcie, int *fd,
+                             uint64_t *offset)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
 
     *offset = (uintptr_t)base % page;
     return DRIVER(cuMemGetHandleForAddressRange, fd, (CUdeviceptr)(base - *offset),
                   (*offset + bytes + page - 1) / page * page, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
-                  0);
+                  by_pcie ? CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE : 0);
 }
 
 /* -1 where it cannot be told. */
@@ -114,8 +147,9 @@ bool gpu_is_far(const char *bus_id)
 {
     int theirs, node = -1, own_node = attribute(cudaDevAttrHostNumaId);
 
-    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) == GDA_OK)
-        (void)GPU_CALL(DeviceGetAttribute, &node, cudaDevAttrHostNumaId, theirs);
+    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
+        return gpu_hidden_is_on_other_node(bus_id) && !gpu_hidden_has_atomics(bus_id);
+    (void)GPU_CALL(DeviceGetAttribute, &node, cudaDevAttrHostNumaId, theirs);
     return node >= 0 && own_node >= 0 && node != own_node && !gpu_has_atomics(bus_id);
 }
 

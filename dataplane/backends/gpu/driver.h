@@ -12,6 +12,7 @@
     X(cuDeviceGetAttribute)                                                                        \
     X(cuPointerGetAttribute)                                                                       \
     X(cuPointerGetAttributes)                                                                      \
+    X(cuPointerSetAttribute)                                                                       \
     X(cuMemGetAddressRange)                                                                        \
     X(cuMemGetHandleForAddressRange)                                                               \
     X(cuMemGetAllocationGranularity)                                                               \
@@ -29,6 +30,7 @@
 struct gpu_driver {
 #define DECLARE(name) __typeof__(name) *(name);
     EACH_DRIVER_CALL(DECLARE)
+    DECLARE(cuCtxGetDevResource) /* NULL before CUDA 12.4 */
 };
 
 const struct gpu_driver *gpu_driver(void);

@@ -40,7 +40,7 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
                     is_rocm_6() ? MALLOC_UNCACHED : hipDeviceMallocFinegrained);
 }
 
-gda_status gpu_check_coherent(const void *pointer)
+gda_status gpu_adopt_window(const void *pointer)
 {
     hipPointerAttribute_t found;
 
@@ -51,6 +51,23 @@ gda_status gpu_check_coherent(const void *pointer)
                     "%p is coarse-grained, so a running kernel may not see what peers write there; "
                     "get it from gda_mem_alloc",
                     pointer);
+}
+
+gda_status gpu_processors(int device, int *processors)
+{
+    return GPU_CALL(DeviceGetAttribute, processors, hipDeviceAttributeMultiprocessorCount, device);
+}
+
+bool gpu_reaches_peer(const void *pointer)
+{
+    (void)pointer;
+    return false;
+}
+
+bool gpu_hidden_has_atomics(const char *bus_id)
+{
+    (void)bus_id;
+    return false;
 }
 
 int gpu_device_of(const void *pointer)
@@ -72,14 +89,15 @@ gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes)
 }
 
 /* Only the runtime beneath HIP has this, and only from ROCm 5.6. */
-gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset)
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, bool by_pcie, int *fd,
+                             uint64_t *offset)
 {
     void *runtime = dlopen("libhsa-runtime64.so.1", RTLD_NOW | RTLD_NOLOAD);
     int (*export)(const void *, size_t, int *, uint64_t *) = NULL;
 
     if (runtime)
         *(void **)&export = dlsym(runtime, "hsa_amd_portable_export_dmabuf");
-    bool done = export && export(base, bytes, fd, offset) == 0;
+    bool done = !by_pcie && export && export(base, bytes, fd, offset) == 0;
     if (runtime)
         dlclose(runtime);
     return done ? GDA_OK : gda_fail(GDA_ERR_UNSUPPORTED, "ROCm cannot export a dma-buf");

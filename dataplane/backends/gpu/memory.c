@@ -103,10 +103,11 @@ gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
 
     GPU_TRY(GetDevice, &device);
     if (owner == device && use == GDA_AS_WINDOW)
-        GDA_TRY(gpu_check_coherent(base));
+        GDA_TRY(gpu_adopt_window(base));
     if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
         return use == GDA_AS_WINDOW ? find_allocations(base, bytes, &ipc) : GDA_OK;
-    if (owner == GPU_NONE && use == GDA_AS_BUFFER && gpu_shares_page_tables())
+    if (use == GDA_AS_BUFFER &&
+        (owner == GPU_NONE ? gpu_shares_page_tables() : gpu_reaches_peer(base)))
         return GDA_OK;
     if (owner >= 0)
         return gda_fail(GDA_ERR_INVALID, "%p is on GPU %d, and the communicator on GPU %d", base,
@@ -167,14 +168,12 @@ gda_status gpu_enable_peer_access(int device, const struct gda_block *block)
     return GDA_OK;
 }
 
-/* Nothing can be told of a GPU that is hidden from this process. */
 bool gpu_has_atomics(const char *bus_id)
 {
-    int ours, theirs, native = 0;
+    int ours = gpu_current(), theirs, native = 0;
 
-    if (GPU_CALL(GetDevice, &ours) != GDA_OK ||
-        GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
-        return false;
+    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) != GDA_OK)
+        return gpu_hidden_has_atomics(bus_id);
     return theirs == ours ||
            (GPU_CALL(DeviceGetP2PAttribute, &native, GPU(DevP2PAttrNativeAtomicSupported), ours,
                      theirs) == GDA_OK &&

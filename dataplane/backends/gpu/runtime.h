@@ -67,13 +67,17 @@ void gpu_queue_close(struct gda_queue *queue);
 bool gpu_thread_has_device(void);
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
 gda_status gpu_alloc_coherent(void **base, size_t bytes);
-gda_status gpu_check_coherent(const void *pointer);
+gda_status gpu_adopt_window(const void *pointer);
+/* The SMs that this thread's kernels can have. */
+gda_status gpu_processors(int device, int *processors);
 /* The device that holds the memory, GPU_PINNED for host memory that kernels reach, or GPU_NONE. */
 enum {
     GPU_PINNED = -1,
     GPU_NONE = -2,
 };
 int gpu_device_of(const void *pointer);
+/* Whether the program has let this device use that memory of another. */
+bool gpu_reaches_peer(const void *pointer);
 gda_status gpu_allocation_of(const void *pointer, char **base, size_t *bytes);
 gda_status gpu_identify(const void *pointer, struct gda_allocation *allocation);
 bool gpu_is_remappable(const void *pointer);
@@ -81,7 +85,8 @@ bool gpu_is_remappable(const void *pointer);
 void *gpu_pool_of(const void *pointer);
 /* Whether kernels reach all of the process's memory. */
 bool gpu_shares_page_tables(void);
-gda_status gpu_export_dmabuf(const char *base, size_t bytes, int *fd, uint64_t *offset);
+gda_status gpu_export_dmabuf(const char *base, size_t bytes, bool by_pcie, int *fd,
+                             uint64_t *offset);
 bool gpu_orders_nic_writes(void);
 /* Memory from the virtual memory calls has no IPC handle, and is shared as descriptors. */
 bool gpu_is_vmm(const void *pointer);
@@ -103,6 +108,10 @@ struct gpu_launch {
     bool remote_domain, early;
 };
 gda_status gpu_launch(const struct gpu_launch *launch);
+
+/* nvml.c: what can be told of a GPU that is hidden from this process. HIP has only the first. */
+bool gpu_hidden_has_atomics(const char *bus_id);
+bool gpu_hidden_is_on_other_node(const char *bus_id);
 
 /* CUDA only. */
 gda_status gpu_alloc_own(size_t bytes, struct gda_block *block);

@@ -20,6 +20,7 @@
 struct numbers {
     uint64_t probe_target;
     uint32_t probe_keys[GDA_MAX_NICS];
+    bool has_gpu_queues;
     struct rdma_qp_address qps[GDA_MAX_CHANNELS + 1], raw[GDA_MAX_CHANNELS];
 };
 
@@ -70,10 +71,16 @@ static bool has_queues(const struct rdma_peer *peer)
     return peer->queue_count && peer != peer->rdma->self;
 }
 
+static bool has_gpu_queues(const struct rdma_peer *peer)
+{
+    return has_queues(peer) && !peer->queues->qp;
+}
+
 /* Full packets go to the stream's slots for sending, which are not in use yet. */
 static void write_numbers(const struct rdma_peer *peer, struct numbers *numbers)
 {
     numbers->probe_target = (uintptr_t)peer->stream->slots + RDMA_SLOTS * peer->stream->slot_bytes;
+    numbers->has_gpu_queues = has_gpu_queues(peer);
     for (const struct rdma_qp *qp = peer->qps; qp <= peer->stream; qp++) {
         numbers->probe_keys[qp->nic] = peer->slot_keys[qp->nic]->rkey;
         numbers->qps[qp - peer->qps] = rdma_qp_address(qp->handle);
@@ -91,25 +98,55 @@ static gda_status connect_qps(struct rdma_peer *peer, const struct numbers *thei
             rdma_post_recv(qp, slot);
         gda_net_unlock(peer->rdma->net);
     }
-    return has_queues(peer) ? rdma_queues_connect(peer, theirs->raw) : GDA_OK;
+    /* Queues on a GPU come last, so that their failure is told from the route's. */
+    return has_queues(peer) && !has_gpu_queues(peer) ? rdma_queues_connect(peer, theirs->raw)
+                                                     : GDA_OK;
 }
 
 /* Zeros, from one line of the channel's signals to another at the peer. So they leave and enter the
- * memory that windows will be in. The read shows that they have arrived. */
-static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
+ * memory that windows will be in. */
+static struct gda_wqe signal_write(const struct rdma_qp *qp)
 {
     const struct rdma *rdma = qp->peer->rdma;
     struct gda_key to = rdma_signals_at(qp->peer, qp->channel, qp->route);
     struct gda_key from = rdma->signal_region.local[qp->nic];
     uint32_t endpoint = gda_endpoint_number(rdma->net, qp->peer->base, qp->channel);
 
-    (void)theirs;
     from.address += sizeof(uint64_t) * GDA_NET_SIGNALS * endpoint + SIGNAL_BYTES;
-    rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_WRITE, from.address,
-                             qp == qp->peer->stream ? 0 : SIGNAL_BYTES, from.strict),
-                    to.address, to.strict);
-    if (qp != qp->peer->stream)
-        rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), to.address, to.strict);
+    return (struct gda_wqe){to.address,   from.address,   0, to.strict, from.strict,
+                            SIGNAL_BYTES, GDA_MLX5_WRITE, 0};
+}
+
+static struct gda_wqe packet_write(const struct rdma_qp *qp, const struct numbers *theirs)
+{
+    const struct rdma_peer *peer = qp->peer;
+    size_t slot_bytes = peer->stream->slot_bytes;
+
+    return (struct gda_wqe){.remote = theirs->probe_target + qp->channel * slot_bytes,
+                            .local = (uintptr_t)peer->stream->slots,
+                            .remote_key = theirs->probe_keys[qp->their_nic],
+                            .local_key = peer->slot_keys[qp->nic]->lkey,
+                            .bytes = (uint32_t)MIN(MIN(slot_bytes, LARGEST_PACKET), qp->largest),
+                            .opcode = GDA_MLX5_WRITE};
+}
+
+static void add_write(struct rdma_qp *qp, struct gda_wqe write)
+{
+    rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_WRITE, write.local, write.bytes, write.local_key),
+                    write.remote, write.remote_key);
+}
+
+/* The read shows that the write has arrived. */
+static void post_signal_probe(struct rdma_qp *qp, const struct numbers *theirs)
+{
+    struct gda_wqe write = signal_write(qp);
+
+    (void)theirs;
+    write.bytes = qp == qp->peer->stream ? 0 : write.bytes;
+    add_write(qp, write);
+    if (write.bytes)
+        rdma_set_remote(rdma_add_to_scratch(qp, IBV_WR_RDMA_READ, 1), write.remote,
+                        write.remote_key);
 }
 
 static void post_atomic_probe(struct rdma_qp *qp, const struct numbers *theirs)
@@ -125,14 +162,9 @@ static void post_atomic_probe(struct rdma_qp *qp, const struct numbers *theirs)
 static void post_packet_probe(struct rdma_qp *qp, const struct numbers *theirs)
 {
     const struct rdma_peer *peer = qp->peer;
-    size_t slot_bytes = peer->stream->slot_bytes;
 
     if (qp != peer->stream && qp->channel < MAX(peer->rdma->info.nics, peer->info->nics))
-        rdma_set_remote(rdma_add(qp, IBV_WR_RDMA_WRITE, (uintptr_t)peer->stream->slots,
-                                 (uint32_t)MIN(MIN(slot_bytes, LARGEST_PACKET), qp->largest),
-                                 peer->slot_keys[qp->nic]->lkey),
-                        theirs->probe_target + qp->channel * slot_bytes,
-                        theirs->probe_keys[qp->their_nic]);
+        add_write(qp, packet_write(qp, theirs));
 }
 _Static_assert(GDA_MAX_NICS <= RDMA_SLOTS, "each NIC's probe has a slot of its own");
 
@@ -182,6 +214,40 @@ static gda_status agree(struct gda_handshake *handshake, gda_status mine)
     return handshake ? gda_handshake_agree(handshake, mine) : mine;
 }
 
+/* DevX takes a route in its own words, which the other queue pairs have not tested. There is one of
+ * those for each pair of NICs. */
+static gda_status probe_gpu_queues(struct rdma_peer *peer, const struct numbers *theirs)
+{
+    struct rdma *rdma = peer->rdma;
+    uint64_t deadline = gda_deadline(MIN(rdma->timeout / 4, FULL_PACKET_TIME));
+
+    for (const struct rdma_qp *qp = peer->qps; qp < peer->stream && qp->channel < peer->queue_count;
+         qp++) {
+        struct gda_wqe write = signal_write(qp);
+        struct gda_wqe wqes[RDMA_PROBE_WQES] = {
+            write,
+            packet_write(qp, theirs),
+            {write.remote, (uintptr_t)rdma->scratch.base, 0, write.remote_key,
+             rdma->nics[qp->nic].scratch->lkey, 1, GDA_MLX5_READ, 0},
+        };
+        GDA_TRY(rdma_gpu_queue_probe(peer, qp->channel, wqes, deadline));
+    }
+    return GDA_OK;
+}
+
+/* Once this rank's have failed, later peers are spared the wait. */
+static gda_status try_gpu_queues(struct rdma_peer *peer, struct gda_handshake *handshake,
+                                 const struct numbers *theirs)
+{
+    bool own = has_gpu_queues(peer);
+
+    GDA_TRY(agree(handshake, own ? rdma_queues_connect(peer, theirs->raw) : GDA_OK));
+    gda_status status = own ? probe_gpu_queues(peer, theirs) : GDA_OK;
+    if (status != GDA_OK)
+        __atomic_store_n(&peer->rdma->gpu_queues.failed, true, __ATOMIC_RELAXED);
+    return agree(handshake, status);
+}
+
 /* If either end cannot make its raw queues, the two use verbs. */
 static gda_status make_queues(struct rdma_peer *peer, struct gda_handshake *handshake)
 {
@@ -197,12 +263,18 @@ static gda_status make_queues(struct rdma_peer *peer, struct gda_handshake *hand
     return rdma->boot->options.paths & GDA_PATH_VERBS ? GDA_OK : status;
 }
 
-/* `*small_passed` says that all but full packets worked. */
-static gda_status try_mtu(struct rdma_peer *peer, struct gda_handshake *handshake,
-                          bool *small_passed)
+/* How far an attempt has got. */
+enum step {
+    SMALL_PACKETS,
+    FULL_PACKETS,
+    GPU_QUEUES,
+};
+
+static gda_status attempt(struct rdma_peer *peer, struct gda_handshake *handshake, enum step *step)
 {
     struct numbers ours = {0}, theirs;
 
+    *step = SMALL_PACKETS;
     GDA_TRY(make_queues(peer, handshake));
     gda_status status = rdma_qps_make(peer, qps_for(peer));
     if (status == GDA_OK)
@@ -216,8 +288,11 @@ static gda_status try_mtu(struct rdma_peer *peer, struct gda_handshake *handshak
     GDA_TRY(swap(handshake, status, &ours, &theirs, sizeof ours));
     GDA_TRY(agree(handshake, second ? connect_qps(peer, &theirs) : GDA_OK));
     GDA_TRY(agree(handshake, probe(peer, handshake, post_signal_probe, &theirs, PROBE_TIME)));
-    *small_passed = true;
-    return agree(handshake, probe(peer, handshake, post_packet_probe, &theirs, FULL_PACKET_TIME));
+    *step = FULL_PACKETS;
+    GDA_TRY(agree(handshake, probe(peer, handshake, post_packet_probe, &theirs, FULL_PACKET_TIME)));
+    *step = GPU_QUEUES;
+    return ours.has_gpu_queues || theirs.has_gpu_queues ? try_gpu_queues(peer, handshake, &theirs)
+                                                        : GDA_OK;
 }
 
 void rdma_disconnect(struct rdma_peer *peer)
@@ -227,21 +302,36 @@ void rdma_disconnect(struct rdma_peer *peer)
         rdma_queues_destroy(peer);
 }
 
+static gda_status connect_with_any_queues(struct rdma_peer *peer, struct gda_handshake *handshake,
+                                          enum step *step)
+{
+    gda_status status = attempt(peer, handshake, step);
+
+    if (status == GDA_OK || *step != GPU_QUEUES || handshake->broken)
+        return status;
+    gda_note_path(peer->rdma->boot, GDA_PATH_DIRECT,
+                  "queues are in host memory, since those on a GPU failed on connecting: %s",
+                  gda_last_error());
+    rdma_disconnect(peer);
+    peer->needs_host_queues = true;
+    return attempt(peer, handshake, step);
+}
+
 /* Once one route has dropped full packets, later peers are spared the wait. */
 static gda_status connect_with_any_mtu(struct rdma_peer *peer, struct gda_handshake *handshake)
 {
     struct rdma *rdma = peer->rdma;
     uint8_t ours = __atomic_load_n(&rdma->mtu, __ATOMIC_RELAXED), theirs = 0;
-    bool small_passed = false;
+    enum step step;
 
     GDA_TRY(gda_handshake_swap(handshake, check_ports(peer), &ours, &theirs, sizeof ours));
     peer->mtu = MIN(ours, theirs);
-    gda_status status = try_mtu(peer, handshake, &small_passed);
-    if (status == GDA_OK || !small_passed || handshake->broken || peer->mtu <= SAFE_MTU)
+    gda_status status = connect_with_any_queues(peer, handshake, &step);
+    if (status == GDA_OK || step != FULL_PACKETS || handshake->broken || peer->mtu <= SAFE_MTU)
         return status;
     rdma_disconnect(peer);
     peer->mtu = SAFE_MTU;
-    GDA_TRY(try_mtu(peer, handshake, &small_passed));
+    GDA_TRY(connect_with_any_queues(peer, handshake, &step));
     __atomic_store_n(&rdma->mtu, SAFE_MTU, __ATOMIC_RELAXED);
     gda_note_path(rdma->boot, peer->queue_count ? GDA_PATH_DIRECT : GDA_PATH_VERBS,
                   "it is used with an MTU of 1024, since larger packets do not pass between this "
@@ -253,7 +343,7 @@ static gda_status connect_with_any_mtu(struct rdma_peer *peer, struct gda_handsh
 gda_status rdma_connect_self(struct rdma *rdma)
 {
     rdma->self->mtu = SAFE_MTU;
-    gda_status status = try_mtu(rdma->self, NULL, &(bool){false});
+    gda_status status = attempt(rdma->self, NULL, &(enum step){0});
 
     /* Some NICs' atomics are PCIe's, which a switch or a GPU may not complete. */
     if (status == GDA_OK &&
@@ -263,7 +353,7 @@ gda_status rdma_connect_self(struct rdma *rdma)
         for (unsigned nic = 0; nic < rdma->info.nics; nic++)
             rdma->info.ports[nic].atomics = false;
         rdma_disconnect(rdma->self);
-        status = try_mtu(rdma->self, NULL, &(bool){false});
+        status = attempt(rdma->self, NULL, &(enum step){0});
     }
     if (status != GDA_OK)
         rdma_disconnect(rdma->self);

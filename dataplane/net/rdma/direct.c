@@ -52,7 +52,9 @@ static enum ibv_wc_status first_error(struct rdma_queue *queue)
 {
     if (!queue->qp) {
         uint64_t failure = gda_arch_load(&queue->shadow->failure);
-        return failure ? error_in(failure) : queue->stopped ? IBV_WC_FATAL_ERR : IBV_WC_SUCCESS;
+        return failure          ? rdma_direct_error_in(failure)
+               : queue->stopped ? IBV_WC_FATAL_ERR
+                                : IBV_WC_SUCCESS;
     }
     for (;; queue->checked++) {
         uint64_t polled = gda_arch_load(&queue->shadow->polled);
@@ -61,8 +63,9 @@ static enum ibv_wc_status first_error(struct rdma_queue *queue)
         if (kind == GDA_MLX5_UNWRITTEN)
             return IBV_WC_SUCCESS;
         if (kind != GDA_MLX5_DONE)
-            return error_in(queue->entries[queue->checked % queue->depth * GDA_MLX5_WORDS +
-                                           GDA_MLX5_SYNDROME_WORD]);
+            return rdma_direct_error_in(
+                queue->entries[queue->checked % queue->depth * GDA_MLX5_WORDS +
+                               GDA_MLX5_SYNDROME_WORD]);
     }
 }
 

@@ -31,7 +31,7 @@ static gda_status register_memory(struct rdma *rdma)
     gda_status status = GDA_OK;
 
     if (rdma->device->gpu >= 0 &&
-        rdma->device->backend->export_dmabuf(all->block.base, all->block.bytes, &request.fd,
+        rdma->device->backend->export_dmabuf(all->block.base, all->block.bytes, false, &request.fd,
                                              &request.address) != GDA_OK)
         request.fd = -1;
     for (unsigned i = 0; status == GDA_OK && i < rdma->info.nics; i++) {
@@ -55,6 +55,8 @@ gda_status rdma_gpu_queues_open(struct rdma *rdma)
     struct rdma_gpu_queues *all = &rdma->gpu_queues;
 
     GDA_TRY(rdma_load_devx());
+    if (!rdma->self->qps)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "its NICs cannot reach themselves");
     all->count = (unsigned)MIN(rdma->endpoints, RDMA_MOST_REQUESTS / rdma->depth);
     size_t rings = all->count * ring_bytes(rdma);
     GDA_TRY(gda_upload(rdma->device, NULL,
@@ -67,7 +69,10 @@ gda_status rdma_gpu_queues_open(struct rdma *rdma)
     memset(unwritten, 0xff, rings);
     gda_status status = rdma->device->backend->copy(all->block.base + rings, unwritten, rings);
     free(unwritten);
-    return status == GDA_OK ? register_memory(rdma) : status;
+    GDA_TRY(status);
+    GDA_TRY(register_memory(rdma));
+    return rdma_register(rdma, all->block.base, all->block.base, all->block.bytes,
+                         rdma->device->gpu >= 0, &all->region);
 }
 
 void rdma_gpu_queues_close(struct rdma *rdma)
@@ -77,17 +82,20 @@ void rdma_gpu_queues_close(struct rdma *rdma)
     for (unsigned nic = 0; nic < rdma->info.nics; nic++)
         if (all->umems[nic])
             verbs.mlx5dv_devx_umem_dereg(all->umems[nic]);
+    rdma_deregister(&all->region);
     gda_device_free(rdma->device, &all->block);
     *all = (struct rdma_gpu_queues){0};
     for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
         peer->gpu_queues_end = 0;
 }
 
-/* A peer keeps its place for a second handshake, since nothing is posted during the first. */
+/* A peer keeps its place for a second handshake, unless the first has posted to its queues. */
 bool rdma_gpu_queues_reserve(struct rdma_peer *peer)
 {
     struct rdma_gpu_queues *all = &peer->rdma->gpu_queues;
 
+    if (peer->needs_host_queues || __atomic_load_n(&all->failed, __ATOMIC_RELAXED))
+        return false;
     if (!peer->gpu_queues_end && all->taken + peer->queue_count <= all->count)
         peer->gpu_queues_end = all->taken += peer->queue_count;
     if (!peer->gpu_queues_end && all->count)

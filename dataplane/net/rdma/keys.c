@@ -7,18 +7,25 @@
 #include "dataplane/base/system.h"
 #include "dataplane/net/rdma/rdma.h"
 
+#define ACCESS_DATA_DIRECT 1
+
 struct memory {
     char *base;
     size_t bytes;
     uint64_t address;
     int fd; /* a dma-buf in which it starts at `offset`, or -1 */
     uint64_t offset;
-    bool on_gpu;
+    bool on_gpu, data_direct;
 };
 
 static struct ibv_mr *register_as(const struct rdma_nic *nic, const struct memory *memory,
                                   int access)
 {
+    /* This kind must begin where its dma-buf does. */
+    if (memory->data_direct)
+        return verbs.mlx5dv_reg_dmabuf_mr(nic->domain, 0, memory->offset + memory->bytes,
+                                          memory->address - memory->offset, memory->fd, access,
+                                          ACCESS_DATA_DIRECT);
     if (memory->fd >= 0)
         return verbs.ibv_reg_dmabuf_mr(nic->domain, memory->offset, memory->bytes, memory->address,
                                        memory->fd, access);
@@ -35,7 +42,7 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
     struct ibv_mr *strict = register_as(nic, &memory, access);
 
     /* A plain address on a GPU needs the peer-memory module. */
-    if (!strict && memory.fd >= 0) {
+    if (!strict && memory.fd >= 0 && !memory.data_direct) {
         memory.fd = -1;
         strict = register_as(nic, &memory, access);
     }
@@ -44,7 +51,9 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
     if (memory.on_gpu)
         gda_log(rdma->boot, "%s registers %zu bytes of GPU memory through %s", nic->name,
                 memory.bytes,
-                memory.fd >= 0 ? "dma-buf" : "the peer-memory module, since dma-buf failed");
+                memory.data_direct ? "Data Direct"
+                : memory.fd >= 0   ? "dma-buf"
+                                   : "the peer-memory module, since dma-buf failed");
     region->strict[index] = strict;
     region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
     /* Where that is refused the strict key serves for both, which is only slower. */
@@ -57,21 +66,26 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
 gda_status rdma_register(struct rdma *rdma, char *base, const void *device_ptr, size_t bytes,
                          bool on_gpu, struct rdma_region *region)
 {
-    struct memory memory = {base, bytes, (uintptr_t)device_ptr, -1, .on_gpu = on_gpu};
+    struct memory memory = {base, bytes,  (uintptr_t)device_ptr,      -1,
+                            0,    on_gpu, on_gpu && rdma->data_direct};
     gda_status status = GDA_OK;
 
-    if (on_gpu &&
-        rdma->device->backend->export_dmabuf(base, bytes, &memory.fd, &memory.offset) != GDA_OK)
+    if (on_gpu && rdma->device->backend->export_dmabuf(base, bytes, memory.data_direct, &memory.fd,
+                                                       &memory.offset) != GDA_OK) {
         memory.fd = -1;
+        if (memory.data_direct)
+            return GDA_ERR_UNSUPPORTED;
+    }
     for (unsigned nic = 0; status == GDA_OK && nic < rdma->info.nics; nic++)
         status = register_with(rdma, nic, memory, region);
     gda_close(&memory.fd);
     if (status == GDA_OK)
         return GDA_OK;
     rdma_deregister(region);
-    return on_gpu ? gda_fail(status, "GPU memory needs dma-buf or the peer-memory module: %s",
-                             gda_last_error())
-                  : status;
+    return on_gpu && !memory.data_direct
+               ? gda_fail(status, "GPU memory needs dma-buf or the peer-memory module: %s",
+                          gda_last_error())
+               : status;
 }
 
 void rdma_deregister(struct rdma_region *region)

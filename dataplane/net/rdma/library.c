@@ -71,3 +71,11 @@ gda_status rdma_load_devx(void)
 
     return load(MLX5, 35, symbols, &loaded);
 }
+
+gda_status rdma_load_data_direct(void)
+{
+    static const struct symbol symbols[] = {RDMA_EACH_DATA_DIRECT_VERB(SYMBOL){NULL, NULL}};
+    static bool loaded;
+
+    return load(MLX5, 54, symbols, &loaded);
+}

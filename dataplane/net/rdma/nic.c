@@ -160,6 +160,30 @@ static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *fi
     return GDA_OK;
 }
 
+/* Beside a Grace CPU, a ConnectX-8 has a second function under a GPU's own PCIe switch, which
+ * spares data the CPU's link. Each root port there is a PCI domain, with which both addresses
+ * begin. */
+bool rdma_nics_have_data_direct(struct rdma *rdma)
+{
+    const char *gpu = rdma->device->info.bus_id;
+    char path[PATH_MAX];
+
+    if (rdma->device->backend->orders_nic_writes() || rdma_load_data_direct() != GDA_OK)
+        return false;
+    for (const struct rdma_nic *nic = rdma->nics; nic < rdma->nics + rdma->info.nics; nic++) {
+        if (verbs.mlx5dv_get_data_direct_sysfs_path(nic->context, path, sizeof path) != 0)
+            return false;
+        const char *function = strrchr(path, '/');
+        if (function && strtoul(function + 1, NULL, 16) == strtoul(gpu, NULL, 16))
+            continue;
+        gda_note_path(rdma->boot, GDA_PATH_VERBS,
+                      "it does without Data Direct, since that of %s leads to another GPU than %s",
+                      nic->name, gpu);
+        return false;
+    }
+    return true;
+}
+
 static void free_signals(struct rdma *rdma)
 {
     rdma_deregister(&rdma->signal_region);

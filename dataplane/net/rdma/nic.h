@@ -52,18 +52,26 @@
     X(mlx5dv_devx_obj_modify)                                                                      \
     X(mlx5dv_devx_obj_query)                                                                       \
     X(mlx5dv_devx_obj_destroy)
+#define RDMA_EACH_DATA_DIRECT_VERB(X)                                                              \
+    X(mlx5dv_get_data_direct_sysfs_path)                                                           \
+    X(mlx5dv_reg_dmabuf_mr)
 
 #define RDMA_DECLARE(name) __typeof__(name) *(name);
 extern struct rdma_verbs {
     RDMA_EACH_VERB(RDMA_DECLARE)
     RDMA_EACH_MLX5_VERB(RDMA_DECLARE)
     RDMA_EACH_DEVX_VERB(RDMA_DECLARE)
+    /* Headers before rdma-core 54 lack these. */
+    int (*mlx5dv_get_data_direct_sysfs_path)(struct ibv_context *context, char *path, size_t size);
+    struct ibv_mr *(*mlx5dv_reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t bytes,
+                                           uint64_t address, int fd, int access, int mlx5_access);
 } verbs;
 
 /* Each fills in its part of `verbs`. */
 gda_status rdma_load_verbs(void);
 gda_status rdma_load_mlx5(void);
 gda_status rdma_load_devx(void);
+gda_status rdma_load_data_direct(void);
 /* Before anything is registered. */
 void rdma_guard_against_fork(void);
 

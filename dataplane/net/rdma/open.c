@@ -34,16 +34,34 @@ static void note_why(struct rdma *rdma)
     snprintf(rdma->why, sizeof rdma->why, "%s", gda_last_error());
 }
 
+static gda_status open_signals_on_gpu(struct rdma *rdma)
+{
+    GDA_TRY(rdma_signals_open(rdma, GDA_MEMORY_GPU));
+    return rdma_connect_self(rdma);
+}
+
+/* Nothing orders two routes to a GPU, so windows will take the one that the signals have taken. */
+static gda_status reach_gpu(struct rdma *rdma)
+{
+    if (rdma->boot->options.gpudirect == GDA_SWITCH_OFF)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "gpudirect is off");
+    rdma->data_direct = rdma_nics_have_data_direct(rdma);
+    gda_status status = open_signals_on_gpu(rdma);
+    if (status == GDA_OK || !rdma->data_direct)
+        return status;
+    note_why(rdma);
+    rdma->data_direct = false;
+    GDA_TRY(open_signals_on_gpu(rdma));
+    gda_note_path(rdma->boot, GDA_PATH_VERBS, "it does without Data Direct: %s", rdma->why);
+    *rdma->why = '\0';
+    return GDA_OK;
+}
+
 /* GPU memory can register and still be out of a NIC's reach. Data is then staged on the host. */
 static gda_status open_signals(struct rdma *rdma)
 {
     if (rdma->device->gpu >= 0) {
-        gda_status status = rdma->boot->options.gpudirect == GDA_SWITCH_OFF
-                                ? gda_fail(GDA_ERR_UNSUPPORTED, "gpudirect is off")
-                                : rdma_signals_open(rdma, GDA_MEMORY_GPU);
-        if (status == GDA_OK)
-            status = rdma_connect_self(rdma);
-        if (status == GDA_OK)
+        if (reach_gpu(rdma) == GDA_OK)
             return GDA_OK;
         note_why(rdma);
         gda_note_path(rdma->boot, GDA_PATH_VERBS, "it stages GPU data in host memory: %s",

@@ -159,6 +159,7 @@ struct rdma_queue {
     uint64_t *requests, *entries, *doorbell; /* as in struct gda_sq, with the host's addresses */
     uint32_t *record, depth, number;
     bool stopped; /* as its NIC has answered */
+    bool probed;  /* so that RDMA_PROBE_WQES and one completion are behind it */
     struct gda_sq_shadow *shadow;
     void *page; /* the doorbell's, while kernels have it mapped */
     uint64_t rung, checked, errors;
@@ -186,6 +187,11 @@ bool rdma_gpu_queues_reserve(struct rdma_peer *peer);
 gda_status rdma_gpu_queue_make(struct rdma_peer *peer, unsigned channel);
 void rdma_gpu_queue_destroy(const struct rdma_queue *queue);
 
+/* gpu_probe.c: posts the queue's first WQEs, and waits for them. */
+#define RDMA_PROBE_WQES 3U
+gda_status rdma_gpu_queue_probe(struct rdma_peer *peer, unsigned channel,
+                                const struct gda_wqe *wqes, uint64_t deadline);
+
 /* devx.c */
 /* Registered memory, and a queue's offsets in it. */
 struct rdma_devx_layout {
@@ -205,6 +211,7 @@ bool rdma_devx_has_stopped(const struct rdma_queue *queue);
 gda_status rdma_direct_open(struct rdma *rdma);
 void rdma_direct_close(struct rdma *rdma);
 bool rdma_direct_ring(struct rdma *rdma);
+enum ibv_wc_status rdma_direct_error_in(uint64_t syndrome_word);
 /* Polls a few queues for a failed completion, and gives that queue's endpoint. */
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint);
 /* Asks the NICs about a few queues on the GPU, whose completions only kernels can read. */

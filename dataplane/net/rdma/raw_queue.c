@@ -142,6 +142,7 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
     const struct rdma_queue *queue = peer->queues + channel;
     unsigned nic = rdma_nic_of(&rdma->info, channel);
     uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
+    uint64_t start = GDA_SQ_START + (queue->probed ? RDMA_PROBE_WQES : 0);
 
     return (struct gda_sq){
         .requests = device_ptr_of(rdma, queue, queue->requests),
@@ -158,9 +159,10 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
         .loopback = gda_endpoint_number(rdma->net, rdma->net->own_peer, nic),
         .unordered = peer->info->unordered,
         .on_gpu = !queue->qp,
-        .reserved = GDA_SQ_START,
-        .published = 2 * GDA_SQ_START,
-        .finished = GDA_SQ_START,
+        .reserved = start,
+        .published = 2 * start,
+        .finished = start,
+        .polling = queue->probed ? 2 : 0,
         .fence_end = GDA_SQ_START,
         .accumulate_end = GDA_SQ_START,
     };
@@ -219,6 +221,8 @@ void rdma_queues_destroy(struct rdma_peer *peer)
         struct rdma_queue *queue = peer->queues + channel;
         rdma_doorbell_unmap(&peer->rdma->pinned, queue->page);
         rdma_gpu_queue_destroy(queue);
+        if (queue->probed)
+            peer->gpu_queues_end = 0;
         if (queue->qp)
             verbs.ibv_destroy_qp(queue->qp);
         if (queue->completions)

@@ -68,6 +68,7 @@ struct rdma_peer {
     struct ibv_mr *slot_keys[GDA_MAX_NICS];
     struct rdma_queue *queues; /* raw ones, by channel; this rank's are each NIC's loopback */
     unsigned gpu_queues_end;   /* after its places among the GPU's queues, or 0 */
+    bool needs_host_queues;    /* since either end's on the GPU have failed */
 };
 
 #define RDMA_BATCH 32U
@@ -85,7 +86,9 @@ struct rdma_batch {
 struct rdma_gpu_queues {
     struct gda_block block;
     struct mlx5dv_devx_umem *umems[GDA_MAX_NICS];
+    struct rdma_region region; /* for the probes */
     unsigned count, taken;
+    bool failed; /* atomic: later peers get host queues */
 };
 
 struct rdma {
@@ -98,6 +101,7 @@ struct rdma {
     char why[GDA_ERROR_TEXT / 2]; /* it has no NICs, or no direct path */
     unsigned most_nics;           /* that any rank has */
     struct rdma_nic nics[GDA_MAX_NICS];
+    bool data_direct;         /* they reach all GPU memory through that second PCI function */
     struct gda_block signals; /* GDA_NET_SIGNALS for each endpoint */
     void *signals_device_ptr;
     struct rdma_region signal_region;
@@ -137,6 +141,7 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
 /* Opens the NICs that the options name. */
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);
 bool rdma_port_is_active(const struct rdma_nic *nic);
+bool rdma_nics_have_data_direct(struct rdma *rdma);
 /* Registers the memory for signals with them, in place of any that there was. */
 gda_status rdma_signals_open(struct rdma *rdma, gda_memory memory);
 void rdma_nics_close(struct rdma *rdma);

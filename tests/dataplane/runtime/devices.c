@@ -15,11 +15,23 @@ typedef enum cudaDeviceP2PAttr pair_attribute;
 #endif
 
 _Thread_local int model_device;
+static _Atomic unsigned enabled[8]; /* by device, a bit for each peer */
 
 static const char *gpus(void)
 {
     const char *given = getenv("MODEL_GPUS");
     return given ? given : "0";
+}
+
+bool model_has(const char *trait)
+{
+    const char *given = getenv("MODEL_TRAIT");
+    return given && strcmp(given, trait) == 0;
+}
+
+bool model_is_enabled(int device, int owner)
+{
+    return enabled[device] >> owner & 1;
 }
 
 int model_count(void)
@@ -69,14 +81,14 @@ gpu_error GPU(GetDeviceProperties)(gpu_properties *properties, int device)
 
 gpu_error GPU(DeviceGetPCIBusId)(char *text, int size, int device)
 {
-    snprintf(text, (size_t)size, "ffff:%02x:00.0", device);
+    snprintf(text, (size_t)size, "ffff:%02x:00.0", model_has("mig") ? 0 : device);
     return GPU(Success);
 }
 
 gpu_error GPU(DeviceGetByPCIBusId)(int *device, const char *text)
 {
     *device = (int)strtol(text + 5, NULL, 16);
-    return GPU(Success);
+    return *device != model_device && model_has("hidden") ? GPU(ErrorInvalidDevice) : GPU(Success);
 }
 
 gpu_error GPU(DeviceGetAttribute)(int *value, attribute which, int device)
@@ -85,6 +97,7 @@ gpu_error GPU(DeviceGetAttribute)(int *value, attribute which, int device)
     *value = which == PROCESSORS ? 132 : 0;
 #ifndef GDA_HIP
     *value += which == cudaDevAttrMpsEnabled;
+    *value += which == cudaDevAttrPageableMemoryAccessUsesHostPageTables && model_has("grace");
     if (which == cudaDevAttrHostNumaId)
         *value = islower(gpus()[device]) ? gpus()[device] - 'a' : device;
 #endif
@@ -107,7 +120,10 @@ gpu_error GPU(DeviceCanAccessPeer)(int *can, int device, int peer)
 gpu_error GPU(DeviceEnablePeerAccess)(int peer, unsigned flags)
 {
     REQUIRE(!flags && peer != model_device);
-    return model_reaches(model_device, peer) ? GPU(Success) : GPU(ErrorPeerAccessUnsupported);
+    if (!model_reaches(model_device, peer))
+        return GPU(ErrorPeerAccessUnsupported);
+    enabled[model_device] |= 1U << peer;
+    return GPU(Success);
 }
 
 const char *GPU(GetErrorString)(gpu_error error)
@@ -144,7 +160,7 @@ gpu_error hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device)
 #else
 gpu_error cudaDriverGetVersion(int *version)
 {
-    *version = CUDART_VERSION;
+    *version = model_has("old-driver") ? 12020 : CUDART_VERSION;
     return cudaSuccess;
 }
 

@@ -6,6 +6,7 @@
 
 #include "dataplane/backends/gpu/driver.h"
 #include "tests/dataplane/runtime/model.h"
+#include "tests/nic/model.h"
 
 #define WHOLE(number) ((number) % MODEL_GRANULARITY == 0)
 
@@ -86,8 +87,27 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr poin
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr pointer, size_t bytes,
                                        CUmemRangeHandleType type, unsigned long long flags)
 {
-    (void)handle, (void)pointer, (void)bytes, (void)type, (void)flags;
-    return CUDA_ERROR_NOT_SUPPORTED;
+    struct nic_model_dmabuf record = {NIC_MODEL_DMABUF, (char *)pointer,
+                                      flags == CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE};
+    int fd = *(int *)handle = model_create(bytes, 0);
+
+    REQUIRE(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && (pointer | bytes) % 4096 == 0);
+    REQUIRE(write(fd, &record, sizeof record) == sizeof record);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute which, CUdeviceptr pointer)
+{
+    REQUIRE(value && which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+    return model_find((void *)pointer).kind == MODEL_MALLOC ? CUDA_SUCCESS
+                                                            : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuCtxGetDevResource(CUcontext context, CUdevResource *resource, CUdevResourceType type)
+{
+    REQUIRE(context && type == CU_DEV_RESOURCE_TYPE_SM);
+    resource->sm.smCount = model_has("green") ? 16 : 132;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *properties,
@@ -195,5 +215,6 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **call, unsi
     if (strcmp(name, #known) == 0)                                                                 \
         *(void (**)(void))call = (void (*)(void))(known);
     EACH_DRIVER_CALL(GIVE)
+    GIVE(cuCtxGetDevResource)
     return cudaSuccess;
 }

@@ -201,8 +201,10 @@ gpu_error hipPointerGetAttributes(hipPointerAttribute_t *attributes, const void 
 gpu_error cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer)
 {
     struct model_mapping found = model_find(pointer);
+    bool reached = found.device == model_device || model_is_enabled(model_device, found.device);
 
     attributes->device = found.device;
+    attributes->devicePointer = reached ? (void *)pointer : NULL;
     attributes->type = !found.kind                  ? cudaMemoryTypeUnregistered
                        : found.kind == MODEL_PINNED ? cudaMemoryTypeHost
                                                     : cudaMemoryTypeDevice;

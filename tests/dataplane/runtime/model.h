@@ -4,7 +4,16 @@
  *
  * MODEL_GPUS has a digit for each GPU, and GPUs with the same digit have peer access. A capital
  * letter in its place claims access to all, and its mappings of other GPUs' memory lose writes.
- * GPUs with small letters reach each other by PCIe, and the letter is their NUMA node. */
+ * GPUs with small letters reach each other by PCIe, and the letter is their NUMA node.
+ *
+ * MODEL_TRAIT may name one more thing:
+ *
+ *   hidden        only NVML can find another GPU by its bus id
+ *   mig           the GPUs are parts of one, with one bus id
+ *   no-atomics    atomics between GPUs are lost, as far as the start-up trial sees
+ *   grace         kernels reach all host memory
+ *   green         the context has 16 SMs
+ *   old-driver    the driver is for CUDA 12.2 */
 #pragma once
 
 #include <stdio.h>
@@ -36,7 +45,9 @@ struct model_mapping {
 
 /* devices.c */
 extern _Thread_local int model_device;
+bool model_has(const char *trait);
 int model_count(void);
+bool model_is_enabled(int device, int owner);
 bool model_reaches(int device, int owner);
 bool model_loses_writes(int device, int owner);
 

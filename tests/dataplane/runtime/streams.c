@@ -90,6 +90,8 @@ gpu_error GPU(LaunchKernel)(const void *kernel, dim3 grid, dim3 block, void **ar
 
     (void)block, (void)shared;
     memcpy(&run, &kernel, sizeof run);
+    if (kernel == gda_kernel_at(GDA_KERNEL_PEER_TRIAL) && model_has("no-atomics"))
+        ((struct gda_peer_trial *)args[0])->sum = NULL;
     if (!is_captured(stream))
         return gda_cpu_launch(run, grid.x, 1, args[0]) ? GPU(ErrorUnknown) : GPU(Success);
 
