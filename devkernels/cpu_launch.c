@@ -27,8 +27,8 @@ struct lane {
     struct gda_cpu_lane self;
     struct launch *launch;
     pthread_t thread;
-    /* In use where this is the first lane of its warp or block. */
-    struct gda_cpu_barrier warp, block;
+    /* In use where this is the first lane of its warp, gda_warps or block. */
+    struct gda_cpu_barrier warp, warps, block;
     alignas(16) char shared[GDA_CPU_SHARED_BYTES];
 };
 
@@ -131,6 +131,20 @@ static gda_group join_group(struct gda_cpu_barrier *barrier, unsigned rank, unsi
         *barrier = (struct gda_cpu_barrier){
             .lock = PTHREAD_MUTEX_INITIALIZER, .opened = PTHREAD_COND_INITIALIZER, .size = size};
     return (gda_group){rank, size, barrier};
+}
+
+gda_group gda_cpu_split(unsigned first, unsigned lanes)
+{
+    gda_group block = current->in_block;
+    unsigned rank = block.rank - first, left = block.size - first;
+
+    if (block.size == 1)
+        return block;
+    gda_sync(block); /* the groups before it may still be in the same barriers */
+    gda_group group =
+        join_group(&((struct lane *)current - rank)->warps, rank, left < lanes ? left : lanes);
+    gda_sync(block);
+    return group;
 }
 
 static gda_status launch_threads(struct launch *launch, unsigned blocks, unsigned lanes)

@@ -100,6 +100,11 @@ GDA_KERNEL(host_op, struct gda_host_op)
         gda_arch_store(args->failure, status);
 }
 
+GDA_KERNEL(stream_op, struct gda_stream_op)
+{
+    gda_stream_op_run(args);
+}
+
 GDA_KERNEL(loopback, struct gda_loopback)
 {
     gda_arch_store(args->result, 1U + gda_loopback_try(args));
@@ -139,6 +144,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_send_recv,
         (gda_kernel)collective_send_recv_packets,
         (gda_kernel)host_op,
+        (gda_kernel)stream_op,
         (gda_kernel)loopback,
         (gda_kernel)peer_trial,
         (gda_kernel)pack,

@@ -106,6 +106,7 @@ struct gda_backend {
     bool (*is_far)(const char *bus_id);
     /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
     gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
+    void *(*queue_stream)(const struct gda_queue *queue, void *stream); /* the runtime's for it */
     /* The graph that the stream is capturing, or NULL. */
     void *(*queue_capture)(struct gda_queue *queue, void *stream);
     /* Calls `freed` once that graph and its copies have gone, or soon if this fails. */

@@ -20,6 +20,7 @@ const char *gda_func_name(unsigned func)
         [GDA_FUNC_ALL_TO_ALL_V] = "all_to_all_v",
         [GDA_FUNC_SEND] = "send",
         [GDA_FUNC_RECV] = "recv",
+        [GDA_FUNC_STREAM] = "a one-sided call on a stream",
     };
     return func < GDA_FUNCS ? names[func] : NULL;
 }

@@ -73,7 +73,7 @@ static gda_status check(gda_host_channel channel, struct gda_host_op *op, gda_ho
     if (op->increment.signal >= GDA_SIGNALS)
         return gda_fail(GDA_ERR_INVALID, "there is no signal %u: a channel has %d",
                         op->increment.signal, GDA_SIGNALS);
-    if (GDA_HAS_SOURCE(op->opcode))
+    if (op->opcode && GDA_HAS_SOURCE(op->opcode))
         GDA_TRY(open_place(channel.comm, gets ? channel.peer : own, from, op->bytes, &op->from));
     else if (!adds)
         return GDA_OK;
@@ -169,6 +169,65 @@ gda_status gda_host_flush(gda_host_channel channel)
     GDA_TRY(issue(channel, &(struct gda_host_op){.opcode = GDA_DO_FLUSH}, nowhere, nowhere,
                   &(gda_call){0, &request}));
     return gda_host_request_wait(channel, &request, GDA_DEFAULT_TIMEOUT);
+}
+
+void *gda_host_peer_pointer(gda_host_channel channel, gda_host_place place, uint64_t bytes)
+{
+    gda_channel opened;
+    gda_place theirs;
+
+    if (gda_host_open(channel, &opened) != GDA_OK ||
+        open_place(channel.comm, channel.peer, place, bytes, &theirs) != GDA_OK)
+        return NULL;
+    void *pointer = gda_peer_pointer(opened, theirs, bytes);
+    if (!pointer)
+        gda_fail(GDA_ERR_UNSUPPORTED, "rank %d's part of the window is not mapped", channel.peer);
+    return pointer;
+}
+
+/* issue, for the caller's stream. */
+static gda_status queue(gda_host_channel channel, struct gda_stream_op *args, gda_host_place to,
+                        gda_host_place from, void *stream)
+{
+    struct gda_rma *rma = gda_rma_of(channel.comm);
+
+    GDA_TRY(check(channel, &args->op, to, from, NULL));
+    GDA_TRY(gda_fault_status(rma->control));
+    GDA_TRY(gda_stream_op_post(rma, args, to.window, from.window, stream));
+    return rma->device->gpu < 0 ? gda_fault_status(rma->control) : GDA_OK;
+}
+
+gda_status gda_stream_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                          uint64_t bytes, void *stream)
+{
+    struct gda_stream_op args = {.op = {GDA_DO_PUT, .bytes = bytes}};
+    return queue(channel, &args, to, from, stream);
+}
+
+gda_status gda_stream_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                          uint64_t bytes, void *stream)
+{
+    struct gda_stream_op args = {.op = {GDA_DO_GET, .bytes = bytes}};
+    return queue(channel, &args, to, from, stream);
+}
+
+gda_status gda_stream_signal(gda_host_channel channel, gda_increment increment, void *stream)
+{
+    struct gda_stream_op args = {.op = {GDA_DO_SIGNAL, .increment = increment}};
+    return queue(channel, &args, nowhere, nowhere, stream);
+}
+
+gda_status gda_stream_put_signal(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                                 uint64_t bytes, gda_increment increment, void *stream)
+{
+    struct gda_stream_op args = {.op = {GDA_DO_PUT_SIGNAL, .bytes = bytes, .increment = increment}};
+    return queue(channel, &args, to, from, stream);
+}
+
+gda_status gda_stream_wait(gda_host_channel channel, gda_condition condition, void *stream)
+{
+    struct gda_stream_op args = {.op.increment.signal = condition.signal, .condition = condition};
+    return queue(channel, &args, nowhere, nowhere, stream);
 }
 
 static gda_status poll_signal(struct gda_rma *rma, gda_channel channel, const void *argument)

@@ -123,6 +123,42 @@ gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gd
     return status;
 }
 
+/* Beyond this, the runtime's copy is quicker than one lane's. */
+#define LANE_COPY_BYTES 64
+
+gda_status gda_stream_op_post(struct gda_rma *rma, struct gda_stream_op *args, const gda_window *to,
+                              const gda_window *from, void *stream)
+{
+    const struct gda_backend *backend = rma->device->backend;
+    struct gda_host_op *op = &args->op;
+    bool gets = op->opcode == GDA_DO_GET, launches = true;
+    char *theirs = op->bytes > LANE_COPY_BYTES
+                       ? gda_peer_pointer(op->channel, gets ? op->from : op->to, op->bytes)
+                       : NULL;
+    gda_status status = GDA_OK;
+    int outer;
+
+    args->comm = rma->handle;
+    if (to && from) {
+        op->to.window = to->handle;
+        op->from.window = from->handle;
+    }
+    GDA_TRY(backend->enter(rma->device->gpu, &outer));
+    if (backend->queue_stream)
+        stream = backend->queue_stream(rma->device->queue, stream);
+    if (theirs) {
+        status = backend->stream_copy(gets ? op->to.window.base + op->to.offset : theirs,
+                                      gets ? theirs : op->from.window.base + op->from.offset,
+                                      op->bytes, stream);
+        launches = op->opcode == GDA_DO_PUT_SIGNAL;
+        op->opcode = GDA_DO_SIGNAL;
+    }
+    if (status == GDA_OK && launches)
+        status = backend->stream_launch(GDA_KERNEL_STREAM_OP, args, stream);
+    backend->leave(outer);
+    return status;
+}
+
 gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence)
 {
     int outer;

@@ -65,6 +65,9 @@ void gda_host_ops_close(struct gda_rma *rma);
 /* The op has the host's handles, and `to` and `from` are their windows, or NULL. */
 gda_status gda_host_op_post(struct gda_rma *rma, struct gda_host_op op, const gda_window *to,
                             const gda_window *from, gda_request *request);
+/* The same on the caller's stream, and on host memory too. */
+gda_status gda_stream_op_post(struct gda_rma *rma, struct gda_stream_op *args, const gda_window *to,
+                              const gda_window *from, void *stream);
 /* May return GDA_PENDING. */
 gda_status gda_host_op_test(struct gda_rma *rma, uint64_t sequence);
 /* Blocks new host ops and drains their stream, in every communicator that shares its runtime.

@@ -33,3 +33,29 @@ GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_ca
         return gda_net_call(self, channel, gda_trigger_of(GDA_DO_FLUSH, NULL), GDA_OWN_PATH, call);
     }
 }
+
+/* A host op on the caller's stream. Only the peer and the index of its channel count. */
+struct gda_stream_op {
+    struct gda_host_op op;
+    gda_dev_comm comm;
+    gda_condition condition; /* of a wait, which has no opcode */
+};
+
+/* The stream's later work cannot see a status, so any failure is the communicator's. */
+GDA_DEVICE void gda_stream_op_run(const struct gda_stream_op *args)
+{
+    const gda_dev_comm *comm = &args->comm;
+    struct gda_host_op op = args->op;
+
+    op.channel = gda_channel_to(comm, op.channel.peer, op.channel.index);
+    gda_status status =
+        op.opcode ? gda_host_op_run(&op, NULL)
+                  : gda_wait(gda_thread(), op.channel, args->condition, GDA_DEFAULT_TIMEOUT);
+    if (status == GDA_OK && op.bytes && op.channel.path != GDA_PATH_MAPPED)
+        status = gda_flush(gda_thread(), op.channel);
+    if (status == GDA_OK)
+        return;
+    gda_raise(comm,
+              GDA_FAULT(status, GDA_FUNC_STREAM, GDA_MISMATCH_NONE, comm->rank, op.channel.peer));
+    gda_broadcast_fault(gda_thread(), comm);
+}

@@ -44,6 +44,7 @@ enum {
     GDA_KERNEL_SEND_RECV,
     GDA_KERNEL_SEND_RECV_PACKETS,
     GDA_KERNEL_HOST_OP, /* those before it begin with gda_arch_await_stream */
+    GDA_KERNEL_STREAM_OP,
     GDA_KERNEL_LOOPBACK,
     GDA_KERNEL_PEER_TRIAL,
     GDA_KERNEL_PACK,

@@ -126,6 +126,85 @@ static void warm_up(struct rank *self)
     ranks_barrier();
 }
 
+/* Only the stream orders these calls: what a rank passes on has arrived, and is then overwritten.
+ */
+static void pass_on_a_stream(struct rank *self)
+{
+    static const uint64_t sizes[] = {0, 8, 65, 70001};
+    gda_window *window = conformance_window(self->comm, UINT64_C(3) << 17, 0);
+    gda_host_place own = {window, 0}, first = {window, 1 << 17}, second = {window, 2 << 17};
+    gda_host_channel next = channel_to(self, 1, 1), previous = channel_to(self, -1, 1);
+    void *stream = self->stream;
+
+    MUST(gda_stream_signal(channel_to(self, 0, 0), gda_by(CREDIT, 0), stream));
+    for (unsigned round = 0; round < sizeof sizes / sizeof *sizes; round++) {
+        uint64_t bytes = sizes[round];
+        conformance_fill(window, 0, bytes, 1 + round + self->rank);
+        MUST(gda_comm_sync(self->comm, stream));
+        ranks_barrier();
+        MUST(gda_stream_put_signal(next, first, own, bytes, gda_by(DATA, 1), stream));
+        MUST(gda_stream_wait(previous, gda_next(DATA, 1), stream));
+        MUST(gda_stream_put(next, second, first, bytes, stream));
+        MUST(gda_stream_get(next, first, own, bytes, stream));
+        MUST(gda_stream_signal(next, gda_by(DATA, 1), stream));
+        MUST(gda_stream_wait(previous, gda_until(DATA, 2 * round + 2), stream));
+        MUST(gda_stream_wait(previous, gda_next(DATA, 1), stream));
+        MUST(gda_comm_sync(self->comm, stream));
+        CHECK(conformance_holds(window, second.offset, bytes,
+                                1 + round + channel_to(self, -2, 0).peer));
+        CHECK(conformance_holds(window, first.offset, bytes, 1 + round + next.peer));
+        ranks_barrier();
+    }
+    CHECK_FAILS(gda_stream_put(next, second, own, 1 << 18, stream), GDA_ERR_INVALID, "not within");
+    CHECK_FAILS(gda_stream_wait(next, gda_next(16, 1), stream), GDA_ERR_INVALID, "no signal 16");
+}
+
+static void a_stream_orders_its_calls(void)
+{
+    conformance_run((struct world){3, .body = pass_on_a_stream});
+}
+
+static void wait_in_vain(struct rank *self)
+{
+    ranks_set_timeout(self, 20000000);
+    ranks_barrier();
+    if (self->rank == 0) {
+        gda_status status =
+            gda_stream_wait(channel_to(self, 1, 0), gda_next(DATA, 1), self->stream);
+        CHECK(status == (on_gpu ? GDA_OK : GDA_ERR_TIMEOUT));
+        CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT,
+                    "on a stream: rank 0 gave up waiting for rank 1");
+    }
+    ranks_barrier();
+}
+
+static void an_expired_wait_on_a_stream_fails_the_communicator(void)
+{
+    conformance_run((struct world){2, .body = wait_in_vain, .fails = true});
+}
+
+static void write_through_a_pointer(struct rank *self)
+{
+    gda_window *window = conformance_window(self->comm, 64 * (size_t)(self->rank + 1), 0);
+    gda_host_channel other = channel_to(self, 1, 0);
+    gda_host_place last = {window, 64 * (uint64_t)other.peer + 56};
+    uint64_t word = 1 + (uint64_t)self->rank;
+    bool mapped = gda_comm_path(self->comm, other.peer) == GDA_PATH_MAPPED;
+
+    CHECK(!gda_host_peer_pointer(other, last, 9) && strstr(gda_last_error(), "not within"));
+    void *theirs = gda_host_peer_pointer(other, last, 8);
+    CHECK(mapped ? theirs != NULL : !theirs && strstr(gda_last_error(), "not mapped"));
+    if (theirs)
+        ranks_copy(self, theirs, &word, sizeof word);
+    ranks_barrier();
+    CHECK(conformance_word(window, 64 * (uint64_t)self->rank + 56) == (mapped ? 3 - word : 0));
+}
+
+static void the_host_gets_a_mapped_peers_pointer(void)
+{
+    conformance_run((struct world){2, .body = write_through_a_pointer});
+}
+
 struct streamer {
     gda_host_channel channel;
     gda_host_place start;
@@ -319,6 +398,9 @@ static void there_may_be_256_channels(void)
 const struct test host_tests[] = {
     TEST(the_host_moves_bytes_in_every_way),
     TEST(a_target_need_not_take_part),
+    TEST(a_stream_orders_its_calls),
+    TEST(an_expired_wait_on_a_stream_fails_the_communicator),
+    TEST(the_host_gets_a_mapped_peers_pointer),
     TEST(a_window_is_freed_while_another_is_busy),
     TEST(memory_may_be_in_two_windows),
     TEST(threads_of_the_host_accumulate_together),

@@ -60,6 +60,13 @@ static void play(struct rank *self, const struct scenario_args *args)
     judge(self, args);
 }
 
+static void play_once(struct rank *self)
+{
+    struct scenario_args args = set_up(self, self->comm);
+
+    play(self, &args);
+}
+
 /* The second launch finds the counts that the first one left in device memory. */
 static void play_twice(struct rank *self)
 {
@@ -132,6 +139,7 @@ static void any_host_memory_will_do(void)
 {
     for (memory = on_gpu ? PINNED : FROM_MALLOC; memory <= FROM_MALLOC; memory++) {
         run_by(BY_WARP, SCENARIO_RING, (struct world){3, .body = play_twice});
+        run_by(BY_WARP, SCENARIO_ROWS, (struct world){2, .body = play_twice});
         run_by(BY_WARP, SCENARIO_PACKETS, (struct world){2, .body = play_twice});
         run_by(BY_WARP, SCENARIO_ACCUMULATE, (struct world){3, .body = play_twice});
     }
@@ -161,6 +169,23 @@ static void an_expired_wait_harms_nothing(void)
 static void an_arrival_is_consumed_once(void)
 {
     run(SCENARIO_CONSUMERS, (struct world){2, .body = play_twice});
+}
+
+static void a_wait_for_any_takes_one_arrival(void)
+{
+    run_by(BY_THREAD, SCENARIO_ANY, (struct world){3, .body = play_once});
+}
+
+static void rows_and_listed_gets_leave_their_gaps(void)
+{
+    run_by(BY_THREAD, SCENARIO_ROWS, (struct world){2, .body = play_once});
+    run_by(BY_BLOCK, SCENARIO_ROWS, (struct world){2, .body = play_once});
+}
+
+static void several_warps_make_a_group(void)
+{
+    run_by(BY_WARP_PAIR, SCENARIO_ROWS, (struct world){1, .body = play_once});
+    run_by(BY_WARP_PAIR, SCENARIO_ANY, (struct world){2, .body = play_once});
 }
 
 static void refuse(struct rank *self)
@@ -324,6 +349,9 @@ const struct test kernel_tests[] = {
     TEST(an_expired_wait_harms_nothing),
     TEST(a_put_that_is_held_up_arrives_after_the_deadline),
     TEST(an_arrival_is_consumed_once),
+    TEST(a_wait_for_any_takes_one_arrival),
+    TEST(rows_and_listed_gets_leave_their_gaps),
+    TEST(several_warps_make_a_group),
     TEST(bad_arguments_write_nothing),
     TEST(peers_go_by_rank_and_not_by_place_in_the_team),
     TEST(an_abort_ends_waits_that_have_no_deadline),

@@ -288,6 +288,95 @@ SCENARIO waits(const struct actor *self)
     DO(gda_wait(group, own, gda_until(self->data, before + (UINT64_C(5) << 32)), GDA_FOREVER));
 }
 
+#define AWAITED 70
+
+/* Only the last entries, one for each rank, can come to hold. */
+SCENARIO any(const struct actor *self)
+{
+    const gda_dev_comm *comm = &self->args->comm;
+    unsigned size = (unsigned)comm->size, live = AWAITED - size, which = 0;
+    gda_wait_entry entries[AWAITED];
+
+    for (unsigned i = 0; i < AWAITED; i++) {
+        gda_wait_entry entry = {(int)(i % size), self->index % comm->channels,
+                                gda_next(self->data, i < live ? UINT64_MAX : 1)};
+        entries[i] = entry;
+    }
+    for (unsigned round = 0; round < 3; round++) {
+        unsigned seen = 0;
+        EACH_OF (i, 1)
+            self->memory[SOURCE] = byte_of(self, comm->rank, round, 0);
+        for (int rank = 0; rank < comm->size; rank++)
+            DO(gda_put_signal(self->group, channel_to(self, rank), at(self, TARGET + comm->rank),
+                              at(self, SOURCE), 1, gda_by(self->data, 1), NULL));
+        for (unsigned i = 0; i < size; i++) {
+            DO(gda_wait_any(self->group, comm, entries, AWAITED, &which, GDA_DEFAULT_TIMEOUT));
+            EXPECT(which >= live && which < AWAITED);
+            EXPECT(self->memory[TARGET + which % size] == byte_of(self, which % size, round, 0));
+            seen |= 1U << which % size;
+        }
+        EXPECT(seen == (1U << size) - 1);
+        DO(gda_barrier(self->group, comm, self->index));
+    }
+    EXPECT(gda_wait_any(self->group, comm, entries, AWAITED, &which, 1) == GDA_ERR_TIMEOUT);
+    DO(gda_barrier(self->group, comm, self->index));
+    entries[37].condition = entries[38].condition = entries[64].condition =
+        gda_until(self->data, 1);
+    DO(gda_wait_any(self->group, comm, entries, AWAITED, &which, GDA_FOREVER));
+    EXPECT(which == 37);
+    entries[69].peer = comm->size;
+    REFUSED(gda_wait_any(self->group, comm, entries, AWAITED, &which, GDA_FOREVER));
+    entries[1].condition.signal = GDA_SIGNALS;
+    REFUSED(gda_wait_any(self->group, comm, entries, 40, &which, GDA_FOREVER));
+    REFUSED(gda_wait_any(self->group, comm, entries, 0, &which, GDA_FOREVER));
+}
+
+/* Puts rows to the next rank, and gets them back as a list. Neither may touch the gaps. */
+SCENARIO rows(const struct actor *self)
+{
+    const uint64_t shapes[][4] = {/* to_stride, from_stride, bytes, count */
+                                  {64, 32, 32, 9}, {11, 0, 7, 5},  {1040, 1025, 1024, 3},
+                                  {0, 0, 8, 1},    {16, 16, 8, 0}, {0, 0, 0, UINT64_MAX}};
+    gda_entry *entries = (gda_entry *)(self->memory + ENTRIES);
+
+    for (unsigned round = 0; round < sizeof shapes / sizeof *shapes; round++) {
+        const uint64_t *shape = shapes[round];
+        gda_rows put = {at(self, TARGET), at(self, SOURCE), shape[0], shape[1], shape[2], shape[3]};
+        gda_list list = {self->args->window, self->args->window, entries,
+                         put.bytes ? put.count : 0};
+        gda_request request;
+        gda_call call = {0, &request};
+
+        EACH_OF (i, TARGET) {
+            self->memory[SOURCE + i] = byte_of(self, self->args->comm.rank, round, i);
+            self->memory[TARGET + i] = self->memory[PACKETS + i] = 0;
+        }
+        EACH_OF (i, list.count) {
+            uint64_t start = self->area + i * put.to_stride;
+            gda_entry entry = {start + PACKETS, start + TARGET, put.bytes};
+            entries[i] = entry;
+        }
+        trade_credit(self, self->previous, self->next, self->credit);
+        DO(gda_put_strided(self->group, self->next, put, round % 2 ? &call : NULL));
+        trade_credit(self, self->next, self->previous, self->data);
+        trade_credit(self, self->previous, self->next, self->credit);
+        DO(gda_get_list(self->group, self->next, list, &call));
+        DO(gda_request_wait(self->group, self->next, &request, GDA_DEFAULT_TIMEOUT));
+
+        bool right = true;
+        EACH_OF (i, TARGET) {
+            uint64_t row = put.to_stride ? i / put.to_stride : 0, column = i - row * put.to_stride;
+            uint64_t from = row * put.from_stride + column;
+            bool moved = row < put.count && column < put.bytes;
+            right &= self->memory[TARGET + i] ==
+                     (moved ? byte_of(self, self->previous.peer, round, from) : 0);
+            right &= self->memory[PACKETS + i] == (moved ? self->memory[SOURCE + from] : 0);
+        }
+        EXPECT(right);
+        trade_credit(self, self->next, self->previous, self->data);
+    }
+}
+
 /* All groups send and consume on one signal, and each arrival goes to exactly one of them. */
 SCENARIO consumers(const struct actor *self)
 {
@@ -313,6 +402,8 @@ SCENARIO bad_transfers(const struct actor *self, gda_channel channel, gda_place 
     REFUSED(gda_get(group, channel, bad, good, bytes, NULL));
     REFUSED(gda_put_signal(group, channel, good, bad, bytes, gda_by(0, 1), NULL));
     REFUSED(gda_accumulate(group, channel, bad, 1, NULL));
+    gda_rows row = {bad, good, 0, 0, bytes, 1};
+    REFUSED(gda_put_strided(group, channel, row, NULL));
     REFUSED(gda_packet_put(group, channel, bad, self->memory, bytes, 1));
     REFUSED(gda_packet_wait(group, channel, self->memory, bad, bytes, 1, GDA_FOREVER));
     EXPECT(!gda_peer_pointer(channel, bad, bytes));
@@ -347,6 +438,16 @@ SCENARIO bad_arguments(const struct actor *self)
     REFUSED(gda_accumulate(group, next, gda_at(args->window, 4), 1, NULL));
     REFUSED(gda_put(group, next, other, start, 8, &both));
     REFUSED(gda_put_list(group, next, list, gda_by(0, 1), NULL));
+    REFUSED(gda_get_list(group, next, list, NULL));
+    /* The last row is past the end, the rows overlap, or an offset wraps round to the start. */
+    const gda_rows bad_rows[] = {{other, start, SCENARIO_BYTES / 2, 8, 8, 3},
+                                 {other, start, 8, SCENARIO_BYTES / 2, 8, 3},
+                                 {other, start, 7, 8, 8, 2},
+                                 {other, start, 8, UINT64_C(1) << 63, 8, 3},
+                                 {other, start, 8, 8, 8, (UINT64_C(1) << 61) + 1}};
+    GDA_NO_UNROLL
+    for (unsigned i = 0; i < sizeof bad_rows / sizeof *bad_rows; i++)
+        REFUSED(gda_put_strided(group, next, bad_rows[i], NULL));
     REFUSED(gda_put_signal(group, next, other, start, 8, gda_by(GDA_SIGNALS, 1), NULL));
     REFUSED(gda_signal(group, next, gda_by(GDA_SIGNALS, 1), NULL));
     REFUSED(gda_wait(group, next, gda_until(GDA_SIGNALS, 1), GDA_FOREVER));
@@ -422,7 +523,10 @@ GDA_DEVICE struct actor actor_of(const struct scenario_args *args)
     const gda_dev_comm *comm = &args->comm;
     gda_group block = gda_block();
     unsigned warp = GDA_WARP;
-    unsigned each = args->grouping == BY_THREAD ? 1 : args->grouping == BY_WARP ? warp : block.size;
+    unsigned each = args->grouping == BY_THREAD  ? 1
+                    : args->grouping == BY_WARP  ? warp
+                    : args->grouping == BY_BLOCK ? block.size
+                                                 : 2 * warp;
     struct actor actor;
 
     actor.args = args;
@@ -430,6 +534,8 @@ GDA_DEVICE struct actor actor_of(const struct scenario_args *args)
                   : args->grouping == BY_WARP ? gda_warp()
                                               : block;
     actor.index = block.rank / each;
+    if (args->grouping == BY_WARP_PAIR)
+        actor.group = gda_warps(2 * actor.index, 2, 1 + actor.index);
     actor.count = (block.size + each - 1) / each;
     actor.data = actor.index / comm->channels * 2;
     actor.credit = actor.data + 1;
@@ -454,6 +560,8 @@ GDA_KERNEL(play, struct scenario_args)
     case SCENARIO_BARRIER: barrier(self); break;
     case SCENARIO_SIGNALS: signals(self); break;
     case SCENARIO_WAITS: waits(self); break;
+    case SCENARIO_ANY: any(self); break;
+    case SCENARIO_ROWS: rows(self); break;
     case SCENARIO_CONSUMERS: consumers(self); break;
     case SCENARIO_BAD_ARGUMENTS: bad_arguments(self); break;
     case SCENARIO_UNCONNECTED: unconnected(self); break;
@@ -469,13 +577,15 @@ GDA_KERNEL(play, struct scenario_args)
     }
 }
 
-/* Both sizes of block leave the last warp short. */
+/* Every size of block leaves the last warp short. */
 #if GDA_GPU
 gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream)
 {
     /* A channel has signals for eight groups. */
     unsigned rows =
         args->grouping == BY_THREAD && args->comm.channels < 10 ? args->comm.channels : 10;
+    if (args->grouping == BY_WARP_PAIR)
+        rows = 26;
     dim3 grid(args->blocks ? args->blocks : 1), block(8, args->blocks ? 64 : rows);
 
 #ifdef __HIP__
@@ -490,6 +600,6 @@ gda_status scenario_launch_gpu(const struct scenario_args *args, void *stream)
 gda_status scenario_launch_cpu(const struct scenario_args *args, void *stream)
 {
     (void)stream;
-    return gda_cpu_launch(play, 1, 6, args);
+    return gda_cpu_launch(play, 1, args->grouping == BY_WARP_PAIR ? 14 : 6, args);
 }
 #endif

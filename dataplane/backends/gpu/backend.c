@@ -215,6 +215,7 @@ const struct gda_backend gda_backend_table = {
     .unmap = gpu_unmap,
     .queue_open = gpu_queue_open,
     .queue_launch = gpu_queue_launch,
+    .queue_stream = gpu_queue_stream,
     .queue_capture = gpu_queue_capture,
     .queue_drain = gpu_queue_drain,
     .queue_sync = gpu_queue_sync,

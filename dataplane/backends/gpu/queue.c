@@ -57,6 +57,11 @@ static gpu_stream stream_of(const struct gda_queue *queue, void *given)
     return given ? gpu_stream_of(given) : queue->default_stream;
 }
 
+void *gpu_queue_stream(const struct gda_queue *queue, void *stream)
+{
+    return stream_of(queue, stream);
+}
+
 void *gpu_queue_capture(struct gda_queue *queue, void *stream)
 {
     struct gpu_capture capture;

@@ -58,6 +58,7 @@ void gpu_unmap(const struct gda_ipc_handle *ipc, char *start);
 gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given);
+void *gpu_queue_stream(const struct gda_queue *queue, void *stream);
 void *gpu_queue_capture(struct gda_queue *queue, void *stream);
 gda_status gpu_queue_drain(struct gda_queue *queue);
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream);

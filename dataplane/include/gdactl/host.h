@@ -65,6 +65,30 @@ GDA_API gda_status gda_host_request_test(gda_host_channel channel, gda_request *
 GDA_API gda_status gda_host_request_wait(gda_host_channel channel, gda_request *request,
                                          uint64_t timeout);
 
+/* Gives the host a pointer into the peer's window, as gda_peer_pointer gives a kernel. It is for
+ * this rank's processor, so on a GPU for its kernels and copies, and lasts as long as the window.
+ * Returns the address of `place`, or NULL, with the cause in gda_last_error. */
+GDA_API void *gda_host_peer_pointer(gda_host_channel channel, gda_host_place place, uint64_t bytes);
+
+/* Queues a put or a get on a stream, which may be capturing a graph. The stream's later work may
+ * reuse a put's source, and sees a get's data. It is ordered as a kernel's call in that place would
+ * be, and not with the host's calls. A later failure is the communicator's. On host memory the call
+ * has ended when it returns. See gda_put and gda_get. */
+GDA_API gda_status gda_stream_put(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                                  uint64_t bytes, void *stream);
+GDA_API gda_status gda_stream_get(gda_host_channel channel, gda_host_place to, gda_host_place from,
+                                  uint64_t bytes, void *stream);
+/* Queues a signal on a stream, alone or after a put. See gda_stream_put and gda_signal. */
+GDA_API gda_status gda_stream_signal(gda_host_channel channel, gda_increment increment,
+                                     void *stream);
+GDA_API gda_status gda_stream_put_signal(gda_host_channel channel, gda_host_place to,
+                                         gda_host_place from, uint64_t bytes,
+                                         gda_increment increment, void *stream);
+/* Holds a stream's later work back until a signal has come. It shares the kernels' count of
+ * consumed signals. After the communicator's timeout it fails the communicator. See gda_wait and
+ * gda_stream_put. */
+GDA_API gda_status gda_stream_wait(gda_host_channel channel, gda_condition condition, void *stream);
+
 #define GDA_MAX_MESSAGE 240
 
 /* `from` is the channel back to the sender. `data` lasts until the handler returns. */

@@ -1,10 +1,10 @@
 /*
  * Communication from inside a kernel, the same in C, CUDA and HIP.
  *
- * All threads of `group` (gda_thread(), gda_warp() or gda_block()) make a call together, with the
- * same arguments. It synchronises them, and gives each the same status. A bad argument is an error
- * and writes nothing. A `timeout` is in ns, or is GDA_DEFAULT_TIMEOUT or GDA_FOREVER. docs/api.md
- * has the ordering promises.
+ * All threads of `group` (gda_thread, gda_warp, gda_warps or gda_block) make a call together, with
+ * the same arguments. It synchronises them, and gives each the same status. A bad argument is an
+ * error and writes nothing. A `timeout` is in ns, or is GDA_DEFAULT_TIMEOUT or GDA_FOREVER.
+ * docs/api.md has the ordering promises.
  *
  * Define GDA_DEVICE_PATHS first, as GDA_PATH_* joined by |, to compile only those paths and
  * GDA_PATH_MAPPED. A call that needs another returns GDA_ERR_UNREACHABLE, and does nothing.
@@ -32,12 +32,25 @@ typedef struct gda_place {
     uint64_t offset;
 } gda_place;
 
-/* Several puts between two windows. A kernel may write the entries itself. */
+/* Several puts or gets between two windows. A kernel may write the entries itself. */
 typedef struct gda_list {
     gda_dev_window to, from;
     const gda_entry *entries;
     uint64_t count;
 } gda_list;
+
+/* `count` rows of `bytes` each. A stride is the bytes from one row's start to the next one's. */
+typedef struct gda_rows {
+    gda_place to, from;
+    uint64_t to_stride, from_stride, bytes, count;
+} gda_rows;
+
+/* A signal from one peer, on the channel with that index. */
+typedef struct gda_wait_entry {
+    int peer;
+    unsigned channel;
+    gda_condition condition;
+} gda_wait_entry;
 
 /* The room that gda_packet_put needs at its target for `bytes` of data. */
 #define GDA_PACKET_BYTES(bytes) ((bytes) ? ((uint64_t)(bytes) + 7) / 8 * 16 : 16)
@@ -47,6 +60,11 @@ typedef struct gda_list {
  *     gda_group gda_thread(void);
  *     gda_group gda_warp(void);
  *     gda_group gda_block(void); */
+/* Makes a group of `count` warps, from the block's warp number `first`. All of the block's threads
+ * call it together, and each names the range that holds its own warp. `barrier` is from 1 to 15,
+ * and differs between ranges: on NVIDIA GPUs it is the hardware barrier that the group takes. The
+ * arguments are not checked. Returns the group, which lasts until the block's next gda_warps.
+ *     gda_group gda_warps(unsigned first, unsigned count, unsigned barrier); */
 /* Locates the caller's block in the grid. Returns its index, and the number of blocks.
  *     unsigned gda_block_index(void);
  *     unsigned gda_block_count(void); */
@@ -83,6 +101,14 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
  * gda_put and gda_signal. */
 GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_list list,
                                    gda_increment increment, const gda_call *call);
+/* Gets every entry of `list`, whose `from` is the peer's window. If any entry is bad, none is
+ * written. See gda_get. */
+GDA_DEVICE gda_status gda_get_list(gda_group group, gda_channel channel, gda_list list,
+                                   const gda_call *call);
+/* Puts evenly spaced rows, such as a tile of a matrix. The rows must not overlap at the target. If
+ * any row is bad, none is written. See gda_put. */
+GDA_DEVICE gda_status gda_put_strided(gda_group group, gda_channel channel, gda_rows rows,
+                                      const gda_call *call);
 /* Atomically adds `value` to a 64-bit word of the peer. The word must be aligned, and in a window
  * made with GDA_WINDOW_ACCUMULATE. Only accumulates may write it meanwhile. `call` may be NULL. */
 GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_place to,
@@ -94,6 +120,12 @@ GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_p
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout);
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition);
+/* Waits until one of `count` conditions holds, and consumes only that one. Of several that hold it
+ * takes the first. Each thread gets its index in `*which`. `count` is not 0. It fails as a gda_wait
+ * for any of the entries would. */
+GDA_DEVICE gda_status gda_wait_any(gda_group group, const gda_dev_comm *comm,
+                                   const gda_wait_entry *entries, unsigned count, unsigned *which,
+                                   uint64_t timeout);
 
 /* Orders the puts on a channel: the peer gets the earlier ones before any later one. */
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel);
@@ -129,5 +161,6 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
                                       uint64_t timeout);
 
 #include <gdactl/device/rma/calls.h>
+#include <gdactl/device/rma/lists.h>
 
 #endif

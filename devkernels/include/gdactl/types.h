@@ -101,7 +101,7 @@ typedef struct gda_condition {
     uint64_t value;
 } gda_condition;
 
-/* One put of a list, as offsets in the list's two windows. */
+/* One put or get of a list, as offsets in the list's two windows. */
 typedef struct gda_entry {
     uint64_t to, from, bytes;
 } gda_entry;

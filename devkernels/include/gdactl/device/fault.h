@@ -16,6 +16,7 @@ enum gda_func {
     GDA_FUNC_ALL_TO_ALL_V,
     GDA_FUNC_SEND,
     GDA_FUNC_RECV,
+    GDA_FUNC_STREAM,
     GDA_FUNCS,
 };
 

@@ -2,8 +2,8 @@
  * Picks the arch, which is the compile target's own code. No algorithm asks for the target. It
  * supplies:
  *
- *   groups    gda_thread, gda_warp, gda_block, gda_block_index, gda_block_count, gda_sync,
- *             gda_arch_any, gda_assume_flat, GDA_WARP
+ *   groups    gda_thread, gda_warp, gda_warps, gda_block, gda_block_index, gda_block_count,
+ *             gda_sync, gda_arch_any, gda_assume_flat, GDA_WARP
  *   memory    gda_arch_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
  *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
  *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device;

@@ -138,6 +138,22 @@ GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
     return __any_sync(mask, vote);
 }
 
+GDA_DEVICE void gda_arch_warps_open(unsigned, unsigned)
+{
+}
+
+/* The hardware counts a short warp as a whole one. */
+GDA_DEVICE bool gda_arch_warps_any(unsigned barrier, unsigned, unsigned warps, bool vote)
+{
+    unsigned any;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p;"
+                 " selp.u32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(barrier), "r"(warps * GDA_WARP), "r"((unsigned)vote)
+                 : "memory");
+    return any;
+}
+
 /* For a whole warp: another lane's value, and how many lanes vote. */
 GDA_DEVICE uint32_t gda_arch_shuffle(uint32_t value, unsigned lane)
 {

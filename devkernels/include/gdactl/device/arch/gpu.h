@@ -9,6 +9,7 @@
 /* A check may read host memory, which costs as much as ten polls. */
 #define GDA_SPINS_PER_CHECK 512U
 #define GDA_SKIPS_CHECK(spins) ((spins) % GDA_SPINS_PER_CHECK)
+#define GDA_WARPS_BARRIERS 16U
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
@@ -31,11 +32,12 @@ enum gda_scope {
     GDA_SCOPE_THREAD,
     GDA_SCOPE_WARP,
     GDA_SCOPE_BLOCK,
+    GDA_SCOPE_WARPS, /* plus the number of the group's barrier */
 };
 
 typedef struct gda_group {
     unsigned rank, size;
-    enum gda_scope scope;
+    unsigned scope;
 } gda_group;
 
 GDA_DEVICE gda_group gda_thread(void)
@@ -56,6 +58,18 @@ GDA_DEVICE gda_group gda_warp(void)
     gda_group block = gda_block();
     unsigned left = block.size - block.rank / GDA_WARP * GDA_WARP;
     gda_group group = {block.rank % GDA_WARP, left < GDA_WARP ? left : GDA_WARP, GDA_SCOPE_WARP};
+    return group;
+}
+
+GDA_DEVICE gda_group gda_warps(unsigned first, unsigned count, unsigned barrier)
+{
+    gda_group block = gda_block();
+    unsigned left = block.size - first * GDA_WARP, most = count * GDA_WARP;
+    gda_group group = {block.rank - first * GDA_WARP, left < most ? left : most,
+                       GDA_SCOPE_WARPS + barrier % GDA_WARPS_BARRIERS};
+
+    __syncthreads(); /* the groups before it may still be in the same barriers */
+    gda_arch_warps_open(barrier % GDA_WARPS_BARRIERS, group.rank);
     return group;
 }
 
@@ -84,7 +98,12 @@ GDA_DEVICE bool gda_arch_any(gda_group group, bool vote)
     asm volatile("" ::: "memory");
     if (group.scope == GDA_SCOPE_BLOCK)
         return __syncthreads_or(vote);
-    return group.scope == GDA_SCOPE_WARP ? gda_arch_warp_any(group.size, vote) : vote;
+    if (group.scope == GDA_SCOPE_WARP)
+        return gda_arch_warp_any(group.size, vote);
+    if (group.scope == GDA_SCOPE_THREAD)
+        return vote;
+    return gda_arch_warps_any(group.scope - GDA_SCOPE_WARPS, group.rank,
+                              (group.size + GDA_WARP - 1) / GDA_WARP, vote);
 }
 
 GDA_DEVICE void gda_sync(gda_group group)

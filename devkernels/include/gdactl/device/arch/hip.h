@@ -29,7 +29,44 @@ GDA_DEVICE void gda_arch_add_block(uint32_t *word, uint32_t value)
     __hip_atomic_fetch_add(word, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
-/* The constant-rate counter ticks at 25 MHz up to MI200, and at 100 MHz since. */
+/* The hardware has one barrier for a block, so several warps count in shared memory. */
+struct gda_warps_barrier {
+    uint32_t arrived;  /* each round adds 32, of which the first warp adds what others do not */
+    uint32_t votes[4]; /* by round */
+};
+
+GDA_DEVICE struct gda_warps_barrier *gda_warps_barrier_at(unsigned barrier)
+{
+    __shared__ struct gda_warps_barrier barriers[GDA_WARPS_BARRIERS];
+    return barriers + barrier;
+}
+
+GDA_DEVICE void gda_arch_warps_open(unsigned barrier, unsigned rank)
+{
+    if (rank == 0)
+        *gda_warps_barrier_at(barrier) = gda_warps_barrier();
+    __syncthreads();
+}
+
+GDA_DEVICE bool gda_arch_warps_any(unsigned barrier, unsigned rank, unsigned warps, bool vote)
+{
+    struct gda_warps_barrier *shared = gda_warps_barrier_at(barrier);
+    uint32_t round = gda_arch_load_block(&shared->arrived) / 32;
+    bool any = gda_arch_warp_any(GDA_WARP, vote);
+
+    if (rank == 0) /* all have read it, and none votes in it before this warp's next arrival */
+        shared->votes[(round + 2) % 4] = 0;
+    if (rank % GDA_WARP == 0) {
+        if (any)
+            gda_arch_add_block(&shared->votes[round % 4], 1);
+        /* Pairs with the loads below. */
+        gda_arch_add_block(&shared->arrived, rank ? 1 : 33 - warps);
+    }
+    while (gda_arch_load_block(&shared->arrived) / 32 == round)
+        __builtin_amdgcn_s_sleep(1);
+    return gda_arch_load_block(&shared->votes[round % 4]);
+}
+
 GDA_DEVICE uint32_t gda_arch_shuffle(uint32_t value, unsigned lane)
 {
     return __shfl(value, (int)(lane % GDA_WARP));
@@ -40,6 +77,7 @@ GDA_DEVICE unsigned gda_arch_count(bool vote)
     return __popcll(__ballot(vote));
 }
 
+/* The constant-rate counter ticks at 25 MHz up to MI200, and at 100 MHz since. */
 GDA_DEVICE uint64_t gda_clock_ns(void)
 {
 #if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)

@@ -136,47 +136,6 @@ GDA_DEVICE gda_status gda_net_join(gda_group group, gda_channel channel, gda_sta
     return gda_group_status(group, group.rank == 0 ? gda_net_quiet(channel) : GDA_OK);
 }
 
-GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_list list,
-                                   gda_increment increment, const gda_call *call)
-{
-    bool listed = list.entries || !list.count,
-         valid = listed && increment.signal < channel.signal_count;
-
-    gda_sync(group);
-    for (uint64_t i = group.rank; listed && valid && i < list.count; i += group.size) {
-        gda_entry entry = list.entries[i];
-        valid = gda_remote_span(channel, gda_at(list.to, entry.to), entry.bytes).valid &&
-                gda_local_span(channel, gda_at(list.from, entry.from), entry.bytes).valid;
-    }
-    gda_status status = gda_check_call(channel, !gda_arch_any(group, !valid), call);
-    if (status != GDA_OK || !listed)
-        return status;
-    if (gda_is_mapped(channel, list.to)) {
-        for (uint64_t i = 0; i < list.count; i++) {
-            gda_entry entry = list.entries[i];
-            gda_arch_copy(group, gda_remote_span(channel, gda_at(list.to, entry.to), 0).start,
-                          list.from.base + entry.from, entry.bytes);
-        }
-        gda_sync(group);
-    } else if (gda_mapped_only()) {
-        status = list.count ? GDA_ERR_UNREACHABLE : GDA_OK;
-    } else {
-        bool fallback = list.count && gda_falls_back(channel, list.to);
-        gda_call deferred = {GDA_DEFER, NULL};
-        GDA_NO_UNROLL
-        for (uint64_t i = group.rank; status == GDA_OK && i < list.count; i += group.size) {
-            gda_entry entry = list.entries[i];
-            status = gda_net_post(channel,
-                                  gda_trigger_between(GDA_DO_PUT, gda_at(list.to, entry.to),
-                                                      gda_at(list.from, entry.from), entry.bytes,
-                                                      &deferred),
-                                  fallback, NULL);
-        }
-        status = gda_net_join(group, channel, status, fallback);
-    }
-    return status == GDA_OK ? gda_send_signal(group, channel, increment, call) : status;
-}
-
 GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_place to,
                                      int64_t value, const gda_call *call)
 {
