@@ -26,7 +26,7 @@ ORDER = {
         "launch/",
         "primitives/",
         "algorithms/*",
-        "bench/",
+        "bench/ ffi/",
         "./",
     ],
     "dataplane": [

@@ -22,6 +22,9 @@ set(LONG
   collectives-mixed-host-threads-verbs
   collectives-ordering-host-threads-tcp
 )
+if(GDA_HAS_CUDA)
+  list(APPEND LONG triton-compile)
+endif()
 if(GDA_HAS_CUDA OR GDA_HAS_HIP)
   list(APPEND LONG "ordering-(cuda|hip)")
 endif()

@@ -55,6 +55,12 @@ class Compilers(unittest.TestCase):
     def test_nvrtc_compiles_every_path_with_no_other_header(self):
         self.assertEqual(nvrtc(PROBES.read_text()), (0, ""))
 
+    def test_every_path_fits_a_limit_of_64_registers_with_little_stack(self):
+        log = nvrtc(PROBES.read_text(), "--maxrregcount=64", "--ptxas-options=-v")[1]
+        stacks = re.findall(r"Used 64 registers.* (\d+) bytes cumulative stack", log)
+        self.assertEqual(len(stacks), 3, log)
+        self.assertLessEqual(max(map(int, stacks)), 640, log)
+
     def test_nvrtc_lets_a_program_define_the_integer_types(self):
         types = "typedef long long int64_t; typedef unsigned char uint8_t;\n"
         self.assertEqual(nvrtc(types + HEADER + types), (0, ""))

@@ -1,0 +1,278 @@
+"""A tensor-parallel layer's two products, each in one Triton kernel with its collective.
+
+usage: gdactl run -n 4 -- python triton_fused.py [TOKENS,HIDDEN,WIDTH ...]
+
+Each rank has TOKENS / ranks rows of the activations, and WIDTH / ranks of the weights. The program
+checks both kernels against PyTorch, and times them beside the collective and torch.matmul.
+"""
+
+import statistics
+import sys
+
+import gdactl
+import gdactl.triton as gt
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
+ELEMENT = tl.constexpr(2)  # bytes
+FREE, SENT = tl.constexpr(0), tl.constexpr(1)  # signals
+# Llama 3 8B's attention and feed-forward layers, and 70B's attention.
+SHAPES = "8192,4096,4096", "8192,4096,14336", "8192,8192,8192"
+
+
+@triton.jit
+def note(failure, status):
+    if status != 0:
+        tl.atomic_max(failure, status)
+
+
+@triton.jit
+def say_free(comm, failure, rank, SIZE: tl.constexpr):
+    """This rank's last call has ended, so its peers may write to it again."""
+    if tl.program_id(0) == 0:
+        for step in range(1, SIZE):
+            note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), FREE))
+
+
+@triton.jit
+def first_tile(step, count, PROGRAMS: tl.constexpr):
+    """The programs take the tiles of all shards in turn, so that no shard leaves any idle."""
+    return (tl.program_id(0) + step * (PROGRAMS - count % PROGRAMS)) % PROGRAMS
+
+
+@triton.jit
+def product(left, right, row, column, k):
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for i in range(k // DEPTH):
+        total = tl.dot(left.load([row, i * DEPTH]), right.load([column, i * DEPTH]).T, total)
+    return total
+
+
+@triton.jit(do_not_specialize=["rank", "call"])
+def all_gather_matmul(
+    comm, window, failure, x, w, out, rank, call, m, n, k,
+    SIZE: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    """out = x @ w.T, where x is the window, of which each rank holds m rows at first."""
+    height = m // ROWS
+    count = height * (n // COLUMNS)
+    say_free(comm, failure, rank, SIZE)
+    start, end = m * tl.program_id(0) // PROGRAMS, m * (tl.program_id(0) + 1) // PROGRAMS
+    share = gt.at(window, (rank * m + start).to(tl.int64) * k * ELEMENT)
+    for step in range(1, SIZE):
+        to = gt.channel(comm, (rank + SIZE - step) % SIZE)
+        note(failure, gt.wait_until(to, FREE, call))
+        note(failure, gt.put_signal(to, share, share, (end - start) * k * ELEMENT, SENT))
+
+    for turn in tl.static_range(SIZE):  # Triton flattens only outermost loops
+        shard = (rank + turn) % SIZE
+        if turn > 0:
+            note(failure, gt.wait_until(gt.channel(comm, shard), SENT, call * PROGRAMS))
+            # Pairs with the descriptor's loads, which the wait's acquire does not cover.
+            tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
+        for tile in tl.range(first_tile(turn, count, PROGRAMS), count, PROGRAMS, flatten=True):
+            row, column = shard * m + tile % height * ROWS, tile // height * COLUMNS
+            out.store([row, column], product(x, w, row, column, k).to(tl.bfloat16))
+
+    for step in range(1, SIZE):
+        note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
+
+
+@triton.jit(do_not_specialize=["rank", "call"])
+def matmul_reduce_scatter(
+    comm, window, failure, x, w, parts, out, rank, call, m, n, k,
+    SIZE: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    """out = this rank's m rows of the sum of all ranks' x @ w.T.
+
+    `parts` is the window. Slot s receives from the rank s before this one, and slot SIZE + s holds
+    what is put to the rank s after it. In a slot each tile is contiguous.
+    """
+    height = m // ROWS
+    count = height * (n // COLUMNS)
+    TILE: tl.constexpr = ROWS * COLUMNS
+    room = m.to(tl.int64) * n
+    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    within = down * COLUMNS + across
+    say_free(comm, failure, rank, SIZE)
+    for turn in tl.static_range(1, SIZE):
+        shard, slot = (rank + turn) % SIZE, turn * room
+        first = first_tile(turn, count, PROGRAMS)
+        note(failure, gt.wait_until(gt.channel(comm, shard), FREE, call))
+        theirs = gt.peer_pointer(
+            gt.channel(comm, shard), gt.at(window, slot * ELEMENT), room * ELEMENT, tl.bfloat16
+        )
+        mapped = theirs.to(tl.int64) != 0
+        target = tl.multiple_of(tl.where(mapped, theirs, parts + SIZE * room + slot), 16)
+        for tile in tl.range(first, count, PROGRAMS, flatten=True):
+            part = product(x, w, shard * m + tile % height * ROWS, tile // height * COLUMNS, k)
+            tl.store(target + tile * TILE + within, part.to(tl.bfloat16))
+        to = gt.channel(comm, shard)
+        for tile in range(first, 0 if mapped else count, PROGRAMS):
+            offset = (slot + tile * TILE) * ELEMENT
+            source = gt.at(window, offset + SIZE * room * ELEMENT)
+            note(failure, gt.put(to, gt.at(window, offset), source, TILE * ELEMENT))
+        note(failure, gt.signal(to, SENT))
+
+    for step in range(1, SIZE):
+        peer = gt.channel(comm, (rank + SIZE - step) % SIZE)
+        note(failure, gt.wait_until(peer, SENT, call * PROGRAMS))
+        note(failure, gt.flush(peer))
+    for tile in tl.range(first_tile(SIZE, count, PROGRAMS), count, PROGRAMS, flatten=True):
+        row, column = tile % height * ROWS, tile // height * COLUMNS
+        total = product(x, w, rank * m + row, column, k)
+        for other in range(1, SIZE):
+            total += tl.load(parts + other * room + tile * TILE + within)
+        tl.store(out + row * n + column + down * n + across, total.to(tl.bfloat16))
+
+
+def tiles(matrix, rows, columns):
+    return TensorDescriptor.from_tensor(matrix, [rows.value, columns.value])
+
+
+class Layer:
+    """The buffers of one kernel, which gives `out` the same value as `unfused` does."""
+
+    def __init__(self, job, m, n, k, elements):
+        if m % ROWS.value or n % COLUMNS.value or k % DEPTH.value:
+            sys.exit(f"{m} x {n} x {k} is not made of tiles of 128 x 256 x 64")
+        self.job, self.comm = job, job.comm
+        self.window = job.comm.window(elements * ELEMENT.value)
+        self.handle = gt.handle(job.comm, self.window)
+        self.memory = self.window.torch(torch.bfloat16)
+        self.w = self.memory.new_empty(n, k)
+        self.shape = m, n, k
+
+    def launch(self, kernel, *arguments):
+        job = self.job
+        job.calls += 1
+        kernel[(job.programs,)](
+            *(job.handle, self.handle, job.failure),
+            *(tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH), *arguments),
+            *(job.comm.rank, job.calls, *self.shape),
+            **job.options,
+        )
+
+
+class Gather(Layer):
+    def __init__(self, job, tokens, hidden, width):
+        m, n = tokens // job.comm.size, width // job.comm.size
+        super().__init__(job, m, n, hidden, tokens * hidden)
+        self.x, self.out = self.memory.view(tokens, hidden), self.memory.new_empty(tokens, n)
+        self.own = self.x.chunk(job.comm.size)[job.comm.rank]
+
+    def randomize(self):
+        """Returns the right result. Every rank draws the same numbers."""
+        whole = torch.randn_like(self.x)
+        self.x.zero_()
+        self.own.copy_(whole.chunk(self.comm.size)[self.comm.rank])
+        self.w.normal_(0, (1 + self.comm.rank) / self.w.shape[1] ** 0.5 / self.comm.size)
+        return whole.float() @ self.w.float().T
+
+    def fused(self):
+        self.launch(all_gather_matmul, tiles(self.out, ROWS, COLUMNS))
+
+    def unfused(self):
+        self.comm.all_gather(self.own, self.x)
+        self.product()
+
+    def product(self):
+        torch.matmul(self.x, self.w.T, out=self.out)
+
+
+class Scatter(Layer):
+    def __init__(self, job, tokens, hidden, width):
+        m, k = tokens // job.comm.size, width // job.comm.size
+        super().__init__(job, m, hidden, k, 2 * tokens * hidden)
+        self.x, self.out = self.memory.new_empty(tokens, k), self.memory.new_empty(m, hidden)
+        self.whole = self.memory.view(2, tokens, hidden)[0]
+
+    def randomize(self):
+        right = 0
+        for rank in range(self.comm.size):
+            x = torch.randn_like(self.x)
+            w = torch.randn_like(self.w) / (self.w.shape[1] * self.comm.size) ** 0.5
+            right += x.chunk(self.comm.size)[self.comm.rank].float() @ w.float().T
+            if rank == self.comm.rank:
+                self.x.copy_(x)
+                self.w.copy_(w)
+        return right
+
+    def fused(self):
+        self.launch(matmul_reduce_scatter, self.memory, self.out)
+
+    def unfused(self):
+        self.product()
+        self.comm.reduce_scatter(self.whole, self.out)
+
+    def product(self):
+        torch.matmul(self.x, self.w.T, out=self.whole)
+
+
+class Job:
+    def __init__(self, comm):
+        self.comm, self.handle, self.calls = comm, gt.handle(comm), 0
+        self.failure = torch.zeros(1, dtype=torch.int64, device="cuda")
+        # Programs wait for other ranks' programs, so those of all ranks on a GPU must fit at once.
+        gpu = torch.cuda.get_device_properties(comm.gpu)
+        own = torch.tensor(list(gpu.uuid.bytes), device="cuda")
+        everyone = own.new_empty(comm.size, len(own))
+        comm.all_gather(own, everyone)
+        programs = gpu.multi_processor_count // (everyone == own).all(1).sum(0, keepdim=True)
+        comm.all_reduce(programs, op="min")
+        self.programs = int(programs)
+        self.options = {"SIZE": comm.size, "PROGRAMS": self.programs, "num_warps": 8}
+        self.options |= {"num_stages": 3, "extern_libs": gt.extern_libs()}
+
+    def check(self, layer):
+        for call in layer.fused, layer.unfused, layer.fused:
+            right = layer.randomize()
+            self.meet()
+            call()
+            if status := int(self.failure):
+                sys.exit(f"a device call has failed with gda_status {status}")
+            torch.testing.assert_close(layer.out.float(), right, rtol=0.02, atol=0.03)
+
+    def meet(self):
+        """On a shared GPU, a waiting kernel would keep its SMs from a rank that is behind."""
+        self.comm.barrier()
+        self.comm.synchronize()
+
+    def microseconds(self, call, repeats=10):
+        """The slowest rank's mean."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.meet()
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        end.synchronize()
+        taken = torch.tensor([1000 * start.elapsed_time(end) / repeats], device="cuda")
+        self.comm.all_reduce(taken, op="max")
+        return float(taken)
+
+
+def main():
+    with gdactl.join(memory="gpu") as comm:
+        torch.cuda.set_device(comm.gpu)
+        torch.manual_seed(1)
+        job = Job(comm)
+        for shape in sys.argv[1:] or SHAPES:
+            for kind in Gather, Scatter:
+                layer = kind(job, *map(int, shape.split(",")))
+                job.check(layer)
+                calls = layer.fused, layer.unfused, layer.product
+                rounds = [[job.microseconds(call) for call in calls] for _ in range(5)]
+                times = map(statistics.median, zip(*rounds, strict=True))
+                text = "fused {:.0f} us, unfused {:.0f} us, the product alone {:.0f} us"
+                if comm.rank == 0:
+                    print(kind.__name__, shape, "is right:", text.format(*times), flush=True)
+                job.check(layer)
+                layer.window.close()
+
+
+if __name__ == "__main__":
+    main()
