@@ -65,7 +65,8 @@ def microseconds(comm, launch):
 
 def compare(comm, window, name, mapped_only, registers):
     handles = gt.handle(comm), gt.handle(comm, window)
-    by_value = torch.cat(handles).cpu().numpy().view(f"V{2 * handles[0].nbytes}")[0]
+    words = torch.cat(handles).cpu().numpy()
+    by_value = words.view([("words", words.dtype, len(words))])  # CuPy takes one element by value
     failure = torch.zeros(1, dtype=torch.int64, device="cuda")
     options = [f"-I{gdactl.PREFIX}/include"] + ["-DGDA_DEVICE_PATHS=GDA_PATH_MAPPED"] * mapped_only
     options += [f"--maxrregcount={registers}"] if registers else []
