@@ -138,13 +138,14 @@ static double rounded(gda_type type, double value)
     return type == GDA_FLOAT64 ? value : (double)(float)value;
 }
 
-static uint64_t reduce_floats(gda_type type, int op, const uint64_t *inputs,
-                              const uint64_t *scalars, int count, double divisor)
+/* `scalars` is read only for REFERENCE_MULSUM. */
+static double fold(gda_type type, int op, const uint64_t *inputs, const uint64_t *scalars,
+                   int count, gda_type held_as)
 {
     double result = 0;
 
     for (int i = 0; i < count; i++) {
-        double value = reference_to_double(type, inputs[i]);
+        double value = reference_to_double(held_as, inputs[i]);
         if (op == REFERENCE_MULSUM)
             value = rounded(type, value * reference_to_double(type, scalars[i]));
         if (i == 0)
@@ -154,7 +155,12 @@ static uint64_t reduce_floats(gda_type type, int op, const uint64_t *inputs,
         else
             result = rounded(type, op == GDA_PROD ? result * value : result + value);
     }
-    return reference_from_double(type, op == GDA_AVG ? rounded(type, result / divisor) : result);
+    return result;
+}
+
+static uint64_t finish(gda_type type, int op, double result, int ranks)
+{
+    return reference_from_double(type, op == GDA_AVG ? rounded(type, result / ranks) : result);
 }
 
 static uint64_t reduce_integers(const struct layout *layout, int op, const uint64_t *inputs,
@@ -181,33 +187,32 @@ uint64_t reference_reduce(gda_type type, int op, const uint64_t *inputs, const u
                           int count, int ranks)
 {
     if (layouts[type].mantissa)
-        return reduce_floats(type, op, inputs, scalars, count, ranks);
+        return finish(type, op, fold(type, op, inputs, scalars, count, type), ranks);
     return reduce_integers(&layouts[type], op, inputs, scalars, count, ranks);
 }
 
-/* An average between teams, and the power of two by which its partial sums have been divided. */
-struct scaling {
-    double divided_by, ranks; /* the second is the most that a partial sum can cover */
-    bool applies;
-};
-
-/* Widens the partial sums by a factor, and returns what the step must divide them by. */
-static double rescale(struct scaling *scaling, int factor)
+/* A mean's partial sums of fp16 and fp8 have the type's digits, but do not overflow. */
+static gda_type partial_type(gda_type type, int op)
 {
-    double before = scaling->divided_by;
-
-    scaling->ranks *= factor;
-    while (scaling->applies && scaling->divided_by < scaling->ranks)
-        scaling->divided_by *= 2;
-    return scaling->divided_by / before;
+    return op == GDA_AVG && layouts[type].mantissa && layouts[type].largest < 65536 ? GDA_FLOAT64
+                                                                                    : type;
 }
 
 static uint64_t reduce_partly(gda_type type, int op, const uint64_t *inputs,
-                              const uint64_t *scalars, int count, double divisor)
+                              const uint64_t *scalars, int count, gda_type held_as)
 {
-    if (layouts[type].mantissa)
-        return reduce_floats(type, op, inputs, scalars, count, divisor);
-    return reduce_integers(&layouts[type], op == GDA_AVG ? GDA_SUM : op, inputs, scalars, count, 1);
+    if (!layouts[type].mantissa)
+        return reduce_integers(&layouts[type], op == GDA_AVG ? GDA_SUM : op, inputs, scalars, count,
+                               1);
+    double result = fold(type, op, inputs, scalars, count, held_as);
+    if (partial_type(type, op) == type)
+        return reference_from_double(type, result);
+    if (isfinite(result)) {
+        int excess = fabs(result) > 1 ? ilogb(result) : 0;
+        uint64_t digits = reference_from_double(type, ldexp(result, -excess));
+        result = ldexp(reference_to_double(type, digits), excess);
+    }
+    return reference_from_double(GDA_FLOAT64, result);
 }
 
 static int gather_team(struct reference_teams teams, int team, const uint64_t *all, uint64_t *own)
@@ -225,31 +230,32 @@ uint64_t reference_reduce_teams(gda_type type, int op, const uint64_t *inputs,
                                 uint64_t *partials)
 {
     uint64_t own_inputs[GDA_MAX_TEAM], own_scalars[GDA_MAX_TEAM];
-    struct scaling scaling = {1, 1, layouts[type].mantissa && layouts[type].largest < 65536};
-    int count = 0, largest = 0;
+    gda_type held_as = partial_type(type, op);
+    int count = 0;
 
-    for (int members; (members = gather_team(teams, count, inputs, own_inputs)); count++)
-        largest = members > largest ? members : largest;
+    while (gather_team(teams, count, inputs, own_inputs))
+        count++;
     if (count == 1)
         return reference_reduce(type, op, inputs, scalars, teams.ranks, teams.ranks);
-    double divisor = rescale(&scaling, largest);
     for (int team = 0; team < count; team++) {
         gather_team(teams, team, scalars, own_scalars);
         partials[team] = reduce_partly(type, op, own_inputs, own_scalars,
-                                       gather_team(teams, team, inputs, own_inputs), divisor);
+                                       gather_team(teams, team, inputs, own_inputs), type);
     }
     op = op == REFERENCE_MULSUM ? GDA_SUM : op;
     for (int level = 1; teams.radix && count > teams.radix && level < MOST_LEVELS; level++) {
         int64_t groups = (count + teams.radix - 1) / teams.radix;
-        divisor = rescale(&scaling, (int)((count + groups - 1) / groups));
         for (int64_t group = 0; group < groups; group++) {
             int64_t first = group * count / groups, end = (group + 1) * count / groups;
             partials[group] =
-                reduce_partly(type, op, partials + first, NULL, (int)(end - first), divisor);
+                reduce_partly(type, op, partials + first, NULL, (int)(end - first), held_as);
         }
         count = (int)groups;
     }
-    if (layouts[type].mantissa)
-        return reduce_floats(type, op, partials, NULL, count, teams.ranks / scaling.divided_by);
-    return reduce_integers(&layouts[type], op, partials, NULL, count, teams.ranks);
+    if (!layouts[type].mantissa)
+        return reduce_integers(&layouts[type], op, partials, NULL, count, teams.ranks);
+    double result = fold(type, op, partials, NULL, count, held_as);
+    if (held_as != type && isfinite(result) && fabs(result) > layouts[type].largest * teams.ranks)
+        return reference_from_double(type, copysign(layouts[type].largest, result));
+    return finish(type, op, result, teams.ranks);
 }

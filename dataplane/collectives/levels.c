@@ -117,6 +117,36 @@ static unsigned fifo_slots(const struct gda_levels *levels)
     return 2 * ((unsigned)levels->top + 1) + 2;
 }
 
+/* Sets the parts and their inboxes for a rail buffer of `length`, or with slices for pieces of that
+ * length. Returns the bytes that a slot then needs. */
+static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda_schedule *schedule)
+{
+    bool sliced = gda_has_slices(schedule);
+    uint64_t held = sliced ? length * levels->pieces : length, used;
+
+    schedule->span = (uint32_t)held;
+    schedule->partials_at = schedule->wide * schedule->span;
+    used = schedule->partials_at + (held << schedule->wide);
+    schedule->one_trip = false;
+    for (int level = 0; level <= levels->top; level++) {
+        struct gda_level *group = &schedule->levels[level];
+        uint64_t others = levels->most[level] - 1;
+        uint64_t owners = levels->fewest[level] - (!level && schedule->except >= 0);
+        uint64_t least = sliced                  ? 0
+                         : schedule->has_credits ? LEAST_UPPER_PART * (level > 0)
+                                                 : LEAST_MESSAGE;
+        if (level == levels->top && schedule->all_sign && !sliced)
+            schedule->one_trip =
+                others == 1 || (!schedule->has_credits && others * held <= ONE_TRIP_BYTES);
+        if (!gda_is_one_trip(schedule, level))
+            held = MIN(held, MAX(roundup(howmany(held, owners), ALIGNMENT), least));
+        group->part = (uint32_t)held;
+        group->inbox_at = (uint32_t)used;
+        used += gda_reduces(schedule) ? levels->most[level] * held << schedule->wide : 0;
+    }
+    return used;
+}
+
 /* A slot holds a part for and from each of the first level's group. Parts stay long, so the slots
  * grow with the group, up to one of 64. */
 void gda_size_slots(struct gda_limits *limits)
@@ -131,8 +161,9 @@ void gda_size_slots(struct gda_limits *limits)
     uint64_t part = MIN(MAX(usual / parts, least), gpu ? 256 * KIB : 128 * KIB);
     uint64_t slot = parts * part + (levels->top ? parts * part / 16 : 0);
 
-    /* A slice of one element for each team must fit too. */
-    limits->net_slot = (unsigned)roundup(MAX(slot, 4 * ALIGNMENT * levels->items[0]), 4 * KIB);
+    /* The shortest piece of each team's slice must fit too, as a wide partial sum. */
+    struct gda_schedule shortest = {.except = -1, .wide = 1, .func = GDA_FUNC_REDUCE_SCATTER};
+    limits->net_slot = (unsigned)roundup(MAX(slot, cut(levels, ALIGNMENT, &shortest)), 4 * KIB);
 }
 
 uint64_t gda_signature_set_bytes(const struct gda_limits *limits)
@@ -177,54 +208,6 @@ static void place_rank(const struct gda_limits *limits, const struct gda_inter_r
     if ((request->func == GDA_FUNC_BROADCAST || request->func == GDA_FUNC_REDUCE) &&
         levels->fewest[0] > 1 && root.positions[0] < levels->fewest[0])
         schedule->except = (int32_t)root.positions[0];
-}
-
-/* A partial sum of a narrow float can overflow where the mean would not. So each step but the last
- * divides by a power of two, which changes no digit, and the last makes up for that. */
-static void set_divisors(const struct gda_limits *limits, gda_type type,
-                         struct gda_schedule *schedule)
-{
-    bool narrow = type == GDA_FLOAT16 || type >= GDA_FLOAT8_E4M3;
-    uint64_t ranks = limits->shape.largest;
-    int shift = 0;
-
-    for (int level = 0; narrow && level <= schedule->top; level++) {
-        int before = shift;
-        while (UINT64_C(1) << shift < ranks)
-            shift++;
-        *(level ? &schedule->levels[level - 1].divisor : &schedule->team_divisor) =
-            1 << (shift - before);
-        ranks *= limits->levels.most[level];
-    }
-    schedule->levels[schedule->top].divisor = GDA_DIVISOR((int32_t)limits->shape.ranks, shift);
-}
-
-/* Sets the parts and their inboxes for a rail buffer of `length`, or with slices for pieces of that
- * length. Returns the bytes that a slot then needs. */
-static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda_schedule *schedule)
-{
-    bool sliced = gda_has_slices(schedule);
-    uint64_t held = sliced ? length * levels->pieces : length, used = held;
-
-    schedule->span = (uint32_t)held;
-    schedule->one_trip = false;
-    for (int level = 0; level <= levels->top; level++) {
-        struct gda_level *group = &schedule->levels[level];
-        uint64_t others = levels->most[level] - 1;
-        uint64_t owners = levels->fewest[level] - (!level && schedule->except >= 0);
-        uint64_t least = sliced                  ? 0
-                         : schedule->has_credits ? LEAST_UPPER_PART * (level > 0)
-                                                 : LEAST_MESSAGE;
-        if (level == levels->top && schedule->all_sign && !sliced)
-            schedule->one_trip =
-                others == 1 || (!schedule->has_credits && others * held <= ONE_TRIP_BYTES);
-        if (!gda_is_one_trip(schedule, level))
-            held = MIN(held, MAX(roundup(howmany(held, owners), ALIGNMENT), least));
-        group->part = (uint32_t)held;
-        group->inbox_at = (uint32_t)used;
-        used += gda_reduces(schedule) ? levels->most[level] * held : 0;
-    }
-    return used;
 }
 
 /* Whether the call fits a small slot as one chunk for each block. */
@@ -314,8 +297,12 @@ struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
     uint64_t rails = gda_has_slices(&schedule) ? 1 : limits->shape.fewest;
 
     place_rank(limits, request, &schedule);
-    if (request->averages)
-        set_divisors(limits, request->type, &schedule);
+    if (request->averages) {
+        schedule.divisor = (int32_t)limits->shape.ranks;
+        /* A team of one has no sum to overflow. */
+        schedule.wide =
+            GDA_HAS_SHORT_RANGE(request->type) && (limits->shape.largest > 1 || levels->top > 0);
+    }
 
     int32_t except = schedule.except;
     schedule.except = -1;

@@ -47,18 +47,6 @@ GDA_DEVICE char *gda_rail_buffer(int rail, struct gda_places places)
     return gda_smem()->large.net_bases[rail] + places.slot;
 }
 
-/* Where the rank puts what it brings to a level. In a single trip that is its own inbox, since the
- * result would overwrite what is still being sent. */
-GDA_DEVICE char *gda_partial_at(const struct gda_inter_call *call, int level, uint64_t at,
-                                struct gda_places places)
-{
-    const struct gda_schedule *schedule = &call->schedule;
-    const struct gda_level *top = &schedule->levels[schedule->top];
-
-    return call->window.base + places.slot +
-           (gda_is_one_trip(schedule, level) ? gda_inbox_at(top, top->position) : at);
-}
-
 /* What a member has staged for a rail, before the team barrier of this count. */
 GDA_DEVICE char *gda_staged_for(const struct gda_inter_call *call, uint64_t *control,
                                 uint64_t barriers, int rail)
@@ -114,8 +102,8 @@ GDA_OUTLINED void gda_hierarchical_collect(const struct gda_inter_call *call,
                                       0,
                                       common->comm.members,
                                       1,
-                                      schedule->team_divisor,
-                                      common->op,
+                                      0,
+                                      schedule->wide ? GDA_SUM | GDA_WIDE_TARGETS : common->op,
                                       (gda_type)common->type};
 
     if (!bytes)
@@ -151,7 +139,9 @@ GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
         }
         if (schedule->rail < schedule->rails && chunk.bytes)
             gda_hierarchical_collect(call, chunk, first, state->barriers,
-                                     gda_partial_at(call, 0, 0, places) + first * schedule->piece);
+                                     call->window.base + places.slot +
+                                         gda_partial_at(schedule, 0, 0) +
+                                         (first * schedule->piece << schedule->wide));
     }
     /* Other teams must not get what was read from a member that has given up. */
     return call->large.common.comm.members > 1
@@ -206,24 +196,29 @@ GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
     struct gda_byte_range own = gda_held_at(schedule, level + 1, chunk);
     char *slot = call->window.base + places.slot;
     bool listed = group->size <= GDA_MAX_TEAM;
+    bool last = level == schedule->top;
+    uint32_t op = schedule->wide ? GDA_SUM | (last ? GDA_WIDE_SOURCES : GDA_WIDE_OPERANDS)
+                  : common->op == GDA_PREMUL_SUM ? (uint32_t)GDA_SUM
+                                                 : common->op;
     struct gda_reduction reduction = {own.bytes,
-                                      listed ? 0 : group->part,
+                                      listed ? 0 : group->part << schedule->wide,
                                       group->size,
                                       1,
-                                      group->divisor,
-                                      common->op == GDA_PREMUL_SUM ? (uint8_t)GDA_SUM : common->op,
+                                      last ? schedule->divisor : 0,
+                                      op,
                                       (gda_type)common->type};
 
     if (!group->size || !own.bytes)
         return;
-    const char *partial = gda_partial_at(call, level, own.at, places);
-    GDA_COPY_EACH(
-        item, !listed,
-        gda_list_copy(0, item, slot + gda_inbox_at(group, group->position), partial, own.bytes))
+    const char *partial = slot + gda_partial_at(schedule, level, own.at);
+    GDA_COPY_EACH(item, !listed,
+                  gda_list_copy(0, item, slot + gda_inbox_at(schedule, level, group->position),
+                                partial, own.bytes << schedule->wide))
     GDA_EACH_ENTRY (position, listed ? group->size : 1) {
-        operands->from[position] =
-            listed && position == group->position ? partial : slot + gda_inbox_at(group, position);
-        operands->to[position] = gda_partial_at(call, level + 1, own.at, places);
+        operands->from[position] = listed && position == group->position
+                                       ? partial
+                                       : slot + gda_inbox_at(schedule, level, position);
+        operands->to[position] = slot + gda_partial_at(schedule, level + 1, own.at);
     }
     gda_block_reduce(reduction);
 }

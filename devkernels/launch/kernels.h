@@ -4,9 +4,12 @@
 #include <gdactl/device/transfer.h>
 
 #define GDA_PREMUL_SUM (GDA_AVG + 1)
-/* What an average divides by: `ranks`, over 2 to the `shift` if the type is a narrow float. */
-#define GDA_DIVISOR_BITS 24
-#define GDA_DIVISOR(ranks, shift) ((ranks) | (shift) << GDA_DIVISOR_BITS)
+/* Beside GDA_SUM, for operands that are wide partial sums: see gda_wide_encode. */
+#define GDA_WIDE_SOURCES 8U
+#define GDA_WIDE_TARGETS 16U
+#define GDA_WIDE_OPERANDS (GDA_WIDE_SOURCES | GDA_WIDE_TARGETS)
+/* Whether the sum of a few of the type's values can overflow where their mean does not. */
+#define GDA_HAS_SHORT_RANGE(type) ((type) == GDA_FLOAT16 || (type) >= GDA_FLOAT8_E4M3)
 #define GDA_GPU_LANES 512U
 
 /* NVIDIA has no such types, so its kernels are spared their code. */

@@ -20,8 +20,7 @@ struct gda_level {
     int32_t position;
     int32_t owners; /* the size of the level's smallest group. A rank beyond that owns no part */
     int32_t root;   /* the position that leads to the root's team, or -1 */
-    int32_t divisor;
-    uint32_t first;          /* of its entries among the neighbours, and among the signatures */
+    uint32_t first; /* of its entries among the neighbours, and among the signatures */
     uint32_t part, inbox_at; /* the parts that an owner reduces arrive there, in a slot */
     uint32_t pass_bit;       /* is set in the passes that serve the rank beyond the owners */
     bool signs;              /* the rank sends or checks signatures at this level */
@@ -33,7 +32,10 @@ struct gda_schedule {
     int32_t rails, rail; /* the second is the rank's place in its team */
     int32_t except;      /* a position that owns no part at the first level, or -1 */
     int32_t root_member; /* or -1, outside the root's team */
-    int32_t team_divisor;
+    int32_t divisor;     /* of an average, or 0 */
+    /* Wide partial sums have twice the bytes, and lie behind the rail's buffer. Otherwise both of
+     * these are 0, and the results replace them. */
+    uint32_t wide, partials_at;
     uint8_t func;
     bool all_sign; /* at the top, every rank sends its signature to every other */
     bool one_trip; /* and its whole input too, so that nothing has to come back */
@@ -190,6 +192,14 @@ GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *sched
     }
     part.bytes = sent ? part.bytes : 0;
     return part;
+}
+
+/* The same in bytes on the wire. */
+GDA_DEVICE uint64_t gda_message_bytes(const struct gda_schedule *schedule, struct gda_hop hop,
+                                      struct gda_rail_chunk chunk, int from, int to)
+{
+    return gda_message_of(schedule, hop, chunk, from, to).bytes
+           << (hop.direction == GDA_UP ? schedule->wide : 0);
 }
 
 /* Signatures go with a block's first chunk, by a route that no argument of the call can change: up

@@ -233,9 +233,20 @@ GDA_DEVICE gda_status gda_signature_check(const struct gda_inter_call *call, int
 }
 
 /* Where in a slot an owner gets a position's part. */
-GDA_DEVICE uint64_t gda_inbox_at(const struct gda_level *group, int position)
+GDA_DEVICE uint64_t gda_inbox_at(const struct gda_schedule *schedule, int level, int position)
 {
-    return group->inbox_at + (uint64_t)position * group->part;
+    const struct gda_level *group = &schedule->levels[level];
+    return group->inbox_at + ((uint64_t)position * group->part << schedule->wide);
+}
+
+/* Where in a slot the rank puts the partial result that it brings to a level, given its place in
+ * the rail's buffer. In a single trip that is its own inbox, since the result would overwrite what
+ * is still being sent. */
+GDA_DEVICE uint64_t gda_partial_at(const struct gda_schedule *schedule, int level, uint64_t at)
+{
+    if (gda_is_one_trip(schedule, level))
+        return gda_inbox_at(schedule, level, schedule->levels[level].position);
+    return level > schedule->top ? at : schedule->partials_at + (at << schedule->wide);
 }
 
 /* Sends a chunk's messages of one hop. It follows a sync, and the release in the posting of each
@@ -254,8 +265,9 @@ GDA_OUTLINED gda_status gda_hop_send(const struct gda_inter_call *call, int numb
         int peer = call->neighbours[group->first + (uint32_t)other];
         struct gda_byte_range from = gda_message_of(schedule, hop, chunk, self, other);
         bool reduced = hop.direction == GDA_UP && gda_reduces(schedule);
-        uint64_t to = places.slot + (reduced ? gda_inbox_at(group, self) : from.at);
-        from.at = gda_is_one_trip(schedule, hop.level) ? to : places.slot + from.at;
+        uint64_t to = places.slot + (reduced ? gda_inbox_at(schedule, hop.level, self) : from.at);
+        from.at = places.slot + (reduced ? gda_partial_at(schedule, hop.level, from.at) : from.at);
+        from.bytes <<= reduced ? schedule->wide : 0;
         enum gda_arrival kind = (enum gda_arrival)hop.direction;
         bool signs = gda_sends_signature(schedule, hop, chunk, self, other);
         if (signs)
@@ -283,7 +295,7 @@ GDA_OUTLINED gda_status gda_hop_receive(const struct gda_inter_call *call, int n
     GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
         int other = entry + (entry >= self);
         int peer = call->neighbours[group->first + (uint32_t)other];
-        uint64_t bytes = gda_message_of(schedule, hop, chunk, other, self).bytes;
+        uint64_t bytes = gda_message_bytes(schedule, hop, chunk, other, self);
         bool signs = gda_sends_signature(schedule, hop, chunk, other, self);
         if (signs)
             status = gda_signature_check(

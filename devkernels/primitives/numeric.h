@@ -44,6 +44,23 @@ GDA_DEVICE uint64_t gda_narrow(gda_type type, uint64_t wide)
     return gda_is_float(type) ? gda_small_encode(type, (uint32_t)wide) : (uint8_t)wide;
 }
 
+/* Between teams, a partial sum of a mean of fp16 or fp8 is rounded as that type would round it, but
+ * keeps fp32's range. It is stored as an fp32 or a bf16, in twice the bytes. A sum below the type's
+ * normal numbers is exact already. */
+GDA_DEVICE gda_type gda_wide_type(gda_type type)
+{
+    return type == GDA_FLOAT16 ? GDA_FLOAT32 : GDA_BFLOAT16;
+}
+
+GDA_DEVICE uint32_t gda_wide_encode(gda_type type, uint32_t sum)
+{
+    unsigned places = 23 - gda_format_of(type).mantissa;
+    uint32_t rounded =
+        (sum & 0x7fffffff) > 0x7f800000 ? 0x7fc00000 : gda_round_off(sum, places) << places;
+
+    return type == GDA_FLOAT16 ? rounded : rounded >> 16;
+}
+
 /* A NaN loses to any number, and -0 is below +0. Equal numbers differ at most in their sign bit. */
 #define GDA_FLOAT_EXTREME(op, a, b, x, y)                                                          \
     ((x) == (y) ? ((op) == GDA_MIN ? (a) | (b) : (a) & (b))                                        \
@@ -113,15 +130,22 @@ GDA_DEVICE uint64_t gda_average(gda_type type, uint64_t sum, int32_t ranks)
 {
     if (type == GDA_FLOAT64)
         return gda_bits_of_double(gda_double_of(sum) / ranks);
-    if (gda_is_float(type)) {
-        uint32_t shift = GDA_SIZE_OF(type) < 4 ? (uint32_t)ranks >> GDA_DIVISOR_BITS : 0;
-        uint32_t divisor = gda_bits_of((float)(ranks - (int32_t)(shift << GDA_DIVISOR_BITS)));
-        return gda_bits_of(gda_float_of((uint32_t)sum) / gda_float_of(divisor - (shift << 23)));
-    }
+    if (gda_is_float(type))
+        return gda_bits_of(gda_float_of((uint32_t)sum) / (float)ranks);
     if (GDA_SIZE_OF(type) == 8)
         return gda_is_signed(type) ? (uint64_t)((int64_t)sum / ranks) : sum / (uint32_t)ranks;
     uint32_t wrapped = (uint32_t)gda_widen(type, sum);
     return gda_is_signed(type) ? (uint32_t)((int32_t)wrapped / ranks) : wrapped / (uint32_t)ranks;
+}
+
+/* The same for wide partial sums. Those of thousands of ranks can have been rounded up by so much
+ * that the mean of finite values would overflow. */
+GDA_DEVICE uint32_t gda_wide_average(gda_type type, uint32_t sum, int32_t ranks)
+{
+    uint32_t mean = (uint32_t)gda_average(type, sum, ranks), magnitude = mean & 0x7fffffff;
+    uint32_t largest = gda_bits_of(65504);
+
+    return magnitude > largest && magnitude < 0x7f800000 ? mean - magnitude + largest : mean;
 }
 
 /* The elements of one 8-byte word while they are reduced. */

@@ -114,6 +114,33 @@ GDA_DEVICE void reduce_tile(gda_type type, const struct gda_reduction *job,
         memcpy(operands->to[target] + at, to, count * GDA_SIZE_OF(type));
 }
 
+/* A sum whose sources or target are wide. `at` counts bytes of the type itself. */
+GDA_DEVICE void sum_wide_tile(gda_type type, const struct gda_reduction *job,
+                              const struct gda_operands *operands, uint64_t at, size_t count)
+{
+    alignas(64) char tiles[2][TILE * 4];
+    char *sum = tiles[0];
+
+    for (int source = 0; source < job->sources; source++) {
+        const char *from = gda_source(operands, job->stride, source);
+        if (job->op & GDA_WIDE_SOURCES)
+            widen(gda_wide_type(type), tiles[source > 0], from + 2 * at, count);
+        else
+            widen(type, tiles[source > 0], from + at, count);
+        if (source)
+            reduce_rows(type, GDA_SUM, sum, sum, tiles[1], 0, count);
+    }
+    if (job->op & GDA_WIDE_TARGETS) {
+        for (size_t i = 0; i < count; i++)
+            gda_element_store(gda_wide_type(type), operands->to[0] + 2 * at, i,
+                              gda_wide_encode(type, GDA_ELEMENT(32, sum, i)));
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
+        GDA_ELEMENT(32, sum, i) = gda_wide_average(type, GDA_ELEMENT(32, sum, i), job->divisor);
+    narrow(type, operands->to[0] + at, sum, count);
+}
+
 /* The processor's own prefetcher starts afresh on each page of each stream. */
 GDA_DEVICE void prefetch(const struct gda_reduction *job, const struct gda_operands *operands,
                          uint64_t at, uint64_t bytes)
@@ -136,8 +163,11 @@ GDA_DEVICE void reduce(gda_type type, const struct gda_reduction *reduction,
     for (uint64_t at = start; at < end; at += whole) {
         if (at < last)
             prefetch(&job, operands, at + AHEAD, whole);
-        reduce_tile(type, &job, operands, at,
-                    (end - at < whole ? end - at : whole) / GDA_SIZE_OF(type));
+        size_t count = (end - at < whole ? end - at : whole) / GDA_SIZE_OF(type);
+        if (GDA_HAS_SHORT_RANGE(type) && job.op & GDA_WIDE_OPERANDS)
+            sum_wide_tile(type, &job, operands, at, count);
+        else
+            reduce_tile(type, &job, operands, at, count);
     }
 }
 

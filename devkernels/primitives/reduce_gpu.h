@@ -223,6 +223,55 @@ GDA_DEVICE void gda_reduce_rest(gda_type type, const struct gda_tiles *tiles)
     }
 }
 
+/* Adds a source's elements, a warp's width apart. Those past the end repeat the last. */
+template <int unroll>
+GDA_DEVICE void gda_add_elements(gda_type type, const char *from, uint32_t first, uint32_t count,
+                                 float *sums)
+{
+    GDA_ASSUME_GLOBAL(from);
+    GDA_UNROLL
+    for (int i = 0; i < unroll; i++)
+        sums[i] += gda_float_of((uint32_t)gda_widen(
+            type, gda_element_load(type, from, min(first + i * GDA_WARP, count - 1))));
+}
+
+/* A sum whose sources or target are wide. The chunk is the whole work. */
+GDA_DEVICE void gda_sum_wide(gda_type type, const struct gda_tiles *tiles)
+{
+    const struct gda_reduction job = tiles->work->reduction;
+    const uint32_t count = (uint32_t)tiles->chunk.span / GDA_SIZE_OF(type), unroll = 16;
+    char *to = gda_tiles_target(tiles, 0);
+
+    GDA_NO_UNROLL
+    for (uint32_t first = tiles->partition.part * unroll * GDA_WARP + threadIdx.x % GDA_WARP;
+         first < count; first += tiles->partition.parts * unroll * GDA_WARP) {
+        float sums[unroll];
+        GDA_UNROLL
+        for (uint32_t i = 0; i < unroll; i++)
+            sums[i] = -0.0F;
+        GDA_NO_UNROLL
+        for (int source = 0; source < job.sources; source++) {
+            const char *from = gda_tiles_source(tiles, source);
+            if (job.op & GDA_WIDE_SOURCES)
+                gda_add_elements<unroll>(gda_wide_type(type), from, first, count, sums);
+            else
+                gda_add_elements<unroll>(type, from, first, count, sums);
+        }
+        GDA_NO_UNROLL
+        for (uint32_t at = first; at < min(count, first + unroll * GDA_WARP); at += GDA_WARP) {
+            uint32_t sum = gda_bits_of(sums[0]);
+            if (job.op & GDA_WIDE_TARGETS)
+                gda_element_store(gda_wide_type(type), to, at, gda_wide_encode(type, sum));
+            else
+                gda_element_store(type, to, at,
+                                  gda_narrow(type, gda_wide_average(type, sum, job.divisor)));
+            GDA_UNROLL
+            for (uint32_t next = 1; next < unroll; next++)
+                sums[next - 1] = sums[next];
+        }
+    }
+}
+
 /* An outlined function takes a gda_tiles field by field, since a struct would go through memory. */
 #define GDA_TILES_PARAMETERS                                                                       \
     unsigned number, uint64_t at, uint64_t span, uint32_t slot_at, uint32_t part, uint32_t parts,  \
@@ -241,6 +290,10 @@ GDA_OUTLINED void gda_reduce_any(GDA_TILES_PARAMETERS, enum gda_reduce_extent ex
     switch (tiles.work->reduction.type) {
 #define GDA_CASE(type)                                                                             \
     case type:                                                                                     \
+        if (GDA_HAS_SHORT_RANGE(type) && tiles.work->reduction.op & GDA_WIDE_OPERANDS) {           \
+            gda_sum_wide(type, &tiles);                                                            \
+            break;                                                                                 \
+        }                                                                                          \
         if (extent == GDA_ALL_BYTES)                                                               \
             gda_reduce_vectors<2, GDA_SIZE_OF(type) == 1 ? 1 : 4>(type, tiles.work->reduction.op,  \
                                                                   &tiles);                         \

@@ -19,7 +19,7 @@ struct gda_reduction {
     uint64_t bytes;
     uint32_t stride; /* if not 0, the sources lie this far apart, and only the first is listed */
     int32_t sources, targets;
-    int32_t divisor; /* 0 except in an average; see GDA_DIVISOR */
+    int32_t divisor; /* 0 except in an average */
     uint32_t op;
     gda_type type;
 };

@@ -69,6 +69,21 @@ static void a_tail_of_any_length_stops_at_its_end(void)
             check((gda_type)type, (int)(count % REFERENCE_OPS), RANKS, count);
 }
 
+/* Two groups of 4,101 ranks, whose partial sums have been rounded up. */
+static void the_mean_of_many_large_values_is_finite(void)
+{
+    uint32_t partial = gda_wide_encode(GDA_FLOAT16, gda_bits_of(4101 * 65504.0F));
+    uint32_t sums[] = {partial, partial | 0x80000000U, gda_bits_of(INFINITY)};
+    uint16_t means[3];
+    struct gda_operands wide = {.from = {(char *)sums, (char *)sums}, .to = {(char *)means}};
+
+    reducer(&(struct gda_reduction){sizeof means, 0, 2, 1, 2 * 4101, GDA_SUM | GDA_WIDE_SOURCES,
+                                    GDA_FLOAT16},
+            &wide, 0, sizeof means);
+    CU_ASSERT(gda_float_of(partial) / 4101 >= 65520);
+    CU_ASSERT(means[0] == 0x7bff && means[1] == 0xfbff && means[2] == 0x7c00);
+}
+
 /* Whether the fp32 magnitudes from `first` to `last` round to `code`, with either sign. */
 static bool all_round_to(gda_type type, uint32_t first, uint32_t last, uint32_t code, uint32_t step)
 {
@@ -118,6 +133,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(corner_values_match_the_reference),
         TEST(every_small_float_converts_both_ways),
+        TEST(the_mean_of_many_large_values_is_finite),
         TEST(a_tail_of_any_length_stops_at_its_end),
     };
     const char *name = argc > 1 ? argv[1] : "";

@@ -1,4 +1,5 @@
 /* What crosses between teams, and communicators that are only parts of a job. */
+#include <math.h>
 #include <sys/param.h>
 
 #include "tests/collectives/rig.h"
@@ -159,6 +160,94 @@ static void the_mean_of_equal_values_is_that_value(void)
     rig_run((struct rig){4, average_large_values, .team_size = 2});
     rig_run((struct rig){5, average_large_values, .team_size = 4});
     rig_run((struct rig){10, average_large_values, .team_size = 2, .radix = 2});
+}
+
+#define MEANS 3001
+
+/* The ranks' inputs of one element lie near one exponent: the lowest, the highest or any. */
+static uint64_t mean_input(gda_type type, int rank, uint64_t index)
+{
+    unsigned bits = 8 * (unsigned)reference_size(type);
+    uint64_t sign = UINT64_C(1) << (bits - 1), spread = bits == 8 ? 24 : 4096;
+    uint64_t top = reference_from_double(type, 65504) - spread;
+    uint64_t own = reference_random(type, (uint64_t)rank, index);
+    uint64_t bases[] = {0, top, reference_random(type, 1000, index) % top};
+
+    return (bases[index % 3] + own % (spread + 1)) | (index % 2 ? own >> 32 & sign : 0);
+}
+
+/* As release 0.1.0 made it: the mean of the teams' sums, each rounded to the type. False if one of
+ * those may have overflowed. */
+static bool released_mean(const struct rank *self, gda_type type, const uint64_t *inputs,
+                          uint64_t *mean)
+{
+    int most = self->comm->boot.largest_team, teams = 0;
+    uint64_t sums[GDA_MAX_TEAM];
+    double largest = reference_to_double(type, reference_from_double(type, 65504));
+    bool fits = true;
+
+    for (int first = 0; first < self->size; first += most, teams++) {
+        sums[teams] =
+            reference_reduce(type, GDA_SUM, inputs + first, NULL, MIN(most, self->size - first), 1);
+        fits &= fabs(reference_to_double(type, sums[teams])) < largest;
+    }
+    *mean = reference_reduce(type, GDA_AVG, sums, NULL, teams, self->size);
+    return fits;
+}
+
+static void check_means(const struct rank *self, gda_type type, const char *values, uint64_t first,
+                        uint64_t count)
+{
+    struct reference_teams teams = {self->comm->boot.team_of, self->size,
+                                    (int)self->comm->collectives.limits.shape.radix};
+    uint64_t inputs[GDA_MAX_TEAM], room[GDA_MAX_TEAM], wrong = 0, released = 0;
+    size_t size = reference_size(type);
+
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t got = 0, mean;
+        memcpy(&got, values + i * size, size);
+        for (int rank = 0; rank < self->size; rank++)
+            inputs[rank] = mean_input(type, rank, first + i);
+        wrong += got != reference_reduce_teams(type, GDA_AVG, inputs, inputs, teams, room) ||
+                 !isfinite(reference_to_double(type, got));
+        if (!teams.radix && released_mean(self, type, inputs, &mean)) {
+            wrong += got != mean;
+            released++;
+        }
+    }
+    CHECK(wrong == 0 && (teams.radix || (released > count / 2 && released < count)));
+}
+
+/* The second round takes many chunks. */
+static void average_any_values(struct rank *self)
+{
+    static const gda_type types[] = {GDA_FLOAT16, GDA_FLOAT8_E4M3, GDA_FLOAT8_E5M2};
+    char *data = stage_window(self, 2 * MEANS), values[2 * MEANS];
+
+    for (size_t i = 0; i < 4 * COUNT_OF(types); i++) {
+        gda_type type = types[i / 2 % COUNT_OF(types)];
+        size_t size = reference_size(type), count = i % 2 ? MEANS / (size_t)self->size : MEANS;
+        if (i == 2 * COUNT_OF(types))
+            rig_shrink(self);
+        for (size_t at = 0; at < MEANS; at++)
+            memcpy(values + at * size, &(uint64_t){mean_input(type, self->rank, at)}, size);
+        ranks_copy(self, data, values, MEANS * size);
+        ranks_barrier();
+        uint64_t first = i % 2 * count * (uint64_t)self->rank;
+        MUST((i % 2 ? gda_reduce_scatter : gda_all_reduce)(data, data + first * size, count, type,
+                                                           GDA_AVG, self->comm, self->stream));
+        MUST(gda_comm_sync(self->comm, self->stream));
+        ranks_barrier();
+        ranks_copy(self, values, data + first * size, count * size);
+        check_means(self, type, values, first, count);
+    }
+}
+
+static void a_mean_fits_and_keeps_the_released_bits(void)
+{
+    rig_run((struct rig){4, average_any_values, .team_size = 2});
+    rig_run((struct rig){7, average_any_values, .team_size = 3});
+    rig_run((struct rig){5, average_any_values, .radix = 2});
 }
 
 struct usage {
@@ -332,6 +421,7 @@ int main(int argc, char **argv)
         TEST(a_barrier_covers_puts_to_other_teams),
         TEST(a_barrier_opens_with_a_signature),
         TEST(the_mean_of_equal_values_is_that_value),
+        TEST(a_mean_fits_and_keeps_the_released_bits),
         TEST(a_call_connects_and_sends_what_its_plan_says),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_split_has_collectives_of_its_own),
