@@ -38,9 +38,10 @@ struct gda_collectives {
     gda_dev_pipes pipes;
     size_t list_at; /* the control word where a long list of transfers starts */
 
-    int *neighbours; /* of the schedules between teams */
-    size_t neighbour_count;
-    int *member_of; /* by rank, in the same allocation */
+    /* Between teams, in one allocation. The ranks are those that the two algorithms connect. */
+    struct gda_seat *seats; /* by rank */
+    int *neighbours, *rail_peers;
+    size_t neighbour_count, rail_peer_count;
 
     struct gda_block tables, activity;
     uint64_t bytes, mapped_bytes; /* for gda_activity and gda_progress */

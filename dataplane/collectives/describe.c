@@ -50,7 +50,7 @@ struct gda_schedule gda_described_schedule(const struct gda_limits *limits,
     bool exchanges = call->func == GDA_FUNC_ALL_TO_ALL;
 
     return gda_schedule_of(limits, &(struct gda_inter_request){
-                                       call->func, exchanges ? 0 : call->bytes, .self = {team, 0}});
+                                       call->func, exchanges ? 0 : call->bytes, .self.team = team});
 }
 
 static bool are_neighbours(const struct gda_levels *levels, unsigned one, unsigned other)
@@ -151,18 +151,20 @@ static void find_busiest(const struct gda_limits *limits, const struct gda_descr
     }
 }
 
-/* Every block sends every rank of the other teams a chunk, if only for its head, and a receipt. */
-static void add_pairs(const struct gda_described_call *call, const struct gda_plan *plan,
-                      unsigned channels, struct gda_plan_summary *summary)
+/* A block sends each other team at least one chunk, which is a bare signal if it is empty. */
+static void add_pairs(const struct gda_limits *limits, const struct gda_described_call *call,
+                      const struct gda_plan *plan, struct gda_plan_summary *summary)
 {
-    uint64_t whole = call->bytes / plan->chunk, rest = call->bytes % plan->chunk;
-    uint64_t chunks = MAX(whole + (rest > 0), plan->blocks), peers = summary->peers;
+    uint64_t whole = call->bytes / plan->chunk, rest = roundup(call->bytes % plan->chunk, 16);
+    uint64_t chunks = whole + (rest > 0), cells = limits->shape.largest;
+    unsigned others = limits->shape.teams - 1, channels = MAX(call->options->channels, 1);
 
-    add_messages(&summary->traffic, GDA_SLOT_HEAD + plan->chunk, whole * peers, channels);
-    add_messages(&summary->traffic, GDA_SLOT_HEAD + rest, (rest > 0) * peers, channels);
-    add_messages(&summary->traffic, GDA_SLOT_HEAD, (chunks - whole - (rest > 0)) * peers, channels);
-    summary->traffic.signals += chunks * peers;
-    summary->chunks = howmany(chunks, plan->blocks);
+    add_messages(&summary->traffic, cells * plan->chunk, whole * others, channels);
+    add_messages(&summary->traffic, cells * rest, others, channels);
+    summary->traffic.signals += (plan->blocks - MIN(chunks, plan->blocks)) * others;
+    summary->chunks = MAX(howmany(chunks, plan->blocks), 1);
+    /* The members beyond the smallest team's meet its last one in the ring of teams. */
+    summary->peers = others + limits->shape.largest - limits->shape.fewest;
 }
 
 unsigned gda_describe(const struct gda_described_call *call, struct gda_plan_summary *summary)
@@ -188,13 +190,12 @@ unsigned gda_describe(const struct gda_described_call *call, struct gda_plan_sum
         summary->groups[level] = limits.levels.most[level];
     summary->chunks = gda_described_schedule(&limits, call, 0).chunks;
     find_busiest(&limits, call, channels, summary);
-    if (exchanges || call->func == GDA_FUNC_BARRIER)
-        summary->peers = limits.shape.ranks - limits.shape.fewest;
     if (exchanges) {
         summary->traffic.signals /= gda_described_schedule(&limits, call, 0).blocks;
         summary->traffic.signals *= plan.blocks;
-        add_pairs(call, &plan, channels, summary);
+        add_pairs(&limits, call, &plan, summary);
     } else if (call->func == GDA_FUNC_BARRIER) {
+        summary->peers = limits.shape.ranks - limits.shape.fewest;
         summary->traffic.signals += summary->traffic.signals + (uint64_t)summary->peers * channels;
     }
     return plan.kernel;

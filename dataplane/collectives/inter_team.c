@@ -1,5 +1,6 @@
 /* Turns the levels of teams into tables of ranks, and connects those that a collective needs. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "dataplane/collectives/collectives.h"
 
@@ -21,19 +22,23 @@ static void sort_ranks(struct gda_collectives *state, struct team_table table)
     const struct gda_bootstrap *boot = state->boot;
 
     for (int rank = 0; rank < boot->size; rank++)
-        state->member_of[rank] = table.first[boot->team_of[rank] + 1]++;
+        state->seats[rank].member = (uint16_t)table.first[boot->team_of[rank] + 1]++;
     for (int team = 0; team < boot->teams; team++)
         table.first[team + 1] += table.first[team];
-    for (int rank = 0; rank < boot->size; rank++)
-        table.ranks[table.first[boot->team_of[rank]] + state->member_of[rank]] = rank;
+    for (int rank = 0; rank < boot->size; rank++) {
+        struct gda_seat *seat = &state->seats[rank];
+        const int *first = &table.first[boot->team_of[rank]];
+        seat->team = (uint32_t)boot->team_of[rank];
+        seat->members = (uint16_t)(first[1] - first[0]);
+        table.ranks[*first + seat->member] = rank;
+    }
 }
 
 static void list_neighbours(struct gda_collectives *state, struct team_table table,
                             int32_t *by_position)
 {
-    const struct gda_bootstrap *boot = state->boot;
     const struct gda_levels *levels = &state->limits.levels;
-    struct gda_seat self = {(unsigned)boot->team_of[boot->rank], (unsigned)boot->member};
+    struct gda_seat self = state->inter.seat;
     struct gda_team_path path = gda_team_path_of(levels, self.team);
     struct gda_schedule schedule = gda_schedule_of(
         &state->limits, &(struct gda_inter_request){GDA_FUNC_BARRIER, .self = self});
@@ -64,35 +69,58 @@ static void list_slice_owners(const struct gda_limits *limits, struct team_table
     }
 }
 
+static void list_rail_peers(struct gda_collectives *state, struct team_table table,
+                            int32_t *by_team)
+{
+    struct gda_seat self = state->inter.seat;
+
+    for (unsigned team = 0; team < state->limits.shape.teams; team++) {
+        by_team[team] = team == self.team ? -1 : rank_in(table, (int)team, self.member);
+        if (by_team[team] >= 0)
+            state->rail_peers[state->rail_peer_count++] = by_team[team];
+    }
+}
+
+/* The kernels' tables are neighbours | slice owners | rail peers | seats. */
 gda_status gda_inter_team_open(struct gda_collectives *state)
 {
     const struct gda_limits *limits = &state->limits;
     struct gda_inter_call *inter = &state->inter;
-    size_t ranks = limits->shape.ranks, positions = limits->levels.first[limits->levels.top + 1];
-    size_t entries =
+    size_t ranks = limits->shape.ranks, teams = limits->shape.teams;
+    size_t positions = limits->levels.first[limits->levels.top + 1];
+    size_t peers_at =
         positions + (size_t)gda_passes(limits) * limits->levels.pieces * limits->shape.fewest;
-    int32_t *tables = calloc(entries + ranks + limits->shape.teams + 1, sizeof *tables);
+    size_t seats_at = peers_at + teams, seat_bytes = ranks * sizeof *state->seats;
+    size_t entries = seats_at + seat_bytes / sizeof(int32_t);
+    int32_t *tables = calloc(entries + ranks + teams + 1, sizeof *tables);
 
-    state->neighbours = calloc(positions + ranks, sizeof *state->neighbours);
-    if (!tables || !state->neighbours) {
+    state->seats = malloc(seat_bytes + (positions + teams) * sizeof(int));
+    if (!tables || !state->seats) {
         free(tables);
         return gda_out_of_memory();
     }
     struct team_table table = {tables + entries, tables + entries + ranks};
-    state->member_of = state->neighbours + positions;
+    state->neighbours = (int *)(state->seats + ranks);
+    state->rail_peers = state->neighbours + positions;
     sort_ranks(state, table);
+    inter->seat = state->seats[state->boot->rank];
     list_neighbours(state, table, tables);
     list_slice_owners(limits, table, tables + positions);
+    list_rail_peers(state, table, tables + peers_at);
+    memcpy(tables + seats_at, state->seats, seat_bytes);
     gda_status status = gda_upload(state->device, tables, entries * sizeof *tables, &state->tables);
     free(tables);
     GDA_TRY(status);
 
     inter->neighbours = (const int32_t *)state->tables.base;
     inter->slice_owners = inter->neighbours + positions;
+    inter->rail_peers = inter->neighbours + peers_at;
+    inter->seats = (const struct gda_seat *)(inter->neighbours + seats_at);
     inter->block_bytes = gda_inter_block_bytes(limits);
     inter->signature_set_bytes = gda_signature_set_bytes(limits);
     inter->pairs_at = limits->staged_blocks * inter->block_bytes;
-    inter->pair_bytes = GDA_SLOT_HEAD + limits->all_to_all_chunk;
+    inter->pair_bytes = limits->shape.largest * (GDA_CELL_HEAD + limits->all_to_all_chunk);
+    inter->teams = limits->shape.teams;
     return GDA_OK;
 }
 
@@ -104,7 +132,9 @@ gda_status gda_inter_team_connect(struct gda_collectives *state, enum gda_func f
     if (exchanges && !state->limits.all_to_all_chunk)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%d ranks are too many to stage for",
                         state->boot->size);
-    if (exchanges || func == GDA_FUNC_BARRIER)
+    if (exchanges)
+        return gda_net_connect(state->rma->net, state->rail_peers, state->rail_peer_count);
+    if (func == GDA_FUNC_BARRIER)
         return gda_net_connect_all(state->rma->net);
     return gda_net_connect(state->rma->net, state->neighbours, state->neighbour_count);
 }

@@ -216,12 +216,6 @@ static void fill_large(const struct gda_collectives *state, const struct gda_che
                                               parts->flags & GDA_PACK_OFFSETS};
 }
 
-static struct gda_seat seat_of(const struct gda_collectives *state, int rank)
-{
-    return (struct gda_seat){(unsigned)state->boot->team_of[rank],
-                             (unsigned)state->member_of[rank]};
-}
-
 /* An all-to-all uses the schedule only to compare signatures. */
 static void fill_inter(const struct gda_collectives *state, const struct gda_checked_call *call,
                        const struct gda_plan *plan, struct gda_inter_call *inter)
@@ -230,8 +224,8 @@ static void fill_inter(const struct gda_collectives *state, const struct gda_che
     struct gda_inter_request request = {
         .func = collective->func,
         .bytes = plan->kernel == GDA_KERNEL_PAIRWISE ? 0 : call->bytes,
-        .self = seat_of(state, state->boot->rank),
-        .root = seat_of(state, collective->root),
+        .self = inter->seat,
+        .root = state->seats[collective->root],
         .averages = inter->common.op == GDA_AVG,
         .type = collective->type,
     };

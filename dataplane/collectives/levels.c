@@ -13,7 +13,6 @@
  * finer. A long call is, or a few owners would carry more than their share. */
 #define LEAST_MESSAGE (8 * KIB)
 #define LEAST_UPPER_PART 512U
-#define BLOCK_MESSAGE (32 * KIB) /* what each message has before a call takes another block */
 /* A single trip sends the whole input to each of the group, so both must be small. */
 #define ONE_TRIP_TEAMS 8U
 #define ONE_TRIP_BYTES (64 * KIB)
@@ -273,7 +272,7 @@ unsigned gda_schedule_blocks(const struct gda_limits *limits, enum gda_func func
 
     if (limits->shape.fixed_blocks)
         return limits->blocks;
-    return (unsigned)MIN(MAX(part / BLOCK_MESSAGE, 1), limits->blocks);
+    return (unsigned)MIN(MAX(part / GDA_BLOCK_MESSAGE, 1), limits->blocks);
 }
 
 struct gda_schedule gda_schedule_of(const struct gda_limits *limits,

@@ -3,6 +3,9 @@
 
 #include "devkernels/launch/collectives.h"
 
+/* What each message has before a call takes another block. */
+#define GDA_BLOCK_MESSAGE 32768U
+
 /* Each level cuts the teams, or the groups of the level below, into the fewest runs that are no
  * longer than the radix. The runs are as equal as can be, so their sizes differ by at most one. */
 struct gda_levels {
@@ -28,11 +31,6 @@ unsigned gda_neighbour_team(const struct gda_levels *levels, struct gda_team_pat
                             unsigned position);
 /* The team whose slices a piece of the rails' buffers holds in a pass, or -1. */
 int gda_team_of_piece(const struct gda_levels *levels, unsigned pass, unsigned piece);
-
-/* A rank, by its team and its place there. */
-struct gda_seat {
-    unsigned team, member;
-};
 
 struct gda_limits;
 

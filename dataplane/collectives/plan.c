@@ -94,6 +94,22 @@ static void size_pipeline(const struct gda_limits *limits, enum gda_func func,
     plan->chunk *= GDA_SLOT_CHUNKS(members) / chunks;
 }
 
+/* A call takes another block once each has long messages, or much to copy. Its chunks are equal. */
+static void size_pairwise(const struct gda_limits *limits, uint64_t slice, struct gda_plan *plan)
+{
+    uint64_t longest = MIN(slice, UINT32_MAX);
+    uint64_t wanted = MAX(longest * limits->shape.largest / GDA_BLOCK_MESSAGE,
+                          longest * limits->shape.ranks >> 20);
+
+    plan->kernel = GDA_KERNEL_PAIRWISE;
+    plan->blocks = MIN(limits->blocks, limits->all_to_all_blocks);
+    if (!limits->shape.fixed_blocks)
+        plan->blocks = (unsigned)MIN(MAX(wanted, 1), plan->blocks);
+    uint64_t share = MAX(howmany(longest, plan->blocks), 1);
+    plan->chunk =
+        (unsigned)roundup(howmany(share, howmany(share, MAX(limits->all_to_all_chunk, 1))), 16);
+}
+
 static struct gda_plan large(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
 {
     bool exchanges = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;
@@ -110,10 +126,7 @@ static struct gda_plan large(const struct gda_limits *limits, enum gda_func func
     if (limits->shape.teams == 1) {
         size_pipeline(limits, func, &plan);
     } else if (exchanges) {
-        plan.kernel = GDA_KERNEL_PAIRWISE;
-        plan.blocks = MIN(plan.blocks, limits->all_to_all_blocks);
-        uint64_t share = MIN(slice / plan.blocks, limits->all_to_all_chunk);
-        plan.chunk = (unsigned)MIN(roundup(share + 1, 256), limits->all_to_all_chunk);
+        size_pairwise(limits, slice, &plan);
     } else {
         plan.kernel = GDA_KERNEL_HIERARCHICAL;
         plan.blocks = gda_schedule_blocks(limits, func, bytes);

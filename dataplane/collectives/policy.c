@@ -49,6 +49,13 @@ static unsigned fit(struct gda_shape shape, uint64_t wanted, uint64_t count, uns
     return (unsigned)(room < 256 ? room / 64 * 64 : room / 256 * 256);
 }
 
+/* Of an all-to-all between teams. */
+static uint64_t cells_of(const struct gda_limits *limits)
+{
+    return UINT64_C(2) * GDA_PAIR_SLOTS * limits->all_to_all_blocks * (limits->shape.teams - 1) *
+           limits->shape.largest;
+}
+
 /* The budgets in these two add up to less than GDA_STAGING_LIMIT. */
 static void size_chunks(struct gda_limits *limits)
 {
@@ -68,12 +75,15 @@ static void size_chunks(struct gda_limits *limits)
     limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, 8 * MIB);
     gda_size_slots(limits);
 
-    /* An all-to-all of many ranks needs the staging more than it needs the blocks. */
-    while (blocks > 1 && blocks * ranks > 16 * KIB)
+    /* An all-to-all needs long messages more than it needs the blocks. Four keep up with a NIC. */
+    blocks = shape.fixed_blocks ? blocks : MIN(blocks, 4);
+    while (blocks > 1 && blocks * ranks > 2 * KIB)
         blocks /= 2;
-    unsigned chunk = fit(shape, 256 * KIB, limits->staged_blocks * shape.largest, 0, 8 * MIB);
+    unsigned chunk =
+        fit(shape, 256 * KIB, limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest, 0, 8 * MIB);
     limits->all_to_all_blocks = (unsigned)blocks;
-    limits->all_to_all_chunk = fit(shape, chunk, blocks * 2 * ranks, GDA_SLOT_HEAD, 12 * MIB);
+    limits->all_to_all_chunk = fit(shape, chunk, cells_of(limits), GDA_CELL_HEAD,
+                                   12 * MIB * MIN(howmany(shape.teams, 16), 4));
 }
 
 /* The same for a pipe's ring, which on the host too holds a buffered send if there is room. */
@@ -155,12 +165,12 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     }
     uint64_t pair_chunk = limits->all_to_all_chunk;
     areas.intra_block = roundup(MAX(UINT64_C(2) * limits->shape.fewest * limits->chunk,
-                                    limits->shape.members * pair_chunk) +
+                                    GDA_PAIR_SLOTS * limits->shape.members * pair_chunk) +
                                     (pair_chunk ? parts : 0),
                                 128);
     areas.inter_block = gda_inter_block_bytes(limits);
     if (pair_chunk)
-        areas.inter_pairs = 2 * ranks * limits->all_to_all_blocks * (GDA_SLOT_HEAD + pair_chunk);
+        areas.inter_pairs = cells_of(limits) * (GDA_CELL_HEAD + pair_chunk);
     areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
     return areas;
 }

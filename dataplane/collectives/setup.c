@@ -117,7 +117,7 @@ void gda_collectives_close(struct gda_collectives *state)
     gda_trace_free(state->trace);
     gda_pinned_free(state->device->backend, &state->activity);
     gda_device_free(state->device, &state->tables);
-    free(state->neighbours);
+    free(state->seats);
     free(state->premuls);
 }
 

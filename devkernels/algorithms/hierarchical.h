@@ -10,16 +10,6 @@
 
 #include "devkernels/primitives/net_fifo.h"
 
-/* A team of one has nobody to wait for. The count still picks the staging's half. */
-GDA_DEVICE gda_status gda_hierarchical_barrier(struct gda_call_state *state,
-                                               enum gda_barrier_order order)
-{
-    if (state->call->comm.members > 1)
-        return gda_team_barrier(state, order);
-    state->barriers++;
-    return GDA_OK;
-}
-
 /* Where a piece of a rail's buffer lies in a whole buffer. */
 GDA_DEVICE struct gda_byte_range gda_piece_of(const struct gda_inter_call *call,
                                               struct gda_rail_chunk chunk, uint32_t piece, int rail)
@@ -133,7 +123,7 @@ GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
     for (uint32_t first = 0; first < schedule->pieces; first += schedule->batch) {
         if (staged && (chunk.index || first)) {
             gda_hierarchical_stage(call, chunk, first, state->barriers + 1);
-            gda_status status = gda_hierarchical_barrier(state, GDA_RELEASE);
+            gda_status status = gda_inter_team_barrier(state, GDA_RELEASE);
             if (status != GDA_OK)
                 return status;
         }
@@ -177,12 +167,12 @@ GDA_DEVICE gda_status gda_team_spread(const struct gda_inter_call *call,
     bool to_others = gda_has_slices(schedule) ? call->large.common.comm.members > schedule->rails
                                               : schedule->root_member >= 0;
     gda_status status =
-        to_others && schedule->has_credits ? gda_hierarchical_barrier(state, GDA_RELEASE) : GDA_OK;
+        to_others && schedule->has_credits ? gda_inter_team_barrier(state, GDA_RELEASE) : GDA_OK;
 
     if (status != GDA_OK)
         return status;
     gda_hierarchical_push(call, chunk, places);
-    return to_others ? gda_hierarchical_barrier(state, GDA_RELEASE) : GDA_OK;
+    return to_others ? gda_inter_team_barrier(state, GDA_RELEASE) : GDA_OK;
 }
 
 /* Reduces the group's partials of the part that this rank owns, in the order of their positions. */
@@ -258,14 +248,14 @@ GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
                                        struct gda_call_state *state, struct gda_rail_chunk chunk,
                                        struct gda_places places)
 {
-    gda_status status = gda_hierarchical_barrier(state, GDA_RELEASE);
+    gda_status status = gda_inter_team_barrier(state, GDA_RELEASE);
 
     if (status != GDA_OK)
         return status;
     gda_hierarchical_gather(call, chunk, places);
     if (!call->schedule.has_credits)
         return GDA_OK;
-    status = gda_hierarchical_barrier(state, GDA_READS_DONE);
+    status = gda_inter_team_barrier(state, GDA_READS_DONE);
     return status == GDA_OK ? gda_fifo_credits(call, GDA_SEND_CREDITS) : status;
 }
 
@@ -325,7 +315,7 @@ GDA_DEVICE gda_status gda_barrier_of_teams(const struct gda_inter_call *call,
         if (status == GDA_OK && !round && !state->block)
             status = gda_await_puts(&call->large.common);
         if (status == GDA_OK)
-            status = gda_hierarchical_barrier(state, GDA_RELEASE);
+            status = gda_inter_team_barrier(state, GDA_RELEASE);
     }
     return status;
 }
@@ -333,13 +323,9 @@ GDA_DEVICE gda_status gda_barrier_of_teams(const struct gda_inter_call *call,
 GDA_DEVICE gda_status gda_hierarchical_open(const struct gda_inter_call *call,
                                             struct gda_call_state *state)
 {
-    const gda_dev_comm *comm = &call->large.common.comm;
     /* No member writes to another's output. */
     struct gda_peer_pointers unmapped = {NULL, 0, 0};
 
-    GDA_EACH_ENTRY (rail, call->schedule.rails)
-        gda_smem()->large.net_bases[rail] = (char *)gda_peer_pointer(
-            gda_channel_to(comm, gda_member_of(comm, rail).rank, 0), gda_at(call->window, 0), 0);
     state->barriers++;
     if (gda_reduces(&call->schedule))
         gda_hierarchical_stage(call, gda_rail_chunk_at(&call->schedule, state->block, 0), 0,

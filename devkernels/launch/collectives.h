@@ -16,6 +16,7 @@
 /* A block's counters have a line each, in front of the packet buffers. */
 #define GDA_COUNTERS_AT(buffers_at, block) ((buffers_at) - GDA_LINE * ((block) + 1))
 #define GDA_FIFO_TURNS_AT(buffers_at, block) (GDA_COUNTERS_AT(buffers_at, block) + 2)
+#define GDA_PAIR_TURNS_AT(buffers_at, block) (GDA_COUNTERS_AT(buffers_at, block) + 3)
 
 /* Flags repeat after twice this many calls, so packets are cleared whenever this many have run. */
 #define GDA_CLEAR_PERIOD (UINT64_C(1) << 30)
@@ -114,7 +115,7 @@ struct gda_part_range {
  * Each block has staging of its own. In the control words, with one team and with several:
  *
  *   slot[GDA_PIPELINE_SLOTS], each with inputs[member] and results[member] | part range[rank]
- *   2 halves, each with inputs[rail], or an all-to-all's inputs[member] | part range[rank]
+ *   2 halves, each with inputs[rail], or an all-to-all's inputs[slot][member] | part range[rank]
  */
 #define GDA_PIPELINE_SLOTS 4U
 /* The vectors that a lane of a short sum loads at once, and so the most members that it has. */
@@ -168,14 +169,21 @@ struct gda_large_call {
  * Between teams, the net window holds:
  *
  *   for each block      signatures[set][neighbour] | small slot[2] | slot[]
- *   then for each       an all-to-all's from[rank] | to[rank], each a head and a chunk
+ *   then for each       an all-to-all's slots, each with from[other team] | to[other team]
  *
  * A slot of the first kind is a rail buffer, and then an inbox for each level.
  */
 #define GDA_NET_BLOCKS 16U
 #define GDA_SIGNATURE_SETS 4U
 #define GDA_SIGNATURE_BYTES 32U
-#define GDA_SLOT_HEAD 64U
+#define GDA_PAIR_SLOTS 4U
+#define GDA_CELL_HEAD 32U
+
+/* A rank's team, its place there and the team's size. */
+struct gda_seat {
+    uint32_t team;
+    uint16_t member, members;
+};
 
 struct gda_inter_call {
     union {
@@ -186,7 +194,13 @@ struct gda_inter_call {
     gda_dev_window window;
     const int32_t *neighbours;   /* the ranks of each level's group */
     const int32_t *slice_owners; /* by pass, piece and rail: a rank, or -1 */
-    uint64_t block_bytes, signature_set_bytes, pairs_at, pair_bytes;
+    uint64_t block_bytes, signature_set_bytes;
+    /* For an all-to-all: */
+    const int32_t *rail_peers;    /* by team: the rank with this one's place, or -1 */
+    const struct gda_seat *seats; /* by rank */
+    struct gda_seat seat;
+    uint64_t pairs_at;
+    uint32_t pair_bytes, teams;
 };
 
 #define GDA_LAUNCH_TRANSFERS 64

@@ -30,8 +30,12 @@ GDA_DEVICE const struct gda_inter_call *gda_inter_team_begin(const struct gda_in
                                                              struct gda_call_state *state)
 {
     struct gda_large_smem *large = &gda_smem()->large;
+    const gda_dev_comm *comm = &call->large.common.comm;
     struct gda_peer_pointers send = gda_pointers_now(call->large.send);
 
+    GDA_EACH_ENTRY (member, comm->members)
+        large->net_bases[member] = (char *)gda_peer_pointer(
+            gda_channel_to(comm, gda_member_of(comm, member).rank, 0), gda_at(call->window, 0), 0);
     if (GDA_SLOW_ARGUMENTS) {
         GDA_EACH_ENTRY (word, (int)(sizeof *call / sizeof(gda_any_word)))
             ((gda_any_word *)&large->call)[word] = ((const gda_any_word *)call)[word];
@@ -44,6 +48,16 @@ GDA_DEVICE const struct gda_inter_call *gda_inter_team_begin(const struct gda_in
     gda_sync(state->group);
     *state = gda_call_begin(&call->large.common, state->block);
     return call;
+}
+
+/* A team of one has nobody to wait for. The count still picks the staging's half. */
+GDA_DEVICE gda_status gda_inter_team_barrier(struct gda_call_state *state,
+                                             enum gda_barrier_order order)
+{
+    if (state->call->comm.members > 1)
+        return gda_team_barrier(state, order);
+    state->barriers++;
+    return GDA_OK;
 }
 
 GDA_DEVICE unsigned gda_own_block(void)
@@ -128,13 +142,14 @@ GDA_OUTLINED gda_status gda_fifo_wait(const struct gda_common *call, int peer, u
     return gda_fifo_outcome(call, peer, status);
 }
 
-/* Puts a range of the net window in the peer's. */
+/* Puts a range of the net window in the peer's. An empty one is a bare signal. */
 GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer, uint32_t turn,
                                     enum gda_arrival kind, uint64_t to, struct gda_byte_range from)
 {
     uint32_t stripes = gda_stripes(from.bytes, call->large.common.comm.channels);
     uint64_t each = gda_stripe_bytes(from.bytes, stripes);
-    struct gda_trigger trigger = gda_fifo_trigger(GDA_DO_PUT_SIGNAL, kind);
+    struct gda_trigger trigger =
+        gda_fifo_trigger(from.bytes ? GDA_DO_PUT_SIGNAL : GDA_DO_SIGNAL, kind);
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
@@ -274,10 +289,8 @@ GDA_OUTLINED gda_status gda_hop_send(const struct gda_inter_call *call, int numb
             status = gda_signature_send(
                 call, peer,
                 gda_signature_at(group, places, hop.direction == GDA_UP ? self : other));
-        if (status == GDA_OK && from.bytes)
+        if (status == GDA_OK && (from.bytes || signs))
             status = gda_fifo_send(call, peer, chunk.index, kind, to, from);
-        else if (status == GDA_OK && signs)
-            status = gda_fifo_signal(&call->large.common, peer, chunk.index, kind);
     }
     return gda_group_status(gda_block(), status);
 }

@@ -315,6 +315,24 @@ static void a_call_connects_and_sends_what_its_plan_says(void)
     on_gpu = chosen;
 }
 
+static void exchange_along_rails(struct rank *self)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_TO_ALL, GDA_FUNC_ALL_TO_ALL_V};
+    char *data = stage_window(self, BYTES);
+
+    rig_shrink(self);
+    for (size_t i = 0; i < COUNT_OF(funcs); i++)
+        rig_try(self, &(struct workload){funcs[i], GDA_UINT8, .count = 5001, .send = data,
+                                         .recv = data + BYTES / 4,
+                                         .parts = (uint64_t *)(data + BYTES / 2)});
+    CHECK(usage_so_far(self).peers == 2);
+}
+
+static void an_all_to_all_connects_only_the_ranks_of_a_rail(void)
+{
+    rig_run((struct rig){9, exchange_along_rails, .team_size = 3});
+}
+
 /* The others then send their last credits to a rank that has gone. */
 static void leave_at_once(struct rank *self)
 {
@@ -423,6 +441,7 @@ int main(int argc, char **argv)
         TEST(the_mean_of_equal_values_is_that_value),
         TEST(a_mean_fits_and_keeps_the_released_bits),
         TEST(a_call_connects_and_sends_what_its_plan_says),
+        TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
