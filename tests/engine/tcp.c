@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include "dataplane/net/tcp/tcp.h"
 #include "tests/engine/spy.h"
 
 #define UNKNOWN_CLIENTS 150
@@ -126,6 +127,49 @@ static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
     CU_ASSERT_EQUAL(gda_tcp_routes(&theirs, &theirs, false, 0, routes), 0);
 }
 
+/* Whatever the memory and the cores. */
+static const struct tcp *allow_sender(gda_comm *comm)
+{
+    struct tcp *tcp = comm->net.opened[0].state;
+
+    pthread_mutex_lock(&comm->net.lock);
+    tcp->may_have_sender = true;
+    pthread_mutex_unlock(&comm->net.lock);
+    return tcp;
+}
+
+/* Both ranks write more than the sockets hold, in long and short puts, and reuse the source. */
+static void put_both_ways(struct rank *self)
+{
+    const size_t bytes = 12 << 20;
+    const struct tcp *tcp = allow_sender(self->comm);
+    gda_host_channel channel = {self->comm, !self->rank, 0};
+    gda_window *window = NULL;
+
+    MUST(gda_window_alloc(self->comm, 2 * bytes, &window));
+    uint32_t *source = gda_window_base(window), *target = source + bytes / 4, wrong = 0;
+    for (uint32_t round = 1; round <= 2; round++) {
+        for (uint32_t i = 0; i < bytes / 4; i += 61)
+            source[i] = i * round + (uint32_t)self->rank;
+        for (size_t at = 0, length = 8; at < bytes; at += length, length = length * 7 % 3000001)
+            MUST(gda_host_put(channel, (gda_host_place){window, bytes + at},
+                              (gda_host_place){window, at},
+                              length < bytes - at ? length : bytes - at, NULL));
+        MUST(gda_host_signal(channel, (gda_increment){0, 1}, NULL));
+        MUST(gda_host_flush(channel));
+        MUST(gda_host_wait(channel, (gda_condition){0, false, round}, 0));
+        for (uint32_t i = 0; i < bytes / 4; i += 61)
+            wrong += target[i] != i * round + (uint32_t)channel.peer;
+        ranks_barrier();
+    }
+    CHECK(wrong == 0 && __atomic_load_n(&tcp->sender, __ATOMIC_RELAXED));
+}
+
+static void long_writes_keep_their_order_on_the_senders_thread(void)
+{
+    ranks_run((struct world){2, put_both_ways, .paths = GDA_PATH_TCP});
+}
+
 /* With no exchange to say so, the sockets alone must tell. Rank 2 shuts them in mid-transfer. */
 static void lose_a_peer(struct rank *self)
 {
@@ -137,6 +181,7 @@ static void lose_a_peer(struct rank *self)
 
     MUST(gda_comm_create(&options, &comm));
     MUST(gda_window_alloc(comm, 8 << 20, &start.window));
+    allow_sender(comm);
     gda_host_channel last = {comm, 2, 0};
     if (self->rank == 2) {
         MUST(gda_host_wait((gda_host_channel){comm, 0, 0}, (gda_condition){0, false, 1}, 0));
@@ -166,6 +211,7 @@ int main(int argc, char **argv)
         TEST(unauthenticated_clients_learn_nothing_and_delay_nobody),
         TEST(the_interface_and_the_ports_can_be_set),
         TEST(a_shared_subnet_is_tried_first_and_ones_own_address_never),
+        TEST(long_writes_keep_their_order_on_the_senders_thread),
         TEST(a_peer_that_vanishes_is_named),
     };
     ranks_choose(&argc, &argv);

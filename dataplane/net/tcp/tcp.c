@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <netinet/tcp.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/param.h>
@@ -14,16 +15,39 @@
 #define USUAL_SOCKETS 4U
 #define EVENTS 32
 #define BULK 16384
+#define LONG_WRITE 49152U
 
+static bool is_long(const struct iovec *parts, unsigned count)
+{
+    size_t bytes = 0;
+
+    while (count)
+        bytes += parts[--count].iov_len;
+    return bytes >= LONG_WRITE;
+}
+
+/* The framer offers the same parts again until some have been taken. */
 static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
 {
     struct tcp_socket *sock = (struct tcp_socket *)ops;
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
-    ssize_t wrote = count == 1 ? send(sock->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
-                               : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
+    uint64_t state = tcp_write_state(sock);
+    ssize_t wrote;
 
+    if (state == TCP_WRITTEN) {
+        wrote = sock->write.result;
+        errno = sock->write.error;
+        gda_arch_store(&sock->write.state, TCP_NO_WRITE);
+    } else if (state != TCP_NO_WRITE ||
+               (!sock->full && is_long(parts, count) && tcp_sender_take(sock, message))) {
+        return 0;
+    } else {
+        wrote = count == 1 ? send(sock->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
+                           : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
+    }
     /* The next read reports it, after any fault that the peer has sent, which says more. */
     sock->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
+    sock->full = wrote < 0;
     if (wrote > 0)
         sock->tcp->bulk = wrote > BULK;
     return wrote < 0 ? 0 : (size_t)wrote;
@@ -39,6 +63,10 @@ static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts,
 {
     struct tcp_socket *sock = (struct tcp_socket *)ops;
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
+
+    /* It would sleep on the socket's lock, while others may be readable. */
+    if (tcp_write_state(sock) == TCP_WRITING)
+        return 0;
     ssize_t got = count == 1 ? recv(sock->fd, parts->iov_base, parts->iov_len, 0)
                              : recvmsg(sock->fd, &message, 0);
 
@@ -112,6 +140,7 @@ static bool serve_active(struct tcp *tcp, bool receive)
             (gda_framer_must_receive(sock->framer) || (sock->resend && tcp_resend_unread(sock))))
             busy |= gda_framer_receive(sock->framer);
         busy |= gda_framer_send(sock->framer);
+        busy |= tcp_write_state(sock) != TCP_NO_WRITE; /* whose end would wake nobody */
         busy |= sock->resend && tcp_resend_flush(sock);
         sock->active = false;
         if (has_work(sock))
@@ -210,6 +239,7 @@ static void tcp_close(void *state)
 {
     struct tcp *tcp = state;
 
+    tcp_sender_stop(tcp->sender);
     close_sockets(tcp->sockets);
     gda_close(&tcp->poller);
     free(tcp);
@@ -337,6 +367,19 @@ static gda_status tcp_connect(void *state, struct gda_handshake *handshake)
     return status;
 }
 
+/* Each of a GPU's ranks on this host needs a core for its program, its engine and its sender. */
+static bool has_spare_core(const struct gda_net *net)
+{
+    const struct gda_bootstrap *boot = net->boot;
+    cpu_set_t allowed;
+    int needed = 0;
+
+    for (int rank = 0; rank < boot->size; rank++)
+        needed += 3 * (boot->host_of[rank] == boot->host_of[boot->rank]);
+    return net->device->gpu >= 0 && sched_getaffinity(0, sizeof allowed, &allowed) == 0 &&
+           CPU_COUNT(&allowed) >= needed;
+}
+
 /* It stays open for the peers that RDMA has claimed, in case that fails to connect them. */
 static gda_status tcp_open(struct gda_net *net, void **state)
 {
@@ -344,7 +387,7 @@ static gda_status tcp_open(struct gda_net *net, void **state)
     gda_status status = tcp ? GDA_OK : gda_out_of_memory();
 
     if (tcp)
-        *tcp = (struct tcp){net, .poller = -1};
+        *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net)};
     for (struct gda_net_peer *peer = net->peers;
          status == GDA_OK && peer < net->peers + net->boot->connected; peer++)
         if (!peer->transport && peer != net->own_peer)
@@ -361,5 +404,6 @@ const struct gda_transport gda_tcp_transport = {
     .progress = tcp_progress,
     .send_fault = tcp_send_fault,
     .descriptors = tcp_descriptors,
+    .remove_window = tcp_sender_drain,
     .unacknowledged = tcp_unacknowledged,
 };
