@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -33,12 +34,13 @@ static const char *const names[CALLS] = {"all_reduce", "reduce_scatter", "reduce
                                          "sendrecv",   "sends_to_all"};
 constexpr int TRIALS = 5;
 static const char usage[] =
-    "usage: nccl-sweep [-e] [-p] RANKS KIB[,KIB...] [CALL...], up to 16 ranks and 1 GiB\n"
+    "usage: nccl-sweep [-e] [-p] [-H N] RANKS KIB[,KIB...] [CALL...], up to 16 ranks and 1 GiB\n"
     "  -e  eager calls, in place of replayed graphs\n"
-    "  -p  ranks are processes, which need MPS, in place of threads";
+    "  -p  ranks are processes, which need MPS, in place of threads\n"
+    "  -H  every N processes are a host, and hosts use loopback TCP; ordinary buffers only";
 
 static struct {
-    int ranks;
+    int ranks, per_host; /* the second is 0 on one host */
     bool eager, processes;
     std::vector<size_t> sizes;
     std::vector<Call> calls;
@@ -176,6 +178,10 @@ static double measure(Work work, ncclComm_t comm, cudaStream_t stream)
     double micros[TRIALS];
     unsigned failed;
 
+    if (options.per_host) {
+        calls = work.count <= 1 << 18 ? 30 : work.count <= 1 << 21 ? 3 : 1;
+        rounds = 1;
+    }
     check(launch(work, comm, stream));
     synchronize(stream);
     fill_or_verify<<<128, 512, 0, stream>>>(work, false);
@@ -212,54 +218,81 @@ static ncclComm_t join(int rank, cudaStream_t stream)
         check(ncclGetVersion(&version));
         check(ncclGetUniqueId(&shared->id));
         printf("# version %d, %d ranks, floats; microseconds, as the median of %d trials\n"
-               "# %-12s %10s %10s %10s %10s\n",
-               version, options.ranks, TRIALS, "call", "KiB", "window", "registered", "ordinary");
+               "# %-12s %10s%s %10s\n",
+               version, options.ranks, TRIALS, "call", "KiB",
+               options.per_host ? "" : "     window registered", "ordinary");
     }
     synchronize(stream);
     check(ncclCommInitRank(&comm, options.ranks, shared->id, rank));
     return comm;
 }
 
+/* Each library reads its own variables. */
+static void pretend_host(int rank)
+{
+    setenv("NCCL_HOSTID", std::to_string(rank / options.per_host).c_str(), 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_NET", "Socket", 1);
+    setenv("GDA_TEAM_SIZE", std::to_string(options.per_host).c_str(), 1);
+    setenv("GDA_PATH", "mapped,tcp", 1);
+}
+
 static void sweep(int rank)
 {
     size_t largest = *std::max_element(options.sizes.begin(), options.sizes.end());
-    int ranks = options.ranks;
-    ncclWindow_t window;
+    int ranks = options.ranks, first = options.per_host ? 2 : 0;
+    ncclWindow_t window = nullptr;
     cudaStream_t stream;
-    void *memory[3], *registration;
+    void *memory[3], *registration = nullptr;
 
+    if (options.per_host)
+        pretend_host(rank);
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     fill_or_verify<<<1, 1, 0, stream>>>(Work{}, false);
     check(ncclMemAlloc(&memory[0], 2 * largest));
     check(cudaMalloc(&memory[1], 2 * largest));
     check(cudaMalloc(&memory[2], 2 * largest));
     ncclComm_t comm = join(rank, stream);
-    check(ncclCommWindowRegister(comm, memory[0], 2 * largest, &window, NCCL_WIN_COLL_SYMMETRIC));
-    check(ncclCommRegister(comm, memory[1], 2 * largest, &registration));
+    if (!options.per_host) {
+        check(
+            ncclCommWindowRegister(comm, memory[0], 2 * largest, &window, NCCL_WIN_COLL_SYMMETRIC));
+        check(ncclCommRegister(comm, memory[1], 2 * largest, &registration));
+    }
     synchronize(stream);
     for (Call call : options.calls) {
         for (size_t bytes : options.sizes) {
             size_t count = bytes / sizeof(float) / ranks * ranks;
             double micros[3];
-            for (int i = 0; i < 3; i++) {
+            for (int i = first; i < 3; i++) {
                 float *send = (float *)memory[i], *recv = (float *)((char *)memory[i] + largest);
                 micros[i] = measure({call, rank, ranks, send, recv, count}, comm, stream);
             }
-            if (rank == 0)
-                printf("%-14s %10zu %10.2f %10.2f %10.2f\n", names[call], bytes >> 10, micros[0],
-                       micros[1], micros[2]);
+            if (rank)
+                continue;
+            printf("%-14s %10zu", names[call], bytes >> 10);
+            for (int i = first; i < 3; i++)
+                printf(" %10.2f", micros[i]);
+            puts("");
         }
     }
-    check(ncclCommDeregister(comm, registration));
-    check(ncclCommWindowDeregister(comm, window));
+    if (!options.per_host) {
+        check(ncclCommDeregister(comm, registration));
+        check(ncclCommWindowDeregister(comm, window));
+    }
     check(ncclCommDestroy(comm));
 }
 
 static void parse(int argc, char **argv)
 {
-    for (int flag; (flag = getopt(argc, argv, "ep")) != -1;) {
+    for (int flag; (flag = getopt(argc, argv, "epH:")) != -1;) {
         require(flag != '?', usage);
         (flag == 'e' ? options.eager : options.processes) = true;
+        if (flag == 'H') {
+            char *end;
+            long per_host = strtol(optarg, &end, 10);
+            require(per_host > 0 && per_host <= 16 && !*end, usage);
+            options.per_host = (int)per_host;
+        }
     }
     require(argc >= optind + 2, usage);
     options.ranks = (int)strtol(argv[optind], nullptr, 10);
