@@ -99,8 +99,11 @@ static void add_messages(struct gda_traffic *traffic, uint64_t bytes, uint64_t t
 static void add_chunks(struct gda_traffic *traffic, const struct gda_schedule *schedule,
                        struct gda_rail_chunk chunk, uint64_t times, unsigned channels)
 {
-    for (int number = 0; number < gda_hops(schedule); number++) {
-        struct gda_hop hop = gda_hop_at(schedule, number);
+    for (int number = 0; number < 2 * gda_hops(schedule); number++) {
+        struct gda_hop hop = gda_hop_at(schedule, number / 2);
+        hop.to_leaves = number % 2;
+        if (hop.to_leaves && schedule->levels[hop.level].fan == 1)
+            continue;
         const struct gda_level *group = &schedule->levels[hop.level];
         for (int entry = 0; entry < group->size - 1; entry++) {
             int self = group->position, other = gda_position_in_turn(group, entry);

@@ -137,8 +137,10 @@ static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda
         if (level == levels->top && schedule->all_sign && !sliced)
             schedule->one_trip =
                 others == 1 || (!schedule->has_credits && others * held <= ONE_TRIP_BYTES);
+        uint64_t part = MAX(roundup(howmany(held, owners), ALIGNMENT), least);
+        group->relays_data = group->fan > 1 && !sliced && !schedule->has_credits && part >= held;
         if (!gda_is_one_trip(schedule, level))
-            held = MIN(held, MAX(roundup(howmany(held, owners), ALIGNMENT), least));
+            held = MIN(held, part);
         group->part = (uint32_t)held;
         group->inbox_at = (uint32_t)used;
         used += gda_reduces(schedule) ? levels->most[level] * held << schedule->wide : 0;
@@ -177,6 +179,19 @@ uint64_t gda_inter_block_bytes(const struct gda_limits *limits)
                (SMALL_SLOTS + SMALL_SLOT_SHARE * fifo_slots(&limits->levels));
 }
 
+/* The first rank then has as many relays as leaves. */
+static int32_t fan_of(const struct gda_schedule *schedule, const struct gda_levels *levels,
+                      int level)
+{
+    unsigned fan = 1;
+
+    if (levels->most[level] <= ONE_TRIP_TEAMS || (schedule->all_sign && level == levels->top))
+        return 1;
+    while (fan * fan < levels->most[level])
+        fan++;
+    return (int32_t)fan;
+}
+
 static void place_rank(const struct gda_limits *limits, const struct gda_inter_request *request,
                        struct gda_schedule *schedule)
 {
@@ -195,6 +210,7 @@ static void place_rank(const struct gda_limits *limits, const struct gda_inter_r
             .position = (int32_t)own.positions[level],
             .owners = (int32_t)levels->fewest[level],
             .root = own.groups[level] == root.groups[level] ? (int32_t)root.positions[level] : -1,
+            .fan = fan_of(schedule, levels, level),
             .first = levels->first[level],
             .pass_bit = pass_bit(levels, level),
             .signs = signs,

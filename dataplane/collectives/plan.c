@@ -167,6 +167,8 @@ static uint64_t estimate_by_levels(const struct gda_limits *limits, enum gda_fun
         func == GDA_FUNC_BROADCAST || func == GDA_FUNC_REDUCE ? 0 : moved / limits->shape.teams;
     uint64_t trips = (uint64_t)(gda_hops(&schedule) - schedule.one_trip);
 
+    for (int level = 0; level <= schedule.top; level++)
+        trips += schedule.levels[level].fan > 1 ? 2 : 0;
     return costs->launch + 2 * costs->fenced_trip + trips * costs->network_trip +
            MAX(moved / MIN(schedule.blocks * costs->block_rate, costs->team_rate),
                (moved - kept) / limits->shape.fewest / costs->network_rate);

@@ -272,7 +272,7 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
     gda_status status = GDA_OK;
 
     if (stage)
-        status = gda_hop_receive(call, stage - 1, chunk, places);
+        status = gda_hop_exchange(call, stage - 1, chunk, places, GDA_INCOMING);
     else if (schedule->has_credits && turn >= schedule->slots)
         status = gda_fifo_credits(call, GDA_AWAIT_CREDITS);
     if (status != GDA_OK)
@@ -284,7 +284,7 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
                                        : gda_team_spread(call, state, chunk, places);
     else if (stage <= schedule->top + 1 && gda_reduces(schedule))
         gda_level_reduce(call, stage - 1, chunk, places);
-    return status == GDA_OK ? gda_hop_send(call, stage, chunk, places) : status;
+    return status == GDA_OK ? gda_hop_exchange(call, stage, chunk, places, GDA_OUTGOING) : status;
 }
 
 /* Follows the user's puts to other teams with a signal on every channel, and waits for theirs. */

@@ -18,11 +18,6 @@ struct gda_pair_chunk {
     uint32_t stride; /* between cells. That of a varying part begins with a struct gda_part_range */
 };
 
-enum gda_pair_side {
-    GDA_INCOMING,
-    GDA_OUTGOING,
-};
-
 GDA_DEVICE struct gda_pair_chunk gda_pair_chunk_at(const struct gda_large_call *call,
                                                    uint32_t index, uint64_t first_turn)
 {
@@ -36,7 +31,7 @@ GDA_DEVICE struct gda_pair_chunk gda_pair_chunk_at(const struct gda_large_call *
 
 /* Where the ranks of a team keep their message from or to another team, in the net window. */
 GDA_DEVICE uint64_t gda_pair_message_at(const struct gda_inter_call *call,
-                                        struct gda_pair_chunk chunk, enum gda_pair_side side,
+                                        struct gda_pair_chunk chunk, enum gda_side side,
                                         uint32_t team, uint32_t other)
 {
     uint64_t set = 2 * (gda_own_block() * GDA_PAIR_SLOTS + chunk.slot) + side;
@@ -45,7 +40,7 @@ GDA_DEVICE uint64_t gda_pair_message_at(const struct gda_inter_call *call,
 
 /* The cell for what comes from a rank of another team, or goes to it. */
 GDA_DEVICE char *gda_pair_cell(const struct gda_inter_call *call, struct gda_pair_chunk chunk,
-                               enum gda_pair_side side, struct gda_seat theirs)
+                               enum gda_side side, struct gda_seat theirs)
 {
     struct gda_seat own = call->seat;
     /* Between equal teams, the receiver's rail carries it. */
@@ -104,8 +99,8 @@ GDA_DEVICE bool gda_pairwise_signs(const struct gda_inter_call *call)
 
 /* One lane's work. Equal parts go as one message, and varying ones cell by cell. */
 GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
-                                        struct gda_pair_chunk chunk, enum gda_pair_side side,
-                                        int peer, uint64_t signatures)
+                                        struct gda_pair_chunk chunk, enum gda_side side, int peer,
+                                        uint64_t signatures)
 {
     const struct gda_large_call *large = &call->large;
     const struct gda_common *common = &large->common;
@@ -140,7 +135,7 @@ GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
 
 /* Sends a chunk to this rank's rail peers, or waits for theirs. It follows a sync. */
 GDA_OUTLINED gda_status gda_pairwise_exchange(const struct gda_inter_call *call,
-                                              struct gda_pair_chunk chunk, enum gda_pair_side side,
+                                              struct gda_pair_chunk chunk, enum gda_side side,
                                               uint64_t signatures)
 {
     gda_status status = GDA_OK;

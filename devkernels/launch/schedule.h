@@ -6,6 +6,9 @@
  * own. Teams form groups, and groups form larger ones, up to a single group at the top level. On
  * the way up, a group cuts what its ranks hold into parts, and each part goes to its owner, who
  * takes it to the next level. On the way down, the owners return the results.
+ *
+ * What would all go to a large group's first rank, or come from it, passes through relays instead:
+ * the signatures, and the data of a call that is too short to cut. Relays only copy.
  */
 #pragma once
 
@@ -20,10 +23,12 @@ struct gda_level {
     int32_t position;
     int32_t owners; /* the size of the level's smallest group. A rank beyond that owns no part */
     int32_t root;   /* the position that leads to the root's team, or -1 */
+    int32_t fan;    /* every such position is the relay of those up to the next */
     uint32_t first; /* of its entries among the neighbours, and among the signatures */
     uint32_t part, inbox_at; /* the parts that an owner reduces arrive there, in a slot */
     uint32_t pass_bit;       /* is set in the passes that serve the rank beyond the owners */
     bool signs;              /* the rank sends or checks signatures at this level */
+    bool relays_data;
 };
 
 struct gda_schedule {
@@ -61,6 +66,7 @@ enum gda_direction {
 struct gda_hop {
     int level;
     enum gda_direction direction;
+    bool to_leaves; /* or from them: it is the half of the hop between relays and their leaves */
 };
 
 /* One of a block's chunks. */
@@ -104,7 +110,8 @@ GDA_DEVICE int gda_hops(const struct gda_schedule *schedule)
 GDA_DEVICE struct gda_hop gda_hop_at(const struct gda_schedule *schedule, int number)
 {
     bool up = number <= schedule->top;
-    struct gda_hop hop = {up ? number : gda_hops(schedule) - 1 - number, up ? GDA_UP : GDA_DOWN};
+    struct gda_hop hop = {up ? number : gda_hops(schedule) - 1 - number, up ? GDA_UP : GDA_DOWN,
+                          false};
     return hop;
 }
 
@@ -168,6 +175,21 @@ GDA_DEVICE struct gda_byte_range gda_held_at(const struct gda_schedule *schedule
     return held;
 }
 
+/* Whether a hop has a half between relays and leaves. It comes first going up, and last down. */
+GDA_DEVICE bool gda_has_leaves(const struct gda_schedule *schedule, struct gda_hop hop,
+                               struct gda_rail_chunk chunk)
+{
+    return !chunk.index && schedule->levels[hop.level].fan > 1;
+}
+
+/* Whether `parent` is the next position on the way from `child` to the first, in this half. */
+GDA_DEVICE bool gda_is_parent(const struct gda_level *group, struct gda_hop hop, int parent,
+                              int child)
+{
+    int relay = group->fan > 1 ? child - child % group->fan : child;
+    return hop.to_leaves ? parent == relay : child == relay && parent == 0;
+}
+
 /* The range that goes from one position of the group to another. None is sent if it is empty. */
 GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *schedule,
                                                 struct gda_hop hop, struct gda_rail_chunk chunk,
@@ -182,8 +204,16 @@ GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *sched
         up ? schedule->func != GDA_FUNC_BROADCAST || other == group->root
            : gda_wants_results(schedule, hop.level, other) && !gda_is_one_trip(schedule, hop.level);
 
-    /* An owner has its own slice already. It only stands in for the rank beyond the owners. */
-    if (schedule->func == (up ? GDA_FUNC_ALL_GATHER : GDA_FUNC_REDUCE_SCATTER)) {
+    if (group->relays_data && (up ? gda_reduces(schedule) : schedule->func != GDA_FUNC_REDUCE)) {
+        /* A relay sends up the inboxes of its leaves behind its own. */
+        uint64_t leaves = gda_min(group->fan, group->size - from) - 1;
+        part = gda_held_at(schedule, hop.level, chunk);
+        part.bytes += up && !hop.to_leaves && part.bytes ? leaves * group->part : 0;
+        sent = sent && gda_is_parent(group, hop, owner, other);
+    } else if (hop.to_leaves) {
+        sent = false;
+    } else if (schedule->func == (up ? GDA_FUNC_ALL_GATHER : GDA_FUNC_REDUCE_SCATTER)) {
+        /* An owner has its own slice already. It only stands in for the rank beyond the owners. */
         uint32_t bits_above = schedule->pass_bits & -(2 * group->pass_bit);
         sent = part.bytes && chunk.pass & group->pass_bit && other == group->owners &&
                !((chunk.pass ^ schedule->own_pass) & bits_above);
@@ -192,14 +222,6 @@ GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *sched
     }
     part.bytes = sent ? part.bytes : 0;
     return part;
-}
-
-/* The same in bytes on the wire. */
-GDA_DEVICE uint64_t gda_message_bytes(const struct gda_schedule *schedule, struct gda_hop hop,
-                                      struct gda_rail_chunk chunk, int from, int to)
-{
-    return gda_message_of(schedule, hop, chunk, from, to).bytes
-           << (hop.direction == GDA_UP ? schedule->wide : 0);
 }
 
 /* Signatures go with a block's first chunk, by a route that no argument of the call can change: up
@@ -211,7 +233,9 @@ GDA_DEVICE bool gda_sends_signature(const struct gda_schedule *schedule, struct 
         return false;
     if (schedule->all_sign && hop.level == schedule->top)
         return hop.direction == GDA_UP;
-    return (hop.direction == GDA_UP ? to : from) == 0;
+    const struct gda_level *group = &schedule->levels[hop.level];
+    return hop.direction == GDA_UP ? gda_is_parent(group, hop, to, from)
+                                   : gda_is_parent(group, hop, from, to);
 }
 
 /* A long message is striped over the channels. */

@@ -77,7 +77,8 @@ enum gda_arrival {
 #define GDA_ARRIVAL_BITS 16
 #define GDA_ONE_ARRIVAL(kind) (UINT64_C(1) << GDA_ARRIVAL_BITS * (kind))
 
-/* The rest, up to gda_hop_send, are one lane's work. Successive turns take successive channels. */
+/* The rest, up to gda_hop_exchange, are one lane's work. Successive turns take successive channels.
+ */
 GDA_DEVICE gda_channel gda_fifo_channel(const gda_dev_comm *comm, int peer, uint32_t turn)
 {
     return gda_channel_to(comm, peer, (gda_own_block() + turn) % comm->channels);
@@ -256,69 +257,76 @@ GDA_DEVICE uint64_t gda_inbox_at(const struct gda_schedule *schedule, int level,
 
 /* Where in a slot the rank puts the partial result that it brings to a level, given its place in
  * the rail's buffer. In a single trip that is its own inbox, since the result would overwrite what
- * is still being sent. */
+ * is still being sent, and so it is with relays. */
 GDA_DEVICE uint64_t gda_partial_at(const struct gda_schedule *schedule, int level, uint64_t at)
 {
-    if (gda_is_one_trip(schedule, level))
+    if (level > schedule->top)
+        return at;
+    if (gda_is_one_trip(schedule, level) || schedule->levels[level].relays_data)
         return gda_inbox_at(schedule, level, schedule->levels[level].position);
-    return level > schedule->top ? at : schedule->partials_at + (at << schedule->wide);
+    return schedule->partials_at + (at << schedule->wide);
 }
 
-/* Sends a chunk's messages of one hop. It follows a sync, and the release in the posting of each
- * covers the whole block's writes. */
-GDA_OUTLINED gda_status gda_hop_send(const struct gda_inter_call *call, int number,
-                                     struct gda_rail_chunk chunk, struct gda_places places)
+enum gda_side {
+    GDA_INCOMING,
+    GDA_OUTGOING,
+};
+
+/* One lane's message to or from a position. A neighbour's signature is checked first, since one
+ * that disagrees may send nothing more. */
+GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda_hop hop,
+                                   struct gda_rail_chunk chunk, struct gda_places places,
+                                   enum gda_side side, int other)
 {
     const struct gda_schedule *schedule = &call->schedule;
-    struct gda_hop hop = gda_hop_at(schedule, number);
     const struct gda_level *group = &schedule->levels[hop.level];
-    int self = group->position;
+    bool sends = side == GDA_OUTGOING, up = hop.direction == GDA_UP;
+    int peer = call->neighbours[group->first + (uint32_t)other];
+    int from = sends ? group->position : other, to = sends ? other : group->position;
+    struct gda_byte_range range = gda_message_of(schedule, hop, chunk, from, to);
+    uint64_t signature_at = gda_signature_at(group, places, up ? from : to), target = range.at;
+    enum gda_arrival kind = (enum gda_arrival)hop.direction;
     gda_status status = GDA_OK;
 
-    GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
-        int other = gda_position_in_turn(group, entry);
-        int peer = call->neighbours[group->first + (uint32_t)other];
-        struct gda_byte_range from = gda_message_of(schedule, hop, chunk, self, other);
-        bool reduced = hop.direction == GDA_UP && gda_reduces(schedule);
-        uint64_t to = places.slot + (reduced ? gda_inbox_at(schedule, hop.level, self) : from.at);
-        from.at = places.slot + (reduced ? gda_partial_at(schedule, hop.level, from.at) : from.at);
-        from.bytes <<= reduced ? schedule->wide : 0;
-        enum gda_arrival kind = (enum gda_arrival)hop.direction;
-        bool signs = gda_sends_signature(schedule, hop, chunk, self, other);
-        if (signs)
-            status = gda_signature_send(
-                call, peer,
-                gda_signature_at(group, places, hop.direction == GDA_UP ? self : other));
-        if (status == GDA_OK && (from.bytes || signs))
-            status = gda_fifo_send(call, peer, chunk.index, kind, to, from);
+    if (gda_sends_signature(schedule, hop, chunk, from, to))
+        status = sends ? gda_signature_send(call, peer, signature_at)
+                       : gda_signature_check(call, peer, signature_at);
+    else if (!range.bytes)
+        return GDA_OK;
+    if (status != GDA_OK)
+        return status;
+    if (up && gda_reduces(schedule)) {
+        target = gda_inbox_at(schedule, hop.level, from);
+        range.at = gda_partial_at(schedule, hop.level, range.at);
+        range.bytes <<= schedule->wide;
     }
-    return gda_group_status(gda_block(), status);
+    range.at += places.slot;
+    return sends ? gda_fifo_send(call, peer, chunk.index, kind, places.slot + target, range)
+                 : gda_fifo_receive(&call->large.common, peer, chunk.index, kind, range.bytes, 0);
 }
 
-/* A neighbour's signature is checked first, since one that disagrees may send nothing more. */
-GDA_OUTLINED gda_status gda_hop_receive(const struct gda_inter_call *call, int number,
-                                        struct gda_rail_chunk chunk, struct gda_places places)
+/* Sends a chunk's messages of one hop, or waits for them. It follows a sync, and the release in the
+ * posting of each covers the whole block's writes. */
+GDA_OUTLINED gda_status gda_hop_exchange(const struct gda_inter_call *call, int number,
+                                         struct gda_rail_chunk chunk, struct gda_places places,
+                                         enum gda_side side)
 {
-    const struct gda_schedule *schedule = &call->schedule;
-    struct gda_hop hop = gda_hop_at(schedule, number);
-    const struct gda_level *group = &schedule->levels[hop.level];
-    int self = group->position;
+    struct gda_hop hop = gda_hop_at(&call->schedule, number);
+    const struct gda_level *group = &call->schedule.levels[hop.level];
+    bool up = hop.direction == GDA_UP;
+    /* Both sides of the leaves' half come before the sending going up, and after the wait down. */
+    int parts = gda_has_leaves(&call->schedule, hop, chunk) && up == (side == GDA_OUTGOING) ? 3 : 1;
     gda_status status = GDA_OK;
 
-    GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
-        int other = entry + (entry >= self);
-        int peer = call->neighbours[group->first + (uint32_t)other];
-        uint64_t bytes = gda_message_bytes(schedule, hop, chunk, other, self);
-        bool signs = gda_sends_signature(schedule, hop, chunk, other, self);
-        if (signs)
-            status = gda_signature_check(
-                call, peer,
-                gda_signature_at(group, places, hop.direction == GDA_UP ? other : self));
-        if (status == GDA_OK && (bytes || signs))
-            status = gda_fifo_receive(&call->large.common, peer, chunk.index,
-                                      (enum gda_arrival)hop.direction, bytes, 0);
+    GDA_NO_UNROLL
+    for (int part = 0; status == GDA_OK && part < parts; part++) {
+        hop.to_leaves = part != (up ? parts - 1 : 0);
+        GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0)
+            status = gda_hop_with(call, hop, chunk, places, (enum gda_side)(side ^ part % 2),
+                                  gda_position_in_turn(group, entry));
+        status = gda_group_status(gda_block(), status);
     }
-    return gda_group_status(gda_block(), status);
+    return status;
 }
 
 /* Compares all teams' signatures, with no data. The other members learn the outcome from the next
@@ -332,9 +340,9 @@ GDA_DEVICE gda_status gda_teams_agree(const struct gda_inter_call *call,
 
     GDA_NO_UNROLL
     for (int hop = 0; status == GDA_OK && hop < gda_hops(&call->schedule); hop++) {
-        status = gda_hop_send(call, hop, nothing, places);
+        status = gda_hop_exchange(call, hop, nothing, places, GDA_OUTGOING);
         if (status == GDA_OK)
-            status = gda_hop_receive(call, hop, nothing, places);
+            status = gda_hop_exchange(call, hop, nothing, places, GDA_INCOMING);
     }
     return status;
 }

@@ -23,6 +23,10 @@ class Plan(ProgramCase):
         plan = self.plan("all_reduce --hosts 4 --size 8")
         self.assertEqual((plan["messages"], plan["bytes_sent"], plan["signals"]), (3, 24, 3))
 
+    def test_a_short_call_among_many_hosts_goes_through_relays(self):
+        for name in "all_reduce", "broadcast":
+            self.assertLessEqual(self.plan(f"{name} --hosts 16 --size 8")["messages"], 6)
+
     def test_the_settings_shape_the_plan(self):
         alone = self.plan("all_gather --hosts 1 --size 1001")
         self.assertEqual((alone["algorithm"], alone["size"], alone["peers"]), ("one-shot", 1000, 0))

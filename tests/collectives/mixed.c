@@ -202,8 +202,8 @@ static void with_teams_of_any_size(void)
             on_gpu ? 400000 : 12000, true);
 }
 
-/* Three levels of equal groups and of unequal ones, unequal teams, and one group that is too large
- * for a single trip. */
+/* Three levels of equal groups and of unequal ones, unequal teams, and groups that are large enough
+ * for relays. */
 static void on_several_levels(void)
 {
     static const struct rig rigs[] = {
@@ -212,6 +212,7 @@ static void on_several_levels(void)
         {5, .team_size = 1, .radix = 2, .blocks = 2},
         {11, .team_size = 2, .radix = 2},
         {10, .team_size = 1},
+        {19, .team_size = 1, .radix = 10},
     };
 
     /* On host memory, tcp and the other paths share these out. */

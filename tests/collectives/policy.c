@@ -164,6 +164,7 @@ static bool ends_agree(const struct gda_limits *limits, const struct gda_describ
     for (int number = 0; number < gda_hops(&own); number++) {
         struct gda_hop hop = gda_hop_at(&own, number);
         const struct gda_level *group = &own.levels[hop.level];
+        hop.to_leaves = gda_has_leaves(&own, hop, chunk) && seed >> 29;
         if (group->size < 2)
             continue;
         int from = group->position,
@@ -174,7 +175,9 @@ static bool ends_agree(const struct gda_limits *limits, const struct gda_describ
         holds &= sent.bytes == gda_message_of(&theirs, hop, chunk, from, to).bytes &&
                  gda_sends_signature(&own, hop, chunk, from, to) ==
                      gda_sends_signature(&theirs, hop, chunk, from, to);
-        holds &= !sent.bytes || sent.at + sent.bytes <= own.span;
+        holds &= !sent.bytes || (group->relays_data && hop.direction == GDA_UP
+                                     ? sent.bytes <= (uint64_t)(group->size - from) * group->part
+                                     : sent.at + sent.bytes <= own.span);
         holds &= !gda_reduces(&own) ||
                  group->inbox_at + (uint64_t)group->size * group->part <= own.slot_bytes;
     }

@@ -128,14 +128,16 @@ enum side {
     RECEIVE,
 };
 
-/* The hop after the last stands for the credits. */
+/* Each hop's leaves have the number after the credits', which is the one after the last hop's. */
 static void exchange(struct block *block, enum side side, int number, struct gda_rail_chunk chunk)
 {
     const struct gda_schedule *schedule = &teams[block->team].schedule;
-    bool credits = number == gda_hops(schedule);
-    struct gda_hop hop = gda_hop_at(schedule, credits ? 0 : number);
+    int hops = gda_hops(schedule);
+    bool credits = number == hops;
+    struct gda_hop hop = gda_hop_at(schedule, credits ? 0 : number % (hops + 1));
     int expected = 0;
 
+    hop.to_leaves = number > hops;
     for (int level = hop.level; level <= (credits ? schedule->top : hop.level); level++) {
         const struct gda_level *group = &schedule->levels[level];
         for (int entry = 0; entry < group->size - 1; entry++) {
@@ -163,6 +165,22 @@ static void exchange(struct block *block, enum side side, int number, struct gda
         sg_actor_sleep_until(arrivals->latest);
 }
 
+/* As gda_hop_exchange. */
+static void take_hop(struct block *block, enum side side, int number, struct gda_rail_chunk chunk)
+{
+    const struct gda_schedule *schedule = &teams[block->team].schedule;
+    struct gda_hop hop = gda_hop_at(schedule, number);
+
+    if (side == RECEIVE)
+        exchange(block, RECEIVE, number, chunk);
+    if (gda_has_leaves(schedule, hop, chunk) && (hop.direction == GDA_UP) == (side == SEND)) {
+        exchange(block, SEND, gda_hops(schedule) + 1 + number, chunk);
+        exchange(block, RECEIVE, gda_hops(schedule) + 1 + number, chunk);
+    }
+    if (side == SEND)
+        exchange(block, SEND, number, chunk);
+}
+
 /* A block reads `bytes` from each member, and has an equal share of the team's links. */
 static void work_in_team(const struct gda_schedule *schedule, uint64_t bytes)
 {
@@ -182,7 +200,7 @@ static void take_step(struct block *block, int stage, uint32_t index)
     int last = gda_hops(schedule);
 
     if (stage)
-        exchange(block, RECEIVE, stage - 1, chunk);
+        take_hop(block, RECEIVE, stage - 1, chunk);
     else if (schedule->has_credits && index >= schedule->slots)
         exchange(block, RECEIVE, last, (struct gda_rail_chunk){.index = index - schedule->slots});
     if (!stage) {
@@ -194,7 +212,9 @@ static void take_step(struct block *block, int stage, uint32_t index)
             (double)gda_held_at(schedule, stage, chunk).bytes * schedule->levels[stage - 1].size;
         sg_actor_sleep_for(bytes / (double)gda_costs_of(limits.shape)->block_rate / 1e9);
     }
-    if (stage < last || schedule->has_credits)
+    if (stage < last)
+        take_hop(block, SEND, stage, chunk);
+    else if (schedule->has_credits)
         exchange(block, SEND, stage, chunk);
 }
 
@@ -236,7 +256,7 @@ static void start_team(const struct gda_described_call *call, unsigned number)
     for (unsigned i = 0; i < network->flows; i++)
         start(team->host, run_nic, team);
     for (unsigned i = 0; i < team->schedule.blocks; i++, unfinished++) {
-        size_t kinds = (size_t)gda_hops(&team->schedule) + 1;
+        size_t kinds = 2 * (size_t)gda_hops(&team->schedule) + 1;
         team->blocks[i] = (struct block){
             number, i, allocate(kinds * MIN(team->schedule.chunks, RING), sizeof(struct arrivals)),
             .complete = sg_sem_init(0)};

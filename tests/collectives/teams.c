@@ -300,7 +300,7 @@ static void follow_the_plan(struct rank *self)
         /* A signature has 16 bytes. */
         CHECK(most.bytes >= plan.traffic.bytes &&
               most.bytes <= plan.traffic.bytes + 16 * plan.peers);
-        CHECK(call.func == GDA_FUNC_ALL_TO_ALL || most.peers <= 5);
+        CHECK(call.func == GDA_FUNC_ALL_TO_ALL || most.peers <= 5 || self->size == 10);
     }
 }
 
@@ -312,6 +312,7 @@ static void a_call_connects_and_sends_what_its_plan_says(void)
     on_gpu = false;
     rig_run((struct rig){8, follow_the_plan, 1, .radix = 2});
     rig_run((struct rig){9, follow_the_plan, 1, .team_size = 2, .radix = 3});
+    rig_run((struct rig){10, follow_the_plan, .channels = 1});
     on_gpu = chosen;
 }
 
