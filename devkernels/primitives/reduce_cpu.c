@@ -121,7 +121,7 @@ GDA_DEVICE void sum_wide_tile(gda_type type, const struct gda_reduction *job,
     alignas(64) char tiles[2][TILE * 4];
     char *sum = tiles[0];
 
-    for (int source = 0; source < job->sources; source++) {
+    for (int source = 0; !source || source < job->sources; source++) {
         const char *from = gda_source(operands, job->stride, source);
         if (job->op & GDA_WIDE_SOURCES)
             widen(gda_wide_type(type), tiles[source > 0], from + 2 * at, count);

@@ -72,7 +72,9 @@ bool tcp_sender_take(struct tcp_socket *sock, struct msghdr message)
 {
     struct tcp *tcp = sock->tcp;
 
-    if (!tcp->sender && !(tcp->may_have_sender = tcp->may_have_sender && start_sender(tcp)))
+    if (!tcp->sender && tcp->may_have_sender)
+        tcp->may_have_sender = start_sender(tcp);
+    if (!tcp->sender)
         return false;
     sock->write.message = message;
     gda_arch_store(&sock->write.state, TCP_QUEUED);
