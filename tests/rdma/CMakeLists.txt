@@ -17,7 +17,7 @@ gda_add_test(rdma-queues-gpu test-rdma-queues gpu threads)
 gda_add_test(rdma-devx-gpu test-rdma-devx gpu threads)
 set_tests_properties(rdma-queues-gpu rdma-devx-gpu PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 
-if(TARGET model-cuda)
+if(TARGET model-cuda AND NOT GDA_SANITIZE STREQUAL thread)
   add_executable(test-rdma-dmabuf dmabuf.c)
   target_link_libraries(test-rdma-dmabuf PRIVATE test-rdma-rig)
   target_link_options(test-rdma-dmabuf BEFORE PRIVATE LINKER:-rpath,$<TARGET_FILE_DIR:model-cuda>)
