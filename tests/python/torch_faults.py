@@ -1,10 +1,11 @@
 """A rank dies in a step of DDP, and the other saves no wrong weights. See forks.py."""
 
+import atexit
 import os
 import signal
 import sys
+import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -70,15 +71,20 @@ def recovers_by_an_abort(rank, folder):
     train(rank, at_step)
 
 
-def passes(case, status):
-    log = Path(os.environ.get("TMPDIR", "/tmp"), f"faults-{os.getpid()}")
+def exits_without_a_watchdog(rank, folder):
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    train(rank, lambda layer, step: step < LAST_STEP or atexit._run_exitfuncs())
 
+
+def passes(case, status):
     def run(rank, folder):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        os.dup2(log.fileno(), 2)
         case(rank, folder)
 
-    statuses, said = fork(2, run), log.read_text()
-    log.unlink()
+    with tempfile.TemporaryFile("a+") as log:
+        statuses = fork(2, run)
+        log.seek(0)
+        said = log.read()
     passed = statuses == [status, -signal.SIGKILL] and "rank 1" in said
     print("passed" if passed else "FAILED", case.__name__, statuses, said[-2000:], flush=True)
     return passed
@@ -86,5 +92,7 @@ def passes(case, status):
 
 if __name__ == "__main__":
     cases = [(saves_at_each_step, 1)]
-    cases += [(saves_after_destroying_the_group, 1), (recovers_by_an_abort, 0)] * ON_GPU
+    if ON_GPU:
+        cases += (saves_after_destroying_the_group, 1), (exits_without_a_watchdog, 1)
+        cases += [(recovers_by_an_abort, 0)]
     sys.exit(not all([passes(*case) for case in cases]))

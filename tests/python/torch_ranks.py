@@ -206,6 +206,12 @@ class Backend(GroupCase):
                 self.assertRaisesRegex(RuntimeError, "abort", work.wait)
         dist.barrier()
 
+    def test_other_backends_are_as_without_the_package(self):
+        dist.destroy_process_group()
+        with mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"):
+            dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        self.assertEqual(dist.group.WORLD._get_backend_name(), "gloo")
+
     def test_functional_collectives(self):
         ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
         total = of(0) + of(1)
@@ -278,7 +284,7 @@ class Backend(GroupCase):
         self.same(x, 2 * (of(0) + of(1)))
 
 
-@unittest.skipIf(torch.__version__ < "2.16", "the tests above have run that class")
+@unittest.skipIf(torch.__version__ < "2.14", "the tests above have run that class")
 class AsOnOlderVersions(Backend):
     def setUp(self):
         self.enterContext(mock.patch("gdactl.distributed.HAS_PYTHON_BACKENDS", False))

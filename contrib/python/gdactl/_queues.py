@@ -27,6 +27,7 @@ END_KERNEL, HOLD_STREAM = 0, 1  # gda_failure_mode
 WATCH_SECONDS = 0.25  # between two looks at a GPU's communicator
 EXIT_SECONDS = 1.0  # that a program has to print its own error, or to abort the group
 ABORT_SECONDS = 0.5  # for which an abort waits until its communicator is freed
+LAST_CALLS = timedelta(seconds=10)  # for which an exit waits for the calls on a GPU
 
 declare(None, "private_on_failure", ptr, c_int)
 declare(c_int, "private_drain", ptr)
@@ -36,6 +37,12 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=target, name=f"gdactl-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def say(consequence: str, error: Error) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"gdactl: a call failed, and {consequence}: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
 
 
 def timed_out(timeout: timedelta) -> TimedOutError:
@@ -190,11 +197,8 @@ class GpuWork(Work):
         stream.wait_event(self.event)
         if stream == self.caller:
             self.kept = []
-        deadline = time.monotonic() + timeout.total_seconds() if timeout else 0
-        while timeout and not self.is_completed():
-            if time.monotonic() > deadline:
-                raise timed_out(timeout)
-            time.sleep(0.0005)
+        if timeout:
+            self.queue.poll(self.event.query, timeout)
         return True
 
     def is_completed(self) -> bool:
@@ -214,9 +218,11 @@ class GpuQueue:
         self.comm, self.stream = comm, torch.cuda.Stream(comm.gpu)
         self.launching = threading.Lock()  # autograd makes calls from threads of its own
         self.closed = threading.Event()
-        self.drainer: threading.Thread | None = None
+        self.drainers: list[threading.Thread] = []
+        self.process = os.getpid()
         lib.gda_private_on_failure(comm._open(), HOLD_STREAM)
         start_thread("watchdog", self.watch)
+        atexit.register(self.stop_at_exit)
 
     def submit(self, call: Call, outputs: Tensors, inputs: Tensors, async_op: bool) -> Work:
         with self.launching:
@@ -242,25 +248,38 @@ class GpuQueue:
             if self.closed.is_set():
                 return
             exits = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
-            then = "the process will end" if exits else "its stream waits for the group's abort"
-            with contextlib.suppress(OSError, ValueError):
-                print(f"gdactl: a call failed, and {then}: {error}", file=sys.stderr, flush=True)
+            say("the process will end" if exits else "a stream waits for its group's abort", error)
             if exits and not self.closed.wait(EXIT_SECONDS):
                 os._exit(1)
 
-    def drain(self) -> None:
-        """Waits for the queued calls. After a failure that wait never ends, so a thread does it."""
-        self.check()
-        handle = self.comm._open()
-        with self.launching:
-            self.drainer = start_thread("drain", lambda: lib.gda_private_drain(handle))
-        while self.drainer.is_alive():
-            self.drainer.join(0.01)
+    def poll(self, has_ended: Callable[[], bool], timeout: timedelta | None) -> None:
+        start = time.monotonic()
+        while not has_ended():
             self.check()
+            if timeout and time.monotonic() - start > timeout.total_seconds():
+                raise timed_out(timeout)
+            time.sleep(0.0005)
+
+    def drain(self, timeout: timedelta | None = None) -> None:
+        """Waits for the queued calls. After a failure that wait never ends, so a thread does it."""
+        handle = self.comm._open()
+        drainer = start_thread("drain", lambda: lib.gda_private_drain(handle))
+        self.drainers.append(drainer)
+        self.poll(lambda: not drainer.is_alive(), timeout)
+
+    def stop_at_exit(self) -> None:
+        """Python is about to stop the watchdog, and a held stream could then keep the process."""
+        try:
+            if os.getpid() == self.process and not self.closed.is_set():
+                self.drain(LAST_CALLS)
+        except Error as error:
+            say("the process ends", error)
+            os._exit(1)
 
     def free(self) -> None:
-        if self.drainer:
-            self.drainer.join()
+        atexit.unregister(self.stop_at_exit)
+        for drainer in self.drainers:
+            drainer.join()
         with self.launching:
             lib.gda_private_drain(self.comm._open())
             self.comm._leave()

@@ -28,7 +28,7 @@ from ._queues import GpuQueue, HostQueue, Tensors, Work
 
 Queue = HostQueue | GpuQueue
 Body = Callable[[Comm, Tensors, Tensors], None]  # is given contiguous outputs and inputs
-HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16"
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 OPS: dict[Any, Op] = {
     dist.ReduceOp.SUM: "sum",
     dist.ReduceOp.PRODUCT: "prod",
@@ -421,7 +421,7 @@ class Calls:
 
 
 class GroupBackend(Calls, Backend):
-    """For PyTorch 2.16 and later, which puts it in a ProcessGroup as it does its own backends."""
+    """For PyTorch 2.14 and later, which puts it in a ProcessGroup as it does its own backends."""
 
     supports_coalescing = True
 
