@@ -164,6 +164,47 @@ static void a_stream_orders_its_calls(void)
     conformance_run((struct world){3, .body = pass_on_a_stream});
 }
 
+static void trade_on_a_stream(struct rank *self, gda_window *window)
+{
+    gda_host_channel other = channel_to(self, 1, 0);
+
+    MUST(gda_stream_put_signal(other, (gda_host_place){window, 4096}, (gda_host_place){window, 0},
+                               4096, gda_by(DATA, 1), self->stream));
+    MUST(gda_stream_wait(other, gda_next(DATA, 1), self->stream));
+}
+
+/* The first round connects. A GPU then replays a graph, which host memory does not have. */
+static void replay(struct rank *self)
+{
+    const struct gda_backend *backend = self->comm->device.backend;
+    gda_window *window = conformance_window(self->comm, 8192, 0);
+    void *graph = NULL;
+
+    for (unsigned round = 0; round < 4; round++) {
+        conformance_fill(window, 0, 4096, 1 + 2 * round + self->rank);
+        if (on_gpu && round == 1) {
+            MUST(backend->graph_begin(self->stream));
+            trade_on_a_stream(self, window);
+            MUST(backend->graph_end(self->stream, &graph));
+        }
+        ranks_barrier();
+        if (graph)
+            MUST(backend->graph_launch(graph, self->stream));
+        else
+            trade_on_a_stream(self, window);
+        MUST(gda_comm_sync(self->comm, self->stream));
+        CHECK(conformance_holds(window, 4096, 4096, 2 + 2 * round - self->rank));
+        ranks_barrier();
+    }
+    if (graph)
+        backend->graph_free(graph);
+}
+
+static void a_streams_calls_can_be_replayed(void)
+{
+    conformance_run((struct world){2, .body = replay});
+}
+
 static void wait_in_vain(struct rank *self)
 {
     ranks_set_timeout(self, 20000000);
@@ -399,6 +440,7 @@ const struct test host_tests[] = {
     TEST(the_host_moves_bytes_in_every_way),
     TEST(a_target_need_not_take_part),
     TEST(a_stream_orders_its_calls),
+    TEST(a_streams_calls_can_be_replayed),
     TEST(an_expired_wait_on_a_stream_fails_the_communicator),
     TEST(the_host_gets_a_mapped_peers_pointer),
     TEST(a_window_is_freed_while_another_is_busy),
