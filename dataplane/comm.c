@@ -99,8 +99,7 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
 
     memset(&info, 0, sizeof info);
     gda_status status = open_locally(comm, given, &info, outer);
-    GDA_TRY(
-        gda_bootstrap_gather(boot, GDA_STEP_CREATE, status, &info, sizeof info, &boot->peer_info));
+    GDA_TRY(gda_peer_info_gather(boot, status, &info));
     status = gda_peer_info_compare(boot);
     device->shares_runtime = gda_shares_runtime(boot);
     if (status == GDA_OK && device->gpu >= 0)

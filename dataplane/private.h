@@ -114,6 +114,24 @@ GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *
  * timeout ends a wait only after a further call, so it must be made several times a second. */
 GDA_API void gda_private_awake(gda_comm *comm, uint64_t nanoseconds);
 
+/* What an exchange adds so that set-up grows linearly with the ranks. Its open_tree is collective,
+ * and gives this to all ranks or to none. The first three are collective too. */
+struct gda_tree_exchange {
+    /* Sums the first word, and takes the least of each other one. */
+    gda_status (*all_reduce)(void *context, uint64_t *words, size_t count, uint64_t timeout);
+    /* Gives, for each rank, the lowest rank that has the same key. */
+    gda_status (*classify)(void *context, uint64_t key, int *lowest, uint64_t timeout);
+    /* As all_gather, but fills in only the records of `ranks`, each of which lists this one too. */
+    gda_status (*neighbor_all_gather)(void *context, const int *ranks, int count, const void *mine,
+                                      void *all, size_t bytes, uint64_t timeout);
+    /* Publishes a record. Ranks that do so in the same order get the same key. */
+    gda_status (*put)(void *context, const void *record, size_t bytes, unsigned *key);
+    /* Fetches those of `ranks` in that order, and zeros for any that has not arrived. Any thread
+     * may call it at any time, and the other ranks need not. */
+    gda_status (*get)(void *context, unsigned key, const int *ranks, int count, void *records,
+                      size_t bytes, uint64_t timeout);
+};
+
 /* For the exchange's callbacks: whether they are called from gda_comm_destroy. */
 GDA_API bool gda_private_is_leaving(const gda_comm *comm);
 

@@ -113,7 +113,7 @@ static gda_status connect_to_launcher(struct agent *agent, const struct cli_args
                         "%s cannot reach the launcher: %s; 'address' in the job file says "
                         "where to reach it",
                         hello.host, gda_last_error());
-    agent->heartbeat = heartbeat_start(welcome.liveness);
+    agent->heartbeat = heartbeat_start(welcome.liveness, 0);
     agent->discovery = discovery_listen(welcome.number);
     return GDA_OK;
 }

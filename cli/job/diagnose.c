@@ -13,15 +13,15 @@
 bool is_silent(const struct found_job *job, const struct rank_summary *rank)
 {
     return rank->state == RANK_JOINED &&
-           rank->silence > 3 * heartbeat_period(job->summary.liveness);
+           rank->silence > 3 * heartbeat_period(job->summary.liveness, job->summary.size);
 }
 
 static bool is_lasting(const struct found_job *job, int rank, struct wait_report wait)
 {
     return !job->ended_at && job->ranks[rank].state == RANK_JOINED &&
            !is_silent(job, &job->ranks[rank]) &&
-           wait.age > heartbeat_period(job->summary.liveness) / 2 * 3 && wait.peer >= 0 &&
-           wait.peer < job->summary.size;
+           wait.age > heartbeat_period(job->summary.liveness, job->summary.size) / 2 * 3 &&
+           wait.peer >= 0 && wait.peer < job->summary.size;
 }
 
 int stuck_waits(const struct found_job *job, int rank,

@@ -215,7 +215,7 @@ void relay_time_stops(struct relay *relay, uint64_t liveness)
         struct started which = {relay->spawner.first + local_rank, relay->spawner.pids[local_rank]};
 
         rank->stopped_for = rank->stopped ? rank->stopped_for + passed : 0;
-        if (rank->stopped_for > longest_silence(liveness) + heartbeat_period(liveness)) {
+        if (rank->stopped_for > longest_silence(liveness) + heartbeat_period(liveness, 0)) {
             connection_send(relay->connection, MSG_STOPPED, &which, sizeof which, NULL, 0);
             rank->stopped_for = 0;
         }

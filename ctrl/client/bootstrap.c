@@ -3,11 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ctrl/client/client.h"
+#include "ctrl/client/tree.h"
 #include "dataplane/private.h"
-
-/* A rank waits this much past its deadline for the service to say who is missing. */
-#define GRACE (3 * GDA_SECOND)
 
 void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause)
 {
@@ -130,23 +127,28 @@ void bootstrap_take_records(struct bootstrap_group *group, const struct message 
     }
 }
 
-static void send_request(struct bootstrap_group *group, uint32_t type, const void *records,
-                         enum gather_kind kind, uint64_t timeout)
+void bootstrap_fail_all(struct bootstrap_group *group, gda_status status)
 {
-    struct gather request = group->header;
+    char cause[CAUSE_SIZE];
 
-    request.timeout = timeout;
-    request.kind = (uint8_t)kind;
+    snprintf(cause, sizeof cause, "%s", gda_last_error());
+    bootstrap_send_failure(group, status, cause);
+    bootstrap_fail(group, status, cause);
+}
+
+void bootstrap_send_request(struct bootstrap_group *group, uint32_t type, struct gather request,
+                            const void *records)
+{
+    size_t count = request.kind == GATHER_PAIRWISE ? (size_t)request.members : 1;
+
     if (group->comm && gda_private_is_leaving(group->comm)) {
         request.flags = GATHER_LEAVING;
         client_send_heartbeat(group->client); /* with its last count of collectives */
     }
     struct frame *frame =
-        frame_create(type, &request, sizeof request, records,
-                     group->bytes * (kind == GATHER_PAIRWISE ? (size_t)request.members : 1));
+        frame_create(type, &request, sizeof request, records, records ? count * group->bytes : 0);
     if (!frame) {
-        bootstrap_send_failure(group, GDA_ERR_NO_MEMORY, "out of memory for a set-up record");
-        bootstrap_fail(group, GDA_ERR_NO_MEMORY, "out of memory for a set-up record");
+        bootstrap_fail_all(group, gda_fail(GDA_ERR_NO_MEMORY, "out of memory for a set-up record"));
         return;
     }
     client_send_frame(group->client, frame);
@@ -156,26 +158,39 @@ static void send_request(struct bootstrap_group *group, uint32_t type, const voi
         frame_release(frame);
 }
 
+struct patience bootstrap_patience(const struct bootstrap_group *group, uint64_t timeout)
+{
+    return patience_start(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE, group->cancel);
+}
+
+void bootstrap_check_patience(struct bootstrap_group *group, struct patience *patience)
+{
+    gda_status status = patience_check(patience);
+
+    if (status != GDA_OK)
+        bootstrap_fail(group, status,
+                       status == GDA_ERR_TIMEOUT ? "the job's service did not answer in time"
+                                                 : "the call was cancelled");
+}
+
 /* A reply counts even if a failure follows it, so that all members agree on how far they got. */
 gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const void *records,
                          enum gather_kind kind, uint64_t timeout)
 {
     struct client *client = group->client;
-    struct patience patience =
-        patience_start(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE, group->cancel);
+    struct patience patience = bootstrap_patience(group, timeout);
+    struct gather request = group->header;
 
+    request.timeout = timeout;
+    request.kind = (uint8_t)kind;
     group->waits = true;
     if (!group->failure && !group->first_gone)
-        send_request(group, type, records, kind, timeout);
+        bootstrap_send_request(group, type, request, records);
     while (group->waits && !group->failure) {
-        gda_status status = patience_check(&patience);
         if (group->first_gone)
             bootstrap_fail(group, GDA_ERR_ABORTED, group->first_gone);
-        else if (status == GDA_ERR_TIMEOUT)
-            bootstrap_fail(group, status, "the job's service did not answer in time");
-        else if (status != GDA_OK)
-            bootstrap_fail(group, status, "the call was cancelled");
-        else
+        bootstrap_check_patience(group, &patience);
+        if (!group->failure)
             gda_cond_wait(&client->changed, &client->lock, patience_next(&patience));
     }
     gda_status status = group->waits ? gda_fail(group->failure, "%s", group->cause) : GDA_OK;
@@ -192,6 +207,8 @@ static gda_status gather(struct bootstrap_group *group, const void *mine, void *
         return gda_fail(GDA_ERR_INVALID,
                         "%d records of %zu bytes are too much for the job's service",
                         group->header.members, bytes);
+    if (group->tree && kind == GATHER_ALL)
+        return tree_all_gather(group, mine, all, bytes, timeout);
     pthread_mutex_lock(&group->client->lock);
     group->all = all;
     group->bytes = bytes;
@@ -256,7 +273,10 @@ void bootstrap_release(void *context)
         send_close(group, "has destroyed the communicator");
     }
     frame_release(group->answered);
+    directory_free(group);
     pthread_mutex_unlock(&client->lock);
+    tree_disconnect(group->tree);
+    free(group->tree);
     for (struct exclusion *each; (each = group->exclusions); free(each))
         group->exclusions = each->next;
     for (int member = 0; group->gone && member < group->header.members; member++)
@@ -279,5 +299,6 @@ gda_exchange bootstrap_exchange(struct bootstrap_group *group)
         .split = bootstrap_split,
         .all_to_all = all_to_all,
         .include = bootstrap_include,
+        .open_tree = tree_offer,
     };
 }

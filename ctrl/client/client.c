@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 
 #include "dataplane/private.h"
 
@@ -85,6 +86,10 @@ static void handle_message(struct client *client, const struct message *message)
         struct bootstrap_group *group = find_group(client, head->group, head->generation);
         if (group)
             bootstrap_take_records(group, message);
+    } else if (message->type == MSG_GET && message->size >= sizeof *head) {
+        struct bootstrap_group *group = find_group(client, head->group, head->generation);
+        if (group)
+            directory_take_answer(group, message);
     } else if (message->type == MSG_SURVIVORS && message->size >= sizeof *head) {
         client->welcome.generation = head->generation;
         client->failure = GDA_OK;
@@ -150,6 +155,18 @@ static void progress(struct client *client)
         client_send_heartbeat(client);
 }
 
+/* Until it has a communicator to watch, a rank of a large job has little to wake for. */
+static int sleep_ms(const struct client *client)
+{
+    int usual = heartbeat_poll_ms(&client->heartbeat);
+    uint64_t idle = MIN(client->heartbeat.period / 10, GDA_SECOND) / GDA_MILLISECOND;
+
+    for (const struct bootstrap_group *group = client->groups; group; group = group->next)
+        if (group->comm)
+            return usual;
+    return client->connection ? MAX(usual, (int)idle) : usual;
+}
+
 static void *run_client_thread(void *argument)
 {
     struct client *client = argument;
@@ -157,7 +174,7 @@ static void *run_client_thread(void *argument)
 
     pthread_mutex_lock(&client->lock);
     for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
-        int timeout_ms = heartbeat_poll_ms(&client->heartbeat);
+        int timeout_ms = sleep_ms(client);
         const struct connection *connection = client->connection;
         struct pollfd events[] = {{connection ? connection->fd : -1,
                                    connection && connection->blocked ? POLLIN | POLLOUT : POLLIN,
@@ -296,7 +313,7 @@ gda_status client_prepare(void)
 /* Starts the thread of a client that has connected, or else destroys it. */
 static gda_status start(struct client *client, gda_status status, struct client **started)
 {
-    client->heartbeat = heartbeat_start(client->welcome.liveness);
+    client->heartbeat = heartbeat_start(client->welcome.liveness, client->identity.size);
     client->last_progress = gda_now();
     if (status == GDA_OK)
         client->wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));

@@ -24,6 +24,10 @@ struct bootstrap_group {
     char *all;
     size_t bytes;
 
+    bool wants_tree;   /* the same on all members */
+    struct tree *tree; /* once it is open */
+    struct sent_request *puts, *get;
+
     uint64_t started, started_at; /* collectives, and when the last was first seen */
     struct group_view view;
 
@@ -109,12 +113,12 @@ void client_send_frame(struct client *client, struct frame *frame);
 gda_status client_connect(struct client *client, struct patience *patience);
 struct service_hello client_hello(const struct client *client);
 struct service_options client_service_options(const struct client *client);
+/* Listens where the hosts that reach the job's first service can reach this rank. */
+gda_status client_listen(const struct client *client, struct standby *own, int *listener);
 
 /* failover.c */
 struct failover *failover_create(int size);
 void failover_free(struct failover *failover);
-/* Opens this rank's standby socket, where the hosts that reach the first service can reach it. */
-gda_status failover_listen(struct client *first, struct standby *own, int *listener);
 /* The rest need the lock. This one, for the client's thread, finds a service if there is none. */
 gda_status failover_progress(struct client *client);
 /* Has the peers take this rank for gone. */
@@ -145,6 +149,9 @@ void bootstrap_take_survivors(struct bootstrap_group *group, const struct messag
 
 /* bootstrap.c */
 
+/* A rank waits this much past its deadline for the service to say who is missing. */
+#define GRACE (3 * GDA_SECOND)
+
 gda_exchange bootstrap_exchange(struct bootstrap_group *group);
 void bootstrap_release(void *context);
 
@@ -156,6 +163,14 @@ gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, b
 /* With the lock held. The first sends a request, and waits for its reply. */
 gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const void *records,
                          enum gather_kind kind, uint64_t timeout);
+/* Only sends it. */
+void bootstrap_send_request(struct bootstrap_group *group, uint32_t type, struct gather request,
+                            const void *records);
+/* Fails the group where the patience has ended, or else returns. */
+void bootstrap_check_patience(struct bootstrap_group *group, struct patience *patience);
+struct patience bootstrap_patience(const struct bootstrap_group *group, uint64_t timeout);
+/* Fails the group on every member, with gda_last_error as the cause. */
+void bootstrap_fail_all(struct bootstrap_group *group, gda_status status);
 /* Tells the other members of a failure that this rank has found. */
 void bootstrap_send_failure(struct bootstrap_group *group, gda_status status, const char *cause);
 void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause);
@@ -164,7 +179,16 @@ void bootstrap_take_records(struct bootstrap_group *group, const struct message 
 void bootstrap_lose(struct bootstrap_group *group, int member, const char *why);
 void bootstrap_report_failure(struct bootstrap_group *group);
 
-/* report.c, likewise. The first returns the collective that the group is in, or NULL. */
+/* directory.c: the calls of gda_tree_exchange, and then some that need the lock. */
+gda_status directory_put(void *context, const void *record, size_t bytes, unsigned *key);
+gda_status directory_get(void *context, unsigned key, const int *members, int count, void *records,
+                         size_t bytes, uint64_t timeout);
+void directory_take_answer(struct bootstrap_group *group, const struct message *message);
+/* Tells a new service what the last one knew, or was asked. */
+void directory_repeat(struct bootstrap_group *group);
+void directory_free(struct bootstrap_group *group);
+
+/* report.c, with the lock held. The first returns the collective that the group is in, or NULL. */
 const char *bootstrap_note_activity(struct bootstrap_group *group);
 void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic);
 void client_send_heartbeat(struct client *client);

@@ -20,25 +20,6 @@ struct sent_close {
     uint64_t at;
 };
 
-gda_status failover_listen(struct client *first, struct standby *own, int *listener)
-{
-    const struct address *service = &first->identity.credentials.address;
-    struct address address = {0};
-
-    *own = (struct standby){.pid = hello_from(ROLE_RANK, 0).pid};
-    if (!address_towards(service->host, &address))
-        return gda_fail_errno("cannot find this host's address towards %s", service->host);
-    /* A host's own name may lead to loopback, though the other hosts reach it by that name. */
-    if (address_is_loopback(&address) && !address_is_loopback(service))
-        snprintf(address.host, sizeof address.host, "%s", service->host);
-    else
-        snprintf(own->host, sizeof own->host, "%.45s", address.host);
-    GDA_TRY(gda_random(own->nonce, sizeof own->nonce));
-    GDA_TRY(net_listen(&address, listener));
-    own->port = address.port;
-    return GDA_OK;
-}
-
 static void lose_rank(struct client *client, int rank, const char *why)
 {
     struct failover *failover = client->failover;
@@ -126,9 +107,12 @@ static void greet(struct client *client)
         client_send_frame(client, close->frame);
     }
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
-        if (group->answered && !group->closed)
+        if (group->closed)
+            continue;
+        directory_repeat(group);
+        if (group->answered)
             client_send_frame(client, group->answered);
-        if (group->asked && !group->closed)
+        if (group->asked)
             client_send_frame(client, group->asked);
     }
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ctrl/client/client.h"
+#include "ctrl/client/tree.h"
 
 /* With the lock held. */
 static void add_to_client(struct bootstrap_group *group)
@@ -52,6 +52,7 @@ static gda_status make_part(const struct bootstrap_group *parent, const int *mem
 
     if (!group)
         return gda_out_of_memory();
+    group->wants_tree = parent->wants_tree;
     for (int i = 0; members && i < size; i++) {
         group->ranks[i] = parent->ranks ? parent->ranks[members[i]] : members[i];
         if (members[i] == parent->header.member)
@@ -181,8 +182,10 @@ static gda_status move_on(struct bootstrap_group *first, uint64_t timeout,
     struct client *client = NULL;
     struct standby own;
     gda_status status =
-        failover ? failover_listen(first->client, &own, &failover->listener) : gda_out_of_memory();
+        failover ? client_listen(first->client, &own, &failover->listener) : gda_out_of_memory();
 
+    if (status == GDA_OK)
+        status = tree_open(first, timeout);
     if (status == GDA_OK)
         status = bootstrap_exchange(first).all_gather(first, &own, failover->standbys, sizeof own,
                                                       timeout);
@@ -193,6 +196,7 @@ static gda_status move_on(struct bootstrap_group *first, uint64_t timeout,
     GDA_TRY(client_open_next(first->client, failover, &client));
     GDA_TRY(open_whole(client, 0, joined));
     (*joined)->cancel = first->cancel;
+    (*joined)->wants_tree = first->wants_tree;
     return GDA_OK;
 }
 
@@ -208,9 +212,11 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     GDA_TRY(client_open(identity, liveness, &patience, &client, &joins));
     GDA_TRY(open_whole(client, joins, &group));
     group->cancel = identity->cancel;
+    group->wants_tree = identity->wants_tree && identity->size > 1;
     gda_status status =
-        identity->independent
-            ? move_on(group, patience.left, joined)
+        identity->independent ? move_on(group, patience.left, joined)
+        : group->wants_tree
+            ? tree_open(group, patience.left)
             : bootstrap_exchange(group).all_gather(group, NULL, NULL, 0, patience.left);
     pthread_mutex_lock(&client->lock);
     bool others_know = group->failure;
@@ -251,6 +257,7 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
 
     if (!group)
         return gda_out_of_memory();
+    group->wants_tree = old->wants_tree;
     pthread_mutex_lock(&client->lock);
     if (client->disconnected)
         bootstrap_fail(group, GDA_ERR_ABORTED, client->cause);

@@ -11,6 +11,9 @@
 #include "ctrl/topology/place.h"
 #include "dataplane/base/options.h"
 
+/* Up to this many ranks, opening a tree costs more than it saves. */
+#define MOST_IN_STAR 256
+
 gda_status gda_job_id_create(const char *host, gda_job_id *id)
 {
     struct service_hello self = hello_from(ROLE_OBSERVER, 0);
@@ -142,6 +145,8 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
     GDA_TRY(read_options(given, &job));
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
+    identity.wants_tree =
+        job.bootstrap ? job.bootstrap == GDA_BOOTSTRAP_TREE : identity.size > MOST_IN_STAR;
     /* A service writes the trace, so even a rank that is alone needs one. */
     if (identity.rendezvous == RENDEZVOUS_NONE && job.trace && *job.trace)
         GDA_TRY(identity_serve_alone(&identity));

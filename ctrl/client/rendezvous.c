@@ -35,6 +35,25 @@ struct service_options client_service_options(const struct client *client)
     return options;
 }
 
+gda_status client_listen(const struct client *client, struct standby *own, int *listener)
+{
+    const struct address *service = &client->identity.credentials.address;
+    struct address address = {0};
+
+    *own = (struct standby){.pid = hello_from(ROLE_RANK, 0).pid};
+    if (!address_towards(service->host, &address))
+        return gda_fail_errno("cannot find this host's address towards %s", service->host);
+    /* A host's own name may lead to loopback, though the other hosts reach it by that name. */
+    if (address_is_loopback(&address) && !address_is_loopback(service))
+        snprintf(address.host, sizeof address.host, "%s", service->host);
+    else
+        snprintf(own->host, sizeof own->host, "%.45s", address.host);
+    GDA_TRY(gda_random(own->nonce, sizeof own->nonce));
+    GDA_TRY(net_listen(&address, listener));
+    own->port = address.port;
+    return GDA_OK;
+}
+
 static gda_status start_service(struct client *client)
 {
     struct identity *identity = &client->identity;

@@ -34,6 +34,8 @@ const struct setting job_settings[] = {
      .value = "FILE", .help = "a file that overrides the discovered topology"},
     {"liveness", "GDA_LIVENESS", SETTING_DURATION, SHORTEST_LIVENESS, JOB_FIELD(liveness),
      .value = "TIME", HELP_AND_DEFAULT("give up a stopped rank within this", "10s")},
+    {"bootstrap", "GDA_BOOTSTRAP", SETTING_CHOICE, CHOICES("star", "tree"), JOB_FIELD(bootstrap),
+     .value = "SHAPE", .help = "how ranks share set-up records (default: a tree above 256)"},
     {"team-size", "GDA_TEAM_SIZE", SETTING_COUNT, 1, GDA_MAX_TEAM, COMM_FIELD(team_size),
      .value = "N", .help = "the most ranks that map each other's memory"},
     {"reduce-order", "GDA_REDUCE_ORDER", SETTING_CHOICE, CHOICES("sequential", "tree"),

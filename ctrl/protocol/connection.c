@@ -45,17 +45,14 @@ void frame_release(struct frame *frame)
 }
 
 /* OpenSSL's own socket code would raise SIGPIPE in the user's program. */
-static int socket_write(BIO *bio, const char *data, int size)
+static int send_bytes(struct connection *connection, const char *data, int size)
 {
-    struct connection *connection = BIO_get_data(bio);
     ssize_t sent =
         connection->unwritable ? size : send(connection->fd, data, (size_t)size, MSG_NOSIGNAL);
 
-    BIO_clear_retry_flags(bio);
     if (sent >= 0)
         return (int)sent;
     if (errno == EAGAIN) {
-        BIO_set_retry_write(bio);
         connection->blocked = true;
         return -1;
     }
@@ -64,16 +61,32 @@ static int socket_write(BIO *bio, const char *data, int size)
     return size;
 }
 
+static int receive_bytes(struct connection *connection, char *data, int size)
+{
+    ssize_t got = recv(connection->fd, data, (size_t)size, 0);
+
+    connection->had_input |= got > 0;
+    return (int)got;
+}
+
+static int socket_write(BIO *bio, const char *data, int size)
+{
+    int sent = send_bytes(BIO_get_data(bio), data, size);
+
+    BIO_clear_retry_flags(bio);
+    if (sent < 0)
+        BIO_set_retry_write(bio);
+    return sent;
+}
+
 static int socket_read(BIO *bio, char *data, int size)
 {
-    struct connection *connection = BIO_get_data(bio);
-    ssize_t got = recv(connection->fd, data, (size_t)size, 0);
+    int got = receive_bytes(BIO_get_data(bio), data, size);
 
     BIO_clear_retry_flags(bio);
     if (got < 0 && errno == EAGAIN)
         BIO_set_retry_read(bio);
-    connection->had_input |= got > 0;
-    return (int)got;
+    return got;
 }
 
 static long socket_control(BIO *bio, int command, long number, void *pointer)
@@ -184,6 +197,10 @@ struct connection *connection_open(int fd, const struct key *key, enum connectio
         net_close(fd);
         return NULL;
     }
+    if (!key) {
+        *connection = (struct connection){.fd = fd, .handshake_done = true};
+        return connection;
+    }
     enter_openssl();
     *connection = (struct connection){.fd = fd, .ssl = SSL_new(context), .key = *key};
     BIO *bio = connection->ssl ? BIO_new(sockets) : NULL;
@@ -238,9 +255,14 @@ bool connection_had_input(struct connection *connection)
     return had_input;
 }
 
-/* Whether an SSL call succeeded. A fatal error closes the connection. */
+/* Whether a call succeeded. A fatal error closes the connection. */
 static bool check_result(struct connection *connection, int result)
 {
+    if (!connection->ssl) {
+        if (result == 0 || (result < 0 && errno != EAGAIN))
+            connection->state = CONNECTION_CLOSED;
+        return result > 0;
+    }
     int error = result > 0 ? SSL_ERROR_NONE : SSL_get_error(connection->ssl, result);
 
     if (error != SSL_ERROR_NONE && error != SSL_ERROR_WANT_READ && error != SSL_ERROR_WANT_WRITE) {
@@ -265,8 +287,9 @@ static void flush(struct connection *connection)
         const struct frame *frame = connection->first->frame;
         const char *bytes = (const char *)frame + offsetof(struct frame, header);
         size_t size = sizeof frame->header + frame->header.size;
-        int sent =
-            SSL_write(connection->ssl, bytes + connection->sent, (int)(size - connection->sent));
+        int left = (int)(size - connection->sent);
+        int sent = connection->ssl ? SSL_write(connection->ssl, bytes + connection->sent, left)
+                                   : send_bytes(connection, bytes + connection->sent, left);
 
         if (!check_result(connection, sent))
             return;
@@ -314,8 +337,10 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
 static bool fill(struct connection *connection, void *part, size_t from, size_t until)
 {
     while (connection->received < until) {
-        int got = SSL_read(connection->ssl, (char *)part + (connection->received - from),
-                           (int)(until - connection->received));
+        char *at = (char *)part + (connection->received - from);
+        int left = (int)(until - connection->received);
+        int got = connection->ssl ? SSL_read(connection->ssl, at, left)
+                                  : receive_bytes(connection, at, left);
         if (!check_result(connection, got))
             return false;
         connection->received += (size_t)got;

@@ -66,7 +66,8 @@ gda_status tls_init(void);
 /* Frees OpenSSL's state for the calling thread. A detached thread calls it before it ends. */
 void tls_thread_exit(void);
 
-/* Owns the socket from here on, and closes it on failure. */
+/* Owns the socket from here on, and closes it on failure. A Unix socket, which reaches only its
+ * own user, needs no key, and then has no TLS. */
 struct connection *connection_open(int fd, const struct key *key, enum connection_side side);
 void connection_close(struct connection *connection);
 

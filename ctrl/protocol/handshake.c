@@ -6,7 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CHECK_PERIOD (100 * GDA_MILLISECOND)
+/* How often a wait looks for a pause, and how often for a cancellation. */
+#define CHECK_PERIOD (SHORTEST_PAUSE / 3)
+#define CANCEL_PERIOD (100 * GDA_MILLISECOND)
 
 struct service_hello hello_from(enum role role, int index)
 {
@@ -132,7 +134,9 @@ gda_status patience_check(struct patience *patience)
 
 uint64_t patience_next(const struct patience *patience)
 {
-    return gda_deadline(patience->left < CHECK_PERIOD ? patience->left : CHECK_PERIOD);
+    uint64_t period = patience->cancel ? CANCEL_PERIOD : CHECK_PERIOD;
+
+    return gda_deadline(patience->left < period ? patience->left : period);
 }
 
 bool backoff_sleep(uint64_t *delay, uint64_t deadline)
@@ -144,16 +148,16 @@ bool backoff_sleep(uint64_t *delay, uint64_t deadline)
     return true;
 }
 
-struct heartbeat heartbeat_start(uint64_t liveness)
+struct heartbeat heartbeat_start(uint64_t liveness, int ranks)
 {
-    return (struct heartbeat){.liveness = liveness, .last_check = gda_now()};
+    return (struct heartbeat){liveness, heartbeat_period(liveness, ranks), .last_check = gda_now()};
 }
 
 bool heartbeat_is_due(struct heartbeat *heartbeat)
 {
     if (gda_now() < heartbeat->next_due)
         return false;
-    heartbeat->next_due = gda_deadline(heartbeat_period(heartbeat->liveness));
+    heartbeat->next_due = gda_deadline(heartbeat->period);
     return true;
 }
 
@@ -168,7 +172,7 @@ bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connect
 
 int heartbeat_poll_ms(const struct heartbeat *heartbeat)
 {
-    uint64_t half = heartbeat_period(heartbeat->liveness) / 2 / GDA_MILLISECOND;
+    uint64_t half = heartbeat->period / 2 / GDA_MILLISECOND;
 
     return half < 100 ? (int)half + 1 : 100;
 }

@@ -55,6 +55,17 @@ enum message_type {
     /* To an independent rank */
     MSG_GONE = 64, /* struct gathered; then for each, its number as int32_t and why, terminated */
     MSG_WARNING,   /* text */
+
+    /* From a rank whose group has a tree */
+    MSG_WITHDRAW = 80, /* struct gather: its GATHER_IN_TREE has ended */
+    MSG_PUT,           /* struct record_request and a record */
+    MSG_GET, /* struct record_request and members, as int32_t; the answer has a struct gathered */
+
+    /* Between ranks. Each begins with the size of a member's record, as uint64_t. */
+    MSG_ALL_GATHER,
+    MSG_ALL_REDUCE,
+    MSG_CLASSIFY,
+    MSG_NEIGHBOR_ALL_GATHER,
 };
 
 enum role {
@@ -89,6 +100,7 @@ struct welcome {
 enum gather_kind {
     GATHER_ALL,      /* all-gather */
     GATHER_PAIRWISE, /* all-to-all: a record for each member, who gets only its own */
+    GATHER_IN_TREE,  /* only says that the member has been waiting in its group's tree */
 };
 
 struct gather {
@@ -105,7 +117,13 @@ enum {
     GATHER_LEAVING = 2,  /* the rank is destroying the communicator */
 };
 
-/* Where an independent rank will run the service if all lower ranks have gone. */
+struct record_request {
+    struct gather header;
+    uint32_t key, bytes; /* of each record */
+};
+
+/* Where a rank listens: for its children in a tree, or to run the service if it is independent and
+ * all lower ranks have gone. */
 struct standby {
     char host[46]; /* numeric, or empty for that of the first service */
     uint16_t port; /* 0 once the rank has gone */
@@ -183,10 +201,13 @@ struct rank_summary {
     struct report report;
 };
 
-/* How often each end of a connection sends a heartbeat. */
-static inline uint64_t heartbeat_period(uint64_t liveness)
+/* How often each end of a connection sends a heartbeat. As far as the liveness allows, a service
+ * gets at most 2,048 a second. */
+static inline uint64_t heartbeat_period(uint64_t liveness, int ranks)
 {
-    return liveness / 10 < GDA_SECOND ? liveness / 10 : GDA_SECOND;
+    uint64_t period = ranks > 2048 ? (uint64_t)ranks * GDA_SECOND / 2048 : GDA_SECOND;
+
+    return liveness / 10 < period ? liveness / 10 : period;
 }
 
 /* The silence after which one end takes the other for dead. */
@@ -241,9 +262,9 @@ bool backoff_sleep(uint64_t *delay, uint64_t deadline);
 
 /* Says when to send a heartbeat, and when the service has been silent for too long. */
 struct heartbeat {
-    uint64_t liveness, last_check, silence, next_due;
+    uint64_t liveness, period, last_check, silence, next_due;
 };
-struct heartbeat heartbeat_start(uint64_t liveness);
+struct heartbeat heartbeat_start(uint64_t liveness, int ranks);
 bool heartbeat_is_due(struct heartbeat *heartbeat);
 /* The connection may be NULL. */
 bool heartbeat_timed_out(struct heartbeat *heartbeat, struct connection *connection);

@@ -34,6 +34,13 @@ static struct session *session_of(const struct group_member *member)
     return member->entry && !member->closed ? member->entry->session : NULL;
 }
 
+/* Another member may leave while the answer is still on its way down the tree. An independent rank
+ * hears of that as a departure, and knows itself whether it must fail. */
+static bool is_told_of_leaver(const struct service *service, enum gather_kind kind)
+{
+    return kind != GATHER_IN_TREE || !service->standbys;
+}
+
 static void fail(struct service *service, struct service_group *group, gda_status status,
                  const char *cause, enum recipients to)
 {
@@ -43,7 +50,8 @@ static void fail(struct service *service, struct service_group *group, gda_statu
     snprintf(group->cause, sizeof group->cause, "%s", cause);
     group->all_notified = to == TO_ALL;
     for (int i = 0; (to == TO_ALL || group->rounds) && i < group->size; i++)
-        if (to == TO_ALL || group->members[i].waits_in)
+        if (to == TO_ALL || (group->members[i].waits_in &&
+                             is_told_of_leaver(service, group->members[i].waits_in->kind)))
             session_send_failure(service, session_of(&group->members[i]), group->number, status,
                                  cause);
     rounds_clear(group);
@@ -59,6 +67,7 @@ static void discard(struct service_group **slot)
 
     *slot = group->next;
     rounds_clear(group);
+    directory_clear(group);
     free(group->departures.records);
     free(group);
 }
@@ -96,9 +105,19 @@ static void arrive(struct service *service, struct service_group *group,
 
     if (status != GDA_OK)
         fail(service, group, status, gda_last_error(), TO_ALL);
-    else if (group->failure && (group->all_notified || !(gather->flags & GATHER_ANSWERED)))
+    else if (group->failure && (group->all_notified || (!(gather->flags & GATHER_ANSWERED) &&
+                                                        is_told_of_leaver(service, gather->kind))))
         session_send_failure(service, session_of(&group->members[gather->member]), group->number,
                              group->failure, group->cause);
+}
+
+static void look_up(struct service *service, struct service_group *group,
+                    const struct message *message)
+{
+    gda_status status = directory_handle(service, group, message);
+
+    if (status != GDA_OK)
+        fail(service, group, status, gda_last_error(), TO_ALL);
 }
 
 static void close_member(struct service *service, struct service_group **slot, int member,
@@ -126,8 +145,7 @@ bool groups_handle(struct service *service, struct rank_entry *entry, const stru
 
     if (message->type == MSG_FAILED)
         return handle_failure(service, message);
-    if ((message->type != MSG_GATHER && message->type != MSG_CLOSE) ||
-        message->size < sizeof *gather || gather->member < 0 || gather->member >= gather->members ||
+    if (message->size < sizeof *gather || gather->member < 0 || gather->member >= gather->members ||
         gather->members > service->job.size)
         return false;
     /* The rank has been told that this generation is over. */
@@ -153,11 +171,16 @@ bool groups_handle(struct service *service, struct rank_entry *entry, const stru
     if (!member->entry)
         departures_repeat(service, &group->departures, group->number, entry->session);
     member->entry = entry;
-    if (message->type == MSG_GATHER)
-        arrive(service, group, message);
-    else
+    switch (message->type) {
+    case MSG_GATHER: arrive(service, group, message); return true;
+    case MSG_WITHDRAW: round_withdraw(group, member); return true;
+    case MSG_CLOSE:
         close_member(service, slot, gather->member, message->body + sizeof *gather);
-    return true;
+        return true;
+    case MSG_PUT:
+    case MSG_GET: look_up(service, group, message); return true;
+    default: return false;
+    }
 }
 
 static void expire(struct service *service, struct service_group *group, const struct round *round)
@@ -168,7 +191,9 @@ static void expire(struct service *service, struct service_group *group, const s
     for (int member = 0; member < group->size; member++)
         if (!group->members[member].waits_in)
             rank_list_add(&missing, member);
-    if (!laggards_wait_in(service, group, round, cause))
+    if (!missing.count)
+        snprintf(cause, sizeof cause, "every rank arrived, but two are cut off from each other");
+    else if (!laggards_wait_in(service, group, round, cause))
         snprintf(cause, sizeof cause, "%s did not %s in time", rank_list_text(&missing),
                  group->has_gathered ? "arrive" : "join");
     service->abandoned = true;

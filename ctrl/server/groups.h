@@ -1,4 +1,4 @@
-/* A group as the service keeps it, for groups.c, rounds.c and laggards.c. */
+/* A group as the service keeps it, for groups.c, rounds.c, directory.c and laggards.c. */
 #pragma once
 
 #include "ctrl/server/state.h"
@@ -7,7 +7,7 @@
 struct round {
     struct round *next;
     uint16_t sequence;
-    bool pairwise;
+    enum gather_kind kind;
     size_t bytes; /* that each member brings */
     int arrived, waiting, first_member;
     uint64_t opened, deadline; /* by the service's clock */
@@ -17,6 +17,7 @@ struct round {
 struct group_member {
     struct rank_entry *entry; /* NULL until its first message */
     struct round *waits_in;
+    struct published_record *records;
     bool closed, leaving;
 };
 
@@ -41,8 +42,14 @@ struct service_group {
 /* Takes a member's records, and answers the round if they were the last. */
 gda_status round_arrive(struct service *service, struct service_group *group,
                         const struct message *message);
-void round_stop_waiting(struct group_member *member);
+void round_withdraw(struct service_group *group, struct group_member *member);
 void rounds_clear(struct service_group *group);
+
+/* directory.c */
+/* Handles a MSG_PUT or a MSG_GET. */
+gda_status directory_handle(struct service *service, struct service_group *group,
+                            const struct message *message);
+void directory_clear(struct service_group *group);
 
 /* laggards.c */
 /* Adds to a timeout's cause the members that never entered the collective, if there are any. */

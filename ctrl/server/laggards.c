@@ -28,7 +28,7 @@ static uint64_t settled_lead(const struct service *service, const struct service
             unchanged = report->unchanged;
         }
     }
-    return unchanged > heartbeat_period(service->welcome.liveness) / 2 * 3 ? lead : 0;
+    return unchanged > service_heartbeat_period(service) / 2 * 3 ? lead : 0;
 }
 
 /* A member that is still in an earlier call is waiting too, as behind a cut link. */
@@ -45,7 +45,7 @@ static void mark_laggards(struct service *service, const struct service_group *g
     uint64_t lead = settled_lead(service, group);
     char cause[CAUSE_SIZE];
     bool stalled = round && round->waiting &&
-                   service->clock - round->opened > heartbeat_period(service->welcome.liveness) &&
+                   service->clock - round->opened > service_heartbeat_period(service) &&
                    !laggards_wait_in(service, group, round, cause);
 
     for (int member = 0; member < group->size; member++) {

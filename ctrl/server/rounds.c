@@ -6,7 +6,7 @@
 
 static size_t replies_of(const struct service_group *group, const struct round *round)
 {
-    return round->pairwise ? (size_t)group->size : 1;
+    return round->kind == GATHER_PAIRWISE ? (size_t)group->size : 1;
 }
 
 static void discard(struct service_group *group, struct round **slot)
@@ -19,19 +19,31 @@ static void discard(struct service_group *group, struct round **slot)
     free(round);
 }
 
-void rounds_clear(struct service_group *group)
-{
-    for (int member = 0; member < group->size; member++)
-        round_stop_waiting(&group->members[member]);
-    while (group->rounds)
-        discard(group, &group->rounds);
-}
-
-void round_stop_waiting(struct group_member *member)
+static void stop_waiting(struct group_member *member)
 {
     if (member->waits_in)
         member->entry->summary.gathering = false;
     member->waits_in = NULL;
+}
+
+void rounds_clear(struct service_group *group)
+{
+    for (int member = 0; member < group->size; member++)
+        stop_waiting(&group->members[member]);
+    while (group->rounds)
+        discard(group, &group->rounds);
+}
+
+void round_withdraw(struct service_group *group, struct group_member *member)
+{
+    struct round *round = member->waits_in, **slot = &group->rounds;
+
+    stop_waiting(member);
+    if (!round || --round->waiting)
+        return;
+    while (*slot != round)
+        slot = &(*slot)->next;
+    discard(group, slot);
 }
 
 /* The service's own process comes last, as it may end as soon as its call has returned. */
@@ -43,8 +55,8 @@ static void answer(struct service *service, struct service_group *group, const s
             if (member->waits_in != round || (member->entry->summary.pid == service->job.pid) > own)
                 continue;
             session_send_frame(service, member->entry->session,
-                               round->replies[round->pairwise ? i : 0]);
-            round_stop_waiting(member);
+                               round->replies[round->kind == GATHER_PAIRWISE ? i : 0]);
+            stop_waiting(member);
         }
     }
 }
@@ -56,7 +68,7 @@ static void finish(struct service *service, struct service_group *group, struct 
     struct gathered *head = (struct gathered *)reply->body;
     const char *records = reply->body + sizeof *head;
 
-    head->alike = !round->pairwise &&
+    head->alike = round->kind == GATHER_ALL &&
                   memcmp(records, records + round->bytes, (group->size - 1) * round->bytes) == 0;
     if (head->alike)
         reply->header.size = (uint32_t)(sizeof *head + round->bytes);
@@ -75,10 +87,11 @@ static void finish(struct service *service, struct service_group *group, struct 
 static struct round *open_round(const struct service *service, struct service_group *group,
                                 const struct gather *gather, size_t bytes)
 {
-    bool pairwise = gather->kind != GATHER_ALL;
+    bool pairwise = gather->kind == GATHER_PAIRWISE, in_tree = gather->kind == GATHER_IN_TREE;
     struct round *round = group->rounds;
 
-    while (round && round->sequence != gather->sequence)
+    while (round &&
+           (round->sequence != gather->sequence || (round->kind == GATHER_IN_TREE) != in_tree))
         round = round->next;
     if (round)
         return round;
@@ -87,7 +100,7 @@ static struct round *open_round(const struct service *service, struct service_gr
         return NULL;
     *round = (struct round){.next = group->rounds,
                             .sequence = gather->sequence,
-                            .pairwise = pairwise,
+                            .kind = gather->kind,
                             .bytes = bytes,
                             .first_member = gather->member,
                             .opened = service->clock,
@@ -132,9 +145,11 @@ gda_status round_arrive(struct service *service, struct service_group *group,
         member->leaving = gather->flags & GATHER_LEAVING;
         member->entry->summary.gathering = true;
     }
-    if (bytes != round->bytes || (gather->kind != GATHER_ALL) != round->pairwise)
+    if (bytes != round->bytes || gather->kind != round->kind)
         return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
                         round->first_member, gather->member);
+    if (round->kind == GATHER_IN_TREE)
+        return GDA_OK;
     GDA_TRY(take_records(group, round, gather));
     if (++round->arrived == group->size)
         finish(service, group, round);

@@ -71,6 +71,11 @@ static inline uint64_t service_deadline(const struct service *service, uint64_t 
     return timeout > UINT64_MAX - service->clock ? UINT64_MAX : service->clock + timeout;
 }
 
+static inline uint64_t service_heartbeat_period(const struct service *service)
+{
+    return heartbeat_period(service->welcome.liveness, service->job.size);
+}
+
 /* service.c. These never free the session. They do nothing for NULL. */
 void session_send_frame(struct service *service, struct session *session, struct frame *frame);
 void session_send(struct service *service, struct session *session, uint32_t type, const void *body,

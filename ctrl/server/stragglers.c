@@ -95,8 +95,7 @@ void stragglers_step(struct service *service)
 
     if (service->job.joined < 2 || gda_now() < observer->round_due)
         return;
-    observer->round_due =
-        gda_deadline(ROUND_HEARTBEATS * heartbeat_period(service->welcome.liveness));
+    observer->round_due = gda_deadline(ROUND_HEARTBEATS * service_heartbeat_period(service));
     if (!observer->rounds)
         observer->rounds = calloc((size_t)service->job.size, sizeof *observer->rounds);
     if (!observer->rounds)

@@ -1,4 +1,5 @@
-/* Reads the limits on memory and descriptors, gets random bytes, and closes descriptors. */
+/* Reads the limits on memory and descriptors, the boot id and random bytes, and closes descriptors.
+ */
 #include "dataplane/base/system.h"
 
 #include <errno.h>
@@ -85,6 +86,19 @@ uint64_t gda_reserve_descriptors(size_t count)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
         return limit.rlim_max;
     return limit.rlim_cur;
+}
+
+uint64_t gda_boot_id(void)
+{
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    uint64_t id = 0;
+
+    if (!file)
+        return 0;
+    for (int letter; (letter = getc(file)) != EOF;)
+        id = (id ^ (unsigned)letter) * UINT64_C(0x100000001b3);
+    fclose(file);
+    return id;
 }
 
 gda_status gda_random(void *bytes, size_t count)

@@ -1,4 +1,4 @@
-/* Free memory, random bytes and descriptors, from the kernel. */
+/* Free memory, the boot id, random bytes and descriptors, from the kernel. */
 #pragma once
 
 #include "dataplane/base/error.h"
@@ -10,6 +10,9 @@ uint64_t gda_available_memory(void);
 /* Raises the soft limit on open files to the hard one, if this many would take much of it. Returns
  * the limit. */
 uint64_t gda_reserve_descriptors(size_t count);
+
+/* The same in all processes of one running kernel, and 0 if /proc does not tell. */
+uint64_t gda_boot_id(void);
 
 gda_status gda_random(void *bytes, size_t count);
 

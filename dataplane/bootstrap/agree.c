@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/bootstrap/bootstrap.h"
 
 #define FEW 256
@@ -10,12 +11,22 @@
 enum exchange_pattern {
     ALL_GATHER,
     ALL_TO_ALL,
+    /* Only with a tree */
+    NEIGHBOR_ALL_GATHER,
+    ALL_REDUCE,
+    CLASSIFY,
 };
 
 struct outcome_record {
     uint16_t step, is_false;
     uint32_t status;
     uint64_t bytes; /* of the record that follows */
+};
+
+/* A pair holds a value and its complement, whose least gives the most. */
+struct reduced_outcomes {
+    uint64_t totals[GDA_TOTALS];
+    uint64_t step_and_status[2], bytes[2], holds;
 };
 
 static const char *step_name(uint32_t step)
@@ -33,12 +44,28 @@ static const char *step_name(uint32_t step)
     }
 }
 
+static gda_status call_exchange(const struct gda_bootstrap *boot, enum exchange_pattern pattern,
+                                const void *mine, size_t bytes, void *all)
+{
+    void *context = boot->exchange.context;
+
+    switch (pattern) {
+    case ALL_GATHER: return boot->exchange.all_gather(context, mine, all, bytes, boot->timeout);
+    case ALL_TO_ALL: return boot->exchange.all_to_all(context, mine, all, bytes, boot->timeout);
+    case ALL_REDUCE: return boot->tree->all_reduce(context, all, bytes / 8, boot->timeout);
+    case CLASSIFY:
+        return boot->tree->classify(context, *(const uint64_t *)mine, all, boot->timeout);
+    default:
+        return boot->tree->neighbor_all_gather(context, boot->near, boot->near_count, mine, all,
+                                               bytes, boot->timeout);
+    }
+}
+
 /* Takes `bytes` from each rank. After a failure here the ranks may be at different steps, so the
  * exchange is not used again. */
 static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
                           enum exchange_pattern pattern, const void *mine, size_t bytes, void *all)
 {
-    bool pairwise = pattern == ALL_TO_ALL;
     gda_status status = GDA_OK;
 
     if (!all) {
@@ -48,9 +75,9 @@ static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
     } else if (boot->size == 1) {
         memcpy(all, mine, bytes);
     } else {
-        gda_fail(GDA_OK, "the exchange's %s failed", pairwise ? "all_to_all" : "all_gather");
-        status = (pairwise ? boot->exchange.all_to_all : boot->exchange.all_gather)(
-            boot->exchange.context, mine, all, bytes, boot->timeout);
+        gda_fail(GDA_OK, "the exchange's %s failed",
+                 pattern == ALL_TO_ALL ? "all_to_all" : "all_gather");
+        status = call_exchange(boot, pattern, mine, bytes, all);
     }
     if (status == GDA_OK)
         return GDA_OK;
@@ -88,19 +115,45 @@ static gda_status compare(struct gda_bootstrap *boot, const struct outcome_recor
     return status;
 }
 
+/* Gives GDA_PENDING unless all ranks have succeeded in the same step. Only their records tell more.
+ */
+static gda_status reduce_outcomes(struct gda_bootstrap *boot, struct outcome_record own,
+                                  bool *holds, uint64_t *totals)
+{
+    uint64_t word = (uint64_t)own.step << 32 | own.status;
+    struct reduced_outcomes all = {{0}, {word, ~word}, {own.bytes, ~own.bytes}, !own.is_false};
+
+    if (totals)
+        memcpy(all.totals, totals, sizeof all.totals);
+    GDA_TRY(collect(boot, (enum gda_step)own.step, ALL_REDUCE, &all, sizeof all, &all));
+    if (own.status != GDA_OK || all.step_and_status[0] != ~all.step_and_status[1] ||
+        all.bytes[0] != ~all.bytes[1])
+        return GDA_PENDING;
+    if (totals)
+        memcpy(totals, all.totals, sizeof all.totals);
+    if (holds)
+        *holds = all.holds;
+    return GDA_OK;
+}
+
 static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                        size_t bytes, bool *holds)
+                        size_t bytes, bool *holds, uint64_t *totals)
 {
     size_t size = (size_t)boot->size;
     struct outcome_record own = {(uint16_t)step, holds && !*holds, mine, bytes};
-    /* A rank that has run out of memory should still be able to say so. */
-    struct outcome_record few[FEW] = {{0}},
-                          *outcomes = size <= FEW ? few : calloc(size, sizeof *outcomes);
     char why[GDA_ERROR_TEXT] = {0};
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    gda_status status = collect(boot, step, ALL_GATHER, &own, sizeof own, outcomes);
+    gda_status status = boot->tree ? reduce_outcomes(boot, own, holds, totals) : GDA_PENDING;
+    if (status == GDA_OK)
+        return mine;
+
+    /* A rank that has run out of memory should still be able to say so. */
+    struct outcome_record few[FEW] = {{0}},
+                          *outcomes = size <= FEW ? few : calloc(size, sizeof *outcomes);
+    if (status == GDA_PENDING)
+        status = collect(boot, step, ALL_GATHER, &own, sizeof own, outcomes);
     if (status == GDA_OK)
         status = compare(boot, outcomes, why);
     else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a peer's death is the root cause */
@@ -114,11 +167,11 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 
 static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                          enum exchange_pattern pattern, const void *record, size_t bytes,
-                         char **all)
+                         char **all, uint64_t *totals)
 {
     char *records = mine == GDA_OK ? calloc((size_t)boot->size, bytes ? bytes : 1) : NULL;
-    gda_status status =
-        agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine, bytes, NULL);
+    gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
+                              bytes, NULL, totals);
 
     if (status == GDA_OK)
         status = collect(boot, step, pattern, record, bytes, records);
@@ -142,19 +195,44 @@ int gda_agreed_rank(void)
 
 gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine)
 {
-    return agree(boot, step, mine, 0, NULL);
+    return agree(boot, step, mine, 0, NULL, NULL);
 }
 
 gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                         bool *holds)
 {
-    return agree(boot, step, mine, 0, holds);
+    return agree(boot, step, mine, 0, holds, NULL);
 }
 
 gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all)
 {
-    return gather(boot, step, mine, ALL_GATHER, record, bytes, all);
+    return gather(boot, step, mine, ALL_GATHER, record, bytes, all, NULL);
+}
+
+gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
+                                     gda_status mine, const void *record, size_t bytes, void *all,
+                                     uint64_t totals[GDA_TOTALS])
+{
+    return gather(boot, step, mine,
+                  boot->near_count < boot->size ? NEIGHBOR_ALL_GATHER : ALL_GATHER, record, bytes,
+                  all, totals);
+}
+
+gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
+{
+    int *near = boot->near = calloc((size_t)boot->size, sizeof *near);
+
+    if (mine == GDA_OK && !near)
+        mine = gda_out_of_memory();
+    if (boot->tree) {
+        GDA_TRY(gda_agree_on(boot, GDA_STEP_CREATE, mine));
+        GDA_TRY(collect(boot, GDA_STEP_CREATE, CLASSIFY, &(uint64_t){gda_boot_id()}, 8, near));
+    }
+    for (int rank = 0, own = near ? near[boot->rank] : 0; near && rank < boot->size; rank++)
+        if (near[rank] == own)
+            near[boot->near_count++] = rank;
+    return mine;
 }
 
 gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
@@ -164,9 +242,9 @@ gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step st
     bool pairwise = boot->exchange.all_to_all != NULL;
     char *all = NULL;
 
-    GDA_TRY(agree(boot, step, mine, bytes, &pairwise));
+    GDA_TRY(agree(boot, step, mine, bytes, &pairwise, NULL));
     GDA_TRY(gather(boot, step, GDA_OK, pairwise ? ALL_TO_ALL : ALL_GATHER, records,
-                   pairwise ? bytes : size * bytes, &all));
+                   pairwise ? bytes : size * bytes, &all, NULL));
     for (size_t rank = 0; !pairwise && rank < size; rank++)
         memmove(all + rank * bytes, all + (rank * size + (size_t)boot->rank) * bytes, bytes);
     *(void **)theirs = all;

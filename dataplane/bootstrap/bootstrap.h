@@ -7,6 +7,7 @@
 #include "dataplane/base/clock.h"
 #include "dataplane/base/options.h"
 #include "dataplane/base/socket.h"
+#include "dataplane/private.h"
 
 #define GDA_PATHS 5
 #define GDA_MAX_NICS 8U /* that one rank uses */
@@ -21,14 +22,24 @@ struct gda_peer_info {
     char bus_id[32], host[64], ipc_address[GDA_UNIX_ADDRESS];
 };
 
+/* What is known of all ranks' peer info. */
+struct gda_peer_totals {
+    uint64_t edges; /* their sum */
+    unsigned fewest_peers, fewest_nics, most_nics;
+};
+
 struct gda_bootstrap {
     gda_exchange exchange;
+    const struct gda_tree_exchange *tree; /* or NULL */
     bool exchange_broken;
     gda_comm_options options; /* with defaults filled in, its own strings, and no peers */
     int rank, size;
     unsigned channels;
     uint64_t timeout;
-    struct gda_peer_info *peer_info; /* by rank */
+    /* In order, the ranks that run on this one's kernel; without a tree, all ranks. */
+    int *near, near_count;
+    struct gda_peer_info *peer_info; /* by rank; zeros unless it is near, but see gda_learn_host */
+    struct gda_peer_totals totals;
 
     bool *listed;  /* by rank: whether the options make it a peer */
     bool complete; /* every rank is a peer of every other */
@@ -64,7 +75,8 @@ enum gda_step {
 };
 
 /* options.c */
-/* Takes the options that ranks need to agree on anything. It allocates nothing. */
+/* Takes the options that ranks need to agree on anything, and opens the exchange's tree. It
+ * allocates nothing. */
 gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options *given);
 /* Checks the other options, and keeps them. */
 gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_options *given);
@@ -97,7 +109,15 @@ gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 /* All-gather. Allocates `*all`, with a record for each rank, unless it fails. */
 gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all);
-/* The same with a record for each rank, which that rank alone gets. */
+/* The same, but only the near ranks' records are filled in. With a tree, it also sums the first of
+ * `totals` over all ranks and takes the least of the others. They may be NULL. */
+#define GDA_TOTALS 6
+gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
+                                     gda_status mine, const void *record, size_t bytes, void *all,
+                                     uint64_t totals[GDA_TOTALS]);
+/* Sets boot->near. Without a tree it only returns `mine`, for the next step to report. */
+gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine);
+/* All-to-all: takes a record for each rank, which that rank alone gets. */
 gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                     const void *records, size_t bytes, void *theirs);
 
@@ -105,11 +125,28 @@ gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step st
 /* Fills in all but the set of peers and the IPC socket. */
 void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_options *given,
                          const struct gda_device *device, struct gda_peer_info *info);
+/* Collective. Sets boot->peer_info and boot->totals. */
+gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
+                                const struct gda_peer_info *own);
 /* Fails unless the gathered records agree where they must. */
 gda_status gda_peer_info_compare(const struct gda_bootstrap *boot);
+/* Keeps the host's name and the timeout of a rank that may not be near. Calls must not overlap. */
+void gda_learn_host(struct gda_bootstrap *boot, int rank, const char *host, uint64_t timeout);
 bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b);
 /* Whether another rank has this one's process and GPU. */
 bool gda_shares_runtime(const struct gda_bootstrap *boot);
+
+/* For messages, from any thread. These are 0 and "another host" until they have been learnt. */
+static inline uint64_t gda_timeout_of(const struct gda_bootstrap *boot, int rank)
+{
+    /* Pairs with the release in gda_learn_host. */
+    return __atomic_load_n(&boot->peer_info[rank].timeout, __ATOMIC_ACQUIRE);
+}
+
+static inline const char *gda_host_name(const struct gda_bootstrap *boot, int rank)
+{
+    return gda_timeout_of(boot, rank) ? boot->peer_info[rank].host : "another host";
+}
 
 /* Gives each NIC a channel, unless the options gave their number. The teams must be known. */
 void gda_choose_channels(struct gda_bootstrap *boot);

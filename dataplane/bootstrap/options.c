@@ -55,6 +55,8 @@ gda_status gda_bootstrap_init(struct gda_bootstrap *boot, const gda_comm_options
     if (boot->size > 1 && !boot->exchange.all_gather)
         return gda_fail(GDA_ERR_INVALID, "%d ranks need an exchange with an all_gather",
                         boot->size);
+    if (boot->size > 1 && boot->exchange.open_tree)
+        return boot->exchange.open_tree(boot->exchange.context, boot->timeout, &boot->tree);
     return GDA_OK;
 }
 
@@ -103,6 +105,7 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
 
 void gda_bootstrap_close(struct gda_bootstrap *boot)
 {
+    free(boot->near);
     free(boot->listed);
     free(boot->peers);
     free(boot->team_of);

@@ -75,6 +75,60 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     gethostname(info->host, sizeof info->host - 1);
 }
 
+/* FNV-1a of what gda_peer_info_compare compares. */
+static uint64_t digest_of(const struct gda_peer_info *info)
+{
+    const uint32_t fields[] = {info->layout, info->channels,  info->fixed_blocks, info->paths,
+                               info->gpu,    info->team_size, info->failover,     info->radix};
+    uint64_t digest = UINT64_C(0xcbf29ce484222325);
+
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+        digest = (digest ^ fields[i]) * UINT64_C(0x100000001b3);
+    return digest;
+}
+
+gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
+                                const struct gda_peer_info *own)
+{
+    uint64_t digest = digest_of(own), nics = own->nics;
+    uint64_t totals[GDA_TOTALS] = {own->edges, (uint64_t)own->peer_count, nics, ~nics, digest,
+                                   ~digest};
+
+    mine = gda_find_near(boot, mine);
+    if (boot->tree)
+        GDA_TRY(mine);
+    GDA_TRY(gda_bootstrap_gather_near(boot, GDA_STEP_CREATE, mine, own, sizeof *own,
+                                      &boot->peer_info, totals));
+    for (int rank = 0; !boot->tree && rank < boot->size; rank++) {
+        const struct gda_peer_info *info = &boot->peer_info[rank];
+        totals[0] += rank == boot->rank ? 0 : info->edges;
+        totals[1] = MIN(totals[1], (uint64_t)info->peer_count);
+        totals[2] = MIN(totals[2], info->nics);
+        totals[3] = MIN(totals[3], ~(uint64_t)info->nics);
+    }
+    boot->totals = (struct gda_peer_totals){totals[0], (unsigned)totals[1], (unsigned)totals[2],
+                                            (unsigned)~totals[3]};
+    if (totals[4] == ~totals[5])
+        return GDA_OK;
+    /* Some ranks disagree, and it takes all records to say which. */
+    free(boot->peer_info);
+    boot->peer_info = NULL;
+    for (boot->near_count = 0; boot->near_count < boot->size; boot->near_count++)
+        boot->near[boot->near_count] = boot->near_count;
+    return gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, own, sizeof *own, &boot->peer_info);
+}
+
+void gda_learn_host(struct gda_bootstrap *boot, int rank, const char *host, uint64_t timeout)
+{
+    struct gda_peer_info *info = &boot->peer_info[rank];
+
+    if (info->timeout)
+        return;
+    memcpy(info->host, host, sizeof info->host - 1);
+    /* Pairs with the acquire in gda_timeout_of. */
+    __atomic_store_n(&info->timeout, timeout, __ATOMIC_RELEASE);
+}
+
 static gda_status same(const char *what, uint32_t first, int rank, uint32_t theirs)
 {
     if (first == theirs)
@@ -87,7 +141,8 @@ gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
 {
     const struct gda_peer_info *all = boot->peer_info;
 
-    for (int rank = 0; rank < boot->size; rank++) {
+    /* Unless all are near, their digests have agreed. */
+    for (int rank = 0; boot->near_count == boot->size && rank < boot->size; rank++) {
         if (all[rank].rank != rank)
             return gda_fail(GDA_ERR_MISMATCH, "the exchange's rank %d calls itself rank %d", rank,
                             all[rank].rank);
@@ -126,12 +181,6 @@ bool gda_shares_runtime(const struct gda_bootstrap *boot)
 
 void gda_choose_channels(struct gda_bootstrap *boot)
 {
-    unsigned most = 1;
-
-    for (int rank = 0; rank < boot->size; rank++) {
-        if (!boot->peer_info[rank].nics)
-            return;
-        most = MAX(most, boot->peer_info[rank].nics);
-    }
-    boot->channels = boot->teams > 1 ? most : 1;
+    if (boot->totals.fewest_nics)
+        boot->channels = boot->teams > 1 ? boot->totals.most_nics : 1;
 }

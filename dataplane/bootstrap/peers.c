@@ -114,14 +114,8 @@ static gda_status number_some(struct gda_bootstrap *boot)
 
 gda_status gda_number_peers(struct gda_bootstrap *boot)
 {
-    uint64_t edges = 0;
-
-    boot->complete = true;
-    for (int rank = 0; rank < boot->size; rank++) {
-        edges += boot->peer_info[rank].edges;
-        boot->complete &= boot->peer_info[rank].peer_count == boot->size;
-    }
-    if (edges)
+    boot->complete = boot->totals.fewest_peers == (unsigned)boot->size;
+    if (boot->totals.edges)
         GDA_TRY(find_asymmetry(boot));
     if (!boot->complete)
         return number_some(boot);

@@ -9,7 +9,8 @@
  * different names, and clones share one name. */
 static gda_status lowest_on_this_host(const struct gda_bootstrap *boot, int *lowest)
 {
-    for (*lowest = 0;; ++*lowest) {
+    for (const int *near = boot->near;; near++) {
+        *lowest = *near;
         const struct gda_peer_info *info = &boot->peer_info[*lowest];
         if (gda_same_process(info, &boot->peer_info[boot->rank]))
             return GDA_OK;

@@ -70,11 +70,14 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
     if (status == GDA_ERR_TIMEOUT && mismatch)
         return gda_fail(
             status, "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",
-            call, reporter, peer, boot->peer_info[peer].host);
+            call, reporter, peer, gda_host_name(boot, peer));
+    if (status == GDA_ERR_TIMEOUT && !gda_timeout_of(boot, reporter))
+        return gda_fail(status, "%s: rank %d gave up waiting for rank %d (on %s)", call, reporter,
+                        peer, gda_host_name(boot, peer));
     if (status == GDA_ERR_TIMEOUT)
         return gda_fail(status, "%s: rank %d gave up waiting for rank %d (on %s) after %g s", call,
-                        reporter, peer, boot->peer_info[peer].host,
-                        (double)boot->peer_info[reporter].timeout / (double)GDA_SECOND);
+                        reporter, peer, gda_host_name(boot, peer),
+                        (double)gda_timeout_of(boot, reporter) / (double)GDA_SECOND);
     if (status == GDA_ERR_MISMATCH)
         return gda_fail(status, "%s: ranks %d and %d disagree on the %s", call,
                         reporter < peer ? reporter : peer, reporter < peer ? peer : reporter,

@@ -73,5 +73,5 @@ gda_status gda_gone_explain(const struct gda_control *control, int rank)
 
     return cause ? gda_fail(GDA_ERR_ABORTED, "%s", cause)
                  : gda_fail(GDA_ERR_ABORTED, "rank %d (on %s) has gone", rank,
-                            control->ipc->boot->peer_info[rank].host);
+                            gda_host_name(control->ipc->boot, rank));
 }

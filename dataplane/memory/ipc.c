@@ -170,21 +170,24 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
     return status;
 }
 
-/* Every rank takes part in as many rounds as the rank with the most pieces needs. */
+/* Every rank takes part in as many rounds as the rank with the most pieces needs. `totals` has the
+ * complements of the most pieces, local ranks and near ranks, as far as they are known. */
 static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_status status,
-                                   const struct export_info *exports, struct gda_shared *shared)
+                                   const struct export_info *exports, const uint64_t *totals,
+                                   struct gda_shared *shared)
 {
     const struct gda_ipc_handle *handle = &exports[ipc->boot->rank].handle;
     const struct gda_region *own = shared->parts[ipc->boot->local_self].region;
     struct gda_piece piece = {0, 0};
-    uint32_t pieces = 0;
-    int local_count = 1;
+    uint32_t pieces = (uint32_t)~totals[1];
+    int local_count = (int)~totals[2], near_count = (int)~totals[3];
 
-    for (const struct export_info *one = exports; one < exports + ipc->boot->size; one++) {
+    for (int i = 0; i < ipc->boot->near_count; i++) {
+        const struct export_info *one = &exports[ipc->boot->near[i]];
         pieces = one->handle.pieces > pieces ? one->handle.pieces : pieces;
         local_count = (int)one->local_count > local_count ? (int)one->local_count : local_count;
     }
-    int batch = IN_FLIGHT / (ipc->boot->size < IN_FLIGHT ? ipc->boot->size : IN_FLIGHT);
+    int batch = IN_FLIGHT / (near_count < IN_FLIGHT ? near_count : IN_FLIGHT);
     for (uint32_t index = 0; index < pieces; index++) {
         gda_status agreed = GDA_OK;
         int fd = -1;
@@ -229,12 +232,15 @@ static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_st
     exported.local_count = (uint64_t)ipc->boot->local_count;
     if (mine == GDA_OK)
         mine = tolerate(shared, export_part(ipc, shared, &exported));
-    GDA_TRY(gda_bootstrap_gather(ipc->boot, step, mine, &exported, sizeof exported, &exports));
+    uint64_t totals[GDA_TOTALS] = {0, ~(uint64_t)exported.handle.pieces, ~exported.local_count,
+                                   ~(uint64_t)ipc->boot->near_count};
+    GDA_TRY(gda_bootstrap_gather_near(ipc->boot, step, mine, &exported, sizeof exported, &exports,
+                                      totals));
     for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++) {
         mine = import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared);
         mine = tolerate(shared, name_peer(ipc, local, mine));
     }
-    mine = pass_descriptors(ipc, step, mine, exports, shared);
+    mine = pass_descriptors(ipc, step, mine, exports, totals, shared);
     free(exports);
     return mine;
 }

@@ -109,7 +109,7 @@ static gda_status check_peers(const struct gda_net *net)
                 snprintf(why + strlen(why), sizeof why - strlen(why), "; %s: %s",
                          gda_path_name(path), gda_skip_reason(net->boot, (gda_path)path));
         return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s)%s",
-                        peer->rank, net->boot->peer_info[peer->rank].host, why);
+                        peer->rank, gda_host_name(net->boot, peer->rank), why);
     }
     return GDA_OK;
 }

@@ -66,7 +66,7 @@ static inline bool gda_net_try_lock(struct gda_net *net)
 }
 
 /* connect/connector.c, without the engine's lock */
-/* Collective. Starts to listen, and learns where the other ranks do. */
+/* Collective. Starts to listen, and tells the other ranks where. */
 gda_status gda_connector_open(struct gda_net *net, gda_status mine);
 /* Both wait for the handshakes that peers have begun. */
 void gda_connector_wait(struct gda_net *net);

@@ -36,7 +36,7 @@ gda_status gda_host_explain(gda_host_channel channel, gda_status status)
     }
     if (status == GDA_ERR_TIMEOUT)
         return gda_fail(status, "gave up waiting on channel %u to rank %d (on %s)", channel.index,
-                        channel.peer, rma->boot->peer_info[channel.peer].host);
+                        channel.peer, gda_host_name(rma->boot, channel.peer));
     return status;
 }
 

@@ -4,22 +4,14 @@
 
 #include "dataplane/rma/rma.h"
 
-/* What a rank publishes about its part. Only as many bases are sent as the largest team has. */
+/* What a rank tells all others of its part. It is usually the same on all, and then cheap to send.
+ */
 struct window_info {
-    uint64_t flags, bytes, start;
-    uint64_t native_atomics; /* its processor's atomics work in all its team's parts */
-    uint64_t bases[];        /* where it has mapped each member's part */
+    uint64_t bytes;
+    uint32_t flags;
+    uint16_t start;          /* within its page */
+    uint16_t native_atomics; /* its processor's atomics work in all its team's parts */
 };
-
-static size_t info_bytes(const struct gda_rma *rma)
-{
-    return sizeof(struct window_info) + (size_t)rma->boot->largest_team * sizeof(uint64_t);
-}
-
-static const struct window_info *info_of(const struct gda_rma *rma, const void *infos, int rank)
-{
-    return (const struct window_info *)((const char *)infos + (size_t)rank * info_bytes(rma));
-}
 
 static gda_status check_options(struct gda_rma *rma, gda_window *window,
                                 const gda_window_options *options)
@@ -91,13 +83,15 @@ static bool has_atomics(const struct gda_rma *rma, const gda_window *window)
     return !window->memory.pinner; /* a GPU's atomics are not atomic in host memory */
 }
 
-static gda_status write_table(struct gda_rma *rma, gda_window *window, const void *infos)
+/* `bases` has, for each near rank, where it has mapped each member's part. */
+static gda_status write_table(struct gda_rma *rma, gda_window *window,
+                              const struct window_info *infos, const uint64_t *bases)
 {
     struct gda_bootstrap *boot = rma->boot;
     int size = boot->size, members = boot->members;
 
     for (int rank = 1; rank < size; rank++)
-        if (info_of(rma, infos, rank)->flags != info_of(rma, infos, 0)->flags)
+        if (infos[rank].flags != infos[0].flags)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on a window's flags", rank);
 
     size_t views_at = (size_t)size * sizeof(struct gda_extent);
@@ -107,15 +101,15 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window, const voi
         return gda_out_of_memory();
     for (int i = 0; i < boot->connected; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i];
-        const struct window_info *info = info_of(rma, infos, peer->rank);
+        const struct window_info *info = &infos[peer->rank];
         char *device_ptr =
             peer->local_index < 0 ? NULL : window->memory.parts[peer->local_index].device_ptr;
         extents[peer->rank] = (struct gda_extent){
-            device_ptr ? device_ptr : (char *)(4096 + info->start % 4096), info->bytes};
+            device_ptr ? device_ptr : (char *)(4096 + (uintptr_t)info->start), info->bytes};
     }
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
-        views[member] = info_of(rma, infos, boot->team[member])->bases[boot->member];
+        views[member] = bases[(size_t)boot->team[member] * boot->largest_team + boot->member];
     GDA_TRY(gda_upload(rma->device, extents, bytes, &window->table));
 
     const struct gda_part *own = &window->memory.parts[boot->local_self];
@@ -163,28 +157,30 @@ static gda_status add_to_engine(struct gda_rma *rma, gda_window *window, bool ac
 static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_window_options *options)
 {
     struct gda_bootstrap *boot = rma->boot;
-    union {
-        struct window_info info;
-        char room[sizeof(struct window_info) + GDA_MAX_TEAM * sizeof(uint64_t)];
-    } own = {.room = {0}};
-    struct window_info *info = &own.info;
-    void *infos = NULL;
+    struct window_info info = {options->bytes, .flags = options->flags}, *infos = NULL;
+    uint64_t own_bases[GDA_MAX_TEAM] = {0}, *bases = NULL;
     bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, by_processors = true;
 
     GDA_TRY(share(rma, window, options));
     const struct gda_part *parts = window->memory.parts + (boot->team - boot->local_ranks);
-    info->flags = options->flags;
-    info->bytes = options->bytes;
-    info->start = (uintptr_t)parts[boot->member].base;
-    info->native_atomics = accumulates && window->handle.mapped &&
-                           boot->members == boot->connected && has_atomics(rma, window);
+    info.start = (uintptr_t)parts[boot->member].base % 4096;
+    info.native_atomics = accumulates && window->handle.mapped &&
+                          boot->members == boot->connected && has_atomics(rma, window);
     for (int member = 0; member < boot->members; member++)
-        info->bases[member] = (uintptr_t)parts[member].device_ptr;
-    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_WINDOW, GDA_OK, info, info_bytes(rma), &infos));
-    gda_status status = write_table(rma, window, infos);
+        own_bases[member] = (uintptr_t)parts[member].device_ptr;
+    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_WINDOW, GDA_OK, &info, sizeof info, &infos));
+    gda_status status =
+        gda_bootstrap_gather_near(boot, GDA_STEP_WINDOW, GDA_OK, own_bases,
+                                  (size_t)boot->largest_team * sizeof *bases, &bases, NULL);
+    if (status != GDA_OK) {
+        free(infos);
+        return status;
+    }
+    status = write_table(rma, window, infos, bases);
     for (int rank = 0; rank < boot->size; rank++)
-        by_processors &= info_of(rma, infos, rank)->native_atomics != 0;
+        by_processors &= infos[rank].native_atomics != 0;
     free(infos);
+    free(bases);
     if (status == GDA_OK && options->bytes)
         status =
             gda_ranges_add(&rma->windows->by_address, window->handle.base, options->bytes, window);

@@ -7,9 +7,16 @@ if(NOT GDA_SANITIZE) # whose run-times do not let a process with threads fork
   gda_add_test(job-service-forked test-job-service host processes jobs_in_one_process_stay_apart)
 endif()
 
-add_executable(job-scale scale.c)
-target_link_libraries(job-scale PRIVATE test-suite ctrl-server)
-gda_add_test(job-scale job-scale 256)
+add_executable(test-job-tree tree.c)
+target_link_libraries(test-job-tree PRIVATE test-ranks ctrl-client)
+gda_add_test(job-tree test-job-tree host threads)
+
+if(NOT GDA_SANITIZE)
+  add_executable(job-scale scale.c)
+  target_link_libraries(job-scale PRIVATE ctrl-client)
+  target_link_options(job-scale PRIVATE LINKER:--wrap=send)
+  gda_add_test(job-scale job-scale replay 520)
+endif()
 
 add_executable(job-subject subject.c)
 target_link_libraries(job-subject PRIVATE gdactl-ctrl dataplane-base rt)

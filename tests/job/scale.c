@@ -1,111 +1,337 @@
 /*
- * One exchange among many ranks, each with a TLS connection of its own and a record as large as the
- * dataplane's peer info. Prints the time and the service's memory, and checks every byte that
- * arrives. Usage: job-scale RANKS
+ * Times the bootstrap of a large job, with 8 ranks to a host, and counts its bytes.
+ *
+ * usage: job-scale replay|create RANKS [RANKS_TO_A_PROCESS]
+ *
+ * Each rank is a thread with the library's own client and connections. With `create` it makes a
+ * communicator. One machine cannot hold thousands of those, so with `replay` it only makes the
+ * calls to the exchange that a job of 16 ranks has just made for theirs. Either way it then fetches
+ * the contacts that a first all-reduce by levels needs. It fails above 64 KiB for each rank.
  */
-#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "ctrl/protocol/messages.h"
-#include "ctrl/server/service.h"
-#include "dataplane/bootstrap/bootstrap.h"
-#include "tests/support/suite.h"
+#include "ctrl/client/tree.h"
+#include "dataplane/base/options.h"
 
-#define TIMEOUT (250 * GDA_SECOND)
+#define TIMEOUT (300 * GDA_SECOND)
+#define PER_HOST 8
+#define MOST_BYTES 512 /* of a record */
+#define HEADERS 52     /* of IP and TCP */
 
-static const size_t record_bytes = sizeof(struct gda_peer_info);
+struct logged_call {
+    enum message_type type;
+    size_t bytes;
+    bool alike; /* the only all-gather whose records differ is that of each rank's host */
+};
 
-static bool call_all(const struct credentials *credentials, int ranks,
-                     struct connection **connections, const char *records)
+/* In memory that the processes share. */
+static struct measurement {
+    pthread_barrier_t barrier;
+    atomic_ullong bytes, service_bytes;
+    int count;
+    struct logged_call calls[128];
+} *shared;
+
+static gda_job_id id;
+static int size;
+static bool creates, in_service = true;
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+ssize_t __real_send(int fd, const void *data, size_t bytes, int flags);
+ssize_t __wrap_send(int fd, const void *data, size_t bytes, int flags);
+ssize_t __wrap_send(int fd, const void *data, size_t bytes, int flags)
 {
-    uint64_t deadline = gda_deadline(TIMEOUT);
-    size_t bytes = (size_t)ranks * record_bytes;
-    struct message answer;
-    struct welcome welcome;
+    ssize_t sent = __real_send(fd, data, bytes, flags);
 
-    for (int rank = 0; rank < ranks; rank++) {
-        struct service_hello hello = hello_from(ROLE_RANK, rank);
-        struct gather gather = {FIRST_GROUP, TIMEOUT, 0, rank, ranks, .kind = GATHER_ALL};
-        hello.size = ranks;
-        if (service_connect(credentials, &hello, deadline, &connections[rank], &welcome) != GDA_OK)
-            return false;
-        connection_send(connections[rank], MSG_GATHER, &gather, sizeof gather,
-                        records + rank * record_bytes, record_bytes);
-    }
-    /* One by one, so the service has to hold the answer for all the others meanwhile. */
-    for (int rank = 0; rank < ranks; rank++) {
-        if (!connection_await(connections[rank], deadline, &answer) ||
-            answer.type != MSG_GATHERED || answer.size != sizeof(struct gathered) + bytes ||
-            memcmp(answer.body + sizeof(struct gathered), records, bytes) != 0) {
-            gda_fail(GDA_ERR_MISMATCH, "rank %d got a wrong answer", rank);
-            return false;
-        }
-        connection_send(connections[rank], MSG_LEAVE, NULL, 0, NULL, 0);
-        connection_await(connections[rank], deadline, &answer);
-        connection_close(connections[rank]);
-    }
-    return true;
+    shared->bytes += (size_t)MAX(sent, 0) + HEADERS;
+    if (in_service)
+        shared->service_bytes += (size_t)MAX(sent, 0) + HEADERS;
+    return sent;
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+static void must(gda_status status)
+{
+    if (status == GDA_OK)
+        return;
+    fprintf(stderr, "%s\n", gda_last_error());
+    _exit(1);
 }
 
-static _Noreturn void be_the_ranks(const struct credentials *credentials, int ranks)
+static void expect(bool holds, const char *what)
 {
-    struct connection **connections = calloc((size_t)ranks, sizeof(struct connection *));
-    char *records = malloc((size_t)ranks * record_bytes);
+    must(holds ? GDA_OK : gda_fail(GDA_ERR_MISMATCH, "wrong: %s", what));
+}
+
+/* These pass a communicator's calls on, and log those of rank 0. */
+
+static const struct gda_tree_exchange *_Atomic real;
+static atomic_uint contacts_key;
+static atomic_size_t contact_bytes;
+
+static int rank_of(const void *group)
+{
+    return ((const struct bootstrap_group *)group)->header.member;
+}
+
+static void log_call(const void *group, struct logged_call call)
+{
+    expect(call.bytes <= MOST_BYTES, "a record's size");
+    if (rank_of(group) == 0 && shared->count < 128)
+        shared->calls[shared->count++] = call;
+}
+
+static gda_status all_gather(void *group, const void *mine, void *all, size_t bytes, uint64_t time)
+{
+    GDA_TRY(bootstrap_exchange(group).all_gather(group, mine, all, bytes, time));
+    bool alike = memcmp(all, (char *)all + bytes, (size_t)(size - 1) * bytes) == 0;
+    expect(alike || (bytes == sizeof(int) && ((int *)all)[size - 1] == size - PER_HOST),
+           "an all-gather of records that differ");
+    log_call(group, (struct logged_call){MSG_ALL_GATHER, bytes, alike});
+    return GDA_OK;
+}
+
+static gda_status all_reduce(void *group, uint64_t *words, size_t count, uint64_t time)
+{
+    log_call(group, (struct logged_call){MSG_ALL_REDUCE, .bytes = count * sizeof *words});
+    return real->all_reduce(group, words, count, time);
+}
+
+static gda_status classify(void *group, uint64_t key, int *lowest, uint64_t time)
+{
+    log_call(group, (struct logged_call){MSG_CLASSIFY, .bytes = sizeof key});
+    return real->classify(group, key * (uint64_t)(rank_of(group) / PER_HOST * 2 + 1), lowest, time);
+}
+
+static gda_status neighbor_all_gather(void *group, const int *ranks, int count, const void *mine,
+                                      void *all, size_t bytes, uint64_t time)
+{
+    expect(count == PER_HOST, "a rank's neighbours");
+    log_call(group, (struct logged_call){MSG_NEIGHBOR_ALL_GATHER, .bytes = bytes});
+    return real->neighbor_all_gather(group, ranks, count, mine, all, bytes, time);
+}
+
+static gda_status put(void *group, const void *record, size_t bytes, unsigned *key)
+{
+    log_call(group, (struct logged_call){MSG_PUT, .bytes = bytes});
+    GDA_TRY(real->put(group, record, bytes, key));
+    contacts_key = *key;
+    contact_bytes = bytes;
+    return GDA_OK;
+}
+
+static gda_status get(void *group, unsigned key, const int *ranks, int count, void *records,
+                      size_t bytes, uint64_t time)
+{
+    expect(count == 1, "the contacts that set-up fetches");
+    log_call(group, (struct logged_call){MSG_GET, .bytes = bytes});
+    return real->get(group, key, ranks, count, records, bytes, time);
+}
+
+static const struct gda_tree_exchange logged = {all_reduce, classify, neighbor_all_gather, put,
+                                                get};
+
+static gda_status open_tree(void *group, uint64_t time, const struct gda_tree_exchange **tree)
+{
+    GDA_TRY(tree_offer(group, time, tree));
+    expect(*tree, "the tree has not opened");
+    real = *tree;
+    *tree = &logged;
+    return GDA_OK;
+}
+
+static void replay_call(void *group, struct logged_call call, int *all)
+{
+    int rank = rank_of(group), first = rank - rank % PER_HOST, near[PER_HOST];
+    int next = (rank + PER_HOST) % size, last_host = size - PER_HOST;
+    size_t words = call.bytes / sizeof *all;
+    union {
+        int numbers[MOST_BYTES / sizeof(int)];
+        uint64_t words[MOST_BYTES / 8];
+    } mine = {{call.type != MSG_ALL_GATHER ? rank + 1 : call.alike ? last_host : first}};
+    unsigned key;
+
+    switch (call.type) {
+    case MSG_ALL_REDUCE:
+        must(real->all_reduce(group, mine.words, call.bytes / 8, TIMEOUT));
+        expect(mine.words[0] == (uint64_t)size * (uint64_t)(size + 1) / 2, "a sum");
+        break;
+    case MSG_ALL_GATHER:
+        all[(size_t)(size - 1) * words] = -1;
+        must(bootstrap_exchange(group).all_gather(group, &mine, all, call.bytes, TIMEOUT));
+        expect(all[(size_t)(size - 1) * words] == last_host, "an all-gather");
+        break;
+    case MSG_CLASSIFY:
+        must(real->classify(group, (uint64_t)first * 0x9e3779b97f4a7c15, all, TIMEOUT));
+        expect(all[rank] == first && all[size - 1] == last_host, "a rank's class");
+        break;
+    case MSG_NEIGHBOR_ALL_GATHER:
+        for (int i = 0; i < PER_HOST; i++)
+            near[i] = first + i;
+        must(real->neighbor_all_gather(group, near, PER_HOST, &mine, all, call.bytes, TIMEOUT));
+        for (int i = 0; i < PER_HOST; i++)
+            expect(all[(size_t)near[i] * words] == near[i] + 1, "a neighbour's record");
+        break;
+    case MSG_PUT:
+        must(real->put(group, &mine, call.bytes, &key));
+        contacts_key = key;
+        contact_bytes = call.bytes;
+        break;
+    default:
+        for (*all = 0; *all != next + 1;)
+            must(real->get(group, contacts_key, &next, 1, all, call.bytes, TIMEOUT));
+    }
+}
+
+/* Those of its place in the other teams of each level's group. */
+static void fetch_neighbours(void *group, void *records)
+{
+    int rank = rank_of(group), radix = GDA_TREE_RADIX, ranks[4 * GDA_TREE_RADIX], count = 0;
+
+    for (int step = PER_HOST; step < size; step *= radix) {
+        int first = rank - rank / step % radix * step;
+        for (int other = first; other < MIN(size, first + radix * step); other += step)
+            if (other != rank)
+                ranks[count++] = other;
+    }
+    must(real->get(group, contacts_key, ranks, count, records, contact_bytes, TIMEOUT));
+}
+
+static void *run_rank(void *number)
+{
+    gda_job_options job = {.rank = (int)(intptr_t)number, .size = size, .id = &id};
+    struct bootstrap_group *group = NULL;
+    const struct gda_tree_exchange *tree = NULL;
+    struct identity identity;
+    gda_comm *comm = NULL;
+    int *all = malloc((size_t)size * MOST_BYTES);
+
+    expect(all, "memory");
+    must(identity_find(&job, &identity));
+    identity.wants_tree = true;
+    must(bootstrap_join(&identity, TIMEOUT, TIMEOUT, &group));
+    gda_exchange exchange = {sizeof exchange, group, all_gather, .open_tree = open_tree};
+    gda_comm_options options = {sizeof options,
+                                job.rank,
+                                size,
+                                &exchange,
+                                GDA_MEMORY_HOST,
+                                .timeout = TIMEOUT,
+                                .reduce_order = GDA_REDUCE_ORDER_TREE};
+    must(creates ? gda_comm_create(&options, &comm) : open_tree(group, TIMEOUT, &tree));
+    for (int i = 0; !creates && i < shared->count; i++)
+        replay_call(group, shared->calls[i], all);
+    pthread_barrier_wait(&shared->barrier);
+    pthread_barrier_wait(&shared->barrier);
+    fetch_neighbours(group, all);
+    pthread_barrier_wait(&shared->barrier);
+    pthread_barrier_wait(&shared->barrier);
+    must(gda_comm_destroy(comm));
+    bootstrap_release(group);
+    free(all);
+    return NULL;
+}
+
+static _Noreturn void run_process(int first, int count)
+{
+    pthread_t *threads = calloc((size_t)count, sizeof *threads);
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    for (size_t i = 0; records && i < (size_t)ranks * record_bytes; i++)
-        records[i] = (char)(i * UINT64_C(0x9e3779b97f4a7c15) >> 56);
-    bool right = connections && records && call_all(credentials, ranks, connections, records);
-    if (!right)
-        fprintf(stderr, "%s\n", gda_last_error());
-    _exit(!right);
+    in_service = false;
+    expect(threads, "memory");
+    gda_reserve_descriptors(SIZE_MAX);
+    for (int i = 1; i < count; i++)
+        must(gda_thread_start(run_rank, (void *)(intptr_t)(first + i), &threads[i]));
+    run_rank((void *)(intptr_t)first);
+    for (int i = 1; i < count; i++)
+        pthread_join(threads[i], NULL);
+    _exit(0);
 }
 
-static long peak_kib(void)
+/* A process that has failed leaves the others at a barrier. */
+static void *watch_processes(void *unused)
 {
-    struct rusage usage;
+    for (int ending = 0; wait(&ending) > 0;)
+        expect(ending == 0, "a process has failed");
+    return unused;
+}
 
-    getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_maxrss;
+/* Prints what has happened since `start`, once all ranks are at the barrier. */
+static void report(const char *what, uint64_t start)
+{
+    pthread_barrier_wait(&shared->barrier);
+    if (what)
+        printf(
+            "%d ranks, %s: %.2f s, %.1f MiB (%llu bytes a rank), %.1f MiB of it from the service\n",
+            size, what, (double)(gda_now() - start) / 1e9, (double)shared->bytes / (1 << 20),
+            shared->bytes / (unsigned)size, (double)shared->service_bytes / (1 << 20));
+    fflush(stdout);
+}
+
+/* Returns how many calls rank 0 logged, before it destroyed its communicator. */
+static int run_job(int ranks, int per_process, const char *what)
+{
+    pthread_barrierattr_t attributes;
+    pthread_t watcher;
+    uint64_t start = gda_now();
+
+    size = ranks;
+    shared->bytes = shared->service_bytes = 0;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&shared->barrier, &attributes, (unsigned)size + 1);
+    struct service_options service = {.credentials.address.host = "127.0.0.1", .name = "scale"};
+    must(client_prepare());
+    must(gda_random(&service.credentials.key, sizeof service.credentials.key));
+    must(server_thread_start(&service, NULL));
+    must(credentials_to_id(&service.credentials, &id));
+    for (int first = 0; first < size; first += per_process) {
+        pid_t child = fork();
+        if (child == 0)
+            run_process(first, MIN(per_process, size - first));
+        expect(child > 0, "a fork");
+    }
+    must(gda_thread_start(watch_processes, NULL, &watcher));
+    report(what, start);
+    int calls = shared->count;
+    pthread_barrier_wait(&shared->barrier);
+    report(what ? "with a first all-reduce's contacts" : NULL, start);
+    expect(shared->bytes <= (uint64_t)size << 16, "the traffic");
+    pthread_barrier_wait(&shared->barrier);
+    pthread_join(watcher, NULL);
+    return calls;
 }
 
 int main(int argc, char **argv)
 {
-    struct service_options options = {
-        .credentials.address.host = "127.0.0.1",
-        .name = "scale",
-        .owner = "the test",
-        .size = argc == 2 ? (int)strtol(argv[1], NULL, 10) : 0,
-        .liveness = TIMEOUT,
-    };
-    struct service *service = NULL;
-    int status = 1;
+    int ranks = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0;
+    int per_process = argc > 3 ? (int)strtol(argv[3], NULL, 10) : 64;
+    struct rusage service, others;
 
-    if (options.size < 2 || tls_init() != GDA_OK ||
-        gda_random(&options.credentials.key, sizeof options.credentials.key) != GDA_OK)
+    if (ranks < 2 * PER_HOST || ranks % PER_HOST || per_process < 1) {
+        fprintf(stderr, "usage: job-scale replay|create RANKS [RANKS_TO_A_PROCESS]\n");
         return 2;
-    if (net_reserve((size_t)options.size) != GDA_OK)
-        suite_skip(gda_last_error());
-    long before = peak_kib();
-    uint64_t start = gda_now();
-    pid_t child = service_open(&options, &service) == GDA_OK ? fork() : -1;
-    if (child == 0)
-        be_the_ranks(service_credentials(service), options.size);
-    for (unsigned steps = 1; child > 0 && (steps % 16 || waitpid(child, &status, WNOHANG) == 0);
-         steps++) {
-        gda_fd_wait(service_fd(service), POLLIN, service_is_done(service) ? 0 : UINT64_MAX);
-        service_step(service);
     }
-    long grown = peak_kib() - before;
-    printf("%d ranks, %zu bytes each: %.2f s; the service grew by %ld KiB, %ld KiB for each rank\n",
-           options.size, record_bytes, (double)(gda_now() - start) / 1e9, grown,
-           grown / options.size);
-    service_close(service);
-    return status != 0;
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    creates = true;
+    int calls = run_job(2 * PER_HOST, PER_HOST, NULL);
+    creates = strcmp(argv[1], "create") == 0;
+    shared->count = creates ? 0 : calls;
+    calls = run_job(ranks, per_process, argv[1]);
+    getrusage(RUSAGE_SELF, &service);
+    getrusage(RUSAGE_CHILDREN, &others);
+    printf("%d calls; CPU time, with leaving: the service %ld s, the ranks %ld s\n", calls,
+           service.ru_utime.tv_sec + service.ru_stime.tv_sec,
+           others.ru_utime.tv_sec + others.ru_stime.tv_sec);
+    return 0;
 }

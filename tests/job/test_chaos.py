@@ -31,7 +31,7 @@ class Chaos(Case):
         )
         # Only the death itself can end a wait in time.
         settings = {"path": path, "liveness": "1h", "timeout": "1h"}
-        settings |= {"reduce-order": "tree", "reduce-radix": 2} if tree else {}
+        settings |= {"reduce-order": "tree", "reduce-radix": 2, "bootstrap": "tree"} if tree else {}
         env = {"HWLOC_FSROOT": os.environ["HWLOC_FSROOT"]} if path in ("verbs", "direct") else {}
         job = self.start(ranks, command, env=env, shrink=shrinks, dataplane=settings)
         try:

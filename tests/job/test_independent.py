@@ -212,6 +212,7 @@ class Histories(Scripted):
             with self.subTest(seed=seed):
                 self.random, self.comms, self.without = random.Random(seed), {}, set()
                 self.env = [*PATHS, {"GDA_TEAM_SIZE": "2"}][seed % 3]
+                self.env = self.env | {"GDA_BOOTSTRAP": ["star", "tree"][seed % 2]}
                 self.new(self.world(4, **self.env))
                 for _ in range(10):
                     held = [comm for comm in self.comms if self.holders(comm)]

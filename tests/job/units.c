@@ -96,7 +96,7 @@ static void every_setting_reaches_its_field(void)
         {"mtu", "1500"},         {"pkey", "0x8002"},      {"retry-time", "15s"},
         {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
         {"peer-access", "off"},  {"queues", "gpu"},       {"reduce-order", "tree"},
-        {"reduce-radix", "17"},
+        {"reduce-radix", "17"},  {"bootstrap", "tree"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};

@@ -24,6 +24,13 @@ typedef enum gda_debug {
     GDA_DEBUG_INFO, /* also why each path and NIC was chosen */
 } gda_debug;
 
+/* How ranks share their set-up records. */
+typedef enum gda_bootstrap_shape {
+    GDA_BOOTSTRAP_DEFAULT, /* a star for up to 256 ranks, and then a tree */
+    GDA_BOOTSTRAP_STAR,    /* each gets every other's, through the job's service */
+    GDA_BOOTSTRAP_TREE,    /* each gets those that it needs, through other ranks */
+} gda_bootstrap_shape;
+
 /* A field that is zero is taken from its GDA_* variable; docs/settings.md lists them. */
 typedef struct gda_job_options {
     size_t struct_size;
@@ -76,6 +83,7 @@ typedef struct gda_job_options {
     gda_memory queues;
     gda_reduce_order reduce_order;
     unsigned reduce_radix;
+    gda_bootstrap_shape bootstrap; /* the same on all ranks */
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

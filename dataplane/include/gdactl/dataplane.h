@@ -14,6 +14,7 @@
 
 typedef struct gda_comm gda_comm;
 typedef struct gda_window gda_window;
+struct gda_tree_exchange;
 
 /* Gives the version of the library. Returns a constant string, "MAJOR.MINOR.PATCH". */
 GDA_API const char *gda_version(void);
@@ -107,6 +108,8 @@ typedef struct gda_exchange {
      * order. */
     gda_status (*include)(void *context, const int *ranks, int size, uint64_t tag,
                           struct gda_exchange *part);
+    /* For the exchange of gda_job_join. Any other leaves it NULL. */
+    gda_status (*open_tree)(void *context, uint64_t timeout, const struct gda_tree_exchange **tree);
 } gda_exchange;
 
 /* How teams' results are reduced. The two give the same bits for up to `reduce_radix` teams. */

@@ -32,6 +32,7 @@ static gda_status try_transports(struct gda_handshake *handshake)
 
     if (handshake->repairs)
         return handshake->peer->transport->repair(*handshake->peer->shared, handshake);
+    GDA_TRY(gda_contacts_swap(handshake));
     GDA_EACH_TRANSPORT (each, net) {
         if (status == GDA_PENDING ? &each->state != handshake->peer->shared
                                   : !each->transport->connect)
@@ -50,7 +51,7 @@ static gda_status name_both(const struct gda_handshake *handshake, gda_status st
     int to = handshake->dials ? handshake->peer->rank : boot->rank;
 
     return GDA_FAIL(status, "rank %d (on %s) cannot connect to rank %d (on %s): %s", from,
-                    boot->peer_info[from].host, to, boot->peer_info[to].host, gda_last_error());
+                    gda_host_name(boot, from), to, gda_host_name(boot, to), gda_last_error());
 }
 
 /* Takes the peer from HANDSHAKING to CONNECTED or FAILED. It begins and ends under the lock. */
@@ -213,7 +214,14 @@ static gda_status connect_peer(struct gda_net *net, struct gda_net_peer *peer)
 {
     pthread_mutex_lock(&net->connector->lock);
     struct gda_handshake handshake = gda_handshake_with(net, peer);
-    gda_status status = peer->established ? GDA_OK : gda_connector_call(&handshake);
+    pthread_mutex_unlock(&net->connector->lock);
+    gda_status status = gda_contact_await(&handshake);
+    if (status != GDA_OK) {
+        handshake.dials = true;
+        return name_both(&handshake, status);
+    }
+    pthread_mutex_lock(&net->connector->lock);
+    status = peer->established ? GDA_OK : gda_connector_call(&handshake);
     pthread_mutex_unlock(&net->connector->lock);
     return status;
 }
@@ -314,6 +322,8 @@ static gda_status run_batch(struct batch *batch)
         wanted += needy_peer(batch, i) != NULL;
     if (!wanted)
         return GDA_OK;
+    /* One request for all. If it fails, so does each peer's own, which then reports that. */
+    (void)gda_contacts_fetch(batch->net, batch->ranks, batch->count);
     /* Each rank starts elsewhere, or all would call the same peer at once. */
     batch->first = (size_t)batch->net->boot->rank + 1;
     while (started < wanted &&
@@ -415,6 +425,7 @@ static gda_status start_listening(struct gda_connector *connector)
     gda_reserve_descriptors((size_t)MAX(net->control->ipc->socket, 0) +
                             gda_endpoint_count(net->boot));
     GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
+    GDA_TRY(gda_random(connector->own.reply, sizeof connector->own.reply));
     GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));
     struct gda_listen_options where = {options->first_port, options->last_port,
                                        one_host && connector->own.has_loopback};
@@ -424,7 +435,6 @@ static gda_status start_listening(struct gda_connector *connector)
 gda_status gda_connector_open(struct gda_net *net, gda_status mine)
 {
     struct gda_connector *connector = net->connector = calloc(1, sizeof *connector);
-    struct gda_contact *contacts = NULL;
 
     if (!connector)
         return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
@@ -433,13 +443,7 @@ gda_status gda_connector_open(struct gda_net *net, gda_status mine)
     pthread_mutex_init(&connector->lock, NULL);
     pthread_mutex_init(&connector->preparing, NULL);
     gda_cond_init(&connector->changed);
-    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT,
-                                 mine == GDA_OK ? start_listening(connector) : mine,
-                                 &connector->own, sizeof *contacts, &contacts));
-    pthread_mutex_lock(&connector->lock);
-    connector->contacts = contacts;
-    pthread_mutex_unlock(&connector->lock);
-    return GDA_OK;
+    return gda_contacts_share(net, mine == GDA_OK ? start_listening(connector) : mine);
 }
 
 void gda_connector_wait(struct gda_net *net)

@@ -99,7 +99,7 @@ static uint64_t attend(struct gda_net *net, struct gda_net_peer *peer, uint64_t 
                 (peer->refuses || now - peer->cut_since > MIN(PATIENCE, net->boot->timeout / 2));
     if (lost) {
         gda_fail(GDA_ERR_ABORTED, "cannot fail over to another link to rank %d (on %s): %s",
-                 peer->rank, net->boot->peer_info[peer->rank].host,
+                 peer->rank, gda_host_name(net->boot, peer->rank),
                  peer->cause ? peer->cause : "it took too long");
     } else if (at_rest && connector->threads < MOST_THREADS) {
         start_repair(net, peer);

@@ -1,5 +1,5 @@
-/* The bytes of a handshake. The caller sends the secret that the other rank published through the
- * exchange, and gets its own back. Then the two swap records, each behind a status. */
+/* The bytes of a handshake. The caller sends a secret that the other rank published through the
+ * exchange, and gets a second one back. Then the two swap records, each behind a status. */
 #include "dataplane/net/connect/handshake.h"
 
 #include <arpa/inet.h>
@@ -63,9 +63,9 @@ static int transfer(const struct gda_handshake *handshake, struct pollfd way, vo
 }
 
 static struct gda_hello sign(const struct gda_net *net, const struct gda_net_peer *peer,
-                             struct gda_hello hello)
+                             const uint8_t *secret, struct gda_hello hello)
 {
-    memcpy(hello.secret, net->connector->contacts[peer->rank].secret, sizeof hello.secret);
+    memcpy(hello.secret, secret, sizeof hello.secret);
     hello.rank = net->boot->rank;
     hello.index = (int32_t)(peer - net->peers);
     return hello;
@@ -74,7 +74,7 @@ static struct gda_hello sign(const struct gda_net *net, const struct gda_net_pee
 bool gda_hello_send(const struct gda_net *net, const struct gda_net_peer *peer, int fd,
                     struct gda_hello hello)
 {
-    hello = sign(net, peer, hello);
+    hello = sign(net, peer, net->connector->own.reply, hello);
     gda_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     /* A new socket has room for this much. */
     return send(fd, &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
@@ -93,15 +93,17 @@ static int call(const struct gda_handshake *handshake, struct attempt *attempt)
 {
     const struct gda_net *net = handshake->net;
     int rank = handshake->peer->rank;
+    const struct gda_contact *theirs = &net->connector->contacts[rank];
     uint8_t purpose = handshake->fd >= 0   ? GDA_TO_ADD_SOCKET
                       : handshake->repairs ? GDA_TO_REPAIR
                                            : GDA_TO_CONNECT;
-    struct gda_hello hello = sign(net, handshake->peer, (struct gda_hello){.purpose = purpose});
+    struct gda_hello hello =
+        sign(net, handshake->peer, theirs->secret, (struct gda_hello){.purpose = purpose});
     uint64_t timeout = handshake->repairs ? REPAIR_TIMEOUT
                        : attempt->last    ? LONG_TIMEOUT
                                           : SHORT_TIMEOUT;
 
-    attempt->fd = gda_tcp_connect_to(attempt->ip, net->connector->contacts[rank].port);
+    attempt->fd = gda_tcp_connect_to(attempt->ip, theirs->port);
     if (attempt->fd < 0)
         return errno;
     gda_socket_set(attempt->fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -111,8 +113,8 @@ static int call(const struct gda_handshake *handshake, struct attempt *attempt)
     if (!error)
         error = transfer(handshake, (struct pollfd){attempt->fd, POLLIN, 0}, &attempt->answer,
                          sizeof hello, attempt->last ? UINT64_MAX : gda_deadline(LONG_TIMEOUT));
-    if (!error && (!gda_same_secret(net->connector->own.secret, attempt->answer.secret) ||
-                   attempt->answer.rank != rank))
+    if (!error &&
+        (!gda_same_secret(theirs->reply, attempt->answer.secret) || attempt->answer.rank != rank))
         error = EACCES;
     if (error)
         gda_close(&attempt->fd);

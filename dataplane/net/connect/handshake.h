@@ -23,7 +23,9 @@ struct gda_handshake {
 struct gda_connector {
     struct gda_acceptor acceptor; /* first, for a cast */
     struct gda_net *net;
-    struct gda_contact own, *contacts; /* the second by rank */
+    /* The second is by rank. With a tree, a rank's is filled in before their first handshake. */
+    struct gda_contact own, *contacts;
+    unsigned key; /* under which the ranks have published them */
 
     pthread_mutex_t lock; /* guards the rest, and each peer's `state` and what follows it */
     pthread_cond_t changed;
@@ -40,6 +42,16 @@ gda_status gda_connector_call(struct gda_handshake *handshake);
 
 /* Without the lock. Starts a relayed handshake with a peer that is IDLE, and takes `*fd` for it. */
 void gda_connector_relay(struct gda_net *net, struct gda_net_peer *peer, int index_there, int *fd);
+
+/* contacts.c, without the lock */
+/* Collective. Makes this rank's contact known: to all ranks, or with a tree to those that ask. */
+gda_status gda_contacts_share(struct gda_net *net, gda_status mine);
+/* Asks for those that are unknown, of these ranks. Some may not have been published yet. */
+gda_status gda_contacts_fetch(struct gda_net *net, const int *ranks, size_t count);
+/* Asks until the peer's is known. */
+gda_status gda_contact_await(struct gda_handshake *handshake);
+/* Begins a first handshake, since the rank that was called may not know its caller's. */
+gda_status gda_contacts_swap(struct gda_handshake *handshake);
 
 /* handshake.c */
 /* Opens a connection on which the peer has answered, unless that answer was GDA_CROSSED, which

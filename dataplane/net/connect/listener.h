@@ -17,9 +17,9 @@ struct gda_address {
     uint8_t interface; /* the same for all addresses of one interface, and below GDA_ADDRESSES */
 };
 
-/* Where a rank listens, and what a caller must present there. */
+/* Where a rank listens, what a caller must present there, and what it gets back. */
 struct gda_contact {
-    uint8_t secret[GDA_SECRET_BYTES];
+    uint8_t secret[GDA_SECRET_BYTES], reply[GDA_SECRET_BYTES];
     uint16_t port, count;
     struct gda_address addresses[GDA_ADDRESSES];
     bool has_loopback;
@@ -40,7 +40,7 @@ enum gda_purpose {
 
 /* What the caller sends first, and then gets back. */
 struct gda_hello {
-    uint8_t secret[GDA_SECRET_BYTES]; /* the receiver's */
+    uint8_t secret[GDA_SECRET_BYTES]; /* the callee's secret, or its reply */
     int32_t rank, index;              /* the sender, and its number for the receiver */
     uint8_t purpose, answer;
     uint16_t padding;

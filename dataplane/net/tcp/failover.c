@@ -34,7 +34,7 @@ static void cut(struct tcp_socket *sock, int error)
 
     errno = error;
     gda_fail_errno("a socket to rank %d (on %s)", sock->peer->rank,
-                   boot->peer_info[sock->peer->rank].host);
+                   gda_host_name(boot, sock->peer->rank));
     tcp_end(sock);
     /* One that was closed tells of no link: the peer has ended, or has given up on a repair. */
     gda_net_cut(sock->tcp->net, sock->peer, error == ECONNRESET ? NULL : gda_last_error());

@@ -80,7 +80,7 @@ static size_t socket_read(struct gda_stream_ops *ops, const struct iovec *parts,
     int rank = sock->peer->rank;
     errno = got ? errno : ECONNRESET;
     gda_fail_errno("tcp: rank %d (on %s) has ended or been cut off", rank,
-                   net->boot->peer_info[rank].host);
+                   gda_host_name(net->boot, rank));
     tcp_end(sock);
     gda_count(&sock->peer->endpoints->counters.errors, 1);
     gda_net_fail(sock->tcp->net, sock->peer, GDA_ERR_ABORTED);
