@@ -48,6 +48,18 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
     return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
 }
 
+/* Where the engine's copies stand in for a NIC, they could wait behind the kernel. */
+uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes)
+{
+    const gda_window *window =
+        bytes ? gda_ranges_find(&state->windows->by_address, start, bytes) : NULL;
+
+    if (!window || (window->on_gpu && state->rma->stage_on_host))
+        return 0;
+    return GDA_ADDRESS(window->handle.number,
+                       (uint64_t)((const char *)start - window->handle.base));
+}
+
 static struct gda_premul *premul_of(struct gda_collectives *state, gda_op op)
 {
     size_t index = (size_t)(unsigned)op - GDA_PREMUL_SUM;

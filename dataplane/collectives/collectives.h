@@ -36,7 +36,8 @@ struct gda_collectives {
     struct gda_large_call large;
     struct gda_inter_call inter;
     gda_dev_pipes pipes;
-    size_t list_at; /* the control word where a long list of transfers starts */
+    size_t list_at;  /* the control word where a long list of transfers starts */
+    size_t rooms_at; /* in the net window: the staging of long transfers */
 
     /* Between teams, in one allocation. The ranks are those that the two algorithms connect. */
     struct gda_seat *seats; /* by rank */
@@ -106,6 +107,8 @@ gda_status gda_check_type(gda_type type);
 /* Checks that kernels can use the buffer. `mapping` may be NULL. */
 gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
                             size_t bytes, gda_type type, struct gda_mapping *mapping);
+/* The GDA_ADDRESS at which other teams can reach these bytes, or 0. The library has window 0. */
+uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes);
 /* Sets the call's operation and scalar, for its type. */
 gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_common *call);
 /* `state` may be NULL here too. */

@@ -83,7 +83,7 @@ static void size_chunks(struct gda_limits *limits)
         fit(shape, 256 * KIB, limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest, 0, 8 * MIB);
     limits->all_to_all_blocks = (unsigned)blocks;
     limits->all_to_all_chunk = fit(shape, chunk, cells_of(limits), GDA_CELL_HEAD,
-                                   12 * MIB * MIN(howmany(shape.teams, 16), 4));
+                                   10 * MIB * MIN(howmany(shape.teams, 16), 4));
 }
 
 /* The same for a pipe's ring, which on the host too holds a buffered send if there is room. */
@@ -115,6 +115,10 @@ static void size_pipes(struct gda_limits *limits)
         limits->inter_ring = fit_ring(shape, 512 * KIB, inter_rings * limits->pipes, inter_budget);
     if (shape.teams > 1 && limits->inter_ring < GDA_MIN_PIPE_BYTES)
         limits->pipes = 0;
+    if (shape.teams > 1 && limits->pipes)
+        limits->room_bytes =
+            (unsigned)((shape.gpu ? 4 * MIB : 2 * MIB) * MIN(howmany(shape.teams, 16), 4) /
+                       limits->pipes / KIB * KIB);
     /* A share can be nearly twice the least, and a buffered send's must fit in the ring. */
     while (shape.teams > 1 && limits->pipe_share_bits > 10 &&
            2U << limits->pipe_share_bits > limits->inter_ring)
@@ -172,6 +176,7 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     if (pair_chunk)
         areas.inter_pairs = cells_of(limits) * (GDA_CELL_HEAD + pair_chunk);
     areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
+    areas.inter_rooms = (uint64_t)limits->pipes * limits->room_bytes;
     return areas;
 }
 
@@ -180,7 +185,7 @@ uint64_t gda_staging_bytes(const struct gda_limits *limits)
     struct gda_areas areas = gda_policy_areas(limits);
 
     return limits->staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
-           areas.inter_pairs + areas.inter_pipes;
+           areas.inter_pairs + areas.inter_pipes + areas.inter_rooms;
 }
 
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)

@@ -38,12 +38,13 @@ struct gda_limits {
     unsigned all_to_all_blocks, all_to_all_chunk; /* the second is 0 if there are too many ranks */
 
     unsigned pipes, pipe_share_bits, intra_ring, inter_ring;
+    unsigned room_bytes; /* for each pipe's long transfers between teams, whatever their peers */
 };
 
 /* The bytes of each area of staging. */
 struct gda_areas {
-    uint64_t intra_block, intra_pipes;              /* in the control words */
-    uint64_t inter_block, inter_pairs, inter_pipes; /* in a window */
+    uint64_t intra_block, intra_pipes;                           /* in the control words */
+    uint64_t inter_block, inter_pairs, inter_pipes, inter_rooms; /* in a window */
 };
 
 /* One rank's share of a device, in blocks. */

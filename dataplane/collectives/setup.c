@@ -44,6 +44,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
         .inter_at = limits->staged_blocks * areas.inter_block + areas.inter_pairs,
     };
+    state->rooms_at = state->pipes.inter_at + areas.inter_pipes;
     state->pipes.states_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
     state->list_at =
         state->pipes.states_at + (size_t)boot->size * limits->pipes * GDA_PIPE_STATE_WORDS;
@@ -63,7 +64,7 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
     if (state->boot->teams == 1)
         return GDA_OK;
     if (state->boot->connected > state->boot->members)
-        options.bytes = state->pipes.inter_at + gda_policy_areas(&state->limits).inter_pipes;
+        options.bytes = state->rooms_at + gda_policy_areas(&state->limits).inter_rooms;
     GDA_TRY(gda_window_create(state->rma->comm, &options, &window));
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");

@@ -14,7 +14,7 @@ static void offer_zero_copy(const struct gda_collectives *state, const struct gd
 {
     const struct gda_net_peer *peer = gda_peer_of(state->net, listed->peer);
 
-    if (listed->receive || peer->path != GDA_PATH_MAPPED)
+    if (listed->receive)
         return;
     listed->member = (uint8_t)(state->boot->local_ranks + peer->local_index - state->boot->team);
     if (peer == state->net->own_peer)
@@ -23,6 +23,17 @@ static void offer_zero_copy(const struct gda_collectives *state, const struct gd
         listed->zero_copy.offset = mapping->host_views[listed->member] + mapping->pointers.offset;
     else
         listed->zero_copy = mapping->pointers; /* a graph's, which its kernel checks */
+}
+
+/* Gives a transfer between teams its own data as its room, if the network reaches that. */
+static void offer_window(const struct gda_collectives *state, struct gda_listed *listed)
+{
+    uint64_t address =
+        gda_net_address(state, listed->data, listed->count * GDA_SIZE_OF(listed->type));
+
+    listed->member = GDA_REMOTE;
+    listed->room = (struct gda_room){address, address ? GDA_ROOM_SLOTS * GDA_ZERO_COPY_PIECE : 0,
+                                     address != 0};
 }
 
 static gda_status check(struct gda_collectives *state, gda_transfer transfer,
@@ -44,7 +55,12 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
                         transfer.count);
     *listed = (struct gda_listed){transfer.data, transfer.count, .peer = transfer.peer,
                                   .type = transfer.type & 0x7f, .receive = transfer.receive};
-    offer_zero_copy(state, &mapping, listed);
+    if (gda_peer_path(gda_peer_of(state->net, transfer.peer)) == GDA_PATH_MAPPED)
+        offer_zero_copy(state, &mapping, listed);
+    else if (options->signal_bytes)
+        listed->member = GDA_REMOTE;
+    else
+        offer_window(state, listed);
     return GDA_OK;
 }
 
@@ -104,6 +120,37 @@ static uint32_t link_work_queues(struct gda_listed *given, size_t count, struct 
         list[place].next = 0;
     }
     return queues;
+}
+
+static bool wants_staging(const struct gda_send_recv_call *call, const struct gda_listed *listed)
+{
+    return listed->member == GDA_REMOTE && !listed->room.in_place && !call->options.signal_bytes &&
+           listed->count * GDA_SIZE_OF(listed->type) > 2 * (uint64_t)call->pipes.inter_bytes;
+}
+
+/* Divides the staging of long transfers among the work queues that have any. */
+static void share_staging(const struct gda_collectives *state, struct gda_send_recv_call *call,
+                          struct gda_listed *list)
+{
+    uint32_t sharers = 0, bytes = 0;
+
+    call->room_bytes = state->limits.room_bytes;
+    for (int round = 0; round < 2 && (!round || sharers); round++) {
+        bytes = round ? call->room_bytes / sharers / 1024 * 1024 : 0;
+        sharers = 0;
+        for (struct gda_listed *first = list; first < list + call->queues; first++) {
+            uint64_t address = GDA_ADDRESS(call->pipes.net_window.number,
+                                           state->rooms_at + (uint64_t)sharers * bytes);
+            bool shares = false;
+            for (struct gda_listed *one = first; one; one = one->next ? list + one->next : NULL) {
+                if (wants_staging(call, one)) {
+                    one->room = (struct gda_room){address, bytes, false};
+                    shares = true;
+                }
+            }
+            sharers += shares;
+        }
+    }
 }
 
 /* The list goes through kernels' arguments, so that a graph holds its own copy. */
@@ -174,6 +221,8 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     call->list = is_long ? kept : NULL;
     call->overflow = (struct gda_work_queue *)(kept + GDA_MAX_TRANSFERS);
     call->queues = link_work_queues(given, call->count, list);
+    if (state->boot->teams > 1)
+        share_staging(state, call, list);
     size_call(state, launch, list);
     call->budget = (struct gda_budget){0};
     if (is_long)

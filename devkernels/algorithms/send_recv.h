@@ -6,6 +6,7 @@
 #include <gdactl/pipes.h>
 
 #include "devkernels/primitives/budget.h"
+#include "devkernels/primitives/grant.h"
 #include "devkernels/primitives/header.h"
 
 /* A release would wait for a store to the host, so a call reports only once it has taken long. */
@@ -30,7 +31,14 @@ GDA_DEVICE void gda_work_queue_open(const struct gda_send_recv_call *call,
     GDA_NO_UNROLL
     do {
         struct gda_listed listed = call->list ? call->list[index] : call->transfers[index];
+        struct gda_room room = {0, 0, 0};
+        struct gda_peer_pointers unmapped = {NULL, 0, 0};
+        if (listed.member == GDA_REMOTE) {
+            room = listed.room;
+            listed.zero_copy = unmapped;
+        }
         queue->pipe = gda_listed_open(gda_thread(), call, block, listed);
+        gda_grant_open(call, queue, room, listed.data);
         queue->live = block < queue->pipe.header.blocks;
         index = queue->next = listed.next;
     } while (!queue->live && index);
@@ -76,12 +84,16 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
         struct gda_work_queue *queue = queues + i;
         struct gda_pipe_copy piece = {NULL, NULL, 0, 0};
         queue->due = false;
-        if (queue->live)
-            gda_work_queue_note(
-                call, queue, gda_pipe_poll(gda_thread(), &call->pipes, &queue->pipe, &queue->due),
-                pass);
+        if (queue->live) {
+            gda_status status =
+                gda_pipe_poll(gda_thread(), &call->pipes, &queue->pipe, &queue->due);
+            if (queue->own.bytes && status == GDA_OK)
+                status = gda_grant_follow(&call->pipes, queue);
+            gda_work_queue_note(call, queue, status, pass);
+        }
         if (queue->due)
-            piece = gda_pipe_piece(&queue->pipe);
+            piece =
+                queue->in_rooms ? gda_room_copy(&call->pipes, queue) : gda_pipe_piece(&queue->pipe);
         gda_list_copy(0, i, piece.to, piece.from, piece.bytes);
         due |= piece.bytes != 0 || (queue->due && queue->pipe.by_packets);
     }
@@ -93,7 +105,10 @@ GDA_DEVICE void gda_work_queues_pass(const struct gda_send_recv_call *call,
         struct gda_work_queue *queue = queues + i;
         if (queue->due)
             gda_work_queue_note(call, queue,
-                                gda_pipe_notify(gda_thread(), &call->pipes, &queue->pipe), pass);
+                                queue->in_rooms && !queue->pipe.receive
+                                    ? gda_room_send(&call->pipes, queue)
+                                    : gda_pipe_notify(gda_thread(), &call->pipes, &queue->pipe),
+                                pass);
         if (queue->live && gda_pipe_has_ended(&queue->pipe)) {
             queue->live = false;
             if (queue->next)

@@ -195,6 +195,7 @@ struct gda_inter_call {
     const int32_t *neighbours;   /* the ranks of each level's group */
     const int32_t *slice_owners; /* by pass, piece and rail: a rank, or -1 */
     uint64_t block_bytes, signature_set_bytes;
+    uint64_t output; /* its GDA_ADDRESS, if the schedule uses outputs and it has one; or 0 */
     /* For an all-to-all: */
     const int32_t *rail_peers;    /* by team: the rank with this one's place, or -1 */
     const struct gda_seat *seats; /* by rank */
@@ -206,12 +207,25 @@ struct gda_inter_call {
 #define GDA_LAUNCH_TRANSFERS 64
 #define GDA_SMEM_WORK_QUEUES 32U
 
+#define GDA_ROOM_SLOTS 4U
+#define GDA_REMOTE UINT8_MAX /* in place of a member */
+
+/* Where a long transfer between teams may have its pieces: see primitives/grant.h. */
+struct gda_room {
+    uint64_t address;  /* GDA_ADDRESS */
+    uint32_t bytes;    /* that may be under way, or 0 */
+    uint32_t in_place; /* it is the transfer's own data, and no staging */
+};
+
 /* A work queue is a call's transfers through one pipe, in order. A list starts with the first
  * transfer of every queue. */
 struct gda_listed {
     void *data;
     uint64_t count;
-    struct gda_peer_pointers zero_copy; /* a send's data as its receiver has mapped it, if it has */
+    union {
+        struct gda_peer_pointers zero_copy; /* a send's data as its receiver has mapped it */
+        struct gda_room room;               /* for the first block, if the peer is GDA_REMOTE */
+    };
     int32_t peer;
     uint16_t next;  /* in the queue, or 0 */
     uint8_t member; /* the peer, for `zero_copy` */
@@ -221,7 +235,9 @@ struct gda_listed {
 
 struct gda_work_queue {
     struct gda_pipe pipe;
+    struct gda_room own, granted;
     uint16_t next;
+    bool in_rooms;
     bool live, due; /* a transfer is open, and a piece of it moves in this pass */
 };
 
@@ -235,6 +251,7 @@ struct gda_send_recv_call {
         *overflow; /* where shared memory is too small: by block, and then as many for a leader */
     struct gda_budget budget;
     uint32_t listed, count, queues;
+    uint32_t room_bytes; /* the staging of one block's long transfers */
     /* Each queue is one transfer within the team, of one small piece for each block. */
     bool eager;
     uint32_t sends; /* which then come first */

@@ -135,6 +135,49 @@ static void a_group_cannot_deadlock_on_its_order(void)
     shuffle(1, 9000, (struct rig){GDA_SMEM_WORK_QUEUES / 2 + 1, .lanes = 2, .team_size = 9});
 }
 
+static uint64_t operations_to(const struct rank *self, int peer)
+{
+    uint64_t sum = 0;
+
+    for (unsigned channel = 0; channel < self->comm->boot.channels; channel++) {
+        gda_counters counters = {.struct_size = sizeof counters};
+        MUST(gda_comm_counters(self->comm, peer, channel, &counters));
+        sum += counters.operations;
+    }
+    return sum;
+}
+
+/* The rings are as short as those of a job of a thousand ranks. Each end is in a window or not. */
+static void pass_long_transfers_on(struct rank *self)
+{
+    const size_t bytes = 5000003;
+    struct rig_memory memory = rig_memory(self, 2 * bytes + 2);
+    int next = (self->rank + 1) % self->size, before = (self->rank + self->size - 1) % self->size;
+    char *rooms = self->comm->collectives.pipes.net_window.base + self->comm->collectives.rooms_at;
+
+    self->comm->collectives.pipes.inter_bytes = 4096;
+    for (uint64_t round = 0; round < 4; round++) {
+        gda_transfer both[] = {
+            sending(self, round & 1 ? memory.ordinary : memory.window, bytes, next, round),
+            receiving(self, (round & 2 ? memory.ordinary : memory.window) + bytes, bytes, before)};
+        uint64_t earlier = operations_to(self, next);
+        rig_paint(self, rooms, 4096);
+        ranks_barrier();
+        MUST(gda_send_recv(both, 2, NULL, self->comm, self->stream));
+        check_received(self, both[1], round);
+        CHECK(operations_to(self, next) - earlier < bytes / 32768);
+        CHECK(rig_is_painted(self, rooms, 4096) == (!round && !self->comm->rma.stage_on_host));
+        ranks_barrier();
+    }
+    rig_free(self, &memory);
+}
+
+static void long_transfers_between_teams_have_long_pieces_and_stay_in_windows(void)
+{
+    if (rig_path != GDA_PATH_MAPPED)
+        rig_run((struct rig){3, pass_long_transfers_on, .channels = 2});
+}
+
 /* Nine lanes of a CPU are three warps: enough for these ranks' transfers to have one each. */
 static void small_transfers_end_in_any_order(void)
 {
@@ -565,6 +608,7 @@ int main(int argc, char **argv)
     static const struct test tests[] = {
         TEST(a_group_cannot_deadlock_on_its_order),
         TEST(small_transfers_end_in_any_order),
+        TEST(long_transfers_between_teams_have_long_pieces_and_stay_in_windows),
         TEST(a_send_from_a_window_is_read_where_it_lies),
         TEST(kernels_and_hosts_meet_with_any_options),
         TEST(ends_that_disagree_both_get_an_error),

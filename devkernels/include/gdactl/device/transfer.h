@@ -45,11 +45,14 @@ typedef struct gda_transfer_options {
 #define GDA_PIPE_PACKET_AREA (GDA_PIPE_CELLS * GDA_PIPE_PACKET_CELL)
 #define GDA_ZERO_COPY_PIECE (1U << 20)
 
-/* Goes with the first piece, in front of it. Both sides agree on all but `zero_copy`. */
+/* Goes with the first piece, in front of it. Both sides agree on all but the last two. */
 struct gda_pipe_header {
-    uint64_t count, type, blocks, signal_bytes, timeout, buffered;
+    uint64_t count;
+    uint32_t type, blocks;
+    uint64_t signal_bytes, timeout, buffered;
     uint64_t number;    /* of the transfer in its pipe, from 1 */
     uint64_t zero_copy; /* where the receiver can read the share itself, or 0 */
+    uint64_t offer;     /* between teams: the bytes that a host's call could have under way, or 0 */
 };
 
 /* How far a transfer has come, in pieces. */

@@ -99,9 +99,15 @@ GDA_DEVICE struct gda_pipe gda_pipe_open(const gda_dev_pipes *pipes, unsigned bl
                       GDA_PIPE_STATE_WORDS * ((uint64_t)transfer.peer * pipes->blocks + block) +
                       2 * transfer.receive;
     struct gda_pair so_far = gda_arch_load_pair(state);
-    struct gda_pipe_header header = {
-        transfer.count,  (uint64_t)transfer.type, blocks,         options.signal_bytes,
-        options.timeout, options.buffered,        so_far.low + 1, 0};
+    struct gda_pipe_header header = {transfer.count,
+                                     (uint32_t)transfer.type,
+                                     (uint32_t)blocks,
+                                     options.signal_bytes,
+                                     options.timeout,
+                                     options.buffered,
+                                     so_far.low + 1,
+                                     0,
+                                     0};
     struct gda_pipe pipe;
 
     pipe.header = header;
@@ -178,7 +184,7 @@ GDA_DEVICE void gda_pipe_take_credit(gda_group group, struct gda_pipe *pipe)
 GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct gda_pipe *pipe,
                                         uint32_t piece)
 {
-    uint32_t index = (pipe->block + piece * (uint32_t)pipe->header.blocks) % pipes->comm.channels;
+    uint32_t index = (pipe->block + piece * pipe->header.blocks) % pipes->comm.channels;
     return gda_channel_private(gda_channel_to(&pipes->comm, pipe->peer, index));
 }
 

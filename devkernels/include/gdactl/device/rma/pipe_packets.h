@@ -45,8 +45,15 @@ GDA_DEVICE uint64_t gda_pipe_find_packets(const struct gda_pipe *pipe)
 
 GDA_DEVICE struct gda_pipe_header gda_pipe_header_of(uint64_t packet_header)
 {
-    struct gda_pipe_header header = {
-        (packet_header & 0xffff) >> 4, packet_header & 15, 1, 0, 0, true, packet_header >> 16, 0};
+    struct gda_pipe_header header = {(packet_header & 0xffff) >> 4,
+                                     (uint32_t)packet_header & 15,
+                                     1,
+                                     0,
+                                     0,
+                                     true,
+                                     packet_header >> 16,
+                                     0,
+                                     0};
     return header;
 }
 
