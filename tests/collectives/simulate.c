@@ -1,6 +1,8 @@
 /*
  * Replays a collective's schedules on SimGrid, and prints the simulated time. Rails share no link,
  * so it simulates the first, which also carries the signatures. The GDA_* variables apply.
+ * Where the groups below the top level are alike, it simulates only the first, whose ranks then get
+ * from themselves what they would get from the others.
  *
  * usage: simulate rails|namespaces OP HOSTS RANKS_PER_HOST SIZE
  */
@@ -22,20 +24,19 @@
 /* More chunks than credits let a neighbour get ahead by. */
 #define RING 32U
 
-/* In seconds and bytes. The switch does not block. */
+/* In seconds and bytes. The switch does not block, and queues messages at their outgoing port. */
 static const struct network {
     const char *name;
     gda_memory memory;
     double rate, latency, launch, team_latency;
     uint64_t payload, header; /* of a packet */
     uint64_t trailer;         /* of a message, for its signal */
-    unsigned flows;           /* the messages that a NIC sends at once */
 } networks[] =
     {
         /* RoCE at 400 Gb/s, with the latencies of NCCL's model for its tree. */
-        {"rails", GDA_MEMORY_GPU, 50e9, 5e-6, 6.8e-6, 0.6e-6, 4096, 82, 106, 4},
+        {"rails", GDA_MEMORY_GPU, 50e9, 5e-6, 6.8e-6, 0.6e-6, 4096, 82, 106},
         /* TCP at 400 Mb/s, with an acknowledgement for every 16 packets. */
-        {"namespaces", GDA_MEMORY_HOST, 50e6, 50e-6, 0, 0, 1448, 70, 64, 16},
+        {"namespaces", GDA_MEMORY_HOST, 50e6, 50e-6, 0, 0, 1448, 70, 64},
 },
   *network;
 
@@ -59,17 +60,23 @@ struct message {
     uint64_t bytes;
 };
 
+/* One direction of a team's link to the switch. */
+struct link {
+    sg_host_t from, to;
+    STAILQ_HEAD(, message) queue;
+    sg_sem_t queued;
+};
+
 static struct team {
     struct gda_schedule schedule;
     struct gda_team_path path;
     struct block *blocks;
-    sg_host_t host;
-    STAILQ_HEAD(, message) queue;
-    sg_sem_t queued;
+    struct link up, down;
     uint64_t sent;
 } *teams;
 
 static struct gda_limits limits;
+static unsigned simulated; /* teams */
 static double end;
 static uint64_t messages, unfinished;
 
@@ -88,18 +95,28 @@ static struct arrivals *arrivals_of(const struct block *block, int hop, uint32_t
     return &block->arrivals[(uint32_t)hop * ring + index % ring];
 }
 
-static void run_nic(int argc, char **argv)
+static void enqueue(struct link *link, struct message *message)
 {
-    struct team *team = sg_actor_self_get_data();
+    STAILQ_INSERT_TAIL(&link->queue, message, entry);
+    sg_sem_release(link->queued);
+}
+
+static void run_link(int argc, char **argv)
+{
+    struct link *link = sg_actor_self_get_data();
 
     (void)argc, (void)argv;
     sg_actor_daemonize(sg_actor_self());
     for (;;) {
-        sg_sem_acquire(team->queued);
-        struct message *message = STAILQ_FIRST(&team->queue);
+        sg_sem_acquire(link->queued);
+        struct message *message = STAILQ_FIRST(&link->queue);
         struct block *to = message->to;
-        STAILQ_REMOVE_HEAD(&team->queue, entry);
-        sg_host_sendto(team->host, teams[to->team].host, (double)message->bytes);
+        STAILQ_REMOVE_HEAD(&link->queue, entry);
+        sg_host_sendto(link->from, link->to, (double)message->bytes);
+        if (link != &teams[to->team].down) {
+            enqueue(&teams[to->team].down, message);
+            continue;
+        }
         message->arrivals->latest = simgrid_get_clock() + network->latency;
         if (++message->arrivals->count == to->expected && to->awaited == message->arrivals)
             sg_sem_release(to->complete);
@@ -107,20 +124,26 @@ static void run_nic(int argc, char **argv)
     }
 }
 
+static bool is_mirrored(int level)
+{
+    return simulated < limits.shape.teams && level == limits.levels.top;
+}
+
 static void post(const struct block *block, int level, int position, int hop, uint32_t index,
                  uint64_t bytes)
 {
     struct team *team = &teams[block->team];
     struct message *message = allocate(1, sizeof *message);
-    unsigned peer = gda_neighbour_team(&limits.levels, team->path, level, (unsigned)position);
+    unsigned peer = is_mirrored(level)
+                        ? block->team
+                        : gda_neighbour_team(&limits.levels, team->path, level, (unsigned)position);
 
     message->to = &teams[peer].blocks[block->number];
     message->arrivals = arrivals_of(message->to, hop, index);
     message->bytes = bytes + howmany(bytes, network->payload) * network->header + network->trailer;
     team->sent += bytes;
     messages++;
-    STAILQ_INSERT_TAIL(&team->queue, message, entry);
-    sg_sem_release(team->queued);
+    enqueue(&team->up, message);
 }
 
 enum side {
@@ -142,7 +165,8 @@ static void exchange(struct block *block, enum side side, int number, struct gda
         const struct gda_level *group = &schedule->levels[level];
         for (int entry = 0; entry < group->size - 1; entry++) {
             int other = gda_position_in_turn(group, entry);
-            int from = side == SEND ? group->position : other, to = group->position + other - from;
+            int from = side == SEND && !is_mirrored(level) ? group->position : other,
+                to = group->position + other - from;
             uint64_t bytes = credits
                                  ? 0
                                  : gda_message_of(schedule, hop, chunk, from, to).bytes +
@@ -241,26 +265,38 @@ static void start(sg_host_t host, xbt_main_func_t code, void *data)
     sg_actor_start(actor, code, 0, NULL);
 }
 
-static void start_team(const struct gda_described_call *call, unsigned number)
+static sg_host_t host_numbered(unsigned number)
 {
-    struct team *team = &teams[number];
     char name[16];
 
     snprintf(name, sizeof name, "%u", number);
+    return sg_host_by_name(name);
+}
+
+static void start_link(struct link *link, sg_host_t from, sg_host_t to)
+{
+    *link = (struct link){from, to, .queued = sg_sem_init(0)};
+    STAILQ_INIT(&link->queue);
+    start(from, run_link, link);
+}
+
+/* A second host stands for the team's port of the switch. */
+static void start_team(const struct gda_described_call *call, unsigned number)
+{
+    struct team *team = &teams[number];
+    sg_host_t host = host_numbered(2 * number), port = host_numbered(2 * number + 1);
+
     team->schedule = gda_described_schedule(&limits, call, number);
     team->path = gda_team_path_of(&limits.levels, number);
     team->blocks = allocate(team->schedule.blocks, sizeof *team->blocks);
-    team->host = sg_host_by_name(name);
-    team->queued = sg_sem_init(0);
-    STAILQ_INIT(&team->queue);
-    for (unsigned i = 0; i < network->flows; i++)
-        start(team->host, run_nic, team);
+    start_link(&team->up, host, port);
+    start_link(&team->down, port, host);
     for (unsigned i = 0; i < team->schedule.blocks; i++, unfinished++) {
         size_t kinds = 2 * (size_t)gda_hops(&team->schedule) + 1;
         team->blocks[i] = (struct block){
             number, i, allocate(kinds * MIN(team->schedule.chunks, RING), sizeof(struct arrivals)),
             .complete = sg_sem_init(0)};
-        start(team->host, run_block, &team->blocks[i]);
+        start(host, run_block, &team->blocks[i]);
     }
 }
 
@@ -285,7 +321,7 @@ static void open_simulator(char *program)
             "<platform version='4.1'>"
             "<cluster id='rail' prefix='' suffix='' radical='0-%u' speed='1f' bw='%.0fBps' lat='0s'"
             " sharing_policy='SPLITDUPLEX'/></platform>",
-            limits.shape.teams - 1, network->rate);
+            2 * simulated - 1, network->rate);
     snprintf(path, sizeof path, "/proc/self/fd/%d", platform);
     simgrid_load_platform(path);
 }
@@ -331,12 +367,17 @@ int main(int argc, char **argv)
         return 2;
     }
     limits = gda_described_limits(&call);
+    const struct gda_levels *levels = &limits.levels;
+    bool alike = levels->top && !levels->pass_bits && call.func != GDA_FUNC_BROADCAST &&
+                 call.func != GDA_FUNC_REDUCE &&
+                 gda_described_schedule(&limits, &call, 0).has_credits;
+    simulated = limits.shape.teams / (alike ? levels->most[levels->top] : 1);
     open_simulator(*argv);
-    teams = allocate(limits.shape.teams, sizeof *teams);
-    for (unsigned team = 0; team < limits.shape.teams; team++)
+    teams = allocate(simulated, sizeof *teams);
+    for (unsigned team = 0; team < simulated; team++)
         start_team(&call, team);
     simgrid_run();
-    for (unsigned team = 0; team < limits.shape.teams; team++)
+    for (unsigned team = 0; team < simulated; team++)
         most = MAX(most, teams[team].sent);
     if (unfinished)
         fprintf(stderr, "simulate: %llu blocks never ended\n", (unsigned long long)unfinished);
