@@ -228,10 +228,14 @@ static void fill_inter(const struct gda_collectives *state, const struct gda_che
         .root = state->seats[collective->root],
         .averages = inter->common.op == GDA_AVG,
         .type = collective->type,
+        .reaches_windows = !state->rma->stage_on_host,
     };
 
     fill_large(state, call, plan, &inter->large);
     inter->schedule = gda_schedule_of(&state->limits, &request);
+    inter->output = inter->schedule.uses_outputs
+                        ? gda_net_address(state, call->recv.start, call->recv.bytes)
+                        : 0;
     if (inter->schedule.batch > 1)
         inter->large.send = (struct gda_peer_pointers){0};
 }

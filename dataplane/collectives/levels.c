@@ -326,5 +326,11 @@ struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
         cut_large(limits, rails * schedule.blocks, &schedule);
     }
     set_pieces(limits, &schedule);
+    /* Larger teams copy from each other's rails anyway. Above one level, slices are out of order.
+     */
+    schedule.uses_outputs = request->reaches_windows && limits->shape.largest == 1 &&
+                            schedule.has_credits && schedule.chunks > schedule.slots &&
+                            (request->func == GDA_FUNC_BROADCAST ||
+                             (request->func == GDA_FUNC_ALL_GATHER && !levels->top));
     return schedule;
 }

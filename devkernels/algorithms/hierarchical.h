@@ -145,16 +145,19 @@ GDA_OUTLINED void gda_hierarchical_push(const struct gda_inter_call *call,
 {
     const struct gda_schedule *schedule = &call->schedule;
     bool gathers = gda_has_slices(schedule);
+    const struct gda_common *common = &call->large.common;
+    bool in_output = call->output && gda_is_in_outputs(schedule, chunk);
 
     if (gathers ? chunk.pass != schedule->own_pass : schedule->rail != schedule->root_member)
         return;
     GDA_COPY_EACH(item, gathers ? 1 : schedule->rails, {
         uint64_t at = chunk.at + (uint64_t)item * schedule->span;
         uint64_t bytes = gda_clip(schedule->bytes, at, gathers ? schedule->piece : schedule->span);
-        gda_list_copy(0, entry,
-                      gda_rail_buffer(gathers ? schedule->rail % schedule->rails : item, places) +
-                          schedule->own_piece_at,
-                      call->large.common.send + (bytes ? at : 0), bytes);
+        char *to = gda_rail_buffer(gathers ? schedule->rail % schedule->rails : item, places) +
+                   schedule->own_piece_at;
+        if (in_output && bytes)
+            to = common->recv + (gathers ? (uint64_t)common->comm.rank * schedule->bytes : 0) + at;
+        gda_list_copy(0, entry, to, common->send + (bytes ? at : 0), bytes);
     })
 }
 
@@ -252,11 +255,12 @@ GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
 
     if (status != GDA_OK)
         return status;
-    gda_hierarchical_gather(call, chunk, places);
+    if (!call->output || !gda_is_in_outputs(&call->schedule, chunk))
+        gda_hierarchical_gather(call, chunk, places);
     if (!call->schedule.has_credits)
         return GDA_OK;
     status = gda_inter_team_barrier(state, GDA_READS_DONE);
-    return status == GDA_OK ? gda_fifo_credits(call, GDA_SEND_CREDITS) : status;
+    return status == GDA_OK ? gda_neighbours_step(call, state, GDA_SEND_CREDITS) : status;
 }
 
 /* `turn` counts the block's chunks with credits, or else its calls. */
@@ -274,7 +278,7 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
     if (stage)
         status = gda_hop_exchange(call, stage - 1, chunk, places, GDA_INCOMING);
     else if (schedule->has_credits && turn >= schedule->slots)
-        status = gda_fifo_credits(call, GDA_AWAIT_CREDITS);
+        status = gda_neighbours_step(call, state, GDA_AWAIT_CREDITS);
     if (status != GDA_OK)
         return status;
     if (stage == gda_hops(schedule))
@@ -348,6 +352,8 @@ GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,
         return gda_barrier_of_teams(call, state);
     if (schedule->has_credits && state->group.rank == 0)
         gda_arch_store(turns, first_turn + schedule->chunks);
+    if (status == GDA_OK && schedule->uses_outputs)
+        status = gda_neighbours_step(call, state, GDA_SEND_OUTPUT);
     GDA_NO_UNROLL
     for (uint32_t step = 0; status == GDA_OK && step + 1 < schedule->chunks + stages; step++) {
         GDA_NO_UNROLL
@@ -356,6 +362,8 @@ GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,
                 status = gda_hierarchical_step(call, state, (int)stage, step - stage,
                                                first_turn + (step - stage));
     }
+    if (status == GDA_OK && schedule->uses_outputs)
+        status = gda_neighbours_step(call, state, GDA_RELEASE_OUTPUT);
     return status;
 }
 

@@ -127,7 +127,9 @@ GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
                 GDA_CELL_HEAD +
                 gda_clip(((const struct gda_part_range *)(call->window.base + message.at))->bytes,
                          chunk.at, large->chunk);
-        status = sends ? gda_fifo_send(call, peer, turn, GDA_SENT_UP, there + at, message)
+        message.at = gda_in_net_window(call, message.at);
+        status = sends ? gda_fifo_send(call, peer, turn, GDA_SENT_UP,
+                                       gda_in_net_window(call, there + at), message)
                        : gda_fifo_receive(common, peer, turn, GDA_SENT_UP, message.bytes, 1);
     }
     return status;

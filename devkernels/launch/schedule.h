@@ -45,6 +45,9 @@ struct gda_schedule {
     bool all_sign; /* at the top, every rank sends its signature to every other */
     bool one_trip; /* and its whole input too, so that nothing has to come back */
     bool has_credits;
+    /* The call only copies, between teams of one. From the first chunk that has had a credit of
+     * this call, an output in a window takes the place of its rank's rail buffer. */
+    bool uses_outputs;
 
     uint64_t bytes;          /* of the call's count */
     uint32_t blocks, chunks; /* the second for each block */

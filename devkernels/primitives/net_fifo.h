@@ -143,7 +143,12 @@ GDA_OUTLINED gda_status gda_fifo_wait(const struct gda_common *call, int peer, u
     return gda_fifo_outcome(call, peer, status);
 }
 
-/* Puts a range of the net window in the peer's. An empty one is a bare signal. */
+GDA_DEVICE uint64_t gda_in_net_window(const struct gda_inter_call *call, uint64_t offset)
+{
+    return GDA_ADDRESS(call->window.number, offset);
+}
+
+/* Puts a range, from one GDA_ADDRESS to another. An empty one is a bare signal. */
 GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer, uint32_t turn,
                                     enum gda_arrival kind, uint64_t to, struct gda_byte_range from)
 {
@@ -156,8 +161,8 @@ GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer,
     GDA_NO_UNROLL
     for (uint32_t stripe = 0; status == GDA_OK && stripe < stripes; stripe++) {
         uint64_t at = stripe * each;
-        trigger.to = GDA_ADDRESS(call->window.number, to + at);
-        trigger.from = GDA_ADDRESS(call->window.number, from.at + at);
+        trigger.to = to + at;
+        trigger.from = from.at + at;
         trigger.bytes = stripe + 1 < stripes ? each : from.bytes - at;
         status = gda_fifo_post(&call->large.common, peer, turn + stripe, &trigger);
     }
@@ -182,7 +187,7 @@ struct gda_places {
     uint64_t slot, signatures;
 };
 
-/* A barrier compares signatures in two rounds. */
+/* A barrier compares signatures in two rounds. Another call's second has the outputs' addresses. */
 GDA_DEVICE uint64_t gda_signatures_at(const struct gda_inter_call *call,
                                       const struct gda_call_state *state, unsigned round)
 {
@@ -202,50 +207,80 @@ GDA_DEVICE unsigned gda_signature_packets(const struct gda_inter_call *call)
     return call->large.count < GDA_SIGNATURE_MAX_COUNT ? 1 : 2;
 }
 
-/* Packets order nothing, so a signal must follow: the data's, or a bare one. Its release lets the
- * peer reuse what this rank read in earlier calls. */
-GDA_DEVICE gda_status gda_signature_send(const struct gda_inter_call *call, int peer, uint64_t to)
+/* Packets order nothing, so a signal must follow on the block's first channel: the data's, or a
+ * bare one. Its release lets the peer reuse what this rank read in earlier calls. */
+GDA_DEVICE gda_status gda_word_send(const struct gda_inter_call *call, int peer, uint64_t to,
+                                    uint64_t word)
 {
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_PACKET, NULL);
-    gda_status status = GDA_OK;
 
     trigger.flags = GDA_DEFER;
     trigger.bytes = 1; /* the packet's flag */
-    GDA_NO_UNROLL
-    for (unsigned i = 0; status == GDA_OK && i < gda_signature_packets(call); i++) {
-        trigger.to = GDA_ADDRESS(call->window.number, to + 16 * i);
-        trigger.operand = i ? call->large.count : call->large.common.signature;
-        status = gda_fifo_post(&call->large.common, peer, 0, &trigger);
-    }
-    return status;
+    trigger.to = gda_in_net_window(call, to);
+    trigger.operand = word;
+    return gda_fifo_post(&call->large.common, peer, 0, &trigger);
 }
 
-/* Clears each packet for the call after the next. */
-GDA_DEVICE gda_status gda_signature_check(const struct gda_inter_call *call, int peer, uint64_t at)
+GDA_DEVICE gda_status gda_word_wait(const struct gda_inter_call *call, int peer, uint64_t at,
+                                    uint64_t *word)
 {
     const struct gda_common *common = &call->large.common;
     uint64_t *words = (uint64_t *)(call->window.base + at);
     struct gda_spin spin = {0, 0};
+    struct gda_pair packet;
+
+    while (!gda_packet_has(packet = gda_arch_load_pair(words), 1)) {
+        gda_status status =
+            gda_spin_again(&spin, gda_wait_for(common->comm.wait, peer), GDA_DEFAULT_TIMEOUT);
+        if (status != GDA_OK)
+            return gda_fifo_outcome(common, peer, status);
+    }
+    /* Pairs with the release in gda_deliver_packet, which the clearing must follow. */
+    gda_observe(words + 1);
+    *word = gda_packet_data(packet);
+    return GDA_OK;
+}
+
+/* For the call after the next. */
+GDA_DEVICE void gda_word_clear(const struct gda_inter_call *call, uint64_t at)
+{
+    struct gda_pair cleared = {0, 0};
+    gda_arch_store_pair((uint64_t *)(call->window.base + at), cleared);
+}
+
+GDA_DEVICE gda_status gda_signature_send(const struct gda_inter_call *call, int peer, uint64_t to)
+{
+    gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
-    for (unsigned i = 0; i < gda_signature_packets(call); i++, words += 2) {
-        struct gda_pair packet, cleared = {0, 0};
-        while (!gda_packet_has(packet = gda_arch_load_pair(words), 1)) {
-            gda_status status =
-                gda_spin_again(&spin, gda_wait_for(common->comm.wait, peer), GDA_DEFAULT_TIMEOUT);
-            if (status != GDA_OK)
-                return gda_fifo_outcome(common, peer, status);
-        }
-        /* Pairs with the release in gda_deliver_packet, which the clearing must follow. */
-        gda_observe(words + 1);
-        gda_arch_store_pair(words, cleared);
-        uint64_t theirs = gda_packet_data(packet);
+    for (unsigned i = 0; status == GDA_OK && i < gda_signature_packets(call); i++)
+        status = gda_word_send(call, peer, to + 16 * i,
+                               i ? call->large.count : call->large.common.signature);
+    return status;
+}
+
+GDA_DEVICE gda_status gda_signature_check(const struct gda_inter_call *call, int peer, uint64_t at)
+{
+    const struct gda_common *common = &call->large.common;
+
+    GDA_NO_UNROLL
+    for (unsigned i = 0; i < gda_signature_packets(call); i++) {
+        uint64_t theirs = 0;
+        gda_status status = gda_word_wait(call, peer, at + 16 * i, &theirs);
+        if (status != GDA_OK)
+            return status;
+        gda_word_clear(call, at + 16 * i);
         if (theirs != (i ? call->large.count : common->signature))
             return gda_raise_mismatch(common, peer,
                                       i ? GDA_MISMATCH_COUNT
                                         : gda_signature_mismatch(common->signature, theirs));
     }
     return GDA_OK;
+}
+
+GDA_DEVICE bool gda_is_in_outputs(const struct gda_schedule *schedule, struct gda_rail_chunk chunk)
+{
+    return schedule->uses_outputs && chunk.index >= schedule->slots;
 }
 
 /* Where in a slot an owner gets a position's part. */
@@ -300,9 +335,23 @@ GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda
         range.at = gda_partial_at(schedule, hop.level, range.at);
         range.bytes <<= schedule->wide;
     }
-    range.at += places.slot;
-    return sends ? gda_fifo_send(call, peer, chunk.index, kind, places.slot + target, range)
-                 : gda_fifo_receive(&call->large.common, peer, chunk.index, kind, range.bytes, 0);
+    uint64_t output = 0, in_output = chunk.at + range.at;
+    if (gda_is_in_outputs(schedule, chunk) && gda_has_slices(schedule)) {
+        in_output =
+            (uint64_t)(sends ? call->large.common.comm.rank : peer) * schedule->bytes + chunk.at;
+        range.bytes = gda_clip(schedule->bytes, chunk.at, range.bytes);
+    }
+    if (!sends)
+        return gda_fifo_receive(&call->large.common, peer, chunk.index, kind, range.bytes, 0);
+    range.at = gda_in_net_window(call, places.slot + range.at);
+    if (gda_is_in_outputs(schedule, chunk)) {
+        range.at = call->output ? call->output + in_output : range.at;
+        status = gda_word_wait(call, peer,
+                               gda_signature_at(group, places, other) + call->signature_set_bytes,
+                               &output);
+    }
+    target = output ? output + in_output : gda_in_net_window(call, places.slot + target);
+    return status == GDA_OK ? gda_fifo_send(call, peer, chunk.index, kind, target, range) : status;
 }
 
 /* Sends a chunk's messages of one hop, or waits for them. It follows a sync, and the release in the
@@ -347,26 +396,55 @@ GDA_DEVICE gda_status gda_teams_agree(const struct gda_inter_call *call,
     return status;
 }
 
-enum gda_credit_step {
+enum gda_neighbour_step {
     GDA_SEND_CREDITS,
     GDA_AWAIT_CREDITS,
+    GDA_SEND_OUTPUT,
+    GDA_RELEASE_OUTPUT,
 };
 
-/* With the neighbours of every level. */
-GDA_OUTLINED gda_status gda_fifo_credits(const struct gda_inter_call *call,
-                                         enum gda_credit_step step)
+/* The program may write its output once all that was sent from it has arrived, which the credits
+ * for the last chunks say. Later calls take those credits again. */
+GDA_DEVICE gda_status gda_output_release(const struct gda_inter_call *call, int peer, uint64_t at)
 {
+    const struct gda_common *common = &call->large.common;
+    uint64_t *consumed =
+        gda_fifo_channel(&common->comm, peer, 0).consumed + GDA_SIGNALS + gda_own_block();
+    uint64_t before = gda_arch_load(consumed), address;
+    gda_status status = gda_word_wait(call, peer, at, &address);
+
+    gda_word_clear(call, at);
+    GDA_NO_UNROLL
+    for (uint32_t slot = 0; status == GDA_OK && call->output && slot < call->schedule.slots; slot++)
+        status = gda_fifo_wait(common, peer, 0, GDA_CREDIT);
+    gda_arch_store(consumed, before);
+    return status;
+}
+
+/* With the neighbours of every level. */
+GDA_OUTLINED gda_status gda_neighbours_step(const struct gda_inter_call *call,
+                                            const struct gda_call_state *state,
+                                            enum gda_neighbour_step step)
+{
+    const struct gda_common *common = &call->large.common;
+    struct gda_places outputs = {0, gda_signatures_at(call, state, 1)};
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
     for (int level = 0; level <= call->schedule.top; level++) {
         const struct gda_level *group = &call->schedule.levels[level];
         GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0) {
-            int peer =
-                call->neighbours[group->first + (uint32_t)gda_position_in_turn(group, entry)];
-            status = step == GDA_SEND_CREDITS
-                         ? gda_fifo_signal(&call->large.common, peer, 0, GDA_CREDIT)
-                         : gda_fifo_wait(&call->large.common, peer, 0, GDA_CREDIT);
+            int other = gda_position_in_turn(group, entry);
+            int peer = call->neighbours[group->first + (uint32_t)other];
+            if (step == GDA_SEND_CREDITS)
+                status = gda_fifo_signal(common, peer, 0, GDA_CREDIT);
+            else if (step == GDA_AWAIT_CREDITS)
+                status = gda_fifo_wait(common, peer, 0, GDA_CREDIT);
+            else if (step == GDA_SEND_OUTPUT)
+                status = gda_word_send(
+                    call, peer, gda_signature_at(group, outputs, group->position), call->output);
+            else
+                status = gda_output_release(call, peer, gda_signature_at(group, outputs, other));
         }
     }
     return gda_group_status(gda_block(), status);

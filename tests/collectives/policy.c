@@ -182,8 +182,8 @@ static bool ends_agree(const struct gda_limits *limits, const struct gda_describ
                  group->inbox_at + (uint64_t)group->size * group->part <= own.slot_bytes;
     }
     struct gda_schedule mean = gda_schedule_of(
-        limits, &(struct gda_inter_request){
-                    GDA_FUNC_REDUCE_SCATTER, 2, {team, 0, 0}, {0, 0, 0}, true, GDA_FLOAT16});
+        limits, &(struct gda_inter_request){GDA_FUNC_REDUCE_SCATTER, 2, .self.team = team,
+                                            .averages = true, .type = GDA_FLOAT16});
     const struct gda_level *top = &mean.levels[mean.top];
     return holds &&
            top->inbox_at + ((uint64_t)top->size * top->part << mean.wide) <= mean.slot_bytes;

@@ -334,6 +334,41 @@ static void an_all_to_all_connects_only_the_ranks_of_a_rail(void)
     rig_run((struct rig){9, exchange_along_rails, .team_size = 3});
 }
 
+/* Rank 1's output is in no window. Each call's buffers are overwritten as soon as it ends. */
+static void copy_between_windows(struct rank *self)
+{
+    const uint64_t bytes = 120011;
+    struct rig_memory memory = rig_memory(self, 2 * BYTES);
+    const struct gda_collectives *state = &self->comm->collectives;
+    const struct gda_schedule *schedule = &state->inter.schedule;
+
+    rig_shrink(self);
+    for (int i = 0; i < 8; i++) {
+        char *base = self->rank == 1 && i < 4 ? memory.ordinary : memory.window;
+        struct workload work = {i % 2 ? GDA_FUNC_BROADCAST : GDA_FUNC_ALL_GATHER,
+                                GDA_UINT8,
+                                .root = i % 2 * i % self->size,
+                                .count = i % 2 ? 4 * bytes : bytes,
+                                .seed = (uint64_t)i,
+                                .send = base,
+                                .recv = base + BYTES};
+        if (i % 4 >= 2)
+            workload_in_place(&work, self->comm, work.recv);
+        rig_try(self, &work);
+        rig_paint(self, base + BYTES, 5 * bytes);
+        bool direct = !self->comm->rma.stage_on_host && (i % 2 || !schedule->top);
+        CHECK(schedule->uses_outputs == direct &&
+              (state->inter.output != 0) == (direct && base == memory.window));
+    }
+    rig_free(self, &memory);
+}
+
+static void long_copies_go_straight_between_windows(void)
+{
+    rig_run((struct rig){3, copy_between_windows, .channels = 2, .blocks = 2});
+    rig_run((struct rig){5, copy_between_windows, .radix = 2});
+}
+
 /* The others then send their last credits to a rank that has gone. */
 static void leave_at_once(struct rank *self)
 {
@@ -443,6 +478,7 @@ int main(int argc, char **argv)
         TEST(a_mean_fits_and_keeps_the_released_bits),
         TEST(a_call_connects_and_sends_what_its_plan_says),
         TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
+        TEST(long_copies_go_straight_between_windows),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
