@@ -24,6 +24,7 @@ target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers
   PRIVATE dataplane-base dataplane-policy kernels-cpu Threads::Threads ${CMAKE_DL_LIBS})
 gda_shared_library(gdactl-dataplane exports.map)
+add_subdirectory(agent)
 add_subdirectory(collectives)
 add_subdirectory(net/rdma)
 

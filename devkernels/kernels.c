@@ -2,6 +2,7 @@
 #include "devkernels/launch/kernels.h"
 
 #include "devkernels/algorithms/all_to_all.h"
+#include "devkernels/algorithms/copy_list.h"
 #include "devkernels/algorithms/hierarchical.h"
 #include "devkernels/algorithms/one_shot.h"
 #include "devkernels/algorithms/pack.h"
@@ -129,6 +130,11 @@ GDA_KERNEL(read_clock, struct gda_clock_reading)
     gda_trace_read_clock(args);
 }
 
+GDA_KERNEL(copy_list, struct gda_copy_list_call)
+{
+    gda_copy_list(args);
+}
+
 gda_kernel gda_kernel_at(unsigned number)
 {
     static const gda_kernel kernels[GDA_KERNELS] = {
@@ -149,6 +155,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)peer_trial,
         (gda_kernel)pack,
         (gda_kernel)read_clock,
+        (gda_kernel)copy_list,
     };
     return kernels[number];
 }

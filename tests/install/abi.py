@@ -30,7 +30,7 @@ def debug_entries():
         output(
             *("cc", "-g", "-fno-eliminate-unused-debug-types", "-xc", "-c", "-", "-o", target.name),
             *(f"-I{header.parents[1]}" for header in HEADERS),
-            input="#include <gdactl/ctrl.h>\n#include <gdactl/device.h>\n",
+            input="".join(f"#include <gdactl/{name}.h>\n" for name in ("agent", "ctrl", "device")),
         )
         dump = output("readelf", "--debug-dump=info", target.name)
     for entry in dump.split("(DW_TAG_")[1:]:

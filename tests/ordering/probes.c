@@ -1,4 +1,5 @@
 /* Kernels that are compiled only so that their instructions can be read. None is ever launched. */
+#include <gdactl/agent_trigger.h>
 #include <gdactl/pipes.h>
 
 #include "devkernels/primitives/header.h"
@@ -53,6 +54,8 @@ GDA_DEVICE void make_public_calls(const struct probe *args)
     gda_barrier(gda_block(), &args->pipes.comm, 0);
     gda_pipe_transfer(gda_block(), &args->pipes, 0,
                       gda_receiving(args->word, args->value, GDA_UINT8, 1), NULL);
+    gda_trigger_post(gda_block(), args->word);
+    gda_arch_store(args->word, gda_trigger_test(args->word + 1));
 }
 
 GDA_DEVICE void use_primitives(const struct gda_large_call *call)

@@ -82,10 +82,14 @@ SHARED = {
     "a piece is acquired": ["acquire in gda_pipe_test/gda_arch_load_acquire"],
 }
 PUBLIC_CALLS = {
+    "an agent's request follows its data": ["release in gda_trigger_post/gda_arch_store_release"],
+    "an agent's request is acquired": ["acquire in gda_trigger_test/gda_arch_load_acquire"],
     "gda_barrier releases": ["release in gda_barrier/gda_barrier_arrive"],
     "gda_barrier acquires other teams": ["acquire in gda_net_barrier/gda_arch_load_acquire"],
 }
 ALGORITHMS = {
+    "a list's mark precedes its look at the gate": ["release in gda_copy_list/gda_arch_fence"],
+    "a list's copies precede its mark's end": ["release in gda_copy_list/gda_arch_store_release"],
     "two-shot releases its input": [
         "release in gda_two_shot_run/gda_buffers_exchange/gda_header_release"
     ],

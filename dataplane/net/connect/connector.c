@@ -428,7 +428,7 @@ static gda_status start_listening(struct gda_connector *connector)
     GDA_TRY(gda_random(connector->own.reply, sizeof connector->own.reply));
     GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));
     struct gda_listen_options where = {options->first_port, options->last_port,
-                                       one_host && connector->own.has_loopback};
+                                       .loopback_only = one_host && connector->own.has_loopback};
     return gda_acceptor_open(&connector->acceptor, where, &connector->own.port);
 }
 

@@ -174,7 +174,8 @@ static gda_status start(struct gda_listener *listener)
 /* One that listens everywhere also serves those who need only loopback, and spares them a port. */
 static bool serves(const struct gda_listener *listener, struct gda_listen_options options)
 {
-    return listener->options.first_port == options.first_port &&
+    return !listener->options.alone && !options.alone &&
+           listener->options.first_port == options.first_port &&
            listener->options.last_port == options.last_port &&
            (options.loopback_only || !listener->options.loopback_only);
 }

@@ -61,6 +61,7 @@ struct gda_acceptor {
 struct gda_listen_options {
     unsigned first_port, last_port; /* 0 to 0 for any */
     bool loopback_only;
+    bool alone; /* it shares none, since its secret may be another's too */
 };
 
 /* listener.c */

@@ -39,6 +39,7 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
     const struct rdma_nic *nic = &rdma->nics[index];
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                  (rdma->info.ports[index].atomics ? IBV_ACCESS_REMOTE_ATOMIC : 0);
+    access &= ~region->denied;
     struct ibv_mr *strict = register_as(nic, &memory, access);
 
     /* A plain address on a GPU needs the peer-memory module. */

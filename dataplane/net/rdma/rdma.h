@@ -35,6 +35,7 @@ void rdma_doorbell_unmap(const struct rdma_pinned *pinned, void *page);
 struct rdma_region {
     struct ibv_mr *relaxed[GDA_MAX_NICS], *strict[GDA_MAX_NICS];
     struct gda_key local[GDA_MAX_NICS], remote[GDA_MAX_NICS];
+    int denied; /* access flags that the keys are not to have */
 };
 
 /* A window's keys have GDA_MAX_NICS local ones, then as many for each peer. */

@@ -1,0 +1,395 @@
+/*
+ * A transfer agent. One lock guards all of it. The agent's thread makes all progress and alone
+ * frees peers, and gives the lock up while bytes move.
+ *
+ * A request is announced to the peer, checked against both ends' registrations, cut into batches
+ * that each take one route, and ended with a message that the peer confirms.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include <gdactl/agent.h>
+#include <gdactl/device/rma/rdma_order.h>
+
+#include "dataplane/base/thread.h"
+#include "dataplane/bootstrap/bootstrap.h"
+#include "dataplane/memory/ranges.h"
+#include "dataplane/net/connect/listener.h"
+
+#define AGENT_BATCH_BYTES (1U << 20)
+#define AGENT_BATCH_SPANS 256U
+#define AGENT_KERNEL_SPANS 4096U
+/* The batches that may be under way at once on a socket, a queue pair, the CPUs or the GPU. */
+#define AGENT_DEPTH 4U
+/* The requests that may have been announced to one peer and not confirmed. */
+#define AGENT_OPEN_REQUESTS 64U
+
+#define AGENT_EACH(type, each, head, link)                                                         \
+    for (type *each = TAILQ_FIRST(head); each; (each) = TAILQ_NEXT(each, link))
+
+/* What peers are told of a registration. */
+struct agent_record {
+    uint64_t address, bytes;
+    int32_t gpu;
+    uint32_t access, has_keys, keys[GDA_MAX_NICS], padding;
+};
+
+/* A registration, of this agent or of a peer. */
+struct agent_region {
+    struct agent_record record;
+    uint64_t serial; /* from when it was made; of a peer's, from when it was withdrawn */
+    TAILQ_ENTRY(agent_region) link;
+    struct rdma_region *with_nics; /* of this agent's */
+
+    /* Of a peer's on a GPU of this host. `view` is where the record's address is, once all is. */
+    char *mapping, *view;
+    struct gda_ipc_handle handle;
+    uint32_t pieces;
+};
+TAILQ_HEAD(agent_regions, agent_region);
+
+enum agent_route {
+    AGENT_BY_SOCKET,
+    AGENT_BY_NIC,
+    AGENT_BY_CPU,
+    AGENT_BY_GPU,
+    AGENT_ROUTES,
+};
+
+/* A part of a request that is under way. Its memory here stays registered while it exists. */
+struct agent_batch {
+    struct agent_peer *peer;
+    gda_agent_request *request; /* NULL where it serves the peer's */
+    uint64_t serial, bytes;
+    uintptr_t low, high; /* around its memory here */
+    enum agent_route route;
+    unsigned channel; /* its socket or NIC, or its slot among the CPUs' or the GPU's */
+    TAILQ_ENTRY(agent_batch) link;
+
+    /* By socket. */
+    bool on_gpu, refused, sent;
+    char *staged;
+    unsigned count;
+    struct iovec local[];
+};
+
+/* One copy of the batch that is being started. */
+struct agent_copy {
+    uint64_t local, remote, bytes;
+    const struct agent_region *here, *there;
+};
+
+/* `id` and `value` are the header's, and a body follows the semicolon. */
+enum agent_kind {
+    AGENT_BEGIN = 1, /* id, value: whether it notifies; the notification */
+    AGENT_END,       /* id, status; the cause of a failure */
+    AGENT_CONFIRM,   /* id, status */
+    AGENT_LIST,      /* asks for new registrations; value: with their handles */
+    AGENT_REGION,    /* ; an agent_record */
+    AGENT_HANDLE,    /* id: its address, status; a gda_ipc_handle, or why there is none */
+    AGENT_PIECE,     /* id: its address; a gda_piece. It carries a descriptor */
+    AGENT_LISTED,
+    AGENT_WITHDRAW, /* id: its address */
+    AGENT_WITHDRAWN,
+    AGENT_PUT,   /* ; spans, and after the body their bytes */
+    AGENT_GET,   /* ; spans */
+    AGENT_REPLY, /* status. To a get that succeeds, the bytes follow */
+    AGENT_PING,
+    AGENT_PONG,
+    AGENT_BYE,
+};
+
+struct agent_header {
+    uint16_t kind, status;
+    uint32_t length; /* of the body */
+    uint64_t id, value;
+};
+
+struct agent_message {
+    TAILQ_ENTRY(agent_message) link;
+    struct agent_batch *batch; /* of a put, get or reply */
+    bool has_payload;
+    int fd; /* to pass and close, or -1 */
+    size_t sent;
+    struct agent_header header;
+    char body[];
+};
+
+/* A socket to a peer. All but puts, gets and pings take the first. */
+struct agent_stream {
+    struct agent_peer *peer;
+    int fd;
+    bool blocked;
+    unsigned silence; /* in ticks */
+    TAILQ_HEAD(, agent_message) out;
+    uint64_t queued, sent;
+
+    struct agent_header header; /* of what is arriving */
+    char *body;
+    int passed;
+    struct agent_batch *filling;
+    size_t got;
+};
+
+struct agent_event {
+    gda_agent_event public;
+    TAILQ_ENTRY(agent_event) link;
+    uint64_t id; /* of the peer's request */
+    char name[GDA_AGENT_NAME], cause[GDA_ERROR_TEXT];
+    char data[];
+};
+TAILQ_HEAD(agent_events, agent_event);
+
+enum agent_peer_state {
+    AGENT_JOINING, /* its handshake's thread owns it */
+    AGENT_CONNECTED,
+    AGENT_CLOSING, /* it stays until copies at both ends have stopped */
+};
+
+struct agent_peer {
+    gda_agent *agent;
+    gda_peer_id id;
+    enum agent_peer_state state;
+    TAILQ_ENTRY(agent_peer) link;
+    gda_agent_peer info;
+    unsigned paths; /* that both allow */
+    gda_status failure;
+    bool chosen; /* the failure is that one end has disconnected */
+    char cause[GDA_ERROR_TEXT];
+
+    struct agent_stream streams[GDA_ADDRESSES];
+    unsigned stream_count;
+    struct agent_mapped *mapped; /* or NULL */
+    bool reaches_host;           /* this process may read and write the peer's memory */
+    struct agent_queues *queues; /* or NULL */
+
+    TAILQ_HEAD(, gda_agent_request) requests;
+    TAILQ_HEAD(, agent_batch) batches; /* oldest first */
+    unsigned load[AGENT_ROUTES][GDA_ADDRESSES + GDA_MAX_NICS], turn;
+    struct agent_events arriving; /* its requests that have begun */
+    unsigned arriving_count;
+
+    /* Its registrations. Those that it has withdrawn wait for the batches that began before. */
+    struct gda_ranges by_address;
+    struct agent_regions regions, withdrawn;
+    uint64_t lists_asked, lists_answered;
+    bool asked_for_handles;
+
+    /* This agent's: the serials up to which it has records and handles. */
+    uint64_t told, exported;
+    unsigned withdrawals; /* that it has not answered */
+};
+
+enum agent_stage {
+    AGENT_QUEUED,
+    AGENT_ANNOUNCED,
+    AGENT_LISTING,
+    AGENT_MOVING,
+    AGENT_ENDING,
+};
+
+struct agent_pair {
+    uint64_t local, remote, bytes;
+};
+
+struct gda_agent_request {
+    gda_agent *agent;
+    gda_peer_id peer_id;
+    bool writes, watched;
+    TAILQ_ENTRY(gda_agent_request) in_agent, in_peer, in_armed;
+    gda_status result; /* atomic */
+    char cause[GDA_ERROR_TEXT];
+    char *notification; /* or NULL */
+    size_t notification_bytes;
+
+    /* While it runs. */
+    struct agent_peer *peer;
+    enum agent_stage stage;
+    gda_status failure;
+    uint64_t id, awaited; /* the second counts the first socket's messages, or lists */
+    size_t next;
+    uint64_t taken; /* of the next pair's bytes */
+    unsigned batches;
+
+    const struct gda_backend *pinner; /* of the trigger, or NULL */
+    struct gda_block trigger;
+    uint64_t triggered;
+
+    size_t count;
+    struct agent_pair pairs[];
+};
+
+/* What an agent needs once it has registered a GPU's memory. */
+struct agent_gpu {
+    bool bound;   /* the agent's thread has entered it */
+    void *stream; /* for copies to and from sockets */
+    struct agent_chunk *chunks;
+    struct gda_block entries; /* AGENT_KERNEL_SPANS for each slot */
+    void *entries_device_ptr;
+    struct agent_slot {
+        struct gda_queue *queue;
+        void *stream, *event;
+        struct agent_batch *batch;
+    } slots[AGENT_DEPTH];
+};
+
+struct gda_agent {
+    struct gda_acceptor acceptor; /* first, for a cast */
+    char name[GDA_AGENT_NAME];
+    uint8_t key[GDA_AGENT_KEY]; /* a caller presents the first half, and is answered the second */
+    uint64_t instance;          /* tells it from an earlier agent on its port */
+    struct gda_contact contact;
+    struct gda_bootstrap boot; /* of one rank: the options, as the NICs' code takes them */
+    struct rdma *nics;         /* or NULL */
+
+    pthread_mutex_t registering, withdrawing; /* both come before the lock */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct gda_device device;
+    struct agent_gpu *gpu; /* or NULL */
+    uint64_t serial;       /* orders peers, requests, batches and registrations */
+    TAILQ_HEAD(, agent_peer) peers;
+    TAILQ_HEAD(, gda_agent_request) requests, armed;
+    struct gda_ranges by_address;
+    struct agent_regions regions; /* oldest first */
+    bool withdraws;               /* a thread waits for batches to end */
+    struct agent_events events;
+    size_t event_bytes;
+    int has_events; /* an eventfd */
+
+    unsigned handshakes; /* that have a thread */
+    bool closing;        /* atomic */
+    pthread_t thread;
+    bool running, sleeping, woken;
+    int poller, alarm;
+    struct agent_copy copies[AGENT_KERNEL_SPANS];
+};
+
+/* All of these need the lock, unless they say otherwise. */
+
+/* progress.c */
+gda_status agent_start(gda_agent *agent);
+void agent_wake(gda_agent *agent);
+
+/* peers.c */
+/* NULL without memory. */
+struct agent_peer *agent_peer_make(gda_agent *agent);
+/* NULL unless it is connected, and gda_last_error then says so. */
+struct agent_peer *agent_peer_find(const gda_agent *agent, gda_peer_id id);
+/* Has the thread end the connection, with gda_last_error as the cause. The first one counts. */
+void agent_peer_fail(struct agent_peer *peer, gda_status status);
+/* For the thread, once it has failed. Returns false while copies have yet to stop. */
+bool agent_peer_close(struct agent_peer *peer);
+void agent_peer_free(struct agent_peer *peer);
+/* Records gda_last_error as why a path is not taken, unless there is a reason already. */
+void agent_pass_over(struct agent_peer *peer, gda_path path);
+
+/* handshake.c, without the lock */
+gda_status agent_listen(gda_agent *agent);
+
+struct agent_handshake {
+    struct agent_peer *peer;
+    int fd;
+    bool dials, broken;
+    uint64_t deadline;
+};
+
+/* Both ends call these in the same order. They fail at both ends if `mine` did at either. */
+gda_status agent_swap(struct agent_handshake *handshake, gda_status mine, const void *ours,
+                      void *theirs, size_t bytes);
+gda_status agent_agree(struct agent_handshake *handshake, gda_status mine);
+
+/* stream.c */
+/* Queues a message. Without memory it fails the peer, and returns NULL. */
+struct agent_message *agent_send(struct agent_stream *stream, struct agent_header header,
+                                 const void *body);
+/* These two are the thread's, and give up the lock. */
+void agent_stream_write(struct agent_stream *stream);
+void agent_stream_read(struct agent_stream *stream);
+void agent_stream_close(struct agent_stream *stream);
+
+/* messages.c */
+/* Acts on the stream's header and body. A payload is asked for by setting `filling`. */
+gda_status agent_take_message(struct agent_stream *stream);
+void agent_take_payload(struct agent_stream *stream, struct agent_batch *batch);
+
+/* regions.c */
+/* The registration that holds the bytes, or NULL. */
+struct agent_region *agent_region_at(const struct gda_ranges *ranges, uint64_t address,
+                                     uint64_t bytes);
+void agent_list_regions(struct agent_peer *peer, bool with_handles);
+/* Frees the regions that the peer has withdrawn and no batch uses, and tells it. */
+void agent_answer_withdrawals(struct agent_peer *peer);
+void agent_region_free(gda_agent *agent, struct agent_region *region);
+
+/* requests.c */
+/* The first failure counts, with gda_last_error as its cause. */
+void agent_request_fail(gda_agent_request *request, gda_status status);
+void agent_request_end(gda_agent_request *request);
+void agent_poll_triggers(gda_agent *agent);
+
+/* batches.c */
+/* For the thread. Takes the peer's requests as far as they can go, and may give up the lock. */
+void agent_advance(struct agent_peer *peer);
+/* Copies one batch of a request with the calling thread, if it can. It gives up the lock. */
+bool agent_help(gda_agent_request *request);
+/* With room for `spans`. Without memory it fails the peer, and returns NULL. */
+struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans);
+void agent_batch_add(struct agent_batch *batch, const struct agent_region *here,
+                     gda_agent_span span);
+/* Frees it. A failure is its request's, with gda_last_error as the cause. */
+void agent_batch_end(struct agent_batch *batch, gda_status status);
+
+/* events.c */
+/* NULL without memory. `data` may be NULL. */
+struct agent_event *agent_event_make(const struct agent_peer *peer, const void *data, size_t bytes);
+/* Takes the event, which may be NULL. Returns false if the program has left too many unread. */
+bool agent_event_post(gda_agent *agent, struct agent_event *event, gda_event_kind kind,
+                      gda_status status, const char *cause);
+void agent_event_remove(gda_agent *agent, struct agent_event *event);
+
+/* mapped.c */
+/* Without the lock. Moves the handshake to a Unix socket and sets `mapped`, if both ends can. */
+gda_status agent_mapped_connect(struct agent_handshake *handshake);
+/* Copies the agent's `copies` between host memories. It gives up the lock. */
+gda_status agent_mapped_copy(struct agent_batch *batch, unsigned count);
+/* Starts to copy them between GPU memories. */
+gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count);
+/* Fails once the peer has revoked its memory, since copies may then have been left out. */
+gda_status agent_mapped_status(const struct agent_peer *peer);
+/* Sends what lets the peer map a registration on a GPU; and takes that, a message at a time. */
+void agent_mapped_export(struct agent_peer *peer, const struct agent_region *region);
+gda_status agent_mapped_import(struct agent_stream *stream, struct agent_region *region);
+/* Keeps the peer from starting copies, and returns whether all that it has started have ended. */
+bool agent_mapped_revoke(struct agent_mapped *mapped);
+void agent_mapped_close(struct agent_peer *peer);
+
+/* gpu.c */
+/* Without the lock, inside the GPU. */
+gda_status agent_gpu_open(const struct gda_backend *backend, struct agent_gpu **made);
+void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu);
+/* For the thread, before it calls the GPU. */
+gda_status agent_gpu_bind(gda_agent *agent);
+/* For the thread, without the lock. The first gives a batch a pinned buffer, and the second copies
+ * between that and its spans. */
+gda_status agent_gpu_stage(gda_agent *agent, struct agent_batch *batch);
+gda_status agent_gpu_copy(gda_agent *agent, const struct agent_batch *batch, bool outwards);
+void agent_gpu_unstage(gda_agent *agent, struct agent_batch *batch);
+/* Ends the batches whose kernels have, and returns whether any still runs. */
+bool agent_gpu_poll(gda_agent *agent);
+
+/* verbs.c; the first five without the lock */
+gda_status agent_nics_open(gda_agent *agent);
+void agent_nics_close(gda_agent *agent);
+gda_status agent_nics_register(gda_agent *agent, struct agent_region *region);
+void agent_nics_deregister(struct agent_region *region);
+/* Sets the peer's `queues`, if both ends can. */
+gda_status agent_queues_connect(struct agent_handshake *handshake);
+/* The spans that a batch may have. */
+#define AGENT_NIC_SPANS 63U
+gda_status agent_queues_post(struct agent_batch *batch, unsigned count);
+/* Ends the batches that are complete, and returns whether any is left. */
+bool agent_queues_poll(struct agent_peer *peer);
+/* Afterwards no NIC touches memory for this peer. */
+void agent_queues_close(struct agent_peer *peer);

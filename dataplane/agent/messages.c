@@ -1,0 +1,215 @@
+/* Acts on a peer's messages. It checks every field, and one that is not valid ends that peer. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "dataplane/agent/agent.h"
+
+static gda_status refuse(const struct agent_stream *stream)
+{
+    return gda_fail(GDA_ERR_INVALID, "it sent a message that is not valid here (kind %u)",
+                    stream->header.kind);
+}
+
+static gda_status take_begin(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+
+    if (peer->arriving_count == AGENT_OPEN_REQUESTS)
+        return refuse(stream);
+    struct agent_event *event =
+        agent_event_make(peer, stream->header.value ? stream->body : NULL, stream->header.length);
+    if (!event)
+        return gda_out_of_memory();
+    event->id = stream->header.id;
+    TAILQ_INSERT_TAIL(&peer->arriving, event, link);
+    peer->arriving_count++;
+    return GDA_OK;
+}
+
+static gda_status take_end(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+    struct agent_event *event = TAILQ_FIRST(&peer->arriving);
+    gda_status status = stream->header.status;
+    bool taken = true;
+
+    while (event && event->id != stream->header.id)
+        event = TAILQ_NEXT(event, link);
+    if (!event)
+        return refuse(stream);
+    TAILQ_REMOVE(&peer->arriving, event, link);
+    peer->arriving_count--;
+    if (status == GDA_OK && !event->public.data)
+        free(event);
+    else
+        taken = agent_event_post(peer->agent, event,
+                                 status == GDA_OK ? GDA_EVENT_NOTIFIED : GDA_EVENT_FAILED, status,
+                                 stream->body);
+    agent_send(stream,
+               (struct agent_header){AGENT_CONFIRM, taken ? GDA_OK : GDA_ERR_NO_MEMORY,
+                                     .id = stream->header.id},
+               NULL);
+    /* At once, since the program may exit as soon as it has the event. */
+    agent_stream_write(stream);
+    return GDA_OK;
+}
+
+static gda_status take_confirmation(const struct agent_stream *stream)
+{
+    AGENT_EACH (gda_agent_request, request, &stream->peer->requests, in_peer) {
+        if (request->id != stream->header.id || request->stage != AGENT_ENDING)
+            continue;
+        if (stream->header.status != GDA_OK)
+            agent_request_fail(request, gda_fail(GDA_ERR_NO_MEMORY,
+                                                 "peer '%s' has left too many events unread, and "
+                                                 "did not take the notification",
+                                                 stream->peer->info.name));
+        agent_request_end(request);
+        return GDA_OK;
+    }
+    return refuse(stream);
+}
+
+static gda_status take_region(const struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+    struct agent_record record;
+
+    if (stream->header.length != sizeof record || peer->lists_answered == peer->lists_asked)
+        return refuse(stream);
+    memcpy(&record, stream->body, sizeof record);
+    if (record.address + record.bytes <= record.address)
+        return refuse(stream);
+    struct agent_region *region = calloc(1, sizeof *region);
+    if (!region)
+        return gda_out_of_memory();
+    region->record = record;
+    TAILQ_INSERT_TAIL(&peer->regions, region, link);
+    return gda_ranges_add(&peer->by_address, (void *)record.address, record.bytes, region);
+}
+
+static gda_status take_about_region(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+    struct agent_region *region = agent_region_at(&peer->by_address, stream->header.id, 1);
+
+    if (!region)
+        return refuse(stream);
+    if (stream->header.kind == AGENT_WITHDRAW) {
+        gda_ranges_remove(&peer->by_address, region);
+        TAILQ_REMOVE(&peer->regions, region, link);
+        TAILQ_INSERT_TAIL(&peer->withdrawn, region, link);
+        region->serial = ++peer->agent->serial;
+        return GDA_OK;
+    }
+    if (!peer->mapped || !peer->asked_for_handles)
+        return refuse(stream);
+    if (agent_mapped_import(stream, region) != GDA_OK)
+        agent_pass_over(peer, GDA_PATH_MAPPED);
+    return GDA_OK;
+}
+
+/* Memory may have been withdrawn since the peer last heard, so that refuses only the batch. */
+static gda_status take_put_or_get(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+    unsigned count = stream->header.length / sizeof(gda_agent_span);
+    bool puts = stream->header.kind == AGENT_PUT;
+
+    if (!count || count > AGENT_BATCH_SPANS || stream->header.length % sizeof(gda_agent_span) ||
+        !(peer->paths & GDA_PATH_TCP))
+        return refuse(stream);
+    struct agent_batch *batch = agent_batch_make(peer, count);
+    if (!batch)
+        return GDA_ERR_NO_MEMORY;
+    for (const gda_agent_span *span = (gda_agent_span *)stream->body; count--; span++) {
+        if (!span->bytes || span->bytes > AGENT_BATCH_BYTES - batch->bytes)
+            return refuse(stream);
+        const struct agent_region *region =
+            agent_region_at(&peer->agent->by_address, span->address, span->bytes);
+        batch->refused |=
+            !region || !(region->record.access & (puts ? GDA_PEERS_WRITE : GDA_PEERS_READ));
+        if (batch->refused)
+            batch->bytes += span->bytes;
+        else
+            agent_batch_add(batch, region, *span);
+    }
+    if (puts) {
+        stream->filling = batch;
+    } else if (batch->refused) {
+        agent_take_payload(stream, batch);
+    } else {
+        struct agent_message *reply =
+            agent_send(stream, (struct agent_header){.kind = AGENT_REPLY}, NULL);
+        if (!reply)
+            return GDA_ERR_NO_MEMORY;
+        reply->batch = batch;
+        reply->has_payload = true;
+    }
+    return GDA_OK;
+}
+
+void agent_take_payload(struct agent_stream *stream, struct agent_batch *batch)
+{
+    if (!batch->request)
+        agent_send(
+            stream,
+            (struct agent_header){AGENT_REPLY, .status = batch->refused ? GDA_ERR_INVALID : GDA_OK},
+            NULL);
+    agent_batch_end(batch, GDA_OK);
+}
+
+/* A socket's replies come in the order of its batches. */
+static gda_status take_reply(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+    struct agent_batch *batch = TAILQ_FIRST(&peer->batches);
+
+    while (batch && !(batch->request && batch->route == AGENT_BY_SOCKET &&
+                      peer->streams + batch->channel == stream))
+        batch = TAILQ_NEXT(batch, link);
+    if (!batch || !batch->sent)
+        return refuse(stream);
+    if (stream->header.status != GDA_OK)
+        agent_batch_end(batch, gda_fail(GDA_ERR_INVALID, "peer '%s' has withdrawn the memory",
+                                        peer->info.name));
+    else if (batch->request->writes)
+        agent_batch_end(batch, GDA_OK);
+    else
+        stream->filling = batch;
+    return GDA_OK;
+}
+
+gda_status agent_take_message(struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+
+    if (stream->header.status == GDA_PENDING || stream->header.status > GDA_ERR_LAYOUT)
+        return refuse(stream);
+    switch (stream->header.kind) {
+    case AGENT_BEGIN: return take_begin(stream);
+    case AGENT_END: return take_end(stream);
+    case AGENT_CONFIRM: return take_confirmation(stream);
+    case AGENT_LIST: agent_list_regions(peer, stream->header.value); return GDA_OK;
+    case AGENT_REGION: return take_region(stream);
+    case AGENT_HANDLE:
+    case AGENT_PIECE:
+    case AGENT_WITHDRAW: return take_about_region(stream);
+    case AGENT_LISTED: return peer->lists_answered++ == peer->lists_asked ? refuse(stream) : GDA_OK;
+    case AGENT_WITHDRAWN:
+        if (!peer->withdrawals)
+            return refuse(stream);
+        peer->withdrawals--;
+        pthread_cond_broadcast(&peer->agent->changed);
+        return GDA_OK;
+    case AGENT_PUT:
+    case AGENT_GET: return take_put_or_get(stream);
+    case AGENT_REPLY: return take_reply(stream);
+    case AGENT_PING:
+        agent_send(stream, (struct agent_header){.kind = AGENT_PONG}, NULL);
+        return GDA_OK;
+    case AGENT_PONG: return GDA_OK;
+    case AGENT_BYE: peer->chosen = true; return gda_fail(GDA_ERR_ABORTED, "it has disconnected");
+    default: return refuse(stream);
+    }
+}
