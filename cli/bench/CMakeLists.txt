@@ -7,5 +7,6 @@ target_sources(cli-core PRIVATE
   plot.c rank.c report.c table.c timing.c
   pairs/baseline.c pairs/command.c pairs/control.c pairs/dead_hosts.c pairs/findings.c
   pairs/heat_map.c pairs/json.c pairs/judge.c pairs/leader.c pairs/measure.c pairs/rank.c
-  pairs/schedule.c pairs/survey.c pairs/table.c)
+  pairs/schedule.c pairs/survey.c pairs/table.c
+  transfer/command.c transfer/rank.c transfer/report.c)
 target_link_libraries(cli-core PUBLIC gdactl-ctrl bench-check bench-kernels-cpu ${CMAKE_DL_LIBS})

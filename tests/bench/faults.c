@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <gdactl/agent.h>
+
 #include "cli/bench/bench.h"
 #include "cli/bench/pattern.h"
 
@@ -10,6 +12,7 @@
 
 WRAP(gda_reduce_scatter);
 WRAP(gda_comm_sync);
+WRAP(gda_agent_prepare);
 WRAP(bench_run_kernel);
 WRAP(pattern_check);
 WRAP(bench_report_row);
@@ -74,4 +77,15 @@ gda_status faulty_bench_measure_copy(struct bench_run *run)
     if (planted("fast-copy"))
         run->copy_rate = 1e15;
     return GDA_OK;
+}
+
+gda_status faulty_gda_agent_prepare(gda_agent *agent, gda_peer_id peer, unsigned flags,
+                                    const gda_agent_list *local, const gda_agent_list *remote,
+                                    gda_agent_request **request)
+{
+    gda_agent_list ours = *local, theirs = *remote;
+
+    if (planted("unwritten") && ours.indices)
+        theirs.chosen = --ours.chosen;
+    return real_gda_agent_prepare(agent, peer, flags, &ours, &theirs, request);
 }

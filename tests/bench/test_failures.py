@@ -1,5 +1,6 @@
 """The benchmark notices wrong results and dead ranks. It is run with faults.c linked in."""
 
+import json
 import os
 import re
 import signal
@@ -37,6 +38,17 @@ class Planted(Case):
         words = "bench pairs --memory host -s 4K -n 1".split()
         done = self.gdactl(*words, status=1, env={"FAULT": "last-byte"})
         self.assertRegex(done.stdout, "Dead link: .*: 1 bytes from rank 0 reached rank 1 wrong")
+
+    def test_transfer_counts_a_page_that_is_left_out(self):
+        words = "bench transfer --memory host -b 5 -e 5K -f 1024 --pages 9 --depth 2 -n 1".split()
+        for path in ("mapped", "tcp"):
+            document = json.loads(self.gdactl(*words, "--path", path, "--format", "json").stdout)
+            found = [(row["page_bytes"], row["wrong"]) for row in document["rows"]]
+            self.assertEqual((document["path"], found), (path, [(5, 0), (5120, 0)]))
+        done = self.gdactl(*words, status=1, env={"FAULT": "unwritten"})
+        self.assertEqual([row[-1] for row in rows(done.stdout)], ["4", "4"])
+        self.assertIn("wrong pages: 8", done.stderr)
+        self.assertIn("is not from 1 to 1G", self.gdactl(*words, "-b", "0", status=2).stderr)
 
     def test_an_element_left_unwritten(self):
         self.assertEqual(self.wrong_under("unwritten", "reduce_scatter -e 1K"), [[1, 1]])
