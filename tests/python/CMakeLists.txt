@@ -10,6 +10,9 @@ set(VENV ${CMAKE_CURRENT_BINARY_DIR}/venv)
 gda_add_test(python-wheel ${RUN} ${HERE}/test_wheel.py ${VENV}/bin/gdactl ${PROJECT_BINARY_DIR})
 set_tests_properties(python-wheel PROPERTIES FIXTURES_SETUP wheel RESOURCE_LOCK install)
 
+gda_add_test(python-nixl ${VENV}/bin/python -B ${HERE}/test_nixl.py ${VENV}/bin/gdactl)
+set_tests_properties(python-nixl PROPERTIES FIXTURES_REQUIRED wheel)
+
 gda_add_test(python-jobs ${RUN} ${HERE}/test_jobs.py ${VENV}/bin/gdactl)
 gda_add_test(python-torch ${RUN} ${HERE}/test_torch.py ${VENV}/bin/gdactl
   ${PROJECT_BINARY_DIR}/tests/nccl/torch)
