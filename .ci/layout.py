@@ -25,7 +25,7 @@ ORDER = {
         "include/gdactl/",
         "launch/",
         "primitives/",
-        "algorithms/*",
+        "algorithms/* experts/",
         "bench/ ffi/",
         "./",
     ],

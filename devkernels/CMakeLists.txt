@@ -49,6 +49,7 @@ endfunction()
 add_kernels(kernels)
 target_sources(kernels-cpu PRIVATE cpu_launch.c)
 target_link_libraries(kernels-cpu PUBLIC Threads::Threads)
+add_subdirectory(experts)
 
 if(GDA_TOOLS)
   add_subdirectory(bench)

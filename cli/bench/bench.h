@@ -62,6 +62,8 @@ struct bench_config {
     uint64_t skipped; /* iterations, in their spread */
     bool all_roots, null_stream, cpu_time, timestamps, each_iteration;
     bool ranks_per_process; /* `ranks` were asked for in a way that can only mean that */
+    bool has_sizes;         /* from --tokens */
+    uint64_t hidden, experts, top_k, layout;
     const char *output, *plot;
     gda_job_options job;
     int fewest_ranks;
@@ -208,6 +210,24 @@ char *bench_target(const struct bench_run *run);
 gda_status bench_run_one_sided(struct bench_run *run, struct bench_one_sided_args args,
                                unsigned blocks, unsigned lanes, uint64_t *nanoseconds,
                                uint64_t *failure);
+
+/* Calls that bring their own buffers and checks. `second` is for a row's second column. */
+struct bench_calls {
+    gda_status (*launch)(struct bench_calls *calls, void *stream);
+    gda_status (*fill)(struct bench_calls *calls, uint64_t seed);
+    struct layer_memory *memory;
+    bool second;
+};
+/* collective.c: times and checks both columns of a row. */
+gda_status bench_measure_calls(struct bench_run *run, struct bench_calls *calls,
+                               struct bench_row *row);
+
+/* layers.c */
+extern const char *const bench_layout_names[];
+bool bench_has_tokens(const struct bench_config *config);
+gda_status bench_take_layer(const struct cli_args *args, struct bench_config *config);
+uint64_t bench_layer_bytes(const struct bench_run *run);
+gda_status bench_layers(struct bench_run *run);
 
 /* report.c: these do nothing except on rank 0. */
 gda_status bench_report_open(struct bench_run *run);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "cli/bench/bench.h"
+#include "cli/bench/layer.h"
 #include "cli/bench/pattern.h"
 #include "cli/bench/workload.h"
 
@@ -11,7 +12,8 @@ struct trial {
     struct workload work; /* with the buffers at their start, and apart */
     gda_op op;
     bool in_place;
-    void *stream; /* of the calls */
+    void *stream;              /* of the calls */
+    struct bench_calls *calls; /* if not NULL, these take the place of `work` */
 };
 
 /* How the host makes a series of calls, and what it has taken. */
@@ -45,6 +47,9 @@ uint64_t bench_collective_bytes(const struct bench_run *run)
 static struct workload work_of(const struct trial *trial, uint64_t iteration)
 {
     struct workload work = trial->work;
+
+    if (trial->calls)
+        return work;
     uint64_t size = trial->row->size, part = work.count * reference_size(work.type);
     /* Only a size that is itself a multiple of 16 would keep the buffers aligned. */
     uint64_t step = (size + 15) / 16 * 16, slots = size ? trial->run->config->last / step : 0;
@@ -65,7 +70,8 @@ static gda_status make_call(const struct trial *trial, uint64_t number)
     struct workload work = work_of(trial, number);
     uint64_t blocking = run->config->blocking;
 
-    GDA_TRY(workload_launch(run->comm, &work, trial->op, trial->stream));
+    GDA_TRY(trial->calls ? trial->calls->launch(trial->calls, trial->stream)
+                         : workload_launch(run->comm, &work, trial->op, trial->stream));
     if (blocking == BENCH_WAIT_AND_BARRIER || blocking == BENCH_WAIT_EACH_CALL)
         GDA_TRY(gda_comm_sync(run->comm, trial->stream));
     return blocking == BENCH_WAIT_AND_BARRIER ? gda_comm_share(run->comm, NULL, 0, NULL) : GDA_OK;
@@ -170,13 +176,15 @@ static gda_status check(struct trial trial, uint64_t *wrong)
 
     trial.work.seed = ++run->seed;
     struct workload work = work_of(&trial, 0);
-    GDA_TRY(workload_fill(run->comm, &work));
+    GDA_TRY(trial.calls ? trial.calls->fill(trial.calls, run->seed)
+                        : workload_fill(run->comm, &work));
     /* Out of place, a second iteration inside the kernel must give the same result. */
     GDA_TRY(
         run->config->device_timing
             ? time_on_device(&trial, !trial.in_place, 1, &unused)
             : time_on_host(&trial, &(struct host_loop){1, 1, .replays = run->config->replays > 0}));
-    return workload_check(run->comm, &work, wrong);
+    return trial.calls ? layer_check(run->comm, trial.calls->memory, wrong)
+                       : workload_check(run->comm, &work, wrong);
 }
 
 static gda_status time_row_on_host(const struct trial *trial, uint64_t *nanoseconds)
@@ -210,6 +218,17 @@ static gda_status measure(const struct trial *trial, struct bench_timing *timing
     for (uint64_t i = 0; i < config->checks; i++)
         GDA_TRY(check(*trial, &timing->wrong));
     return bench_combine(trial->run, timing);
+}
+
+gda_status bench_measure_calls(struct bench_run *run, struct bench_calls *calls,
+                               struct bench_row *row)
+{
+    struct trial trial = {run, row, .stream = run->config->null_stream ? NULL : run->stream,
+                          .calls = calls};
+
+    GDA_TRY(measure(&trial, &row->timings[0]));
+    calls->second = trial.in_place = true;
+    return measure(&trial, &row->timings[1]);
 }
 
 /* Sets the workload's count for a size, and describes its row. */

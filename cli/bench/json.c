@@ -119,6 +119,14 @@ json_t *bench_json_document(const struct bench_run *run, const char *error)
         (json_int_t)run->copy_bytes, "bandwidth", run->copy_rate / 1e9, "results", results,
         "out_of_bounds", "count", wrong_of(run, run->wrong), "okay", !run->wrong && !error,
         "errors", errors, "end_time", time_of(time(NULL)));
+    if (bench_has_tokens(config))
+        json_object_set_new(json_object_get(document, "config"), "hidden",
+                            json_integer((json_int_t)config->hidden));
+    if (bench_has_tokens(config) && config->op.func != GDA_FUNC_ALL_REDUCE_NORM)
+        json_object_update_new(json_object_get(document, "config"),
+                               json_pack("{sI sI ss}", "experts", (json_int_t)config->experts,
+                                         "top_k", (json_int_t)config->top_k, "layout",
+                                         bench_layout_names[config->layout]));
     if (collective)
         json_object_set_new(
             document, "average_bus_bandwidth",

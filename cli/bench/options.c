@@ -13,9 +13,10 @@
 #define MIB (UINT64_C(1) << 20)
 
 const char *const bench_op_names[] = {
-    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce",
-    "alltoall",   "alltoallv",      "sendrecv",   "barrier",   "put",
-    "get",        "accumulate",     "put_signal", "packet",    NULL};
+    "all_reduce", "reduce_scatter",  "all_gather", "broadcast", "reduce",
+    "alltoall",   "alltoallv",       "sendrecv",   "barrier",   "put",
+    "get",        "accumulate",      "put_signal", "packet",    "dispatch",
+    "combine",    "all_reduce_norm", NULL};
 static const struct bench_op ops[] = {
     {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_REDUCE},
     {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_REDUCE_SCATTER},
@@ -31,6 +32,9 @@ static const struct bench_op ops[] = {
     {.kind = BENCH_STREAM, .kernel = BENCH_KERNEL_ACCUMULATE},
     {.kind = BENCH_PING_PONG, .kernel = BENCH_KERNEL_PUT_SIGNAL},
     {.kind = BENCH_PING_PONG, .kernel = BENCH_KERNEL_PACKET},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_DISPATCH},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_COMBINE},
+    {.kind = BENCH_COLLECTIVE, .func = GDA_FUNC_ALL_REDUCE_NORM},
 };
 
 /* In the order of gda_type and gda_op. */
@@ -63,6 +67,12 @@ struct cli_option bench_options[CLI_MAX_OPTIONS] = {
     {"ranks", 'g', "N", .help = "ranks to start (default: one for each GPU, at least 2)"},
     {"timing", 0, "CLOCK", "device loops inside one kernel (default host)", .choices = clocks},
     {"format", 0, "FORMAT", "default table", .choices = cli_table_or_json},
+    {"tokens", 0, "N[:LAST]", .help = "of each rank, in place of -b and -e (default 128)"},
+    {"hidden", 0, "N", .help = "values in a token (default 7168; all_reduce_norm: 8192)"},
+    {"experts", 0, "N", .help = "of dispatch and combine, on all ranks (default 256)"},
+    {"top-k", 0, "N", .help = "experts for each token (default 8)"},
+    {"layout", 0, "BY", "of the rows that a rank receives (default expert)",
+     .choices = bench_layout_names},
     HOSTS_OPTIONS,
     {"ngpus", 0, "N", .help = "nccl-tests' name for -g"},
     {"nthreads", 't', "N", .help = "start this many times the ranks of -g (default 1)"},
@@ -196,6 +206,7 @@ gda_status bench_configure(const struct cli_args *args, struct bench_config *con
     GDA_TRY(bench_take_count(args, "cudagraph", 0, INT_MAX, &config->replays));
     GDA_TRY(bench_take_count(args, "average", 0, BENCH_SLOWEST, &config->average));
     GDA_TRY(bench_take_nccl_flags(args, config));
+    GDA_TRY(bench_take_layer(args, config));
     /* A barrier has one size, and no output. */
     if (config->op.func == GDA_FUNC_BARRIER) {
         config->checks = 0;
@@ -235,9 +246,9 @@ void bench_choose_sizes(struct bench_config *config)
         last = config->op.kernel == BENCH_KERNEL_ACCUMULATE ? 8
                : config->op.kernel == BENCH_KERNEL_PACKET   ? 8192
                                                             : 8 * MIB;
-    if (!cli_value(config->args, "maxbytes"))
+    if (!cli_value(config->args, "maxbytes") && !config->has_sizes)
         config->last = last > config->first ? last : config->first;
-    if (!cli_value(config->args, "minbytes"))
+    if (!cli_value(config->args, "minbytes") && !config->has_sizes)
         config->first = first < config->last ? first : config->last;
 
     if (config->op.func == GDA_FUNC_BARRIER)

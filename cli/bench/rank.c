@@ -75,7 +75,10 @@ static gda_status sweep(struct bench_run *run)
 {
     const struct bench_config *config = run->config;
     bool collective = config->op.kind == BENCH_COLLECTIVE;
-    uint64_t bytes = (collective ? bench_collective_bytes : bench_one_sided_bytes)(run);
+    bool tokens = bench_has_tokens(config);
+    uint64_t bytes = (tokens       ? bench_layer_bytes
+                      : collective ? bench_collective_bytes
+                                   : bench_one_sided_bytes)(run);
 
     GDA_TRY(bench_report_open(run));
     GDA_TRY(bench_open_device(run));
@@ -88,9 +91,10 @@ static gda_status sweep(struct bench_run *run)
     }
     GDA_TRY(check_memory(run, BENCH_RESULTS_BYTES + bytes));
     GDA_TRY(bench_measure_copy(run));
-    GDA_TRY(bench_open_window(run, collective && config->buffers != BENCH_WINDOW ? 0 : bytes));
+    GDA_TRY(bench_open_window(
+        run, tokens || (collective && config->buffers != BENCH_WINDOW) ? 0 : bytes));
     bench_report_header(run);
-    return (collective ? bench_collective : bench_one_sided)(run);
+    return (tokens ? bench_layers : collective ? bench_collective : bench_one_sided)(run);
 }
 
 static void note_cause(gda_comm *comm, char why[GDA_ERROR_TEXT])

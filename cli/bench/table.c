@@ -104,6 +104,13 @@ static void print_collective_heading(const struct bench_config *config)
     bool spread = config->each_iteration;
 
     printf("# Buffers: %s\n", buffers[config->buffers]);
+    if (config->op.func == GDA_FUNC_ALL_REDUCE_NORM)
+        printf("# A token has %" PRIu64 " elements\n", config->hidden);
+    else if (bench_has_tokens(config))
+        printf("# A token has %" PRIu64 " elements, and %" PRIu64 " of %" PRIu64
+               " experts; layout: %s\n"
+               "# The in-place columns send and receive in separate launches\n",
+               config->hidden, config->top_k, config->experts, bench_layout_names[config->layout]);
     print_loop(config);
     printf("#\n#%74s%*s\n", "out-of-place", spread ? 67 : 31, "in-place");
     fputs("#       size         count      type   redop    root", stdout);

@@ -10,7 +10,7 @@
 
 #include "dataplane/backends/backend.h"
 #include "dataplane/base/system.h"
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/experts.h"
 
 static gda_status enter(int device, int *outer)
 {
@@ -166,7 +166,7 @@ static gda_status queue_launch(struct gda_queue *queue, unsigned kernel, unsigne
                                unsigned lanes, const void *args, void *stream)
 {
     (void)queue, (void)stream;
-    gda_status status = gda_cpu_launch(gda_kernel_at(kernel), blocks, lanes, args);
+    gda_status status = gda_cpu_launch(gda_any_kernel_at(kernel), blocks, lanes, args);
     return status == GDA_OK ? status : gda_fail(status, "cannot start %u threads", blocks * lanes);
 }
 

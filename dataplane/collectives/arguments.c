@@ -127,3 +127,17 @@ gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_commo
     call->scalar_at = premul->scalar_at;
     return GDA_OK;
 }
+
+gda_status gda_check_arrays(struct gda_collectives *state, const struct gda_array *arrays,
+                            size_t count)
+{
+    for (const struct gda_array *array = arrays; array < arrays + count; array++) {
+        if (!array->bytes || (array->optional && !array->start))
+            continue;
+        if (!array->start || (uintptr_t)array->start % array->alignment)
+            return gda_fail(GDA_ERR_INVALID, "%s is %p, and must be an address aligned to %u bytes",
+                            array->name, array->start, array->alignment);
+        GDA_TRY(gda_check_buffer(state, array->name, array->start, array->bytes, GDA_UINT8, NULL));
+    }
+    return GDA_OK;
+}

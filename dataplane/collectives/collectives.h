@@ -109,6 +109,17 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
                             size_t bytes, gda_type type, struct gda_mapping *mapping);
 /* The GDA_ADDRESS at which other teams can reach these bytes, or 0. The library has window 0. */
 uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes);
+
+/* An argument that only this rank's kernel uses. An empty one may be anything. */
+struct gda_array {
+    const char *name;
+    const void *start;
+    size_t bytes;
+    unsigned alignment;
+    bool optional;
+};
+gda_status gda_check_arrays(struct gda_collectives *state, const struct gda_array *arrays,
+                            size_t count);
 /* Sets the call's operation and scalar, for its type. */
 gda_status gda_set_op(struct gda_collectives *state, gda_op op, struct gda_common *call);
 /* `state` may be NULL here too. */

@@ -21,6 +21,9 @@ const char *gda_func_name(unsigned func)
         [GDA_FUNC_SEND] = "send",
         [GDA_FUNC_RECV] = "recv",
         [GDA_FUNC_STREAM] = "a one-sided call on a stream",
+        [GDA_FUNC_DISPATCH] = "dispatch",
+        [GDA_FUNC_COMBINE] = "combine",
+        [GDA_FUNC_ALL_REDUCE_NORM] = "all_reduce_norm",
     };
     return func < GDA_FUNCS ? names[func] : NULL;
 }
@@ -67,6 +70,12 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
     if (status == GDA_ERR_INVALID && mismatch)
         return gda_fail(status, "%s: rank %d has no room in its %s rank %d", call, reporter,
                         mismatch_names[mismatch], peer);
+    if (status == GDA_ERR_INVALID && GDA_FAULT_FUNC(fault) == GDA_FUNC_DISPATCH)
+        return gda_fail(status, "%s: rank %d was given an id that is neither an expert's nor -1",
+                        call, reporter);
+    if (status == GDA_ERR_INVALID && GDA_FAULT_FUNC(fault) == GDA_FUNC_COMBINE)
+        return gda_fail(status, "%s: rank %d was given a handle for other tokens or more rows",
+                        call, reporter);
     if (status == GDA_ERR_TIMEOUT && mismatch)
         return gda_fail(
             status, "%s: rank %d gave up waiting for rank %d (on %s) after the call's own timeout",

@@ -16,6 +16,9 @@ struct gda_window {
     const uint64_t *views;      /* there, by member: where it has mapped this rank's part */
     gda_dev_window handle;
     struct gda_registration *registration; /* with the NICs, or NULL */
+    /* Of a window that the library made for one of its objects: */
+    void *user;       /* that object, which is freed with the window */
+    unsigned signals; /* a bit for each of channel 0 that it has taken */
 };
 
 struct gda_windows {

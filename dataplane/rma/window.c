@@ -252,6 +252,7 @@ void gda_rma_window_release(struct gda_rma *rma, gda_window *window)
     gda_ranges_remove(&rma->windows->by_address, window);
     gda_engine_remove_window(rma->engine, window);
     free(window->extents);
+    free(window->user);
     gda_device_free(rma->device, &window->table);
     gda_shared_release(rma->ipc, &window->memory);
     free(window);

@@ -6,7 +6,7 @@ target_link_options(test-bench-gathering PRIVATE LINKER:--wrap=gda_comm_share)
 # gdactl itself, with faults that the environment switches on.
 add_executable(gdactl-faulty faults.c ${PROJECT_SOURCE_DIR}/cli/main.c)
 target_link_libraries(gdactl-faulty PRIVATE cli-core)
-foreach(function gda_reduce_scatter bench_run_kernel pattern_check bench_report_row
+foreach(function gda_reduce_scatter bench_run_kernel pattern_check layer_check bench_report_row
     bench_measure_copy gda_comm_sync gda_agent_prepare)
   target_link_options(gdactl-faulty PRIVATE LINKER:--wrap=${function})
 endforeach()

@@ -11,6 +11,7 @@ SCHEMA = json.loads((ROOT / "schemas/result.schema.json").read_text())
 ONE_SIDED = ("put", "get", "accumulate", "put_signal", "packet")
 HELP = subprocess.check_output([GDACTL, "bench", "--help"], env=ENV, text=True)
 OPERATIONS = re.findall(r"\w+", HELP.split("One of:")[1].split("\n\n")[0])
+ON_TOKENS = ("dispatch", "combine", "all_reduce_norm")
 CHECKED = [operation for operation in OPERATIONS if operation != "barrier"]
 TYPES = "int8 uint8 int32 uint32 int64 uint64 half float double bfloat16 f8e4m3 f8e5m2".split()
 REDUCTIONS = "sum prod max min avg mulsum".split()

@@ -5,6 +5,7 @@
 #include <gdactl/agent.h>
 
 #include "cli/bench/bench.h"
+#include "cli/bench/layer.h"
 #include "cli/bench/pattern.h"
 
 #define WRAP(name)                                                                                 \
@@ -15,6 +16,7 @@ WRAP(gda_comm_sync);
 WRAP(gda_agent_prepare);
 WRAP(bench_run_kernel);
 WRAP(pattern_check);
+WRAP(layer_check);
 WRAP(bench_report_row);
 WRAP(bench_measure_copy);
 
@@ -62,6 +64,15 @@ gda_status faulty_pattern_check(gda_comm *comm, const struct pattern *pattern, c
     if (planted("last-byte") && pattern->count)
         ((unsigned char *)at)[pattern->count * pattern->size - 1] ^= 0x40;
     return real_pattern_check(comm, pattern, at, wrong);
+}
+
+gda_status faulty_layer_check(gda_comm *comm, const struct layer_memory *memory, uint64_t *wrong)
+{
+    enum layer_array last = memory->bytes[LAYER_COMBINED] ? LAYER_COMBINED : LAYER_RECV;
+
+    if (planted("last-byte"))
+        memory->device[last][memory->bytes[last] - 1] ^= 0x40;
+    return real_layer_check(comm, memory, wrong);
 }
 
 gda_status faulty_bench_report_row(struct bench_run *run, const struct bench_row *row)

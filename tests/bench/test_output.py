@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import jsonschema
 import machine
-from bench import CHECKED, ONE_SIDED, Case, rows, wrong
+from bench import CHECKED, ON_TOKENS, ONE_SIDED, Case, rows, wrong
 from case import main
 
 
@@ -29,13 +29,37 @@ class Sweeps(Case):
 
     def test_every_operation_on_both_clocks(self):
         self.assertLessEqual({"reduce_scatter", *ONE_SIDED}, set(CHECKED))
-        for operation in CHECKED:
+        for operation in sorted(set(CHECKED) - set(ON_TOKENS)):
             for clock, ranks in (("host", 3), ("device", 2)):
                 with self.subTest(operation=operation, clock=clock):
                     flags = f"-b 1K -e 64K -f 64 -n 2 --ranks {ranks} --timing {clock}"
                     document = self.checked(f"{operation} {flags}", 2)
                     self.assertEqual(document["operation"], operation)
                     self.assertEqual(document["config"]["timing"], clock)
+
+    def test_operations_on_tokens(self):
+        for words, count in (
+            ("dispatch --experts 7 --top-k 3 -d all", 4),
+            ("dispatch --experts 7 --top-k 3 --layout rank --team-size 2", 2),
+            ("combine --experts 7 --top-k 3", 2),
+            ("combine --experts 7 --top-k 9 --layout packed --buffers ordinary", 2),
+            ("all_reduce_norm -d all", 6),
+        ):
+            with self.subTest(words=words):
+                document = self.checked(f"{words} --tokens 2:9 --hidden 384 -n 2 --ranks 3", count)
+                self.assertEqual({row["count"] for row in document["results"]}, {768, 3072})
+                self.assertEqual(document["config"]["hidden"], 384)
+        for words, text in (
+            ("all_reduce --tokens 4", "not for all_reduce"),
+            ("all_reduce_norm --top-k 4", "not for all_reduce_norm"),
+            ("dispatch --tokens 4:2", "--tokens"),
+            ("dispatch --tokens 4 -e 1M", "takes the place"),
+            ("dispatch --hidden 200", "multiple of 128"),
+            ("combine -d float", "does not take float"),
+            ("combine --timing device", "takes neither"),
+        ):
+            with self.subTest(words=words):
+                self.assertIn(text, self.bench(words, status=2).stderr)
 
     def test_ordinary_buffers_and_another_root(self):
         for operation, root in (("all_reduce", -1), ("reduce", 2), ("broadcast", 2)):

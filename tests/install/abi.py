@@ -30,7 +30,10 @@ def debug_entries():
         output(
             *("cc", "-g", "-fno-eliminate-unused-debug-types", "-xc", "-c", "-", "-o", target.name),
             *(f"-I{header.parents[1]}" for header in HEADERS),
-            input="".join(f"#include <gdactl/{name}.h>\n" for name in ("agent", "ctrl", "device")),
+            input="".join(
+                f"#include <gdactl/{name}.h>\n"
+                for name in ("agent", "ctrl", "device", "experts", "norm")
+            ),
         )
         dump = output("readelf", "--debug-dump=info", target.name)
     for entry in dump.split("(DW_TAG_")[1:]:

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/experts.h"
 
 gda_status gpu_status(gpu_error error, const char *call)
 {
@@ -85,11 +85,11 @@ static gda_status prepare(unsigned *capacity)
 
     GPU_TRY(GetDevice, &device);
     GDA_TRY(gpu_processors(device, &processors));
-    for (unsigned kernel = 0; kernel < GDA_KERNELS; kernel++) {
+    for (unsigned kernel = 0; kernel < GDA_ALL_KERNELS; kernel++) {
         struct GPU(FuncAttributes) attributes;
         int blocks;
-        GPU_TRY(FuncGetAttributes, &attributes, gda_kernel_at(kernel));
-        GPU_TRY(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, gda_kernel_at(kernel),
+        GPU_TRY(FuncGetAttributes, &attributes, gda_any_kernel_at(kernel));
+        GPU_TRY(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, gda_any_kernel_at(kernel),
                 GDA_GPU_LANES, 0);
         fewest = blocks < fewest ? blocks : fewest;
         stack = attributes.localSizeBytes > stack ? attributes.localSizeBytes : stack;
@@ -132,7 +132,7 @@ static gda_status stream_launch(unsigned kernel, const void *args, void *stream)
     void *parameters[] = {(void *)args};
     dim3 one = {1, 1, 1};
 
-    return GPU_CALL(LaunchKernel, gda_kernel_at(kernel), one, one, parameters, 0, stream);
+    return GPU_CALL(LaunchKernel, gda_any_kernel_at(kernel), one, one, parameters, 0, stream);
 }
 
 static gda_status event_open(void **event)

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "dataplane/backends/gpu/driver.h"
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/experts.h"
 
 static struct gpu_driver calls;
 
@@ -185,7 +185,7 @@ gda_status gpu_launch(const struct gpu_launch *launch)
                                  .attrs = attributes + !launch->remote_domain,
                                  .numAttrs = (unsigned)launch->remote_domain + launch->early};
 
-    return GPU_CALL(LaunchKernelExC, &config, gda_kernel_at(launch->kernel), parameters);
+    return GPU_CALL(LaunchKernelExC, &config, gda_any_kernel_at(launch->kernel), parameters);
 }
 
 void *gpu_pool_of(const void *pointer)

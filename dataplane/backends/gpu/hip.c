@@ -5,7 +5,7 @@
 #include <hip/hip_version.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/experts.h"
 
 #define MALLOC_UNCACHED 3U /* older headers lack it */
 
@@ -128,7 +128,7 @@ gda_status gpu_launch(const struct gpu_launch *launch)
 {
     void *parameters[] = {(void *)launch->args};
 
-    return GPU_CALL(LaunchKernel, gda_kernel_at(launch->kernel), (dim3){launch->blocks, 1, 1},
+    return GPU_CALL(LaunchKernel, gda_any_kernel_at(launch->kernel), (dim3){launch->blocks, 1, 1},
                     (dim3){launch->lanes, 1, 1}, parameters, 0, launch->stream);
 }
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "dataplane/backends/gpu/runtime.h"
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/experts.h"
 
 /* How many captures may be open on one communicator at once. */
 #define CAPTURES 16
@@ -137,7 +137,7 @@ gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned b
                                 args,
                                 stream,
                                 queue->has_domains,
-                                queue->launches_early && kernel < GDA_KERNEL_HOST_OP};
+                                queue->launches_early && gda_awaits_stream(kernel)};
 
     GDA_TRY(gpu_capture_of(stream, &capture));
     if (capture.active)

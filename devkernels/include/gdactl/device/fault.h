@@ -17,6 +17,9 @@ enum gda_func {
     GDA_FUNC_SEND,
     GDA_FUNC_RECV,
     GDA_FUNC_STREAM,
+    GDA_FUNC_DISPATCH,
+    GDA_FUNC_COMBINE,
+    GDA_FUNC_ALL_REDUCE_NORM,
     GDA_FUNCS,
 };
 

@@ -1,0 +1,174 @@
+/*
+ * How lanes hold and share the values of rows, which differs by target. A vector is 8 values of 16
+ * bits, and a group is the 16 vectors that share a scale. A GPU spreads a group over 16 lanes, and
+ * a CPU's lane holds a whole one. Both combine its vectors in the same order.
+ */
+#pragma once
+
+#include <gdactl/device.h>
+
+#include "devkernels/launch/experts.h"
+#include "devkernels/primitives/small_floats.h"
+
+#define GDA_GROUP_VECTORS (GDA_SCALE_VALUES / 8)
+
+struct __attribute__((aligned(16), may_alias)) gda_vector {
+    uint32_t words[4];
+};
+
+union gda_experts_smem {
+    struct {
+        uint32_t starts[GDA_MAX_BUCKETS + 1], other[GDA_MAX_BUCKETS + 1];
+        uint32_t tile[GDA_GPU_LANES], sums[GDA_MAX_BUCKETS / 16 + 1];
+    } routing;
+    struct {
+        const struct gda_vector *rows[GDA_COMBINE_ENTRIES];
+        float weights[GDA_COMBINE_ENTRIES];
+    } combine;
+    struct {
+        float squares[GDA_NORM_GROUPS], factors[GDA_NORM_GROUPS];
+        char *sets[GDA_MAX_TEAM];
+    } norm;
+};
+
+/* Shares the numbers from `begin` up to `end` out among a block's lanes. */
+#define GDA_EACH(i, begin, end)                                                                    \
+    GDA_NO_UNROLL                                                                                  \
+    for (uint32_t i = (begin) + gda_block().rank; (i) < (end); (i) += gda_block().size)
+
+#define GDA_EACH_OF(i, count)                                                                      \
+    GDA_UNROLL                                                                                     \
+    for (unsigned i = 0; (i) < (count); (i)++)
+
+GDA_DEVICE float gda_fold_two(float a, float b, gda_op op)
+{
+    return op == GDA_SUM ? a + b : a > b ? a : b;
+}
+
+#if GDA_GPU
+
+#define GDA_HELD 4U /* vectors that a lane loads before it uses any */
+
+GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
+{
+    __shared__ union gda_experts_smem smem;
+    return &smem;
+}
+
+/* Which of a block's GDA_HELD vectors for each lane is this lane's number `i`. */
+GDA_DEVICE uint32_t gda_held_at(unsigned i)
+{
+    return i * gda_block().size + gda_block().rank;
+}
+
+/* Replaces the value of each held vector by its group's sum or maximum. All lanes call it. */
+GDA_DEVICE void gda_fold_groups(float values[GDA_HELD], gda_op op)
+{
+    GDA_EACH_OF (step, 4)
+        GDA_EACH_OF (i, GDA_HELD) {
+            uint32_t other =
+                gda_arch_shuffle(gda_bits_of(values[i]), gda_block().rank % GDA_WARP ^ 1U << step);
+            values[i] = gda_fold_two(values[i], gda_float_of(other), op);
+        }
+}
+
+#define gda_square_root sqrtf
+
+GDA_DEVICE void gda_count_in_block(uint32_t *word)
+{
+    atomicAdd(word, 1U);
+}
+
+/* Adds 1, and returns what the word held. It releases and acquires among this device's lanes. */
+GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
+{
+    __threadfence();
+    uint64_t before = atomicAdd((unsigned long long *)word, 1ULL);
+    __threadfence();
+    return before;
+}
+
+GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)
+{
+    GDA_ASSUME_GLOBAL(to);
+    GDA_ASSUME_GLOBAL(from);
+    gda_copy_batches<14, 1>(gda_block().rank % GDA_WARP, GDA_WARP, (uint4 *)to, (const uint4 *)from,
+                            bytes / 16, 0);
+}
+
+#else
+
+#define GDA_HELD GDA_GROUP_VECTORS
+
+GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
+{
+    _Static_assert(sizeof(union gda_experts_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
+    return gda_cpu_self()->shared;
+}
+
+GDA_DEVICE uint32_t gda_held_at(unsigned i)
+{
+    return gda_block().rank * GDA_HELD + i;
+}
+
+GDA_DEVICE void gda_fold_groups(float values[GDA_HELD], gda_op op)
+{
+    for (unsigned apart = 1; apart < GDA_HELD; apart *= 2)
+        for (unsigned i = 0; i < GDA_HELD; i += 2 * apart)
+            values[i] = gda_fold_two(values[i], values[i + apart], op);
+    for (unsigned i = 1; i < GDA_HELD; i++)
+        values[i] = values[0];
+}
+
+#define gda_square_root __builtin_sqrtf
+
+GDA_DEVICE void gda_count_in_block(uint32_t *word)
+{
+    __atomic_fetch_add(word, 1, __ATOMIC_RELAXED);
+}
+
+GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
+{
+    return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL);
+}
+
+GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)
+{
+    gda_arch_copy(gda_warp(), to, from, bytes);
+}
+
+#endif
+
+/* Rounds two values to a narrower float, and puts the first in the lower bits. */
+GDA_DEVICE uint32_t gda_encode_two(gda_type type, float low, float high)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint32_t word;
+    uint16_t half;
+
+    if (type == GDA_FLOAT8_E4M3) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(half) : "f"(high), "f"(low));
+        return half;
+    }
+    if (type == GDA_BFLOAT16)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    return gda_small_encode(type, gda_bits_of(low)) | gda_small_encode(type, gda_bits_of(high))
+                                                          << (type == GDA_FLOAT8_E4M3 ? 8 : 16);
+#endif
+}
+
+GDA_DEVICE uint32_t gda_least(uint32_t a, uint32_t b)
+{
+    return a < b ? a : b;
+}
+
+/* Where a block's share of `count` things starts. */
+GDA_DEVICE uint32_t gda_share_start(uint32_t count, unsigned block)
+{
+    unsigned blocks = gda_block_count();
+    return count / blocks * block + count % blocks * block / blocks;
+}
