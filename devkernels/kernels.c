@@ -10,6 +10,7 @@
 #include "devkernels/algorithms/send_recv.h"
 #include "devkernels/algorithms/two_shot.h"
 #include "devkernels/algorithms/two_shot_packets.h"
+#include "devkernels/algorithms/two_shot_short.h"
 #include "devkernels/launch/host_op.h"
 #include "devkernels/loopback.h"
 #include "devkernels/primitives/budget.h"
@@ -41,6 +42,7 @@
 
 OUTLINE(one_shot, struct gda_one_shot_call, gda_one_shot)
 OUTLINE(packets, struct gda_packets_call, gda_two_shot_packets)
+OUTLINE(short_call, struct gda_short_call, gda_two_shot_short)
 OUTLINE(two_shot, struct gda_large_call, gda_two_shot)
 OUTLINE(all_to_all, struct gda_large_call, gda_all_to_all_team)
 OUTLINE(hierarchical, struct gda_inter_call, gda_hierarchical)
@@ -64,6 +66,8 @@ COLLECTIVE_KERNEL(collective_sum_float32, struct gda_one_shot_call, SUM_FLOAT32,
 COLLECTIVE_KERNEL(collective_sum_bfloat16, struct gda_one_shot_call, SUM_BFLOAT16, one_shot)
 COLLECTIVE_KERNEL(collective_packets, struct gda_packets_call,
                   INLINED(gda_two_shot_packets, packets), packets)
+COLLECTIVE_KERNEL(collective_short, struct gda_short_call, INLINED(gda_two_shot_short, short_call),
+                  short_call)
 COLLECTIVE_KERNEL(collective_two_shot, struct gda_large_call, INLINED(gda_two_shot, two_shot),
                   two_shot)
 COLLECTIVE_KERNEL(collective_all_to_all, struct gda_large_call,
@@ -145,6 +149,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)collective_two_shot,
         (gda_kernel)collective_all_to_all,
         (gda_kernel)collective_packets,
+        (gda_kernel)collective_short,
         (gda_kernel)collective_hierarchical,
         (gda_kernel)collective_pairwise,
         (gda_kernel)collective_send_recv,

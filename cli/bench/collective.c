@@ -136,6 +136,7 @@ static gda_status time_on_host(const struct trial *trial, struct host_loop *loop
 /* The kernel that repeats what the library would launch once. */
 static enum bench_kernel repeating_kernel(struct gda_launch *launch)
 {
+    struct gda_common *common = &launch->args.large.common;
     enum bench_kernel kernel;
 
     switch (launch->kernel) {
@@ -144,12 +145,16 @@ static enum bench_kernel repeating_kernel(struct gda_launch *launch)
     case GDA_KERNEL_PACKETS: return BENCH_KERNEL_PACKETS;
     case GDA_KERNEL_HIERARCHICAL: return BENCH_KERNEL_HIERARCHICAL;
     case GDA_KERNEL_PAIRWISE: return BENCH_KERNEL_PAIRWISE;
+    case GDA_KERNEL_SHORT:
+        kernel = BENCH_KERNEL_SHORT;
+        common = &launch->args.short_call.common;
+        break;
     case GDA_KERNEL_TWO_SHOT: kernel = BENCH_KERNEL_TWO_SHOT; break;
     case GDA_KERNEL_ALL_TO_ALL: kernel = BENCH_KERNEL_ALL_TO_ALL; break;
     default: return BENCH_KERNEL_ONE_SHOT;
     }
     /* No kernel ends between two iterations, so each needs its own release. */
-    launch->args.large.common.skips_release = false;
+    common->skips_release = false;
     return kernel;
 }
 

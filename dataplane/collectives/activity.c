@@ -12,7 +12,7 @@ static const char *const algorithm_names[GDA_KERNELS] = {
     [GDA_KERNEL_SUM_FLOAT32] = "one-shot",     [GDA_KERNEL_SUM_BFLOAT16] = "one-shot",
     [GDA_KERNEL_TWO_SHOT] = "two-shot",        [GDA_KERNEL_ALL_TO_ALL] = "pairwise",
     [GDA_KERNEL_PACKETS] = "two-shot-packets", [GDA_KERNEL_HIERARCHICAL] = "hierarchical",
-    [GDA_KERNEL_PAIRWISE] = "pairwise",
+    [GDA_KERNEL_PAIRWISE] = "pairwise",        [GDA_KERNEL_SHORT] = "two-shot",
 };
 
 static const char *const type_names[] = {

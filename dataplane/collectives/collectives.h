@@ -33,6 +33,7 @@ struct gda_collectives {
     /* What all calls have in common stays filled in, to keep small calls fast. */
     struct gda_one_shot_call small;
     struct gda_packets_call packets;
+    struct gda_short_call short_call;
     struct gda_large_call large;
     struct gda_inter_call inter;
     gda_dev_pipes pipes;

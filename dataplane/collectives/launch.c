@@ -5,7 +5,6 @@
 
 /* Above this size, a kernel can afford to tell the host that it has ended. */
 #define REPORT_END_BYTES (UINT64_C(4) << 20)
-
 static gda_status fill_common(struct gda_collectives *state, const struct gda_checked_call *call,
                               struct gda_common *common)
 {
@@ -32,7 +31,8 @@ struct trip {
     struct gda_member_range destinations, sources;
 };
 
-static struct trip single_trip(const struct gda_checked_call *call, const gda_dev_comm *handle)
+static inline struct trip single_trip(const struct gda_checked_call *call,
+                                      const gda_dev_comm *handle)
 {
     struct gda_member_range all = {0, (uint16_t)handle->members},
                             root = {(uint16_t)call->collective->root, 1};
@@ -61,20 +61,23 @@ static void fill_one_shot(const struct gda_checked_call *call, const struct gda_
     small->reduces = call->kind.reduces && small->sources.count;
 }
 
-/* Whether both algorithms' short sums take this collective, operation and type. */
-static bool is_plain_sum(const struct gda_common *common)
+/* What the short kernels reduce. Dividing by a power of two is multiplying by its inverse. */
+static bool is_plain_sum(gda_type type, gda_op op, unsigned members)
 {
-    return (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
-           common->op == GDA_SUM &&
-           (common->type == GDA_FLOAT32 || common->type == GDA_BFLOAT16 ||
-            common->type == GDA_FLOAT16);
+    return (op == GDA_SUM || (op == GDA_AVG && powerof2(members))) &&
+           (type == GDA_FLOAT32 || type == GDA_BFLOAT16 || type == GDA_FLOAT16);
 }
 
-static unsigned one_shot_kernel(const struct gda_one_shot_call *small, const struct gda_plan *plan)
+static unsigned one_shot_kernel(const struct gda_limits *limits,
+                                const struct gda_one_shot_call *small, const struct gda_plan *plan)
 {
     const struct gda_common *common = &small->common;
-    bool short_sum = is_plain_sum(common) && ((uintptr_t)common->send | small->bytes) % 8 == 0 &&
-                     small->width * (unsigned)common->comm.members <= plan->lanes;
+    unsigned members = (unsigned)common->comm.members;
+    bool short_sum =
+        (!limits->shape.gpu || small->width * members <= plan->lanes) &&
+        (common->func == GDA_FUNC_ALL_REDUCE || common->func == GDA_FUNC_REDUCE_SCATTER) &&
+        common->op == GDA_SUM && is_plain_sum(common->type, GDA_SUM, members) &&
+        ((uintptr_t)common->send | small->bytes) % 8 == 0;
 
     return !short_sum                     ? GDA_KERNEL_ONE_SHOT
            : common->type == GDA_FLOAT32  ? GDA_KERNEL_SUM_FLOAT32
@@ -82,35 +85,45 @@ static unsigned one_shot_kernel(const struct gda_one_shot_call *small, const str
                                           : GDA_KERNEL_SUM_FLOAT16;
 }
 
+static struct gda_trips trips_of(const struct gda_checked_call *call, const struct gda_plan *plan,
+                                 const gda_dev_comm *handle)
+{
+    struct gda_member_range all = {0, (uint16_t)handle->members};
+    bool two_trips = plan->two_trips, all_reduce = two_trips && call->kind.reduces;
+    struct trip trip = all_reduce ? (struct trip){all, all} : single_trip(call, handle);
+    uint32_t slice = (uint32_t)plan->slice;
+
+    return (struct gda_trips){
+        .bytes = slice,
+        .total = two_trips ? (uint32_t)call->bytes : slice * all.count,
+        .send_stride = two_trips || call->kind.sliced_send ? slice : 0,
+        .recv_stride = two_trips || call->kind.sliced_recv ? slice : 0,
+        .destinations = trip.destinations,
+        .sources = trip.sources,
+        .two_trips = two_trips,
+        .reduces = call->kind.reduces && trip.sources.count,
+    };
+}
+
 static void fill_packets(const struct gda_limits *limits, const struct gda_checked_call *call,
                          const struct gda_plan *plan, struct gda_packets_call *args)
 {
     const struct gda_common *common = &args->common;
-    struct gda_member_range all = {0, (uint16_t)common->comm.members}, none = {0, 0};
-    struct trip trip = single_trip(call, &common->comm);
-    uint32_t slice = (uint32_t)plan->slice;
-    bool two_trips = plan->two_trips;
-    bool reduces_at_root = common->func == GDA_FUNC_REDUCE;
 
-    args->bytes = slice;
-    args->total = two_trips ? (uint32_t)call->bytes : slice * all.count;
-    args->send_stride = two_trips || call->kind.sliced_send ? slice : 0;
-    args->recv_stride = two_trips || call->kind.sliced_recv ? slice : 0;
+    args->trips = trips_of(call, plan, &common->comm);
     args->lead = limits->packet_lead;
     args->units = plan->units;
     args->width_bits = plan->width_bits;
-    args->two_trips = two_trips;
+    args->unit_bits = 31U - (unsigned)__builtin_clz(2 * plan->units - 1);
     args->aligned = ((uintptr_t)common->send | (uintptr_t)common->recv | call->bytes) % 8 == 0;
-    if (two_trips) {
-        args->destinations = reduces_at_root ? all : trip.destinations;
-        args->sources = reduces_at_root ? all : trip.sources;
-        args->receivers = reduces_at_root ? trip.destinations : all;
-    } else {
-        args->destinations = trip.destinations;
-        args->sources = trip.sources;
-        args->receivers = none;
+    args->receivers = (struct gda_member_range){0, 0};
+    args->parts = args->trips.reduces;
+    if (plan->two_trips) {
+        args->receivers = common->func == GDA_FUNC_REDUCE
+                              ? single_trip(call, &common->comm).destinations
+                              : (struct gda_member_range){0, (uint16_t)common->comm.members};
+        args->parts = MAX(MIN(plan->lanes >> args->unit_bits, args->receivers.count), 1);
     }
-    args->reduces = call->kind.reduces && args->sources.count;
 }
 
 enum use {
@@ -132,20 +145,36 @@ static bool needs_release(struct gda_peer_pointers pointers, const struct gda_op
     return pointers.views && !buffer->mapping.on_gpu;
 }
 
+/* In place, a broadcast's root receives nothing. */
+static void fill_short(const struct gda_collectives *state, const struct gda_checked_call *call,
+                       const struct gda_plan *plan, struct gda_short_call *args)
+{
+    struct gda_common *common = &args->common;
+    struct gda_peer_pointers staged = {0};
+    bool sums = call->kind.reduces;
+
+    args->trips = trips_of(call, plan, &common->comm);
+    args->share = (uint32_t)GDA_SHARE_OF(plan->slice, plan->blocks);
+    args->chunk = plan->chunk;
+    args->width_bits = plan->width_bits;
+    args->factor = common->op == GDA_AVG ? 1 / (float)common->comm.members : 1;
+    args->receives = call->recv.bytes && (sums || common->send != common->recv);
+    args->reads_results = plan->reads_results;
+    args->aligned = ((uintptr_t)common->send | (uintptr_t)common->recv) % 16 == 0;
+    args->stages_own_input = sums && (uintptr_t)common->send % 16;
+    args->stages_own_output = sums && (uintptr_t)common->recv % 16;
+    args->count = call->collective->count;
+    args->send = args->stages_own_input ? staged : peer_pointers(state, &call->send, PEERS_USE);
+    args->recv = !plan->two_trips || !args->receives ? peer_pointers(state, &call->recv, OWN_USE)
+                 : args->stages_own_output           ? staged
+                                                     : peer_pointers(state, &call->recv, PEERS_USE);
+    common->skips_release =
+        !needs_release(args->send, &call->send) && !needs_release(args->recv, &call->recv);
+}
+
 static struct gda_owners owners_but(uint64_t share, int members, int except)
 {
     return (struct gda_owners){GDA_SHARE_OF(share, (uint64_t)(members - (except >= 0))), except};
-}
-
-/* Up to two passes of a lane's loads. Beyond them, reduce-copy's own pipelining pays. */
-static bool is_short_sum(const struct gda_large_call *large, const struct gda_plan *plan,
-                         uint64_t owned)
-{
-    const struct gda_common *common = &large->common;
-    uint64_t members = (uint64_t)common->comm.members;
-
-    return is_plain_sum(common) && members <= GDA_MAPPED_SUM_LOADS && large->slice % 16 == 0 &&
-           owned * members <= UINT64_C(2) * 16 * GDA_MAPPED_SUM_LOADS * plan->lanes;
 }
 
 /* A broadcast's root has the most to write already, so it owns no slice. Nor does a reduce's root
@@ -169,7 +198,6 @@ static void fill_pipeline(const struct gda_checked_call *call, const struct gda_
             : large->owners;
     uint64_t longest = sliced ? large->share : large->staged_owners.slice;
     large->chunks = (uint32_t)MAX(howmany(longest, plan->chunk), 1);
-    large->short_sum = is_short_sum(large, plan, sliced ? large->share : large->owners.slice);
     large->reads_results = plan->reads_results;
     large->returns_results = plan->returns_results;
     large->results_at = plan->inputs * plan->chunk;
@@ -243,9 +271,15 @@ static void fill_inter(const struct gda_collectives *state, const struct gda_che
 gda_status gda_call_prepare(struct gda_collectives *state, const struct gda_checked_call *call,
                             struct gda_prepared *prepared)
 {
-    struct gda_plan plan = gda_plan_of(&state->limits, call->collective->func, call->bytes);
+    const struct gda_collective *collective = call->collective;
+    struct gda_plan plan = gda_plan_of(&state->limits, collective->func, call->bytes);
+
+    if (plan.kernel == GDA_KERNEL_SHORT && call->kind.reduces &&
+        !is_plain_sum(collective->type, collective->op, state->limits.shape.members))
+        plan = gda_plan_large(&state->limits, collective->func, call->bytes);
     struct gda_common *common = plan.kernel == GDA_KERNEL_ONE_SHOT  ? &state->small.common
                                 : plan.kernel == GDA_KERNEL_PACKETS ? &state->packets.common
+                                : plan.kernel == GDA_KERNEL_SHORT   ? &state->short_call.common
                                 : state->limits.shape.teams > 1     ? &state->inter.common
                                                                     : &state->large.common;
 
@@ -253,11 +287,14 @@ gda_status gda_call_prepare(struct gda_collectives *state, const struct gda_chec
     common->budget = gda_budget_of(state, plan.blocks);
     if (plan.kernel == GDA_KERNEL_ONE_SHOT) {
         fill_one_shot(call, &plan, &state->small);
-        plan.kernel = one_shot_kernel(&state->small, &plan);
+        plan.kernel = one_shot_kernel(&state->limits, &state->small, &plan);
         *prepared = (struct gda_prepared){plan, &state->small, sizeof state->small};
     } else if (plan.kernel == GDA_KERNEL_PACKETS) {
         fill_packets(&state->limits, call, &plan, &state->packets);
         *prepared = (struct gda_prepared){plan, &state->packets, sizeof state->packets};
+    } else if (plan.kernel == GDA_KERNEL_SHORT) {
+        fill_short(state, call, &plan, &state->short_call);
+        *prepared = (struct gda_prepared){plan, &state->short_call, sizeof state->short_call};
     } else if (state->limits.shape.teams > 1) {
         fill_inter(state, call, &plan, &state->inter);
         *prepared = (struct gda_prepared){plan, &state->inter, sizeof state->inter};

@@ -73,6 +73,32 @@ static struct gda_plan two_shot_packets(const struct gda_limits *limits, enum gd
     return plan;
 }
 
+/* Has no blocks if the call does not fit. An all-reduce in place needs the second trip even between
+ * two ranks. */
+static struct gda_plan two_shot_short(const struct gda_limits *limits, enum gda_func func,
+                                      uint64_t bytes)
+{
+    unsigned members = limits->shape.members;
+    bool two_trips = func == GDA_FUNC_ALL_REDUCE || (is_unsliced(func) && members > 2);
+    uint64_t slice = two_trips ? GDA_SHARE_OF(bytes, members) : bytes;
+
+    if (members < 2 || members > GDA_SHORT_MEMBERS || bytes % 16)
+        return (struct gda_plan){0};
+    unsigned blocks = MIN(gda_policy_blocks(limits, slice * members / 2), limits->blocks);
+    unsigned width_bits = 31U - (unsigned)__builtin_clz(MAX(limits->lanes / members, 1));
+    if (GDA_SHARE_OF(slice, blocks) > MIN(16 * GDA_SHORT_COPY_LOADS << width_bits, limits->chunk))
+        return (struct gda_plan){0};
+    return (struct gda_plan){GDA_KERNEL_SHORT,
+                             blocks,
+                             limits->lanes,
+                             slice,
+                             .width_bits = width_bits,
+                             .two_trips = two_trips,
+                             .chunk = limits->chunk,
+                             .reads_results =
+                                 limits->reads_results && two_trips && func != GDA_FUNC_BROADCAST};
+}
+
 /* A collective that keeps fewer chunks in a slot makes them longer. */
 static void size_pipeline(const struct gda_limits *limits, enum gda_func func,
                           struct gda_plan *plan)
@@ -110,7 +136,7 @@ static void size_pairwise(const struct gda_limits *limits, uint64_t slice, struc
         (unsigned)roundup(howmany(share, howmany(share, MAX(limits->all_to_all_chunk, 1))), 16);
 }
 
-static struct gda_plan large(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
+struct gda_plan gda_plan_large(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
 {
     bool exchanges = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;
     struct gda_plan plan = {
@@ -138,11 +164,13 @@ struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func,
 {
     /* Packets do not order other memory, so they cannot serve for a barrier. */
     if (limits->shape.teams > 1 || func == GDA_FUNC_BARRIER || func == GDA_FUNC_ALL_TO_ALL_V)
-        return large(limits, func, bytes);
+        return gda_plan_large(limits, func, bytes);
     if (bytes <= gda_one_shot_limit(limits))
         return one_shot(limits, bytes);
     struct gda_plan plan = two_shot_packets(limits, func, bytes);
-    return plan.blocks ? plan : large(limits, func, bytes);
+    if (!plan.blocks)
+        plan = two_shot_short(limits, func, bytes);
+    return plan.blocks ? plan : gda_plan_large(limits, func, bytes);
 }
 
 /* A GPU's are an H100's, and the links' those of its usual host. */

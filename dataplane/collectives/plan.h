@@ -10,8 +10,10 @@ struct gda_plan {
     uint64_t slice; /* the most bytes that go from one rank to another in one phase */
 
     /* By packets: */
-    unsigned units;      /* of data from each block to each member, in one trip */
-    unsigned width_bits; /* of a two-shot: log2 of the lanes for each member */
+    unsigned units; /* of data from each block to each member, in one trip */
+
+    /* A two-shot by packets, or a short one: */
+    unsigned width_bits; /* log2 of the lanes for each member */
     bool two_trips;
 
     /* Otherwise: */
@@ -23,6 +25,8 @@ struct gda_plan {
 
 /* `bytes` are those of the call's count. */
 struct gda_plan gda_plan_of(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
+/* The plan that takes any size and any operation. A short two-shot makes only some sums. */
+struct gda_plan gda_plan_large(const struct gda_limits *limits, enum gda_func func, uint64_t bytes);
 
 /* In ns, and bytes for each ns. */
 struct gda_costs {

@@ -56,6 +56,12 @@ static uint64_t cells_of(const struct gda_limits *limits)
            limits->shape.largest;
 }
 
+/* For a team's sends by packets. */
+static uint64_t packet_areas(unsigned members)
+{
+    return members * (uint64_t)GDA_PIPE_PACKET_AREA;
+}
+
 /* The budgets in these two add up to less than GDA_STAGING_LIMIT. */
 static void size_chunks(struct gda_limits *limits)
 {
@@ -72,7 +78,8 @@ static void size_chunks(struct gda_limits *limits)
         return;
     }
     /* Teams of all sizes cut their chunks alike. */
-    limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, 8 * MIB);
+    uint64_t room = 8 * MIB - packet_areas(shape.largest) / 2;
+    limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, room);
     gda_size_slots(limits);
 
     /* An all-to-all needs long messages more than it needs the blocks. Four keep up with a NIC. */
@@ -80,7 +87,7 @@ static void size_chunks(struct gda_limits *limits)
     while (blocks > 1 && blocks * ranks > 2 * KIB)
         blocks /= 2;
     unsigned chunk =
-        fit(shape, 256 * KIB, limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest, 0, 8 * MIB);
+        fit(shape, 256 * KIB, limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest, 0, room);
     limits->all_to_all_blocks = (unsigned)blocks;
     limits->all_to_all_chunk = fit(shape, chunk, cells_of(limits), GDA_CELL_HEAD,
                                    10 * MIB * MIN(howmany(shape.teams, 16), 4));
@@ -108,9 +115,9 @@ static void size_pipes(struct gda_limits *limits)
     /* Many blocks need more for their packet buffers. */
     limits->intra_ring =
         fit_ring(shape, shape.gpu ? 512 * KIB : 128 * KIB, shape.members * limits->pipes,
-                 shape.teams > 1              ? 8 * MIB
-                 : limits->staged_blocks > 64 ? 20 * MIB
-                                              : 24 * MIB);
+                 shape.teams > 1
+                     ? 8 * MIB
+                     : (limits->staged_blocks > 64 ? 20 : 24) * MIB - packet_areas(shape.members));
     if (shape.teams > 1)
         limits->inter_ring = fit_ring(shape, 512 * KIB, inter_rings * limits->pipes, inter_budget);
     if (shape.teams > 1 && limits->inter_ring < GDA_MIN_PIPE_BYTES)
@@ -158,7 +165,7 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
     struct gda_areas areas = {
         .intra_pipes =
             (uint64_t)limits->shape.members * limits->pipes * (GDA_PIPE_HEAD + limits->intra_ring) +
-            (uint64_t)limits->shape.members * GDA_PIPE_PACKET_AREA,
+            packet_areas(limits->shape.members),
     };
     uint64_t parts = ranks * sizeof(struct gda_part_range);
 

@@ -82,6 +82,17 @@ static bool is_one_gpu(const struct gda_bootstrap *boot)
     return true;
 }
 
+/* Ranks that share a GPU run fewer blocks than have staging, so each can make longer steps. */
+static void widen_staging(struct gda_collectives *state)
+{
+    struct gda_limits *limits = &state->limits;
+    unsigned times = limits->shape.teams == 1 ? limits->staged_blocks / limits->blocks : 1;
+
+    limits->chunk *= times;
+    state->large.staging.intra_bytes *= times;
+    state->large.staging.slot_bytes *= times;
+}
+
 gda_status gda_collectives_open(struct gda_collectives *state)
 {
     struct gda_limits *limits = &state->limits;
@@ -98,6 +109,7 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     for (int rank = 0; rank < state->boot->size; rank++)
         gda_policy_lower(limits, shares[rank]);
     free(shares);
+    widen_staging(state);
     state->budget.words = state->rma->handle.control +
                           GDA_COUNTERS_AT(state->large.common.buffers_at, limits->staged_blocks);
     gda_budget_join(state, share);
@@ -105,7 +117,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     limits->reads_results = !limits->shape.gpu || is_one_gpu(state->boot);
 
     state->large.common.comm = state->pipes.comm = state->rma->handle;
-    state->small.common = state->packets.common = state->large.common;
+    state->small.common = state->packets.common = state->short_call.common = state->large.common;
+    state->short_call.staging = state->large.staging;
     state->inter.large = state->large;
     state->pipes.blocks = MIN(limits->pipes, limits->resident);
     state->pipes.usual_blocks = MIN(limits->blocks, state->pipes.blocks);

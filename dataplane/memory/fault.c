@@ -99,13 +99,10 @@ static gda_status describe(const struct gda_control *control, uint64_t fault)
                     GDA_ERROR_TEXT - 64, reason);
 }
 
-gda_status gda_fault_status(struct gda_control *control)
+/* Two faults can race for the word. The first one that is read here stays. */
+static __attribute__((noinline)) gda_status first_failure(struct gda_control *control,
+                                                          uint64_t fault)
 {
-    uint64_t fault = gda_fault(control);
-    if (!fault)
-        return GDA_OK;
-
-    /* Two faults can race for the word. The first one that is read here stays. */
     pthread_mutex_lock(&control->lock);
     if (control->failure == GDA_OK) {
         control->failure = describe(control, fault);
@@ -114,6 +111,12 @@ gda_status gda_fault_status(struct gda_control *control)
     gda_status status = gda_fail(control->failure, "%s", control->cause);
     pthread_mutex_unlock(&control->lock);
     return status;
+}
+
+gda_status gda_fault_status(struct gda_control *control)
+{
+    uint64_t fault = gda_fault(control);
+    return fault ? first_failure(control, fault) : GDA_OK;
 }
 
 /* Makes no GPU call, since any could wait for the very kernels that it is to end. */

@@ -28,8 +28,7 @@ GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, uns
 GDA_DEVICE bool gda_item_travels(const struct gda_one_shot_call *call, struct gda_item item,
                                  struct gda_member_range run)
 {
-    return (item.slot < call->lead) |
-           ((item.at < call->bytes) & ((uint32_t)item.member - run.first < run.count));
+    return (item.slot < call->lead) | ((item.at < call->bytes) & gda_is_among(run, item.member));
 }
 
 struct gda_outgoing {
@@ -163,37 +162,78 @@ GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, unsigned blo
         gda_broadcast_fault(state.group, &call->comm);
 }
 
-/* The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets, with a lane
- * for each. One warp's instructions are most of such a call's time, and this has a third of them.
- * Its packets are those of the general kernel, so each rank may choose for itself. */
+/* A GPU's block has a lane for each packet of a short sum, and so needs no loop. */
+#define GDA_EACH_SUM_ITEM(index, call)                                                             \
+    for (uint32_t index = gda_block().rank,                                                        \
+                  end = GDA_GPU ? (index) + 1                                                      \
+                                : (call)->width * (uint32_t)(call)->common.comm.members;           \
+         GDA_GPU ? (index) != end : (index) < end; (index) += GDA_GPU ? 1 : gda_block().size)
+
+GDA_DEVICE struct gda_item gda_sum_item(const struct gda_one_shot_call *call, unsigned block,
+                                        uint32_t index, bool *live)
+{
+    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
+    uint32_t slot = index - member * call->width;
+    struct gda_item item = {(int32_t)member, slot, 8 * block * (call->width - 1) + 8 * slot - 8};
+
+    *live =
+        (member < (uint32_t)call->common.comm.members) & ((slot == 0) | (item.at < call->bytes));
+    return item;
+}
+
+GDA_DEVICE void gda_sum_send(const struct gda_one_shot_call *call,
+                             const struct gda_call_state *state, uint32_t index)
+{
+    const struct gda_common *common = &call->common;
+    bool live;
+    struct gda_item item = gda_sum_item(call, state->block, index, &live);
+    uint64_t *control = (uint64_t *)gda_arch_load_const(common->comm.team, item.member, live).low;
+    uint64_t word = common->signature;
+
+    if (live & (item.slot != 0))
+        word = gda_element_load(
+            GDA_UINT64, common->send + ((uint32_t)item.member * call->send_stride + item.at), 0);
+    if (live)
+        gda_packet_store(gda_packet_buffer(state, control, common->comm.member) + 2 * item.slot,
+                         word, gda_packet_flag(state));
+}
+
+GDA_DEVICE gda_status gda_sum_receive(const struct gda_one_shot_call *call,
+                                      const struct gda_call_state *state, uint32_t index)
+{
+    const struct gda_common *common = &call->common;
+    bool live;
+    struct gda_item item = gda_sum_item(call, state->block, index, &live);
+    uint32_t flag = gda_packet_flag(state);
+
+    if (!live)
+        return GDA_OK;
+    struct gda_pair packet =
+        gda_packet_poll(gda_packet_buffer(state, common->comm.control, item.member) + 2 * item.slot,
+                        flag, GDA_QUICK_SPINS);
+    gda_smem()->packets[index] = gda_packet_data(packet);
+    bool late = !gda_packet_has(packet, flag),
+         differs = gda_packet_data(packet) != common->signature;
+    return GDA_UNLIKELY(late | (state->fault != 0) | ((item.slot == 0) & differs))
+               ? gda_sum_receive_late(call, state->block, state->sequence, state->fault, index)
+               : GDA_OK;
+}
+
+/* The same call for an all-reduce or a reduce-scatter that sums whole, aligned packets. One warp's
+ * instructions are most of such a call's time, and this has a third of them. Its packets are those
+ * of the general kernel, so each rank may choose for itself. */
 GDA_DEVICE void gda_short_sum(const struct gda_one_shot_call *call, unsigned block, gda_type type)
 {
     const struct gda_common *common = &call->common;
     struct gda_call_state state = gda_call_begin(common, block);
-    uint32_t index = state.group.rank, units = call->width - 1, start = 8 * state.block * units;
-    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
-    uint32_t slot = index - member * call->width, at = start + 8 * slot - 8;
-    bool live = (member < (uint32_t)common->comm.members) & ((slot == 0) | (at < call->bytes));
-    uint64_t *control = (uint64_t *)gda_arch_load_const(common->comm.team, (int)member, live).low;
-    uint64_t word = common->signature, *packets = gda_smem()->packets;
     gda_status status = GDA_OK;
 
-    if (live & (slot != 0))
-        word = gda_element_load(GDA_UINT64, common->send + (member * call->send_stride + at), 0);
-    uint32_t flag = gda_packet_flag(&state);
-    if (live)
-        gda_packet_store(gda_packet_buffer(&state, control, common->comm.member) + 2 * slot, word,
-                         flag);
+    GDA_EACH_SUM_ITEM (index, call)
+        gda_sum_send(call, &state, index);
     gda_call_report_start(&state);
-    if (live) {
-        const uint64_t *buffer =
-            gda_packet_buffer(&state, common->comm.control, (int)member) + 2 * slot;
-        struct gda_pair packet = gda_packet_poll(buffer, flag, GDA_QUICK_SPINS);
-        packets[index] = gda_packet_data(packet);
-        bool late = !gda_packet_has(packet, flag), differs = gda_packet_data(packet) != word;
-        if (GDA_UNLIKELY(late | (state.fault != 0) | ((slot == 0) & differs)))
-            status = gda_sum_receive_late(call, block, state.sequence, state.fault, index);
-    }
+    GDA_EACH_SUM_ITEM (index, call)
+        if (status == GDA_OK)
+            status = gda_sum_receive(call, &state, index);
 
     bool failed = gda_arch_any(state.group, status != GDA_OK);
     if (GDA_LIKELY(!failed))

@@ -10,7 +10,6 @@
  */
 #pragma once
 
-#include "devkernels/primitives/mapped_sum.h"
 #include "devkernels/primitives/pipeline.h"
 
 enum {
@@ -238,40 +237,6 @@ GDA_DEVICE gda_status gda_two_shot_finish(const struct gda_large_call *call,
                             GDA_MAY_REDUCE);
 }
 
-/* The same in fewer instructions, for a short sum that stages no output. Peers see no difference.
- */
-GDA_DEVICE gda_status gda_two_shot_finish_short(const struct gda_large_call *call,
-                                                struct gda_call_state *state)
-{
-    const struct gda_common *common = &call->common;
-    bool scatters = common->func == GDA_FUNC_REDUCE_SCATTER;
-    struct gda_slice own = gda_slice_of(call, state->block, call->owners, common->comm.member);
-    const char *slots = gda_chunk_of(gda_input_slots(call, state->block, common->comm.control, 0),
-                                     gda_pipeline_chunk(call, state->barriers, call->chunk, 0));
-    struct gda_mapped_sum sum = {own.at,
-                                 (uint32_t)own.bytes,
-                                 common->comm.members,
-                                 common->comm.member,
-                                 common->send + own.at,
-                                 slots,
-                                 call->input_stride,
-                                 scatters ? common->recv + state->block * call->share : NULL};
-    struct gda_pipeline pipeline = {call->share, 1, GDA_STAGES};
-    gda_status status = GDA_OK;
-
-    gda_pipeline_enter(state, pipeline);
-    gda_mapped_sum_run((gda_type)common->type, sum);
-    if (!scatters || gda_members_mapped(common).any_input) {
-        gda_step_signal(gda_block(), &common->comm, GDA_STEP_LAG,
-                        scatters ? GDA_READS_DONE : GDA_RELEASE);
-        status = gda_step_await(gda_block(), common, GDA_STEP_LAG);
-    } else {
-        gda_sync(gda_block());
-    }
-    gda_pipeline_leave(state);
-    return status;
-}
-
 GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
                                        struct gda_call_state *state)
 {
@@ -286,8 +251,6 @@ GDA_DEVICE gda_status gda_two_shot_run(const struct gda_large_call *call,
     /* For a barrier, the header exchange was all. */
     if (status != GDA_OK || !call->total)
         return status;
-    if (call->short_sum && gda_headers_fit_sum(call))
-        return gda_two_shot_finish_short(call, state);
     return gda_two_shot_finish(call, state);
 }
 

@@ -17,14 +17,9 @@ struct gda_packet_lane {
     uint32_t bytes; /* that the block has of the member's slice, from there on */
 };
 
-/* The bytes of a member's slice in the block's share. The last slices of two trips may be short. */
 GDA_DEVICE uint32_t gda_share_bytes(const struct gda_packets_call *call, unsigned block, int member)
 {
-    int32_t start = (int32_t)(8 * block * call->units), whole = (int32_t)(8 * call->units);
-    int32_t slice = (int32_t)call->total - member * (int32_t)call->bytes;
-    int32_t left = (slice < (int32_t)call->bytes ? slice : (int32_t)call->bytes) - start;
-
-    return (uint32_t)(left < 0 ? 0 : left < whole ? left : whole);
+    return gda_slice_share(call->trips, member, 8 * block * call->units, 8 * call->units);
 }
 
 GDA_DEVICE struct gda_packet_lane gda_packet_lane_of(const struct gda_packets_call *call,
@@ -50,11 +45,6 @@ GDA_DEVICE struct gda_packet_lane gda_packet_lane_of(const struct gda_packets_ca
     for (uint32_t i = 0; (i) < GDA_LANE_PACKETS; (i)++)
 #define GDA_PACKET_AT(call, i) ((i) * 8 << (call)->width_bits)
 
-GDA_DEVICE bool gda_is_among(struct gda_member_range range, int member)
-{
-    return (uint32_t)member - range.first < range.count;
-}
-
 GDA_DEVICE void gda_packets_write(const struct gda_packets_call *call, uint32_t at, uint32_t left,
                                   uint64_t word)
 {
@@ -74,8 +64,8 @@ GDA_DEVICE uint64_t *gda_packets_to(const struct gda_call_state *state, int memb
 GDA_DEVICE void gda_packets_scatter(const struct gda_packets_call *call,
                                     const struct gda_call_state *state, struct gda_packet_lane lane)
 {
-    const char *from = call->common.send + (lane.member * call->send_stride + lane.at);
-    uint32_t bytes = gda_is_among(call->destinations, lane.member) ? lane.bytes : 0;
+    const char *from = call->common.send + (lane.member * call->trips.send_stride + lane.at);
+    uint32_t bytes = gda_is_among(call->trips.destinations, lane.member) ? lane.bytes : 0;
     uint64_t words[GDA_LANE_PACKETS];
 
     GDA_EACH_PACKET (i)
@@ -160,9 +150,9 @@ GDA_DEVICE void gda_packets_output(const struct gda_packets_call *call, struct g
 {
     GDA_EACH_PACKET (i)
         if (GDA_PACKET_AT(call, i) < bytes)
-            gda_packets_write(call,
-                              lane.member * call->recv_stride + lane.at + GDA_PACKET_AT(call, i),
-                              bytes - GDA_PACKET_AT(call, i), words[i]);
+            gda_packets_write(
+                call, lane.member * call->trips.recv_stride + lane.at + GDA_PACKET_AT(call, i),
+                bytes - GDA_PACKET_AT(call, i), words[i]);
 }
 
 /* Receives the first trip: into shared memory if this rank is to make something of it. */
@@ -170,7 +160,7 @@ GDA_DEVICE gda_status gda_packets_collect(const struct gda_packets_call *call,
                                           const struct gda_call_state *state,
                                           struct gda_packet_lane lane, uint32_t own_bytes)
 {
-    uint32_t bytes = gda_is_among(call->sources, lane.member) && own_bytes > 8 * lane.unit
+    uint32_t bytes = gda_is_among(call->trips.sources, lane.member) && own_bytes > 8 * lane.unit
                          ? own_bytes - 8 * lane.unit
                          : 0;
     uint64_t *kept = gda_smem()->packets + (lane.member * call->units + lane.unit);
@@ -180,7 +170,7 @@ GDA_DEVICE gda_status gda_packets_collect(const struct gda_packets_call *call,
 
     if (GDA_UNLIKELY(status != GDA_OK))
         return status;
-    if (!call->two_trips && !call->reduces) {
+    if (!call->trips.two_trips && !call->trips.reduces) {
         gda_packets_output(call, lane, bytes, words);
         return GDA_OK;
     }
@@ -251,8 +241,8 @@ GDA_DEVICE uint64_t gda_unit_result(const struct gda_packets_call *call, uint32_
 {
     gda_type type = (gda_type)call->common.type;
 
-    if (!call->reduces)
-        return gda_smem()->packets[call->sources.first * call->units + unit];
+    if (!call->trips.reduces)
+        return gda_smem()->packets[call->trips.sources.first * call->units + unit];
     if (!gda_is_common_sum(type, call->common.op))
         return gda_unit_reduce_any(call, unit);
     if (type == GDA_FLOAT32)
@@ -261,27 +251,25 @@ GDA_DEVICE uint64_t gda_unit_result(const struct gda_packets_call *call, uint32_
                                 : gda_unit_sum(call, unit, GDA_FLOAT16);
 }
 
-/* With two trips each run works out every result for its own member, which saves a sync. */
+/* Where there are lanes to spare, several work out one result, and each sends it to a part of the
+ * receivers. That needs no sync. */
 GDA_DEVICE void gda_packets_own(const struct gda_packets_call *call,
                                 const struct gda_call_state *state, uint32_t index,
                                 uint32_t own_bytes)
 {
-    struct gda_packet_lane lane = gda_packet_lane_of(call, state->block, index);
-    uint32_t step = (call->two_trips ? 1U : (uint32_t)call->common.comm.members)
-                    << call->width_bits;
-    uint64_t *buffer = gda_packets_to(state, lane.member) + 2 * (call->lead + call->units);
+    uint32_t part = index >> call->unit_bits, unit = index - (part << call->unit_bits);
+    uint32_t end = (uint32_t)call->receivers.first + call->receivers.count;
 
-    if (call->two_trips ? !gda_is_among(call->receivers, lane.member) : !call->reduces)
+    if (8 * unit >= own_bytes)
         return;
+    uint64_t result = gda_unit_result(call, unit);
+    if (!call->trips.two_trips)
+        gda_packets_write(call, 8 * (state->block * call->units + unit), own_bytes - 8 * unit,
+                          result);
     GDA_NO_UNROLL
-    for (uint32_t unit = call->two_trips ? lane.unit : index; 8 * unit < own_bytes; unit += step) {
-        uint64_t result = gda_unit_result(call, unit);
-        if (call->two_trips)
-            gda_packet_store(buffer + 2 * unit, result, gda_packet_flag(state));
-        else
-            gda_packets_write(call, 8 * (state->block * call->units + unit), own_bytes - 8 * unit,
-                              result);
-    }
+    for (uint32_t member = call->receivers.first + part; member < end; member += call->parts)
+        gda_packet_store(gda_packets_to(state, (int)member) + 2 * (call->lead + call->units + unit),
+                         result, gda_packet_flag(state));
 }
 
 GDA_DEVICE gda_status gda_packets_gather(const struct gda_packets_call *call,
@@ -318,8 +306,8 @@ GDA_DEVICE gda_status gda_two_shot_packets_run(const struct gda_packets_call *ca
     status = gda_group_status(state->group, status);
     if (status != GDA_OK)
         return status;
-    GDA_EACH_PACKET_LANE (index, call, state)
-        gda_packets_own(call, state, index, own_bytes);
+    GDA_EACH_ENTRY (index, (int)(call->parts << call->unit_bits))
+        gda_packets_own(call, state, (uint32_t)index, own_bytes);
     if (!gda_is_among(call->receivers, common->comm.member))
         return GDA_OK;
     GDA_EACH_PACKET_LANE (index, call, state)

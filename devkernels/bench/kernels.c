@@ -3,11 +3,11 @@
 #include "devkernels/bench/timed.h"
 
 static const gda_kernel table[BENCH_KERNELS] = {
-    (gda_kernel)bench_barrier,    (gda_kernel)bench_put,          (gda_kernel)bench_get,
-    (gda_kernel)bench_accumulate, (gda_kernel)bench_put_signal,   (gda_kernel)bench_packet,
-    (gda_kernel)bench_one_shot,   (gda_kernel)bench_two_shot,     (gda_kernel)bench_all_to_all,
-    (gda_kernel)bench_packets,    (gda_kernel)bench_hierarchical, (gda_kernel)bench_pairwise,
-    (gda_kernel)bench_send_recv,
+    (gda_kernel)bench_barrier,    (gda_kernel)bench_put,        (gda_kernel)bench_get,
+    (gda_kernel)bench_accumulate, (gda_kernel)bench_put_signal, (gda_kernel)bench_packet,
+    (gda_kernel)bench_one_shot,   (gda_kernel)bench_two_shot,   (gda_kernel)bench_all_to_all,
+    (gda_kernel)bench_packets,    (gda_kernel)bench_short,      (gda_kernel)bench_hierarchical,
+    (gda_kernel)bench_pairwise,   (gda_kernel)bench_send_recv,
 };
 
 #if GDA_GPU

@@ -8,6 +8,7 @@
 #include "devkernels/algorithms/send_recv.h"
 #include "devkernels/algorithms/two_shot.h"
 #include "devkernels/algorithms/two_shot_packets.h"
+#include "devkernels/algorithms/two_shot_short.h"
 #include "devkernels/bench/kernels.h"
 
 enum bench_stamp {
@@ -48,6 +49,7 @@ BENCH_COLLECTIVE_KERNEL(bench_one_shot, BENCH_RUN(gda_one_shot, small))
 BENCH_COLLECTIVE_KERNEL(bench_two_shot, BENCH_RUN(gda_two_shot, large))
 BENCH_COLLECTIVE_KERNEL(bench_all_to_all, BENCH_RUN(gda_all_to_all_team, large))
 BENCH_COLLECTIVE_KERNEL(bench_packets, BENCH_RUN(gda_two_shot_packets, packets))
+BENCH_COLLECTIVE_KERNEL(bench_short, BENCH_RUN(gda_two_shot_short, short_call))
 BENCH_COLLECTIVE_KERNEL(bench_hierarchical, BENCH_RUN(gda_hierarchical, inter))
 BENCH_COLLECTIVE_KERNEL(bench_pairwise, BENCH_RUN(gda_pairwise, inter))
 BENCH_COLLECTIVE_KERNEL(bench_send_recv,

@@ -85,15 +85,22 @@ struct gda_one_shot_call {
 /* A lane of a two-shot by packets sends this many in a trip, at most. */
 #define GDA_LANE_PACKETS 4U
 
+/* How a call that makes one or two trips cuts its buffers, and whom this rank sends to. */
+struct gda_trips {
+    uint32_t bytes, total;                         /* of a slice, and of all together */
+    uint32_t send_stride, recv_stride;             /* between slices, or 0 */
+    struct gda_member_range destinations, sources; /* of the first trip */
+    bool two_trips, reduces;
+};
+
 struct gda_packets_call {
-    uint32_t bytes, total;             /* of a slice, and of all together */
-    uint32_t send_stride, recv_stride; /* between slices, or 0 */
+    struct gda_trips trips;
     uint32_t lead, units;              /* a buffer's packets before the data, and in each trip */
     uint32_t width_bits;               /* log2 of the lanes for each member */
-    struct gda_member_range destinations, sources; /* of the first trip */
-    struct gda_member_range receivers;             /* of the second */
-    bool two_trips, reduces;
-    bool aligned; /* both buffers are whole words */
+    uint32_t unit_bits;                /* log2 of `units`, rounded up */
+    uint32_t parts;                    /* the lanes that work out each result, if there are any */
+    struct gda_member_range receivers; /* of the second trip */
+    bool aligned;                      /* both buffers are whole words */
     struct gda_common common;
 };
 
@@ -118,12 +125,29 @@ struct gda_part_range {
  *   2 halves, each with inputs[rail], or an all-to-all's inputs[slot][member] | part range[rank]
  */
 #define GDA_PIPELINE_SLOTS 4U
-/* The vectors that a lane of a short sum loads at once, and so the most members that it has. */
-#define GDA_MAPPED_SUM_LOADS 8
 
 struct gda_staging {
     uint64_t intra_at, intra_bytes; /* the second is one block's */
     uint32_t slot_bytes;            /* of a pipeline */
+};
+
+/* A short two-shot's most members, and the most vectors that a lane of it copies in a stage. */
+#define GDA_SHORT_MEMBERS 8
+#define GDA_SHORT_COPY_LOADS 16U
+
+struct gda_short_call {
+    struct gda_trips trips;
+    uint32_t share, chunk; /* a block's part of a slice, and the room for it in a slot */
+    uint32_t width_bits;   /* log2 of the lanes for each member */
+    float factor;          /* of a sum */
+    bool receives, reads_results;
+    bool aligned; /* both buffers start on vectors */
+    /* A sum takes only aligned operands. */
+    bool stages_own_input, stages_own_output;
+    uint64_t count;
+    struct gda_peer_pointers send, recv;
+    struct gda_staging staging;
+    struct gda_common common;
 };
 
 struct gda_varying {
@@ -157,7 +181,6 @@ struct gda_large_call {
     uint32_t results_at, input_stride, result_stride;
     bool reads_results;
     bool returns_results; /* an all-reduce's, in the slots that their inputs came in */
-    bool short_sum;       /* fit for mapped_sum.h, if the buffers are */
     struct gda_owners owners, staged_owners;
 
     struct gda_peer_pointers send, recv;
@@ -264,6 +287,7 @@ struct gda_launch {
     union {
         struct gda_one_shot_call small;
         struct gda_packets_call packets;
+        struct gda_short_call short_call;
         struct gda_large_call large;
         struct gda_inter_call inter;
         struct gda_send_recv_call transfers;

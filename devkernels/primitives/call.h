@@ -51,6 +51,21 @@ GDA_DEVICE uint64_t *gda_packet_buffer(const struct gda_call_state *state, uint6
             GDA_PACKET_BUFFER(call->comm.members, state->block, set, sender) * call->buffer_words);
 }
 
+GDA_DEVICE bool gda_is_among(struct gda_member_range range, int member)
+{
+    return (uint32_t)member - range.first < range.count;
+}
+
+/* How much of a member's slice lies in a share. The last slices of two trips may be short. */
+GDA_DEVICE uint32_t gda_slice_share(struct gda_trips trips, int member, uint32_t start,
+                                    uint32_t share)
+{
+    int32_t slice = (int32_t)trips.total - member * (int32_t)trips.bytes;
+    int32_t left = (slice < (int32_t)trips.bytes ? slice : (int32_t)trips.bytes) - (int32_t)start;
+
+    return left < 0 ? 0 : left < (int32_t)share ? (uint32_t)left : share;
+}
+
 /* Headers are sent by the last lanes, while the first ones fetch or move data. */
 #define GDA_EACH_HEADER(member, comm)                                                              \
     GDA_NO_UNROLL                                                                                  \

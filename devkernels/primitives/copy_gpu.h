@@ -77,17 +77,17 @@ GDA_DEVICE uint32_t gda_fan_outs(const struct gda_work *work, int first, int las
     return partition.part;
 }
 
-/* The sum of this lane's value and those of the lanes before it. */
-GDA_DEVICE uint32_t gda_warp_scan(uint32_t value)
+/* In each of the first `lanes`, the sum of its value and those of the lanes before it. */
+GDA_DEVICE uint32_t gda_warp_scan(uint32_t value, unsigned lanes)
 {
     unsigned lane = threadIdx.x % GDA_WARP;
 
-    GDA_UNROLL
-    for (unsigned distance = 1; distance < GDA_WARP; distance *= 2) {
+    GDA_NO_UNROLL
+    for (unsigned distance = 1; distance < lanes; distance *= 2) {
         uint32_t earlier = gda_arch_shuffle(value, lane - distance);
         value += lane >= distance ? earlier : 0;
     }
-    return value;
+    return lane < lanes ? value : UINT32_MAX;
 }
 
 /* Each lane counts one copy's tiles, so that a warp finds its own without a walk along the list,
@@ -107,7 +107,8 @@ GDA_OUTLINED uint32_t gda_copy_tiles(unsigned number, uint64_t first, uint64_t s
         uint32_t tiles = (uint32_t)((bytes + GDA_TILE - 1) / GDA_TILE);
         if (gda_arch_count(tiles && lane && operands->from[own] == operands->from[own - 1]))
             part = gda_fan_outs(work, base, last, chunk, {part, parts}, &tiles);
-        uint32_t end = gda_warp_scan(tiles), total = gda_arch_shuffle(end, GDA_WARP - 1);
+        unsigned count = (unsigned)(last - base);
+        uint32_t end = gda_warp_scan(tiles, count), total = gda_arch_shuffle(end, count - 1);
         GDA_NO_UNROLL
         for (; part < total; part += parts) {
             unsigned owner = gda_arch_count(end <= part), i = (unsigned)base + owner;

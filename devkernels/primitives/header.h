@@ -45,13 +45,13 @@ GDA_DEVICE char *gda_block_staging(const struct gda_large_call *call, unsigned b
     return (char *)control + call->staging.intra_at + block * call->staging.intra_bytes;
 }
 
-/* The release of the headers, which pairs with the acquire in gda_header_exchange. It is slow on a
+/* The release of the headers, which pairs with the acquire in gda_header_receive. It is slow on a
  * GPU, so it comes as soon as the block has staged its input, and not at all where the end of the
  * last kernel has done its work. */
-GDA_DEVICE void gda_header_release(const struct gda_large_call *call, struct gda_peer_pointers send)
+GDA_DEVICE void gda_header_release(const struct gda_common *call, struct gda_peer_pointers send)
 {
-    if (!(GDA_KERNEL_END_RELEASES && call->common.skips_release && gda_has_pointers(send)) &&
-        gda_block().size - gda_block().rank <= (unsigned)call->common.comm.members)
+    if (!(GDA_KERNEL_END_RELEASES && call->skips_release && gda_has_pointers(send)) &&
+        gda_block().size - gda_block().rank <= (unsigned)call->comm.members)
         gda_prepare_publish();
 }
 
@@ -66,6 +66,40 @@ GDA_DEVICE void gda_header_list(const struct gda_call_state *state, int member,
     smem->large.headers[member] = header;
 }
 
+/* To the member with these control words, from a lane that has made gda_header_release. */
+GDA_DEVICE void gda_header_send(const struct gda_call_state *state, uint64_t *control,
+                                uint64_t count, struct gda_header header)
+{
+    uint64_t *buffer = gda_packet_buffer(state, control, state->call->comm.member);
+    uint64_t signature = state->call->signature;
+    uint32_t flag = gda_packet_flag(state);
+
+    gda_publish(buffer, (uint64_t)flag << 32 | (uint32_t)signature);
+    gda_arch_store(buffer + 1, (uint64_t)flag << 32 | signature >> 32);
+    gda_packet_store(buffer + 2, count, flag);
+    gda_packet_store(buffer + 4, header.send, flag);
+    gda_packet_store(buffer + 6, header.recv, flag);
+    gda_packet_store(buffer + 8, header.scalar, flag);
+}
+
+GDA_DEVICE gda_status gda_header_receive(const struct gda_call_state *state, int member,
+                                         uint64_t count, struct gda_header *header)
+{
+    const gda_dev_comm *comm = &state->call->comm;
+    uint64_t words[GDA_HEADER_PACKETS];
+    gda_status status = gda_packets_receive(state, member, 0, GDA_HEADER_PACKETS, words);
+
+    if (GDA_UNLIKELY(status == GDA_OK && words[1] != count))
+        status =
+            gda_raise_mismatch(state->call, gda_member_of(comm, member).rank, GDA_MISMATCH_COUNT);
+    /* Pairs with the release of the header, or the end of the kernels before it. */
+    gda_observe(gda_packet_buffer(state, comm->control, member));
+    header->send = words[2];
+    header->recv = words[3];
+    header->scalar = words[4];
+    return status;
+}
+
 /* Sends the headers, and leaves the members' own in shared memory. It is also a barrier. */
 GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
                                           const struct gda_call_state *state)
@@ -74,34 +108,15 @@ GDA_DEVICE gda_status gda_header_exchange(const struct gda_large_call *call,
     struct gda_smem *smem = gda_smem();
 
     gda_sync(state->group);
-    GDA_EACH_HEADER (member, comm) {
-        uint64_t *buffer = gda_packet_buffer(state, smem->large.controls[member], comm->member);
-        uint64_t signature = call->common.signature;
-        uint32_t flag = gda_packet_flag(state);
-        struct gda_header header = smem->large.headers[member];
-        gda_publish(buffer, (uint64_t)flag << 32 | (uint32_t)signature);
-        gda_arch_store(buffer + 1, (uint64_t)flag << 32 | signature >> 32);
-        gda_packet_store(buffer + 2, call->count, flag);
-        gda_packet_store(buffer + 4, header.send, flag);
-        gda_packet_store(buffer + 6, header.recv, flag);
-        gda_packet_store(buffer + 8, header.scalar, flag);
-    }
+    GDA_EACH_HEADER (member, comm)
+        gda_header_send(state, smem->large.controls[member], call->count,
+                        smem->large.headers[member]);
     gda_call_report_start(state);
 
     gda_status status = GDA_FAULT_STATUS(state->fault);
-    GDA_EACH_HEADER (member, comm) {
-        if (status != GDA_OK)
-            break;
-        uint64_t words[GDA_HEADER_PACKETS];
-        status = gda_packets_receive(state, member, 0, GDA_HEADER_PACKETS, words);
-        if (GDA_UNLIKELY(status == GDA_OK && words[1] != call->count))
-            status = gda_raise_mismatch(&call->common, gda_member_of(comm, member).rank,
-                                        GDA_MISMATCH_COUNT);
-        /* Pairs with the release of the header, or the end of the kernels before it. */
-        gda_observe(gda_packet_buffer(state, comm->control, member));
-        struct gda_header header = {words[2], {words[3]}, {words[4]}};
-        smem->large.headers[member] = header;
-    }
+    GDA_EACH_HEADER (member, comm)
+        if (status == GDA_OK)
+            status = gda_header_receive(state, member, call->count, smem->large.headers + member);
     return gda_group_status(state->group, status);
 }
 
@@ -111,7 +126,7 @@ GDA_DEVICE gda_status gda_buffers_exchange(const struct gda_large_call *call,
                                            struct gda_peer_pointers send,
                                            struct gda_peer_pointers recv)
 {
-    gda_header_release(call, send);
+    gda_header_release(&call->common, send);
     GDA_EACH_ENTRY (member, call->common.comm.members) {
         struct gda_header header;
         header.send = gda_pointer_at(send, member);

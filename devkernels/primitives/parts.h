@@ -102,7 +102,7 @@ GDA_DEVICE gda_status gda_parts_exchange(const struct gda_large_call *call,
     const gda_dev_comm *comm = &call->common.comm;
     const struct gda_header *headers = gda_smem()->large.headers;
 
-    gda_header_release(call, send);
+    gda_header_release(&call->common, send);
     GDA_EACH_ENTRY (member, comm->members) {
         struct gda_part_range part = gda_part_to(call, gda_member_of(comm, member).rank);
         uint64_t mapped_at = gda_pointer_at(send, member);

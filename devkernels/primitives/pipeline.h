@@ -19,6 +19,7 @@
 #define GDA_PIPELINE_FAILED UINT32_MAX
 
 static_assert(GDA_PIPELINE_SLOTS == 2 * GDA_STEP_LAG, "a slot is written, read and then freed");
+static_assert(GDA_STAGES <= 3, "half of a stage's bit is its number");
 
 enum gda_stage_kinds {
     GDA_COPIES_ONLY, /* which spares a kernel the code of reductions */
@@ -177,9 +178,9 @@ GDA_DEVICE gda_status gda_pipeline_work(const struct gda_large_call *call,
                 return GDA_OK;
         }
         GDA_NO_UNROLL
-        for (uint32_t stage = 0; stage < large->pipeline.stages; stage++) {
+        for (uint32_t busy = large->busy; busy; busy &= busy - 1) {
             struct gda_partition workers = {part, gda_workers()};
-            uint32_t index = step - GDA_STEP_LAG * stage;
+            uint32_t stage = (busy & -busy) / 2, index = step - GDA_STEP_LAG * stage;
             if (index < large->pipeline.chunks)
                 part = gda_stage_run(call, stage, index, workers, kinds);
         }
@@ -233,6 +234,24 @@ GDA_DEVICE void gda_pipeline_leave(struct gda_call_state *state)
     state->barriers = large->barriers + large->pipeline.chunks + GDA_PIPELINE_SLOTS;
 }
 
+/* A stage with nothing to do would still cost a GPU 0.6 us in each step. */
+GDA_DEVICE void gda_pipeline_find_work(uint32_t stages)
+{
+    uint32_t busy = 0;
+
+    GDA_NO_UNROLL
+    for (uint32_t stage = 0; stage < stages; stage++) {
+        const struct gda_work *work = &gda_smem()->works[stage];
+        bool found = work->reduction.bytes != 0;
+        GDA_EACH_ENTRY (copy, work->reduction.sources ? 0 : work->reduction.targets)
+            found |= work->operands.bytes[copy] != 0;
+        busy |= (uint32_t)gda_arch_any(gda_block(), found) << stage;
+    }
+    if (gda_block().rank == 0)
+        gda_smem()->large.busy = busy;
+    gda_sync(gda_block());
+}
+
 /* Runs the listed works, from step 1 on. `order` is for every step's counter. */
 GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
                                        struct gda_call_state *state, struct gda_pipeline pipeline,
@@ -242,6 +261,8 @@ GDA_DEVICE gda_status gda_pipeline_run(const struct gda_large_call *call,
 
     gda_pipeline_enter(state, pipeline);
     gda_sync(state->group);
+    if (pipeline.chunks > 1)
+        gda_pipeline_find_work(pipeline.stages);
     if (pipeline.chunks == 1)
         status = gda_pipeline_once(call, order, kinds);
     else if (gda_all_warps().part == gda_workers())

@@ -42,6 +42,7 @@ struct gda_header {
     union {
         uint64_t scalar;         /* of a pre-multiplied sum */
         uint64_t max_part_bytes; /* all-to-all: the most that it sends to any rank */
+        uint64_t flags;          /* a short two-shot's */
     };
 };
 
@@ -59,6 +60,7 @@ struct gda_large_smem {
     /* The inner loops need every register, so this keeps what outlasts them. */
     uint32_t block;
     struct gda_pipeline pipeline;
+    uint32_t busy; /* a bit for each stage that has work */
     uint32_t ready, done[2];
     /* Between teams: */
     struct gda_peer_pointers send;

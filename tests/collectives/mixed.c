@@ -20,8 +20,8 @@ static struct sequence {
 
 /* If not 0, the blocks that the process may keep, as if other communicators were open. */
 static uint16_t budget;
-/* Draws only what two-shot's short sum takes, apart from the size. */
-static bool short_sums;
+/* Draws only what a short two-shot takes, apart from the size. */
+static bool only_short;
 
 static uint64_t random_bytes(const struct rank *self, uint64_t seed, bool sliced)
 {
@@ -58,22 +58,16 @@ static char *place(const struct rank *self, const struct rig_memory *memory, uin
            (common % 3 == 1 ? 0 : (skew >> 16) % 16 * element);
 }
 
-static void make_short_sum(const struct rank *self, const struct rig_memory *memory, size_t index,
-                           struct workload *work)
+static void make_short(const struct rank *self, struct workload *work)
 {
     static const gda_type types[] = {GDA_FLOAT32, GDA_FLOAT16, GDA_BFLOAT16};
-    uint64_t bytes = reference_random(work->seed, 0, 12) % sequence.largest /
-                     (index % 2 ? (uint64_t)self->size : 1);
+    uint64_t random = reference_random(work->seed, 0, 12);
+    uint64_t bytes =
+        random % sequence.largest / (workload_is_sliced(work->func) ? (uint64_t)self->size : 1);
 
-    work->func = index % 2 ? GDA_FUNC_REDUCE_SCATTER : GDA_FUNC_ALL_REDUCE;
-    work->type = types[index / 2 % COUNT_OF(types)];
-    work->op = GDA_SUM;
-    work->root = 0;
+    work->type = types[(random >> 40) % COUNT_OF(types)];
+    work->op = workload_reduces(work->func) && random >> 50 & 1 ? GDA_AVG : GDA_SUM;
     work->count = bytes / 16 * 16 / reference_size(work->type);
-    /* In the last half, some or all of the ranks stage their inputs. */
-    bool ordinary = index >= BATCH / 2 && (index % 4 == 3 || self->rank % 2);
-    work->send = (ordinary ? memory->ordinary : memory->window) + 2 * index * room_of() + 2 * GUARD;
-    work->recv = work->send + room_of();
 }
 
 static struct workload draw(const struct rank *self, const struct rig_memory *memory, uint64_t seed,
@@ -86,7 +80,6 @@ static struct workload draw(const struct rank *self, const struct rig_memory *me
         .parts =
             (uint64_t *)(memory->window + 2 * BATCH * room_of()) + 2 * (size_t)self->size * index,
     };
-    size_t element = reference_size(work.type);
 
     if (workload_reduces(work.func))
         work.op =
@@ -94,11 +87,13 @@ static struct workload draw(const struct rank *self, const struct rig_memory *me
     if (workload_has_root(work.func))
         work.root = (int)(reference_random(seed, 0, 8) % (uint64_t)self->size);
     if (work.func != GDA_FUNC_BARRIER)
-        work.count = random_bytes(self, seed, workload_is_sliced(work.func)) / element;
+        work.count =
+            random_bytes(self, seed, workload_is_sliced(work.func)) / reference_size(work.type);
+    if (only_short && work.func != GDA_FUNC_BARRIER)
+        make_short(self, &work);
+    size_t element = reference_size(work.type);
     work.send = place(self, memory, seed, 2 * index, element);
     work.recv = place(self, memory, seed, 2 * index + 1, element);
-    if (short_sums)
-        make_short_sum(self, memory, index, &work);
     if (reference_random(seed, (uint64_t)self->rank, 9) % 4 == 0)
         workload_in_place(&work, self->comm, work.recv);
     return work;
@@ -245,13 +240,14 @@ static void blocks_over_the_budget_are_adopted(void)
     budget = 0;
 }
 
-static void short_sums_of_aligned_buffers(void)
+static void short_two_shots(void)
 {
-    short_sums = true;
+    only_short = true;
     for (int size = 2; size <= 8; size += size / 2)
-        run((struct rig){.size = size, .blocks = 2, .lanes = 5}, 1, on_gpu ? 600000 : 2800, true);
-    run((struct rig){.size = 8}, 1, on_gpu ? 2400000 : 280, true);
-    short_sums = false;
+        run((struct rig){.size = size, .blocks = 2, .lanes = 5}, 4,
+            on_gpu ? 220000 : 500 * (uint64_t)size, true);
+    run((struct rig){.size = 8}, 4, on_gpu ? 1100000 : 2000, true);
+    only_short = false;
 }
 
 int main(int argc, char **argv)
@@ -263,7 +259,7 @@ int main(int argc, char **argv)
         TEST(with_teams_of_any_size),
         TEST(on_any_grid),
         TEST(blocks_over_the_budget_are_adopted),
-        TEST(short_sums_of_aligned_buffers),
+        TEST(short_two_shots),
         TEST(with_teams_whose_ranks_alternate),
     };
     rig_choose(&argc, &argv);

@@ -87,7 +87,7 @@ static void specials(struct rank *self)
     free(inputs);
 }
 
-/* A GPU's quickest kernels, which a CPU runs only with a lane for each packet. */
+/* The quickest kernels. */
 static void short_sums(struct rank *self)
 {
     static const gda_type types[] = {GDA_FLOAT16, GDA_FLOAT32, GDA_BFLOAT16};

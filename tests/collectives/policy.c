@@ -37,6 +37,7 @@ static void the_algorithm_goes_by_size(void)
     CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 32 << 10).kernel, GDA_KERNEL_PACKETS);
     CU_ASSERT(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 32 << 10).two_trips);
     CU_ASSERT(!gda_plan_of(&pair, GDA_FUNC_ALL_REDUCE, 128 << 10).two_trips);
+    CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 1 << 20).kernel, GDA_KERNEL_SHORT);
     CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 4 << 20).kernel, GDA_KERNEL_TWO_SHOT);
     CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_BARRIER, 0).kernel, GDA_KERNEL_TWO_SHOT);
     CU_ASSERT_EQUAL(gda_plan_of(&limits, GDA_FUNC_ALL_REDUCE, 1 << 30).blocks, 16);
@@ -62,6 +63,10 @@ static bool fits_its_buffers(const struct gda_limits *limits, struct gda_plan pl
                plan.units <= GDA_LANE_PACKETS << plan.width_bits &&
                members << plan.width_bits <= GDA_GPU_LANES &&
                bytes <= covered * (plan.two_trips ? members : 1);
+    if (plan.kernel == GDA_KERNEL_SHORT)
+        return GDA_SHARE_OF(plan.slice, plan.blocks) <= limits->chunk &&
+               plan.slice <= (uint64_t)plan.blocks * 16 * GDA_SHORT_COPY_LOADS << plan.width_bits &&
+               bytes <= plan.slice * (plan.two_trips ? members : 1);
     return plan.chunk &&
            (plan.inputs + plan.results) * plan.chunk <= GDA_SLOT_CHUNKS(members) * limits->chunk &&
            plan.chunk % 16 == 0;

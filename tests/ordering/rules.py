@@ -62,11 +62,11 @@ SHARED = {
     "a flushed GPU is acquired": ["acquire in gda_direct_flush_gpu/gda_arch_fence_acquire"],
     "a header follows the staged input": [
         "release in gda_header_release",
-        "store in gda_header_exchange/gda_publish",
+        "store in gda_header_send/gda_publish",
     ],
     "a header is acquired": [
-        "load in gda_header_exchange/gda_packets_receive",
-        "acquire in gda_header_exchange/gda_observe",
+        "load in gda_header_receive/gda_packets_receive",
+        "acquire in gda_header_receive/gda_observe",
     ],
     "a barrier releases": ["release in gda_barrier_tell", "store in gda_barrier_tell"],
     "a barrier acquires": [
@@ -96,8 +96,13 @@ ALGORITHMS = {
     "two-shot releases its output": [
         "release in gda_two_shot_finish/gda_pipeline_run/gda_pipeline_once/gda_step_signal"
     ],
-    "a short sum releases its output": ["release in gda_two_shot_finish_short/gda_step_signal"],
-    "a short sum acquires its output": ["acquire in gda_two_shot_finish_short/gda_step_await"],
+    "a short two-shot releases its input": ["release in gda_short_exchange/gda_header_release"],
+    "a short two-shot releases its output": [
+        "release in gda_two_shot_short_run/gda_team_barrier/gda_barrier_arrive"
+    ],
+    "a short two-shot acquires its output": [
+        "acquire in gda_two_shot_short_run/gda_team_barrier/gda_barrier_wait"
+    ],
     "a pipeline releases each step": ["release in gda_pipeline_control/gda_step_signal"],
     "a pipeline acquires each step": ["acquire in gda_pipeline_control/gda_step_await"],
     "registered views are acquired": ["acquire in gda_pointers_at/gda_observe"],

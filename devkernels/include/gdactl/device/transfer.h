@@ -27,11 +27,11 @@ typedef struct gda_transfer_options {
 /* The rest is private, but for the fields that say otherwise. */
 
 #define GDA_TYPES (GDA_FLOAT8_E5M2_FNUZ + 1)
-#define GDA_SIZE_OF(type)                                                                          \
-    ((type) == GDA_INT64 || (type) == GDA_UINT64 || (type) == GDA_FLOAT64   ? 8U                   \
-     : (type) == GDA_INT32 || (type) == GDA_UINT32 || (type) == GDA_FLOAT32 ? 4U                   \
-     : (type) == GDA_FLOAT16 || (type) == GDA_BFLOAT16                      ? 2U                   \
-                                                                            : 1U)
+/* Each type has two bits for the log2 of its size, which spares a call eight comparisons. */
+#define GDA_SIZE_BITS                                                                              \
+    (1U << 2 * GDA_FLOAT16 | 1U << 2 * GDA_BFLOAT16 | 2U << 2 * GDA_INT32 | 2U << 2 * GDA_UINT32 | \
+     2U << 2 * GDA_FLOAT32 | 3U << 2 * GDA_INT64 | 3U << 2 * GDA_UINT64 | 3U << 2 * GDA_FLOAT64)
+#define GDA_SIZE_OF(type) (1U << (GDA_SIZE_BITS >> (2 * (unsigned)(type) & 31) & 3))
 
 /* Each pipe has two signals, after those of the collectives' blocks. */
 #define GDA_MAX_PIPES 16U
@@ -40,7 +40,7 @@ typedef struct gda_transfer_options {
 #define GDA_PIPE_CELLS 8U
 #define GDA_PIPE_STATE_WORDS 4U
 /* The longest send by packets, the cell that holds one, and a sender's cells. */
-#define GDA_PIPE_PACKET_BYTES 2048U
+#define GDA_PIPE_PACKET_BYTES 4096U
 #define GDA_PIPE_PACKET_CELL (GDA_PIPE_HEAD + 2 * GDA_PIPE_PACKET_BYTES)
 #define GDA_PIPE_PACKET_AREA (GDA_PIPE_CELLS * GDA_PIPE_PACKET_CELL)
 #define GDA_ZERO_COPY_PIECE (1U << 20)

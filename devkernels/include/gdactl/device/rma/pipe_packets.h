@@ -30,7 +30,7 @@ GDA_DEVICE uint64_t *gda_pipe_packet(const struct gda_pipe *pipe, uint32_t unit)
 
 GDA_DEVICE uint64_t gda_pipe_packet_header(const struct gda_pipe *pipe)
 {
-    return pipe->header.number << 16 | pipe->header.count << 4 | pipe->header.type;
+    return pipe->header.number << 20 | pipe->header.count << 4 | pipe->header.type;
 }
 
 /* The header of the packets that have come for this transfer, or 0. A receiver that expects none
@@ -40,18 +40,18 @@ GDA_DEVICE uint64_t gda_pipe_find_packets(const struct gda_pipe *pipe)
     if (!pipe->receive || !pipe->signals_out || pipe->block || pipe->cursor.moved)
         return 0;
     uint64_t word = gda_arch_load(gda_pipe_packet_cell(pipe));
-    return (word ^ pipe->header.number << 16) >> 16 ? 0 : word;
+    return (word ^ pipe->header.number << 20) >> 20 ? 0 : word;
 }
 
 GDA_DEVICE struct gda_pipe_header gda_pipe_header_of(uint64_t packet_header)
 {
-    struct gda_pipe_header header = {(packet_header & 0xffff) >> 4,
+    struct gda_pipe_header header = {(packet_header & 0xfffff) >> 4,
                                      (uint32_t)packet_header & 15,
                                      1,
                                      0,
                                      0,
                                      true,
-                                     packet_header >> 16,
+                                     packet_header >> 20,
                                      0,
                                      0};
     return header;
