@@ -151,7 +151,7 @@ static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t
             watched[3 + i] = watch_of(linking->unnamed[i]);
         poll(watched, 3 + count, (int)(SHORTEST_PAUSE / 3 / GDA_MILLISECOND));
         for (unsigned i = 0; i < count; i++)
-            if (watched[3 + i].revents)
+            if (linking->unnamed[i] && watched[3 + i].revents)
                 hear(linking, &linking->unnamed[i]);
         if (watched[0].revents)
             take_call(linking, net_accept(linking->listener),

@@ -12,9 +12,15 @@ enum exchange_pattern {
     ALL_GATHER,
     ALL_TO_ALL,
     /* Only with a tree */
-    NEIGHBOR_ALL_GATHER,
+    NEIGHBOR_ALL_GATHER, /* of a struct neighbor_record */
     ALL_REDUCE,
     CLASSIFY,
+};
+
+struct neighbor_record {
+    const void *record;
+    const int *ranks;
+    int count;
 };
 
 struct outcome_record {
@@ -48,6 +54,7 @@ static gda_status call_exchange(const struct gda_bootstrap *boot, enum exchange_
                                 const void *mine, size_t bytes, void *all)
 {
     void *context = boot->exchange.context;
+    const struct neighbor_record *own = mine;
 
     switch (pattern) {
     case ALL_GATHER: return boot->exchange.all_gather(context, mine, all, bytes, boot->timeout);
@@ -56,7 +63,7 @@ static gda_status call_exchange(const struct gda_bootstrap *boot, enum exchange_
     case CLASSIFY:
         return boot->tree->classify(context, *(const uint64_t *)mine, all, boot->timeout);
     default:
-        return boot->tree->neighbor_all_gather(context, boot->near, boot->near_count, mine, all,
+        return boot->tree->neighbor_all_gather(context, own->ranks, own->count, own->record, all,
                                                bytes, boot->timeout);
     }
 }
@@ -214,9 +221,19 @@ gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step s
                                      gda_status mine, const void *record, size_t bytes, void *all,
                                      uint64_t totals[GDA_TOTALS])
 {
-    return gather(boot, step, mine,
-                  boot->near_count < boot->size ? NEIGHBOR_ALL_GATHER : ALL_GATHER, record, bytes,
-                  all, totals);
+    if (boot->near_count == boot->size)
+        return gather(boot, step, mine, ALL_GATHER, record, bytes, all, totals);
+    return gather(boot, step, mine, NEIGHBOR_ALL_GATHER,
+                  &(struct neighbor_record){record, boot->near, boot->near_count}, bytes, all,
+                  totals);
+}
+
+gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
+                                      gda_status mine, const int *ranks, int count,
+                                      const void *record, size_t bytes, void *all)
+{
+    return gather(boot, step, mine, NEIGHBOR_ALL_GATHER,
+                  &(struct neighbor_record){record, ranks, count}, bytes, all, NULL);
 }
 
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)

@@ -65,7 +65,9 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
         return GDA_OK;
     if (state->boot->connected > state->boot->members)
         options.bytes = state->rooms_at + gda_policy_areas(&state->limits).inter_rooms;
+    state->rma->windows->for_staging = true;
     GDA_TRY(gda_window_create(state->rma->comm, &options, &window));
+    state->rma->windows->for_staging = false;
     if (!window->handle.mapped)
         return gda_fail(GDA_ERR_UNSUPPORTED, "a team could not map its collectives' staging");
     state->inter.window = state->pipes.net_window = window->handle;

@@ -25,6 +25,7 @@ struct gda_windows {
     gda_window *newest, **numbered;
     struct gda_ranges by_address; /* as kernels see them */
     uint64_t made;
+    bool for_staging; /* the one that is being made is the collectives', and is never freed */
 };
 
 /* NULL for a number that is not in use. Pairs with the release in rma/window.c. */

@@ -9,13 +9,13 @@ endif()
 
 add_executable(test-job-tree tree.c)
 target_link_libraries(test-job-tree PRIVATE test-ranks ctrl-client)
-gda_add_test(job-tree test-job-tree host threads)
+gda_add_nic_test(job-tree COMMAND test-job-tree host threads)
 
 if(NOT GDA_SANITIZE)
   add_executable(job-scale scale.c)
   target_link_libraries(job-scale PRIVATE ctrl-client)
   target_link_options(job-scale PRIVATE LINKER:--wrap=send)
-  gda_add_test(job-scale job-scale replay 520)
+  gda_add_nic_test(job-scale COMMAND env GDA_NICS=mlx5_0 $<TARGET_FILE:job-scale> replay 264)
 endif()
 
 add_executable(job-subject subject.c)

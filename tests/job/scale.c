@@ -6,7 +6,8 @@
  * Each rank is a thread with the library's own client and connections. With `create` it makes a
  * communicator. One machine cannot hold thousands of those, so with `replay` it only makes the
  * calls to the exchange that a job of 16 ranks has just made for theirs. Either way it then fetches
- * the contacts that a first all-reduce by levels needs. It fails above 64 KiB for each rank.
+ * the contacts that a first all-reduce by levels needs. GDA_NICS names RDMA NICs. It fails above 64
+ * KiB for each rank.
  */
 #include <signal.h>
 #include <stdatomic.h>
@@ -31,7 +32,8 @@
 struct logged_call {
     enum message_type type;
     size_t bytes;
-    bool alike; /* the only all-gather whose records differ is that of each rank's host */
+    bool alike;   /* the only all-gather whose records differ is that of each rank's host */
+    bool on_rail; /* its neighbours include the next host's rank, and the previous one's */
 };
 
 /* In memory that the processes share. */
@@ -97,7 +99,7 @@ static gda_status all_gather(void *group, const void *mine, void *all, size_t by
     bool alike = memcmp(all, (char *)all + bytes, (size_t)(size - 1) * bytes) == 0;
     expect(alike || (bytes == sizeof(int) && ((int *)all)[size - 1] == size - PER_HOST),
            "an all-gather of records that differ");
-    log_call(group, (struct logged_call){MSG_ALL_GATHER, bytes, alike});
+    log_call(group, (struct logged_call){MSG_ALL_GATHER, bytes, .alike = alike});
     return GDA_OK;
 }
 
@@ -116,8 +118,9 @@ static gda_status classify(void *group, uint64_t key, int *lowest, uint64_t time
 static gda_status neighbor_all_gather(void *group, const int *ranks, int count, const void *mine,
                                       void *all, size_t bytes, uint64_t time)
 {
-    expect(count == PER_HOST, "a rank's neighbours");
-    log_call(group, (struct logged_call){MSG_NEIGHBOR_ALL_GATHER, .bytes = bytes});
+    expect(count >= PER_HOST && count <= PER_HOST + 2, "a rank's neighbours");
+    log_call(group,
+             (struct logged_call){MSG_NEIGHBOR_ALL_GATHER, bytes, .on_rail = count > PER_HOST});
     return real->neighbor_all_gather(group, ranks, count, mine, all, bytes, time);
 }
 
@@ -152,8 +155,9 @@ static gda_status open_tree(void *group, uint64_t time, const struct gda_tree_ex
 
 static void replay_call(void *group, struct logged_call call, int *all)
 {
-    int rank = rank_of(group), first = rank - rank % PER_HOST, near[PER_HOST];
+    int rank = rank_of(group), first = rank - rank % PER_HOST, count = PER_HOST + 2 * call.on_rail;
     int next = (rank + PER_HOST) % size, last_host = size - PER_HOST;
+    int near[PER_HOST + 2] = {[PER_HOST] = next, (rank + last_host) % size};
     size_t words = call.bytes / sizeof *all;
     union {
         int numbers[MOST_BYTES / sizeof(int)];
@@ -178,8 +182,8 @@ static void replay_call(void *group, struct logged_call call, int *all)
     case MSG_NEIGHBOR_ALL_GATHER:
         for (int i = 0; i < PER_HOST; i++)
             near[i] = first + i;
-        must(real->neighbor_all_gather(group, near, PER_HOST, &mine, all, call.bytes, TIMEOUT));
-        for (int i = 0; i < PER_HOST; i++)
+        must(real->neighbor_all_gather(group, near, count, &mine, all, call.bytes, TIMEOUT));
+        for (int i = 0; i < count; i++)
             expect(all[(size_t)near[i] * words] == near[i] + 1, "a neighbour's record");
         break;
     case MSG_PUT:
@@ -227,6 +231,7 @@ static void *run_rank(void *number)
                                 &exchange,
                                 GDA_MEMORY_HOST,
                                 .timeout = TIMEOUT,
+                                .nics = getenv("GDA_NICS"),
                                 .reduce_order = GDA_REDUCE_ORDER_TREE};
     must(creates ? gda_comm_create(&options, &comm) : open_tree(group, TIMEOUT, &tree));
     for (int i = 0; !creates && i < shared->count; i++)

@@ -250,13 +250,17 @@ static void greet(gda_comm *comm, int from, int to)
         MUST(gda_host_wait((gda_host_channel){comm, from, 0}, gda_until(0, 1), TIMEOUT));
 }
 
+static unsigned network;
+
+/* Ranks 0 and 4 first meet after set-up, and so do the all-reduce's. */
 static void work_apart(struct rank *self)
 {
     int opposite = (self->rank + 4) % 8, sum = self->rank;
     gda_window *window = NULL;
     gda_comm *comm = NULL, *part = NULL;
 
-    MUST(create(self, (gda_comm_options){0}, &comm));
+    MUST(create(self, (gda_comm_options){.paths = GDA_PATH_MAPPED | network, .nics = "mlx5_0"},
+                &comm));
     const char *host = gda_host_name(&comm->boot, self->rank);
     CHECK(comm->boot.near_count == 2 && comm->boot.teams == 4);
     CHECK(strcmp(gda_host_name(&comm->boot, opposite), "another host") == 0);
@@ -271,14 +275,15 @@ static void work_apart(struct rank *self)
     CHECK(part->boot.tree != NULL);
     MUST(gda_all_reduce(&sum, &sum, 1, GDA_INT32, GDA_SUM, comm, NULL));
     MUST(gda_all_reduce(&sum, &sum, 1, GDA_INT32, GDA_SUM, part, NULL));
-    CHECK(sum == 4 * 28);
+    CHECK(sum == 4 * 28 && gda_comm_path(comm, opposite) == network);
     MUST(gda_comm_destroy(part));
     MUST(gda_comm_destroy(comm));
 }
 
 static void a_rank_learns_of_a_far_one_only_when_they_connect(void)
 {
-    ranks_run((struct world){8, work_apart, .unjoined = true});
+    for (network = GDA_PATH_DIRECT; network <= GDA_PATH_TCP; network *= 2)
+        ranks_run((struct world){8, work_apart, .unjoined = true});
 }
 
 static void disagree(struct rank *self)

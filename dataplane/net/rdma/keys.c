@@ -5,7 +5,7 @@
 #include <gdactl/device.h>
 
 #include "dataplane/base/system.h"
-#include "dataplane/net/rdma/rdma.h"
+#include "dataplane/net/rdma/qp.h"
 
 #define ACCESS_DATA_DIRECT 1
 
@@ -165,6 +165,42 @@ static bool serves_every_peer(const struct rdma *rdma)
     return true;
 }
 
+/* With a tree, the collectives' staging costs no rank a key of every other. No handshake is under
+ * way while it is made, so the peers that are connected get them now, and the rest in their own. */
+static gda_status gather_staging_keys(struct rdma *rdma, gda_status mine, const gda_window *window,
+                                      const struct gda_key *own, struct gda_key **all)
+{
+    int *ranks = calloc((size_t)rdma->boot->connected, sizeof *ranks), count = 0;
+
+    memcpy(rdma->info.staging, own, sizeof rdma->info.staging);
+    rdma->staging = window;
+    gda_connector_wait(rdma->net); /* whose lock shows that to later handshakes */
+    for (const struct rdma_peer *peer = rdma->peers; ranks && peer < rdma->end; peer++)
+        if (peer->connected || peer->base->path == GDA_PATH_MAPPED)
+            ranks[count++] = peer->base->rank;
+    gda_status status = gda_bootstrap_gather_among(
+        rdma->boot, GDA_STEP_WINDOW, mine != GDA_OK || ranks ? mine : gda_out_of_memory(), ranks,
+        count, own, rdma->most_nics * sizeof *own, all);
+    free(ranks);
+    return status;
+}
+
+gda_status rdma_prepare(void *state, struct gda_net_peer *base)
+{
+    struct rdma *rdma = state;
+    const struct rdma_peer *peer = &rdma->peers[base - rdma->net->peers];
+
+    if (rdma->staging && peer->info->staging->address) {
+        struct gda_registration *registration = rdma->staging->registration;
+        size_t at = RDMA_KEY_AT(peer->number, 0), bytes = sizeof peer->info->staging;
+        memcpy(registration->keys + at, peer->info->staging, bytes);
+        if (registration->table.base)
+            GDA_TRY(rdma->device->backend->copy((struct gda_key *)registration->table.base + at,
+                                                peer->info->staging, bytes));
+    }
+    return rdma_queues_prepare(rdma, base);
+}
+
 gda_status rdma_add_window(void *state, gda_window *window)
 {
     struct rdma *rdma = state;
@@ -174,7 +210,9 @@ gda_status rdma_add_window(void *state, gda_window *window)
 
     if (status == GDA_OK)
         memcpy(own, window->registration->region.remote, sizeof own);
-    GDA_TRY(gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
+    GDA_TRY(rdma->boot->tree && rdma->net->windows->for_staging
+                ? gather_staging_keys(rdma, status, window, own, &all)
+                : gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
     for (int i = 0; i < rdma->boot->connected; i++)
         memcpy(window->registration->keys + RDMA_KEY_AT(i, 0),
                all + (size_t)rdma->boot->peers[i] * rdma->most_nics, bytes);

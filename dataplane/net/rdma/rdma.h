@@ -54,6 +54,7 @@ struct rdma_info {
     bool unordered; /* its GPU may show a NIC's writes out of order until that NIC has read it */
     struct rdma_port ports[GDA_MAX_NICS];
     struct gda_key signals[GDA_MAX_NICS];
+    struct gda_key staging[GDA_MAX_NICS]; /* of that window, with a tree and once it exists */
 };
 
 struct rdma_peer {
@@ -107,6 +108,7 @@ struct rdma {
     void *signals_device_ptr;
     struct rdma_region signal_region;
     struct gda_block scratch;
+    const gda_window *staging;            /* if its keys come with the handshakes */
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
     struct rdma_peer *self, *end; /* among `peers`, and after the last */
@@ -157,5 +159,6 @@ gda_status rdma_register_block(const struct rdma_nic *nic, const struct gda_bloc
                                int access, struct ibv_mr **key);
 /* Where this rank's signals on a channel arrive at the peer, by the NICs of channel `route`. */
 struct gda_key rdma_signals_at(const struct rdma_peer *peer, unsigned channel, unsigned route);
+gda_status rdma_prepare(void *state, struct gda_net_peer *base);
 gda_status rdma_add_window(void *state, gda_window *window);
 void rdma_remove_window(void *state, gda_window *window);
