@@ -23,7 +23,11 @@ gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info)
     GDA_TRY(gda_random(&info->secret, sizeof info->secret));
     GDA_TRY(gda_unix_fresh_address(info->ipc_address));
     ipc->socket = gda_unix_listen(info->ipc_address, SOCK_SEQPACKET);
-    return ipc->socket < 0 ? gda_fail_errno("cannot open a Unix socket") : GDA_OK;
+    if (ipc->socket < 0)
+        return gda_fail_errno("cannot open a Unix socket");
+    /* Descriptors are numbered from the lowest free one, so this counts earlier communicators'. */
+    gda_reserve_descriptors((size_t)ipc->socket);
+    return GDA_OK;
 }
 
 static const struct gda_peer_info *info_of(const struct gda_ipc *ipc, int local)

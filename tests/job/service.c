@@ -1,6 +1,8 @@
 /* The control service, with ranks and with unauthenticated connections. The ranks are threads that
  * share an id. */
 #include <poll.h>
+#include <stdio.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -285,6 +287,73 @@ static void a_shrink_leaves_out_a_rank_that_left(void)
     ranks_run((struct world){3, quitter, .fails = false});
 }
 
+/* Passes a signal along each edge of a ring, which has lost its last edge where it is `cut`. */
+static void check_ring(gda_comm *comm, bool cut)
+{
+    int rank = gda_comm_rank(comm), size = gda_comm_size(comm);
+    gda_host_channel next = {comm, (rank + 1) % size, 0},
+                     last = {comm, (rank + size - 1) % size, 0};
+
+    CHECK(gda_comm_path(comm, (rank + 2) % size) == GDA_PATH_NONE);
+    if (cut && rank == size - 1)
+        CHECK(gda_comm_path(comm, next.peer) == GDA_PATH_NONE);
+    else
+        MUST(gda_host_signal(next, gda_by(0, 1), NULL));
+    if (!cut || rank)
+        MUST(gda_host_wait(last, gda_until(0, 1), TIMEOUT));
+    MUST(gda_comm_share(comm, NULL, 0, NULL));
+}
+
+static void in_a_ring(struct rank *self)
+{
+    int peers[] = {(self->rank + 1) % 5, self->rank, (self->rank + 4) % 5};
+    gda_comm *old;
+
+    self->job.peers = peers;
+    self->job.peer_count = 3;
+    MUST(gda_job_join(&self->job, &old));
+    memset(peers, -1, sizeof peers);
+    check_ring(old, false);
+    ranks_barrier();
+    if (self->rank == 0) {
+        gda_comm_abort(old, "on purpose");
+    } else {
+        MUST(gda_job_shrink(old, &self->comm));
+        check_ring(self->comm, true);
+    }
+    CHECK(gda_job_leave(old) == GDA_ERR_ABORTED);
+}
+
+static void a_job_keeps_its_graph_of_peers_when_it_shrinks(void)
+{
+    ranks_run((struct world){5, in_a_ring, .paths = GDA_PATH_TCP, .unjoined = true});
+}
+
+static void many_jobs(struct rank *self)
+{
+    gda_comm *comms[12];
+    char address[GDA_UNIX_ADDRESS + 8];
+    gda_job_options options = self->job;
+
+    options.address = address;
+    for (int i = 0; i < 12; i++) {
+        snprintf(address, sizeof address, "%s-%d", self->job.address, i);
+        MUST(gda_job_join(&options, &comms[i]));
+    }
+    for (int i = 0; i < 12; i++)
+        MUST(gda_job_leave(comms[i]));
+}
+
+/* They need no network, and so never ask for room for its sockets. */
+static void jobs_on_one_host_outgrow_the_soft_limit_on_files(void)
+{
+    struct rlimit limit;
+
+    CU_ASSERT_EQUAL(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    CU_ASSERT_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){100, limit.rlim_max}), 0);
+    ranks_run((struct world){2, many_jobs, .unjoined = true});
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -298,6 +367,8 @@ int main(int argc, char **argv)
         TEST(one_ranks_bad_setting_fails_all),
         TEST(a_shrink_leaves_out_a_rank_that_left),
         TEST(a_shrink_tells_the_others_its_reason),
+        TEST(a_job_keeps_its_graph_of_peers_when_it_shrinks),
+        TEST(jobs_on_one_host_outgrow_the_soft_limit_on_files),
     };
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

@@ -421,7 +421,6 @@ static gda_status start_listening(struct gda_connector *connector)
     }
     if (!any)
         return GDA_OK;
-    /* Descriptors are numbered from the lowest free one, so this counts earlier communicators'. */
     gda_reserve_descriptors((size_t)MAX(net->control->ipc->socket, 0) +
                             gda_endpoint_count(net->boot));
     GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
