@@ -110,10 +110,11 @@ unsigned gda_passes(const struct gda_limits *limits)
     return howmany(limits->shape.largest, limits->shape.fewest) << limits->levels.pass_bits;
 }
 
-/* A chunk keeps its slot for a step at each end of every hop, and its credit has one more. */
+/* A chunk keeps its slot for a step at each end of every hop, and its credit has one more. With
+ * several levels it takes the next chunk's credit to free it. */
 static unsigned fifo_slots(const struct gda_levels *levels)
 {
-    return 2 * ((unsigned)levels->top + 1) + 2;
+    return 2 * ((unsigned)levels->top + 1) + 2 + (levels->top > 0);
 }
 
 /* Sets the parts and their inboxes for a rail buffer of `length`, or with slices for pieces of that

@@ -249,7 +249,7 @@ GDA_OUTLINED void gda_hierarchical_gather(const struct gda_inter_call *call,
 /* The first barrier also ends the team's reading of the chunk's inputs. */
 GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
                                        struct gda_call_state *state, struct gda_rail_chunk chunk,
-                                       struct gda_places places)
+                                       struct gda_places places, uint64_t turn)
 {
     gda_status status = gda_inter_team_barrier(state, GDA_RELEASE);
 
@@ -260,6 +260,8 @@ GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
     if (!call->schedule.has_credits)
         return GDA_OK;
     status = gda_inter_team_barrier(state, GDA_READS_DONE);
+    if (status == GDA_OK && turn)
+        status = gda_neighbours_step(call, state, GDA_AWAIT_CREDITS);
     return status == GDA_OK ? gda_neighbours_step(call, state, GDA_SEND_CREDITS) : status;
 }
 
@@ -277,12 +279,10 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
 
     if (stage)
         status = gda_hop_exchange(call, stage - 1, chunk, places, GDA_INCOMING);
-    else if (schedule->has_credits && turn >= schedule->slots)
-        status = gda_neighbours_step(call, state, GDA_AWAIT_CREDITS);
     if (status != GDA_OK)
         return status;
     if (stage == gda_hops(schedule))
-        return gda_team_deliver(call, state, chunk, places);
+        return gda_team_deliver(call, state, chunk, places, turn);
     if (!stage)
         status = gda_reduces(schedule) ? gda_team_reduce(call, state, chunk, places)
                                        : gda_team_spread(call, state, chunk, places);

@@ -1,9 +1,11 @@
 /*
  * Messages between the blocks of different teams, and the FIFO of slots that they fill.
  *
- * A lane serves each neighbour. A block takes its slots in turn, from one call to the next, and
- * sends its neighbours a credit for each that it has finished with. That tells a neighbour both
- * that it may write the slot again, and that what it sent from its own slot has arrived.
+ * A lane serves each neighbour. A block takes its slots in turn, from one call to the next. When it
+ * has finished with one, it waits for its neighbours' credits for the one before, and sends its
+ * own. So a credit says that a chunk has arrived, and that all which the block sent of the chunk
+ * before has arrived too. Only then may that one's slot be written: a writer on one level cannot
+ * tell otherwise that the NIC has read what is going to another.
  *
  * A call of one small chunk needs no credits. No rank ends a call before all have begun it, so none
  * gets two calls ahead, and such calls alternate between two slots of their own.
@@ -404,7 +406,7 @@ enum gda_neighbour_step {
 };
 
 /* The program may write its output once all that was sent from it has arrived, which the credits
- * for the last chunks say. Later calls take those credits again. */
+ * for the last chunk say. The next call takes those credits again. */
 GDA_DEVICE gda_status gda_output_release(const struct gda_inter_call *call, int peer, uint64_t at)
 {
     const struct gda_common *common = &call->large.common;
@@ -414,8 +416,7 @@ GDA_DEVICE gda_status gda_output_release(const struct gda_inter_call *call, int 
     gda_status status = gda_word_wait(call, peer, at, &address);
 
     gda_word_clear(call, at);
-    GDA_NO_UNROLL
-    for (uint32_t slot = 0; status == GDA_OK && call->output && slot < call->schedule.slots; slot++)
+    if (status == GDA_OK && call->output)
         status = gda_fifo_wait(common, peer, 0, GDA_CREDIT);
     gda_arch_store(consumed, before);
     return status;

@@ -225,8 +225,6 @@ static void take_step(struct block *block, int stage, uint32_t index)
 
     if (stage)
         take_hop(block, RECEIVE, stage - 1, chunk);
-    else if (schedule->has_credits && index >= schedule->slots)
-        exchange(block, RECEIVE, last, (struct gda_rail_chunk){.index = index - schedule->slots});
     if (!stage) {
         work_in_team(schedule, gda_reduces(schedule) ? chunk.bytes : 0);
     } else if (stage == last) {
@@ -236,10 +234,13 @@ static void take_step(struct block *block, int stage, uint32_t index)
             (double)gda_held_at(schedule, stage, chunk).bytes * schedule->levels[stage - 1].size;
         sg_actor_sleep_for(bytes / (double)gda_costs_of(limits.shape)->block_rate / 1e9);
     }
-    if (stage < last)
+    if (stage < last) {
         take_hop(block, SEND, stage, chunk);
-    else if (schedule->has_credits)
-        exchange(block, SEND, stage, chunk);
+    } else if (schedule->has_credits) {
+        if (index)
+            exchange(block, RECEIVE, last, (struct gda_rail_chunk){.index = index - 1});
+        exchange(block, SEND, last, chunk);
+    }
 }
 
 static void run_block(int argc, char **argv)

@@ -337,7 +337,7 @@ static void an_all_to_all_connects_only_the_ranks_of_a_rail(void)
 /* Rank 1's output is in no window. Each call's buffers are overwritten as soon as it ends. */
 static void copy_between_windows(struct rank *self)
 {
-    const uint64_t bytes = 120011;
+    const uint64_t bytes = on_gpu ? 120011 : 30011;
     struct rig_memory memory = rig_memory(self, 2 * BYTES);
     const struct gda_collectives *state = &self->comm->collectives;
     const struct gda_schedule *schedule = &state->inter.schedule;
@@ -363,6 +363,8 @@ static void copy_between_windows(struct rank *self)
     rig_free(self, &memory);
 }
 
+/* With three levels, a slot can be written from one while the NIC still has to read it for another.
+ */
 static void long_copies_go_straight_between_windows(void)
 {
     rig_run((struct rig){3, copy_between_windows, .channels = 2, .blocks = 2});
