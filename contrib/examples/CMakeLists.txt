@@ -10,7 +10,6 @@ if(GDA_HAS_CUDA)
   # A source has one language in a folder, so CUDA gets this one under another name.
   file(CONFIGURE OUTPUT ping_pong.cu CONTENT "#include \"contrib/examples/ping_pong.c\"\n")
   add_example(ping-pong-cuda ${CMAKE_CURRENT_BINARY_DIR}/ping_pong.cu gdactl-ctrl CUDA::cudart_static)
-  add_example(experts experts.cu gdactl-ctrl CUDA::cudart_static)
 endif()
 
 if(TARGET MPI::MPI_C)

@@ -41,16 +41,12 @@ mpi)
     has "$out" '^reduce_scatter +8 '
     ;;
 gpu)
-    [ -x "$bin/example-experts" ] || skip "built without CUDA"
+    [ -x "$bin/example-ping-pong-cuda" ] || skip "built without CUDA"
     "$bin/gdactl" bench put --memory gpu --ranks 2 -e 8 -n 1 >"$out" 2>"$err" ||
         skip "$(head -n 1 "$err")"
     ! grep -q 'share one GPU as threads' "$out" || skip "processes share a GPU only under MPS"
     expect 0 "$bin/nccl-sweep" 3 1,32,4096
     has "$out" '^sends_to_all +32 '
     one_sided gpu ping-pong-cuda
-    for path in mapped tcp; do
-        job 4 "path: $path" experts "32, 1000"
-        [ "$(grep -c 'made 1000 steps with 0 wrong' "$out")" = 4 ] || fail "experts went wrong"
-    done
     ;;
 esac

@@ -25,7 +25,7 @@ class Torch(ProgramCase):
 
     def ranks(self, name, size=0):
         env = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        program = Path(__file__).with_name(name)
+        program = Path(__file__).parent / name
         if ON_GPU:
             (site,) = Path(GDACTL).parents[1].glob("lib/*/site-packages")
             (self.scratch / "site").mkdir()
@@ -41,12 +41,21 @@ class Torch(ProgramCase):
             command = GDACTL, "nccl", "--", Path(GDACTL).with_name("python"), program
         done = self.run_program(*command, "cuda" if ON_GPU else "cpu", env=env, timeout=280)
         self.assertEqual(len(re.findall(r"Ran [1-9]", done.stderr)), size, done.stderr)
+        return done
 
     def test_calls(self):
         self.ranks("torch_ranks.py", 2)
 
     def test_training(self):
         self.ranks("torch_training.py", 4 if ON_GPU else 2)
+
+    def test_experts(self):
+        self.ranks("experts_ranks.py", 3)
+
+    @unittest.skipUnless(ON_GPU, "only the GPU's Python has transformers")
+    def test_expert_parallel_example(self):
+        done = self.ranks(ROOT / "contrib/examples/expert_parallel.py")
+        self.assertEqual(done.stdout.count("mask [0, 0, 0, 1]"), 3, done.stdout)
 
     def test_faults(self):
         self.ranks("torch_faults.py")
