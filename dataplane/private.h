@@ -121,7 +121,7 @@ struct gda_tree_exchange {
     gda_status (*all_reduce)(void *context, uint64_t *words, size_t count, uint64_t timeout);
     /* Gives, for each rank, the lowest rank that has the same key. */
     gda_status (*classify)(void *context, uint64_t key, int *lowest, uint64_t timeout);
-    /* As all_gather, but fills in only the records of `ranks`, each of which lists this one too. */
+    /* As all_gather, but sends to `ranks`, and fills in the records of those that list this one. */
     gda_status (*neighbor_all_gather)(void *context, const int *ranks, int count, const void *mine,
                                       void *all, size_t bytes, uint64_t timeout);
     /* Publishes a record. Ranks that do so in the same order get the same key. */

@@ -139,14 +139,12 @@ void bootstrap_fail_all(struct bootstrap_group *group, gda_status status)
 void bootstrap_send_request(struct bootstrap_group *group, uint32_t type, struct gather request,
                             const void *records)
 {
-    size_t count = request.kind == GATHER_PAIRWISE ? (size_t)request.members : 1;
-
     if (group->comm && gda_private_is_leaving(group->comm)) {
-        request.flags = GATHER_LEAVING;
+        request.flags |= GATHER_LEAVING;
         client_send_heartbeat(group->client); /* with its last count of collectives */
     }
     struct frame *frame =
-        frame_create(type, &request, sizeof request, records, records ? count * group->bytes : 0);
+        frame_create(type, &request, sizeof request, records, records ? group->bytes : 0);
     if (!frame) {
         bootstrap_fail_all(group, gda_fail(GDA_ERR_NO_MEMORY, "out of memory for a set-up record"));
         return;
@@ -175,14 +173,13 @@ void bootstrap_check_patience(struct bootstrap_group *group, struct patience *pa
 
 /* A reply counts even if a failure follows it, so that all members agree on how far they got. */
 gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const void *records,
-                         enum gather_kind kind, uint64_t timeout)
+                         uint64_t timeout)
 {
     struct client *client = group->client;
     struct patience patience = bootstrap_patience(group, timeout);
     struct gather request = group->header;
 
     request.timeout = timeout;
-    request.kind = (uint8_t)kind;
     group->waits = true;
     if (!group->failure && !group->first_gone)
         bootstrap_send_request(group, type, request, records);
@@ -200,33 +197,23 @@ gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const voi
     return status;
 }
 
-static gda_status gather(struct bootstrap_group *group, const void *mine, void *all, size_t bytes,
-                         enum gather_kind kind, uint64_t timeout)
+static gda_status all_gather(void *context, const void *mine, void *all, size_t bytes,
+                         uint64_t timeout)
 {
+    struct bootstrap_group *group = context;
+
     if (bytes > MESSAGE_MAX_BYTES / 2 / (size_t)group->header.members)
         return gda_fail(GDA_ERR_INVALID,
                         "%d records of %zu bytes are too much for the job's service",
                         group->header.members, bytes);
-    if (group->tree && kind == GATHER_ALL)
+    if (group->tree)
         return tree_all_gather(group, mine, all, bytes, timeout);
     pthread_mutex_lock(&group->client->lock);
     group->all = all;
     group->bytes = bytes;
-    gda_status status = bootstrap_ask(group, MSG_GATHER, mine, kind, timeout);
+    gda_status status = bootstrap_ask(group, MSG_GATHER, mine, timeout);
     pthread_mutex_unlock(&group->client->lock);
     return status;
-}
-
-static gda_status all_gather(void *group, const void *mine, void *all, size_t bytes,
-                             uint64_t timeout)
-{
-    return gather(group, mine, all, bytes, GATHER_ALL, timeout);
-}
-
-static gda_status all_to_all(void *group, const void *mine, void *theirs, size_t bytes,
-                             uint64_t timeout)
-{
-    return gather(group, mine, theirs, bytes, GATHER_PAIRWISE, timeout);
 }
 
 /* Keeps the caller's last error, which a destroy is about to return. */
@@ -297,7 +284,6 @@ gda_exchange bootstrap_exchange(struct bootstrap_group *group)
         .release = bootstrap_release,
         .watch = watch,
         .split = bootstrap_split,
-        .all_to_all = all_to_all,
         .include = bootstrap_include,
         .open_tree = tree_offer,
     };

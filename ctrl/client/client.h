@@ -162,7 +162,7 @@ gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, b
 
 /* With the lock held. The first sends a request, and waits for its reply. */
 gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const void *records,
-                         enum gather_kind kind, uint64_t timeout);
+                         uint64_t timeout);
 /* Only sends it. */
 void bootstrap_send_request(struct bootstrap_group *group, uint32_t type, struct gather request,
                             const void *records);

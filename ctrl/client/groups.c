@@ -268,7 +268,7 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
     bootstrap_report_failure(old);
     group->bytes = strlen(client->local_failure);
     gda_status status =
-        bootstrap_ask(group, MSG_SHRINK, client->local_failure, GATHER_ALL, timeout);
+        bootstrap_ask(group, MSG_SHRINK, client->local_failure, timeout);
     *client->local_failure = '\0';
     client->shrinker = NULL;
     pthread_mutex_unlock(&client->lock);

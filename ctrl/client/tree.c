@@ -24,7 +24,7 @@ static void announce(struct tree_round *round)
     struct gather request = round->group->header;
 
     request.timeout = round->patience.left > GRACE ? round->patience.left - GRACE : 0;
-    request.kind = GATHER_IN_TREE;
+    request.flags = GATHER_IN_TREE;
     request.sequence = round->group->tree->rounds;
     bootstrap_send_request(round->group, MSG_GATHER, request, NULL);
     round->announced = true;

@@ -97,24 +97,18 @@ struct welcome {
     char number[16]; /* of the job */
 };
 
-enum gather_kind {
-    GATHER_ALL,      /* all-gather */
-    GATHER_PAIRWISE, /* all-to-all: a record for each member, who gets only its own */
-    GATHER_IN_TREE,  /* only says that the member has been waiting in its group's tree */
-};
-
 struct gather {
     uint64_t group, timeout;
     uint32_t generation;
     int32_t member, members;
-    uint8_t kind; /* enum gather_kind */
-    uint8_t flags;
+    uint16_t flags;
     uint16_t sequence; /* counts an independent group's gathers */
 };
 
 enum {
     GATHER_ANSWERED = 1, /* by an earlier service, so only the others may still need the record */
     GATHER_LEAVING = 2,  /* the rank is destroying the communicator */
+    GATHER_IN_TREE = 4,  /* it only says that the rank has been waiting in its group's tree */
 };
 
 struct record_request {

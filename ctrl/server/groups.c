@@ -36,9 +36,9 @@ static struct session *session_of(const struct group_member *member)
 
 /* Another member may leave while the answer is still on its way down the tree. An independent rank
  * hears of that as a departure, and knows itself whether it must fail. */
-static bool is_told_of_leaver(const struct service *service, enum gather_kind kind)
+static bool is_told_of_leaver(const struct service *service, bool in_tree)
 {
-    return kind != GATHER_IN_TREE || !service->standbys;
+    return !in_tree || !service->standbys;
 }
 
 static void fail(struct service *service, struct service_group *group, gda_status status,
@@ -51,7 +51,7 @@ static void fail(struct service *service, struct service_group *group, gda_statu
     group->all_notified = to == TO_ALL;
     for (int i = 0; (to == TO_ALL || group->rounds) && i < group->size; i++)
         if (to == TO_ALL || (group->members[i].waits_in &&
-                             is_told_of_leaver(service, group->members[i].waits_in->kind)))
+                             is_told_of_leaver(service, group->members[i].waits_in->in_tree)))
             session_send_failure(service, session_of(&group->members[i]), group->number, status,
                                  cause);
     rounds_clear(group);
@@ -106,7 +106,7 @@ static void arrive(struct service *service, struct service_group *group,
     if (status != GDA_OK)
         fail(service, group, status, gda_last_error(), TO_ALL);
     else if (group->failure && (group->all_notified || (!(gather->flags & GATHER_ANSWERED) &&
-                                                        is_told_of_leaver(service, gather->kind))))
+                                                        is_told_of_leaver(service, gather->flags & GATHER_IN_TREE))))
         session_send_failure(service, session_of(&group->members[gather->member]), group->number,
                              group->failure, group->cause);
 }

@@ -3,15 +3,15 @@
 
 #include "ctrl/server/state.h"
 
-/* One all-gather or all-to-all. After a failover a group may have several under way. */
+/* One all-gather. After a failover a group may have several under way. */
 struct round {
     struct round *next;
     uint16_t sequence;
-    enum gather_kind kind;
+    bool in_tree;
     size_t bytes; /* that each member brings */
     int arrived, waiting, first_member;
     uint64_t opened, deadline; /* by the service's clock */
-    struct frame *replies[];   /* by member; in an all-gather they all share the first */
+    struct frame *reply;
 };
 
 struct group_member {
@@ -39,7 +39,7 @@ struct service_group {
         for (struct service_group *group = (service)->groups[bucket]; group; group = group->next)
 
 /* rounds.c */
-/* Takes a member's records, and answers the round if they were the last. */
+/* Takes a member's record, and answers the round if it was the last. */
 gda_status round_arrive(struct service *service, struct service_group *group,
                         const struct message *message);
 void round_withdraw(struct service_group *group, struct group_member *member);

@@ -1,21 +1,15 @@
-/* The service's all-gathers and all-to-alls. A result is held once for all its ranks. */
+/* The service's all-gathers. A result is held once for all its ranks. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "ctrl/server/groups.h"
 
-static size_t replies_of(const struct service_group *group, const struct round *round)
-{
-    return round->kind == GATHER_PAIRWISE ? (size_t)group->size : 1;
-}
-
-static void discard(struct service_group *group, struct round **slot)
+static void discard(struct round **slot)
 {
     struct round *round = *slot;
 
     *slot = round->next;
-    for (size_t i = 0; i < replies_of(group, round); i++)
-        frame_release(round->replies[i]);
+    frame_release(round->reply);
     free(round);
 }
 
@@ -31,7 +25,7 @@ void rounds_clear(struct service_group *group)
     for (int member = 0; member < group->size; member++)
         stop_waiting(&group->members[member]);
     while (group->rounds)
-        discard(group, &group->rounds);
+        discard(&group->rounds);
 }
 
 void round_withdraw(struct service_group *group, struct group_member *member)
@@ -43,7 +37,7 @@ void round_withdraw(struct service_group *group, struct group_member *member)
         return;
     while (*slot != round)
         slot = &(*slot)->next;
-    discard(group, slot);
+    discard(slot);
 }
 
 /* The service's own process comes last, as it may end as soon as its call has returned. */
@@ -55,7 +49,7 @@ static void answer(struct service *service, struct service_group *group, const s
             if (member->waits_in != round || (member->entry->summary.pid == service->job.pid) > own)
                 continue;
             session_send_frame(service, member->entry->session,
-                               round->replies[round->kind == GATHER_PAIRWISE ? i : 0]);
+                               round->reply);
             stop_waiting(member);
         }
     }
@@ -64,11 +58,11 @@ static void answer(struct service *service, struct service_group *group, const s
 /* Most gathers agree on a status, so their records are equal, and only one is sent back. */
 static void finish(struct service *service, struct service_group *group, struct round *round)
 {
-    struct frame *reply = round->replies[0];
+    struct frame *reply = round->reply;
     struct gathered *head = (struct gathered *)reply->body;
     const char *records = reply->body + sizeof *head;
 
-    head->alike = round->kind == GATHER_ALL &&
+    head->alike = 
                   memcmp(records, records + round->bytes, (group->size - 1) * round->bytes) == 0;
     if (head->alike)
         reply->header.size = (uint32_t)(sizeof *head + round->bytes);
@@ -78,7 +72,7 @@ static void finish(struct service *service, struct service_group *group, struct 
     /* Every member has come this far, so none needs an earlier round. */
     for (struct round **slot = &group->rounds; *slot;) {
         if (!(*slot)->waiting)
-            discard(group, slot);
+            discard(slot);
         else
             slot = &(*slot)->next;
     }
@@ -87,20 +81,20 @@ static void finish(struct service *service, struct service_group *group, struct 
 static struct round *open_round(const struct service *service, struct service_group *group,
                                 const struct gather *gather, size_t bytes)
 {
-    bool pairwise = gather->kind == GATHER_PAIRWISE, in_tree = gather->kind == GATHER_IN_TREE;
+    bool in_tree = gather->flags & GATHER_IN_TREE;
     struct round *round = group->rounds;
 
     while (round &&
-           (round->sequence != gather->sequence || (round->kind == GATHER_IN_TREE) != in_tree))
+           (round->sequence != gather->sequence || round->in_tree != in_tree))
         round = round->next;
     if (round)
         return round;
-    round = calloc(1, sizeof *round + (pairwise ? group->size : 1) * sizeof(struct frame *));
+    round = malloc(sizeof *round);
     if (!round)
         return NULL;
     *round = (struct round){.next = group->rounds,
                             .sequence = gather->sequence,
-                            .kind = gather->kind,
+                            .in_tree = in_tree,
                             .bytes = bytes,
                             .first_member = gather->member,
                             .opened = service->clock,
@@ -108,22 +102,17 @@ static struct round *open_round(const struct service *service, struct service_gr
     return group->rounds = round;
 }
 
-static gda_status take_records(const struct service_group *group, struct round *round,
+static gda_status take_record(const struct service_group *group, struct round *round,
                                const struct gather *gather)
 {
     struct gathered head = {.group = gather->group, .generation = gather->generation};
-    size_t replies = replies_of(group, round), each = round->bytes / replies;
 
-    for (size_t to = 0; to < replies; to++) {
-        struct frame **reply = &round->replies[to];
-        if (!*reply)
-            *reply = frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * each);
-        if (!*reply)
-            return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
-                            group->size, round->bytes);
-        memcpy((*reply)->body + sizeof head + gather->member * each,
-               (const char *)(gather + 1) + to * each, each);
-    }
+    if (!round->reply)
+        round->reply = frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * round->bytes);
+    if (!round->reply)
+        return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
+                        group->size, round->bytes);
+    memcpy(round->reply->body + sizeof head + gather->member * round->bytes, gather + 1, round->bytes);
     return GDA_OK;
 }
 
@@ -145,12 +134,12 @@ gda_status round_arrive(struct service *service, struct service_group *group,
         member->leaving = gather->flags & GATHER_LEAVING;
         member->entry->summary.gathering = true;
     }
-    if (bytes != round->bytes || gather->kind != round->kind)
+    if (bytes != round->bytes)
         return gda_fail(GDA_ERR_MISMATCH, "ranks %d and %d are in different calls",
                         round->first_member, gather->member);
-    if (round->kind == GATHER_IN_TREE)
+    if (round->in_tree)
         return GDA_OK;
-    GDA_TRY(take_records(group, round, gather));
+    GDA_TRY(take_record(group, round, gather));
     if (++round->arrived == group->size)
         finish(service, group, round);
     return GDA_OK;

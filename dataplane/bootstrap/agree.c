@@ -10,7 +10,6 @@
 
 enum exchange_pattern {
     ALL_GATHER,
-    ALL_TO_ALL,
     /* Only with a tree */
     NEIGHBOR_ALL_GATHER, /* of a struct neighbor_record */
     ALL_REDUCE,
@@ -58,7 +57,6 @@ static gda_status call_exchange(const struct gda_bootstrap *boot, enum exchange_
 
     switch (pattern) {
     case ALL_GATHER: return boot->exchange.all_gather(context, mine, all, bytes, boot->timeout);
-    case ALL_TO_ALL: return boot->exchange.all_to_all(context, mine, all, bytes, boot->timeout);
     case ALL_REDUCE: return boot->tree->all_reduce(context, all, bytes / 8, boot->timeout);
     case CLASSIFY:
         return boot->tree->classify(context, *(const uint64_t *)mine, all, boot->timeout);
@@ -82,8 +80,7 @@ static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
     } else if (boot->size == 1) {
         memcpy(all, mine, bytes);
     } else {
-        gda_fail(GDA_OK, "the exchange's %s failed",
-                 pattern == ALL_TO_ALL ? "all_to_all" : "all_gather");
+        gda_fail(GDA_OK, "the exchange's all_gather failed");
         status = call_exchange(boot, pattern, mine, bytes, all);
     }
     if (status == GDA_OK)
@@ -250,20 +247,4 @@ gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
         if (near[rank] == own)
             near[boot->near_count++] = rank;
     return mine;
-}
-
-gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                                    const void *records, size_t bytes, void *theirs)
-{
-    size_t size = (size_t)boot->size;
-    bool pairwise = boot->exchange.all_to_all != NULL;
-    char *all = NULL;
-
-    GDA_TRY(agree(boot, step, mine, bytes, &pairwise, NULL));
-    GDA_TRY(gather(boot, step, GDA_OK, pairwise ? ALL_TO_ALL : ALL_GATHER, records,
-                   pairwise ? bytes : size * bytes, &all, NULL));
-    for (size_t rank = 0; !pairwise && rank < size; rank++)
-        memmove(all + rank * bytes, all + (rank * size + (size_t)boot->rank) * bytes, bytes);
-    *(void **)theirs = all;
-    return GDA_OK;
 }

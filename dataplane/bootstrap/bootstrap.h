@@ -115,15 +115,12 @@ gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, 
 gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
                                      gda_status mine, const void *record, size_t bytes, void *all,
                                      uint64_t totals[GDA_TOTALS]);
-/* Only with a tree. Fills in those of `ranks`, each of which must list this one. */
+/* Only with a tree. Sends to `ranks`, and fills in the records of those that list this one. */
 gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
                                       gda_status mine, const int *ranks, int count,
                                       const void *record, size_t bytes, void *all);
 /* Sets boot->near. Without a tree it only returns `mine`, for the next step to report. */
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine);
-/* All-to-all: takes a record for each rank, which that rank alone gets. */
-gda_status gda_bootstrap_all_to_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                                    const void *records, size_t bytes, void *theirs);
 
 /* peer_info.c */
 /* Fills in all but the set of peers and the IPC socket. */

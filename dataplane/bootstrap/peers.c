@@ -47,13 +47,21 @@ gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *gi
 /* The digests show only that some edge lacks an end. This finds it, and always fails. */
 static gda_status find_asymmetry(struct gda_bootstrap *boot)
 {
+    size_t size = (size_t)boot->size;
+    size_t stride = boot->tree ? 1 : size, own = boot->tree ? 0 : (size_t)boot->rank;
     bool *lists_us = NULL;
     gda_status status = GDA_OK;
+    int count = 0;
 
-    GDA_TRY(gda_bootstrap_all_to_all(boot, GDA_STEP_CREATE, GDA_OK, boot->listed, sizeof *lists_us,
-                                     &lists_us));
+    for (int rank = 0; rank < boot->size; rank++)
+        if (boot->listed[rank])
+            boot->peers[count++] = rank;
+    GDA_TRY(boot->tree ? gda_bootstrap_gather_among(boot, GDA_STEP_CREATE, GDA_OK, boot->peers, count,
+                                                    &(bool){true}, 1, &lists_us)
+                       : gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, boot->listed, size,
+                                              &lists_us));
     for (int rank = 0; status == GDA_OK && rank < boot->size; rank++)
-        if (boot->listed[rank] && !lists_us[rank])
+        if (boot->listed[rank] && !lists_us[(size_t)rank * stride + own])
             status = gda_fail(GDA_ERR_MISMATCH,
                               "its peer, rank %d, gives another set of peers, without rank %d",
                               rank, boot->rank);

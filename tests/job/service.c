@@ -190,31 +190,28 @@ static void a_job_can_be_joined_twice_and_again(void)
     ranks_run((struct world){3, again, .unjoined = true});
 }
 
-static void pairwise(struct rank *self)
+static void large(struct rank *self)
 {
     const gda_exchange *exchange = &self->comm->boot.exchange;
-    size_t words = 100000,
-           total = words * (size_t)self->size; /* more than a socket takes at once */
-    uint32_t *mine = calloc(2 * total, sizeof *mine), *theirs = mine + total;
-    size_t wrong = 0;
+    size_t words = 100000, wrong = 0; /* more than a socket takes at once */
+    uint32_t *mine = calloc((size_t)(1 + self->size) * words, sizeof *mine), *all = mine + words;
 
     if (!mine)
         abort();
-    for (size_t i = 0; i < total; i++)
+    for (size_t i = 0; i < words; i++)
         mine[i] = (uint32_t)self->rank << 24 | (uint32_t)i;
-    MUST(exchange->all_to_all(exchange->context, mine, theirs, words * sizeof *mine, TIMEOUT));
-    for (size_t i = 0; i < total; i++)
-        wrong += theirs[i] != (i / words << 24 | ((size_t)self->rank * words + i % words));
+    MUST(exchange->all_gather(exchange->context, mine, all, words * sizeof *mine, TIMEOUT));
+    for (size_t i = 0; i < words * (size_t)self->size; i++)
+        wrong += all[i] != (i / words << 24 | i % words);
     CHECK(!wrong);
-    CHECK_FAILS((self->rank == 1 ? exchange->all_to_all : exchange->all_gather)(
-                    exchange->context, mine, theirs, 4, TIMEOUT),
+    CHECK_FAILS(exchange->all_gather(exchange->context, mine, all, self->rank == 1 ? 8 : 4, TIMEOUT),
                 GDA_ERR_MISMATCH, "different calls");
     free(mine);
 }
 
-static void pairwise_records_reach_their_ranks(void)
+static void large_records_arrive_and_unequal_ones_are_refused(void)
 {
-    ranks_run((struct world){3, pairwise, .fails = true});
+    ranks_run((struct world){3, large, .fails = true});
 }
 
 static void aborted(struct rank *self)
@@ -362,7 +359,7 @@ int main(int argc, char **argv)
         TEST(ranks_that_never_arrive_are_named),
         TEST(rank_zero_is_named_too),
         TEST(a_job_can_be_joined_twice_and_again),
-        TEST(pairwise_records_reach_their_ranks),
+        TEST(large_records_arrive_and_unequal_ones_are_refused),
         TEST(an_abort_reaches_ranks_in_the_exchange),
         TEST(one_ranks_bad_setting_fails_all),
         TEST(a_shrink_leaves_out_a_rank_that_left),

@@ -100,8 +100,7 @@ typedef struct gda_exchange {
     /* For gda_comm_split. Fills in the table for a subset of the ranks, in which this one is `rank`
      * of `size`. `tag` is the same within that subset, and differs from that of any other. */
     gda_status (*split)(void *context, int rank, int size, uint64_t tag, struct gda_exchange *part);
-    /* Optional; keeps set-up data from growing with the square of the ranks. Sends `bytes` from
-     * `mine` to each rank, and receives as many from each into `theirs`, in rank order. */
+    /* Is never called. */
     gda_status (*all_to_all)(void *context, const void *mine, void *theirs, size_t bytes,
                              uint64_t timeout);
     /* Optional; is called in place of `split`, and is also told the subset's ranks, in their new
