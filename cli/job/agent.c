@@ -202,8 +202,7 @@ static bool wait_and_relay(struct agent *agent)
         return false;
     agent->events = events;
     events[0] = (struct pollfd){agent->signals, POLLIN, 0};
-    events[1] = (struct pollfd){agent->orphaned ? -1 : relay->connection->fd,
-                                relay->connection->blocked ? POLLIN | POLLOUT : POLLIN, 0};
+    events[1] = connection_watch(agent->orphaned ? NULL : relay->connection);
     for (size_t i = 0; i < streams; i++)
         events[2 + i] = (struct pollfd){relay->each[i / 2].streams[i % 2].fd, POLLIN, 0};
     poll(events, 2 + streams, heartbeat_poll_ms(&agent->heartbeat));

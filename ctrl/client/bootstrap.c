@@ -198,7 +198,7 @@ gda_status bootstrap_ask(struct bootstrap_group *group, uint32_t type, const voi
 }
 
 static gda_status all_gather(void *context, const void *mine, void *all, size_t bytes,
-                         uint64_t timeout)
+                             uint64_t timeout)
 {
     struct bootstrap_group *group = context;
 

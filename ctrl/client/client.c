@@ -68,42 +68,35 @@ static void disconnect(struct client *client, gda_status status, const char *cau
 
 static void handle_message(struct client *client, const struct message *message)
 {
-    const struct failure *failure = (const struct failure *)message->body;
-    const struct gathered *head = (const struct gathered *)message->body;
+    /* Those that are about a group begin alike. */
+    const struct failure *head = message->size >= sizeof *head ? (const void *)message->body : NULL;
+    struct bootstrap_group *group = head ? find_group(client, head->group, head->generation) : NULL;
 
-    if (message->type == MSG_FAILED && message->size >= sizeof *failure) {
-        const char *cause = message->body + sizeof *failure;
-        struct bootstrap_group *group = find_group(client, failure->group, failure->generation);
-        if (failure->group == WHOLE_JOB)
-            fail_job(client, (gda_status)failure->status, cause);
-        else if (group)
-            bootstrap_fail(group, (gda_status)failure->status, cause);
+    if (message->type == MSG_FAILED && head && head->group == WHOLE_JOB) {
+        fail_job(client, (gda_status)head->status, (const char *)(head + 1));
+    } else if (message->type == MSG_FAILED && group) {
+        bootstrap_fail(group, (gda_status)head->status, (const char *)(head + 1));
     } else if (message->type == MSG_WELCOME && message->size == sizeof client->welcome) {
         observe_next_service(client, (const struct welcome *)message->body);
     } else if (message->type == MSG_TRACE) {
         trace_take_answer(client, message);
-    } else if (message->type == MSG_GATHERED && message->size >= sizeof *head) {
-        struct bootstrap_group *group = find_group(client, head->group, head->generation);
-        if (group)
-            bootstrap_take_records(group, message);
-    } else if (message->type == MSG_GET && message->size >= sizeof *head) {
-        struct bootstrap_group *group = find_group(client, head->group, head->generation);
-        if (group)
-            directory_take_answer(group, message);
-    } else if (message->type == MSG_SURVIVORS && message->size >= sizeof *head) {
+    } else if (message->type == MSG_GATHERED && group) {
+        bootstrap_take_records(group, message);
+    } else if (message->type == MSG_GET && group) {
+        directory_take_answer(group, message);
+    } else if (message->type == MSG_SURVIVORS && head) {
         client->welcome.generation = head->generation;
         client->failure = GDA_OK;
         client->has_shrunk = true;
         if (client->shrinker)
             bootstrap_take_survivors(client->shrinker, message);
-    } else if (message->type == MSG_GONE && message->size >= sizeof *head && client->failover) {
-        struct bootstrap_group *group = find_group(client, head->group, head->generation);
+    } else if (message->type == MSG_GONE && head && client->failover) {
         if (group || head->group == WHOLE_JOB)
             failover_take_departures(client, group, message);
     } else if (message->type == MSG_WARNING && client->identity.warn) {
         client->identity.warn(message->body);
-    } else if (message->type == MSG_REFUSED && message->size >= sizeof *failure) {
-        disconnect(client, GDA_ERR_ABORTED, message->body + sizeof *failure);
+    } else if (message->type == MSG_REFUSED && head) {
+        disconnect(client, GDA_ERR_ABORTED, (const char *)(head + 1));
     }
 }
 
@@ -175,10 +168,7 @@ static void *run_client_thread(void *argument)
     pthread_mutex_lock(&client->lock);
     for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
         int timeout_ms = sleep_ms(client);
-        const struct connection *connection = client->connection;
-        struct pollfd events[] = {{connection ? connection->fd : -1,
-                                   connection && connection->blocked ? POLLIN | POLLOUT : POLLIN,
-                                   0},
+        struct pollfd events[] = {connection_watch(client->connection),
                                   {client->wake_fd, POLLIN, 0}};
         pthread_mutex_unlock(&client->lock);
         if (poll(events, 2, timeout_ms) > 0 && events[1].revents)

@@ -267,8 +267,7 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
     /* A transport may have found the death before the service, and the others should hear of it. */
     bootstrap_report_failure(old);
     group->bytes = strlen(client->local_failure);
-    gda_status status =
-        bootstrap_ask(group, MSG_SHRINK, client->local_failure, timeout);
+    gda_status status = bootstrap_ask(group, MSG_SHRINK, client->local_failure, timeout);
     *client->local_failure = '\0';
     client->shrinker = NULL;
     pthread_mutex_unlock(&client->lock);

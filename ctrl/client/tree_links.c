@@ -121,12 +121,6 @@ static void take_call(struct linking *linking, int fd, const struct key *key)
         gda_sleep(GDA_MILLISECOND); /* without a descriptor, the listener stays readable */
 }
 
-static struct pollfd watch_of(const struct connection *connection)
-{
-    return (struct pollfd){connection ? connection->fd : -1,
-                           connection && connection->blocked ? POLLIN | POLLOUT : POLLIN, 0};
-}
-
 static bool has_failed(struct bootstrap_group *group)
 {
     pthread_mutex_lock(&group->client->lock);
@@ -144,11 +138,12 @@ static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t
 
     linking->missing = linking->tree->child_count + (parent != NULL);
     while (linking->missing && patience_check(&patience) == GDA_OK && !has_failed(linking->group)) {
-        struct pollfd watched[3 + UNNAMED] = {
-            {linking->listener, POLLIN, 0}, watch_of(parent), {linking->unix_listener, POLLIN, 0}};
+        struct pollfd watched[3 + UNNAMED] = {{linking->listener, POLLIN, 0},
+                                              connection_watch(parent),
+                                              {linking->unix_listener, POLLIN, 0}};
         unsigned count = MIN(linking->accepted, UNNAMED);
         for (unsigned i = 0; i < count; i++)
-            watched[3 + i] = watch_of(linking->unnamed[i]);
+            watched[3 + i] = connection_watch(linking->unnamed[i]);
         poll(watched, 3 + count, (int)(SHORTEST_PAUSE / 3 / GDA_MILLISECOND));
         for (unsigned i = 0; i < count; i++)
             if (linking->unnamed[i] && watched[3 + i].revents)

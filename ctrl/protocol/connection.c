@@ -382,6 +382,12 @@ bool connection_receive(struct connection *connection, struct message *message)
     return received;
 }
 
+struct pollfd connection_watch(const struct connection *connection)
+{
+    return (struct pollfd){connection ? connection->fd : -1,
+                           connection && connection->blocked ? POLLIN | POLLOUT : POLLIN, 0};
+}
+
 bool connection_await(struct connection *connection, uint64_t deadline, struct message *message)
 {
     for (;;) {
@@ -389,7 +395,7 @@ bool connection_await(struct connection *connection, uint64_t deadline, struct m
         if (connection_receive(connection, message))
             return true;
         if (connection->state != CONNECTION_OPEN ||
-            !gda_fd_wait(connection->fd, connection->blocked ? POLLIN | POLLOUT : POLLIN, deadline))
+            !gda_fd_wait(connection->fd, connection_watch(connection).events, deadline))
             return false;
     }
 }

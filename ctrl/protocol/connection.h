@@ -1,6 +1,8 @@
 /* Framed messages over TLS 1.3 with a pre-shared key. Only connection_await blocks. */
 #pragma once
 
+#include <poll.h>
+
 #include "ctrl/protocol/credentials.h"
 
 #define MESSAGE_MAX_BYTES (UINT32_C(1) << 30)
@@ -82,6 +84,9 @@ void connection_flush(struct connection *connection);
 
 /* False when no whole message has come. Call it until then before polling the socket again. */
 bool connection_receive(struct connection *connection, struct message *message);
+
+/* What to poll for. Takes NULL. */
+struct pollfd connection_watch(const struct connection *connection);
 
 /* False when the connection has closed or the deadline has passed. */
 bool connection_await(struct connection *connection, uint64_t deadline, struct message *message);

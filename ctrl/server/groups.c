@@ -105,8 +105,9 @@ static void arrive(struct service *service, struct service_group *group,
 
     if (status != GDA_OK)
         fail(service, group, status, gda_last_error(), TO_ALL);
-    else if (group->failure && (group->all_notified || (!(gather->flags & GATHER_ANSWERED) &&
-                                                        is_told_of_leaver(service, gather->flags & GATHER_IN_TREE))))
+    else if (group->failure &&
+             (group->all_notified || (!(gather->flags & GATHER_ANSWERED) &&
+                                      is_told_of_leaver(service, gather->flags & GATHER_IN_TREE))))
         session_send_failure(service, session_of(&group->members[gather->member]), group->number,
                              group->failure, group->cause);
 }

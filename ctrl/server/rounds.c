@@ -48,8 +48,7 @@ static void answer(struct service *service, struct service_group *group, const s
             struct group_member *member = &group->members[i];
             if (member->waits_in != round || (member->entry->summary.pid == service->job.pid) > own)
                 continue;
-            session_send_frame(service, member->entry->session,
-                               round->reply);
+            session_send_frame(service, member->entry->session, round->reply);
             stop_waiting(member);
         }
     }
@@ -62,8 +61,7 @@ static void finish(struct service *service, struct service_group *group, struct 
     struct gathered *head = (struct gathered *)reply->body;
     const char *records = reply->body + sizeof *head;
 
-    head->alike = 
-                  memcmp(records, records + round->bytes, (group->size - 1) * round->bytes) == 0;
+    head->alike = memcmp(records, records + round->bytes, (group->size - 1) * round->bytes) == 0;
     if (head->alike)
         reply->header.size = (uint32_t)(sizeof *head + round->bytes);
     group->has_gathered = true;
@@ -84,8 +82,7 @@ static struct round *open_round(const struct service *service, struct service_gr
     bool in_tree = gather->flags & GATHER_IN_TREE;
     struct round *round = group->rounds;
 
-    while (round &&
-           (round->sequence != gather->sequence || round->in_tree != in_tree))
+    while (round && (round->sequence != gather->sequence || round->in_tree != in_tree))
         round = round->next;
     if (round)
         return round;
@@ -103,16 +100,18 @@ static struct round *open_round(const struct service *service, struct service_gr
 }
 
 static gda_status take_record(const struct service_group *group, struct round *round,
-                               const struct gather *gather)
+                              const struct gather *gather)
 {
     struct gathered head = {.group = gather->group, .generation = gather->generation};
 
     if (!round->reply)
-        round->reply = frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * round->bytes);
+        round->reply =
+            frame_create(MSG_GATHERED, &head, sizeof head, NULL, group->size * round->bytes);
     if (!round->reply)
         return gda_fail(GDA_ERR_NO_MEMORY, "the job's service cannot hold %d times %zu bytes",
                         group->size, round->bytes);
-    memcpy(round->reply->body + sizeof head + gather->member * round->bytes, gather + 1, round->bytes);
+    memcpy(round->reply->body + sizeof head + gather->member * round->bytes, gather + 1,
+           round->bytes);
     return GDA_OK;
 }
 

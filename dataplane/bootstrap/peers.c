@@ -56,8 +56,8 @@ static gda_status find_asymmetry(struct gda_bootstrap *boot)
     for (int rank = 0; rank < boot->size; rank++)
         if (boot->listed[rank])
             boot->peers[count++] = rank;
-    GDA_TRY(boot->tree ? gda_bootstrap_gather_among(boot, GDA_STEP_CREATE, GDA_OK, boot->peers, count,
-                                                    &(bool){true}, 1, &lists_us)
+    GDA_TRY(boot->tree ? gda_bootstrap_gather_among(boot, GDA_STEP_CREATE, GDA_OK, boot->peers,
+                                                    count, &(bool){true}, 1, &lists_us)
                        : gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, boot->listed, size,
                                               &lists_us));
     for (int rank = 0; status == GDA_OK && rank < boot->size; rank++)

@@ -204,8 +204,9 @@ static void large(struct rank *self)
     for (size_t i = 0; i < words * (size_t)self->size; i++)
         wrong += all[i] != (i / words << 24 | i % words);
     CHECK(!wrong);
-    CHECK_FAILS(exchange->all_gather(exchange->context, mine, all, self->rank == 1 ? 8 : 4, TIMEOUT),
-                GDA_ERR_MISMATCH, "different calls");
+    CHECK_FAILS(
+        exchange->all_gather(exchange->context, mine, all, self->rank == 1 ? 8 : 4, TIMEOUT),
+        GDA_ERR_MISMATCH, "different calls");
     free(mine);
 }
 
