@@ -135,7 +135,7 @@ static void end_leftovers(struct agent *agent)
     uint64_t passed = time_awake(&agent->last_check, liveness);
     const struct spawner *spawner = &agent->relay.spawner;
 
-    if (!spawner->count || spawner->running || agent->kill_at)
+    if (!spawner->count || spawner->running || agent->relay.undecided || agent->kill_at)
         return;
     if (agent->relay.uncredited < OUTPUT_WINDOW)
         agent->lingered += passed;
@@ -168,6 +168,9 @@ static void handle_message(struct agent *agent, const struct message *message)
         int local_rank = *(const int32_t *)message->body - relay->spawner.first;
         if (local_rank >= 0 && local_rank < relay->spawner.count && relay->spawner.pids[local_rank])
             kill(-relay->spawner.pids[local_rank], SIGKILL);
+    } else if (message->type == MSG_RESTART && message->size == sizeof(struct restart) &&
+               !agent->kill_at) {
+        relay_restart(relay, (const struct restart *)message->body);
     } else if (message->type == MSG_END) {
         end_ranks(agent, TERM_GRACE);
     }
@@ -224,7 +227,8 @@ static void supervise(struct agent *agent)
         relay_time_stops(&agent->relay, agent->heartbeat.liveness);
         if (children)
             end_leftovers(agent);
-        if (!children && (agent->relay.spawner.count || agent->kill_at))
+        if (!children &&
+            ((agent->relay.spawner.count && !agent->relay.undecided) || agent->kill_at))
             return;
         if (agent->kill_at && gda_now() >= agent->kill_at)
             process_tree_signal(SIGKILL, CHILDREN_ALL);

@@ -54,8 +54,15 @@ static bool open_stream(enum stream_kind kind, int *reader, int *writer)
     return true;
 }
 
-static void start_rank(struct relay *relay, int local_rank, enum stream_kind output)
+static void report_end(struct relay *relay, struct ending ending, const char *why)
 {
+    relay->undecided += ending.status && relay->request->may_restart;
+    connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
+}
+
+static void start_rank(struct relay *relay, int local_rank)
+{
+    enum stream_kind output = relay->request->terminal ? STREAM_TERMINAL : STREAM_PIPE;
     struct stream *streams = relay->each[local_rank].streams;
     int rank = relay->spawner.first + local_rank;
     int stdio[] = {open("/dev/null", O_RDONLY | O_CLOEXEC), -1, -1};
@@ -68,9 +75,7 @@ static void start_rank(struct relay *relay, int local_rank, enum stream_kind out
         struct started started = {rank, relay->spawner.pids[local_rank]};
         connection_send(relay->connection, MSG_STARTED, &started, sizeof started, NULL, 0);
     } else {
-        const char *why = strerror(errno);
-        struct ending ending = {rank, W_EXITCODE(127, 0)};
-        connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, why, strlen(why));
+        report_end(relay, (struct ending){rank, W_EXITCODE(127, 0)}, strerror(errno));
     }
     for (int i = 0; i < 3; i++)
         gda_close(&stdio[i]);
@@ -82,9 +87,13 @@ bool relay_start(struct relay *relay, const struct message *message)
 
     if (message->size < sizeof *request || relay->each || request->count < 1 || !request->arguments)
         return false;
+    relay->request = calloc(1, message->size + 1);
+    if (!relay->request)
+        return false;
+    char *body = memcpy(relay->request, message->body, message->size);
     size_t count = 2 + (size_t)request->arguments, found = 0;
     char **words = count <= message->size ? calloc(count + 1, sizeof *words) : NULL;
-    char *word = message->body + sizeof *request, *end = message->body + message->size;
+    char *word = body + sizeof *request, *end = body + message->size;
     for (; words && found < count && word < end; word += strlen(word) + 1)
         words[found++] = word;
     relay->each = found == count ? calloc((size_t)request->count, sizeof *relay->each) : NULL;
@@ -112,8 +121,7 @@ bool relay_start(struct relay *relay, const struct message *message)
     net_reserve(2 * (size_t)request->count); /* if it fails, so does a rank's start, and says why */
 
     for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++)
-        start_rank(relay, local_rank, request->terminal ? STREAM_TERMINAL : STREAM_PIPE);
-    free(words);
+        start_rank(relay, local_rank);
     return true;
 }
 
@@ -180,13 +188,34 @@ static void drain(struct relay *relay, int local_rank)
     }
 }
 
+static void close_streams(struct relay *relay, int local_rank)
+{
+    drain(relay, local_rank);
+    for (int which = 0; which < 2; which++) {
+        struct stream *stream = &relay->each[local_rank].streams[which];
+        close_stream(relay, stream);
+        free(stream->held);
+        stream->held = NULL;
+    }
+}
+
 void relay_close(struct relay *relay)
 {
-    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++) {
-        drain(relay, local_rank);
-        close_stream(relay, &relay->each[local_rank].streams[0]);
-        close_stream(relay, &relay->each[local_rank].streams[1]);
-    }
+    for (int local_rank = 0; local_rank < relay->spawner.count; local_rank++)
+        close_streams(relay, local_rank);
+}
+
+void relay_restart(struct relay *relay, const struct restart *restart)
+{
+    int local_rank = restart->rank - relay->spawner.first;
+
+    relay->undecided--;
+    if (!restart->count || local_rank < 0 || local_rank >= relay->spawner.count ||
+        relay->spawner.pids[local_rank])
+        return;
+    close_streams(relay, local_rank);
+    setenv_number("TORCHELASTIC_RESTART_COUNT", restart->count);
+    start_rank(relay, local_rank);
 }
 
 bool relay_reap(struct relay *relay)
@@ -199,9 +228,8 @@ bool relay_reap(struct relay *relay)
         relay->each[local_rank].stopped = WIFSTOPPED(status);
         if (WIFSTOPPED(status) || WIFCONTINUED(status))
             continue;
-        struct ending ending = {relay->spawner.first + local_rank, status};
         drain(relay, local_rank);
-        connection_send(relay->connection, MSG_ENDED, &ending, sizeof ending, NULL, 0);
+        report_end(relay, (struct ending){relay->spawner.first + local_rank, status}, "");
     }
     return pid == 0;
 }

@@ -22,11 +22,16 @@ struct relay {
     struct spawner spawner;
     struct relayed_rank *each;
     uint64_t uncredited, last_check;
+    struct spawn_request *request; /* a copy, with its strings */
+    int undecided;                 /* ranks that have failed, and that the launcher may restart */
 };
 
 /* Takes the body of MSG_SPAWN. False if it makes no sense or memory has run out; a rank that
  * cannot start is reported as one that ended. */
 bool relay_start(struct relay *relay, const struct message *request);
+
+/* Takes the body of MSG_RESTART. */
+void relay_restart(struct relay *relay, const struct restart *restart);
 
 /* Sends on the whole lines that one read brings. Returns the bytes that it read. */
 size_t relay_read(struct relay *relay, struct stream *stream);

@@ -287,6 +287,7 @@ static struct cli_option options[CLI_MAX_OPTIONS] = {
     HOSTS_OPTIONS,
     {"name", 0, "NAME", .help = "The job's name (default: the file's or the program's)"},
     {"log-dir", 0, "DIR", "Also write each rank's output to DIR/rank-N.log", .file = true},
+    {"restarts", 0, "N", .help = "Replace ranks that die, up to this many times (default: 0)"},
     {.name = "dry-run", .help = "Print the plan and the commands, and start nothing"},
     CLI_FORMAT_OPTION,
 };

@@ -17,6 +17,8 @@ enum {
     MSG_OUTPUT,  /* struct output and whole lines */
     MSG_ENDED,   /* struct ending and, for a rank that could not start, why */
     MSG_DONE,    /* nothing is left on the host; the launcher answers with the same */
+
+    MSG_RESTART, /* struct restart: in a job with restarts, the answer to each failed MSG_ENDED */
 };
 
 /* Followed by the directory, the launcher's LD_LIBRARY_PATH, the arguments and the variables, each
@@ -25,10 +27,15 @@ struct spawn_request {
     int32_t first, count; /* of this host's ranks */
     uint32_t arguments;
     uint32_t terminal; /* the launcher's stdout is one, so the ranks' should be */
+    uint32_t may_restart;
 };
 
 struct started {
     int32_t rank, pid;
+};
+
+struct restart {
+    int32_t rank, count; /* the job's restarts with this one, or 0 to leave the rank ended */
 };
 
 struct output {

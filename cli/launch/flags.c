@@ -63,7 +63,9 @@ void flags_apply(const struct cli_args *args, const struct job_request *request,
                  struct job_file *job)
 {
     const char *log_dir = cli_value_if_any(args, "log-dir");
-    bool given = request->ranks || request->name || log_dir;
+    const char *restarts = cli_value_if_any(args, "restarts");
+    uint64_t count = (uint64_t)job->restarts;
+    bool given = request->ranks || request->name || log_dir || restarts;
 
     for (const struct cli_option *option = hosts_options; option->name; option++)
         given = given || cli_value_if_any(args, option->name);
@@ -75,6 +77,10 @@ void flags_apply(const struct cli_args *args, const struct job_request *request,
         load_fail(&job->load, NOWHERE, "a job's name takes 1 to %d bytes", LIMIT_NAME_BYTES);
     if (log_dir && !*log_dir)
         load_fail(&job->load, NOWHERE, "--log-dir needs a folder's name");
+    if (restarts && parse_count("--restarts", restarts, 0, LIMIT_RESTARTS, &count) != GDA_OK)
+        load_fail(&job->load, NOWHERE, "%s", gda_last_error());
+    job->restarts = (int)count;
+    job->shrink |= count > 0;
     job->ranks = request->ranks ? request->ranks : job->ranks;
     job->name = request->name ? request->name : job->name ? job->name : args->command->name;
     job->log_dir = log_dir ? log_dir : job->log_dir;

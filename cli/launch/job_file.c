@@ -20,9 +20,10 @@
 const char *const launcher_names[] = {"auto", "local", "ssh", "slurm", "mpi", NULL};
 
 static const char *const keys[] = {
-    "version",       "name",     "ranks",     "hosts",    "ranks_per_host", "launcher",
-    "launcher_args", "topology", "dataplane", "env",      "command",        "bench",
-    "address",       "shrink",   "templates", "hostfile", "log_dir",        NULL,
+    "version",  "name",          "ranks",    "hosts",     "ranks_per_host",
+    "launcher", "launcher_args", "topology", "dataplane", "env",
+    "command",  "bench",         "address",  "shrink",    "templates",
+    "hostfile", "log_dir",       "restarts", NULL,
 };
 
 void words_add(struct load *load, struct words *words, const char *word)
@@ -289,7 +290,8 @@ bool job_file_read(struct job_file *job)
     job->ranks_per_host =
         value_int(load, get(root, "ranks_per_host"), "ranks_per_host", 1, GDA_MAX_RANKS, 0);
     job->launcher = value_choice(load, get(root, "launcher"), "launcher", launcher_names);
-    job->shrink = value_bool(load, get(root, "shrink"), "shrink", false);
+    job->restarts = value_int(load, get(root, "restarts"), "restarts", 0, LIMIT_RESTARTS, 0);
+    job->shrink = value_bool(load, get(root, "shrink"), "shrink", false) || job->restarts;
     job_set_address(job, job_file_position(job, "address"),
                     value_name(load, get(root, "address"), "address"));
     job->log_dir = read_path(job, "log_dir");

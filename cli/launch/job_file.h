@@ -30,6 +30,8 @@ __attribute__((format(printf, 3, 4))) void words_format(struct load *load, struc
                                                         const char *format, ...);
 
 /* Starts as zero, and is freed with its load. */
+#define LIMIT_RESTARTS 1000000
+
 struct job_file {
     struct load load;
     const char *name, *address;
@@ -38,6 +40,7 @@ struct job_file {
     struct job_hosts hosts;
     enum launcher_kind launcher;
     bool shrink;
+    int restarts; /* any imply `shrink` */
     struct words launcher_args, command;
     struct words env; /* as NAME=value: the GDA_* of the file's keys, and then its env section */
     const struct value *root; /* for the places of later errors, and for `bench` */

@@ -36,7 +36,9 @@ static void rank_lost(void *context, int rank, enum loss loss, const char *cause
 {
     struct launcher *launcher = context;
 
-    if (launcher->ending)
+    if (launcher->outcomes[rank] == OUTCOME_RESTARTED && loss == LOSS_SILENCE)
+        kill_rank(launcher, rank);
+    if (launcher->ending || launcher->outcomes[rank] == OUTCOME_RESTARTED)
         return;
     if (loss == LOSS_EXIT) {
         root_cause_hint(&launcher->root_cause, rank, cause);
@@ -70,6 +72,8 @@ static void job_shrunk(void *context, int survivors)
     launcher->shrink_by = UINT64_MAX;
     for (int rank = 0; rank < launcher->plan->job->ranks; rank++) {
         enum rank_state state = service_rank(launcher->service, rank)->state;
+        if (launcher->outcomes[rank] == OUTCOME_RESTARTED && state == RANK_JOINED)
+            launcher->outcomes[rank] = OUTCOME_OPEN;
         if (launcher->outcomes[rank] != OUTCOME_OPEN || state == RANK_JOINED)
             continue;
         launcher->outcomes[rank] = OUTCOME_GIVEN_UP;
@@ -120,17 +124,49 @@ void launcher_rank_ended(struct launcher *launcher, int rank, enum rank_exit how
         snprintf(launcher->unjoined_cause, sizeof launcher->unjoined_cause,
                  "%.400s without joining", cause);
     }
-    service_rank_reaped(launcher->service, rank, cause);
-    /* Ranks that a shrink left behind do not hold the job. */
+    service_rank_reaped(launcher->service, rank, cause, false);
+    /* Ranks that a shrink left behind, or that were never taken in, do not hold the job. */
     size_t ranks = (size_t)launcher->plan->job->ranks;
     if (launcher->plan->job->shrink && !memchr(launcher->outcomes, OUTCOME_OPEN, ranks) &&
-        memchr(launcher->outcomes, OUTCOME_GIVEN_UP, ranks))
+        (memchr(launcher->outcomes, OUTCOME_GIVEN_UP, ranks) ||
+         memchr(launcher->outcomes, OUTCOME_RESTARTED, ranks)))
         launcher_end_within(launcher, SURVIVOR_GRACE);
+}
+
+/* Only if the others still wait for it to join, or some are left to take it in. */
+static bool may_restart(const struct launcher *launcher, int rank)
+{
+    enum rank_state state = service_rank(launcher->service, rank)->state;
+    bool wanted = state == RANK_ABSENT;
+
+    for (int other = 0; other < launcher->plan->job->ranks && state != RANK_LEFT; other++)
+        wanted |= other != rank && service_rank(launcher->service, other)->state == RANK_JOINED;
+    return wanted && launcher->restarts < launcher->plan->job->restarts &&
+           launcher->end_at == UINT64_MAX && launcher->outcomes[rank] != OUTCOME_ENDED;
+}
+
+static void restart_rank(struct launcher *launcher, int rank, enum rank_exit how, const char *what)
+{
+    char cause[CAUSE_SIZE];
+
+    snprintf(cause, sizeof cause, "rank %d (on %s) %s", rank,
+             launcher_host_name(launcher, launcher->host_of[rank]), what);
+    output_say("%s; restart %d of %d", cause, ++launcher->restarts, launcher->plan->job->restarts);
+    if (service_rank(launcher->service, rank)->state == RANK_ABSENT)
+        return;
+    if (launcher->outcomes[rank] == OUTCOME_OPEN) {
+        root_cause_exit(&launcher->root_cause, rank, how, cause);
+        launcher->shrink_by = MIN(launcher->shrink_by, gda_deadline(launcher->plan->timeout));
+    }
+    launcher->outcomes[rank] = OUTCOME_RESTARTED;
+    service_rank_reaped(launcher->service, rank, cause, true);
 }
 
 /* The service watches only the ranks that are in the job. */
 void launcher_rank_stopped(struct launcher *launcher, int rank)
 {
+    if (launcher->outcomes[rank] == OUTCOME_RESTARTED)
+        kill_rank(launcher, rank);
     if (launcher->outcomes[rank] != OUTCOME_OPEN ||
         service_rank(launcher->service, rank)->state == RANK_JOINED)
         return;
@@ -152,9 +188,15 @@ void launcher_rank_exited(struct launcher *launcher, const struct message *messa
         snprintf(how, sizeof how, "could not start: %s", message->body + sizeof *ending);
     else
         process_describe_exit(status, how);
-    launcher_rank_ended(launcher, ending->rank,
-                        killed   ? RANK_KILLED
-                        : status ? RANK_FAILED
-                                 : RANK_SUCCEEDED,
-                        how);
+    bool answers = status && launcher->plan->job->restarts;
+    bool restarts = answers && may_restart(launcher, ending->rank);
+    (restarts ? restart_rank : launcher_rank_ended)(launcher, ending->rank,
+                                                    killed   ? RANK_KILLED
+                                                    : status ? RANK_FAILED
+                                                             : RANK_SUCCEEDED,
+                                                    how);
+    if (answers)
+        service_send_to_agent(launcher->service, launcher->host_of[ending->rank], MSG_RESTART,
+                              &(struct restart){ending->rank, restarts ? launcher->restarts : 0},
+                              sizeof(struct restart));
 }

@@ -131,7 +131,7 @@ static void write_variables(const struct launcher *launcher, int host, FILE *out
     VARIABLE("MASTER_PORT=%d", port ? port : TORCH_PORT);
     VARIABLE("TORCHELASTIC_RUN_ID=%s", launcher->number);
     VARIABLE("TORCHELASTIC_RESTART_COUNT=%d", 0);
-    VARIABLE("TORCHELASTIC_MAX_RESTARTS=%d", 0);
+    VARIABLE("TORCHELASTIC_MAX_RESTARTS=%d", plan->job->restarts);
     for (size_t i = 0; i < plan->env.count; i++)
         VARIABLE("%s", plan->env.items[i]);
 }
@@ -139,9 +139,9 @@ static void write_variables(const struct launcher *launcher, int host, FILE *out
 bool launcher_spawn_ranks(const struct launcher *launcher, int host)
 {
     const struct plan *plan = launcher->plan;
-    struct spawn_request request = {plan->hosts[host].first, plan->hosts[host].count,
-                                    (uint32_t)plan->command.count,
-                                    !launcher->captures && isatty(STDOUT_FILENO)};
+    struct spawn_request request = {
+        plan->hosts[host].first, plan->hosts[host].count, (uint32_t)plan->command.count,
+        !launcher->captures && isatty(STDOUT_FILENO), plan->job->restarts > 0};
     const char *libraries = getenv("LD_LIBRARY_PATH");
     char *body = NULL;
     size_t size = 0;

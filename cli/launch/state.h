@@ -30,7 +30,8 @@ struct launch_command {
 
 enum rank_outcome {
     OUTCOME_OPEN,
-    OUTCOME_GIVEN_UP, /* the job has gone on without it, or will end for it, whatever its status */
+    OUTCOME_GIVEN_UP,  /* the job has gone on without it, or will end for it, whatever its status */
+    OUTCOME_RESTARTED, /* and the others have not yet taken it in, so it decides nothing */
     OUTCOME_ENDED,
 };
 
@@ -39,7 +40,7 @@ struct launcher {
     struct capture *captures;
     struct service *service;
     char number[JOB_NUMBER_SIZE], address[ADDRESS_TEXT];
-    int signals, interruptions;
+    int signals, interruptions, restarts;
 
     struct host *hosts;
     int awaited, present;

@@ -80,6 +80,7 @@ struct client {
     struct traffic past; /* of the communicators that are gone */
     struct client_view view;
     bool leaving, disconnected, has_shrunk;
+    int grown_to;       /* the most that it has asked for */
     gda_status failure; /* of this generation */
     char cause[CAUSE_SIZE];
     char local_failure[CAUSE_SIZE];   /* the last failure that this rank found for itself */
@@ -132,10 +133,12 @@ void failover_send_close(struct bootstrap_group *group, const char *why);
 
 /* groups.c */
 
-/* These return once every member has arrived. The exchange's release frees the group. */
+/* These return once every member has arrived. The exchange's release frees the group. The
+ * first gives GDA_PENDING and a group to a newcomer, which goes on with the second. */
 gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, uint64_t timeout,
                           struct bootstrap_group **joined);
-gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
+/* With a size other than 0, it waits for newcomers until there are that many members. */
+gda_status bootstrap_shrink(struct bootstrap_group *old, int size, uint64_t timeout,
                             struct bootstrap_group **made);
 
 /* These wait for nobody. `members` are the parent's, in their new order. */

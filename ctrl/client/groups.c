@@ -212,6 +212,11 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     GDA_TRY(client_open(identity, liveness, &patience, &client, &joins));
     GDA_TRY(open_whole(client, joins, &group));
     group->cancel = identity->cancel;
+    /* A newcomer's group is of the generation that is ending, and only holds the client. */
+    if (client->welcome.grows_to && !joins) {
+        *joined = group;
+        return GDA_PENDING;
+    }
     group->wants_tree = identity->wants_tree && identity->size > 1;
     gda_status status =
         identity->independent ? move_on(group, patience.left, joined)
@@ -230,6 +235,11 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     return status;
 }
 
+static int most_ranks(const struct client *client)
+{
+    return client->grown_to > client->identity.size ? client->grown_to : client->identity.size;
+}
+
 void bootstrap_take_survivors(struct bootstrap_group *group, const struct message *message)
 {
     struct client *client = group->client;
@@ -237,7 +247,7 @@ void bootstrap_take_survivors(struct bootstrap_group *group, const struct messag
     size_t count = (message->size - sizeof(struct gathered)) / sizeof *ranks;
 
     group->header = (struct gather){.group = FIRST_GROUP, .generation = client->welcome.generation};
-    for (size_t i = 0; i < count && i < (size_t)client->identity.size; i++) {
+    for (size_t i = 0; i < count && i < (size_t)most_ranks(client); i++) {
         group->ranks[group->header.members++] = ranks[i];
         if (ranks[i] == client->identity.rank)
             group->header.member = (int32_t)i;
@@ -249,12 +259,14 @@ void bootstrap_take_survivors(struct bootstrap_group *group, const struct messag
     pthread_cond_broadcast(&client->changed);
 }
 
-gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
+gda_status bootstrap_shrink(struct bootstrap_group *old, int size, uint64_t timeout,
                             struct bootstrap_group **made)
 {
     struct client *client = old->client;
-    struct bootstrap_group *group = allocate(client, (struct gather){0}, client->identity.size);
 
+    client->grown_to = size > client->grown_to ? size : client->grown_to;
+    struct bootstrap_group *group =
+        allocate(client, (struct gather){.members = size}, most_ranks(client));
     if (!group)
         return gda_out_of_memory();
     group->wants_tree = old->wants_tree;
@@ -276,5 +288,5 @@ gda_status bootstrap_shrink(struct bootstrap_group *old, uint64_t timeout,
         return GDA_OK;
     }
     bootstrap_release(group);
-    return gda_fail(status, "cannot shrink the job: %s", gda_last_error());
+    return gda_fail(status, "cannot %s the job: %s", size ? "grow" : "shrink", gda_last_error());
 }

@@ -1,4 +1,4 @@
-/* The public calls of gdactl/ctrl.h: join, shrink, exclude and leave. */
+/* The public calls of gdactl/ctrl.h: join, shrink, grow, exclude and leave. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,8 +72,10 @@ static gda_status create_placed(const gda_job_options *job, bool on_gpu, gda_com
     return status;
 }
 
-/* Keeps what a shrink needs again, with the peers under their numbers in the job. */
-static gda_status keep_options(struct bootstrap_group *group, const gda_job_options *job, int gpu)
+/* Keeps what a shrink needs again, with the peers under their numbers in the job. `ranks` gives
+ * those, unless it is NULL. */
+static gda_status keep_options(struct bootstrap_group *group, const gda_job_options *job,
+                               const int32_t *ranks, int gpu)
 {
     size_t peers = job->peers && job->peer_count > 0 ? (size_t)job->peer_count : 0;
 
@@ -82,8 +84,8 @@ static gda_status keep_options(struct bootstrap_group *group, const gda_job_opti
         return gda_out_of_memory();
     for (size_t i = 0; i < peers; i++) {
         int peer = job->peers[i];
-        bool renumbered = group->ranks && peer >= 0 && peer < group->header.members;
-        group->peers[i] = renumbered ? group->ranks[peer] : peer;
+        bool renumbered = ranks && peer >= 0 && peer < group->header.members;
+        group->peers[i] = renumbered ? ranks[peer] : peer;
     }
     group->options = settings_duplicate(job);
     if (!group->options)
@@ -95,8 +97,10 @@ static gda_status keep_options(struct bootstrap_group *group, const gda_job_opti
     return GDA_OK;
 }
 
-/* The group is NULL for a rank that is alone. */
-static gda_status create(const gda_job_options *job, struct bootstrap_group *group, gda_comm **comm)
+/* The group is NULL for a rank that is alone. `whole` is NULL, or the same options with the peers
+ * under their numbers in the job, and with those that may come back. */
+static gda_status create(const gda_job_options *job, const gda_job_options *whole,
+                         struct bootstrap_group *group, gda_comm **comm)
 {
     gda_exchange exchange =
         group ? bootstrap_exchange(group) : (gda_exchange){.struct_size = sizeof exchange};
@@ -114,7 +118,7 @@ static gda_status create(const gda_job_options *job, struct bootstrap_group *gro
     options.peer_count = job->peer_count;
     options.independent = group ? group->client->identity.independent : job->independent;
     if (group)
-        GDA_TRY(keep_options(group, job, options.gpu));
+        GDA_TRY(keep_options(group, whole ? whole : job, whole ? NULL : group->ranks, options.gpu));
     if (group)
         GDA_TRY(observe_set_trace(group->client, job->trace));
     return create_placed(job, gpus > 0, options, comm);
@@ -131,31 +135,6 @@ static gda_status read_options(const gda_job_options *given, gda_job_options *jo
     settings_from_defaults(job);
     debug_enable(job->debug);
     return GDA_OK;
-}
-
-gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
-{
-    gda_job_options job;
-    struct identity identity;
-    struct bootstrap_group *group = NULL;
-    bool retry;
-
-    if (!comm)
-        return gda_fail(GDA_ERR_INVALID, "gda_job_join: comm is NULL");
-    GDA_TRY(read_options(given, &job));
-    GDA_TRY(identity_find(&job, &identity));
-    job.local_rank = identity.local_rank;
-    identity.wants_tree =
-        job.bootstrap ? job.bootstrap == GDA_BOOTSTRAP_TREE : identity.size > MOST_IN_STAR;
-    /* A service writes the trace, so even a rank that is alone needs one. */
-    if (identity.rendezvous == RENDEZVOUS_NONE && job.trace && *job.trace)
-        GDA_TRY(identity_serve_alone(&identity));
-    if (identity.rendezvous == RENDEZVOUS_NONE)
-        return create(&job, NULL, comm);
-
-    GDA_TRY(bootstrap_join(&identity, job.liveness, job.timeout, &group));
-    gda_status status = create(&job, group, comm);
-    return status == GDA_OK ? status : bootstrap_abandon(group, status, &retry);
 }
 
 /* With the old options, and those of the old peers that have survived. */
@@ -176,30 +155,91 @@ static gda_status create_shrunk(const gda_job_options *old, struct bootstrap_gro
         if (i < old->peer_count)
             peers[job.peer_count++] = member;
     }
-    gda_status status = create(&job, group, survivors);
+    gda_status status = create(&job, old, group, survivors);
     free(peers);
     return status;
 }
 
-gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
+static bool wants_tree(const gda_job_options *job, int size)
 {
-    struct bootstrap_group *old = client_find_group(comm), *group = NULL;
+    return job->bootstrap ? job->bootstrap == GDA_BOOTSTRAP_TREE : size > MOST_IN_STAR;
+}
+
+/* Makes the next generation's communicator. `size` is as for bootstrap_shrink. */
+static gda_status regroup(struct bootstrap_group *old, const gda_job_options *job, int size,
+                          gda_comm **next)
+{
+    struct bootstrap_group *group = NULL;
     gda_status status = GDA_OK;
 
-    if (!old || !old->options || !survivors)
-        return gda_fail(GDA_ERR_INVALID, "gda_job_shrink needs the communicator of a whole job of "
-                                         "several ranks, and somewhere to put the new one");
-    if (old->client->identity.independent)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "independent ranks shrink with gda_job_exclude");
-    /* Each further death costs a rank, so this ends. */
+    /* Each further death costs a rank or a newcomer, so this ends. */
     for (bool retry = true; retry;) {
-        GDA_TRY(bootstrap_shrink(old, old->options->timeout, &group));
-        status = create_shrunk(old->options, group, survivors);
+        GDA_TRY(bootstrap_shrink(old, size, job->timeout, &group));
+        if (size) /* which is all that newcomers know of the job */
+            group->wants_tree = wants_tree(job, size);
+        status = create_shrunk(job, group, next);
         if (status == GDA_OK)
             break;
         status = bootstrap_abandon(group, status, &retry);
     }
     return status;
+}
+
+gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
+{
+    gda_job_options job;
+    struct identity identity;
+    struct bootstrap_group *group = NULL;
+    bool retry;
+
+    if (!comm)
+        return gda_fail(GDA_ERR_INVALID, "gda_job_join: comm is NULL");
+    GDA_TRY(read_options(given, &job));
+    GDA_TRY(identity_find(&job, &identity));
+    job.local_rank = identity.local_rank;
+    identity.wants_tree = wants_tree(&job, identity.size);
+    /* A service writes the trace, so even a rank that is alone needs one. */
+    if (identity.rendezvous == RENDEZVOUS_NONE && job.trace && *job.trace)
+        GDA_TRY(identity_serve_alone(&identity));
+    if (identity.rendezvous == RENDEZVOUS_NONE)
+        return create(&job, NULL, NULL, comm);
+
+    gda_status status = bootstrap_join(&identity, job.liveness, job.timeout, &group);
+    if (status == GDA_PENDING && group) {
+        status = regroup(group, &job, (int)group->client->welcome.grows_to, comm);
+        bootstrap_release(group);
+        return status;
+    }
+    GDA_TRY(status);
+    status = create(&job, NULL, group, comm);
+    return status == GDA_OK ? status : bootstrap_abandon(group, status, &retry);
+}
+
+static gda_status resize(const char *call, gda_comm *comm, int size, gda_comm **next)
+{
+    struct bootstrap_group *old = client_find_group(comm);
+
+    if (!old || !old->options || !next)
+        return gda_fail(GDA_ERR_INVALID,
+                        "%s needs the communicator of a whole job of several ranks, and somewhere "
+                        "to put the new one",
+                        call);
+    if (old->client->identity.independent)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "independent ranks %s",
+                        size ? "grow by joining a new id" : "shrink with gda_job_exclude");
+    return regroup(old, old->options, size, next);
+}
+
+gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors)
+{
+    return resize(__func__, comm, 0, survivors);
+}
+
+gda_status gda_job_grow(gda_comm *comm, int size, gda_comm **grown)
+{
+    if (size < 1 || size > GDA_MAX_RANKS)
+        return gda_fail(GDA_ERR_INVALID, "a job cannot grow to %d ranks", size);
+    return resize(__func__, comm, size, grown);
 }
 
 static gda_status mark_excluded(const gda_comm *comm, const int *ranks, int count, bool *excluded)
@@ -240,7 +280,7 @@ gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
     GDA_TRY(status);
     if (group)
         group->cancel = job.cancel;
-    status = create(&job, group, rest);
+    status = create(&job, NULL, group, rest);
     return status == GDA_OK || !group ? status : bootstrap_abandon(group, status, &retry);
 }
 

@@ -3,7 +3,8 @@
  * are in the byte order of the hosts. Text follows a struct, or stands alone, with no terminator.
  *
  * A job lives in generations. A death fails the generation, and with it every communicator, and a
- * shrink begins the next. A group is the ranks of one communicator, within one generation.
+ * shrink begins the next. So does growing, which is a shrink that waits for newcomers. A group is
+ * the ranks of one communicator, within one generation.
  *
  * A job of independent ranks has one generation. Its first service only gathers their standby
  * addresses. The lowest rank that has not gone then runs the service, and announces departures.
@@ -37,7 +38,7 @@ enum message_type {
     MSG_TRACE,  /* struct trace_head, and what its kind says */
     MSG_GATHER, /* struct gather and a record */
     MSG_CLOSE,  /* struct gather, and perhaps why: the rank has finished with the group */
-    MSG_SHRINK, /* struct gather, for its timeout, and the last error that the rank found */
+    MSG_SHRINK, /* struct gather, for its timeout and the members to grow to or 0; its last error */
     MSG_LEAVE,
     MSG_EXIT, /* its process is exiting normally, without having left */
 
@@ -93,8 +94,9 @@ struct service_hello {
 struct welcome {
     uint64_t liveness;
     uint32_t generation, may_shrink;
-    char owner[96];  /* the process that runs the service, for messages */
-    char number[16]; /* of the job */
+    int64_t grows_to; /* if the rank is a newcomer, which must ask for that size too; or 0 */
+    char owner[96];   /* the process that runs the service, for messages */
+    char number[16];  /* of the job */
 };
 
 struct gather {

@@ -1,4 +1,4 @@
-/* Membership: ranks that join, leave and die, and the survivors' agreement to shrink. */
+/* Membership: ranks that join, leave and die, and their agreement to shrink or grow. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -100,12 +100,60 @@ static void begin_again(struct service *service)
         fail_job(service, cause);
 }
 
+/* Under a launcher, no rank has a number beyond the job's. */
+static bool is_newcomer(const struct service *service, const struct service_hello *hello)
+{
+    if (service->standbys || hello->independent || !service->job.joined || hello->index < 0 ||
+        hello->index >= hello->size || hello->size > GDA_MAX_RANKS)
+        return false;
+    return hello->index < service->job.size
+               ? service->entries[hello->index].summary.state > RANK_JOINED
+               : !service->absent && !service->hooks.agent;
+}
+
+/* No group points at the entries, since the generation has failed. */
+static gda_status add_entries(struct service *service, int size)
+{
+    GDA_TRY(net_reserve((size_t)size));
+    struct rank_entry *entries = realloc(service->entries, (size_t)size * sizeof *entries);
+    if (entries)
+        service->entries = entries;
+    if (!entries || !trace_file_grow(service, size))
+        return gda_out_of_memory();
+    for (; service->job.size < size; service->job.size++) {
+        entries[service->job.size] = fresh_entry;
+        entries[service->job.size].summary.state = RANK_ENDED;
+    }
+    free(service->observer.rounds);
+    service->observer.rounds = NULL;
+    return GDA_OK;
+}
+
+/* A newcomer tries again until the others call gda_job_grow. */
+static gda_status make_place(struct service *service, int rank)
+{
+    if (!service->shrinking || service->job.joined >= service->grows_to)
+        return rank < service->job.size
+                   ? gda_fail(GDA_PENDING,
+                              "the job has had a rank %d, and its other ranks are not done", rank)
+                   : gda_fail(GDA_PENDING, "the job has %d ranks, and is not growing",
+                              service->job.size);
+    if (rank >= service->job.size)
+        GDA_TRY(add_entries(service, rank + 1));
+    service->entries[rank] = fresh_entry;
+    service->entries[rank].is_new = true;
+    service->absent++;
+    return GDA_OK;
+}
+
 gda_status membership_admit(struct service *service, struct session *session,
                             const struct service_hello *hello)
 {
     if (!service->job.size)
         GDA_TRY(membership_open(service, hello->size));
-    if (hello->size != service->job.size)
+    if (is_newcomer(service, hello))
+        GDA_TRY(make_place(service, hello->index));
+    else if (hello->size != service->job.size)
         return gda_fail(GDA_ERR_MISMATCH, "the job has %d ranks, not %d", service->job.size,
                         hello->size);
     if (hello->index < 0 || hello->index >= hello->size)
@@ -151,12 +199,17 @@ static void answer_shrinkers(struct service *service, struct frame *frame)
     frame_release(frame);
 }
 
+static void remove_rank(struct service *service, struct rank_entry *entry, enum rank_state state);
+
 static void refuse_shrinkers(struct service *service, gda_status status, const char *cause)
 {
     struct failure failure = {THE_SHRINK, service->welcome.generation, status};
 
     answer_shrinkers(service,
                      frame_create(MSG_FAILED, &failure, sizeof failure, cause, strlen(cause)));
+    for (int rank = 0; rank < service->job.size; rank++)
+        if (service->entries[rank].is_new)
+            remove_rank(service, &service->entries[rank], RANK_ENDED);
 }
 
 void service_stop(struct service *service, const char *cause)
@@ -166,12 +219,27 @@ void service_stop(struct service *service, const char *cause)
     refuse_shrinkers(service, GDA_ERR_ABORTED, "it has been stopped");
 }
 
-/* Once every living rank has asked, they are the next generation. */
+/* A launcher knows which ranks will not come back. Otherwise this is false. */
+static bool cannot_grow_to(const struct service *service, int size, char cause[CAUSE_SIZE])
+{
+    struct rank_list ended = {0};
+
+    for (int rank = 0; size && rank < service->job.size; rank++)
+        if (service->entries[rank].reaped)
+            rank_list_add(&ended, rank);
+    if (size > service->job.size)
+        snprintf(cause, CAUSE_SIZE, "its launcher starts only %d ranks", service->job.size);
+    else
+        snprintf(cause, CAUSE_SIZE, "%s will not be restarted", rank_list_text(&ended));
+    return service->hooks.agent && size > service->job.size - ended.count;
+}
+
+/* Once every living rank has asked, and they are enough, they are the next generation. */
 static void try_to_shrink(struct service *service)
 {
     int count = service->shrinking;
 
-    if (!count || count < service->job.joined)
+    if (!count || count < service->job.joined || count < service->grows_to)
         return;
     begin_generation(service);
     service->job.shrinks++;
@@ -182,9 +250,31 @@ static void try_to_shrink(struct service *service)
     for (int rank = 0, listed = 0; frame && rank < service->job.size; rank++)
         if (service->entries[rank].summary.shrinking)
             ((int32_t *)(frame->body + sizeof head))[listed++] = rank;
+    for (int rank = 0; rank < service->job.size; rank++)
+        service->entries[rank].is_new = false;
     answer_shrinkers(service, frame);
     if (service->hooks.shrunk)
         service->hooks.shrunk(service->hooks.context, count);
+}
+
+/* Where ranks disagree, those that would grow are refused, and can then shrink too. */
+static bool may_ask_for(struct service *service, int rank, int size)
+{
+    const char *differ = "not all of its ranks are growing it to the same size";
+    struct session *session = service->entries[rank].session;
+    char cause[CAUSE_SIZE];
+
+    if (cannot_grow_to(service, size, cause)) {
+        session_send_failure(service, session, THE_SHRINK, GDA_ERR_UNREACHABLE, cause);
+        return false;
+    }
+    if (!service->shrinking || size == service->grows_to)
+        return true;
+    if (size)
+        session_send_failure(service, session, THE_SHRINK, GDA_ERR_MISMATCH, differ);
+    if (service->grows_to)
+        refuse_shrinkers(service, GDA_ERR_MISMATCH, differ);
+    return !size && service->entries[rank].session;
 }
 
 static bool ask_to_shrink(struct service *service, int rank, const struct message *message)
@@ -194,10 +284,14 @@ static bool ask_to_shrink(struct service *service, int rank, const struct messag
 
     if (message->size < sizeof(struct gather) || summary->shrinking || !service->welcome.may_shrink)
         return false;
-    snprintf(cause, sizeof cause, "rank %d is shrinking the job", rank);
+    int size = ((const struct gather *)message->body)->members;
+    snprintf(cause, sizeof cause, "rank %d is %s the job", rank, size ? "growing" : "shrinking");
     if (message->size > sizeof(struct gather))
         text_append(cause, sizeof cause, ", after: %s", message->body + sizeof(struct gather));
     fail_job(service, cause);
+    if (!may_ask_for(service, rank, size))
+        return true;
+    service->grows_to = size;
 
     uint64_t deadline = service_deadline(service, ((const struct gather *)message->body)->timeout);
     if (!service->shrinking++ || deadline < service->shrink_deadline)
@@ -223,8 +317,12 @@ void membership_tick(struct service *service)
     for (int rank = 0; rank < service->job.size; rank++)
         if (service->entries[rank].session && !service->entries[rank].summary.shrinking)
             rank_list_add(&missing, rank);
-    snprintf(cause, sizeof cause, "%s did not call gda_job_shrink in time",
-             rank_list_text(&missing));
+    if (missing.count)
+        snprintf(cause, sizeof cause, "%s did not call gda_job_%s in time",
+                 rank_list_text(&missing), service->grows_to ? "grow" : "shrink");
+    else
+        snprintf(cause, sizeof cause, "only %d of %d ranks came in time", service->job.joined,
+                 service->grows_to);
     refuse_shrinkers(service, GDA_ERR_TIMEOUT, cause);
 }
 
@@ -237,7 +335,7 @@ static void remove_rank(struct service *service, struct rank_entry *entry, enum 
     service->job.joined -= entry->summary.state == RANK_JOINED;
     service->absent -= entry->summary.state == RANK_ABSENT;
     service->shrinking -= (int)entry->summary.shrinking;
-    entry->summary.shrinking = entry->summary.gathering = false;
+    entry->summary.shrinking = entry->summary.gathering = entry->is_new = false;
     entry->summary.state = state;
     try_to_shrink(service);
 }
@@ -269,11 +367,14 @@ void membership_lose(struct service *service, int rank, enum loss loss)
     remove_rank(service, entry, RANK_DEAD);
 }
 
-void service_rank_reaped(struct service *service, int rank, const char *cause)
+void service_rank_reaped(struct service *service, int rank, const char *cause, bool is_replaced)
 {
     struct rank_entry *entry = &service->entries[rank];
+    char why[CAUSE_SIZE];
 
-    entry->reaped = true;
+    entry->reaped = !is_replaced;
+    if (service->shrinking && cannot_grow_to(service, service->grows_to, why))
+        refuse_shrinkers(service, GDA_ERR_UNREACHABLE, why);
     /* A rank waits for its MSG_LEAVE to be acknowledged, so none can still be in flight. */
     if (entry->summary.state != RANK_ABSENT && entry->summary.state != RANK_JOINED)
         return;

@@ -24,6 +24,8 @@ void observer_close(struct service *service);
 
 /* trace.c. The first is false for a message that breaks the protocol. */
 bool trace_file_handle(struct service *service, int rank, const struct message *message);
+/* Before the job gets that many ranks. False if memory has run out. */
+bool trace_file_grow(struct service *service, int size);
 void trace_file_step(struct service *service);
 void trace_file_close(struct service *service);
 

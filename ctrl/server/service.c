@@ -115,7 +115,10 @@ static void handle_hello(struct service *service, struct session *session,
         session->closing = true;
         return;
     }
-    session_send(service, session, MSG_WELCOME, &service->welcome, sizeof service->welcome);
+    struct welcome welcome = service->welcome;
+    if (session->role == ROLE_RANK && service->entries[session->index].is_new)
+        welcome.grows_to = service->grows_to;
+    session_send(service, session, MSG_WELCOME, &welcome, sizeof welcome);
     if (session->role == ROLE_AGENT)
         service->hooks.agent(service->hooks.context, session->index, message);
     if (session->role == ROLE_RANK)

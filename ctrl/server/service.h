@@ -58,7 +58,7 @@ bool service_is_done(const struct service *service);
 void service_rank_started(struct service *service, int rank, const char *host, int pid);
 
 /* Says that a rank's process has ended. Unless it had left, the job fails with this cause. */
-void service_rank_reaped(struct service *service, int rank, const char *cause);
+void service_rank_reaped(struct service *service, int rank, const char *cause, bool is_replaced);
 
 /* Whether ranks are at work, and would fail if the service went. */
 bool service_is_needed(const struct service *service);

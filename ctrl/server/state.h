@@ -26,6 +26,7 @@ struct rank_entry {
     struct session *session;
     int probe; /* a connection to the standby socket of a rank that is absent, or -1 */
     bool reaped, paused;
+    bool is_new; /* it has come to a job that is growing, and is not yet a member */
 };
 
 /* Who has gone from a job or a group of independent ranks, as in MSG_GONE. */
@@ -51,6 +52,7 @@ struct service {
 
     struct rank_entry *entries;
     int absent, shrinking;
+    int grows_to;   /* what those that are shrinking have asked for, or 0 */
     bool used;      /* a rank has joined; a launcher's command need not join at all */
     bool abandoned; /* a deadline has passed, so absent ranks are no longer waited for */
     bool stopped;

@@ -37,7 +37,7 @@ struct trace_file {
 
     size_t count;
     struct held_call held[MOST_HELD];
-    struct held_call open[]; /* OPEN_PER_RANK for each rank, with number 0 where there is none */
+    struct held_call *open; /* OPEN_PER_RANK for each rank, with number 0 where there is none */
 };
 
 enum release {
@@ -96,6 +96,7 @@ static void free_trace(struct service *service)
         fclose(trace->batch.out);
     net_close(trace->fd);
     free(trace->text);
+    free(trace->open);
     free(trace);
     service->observer.trace = NULL;
 }
@@ -167,14 +168,16 @@ static const char *claim_file(const struct service *service, const char *path)
 
 static void open_trace(struct service *service, const char *path)
 {
-    size_t open_bytes = OPEN_PER_RANK * (size_t)service->job.size * sizeof(struct held_call);
-    struct trace_file *trace = service->observer.trace = calloc(1, sizeof *trace + open_bytes);
+    struct held_call *open = calloc(OPEN_PER_RANK * (size_t)service->job.size, sizeof *open);
+    struct trace_file *trace = service->observer.trace = open ? calloc(1, sizeof *trace) : NULL;
 
     if (!trace) {
+        free(open);
         snprintf(service->job.trace_error, sizeof service->job.trace_error,
                  "there is no memory for the trace");
         return;
     }
+    trace->open = open;
     const char *why = claim_file(service, path);
     trace->batch.out = why ? NULL : open_memstream(&trace->text, &trace->text_size);
     if (!trace->batch.out) {
@@ -184,6 +187,22 @@ static void open_trace(struct service *service, const char *path)
     trace->batch.origin = service->started_at;
     trace_events_begin(&trace->batch);
     write_batch(service, RELEASE_ALL);
+}
+
+bool trace_file_grow(struct service *service, int size)
+{
+    struct trace_file *trace = service->observer.trace;
+    size_t each = OPEN_PER_RANK * sizeof(struct held_call);
+
+    if (!trace)
+        return true;
+    struct held_call *open = realloc(trace->open, (size_t)size * each);
+    if (open) {
+        memset(open + OPEN_PER_RANK * (size_t)service->job.size, 0,
+               (size_t)(size - service->job.size) * each);
+        trace->open = open;
+    }
+    return open;
 }
 
 /* The job's first communicator is 0, and the others get numbers that fit a tid. */

@@ -31,7 +31,7 @@ foreach(suite calls failures churn)
 endforeach()
 
 # The model's kernels stop with their process, as a GPU's do not, so it takes no part in the churn.
-if(TARGET model-cuda AND NOT GDA_SANITIZE STREQUAL thread)
+if(TARGET model-cuda AND NOT GDA_SANITIZE)
   foreach(suite calls failures)
     foreach(path mapped tcp)
       gda_add_test(agent-${suite}-cuda-model-${path} test-agent-${suite} gpu ${path})

@@ -352,6 +352,72 @@ static void jobs_on_one_host_outgrow_the_soft_limit_on_files(void)
     ranks_run((struct world){2, many_jobs, .unjoined = true});
 }
 
+static void move_to(gda_comm **comm, gda_comm *next, int size)
+{
+    gda_job_leave(*comm);
+    *comm = next;
+    CHECK(gda_comm_size(next) == size);
+    check_share(next, size);
+}
+
+/* Ranks 0 and 1 begin. The third comes as rank 5, and then rank 0 goes and comes back. */
+static void growing(struct rank *self)
+{
+    gda_job_options options = by_id(self, 0);
+    gda_comm *comm = NULL, *next = NULL;
+
+    options.rank = self->rank == 2 ? 5 : self->rank;
+    options.size = self->rank == 2 ? 6 : 2;
+    if (self->rank < 2)
+        MUST(gda_job_join(&options, &comm));
+    ranks_barrier();
+    MUST(comm ? gda_job_grow(comm, 3, &next) : gda_job_join(&options, &next));
+    move_to(&comm, next, 3);
+    CHECK(gda_comm_rank(comm) == self->rank && gda_job_rank(comm, 2) == 5);
+
+    ranks_barrier();
+    CHECK_FAILS(gda_job_grow(comm, 0, &next), GDA_ERR_INVALID, "to 0 ranks");
+    if (self->rank)
+        CHECK_FAILS(gda_job_grow(comm, 3 + self->rank, &next), GDA_ERR_MISMATCH, "the same size");
+    ranks_barrier();
+    if (self->rank == 0) {
+        gda_job_leave(comm);
+        comm = NULL;
+    } else {
+        MUST(gda_job_shrink(comm, &next));
+        move_to(&comm, next, 2);
+    }
+    ranks_barrier();
+    MUST(comm ? gda_job_grow(comm, 3, &next) : gda_job_join(&options, &next));
+    move_to(&comm, next, 3);
+    CHECK(gda_comm_rank(comm) == self->rank && gda_job_rank(comm, 0) == 0);
+    CHECK(gda_job_leave(comm) == GDA_OK);
+}
+
+static void new_and_returning_ranks_join_a_running_job(void)
+{
+    run_with_ids(3, 1, growing);
+}
+
+static void nobody_comes(struct rank *self)
+{
+    gda_job_options options = by_id(self, 0);
+    gda_comm *comm = NULL, *next = NULL;
+
+    options.timeout = 3 * GDA_SECOND;
+    MUST(gda_job_join(&options, &comm));
+    ranks_barrier();
+    CHECK_FAILS(gda_job_grow(comm, 3, &next), GDA_ERR_TIMEOUT, "only 2 of 3 ranks came in time");
+    MUST(gda_job_shrink(comm, &next));
+    move_to(&comm, next, 2);
+    CHECK(gda_job_leave(comm) == GDA_OK);
+}
+
+static void a_job_goes_on_if_no_newcomer_comes(void)
+{
+    run_with_ids(2, 1, nobody_comes);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -367,6 +433,8 @@ int main(int argc, char **argv)
         TEST(a_shrink_tells_the_others_its_reason),
         TEST(a_job_keeps_its_graph_of_peers_when_it_shrinks),
         TEST(jobs_on_one_host_outgrow_the_soft_limit_on_files),
+        TEST(new_and_returning_ranks_join_a_running_job),
+        TEST(a_job_goes_on_if_no_newcomer_comes),
     };
     ranks_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

@@ -32,6 +32,8 @@ enum {
     INSIDE,    /* this rank is killed inside it */
     DOOMED,    /* this rank is killed AFTER microseconds from its start */
     SHRINKING, /* this rank is killed AFTER microseconds into its shrink */
+    GROW,      /* with SHRINK: first try to grow to this many ranks */
+    DEATHS,    /* a restarted rank does only the SHRINK steps, or dies up to this restart */
     AFTER,
     OPTIONS,
 };
@@ -40,14 +42,14 @@ static struct {
     const char *name;
     long value;
 } options[OPTIONS] = {
-    {"steps", 1},   {"count", 1000}, {"joins", 1},      {"split", 0}, {"shrink", 0},
-    {"quit", -1},   {"early", -1},   {"fork", -1},      {"idle", -1}, {"slow", -1},
-    {"inside", -1}, {"doomed", -1},  {"shrinking", -1}, {"after", 1},
+    {"steps", 1},      {"count", 1000}, {"joins", 1},  {"split", 0}, {"shrink", 0},  {"quit", -1},
+    {"early", -1},     {"fork", -1},    {"idle", -1},  {"slow", -1}, {"inside", -1}, {"doomed", -1},
+    {"shrinking", -1}, {"grow", 0},     {"deaths", 0}, {"after", 1},
 };
 
 #define OPTION(name) options[name].value
 
-static long own_rank;
+static long own_rank, restart;
 
 static void die_after(long microseconds)
 {
@@ -151,13 +153,18 @@ static gda_status take_part(void)
     }
     gda_status status =
         OPTION(SPLIT) ? gda_comm_split(comm, gda_comm_rank(comm) % 2, 0, &other) : GDA_OK;
-    status = tell(status == GDA_OK ? work(other ? other : comm, OPTION(STEPS), true) : status);
+    if (restart && restart <= OPTION(DEATHS))
+        raise(SIGKILL);
+    if (status == GDA_OK)
+        status = work(other ? other : comm, restart ? OPTION(SHRINK) : OPTION(STEPS), !restart);
+    tell(status);
     gda_comm_destroy(other);
 
     while (status != GDA_OK && OPTION(SHRINK)) {
         if (own_rank == OPTION(SHRINKING))
             die_after(OPTION(AFTER));
-        if (tell(gda_job_shrink(comm, &other)) != GDA_OK)
+        bool grown = OPTION(GROW) && tell(gda_job_grow(comm, (int)OPTION(GROW), &other)) == GDA_OK;
+        if (!grown && tell(gda_job_shrink(comm, &other)) != GDA_OK)
             break;
         gda_job_leave(comm);
         comm = other;
@@ -186,7 +193,9 @@ int main(int argc, char **argv)
         options[option].value = strtol(argv[i] + length + 1, NULL, 10);
     }
     const char *rank = getenv("GDA_RANK");
-    if (rank && strtol(rank, NULL, 10) == OPTION(DOOMED))
+    const char *restarts = getenv("TORCHELASTIC_RESTART_COUNT");
+    restart = restarts ? strtol(restarts, NULL, 10) : 0;
+    if (rank && strtol(rank, NULL, 10) == OPTION(DOOMED) && !restart)
         die_after(OPTION(AFTER));
     for (long join = 0; join < OPTION(JOINS); join++)
         if (take_part() != GDA_OK)

@@ -126,6 +126,35 @@ class Shrinking(Case):
         command = script + subject(steps=0, inside=1, shrink=2)
         self.check_survivors(self.launch(2, command, shrink=True), [0])
 
+    def test_a_dead_rank_is_replaced_as_often_as_stated(self):
+        for deaths, restarts, ranks in ((0, 1, [0, 1, 2]), (2, 3, [0, 1, 2]), (2, 2, [1, 2])):
+            with self.subTest(deaths=deaths, restarts=restarts):
+                command = subject(steps=0, inside=0, shrink=5, grow=3, deaths=deaths)
+                settings = {"bootstrap": "tree"} if restarts == 3 else {}
+                done = self.launch(3, command, restarts=restarts, dataplane=settings)
+                self.check_survivors(done, ranks)
+                self.assertEqual(done.stderr.count("(Killed); restart "), restarts)
+                self.assertEqual("rank 0 will not be restarted" in done.stdout, 0 not in ranks)
+
+    def test_a_stopped_rank_is_replaced(self):
+        command = subject(steps=0, shrink=5, grow=2)
+        job = self.start(2, command, restarts=1, dataplane={"liveness": "3s"})
+        os.kill(job.pids(2)[1], signal.SIGSTOP)
+        self.assertEqual(sorted(by_rank(job.finish(0), "done")), [0, 1])
+
+    def test_a_rank_that_dies_before_it_joins_is_waited_for(self):
+        script = '[ "$RANK$TORCHELASTIC_RESTART_COUNT" != 10 ] && exec "$@"'
+        command = ["sh", "-c", script, "sh", *subject(steps=2, shrink=2)]
+        done = self.gdactl("run", self.job(2, command), "--restarts", "1")
+        self.assertEqual(sorted(by_rank(done.stdout, "done")), [0, 1])
+        done = self.gdactl("run", "-n", "1", "--restarts", "2", "--", "false", status=1)
+        self.assertEqual(done.stderr.count("; restart "), 2)
+
+    def test_a_replacement_that_is_not_taken_in_does_not_hold_the_job(self):
+        done = self.launch(2, subject(steps=0, inside=1, shrink=5), restarts=1)
+        self.check_survivors(done, [0])
+        self.nothing_is_left()
+
     def test_only_where_the_file_allows_it(self):
         done = self.launch(2, subject(steps=0, inside=0, shrink=5), status=1)
         self.check_named(done.stdout, [1], "does not say 'shrink: true'")

@@ -36,7 +36,7 @@ gda_status control_shrink(struct pairs_control *control, gda_status failure)
     char why[GDA_ERROR_TEXT];
 
     snprintf(why, sizeof why, "%s", gda_last_error());
-    if (bootstrap_shrink(control->group, control->timeout, &group) == GDA_OK) {
+    if (bootstrap_shrink(control->group, 0, control->timeout, &group) == GDA_OK) {
         control_leave(control);
         adopt(control, group);
     }

@@ -97,6 +97,12 @@ GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm)
  * can still be read, and it still needs gda_job_leave. */
 GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
 
+/* Creates a communicator of the job's living ranks and of newcomers, once they are `size` together.
+ * The living ranks call it as they would gda_job_shrink, which they can still do if this fails. A
+ * newcomer calls gda_job_join, as a rank that has gone or as one beyond the job's size. All are in
+ * the order of those numbers. */
+GDA_API gda_status gda_job_grow(gda_comm *comm, int size, gda_comm **grown);
+
 /* Creates a communicator without some ranks, like ncclCommShrink. `ranks` lists `count` ranks of
  * `comm`, which must not call it. All the others must, with the same list, and keep their order.
  * `comm` may be a split, and is not changed. If the ranks are independent, it may have failed, and
@@ -105,8 +111,8 @@ GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
 GDA_API gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
                                    const gda_job_options *options, gda_comm **rest);
 
-/* Finds a rank's original number after gda_job_shrink. Returns the number with which `rank` of
- * `comm` joined the job, or -1. */
+/* Finds a rank's original number after gda_job_shrink or gda_job_grow. Returns the number with
+ * which `rank` of `comm` joined the job, or -1. */
 GDA_API int gda_job_rank(const gda_comm *comm, int rank);
 
 /* Leaves the job, and frees `comm` as gda_comm_destroy does. The peers of a process that ends
