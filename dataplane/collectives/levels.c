@@ -252,6 +252,9 @@ static void cut_large(const struct gda_limits *limits, uint64_t shares,
     schedule->slots_at += (uint64_t)SMALL_SLOTS * schedule->slot_bytes;
     schedule->slots = fifo_slots(&limits->levels);
     schedule->slot_bytes = limits->net_slot;
+    /* With no inboxes a chunk could fill the slot, but the last would take long to pass on. */
+    if (schedule->func == GDA_FUNC_BROADCAST)
+        length /= 2;
     if (gda_has_slices(schedule))
         length = MIN(length / limits->levels.pieces, limits->chunk) / ALIGNMENT * ALIGNMENT;
     for (uint64_t used; (used = cut(&limits->levels, length, schedule)) > schedule->slot_bytes;)

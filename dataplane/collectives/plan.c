@@ -218,5 +218,8 @@ uint64_t gda_plan_estimate(const struct gda_limits *limits, enum gda_func func, 
         return time;
     if (func != GDA_FUNC_SEND && plan.kernel == GDA_KERNEL_HIERARCHICAL)
         return estimate_by_levels(limits, func, bytes);
-    return time + 2 * costs->network_trip + sent * (teams - 1) / teams / costs->network_rate;
+    /* The copies into and out of the staging overlap the network's work. */
+    return costs->launch + trips + costs->network_trip +
+           MAX(2 * sent / MIN(plan.blocks * costs->block_rate, costs->team_rate),
+               sent * (teams - 1) / teams / costs->network_rate);
 }

@@ -134,7 +134,9 @@ static void size_pipes(struct gda_limits *limits)
 
 struct gda_limits gda_policy_limits(struct gda_shape shape)
 {
-    unsigned usual = !shape.gpu ? 1 : shape.teams > 1 ? 8 : USUAL_BLOCKS;
+    /* Between teams fewer blocks make longer messages, but each member adds a NIC to keep up with.
+     */
+    unsigned usual = !shape.gpu ? 1 : shape.teams == 1 ? USUAL_BLOCKS : shape.fewest > 4 ? 12 : 8;
     unsigned packets = GDA_PACKET_ITEMS / shape.members;
     struct gda_limits limits = {
         .shape = shape,

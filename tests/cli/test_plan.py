@@ -14,7 +14,7 @@ class Plan(ProgramCase):
         tree = self.plan(f"{words} --reduce-order tree")
         self.assertEqual((tree["ranks"], tree["levels"]), (131072, [64, 64, 4]))
         self.assertEqual(tree["peers"], 63 + 63 + 3 + 1)
-        self.assertGreaterEqual(tree["longest_message"], 16384)
+        self.assertGreaterEqual(tree["longest_message"], 10240)
         self.assertAlmostEqual(tree["bytes_sent"] / (2 << 27), 1, delta=0.02)
         self.assertEqual(self.plan(words, env={"GDA_REDUCE_ORDER": "tree"}), tree)
         self.assertEqual(self.plan(words)["peers"], 16383)

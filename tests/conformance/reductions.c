@@ -1,25 +1,33 @@
-/* A reduction's bits. */
+/* The collectives' results, and a reduction's bits. */
 #include "cli/bench/workload.h"
 #include "tests/conformance/conformance.h"
 
 #define BYTES 400000U
 
-/* The longer calls take the FIFO's slots, and wait for its credits. */
-static void reduce(struct rank *self)
+/* First come short calls, then a long one, and then calls that use each of the FIFO's slots again,
+ * since those have been made small. */
+static void run_each(struct rank *self)
 {
     static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_REDUCE_SCATTER,
-                                          GDA_FUNC_REDUCE};
+                                          GDA_FUNC_REDUCE,     GDA_FUNC_ALL_GATHER,
+                                          GDA_FUNC_BROADCAST,  GDA_FUNC_ALL_TO_ALL};
+    struct gda_limits *limits = &self->comm->collectives.limits;
     char *base = conformance_window(self->comm, 2 * BYTES, 0)->base;
 
-    for (unsigned i = 0; i < 9; i++) {
-        uint64_t slices = workload_is_sliced(funcs[i % 3]) ? (uint64_t)self->size : 1, wrong = 0;
-        struct workload work = {funcs[i % 3],
+    for (unsigned i = 0; i < 13; i++) {
+        enum gda_func func = funcs[i % 6];
+        uint64_t slices = workload_is_sliced(func) ? (uint64_t)self->size : 1, wrong = 0;
+        struct workload work = {func,
                                 GDA_BFLOAT16,
-                                .root = funcs[i % 3] == GDA_FUNC_REDUCE ? (int)i % self->size : 0,
-                                .count = i < 3 ? 100 : BYTES / 2 / slices,
+                                .root = workload_has_root(func) ? (int)i % self->size : 0,
+                                .count = i < 6 ? 100 : BYTES / (i == 6 ? 2 : 8) / slices,
                                 .seed = i,
                                 .send = base,
                                 .recv = base + BYTES};
+        if (i == 7) {
+            limits->net_slot = 8192;
+            limits->all_to_all_chunk = 2048;
+        }
         MUST(workload_fill(self->comm, &work));
         /* A GPU's copies can wait for kernels, which would be waiting for this rank. */
         ranks_barrier();
@@ -32,12 +40,12 @@ static void reduce(struct rank *self)
 }
 
 /* Five teams in groups of two make three levels. */
-static void a_reduction_keeps_its_order(void)
+static void collectives_give_the_same_bits_on_three_levels(void)
 {
-    conformance_run((struct world){5, reduce, .radix = 2});
+    conformance_run((struct world){5, run_each, .radix = 2});
 }
 
 const struct test reduction_tests[] = {
-    TEST(a_reduction_keeps_its_order),
+    TEST(collectives_give_the_same_bits_on_three_levels),
     {0},
 };

@@ -21,6 +21,7 @@
 enum {
     STEPS,     /* all-reduces; 0 for no end */
     COUNT,     /* of elements */
+    COPIES,    /* three in four steps are other collectives */
     JOINS,     /* one after the other */
     SPLIT,     /* reduce among the ranks of the same parity */
     SHRINK,    /* after a failure, go on for this many steps */
@@ -42,9 +43,9 @@ static struct {
     const char *name;
     long value;
 } options[OPTIONS] = {
-    {"steps", 1},      {"count", 1000}, {"joins", 1},  {"split", 0}, {"shrink", 0},  {"quit", -1},
-    {"early", -1},     {"fork", -1},    {"idle", -1},  {"slow", -1}, {"inside", -1}, {"doomed", -1},
-    {"shrinking", -1}, {"grow", 0},     {"deaths", 0}, {"after", 1},
+    {"steps", 1},   {"count", 1000},   {"copies", 0}, {"joins", 1},  {"split", 0}, {"shrink", 0},
+    {"quit", -1},   {"early", -1},     {"fork", -1},  {"idle", -1},  {"slow", -1}, {"inside", -1},
+    {"doomed", -1}, {"shrinking", -1}, {"grow", 0},   {"deaths", 0}, {"after", 1},
 };
 
 #define OPTION(name) options[name].value
@@ -77,19 +78,41 @@ static void misbehave(void)
         nanosleep(&(struct timespec){.tv_nsec = 300000000}, NULL);
 }
 
-static gda_status reduce_once(gda_comm *comm, uint32_t *buffer, uint32_t *copy, uint32_t step)
+/* Element i ends as `first` + i, or in an all-reduce as a multiple of that. */
+static uint32_t input_of(enum gda_func func, uint32_t rank, uint32_t slice, uint32_t first,
+                         uint32_t i)
 {
+    switch (func) {
+    case GDA_FUNC_BROADCAST: return rank ? 0 : first + i;
+    case GDA_FUNC_ALL_GATHER: return i - rank * slice < slice ? first + i : 0;
+    case GDA_FUNC_ALL_TO_ALL: return first + rank * slice + i % slice;
+    default: return (rank + 1) * (first + i);
+    }
+}
+
+static gda_status call_once(gda_comm *comm, uint32_t *buffer, uint32_t *copy, uint32_t step)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_BROADCAST,
+                                          GDA_FUNC_ALL_GATHER, GDA_FUNC_ALL_TO_ALL};
     uint32_t size = (uint32_t)gda_comm_size(comm), rank = (uint32_t)gda_comm_rank(comm);
-    size_t count = (size_t)OPTION(COUNT);
+    uint32_t slice = (uint32_t)OPTION(COUNT) / size, first = step * 7919 + 1;
+    enum gda_func func = funcs[OPTION(COPIES) && slice ? step % 4 : 0];
+    size_t count = func == GDA_FUNC_ALL_REDUCE ? (size_t)OPTION(COUNT) : (size_t)slice * size;
 
     for (uint32_t i = 0; i < count; i++)
-        copy[i] = (rank + 1) * (step * 7919 + i + 1);
+        copy[i] = input_of(func, rank, slice, first, i);
     GDA_TRY(gda_private_copy(comm, buffer, copy, count * sizeof *copy));
-    GDA_TRY(gda_all_reduce(buffer, buffer, count, GDA_UINT32, GDA_SUM, comm, NULL));
+    GDA_TRY(
+        func == GDA_FUNC_BROADCAST ? gda_broadcast(buffer, buffer, count, GDA_UINT32, 0, comm, NULL)
+        : func == GDA_FUNC_ALL_GATHER
+            ? gda_all_gather(buffer + (size_t)rank * slice, buffer, slice, GDA_UINT32, comm, NULL)
+        : func == GDA_FUNC_ALL_TO_ALL
+            ? gda_all_to_all(buffer, buffer, slice, GDA_UINT32, comm, NULL)
+            : gda_all_reduce(buffer, buffer, count, GDA_UINT32, GDA_SUM, comm, NULL));
     GDA_TRY(gda_comm_sync(comm, NULL));
     GDA_TRY(gda_private_copy(comm, copy, buffer, count * sizeof *copy));
     for (uint32_t i = 0; i < count; i++) {
-        if (copy[i] != size * (size + 1) / 2 * (step * 7919 + i + 1)) {
+        if (copy[i] != (func == GDA_FUNC_ALL_REDUCE ? size * (size + 1) / 2 : 1) * (first + i)) {
             printf("WRONG element %u in step %u\n", i, step);
             _exit(3);
         }
@@ -106,7 +129,7 @@ static gda_status work(gda_comm *comm, long steps, bool first)
     uint32_t *copy = calloc((size_t)OPTION(COUNT), sizeof *copy);
     gda_status status = copy ? GDA_OK : gda_out_of_memory();
     for (long step = 0; status == GDA_OK && (!steps || step < steps); step++) {
-        status = reduce_once(comm, gda_window_base(window), copy, (uint32_t)step);
+        status = call_once(comm, gda_window_base(window), copy, (uint32_t)step);
         if (status == GDA_OK && first && step == 0) {
             printf("ready %d\n", getpid());
             misbehave();

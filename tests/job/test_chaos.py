@@ -24,6 +24,7 @@ class Chaos(Case):
         command = subject(
             steps=0,
             count=draw.choice([1, 1000, 300000]),
+            copies=int(tree),
             split=int(split),
             shrink=3 if shrinks else 0,
             doomed=victim,
