@@ -150,6 +150,13 @@ GDA_DEVICE uint64_t gda_in_net_window(const struct gda_inter_call *call, uint64_
     return GDA_ADDRESS(call->window.number, offset);
 }
 
+/* A message's stripes lie evenly apart, so that the next turn's fall between them. */
+GDA_DEVICE uint32_t gda_stripe_turn(const struct gda_common *call, uint32_t turn, uint32_t stripe,
+                                    uint32_t stripes)
+{
+    return stripe ? turn + stripe * call->comm.channels / stripes : turn;
+}
+
 /* Puts a range, from one GDA_ADDRESS to another. An empty one is a bare signal. */
 GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer, uint32_t turn,
                                     enum gda_arrival kind, uint64_t to, struct gda_byte_range from)
@@ -166,7 +173,9 @@ GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer,
         trigger.to = to + at;
         trigger.from = from.at + at;
         trigger.bytes = stripe + 1 < stripes ? each : from.bytes - at;
-        status = gda_fifo_post(&call->large.common, peer, turn + stripe, &trigger);
+        status =
+            gda_fifo_post(&call->large.common, peer,
+                          gda_stripe_turn(&call->large.common, turn, stripe, stripes), &trigger);
     }
     return status;
 }
@@ -175,12 +184,12 @@ GDA_DEVICE gda_status gda_fifo_send(const struct gda_inter_call *call, int peer,
 GDA_DEVICE gda_status gda_fifo_receive(const struct gda_common *call, int peer, uint32_t turn,
                                        enum gda_arrival kind, uint64_t bytes, uint32_t first)
 {
+    uint32_t stripes = gda_stripes(bytes, call->comm.channels);
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
-    for (uint32_t stripe = first;
-         status == GDA_OK && stripe < gda_stripes(bytes, call->comm.channels); stripe++)
-        status = gda_fifo_wait(call, peer, turn + stripe, kind);
+    for (uint32_t stripe = first; status == GDA_OK && stripe < stripes; stripe++)
+        status = gda_fifo_wait(call, peer, gda_stripe_turn(call, turn, stripe, stripes), kind);
     return status;
 }
 
