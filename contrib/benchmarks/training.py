@@ -57,7 +57,7 @@ def with_fsdp2(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
     return model
 
 
-def time_steps(groups: dict[str, dist.ProcessGroup], turns: int) -> None:
+def time_steps(groups: dict[str, dist.ProcessGroup]) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -73,7 +73,7 @@ def time_steps(groups: dict[str, dist.ProcessGroup], turns: int) -> None:
             dist.all_reduce(mean, dist.ReduceOp.AVG)
             if not torch.allclose(mean.cpu(), expected, rtol=0.02):
                 sys.exit(f"{name} gave the losses {mean.tolist()}, not {expected.tolist()}")
-        for _, backend in itertools.product(range(turns), groups):
+        for _, backend in itertools.product(range(TURNS), groups):
             times[backend] += fit(models[backend], batches[rank], STEPS)[1]
         for backend, timed in times.items():
             say(
@@ -119,9 +119,9 @@ def main() -> None:
     dist.init_process_group("nccl")
     if sys.argv[1:]:
         groups = {backend: dist.new_group(backend=backend) for backend in sys.argv[1:]}
-        time_steps(groups, TURNS)
+        time_steps(groups)
     else:
-        time_steps({"nccl": dist.group.WORLD}, 1)
+        time_steps({"nccl": dist.group.WORLD})
         time_products()
     dist.destroy_process_group()
 
