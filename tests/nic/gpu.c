@@ -15,7 +15,6 @@ enum {
     STREAM_NON_BLOCKING = 1,
     CAPTURE_MODE_RELAXED = 2,
     WRITE_VALUE_64 = 5,
-    WRITE_WITHOUT_BARRIER = 1,
 };
 
 struct memory_op {
@@ -218,7 +217,7 @@ void gpu_store_now(struct worker *worker)
     const struct copier *copier = &worker->stores.gpu->sinks[worker - nic.workers];
     for (unsigned i = 0; i < count; i++)
         ops[i] = (struct memory_op){WRITE_VALUE_64, worker->stores.words[i],
-                                    worker->stores.values[i], .flags = WRITE_WITHOUT_BARRIER};
+                                    worker->stores.values[i], .flags = 0};
     int error = enter(worker->stores.gpu, &mode);
     if (!error)
         error = driver.cuStreamBatchMemOp_v2(copier->stream, count, ops, 0);
