@@ -120,7 +120,8 @@ GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
         uint64_t at = (uint64_t)cell * chunk.stride;
         struct gda_byte_range message = {here + at, (uint64_t)cells * chunk.stride};
         uint32_t turn = chunk.index + cell;
-        if (!sends && (status = gda_fifo_wait(common, peer, turn, GDA_SENT_UP)) != GDA_OK)
+        status = sends ? GDA_OK : gda_fifo_wait(common, peer, turn, GDA_SENT_UP);
+        if (status != GDA_OK)
             break;
         if (gda_varies(large))
             message.bytes =

@@ -381,9 +381,11 @@ GDA_OUTLINED gda_status gda_hop_exchange(const struct gda_inter_call *call, int 
     GDA_NO_UNROLL
     for (int part = 0; status == GDA_OK && part < parts; part++) {
         hop.to_leaves = part != (up ? parts - 1 : 0);
+        enum gda_side own = (enum gda_side)(side ^ part % 2);
         GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0)
-            status = gda_hop_with(call, hop, chunk, places, (enum gda_side)(side ^ part % 2),
-                                  gda_position_in_turn(group, entry));
+            status = gda_hop_with(call, hop, chunk, places, own,
+                                  own == GDA_OUTGOING ? gda_position_in_turn(group, entry)
+                                                      : entry + (entry >= group->position));
         status = gda_group_status(gda_block(), status);
     }
     return status;
