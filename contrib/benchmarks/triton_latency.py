@@ -43,12 +43,13 @@ extern "C" __global__ void ping_pong(const __grid_constant__ handles in, long lo
 @triton.jit(do_not_specialize=["rank", "nbytes", "trips"])
 def ping_pong(comm, window, failure, rank, nbytes, trips):
     other = gt.channel(comm, 1 - rank)
+    to, source = gt.at(window, nbytes), gt.at(window, 0)
     status = tl.load(failure)
     for turn in range(rank, 2 * trips + rank):
         if turn % 2:
             status |= gt.wait_next(other)
         else:
-            status |= gt.put_signal(other, gt.at(window, nbytes), gt.at(window, 0), nbytes)
+            status |= gt.put_signal(other, to, source, nbytes)
     tl.store(failure, status)
 
 

@@ -19,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
 ELEMENT = tl.constexpr(2)  # bytes
 FREE, SENT = tl.constexpr(0), tl.constexpr(1)  # signals
+PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
 # Llama 3 8B's attention and feed-forward layers, and 70B's attention.
 SHAPES = "8192,4096,4096", "8192,4096,14336", "8192,8192,8192"
 
@@ -44,76 +45,115 @@ def first_tile(step, count, PROGRAMS: tl.constexpr):
 
 
 @triton.jit
-def product(left, right, row, column, k):
+def corner(tile, m, n):
+    """Tiles go down bands of 8, so that those in work together share more of the L2 cache."""
+    band = 8 if m // ROWS % 8 == 0 else m // ROWS
+    width = n // COLUMNS
+    return (tile // (band * width) * band + tile % band) * ROWS, tile // band % width * COLUMNS
+
+
+@triton.jit
+def add_product(total, x, w, row, column, i):
+    return tl.dot(x.load([row, i * DEPTH]), w.load([column, i * DEPTH]).T, total)
+
+
+@triton.jit
+def product(x, w, row, column, k):
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for i in range(k // DEPTH):
-        total = tl.dot(left.load([row, i * DEPTH]), right.load([column, i * DEPTH]).T, total)
+        total = add_product(total, x, w, row, column, i)
     return total
 
 
 @triton.jit(do_not_specialize=["rank", "call"])
 def all_gather_matmul(
-    comm, window, failure, x, w, out, rank, call, m, n, k,
-    SIZE: tl.constexpr, PROGRAMS: tl.constexpr,
+    comm, window, failure, x, w, memory, out, rank, call, m, n, k,
+    SIZE: tl.constexpr, PROGRAMS: tl.constexpr, PIECE: tl.constexpr,
 ):  # fmt: skip
-    """out = x @ w.T, where x is the window, of which each rank holds m rows at first."""
-    height = m // ROWS
-    count = height * (n // COLUMNS)
-    say_free(comm, failure, rank, SIZE)
+    """out = x @ w.T, where x and `memory` are the window, of which each rank holds m rows at first.
+
+    Each step of the product with those rows also stores a PIECE of them at every mapped peer.
+    """
+    count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * k
     start, end = m * tl.program_id(0) // PROGRAMS, m * (tl.program_id(0) + 1) // PROGRAMS
-    share = gt.at(window, (rank * m + start).to(tl.int64) * k * ELEMENT)
+    say_free(comm, failure, rank, SIZE)
     for step in range(1, SIZE):
         to = gt.channel(comm, (rank + SIZE - step) % SIZE)
+        share = gt.at(window, (rank * length + start.to(tl.int64) * k) * ELEMENT)
         note(failure, gt.wait_until(to, FREE, call))
-        note(failure, gt.put_signal(to, share, share, (end - start) * k * ELEMENT, SENT))
+        if gt.peer_pointer(to, share, 0, tl.bfloat16).to(tl.int64) == 0:
+            note(failure, gt.put(to, share, share, (end - start) * k * ELEMENT))
 
-    for turn in tl.static_range(SIZE):  # Triton flattens only outermost loops
+    targets, own = (), gt.at(window, rank * length * ELEMENT)
+    for other in tl.static_range(1, SIZE):
+        peer = gt.channel(comm, (rank + other) % SIZE)
+        targets += (gt.peer_pointer(peer, own, length * ELEMENT, tl.bfloat16),)
+    for tile in tl.range(tl.program_id(0), count, PROGRAMS, num_stages=3, flatten=True):
+        row, column = corner(tile, m, n)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for i in range(k // DEPTH):
+            total = add_product(total, x, w, rank * m + row, column, i)
+            at = (tile * (k // DEPTH) + i).to(tl.int64) * PIECE + tl.arange(0, PIECE)
+            piece = tl.load(memory + rank * length + at, at < length)
+            for each in tl.static_range(SIZE - 1):
+                mapped = targets[each].to(tl.int64) != 0
+                tl.store(tl.multiple_of(targets[each] + at, 16), piece, (at < length) & mapped)
+        out.store([rank * m + row, column], total.to(tl.bfloat16))
+    for step in range(1, SIZE):
+        note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), SENT))
+
+    for turn in tl.static_range(1, SIZE):  # Triton flattens only outermost loops
         shard = (rank + turn) % SIZE
-        if turn > 0:
-            note(failure, gt.wait_until(gt.channel(comm, shard), SENT, call * PROGRAMS))
-            # Pairs with the descriptor's loads, which the wait's acquire does not cover.
-            tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
+        note(failure, gt.wait_until(gt.channel(comm, shard), SENT, call * PROGRAMS))
+        # Pairs with the descriptor's loads, which the wait's acquire does not cover.
+        tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
         for tile in tl.range(first_tile(turn, count, PROGRAMS), count, PROGRAMS, flatten=True):
-            row, column = shard * m + tile % height * ROWS, tile // height * COLUMNS
-            out.store([row, column], product(x, w, row, column, k).to(tl.bfloat16))
+            row, column = corner(tile, m, n)
+            total = product(x, w, shard * m + row, column, k)
+            out.store([shard * m + row, column], total.to(tl.bfloat16))
 
     for step in range(1, SIZE):
         note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
 
 
+@triton.jit
+def pack(tile):
+    """Orders a tile as the tensor cores' threads hold it, so that it needs no shared memory."""
+    return tile.reshape(8, 2, 8, 16, 2, 4, 2).permute(3, 0, 2, 5, 4, 1, 6).reshape(ROWS * COLUMNS)
+
+
+@triton.jit
+def unpack(packed):
+    return packed.reshape(16, 8, 8, 4, 2, 2, 2).permute(1, 5, 2, 0, 4, 3, 6).reshape(ROWS, COLUMNS)
+
+
 @triton.jit(do_not_specialize=["rank", "call"])
 def matmul_reduce_scatter(
-    comm, window, failure, x, w, parts, out, rank, call, m, n, k,
+    comm, window, failure, x, w, memory, out, rank, call, m, n, k,
     SIZE: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """out = this rank's m rows of the sum of all ranks' x @ w.T.
 
-    `parts` is the window. Slot s receives from the rank s before this one, and slot SIZE + s holds
-    what is put to the rank s after it. In a slot each tile is contiguous.
+    `memory` is the window. Slot s receives from the rank s before this one, and slot SIZE + s holds
+    what is put to the rank s after it. A slot holds packed tiles.
     """
-    height = m // ROWS
-    count = height * (n // COLUMNS)
     TILE: tl.constexpr = ROWS * COLUMNS
-    room = m.to(tl.int64) * n
-    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    within = down * COLUMNS + across
+    count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * n
     say_free(comm, failure, rank, SIZE)
     for turn in tl.static_range(1, SIZE):
-        shard, slot = (rank + turn) % SIZE, turn * room
-        first = first_tile(turn, count, PROGRAMS)
-        note(failure, gt.wait_until(gt.channel(comm, shard), FREE, call))
-        theirs = gt.peer_pointer(
-            gt.channel(comm, shard), gt.at(window, slot * ELEMENT), room * ELEMENT, tl.bfloat16
-        )
+        shard, slot = (rank + turn) % SIZE, turn * length
+        first, to = first_tile(turn, count, PROGRAMS), gt.channel(comm, shard)
+        note(failure, gt.wait_until(to, FREE, call))
+        theirs = gt.peer_pointer(to, gt.at(window, slot * ELEMENT), length * ELEMENT, tl.bfloat16)
         mapped = theirs.to(tl.int64) != 0
-        target = tl.multiple_of(tl.where(mapped, theirs, parts + SIZE * room + slot), 16)
+        target = tl.multiple_of(tl.where(mapped, theirs, memory + SIZE * length + slot), 16)
         for tile in tl.range(first, count, PROGRAMS, flatten=True):
-            part = product(x, w, shard * m + tile % height * ROWS, tile // height * COLUMNS, k)
-            tl.store(target + tile * TILE + within, part.to(tl.bfloat16))
-        to = gt.channel(comm, shard)
+            row, column = corner(tile, m, n)
+            part = product(x, w, shard * m + row, column, k).to(tl.bfloat16)
+            tl.store(target + tile * TILE + tl.arange(0, TILE), pack(part))
         for tile in range(first, 0 if mapped else count, PROGRAMS):
             offset = (slot + tile * TILE) * ELEMENT
-            source = gt.at(window, offset + SIZE * room * ELEMENT)
+            source = gt.at(window, offset + SIZE * length * ELEMENT)
             note(failure, gt.put(to, gt.at(window, offset), source, TILE * ELEMENT))
         note(failure, gt.signal(to, SENT))
 
@@ -121,12 +161,15 @@ def matmul_reduce_scatter(
         peer = gt.channel(comm, (rank + SIZE - step) % SIZE)
         note(failure, gt.wait_until(peer, SENT, call * PROGRAMS))
         note(failure, gt.flush(peer))
-    for tile in tl.range(first_tile(SIZE, count, PROGRAMS), count, PROGRAMS, flatten=True):
-        row, column = tile % height * ROWS, tile // height * COLUMNS
+    for tile in range(first_tile(SIZE, count, PROGRAMS), count, PROGRAMS):
+        for other in range(1, SIZE):
+            lines = memory + other * length + tile * TILE + tl.arange(0, TILE // 32) * 32
+            tl.inline_asm_elementwise(PREFETCH, "=r,l", [lines], tl.int32, False, 1)
+        row, column = corner(tile, m, n)
         total = product(x, w, rank * m + row, column, k)
         for other in range(1, SIZE):
-            total += tl.load(parts + other * room + tile * TILE + within)
-        tl.store(out + row * n + column + down * n + across, total.to(tl.bfloat16))
+            total += unpack(tl.load(memory + other * length + tile * TILE + tl.arange(0, TILE)))
+        out.store([row, column], total.to(tl.bfloat16))
 
 
 def tiles(matrix, rows, columns):
@@ -146,13 +189,14 @@ class Layer:
         self.w = self.memory.new_empty(n, k)
         self.shape = m, n, k
 
-    def launch(self, kernel, *arguments):
+    def launch(self, kernel, **options):
         job = self.job
         job.calls += 1
         kernel[(job.programs,)](
             *(job.handle, self.handle, job.failure),
-            *(tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH), *arguments),
-            *(job.comm.rank, job.calls, *self.shape),
+            *(tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH), self.memory),
+            *(tiles(self.out, ROWS, COLUMNS), job.comm.rank, job.calls, *self.shape),
+            **options,
             **job.options,
         )
 
@@ -160,6 +204,8 @@ class Layer:
 class Gather(Layer):
     def __init__(self, job, tokens, hidden, width):
         m, n = tokens // job.comm.size, width // job.comm.size
+        if n < 2 * COLUMNS.value:
+            sys.exit("with under 512 columns a rank, the pieces would not fit in shared memory")
         super().__init__(job, m, n, hidden, tokens * hidden)
         self.x, self.out = self.memory.view(tokens, hidden), self.memory.new_empty(tokens, n)
         self.own = self.x.chunk(job.comm.size)[job.comm.rank]
@@ -173,7 +219,9 @@ class Gather(Layer):
         return whole.float() @ self.w.float().T
 
     def fused(self):
-        self.launch(all_gather_matmul, tiles(self.out, ROWS, COLUMNS))
+        columns = len(self.w) // COLUMNS.value
+        piece = triton.next_power_of_2(triton.cdiv(ROWS.value * DEPTH.value, columns))
+        self.launch(all_gather_matmul, PIECE=max(piece, 2048))
 
     def unfused(self):
         self.comm.all_gather(self.own, self.x)
@@ -202,7 +250,7 @@ class Scatter(Layer):
         return right
 
     def fused(self):
-        self.launch(matmul_reduce_scatter, self.memory, self.out)
+        self.launch(matmul_reduce_scatter)
 
     def unfused(self):
         self.product()

@@ -81,9 +81,9 @@ class Compile(unittest.TestCase):
         tiles = {"x": "128, 64", "w": "256, 64", "out": "128, 256"}
         types = {name: f"tensordesc<bf16[{tile}]>" for name, tile in tiles.items()}
         shape = {"SIZE": 2, "PROGRAMS": 33}
-        pointers = {"parts": "*bf16", "out": "*bf16"}
-        for name, more in ("all_gather_matmul", {}), ("matmul_reduce_scatter", pointers):
-            report = build("triton_fused", name, types | more, shape, num_warps=8, num_stages=3)
+        types["memory"] = "*bf16"
+        for name, more in ("all_gather_matmul", {"PIECE": 2048}), ("matmul_reduce_scatter", {}):
+            report = build("triton_fused", name, types, shape | more, num_warps=8, num_stages=3)
             self.assertNotIn("Performance Loss", report)
             self.assertLessEqual(int(report.split()[-3]), 227 * 1024, report)
 
