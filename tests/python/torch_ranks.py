@@ -206,6 +206,7 @@ class Backend(GroupCase):
                 self.assertRaisesRegex(RuntimeError, "abort", work.wait)
         dist.barrier()
 
+    @unittest.skipIf("FAKE" in dist.Backend._plugins, "any other plugin has the same effect")
     def test_other_backends_are_as_without_the_package(self):
         dist.destroy_process_group()
         with mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import sys
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
@@ -83,7 +84,7 @@ def numpy_name(dtype: Any) -> str:
     return str(dtype)  # which differs for the other byte order
 
 
-def from_numpy(array: Any, gpu: int, written: bool) -> View:
+def from_numpy(array: Any, gpu: int, written: bool, keep: bool) -> View:
     if gpu >= 0:
         raise misplaced(place(-1), gpu)
     name = numpy_name(array.dtype)
@@ -103,7 +104,8 @@ def torch_type(dtype: Any) -> tuple[str, int]:
 torch_streams: dict[tuple[int, int], Any] = {}  # torch.cuda.current_stream takes microseconds
 
 
-def from_torch(torch: Any, tensor: Any, gpu: int, keep: bool) -> View:
+def from_torch(tensor: Any, gpu: int, written: bool, keep: bool) -> View:
+    torch = sys.modules["torch"]
     if not (tensor.is_cpu if gpu < 0 else tensor.is_cuda and tensor.get_device() == gpu):
         raise misplaced(str(tensor.device), gpu)
     if not (tensor.layout is torch.strided and tensor.is_contiguous()):
@@ -121,13 +123,14 @@ def from_torch(torch: Any, tensor: Any, gpu: int, keep: bool) -> View:
     return found
 
 
-def from_cupy(cupy: Any, array: Any, gpu: int) -> View:
+def from_cupy(array: Any, gpu: int, written: bool, keep: bool) -> View:
     memory = array.data
     if memory.device_id != gpu:
         raise misplaced(place(memory.device_id), gpu)
-    require_usable(array.flags.c_contiguous, False, False)
+    if not array.flags.c_contiguous:
+        require_usable(False, False, False)
     found = View(memory.ptr, array.size, numpy_name(array.dtype), array.itemsize)
-    stream = cupy.cuda.get_current_stream(gpu)
+    stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
     found.stream, found.owner = stream.ptr, (array, stream)
     return found
 
@@ -154,7 +157,10 @@ def is_row_major(shape: list[int], strides: Any) -> bool:
     return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
 
 
-def from_dlpack(array: Any, gpu: int, written: bool) -> View:
+def from_dlpack(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
+    if not hasattr(array, "__dlpack__"):
+        name = type(array).__name__
+        raise TypeError(f"a {name} is not an array of NumPy, PyTorch, CuPy or DLPack")
     kind, index = array.__dlpack_device__()
     if kind not in (*DL_HOST, DL_CUDA, DL_ROCM):
         raise misplaced(f"a device of DLPack type {int(kind)}", gpu)
@@ -174,20 +180,21 @@ def from_dlpack(array: Any, gpu: int, written: bool) -> View:
     return found
 
 
+@functools.cache
+def reader_of(kind: type) -> Callable[[Any, int, bool, bool], View]:
+    for module, name, reader in [
+        ("numpy", "ndarray", from_numpy),
+        ("torch", "Tensor", from_torch),
+        ("cupy", "ndarray", from_cupy),
+    ]:
+        if module in sys.modules and issubclass(kind, getattr(sys.modules[module], name)):
+            return reader
+    return from_dlpack
+
+
 def view(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
     """Without `keep`, the caller sees to it that a PyTorch tensor outlives its stream's work."""
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(array, numpy.ndarray):
-        return from_numpy(array, gpu, written)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(array, torch.Tensor):
-        return from_torch(torch, array, gpu, keep)
-    cupy = sys.modules.get("cupy")
-    if cupy and isinstance(array, cupy.ndarray):
-        return from_cupy(cupy, array, gpu)
-    if hasattr(array, "__dlpack__"):
-        return from_dlpack(array, gpu, written)
-    raise TypeError(f"a {type(array).__name__} is not an array of NumPy, PyTorch, CuPy or DLPack")
+    return reader_of(array.__class__)(array, gpu, written, keep)
 
 
 def no_array(gpu: int) -> View:

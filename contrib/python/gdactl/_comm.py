@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from . import _library
-from ._arrays import NUMBERS, View, no_array, view
+from ._arrays import NUMBERS, View, no_array, reader_of, view
 from ._errors import InvalidError, check
 from ._interrupt import interruptible
 from ._library import JobOptions, Transfer, lib
@@ -209,7 +209,9 @@ class Comm:
     def _views(
         self, array: Array, out: Array, written: bool = True, slices: tuple[int, int] = (1, 1)
     ) -> tuple[View, View]:
-        send = view(array, self._gpu, written and out is None, self._keeps_tensors)
+        send = reader_of(array.__class__)(
+            array, self._gpu, written and out is None, self._keeps_tensors
+        )
         if out is None and slices[0] == slices[1]:
             return send, send
         recv = send if out is None else view(out, self._gpu, written, self._keeps_tensors)
@@ -236,9 +238,13 @@ class Comm:
         return stream
 
     def _move(self, call: Callable[..., int], send: View, recv: View, n: int, *more: int) -> None:
-        stream = 0 if self._gpu < 0 else self._stream(send, recv)
-        arguments = send.address, recv.address, n, send.type, *more, self._open(), stream
-        if status := interruptible(self._interrupt, call, *arguments):
+        stream, handle = send.stream, self._handle or self._open()
+        usual = stream in self._streams and stream == recv.stream and not (send.owner or recv.owner)
+        if self._gpu >= 0 and not usual:
+            self._stream(send, recv)
+        if status := interruptible(
+            self._interrupt, call, send.address, recv.address, n, send.type, *more, handle, stream
+        ):
             check(status)
 
     def _wait(self, call: Callable[..., int], *arguments: Any) -> None:
