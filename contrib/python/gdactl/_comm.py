@@ -297,7 +297,7 @@ def join(
         struct_size=ctypes.sizeof(JobOptions),
         rank=in_range("rank", rank),
         size=in_range("size", size),
-        local_rank=rank,
+        local_rank=rank if gpu is None else gpu,
         id=job_id,
         gpu=None if gpu is None else ctypes.pointer(ctypes.c_int(in_range("gpu", gpu))),
         memory=_library.MEMORIES.index(memory),
