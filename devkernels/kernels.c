@@ -136,7 +136,7 @@ GDA_KERNEL(read_clock, struct gda_clock_reading)
 
 GDA_KERNEL(copy_list, struct gda_copy_list_call)
 {
-    gda_copy_list(args);
+    gda_copy_list_run(args);
 }
 
 gda_kernel gda_kernel_at(unsigned number)

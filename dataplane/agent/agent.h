@@ -16,10 +16,10 @@
 #include "dataplane/bootstrap/bootstrap.h"
 #include "dataplane/memory/ranges.h"
 #include "dataplane/net/connect/listener.h"
+#include "devkernels/launch/copy_list.h"
 
 #define AGENT_BATCH_BYTES (1U << 20)
 #define AGENT_BATCH_SPANS 256U
-#define AGENT_KERNEL_SPANS 4096U
 /* The batches that may be under way at once on a socket, a queue pair, the CPUs or the GPU. */
 #define AGENT_DEPTH 4U
 /* The requests that may have been announced to one peer and not confirmed. */
@@ -62,7 +62,7 @@ struct agent_batch {
     struct agent_peer *peer;
     gda_agent_request *request; /* NULL where it serves the peer's */
     uint64_t serial, bytes;
-    uintptr_t low, high; /* around its memory here */
+    uintptr_t low, high; /* around its registrations here */
     enum agent_route route;
     unsigned channel; /* its socket or NIC, or its slot among the CPUs' or the GPU's */
     TAILQ_ENTRY(agent_batch) link;
@@ -225,8 +225,7 @@ struct agent_gpu {
     bool bound;   /* the agent's thread has entered it */
     void *stream; /* for copies to and from sockets */
     struct agent_chunk *chunks;
-    struct gda_block entries; /* AGENT_KERNEL_SPANS for each slot */
-    void *entries_device_ptr;
+    struct gda_block host_lists, lists; /* a gda_copy_list for each slot, and its copy on the GPU */
     struct agent_slot {
         struct gda_queue *queue;
         void *stream, *event;
@@ -263,7 +262,7 @@ struct gda_agent {
     pthread_t thread;
     bool running, sleeping, woken;
     int poller, alarm;
-    struct agent_copy copies[AGENT_KERNEL_SPANS];
+    struct agent_copy copies[GDA_COPY_LIST_ENTRIES];
 };
 
 /* All of these need the lock, unless they say otherwise. */
@@ -336,8 +335,8 @@ void agent_advance(struct agent_peer *peer);
 bool agent_help(gda_agent_request *request);
 /* With room for `spans`. Without memory it fails the peer, and returns NULL. */
 struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans);
-void agent_batch_add(struct agent_batch *batch, const struct agent_region *here,
-                     gda_agent_span span);
+/* Says that it uses this registration. */
+void agent_batch_cover(struct agent_batch *batch, const struct agent_region *here);
 /* Frees it. A failure is its request's, with gda_last_error as the cause. */
 void agent_batch_end(struct agent_batch *batch, gda_status status);
 

@@ -16,7 +16,7 @@ static const struct {
     [AGENT_BY_SOCKET] = {AGENT_BATCH_SPANS, AGENT_BATCH_BYTES, AGENT_BATCH_BYTES},
     [AGENT_BY_NIC] = {AGENT_NIC_SPANS, AGENT_BATCH_BYTES, AGENT_BATCH_BYTES},
     [AGENT_BY_CPU] = {AGENT_BATCH_SPANS, AGENT_BATCH_BYTES, AGENT_BATCH_BYTES},
-    [AGENT_BY_GPU] = {AGENT_KERNEL_SPANS, KERNEL_SPAN_BYTES, UINT64_MAX},
+    [AGENT_BY_GPU] = {GDA_COPY_LIST_ENTRIES, KERNEL_SPAN_BYTES, UINT64_MAX},
 };
 
 struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans)
@@ -32,15 +32,11 @@ struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans)
     return batch;
 }
 
-void agent_batch_add(struct agent_batch *batch, const struct agent_region *here,
-                     gda_agent_span span)
+void agent_batch_cover(struct agent_batch *batch, const struct agent_region *here)
 {
-    batch->bytes += span.bytes;
-    batch->low = MIN(batch->low, span.address);
-    batch->high = MAX(batch->high, span.address + span.bytes);
+    batch->low = MIN(batch->low, here->record.address);
+    batch->high = MAX(batch->high, here->record.address + here->record.bytes);
     batch->on_gpu |= here->record.gpu >= 0;
-    if (batch->route == AGENT_BY_SOCKET || batch->route == AGENT_BY_CPU)
-        batch->local[batch->count++] = (struct iovec){(void *)span.address, span.bytes};
 }
 
 void agent_batch_end(struct agent_batch *batch, gda_status status)
@@ -66,29 +62,37 @@ void agent_batch_end(struct agent_batch *batch, gda_status status)
     agent_wake(peer->agent);
 }
 
-/* Lists name the same registration many times over, so the last one is tried first. */
-static inline bool look_up(const struct gda_ranges *ranges, const struct agent_region **region,
-                           uint64_t address, uint64_t bytes)
+static inline bool holds(gda_agent_span span, uint64_t address, uint64_t bytes)
 {
-    const struct agent_record *last = *region ? &(*region)->record : NULL;
+    return bytes <= span.bytes && address - span.address <= span.bytes - bytes;
+}
 
-    if (!last || address - last->address > last->bytes ||
-        bytes > last->bytes - (address - last->address))
-        *region = agent_region_at(ranges, address, bytes);
-    return *region;
+/* Counts the pairs from `first` on, up to `most`, that lie in the registrations of the first. */
+static size_t run_length(const struct agent_pair *first, size_t most, const struct agent_copy *copy)
+{
+    gda_agent_span here = {copy->here->record.address, copy->here->record.bytes};
+    gda_agent_span there = {copy->there->record.address, copy->there->record.bytes};
+    size_t count = 1;
+
+    while (count < most && holds(here, first[count].local, first[count].bytes) &&
+           holds(there, first[count].remote, first[count].bytes))
+        count++;
+    return count;
 }
 
 /* Finds the registrations of a pair. */
-static inline gda_status resolve(const gda_agent_request *request, const struct agent_pair *pair,
-                                 struct agent_copy *copy)
+static gda_status resolve(const gda_agent_request *request, const struct agent_pair *pair,
+                          struct agent_copy *copy)
 {
     const struct agent_peer *peer = request->peer;
 
-    if (!look_up(&peer->agent->by_address, &copy->here, pair->local, pair->bytes))
+    copy->here = agent_region_at(&peer->agent->by_address, pair->local, pair->bytes);
+    copy->there = agent_region_at(&peer->by_address, pair->remote, pair->bytes);
+    if (!copy->here)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "'%s' has no registration that holds %" PRIu64 " bytes at %#" PRIx64,
                         peer->agent->name, pair->bytes, pair->local);
-    if (!look_up(&peer->by_address, &copy->there, pair->remote, pair->bytes))
+    if (!copy->there)
         return GDA_FAIL(GDA_ERR_INVALID,
                         "'%s' has no registration that holds %" PRIu64 " bytes at %#" PRIx64,
                         peer->info.name, pair->bytes, pair->remote);
@@ -98,8 +102,7 @@ static inline gda_status resolve(const gda_agent_request *request, const struct 
     return GDA_OK;
 }
 
-static inline enum agent_route route_of(const struct agent_peer *peer,
-                                        const struct agent_copy *copy)
+static enum agent_route route_of(const struct agent_peer *peer, const struct agent_copy *copy)
 {
     const struct agent_record *here = &copy->here->record, *there = &copy->there->record;
 
@@ -130,14 +133,11 @@ static gda_status check_socket(struct agent_peer *peer, const struct agent_copy 
 /* All of it comes first, so that a bad list moves nothing. */
 static gda_status check(const gda_agent_request *request)
 {
-    struct agent_copy copy = {0}, last = {0};
+    struct agent_copy copy = {0};
 
-    for (const struct agent_pair *pair = request->pairs; pair < request->pairs + request->count;
-         pair++) {
-        GDA_TRY(resolve(request, pair, &copy));
-        if (copy.here == last.here && copy.there == last.there)
-            continue;
-        last = copy;
+    for (size_t i = 0; i < request->count;
+         i += run_length(request->pairs + i, request->count - i, &copy)) {
+        GDA_TRY(resolve(request, request->pairs + i, &copy));
         if (route_of(request->peer, &copy) == AGENT_BY_SOCKET)
             GDA_TRY(check_socket(request->peer, &copy));
     }
@@ -165,26 +165,37 @@ static bool find_channel(struct agent_peer *peer, enum agent_route route, unsign
  * Returns how many copies that makes. */
 static unsigned fill(gda_agent_request *request, struct agent_batch *batch)
 {
-    struct agent_copy copy = {0};
-    unsigned count = 0;
+    const struct agent_pair *pair = request->pairs + request->next, *run_end = pair;
+    const struct agent_pair *end = request->pairs + request->count;
+    uint64_t taken = request->taken, room = limits[batch->route].bytes;
+    uint64_t longest = limits[batch->route].span_bytes;
+    struct agent_copy *copies = request->agent->copies, found = {0};
+    unsigned count = 0, most = limits[batch->route].spans;
 
-    while (request->next < request->count && count < limits[batch->route].spans &&
-           batch->bytes < limits[batch->route].bytes) {
-        const struct agent_pair *pair = &request->pairs[request->next];
-        if (resolve(request, pair, &copy) != GDA_OK || route_of(batch->peer, &copy) != batch->route)
-            break;
-        copy.local = pair->local + request->taken;
-        copy.remote = pair->remote + request->taken;
-        copy.bytes = MIN(MIN(pair->bytes - request->taken, limits[batch->route].span_bytes),
-                         limits[batch->route].bytes - batch->bytes);
-        request->agent->copies[count++] = copy;
-        agent_batch_add(batch, copy.here, (gda_agent_span){copy.local, copy.bytes});
-        request->taken += copy.bytes;
-        if (request->taken == pair->bytes) {
-            request->next++;
-            request->taken = 0;
+    while (pair < end && count < most && room) {
+        if (pair == run_end) {
+            if (resolve(request, pair, &found) != GDA_OK ||
+                route_of(batch->peer, &found) != batch->route)
+                break;
+            run_end += run_length(pair, MIN((size_t)(end - pair), most - count), &found);
+            agent_batch_cover(batch, found.here);
+        }
+        uint64_t bytes = MIN(MIN(pair->bytes - taken, longest), room);
+        copies[count++] = (struct agent_copy){pair->local + taken, pair->remote + taken, bytes,
+                                              found.here, found.there};
+        room -= bytes;
+        taken += bytes;
+        if (taken == pair->bytes) {
+            pair++;
+            taken = 0;
         }
     }
+    request->next = (size_t)(pair - request->pairs);
+    request->taken = taken;
+    batch->bytes = limits[batch->route].bytes - room;
+    if (batch->route == AGENT_BY_SOCKET || batch->route == AGENT_BY_CPU)
+        for (const struct agent_copy *copy = copies; copy < copies + count; copy++)
+            batch->local[batch->count++] = (struct iovec){(void *)copy->local, copy->bytes};
     return count;
 }
 

@@ -18,8 +18,9 @@ static gda_status open_parts(const struct gda_backend *backend, struct agent_gpu
         GDA_TRY(backend->stream_open(&slot->stream));
         GDA_TRY(backend->event_open(&slot->event));
     }
-    return gda_pinned_alloc(backend, sizeof(gda_entry) * AGENT_DEPTH * AGENT_KERNEL_SPANS,
-                            &gpu->entries, &gpu->entries_device_ptr);
+    GDA_TRY(backend->alloc_own(AGENT_DEPTH * sizeof(struct gda_copy_list), &gpu->lists));
+    return gda_pinned_alloc(backend, AGENT_DEPTH * sizeof(struct gda_copy_list), &gpu->host_lists,
+                            &(void *){0});
 }
 
 gda_status agent_gpu_open(const struct gda_backend *backend, struct agent_gpu **made)
@@ -52,7 +53,9 @@ void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu)
         gpu->chunks = chunk->next;
         gda_pinned_free(backend, &chunk->block);
     }
-    gda_pinned_free(backend, &gpu->entries);
+    gda_pinned_free(backend, &gpu->host_lists);
+    if (gpu->lists.base)
+        backend->free_own(&gpu->lists);
     free(gpu);
 }
 

@@ -24,7 +24,6 @@
 #include "dataplane/agent/agent.h"
 #include "dataplane/base/system.h"
 #include "dataplane/memory/ipc.h"
-#include "devkernels/launch/copy_list.h"
 #include "devkernels/launch/kernels.h"
 
 /* For the kernels of a process that has ended to be stopped too. */
@@ -33,7 +32,7 @@
 
 struct agent_gate {
     uint64_t revoked;
-    alignas(128) uint64_t blocks[AGENT_DEPTH][GDA_COPY_LIST_BLOCKS];
+    alignas(128) uint64_t kernels[AGENT_DEPTH];
     struct agent_copier {
         uint64_t thread; /* or 0 */
         struct iovec spans[AGENT_BATCH_SPANS];
@@ -233,21 +232,32 @@ gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count)
     const struct gda_backend *backend = agent->device.backend;
     struct agent_slot *slot = &agent->gpu->slots[batch->channel];
     struct agent_gate *gate = batch->peer->mapped->theirs_device_ptr;
-    size_t first = (size_t)batch->channel * AGENT_KERNEL_SPANS;
-    gda_entry *entries = (gda_entry *)agent->gpu->entries.base + first;
-    struct gda_copy_list_call call = {(gda_entry *)agent->gpu->entries_device_ptr + first, count,
-                                      &gate->revoked, gate->blocks[batch->channel]};
+    struct gda_copy_list *list =
+        (struct gda_copy_list *)agent->gpu->host_lists.base + batch->channel;
+    struct gda_copy_list_call call = {(struct gda_copy_list *)agent->gpu->lists.base +
+                                          batch->channel,
+                                      count, &gate->revoked, &gate->kernels[batch->channel]};
+    const struct agent_region *there = NULL;
+    bool writes = batch->request->writes;
+    uint64_t shift = 0;
 
-    for (const struct agent_copy *copy = agent->copies; copy < agent->copies + count; copy++) {
-        uint64_t remote =
-            (uintptr_t)copy->there->view + (copy->remote - copy->there->record.address);
-        *entries++ = batch->request->writes ? (gda_entry){remote, copy->local, copy->bytes}
-                                            : (gda_entry){copy->local, remote, copy->bytes};
+    for (unsigned i = 0; i < count; i++) {
+        const struct agent_copy *copy = &agent->copies[i];
+        if (!i || copy->there != there) {
+            there = copy->there;
+            shift = (uintptr_t)there->view - there->record.address;
+        }
+        list->entries[i] = writes ? (gda_entry){copy->remote + shift, copy->local, copy->bytes}
+                                  : (gda_entry){copy->local, copy->remote + shift, copy->bytes};
     }
-    GDA_TRY(backend->queue_launch(slot->queue, GDA_KERNEL_COPY_LIST,
-                                  MIN((count + WARPS - 1) / WARPS, GDA_COPY_LIST_BLOCKS),
-                                  GDA_GPU_LANES, &call, slot->stream));
-    gda_status status = backend->event_record(slot->event, slot->stream);
+    gda_status status = backend->stream_copy(
+        call.list, list, (size_t)((char *)&list->entries[count] - (char *)list), slot->stream);
+    if (status == GDA_OK)
+        status =
+            backend->queue_launch(slot->queue, GDA_KERNEL_COPY_LIST, (count + WARPS - 1) / WARPS,
+                                  GDA_GPU_LANES, &call, slot->stream);
+    if (status == GDA_OK)
+        status = backend->event_record(slot->event, slot->stream);
     if (status == GDA_OK)
         slot->batch = batch;
     else
@@ -364,8 +374,7 @@ static bool kernels_have_ended(struct agent_mapped *mapped, const struct agent_g
     uint64_t running = 0;
 
     for (unsigned slot = 0; slot < AGENT_DEPTH; slot++)
-        for (unsigned block = 0; block < GDA_COPY_LIST_BLOCKS; block++)
-            running |= __atomic_load_n(&gate->blocks[slot][block], __ATOMIC_SEQ_CST);
+        running |= __atomic_load_n(&gate->kernels[slot], __ATOMIC_SEQ_CST);
     if (running && !mapped->ended_at &&
         strchr("XZ", state_of(mapped->process.pid, mapped->process.pid)))
         mapped->ended_at = gda_now();
@@ -376,7 +385,7 @@ bool agent_mapped_revoke(struct agent_mapped *mapped)
 {
     struct agent_gate *gate = (struct agent_gate *)mapped->own.base;
 
-    /* Pairs with the load in agent_mapped_status, and the fence in gda_copy_list. */
+    /* Pairs with the load in agent_mapped_status, and the fence in gda_list_is_revoked. */
     __atomic_store_n(&gate->revoked, 1, __ATOMIC_SEQ_CST);
     return threads_have_ended(mapped, gate) && kernels_have_ended(mapped, gate);
 }

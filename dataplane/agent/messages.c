@@ -129,10 +129,10 @@ static gda_status take_put_or_get(struct agent_stream *stream)
             agent_region_at(&peer->agent->by_address, span->address, span->bytes);
         batch->refused |=
             !region || !(region->record.access & (puts ? GDA_PEERS_WRITE : GDA_PEERS_READ));
-        if (batch->refused)
-            batch->bytes += span->bytes;
-        else
-            agent_batch_add(batch, region, *span);
+        if (region)
+            agent_batch_cover(batch, region);
+        batch->local[batch->count++] = (struct iovec){(void *)span->address, span->bytes};
+        batch->bytes += span->bytes;
     }
     if (puts) {
         stream->filling = batch;

@@ -5,27 +5,47 @@
 
 #include "devkernels/launch/copy_list.h"
 
-GDA_DEVICE void gda_copy_list(const struct gda_copy_list_call *call)
+/* Only the first block to start asks the host, whose word the blocks would read one at a time. */
+GDA_DEVICE bool gda_list_is_revoked(const struct gda_copy_list_call *call)
 {
-    unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
-    uint64_t *copying = call->copying + gda_block_index();
-    bool revoked = false;
+    uint64_t verdict = 0;
 
-    if (gda_block().rank == 0) {
-        gda_arch_store(copying, 1);
+    if (gda_arch_reserve(&call->list->started, 1) == 0) {
+        gda_arch_store(call->copying, 1);
         /* Pairs with the store in agent_mapped_revoke: one of the two sees the other's word. */
         gda_arch_fence();
-        revoked = gda_arch_load(call->revoked);
+        gda_arch_store_device(&call->list->verdict, 1 + !!gda_arch_load(call->revoked));
     }
+    for (uint64_t spins = 1; !verdict; spins++) {
+        verdict = gda_arch_load_device(&call->list->verdict);
+        if (!verdict)
+            gda_arch_relax(spins);
+    }
+    return verdict > 1;
+}
+
+GDA_DEVICE void gda_list_leave(const struct gda_copy_list_call *call)
+{
+    /* Pairs with the release below, in the last block. */
+    gda_arch_fence();
+    /* Pairs with the load in kernels_have_ended. */
+    if (gda_arch_reserve(&call->list->ended, 1) + 1 == gda_block_count())
+        gda_arch_store_release(call->copying, 0);
+}
+
+GDA_DEVICE void gda_copy_list_run(const struct gda_copy_list_call *call)
+{
+    unsigned warps = (gda_block().size + GDA_WARP - 1) / GDA_WARP;
+    bool revoked = gda_block().rank == 0 && gda_list_is_revoked(call);
     unsigned count = gda_arch_any(gda_block(), revoked) ? 0 : call->count;
+
     GDA_NO_UNROLL
     for (unsigned i = gda_block_index() * warps + gda_block().rank / GDA_WARP; i < count;
          i += gda_block_count() * warps) {
-        gda_entry entry = call->entries[i];
+        gda_entry entry = call->list->entries[i];
         gda_arch_copy(gda_warp(), (char *)entry.to, (const char *)entry.from, entry.bytes);
     }
     gda_sync(gda_block());
-    /* Pairs with the load in kernels_have_ended. */
     if (gda_block().rank == 0)
-        gda_arch_store_release(copying, 0);
+        gda_list_leave(call);
 }

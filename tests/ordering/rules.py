@@ -88,8 +88,13 @@ PUBLIC_CALLS = {
     "gda_barrier acquires other teams": ["acquire in gda_net_barrier/gda_arch_load_acquire"],
 }
 ALGORITHMS = {
-    "a list's mark precedes its look at the gate": ["release in gda_copy_list/gda_arch_fence"],
-    "a list's copies precede its mark's end": ["release in gda_copy_list/gda_arch_store_release"],
+    "a list's mark precedes its look at the gate": [
+        "release in gda_list_is_revoked/gda_arch_fence"
+    ],
+    "a list's copies precede its mark's end": [
+        "release in gda_list_leave/gda_arch_fence",
+        "release in gda_list_leave/gda_arch_store_release",
+    ],
     "two-shot releases its input": [
         "release in gda_two_shot_run/gda_buffers_exchange/gda_header_release"
     ],
@@ -128,7 +133,8 @@ ALGORITHMS = {
 
 # Only the words that one GPU's own lanes share may have device scope, and its queues for a NIC.
 DEVICE_SCOPE = re.compile(
-    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_enter)"
+    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_enter"
+    r"|gda_list_is_revoked|gda_list_leave)"
     r"/gda_arch_(\w+_device|reserve)/|(gda_await_warps|gda_pipeline_\w+)/gda_arch_\w+_block/"
 )
 
