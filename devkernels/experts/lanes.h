@@ -82,10 +82,16 @@ GDA_DEVICE void gda_count_in_block(uint32_t *word)
 /* Adds 1, and returns what the word held. It releases and acquires among this device's lanes. */
 GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
 {
-    __threadfence();
-    uint64_t before = atomicAdd((unsigned long long *)word, 1ULL);
-    __threadfence();
+#ifdef __HIP__
+    return __hip_atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+#else
+    uint64_t before;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
+                 : "=l"(before)
+                 : "l"(word)
+                 : "memory");
     return before;
+#endif
 }
 
 GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)

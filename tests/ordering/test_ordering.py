@@ -126,7 +126,13 @@ class Gpu(Case):
 
 
 class Cuda(Gpu):
-    """These test the rules' own logic, for which the quicker compiler will do."""
+    """These have only the quicker compiler. Most test the rules' own logic."""
+
+    def test_dispatch_combine_and_norm(self):
+        source = ROOT / "devkernels/experts/kernels.c"
+        functions = listing.cuda(COMPILER, ROOT, source, self.scratch)
+        found = *rules.check_rules(functions, rules.EXPERTS), *rules.check_scopes(functions)
+        self.assertEqual(found, ())
 
     def test_misplaced_fences_are_caught(self):
         self.assert_caught(MISPLACED_FENCES)
