@@ -63,12 +63,13 @@ static gda_status check_options(const gda_comm *comm, const gda_experts_options 
 static gda_status agree_on_options(gda_comm *comm, gda_status mine,
                                    const gda_experts_options *options)
 {
-    static const char *const names[] = {"experts",    "top_k",     "hidden",
-                                        "max_tokens", "layout",    "alignment",
-                                        "forwards",   "zero_copy", "mask_timeout"};
+    static const char *const names[] = {"experts",      "top_k",     "hidden",   "max_tokens",
+                                        "layout",       "alignment", "forwards", "zero_copy",
+                                        "mask_timeout", "blocks"};
     uint64_t own[] = {options->experts,    options->top_k,     options->hidden,
                       options->max_tokens, options->layout,    MAX(options->alignment, 1),
-                      options->forwards,   options->zero_copy, options->mask_timeout};
+                      options->forwards,   options->zero_copy, options->mask_timeout,
+                      options->blocks};
     size_t count = sizeof own / sizeof *own;
     uint64_t *all = NULL;
 
@@ -116,6 +117,7 @@ static uint64_t lay_out(const gda_comm *comm, const gda_experts_options *options
 
     used = 0;
     take(&used, ranks * sizeof(uint64_t));
+    shape->flags_at = take(&used, shape->flagged ? GDA_BARRIERS * ranks * sizeof(uint64_t) : 0);
     shape->firsts_at = take(&used, shape->buckets * sizeof(uint32_t));
     shape->landed_weights_at = take(&used, shape->landing_rows * weights);
     shape->landed_at = take(&used, shape->landing_rows * row);
@@ -155,6 +157,11 @@ static struct gda_experts_shape shape_of(const gda_comm *comm, const gda_experts
         .mask_timeout = MIN(options->mask_timeout, UINT64_C(1) << 60),
     };
 
+    shape.flagged = shape.all_mapped && !shape.mask_timeout;
+    shape.per_rank = gda_divisor_of(ranks);
+    shape.per_token = gda_divisor_of(shape.top_k);
+    shape.per_group = gda_divisor_of(shape.hidden / GDA_SCALE_VALUES);
+    shape.per_bucket = gda_divisor_of(shape.by_rank ? shape.rank_experts : 1);
     shape.rank_buckets = shape.by_rank ? 1 : shape.rank_experts;
     shape.buckets = ranks * shape.rank_buckets;
     shape.pair_rows = shape.max_tokens * MIN(shape.top_k, shape.rank_buckets);

@@ -38,9 +38,10 @@ static uint64_t lay_out(gda_norm *norm)
     call->sets_at = GDA_NORM_BLOCKS * sizeof(uint64_t);
     call->flags_at = GDA_NORM_PACKETS_AT + 32 * packed;
     call->packets = (uint32_t)(call->flags_at / 16);
-    call->plain_at = call->flags_at + GDA_NORM_BLOCKS * ranks * sizeof(uint64_t);
-    call->set_bytes = call->plain_at + 2 * ranks * share_of(bytes, ranks) * 16;
-    return call->sets_at + (norm->comm->boot.teams > 1 ? 1 : GDA_NORM_SETS) * call->set_bytes;
+    call->set_bytes = call->flags_at + GDA_NORM_BLOCKS * ranks * sizeof(uint64_t);
+    call->plain_at = call->sets_at + GDA_NORM_SETS * call->set_bytes;
+    call->half_bytes = 2 * ranks * share_of(bytes, ranks) * 16;
+    return call->plain_at + (norm->comm->boot.teams > 1 ? 1 : 2) * call->half_bytes;
 }
 
 static gda_status agree_on_shape(gda_comm *comm, gda_status mine, unsigned hidden,
@@ -78,7 +79,10 @@ gda_status gda_norm_create(gda_comm *comm, unsigned hidden, unsigned max_tokens,
                            NULL,
                            MIN(max_tokens, MAX_KERNEL_BYTES / 2 / hidden),
                            comm->device.gpu < 0 ? CPU_PACKET_BYTES : GPU_PACKET_BYTES,
-                           {.comm = comm->rma.handle, .hidden = hidden}};
+                           {.comm = comm->rma.handle,
+                            .hidden = hidden,
+                            .rows_at_once = MAX_HIDDEN / hidden,
+                            .per_row = gda_divisor_of(hidden / 8)}};
         status = gda_window_alloc(comm, lay_out(made), &made->window);
     }
     if (status != GDA_OK || !made || !made->window || !norm) {
@@ -144,11 +148,12 @@ static gda_status launch(const gda_norm_args *args, gda_norm *norm, size_t first
 
     uint64_t bytes = 2 * (uint64_t)call.tokens * call.hidden;
     if (norm->comm->boot.teams > 1 || !call.window.mapped) {
-        char *sum = norm->window->base + call.sets_at + call.plain_at;
+        char *sum = norm->window->base + call.plain_at;
         GDA_TRY(gda_all_reduce(call.send, sum, bytes / 2, args->type, GDA_SUM, norm->comm, stream));
         call.send = sum;
         call.ranks = 1;
     }
+    call.per_rank = gda_divisor_of(call.ranks);
     call.one_shot = call.ranks <= 2;
     call.share = (uint32_t)share_of(bytes, call.ranks);
     unsigned kernel =

@@ -39,7 +39,8 @@ GDA_DEVICE void gda_return_rows(const struct gda_combine_call *call, struct gda_
         starts[number] = wanted ? range.count : 0;
     }
     gda_prefix_sums(starts, shape->buckets);
-    GDA_EACH_ROW (row, starts[shape->buckets]) {
+    uint32_t end = gda_share_start(starts[shape->buckets], gda_block_index() + 1);
+    GDA_EACH_ROW (row, gda_share_start(starts[shape->buckets], gda_block_index()), end) {
         uint32_t number = gda_range_of(starts, shape->buckets, row), index = row - starts[number];
         struct gda_row_range range = gda_ranges_of(call->handle)[number];
         char *theirs = gda_route_to(shape, number % ranks)->window, *own = shape->window.base;
@@ -73,7 +74,7 @@ GDA_OUTLINED void gda_put_range(const struct gda_combine_call *call, struct gda_
                    shape->staged_weights_at + staged * width, range.count * width);
 }
 
-/* For the last block: tells each mapped rank where its rows are, and puts the others'. */
+/* For one block: tells each mapped rank where its rows are, and puts the others'. */
 GDA_DEVICE gda_status gda_publish_ranges(const struct gda_combine_call *call,
                                          struct gda_experts_step step)
 {
@@ -161,7 +162,8 @@ GDA_DEVICE struct gda_vector gda_sum_entries(const struct gda_combine_call *call
     const union gda_experts_smem *smem = gda_experts_smem();
     struct gda_values sum = {{0, 0, 0, 0, 0, 0, 0, 0}};
     uint32_t width = call->shape.hidden / 8, top_k = call->shape.top_k;
-    uint32_t first = (at / width - first_token) * top_k, column = at % width;
+    uint32_t token = gda_divide(at / GDA_GROUP_VECTORS, call->shape.per_group);
+    uint32_t first = (token - first_token) * top_k, column = at - token * width;
 
     GDA_EACH_OF (i, 2)
         if (GDA_UNLIKELY(call->bias[i]))
@@ -233,11 +235,13 @@ GDA_DEVICE void gda_combine_run(const struct gda_combine_call *call)
     if (call->phases & GDA_PHASE_SEND) {
         if (copies)
             gda_return_rows(call, step);
-        if (gda_sent_last(shape)) {
-            if (!gda_block_succeeds(&shape->comm, gda_publish_ranges(call, step)))
-                return;
+        bool publishes = shape->flagged ? gda_block_index() == 0 : gda_sent_last(shape);
+        if (publishes && !gda_block_succeeds(&shape->comm, gda_publish_ranges(call, step)))
+            return;
+        if (shape->flagged)
+            gda_flag_sent(shape, step);
+        else if (publishes)
             gda_announce(shape, step);
-        }
     }
     if (!(call->phases & GDA_PHASE_RECEIVE) || !gda_await_ranks(shape, step))
         return;

@@ -17,76 +17,101 @@ GDA_DEVICE uint64_t gda_own_outbox_at(const struct gda_experts_shape *shape,
     return gda_half_at(shape, step) + shape->outboxes_at;
 }
 
-/* A record is a token's row, and then its scales. */
-GDA_DEVICE void gda_write_records(const struct gda_dispatch_call *call, struct gda_tokens own,
-                                  char *records)
+/* Makes fp8 of the block's tokens. A record is a token's row, and then its scales. */
+GDA_DEVICE void gda_convert_rows(const struct gda_dispatch_call *call, struct gda_tokens own,
+                                 char *records)
 {
-    bool converts = call->fp8 && !call->send_scales;
-    uint32_t width = (converts ? 2 * call->row_bytes : call->row_bytes) / 16;
-    uint32_t groups = call->shape.hidden / GDA_SCALE_VALUES, end = own.end * width;
+    const unsigned batch = GDA_ADJACENT < GDA_GROUP_VECTORS ? 4 : 1,
+                   parts = GDA_GROUP_VECTORS / GDA_ADJACENT;
+    uint32_t width = call->shape.hidden / (8 * GDA_ADJACENT), end = own.end * width;
 
     GDA_NO_UNROLL
-    for (uint32_t base = own.begin * width; base < end; base += GDA_HELD * gda_block().size) {
-        struct gda_vector held[GDA_HELD];
-        float magnitudes[GDA_HELD];
-        GDA_EACH_OF (i, GDA_HELD)
-            held[i] =
-                gda_vector_load(call->send, base + gda_held_at(i), base + gda_held_at(i) < end);
-        if (converts) {
-            GDA_EACH_OF (i, GDA_HELD)
-                magnitudes[i] = gda_magnitude_of(GDA_BFLOAT16, held[i]);
-            gda_fold_groups(magnitudes, GDA_MAX);
+    for (uint32_t base = own.begin * width; base < end; base += batch * gda_block().size) {
+        struct gda_vector held[4][GDA_ADJACENT];
+        GDA_EACH_OF (i, batch) {
+            uint32_t at = base + i * gda_block().size + gda_block().rank;
+            GDA_EACH_OF (j, GDA_ADJACENT)
+                held[i][j] = gda_vector_load(call->send, (uint64_t)at * GDA_ADJACENT + j, at < end);
         }
-        GDA_EACH_OF (i, GDA_HELD) {
-            uint32_t at = base + gda_held_at(i), column = at % width;
-            char *record = records + (uint64_t)(at / width) * call->record_bytes;
+        GDA_EACH_OF (i, batch) {
+            uint32_t at = base + i * gda_block().size + gda_block().rank;
+            uint32_t most =
+                gda_largest_in_group(gda_magnitude_of(GDA_BFLOAT16, held[i], GDA_ADJACENT));
             if (at >= end)
                 continue;
-            if (!converts) {
-                gda_vector_store(record, column, held[i]);
-                continue;
+            uint32_t token = gda_divide(at / parts, call->shape.per_group),
+                     column = at - token * width;
+            char *record = records + (uint64_t)token * call->record_bytes;
+            struct gda_scale scale = gda_scale_for(gda_float_of(most << 16), call->rounds);
+            GDA_EACH_OF (j, GDA_ADJACENT / 2) {
+                uint64_t low =
+                    gda_fp8_of(gda_values_of(GDA_BFLOAT16, held[i][2 * j]), scale.factor);
+                uint64_t high =
+                    gda_fp8_of(gda_values_of(GDA_BFLOAT16, held[i][2 * j + 1]), scale.factor);
+                struct gda_vector fp8 = {
+                    {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
+                gda_vector_store(record, column * (GDA_ADJACENT / 2) + j, fp8);
             }
-            struct gda_scale scale = gda_scale_for(magnitudes[i], call->rounds);
-            ((gda_any_word *)record)[column] =
-                gda_fp8_of(gda_values_of(GDA_BFLOAT16, held[i]), scale.factor);
-            if (column % GDA_GROUP_VECTORS == 0)
-                ((float *)(record + call->row_bytes))[column / GDA_GROUP_VECTORS] = scale.scale;
+            if (column % parts == 0)
+                ((float *)(record + call->row_bytes))[column / parts] = scale.scale;
         }
     }
-    if (call->send_scales)
-        GDA_EACH (at, own.begin * groups, own.end * groups)
-            ((float *)(records + (uint64_t)(at / groups) * call->record_bytes +
-                       call->row_bytes))[at % groups] = call->send_scales[at];
 }
 
-/* An entry's bucket, and whether an earlier entry of its token has that too. */
-GDA_DEVICE uint32_t gda_bucket_of(const struct gda_dispatch_call *call, uint32_t entry,
-                                  bool *repeats, bool *bad)
+GDA_DEVICE void gda_copy_rows(const struct gda_dispatch_call *call, struct gda_tokens own,
+                              char *records)
+{
+    uint32_t groups = call->shape.hidden / GDA_SCALE_VALUES;
+
+    GDA_EACH_ROW (token, own.begin, own.end)
+        gda_copy_row(records + (uint64_t)token * call->record_bytes,
+                     call->send + (uint64_t)token * call->row_bytes, call->row_bytes);
+    if (!call->send_scales)
+        return;
+    GDA_EACH (at, own.begin * groups, own.end * groups) {
+        uint32_t token = gda_divide(at, call->shape.per_group);
+        char *record = records + (uint64_t)token * call->record_bytes;
+        ((float *)(record + call->row_bytes))[at - token * groups] = call->send_scales[at];
+    }
+}
+
+/* The bucket of an entry's id, and whether an earlier entry of its token has that too. */
+GDA_DEVICE uint32_t gda_bucket_of(const struct gda_dispatch_call *call, uint32_t entry, int64_t id,
+                                  bool *repeats)
 {
     const struct gda_experts_shape *shape = &call->shape;
-    int64_t id = call->ids[entry];
-    uint32_t width = shape->by_rank ? shape->rank_experts : 1, bucket = (uint32_t)id / width;
+    uint32_t width = shape->by_rank ? shape->rank_experts : 1;
+    uint32_t bucket = gda_divide((uint32_t)id, shape->per_bucket);
+    uint32_t before = entry - gda_divide(entry, shape->per_token) * shape->top_k;
 
     *repeats = false;
-    for (uint32_t earlier = entry - entry % shape->top_k; earlier < entry; earlier++)
-        *repeats |= (uint64_t)call->ids[earlier] - bucket * width < width;
-    *bad |= id < -1 || id >= (int64_t)shape->experts;
+    GDA_NO_UNROLL
+    for (uint32_t back = 1; back <= before; back += 8)
+        GDA_EACH_OF (i, 8)
+            *repeats |= back + i <= before &&
+                        (uint32_t)(call->ids + entry - back)[-(int)i] - bucket * width < width;
     return (uint64_t)id < shape->experts ? bucket : GDA_NO_BUCKET;
 }
 
 /* Every block counts all entries. That leaves in shared memory where each bucket starts, and how
- * many rows earlier blocks have in it. Returns whether this lane saw a bad id. */
-GDA_DEVICE bool gda_count_entries(const struct gda_dispatch_call *call, struct gda_tokens own)
+ * many rows earlier blocks have in it. `next` is the lane's first id. Returns whether it saw a bad
+ * one. */
+GDA_DEVICE bool gda_count_entries(const struct gda_dispatch_call *call, struct gda_tokens own,
+                                  int64_t next)
 {
     const struct gda_experts_shape *shape = &call->shape;
     union gda_experts_smem *smem = gda_experts_smem();
+    uint32_t entries = call->tokens * shape->top_k;
     bool repeats, bad = false;
 
     GDA_EACH (bucket, 0, shape->buckets)
         smem->routing.starts[bucket] = smem->routing.other[bucket] = 0;
     gda_sync(gda_block());
-    GDA_EACH (entry, 0, call->tokens * shape->top_k) {
-        uint32_t bucket = gda_bucket_of(call, entry, &repeats, &bad);
+    GDA_EACH (entry, 0, entries) {
+        int64_t id = next;
+        next = entry + gda_block().size < entries ? call->ids[entry + gda_block().size] : -1;
+        uint32_t bucket = gda_bucket_of(call, entry, id, &repeats);
+        bad |= id < -1 || id >= (int64_t)shape->experts;
         if (bucket == GDA_NO_BUCKET || repeats)
             continue;
         gda_count_in_block(&smem->routing.starts[bucket]);
@@ -110,22 +135,22 @@ GDA_DEVICE void gda_place_entries(const struct gda_dispatch_call *call, struct g
     for (uint32_t base = own.begin * shape->top_k; base < end; base += gda_block().size) {
         uint32_t entry = base + lane, bucket = GDA_NO_BUCKET;
         struct gda_entry_slot slot = {-1, 0, 0, 0};
-        bool repeats = false, bad = false;
+        bool repeats = false;
         if (entry < end) {
             struct gda_choice choice = {(int32_t)call->ids[entry],
                                         call->weights ? call->weights[entry] : 0};
             ((struct gda_choice *)(outbox + shape->choices_at))[entry] = choice;
-            bucket = gda_bucket_of(call, entry, &repeats, &bad);
+            bucket = gda_bucket_of(call, entry, choice.id, &repeats);
         }
         smem->routing.tile[lane] = repeats ? GDA_NO_BUCKET : bucket;
         gda_sync(gda_block());
         if (bucket != GDA_NO_BUCKET) {
-            uint32_t rank = bucket / shape->rank_buckets;
             slot.bucket = (int32_t)bucket;
             slot.repeats = repeats;
             slot.index = smem->routing.other[bucket] - repeats;
             for (uint32_t earlier = 0; earlier < lane; earlier++)
                 slot.index += smem->routing.tile[earlier] == bucket;
+            uint32_t rank = shape->mask_timeout ? bucket / shape->rank_buckets : 0;
             slot.landing = slot.index + gda_landing_of(shape, rank, starts[bucket],
                                                        starts[rank * shape->rank_buckets]);
         }
@@ -134,7 +159,7 @@ GDA_DEVICE void gda_place_entries(const struct gda_dispatch_call *call, struct g
         gda_sync(gda_block());
         if (bucket != GDA_NO_BUCKET && !repeats) {
             ((uint32_t *)(outbox + shape->order_at))[starts[bucket] + slot.index] =
-                entry / shape->top_k;
+                gda_divide(entry, shape->per_token);
             gda_count_in_block(&smem->routing.other[bucket]);
         }
     }
@@ -197,9 +222,14 @@ GDA_DEVICE bool gda_dispatch_send(const struct gda_dispatch_call *call,
     struct gda_tokens own = {gda_share_start(call->tokens, gda_block_index()),
                              gda_share_start(call->tokens, gda_block_index() + 1)};
     char *outbox = shape->window.base + gda_own_outbox_at(shape, step);
+    uint32_t lane = gda_block().rank;
+    int64_t first_id = lane < call->tokens * shape->top_k ? call->ids[lane] : -1;
 
-    gda_write_records(call, own, outbox + shape->rows_at);
-    gda_status status = gda_count_entries(call, own)
+    if (call->fp8 && !call->send_scales)
+        gda_convert_rows(call, own, outbox + shape->rows_at);
+    else
+        gda_copy_rows(call, own, outbox + shape->rows_at);
+    gda_status status = gda_count_entries(call, own, first_id)
                             ? gda_step_fails(shape, step, GDA_ERR_INVALID, GDA_MISMATCH_NONE, 0)
                             : GDA_OK;
     if (!gda_block_succeeds(&shape->comm, status))
@@ -216,11 +246,13 @@ GDA_DEVICE bool gda_dispatch_send(const struct gda_dispatch_call *call,
             ((struct gda_handle_head *)call->handle)->tokens = call->tokens;
         }
     }
-    if (!gda_sent_last(shape))
-        return true;
-    if (!shape->all_mapped)
-        gda_put_routing(call, step);
-    gda_announce(shape, step);
+    if (shape->flagged) {
+        gda_flag_sent(shape, step);
+    } else if (gda_sent_last(shape)) {
+        if (!shape->all_mapped)
+            gda_put_routing(call, step);
+        gda_announce(shape, step);
+    }
     return true;
 }
 
@@ -242,11 +274,10 @@ GDA_DEVICE gda_status gda_count_rows(const struct gda_dispatch_call *call,
     gda_status status = GDA_OK;
 
     GDA_EACH (range, 0, shape->buckets) {
-        const uint32_t *theirs =
-            gda_starts_in(shape, gda_outbox_of(shape, step, range % ranks)) + range / ranks;
-        starts[range] = arrived && !gda_route_to(shape, range % ranks)->masked
-                            ? gda_least(theirs[1] - theirs[0], shape->max_tokens)
-                            : 0;
+        uint32_t part = gda_divide(range, shape->per_rank), source = range - part * ranks;
+        const uint32_t *theirs = gda_starts_in(shape, gda_outbox_of(shape, step, source)) + part;
+        bool live = arrived & !gda_route_to(shape, source)->masked;
+        starts[range] = live ? gda_least(theirs[1] - theirs[0], shape->max_tokens) : 0;
     }
     gda_prefix_sums(starts, shape->buckets);
     GDA_EACH (part, 0, shape->rank_buckets) {
@@ -258,7 +289,7 @@ GDA_DEVICE gda_status gda_count_rows(const struct gda_dispatch_call *call,
     else
         gda_sync(gda_block());
     GDA_EACH (range, 0, shape->buckets) {
-        uint32_t part = range / ranks;
+        uint32_t part = gda_divide(range, shape->per_rank);
         if (starts[range + 1] > starts[range] &&
             (align ? firsts[part] : 0) + starts[range + 1] - starts[part * ranks] > call->capacity)
             status = gda_step_fails(shape, step, GDA_ERR_INVALID, GDA_MISMATCH_RECV_CAPACITY,
@@ -273,14 +304,14 @@ GDA_DEVICE void gda_write_ranges(const struct gda_dispatch_call *call, struct gd
     const uint32_t *starts = gda_experts_smem()->routing.starts;
     uint32_t ranks = (uint32_t)shape->comm.size;
 
-    GDA_EACH (number, 0, shape->buckets) {
-        uint32_t part = number / ranks;
+    GDA_EACH (number, gda_share_start(shape->buckets, gda_block_index()),
+              gda_share_start(shape->buckets, gda_block_index() + 1)) {
+        uint32_t part = gda_divide(number, shape->per_rank), source = number - part * ranks;
         struct gda_row_range range = {gda_experts_smem()->routing.other[part] + starts[number] -
                                           starts[part * ranks],
                                       starts[number + 1] - starts[number], 0, 0};
         if (range.count) {
-            const uint32_t *theirs =
-                gda_starts_in(shape, gda_outbox_of(shape, step, number % ranks));
+            const uint32_t *theirs = gda_starts_in(shape, gda_outbox_of(shape, step, source));
             range.landing =
                 gda_landing_of(shape, (uint32_t)shape->comm.rank, theirs[part], theirs[0]);
             range.before = theirs[part] - theirs[0];
@@ -288,34 +319,36 @@ GDA_DEVICE void gda_write_ranges(const struct gda_dispatch_call *call, struct gd
         gda_ranges_of(call->handle)[number] = range;
         if (call->counts && shape->by_rank)
             call->counts[number] = (int32_t)range.count;
-        else if (call->counts && number % ranks == 0)
+        else if (call->counts && source == 0)
             call->counts[part] = (int32_t)(starts[number + ranks] - starts[number]);
     }
 }
 
-/* One row that this rank receives. */
-struct gda_received {
-    const char *outbox;
-    uint32_t source, token, part, row;
-};
-
-GDA_DEVICE struct gda_received gda_find_row(const struct gda_experts_shape *shape,
+GDA_DEVICE struct gda_received gda_find_row(const struct gda_dispatch_call *call,
                                             struct gda_experts_step step, uint32_t number)
 {
+    const struct gda_experts_shape *shape = &call->shape;
     const uint32_t *starts = gda_experts_smem()->routing.starts;
     uint32_t range = gda_range_of(starts, shape->buckets, number);
     uint32_t ranks = (uint32_t)shape->comm.size;
     struct gda_received found;
 
-    found.source = range % ranks;
-    found.part = range / ranks;
-    found.outbox = gda_outbox_of(shape, step, found.source);
+    found.part = gda_divide(range, shape->per_rank);
+    uint32_t source = range - found.part * ranks;
+    found.outbox = gda_outbox_of(shape, step, source);
     found.row = gda_experts_smem()->routing.other[found.part] + number - starts[found.part * ranks];
     uint32_t at = gda_starts_in(shape, found.outbox)[found.part] + number - starts[range];
     at = gda_least(at, shape->max_tokens * shape->top_k - 1);
     found.token =
         gda_least(((const uint32_t *)(found.outbox + shape->order_at))[at], shape->max_tokens - 1);
+    if (call->sources)
+        call->sources[found.row] = (int32_t)(source * shape->max_tokens + found.token);
     return found;
+}
+
+GDA_DEVICE const char *gda_record_of(const struct gda_dispatch_call *call, struct gda_received row)
+{
+    return row.outbox + call->shape.rows_at + (uint64_t)row.token * call->record_bytes;
 }
 
 GDA_DEVICE void gda_store_scale(const struct gda_dispatch_call *call, struct gda_received row,
@@ -332,7 +365,9 @@ GDA_DEVICE void gda_store_scale(const struct gda_dispatch_call *call, struct gda
                                                       : row.row * groups + group] = scale;
 }
 
-GDA_DEVICE void gda_store_choices(const struct gda_dispatch_call *call, struct gda_received row)
+/* With `by_rank` a row gets its token's entry number `k`, and else the weight of its expert. */
+GDA_DEVICE void gda_store_choice(const struct gda_dispatch_call *call, struct gda_received row,
+                                 uint32_t k)
 {
     const struct gda_experts_shape *shape = &call->shape;
     const struct gda_choice *choices =
@@ -340,46 +375,70 @@ GDA_DEVICE void gda_store_choices(const struct gda_dispatch_call *call, struct g
     int64_t first = (int64_t)shape->comm.rank * shape->rank_experts;
 
     if (shape->by_rank) {
-        GDA_EACH_IN_WARP (k, shape->top_k) {
-            struct gda_choice choice = choices[k];
-            bool here = (uint64_t)(choice.id - first) < shape->rank_experts;
-            uint64_t at = (uint64_t)row.row * shape->top_k + k;
-            if (call->recv_ids)
-                call->recv_ids[at] = here ? choice.id - first : -1;
-            if (call->recv_weights)
-                call->recv_weights[at] = here ? choice.weight : 0;
+        struct gda_choice choice = choices[k];
+        bool here = (uint64_t)(choice.id - first) < shape->rank_experts;
+        uint64_t at = (uint64_t)row.row * shape->top_k + k;
+        if (call->recv_ids)
+            call->recv_ids[at] = here ? choice.id - first : -1;
+        if (call->recv_weights)
+            call->recv_weights[at] = here ? choice.weight : 0;
+        return;
+    }
+    float weight = 0;
+    for (k = 0; k < shape->top_k; k++)
+        weight += choices[k].id == first + row.part ? choices[k].weight : 0;
+    call->recv_weights[row.row] = weight;
+}
+
+/* Neighbouring lanes store neighbouring scales, which if transposed are those of different rows. */
+GDA_DEVICE void gda_gather_scales(const struct gda_dispatch_call *call, uint32_t rows)
+{
+    const struct gda_received *received = gda_experts_smem()->routing.received;
+    uint32_t groups = call->shape.hidden / GDA_SCALE_VALUES, lanes = gda_block().size;
+    bool across = call->transposes || call->ue8m0;
+    uint32_t spans = (rows + 7) / 8, end = across ? 8 * spans * groups : rows * groups;
+
+    GDA_NO_UNROLL
+    for (uint32_t base = gda_block().rank; base < end; base += 8 * lanes) {
+        uint32_t numbers[8], columns[8];
+        float scales[8];
+        GDA_EACH_OF (i, 8) {
+            uint32_t at = base + i * lanes, run = across ? at / 8 : at;
+            uint32_t whole = gda_divide(run, call->shape.per_group);
+            numbers[i] = across ? 8 * whole + at % 8 : whole;
+            columns[i] = run - whole * groups;
+            scales[i] = numbers[i] < rows
+                            ? ((const float *)(gda_record_of(call, received[numbers[i]]) +
+                                               call->row_bytes))[columns[i]]
+                            : 0;
         }
-    } else if (gda_warp().rank == 0) {
-        float weight = 0;
-        for (uint32_t k = 0; k < shape->top_k; k++)
-            weight += choices[k].id == first + row.part ? choices[k].weight : 0;
-        call->recv_weights[row.row] = weight;
+        GDA_EACH_OF (i, 8)
+            if (numbers[i] < rows)
+                gda_store_scale(call, received[numbers[i]], columns[i], scales[i]);
     }
 }
 
-GDA_DEVICE void gda_gather_row(const struct gda_dispatch_call *call, struct gda_received row)
+/* Lanes find the rows together, so that a warp's copies need not wait for lookups between them. */
+GDA_DEVICE void gda_gather_rows(const struct gda_dispatch_call *call, struct gda_experts_step step,
+                                uint32_t first, uint32_t rows)
 {
     const struct gda_experts_shape *shape = &call->shape;
-    const char *record = row.outbox + shape->rows_at + (uint64_t)row.token * call->record_bytes;
-    const float *scales = (const float *)(record + call->row_bytes);
-    uint32_t groups = call->fp8 ? shape->hidden / GDA_SCALE_VALUES : 0;
-    uint32_t lane = gda_warp().rank, lanes = gda_warp().size;
-    float early[2];
+    struct gda_received *received = gda_experts_smem()->routing.received;
 
-    /* Most rows have no more scales than these, whose loads then overlap the row's. */
-    GDA_EACH_OF (i, 2)
-        early[i] = lane + i * lanes < groups ? scales[lane + i * lanes] : 0;
-    gda_copy_row(call->recv + (uint64_t)row.row * call->row_bytes, record, call->row_bytes);
-    GDA_EACH_OF (i, 2)
-        if (lane + i * lanes < groups)
-            gda_store_scale(call, row, lane + i * lanes, early[i]);
-    GDA_NO_UNROLL
-    for (uint32_t group = lane + 2 * lanes; group < groups; group += lanes)
-        gda_store_scale(call, row, group, scales[group]);
-    if (call->sources && lane == 0)
-        call->sources[row.row] = (int32_t)(row.source * shape->max_tokens + row.token);
+    GDA_EACH (i, 0, rows)
+        received[i] = gda_find_row(call, step, first + i);
+    gda_sync(gda_block());
+    GDA_EACH_ROW (i, 0, rows)
+        gda_copy_row(call->recv + (uint64_t)received[i].row * call->row_bytes,
+                     gda_record_of(call, received[i]), call->row_bytes);
+    if (call->fp8)
+        gda_gather_scales(call, rows);
     if (call->recv_ids || call->recv_weights)
-        gda_store_choices(call, row);
+        GDA_EACH (at, 0, shape->by_rank ? rows * shape->top_k : rows) {
+            uint32_t i = shape->by_rank ? gda_divide(at, shape->per_token) : at;
+            gda_store_choice(call, received[i], at - i * shape->top_k);
+        }
+    gda_sync(gda_block());
 }
 
 /* After a fault every count is 0, so that the stream's next kernels stay within their buffers. */
@@ -392,12 +451,15 @@ GDA_DEVICE void gda_dispatch_receive(const struct gda_dispatch_call *call,
     GDA_NO_UNROLL
     while (!gda_block_succeeds(&shape->comm, gda_count_rows(call, step, arrived)))
         arrived = false;
-    if (gda_block_index() == gda_block_count() - 1)
-        gda_write_ranges(call, step);
 
+    /* A block takes a run of rows, so that the blocks read from different ranks. */
     uint32_t rows = gda_experts_smem()->routing.starts[shape->buckets];
-    GDA_EACH_ROW (number, rows)
-        gda_gather_row(call, gda_find_row(shape, step, number));
+    uint32_t end = gda_share_start(rows, gda_block_index() + 1);
+    GDA_NO_UNROLL
+    for (uint32_t first = gda_share_start(rows, gda_block_index()); first < end;
+         first += GDA_ROWS_AT_ONCE)
+        gda_gather_rows(call, step, first, gda_least(end - first, GDA_ROWS_AT_ONCE));
+    gda_write_ranges(call, step);
     if (!call->recv_ids)
         return;
     uint32_t spare = (call->capacity - rows) * shape->top_k;

@@ -7,13 +7,13 @@
     GDA_KERNEL(name, Args)                                                                         \
     {                                                                                              \
         gda_assume_flat();                                                                         \
-        gda_arch_await_stream();                                                                   \
         body;                                                                                      \
     }
 
-KERNEL(dispatch, struct gda_dispatch_call, gda_dispatch_run(args))
-KERNEL(combine, struct gda_combine_call, gda_combine_run(args))
-KERNEL(experts_control, struct gda_experts_control, gda_experts_command(args))
+KERNEL(dispatch, struct gda_dispatch_call, gda_arch_await_stream(); gda_dispatch_run(args))
+KERNEL(combine, struct gda_combine_call, gda_arch_await_stream(); gda_combine_run(args))
+KERNEL(experts_control, struct gda_experts_control, gda_arch_await_stream();
+       gda_experts_command(args))
 KERNEL(norm_bfloat16, struct gda_norm_call, gda_all_reduce_norm_run(args, GDA_BFLOAT16, false))
 KERNEL(norm_bfloat16_packets, struct gda_norm_call,
        gda_all_reduce_norm_run(args, GDA_BFLOAT16, true))

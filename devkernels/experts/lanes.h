@@ -16,10 +16,22 @@ struct __attribute__((aligned(16), may_alias)) gda_vector {
     uint32_t words[4];
 };
 
+/* One row that a dispatch receives. */
+struct gda_received {
+    const char *outbox;
+    uint32_t token, part, row;
+};
+
+#define GDA_ROWS_AT_ONCE 256U
+
 union gda_experts_smem {
     struct {
         uint32_t starts[GDA_MAX_BUCKETS + 1], other[GDA_MAX_BUCKETS + 1];
-        uint32_t tile[GDA_GPU_LANES], sums[GDA_MAX_BUCKETS / 16 + 1];
+        uint32_t sums[GDA_MAX_BUCKETS / 16 + 1];
+        union {
+            uint32_t tile[GDA_GPU_LANES];
+            struct gda_received received[GDA_ROWS_AT_ONCE];
+        };
     } routing;
     struct {
         const struct gda_vector *rows[GDA_COMBINE_ENTRIES];
@@ -27,7 +39,7 @@ union gda_experts_smem {
     } combine;
     struct {
         float squares[GDA_NORM_GROUPS], factors[GDA_NORM_GROUPS];
-        char *sets[GDA_MAX_TEAM];
+        char *windows[GDA_MAX_TEAM];
     } norm;
 };
 
@@ -47,7 +59,9 @@ GDA_DEVICE float gda_fold_two(float a, float b, gda_op op)
 
 #if GDA_GPU
 
-#define GDA_HELD 4U /* vectors that a lane loads before it uses any */
+#define GDA_HELD 4U     /* vectors that a lane loads before it uses any */
+#define GDA_FEW_HELD 2U /* the same where latency counts */
+#define GDA_ADJACENT 2U /* that a lane makes fp8 of, so that it stores 16 bytes */
 
 GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
 {
@@ -62,14 +76,23 @@ GDA_DEVICE uint32_t gda_held_at(unsigned i)
 }
 
 /* Replaces the value of each held vector by its group's sum or maximum. All lanes call it. */
-GDA_DEVICE void gda_fold_groups(float values[GDA_HELD], gda_op op)
+GDA_DEVICE void gda_fold_groups(float *values, unsigned count, gda_op op)
 {
     GDA_EACH_OF (step, 4)
-        GDA_EACH_OF (i, GDA_HELD) {
+        GDA_EACH_OF (i, count) {
             uint32_t other =
                 gda_arch_shuffle(gda_bits_of(values[i]), gda_block().rank % GDA_WARP ^ 1U << step);
             values[i] = gda_fold_two(values[i], gda_float_of(other), op);
         }
+}
+
+/* The largest value among the lanes whose adjacent vectors make a group. All lanes call it. */
+GDA_DEVICE uint32_t gda_largest_in_group(uint32_t value)
+{
+    GDA_UNROLL
+    for (unsigned apart = 1; apart < GDA_GROUP_VECTORS / GDA_ADJACENT; apart *= 2)
+        value = max(value, gda_arch_shuffle(value, gda_block().rank % GDA_WARP ^ apart));
+    return value;
 }
 
 #define gda_square_root sqrtf
@@ -105,6 +128,8 @@ GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)
 #else
 
 #define GDA_HELD GDA_GROUP_VECTORS
+#define GDA_FEW_HELD GDA_GROUP_VECTORS
+#define GDA_ADJACENT GDA_GROUP_VECTORS
 
 GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
 {
@@ -117,15 +142,16 @@ GDA_DEVICE uint32_t gda_held_at(unsigned i)
     return gda_block().rank * GDA_HELD + i;
 }
 
-GDA_DEVICE void gda_fold_groups(float values[GDA_HELD], gda_op op)
+GDA_DEVICE void gda_fold_groups(float *values, unsigned count, gda_op op)
 {
-    for (unsigned apart = 1; apart < GDA_HELD; apart *= 2)
+    for (unsigned apart = 1; apart < count; apart *= 2)
         for (unsigned i = 0; i < GDA_HELD; i += 2 * apart)
             values[i] = gda_fold_two(values[i], values[i + apart], op);
     for (unsigned i = 1; i < GDA_HELD; i++)
         values[i] = values[0];
 }
 
+#define gda_largest_in_group(value) (value)
 #define gda_square_root __builtin_sqrtf
 
 GDA_DEVICE void gda_count_in_block(uint32_t *word)
@@ -167,6 +193,21 @@ GDA_DEVICE uint32_t gda_encode_two(gda_type type, float low, float high)
 #endif
 }
 
+/* The larger of each half. */
+GDA_DEVICE uint32_t gda_larger_halves(uint32_t a, uint32_t b)
+{
+#ifdef __CUDA_ARCH__
+    return __vmaxu2(a, b);
+#else
+    return ((a > b ? a : b) & 0xffff0000) | ((a << 16 > b << 16 ? a : b) & 0xffff);
+#endif
+}
+
+GDA_DEVICE uint32_t gda_divide(uint32_t number, struct gda_divisor divisor)
+{
+    return (uint32_t)((uint64_t)number * divisor.factor >> divisor.shift);
+}
+
 GDA_DEVICE uint32_t gda_least(uint32_t a, uint32_t b)
 {
     return a < b ? a : b;
@@ -176,5 +217,8 @@ GDA_DEVICE uint32_t gda_least(uint32_t a, uint32_t b)
 GDA_DEVICE uint32_t gda_share_start(uint32_t count, unsigned block)
 {
     unsigned blocks = gda_block_count();
+
+    if (GDA_LIKELY(!(blocks & (blocks - 1))))
+        return (uint32_t)((uint64_t)count * block >> __builtin_popcount(blocks - 1));
     return count / blocks * block + count % blocks * block / blocks;
 }

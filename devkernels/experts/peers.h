@@ -5,6 +5,8 @@
  * later perhaps to 2n + 1: with forwarding once its copies of outboxes have arrived, and with
  * masking to say that it is itself waiting. Every call waits for every rank, so whoever sends call
  * n + 2 knows that all have finished call n, whose half of the window it reuses.
+ *
+ * One team without a mask needs no signals. Each block stores a flag at every rank instead.
  */
 #pragma once
 
@@ -41,8 +43,10 @@ GDA_DEVICE struct gda_route *gda_route_to(const struct gda_experts_shape *shape,
 GDA_DEVICE struct gda_experts_step gda_step_of(const struct gda_experts_shape *shape,
                                                uint32_t phases, enum gda_call_kind kind)
 {
-    struct gda_experts_step step = {
-        gda_arch_load(&gda_state_of(shape)->sent) + (phases & GDA_PHASE_SEND), kind};
+    struct gda_experts_state *state = gda_state_of(shape);
+    const uint64_t *sent = shape->flagged ? &state->calls[gda_block_index()] : &state->sent;
+    struct gda_experts_step step = {gda_arch_load(sent) + (phases & GDA_PHASE_SEND), kind};
+
     return step;
 }
 
@@ -113,6 +117,49 @@ GDA_DEVICE gda_status gda_await_value(const struct gda_experts_shape *shape, uin
 GDA_DEVICE bool gda_is_other(const struct gda_experts_shape *shape, uint32_t peer)
 {
     return peer != (uint32_t)shape->comm.rank && !gda_route_to(shape, peer)->masked;
+}
+
+GDA_DEVICE void gda_flag_sent(const struct gda_experts_shape *shape, struct gda_experts_step step)
+{
+    uint32_t flag = gda_block_index() * (uint32_t)shape->comm.size + (uint32_t)shape->comm.rank;
+    uint64_t at = gda_half_at(shape, step) + shape->flags_at;
+
+    gda_sync(gda_block());
+    /* Pairs with the acquire in gda_await_flags. */
+    GDA_EACH (peer, 0, (uint32_t)shape->comm.size)
+        gda_arch_store_release((uint64_t *)(gda_route_to(shape, peer)->window + at) + flag,
+                               gda_stamp_of(step));
+    if (gda_block().rank == 0)
+        gda_arch_store(&gda_state_of(shape)->calls[gda_block_index()], step.number);
+}
+
+GDA_DEVICE gda_status gda_await_flags(const struct gda_experts_shape *shape,
+                                      struct gda_experts_step step)
+{
+    const uint64_t *flags =
+        (const uint64_t *)(shape->window.base + gda_half_at(shape, step) + shape->flags_at);
+    uint32_t ranks = (uint32_t)shape->comm.size;
+    bool combines = step.kind == GDA_KIND_COMBINE;
+
+    GDA_EACH (flag, 0, ranks * gda_block_count()) {
+        uint32_t peer = flag - gda_divide(flag, shape->per_rank) * ranks;
+        struct gda_spin spin = {0, 0};
+        uint64_t stamp;
+        /* Pairs with the release in gda_flag_sent. */
+        while ((stamp = gda_arch_load_acquire(flags + flag)) >> 2 != step.number) {
+            gda_status status = gda_spin_on_member(
+                &spin, &shape->comm, combines ? GDA_FUNC_COMBINE : GDA_FUNC_DISPATCH, (int)peer);
+            if (GDA_UNLIKELY(status != GDA_OK))
+                return status;
+        }
+        if (GDA_UNLIKELY(stamp != gda_stamp_of(step)))
+            return gda_step_fails(shape, step, GDA_ERR_MISMATCH,
+                                  combines || stamp % 4 == GDA_KIND_COMBINE
+                                      ? GDA_MISMATCH_COLLECTIVE
+                                      : GDA_MISMATCH_TYPE,
+                                  peer);
+    }
+    return GDA_OK;
 }
 
 /* Whether this is the last block to have sent, which then sees what all have written. */
@@ -261,6 +308,8 @@ GDA_DEVICE bool gda_await_ranks(const struct gda_experts_shape *shape, struct gd
     bool forwards = shape->forwards && step.kind < GDA_KIND_COMBINE;
     bool led = shape->mask_timeout || forwards;
 
+    if (shape->flagged)
+        return gda_block_succeeds(&shape->comm, gda_await_flags(shape, step));
     gda_status status =
         gda_await_word(shape, led && !first ? &state->arrived : &state->sent, step.number);
     if (led && !gda_block_succeeds(&shape->comm, status))

@@ -44,13 +44,11 @@ GDA_DEVICE uint32_t gda_range_of(const uint32_t *starts, uint32_t count, uint32_
     return low;
 }
 
-/* Shares a block's part of `count` rows out among its warps. Its part is a run of rows, so that the
- * blocks read from different ranks. */
-#define GDA_EACH_ROW(row, count)                                                                   \
+/* Shares the rows from `begin` up to `end` out among a block's warps. */
+#define GDA_EACH_ROW(row, begin, end)                                                              \
     GDA_NO_UNROLL                                                                                  \
-    for (uint32_t row = gda_share_start(count, gda_block_index()) + gda_block().rank / GDA_WARP,   \
-                  end_ = gda_share_start(count, gda_block_index() + 1);                            \
-         (row) < end_; (row) += (gda_block().size + GDA_WARP - 1) / GDA_WARP)
+    for (uint32_t row = (begin) + gda_block().rank / GDA_WARP; (row) < (end);                      \
+         (row) += (gda_block().size + GDA_WARP - 1) / GDA_WARP)
 
 #define GDA_EACH_IN_WARP(i, count)                                                                 \
     GDA_NO_UNROLL                                                                                  \

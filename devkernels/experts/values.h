@@ -33,7 +33,9 @@ GDA_DEVICE struct gda_values gda_values_of(gda_type type, struct gda_vector vect
 
     GDA_EACH_OF (i, 4) {
         values.at[2 * i] = gda_float_of(gda_small_decode(type, vector.words[i] & 0xffff));
-        values.at[2 * i + 1] = gda_float_of(gda_small_decode(type, vector.words[i] >> 16));
+        values.at[2 * i + 1] =
+            gda_float_of(type == GDA_BFLOAT16 ? vector.words[i] & 0xffff0000
+                                              : gda_small_decode(type, vector.words[i] >> 16));
     }
     return values;
 }
@@ -60,19 +62,17 @@ GDA_DEVICE struct gda_values gda_values_times(struct gda_values values, float fa
     return values;
 }
 
-/* The largest magnitude. Infinity and NaN count as the type's largest number, so that a scale is
- * always finite. */
-GDA_DEVICE float gda_magnitude_of(gda_type type, struct gda_vector vector)
+/* The code of the largest magnitude. Infinity and NaN count as the type's largest number, so that a
+ * scale is always finite. */
+GDA_DEVICE uint32_t gda_magnitude_of(gda_type type, const struct gda_vector *vectors,
+                                     unsigned count)
 {
     uint32_t most = 0;
 
-    GDA_EACH_OF (i, 4) {
-        uint32_t high = vector.words[i] & 0x7fff0000, low = vector.words[i] << 16 & 0x7fff0000;
-        most = high > most ? high : most;
-        most = low > most ? low : most;
-    }
-    most = gda_least(most >> 16, type == GDA_BFLOAT16 ? 0x7f7f : 0x7bff);
-    return gda_float_of(gda_small_decode(type, most));
+    GDA_EACH_OF (i, 4 * count)
+        most = gda_larger_halves(most, vectors[i / 4].words[i % 4] & 0x7fff7fff);
+    return gda_least(gda_larger_halves(most, most << 16) >> 16,
+                     type == GDA_BFLOAT16 ? 0x7f7f : 0x7bff);
 }
 
 struct gda_scale {

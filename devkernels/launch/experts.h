@@ -4,7 +4,7 @@
 
 #include "devkernels/launch/kernels.h"
 
-/* They follow the numbers of kernels.h, and all begin with gda_arch_await_stream. */
+/* They follow the numbers of kernels.h, and all call gda_arch_await_stream. */
 enum {
     GDA_KERNEL_DISPATCH = GDA_KERNELS,
     GDA_KERNEL_COMBINE,
@@ -38,6 +38,21 @@ static inline __attribute__((unused)) bool gda_awaits_stream(unsigned number)
 #define GDA_MAX_BUCKETS 2048U
 #define GDA_COMBINE_ENTRIES 1024U /* that a block looks up at once: at least one token's */
 
+/* Divides numbers below 2 to the 31 by a multiplication. A GPU's division takes 20 instructions. */
+struct gda_divisor {
+    uint32_t factor, shift;
+};
+
+static inline __attribute__((unused)) struct gda_divisor gda_divisor_of(uint32_t by)
+{
+    struct gda_divisor divisor = {0, 31};
+
+    while (UINT64_C(1) << (divisor.shift - 31) < by)
+        divisor.shift++;
+    divisor.factor = (uint32_t)(((UINT64_C(1) << divisor.shift) + by - 1) / by);
+    return divisor;
+}
+
 /*
  * An entry is one of a token's ids. A bucket is what gets one row of a token: an expert, or with
  * `by_rank` a rank. Rank r has the buckets from r * rank_buckets on.
@@ -65,6 +80,7 @@ struct gda_route {
 /* The start of the window. Each word is the number of a call, but for the count of blocks. */
 struct gda_experts_state {
     uint64_t sent, blocks_done, arrived;
+    uint64_t calls[GDA_BARRIERS]; /* with `flagged`, takes the place of `sent` for each block */
 };
 
 struct gda_choice {
@@ -99,11 +115,14 @@ struct gda_experts_shape {
     uint32_t pair_rows; /* the most that one rank gets from another */
     uint32_t landing_rows, buffer_rows;
     bool by_rank, forwards, all_mapped;
+    bool flagged; /* all are mapped and none can be masked, so blocks tell each other directly */
+    struct gda_divisor per_rank, per_token, per_group,
+        per_bucket; /* by ranks, top_k, a row's groups, a bucket's experts */
     uint64_t mask_timeout;
     /* In the window. Odd and even calls each have a half. */
     uint64_t routes_at, halves_at, half_bytes, staged_weights_at, staged_at, buffer_at;
     /* In a half, which starts with each rank's stamp for a combine. */
-    uint64_t firsts_at, landed_weights_at, landed_at, outboxes_at, outbox_bytes;
+    uint64_t flags_at, firsts_at, landed_weights_at, landed_at, outboxes_at, outbox_bytes;
     /* In an outbox, which starts with a stamp, and where each bucket starts in `order`. */
     uint64_t order_at, choices_at, rows_at;
 };
@@ -156,21 +175,24 @@ struct gda_experts_control {
 #define GDA_NORM_GROUPS 2048U /* whose sums of squares a block keeps at once: at least a row's */
 #define GDA_NORM_BLOCKS GDA_BARRIERS
 #define GDA_NORM_PACKETS_AT 256U
-#define GDA_NORM_SETS 3U /* of buffers, which calls take in turn */
+#define GDA_NORM_SETS 4U /* of buffers, which calls take in turn */
 
 /* The window starts with each block's count of calls. A set has a packet for the call's signature,
- * the other packets, each block's flags, and plain data. Packets and plain data are laid out alike:
- * what each rank has sent to be reduced here, and then the results. */
+ * the other packets, and each block's flags. Odd and even calls then each have a half for plain
+ * data. That and packets are laid out alike: what each rank has sent to be reduced here, and then
+ * the results. */
 struct gda_norm_call {
     gda_dev_comm comm;
     gda_dev_window window;
     uint32_t ranks; /* 1 where `send` is the sum already */
     uint32_t tokens, hidden, signature;
-    uint32_t share;   /* the vectors that each rank reduces, at most */
-    uint32_t packets; /* in a set */
-    bool one_shot;    /* every rank reduces all */
+    uint32_t rows_at_once;                /* that have GDA_NORM_GROUPS at most */
+    uint32_t share;                       /* the vectors that each rank reduces, at most */
+    uint32_t packets;                     /* in a set */
+    bool one_shot;                        /* every rank reduces all */
+    struct gda_divisor per_rank, per_row; /* by ranks, and by a row's vectors */
     float epsilon, gamma_bias;
-    uint64_t sets_at, set_bytes, flags_at, plain_at;
+    uint64_t sets_at, set_bytes, flags_at, plain_at, half_bytes;
     const char *send, *residual, *gamma;
     const float *scale;
     char *recv, *recv_residual;

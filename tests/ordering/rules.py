@@ -132,6 +132,8 @@ ALGORITHMS = {
 }
 EXPERTS = {
     "blocks are counted before a signal": ["narrow in gda_sent_last/gda_count_in_device"],
+    "a block's flag is released": ["release in gda_flag_sent/gda_arch_store_release"],
+    "a block's flag is acquired": ["acquire in gda_await_flags/gda_arch_load_acquire"],
     "a call is signalled": ["release in gda_signal_up_to/gda_signal"],
     "a signal is acquired": ["acquire in gda_await_value/gda_wait"],
     "a rank's own rows are released": ["release in gda_announce/gda_arch_store_release"],

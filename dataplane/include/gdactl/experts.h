@@ -23,7 +23,7 @@ typedef enum gda_row_layout {
 #define GDA_MAX_EXPERTS 2048 /* after rounding up to a multiple of the ranks */
 #define GDA_MAX_TOP_K 1024
 
-/* The same on all ranks, but for `blocks`. Zero is the default of the fields after `max_tokens`. */
+/* The same on all ranks. Zero is the default of the fields after `max_tokens`. */
 typedef struct gda_experts_options {
     size_t struct_size;
     unsigned experts; /* rank r has those from r * L on, where L is experts / ranks, rounded up */
