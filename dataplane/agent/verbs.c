@@ -9,14 +9,15 @@
 #include "dataplane/net/rdma/qp.h"
 
 #define QUEUE_DEPTH (AGENT_DEPTH * (AGENT_NIC_SPANS + 1))
+#define LARGEST_PACKET 4096U
 #define PROBE_POLL (20 * GDA_MICROSECOND)
 
-/* What the ends swap. Each NIC has a word that the peer may read, and that holds nothing. */
+/* What the ends swap. The peer may read the agent's zeros through each NIC. */
 struct agent_nics_info {
     struct rdma_info info;
     struct rdma_qp_address addresses[GDA_MAX_NICS];
-    uint64_t word;
-    uint32_t word_keys[GDA_MAX_NICS];
+    uint64_t zeros;
+    uint32_t zeros_keys[GDA_MAX_NICS];
 };
 
 struct agent_queues {
@@ -24,7 +25,7 @@ struct agent_queues {
     struct agent_queue {
         struct ibv_cq *completions;
         struct ibv_qp *handle;
-        struct ibv_mr *word;
+        struct ibv_mr *zeros;
     } each[GDA_MAX_NICS];
 };
 
@@ -61,6 +62,8 @@ gda_status agent_nics_open(gda_agent *agent)
     gda_status status = agent->boot.options.nics ? GDA_OK : name_all_nics(agent);
     if (status == GDA_OK)
         status = rdma_nics_open(nics, &filter);
+    if (status == GDA_OK)
+        status = gda_pinned_alloc(&gda_host_backend, LARGEST_PACKET, &agent->zeros, &(void *){0});
     if (status != GDA_OK) {
         gda_skip_path(&agent->boot, GDA_PATH_VERBS, "'%s': %s", agent->name, gda_last_error());
         agent_nics_close(agent);
@@ -72,6 +75,7 @@ void agent_nics_close(gda_agent *agent)
 {
     if (agent->nics)
         rdma_nics_close(agent->nics);
+    gda_pinned_free(&gda_host_backend, &agent->zeros);
     free(agent->nics);
     agent->nics = NULL;
 }
@@ -104,12 +108,12 @@ void agent_nics_deregister(struct agent_region *region)
     free(region->with_nics);
 }
 
-static gda_status make_queue(struct rdma *nics, unsigned channel, struct agent_queue *queue,
+static gda_status make_queue(const gda_agent *agent, unsigned channel, struct agent_queue *queue,
                              struct agent_nics_info *own)
 {
-    const struct rdma_nic *nic = &nics->nics[rdma_nic_of(&nics->info, channel)];
+    const struct rdma_nic *nic = &agent->nics->nics[rdma_nic_of(&agent->nics->info, channel)];
 
-    GDA_TRY(rdma_register_block(nic, &nics->scratch, IBV_ACCESS_REMOTE_READ, &queue->word));
+    GDA_TRY(rdma_register_block(nic, &agent->zeros, IBV_ACCESS_REMOTE_READ, &queue->zeros));
     queue->completions = verbs.ibv_create_cq(nic->context, QUEUE_DEPTH, NULL, NULL, 0);
     if (queue->completions)
         queue->handle = verbs.ibv_create_qp(nic->domain, &(struct ibv_qp_init_attr){
@@ -121,23 +125,25 @@ static gda_status make_queue(struct rdma *nics, unsigned channel, struct agent_q
     if (!queue->handle)
         return rdma_verb_failed(nic, 0, "make a queue pair");
     own->addresses[channel] = rdma_qp_address(queue->handle);
-    own->word_keys[channel] = queue->word->rkey;
+    own->zeros_keys[channel] = queue->zeros->rkey;
     return GDA_OK;
 }
 
-/* Ends a list with a read of the peer's word. A write completes when the peer's NIC has it, and
+/* Ends a list with a read of the peer's zeros. A write completes when the peer's NIC has it, and
  * this only once that NIC has passed the writes on to memory. */
 static gda_status post(const struct agent_peer *peer, unsigned channel, struct ibv_send_wr *list,
                        unsigned count, uint64_t id)
 {
     const struct rdma *nics = peer->agent->nics;
     const struct agent_queue *queue = &peer->queues->each[channel];
-    struct ibv_sge word = {(uintptr_t)nics->scratch.base, sizeof(uint64_t), queue->word->lkey};
-    struct ibv_send_wr last = {id, .sg_list = &word, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
+    /* Alone, it tries the route, and so fills a packet. */
+    struct ibv_sge zeros = {(uintptr_t)peer->agent->zeros.base, count ? 8 : LARGEST_PACKET,
+                            queue->zeros->lkey};
+    struct ibv_send_wr last = {id, .sg_list = &zeros, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
                                .send_flags = IBV_SEND_SIGNALED},
                        *refused = NULL;
 
-    rdma_set_remote(&last, peer->queues->theirs.word, peer->queues->theirs.word_keys[channel]);
+    rdma_set_remote(&last, peer->queues->theirs.zeros, peer->queues->theirs.zeros_keys[channel]);
     for (unsigned i = 0; i < count; i++)
         list[i].next = i + 1 < count ? &list[i + 1] : &last;
     int error = ibv_post_send(queue->handle, count ? list : &last, &refused);
@@ -174,11 +180,11 @@ static gda_status try_queue(const struct agent_handshake *handshake, unsigned ch
     return status;
 }
 
-static gda_status connect_queue(struct agent_peer *peer, unsigned channel)
+static gda_status connect_queue(struct agent_peer *peer, unsigned channel, enum ibv_mtu mtu)
 {
     struct rdma *nics = peer->agent->nics;
     struct agent_nics_info *theirs = &peer->queues->theirs;
-    struct rdma_peer route = {nics, .info = &theirs->info, .mtu = IBV_MTU_4096};
+    struct rdma_peer route = {nics, .info = &theirs->info, .mtu = (uint8_t)mtu};
 
     if (rdma_common_family(&nics->info.ports[rdma_nic_of(&nics->info, channel)],
                            &theirs->info.ports[rdma_nic_of(&theirs->info, channel)]) ==
@@ -190,24 +196,54 @@ static gda_status connect_queue(struct agent_peer *peer, unsigned channel)
                            theirs->addresses[channel]);
 }
 
-static gda_status connect_queues(struct agent_handshake *handshake, unsigned channels)
+static gda_status connect_queues(struct agent_handshake *handshake, unsigned channels,
+                                 enum ibv_mtu mtu)
 {
     struct agent_peer *peer = handshake->peer;
     struct rdma *nics = peer->agent->nics;
-    struct agent_nics_info own = {nics->info, .word = (uintptr_t)nics->scratch.base};
+    struct agent_nics_info own = {nics->info, .zeros = (uintptr_t)peer->agent->zeros.base};
     gda_status status = GDA_OK;
 
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
-        status = make_queue(nics, i, &peer->queues->each[i], &own);
+        status = make_queue(peer->agent, i, &peer->queues->each[i], &own);
     GDA_TRY(agent_swap(handshake, status, &own, &peer->queues->theirs, sizeof own));
     if (peer->queues->theirs.info.nics - 1 >= GDA_MAX_NICS)
         status = gda_fail(GDA_ERR_INVALID, "it describes its NICs wrongly");
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
-        status = connect_queue(peer, i);
+        status = connect_queue(peer, i, mtu);
     GDA_TRY(agent_agree(handshake, status));
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
         status = try_queue(handshake, i);
     return agent_agree(handshake, status);
+}
+
+static void destroy_queues(struct agent_queues *queues)
+{
+    for (struct agent_queue *queue = queues->each; queue < queues->each + GDA_MAX_NICS; queue++) {
+        if (queue->handle)
+            verbs.ibv_destroy_qp(queue->handle);
+        if (queue->completions)
+            verbs.ibv_destroy_cq(queue->completions);
+        if (queue->zeros)
+            verbs.ibv_dereg_mr(queue->zeros);
+        *queue = (struct agent_queue){0};
+    }
+}
+
+/* A switch may carry less than the ports. Any Ethernet carries the second size. */
+static gda_status connect_at_any_mtu(struct agent_handshake *handshake, unsigned channels)
+{
+    gda_status status = connect_queues(handshake, channels, IBV_MTU_4096);
+
+    if (status == GDA_OK || handshake->broken)
+        return status;
+    gda_fail(status, "packets of more than 1024 bytes: %s", gda_last_error());
+    agent_pass_over(handshake->peer, GDA_PATH_VERBS);
+    destroy_queues(handshake->peer->queues);
+    status = connect_queues(handshake, channels, IBV_MTU_1024);
+    if (status != GDA_OK)
+        *handshake->peer->info.passed_over = '\0'; /* for the caller's reason */
+    return status;
 }
 
 gda_status agent_queues_connect(struct agent_handshake *handshake)
@@ -225,7 +261,7 @@ gda_status agent_queues_connect(struct agent_handshake *handshake)
         &ours, &theirs, sizeof ours);
     unsigned channels = MIN(MAX(ours, theirs), GDA_MAX_NICS);
     if (status == GDA_OK && peer->queues && ours)
-        status = connect_queues(handshake, channels);
+        status = connect_at_any_mtu(handshake, channels);
     if (status == GDA_OK)
         peer->info.channels = channels;
     else
@@ -277,15 +313,8 @@ bool agent_queues_poll(struct agent_peer *peer)
 
 void agent_queues_close(struct agent_peer *peer)
 {
-    for (unsigned i = 0; peer->queues && i < GDA_MAX_NICS; i++) {
-        const struct agent_queue *queue = &peer->queues->each[i];
-        if (queue->handle)
-            verbs.ibv_destroy_qp(queue->handle);
-        if (queue->completions)
-            verbs.ibv_destroy_cq(queue->completions);
-        if (queue->word)
-            verbs.ibv_dereg_mr(queue->word);
-    }
+    if (peer->queues)
+        destroy_queues(peer->queues);
     free(peer->queues);
     peer->queues = NULL;
 }

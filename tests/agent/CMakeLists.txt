@@ -30,6 +30,9 @@ foreach(suite calls failures churn)
   endforeach()
 endforeach()
 
+gda_add_nic_test(agent-small-mtu SETTINGS ROUTE_MTU=1024
+  COMMAND test-agent-calls host verbs either_end_can_leave_and_come_back)
+
 # The model's kernels stop with their process, as a GPU's do not, so it takes no part in the churn.
 if(TARGET model-cuda AND NOT GDA_SANITIZE)
   foreach(suite calls failures)

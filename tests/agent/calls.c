@@ -1,9 +1,11 @@
 /* The calls of transfer agents, between agents of one process. usage: MEMORY PATH [CASE...] */
+#include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <gdactl/agent_trigger.h>
@@ -176,6 +178,46 @@ static void a_list_may_mix_registrations_and_kinds_of_memory(void)
         CU_ASSERT(pool_holds(all[2 + i / 2], i % 2 * PAGE, PAGE, i + 1));
     for (size_t i = 0; i < 4; i++)
         pool_free(all[i]);
+}
+
+static bool forbids_reading; /* atomic */
+
+/* As Yama would. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+__attribute__((visibility("default"))) ssize_t
+process_vm_readv(pid_t pid, const struct iovec *local, unsigned long locals,
+                 const struct iovec *remote, unsigned long remotes, unsigned long flags)
+{
+    errno = EPERM;
+    return __atomic_load_n(&forbids_reading, __ATOMIC_RELAXED)
+               ? -1
+               : syscall(SYS_process_vm_readv, pid, local, locals, remote, remotes, flags);
+}
+
+static void a_process_that_may_not_be_read_takes_a_socket_and_says_so(void)
+{
+    static char words[2][8] = {"", "secret"};
+    gda_agent_options options = rig_options("a", PATIENCE);
+    gda_agent *agent;
+
+    __atomic_store_n(&forbids_reading, true, __ATOMIC_RELAXED);
+    for (int with_tcp = 0; with_tcp < 2; with_tcp++) {
+        options.paths = GDA_PATH_MAPPED | (with_tcp ? GDA_PATH_TCP : 0);
+        MUST(gda_agent_create(&options, &agent));
+        MUST(gda_agent_register(agent, words, sizeof words, -1, BOTH));
+        gda_peer_id peer = rig_connect(agent, agent);
+        gda_status status = rig_run(rig_prepare(agent, peer, GDA_AGENT_READ,
+                                                (gda_agent_span){(uintptr_t)words[0], 8},
+                                                (gda_agent_span){(uintptr_t)words[1], 8}),
+                                    NULL);
+        CU_ASSERT(with_tcp ? status == GDA_OK
+                           : rig_failed_as(status, GDA_ERR_UNREACHABLE, "ptrace_scope"));
+        gda_agent_peer info = query(agent, peer);
+        CU_ASSERT(info.tcp_bytes == (with_tcp ? 8 : 0) && strstr(info.passed_over, "ptrace_scope"));
+        gda_agent_destroy(agent);
+        CU_ASSERT_STRING_EQUAL(words[0], with_tcp ? "secret" : "");
+    }
+    __atomic_store_n(&forbids_reading, false, __ATOMIC_RELAXED);
 }
 
 static void notifications_hold_from_nothing_to_64_kib(void)
@@ -465,6 +507,7 @@ int main(int argc, char **argv)
         TEST(a_request_spreads_over_all_sockets_or_nics),
         TEST(either_end_moves_any_length_at_any_alignment),
         TEST(a_list_may_mix_registrations_and_kinds_of_memory),
+        TEST(a_process_that_may_not_be_read_takes_a_socket_and_says_so),
         TEST(notifications_hold_from_nothing_to_64_kib),
         TEST(many_requests_are_waited_for_in_any_order_or_watched),
         TEST(a_kernel_posts_an_armed_request),
