@@ -60,7 +60,7 @@ GDA_DEVICE void make_public_calls(const struct probe *args)
 
 GDA_DEVICE void use_primitives(const struct gda_large_call *call)
 {
-    gda_header_release(call, call->send);
+    gda_header_release(&call->common, call->send);
     struct gda_call_state state = gda_call_begin(&call->common, 0);
     gda_header_exchange(call, &state);
     gda_team_barrier(&state, GDA_RELEASE);

@@ -93,7 +93,7 @@ GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_
         local = gda_direct_key(own, queue->own_key, ours);
         /* Pairs with the NIC's access to host memory, which the queue's own fences leave out. */
         if (queue->on_gpu && own & GDA_KEYS_HOST_RESIDENT)
-            gda_arch_fence();
+            gda_arch_fence_nic();
     }
     if (!remote.address || !local.address)
         return false;
@@ -130,9 +130,9 @@ GDA_DEVICE void gda_direct_advance(uint64_t *index, uint64_t end)
     }
 }
 
-GDA_DEVICE struct gda_wqe gda_direct_signal(struct gda_sq *queue, const struct gda_trigger *trigger)
+GDA_DEVICE struct gda_wqe gda_direct_signal(struct gda_sq *queue, const struct gda_trigger *trigger,
+                                            bool follows_add)
 {
-    bool follows_add = !gda_sq_poll(queue, gda_arch_load_device(&queue->accumulate_end));
     struct gda_wqe wqe = gda_direct_scratch_wqe(
         queue, GDA_MLX5_ADD, queue->peer_signals.address + UINT64_C(8) * trigger->signal,
         queue->peer_signals.strict, trigger->operand);
@@ -154,42 +154,70 @@ GDA_DEVICE gda_status gda_channel_fault(const gda_channel *channel, enum gda_fun
     return GDA_FAULT_STATUS(gda_read_fault(channel->wait));
 }
 
-/* gda_direct_post for a put of one WQE between GPUs' windows, with no request. One lane's
- * instructions are much of what a put costs, so this keeps all in registers. Returns GDA_PENDING,
- * and has done nothing, for any other put. */
-GDA_OUTLINED gda_status gda_direct_put(const struct gda_net_queues *net, uint32_t endpoint,
-                                       struct gda_wait_control wait, uint64_t to, uint64_t from,
-                                       uint64_t bytes, unsigned flags)
+/* A put whose keys have been found. */
+struct gda_keyed_put {
+    struct gda_sq *queue;
+    struct gda_key remote, local;
+    bool signals;
+};
+
+GDA_DEVICE gda_status gda_direct_submit_put(struct gda_keyed_put put,
+                                            const struct gda_trigger *trigger,
+                                            const struct gda_wait_control *wait,
+                                            struct gda_coalesced coalesced)
+{
+    struct gda_sq *queue = put.queue;
+    unsigned count = 1 + put.signals;
+    /* These go to the L2 cache together with the reservation. */
+    uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
+    uint64_t accumulate_end = put.signals ? gda_arch_load_device(&queue->accumulate_end) : 0;
+    uint64_t finished = gda_arch_load_device(&queue->finished);
+    struct gda_sq_slots slots = gda_sq_reserve(queue, wait, coalesced, count);
+    uint64_t index = slots.first + (uint64_t)coalesced.rank * count;
+
+    if (GDA_UNLIKELY(slots.status != GDA_OK))
+        return slots.status;
+    struct gda_wqe wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, put.remote, put.local,
+                                               !gda_sq_reached(queue, finished, fence_end));
+    wqe.bytes = (uint32_t)trigger->bytes;
+    gda_sq_fill(queue, index, &wqe);
+    if (put.signals) {
+        wqe = gda_direct_signal(queue, trigger, !gda_sq_reached(queue, finished, accumulate_end));
+        gda_sq_fill(queue, index + 1, &wqe);
+    }
+    gda_arch_add(&queue->counts.operations, count);
+    gda_arch_add(&queue->counts.bytes, trigger->bytes);
+    /* The peer may answer a signal with a get from a host window. */
+    return gda_sq_commit(queue, wait, coalesced, slots, GDA_START(trigger->flags),
+                         queue->on_gpu && !put.signals);
+}
+
+/* gda_direct_post for a put of one WQE between GPUs' windows, with its signal and no request. One
+ * lane's instructions are half of what a put costs, so this keeps all in registers. Returns
+ * GDA_PENDING, and has done nothing, for any other put. */
+GDA_OUTLINED gda_status gda_direct_put(const struct gda_net_queues *net,
+                                       const struct gda_wait_control *wait,
+                                       struct gda_trigger trigger)
 {
     GDA_ASSUME_GLOBAL(net);
-    struct gda_sq *queue = net->direct.queues + endpoint;
+    struct gda_sq *queue = net->direct.queues + trigger.endpoint;
     GDA_ASSUME_GLOBAL(queue);
-    uint64_t theirs = gda_direct_keys(net, to), ours = gda_direct_keys(net, from);
-    struct gda_key remote = gda_direct_key(theirs, queue->their_key, to);
-    struct gda_key local = gda_direct_key(ours, queue->own_key, from);
+    uint64_t theirs = gda_direct_keys(net, trigger.to), ours = gda_direct_keys(net, trigger.from);
+    struct gda_keyed_put put = {queue, gda_direct_key(theirs, queue->their_key, trigger.to),
+                                gda_direct_key(ours, queue->own_key, trigger.from),
+                                trigger.opcode == GDA_DO_PUT_SIGNAL};
     gda_status status = GDA_OK;
 
-    if (GDA_UNLIKELY((theirs | ours) & GDA_KEYS_HOST_RESIDENT || !remote.address ||
-                     !local.address || bytes - 1 >= queue->largest))
+    if (GDA_UNLIKELY((theirs | ours) & GDA_KEYS_HOST_RESIDENT || !put.remote.address ||
+                     !put.local.address || trigger.bytes - 1 >= queue->largest))
         return GDA_PENDING;
-    GDA_COALESCE(coalesced, (uintptr_t)queue + flags)
+    if (gda_arch_is_alone()) {
+        struct gda_coalesced alone = {0, 1, 0, 0};
+        return gda_direct_submit_put(put, &trigger, wait, alone);
+    }
+    GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * put.signals + GDA_START(trigger.flags))
     {
-        /* These two go to the L2 cache together with the reservation. */
-        uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
-        uint64_t finished = gda_arch_load_device(&queue->finished);
-        struct gda_sq_slots slots = gda_sq_reserve(queue, &wait, coalesced, 1);
-        status = slots.status;
-        if (GDA_UNLIKELY(status != GDA_OK))
-            continue;
-
-        bool after_fence =
-            GDA_UNLIKELY(gda_sq_before(finished, fence_end)) && !gda_sq_poll(queue, fence_end);
-        struct gda_wqe wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, remote, local, after_fence);
-        wqe.bytes = (uint32_t)bytes;
-        gda_sq_fill(queue, slots.first + coalesced.rank, &wqe);
-        gda_arch_add(&queue->counts.operations, 1);
-        gda_arch_add(&queue->counts.bytes, bytes);
-        status = gda_sq_commit(queue, &wait, coalesced, slots, flags);
+        status = gda_direct_submit_put(put, &trigger, wait, coalesced);
     }
     return status;
 }
@@ -230,9 +258,10 @@ GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
     }
     /* Pairs with a get that the peer makes in answer, which may read a host window. */
     if (queue->on_gpu && (signals || opcode >= GDA_DO_FENCE))
-        gda_arch_fence();
+        gda_arch_fence_nic();
     if (signals)
-        wqes[count++] = gda_direct_signal(queue, trigger);
+        wqes[count++] = gda_direct_signal(
+            queue, trigger, !gda_sq_poll(queue, gda_arch_load_device(&queue->accumulate_end)));
     else if (!count)
         wqes[count++] = opcode >= GDA_DO_FENCE ? gda_direct_flush_read(queue) : nothing;
 

@@ -112,6 +112,12 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
     return reached;
 }
 
+/* gda_sq_poll, without its trip to the L2 cache where an earlier load of `finished` is enough. */
+GDA_DEVICE bool gda_sq_reached(struct gda_sq *queue, uint64_t finished, uint64_t end)
+{
+    return GDA_LIKELY(!gda_sq_before(finished, end)) || gda_sq_poll(queue, end);
+}
+
 GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_control *wait,
                                    uint64_t end, uint64_t timeout)
 {
@@ -152,33 +158,43 @@ struct gda_sq_slots {
     gda_status status;
 };
 
-/* Waits until all before the slots has been published, and goes on to their end. */
-GDA_DEVICE gda_status gda_sq_publish(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                     struct gda_sq_slots slots, unsigned flags)
+/* For the thread whose turn it is. `last` says that no other is known to have reserved since. */
+GDA_DEVICE void gda_sq_publish(struct gda_sq *queue, struct gda_progress_hook *hook,
+                               struct gda_sq_slots slots, unsigned flags, bool last)
+{
+    /* Whoever has reserved since is about to come by, and can ring once for both. */
+    bool owed = slots.published % 2 || flags != GDA_DEFER;
+    bool rings = flags == GDA_RING || (owed && last) || (slots.first ^ slots.end) >= GDA_SQ_STRIDE;
+
+    if (rings)
+        gda_sq_ring(queue, slots.end);
+    gda_arch_store_device(&queue->published, 2 * slots.end + (owed && !rings));
+    if (rings && !queue->doorbell)
+        gda_arch_progress(hook, GDA_SEND_ONLY);
+}
+
+GDA_DEVICE bool gda_sq_has_turn(struct gda_sq_slots slots)
+{
+    return (slots.published ^ 2 * slots.first) <= 1;
+}
+
+GDA_DEVICE gda_status gda_sq_publish_in_turn(struct gda_sq *queue,
+                                             const struct gda_wait_control *wait,
+                                             struct gda_sq_slots slots, unsigned flags)
 {
     gda_status status = GDA_PENDING;
-    uint64_t published = slots.published;
-    bool last = true; /* a thread whose turn had come at once is probably alone */
 
     /* The work is inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
-        if (GDA_UNLIKELY((published ^ 2 * slots.first) > 1)) {
+        slots.published = gda_arch_load_device(&queue->published);
+        bool last = gda_arch_load_device(&queue->reserved) == slots.end;
+        if (gda_sq_has_turn(slots)) {
+            gda_sq_publish(queue, wait->hook, slots, flags, last);
+            status = GDA_OK;
+        } else {
             status = gda_spin_again(&spin, *wait, GDA_DEFAULT_TIMEOUT);
             status = status == GDA_OK ? GDA_PENDING : status;
-            published = gda_arch_load_device(&queue->published);
-            last = gda_arch_load_device(&queue->reserved) == slots.end;
-            continue;
         }
-        /* Whoever has reserved since is about to come by, and can ring once for both. */
-        bool owed = published % 2 || flags != GDA_DEFER;
-        bool rings =
-            flags == GDA_RING || (owed && last) || (slots.first ^ slots.end) >= GDA_SQ_STRIDE;
-        if (rings)
-            gda_sq_ring(queue, slots.end);
-        gda_arch_store_device(&queue->published, 2 * slots.end + (owed && !rings));
-        if (rings && !queue->doorbell)
-            gda_arch_progress(wait->hook, GDA_SEND_ONLY);
-        status = GDA_OK;
     }
     return status;
 }
@@ -223,16 +239,20 @@ GDA_DEVICE void gda_sq_fill(const struct gda_sq *queue, uint64_t index, const st
                     index, wqe, (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
 }
 
-/* Hands the filled slots to the NIC, with a call's flags. */
+/* Hands the filled slots to the NIC, with a call's flags. `on_gpu` says that all which they let
+ * anyone read is on this GPU. */
 GDA_DEVICE gda_status gda_sq_commit(struct gda_sq *queue, const struct gda_wait_control *wait,
                                     struct gda_coalesced coalesced, struct gda_sq_slots slots,
-                                    unsigned flags)
+                                    unsigned flags, bool on_gpu)
 {
     /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
-    gda_mlx5_fence(queue->on_gpu);
+    gda_mlx5_fence(on_gpu);
     gda_arch_broadcast(coalesced, 0);
-    if (coalesced.rank == 0)
-        slots.status = gda_sq_publish(queue, wait, slots, flags);
+    /* A thread whose turn had come at once is probably alone. */
+    if (coalesced.rank == 0 && GDA_LIKELY(gda_sq_has_turn(slots)))
+        gda_sq_publish(queue, wait->hook, slots, flags, true);
+    else if (coalesced.rank == 0)
+        slots.status = gda_sq_publish_in_turn(queue, wait, slots, flags);
     return (gda_status)gda_arch_broadcast(coalesced, slots.status);
 }
 
@@ -256,7 +276,7 @@ GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wai
         for (unsigned i = 0; i < count; i++)
             gda_sq_fill(queue, index++, wqes + i);
         *end = index;
-        status = gda_sq_commit(queue, wait, coalesced, slots, flags);
+        status = gda_sq_commit(queue, wait, coalesced, slots, flags, queue->on_gpu);
     }
     return status;
 }

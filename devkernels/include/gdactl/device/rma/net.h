@@ -154,9 +154,11 @@ GDA_DEVICE gda_status gda_net_post(gda_channel channel, struct gda_trigger trigg
     gda_status status = GDA_PENDING;
 
     if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback &&
-        trigger.opcode == GDA_DO_PUT && !request)
-        status = gda_direct_put(channel.net, channel.first_endpoint + channel.index, channel.wait,
-                                trigger.to, trigger.from, trigger.bytes, GDA_START(trigger.flags));
+        (trigger.opcode == GDA_DO_PUT || trigger.opcode == GDA_DO_PUT_SIGNAL) && !request) {
+        struct gda_wait_control wait = channel.wait;
+        trigger.endpoint = channel.first_endpoint + channel.index;
+        status = gda_direct_put(channel.net, &wait, trigger);
+    }
     if (status == GDA_PENDING)
         return gda_net_post_any(channel, trigger, fallback, request);
     return status == GDA_OK ? GDA_OK : gda_channel_fault(&channel, GDA_FUNC_QUEUE_WAIT, status);
