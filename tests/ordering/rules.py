@@ -55,7 +55,9 @@ SHARED = {
         "release in gda_sq_ring/gda_arch_store_release",
         "release in gda_sq_ring/gda_mlx5_fence",
     ],
-    "a queue on the GPU releases a host window": ["release in gda_direct_resolve/gda_arch_fence_nic"],
+    "a queue on the GPU releases a host window": [
+        "release in gda_direct_resolve/gda_arch_fence_nic"
+    ],
     "a completion is acquired": ["load in gda_mlx5_completion", "acquire in gda_mlx5_completion"],
     "a completion is handed on": ["release in gda_sq_poll/gda_mlx5_fence"],
     "a get is acquired": ["acquire in gda_direct_finish/gda_arch_fence_acquire"],
