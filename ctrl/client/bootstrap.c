@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <sys/param.h>
 
 #include "ctrl/client/tree.h"
 #include "dataplane/private.h"
@@ -158,7 +160,14 @@ void bootstrap_send_request(struct bootstrap_group *group, uint32_t type, struct
 
 struct patience bootstrap_patience(const struct bootstrap_group *group, uint64_t timeout)
 {
-    return patience_start(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE, group->cancel);
+    struct patience patience =
+        patience_start(timeout > UINT64_MAX - GRACE ? timeout : timeout + GRACE, group->cancel);
+
+    /* A large job's ranks wake as seldom as they send heartbeats. */
+    if (!group->cancel)
+        patience.period =
+            MAX(patience.period, MIN(group->client->heartbeat.period / 2, timeout / 4));
+    return patience;
 }
 
 void bootstrap_check_patience(struct bootstrap_group *group, struct patience *patience)
@@ -240,6 +249,7 @@ static void watch(void *context, gda_comm *comm)
             gda_comm_lose(comm, peer, group->gone[peer]);
     if (comm) {
         gda_private_awake(comm, group->client->awake);
+        eventfd_write(group->client->wake_fd, 1); /* from a sleep that may be long */
         client_send_heartbeat(group->client);
     }
     pthread_mutex_unlock(&group->client->lock);

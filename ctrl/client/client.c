@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/param.h>
 
 #include "dataplane/private.h"
 
@@ -152,12 +151,12 @@ static void progress(struct client *client)
 static int sleep_ms(const struct client *client)
 {
     int usual = heartbeat_poll_ms(&client->heartbeat);
-    uint64_t idle = MIN(client->heartbeat.period / 10, GDA_SECOND) / GDA_MILLISECOND;
+    uint64_t period = client->heartbeat.period;
 
     for (const struct bootstrap_group *group = client->groups; group; group = group->next)
         if (group->comm)
             return usual;
-    return client->connection ? MAX(usual, (int)idle) : usual;
+    return client->connection && period > GDA_SECOND ? (int)(period / 2 / GDA_MILLISECOND) : usual;
 }
 
 static void *run_client_thread(void *argument)

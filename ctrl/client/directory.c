@@ -31,7 +31,7 @@ gda_status directory_put(void *context, const void *record, size_t bytes, unsign
         bootstrap_fail_all(group, gda_out_of_memory());
     }
     gda_status status = group->failure ? gda_fail(group->failure, "%s", group->cause) : GDA_OK;
-    if (status == GDA_OK)
+    if (status == GDA_OK && bytes)
         client_send_frame(group->client, frame);
     pthread_mutex_unlock(&group->client->lock);
     return status;

@@ -133,9 +133,10 @@ static bool has_failed(struct bootstrap_group *group)
 static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t timeout)
 {
     struct connection *parent = linking->tree->parent.connection;
-    struct patience patience = patience_start(timeout, linking->group->cancel);
+    struct patience patience = bootstrap_patience(linking->group, timeout);
     struct message message;
 
+    patience.left = timeout;
     linking->missing = linking->tree->child_count + (parent != NULL);
     while (linking->missing && patience_check(&patience) == GDA_OK && !has_failed(linking->group)) {
         struct pollfd watched[3 + UNNAMED] = {{linking->listener, POLLIN, 0},
@@ -144,7 +145,7 @@ static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t
         unsigned count = MIN(linking->accepted, UNNAMED);
         for (unsigned i = 0; i < count; i++)
             watched[3 + i] = connection_watch(linking->unnamed[i]);
-        poll(watched, 3 + count, (int)(SHORTEST_PAUSE / 3 / GDA_MILLISECOND));
+        poll(watched, 3 + count, (int)(patience.period / GDA_MILLISECOND));
         for (unsigned i = 0; i < count; i++)
             if (linking->unnamed[i] && watched[3 + i].revents)
                 hear(linking, &linking->unnamed[i]);

@@ -303,6 +303,10 @@ static void flush(struct connection *connection)
 
 void connection_flush(struct connection *connection)
 {
+    if (!connection->ssl || (connection->handshake_done && !connection->first)) {
+        flush(connection);
+        return;
+    }
     enter_openssl();
     flush(connection);
     leave_openssl();
@@ -376,6 +380,8 @@ static bool receive(struct connection *connection, struct message *message)
 
 bool connection_receive(struct connection *connection, struct message *message)
 {
+    if (!connection->ssl)
+        return receive(connection, message);
     enter_openssl();
     bool received = receive(connection, message);
     leave_openssl();

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 /* How often a wait looks for a pause, and how often for a cancellation. */
@@ -119,14 +120,14 @@ void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *hos
 
 struct patience patience_start(uint64_t timeout, const int *cancel)
 {
-    return (struct patience){timeout, gda_now(), cancel};
+    return (struct patience){timeout, gda_now(), cancel, cancel ? CANCEL_PERIOD : CHECK_PERIOD};
 }
 
 gda_status patience_check(struct patience *patience)
 {
     uint64_t passed = gda_now() - patience->last;
 
-    patience_spend(patience, passed > SHORTEST_PAUSE ? 0 : passed);
+    patience_spend(patience, passed > MAX(SHORTEST_PAUSE, 2 * patience->period) ? 0 : passed);
     if (patience->cancel && __atomic_load_n(patience->cancel, __ATOMIC_RELAXED))
         return gda_fail(GDA_ERR_ABORTED, "the call was cancelled");
     return patience->left ? GDA_OK : GDA_ERR_TIMEOUT;
@@ -134,9 +135,7 @@ gda_status patience_check(struct patience *patience)
 
 uint64_t patience_next(const struct patience *patience)
 {
-    uint64_t period = patience->cancel ? CANCEL_PERIOD : CHECK_PERIOD;
-
-    return gda_deadline(patience->left < period ? patience->left : period);
+    return gda_deadline(MIN(patience->left, patience->period));
 }
 
 bool backoff_sleep(uint64_t *delay, uint64_t deadline)

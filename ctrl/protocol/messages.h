@@ -242,6 +242,7 @@ void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *hos
 struct patience {
     uint64_t left, last;
     const int *cancel; /* or NULL */
+    uint64_t period;   /* between two checks; a gap that is much longer is a pause */
 };
 struct patience patience_start(uint64_t timeout, const int *cancel);
 /* GDA_OK while the wait may go on. Otherwise GDA_ERR_TIMEOUT, or GDA_ERR_ABORTED with a message. */

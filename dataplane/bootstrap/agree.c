@@ -174,10 +174,20 @@ static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_sta
                          char **all, uint64_t *totals)
 {
     char *records = mine == GDA_OK ? calloc((size_t)boot->size, bytes ? bytes : 1) : NULL;
-    gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
-                              bytes, NULL, totals);
+    /* Short records are mostly alike, which a tree finds as the ranks agree. */
+    bool may_be_alike = boot->tree && pattern == ALL_GATHER && !totals && bytes <= 16;
+    uint64_t range[GDA_TOTALS] = {0};
 
-    if (status == GDA_OK)
+    if (may_be_alike && records)
+        memcpy(range + 1, record, bytes);
+    range[3] = ~range[1];
+    range[4] = ~range[2];
+    gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
+                              bytes, NULL, may_be_alike ? range : totals);
+    bool alike = may_be_alike && records && range[1] == ~range[3] && range[2] == ~range[4];
+    for (size_t rank = 0; status == GDA_OK && alike && rank < (size_t)boot->size; rank++)
+        memcpy(records + rank * bytes, record, bytes);
+    if (status == GDA_OK && !alike)
         status = collect(boot, step, pattern, record, bytes, records);
     if (status == GDA_OK)
         *all = records;
@@ -236,15 +246,13 @@ gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step 
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
 {
     int *near = boot->near = calloc((size_t)boot->size, sizeof *near);
+    char why[GDA_ERROR_TEXT];
 
-    if (mine == GDA_OK && !near)
-        mine = gda_out_of_memory();
-    if (boot->tree) {
-        GDA_TRY(gda_agree_on(boot, GDA_STEP_CREATE, mine));
+    snprintf(why, sizeof why, "%s", gda_last_error());
+    if (boot->tree)
         GDA_TRY(collect(boot, GDA_STEP_CREATE, CLASSIFY, &(uint64_t){gda_boot_id()}, 8, near));
-    }
     for (int rank = 0, own = near ? near[boot->rank] : 0; near && rank < boot->size; rank++)
         if (near[rank] == own)
             near[boot->near_count++] = rank;
-    return mine;
+    return mine != GDA_OK ? GDA_FAIL(mine, "%s", why) : near ? GDA_OK : gda_out_of_memory();
 }

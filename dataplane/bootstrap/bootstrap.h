@@ -119,7 +119,7 @@ gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step s
 gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
                                       gda_status mine, const int *ranks, int count,
                                       const void *record, size_t bytes, void *all);
-/* Sets boot->near. Without a tree it only returns `mine`, for the next step to report. */
+/* Sets boot->near. Unless the exchange fails, it leaves `mine` for the next step to report. */
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine);
 
 /* peer_info.c */

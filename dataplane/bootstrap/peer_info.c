@@ -95,8 +95,8 @@ gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
                                    ~digest};
 
     mine = gda_find_near(boot, mine);
-    if (boot->tree)
-        GDA_TRY(mine);
+    if (boot->exchange_broken)
+        return mine;
     GDA_TRY(gda_bootstrap_gather_near(boot, GDA_STEP_CREATE, mine, own, sizeof *own,
                                       &boot->peer_info, totals));
     for (int rank = 0; !boot->tree && rank < boot->size; rank++) {
