@@ -38,7 +38,12 @@ struct gda_limits gda_described_limits(const struct gda_described_call *call)
         .largest = largest,
         .radix = gda_radix_of(call->options),
     });
+    unsigned paths = call->options->paths;
 
+    if (limits.shape.gpu &&
+        (call->options->gpudirect == GDA_SWITCH_OFF ||
+         (paths & GDA_PATH_TCP && !(paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS)))))
+        gda_policy_stage_on_host(&limits);
     if (limits.shape.gpu)
         gda_policy_lower(&limits, gda_policy_share(limits.shape, H100_BLOCKS, 1));
     return limits;

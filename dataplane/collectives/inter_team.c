@@ -118,7 +118,7 @@ gda_status gda_inter_team_open(struct gda_collectives *state)
     inter->seats = (const struct gda_seat *)(inter->neighbours + seats_at);
     inter->block_bytes = gda_inter_block_bytes(limits);
     inter->signature_set_bytes = gda_signature_set_bytes(limits);
-    inter->pairs_at = limits->staged_blocks * inter->block_bytes;
+    inter->pairs_at = gda_policy_areas(limits).inter_slots;
     inter->pair_bytes = limits->shape.largest * (GDA_CELL_HEAD + limits->all_to_all_chunk);
     inter->teams = limits->shape.teams;
     return GDA_OK;

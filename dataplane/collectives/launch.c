@@ -254,6 +254,7 @@ static void fill_inter(const struct gda_collectives *state, const struct gda_che
         .bytes = plan->kernel == GDA_KERNEL_PAIRWISE ? 0 : call->bytes,
         .self = inter->seat,
         .root = state->seats[collective->root],
+        .scales = inter->common.op == GDA_PREMUL_SUM,
         .averages = inter->common.op == GDA_AVG,
         .type = collective->type,
         .reaches_windows = !state->rma->stage_on_host,

@@ -158,8 +158,8 @@ void gda_size_slots(struct gda_limits *limits)
 
     limits->levels = gda_levels_of(limits->shape.teams, limits->shape.radix);
     uint64_t parts = 2 * MIN(levels->most[0], GDA_TREE_RADIX);
-    uint64_t usual = (gpu ? 20 * MIB : 4 * MIB) / limits->staged_blocks / (fifo_slots(levels) + 1);
-    uint64_t least = MIN(16 * KIB, 128 * KIB / limits->staged_blocks);
+    uint64_t usual = (gpu ? 20 * MIB : 4 * MIB) / limits->net_blocks / (fifo_slots(levels) + 1);
+    uint64_t least = MIN(16 * KIB, 128 * KIB / limits->net_blocks);
     uint64_t part = MIN(MAX(usual / parts, least), gpu ? 256 * KIB : 128 * KIB);
     uint64_t slot = parts * part + (levels->top ? parts * part / 16 : 0);
 
@@ -173,11 +173,15 @@ uint64_t gda_signature_set_bytes(const struct gda_limits *limits)
     return roundup(limits->levels.first[limits->levels.top + 1] * GDA_SIGNATURE_BYTES, 128);
 }
 
+uint64_t gda_signatures_bytes(const struct gda_limits *limits)
+{
+    return gda_signature_set_bytes(limits) * GDA_SIGNATURE_SETS * limits->staged_blocks;
+}
+
 uint64_t gda_inter_block_bytes(const struct gda_limits *limits)
 {
-    return GDA_SIGNATURE_SETS * gda_signature_set_bytes(limits) +
-           (uint64_t)limits->net_slot / SMALL_SLOT_SHARE *
-               (SMALL_SLOTS + SMALL_SLOT_SHARE * fifo_slots(&limits->levels));
+    return (uint64_t)limits->net_slot / SMALL_SLOT_SHARE *
+           (SMALL_SLOTS + SMALL_SLOT_SHARE * fifo_slots(&limits->levels));
 }
 
 /* The first rank then has as many relays as leaves. */
@@ -235,7 +239,7 @@ static bool cut_small(const struct gda_limits *limits, uint64_t shares,
     length = roundup(MAX(length, 1), ALIGNMENT);
     schedule->slots = SMALL_SLOTS;
     schedule->slot_bytes = limits->net_slot / SMALL_SLOT_SHARE;
-    schedule->slots_at = GDA_SIGNATURE_SETS * gda_signature_set_bytes(limits);
+    schedule->slots_at = gda_signatures_bytes(limits);
     if (gda_has_slices(schedule) && (length > limits->chunk || gda_passes(limits) > 1))
         return false;
     return length <= schedule->slot_bytes &&
@@ -283,6 +287,21 @@ static void set_pieces(const struct gda_limits *limits, struct gda_schedule *sch
                                   levels->fewest[level] * schedule->levels[level].part;
 }
 
+/* For teams of one. Larger ones copy from each other's rails anyway. */
+static void take_shortcuts(const struct gda_inter_request *request, struct gda_schedule *schedule)
+{
+    /* With more than one level, slices are out of order. */
+    schedule->uses_outputs = request->reaches_windows && schedule->has_credits &&
+                             schedule->chunks > schedule->slots &&
+                             (request->func == GDA_FUNC_BROADCAST ||
+                              (request->func == GDA_FUNC_ALL_GATHER && !schedule->top));
+    /* Even a reduction of one input saturates an infinite fp8. */
+    schedule->copies_input =
+        !request->scales && !schedule->wide && request->type != GDA_FLOAT8_E5M2;
+    schedule->reduces_to_output = gda_reduces(schedule) && !schedule->top && schedule->all_sign &&
+                                  (schedule->one_trip || gda_has_slices(schedule));
+}
+
 unsigned gda_schedule_blocks(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)
 {
     const struct gda_levels *levels = &limits->levels;
@@ -292,7 +311,7 @@ unsigned gda_schedule_blocks(const struct gda_limits *limits, enum gda_func func
 
     if (limits->shape.fixed_blocks)
         return limits->blocks;
-    return (unsigned)MIN(MAX(part / GDA_BLOCK_MESSAGE, 1), limits->blocks);
+    return (unsigned)MIN(MAX(part / GDA_BLOCK_MESSAGE, 1), MIN(limits->blocks, limits->net_blocks));
 }
 
 struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
@@ -330,11 +349,7 @@ struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
         cut_large(limits, rails * schedule.blocks, &schedule);
     }
     set_pieces(limits, &schedule);
-    /* Larger teams copy from each other's rails anyway. Above one level, slices are out of order.
-     */
-    schedule.uses_outputs = request->reaches_windows && limits->shape.largest == 1 &&
-                            schedule.has_credits && schedule.chunks > schedule.slots &&
-                            (request->func == GDA_FUNC_BROADCAST ||
-                             (request->func == GDA_FUNC_ALL_GATHER && !levels->top));
+    if (limits->shape.largest == 1)
+        take_shortcuts(request, &schedule);
     return schedule;
 }

@@ -39,7 +39,7 @@ struct gda_inter_request {
     enum gda_func func;
     uint64_t bytes; /* of its count */
     struct gda_seat self, root;
-    bool averages;
+    bool averages, scales; /* the second: its inputs are pre-multiplied */
     gda_type type;
     bool reaches_windows; /* the network moves the program's windows with no staging */
 };
@@ -48,6 +48,7 @@ struct gda_inter_request {
 void gda_size_slots(struct gda_limits *limits);
 uint64_t gda_inter_block_bytes(const struct gda_limits *limits);
 uint64_t gda_signature_set_bytes(const struct gda_limits *limits);
+uint64_t gda_signatures_bytes(const struct gda_limits *limits); /* of all blocks */
 /* The passes in which a reduce-scatter or an all-gather serves every rank. */
 unsigned gda_passes(const struct gda_limits *limits);
 

@@ -80,6 +80,7 @@ static void size_chunks(struct gda_limits *limits)
     /* Teams of all sizes cut their chunks alike. */
     uint64_t room = 8 * MIB - packet_areas(shape.largest) / 2;
     limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, room);
+    limits->net_blocks = limits->staged_blocks;
     gda_size_slots(limits);
 
     /* An all-to-all needs long messages more than it needs the blocks. Four keep up with a NIC. */
@@ -161,6 +162,15 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
     return limits;
 }
 
+/* A few blocks fill the PCIe link, and a socket gains from their longer messages. */
+void gda_policy_stage_on_host(struct gda_limits *limits)
+{
+    if (limits->shape.teams == 1 || limits->shape.fixed_blocks)
+        return;
+    limits->net_blocks = limits->shape.fewest > 2 ? 4 : 2;
+    gda_size_slots(limits);
+}
+
 struct gda_areas gda_policy_areas(const struct gda_limits *limits)
 {
     uint64_t ranks = limits->shape.ranks, teams = limits->shape.teams;
@@ -181,7 +191,8 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
                                     GDA_PAIR_SLOTS * limits->shape.members * pair_chunk) +
                                     (pair_chunk ? parts : 0),
                                 128);
-    areas.inter_block = gda_inter_block_bytes(limits);
+    areas.inter_slots =
+        gda_signatures_bytes(limits) + limits->net_blocks * gda_inter_block_bytes(limits);
     if (pair_chunk)
         areas.inter_pairs = cells_of(limits) * (GDA_CELL_HEAD + pair_chunk);
     areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
@@ -193,7 +204,7 @@ uint64_t gda_staging_bytes(const struct gda_limits *limits)
 {
     struct gda_areas areas = gda_policy_areas(limits);
 
-    return limits->staged_blocks * (areas.intra_block + areas.inter_block) + areas.intra_pipes +
+    return limits->staged_blocks * areas.intra_block + areas.inter_slots + areas.intra_pipes +
            areas.inter_pairs + areas.inter_pipes + areas.inter_rooms;
 }
 

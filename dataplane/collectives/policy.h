@@ -34,7 +34,7 @@ struct gda_limits {
     unsigned chunk;
     /* Between teams: */
     struct gda_levels levels;
-    unsigned net_slot;
+    unsigned net_blocks, net_slot;                /* the first: the blocks that have slots */
     unsigned all_to_all_blocks, all_to_all_chunk; /* the second is 0 if there are too many ranks */
 
     unsigned pipes, pipe_share_bits, intra_ring, inter_ring;
@@ -44,7 +44,7 @@ struct gda_limits {
 /* The bytes of each area of staging. */
 struct gda_areas {
     uint64_t intra_block, intra_pipes;                           /* in the control words */
-    uint64_t inter_block, inter_pairs, inter_pipes, inter_rooms; /* in a window */
+    uint64_t inter_slots, inter_pairs, inter_pipes, inter_rooms; /* in a window */
 };
 
 /* One rank's share of a device, in blocks. */
@@ -60,6 +60,8 @@ struct gda_share gda_policy_share(struct gda_shape shape, unsigned capacity, uns
 struct gda_limits gda_policy_limits(struct gda_shape shape);
 /* The caller then does this with every rank's share, each of which has at least one block. */
 void gda_policy_lower(struct gda_limits *limits, struct gda_share share);
+/* For a GPU whose staging between teams turns out to be in host memory. */
+void gda_policy_stage_on_host(struct gda_limits *limits);
 struct gda_areas gda_policy_areas(const struct gda_limits *limits);
 uint64_t gda_staging_bytes(const struct gda_limits *limits);
 

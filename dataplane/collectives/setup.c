@@ -42,9 +42,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .inter_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
         .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
-        .inter_at = limits->staged_blocks * areas.inter_block + areas.inter_pairs,
     };
-    state->rooms_at = state->pipes.inter_at + areas.inter_pipes;
     state->pipes.states_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
     state->list_at =
         state->pipes.states_at + (size_t)boot->size * limits->pipes * GDA_PIPE_STATE_WORDS;
@@ -59,12 +57,15 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
 {
     gda_window_options options = {sizeof options,
                                   .flags = state->rma->stage_on_host ? GDA_WINDOW_HOST : 0};
+    struct gda_areas areas = gda_policy_areas(&state->limits);
     gda_window *window = NULL;
 
     if (state->boot->teams == 1)
         return GDA_OK;
+    state->pipes.inter_at = state->inter.pairs_at + areas.inter_pairs;
+    state->rooms_at = state->pipes.inter_at + areas.inter_pipes;
     if (state->boot->connected > state->boot->members)
-        options.bytes = state->rooms_at + gda_policy_areas(&state->limits).inter_rooms;
+        options.bytes = state->rooms_at + areas.inter_rooms;
     state->rma->windows->for_staging = true;
     GDA_TRY(gda_window_create(state->rma->comm, &options, &window));
     state->rma->windows->for_staging = false;
@@ -100,6 +101,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     struct gda_limits *limits = &state->limits;
     struct gda_share share, *shares = NULL;
 
+    if (state->rma->stage_on_host)
+        gda_policy_stage_on_host(limits);
     gda_status status = gda_budget_share(state, &share);
     if (status == GDA_OK && state->boot->teams > 1)
         status = gda_inter_team_open(state);

@@ -111,14 +111,28 @@ GDA_OUTLINED void gda_hierarchical_collect(const struct gda_inter_call *call,
     gda_block_reduce(reduction);
 }
 
+GDA_OUTLINED void gda_hierarchical_copy_in(const struct gda_inter_call *call,
+                                           struct gda_rail_chunk chunk, char *to){
+    GDA_COPY_EACH(piece, call -> schedule.pieces,
+                  {
+                      struct gda_byte_range range = gda_piece_of(call, chunk, (uint32_t)piece, 0);
+                      gda_list_copy(0, entry, to + (uint64_t)piece * call->schedule.piece,
+                                    call->large.common.send + range.at, range.bytes);
+                  })}
+
 /* The header exchange stands for the first batch's barrier. */
-GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
-                                      struct gda_call_state *state, struct gda_rail_chunk chunk,
-                                      struct gda_places places)
+GDA_DEVICE gda_status
+    gda_team_reduce(const struct gda_inter_call *call, struct gda_call_state *state,
+                    struct gda_rail_chunk chunk, struct gda_places places)
 {
     const struct gda_schedule *schedule = &call->schedule;
     bool staged = !gda_members_mapped(&call->large.common).all_inputs;
+    char *partial = call->window.base + places.slot + gda_partial_at(schedule, 0, 0);
 
+    if (schedule->copies_input) {
+        gda_hierarchical_copy_in(call, chunk, partial);
+        return GDA_OK;
+    }
     GDA_NO_UNROLL
     for (uint32_t first = 0; first < schedule->pieces; first += schedule->batch) {
         if (staged && (chunk.index || first)) {
@@ -129,9 +143,7 @@ GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
         }
         if (schedule->rail < schedule->rails && chunk.bytes)
             gda_hierarchical_collect(call, chunk, first, state->barriers,
-                                     call->window.base + places.slot +
-                                         gda_partial_at(schedule, 0, 0) +
-                                         (first * schedule->piece << schedule->wide));
+                                     partial + (first * schedule->piece << schedule->wide));
     }
     /* Other teams must not get what was read from a member that has given up. */
     return call->large.common.comm.members > 1
@@ -190,6 +202,9 @@ GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
     char *slot = call->window.base + places.slot;
     bool listed = group->size <= GDA_MAX_TEAM;
     bool last = level == schedule->top;
+
+    if (schedule->reduces_to_output)
+        own.bytes = gda_clip(schedule->bytes, chunk.at, own.bytes);
     uint32_t op = schedule->wide ? GDA_SUM | (last ? GDA_WIDE_SOURCES : GDA_WIDE_OPERANDS)
                   : common->op == GDA_PREMUL_SUM ? (uint32_t)GDA_SUM
                                                  : common->op;
@@ -211,7 +226,9 @@ GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
         operands->from[position] = listed && position == group->position
                                        ? partial
                                        : slot + gda_inbox_at(schedule, level, position);
-        operands->to[position] = slot + gda_partial_at(schedule, level + 1, own.at);
+        operands->to[position] = schedule->reduces_to_output
+                                     ? common->recv + chunk.at
+                                     : slot + gda_partial_at(schedule, level + 1, own.at);
     }
     gda_block_reduce(reduction);
 }
@@ -255,7 +272,8 @@ GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
 
     if (status != GDA_OK)
         return status;
-    if (!call->output || !gda_is_in_outputs(&call->schedule, chunk))
+    if (!call->schedule.reduces_to_output &&
+        !(call->output && gda_is_in_outputs(&call->schedule, chunk)))
         gda_hierarchical_gather(call, chunk, places);
     if (!call->schedule.has_credits)
         return GDA_OK;
@@ -331,7 +349,7 @@ GDA_DEVICE gda_status gda_hierarchical_open(const struct gda_inter_call *call,
     struct gda_peer_pointers unmapped = {NULL, 0, 0};
 
     state->barriers++;
-    if (gda_reduces(&call->schedule))
+    if (gda_reduces(&call->schedule) && !call->schedule.copies_input)
         gda_hierarchical_stage(call, gda_rail_chunk_at(&call->schedule, state->block, 0), 0,
                                state->barriers);
     return gda_buffers_exchange(&call->large, state, gda_smem()->large.send, unmapped);

@@ -191,7 +191,8 @@ struct gda_large_call {
 /*
  * Between teams, the net window holds:
  *
- *   for each block      signatures[set][neighbour] | small slot[2] | slot[]
+ *   for each block      signatures[set][neighbour]
+ *   then for each       small slot[2] | slot[]
  *   then for each       an all-to-all's slots, each with from[other team] | to[other team]
  *
  * A slot of the first kind is a rail buffer, and then an inbox for each level.

@@ -48,6 +48,9 @@ struct gda_schedule {
     /* The call only copies, between teams of one. From the first chunk that has had a credit of
      * this call, an output in a window takes the place of its rank's rail buffer. */
     bool uses_outputs;
+    /* Shortcuts for teams of one: a rank's partial result is its input as it is; and what it
+     * reduces at the top is all of its output. */
+    bool copies_input, reduces_to_output;
 
     uint64_t bytes;          /* of the call's count */
     uint32_t blocks, chunks; /* the second for each block */
@@ -228,14 +231,14 @@ GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *sched
 }
 
 /* Signatures go with a block's first chunk, by a route that no argument of the call can change: up
- * to each group's first rank, and down again. */
+ * to each group's first rank, and down again. Where all sign, they go with the first data. */
 GDA_DEVICE bool gda_sends_signature(const struct gda_schedule *schedule, struct gda_hop hop,
                                     struct gda_rail_chunk chunk, int from, int to)
 {
     if (chunk.index || !schedule->levels[hop.level].signs)
         return false;
     if (schedule->all_sign && hop.level == schedule->top)
-        return hop.direction == GDA_UP;
+        return hop.direction == (schedule->func == GDA_FUNC_ALL_GATHER ? GDA_DOWN : GDA_UP);
     const struct gda_level *group = &schedule->levels[hop.level];
     return hop.direction == GDA_UP ? gda_is_parent(group, hop, to, from)
                                    : gda_is_parent(group, hop, from, to);

@@ -202,8 +202,8 @@ struct gda_places {
 GDA_DEVICE uint64_t gda_signatures_at(const struct gda_inter_call *call,
                                       const struct gda_call_state *state, unsigned round)
 {
-    return state->block * call->block_bytes +
-           (2 * (state->sequence % 2) + round) * call->signature_set_bytes;
+    return (GDA_SIGNATURE_SETS * state->block + 2 * (state->sequence % 2) + round) *
+           call->signature_set_bytes;
 }
 
 GDA_DEVICE uint64_t gda_signature_at(const struct gda_level *group, struct gda_places places,
@@ -330,7 +330,9 @@ GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda
     int peer = call->neighbours[group->first + (uint32_t)other];
     int from = sends ? group->position : other, to = sends ? other : group->position;
     struct gda_byte_range range = gda_message_of(schedule, hop, chunk, from, to);
-    uint64_t signature_at = gda_signature_at(group, places, up ? from : to), target = range.at;
+    bool by_sender = up || (schedule->all_sign && hop.level == schedule->top);
+    uint64_t signature_at = gda_signature_at(group, places, by_sender ? from : to),
+             target = range.at;
     enum gda_arrival kind = (enum gda_arrival)hop.direction;
     gda_status status = GDA_OK;
 

@@ -207,6 +207,7 @@ static void schedules_agree_at_any_scale(void)
         struct gda_described_call call = {funcs[round % COUNT_OF(funcs)], .options = &options};
         options.blocks = DRAW(20);
         options.team_size = DRAW(9);
+        options.paths = DRAW(2) ? GDA_PATH_MAPPED | GDA_PATH_TCP : 0;
         options.reduce_order = DRAW(4) ? GDA_REDUCE_ORDER_TREE : GDA_REDUCE_ORDER_SEQUENTIAL;
         options.reduce_radix = 2 + DRAW(63);
         call.bytes = DRAW(1U << 30) >> round / 10 % 31;
