@@ -91,8 +91,12 @@ uint64_t bench_layer_bytes(const struct bench_run *run)
 {
     const struct bench_config *config = run->config;
     uint64_t copies = config->op.func == GDA_FUNC_ALL_REDUCE_NORM ? 2 : config->top_k;
+    uint64_t buffer = config->buffers != BENCH_WINDOW        ? 0
+                      : config->layout == GDA_ROWS_BY_EXPERT ? config->experts
+                      : config->layout == GDA_ROWS_PACKED    ? (uint64_t)run->ranks * config->top_k
+                                                             : (uint64_t)run->ranks;
 
-    return 6 * copies * tokens_in(config, config->last) * 2 * config->hidden;
+    return (6 * copies + buffer) * tokens_in(config, config->last) * 2 * config->hidden;
 }
 
 struct layer_trial {

@@ -263,6 +263,11 @@ static void stuck(struct rank *self)
         CHECK(mask_of(self, &layer) == 2);
     }
     ranks_barrier();
+    if (self->rank == 1) {
+        launch(self, &layer, 0);
+        CHECK(mask_of(self, &layer) == 13);
+    }
+    ranks_barrier();
     MUST(gda_experts_clear_mask(layer.experts, GDA_ALL_RANKS, self->stream));
     layer.routing_seed = 100;
     serve(self, &layer, graph, 0);
