@@ -201,6 +201,7 @@ static gda_status launch(gda_experts *experts, unsigned kernel, const void *args
     struct gda_collectives *state = &experts->comm->collectives;
     unsigned blocks = kernel == GDA_KERNEL_EXPERTS_CONTROL ? 1 : experts->blocks;
 
+    GDA_TRY(gda_control_check_resumed(state->control));
     return gda_launch_in_order(state, kernel, blocks, state->limits.lanes, args, stream);
 }
 
@@ -479,9 +480,9 @@ gda_status gda_experts_receive(gda_experts *experts, void *stream)
 {
     if (!experts || !experts->pending)
         return gda_fail(GDA_ERR_INVALID, "gda_experts_receive: no call has only sent");
-    unsigned kernel = experts->pending;
+    GDA_TRY(launch(experts, experts->pending, &experts->call, stream));
     experts->pending = 0;
-    return launch(experts, kernel, &experts->call, stream);
+    return GDA_OK;
 }
 
 static gda_status control_mask(gda_experts *experts, struct gda_experts_control call, void *stream)

@@ -104,6 +104,7 @@ static gda_status check(const gda_norm_args *args, const gda_norm *norm)
     size_t values = args->tokens * norm->call.hidden;
     bool fp8 = args->scale || args->recv_scales;
 
+    GDA_TRY(gda_control_check_resumed(&norm->comm->control));
     if (args->type != GDA_BFLOAT16 && args->type != GDA_FLOAT16)
         return gda_fail(GDA_ERR_INVALID, "the type must be GDA_BFLOAT16 or GDA_FLOAT16");
     if (args->tokens > SIZE_MAX / 2 / MAX_HIDDEN)

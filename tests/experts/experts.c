@@ -450,6 +450,9 @@ static void refusals(struct rank *self)
     CHECK_FAILS(gda_combine(NULL, NULL, NULL), GDA_ERR_INVALID, "NULL");
     CHECK_FAILS(gda_experts_receive(layer.experts, NULL), GDA_ERR_INVALID, "no call");
     CHECK_FAILS(gda_experts_set_mask(layer.experts, 0, NULL), GDA_ERR_INVALID, "mask_timeout");
+    MUST(gda_comm_suspend(self->comm));
+    CHECK_FAILS(gda_dispatch(&good, layer.experts, NULL), GDA_ERR_INVALID, "suspended");
+    MUST(gda_comm_resume(self->comm));
     try_seed(self, &layer, 5);
     free_arrays(self, &layer);
 }

@@ -103,6 +103,9 @@ static void disagreeing(struct rank *self)
     args = good;
     args.gamma = NULL;
     CHECK_FAILS(gda_all_reduce_norm(&args, layer.norm, self->stream), GDA_ERR_INVALID, "gamma");
+    MUST(gda_comm_suspend(self->comm));
+    CHECK_FAILS(gda_all_reduce_norm(&good, layer.norm, self->stream), GDA_ERR_INVALID, "suspended");
+    MUST(gda_comm_resume(self->comm));
 
     ranks_barrier();
     good.tokens -= self->rank == 1;
