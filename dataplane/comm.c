@@ -103,7 +103,8 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
     status = gda_peer_info_compare(boot);
     device->shares_runtime = gda_shares_runtime(boot);
     if (status == GDA_OK && device->gpu >= 0)
-        status = device->backend->queue_open(device->shares_runtime, &device->queue);
+        status = device->backend->queue_open(
+            device->shares_runtime, boot->options.graph_mixing == GDA_SWITCH_ON, &device->queue);
     GDA_TRY(gda_find_hosts(boot, status));
     GDA_TRY(gda_number_peers(boot));
     GDA_TRY(form_teams(comm));

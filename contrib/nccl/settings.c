@@ -23,7 +23,7 @@
 static const char heeded[] =
     "NCCL_COMM_BLOCKING,NCCL_COMM_ID,NCCL_CONF_FILE,NCCL_DEBUG,NCCL_DEBUG_FILE,NCCL_GRAPH_REGISTER,"
     "NCCL_IB_ADDR_RANGE,NCCL_IB_DISABLE,NCCL_IB_GID_INDEX,NCCL_IB_HCA,NCCL_IB_QPS_PER_CONNECTION,"
-    "NCCL_IB_PKEY,NCCL_IB_RETRY_CNT,NCCL_IB_TIMEOUT,"
+    "NCCL_IB_PKEY,NCCL_IB_RETRY_CNT,NCCL_IB_TIMEOUT,NCCL_GRAPH_MIXING_SUPPORT,"
     "NCCL_IB_SL,NCCL_IB_TC,NCCL_LOCAL_REGISTER,NCCL_M??_CTAS,NCCL_M??_NCHANNELS,NCCL_NET,"
     "NCCL_P2P_DISABLE,NCCL_P2P_LEVEL,NCCL_SOCKET_IFNAME,NCCL_MULTI_RANK_GPU_ENABLE,"
     "NCCL_ASYNC_ERROR_HANDLING,NCCL_BLOCKING_WAIT,NCCL_HOME,NCCL_*_DIR,NCCL_ROOT,"
@@ -275,7 +275,7 @@ ncclResult_t settings_read(const char *call, const ncclConfig_t *given,
                            struct comm_settings *settings)
 {
     ncclConfig_t config;
-    int registers = 1, graphs_register = 1;
+    int registers = 1, graphs_register = 1, graphs_mix = 1;
 
     *settings = (struct comm_settings){.paths = GDA_DEFAULT_PATHS};
     GDA_TRY(copy_config(call, given, &config));
@@ -284,6 +284,8 @@ ncclResult_t settings_read(const char *call, const ncclConfig_t *given,
     GDA_TRY(read_number(call, "NCCL_COMM_BLOCKING", 1, &config.blocking));
     GDA_TRY(read_number(call, "NCCL_LOCAL_REGISTER", INT_MAX, &registers));
     GDA_TRY(read_number(call, "NCCL_GRAPH_REGISTER", INT_MAX, &graphs_register));
+    GDA_TRY(read_number(call, "NCCL_GRAPH_MIXING_SUPPORT", INT_MAX, &graphs_mix));
+    settings->graphs_mix = graphs_mix;
     settings->blocking = config.blocking != 0;
     settings->registers = registers;
     settings->graphs_register = graphs_register;
@@ -321,6 +323,7 @@ gda_job_options settings_to_options(const struct comm_settings *settings)
         .graph_register = settings->graphs_register || is_set("GDA_GRAPH_REGISTER")
                               ? GDA_GRAPH_REGISTER_DEFAULT
                               : GDA_GRAPH_REGISTER_OFF,
+        .graph_mixing = settings->graphs_mix || is_set("GDA_GRAPH_MIXING") ? 0 : GDA_SWITCH_OFF,
         .independent = true,
         .warn = report_warning,
     };

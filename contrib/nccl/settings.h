@@ -18,7 +18,7 @@ ncclResult_t interfaces_choose(const char *call, char names[static LIST_SIZE]);
 
 /* What a config and the variables come to. Zero and "" leave a setting to gdactl. */
 struct comm_settings {
-    bool blocking, holds_stream, registers, graphs_register;
+    bool blocking, holds_stream, registers, graphs_register, graphs_mix;
     unsigned paths, channels, blocks, traffic_class, service_level, pkey;
     uint64_t retry_time;
     char interfaces[LIST_SIZE], nics[LIST_SIZE], gid[64], name[64];

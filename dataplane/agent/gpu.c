@@ -14,7 +14,7 @@ static gda_status open_parts(const struct gda_backend *backend, struct agent_gpu
 {
     GDA_TRY(backend->stream_open(&gpu->stream));
     for (struct agent_slot *slot = gpu->slots; slot < gpu->slots + AGENT_DEPTH; slot++) {
-        GDA_TRY(backend->queue_open(false, &slot->queue));
+        GDA_TRY(backend->queue_open(false, true, &slot->queue));
         GDA_TRY(backend->stream_open(&slot->stream));
         GDA_TRY(backend->event_open(&slot->event));
     }

@@ -104,8 +104,9 @@ struct gda_backend {
     bool (*has_atomics)(const char *bus_id);
     /* Whether only PCIe between NUMA nodes is known to lead to that GPU. HIP leaves it NULL. */
     bool (*is_far)(const char *bus_id);
-    /* With `shares_process`, NULL stands for the thread's own stream and not the process's. */
-    gda_status (*queue_open)(bool shares_process, struct gda_queue **queue);
+    /* With `shares_process`, NULL stands for the thread's own stream and not the process's.
+     * Without `mixes_graphs`, a graph's kernels are in order only among themselves. */
+    gda_status (*queue_open)(bool shares_process, bool mixes_graphs, struct gda_queue **queue);
     void *(*queue_stream)(const struct gda_queue *queue, void *stream); /* the runtime's for it */
     /* The graph that the stream is capturing, or NULL. */
     void *(*queue_capture)(struct gda_queue *queue, void *stream);

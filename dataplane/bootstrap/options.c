@@ -30,6 +30,7 @@ static const struct {
     {FIELD(doorbell), GDA_DOORBELL_KERNEL, GDA_DOORBELL_ENGINE, "is not a gda_doorbell"},
     {FIELD(graph_register), GDA_GRAPH_REGISTER_AUTO, GDA_GRAPH_REGISTER_ON,
      "is not a gda_graph_register"},
+    {FIELD(graph_mixing), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
     {FIELD(queues), GDA_MEMORY_HOST, GDA_MEMORY_GPU, "is not a gda_memory"},
     {FIELD(mtu), GDA_MAX_MTU, GDA_MAX_MTU, "is not an MTU"},
     {FIELD(pkey), 0, UINT16_MAX, "is not a partition key"},

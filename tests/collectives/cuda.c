@@ -9,6 +9,10 @@
 #define MIB ((size_t)1 << 20)
 #define CUDA(call) MUST((call) == 0 ? GDA_OK : GDA_ERR_SYSTEM)
 
+#if CUDART_VERSION < 13000
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#endif
+
 static void *driver_call(const char *name)
 {
     void *call = NULL;
@@ -219,6 +223,44 @@ static void calls_keep_their_order_across_streams_and_graphs(void)
     ranks_run((struct world){3, .body = mix_streams_and_graphs});
 }
 
+static void call_in_a_conditional_node(struct rank *self)
+{
+    struct cudaGraphNodeParams node = {.type = cudaGraphNodeTypeConditional};
+    struct workload calls[CALLS];
+    cudaGraph_t graph = NULL, body = NULL;
+    cudaGraphExec_t runnable = NULL;
+
+    make_calls(self, calls);
+    CUDA(cudaGraphCreate(&graph, 0));
+    CUDA(cudaGraphConditionalHandleCreate(&node.conditional.handle, graph, 1,
+                                          cudaGraphCondAssignDefault));
+    node.conditional.type = cudaGraphCondTypeIf;
+    node.conditional.size = 1;
+    CUDA(cudaGraphAddNode(&(cudaGraphNode_t){0}, graph, NULL, NULL, 0, &node));
+    CUDA(cudaStreamBeginCaptureToGraph(self->stream, *node.conditional.phGraph_out, NULL, NULL, 0,
+                                       cudaStreamCaptureModeThreadLocal));
+    for (int i = 0; i < CALLS; i++)
+        MUST(rig_launch(self, &calls[i]));
+    CUDA(cudaStreamEndCapture(self->stream, &body));
+    CUDA(cudaGraphInstantiate(&runnable, graph, 0));
+    CUDA(cudaGraphUpload(runnable, self->stream));
+    CUDA(cudaStreamSynchronize(self->stream));
+    refill(self, calls);
+    CUDA(cudaGraphLaunch(runnable, self->stream));
+    for (int i = 0; i < CALLS; i++)
+        rig_check(self, &calls[i]);
+    ranks_barrier();
+    CUDA(cudaGraphExecDestroy(runnable));
+    CUDA(cudaGraphDestroy(graph));
+}
+
+static void without_graph_mixing_a_conditional_node_can_hold_calls(void)
+{
+    setenv("GDA_GRAPH_MIXING", "off", 1);
+    ranks_run((struct world){2, .body = call_in_a_conditional_node});
+    unsetenv("GDA_GRAPH_MIXING");
+}
+
 static void use_no_stream(struct rank *self)
 {
     struct rank plain = *self;
@@ -246,6 +288,7 @@ int main(int argc, char **argv)
         TEST(memory_from_a_pool_is_mapped_only_in_its_process),
         TEST(suspending_gives_memory_back),
         TEST(calls_keep_their_order_across_streams_and_graphs),
+        TEST(without_graph_mixing_a_conditional_node_can_hold_calls),
         TEST(the_null_stream_works_for_ranks_that_share_a_gpu),
     };
     rig_choose(&argc, &argv);

@@ -96,7 +96,7 @@ static void every_setting_reaches_its_field(void)
         {"mtu", "1500"},         {"pkey", "0x8002"},      {"retry-time", "15s"},
         {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
         {"peer-access", "off"},  {"queues", "gpu"},       {"reduce-order", "tree"},
-        {"reduce-radix", "17"},  {"bootstrap", "tree"},
+        {"reduce-radix", "17"},  {"bootstrap", "tree"},   {"graph-mixing", "off"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -120,7 +120,7 @@ static void every_setting_reaches_its_field(void)
     CU_ASSERT(comm.team_size == 11 && comm.first_port == 100 && comm.last_port == 200);
     CU_ASSERT(comm.traffic_class == 13 && comm.service_level == 14);
     CU_ASSERT(strcmp(copy->trace, "r") == 0 && copy->debug == GDA_DEBUG_INFO);
-    CU_ASSERT(comm.graph_register == GDA_GRAPH_REGISTER_ON);
+    CU_ASSERT(comm.graph_register == GDA_GRAPH_REGISTER_ON && comm.graph_mixing == GDA_SWITCH_OFF);
     CU_ASSERT(comm.mtu == 1500 && comm.pkey == 0x8002 && comm.retry_time == 15 * GDA_SECOND);
     CU_ASSERT(comm.nic_atomics == GDA_SWITCH_OFF && comm.gpudirect == GDA_SWITCH_ON);
     CU_ASSERT_EQUAL(comm.failover, GDA_SWITCH_ON);

@@ -199,6 +199,8 @@ static void blocks(void)
 
 static void graphs(void)
 {
+    CU_ASSERT_EQUAL(under("", NULL).graph_mixing, 0);
+    CU_ASSERT_EQUAL(under("NCCL_GRAPH_MIXING_SUPPORT=0", NULL).graph_mixing, GDA_SWITCH_OFF);
     CU_ASSERT_EQUAL(under("NCCL_GRAPH_REGISTER=1", NULL).graph_register, 0);
     CU_ASSERT_EQUAL(under("NCCL_GRAPH_REGISTER=0", NULL).graph_register, GDA_GRAPH_REGISTER_OFF);
     CU_ASSERT_EQUAL(under("NCCL_GRAPH_REGISTER=0 GDA_GRAPH_REGISTER=on", NULL).graph_register, 0);

@@ -18,12 +18,12 @@ struct gda_queue {
     gpu_event order;
     gpu_stream default_stream;
     uint64_t last_stream; /* the id of the one that recorded it, or 0 */
-    bool has_domains, launches_early;
+    bool has_domains, launches_early, mixes_graphs;
     struct capture_chain chains[CAPTURES];
     unsigned chained;
 };
 
-gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
+gda_status gpu_queue_open(bool shares_process, bool mixes_graphs, struct gda_queue **queue)
 {
     struct gda_queue *made = calloc(1, sizeof *made);
 
@@ -31,6 +31,7 @@ gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue)
         return gda_out_of_memory();
     /* In one stream, a rank's kernel would wait for a peer's that is queued behind it. */
     made->default_stream = shares_process ? GPU(StreamPerThread) : NULL;
+    made->mixes_graphs = mixes_graphs;
     made->has_domains = gpu_has_sync_domains();
     made->launches_early = gpu_can_launch_early();
     gda_status status = GPU_CALL(EventCreateWithFlags, &made->order, GPU(EventDisableTiming));
@@ -92,6 +93,8 @@ static gda_status join_chain(struct gda_queue *queue, gpu_stream stream,
     gpu_node wait;
     *found = &queue->chains[queue->chained++ % CAPTURES];
     **found = (struct capture_chain){.capture = capture->id};
+    if (!queue->mixes_graphs)
+        return GDA_OK;
     GPU_TRY(GraphAddEventWaitNode, &wait, capture->graph, NULL, 0, queue->order);
     return gpu_capture_follow(stream, wait);
 }
@@ -106,9 +109,9 @@ static gda_status extend_chain(struct gda_queue *queue, gpu_stream stream,
     if (capture.count != 1)
         return gda_fail(GDA_ERR_SYSTEM, "the stream's capture ended during a collective");
     gpu_node kernel = capture.leaves[0];
-    if (chain->last)
+    if (chain->record)
         GDA_TRY(gpu_graph_reparent(capture.graph, chain->record, chain->last, kernel));
-    else
+    else if (queue->mixes_graphs)
         GPU_TRY(GraphAddEventRecordNode, &chain->record, capture.graph, &kernel, 1, queue->order);
     chain->last = kernel;
     return GDA_OK;

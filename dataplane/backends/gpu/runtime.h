@@ -55,7 +55,7 @@ gda_status gpu_map(const struct gda_ipc_handle *ipc, char **start);
 void gpu_unmap(const struct gda_ipc_handle *ipc, char *start);
 
 /* queue.c */
-gda_status gpu_queue_open(bool shares_process, struct gda_queue **queue);
+gda_status gpu_queue_open(bool shares_process, bool mixes_graphs, struct gda_queue **queue);
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given);
 void *gpu_queue_stream(const struct gda_queue *queue, void *stream);

@@ -165,6 +165,9 @@ typedef struct gda_comm_options {
 
     gda_reduce_order reduce_order;
     unsigned reduce_radix; /* from 2 to 64, which is the default */
+
+    /* Off: nothing orders a graph's calls against those outside it, so it needs no event nodes. */
+    gda_switch graph_mixing;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first
