@@ -183,15 +183,16 @@ static void a_list_may_mix_registrations_and_kinds_of_memory(void)
 static bool forbids_reading; /* atomic */
 
 /* As Yama would. */
-/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
-__attribute__((visibility("default"))) ssize_t
-process_vm_readv(pid_t pid, const struct iovec *local, unsigned long locals,
-                 const struct iovec *remote, unsigned long remotes, unsigned long flags)
+__attribute__((visibility("default"))) ssize_t process_vm_readv(pid_t pid, const struct iovec *lvec,
+                                                                unsigned long liovcnt,
+                                                                const struct iovec *rvec,
+                                                                unsigned long riovcnt,
+                                                                unsigned long flags)
 {
     errno = EPERM;
     return __atomic_load_n(&forbids_reading, __ATOMIC_RELAXED)
                ? -1
-               : syscall(SYS_process_vm_readv, pid, local, locals, remote, remotes, flags);
+               : syscall(SYS_process_vm_readv, pid, lvec, liovcnt, rvec, riovcnt, flags);
 }
 
 static void a_process_that_may_not_be_read_takes_a_socket_and_says_so(void)

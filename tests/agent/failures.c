@@ -41,12 +41,12 @@ static bool copies_by_call(void)
 }
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
-EXPORTED ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long locals,
-                                   const struct iovec *remote, unsigned long remotes,
+EXPORTED ssize_t process_vm_writev(pid_t pid, const struct iovec *lvec, unsigned long liovcnt,
+                                   const struct iovec *rvec, unsigned long riovcnt,
                                    unsigned long flags)
 {
     stop_if(copies_by_call());
-    return syscall(SYS_process_vm_writev, pid, local, locals, remote, remotes, flags);
+    return syscall(SYS_process_vm_writev, pid, lvec, liovcnt, rvec, riovcnt, flags);
 }
 
 EXPORTED ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
