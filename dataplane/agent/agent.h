@@ -240,7 +240,6 @@ struct gda_agent {
     uint64_t instance;          /* tells it from an earlier agent on its port */
     struct gda_contact contact;
     struct gda_bootstrap boot; /* of one rank: the options, as the NICs' code takes them */
-    struct gda_block zeros;    /* for the NICs to read, here and from peers */
     struct rdma *nics;         /* or NULL */
 
     pthread_mutex_t registering, withdrawing; /* both come before the lock */

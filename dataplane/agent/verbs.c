@@ -12,7 +12,7 @@
 #define LARGEST_PACKET 4096U
 #define PROBE_POLL (20 * GDA_MICROSECOND)
 
-/* What the ends swap. The peer may read the agent's zeros through each NIC. */
+/* What the ends swap. The peer may read the zeros through each NIC. */
 struct agent_nics_info {
     struct rdma_info info;
     struct rdma_qp_address addresses[GDA_MAX_NICS];
@@ -22,6 +22,8 @@ struct agent_nics_info {
 
 struct agent_queues {
     struct agent_nics_info theirs;
+    struct gda_block
+        zeros; /* a packet for the peer to read, and one for each channel to read into */
     struct agent_queue {
         struct ibv_cq *completions;
         struct ibv_qp *handle;
@@ -62,8 +64,6 @@ gda_status agent_nics_open(gda_agent *agent)
     gda_status status = agent->boot.options.nics ? GDA_OK : name_all_nics(agent);
     if (status == GDA_OK)
         status = rdma_nics_open(nics, &filter);
-    if (status == GDA_OK)
-        status = gda_pinned_alloc(&gda_host_backend, LARGEST_PACKET, &agent->zeros, &(void *){0});
     if (status != GDA_OK) {
         gda_skip_path(&agent->boot, GDA_PATH_VERBS, "'%s': %s", agent->name, gda_last_error());
         agent_nics_close(agent);
@@ -75,7 +75,6 @@ void agent_nics_close(gda_agent *agent)
 {
     if (agent->nics)
         rdma_nics_close(agent->nics);
-    gda_pinned_free(&gda_host_backend, &agent->zeros);
     free(agent->nics);
     agent->nics = NULL;
 }
@@ -108,12 +107,14 @@ void agent_nics_deregister(struct agent_region *region)
     free(region->with_nics);
 }
 
-static gda_status make_queue(const gda_agent *agent, unsigned channel, struct agent_queue *queue,
+static gda_status make_queue(const struct agent_peer *peer, unsigned channel,
                              struct agent_nics_info *own)
 {
-    const struct rdma_nic *nic = &agent->nics->nics[rdma_nic_of(&agent->nics->info, channel)];
+    const struct rdma_nic *nic =
+        &peer->agent->nics->nics[rdma_nic_of(&peer->agent->nics->info, channel)];
+    struct agent_queue *queue = &peer->queues->each[channel];
 
-    GDA_TRY(rdma_register_block(nic, &agent->zeros, IBV_ACCESS_REMOTE_READ, &queue->zeros));
+    GDA_TRY(rdma_register_block(nic, &peer->queues->zeros, IBV_ACCESS_REMOTE_READ, &queue->zeros));
     queue->completions = verbs.ibv_create_cq(nic->context, QUEUE_DEPTH, NULL, NULL, 0);
     if (queue->completions)
         queue->handle = verbs.ibv_create_qp(nic->domain, &(struct ibv_qp_init_attr){
@@ -137,8 +138,8 @@ static gda_status post(const struct agent_peer *peer, unsigned channel, struct i
     const struct rdma *nics = peer->agent->nics;
     const struct agent_queue *queue = &peer->queues->each[channel];
     /* Alone, it tries the route, and so fills a packet. */
-    struct ibv_sge zeros = {(uintptr_t)peer->agent->zeros.base, count ? 8 : LARGEST_PACKET,
-                            queue->zeros->lkey};
+    struct ibv_sge zeros = {(uintptr_t)peer->queues->zeros.base + (1 + channel) * LARGEST_PACKET,
+                            count ? 8 : LARGEST_PACKET, queue->zeros->lkey};
     struct ibv_send_wr last = {id, .sg_list = &zeros, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
                                .send_flags = IBV_SEND_SIGNALED},
                        *refused = NULL;
@@ -201,11 +202,13 @@ static gda_status connect_queues(struct agent_handshake *handshake, unsigned cha
 {
     struct agent_peer *peer = handshake->peer;
     struct rdma *nics = peer->agent->nics;
-    struct agent_nics_info own = {nics->info, .zeros = (uintptr_t)peer->agent->zeros.base};
-    gda_status status = GDA_OK;
+    struct agent_nics_info own = {.info = nics->info};
+    gda_status status = gda_pinned_alloc(&gda_host_backend, (1 + channels) * LARGEST_PACKET,
+                                         &peer->queues->zeros, &(void *){0});
 
+    own.zeros = (uintptr_t)peer->queues->zeros.base;
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
-        status = make_queue(peer->agent, i, &peer->queues->each[i], &own);
+        status = make_queue(peer, i, &own);
     GDA_TRY(agent_swap(handshake, status, &own, &peer->queues->theirs, sizeof own));
     if (peer->queues->theirs.info.nics - 1 >= GDA_MAX_NICS)
         status = gda_fail(GDA_ERR_INVALID, "it describes its NICs wrongly");
@@ -228,6 +231,7 @@ static void destroy_queues(struct agent_queues *queues)
             verbs.ibv_dereg_mr(queue->zeros);
         *queue = (struct agent_queue){0};
     }
+    gda_pinned_free(&gda_host_backend, &queues->zeros);
 }
 
 /* A switch may carry less than the ports. Any Ethernet carries the second size. */
