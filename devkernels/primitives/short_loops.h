@@ -35,16 +35,16 @@ GDA_OUTLINED void gda_short_copy_any(uint32_t lane, uint32_t lanes, char *to, co
 GDA_DEVICE void gda_short_copy(uint32_t lane, uint32_t lane_bits, char *to, const char *from,
                                uint32_t bytes, bool aligned, bool writes)
 {
+    if (!GDA_GPU || GDA_UNLIKELY(!aligned)) {
+        gda_short_copy_any(lane, 1U << lane_bits, to, from, writes ? bytes : 0);
+        return;
+    }
     const int32_t apart = 16 * GDA_WARP;
     uint32_t piece = ((bytes + (16U << lane_bits) - 1) >> lane_bits) / 16 * (uint32_t)apart;
     uint32_t start = lane / GDA_WARP * piece, at = start + 16 * (lane % GDA_WARP);
     int32_t left = (int32_t)(start + piece < bytes ? start + piece : bytes) - (int32_t)at;
     gda_vector vectors[GDA_SHORT_COPY_LOADS];
 
-    if (!GDA_GPU || GDA_UNLIKELY(!aligned)) {
-        gda_short_copy_any(lane, 1U << lane_bits, to, from, writes ? bytes : 0);
-        return;
-    }
     GDA_UNROLL
     for (int32_t i = 0; i < (int32_t)GDA_SHORT_COPY_LOADS; i++)
         if (i * apart < left)

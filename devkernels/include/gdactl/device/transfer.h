@@ -17,7 +17,7 @@ typedef struct gda_transfer {
 typedef struct gda_transfer_options {
     size_t struct_size;
     unsigned blocks;     /* that share each transfer; default: by size, or 1 in a kernel */
-    size_t signal_bytes; /* the most between two signals; default: up to 1 MiB */
+    size_t signal_bytes; /* the most between two signals; default: up to 2 MiB */
     uint64_t timeout; /* in ns without progress, which fails the communicator; default: its own */
     bool buffered;    /* a send of up to GDA_BUFFERED_BYTES can end before its receive is posted */
 } gda_transfer_options;

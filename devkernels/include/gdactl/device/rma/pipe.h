@@ -73,7 +73,9 @@ GDA_DEVICE uint32_t gda_pipe_cell_at(const gda_dev_pipes *pipes, const struct gd
 GDA_DEVICE void gda_pipe_size_pieces(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
 {
     uint32_t ring = gda_pipe_ring_bytes(pipes, pipe);
-    uint32_t piece = pipe->header.zero_copy ? GDA_ZERO_COPY_PIECE : ring / 2;
+    /* Within the team a block stands still between two pieces, so they are longer. */
+    uint32_t zero_copy = pipe->signals_out ? 2 * GDA_ZERO_COPY_PIECE : GDA_ZERO_COPY_PIECE;
+    uint32_t piece = pipe->header.zero_copy ? zero_copy : ring / 2;
 
     if (pipe->ends_early) {
         pipe->piece = GDA_BUFFERED_BYTES;
