@@ -34,7 +34,8 @@ class Agent:
     def __init__(self, engine: str, name: str, pool: numpy.ndarray) -> None:
         os.environ.update(UCX_NET_DEVICES="lo", GDA_INTERFACE="lo")
         if engine.endswith("-tcp"):
-            os.environ.update(UCX_TLS="tcp", GDA_PATH="tcp")
+            # Where there is a GPU, NIXL refuses to start without the second.
+            os.environ.update(UCX_TLS="tcp,cuda_copy", GDA_PATH="tcp")
         module = importlib.import_module("nixl._api" if "nixl" in engine else "gdactl.nixl")
         self.agent = module.nixl_agent(name, module.nixl_agent_config())
         self.agent.register_memory([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")

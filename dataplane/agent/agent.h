@@ -202,6 +202,7 @@ struct gda_agent_request {
     char cause[GDA_ERROR_TEXT];
     char *notification; /* or NULL */
     size_t notification_bytes;
+    uint64_t checked; /* the serial at which its list was last found valid, or 0 */
 
     /* While it runs. */
     struct agent_peer *peer;
@@ -252,6 +253,7 @@ struct gda_agent {
     TAILQ_HEAD(, gda_agent_request) requests, armed;
     struct gda_ranges by_address;
     struct agent_regions regions; /* oldest first */
+    uint64_t last_withdrawal;     /* its serial, by this agent or any peer */
     bool withdraws;               /* a thread waits for batches to end */
     struct agent_events events;
     size_t event_bytes;
@@ -262,8 +264,14 @@ struct gda_agent {
     pthread_t thread;
     bool running, sleeping, woken;
     int poller, alarm;
-    struct agent_copy copies[GDA_COPY_LIST_ENTRIES];
+    struct agent_copy copies[AGENT_BATCH_SPANS]; /* the GPU has its own lists */
 };
+
+static inline struct gda_copy_list *agent_list_in(struct gda_block lists,
+                                                  const struct agent_batch *batch)
+{
+    return (struct gda_copy_list *)lists.base + batch->channel;
+}
 
 /* All of these need the lock, unless they say otherwise. */
 
@@ -353,7 +361,7 @@ void agent_event_remove(gda_agent *agent, struct agent_event *event);
 gda_status agent_mapped_connect(struct agent_handshake *handshake);
 /* Copies the agent's `copies` between host memories. It gives up the lock. */
 gda_status agent_mapped_copy(struct agent_batch *batch, unsigned count);
-/* Starts to copy them between GPU memories. */
+/* Starts to copy its slot's list between GPU memories. */
 gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count);
 /* Fails once the peer has revoked its memory, since copies may then have been left out. */
 gda_status agent_mapped_status(const struct agent_peer *peer);

@@ -161,8 +161,8 @@ static bool find_channel(struct agent_peer *peer, enum agent_route route, unsign
     return false;
 }
 
-/* Takes the request's next bytes, as far as they have the batch's route, into the agent's copies.
- * Returns how many copies that makes. */
+/* Takes the request's next bytes, as far as they have the batch's route, into the agent's copies
+ * or the GPU's list. Returns how many copies that makes. */
 static unsigned fill(gda_agent_request *request, struct agent_batch *batch)
 {
     const struct agent_pair *pair = request->pairs + request->next, *run_end = pair;
@@ -171,6 +171,11 @@ static unsigned fill(gda_agent_request *request, struct agent_batch *batch)
     uint64_t longest = limits[batch->route].span_bytes;
     struct agent_copy *copies = request->agent->copies, found = {0};
     unsigned count = 0, most = limits[batch->route].spans;
+    gda_entry *entries = batch->route == AGENT_BY_GPU
+                             ? agent_list_in(request->agent->gpu->host_lists, batch)->entries
+                             : NULL;
+    uint64_t shift = 0; /* from the peer's addresses to their mapping */
+    bool writes = request->writes;
 
     while (pair < end && count < most && room) {
         if (pair == run_end) {
@@ -179,10 +184,15 @@ static unsigned fill(gda_agent_request *request, struct agent_batch *batch)
                 break;
             run_end += run_length(pair, MIN((size_t)(end - pair), most - count), &found);
             agent_batch_cover(batch, found.here);
+            shift = (uintptr_t)found.there->view - found.there->record.address;
         }
         uint64_t bytes = MIN(MIN(pair->bytes - taken, longest), room);
-        copies[count++] = (struct agent_copy){pair->local + taken, pair->remote + taken, bytes,
-                                              found.here, found.there};
+        uint64_t local = pair->local + taken, remote = pair->remote + taken;
+        if (entries)
+            entries[count++] = writes ? (gda_entry){remote + shift, local, bytes}
+                                      : (gda_entry){local, remote + shift, bytes};
+        else
+            copies[count++] = (struct agent_copy){local, remote, bytes, found.here, found.there};
         room -= bytes;
         taken += bytes;
         if (taken == pair->bytes) {
@@ -266,7 +276,7 @@ static void begin_moving(gda_agent_request *request)
 {
     struct agent_peer *peer = request->peer;
     bool maps = peer->mapped && peer->agent->gpu;
-    gda_status status = check(request);
+    gda_status status = request->checked > peer->agent->last_withdrawal ? GDA_OK : check(request);
 
     if (request->stage == AGENT_ANNOUNCED && request->count &&
         (status != GDA_OK || (maps && !peer->asked_for_handles))) {
@@ -278,6 +288,8 @@ static void begin_moving(gda_agent_request *request)
     }
     if (status != GDA_OK)
         agent_request_fail(request, status);
+    else
+        request->checked = ++peer->agent->serial;
     request->stage = AGENT_MOVING;
     if (peer->reaches_host)
         pthread_cond_broadcast(&peer->agent->changed); /* for a waiter, which can help */

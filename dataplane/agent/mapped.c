@@ -232,26 +232,13 @@ gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count)
     const struct gda_backend *backend = agent->device.backend;
     struct agent_slot *slot = &agent->gpu->slots[batch->channel];
     struct agent_gate *gate = batch->peer->mapped->theirs_device_ptr;
-    struct gda_copy_list *list =
-        (struct gda_copy_list *)agent->gpu->host_lists.base + batch->channel;
-    struct gda_copy_list_call call = {(struct gda_copy_list *)agent->gpu->lists.base +
-                                          batch->channel,
-                                      count, &gate->revoked, &gate->kernels[batch->channel]};
-    const struct agent_region *there = NULL;
-    bool writes = batch->request->writes;
-    uint64_t shift = 0;
+    const struct gda_copy_list *list = agent_list_in(agent->gpu->host_lists, batch);
+    struct gda_copy_list_call call = {agent_list_in(agent->gpu->lists, batch), count,
+                                      &gate->revoked, &gate->kernels[batch->channel]};
 
-    for (unsigned i = 0; i < count; i++) {
-        const struct agent_copy *copy = &agent->copies[i];
-        if (!i || copy->there != there) {
-            there = copy->there;
-            shift = (uintptr_t)there->view - there->record.address;
-        }
-        list->entries[i] = writes ? (gda_entry){copy->remote + shift, copy->local, copy->bytes}
-                                  : (gda_entry){copy->local, copy->remote + shift, copy->bytes};
-    }
     gda_status status = backend->stream_copy(
-        call.list, list, (size_t)((char *)&list->entries[count] - (char *)list), slot->stream);
+        call.list, list, (size_t)((const char *)&list->entries[count] - (const char *)list),
+        slot->stream);
     if (status == GDA_OK)
         status =
             backend->queue_launch(slot->queue, GDA_KERNEL_COPY_LIST, (count + WARPS - 1) / WARPS,

@@ -99,7 +99,7 @@ static gda_status take_about_region(struct agent_stream *stream)
         gda_ranges_remove(&peer->by_address, region);
         TAILQ_REMOVE(&peer->regions, region, link);
         TAILQ_INSERT_TAIL(&peer->withdrawn, region, link);
-        region->serial = ++peer->agent->serial;
+        region->serial = peer->agent->last_withdrawal = ++peer->agent->serial;
         return GDA_OK;
     }
     if (!peer->mapped || !peer->asked_for_handles)

@@ -145,7 +145,7 @@ static void withdraw(gda_agent *agent, struct agent_region *region)
         agent_send(peer->streams,
                    (struct agent_header){AGENT_WITHDRAW, .id = region->record.address}, NULL);
     }
-    region->serial = ++agent->serial;
+    region->serial = agent->last_withdrawal = ++agent->serial;
     agent->withdraws = true;
     agent_wake(agent);
     for (bool late = false, touched = true; touched;) {

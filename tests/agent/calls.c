@@ -370,6 +370,28 @@ static void withdrawing_under_a_request_keeps_the_peer(void)
     pair_close(pair);
 }
 
+static void a_request_that_is_posted_again_is_checked_again(void)
+{
+    struct pair pair = pair_open(BOTH);
+    struct pool extra = pool_make(PAGE, true);
+    gda_agent_span ours[] = {pool_span(pair.ours, 0, PAGE), pool_span(pair.ours, PAGE, PAGE)};
+    gda_agent_span theirs[] = {pool_span(pair.theirs, 0, PAGE), pool_span(extra, 0, PAGE)};
+    gda_agent_request *request;
+
+    MUST(gda_agent_register(pair.b, extra.base, PAGE, rig_gpu, BOTH));
+    MUST(gda_agent_prepare(pair.a, pair.to_b, GDA_AGENT_WRITE, &(gda_agent_list){ours, .count = 2},
+                           &(gda_agent_list){theirs, .count = 2}, &request));
+    MUST(gda_agent_post(request, NULL, 0));
+    MUST(gda_agent_wait(request, PATIENCE));
+    MUST(gda_agent_deregister(pair.b, extra.base));
+    MUST(gda_agent_notify(pair.b, pair.to_a, "withdrawn", 10));
+    pool_fill(pair.ours, 0, PAGE, 1);
+    FAILS(rig_run(request, NULL), GDA_ERR_INVALID, "'b' has no registration");
+    CU_ASSERT(pool_holds(pair.theirs, 0, PAGE, 0));
+    pair_close(pair);
+    pool_free(extra);
+}
+
 static void either_end_can_leave_and_come_back(void)
 {
     struct pair pair = pair_open(BOTH);
@@ -514,6 +536,7 @@ int main(int argc, char **argv)
         TEST(a_kernel_posts_an_armed_request),
         TEST(a_bad_list_moves_nothing_and_both_ends_learn),
         TEST(withdrawing_under_a_request_keeps_the_peer),
+        TEST(a_request_that_is_posted_again_is_checked_again),
         TEST(either_end_can_leave_and_come_back),
         TEST(only_the_key_and_a_fresh_blob_get_in),
         TEST(garbage_ends_only_its_own_connection),
