@@ -21,7 +21,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 LAYERS, WIDTH, HEADS = 6, 2048, 16
 BATCH, TOKENS = 4, 512
-WARM_UP, STEPS, TURNS = 4, 12, 4
+WARM_UP, STEPS = 4, 4  # before the first turn, and in each
+TURNS, TURNS_TO_COMPARE = 3, 15
 PRODUCT_SIDE = 8192
 
 

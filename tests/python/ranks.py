@@ -205,6 +205,8 @@ class Calls(unittest.TestCase):
                 self.assertIsNone(alive())
             part.barrier()
             self.assertEqual(list(part._streams), [77])
+            comm.barrier()
+            part.abort()  # and closing does not raise what the program knows
 
     def test_a_versioned_capsule_with_an_offset_that_is_read_only(self):
         x, shape = of(rank), (ctypes.c_int64 * 1)(4)

@@ -101,7 +101,10 @@ def torch_type(dtype: Any) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
-torch_streams: dict[tuple[int, int], Any] = {}  # torch.cuda.current_stream takes microseconds
+@functools.cache
+def torch_stream(gpu: int, current: int) -> Any:
+    """Remembers PyTorch's current stream by its handle, since asking takes microseconds."""
+    return sys.modules["torch"].cuda.current_stream(gpu)
 
 
 def from_torch(tensor: Any, gpu: int, written: bool, keep: bool) -> View:
@@ -116,10 +119,8 @@ def from_torch(tensor: Any, gpu: int, written: bool, keep: bool) -> View:
     found = View(tensor.data_ptr(), tensor.numel(), name, itemsize)
     if gpu >= 0:
         found.stream = torch._C._cuda_getCurrentRawStream(gpu)
-        if keep:
-            if (key := (gpu, found.stream)) not in torch_streams:
-                torch_streams[key] = torch.cuda.current_stream(gpu)
-            tensor.record_stream(torch_streams[key])  # PyTorch then keeps the memory for it
+        if keep:  # PyTorch then keeps the memory for the stream
+            tensor.record_stream(torch_stream(gpu, found.stream))
     return found
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from . import _library
 from ._arrays import NUMBERS, View, no_array, reader_of, view
-from ._errors import InvalidError, check
+from ._errors import Error, InvalidError, check
 from ._interrupt import interruptible
 from ._library import JobOptions, Transfer, lib
 from ._window import Memory, Window
@@ -50,6 +50,7 @@ class Comm:
         self._windows: dict[Memory, ctypes.c_void_p] = {}
         self._streams: dict[int, dict[int, Any]] = {}  # what each one's queued calls use
         self._keeps_tensors = True  # the backend of torch.distributed does that itself
+        self._failure_is_known = False  # to the program, so that close need not raise it
         self.rank: int = lib.gda_comm_rank(handle)
         self.size: int = lib.gda_comm_size(handle)
         self._gpu: int = lib.gda_comm_gpu(handle)
@@ -137,7 +138,7 @@ class Comm:
                 self._wait(lib.gda_comm_sync, self._open(), stream)
             finally:  # a failed call's kernel has ended too
                 del self._streams[stream]
-        check(lib.gda_comm_status(self._open()))
+        self._check(lib.gda_comm_status(self._open()))
 
     def window(self, nbytes: int) -> Window:
         """Allocates a window. Collective; `nbytes` may differ by rank."""
@@ -167,6 +168,7 @@ class Comm:
 
     def abort(self, why: str = "") -> None:
         """Fails the communicator, and ends the waits on it. The peers' errors quote `why`."""
+        self._failure_is_known = True
         with self._closing:
             lib.gda_comm_abort(self._handle, why.encode(errors="replace") or None)
 
@@ -175,7 +177,10 @@ class Comm:
         if self._handle is None:
             return
         try:
-            if self._streams:
+            if self._failure_is_known:
+                for stream in self._streams:
+                    lib.gda_comm_sync(self._handle, stream)
+            elif self._streams:
                 self.synchronize()
             # Leaving cannot be cancelled, so the ranks first meet in a call that can.
             healthy = lib.gda_comm_status(self._handle) == 0
@@ -245,10 +250,17 @@ class Comm:
         if status := interruptible(
             self._interrupt, call, send.address, recv.address, n, send.type, *more, handle, stream
         ):
-            check(status)
+            self._check(status)
 
     def _wait(self, call: Callable[..., int], *arguments: Any) -> None:
-        check(interruptible(self._interrupt, call, *arguments))
+        self._check(interruptible(self._interrupt, call, *arguments))
+
+    def _check(self, status: int) -> None:
+        try:
+            check(status)
+        except Error:
+            self._failure_is_known = self._handle is None or lib.gda_comm_status(self._handle) != 0
+            raise
 
     def _interrupt(self) -> None:
         self.abort("KeyboardInterrupt")

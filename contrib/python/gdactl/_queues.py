@@ -12,16 +12,19 @@ import time
 from collections.abc import Callable
 from ctypes import c_int
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ._arrays import torch_stream
 from ._comm import Comm
 from ._errors import Error, TimedOutError, check
 from ._library import declare, lib, ptr
 
 Tensors = list[torch.Tensor]
 Call = Callable[[Comm], None]
+Result = TypeVar("Result")
 
 END_KERNEL, HOLD_STREAM = 0, 1  # gda_failure_mode
 WATCH_SECONDS = 0.25  # between two looks at a GPU's communicator
@@ -43,6 +46,10 @@ def say(consequence: str, error: Error) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"gdactl: a call failed, and {consequence}: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
+
+
+def current_stream(gpu: int) -> torch.cuda.Stream:
+    return torch_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))
 
 
 def timed_out(timeout: timedelta) -> TimedOutError:
@@ -193,9 +200,9 @@ class GpuWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with NCCL, the current stream waits, and the host only if there is a timeout."""
-        stream = torch.cuda.current_stream(self.caller.device)
-        stream.wait_event(self.event)
-        if stream == self.caller:
+        stream = current_stream(self.queue.gpu)
+        self.event.wait(stream)
+        if stream is self.caller:
             self.kept = []
         if timeout:
             self.queue.poll(self.event.query, timeout)
@@ -206,8 +213,7 @@ class GpuWork(Work):
         return bool(self.event.query())
 
     def get_future(self) -> torch.futures.Future[Tensors]:
-        with torch.cuda.stream(self.queue.stream):
-            return super().get_future()
+        return self.queue.on_own_stream(super().get_future)
 
 
 class GpuQueue:
@@ -215,7 +221,8 @@ class GpuQueue:
     abort lets the stream go on. A program may be waiting for it, so a thread ends the process."""
 
     def __init__(self, comm: Comm) -> None:
-        self.comm, self.stream = comm, torch.cuda.Stream(comm.gpu)
+        self.comm, self.gpu = comm, comm._gpu
+        self.stream, self.fork = torch.cuda.Stream(self.gpu), torch.cuda.Event()
         self.launching = threading.Lock()  # autograd makes calls from threads of its own
         self.closed = threading.Event()
         self.drainers: list[threading.Thread] = []
@@ -229,11 +236,22 @@ class GpuQueue:
             if not async_op:
                 call(self.comm)
                 return Work(outputs)
-            caller = torch.cuda.current_stream(self.stream.device)
-            self.stream.wait_stream(caller)
-            with torch.cuda.stream(self.stream):
-                call(self.comm)
+            caller = current_stream(self.gpu)
+            self.fork.record(caller)
+            self.fork.wait(self.stream)
+            self.on_own_stream(lambda: call(self.comm))
             return GpuWork(self, outputs, inputs, caller)
+
+    def on_own_stream(self, function: Callable[[], Result]) -> Result:
+        """As under torch.cuda.stream, which takes as long as a launch."""
+        device, outer = torch._C._cuda_getDevice(), current_stream(self.gpu)
+        torch.cuda.set_stream(self.stream)
+        try:
+            return function()
+        finally:
+            torch.cuda.set_stream(outer)
+            if device != self.gpu:
+                torch.cuda.set_device(device)
 
     def check(self) -> None:
         with self.comm._closing:
