@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
+HALF = tl.constexpr(COLUMNS.value // 2)
 ELEMENT = tl.constexpr(2)  # bytes
 FREE, SENT = tl.constexpr(0), tl.constexpr(1)  # signals
 PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
@@ -65,6 +66,14 @@ def product(x, w, row, column, k):
     return total
 
 
+@triton.jit
+def store(out, row, column, total):
+    """In halves, which leaves shared memory for a fourth stage of loads."""
+    left, right = total.to(tl.bfloat16).reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+    out.store([row, column], left)
+    out.store([row, column + HALF], right)
+
+
 @triton.jit(do_not_specialize=["rank", "call"])
 def all_gather_matmul(
     comm, window, failure, x, w, memory, out, rank, call, m, n, k,
@@ -84,7 +93,8 @@ def all_gather_matmul(
         if gt.peer_pointer(to, share, 0, tl.bfloat16).to(tl.int64) == 0:
             note(failure, gt.put(to, share, share, (end - start) * k * ELEMENT))
 
-    targets, own = (), gt.at(window, rank * length * ELEMENT)
+    targets = ()  # type: tuple
+    own = gt.at(window, rank * length * ELEMENT)
     for other in tl.static_range(1, SIZE):
         peer = gt.channel(comm, (rank + other) % SIZE)
         targets += (gt.peer_pointer(peer, own, length * ELEMENT, tl.bfloat16),)
@@ -98,7 +108,7 @@ def all_gather_matmul(
             for each in tl.static_range(SIZE - 1):
                 mapped = targets[each].to(tl.int64) != 0
                 tl.store(tl.multiple_of(targets[each] + at, 16), piece, (at < length) & mapped)
-        out.store([rank * m + row, column], total.to(tl.bfloat16))
+        store(out, rank * m + row, column, total)
     for step in range(1, SIZE):
         note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), SENT))
 
@@ -109,8 +119,7 @@ def all_gather_matmul(
         tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
         for tile in tl.range(first_tile(turn, count, PROGRAMS), count, PROGRAMS, flatten=True):
             row, column = corner(tile, m, n)
-            total = product(x, w, shard * m + row, column, k)
-            out.store([shard * m + row, column], total.to(tl.bfloat16))
+            store(out, shard * m + row, column, product(x, w, shard * m + row, column, k))
 
     for step in range(1, SIZE):
         note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
@@ -169,7 +178,7 @@ def matmul_reduce_scatter(
         total = product(x, w, rank * m + row, column, k)
         for other in range(1, SIZE):
             total += unpack(tl.load(memory + other * length + tile * TILE + tl.arange(0, TILE)))
-        out.store([row, column], total.to(tl.bfloat16))
+        store(out, row, column, total)
 
 
 def tiles(matrix, rows, columns):
@@ -195,7 +204,7 @@ class Layer:
         kernel[(job.programs,)](
             *(job.handle, self.handle, job.failure),
             *(tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH), self.memory),
-            *(tiles(self.out, ROWS, COLUMNS), job.comm.rank, job.calls, *self.shape),
+            *(tiles(self.out, ROWS, HALF), job.comm.rank, job.calls, *self.shape),
             **options,
             **job.options,
         )
@@ -204,8 +213,6 @@ class Layer:
 class Gather(Layer):
     def __init__(self, job, tokens, hidden, width):
         m, n = tokens // job.comm.size, width // job.comm.size
-        if n < 2 * COLUMNS.value:
-            sys.exit("with under 512 columns a rank, the pieces would not fit in shared memory")
         super().__init__(job, m, n, hidden, tokens * hidden)
         self.x, self.out = self.memory.view(tokens, hidden), self.memory.new_empty(tokens, n)
         self.own = self.x.chunk(job.comm.size)[job.comm.rank]
@@ -273,13 +280,14 @@ class Job:
         comm.all_reduce(programs, op="min")
         self.programs = int(programs)
         self.options = {"SIZE": comm.size, "PROGRAMS": self.programs, "num_warps": 8}
-        self.options |= {"num_stages": 3, "extern_libs": gt.extern_libs()}
+        self.options |= {"num_stages": 4, "extern_libs": gt.extern_libs()}
 
     def check(self, layer):
         for call in layer.fused, layer.unfused, layer.fused:
             right = layer.randomize()
             self.meet()
             call()
+            torch.cuda.synchronize()  # a copy that waits for the kernel could hold the engine's up
             if status := int(self.failure):
                 sys.exit(f"a device call has failed with gda_status {status}")
             torch.testing.assert_close(layer.out.float(), right, rtol=0.02, atol=0.03)

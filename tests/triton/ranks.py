@@ -63,7 +63,7 @@ def expected(comm, launch, mapped):
 
 def main():
     mapped = os.environ["GDA_PATH"] == "mapped"
-    with gdactl.join(memory="gpu", timeout=40) as comm:
+    with gdactl.join(memory="gpu") as comm:
         torch.cuda.set_device(comm.gpu)
         window = comm.window(SLOTS * SLOT.value)
         handles, memory = (gt.handle(comm), gt.handle(comm, window)), window.torch(torch.uint8)
@@ -71,6 +71,7 @@ def main():
         for launch, mapped_only in (1, False), (2, False), (3, True):
             arguments = *handles, memory, statuses, comm.rank, comm.size, launch
             calls[(1,)](*arguments, extern_libs=gt.extern_libs(mapped_only=mapped_only))
+            torch.cuda.synchronize()  # a copy that waits for the kernel could hold the engine's up
             if mapped_only and not mapped:
                 assert int(statuses[0]) == UNREACHABLE, statuses
                 break

@@ -78,12 +78,12 @@ class Compile(unittest.TestCase):
             self.assertIn(text, str(error))
 
     def test_the_fused_products_keep_the_tensor_cores_pipeline(self):
-        tiles = {"x": "128, 64", "w": "256, 64", "out": "128, 256"}
+        tiles = {"x": "128, 64", "w": "256, 64", "out": "128, 128"}
         types = {name: f"tensordesc<bf16[{tile}]>" for name, tile in tiles.items()}
         shape = {"SIZE": 2, "PROGRAMS": 33}
         types["memory"] = "*bf16"
         for name, more in ("all_gather_matmul", {"PIECE": 2048}), ("matmul_reduce_scatter", {}):
-            report = build("triton_fused", name, types, shape | more, num_warps=8, num_stages=3)
+            report = build("triton_fused", name, types, shape | more, num_warps=8, num_stages=4)
             self.assertNotIn("Performance Loss", report)
             self.assertLessEqual(int(report.split()[-3]), 227 * 1024, report)
 
