@@ -22,7 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 LAYERS, WIDTH, HEADS = 6, 2048, 16
 BATCH, TOKENS = 4, 512
 WARM_UP, STEPS = 4, 4  # before the first turn, and in each
-TURNS, TURNS_TO_COMPARE = 3, 15
+TURNS = 12
 PRODUCT_SIDE = 8192
 
 
