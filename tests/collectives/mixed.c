@@ -210,8 +210,10 @@ static void on_several_levels(void)
         {19, .team_size = 1, .radix = 10},
     };
 
-    /* On host memory, tcp and the other paths share these out. */
-    for (size_t i = !on_gpu && rig_path != GDA_PATH_TCP; i < COUNT_OF(rigs); i += on_gpu ? 1 : 2)
+    /* On host memory, tcp and the other paths share these out. The last has too many ranks for the
+     * hardware queues of one GPU. */
+    for (size_t i = !on_gpu && rig_path != GDA_PATH_TCP; i < COUNT_OF(rigs) - on_gpu;
+         i += on_gpu ? 1 : 2)
         run(rigs[i], 2, on_gpu ? 400000 : 12000, true);
 }
 
