@@ -210,8 +210,8 @@ static void on_several_levels(void)
         {19, .team_size = 1, .radix = 10},
     };
 
-    /* On host memory, tcp and the other paths share these out. The last has too many ranks for the
-     * hardware queues of one GPU. */
+    /* On host memory, tcp and the other paths share these out. A GPU skips the last, whose 19
+     * ranks would all have to share it. */
     for (size_t i = !on_gpu && rig_path != GDA_PATH_TCP; i < COUNT_OF(rigs) - on_gpu;
          i += on_gpu ? 1 : 2)
         run(rigs[i], 2, on_gpu ? 400000 : 12000, true);
