@@ -70,6 +70,8 @@ class Agent:
 class Mooncake:
     def __init__(self, engine: str, name: str, pool: numpy.ndarray) -> None:
         os.environ.update(MC_FORCE_TCP="1", MC_TCP_BIND_ADDRESS="127.0.0.1", GLOG_minloglevel="2")
+        # By default it refuses so long a list.
+        os.environ["MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER"] = "16384"
         self.engine = importlib.import_module("mooncake.engine").TransferEngine()
         assert self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
         assert self.engine.register_memory(pool.ctypes.data, pool.nbytes) == 0
