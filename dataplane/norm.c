@@ -10,7 +10,8 @@
 
 #define MAX_HIDDEN (GDA_NORM_GROUPS * GDA_SCALE_VALUES)
 #define MAX_KERNEL_BYTES (UINT64_C(1) << 30) /* a kernel counts vectors in 32 bits */
-/* The longest calls that travel as packets, which are twice the bytes but need no fence. */
+/* The longest calls that travel as packets, which are twice the bytes but need no fence. Two ranks
+ * send each packet only once, and take twice this. */
 #define GPU_PACKET_BYTES (UINT64_C(256) << 10)
 #define CPU_PACKET_BYTES UINT64_C(2048)
 
@@ -78,7 +79,8 @@ gda_status gda_norm_create(gda_comm *comm, unsigned hidden, unsigned max_tokens,
         *made = (gda_norm){comm,
                            NULL,
                            MIN(max_tokens, MAX_KERNEL_BYTES / 2 / hidden),
-                           comm->device.gpu < 0 ? CPU_PACKET_BYTES : GPU_PACKET_BYTES,
+                           comm->device.gpu < 0 ? CPU_PACKET_BYTES
+                                                : GPU_PACKET_BYTES << (comm->boot.size == 2),
                            {.comm = comm->rma.handle,
                             .hidden = hidden,
                             .rows_at_once = MAX_HIDDEN / hidden,

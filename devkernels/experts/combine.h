@@ -51,7 +51,7 @@ GDA_DEVICE void gda_return_rows(const struct gda_combine_call *call, struct gda_
         uint64_t to =
             (theirs ? range.landing : number % ranks * shape->pair_rows + range.before) + index;
         if (!call->zero_copy)
-            gda_copy_row(rows + to * bytes, call->send + from * bytes, bytes);
+            gda_copy_row(rows + to * bytes, call->send + from * bytes, bytes, GDA_KEEP_TARGET);
         if (call->send_weights)
             GDA_EACH_IN_WARP (k, width)
                 ((float *)weights)[to * width + k] = call->send_weights[from * width + k];
@@ -174,7 +174,7 @@ GDA_DEVICE struct gda_vector gda_sum_entries(const struct gda_combine_call *call
         struct gda_vector loaded[GDA_SUMMED_AT_ONCE];
         GDA_EACH_OF (i, GDA_SUMMED_AT_ONCE) {
             const struct gda_vector *row = k + i < top_k ? smem->combine.rows[first + k + i] : NULL;
-            loaded[i] = gda_vector_load(row, column, row != NULL);
+            loaded[i] = gda_vector_take(row, column, row != NULL);
         }
         /* An entry without a row adds 0, which changes no sum that starts from 0. */
         GDA_EACH_OF (i, GDA_SUMMED_AT_ONCE)

@@ -5,6 +5,7 @@
 #include "devkernels/experts/ranges.h"
 
 #define GDA_NO_BUCKET UINT32_MAX
+#define GDA_LEAST_RUN (2 * GDA_WARP) /* of rows, for which a lookup of their own pays */
 
 /* The tokens that a block sends. */
 struct gda_tokens {
@@ -31,7 +32,7 @@ GDA_DEVICE void gda_convert_rows(const struct gda_dispatch_call *call, struct gd
         GDA_EACH_OF (i, batch) {
             uint32_t at = base + i * gda_block().size + gda_block().rank;
             GDA_EACH_OF (j, GDA_ADJACENT)
-                held[i][j] = gda_vector_load(call->send, (uint64_t)at * GDA_ADJACENT + j, at < end);
+                held[i][j] = gda_vector_take(call->send, (uint64_t)at * GDA_ADJACENT + j, at < end);
         }
         GDA_EACH_OF (i, batch) {
             uint32_t at = base + i * gda_block().size + gda_block().rank;
@@ -65,7 +66,8 @@ GDA_DEVICE void gda_copy_rows(const struct gda_dispatch_call *call, struct gda_t
 
     GDA_EACH_ROW (token, own.begin, own.end)
         gda_copy_row(records + (uint64_t)token * call->record_bytes,
-                     call->send + (uint64_t)token * call->row_bytes, call->row_bytes);
+                     call->send + (uint64_t)token * call->row_bytes, call->row_bytes,
+                     GDA_KEEP_TARGET);
     if (!call->send_scales)
         return;
     GDA_EACH (at, own.begin * groups, own.end * groups) {
@@ -430,7 +432,7 @@ GDA_DEVICE void gda_gather_rows(const struct gda_dispatch_call *call, struct gda
     gda_sync(gda_block());
     GDA_EACH_ROW (i, 0, rows)
         gda_copy_row(call->recv + (uint64_t)received[i].row * call->row_bytes,
-                     gda_record_of(call, received[i]), call->row_bytes);
+                     gda_record_of(call, received[i]), call->row_bytes, GDA_KEEP_SOURCE);
     if (call->fp8)
         gda_gather_scales(call, rows);
     if (call->recv_ids || call->recv_weights)
@@ -439,6 +441,27 @@ GDA_DEVICE void gda_gather_rows(const struct gda_dispatch_call *call, struct gda
             gda_store_choice(call, received[i], at - i * shape->top_k);
         }
     gda_sync(gda_block());
+}
+
+/* A block takes a run of rows, so that the blocks read from different ranks. Of long ranges it
+ * takes a run of each, so that all ranks read a token at about the same time, and find it in a
+ * cache. */
+GDA_DEVICE void gda_gather_share(const struct gda_dispatch_call *call, struct gda_experts_step step)
+{
+    const uint32_t *starts = gda_experts_smem()->routing.starts;
+    uint32_t ranges = call->shape.buckets, block = gda_block_index();
+    bool by_range = starts[ranges] >= GDA_LEAST_RUN * ranges * gda_block_count();
+
+    GDA_NO_UNROLL
+    for (uint32_t turn = 0; turn < (by_range ? ranges : 1); turn++) {
+        uint32_t range = by_range ? (block + turn) % ranges : 0, start = starts[range];
+        uint32_t rows = starts[by_range ? range + 1 : ranges] - start;
+        uint32_t end = start + gda_share_start(rows, block + 1);
+        GDA_NO_UNROLL
+        for (uint32_t first = start + gda_share_start(rows, block); first < end;
+             first += GDA_ROWS_AT_ONCE)
+            gda_gather_rows(call, step, first, gda_least(end - first, GDA_ROWS_AT_ONCE));
+    }
 }
 
 /* After a fault every count is 0, so that the stream's next kernels stay within their buffers. */
@@ -451,17 +474,11 @@ GDA_DEVICE void gda_dispatch_receive(const struct gda_dispatch_call *call,
     GDA_NO_UNROLL
     while (!gda_block_succeeds(&shape->comm, gda_count_rows(call, step, arrived)))
         arrived = false;
-
-    /* A block takes a run of rows, so that the blocks read from different ranks. */
-    uint32_t rows = gda_experts_smem()->routing.starts[shape->buckets];
-    uint32_t end = gda_share_start(rows, gda_block_index() + 1);
-    GDA_NO_UNROLL
-    for (uint32_t first = gda_share_start(rows, gda_block_index()); first < end;
-         first += GDA_ROWS_AT_ONCE)
-        gda_gather_rows(call, step, first, gda_least(end - first, GDA_ROWS_AT_ONCE));
+    gda_gather_share(call, step);
     gda_write_ranges(call, step);
     if (!call->recv_ids)
         return;
+    uint32_t rows = gda_experts_smem()->routing.starts[shape->buckets];
     uint32_t spare = (call->capacity - rows) * shape->top_k;
     GDA_EACH (at, gda_share_start(spare, gda_block_index()),
               gda_share_start(spare, gda_block_index() + 1))

@@ -57,6 +57,12 @@ GDA_DEVICE float gda_fold_two(float a, float b, gda_op op)
     return op == GDA_SUM ? a + b : a > b ? a : b;
 }
 
+/* The side of a copy that other ranks are about to read, and so should stay in the cache. */
+enum gda_kept {
+    GDA_KEEP_SOURCE,
+    GDA_KEEP_TARGET,
+};
+
 #if GDA_GPU
 
 #define GDA_HELD 4U     /* vectors that a lane loads before it uses any */
@@ -117,12 +123,48 @@ GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
 #endif
 }
 
-GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)
+/* These two mark their lines as the first to leave the cache. */
+GDA_DEVICE struct gda_vector gda_load_streamed(const struct gda_vector *from)
+{
+#ifdef __HIP__
+    return *from;
+#else
+    uint4 words = __ldcs((const uint4 *)from);
+    struct gda_vector vector = {{words.x, words.y, words.z, words.w}};
+    return vector;
+#endif
+}
+
+GDA_DEVICE void gda_store_streamed(struct gda_vector *to, struct gda_vector vector)
+{
+#ifdef __HIP__
+    *to = vector;
+#else
+    __stcs((uint4 *)to,
+           make_uint4(vector.words[0], vector.words[1], vector.words[2], vector.words[3]));
+#endif
+}
+
+/* A lane has all of its share of 7,168 bytes in flight. */
+GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gda_kept kept)
 {
     GDA_ASSUME_GLOBAL(to);
     GDA_ASSUME_GLOBAL(from);
-    gda_copy_batches<14, 1>(gda_block().rank % GDA_WARP, GDA_WARP, (uint4 *)to, (const uint4 *)from,
-                            bytes / 16, 0);
+    GDA_NO_UNROLL
+    for (uint32_t at = gda_block().rank % GDA_WARP; at < bytes / 16; at += 14 * GDA_WARP) {
+        const struct gda_vector *source = (const struct gda_vector *)from + at;
+        struct gda_vector *target = (struct gda_vector *)to + at, held[14] = {};
+        GDA_EACH_OF (i, 14)
+            if (at + i * GDA_WARP < bytes / 16)
+                held[i] = kept == GDA_KEEP_SOURCE ? source[i * GDA_WARP]
+                                                  : gda_load_streamed(source + i * GDA_WARP);
+        GDA_EACH_OF (i, 14) {
+            if (at + i * GDA_WARP < bytes / 16 && kept == GDA_KEEP_SOURCE)
+                gda_store_streamed(target + i * GDA_WARP, held[i]);
+            else if (at + i * GDA_WARP < bytes / 16)
+                target[i * GDA_WARP] = held[i];
+        }
+    }
 }
 
 #else
@@ -164,8 +206,11 @@ GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
     return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL);
 }
 
-GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes)
+#define gda_load_streamed(from) (*(from))
+
+GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gda_kept kept)
 {
+    (void)kept;
     gda_arch_copy(gda_warp(), to, from, bytes);
 }
 

@@ -21,6 +21,14 @@ GDA_DEVICE struct gda_vector gda_vector_load(const void *base, uint64_t index, b
     return vector;
 }
 
+/* The same for what no one reads again. */
+GDA_DEVICE struct gda_vector gda_vector_take(const void *base, uint64_t index, bool wanted)
+{
+    struct gda_vector zero = {{0, 0, 0, 0}};
+
+    return wanted ? gda_load_streamed((const struct gda_vector *)base + index) : zero;
+}
+
 GDA_DEVICE void gda_vector_store(void *base, uint64_t index, struct gda_vector vector)
 {
     GDA_ASSUME_GLOBAL(base);
