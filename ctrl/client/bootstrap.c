@@ -115,9 +115,11 @@ void bootstrap_take_records(struct bootstrap_group *group, const struct message 
                        "the job's service gave an answer of the wrong size");
         return;
     }
-    for (size_t member = 0; bytes && member < members; member++)
-        memcpy(group->all + member * bytes,
-               message->body + sizeof *head + (head->alike ? 0 : member * bytes), bytes);
+    size_t done = message->size - sizeof *head;
+    if (done)
+        memcpy(group->all, head + 1, done);
+    for (; done < members * bytes; done *= 2)
+        memcpy(group->all + done, group->all, MIN(done, members * bytes - done));
     group->waits = false;
     pthread_cond_broadcast(&group->client->changed);
     if (group->asked) {
