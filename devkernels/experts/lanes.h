@@ -65,8 +65,8 @@ enum gda_kept {
 
 #if GDA_GPU
 
-#define GDA_HELD 4U     /* vectors that a lane loads before it uses any */
-#define GDA_FEW_HELD 2U /* the same where latency counts */
+#define GDA_HELD 4U /* vectors that a lane loads before it uses any */
+#define GDA_HELD_IF(hurried) ((hurried) ? 2U : GDA_HELD) /* fewer where latency counts */
 #define GDA_ADJACENT 2U /* that a lane makes fp8 of, so that it stores 16 bytes */
 
 GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
@@ -129,8 +129,12 @@ GDA_DEVICE struct gda_vector gda_load_streamed(const struct gda_vector *from)
 #ifdef __HIP__
     return *from;
 #else
-    uint4 words = __ldcs((const uint4 *)from);
-    struct gda_vector vector = {{words.x, words.y, words.z, words.w}};
+    struct gda_vector vector;
+    uint32_t *words = vector.words;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from)
+                 : "memory");
     return vector;
 #endif
 }
@@ -140,8 +144,10 @@ GDA_DEVICE void gda_store_streamed(struct gda_vector *to, struct gda_vector vect
 #ifdef __HIP__
     *to = vector;
 #else
-    __stcs((uint4 *)to,
-           make_uint4(vector.words[0], vector.words[1], vector.words[2], vector.words[3]));
+    const uint32_t *words = vector.words;
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
 #endif
 }
 
@@ -170,7 +176,7 @@ GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gd
 #else
 
 #define GDA_HELD GDA_GROUP_VECTORS
-#define GDA_FEW_HELD GDA_GROUP_VECTORS
+#define GDA_HELD_IF(hurried) GDA_HELD
 #define GDA_ADJACENT GDA_GROUP_VECTORS
 
 GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)

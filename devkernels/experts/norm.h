@@ -450,7 +450,7 @@ GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, uint32_t row, uint32
 GDA_DEVICE void gda_all_reduce_norm_run(const struct gda_norm_call *call, gda_type type,
                                         bool packets)
 {
-    struct gda_norm_run run = {call, type, packets, packets ? GDA_FEW_HELD : GDA_HELD, 0, GDA_OK};
+    struct gda_norm_run run = {call, type, packets, GDA_HELD_IF(packets), 0, GDA_OK};
     uint64_t *calls = (uint64_t *)call->window.base + gda_block_index();
     uint32_t row = gda_share_start(call->tokens, gda_block_index());
     uint32_t end_row = gda_share_start(call->tokens, gda_block_index() + 1);
