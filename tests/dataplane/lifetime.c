@@ -124,6 +124,7 @@ static void register_host_memory(struct rank *self)
         gda_comm *comm = NULL;
         MUST(status);
         CHECK(window && !window->handle.mapped);
+        CHECK(strstr(gda_comm_passed_over(self->comm, GDA_PATH_MAPPED), "proxy fallback") != NULL);
         MUST(gda_window_free(window));
         options.paths = GDA_PATH_MAPPED;
         MUST(gda_comm_create(&options, &comm));

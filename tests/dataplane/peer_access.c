@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <stdio.h>
+#include <sys/mount.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -120,16 +121,24 @@ static void check_comm(struct rank *self)
     MUST(gda_mem_free(own));
 }
 
+/* A GPU's driver looks its process up there. */
+static bool mount_own_proc(void)
+{
+    return mount("none", "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
+           mount("proc", "/proc", "proc", 0, NULL) == 0;
+}
+
 /* Only a child enters the new namespace, and it goes on as the rank. */
 static void enter_pid_namespace(void)
 {
     int ending = 0;
 
-    CHECK(unshare(CLONE_NEWPID) == 0);
+    MUST(unshare(CLONE_NEWPID | CLONE_NEWNS) == 0 ? GDA_OK : GDA_ERR_SYSTEM);
     pid_t child = fork();
     if (child)
         _exit(child < 0 || waitpid(child, &ending, 0) != child || ending);
     CHECK(getpid() == 1);
+    CHECK(mount_own_proc());
 }
 
 static void make_and_check(struct rank *self)
@@ -181,7 +190,7 @@ static void ranks_need_not_share_a_pid_namespace(void)
     pid_t child = fork();
 
     if (child == 0)
-        _exit(unshare(CLONE_NEWPID) != 0);
+        _exit(unshare(CLONE_NEWPID | CLONE_NEWNS) != 0 || !mount_own_proc());
     if (waitpid(child, &ending, 0) == child && !ending && as_processes)
         run("000", (struct expected){.teams = "000", .own_pids = true});
     else

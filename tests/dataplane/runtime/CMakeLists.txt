@@ -93,4 +93,5 @@ foreach(path mapped copy tcp verbs direct)
   add_hip_test(conformance ${path} $<TARGET_FILE:gdactl-conformance> gpu threads)
 endforeach()
 add_hip_test(processes auto $<TARGET_FILE:gdactl-conformance> gpu processes)
-add_hip_test(graphs mapped $<TARGET_FILE:gdactl> bench all_reduce --ranks 2 -e 1M -G 2)
+add_hip_test(graphs mapped $<TARGET_FILE:test-cuda> gpu threads mapped
+  calls_keep_their_order_across_streams_and_graphs)
