@@ -116,6 +116,32 @@ static void memory_from_a_pool_is_mapped_only_in_its_process(void)
     ranks_run((struct world){3, .body = from_a_pool});
 }
 
+static void allocate_while_capturing(struct rank *self)
+{
+    const struct gda_backend *backend = self->comm->device.backend;
+    char *out = stage_window(self, MIB), *in = NULL, last = 0;
+    void *graph = NULL;
+
+    MUST(backend->graph_begin(self->stream));
+    CUDA(cudaMallocAsync((void **)&in, MIB, self->stream));
+    CUDA(cudaMemsetAsync(in, 7, MIB, self->stream));
+    MUST(gda_all_reduce(in, out, MIB, GDA_INT8, GDA_SUM, self->comm, self->stream));
+    CUDA(cudaFreeAsync(in, self->stream));
+    MUST(backend->graph_end(self->stream, &graph));
+    ranks_barrier();
+    MUST(backend->graph_launch(graph, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_copy(self, &last, out + MIB - 1, 1);
+    CHECK(last == 7 * self->size);
+    ranks_barrier();
+    backend->graph_free(graph);
+}
+
+static void a_buffer_may_be_allocated_inside_a_graph(void)
+{
+    ranks_run((struct world){2, .body = allocate_while_capturing});
+}
+
 static size_t free_bytes(void)
 {
     size_t left = 0, all = 0;
@@ -286,6 +312,7 @@ int main(int argc, char **argv)
         TEST(a_pointer_inside_an_allocation_is_a_window),
         TEST(virtual_memory_in_pieces_is_a_window),
         TEST(memory_from_a_pool_is_mapped_only_in_its_process),
+        TEST(a_buffer_may_be_allocated_inside_a_graph),
         TEST(suspending_gives_memory_back),
         TEST(calls_keep_their_order_across_streams_and_graphs),
         TEST(without_graph_mixing_a_conditional_node_can_hold_calls),

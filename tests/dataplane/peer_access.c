@@ -271,7 +271,7 @@ static void check_device(struct rank *self)
 
 static void a_rank_uses_the_sms_and_memory_that_its_kernels_can_have(void)
 {
-    static const char *const traits[] = {"", "green", "grace"};
+    static const char *const traits[] = {"", "green", "grace", "pool"};
 
     setenv("MODEL_GPUS", "00", 1);
     for (size_t i = 0; i < sizeof traits / sizeof *traits; i++) {

@@ -122,7 +122,15 @@ gpu_error GPU(DeviceEnablePeerAccess)(int peer, unsigned flags)
     REQUIRE(!flags && peer != model_device);
     if (!model_reaches(model_device, peer))
         return GPU(ErrorPeerAccessUnsupported);
-    enabled[model_device] |= 1U << peer;
+    enabled[model_device] |= model_has("pool") ? 0 : 1U << peer;
+    return GPU(Success);
+}
+
+gpu_error GPU(MemPoolSetAccess)(GPU(MemPool_t) pool, const struct GPU(MemAccessDesc) * list,
+                                size_t count)
+{
+    REQUIRE(count == 1 && list->flags == GPU(MemAccessFlagsProtReadWrite));
+    enabled[list->location.id] |= 1U << model_find(pool).device;
     return GPU(Success);
 }
 

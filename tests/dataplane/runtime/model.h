@@ -12,6 +12,7 @@
  *   mig           the GPUs are parts of one, with one bus id
  *   no-atomics    atomics between GPUs are lost, as far as the start-up trial sees
  *   grace         kernels reach all host memory
+ *   pool          memory from Malloc is a pool's, which peer access does not open
  *   green         the context has 16 SMs
  *   old-driver    the driver is for CUDA 12.2 */
 #pragma once
