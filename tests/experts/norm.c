@@ -118,7 +118,8 @@ static void disagreeing(struct rank *self)
 
 static void bad_arguments_and_disagreement_are_errors(void)
 {
-    rig_run((struct rig){3, disagreeing, .fails = true});
+    /* Between teams it is the all-reduce that compares the calls. */
+    rig_run((struct rig){3, disagreeing, .fails = true, .team_size = 3});
 }
 
 int main(int argc, char **argv)
