@@ -17,6 +17,7 @@ SHARING = """
 gda_block gda_block_count gda_comm_gpu gda_comm_handle_as gda_comm_pipes_as gda_comm_size
 gda_host_get gda_host_put_list gda_host_put_signal gda_host_request_wait gda_host_test gda_next
 gda_op_destroy gda_put_signal gda_receiving gda_recv gda_request_wait gda_test gda_warp
+gda_experts_clear_mask gda_experts_destroy gda_experts_set_mask gda_norm_destroy
 gda_stream_get gda_stream_put_signal
 gda_window_alloc gda_window_bytes gda_window_handle gda_window_handle_as gda_window_register
 """.split()

@@ -9,7 +9,7 @@ compilers=("cc -x c -std=c11" "c++ -x c++ -std=c++17")
 if command -v clang-22 >/dev/null; then
     compilers+=("clang-22 -x c -std=c11" "clang++-22 -x c++ -std=c++17")
 fi
-for header in agent agent_trigger ctrl dataplane device; do
+for header in agent agent_trigger ctrl dataplane device experts norm; do
     echo "#include <gdactl/$header.h>" >program
     for compiler in "${compilers[@]}"; do
         # shellcheck disable=SC2086
