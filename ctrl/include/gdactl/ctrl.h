@@ -98,10 +98,10 @@ GDA_API gda_status gda_job_join(const gda_job_options *options, gda_comm **comm)
  * can still be read, and it still needs gda_job_leave. */
 GDA_API gda_status gda_job_shrink(gda_comm *comm, gda_comm **survivors);
 
-/* Creates a communicator of the job's living ranks and of newcomers, once they are `size` together.
- * The living ranks call it as they would gda_job_shrink, which they can still do if this fails. A
- * newcomer calls gda_job_join, as a rank that has gone or as one beyond the job's size. All are in
- * the order of those numbers. */
+/* Creates a communicator of the job's living ranks and of newcomers. It waits until they are `size`
+ * together. The living ranks call it as they would gda_job_shrink, which they can still do if this
+ * fails. A newcomer calls gda_job_join, as a rank that has gone or as one beyond the job's size.
+ * All are in the order of those numbers. */
 GDA_API gda_status gda_job_grow(gda_comm *comm, int size, gda_comm **grown);
 
 /* Creates a communicator without some ranks, like ncclCommShrink. `ranks` lists `count` ranks of
