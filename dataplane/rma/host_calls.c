@@ -226,7 +226,8 @@ gda_status gda_stream_put_signal(gda_host_channel channel, gda_host_place to, gd
 
 gda_status gda_stream_wait(gda_host_channel channel, gda_condition condition, void *stream)
 {
-    struct gda_stream_op args = {.op.increment.signal = condition.signal, .condition = condition};
+    struct gda_stream_op args = {
+        .op.increment.signal = condition.signal, .waits = true, .condition = condition};
     return queue(channel, &args, nowhere, nowhere, stream);
 }
 

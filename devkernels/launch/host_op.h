@@ -38,7 +38,8 @@ GDA_DEVICE gda_status gda_host_op_run(const struct gda_host_op *op, const gda_ca
 struct gda_stream_op {
     struct gda_host_op op;
     gda_dev_comm comm;
-    gda_condition condition; /* of a wait, which has no opcode */
+    bool waits; /* for the condition, in place of an opcode */
+    gda_condition condition;
 };
 
 /* The stream's later work cannot see a status, so any failure is the communicator's. */
@@ -49,8 +50,8 @@ GDA_DEVICE void gda_stream_op_run(const struct gda_stream_op *args)
 
     op.channel = gda_channel_to(comm, op.channel.peer, op.channel.index);
     gda_status status =
-        op.opcode ? gda_host_op_run(&op, NULL)
-                  : gda_wait(gda_thread(), op.channel, args->condition, GDA_DEFAULT_TIMEOUT);
+        args->waits ? gda_wait(gda_thread(), op.channel, args->condition, GDA_DEFAULT_TIMEOUT)
+                    : gda_host_op_run(&op, NULL);
     if (status == GDA_OK && op.bytes && op.channel.path != GDA_PATH_MAPPED)
         status = gda_flush(gda_thread(), op.channel);
     if (status == GDA_OK)
