@@ -206,6 +206,7 @@ class Backend(GroupCase):
                 self.assertRaisesRegex(RuntimeError, "abort", work.wait)
         dist.barrier()
 
+    @unittest.skipIf(torch.__version__ >= "2.14", "only older versions depend on the plugins")
     @unittest.skipIf("FAKE" in dist.Backend._plugins, "any other plugin has the same effect")
     def test_other_backends_are_as_without_the_package(self):
         dist.destroy_process_group()
