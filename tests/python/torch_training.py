@@ -61,6 +61,14 @@ class Training(GroupCase):
         model.register_comm_hook(None, allreduce_hook)
         self.check(fit(model, self.mine))
 
+    def test_ddp_with_uneven_inputs(self):
+        model = DistributedDataParallel(nn.Linear(2, 1, bias=False).to(DEVICE))
+        with model.join(divide_by_initial_world_size=False):
+            for _ in range(1 + self.rank):
+                model.zero_grad()
+                model(torch.full((1, 2), 12.0, device=DEVICE)).sum().backward()
+                self.assertEqual(model.module.weight.grad.tolist(), [[12, 12]])
+
     def test_fsdp2(self):
         for shape in (self.size,), (2, self.size // 2):
             model = copy.deepcopy(self.model)

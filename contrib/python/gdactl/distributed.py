@@ -7,8 +7,10 @@ PyTorch's.
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from ctypes import c_int, c_size_t
 from datetime import timedelta
@@ -19,7 +21,7 @@ import torch
 import torch.distributed as dist
 from _gdactl_torch import register
 from torch import Tensor
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, _create_work_from_future
 
 from ._comm import Comm, Op, Pairs, create_job_id, join
 from ._errors import AbortedError, InvalidError, UnsupportedError
@@ -466,7 +468,12 @@ class Group(Calls, dist.ProcessGroup):
         if not isinstance(given := op if opts is None else opts, dist.AllreduceOptions | None):
             opts = dist.AllreduceOptions()
             opts.reduceOp = given
-        return super().allreduce([tensors] if isinstance(tensors, Tensor) else tensors, opts)
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        work = super().allreduce(tensors, opts)
+        # DDP's join passes this work to C++, which could neither keep it nor ask for its result.
+        if tensors[0].numel() == 1 and is_called_by("notify_join_context"):
+            return _create_work_from_future(work.get_future())
+        return work
 
     def _get_backend(self, device: torch.device) -> Group:
         return self
@@ -497,6 +504,11 @@ class Group(Calls, dist.ProcessGroup):
     _reduce_scatter_base = Calls.reduce_scatter_single
     reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
     alltoall_base = Calls.all_to_all_single
+
+
+def is_called_by(name: str) -> bool:
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code.co_name == name for frame, _ in frames)
 
 
 def awaited(tensors: Tensors) -> Tensors:
