@@ -52,9 +52,7 @@ GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
     unsigned before;
 
     if (left) {
-        unsigned lanes = __activemask();
-        if (lanes & (lanes - 1))
-            lanes = __match_any_sync(lanes, key);
+        unsigned lanes = __match_any_sync(__activemask(), key);
         asm("mov.u32 %0, %%lanemask_lt;" : "=r"(before));
         coalesced.rank = __popc(lanes & before);
         coalesced.size = __popc(lanes);
@@ -87,6 +85,17 @@ GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t 
 }
 
 #endif
+
+/* Whether the lane is known to be a group of its own, whose code can then leave the others out. */
+GDA_DEVICE bool gda_arch_is_alone(void)
+{
+#if defined(__CUDACC__) && !defined(__HIP__)
+    unsigned lanes = __activemask();
+    return !(lanes & (lanes - 1));
+#else
+    return false;
+#endif
+}
 
 /* nvcc would make six instructions of the shifts. */
 GDA_DEVICE uint32_t gda_big32(uint32_t value)

@@ -211,6 +211,10 @@ GDA_OUTLINED gda_status gda_direct_put(const struct gda_net_queues *net,
     if (GDA_UNLIKELY((theirs | ours) & GDA_KEYS_HOST_RESIDENT || !put.remote.address ||
                      !put.local.address || trigger.bytes - 1 >= queue->largest))
         return GDA_PENDING;
+    if (gda_arch_is_alone()) {
+        struct gda_coalesced alone = {0, 1, 0, 0};
+        return gda_direct_submit_put(put, &trigger, wait, alone);
+    }
     GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * put.signals + GDA_START(trigger.flags))
     {
         status = gda_direct_submit_put(put, &trigger, wait, coalesced);
