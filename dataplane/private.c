@@ -133,10 +133,15 @@ gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, vo
 {
     bool on_gpu = comm->device.gpu >= 0;
     unsigned blocks = (call->count * call->slices + 3) / 4;
+    gda_status status = GDA_OK;
 
-    for (const struct gda_packed *one = call->buffers; one < call->buffers + call->count; one++)
-        GDA_TRY(gda_check_buffer(&comm->collectives, call->unpacks ? "recv" : "send", one->data,
-                                 (size_t)one->bytes * call->slices, GDA_UINT8, NULL));
+    gda_buffers_begin_call(&comm->buffers, stream);
+    for (const struct gda_packed *one = call->buffers;
+         status == GDA_OK && one < call->buffers + call->count; one++)
+        status = gda_check_buffer(&comm->collectives, call->unpacks ? "recv" : "send", one->data,
+                                  (size_t)one->bytes * call->slices, GDA_UINT8, NULL);
+    gda_buffers_end_call(&comm->buffers);
+    GDA_TRY(status);
     return gda_launch_in_order(&comm->collectives, GDA_KERNEL_PACK, on_gpu ? blocks : 1,
                                on_gpu ? GDA_PACK_LANES : 1, call, stream);
 }

@@ -112,6 +112,8 @@ struct gda_backend {
     void *(*queue_capture)(struct gda_queue *queue, void *stream);
     /* Calls `freed` once that graph and its copies have gone, or soon if this fails. */
     gda_status (*graph_on_free)(void *graph, void (*freed)(void *), void *argument);
+    /* Whether a node of that graph allocates the bytes. HIP leaves it NULL. */
+    bool (*graph_allocates)(void *graph, const char *start, size_t bytes);
     gda_status (*queue_drain)(struct gda_queue *queue);
     void (*queue_close)(struct gda_queue *queue);
     /* The bytes start at `*offset` in the dma-buf, which the caller closes. `by_pcie` asks a GPU

@@ -44,6 +44,8 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
     gda_status status = mapping && gda_buffers_find(state->buffers, start, bytes, mapping)
                             ? GDA_OK
                             : state->device->backend->check(start, bytes, GDA_AS_BUFFER);
+    if (status != GDA_OK && gda_buffers_graph_allocates(state->buffers, start, bytes))
+        status = GDA_OK;
     state->device->backend->leave(outer);
     return status == GDA_OK ? status : gda_fail(status, "%s: %s", name, gda_last_error());
 }

@@ -254,6 +254,14 @@ static void *graph_of_call(struct gda_buffers *buffers)
     return buffers->call.graph;
 }
 
+bool gda_buffers_graph_allocates(struct gda_buffers *buffers, const char *start, size_t bytes)
+{
+    const struct gda_backend *backend = buffers->device->backend;
+    void *graph = buffers->call.open && backend->graph_allocates ? graph_of_call(buffers) : NULL;
+
+    return graph && backend->graph_allocates(graph, start, bytes);
+}
+
 /* With the lock held. */
 static bool use(gda_buffer *buffer, const char *start, size_t bytes, struct gda_mapping *mapping)
 {

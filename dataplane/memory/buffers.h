@@ -94,6 +94,8 @@ void gda_buffers_end_call(struct gda_buffers *buffers);
  * Under a graph capture it may register them. */
 bool gda_buffers_find(struct gda_buffers *buffers, const char *start, size_t bytes,
                       struct gda_mapping *mapping);
+/* Likewise. The runtime knows nothing of what a graph under capture will allocate. */
+bool gda_buffers_graph_allocates(struct gda_buffers *buffers, const char *start, size_t bytes);
 
 /* With the lock held. Records gda_last_error() as the reason why calls on the buffer are staged. */
 void gda_buffer_stage(gda_buffer *buffer, gda_status failure, enum gda_buffer_state state);

@@ -240,6 +240,7 @@ const struct gda_backend gda_backend_table = {
     .discard = gpu_discard,
     .restore = gpu_restore,
     .graph_on_free = gpu_graph_on_free,
+    .graph_allocates = gpu_graph_allocates,
     .export_piece = gpu_export_piece,
     .map_piece = gpu_map_piece,
     .stream_store = gpu_stream_store,

@@ -1,5 +1,6 @@
 /* The calls that only CUDA has, or names differently. The driver is reached through the runtime. */
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -241,6 +242,33 @@ gda_status gpu_graph_on_free(void *graph, void (*freed)(void *), void *argument)
     if (status != GDA_OK)
         (void)cudaUserObjectRelease(object, 1);
     return status;
+}
+
+static bool node_allocates(gpu_node node, const char *start, size_t bytes)
+{
+    enum cudaGraphNodeType type = cudaGraphNodeTypeEmpty;
+    struct cudaMemAllocNodeParams made = {0};
+
+    if (GPU_CALL(GraphNodeGetType, node, &type) != GDA_OK || type != cudaGraphNodeTypeMemAlloc ||
+        GPU_CALL(GraphMemAllocNodeGetParams, node, &made) != GDA_OK)
+        return false;
+    size_t offset = (uintptr_t)start - (uintptr_t)made.dptr;
+    return made.poolProps.location.id == gpu_current() && offset <= made.bytesize &&
+           bytes <= made.bytesize - offset;
+}
+
+bool gpu_graph_allocates(void *graph, const char *start, size_t bytes)
+{
+    size_t count = 0;
+
+    if (GPU_CALL(GraphGetNodes, graph, NULL, &count) != GDA_OK || !count)
+        return false;
+    gpu_node *nodes = calloc(count, sizeof(gpu_node));
+    bool listed = nodes && GPU_CALL(GraphGetNodes, graph, nodes, &count) == GDA_OK, found = false;
+    while (listed && !found && count)
+        found = node_allocates(nodes[--count], start, bytes);
+    free(nodes);
+    return found;
 }
 
 /* As on Grace. With HMM a GPU reaches such memory too, but by page faults. */

@@ -123,6 +123,7 @@ bool gpu_can_discard(void);
 void gpu_discard(char *start, size_t bytes);
 gda_status gpu_restore(const struct gda_block *block);
 gda_status gpu_graph_on_free(void *graph, void (*freed)(void *), void *argument);
+bool gpu_graph_allocates(void *graph, const char *start, size_t bytes);
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);
 gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
