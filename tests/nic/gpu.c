@@ -14,15 +14,6 @@ enum {
     MEMORY_TYPE_DEVICE = 2,
     STREAM_NON_BLOCKING = 1,
     CAPTURE_MODE_RELAXED = 2,
-    WRITE_VALUE_64 = 5,
-};
-
-struct memory_op {
-    int operation;
-    void *address;
-    uint64_t value;
-    unsigned flags;
-    uint64_t unused[2];
 };
 
 /* Copying a gap of this size takes as long as starting another copy. */
@@ -37,7 +28,6 @@ struct memory_op {
     X(cuThreadExchangeStreamCaptureMode, int *)                                                    \
     X(cuStreamCreate, void **, unsigned)                                                           \
     X(cuStreamSynchronize, void *)                                                                 \
-    X(cuStreamBatchMemOp_v2, void *, unsigned, struct memory_op *, unsigned)                       \
     X(cuMemHostAlloc, void **, size_t, unsigned)                                                   \
     X(cuMemcpyHtoDAsync_v2, void *, const void *, size_t, void *)                                  \
     X(cuMemcpyDtoHAsync_v2, void *, const void *, size_t, void *)
@@ -208,19 +198,18 @@ void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_
 
 void gpu_store_now(struct worker *worker)
 {
-    struct memory_op ops[MAX_SPANS];
     unsigned count = worker->stores.count;
     int mode;
 
     if (!count)
         return;
     const struct copier *copier = &worker->stores.gpu->sinks[worker - nic.workers];
-    for (unsigned i = 0; i < count; i++)
-        ops[i] = (struct memory_op){WRITE_VALUE_64, worker->stores.words[i],
-                                    worker->stores.values[i], .flags = 0};
     int error = enter(worker->stores.gpu, &mode);
-    if (!error)
-        error = driver.cuStreamBatchMemOp_v2(copier->stream, count, ops, 0);
-    leave(copier, mode, error, ops->address);
+    memcpy(copier->bounce, worker->stores.values, count * sizeof(uint64_t));
+    for (size_t i = 0; !error && i < count; i++)
+        error = driver.cuMemcpyHtoDAsync_v2(worker->stores.words[i],
+                                            copier->bounce + i * sizeof(uint64_t), sizeof(uint64_t),
+                                            copier->stream);
+    leave(copier, mode, error, worker->stores.words[0]);
     worker->stores.count = 0;
 }
