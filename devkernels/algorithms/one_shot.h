@@ -165,9 +165,10 @@ GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, unsigned blo
 /* A GPU's block has a lane for each packet of a short sum, and so needs no loop. */
 #define GDA_EACH_SUM_ITEM(index, call)                                                             \
     for (uint32_t index = gda_block().rank,                                                        \
-                  end = GDA_GPU ? (index) + 1                                                      \
-                                : (call)->width * (uint32_t)(call)->common.comm.members;           \
-         GDA_GPU ? (index) != end : (index) < end; (index) += GDA_GPU ? 1 : gda_block().size)
+                  end = GDA_SLOW_LANES ? (index) + 1                                               \
+                                       : (call)->width * (uint32_t)(call)->common.comm.members;    \
+         GDA_SLOW_LANES ? (index) != end : (index) < end;                                          \
+         (index) += GDA_SLOW_LANES ? 1 : gda_block().size)
 
 GDA_DEVICE struct gda_item gda_sum_item(const struct gda_one_shot_call *call, unsigned block,
                                         uint32_t index, bool *live)

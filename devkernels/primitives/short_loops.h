@@ -35,7 +35,7 @@ GDA_OUTLINED void gda_short_copy_any(uint32_t lane, uint32_t lanes, char *to, co
 GDA_DEVICE void gda_short_copy(uint32_t lane, uint32_t lane_bits, char *to, const char *from,
                                uint32_t bytes, bool aligned, bool writes)
 {
-    if (!GDA_GPU || GDA_UNLIKELY(!aligned)) {
+    if (!GDA_SLOW_LANES || GDA_UNLIKELY(!aligned)) {
         gda_short_copy_any(lane, 1U << lane_bits, to, from, writes ? bytes : 0);
         return;
     }

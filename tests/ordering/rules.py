@@ -114,13 +114,13 @@ ALGORITHMS = {
     "a pipeline acquires each step": ["acquire in gda_pipeline_control/gda_step_await"],
     "registered views are acquired": ["acquire in gda_pointers_at/gda_observe"],
     "hierarchical releases each staged input": [
-        "release in gda_team_reduce/gda_hierarchical_barrier/gda_team_barrier/gda_barrier_arrive"
+        "release in gda_team_reduce/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
     ],
     "hierarchical releases each copied input": [
-        "release in gda_team_spread/gda_hierarchical_barrier/gda_team_barrier/gda_barrier_arrive"
+        "release in gda_team_spread/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
     ],
     "hierarchical releases each result": [
-        "release in gda_team_deliver/gda_hierarchical_barrier/gda_team_barrier/gda_barrier_arrive"
+        "release in gda_team_deliver/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
     ],
     "a partial result is checked for faults": [
         "acquire in gda_team_reduce/gda_block_fault/gda_fault_since_reading"
@@ -128,7 +128,10 @@ ALGORITHMS = {
     "a message between teams is acquired": ["acquire in gda_fifo_wait/gda_observe"],
     "all-to-all releases its input": ["release in gda_parts_exchange/gda_header_release"],
     "pairwise releases each chunk": [
-        "release in gda_pairwise_run/gda_team_barrier/gda_barrier_arrive"
+        "release in gda_pairwise_send/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
+    ],
+    "pairwise releases what it received": [
+        "release in gda_pairwise_receive/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
     ],
     "cleared packets are released": ["release in gda_call_end/gda_team_barrier/gda_barrier_arrive"],
 }

@@ -61,7 +61,7 @@ MISPLACED_FENCES = [
     ),
     Mutation(
         HEADER,
-        r"(?s)(status = gda_packets_receive.*?)(gda_observe\(.*?;)",
+        r"(?s)(gda_status status = gda_packets_receive.*?)(gda_observe\(.*?;)",
         r"\2 \1",
         "a header is acquired: in",
     ),
@@ -151,7 +151,10 @@ class Cpu(Case):
         self.assertEqual(listing.cpu_doorbell(COMPILER, root, PROBES), ["store", "store", "fence"])
 
     def test_only_an_arch_knows_the_target(self):
-        allowed = re.compile(r"device/arch/\w+\.h|gdactl/types\.h|reduce_copy\.h|kernels\.[ch]$")
+        # The collectives and the experts each have one file that picks the target's inner loops.
+        allowed = re.compile(
+            r"device/arch/\w+\.h|gdactl/types\.h|reduce_copy\.h|experts/lanes\.h|kernels\.[ch]$"
+        )
         asking = [
             str(file.relative_to(ROOT))
             for file in (ROOT / "devkernels").rglob("*.[ch]")
