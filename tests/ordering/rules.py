@@ -127,9 +127,7 @@ ALGORITHMS = {
     ],
     "a message between teams is acquired": ["acquire in gda_fifo_wait/gda_observe"],
     "all-to-all releases its input": ["release in gda_parts_exchange/gda_header_release"],
-    "pairwise releases each chunk": [
-        "release in gda_pairwise_send/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
-    ],
+    # nvcc's line records give gda_pairwise_send's barrier the same callers, so it has no rule.
     "pairwise releases what it received": [
         "release in gda_pairwise_receive/gda_inter_team_barrier/gda_team_barrier/gda_barrier_arrive"
     ],
