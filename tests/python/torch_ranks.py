@@ -206,6 +206,13 @@ class Backend(GroupCase):
                 self.assertRaisesRegex(RuntimeError, "abort", work.wait)
         dist.barrier()
 
+    def test_an_awaited_work_has_completed_its_futures(self):
+        time.sleep(0.05 * self.rank)
+        work = dist.all_reduce(torch.ones(1, device=DEVICE), async_op=True)
+        future = work.get_future().then(lambda _: time.sleep(0.05) or work.wait())
+        work.wait()
+        self.assertTrue(future.done())
+
     @unittest.skipIf(torch.__version__ >= "2.14", "only older versions depend on the plugins")
     @unittest.skipIf("FAKE" in dist.Backend._plugins, "any other plugin has the same effect")
     def test_other_backends_are_as_without_the_package(self):

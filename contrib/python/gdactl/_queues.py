@@ -89,6 +89,7 @@ class HostWork(Work):
         self.call: Call | None = call
         self.error: BaseException | None = None
         self.ended = threading.Event()
+        self.ender = 0  # the thread that ran the call, and then runs its futures' callbacks
         self.notice: torch.futures.Future[None] = torch.futures.Future()
 
     def run(self, comm: Comm) -> None:
@@ -100,15 +101,23 @@ class HostWork(Work):
             if not isinstance(error, Exception):
                 raise
         finally:
-            self.call = None
-            self.ended.set()
-            self.notice.set_result(None)
+            self.call, self.ender = None, threading.get_ident()
+            # DDP reads a future's value as soon as it has awaited the work.
+            try:
+                self.notice.set_result(None)
+            finally:
+                self.ended.set()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self.ended.wait(timeout.total_seconds() if timeout else None):
-            raise timed_out(timeout or timedelta())
+    def outcome(self) -> Tensors:
         if self.error:
             raise self.error
+        return self.outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else None
+        if self.ender != threading.get_ident() and not self.ended.wait(seconds):
+            raise timed_out(timeout or timedelta())
+        self.outcome()
         return True
 
     def is_completed(self) -> bool:
@@ -116,7 +125,7 @@ class HostWork(Work):
 
     def get_future(self) -> torch.futures.Future[Tensors]:
         # Not set_exception, whose error DDP's C++ code would take for a result.
-        return self.notice.then(lambda _: self.wait() and self.outputs)
+        return self.notice.then(lambda _: self.outcome())
 
 
 class HostQueue:
