@@ -10,18 +10,14 @@ struct gda_item {
     uint32_t at;
 };
 
-GDA_DEVICE uint32_t gda_one_shot_start(const struct gda_one_shot_call *call, unsigned block)
-{
-    return 8 * block * (call->width - call->lead);
-}
-
-GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, unsigned block,
-                                       uint32_t index)
+/* `lead` is the call's, which a short sum knows to be 1. */
+GDA_DEVICE struct gda_item gda_item_of(const struct gda_one_shot_call *call, uint32_t lead,
+                                       unsigned block, uint32_t index)
 {
     uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
     uint32_t slot = index - member * call->width;
     struct gda_item item = {(int32_t)member, slot,
-                            gda_one_shot_start(call, block) + 8 * (slot - call->lead)};
+                            8 * block * (call->width - lead) + 8 * (slot - lead)};
     return item;
 }
 
@@ -41,7 +37,7 @@ GDA_DEVICE struct gda_outgoing gda_one_shot_fetch(const struct gda_one_shot_call
                                                   unsigned block, uint32_t index)
 {
     const struct gda_common *common = &call->common;
-    struct gda_item item = gda_item_of(call, block, index);
+    struct gda_item item = gda_item_of(call, call->lead, block, index);
     struct gda_outgoing outgoing = {NULL, common->signature, item.slot};
 
     if (item.member >= common->comm.members || !gda_item_travels(call, item, call->destinations))
@@ -58,7 +54,7 @@ GDA_DEVICE struct gda_outgoing gda_one_shot_fetch(const struct gda_one_shot_call
 GDA_DEVICE gda_status gda_one_shot_receive(const struct gda_one_shot_call *call,
                                            const struct gda_call_state *state, uint32_t index)
 {
-    struct gda_item item = gda_item_of(call, state->block, index);
+    struct gda_item item = gda_item_of(call, call->lead, state->block, index);
     uint64_t word = 0;
 
     if (!gda_item_travels(call, item, call->sources))
@@ -77,7 +73,7 @@ GDA_DEVICE void gda_one_shot_reduce(const struct gda_one_shot_call *call, unsign
                                     gda_type type, unsigned op)
 {
     const uint64_t *packets = gda_smem()->packets;
-    uint32_t start = gda_one_shot_start(call, block), bytes = 8 * (call->width - call->lead);
+    uint32_t bytes = 8 * (call->width - call->lead), start = block * bytes;
     int members = call->common.comm.members;
 
     GDA_NO_UNROLL
@@ -170,24 +166,18 @@ GDA_OUTLINED void gda_sum_end_rarely(const struct gda_common *call, unsigned blo
          GDA_SLOW_LANES ? (index) != end : (index) < end;                                          \
          (index) += GDA_SLOW_LANES ? 1 : gda_block().size)
 
-GDA_DEVICE struct gda_item gda_sum_item(const struct gda_one_shot_call *call, unsigned block,
-                                        uint32_t index, bool *live)
+GDA_DEVICE bool gda_sum_item_travels(const struct gda_one_shot_call *call, struct gda_item item)
 {
-    uint32_t member = index * call->reciprocal >> GDA_RECIPROCAL_BITS;
-    uint32_t slot = index - member * call->width;
-    struct gda_item item = {(int32_t)member, slot, 8 * block * (call->width - 1) + 8 * slot - 8};
-
-    *live =
-        (member < (uint32_t)call->common.comm.members) & ((slot == 0) | (item.at < call->bytes));
-    return item;
+    return ((uint32_t)item.member < (uint32_t)call->common.comm.members) &
+           ((item.slot == 0) | (item.at < call->bytes));
 }
 
 GDA_DEVICE void gda_sum_send(const struct gda_one_shot_call *call,
                              const struct gda_call_state *state, uint32_t index)
 {
     const struct gda_common *common = &call->common;
-    bool live;
-    struct gda_item item = gda_sum_item(call, state->block, index, &live);
+    struct gda_item item = gda_item_of(call, 1, state->block, index);
+    bool live = gda_sum_item_travels(call, item);
     uint64_t *control = (uint64_t *)gda_arch_load_const(common->comm.team, item.member, live).low;
     uint64_t word = common->signature;
 
@@ -203,11 +193,10 @@ GDA_DEVICE gda_status gda_sum_receive(const struct gda_one_shot_call *call,
                                       const struct gda_call_state *state, uint32_t index)
 {
     const struct gda_common *common = &call->common;
-    bool live;
-    struct gda_item item = gda_sum_item(call, state->block, index, &live);
+    struct gda_item item = gda_item_of(call, 1, state->block, index);
     uint32_t flag = gda_packet_flag(state);
 
-    if (!live)
+    if (!gda_sum_item_travels(call, item))
         return GDA_OK;
     struct gda_pair packet =
         gda_packet_poll(gda_packet_buffer(state, common->comm.control, item.member) + 2 * item.slot,
