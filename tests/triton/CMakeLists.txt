@@ -10,9 +10,6 @@ gda_add_test(triton-compile ${VENV}/bin/python -B ${HERE}/test_compile.py ${VENV
   ${CMAKE_CURRENT_BINARY_DIR})
 set_tests_properties(triton-compile PROPERTIES FIXTURES_REQUIRED wheel)
 
-foreach(path mapped copy tcp verbs direct)
-  gda_add_test(triton-${path}-gpu ${HERE}/gpu.sh ${VENV} ${path})
-  set_tests_properties(triton-${path}-gpu PROPERTIES FIXTURES_REQUIRED wheel LABELS gpu
-    RESOURCE_LOCK gpu)
-endforeach()
-gda_use_nic_model(triton-verbs-gpu triton-direct-gpu)
+gda_add_test(triton-gpu ${HERE}/gpu.sh ${VENV})
+set_tests_properties(triton-gpu PROPERTIES FIXTURES_REQUIRED wheel LABELS gpu RESOURCE_LOCK gpu)
+gda_use_nic_model(triton-gpu)

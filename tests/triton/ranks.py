@@ -1,4 +1,4 @@
-"""Makes each Triton call in a ring of ranks on a GPU, on the path that GDA_PATH names.
+"""Makes each Triton call in a ring of ranks on a GPU, and the fused example's, on every path.
 
 usage: gdactl run -n N -- python ranks.py
 """
@@ -10,6 +10,7 @@ import gdactl.triton as gt
 import torch
 import triton
 import triton.language as tl
+import triton_fused
 
 SLOT = tl.constexpr(4096)  # bytes. The first is the source, and each call writes another
 SLOTS = 6
@@ -61,27 +62,40 @@ def expected(comm, launch, mapped):
     return slots
 
 
+def check_calls(comm, mapped):
+    window = comm.window(SLOTS * SLOT.value)
+    handles, memory = (gt.handle(comm), gt.handle(comm, window)), window.torch(torch.uint8)
+    statuses = torch.zeros(4, dtype=torch.int64, device="cuda")
+    for launch, mapped_only in (1, False), (2, False), (3, True):
+        arguments = *handles, memory, statuses, comm.rank, comm.size, launch
+        calls[(1,)](*arguments, extern_libs=gt.extern_libs(mapped_only=mapped_only))
+        torch.cuda.synchronize()  # a copy that waits for the kernel could hold the engine's up
+        if mapped_only and not mapped:
+            assert int(statuses[0]) == UNREACHABLE, statuses
+            break
+        right = expected(comm, launch, mapped)
+        assert statuses[:2].tolist() == [0, int(right[1].sum())], statuses
+        assert torch.equal(memory.cpu(), right.flatten())
+        comm.barrier()
+    refusals[(1,)](*handles, statuses, extern_libs=gt.extern_libs())
+    assert statuses.tolist() == [INVALID] * 3 + [TIMEOUT], statuses
+
+
+def check_fused(comm):
+    job = triton_fused.Job(comm)
+    for kind in triton_fused.Gather, triton_fused.Scatter:
+        job.check(kind(job, 256 * comm.size, 512, 512 * comm.size))
+
+
 def main():
-    mapped = os.environ["GDA_PATH"] == "mapped"
-    with gdactl.join(memory="gpu") as comm:
-        torch.cuda.set_device(comm.gpu)
-        window = comm.window(SLOTS * SLOT.value)
-        handles, memory = (gt.handle(comm), gt.handle(comm, window)), window.torch(torch.uint8)
-        statuses = torch.zeros(4, dtype=torch.int64, device="cuda")
-        for launch, mapped_only in (1, False), (2, False), (3, True):
-            arguments = *handles, memory, statuses, comm.rank, comm.size, launch
-            calls[(1,)](*arguments, extern_libs=gt.extern_libs(mapped_only=mapped_only))
-            torch.cuda.synchronize()  # a copy that waits for the kernel could hold the engine's up
-            if mapped_only and not mapped:
-                assert int(statuses[0]) == UNREACHABLE, statuses
-                break
-            right = expected(comm, launch, mapped)
-            assert statuses[:2].tolist() == [0, int(right[1].sum())], statuses
-            assert torch.equal(memory.cpu(), right.flatten())
-            comm.barrier()
-        refusals[(1,)](*handles, statuses, extern_libs=gt.extern_libs())
-        assert statuses.tolist() == [INVALID] * 3 + [TIMEOUT], statuses
-        print("OK", flush=True)
+    for path in "mapped", "copy", "tcp", "verbs", "direct":
+        os.environ["GDA_PATH"] = path
+        with gdactl.join(memory="gpu") as comm:
+            torch.cuda.set_device(comm.gpu)
+            torch.manual_seed(1)
+            check_calls(comm, path == "mapped")
+            check_fused(comm)
+        print(path, "is right", flush=True)
 
 
 if __name__ == "__main__":
