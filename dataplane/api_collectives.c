@@ -138,6 +138,11 @@ gda_status gda_comm_activity(const gda_comm *comm, gda_activity *activity)
     return GDA_OK;
 }
 
+gda_status gda_private_run(const struct gda_collective *collective, gda_comm *comm, void *stream)
+{
+    return run(collective, comm, stream);
+}
+
 gda_status gda_private_plan(const struct gda_collective *collective, gda_comm *comm,
                             struct gda_launch *launch)
 {

@@ -19,6 +19,10 @@ struct gda_collective {
     const gda_parts *parts;
 };
 
+/* As the public calls. Python packs the struct in less time than it passes their arguments. */
+GDA_API gda_status gda_private_run(const struct gda_collective *collective, gda_comm *comm,
+                                   void *stream);
+
 /* These check a call and plan it as the public ones do, but leave the launch to the caller. */
 GDA_API gda_status gda_private_plan(const struct gda_collective *collective, gda_comm *comm,
                                     struct gda_launch *launch);

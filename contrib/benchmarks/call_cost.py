@@ -33,8 +33,8 @@ def microseconds(comm: gdactl.Comm, array: object) -> float:
 
 def report(name: str, comm: gdactl.Comm, array: object) -> None:
     empty = ctypes.CDLL(None).pthread_getconcurrency  # which gives 0, as success does
-    empty.argtypes = gdactl.lib.gda_all_reduce.argtypes
-    with mock.patch.object(gdactl.lib, "gda_all_reduce", empty):
+    empty.argtypes = gdactl.lib.gda_private_run.argtypes
+    with mock.patch.object(gdactl.lib, "gda_private_run", empty):
         own = microseconds(comm, array)
     print(f"{name:16} Python {own:5.2f}, in all {microseconds(comm, array):5.2f}", flush=True)
 

@@ -268,6 +268,8 @@ gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
                                          "ranks, and somewhere to put the new communicator");
     GDA_TRY(read_options(given, &job));
     job.local_rank = parent ? parent->client->identity.local_rank : 0;
+    if (job.memory == GDA_MEMORY_HOST && given && given->memory == GDA_MEMORY_HOST)
+        gpu = -1;
     job.memory = gpu < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU;
     job.gpu = gpu < 0 ? NULL : &gpu;
 

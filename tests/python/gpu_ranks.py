@@ -28,7 +28,7 @@ def of(rank):
 
 class OnGpu(unittest.TestCase):
     def setUp(self):
-        self.comm = self.enterContext(gdactl.join(timeout=60))
+        self.comm = self.enterContext(gdactl.join(memory="gpu", timeout=60))
         self.rank = self.comm.rank
 
     def test_each_kind_of_array(self):
@@ -42,6 +42,18 @@ class OnGpu(unittest.TestCase):
             self.assertEqual(both.tolist() + x.tolist()[1:], [1] * 6 + [2] * 6 + [3] * 5)
             self.comm.send_recv([(wrap(of(self.rank)), 1 - self.rank)], [(wrap(x), 1 - self.rank)])
             self.assertEqual(x.tolist(), [2 - self.rank] * 6)
+
+    def test_without_a_choice_of_memory_it_takes_host_arrays_too(self):
+        with gdactl.join(timeout=60) as comm, comm.split(0, -comm.rank) as part:
+            on_host, on_gpu = of(self.rank).get(), of(self.rank)
+            (comm.recv if self.rank else comm.send)(on_host[:1], 1 - self.rank)
+            part.broadcast(on_host[1:2], root=0)
+            comm.all_reduce(on_gpu)
+            comm.all_reduce(on_host)
+            comm.barrier()
+            self.assertEqual(on_host.tolist() + on_gpu.tolist(), [2, 4] + [3] * 10)
+            with self.assertRaisesRegex(gdactl.InvalidError, "on GPU 0, but .* on host memory"):
+                comm.all_reduce(on_host, on_gpu)
 
     def test_bad_arrays(self):
         for message, x in [

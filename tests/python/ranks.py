@@ -208,6 +208,25 @@ class Calls(unittest.TestCase):
             comm.barrier()
             part.abort()  # and closing does not raise what the program knows
 
+    def test_a_second_communicator_takes_the_host_arrays(self):
+        with (
+            mock.patch.object(gdactl.lib, "gda_comm_gpu", side_effect=[0, -1] * 2),
+            mock.patch.dict("os.environ", GDA_MEMORY="host"),
+            gdactl.join() as both,
+        ):
+            with both.split(0, -rank) as part:
+                x, y, got = of(rank), OnGpu(of(rank)), numpy.zeros(6, "f4")
+                both.send_recv([(x, after)], [(got, before)])
+                part.broadcast(x, root=0)
+                part.all_reduce(y, op="min")
+                assert_array_equal([got, x, y.array], [of(before), of(size - 1), of(0)])
+                with self.assertRaisesRegex(ValueError, "on GPU 0, but .* on host memory"):
+                    part.all_reduce(x, y)
+                both.barrier()
+                part.abort()
+                self.assertRaises(gdactl.AbortedError, part.all_reduce, x)
+        self.assertRaisesRegex(ValueError, "closed", both.all_reduce, x)
+
     def test_a_versioned_capsule_with_an_offset_that_is_read_only(self):
         x, shape = of(rank), (ctypes.c_int64 * 1)(4)
         tensor = _arrays.DLTensor(x.ctypes.data, 1, 0, 1, 2, 32, 1, shape, None, 8)

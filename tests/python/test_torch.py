@@ -40,6 +40,7 @@ class Torch(ProgramCase):
             # That PyTorch has no NCCL library but the wheel's.
             command = GDACTL, "nccl", "--", Path(GDACTL).with_name("python"), program
         done = self.run_program(*command, "cuda" if ON_GPU else "cpu", env=env, timeout=280)
+        print(program.name, "passed", *re.findall(r"Ran .*", done.stderr)[:1], flush=True)
         self.assertEqual(len(re.findall(r"Ran [1-9]", done.stderr)), size, done.stderr)
         return done
 
@@ -68,7 +69,8 @@ class Torch(ProgramCase):
 if __name__ == "__main__":
     if ON_GPU and not Path("/dev/nvidiactl").exists():
         skip("there is no NVIDIA GPU")
-    if ON_GPU and subprocess.run(["python3", "-c", "import torch, cupy"], check=False).returncode:
+    find = "from importlib.util import find_spec as f; assert f('torch') and f('cupy')"
+    if ON_GPU and subprocess.run(["python3", "-c", find], check=False).returncode:
         skip("PyTorch or CuPy is not installed")
     if not ON_GPU and not Path(sys.argv[2], "packages").exists():
         skip("the test nccl-torch-import has not downloaded PyTorch")

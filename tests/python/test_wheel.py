@@ -41,6 +41,8 @@ for tag, struct in ("gda_job_options", c.JobOptions), ("gda_transfer", c.Transfe
         facts[f"offsetof({tag}, {name})"] = getattr(struct, name).offset
         facts[f"sizeof(({tag} *)0)->{name}"] = ctypes.sizeof(kind)
 facts["GDA_PATH_VERBS"], facts["GDA_PATH_DIRECT"] = c.RDMA_PATHS
+for name in "REDUCE_SCATTER ALL_REDUCE ALL_GATHER BROADCAST REDUCE ALL_TO_ALL".split():
+    facts["GDA_FUNC_" + name] = getattr(c, name)
 facts["sizeof(gda_transfer)"] = ctypes.sizeof(c.Transfer)
 for names in c.TYPES, c.OPS, [f"memory_{each or 'auto'}" for each in c.MEMORIES]:
     for number, name in enumerate(names):

@@ -38,7 +38,7 @@ class Tensors(unittest.TestCase):
     def test_dlpack_names_types_as_pytorch_does(self):
         for name in *gdactl._library.TYPES, "bool", "complex64":
             x = torch.zeros(4, 3, dtype=getattr(torch, name))[1:]
-            found = gdactl._arrays.from_dlpack(x, -1, True)
+            found = gdactl._arrays.from_dlpack(x, True)
             self.assertEqual((found.dtype, found.address, found.length), (name, x.data_ptr(), 9))
 
     def test_a_parameter_into_a_window(self):
@@ -50,9 +50,9 @@ class Tensors(unittest.TestCase):
         for message, x in [
             ("not contiguous", of(0)[::2]),
             ("not contiguous", of(0).to_sparse()),
-            ("on meta, but the communicator is on", of(0).to("meta")),
+            ("on meta, which is neither", of(0).to("meta")),
             ("conjugate", of(0, torch.complex64).conj()),
-            *[("on cpu, but the communicator is on GPU 0", of(0).cpu())] * ON_GPU,
+            *[("on host memory, but the communicator is on GPU 0", of(0).cpu())] * ON_GPU,
         ]:
             with self.assertRaisesRegex(gdactl.InvalidError, message):
                 self.comm.broadcast(x, root=0)
@@ -278,6 +278,16 @@ class Backend(GroupCase):
             graph.replay()
             self.same(got, factor * (of(0) + of(1)) + self.after)
             dist.all_reduce(of(0))
+
+    @only_on_gpu
+    def test_a_barrier_connects_for_a_batch_of_one_rank(self):
+        got = zeros(6)
+        dist.barrier(device_ids=[0] if self.rank else None)
+        if self.rank == 0:
+            ops = [dist.P2POp(dist.irecv, got, 0), dist.P2POp(dist.isend, of(5), 0)]
+            for work in dist.batch_isend_irecv(ops):
+                work.wait()
+            self.same(got, of(5))
 
     @only_on_gpu
     def test_device_id_connects_at_once(self):

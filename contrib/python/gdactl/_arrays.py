@@ -47,27 +47,40 @@ capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
 first_byte = ctypes.c_char.from_buffer
 
 
+Kind = tuple[str, int, int]  # a type's name, its gda_type, and the count that an element has
+
+
+def kind_of(dtype: str, itemsize: int) -> Kind:
+    """A type that the C calls lack is counted in bytes."""
+    return (dtype, NUMBERS[dtype], 1) if dtype in NUMBERS else (dtype, NUMBERS["uint8"], itemsize)
+
+
 class View:
-    """An array as the C calls take it. One of a type that they lack is counted in bytes."""
+    """An array as the C calls take it. `owner` is what must outlive the stream's work."""
 
-    __slots__ = "address", "count", "dtype", "length", "owner", "stream", "type"
+    __slots__ = "address", "count", "dtype", "gpu", "length", "owner", "stream", "type"
 
-    def __init__(self, address: int, length: int, dtype: str, itemsize: int) -> None:
-        self.address, self.length, self.dtype = address, length, dtype
-        if dtype in NUMBERS:
-            self.type, self.count = NUMBERS[dtype], length
-        else:
-            self.type, self.count = NUMBERS["uint8"], length * itemsize
-        self.stream = 0
-        self.owner: Any = None  # what must outlive the stream's work
+    def __init__(
+        self, address: int, length: int, kind: Kind, gpu: int, stream: int, owner: Any
+    ) -> None:
+        self.dtype, self.type, scale = kind
+        self.address, self.length, self.count = address, length, length * scale
+        self.gpu, self.stream, self.owner = gpu, stream, owner
 
 
 def place(gpu: int) -> str:
     return "host memory" if gpu < 0 else f"GPU {gpu}"
 
 
-def misplaced(where: str, gpu: int) -> InvalidError:
-    return InvalidError(f"the array is on {where}, but the communicator is on {place(gpu)}")
+def require_on(gpu: int, found: View) -> View:
+    if found.gpu != gpu:
+        where = f"the array is on {place(found.gpu)}, but the communicator is on {place(gpu)}"
+        raise InvalidError(where)
+    return found
+
+
+def elsewhere(device: object) -> InvalidError:
+    return InvalidError(f"the array is on {device}, which is neither host memory nor a GPU")
 
 
 def require_usable(contiguous: bool, read_only: bool, written: bool) -> None:
@@ -78,27 +91,25 @@ def require_usable(contiguous: bool, read_only: bool, written: bool) -> None:
 
 
 @functools.cache
-def numpy_name(dtype: Any) -> str:
+def numpy_kind(dtype: Any) -> Kind:
     if dtype.hasobject:
         raise InvalidError("the array holds Python objects")
-    return str(dtype)  # which differs for the other byte order
+    return kind_of(str(dtype), dtype.itemsize)  # whose name differs for the other byte order
 
 
-def from_numpy(array: Any, gpu: int, written: bool, keep: bool) -> View:
-    if gpu >= 0:
-        raise misplaced(place(-1), gpu)
-    name = numpy_name(array.dtype)
+def from_numpy(array: Any, written: bool, keep: bool) -> View:
+    kind = numpy_kind(array.dtype)
     try:  # faster than array.ctypes, but only for a writable, contiguous array with elements
         address = ctypes.addressof(first_byte(array))
     except (TypeError, ValueError):
         require_usable(array.flags.c_contiguous, not array.flags.writeable, written)
         address = array.ctypes.data
-    return View(address, array.size, name, array.itemsize)
+    return View(address, array.size, kind, -1, 0, None)
 
 
 @functools.cache
-def torch_type(dtype: Any) -> tuple[str, int]:
-    return str(dtype).removeprefix("torch."), dtype.itemsize
+def torch_kind(dtype: Any) -> Kind:
+    return kind_of(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
 @functools.cache
@@ -107,33 +118,30 @@ def torch_stream(gpu: int, current: int) -> Any:
     return sys.modules["torch"].cuda.current_stream(gpu)
 
 
-def from_torch(tensor: Any, gpu: int, written: bool, keep: bool) -> View:
+def from_torch(tensor: Any, written: bool, keep: bool) -> View:
     torch = sys.modules["torch"]
-    if not (tensor.is_cpu if gpu < 0 else tensor.is_cuda and tensor.get_device() == gpu):
-        raise misplaced(str(tensor.device), gpu)
     if not (tensor.layout is torch.strided and tensor.is_contiguous()):
         require_usable(False, False, False)
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidError("the tensor is a lazy conjugate or negation: resolve it first")
-    name, itemsize = torch_type(tensor.dtype)
-    found = View(tensor.data_ptr(), tensor.numel(), name, itemsize)
-    if gpu >= 0:
-        found.stream = torch._C._cuda_getCurrentRawStream(gpu)
+    gpu, stream = -1, 0
+    if tensor.is_cuda:
+        gpu = tensor.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(gpu)
         if keep:  # PyTorch then keeps the memory for the stream
-            tensor.record_stream(torch_stream(gpu, found.stream))
-    return found
+            tensor.record_stream(torch_stream(gpu, stream))
+    elif not tensor.is_cpu:
+        raise elsewhere(tensor.device)
+    return View(tensor.data_ptr(), tensor.numel(), torch_kind(tensor.dtype), gpu, stream, None)
 
 
-def from_cupy(array: Any, gpu: int, written: bool, keep: bool) -> View:
+def from_cupy(array: Any, written: bool, keep: bool) -> View:
     memory = array.data
-    if memory.device_id != gpu:
-        raise misplaced(place(memory.device_id), gpu)
+    gpu = memory.device_id
     if not array.flags.c_contiguous:
         require_usable(False, False, False)
-    found = View(memory.ptr, array.size, numpy_name(array.dtype), array.itemsize)
     stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
-    found.stream, found.owner = stream.ptr, (array, stream)
-    return found
+    return View(memory.ptr, array.size, numpy_kind(array.dtype), gpu, stream.ptr, (array, stream))
 
 
 def export(array: Any, stream: int | None) -> tuple[Any, DLTensor, int]:
@@ -155,18 +163,22 @@ def export(array: Any, stream: int | None) -> tuple[Any, DLTensor, int]:
 def is_row_major(shape: list[int], strides: Any) -> bool:
     if not strides or 0 in shape:
         return True
-    return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+    step = 1
+    for i in range(len(shape) - 1, -1, -1):
+        if shape[i] != 1 and strides[i] != step:
+            return False
+        step *= shape[i]
+    return True
 
 
-def from_dlpack(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
+def from_dlpack(array: Any, written: bool, keep: bool = True) -> View:
     if not hasattr(array, "__dlpack__"):
         name = type(array).__name__
         raise TypeError(f"a {name} is not an array of NumPy, PyTorch, CuPy or DLPack")
     kind, index = array.__dlpack_device__()
     if kind not in (*DL_HOST, DL_CUDA, DL_ROCM):
-        raise misplaced(f"a device of DLPack type {int(kind)}", gpu)
-    if (found_gpu := -1 if kind in DL_HOST else index) != gpu:
-        raise misplaced(place(found_gpu), gpu)
+        raise elsewhere(f"a device of DLPack type {int(kind)}")
+    gpu = -1 if kind in DL_HOST else index
     # DLPack numbers CUDA's default stream 1, and ROCm's 0.
     capsule, tensor, flags = export(array, None if gpu < 0 else int(kind == DL_CUDA))
     shape = tensor.shape[: tensor.ndim] if tensor.ndim else []
@@ -176,13 +188,15 @@ def from_dlpack(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
     if tensor.lanes != 1 or tensor.bits % 8:
         raise InvalidError("the array's elements are vectors, or not whole bytes")
     name = DL_NAMES.get(tensor.code) or f"{DL_KINDS.get(tensor.code, 'opaque')}{tensor.bits}"
-    found = View((tensor.data or 0) + tensor.byte_offset, math.prod(shape), name, tensor.bits // 8)
-    found.owner = array, capsule
-    return found
+    address = (tensor.data or 0) + tensor.byte_offset
+    return View(
+        address, math.prod(shape), kind_of(name, tensor.bits // 8), gpu, 0, (array, capsule)
+    )
 
 
 @functools.cache
-def reader_of(kind: type) -> Callable[[Any, int, bool, bool], View]:
+def reader_of(kind: type) -> Callable[[Any, bool, bool], View]:
+    """Without `keep`, a reader's caller sees to it that a tensor outlives its stream's work."""
     for module, name, reader in [
         ("numpy", "ndarray", from_numpy),
         ("torch", "Tensor", from_torch),
@@ -193,15 +207,14 @@ def reader_of(kind: type) -> Callable[[Any, int, bool, bool], View]:
     return from_dlpack
 
 
-def view(array: Any, gpu: int, written: bool, keep: bool = True) -> View:
-    """Without `keep`, the caller sees to it that a PyTorch tensor outlives its stream's work."""
-    return reader_of(array.__class__)(array, gpu, written, keep)
+def view(array: Any, gpu: int, written: bool) -> View:
+    return require_on(gpu, reader_of(array.__class__)(array, written, True))
 
 
 def no_array(gpu: int) -> View:
     """For a call without one: PyTorch's stream if it uses the GPU, or else CuPy's."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    found = View(0, 0, "uint8", 1)
+    found = View(0, 0, kind_of("uint8", 1), gpu, 0, None)
     if torch and torch.cuda.is_initialized():
         found.stream = torch._C._cuda_getCurrentRawStream(gpu)
     elif cupy:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from . import _library
-from ._arrays import NUMBERS, View, no_array, reader_of, view
+from ._arrays import NUMBERS, View, no_array, reader_of, require_on
 from ._errors import Error, InvalidError, check
 from ._interrupt import interruptible
-from ._library import JobOptions, Transfer, lib
+from ._library import JobOptions, Transfer, lib, pack_collective
 from ._window import Memory, Window
 
 Array = Any
@@ -50,6 +51,7 @@ class Comm:
         self._windows: dict[Memory, ctypes.c_void_p] = {}
         self._streams: dict[int, dict[int, Any]] = {}  # what each one's queued calls use
         self._keeps_tensors = True  # the backend of torch.distributed does that itself
+        self._host: Comm | None = None  # of the same ranks, for host arrays if this is on a GPU
         self._failure_is_known = False  # to the program, so that close need not raise it
         self.rank: int = lib.gda_comm_rank(handle)
         self.size: int = lib.gda_comm_size(handle)
@@ -69,36 +71,35 @@ class Comm:
     def all_reduce(self, array: Array, out: Array = None, *, op: Op = "sum") -> None:
         """Reduces over all ranks, into `out` or in place."""
         send, recv = self._views(array, out)
-        number = op_number(op, send)
-        self._move(lib.gda_all_reduce, send, recv, send.count, number)
+        self._move(_library.ALL_REDUCE, send, recv, send.count, op_number(op, send), 0)
 
     def reduce(self, array: Array, out: Array = None, *, root: int, op: Op = "sum") -> None:
         """Reduces over all ranks, into `out` or in place on `root` alone."""
         send, recv = self._views(array, out, written=root == self.rank)
         number = op_number(op, send)
-        self._move(lib.gda_reduce, send, recv, send.count, number, self._peer("root", root))
+        self._move(_library.REDUCE, send, recv, send.count, number, self._peer("root", root))
 
     def broadcast(self, array: Array, *, root: int) -> None:
         """Copies the array of `root` into every other rank's."""
         send, recv = self._views(array, None, written=root != self.rank)
-        self._move(lib.gda_broadcast, send, recv, send.count, self._peer("root", root))
+        self._move(_library.BROADCAST, send, recv, send.count, 0, self._peer("root", root))
 
     def reduce_scatter(self, array: Array, out: Array, *, op: Op = "sum") -> None:
         """Reduces over all ranks, and gives rank r slice r of the result."""
         send, recv = self._views(array, out, slices=(self.size, 1))
-        self._move(lib.gda_reduce_scatter, send, recv, recv.count, op_number(op, send))
+        self._move(_library.REDUCE_SCATTER, send, recv, recv.count, op_number(op, send), 0)
 
     def all_gather(self, array: Array, out: Array) -> None:
         """Puts rank r's array into slice r of `out`, on every rank."""
         send, recv = self._views(array, out, slices=(1, self.size))
-        self._move(lib.gda_all_gather, send, recv, send.count)
+        self._move(_library.ALL_GATHER, send, recv, send.count, 0, 0)
 
     def all_to_all(self, array: Array, out: Array = None) -> None:
         """Sends slice r to rank r, and receives slice r from it, into `out` or in place."""
         send, recv = self._views(array, out)
         if send.length % self.size:
             raise InvalidError(f"{send.length} elements do not divide among {self.size} ranks")
-        self._move(lib.gda_all_to_all, send, recv, send.count // self.size)
+        self._move(_library.ALL_TO_ALL, send, recv, send.count // self.size, 0, 0)
 
     def send(self, array: Array, peer: int) -> None:
         """Ends only when `peer` has received it. Two ranks that both send need send_recv."""
@@ -109,27 +110,32 @@ class Comm:
 
     def send_recv(self, sends: Pairs = (), recvs: Pairs = ()) -> None:
         """Runs sends and receives together, each an array and a peer. No order can deadlock."""
-        transfers, stream = self._transfers(sends, recvs)
-        self._wait(lib.gda_send_recv, transfers, len(transfers), None, self._open(), stream)
+        self._send_recv(sends, recvs, buffered=False)
 
-    def _transfers(self, sends: Pairs, recvs: Pairs) -> tuple[ctypes.Array[Transfer], int]:
+    def _send_recv(self, sends: Pairs, recvs: Pairs, buffered: bool) -> None:
+        """With `buffered`, as with NCCL, a short send does not wait for its receive."""
+        keep = self._keeps_tensors
         parts = [
-            (
-                view(array, self._gpu, receive, self._keeps_tensors),
-                self._peer("peer", peer),
-                receive,
-            )
+            (reader_of(array.__class__)(array, receive, keep), self._peer("peer", peer), receive)
             for receive, pairs in ((False, sends), (True, recvs))
             for array, peer in pairs
         ]
         transfers = (Transfer * len(parts))(
-            *(Transfer(data.address, data.count, data.type, *rest) for data, *rest in parts)
+            *(Transfer(x.address, x.count, x.type, *rest) for x, *rest in parts)
         )
-        return transfers, self._stream(*(part[0] for part in parts))
+        views = [part[0] for part in parts]
+        comm = self._for(*views)
+        where = comm._open(), comm._stream(*views)
+        if buffered:
+            comm._wait(lib.gda_private_send_recv_overlapping, transfers, len(parts), *where)
+        else:
+            comm._wait(lib.gda_send_recv, transfers, len(parts), None, *where)
 
     def barrier(self) -> None:
-        """Waits for all ranks, in stream order."""
+        """Waits for all ranks: in stream order on a GPU, and at once if it takes host arrays."""
         self._wait(lib.gda_comm_barrier, self._open(), self._stream())
+        if self._host:
+            self._host.barrier()
 
     def synchronize(self) -> None:
         """Waits for the queued calls, and raises the communicator's error if it has failed."""
@@ -164,19 +170,31 @@ class Comm:
         color = -1 if color is None else in_range("color", color)
         key = in_range("key", key, start=-(2**31))
         self._wait(lib.gda_comm_split, self._open(), color, key, ctypes.byref(part))
-        return Comm(part.value, self._independent) if part else None
+        made = Comm(part.value, self._independent) if part else None
+        if self._host:
+            with aborted_on_error(made):
+                host = self._host.split(color if made else None, key)
+            if made:
+                made._host = host
+        return made
 
     def abort(self, why: str = "") -> None:
         """Fails the communicator, and ends the waits on it. The peers' errors quote `why`."""
         self._failure_is_known = True
         with self._closing:
             lib.gda_comm_abort(self._handle, why.encode(errors="replace") or None)
+        if self._host:
+            self._host.abort(why)
 
     def close(self) -> None:
         """Frees the communicator and its windows. Collective, unless failed or independent."""
         if self._handle is None:
             return
         try:
+            if self._host:
+                if self._failure_is_known:  # then the peers may never close theirs
+                    self._host.abort()
+                self._host.close()
             if self._failure_is_known:
                 for stream in self._streams:
                     lib.gda_comm_sync(self._handle, stream)
@@ -196,6 +214,8 @@ class Comm:
             check(status)
 
     def _leave(self) -> int:
+        if self._host and self._host._handle:
+            self._host._leave()
         with self._closing:
             handle, self._handle = self._handle, None
         status: int = lib.gda_job_leave(handle)
@@ -214,12 +234,11 @@ class Comm:
     def _views(
         self, array: Array, out: Array, written: bool = True, slices: tuple[int, int] = (1, 1)
     ) -> tuple[View, View]:
-        send = reader_of(array.__class__)(
-            array, self._gpu, written and out is None, self._keeps_tensors
-        )
+        keep = self._keeps_tensors
+        send = reader_of(array.__class__)(array, written and out is None, keep)
         if out is None and slices[0] == slices[1]:
             return send, send
-        recv = send if out is None else view(out, self._gpu, written, self._keeps_tensors)
+        recv = send if out is None else reader_of(out.__class__)(out, written, keep)
         if send.dtype != recv.dtype:
             raise InvalidError(f"the array is of {send.dtype}, but out is of {recv.dtype}")
         if send.length * slices[1] != recv.length * slices[0]:
@@ -242,18 +261,29 @@ class Comm:
                 held.setdefault(each.address, each.owner)
         return stream
 
-    def _move(self, call: Callable[..., int], send: View, recv: View, n: int, *more: int) -> None:
-        stream, handle = send.stream, self._handle or self._open()
-        usual = stream in self._streams and stream == recv.stream and not (send.owner or recv.owner)
-        if self._gpu >= 0 and not usual:
-            self._stream(send, recv)
-        if status := interruptible(
-            self._interrupt, call, send.address, recv.address, n, send.type, *more, handle, stream
-        ):
+    def _move(self, func: int, send: View, recv: View, count: int, op: int, root: int) -> None:
+        if send.gpu != self._gpu or recv.gpu != self._gpu:
+            return self._for(send, recv)._move(func, send, recv, count, op, root)
+        stream = send.stream
+        if self._gpu >= 0:
+            if stream not in self._streams or stream != recv.stream or recv.owner is not send.owner:
+                self._stream(send, recv)
+            elif send.owner:
+                self._streams[stream].setdefault(send.address, send.owner)
+        call = pack_collective(func, send.address, recv.address, count, send.type, op, root, 0)
+        arguments = call, self._handle or self._open(), stream
+        if status := interruptible(self._interrupt, lib.gda_private_run, arguments):
             self._check(status)
 
+    def _for(self, *views: View) -> Comm:
+        """The communicator on whose device the arrays are."""
+        comm = self._host if self._host and views and views[0].gpu < 0 else self
+        for each in views:
+            require_on(comm._gpu, each)
+        return comm
+
     def _wait(self, call: Callable[..., int], *arguments: Any) -> None:
-        self._check(interruptible(self._interrupt, call, *arguments))
+        self._check(interruptible(self._interrupt, call, arguments))
 
     def _check(self, status: int) -> None:
         try:
@@ -264,6 +294,17 @@ class Comm:
 
     def _interrupt(self) -> None:
         self.abort("KeyboardInterrupt")
+
+
+@contextlib.contextmanager
+def aborted_on_error(comm: Comm | None) -> Iterator[None]:
+    """For a communicator that the program has yet to be given."""
+    try:
+        yield
+    except BaseException as error:
+        if comm:
+            comm.__exit__(None, error, None)
+        raise
 
 
 def create_job_id(host: str | None = None) -> bytes:
@@ -294,6 +335,7 @@ def join(
 ) -> Comm:
     """Joins this process's job, as gda_job_join does. Collective. `timeout` is in seconds.
 
+    Without `memory` it takes host arrays, and those of its GPU if the machine has any.
     `rank`, `size` and `job_id` together replace the launcher. GDA_* variables give the rest.
     """
     if memory not in _library.MEMORIES:
@@ -322,6 +364,14 @@ def join(
     def stop() -> None:
         cancel.value = 1
 
-    check(interruptible(stop, lib.gda_job_join, ctypes.byref(options), ctypes.byref(handle)))
-    warn_of_fallback(handle)
-    return Comm(handle.value, independent)
+    def create(call: Callable[..., int], *first: Any) -> Comm:
+        check(interruptible(stop, call, (*first, ctypes.byref(options), ctypes.byref(handle))))
+        return Comm(handle.value, independent)
+
+    comm = create(lib.gda_job_join)
+    with aborted_on_error(comm):
+        warn_of_fallback(handle)
+        if comm.gpu is not None and not memory and os.environ.get("GDA_MEMORY") != "gpu":
+            options.memory = _library.MEMORIES.index("host")
+            comm._host = create(lib.gda_job_exclude, comm._handle, None, 0)
+    return comm

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+Arguments = tuple[Any, ...]
 GRACE_SECONDS = 0.1  # a call that ends by itself within this leaves its communicator usable
 
 
@@ -55,7 +56,7 @@ def forget_watcher() -> None:
 os.register_at_fork(after_in_child=forget_watcher)
 
 
-def interruptible(cancel: Callable[[], None], function: Callable[..., int], *args: Any) -> int:
+def interruptible(cancel: Callable[[], None], function: Callable[..., int], args: Arguments) -> int:
     """Calls `function`. After Ctrl-C, another thread calls `cancel`, which must make it return."""
     global watcher
     if threading.get_ident() != main_thread:

@@ -1,6 +1,7 @@
 """Loads the C libraries, and declares the structs and calls that the package uses."""
 
 import ctypes
+import struct
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ TYPES = (
 )
 OPS = "sum", "prod", "max", "min", "avg"
 MEMORIES = None, "host", "gpu"
+REDUCE_SCATTER, ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, ALL_TO_ALL = range(5, 11)  # gda_func
 RDMA_PATHS = 4, 2  # verbs, and direct, which needs all that verbs does
 REDUCE_ORDER_TREE = 2
 JOB_ID_BYTES = 128
@@ -55,6 +57,10 @@ class Transfer(ctypes.Structure):
     )
 
 
+# Makes a gda_collective from func, send, recv, count, type, op, root and parts.
+pack_collective = struct.Struct("iPPNiiiP").pack
+
+
 def load() -> ctypes.CDLL:
     """The dataplane's calls are found through ctrl, which links it."""
     for path in PREFIX.glob("lib*/libgdactl-ctrl.so.*"):
@@ -81,9 +87,9 @@ declare(c_int, "comm_rank comm_size comm_gpu comm_status job_leave window_free m
 declare(c_int, "job_id_create job_join comm_barrier comm_sync", ptr, ptr)
 declare(c_int, "comm_split", ptr, c_int, c_int, ptr)
 declare(c_int, "comm_share", ptr, ptr, c_size_t, ptr)
-declare(c_int, "all_reduce reduce_scatter broadcast", ptr, ptr, c_size_t, c_int, c_int, ptr, ptr)
-declare(c_int, "reduce", ptr, ptr, c_size_t, c_int, c_int, c_int, ptr, ptr)
-declare(c_int, "all_gather all_to_all", ptr, ptr, c_size_t, c_int, ptr, ptr)
+declare(c_int, "job_exclude", ptr, ptr, c_int, ptr, ptr)
+declare(c_int, "private_run", c_char_p, ptr, ptr)
 declare(c_int, "send_recv", ptr, c_size_t, ptr, ptr, ptr)
+declare(c_int, "private_send_recv_overlapping", ptr, c_size_t, ptr, ptr)
 declare(c_int, "mem_alloc", c_int, c_size_t, ptr)
 declare(c_int, "window_register", ptr, ptr, c_size_t, ptr)

@@ -12,7 +12,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from ctypes import c_int, c_size_t
 from datetime import timedelta
 from operator import is_not
 from typing import Any
@@ -25,32 +24,30 @@ from torch._C._distributed_c10d import Backend, _create_work_from_future
 
 from ._comm import Comm, Op, Pairs, create_job_id, join
 from ._errors import AbortedError, InvalidError, UnsupportedError
-from ._library import declare, lib, ptr
 from ._queues import GpuQueue, HostQueue, Tensors, Work
 
 Queue = HostQueue | GpuQueue
 Body = Callable[[Comm, Tensors, Tensors], None]  # is given contiguous outputs and inputs
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
-OPS: dict[Any, Op] = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.PRODUCT: "prod",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.PREMUL_SUM: "sum",
+PREMUL_SUM = int(dist.ReduceOp.PREMUL_SUM)
+OPS: dict[int, Op] = {  # by number, since PyTorch's enum takes microseconds to compare
+    int(dist.ReduceOp.SUM): "sum",
+    int(dist.ReduceOp.PRODUCT): "prod",
+    int(dist.ReduceOp.MAX): "max",
+    int(dist.ReduceOp.MIN): "min",
+    int(dist.ReduceOp.AVG): "avg",
+    PREMUL_SUM: "sum",
 }
-
-declare(c_int, "private_send_recv_overlapping", ptr, c_size_t, ptr, ptr)
 
 
 def reduction(opts: Any) -> Callable[..., None]:
     """Gives a function that makes a call of Comm, such as Comm.reduce, with this operation."""
     given = opts.reduceOp if opts else dist.ReduceOp(dist.ReduceOp.SUM)
-    kind = given.op
+    kind = int(given.op)
     if kind not in OPS:
-        raise UnsupportedError(f"gdactl has no reduction {kind.name}")
+        raise UnsupportedError(f"gdactl has no reduction {given.op.name}")
     op = OPS[kind]
-    factor = given.__getstate__()[1] if kind == dist.ReduceOp.PREMUL_SUM else None
+    factor = given.__getstate__()[1] if kind == PREMUL_SUM else None
 
     def reduce(call: Callable[..., None], tensor: Tensor, out: Tensor, **more: int) -> None:
         if factor is not None:
@@ -72,10 +69,7 @@ def copy_into(outs: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
 
 
 def send_recv(comm: Comm, sends: Pairs, recvs: Pairs) -> None:
-    """As with NCCL, short sends are buffered."""
-    transfers, stream = comm._transfers(sends, recvs)
-    call = lib.gda_private_send_recv_overlapping
-    comm._wait(call, transfers, len(transfers), comm._open(), stream)
+    comm._send_recv(sends, recvs, buffered=True)
 
 
 def by_rank(comm: Comm, tensors: Iterable[Tensor]) -> list[tuple[Tensor, int]]:
@@ -292,6 +286,8 @@ class Calls:
             if peer is None
             for stream in (queue.stream, torch.cuda.current_stream(gpu))
         ]
+        if not events:
+            return self.connecting_barrier(opts)
 
         def call(comm: Comm) -> None:
             for event in events:
@@ -299,6 +295,21 @@ class Calls:
             comm.barrier()
 
         return self.host.submit(call, [], [], is_async(opts))
+
+    def connecting_barrier(self, opts: Any) -> Work:
+        """Programs count on NCCL's barrier to connect the GPUs before a batch of only some ranks.
+        Each rank must have a GPU. One must have chosen it, since all begin with GPU 0."""
+        gpu, chosen = -1, False
+        if not is_async(opts) and opts.device_ids and torch.cuda.is_available():
+            gpu, chosen = opts.device_ids[0], True
+        elif not is_async(opts) and torch.cuda.is_initialized():
+            gpu = torch.cuda.current_device()
+            chosen = gpu > 0 or torch.cuda.device_count() == 1
+        votes = torch.tensor([gpu < 0, chosen], dtype=torch.uint8, device="cpu")
+        work = self.host.submit(lambda x: x.all_reduce(votes, op="max"), [], [], is_async(opts))
+        if gpu >= 0 and votes.tolist() == [False, True]:
+            self.gpu_queue(gpu)
+        return work
 
     def all_gather_single_coalesced(self, outs: Tensors, ins: Tensors, opts: Any = None) -> Work:
         def body(comm: Comm, outs: Tensors, ins: Tensors) -> None:
@@ -465,7 +476,8 @@ class Group(Calls, dist.ProcessGroup):
         return work if self.left else self.end_coalescing()
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
-        if not isinstance(given := op if opts is None else opts, dist.AllreduceOptions | None):
+        given = op if opts is None else opts
+        if given is not None and type(given) is not dist.AllreduceOptions:
             opts = dist.AllreduceOptions()
             opts.reduceOp = given
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors

@@ -108,7 +108,7 @@ GDA_API gda_status gda_job_grow(gda_comm *comm, int size, gda_comm **grown);
  * `comm`, which must not call it. All the others must, with the same list, and keep their order.
  * `comm` may be a split, and is not changed. If the ranks are independent, it may have failed, and
  * the listed ranks may have gone. `options` is as for gda_job_join, but the rank, the job and the
- * GPU come from `comm`. End with gda_job_leave. */
+ * GPU come from `comm`, unless `options` asks for host memory. End with gda_job_leave. */
 GDA_API gda_status gda_job_exclude(gda_comm *comm, const int *ranks, int count,
                                    const gda_job_options *options, gda_comm **rest);
 
