@@ -68,7 +68,7 @@ gda_status gda_agent_create(const gda_agent_options *options, gda_agent **agent)
     made->device = (struct gda_device){&gda_host_backend, .gpu = -1};
     pthread_mutex_init(&made->registering, NULL);
     pthread_mutex_init(&made->withdrawing, NULL);
-    pthread_mutex_init(&made->lock, NULL);
+    made->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP; /* held briefly */
     gda_cond_init(&made->changed);
     TAILQ_INIT(&made->peers);
     TAILQ_INIT(&made->requests);
@@ -90,7 +90,7 @@ static void stop(gda_agent *agent)
     gda_acceptor_close(&agent->acceptor);
     pthread_mutex_lock(&agent->lock);
     __atomic_store_n(&agent->closing, true, __ATOMIC_RELAXED);
-    while (agent->handshakes)
+    while (agent->helpers)
         pthread_cond_wait(&agent->changed, &agent->lock);
     AGENT_EACH (struct agent_peer, peer, &agent->peers, link) {
         peer->chosen |= peer->failure == GDA_OK;

@@ -1,9 +1,11 @@
 /*
- * A transfer agent. One lock guards all of it. The agent's thread makes all progress and alone
- * frees peers, and gives the lock up while bytes move.
+ * A transfer agent. One lock guards all of it, and is given up while bytes move. The agent's thread
+ * can make all progress, and alone frees peers. On one host, a thread that posts a request or waits
+ * for it also takes its steps.
  *
  * A request is announced to the peer, checked against both ends' registrations, cut into batches
- * that each take one route, and ended with a message that the peer confirms.
+ * that each take one route, and ended with a message that the peer confirms. One that only kernels
+ * copy and that has no notification is "quiet": it takes no message unless it fails.
  */
 #pragma once
 
@@ -13,7 +15,7 @@
 #include <gdactl/device/rma/rdma_order.h>
 
 #include "dataplane/base/thread.h"
-#include "dataplane/bootstrap/bootstrap.h"
+#include "dataplane/memory/ipc.h"
 #include "dataplane/memory/ranges.h"
 #include "dataplane/net/connect/listener.h"
 #include "devkernels/launch/copy_list.h"
@@ -24,6 +26,10 @@
 #define AGENT_DEPTH 4U
 /* The requests that may have been announced to one peer and not confirmed. */
 #define AGENT_OPEN_REQUESTS 64U
+/* Waking a thread takes as long as a GPU's copy, so around those, threads poll for this long. */
+#define AGENT_POLL_TIME (200 * GDA_MICROSECOND)
+/* How often the agent's thread looks at a quiet request's kernel, which others are polling. */
+#define AGENT_QUIET_POLL GDA_MILLISECOND
 
 #define AGENT_EACH(type, each, head, link)                                                         \
     for (type *each = TAILQ_FIRST(head); each; (each) = TAILQ_NEXT(each, link))
@@ -33,17 +39,26 @@ struct agent_record {
     uint64_t address, bytes;
     int32_t gpu;
     uint32_t access, has_keys, keys[GDA_MAX_NICS], padding;
+    char bus_id[sizeof((gda_gpu_info *)0)->bus_id];
 };
 
 /* A registration, of this agent or of a peer. */
 struct agent_region {
     struct agent_record record;
-    uint64_t serial; /* from when it was made; of a peer's, from when it was withdrawn */
+    uint64_t serial; /* from when it became known here, and later from when it was withdrawn */
     TAILQ_ENTRY(agent_region) link;
     struct rdma_region *with_nics; /* of this agent's */
 
-    /* Of a peer's on a GPU of this host. `view` is where the record's address is, once all is. */
-    char *mapping, *view;
+    /* Where this agent's kernels have the record's address, or NULL. Host memory of this agent's is
+     * pinned for that, and a peer's GPU memory mapped, when a list first needs it. */
+    char *view;
+    enum {
+        AGENT_UNWANTED,
+        AGENT_WANTED,
+        AGENT_TRIED
+    } for_kernels;
+    struct gda_region *pinned;
+    char *mapping;
     struct gda_ipc_handle handle;
     uint32_t pieces;
 };
@@ -54,21 +69,29 @@ enum agent_route {
     AGENT_BY_NIC,
     AGENT_BY_CPU,
     AGENT_BY_GPU,
+    AGENT_BY_PEER, /* whose kernel copies, since the host memory is its own */
     AGENT_ROUTES,
+};
+
+/* The memory of this process that a batch uses. */
+struct agent_extent {
+    uint64_t bytes;
+    uintptr_t low, high; /* around its registrations */
+    bool on_gpu, on_host;
 };
 
 /* A part of a request that is under way. Its memory here stays registered while it exists. */
 struct agent_batch {
     struct agent_peer *peer;
     gda_agent_request *request; /* NULL where it serves the peer's */
-    uint64_t serial, bytes;
-    uintptr_t low, high; /* around its registrations here */
+    uint64_t serial, id;        /* the second is its serial at the end that made it */
+    struct agent_extent extent;
     enum agent_route route;
     unsigned channel; /* its socket or NIC, or its slot among the CPUs' or the GPU's */
     TAILQ_ENTRY(agent_batch) link;
 
     /* By socket. */
-    bool on_gpu, refused, sent;
+    bool refused, sent;
     char *staged;
     unsigned count;
     struct iovec local[];
@@ -77,7 +100,7 @@ struct agent_batch {
 /* One copy of the batch that is being started. */
 struct agent_copy {
     uint64_t local, remote, bytes;
-    const struct agent_region *here, *there;
+    struct agent_region *here, *there;
 };
 
 /* `id` and `value` are the header's, and a body follows the semicolon. */
@@ -85,16 +108,17 @@ enum agent_kind {
     AGENT_BEGIN = 1, /* id, value: whether it notifies; the notification */
     AGENT_END,       /* id, status; the cause of a failure */
     AGENT_CONFIRM,   /* id, status */
-    AGENT_LIST,      /* asks for new registrations; value: with their handles */
+    AGENT_LIST,      /* asks for new registrations; id: one whose handle is wanted too, or 0 */
     AGENT_REGION,    /* ; an agent_record */
     AGENT_HANDLE,    /* id: its address, status; a gda_ipc_handle, or why there is none */
     AGENT_PIECE,     /* id: its address; a gda_piece. It carries a descriptor */
     AGENT_LISTED,
     AGENT_WITHDRAW, /* id: its address */
     AGENT_WITHDRAWN,
-    AGENT_PUT,   /* ; spans, and after the body their bytes */
-    AGENT_GET,   /* ; spans */
-    AGENT_REPLY, /* status. To a get that succeeds, the bytes follow */
+    AGENT_PUT,   /* id: the batch's, value: its request's; spans, and after the body their bytes */
+    AGENT_GET,   /* the same; spans */
+    AGENT_COPY,  /* id: the batch's, value: whether the receiver is to write; agent_pairs */
+    AGENT_REPLY, /* id, status; the cause of a failure. To a get that succeeds, the bytes follow */
     AGENT_PING,
     AGENT_PONG,
     AGENT_BYE,
@@ -135,7 +159,7 @@ struct agent_stream {
 struct agent_event {
     gda_agent_event public;
     TAILQ_ENTRY(agent_event) link;
-    uint64_t id; /* of the peer's request */
+    uint64_t id, serial; /* of the peer's request, and from when that began */
     char name[GDA_AGENT_NAME], cause[GDA_ERROR_TEXT];
     char data[];
 };
@@ -162,10 +186,12 @@ struct agent_peer {
     unsigned stream_count;
     struct agent_mapped *mapped; /* or NULL */
     bool reaches_host;           /* this process may read and write the peer's memory */
+    bool will_not_copy;          /* it has refused an AGENT_COPY */
     struct agent_queues *queues; /* or NULL */
 
-    TAILQ_HEAD(, gda_agent_request) requests;
-    TAILQ_HEAD(, agent_batch) batches; /* oldest first */
+    TAILQ_HEAD(, gda_agent_request) requests; /* those that serve the peer come first */
+    unsigned own_requests, serving;           /* the second counts its batches */
+    TAILQ_HEAD(, agent_batch) batches;        /* oldest first */
     unsigned load[AGENT_ROUTES][GDA_ADDRESSES + GDA_MAX_NICS], turn;
     struct agent_events arriving; /* its requests that have begun */
     unsigned arriving_count;
@@ -174,17 +200,14 @@ struct agent_peer {
     struct gda_ranges by_address;
     struct agent_regions regions, withdrawn;
     uint64_t lists_asked, lists_answered;
-    bool asked_for_handles;
 
-    /* This agent's: the serials up to which it has records and handles. */
-    uint64_t told, exported;
+    uint64_t told;        /* the serial up to which it knows this agent's registrations */
     unsigned withdrawals; /* that it has not answered */
 };
 
 enum agent_stage {
     AGENT_QUEUED,
-    AGENT_ANNOUNCED,
-    AGENT_LISTING,
+    AGENT_CHECKING,
     AGENT_MOVING,
     AGENT_ENDING,
 };
@@ -203,12 +226,15 @@ struct gda_agent_request {
     char *notification; /* or NULL */
     size_t notification_bytes;
     uint64_t checked; /* the serial at which its list was last found valid, or 0 */
+    bool by_kernel;   /* all of it, as of then */
+    uint64_t serves;  /* the id of the peer's AGENT_COPY for which the agent made it, or 0 */
 
     /* While it runs. */
     struct agent_peer *peer;
     enum agent_stage stage;
     gda_status failure;
-    uint64_t id, awaited; /* the second counts the first socket's messages, or lists */
+    bool listed, quiet;     /* it has asked for registrations; it is counted in the peer's gate */
+    uint64_t id, announced; /* the second is its place among the first socket's messages, or 0 */
     size_t next;
     uint64_t taken; /* of the next pair's bytes */
     unsigned batches;
@@ -227,10 +253,20 @@ struct agent_gpu {
     void *stream; /* for copies to and from sockets */
     struct agent_chunk *chunks;
     struct gda_block host_lists, lists; /* a gda_copy_list for each slot, and its copy on the GPU */
+    struct gda_copy_list *host_lists_device_ptr;
+    bool crowded; /* a batch has found no slot since the agent's thread last looked */
     struct agent_slot {
         struct gda_queue *queue;
         void *stream, *event;
         struct agent_batch *batch;
+        uint64_t launched; /* a time */
+
+        /* The part of a request that its list holds, which can be launched again as it is. */
+        struct agent_part {
+            uint64_t checked, first, first_taken, next, taken;
+        } part;
+        struct agent_extent extent;
+        unsigned count;
     } slots[AGENT_DEPTH];
 };
 
@@ -259,10 +295,12 @@ struct gda_agent {
     size_t event_bytes;
     int has_events; /* an eventfd */
 
-    unsigned handshakes; /* that have a thread */
-    bool closing;        /* atomic */
+    unsigned helpers; /* threads that answer a call or pin memory */
+    bool closing;     /* atomic */
     pthread_t thread;
     bool running, sleeping, woken;
+    uint64_t due,
+        polls_until; /* the thread's next pass, and the time before which it stays awake */
     int poller, alarm;
     struct agent_copy copies[AGENT_BATCH_SPANS]; /* the GPU has its own lists */
 };
@@ -278,6 +316,9 @@ static inline struct gda_copy_list *agent_list_in(struct gda_block lists,
 /* progress.c */
 gda_status agent_start(gda_agent *agent);
 void agent_wake(gda_agent *agent);
+/* Runs a function on a thread of its own. That ends with agent_helper_end, without the lock. */
+gda_status agent_helper_start(gda_agent *agent, void *(*help)(void *), void *argument);
+void agent_helper_end(gda_agent *agent);
 
 /* peers.c */
 /* NULL without memory. */
@@ -311,6 +352,8 @@ gda_status agent_agree(struct agent_handshake *handshake, gda_status mine);
 /* Queues a message. Without memory it fails the peer, and returns NULL. */
 struct agent_message *agent_send(struct agent_stream *stream, struct agent_header header,
                                  const void *body);
+/* Writes the messages before the first payload. */
+void agent_stream_write_short(struct agent_stream *stream);
 /* These two are the thread's, and give up the lock. */
 void agent_stream_write(struct agent_stream *stream);
 void agent_stream_read(struct agent_stream *stream);
@@ -325,7 +368,7 @@ void agent_take_payload(struct agent_stream *stream, struct agent_batch *batch);
 /* The registration that holds the bytes, or NULL. */
 struct agent_region *agent_region_at(const struct gda_ranges *ranges, uint64_t address,
                                      uint64_t bytes);
-void agent_list_regions(struct agent_peer *peer, bool with_handles);
+void agent_list_regions(struct agent_peer *peer, uint64_t with_handle);
 /* Frees the regions that the peer has withdrawn and no batch uses, and tells it. */
 void agent_answer_withdrawals(struct agent_peer *peer);
 void agent_region_free(gda_agent *agent, struct agent_region *region);
@@ -334,13 +377,30 @@ void agent_region_free(gda_agent *agent, struct agent_region *region);
 /* The first failure counts, with gda_last_error as its cause. */
 void agent_request_fail(gda_agent_request *request, gda_status status);
 void agent_request_end(gda_agent_request *request);
+/* Makes a request of an AGENT_COPY's pairs. */
+gda_status agent_request_serve(struct agent_peer *peer, const struct agent_header *header,
+                               const struct agent_pair *pairs);
 void agent_poll_triggers(gda_agent *agent);
 
-/* batches.c */
-/* For the thread. Takes the peer's requests as far as they can go, and may give up the lock. */
+/* routes.c */
+/* Finds the registrations of a pair. The second counts those, up to `most`, that share them. */
+gda_status agent_resolve(const gda_agent_request *request, const struct agent_pair *pair,
+                         struct agent_copy *copy);
+size_t agent_run_length(const struct agent_pair *first, size_t most, const struct agent_copy *copy);
+enum agent_route agent_route_of(const struct agent_peer *peer, const struct agent_copy *copy);
+/* Checks all of the list. Returns GDA_PENDING if it has had to ask for something first. */
+gda_status agent_check(gda_agent_request *request);
+
+/* steps.c; both may give up the lock */
+/* For the thread. Takes the peer's requests as far as they can go. */
 void agent_advance(struct agent_peer *peer);
-/* Copies one batch of a request with the calling thread, if it can. It gives up the lock. */
-bool agent_help(gda_agent_request *request);
+/* For the thread that has posted a request, or waits for it. Returns whether it has copied. */
+bool agent_help(gda_agent_request *request, unsigned routes);
+
+/* batches.c */
+/* Starts the request's next batch, if that takes one of `routes` and there is room. Returns the
+ * route as a bit, or 0. It gives up the lock for AGENT_BY_CPU. */
+unsigned agent_batch_start(gda_agent_request *request, unsigned routes);
 /* With room for `spans`. Without memory it fails the peer, and returns NULL. */
 struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans);
 /* Says that it uses this registration. */
@@ -361,8 +421,12 @@ void agent_event_remove(gda_agent *agent, struct agent_event *event);
 gda_status agent_mapped_connect(struct agent_handshake *handshake);
 /* Copies the agent's `copies` between host memories. It gives up the lock. */
 gda_status agent_mapped_copy(struct agent_batch *batch, unsigned count);
-/* Starts to copy its slot's list between GPU memories. */
-gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count);
+/* Gives a batch's kernel its words in the peer's gate. The second is for one that has failed. */
+void agent_mapped_guard(const struct agent_batch *batch, struct gda_copy_list_call *call);
+void agent_mapped_unmark(const struct agent_batch *batch);
+/* Tells the peer's gate that a quiet request has begun or ended, and reads the own gate's count. */
+void agent_mapped_count(gda_agent_request *request, bool quiet);
+unsigned agent_mapped_quiet(const struct agent_mapped *mapped);
 /* Fails once the peer has revoked its memory, since copies may then have been left out. */
 gda_status agent_mapped_status(const struct agent_peer *peer);
 /* Sends what lets the peer map a registration on a GPU; and takes that, a message at a time. */
@@ -373,8 +437,11 @@ bool agent_mapped_revoke(struct agent_mapped *mapped);
 void agent_mapped_close(struct agent_peer *peer);
 
 /* gpu.c */
-/* Without the lock, inside the GPU. */
-gda_status agent_gpu_open(const struct gda_backend *backend, struct agent_gpu **made);
+/* Under `registering` alone. Enters a GPU, which the agent then serves. `*outer` is for leaving. */
+gda_status agent_gpu_enter(gda_agent *agent, int gpu, int *outer);
+/* Starts to pin host memory, for the agent's GPU or else for the one that holds `there`. */
+gda_status agent_gpu_pin(struct agent_peer *peer, struct agent_region *here,
+                         const struct agent_region *there);
 void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu);
 /* For the thread, before it calls the GPU. */
 gda_status agent_gpu_bind(gda_agent *agent);
@@ -383,8 +450,12 @@ gda_status agent_gpu_bind(gda_agent *agent);
 gda_status agent_gpu_stage(gda_agent *agent, struct agent_batch *batch);
 gda_status agent_gpu_copy(gda_agent *agent, const struct agent_batch *batch, bool outwards);
 void agent_gpu_unstage(gda_agent *agent, struct agent_batch *batch);
-/* Ends the batches whose kernels have, and returns whether any still runs. */
-bool agent_gpu_poll(gda_agent *agent);
+/* Starts the kernel for a batch's slot. `uploads` says that the slot's list is new. */
+gda_status agent_gpu_launch(struct agent_batch *batch, bool uploads);
+/* Ends the batches whose kernels have. Returns when the agent's thread must look again. */
+uint64_t agent_gpu_poll(gda_agent *agent);
+/* Without the lock. A number that changes whenever a kernel has ended. */
+uint64_t agent_gpu_progress(const struct agent_gpu *gpu);
 
 /* verbs.c; the first five without the lock */
 gda_status agent_nics_open(gda_agent *agent);

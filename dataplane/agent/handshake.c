@@ -13,7 +13,7 @@
 #include "dataplane/agent/agent.h"
 #include "dataplane/base/system.h"
 
-#define VERSION "gdactl agent 1"
+#define VERSION "gdactl agent 2"
 /* A wait looks this often whether the agent is being destroyed. */
 #define SLICE (20 * GDA_MILLISECOND)
 /* For an address that does not answer, when there is another to try. */
@@ -264,10 +264,7 @@ static void *answer_call(void *argument)
     pthread_mutex_unlock(&agent->lock);
     shake_hands(handshake, agent->key);
     free(handshake);
-    pthread_mutex_lock(&agent->lock);
-    agent->handshakes--;
-    pthread_cond_broadcast(&agent->changed);
-    pthread_mutex_unlock(&agent->lock);
+    agent_helper_end(agent);
     return NULL;
 }
 
@@ -279,8 +276,8 @@ static bool start_handshake(gda_agent *agent, int fd)
 
     if (peer) {
         *handshake = (struct agent_handshake){peer, .fd = fd};
-        if (gda_thread_start(answer_call, handshake, NULL) == GDA_OK)
-            return ++agent->handshakes;
+        if (agent_helper_start(agent, answer_call, handshake) == GDA_OK)
+            return true;
         agent_peer_free(peer);
     }
     free(handshake);

@@ -1,6 +1,7 @@
 /*
  * Peers on one host. The end that made a request copies it, once: host memory with
- * process_vm_readv or process_vm_writev, and GPU memory with a kernel, through a mapping.
+ * process_vm_readv or process_vm_writev, and GPU memory with a kernel, through a mapping. Between
+ * the two kinds, the kernel is that of the end with the host memory, which alone can pin it.
  *
  * A process may be stopped just before a copy, and continue after its peer has freed the memory. So
  * each end shares a gate with the other, through which it can revoke its memory alone:
@@ -23,15 +24,13 @@
 
 #include "dataplane/agent/agent.h"
 #include "dataplane/base/system.h"
-#include "dataplane/memory/ipc.h"
-#include "devkernels/launch/kernels.h"
 
 /* For the kernels of a process that has ended to be stopped too. */
 #define KERNELS_END_TIME (100 * GDA_MILLISECOND)
-#define WARPS (GDA_GPU_LANES / 32)
 
 struct agent_gate {
     uint64_t revoked;
+    alignas(128) unsigned quiet; /* the copier's quiet requests that are running */
     alignas(128) uint64_t kernels[AGENT_DEPTH];
     struct agent_copier {
         uint64_t thread; /* or 0 */
@@ -201,7 +200,7 @@ static gda_status copy_through_gate(const struct agent_batch *batch, struct agen
     ssize_t moved = (batch->request->writes ? process_vm_writev : process_vm_readv)(
         (pid_t)peer->mapped->process.pid, batch->local, batch->count, copier->spans, batch->count,
         0);
-    if (moved == (ssize_t)batch->bytes)
+    if (moved == (ssize_t)batch->extent.bytes)
         return GDA_OK;
     errno = moved < 0 ? errno : EFAULT;
     bool ended = errno == ESRCH;
@@ -226,30 +225,33 @@ gda_status agent_mapped_copy(struct agent_batch *batch, unsigned count)
     return status;
 }
 
-gda_status agent_mapped_launch(struct agent_batch *batch, unsigned count)
+void agent_mapped_guard(const struct agent_batch *batch, struct gda_copy_list_call *call)
 {
-    gda_agent *agent = batch->peer->agent;
-    const struct gda_backend *backend = agent->device.backend;
-    struct agent_slot *slot = &agent->gpu->slots[batch->channel];
     struct agent_gate *gate = batch->peer->mapped->theirs_device_ptr;
-    const struct gda_copy_list *list = agent_list_in(agent->gpu->host_lists, batch);
-    struct gda_copy_list_call call = {agent_list_in(agent->gpu->lists, batch), count,
-                                      &gate->revoked, &gate->kernels[batch->channel]};
 
-    gda_status status = backend->stream_copy(
-        call.list, list, (size_t)((const char *)&list->entries[count] - (const char *)list),
-        slot->stream);
-    if (status == GDA_OK)
-        status =
-            backend->queue_launch(slot->queue, GDA_KERNEL_COPY_LIST, (count + WARPS - 1) / WARPS,
-                                  GDA_GPU_LANES, &call, slot->stream);
-    if (status == GDA_OK)
-        status = backend->event_record(slot->event, slot->stream);
-    if (status == GDA_OK)
-        slot->batch = batch;
-    else
-        backend->queue_sync(NULL, slot->stream);
-    return status;
+    call->revoked = &gate->revoked;
+    call->copying = &gate->kernels[batch->channel];
+}
+
+void agent_mapped_unmark(const struct agent_batch *batch)
+{
+    __atomic_store_n(&batch->peer->mapped->theirs->kernels[batch->channel], 0, __ATOMIC_RELAXED);
+}
+
+void agent_mapped_count(gda_agent_request *request, bool quiet)
+{
+    /* Pairs with the load below. The owner has revoked by then, so a later request moves nothing.
+     */
+    if (request->quiet != quiet)
+        __atomic_add_fetch(&request->peer->mapped->theirs->quiet, quiet ? 1 : -1, __ATOMIC_SEQ_CST);
+    request->quiet = quiet;
+}
+
+unsigned agent_mapped_quiet(const struct agent_mapped *mapped)
+{
+    unsigned count =
+        __atomic_load_n(&((struct agent_gate *)mapped->own.base)->quiet, __ATOMIC_SEQ_CST);
+    return MIN(count, AGENT_OPEN_REQUESTS);
 }
 
 static bool in_this_process(const struct agent_peer *peer)
@@ -313,7 +315,10 @@ static gda_status import_handle(const struct agent_stream *stream, struct agent_
         GDA_TRY(backend->pin(mapped->theirs, sizeof *mapped->theirs,
                              (void **)&mapped->theirs_device_ptr));
     if (!in_this_process(stream->peer))
-        return backend->map(&region->handle, &region->mapping);
+        return region->handle.skip > region->handle.span ||
+                       record->bytes > region->handle.span - region->handle.skip
+                   ? gda_fail(GDA_ERR_INVALID, "it sent a handle that is too short")
+                   : backend->map(&region->handle, &region->mapping);
     GDA_TRY(backend->enable_peer_access(
         record->gpu, &(struct gda_block){(char *)record->address, record->bytes, -1}));
     region->view = (char *)record->address;

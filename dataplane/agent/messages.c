@@ -1,8 +1,12 @@
 /* Acts on a peer's messages. It checks every field, and one that is not valid ends that peer. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "dataplane/agent/agent.h"
+
+/* Of one peer's batches. It starts no more than this. */
+#define MOST_SERVED (AGENT_DEPTH * (GDA_ADDRESSES + 1))
 
 static gda_status refuse(const struct agent_stream *stream)
 {
@@ -21,20 +25,30 @@ static gda_status take_begin(struct agent_stream *stream)
     if (!event)
         return gda_out_of_memory();
     event->id = stream->header.id;
+    event->serial = peer->agent->serial;
+    if (peer->mapped && peer->agent->gpu) /* its end will come soon */
+        peer->agent->polls_until = gda_deadline(AGENT_POLL_TIME);
     TAILQ_INSERT_TAIL(&peer->arriving, event, link);
     peer->arriving_count++;
     return GDA_OK;
 }
 
+static struct agent_event *find_arriving(const struct agent_peer *peer, uint64_t id)
+{
+    struct agent_event *event = TAILQ_FIRST(&peer->arriving);
+
+    while (event && event->id != id)
+        event = TAILQ_NEXT(event, link);
+    return event;
+}
+
 static gda_status take_end(struct agent_stream *stream)
 {
     struct agent_peer *peer = stream->peer;
-    struct agent_event *event = TAILQ_FIRST(&peer->arriving);
+    struct agent_event *event = find_arriving(peer, stream->header.id);
     gda_status status = stream->header.status;
     bool taken = true;
 
-    while (event && event->id != stream->header.id)
-        event = TAILQ_NEXT(event, link);
     if (!event)
         return refuse(stream);
     TAILQ_REMOVE(&peer->arriving, event, link);
@@ -84,6 +98,7 @@ static gda_status take_region(const struct agent_stream *stream)
     if (!region)
         return gda_out_of_memory();
     region->record = record;
+    region->serial = ++peer->agent->serial;
     TAILQ_INSERT_TAIL(&peer->regions, region, link);
     return gda_ranges_add(&peer->by_address, (void *)record.address, record.bytes, region);
 }
@@ -102,37 +117,41 @@ static gda_status take_about_region(struct agent_stream *stream)
         region->serial = peer->agent->last_withdrawal = ++peer->agent->serial;
         return GDA_OK;
     }
-    if (!peer->mapped || !peer->asked_for_handles)
+    if (!peer->mapped || region->for_kernels == AGENT_UNWANTED)
         return refuse(stream);
     if (agent_mapped_import(stream, region) != GDA_OK)
         agent_pass_over(peer, GDA_PATH_MAPPED);
     return GDA_OK;
 }
 
-/* Memory may have been withdrawn since the peer last heard, so that refuses only the batch. */
+/* Memory may have been withdrawn since the peer last heard, so that refuses only the batch. So does
+ * memory that was registered after the request began: the addresses have been used again. */
 static gda_status take_put_or_get(struct agent_stream *stream)
 {
     struct agent_peer *peer = stream->peer;
     unsigned count = stream->header.length / sizeof(gda_agent_span);
+    const struct agent_event *begun = find_arriving(peer, stream->header.value);
     bool puts = stream->header.kind == AGENT_PUT;
 
     if (!count || count > AGENT_BATCH_SPANS || stream->header.length % sizeof(gda_agent_span) ||
-        !(peer->paths & GDA_PATH_TCP))
+        !(peer->paths & GDA_PATH_TCP) || peer->serving == MOST_SERVED)
         return refuse(stream);
     struct agent_batch *batch = agent_batch_make(peer, count);
     if (!batch)
         return GDA_ERR_NO_MEMORY;
+    peer->serving++;
+    batch->id = stream->header.id;
     for (const gda_agent_span *span = (gda_agent_span *)stream->body; count--; span++) {
-        if (!span->bytes || span->bytes > AGENT_BATCH_BYTES - batch->bytes)
+        if (!span->bytes || span->bytes > AGENT_BATCH_BYTES - batch->extent.bytes)
             return refuse(stream);
         const struct agent_region *region =
             agent_region_at(&peer->agent->by_address, span->address, span->bytes);
-        batch->refused |=
-            !region || !(region->record.access & (puts ? GDA_PEERS_WRITE : GDA_PEERS_READ));
+        batch->refused |= !region || (begun && region->serial > begun->serial) ||
+                          !(region->record.access & (puts ? GDA_PEERS_WRITE : GDA_PEERS_READ));
         if (region)
             agent_batch_cover(batch, region);
         batch->local[batch->count++] = (struct iovec){(void *)span->address, span->bytes};
-        batch->bytes += span->bytes;
+        batch->extent.bytes += span->bytes;
     }
     if (puts) {
         stream->filling = batch;
@@ -140,7 +159,7 @@ static gda_status take_put_or_get(struct agent_stream *stream)
         agent_take_payload(stream, batch);
     } else {
         struct agent_message *reply =
-            agent_send(stream, (struct agent_header){.kind = AGENT_REPLY}, NULL);
+            agent_send(stream, (struct agent_header){AGENT_REPLY, .id = batch->id}, NULL);
         if (!reply)
             return GDA_ERR_NO_MEMORY;
         reply->batch = batch;
@@ -152,31 +171,51 @@ static gda_status take_put_or_get(struct agent_stream *stream)
 void agent_take_payload(struct agent_stream *stream, struct agent_batch *batch)
 {
     if (!batch->request)
-        agent_send(
-            stream,
-            (struct agent_header){AGENT_REPLY, .status = batch->refused ? GDA_ERR_INVALID : GDA_OK},
-            NULL);
+        agent_send(stream,
+                   (struct agent_header){AGENT_REPLY, batch->refused ? GDA_ERR_INVALID : GDA_OK,
+                                         .id = batch->id},
+                   NULL);
     agent_batch_end(batch, GDA_OK);
 }
 
-/* A socket's replies come in the order of its batches. */
+static gda_status take_copy(const struct agent_stream *stream)
+{
+    struct agent_peer *peer = stream->peer;
+
+    if (!peer->mapped || !stream->header.id || stream->header.length % sizeof(struct agent_pair) ||
+        peer->serving == MOST_SERVED)
+        return refuse(stream);
+    return agent_request_serve(peer, &stream->header, (const struct agent_pair *)stream->body);
+}
+
 static gda_status take_reply(struct agent_stream *stream)
 {
     struct agent_peer *peer = stream->peer;
     struct agent_batch *batch = TAILQ_FIRST(&peer->batches);
+    gda_status status = stream->header.status;
 
-    while (batch && !(batch->request && batch->route == AGENT_BY_SOCKET &&
-                      peer->streams + batch->channel == stream))
+    while (batch && !(batch->sent && batch->id == stream->header.id))
         batch = TAILQ_NEXT(batch, link);
-    if (!batch || !batch->sent)
+    if (!batch || peer->streams + batch->channel != stream)
         return refuse(stream);
-    if (stream->header.status != GDA_OK)
-        agent_batch_end(batch, gda_fail(GDA_ERR_INVALID, "peer '%s' has withdrawn the memory",
-                                        peer->info.name));
-    else if (batch->request->writes)
-        agent_batch_end(batch, GDA_OK);
-    else
+    gda_agent_request *request = batch->request;
+    if (batch->route == AGENT_BY_PEER && status == GDA_ERR_UNSUPPORTED) {
+        /* The request starts again, on another route. */
+        if (!*peer->info.passed_over)
+            snprintf(peer->info.passed_over, sizeof peer->info.passed_over, "%s", stream->body);
+        peer->will_not_copy = true;
+        peer->agent->last_withdrawal = ++peer->agent->serial;
+        request->stage = AGENT_CHECKING;
+        batch->extent.bytes = 0;
+        status = GDA_OK;
+    } else if (status != GDA_OK) {
+        gda_fail(status, "peer '%s': %s", peer->info.name,
+                 *stream->body ? stream->body : "it has withdrawn the registration");
+    } else if (batch->route == AGENT_BY_SOCKET && !request->writes) {
         stream->filling = batch;
+        return GDA_OK;
+    }
+    agent_batch_end(batch, status);
     return GDA_OK;
 }
 
@@ -190,7 +229,7 @@ gda_status agent_take_message(struct agent_stream *stream)
     case AGENT_BEGIN: return take_begin(stream);
     case AGENT_END: return take_end(stream);
     case AGENT_CONFIRM: return take_confirmation(stream);
-    case AGENT_LIST: agent_list_regions(peer, stream->header.value); return GDA_OK;
+    case AGENT_LIST: agent_list_regions(peer, stream->header.id); return GDA_OK;
     case AGENT_REGION: return take_region(stream);
     case AGENT_HANDLE:
     case AGENT_PIECE:
@@ -204,6 +243,7 @@ gda_status agent_take_message(struct agent_stream *stream)
         return GDA_OK;
     case AGENT_PUT:
     case AGENT_GET: return take_put_or_get(stream);
+    case AGENT_COPY: return take_copy(stream);
     case AGENT_REPLY: return take_reply(stream);
     case AGENT_PING:
         agent_send(stream, (struct agent_header){.kind = AGENT_PONG}, NULL);

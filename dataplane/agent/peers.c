@@ -74,6 +74,9 @@ static void report(struct agent_peer *peer)
         TAILQ_REMOVE(&peer->arriving, event, link);
         agent_event_post(agent, event, GDA_EVENT_FAILED, peer->failure, peer->cause);
     }
+    for (unsigned quiet = peer->mapped ? agent_mapped_quiet(peer->mapped) : 0; quiet; quiet--)
+        agent_event_post(agent, agent_event_make(peer, NULL, 0), GDA_EVENT_FAILED, peer->failure,
+                         peer->cause);
     agent_event_post(agent, agent_event_make(peer, NULL, 0), GDA_EVENT_LEFT,
                      peer->chosen ? GDA_OK : peer->failure, peer->cause);
 }
@@ -88,7 +91,7 @@ bool agent_peer_close(struct agent_peer *peer)
         gda_fail(peer->failure, "%s", peer->cause);
         for (struct agent_batch *next, *each = TAILQ_FIRST(&peer->batches); each; each = next) {
             next = TAILQ_NEXT(each, link);
-            if (each->route == AGENT_BY_SOCKET || each->route == AGENT_BY_NIC)
+            if (each->route != AGENT_BY_CPU && each->route != AGENT_BY_GPU)
                 agent_batch_end(each, peer->failure);
         }
     }

@@ -22,6 +22,22 @@ void agent_wake(gda_agent *agent)
     agent->woken = true;
 }
 
+gda_status agent_helper_start(gda_agent *agent, void *(*help)(void *), void *argument)
+{
+    GDA_TRY(gda_thread_start(help, argument, NULL));
+    agent->helpers++;
+    return GDA_OK;
+}
+
+void agent_helper_end(gda_agent *agent)
+{
+    pthread_mutex_lock(&agent->lock);
+    agent->helpers--;
+    agent_wake(agent);
+    pthread_cond_broadcast(&agent->changed);
+    pthread_mutex_unlock(&agent->lock);
+}
+
 static bool is_awaited(const struct agent_peer *peer)
 {
     return !TAILQ_EMPTY(&peer->requests) || !TAILQ_EMPTY(&peer->batches) || peer->arriving_count ||
@@ -64,6 +80,10 @@ static uint64_t make_pass(gda_agent *agent, uint64_t *next_tick)
     if (ticks)
         *next_tick = gda_deadline(agent->boot.timeout / TICKS);
     agent_poll_triggers(agent);
+    if (agent->gpu) {
+        agent_gpu_poll(agent);
+        agent->gpu->crowded = false;
+    }
     for (struct agent_peer *next, *peer = TAILQ_FIRST(&agent->peers); peer; peer = next) {
         if (peer->state == AGENT_CONNECTED && peer->failure == GDA_OK && serve(peer, ticks))
             due = 0;
@@ -74,7 +94,8 @@ static uint64_t make_pass(gda_agent *agent, uint64_t *next_tick)
         if (closed)
             agent_peer_free(peer);
     }
-    return agent->gpu && agent_gpu_poll(agent) ? 0 : due;
+    uint64_t kernels = agent->gpu ? agent_gpu_poll(agent) : GDA_FOREVER;
+    return now < agent->polls_until ? 0 : MIN(due, kernels);
 }
 
 /* Gives up the lock meanwhile. */
@@ -98,11 +119,11 @@ static void *run(void *argument)
 {
     gda_agent *agent = argument;
     struct epoll_event events[EVENTS];
-    uint64_t due = GDA_FOREVER, next_tick = 0;
+    uint64_t next_tick = 0;
 
     pthread_mutex_lock(&agent->lock);
-    while (!agent->closing || agent->handshakes || !TAILQ_EMPTY(&agent->peers)) {
-        for (int i = await_sockets(agent, due, events); i-- > 0;) {
+    while (!agent->closing || agent->helpers || !TAILQ_EMPTY(&agent->peers)) {
+        for (int i = await_sockets(agent, agent->due, events); i-- > 0;) {
             struct agent_stream *stream = events[i].data.ptr;
             if (!stream)
                 eventfd_read(agent->alarm, &(eventfd_t){0});
@@ -112,7 +133,7 @@ static void *run(void *argument)
                 agent_stream_write(stream);
         }
         agent->woken = false;
-        due = make_pass(agent, &next_tick);
+        agent->due = make_pass(agent, &next_tick);
     }
     pthread_mutex_unlock(&agent->lock);
     return NULL;

@@ -1,5 +1,6 @@
 /* Registrations. A peer learns of new ones when it asks, and is told when one is withdrawn. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "dataplane/agent/agent.h"
 
@@ -13,33 +14,31 @@ void agent_region_free(gda_agent *agent, struct agent_region *region)
 {
     if (region->mapping)
         agent->device.backend->unmap(&region->handle, region->mapping);
+    if (region->pinned)
+        gda_region_unref(region->pinned);
     agent_nics_deregister(region);
     free(region);
 }
 
 /* Checks the memory, and has the agent serve its GPU. `*outer` is for leaving that. */
-static gda_status enter_gpu(gda_agent *agent, const struct agent_record *record, int *outer)
+static gda_status enter_gpu(gda_agent *agent, struct agent_region *region, int *outer)
 {
-    struct gda_device device = agent->device;
-    struct agent_gpu *made = NULL;
-
-    if (agent->gpu && device.gpu != record->gpu)
-        return gda_fail(GDA_ERR_UNSUPPORTED, "this agent serves GPU %d; make another for GPU %d",
-                        device.gpu, record->gpu);
-    GDA_TRY(agent->gpu ? device.backend->enter(device.gpu, outer)
-                       : gda_device_open(&device, GDA_MEMORY_GPU, record->gpu, outer));
+    struct agent_record *record = &region->record;
     struct gda_allocation allocation = {(char *)record->address, 0, 0};
+    gda_gpu_info info = {.struct_size = sizeof info};
+
+    if (!agent->gpu)
+        GDA_TRY(gda_gpu_query(record->gpu, &info));
+    const struct gda_backend *backend = gda_gpu_backend();
+    GDA_TRY(agent->gpu ? agent_gpu_enter(agent, record->gpu, outer)
+                       : backend->enter(record->gpu, outer));
     while ((uintptr_t)allocation.base + allocation.bytes < record->address + record->bytes)
-        if (device.backend->identify(allocation.base + allocation.bytes, &allocation) != GDA_OK)
+        if (backend->identify(allocation.base + allocation.bytes, &allocation) != GDA_OK)
             return gda_fail(GDA_ERR_INVALID, "%zu bytes at %p are not all memory of GPU %d",
                             (size_t)record->bytes, (void *)record->address, record->gpu);
-    if (agent->gpu)
-        return GDA_OK;
-    GDA_TRY(agent_gpu_open(device.backend, &made));
-    pthread_mutex_lock(&agent->lock);
-    agent->device = device;
-    agent->gpu = made;
-    pthread_mutex_unlock(&agent->lock);
+    GDA_TRY(agent_gpu_enter(agent, record->gpu, &(int){0}));
+    memcpy(record->bus_id, agent->device.info.bus_id, sizeof record->bus_id);
+    region->view = (char *)record->address;
     return GDA_OK;
 }
 
@@ -73,7 +72,7 @@ gda_status gda_agent_register(gda_agent *agent, void *base, size_t bytes, int gp
     region->record = (struct agent_record){(uintptr_t)base, bytes, gpu, .access = access};
 
     pthread_mutex_lock(&agent->registering);
-    gda_status status = gpu < 0 ? GDA_OK : enter_gpu(agent, &region->record, &outer);
+    gda_status status = gpu < 0 ? GDA_OK : enter_gpu(agent, region, &outer);
     if (status == GDA_OK)
         status = agent_nics_register(agent, region);
     if (outer >= 0)
@@ -89,21 +88,20 @@ gda_status gda_agent_register(gda_agent *agent, void *base, size_t bytes, int gp
     return status;
 }
 
-void agent_list_regions(struct agent_peer *peer, bool with_handles)
+void agent_list_regions(struct agent_peer *peer, uint64_t with_handle)
 {
     gda_agent *agent = peer->agent;
 
     AGENT_EACH (const struct agent_region, region, &agent->regions, link) {
+        const struct agent_record *record = &region->record;
+        /* One that is new to the peer has only the address of the one that it means. */
         if (region->serial > peer->told)
-            agent_send(peer->streams,
-                       (struct agent_header){AGENT_REGION, .length = sizeof region->record},
-                       &region->record);
-        if (with_handles && peer->mapped && region->record.gpu >= 0 && region->record.access &&
-            region->serial > peer->exported)
+            agent_send(peer->streams, (struct agent_header){AGENT_REGION, .length = sizeof *record},
+                       record);
+        else if (record->address == with_handle && record->gpu >= 0 && peer->mapped)
             agent_mapped_export(peer, region);
     }
     peer->told = agent->serial;
-    peer->exported = with_handles ? agent->serial : peer->exported;
     agent_send(peer->streams, (struct agent_header){.kind = AGENT_LISTED}, NULL);
 }
 
@@ -126,8 +124,8 @@ static bool may_touch(const struct agent_peer *peer, const struct agent_region *
     const struct agent_record *record = &region->record;
 
     AGENT_EACH (const struct agent_batch, batch, &peer->batches, link)
-        if (batch->serial < region->serial && batch->low < record->address + record->bytes &&
-            record->address < batch->high)
+        if (batch->serial < region->serial && batch->extent.low < record->address + record->bytes &&
+            record->address < batch->extent.high)
             return true;
     return peer->withdrawals && (peer->mapped || peer->queues);
 }
@@ -178,6 +176,8 @@ gda_status gda_agent_deregister(gda_agent *agent, void *base)
     pthread_mutex_unlock(&agent->withdrawing);
     if (!known)
         return gda_fail(GDA_ERR_INVALID, "no registration starts at %p", base);
+    pthread_mutex_lock(&agent->registering); /* it may be being pinned */
     agent_region_free(agent, region);
+    pthread_mutex_unlock(&agent->registering);
     return GDA_OK;
 }

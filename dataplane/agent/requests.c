@@ -3,10 +3,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include <gdactl/device/agent_words.h>
 
 #include "dataplane/agent/agent.h"
+#include "dataplane/base/backoff.h"
 
 static size_t length_of(const gda_agent_list *list)
 {
@@ -76,7 +78,12 @@ gda_status gda_agent_prepare(gda_agent *agent, gda_peer_id peer, unsigned flags,
     return GDA_OK;
 }
 
-/* Only the agent's thread ends a request, so one that is not running is its caller's. */
+static bool is_pending(const gda_agent_request *request)
+{
+    return __atomic_load_n(&request->result, __ATOMIC_ACQUIRE) == GDA_PENDING;
+}
+
+/* A request that is not running is its caller's alone. */
 static gda_status set_notification(gda_agent_request *request, const void *data, size_t bytes)
 {
     if (!request)
@@ -84,7 +91,7 @@ static gda_status set_notification(gda_agent_request *request, const void *data,
     if (bytes > GDA_MAX_NOTIFICATION || (bytes && !data))
         return gda_fail(GDA_ERR_INVALID, "a notification of %zu bytes is NULL, or longer than %d",
                         bytes, GDA_MAX_NOTIFICATION);
-    if (request->pinner || __atomic_load_n(&request->result, __ATOMIC_ACQUIRE) == GDA_PENDING)
+    if (request->pinner || is_pending(request))
         return gda_fail(GDA_ERR_INVALID, "the request is still running, or is armed for kernels");
     char *copy = data ? malloc(bytes + 1) : NULL;
     if (data && !copy)
@@ -118,9 +125,24 @@ static gda_status start(gda_agent_request *request)
     request->peer = peer;
     request->id = ++request->agent->serial;
     request->stage = AGENT_QUEUED;
-    request->next = request->taken = 0;
+    request->announced = request->listed = false;
     TAILQ_INSERT_TAIL(&peer->requests, request, in_peer);
-    agent_wake(request->agent);
+    peer->own_requests++;
+    return GDA_OK;
+}
+
+gda_status agent_request_serve(struct agent_peer *peer, const struct agent_header *header,
+                               const struct agent_pair *pairs)
+{
+    gda_agent_request *made = malloc(sizeof *made + header->length);
+
+    if (!made)
+        return gda_out_of_memory();
+    *made = (gda_agent_request){peer->agent, .writes = header->value, .serves = header->id,
+                                .peer = peer, .count = header->length / sizeof *pairs};
+    memcpy(made->pairs, pairs, header->length);
+    TAILQ_INSERT_HEAD(&peer->requests, made, in_peer);
+    peer->serving++;
     return GDA_OK;
 }
 
@@ -129,6 +151,8 @@ gda_status gda_agent_post(gda_agent_request *request, const void *notification, 
     GDA_TRY(set_notification(request, notification, bytes));
     pthread_mutex_lock(&request->agent->lock);
     gda_status status = start(request);
+    if (status == GDA_OK)
+        agent_help(request, 1U << AGENT_BY_GPU);
     pthread_mutex_unlock(&request->agent->lock);
     return status;
 }
@@ -151,40 +175,93 @@ void agent_request_end(gda_agent_request *request)
         agent_event_post(agent, event, GDA_EVENT_FINISHED, request->failure, request->cause);
     }
     TAILQ_REMOVE(&request->peer->requests, request, in_peer);
+    if (request->serves) {
+        request->peer->serving--;
+        free(request);
+        return;
+    }
+    /* If the connection has failed, the count is how the peer learns of this request. */
+    if (request->peer->failure == GDA_OK)
+        agent_mapped_count(request, false);
+    request->quiet = false;
+    request->peer->own_requests--;
     request->peer = NULL;
-    /* Pairs with the acquires in gda_agent_test and set_notification. */
+    /* Pairs with the acquires in gda_agent_wait and is_pending. */
     __atomic_store_n(&request->result, request->failure, __ATOMIC_RELEASE);
     if (request->trigger.base)
         tell_kernels(request, request->failure);
     pthread_cond_broadcast(&agent->changed);
 }
 
-gda_status gda_agent_test(gda_agent_request *request)
+/* Gives up the lock, and polls until the request has ended or, if it is quiet and so this thread's
+ * to end, until some kernel has. Returns false if neither came in time. */
+static bool poll_kernels(gda_agent_request *request, uint64_t seen, uint64_t deadline)
 {
-    if (!request)
-        return gda_fail(GDA_ERR_INVALID, "the request is NULL");
-    gda_status status = __atomic_load_n(&request->result, __ATOMIC_ACQUIRE);
-    if (status <= GDA_PENDING)
-        return status;
-    pthread_mutex_lock(&request->agent->lock); /* a kernel may have posted it again */
-    gda_fail(status, "%s", request->cause);
-    pthread_mutex_unlock(&request->agent->lock);
-    return status;
+    gda_agent *agent = request->agent;
+    const struct agent_gpu *gpu = request->quiet ? agent->gpu : NULL;
+    struct gda_backoff backoff = {MIN(deadline, gda_deadline(AGENT_POLL_TIME)), 0};
+    bool in_time = true;
+
+    pthread_mutex_unlock(&agent->lock);
+    while (in_time && is_pending(request) && (!gpu || agent_gpu_progress(gpu) == seen)) {
+        backoff.spins = 0; /* a yield could cost as much as sleeping */
+        in_time = gda_backoff(&backoff);
+    }
+    pthread_mutex_lock(&agent->lock);
+    return in_time;
+}
+
+static void await(gda_agent_request *request, uint64_t deadline)
+{
+    gda_agent *agent = request->agent;
+    unsigned routes = 1U << AGENT_BY_GPU | 1U << AGENT_BY_CPU;
+
+    for (bool polls = true; request->peer;) {
+        uint64_t seen = request->quiet ? agent_gpu_progress(agent->gpu) : 0;
+        if (request->quiet)
+            agent_gpu_poll(agent);
+        bool copied = agent_help(request, routes);
+        if (!request->peer || gda_now() >= deadline)
+            return;
+        if (copied)
+            continue;
+        if (polls && request->by_kernel) {
+            polls = poll_kernels(request, seen, deadline);
+            if (!polls)
+                agent_wake(agent);
+        } else {
+            gda_cond_wait(&agent->changed, &agent->lock, deadline);
+        }
+    }
 }
 
 gda_status gda_agent_wait(gda_agent_request *request, uint64_t timeout)
 {
     uint64_t deadline = gda_deadline(timeout);
 
-    if (gda_agent_test(request) == GDA_PENDING) {
-        gda_agent *agent = request->agent;
-        pthread_mutex_lock(&agent->lock);
-        while (request->peer && gda_now() < deadline)
-            if (!agent_help(request))
-                gda_cond_wait(&agent->changed, &agent->lock, deadline);
-        pthread_mutex_unlock(&agent->lock);
-    }
-    return gda_agent_test(request);
+    if (!request)
+        return gda_fail(GDA_ERR_INVALID, "the request is NULL");
+    gda_status status = __atomic_load_n(&request->result, __ATOMIC_ACQUIRE);
+    if (status == GDA_OK)
+        return GDA_OK;
+    /* A test does not wait for the lock, which the agent's thread holds over some calls to a GPU.
+     */
+    if (timeout || status != GDA_PENDING)
+        pthread_mutex_lock(&request->agent->lock);
+    else if (pthread_mutex_trylock(&request->agent->lock) != 0)
+        return GDA_PENDING;
+    if (timeout || request->quiet)
+        await(request, deadline);
+    status = request->result;
+    if (status > GDA_PENDING)
+        gda_fail(status, "%s", request->cause);
+    pthread_mutex_unlock(&request->agent->lock);
+    return status;
+}
+
+gda_status gda_agent_test(gda_agent_request *request)
+{
+    return gda_agent_wait(request, 0);
 }
 
 void gda_agent_release(gda_agent_request *request)

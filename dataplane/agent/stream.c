@@ -9,7 +9,6 @@
 
 #include "dataplane/agent/agent.h"
 #include "dataplane/base/system.h"
-#include "dataplane/memory/ipc.h"
 
 /* In one call, so that a busy socket leaves time for the others. */
 #define MOST_READS 16
@@ -39,7 +38,7 @@ struct agent_message *agent_send(struct agent_stream *stream, struct agent_heade
 /* Lists the payload's bytes from `skip` on, and returns in how many parts. */
 static size_t list_payload(const struct agent_batch *batch, size_t skip, struct iovec *parts)
 {
-    struct iovec whole = {batch->staged, batch->bytes};
+    struct iovec whole = {batch->staged, batch->extent.bytes};
     const struct iovec *part = batch->staged ? &whole : batch->local;
     size_t count = batch->staged ? 1 : batch->count;
 
@@ -63,7 +62,7 @@ static gda_status write_message(struct agent_stream *stream, struct agent_messag
         return gda_send_with_fd(stream->fd, &message->header, head, message->fd) ? GDA_OK
                : errno == EAGAIN || errno == EPIPE ? GDA_PENDING
                                                    : gda_fail_errno("cannot pass it a descriptor");
-    if (payload && payload->on_gpu && !payload->staged) {
+    if (payload && payload->extent.on_gpu && !payload->staged) {
         GDA_TRY(agent_gpu_stage(stream->peer->agent, payload));
         GDA_TRY(agent_gpu_copy(stream->peer->agent, payload, true));
     }
@@ -78,7 +77,7 @@ static gda_status write_message(struct agent_stream *stream, struct agent_messag
     if (wrote < 0)
         return errno == EFAULT ? gda_fail_errno("cannot read registered memory") : GDA_PENDING;
     message->sent += (size_t)wrote;
-    return message->sent == head + (payload ? payload->bytes : 0) ? GDA_OK : GDA_PENDING;
+    return message->sent == head + (payload ? payload->extent.bytes : 0) ? GDA_OK : GDA_PENDING;
 }
 
 static void drop_first(struct agent_stream *stream)
@@ -91,7 +90,8 @@ static void drop_first(struct agent_stream *stream)
     stream->sent++;
 }
 
-void agent_stream_write(struct agent_stream *stream)
+/* A payload stays first while it is being written, so no other thread gets past it. */
+static void write_messages(struct agent_stream *stream, bool with_payloads)
 {
     struct agent_peer *peer = stream->peer;
     gda_agent *agent = peer->agent;
@@ -100,6 +100,8 @@ void agent_stream_write(struct agent_stream *stream)
     for (struct agent_message *message;
          peer->failure == GDA_OK && (message = TAILQ_FIRST(&stream->out));) {
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removing the first moves the head */
+        if (message->has_payload && !with_payloads)
+            return;
         struct agent_batch *batch = message->batch;
         if (message->has_payload)
             pthread_mutex_unlock(&agent->lock);
@@ -108,7 +110,7 @@ void agent_stream_write(struct agent_stream *stream)
             pthread_mutex_lock(&agent->lock);
         if (status != GDA_OK)
             break;
-        agent->woken |= message->header.kind == AGENT_BEGIN;
+        agent->woken |= message->header.kind == AGENT_BEGIN && with_payloads;
         drop_first(stream);
         if (batch && batch->request) {
             batch->sent = true;
@@ -121,9 +123,20 @@ void agent_stream_write(struct agent_stream *stream)
         agent_peer_fail(peer, status);
     if (stream->blocked != (status == GDA_PENDING)) {
         stream->blocked = !stream->blocked;
+        agent_wake(agent); /* others' requests may have waited for their announcements */
         epoll_ctl(agent->poller, EPOLL_CTL_MOD, stream->fd,
                   &(struct epoll_event){EPOLLIN | (stream->blocked ? EPOLLOUT : 0), {stream}});
     }
+}
+
+void agent_stream_write(struct agent_stream *stream)
+{
+    write_messages(stream, true);
+}
+
+void agent_stream_write_short(struct agent_stream *stream)
+{
+    write_messages(stream, false);
 }
 
 /* Returns GDA_PENDING until the stream has got `total` bytes. */
@@ -155,15 +168,16 @@ static gda_status read_payload(struct agent_stream *stream, struct agent_batch *
     struct iovec parts[AGENT_BATCH_SPANS];
     char discarded[DISCARD_BYTES];
     gda_agent *agent = stream->peer->agent;
+    size_t bytes = batch->extent.bytes;
 
     if (batch->refused)
-        return receive(
-            stream, &(struct iovec){discarded, MIN(sizeof discarded, batch->bytes - stream->got)},
-            1, batch->bytes);
-    if (batch->on_gpu && !batch->staged)
+        return receive(stream,
+                       &(struct iovec){discarded, MIN(sizeof discarded, bytes - stream->got)}, 1,
+                       bytes);
+    if (batch->extent.on_gpu && !batch->staged)
         GDA_TRY(agent_gpu_stage(agent, batch));
-    GDA_TRY(receive(stream, parts, list_payload(batch, stream->got, parts), batch->bytes));
-    return batch->on_gpu ? agent_gpu_copy(agent, batch, false) : GDA_OK;
+    GDA_TRY(receive(stream, parts, list_payload(batch, stream->got, parts), bytes));
+    return batch->extent.on_gpu ? agent_gpu_copy(agent, batch, false) : GDA_OK;
 }
 
 static gda_status read_message(struct agent_stream *stream)

@@ -28,9 +28,15 @@ GDA_DEVICE void gda_list_leave(const struct gda_copy_list_call *call)
 {
     /* Pairs with the release below, in the last block. */
     gda_arch_fence();
-    /* Pairs with the load in kernels_have_ended. */
-    if (gda_arch_reserve(&call->list->ended, 1) + 1 == gda_block_count())
-        gda_arch_store_release(call->copying, 0);
+    if (gda_arch_reserve(&call->list->ended, 1) + 1 != gda_block_count())
+        return;
+    gda_arch_store_device(&call->list->started, 0);
+    gda_arch_store_device(&call->list->ended, 0);
+    gda_arch_store_device(&call->list->verdict, 0);
+    /* Pairs with the loads in kernels_have_ended and done_in. */
+    gda_prepare_publish();
+    gda_publish(call->copying, 0);
+    gda_publish(call->done, call->number);
 }
 
 GDA_DEVICE void gda_copy_list_run(const struct gda_copy_list_call *call)

@@ -149,7 +149,7 @@ static void either_end_moves_any_length_at_any_alignment(void)
     pair_close(pair);
 }
 
-/* With a GPU, its entries take three routes. */
+/* With a GPU on one host, its entries take three routes, and none of them is a socket. */
 static void a_list_may_mix_registrations_and_kinds_of_memory(void)
 {
     struct pool host = {calloc(2, PAGE), 2 * PAGE, .gpu = -1}, gpu = pool_make(2 * PAGE, true);
@@ -159,7 +159,6 @@ static void a_list_may_mix_registrations_and_kinds_of_memory(void)
     gda_agent *agent;
     gda_agent_request *request;
 
-    options.paths |= GDA_PATH_TCP;
     MUST(gda_agent_create(&options, &agent));
     struct pool all[] = {host, gpu, into_host, into_gpu};
     gda_agent_span from[4], to[4];
@@ -178,6 +177,66 @@ static void a_list_may_mix_registrations_and_kinds_of_memory(void)
         CU_ASSERT(pool_holds(all[2 + i / 2], i % 2 * PAGE, PAGE, i + 1));
     for (size_t i = 0; i < 4; i++)
         pool_free(all[i]);
+}
+
+static void host_memory_that_no_gpu_takes_goes_by_a_socket_and_says_so(void)
+{
+    if (rig_gpu < 0 || rig_path != GDA_PATH_MAPPED) {
+        puts("skipped");
+        return;
+    }
+    struct pool host = {calloc(2, POOL), 2 * POOL, .gpu = -1}, gpu = pool_make(2 * POOL, true);
+    gda_agent_options options = rig_options("a", PATIENCE);
+    gda_agent *agents[2];
+
+    options.paths |= GDA_PATH_TCP;
+    for (int i = 0; i < 2; i++)
+        MUST(gda_agent_create(&options, &agents[i]));
+    MUST(gda_agent_register(agents[0], gpu.base, gpu.bytes, rig_gpu, 0));
+    MUST(gda_agent_register(agents[1], host.base, host.bytes, -1, BOTH));
+    *TAILQ_FIRST(&agents[0]->regions)->record.bus_id =
+        '?'; /* a GPU that is hidden from the other */
+    gda_peer_id peer = rig_connect(agents[0], agents[1]);
+    pool_fill(gpu, 0, gpu.bytes, 1);
+    MUST(rig_run(rig_prepare(agents[0], peer, GDA_AGENT_WRITE, pool_span(gpu, 0, gpu.bytes),
+                             pool_span(host, 0, host.bytes)),
+                 "written"));
+    gda_agent_event_free(rig_await(agents[1], GDA_EVENT_NOTIFIED));
+    gda_agent_peer info = query(agents[0], peer);
+    CU_ASSERT(pool_holds(host, 0, host.bytes, 1));
+    CU_ASSERT(info.tcp_bytes == gpu.bytes && !info.mapped_bytes);
+    CU_ASSERT(strstr(info.passed_over, "cannot pin memory for GPU ?") != NULL);
+    for (int i = 0; i < 2; i++)
+        gda_agent_destroy(agents[i]);
+    pool_free(host);
+    pool_free(gpu);
+}
+
+/* It gets no slot, as if others' kernels were running. */
+static void the_target_learns_of_a_quiet_request_that_was_cut_off(void)
+{
+    if (rig_gpu < 0 || rig_path != GDA_PATH_MAPPED) {
+        puts("skipped");
+        return;
+    }
+    struct pair pair = pair_open(BOTH);
+    gda_agent_request *request = pages(pair, GDA_AGENT_WRITE, 0, 1);
+    gda_agent_event *event;
+
+    MUST(rig_run(pages(pair, GDA_AGENT_WRITE, 0, 1), NULL));
+    pthread_mutex_lock(&pair.a->lock);
+    for (unsigned i = 0; i < AGENT_DEPTH; i++)
+        pair.a->gpu->slots[i].launched = UINT64_MAX;
+    pthread_mutex_unlock(&pair.a->lock);
+    MUST(gda_agent_post(request, NULL, 0));
+    gda_agent_disconnect(pair.b, pair.to_a);
+    FAILS(gda_agent_wait(request, PATIENCE), GDA_ERR_ABORTED, "disconnected");
+    for (int i = 0; i < 2; i++) {
+        MUST(gda_agent_next_event(pair.b, 0, &event));
+        CU_ASSERT_EQUAL(event->kind, i ? GDA_EVENT_LEFT : GDA_EVENT_FAILED);
+        gda_agent_event_free(event);
+    }
+    pair_close(pair);
 }
 
 static bool forbids_reading; /* atomic */
@@ -474,7 +533,7 @@ static void garbage_ends_only_its_own_connection(void)
         for (int i = 0; i < 8; i++)
             message.noise[i] = ~rig_random(&state);
         if (round >= 2)
-            message.header = (struct agent_header){(uint16_t)(round % 18), round % 7 == 0 ? 3 : 0,
+            message.header = (struct agent_header){(uint16_t)(round % 19), round % 7 == 0 ? 3 : 0,
                                                    (uint32_t)(rig_random(&state) % 6 * 16),
                                                    message.span.address, rig_random(&state)};
         gda_peer_id peer = rig_connect(pair.a, pair.b);
@@ -530,6 +589,8 @@ int main(int argc, char **argv)
         TEST(a_request_spreads_over_all_sockets_or_nics),
         TEST(either_end_moves_any_length_at_any_alignment),
         TEST(a_list_may_mix_registrations_and_kinds_of_memory),
+        TEST(host_memory_that_no_gpu_takes_goes_by_a_socket_and_says_so),
+        TEST(the_target_learns_of_a_quiet_request_that_was_cut_off),
         TEST(a_process_that_may_not_be_read_takes_a_socket_and_says_so),
         TEST(notifications_hold_from_nothing_to_64_kib),
         TEST(many_requests_are_waited_for_in_any_order_or_watched),

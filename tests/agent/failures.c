@@ -1,5 +1,6 @@
 /* Peers that are killed or stopped at chosen moments. usage: MEMORY PATH [CASE...] */
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -7,6 +8,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "dataplane/agent/agent.h"
 #include "tests/agent/rig.h"
 
 #define POOL (128 * PAGE)
@@ -20,7 +22,8 @@ enum role {
 };
 
 /* A peer stops itself at the last moment before it would move a request's bytes: in the system call
- * if there is one, and otherwise once it has announced the request and looked at its sockets. */
+ * if there is one, and otherwise once it has announced the request and, unless a kernel is launched
+ * at once, looked at its sockets. */
 static enum {
     RUNS,
     WILL_STOP,
@@ -40,6 +43,11 @@ static bool copies_by_call(void)
     return rig_path == GDA_PATH_MAPPED && rig_gpu < 0;
 }
 
+static bool copies_by_kernel(void)
+{
+    return rig_path == GDA_PATH_MAPPED && rig_gpu >= 0;
+}
+
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
 EXPORTED ssize_t process_vm_writev(pid_t pid, const struct iovec *lvec, unsigned long liovcnt,
                                    const struct iovec *rvec, unsigned long riovcnt,
@@ -56,14 +64,16 @@ EXPORTED ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
     if (__atomic_load_n(&trap, __ATOMIC_RELAXED) == WILL_STOP &&
         memmem(first->iov_base, first->iov_len, "second", 6))
         __atomic_store_n(&trap, HAS_ANNOUNCED, __ATOMIC_RELAXED);
-    return syscall(SYS_sendmsg, fd, message, flags);
+    ssize_t sent = syscall(SYS_sendmsg, fd, message, flags);
+    stop_if(copies_by_kernel());
+    return sent;
 }
 
 EXPORTED int epoll_wait(int poller, struct epoll_event *events, int most, int timeout)
 {
     int count = epoll_pwait(poller, events, most, timeout, NULL);
 
-    stop_if(!copies_by_call());
+    stop_if(rig_path != GDA_PATH_MAPPED);
     return count;
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
@@ -136,7 +146,13 @@ static void lose_a_server(int signal, gda_status wanted, const char *words)
                                      ? rig_prepare(agent, lost.peer, GDA_AGENT_READ,
                                                    (gda_agent_span){0}, (gda_agent_span){0})
                                      : read_from(agent, lost, pools[0]);
-    MUST(gda_agent_post(request, NULL, 0));
+    /* Without a notification, a kernel's copy needs nothing of the peer. */
+    if (copies_by_kernel()) {
+        pool_fill(pools[0], 0, POOL, 0);
+        MUST(rig_run(read_from(agent, lost, pools[0]), NULL));
+        CU_ASSERT(pool_holds(pools[0], 0, POOL, 1));
+    }
+    MUST(gda_agent_post(request, copies_by_kernel() ? "" : NULL, 0));
     FAILS(gda_agent_post(request, NULL, 0), GDA_ERR_INVALID, "still running");
     MUST(rig_run(read_from(agent, healthy, pools[1]), NULL));
     CU_ASSERT_EQUAL(gda_agent_test(request), GDA_PENDING);
@@ -167,16 +183,22 @@ static void a_stopped_peer_fails_only_its_own_requests_by_the_deadline(void)
     lose_a_server(SIGSTOP, GDA_ERR_TIMEOUT, "has not answered for 3 s");
 }
 
-static void lose_a_writer(int signal)
+/* Returns once it has written all once, and has stopped. */
+static pid_t start_writer(gda_agent *agent, struct pool pool)
 {
-    gda_agent *agent = rig_agent("owner", TIMEOUT);
-    struct pool pool = pool_make(POOL, false);
-
-    MUST(gda_agent_register(agent, pool.base, POOL, rig_gpu, GDA_PEERS_WRITE));
+    MUST(gda_agent_register(agent, pool.base, POOL, pool.gpu, GDA_PEERS_WRITE));
     pid_t writer = rig_spawn(gda_agent_port(agent), STOPS_IN_A_WRITE, (uintptr_t)pool.base, 0);
     gda_agent_event_free(rig_await(agent, GDA_EVENT_NOTIFIED));
     rig_await_stop(writer);
     CU_ASSERT(pool_holds(pool, 0, POOL, 1));
+    return writer;
+}
+
+static void lose_a_writer(int signal, struct pool pool)
+{
+    gda_agent *agent = rig_agent("owner", TIMEOUT);
+    pid_t writer = start_writer(agent, pool);
+
     kill(writer, signal);
     MUST(gda_agent_deregister(agent, pool.base));
     pool_fill(pool, 0, POOL, 2);
@@ -194,12 +216,61 @@ static void lose_a_writer(int signal)
 
 static void the_target_learns_which_write_a_killed_peer_left(void)
 {
-    lose_a_writer(SIGKILL);
+    lose_a_writer(SIGKILL, pool_make(POOL, false));
 }
 
 static void a_stopped_peer_that_continues_cannot_touch_withdrawn_memory(void)
 {
-    lose_a_writer(SIGSTOP);
+    lose_a_writer(SIGSTOP, pool_make(POOL, false));
+}
+
+/* This agent has no GPU until it needs the server's. */
+static void host_memory_is_filled_from_a_peer_of_either_kind(void)
+{
+    struct pool host = {calloc(1, POOL), POOL, .gpu = -1};
+    gda_agent *agent = rig_agent("client", PATIENCE);
+    struct server server = start_server(agent, true);
+
+    MUST(gda_agent_register(agent, host.base, POOL, -1, 0));
+    MUST(rig_run(read_from(agent, server, host), NULL));
+    CU_ASSERT(pool_holds(host, 0, POOL, 1));
+    gda_agent_destroy(agent);
+    CU_ASSERT_EQUAL(rig_reap(server.pid), 0);
+    pool_free(host);
+}
+
+static void a_stopped_gpu_writer_cannot_touch_withdrawn_host_memory(void)
+{
+    if (copies_by_kernel())
+        lose_a_writer(SIGSTOP, (struct pool){calloc(1, POOL), POOL, .gpu = -1});
+    else
+        puts("skipped");
+}
+
+/* Over a socket, withdrawing does not wait for the peer, which continues with what it had begun. */
+static void a_stopped_peer_cannot_touch_a_later_registration_of_the_addresses(void)
+{
+    if (rig_path != GDA_PATH_TCP) {
+        puts("skipped");
+        return;
+    }
+    gda_agent *agent = rig_agent("owner", PATIENCE);
+    struct pool pool = pool_make(POOL, false);
+    pid_t writer = start_writer(agent, pool);
+
+    for (bool begun = false; !begun; gda_sleep(GDA_MILLISECOND)) {
+        pthread_mutex_lock(&agent->lock);
+        begun = TAILQ_FIRST(&agent->peers)->arriving_count;
+        pthread_mutex_unlock(&agent->lock);
+    }
+    MUST(gda_agent_deregister(agent, pool.base));
+    pool_fill(pool, 0, POOL, 2);
+    MUST(gda_agent_register(agent, pool.base, POOL, rig_gpu, GDA_PEERS_WRITE));
+    kill(writer, SIGCONT);
+    CU_ASSERT_EQUAL(rig_reap(writer), GDA_ERR_INVALID);
+    CU_ASSERT(pool_holds(pool, 0, POOL, 2));
+    gda_agent_destroy(agent);
+    pool_free(pool);
 }
 
 int main(int argc, char **argv)
@@ -209,6 +280,9 @@ int main(int argc, char **argv)
         TEST(a_stopped_peer_fails_only_its_own_requests_by_the_deadline),
         TEST(the_target_learns_which_write_a_killed_peer_left),
         TEST(a_stopped_peer_that_continues_cannot_touch_withdrawn_memory),
+        TEST(host_memory_is_filled_from_a_peer_of_either_kind),
+        TEST(a_stopped_gpu_writer_cannot_touch_withdrawn_host_memory),
+        TEST(a_stopped_peer_cannot_touch_a_later_registration_of_the_addresses),
     };
     uint64_t numbers[4];
     bool is_peer = rig_is_peer(argc, argv, numbers);

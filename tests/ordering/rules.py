@@ -95,7 +95,10 @@ ALGORITHMS = {
     ],
     "a list's copies precede its mark's end": [
         "release in gda_list_leave/gda_arch_fence",
-        "release in gda_list_leave/gda_arch_store_release",
+    ],
+    "a list's last block releases all": [
+        "release in gda_list_leave/gda_prepare_publish",
+        "store in gda_list_leave/gda_publish",
     ],
     "two-shot releases its input": [
         "release in gda_two_shot_run/gda_buffers_exchange/gda_header_release"
