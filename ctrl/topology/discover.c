@@ -63,7 +63,10 @@ bool topo_discover(struct topo *topo, const char *root, const struct topo_filter
     discover_amd_order(&discovery);
     if (method == TOPO_WITH_LIBRARIES && !*root)
         discover_nvml_gpus(&discovery);
-    if (topo_finish(topo, discovery.host) && method == TOPO_WITH_LIBRARIES)
+    bool finished = topo_finish(topo, discovery.host);
+    if (finished)
+        discover_data_direct(&discovery);
+    if (finished && method == TOPO_WITH_LIBRARIES)
         discover_xgmi(&discovery);
     if (discovery.nvml)
         discover_nvlinks(&discovery);

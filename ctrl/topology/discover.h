@@ -63,6 +63,8 @@ void discover_ports(struct discovery *discovery, const struct topo_filter *filte
 void discover_amd_order(struct discovery *discovery);
 void discover_nvml_gpus(struct discovery *discovery);
 
-/* These two follow topo_finish. The second also ends the use of NVML. */
+/* These follow topo_finish. The first puts a NIC as near to a GPU as its Data Direct function is.
+ * The last also ends the use of NVML. */
+void discover_data_direct(const struct discovery *discovery);
 void discover_xgmi(struct discovery *discovery);
 void discover_nvlinks(struct discovery *discovery);

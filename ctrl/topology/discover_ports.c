@@ -1,5 +1,5 @@
 /* NICs' ports. sysfs lists them, in a saved tree too. On the running machine libibverbs adds what
- * sysfs cannot say: the MTU, and whether this process may open the device. */
+ * sysfs cannot say: the MTU, Data Direct, and whether this process may open the device. */
 #include <dlfcn.h>
 #include <string.h>
 
@@ -187,6 +187,27 @@ static bool load_verbs(struct verbs_calls *verbs)
     return found;
 }
 
+/* The root port above the device's Data Direct function, or 0. That takes rdma-core 54. */
+static topo_bus data_direct_port(struct ibv_context *context)
+{
+    void *library = dlopen("libmlx5.so.1", RTLD_NOW | RTLD_LOCAL);
+    bool (*is_supported)(struct ibv_device *) = NULL;
+    int (*get_path)(struct ibv_context *, char *, size_t) = NULL;
+    char path[PATH_MAX], *rest = path;
+    topo_bus bus = 0;
+
+    if (library) {
+        *(void **)&is_supported = dlsym(library, "mlx5dv_is_supported");
+        *(void **)&get_path = dlsym(library, "mlx5dv_get_data_direct_sysfs_path");
+    }
+    if (!get_path || !is_supported || !is_supported(context->device) ||
+        get_path(context, path, sizeof path) != 0)
+        return 0;
+    while (!bus && rest)
+        bus = topo_bus_parse(strsep(&rest, "/"));
+    return bus;
+}
+
 /* Whether the port's device is among libibverbs' and opens. */
 static bool query_port(const struct verbs_calls *verbs, struct ibv_device **devices,
                        struct topo_port *port)
@@ -205,6 +226,7 @@ static bool query_port(const struct verbs_calls *verbs, struct ibv_device **devi
     }
     if (verbs->ibv_query_device(context, &device) == 0)
         port->no_atomics = device.atomic_cap == IBV_ATOMIC_NONE;
+    port->data_direct = data_direct_port(context);
     verbs->ibv_close_device(context);
     return true;
 }
@@ -250,4 +272,21 @@ void discover_ports(struct discovery *discovery, const struct topo_filter *filte
     list = sysfs_list(discovery->root, SYSFS_NET);
     for (const char *name = sysfs_next(&list); name; name = sysfs_next(&list))
         add_interface(discovery, filter, name);
+}
+
+void discover_data_direct(const struct discovery *discovery)
+{
+    const struct topo_host *host = discovery->host;
+    char id[TOPO_ID_SIZE], port[TOPO_ID_SIZE], path[PATH_MAX];
+
+    for (int i = 0; i < host->nic_count * host->gpu_count; i++) {
+        const struct topo_node *nic = host->nics[i / host->gpu_count];
+        struct topo_node *gpu = host->gpus[i % host->gpu_count];
+        if (!nic->port_count || !nic->ports->data_direct || topo_path(host, gpu, nic) <= TOPO_PXB)
+            continue;
+        topo_bus_text(gpu->bus, id);
+        topo_bus_text(nic->ports->data_direct, port);
+        if (strstr(sysfs_resolve(discovery->root, path, SYSFS_PCI "/%s", id), port))
+            topo_set_path(discovery->topo, host, gpu, nic, TOPO_PXB);
+    }
 }

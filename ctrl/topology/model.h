@@ -95,9 +95,10 @@ struct topo_port {
     const char *guid;
     const char *rail[TOPO_RAIL_KINDS]; /* NULL if unknown */
     int number;
-    int rate;        /* Mb/s */
-    int mtu;         /* of RDMA packets; known only to discovery */
-    bool no_atomics; /* as libibverbs says of its device */
+    int rate;             /* Mb/s */
+    int mtu;              /* of RDMA packets; known only to discovery */
+    bool no_atomics;      /* as libibverbs says of its device */
+    topo_bus data_direct; /* the root port above its device's second function, or 0 */
     enum topo_state state;
     enum topo_layer layer;
 };

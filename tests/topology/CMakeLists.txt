@@ -15,6 +15,8 @@ foreach(name discovery doctor files links schema shared views)
     $<TARGET_FILE:gdactl> $<TARGET_FILE:join-probe> $<TARGET_FILE_DIR:nvml-stand-in>)
 endforeach()
 
+gda_add_nic_test(topology-data-direct COMMAND /usr/bin/python3 -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/test_data_direct.py $<TARGET_FILE:gdactl>)
 gda_add_nic_test(topology-doctor-agrees
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/agrees.sh $<TARGET_FILE:gdactl>)
 
