@@ -102,8 +102,8 @@ struct gda_backend {
     gda_status (*restore)(const struct gda_block *block); /* not zeroed */
     /* Whether this device's atomics are known to be atomic in the memory of that GPU. */
     bool (*has_atomics)(const char *bus_id);
-    /* Whether only PCIe between NUMA nodes is known to lead to that GPU. HIP leaves it NULL. */
-    bool (*is_far)(const char *bus_id);
+    /* Why the link to that GPU is not to be used although accesses pass, or NULL. */
+    const char *(*objects_to_link)(const char *bus_id, bool however_slow);
     /* With `shares_process`, NULL stands for the thread's own stream and not the process's.
      * Without `mixes_graphs`, a graph's kernels are in order only among themselves. */
     gda_status (*queue_open)(bool shares_process, bool mixes_graphs, struct gda_queue **queue);

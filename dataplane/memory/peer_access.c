@@ -95,10 +95,8 @@ static const char *objection(const struct access_trial *trial, const struct toke
     /* Each signal has one writing GPU, so its atomics need only arrive. */
     if (seen->added[local] != token_of(boot, local))
         return "atomics between the GPUs are lost, and signals need them";
-    if (boot->options.peer_access == GDA_PEER_ACCESS_AUTO && backend->is_far &&
-        backend->is_far(info_of(boot, local)->bus_id))
-        return "only PCIe between NUMA nodes joins the GPUs; peer-access 'any' would use it";
-    return NULL;
+    return backend->objects_to_link(info_of(boot, local)->bus_id,
+                                    boot->options.peer_access == GDA_PEER_ACCESS_ANY);
 }
 
 static gda_status judge_peers(struct access_trial *trial)

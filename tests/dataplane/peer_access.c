@@ -250,6 +250,21 @@ static void hidden_gpus_are_judged_as_visible_ones_are(void)
     run("aab", (struct expected){0, false, "000", "host memory", "NUMA", .trait = "hidden"});
 }
 
+static void memory_with_only_fabric_handles_is_mapped(void)
+{
+    run("000", (struct expected){.teams = "000", .trait = "fabric"});
+}
+
+/* For the model of HIP. */
+static void amd_gpus_that_need_an_hdp_flush_do_not_use_pcie(void)
+{
+    run("aaa", (struct expected){GDA_PEER_ACCESS_ANY, false, "000", "host memory", "HDP",
+                                 .trait = "gfx1100"});
+    run("000", (struct expected){0, false, "000", "host memory", "HDP", .trait = "gfx1100,hidden"});
+    run("000", (struct expected){.teams = "000", .trait = "gfx1100"});
+    run("aab", (struct expected){.teams = "000"});
+}
+
 static void check_device(struct rank *self)
 {
     const struct gda_backend *backend = self->comm->device.backend;
@@ -306,6 +321,8 @@ int main(int argc, char **argv)
         TEST(lost_atomics_are_noticed),
         TEST(parts_of_one_gpu_go_through_host_memory),
         TEST(hidden_gpus_are_judged_as_visible_ones_are),
+        TEST(memory_with_only_fabric_handles_is_mapped),
+        TEST(amd_gpus_that_need_an_hdp_flush_do_not_use_pcie),
         TEST(a_rank_uses_the_sms_and_memory_that_its_kernels_can_have),
         TEST(an_old_driver_is_refused_at_once),
     };

@@ -144,7 +144,7 @@ bool gpu_orders_nic_writes(void)
 }
 
 /* NVLink has native atomics, and PCIe between GPUs has none. */
-bool gpu_is_far(const char *bus_id)
+static bool is_far(const char *bus_id)
 {
     int theirs, node = -1, own_node = attribute(cudaDevAttrHostNumaId);
 
@@ -152,6 +152,13 @@ bool gpu_is_far(const char *bus_id)
         return gpu_hidden_is_on_other_node(bus_id) && !gpu_hidden_has_atomics(bus_id);
     (void)GPU_CALL(DeviceGetAttribute, &node, cudaDevAttrHostNumaId, theirs);
     return node >= 0 && own_node >= 0 && node != own_node && !gpu_has_atomics(bus_id);
+}
+
+const char *gpu_objects_to_link(const char *bus_id, bool however_slow)
+{
+    return !however_slow && is_far(bus_id)
+               ? "only PCIe between NUMA nodes joins the GPUs; peer-access 'any' would use it"
+               : NULL;
 }
 
 uint64_t gpu_stream_id(gpu_stream stream)

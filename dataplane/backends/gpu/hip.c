@@ -8,6 +8,7 @@
 #include "devkernels/launch/experts.h"
 
 #define MALLOC_UNCACHED 3U /* older headers lack it */
+#define LINK_XGMI 4U       /* in HSA's header */
 
 bool gpu_thread_has_device(void)
 {
@@ -68,6 +69,27 @@ bool gpu_hidden_has_atomics(const char *bus_id)
 {
     (void)bus_id;
     return false;
+}
+
+/* Before MI200, and on Radeons, writes that come by PCIe may wait in the host data path (HDP) until
+ * a register is written. No kernel here does that. */
+const char *gpu_objects_to_link(const char *bus_id, bool however_slow)
+{
+    hipDeviceProp_t own = {0};
+    uint32_t type = 0, hops = 0;
+    int ours = gpu_current(), theirs = -1;
+
+    (void)however_slow;
+    if (GPU_CALL(DeviceGetByPCIBusId, &theirs, bus_id) == GDA_OK &&
+        (theirs == ours ||
+         (GPU_CALL(ExtGetLinkTypeAndHopCount, ours, theirs, &type, &hops) == GDA_OK &&
+          type == LINK_XGMI)))
+        return NULL;
+    (void)GPU_CALL(GetDeviceProperties, &own, ours);
+    if (!strncmp(own.gcnArchName, "gfx90a", 6) || !strncmp(own.gcnArchName, "gfx94", 5) ||
+        !strncmp(own.gcnArchName, "gfx95", 5))
+        return NULL;
+    return "xGMI is not known to join the GPUs, and over PCIe this kind needs an HDP flush";
 }
 
 int gpu_device_of(const void *pointer)

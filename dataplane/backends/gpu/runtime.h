@@ -110,6 +110,8 @@ struct gpu_launch {
 };
 gda_status gpu_launch(const struct gpu_launch *launch);
 
+const char *gpu_objects_to_link(const char *bus_id, bool however_slow);
+
 /* nvml.c: what can be told of a GPU that is hidden from this process. HIP has only the first. */
 bool gpu_hidden_has_atomics(const char *bus_id);
 bool gpu_hidden_is_on_other_node(const char *bus_id);
@@ -118,7 +120,6 @@ bool gpu_hidden_is_on_other_node(const char *bus_id);
 gda_status gpu_alloc_own(size_t bytes, struct gda_block *block);
 void gpu_free_own(const struct gda_block *block);
 gda_status gpu_open_to_peers(const struct gda_block *block);
-bool gpu_is_far(const char *bus_id);
 bool gpu_can_discard(void);
 void gpu_discard(char *start, size_t bytes);
 gda_status gpu_restore(const struct gda_block *block);

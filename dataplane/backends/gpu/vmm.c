@@ -1,4 +1,10 @@
 /* CUDA's virtual memory calls: makes, exports, maps and unmaps pieces of memory. */
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "dataplane/backends/gpu/driver.h"
 
 static bool supports(int device, CUdevice_attribute feature)
@@ -82,6 +88,27 @@ gda_status gpu_back(char *start, size_t bytes)
     return map_handle(start, bytes, handle);
 }
 
+/* Where IMEX runs, PyTorch makes memory that has only a fabric handle. That travels in a file. */
+static gda_status export_fabric_handle(CUmemGenericAllocationHandle handle, int *fd)
+{
+    CUmemFabricHandle fabric = {0};
+
+    if (gpu_driver()->cuMemExportToShareableHandle(&fabric, handle, CU_MEM_HANDLE_TYPE_FABRIC, 0))
+        return gda_fail(GDA_ERR_UNSUPPORTED,
+                        "%s; create the memory with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+                        gda_last_error());
+    int file = memfd_create("gdactl-fabric-handle", MFD_CLOEXEC);
+    if (file >= 0 && write(file, &fabric, sizeof fabric) == sizeof fabric) {
+        *fd = file;
+        return GDA_OK;
+    }
+    gda_status status =
+        gda_fail(GDA_ERR_SYSTEM, "cannot make a file for a fabric handle: %s", strerror(errno));
+    if (file >= 0)
+        close(file);
+    return status;
+}
+
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd)
 {
@@ -94,20 +121,23 @@ gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_
     GDA_TRY(DRIVER(cuMemRetainAllocationHandle, &handle, start));
     gda_status status = DRIVER(cuMemExportToShareableHandle, fd, handle,
                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    gpu_driver()->cuMemRelease(handle);
     if (status != GDA_OK)
-        return gda_fail(GDA_ERR_UNSUPPORTED,
-                        "%s; create the memory with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
-                        gda_last_error());
-    return GDA_OK;
+        status = export_fabric_handle(handle, fd);
+    gpu_driver()->cuMemRelease(handle);
+    return status;
 }
 
 gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd)
 {
     CUmemGenericAllocationHandle handle;
+    CUmemFabricHandle fabric;
+    struct stat file;
+    bool is_fabric = fstat(fd, &file) == 0 && file.st_size == sizeof fabric &&
+                     pread(fd, &fabric, sizeof fabric, 0) == sizeof fabric;
 
-    GDA_TRY(DRIVER(cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
-                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    GDA_TRY(
+        DRIVER(cuMemImportFromShareableHandle, &handle, is_fabric ? &fabric : (void *)(intptr_t)fd,
+               is_fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
     return map_handle(start + piece.offset, piece.bytes, handle);
 }
 

@@ -55,7 +55,8 @@ if(TARGET model-cuda)
   add_model_test(peer-access cuda threads with_nics_the_pairs_that_work_form_teams)
   # TSan cannot follow the proxy fallback between processes, and ASan takes long to fork.
   if(NOT GDA_SANITIZE)
-    add_model_test(peer-access cuda processes)
+    add_model_test(peer-access cuda processes
+      --except amd_gpus_that_need_an_hdp_flush_do_not_use_pcie)
   endif()
 endif()
 
@@ -65,7 +66,7 @@ endif()
 if(TARGET model-hip)
   target_compile_definitions(model-hip PRIVATE GDA_HIP __HIP_PLATFORM_AMD__)
   add_model_test(peer-access hip processes gpus_that_all_reach_each_other_are_one_team
-    without_nics_a_host_stays_one_team)
+    without_nics_a_host_stays_one_team amd_gpus_that_need_an_hdp_flush_do_not_use_pcie)
 endif()
 
 # HIP's back end on an NVIDIA GPU, with CUDA's kernels.

@@ -26,7 +26,7 @@ static const char *gpus(void)
 bool model_has(const char *trait)
 {
     const char *given = getenv("MODEL_TRAIT");
-    return given && strcmp(given, trait) == 0;
+    return given && strstr(given, trait);
 }
 
 bool model_is_enabled(int device, int owner)
@@ -74,6 +74,8 @@ gpu_error GPU(GetDeviceProperties)(gpu_properties *properties, int device)
     *properties = (gpu_properties){.name = "Model", .multiProcessorCount = 132};
 #ifndef GDA_HIP
     properties->uuid.bytes[0] = (char)(device + 1);
+#else
+    strcpy(properties->gcnArchName, model_has("gfx1100") ? "gfx1100" : "gfx942:sramecc+:xnack-");
 #endif
     (void)device;
     return GPU(Success);
@@ -163,6 +165,15 @@ gpu_error GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(int *blocks, const void
 gpu_error hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device)
 {
     *uuid = (hipUUID){{(char)(device + 1)}};
+    return hipSuccess;
+}
+
+/* HSA's numbers for PCIe and xGMI. */
+gpu_error hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t *type, uint32_t *hops)
+{
+    REQUIRE(device != peer);
+    *type = islower(gpus()[device]) ? 2 : 4;
+    *hops = 1;
     return hipSuccess;
 }
 #else

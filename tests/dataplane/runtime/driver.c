@@ -146,20 +146,28 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle,
+/* A fabric handle is the path of a descriptor, which stays open. */
+CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags)
 {
-    REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
-    *(int *)fd = copy_of(handle);
+    REQUIRE(!flags);
+    if (type != (model_has("fabric") ? CU_MEM_HANDLE_TYPE_FABRIC
+                                     : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR))
+        return CUDA_ERROR_INVALID_VALUE;
+    if (type == CU_MEM_HANDLE_TYPE_FABRIC)
+        snprintf(shared, sizeof(CUmemFabricHandle), "/proc/%d/fd/%d", getpid(), copy_of(handle));
+    else
+        *(int *)shared = copy_of(handle);
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *shared,
                                         CUmemAllocationHandleType type)
 {
-    REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    *handle = (unsigned)copy_of((uintptr_t)fd);
-    return CUDA_SUCCESS;
+    REQUIRE((type == CU_MEM_HANDLE_TYPE_FABRIC) == model_has("fabric"));
+    int fd = model_has("fabric") ? open(shared, O_RDWR | O_CLOEXEC) : copy_of((uintptr_t)shared);
+    *handle = (unsigned)fd;
+    return fd >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr *start, size_t bytes, size_t alignment, CUdeviceptr wanted,

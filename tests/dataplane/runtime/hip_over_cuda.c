@@ -123,6 +123,13 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device)
     return (hipError_t)error;
 }
 
+hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t *type, uint32_t *hops)
+{
+    (void)device, (void)peer;
+    *type = *hops = 0;
+    return hipErrorNotSupported;
+}
+
 hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device)
 {
     struct cudaDeviceProp found = {0};

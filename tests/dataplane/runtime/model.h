@@ -6,7 +6,7 @@
  * letter in its place claims access to all, and its mappings of other GPUs' memory lose writes.
  * GPUs with small letters reach each other by PCIe, and the letter is their NUMA node.
  *
- * MODEL_TRAIT may name one more thing:
+ * MODEL_TRAIT may list more:
  *
  *   hidden        only NVML can find another GPU by its bus id
  *   mig           the GPUs are parts of one, with one bus id
@@ -14,6 +14,8 @@
  *   grace         kernels reach all host memory
  *   pool          memory from Malloc is a pool's, which peer access does not open
  *   green         the context has 16 SMs
+ *   fabric        virtual memory exports only fabric handles
+ *   gfx1100       an AMD GPU is that, and not a gfx942
  *   old-driver    the driver is for CUDA 12.2 */
 #pragma once
 
