@@ -5,7 +5,8 @@ usage: torchrun --nproc-per-node RANKS training.py [BACKEND...]
 
 It prints the time of a bf16 transformer's training step under DDP and under FSDP2, whose losses it
 checks against one process's. Then it times a matrix product beside all-reduces that are waiting.
-With backends, such as `nccl gdactl`, it times only the steps, on each of those in turns.
+With backends it times only the steps, with a model for each, in turns. Models differ even on one
+backend, so name each twice: `nccl gdactl gdactl nccl`.
 """
 
 import copy
@@ -21,8 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 LAYERS, WIDTH, HEADS = 6, 2048, 16
 BATCH, TOKENS = 4, 512
-WARM_UP, STEPS = 4, 4  # before the first turn, and in each
-TURNS = 12
+WARM_UP, STEPS = 4, 48
 PRODUCT_SIDE = 8192
 
 
@@ -58,7 +58,7 @@ def with_fsdp2(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
     return model
 
 
-def time_steps(groups: dict[str, dist.ProcessGroup]) -> None:
+def time_steps(groups: list[dist.ProcessGroup]) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -67,19 +67,20 @@ def time_steps(groups: dict[str, dist.ProcessGroup]) -> None:
         batches = torch.randn(ranks, BATCH, TOKENS, WIDTH)
     expected, _ = fit(copy.deepcopy(model), batches.flatten(0, 1), WARM_UP)
     for name, wrap in ("DDP", with_ddp), ("FSDP2", with_fsdp2):
-        models = {backend: wrap(copy.deepcopy(model), group) for backend, group in groups.items()}
-        times: dict[str, list[float]] = {backend: [] for backend in groups}
-        for wrapped in models.values():
+        models = [wrap(copy.deepcopy(model), group) for group in groups]
+        for wrapped in models:
             mean = fit(wrapped, batches[rank], WARM_UP)[0].cuda()
             dist.all_reduce(mean, dist.ReduceOp.AVG)
             if not torch.allclose(mean.cpu(), expected, rtol=0.02):
                 sys.exit(f"{name} gave the losses {mean.tolist()}, not {expected.tolist()}")
-        for _, backend in itertools.product(range(TURNS), groups):
-            times[backend] += fit(models[backend], batches[rank], STEPS)[1]
-        for backend, timed in times.items():
+        turns = [[fit(each, batches[rank], 1)[1][0] for each in models] for _ in range(STEPS)]
+        for i, group in enumerate(groups):
+            timed = [turn[i] for turn in turns]
+            share = statistics.median(turn[i] / statistics.mean(turn) for turn in turns)
             say(
-                f"{name} step, {ranks} ranks, {backend}: {statistics.median(timed):.2f} ms"
-                f" ({min(timed):.2f} to {max(timed):.2f}); loss {mean[0]:.3f} to {mean[-1]:.3f}"
+                f"{name} step, {ranks} ranks, {dist.get_backend(group)}:"
+                f" {statistics.median(timed):.2f} ms ({min(timed):.2f} to {max(timed):.2f}),"
+                f" {share:.3f} of its turn's mean; loss {mean[0]:.3f} to {mean[-1]:.3f}"
             )
 
 
@@ -119,10 +120,9 @@ def main() -> None:
     torch.cuda.set_device(0)
     dist.init_process_group("nccl")
     if sys.argv[1:]:
-        groups = {backend: dist.new_group(backend=backend) for backend in sys.argv[1:]}
-        time_steps(groups)
+        time_steps([dist.new_group(backend=backend) for backend in sys.argv[1:]])
     else:
-        time_steps({"nccl": dist.group.WORLD})
+        time_steps([dist.group.WORLD])
         time_products()
     dist.destroy_process_group()
 
