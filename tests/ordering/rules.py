@@ -44,7 +44,15 @@ SHARED = {
     "a doorbell follows its WQEs": [
         "store in gda_mlx5_encode",
         "release in gda_sq_commit/gda_mlx5_fence",
+    ],
+    "a lone put's doorbell follows its WQE": [
+        "store in gda_direct_put/gda_arch_store_pair",
+        "release in gda_direct_put/gda_sq_commit/gda_mlx5_fence",
+        "store in gda_direct_put/gda_sq_publish/gda_sq_ring/gda_mlx5_ring/gda_arch_store_record",
+    ],
+    "a doorbell follows its record": [
         "store in gda_arch_store_record",
+        "release in gda_mlx5_ring/gda_mlx5_fence",
         "store in gda_arch_store_register",
     ],
     "a doorbell precedes the next": [
@@ -154,7 +162,7 @@ DEVICE_SCOPE = re.compile(
     r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_enter"
     r"|gda_list_is_revoked|gda_list_leave)"
     r"/gda_arch_(\w+_device|reserve)/|(gda_await_warps|gda_pipeline_\w+)/gda_arch_\w+_block/"
-    r"|/gda_count_in_(block|device)/"
+    r"|/gda_count_in_(block|device)/|gda_sq_ring/gda_arch_fence_nic_block/"
 )
 
 

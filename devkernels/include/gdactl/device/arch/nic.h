@@ -92,8 +92,25 @@ GDA_DEVICE bool gda_arch_is_alone(void)
 #if defined(__CUDACC__) && !defined(__HIP__)
     unsigned lanes = __activemask();
     return !(lanes & (lanes - 1));
+#elif defined(__HIP__)
+    return __popcll(__ballot(1)) == 1;
 #else
-    return false;
+    return true;
+#endif
+}
+
+/* gda_arch_reserve for a lane that has nobody to share it with. */
+GDA_DEVICE uint64_t gda_arch_fetch_add_device(uint64_t *word, unsigned count)
+{
+#if defined(__CUDACC__) && !defined(__HIP__)
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : "l"(word), "l"((uint64_t)count)
+                 : "memory");
+    return before;
+#else
+    return gda_arch_reserve(word, count);
 #endif
 }
 
@@ -137,6 +154,16 @@ GDA_DEVICE void gda_arch_fence_nic_device(void)
 {
 #if defined(__CUDACC__) && !defined(__HIP__)
     asm volatile(GDA_PTX_RELEASE ".gpu;" ::: "memory");
+#else
+    gda_arch_fence_nic();
+#endif
+}
+
+/* Only makes a CUDA thread issue its stores in order, and waits for none of them. */
+GDA_DEVICE void gda_arch_fence_nic_block(void)
+{
+#if defined(__CUDACC__) && !defined(__HIP__)
+    asm volatile(GDA_PTX_RELEASE ".cta;" ::: "memory");
 #else
     gda_arch_fence_nic();
 #endif

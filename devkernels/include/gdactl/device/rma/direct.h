@@ -154,72 +154,125 @@ GDA_DEVICE gda_status gda_channel_fault(const gda_channel *channel, enum gda_fun
     return GDA_FAULT_STATUS(gda_read_fault(channel->wait));
 }
 
-/* A put whose keys have been found. */
+/* The keys of a put that one WQE can carry between GPUs' windows. */
 struct gda_keyed_put {
-    struct gda_sq *queue;
     struct gda_key remote, local;
-    bool signals;
+    bool possible;
 };
 
-GDA_DEVICE gda_status gda_direct_submit_put(struct gda_keyed_put put,
-                                            const struct gda_trigger *trigger,
-                                            const struct gda_wait_control *wait,
-                                            struct gda_coalesced coalesced)
+GDA_DEVICE struct gda_keyed_put gda_direct_keyed_put(const struct gda_net_queues *net,
+                                                     const struct gda_sq *queue,
+                                                     const struct gda_trigger *trigger)
 {
-    struct gda_sq *queue = put.queue;
-    unsigned count = 1 + put.signals;
-    /* These go to the L2 cache together with the reservation. */
-    uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
-    uint64_t accumulate_end = put.signals ? gda_arch_load_device(&queue->accumulate_end) : 0;
-    uint64_t finished = gda_arch_load_device(&queue->finished);
-    struct gda_sq_slots slots = gda_sq_reserve(queue, wait, coalesced, count);
-    uint64_t index = slots.first + (uint64_t)coalesced.rank * count;
+    uint64_t theirs = gda_direct_keys(net, trigger->to), ours = gda_direct_keys(net, trigger->from);
+    struct gda_keyed_put put = {gda_direct_key(theirs, queue->their_key, trigger->to),
+                                gda_direct_key(ours, queue->own_key, trigger->from), false};
 
-    if (GDA_UNLIKELY(slots.status != GDA_OK))
-        return slots.status;
-    struct gda_wqe wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, put.remote, put.local,
-                                               !gda_sq_reached(queue, finished, fence_end));
-    wqe.bytes = (uint32_t)trigger->bytes;
-    gda_sq_fill(queue, index, &wqe);
-    if (put.signals) {
-        wqe = gda_direct_signal(queue, trigger, !gda_sq_reached(queue, finished, accumulate_end));
-        gda_sq_fill(queue, index + 1, &wqe);
-    }
-    gda_arch_add(&queue->counts.operations, count);
-    gda_arch_add(&queue->counts.bytes, trigger->bytes);
-    /* The peer may answer a signal with a get from a host window. */
-    return gda_sq_commit(queue, wait, coalesced, slots, GDA_START(trigger->flags),
-                         queue->on_gpu && !put.signals);
+    put.possible = !((theirs | ours) & GDA_KEYS_HOST_RESIDENT) & (put.remote.address != 0) &
+                   (put.local.address != 0) & (trigger->bytes - 1 < queue->largest);
+    return put;
 }
 
-/* gda_direct_post for a put of one WQE between GPUs' windows, with its signal and no request. One
- * lane's instructions are half of what a put costs, so this keeps all in registers. Returns
- * GDA_PENDING, and has done nothing, for any other put. */
-GDA_OUTLINED gda_status gda_direct_put(const struct gda_net_queues *net,
-                                       const struct gda_wait_control *wait,
-                                       struct gda_trigger trigger)
+/* The rest of gda_direct_put, where there is something to wait for or to poll. Slots that the put
+ * cannot use get NOPs. */
+GDA_OUTLINED gda_status gda_direct_put_late(const struct gda_net_queues *net,
+                                            const struct gda_wait_control *wait,
+                                            struct gda_trigger trigger, uint64_t first,
+                                            bool counted)
 {
     GDA_ASSUME_GLOBAL(net);
     struct gda_sq *queue = net->direct.queues + trigger.endpoint;
     GDA_ASSUME_GLOBAL(queue);
-    uint64_t theirs = gda_direct_keys(net, trigger.to), ours = gda_direct_keys(net, trigger.from);
-    struct gda_keyed_put put = {queue, gda_direct_key(theirs, queue->their_key, trigger.to),
-                                gda_direct_key(ours, queue->own_key, trigger.from),
-                                trigger.opcode == GDA_DO_PUT_SIGNAL};
-    gda_status status = GDA_OK;
+    bool signals = trigger.opcode == GDA_DO_PUT_SIGNAL;
+    uint64_t end = first + 1 + signals, fence_end = gda_arch_load_device(&queue->fence_end);
+    uint64_t accumulate_end = gda_arch_load_device(&queue->accumulate_end);
+    uint64_t finished = gda_arch_load_device(&queue->finished);
+    gda_status status = gda_sq_await_room(queue, wait, finished, end);
 
-    if (GDA_UNLIKELY((theirs | ours) & GDA_KEYS_HOST_RESIDENT || !put.remote.address ||
-                     !put.local.address || trigger.bytes - 1 >= queue->largest))
+    if (status != GDA_OK)
+        return status;
+    bool after_fence = gda_sq_before(finished, fence_end) && !gda_sq_poll(queue, fence_end);
+    bool follows_add =
+        signals && gda_sq_before(finished, accumulate_end) && !gda_sq_poll(queue, accumulate_end);
+    struct gda_keyed_put put = gda_direct_keyed_put(net, queue, &trigger);
+    struct gda_wqe wqe = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
+    if (put.possible) {
+        wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, put.remote, put.local, after_fence);
+        wqe.bytes = (uint32_t)trigger.bytes;
+    }
+    if (put.possible && !counted) {
+        gda_arch_add(&queue->counts.operations, 1 + signals);
+        gda_arch_add(&queue->counts.bytes, trigger.bytes);
+    }
+    gda_sq_fill(queue, first, &wqe);
+    if (signals && put.possible)
+        wqe = gda_direct_signal(queue, &trigger, follows_add);
+    if (signals)
+        gda_sq_fill(queue, first + 1, &wqe);
+    gda_sq_commit(queue->on_gpu && !signals);
+    if (!put.possible)
+        status = gda_sq_publish_in_turn(queue, wait, first, end, GDA_DEFER);
+    else
+        return gda_sq_publish_in_turn(queue, wait, first, end, GDA_START(trigger.flags));
+    return status == GDA_OK ? GDA_PENDING : status;
+}
+
+/* gda_direct_post for a lone lane's put, with its signal and no request. Nothing hides such a
+ * lane's instructions and branches, so it reserves first and prepares all else while that is under
+ * way. Returns GDA_PENDING where gda_direct_post must take the put. */
+GDA_DEVICE gda_status gda_direct_put(const struct gda_net_queues *net,
+                                     const struct gda_wait_control *wait,
+                                     struct gda_trigger trigger)
+{
+    GDA_ASSUME_GLOBAL(net);
+    struct gda_sq *queue = net->direct.queues + trigger.endpoint;
+    GDA_ASSUME_GLOBAL(queue);
+    bool signals = trigger.opcode == GDA_DO_PUT_SIGNAL;
+
+    if (GDA_UNLIKELY(!gda_arch_is_alone()))
         return GDA_PENDING;
-    if (gda_arch_is_alone()) {
-        struct gda_coalesced alone = {0, 1, 0, 0};
-        return gda_direct_submit_put(put, &trigger, wait, alone);
+    struct gda_sq_slots slots = gda_sq_reserve(queue, 1 + signals);
+    uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
+    uint64_t accumulate_end = signals ? gda_arch_load_device(&queue->accumulate_end) : fence_end;
+    struct gda_keyed_put put = gda_direct_keyed_put(net, queue, &trigger);
+    struct gda_sq_ringer ringer = gda_sq_ringer_of(queue);
+    uint64_t *requests = (uint64_t *)gda_arch_load_if(&queue->requests, true);
+    uint32_t depth = queue->depth;
+    bool is_word = (trigger.bytes == 8) & (put.local.address % 8 == 0);
+    bool plain = put.possible & (is_word | (trigger.bytes > GDA_MLX5_INLINE)) &
+                 (put.remote.relaxed != put.remote.strict);
+    uint64_t word = gda_arch_load_if((const void *)put.local.address, is_word & plain);
+    if (GDA_UNLIKELY(!plain))
+        return gda_direct_put_late(net, wait, trigger, slots.first, false);
+
+    gda_arch_add(&queue->counts.operations, 1 + signals);
+    gda_arch_add(&queue->counts.bytes, trigger.bytes);
+    struct gda_pair remote = gda_mlx5_remote(put.remote.address, put.remote.relaxed);
+    struct gda_pair data =
+        is_word ? gda_mlx5_inline(GDA_MLX5_INLINE_LENGTH(8), word, 0)
+                : gda_mlx5_data(put.local.address, put.local.relaxed, (uint32_t)trigger.bytes);
+    if (GDA_UNLIKELY(gda_sq_before(slots.finished, slots.end - depth) |
+                     gda_sq_before(slots.finished, fence_end) |
+                     gda_sq_before(slots.finished, accumulate_end)))
+        return gda_direct_put_late(net, wait, trigger, slots.first, true);
+
+    uint64_t *block = requests + ((uint32_t)slots.first & (depth - 1)) * GDA_MLX5_WORDS;
+    gda_arch_store_pair(block + 2, remote);
+    gda_arch_store_pair(block + 4, data);
+    gda_arch_store_pair(block, gda_mlx5_control(ringer.number, slots.first, GDA_MLX5_WRITE, 3,
+                                                gda_sq_stride_flag(slots.first)));
+    if (signals) {
+        struct gda_wqe wqe = gda_direct_signal(queue, &trigger, false);
+        gda_sq_fill(queue, slots.first + 1, &wqe);
     }
-    GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * put.signals + GDA_START(trigger.flags))
-    {
-        status = gda_direct_submit_put(put, &trigger, wait, coalesced);
-    }
-    return status;
+    /* The peer may answer a signal with a get from a host window. */
+    gda_sq_commit(ringer.on_gpu && !signals);
+    if (GDA_UNLIKELY(!gda_sq_has_turn(slots)))
+        return gda_sq_publish_in_turn(queue, wait, slots.first, slots.end,
+                                      GDA_START(trigger.flags));
+    /* A thread whose turn had come at once is probably alone. */
+    gda_sq_publish(queue, ringer, wait->hook, slots, GDA_START(trigger.flags), true);
+    return GDA_OK;
 }
 
 /* Like gda_net_post. Returns GDA_PENDING, and has done nothing, where the call must fall back. */

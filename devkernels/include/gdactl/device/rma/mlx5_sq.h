@@ -86,6 +86,7 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
     if (state % 2 || gda_arch_cas(&queue->polling, state, state + 1) != state)
         return false;
 
+    uint64_t finished = 0;
     bool reached = false;
     while (!reached) {
         struct gda_completion entry = gda_mlx5_completion(queue->completions, queue->depth, polled);
@@ -97,7 +98,7 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
         if (entry.kind != GDA_MLX5_DONE)
             break;
         /* No more than the queue's depth is in flight, so 16 bits tell the rest. */
-        uint64_t finished = gda_arch_load_device(&queue->finished);
+        finished = polled == state / 2 ? gda_arch_load_device(&queue->finished) : finished;
         finished += (uint16_t)(entry.index + 1 - finished);
         polled++;
         if (!queue->on_gpu)
@@ -112,14 +113,8 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
     return reached;
 }
 
-/* gda_sq_poll, without its trip to the L2 cache where an earlier load of `finished` is enough. */
-GDA_DEVICE bool gda_sq_reached(struct gda_sq *queue, uint64_t finished, uint64_t end)
-{
-    return GDA_LIKELY(!gda_sq_before(finished, end)) || gda_sq_poll(queue, end);
-}
-
-GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                   uint64_t end, uint64_t timeout)
+GDA_OUTLINED gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_control *wait,
+                                     uint64_t end, uint64_t timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
@@ -129,47 +124,65 @@ GDA_DEVICE gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_c
     return status;
 }
 
-/* For the thread that is publishing. The counts are used last, so that a fence hides their loads.
- */
-GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, uint64_t end)
+/* What ringing needs of a queue. A fence would hold back its loads, so they can come early. */
+struct gda_sq_ringer {
+    uint32_t *record;
+    uint64_t *doorbell;
+    struct gda_sq_shadow *shadow;
+    uint32_t number;
+    bool on_gpu;
+};
+
+GDA_DEVICE struct gda_sq_ringer gda_sq_ringer_of(const struct gda_sq *queue)
+{
+    struct gda_sq_ringer ringer = {queue->record, queue->doorbell, queue->shadow, queue->number,
+                                   queue->on_gpu};
+    return ringer;
+}
+
+/* For the thread that is publishing. What it loads is used last, so that a fence hides the wait. */
+GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, struct gda_sq_ringer ringer, uint64_t end)
 {
     struct gda_sq_counts *counts = &queue->counts;
-    struct gda_sq_shadow *shadow = queue->shadow;
-    bool on_gpu = queue->on_gpu;
-    uint64_t *doorbell = queue->doorbell;
     struct gda_pair moved = gda_arch_load_pair(&counts->operations);
     struct gda_pair how = gda_arch_load_pair(&counts->strict_writes);
+    uint64_t reserved = gda_arch_load_device(&queue->reserved);
 
-    if (doorbell)
-        gda_mlx5_ring(queue->record, doorbell, queue->number, end, on_gpu);
+    if (ringer.on_gpu || ringer.doorbell)
+        gda_mlx5_ring(ringer.record, ringer.doorbell, ringer.number, end, ringer.on_gpu);
     else /* Pairs with the acquire in rdma_direct_ring. */
-        gda_arch_store_release(&shadow->wanted, end);
+        gda_arch_store_release(&ringer.shadow->wanted, end);
     gda_arch_store_device(&counts->doorbells, ++how.high);
-    gda_arch_store_pair(&shadow->counts.operations, moved);
-    gda_arch_store_pair(&shadow->counts.strict_writes, how);
-    /* Pairs with the next publisher's stores to the same places, which must arrive later. */
-    gda_mlx5_fence(on_gpu);
+    gda_arch_store_pair(&ringer.shadow->counts.operations, moved);
+    gda_arch_store_pair(&ringer.shadow->counts.strict_writes, how);
+    /* Pairs with the next publisher's stores to the same places, which must arrive later. One that
+     * had not yet reserved makes an atomic and two fences before them. NVSHMEM relies on such a
+     * lead for every doorbell; PTX does not promise that it is enough. */
+    if (GDA_LIKELY(ringer.on_gpu & (reserved == end)))
+        gda_arch_fence_nic_block();
+    else
+        gda_mlx5_fence(ringer.on_gpu);
 }
 
 /* A coalesced group's WQEs. */
 struct gda_sq_slots {
     uint64_t first, end;
-    uint64_t published; /* as the first lane saw it on reserving */
-    gda_status status;
+    uint64_t published, finished; /* as the first lane saw them on reserving */
 };
 
 /* For the thread whose turn it is. `last` says that no other is known to have reserved since. */
-GDA_DEVICE void gda_sq_publish(struct gda_sq *queue, struct gda_progress_hook *hook,
-                               struct gda_sq_slots slots, unsigned flags, bool last)
+GDA_DEVICE void gda_sq_publish(struct gda_sq *queue, struct gda_sq_ringer ringer,
+                               struct gda_progress_hook *hook, struct gda_sq_slots slots,
+                               unsigned flags, bool last)
 {
     /* Whoever has reserved since is about to come by, and can ring once for both. */
     bool owed = slots.published % 2 || flags != GDA_DEFER;
     bool rings = flags == GDA_RING || (owed && last) || (slots.first ^ slots.end) >= GDA_SQ_STRIDE;
 
     if (rings)
-        gda_sq_ring(queue, slots.end);
+        gda_sq_ring(queue, ringer, slots.end);
     gda_arch_store_device(&queue->published, 2 * slots.end + (owed && !rings));
-    if (rings && !queue->doorbell)
+    if (rings && !ringer.doorbell)
         gda_arch_progress(hook, GDA_SEND_ONLY);
 }
 
@@ -178,18 +191,19 @@ GDA_DEVICE bool gda_sq_has_turn(struct gda_sq_slots slots)
     return (slots.published ^ 2 * slots.first) <= 1;
 }
 
-GDA_DEVICE gda_status gda_sq_publish_in_turn(struct gda_sq *queue,
-                                             const struct gda_wait_control *wait,
-                                             struct gda_sq_slots slots, unsigned flags)
+GDA_OUTLINED gda_status gda_sq_publish_in_turn(struct gda_sq *queue,
+                                               const struct gda_wait_control *wait, uint64_t first,
+                                               uint64_t end, unsigned flags)
 {
     gda_status status = GDA_PENDING;
 
+    GDA_ASSUME_GLOBAL(queue);
     /* The work is inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
-        slots.published = gda_arch_load_device(&queue->published);
-        bool last = gda_arch_load_device(&queue->reserved) == slots.end;
+        struct gda_sq_slots slots = {first, end, gda_arch_load_device(&queue->published), 0};
+        bool last = gda_arch_load_device(&queue->reserved) == end;
         if (gda_sq_has_turn(slots)) {
-            gda_sq_publish(queue, wait->hook, slots, flags, last);
+            gda_sq_publish(queue, gda_sq_ringer_of(queue), wait->hook, slots, flags, last);
             status = GDA_OK;
         } else {
             status = gda_spin_again(&spin, *wait, GDA_DEFAULT_TIMEOUT);
@@ -209,51 +223,48 @@ GDA_DEVICE void gda_sq_yield(const struct gda_sq *queue)
         gda_arch_relax(spins);
 }
 
-/* Gives each lane `count` slots. A thread that is alone pays one trip to the L2 cache for that. A
- * failure from here on leaves a gap in the queue, so it must become a fault. */
-GDA_DEVICE struct gda_sq_slots gda_sq_reserve(struct gda_sq *queue,
-                                              const struct gda_wait_control *wait,
-                                              struct gda_coalesced coalesced, unsigned count)
+/* One trip to the L2 cache. A failure from here on leaves a gap in the queue, so it must become a
+ * fault. */
+GDA_DEVICE struct gda_sq_slots gda_sq_reserve(struct gda_sq *queue, unsigned count)
 {
-    struct gda_sq_slots slots = {0, 0, 0, GDA_OK};
-    unsigned all = coalesced.size * count, depth = queue->depth;
+    struct gda_sq_slots slots;
 
-    if (coalesced.rank == 0) {
-        gda_sq_yield(queue);
-        uint64_t finished = gda_arch_load_device(&queue->finished);
-        slots.published = gda_arch_load_device(&queue->published);
-        slots.first = gda_arch_reserve(&queue->reserved, all);
-        if (GDA_UNLIKELY(gda_sq_before(finished, slots.first + all - depth)))
-            slots.status =
-                gda_sq_await(queue, wait, slots.first + all - depth, GDA_DEFAULT_TIMEOUT);
-    }
-    slots.first = gda_arch_broadcast(coalesced, slots.first);
-    slots.status = (gda_status)gda_arch_broadcast(coalesced, slots.status);
-    slots.end = slots.first + all;
+    gda_sq_yield(queue);
+    slots.first = gda_arch_fetch_add_device(&queue->reserved, count);
+    slots.published = gda_arch_load_device(&queue->published);
+    slots.finished = gda_arch_load_device(&queue->finished);
+    slots.end = slots.first + count;
     return slots;
+}
+
+/* Waits until the slots before `end` are free. It takes every completion that is there, which
+ * spares the next posts a poll. */
+GDA_DEVICE gda_status gda_sq_await_room(struct gda_sq *queue, const struct gda_wait_control *wait,
+                                        uint64_t finished, uint64_t end)
+{
+    if (GDA_LIKELY(!gda_sq_before(finished, end - queue->depth)))
+        return GDA_OK;
+    gda_sq_poll(queue, end);
+    return gda_sq_await(queue, wait, end - queue->depth, GDA_DEFAULT_TIMEOUT);
+}
+
+GDA_DEVICE unsigned gda_sq_stride_flag(uint64_t index)
+{
+    return (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED;
 }
 
 GDA_DEVICE void gda_sq_fill(const struct gda_sq *queue, uint64_t index, const struct gda_wqe *wqe)
 {
     gda_mlx5_encode(queue->requests + (index & (queue->depth - 1)) * GDA_MLX5_WORDS, queue->number,
-                    index, wqe, (index + 1) % GDA_SQ_STRIDE ? 0 : GDA_MLX5_SIGNALLED);
+                    index, wqe, gda_sq_stride_flag(index));
 }
 
-/* Hands the filled slots to the NIC, with a call's flags. `on_gpu` says that all which they let
- * anyone read is on this GPU. */
-GDA_DEVICE gda_status gda_sq_commit(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                    struct gda_coalesced coalesced, struct gda_sq_slots slots,
-                                    unsigned flags, bool on_gpu)
+/* Every lane that has filled slots calls this before they are published. It pairs with the NIC's
+ * reads of the WQEs and their sources, whoever rings for them. `on_gpu` says that all which they
+ * let anyone read is on this GPU. */
+GDA_DEVICE void gda_sq_commit(bool on_gpu)
 {
-    /* Pairs with the NIC's reads of the WQEs and their sources, whoever rings for them. */
     gda_mlx5_fence(on_gpu);
-    gda_arch_broadcast(coalesced, 0);
-    /* A thread whose turn had come at once is probably alone. */
-    if (coalesced.rank == 0 && GDA_LIKELY(gda_sq_has_turn(slots)))
-        gda_sq_publish(queue, wait->hook, slots, flags, true);
-    else if (coalesced.rank == 0)
-        slots.status = gda_sq_publish_in_turn(queue, wait, slots, flags);
-    return (gda_status)gda_arch_broadcast(coalesced, slots.status);
 }
 
 /* Posts one lane's WQEs, and gives the index after them. */
@@ -266,17 +277,27 @@ GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wai
     GDA_ASSUME_GLOBAL(queue);
     GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * count + flags)
     {
-        struct gda_sq_slots slots = gda_sq_reserve(queue, wait, coalesced, count);
-        status = slots.status;
+        uint64_t first = 0, all = (uint64_t)coalesced.size * count;
+        if (coalesced.rank == 0) {
+            struct gda_sq_slots slots = gda_sq_reserve(queue, (unsigned)all);
+            status = gda_sq_await_room(queue, wait, slots.finished, slots.end);
+            first = slots.first;
+        }
+        status = (gda_status)gda_arch_broadcast(coalesced, status);
         if (status != GDA_OK)
             continue;
 
-        uint64_t index = slots.first + (uint64_t)coalesced.rank * count;
+        first = gda_arch_broadcast(coalesced, first);
+        uint64_t index = first + (uint64_t)coalesced.rank * count;
         GDA_NO_UNROLL
         for (unsigned i = 0; i < count; i++)
             gda_sq_fill(queue, index++, wqes + i);
         *end = index;
-        status = gda_sq_commit(queue, wait, coalesced, slots, flags, queue->on_gpu);
+        gda_sq_commit(queue->on_gpu);
+        gda_arch_broadcast(coalesced, 0);
+        if (coalesced.rank == 0)
+            status = gda_sq_publish_in_turn(queue, wait, first, first + all, flags);
+        status = (gda_status)gda_arch_broadcast(coalesced, status);
     }
     return status;
 }

@@ -54,11 +54,35 @@ GDA_DEVICE uint64_t gda_big64(uint64_t value)
     return gda_big_fields((uint32_t)(value >> 32), (uint32_t)value);
 }
 
-GDA_DEVICE void gda_mlx5_segment(uint64_t *block, size_t number, uint64_t low, uint64_t high)
+GDA_DEVICE struct gda_pair gda_mlx5_control(uint32_t queue, uint64_t index, unsigned opcode,
+                                            unsigned segments, unsigned flags)
 {
-    struct gda_pair pair = {low, high};
-    gda_arch_store_pair(block + 2 * number, pair);
+    struct gda_pair segment = {
+        gda_big_fields((uint32_t)(index & 0xffff) << 8 | opcode, queue << 8 | segments),
+        (uint64_t)flags << 24};
+    return segment;
 }
+
+GDA_DEVICE struct gda_pair gda_mlx5_remote(uint64_t address, uint32_t key)
+{
+    struct gda_pair segment = {gda_big64(address), gda_big32(key)};
+    return segment;
+}
+
+GDA_DEVICE struct gda_pair gda_mlx5_data(uint64_t address, uint32_t key, uint32_t bytes)
+{
+    struct gda_pair segment = {gda_big_fields(bytes, key), gda_big64(address)};
+    return segment;
+}
+
+/* Four bytes, of the length or left over from the segment before, and then twelve more. */
+GDA_DEVICE struct gda_pair gda_mlx5_inline(uint32_t carried, uint64_t low, uint64_t high)
+{
+    struct gda_pair segment = {carried | low << 32, low >> 32 | high << 32};
+    return segment;
+}
+
+#define GDA_MLX5_INLINE_LENGTH(bytes) gda_big32((bytes) | 0x80000000U)
 
 /* The inline bytes from `at` on, with zeros past their end. */
 GDA_DEVICE uint64_t gda_mlx5_inlined(const struct gda_wqe *wqe, unsigned at)
@@ -69,31 +93,31 @@ GDA_DEVICE uint64_t gda_mlx5_inlined(const struct gda_wqe *wqe, unsigned at)
 GDA_DEVICE void gda_mlx5_encode(uint64_t *block, uint32_t queue, uint64_t index,
                                 const struct gda_wqe *wqe, unsigned flags)
 {
-    uint32_t segments = wqe->opcode == GDA_MLX5_NOP ? 1 : 2;
+    uint64_t *next = block + 2;
 
-    if (segments > 1)
-        gda_mlx5_segment(block, 1, gda_big64(wqe->remote), gda_big32(wqe->remote_key));
-    if (wqe->opcode == GDA_MLX5_ADD)
-        gda_mlx5_segment(block, segments++, gda_big64(wqe->operand), 0);
-    if (GDA_SLOW_LANES && wqe->opcode == GDA_MLX5_WRITE && wqe->bytes == 8 && wqe->local % 8 == 0) {
-        uint64_t word = *(const gda_any_word *)wqe->local;
-        gda_mlx5_segment(block, segments++, gda_big32(8 | 0x80000000U) | word << 32, word >> 32);
-    } else if (wqe->opcode == GDA_MLX5_WRITE && wqe->bytes <= GDA_MLX5_INLINE) {
-        uint64_t carried = gda_big32(wqe->bytes | 0x80000000U);
-        GDA_NO_UNROLL
-        for (unsigned at = 0; at < wqe->bytes + 4; at += 16) {
-            uint64_t low = gda_mlx5_inlined(wqe, at), high = gda_mlx5_inlined(wqe, at + 8);
-            gda_mlx5_segment(block, segments++, carried | low << 32, low >> 32 | high << 32);
-            carried = high >> 32;
-        }
-    } else if (segments > 1) {
-        gda_mlx5_segment(block, segments++, gda_big_fields(wqe->bytes, wqe->local_key),
-                         gda_big64(wqe->local));
+    if (wqe->opcode != GDA_MLX5_NOP) {
+        gda_arch_store_pair(next, gda_mlx5_remote(wqe->remote, wqe->remote_key));
+        next += 2;
     }
-    gda_mlx5_segment(
-        block, 0,
-        gda_big_fields((uint32_t)(index & 0xffff) << 8 | wqe->opcode, queue << 8 | segments),
-        (uint64_t)(wqe->flags | flags) << 24);
+    if (wqe->opcode == GDA_MLX5_ADD) {
+        struct gda_pair addend = {gda_big64(wqe->operand), 0};
+        gda_arch_store_pair(next, addend);
+        next += 2;
+    }
+    if (wqe->opcode == GDA_MLX5_WRITE && wqe->bytes <= GDA_MLX5_INLINE) {
+        uint32_t carried = GDA_MLX5_INLINE_LENGTH(wqe->bytes);
+        GDA_NO_UNROLL
+        for (unsigned at = 0; at < wqe->bytes + 4; at += 16, next += 2) {
+            uint64_t low = gda_mlx5_inlined(wqe, at), high = gda_mlx5_inlined(wqe, at + 8);
+            gda_arch_store_pair(next, gda_mlx5_inline(carried, low, high));
+            carried = (uint32_t)(high >> 32);
+        }
+    } else if (wqe->opcode != GDA_MLX5_NOP) {
+        gda_arch_store_pair(next, gda_mlx5_data(wqe->local, wqe->local_key, wqe->bytes));
+        next += 2;
+    }
+    gda_arch_store_pair(block, gda_mlx5_control(queue, index, wqe->opcode,
+                                                (unsigned)(next - block) / 2, wqe->flags | flags));
 }
 
 /* `on_gpu` says that the queue and its record are in the memory of the GPU that posts. */
