@@ -1,4 +1,4 @@
-"""A rank dies in a step of DDP, and the other saves no wrong weights. See forks.py."""
+"""A rank dies in a step of training, and the other saves no wrong weights. See forks.py."""
 
 import atexit
 import os
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from forks import DEVICE, ON_GPU, fork, init
 from torch import nn
 from torch.distributed.distributed_c10d import _abort_process_group
+from torch.distributed.fsdp import fully_shard
 
 LAST_STEP = 3
 SAVED_WRONG, WENT_ON = 3, 4  # exit statuses
@@ -19,15 +20,16 @@ SAVED_WRONG, WENT_ON = 3, 4  # exit statuses
 
 def save(layer, step):
     """After the death, the right weights are those of the step before."""
-    if layer.weight.unique().tolist() != [-2 * min(step, LAST_STEP - 1)]:
+    weight = layer.weight.to_local() if hasattr(layer.weight, "to_local") else layer.weight
+    if weight.unique().tolist() != [-2 * min(step, LAST_STEP - 1)]:
         os._exit(SAVED_WRONG)
 
 
-def train(rank, at_step):
+def train(rank, at_step, wrap=nn.parallel.DistributedDataParallel):
     init("store")
     layer = nn.Linear(512, 512, bias=False, device=DEVICE)
     nn.init.zeros_(layer.weight)
-    model = nn.parallel.DistributedDataParallel(layer)
+    model = wrap(layer)
     for step in range(1, LAST_STEP + 1):
         layer.weight.grad = None
         loss = model(torch.full((1, 512), 4.0 * rank, device=DEVICE)).sum()
@@ -43,6 +45,10 @@ def train(rank, at_step):
 
 def saves_at_each_step(rank, folder):
     train(rank, save)
+
+
+def saves_its_shard_under_fsdp2(rank, folder):
+    train(rank, save, fully_shard)
 
 
 def saves_after_destroying_the_group(rank, folder):
@@ -94,5 +100,5 @@ if __name__ == "__main__":
     cases = [(saves_at_each_step, 1)]
     if ON_GPU:
         cases += (saves_after_destroying_the_group, 1), (exits_without_a_watchdog, 1)
-        cases += [(recovers_by_an_abort, 0)]
+        cases += (recovers_by_an_abort, 0), (saves_its_shard_under_fsdp2, 1)
     sys.exit(not all([passes(*case) for case in cases]))
