@@ -104,7 +104,10 @@ class Calls(unittest.TestCase):
             x, ids, weights = batches[seed]
             results = rows * expert_gains()[:, None, None]
             buffer.get_next_low_latency_combine_buffer(handle).copy_(results)
+            # The next batch's dispatch is in flight, as when two overlap.
+            hook = buffer.low_latency_dispatch(x, ids, MOST, EXPERTS, **options)[-1]
             y = buffer.low_latency_combine(rows, ids, weights, handle, zero_copy=True)[0]
+            hook()
             self.same(y, x * gains(ids, weights))
 
         mask = torch.empty(RANKS, dtype=torch.int32)
