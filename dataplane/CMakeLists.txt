@@ -5,7 +5,7 @@ target_link_libraries(dataplane-headers INTERFACE device-headers)
 add_subdirectory(base)
 
 add_library(gdactl-dataplane SHARED
-  api.c api_collectives.c api_memory.c api_observe.c comm.c experts.c norm.c private.c split.c
+  api.c api_collectives.c api_memory.c api_observe.c comm.c experts.c grid.c norm.c private.c split.c
   base/status.c # one copy, since it holds each thread's last error
   backends/device.c backends/host.c backends/load.c
   bootstrap/agree.c bootstrap/log.c bootstrap/options.c bootstrap/peer_info.c

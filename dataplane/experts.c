@@ -6,14 +6,15 @@
 #include <gdactl/experts.h>
 
 #include "dataplane/base/options.h"
-#include "dataplane/comm.h"
-#include "devkernels/launch/experts.h"
+#include "dataplane/grid.h"
 
 _Static_assert(GDA_MAX_EXPERTS <= GDA_MAX_BUCKETS && GDA_MAX_TOP_K <= GDA_COMBINE_ENTRIES,
                "shared memory must hold them");
 
 #define MAX_INDEX (UINT64_C(1) << 30) /* kernels count rows, vectors and entries in 32 bits */
 #define LINE 128
+/* A GPU's dispatch with fewer bytes gains less by an offer than its second round of flags costs. */
+#define LEAST_OFFERED_BYTES (UINT64_C(512) << 10)
 
 struct gda_experts {
     gda_comm *comm;
@@ -109,7 +110,7 @@ static uint64_t lay_out(const gda_comm *comm, const gda_experts_options *options
                       : shape->forwards ? (uint64_t)comm->boot.teams * copies_from_team(&comm->boot)
                                         : ranks;
 
-    take(&used, GDA_STARTS_AT + sizeof(uint32_t) * (shape->buckets + 1));
+    take(&used, sizeof(struct gda_outbox_head) + sizeof(uint32_t) * (shape->buckets + 1));
     shape->order_at = take(&used, entries * sizeof(uint32_t));
     shape->choices_at = take(&used, entries * sizeof(struct gda_choice));
     shape->rows_at = take(&used, shape->max_tokens * row);
@@ -117,7 +118,9 @@ static uint64_t lay_out(const gda_comm *comm, const gda_experts_options *options
 
     used = 0;
     take(&used, ranks * sizeof(uint64_t));
-    shape->flags_at = take(&used, shape->flagged ? GDA_BARRIERS * ranks * sizeof(uint64_t) : 0);
+    shape->flags_bytes = shape->flagged ? GDA_BARRIERS * ranks * sizeof(uint64_t) : 0;
+    shape->flags_at = take(&used, 2 * shape->flags_bytes);
+    shape->offers_at = take(&used, shape->flagged ? ranks * sizeof(struct gda_offer) : 0);
     shape->firsts_at = take(&used, shape->buckets * sizeof(uint32_t));
     shape->landed_weights_at = take(&used, shape->landing_rows * weights);
     shape->landed_at = take(&used, shape->landing_rows * row);
@@ -202,6 +205,8 @@ static gda_status launch(gda_experts *experts, unsigned kernel, const void *args
     unsigned blocks = kernel == GDA_KERNEL_EXPERTS_CONTROL ? 1 : experts->blocks;
 
     GDA_TRY(gda_control_check_resumed(state->control));
+    if (kernel != GDA_KERNEL_EXPERTS_CONTROL)
+        experts->call.dispatch.grid = gda_grid_of(experts->comm, blocks); /* a combine's too */
     return gda_launch_in_order(state, kernel, blocks, state->limits.lanes, args, stream);
 }
 
@@ -229,7 +234,7 @@ static gda_status open_routes(gda_experts *experts)
     GDA_TRY(status);
     struct gda_experts_control open = {.shape = experts->shape, .order = GDA_EXPERTS_OPEN};
     GDA_TRY(launch(experts, GDA_KERNEL_EXPERTS_CONTROL, &open, NULL));
-    return gda_comm_sync(comm, NULL);
+    return gda_grid_open(comm, experts->blocks);
 }
 
 static gda_status find_signal(const gda_comm *comm, uint32_t *signal)
@@ -272,7 +277,8 @@ static gda_status create(gda_comm *comm, const gda_experts_options *given, gda_e
     }
     made.shape.signal = signal;
     made.shape.window = made.window->handle;
-    made.blocks = options.blocks ? options.blocks : comm->collectives.limits.blocks;
+    made.blocks = MIN(options.blocks ? options.blocks : comm->collectives.limits.blocks,
+                      comm->collectives.limits.resident);
     made.window->signals = 1U << signal;
     gda_experts *kept = made.window->user = malloc(sizeof made);
     status =
@@ -338,19 +344,23 @@ static gda_status check_tokens(const gda_experts *experts, size_t tokens)
 }
 
 /* The send phase is launched now, and the other too unless it is left for later. */
-static gda_status start(gda_experts *experts, unsigned kernel, unsigned flags, void *stream)
+static gda_status start(gda_experts *experts, unsigned kernel, uint64_t tokens, unsigned flags,
+                        void *stream)
 {
     uint32_t *phases = kernel == GDA_KERNEL_DISPATCH ? &experts->call.dispatch.phases
                                                      : &experts->call.combine.phases;
 
     *phases = GDA_PHASE_SEND | (flags & GDA_SEND_PHASE ? 0 : GDA_PHASE_RECEIVE);
     GDA_TRY(launch(experts, kernel, &experts->call, stream));
+    gda_note_bytes(&experts->comm->collectives, 2 * tokens * experts->shape.hidden);
     *phases = GDA_PHASE_RECEIVE;
     experts->pending = flags & GDA_SEND_PHASE ? kernel : 0;
     return GDA_OK;
 }
 
-static gda_status check_dispatch(const gda_dispatch_args *args, const gda_experts *experts)
+/* Also finds the pointers that the call offers. */
+static gda_status check_dispatch(const gda_dispatch_args *args, const gda_experts *experts,
+                                 struct gda_peer_pointers *offered)
 {
     const struct gda_experts_shape *shape = &experts->shape;
     unsigned for_scales = GDA_SCALES_ROUNDED | GDA_SCALES_TRANSPOSED | GDA_SCALES_UE8M0;
@@ -373,11 +383,11 @@ static gda_status check_dispatch(const gda_dispatch_args *args, const gda_expert
     if (args->recv_weights && !args->weights && tokens)
         return gda_fail(GDA_ERR_INVALID, "recv_weights needs weights");
     const struct gda_array arrays[] = {
+        {"recv", args->recv, rows * shape->hidden * (args->recv_scales ? 1 : 2), 16, false},
         {"send", args->send, tokens * shape->hidden * (args->send_scales ? 1 : 2), 16, false},
         {"send_scales", args->send_scales, tokens * groups * 4, 4, true},
         {"ids", args->ids, tokens * shape->top_k * 8, 8, false},
         {"weights", args->weights, tokens * shape->top_k * 4, 4, true},
-        {"recv", args->recv, rows * shape->hidden * (args->recv_scales ? 1 : 2), 16, false},
         {"recv_scales", args->recv_scales, rows * groups * (args->flags & GDA_SCALES_UE8M0 ? 1 : 4),
          4, true},
         {"handle", args->handle, gda_experts_handle_bytes(experts), 16, false},
@@ -386,20 +396,27 @@ static gda_status check_dispatch(const gda_dispatch_args *args, const gda_expert
         {"recv_ids", args->recv_ids, rows * for_row * 8, 8, true},
         {"recv_weights", args->recv_weights, rows * for_row * 4, 4, true},
     };
-    return gda_check_arrays(&experts->comm->collectives, arrays, sizeof arrays / sizeof *arrays);
+    GDA_TRY(gda_check_arrays(&experts->comm->collectives, arrays, sizeof arrays / sizeof *arrays));
+    /* Peers write offered rows while this rank still reads its tokens. */
+    if (shape->flagged && !(args->flags & GDA_SEND_PHASE) &&
+        (experts->comm->device.gpu < 0 || arrays[1].bytes >= LEAST_OFFERED_BYTES) &&
+        !gda_arrays_overlap(&arrays[0], &arrays[1]) && !gda_arrays_overlap(&arrays[0], &arrays[2]))
+        *offered = gda_grid_pointers(experts->comm, &arrays[0]);
+    return GDA_OK;
 }
 
-gda_status gda_dispatch(const gda_dispatch_args *given, gda_experts *experts, void *stream)
+static gda_status dispatch(const gda_dispatch_args *given, gda_experts *experts, void *stream)
 {
+    struct gda_peer_pointers offered = {0};
     gda_dispatch_args args;
 
-    GDA_TRY(named("dispatch", check_idle(experts)));
     GDA_TRY(named("dispatch", gda_options_copy(&args, sizeof args, given, "gda_dispatch_args")));
-    GDA_TRY(named("dispatch", check_dispatch(&args, experts)));
+    GDA_TRY(named("dispatch", check_dispatch(&args, experts, &offered)));
     uint32_t hidden = experts->shape.hidden;
     bool fp8 = args.recv_scales != NULL;
     experts->call.dispatch = (struct gda_dispatch_call){
         .shape = experts->shape,
+        .offered = offered,
         .tokens = (uint32_t)args.tokens,
         .capacity = (uint32_t)args.capacity,
         .row_bytes = fp8 ? hidden : 2 * hidden,
@@ -420,7 +437,16 @@ gda_status gda_dispatch(const gda_dispatch_args *given, gda_experts *experts, vo
         .recv_ids = args.recv_ids,
         .recv_weights = args.recv_weights,
     };
-    return start(experts, GDA_KERNEL_DISPATCH, args.flags, stream);
+    return start(experts, GDA_KERNEL_DISPATCH, args.tokens, args.flags, stream);
+}
+
+gda_status gda_dispatch(const gda_dispatch_args *args, gda_experts *experts, void *stream)
+{
+    GDA_TRY(named("dispatch", check_idle(experts)));
+    gda_buffers_begin_call(&experts->comm->buffers, stream);
+    gda_status status = dispatch(args, experts, stream);
+    gda_buffers_end_call(&experts->comm->buffers);
+    return status;
 }
 
 static gda_status check_combine(const gda_combine_args *args, const gda_experts *experts)
@@ -452,19 +478,28 @@ static gda_status check_combine(const gda_combine_args *args, const gda_experts 
     return gda_check_arrays(&experts->comm->collectives, arrays, sizeof arrays / sizeof *arrays);
 }
 
-gda_status gda_combine(const gda_combine_args *given, gda_experts *experts, void *stream)
+static gda_status combine(const gda_combine_args *given, gda_experts *experts, void *stream)
 {
     gda_combine_args args;
 
-    GDA_TRY(named("combine", check_idle(experts)));
     GDA_TRY(named("combine", gda_options_copy(&args, sizeof args, given, "gda_combine_args")));
     GDA_TRY(named("combine", check_combine(&args, experts)));
+    size_t row = 2 * (size_t)experts->shape.hidden;
+    const struct gda_array send = {"send", args.send, args.rows * row, 16, false};
+    const struct gda_array recv = {"recv", args.recv, args.tokens * row, 16, false};
+    bool apart = !gda_arrays_overlap(&send, &recv);
+    bool zero_copy = apart && args.send && args.send == gda_experts_buffer(experts, NULL) &&
+                     args.rows <= experts->shape.buffer_rows;
+    /* After a send phase the caller may overwrite its rows. */
+    bool stays = apart && !zero_copy && !(args.flags & GDA_SEND_PHASE);
     experts->call.combine = (struct gda_combine_call){
         .shape = experts->shape,
+        .offered = stays && experts->shape.flagged ? gda_grid_pointers(experts->comm, &send)
+                                                   : (struct gda_peer_pointers){0},
         .tokens = (uint32_t)args.tokens,
         .rows = (uint32_t)args.rows,
-        .zero_copy = args.send && args.send == gda_experts_buffer(experts, NULL) &&
-                     args.rows <= experts->shape.buffer_rows,
+        .zero_copy = zero_copy,
+        .reads_own = stays,
         .send = args.send,
         .handle = args.handle,
         .weights = args.weights,
@@ -473,7 +508,16 @@ gda_status gda_combine(const gda_combine_args *given, gda_experts *experts, void
         .recv = args.recv,
         .recv_weights = args.recv_weights,
     };
-    return start(experts, GDA_KERNEL_COMBINE, args.flags, stream);
+    return start(experts, GDA_KERNEL_COMBINE, args.tokens, args.flags, stream);
+}
+
+gda_status gda_combine(const gda_combine_args *args, gda_experts *experts, void *stream)
+{
+    GDA_TRY(named("combine", check_idle(experts)));
+    gda_buffers_begin_call(&experts->comm->buffers, stream);
+    gda_status status = combine(args, experts, stream);
+    gda_buffers_end_call(&experts->comm->buffers);
+    return status;
 }
 
 gda_status gda_experts_receive(gda_experts *experts, void *stream)

@@ -5,20 +5,20 @@
 #include <gdactl/norm.h>
 
 #include "dataplane/base/options.h"
-#include "dataplane/comm.h"
-#include "devkernels/launch/experts.h"
+#include "dataplane/grid.h"
 
 #define MAX_HIDDEN (GDA_NORM_GROUPS * GDA_SCALE_VALUES)
 #define MAX_KERNEL_BYTES (UINT64_C(1) << 30) /* a kernel counts vectors in 32 bits */
-/* The longest calls that travel as packets, which are twice the bytes but need no fence. Two ranks
- * send each packet only once, and take twice this. */
-#define GPU_PACKET_BYTES (UINT64_C(256) << 10)
-#define CPU_PACKET_BYTES UINT64_C(2048)
+/* The longest calls that are polled, and the most that a rank gets from all in a one-shot. */
+#define GPU_POLLED_BYTES (UINT64_C(512) << 10)
+#define GPU_ONE_SHOT_BYTES (UINT64_C(512) << 10)
+#define CPU_POLLED_BYTES UINT64_C(4096)
+#define CPU_ONE_SHOT_BYTES UINT64_C(4096)
 
 struct gda_norm {
     gda_comm *comm;
     gda_window *window; /* which owns this */
-    uint64_t max_tokens, packet_bytes;
+    uint64_t max_tokens, polled_bytes, one_shot_bytes;
     struct gda_norm_call call; /* what all calls have in common */
 };
 
@@ -34,12 +34,14 @@ static uint64_t lay_out(gda_norm *norm)
     struct gda_norm_call *call = &norm->call;
     uint64_t ranks = (uint64_t)norm->comm->boot.largest_team;
     uint64_t bytes = norm->max_tokens * call->hidden * 2;
-    uint64_t packed = 2 * ranks * share_of(MIN(bytes, norm->packet_bytes), ranks);
+    uint64_t polled = MAX(2 * ranks * share_of(MIN(bytes, norm->polled_bytes), ranks),
+                          MIN(ranks * bytes, norm->one_shot_bytes) / 16);
 
-    call->sets_at = GDA_NORM_BLOCKS * sizeof(uint64_t);
-    call->flags_at = GDA_NORM_PACKETS_AT + 32 * packed;
-    call->packets = (uint32_t)(call->flags_at / 16);
-    call->set_bytes = call->flags_at + GDA_NORM_BLOCKS * ranks * sizeof(uint64_t);
+    call->flags_at = 2 * GDA_BARRIERS * sizeof(uint64_t);
+    call->flags_bytes = GDA_BARRIERS * ranks * sizeof(uint64_t);
+    call->sets_at = call->flags_at + 2 * call->flags_bytes;
+    call->headers = (uint32_t)roundup(ranks, GDA_SCALE_VALUES / 8);
+    call->set_bytes = 16 * (call->headers + polled);
     call->plain_at = call->sets_at + GDA_NORM_SETS * call->set_bytes;
     call->half_bytes = 2 * ranks * share_of(bytes, ranks) * 16;
     return call->plain_at + (norm->comm->boot.teams > 1 ? 1 : 2) * call->half_bytes;
@@ -74,17 +76,17 @@ gda_status gda_norm_create(gda_comm *comm, unsigned hidden, unsigned max_tokens,
                         : !made ? gda_out_of_memory()
                                 : GDA_OK;
 
+    if (status == GDA_OK)
+        status = gda_grid_open(comm, comm->collectives.limits.blocks);
     status = agree_on_shape(comm, status, hidden, max_tokens);
     if (status == GDA_OK && made && hidden) {
-        *made = (gda_norm){comm,
-                           NULL,
-                           MIN(max_tokens, MAX_KERNEL_BYTES / 2 / hidden),
-                           comm->device.gpu < 0 ? CPU_PACKET_BYTES
-                                                : GPU_PACKET_BYTES << (comm->boot.size == 2),
-                           {.comm = comm->rma.handle,
-                            .hidden = hidden,
-                            .rows_at_once = MAX_HIDDEN / hidden,
-                            .per_row = gda_divisor_of(hidden / 8)}};
+        *made = (gda_norm){
+            comm,
+            NULL,
+            MIN(max_tokens, MAX_KERNEL_BYTES / 2 / hidden),
+            comm->device.gpu < 0 ? CPU_POLLED_BYTES : GPU_POLLED_BYTES,
+            comm->device.gpu < 0 ? CPU_ONE_SHOT_BYTES : GPU_ONE_SHOT_BYTES,
+            {.comm = comm->rma.handle, .hidden = hidden, .per_row = gda_divisor_of(hidden / 8)}};
         status = gda_window_alloc(comm, lay_out(made), &made->window);
     }
     if (status != GDA_OK || !made || !made->window || !norm) {
@@ -113,9 +115,13 @@ static gda_status check(const gda_norm_args *args, const gda_norm *norm)
         return gda_fail(GDA_ERR_INVALID, "%zu tokens are too many", args->tokens);
     if (args->scale && args->recv_scales)
         return gda_fail(GDA_ERR_INVALID, "give scale or recv_scales, and not both");
-    if (values && (args->recv == args->recv_residual ||
-                   (fp8 && (args->recv == args->send || args->recv == args->residual))))
-        return gda_fail(GDA_ERR_INVALID, "recv overlaps a buffer that is still needed");
+    enum {
+        SEND,
+        RESIDUAL,
+        GAMMA,
+        RECV_RESIDUAL,
+        RECV
+    };
     const struct gda_array arrays[] = {
         {"send", args->send, 2 * values, 16, false},
         {"residual", args->residual, 2 * values, 16, true},
@@ -125,7 +131,16 @@ static gda_status check(const gda_norm_args *args, const gda_norm *norm)
         {"scale", args->scale, 4, 4, true},
         {"recv_scales", args->recv_scales, values / GDA_SCALE_VALUES * 4, 4, true},
     };
-    return gda_check_arrays(&norm->comm->collectives, arrays, sizeof arrays / sizeof *arrays);
+    GDA_TRY(gda_check_arrays(&norm->comm->collectives, arrays, sizeof arrays / sizeof *arrays));
+    for (int output = RECV_RESIDUAL; output <= RECV; output++)
+        for (int other = SEND; other < output; other++) {
+            bool in_place = other <= RESIDUAL && arrays[other].start == arrays[output].start &&
+                            arrays[other].bytes == arrays[output].bytes;
+            if (!in_place && gda_arrays_overlap(&arrays[output], &arrays[other]))
+                return gda_fail(GDA_ERR_INVALID, "%s overlaps %s", arrays[output].name,
+                                arrays[other].name);
+        }
+    return GDA_OK;
 }
 
 /* The rows from `first` on, as far as one kernel takes them. */
@@ -138,7 +153,7 @@ static gda_status launch(const gda_norm_args *args, gda_norm *norm, size_t first
     call.comm.wait.timeout = norm->comm->rma.handle.wait.timeout;
     call.ranks = (uint32_t)norm->comm->boot.size;
     call.tokens = (uint32_t)MIN(args->tokens - first, norm->max_tokens);
-    call.signature = (uint32_t)args->tokens << 1 | (args->type == GDA_FLOAT16);
+    call.signature = (uint64_t)args->tokens << 1 | (args->type == GDA_FLOAT16);
     call.epsilon = args->epsilon;
     call.gamma_bias = args->gamma_bias;
     call.send = (const char *)args->send + 2 * skipped;
@@ -152,18 +167,33 @@ static gda_status launch(const gda_norm_args *args, gda_norm *norm, size_t first
     uint64_t bytes = 2 * (uint64_t)call.tokens * call.hidden;
     if (norm->comm->boot.teams > 1 || !call.window.mapped) {
         char *sum = norm->window->base + call.plain_at;
-        GDA_TRY(gda_all_reduce(call.send, sum, bytes / 2, args->type, GDA_SUM, norm->comm, stream));
+        GDA_TRY(
+            gda_collective_run(state,
+                               &(struct gda_collective){GDA_FUNC_ALL_REDUCE, call.send, sum,
+                                                        bytes / 2, args->type, GDA_SUM, 0, NULL},
+                               stream));
         call.send = sum;
         call.ranks = 1;
+    } else {
+        gda_note_bytes(state, bytes);
     }
     call.per_rank = gda_divisor_of(call.ranks);
-    call.one_shot = call.ranks <= 2;
-    call.share = (uint32_t)share_of(bytes, call.ranks);
+    call.one_shot = call.ranks > 1 && call.ranks * bytes <= norm->one_shot_bytes;
+    bool polled = call.one_shot || (call.ranks > 1 && bytes <= norm->polled_bytes);
+    call.vectors = (uint32_t)(bytes / 16);
+    call.share = call.one_shot ? call.vectors : (uint32_t)share_of(bytes, call.ranks);
+    call.per_share = gda_divisor_of(call.share);
+    call.polled_vectors = call.headers + (polled ? call.ranks * call.share : 0) +
+                          (polled && !call.one_shot ? call.vectors : 0);
+    call.rows_at_once = MAX((polled ? 8192 : 16384) / call.hidden, 1);
+    call.grid = gda_grid_of(norm->comm, state->limits.blocks);
+    if (call.ranks > 1 && !polled)
+        call.input =
+            gda_grid_pointers(norm->comm, &(struct gda_array){"send", call.send, bytes, 16, false});
     unsigned kernel =
         args->type == GDA_FLOAT16 ? GDA_KERNEL_NORM_FLOAT16 : GDA_KERNEL_NORM_BFLOAT16;
-    bool packets = call.ranks > 1 && bytes <= norm->packet_bytes;
     /* Each block counts the calls, so the grid is always the same. */
-    return gda_launch_in_order(state, kernel + packets, state->limits.blocks, state->limits.lanes,
+    return gda_launch_in_order(state, kernel + polled, state->limits.blocks, state->limits.lanes,
                                &call, stream);
 }
 
@@ -173,12 +203,14 @@ gda_status gda_all_reduce_norm(const gda_norm_args *given, gda_norm *norm, void 
 
     if (!norm)
         return gda_fail(GDA_ERR_INVALID, "all_reduce_norm: norm is NULL");
+    gda_buffers_begin_call(&norm->comm->buffers, stream);
     gda_status status = gda_options_copy(&args, sizeof args, given, "gda_norm_args");
     if (status == GDA_OK)
         status = check(&args, norm);
     if (status != GDA_OK)
-        return gda_fail(status, "all_reduce_norm: %s", gda_last_error());
-    for (size_t first = 0; first < args.tokens; first += norm->max_tokens)
-        GDA_TRY(launch(&args, norm, first, stream));
-    return GDA_OK;
+        status = gda_fail(status, "all_reduce_norm: %s", gda_last_error());
+    for (size_t first = 0; status == GDA_OK && first < args.tokens; first += norm->max_tokens)
+        status = launch(&args, norm, first, stream);
+    gda_buffers_end_call(&norm->comm->buffers);
+    return status;
 }

@@ -139,6 +139,11 @@ GDA_KERNEL(copy_list, struct gda_copy_list_call)
     gda_copy_list_run(args);
 }
 
+GDA_KERNEL(locate_budget, struct gda_locate_budget)
+{
+    *args->running_blocks = &gda_running_blocks;
+}
+
 gda_kernel gda_kernel_at(unsigned number)
 {
     static const gda_kernel kernels[GDA_KERNELS] = {
@@ -161,6 +166,7 @@ gda_kernel gda_kernel_at(unsigned number)
         (gda_kernel)pack,
         (gda_kernel)read_clock,
         (gda_kernel)copy_list,
+        (gda_kernel)locate_budget,
     };
     return kernels[number];
 }

@@ -40,6 +40,7 @@ struct layer_memory {
     char *device[LAYER_ARRAYS], *host[LAYER_ARRAYS];
     size_t bytes[LAYER_ARRAYS];
     struct gda_block block;
+    gda_buffer *buffer; /* NULL unless the block is registered */
     char *image;
 };
 
@@ -75,6 +76,8 @@ struct norm_layer {
 /* layer_memory.c */
 /* Allocates arrays of the `bytes` that are set. */
 gda_status layer_allocate(gda_comm *comm, struct layer_memory *memory);
+/* Returns once the team has mapped the arrays, or why it cannot. */
+gda_status layer_register(gda_comm *comm, struct layer_memory *memory);
 /* On a GPU this waits for the process's kernels. */
 void layer_free(gda_comm *comm, struct layer_memory *memory);
 /* Sets every byte on both sides to a value that is no result. */

@@ -5,6 +5,7 @@
 
 #include "cli/bench/layer.h"
 #include "cli/bench/reference.h"
+#include "dataplane/base/clock.h"
 #include "dataplane/base/error.h"
 
 #define PAINT 0x5a
@@ -35,8 +36,20 @@ gda_status layer_allocate(gda_comm *comm, struct layer_memory *memory)
     return GDA_OK;
 }
 
+gda_status layer_register(gda_comm *comm, struct layer_memory *memory)
+{
+    gda_status status;
+
+    GDA_TRY(gda_buffer_register(comm, memory->block.base, offset_of(memory, LAYER_ARRAYS),
+                                &memory->buffer));
+    while ((status = gda_buffer_status(memory->buffer)) == GDA_PENDING)
+        gda_sleep(GDA_MILLISECOND);
+    return status;
+}
+
 void layer_free(gda_comm *comm, struct layer_memory *memory)
 {
+    gda_buffer_deregister(memory->buffer);
     if (memory->block.base)
         gda_private_runtime(comm).free(&memory->block);
     free(memory->image);

@@ -63,11 +63,10 @@ gda_status bench_take_layer(const struct cli_args *args, struct bench_config *co
     if (!config->types)
         return gda_fail(GDA_ERR_INVALID, "%s does not take %s", config->op.name,
                         cli_value(args, "datatype"));
-    if (config->device_timing || config->unalign || config->buffers == BENCH_REGISTERED)
-        return gda_fail(GDA_ERR_INVALID,
-                        "%s takes neither --timing device, -u nor registered buffers",
+    if (config->device_timing || config->unalign)
+        return gda_fail(GDA_ERR_INVALID, "%s takes neither --timing device nor -u",
                         config->op.name);
-    if (config->op.func != GDA_FUNC_COMBINE)
+    if (config->op.func != GDA_FUNC_COMBINE && config->buffers == BENCH_WINDOW)
         config->buffers = BENCH_ORDINARY;
     if (cli_value(args, "minbytes") || cli_value(args, "maxbytes")) {
         if (config->last / 2 / config->hidden > MAX_TOKENS)
@@ -191,6 +190,8 @@ static gda_status measure_row(struct layer_trial *trial, gda_type type, uint64_t
     trial->calls.second = false;
     gda_status status = trial->norm.norm ? norm_layer_allocate(&trial->norm)
                                          : expert_layer_allocate(&trial->experts);
+    if (status == GDA_OK && config->buffers == BENCH_REGISTERED)
+        status = layer_register(run->comm, trial->calls.memory);
     if (status == GDA_OK)
         status = trial->calls.fill(&trial->calls, ++run->seed);
     if (status == GDA_OK)

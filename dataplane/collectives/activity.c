@@ -96,12 +96,17 @@ void gda_note_transfer(struct gda_collectives *state, const struct gda_listed *t
         count(&state->mapped_bytes, bytes);
 }
 
+void gda_note_bytes(struct gda_collectives *state, uint64_t bytes)
+{
+    count(&state->bytes, bytes);
+}
+
 static const uint64_t *words_of(const struct gda_collectives *state)
 {
     return (const uint64_t *)state->activity.base;
 }
 
-void gda_activity_read(const struct gda_collectives *state, gda_activity *activity)
+void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity)
 {
     const uint64_t *words = words_of(state);
     uint64_t last = 0, func = LOAD(words + GDA_ACTIVITY_TRANSFER);
@@ -120,12 +125,23 @@ void gda_activity_read(const struct gda_collectives *state, gda_activity *activi
     activity->finished = activity->started - busy;
 }
 
+void gda_activity_read(const struct gda_collectives *state, gda_activity *activity)
+{
+    uint64_t last = LOAD(words_of(state) + GDA_ACTIVITY_EXPERTS);
+    bool busy = last & GDA_BUSY;
+
+    gda_collectives_activity(state, activity);
+    activity->call = busy ? gda_func_name((unsigned)(last % GDA_BUSY)) : activity->call;
+    activity->started += last >> 8;
+    activity->finished += (last >> 8) - busy;
+}
+
 void gda_progress_read(const struct gda_collectives *state, struct gda_progress *progress)
 {
     const struct gda_host_control *host = state->control->own;
     gda_activity activity;
 
-    gda_activity_read(state, &activity);
+    gda_collectives_activity(state, &activity);
     *progress = (struct gda_progress){.mapped_bytes = LOAD(&state->mapped_bytes),
                                       .waited = LOAD(&host->waited)};
     for (unsigned slot = 0; slot < GDA_LATE_WAITS; slot++)

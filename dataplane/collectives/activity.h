@@ -14,7 +14,10 @@ struct gda_trace;
 void gda_note_call(struct gda_collectives *state, struct gda_common *call, unsigned kernel,
                    uint64_t bytes);
 void gda_note_transfer(struct gda_collectives *state, const struct gda_listed *transfer);
+void gda_note_bytes(struct gda_collectives *state, uint64_t bytes);
 void gda_activity_read(const struct gda_collectives *state, gda_activity *activity);
+/* Leaves out dispatch, combine and the norm, which are in neither the last calls nor the trace. */
+void gda_collectives_activity(const struct gda_collectives *state, gda_activity *activity);
 void gda_progress_read(const struct gda_collectives *state, struct gda_progress *progress);
 
 /* trace.c: see gda_private_trace_start and the calls after it. */

@@ -22,7 +22,7 @@ static void count_demand(void)
     LIST_FOREACH (state, &residents, entry) {
         unsigned demand = 0;
         LIST_FOREACH (other, &residents, entry)
-            demand += share_a_gpu(state, other) ? other->limits.blocks : 0;
+            demand += share_a_gpu(state, other) ? other->widest : 0;
         __atomic_store_n(&state->demand, demand, __ATOMIC_RELAXED);
     }
 }
@@ -68,15 +68,28 @@ gda_status gda_budget_share(struct gda_collectives *state, struct gda_share *sha
 void gda_budget_join(struct gda_collectives *state, struct gda_share share)
 {
     unsigned ranks = state->sharers.in_process, blocks = share.budget * ranks;
-    unsigned one_launch = state->limits.blocks * ranks;
 
     if (!ranks)
         return;
     state->budget.blocks = (uint16_t)blocks;
-    state->budget.unshared = (uint16_t)(state->limits.shape.fixed_blocks ? blocks : one_launch);
-    state->fits = MAX(blocks, one_launch);
+    state->budget.unshared = (uint16_t)(state->limits.shape.fixed_blocks ? blocks : 0);
     pthread_mutex_lock(&residents_lock);
     LIST_INSERT_HEAD(&residents, state, entry);
+    pthread_mutex_unlock(&residents_lock);
+    gda_budget_widen(state, state->limits.blocks);
+}
+
+void gda_budget_widen(struct gda_collectives *state, unsigned blocks)
+{
+    unsigned one_launch = blocks * state->sharers.in_process;
+
+    if (!one_launch || blocks <= state->widest)
+        return;
+    if (!state->limits.shape.fixed_blocks)
+        state->budget.unshared = (uint16_t)one_launch;
+    state->fits = MAX(state->budget.blocks, one_launch);
+    pthread_mutex_lock(&residents_lock);
+    state->widest = blocks;
     count_demand();
     pthread_mutex_unlock(&residents_lock);
 }

@@ -57,6 +57,7 @@ struct gda_collectives {
     /* The blocks that the process's communicators on this GPU could ask for at once, and the most
      * that need no budget. The second is 0 unless this one is in budget.c's list. */
     unsigned demand, fits;
+    unsigned widest; /* the most blocks that one of its launches asks for */
     LIST_ENTRY(gda_collectives) entry;
 };
 
@@ -82,6 +83,8 @@ gda_status gda_inter_team_connect(struct gda_collectives *state, enum gda_func f
 gda_status gda_budget_share(struct gda_collectives *state, struct gda_share *share);
 /* Once the limits are final, with this rank's own share. */
 void gda_budget_join(struct gda_collectives *state, struct gda_share share);
+/* For launches that ask for more blocks than a collective. Alone on the GPU they get them all. */
+void gda_budget_widen(struct gda_collectives *state, unsigned blocks);
 void gda_budget_part(struct gda_collectives *state);
 /* What a launch of so many blocks is to keep to. */
 struct gda_budget gda_budget_of(const struct gda_collectives *state, unsigned blocks);

@@ -165,7 +165,7 @@ size_t gda_trace_read(struct gda_collectives *state, struct gda_traced_call *cal
     int64_t offset = gda_clock_offset(&trace->clock);
     pthread_mutex_unlock(&trace->lock);
 
-    gda_activity_read(state, &activity);
+    gda_collectives_activity(state, &activity);
     if (activity.started - trace->taken > GDA_TRACE_CALLS)
         trace->taken = activity.started - GDA_TRACE_CALLS;
     while (count < most && trace->taken < activity.started) {

@@ -4,7 +4,7 @@
 #include "devkernels/experts/peers.h"
 #include "devkernels/experts/ranges.h"
 
-#define GDA_LANDED UINT32_MAX /* in place of a range's first row in the experts' buffer */
+#define GDA_LANDED UINT32_MAX /* in place of a range's first row, if its rows have been copied */
 #define GDA_SUMMED_AT_ONCE 8U
 
 GDA_DEVICE uint32_t gda_weights_of_row(const struct gda_experts_shape *shape)
@@ -25,6 +25,14 @@ GDA_DEVICE bool gda_rows_fit(const struct gda_combine_call *call, struct gda_row
                             gda_within(range.before, range.count, call->shape.pair_rows));
 }
 
+/* Whether the rank of their tokens reads its rows where they are. */
+GDA_DEVICE bool gda_rows_stay(const struct gda_combine_call *call, struct gda_experts_step step,
+                              uint32_t rank)
+{
+    return call->zero_copy || step.offers ||
+           (call->reads_own && rank == (uint32_t)call->shape.comm.rank);
+}
+
 /* Copies rows and their weights to a mapped rank's landing rows, or else stages them for a put. */
 GDA_DEVICE void gda_return_rows(const struct gda_combine_call *call, struct gda_experts_step step)
 {
@@ -35,12 +43,13 @@ GDA_DEVICE void gda_return_rows(const struct gda_combine_call *call, struct gda_
 
     GDA_EACH (number, 0, shape->buckets) {
         struct gda_row_range range = gda_ranges_of(call->handle)[number];
-        bool wanted = gda_rows_fit(call, range) && !gda_route_to(shape, number % ranks)->masked;
+        bool wanted = gda_rows_fit(call, range) && !gda_route_to(shape, number % ranks)->masked &&
+                      (call->send_weights || !gda_rows_stay(call, step, number % ranks));
         starts[number] = wanted ? range.count : 0;
     }
     gda_prefix_sums(starts, shape->buckets);
-    uint32_t end = gda_share_start(starts[shape->buckets], gda_block_index() + 1);
-    GDA_EACH_ROW (row, gda_share_start(starts[shape->buckets], gda_block_index()), end) {
+    struct gda_interval own_rows = gda_share_of(step.worker, starts[shape->buckets]);
+    GDA_EACH_ROW (row, own_rows.begin, own_rows.end) {
         uint32_t number = gda_range_of(starts, shape->buckets, row), index = row - starts[number];
         struct gda_row_range range = gda_ranges_of(call->handle)[number];
         char *theirs = gda_route_to(shape, number % ranks)->window, *own = shape->window.base;
@@ -50,7 +59,7 @@ GDA_DEVICE void gda_return_rows(const struct gda_combine_call *call, struct gda_
         uint64_t from = range.first + index;
         uint64_t to =
             (theirs ? range.landing : number % ranks * shape->pair_rows + range.before) + index;
-        if (!call->zero_copy)
+        if (!gda_rows_stay(call, step, number % ranks))
             gda_copy_row(rows + to * bytes, call->send + from * bytes, bytes, GDA_KEEP_TARGET);
         if (call->send_weights)
             GDA_EACH_IN_WARP (k, width)
@@ -91,7 +100,7 @@ GDA_DEVICE gda_status gda_publish_ranges(const struct gda_combine_call *call,
         if (route->window) {
             char *half = route->window + gda_half_at(shape, step);
             ((uint32_t *)(half + shape->firsts_at))[self * shape->rank_buckets + number / ranks] =
-                call->zero_copy ? range.first : GDA_LANDED;
+                gda_rows_stay(call, step, number % ranks) ? range.first : GDA_LANDED;
             if (number < ranks)
                 ((uint64_t *)half)[self] = gda_stamp_of(step);
         } else if (range.count) {
@@ -124,6 +133,21 @@ GDA_DEVICE float gda_returned_weight(const struct gda_combine_call *call, const 
     return sum;
 }
 
+/* Where a rank's rows are if they stay. */
+GDA_DEVICE struct gda_offer gda_rows_of(const struct gda_combine_call *call, uint32_t rank)
+{
+    const struct gda_experts_shape *shape = &call->shape;
+    char *window = gda_route_to(shape, rank)->window;
+    struct gda_offer own = {(char *)call->send, call->rows};
+    struct gda_offer buffer = {window ? window + shape->buffer_at : NULL, shape->buffer_rows};
+
+    if (call->reads_own && rank == (uint32_t)shape->comm.rank)
+        return own;
+    return shape->flagged && gda_experts_smem()->offers[rank].rows
+               ? gda_experts_smem()->offers[rank]
+               : buffer;
+}
+
 /* Leaves in shared memory the address and weight of these tokens' entries. The block that has the
  * start of a token also gives it its returned weights. */
 GDA_DEVICE void gda_look_up_entries(const struct gda_combine_call *call,
@@ -140,12 +164,11 @@ GDA_DEVICE void gda_look_up_entries(const struct gda_combine_call *call,
         float weight = call->weights ? call->weights[entry] : 1;
         bool live = gda_slot_is_live(shape, slot);
         uint32_t bucket = live ? (uint32_t)slot.bucket : 0;
-        const struct gda_route *route = gda_route_to(shape, bucket / shape->rank_buckets);
-        uint32_t first = live && route->window
-                             ? ((const uint32_t *)(half + shape->firsts_at))[bucket]
-                             : GDA_LANDED;
-        const char *row = (uint64_t)first + slot.index < shape->buffer_rows
-                              ? route->window + shape->buffer_at + (first + slot.index) * bytes
+        struct gda_offer source = gda_rows_of(call, bucket / shape->rank_buckets);
+        uint32_t first = live && source.rows ? ((const uint32_t *)(half + shape->firsts_at))[bucket]
+                                             : GDA_LANDED;
+        const char *row = (uint64_t)first + slot.index < source.count
+                              ? source.rows + (first + slot.index) * bytes
                               : half + shape->landed_at + (live ? slot.landing : 0) * bytes;
         bool summed = live && (call->weights || !slot.repeats);
         gda_experts_smem()->combine.rows[entry - begin * top_k] =
@@ -159,7 +182,7 @@ GDA_DEVICE void gda_look_up_entries(const struct gda_combine_call *call,
 GDA_DEVICE struct gda_vector gda_sum_entries(const struct gda_combine_call *call,
                                              uint32_t first_token, uint32_t at)
 {
-    const union gda_experts_smem *smem = gda_experts_smem();
+    const struct gda_experts_smem *smem = gda_experts_smem();
     struct gda_values sum = {{0, 0, 0, 0, 0, 0, 0, 0}};
     uint32_t width = call->shape.hidden / 8, top_k = call->shape.top_k;
     uint32_t token = gda_divide(at / GDA_GROUP_VECTORS, call->shape.per_group);
@@ -189,9 +212,8 @@ GDA_DEVICE struct gda_vector gda_sum_entries(const struct gda_combine_call *call
 GDA_DEVICE void gda_sum_tokens(const struct gda_combine_call *call, struct gda_experts_step step)
 {
     uint32_t width = call->shape.hidden / 8, top_k = call->shape.top_k;
-    uint32_t groups = call->tokens * (width / GDA_GROUP_VECTORS);
-    uint32_t begin = gda_share_start(groups, gda_block_index()) * GDA_GROUP_VECTORS;
-    uint32_t end = gda_share_start(groups, gda_block_index() + 1) * GDA_GROUP_VECTORS;
+    struct gda_interval own = gda_vectors_of(step.worker, call->tokens * width);
+    uint32_t begin = own.begin, end = own.end;
 
     GDA_NO_UNROLL
     while (begin < end) {
@@ -226,26 +248,41 @@ GDA_OUTLINED gda_status gda_flush_staged(const struct gda_experts_shape *shape,
     return GDA_OK;
 }
 
-GDA_DEVICE void gda_combine_run(const struct gda_combine_call *call)
+/* Returns false after a fault. */
+GDA_DEVICE bool gda_combine_send(const struct gda_combine_call *call, struct gda_experts_step step)
 {
     const struct gda_experts_shape *shape = &call->shape;
-    struct gda_experts_step step = gda_step_of(shape, call->phases, GDA_KIND_COMBINE);
-    bool copies = !call->zero_copy || call->send_weights;
 
-    if (call->phases & GDA_PHASE_SEND) {
-        if (copies)
-            gda_return_rows(call, step);
-        bool publishes = shape->flagged ? gda_block_index() == 0 : gda_sent_last(shape);
-        if (publishes && !gda_block_succeeds(&shape->comm, gda_publish_ranges(call, step)))
-            return;
-        if (shape->flagged)
-            gda_flag_sent(shape, step);
-        else if (publishes)
-            gda_announce(shape, step);
-    }
+    if (!(call->zero_copy || step.offers) || call->send_weights)
+        gda_return_rows(call, step);
+    bool publishes = shape->flagged ? step.worker.index == 0 : gda_sent_last(shape, step);
+    if (publishes && !gda_block_succeeds(&shape->comm, gda_publish_ranges(call, step)))
+        return false;
+    if (shape->flagged)
+        gda_flag_sent(shape, step);
+    else if (publishes)
+        gda_announce(shape, step);
+    return true;
+}
+
+GDA_DEVICE void gda_combine_run(const struct gda_combine_call *call, struct gda_worker worker)
+{
+    const struct gda_experts_shape *shape = &call->shape;
+    struct gda_experts_step step = gda_step_of(shape, worker, call->phases, GDA_KIND_COMBINE);
+
+    gda_report_phases(&call->grid, shape, step, call->phases);
+    step.offers = gda_offer_rows(shape, step, call->offered, call->rows);
+    if (call->phases & GDA_PHASE_SEND && !gda_combine_send(call, step))
+        return;
     if (!(call->phases & GDA_PHASE_RECEIVE) || !gda_await_ranks(shape, step))
         return;
+    gda_grid_report(&call->grid, &shape->comm, worker, 0, GDA_IDLE);
     gda_sum_tokens(call, step);
-    if (copies && !shape->all_mapped && gda_block_index() == 0)
+    if (gda_any_rank(shape, true))
+        gda_flags_store(gda_flags_of(shape, step, 1), worker, 0, GDA_READS_DONE);
+    /* The caller may overwrite its rows once this kernel has ended. */
+    if (step.offers && worker.index == 0)
+        gda_flags_await(gda_flags_of(shape, step, 1), GDA_AWAIT_ALL);
+    if ((!call->zero_copy || call->send_weights) && !shape->all_mapped && worker.index == 0)
         gda_block_succeeds(&shape->comm, gda_flush_staged(shape, step));
 }

@@ -10,15 +10,23 @@
         body;                                                                                      \
     }
 
-KERNEL(dispatch, struct gda_dispatch_call, gda_arch_await_stream(); gda_dispatch_run(args))
-KERNEL(combine, struct gda_combine_call, gda_arch_await_stream(); gda_combine_run(args))
+#define AS_WORKER(run)                                                                             \
+    gda_arch_await_stream();                                                                       \
+    struct gda_worker worker = gda_worker_enter(&args->grid);                                      \
+    if (!worker.count)                                                                             \
+        return;                                                                                    \
+    run(args, worker);                                                                             \
+    gda_worker_leave(&args->grid)
+
+KERNEL(dispatch, struct gda_dispatch_call, AS_WORKER(gda_dispatch_run))
+KERNEL(combine, struct gda_combine_call, AS_WORKER(gda_combine_run))
 KERNEL(experts_control, struct gda_experts_control, gda_arch_await_stream();
        gda_experts_command(args))
 KERNEL(norm_bfloat16, struct gda_norm_call, gda_all_reduce_norm_run(args, GDA_BFLOAT16, false))
-KERNEL(norm_bfloat16_packets, struct gda_norm_call,
+KERNEL(norm_bfloat16_polled, struct gda_norm_call,
        gda_all_reduce_norm_run(args, GDA_BFLOAT16, true))
 KERNEL(norm_float16, struct gda_norm_call, gda_all_reduce_norm_run(args, GDA_FLOAT16, false))
-KERNEL(norm_float16_packets, struct gda_norm_call, gda_all_reduce_norm_run(args, GDA_FLOAT16, true))
+KERNEL(norm_float16_polled, struct gda_norm_call, gda_all_reduce_norm_run(args, GDA_FLOAT16, true))
 
 gda_kernel gda_experts_kernel_at(unsigned number)
 {
@@ -27,9 +35,9 @@ gda_kernel gda_experts_kernel_at(unsigned number)
         (gda_kernel)combine,
         (gda_kernel)experts_control,
         (gda_kernel)norm_bfloat16,
-        (gda_kernel)norm_bfloat16_packets,
+        (gda_kernel)norm_bfloat16_polled,
         (gda_kernel)norm_float16,
-        (gda_kernel)norm_float16_packets,
+        (gda_kernel)norm_float16_polled,
     };
     return kernels[number - GDA_KERNELS];
 }

@@ -19,28 +19,38 @@ struct __attribute__((aligned(16), may_alias)) gda_vector {
 /* One row that a dispatch receives. */
 struct gda_received {
     const char *outbox;
-    uint32_t token, part, row;
+    uint32_t token, row;
 };
 
 #define GDA_ROWS_AT_ONCE 256U
 
-union gda_experts_smem {
-    struct {
-        uint32_t starts[GDA_MAX_BUCKETS + 1], other[GDA_MAX_BUCKETS + 1];
-        uint32_t sums[GDA_MAX_BUCKETS / 16 + 1];
-        union {
-            uint32_t tile[GDA_GPU_LANES];
-            struct gda_received received[GDA_ROWS_AT_ONCE];
-        };
-    } routing;
-    struct {
-        const struct gda_vector *rows[GDA_COMBINE_ENTRIES];
-        float weights[GDA_COMBINE_ENTRIES];
-    } combine;
-    struct {
-        float squares[GDA_NORM_GROUPS], factors[GDA_NORM_GROUPS];
-        char *windows[GDA_MAX_TEAM];
-    } norm;
+struct gda_experts_smem {
+    union {
+        struct {
+            union {
+                uint32_t starts[GDA_MAX_BUCKETS + 1];
+                char *targets[GDA_COMBINE_ENTRIES];
+            };
+            uint32_t other[GDA_MAX_BUCKETS + 1], sums[GDA_MAX_BUCKETS / 16 + 1];
+            union {
+                struct gda_vector tile[GDA_GPU_LANES / 4];
+                struct gda_received received[GDA_ROWS_AT_ONCE];
+            };
+            uint16_t parts[GDA_ROWS_AT_ONCE]; /* of those rows */
+            bool written[GDA_ROWS_AT_ONCE];   /* by their senders */
+        } routing;
+        struct {
+            const struct gda_vector *rows[GDA_COMBINE_ENTRIES];
+            float weights[GDA_COMBINE_ENTRIES];
+        } combine;
+        struct {
+            float squares[GDA_NORM_GROUPS], factors[GDA_NORM_GROUPS];
+            char *windows[GDA_MAX_TEAM];
+            const char *sources[GDA_MAX_TEAM], *results[GDA_MAX_TEAM];
+        } norm;
+    };
+    struct gda_offer offers[GDA_MAX_TEAM]; /* by rank */
+    uint32_t worker[2];
 };
 
 /* Shares the numbers from `begin` up to `end` out among a block's lanes. */
@@ -69,14 +79,14 @@ enum gda_kept {
 #define GDA_HELD_IF(hurried) ((hurried) ? 2U : GDA_HELD) /* fewer where latency counts */
 #define GDA_ADJACENT 2U /* that a lane makes fp8 of, so that it stores 16 bytes */
 
-GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
+GDA_DEVICE struct gda_experts_smem *gda_experts_smem(void)
 {
-    __shared__ union gda_experts_smem smem;
+    __shared__ struct gda_experts_smem smem;
     return &smem;
 }
 
 /* Which of a block's GDA_HELD vectors for each lane is this lane's number `i`. */
-GDA_DEVICE uint32_t gda_held_at(unsigned i)
+GDA_DEVICE uint32_t gda_place_held(unsigned i)
 {
     return i * gda_block().size + gda_block().rank;
 }
@@ -179,13 +189,13 @@ GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gd
 #define GDA_HELD_IF(hurried) GDA_HELD
 #define GDA_ADJACENT GDA_GROUP_VECTORS
 
-GDA_DEVICE union gda_experts_smem *gda_experts_smem(void)
+GDA_DEVICE struct gda_experts_smem *gda_experts_smem(void)
 {
-    _Static_assert(sizeof(union gda_experts_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
+    _Static_assert(sizeof(struct gda_experts_smem) <= GDA_CPU_SHARED_BYTES, "a block must hold it");
     return gda_cpu_self()->shared;
 }
 
-GDA_DEVICE uint32_t gda_held_at(unsigned i)
+GDA_DEVICE uint32_t gda_place_held(unsigned i)
 {
     return gda_block().rank * GDA_HELD + i;
 }
@@ -213,6 +223,7 @@ GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
 }
 
 #define gda_load_streamed(from) (*(from))
+#define gda_store_streamed(to, vector) (*(to) = (vector))
 
 GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gda_kept kept)
 {
@@ -244,6 +255,24 @@ GDA_DEVICE uint32_t gda_encode_two(gda_type type, float low, float high)
 #endif
 }
 
+/* Adds the halves of two words. Rounding to fp32 first changes no sum of so few bits. */
+GDA_DEVICE uint32_t gda_add_halves(gda_type type, uint32_t a, uint32_t b)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (type == GDA_BFLOAT16)
+        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    else
+        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+#else
+    return gda_encode_two(type,
+                          gda_float_of(gda_small_decode(type, a & 0xffff)) +
+                              gda_float_of(gda_small_decode(type, b & 0xffff)),
+                          gda_float_of(gda_small_decode(type, a >> 16)) +
+                              gda_float_of(gda_small_decode(type, b >> 16)));
+#endif
+}
+
 /* The larger of each half. */
 GDA_DEVICE uint32_t gda_larger_halves(uint32_t a, uint32_t b)
 {
@@ -262,14 +291,4 @@ GDA_DEVICE uint32_t gda_divide(uint32_t number, struct gda_divisor divisor)
 GDA_DEVICE uint32_t gda_least(uint32_t a, uint32_t b)
 {
     return a < b ? a : b;
-}
-
-/* Where a block's share of `count` things starts. */
-GDA_DEVICE uint32_t gda_share_start(uint32_t count, unsigned block)
-{
-    unsigned blocks = gda_block_count();
-
-    if (GDA_LIKELY(!(blocks & (blocks - 1))))
-        return (uint32_t)((uint64_t)count * block >> __builtin_popcount(blocks - 1));
-    return count / blocks * block + count % blocks * block / blocks;
 }

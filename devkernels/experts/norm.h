@@ -1,294 +1,323 @@
 /*
- * All-reduce, residual and RMSNorm within a team. Ranks take a call's groups in turn: each gets its
- * groups from all, sums them in rank order, and shares the results. Two ranks both sum all instead.
- * One block then normalises each row, in an order that depends only on the row's length.
+ * All-reduce, residual and RMSNorm within a team. Each rank sums a slice of the call in rank order,
+ * and shares the result. In a one-shot every rank sums all instead. One block then normalises each
+ * row, in an order that depends only on the row's length.
  *
- * A short call travels as packets, which all blocks help to send and sum. In a long one a block
- * keeps to its own rows, and exchanges flags with the same block of the other ranks.
+ * A short call is polled: its words are written as their complements to memory that holds 0, so
+ * they need neither flags nor fences. A long one is read where it lies, if that is mapped.
  */
 #pragma once
 
-#include "devkernels/experts/peers.h"
+#include "devkernels/experts/grid.h"
+#include "devkernels/experts/values.h"
 
-#define GDA_NORM_LOADS 8U /* of a lane's sum that are in flight together */
-#define GDA_GROUP_PACKETS (2 * GDA_GROUP_VECTORS)
+#define GDA_NORM_LOADS 8U /* of a lane's sums that are in flight together */
 
 struct gda_norm_run {
     const struct gda_norm_call *call;
     gda_type type;
-    bool packets;
+    bool polled;
     unsigned held; /* vectors for each lane */
+    struct gda_worker worker;
     uint64_t number;
+    uint64_t set_at, data_at; /* in the windows; the second is in the set if the call is polled */
     gda_status status;
 };
 
-GDA_DEVICE uint32_t gda_norm_flag(const struct gda_norm_run *run)
+GDA_DEVICE char *gda_data_in(const struct gda_norm_run *run, uint32_t rank)
 {
-    return (uint32_t)run->number | 1U << 31;
+    return gda_experts_smem()->norm.windows[rank] + run->data_at;
 }
 
-GDA_DEVICE char *gda_window_of(uint32_t rank)
+/* Four values of all ones would look absent. They are NaNs, and stay so with one bit less. */
+GDA_DEVICE uint64_t gda_polled_word(uint32_t low, uint32_t high)
 {
-    return gda_experts_smem()->norm.windows[rank];
+    return (uint64_t)~high << 32 | ((low & high) == UINT32_MAX ? 1 : ~low);
 }
 
-GDA_DEVICE char *gda_set_in(const struct gda_norm_run *run, char *window)
+GDA_DEVICE void gda_norm_store(const struct gda_norm_run *run, char *data, uint32_t at,
+                               struct gda_vector vector)
 {
-    return window + run->call->sets_at + run->number % GDA_NORM_SETS * run->call->set_bytes;
+    struct gda_pair pair = {gda_polled_word(vector.words[0], vector.words[1]),
+                            gda_polled_word(vector.words[2], vector.words[3])};
+
+    if (run->polled)
+        gda_arch_store_pair((uint64_t *)data + 2 * (uint64_t)at, pair);
+    else
+        gda_vector_store(data, at, vector);
 }
 
-GDA_DEVICE char *gda_plain_in(const struct gda_norm_run *run, char *window)
+GDA_DEVICE bool gda_has_arrived(struct gda_pair pair)
 {
-    return window + run->call->plain_at + run->number % 2 * run->call->half_bytes;
+    return (pair.low != 0) & (pair.high != 0);
 }
 
-GDA_DEVICE uint64_t *gda_packet_in(const struct gda_norm_run *run, char *window, uint32_t packet)
-{
-    return (uint64_t *)(gda_set_in(run, window) + GDA_NORM_PACKETS_AT) + 2 * (uint64_t)packet;
-}
-
-/* A vector's first packet. Its second is in the group's other half, so that accesses coalesce. */
-GDA_DEVICE uint32_t gda_packet_of(uint32_t vector)
-{
-    return 2 * vector - vector % GDA_GROUP_VECTORS;
-}
-
-GDA_OUTLINED gda_status gda_await_packet(const gda_dev_comm *comm, const uint64_t *packet,
-                                         uint32_t flag, uint32_t source)
+GDA_OUTLINED gda_status gda_await_pair(const gda_dev_comm *comm, const uint64_t *pair,
+                                       uint32_t writer)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
 
-    while (status == GDA_OK && !gda_packet_has(gda_arch_load_pair(packet), flag))
-        status = gda_spin_on_member(&spin, comm, GDA_FUNC_ALL_REDUCE_NORM, (int)source);
+    while (status == GDA_OK && !gda_has_arrived(gda_arch_load_pair(pair)))
+        status = gda_spin_on_member(&spin, comm, GDA_FUNC_ALL_REDUCE_NORM, (int)writer);
     return status;
 }
 
-/* The rank that writes a packet here. */
-GDA_DEVICE uint32_t gda_writer_of(const struct gda_norm_call *call, uint32_t packet)
-{
-    uint32_t results = 2 * call->ranks * call->share;
-
-    if (call->one_shot)
-        return 1 - (uint32_t)call->comm.rank;
-    return packet < results ? packet / (2 * call->share)
-                            : (packet - results) / GDA_GROUP_PACKETS % call->ranks;
-}
-
-/* Items that are `stride` packets apart. Each is `halves` packets, and only the first are `wanted`.
- */
-struct gda_packet_items {
-    uint32_t first, stride, wanted;
-    unsigned count, halves;
+/* What a lane loads at once: vectors that are `step` apart, each from 2 to the `bits` ranks. Only
+ * the vectors below `end` and the first `ranks` are wanted. */
+struct gda_norm_loads {
+    uint32_t first, step, end, ranks;
+    unsigned bits;
 };
 
-/* Polls all the packets together. One that is not wanted gives 0. */
-GDA_DEVICE void gda_receive_items(struct gda_norm_run *run, struct gda_packet_items items,
-                                  uint64_t *data)
+GDA_DEVICE uint32_t gda_vector_of_load(struct gda_norm_loads loads, unsigned i)
 {
-    const uint64_t *first = gda_packet_in(run, run->call->window.base, items.first);
-    uint32_t flag = gda_norm_flag(run);
+    return loads.first + (i >> loads.bits) * loads.step;
+}
+
+GDA_DEVICE uint32_t gda_rank_of_load(struct gda_norm_loads loads, unsigned i)
+{
+    return i & ((1U << loads.bits) - 1);
+}
+
+GDA_DEVICE bool gda_wants_load(struct gda_norm_loads loads, unsigned i)
+{
+    return (gda_vector_of_load(loads, i) < loads.end) & (gda_rank_of_load(loads, i) < loads.ranks);
+}
+
+/* Polls all together, in the shares from number `share` on. One that is not wanted gives 0. */
+GDA_DEVICE void gda_norm_poll(struct gda_norm_run *run, uint32_t share, struct gda_norm_loads loads,
+                              unsigned count, struct gda_vector *vectors)
+{
+    const struct gda_norm_call *call = run->call;
+    const uint64_t *data = (const uint64_t *)(call->window.base + run->data_at);
 
     GDA_NO_UNROLL
     for (unsigned polls = 1;; polls++) {
-        bool missing = false;
-        GDA_EACH_OF (i, items.count * items.halves) {
-            struct gda_pair pair = {(uint64_t)flag << 32, (uint64_t)flag << 32};
-            if (i / items.halves < items.wanted)
-                pair = gda_arch_load_pair(first + 2 * (i / items.halves * items.stride +
-                                                       i % items.halves * GDA_GROUP_VECTORS));
-            data[i] = gda_packet_data(pair);
-            missing |= !gda_packet_has(pair, flag);
+        bool arrived = true;
+        GDA_EACH_OF (i, count) {
+            uint32_t at =
+                (share + gda_rank_of_load(loads, i)) * call->share + gda_vector_of_load(loads, i);
+            struct gda_pair pair = {UINT64_MAX, UINT64_MAX};
+            if (gda_wants_load(loads, i))
+                pair = gda_arch_load_pair(data + 2 * (uint64_t)at);
+            arrived &= gda_has_arrived(pair);
+            vectors[i] = gda_vector_from(~pair.low, ~pair.high);
         }
-        if (GDA_LIKELY(!missing) || run->status != GDA_OK)
+        if (GDA_LIKELY(arrived) || run->status != GDA_OK)
             return;
         if (GDA_SLOW_LANES && GDA_LIKELY(polls < GDA_QUICK_SPINS))
             continue;
         GDA_NO_UNROLL
-        for (uint32_t i = 0;
-             run->status == GDA_OK && i < gda_least(items.wanted, items.count) * items.halves;
-             i++) {
-            uint32_t at = i / items.halves * items.stride + i % items.halves * GDA_GROUP_VECTORS;
-            run->status = gda_await_packet(&run->call->comm, first + 2 * at, flag,
-                                           gda_writer_of(run->call, items.first + at));
+        for (unsigned i = 0; run->status == GDA_OK && i < count; i++) {
+            uint32_t at =
+                (share + gda_rank_of_load(loads, i)) * call->share + gda_vector_of_load(loads, i);
+            if (gda_wants_load(loads, i))
+                run->status = gda_await_pair(&call->comm, data + 2 * (uint64_t)at,
+                                             gda_divide(at, call->per_share) % call->ranks);
         }
     }
 }
 
-/* Tells the same block of every rank that this one has written, and waits for theirs. */
-GDA_DEVICE bool gda_norm_barrier(struct gda_norm_run *run, unsigned stage)
+GDA_DEVICE struct gda_flags gda_norm_flags(const struct gda_norm_run *run, unsigned stage)
 {
     const struct gda_norm_call *call = run->call;
-    uint64_t at = call->flags_at + sizeof(uint64_t) * gda_block_index() * call->ranks;
-    uint64_t value = 2 * run->number + stage;
-
-    gda_sync(gda_block());
-    /* Pairs with the acquire below. */
-    GDA_EACH (peer, 0, call->ranks)
-        gda_arch_store_release(
-            (uint64_t *)(gda_set_in(run, gda_window_of(peer)) + at) + call->comm.rank, value);
-    GDA_EACH (peer, 0, call->ranks) {
-        const uint64_t *flag = (const uint64_t *)(gda_set_in(run, call->window.base) + at) + peer;
-        struct gda_spin spin = {0, 0};
-        while (run->status == GDA_OK && gda_arch_load_acquire(flag) < value)
-            run->status =
-                gda_spin_on_member(&spin, &call->comm, GDA_FUNC_ALL_REDUCE_NORM, (int)peer);
-    }
-    return gda_block_succeeds(&call->comm, run->status);
+    struct gda_flags flags = {
+        &call->comm, &call->window,  call->flags_at + stage * call->flags_bytes,
+        run->number, call->per_rank, GDA_FUNC_ALL_REDUCE_NORM};
+    return flags;
 }
 
-GDA_DEVICE void gda_norm_scatter(const struct gda_norm_run *run, uint32_t begin, uint32_t end)
+/* A header has the call's signature, and where its reader finds this rank's input, if anywhere. */
+GDA_DEVICE void gda_norm_send_headers(const struct gda_norm_run *run)
+{
+    const struct gda_norm_call *call = run->call;
+    struct gda_peer_pointers input = {NULL, 0, 0};
+
+    if (!run->polled)
+        input = gda_pointers_now(call->input);
+    GDA_EACH (peer, 0, call->ranks) {
+        uint64_t *header = (uint64_t *)(gda_experts_smem()->norm.windows[peer] + run->set_at) +
+                           2 * (uint32_t)call->comm.rank;
+        gda_arch_store(header, call->signature);
+        /* With the fence that starts the call, it pairs with the acquire below. */
+        gda_publish(header + 1, gda_pointer_at(input, (int)peer) | 1);
+    }
+}
+
+/* Leaves the offers of these ranks in shared memory. Returns false after a fault. */
+GDA_DEVICE bool gda_norm_read_headers(const struct gda_norm_run *run, uint32_t begin, uint32_t end)
+{
+    const struct gda_norm_call *call = run->call;
+    gda_status status = run->status;
+
+    GDA_EACH (peer, begin, end) {
+        const uint64_t *header = (const uint64_t *)(call->window.base + run->set_at) + 2 * peer;
+        struct gda_pair pair = gda_arch_load_pair(header);
+        if (status == GDA_OK && !gda_has_arrived(pair)) {
+            status = gda_await_pair(&call->comm, header, peer);
+            pair = gda_arch_load_pair(header);
+        }
+        if (GDA_UNLIKELY(status == GDA_OK && pair.low != call->signature))
+            status = gda_raise(
+                &call->comm,
+                GDA_FAULT(GDA_ERR_MISMATCH, GDA_FUNC_ALL_REDUCE_NORM,
+                          (pair.low ^ call->signature) & 1 ? GDA_MISMATCH_TYPE : GDA_MISMATCH_COUNT,
+                          call->comm.rank, peer));
+        if (!run->polled)
+            gda_observe(header + 1);
+        gda_experts_smem()->offers[peer].rows = (char *)(pair.high & ~UINT64_C(1));
+    }
+    return gda_block_succeeds(&call->comm, status);
+}
+
+/* Writes each vector to the rank that sums it, or in a one-shot to all. */
+GDA_DEVICE void gda_norm_scatter(const struct gda_norm_run *run, struct gda_interval span,
+                                 struct gda_vector *held)
 {
     const struct gda_norm_call *call = run->call;
     uint32_t self = (uint32_t)call->comm.rank;
 
     GDA_NO_UNROLL
-    for (; begin < end; begin += run->held * gda_block().size) {
-        struct gda_vector held[GDA_HELD];
-        GDA_EACH_OF (i, run->held)
-            held[i] =
-                gda_vector_load(call->send, begin + gda_held_at(i), begin + gda_held_at(i) < end);
+    for (;;) {
         GDA_EACH_OF (i, run->held) {
-            uint32_t at = begin + gda_held_at(i), group = at / GDA_GROUP_VECTORS;
-            if (at >= end)
+            uint32_t at = span.begin + gda_place_held(i), owner = gda_divide(at, call->per_share);
+            uint32_t to = (self - owner) * call->share + at;
+            if (at >= span.end || (!run->polled && owner == self))
                 continue;
-            uint32_t turn = gda_divide(group, call->per_rank);
-            char *theirs = gda_window_of(call->one_shot ? 1 - self : group - turn * call->ranks);
-            if (!call->one_shot)
-                at = self * call->share + turn * GDA_GROUP_VECTORS + at % GDA_GROUP_VECTORS;
-            if (!run->packets)
-                gda_vector_store(gda_plain_in(run, theirs), at, held[i]);
-            GDA_EACH_OF (half, run->packets ? 2U : 0U)
-                gda_packet_store(
-                    gda_packet_in(run, theirs, gda_packet_of(at) + half * GDA_GROUP_VECTORS),
-                    held[i].words[2 * half] | (uint64_t)held[i].words[2 * half + 1] << 32,
-                    gda_norm_flag(run));
+            if (run->polled && call->one_shot)
+                for (uint32_t rank = 0; rank < call->ranks; rank++)
+                    gda_norm_store(run, gda_data_in(run, rank), to, held[i]);
+            else
+                gda_norm_store(run, gda_data_in(run, owner), to, held[i]);
         }
+        span.begin += run->held * gda_block().size;
+        if (span.begin >= span.end)
+            return;
+        gda_load_held(call->send, span, run->held, held);
     }
 }
 
-/* The groups of this rank before that one. */
-GDA_DEVICE uint32_t gda_owned_before(const struct gda_norm_call *call, uint32_t group)
-{
-    return gda_divide(group + call->ranks - 1 - (uint32_t)call->comm.rank, call->per_rank);
-}
-
-GDA_DEVICE struct gda_vector gda_vector_from(uint64_t low, uint64_t high)
-{
-    struct gda_vector vector = {
-        {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
-    return vector;
-}
-
-/* Sums this rank's groups between those two. A lane takes a packet, whose result goes to every
- * rank, or a plain vector, whose result stays here. */
-GDA_DEVICE void gda_norm_reduce(struct gda_norm_run *run, uint32_t begin, uint32_t end)
+/* Where a rank's part of this rank's slice is, in a call that is not polled. */
+GDA_DEVICE const char *gda_norm_source(const struct gda_norm_run *run, uint32_t rank)
 {
     const struct gda_norm_call *call = run->call;
-    const uint32_t units = run->packets ? GDA_GROUP_PACKETS : GDA_GROUP_VECTORS;
-    uint32_t ranks = call->ranks, share = run->packets ? 2 * call->share : call->share;
+    uint32_t self = (uint32_t)call->comm.rank;
+    const char *input = rank == self ? call->send : gda_experts_smem()->offers[rank].rows;
 
-    GDA_EACH (owned, gda_owned_before(call, begin) * units, gda_owned_before(call, end) * units) {
-        struct gda_values sum = {{-0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F}};
+    return input ? input + 16 * (uint64_t)self * call->share
+                 : call->window.base + run->data_at + 16 * (uint64_t)rank * call->share;
+}
+
+/* Sums this rank's slice. The result goes to every rank if the call is polled, and else stays. */
+GDA_DEVICE void gda_norm_reduce(struct gda_norm_run *run)
+{
+    const struct gda_norm_call *call = run->call;
+    uint32_t ranks = call->ranks, lanes = gda_block().size;
+    uint32_t start = (uint32_t)call->comm.rank * call->share;
+    uint32_t owned = gda_least(call->share, call->vectors - gda_least(start, call->vectors));
+    struct gda_interval span = gda_vectors_of(run->worker, owned);
+    unsigned bits = run->polled || ranks > 4 ? 3 : ranks > 2 ? 2 : 1;
+
+    GDA_NO_UNROLL
+    for (uint32_t first = span.begin + gda_block().rank; first < span.end;
+         first += (GDA_NORM_LOADS >> bits) * lanes) {
+        struct gda_values sum = gda_no_values();
         GDA_NO_UNROLL
         for (uint32_t rank = 0; rank < ranks; rank += GDA_NORM_LOADS) {
-            struct gda_packet_items items = {rank * share + owned, share, ranks - rank,
-                                             GDA_NORM_LOADS, 1};
+            struct gda_norm_loads loads = {first, lanes, span.end, ranks - rank, bits};
             struct gda_vector parts[GDA_NORM_LOADS];
-            uint64_t data[GDA_NORM_LOADS];
-            if (run->packets)
-                gda_receive_items(run, items, data);
-            GDA_EACH_OF (i, GDA_NORM_LOADS)
-                parts[i] = run->packets
-                               ? gda_vector_from(data[i], 0)
-                               : gda_vector_load(gda_plain_in(run, call->window.base),
-                                                 items.first + i * share, i < items.wanted);
-            GDA_EACH_OF (i, GDA_NORM_LOADS)
-                if (i < items.wanted)
+            if (run->polled)
+                gda_norm_poll(run, rank, loads, GDA_NORM_LOADS, parts);
+            GDA_EACH_OF (i, run->polled ? 0 : GDA_NORM_LOADS)
+                parts[i] = gda_vector_load(
+                    gda_experts_smem()->norm.sources[rank + gda_rank_of_load(loads, i)],
+                    gda_vector_of_load(loads, i), gda_wants_load(loads, i));
+            GDA_EACH_OF (i, GDA_NORM_LOADS) {
+                if (gda_rank_of_load(loads, i) < loads.ranks)
                     gda_values_add(&sum, gda_values_of(run->type, parts[i]));
+                if (i % 2 == 0 || gda_rank_of_load(loads, i + 1) || loads.ranks > GDA_NORM_LOADS ||
+                    gda_vector_of_load(loads, i) >= span.end || run->status != GDA_OK)
+                    continue;
+                struct gda_vector result = gda_vector_of(run->type, sum);
+                uint32_t at = ranks * call->share + start + gda_vector_of_load(loads, i);
+                if (!run->polled)
+                    gda_norm_store(run, call->window.base + run->data_at, at, result);
+                for (uint32_t reader = 0; run->polled && reader < ranks; reader++)
+                    gda_norm_store(run, gda_data_in(run, reader), at, result);
+                sum = gda_no_values();
+            }
         }
-        struct gda_vector result = gda_vector_of(run->type, sum);
-        uint32_t at = ranks * share + (owned / units * ranks + (uint32_t)call->comm.rank) * units +
-                      owned % units;
-        if (!run->packets)
-            gda_vector_store(gda_plain_in(run, call->window.base), at, result);
-        else if (run->status == GDA_OK)
-            for (uint32_t rank = 0; rank < ranks; rank++)
-                gda_packet_store(gda_packet_in(run, gda_window_of(rank), at),
-                                 result.words[0] | (uint64_t)result.words[1] << 32,
-                                 gda_norm_flag(run));
     }
 }
 
-/* Gets the sums of the held vectors, or in a one-shot the other rank's. */
-GDA_DEVICE void gda_norm_gather(struct gda_norm_run *run, uint32_t base, uint32_t end,
+/* Sums the held vectors of all ranks, in a one-shot. */
+GDA_DEVICE void gda_norm_sum_all(struct gda_norm_run *run, struct gda_norm_loads loads,
+                                 struct gda_vector *held)
+{
+    struct gda_values sums[GDA_HELD];
+
+    GDA_EACH_OF (i, run->held)
+        sums[i] = gda_no_values();
+    loads.bits = 1;
+    GDA_NO_UNROLL
+    for (uint32_t rank = 0; rank < run->call->ranks; rank += 2) {
+        struct gda_vector parts[2 * GDA_HELD];
+        loads.ranks = run->call->ranks - rank;
+        gda_norm_poll(run, rank, loads, 2 * run->held, parts);
+        GDA_EACH_OF (i, 2 * run->held)
+            if (i % 2 == 0 || loads.ranks > 1)
+                gda_values_add(&sums[i / 2], gda_values_of(run->type, parts[i]));
+    }
+    GDA_EACH_OF (i, run->held)
+        held[i] = gda_vector_of(run->type, sums[i]);
+}
+
+/* Gets the sums of the held vectors. */
+GDA_DEVICE void gda_norm_gather(struct gda_norm_run *run, struct gda_interval span,
                                 struct gda_vector *held)
 {
     const struct gda_norm_call *call = run->call;
-    uint32_t skip = call->one_shot ? 0 : call->ranks * call->share;
+    struct gda_norm_loads loads = {span.begin + gda_place_held(0),
+                                   gda_place_held(1) - gda_place_held(0), span.end, 1, 0};
 
-    if (run->packets) {
-        uint32_t first = base + gda_held_at(0), apart = gda_held_at(1) - gda_held_at(0);
-        struct gda_packet_items items = {gda_packet_of(skip + first), gda_packet_of(apart), 0,
-                                         run->held, 2};
-        uint64_t data[2 * GDA_HELD];
-        GDA_EACH_OF (i, run->held)
-            items.wanted += base + gda_held_at(i) < end;
-        gda_receive_items(run, items, data);
-        GDA_EACH_OF (i, run->held)
-            held[i] = gda_vector_from(data[2 * i], data[2 * i + 1]);
-        return;
+    if (run->polled && call->one_shot)
+        gda_norm_sum_all(run, loads, held);
+    else if (run->polled)
+        gda_norm_poll(run, call->ranks, loads, run->held, held);
+    GDA_EACH_OF (i, run->polled ? 0 : run->held) {
+        uint32_t at = span.begin + gda_place_held(i);
+        uint32_t owner = at < span.end ? gda_divide(at, call->per_share) : 0;
+        held[i] = gda_vector_load(gda_experts_smem()->norm.results[owner], at, at < span.end);
     }
-    GDA_EACH_OF (i, run->held) {
-        uint32_t at = base + gda_held_at(i), group = at / GDA_GROUP_VECTORS;
-        char *window = call->one_shot
-                           ? call->window.base
-                           : gda_window_of(group - gda_divide(group, call->per_rank) * call->ranks);
-        held[i] =
-            gda_vector_load(gda_plain_in(run, window), skip + at, at < end && call->ranks > 1);
-    }
-}
-
-GDA_DEVICE struct gda_vector gda_vector_sum(gda_type type, struct gda_vector a, struct gda_vector b)
-{
-    struct gda_values sum = gda_values_of(type, a);
-
-    gda_values_add(&sum, gda_values_of(type, b));
-    return gda_vector_of(type, sum);
 }
 
 /* Adds the residual to the held vectors' sums, and notes each group's sum of squares. */
-GDA_DEVICE void gda_norm_add(struct gda_norm_run *run, uint32_t base, uint32_t end, float *squares,
+GDA_DEVICE void gda_norm_add(struct gda_norm_run *run, struct gda_interval span, float *squares,
                              struct gda_vector *held)
 {
     const struct gda_norm_call *call = run->call;
-    struct gda_vector own[GDA_HELD], residuals[GDA_HELD];
+    struct gda_interval with_residual = {span.begin, call->residual ? span.end : 0};
+    struct gda_vector residuals[GDA_HELD];
     float sums[GDA_HELD];
 
-    GDA_EACH_OF (i, run->held) {
-        uint32_t at = base + gda_held_at(i);
-        own[i] = gda_vector_load(call->send, at, at < end && call->one_shot);
-        residuals[i] = gda_vector_load(call->residual, at, at < end && call->residual);
-    }
-    gda_norm_gather(run, base, end, held);
-    if (call->one_shot)
-        GDA_EACH_OF (i, run->held)
-            held[i] = call->ranks > 1 ? gda_vector_sum(run->type, own[i], held[i]) : own[i];
+    gda_load_held(call->residual, with_residual, run->held, residuals);
+    gda_norm_gather(run, span, held);
     if (call->residual)
         GDA_EACH_OF (i, run->held)
             held[i] = gda_vector_sum(run->type, held[i], residuals[i]);
     GDA_EACH_OF (i, run->held) {
         struct gda_values values = gda_values_of(run->type, held[i]);
-        if (base + gda_held_at(i) < end)
-            gda_vector_store(call->recv_residual, base + gda_held_at(i), held[i]);
+        if (span.begin + gda_place_held(i) < span.end)
+            gda_vector_store(call->recv_residual, span.begin + gda_place_held(i), held[i]);
         sums[i] = values.at[0] * values.at[0];
         GDA_EACH_OF (j, 7)
             sums[i] += values.at[j + 1] * values.at[j + 1];
     }
     gda_fold_groups(sums, run->held, GDA_SUM);
     GDA_EACH_OF (i, run->held)
-        if (base + gda_held_at(i) < end && gda_held_at(i) % GDA_GROUP_VECTORS == 0)
-            squares[gda_held_at(i) / GDA_GROUP_VECTORS] = sums[i];
+        if (span.begin + gda_place_held(i) < span.end && gda_place_held(i) % GDA_GROUP_VECTORS == 0)
+            squares[gda_place_held(i) / GDA_GROUP_VECTORS] = sums[i];
 }
 
 GDA_DEVICE void gda_norm_load_gammas(const struct gda_norm_run *run, uint32_t base,
@@ -297,13 +326,13 @@ GDA_DEVICE void gda_norm_load_gammas(const struct gda_norm_run *run, uint32_t ba
     const struct gda_norm_call *call = run->call;
 
     GDA_EACH_OF (i, run->held) {
-        uint32_t at = base + gda_held_at(i);
+        uint32_t at = base + gda_place_held(i);
         gammas[i] = gda_vector_load(call->gamma,
                                     at - gda_divide(at, call->per_row) * (call->hidden / 8), true);
     }
 }
 
-GDA_DEVICE void gda_norm_store_fp8(const struct gda_norm_run *run, uint32_t base, uint32_t end,
+GDA_DEVICE void gda_norm_store_fp8(const struct gda_norm_run *run, struct gda_interval span,
                                    const struct gda_vector *held)
 {
     const struct gda_norm_call *call = run->call;
@@ -314,9 +343,9 @@ GDA_DEVICE void gda_norm_store_fp8(const struct gda_norm_run *run, uint32_t base
             gda_float_of(gda_small_decode(run->type, gda_magnitude_of(run->type, &held[i], 1)));
     gda_fold_groups(magnitudes, run->held, GDA_MAX);
     GDA_EACH_OF (i, run->held) {
-        uint32_t at = base + gda_held_at(i);
+        uint32_t at = span.begin + gda_place_held(i);
         struct gda_scale scale = gda_scale_for(magnitudes[i], false);
-        if (at >= end)
+        if (at >= span.end)
             continue;
         ((gda_any_word *)call->recv)[at] = gda_fp8_of(
             gda_values_of(run->type, held[i]), call->scale ? 1 / *call->scale : scale.factor);
@@ -325,14 +354,15 @@ GDA_DEVICE void gda_norm_store_fp8(const struct gda_norm_run *run, uint32_t base
     }
 }
 
-GDA_DEVICE void gda_norm_scale(const struct gda_norm_run *run, uint32_t base, uint32_t end,
+GDA_DEVICE void gda_norm_scale(const struct gda_norm_run *run, struct gda_interval span,
                                uint32_t first_row, struct gda_vector *held,
                                const struct gda_vector *gammas)
 {
     const struct gda_norm_call *call = run->call;
 
     GDA_EACH_OF (i, run->held) {
-        uint32_t row = gda_divide(gda_least(base + gda_held_at(i), end - 1), call->per_row);
+        uint32_t row =
+            gda_divide(gda_least(span.begin + gda_place_held(i), span.end - 1), call->per_row);
         struct gda_values gamma = gda_values_of(run->type, gammas[i]);
         struct gda_values values = gda_values_times(
             gda_values_of(run->type, held[i]), gda_experts_smem()->norm.factors[row - first_row]);
@@ -341,12 +371,12 @@ GDA_DEVICE void gda_norm_scale(const struct gda_norm_run *run, uint32_t base, ui
         held[i] = gda_vector_of(run->type, values);
     }
     if (GDA_UNLIKELY(call->scale || call->recv_scales)) {
-        gda_norm_store_fp8(run, base, end, held);
+        gda_norm_store_fp8(run, span, held);
         return;
     }
     GDA_EACH_OF (i, run->held)
-        if (base + gda_held_at(i) < end)
-            gda_vector_store(call->recv, base + gda_held_at(i), held[i]);
+        if (span.begin + gda_place_held(i) < span.end)
+            gda_vector_store(call->recv, span.begin + gda_place_held(i), held[i]);
 }
 
 GDA_DEVICE float gda_norm_factor(const struct gda_norm_call *call, const float *squares)
@@ -371,100 +401,139 @@ GDA_DEVICE float gda_norm_factor(const struct gda_norm_call *call, const float *
 GDA_DEVICE void gda_norm_rows(struct gda_norm_run *run, uint32_t first_row, uint32_t rows)
 {
     const struct gda_norm_call *call = run->call;
-    union gda_experts_smem *smem = gda_experts_smem();
+    struct gda_experts_smem *smem = gda_experts_smem();
     uint32_t groups = call->hidden / GDA_SCALE_VALUES, step = run->held * gda_block().size;
-    uint32_t begin = first_row * (call->hidden / 8), end = begin + rows * (call->hidden / 8);
-    uint32_t base = begin;
+    uint32_t begin = first_row * (call->hidden / 8);
+    struct gda_interval span = {begin, begin + rows * (call->hidden / 8)};
     struct gda_vector held[GDA_HELD], gammas[GDA_HELD];
 
     GDA_NO_UNROLL
-    for (;; base += step) {
-        gda_norm_add(run, base, end, smem->norm.squares + (base - begin) / GDA_GROUP_VECTORS, held);
-        if (end - base <= step)
+    for (;; span.begin += step) {
+        gda_norm_load_gammas(run, span.begin, gammas);
+        gda_norm_add(run, span, smem->norm.squares + (span.begin - begin) / GDA_GROUP_VECTORS,
+                     held);
+        if (span.end - span.begin <= step)
             break;
     }
-    gda_norm_load_gammas(run, base, gammas);
     gda_sync(gda_block());
     GDA_EACH (row, 0, rows)
         smem->norm.factors[row] = gda_norm_factor(call, smem->norm.squares + row * groups);
     gda_sync(gda_block());
     GDA_NO_UNROLL
     for (;;) {
-        gda_norm_scale(run, base, end, first_row, held, gammas);
-        if (base == begin)
+        gda_norm_scale(run, span, first_row, held, gammas);
+        if (span.begin == begin)
             break;
-        base -= step;
-        GDA_EACH_OF (i, run->held)
-            held[i] = gda_vector_load(call->recv_residual, base + gda_held_at(i), true);
-        gda_norm_load_gammas(run, base, gammas);
+        span.begin -= step;
+        gda_load_held(call->recv_residual, span, run->held, held);
+        gda_norm_load_gammas(run, span.begin, gammas);
     }
 }
 
-/* Each rank compares its call with the one before it. The lane also clears one packet of the set
- * that is out of use, so that none outlasts the flags' range. */
-GDA_DEVICE void gda_norm_sign(struct gda_norm_run *run)
+/* Clears what the last call polled. No rank writes there before it has this rank's next call. */
+GDA_DEVICE void gda_norm_clear(const struct gda_norm_run *run, struct gda_pair last)
 {
     const struct gda_norm_call *call = run->call;
-    uint32_t self = (uint32_t)call->comm.rank, before = (self ? self : call->ranks) - 1;
-    uint64_t *own = (uint64_t *)gda_set_in(run, call->window.base);
-    char *unused =
-        call->window.base + call->sets_at + (run->number - 1) % GDA_NORM_SETS * call->set_bytes;
+    uint64_t *set = (uint64_t *)(call->window.base + call->sets_at +
+                                 last.low % GDA_NORM_SETS * call->set_bytes);
+    struct gda_interval span = gda_vectors_of(run->worker, (uint32_t)last.high);
+    struct gda_pair zero = {0, 0};
 
-    gda_packet_store(
-        (uint64_t *)gda_set_in(run, gda_window_of(self + 1 < call->ranks ? self + 1 : 0)),
-        call->signature, gda_norm_flag(run));
-    gda_packet_store((uint64_t *)unused +
-                         2 * (size_t)((uint32_t)(run->number / GDA_NORM_SETS) % call->packets),
-                     0, 0);
-    run->status = gda_await_packet(&call->comm, own, gda_norm_flag(run), before);
-    uint64_t differs = gda_packet_data(gda_arch_load_pair(own)) ^ call->signature;
-    if (run->status == GDA_OK && differs)
-        run->status =
-            gda_raise(&call->comm, GDA_FAULT(GDA_ERR_MISMATCH, GDA_FUNC_ALL_REDUCE_NORM,
-                                             differs & 1 ? GDA_MISMATCH_TYPE : GDA_MISMATCH_COUNT,
-                                             self, before));
+    GDA_EACH (at, span.begin, span.end)
+        gda_arch_store_pair(set + 2 * at, zero);
 }
 
-/* Returns false after a fault. */
-GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, uint32_t row, uint32_t end_row)
+/* Sends this rank's input, of which `held` is the start, and sums its slice. Returns false after a
+ * fault. */
+GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, struct gda_pair last,
+                                  struct gda_interval span, struct gda_vector *held)
 {
     const struct gda_norm_call *call = run->call;
-    uint32_t block = gda_block_index(), groups = call->hidden / GDA_SCALE_VALUES;
-    /* A one-shot's results need not wait for this rank's data, which they may overwrite. */
-    bool spreads = run->packets && !call->one_shot;
-    uint32_t begin = spreads ? gda_share_start(call->tokens * groups, block) : row * groups;
-    uint32_t end = spreads ? gda_share_start(call->tokens * groups, block + 1) : end_row * groups;
+    uint32_t self = (uint32_t)call->comm.rank;
+    bool leads = run->worker.index == 0, stages = run->polled || !call->input.views;
 
-    gda_norm_scatter(run, begin * GDA_GROUP_VECTORS, end * GDA_GROUP_VECTORS);
-    if (block == 0 && gda_block().rank == gda_block().size - 1)
-        gda_norm_sign(run);
-    if (!run->packets && !gda_norm_barrier(run, 0))
+    /* Releases the input and the last call's clearing, and acquires the peers' clearing. */
+    if (!GDA_KERNEL_END_RELEASES)
+        gda_arch_fence();
+    if (leads)
+        gda_norm_send_headers(run);
+    if (!stages && call->input.serial) {
+        if (!gda_norm_read_headers(run, self, self + 1))
+            return false;
+        stages = gda_arch_any(gda_block(), !gda_experts_smem()->offers[self].rows);
+    }
+    if (stages && !run->polled)
+        gda_load_held(call->send, span, run->held, held);
+    if (stages)
+        gda_norm_scatter(run, span, held);
+    if (stages && !run->polled)
+        gda_flags_store(gda_norm_flags(run, 0), run->worker, 0, GDA_RELEASE);
+    gda_grid_report(&call->grid, &call->comm, run->worker, 1, GDA_BUSY | GDA_FUNC_ALL_REDUCE_NORM);
+    gda_norm_clear(run, last);
+    if ((leads || !run->polled) && !gda_norm_read_headers(run, 0, call->ranks))
         return false;
-    if (call->one_shot)
-        return true;
-    gda_norm_reduce(run, begin, end);
-    return run->packets || gda_norm_barrier(run, 1);
+    if (!run->polled) {
+        GDA_EACH (rank, 0, call->ranks)
+            gda_experts_smem()->norm.sources[rank] = gda_norm_source(run, rank);
+        if (!gda_flags_await(gda_norm_flags(run, 0), GDA_AWAIT_STAGING))
+            return false;
+    }
+    if (!call->one_shot)
+        gda_norm_reduce(run);
+    if (!run->polled)
+        gda_flags_store(gda_norm_flags(run, 1), run->worker, 0, GDA_RELEASE);
+    gda_grid_report(&call->grid, &call->comm, run->worker, 0, GDA_IDLE);
+    return run->polled || gda_flags_await(gda_norm_flags(run, 1), GDA_AWAIT_ALL);
+}
+
+GDA_DEVICE void gda_norm_work(struct gda_norm_run *run)
+{
+    const struct gda_norm_call *call = run->call;
+    uint64_t *states = (uint64_t *)call->window.base;
+    struct gda_pair last = gda_arch_load_pair(states + 2 * run->worker.index);
+    struct gda_interval input = gda_vectors_of(run->worker, call->vectors);
+    struct gda_interval rows = gda_share_of(run->worker, call->tokens);
+    struct gda_vector held[GDA_HELD];
+
+    if (run->polled)
+        gda_load_held(call->send, input, run->held, held);
+    run->number = last.low + 1;
+    run->set_at = call->sets_at + run->number % GDA_NORM_SETS * call->set_bytes;
+    run->data_at = run->polled ? run->set_at + 16 * call->headers
+                               : call->plain_at + run->number % 2 * call->half_bytes;
+    if (!run->polled) {
+        GDA_EACH (rank, 0, call->ranks)
+            gda_experts_smem()->norm.results[rank] =
+                call->ranks > 1 ? gda_data_in(run, rank) + 16 * (uint64_t)call->ranks * call->share
+                                : call->send;
+        gda_sync(gda_block());
+    }
+    if (!run->polled && call->ranks == 1)
+        gda_grid_report(&call->grid, &call->comm, run->worker, call->comm.size == 1, GDA_IDLE);
+    else if (!gda_norm_exchange(run, last, input, held))
+        return;
+    GDA_NO_UNROLL
+    for (; rows.begin < rows.end; rows.begin += call->rows_at_once)
+        gda_norm_rows(run, rows.begin, gda_least(rows.end - rows.begin, call->rows_at_once));
+    struct gda_pair next = {run->number, call->polled_vectors};
+    if (gda_block_succeeds(&call->comm, run->status) && gda_block().rank == 0)
+        GDA_EACH_BLOCK_OF (block, run->worker)
+            gda_arch_store_pair(states + 2 * block, next);
 }
 
 /* What comes before it waits for the stream reads only what never changes. */
 GDA_DEVICE void gda_all_reduce_norm_run(const struct gda_norm_call *call, gda_type type,
-                                        bool packets)
+                                        bool polled)
 {
-    struct gda_norm_run run = {call, type, packets, GDA_HELD_IF(packets), 0, GDA_OK};
-    uint64_t *calls = (uint64_t *)call->window.base + gda_block_index();
-    uint32_t row = gda_share_start(call->tokens, gda_block_index());
-    uint32_t end_row = gda_share_start(call->tokens, gda_block_index() + 1);
+    struct gda_norm_run run = {call, type, polled, GDA_HELD_IF(polled), {0, 0}, 0, 0, 0, GDA_OK};
 
     GDA_EACH (peer, 0, call->ranks)
         gda_experts_smem()->norm.windows[peer] = call->window.extents[peer].base;
     gda_sync(gda_block());
     gda_arch_await_stream();
-    run.number = *calls + 1;
-    if (call->ranks > 1 && !gda_norm_exchange(&run, row, end_row))
+    run.worker = gda_worker_enter(&call->grid);
+    if (!run.worker.count)
         return;
-    GDA_NO_UNROLL
-    for (; row < end_row; row += call->rows_at_once)
-        gda_norm_rows(&run, row, gda_least(end_row - row, call->rows_at_once));
-    if (gda_block_succeeds(&call->comm, run.status) && gda_block().rank == 0)
-        *calls = run.number;
+    gda_norm_work(&run);
+    gda_worker_leave(&call->grid);
 }

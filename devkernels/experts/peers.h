@@ -6,7 +6,8 @@
  * masking to say that it is itself waiting. Every call waits for every rank, so whoever sends call
  * n + 2 knows that all have finished call n, whose half of the window it reuses.
  *
- * One team without a mask needs no signals. Each block stores a flag at every rank instead.
+ * One team without a mask needs no signals. Each block stores a flag at every rank instead. After
+ * an offer there is a second round of flags, which says that the offered rows have been used.
  */
 #pragma once
 
@@ -16,18 +17,22 @@
 enum gda_call_kind {
     GDA_KIND_BFLOAT16,
     GDA_KIND_FP8,
+    GDA_KIND_FP8_ROUNDED,
     GDA_KIND_COMBINE,
     GDA_KIND_CLEAR,
+    GDA_KIND_OFFERS = 8, /* is added in a flag */
 };
 
 struct gda_experts_step {
     uint64_t number;
     enum gda_call_kind kind;
+    struct gda_worker worker;
+    bool offers;
 };
 
 GDA_DEVICE uint64_t gda_stamp_of(struct gda_experts_step step)
 {
-    return step.number << 2 | step.kind;
+    return step.number << GDA_FLAG_BITS | step.kind;
 }
 
 GDA_DEVICE struct gda_experts_state *gda_state_of(const struct gda_experts_shape *shape)
@@ -41,11 +46,13 @@ GDA_DEVICE struct gda_route *gda_route_to(const struct gda_experts_shape *shape,
 }
 
 GDA_DEVICE struct gda_experts_step gda_step_of(const struct gda_experts_shape *shape,
-                                               uint32_t phases, enum gda_call_kind kind)
+                                               struct gda_worker worker, uint32_t phases,
+                                               enum gda_call_kind kind)
 {
     struct gda_experts_state *state = gda_state_of(shape);
-    const uint64_t *sent = shape->flagged ? &state->calls[gda_block_index()] : &state->sent;
-    struct gda_experts_step step = {gda_arch_load(sent) + (phases & GDA_PHASE_SEND), kind};
+    const uint64_t *sent = shape->flagged ? &state->calls[worker.index] : &state->sent;
+    struct gda_experts_step step = {gda_arch_load(sent) + (phases & GDA_PHASE_SEND), kind, worker,
+                                    false};
 
     return step;
 }
@@ -68,24 +75,28 @@ GDA_DEVICE uint32_t gda_landing_of(const struct gda_experts_shape *shape, uint32
     return shape->mask_timeout ? rank * shape->pair_rows + start - ranks_start : start;
 }
 
+GDA_DEVICE enum gda_func gda_func_of(struct gda_experts_step step)
+{
+    return step.kind == GDA_KIND_COMBINE ? GDA_FUNC_COMBINE : GDA_FUNC_DISPATCH;
+}
+
+/* A call that only sends waits for no one. */
+GDA_DEVICE void gda_report_phases(const struct gda_grid *grid,
+                                  const struct gda_experts_shape *shape,
+                                  struct gda_experts_step step, uint32_t phases)
+{
+    gda_grid_report(grid, &shape->comm, step.worker, phases & GDA_PHASE_SEND,
+                    phases & GDA_PHASE_RECEIVE ? GDA_BUSY | (unsigned)gda_func_of(step)
+                                               : (unsigned)GDA_IDLE);
+}
+
 /* The block must then call gda_block_succeeds. */
 GDA_DEVICE gda_status gda_step_fails(const struct gda_experts_shape *shape,
                                      struct gda_experts_step step, gda_status status,
                                      enum gda_mismatch mismatch, uint32_t peer)
 {
     return gda_raise(&shape->comm,
-                     GDA_FAULT(status,
-                               step.kind == GDA_KIND_COMBINE ? GDA_FUNC_COMBINE : GDA_FUNC_DISPATCH,
-                               mismatch, shape->comm.rank, peer));
-}
-
-/* Synchronises the block, and tells the other ranks if a lane has raised a fault. */
-GDA_DEVICE bool gda_block_succeeds(const gda_dev_comm *comm, gda_status status)
-{
-    if (GDA_LIKELY(!gda_arch_any(gda_block(), status != GDA_OK)))
-        return true;
-    gda_broadcast_fault(gda_block(), comm);
-    return false;
+                     GDA_FAULT(status, gda_func_of(step), mismatch, shape->comm.rank, peer));
 }
 
 /* These calls fail only with the communicator or the peer, which the next wait reports. */
@@ -119,57 +130,100 @@ GDA_DEVICE bool gda_is_other(const struct gda_experts_shape *shape, uint32_t pee
     return peer != (uint32_t)shape->comm.rank && !gda_route_to(shape, peer)->masked;
 }
 
-GDA_DEVICE void gda_flag_sent(const struct gda_experts_shape *shape, struct gda_experts_step step)
+GDA_DEVICE struct gda_flags gda_flags_of(const struct gda_experts_shape *shape,
+                                         struct gda_experts_step step, unsigned round)
 {
-    uint32_t flag = gda_block_index() * (uint32_t)shape->comm.size + (uint32_t)shape->comm.rank;
-    uint64_t at = gda_half_at(shape, step) + shape->flags_at;
-
-    gda_sync(gda_block());
-    /* Pairs with the acquire in gda_await_flags. */
-    GDA_EACH (peer, 0, (uint32_t)shape->comm.size)
-        gda_arch_store_release((uint64_t *)(gda_route_to(shape, peer)->window + at) + flag,
-                               gda_stamp_of(step));
-    if (gda_block().rank == 0)
-        gda_arch_store(&gda_state_of(shape)->calls[gda_block_index()], step.number);
+    struct gda_flags flags = {&shape->comm,
+                              &shape->window,
+                              gda_half_at(shape, step) + shape->flags_at +
+                                  round * shape->flags_bytes,
+                              step.number,
+                              shape->per_rank,
+                              gda_func_of(step)};
+    return flags;
 }
 
-GDA_DEVICE gda_status gda_await_flags(const struct gda_experts_shape *shape,
-                                      struct gda_experts_step step)
+/* Offers `count` rows to every rank if they are mapped, and returns whether they are. In a graph
+ * that may change at any time, so the first worker decides for all. */
+GDA_DEVICE bool gda_offer_rows(const struct gda_experts_shape *shape, struct gda_experts_step step,
+                               struct gda_peer_pointers pointers, uint32_t count)
 {
-    const uint64_t *flags =
-        (const uint64_t *)(shape->window.base + gda_half_at(shape, step) + shape->flags_at);
-    uint32_t ranks = (uint32_t)shape->comm.size;
-    bool combines = step.kind == GDA_KIND_COMBINE;
+    uint64_t *decided = &gda_state_of(shape)->offers, seen = 0;
 
-    GDA_EACH (flag, 0, ranks * gda_block_count()) {
-        uint32_t peer = flag - gda_divide(flag, shape->per_rank) * ranks;
-        struct gda_spin spin = {0, 0};
-        uint64_t stamp;
-        /* Pairs with the release in gda_flag_sent. */
-        while ((stamp = gda_arch_load_acquire(flags + flag)) >> 2 != step.number) {
-            gda_status status = gda_spin_on_member(
-                &spin, &shape->comm, combines ? GDA_FUNC_COMBINE : GDA_FUNC_DISPATCH, (int)peer);
-            if (GDA_UNLIKELY(status != GDA_OK))
-                return status;
-        }
-        if (GDA_UNLIKELY(stamp != gda_stamp_of(step)))
+    if (!pointers.views || (step.worker.index && !pointers.serial))
+        return pointers.views;
+    if (step.worker.index) {
+        for (uint64_t spins = 0;
+             gda_block().rank == 0 && (seen = gda_arch_load(decided)) / 2 != step.number; spins++)
+            gda_arch_relax(spins);
+        return gda_arch_any(gda_block(), seen % 2);
+    }
+    pointers = gda_pointers_now(pointers);
+    if (gda_block().rank == 0)
+        gda_arch_store(decided, 2 * step.number + (pointers.views != NULL));
+    GDA_EACH (peer, 0, pointers.views ? (uint32_t)shape->comm.size : 0) {
+        char *half = gda_route_to(shape, peer)->window + gda_half_at(shape, step);
+        struct gda_offer offer = {(char *)gda_pointer_at(pointers, (int)peer), count};
+        ((struct gda_offer *)(half + shape->offers_at))[shape->comm.rank] = offer;
+    }
+    return pointers.views;
+}
+
+GDA_DEVICE void gda_flag_sent(const struct gda_experts_shape *shape, struct gda_experts_step step)
+{
+    gda_flags_store(gda_flags_of(shape, step, 0), step.worker,
+                    step.kind | (step.offers ? GDA_KIND_OFFERS : 0), GDA_RELEASE);
+    if (gda_block().rank == gda_block().size - 1)
+        GDA_EACH_BLOCK_OF (block, step.worker)
+            gda_arch_store(&gda_state_of(shape)->calls[block], step.number);
+}
+
+/* Leaves the ranks' offers in shared memory. */
+GDA_DEVICE gda_status gda_await_sent(const struct gda_experts_shape *shape,
+                                     struct gda_experts_step step)
+{
+    const struct gda_offer *offers =
+        (const struct gda_offer *)(shape->window.base + gda_half_at(shape, step) +
+                                   shape->offers_at);
+    struct gda_flags flags = gda_flags_of(shape, step, 0);
+
+    GDA_EACH_FLAG (flag, flags) {
+        struct gda_offer none = {NULL, 0};
+        unsigned bits = 0;
+        gda_status status = gda_flag_await(flags, flag, &bits);
+        if (GDA_UNLIKELY(status != GDA_OK))
+            return status;
+        if (GDA_UNLIKELY(bits % GDA_KIND_OFFERS != step.kind))
             return gda_step_fails(shape, step, GDA_ERR_MISMATCH,
-                                  combines || stamp % 4 == GDA_KIND_COMBINE
+                                  step.kind == GDA_KIND_COMBINE ||
+                                          bits % GDA_KIND_OFFERS == GDA_KIND_COMBINE
                                       ? GDA_MISMATCH_COLLECTIVE
                                       : GDA_MISMATCH_TYPE,
-                                  peer);
+                                  gda_rank_of_flag(flags, flag));
+        if (flag < (uint32_t)shape->comm.size)
+            gda_experts_smem()->offers[flag] = bits & GDA_KIND_OFFERS ? offers[flag] : none;
     }
     return GDA_OK;
 }
 
+/* Whether any rank has made an offer, or with `offers` false whether any has not. */
+GDA_DEVICE bool gda_any_rank(const struct gda_experts_shape *shape, bool offers)
+{
+    bool found = false;
+
+    GDA_EACH (rank, 0, shape->flagged ? (uint32_t)shape->comm.size : 0)
+        found |= (gda_experts_smem()->offers[rank].rows != NULL) == offers;
+    return gda_arch_any(gda_block(), found);
+}
+
 /* Whether this is the last block to have sent, which then sees what all have written. */
-GDA_DEVICE bool gda_sent_last(const struct gda_experts_shape *shape)
+GDA_DEVICE bool gda_sent_last(const struct gda_experts_shape *shape, struct gda_experts_step step)
 {
     uint64_t *done = &gda_state_of(shape)->blocks_done;
     bool last = false;
 
     gda_sync(gda_block());
-    if (gda_block().rank == 0 && gda_count_in_device(done) == gda_block_count() - 1) {
+    if (gda_block().rank == 0 && gda_count_in_device(done) == step.worker.count - 1) {
         gda_arch_store(done, 0);
         last = true;
     }
@@ -223,7 +277,7 @@ GDA_DEVICE gda_status gda_check_stamp(const struct gda_experts_shape *shape,
                          : *(const uint64_t *)gda_outbox_of(shape, step, peer);
     if (GDA_LIKELY(stamp == gda_stamp_of(step)))
         return GDA_OK;
-    bool same_call = stamp >> 2 == step.number;
+    bool same_call = stamp >> GDA_FLAG_BITS == step.number;
     if (same_call || !shape->mask_timeout)
         return gda_step_fails(shape, step, GDA_ERR_MISMATCH,
                               same_call ? GDA_MISMATCH_TYPE : GDA_MISMATCH_COLLECTIVE, peer);
@@ -304,12 +358,12 @@ GDA_OUTLINED gda_status gda_forward(const struct gda_experts_shape *shape,
 GDA_DEVICE bool gda_await_ranks(const struct gda_experts_shape *shape, struct gda_experts_step step)
 {
     struct gda_experts_state *state = gda_state_of(shape);
-    bool first = gda_block_index() == 0;
+    bool first = step.worker.index == 0;
     bool forwards = shape->forwards && step.kind < GDA_KIND_COMBINE;
     bool led = shape->mask_timeout || forwards;
 
     if (shape->flagged)
-        return gda_block_succeeds(&shape->comm, gda_await_flags(shape, step));
+        return gda_block_succeeds(&shape->comm, gda_await_sent(shape, step));
     gda_status status =
         gda_await_word(shape, led && !first ? &state->arrived : &state->sent, step.number);
     if (led && !gda_block_succeeds(&shape->comm, status))
@@ -357,6 +411,36 @@ GDA_DEVICE void gda_experts_open(const struct gda_experts_shape *shape)
     }
 }
 
+/* A rank that has missed a clearing must still come to the others' run. So after each, a rank
+ * tells those that stay masked that it has gone on, by the signal of the run's first call. */
+GDA_DEVICE void gda_clear_together(const struct gda_experts_shape *shape)
+{
+    struct gda_worker alone = {0, 1};
+    struct gda_experts_step step = gda_step_of(shape, alone, 0, GDA_KIND_CLEAR);
+    uint64_t run = step.number / GDA_RUN_OF_CALLS + 1;
+    uint32_t ranks = (uint32_t)shape->comm.size;
+
+    uint64_t seen = 0;
+    GDA_EACH (peer, 0, ranks) {
+        if (!gda_is_other(shape, peer))
+            continue;
+        gda_channel channel = gda_channel_to(&shape->comm, (int)peer, 0);
+        uint64_t call = (gda_arch_load(channel.signals_in + shape->signal) -
+                         gda_route_to(shape, peer)->origin) /
+                        2;
+        seen = call > seen ? call : seen;
+    }
+    while (gda_arch_any(gda_block(), seen > run * GDA_RUN_OF_CALLS))
+        run++;
+    step.number = run * GDA_RUN_OF_CALLS;
+    gda_announce(shape, step);
+    if (!gda_await_ranks(shape, step))
+        return;
+    GDA_EACH (peer, 0, ranks)
+        if (peer != (uint32_t)shape->comm.rank && gda_route_to(shape, peer)->masked)
+            gda_signal_up_to(shape, peer, 2 * (step.number + 1));
+}
+
 /* For one block. */
 GDA_DEVICE void gda_experts_command(const struct gda_experts_control *call)
 {
@@ -373,10 +457,6 @@ GDA_DEVICE void gda_experts_command(const struct gda_experts_control *call)
         else if (call->rank < 0 || call->rank == (int)peer)
             *masked = call->order == GDA_EXPERTS_SET_MASK;
     }
-    if (call->order == GDA_EXPERTS_CLEAR_MASK) {
-        struct gda_experts_step step = gda_step_of(shape, 0, GDA_KIND_CLEAR);
-        step.number = (step.number / GDA_RUN_OF_CALLS + 1) * GDA_RUN_OF_CALLS;
-        gda_announce(shape, step);
-        gda_await_ranks(shape, step);
-    }
+    if (call->order == GDA_EXPERTS_CLEAR_MASK)
+        gda_clear_together(shape);
 }

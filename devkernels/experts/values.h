@@ -1,7 +1,7 @@
 /* Arithmetic on vectors, and fp8 with a scale for each group. */
 #pragma once
 
-#include "devkernels/experts/lanes.h"
+#include "devkernels/experts/grid.h"
 
 #define GDA_FP8_MAX 448.0F
 #define GDA_LEAST_MAGNITUDE 1e-4F /* that a group's scale is made for */
@@ -21,7 +21,31 @@ GDA_DEVICE struct gda_vector gda_vector_load(const void *base, uint64_t index, b
     return vector;
 }
 
-/* The same for what no one reads again. */
+/* The first `count` of a lane's vectors in a span, and 0 for those beyond it. */
+GDA_DEVICE void gda_load_held(const void *base, struct gda_interval span, unsigned count,
+                              struct gda_vector *held)
+{
+    GDA_EACH_OF (i, count)
+        held[i] = gda_vector_load(base, span.begin + gda_place_held(i),
+                                  span.begin + gda_place_held(i) < span.end);
+}
+
+/* A worker's share of vectors that make whole groups. */
+GDA_DEVICE struct gda_interval gda_vectors_of(struct gda_worker worker, uint32_t vectors)
+{
+    struct gda_interval groups = gda_share_of(worker, vectors / GDA_GROUP_VECTORS);
+    struct gda_interval span = {groups.begin * GDA_GROUP_VECTORS, groups.end * GDA_GROUP_VECTORS};
+    return span;
+}
+
+GDA_DEVICE struct gda_vector gda_vector_from(uint64_t low, uint64_t high)
+{
+    struct gda_vector vector = {
+        {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)}};
+    return vector;
+}
+
+/* As gda_vector_load, for what no one reads again. */
 GDA_DEVICE struct gda_vector gda_vector_take(const void *base, uint64_t index, bool wanted)
 {
     struct gda_vector zero = {{0, 0, 0, 0}};
@@ -55,6 +79,20 @@ GDA_DEVICE struct gda_vector gda_vector_of(gda_type type, struct gda_values valu
     GDA_EACH_OF (i, 4)
         vector.words[i] = gda_encode_two(type, values.at[2 * i], values.at[2 * i + 1]);
     return vector;
+}
+
+GDA_DEVICE struct gda_vector gda_vector_sum(gda_type type, struct gda_vector a, struct gda_vector b)
+{
+    GDA_EACH_OF (i, 4)
+        a.words[i] = gda_add_halves(type, a.words[i], b.words[i]);
+    return a;
+}
+
+/* The start of a sum that keeps the sign of a zero. */
+GDA_DEVICE struct gda_values gda_no_values(void)
+{
+    struct gda_values none = {{-0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F, -0.0F}};
+    return none;
 }
 
 GDA_DEVICE void gda_values_add(struct gda_values *sum, struct gda_values values)

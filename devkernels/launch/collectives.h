@@ -32,7 +32,8 @@
 #define GDA_ACTIVITY_CALL_AT(number) (2 * ((unsigned)(number) % GDA_RECENT_CALLS))
 enum {
     GDA_ACTIVITY_TRANSFER = 2 * GDA_RECENT_CALLS, /* the func of a running send or receive */
-    GDA_ACTIVITY_WAITS, /* by member: whether a short collective is held up by it */
+    GDA_ACTIVITY_EXPERTS, /* the first such word of the last call in experts/, which count apart */
+    GDA_ACTIVITY_WAITS,   /* by member: whether a short collective is held up by it */
 };
 
 enum gda_busy {

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "devkernels/launch/kernels.h"
+#include "devkernels/launch/collectives.h"
 
 /* They follow the numbers of kernels.h, and all call gda_arch_await_stream. */
 enum {
@@ -10,9 +10,9 @@ enum {
     GDA_KERNEL_COMBINE,
     GDA_KERNEL_EXPERTS_CONTROL,
     GDA_KERNEL_NORM_BFLOAT16,
-    GDA_KERNEL_NORM_BFLOAT16_PACKETS,
+    GDA_KERNEL_NORM_BFLOAT16_POLLED,
     GDA_KERNEL_NORM_FLOAT16,
-    GDA_KERNEL_NORM_FLOAT16_PACKETS,
+    GDA_KERNEL_NORM_FLOAT16_POLLED,
     GDA_ALL_KERNELS,
 };
 
@@ -53,6 +53,25 @@ static inline __attribute__((unused)) struct gda_divisor gda_divisor_of(uint32_t
     return divisor;
 }
 
+/* A communicator has one, in its control words. */
+struct gda_grid_state {
+    uint64_t *running_blocks; /* the collectives' count, for the SM budget */
+    uint64_t entered, calls;
+};
+
+/* What every launch has: see experts/grid.h. */
+struct gda_grid {
+    struct gda_budget budget;
+    struct gda_grid_state *state;
+    uint64_t *activity;
+};
+
+/* A caller's rows that another rank may use in place, as that rank maps them. */
+struct __attribute__((aligned(16))) gda_offer {
+    char *rows; /* or NULL */
+    uint32_t count;
+};
+
 /*
  * An entry is one of a token's ids. A bucket is what gets one row of a token: an expert, or with
  * `by_rank` a rank. Rank r has the buckets from r * rank_buckets on.
@@ -63,6 +82,9 @@ static inline __attribute__((unused)) struct gda_divisor gda_divisor_of(uint32_t
  *
  * A combine's rows are read from the experts' buffer, or else written to the landing rows of the
  * tokens' rank.
+ *
+ * With `flagged`, a rank may offer its caller's rows instead: a combine's to be read, and a
+ * dispatch's to be written by the other ranks that have made an offer.
  */
 
 /* What a rank keeps about each rank, itself included. */
@@ -80,6 +102,7 @@ struct gda_route {
 /* The start of the window. Each word is the number of a call, but for the count of blocks. */
 struct gda_experts_state {
     uint64_t sent, blocks_done, arrived;
+    uint64_t offers;              /* twice that, and 1 more if the call makes an offer */
     uint64_t calls[GDA_BARRIERS]; /* with `flagged`, takes the place of `sent` for each block */
 };
 
@@ -122,12 +145,16 @@ struct gda_experts_shape {
     /* In the window. Odd and even calls each have a half. */
     uint64_t routes_at, halves_at, half_bytes, staged_weights_at, staged_at, buffer_at;
     /* In a half, which starts with each rank's stamp for a combine. */
-    uint64_t flags_at, firsts_at, landed_weights_at, landed_at, outboxes_at, outbox_bytes;
-    /* In an outbox, which starts with a stamp, and where each bucket starts in `order`. */
+    uint64_t flags_at, flags_bytes, offers_at, firsts_at, landed_weights_at, landed_at, outboxes_at,
+        outbox_bytes;
+    /* In an outbox, which starts with a head, and where each bucket starts in `order`. */
     uint64_t order_at, choices_at, rows_at;
 };
 
-#define GDA_STARTS_AT 16U
+struct gda_outbox_head {
+    uint64_t stamp;
+    uint64_t weighted; /* whether its choices have weights */
+};
 
 enum {
     GDA_PHASE_SEND = 1,
@@ -136,6 +163,8 @@ enum {
 
 struct gda_dispatch_call {
     struct gda_experts_shape shape;
+    struct gda_grid grid;
+    struct gda_peer_pointers offered; /* `recv`, or zero */
     uint32_t phases, tokens, capacity;
     uint32_t row_bytes, record_bytes; /* without and with scales and padding */
     bool fp8, rounds, transposes, ue8m0;
@@ -150,8 +179,11 @@ struct gda_dispatch_call {
 
 struct gda_combine_call {
     struct gda_experts_shape shape;
+    struct gda_grid grid;
+    struct gda_peer_pointers offered; /* `send`, or zero */
     uint32_t phases, tokens, rows;
     bool zero_copy;
+    bool reads_own; /* this rank's own rows are summed from `send` */
     const char *send, *handle, *bias[2];
     const float *weights, *send_weights;
     char *recv;
@@ -173,26 +205,28 @@ struct gda_experts_control {
 };
 
 #define GDA_NORM_GROUPS 2048U /* whose sums of squares a block keeps at once: at least a row's */
-#define GDA_NORM_BLOCKS GDA_BARRIERS
-#define GDA_NORM_PACKETS_AT 256U
-#define GDA_NORM_SETS 4U /* of buffers, which calls take in turn */
+#define GDA_NORM_SETS 3U      /* of polled memory, which calls take in turn */
 
-/* The window starts with each block's count of calls. A set has a packet for the call's signature,
- * the other packets, and each block's flags. Odd and even calls then each have a half for plain
- * data. That and packets are laid out alike: what each rank has sent to be reduced here, and then
- * the results. */
+/* The window starts with two words for each block: its count of calls, and the `polled_vectors` of
+ * the last. Two arrays of flags follow. A set has each rank's header, and then polled data. Odd and
+ * even calls each have a half for other data. Either is a share from each rank, and then the sums.
+ */
 struct gda_norm_call {
     gda_dev_comm comm;
     gda_dev_window window;
+    struct gda_grid grid;
+    struct gda_peer_pointers input; /* `send`, or zero */
+    uint64_t signature;
     uint32_t ranks; /* 1 where `send` is the sum already */
-    uint32_t tokens, hidden, signature;
-    uint32_t rows_at_once;                /* that have GDA_NORM_GROUPS at most */
-    uint32_t share;                       /* the vectors that each rank reduces, at most */
-    uint32_t packets;                     /* in a set */
-    bool one_shot;                        /* every rank reduces all */
-    struct gda_divisor per_rank, per_row; /* by ranks, and by a row's vectors */
+    uint32_t tokens, hidden, vectors;
+    uint32_t rows_at_once;                           /* that have GDA_NORM_GROUPS at most */
+    uint32_t share;                                  /* the vectors that each rank sums, at most */
+    uint32_t headers;                                /* the vectors of a set before its data */
+    uint32_t polled_vectors;                         /* that the call uses of its set */
+    bool one_shot;                                   /* every rank sums all */
+    struct gda_divisor per_rank, per_row, per_share; /* by ranks, and by those numbers of vectors */
     float epsilon, gamma_bias;
-    uint64_t sets_at, set_bytes, flags_at, plain_at, half_bytes;
+    uint64_t sets_at, set_bytes, flags_at, flags_bytes, plain_at, half_bytes;
     const char *send, *residual, *gamma;
     const float *scale;
     char *recv, *recv_residual;

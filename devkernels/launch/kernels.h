@@ -54,6 +54,7 @@ enum {
     GDA_KERNEL_PACK,
     GDA_KERNEL_CLOCK,
     GDA_KERNEL_COPY_LIST,
+    GDA_KERNEL_LOCATE_BUDGET,
     GDA_KERNELS,
 };
 
@@ -68,6 +69,11 @@ struct gda_loopback {
 struct gda_peer_trial {
     const uint64_t *from;
     uint64_t *to, *sum; /* the second may be NULL */
+};
+
+/* For the kernels of another translation unit: gets the address of gda_running_blocks. */
+struct gda_locate_budget {
+    uint64_t **running_blocks;
 };
 
 #if defined(__HIP__) || defined(__CUDACC__) || defined(GDA_GPU_BACKEND)

@@ -32,6 +32,18 @@ GDA_DEVICE bool gda_budget_leads(void)
     return gda_block_index() % GDA_BUDGET_GROUP == 0;
 }
 
+/* For one lane. Counts the block among the running ones, if it may stay. */
+GDA_DEVICE bool gda_budget_admits(const struct gda_budget *budget, uint64_t *running_blocks)
+{
+    uint64_t running = gda_arch_reserve(running_blocks, 1);
+    bool stays = gda_budget_leads() || running < budget->unshared ||
+                 running + gda_block_index() < budget->blocks;
+
+    if (!stays)
+        gda_arch_add(running_blocks, UINT64_MAX);
+    return stays;
+}
+
 /* Whether the block may stay. If so, it must end with gda_budget_leave. */
 GDA_DEVICE bool gda_budget_enter(const struct gda_budget *budget)
 {
@@ -41,13 +53,9 @@ GDA_DEVICE bool gda_budget_enter(const struct gda_budget *budget)
     if (!gda_budget_applies(budget))
         return true;
     if (gda_block().rank == 0) {
-        uint64_t running = gda_arch_reserve(&gda_running_blocks, 1);
-        stays =
-            gda_budget_leads() || running < budget->unshared || running + block < budget->blocks;
+        stays = gda_budget_admits(budget, &gda_running_blocks);
         gda_arch_add(gda_budget_word(budget),
                      GDA_STARTED | (uint64_t)!stays << block % GDA_BUDGET_GROUP);
-        if (!stays)
-            gda_arch_add(&gda_running_blocks, UINT64_MAX);
     }
     return gda_arch_any(gda_block(), stays);
 }

@@ -119,11 +119,8 @@ static void run_sequence(struct rank *self)
 
     if (sequence.shrunk)
         rig_shrink(self);
-    if (budget) {
-        self->comm->collectives.budget.blocks = budget;
-        self->comm->collectives.budget.unshared = 0;
-        self->comm->collectives.demand = UINT_MAX;
-    }
+    if (budget)
+        rig_limit_blocks(self, budget);
     for (uint64_t batch = 0; batch < sequence.batches; batch++) {
         for (size_t i = 0; i < BATCH; i++) {
             works[i] = draw(self, &memory, sequence.seed + batch * BATCH + i, i);

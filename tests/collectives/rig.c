@@ -99,6 +99,13 @@ void rig_free(struct rank *self, const struct rig_memory *memory)
     ranks_barrier();
 }
 
+void rig_limit_blocks(struct rank *self, unsigned blocks)
+{
+    self->comm->collectives.budget.blocks = (uint16_t)blocks;
+    self->comm->collectives.budget.unshared = 0;
+    self->comm->collectives.demand = UINT32_MAX;
+}
+
 void rig_shrink(struct rank *self)
 {
     struct gda_limits *limits = &self->comm->collectives.limits;

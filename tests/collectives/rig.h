@@ -34,6 +34,9 @@ struct rig_memory {
 struct rig_memory rig_memory(struct rank *self, size_t bytes);
 void rig_free(struct rank *self, const struct rig_memory *memory);
 
+/* Lets the process keep so many blocks, as if other communicators were open. */
+void rig_limit_blocks(struct rank *self, unsigned blocks);
+
 /* Makes the staging hold so little that small buffers take many steps. */
 void rig_shrink(struct rank *self);
 

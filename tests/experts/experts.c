@@ -1,12 +1,15 @@
 /* Dispatch and combine, against the benchmark's reference. */
+#include <pthread.h>
 #include <stdio.h>
 
 #include "cli/bench/layer.h"
+#include "dataplane/grid.h"
 #include "tests/collectives/rig.h"
 
 #define MASK_TIMEOUT (400 * GDA_MILLISECOND)
 
 static uint64_t round_seed;
+static unsigned budget; /* if not 0, the blocks that the process may keep */
 
 static struct expert_layer open_layer(struct rank *self, struct expert_layer layer)
 {
@@ -17,6 +20,16 @@ static struct expert_layer open_layer(struct rank *self, struct expert_layer lay
     MUST(expert_layer_allocate(&layer));
     ranks_barrier();
     return layer;
+}
+
+/* Host memory cannot be mapped by another process. */
+static bool register_arrays(struct rank *self, struct expert_layer *layer)
+{
+    bool maps = on_gpu || !as_processes;
+
+    if (maps)
+        MUST(layer_register(self->comm, &layer->memory));
+    return maps;
 }
 
 static void free_arrays(struct rank *self, struct expert_layer *layer)
@@ -99,8 +112,12 @@ static struct expert_layer random_layer(uint64_t seed, unsigned ranks)
 
 static void any_shape(struct rank *self)
 {
+    if (budget)
+        rig_limit_blocks(self, budget);
     for (uint64_t seed = round_seed; seed < round_seed + 6; seed++) {
         struct expert_layer layer = open_layer(self, random_layer(seed, (unsigned)self->size));
+        if (pick(seed, 10 + (uint64_t)self->rank, 3))
+            register_arrays(self, &layer);
         for (layer.routing = 0; layer.routing <= LAYER_ONE_EXPERT; layer.routing++) {
             /* The fill writes the experts' buffer without a dispatch before it. */
             if (layer.options.zero_copy)
@@ -123,6 +140,14 @@ static void every_layout_and_routing_gives_the_references_bits(void)
 
     for (size_t i = 0; i < COUNT_OF(rigs); i++, round_seed += 6)
         rig_run(rigs[i]);
+}
+
+/* With 1, only each rank's first block stays. With more, ranks keep different numbers. */
+static void blocks_over_the_budget_leave_their_work_to_the_rest(void)
+{
+    for (budget = 1; budget < 12; budget += 6, round_seed += 6)
+        rig_run((struct rig){3, any_shape, .blocks = 5, .lanes = 2});
+    budget = 0;
 }
 
 static const struct expert_layer usual = {
@@ -206,6 +231,127 @@ static void two_objects_have_calls_in_flight_together(void)
     rig_run((struct rig){4, two_in_flight, .team_size = 2});
 }
 
+/* Whether the last call of the newest object offered its rows. */
+static bool has_offered(struct rank *self)
+{
+    struct gda_experts_state state;
+
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_copy(self, &state, self->comm->window_table.newest->base, sizeof state);
+    return state.offers == 2 * state.calls[0] + 1;
+}
+
+/* A GPU offers only a long dispatch's rows. */
+static struct expert_layer long_layer(gda_row_layout layout)
+{
+    struct expert_layer layer = usual;
+
+    layer.options.hidden = on_gpu ? 16384 : 256;
+    layer.options.layout = layout;
+    layer.options.alignment = layout == GDA_ROWS_PACKED ? 4 : 0;
+    layer.capacity = 0;
+    layer.every_output = true;
+    return layer;
+}
+
+/* Each layout with no row to spare, while all ranks register, and while rank 1 does not. */
+static void in_place(struct rank *self)
+{
+    for (unsigned round = 0; round < 6; round++) {
+        struct expert_layer layer = long_layer((gda_row_layout)(round % 3));
+        layer.fp8 = round != 1;
+        layer.sends_fp8 = round == 3;
+        layer = open_layer(self, layer);
+        bool offers = (round < 3 || self->rank != 1) && register_arrays(self, &layer);
+        gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
+        gda_combine_args combine = expert_layer_combine(&layer);
+        MUST(expert_layer_fill(&layer));
+        MUST(gda_dispatch(&dispatch, layer.experts, self->stream));
+        CHECK(has_offered(self) == (offers && !(on_gpu && layer.sends_fp8)));
+        MUST(gda_combine(&combine, layer.experts, self->stream));
+        CHECK(has_offered(self) == offers);
+        /* No peer may be reading the results now. */
+        rig_paint(self, layer.memory.device[LAYER_RESULTS], 256);
+        check(self, &layer);
+        free_arrays(self, &layer);
+        MUST(gda_experts_destroy(layer.experts));
+    }
+}
+
+static void registered_rows_are_used_in_place(void)
+{
+    if (rig_path == GDA_PATH_MAPPED)
+        rig_run((struct rig){3, in_place, .blocks = 2});
+    else
+        puts("skipped: it needs one team");
+}
+
+/* The sums take the place of the rows. */
+static void overwriting(struct rank *self)
+{
+    struct expert_layer layer = open_layer(self, usual);
+    gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
+    gda_combine_args combine = expert_layer_combine(&layer);
+
+    register_arrays(self, &layer);
+    combine.recv = layer.memory.device[LAYER_RESULTS];
+    MUST(expert_layer_fill(&layer));
+    MUST(gda_dispatch(&dispatch, layer.experts, self->stream));
+    MUST(gda_combine(&combine, layer.experts, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_barrier();
+    ranks_copy(self, layer.memory.device[LAYER_COMBINED], combine.recv,
+               layer.memory.bytes[LAYER_COMBINED]);
+    check(self, &layer);
+    free_arrays(self, &layer);
+}
+
+static void a_combine_may_overwrite_its_rows(void)
+{
+    rig_run((struct rig){2, overwriting, .blocks = 2});
+}
+
+/* Rank 1 comes to the combine only once rank 0 is seen to be in it. */
+static void *await_the_combine(void *comm)
+{
+    gda_activity seen;
+
+    while (seen = rig_activity(comm), seen.started < 2)
+        ranks_sleep(200);
+    CHECK(seen.call && !strcmp(seen.call, "combine") && seen.started == 2 && seen.finished == 1);
+    ranks_barrier();
+    return NULL;
+}
+
+static void watched(struct rank *self)
+{
+    struct expert_layer layer = open_layer(self, usual);
+    gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
+    gda_combine_args combine = expert_layer_combine(&layer);
+    pthread_t thread;
+
+    MUST(expert_layer_fill(&layer));
+    dispatch.flags = GDA_SEND_PHASE;
+    MUST(gda_dispatch(&dispatch, layer.experts, self->stream));
+    MUST(gda_experts_receive(layer.experts, self->stream));
+    bool watches =
+        self->rank == 0 && CHECK(!pthread_create(&thread, NULL, await_the_combine, self->comm));
+    if (!watches)
+        ranks_barrier();
+    MUST(gda_combine(&combine, layer.experts, self->stream));
+    check(self, &layer);
+    if (watches)
+        pthread_join(thread, NULL);
+    gda_activity after = rig_activity(self->comm);
+    CHECK(!after.call && after.started == 2 && after.finished == 2 && after.bytes == 2 * 16 * 512);
+    free_arrays(self, &layer);
+}
+
+static void another_thread_sees_which_call_waits(void)
+{
+    rig_run((struct rig){2, watched, .blocks = 2});
+}
+
 /* Three calls, so that replays alternate between the halves of the window. */
 static void *capture(struct rank *self, const struct expert_layer *layer)
 {
@@ -275,6 +421,11 @@ static void stuck(struct rank *self)
 
     if (self->rank != 2) {
         MUST(gda_experts_set_mask(layer.experts, 2, self->stream));
+        serve(self, &layer, graph, 4);
+    }
+    /* Rank 2 misses this clearing, and must still come to the same count of calls. */
+    if (self->rank != 2) {
+        MUST(gda_experts_clear_mask(layer.experts, 1, self->stream));
         serve(self, &layer, graph, 4);
     }
     ranks_barrier();
@@ -359,7 +510,9 @@ static enum {
     BAD_ID,
     NEGATIVE_ID,
     NO_ROOM,
+    NO_REGISTERED_ROOM,
     OTHER_TYPE,
+    OTHER_ROUNDING,
     ABSENT,
     BAD_HANDLE,
     FAULTS
@@ -374,17 +527,22 @@ static void faulty(struct rank *self)
         {GDA_ERR_INVALID, "rank 1 was given an id"},
         {GDA_ERR_INVALID, "rank 1 was given an id"},
         {GDA_ERR_INVALID, "rank 1 has no room in its receive buffer"},
+        {GDA_ERR_INVALID, "rank 1 has no room in its receive buffer"},
+        {GDA_ERR_MISMATCH, "disagree on the type"},
         {GDA_ERR_MISMATCH, "disagree on the type"},
         {GDA_ERR_TIMEOUT, "dispatch: rank 0 gave up waiting for rank 1"},
         {GDA_ERR_INVALID, "combine: rank 1 was given a handle"},
     };
-    struct expert_layer layer = usual;
+    struct expert_layer layer = fault == NO_REGISTERED_ROOM ? long_layer(GDA_ROWS_PACKED) : usual;
     bool guilty = self->rank == 1;
 
     if (fault == ABSENT)
         ranks_set_timeout(self, MASK_TIMEOUT);
     layer.fp8 = !(guilty && fault == OTHER_TYPE);
+    layer.scale_flags = guilty && fault == OTHER_ROUNDING ? GDA_SCALES_ROUNDED : 0;
     layer = open_layer(self, layer);
+    if (fault == NO_REGISTERED_ROOM)
+        register_arrays(self, &layer);
     gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
     gda_combine_args combine = expert_layer_combine(&layer);
     MUST(expert_layer_fill(&layer));
@@ -393,6 +551,7 @@ static void faulty(struct rank *self)
     if (guilty && fault <= NEGATIVE_ID)
         ranks_copy(self, (int64_t *)dispatch.ids + 7, &id, sizeof id);
     dispatch.capacity = guilty && fault == NO_ROOM ? 2 : dispatch.capacity;
+    dispatch.capacity -= guilty && fault == NO_REGISTERED_ROOM;
     ranks_barrier();
     if (!(guilty && fault == ABSENT))
         gda_dispatch(&dispatch, layer.experts, self->stream);
@@ -405,7 +564,7 @@ static void faulty(struct rank *self)
     for (int i = 0; i < 5000 && gda_comm_progress(self->comm) == GDA_OK; i++)
         ranks_sleep(1000);
     CHECK_FAILS(gda_comm_status(self->comm), errors[fault].status, errors[fault].text);
-    if (guilty && fault <= NO_ROOM) {
+    if (guilty && fault <= NO_REGISTERED_ROOM) {
         uint64_t written = 0;
         memset(layer.memory.host[LAYER_COUNTS], 0, layer.memory.bytes[LAYER_COUNTS]);
         MUST(layer_check(self->comm, &layer.memory, &written));
@@ -466,6 +625,10 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(every_layout_and_routing_gives_the_references_bits),
+        TEST(blocks_over_the_budget_leave_their_work_to_the_rest),
+        TEST(registered_rows_are_used_in_place),
+        TEST(a_combine_may_overwrite_its_rows),
+        TEST(another_thread_sees_which_call_waits),
         TEST(a_forwarded_token_crosses_to_a_team_once),
         TEST(two_objects_have_calls_in_flight_together),
         TEST(a_stuck_rank_is_masked_and_can_return),

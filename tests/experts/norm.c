@@ -33,6 +33,8 @@ static void try_layer(struct rank *self, struct norm_layer layer)
     uint64_t wrong = 0;
 
     MUST(norm_layer_allocate(&layer));
+    if (reference_random(layer.seed, (uint64_t)self->rank, 0) % 3)
+        MUST(layer_register(self->comm, &layer.memory));
     MUST(norm_layer_fill(&layer));
     gda_norm_args args = norm_layer_args(&layer);
     ranks_barrier();
@@ -52,11 +54,13 @@ static void try_layer(struct rank *self, struct norm_layer layer)
 static void any_batch(struct rank *self)
 {
     /* The last has too many groups for one pass, and is more than max_tokens. */
-    static const unsigned tokens[] = {1, 2, 7, 30, 45};
+    static const unsigned tokens[] = {1, 2, 7, 30, 3, 45};
     unsigned hidden = 128 * (1 + (unsigned)(round_seed * 5 % 7)) * (on_gpu ? 11 : 1);
     gda_norm *norm = NULL;
 
     hidden = self->size == 1 ? 128 * 70 : hidden;
+    if (round_seed >= 6)
+        rig_limit_blocks(self, round_seed == 6 ? 1 : 7);
     MUST(gda_norm_create(self->comm, hidden, 40, &norm));
     for (uint64_t i = 0; i < COUNT_OF(tokens); i++) {
         uint64_t draw = reference_random(round_seed, i, 0);
@@ -79,10 +83,43 @@ static void any_batch_and_grid_give_the_references_bits(void)
         {9, any_batch, .team_size = 4},
         {2, any_batch, .blocks = 2, .lanes = 3},
         {4, any_batch, .blocks = 0},
+        /* These two are over the SM budget. */
+        {2, any_batch, .blocks = 4, .lanes = 2},
+        {3, any_batch, .blocks = 5, .lanes = 2},
     };
 
     for (round_seed = 0; round_seed < COUNT_OF(rigs); round_seed++)
         rig_run(rigs[round_seed]);
+}
+
+/* Words of all ones are those that a polled call must tell from absent ones. */
+static void all_ones(struct rank *self)
+{
+    struct norm_layer layer = {self->comm, .hidden = 128, .tokens = 1, .type = GDA_BFLOAT16};
+    uint16_t row[128];
+
+    memset(row, 0xff, sizeof row);
+    MUST(gda_norm_create(self->comm, 128, 1, &layer.norm));
+    MUST(norm_layer_allocate(&layer));
+    MUST(norm_layer_fill(&layer));
+    gda_norm_args args = norm_layer_args(&layer);
+    ranks_copy(self, (void *)args.send, row, sizeof row);
+    ranks_barrier();
+    MUST(gda_all_reduce_norm(&args, layer.norm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_copy(self, row, args.recv_residual, sizeof row);
+    for (size_t i = 0; i < COUNT_OF(row); i++)
+        CHECK(isnan(reference_to_double(GDA_BFLOAT16, row[i])));
+    gda_activity activity = rig_activity(self->comm);
+    CHECK(!activity.call && activity.started == 1 && activity.finished == 1 &&
+          activity.bytes == sizeof row);
+    ranks_barrier();
+    layer_free(self->comm, &layer.memory);
+}
+
+static void a_call_of_nans_ends_and_is_counted(void)
+{
+    rig_run((struct rig){2, all_ones, .blocks = 0});
 }
 
 static void disagreeing(struct rank *self)
@@ -100,6 +137,10 @@ static void disagreeing(struct rank *self)
     args = good;
     args.recv = args.recv_residual;
     CHECK_FAILS(gda_all_reduce_norm(&args, layer.norm, self->stream), GDA_ERR_INVALID, "overlaps");
+    args = good;
+    args.recv_residual = (char *)args.send + 16;
+    CHECK_FAILS(gda_all_reduce_norm(&args, layer.norm, self->stream), GDA_ERR_INVALID,
+                "recv_residual overlaps send");
     args = good;
     args.gamma = NULL;
     CHECK_FAILS(gda_all_reduce_norm(&args, layer.norm, self->stream), GDA_ERR_INVALID, "gamma");
@@ -126,6 +167,7 @@ int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(any_batch_and_grid_give_the_references_bits),
+        TEST(a_call_of_nans_ends_and_is_counted),
         TEST(bad_arguments_and_disagreement_are_errors),
     };
 

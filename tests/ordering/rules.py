@@ -146,21 +146,23 @@ ALGORITHMS = {
 }
 EXPERTS = {
     "blocks are counted before a signal": ["narrow in gda_sent_last/gda_count_in_device"],
-    "a block's flag is released": ["release in gda_flag_sent/gda_arch_store_release"],
-    "a block's flag is acquired": ["acquire in gda_await_flags/gda_arch_load_acquire"],
+    "a block's flag is released": [
+        "release in gda_flags_store/gda_prepare_publish",
+        "store in gda_flags_store/gda_publish",
+    ],
+    "a block's flag is acquired": ["acquire in gda_flag_await/gda_arch_load_acquire"],
     "a call is signalled": ["release in gda_signal_up_to/gda_signal"],
     "a signal is acquired": ["acquire in gda_await_value/gda_wait"],
     "a rank's own rows are released": ["release in gda_announce/gda_arch_store_release"],
     "the mask is released": ["release in gda_await_ranks/gda_arch_store_release"],
     "both are acquired": ["acquire in gda_await_word/gda_arch_load_acquire"],
-    "a norm's rows are released": ["release in gda_norm_barrier/gda_arch_store_release"],
-    "a norm's rows are acquired": ["acquire in gda_norm_barrier/gda_arch_load_acquire"],
+    "a norm's mapped input is acquired": ["acquire in gda_norm_read_headers/gda_observe"],
 }
 
 # Only the words that one GPU's own lanes share may have device scope, and its queues for a NIC.
 DEVICE_SCOPE = re.compile(
-    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_enter"
-    r"|gda_list_is_revoked|gda_list_leave)"
+    r"(gda_poll_fault|gda_ring_push|gda_sq_\w+|gda_direct_\w+|gda_mlx5_fence|gda_budget_admits"
+    r"|gda_number_worker|gda_list_is_revoked|gda_list_leave)"
     r"/gda_arch_(\w+_device|reserve)/|(gda_await_warps|gda_pipeline_\w+)/gda_arch_\w+_block/"
     r"|/gda_count_in_(block|device)/|gda_sq_ring/gda_arch_fence_nic_block/"
 )
