@@ -66,6 +66,17 @@ class Calls(unittest.TestCase):
         with self.assertRaisesRegex(gdactl.InvalidError, "closed"):
             experts.get_mask()
 
+    def test_rows_in_a_window(self):
+        experts = Experts(comm, **SHAPE)
+        window = comm.window(2 * LOCAL * experts.capacity * HIDDEN)
+        rows = window.torch(torch.bfloat16).view(LOCAL, -1, HIDDEN)
+        x, ids, weights = inputs(comm.rank)
+        got = experts.dispatch(x, ids, out=rows)
+        self.same(rows[0, : got.counts[0]], arriving(comm.rank * LOCAL))
+        rows *= expert_gains()[:, None, None]
+        self.same(experts.combine(rows, got.handle, weights), x * gains(ids, weights))
+        experts.close()
+
     def test_buffer_for_training(self):
         buffer = deep_ep.Buffer(comm)
 

@@ -210,9 +210,13 @@ class Experts(Resource):
         transpose_scales: bool = False,
         ue8m0: bool = False,
         zeroed: bool = False,
+        out: Tensor | None = None,
         send_only: bool = False,
     ) -> Dispatched:
-        """gda_dispatch, without autograd. With `scales`, x is fp8; with `fp8`, it becomes so."""
+        """gda_dispatch, without autograd. With `scales`, x is fp8; with `fp8`, it becomes so.
+
+        `out` gets the rows. Peers write them there directly if it is in a window.
+        """
         tokens, groups = len(x), self.hidden // GROUP
         require("x", x, torch.bfloat16 if scales is None else FP8, tokens, self.hidden)
         require("scales", scales, torch.float32, tokens, groups)
@@ -226,6 +230,10 @@ class Experts(Resource):
         def output(dtype: torch.dtype, *shape: int) -> Tensor:
             return self._empty(dtype, *parts, *shape, zeroed=zeroed)
 
+        row_type = FP8 if fp8 else torch.bfloat16
+        require("out", out, row_type, *parts, room, self.hidden)
+        if out is not None and zeroed:
+            out.view(torch.uint8).zero_()
         stored, transposed = None, transpose_scales or ue8m0
         if fp8 and transposed:
             stored = output(
@@ -235,7 +243,7 @@ class Experts(Resource):
             stored = output(torch.float32, room, groups)
         choices = (self.top_k,) if by_rank else ()
         made = Dispatched(
-            output(FP8 if fp8 else torch.bfloat16, room, self.hidden),
+            output(row_type, room, self.hidden) if out is None else out,
             stored.mT if stored is not None and transposed else stored,
             self._empty(torch.int32, self.comm.size if by_rank else self.local_experts),
             output(torch.int32, room),
