@@ -82,7 +82,7 @@ GDA_DEVICE uint32_t gda_rank_of_load(struct gda_norm_loads loads, unsigned i)
 
 GDA_DEVICE bool gda_wants_load(struct gda_norm_loads loads, unsigned i)
 {
-    return (gda_vector_of_load(loads, i) < loads.end) & (gda_rank_of_load(loads, i) < loads.ranks);
+    return gda_vector_of_load(loads, i) < loads.end && gda_rank_of_load(loads, i) < loads.ranks;
 }
 
 /* Polls all together, in the shares from number `share` on. One that is not wanted gives 0. */

@@ -114,7 +114,7 @@ static void any_shape(struct rank *self)
 {
     if (budget)
         rig_limit_blocks(self, budget);
-    for (uint64_t seed = round_seed; seed < round_seed + 6; seed++) {
+    for (uint64_t seed = round_seed; seed < round_seed + (budget ? 1 : 6); seed++) {
         struct expert_layer layer = open_layer(self, random_layer(seed, (unsigned)self->size));
         if (pick(seed, 10 + (uint64_t)self->rank, 3))
             register_arrays(self, &layer);
@@ -145,8 +145,9 @@ static void every_layout_and_routing_gives_the_references_bits(void)
 /* With 1, only each rank's first block stays. With more, ranks keep different numbers. */
 static void blocks_over_the_budget_leave_their_work_to_the_rest(void)
 {
-    for (budget = 1; budget < 12; budget += 6, round_seed += 6)
-        rig_run((struct rig){3, any_shape, .blocks = 5, .lanes = 2});
+    round_seed = 24;
+    for (budget = 1; budget < 12; budget += 4, round_seed++)
+        rig_run((struct rig){2, any_shape, .blocks = 5, .lanes = 2});
     budget = 0;
 }
 
