@@ -40,7 +40,8 @@ struct layer_memory {
     char *device[LAYER_ARRAYS], *host[LAYER_ARRAYS];
     size_t bytes[LAYER_ARRAYS];
     struct gda_block block;
-    gda_buffer *buffer; /* NULL unless the block is registered */
+    bool registered;
+    gda_buffer *buffer;
     char *image;
 };
 
@@ -74,10 +75,8 @@ struct norm_layer {
 };
 
 /* layer_memory.c */
-/* Allocates arrays of the `bytes` that are set. */
+/* Allocates arrays of the `bytes` that are set. If `registered`, waits until the team maps them. */
 gda_status layer_allocate(gda_comm *comm, struct layer_memory *memory);
-/* Returns once the team has mapped the arrays, or why it cannot. */
-gda_status layer_register(gda_comm *comm, struct layer_memory *memory);
 /* On a GPU this waits for the process's kernels. */
 void layer_free(gda_comm *comm, struct layer_memory *memory);
 /* Sets every byte on both sides to a value that is no result. */

@@ -20,11 +20,18 @@ static size_t offset_of(const struct layer_memory *memory, int array)
     return offset;
 }
 
+/* Other processes cannot map ordinary host memory. */
+static bool is_shareable(const gda_comm *comm, const struct layer_memory *memory)
+{
+    return memory->registered && gda_comm_gpu(comm) < 0;
+}
+
 gda_status layer_allocate(gda_comm *comm, struct layer_memory *memory)
 {
     size_t bytes = offset_of(memory, LAYER_ARRAYS);
 
-    GDA_TRY(gda_private_runtime(comm).alloc(bytes, &memory->block));
+    GDA_TRY(is_shareable(comm, memory) ? gda_mem_alloc(-1, bytes, (void **)&memory->block.base)
+                                       : gda_private_runtime(comm).alloc(bytes, &memory->block));
     memory->image = malloc(bytes);
     if (!memory->image)
         return gda_out_of_memory();
@@ -33,24 +40,20 @@ gda_status layer_allocate(gda_comm *comm, struct layer_memory *memory)
         memory->device[array] = memory->bytes[array] ? memory->block.base + offset : NULL;
         memory->host[array] = memory->bytes[array] ? memory->image + offset : NULL;
     }
-    return GDA_OK;
-}
-
-gda_status layer_register(gda_comm *comm, struct layer_memory *memory)
-{
-    gda_status status;
-
-    GDA_TRY(gda_buffer_register(comm, memory->block.base, offset_of(memory, LAYER_ARRAYS),
-                                &memory->buffer));
-    while ((status = gda_buffer_status(memory->buffer)) == GDA_PENDING)
+    if (!memory->registered)
+        return GDA_OK;
+    GDA_TRY(gda_buffer_register(comm, memory->block.base, bytes, &memory->buffer));
+    while (gda_buffer_status(memory->buffer) == GDA_PENDING)
         gda_sleep(GDA_MILLISECOND);
-    return status;
+    return gda_buffer_status(memory->buffer);
 }
 
 void layer_free(gda_comm *comm, struct layer_memory *memory)
 {
     gda_buffer_deregister(memory->buffer);
-    if (memory->block.base)
+    if (is_shareable(comm, memory))
+        gda_mem_free(memory->block.base);
+    else if (memory->block.base)
         gda_private_runtime(comm).free(&memory->block);
     free(memory->image);
     *memory = (struct layer_memory){0};

@@ -188,10 +188,9 @@ static gda_status measure_row(struct layer_trial *trial, gda_type type, uint64_t
     trial->experts.capacity = 0;
     trial->norm.type = type == GDA_FLOAT16 ? type : GDA_BFLOAT16;
     trial->calls.second = false;
+    trial->calls.memory->registered = config->buffers == BENCH_REGISTERED;
     gda_status status = trial->norm.norm ? norm_layer_allocate(&trial->norm)
                                          : expert_layer_allocate(&trial->experts);
-    if (status == GDA_OK && config->buffers == BENCH_REGISTERED)
-        status = layer_register(run->comm, trial->calls.memory);
     if (status == GDA_OK)
         status = trial->calls.fill(&trial->calls, ++run->seed);
     if (status == GDA_OK)

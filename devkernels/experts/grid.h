@@ -176,14 +176,14 @@ GDA_DEVICE bool gda_block_succeeds(const gda_dev_comm *comm, gda_status status)
 }
 
 /* By the offers in shared memory. */
-enum gda_awaited {
+enum gda_flag_senders {
     GDA_AWAIT_ALL,
     GDA_AWAIT_OFFERING,
     GDA_AWAIT_STAGING,
 };
 
 /* Returns false after a fault. */
-GDA_DEVICE bool gda_flags_await(struct gda_flags flags, enum gda_awaited awaited)
+GDA_DEVICE bool gda_flags_await(struct gda_flags flags, enum gda_flag_senders awaited)
 {
     const struct gda_offer *offers = gda_experts_smem()->offers;
     gda_status status = GDA_OK;

@@ -22,16 +22,6 @@ static struct expert_layer open_layer(struct rank *self, struct expert_layer lay
     return layer;
 }
 
-/* Host memory cannot be mapped by another process. */
-static bool register_arrays(struct rank *self, struct expert_layer *layer)
-{
-    bool maps = on_gpu || !as_processes;
-
-    if (maps)
-        MUST(layer_register(self->comm, &layer->memory));
-    return maps;
-}
-
 static void free_arrays(struct rank *self, struct expert_layer *layer)
 {
     ranks_barrier();
@@ -115,9 +105,9 @@ static void any_shape(struct rank *self)
     if (budget)
         rig_limit_blocks(self, budget);
     for (uint64_t seed = round_seed; seed < round_seed + (budget ? 1 : 6); seed++) {
-        struct expert_layer layer = open_layer(self, random_layer(seed, (unsigned)self->size));
-        if (pick(seed, 10 + (uint64_t)self->rank, 3))
-            register_arrays(self, &layer);
+        struct expert_layer layer = random_layer(seed, (unsigned)self->size);
+        layer.memory.registered = pick(seed, 10 + (uint64_t)self->rank, 3);
+        layer = open_layer(self, layer);
         for (layer.routing = 0; layer.routing <= LAYER_ONE_EXPERT; layer.routing++) {
             /* The fill writes the experts' buffer without a dispatch before it. */
             if (layer.options.zero_copy)
@@ -262,8 +252,8 @@ static void in_place(struct rank *self)
         struct expert_layer layer = long_layer((gda_row_layout)(round % 3));
         layer.fp8 = round != 1;
         layer.sends_fp8 = round == 3;
+        bool offers = layer.memory.registered = round < 3 || self->rank != 1;
         layer = open_layer(self, layer);
-        bool offers = (round < 3 || self->rank != 1) && register_arrays(self, &layer);
         gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
         gda_combine_args combine = expert_layer_combine(&layer);
         MUST(expert_layer_fill(&layer));
@@ -290,11 +280,12 @@ static void registered_rows_are_used_in_place(void)
 /* The sums take the place of the rows. */
 static void overwriting(struct rank *self)
 {
-    struct expert_layer layer = open_layer(self, usual);
+    struct expert_layer layer = usual;
+
+    layer.memory.registered = true;
+    layer = open_layer(self, layer);
     gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
     gda_combine_args combine = expert_layer_combine(&layer);
-
-    register_arrays(self, &layer);
     combine.recv = layer.memory.device[LAYER_RESULTS];
     MUST(expert_layer_fill(&layer));
     MUST(gda_dispatch(&dispatch, layer.experts, self->stream));
@@ -541,9 +532,8 @@ static void faulty(struct rank *self)
         ranks_set_timeout(self, MASK_TIMEOUT);
     layer.fp8 = !(guilty && fault == OTHER_TYPE);
     layer.scale_flags = guilty && fault == OTHER_ROUNDING ? GDA_SCALES_ROUNDED : 0;
+    layer.memory.registered = fault == NO_REGISTERED_ROOM;
     layer = open_layer(self, layer);
-    if (fault == NO_REGISTERED_ROOM)
-        register_arrays(self, &layer);
     gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
     gda_combine_args combine = expert_layer_combine(&layer);
     MUST(expert_layer_fill(&layer));

@@ -32,9 +32,8 @@ static void try_layer(struct rank *self, struct norm_layer layer)
 {
     uint64_t wrong = 0;
 
+    layer.memory.registered = reference_random(layer.seed, (uint64_t)self->rank, 0) % 3;
     MUST(norm_layer_allocate(&layer));
-    if (reference_random(layer.seed, (uint64_t)self->rank, 0) % 3)
-        MUST(layer_register(self->comm, &layer.memory));
     MUST(norm_layer_fill(&layer));
     gda_norm_args args = norm_layer_args(&layer);
     ranks_barrier();
