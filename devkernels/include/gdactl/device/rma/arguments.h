@@ -72,11 +72,15 @@ GDA_DEVICE struct gda_span gda_local_span(gda_channel channel, gda_place place, 
     return gda_span_in(extent, gda_window_fits(channel, place.window), place.offset, bytes);
 }
 
+GDA_DEVICE struct gda_pair gda_remote_extent(gda_channel channel, gda_dev_window window)
+{
+    return gda_arch_load_const(window.extents, channel.peer, gda_window_fits(channel, window));
+}
+
 GDA_DEVICE struct gda_span gda_remote_span(gda_channel channel, gda_place place, uint64_t bytes)
 {
-    bool fits = gda_window_fits(channel, place.window);
-    struct gda_pair extent = gda_arch_load_const(place.window.extents, channel.peer, fits);
-    return gda_span_in(extent, fits, place.offset, bytes);
+    return gda_span_in(gda_remote_extent(channel, place.window),
+                       gda_window_fits(channel, place.window), place.offset, bytes);
 }
 
 /* Decides whether a call goes ahead. */

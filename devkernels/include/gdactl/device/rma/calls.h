@@ -98,7 +98,11 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
     bool has_word =
         GDA_SLOW_LANES & source.valid & (bytes == 8) & ((uintptr_t)source.start % 8 == 0);
     uint64_t word = gda_arch_load_if(source.start, has_word & (group.rank == 0));
-    struct gda_span target = gda_remote_span(channel, to, bytes);
+    struct gda_pair extent = gda_remote_extent(channel, to.window);
+    /* This changes no length. It makes ptxas start both loads before it waits for either. */
+    extent.high &= word | UINT64_MAX / 2;
+    struct gda_span target =
+        gda_span_in(extent, gda_window_fits(channel, to.window), to.offset, bytes);
     gda_status status = gda_check_call(
         channel, target.valid & source.valid & (increment.signal < channel.signal_count), call);
     if (call) /* its lanes may share the request that they have just cleared */
