@@ -29,6 +29,7 @@ struct lane {
     pthread_t thread;
     /* In use where this is the first lane of its warp, gda_warps or block. */
     struct gda_cpu_barrier warp, warps, block;
+    struct gda_warp_range range;
     alignas(16) char shared[GDA_CPU_SHARED_BYTES];
 };
 
@@ -133,16 +134,26 @@ static gda_group join_group(struct gda_cpu_barrier *barrier, unsigned rank, unsi
     return (gda_group){rank, size, barrier};
 }
 
-gda_group gda_cpu_split(unsigned first, unsigned lanes)
+gda_group gda_cpu_split(struct gda_warp_range range, unsigned warp_lanes)
 {
-    gda_group block = current->in_block;
-    unsigned rank = block.rank - first, left = block.size - first;
+    gda_group block = current->in_block, none = {1, 1, NULL};
+    unsigned warp = block.rank / warp_lanes;
+    bool valid = true;
 
     if (block.size == 1)
-        return block;
-    gda_sync(block); /* the groups before it may still be in the same barriers */
+        return gda_warp_ranges_fit(range, 0, range, 0) ? block : none;
+    struct lane *self = (struct lane *)current, *lanes = self - block.rank;
+    self->range = range;
+    gda_sync(block); /* the groups before it may also still be in the same barriers */
+    for (unsigned lane = 0; lane < block.size; lane += warp_lanes)
+        valid &= gda_warp_ranges_fit(range, warp, lanes[lane].range, lane / warp_lanes);
+    if (gda_arch_any(block, !valid))
+        return none;
+
+    unsigned first = range.first * warp_lanes, left = block.size - first;
+    uint64_t most = (uint64_t)range.count * warp_lanes;
     gda_group group =
-        join_group(&((struct lane *)current - rank)->warps, rank, left < lanes ? left : lanes);
+        join_group(&lanes[first].warps, block.rank - first, left < most ? left : (unsigned)most);
     gda_sync(block);
     return group;
 }

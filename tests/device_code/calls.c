@@ -12,6 +12,34 @@ GDA_DEVICE void expect(const struct calls *args, bool holds, unsigned line)
         gda_arch_cas(args->failed_line, 0, line);
 }
 
+/* The block has two warps, and each mistake is made by the second, or by one of its lanes. */
+GDA_DEVICE void refuse_bad_ranges(const struct calls *args)
+{
+    const unsigned ranges[][2][3] = {
+        {{0, 1, 1}, {1, 1, 2}}, {{0, 2, 15}, {0, 2, 15}}, {{0, 1, 3}, {1, ~0U, 1}}, /* right */
+        {{0, 1, 1}, {1, 1, 0}}, {{0, 1, 1}, {1, 1, 16}},  {{0, 1, 1}, {1, 1, 1}},
+        {{0, 1, 1}, {1, 0, 2}}, {{0, 1, 1}, {0, 1, 2}},   {{0, 1, 1}, {2, ~0U, 2}},
+        {{0, 2, 1}, {1, 1, 2}}, {{0, 2, 1}, {0, 2, 2}},   {{0, 1, 1}, {0, 2, 1}},
+    };
+    const unsigned right = 3, count = sizeof ranges / sizeof *ranges, lane = gda_block().rank;
+    gda_channel self = gda_channel_to(&args->comm, args->comm.rank, 0);
+
+    GDA_NO_UNROLL
+    for (unsigned i = 0; i <= count; i++) {
+        const unsigned *range = ranges[i % count][lane / GDA_WARP];
+        unsigned stray = i == count && lane == GDA_WARP + 1;
+        gda_group group = gda_warps(range[0], range[1], range[2] + stray);
+        gda_status due = i < right ? GDA_OK : GDA_ERR_INVALID;
+        EXPECT(gda_flush(group, self) == due);
+        EXPECT(gda_test(group, self, gda_until(0, 0)) == due);
+        if (due == GDA_OK)
+            continue;
+        EXPECT(gda_put(group, self, gda_at(args->window, SLOT(SLOT_PUT) + FEW),
+                       gda_at(args->window, 0), FEW, NULL) == due);
+        EXPECT(gda_barrier(group, &args->comm, 0) == due);
+    }
+}
+
 GDA_DEVICE void make_calls(gda_group group, const struct calls *args)
 {
     gda_channel peer = gda_channel_to(&args->comm, 1 - args->comm.rank, 0);
@@ -54,6 +82,7 @@ GDA_KERNEL(calls_kernel, struct calls)
     enum caller caller = args->caller;
     unsigned lane = gda_block().rank;
 
+    refuse_bad_ranges(args);
     if (caller == BY_BLOCK ||
         (caller == BY_THREAD ? lane == 0 : (lane < GDA_WARP) == (caller == BY_WHOLE_WARP)))
         make_calls(caller == BY_BLOCK    ? gda_block()

@@ -62,8 +62,9 @@ typedef struct gda_wait_entry {
  *     gda_group gda_block(void); */
 /* Makes a group of `count` warps, from the block's warp number `first`. All of the block's threads
  * call it together, and each names the range that holds its own warp. `barrier` is from 1 to 15,
- * and differs between ranges: on NVIDIA GPUs it is the hardware barrier that the group takes. The
- * arguments are not checked. Returns the group, which lasts until the block's next gda_warps.
+ * and differs between ranges: on NVIDIA GPUs it is the hardware barrier that the group takes.
+ * Returns the group, which lasts until the block's next gda_warps. If any thread's arguments are
+ * bad, all get a group whose calls return GDA_ERR_INVALID and do nothing.
  *     gda_group gda_warps(unsigned first, unsigned count, unsigned barrier); */
 /* Locates the caller's block in the grid. Returns its index, and the number of blocks.
  *     unsigned gda_block_index(void);

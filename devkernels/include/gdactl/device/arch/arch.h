@@ -3,7 +3,7 @@
  * supplies:
  *
  *   groups    gda_thread, gda_warp, gda_warps, gda_block, gda_block_index, gda_block_count,
- *             gda_sync, gda_arch_any, gda_assume_flat, GDA_WARP
+ *             gda_group_is_valid, gda_sync, gda_arch_any, gda_assume_flat, GDA_WARP
  *   memory    gda_arch_{load,store,add}[_acquire,_release], _cas, _load_pair, _store_pair and
  *             _fence[_acquire], all at system scope; gda_arch_load_{const,if}; gda_arch_copy;
  *             gda_arch_reserve and gda_arch_{load,store}_device, among the lanes of one device;
@@ -26,6 +26,23 @@
 struct gda_pair {
     uint64_t low, high;
 };
+
+/* The arguments of gda_warps. A group that it refuses has one lane, whose rank is not 0. */
+struct gda_warp_range {
+    unsigned first, count, barrier;
+};
+#define GDA_WARPS_BARRIERS 16U
+
+/* Whether a range is right for its warp, and beside the one that another warp has named. */
+GDA_ANYWHERE bool gda_warp_ranges_fit(struct gda_warp_range own, unsigned warp,
+                                      struct gda_warp_range theirs, unsigned other)
+{
+    bool same = own.first == theirs.first && own.count == theirs.count;
+    bool inside = other >= own.first && other - own.first < own.count;
+
+    return own.barrier - 1 < GDA_WARPS_BARRIERS - 1 && (inside || other != warp) &&
+           (inside ? same && own.barrier == theirs.barrier : own.barrier != theirs.barrier);
+}
 
 #if defined(__HIP__) || defined(__CUDACC__)
 #define GDA_GPU 1

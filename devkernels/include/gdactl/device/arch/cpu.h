@@ -51,7 +51,7 @@ GDA_API gda_status gda_cpu_launch(void (*kernel)(const void *), unsigned blocks,
 /* Outside a launch, the caller is the only lane of the only block. A launch restores the answer
  * before it returns, so no function sees it change. */
 GDA_API const struct gda_cpu_lane *gda_cpu_self(void) __attribute__((const));
-GDA_API gda_group gda_cpu_split(unsigned first, unsigned lanes);
+GDA_API gda_group gda_cpu_split(struct gda_warp_range range, unsigned warp_lanes);
 GDA_API bool gda_cpu_vote(struct gda_cpu_barrier *barrier, bool vote);
 GDA_API void gda_cpu_yield(uint64_t spins);
 GDA_API uint64_t gda_cpu_clock(void);
@@ -74,8 +74,13 @@ GDA_DEVICE gda_group gda_block(void)
 
 GDA_DEVICE gda_group gda_warps(unsigned first, unsigned count, unsigned barrier)
 {
-    (void)barrier;
-    return gda_cpu_split(first * GDA_WARP, count * GDA_WARP);
+    struct gda_warp_range range = {first, count, barrier};
+    return gda_cpu_split(range, GDA_WARP);
+}
+
+GDA_DEVICE bool gda_group_is_valid(gda_group group)
+{
+    return group.rank < group.size;
 }
 
 GDA_DEVICE unsigned gda_block_index(void)

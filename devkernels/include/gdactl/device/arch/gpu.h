@@ -9,7 +9,6 @@
 /* A check may read host memory, which costs as much as ten polls. */
 #define GDA_SPINS_PER_CHECK 512U
 #define GDA_SKIPS_CHECK(spins) ((spins) % GDA_SPINS_PER_CHECK)
-#define GDA_WARPS_BARRIERS 16U
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
@@ -29,6 +28,7 @@
     GDA_DEVICE void name##_body(const Args *args)
 
 enum gda_scope {
+    GDA_SCOPE_NONE, /* of a group that gda_warps has refused */
     GDA_SCOPE_THREAD,
     GDA_SCOPE_WARP,
     GDA_SCOPE_BLOCK,
@@ -63,14 +63,30 @@ GDA_DEVICE gda_group gda_warp(void)
 
 GDA_DEVICE gda_group gda_warps(unsigned first, unsigned count, unsigned barrier)
 {
-    gda_group block = gda_block();
-    unsigned left = block.size - first * GDA_WARP, most = count * GDA_WARP;
-    gda_group group = {block.rank - first * GDA_WARP, left < most ? left : most,
-                       GDA_SCOPE_WARPS + barrier % GDA_WARPS_BARRIERS};
+    __shared__ struct gda_warp_range ranges[32];
+    gda_group block = gda_block(), none = {1, 1, GDA_SCOPE_NONE};
+    unsigned warp = block.rank / GDA_WARP, warps = (block.size + GDA_WARP - 1) / GDA_WARP;
+    struct gda_warp_range own = {first, count, barrier};
+    bool valid = true;
 
-    __syncthreads(); /* the groups before it may still be in the same barriers */
-    gda_arch_warps_open(barrier % GDA_WARPS_BARRIERS, group.rank);
+    if (block.rank % GDA_WARP == 0)
+        ranges[warp] = own;
+    __syncthreads(); /* the groups before it may also still be in the same barriers */
+    for (unsigned other = 0; other < warps; other++)
+        valid &= gda_warp_ranges_fit(own, warp, ranges[other], other);
+    if (__syncthreads_or(!valid))
+        return none;
+
+    unsigned left = block.size - first * GDA_WARP;
+    gda_group group = {block.rank - first * GDA_WARP,
+                       count < warps - first ? count * GDA_WARP : left, GDA_SCOPE_WARPS + barrier};
+    gda_arch_warps_open(barrier, group.rank);
     return group;
+}
+
+GDA_DEVICE bool gda_group_is_valid(gda_group group)
+{
+    return group.scope != GDA_SCOPE_NONE;
 }
 
 GDA_DEVICE unsigned gda_block_index(void)
@@ -100,7 +116,7 @@ GDA_DEVICE bool gda_arch_any(gda_group group, bool vote)
         return __syncthreads_or(vote);
     if (group.scope == GDA_SCOPE_WARP)
         return gda_arch_warp_any(group.size, vote);
-    if (group.scope == GDA_SCOPE_THREAD)
+    if (group.scope <= GDA_SCOPE_THREAD)
         return vote;
     return gda_arch_warps_any(group.scope - GDA_SCOPE_WARPS, group.rank,
                               (group.size + GDA_WARP - 1) / GDA_WARP, vote);

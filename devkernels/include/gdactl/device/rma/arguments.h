@@ -6,6 +6,7 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
     gda_channel channel = {GDA_OK,        peer, GDA_PATH_NONE, index, 0,         GDA_SIGNALS,
                            comm->control, NULL, NULL,          NULL,  comm->net, comm->wait};
 
+    channel.wait.awaited = (uint32_t)peer + 1;
     if (comm->layout != GDA_LAYOUT) {
         channel.status = GDA_ERR_LAYOUT;
     } else if (peer < 0 || peer >= comm->size || index >= comm->channels) {
@@ -13,7 +14,6 @@ GDA_DEVICE gda_channel gda_channel_to(const gda_dev_comm *comm, int peer, unsign
     } else {
         struct gda_pair entry = gda_load_entry(comm->peers, peer);
         uint64_t *words = (uint64_t *)entry.low;
-        channel.wait.awaited = (uint32_t)peer + 1;
         channel.path = (uint16_t)(entry.high >> 32);
         channel.first_endpoint = (uint32_t)entry.high * comm->channels;
         channel.consumed = comm->control + GDA_CONSUMED_AT(comm->members, comm->channels,
@@ -84,11 +84,13 @@ GDA_DEVICE struct gda_span gda_remote_span(gda_channel channel, gda_place place,
 }
 
 /* Decides whether a call goes ahead. */
-GDA_DEVICE gda_status gda_check_call(gda_channel channel, bool valid, const gda_call *call)
+GDA_DEVICE gda_status gda_check_call(gda_group group, gda_channel channel, bool valid,
+                                     const gda_call *call)
 {
     /* The channel may come from a file that was compiled with more paths. */
     if (gda_left_out(channel.path))
         return GDA_ERR_UNREACHABLE;
+    valid &= gda_group_is_valid(group);
     if (call)
         valid &= call->flags <= GDA_RING;
     if (GDA_UNLIKELY(!(valid & (channel.status == GDA_OK))))

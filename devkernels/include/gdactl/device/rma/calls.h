@@ -31,7 +31,7 @@ GDA_DEVICE gda_status gda_put_or_get(gda_group group, gda_channel channel, enum 
     gda_place theirs = opcode == GDA_DO_PUT ? to : from, ours = opcode == GDA_DO_PUT ? from : to;
     struct gda_span remote = gda_remote_span(channel, theirs, bytes);
     struct gda_span local = gda_local_span(channel, ours, bytes);
-    gda_status status = gda_check_call(channel, remote.valid & local.valid, call);
+    gda_status status = gda_check_call(group, channel, remote.valid & local.valid, call);
 
     gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, theirs.window))) {
@@ -81,7 +81,8 @@ GDA_DEVICE gda_status gda_get(gda_group group, gda_channel channel, gda_place to
 GDA_DEVICE gda_status gda_signal(gda_group group, gda_channel channel, gda_increment increment,
                                  const gda_call *call)
 {
-    gda_status status = gda_check_call(channel, increment.signal < channel.signal_count, call);
+    gda_status status =
+        gda_check_call(group, channel, increment.signal < channel.signal_count, call);
 
     gda_sync(group);
     return GDA_LIKELY(status == GDA_OK) ? gda_send_signal(group, channel, increment, call) : status;
@@ -104,7 +105,8 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
     struct gda_span target =
         gda_span_in(extent, gda_window_fits(channel, to.window), to.offset, bytes);
     gda_status status = gda_check_call(
-        channel, target.valid & source.valid & (increment.signal < channel.signal_count), call);
+        group, channel, target.valid & source.valid & (increment.signal < channel.signal_count),
+        call);
     if (call) /* its lanes may share the request that they have just cleared */
         gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & gda_is_mapped(channel, to.window))) {
@@ -146,7 +148,7 @@ GDA_DEVICE gda_status gda_accumulate(gda_group group, gda_channel channel, gda_p
     struct gda_span word = gda_remote_span(channel, to, 8);
     bool allowed = (to.window.atomics != GDA_ATOMICS_NONE) & ((uintptr_t)word.start % 8 == 0);
     bool own = gda_is_mapped(channel, to.window) & (to.window.atomics == GDA_ATOMICS_PROCESSORS);
-    gda_status status = gda_check_call(channel, word.valid & allowed, call);
+    gda_status status = gda_check_call(group, channel, word.valid & allowed, call);
 
     gda_sync(group);
     if (GDA_LIKELY((status == GDA_OK) & own)) {
@@ -194,7 +196,8 @@ GDA_DEVICE gda_status gda_end_wait(gda_group group, gda_channel channel, gda_sta
 GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_condition condition,
                                uint64_t timeout)
 {
-    gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
+    gda_status status =
+        gda_check_call(group, channel, condition.signal < channel.signal_count, NULL);
     struct gda_spin spin = {0, 0};
 
     if (group.rank == 0)
@@ -205,7 +208,8 @@ GDA_DEVICE gda_status gda_wait(gda_group group, gda_channel channel, gda_conditi
 
 GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_condition condition)
 {
-    gda_status status = gda_check_call(channel, condition.signal < channel.signal_count, NULL);
+    gda_status status =
+        gda_check_call(group, channel, condition.signal < channel.signal_count, NULL);
 
     if (group.rank == 0 && status == GDA_OK && !gda_poll(channel, condition)) {
         gda_arch_progress(channel.wait.hook, GDA_SEND_AND_RECEIVE);
@@ -216,20 +220,22 @@ GDA_DEVICE gda_status gda_test(gda_group group, gda_channel channel, gda_conditi
 
 GDA_DEVICE gda_status gda_fence(gda_group group, gda_channel channel)
 {
+    gda_status status = gda_check_call(group, channel, true, NULL);
+
     gda_sync(group);
-    if (channel.status == GDA_OK && channel.path != GDA_PATH_MAPPED)
+    if (status == GDA_OK && channel.path != GDA_PATH_MAPPED)
         return gda_net_call(group, channel, gda_trigger_of(GDA_DO_FENCE, NULL), GDA_OWN_PATH, NULL);
     /* Pairs with the acquire of a reader at the target that has seen a later put. */
     if (group.rank == 0)
         gda_arch_fence();
     gda_sync(group);
-    return channel.status;
+    return status;
 }
 
 GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda_request *request,
                                  uint64_t timeout, enum gda_wait_mode mode)
 {
-    gda_status status = gda_check_call(channel, request != NULL, NULL);
+    gda_status status = gda_check_call(group, channel, request != NULL, NULL);
 
     if (status != GDA_OK || !request)
         return gda_group_status(group, status);
@@ -241,7 +247,7 @@ GDA_DEVICE gda_status gda_finish(gda_group group, gda_channel channel, const gda
 
 GDA_DEVICE gda_status gda_flush(gda_group group, gda_channel channel)
 {
-    if (gda_mapped_only() ||
+    if (gda_mapped_only() || !gda_group_is_valid(group) ||
         GDA_LIKELY(channel.status != GDA_OK || channel.path == GDA_PATH_MAPPED))
         return gda_fence(group, channel);
 
@@ -271,7 +277,7 @@ GDA_DEVICE gda_status gda_barrier(gda_group group, const gda_dev_comm *comm, uns
     gda_sync(group);
     if (comm->layout != GDA_LAYOUT)
         return GDA_ERR_LAYOUT;
-    if (index >= GDA_BARRIERS)
+    if (index >= GDA_BARRIERS || !gda_group_is_valid(group))
         return GDA_ERR_INVALID;
     if (gda_barrier_lacks_path(group, comm))
         return GDA_ERR_UNREACHABLE;
@@ -304,18 +310,20 @@ GDA_DEVICE void *gda_peer_pointer(gda_channel channel, gda_place place, uint64_t
     return span.valid && gda_is_mapped(channel, place.window) ? span.start : NULL;
 }
 
-GDA_DEVICE gda_status gda_check_call_packet(gda_channel channel, struct gda_span span,
-                                            const void *data, uint64_t bytes, uint32_t flag)
+GDA_DEVICE gda_status gda_check_call_packet(gda_group group, gda_channel channel,
+                                            struct gda_span span, const void *data, uint64_t bytes,
+                                            uint32_t flag)
 {
     bool usable = (flag != 0) & (bytes <= UINT64_MAX / 4) & ((data != NULL) | (bytes == 0));
-    return gda_check_call(channel, usable & span.valid & ((uintptr_t)span.start % 16 == 0), NULL);
+    return gda_check_call(group, channel, usable & span.valid & ((uintptr_t)span.start % 16 == 0),
+                          NULL);
 }
 
 GDA_DEVICE gda_status gda_packet_put(gda_group group, gda_channel channel, gda_place to,
                                      const void *data, uint64_t bytes, uint32_t flag)
 {
     struct gda_span span = gda_remote_span(channel, to, GDA_PACKET_BYTES(bytes));
-    gda_status status = gda_check_call_packet(channel, span, data, bytes, flag);
+    gda_status status = gda_check_call_packet(group, channel, span, data, bytes, flag);
 
     gda_sync(group);
     bool mapped = (status == GDA_OK) & gda_is_mapped(channel, to.window);
@@ -362,7 +370,7 @@ GDA_DEVICE gda_status gda_packet_wait(gda_group group, gda_channel channel, void
                                       uint64_t timeout)
 {
     struct gda_span span = gda_local_span(channel, from, GDA_PACKET_BYTES(bytes));
-    gda_status status = gda_check_call_packet(channel, span, data, bytes, flag);
+    gda_status status = gda_check_call_packet(group, channel, span, data, bytes, flag);
     struct gda_spin spin = {0, 0};
 
     gda_sync(group);

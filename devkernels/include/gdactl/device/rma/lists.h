@@ -124,7 +124,7 @@ GDA_DEVICE gda_status gda_put_list(gda_group group, gda_channel channel, gda_lis
     struct gda_copies ranges = {GDA_DO_PUT, list, false, {0, 0, 0}, {0, 0, 0}};
     bool valid = gda_list_fits(group, channel, ranges);
     gda_status status =
-        gda_check_call(channel, valid && increment.signal < channel.signal_count, call);
+        gda_check_call(group, channel, valid && increment.signal < channel.signal_count, call);
 
     if (status == GDA_OK)
         status = gda_move_ranges(group, channel, ranges);
@@ -135,7 +135,7 @@ GDA_DEVICE gda_status gda_get_list(gda_group group, gda_channel channel, gda_lis
                                    const gda_call *call)
 {
     struct gda_copies ranges = {GDA_DO_GET, list, false, {0, 0, 0}, {0, 0, 0}};
-    gda_status status = gda_check_call(channel, gda_list_fits(group, channel, ranges), call);
+    gda_status status = gda_check_call(group, channel, gda_list_fits(group, channel, ranges), call);
 
     return status == GDA_OK ? gda_start_ranges(group, channel, ranges, call) : status;
 }
@@ -154,7 +154,7 @@ GDA_DEVICE gda_status gda_put_strided(gda_group group, gda_channel channel, gda_
     bool valid = !rows.count ||
                  (near && (!last || rows.to_stride >= rows.bytes) &&
                   gda_range_fits(channel, ranges, 0) && gda_range_fits(channel, ranges, last));
-    gda_status status = gda_check_call(channel, valid, call);
+    gda_status status = gda_check_call(group, channel, valid, call);
 
     ranges.list.count = rows.bytes ? rows.count : 0;
     gda_sync(group);
@@ -192,14 +192,15 @@ GDA_DEVICE gda_status gda_wait_any(gda_group group, const gda_dev_comm *comm,
                                    const gda_wait_entry *entries, unsigned count, unsigned *which,
                                    uint64_t timeout)
 {
-    gda_status status = entries && count && which ? GDA_OK : GDA_ERR_INVALID;
+    gda_status status =
+        entries && count && which && gda_group_is_valid(group) ? GDA_OK : GDA_ERR_INVALID;
     struct gda_spin spin = {0, 0};
 
     gda_sync(group);
     if (status != GDA_OK)
         return status;
     for (unsigned i = group.rank; status == GDA_OK && i < count; i += group.size)
-        status = gda_check_call(gda_channel_to(comm, entries[i].peer, entries[i].channel),
+        status = gda_check_call(group, gda_channel_to(comm, entries[i].peer, entries[i].channel),
                                 entries[i].condition.signal < GDA_SIGNALS, NULL);
     while ((status = gda_group_status(group, status)) == GDA_OK) {
         unsigned first = group.rank;

@@ -96,7 +96,8 @@ GDA_DEVICE gda_status gda_pipes_check_and_run(gda_group group, const gda_dev_pip
     if (given)
         options = *given;
     options.blocks += !options.blocks;
-    if (count > GDA_GROUP_TRANSFERS || (count && !transfers) || options.blocks > pipes->blocks)
+    if (count > GDA_GROUP_TRANSFERS || (count && !transfers) || options.blocks > pipes->blocks ||
+        !gda_group_is_valid(group))
         return GDA_ERR_INVALID;
     GDA_NO_UNROLL
     for (unsigned i = 0; i < count; i++) {
