@@ -37,6 +37,11 @@ def nvrtc(source, *more):
     return status, log.value.decode()
 
 
+def ptxas_report(*more):
+    command = [NVCC, *OPTIONS, *more, "-cubin", "-Xptxas=-v", "-o", "/dev/null", PROBES]
+    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+
+
 class Compilers(unittest.TestCase):
     def assert_lean(self, log):
         registers = [int(count) for count in re.findall(r"Used (\d+) registers", log)]
@@ -46,8 +51,7 @@ class Compilers(unittest.TestCase):
         self.assertEqual(re.findall(r"(\d+) bytes stack frame", log), ["0"] * 3, log)
 
     def test_mapped_alone_is_lean_with_nvcc(self):
-        command = [NVCC, *OPTIONS, MAPPED, "-cubin", "-Xptxas=-v", "-o", "/dev/null", PROBES]
-        self.assert_lean(subprocess.check_output(command, stderr=subprocess.STDOUT, text=True))
+        self.assert_lean(ptxas_report(MAPPED))
 
     def test_mapped_alone_is_lean_with_nvrtc(self):
         self.assert_lean(nvrtc(PROBES.read_text(), MAPPED, "--ptxas-options=-v")[1])
@@ -55,11 +59,14 @@ class Compilers(unittest.TestCase):
     def test_nvrtc_compiles_every_path_with_no_other_header(self):
         self.assertEqual(nvrtc(PROBES.read_text()), (0, ""))
 
-    def test_every_path_fits_a_limit_of_64_registers_with_little_stack(self):
-        log = nvrtc(PROBES.read_text(), "--maxrregcount=64", "--ptxas-options=-v")[1]
-        stacks = re.findall(r"Used 64 registers.* (\d+) bytes cumulative stack", log)
-        self.assertEqual(len(stacks), 3, log)
-        self.assertLessEqual(max(map(int, stacks)), 640, log)
+    def test_every_path_takes_64_registers_without_a_limit(self):
+        log = ptxas_report()
+        found = re.findall(r"Used (\d+) registers.* (\d+) bytes cumulative stack", log)
+        self.assertEqual(len(found), 3, log)
+        for registers, stack in found:
+            self.assertLessEqual(int(registers), 64, log)
+            self.assertLessEqual(int(stack), 400, log)
+        self.assertEqual(set(re.findall(r"(\d+) bytes spill", log)), {"0"}, log)
 
     def test_nvrtc_lets_a_program_define_the_integer_types(self):
         types = "typedef long long int64_t; typedef unsigned char uint8_t;\n"

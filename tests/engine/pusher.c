@@ -11,7 +11,7 @@ GDA_KERNEL(push, struct pusher_args)
 
     for (uint64_t i = 0; args->plain && status == GDA_OK && i < args->each; i++) {
         struct gda_trigger trigger = {GDA_DO_SIGNAL, 0, 0, lane, 0, 0, 0, i, 0, 0};
-        status = gda_ring_push(args->ring, args->wait, trigger, false, &end);
+        status = gda_ring_push(&args->ring, &args->wait, &trigger, false, &end);
     }
     for (uint64_t i = 0; !args->plain && status == GDA_OK && i < args->each; i++) {
         uint64_t number = i + lane;
@@ -27,7 +27,7 @@ GDA_KERNEL(push, struct pusher_args)
             i % 2,
             PUSHER_OPERAND(i / 2),
         };
-        status = gda_ring_push(args->ring, args->wait, trigger, i % 16 == 0, &end);
+        status = gda_ring_push(&args->ring, &args->wait, &trigger, i % 16 == 0, &end);
     }
 }
 

@@ -138,7 +138,7 @@ static void plant(struct rank *self)
     struct gda_trigger trigger = planted;
     trigger.to |= GDA_ADDRESS(window ? window->handle.number : 0, 0);
     if (self->rank == 0)
-        MUST(gda_ring_push(handle->net->ring, handle->wait, trigger, false, &end));
+        MUST(gda_ring_push(&handle->net->ring, &handle->wait, &trigger, false, &end));
     CHECK_FAILS(gda_host_wait((gda_host_channel){self->comm, 1 - self->rank, 0},
                               (gda_condition){0, false, 1}, 0),
                 GDA_ERR_INVALID, "a trigger that no call makes");

@@ -33,7 +33,7 @@ NO_FENCES = [
     Mutation(
         RMA + "mlx5_sq.h",
         NIC_FENCE,
-        "",
+        "{}",
         "a doorbell follows its WQEs: there is no release in gda_sq_commit",
     ),
     Mutation(RMA + "trigger_ring.h", PUBLISH, "{}", "a trigger follows its data: there is no"),

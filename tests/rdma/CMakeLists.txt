@@ -81,6 +81,6 @@ if(NOT GDA_SANITIZE)
     a_signal_follows_an_accumulate "failed_line == 0")
   add_mutant(unfenced-barrier rdma_order.h "\\|\\| barrier_follows_signal" "|| (barrier_follows_signal && 0)"
     a_barrier_follows_a_signal "failed_line == 0")
-  add_mutant(no-room mlx5_sq.h "wait, end - queue->depth" "wait, GDA_SQ_START"
+  add_mutant(no-room mlx5_sq.h "post->end - gda_sq_of.post.->depth" "GDA_SQ_START"
     many_threads_share_a_queue "violation")
 endif()

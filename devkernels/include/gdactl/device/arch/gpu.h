@@ -217,37 +217,26 @@ GDA_DEVICE void gda_copy_share(unsigned lane, unsigned lanes, char *to, const ch
     }
 }
 
-/* Without the other paths, the copy sets a kernel's registers. A warp's size differs by lane as far
- * as the compiler knows, and each multiple of it would take two, so only whole warps take batches.
- */
-GDA_DEVICE void gda_copy_in_few_registers(gda_group group, char *to, const char *from,
-                                          uint64_t bytes)
+/* A caller's kernel pays for every load in flight with its registers, so this has few. A warp's
+ * size differs by lane as far as the compiler knows, and each multiple of it would take two
+ * registers, so only whole warps take batches. */
+GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
 {
     unsigned lanes = group.scope == GDA_SCOPE_WARP ? GDA_WARP : group.size;
     uint64_t at = group.rank;
 
-    if (((uintptr_t)to | (uintptr_t)from | bytes) % 16) {
-        gda_copy_share<2, 1>(group.rank, group.size, to, from, bytes);
-        return;
-    }
-    if (lanes == group.size)
-        at = gda_copy_batches<4, 4>(at, lanes, (uint4 *)to, (const uint4 *)from, bytes / 16, 0);
-    gda_copy_batches<1, 1>(at, group.size, (uint4 *)to, (const uint4 *)from, bytes / 16, 0);
-}
-
-/* A caller's kernel pays for every load in flight with its registers, so this has few. */
-GDA_DEVICE void gda_arch_copy(gda_group group, char *to, const char *from, uint64_t bytes)
-{
     GDA_ASSUME_GLOBAL(to);
     GDA_ASSUME_GLOBAL(from);
     if (bytes == 8 && ((uintptr_t)to | (uintptr_t)from) % 8 == 0) {
         if (group.rank == 0)
             *(uint64_t *)to = *(const uint64_t *)from;
-    } else if (gda_mapped_only()) {
-        gda_copy_in_few_registers(group, to, from, bytes);
     } else if (((uintptr_t)to | (uintptr_t)from | bytes) % 16 == 0) {
-        gda_copy_words<4, 1>((uint64_t)group.rank, group.size, (uint4 *)to, from, bytes / 16, 0);
+        if (lanes == group.size)
+            at = gda_copy_batches<4, 4>(at, lanes, (uint4 *)to, (const uint4 *)from, bytes / 16, 0);
+        gda_copy_batches<1, 1>(at, group.size, (uint4 *)to, (const uint4 *)from, bytes / 16, 0);
+    } else if (gda_mapped_only()) {
+        gda_copy_share<2, 1>(group.rank, group.size, to, from, bytes);
     } else {
-        gda_copy_share<4, 1>(group.rank, group.size, to, from, bytes);
+        gda_copy_share<3, 1>(group.rank, group.size, to, from, bytes);
     }
 }

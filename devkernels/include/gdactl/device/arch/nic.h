@@ -18,10 +18,12 @@ struct gda_coalesced {
 /* Runs its statement once on every lane. */
 #define GDA_COALESCE(coalesced, key)                                                               \
     for (struct gda_coalesced coalesced = gda_arch_coalesce(key, ~UINT64_C(0)); (coalesced).left;  \
-         (coalesced) = gda_arch_coalesce(key, (coalesced).left & ~(coalesced).lanes))              \
+         (coalesced) = gda_arch_coalesce(key, GDA_LANES_LEFT(coalesced)))                          \
         if ((coalesced).size)
 
 #if defined(__HIP__)
+
+#define GDA_LANES_LEFT(coalesced) ((coalesced).left & ~(coalesced).lanes)
 
 /* Lanes run in lock step here, so groups take turns: two could otherwise wait for each other. */
 GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
@@ -46,6 +48,8 @@ GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t 
 
 #elif defined(__CUDACC__)
 
+#define GDA_LANES_LEFT(coalesced) 0
+
 GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 {
     struct gda_coalesced coalesced = {0, 0, ~UINT64_C(0), left};
@@ -56,7 +60,7 @@ GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
         asm("mov.u32 %0, %%lanemask_lt;" : "=r"(before));
         coalesced.rank = __popc(lanes & before);
         coalesced.size = __popc(lanes);
-        coalesced.left = coalesced.lanes = lanes;
+        coalesced.lanes = lanes;
     }
     return coalesced;
 }
@@ -70,6 +74,8 @@ GDA_DEVICE uint64_t gda_arch_broadcast(struct gda_coalesced coalesced, uint64_t 
 }
 
 #else
+
+#define GDA_LANES_LEFT(coalesced) 0
 
 GDA_DEVICE struct gda_coalesced gda_arch_coalesce(uint64_t key, uint64_t left)
 {

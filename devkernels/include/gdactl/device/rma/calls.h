@@ -118,16 +118,12 @@ GDA_DEVICE gda_status gda_put_signal(gda_group group, gda_channel channel, gda_p
         }
         gda_signal_member(group, channel, increment);
     } else if (status == GDA_OK) {
-        bool fallback = gda_falls_back(channel, to.window);
-        struct gda_trigger trigger =
-            gda_trigger_between(fallback ? GDA_DO_PUT : GDA_DO_PUT_SIGNAL, to, from, bytes, call);
+        struct gda_trigger trigger = gda_trigger_between(GDA_DO_PUT_SIGNAL, to, from, bytes, call);
         trigger.signal = increment.signal;
         trigger.operand = increment.by;
-        trigger.has_word = has_word & !fallback;
+        trigger.has_word = has_word;
         trigger.word = word;
-        status = gda_net_call(group, channel, trigger, fallback, call);
-        if (fallback && status == GDA_OK)
-            status = gda_send_signal(group, channel, increment, call);
+        status = gda_net_call(group, channel, trigger, gda_falls_back(channel, to.window), call);
     }
     return status;
 }

@@ -7,9 +7,9 @@
 /* Marks the keys of a window in host memory while the signals are on GPUs. */
 #define GDA_KEYS_HOST_RESIDENT 1U
 
-GDA_DEVICE struct gda_sq *gda_direct_queue(const gda_channel *channel)
+GDA_DEVICE struct gda_sq *gda_direct_queue(const struct gda_post *post)
 {
-    return channel->net->direct.queues + channel->first_endpoint + channel->index;
+    return gda_queues_of(post)->direct.queues + post->trigger.endpoint;
 }
 
 /* A read or an atomic whose result nobody needs. */
@@ -77,48 +77,57 @@ GDA_DEVICE struct gda_wqe gda_direct_window_wqe(struct gda_sq *queue, unsigned o
     return wqe;
 }
 
-/* Fills in the WQE for what a trigger does to a window. False if a NIC lacks a key for it. */
-GDA_DEVICE bool gda_direct_resolve(const struct gda_net_queues *net, struct gda_sq *queue,
-                                   const struct gda_trigger *trigger, struct gda_wqe *wqe,
-                                   bool *host_resident)
+enum gda_resolved {
+    GDA_NO_KEY,
+    GDA_RESOLVED,
+    GDA_WRITES_HOST,
+};
+
+/* Makes the first WQE that of what the trigger does to a window. */
+GDA_OUTLINED enum gda_resolved gda_direct_resolve(struct gda_post *post, bool after_fence)
 {
+    const struct gda_trigger *trigger = &post->trigger;
+    struct gda_sq *queue = gda_sq_of(post);
     bool gets = trigger->opcode == GDA_DO_GET;
     uint64_t theirs = gets ? trigger->from : trigger->to, ours = gets ? trigger->to : trigger->from;
-    uint64_t keys = gda_direct_keys(net, theirs);
-    uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
+    uint64_t keys = gda_direct_keys(gda_queues_of(post), theirs);
     struct gda_key remote = gda_direct_key(keys, queue->their_key, theirs), local = queue->scratch;
 
     if (GDA_HAS_SOURCE(trigger->opcode)) {
-        uint64_t own = gda_direct_keys(net, ours);
+        uint64_t own = gda_direct_keys(gda_queues_of(post), ours);
         local = gda_direct_key(own, queue->own_key, ours);
         /* Pairs with the NIC's access to host memory, which the queue's own fences leave out. */
         if (queue->on_gpu && own & GDA_KEYS_HOST_RESIDENT)
             gda_arch_fence_nic();
     }
     if (!remote.address || !local.address)
-        return false;
+        return GDA_NO_KEY;
 
-    bool after_fence = !gets && !gda_sq_poll(queue, fence_end);
-    *host_resident = !gets && keys & GDA_KEYS_HOST_RESIDENT;
-    *wqe = gda_direct_window_wqe(queue, trigger->opcode, remote, local, after_fence);
-    wqe->operand = trigger->operand;
-    return true;
+    post->wqes[0] = gda_direct_window_wqe(queue, trigger->opcode, remote, local, after_fence);
+    post->wqes[0].operand = trigger->operand;
+    if (trigger->opcode == GDA_DO_PACKET) {
+        post->packet[0] = trigger->bytes << 32 | (uint32_t)trigger->operand;
+        post->packet[1] = trigger->bytes << 32 | trigger->operand >> 32;
+        post->wqes[0].local = (uintptr_t)post->packet;
+    }
+    post->count = 1;
+    return !gets && keys & GDA_KEYS_HOST_RESIDENT ? GDA_WRITES_HOST : GDA_RESOLVED;
 }
 
 /* Submits all of a transfer but its last piece, which stays in the WQE. */
-GDA_DEVICE gda_status gda_direct_split(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                       struct gda_wqe *wqe, uint64_t bytes)
+GDA_DEVICE gda_status gda_direct_split(struct gda_post *post)
 {
+    struct gda_wqe *wqe = post->wqes;
     gda_status status = GDA_OK;
-    uint64_t end = 0;
 
-    wqe->bytes = queue->largest;
-    for (; status == GDA_OK && bytes > wqe->bytes; bytes -= wqe->bytes) {
-        status = gda_sq_submit(queue, wait, wqe, 1, GDA_DEFER, &end);
+    wqe->bytes = gda_sq_of(post)->largest;
+    while (status == GDA_OK && post->trigger.bytes > wqe->bytes) {
+        status = gda_sq_submit(post);
         wqe->remote += wqe->bytes;
         wqe->local += wqe->bytes;
+        post->trigger.bytes -= wqe->bytes;
     }
-    wqe->bytes = (uint32_t)bytes;
+    wqe->bytes = (uint32_t)post->trigger.bytes;
     return status;
 }
 
@@ -145,13 +154,25 @@ GDA_DEVICE struct gda_wqe gda_direct_signal(struct gda_sq *queue, const struct g
     return wqe;
 }
 
-/* Makes a failed wait the communicator's error, where nothing could go on after it. */
-GDA_DEVICE gda_status gda_channel_fault(const gda_channel *channel, enum gda_func func,
-                                        gda_status status)
+/* Whether the WQEs before the index in `*end` have finished. */
+GDA_DEVICE bool gda_direct_reached(struct gda_sq *queue, const uint64_t *end)
 {
-    gda_arch_cas(channel->wait.abort_flag, 0,
-                 GDA_FAULT(status, func, GDA_MISMATCH_NONE, channel->net->rank, channel->peer));
-    return GDA_FAULT_STATUS(gda_read_fault(channel->wait));
+    uint64_t index = gda_arch_load_device(end);
+    return !gda_sq_before(gda_arch_load_device(&queue->finished), index) ||
+           gda_sq_poll(queue, index);
+}
+
+GDA_DEVICE bool gda_direct_is_after_fence(const struct gda_post *post)
+{
+    struct gda_sq *queue = gda_sq_of(post);
+    return post->trigger.opcode != GDA_DO_GET && !gda_direct_reached(queue, &queue->fence_end);
+}
+
+GDA_OUTLINED void gda_direct_add_signal(struct gda_post *post)
+{
+    bool follows_add = !gda_direct_reached(gda_sq_of(post), &gda_sq_of(post)->accumulate_end);
+
+    post->wqes[post->count++] = gda_direct_signal(gda_sq_of(post), &post->trigger, follows_add);
 }
 
 /* The keys of a put that one WQE can carry between GPUs' windows. */
@@ -173,56 +194,42 @@ GDA_DEVICE struct gda_keyed_put gda_direct_keyed_put(const struct gda_net_queues
     return put;
 }
 
-/* The rest of gda_direct_put, where there is something to wait for or to poll. Slots that the put
- * cannot use get NOPs. */
-GDA_OUTLINED gda_status gda_direct_put_late(const struct gda_net_queues *net,
-                                            const struct gda_wait_control *wait,
-                                            struct gda_trigger trigger, uint64_t first,
-                                            bool counted)
+/* Ends a put that gda_direct_put has begun, where there is something to wait for or to poll. One
+ * that it cannot carry leaves NOPs in its slots, and gives GDA_PENDING. */
+GDA_OUTLINED gda_status gda_direct_put_late(struct gda_post *post)
 {
-    GDA_ASSUME_GLOBAL(net);
-    struct gda_sq *queue = net->direct.queues + trigger.endpoint;
-    GDA_ASSUME_GLOBAL(queue);
-    bool signals = trigger.opcode == GDA_DO_PUT_SIGNAL;
-    uint64_t end = first + 1 + signals, fence_end = gda_arch_load_device(&queue->fence_end);
-    uint64_t accumulate_end = gda_arch_load_device(&queue->accumulate_end);
-    uint64_t finished = gda_arch_load_device(&queue->finished);
-    gda_status status = gda_sq_await_room(queue, wait, finished, end);
+    struct gda_wqe nothing = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
+    gda_status status = GDA_OK;
 
+    post->queue = gda_direct_queue(post);
+    post->wqes[0] = post->wqes[1] = nothing;
+    post->count = post->trigger.opcode == GDA_DO_PUT_SIGNAL ? 2 : 1;
+    post->end = post->first + post->count;
+    post->flags =
+        post->stage == GDA_PUT_UNFIT ? (unsigned)GDA_DEFER : GDA_START(post->trigger.flags);
+    if (post->stage != GDA_PUT_WRITTEN)
+        status = gda_sq_await_room(post, gda_arch_load_device(&gda_sq_of(post)->finished));
+    if (status == GDA_OK && post->stage == GDA_PUT_RESERVED) {
+        gda_direct_resolve(post, gda_direct_is_after_fence(post));
+        post->wqes[0].bytes = (uint32_t)post->trigger.bytes;
+        if (post->trigger.opcode == GDA_DO_PUT_SIGNAL)
+            gda_direct_add_signal(post);
+    }
+    if (status == GDA_OK && post->stage != GDA_PUT_WRITTEN)
+        gda_sq_fill_post(post, post->first, post->trigger.opcode == GDA_DO_PUT_SIGNAL);
+    if (status == GDA_OK)
+        status = gda_sq_publish_in_turn(post);
     if (status != GDA_OK)
-        return status;
-    bool after_fence = gda_sq_before(finished, fence_end) && !gda_sq_poll(queue, fence_end);
-    bool follows_add =
-        signals && gda_sq_before(finished, accumulate_end) && !gda_sq_poll(queue, accumulate_end);
-    struct gda_keyed_put put = gda_direct_keyed_put(net, queue, &trigger);
-    struct gda_wqe wqe = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
-    if (put.possible) {
-        wqe = gda_direct_window_wqe(queue, GDA_DO_PUT, put.remote, put.local, after_fence);
-        wqe.bytes = (uint32_t)trigger.bytes;
-    }
-    if (put.possible && !counted) {
-        gda_arch_add(&queue->counts.operations, 1 + signals);
-        gda_arch_add(&queue->counts.bytes, trigger.bytes);
-    }
-    gda_sq_fill(queue, first, &wqe);
-    if (signals && put.possible)
-        wqe = gda_direct_signal(queue, &trigger, follows_add);
-    if (signals)
-        gda_sq_fill(queue, first + 1, &wqe);
-    gda_sq_commit(queue->on_gpu && !signals);
-    if (!put.possible)
-        status = gda_sq_publish_in_turn(queue, wait, first, end, GDA_DEFER);
-    else
-        return gda_sq_publish_in_turn(queue, wait, first, end, GDA_START(trigger.flags));
-    return status == GDA_OK ? GDA_PENDING : status;
+        return gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
+    return post->stage == GDA_PUT_UNFIT ? GDA_PENDING : GDA_OK;
 }
 
 /* gda_direct_post for a lone lane's put, with its signal and no request. Nothing hides such a
  * lane's instructions and branches, so it reserves first and prepares all else while that is under
- * way. Returns GDA_PENDING where gda_direct_post must take the put. */
-GDA_DEVICE gda_status gda_direct_put(const struct gda_net_queues *net,
-                                     const struct gda_wait_control *wait,
-                                     struct gda_trigger trigger)
+ * way. It calls nothing and needs no stack. It gives how far it came, and its first slot. */
+GDA_DEVICE enum gda_put_stage gda_direct_put(const struct gda_net_queues *net,
+                                             struct gda_progress_hook *hook,
+                                             struct gda_trigger trigger, uint64_t *first)
 {
     GDA_ASSUME_GLOBAL(net);
     struct gda_sq *queue = net->direct.queues + trigger.endpoint;
@@ -230,7 +237,7 @@ GDA_DEVICE gda_status gda_direct_put(const struct gda_net_queues *net,
     bool signals = trigger.opcode == GDA_DO_PUT_SIGNAL;
 
     if (GDA_UNLIKELY(!gda_arch_is_alone()))
-        return GDA_PENDING;
+        return GDA_PUT_NOT_BEGUN;
     struct gda_sq_slots slots = gda_sq_reserve(queue, 1 + signals);
     uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
     uint64_t accumulate_end = signals ? gda_arch_load_device(&queue->accumulate_end) : fence_end;
@@ -242,19 +249,20 @@ GDA_DEVICE gda_status gda_direct_put(const struct gda_net_queues *net,
     bool plain = put.possible & (is_word | (trigger.bytes > GDA_MLX5_INLINE)) &
                  (put.remote.relaxed != put.remote.strict);
     uint64_t word = gda_arch_load_if((const void *)put.local.address, is_word & plain);
-    if (GDA_UNLIKELY(!plain))
-        return gda_direct_put_late(net, wait, trigger, slots.first, false);
 
+    *first = slots.first;
+    if (GDA_UNLIKELY(!put.possible))
+        return GDA_PUT_UNFIT;
     gda_arch_add(&queue->counts.operations, 1 + signals);
     gda_arch_add(&queue->counts.bytes, trigger.bytes);
     struct gda_pair remote = gda_mlx5_remote(put.remote.address, put.remote.relaxed);
     struct gda_pair data =
         is_word ? gda_mlx5_inline(GDA_MLX5_INLINE_LENGTH(8), word, 0)
                 : gda_mlx5_data(put.local.address, put.local.relaxed, (uint32_t)trigger.bytes);
-    if (GDA_UNLIKELY(gda_sq_before(slots.finished, slots.end - depth) |
+    if (GDA_UNLIKELY(!plain | gda_sq_before(slots.finished, slots.end - depth) |
                      gda_sq_before(slots.finished, fence_end) |
                      gda_sq_before(slots.finished, accumulate_end)))
-        return gda_direct_put_late(net, wait, trigger, slots.first, true);
+        return GDA_PUT_RESERVED;
 
     uint64_t *block = requests + ((uint32_t)slots.first & (depth - 1)) * GDA_MLX5_WORDS;
     gda_arch_store_pair(block + 2, remote);
@@ -268,107 +276,99 @@ GDA_DEVICE gda_status gda_direct_put(const struct gda_net_queues *net,
     /* The peer may answer a signal with a get from a host window. */
     gda_sq_commit(ringer.on_gpu && !signals);
     if (GDA_UNLIKELY(!gda_sq_has_turn(slots)))
-        return gda_sq_publish_in_turn(queue, wait, slots.first, slots.end,
-                                      GDA_START(trigger.flags));
+        return GDA_PUT_WRITTEN;
     /* A thread whose turn had come at once is probably alone. */
-    gda_sq_publish(queue, ringer, wait->hook, slots, GDA_START(trigger.flags), true);
-    return GDA_OK;
+    gda_sq_publish(queue, ringer, hook, slots, GDA_START(trigger.flags), true);
+    return GDA_PUT_DONE;
 }
 
 /* Like gda_net_post. Returns GDA_PENDING, and has done nothing, where the call must fall back. */
-GDA_OUTLINED gda_status gda_direct_post(const gda_channel *channel,
-                                        const struct gda_trigger *trigger, gda_request *request)
+GDA_OUTLINED gda_status gda_direct_post(struct gda_post *post)
 {
-    struct gda_sq *queue = gda_direct_queue(channel);
-    struct gda_wqe wqes[GDA_SQ_MAX_WQES], nothing = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
-    unsigned opcode = trigger->opcode, count = 0;
-    bool copies = GDA_HAS_SOURCE(opcode) && trigger->bytes, host_resident = false;
-    bool signals = opcode == GDA_DO_SIGNAL || opcode == GDA_DO_PUT_SIGNAL;
-    uint64_t end = 0, packet[2];
+    const struct gda_trigger *trigger = &post->trigger;
+    struct gda_wqe *wqes = post->wqes, nothing = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
+    bool copies = GDA_HAS_SOURCE(trigger->opcode) && trigger->bytes;
+    enum gda_resolved resolved = GDA_RESOLVED;
     gda_status status = GDA_OK;
 
-    if (copies || opcode == GDA_DO_ACCUMULATE || opcode == GDA_DO_PACKET) {
-        if (!gda_direct_resolve(channel->net, queue, trigger, &wqes[count++], &host_resident))
-            return GDA_PENDING;
-        gda_arch_add(&queue->counts.bytes, copies ? trigger->bytes : wqes[0].bytes);
-    }
-    if (count + signals)
-        gda_arch_add(&queue->counts.operations, count + signals);
+    post->queue = gda_direct_queue(post);
+    post->count = 0;
+    post->flags = GDA_DEFER;
+    if (copies || trigger->opcode == GDA_DO_ACCUMULATE || trigger->opcode == GDA_DO_PACKET)
+        resolved = gda_direct_resolve(post, gda_direct_is_after_fence(post));
+    if (resolved == GDA_NO_KEY)
+        return GDA_PENDING;
+    bool signals = trigger->opcode == GDA_DO_SIGNAL || trigger->opcode == GDA_DO_PUT_SIGNAL;
+    if (post->count)
+        gda_arch_add(&gda_sq_of(post)->counts.bytes, copies ? trigger->bytes : wqes[0].bytes);
+    if (post->count + signals)
+        gda_arch_add(&gda_sq_of(post)->counts.operations, post->count + signals);
     if (copies)
-        status = gda_direct_split(queue, &channel->wait, wqes, trigger->bytes);
-    if (opcode == GDA_DO_PACKET) {
-        packet[0] = trigger->bytes << 32 | (uint32_t)trigger->operand;
-        packet[1] = trigger->bytes << 32 | trigger->operand >> 32;
-        wqes[0].local = (uintptr_t)packet;
-    }
+        status = gda_direct_split(post);
     /* Nothing later would order a write to a host window, so a read of it is waited for. */
-    if (host_resident && status == GDA_OK) {
-        wqes[1] =
-            gda_direct_scratch_wqe(queue, GDA_MLX5_READ, wqes[0].remote, wqes[0].remote_key, 0);
-        status = gda_sq_submit(queue, &channel->wait, wqes, 2, GDA_DEFER, &end);
+    if (resolved == GDA_WRITES_HOST && status == GDA_OK) {
+        wqes[post->count++] = gda_direct_scratch_wqe(gda_sq_of(post), GDA_MLX5_READ, wqes[0].remote,
+                                                     wqes[0].remote_key, 0);
+        status = gda_sq_submit(post);
+        post->count = 1;
         wqes[0] = nothing;
         wqes[0].flags = GDA_MLX5_FENCED;
     }
     /* Pairs with a get that the peer makes in answer, which may read a host window. */
-    if (queue->on_gpu && (signals || opcode >= GDA_DO_FENCE))
+    if (gda_sq_of(post)->on_gpu && (signals || trigger->opcode >= GDA_DO_FENCE))
         gda_arch_fence_nic();
     if (signals)
-        wqes[count++] = gda_direct_signal(
-            queue, trigger, !gda_sq_poll(queue, gda_arch_load_device(&queue->accumulate_end)));
-    else if (!count)
-        wqes[count++] = opcode >= GDA_DO_FENCE ? gda_direct_flush_read(queue) : nothing;
+        gda_direct_add_signal(post);
+    else if (!post->count)
+        wqes[post->count++] =
+            trigger->opcode >= GDA_DO_FENCE ? gda_direct_flush_read(gda_sq_of(post)) : nothing;
 
-    unsigned flags = request ? (unsigned)GDA_RING : GDA_START(trigger->flags);
-    if (request)
-        wqes[count - 1].flags |= GDA_MLX5_SIGNALLED;
+    if (trigger->opcode != GDA_DO_FENCE)
+        post->flags = post->requested ? (unsigned)GDA_RING : GDA_START(trigger->flags);
+    if (post->requested)
+        wqes[post->count - 1].flags |= GDA_MLX5_SIGNALLED;
     if (status == GDA_OK)
-        status = gda_sq_submit(queue, &channel->wait, wqes, count,
-                               opcode == GDA_DO_FENCE ? (unsigned)GDA_DEFER : flags, &end);
+        status = gda_sq_submit(post);
     if (GDA_UNLIKELY(status != GDA_OK))
-        return gda_channel_fault(channel, GDA_FUNC_QUEUE_WAIT, status);
-    if (opcode == GDA_DO_FENCE || opcode == GDA_DO_ACCUMULATE)
-        gda_direct_advance(opcode == GDA_DO_FENCE ? &queue->fence_end : &queue->accumulate_end,
-                           end);
-    if (request) {
-        request->ticket = end;
-        request->open = true;
-    }
+        return gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
+    struct gda_sq *queue = gda_sq_of(post);
+    if (trigger->opcode == GDA_DO_FENCE || trigger->opcode == GDA_DO_ACCUMULATE)
+        gda_direct_advance(trigger->opcode == GDA_DO_FENCE ? &queue->fence_end
+                                                           : &queue->accumulate_end,
+                           post->ticket);
     return GDA_OK;
 }
 
 /* This GPU may not yet see what the channel's NIC has written. A read by that NIC flushes it. */
-GDA_OUTLINED gda_status gda_direct_flush_gpu(const gda_channel *channel)
+GDA_OUTLINED gda_status gda_direct_flush_gpu(struct gda_post *post)
 {
-    const struct gda_direct *direct = &channel->net->direct;
-    uint64_t end = 0;
+    post->queue = gda_queues_of(post)->direct.queues + gda_direct_queue(post)->loopback;
+    gda_status status = gda_sq_submit_one(post, gda_direct_flush_read(gda_sq_of(post)), 0);
 
-    struct gda_sq *queue = direct->queues + gda_direct_queue(channel)->loopback;
-    struct gda_wqe wqe = gda_direct_flush_read(queue);
-    gda_status status = gda_sq_submit(queue, &channel->wait, &wqe, 1, 0, &end);
     if (status == GDA_OK)
-        status = gda_sq_await(queue, &channel->wait, end, GDA_DEFAULT_TIMEOUT);
+        status = gda_sq_await(post, GDA_DEFAULT_TIMEOUT);
     /* Pairs with the NIC's write of the completion, which another thread may have polled. */
     gda_arch_fence_acquire();
     /* The signal may have been consumed, so a timeout here must become a fault. */
-    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_FUNC_QUEUE_WAIT, status);
+    return status == GDA_OK ? GDA_OK : gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
 }
 
 /* Like gda_net_finish. */
-GDA_OUTLINED gda_status gda_direct_finish(const gda_channel *channel, uint64_t ticket,
-                                          uint64_t timeout, enum gda_wait_mode mode)
+GDA_OUTLINED gda_status gda_direct_finish(struct gda_post *post, uint64_t timeout,
+                                          enum gda_wait_mode mode)
 {
-    struct gda_sq *queue = gda_direct_queue(channel);
     gda_status status = GDA_OK;
 
+    post->queue = gda_direct_queue(post);
     if (mode == GDA_BLOCKING) {
-        status = gda_sq_await(queue, &channel->wait, ticket, timeout);
-    } else if (!gda_sq_poll(queue, ticket)) {
-        gda_arch_progress(channel->wait.hook, GDA_SEND_AND_RECEIVE);
-        status = gda_pending(channel->wait);
+        status = gda_sq_await(post, timeout);
+    } else if (!gda_sq_poll(gda_sq_of(post), post->ticket)) {
+        gda_arch_progress(post->wait.hook, GDA_SEND_AND_RECEIVE);
+        status = gda_pending(post->wait);
     }
-    if (status != GDA_OK || !gda_arch_load_device(&queue->has_gets))
+    if (status != GDA_OK || !gda_arch_load_device(&gda_sq_of(post)->has_gets))
         return status;
     /* As in gda_direct_flush_gpu. */
     gda_arch_fence_acquire();
-    return channel->net->direct.needs_flush ? gda_direct_flush_gpu(channel) : GDA_OK;
+    return gda_queues_of(post)->direct.needs_flush ? gda_direct_flush_gpu(post) : GDA_OK;
 }

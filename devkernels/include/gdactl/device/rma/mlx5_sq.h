@@ -15,12 +15,11 @@
 #include <stdalign.h>
 #endif
 
-#include <gdactl/device/rma/mlx5_wqe.h>
+#include <gdactl/device/rma/post.h>
 #include <gdactl/device/rma/rdma_order.h>
 
 #define GDA_SQ_STRIDE 64U
 #define GDA_SQ_MIN_DEPTH 256U
-#define GDA_SQ_MAX_WQES 2U /* that one lane submits at once */
 #define GDA_SQ_YIELDS 16U
 /* The NIC counts from 0 in 16 bits. This wraps with it the first time, so that tests get there. */
 #define GDA_SQ_START (-UINT64_C(65536))
@@ -113,14 +112,22 @@ GDA_OUTLINED bool gda_sq_poll(struct gda_sq *queue, uint64_t end)
     return reached;
 }
 
-GDA_OUTLINED gda_status gda_sq_await(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                     uint64_t end, uint64_t timeout)
+GDA_DEVICE struct gda_sq *gda_sq_of(const struct gda_post *post)
 {
-    struct gda_spin spin = {0, 0};
+    struct gda_sq *queue = post->queue;
+
+    GDA_ASSUME_GLOBAL(queue);
+    return queue;
+}
+
+/* Waits until the WQEs before the post's ticket have finished. */
+GDA_OUTLINED gda_status gda_sq_await(struct gda_post *post, uint64_t timeout)
+{
     gda_status status = GDA_OK;
 
-    while (status == GDA_OK && !gda_sq_poll(queue, end))
-        status = gda_spin_again(&spin, *wait, timeout);
+    post->spin.spins = post->spin.since = 0;
+    while (status == GDA_OK && !gda_sq_poll(gda_sq_of(post), post->ticket))
+        status = gda_spin_outlined(&post->spin, &post->wait, timeout);
     return status;
 }
 
@@ -191,25 +198,28 @@ GDA_DEVICE bool gda_sq_has_turn(struct gda_sq_slots slots)
     return (slots.published ^ 2 * slots.first) <= 1;
 }
 
-GDA_OUTLINED gda_status gda_sq_publish_in_turn(struct gda_sq *queue,
-                                               const struct gda_wait_control *wait, uint64_t first,
-                                               uint64_t end, unsigned flags)
+/* Publishes the slots of the post's group, if it is their turn. */
+GDA_OUTLINED bool gda_sq_try_publish(const struct gda_post *post)
 {
-    gda_status status = GDA_PENDING;
+    struct gda_sq *queue = gda_sq_of(post);
+    struct gda_sq_slots slots = {post->first, post->end, gda_arch_load_device(&queue->published),
+                                 0};
+    bool last = gda_arch_load_device(&queue->reserved) == slots.end;
 
-    GDA_ASSUME_GLOBAL(queue);
-    /* The work is inside the loop, since a lane that has left it may wait for its warp. */
-    for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
-        struct gda_sq_slots slots = {first, end, gda_arch_load_device(&queue->published), 0};
-        bool last = gda_arch_load_device(&queue->reserved) == end;
-        if (gda_sq_has_turn(slots)) {
-            gda_sq_publish(queue, gda_sq_ringer_of(queue), wait->hook, slots, flags, last);
-            status = GDA_OK;
-        } else {
-            status = gda_spin_again(&spin, *wait, GDA_DEFAULT_TIMEOUT);
-            status = status == GDA_OK ? GDA_PENDING : status;
-        }
-    }
+    if (!gda_sq_has_turn(slots))
+        return false;
+    gda_sq_publish(queue, gda_sq_ringer_of(queue), post->wait.hook, slots, post->flags, last);
+    return true;
+}
+
+/* The work is inside the loop, since a lane that has left it may wait for its warp. */
+GDA_DEVICE gda_status gda_sq_publish_in_turn(struct gda_post *post)
+{
+    gda_status status = GDA_OK;
+
+    post->spin.spins = post->spin.since = 0;
+    while (status == GDA_OK && !gda_sq_try_publish(post))
+        status = gda_spin_outlined(&post->spin, &post->wait, GDA_DEFAULT_TIMEOUT);
     return status;
 }
 
@@ -237,15 +247,15 @@ GDA_DEVICE struct gda_sq_slots gda_sq_reserve(struct gda_sq *queue, unsigned cou
     return slots;
 }
 
-/* Waits until the slots before `end` are free. It takes every completion that is there, which
- * spares the next posts a poll. */
-GDA_DEVICE gda_status gda_sq_await_room(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                        uint64_t finished, uint64_t end)
+/* Waits until the slots of the post's group are free. It takes every completion that is there,
+ * which spares the next posts a poll. */
+GDA_DEVICE gda_status gda_sq_await_room(struct gda_post *post, uint64_t finished)
 {
-    if (GDA_LIKELY(!gda_sq_before(finished, end - queue->depth)))
+    post->ticket = post->end - gda_sq_of(post)->depth;
+    if (GDA_LIKELY(!gda_sq_before(finished, post->ticket)))
         return GDA_OK;
-    gda_sq_poll(queue, end);
-    return gda_sq_await(queue, wait, end - queue->depth, GDA_DEFAULT_TIMEOUT);
+    gda_sq_poll(gda_sq_of(post), post->end);
+    return gda_sq_await(post, GDA_DEFAULT_TIMEOUT);
 }
 
 GDA_DEVICE unsigned gda_sq_stride_flag(uint64_t index)
@@ -267,37 +277,49 @@ GDA_DEVICE void gda_sq_commit(bool on_gpu)
     gda_mlx5_fence(on_gpu);
 }
 
-/* Posts one lane's WQEs, and gives the index after them. */
-GDA_OUTLINED gda_status gda_sq_submit(struct gda_sq *queue, const struct gda_wait_control *wait,
-                                      const struct gda_wqe *wqes, unsigned count, unsigned flags,
-                                      uint64_t *end)
+/* Writes the post's WQEs from slot `index` on, and commits them. `beyond_gpu` says that they may
+ * let someone read memory that is not this GPU's. */
+GDA_OUTLINED void gda_sq_fill_post(struct gda_post *post, uint64_t index, bool beyond_gpu)
+{
+    post->ticket = index + post->count;
+    GDA_NO_UNROLL
+    for (unsigned i = 0; i < post->count; i++)
+        gda_sq_fill(gda_sq_of(post), post->ticket - post->count + i, post->wqes + i);
+    gda_sq_commit(gda_sq_of(post)->on_gpu && !beyond_gpu);
+}
+
+/* Hands the post's WQEs to the NIC with its flags, and leaves its ticket after them. */
+GDA_OUTLINED gda_status gda_sq_submit(struct gda_post *post)
 {
     gda_status status = GDA_OK;
 
-    GDA_ASSUME_GLOBAL(queue);
-    GDA_COALESCE(coalesced, (uintptr_t)queue + 4 * count + flags)
+    GDA_COALESCE(coalesced, (uintptr_t)post->queue + 4 * post->count + post->flags)
     {
-        uint64_t first = 0, all = (uint64_t)coalesced.size * count;
         if (coalesced.rank == 0) {
-            struct gda_sq_slots slots = gda_sq_reserve(queue, (unsigned)all);
-            status = gda_sq_await_room(queue, wait, slots.finished, slots.end);
-            first = slots.first;
+            struct gda_sq_slots slots =
+                gda_sq_reserve(gda_sq_of(post), coalesced.size * post->count);
+            post->first = slots.first;
+            post->end = slots.end;
+            status = gda_sq_await_room(post, slots.finished);
         }
         status = (gda_status)gda_arch_broadcast(coalesced, status);
         if (status != GDA_OK)
             continue;
 
-        first = gda_arch_broadcast(coalesced, first);
-        uint64_t index = first + (uint64_t)coalesced.rank * count;
-        GDA_NO_UNROLL
-        for (unsigned i = 0; i < count; i++)
-            gda_sq_fill(queue, index++, wqes + i);
-        *end = index;
-        gda_sq_commit(queue->on_gpu);
+        uint64_t first = gda_arch_broadcast(coalesced, coalesced.rank ? 0 : post->first);
+        gda_sq_fill_post(post, first + coalesced.rank * post->count, false);
         gda_arch_broadcast(coalesced, 0);
         if (coalesced.rank == 0)
-            status = gda_sq_publish_in_turn(queue, wait, first, first + all, flags);
+            status = gda_sq_publish_in_turn(post);
         status = (gda_status)gda_arch_broadcast(coalesced, status);
     }
     return status;
+}
+
+GDA_DEVICE gda_status gda_sq_submit_one(struct gda_post *post, struct gda_wqe wqe, unsigned flags)
+{
+    post->wqes[0] = wqe;
+    post->count = 1;
+    post->flags = flags;
+    return gda_sq_submit(post);
 }

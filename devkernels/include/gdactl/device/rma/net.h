@@ -32,25 +32,48 @@ GDA_DEVICE uint64_t gda_address_of(gda_place place)
     return GDA_ADDRESS(place.window.number, place.offset);
 }
 
-GDA_DEVICE gda_status gda_net_push(const gda_channel *channel, struct gda_trigger trigger,
-                                   bool fallback, uint64_t *end)
+GDA_DEVICE void gda_post_open(struct gda_post *post, gda_channel channel)
 {
-    const struct gda_net_queues *net = channel->net;
-    unsigned opcode = trigger.opcode;
+    post->trigger.endpoint = channel.first_endpoint + channel.index;
+    /* A copy of the whole would keep each byte of its padding in a register. */
+    post->wait.abort_flag = channel.wait.abort_flag;
+    post->wait.host_abort_flag = channel.wait.host_abort_flag;
+    post->wait.timeout = channel.wait.timeout;
+    post->wait.hook = channel.wait.hook;
+    post->wait.awaited = channel.wait.awaited;
+    post->net = channel.net;
+    post->peer = channel.peer;
+    post->first_endpoint = channel.first_endpoint;
+}
+
+GDA_OUTLINED gda_status gda_net_push(struct gda_post *post)
+{
+    const struct gda_trigger *trigger = &post->trigger;
     /* A get overwrites what the group may have read, and a signal lets the peer do so. */
-    bool fenced = opcode < GDA_DO_ACCUMULATE;
+    bool fenced = trigger->opcode < GDA_DO_ACCUMULATE;
+    gda_status status =
+        gda_ring_push(&gda_queues_of(post)->ring, &post->wait, trigger, fenced, &post->ticket);
+
+    if (GDA_UNLIKELY(status != GDA_OK))
+        return gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
+    unsigned opcode = trigger->opcode;
     bool awaited = opcode != GDA_DO_PUT && opcode != GDA_DO_GET && opcode != GDA_DO_ACCUMULATE &&
                    opcode != GDA_DO_FENCE;
-
-    trigger.endpoint = channel->first_endpoint + (fallback ? 0 : channel->index);
-    gda_status status = gda_ring_push(net->ring, channel->wait, trigger, fenced, end);
-    if (GDA_UNLIKELY(status != GDA_OK))
-        return gda_channel_fault(channel, GDA_FUNC_QUEUE_WAIT, status);
     /* The engine's thread would get there too, but later, and on a core that may be taken. */
-    if (trigger.flags == GDA_RING || (awaited && !GDA_START(trigger.flags)) ||
-        *end % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
-        gda_arch_progress(channel->wait.hook, GDA_SEND_ONLY);
+    if (trigger->flags == GDA_RING || (awaited && !GDA_START(trigger->flags)) ||
+        post->ticket % GDA_LAZY_SLOTS < GDA_TRIGGER_SLOTS(opcode))
+        gda_arch_progress(post->wait.hook, GDA_SEND_ONLY);
     return GDA_OK;
+}
+
+/* Follows the post's trigger with a flush or a quiet. */
+GDA_DEVICE gda_status gda_net_push_flush(struct gda_post *post, enum gda_opcode opcode)
+{
+    uint32_t endpoint = post->trigger.endpoint;
+
+    post->trigger = gda_trigger_of(opcode, NULL);
+    post->trigger.endpoint = endpoint;
+    return gda_net_push(post);
 }
 
 /* A GPU's polls of one word of host memory go one at a time, and its copies queue behind them. So a
@@ -68,81 +91,126 @@ GDA_DEVICE uint64_t gda_net_backoff(struct gda_spin *spin, uint64_t start)
     return age;
 }
 
-GDA_DEVICE gda_status gda_net_await(const gda_channel *channel, uint32_t endpoint, uint64_t ticket,
-                                    uint64_t timeout)
+GDA_OUTLINED gda_status gda_net_await(const struct gda_post *post, uint64_t timeout)
 {
     struct gda_spin spin = {0, 0};
     gda_status status = GDA_OK;
     uint64_t start = GDA_SLOW_HOST_READS ? gda_clock_ns() : 0;
 
-    while (status == GDA_OK && !gda_ring_finished(channel->net->ring, endpoint, ticket)) {
+    while (status == GDA_OK &&
+           !gda_ring_finished(gda_queues_of(post)->ring, post->trigger.endpoint, post->ticket)) {
         bool late = GDA_SLOW_HOST_READS &&
-                    gda_net_backoff(&spin, start) >= (timeout ? timeout : channel->wait.timeout);
-        status = gda_spin_again(&spin, channel->wait, timeout);
+                    gda_net_backoff(&spin, start) >= (timeout ? timeout : post->wait.timeout);
+        status = gda_spin_outlined(&spin, &post->wait, timeout);
         status = status == GDA_OK && late ? GDA_ERR_TIMEOUT : status;
     }
     return status;
 }
 
-/* The next signal would overtake an undelivered fallback, so its timeout must become a fault. */
-GDA_DEVICE gda_status gda_fallback_await(const gda_channel *channel, uint64_t ticket)
+/* Waits until the fallbacks have been delivered. The next signal would overtake one that is not, so
+ * a timeout must become a fault. */
+GDA_OUTLINED gda_status gda_fallback_await(struct gda_post *post)
 {
-    gda_status status =
-        gda_net_await(channel, channel->first_endpoint, ticket, GDA_DEFAULT_TIMEOUT);
-    return status == GDA_OK ? GDA_OK : gda_channel_fault(channel, GDA_FUNC_FALLBACK, status);
-}
+    post->trigger.endpoint = post->first_endpoint;
+    gda_status status = gda_net_push_flush(post, GDA_DO_QUIET);
 
-/* A call on a direct channel. Where the NICs lack its windows' keys it falls back, between two
- * waits. It and its callees take pointers, since a kernel has as many registers as its deepest
- * call. */
-GDA_OUTLINED gda_status gda_net_direct(const gda_channel *channel, struct gda_trigger *trigger,
-                                       gda_request *request)
-{
-    gda_status status = gda_direct_post(channel, trigger, request);
-
-    if (GDA_LIKELY(status != GDA_PENDING))
+    if (status != GDA_OK)
         return status;
-    struct gda_trigger part = gda_trigger_of(GDA_DO_FLUSH, NULL);
-    gda_request flush = {0, false};
-    uint64_t end = 0;
-    status = gda_direct_post(channel, &part, &flush);
-    if (status == GDA_OK)
-        status = gda_direct_finish(channel, flush.ticket, GDA_DEFAULT_TIMEOUT, GDA_BLOCKING);
-
-    bool signals = trigger->opcode == GDA_DO_PUT_SIGNAL;
-    trigger->opcode = signals ? (uint32_t)GDA_DO_PUT : trigger->opcode;
-    part.opcode = GDA_DO_QUIET;
-    GDA_NO_UNROLL
-    for (int i = 0; i < 2 && status == GDA_OK; i++)
-        status = gda_net_push(channel, *(i ? &part : trigger), GDA_FALLBACK, &end);
-    if (status == GDA_OK)
-        status = gda_fallback_await(channel, end);
-    trigger->opcode = GDA_DO_SIGNAL;
-    return status == GDA_OK && signals ? gda_direct_post(channel, trigger, request) : status;
+    status = gda_net_await(post, GDA_DEFAULT_TIMEOUT);
+    return status == GDA_OK ? GDA_OK : gda_post_fault(post, GDA_FUNC_FALLBACK, status);
 }
 
-GDA_OUTLINED gda_status gda_net_post_any(gda_channel channel, struct gda_trigger trigger,
-                                         bool fallback, gda_request *request)
+/* Delivers all of the post's trigger but its signal, and leaves that or a flush in its place. */
+GDA_OUTLINED gda_status gda_fall_back(struct gda_post *post)
 {
-    uint64_t end = 0;
+    struct gda_trigger *trigger = &post->trigger;
 
-    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback) {
-        /* Copies, so that the other paths keep theirs in registers. */
-        gda_channel kept = channel;
-        struct gda_trigger own = trigger;
-        return gda_net_direct(&kept, &own, request);
+    post->whole = *trigger;
+    trigger->opcode = trigger->opcode == GDA_DO_PUT_SIGNAL ? (uint32_t)GDA_DO_PUT : trigger->opcode;
+    trigger->endpoint = post->first_endpoint;
+    trigger->has_word = 0;
+    gda_status status = gda_net_push(post);
+    if (status == GDA_OK)
+        status = gda_fallback_await(post);
+    *trigger = post->whole;
+    trigger->opcode = trigger->opcode == GDA_DO_PUT_SIGNAL ? GDA_DO_SIGNAL : GDA_DO_FLUSH;
+    return status;
+}
+
+/* A call whose keys the NICs lack falls back, once the earlier calls have finished. */
+GDA_DEVICE gda_status gda_direct_fall_back(struct gda_post *post)
+{
+    post->whole = post->trigger;
+    post->trigger.opcode = GDA_DO_FLUSH;
+    post->trigger.flags = GDA_RING;
+    gda_status status = gda_direct_post(post);
+
+    if (status == GDA_OK)
+        status = gda_sq_await(post, GDA_DEFAULT_TIMEOUT);
+    post->trigger = post->whole;
+    if (status == GDA_OK)
+        status = gda_fall_back(post);
+    bool goes_on = post->requested || post->trigger.opcode == GDA_DO_SIGNAL;
+    return status == GDA_OK && goes_on ? gda_direct_post(post) : status;
+}
+
+GDA_DEVICE gda_status gda_net_post_to_engine(struct gda_post *post)
+{
+    struct gda_trigger *trigger = &post->trigger;
+
+    if (post->delivers) {
+        gda_status status = gda_fall_back(post);
+        /* Pairs with the acquire in gda_poll. */
+        if (status == GDA_OK && trigger->opcode == GDA_DO_SIGNAL)
+            gda_arch_add_release(post->signals_out + trigger->signal, trigger->operand);
+        return status;
     }
-    if (request && trigger.opcode == GDA_DO_PUT_SIGNAL) {
-        trigger.opcode = GDA_DO_PUT_SIGNAL_FLUSH;
-        trigger.flags = GDA_RING;
+    if (post->requested && trigger->opcode == GDA_DO_PUT_SIGNAL) {
+        trigger->opcode = GDA_DO_PUT_SIGNAL_FLUSH;
+        trigger->flags = GDA_RING;
     }
-    bool flushes = trigger.opcode == GDA_DO_PUT_SIGNAL_FLUSH || trigger.opcode >= GDA_DO_FLUSH;
-    gda_status status = gda_net_push(&channel, trigger, fallback, &end);
-    if (request && !flushes && status == GDA_OK)
-        status = gda_net_push(&channel, gda_trigger_of(GDA_DO_FLUSH, NULL), fallback, &end);
+    gda_status status = gda_net_push(post);
+    bool flushes = trigger->opcode == GDA_DO_PUT_SIGNAL_FLUSH || trigger->opcode >= GDA_DO_FLUSH;
+    return status == GDA_OK && post->requested && !flushes ? gda_net_push_flush(post, GDA_DO_FLUSH)
+                                                           : status;
+}
+
+GDA_OUTLINED gda_status gda_net_post_any(struct gda_post *post)
+{
+    if (gda_left_out(GDA_PATH_DIRECT) || !post->direct)
+        return gda_net_post_to_engine(post);
+    gda_status status = post->stage == GDA_PUT_NOT_BEGUN ? GDA_PENDING : gda_direct_put_late(post);
+    if (status == GDA_PENDING)
+        status = gda_direct_post(post);
+    return GDA_LIKELY(status != GDA_PENDING) ? status : gda_direct_fall_back(post);
+}
+
+GDA_DEVICE gda_status gda_net_start(gda_channel channel, struct gda_trigger trigger, bool fallback,
+                                    bool delivers, gda_request *request)
+{
+    bool direct = !gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback;
+    enum gda_put_stage stage = GDA_PUT_NOT_BEGUN;
+    uint64_t first = 0;
+
+    trigger.endpoint = channel.first_endpoint + (fallback ? 0 : channel.index);
+    if (direct && (trigger.opcode == GDA_DO_PUT || trigger.opcode == GDA_DO_PUT_SIGNAL) && !request)
+        stage = gda_direct_put(channel.net, channel.wait.hook, trigger, &first);
+    if (stage == GDA_PUT_DONE)
+        return GDA_OK;
+
+    struct gda_post post;
+    gda_post_open(&post, channel);
+    post.trigger = trigger;
+    post.signals_out = channel.signals_out;
+    post.stage = (uint8_t)stage;
+    post.direct = direct;
+    post.requested = request != NULL;
+    post.delivers = delivers;
+    post.first = first;
+    gda_status status = gda_net_post_any(&post);
     if (request) {
-        request->ticket = end;
         request->open = status == GDA_OK;
+        request->ticket = request->open ? post.ticket : 0;
     }
     return status;
 }
@@ -151,54 +219,45 @@ GDA_OUTLINED gda_status gda_net_post_any(gda_channel channel, struct gda_trigger
 GDA_DEVICE gda_status gda_net_post(gda_channel channel, struct gda_trigger trigger, bool fallback,
                                    gda_request *request)
 {
-    gda_status status = GDA_PENDING;
-
-    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback &&
-        (trigger.opcode == GDA_DO_PUT || trigger.opcode == GDA_DO_PUT_SIGNAL) && !request) {
-        struct gda_wait_control wait = channel.wait;
-        trigger.endpoint = channel.first_endpoint + channel.index;
-        status = gda_direct_put(channel.net, &wait, trigger);
-    }
-    if (status == GDA_PENDING)
-        return gda_net_post_any(channel, trigger, fallback, request);
-    return status == GDA_OK ? GDA_OK : gda_channel_fault(&channel, GDA_FUNC_QUEUE_WAIT, status);
+    return gda_net_start(channel, trigger, fallback, false, request);
 }
 
-GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
-                                       enum gda_wait_mode mode)
+GDA_DEVICE gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
+                                     enum gda_wait_mode mode)
 {
-    uint32_t endpoint = channel.first_endpoint + channel.index;
+    struct gda_post post;
 
     if (!request.open)
         return GDA_OK;
-    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT) {
-        gda_channel kept = channel;
-        return gda_direct_finish(&kept, request.ticket, timeout, mode);
-    }
+    gda_post_open(&post, channel);
+    post.ticket = request.ticket;
+    if (!gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT)
+        return gda_direct_finish(&post, timeout, mode);
     if (mode == GDA_BLOCKING)
-        return gda_net_await(&channel, endpoint, request.ticket, timeout);
+        return gda_net_await(&post, timeout);
     gda_arch_progress(channel.wait.hook, GDA_SEND_AND_RECEIVE);
-    return gda_ring_finished(channel.net->ring, endpoint, request.ticket)
+    return gda_ring_finished(channel.net->ring, post.trigger.endpoint, request.ticket)
                ? GDA_OK
                : gda_pending(channel.wait);
 }
 
 /* Follows a signal's arrival on a direct channel. */
-GDA_OUTLINED gda_status gda_net_flush_gpu(gda_channel channel)
+GDA_DEVICE gda_status gda_net_flush_gpu(gda_channel channel)
 {
-    return channel.net->direct.needs_flush ? gda_direct_flush_gpu(&channel) : GDA_OK;
+    struct gda_post post;
+
+    if (!channel.net->direct.needs_flush)
+        return GDA_OK;
+    gda_post_open(&post, channel);
+    return gda_direct_flush_gpu(&post);
 }
 
-/* Waits until a fallback has been delivered. */
-GDA_OUTLINED gda_status gda_net_quiet(gda_channel channel)
+GDA_DEVICE gda_status gda_net_quiet(gda_channel channel)
 {
-    gda_request request = {0, false};
-    gda_status status =
-        gda_net_post(channel, gda_trigger_of(GDA_DO_QUIET, NULL), GDA_FALLBACK, &request);
+    struct gda_post post;
 
-    if (status != GDA_OK)
-        return status;
-    return gda_fallback_await(&channel, request.ticket);
+    gda_post_open(&post, channel);
+    return gda_fallback_await(&post);
 }
 
 /* Whether a put, get or packet falls back. `theirs` is the window at the peer. */
@@ -224,10 +283,8 @@ GDA_DEVICE gda_status gda_net_call(gda_group group, gda_channel channel, struct 
 
     if (gda_mapped_only() || gda_left_out(channel.path))
         return GDA_ERR_UNREACHABLE;
-    if (group.rank == 0) {
-        status = gda_net_post(channel, trigger, fallback, call && !fallback ? call->request : NULL);
-        if (status == GDA_OK && fallback)
-            status = gda_net_quiet(channel);
-    }
+    if (group.rank == 0)
+        status = gda_net_start(channel, trigger, fallback, fallback,
+                               call && !fallback ? call->request : NULL);
     return gda_group_status(group, status);
 }

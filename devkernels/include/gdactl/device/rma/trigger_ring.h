@@ -90,34 +90,40 @@ GDA_DEVICE void gda_ring_fill(struct gda_ring ring, uint64_t position, struct gd
 
 /* Pushes for one thread, and gives the position after the trigger. With `fenced`, the engine sees
  * all that the thread has seen. A failure leaves a gap in the ring, so it must become a fault. */
-GDA_DEVICE gda_status gda_ring_push(struct gda_ring ring, struct gda_wait_control wait,
-                                    struct gda_trigger trigger, bool fenced, uint64_t *end)
+GDA_DEVICE gda_status gda_ring_push(const struct gda_ring *shared,
+                                    const struct gda_wait_control *wait,
+                                    const struct gda_trigger *trigger, bool fenced, uint64_t *end)
 {
+    struct gda_ring ring = *shared;
     /* The producers cache the tail, because the engine's is in host memory. */
-    uint64_t *copy = ring.head + GDA_LINE, tail = gda_arch_load_device(copy);
-    uint64_t position = gda_arch_reserve(ring.head, GDA_TRIGGER_SLOTS(trigger.opcode));
+    uint64_t tail = gda_arch_load_device(ring.head + GDA_LINE);
+    uint64_t position = gda_arch_reserve(ring.head, GDA_TRIGGER_SLOTS(trigger->opcode));
     gda_status status = GDA_PENDING;
 
-    *end = position + GDA_TRIGGER_SLOTS(trigger.opcode);
+    *end = position + GDA_TRIGGER_SLOTS(trigger->opcode);
     if (fenced)
         gda_prepare_publish();
     /* The writes are inside the loop, since a lane that has left it may wait for its warp. */
     for (struct gda_spin spin = {0, 0}; status == GDA_PENDING;) {
         if (GDA_LIKELY(*end - tail <= UINT64_C(1) << ring.order)) {
-            gda_ring_fill(ring, position, trigger);
+            gda_ring_fill(ring, position, *trigger);
             status = GDA_OK;
         } else {
             /* The first producer that waits reads the engine's tail. The rest read it rarely, in
              * case the cached one is stale. Pairs with the release in gda_ring_retire. */
             bool looks = !GDA_SLOW_HOST_READS || position - tail <= UINT64_C(1) << ring.order ||
                          spin.spins % GDA_TAIL_POLL_INTERVAL == GDA_TAIL_POLL_INTERVAL - 1;
+            uint64_t *copy = ring.head + GDA_LINE;
             uint64_t newer = looks ? gda_arch_load_acquire(ring.tail) : gda_arch_load_device(copy);
             bool moved = (int64_t)(newer - tail) > 0;
-            gda_status waited = moved ? GDA_OK : gda_spin_again(&spin, wait, 0);
             if (moved && looks)
                 gda_arch_store_device(copy, newer);
             tail = moved ? newer : tail;
+            gda_status waited = moved ? GDA_OK : gda_spin_outlined(&spin, wait, 0);
             status = waited == GDA_OK ? GDA_PENDING : waited;
+            /* These are read anew, so that they take no registers during that call. */
+            ring = *shared;
+            position = *end - GDA_TRIGGER_SLOTS(trigger->opcode);
         }
     }
     return status;

@@ -82,25 +82,25 @@ GDA_DEVICE struct gda_wait_control gda_wait_for(struct gda_wait_control wait, in
 
 /* Tells the host whom a late wait is for, and adds to the time waited what no other lane has. A
  * wait's end runs no common code, so the host takes a record that stops changing for ended. */
-GDA_DEVICE void gda_record_wait(const struct gda_spin *spin, struct gda_wait_control wait,
+GDA_DEVICE void gda_record_wait(const struct gda_spin *spin, const struct gda_wait_control *wait,
                                 uint64_t now)
 {
-    if (!wait.awaited || now < spin->since + GDA_WAITED_STEP_NS)
+    if (!wait->awaited || now < spin->since + GDA_WAITED_STEP_NS)
         return;
     if (spin->spins / GDA_SPINS_PER_CHECK % GDA_CHECKS_PER_RECORD == 0)
-        gda_arch_store(wait.host_abort_flag + GDA_LATE_WAITS_AT + wait.awaited % GDA_LATE_WAITS,
-                       GDA_LATE_WAIT(wait.awaited, (now - spin->since) / 1000));
+        gda_arch_store(wait->host_abort_flag + GDA_LATE_WAITS_AT + wait->awaited % GDA_LATE_WAITS,
+                       GDA_LATE_WAIT(wait->awaited, (now - spin->since) / 1000));
 
     /* The host's own waits on a GPU's communicator would overwrite the kernels' sum. */
-    if (wait.abort_flag == wait.host_abort_flag)
+    if (wait->abort_flag == wait->host_abort_flag)
         return;
-    uint64_t *waited = wait.abort_flag + GDA_WAITED_AT,
-             *until = wait.abort_flag + GDA_WAITED_UNTIL_AT;
+    uint64_t *waited = wait->abort_flag + GDA_WAITED_AT,
+             *until = wait->abort_flag + GDA_WAITED_UNTIL_AT;
     uint64_t counted = gda_arch_load(until), from = counted > spin->since ? counted : spin->since;
     if (now < from + GDA_WAITED_STEP_NS || gda_arch_cas(until, counted, now) != counted)
         return;
     gda_arch_add(waited, now - from);
-    gda_arch_store(wait.host_abort_flag + GDA_WAITED_AT, gda_arch_load(waited));
+    gda_arch_store(wait->host_abort_flag + GDA_WAITED_AT, gda_arch_load(waited));
 }
 
 /* Whether a wait is late enough to look for ranks that have gone, which reads host memory. */
@@ -118,10 +118,10 @@ GDA_DEVICE bool gda_rank_has_gone(const uint64_t *host_abort_flag, uint32_t rank
 }
 
 /* A rank may have sent what is awaited just before it went, so the wait polls once more. */
-GDA_DEVICE bool gda_waits_in_vain(struct gda_spin *spin, struct gda_wait_control wait)
+GDA_DEVICE bool gda_waits_in_vain(struct gda_spin *spin, const struct gda_wait_control *wait)
 {
-    if (!wait.awaited || !gda_looks_for_gone(spin->spins) ||
-        !gda_rank_has_gone(wait.host_abort_flag, wait.awaited - 1))
+    if (!wait->awaited || !gda_looks_for_gone(spin->spins) ||
+        !gda_rank_has_gone(wait->host_abort_flag, wait->awaited - 1))
         return false;
     bool again = spin->since & GDA_SAW_GONE;
     spin->since |= GDA_SAW_GONE;
@@ -131,34 +131,38 @@ GDA_DEVICE bool gda_waits_in_vain(struct gda_spin *spin, struct gda_wait_control
 /* For a wait that has lasted the communicator's timeout, which does not count a job's suspension.
  * Whoever watches the rank keeps in the awake word how long its process has run without a pause.
  * That says nothing of a pause that has not ended, so the wait goes on until the next update. */
-GDA_DEVICE bool gda_timed_out(struct gda_spin *spin, struct gda_wait_control wait, uint64_t now)
+GDA_DEVICE bool gda_timed_out(struct gda_spin *spin, const struct gda_wait_control *wait,
+                              uint64_t now)
 {
-    uint64_t awake = wait.awaited ? gda_arch_load(wait.host_abort_flag + GDA_AWAKE_WORD) : 0;
+    uint64_t awake = wait->awaited ? gda_arch_load(wait->host_abort_flag + GDA_AWAKE_WORD) : 0;
     uint64_t seen = spin->since & GDA_TICK_BITS, tick = awake & GDA_TICK_BITS;
 
     if (!seen)
         spin->since |= tick;
     if (!seen || seen == tick)
         return !tick;
-    if (awake < wait.timeout)
+    if (awake < wait->timeout)
         spin->since = (now - awake) & GDA_TIME_BITS;
-    return awake >= wait.timeout;
+    return awake >= wait->timeout;
 }
 
-/* Call after each failed poll. Returns GDA_OK while the wait may go on. */
-GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_control wait,
-                                     uint64_t timeout)
+/* Counts a failed poll, and says whether gda_spin_check is due. */
+GDA_DEVICE bool gda_spin_count(struct gda_spin *spin, struct gda_progress_hook *hook)
 {
     /* A waiter that is moving data is not idle, and must not go to sleep. */
-    if (!gda_arch_progress(wait.hook, GDA_SEND_AND_RECEIVE))
+    if (!gda_arch_progress(hook, GDA_SEND_AND_RECEIVE))
         gda_arch_relax(spin->spins);
     else if (spin->spins > GDA_SPINS_PER_CHECK)
         spin->spins = GDA_SPINS_PER_CHECK;
     spin->spins++;
-    if (GDA_LIKELY(GDA_SKIPS_CHECK(spin->spins)))
-        return GDA_OK;
+    return !GDA_SKIPS_CHECK(spin->spins);
+}
 
-    uint64_t fault = gda_poll_fault(wait), now = gda_clock_ns();
+GDA_DEVICE gda_status gda_spin_check(struct gda_spin *spin, const struct gda_wait_control *wait,
+                                     uint64_t timeout)
+{
+    uint64_t fault = gda_poll_fault(*wait), now = gda_clock_ns();
+
     if (fault)
         return GDA_FAULT_STATUS(fault);
     /* The clock is first read here, so that a short wait never pays for it. */
@@ -167,9 +171,33 @@ GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_cont
     gda_record_wait(spin, wait, now);
     if (gda_waits_in_vain(spin, wait))
         return GDA_ERR_ABORTED;
-    if (now - (spin->since & GDA_TIME_BITS) < (timeout ? timeout : wait.timeout))
+    if (now - (spin->since & GDA_TIME_BITS) < (timeout ? timeout : wait->timeout))
         return GDA_OK;
     return timeout || gda_timed_out(spin, wait, now) ? GDA_ERR_TIMEOUT : GDA_OK;
+}
+
+/* Call after each failed poll. Returns GDA_OK while the wait may go on. */
+GDA_DEVICE gda_status gda_spin_again(struct gda_spin *spin, struct gda_wait_control wait,
+                                     uint64_t timeout)
+{
+    return GDA_UNLIKELY(gda_spin_count(spin, wait.hook)) ? gda_spin_check(spin, &wait, timeout)
+                                                         : GDA_OK;
+}
+
+GDA_OUTLINED gda_status gda_spin_check_outlined(struct gda_spin *spin,
+                                                const struct gda_wait_control *wait,
+                                                uint64_t timeout)
+{
+    return gda_spin_check(spin, wait, timeout);
+}
+
+/* gda_spin_again for code that is out of line. Its state stays on the stack. */
+GDA_DEVICE gda_status gda_spin_outlined(struct gda_spin *spin, const struct gda_wait_control *wait,
+                                        uint64_t timeout)
+{
+    return GDA_UNLIKELY(gda_spin_count(spin, wait->hook))
+               ? gda_spin_check_outlined(spin, wait, timeout)
+               : GDA_OK;
 }
 
 GDA_DEVICE struct gda_member gda_member_of(const gda_dev_comm *comm, int member)
