@@ -268,15 +268,15 @@ GDA_DEVICE bool gda_combine_send(const struct gda_combine_call *call, struct gda
 GDA_DEVICE void gda_combine_run(const struct gda_combine_call *call, struct gda_worker worker)
 {
     const struct gda_experts_shape *shape = &call->shape;
-    struct gda_experts_step step = gda_step_of(shape, worker, call->phases, GDA_KIND_COMBINE);
+    struct gda_experts_step step =
+        gda_step_begin(shape, &call->grid, worker, call->phases, GDA_KIND_COMBINE);
 
-    gda_report_phases(&call->grid, shape, step, call->phases);
     step.offers = gda_offer_rows(shape, step, call->offered, call->rows);
     if (call->phases & GDA_PHASE_SEND && !gda_combine_send(call, step))
         return;
     if (!(call->phases & GDA_PHASE_RECEIVE) || !gda_await_ranks(shape, step))
         return;
-    gda_grid_report(&call->grid, &shape->comm, worker, 0, GDA_IDLE);
+    gda_report_idle(&call->grid, worker);
     gda_sum_tokens(call, step);
     if (gda_any_rank(shape, true))
         gda_flags_store(gda_flags_of(shape, step, 1), worker, 0, GDA_READS_DONE);

@@ -626,7 +626,7 @@ GDA_DEVICE void gda_dispatch_receive(const struct gda_dispatch_call *call,
     bool arrived = sent && gda_await_ranks(shape, step);
 
     if (arrived)
-        gda_grid_report(&call->grid, &shape->comm, step.worker, 0, GDA_IDLE);
+        gda_report_idle(&call->grid, step.worker);
     if (arrived && step.offers)
         arrived = gda_deliver_tokens(call, step);
     if (arrived && gda_any_rank(shape, true))
@@ -649,10 +649,10 @@ GDA_DEVICE void gda_dispatch_run(const struct gda_dispatch_call *call, struct gd
     enum gda_call_kind kind = call->rounds ? GDA_KIND_FP8_ROUNDED
                               : call->fp8  ? GDA_KIND_FP8
                                            : GDA_KIND_BFLOAT16;
-    struct gda_experts_step step = gda_step_of(&call->shape, worker, call->phases, kind);
+    struct gda_experts_step step =
+        gda_step_begin(&call->shape, &call->grid, worker, call->phases, kind);
     const uint64_t *fault = call->shape.comm.wait.abort_flag;
 
-    gda_report_phases(&call->grid, &call->shape, step, call->phases);
     step.offers = gda_offer_rows(&call->shape, step, call->offered, call->capacity);
     bool sent = call->phases & GDA_PHASE_SEND ? gda_dispatch_send(call, step)
                                               : !gda_arch_any(gda_block(), gda_arch_load(fault));

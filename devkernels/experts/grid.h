@@ -94,19 +94,47 @@ GDA_DEVICE struct gda_interval gda_share_of(struct gda_worker worker, uint32_t c
     return span;
 }
 
-/* For gda_comm_activity. `calls` is 1 at the start of a call. A kernel cannot end before a store to
- * the host has arrived, so a call says that it is idle as soon as every rank has come. One that
- * follows a fault would take the place of the call that failed. */
-GDA_DEVICE void gda_grid_report(const struct gda_grid *grid, const gda_dev_comm *comm,
-                                struct gda_worker worker, unsigned calls, unsigned state)
+/* The lane that writes the word of gda_comm_activity. */
+GDA_DEVICE bool gda_reports(struct gda_worker worker)
 {
-    if (worker.index || gda_block().rank != gda_block().size - 1)
+    return worker.index == 0 && gda_block().rank == gda_block().size - 1;
+}
+
+/* Only starts to load the count of calls and the fault, so that they share a trip with others. */
+GDA_DEVICE struct gda_pair gda_report_load(const struct gda_grid *grid, const gda_dev_comm *comm,
+                                           struct gda_worker worker)
+{
+    struct gda_pair loaded = {0, 0};
+
+    if (gda_reports(worker)) {
+        loaded.low = gda_arch_load(&grid->state->calls);
+        loaded.high = gda_arch_load(comm->wait.abort_flag);
+    }
+    return loaded;
+}
+
+/* `calls` is 1 if this launch starts a call, and `func` is NONE if it waits for no rank. A launch
+ * that follows a fault would take the place of the call that failed. */
+GDA_DEVICE void gda_report_start(const struct gda_grid *grid, struct gda_worker worker,
+                                 struct gda_pair loaded, unsigned calls, enum gda_func func)
+{
+    uint64_t idle = loaded.high ? 0 : (loaded.low + calls) << 8;
+
+    if (!gda_reports(worker))
         return;
-    uint64_t number = grid->state->calls + calls;
-    if (gda_arch_load(comm->wait.abort_flag))
+    gda_experts_smem()->idle = idle;
+    if (!idle)
         return;
-    grid->state->calls = number;
-    gda_arch_store(grid->activity, number << 8 | state);
+    gda_arch_store(&grid->state->calls, idle >> 8);
+    gda_arch_store(grid->activity, func == GDA_FUNC_NONE ? idle : idle | GDA_BUSY | func);
+}
+
+/* A kernel cannot end before a store to the host has arrived, so this comes as soon as every rank
+ * has made the call. */
+GDA_DEVICE void gda_report_idle(const struct gda_grid *grid, struct gda_worker worker)
+{
+    if (gda_reports(worker) && gda_experts_smem()->idle)
+        gda_arch_store(grid->activity, gda_experts_smem()->idle);
 }
 
 /* A word for each block of each rank, in every rank's window. It holds a call's number, above bits

@@ -51,6 +51,7 @@ struct gda_experts_smem {
     };
     struct gda_offer offers[GDA_MAX_TEAM]; /* by rank */
     uint32_t worker[2];
+    uint64_t idle; /* the word of gda_comm_activity once the call has ended */
 };
 
 /* Shares the numbers from `begin` up to `end` out among a block's lanes. */

@@ -21,6 +21,7 @@ struct gda_norm_run {
     struct gda_worker worker;
     uint64_t number;
     uint64_t set_at, data_at; /* in the windows; the second is in the set if the call is polled */
+    struct gda_pair report;
     gda_status status;
 };
 
@@ -45,6 +46,16 @@ GDA_DEVICE void gda_norm_store(const struct gda_norm_run *run, char *data, uint3
         gda_arch_store_pair((uint64_t *)data + 2 * (uint64_t)at, pair);
     else
         gda_vector_store(data, at, vector);
+}
+
+GDA_DEVICE void gda_norm_store_at_all(const struct gda_norm_run *run, uint32_t at,
+                                      struct gda_vector vector)
+{
+    GDA_NO_UNROLL
+    for (uint32_t rank = 0; rank < run->call->ranks; rank += 4)
+        GDA_EACH_OF (i, 4)
+            if (rank + i < run->call->ranks)
+                gda_norm_store(run, gda_data_in(run, rank + i), at, vector);
 }
 
 GDA_DEVICE bool gda_has_arrived(struct gda_pair pair)
@@ -186,8 +197,7 @@ GDA_DEVICE void gda_norm_scatter(const struct gda_norm_run *run, struct gda_inte
             if (at >= span.end || (!run->polled && owner == self))
                 continue;
             if (run->polled && call->one_shot)
-                for (uint32_t rank = 0; rank < call->ranks; rank++)
-                    gda_norm_store(run, gda_data_in(run, rank), to, held[i]);
+                gda_norm_store_at_all(run, to, held[i]);
             else
                 gda_norm_store(run, gda_data_in(run, owner), to, held[i]);
         }
@@ -241,10 +251,10 @@ GDA_DEVICE void gda_norm_reduce(struct gda_norm_run *run)
                     continue;
                 struct gda_vector result = gda_vector_of(run->type, sum);
                 uint32_t at = ranks * call->share + start + gda_vector_of_load(loads, i);
-                if (!run->polled)
+                if (run->polled)
+                    gda_norm_store_at_all(run, at, result);
+                else
                     gda_norm_store(run, call->window.base + run->data_at, at, result);
-                for (uint32_t reader = 0; run->polled && reader < ranks; reader++)
-                    gda_norm_store(run, gda_data_in(run, reader), at, result);
                 sum = gda_no_values();
             }
         }
@@ -468,10 +478,11 @@ GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, struct gda_pair last
         gda_norm_scatter(run, span, held);
     if (stages && !run->polled)
         gda_flags_store(gda_norm_flags(run, 0), run->worker, 0, GDA_RELEASE);
-    gda_grid_report(&call->grid, &call->comm, run->worker, 1, GDA_BUSY | GDA_FUNC_ALL_REDUCE_NORM);
+    gda_report_start(&call->grid, run->worker, run->report, 1, GDA_FUNC_ALL_REDUCE_NORM);
     gda_norm_clear(run, last);
     if ((leads || !run->polled) && !gda_norm_read_headers(run, 0, call->ranks))
         return false;
+    gda_report_idle(&call->grid, run->worker);
     if (!run->polled) {
         GDA_EACH (rank, 0, call->ranks)
             gda_experts_smem()->norm.sources[rank] = gda_norm_source(run, rank);
@@ -482,7 +493,6 @@ GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, struct gda_pair last
         gda_norm_reduce(run);
     if (!run->polled)
         gda_flags_store(gda_norm_flags(run, 1), run->worker, 0, GDA_RELEASE);
-    gda_grid_report(&call->grid, &call->comm, run->worker, 0, GDA_IDLE);
     return run->polled || gda_flags_await(gda_norm_flags(run, 1), GDA_AWAIT_ALL);
 }
 
@@ -495,6 +505,7 @@ GDA_DEVICE void gda_norm_work(struct gda_norm_run *run)
     struct gda_interval rows = gda_share_of(run->worker, call->tokens);
     struct gda_vector held[GDA_HELD];
 
+    run->report = gda_report_load(&call->grid, &call->comm, run->worker);
     if (run->polled)
         gda_load_held(call->send, input, run->held, held);
     run->number = last.low + 1;
@@ -509,7 +520,8 @@ GDA_DEVICE void gda_norm_work(struct gda_norm_run *run)
         gda_sync(gda_block());
     }
     if (!run->polled && call->ranks == 1)
-        gda_grid_report(&call->grid, &call->comm, run->worker, call->comm.size == 1, GDA_IDLE);
+        gda_report_start(&call->grid, run->worker, run->report, call->comm.size == 1,
+                         GDA_FUNC_NONE);
     else if (!gda_norm_exchange(run, last, input, held))
         return;
     GDA_NO_UNROLL
@@ -525,7 +537,8 @@ GDA_DEVICE void gda_norm_work(struct gda_norm_run *run)
 GDA_DEVICE void gda_all_reduce_norm_run(const struct gda_norm_call *call, gda_type type,
                                         bool polled)
 {
-    struct gda_norm_run run = {call, type, polled, GDA_HELD_IF(polled), {0, 0}, 0, 0, 0, GDA_OK};
+    struct gda_norm_run run = {call, type,   polled, GDA_HELD_IF(polled), {0, 0}, 0, 0,
+                               0,    {0, 0}, GDA_OK};
 
     GDA_EACH (peer, 0, call->ranks)
         gda_experts_smem()->norm.windows[peer] = call->window.extents[peer].base;

@@ -80,14 +80,18 @@ GDA_DEVICE enum gda_func gda_func_of(struct gda_experts_step step)
     return step.kind == GDA_KIND_COMBINE ? GDA_FUNC_COMBINE : GDA_FUNC_DISPATCH;
 }
 
-/* A call that only sends waits for no one. */
-GDA_DEVICE void gda_report_phases(const struct gda_grid *grid,
-                                  const struct gda_experts_shape *shape,
-                                  struct gda_experts_step step, uint32_t phases)
+/* Numbers the launch's call, and tells the host of it. */
+GDA_DEVICE struct gda_experts_step gda_step_begin(const struct gda_experts_shape *shape,
+                                                  const struct gda_grid *grid,
+                                                  struct gda_worker worker, uint32_t phases,
+                                                  enum gda_call_kind kind)
 {
-    gda_grid_report(grid, &shape->comm, step.worker, phases & GDA_PHASE_SEND,
-                    phases & GDA_PHASE_RECEIVE ? GDA_BUSY | (unsigned)gda_func_of(step)
-                                               : (unsigned)GDA_IDLE);
+    struct gda_pair loaded = gda_report_load(grid, &shape->comm, worker);
+    struct gda_experts_step step = gda_step_of(shape, worker, phases, kind);
+
+    gda_report_start(grid, worker, loaded, phases & GDA_PHASE_SEND,
+                     phases & GDA_PHASE_RECEIVE ? gda_func_of(step) : GDA_FUNC_NONE);
+    return step;
 }
 
 /* The block must then call gda_block_succeeds. */
