@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "dataplane/base/system.h"
 #include "dataplane/base/thread.h"
 
 #define RELEASE_TIME (200 * GDA_MILLISECOND)
@@ -26,7 +25,7 @@ static void assemble(gda_comm *comm)
     struct gda_windows *windows = &comm->window_table;
 
     *device = (struct gda_device){&gda_host_backend, .gpu = -1};
-    comm->ipc = (struct gda_ipc){boot, device, .socket = -1};
+    comm->ipc = (struct gda_ipc){boot, device};
     *control = (struct gda_control){&comm->ipc, .lock = PTHREAD_MUTEX_INITIALIZER};
     comm->net = (struct gda_net){
         boot, device, control, windows, .choices = transports, .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -35,8 +34,7 @@ static void assemble(gda_comm *comm)
                          control, windows, &comm->net, .host_ops_lock = PTHREAD_MUTEX_INITIALIZER};
     comm->collectives = (struct gda_collectives){
         boot, device, control, windows, &comm->net, .rma = &comm->rma, .buffers = &comm->buffers};
-    comm->buffers = (struct gda_buffers){boot, device, control,
-                                         .importer = {&comm->ipc, .listener = -1, .stop = -1}};
+    comm->buffers = (struct gda_buffers){boot, device, control, .importer = {.ipc = &comm->ipc}};
 }
 
 /* Undoes as much as was done. */
@@ -46,6 +44,7 @@ static void release(gda_comm *comm)
     if (comm->leaving && comm->boot.options.independent)
         comm->device.backend->wait_idle();
     gda_buffers_close(&comm->buffers);
+    gda_importer_close(&comm->buffers.importer);
     gda_rma_close(&comm->rma);
     gda_collectives_close(&comm->collectives);
     gda_engine_free(comm->engine);
@@ -54,7 +53,7 @@ static void release(gda_comm *comm)
     free(comm->window_table.numbered);
     gda_control_close(&comm->control);
     pthread_mutex_destroy(&comm->control.lock);
-    gda_close(&comm->ipc.socket);
+    gda_device_free(&comm->device, &comm->scratch);
     if (comm->device.queue)
         comm->device.backend->queue_close(comm->device.queue);
     gda_bootstrap_close(&comm->boot);
@@ -75,7 +74,7 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
     GDA_TRY(gda_device_open(&comm->device, given->memory, given->gpu, outer));
     boot->options.memory = comm->device.gpu < 0 ? GDA_MEMORY_HOST : GDA_MEMORY_GPU;
     gda_peer_info_write(boot, given, &comm->device, info);
-    return gda_ipc_open(&comm->ipc, info);
+    return gda_importer_open(&comm->buffers.importer, info);
 }
 
 static gda_status form_teams(gda_comm *comm)
@@ -100,9 +99,8 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
     memset(&info, 0, sizeof info);
     gda_status status = open_locally(comm, given, &info, outer);
     GDA_TRY(gda_peer_info_gather(boot, status, &info));
-    status = gda_peer_info_compare(boot);
     device->shares_runtime = gda_shares_runtime(boot);
-    if (status == GDA_OK && device->gpu >= 0)
+    if (device->gpu >= 0)
         status = device->backend->queue_open(
             device->shares_runtime, boot->options.graph_mixing == GDA_SWITCH_ON, &device->queue);
     GDA_TRY(gda_find_hosts(boot, status));

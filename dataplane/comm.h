@@ -14,6 +14,7 @@ struct gda_comm {
     struct gda_net net;
     struct gda_engine *engine;
     struct gda_collectives collectives;
+    struct gda_block scratch;
     uint64_t splits;
     bool leaving;
 };

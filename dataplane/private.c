@@ -129,6 +129,25 @@ gda_status gda_private_event_record(const gda_comm *comm, void *event, void *str
     return status;
 }
 
+/* A window is quicker, but a large job's ranks should not each get every other's keys to it. */
+gda_status gda_private_scratch(gda_comm *comm, size_t bytes, char **base)
+{
+    gda_window *window = NULL;
+    int outer = -1;
+
+    if (!comm->boot.tree || comm->boot.teams == 1) {
+        GDA_TRY(gda_window_alloc(comm, bytes, &window));
+        *base = gda_window_base(window);
+        return GDA_OK;
+    }
+    gda_status status = comm->device.backend->enter(comm->device.gpu, &outer);
+    if (status == GDA_OK)
+        status = gda_upload(&comm->device, NULL, bytes, &comm->scratch);
+    comm->device.backend->leave(outer);
+    *base = comm->scratch.base;
+    return gda_agree_on(&comm->boot, GDA_STEP_WINDOW, status);
+}
+
 gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, void *stream)
 {
     bool on_gpu = comm->device.gpu >= 0;

@@ -110,6 +110,11 @@ GDA_API int gda_private_current_gpu(void);
 GDA_API gda_status gda_private_stream_wait(const gda_comm *comm, void *waiter, void *awaited);
 GDA_API gda_status gda_private_event_record(const gda_comm *comm, void *event, void *stream);
 
+/* Collective, and once. Gives memory for the arguments of collectives, which the communicator
+ * frees.
+ */
+GDA_API gda_status gda_private_scratch(gda_comm *comm, size_t bytes, char **base);
+
 struct gda_pack_call;
 /* Checks the buffers, and copies them to or from one, in order with the collectives. */
 GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *comm, void *stream);

@@ -17,7 +17,7 @@ struct derivation {
     int size;       /* to grow to */
     struct offered_id {
         gda_job_id id;
-        unsigned char given;
+        uint32_t given; /* a whole word, so that a tree sends equal offers once */
     } offer;
     int excluded_count, excluded[];
 };

@@ -10,11 +10,7 @@
 
 gda_status fuse_prepare(gda_comm *inner, char **packing)
 {
-    gda_window *window = NULL;
-
-    GDA_TRY(gda_window_alloc(inner, PACKING_BYTES, &window));
-    *packing = gda_window_base(window);
-    return GDA_OK;
+    return gda_private_scratch(inner, PACKING_BYTES, packing);
 }
 
 static size_t bytes_of(const struct task *task)

@@ -7,9 +7,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/param.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* The two versions of cgroups. The last two are keys in memory.stat. */
@@ -82,6 +84,10 @@ uint64_t gda_reserve_descriptors(size_t count)
 
     if (getrlimit(RLIMIT_NOFILE, &limit) != 0)
         return UINT64_MAX;
+    /* Descriptors are numbered from the lowest free one, which so counts those that are open. */
+    int lowest = eventfd(0, EFD_CLOEXEC);
+    count = MIN(count, INT_MAX) + (size_t)MAX(lowest, 0);
+    gda_close(&lowest);
     if (count > limit.rlim_cur / 4 &&
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
         return limit.rlim_max;
@@ -99,6 +105,13 @@ uint64_t gda_boot_id(void)
         id = (id ^ (unsigned)letter) * UINT64_C(0x100000001b3);
     fclose(file);
     return id;
+}
+
+uint64_t gda_network_namespace(void)
+{
+    struct stat network;
+
+    return stat("/proc/thread-self/ns/net", &network) == 0 ? network.st_ino : 0;
 }
 
 gda_status gda_random(void *bytes, size_t count)

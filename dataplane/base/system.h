@@ -13,6 +13,8 @@ uint64_t gda_reserve_descriptors(size_t count);
 
 /* The same in all processes of one running kernel, and 0 if /proc does not tell. */
 uint64_t gda_boot_id(void);
+/* A number for the calling thread's, or 0. */
+uint64_t gda_network_namespace(void);
 
 gda_status gda_random(void *bytes, size_t count);
 

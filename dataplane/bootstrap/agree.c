@@ -90,7 +90,7 @@ static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
 }
 
 static gda_status compare(struct gda_bootstrap *boot, const struct outcome_record *outcomes,
-                          const char *why)
+                          char *why)
 {
     int size = boot->size, failed = -1;
 
@@ -109,6 +109,9 @@ static gda_status compare(struct gda_bootstrap *boot, const struct outcome_recor
     if (failed < 0)
         return GDA_OK;
 
+    /* A tree sends the others' zeros only once. */
+    if (boot->rank != failed)
+        memset(why, 0, GDA_ERROR_TEXT);
     char *reasons = calloc((size_t)size, GDA_ERROR_TEXT);
     gda_status status =
         collect(boot, (enum gda_step)outcomes[0].step, ALL_GATHER, why, GDA_ERROR_TEXT, reasons);
@@ -254,5 +257,7 @@ gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
     for (int rank = 0, own = near ? near[boot->rank] : 0; near && rank < boot->size; rank++)
         if (near[rank] == own)
             near[boot->near_count++] = rank;
-    return mine != GDA_OK ? GDA_FAIL(mine, "%s", why) : near ? GDA_OK : gda_out_of_memory();
+    int *shorter = near ? realloc(near, (size_t)boot->near_count * sizeof *near) : NULL;
+    boot->near = shorter ? shorter : near;
+    return mine != GDA_OK ? GDA_FAIL(mine, "%s", why) : boot->near ? GDA_OK : gda_out_of_memory();
 }

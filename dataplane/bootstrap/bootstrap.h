@@ -126,13 +126,14 @@ gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine);
 /* Fills in all but the set of peers and the IPC socket. */
 void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_options *given,
                          const struct gda_device *device, struct gda_peer_info *info);
-/* Collective. Sets boot->peer_info and boot->totals. */
+/* Collective. Sets boot->peer_info and boot->totals, and fails unless ranks agree where they must.
+ */
 gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
                                 const struct gda_peer_info *own);
-/* Fails unless the gathered records agree where they must. */
-gda_status gda_peer_info_compare(const struct gda_bootstrap *boot);
 /* Keeps the host's name and the timeout of a rank that may not be near. Calls must not overlap. */
 void gda_learn_host(struct gda_bootstrap *boot, int rank, const char *host, uint64_t timeout);
+/* Collective. Does that for every rank, which is too slow for anything but an error. */
+gda_status gda_learn_all_hosts(struct gda_bootstrap *boot);
 bool gda_same_process(const struct gda_peer_info *a, const struct gda_peer_info *b);
 /* Whether another rank has this one's process and GPU. */
 bool gda_shares_runtime(const struct gda_bootstrap *boot);

@@ -108,7 +108,8 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
 {
     free(boot->near);
     free(boot->listed);
-    free(boot->peers);
+    if (!boot->complete)
+        free(boot->peers);
     free(boot->team_of);
     free(boot->host_of);
     free(boot->peer_info);

@@ -75,7 +75,48 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     gethostname(info->host, sizeof info->host - 1);
 }
 
-/* FNV-1a of what gda_peer_info_compare compares. */
+static gda_status same(const char *what, uint32_t first, int rank, uint32_t theirs)
+{
+    if (first == theirs)
+        return GDA_OK;
+    return gda_fail(GDA_ERR_MISMATCH, "ranks disagree on %s: rank 0 has %u, and rank %d has %u",
+                    what, first, rank, theirs);
+}
+
+static gda_status compare_all(const struct gda_bootstrap *boot)
+{
+    const struct gda_peer_info *all = boot->peer_info;
+
+    for (int rank = 0; rank < boot->size; rank++) {
+        if (all[rank].rank != rank)
+            return gda_fail(GDA_ERR_MISMATCH, "the exchange's rank %d calls itself rank %d", rank,
+                            all[rank].rank);
+        GDA_TRY(same("the device layout", all[0].layout, rank, all[rank].layout));
+        GDA_TRY(same("channels", all[0].channels, rank, all[rank].channels));
+        GDA_TRY(same("blocks", all[0].fixed_blocks, rank, all[rank].fixed_blocks));
+        if (all[rank].paths != all[0].paths)
+            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
+        GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
+        GDA_TRY(same("failover", all[0].failover, rank, all[rank].failover));
+        if (all[rank].radix != all[0].radix)
+            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on the reduce %s", rank,
+                            all[rank].radix && all[0].radix ? "radix" : "order");
+        if (all[rank].gpu != all[0].gpu)
+            return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
+                            all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);
+    }
+    return GDA_OK;
+}
+
+/* All ranks have the same records, so all or none take the further step. */
+static gda_status compare(struct gda_bootstrap *boot)
+{
+    gda_status status = compare_all(boot);
+
+    return status == GDA_OK ? status : gda_agree_on(boot, GDA_STEP_CREATE, status);
+}
+
+/* FNV-1a of what compare_all compares. */
 static uint64_t digest_of(const struct gda_peer_info *info)
 {
     const uint32_t fields[] = {info->layout, info->channels,  info->fixed_blocks, info->paths,
@@ -108,14 +149,16 @@ gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
     }
     boot->totals = (struct gda_peer_totals){totals[0], (unsigned)totals[1], (unsigned)totals[2],
                                             (unsigned)~totals[3]};
+    if (boot->near_count == boot->size)
+        return compare(boot);
     if (totals[4] == ~totals[5])
         return GDA_OK;
     /* Some ranks disagree, and it takes all records to say which. */
     free(boot->peer_info);
     boot->peer_info = NULL;
-    for (boot->near_count = 0; boot->near_count < boot->size; boot->near_count++)
-        boot->near[boot->near_count] = boot->near_count;
-    return gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, own, sizeof *own, &boot->peer_info);
+    GDA_TRY(
+        gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, own, sizeof *own, &boot->peer_info));
+    return compare(boot);
 }
 
 void gda_learn_host(struct gda_bootstrap *boot, int rank, const char *host, uint64_t timeout)
@@ -129,37 +172,18 @@ void gda_learn_host(struct gda_bootstrap *boot, int rank, const char *host, uint
     __atomic_store_n(&info->timeout, timeout, __ATOMIC_RELEASE);
 }
 
-static gda_status same(const char *what, uint32_t first, int rank, uint32_t theirs)
+gda_status gda_learn_all_hosts(struct gda_bootstrap *boot)
 {
-    if (first == theirs)
-        return GDA_OK;
-    return gda_fail(GDA_ERR_MISMATCH, "ranks disagree on %s: rank 0 has %u, and rank %d has %u",
-                    what, first, rank, theirs);
-}
+    struct {
+        uint64_t timeout;
+        char host[sizeof boot->peer_info->host];
+    } own = {.timeout = gda_timeout_of(boot, boot->rank)}, *all = NULL;
 
-gda_status gda_peer_info_compare(const struct gda_bootstrap *boot)
-{
-    const struct gda_peer_info *all = boot->peer_info;
-
-    /* Unless all are near, their digests have agreed. */
-    for (int rank = 0; boot->near_count == boot->size && rank < boot->size; rank++) {
-        if (all[rank].rank != rank)
-            return gda_fail(GDA_ERR_MISMATCH, "the exchange's rank %d calls itself rank %d", rank,
-                            all[rank].rank);
-        GDA_TRY(same("the device layout", all[0].layout, rank, all[rank].layout));
-        GDA_TRY(same("channels", all[0].channels, rank, all[rank].channels));
-        GDA_TRY(same("blocks", all[0].fixed_blocks, rank, all[rank].fixed_blocks));
-        if (all[rank].paths != all[0].paths)
-            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
-        GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
-        GDA_TRY(same("failover", all[0].failover, rank, all[rank].failover));
-        if (all[rank].radix != all[0].radix)
-            return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on the reduce %s", rank,
-                            all[rank].radix && all[0].radix ? "radix" : "order");
-        if (all[rank].gpu != all[0].gpu)
-            return gda_fail(GDA_ERR_MISMATCH, "rank %d is on a GPU, but rank %d on host memory",
-                            all[0].gpu ? 0 : rank, all[0].gpu ? rank : 0);
-    }
+    memcpy(own.host, boot->peer_info[boot->rank].host, sizeof own.host);
+    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_CONNECT, GDA_OK, &own, sizeof own, &all));
+    for (int rank = 0; rank < boot->size; rank++)
+        gda_learn_host(boot, rank, all[rank].host, all[rank].timeout);
+    free(all);
     return GDA_OK;
 }
 
@@ -172,9 +196,9 @@ bool gda_shares_runtime(const struct gda_bootstrap *boot)
 {
     const struct gda_peer_info *all = boot->peer_info, *own = &all[boot->rank];
 
-    for (const struct gda_peer_info *other = all; own->gpu && other < all + boot->size; other++)
-        if (other != own && gda_same_process(own, other) &&
-            memcmp(own->uuid, other->uuid, sizeof own->uuid) == 0)
+    for (const int *near = boot->near; own->gpu && near < boot->near + boot->near_count; near++)
+        if (*near != boot->rank && gda_same_process(own, &all[*near]) &&
+            memcmp(own->uuid, all[*near].uuid, sizeof own->uuid) == 0)
             return true;
     return false;
 }

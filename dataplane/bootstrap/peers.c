@@ -1,4 +1,5 @@
 /* The graph of peers: checks that it is symmetric, and numbers this rank's peers. */
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -26,10 +27,8 @@ gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *gi
         return gda_fail(GDA_ERR_INVALID, "%d peers cannot be this rank and some of %d others",
                         count, boot->size - 1);
     boot->listed = calloc((size_t)boot->size, sizeof *boot->listed);
-    boot->peers = calloc(2 * (size_t)boot->size, sizeof *boot->peers);
-    if (!boot->listed || !boot->peers)
+    if (!boot->listed)
         return gda_out_of_memory();
-    boot->index_of = boot->peers + boot->size;
     for (int i = 0; i < count; i++) {
         int peer = given->peers ? given->peers[i] : i;
         if (peer < 0 || peer >= boot->size || boot->listed[peer])
@@ -44,27 +43,31 @@ gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *gi
     return GDA_OK;
 }
 
-/* The digests show only that some edge lacks an end. This finds it, and always fails. */
+/* The digests show only that some edge lacks an end. This finds it, and always fails. With a tree,
+ * a rank that lists all says only that, or the tree would carry the square of the ranks. */
 static gda_status find_asymmetry(struct gda_bootstrap *boot)
 {
     size_t size = (size_t)boot->size;
     size_t stride = boot->tree ? 1 : size, own = boot->tree ? 0 : (size_t)boot->rank;
+    int count = 0, *counts = NULL;
     bool *lists_us = NULL;
-    gda_status status = GDA_OK;
-    int count = 0;
 
     for (int rank = 0; rank < boot->size; rank++)
         if (boot->listed[rank])
             boot->peers[count++] = rank;
-    GDA_TRY(boot->tree ? gda_bootstrap_gather_among(boot, GDA_STEP_CREATE, GDA_OK, boot->peers,
-                                                    count, &(bool){true}, 1, &lists_us)
-                       : gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, boot->listed, size,
-                                              &lists_us));
+    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, &count, sizeof count, &counts));
+    gda_status status =
+        boot->tree
+            ? gda_bootstrap_gather_among(boot, GDA_STEP_CREATE, GDA_OK, boot->peers,
+                                         count % boot->size, &(bool){true}, 1, &lists_us)
+            : gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, boot->listed, size, &lists_us);
     for (int rank = 0; status == GDA_OK && rank < boot->size; rank++)
-        if (boot->listed[rank] && !lists_us[(size_t)rank * stride + own])
+        if (boot->listed[rank] && counts[rank] < boot->size &&
+            !lists_us[(size_t)rank * stride + own])
             status = gda_fail(GDA_ERR_MISMATCH,
                               "its peer, rank %d, gives another set of peers, without rank %d",
                               rank, boot->rank);
+    free(counts);
     free(lists_us);
     return gda_agree_on(boot, GDA_STEP_CREATE, status);
 }
@@ -105,6 +108,7 @@ static gda_status number_some(struct gda_bootstrap *boot)
     int *counts = NULL;
 
     GDA_TRY(split_hosts(boot));
+    boot->index_of = boot->peers + boot->size;
     memset(boot->index_of, -1, (size_t)boot->size * sizeof *boot->index_of);
     for (int rank = 0; rank < boot->size; rank++)
         if (boot->host_of[rank] == boot->host_of[boot->rank])
@@ -120,15 +124,28 @@ static gda_status number_some(struct gda_bootstrap *boot)
     return GDA_OK;
 }
 
+/* 0, 1, 2 and so on, which is both tables of any communicator whose ranks are all peers. */
+static int *count_to(int size)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static int numbers[GDA_MAX_RANKS], filled;
+
+    pthread_mutex_lock(&lock);
+    for (; filled < size; filled++)
+        numbers[filled] = filled;
+    pthread_mutex_unlock(&lock);
+    return numbers;
+}
+
 gda_status gda_number_peers(struct gda_bootstrap *boot)
 {
     boot->complete = boot->totals.fewest_peers == (unsigned)boot->size;
-    if (boot->totals.edges)
-        GDA_TRY(find_asymmetry(boot));
-    if (!boot->complete)
-        return number_some(boot);
-    for (int rank = 0; rank < boot->size; rank++)
-        add_peer(boot, rank);
-    boot->most_connected = boot->size;
-    return GDA_OK;
+    if (boot->complete) {
+        boot->peers = boot->index_of = count_to(boot->size);
+        boot->connected = boot->most_connected = boot->size;
+        return GDA_OK;
+    }
+    boot->peers = calloc(2 * (size_t)boot->size, sizeof *boot->peers);
+    GDA_TRY(gda_agree_on(boot, GDA_STEP_CREATE, boot->peers ? GDA_OK : gda_out_of_memory()));
+    return boot->totals.edges ? find_asymmetry(boot) : number_some(boot);
 }

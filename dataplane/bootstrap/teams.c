@@ -1,6 +1,7 @@
 /* Finds which ranks share a host, and which map each other's memory. */
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "dataplane/bootstrap/bootstrap.h"
@@ -39,28 +40,30 @@ gda_status gda_find_hosts(struct gda_bootstrap *boot, gda_status mine)
 }
 
 /* Cuts each group's ranks, in order, into runs of `span` that map each other and teams of `most`.
- */
-static void place_ranks(struct gda_bootstrap *boot, const int *group_of, int most, int span)
+ * `latest` has room for each group's newest team, and `sizes` for each team's size. */
+static void place_ranks(struct gda_bootstrap *boot, const int *group_of, int most, int span,
+                        int *latest, int *sizes)
 {
-    int size = boot->size, self = boot->rank;
-    int *places = boot->team_of + size, *counts = places + size, *latest = counts + size;
+    int self = boot->rank, place = 0;
 
     boot->teams = boot->largest_team = boot->local_count = 0;
     boot->smallest_team = most;
-    for (int rank = 0; rank < size; rank++) {
-        int group = group_of[rank];
-        places[rank] = counts[group]++;
-        if (places[rank] % most == 0)
-            latest[group] = boot->teams++;
-        boot->team_of[rank] = latest[group];
-    }
-    for (int rank = 0; rank < size; rank++) {
-        int group = group_of[rank], left = counts[group] - places[rank] / most * most;
-        int members = left < most ? left : most;
-        boot->largest_team = members > boot->largest_team ? members : boot->largest_team;
-        boot->smallest_team = members < boot->smallest_team ? members : boot->smallest_team;
-        if (group == group_of[self] && places[rank] / span == places[self] / span)
+    for (int rank = 0; rank < boot->size; rank++) {
+        int *after = &latest[group_of[rank]]; /* one more than the team's number */
+        if (!*after || sizes[*after - 1] == most)
+            *after = ++boot->teams;
+        boot->team_of[rank] = *after - 1;
+        sizes[*after - 1]++;
+        if (group_of[rank] != group_of[self])
+            continue;
+        if (place++ % span == 0 && rank <= self)
+            boot->local_count = 0;
+        if (boot->local_count < span)
             boot->local_ranks[boot->local_count++] = rank;
+    }
+    for (int team = 0; team < boot->teams; team++) {
+        boot->largest_team = MAX(boot->largest_team, sizes[team]);
+        boot->smallest_team = MIN(boot->smallest_team, sizes[team]);
     }
 }
 
@@ -71,10 +74,12 @@ gda_status gda_form_teams(struct gda_bootstrap *boot, const int *group_of)
     int span = options->paths & GDA_PATH_COPY ? GDA_MAX_TEAM / most * most : most;
 
     free(boot->team_of);
-    boot->team_of = calloc(4 * (size_t)boot->size, sizeof *boot->team_of); /* and scratch behind */
-    if (!boot->team_of)
+    boot->team_of = malloc((size_t)boot->size * sizeof *boot->team_of);
+    int *scratch = boot->team_of ? calloc(2 * (size_t)boot->size, sizeof *scratch) : NULL;
+    if (!scratch)
         return gda_out_of_memory();
-    place_ranks(boot, group_of, most, span);
+    place_ranks(boot, group_of, most, span, scratch, scratch + boot->size);
+    free(scratch);
 
     boot->members = 0;
     for (int local = 0; local < boot->local_count; local++) {

@@ -159,8 +159,9 @@ static int position_of(const struct gda_bootstrap *boot)
     const struct gda_peer_info *own = &boot->peer_info[boot->rank];
     int position = 0;
 
-    for (const struct gda_peer_info *other = boot->peer_info; other < own; other++)
-        position += gda_same_process(own, other) && other->device == own->device;
+    for (const int *near = boot->near; *near < boot->rank; near++)
+        position += gda_same_process(own, &boot->peer_info[*near]) &&
+                    boot->peer_info[*near].device == own->device;
     return position;
 }
 

@@ -38,9 +38,7 @@ gda_status gda_buffers_open(struct gda_buffers *buffers)
     GDA_TRY(gda_upload(buffers->device, NULL, TABLE_BYTES, &buffers->table));
     buffers->slots = (unsigned)(TABLE_BYTES / 8 / slot_words(buffers));
     buffers->taken = calloc(buffers->slots, sizeof *buffers->taken);
-    if (!buffers->taken)
-        return gda_out_of_memory();
-    return buffers->other_processes ? gda_importer_open(&buffers->importer) : GDA_OK;
+    return buffers->taken ? GDA_OK : gda_out_of_memory();
 }
 
 void gda_buffer_stage(gda_buffer *buffer, gda_status failure, enum gda_buffer_state state)

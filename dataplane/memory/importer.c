@@ -6,14 +6,29 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "dataplane/base/system.h"
 #include "dataplane/base/thread.h"
 
 /* So that a process that is stopped just after connecting does not keep the others waiting. */
-#define REQUEST_TIMEOUT (10 * GDA_SECOND)
+#define REQUEST_MS 10000
+/* A wait for an answer looks this often for a reason to end. */
+#define SLICE (20 * GDA_MILLISECOND)
+
+struct gda_import_thread {
+    pid_t process; /* a forked child has its parent's list, but not the threads */
+    uint64_t network;
+    char address[GDA_UNIX_ADDRESS];
+    int listener;
+    pthread_t handle;
+    LIST_HEAD(, gda_importer) importers;
+    LIST_ENTRY(gda_import_thread) entry;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the lists */
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static LIST_HEAD(, gda_import_thread) threads;
 
 struct gda_import {
     uint64_t member, serial;
@@ -27,44 +42,15 @@ struct reply {
     char why[GDA_ERROR_TEXT];
 };
 
-static const struct gda_peer_info *info_of(const struct gda_importer *importer, int member)
-{
-    return &importer->ipc->boot->peer_info[importer->ipc->boot->team[member]];
-}
-
-static void address_of(const struct gda_peer_info *info, char address[GDA_UNIX_ADDRESS + 8])
-{
-    snprintf(address, GDA_UNIX_ADDRESS + 8, "%s-import", info->ipc_address);
-}
-
-/* Waits until there is something to read. */
-static gda_status await(const struct gda_importer *importer, int fd, uint64_t timeout)
-{
-    struct pollfd watched[] = {{.fd = importer->stop, .events = POLLIN},
-                               {.fd = fd, .events = POLLIN}};
-    struct timespec span = gda_timespec(timeout);
-    int ready;
-
-    do
-        ready = ppoll(watched, 2, &span, NULL);
-    while (ready < 0 && errno == EINTR);
-    if (watched[0].revents)
-        return gda_fail(GDA_ERR_ABORTED, "the communicator is being destroyed");
-    return ready > 0 ? GDA_OK : gda_fail(GDA_ERR_TIMEOUT, "it does not answer");
-}
-
 static gda_status map(struct gda_importer *importer, const struct gda_import_request *request,
                       uint64_t *mapping)
 {
-    const struct gda_device *device = importer->ipc->device;
     struct gda_import *import = malloc(sizeof *import);
 
     if (!import)
         return gda_out_of_memory();
     *import = (struct gda_import){request->member, request->serial, .handle = request->handle};
-    gda_status status = device->backend->bind_thread(device->gpu);
-    if (status == GDA_OK)
-        status = device->backend->map(&import->handle, &import->mapping);
+    gda_status status = importer->ipc->device->backend->map(&import->handle, &import->mapping);
     if (status != GDA_OK) {
         free(import);
         return status;
@@ -86,6 +72,7 @@ static gda_status perform(struct gda_importer *importer, const struct gda_import
 {
     struct gda_import *import = LIST_FIRST(&importer->imports);
 
+    GDA_TRY(importer->ipc->device->backend->bind_thread(importer->ipc->device->gpu));
     if (request->action == GDA_IMPORT_MAP)
         return map(importer, request, mapping);
     while (import && (import->member != request->member || import->serial != request->serial))
@@ -103,36 +90,126 @@ static gda_status perform(struct gda_importer *importer, const struct gda_import
     return importer->ipc->device->backend->map_piece(import->mapping, request->piece, fd);
 }
 
-static void answer(struct gda_importer *importer, int connection)
+/* NULL once it has closed, and so maps nothing. */
+static struct gda_importer *claim(struct gda_import_thread *thread, uint64_t secret)
 {
+    struct gda_importer *importer;
+
+    pthread_mutex_lock(&lock);
+    for (;; pthread_cond_wait(&changed, &lock)) {
+        importer = LIST_FIRST(&thread->importers);
+        while (importer && importer->secret != secret)
+            importer = LIST_NEXT(importer, entry);
+        if (!importer || !importer->busy)
+            break;
+    }
+    if (importer)
+        importer->busy = true;
+    pthread_mutex_unlock(&lock);
+    return importer;
+}
+
+static void answer(struct gda_import_thread *thread, int connection)
+{
+    struct pollfd watched[] = {{connection, POLLIN, 0}, {thread->listener, 0, 0}};
+    struct reply reply = {GDA_ERR_UNREACHABLE, 0, "it has ended"};
     struct gda_import_request request;
-    struct reply reply = {0};
     int fd = -1;
 
-    if (await(importer, connection, REQUEST_TIMEOUT) == GDA_OK &&
-        gda_receive_with_fd(connection, &request, sizeof request, &fd) &&
-        request.secret == info_of(importer, importer->ipc->boot->member)->secret) {
-        reply.status = perform(importer, &request, fd, &reply.mapping);
-        gda_close(&fd); /* before the reply, since it too keeps the memory */
-        if (reply.status != GDA_OK)
+    if (poll(watched, 2, REQUEST_MS) > 0 &&
+        gda_receive_with_fd(connection, &request, sizeof request, &fd)) {
+        struct gda_importer *importer = claim(thread, request.secret);
+        if (importer) {
+            reply.status = perform(importer, &request, fd, &reply.mapping);
             snprintf(reply.why, sizeof reply.why, "%s", gda_last_error());
+            pthread_mutex_lock(&lock);
+            importer->busy = false;
+            pthread_cond_broadcast(&changed);
+            pthread_mutex_unlock(&lock);
+        }
+        gda_close(&fd); /* before the reply, since it too keeps the memory */
         gda_send_with_fd(connection, &reply, sizeof reply, -1);
     }
     gda_close(&fd);
     close(connection);
 }
 
+/* It ends once the listener has been shut down, and the connections that waited there are closed: a
+ * forked child may hold the socket open, and peers must still be turned away. */
 static void *serve(void *argument)
 {
-    struct gda_importer *importer = argument;
+    struct gda_import_thread *thread = argument;
 
-    while (await(importer, importer->listener, GDA_DEFAULT_DEADLINE) != GDA_ERR_ABORTED) {
-        int connection = gda_unix_accept(importer->listener);
+    for (struct pollfd watched = {thread->listener, POLLIN, 0};; poll(&watched, 1, -1)) {
+        int connection = gda_unix_accept(thread->listener);
         if (connection >= 0)
-            answer(importer, connection);
+            answer(thread, connection);
+        else if (watched.revents & POLLHUP)
+            return NULL;
         else if (errno != EAGAIN) /* out of descriptors, and still ready */
             gda_sleep(10 * GDA_MILLISECOND);
     }
+}
+
+static gda_status start(struct gda_import_thread *thread)
+{
+    GDA_TRY(gda_unix_fresh_address(thread->address));
+    thread->listener = gda_unix_listen(thread->address, SOCK_SEQPACKET);
+    if (thread->listener < 0)
+        return gda_fail_errno("cannot open a Unix socket");
+    return gda_thread_start(serve, thread, &thread->handle);
+}
+
+static gda_status find_or_start(struct gda_import_thread **found)
+{
+    uint64_t network = gda_network_namespace();
+
+    for (*found = LIST_FIRST(&threads); *found; *found = LIST_NEXT(*found, entry))
+        if ((*found)->process == getpid() && (*found)->network == network)
+            return GDA_OK;
+
+    struct gda_import_thread *made = malloc(sizeof *made);
+    if (!made)
+        return gda_out_of_memory();
+    *made = (struct gda_import_thread){getpid(), network, .listener = -1};
+    gda_status status = start(made);
+    if (status != GDA_OK) {
+        gda_close(&made->listener);
+        free(made);
+        return status;
+    }
+    LIST_INSERT_HEAD(&threads, made, entry);
+    *found = made;
+    return GDA_OK;
+}
+
+gda_status gda_importer_open(struct gda_importer *importer, struct gda_peer_info *info)
+{
+    GDA_TRY(gda_random(&info->secret, sizeof info->secret));
+    importer->secret = info->secret;
+    gda_reserve_descriptors(0);
+    if (importer->ipc->boot->size == 1)
+        return GDA_OK;
+    pthread_mutex_lock(&lock);
+    gda_status status = find_or_start(&importer->thread);
+    if (importer->thread) {
+        LIST_INSERT_HEAD(&importer->thread->importers, importer, entry);
+        memcpy(info->ipc_address, importer->thread->address, sizeof info->ipc_address);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+void gda_importer_stop(struct gda_importer *importer)
+{
+    __atomic_store_n(&importer->stopped, true, __ATOMIC_RELAXED);
+}
+
+static void *unmap_all(void *argument)
+{
+    struct gda_importer *importer = argument;
+
+    importer->ipc->device->backend->bind_thread(importer->ipc->device->gpu);
     for (struct gda_import *next, *import = LIST_FIRST(&importer->imports); import; import = next) {
         next = LIST_NEXT(import, entry);
         unmap(importer, import);
@@ -140,77 +217,81 @@ static void *serve(void *argument)
     return NULL;
 }
 
-gda_status gda_importer_open(struct gda_importer *importer)
-{
-    char address[GDA_UNIX_ADDRESS + 8];
-
-    address_of(info_of(importer, importer->ipc->boot->member), address);
-    importer->stop = eventfd(0, EFD_CLOEXEC);
-    if (importer->stop >= 0)
-        importer->listener = gda_unix_listen(address, SOCK_SEQPACKET);
-    if (importer->listener < 0)
-        return gda_fail_errno("cannot open a Unix socket");
-    GDA_TRY(gda_thread_start(serve, importer, &importer->thread));
-    importer->running = true;
-    return GDA_OK;
-}
-
-void gda_importer_stop(struct gda_importer *importer)
-{
-    if (importer->running)
-        eventfd_write(importer->stop, 1);
-}
-
 void gda_importer_close(struct gda_importer *importer)
 {
-    gda_importer_stop(importer);
-    if (importer->running) {
-        pthread_join(importer->thread, NULL);
-        /* A forked child may hold the socket open, and peers must still be turned away. */
-        shutdown(importer->listener, SHUT_RDWR);
-        for (int waiting; (waiting = gda_unix_accept(importer->listener)) >= 0;)
-            close(waiting);
-    }
-    importer->running = false;
-    gda_close(&importer->listener);
-    gda_close(&importer->stop);
+    struct gda_import_thread *thread = importer->thread;
+    pthread_t helper;
+
+    if (!thread)
+        return;
+    pthread_mutex_lock(&lock);
+    while (importer->busy)
+        pthread_cond_wait(&changed, &lock);
+    importer->busy = true;
+    pthread_mutex_unlock(&lock);
+    /* On the caller's own thread that would break another thread's graph capture. */
+    if (!LIST_EMPTY(&importer->imports) && gda_thread_start(unmap_all, importer, &helper) == GDA_OK)
+        pthread_join(helper, NULL);
+    else if (!LIST_EMPTY(&importer->imports))
+        unmap_all(importer);
+
+    pthread_mutex_lock(&lock);
+    importer->thread = NULL;
+    LIST_REMOVE(importer, entry);
+    bool last = LIST_EMPTY(&thread->importers);
+    if (last)
+        LIST_REMOVE(thread, entry);
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+    if (!last)
+        return;
+    shutdown(thread->listener, SHUT_RDWR);
+    pthread_join(thread->handle, NULL);
+    close(thread->listener);
+    free(thread);
 }
 
+/* GDA_PENDING if the connection was dropped. */
 static gda_status exchange(const struct gda_importer *own, int connection,
                            const struct gda_import_request *request, int fd, struct reply *reply)
 {
+    uint64_t deadline = gda_deadline(GDA_DEFAULT_DEADLINE);
     int none = -1;
 
     if (!gda_send_with_fd(connection, request, sizeof *request, fd))
-        return errno == EPIPE || errno == ECONNRESET ? GDA_FAIL(GDA_ERR_UNREACHABLE, "it has ended")
+        return errno == EPIPE || errno == ECONNRESET ? GDA_PENDING
                                                      : gda_fail_errno("cannot send to it");
-    GDA_TRY(await(own, connection, GDA_DEFAULT_DEADLINE));
+    do {
+        if (__atomic_load_n(&own->stopped, __ATOMIC_RELAXED))
+            return gda_fail(GDA_ERR_ABORTED, "the communicator is being destroyed");
+        if (gda_now() > deadline)
+            return gda_fail(GDA_ERR_TIMEOUT, "it does not answer");
+    } while (!gda_fd_wait(connection, POLLIN, gda_deadline(SLICE)));
     bool answered = gda_receive_with_fd(connection, reply, sizeof *reply, &none);
     gda_close(&none);
     if (!answered)
-        return GDA_FAIL(GDA_ERR_UNREACHABLE, "it has ended");
+        return GDA_PENDING;
     return reply->status ? gda_fail((gda_status)reply->status, "%s", reply->why) : GDA_OK;
 }
 
 gda_status gda_importer_ask(const struct gda_importer *own, int member,
                             struct gda_import_request *request, int fd, uint64_t *mapping)
 {
-    char address[GDA_UNIX_ADDRESS + 8];
+    const struct gda_bootstrap *boot = own->ipc->boot;
+    const struct gda_peer_info *info = &boot->peer_info[boot->team[member]];
     struct reply reply = {0};
+    gda_status status;
     int connection;
 
-    request->secret = info_of(own, member)->secret;
-    request->member = (uint64_t)own->ipc->boot->member;
-    address_of(info_of(own, member), address);
-    /* A member that drops a connection may still have its mappings. Once it refuses one, it has
-     * none. */
-    gda_status status;
+    request->secret = info->secret;
+    request->member = (uint64_t)boot->member;
+    /* A member that drops a connection may still have its mappings. */
     do {
-        GDA_TRY(gda_ipc_connect(address, &connection));
+        GDA_TRY(gda_ipc_connect(info->ipc_address, &connection));
         status = exchange(own, connection, request, fd, &reply);
         close(connection);
-    } while (status == GDA_ERR_UNREACHABLE && request->action == GDA_IMPORT_UNMAP);
+    } while (status == GDA_PENDING && request->action == GDA_IMPORT_UNMAP);
     if (mapping)
         *mapping = reply.mapping;
-    return status;
+    return status == GDA_PENDING ? gda_fail(GDA_ERR_UNREACHABLE, "it has ended") : status;
 }

@@ -1,17 +1,17 @@
-/* A thread that maps team members' registered buffers when they ask, whatever this rank is doing.
- * Each request has a connection of its own, and one reply. */
+/* Maps team members' registered buffers when they ask, whatever this rank is doing. A process has
+ * one socket and one thread for that. Each request has a connection of its own, and one reply. */
 #pragma once
-
-#include <pthread.h>
 
 #include "dataplane/memory/ipc.h"
 
 struct gda_importer {
     const struct gda_ipc *ipc;
-    int listener, stop; /* -1 unless it is open; the second is an eventfd */
-    pthread_t thread;
-    bool running;
-    LIST_HEAD(, gda_import) imports; /* the thread's own */
+    struct gda_import_thread *thread; /* NULL unless it is open */
+    uint64_t secret;
+    bool stopped; /* atomic */
+    bool busy;    /* whoever has set it, under the process's lock, owns the imports */
+    LIST_ENTRY(gda_importer) entry;
+    LIST_HEAD(, gda_import) imports;
 };
 
 enum gda_import_action {
@@ -28,9 +28,11 @@ struct gda_import_request {
     struct gda_piece piece;
 };
 
-gda_status gda_importer_open(struct gda_importer *importer);
-/* Ends this rank's requests, now and later, and has the thread unmap all that it has mapped. */
+/* Puts the socket's address and this rank's secret in the peer info. */
+gda_status gda_importer_open(struct gda_importer *importer, struct gda_peer_info *info);
+/* Ends this rank's requests, now and later. */
 void gda_importer_stop(struct gda_importer *importer);
+/* Unmaps all that it has mapped. Closing twice is fine. */
 void gda_importer_close(struct gda_importer *importer);
 
 /* Asks the importer of a member, and gives where that has the mapping. `fd` may be -1. Returns

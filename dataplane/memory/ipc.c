@@ -16,19 +16,8 @@
 struct export_info {
     uint64_t bytes, region, local_count;
     struct gda_ipc_handle handle;
+    char address[GDA_UNIX_ADDRESS]; /* where it takes descriptors, this once */
 };
-
-gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info)
-{
-    GDA_TRY(gda_random(&info->secret, sizeof info->secret));
-    GDA_TRY(gda_unix_fresh_address(info->ipc_address));
-    ipc->socket = gda_unix_listen(info->ipc_address, SOCK_SEQPACKET);
-    if (ipc->socket < 0)
-        return gda_fail_errno("cannot open a Unix socket");
-    /* Descriptors are numbered from the lowest free one, so this counts earlier communicators'. */
-    gda_reserve_descriptors((size_t)ipc->socket);
-    return GDA_OK;
-}
 
 static const struct gda_peer_info *info_of(const struct gda_ipc *ipc, int local)
 {
@@ -38,6 +27,14 @@ static const struct gda_peer_info *info_of(const struct gda_ipc *ipc, int local)
 static bool in_other_process(const struct gda_ipc *ipc, int local)
 {
     return !gda_same_process(info_of(ipc, local), info_of(ipc, ipc->boot->local_self));
+}
+
+static bool has_other_processes(const struct gda_ipc *ipc)
+{
+    for (int local = 0; local < ipc->boot->local_count; local++)
+        if (in_other_process(ipc, local))
+            return true;
+    return false;
 }
 
 static gda_status name_peer(const struct gda_ipc *ipc, int local, gda_status status)
@@ -83,12 +80,8 @@ static gda_status export_part(const struct gda_ipc *ipc, const struct gda_shared
         return gda_fail(GDA_ERR_UNSUPPORTED, "the team's GPUs do not map each other's memory");
     if (!own->region)
         return GDA_OK;
-    for (int local = 0; local < ipc->boot->local_count; local++) {
-        if (in_other_process(ipc, local)) {
-            GDA_TRY(shared->backend->export_block(&own->region->block, &exported->handle));
-            break;
-        }
-    }
+    if (has_other_processes(ipc))
+        GDA_TRY(shared->backend->export_block(&own->region->block, &exported->handle));
     exported->bytes = own->bytes;
     exported->region = own->region->id;
     return GDA_OK;
@@ -126,6 +119,8 @@ static gda_status import_part(struct gda_ipc *ipc, int local, const struct expor
 
 /* In one round a rank sends one piece to the local ranks from `from` to `to` places after it. */
 struct fd_round {
+    const struct export_info *exports; /* by rank */
+    int listener;
     uint32_t piece;
     int from, to;
 };
@@ -137,10 +132,10 @@ static gda_status send_piece(struct gda_ipc *ipc, struct fd_round round, struct 
 
     for (int step = round.from; step < round.to && step < local_count; step++) {
         int local = (self + step) % local_count;
-        const struct gda_peer_info *info = info_of(ipc, local);
-        struct gda_fd_header header = {info->secret, ipc->fd_rounds, self, piece};
+        const char *address = round.exports[ipc->boot->local_ranks[local]].address;
+        struct gda_fd_header header = {info_of(ipc, local)->secret, self, piece};
         if (in_other_process(ipc, local))
-            GDA_TRY(name_peer(ipc, local, gda_fd_send(info->ipc_address, &header, fd)));
+            GDA_TRY(name_peer(ipc, local, gda_fd_send(address, &header, fd)));
     }
     return GDA_OK;
 }
@@ -154,11 +149,10 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
 
     for (int step = round.from; step < round.to && step < local_count; step++)
         due += shared->parts[(self + local_count - step) % local_count].handle.pieces > round.piece;
-    while (due && (status = gda_fd_receive(ipc->socket, &header, &fd)) == GDA_OK) {
-        /* Anything else is from another sender, or left from a round that failed. */
-        if (header.secret == info_of(ipc, self)->secret && header.round == ipc->fd_rounds &&
-            header.local >= 0 && header.local < local_count &&
-            shared->parts[header.local].mapping) {
+    while (due && (status = gda_fd_receive(round.listener, &header, &fd)) == GDA_OK) {
+        /* Anything else is from another sender. */
+        if (header.secret == info_of(ipc, self)->secret && header.local >= 0 &&
+            header.local < local_count && shared->parts[header.local].mapping) {
             struct gda_part *part = &shared->parts[header.local];
             status = shared->backend->map_piece(part->mapping, header.piece, fd);
             part->pieces += status == GDA_OK;
@@ -177,32 +171,31 @@ static gda_status receive_pieces(struct gda_ipc *ipc, struct fd_round round,
 /* Every rank takes part in as many rounds as the rank with the most pieces needs. `totals` has the
  * complements of the most pieces, local ranks and near ranks, as far as they are known. */
 static gda_status pass_descriptors(struct gda_ipc *ipc, enum gda_step step, gda_status status,
-                                   const struct export_info *exports, const uint64_t *totals,
+                                   struct fd_round round, const uint64_t *totals,
                                    struct gda_shared *shared)
 {
-    const struct gda_ipc_handle *handle = &exports[ipc->boot->rank].handle;
+    const struct gda_ipc_handle *handle = &round.exports[ipc->boot->rank].handle;
     const struct gda_region *own = shared->parts[ipc->boot->local_self].region;
     struct gda_piece piece = {0, 0};
     uint32_t pieces = (uint32_t)~totals[1];
     int local_count = (int)~totals[2], near_count = (int)~totals[3];
 
     for (int i = 0; i < ipc->boot->near_count; i++) {
-        const struct export_info *one = &exports[ipc->boot->near[i]];
+        const struct export_info *one = &round.exports[ipc->boot->near[i]];
         pieces = one->handle.pieces > pieces ? one->handle.pieces : pieces;
         local_count = (int)one->local_count > local_count ? (int)one->local_count : local_count;
     }
     int batch = IN_FLIGHT / (near_count < IN_FLIGHT ? near_count : IN_FLIGHT);
-    for (uint32_t index = 0; index < pieces; index++) {
+    for (round.piece = 0; round.piece < pieces; round.piece++) {
         gda_status agreed = GDA_OK;
         int fd = -1;
 
         piece.offset += piece.bytes;
-        if (status == GDA_OK && index < handle->pieces)
+        if (status == GDA_OK && round.piece < handle->pieces)
             status =
                 tolerate(shared, shared->backend->export_piece(&own->block, handle, &piece, &fd));
-        for (int from = 1; agreed == GDA_OK && from < local_count; from += batch) {
-            struct fd_round round = {index, from, from + batch};
-            ipc->fd_rounds++;
+        for (round.from = 1; agreed == GDA_OK && round.from < local_count; round.from = round.to) {
+            round.to = round.from + batch;
             if (status == GDA_OK && fd >= 0)
                 status = send_piece(ipc, round, piece, fd);
             agreed = gda_agree_on(ipc->boot, step, status);
@@ -227,24 +220,37 @@ static gda_status pin_mappings(const struct gda_ipc *ipc, struct gda_shared *sha
     return GDA_OK;
 }
 
+static gda_status listen_for_descriptors(struct export_info *exported, int *listener)
+{
+    GDA_TRY(gda_unix_fresh_address(exported->address));
+    *listener = gda_unix_listen(exported->address, SOCK_SEQPACKET);
+    return *listener < 0 ? gda_fail_errno("cannot open a Unix socket") : GDA_OK;
+}
+
 static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_status mine,
                                  struct gda_shared *shared)
 {
     struct export_info exported, *exports = NULL;
+    int listener = -1;
 
     memset(&exported, 0, sizeof exported);
     exported.local_count = (uint64_t)ipc->boot->local_count;
+    if (mine == GDA_OK && has_other_processes(ipc))
+        mine = listen_for_descriptors(&exported, &listener);
     if (mine == GDA_OK)
         mine = tolerate(shared, export_part(ipc, shared, &exported));
     uint64_t totals[GDA_TOTALS] = {0, ~(uint64_t)exported.handle.pieces, ~exported.local_count,
                                    ~(uint64_t)ipc->boot->near_count};
-    GDA_TRY(gda_bootstrap_gather_near(ipc->boot, step, mine, &exported, sizeof exported, &exports,
-                                      totals));
+    mine = gda_bootstrap_gather_near(ipc->boot, step, mine, &exported, sizeof exported, &exports,
+                                     totals);
     for (int local = 0; mine == GDA_OK && local < ipc->boot->local_count; local++) {
         mine = import_part(ipc, local, &exports[ipc->boot->local_ranks[local]], shared);
         mine = tolerate(shared, name_peer(ipc, local, mine));
     }
-    mine = pass_descriptors(ipc, step, mine, exports, totals, shared);
+    if (exports)
+        mine = pass_descriptors(ipc, step, mine, (struct fd_round){exports, .listener = listener},
+                                totals, shared);
+    gda_close(&listener);
     free(exports);
     return mine;
 }

@@ -8,8 +8,6 @@
 struct gda_ipc {
     struct gda_bootstrap *boot;
     const struct gda_device *device;
-    int socket; /* on which peers pass descriptors, or -1 */
-    uint64_t fd_rounds;
 };
 
 /* Memory of this process, which is freed when the last rank in the process drops it. */
@@ -44,9 +42,6 @@ struct gda_shared {
     char *first_failure;
 };
 
-/* Opens the IPC socket, and puts its address and secret in the peer info. */
-gda_status gda_ipc_open(struct gda_ipc *ipc, struct gda_peer_info *info);
-
 /* Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,
  * gda_shared_release undoes it. */
 gda_status gda_ipc_share(struct gda_ipc *ipc, enum gda_step step, gda_status mine, void *base,
@@ -77,9 +72,9 @@ gda_status gda_region_make(const struct gda_shared *shared, int device, void *ba
 struct gda_region *gda_region_ref(uint64_t id);
 void gda_region_unref(struct gda_region *region);
 
-/* fd_passing.c: a descriptor goes to another process's IPC socket with this header. */
+/* fd_passing.c: a descriptor goes to another process's socket with this header. */
 struct gda_fd_header {
-    uint64_t secret, round;
+    uint64_t secret;
     int64_t local; /* the sender's index among the local ranks */
     struct gda_piece piece;
 };

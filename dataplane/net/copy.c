@@ -43,7 +43,7 @@ static gda_status copy_open(struct gda_net *net, void **state)
     }
     if (allowed && net->boot->local_count < net->boot->connected)
         gda_skip_path(net->boot, GDA_PATH_COPY, "not every peer's memory can be mapped");
-    return gda_agree_on(net->boot, GDA_STEP_CONNECT, status);
+    return status;
 }
 
 /* These return false where the task must wait. */
@@ -165,6 +165,7 @@ static bool copy_post(void *state, struct gda_endpoint *endpoint)
 
 /* It needs no progress call: a task waits at the head of its endpoint until it can finish. */
 const struct gda_transport gda_copy_transport = {
+    .opens_alone = true,
     .open = copy_open,
     .post = copy_post,
     .close = free,

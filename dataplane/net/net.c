@@ -108,10 +108,22 @@ static gda_status check_peers(const struct gda_net *net)
             if (net->boot->options.paths & path)
                 snprintf(why + strlen(why), sizeof why - strlen(why), "; %s: %s",
                          gda_path_name(path), gda_skip_reason(net->boot, (gda_path)path));
-        return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s)%s",
-                        peer->rank, gda_host_name(net->boot, peer->rank), why);
+        return gda_fail(GDA_ERR_UNREACHABLE, "no allowed path leads to rank %d (on %s) from %s%s",
+                        peer->rank, gda_host_name(net->boot, peer->rank),
+                        gda_host_name(net->boot, net->boot->rank), why);
     }
     return GDA_OK;
+}
+
+/* Collective. With a tree, ranks know only their own machine's name until they have connected. */
+static gda_status name_far_hosts(struct gda_net *net)
+{
+    char why[GDA_ERROR_TEXT];
+
+    snprintf(why, sizeof why, "%s", gda_last_error());
+    GDA_TRY(gda_learn_all_hosts(net->boot));
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, check_peers(net)));
+    return gda_fail(GDA_ERR_UNREACHABLE, "%s", why);
 }
 
 /* A handshake that a peer begins makes no GPU call, so the buffers are pinned beforehand. */
@@ -129,18 +141,24 @@ gda_status gda_net_open(struct gda_net *net)
 
     if (net->device->gpu >= 0)
         status = gda_copy_stream_open(&net->copy_stream, net->device->backend);
-    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, status));
     for (int i = 0; i < GDA_TRANSPORTS; i++) {
-        struct gda_open_transport *next = &net->opened[net->transports];
+        const struct gda_transport *transport = net->choices[i].transport;
         if (!(net->boot->options.paths & net->choices[i].paths))
             continue;
-        *next = (struct gda_open_transport){net->choices[i].transport, NULL};
-        status = next->transport->open(net, &next->state);
+        if (!transport->opens_alone)
+            GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, status));
+        if (status != GDA_OK)
+            continue;
+        struct gda_open_transport *next = &net->opened[net->transports];
+        *next = (struct gda_open_transport){transport, NULL};
+        status = transport->open(net, &next->state);
         net->transports += next->state != NULL;
-        GDA_TRY(status);
+        if (!transport->opens_alone)
+            GDA_TRY(status);
     }
-    status = check_peers(net);
-    GDA_TRY(gda_connector_open(net, status == GDA_OK ? open_bounce(net) : status));
+    status = status == GDA_OK ? check_peers(net) : status;
+    status = gda_connector_open(net, status == GDA_OK ? open_bounce(net) : status);
+    GDA_TRY(status == GDA_ERR_UNREACHABLE && net->boot->tree ? name_far_hosts(net) : status);
     for (gda_window *window = net->windows->newest; window; window = window->next)
         if (gda_window_numbered(net->windows, window->handle.number) == window)
             GDA_TRY(gda_net_add_window(net, window));

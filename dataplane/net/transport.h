@@ -125,10 +125,12 @@ struct gda_net;
 
 /* Calls that return a bool say whether they got anything done. All after `close` may be NULL. */
 struct gda_transport {
+    bool opens_alone;
     /*
-     * Collective, and without the lock. Calls gda_net_claim for each peer that has no transport yet
-     * and that this one expects to serve, as must that peer, and says with gda_skip_path why not
-     * the others. Sets `*state` early if there is anything to close, even when it fails.
+     * Collective unless it opens alone, and without the lock. Calls gda_net_claim for each peer
+     * that has no transport yet and that this one expects to serve, as must that peer, and says
+     * with gda_skip_path why not the others. Sets `*state` early if there is anything to close,
+     * even when it fails.
      */
     gda_status (*open)(struct gda_net *net, void **state);
     /* Pops as many tasks as there is room for. It is called again until the endpoint is empty. */

@@ -421,8 +421,7 @@ static gda_status start_listening(struct gda_connector *connector)
     }
     if (!any)
         return GDA_OK;
-    gda_reserve_descriptors((size_t)MAX(net->control->ipc->socket, 0) +
-                            gda_endpoint_count(net->boot));
+    gda_reserve_descriptors(gda_endpoint_count(net->boot));
     GDA_TRY(gda_random(connector->own.secret, sizeof connector->own.secret));
     GDA_TRY(gda_random(connector->own.reply, sizeof connector->own.reply));
     GDA_TRY(gda_tcp_addresses(options->interface, &connector->own));

@@ -7,7 +7,6 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "dataplane/base/clock.h"
@@ -29,7 +28,7 @@ struct pending {
 struct gda_listener {
     struct gda_listen_options options;
     pid_t process; /* a forked child has its parent's list, but not the threads */
-    ino_t network; /* namespace */
+    uint64_t network;
     uint16_t port;
     int fd, stop;
     int spare; /* is given up when descriptors run out, so that the caller can be told */
@@ -182,11 +181,10 @@ static bool serves(const struct gda_listener *listener, struct gda_listen_option
 
 static gda_status find_or_start(struct gda_listen_options options, struct gda_listener **found)
 {
-    struct stat network = {0};
+    uint64_t network = gda_network_namespace();
 
-    (void)stat("/proc/thread-self/ns/net", &network);
     for (*found = LIST_FIRST(&listeners); *found; *found = LIST_NEXT(*found, entry))
-        if ((*found)->process == getpid() && (*found)->network == network.st_ino &&
+        if ((*found)->process == getpid() && (*found)->network == network &&
             serves(*found, options))
             return GDA_OK;
 
@@ -195,7 +193,7 @@ static gda_status find_or_start(struct gda_listen_options options, struct gda_li
         return gda_out_of_memory();
     *made = (struct gda_listener){options,
                                   getpid(),
-                                  network.st_ino,
+                                  network,
                                   .fd = -1,
                                   .stop = -1,
                                   .spare = -1,

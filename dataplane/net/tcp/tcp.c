@@ -392,10 +392,11 @@ static gda_status tcp_open(struct gda_net *net, void **state)
          status == GDA_OK && peer < net->peers + net->boot->connected; peer++)
         if (!peer->transport && peer != net->own_peer)
             status = gda_net_claim(net, peer, GDA_PATH_TCP);
-    return gda_agree_on(net->boot, GDA_STEP_CONNECT, status);
+    return status;
 }
 
 const struct gda_transport gda_tcp_transport = {
+    .opens_alone = true,
     .open = tcp_open,
     .post = tcp_post,
     .close = tcp_close,
