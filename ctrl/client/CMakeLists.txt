@@ -1,8 +1,8 @@
 # The CLI and the tests share these with the library, which exports none of them.
 add_library(ctrl-client STATIC
-  bootstrap.c client.c debug.c failover.c groups.c identity.c numbers.c observe.c pmix.c
-  rendezvous.c report.c settings.c trace.c
-  directory.c runs.c tree.c tree_calls.c tree_links.c)
+  bootstrap.c client.c debug.c directory.c failover.c groups.c identity.c independent.c numbers.c
+  observe.c pmix.c rendezvous.c report.c runs.c settings.c thread.c trace.c
+  tree.c tree_calls.c tree_links.c)
 target_link_libraries(ctrl-client PUBLIC ctrl-server ctrl-topology PRIVATE ${CMAKE_DL_LIBS})
 
 # Only its headers are used here. The library is loaded under a launcher that offers PMIx.

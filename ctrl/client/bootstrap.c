@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <sys/param.h>
 
 #include "ctrl/client/tree.h"
@@ -176,6 +175,9 @@ void bootstrap_check_patience(struct bootstrap_group *group, struct patience *pa
 {
     gda_status status = patience_check(patience);
 
+    if (group->client->failover && group->client->failover->is_orphaned)
+        bootstrap_fail(group, GDA_ERR_ABORTED,
+                       "the job has no service: the ranks that could run it have all gone at once");
     if (status != GDA_OK)
         bootstrap_fail(group, status,
                        status == GDA_ERR_TIMEOUT ? "the job's service did not answer in time"
@@ -251,7 +253,7 @@ static void watch(void *context, gda_comm *comm)
             gda_comm_lose(comm, peer, group->gone[peer]);
     if (comm) {
         gda_private_awake(comm, group->client->awake);
-        eventfd_write(group->client->wake_fd, 1); /* from a sleep that may be long */
+        client_wake(group->client); /* from a sleep that may be long */
         client_send_heartbeat(group->client);
     }
     pthread_mutex_unlock(&group->client->lock);

@@ -1,11 +1,10 @@
-/* The client thread, the process's list of clients, and what a fork or an exit does to them. */
+/* A client's messages, the process's list of clients, and what a fork or an exit does to them. */
 #include "ctrl/client/client.h"
 
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 
 #include "dataplane/private.h"
 
@@ -22,7 +21,7 @@ void client_send_frame(struct client *client, struct frame *frame)
         return;
     connection_send_frame(client->connection, frame);
     if (client->connection->blocked || client->connection->state != CONNECTION_OPEN)
-        eventfd_write(client->wake_fd, 1);
+        client_wake(client);
 }
 
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
@@ -63,6 +62,9 @@ static void disconnect(struct client *client, gda_status status, const char *cau
     if (client->shrinker)
         bootstrap_fail(client->shrinker, client->failure, client->cause);
     client->disconnected = true;
+    /* Its peers take an independent rank for paused for as long as it listens. */
+    if (client->failover)
+        failover_resign(client);
 }
 
 static void handle_message(struct client *client, const struct message *message)
@@ -92,6 +94,8 @@ static void handle_message(struct client *client, const struct message *message)
     } else if (message->type == MSG_GONE && head && client->failover) {
         if (group || head->group == WHOLE_JOB)
             failover_take_departures(client, group, message);
+    } else if (message->type == MSG_STANDBYS && client->failover) {
+        failover_take_standbys(client->failover, message);
     } else if (message->type == MSG_WARNING && client->identity.warn) {
         client->identity.warn(message->body);
     } else if (message->type == MSG_REFUSED && head) {
@@ -131,7 +135,7 @@ static void progress(struct client *client)
         connection_flush(client->connection);
     while (client->connection && connection_receive(client->connection, &message))
         handle_message(client, &message);
-    gda_status status = client->disconnected || client->leaving ? GDA_OK : check_service(client);
+    gda_status status = client->disconnected ? GDA_OK : check_service(client);
     if (status != GDA_OK)
         disconnect(client, status, gda_last_error());
     for (struct bootstrap_group *group = client->groups; group; group = group->next) {
@@ -159,29 +163,17 @@ static int sleep_ms(const struct client *client)
     return client->connection && period > GDA_SECOND ? (int)(period / 2 / GDA_MILLISECOND) : usual;
 }
 
-static void *run_client_thread(void *argument)
+uint64_t client_progress(struct client *client, struct pollfd *watched)
 {
-    struct client *client = argument;
-    eventfd_t wakes;
-
     pthread_mutex_lock(&client->lock);
-    for (progress(client); !client->leaving && !client->disconnected; progress(client)) {
-        int timeout_ms = sleep_ms(client);
-        struct pollfd events[] = {connection_watch(client->connection),
-                                  {client->wake_fd, POLLIN, 0}};
-        pthread_mutex_unlock(&client->lock);
-        if (poll(events, 2, timeout_ms) > 0 && events[1].revents)
-            eventfd_read(client->wake_fd, &wakes);
-        pthread_mutex_lock(&client->lock);
-    }
-    /* Its peers take an independent rank for paused for as long as it listens. */
-    if (client->failover && client->disconnected)
-        failover_resign(client);
-    /* A program that exits without leaving would otherwise leave an ended thread unjoined. */
-    while (!client->leaving)
-        pthread_cond_wait(&client->changed, &client->lock);
+    if (!client->disconnected)
+        progress(client);
+    *watched = connection_watch(client->disconnected ? NULL : client->connection);
+    if (client->failover && client->failover->call >= 0)
+        *watched = (struct pollfd){client->failover->call, POLLOUT, 0};
+    uint64_t due = gda_deadline((uint64_t)sleep_ms(client) * GDA_MILLISECOND);
     pthread_mutex_unlock(&client->lock);
-    return NULL;
+    return due;
 }
 
 static void destroy(struct client *client)
@@ -200,7 +192,6 @@ static void destroy(struct client *client)
     connection_close(client->connection);
     server_thread_release(client->server);
     failover_free(client->failover);
-    net_close(client->wake_fd);
     pthread_cond_destroy(&client->changed);
     pthread_mutex_destroy(&client->lock);
     explicit_bzero(&client->identity, sizeof client->identity);
@@ -218,7 +209,6 @@ static struct client *create(const struct identity *identity, uint64_t liveness)
         .identity = *identity,
         .references = 1,
         .joins = 1,
-        .wake_fd = -1,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .awake = UINT64_MAX / 2,
         .welcome.liveness = liveness,
@@ -299,26 +289,21 @@ gda_status client_prepare(void)
     return GDA_OK;
 }
 
-/* Starts the thread of a client that has connected, or else destroys it. */
+/* Has the thread serve a client that has connected, or else destroys it. */
 static gda_status start(struct client *client, gda_status status, struct client **started)
 {
     client->heartbeat = heartbeat_start(client->welcome.liveness, client->identity.size);
     client->last_progress = gda_now();
-    if (status == GDA_OK)
-        client->wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (status == GDA_OK && client->wake_fd < 0)
-        status = gda_fail_errno("cannot make an eventfd");
-    if (status == GDA_OK)
-        status = gda_thread_start(run_client_thread, client, &client->thread);
-    if (status != GDA_OK) {
-        destroy(client);
-        return status;
-    }
     lock_clients();
     client->next = clients;
-    *started = clients = client;
+    if (status == GDA_OK)
+        status = client_attach(client, clients);
+    if (status == GDA_OK)
+        *started = clients = client;
     unlock_clients();
-    return GDA_OK;
+    if (status != GDA_OK)
+        destroy(client);
+    return status;
 }
 
 gda_status client_open(const struct identity *identity, uint64_t liveness,
@@ -342,19 +327,41 @@ gda_status client_open(const struct identity *identity, uint64_t liveness,
     return client ? start(client, client_connect(client, patience), opened) : gda_out_of_memory();
 }
 
-gda_status client_open_next(const struct client *first, struct failover *failover,
-                            struct client **opened)
+gda_status client_open_next(const struct identity *identity, uint64_t liveness,
+                            struct failover *failover, struct client **opened)
 {
-    struct client *client = create(&first->identity, first->welcome.liveness);
+    struct client *client = create(identity, liveness);
 
     if (!client) {
         failover_free(failover);
         return gda_out_of_memory();
     }
     client->failover = failover;
-    memcpy(&client->identity.credentials.key, failover->standbys->nonce,
-           sizeof failover->standbys->nonce);
     return start(client, GDA_OK, opened);
+}
+
+/* A trace belongs to a job, so a traced one is not shared. */
+int client_find_alike(const struct client *first, struct client *found[OFFERED_JOBS])
+{
+    const struct identity *own = &first->identity;
+    int count = 0;
+
+    lock_clients();
+    for (struct client *client = clients; client && count < OFFERED_JOBS; client = client->next) {
+        const struct identity *its = &client->identity;
+        if (!client->failover || its->rank != own->rank || its->size != own->size ||
+            its->local_rank != own->local_rank || its->warn != own->warn || its->traced ||
+            own->traced || client->welcome.liveness != first->welcome.liveness)
+            continue;
+        pthread_mutex_lock(&client->lock);
+        if (client->connection && !client->failure) {
+            client->references++;
+            found[count++] = client;
+        }
+        pthread_mutex_unlock(&client->lock);
+    }
+    unlock_clients();
+    return count;
 }
 
 void client_retain(struct client *client)
@@ -371,19 +378,13 @@ void client_release(struct client *client)
     struct client **slot = &clients;
     while (*slot && *slot != client)
         slot = &(*slot)->next;
-    if (last && *slot)
+    if (last && *slot) {
         *slot = client->next;
+        client_detach(client);
+    }
     unlock_clients();
-    if (!last)
-        return;
-
-    pthread_mutex_lock(&client->lock);
-    client->leaving = true;
-    pthread_cond_broadcast(&client->changed);
-    pthread_mutex_unlock(&client->lock);
-    eventfd_write(client->wake_fd, 1);
-    pthread_join(client->thread, NULL);
-    destroy(client);
+    if (last)
+        destroy(client);
 }
 
 struct bootstrap_group *client_find_group(const gda_comm *comm)

@@ -1,5 +1,5 @@
-/* A rank's connection to its job's service, and the communicators that use it. A thread for each
- * connection sends heartbeats, receives replies, and fails communicators when a rank dies. */
+/* A rank's connection to its job's service, and the communicators that use it. The client
+ * thread sends heartbeats, receives replies, and fails communicators when a rank dies. */
 #pragma once
 
 #include "ctrl/client/identity.h"
@@ -52,12 +52,17 @@ struct exclusion {
 
 /* What an independent rank needs in order to find the next service, or to run it. */
 struct failover {
-    int size, listener;
-    int host; /* the rank that runs the service, or will */
-    bool host_is_paused;
-    uint64_t served; /* the time for which services have answered */
+    uint64_t job; /* never 0, and the same on all its ranks */
+    struct succession succession;
+    int listener;
+    int place, host; /* the rank that runs the service, or will, and its place in the succession */
+    int call;        /* a connection to it that is being made, or -1 */
+    uint64_t call_until;
+    bool host_is_paused, has_losses;
+    bool is_orphaned; /* every rank that it knew of has gone */
+    uint64_t served;  /* the time for which services have answered */
     struct sent_close *closes;
-    char **causes; /* by rank: why it has gone */
+    char **causes; /* by rank: why it has gone, or NULL */
     struct standby standbys[];
 };
 
@@ -66,8 +71,7 @@ struct client {
     struct identity identity;
     struct server_thread *server;
     unsigned references, joins; /* under the lock of the list of clients */
-    pthread_t thread;
-    int wake_fd;
+    struct client_thread *thread;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -79,7 +83,7 @@ struct client {
     struct bootstrap_group *groups;
     struct traffic past; /* of the communicators that are gone */
     struct client_view view;
-    bool leaving, disconnected, has_shrunk;
+    bool disconnected, has_shrunk;
     int grown_to;       /* the most that it has asked for */
     gda_status failure; /* of this generation */
     char cause[CAUSE_SIZE];
@@ -95,19 +99,34 @@ gda_status client_prepare(void);
 /* A process that joins a job again shares the connection. *joins counts the earlier times. */
 gda_status client_open(const struct identity *identity, uint64_t liveness,
                        struct patience *patience, struct client **opened, unsigned *joins);
-/* The client with which an independent rank goes on after `first`. Takes the failover. */
-gda_status client_open_next(const struct client *first, struct failover *failover,
-                            struct client **opened);
+/* The client with which an independent rank goes on after its first. Takes the failover. */
+gda_status client_open_next(const struct identity *identity, uint64_t liveness,
+                            struct failover *failover, struct client **opened);
+/* Retains and counts such clients that have the rank, the size and the options of `first`. */
+#define OFFERED_JOBS 8
+int client_find_alike(const struct client *first, struct client *found[OFFERED_JOBS]);
 void client_retain(struct client *client);
 void client_release(struct client *client);
 
 /* The group of a communicator that this library made, or NULL. */
 struct bootstrap_group *client_find_group(const gda_comm *comm);
 
+/* For its thread. Says what to wait for, and returns until when. */
+uint64_t client_progress(struct client *client, struct pollfd *watched);
+
 /* With the lock held. */
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,
                  const void *rest, size_t rest_size);
 void client_send_frame(struct client *client, struct frame *frame);
+
+/* thread.c. The first two need the lock of the list of clients, of which `others` is the head. */
+gda_status client_attach(struct client *client, const struct client *others);
+void client_detach(struct client *client);
+void client_wake(const struct client *client);
+
+/* independent.c: gives the client, and the number of the group, with which the rank goes on. */
+gda_status independent_join(struct bootstrap_group *first, uint64_t timeout, struct client **next,
+                            uint64_t *group);
 
 /* rendezvous.c */
 /* Starts the service if this rank is to run it, and connects to it. */
@@ -118,7 +137,7 @@ struct service_options client_service_options(const struct client *client);
 gda_status client_listen(const struct client *client, struct standby *own, int *listener);
 
 /* failover.c */
-struct failover *failover_create(int size);
+struct failover *failover_create(int size, bool is_tree);
 void failover_free(struct failover *failover);
 /* The rest need the lock. This one, for the client's thread, finds a service if there is none. */
 gda_status failover_progress(struct client *client);
@@ -127,6 +146,7 @@ void failover_resign(struct client *client);
 /* The group is NULL for ranks that have gone from the whole job. */
 void failover_take_departures(struct client *client, struct bootstrap_group *group,
                               const struct message *message);
+void failover_take_standbys(struct failover *failover, const struct message *message);
 /* Tells a new group which of its members have gone already. */
 void failover_tell_group(struct bootstrap_group *group);
 void failover_send_close(struct bootstrap_group *group, const char *why);

@@ -56,6 +56,9 @@ gda_status directory_get(void *context, unsigned key, const int *members, int co
     };
     if (!get.frame)
         bootstrap_fail_all(group, gda_out_of_memory());
+    /* Set-up needs every member, and would wait for a record that a departure keeps away. */
+    if (group->first_gone && !group->comm)
+        bootstrap_fail(group, GDA_ERR_ABORTED, group->first_gone);
     while (get.records && !group->failure) {
         if (!group->get) {
             group->get = &get;

@@ -1,6 +1,7 @@
-/* An independent rank's side of the service, which runs in the lowest rank that has not gone. Each
- * rank listens on a standby socket from the start, so a refused connection says that it has gone,
- * and the others can connect to it before it has noticed that its turn has come. */
+/* An independent rank's side of the service, which runs in the first rank of the succession that
+ * has not gone. Each rank listens on a standby socket from the start, so a refused connection says
+ * that it has gone, and the others can connect to it before it has noticed that its turn has come.
+ */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +9,7 @@
 
 #include "ctrl/client/client.h"
 
-/* The longest that one attempt keeps the client's thread from its other work. */
+/* A call that takes longer is made again. */
 #define ATTEMPT_TIME (500 * GDA_MILLISECOND)
 /* A service that has run this long after a message has passed it on. */
 #define RESEND_TIME (60 * GDA_SECOND)
@@ -20,14 +21,17 @@ struct sent_close {
     uint64_t at;
 };
 
+static char no_cause[] = "has gone"; /* if there is no memory for another */
+
 static void lose_rank(struct client *client, int rank, const char *why)
 {
     struct failover *failover = client->failover;
 
-    if (!failover->standbys[rank].port)
+    if (failover->causes[rank])
         return;
-    failover->standbys[rank].port = 0;
-    failover->causes[rank] = strdup(why);
+    char *copy = strdup(why);
+    failover->causes[rank] = copy ? copy : no_cause;
+    failover->has_losses = true;
     for (struct bootstrap_group *group = client->groups; group; group = group->next)
         for (int member = group->ranks ? 0 : rank; member < group->header.members; member++)
             if (!group->ranks || group->ranks[member] == rank) {
@@ -40,12 +44,20 @@ void failover_tell_group(struct bootstrap_group *group)
 {
     const struct failover *failover = group->client->failover;
 
-    for (int member = 0; member < group->header.members; member++) {
-        int rank = group->ranks ? group->ranks[member] : member;
-        if (!failover->standbys[rank].port)
-            bootstrap_lose(group, member,
-                           failover->causes[rank] ? failover->causes[rank] : "has gone");
+    for (int member = 0; failover->has_losses && member < group->header.members; member++) {
+        const char *why = failover->causes[group->ranks ? group->ranks[member] : member];
+        if (why)
+            bootstrap_lose(group, member, why);
     }
+}
+
+void failover_take_standbys(struct failover *failover, const struct message *message)
+{
+    const struct standby *all = (const struct standby *)message->body;
+
+    for (const struct standby *one = all; one < all + message->size / sizeof *all; one++)
+        if (one->rank >= 0 && one->rank < failover->succession.size)
+            failover->standbys[one->rank] = *one;
 }
 
 void failover_take_departures(struct client *client, struct bootstrap_group *group,
@@ -122,6 +134,8 @@ static gda_status start_service(struct client *client)
     struct service_options options = client_service_options(client);
 
     options.standbys = client->failover->standbys;
+    options.gone = client->failover->causes;
+    options.succession = client->failover->succession;
     options.rank = client->identity.rank;
     options.listener = &client->failover->listener;
     options.may_shrink = false;
@@ -140,38 +154,65 @@ static void lose_host(struct client *client, const char *how)
     client->heartbeat.silence = 0;
 }
 
-/* Leaves the connection NULL where a later attempt may succeed. Lets go of the lock meanwhile. */
-static gda_status attempt(struct client *client)
+/* The service names its successors in order, so one that it has passed over had gone. */
+static bool find_host(struct failover *failover)
+{
+    for (; failover->place < failover->succession.size; failover->place++) {
+        int rank = succession_rank(&failover->succession, failover->place);
+        if (failover->standbys[rank].port && !failover->causes[rank]) {
+            failover->host_is_paused &= failover->host == rank;
+            failover->host = rank;
+            return true;
+        }
+    }
+    return false;
+}
+
+static gda_status take_call(struct client *client, int error)
 {
     struct failover *failover = client->failover;
-    const struct credentials *credentials = &client->identity.credentials;
     uint64_t longest = longest_silence(client->welcome.liveness);
-
-    for (; !failover->standbys[failover->host].port; failover->host++)
-        failover->host_is_paused = false;
     bool own = failover->host == client->identity.rank;
-    if (own && !client->server)
-        GDA_TRY(start_service(client));
-    struct address address =
-        standby_address(&failover->standbys[failover->host], &credentials->address);
-    pthread_mutex_unlock(&client->lock);
-    int fd = net_connect(&address, gda_deadline(ATTEMPT_TIME)), error = errno;
-    pthread_mutex_lock(&client->lock);
-    if (fd >= 0) {
+    int fd = failover->call;
+
+    failover->call = -1;
+    if (!error) {
         net_keep_alive(fd, longest);
-        client->connection = connection_open(fd, &credentials->key, SIDE_CLIENT);
+        client->connection = connection_open(fd, &client->identity.credentials.key, SIDE_CLIENT);
         if (!client->connection)
             return gda_out_of_memory();
         greet(client);
-    } else if (!own && (error == ECONNREFUSED || error == ECONNRESET)) {
-        lose_host(client, "has ended");
-    } else if (client->heartbeat.silence > longest) {
-        errno = error;
-        if (own || !net_is_unreachable(error))
-            return gda_fail_errno("cannot connect to the job's service at %s", address.host);
-        lose_host(client, "cannot be reached");
+        return GDA_OK;
     }
+    net_close(fd);
+    errno = error;
+    if (!own && (error == ECONNREFUSED || error == ECONNRESET))
+        lose_host(client, "has ended");
+    else if (client->heartbeat.silence > longest && !own && net_is_unreachable(error))
+        lose_host(client, "cannot be reached");
+    else if (client->heartbeat.silence > longest)
+        return gda_fail_errno("cannot connect to the job's service in rank %d", failover->host);
     return GDA_OK;
+}
+
+/* Takes the call to the next service as far as it goes without waiting. */
+static gda_status attempt(struct client *client)
+{
+    struct failover *failover = client->failover;
+
+    if (failover->call < 0) {
+        if (failover->host == client->identity.rank && !client->server)
+            GDA_TRY(start_service(client));
+        struct address address = standby_address(&failover->standbys[failover->host],
+                                                 &client->identity.credentials.address);
+        failover->call_until = gda_deadline(ATTEMPT_TIME);
+        failover->call = net_start_connecting(&address);
+        if (failover->call < 0)
+            return take_call(client, errno);
+    }
+    if (gda_fd_wait(failover->call, POLLOUT, 0))
+        return take_call(client, net_error(failover->call));
+    return gda_now() > failover->call_until ? take_call(client, ETIMEDOUT) : GDA_OK;
 }
 
 static void note_pause(struct client *client, bool paused)
@@ -208,9 +249,14 @@ gda_status failover_progress(struct client *client)
     }
     connection_close(connection);
     client->connection = NULL;
-    do
+    while (find_host(failover)) {
         GDA_TRY(attempt(client));
-    while (!failover->standbys[failover->host].port && !client->leaving);
+        if (!failover->causes[failover->host])
+            return GDA_OK;
+    }
+    /* Its communicators go on with the connections that they have. */
+    failover_resign(client);
+    failover->is_orphaned = true;
     return GDA_OK;
 }
 
@@ -219,22 +265,21 @@ void failover_resign(struct client *client)
     connection_close(client->connection);
     client->connection = NULL;
     net_close(client->failover->listener);
-    client->failover->listener = -1;
+    net_close(client->failover->call);
+    client->failover->listener = client->failover->call = -1;
 }
 
-struct failover *failover_create(int size)
+struct failover *failover_create(int size, bool is_tree)
 {
     struct failover *failover =
-        calloc(1, sizeof *failover + (size_t)size * sizeof *failover->standbys);
+        calloc(1, sizeof *failover + (size_t)size * (sizeof(struct standby) + sizeof(char *)));
 
-    if (!failover)
-        return NULL;
-    *failover = (struct failover){.listener = -1, .size = size};
-    failover->causes = calloc((size_t)size, sizeof *failover->causes);
-    if (failover->causes)
-        return failover;
-    free(failover);
-    return NULL;
+    if (failover)
+        *failover = (struct failover){.succession = succession_of(size, is_tree),
+                                      .listener = -1,
+                                      .call = -1,
+                                      .causes = (char **)(failover->standbys + size)};
+    return failover;
 }
 
 void failover_free(struct failover *failover)
@@ -242,9 +287,10 @@ void failover_free(struct failover *failover)
     if (!failover)
         return;
     net_close(failover->listener);
+    net_close(failover->call);
     forget_closes(&failover->closes);
-    for (int rank = 0; rank < failover->size; rank++)
-        free(failover->causes[rank]);
-    free(failover->causes);
+    for (int rank = 0; failover->has_losses && rank < failover->succession.size; rank++)
+        if (failover->causes[rank] != no_cause)
+            free(failover->causes[rank]);
     free(failover);
 }

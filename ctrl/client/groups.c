@@ -43,8 +43,7 @@ static gda_status make_part(const struct bootstrap_group *parent, const int *mem
                             int size, uint64_t tag, struct bootstrap_group **made)
 {
     struct client *client = parent->client;
-    /* The top bit keeps it apart from the numbers of whole jobs. */
-    struct gather header = {.group = mix(mix(parent->header.group) + tag) | UINT64_C(1) << 63,
+    struct gather header = {.group = mix(mix(parent->header.group) + tag) | PART_OF_JOB,
                             .generation = parent->header.generation,
                             .member = member,
                             .members = size};
@@ -149,11 +148,10 @@ gda_status bootstrap_abandon(struct bootstrap_group *group, gda_status status, b
 }
 
 /* Gives the caller's reference to the client to a new group of all the job's ranks. */
-static gda_status open_whole(struct client *client, unsigned joins, struct bootstrap_group **made)
+static gda_status open_whole(struct client *client, uint64_t number, struct bootstrap_group **made)
 {
-    struct gather header = {.group = FIRST_GROUP + joins,
-                            .member = client->identity.rank,
-                            .members = client->identity.size};
+    struct gather header = {
+        .group = number, .member = client->identity.rank, .members = client->identity.size};
     struct bootstrap_group *group = allocate(client, header, 0);
 
     client_release(client);
@@ -174,27 +172,14 @@ static gda_status open_whole(struct client *client, unsigned joins, struct boots
     return GDA_OK;
 }
 
-/* Gathers the standby addresses in the first service's group, and makes the next service's. */
 static gda_status move_on(struct bootstrap_group *first, uint64_t timeout,
                           struct bootstrap_group **joined)
 {
-    struct failover *failover = failover_create(first->header.members);
     struct client *client = NULL;
-    struct standby own;
-    gda_status status =
-        failover ? client_listen(first->client, &own, &failover->listener) : gda_out_of_memory();
+    uint64_t number = 0;
 
-    if (status == GDA_OK)
-        status = tree_open(first, timeout);
-    if (status == GDA_OK)
-        status = bootstrap_exchange(first).all_gather(first, &own, failover->standbys, sizeof own,
-                                                      timeout);
-    if (status != GDA_OK) {
-        failover_free(failover);
-        return status;
-    }
-    GDA_TRY(client_open_next(first->client, failover, &client));
-    GDA_TRY(open_whole(client, 0, joined));
+    GDA_TRY(independent_join(first, timeout, &client, &number));
+    GDA_TRY(open_whole(client, number, joined));
     (*joined)->cancel = first->cancel;
     (*joined)->wants_tree = first->wants_tree;
     return GDA_OK;
@@ -210,7 +195,7 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     bool retry;
 
     GDA_TRY(client_open(identity, liveness, &patience, &client, &joins));
-    GDA_TRY(open_whole(client, joins, &group));
+    GDA_TRY(open_whole(client, FIRST_GROUP + joins, &group));
     group->cancel = identity->cancel;
     /* A newcomer's group is of the generation that is ending, and only holds the client. */
     if (client->welcome.grows_to && !joins) {
@@ -218,11 +203,9 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
         return GDA_PENDING;
     }
     group->wants_tree = identity->wants_tree && identity->size > 1;
-    gda_status status =
-        identity->independent ? move_on(group, patience.left, joined)
-        : group->wants_tree
-            ? tree_open(group, patience.left)
-            : bootstrap_exchange(group).all_gather(group, NULL, NULL, 0, patience.left);
+    gda_status status = identity->independent ? move_on(group, patience.left, joined)
+                        : group->wants_tree   ? tree_open(group, patience.left)
+                                              : tree_vote(group, NULL, patience.left);
     pthread_mutex_lock(&client->lock);
     bool others_know = group->failure;
     pthread_mutex_unlock(&client->lock);

@@ -20,7 +20,7 @@ struct identity {
     char number[JOB_NUMBER_SIZE]; /* the same for each join of this job; empty for an id */
 
     /* As in gda_job_options. `cancel` lasts only as long as the call that joins. */
-    bool independent, wants_tree;
+    bool independent, wants_tree, traced;
     void (*warn)(const char *text);
     const int *cancel;
 };

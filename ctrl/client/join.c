@@ -198,8 +198,9 @@ gda_status gda_job_join(const gda_job_options *given, gda_comm **comm)
     GDA_TRY(identity_find(&job, &identity));
     job.local_rank = identity.local_rank;
     identity.wants_tree = wants_tree(&job, identity.size);
+    identity.traced = job.trace && *job.trace;
     /* A service writes the trace, so even a rank that is alone needs one. */
-    if (identity.rendezvous == RENDEZVOUS_NONE && job.trace && *job.trace)
+    if (identity.rendezvous == RENDEZVOUS_NONE && identity.traced)
         GDA_TRY(identity_serve_alone(&identity));
     if (identity.rendezvous == RENDEZVOUS_NONE)
         return create(&job, NULL, NULL, comm);

@@ -1,6 +1,7 @@
 /* Rendezvous: finds or starts the job's service, and connects to it. */
 #include <errno.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "ctrl/client/client.h"
 
@@ -40,7 +41,7 @@ gda_status client_listen(const struct client *client, struct standby *own, int *
     const struct address *service = &client->identity.credentials.address;
     struct address address = {0};
 
-    *own = (struct standby){.pid = hello_from(ROLE_RANK, 0).pid};
+    *own = (struct standby){.pid = getpid(), .rank = client->identity.rank};
     if (!address_towards(service->host, &address))
         return gda_fail_errno("cannot find this host's address towards %s", service->host);
     /* A host's own name may lead to loopback, though the other hosts reach it by that name. */
@@ -48,7 +49,6 @@ gda_status client_listen(const struct client *client, struct standby *own, int *
         snprintf(address.host, sizeof address.host, "%s", service->host);
     else
         snprintf(own->host, sizeof own->host, "%.45s", address.host);
-    GDA_TRY(gda_random(own->nonce, sizeof own->nonce));
     GDA_TRY(net_listen(&address, listener));
     own->port = address.port;
     return GDA_OK;

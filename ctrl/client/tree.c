@@ -48,8 +48,10 @@ static void check_group(struct tree_round *round, const struct tree_link *closed
         announce(round);
     if (!doomed && closed && late)
         bootstrap_fail_all(group,
-                           gda_fail(GDA_ERR_ABORTED, "rank %d has lost its connection to rank %d",
-                                    group->header.member, closed->member));
+                           gda_fail(GDA_ERR_ABORTED,
+                                    "rank %d (on %s) has lost its connection to rank %d (on %s)",
+                                    group->header.member, hello_from(ROLE_RANK, 0).host,
+                                    closed->member, closed->host));
     bootstrap_check_patience(group, &round->patience);
     round->status = group->failure;
 }

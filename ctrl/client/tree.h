@@ -18,6 +18,7 @@ enum {
 struct tree_link {
     struct connection *connection;
     int member, end; /* the member at its other end, and for a child the end of its subtree */
+    char host[64];   /* of that member */
 };
 
 struct tree {
@@ -48,6 +49,9 @@ struct tree_round {
 /* Collective, and does nothing unless the group wants a tree and has none. If some members cannot
  * reach each other, none wants one any more. */
 gda_status tree_open(struct bootstrap_group *group, uint64_t timeout);
+/* A barrier through the service, which fails unless all members want a tree or none does. It leaves
+ * `*linked` true only if it was on every member, and logs why it was not. That may be NULL. */
+gda_status tree_vote(struct bootstrap_group *group, bool *linked, uint64_t timeout);
 /* Takes NULL. */
 void tree_disconnect(struct tree *tree);
 

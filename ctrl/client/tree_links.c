@@ -4,18 +4,31 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 #include "ctrl/client/tree.h"
 
 /* Members that have not connected by then are taken to be behind a firewall. */
 #define LINK_TIME (30 * GDA_SECOND)
+#define ASK_AGAIN (20 * GDA_MILLISECOND)
 /* Accepted connections that have not said who they are. One more replaces the oldest. */
 #define UNNAMED 64
 
 /* Where a parent listens. Its leaves try the Unix socket first. */
 struct parent_address {
     struct standby tcp;
-    char on_host[GDA_UNIX_ADDRESS];
+    char on_host[GDA_UNIX_ADDRESS], host[64];
+};
+
+struct child_hello {
+    struct gather header;
+    char host[64];
+};
+
+enum vote {
+    FOR_STAR,
+    LINKED,
+    NOT_LINKED,
 };
 
 struct linking {
@@ -25,6 +38,8 @@ struct linking {
     int missing; /* counts the children, and the parent's welcome */
     struct connection *unnamed[UNNAMED];
     unsigned accepted;
+    struct patience patience; /* for the links, without the service's answers */
+    char host[64];
 };
 
 static struct tree *lay_out(int member, int members)
@@ -35,7 +50,7 @@ static struct tree *lay_out(int member, int members)
     for (; span < members && member % (span * TREE_RADIX) == 0; span *= TREE_RADIX)
         for (int child = member + span; child < MIN(member + span * TREE_RADIX, members);
              child += span)
-            children[count++] = (struct tree_link){NULL, child, MIN(child + span, members)};
+            children[count++] = (struct tree_link){NULL, child, .end = MIN(child + span, members)};
 
     struct tree *tree = malloc(sizeof *tree + (size_t)count * sizeof *children);
     if (!tree)
@@ -56,32 +71,47 @@ void tree_disconnect(struct tree *tree)
     }
 }
 
+static bool may_wait(struct bootstrap_group *group, struct patience *patience)
+{
+    pthread_mutex_lock(&group->client->lock);
+    bool failed = group->failure || group->first_gone;
+    pthread_mutex_unlock(&group->client->lock);
+    return !failed && patience_check(patience) == GDA_OK;
+}
+
 static gda_status call_parent(struct linking *linking, unsigned key, uint64_t timeout)
 {
     struct bootstrap_group *group = linking->group;
     const struct credentials *job = &group->client->identity.credentials;
     struct tree_link *parent = &linking->tree->parent;
+    struct child_hello hello = {group->header, ""};
     struct parent_address where;
     char text[ADDRESS_TEXT];
 
-    GDA_TRY(directory_get(group, key, &parent->member, 1, &where, sizeof where, timeout));
+    /* A service that has just taken over may not have heard from the parent yet. */
+    for (;; gda_sleep(ASK_AGAIN)) {
+        GDA_TRY(directory_get(group, key, &parent->member, 1, &where, sizeof where, timeout));
+        if (where.tcp.port)
+            break;
+        if (!may_wait(group, &linking->patience))
+            return gda_fail(GDA_ERR_UNREACHABLE, "rank %d does not listen", parent->member);
+    }
     struct address address = standby_address(&where.tcp, &job->address);
-    if (!where.tcp.port)
-        return gda_fail(GDA_ERR_UNREACHABLE, "rank %d does not listen", parent->member);
+    memcpy(parent->host, where.host, sizeof where.host - 1);
+    memcpy(hello.host, linking->host, sizeof hello.host);
     where.on_host[sizeof where.on_host - 1] = '\0';
     int fd = group->header.member % TREE_RADIX
                  ? net_own(gda_unix_connect(where.on_host, SOCK_STREAM))
                  : -1;
     bool on_host = fd >= 0;
-    fd = on_host ? fd : net_connect(&address, gda_deadline(timeout));
+    fd = on_host ? fd : net_connect(&address, gda_deadline(linking->patience.left));
     if (fd < 0)
-        return gda_fail_errno("cannot connect to rank %d at %s", parent->member,
+        return gda_fail_errno("rank %d (on %s) cannot connect to rank %d (on %s) at %s",
+                              group->header.member, linking->host, parent->member, parent->host,
                               address_text(&address, text));
     parent->connection = connection_open(fd, on_host ? NULL : &job->key, SIDE_CLIENT);
     if (!parent->connection)
         return gda_out_of_memory();
-    struct gather hello = {group->header.group, .generation = group->header.generation,
-                           .member = group->header.member};
     connection_send(parent->connection, MSG_HELLO, &hello, sizeof hello, NULL, 0);
     return GDA_OK;
 }
@@ -95,13 +125,14 @@ static void hear(struct linking *linking, struct connection **unnamed)
     connection_flush(*unnamed);
     if (!connection_receive(*unnamed, &message) && (*unnamed)->state == CONNECTION_OPEN)
         return;
-    const struct gather *hello = (const struct gather *)message.body;
+    const struct child_hello *hello = (const struct child_hello *)message.body;
     bool belongs = message.type == MSG_HELLO && message.size == sizeof *hello &&
-                   hello->group == own->group && hello->generation == own->generation;
+                   hello->header.group == own->group && hello->header.generation == own->generation;
     for (int i = 0; belongs && *unnamed && i < linking->tree->child_count; i++) {
         struct tree_link *child = &linking->tree->children[i];
-        if (child->member != hello->member || child->connection)
+        if (child->member != hello->header.member || child->connection)
             continue;
+        memcpy(child->host, hello->host, sizeof hello->host - 1);
         connection_send(*unnamed, MSG_WELCOME, NULL, 0, NULL, 0);
         child->connection = *unnamed;
         *unnamed = NULL;
@@ -121,31 +152,21 @@ static void take_call(struct linking *linking, int fd, const struct key *key)
         gda_sleep(GDA_MILLISECOND); /* without a descriptor, the listener stays readable */
 }
 
-static bool has_failed(struct bootstrap_group *group)
-{
-    pthread_mutex_lock(&group->client->lock);
-    bool failed = group->failure || group->first_gone;
-    pthread_mutex_unlock(&group->client->lock);
-    return failed;
-}
-
 /* Serves the children's handshakes even if `mine` says that the parent's has failed. */
-static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t timeout)
+static gda_status shake_hands(struct linking *linking, gda_status mine)
 {
     struct connection *parent = linking->tree->parent.connection;
-    struct patience patience = bootstrap_patience(linking->group, timeout);
     struct message message;
 
-    patience.left = timeout;
     linking->missing = linking->tree->child_count + (parent != NULL);
-    while (linking->missing && patience_check(&patience) == GDA_OK && !has_failed(linking->group)) {
+    while (linking->missing && may_wait(linking->group, &linking->patience)) {
         struct pollfd watched[3 + UNNAMED] = {{linking->listener, POLLIN, 0},
                                               connection_watch(parent),
                                               {linking->unix_listener, POLLIN, 0}};
         unsigned count = MIN(linking->accepted, UNNAMED);
         for (unsigned i = 0; i < count; i++)
             watched[3 + i] = connection_watch(linking->unnamed[i]);
-        poll(watched, 3 + count, (int)(patience.period / GDA_MILLISECOND));
+        poll(watched, 3 + count, (int)(linking->patience.period / GDA_MILLISECOND));
         for (unsigned i = 0; i < count; i++)
             if (linking->unnamed[i] && watched[3 + i].revents)
                 hear(linking, &linking->unnamed[i]);
@@ -160,8 +181,9 @@ static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t
         if (!connection_receive(parent, &message) && parent->state == CONNECTION_OPEN)
             continue;
         if (parent->state != CONNECTION_OPEN)
-            mine =
-                gda_fail(GDA_ERR_UNREACHABLE, "rank %d has hung up", linking->tree->parent.member);
+            mine = gda_fail(GDA_ERR_UNREACHABLE, "rank %d (on %s) has hung up on rank %d (on %s)",
+                            linking->tree->parent.member, linking->tree->parent.host,
+                            linking->group->header.member, linking->host);
         parent = NULL;
         linking->missing--;
     }
@@ -171,19 +193,28 @@ static gda_status shake_hands(struct linking *linking, gda_status mine, uint64_t
     return mine;
 }
 
-/* Collective. Leaves `*holds` true only if it was on every member, and logs why it was not. */
-static gda_status agree_if(struct bootstrap_group *group, bool *holds, uint64_t timeout)
+gda_status tree_vote(struct bootstrap_group *group, bool *linked, uint64_t timeout)
 {
     size_t members = (size_t)group->header.members;
-    bool *all = malloc(members);
+    char own = (char)(!group->wants_tree ? FOR_STAR : !linked || *linked ? LINKED : NOT_LINKED);
+    char *all = malloc(members);
 
-    if (!*holds)
+    if (!all)
+        return gda_out_of_memory();
+    if (own == NOT_LINKED)
         debug_print(GDA_DEBUG_WARN, group->header.member, group->header.members,
                     "the bootstrap is a star and not a tree, which is slow in a large job: %s",
                     gda_last_error());
-    gda_status status = all ? bootstrap_exchange(group).all_gather(group, holds, all, 1, timeout)
-                            : gda_out_of_memory();
-    *holds = status == GDA_OK && !memchr(all, 0, members);
+    gda_status status = bootstrap_exchange(group).all_gather(group, &own, all, 1, timeout);
+    const char *star = status == GDA_OK ? memchr(all, FOR_STAR, members) : NULL, *tree = all;
+    while (star && tree < all + members && *tree == FOR_STAR)
+        tree++;
+    if (star && tree < all + members)
+        status = gda_fail(GDA_ERR_MISMATCH,
+                          "ranks disagree on the bootstrap: rank %td has star, and rank %td tree",
+                          star - all, tree - all);
+    if (linked)
+        *linked = status == GDA_OK && !memchr(all, NOT_LINKED, members);
     free(all);
     return status;
 }
@@ -194,20 +225,24 @@ static gda_status link_members(struct linking *linking, uint64_t timeout, bool *
     struct parent_address own = {0};
     unsigned key = 0;
 
+    gethostname(linking->host, sizeof linking->host - 1);
+    memcpy(own.host, linking->host, sizeof own.host);
     if (linking->tree->child_count) {
-        gda_reserve_descriptors((size_t)MAX(group->client->wake_fd, 0) + UNNAMED);
         *linked = client_listen(group->client, &own.tcp, &linking->listener) == GDA_OK &&
                   gda_unix_fresh_address(own.on_host) == GDA_OK;
+        gda_reserve_descriptors(UNNAMED);
         linking->unix_listener = *linked ? net_own(gda_unix_listen(own.on_host, SOCK_STREAM)) : -1;
     }
     /* A leaf's is empty, but keeps the members' later keys the same. */
     GDA_TRY(directory_put(group, &own, linking->listener < 0 ? 0 : sizeof own, &key));
-    GDA_TRY(agree_if(group, linked, timeout));
+    GDA_TRY(tree_vote(group, linked, timeout));
     if (!*linked)
         return GDA_OK;
+    linking->patience = bootstrap_patience(group, timeout);
+    linking->patience.left = MIN(timeout / 4, LINK_TIME);
     gda_status status = group->header.member ? call_parent(linking, key, timeout) : GDA_OK;
-    *linked = shake_hands(linking, status, MIN(timeout / 4, LINK_TIME)) == GDA_OK;
-    return agree_if(group, linked, timeout);
+    *linked = shake_hands(linking, status) == GDA_OK;
+    return tree_vote(group, linked, timeout);
 }
 
 gda_status tree_open(struct bootstrap_group *group, uint64_t timeout)

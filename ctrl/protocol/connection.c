@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 
 #include <openssl/err.h>
@@ -67,6 +68,23 @@ static int receive_bytes(struct connection *connection, char *data, int size)
 
     connection->had_input |= got > 0;
     return (int)got;
+}
+
+static int receive_plain(struct connection *connection, char *data, int size)
+{
+    if (connection->ahead_start == connection->ahead_end) {
+        if (size >= (int)sizeof connection->ahead)
+            return receive_bytes(connection, data, size);
+        int got = receive_bytes(connection, connection->ahead, sizeof connection->ahead);
+        if (got <= 0)
+            return got;
+        connection->ahead_start = 0;
+        connection->ahead_end = (unsigned)got;
+    }
+    unsigned taken = MIN((unsigned)size, connection->ahead_end - connection->ahead_start);
+    memcpy(data, connection->ahead + connection->ahead_start, taken);
+    connection->ahead_start += taken;
+    return (int)taken;
 }
 
 static int socket_write(BIO *bio, const char *data, int size)
@@ -344,7 +362,7 @@ static bool fill(struct connection *connection, void *part, size_t from, size_t 
         char *at = (char *)part + (connection->received - from);
         int left = (int)(until - connection->received);
         int got = connection->ssl ? SSL_read(connection->ssl, at, left)
-                                  : receive_bytes(connection, at, left);
+                                  : receive_plain(connection, at, left);
         if (!check_result(connection, got))
             return false;
         connection->received += (size_t)got;

@@ -55,6 +55,10 @@ struct connection {
     struct frame_header header;
     char *body;
     size_t received; /* the header's bytes included */
+
+    /* Without TLS, which does the same: bytes that came with a header, and save a second call. */
+    char ahead[256];
+    unsigned ahead_start, ahead_end;
 };
 
 enum connection_side {

@@ -106,6 +106,26 @@ struct address standby_address(const struct standby *standby, const struct addre
     return address;
 }
 
+static int greatest_common_divisor(int one, int other)
+{
+    for (int rest; other; other = rest) {
+        rest = one % other;
+        one = other;
+    }
+    return one;
+}
+
+/* Steps of the golden ratio spread any run of places evenly, so that no rack holds them all. */
+struct succession succession_of(int size, bool is_tree)
+{
+    if (!is_tree || size <= TREE_SUCCESSORS)
+        return (struct succession){size, size, 1};
+    int stride = (int)(0.618034 * size);
+    while (greatest_common_divisor(size, stride) != 1)
+        stride++;
+    return (struct succession){size, TREE_SUCCESSORS, stride};
+}
+
 void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *host, uint64_t silence)
 {
     if (silence)

@@ -6,8 +6,8 @@
  * shrink begins the next. So does growing, which is a shrink that waits for newcomers. A group is
  * the ranks of one communicator, within one generation.
  *
- * A job of independent ranks has one generation. Its first service only gathers their standby
- * addresses. The lowest rank that has not gone then runs the service, and announces departures.
+ * A job of independent ranks has one generation. Its first service only passes their standby
+ * addresses to rank 0. The first rank of its succession that has not gone then runs the service.
  */
 #pragma once
 
@@ -25,6 +25,7 @@
 enum {
     CAUSE_SIZE = 448,
     REPORTED_GROUPS = 8,
+    TREE_SUCCESSORS = 32,
 };
 
 enum message_type {
@@ -56,6 +57,7 @@ enum message_type {
     /* To an independent rank */
     MSG_GONE = 64, /* struct gathered; then for each, its number as int32_t and why, terminated */
     MSG_WARNING,   /* text */
+    MSG_STANDBYS,  /* struct standby, for each of some ranks */
 
     /* From a rank whose group has a tree */
     MSG_WITHDRAW = 80, /* struct gather: its GATHER_IN_TREE has ended */
@@ -118,13 +120,17 @@ struct record_request {
     uint32_t key, bytes; /* of each record */
 };
 
-/* Where a rank listens: for its children in a tree, or to run the service if it is independent and
- * all lower ranks have gone. */
+/* Where a rank listens: for its children in a tree, or if it is independent to run the service. */
 struct standby {
     char host[46]; /* numeric, or empty for that of the first service */
-    uint16_t port; /* 0 once the rank has gone */
-    int32_t pid;
-    unsigned char nonce[16]; /* rank 0's goes into the key, so that a spent id is no secret */
+    uint16_t port; /* 0 if it is not known */
+    int32_t pid, rank;
+};
+
+/* The order in which independent ranks take over the service. The first `window` that have not gone
+ * know every rank's standby address, and the others know only theirs. */
+struct succession {
+    int size, window, stride;
 };
 
 struct gathered {
@@ -139,6 +145,9 @@ enum {
     THE_SHRINK,
     FIRST_GROUP,
 };
+
+/* Is set in the number of a split's group, and of any other that is not counted. */
+#define PART_OF_JOB (UINT64_C(1) << 63)
 
 struct failure {
     uint64_t group;
@@ -232,6 +241,13 @@ gda_status service_connect(const struct credentials *credentials, const struct s
                            uint64_t deadline, struct connection **opened, struct welcome *welcome);
 
 struct address standby_address(const struct standby *standby, const struct address *first);
+
+struct succession succession_of(int size, bool is_tree);
+
+static inline int succession_rank(const struct succession *succession, int place)
+{
+    return (int)((int64_t)place * succession->stride % succession->size);
+}
 
 /* Says that a rank is paused, or for a silence of 0 that it has resumed. */
 void pause_text(char text[static CAUSE_SIZE], int rank, int pid, const char *host,

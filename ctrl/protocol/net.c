@@ -302,7 +302,7 @@ int net_start_connecting(const struct address *address)
     errno = EHOSTUNREACH;
     if (!found)
         return -1;
-    int fd = net_own(gda_tcp_connect(found->ai_addr, address->port));
+    int fd = tune(net_own(gda_tcp_connect(found->ai_addr, address->port)));
     freeaddrinfo(found);
     return fd;
 }

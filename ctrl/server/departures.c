@@ -52,9 +52,70 @@ void departures_repeat(struct service *service, const struct departures *list, u
     frame_release(frame);
 }
 
+static const struct standby *standby_of(const struct service *service, int rank)
+{
+    return (const struct standby *)service->standbys->body + rank;
+}
+
+static bool knows_all(const struct service *service, int rank)
+{
+    return service->entries[rank].is_successor || service->succession.window == service->job.size;
+}
+
+/* The addresses of the successors from `first` on. */
+static struct frame *list_successors(const struct service *service, int first)
+{
+    struct standby list[TREE_SUCCESSORS];
+
+    for (int i = first; i < service->named; i++)
+        list[i] = *standby_of(service, service->successors[i]);
+    return frame_create(MSG_STANDBYS, list + first, (size_t)(service->named - first) * sizeof *list,
+                        NULL, 0);
+}
+
+/* Names further successors in the place of those that have gone. */
+static void name_successors(struct service *service)
+{
+    const struct succession *succession = &service->succession;
+    int kept = 0;
+
+    if (succession->window == succession->size)
+        return;
+    for (int i = 0; i < service->named; i++)
+        if (service->entries[service->successors[i]].summary.state <= RANK_JOINED)
+            service->successors[kept++] = service->successors[i];
+    service->named = kept;
+    while (service->named < succession->window && service->places < succession->size) {
+        int rank = succession_rank(succession, service->places++);
+        if (service->entries[rank].summary.state > RANK_JOINED)
+            continue;
+        service->entries[rank].is_successor = true;
+        service->successors[service->named++] = rank;
+        session_send_frame(service, service->entries[rank].session, service->standbys);
+    }
+    if (service->named == kept)
+        return;
+    struct frame *news = list_successors(service, kept);
+    for (int rank = 0; rank < service->job.size; rank++)
+        if (!knows_all(service, rank))
+            session_send_frame(service, service->entries[rank].session, news);
+    frame_release(news);
+}
+
+void departures_greet(struct service *service, struct session *session)
+{
+    bool all = knows_all(service, session->index);
+    struct frame *list = all ? NULL : list_successors(service, 0);
+
+    session_send_frame(service, session, all ? service->standbys : list);
+    frame_release(list);
+    departures_repeat(service, &service->departures, WHOLE_JOB, session);
+}
+
 /* Once a tick, since a message for each departure would make the square of the ranks. */
 void departures_announce(struct service *service)
 {
+    name_successors(service);
     groups_announce(service);
     struct frame *news = departures_take_news(&service->departures, WHOLE_JOB);
     for (int rank = 0; news && rank < service->job.size; rank++)
@@ -85,7 +146,8 @@ static void probe(struct service *service, int rank, uint64_t silence)
     uint64_t longest = longest_silence(service->welcome.liveness);
 
     if (entry->probe < 0) {
-        struct address address = standby_address(&service->standbys[rank], &service->first_address);
+        struct address address =
+            standby_address(standby_of(service, rank), &service->first_address);
         entry->probe = net_start_connecting(&address);
         net_keep_alive(entry->probe, longest);
     }
@@ -118,19 +180,21 @@ void departures_tick(struct service *service)
     departures_announce(service);
 }
 
-gda_status departures_open(struct service *service, const struct standby *standbys)
+gda_status departures_open(struct service *service, const struct service_options *options)
 {
-    size_t bytes = (size_t)service->job.size * sizeof *standbys;
+    const struct standby *standbys = options->standbys;
 
     GDA_TRY(net_reserve(2 * (size_t)service->job.size));
-    service->standbys = malloc(bytes);
+    service->standbys =
+        frame_create(MSG_STANDBYS, standbys, (size_t)service->job.size * sizeof *standbys, NULL, 0);
     if (!service->standbys)
         return gda_out_of_memory();
-    memcpy(service->standbys, standbys, bytes);
+    service->succession = options->succession;
     for (int rank = 0; rank < service->job.size; rank++) {
         service_rank_started(service, rank, standbys[rank].host, standbys[rank].pid);
-        if (!standbys[rank].port)
+        if (options->gone[rank])
             membership_lose(service, rank, LOSS_DEATH);
     }
+    name_successors(service);
     return GDA_OK;
 }

@@ -189,9 +189,10 @@ static void expire(struct service *service, struct service_group *group, const s
     struct rank_list missing = {0};
     char cause[CAUSE_SIZE];
 
-    for (int member = 0; member < group->size; member++)
-        if (!group->members[member].waits_in)
-            rank_list_add(&missing, member);
+    /* In a tree, the others need a member for as long as the round lasts. */
+    for (int i = 0; i < group->size; i++)
+        if (!group->members[i].waits_in || (round->in_tree && group->members[i].entry->paused))
+            rank_list_add(&missing, i);
     if (!missing.count)
         snprintf(cause, sizeof cause, "every rank arrived, but two are cut off from each other");
     else if (!laggards_wait_in(service, group, round, cause))
@@ -217,9 +218,10 @@ void groups_tick(struct service *service)
 
     EACH_GROUP(group, service)
     {
-        const struct round *round = group->rounds;
-        while (round && !round->waiting)
-            round = round->next;
+        const struct round *round = NULL;
+        for (const struct round *each = group->rounds; each; each = each->next)
+            if (each->waiting && (!round || each->deadline < round->deadline))
+                round = each;
         if (round && service->clock >= round->deadline)
             expire(service, group, round);
         else if (round && has_early_leaver(service, group, round, cause))

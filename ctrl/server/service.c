@@ -121,8 +121,8 @@ static void handle_hello(struct service *service, struct session *session,
     session_send(service, session, MSG_WELCOME, &welcome, sizeof welcome);
     if (session->role == ROLE_AGENT)
         service->hooks.agent(service->hooks.context, session->index, message);
-    if (session->role == ROLE_RANK)
-        departures_repeat(service, &service->departures, WHOLE_JOB, session);
+    if (session->role == ROLE_RANK && service->standbys)
+        departures_greet(service, session);
     if (session->role == ROLE_RANK && service->failure)
         session_send_failure(service, session, WHOLE_JOB, service->failure, service->job.cause);
 }
@@ -346,7 +346,7 @@ gda_status service_open(const struct service_options *options, struct service **
     if (status == GDA_OK && options->size)
         status = membership_open(service, options->size);
     if (status == GDA_OK && options->standbys) {
-        status = departures_open(service, options->standbys);
+        status = departures_open(service, options);
         service->credentials.address =
             standby_address(&options->standbys[options->rank], &service->first_address);
         service->listener = *options->listener;
@@ -382,7 +382,7 @@ void service_close(struct service *service)
     net_close(service->poller);
     for (int rank = 0; service->entries && rank < service->job.size; rank++)
         departures_stop_probe(&service->entries[rank]);
-    free(service->standbys);
+    frame_release(service->standbys);
     free(service->departures.records);
     free(service->entries);
     free(service->agents);

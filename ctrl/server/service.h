@@ -38,6 +38,8 @@ struct service_options {
 
     /* For independent ranks. The service takes the listener, and is done when `rank` has left. */
     const struct standby *standbys;
+    char *const *gone; /* by rank: not NULL if it has */
+    struct succession succession;
     int rank, *listener;
 };
 

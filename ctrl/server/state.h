@@ -25,7 +25,7 @@ struct rank_entry {
     struct rank_summary summary;
     struct session *session;
     int probe; /* a connection to the standby socket of a rank that is absent, or -1 */
-    bool reaped, paused;
+    bool reaped, paused, is_successor;
     bool is_new; /* it has come to a job that is growing, and is not yet a member */
 };
 
@@ -61,7 +61,10 @@ struct service {
     struct observer observer;
 
     /* Only for independent ranks */
-    struct standby *standbys;
+    struct frame *standbys; /* a MSG_STANDBYS of all ranks */
+    struct succession succession;
+    int places;                             /* of the succession, whose ranks have been named */
+    int successors[TREE_SUCCESSORS], named; /* those of them that have not gone */
     struct address first_address;
     struct departures departures;
     int own_rank;
@@ -114,7 +117,9 @@ void groups_clear(struct service *service);
 void groups_announce(struct service *service);
 
 /* departures.c */
-gda_status departures_open(struct service *service, const struct standby *standbys);
+gda_status departures_open(struct service *service, const struct service_options *options);
+/* Tells a rank that has joined who has gone, and where the next services would be. */
+void departures_greet(struct service *service, struct session *session);
 void departures_add(struct service *service, struct departures *list, int index, const char *why);
 /* What has not been announced, or NULL. The caller releases it. */
 struct frame *departures_take_news(struct departures *list, uint64_t group);

@@ -1,13 +1,14 @@
 /*
  * Times the bootstrap of a large job, with 8 ranks to a host, and counts its bytes.
  *
- * usage: job-scale replay|create RANKS [RANKS_TO_A_PROCESS]
+ * usage: job-scale bootstrap|independent|create RANKS [RANKS_TO_A_PROCESS]
  *
- * Each rank is a thread with the library's own client and connections. With `create` it makes a
- * communicator. One machine cannot hold thousands of those, so with `replay` it only makes the
- * calls to the exchange that a job of 16 ranks has just made for theirs. Either way it then fetches
- * the contacts that a first all-reduce by levels needs. GDA_NICS names RDMA NICs. It fails above 64
- * KiB for each rank.
+ * Each rank is a thread that joins the job with the library's own code. With `create` it makes a
+ * communicator. One machine cannot hold the memory of thousands of those. So otherwise it runs
+ * dataplane/bootstrap until it has its peers and team, and then makes the calls to the exchange
+ * that a job of 16 ranks has just made for its memory and NICs. `independent` joins as the NCCL
+ * library does. Last, each fetches the contacts that a first all-reduce by levels needs. GDA_NICS
+ * names RDMA NICs. It fails above 64 KiB for each rank.
  */
 #include <signal.h>
 #include <stdatomic.h>
@@ -22,7 +23,7 @@
 #include <unistd.h>
 
 #include "ctrl/client/tree.h"
-#include "dataplane/base/options.h"
+#include "dataplane/bootstrap/bootstrap.h"
 
 #define TIMEOUT (300 * GDA_SECOND)
 #define PER_HOST 8
@@ -32,7 +33,6 @@
 struct logged_call {
     enum message_type type;
     size_t bytes;
-    bool alike;   /* the only all-gather whose records differ is that of each rank's host */
     bool on_rail; /* its neighbours include the next host's rank, and the previous one's */
 };
 
@@ -46,7 +46,7 @@ static struct measurement {
 
 static gda_job_id id;
 static int size;
-static bool creates, in_service = true;
+static bool creates, independent, in_service = true;
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 ssize_t __real_send(int fd, const void *data, size_t bytes, int flags);
@@ -80,6 +80,7 @@ static void expect(bool holds, const char *what)
 static const struct gda_tree_exchange *_Atomic real;
 static atomic_uint contacts_key;
 static atomic_size_t contact_bytes;
+static _Thread_local int calls_made;
 
 static int rank_of(const void *group)
 {
@@ -89,18 +90,15 @@ static int rank_of(const void *group)
 static void log_call(const void *group, struct logged_call call)
 {
     expect(call.bytes <= MOST_BYTES, "a record's size");
-    if (rank_of(group) == 0 && shared->count < 128)
+    calls_made++;
+    if (creates && rank_of(group) == 0 && shared->count < 128)
         shared->calls[shared->count++] = call;
 }
 
 static gda_status all_gather(void *group, const void *mine, void *all, size_t bytes, uint64_t time)
 {
-    GDA_TRY(bootstrap_exchange(group).all_gather(group, mine, all, bytes, time));
-    bool alike = memcmp(all, (char *)all + bytes, (size_t)(size - 1) * bytes) == 0;
-    expect(alike || (bytes == sizeof(int) && ((int *)all)[size - 1] == size - PER_HOST),
-           "an all-gather of records that differ");
-    log_call(group, (struct logged_call){MSG_ALL_GATHER, bytes, .alike = alike});
-    return GDA_OK;
+    log_call(group, (struct logged_call){MSG_ALL_GATHER, .bytes = bytes});
+    return bootstrap_exchange(group).all_gather(group, mine, all, bytes, time);
 }
 
 static gda_status all_reduce(void *group, uint64_t *words, size_t count, uint64_t time)
@@ -162,22 +160,13 @@ static void replay_call(void *group, struct logged_call call, int *all)
     union {
         int numbers[MOST_BYTES / sizeof(int)];
         uint64_t words[MOST_BYTES / 8];
-    } mine = {{call.type != MSG_ALL_GATHER ? rank + 1 : call.alike ? last_host : first}};
+    } mine = {{rank + 1}};
     unsigned key;
 
     switch (call.type) {
     case MSG_ALL_REDUCE:
         must(real->all_reduce(group, mine.words, call.bytes / 8, TIMEOUT));
         expect(mine.words[0] == (uint64_t)size * (uint64_t)(size + 1) / 2, "a sum");
-        break;
-    case MSG_ALL_GATHER:
-        all[(size_t)(size - 1) * words] = -1;
-        must(bootstrap_exchange(group).all_gather(group, &mine, all, call.bytes, TIMEOUT));
-        expect(all[(size_t)(size - 1) * words] == last_host, "an all-gather");
-        break;
-    case MSG_CLASSIFY:
-        must(real->classify(group, (uint64_t)first * 0x9e3779b97f4a7c15, all, TIMEOUT));
-        expect(all[rank] == first && all[size - 1] == last_host, "a rank's class");
         break;
     case MSG_NEIGHBOR_ALL_GATHER:
         for (int i = 0; i < PER_HOST; i++)
@@ -191,9 +180,11 @@ static void replay_call(void *group, struct logged_call call, int *all)
         contacts_key = key;
         contact_bytes = call.bytes;
         break;
-    default:
+    case MSG_GET:
         for (*all = 0; *all != next + 1;)
             must(real->get(group, contacts_key, &next, 1, all, call.bytes, TIMEOUT));
+        break;
+    default: expect(false, "a call that reaches every rank, after the teams are known");
     }
 }
 
@@ -211,11 +202,30 @@ static void fetch_neighbours(void *group, void *records)
     must(real->get(group, contacts_key, ranks, count, records, contact_bytes, TIMEOUT));
 }
 
+/* What gda_comm_create does before it allocates memory. */
+static void find_team(const gda_comm_options *options, struct gda_bootstrap *boot)
+{
+    struct gda_peer_info info = {0};
+
+    must(gda_bootstrap_init(boot, options));
+    must(gda_bootstrap_configure(boot, options));
+    must(gda_list_peers(boot, options, &info));
+    gda_peer_info_write(boot, options, &(struct gda_device){.gpu = -1}, &info);
+    must(gda_peer_info_gather(boot, GDA_OK, &info));
+    must(gda_find_hosts(boot, GDA_OK));
+    must(gda_number_peers(boot));
+    must(gda_form_teams(boot, boot->host_of));
+    expect(boot->teams == size / PER_HOST && boot->member == boot->rank % PER_HOST &&
+               boot->team_of[size - 1] == boot->teams - 1,
+           "the teams");
+}
+
 static void *run_rank(void *number)
 {
-    gda_job_options job = {.rank = (int)(intptr_t)number, .size = size, .id = &id};
+    gda_job_options job = {
+        .rank = (int)(intptr_t)number, .size = size, .id = &id, .independent = independent};
     struct bootstrap_group *group = NULL;
-    const struct gda_tree_exchange *tree = NULL;
+    struct gda_bootstrap boot = {0};
     struct identity identity;
     gda_comm *comm = NULL;
     int *all = malloc((size_t)size * MOST_BYTES);
@@ -233,8 +243,11 @@ static void *run_rank(void *number)
                                 .timeout = TIMEOUT,
                                 .nics = getenv("GDA_NICS"),
                                 .reduce_order = GDA_REDUCE_ORDER_TREE};
-    must(creates ? gda_comm_create(&options, &comm) : open_tree(group, TIMEOUT, &tree));
-    for (int i = 0; !creates && i < shared->count; i++)
+    if (creates)
+        must(gda_comm_create(&options, &comm));
+    else
+        find_team(&options, &boot);
+    for (int i = calls_made; !creates && i < shared->count; i++)
         replay_call(group, shared->calls[i], all);
     pthread_barrier_wait(&shared->barrier);
     pthread_barrier_wait(&shared->barrier);
@@ -242,6 +255,7 @@ static void *run_rank(void *number)
     pthread_barrier_wait(&shared->barrier);
     pthread_barrier_wait(&shared->barrier);
     must(gda_comm_destroy(comm));
+    gda_bootstrap_close(&boot);
     bootstrap_release(group);
     free(all);
     return NULL;
@@ -323,14 +337,16 @@ int main(int argc, char **argv)
     int per_process = argc > 3 ? (int)strtol(argv[3], NULL, 10) : 64;
     struct rusage service, others;
 
-    if (ranks < 2 * PER_HOST || ranks % PER_HOST || per_process < 1) {
-        fprintf(stderr, "usage: job-scale replay|create RANKS [RANKS_TO_A_PROCESS]\n");
+    if (ranks < 2 * PER_HOST || ranks % PER_HOST || per_process < 1 || per_process % PER_HOST) {
+        fprintf(stderr,
+                "usage: job-scale bootstrap|independent|create RANKS [RANKS_TO_A_PROCESS]\n");
         return 2;
     }
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     creates = true;
     int calls = run_job(2 * PER_HOST, PER_HOST, NULL);
     creates = strcmp(argv[1], "create") == 0;
+    independent = strcmp(argv[1], "independent") == 0;
     shared->count = creates ? 0 : calls;
     calls = run_job(ranks, per_process, argv[1]);
     getrusage(RUSAGE_SELF, &service);

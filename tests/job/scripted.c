@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <gdactl/ctrl.h>
@@ -16,9 +17,17 @@
 
 #define MOST_ELEMENTS (1 << 20)
 
-static gda_comm *comms[256];
+static gda_comm *comms[1024];
 static uint32_t data[MOST_ELEMENTS];
-static int cancelled;
+static int cancelled, sends_left;
+
+/* Takes the place of the C library's, so that the process can die between any two messages. */
+__attribute__((visibility("default"))) ssize_t send(int fd, const void *buf, size_t n, int flags)
+{
+    if (__atomic_sub_fetch(&sends_left, 1, __ATOMIC_RELAXED) == 0)
+        kill(getpid(), SIGKILL);
+    return sendto(fd, buf, n, flags, NULL, 0);
+}
 
 static void cancel(int signal_number)
 {
@@ -183,6 +192,14 @@ static gda_status make_window(gda_comm **comm)
     return gda_window_alloc(*comm, (size_t)number(), &window);
 }
 
+/* SENDS */
+static gda_status doom(gda_comm **unused)
+{
+    (void)unused;
+    __atomic_store_n(&sends_left, number(), __ATOMIC_RELAXED);
+    return GDA_OK;
+}
+
 static gda_status status_of(gda_comm **comm)
 {
     return gda_comm_status(*comm);
@@ -221,6 +238,7 @@ static gda_status call(const char *name)
         {"leave", leave},
         {"much", share_much},
         {"window", make_window},
+        {"doom", doom},
     };
 
     if (strcmp(name, "exit") == 0)

@@ -1,6 +1,7 @@
 """Independent ranks, which end, abort, pause and shrink in any order. The argument is how many
 random histories to run."""
 
+import os
 import random
 import signal
 import socket
@@ -131,6 +132,44 @@ class Joining(Scripted):
         self.join(ranks[:0:-1], 1, address)
         self.all(ranks, "reduce 0 1")
         self.all(ranks[1:], "reduce 1 1")
+
+    def test_the_same_ranks_join_again_without_a_descriptor_or_a_thread(self):
+        def used():
+            folders = [f"/proc/{rank.process.pid}/{of}" for rank in ranks for of in ("fd", "task")]
+            return [len(os.listdir(folder)) for folder in folders]
+
+        def settles_at(most):
+            deadline = time.monotonic() + TIMEOUT  # an id's service ends in the background
+            while not (fits := all(map(int.__le__, used(), most))) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return fits
+
+        ranks = self.world(3)
+        before = used()
+        for comm in range(1, 12):
+            self.join(ranks, comm)
+        self.assertTrue(settles_at(before), (before, used()))
+
+        # They are still apart: from the one whose job they share, and from each other.
+        self.all(ranks, "leave 0")
+        self.all([ranks[1]], "abort 1")
+        self.assertIn("on purpose", ranks[2].ask("recv 1 1 1"))
+        self.all(ranks, "reduce 2 1")
+        self.join(ranks[::-1], 0)
+        ranks.pop(0).end()
+        self.assertRegex(ranks[0].ask("recv 3 0 1"), r"^error recv: rank 0 \(")
+        self.assertRegex(ranks[0].ask("recv 0 2 1"), r"^error recv: rank 2 \(")
+        self.all(ranks, "exclude 4 12 1 0")
+        self.all(ranks, "reduce 12 1")
+
+    def test_ranks_that_disagree_on_the_bootstrap_are_told(self):
+        for self.independent in False, True:
+            ranks = [self.rank(GDA_BOOTSTRAP=shape) for shape in ("tree", "star")]
+            where = ranks[0].make_id()
+            for number, rank in enumerate(ranks):
+                rank.tell(f"join 0 {number} 2 {where}")
+            for rank in ranks:
+                self.assertIn("the bootstrap: rank 1 has star, and rank 0 tree", rank.answer())
 
     def test_waiting_for_ranks_can_be_cancelled(self):
         ranks = self.world(2)

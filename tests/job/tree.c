@@ -1,6 +1,7 @@
 /* The bootstrap as a tree: its calls, its failures, and communicators whose ranks are not near. */
 #include <stdio.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "ctrl/client/tree.h"
 #include "dataplane/net/connect/handshake.h"
@@ -150,7 +151,7 @@ static void go_wrong(struct rank *self)
         {GDA_ERR_TIMEOUT, "rank 9 did not arrive in time"},
         {GDA_ERR_ABORTED, "rank 9 has left the communicator"},
         {GDA_ERR_MISMATCH, "ranks 8 and 9 are in different calls"},
-        {GDA_ERR_ABORTED, "has lost its connection to rank"},
+        {GDA_ERR_ABORTED, ") has lost its connection to rank"},
     };
     struct bootstrap_group *group = join_group(self, false);
     bool odd = self->rank == 9;
@@ -174,6 +175,34 @@ static void every_rank_hears_who_is_at_fault(void)
 {
     for (odd_one = STAYS_AWAY; odd_one <= IS_CUT_OFF; odd_one++)
         ranks_run((struct world){11, go_wrong, .unjoined = true});
+}
+
+static void wait_in_two_rounds(struct rank *self)
+{
+    struct bootstrap_group *group = join_group(self, false);
+    uint64_t word = 0;
+
+    /* Rank 1 is in a later round, which has much longer to go. */
+    if (self->rank == 1) {
+        ranks_sleep(500000);
+        pthread_mutex_lock(&group->client->lock);
+        struct gather later = group->header;
+        later.timeout = TIMEOUT;
+        later.flags = GATHER_IN_TREE;
+        later.sequence = 1;
+        bootstrap_send_request(group, MSG_GATHER, later, NULL);
+        pthread_mutex_unlock(&group->client->lock);
+    } else if (self->rank == 0) {
+        CHECK_FAILS(calls_of(group)->all_reduce(group, &word, 1, GDA_SECOND), GDA_ERR_TIMEOUT,
+                    "2 did not arrive in time");
+    }
+    ranks_barrier();
+    bootstrap_release(group);
+}
+
+static void the_earliest_deadline_of_several_rounds_counts(void)
+{
+    ranks_run((struct world){3, wait_in_two_rounds, .unjoined = true});
 }
 
 /* Rank 8's key opens no link, as if a firewall stood there. */
@@ -302,6 +331,18 @@ static void disagree(struct rank *self)
                        (gda_comm_options){.peers = peers, .peer_count = 1 + (self->rank == 2)},
                        &comm),
                 GDA_ERR_MISMATCH, "rank 2: its peer, rank 0, gives another set of peers");
+    ranks_barrier();
+    CHECK_FAILS(create(self,
+                       (gda_comm_options){.peers = self->rank == 3 ? peers : NULL, .peer_count = 2},
+                       &comm),
+                GDA_ERR_MISMATCH, "rank 1: its peer, rank 3, gives another set of peers");
+    ranks_barrier();
+    char host[64] = "", expected[200];
+    gethostname(host, sizeof host - 1);
+    snprintf(expected, sizeof expected, "rank 0: no allowed path leads to rank 2 (on %s) from %s;",
+             host, host);
+    CHECK_FAILS(create(self, (gda_comm_options){.paths = GDA_PATH_MAPPED}, &comm),
+                GDA_ERR_UNREACHABLE, expected);
 }
 
 static void far_ranks_that_disagree_are_named(void)
@@ -332,6 +373,56 @@ static void outlive(struct rank *self)
 static void independent_ranks_find_each_other_through_the_next_service(void)
 {
     ranks_run((struct world){8, outlive, .unjoined = true});
+}
+
+/* Until this rank has heard of that many departures. */
+static void await_departures(struct bootstrap_group *group, int count)
+{
+    int gone = 0;
+
+    for (uint64_t end = gda_deadline(TIMEOUT); gone < count && gda_now() < end;) {
+        ranks_sleep(10000);
+        pthread_mutex_lock(&group->client->lock);
+        for (int rank = gone = 0; rank < group->header.members; rank++)
+            gone += group->client->failover->causes[rank] != NULL;
+        pthread_mutex_unlock(&group->client->lock);
+    }
+    CHECK(gone >= count);
+}
+
+/* Two ranks come after the successors, and outlive them. Rank 0 is the last of those to go. */
+static void outlive_successors(struct rank *self)
+{
+    struct bootstrap_group *group = join_group(self, true), *rest = NULL;
+    struct failover *failover = group->client->failover;
+    bool excluded[TREE_SUCCESSORS + 2] = {false};
+    int known = 0, all[2];
+
+    for (int place = 0; place < TREE_SUCCESSORS; place++)
+        excluded[succession_rank(&failover->succession, place)] = true;
+    calls_of(group);
+    pthread_mutex_lock(&group->client->lock);
+    for (int rank = 0; rank < self->size; rank++)
+        known += failover->standbys[rank].port != 0;
+    pthread_mutex_unlock(&group->client->lock);
+    CHECK(known == (excluded[self->rank] ? self->size : TREE_SUCCESSORS));
+    ranks_barrier();
+    if (!self->rank || !excluded[self->rank])
+        await_departures(group, TREE_SUCCESSORS - (self->rank == 0));
+    if (!excluded[self->rank]) {
+        MUST(bootstrap_exclude(group, excluded, &rest));
+        MUST(bootstrap_exchange(rest).all_gather(rest, &self->rank, all, sizeof *all, TIMEOUT));
+        CHECK(all[rest->header.member] == self->rank && all[0] < all[1]);
+        bootstrap_release(rest);
+        CHECK_FAILS(directory_get(group, 0, &(int){0}, 1, all, 1, TIMEOUT), GDA_ERR_ABORTED,
+                    " has ");
+    }
+    bootstrap_release(group);
+}
+
+static void only_the_successors_know_every_independent_rank(void)
+{
+    ranks_run((struct world){TREE_SUCCESSORS + 2, outlive_successors, .unjoined = true});
 }
 
 /* Rank 4 answers with the wrong secret. */
@@ -368,10 +459,12 @@ int main(int argc, char **argv)
         TEST(tables_that_follow_the_hosts_are_short),
         TEST(each_call_gives_what_it_promises),
         TEST(every_rank_hears_who_is_at_fault),
+        TEST(the_earliest_deadline_of_several_rounds_counts),
         TEST(ranks_that_cannot_reach_each_other_use_the_service),
         TEST(a_rank_learns_of_a_far_one_only_when_they_connect),
         TEST(far_ranks_that_disagree_are_named),
         TEST(independent_ranks_find_each_other_through_the_next_service),
+        TEST(only_the_successors_know_every_independent_rank),
         TEST(a_failed_connection_names_both_far_hosts),
     };
     ranks_choose(&argc, &argv);
