@@ -55,9 +55,9 @@ void failover_take_standbys(struct failover *failover, const struct message *mes
 {
     const struct standby *all = (const struct standby *)message->body;
 
-    for (const struct standby *one = all; one < all + message->size / sizeof *all; one++)
-        if (one->rank >= 0 && one->rank < failover->succession.size)
-            failover->standbys[one->rank] = *one;
+    for (size_t i = 0; i < message->size / sizeof *all; i++)
+        if (all[i].rank >= 0 && all[i].rank < failover->succession.size)
+            failover->standbys[all[i].rank] = all[i];
 }
 
 void failover_take_departures(struct client *client, struct bootstrap_group *group,

@@ -21,9 +21,8 @@
 #define UNSENT_BYTES (128 << 10)
 /* One of a name's addresses may drop packets while another works. */
 #define CONNECT_TIME (3 * GDA_SECOND)
-/* A service of more sockets than the first is refused unless they leave the second free. */
-#define FEW_SOCKETS 256U
-#define OTHER_FILES 64U
+/* A service is refused unless its sockets leave this many descriptors, or its ranks would wait. */
+#define OTHER_FILES 16U
 
 gda_status address_parse(const char *name, const char *text, enum address_port rule,
                          struct address *address)
@@ -344,12 +343,12 @@ bool net_is_cut_off(int fd, uint64_t silence)
 
 gda_status net_reserve(size_t descriptors)
 {
-    uint64_t limit = gda_reserve_descriptors(descriptors);
+    uint64_t left = gda_reserve_descriptors(descriptors + OTHER_FILES);
 
-    if (descriptors < FEW_SOCKETS || limit >= descriptors + OTHER_FILES)
+    if (left >= descriptors + OTHER_FILES)
         return GDA_OK;
     return gda_fail(GDA_ERR_SYSTEM,
-                    "the job's service needs %zu sockets, and may open only %llu files; raise the "
-                    "limit (ulimit -Hn)",
-                    descriptors, (unsigned long long)limit);
+                    "the job's service needs %zu sockets, and may open only %llu more files; raise "
+                    "the limit (ulimit -Hn)",
+                    descriptors + OTHER_FILES, (unsigned long long)left);
 }

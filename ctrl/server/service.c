@@ -316,6 +316,7 @@ gda_status service_open(const struct service_options *options, struct service **
 
     GDA_TRY(tls_init());
     GDA_TRY(job_number(NULL, random_number));
+    GDA_TRY(net_reserve(0));
     struct service *service = malloc(sizeof *service);
     if (!service)
         return gda_out_of_memory();

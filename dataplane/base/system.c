@@ -86,12 +86,13 @@ uint64_t gda_reserve_descriptors(size_t count)
         return UINT64_MAX;
     /* Descriptors are numbered from the lowest free one, which so counts those that are open. */
     int lowest = eventfd(0, EFD_CLOEXEC);
-    count = MIN(count, INT_MAX) + (size_t)MAX(lowest, 0);
-    gda_close(&lowest);
-    if (count > limit.rlim_cur / 4 &&
+    if (lowest < 0)
+        return 0;
+    close(lowest);
+    if (MIN(count, INT_MAX) + (size_t)lowest > limit.rlim_cur / 4 &&
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
-        return limit.rlim_max;
-    return limit.rlim_cur;
+        limit.rlim_cur = limit.rlim_max;
+    return limit.rlim_cur - (uint64_t)lowest;
 }
 
 uint64_t gda_boot_id(void)

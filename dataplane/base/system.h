@@ -7,8 +7,8 @@
  * UINT64_MAX if that is unknown. */
 uint64_t gda_available_memory(void);
 
-/* Raises the soft limit on open files to the hard one, if this many would take much of it. Returns
- * the limit. */
+/* Raises the soft limit on open files to the hard one, if this many more would take much of it.
+ * Returns at most how many more can be opened. */
 uint64_t gda_reserve_descriptors(size_t count);
 
 /* The same in all processes of one running kernel, and 0 if /proc does not tell. */

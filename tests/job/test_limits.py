@@ -39,6 +39,14 @@ class Limits(Scripted):
         self.all(ranks, "split 0 1 0")
         self.all(ranks, "reduce 1 1")
 
+    def test_a_service_without_room_for_its_ranks_refuses_them(self):
+        maker, rank = self.rank(), self.rank()
+        resource.prlimit(maker.process.pid, resource.RLIMIT_NOFILE, (40, 40))
+        self.assertIn("raise the limit", rank.ask(f"join 0 0 40 {maker.make_id()}"))
+        while (answer := maker.ask("id")).startswith("id"):
+            maker.answer()
+        self.assertIn("raise the limit", answer)
+
     def test_threads_that_cannot_start_fail_the_communicator(self):
         ranks = self.world(2, GDA_BLOCKS="4")
         leave_memory(ranks[1], MIB)
