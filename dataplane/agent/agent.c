@@ -8,7 +8,7 @@
 #include "dataplane/base/options.h"
 #include "dataplane/base/system.h"
 
-#define PATHS (GDA_PATH_MAPPED | GDA_PATH_VERBS | GDA_PATH_TCP)
+#define PATHS (GDA_PATH_MAPPED | GDA_PATH_DIRECT | GDA_PATH_VERBS | GDA_PATH_TCP)
 #define DEFAULT_TIMEOUT (10 * GDA_SECOND)
 
 static gda_status configure(gda_agent *agent, const gda_agent_options *options)
@@ -31,7 +31,8 @@ static gda_status configure(gda_agent *agent, const gda_agent_options *options)
         return gda_fail(GDA_ERR_INVALID, "an agent needs a name of 1 to %d bytes",
                         GDA_AGENT_NAME - 1);
     if (!as_rank.paths)
-        return gda_fail(GDA_ERR_INVALID, "an agent's paths are mapped, verbs and tcp");
+        return gda_fail(GDA_ERR_INVALID, "an agent's paths are mapped, direct, verbs and tcp");
+    as_rank.paths |= as_rank.paths & GDA_PATH_DIRECT ? GDA_PATH_VERBS : 0;
     memcpy(agent->name, options->name, strlen(options->name) + 1);
     if (options->key)
         memcpy(agent->key, options->key, sizeof agent->key);

@@ -69,7 +69,8 @@ enum agent_route {
     AGENT_BY_NIC,
     AGENT_BY_CPU,
     AGENT_BY_GPU,
-    AGENT_BY_PEER, /* whose kernel copies, since the host memory is its own */
+    AGENT_BY_PEER,   /* whose kernel copies, since the host memory is its own */
+    AGENT_BY_DIRECT, /* all of a request, which a kernel has submitted to the NICs */
     AGENT_ROUTES,
 };
 
@@ -89,6 +90,8 @@ struct agent_batch {
     enum agent_route route;
     unsigned channel; /* its socket or NIC, or its slot among the CPUs' or the GPU's */
     TAILQ_ENTRY(agent_batch) link;
+
+    uint64_t deadline; /* of a kernel's submission */
 
     /* By socket. */
     bool refused, sent;
@@ -115,10 +118,11 @@ enum agent_kind {
     AGENT_LISTED,
     AGENT_WITHDRAW, /* id: its address */
     AGENT_WITHDRAWN,
-    AGENT_PUT,   /* id: the batch's, value: its request's; spans, and after the body their bytes */
-    AGENT_GET,   /* the same; spans */
-    AGENT_COPY,  /* id: the batch's, value: whether the receiver is to write; agent_pairs */
-    AGENT_REPLY, /* id, status; the cause of a failure. To a get that succeeds, the bytes follow */
+    AGENT_PUT,    /* id: the batch's, value: its request's; spans, and after the body their bytes */
+    AGENT_GET,    /* the same; spans */
+    AGENT_COPY,   /* id: the batch's, value: whether the receiver is to write; agent_pairs */
+    AGENT_REPLY,  /* id, status; the cause of a failure. To a get that succeeds, the bytes follow */
+    AGENT_QUEUES, /* status; the addresses of raw queues, or why there are none */
     AGENT_PING,
     AGENT_PONG,
     AGENT_BYE,
@@ -188,6 +192,7 @@ struct agent_peer {
     bool reaches_host;           /* this process may read and write the peer's memory */
     bool will_not_copy;          /* it has refused an AGENT_COPY */
     struct agent_queues *queues; /* or NULL */
+    struct agent_direct *direct; /* or NULL */
 
     TAILQ_HEAD(, gda_agent_request) requests; /* those that serve the peer come first */
     unsigned own_requests, serving;           /* the second counts its batches */
@@ -242,6 +247,10 @@ struct gda_agent_request {
     const struct gda_backend *pinner; /* of the trigger, or NULL */
     struct gda_block trigger;
     uint64_t triggered;
+    struct agent_direct *direct;      /* or NULL */
+    struct rdma_region *trigger_keys; /* if its kernels can take that path */
+    uint64_t wqes_as_of;              /* the check for which the trigger's list was made */
+    bool submitted;                   /* this post, by its kernel */
 
     size_t count;
     struct agent_pair pairs[];
@@ -352,6 +361,8 @@ gda_status agent_agree(struct agent_handshake *handshake, gda_status mine);
 /* Queues a message. Without memory it fails the peer, and returns NULL. */
 struct agent_message *agent_send(struct agent_stream *stream, struct agent_header header,
                                  const void *body);
+/* The same with gda_last_error as the body. */
+void agent_send_failure(struct agent_peer *peer, struct agent_header header);
 /* Writes the messages before the first payload. */
 void agent_stream_write_short(struct agent_stream *stream);
 /* These two are the thread's, and give up the lock. */
@@ -388,6 +399,10 @@ gda_status agent_resolve(const gda_agent_request *request, const struct agent_pa
                          struct agent_copy *copy);
 size_t agent_run_length(const struct agent_pair *first, size_t most, const struct agent_copy *copy);
 enum agent_route agent_route_of(const struct agent_peer *peer, const struct agent_copy *copy);
+/* Sends an AGENT_LIST, and returns GDA_PENDING. */
+gda_status agent_ask(struct agent_peer *peer, uint64_t with_handle);
+/* Has every list checked again before its next post. Returns the serial of now. */
+uint64_t agent_forget_checks(gda_agent *agent);
 /* Checks all of the list. Returns GDA_PENDING if it has had to ask for something first. */
 gda_status agent_check(gda_agent_request *request);
 
@@ -401,8 +416,10 @@ bool agent_help(gda_agent_request *request, unsigned routes);
 /* Starts the request's next batch, if that takes one of `routes` and there is room. Returns the
  * route as a bit, or 0. It gives up the lock for AGENT_BY_CPU. */
 unsigned agent_batch_start(gda_agent_request *request, unsigned routes);
-/* With room for `spans`. Without memory it fails the peer, and returns NULL. */
-struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans);
+/* For a request, and for the peer's. Without memory they fail the peer, and return NULL. */
+struct agent_batch *agent_batch_make(gda_agent_request *request, enum agent_route route,
+                                     unsigned channel);
+struct agent_batch *agent_batch_serve(struct agent_peer *peer, unsigned spans);
 /* Says that it uses this registration. */
 void agent_batch_cover(struct agent_batch *batch, const struct agent_region *here);
 /* Frees it. A failure is its request's, with gda_last_error as the cause. */
@@ -457,13 +474,40 @@ uint64_t agent_gpu_poll(gda_agent *agent);
 /* Without the lock. A number that changes whenever a kernel has ended. */
 uint64_t agent_gpu_progress(const struct agent_gpu *gpu);
 
+/* direct.c */
+/* Connects the raw queues, and may give up the lock. Returns the bytes that the request's trigger
+ * needs for a list, or 0 if it cannot take the path. */
+size_t agent_direct_connect(gda_agent_request *request);
+/* Follows that, under `registering` alone and inside the GPU. A failure passes the path over. */
+void agent_direct_arm(gda_agent_request *request);
+/* Lets a kernel submit the next post, if it can. The second is for when one has. */
+void agent_direct_ready(gda_agent_request *request);
+void agent_direct_begin(gda_agent_request *request);
+void agent_direct_take(const struct agent_stream *stream);
+/* These two are as for agent_queues. */
+bool agent_direct_poll(struct agent_peer *peer);
+void agent_direct_close(struct agent_peer *peer);
+/* With or without the lock. NULL is fine. */
+void agent_direct_drop(struct agent_direct *direct);
+
 /* verbs.c; the first five without the lock */
+struct ibv_qp;
+struct rdma_qp_address;
 gda_status agent_nics_open(gda_agent *agent);
 void agent_nics_close(gda_agent *agent);
 gda_status agent_nics_register(gda_agent *agent, struct agent_region *region);
-void agent_nics_deregister(struct agent_region *region);
+void agent_nics_deregister(struct rdma_region *keys);
 /* Sets the peer's `queues`, if both ends can. */
 gda_status agent_queues_connect(struct agent_handshake *handshake);
+/* Connects a queue pair to one of the peer's, by a channel's NICs. */
+gda_status agent_queues_route(const struct agent_peer *peer, unsigned channel,
+                              struct ibv_qp *handle, struct rdma_qp_address address);
+struct agent_keys {
+    uint32_t local, remote;
+};
+struct agent_keys agent_queues_keys(const struct agent_peer *peer, unsigned channel,
+                                    const struct agent_copy *copy);
+struct gda_key agent_queues_zeros(const struct agent_peer *peer, unsigned channel);
 /* The spans that a batch may have. */
 #define AGENT_NIC_SPANS 63U
 gda_status agent_queues_post(struct agent_batch *batch, unsigned count);

@@ -19,7 +19,7 @@ static const struct {
     [AGENT_BY_PEER] = {AGENT_BATCH_SPANS, 16 * AGENT_BATCH_BYTES, 16 * AGENT_BATCH_BYTES},
 };
 
-struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans)
+static struct agent_batch *allocate(struct agent_peer *peer, unsigned spans)
 {
     struct agent_batch *batch = malloc(sizeof *batch + spans * sizeof *batch->local);
 
@@ -30,6 +30,28 @@ struct agent_batch *agent_batch_make(struct agent_peer *peer, unsigned spans)
     uint64_t serial = ++peer->agent->serial;
     *batch = (struct agent_batch){peer, NULL, serial, serial, .extent.low = UINTPTR_MAX};
     TAILQ_INSERT_TAIL(&peer->batches, batch, link);
+    return batch;
+}
+
+struct agent_batch *agent_batch_serve(struct agent_peer *peer, unsigned spans)
+{
+    peer->serving++;
+    return allocate(peer, spans);
+}
+
+struct agent_batch *agent_batch_make(gda_agent_request *request, enum agent_route route,
+                                     unsigned channel)
+{
+    bool lists_spans = route == AGENT_BY_SOCKET || route == AGENT_BY_CPU;
+    struct agent_batch *batch = allocate(request->peer, lists_spans ? AGENT_BATCH_SPANS : 0);
+
+    if (!batch)
+        return NULL;
+    batch->request = request;
+    batch->route = route;
+    batch->channel = channel;
+    request->peer->load[route][channel]++;
+    request->batches++;
     return batch;
 }
 
@@ -47,9 +69,10 @@ void agent_batch_end(struct agent_batch *batch, gda_status status)
 {
     struct agent_peer *peer = batch->peer;
     gda_agent_request *request = batch->request;
-    uint64_t *moved = batch->route == AGENT_BY_SOCKET ? &peer->info.tcp_bytes
-                      : batch->route == AGENT_BY_NIC  ? &peer->info.verbs_bytes
-                                                      : &peer->info.mapped_bytes;
+    uint64_t *moved = batch->route == AGENT_BY_SOCKET   ? &peer->info.tcp_bytes
+                      : batch->route == AGENT_BY_NIC    ? &peer->info.verbs_bytes
+                      : batch->route == AGENT_BY_DIRECT ? &peer->info.direct_bytes
+                                                        : &peer->info.mapped_bytes;
 
     if (request) {
         peer->load[batch->route][batch->channel]--;
@@ -221,17 +244,11 @@ unsigned agent_batch_start(gda_agent_request *request, unsigned routes)
         return 0;
     }
     enum agent_route route = agent_route_of(peer, &first);
-    bool lists_spans = route == AGENT_BY_SOCKET || route == AGENT_BY_CPU;
     struct agent_batch *batch = routes & 1U << route && find_channel(request, route, &channel)
-                                    ? agent_batch_make(peer, lists_spans ? AGENT_BATCH_SPANS : 0)
+                                    ? agent_batch_make(request, route, channel)
                                     : NULL;
     if (!batch)
         return 0;
-    batch->request = request;
-    batch->route = route;
-    batch->channel = channel;
-    peer->load[route][channel]++;
-    request->batches++;
 
     unsigned count = route == AGENT_BY_GPU ? 0 : fill(request, batch);
     gda_status status = route == AGENT_BY_GPU   ? launch(request, batch)

@@ -292,11 +292,8 @@ void agent_mapped_export(struct agent_peer *peer, const struct agent_region *reg
     gda_status status = send_handle(peer, &region->record);
 
     if (status != GDA_OK)
-        agent_send(peer->streams,
-                   (struct agent_header){AGENT_HANDLE, (uint16_t)status,
-                                         (uint32_t)strlen(gda_last_error()),
-                                         .id = region->record.address},
-                   gda_last_error());
+        agent_send_failure(peer, (struct agent_header){AGENT_HANDLE, (uint16_t)status,
+                                                       .id = region->record.address});
 }
 
 static gda_status import_handle(const struct agent_stream *stream, struct agent_region *region)

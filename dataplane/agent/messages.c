@@ -114,7 +114,7 @@ static gda_status take_about_region(struct agent_stream *stream)
         gda_ranges_remove(&peer->by_address, region);
         TAILQ_REMOVE(&peer->regions, region, link);
         TAILQ_INSERT_TAIL(&peer->withdrawn, region, link);
-        region->serial = peer->agent->last_withdrawal = ++peer->agent->serial;
+        region->serial = agent_forget_checks(peer->agent);
         return GDA_OK;
     }
     if (!peer->mapped || region->for_kernels == AGENT_UNWANTED)
@@ -136,10 +136,9 @@ static gda_status take_put_or_get(struct agent_stream *stream)
     if (!count || count > AGENT_BATCH_SPANS || stream->header.length % sizeof(gda_agent_span) ||
         !(peer->paths & GDA_PATH_TCP) || peer->serving == MOST_SERVED)
         return refuse(stream);
-    struct agent_batch *batch = agent_batch_make(peer, count);
+    struct agent_batch *batch = agent_batch_serve(peer, count);
     if (!batch)
         return GDA_ERR_NO_MEMORY;
-    peer->serving++;
     batch->id = stream->header.id;
     for (const gda_agent_span *span = (gda_agent_span *)stream->body; count--; span++) {
         if (!span->bytes || span->bytes > AGENT_BATCH_BYTES - batch->extent.bytes)
@@ -204,7 +203,7 @@ static gda_status take_reply(struct agent_stream *stream)
         if (!*peer->info.passed_over)
             snprintf(peer->info.passed_over, sizeof peer->info.passed_over, "%s", stream->body);
         peer->will_not_copy = true;
-        peer->agent->last_withdrawal = ++peer->agent->serial;
+        agent_forget_checks(peer->agent);
         request->stage = AGENT_CHECKING;
         batch->extent.bytes = 0;
         status = GDA_OK;
@@ -234,7 +233,9 @@ gda_status agent_take_message(struct agent_stream *stream)
     case AGENT_HANDLE:
     case AGENT_PIECE:
     case AGENT_WITHDRAW: return take_about_region(stream);
-    case AGENT_LISTED: return peer->lists_answered++ == peer->lists_asked ? refuse(stream) : GDA_OK;
+    case AGENT_LISTED:
+        pthread_cond_broadcast(&peer->agent->changed);
+        return peer->lists_answered++ == peer->lists_asked ? refuse(stream) : GDA_OK;
     case AGENT_WITHDRAWN:
         if (!peer->withdrawals)
             return refuse(stream);
@@ -245,6 +246,7 @@ gda_status agent_take_message(struct agent_stream *stream)
     case AGENT_GET: return take_put_or_get(stream);
     case AGENT_COPY: return take_copy(stream);
     case AGENT_REPLY: return take_reply(stream);
+    case AGENT_QUEUES: agent_direct_take(stream); return GDA_OK;
     case AGENT_PING:
         agent_send(stream, (struct agent_header){.kind = AGENT_PONG}, NULL);
         return GDA_OK;

@@ -41,7 +41,7 @@ void agent_helper_end(gda_agent *agent)
 static bool is_awaited(const struct agent_peer *peer)
 {
     return !TAILQ_EMPTY(&peer->requests) || !TAILQ_EMPTY(&peer->batches) || peer->arriving_count ||
-           !TAILQ_EMPTY(&peer->streams->out);
+           peer->lists_answered != peer->lists_asked || !TAILQ_EMPTY(&peer->streams->out);
 }
 
 static void count_silence(struct agent_peer *peer)

@@ -16,7 +16,7 @@ void agent_region_free(gda_agent *agent, struct agent_region *region)
         agent->device.backend->unmap(&region->handle, region->mapping);
     if (region->pinned)
         gda_region_unref(region->pinned);
-    agent_nics_deregister(region);
+    agent_nics_deregister(region->with_nics);
     free(region);
 }
 
@@ -143,7 +143,7 @@ static void withdraw(gda_agent *agent, struct agent_region *region)
         agent_send(peer->streams,
                    (struct agent_header){AGENT_WITHDRAW, .id = region->record.address}, NULL);
     }
-    region->serial = agent->last_withdrawal = ++agent->serial;
+    region->serial = agent_forget_checks(agent);
     agent->withdraws = true;
     agent_wake(agent);
     for (bool late = false, touched = true; touched;) {

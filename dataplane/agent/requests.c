@@ -125,7 +125,7 @@ static gda_status start(gda_agent_request *request)
     request->peer = peer;
     request->id = ++request->agent->serial;
     request->stage = AGENT_QUEUED;
-    request->announced = request->listed = false;
+    request->announced = request->listed = request->submitted = false;
     TAILQ_INSERT_TAIL(&peer->requests, request, in_peer);
     peer->own_requests++;
     return GDA_OK;
@@ -185,6 +185,7 @@ void agent_request_end(gda_agent_request *request)
         agent_mapped_count(request, false);
     request->quiet = false;
     request->peer->own_requests--;
+    agent_direct_ready(request);
     request->peer = NULL;
     /* Pairs with the acquires in gda_agent_wait and is_pending. */
     __atomic_store_n(&request->result, request->failure, __ATOMIC_RELEASE);
@@ -290,6 +291,8 @@ void gda_agent_release(gda_agent_request *request)
     TAILQ_REMOVE(&agent->requests, request, in_agent);
     int gpu = agent->device.gpu, outer = -1;
     pthread_mutex_unlock(&agent->lock);
+    agent_nics_deregister(request->trigger_keys);
+    agent_direct_drop(request->direct);
     if (request->pinner && request->pinner->enter(gpu, &outer) == GDA_OK) {
         gda_pinned_free(request->pinner, &request->trigger);
         request->pinner->leave(outer);
@@ -311,10 +314,27 @@ gda_status gda_agent_notify(gda_agent *agent, gda_peer_id peer, const void *noti
     return status;
 }
 
+/* The request is among the armed ones before it can be ready, so that a withdrawal finds it. */
+static gda_status arm(gda_agent_request *request, size_t list_bytes, uint64_t **trigger)
+{
+    gda_agent *agent = request->agent;
+
+    GDA_TRY(gda_pinned_alloc(agent->device.backend,
+                             GDA_TRIGGER_WORDS * sizeof **trigger + list_bytes, &request->trigger,
+                             (void **)trigger));
+    request->pinner = agent->device.backend;
+    pthread_mutex_lock(&agent->lock);
+    TAILQ_INSERT_TAIL(&agent->armed, request, in_armed);
+    agent_wake(agent);
+    pthread_mutex_unlock(&agent->lock);
+    if (list_bytes)
+        agent_direct_arm(request);
+    return GDA_OK;
+}
+
 gda_status gda_agent_arm(gda_agent_request *request, const void *notification, size_t bytes,
                          uint64_t **trigger)
 {
-    void *device_ptr = NULL;
     int outer = -1;
 
     if (!trigger)
@@ -322,31 +342,32 @@ gda_status gda_agent_arm(gda_agent_request *request, const void *notification, s
     GDA_TRY(set_notification(request, notification, bytes));
     gda_agent *agent = request->agent;
     pthread_mutex_lock(&agent->lock);
-    struct gda_device device = agent->device;
+    agent_direct_drop(request->direct); /* of an earlier try */
+    request->direct = NULL;
+    size_t list_bytes = agent_direct_connect(request);
     pthread_mutex_unlock(&agent->lock);
-    GDA_TRY(device.backend->enter(device.gpu, &outer));
-    gda_status status = gda_pinned_alloc(device.backend, GDA_TRIGGER_WORDS * sizeof(uint64_t),
-                                         &request->trigger, &device_ptr);
-    device.backend->leave(outer);
-    GDA_TRY(status);
-    request->pinner = device.backend;
-    pthread_mutex_lock(&agent->lock);
-    TAILQ_INSERT_TAIL(&agent->armed, request, in_armed);
-    agent_wake(agent);
-    pthread_mutex_unlock(&agent->lock);
-    *trigger = device_ptr;
-    return GDA_OK;
+
+    pthread_mutex_lock(&agent->registering);
+    gda_status status = agent->device.backend->enter(agent->device.gpu, &outer);
+    if (status == GDA_OK)
+        status = arm(request, list_bytes, trigger);
+    agent->device.backend->leave(outer);
+    pthread_mutex_unlock(&agent->registering);
+    return status;
 }
 
 void agent_poll_triggers(gda_agent *agent)
 {
     AGENT_EACH (gda_agent_request, request, &agent->armed, in_armed) {
-        const uint64_t *posted = (uint64_t *)request->trigger.base + GDA_TRIGGER_POSTED;
+        const uint64_t *words = (uint64_t *)request->trigger.base;
         /* Pairs with the release in gda_trigger_post. */
-        if (request->peer || __atomic_load_n(posted, __ATOMIC_ACQUIRE) == request->triggered)
+        if (request->peer ||
+            __atomic_load_n(words + GDA_TRIGGER_POSTED, __ATOMIC_ACQUIRE) == request->triggered)
             continue;
         request->triggered++;
         if (start(request) != GDA_OK)
             tell_kernels(request, request->failure);
+        else if (__atomic_load_n(words + GDA_TRIGGER_SENT, __ATOMIC_RELAXED) == request->triggered)
+            agent_direct_begin(request);
     }
 }

@@ -1,6 +1,8 @@
 /* Checks a request's pairs against both ends' registrations, and chooses their routes. */
 #include <inttypes.h>
 
+#include <gdactl/device/agent_words.h>
+
 #include "dataplane/agent/agent.h"
 
 static inline bool holds(gda_agent_span span, uint64_t address, uint64_t bytes)
@@ -67,12 +69,20 @@ enum agent_route agent_route_of(const struct agent_peer *peer, const struct agen
     return peer->queues && here->has_keys && there->has_keys ? AGENT_BY_NIC : AGENT_BY_SOCKET;
 }
 
-static gda_status ask(struct agent_peer *peer, uint64_t with_handle)
+gda_status agent_ask(struct agent_peer *peer, uint64_t with_handle)
 {
     agent_send(peer->streams, (struct agent_header){AGENT_LIST, .id = with_handle}, NULL);
     peer->lists_asked++;
     agent_wake(peer->agent);
     return GDA_PENDING;
+}
+
+uint64_t agent_forget_checks(gda_agent *agent)
+{
+    AGENT_EACH (const gda_agent_request, request, &agent->armed, in_armed)
+        __atomic_store_n((uint64_t *)request->trigger.base + GDA_TRIGGER_READY, 0,
+                         __ATOMIC_RELAXED);
+    return agent->last_withdrawal = ++agent->serial;
 }
 
 /* For a peer's GPU on this host. Whatever cannot be had is passed over, and is no failure. */
@@ -89,7 +99,7 @@ static gda_status show_to_kernels(struct agent_peer *peer, const struct agent_co
         agent_pass_over(peer, GDA_PATH_MAPPED);
     } else if (there->for_kernels == AGENT_UNWANTED) {
         there->for_kernels = AGENT_TRIED;
-        return ask(peer, there->record.address);
+        return agent_ask(peer, there->record.address);
     }
     return GDA_OK;
 }
@@ -127,7 +137,7 @@ gda_status agent_check(gda_agent_request *request)
             return status;
         request->listed |= status != GDA_OK;
         if (status != GDA_OK)
-            return ask(peer, 0);
+            return agent_ask(peer, 0);
         if (peer->mapped && copy.there->record.gpu >= 0)
             GDA_TRY(show_to_kernels(peer, &copy));
         enum agent_route route = agent_route_of(peer, &copy);

@@ -18,14 +18,16 @@ static void announce(gda_agent_request *request)
 
 static void begin_moving(gda_agent_request *request)
 {
-    gda_status status = request->failure == GDA_OK ? agent_check(request) : request->failure;
+    gda_status status =
+        request->failure == GDA_OK && !request->submitted ? agent_check(request) : request->failure;
 
     if (status == GDA_PENDING)
         return;
     if (status != GDA_OK)
         agent_request_fail(request, status);
     request->stage = AGENT_MOVING;
-    request->next = request->taken = 0;
+    request->next = request->submitted ? request->count : 0;
+    request->taken = 0;
     if (status != GDA_OK || !request->by_kernel)
         announce(request);
     else if (!request->announced && !request->serves)

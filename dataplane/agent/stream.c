@@ -35,6 +35,12 @@ struct agent_message *agent_send(struct agent_stream *stream, struct agent_heade
     return message;
 }
 
+void agent_send_failure(struct agent_peer *peer, struct agent_header header)
+{
+    header.length = (uint32_t)strlen(gda_last_error());
+    agent_send(peer->streams, header, gda_last_error());
+}
+
 /* Lists the payload's bytes from `skip` on, and returns in how many parts. */
 static size_t list_payload(const struct agent_batch *batch, size_t skip, struct iovec *parts)
 {

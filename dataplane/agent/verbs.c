@@ -22,6 +22,7 @@ struct agent_nics_info {
 
 struct agent_queues {
     struct agent_nics_info theirs;
+    enum ibv_mtu mtu;
     struct gda_block
         zeros; /* a packet for the peer to read, and one for each channel to read into */
     struct agent_queue {
@@ -100,11 +101,11 @@ gda_status agent_nics_register(gda_agent *agent, struct agent_region *region)
     return GDA_OK;
 }
 
-void agent_nics_deregister(struct agent_region *region)
+void agent_nics_deregister(struct rdma_region *keys)
 {
-    if (region->with_nics)
-        rdma_deregister(region->with_nics);
-    free(region->with_nics);
+    if (keys)
+        rdma_deregister(keys);
+    free(keys);
 }
 
 static gda_status make_queue(const struct agent_peer *peer, unsigned channel,
@@ -181,11 +182,12 @@ static gda_status try_queue(const struct agent_handshake *handshake, unsigned ch
     return status;
 }
 
-static gda_status connect_queue(struct agent_peer *peer, unsigned channel, enum ibv_mtu mtu)
+gda_status agent_queues_route(const struct agent_peer *peer, unsigned channel,
+                              struct ibv_qp *handle, struct rdma_qp_address address)
 {
     struct rdma *nics = peer->agent->nics;
     struct agent_nics_info *theirs = &peer->queues->theirs;
-    struct rdma_peer route = {nics, .info = &theirs->info, .mtu = (uint8_t)mtu};
+    struct rdma_peer route = {nics, .info = &theirs->info, .mtu = (uint8_t)peer->queues->mtu};
 
     if (rdma_common_family(&nics->info.ports[rdma_nic_of(&nics->info, channel)],
                            &theirs->info.ports[rdma_nic_of(&theirs->info, channel)]) ==
@@ -193,8 +195,7 @@ static gda_status connect_queue(struct agent_peer *peer, unsigned channel, enum 
         rdma_largest(&route, channel) < AGENT_BATCH_BYTES)
         return gda_fail(GDA_ERR_UNREACHABLE, "the two NICs have no kind of address in common, or "
                                              "do not take requests of 1 MiB");
-    return rdma_qp_connect(&route, channel, peer->queues->each[channel].handle,
-                           theirs->addresses[channel]);
+    return rdma_qp_connect(&route, channel, handle, address);
 }
 
 static gda_status connect_queues(struct agent_handshake *handshake, unsigned channels,
@@ -206,6 +207,7 @@ static gda_status connect_queues(struct agent_handshake *handshake, unsigned cha
     gda_status status = gda_pinned_alloc(&gda_host_backend, (1 + channels) * LARGEST_PACKET,
                                          &peer->queues->zeros, &(void *){0});
 
+    peer->queues->mtu = mtu;
     own.zeros = (uintptr_t)peer->queues->zeros.base;
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
         status = make_queue(peer, i, &own);
@@ -213,7 +215,8 @@ static gda_status connect_queues(struct agent_handshake *handshake, unsigned cha
     if (peer->queues->theirs.info.nics - 1 >= GDA_MAX_NICS)
         status = gda_fail(GDA_ERR_INVALID, "it describes its NICs wrongly");
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
-        status = connect_queue(peer, i, mtu);
+        status = agent_queues_route(peer, i, peer->queues->each[i].handle,
+                                    peer->queues->theirs.addresses[i]);
     GDA_TRY(agent_agree(handshake, status));
     for (unsigned i = 0; status == GDA_OK && i < channels; i++)
         status = try_queue(handshake, i);
@@ -273,24 +276,36 @@ gda_status agent_queues_connect(struct agent_handshake *handshake)
     return status;
 }
 
+struct agent_keys agent_queues_keys(const struct agent_peer *peer, unsigned channel,
+                                    const struct agent_copy *copy)
+{
+    return (struct agent_keys){
+        copy->here->with_nics->local[rdma_nic_of(&peer->agent->nics->info, channel)].relaxed,
+        copy->there->record.keys[rdma_nic_of(&peer->queues->theirs.info, channel)]};
+}
+
+struct gda_key agent_queues_zeros(const struct agent_peer *peer, unsigned channel)
+{
+    const struct agent_nics_info *theirs = &peer->queues->theirs;
+    return (struct gda_key){theirs->zeros, .strict = theirs->zeros_keys[channel]};
+}
+
 gda_status agent_queues_post(struct agent_batch *batch, unsigned count)
 {
     struct agent_peer *peer = batch->peer;
-    unsigned nic = rdma_nic_of(&peer->agent->nics->info, batch->channel);
-    unsigned their_nic = rdma_nic_of(&peer->queues->theirs.info, batch->channel);
     struct ibv_send_wr list[AGENT_NIC_SPANS];
     struct ibv_sge spans[AGENT_NIC_SPANS];
 
     for (unsigned i = 0; i < count; i++) {
         const struct agent_copy *copy = &peer->agent->copies[i];
-        spans[i] = (struct ibv_sge){copy->local, (uint32_t)copy->bytes,
-                                    copy->here->with_nics->local[nic].relaxed};
+        struct agent_keys keys = agent_queues_keys(peer, batch->channel, copy);
+        spans[i] = (struct ibv_sge){copy->local, (uint32_t)copy->bytes, keys.local};
         list[i] = (struct ibv_send_wr){
             .sg_list = &spans[i],
             .num_sge = 1,
             .opcode = batch->request->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
         };
-        rdma_set_remote(&list[i], copy->remote, copy->there->record.keys[their_nic]);
+        rdma_set_remote(&list[i], copy->remote, keys.remote);
     }
     /* A part of the list may be running, so the batch lasts until the queue pair has gone. */
     gda_status status = post(peer, batch->channel, list, count, (uintptr_t)batch);
@@ -312,11 +327,12 @@ bool agent_queues_poll(struct agent_peer *peer)
             agent_peer_fail(peer, status);
         left |= status == GDA_PENDING;
     }
-    return left;
+    return agent_direct_poll(peer) || left;
 }
 
 void agent_queues_close(struct agent_peer *peer)
 {
+    agent_direct_close(peer);
     if (peer->queues)
         destroy_queues(peer->queues);
     free(peer->queues);

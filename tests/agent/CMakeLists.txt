@@ -11,7 +11,7 @@ foreach(suite calls failures churn)
       if(suite STREQUAL calls AND GDA_SANITIZE STREQUAL thread) # which is slow on much memory
         list(APPEND command a_list_may_mix_registrations_and_kinds_of_memory
           many_requests_are_waited_for_in_any_order_or_watched a_kernel_posts_an_armed_request
-          either_end_can_leave_and_come_back)
+          a_kernel_submits_its_list_to_the_nics_itself either_end_can_leave_and_come_back)
       elseif(suite STREQUAL churn AND (GDA_SANITIZE OR memory STREQUAL gpu))
         list(APPEND command 12)
       elseif(suite STREQUAL churn AND path STREQUAL verbs)

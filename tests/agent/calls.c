@@ -332,6 +332,14 @@ static void many_requests_are_waited_for_in_any_order_or_watched(void)
     pair_close(pair);
 }
 
+static gda_status post_as_kernel(uint64_t *trigger)
+{
+    gda_trigger_post(gda_thread(), trigger);
+    while (gda_trigger_test(trigger) == GDA_PENDING)
+        gda_sleep(100 * GDA_MICROSECOND);
+    return gda_trigger_test(trigger);
+}
+
 static void a_kernel_posts_an_armed_request(void)
 {
     struct pair pair = pair_open(BOTH);
@@ -344,14 +352,64 @@ static void a_kernel_posts_an_armed_request(void)
         if (round == 3)
             gda_agent_disconnect(pair.a, pair.to_b);
         pool_fill(pair.ours, 0, 4 * PAGE, round);
-        gda_trigger_post(gda_thread(), trigger);
-        while (gda_trigger_test(trigger) == GDA_PENDING)
-            gda_sleep(100 * GDA_MICROSECOND);
-        CU_ASSERT_EQUAL(gda_trigger_test(trigger), round < 3 ? GDA_OK : GDA_ERR_UNREACHABLE);
+        CU_ASSERT_EQUAL(post_as_kernel(trigger), round < 3 ? GDA_OK : GDA_ERR_UNREACHABLE);
         if (round < 3)
             gda_agent_event_free(rig_await(pair.b, GDA_EVENT_NOTIFIED));
         CU_ASSERT(pool_holds(pair.theirs, 0, 4 * PAGE, round < 3 ? round : 2));
     }
+    pair_close(pair);
+}
+
+/* The list is longer than the queues, and has inline writes. A withdrawal costs one post by verbs.
+ */
+static void a_kernel_submits_its_list_to_the_nics_itself(void)
+{
+    enum {
+        SPANS = 3000,
+        STRIDE = 64,
+        BYTES = SPANS * STRIDE
+    };
+    static gda_agent_span ours[SPANS], theirs[SPANS];
+    static char spare;
+    uint64_t *triggers[2];
+
+    if (rig_gpu >= 0 || rig_path != GDA_PATH_VERBS) { /* this thread is the kernel */
+        puts("skipped");
+        return;
+    }
+    rig_path = GDA_PATH_DIRECT;
+    struct pair pair = pair_open(BOTH);
+    rig_path = GDA_PATH_VERBS;
+    for (size_t i = 0, at = 0; i < SPANS; at += ours[i++].bytes) {
+        ours[i] = pool_span(pair.ours, at, i % 2 ? 2 * STRIDE - 5 : 5);
+        theirs[i] = pool_span(pair.theirs, PAGE + at, ours[i].bytes);
+    }
+    gda_agent_list lists[] = {{ours, .count = SPANS}, {theirs, .count = SPANS}};
+    gda_agent_request *write, *read;
+    MUST(gda_agent_prepare(pair.a, pair.to_b, GDA_AGENT_WRITE, lists, lists + 1, &write));
+    MUST(gda_agent_prepare(pair.b, pair.to_a, GDA_AGENT_READ, lists + 1, lists, &read));
+    MUST(gda_agent_arm(write, "layer", 6, &triggers[0]));
+    MUST(gda_agent_arm(read, "layer", 6, &triggers[1]));
+    MUST(gda_agent_register(pair.b, &spare, 1, -1, 0));
+    for (uint64_t round = 0; round < 6; round++) {
+        if (round == 3)
+            MUST(gda_agent_deregister(pair.b, &spare));
+        pool_fill(pair.ours, 0, BYTES, round + 1);
+        CU_ASSERT_EQUAL(post_as_kernel(triggers[round % 2]), GDA_OK);
+        gda_agent_event_free(rig_await(round % 2 ? pair.a : pair.b, GDA_EVENT_NOTIFIED));
+        CU_ASSERT(pool_holds(pair.theirs, PAGE, BYTES, round + 1));
+    }
+    gda_agent_peer at_a = query(pair.a, pair.to_b), at_b = query(pair.b, pair.to_a);
+    CU_ASSERT(at_a.direct_bytes == 3 * BYTES && !at_a.verbs_bytes);
+    CU_ASSERT(at_b.direct_bytes == 2 * BYTES && at_b.verbs_bytes == BYTES);
+
+    /* As a kernel that had read the word just before the withdrawal. */
+    MUST(gda_agent_deregister(pair.b, pair.theirs.base));
+    pool_fill(pair.ours, 0, BYTES, 7);
+    CU_ASSERT_EQUAL(triggers[0][GDA_TRIGGER_READY], 0);
+    triggers[0][GDA_TRIGGER_READY] = 4;
+    CU_ASSERT_EQUAL(post_as_kernel(triggers[0]), GDA_ERR_ABORTED);
+    CU_ASSERT(pool_holds(pair.theirs, PAGE, BYTES, 6));
     pair_close(pair);
 }
 
@@ -533,9 +591,9 @@ static void garbage_ends_only_its_own_connection(void)
         for (int i = 0; i < 8; i++)
             message.noise[i] = ~rig_random(&state);
         if (round >= 2)
-            message.header = (struct agent_header){(uint16_t)(round % 19), round % 7 == 0 ? 3 : 0,
-                                                   (uint32_t)(rig_random(&state) % 6 * 16),
-                                                   message.span.address, rig_random(&state)};
+            message.header = (struct agent_header){
+                (uint16_t)(round % (AGENT_BYE + 2)), round % 7 == 0 ? 3 : 0,
+                (uint32_t)(rig_random(&state) % 6 * 16), message.span.address, rig_random(&state)};
         gda_peer_id peer = rig_connect(pair.a, pair.b);
         send_raw(pair, peer, &message, sizeof message);
         gda_agent_disconnect(pair.a, peer);
@@ -595,6 +653,7 @@ int main(int argc, char **argv)
         TEST(notifications_hold_from_nothing_to_64_kib),
         TEST(many_requests_are_waited_for_in_any_order_or_watched),
         TEST(a_kernel_posts_an_armed_request),
+        TEST(a_kernel_submits_its_list_to_the_nics_itself),
         TEST(a_bad_list_moves_nothing_and_both_ends_learn),
         TEST(withdrawing_under_a_request_keeps_the_peer),
         TEST(a_request_that_is_posted_again_is_checked_again),

@@ -24,7 +24,7 @@ typedef struct gda_agent_options {
     const char *name;
     const void *key;  /* GDA_AGENT_KEY secret bytes; default: random, so only its blob gets in */
     unsigned port;    /* on which it listens; default: any */
-    unsigned paths;   /* of GDA_PATH_MAPPED, GDA_PATH_VERBS and GDA_PATH_TCP; default: all */
+    unsigned paths;   /* any but GDA_PATH_COPY; direct implies verbs; default: all */
     uint64_t timeout; /* for which a peer that owes an answer may be silent, in ns; default: 10 s */
     const char *nics; /* default: all */
     const char *interface, *gid;
@@ -57,10 +57,11 @@ GDA_API void gda_agent_disconnect(gda_agent *agent, gda_peer_id peer);
 typedef struct gda_agent_peer {
     size_t struct_size; /* set by the caller */
     char name[GDA_AGENT_NAME];
-    gda_path path;                                 /* the best that leads there */
+    gda_path path;                                 /* the best for the host's posts */
     unsigned channels;                             /* the NICs or sockets that it spreads over */
     uint64_t mapped_bytes, verbs_bytes, tcp_bytes; /* that this end's requests have moved */
     char passed_over[256];                         /* why a better path is not taken, or empty */
+    uint64_t direct_bytes; /* that kernels have posted to the NICs themselves */
 } gda_agent_peer;
 
 /* Describes a peer. Returns GDA_ERR_UNREACHABLE once it has gone. */
@@ -115,8 +116,9 @@ GDA_API gda_status gda_agent_prepare(gda_agent *agent, gda_peer_id peer, unsigne
  * has arrived. Requests are not ordered against each other. */
 GDA_API gda_status gda_agent_post(gda_agent_request *request, const void *notification,
                                   size_t bytes);
-/* Checks a request without waiting. Returns GDA_PENDING, GDA_OK once the peer has confirmed it, or
- * why it failed. Once it has ended, well or badly, it touches no memory of this process. */
+/* Checks a request without waiting. Returns GDA_PENDING, GDA_OK once its data and notification
+ * have arrived, or why it failed. Once it has ended, well or badly, it touches no memory of this
+ * process. */
 GDA_API gda_status gda_agent_test(gda_agent_request *request);
 /* Waits for a request, and on one host helps to copy it. `timeout` is in ns, or GDA_FOREVER.
  * Returns what gda_agent_test then does. */
@@ -128,7 +130,8 @@ GDA_API gda_status gda_agent_notify(gda_agent *agent, gda_peer_id peer, const vo
                                     size_t bytes);
 /* Lets kernels post a request, each time with this notification. Pass `*trigger` to the calls of
  * <gdactl/agent_trigger.h>, on the agent's GPU, or on the CPU if it has registered none. The agent
- * polls it until the request is released, and the host must not post the request meanwhile. */
+ * polls it until the request is released, and the host must not post the request meanwhile. On the
+ * direct path this call waits for the peer's agent. */
 GDA_API gda_status gda_agent_arm(gda_agent_request *request, const void *notification, size_t bytes,
                                  uint64_t **trigger);
 

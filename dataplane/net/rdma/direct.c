@@ -48,7 +48,7 @@ enum ibv_wc_status rdma_direct_error_in(uint64_t syndrome_word)
 }
 
 /* Kernels stop at the first failed entry, so it is never overwritten. */
-static enum ibv_wc_status first_error(struct rdma_queue *queue)
+enum ibv_wc_status rdma_queue_error(struct rdma_queue *queue)
 {
     if (!queue->qp) {
         uint64_t failure = gda_arch_load(&queue->shadow->failure);
@@ -77,7 +77,7 @@ enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint)
     for (unsigned i = 0; queue && !error && i < POLLED_AT_ONCE; i++, queue = queue->next) {
         *endpoint = (size_t)(queue - rdma->queues);
         if (!rdma->peers[*endpoint / rdma->boot->channels].lost)
-            error = first_error(queue);
+            error = rdma_queue_error(queue);
     }
     rdma->next_to_check = queue;
     return error;
@@ -140,7 +140,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     if (words[RESULT] == 1U + GDA_OK)
         return GDA_OK;
 
-    enum ibv_wc_status error = first_error(self->queues + nic);
+    enum ibv_wc_status error = rdma_queue_error(self->queues + nic);
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
                     error                                    ? verbs.ibv_wc_status_str(error)
                     : words[RESULT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"

@@ -166,7 +166,13 @@ struct rdma_queue {
     struct rdma_queue *next; /* among the prepared ones */
 };
 
-/* raw_queue.c: a peer's raw queues, by channel. */
+/* raw_queue.c: one queue in host memory. Kernels' copy of it lacks the doorbell and the keys. */
+gda_status rdma_queue_make(struct rdma_pinned *pinned, const struct rdma_nic *nic, unsigned depth,
+                           struct rdma_queue *queue);
+struct gda_sq rdma_queue_for_kernels(const struct rdma_pinned *pinned,
+                                     const struct rdma_queue *queue);
+void rdma_queue_destroy(const struct rdma_pinned *pinned, struct rdma_queue *queue);
+/* A peer's raw queues, by channel. */
 gda_status rdma_queues_make(struct rdma_peer *peer);
 struct rdma_qp_address rdma_queue_address(const struct rdma_queue *queue);
 gda_status rdma_queues_connect(struct rdma_peer *peer, const struct rdma_qp_address *addresses);
@@ -212,6 +218,7 @@ gda_status rdma_direct_open(struct rdma *rdma);
 void rdma_direct_close(struct rdma *rdma);
 bool rdma_direct_ring(struct rdma *rdma);
 enum ibv_wc_status rdma_direct_error_in(uint64_t syndrome_word);
+enum ibv_wc_status rdma_queue_error(struct rdma_queue *queue);
 /* Polls a few queues for a failed completion, and gives that queue's endpoint. */
 enum ibv_wc_status rdma_direct_poll_errors(struct rdma *rdma, size_t *endpoint);
 /* Asks the NICs about a few queues on the GPU, whose completions only kernels can read. */

@@ -15,7 +15,7 @@ static void keep(struct ibv_pd *domain, void *pinned, void *address, uint64_t ki
     (void)domain, (void)pinned, (void)address, (void)kind;
 }
 
-static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
+static gda_status make_domain(struct rdma_pinned *pinned, const struct rdma_nic *nic,
                               struct rdma_queue *queue)
 {
     struct ibv_parent_domain_init_attr attributes = {
@@ -25,7 +25,7 @@ static gda_status make_domain(struct rdma *rdma, const struct rdma_nic *nic,
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
         .alloc = allocate,
         .free = keep,
-        .pd_context = &rdma->pinned,
+        .pd_context = pinned,
     };
     queue->domain = ibv_alloc_parent_domain(nic->context, &attributes);
     return queue->domain ? GDA_OK : rdma_verb_failed(nic, 0, "make a parent domain");
@@ -64,7 +64,8 @@ static gda_status make_qp(const struct rdma_nic *nic, struct rdma_queue *queue, 
     return queue->qp ? GDA_OK : rdma_verb_failed(nic, 0, "make a raw queue pair");
 }
 
-static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct rdma_queue *queue)
+static gda_status expose(const struct rdma_pinned *pinned, const struct rdma_nic *nic,
+                         struct rdma_queue *queue)
 {
     struct mlx5dv_qp qp = {0};
     struct mlx5dv_cq completions = {0};
@@ -75,9 +76,8 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
         return rdma_verb_failed(nic, error, "show its queues");
     if (qp.sq.stride != MLX5_SEND_WQE_BB || completions.cqe_size != MLX5_SEND_WQE_BB ||
         qp.sq.wqe_cnt < GDA_SQ_MIN_DEPTH || completions.cqe_cnt != qp.sq.wqe_cnt ||
-        !rdma_pinned_holds(&rdma->pinned, qp.sq.buf) ||
-        !rdma_pinned_holds(&rdma->pinned, qp.dbrec) ||
-        !rdma_pinned_holds(&rdma->pinned, completions.buf))
+        !rdma_pinned_holds(pinned, qp.sq.buf) || !rdma_pinned_holds(pinned, qp.dbrec) ||
+        !rdma_pinned_holds(pinned, completions.buf))
         return gda_fail(GDA_ERR_UNSUPPORTED, "libmlx5 has not laid out the queues of %s as asked",
                         nic->name);
     queue->requests = qp.sq.buf;
@@ -87,6 +87,21 @@ static gda_status expose(struct rdma *rdma, const struct rdma_nic *nic, struct r
     queue->depth = qp.sq.wqe_cnt;
     queue->number = queue->qp->qp_num;
     return GDA_OK;
+}
+
+static gda_status make_shadow(struct rdma_pinned *pinned, struct rdma_queue *queue)
+{
+    queue->shadow = rdma_pinned_alloc(pinned, sizeof *queue->shadow, sizeof *queue->shadow);
+    return queue->shadow ? GDA_OK : gda_out_of_memory();
+}
+
+gda_status rdma_queue_make(struct rdma_pinned *pinned, const struct rdma_nic *nic, unsigned depth,
+                           struct rdma_queue *queue)
+{
+    GDA_TRY(make_domain(pinned, nic, queue));
+    GDA_TRY(make_qp(nic, queue, depth));
+    GDA_TRY(expose(pinned, nic, queue));
+    return make_shadow(pinned, queue);
 }
 
 static gda_status make_queues(struct rdma_peer *peer)
@@ -99,15 +114,10 @@ static gda_status make_queues(struct rdma_peer *peer)
         struct rdma_queue *queue = peer->queues + channel;
         if (on_gpu) {
             GDA_TRY(rdma_gpu_queue_make(peer, channel));
+            GDA_TRY(make_shadow(&rdma->pinned, queue));
         } else {
-            GDA_TRY(make_domain(rdma, nic, queue));
-            GDA_TRY(make_qp(nic, queue, rdma->depth));
-            GDA_TRY(expose(rdma, nic, queue));
+            GDA_TRY(rdma_queue_make(&rdma->pinned, nic, rdma->depth, queue));
         }
-        queue->shadow =
-            rdma_pinned_alloc(&rdma->pinned, sizeof *queue->shadow, sizeof *queue->shadow);
-        if (!queue->shadow)
-            return gda_out_of_memory();
     }
     return GDA_OK;
 }
@@ -131,33 +141,24 @@ struct rdma_qp_address rdma_queue_address(const struct rdma_queue *queue)
                      : (struct rdma_qp_address){.number = queue->number};
 }
 
-static void *device_ptr_of(const struct rdma *rdma, const struct rdma_queue *queue, void *address)
+static void *device_ptr_of(const struct rdma_pinned *pinned, const struct rdma_queue *queue,
+                           void *address)
 {
-    return queue->qp ? rdma_pinned_device_ptr(&rdma->pinned, address) : address;
+    return queue->qp ? rdma_pinned_device_ptr(pinned, address) : address;
 }
 
-static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
+struct gda_sq rdma_queue_for_kernels(const struct rdma_pinned *pinned,
+                                     const struct rdma_queue *queue)
 {
-    const struct rdma *rdma = peer->rdma;
-    const struct rdma_queue *queue = peer->queues + channel;
-    unsigned nic = rdma_nic_of(&rdma->info, channel);
-    uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
     uint64_t start = GDA_SQ_START + (queue->probed ? RDMA_PROBE_WQES : 0);
 
     return (struct gda_sq){
-        .requests = device_ptr_of(rdma, queue, queue->requests),
-        .completions = device_ptr_of(rdma, queue, queue->entries),
-        .record = device_ptr_of(rdma, queue, queue->record),
-        .shadow = rdma_pinned_device_ptr(&rdma->pinned, queue->shadow),
-        .peer_signals = rdma_signals_at(peer, channel, channel),
-        .scratch = {(uintptr_t)rdma->scratch.base, scratch_key, scratch_key},
+        .requests = device_ptr_of(pinned, queue, queue->requests),
+        .completions = device_ptr_of(pinned, queue, queue->entries),
+        .record = device_ptr_of(pinned, queue, queue->record),
+        .shadow = rdma_pinned_device_ptr(pinned, queue->shadow),
         .number = queue->number,
         .depth = queue->depth,
-        .largest = rdma_largest(peer, channel),
-        .own_key = nic,
-        .their_key = (uint32_t)RDMA_KEY_AT(peer->number, rdma_nic_of(peer->info, channel)),
-        .loopback = gda_endpoint_number(rdma->net, rdma->net->own_peer, nic),
-        .unordered = peer->info->unordered,
         .on_gpu = !queue->qp,
         .reserved = start,
         .published = 2 * start,
@@ -166,6 +167,23 @@ static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
         .fence_end = GDA_SQ_START,
         .accumulate_end = GDA_SQ_START,
     };
+}
+
+static struct gda_sq for_kernels(const struct rdma_peer *peer, unsigned channel)
+{
+    const struct rdma *rdma = peer->rdma;
+    struct gda_sq made = rdma_queue_for_kernels(&rdma->pinned, peer->queues + channel);
+    unsigned nic = rdma_nic_of(&rdma->info, channel);
+    uint32_t scratch_key = rdma->nics[nic].scratch->lkey;
+
+    made.peer_signals = rdma_signals_at(peer, channel, channel);
+    made.scratch = (struct gda_key){(uintptr_t)rdma->scratch.base, scratch_key, scratch_key};
+    made.largest = rdma_largest(peer, channel);
+    made.own_key = nic;
+    made.their_key = (uint32_t)RDMA_KEY_AT(peer->number, rdma_nic_of(peer->info, channel));
+    made.loopback = gda_endpoint_number(rdma->net, rdma->net->own_peer, nic);
+    made.unordered = peer->info->unordered;
+    return made;
 }
 
 gda_status rdma_queues_connect(struct rdma_peer *peer, const struct rdma_qp_address *addresses)
@@ -215,21 +233,26 @@ gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base)
     return GDA_OK;
 }
 
+void rdma_queue_destroy(const struct rdma_pinned *pinned, struct rdma_queue *queue)
+{
+    rdma_doorbell_unmap(pinned, queue->page);
+    rdma_gpu_queue_destroy(queue);
+    if (queue->qp)
+        verbs.ibv_destroy_qp(queue->qp);
+    if (queue->completions)
+        verbs.ibv_destroy_cq(queue->completions);
+    if (queue->domain)
+        verbs.ibv_dealloc_pd(queue->domain);
+    *queue = (struct rdma_queue){0};
+}
+
 void rdma_queues_destroy(struct rdma_peer *peer)
 {
     for (unsigned channel = 0; channel < peer->queue_count; channel++) {
         struct rdma_queue *queue = peer->queues + channel;
-        rdma_doorbell_unmap(&peer->rdma->pinned, queue->page);
-        rdma_gpu_queue_destroy(queue);
         if (queue->probed)
             peer->gpu_queues_end = 0;
-        if (queue->qp)
-            verbs.ibv_destroy_qp(queue->qp);
-        if (queue->completions)
-            verbs.ibv_destroy_cq(queue->completions);
-        if (queue->domain)
-            verbs.ibv_dealloc_pd(queue->domain);
-        *queue = (struct rdma_queue){0};
+        rdma_queue_destroy(&peer->rdma->pinned, queue);
     }
     peer->queue_count = 0;
 }

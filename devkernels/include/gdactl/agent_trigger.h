@@ -15,14 +15,39 @@ GDA_DEVICE void gda_trigger_post(gda_group group, uint64_t *trigger);
  * ended, and then GDA_OK or the first failure that there ever was. */
 GDA_DEVICE gda_status gda_trigger_test(const uint64_t *trigger);
 
+/* A wait for room ends only once the agent has failed the peer, or is about to. */
+GDA_OUTLINED void gda_trigger_submit(gda_group group, const struct gda_trigger_list *list)
+{
+    const struct gda_wqe *wqes = (const struct gda_wqe *)(list + 1);
+    struct gda_sq *queues = list->queues;
+    unsigned channels = list->channels, count = list->count;
+    gda_status status = GDA_OK;
+    uint64_t end;
+
+    for (unsigned i = group.rank; i < count && status == GDA_OK; i += group.size)
+        status = gda_sq_submit(queues + i % channels, &list->wait, wqes + i, 1, GDA_DEFER, &end);
+    if (gda_arch_any(group, status != GDA_OK))
+        return;
+    for (unsigned i = group.rank; i < channels; i += group.size)
+        gda_sq_submit(queues + i, &list->wait, wqes + count + i, 1, GDA_RING, &end);
+}
+
 GDA_DEVICE void gda_trigger_post(gda_group group, uint64_t *trigger)
 {
+    bool has_direct = !gda_left_out(GDA_PATH_DIRECT), submits = false;
+
     gda_sync(group);
-    /* Pairs with the acquire in agent_poll_triggers. */
-    if (group.rank == 0)
-        gda_arch_store_release(trigger + GDA_TRIGGER_POSTED,
-                               gda_arch_load(trigger + GDA_TRIGGER_POSTED) + 1);
-    gda_sync(group);
+    if (group.rank == 0) {
+        uint64_t post = gda_arch_load(trigger + GDA_TRIGGER_POSTED) + 1;
+        /* Pairs with the release in agent_direct_ready. */
+        submits = has_direct && gda_arch_load_acquire(trigger + GDA_TRIGGER_READY) == post;
+        if (submits)
+            gda_arch_store(trigger + GDA_TRIGGER_SENT, post);
+        /* Pairs with the acquire in agent_poll_triggers. */
+        gda_arch_store_release(trigger + GDA_TRIGGER_POSTED, post);
+    }
+    if (gda_arch_any(group, submits) && has_direct)
+        gda_trigger_submit(group, (const struct gda_trigger_list *)(trigger + GDA_TRIGGER_WORDS));
 }
 
 GDA_DEVICE gda_status gda_trigger_test(const uint64_t *trigger)

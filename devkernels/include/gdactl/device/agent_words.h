@@ -1,9 +1,22 @@
-/* The words of host memory through which kernels post a transfer agent's request. Private. */
+/* The host memory through which kernels post a transfer agent's request. Private. */
 #pragma once
 
+#include <gdactl/device/rma/mlx5_sq.h>
+
 enum {
-    GDA_TRIGGER_POSTED = 0, /* kernels count here; the agent writes the rest, in another line */
-    GDA_TRIGGER_ENDED = 16,
-    GDA_TRIGGER_STATUS, /* the first failure */
-    GDA_TRIGGER_WORDS,
+    GDA_TRIGGER_POSTED = 0,   /* kernels count here */
+    GDA_TRIGGER_SENT,         /* the last post whose WQEs the kernel submits itself */
+    GDA_TRIGGER_ENDED = 16,   /* the agent writes these, in another line */
+    GDA_TRIGGER_STATUS,       /* the first failure */
+    GDA_TRIGGER_READY,        /* the post for which the list is valid */
+    GDA_TRIGGER_ARRIVED = 32, /* a word for each channel, which its last WQE clears */
+    GDA_TRIGGER_WORDS = 64,
+};
+
+/* For the direct path, after the words. `count` WQEs follow it, which take the channels in turn,
+ * and then a last one for each channel. */
+struct gda_trigger_list {
+    struct gda_wait_control wait;
+    struct gda_sq *queues;
+    uint32_t channels, count;
 };
