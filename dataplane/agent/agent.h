@@ -346,13 +346,14 @@ void agent_pass_over(struct agent_peer *peer, gda_path path);
 gda_status agent_listen(gda_agent *agent);
 
 struct agent_handshake {
+    const gda_agent *agent;
     struct agent_peer *peer;
     int fd;
     bool dials, broken;
     uint64_t deadline;
 };
 
-/* Both ends call these in the same order. They fail at both ends if `mine` did at either. */
+/* As gda_records_swap. */
 gda_status agent_swap(struct agent_handshake *handshake, gda_status mine, const void *ours,
                       void *theirs, size_t bytes);
 gda_status agent_agree(struct agent_handshake *handshake, gda_status mine);

@@ -12,10 +12,9 @@
 
 #include "dataplane/agent/agent.h"
 #include "dataplane/base/system.h"
+#include "dataplane/net/connect/records.h"
 
 #define VERSION "gdactl agent 2"
-/* A wait looks this often whether the agent is being destroyed. */
-#define SLICE (20 * GDA_MILLISECOND)
 /* For an address that does not answer, when there is another to try. */
 #define SHORT_TIMEOUT (4 * GDA_SECOND)
 /* An idle peer whose host has gone is noticed after some ten times this many seconds. */
@@ -41,64 +40,24 @@ struct agent_call {
     const uint8_t *key;
     enum gda_purpose purpose;
     uint64_t target; /* an instance or 0; to add a socket, the other end's peer id */
-    uint64_t deadline;
 };
 
-/* Sends with POLLOUT, and receives with POLLIN. */
-static gda_status move(const gda_agent *agent, struct pollfd way, const void *start, size_t bytes,
-                       uint64_t deadline)
+static gda_status may_wait(const void *argument)
 {
-    for (char *at = (char *)start, *end = at + bytes; at < end;) {
-        size_t left = (size_t)(end - at);
-        ssize_t moved =
-            way.events == POLLIN ? recv(way.fd, at, left, 0) : send(way.fd, at, left, MSG_NOSIGNAL);
-        if (moved > 0) {
-            at += moved;
-        } else if (moved == 0 || errno == ECONNRESET) {
-            return gda_fail(GDA_ERR_ABORTED, "it hung up");
-        } else if (errno != EAGAIN && errno != EINTR) {
-            return gda_fail(GDA_ERR_UNREACHABLE, "%s", strerror(errno));
-        } else if (__atomic_load_n(&agent->closing, __ATOMIC_RELAXED)) {
-            return gda_fail(GDA_ERR_ABORTED, "this agent is being destroyed");
-        } else if (!gda_fd_wait(way.fd, way.events, gda_deadline(SLICE)) && gda_now() > deadline) {
-            return gda_fail(GDA_ERR_TIMEOUT, "no answer came in time");
-        }
-    }
-    return GDA_OK;
-}
+    const struct agent_handshake *handshake = argument;
 
-static gda_status swap_bytes(struct agent_handshake *handshake, const void *ours, void *theirs,
-                             size_t bytes)
-{
-    const gda_agent *agent = handshake->peer->agent;
-    gda_status status =
-        move(agent, (struct pollfd){handshake->fd, POLLOUT, 0}, ours, bytes, handshake->deadline);
-
-    if (status == GDA_OK)
-        status = move(agent, (struct pollfd){handshake->fd, POLLIN, 0}, theirs, bytes,
-                      handshake->deadline);
-    handshake->broken |= status != GDA_OK;
-    return status;
+    if (__atomic_load_n(&handshake->agent->closing, __ATOMIC_RELAXED))
+        return gda_fail(GDA_ERR_ABORTED, "this agent is being destroyed");
+    return gda_now() > handshake->deadline ? gda_fail(GDA_ERR_TIMEOUT, "no answer came in time")
+                                           : GDA_OK;
 }
 
 gda_status agent_swap(struct agent_handshake *handshake, gda_status mine, const void *ours,
                       void *theirs, size_t bytes)
 {
-    struct {
-        uint32_t status;
-        char why[GDA_ERROR_TEXT / 2];
-    } own = {mine, ""}, other = {0};
-
-    snprintf(own.why, sizeof own.why, "%s", mine == GDA_OK ? "" : gda_last_error());
-    GDA_TRY(swap_bytes(handshake, &own, &other, sizeof own));
-    if (mine != GDA_OK)
-        return mine;
-    if (other.status != GDA_OK)
-        return gda_fail(other.status > GDA_PENDING && other.status <= GDA_ERR_LAYOUT
-                            ? (gda_status)other.status
-                            : GDA_ERR_MISMATCH,
-                        "%.*s", (int)sizeof other.why, other.why);
-    return swap_bytes(handshake, ours, theirs, bytes);
+    struct gda_records records = {handshake->fd, &handshake->broken, may_wait, handshake,
+                                  "the peer"};
+    return gda_records_swap(&records, mine, ours, theirs, bytes);
 }
 
 gda_status agent_agree(struct agent_handshake *handshake, gda_status mine)
@@ -121,23 +80,27 @@ static void tune(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
-static gda_status greet(const gda_agent *agent, const struct agent_call *call, int fd)
+static gda_status greet(const struct agent_handshake *attempt, const struct agent_call *call)
 {
+    struct gda_records records = {attempt->fd, .may_wait = may_wait, .handshake = attempt};
     struct gda_hello hello = {.rank = (int32_t)call->target,
                               .index = (int32_t)(call->target >> 32),
                               .purpose = (uint8_t)call->purpose};
 
-    if (fd < 0)
-        return gda_fail(GDA_ERR_UNREACHABLE, "%s", strerror(errno));
     memcpy(hello.secret, call->key, sizeof hello.secret);
-    GDA_TRY(move(agent, (struct pollfd){fd, POLLOUT, 0}, &hello, sizeof hello, call->deadline));
-    tune(fd);
-    gda_status status =
-        move(agent, (struct pollfd){fd, POLLIN, 0}, &hello, sizeof hello, call->deadline);
-    if (status == GDA_ERR_ABORTED ||
-        (status == GDA_OK && !gda_same_secret(hello.secret, call->key + GDA_SECRET_BYTES)))
+    int error = attempt->fd < 0
+                    ? errno
+                    : gda_records_move(&records, POLLOUT, &hello, sizeof hello, GDA_FOREVER);
+    if (!error) {
+        tune(attempt->fd);
+        error = gda_records_move(&records, POLLIN, &hello, sizeof hello, GDA_FOREVER);
+    }
+    if (error == ECONNRESET ||
+        (!error && !gda_same_secret(hello.secret, call->key + GDA_SECRET_BYTES)))
         return gda_fail(GDA_ERR_UNREACHABLE, "what listens there does not have this key");
-    GDA_TRY(status);
+    if (error)
+        return error == ECANCELED ? may_wait(attempt)
+                                  : gda_fail(GDA_ERR_UNREACHABLE, "%s", strerror(error));
     if (hello.answer == GDA_NO_DESCRIPTORS)
         return gda_fail(GDA_ERR_SYSTEM, "it has too many open files (see ulimit -n)");
     return hello.answer == GDA_ACCEPTED
@@ -148,11 +111,10 @@ static gda_status greet(const gda_agent *agent, const struct agent_call *call, i
 /* Tries one of several addresses, on `*fd`, which is closed if that fails. */
 static gda_status dial(const gda_agent *agent, struct agent_call call, bool last, int *fd)
 {
-    int error = errno;
+    uint64_t deadline = gda_deadline(MIN(agent->boot.timeout, last ? GDA_FOREVER : SHORT_TIMEOUT));
+    gda_status status =
+        greet(&(struct agent_handshake){agent, .fd = *fd, .deadline = deadline}, &call);
 
-    call.deadline = gda_deadline(MIN(agent->boot.timeout, last ? GDA_FOREVER : SHORT_TIMEOUT));
-    errno = error;
-    gda_status status = greet(agent, &call, *fd);
     if (status != GDA_OK)
         gda_close(fd);
     return status;
@@ -200,7 +162,7 @@ static gda_status choose_paths(struct agent_handshake *handshake, const uint8_t 
                           theirs = {0};
 
     memcpy(own.name, agent->name, sizeof own.name);
-    GDA_TRY(swap_bytes(handshake, &own, &theirs, sizeof own));
+    GDA_TRY(agent_swap(handshake, GDA_OK, &own, &theirs, sizeof own));
     if (memcmp(own.version, theirs.version, sizeof own.version) != 0 ||
         theirs.contact.count > GDA_ADDRESSES)
         return gda_fail(GDA_ERR_MISMATCH, "it speaks another version of the protocol");
@@ -275,7 +237,7 @@ static bool start_handshake(gda_agent *agent, int fd)
     struct agent_peer *peer = handshake ? agent_peer_make(agent) : NULL;
 
     if (peer) {
-        *handshake = (struct agent_handshake){peer, .fd = fd};
+        *handshake = (struct agent_handshake){agent, peer, .fd = fd};
         if (agent_helper_start(agent, answer_call, handshake) == GDA_OK)
             return true;
         agent_peer_free(peer);
@@ -339,7 +301,7 @@ static gda_status connect_over(gda_agent *agent, int fd, const uint8_t *key, gda
         return gda_out_of_memory();
     }
     gda_peer_id made = peer->id;
-    GDA_TRY(shake_hands(&(struct agent_handshake){peer, fd, .dials = true}, key));
+    GDA_TRY(shake_hands(&(struct agent_handshake){agent, peer, fd, .dials = true}, key));
     *id = made;
     return GDA_OK;
 }

@@ -11,9 +11,8 @@
 #include <sys/param.h>
 
 #include "dataplane/base/system.h"
+#include "dataplane/net/connect/records.h"
 
-/* A wait looks this often for a reason to end. */
-#define SLICE (20 * GDA_MILLISECOND)
 /* For an address that does not answer: when there is another to try, and when there is not. */
 #define SHORT_TIMEOUT (4 * GDA_SECOND)
 #define LONG_TIMEOUT (30 * GDA_SECOND)
@@ -39,27 +38,9 @@ gda_status gda_handshake_may_wait(const struct gda_handshake *handshake)
     return GDA_OK;
 }
 
-/* Sends with POLLOUT, and receives with POLLIN. Returns 0 or an errno, which is ECANCELED where
- * gda_handshake_may_wait fails. */
-static int transfer(const struct gda_handshake *handshake, struct pollfd way, void *start,
-                    size_t bytes, uint64_t deadline)
+static gda_status may_wait(const void *handshake)
 {
-    for (char *at = start, *end = at + bytes; at < end;) {
-        size_t left = (size_t)(end - at);
-        ssize_t moved =
-            way.events == POLLIN ? recv(way.fd, at, left, 0) : send(way.fd, at, left, MSG_NOSIGNAL);
-        if (moved > 0)
-            at += moved;
-        else if (moved == 0 || (errno != EAGAIN && errno != EINTR))
-            return moved == 0 || errno == EPIPE ? ECONNRESET : errno;
-        else if (gda_fd_wait(way.fd, way.events, gda_deadline(SLICE)))
-            continue;
-        else if (gda_handshake_may_wait(handshake) != GDA_OK)
-            return ECANCELED;
-        else if (gda_now() > deadline)
-            return ETIMEDOUT;
-    }
-    return 0;
+    return gda_handshake_may_wait(handshake);
 }
 
 static struct gda_hello sign(const struct gda_net *net, const struct gda_net_peer *peer,
@@ -107,12 +88,12 @@ static int call(const struct gda_handshake *handshake, struct attempt *attempt)
     if (attempt->fd < 0)
         return errno;
     gda_socket_set(attempt->fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    int error = transfer(handshake, (struct pollfd){attempt->fd, POLLOUT, 0}, &hello, sizeof hello,
-                         gda_deadline(timeout));
+    struct gda_records records = {attempt->fd, .may_wait = may_wait, .handshake = handshake};
+    int error = gda_records_move(&records, POLLOUT, &hello, sizeof hello, gda_deadline(timeout));
     /* The peer may have taken this connection for good, so it must not be given up lightly. */
     if (!error)
-        error = transfer(handshake, (struct pollfd){attempt->fd, POLLIN, 0}, &attempt->answer,
-                         sizeof hello, attempt->last ? UINT64_MAX : gda_deadline(LONG_TIMEOUT));
+        error = gda_records_move(&records, POLLIN, &attempt->answer, sizeof hello,
+                                 attempt->last ? UINT64_MAX : gda_deadline(LONG_TIMEOUT));
     if (!error &&
         (!gda_same_secret(theirs->reply, attempt->answer.secret) || attempt->answer.rank != rank))
         error = EACCES;
@@ -216,59 +197,13 @@ gda_status gda_handshake_dial(struct gda_handshake *handshake, unsigned socket, 
                : status;
 }
 
-/* Is followed by a record, or by why there is none. */
-struct header {
-    uint32_t status, bytes;
-};
-
-static gda_status move(struct gda_handshake *handshake, short way, const void *start, size_t bytes)
-{
-    int error = handshake->broken || handshake->fd < 0
-                    ? ECONNRESET
-                    : transfer(handshake, (struct pollfd){handshake->fd, way, 0}, (void *)start,
-                               bytes, UINT64_MAX);
-
-    if (!error)
-        return GDA_OK;
-    handshake->broken = true;
-    if (error == ECANCELED)
-        return gda_handshake_may_wait(handshake);
-    errno = error;
-    gda_fail_errno("rank %d has ended or been cut off", handshake->peer->rank);
-    return GDA_ERR_ABORTED;
-}
-
-static gda_status receive(struct gda_handshake *handshake, void *theirs, size_t bytes)
-{
-    struct header header = {0};
-    char why[GDA_ERROR_TEXT] = "";
-
-    GDA_TRY(move(handshake, POLLIN, &header, sizeof header));
-    if (header.status == GDA_OK && header.bytes == bytes)
-        return move(handshake, POLLIN, theirs, bytes);
-    if (header.status <= GDA_PENDING || header.bytes >= sizeof why) {
-        handshake->broken = true;
-        return gda_fail(GDA_ERR_MISMATCH, "rank %d speaks another version of the handshake",
-                        handshake->peer->rank);
-    }
-    GDA_TRY(move(handshake, POLLIN, why, header.bytes));
-    return gda_fail((gda_status)header.status, "rank %d: %s", handshake->peer->rank, why);
-}
-
-/* Both ends send first, which cannot block for long: a record is smaller than a socket's buffer. */
 gda_status gda_handshake_swap(struct gda_handshake *handshake, gda_status mine, const void *ours,
                               void *theirs, size_t bytes)
 {
-    char why[GDA_ERROR_TEXT];
+    struct gda_records records = {handshake->fd, &handshake->broken, may_wait, handshake, ""};
 
-    snprintf(why, sizeof why, "%s", mine == GDA_OK ? "" : gda_last_error());
-    struct header header = {mine, (uint32_t)(mine == GDA_OK ? bytes : strlen(why))};
-    gda_status status = move(handshake, POLLOUT, &header, sizeof header);
-    if (status == GDA_OK)
-        status = move(handshake, POLLOUT, mine == GDA_OK ? ours : why, header.bytes);
-    if (status == GDA_OK)
-        status = receive(handshake, theirs, bytes);
-    return mine == GDA_OK ? status : GDA_FAIL(mine, "%s", why);
+    snprintf(records.who, sizeof records.who, "rank %d", handshake->peer->rank);
+    return gda_records_swap(&records, mine, ours, theirs, bytes);
 }
 
 gda_status gda_handshake_agree(struct gda_handshake *handshake, gda_status mine)
