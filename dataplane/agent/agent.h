@@ -252,6 +252,7 @@ struct gda_agent_request {
     uint64_t wqes_as_of;              /* the check for which the trigger's list was made */
     bool submitted;                   /* this post, by its kernel */
 
+    gda_agent_span local, remote; /* around all its pairs, or empty if that is not known */
     size_t count;
     struct agent_pair pairs[];
 };
@@ -265,10 +266,10 @@ struct agent_gpu {
     struct gda_copy_list *host_lists_device_ptr;
     bool crowded; /* a batch has found no slot since the agent's thread last looked */
     struct agent_slot {
-        struct gda_queue *queue;
         void *stream, *event;
         struct agent_batch *batch;
         uint64_t launched; /* a time */
+        bool recorded;     /* the event, since then */
 
         /* The part of a request that its list holds, which can be launched again as it is. */
         struct agent_part {
@@ -398,7 +399,8 @@ void agent_poll_triggers(gda_agent *agent);
 /* Finds the registrations of a pair. The second counts those, up to `most`, that share them. */
 gda_status agent_resolve(const gda_agent_request *request, const struct agent_pair *pair,
                          struct agent_copy *copy);
-size_t agent_run_length(const struct agent_pair *first, size_t most, const struct agent_copy *copy);
+size_t agent_run_length(const gda_agent_request *request, const struct agent_pair *first,
+                        size_t most, const struct agent_copy *copy);
 enum agent_route agent_route_of(const struct agent_peer *peer, const struct agent_copy *copy);
 /* Sends an AGENT_LIST, and returns GDA_PENDING. */
 gda_status agent_ask(struct agent_peer *peer, uint64_t with_handle);

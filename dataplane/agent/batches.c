@@ -161,10 +161,20 @@ static unsigned fill(gda_agent_request *request, struct agent_batch *batch)
             if (agent_resolve(request, pair, &found) != GDA_OK ||
                 agent_route_of(batch->peer, &found) != batch->route)
                 break;
-            run_end += agent_run_length(pair, MIN((size_t)(end - pair), most - count), &found);
+            run_end +=
+                agent_run_length(request, pair, MIN((size_t)(end - pair), most - count), &found);
             agent_batch_cover(batch, found.here);
             near = (uintptr_t)found.here->view - found.here->record.address;
             far = (uintptr_t)found.there->view - found.there->record.address;
+        }
+        /* A kernel takes only some 8 ns a page, so whole ones have a loop of their own. */
+        for (;
+             entries && !taken && pair + 1 < run_end && count + 1 < most && pair->bytes <= longest;
+             pair++) {
+            uint64_t ends[] = {pair->local + near, pair->remote + far};
+            entries[count++] =
+                (gda_entry){writes ? ends[1] : ends[0], writes ? ends[0] : ends[1], pair->bytes};
+            room -= pair->bytes;
         }
         uint64_t bytes = MIN(MIN(pair->bytes - taken, longest), room);
         uint64_t local = pair->local + taken, remote = pair->remote + taken;

@@ -21,7 +21,6 @@ static gda_status open_parts(const struct gda_backend *backend, struct agent_gpu
 {
     GDA_TRY(backend->stream_open(&gpu->stream));
     for (struct agent_slot *slot = gpu->slots; slot < gpu->slots + AGENT_DEPTH; slot++) {
-        GDA_TRY(backend->queue_open(false, true, &slot->queue));
         GDA_TRY(backend->stream_open(&slot->stream));
         GDA_TRY(backend->event_open(&slot->event));
     }
@@ -111,8 +110,6 @@ void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu)
     if (gpu->stream)
         backend->stream_close(gpu->stream);
     for (struct agent_slot *slot = gpu->slots; slot < gpu->slots + AGENT_DEPTH; slot++) {
-        if (slot->queue)
-            backend->queue_close(slot->queue);
         if (slot->stream)
             backend->stream_close(slot->stream);
         if (slot->event)
@@ -193,10 +190,10 @@ static gda_status launch(const struct gda_backend *backend, struct agent_batch *
         GDA_TRY(backend->stream_copy(call.list->entries,
                                      agent_list_in(gpu->host_lists, batch)->entries,
                                      slot->count * sizeof(gda_entry), slot->stream));
-    GDA_TRY(backend->queue_launch(slot->queue, GDA_KERNEL_COPY_LIST,
+    GDA_TRY(backend->queue_launch(NULL, GDA_KERNEL_COPY_LIST,
                                   batch->extent.on_host ? MIN(blocks, BLOCKS_FOR_HOST) : blocks,
                                   GDA_GPU_LANES, &call, slot->stream));
-    GDA_TRY(backend->event_record(slot->event, slot->stream));
+    slot->recorded = false;
     slot->batch = batch;
     slot->launched = gda_now();
     return GDA_OK;
@@ -246,6 +243,9 @@ static gda_status test_slot(gda_agent *agent, size_t index, uint64_t now)
     if (now < slot->launched + AGENT_QUIET_POLL || !pthread_equal(pthread_self(), agent->thread))
         return GDA_PENDING;
     gda_status status = agent_gpu_bind(agent);
+    if (status == GDA_OK && !slot->recorded)
+        status = backend->event_record(slot->event, slot->stream);
+    slot->recorded = true;
     if (status == GDA_OK)
         status = backend->event_test(slot->event);
     if (status <= GDA_PENDING)

@@ -29,6 +29,8 @@ static gda_status pick(const gda_agent_list *list, size_t i, const char *side, g
 static gda_status pair_up(gda_agent_request *request, const gda_agent_list *local,
                           const gda_agent_list *remote)
 {
+    uint64_t low[2] = {UINT64_MAX, UINT64_MAX}, high[2] = {0}, bits = 0;
+
     for (size_t i = 0, count = length_of(local); i < count; i++) {
         gda_agent_span here = {0}, there = {0};
         GDA_TRY(pick(local, i, "local", &here));
@@ -40,6 +42,16 @@ static gda_status pair_up(gda_agent_request *request, const gda_agent_list *loca
         if (here.bytes)
             request->pairs[request->count++] =
                 (struct agent_pair){here.address, there.address, here.bytes};
+        low[0] = MIN(low[0], here.address);
+        low[1] = MIN(low[1], there.address);
+        high[0] = MAX(high[0], here.address + here.bytes);
+        high[1] = MAX(high[1], there.address + here.bytes);
+        bits |= here.address | there.address | here.bytes;
+    }
+    /* Below this, no end has wrapped. */
+    if (request->count && bits <= INT64_MAX) {
+        request->local = (gda_agent_span){low[0], high[0] - low[0]};
+        request->remote = (gda_agent_span){low[1], high[1] - low[1]};
     }
     return GDA_OK;
 }

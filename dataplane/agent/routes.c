@@ -10,12 +10,16 @@ static inline bool holds(gda_agent_span span, uint64_t address, uint64_t bytes)
     return bytes <= span.bytes && address - span.address <= span.bytes - bytes;
 }
 
-size_t agent_run_length(const struct agent_pair *first, size_t most, const struct agent_copy *copy)
+size_t agent_run_length(const gda_agent_request *request, const struct agent_pair *first,
+                        size_t most, const struct agent_copy *copy)
 {
     gda_agent_span here = {copy->here->record.address, copy->here->record.bytes};
     gda_agent_span there = {copy->there->record.address, copy->there->record.bytes};
     size_t count = 1;
 
+    if (request->local.bytes && holds(here, request->local.address, request->local.bytes) &&
+        holds(there, request->remote.address, request->remote.bytes))
+        return most;
     while (count < most && holds(here, first[count].local, first[count].bytes) &&
            holds(there, first[count].remote, first[count].bytes))
         count++;
@@ -131,7 +135,7 @@ gda_status agent_check(gda_agent_request *request)
         return GDA_PENDING;
     request->by_kernel = request->count;
     for (size_t i = 0; i < request->count;
-         i += agent_run_length(request->pairs + i, request->count - i, &copy)) {
+         i += agent_run_length(request, request->pairs + i, request->count - i, &copy)) {
         gda_status status = agent_resolve(request, request->pairs + i, &copy);
         if (status != GDA_OK && request->listed)
             return status;

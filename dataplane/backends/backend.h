@@ -73,6 +73,7 @@ struct gda_backend {
     gda_status (*map_piece)(char *start, struct gda_piece piece, int fd);
     void (*unmap)(const struct gda_ipc_handle *ipc, char *start);
 
+    /* For a stream from stream_open, these two also take no queue. */
     gda_status (*queue_launch)(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                                unsigned lanes, const void *args, void *stream);
     gda_status (*queue_sync)(struct gda_queue *queue, void *stream);

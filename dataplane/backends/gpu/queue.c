@@ -131,6 +131,10 @@ static gda_status follow_last(struct gda_queue *queue, gpu_stream stream)
 gda_status gpu_queue_launch(struct gda_queue *queue, unsigned kernel, unsigned blocks,
                             unsigned lanes, const void *args, void *given)
 {
+    if (!queue)
+        return gpu_launch(&(struct gpu_launch){kernel, blocks, lanes, args, given,
+                                               gpu_has_sync_domains(), false});
+
     gpu_stream stream = stream_of(queue, given);
     struct gpu_capture capture;
     struct capture_chain *chain = NULL;
