@@ -247,10 +247,10 @@ struct gda_agent_request {
     const struct gda_backend *pinner; /* of the trigger, or NULL */
     struct gda_block trigger;
     uint64_t triggered;
-    struct agent_direct *direct;      /* or NULL */
-    struct rdma_region *trigger_keys; /* if its kernels can take that path */
-    uint64_t wqes_as_of;              /* the check for which the trigger's list was made */
-    bool submitted;                   /* this post, by its kernel */
+    struct agent_direct *direct; /* or NULL */
+    bool has_list;               /* if its kernels can take that path */
+    uint64_t wqes_as_of;         /* the check for which the trigger's list was made */
+    bool submitted;              /* this post, by its kernel */
 
     gda_agent_span local, remote; /* around all its pairs, or empty if that is not known */
     size_t count;
@@ -496,6 +496,7 @@ void agent_direct_drop(struct agent_direct *direct);
 /* verbs.c; the first five without the lock */
 struct ibv_qp;
 struct rdma_qp_address;
+struct gda_wqe;
 gda_status agent_nics_open(gda_agent *agent);
 void agent_nics_close(gda_agent *agent);
 gda_status agent_nics_register(gda_agent *agent, struct agent_region *region);
@@ -510,7 +511,8 @@ struct agent_keys {
 };
 struct agent_keys agent_queues_keys(const struct agent_peer *peer, unsigned channel,
                                     const struct agent_copy *copy);
-struct gda_key agent_queues_zeros(const struct agent_peer *peer, unsigned channel);
+/* What each list ends with. */
+struct gda_wqe agent_queues_last_read(const struct agent_peer *peer, unsigned channel);
 /* The spans that a batch may have. */
 #define AGENT_NIC_SPANS 63U
 gda_status agent_queues_post(struct agent_batch *batch, unsigned count);

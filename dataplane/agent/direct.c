@@ -14,7 +14,7 @@
 
 #define DEPTH 1024U
 #define ABORT_BYTES 128U
-_Static_assert(GDA_TRIGGER_ARRIVED + GDA_MAX_NICS <= GDA_TRIGGER_WORDS, "a word for each channel");
+_Static_assert(GDA_TRIGGER_ENDS + GDA_MAX_NICS <= GDA_TRIGGER_WORDS, "a word for each channel");
 
 /* It lasts while a kernel could touch it: its peer and each armed request are users. */
 struct agent_direct {
@@ -22,6 +22,7 @@ struct agent_direct {
     bool connected;
     struct rdma_pinned pinned;
     struct rdma_queue queues[GDA_MAX_NICS];
+    uint64_t finished[GDA_MAX_NICS]; /* the latest of lists' ends that is known to be complete */
     uint64_t *abort_flag;
     struct gda_device device; /* whose kernels it was shown to, if the table is there */
     struct gda_block table;
@@ -51,6 +52,7 @@ static gda_status make_queues(struct agent_peer *peer)
         if (!verbs.mlx5dv_is_supported(nic->context->device))
             return gda_fail(GDA_ERR_UNSUPPORTED, "%s is not an mlx5 (ConnectX) NIC", nic->name);
         GDA_TRY(rdma_queue_make(&direct->pinned, nic, DEPTH, &direct->queues[channel]));
+        direct->finished[channel] = GDA_SQ_START;
         addresses[channel] = rdma_queue_address(&direct->queues[channel]);
     }
     agent_send(peer->streams, (struct agent_header){AGENT_QUEUES, .length = sizeof addresses},
@@ -189,34 +191,24 @@ static gda_status show_to_kernels(struct agent_direct *direct, const struct gda_
 void agent_direct_arm(gda_agent_request *request)
 {
     gda_agent *agent = request->agent;
-    struct rdma_region *keys = calloc(1, sizeof *keys);
-    gda_status status =
-        keys ? show_to_kernels(request->direct, &agent->device) : gda_out_of_memory();
+    gda_status status = show_to_kernels(request->direct, &agent->device);
 
-    if (status == GDA_OK) {
-        keys->denied = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-        status = rdma_register(agent->nics, request->trigger.base, request->trigger.base,
-                               GDA_TRIGGER_WORDS * sizeof(uint64_t), false, keys);
-    }
-    request->trigger_keys = status == GDA_OK ? keys : NULL;
     pthread_mutex_lock(&agent->lock);
     struct agent_peer *peer = agent_peer_find(agent, request->peer_id);
     if (status != GDA_OK && peer)
         pass_over(peer);
+    request->has_list = status == GDA_OK;
     request->peer = peer;
     if (peer)
         agent_direct_ready(request);
     request->peer = NULL;
     pthread_mutex_unlock(&agent->lock);
-    if (status != GDA_OK)
-        free(keys);
 }
 
 /* A short write goes inline, so kernels must be able to read its memory. */
 static bool list_wqes(gda_agent_request *request, struct gda_trigger_list *list)
 {
     const struct agent_peer *peer = request->peer;
-    uint64_t *words = (uint64_t *)request->trigger.base;
     struct gda_wqe *wqes = (struct gda_wqe *)(list + 1);
     uint64_t *abort_flag = rdma_pinned_device_ptr(&peer->direct->pinned, peer->direct->abort_flag);
     struct agent_copy copy = {0};
@@ -243,18 +235,8 @@ static bool list_wqes(gda_agent_request *request, struct gda_trigger_list *list)
             };
         }
     }
-    for (unsigned channel = 0; channel < list->channels; channel++) {
-        struct gda_key zeros = agent_queues_zeros(peer, channel);
-        unsigned nic = rdma_nic_of(&peer->agent->nics->info, channel);
-        wqes[list->count + channel] = (struct gda_wqe){
-            zeros.address,
-            (uintptr_t)(words + GDA_TRIGGER_ARRIVED + channel),
-            .remote_key = zeros.strict,
-            .local_key = request->trigger_keys->local[nic].strict,
-            .bytes = sizeof *words,
-            .opcode = GDA_MLX5_READ,
-        };
-    }
+    for (unsigned channel = 0; channel < list->channels; channel++)
+        wqes[list->count + channel] = agent_queues_last_read(peer, channel);
     return true;
 }
 
@@ -262,7 +244,7 @@ void agent_direct_ready(gda_agent_request *request)
 {
     uint64_t *words = (uint64_t *)request->trigger.base;
 
-    if (!request->trigger_keys || !request->peer->direct ||
+    if (!request->has_list || !request->peer->direct ||
         request->checked <= request->agent->last_withdrawal)
         return;
     if (request->wqes_as_of != request->checked &&
@@ -273,7 +255,7 @@ void agent_direct_ready(gda_agent_request *request)
     }
     request->wqes_as_of = request->checked;
     for (unsigned channel = 0; channel < request->peer->info.channels; channel++)
-        __atomic_store_n(words + GDA_TRIGGER_ARRIVED + channel, 1, __ATOMIC_RELAXED);
+        __atomic_store_n(words + GDA_TRIGGER_ENDS + channel, 0, __ATOMIC_RELAXED);
     /* Pairs with the acquire in gda_trigger_post. */
     __atomic_store_n(words + GDA_TRIGGER_READY, request->triggered + 1, __ATOMIC_RELEASE);
 }
@@ -292,15 +274,25 @@ void agent_direct_begin(gda_agent_request *request)
         batch->extent.bytes += request->pairs[i].bytes;
 }
 
-static bool has_arrived(const struct agent_batch *batch)
+/* A completion has 16 bits of its index. If those seem to lie behind an end that is 65,536 WQEs
+ * old, a later list's end shows the truth. */
+static bool has_finished(struct agent_peer *peer, unsigned channel, const uint64_t *word)
 {
-    const uint64_t *words = (uint64_t *)batch->request->trigger.base + GDA_TRIGGER_ARRIVED;
+    struct rdma_queue *queue = &peer->direct->queues[channel];
+    uint64_t *finished = &peer->direct->finished[channel];
+    /* Pairs with the release in gda_trigger_submit. */
+    uint64_t told = __atomic_load_n(word, __ATOMIC_ACQUIRE), end = GDA_SQ_START + told;
+    enum ibv_wc_status error = rdma_queue_error(queue);
+    struct gda_completion last =
+        gda_mlx5_completion(queue->entries, queue->depth, MAX(queue->checked, 1) - 1);
 
-    /* Pairs with the NIC's write, which follows those of the data that it has read. */
-    for (unsigned channel = 0; channel < batch->peer->info.channels; channel++)
-        if (__atomic_load_n(words + channel, __ATOMIC_ACQUIRE))
-            return false;
-    return true;
+    if (error)
+        agent_peer_fail(peer, gda_fail(GDA_ERR_ABORTED, "a kernel's post has failed: %s",
+                                       verbs.ibv_wc_status_str(error)));
+    if (told && last.kind == GDA_MLX5_DONE && gda_sq_before(*finished, end) &&
+        (uint16_t)(end - last.index - 2) >= queue->depth)
+        *finished = end;
+    return told && !gda_sq_before(*finished, end);
 }
 
 bool agent_direct_poll(struct agent_peer *peer)
@@ -309,16 +301,16 @@ bool agent_direct_poll(struct agent_peer *peer)
         return false;
     for (struct agent_batch *next, *batch = TAILQ_FIRST(&peer->batches); batch; batch = next) {
         next = TAILQ_NEXT(batch, link);
-        if (batch->route == AGENT_BY_DIRECT && has_arrived(batch))
+        if (batch->route != AGENT_BY_DIRECT)
+            continue;
+        const uint64_t *ends = (uint64_t *)batch->request->trigger.base + GDA_TRIGGER_ENDS;
+        bool finished = true;
+        for (unsigned channel = 0; channel < peer->info.channels; channel++)
+            finished &= has_finished(peer, channel, ends + channel);
+        if (finished)
             agent_batch_end(batch, GDA_OK);
-        else if (batch->route == AGENT_BY_DIRECT && gda_now() > batch->deadline)
+        else if (gda_now() > batch->deadline)
             agent_peer_fail(peer, gda_fail(GDA_ERR_TIMEOUT, "a kernel's post has not arrived"));
-    }
-    for (unsigned channel = 0; channel < peer->info.channels; channel++) {
-        enum ibv_wc_status error = rdma_queue_error(&peer->direct->queues[channel]);
-        if (error)
-            agent_peer_fail(peer, gda_fail(GDA_ERR_ABORTED, "a kernel's post has failed: %s",
-                                           verbs.ibv_wc_status_str(error)));
     }
     return true;
 }

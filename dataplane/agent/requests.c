@@ -303,7 +303,6 @@ void gda_agent_release(gda_agent_request *request)
     TAILQ_REMOVE(&agent->requests, request, in_agent);
     int gpu = agent->device.gpu, outer = -1;
     pthread_mutex_unlock(&agent->lock);
-    agent_nics_deregister(request->trigger_keys);
     agent_direct_drop(request->direct);
     if (request->pinner && request->pinner->enter(gpu, &outer) == GDA_OK) {
         gda_pinned_free(request->pinner, &request->trigger);

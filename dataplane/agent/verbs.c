@@ -131,21 +131,36 @@ static gda_status make_queue(const struct agent_peer *peer, unsigned channel,
     return GDA_OK;
 }
 
-/* Ends a list with a read of the peer's zeros. A write completes when the peer's NIC has it, and
- * this only once that NIC has passed the writes on to memory. */
+/* A write completes when the peer's NIC has it, and a read of the peer's zeros only once that NIC
+ * has passed the writes before it on to memory. */
+struct gda_wqe agent_queues_last_read(const struct agent_peer *peer, unsigned channel)
+{
+    const struct agent_queues *queues = peer->queues;
+
+    return (struct gda_wqe){
+        .remote = queues->theirs.zeros,
+        .local = (uintptr_t)queues->zeros.base + (1 + channel) * LARGEST_PACKET,
+        .remote_key = queues->theirs.zeros_keys[channel],
+        .local_key = queues->each[channel].zeros->lkey,
+        .bytes = 8,
+        .opcode = GDA_MLX5_READ,
+        .flags = GDA_MLX5_SIGNALLED,
+    };
+}
+
 static gda_status post(const struct agent_peer *peer, unsigned channel, struct ibv_send_wr *list,
                        unsigned count, uint64_t id)
 {
     const struct rdma *nics = peer->agent->nics;
     const struct agent_queue *queue = &peer->queues->each[channel];
+    struct gda_wqe read = agent_queues_last_read(peer, channel);
     /* Alone, it tries the route, and so fills a packet. */
-    struct ibv_sge zeros = {(uintptr_t)peer->queues->zeros.base + (1 + channel) * LARGEST_PACKET,
-                            count ? 8 : LARGEST_PACKET, queue->zeros->lkey};
+    struct ibv_sge zeros = {read.local, count ? read.bytes : LARGEST_PACKET, read.local_key};
     struct ibv_send_wr last = {id, .sg_list = &zeros, .num_sge = 1, .opcode = IBV_WR_RDMA_READ,
                                .send_flags = IBV_SEND_SIGNALED},
                        *refused = NULL;
 
-    rdma_set_remote(&last, peer->queues->theirs.zeros, peer->queues->theirs.zeros_keys[channel]);
+    rdma_set_remote(&last, read.remote, read.remote_key);
     for (unsigned i = 0; i < count; i++)
         list[i].next = i + 1 < count ? &list[i + 1] : &last;
     int error = ibv_post_send(queue->handle, count ? list : &last, &refused);
@@ -282,12 +297,6 @@ struct agent_keys agent_queues_keys(const struct agent_peer *peer, unsigned chan
     return (struct agent_keys){
         copy->here->with_nics->local[rdma_nic_of(&peer->agent->nics->info, channel)].relaxed,
         copy->there->record.keys[rdma_nic_of(&peer->queues->theirs.info, channel)]};
-}
-
-struct gda_key agent_queues_zeros(const struct agent_peer *peer, unsigned channel)
-{
-    const struct agent_nics_info *theirs = &peer->queues->theirs;
-    return (struct gda_key){theirs->zeros, .strict = theirs->zeros_keys[channel]};
 }
 
 gda_status agent_queues_post(struct agent_batch *batch, unsigned count)

@@ -16,20 +16,29 @@ GDA_DEVICE void gda_trigger_post(gda_group group, uint64_t *trigger);
 GDA_DEVICE gda_status gda_trigger_test(const uint64_t *trigger);
 
 /* A wait for room ends only once the agent has failed the peer, or is about to. */
-GDA_OUTLINED void gda_trigger_submit(gda_group group, const struct gda_trigger_list *list)
+GDA_OUTLINED void gda_trigger_submit(gda_group group, uint64_t *trigger)
 {
+    const struct gda_trigger_list *list =
+        (const struct gda_trigger_list *)(trigger + GDA_TRIGGER_WORDS);
     const struct gda_wqe *wqes = (const struct gda_wqe *)(list + 1);
     struct gda_sq *queues = list->queues;
     unsigned channels = list->channels, count = list->count;
     gda_status status = GDA_OK;
-    uint64_t end;
+    struct gda_post post;
 
-    for (unsigned i = group.rank; i < count && status == GDA_OK; i += group.size)
-        status = gda_sq_submit(queues + i % channels, &list->wait, wqes + i, 1, GDA_DEFER, &end);
+    post.wait = list->wait;
+    for (unsigned i = group.rank; i < count && status == GDA_OK; i += group.size) {
+        post.queue = queues + i % channels;
+        status = gda_sq_submit_one(&post, wqes[i], GDA_DEFER);
+    }
     if (gda_arch_any(group, status != GDA_OK))
         return;
-    for (unsigned i = group.rank; i < channels; i += group.size)
-        gda_sq_submit(queues + i, &list->wait, wqes + count + i, 1, GDA_RING, &end);
+    for (unsigned i = group.rank; i < channels; i += group.size) {
+        post.queue = queues + i;
+        /* Pairs with the acquire in has_finished. */
+        if (gda_sq_submit_one(&post, wqes[count + i], GDA_RING) == GDA_OK)
+            gda_arch_store_release(trigger + GDA_TRIGGER_ENDS + i, post.ticket - GDA_SQ_START);
+    }
 }
 
 GDA_DEVICE void gda_trigger_post(gda_group group, uint64_t *trigger)
@@ -47,7 +56,7 @@ GDA_DEVICE void gda_trigger_post(gda_group group, uint64_t *trigger)
         gda_arch_store_release(trigger + GDA_TRIGGER_POSTED, post);
     }
     if (gda_arch_any(group, submits) && has_direct)
-        gda_trigger_submit(group, (const struct gda_trigger_list *)(trigger + GDA_TRIGGER_WORDS));
+        gda_trigger_submit(group, trigger);
 }
 
 GDA_DEVICE gda_status gda_trigger_test(const uint64_t *trigger)

@@ -1,15 +1,15 @@
 /* The host memory through which kernels post a transfer agent's request. Private. */
 #pragma once
 
-#include <gdactl/device/rma/mlx5_sq.h>
+#include <gdactl/device/handles.h>
 
 enum {
-    GDA_TRIGGER_POSTED = 0,   /* kernels count here */
-    GDA_TRIGGER_SENT,         /* the last post whose WQEs the kernel submits itself */
-    GDA_TRIGGER_ENDED = 16,   /* the agent writes these, in another line */
-    GDA_TRIGGER_STATUS,       /* the first failure */
-    GDA_TRIGGER_READY,        /* the post for which the list is valid */
-    GDA_TRIGGER_ARRIVED = 32, /* a word for each channel, which its last WQE clears */
+    GDA_TRIGGER_POSTED = 0, /* kernels count here */
+    GDA_TRIGGER_SENT,       /* the last post whose WQEs the kernel submits itself */
+    GDA_TRIGGER_ENDED = 16, /* the agent writes these, in another line */
+    GDA_TRIGGER_STATUS,     /* the first failure */
+    GDA_TRIGGER_READY,      /* the post for which the list is valid */
+    GDA_TRIGGER_ENDS = 32,  /* kernels' again: each channel's WQEs so far, or 0 until it has all */
     GDA_TRIGGER_WORDS = 64,
 };
 
