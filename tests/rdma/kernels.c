@@ -146,15 +146,22 @@ GDA_DEVICE void rate(const struct kernel_args *args, const gda_call *call)
     DOES(gda_flush(gda_block(), peer));
 }
 
-GDA_KERNEL(play, struct kernel_args)
+/* A kernel of its own, as a program's would be. */
+GDA_KERNEL(post, struct kernel_args)
 {
     gda_call deferred = {GDA_DEFER, NULL};
 
     if (args->kernel == KERNEL_RATE)
         rate(args, NULL);
-    else if (args->kernel == KERNEL_DEFERRED_RATE)
+    else
         rate(args, &deferred);
-    else if (args->kernel == KERNEL_FLOOD)
+}
+
+#define KERNEL_FOR(args) ((args)->kernel >= KERNEL_RATE ? post : play)
+
+GDA_KERNEL(play, struct kernel_args)
+{
+    if (args->kernel == KERNEL_FLOOD)
         flood(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
     else if (args->kernel == KERNEL_ADDS)
         adds(args, gda_channel_to(&args->comm, !args->comm.rank, 0));
@@ -167,13 +174,13 @@ GDA_KERNEL(play, struct kernel_args)
 #if GDA_GPU
 gda_status kernel_launch_gpu(const struct kernel_args *args, void *stream)
 {
-    play<<<args->blocks, args->lanes, 0, (cudaStream_t)stream>>>(*args);
+    KERNEL_FOR(args)<<<args->blocks, args->lanes, 0, (cudaStream_t)stream>>>(*args);
     return cudaGetLastError() == cudaSuccess ? GDA_OK : GDA_ERR_SYSTEM;
 }
 #else
 gda_status kernel_launch_cpu(const struct kernel_args *args, void *stream)
 {
     (void)stream;
-    return gda_cpu_launch(play, args->blocks, args->lanes, args);
+    return gda_cpu_launch(KERNEL_FOR(args), args->blocks, args->lanes, args);
 }
 #endif

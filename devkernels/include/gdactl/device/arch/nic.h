@@ -105,20 +105,37 @@ GDA_DEVICE bool gda_arch_is_alone(void)
 #endif
 }
 
-/* gda_arch_reserve for a lane that has nobody to share it with. */
-GDA_DEVICE uint64_t gda_arch_fetch_add_device(uint64_t *word, unsigned count)
-{
 #if defined(__CUDACC__) && !defined(__HIP__)
+
+/* ptxas makes a warp share an atomic whose addend is the same on all lanes. A lone lane would only
+ * pay for the votes and shuffles, so its addend is made to look like its own. */
+GDA_DEVICE uint64_t gda_arch_own(unsigned addend)
+{
+    unsigned lane;
+    asm("mov.u32 %0, %%lanemask_eq;" : "=r"(lane));
+    return lane ? addend : 0;
+}
+
+GDA_DEVICE uint64_t gda_arch_fetch_add_device(uint64_t *word, unsigned addend)
+{
     uint64_t before;
     asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
                  : "=l"(before)
-                 : "l"(word), "l"((uint64_t)count)
+                 : "l"(word), "l"(gda_arch_own(addend))
                  : "memory");
     return before;
-#else
-    return gda_arch_reserve(word, count);
-#endif
 }
+
+GDA_DEVICE void gda_arch_count_device(uint64_t *word, unsigned addend)
+{
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(gda_arch_own(addend))
+                 : "memory");
+}
+
+#else
+#define gda_arch_fetch_add_device gda_arch_reserve
+#define gda_arch_count_device gda_arch_add
+#endif
 
 /* nvcc would make six instructions of the shifts. */
 GDA_DEVICE uint32_t gda_big32(uint32_t value)

@@ -44,12 +44,20 @@ GDA_DEVICE uint64_t gda_direct_keys(const struct gda_net_queues *net, uint64_t a
     return windows[GDA_ADDRESS_WINDOW(address)];
 }
 
-GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t address)
+/* Where a NIC lacks the window, all of it is 0. */
+GDA_DEVICE struct gda_key gda_direct_window_key(uint64_t keys, uint32_t place)
 {
     struct gda_pair pair =
         gda_load_entry((const void *)(keys & ~(uint64_t)GDA_KEYS_HOST_RESIDENT), (int)place);
-    struct gda_key key = {pair.low ? pair.low + GDA_ADDRESS_OFFSET(address) : 0,
-                          (uint32_t)pair.high, (uint32_t)(pair.high >> 32)};
+    struct gda_key key = {pair.low, (uint32_t)pair.high, (uint32_t)(pair.high >> 32)};
+    return key;
+}
+
+GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t address)
+{
+    struct gda_key key = gda_direct_window_key(keys, place);
+
+    key.address += key.address ? GDA_ADDRESS_OFFSET(address) : 0;
     return key;
 }
 
@@ -175,58 +183,32 @@ GDA_OUTLINED void gda_direct_add_signal(struct gda_post *post)
     post->wqes[post->count++] = gda_direct_signal(gda_sq_of(post), &post->trigger, follows_add);
 }
 
-/* The keys of a put that one WQE can carry between GPUs' windows. */
-struct gda_keyed_put {
-    struct gda_key remote, local;
-    bool possible;
-};
-
-GDA_DEVICE struct gda_keyed_put gda_direct_keyed_put(const struct gda_net_queues *net,
-                                                     const struct gda_sq *queue,
-                                                     const struct gda_trigger *trigger)
-{
-    uint64_t theirs = gda_direct_keys(net, trigger->to), ours = gda_direct_keys(net, trigger->from);
-    struct gda_keyed_put put = {gda_direct_key(theirs, queue->their_key, trigger->to),
-                                gda_direct_key(ours, queue->own_key, trigger->from), false};
-
-    put.possible = !((theirs | ours) & GDA_KEYS_HOST_RESIDENT) & (put.remote.address != 0) &
-                   (put.local.address != 0) & (trigger->bytes - 1 < queue->largest);
-    return put;
-}
-
-/* Ends a put that gda_direct_put has begun, where there is something to wait for or to poll. One
- * that it cannot carry leaves NOPs in its slots, and gives GDA_PENDING. */
+/* Ends a put that gda_direct_put has begun, where there is something to wait for or to poll. */
 GDA_OUTLINED gda_status gda_direct_put_late(struct gda_post *post)
 {
-    struct gda_wqe nothing = {0, 0, 0, 0, 0, 0, GDA_MLX5_NOP, 0};
     gda_status status = GDA_OK;
 
     post->queue = gda_direct_queue(post);
-    post->wqes[0] = post->wqes[1] = nothing;
-    post->count = post->trigger.opcode == GDA_DO_PUT_SIGNAL ? 2 : 1;
-    post->end = post->first + post->count;
-    post->flags =
-        post->stage == GDA_PUT_UNFIT ? (unsigned)GDA_DEFER : GDA_START(post->trigger.flags);
-    if (post->stage != GDA_PUT_WRITTEN)
+    post->end = post->first + (post->trigger.opcode == GDA_DO_PUT_SIGNAL ? 2 : 1);
+    post->flags = GDA_START(post->trigger.flags);
+    if (post->stage == GDA_PUT_RESERVED)
         status = gda_sq_await_room(post, gda_arch_load_device(&gda_sq_of(post)->finished));
-    if (status == GDA_OK && post->stage == GDA_PUT_RESERVED) {
+    if (post->stage == GDA_PUT_RESERVED && status == GDA_OK) {
         gda_direct_resolve(post, gda_direct_is_after_fence(post));
         post->wqes[0].bytes = (uint32_t)post->trigger.bytes;
         if (post->trigger.opcode == GDA_DO_PUT_SIGNAL)
             gda_direct_add_signal(post);
-    }
-    if (status == GDA_OK && post->stage != GDA_PUT_WRITTEN)
         gda_sq_fill_post(post, post->first, post->trigger.opcode == GDA_DO_PUT_SIGNAL);
+    }
     if (status == GDA_OK)
         status = gda_sq_publish_in_turn(post);
-    if (status != GDA_OK)
-        return gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
-    return post->stage == GDA_PUT_UNFIT ? GDA_PENDING : GDA_OK;
+    return status == GDA_OK ? GDA_OK : gda_post_fault(post, GDA_FUNC_QUEUE_WAIT, status);
 }
 
-/* gda_direct_post for a lone lane's put, with its signal and no request. Nothing hides such a
- * lane's instructions and branches, so it reserves first and prepares all else while that is under
- * way. It calls nothing and needs no stack. It gives how far it came, and its first slot. */
+/* gda_direct_post for a lone lane's put between GPUs' windows, with its signal and no request: one
+ * WQE through a relaxed key, of a word or too long to go inline. Nothing hides such a lane's
+ * instructions and branches, so this has few, calls nothing and needs no stack. It gives how far it
+ * came, and its first slot. */
 GDA_DEVICE enum gda_put_stage gda_direct_put(const struct gda_net_queues *net,
                                              struct gda_progress_hook *hook,
                                              struct gda_trigger trigger, uint64_t *first)
@@ -235,36 +217,36 @@ GDA_DEVICE enum gda_put_stage gda_direct_put(const struct gda_net_queues *net,
     struct gda_sq *queue = net->direct.queues + trigger.endpoint;
     GDA_ASSUME_GLOBAL(queue);
     bool signals = trigger.opcode == GDA_DO_PUT_SIGNAL;
+    uint64_t theirs = gda_direct_keys(net, trigger.to), ours = gda_direct_keys(net, trigger.from);
+    struct gda_key to = gda_direct_window_key(theirs, queue->their_key);
+    struct gda_key from = gda_direct_window_key(ours, queue->own_key);
+    uint64_t source = from.address + GDA_ADDRESS_OFFSET(trigger.from);
+    bool is_word = (trigger.bytes == 8) & (source % 8 == 0);
+    bool fits = is_word | ((trigger.bytes > GDA_MLX5_INLINE) & (trigger.bytes <= queue->largest));
 
-    if (GDA_UNLIKELY(!gda_arch_is_alone()))
+    if (GDA_UNLIKELY(!(gda_arch_is_alone() & fits & (to.relaxed != to.strict) &
+                       (from.address != 0) & !((theirs | ours) & GDA_KEYS_HOST_RESIDENT))))
         return GDA_PUT_NOT_BEGUN;
+    gda_arch_count_device(&queue->counts.operations, 1 + signals);
+    gda_arch_count_device(&queue->counts.bytes, (uint32_t)trigger.bytes);
+    uint64_t word = gda_arch_load_if((const void *)source, is_word);
     struct gda_sq_slots slots = gda_sq_reserve(queue, 1 + signals);
     uint64_t fence_end = gda_arch_load_device(&queue->fence_end);
     uint64_t accumulate_end = signals ? gda_arch_load_device(&queue->accumulate_end) : fence_end;
-    struct gda_keyed_put put = gda_direct_keyed_put(net, queue, &trigger);
-    struct gda_sq_ringer ringer = gda_sq_ringer_of(queue);
-    uint64_t *requests = (uint64_t *)gda_arch_load_if(&queue->requests, true);
-    uint32_t depth = queue->depth;
-    bool is_word = (trigger.bytes == 8) & (put.local.address % 8 == 0);
-    bool plain = put.possible & (is_word | (trigger.bytes > GDA_MLX5_INLINE)) &
-                 (put.remote.relaxed != put.remote.strict);
-    uint64_t word = gda_arch_load_if((const void *)put.local.address, is_word & plain);
 
+    struct gda_pair remote =
+        gda_mlx5_remote(to.address + GDA_ADDRESS_OFFSET(trigger.to), to.relaxed);
+    struct gda_pair data = is_word ? gda_mlx5_inline(GDA_MLX5_INLINE_LENGTH(8), word, 0)
+                                   : gda_mlx5_data(source, from.relaxed, (uint32_t)trigger.bytes);
     *first = slots.first;
-    if (GDA_UNLIKELY(!put.possible))
-        return GDA_PUT_UNFIT;
-    gda_arch_add(&queue->counts.operations, 1 + signals);
-    gda_arch_add(&queue->counts.bytes, trigger.bytes);
-    struct gda_pair remote = gda_mlx5_remote(put.remote.address, put.remote.relaxed);
-    struct gda_pair data =
-        is_word ? gda_mlx5_inline(GDA_MLX5_INLINE_LENGTH(8), word, 0)
-                : gda_mlx5_data(put.local.address, put.local.relaxed, (uint32_t)trigger.bytes);
-    if (GDA_UNLIKELY(!plain | gda_sq_before(slots.finished, slots.end - depth) |
+    if (GDA_UNLIKELY(gda_sq_before(slots.finished, slots.end - queue->depth) |
                      gda_sq_before(slots.finished, fence_end) |
                      gda_sq_before(slots.finished, accumulate_end)))
         return GDA_PUT_RESERVED;
 
-    uint64_t *block = requests + ((uint32_t)slots.first & (depth - 1)) * GDA_MLX5_WORDS;
+    uint64_t *requests = queue->requests;
+    struct gda_sq_ringer ringer = gda_sq_ringer_of(queue);
+    uint64_t *block = requests + ((uint32_t)slots.first & (queue->depth - 1)) * GDA_MLX5_WORDS;
     gda_arch_store_pair(block + 2, remote);
     gda_arch_store_pair(block + 4, data);
     gda_arch_store_pair(block, gda_mlx5_control(ringer.number, slots.first, GDA_MLX5_WRITE, 3,

@@ -151,21 +151,22 @@ GDA_DEVICE struct gda_sq_ringer gda_sq_ringer_of(const struct gda_sq *queue)
 GDA_DEVICE void gda_sq_ring(struct gda_sq *queue, struct gda_sq_ringer ringer, uint64_t end)
 {
     struct gda_sq_counts *counts = &queue->counts;
+
+    gda_arch_count_device(&counts->doorbells, 1);
     struct gda_pair moved = gda_arch_load_pair(&counts->operations);
     struct gda_pair how = gda_arch_load_pair(&counts->strict_writes);
-    uint64_t reserved = gda_arch_load_device(&queue->reserved);
+    uint32_t reserved = (uint32_t)gda_arch_load_device(&queue->reserved);
 
     if (ringer.on_gpu || ringer.doorbell)
         gda_mlx5_ring(ringer.record, ringer.doorbell, ringer.number, end, ringer.on_gpu);
     else /* Pairs with the acquire in rdma_direct_ring. */
         gda_arch_store_release(&ringer.shadow->wanted, end);
-    gda_arch_store_device(&counts->doorbells, ++how.high);
     gda_arch_store_pair(&ringer.shadow->counts.operations, moved);
     gda_arch_store_pair(&ringer.shadow->counts.strict_writes, how);
     /* Pairs with the next publisher's stores to the same places, which must arrive later. One that
      * had not yet reserved makes an atomic and two fences before them. NVSHMEM relies on such a
      * lead for every doorbell; PTX does not promise that it is enough. */
-    if (GDA_LIKELY(ringer.on_gpu & (reserved == end)))
+    if (GDA_LIKELY(ringer.on_gpu & (reserved == (uint32_t)end)))
         gda_arch_fence_nic_block();
     else
         gda_mlx5_fence(ringer.on_gpu);

@@ -179,9 +179,9 @@ GDA_OUTLINED gda_status gda_net_post_any(struct gda_post *post)
 {
     if (gda_left_out(GDA_PATH_DIRECT) || !post->direct)
         return gda_net_post_to_engine(post);
-    gda_status status = post->stage == GDA_PUT_NOT_BEGUN ? GDA_PENDING : gda_direct_put_late(post);
-    if (status == GDA_PENDING)
-        status = gda_direct_post(post);
+    if (post->stage != GDA_PUT_NOT_BEGUN)
+        return gda_direct_put_late(post);
+    gda_status status = gda_direct_post(post);
     return GDA_LIKELY(status != GDA_PENDING) ? status : gda_direct_fall_back(post);
 }
 

@@ -15,7 +15,6 @@
 /* How far the inline part of a put on a direct channel has come. */
 enum gda_put_stage {
     GDA_PUT_NOT_BEGUN,
-    GDA_PUT_UNFIT, /* it has reserved slots, but one WQE between GPUs' windows cannot carry it */
     GDA_PUT_RESERVED,
     GDA_PUT_WRITTEN,
     GDA_PUT_DONE,
