@@ -2,6 +2,8 @@
  * thread sends heartbeats, receives replies, and fails communicators when a rank dies. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "ctrl/client/identity.h"
 #include "ctrl/client/observe.h"
 #include "ctrl/server/service.h"
@@ -72,6 +74,7 @@ struct client {
     struct server_thread *server;
     unsigned references, joins; /* under the lock of the list of clients */
     struct client_thread *thread;
+    atomic_bool woken;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -122,7 +125,7 @@ void client_send_frame(struct client *client, struct frame *frame);
 /* thread.c. The first two need the lock of the list of clients, of which `others` is the head. */
 gda_status client_attach(struct client *client, const struct client *others);
 void client_detach(struct client *client);
-void client_wake(const struct client *client);
+void client_wake(struct client *client);
 
 /* independent.c: gives the client, and the number of the group, with which the rank goes on. */
 gda_status independent_join(struct bootstrap_group *first, uint64_t timeout, struct client **next,

@@ -246,6 +246,15 @@ gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step 
                   &(struct neighbor_record){record, ranks, count}, bytes, all, NULL);
 }
 
+gda_status gda_bootstrap_gather_peers(struct gda_bootstrap *boot, enum gda_step step,
+                                      gda_status mine, const void *record, size_t bytes, void *all)
+{
+    if (!boot->tree || boot->most_connected > boot->size / 2)
+        return gda_bootstrap_gather(boot, step, mine, record, bytes, all);
+    return gda_bootstrap_gather_among(boot, step, mine, boot->peers, boot->connected, record, bytes,
+                                      all);
+}
+
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
 {
     int *near = boot->near = calloc((size_t)boot->size, sizeof *near);

@@ -119,6 +119,9 @@ gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step s
 gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
                                       gda_status mine, const int *ranks, int count,
                                       const void *record, size_t bytes, void *all);
+/* All-gather, of which only the records of boot->peers need be filled in. */
+gda_status gda_bootstrap_gather_peers(struct gda_bootstrap *boot, enum gda_step step,
+                                      gda_status mine, const void *record, size_t bytes, void *all);
 /* Sets boot->near. Unless the exchange fails, it leaves `mine` for the next step to report. */
 gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine);
 

@@ -298,6 +298,11 @@ static void work_apart(struct rank *self)
     if (self->rank % 4 == 0)
         CHECK(strcmp(gda_host_name(&comm->boot, opposite), host) == 0);
 
+    uint64_t windows = comm->window_table.made;
+    char *scratch = NULL;
+    MUST(gda_private_scratch(comm, 4096, &scratch));
+    CHECK(scratch && comm->window_table.made == windows);
+
     MUST(gda_window_alloc(comm, sizeof sum * (size_t)(1 + self->rank), &window));
     CHECK(window->extents[opposite].bytes == sizeof sum * (size_t)(1 + opposite));
     MUST(gda_comm_split(comm, self->rank % 2, 0, &part));
@@ -313,6 +318,33 @@ static void a_rank_learns_of_a_far_one_only_when_they_connect(void)
 {
     for (network = GDA_PATH_DIRECT; network <= GDA_PATH_TCP; network *= 2)
         ranks_run((struct world){8, work_apart, .unjoined = true});
+}
+
+/* Only the neighbours' keys come, and they must be the right ones. */
+static void put_around(struct rank *self)
+{
+    int next = (self->rank + 1) % 8, before = (self->rank + 7) % 8;
+    int peers[] = {before, self->rank, next};
+    gda_window *window = NULL;
+    gda_comm *comm = NULL;
+
+    MUST(create(self,
+                (gda_comm_options){
+                    .paths = GDA_PATH_VERBS, .nics = "mlx5_0", .peers = peers, .peer_count = 3},
+                &comm));
+    MUST(gda_window_alloc(comm, 8192, &window));
+    int *words = gda_window_base(window);
+    words[0] = self->rank;
+    MUST(gda_host_put_signal((gda_host_channel){comm, next, 0}, (gda_host_place){window, 4096},
+                             (gda_host_place){window, 0}, 4, gda_by(0, 1), NULL));
+    MUST(gda_host_wait((gda_host_channel){comm, before, 0}, gda_until(0, 1), TIMEOUT));
+    CHECK(words[1024] == before);
+    MUST(gda_comm_destroy(comm));
+}
+
+static void a_windows_keys_reach_the_listed_peers(void)
+{
+    ranks_run((struct world){8, put_around, .unjoined = true});
 }
 
 static void disagree(struct rank *self)
@@ -462,6 +494,7 @@ int main(int argc, char **argv)
         TEST(the_earliest_deadline_of_several_rounds_counts),
         TEST(ranks_that_cannot_reach_each_other_use_the_service),
         TEST(a_rank_learns_of_a_far_one_only_when_they_connect),
+        TEST(a_windows_keys_reach_the_listed_peers),
         TEST(far_ranks_that_disagree_are_named),
         TEST(independent_ranks_find_each_other_through_the_next_service),
         TEST(only_the_successors_know_every_independent_rank),

@@ -25,6 +25,8 @@ foreach(memory host gpu)
   gda_add_test(nccl-threads-${memory} test-nccl-ranks ${memory} threads)
   gda_add_test(nccl-processes-${memory} ${WITH_MPS} $<TARGET_FILE:test-nccl-ranks> ${memory} processes)
 endforeach()
+gda_add_test(nccl-tree-host env GDA_BOOTSTRAP=tree GDA_TEAM_SIZE=2 $<TARGET_FILE:test-nccl-ranks> host
+  threads fused)
 set_tests_properties(nccl-alone-gpu nccl-threads-gpu nccl-processes-gpu
   PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
 

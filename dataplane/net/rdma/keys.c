@@ -210,9 +210,10 @@ gda_status rdma_add_window(void *state, gda_window *window)
 
     if (status == GDA_OK)
         memcpy(own, window->registration->region.remote, sizeof own);
-    GDA_TRY(rdma->boot->tree && rdma->net->windows->for_staging
-                ? gather_staging_keys(rdma, status, window, own, &all)
-                : gda_bootstrap_gather(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
+    if (rdma->boot->tree && rdma->net->windows->for_staging)
+        GDA_TRY(gather_staging_keys(rdma, status, window, own, &all));
+    else
+        GDA_TRY(gda_bootstrap_gather_peers(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
     for (int i = 0; i < rdma->boot->connected; i++)
         memcpy(window->registration->keys + RDMA_KEY_AT(i, 0),
                all + (size_t)rdma->boot->peers[i] * rdma->most_nics, bytes);
