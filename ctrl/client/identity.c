@@ -207,9 +207,7 @@ gda_status identity_find(const gda_job_options *options, struct identity *identi
 
 gda_status identity_serve_alone(struct identity *identity)
 {
-    identity->rendezvous = RENDEZVOUS_DISCOVERY;
-    identity->credentials.address = loopback;
-    return job_number(NULL, identity->number);
+    return by_discovery(NULL, identity);
 }
 
 bool identity_knows(const char *entry)

@@ -138,6 +138,23 @@ static void consider_activity(struct client_view *chosen, const struct bootstrap
     chosen->active_at = group->started ? group->started_at : 0;
 }
 
+static uint64_t idleness(const struct group_report *entry)
+{
+    return *entry->collective ? 0 : entry->unchanged;
+}
+
+/* Of too many groups, those in a collective count, and then those that were in one last: the others
+ * may be waiting for this rank there. */
+static void replace_idlest(struct group_report *entries, struct group_report entry)
+{
+    struct group_report *idlest = entries;
+
+    for (struct group_report *each = entries; each < entries + REPORTED_GROUPS; each++)
+        idlest = idleness(each) > idleness(idlest) ? each : idlest;
+    if (idleness(&entry) < idleness(idlest))
+        *idlest = entry;
+}
+
 void client_send_heartbeat(struct client *client)
 {
     struct report report;
@@ -160,14 +177,13 @@ void client_send_heartbeat(struct client *client)
         if (group->header.generation != client->welcome.generation)
             continue;
         consider_activity(&client->view, group);
-        /* Where there are too many groups, prefer one that is in a collective. */
-        if (count == REPORTED_GROUPS && !call)
-            continue;
-        count += count < REPORTED_GROUPS;
-        struct group_report *entry = &report.groups[count - 1];
-        *entry = (struct group_report){group->header.group, group->started,
-                                       gda_now() - group->started_at, ""};
-        snprintf(entry->collective, sizeof entry->collective, "%s", call ? call : "");
+        struct group_report entry = {group->header.group, group->started,
+                                     gda_now() - group->started_at, ""};
+        snprintf(entry.collective, sizeof entry.collective, "%s", call ? call : "");
+        if (count < REPORTED_GROUPS)
+            report.groups[count++] = entry;
+        else
+            replace_idlest(report.groups, entry);
     }
     report.activity = client->view.activity;
     /* With no communicator, the last report stands. */

@@ -192,6 +192,14 @@ static gda_status make_window(gda_comm **comm)
     return gda_window_alloc(*comm, (size_t)number(), &window);
 }
 
+/* SECONDS, for the communicators that follow */
+static gda_status set_timeout(gda_comm **unused)
+{
+    (void)unused;
+    common.timeout = (uint64_t)number() * 1000000000;
+    return GDA_OK;
+}
+
 /* SENDS */
 static gda_status doom(gda_comm **unused)
 {
@@ -239,6 +247,7 @@ static gda_status call(const char *name)
         {"much", share_much},
         {"window", make_window},
         {"doom", doom},
+        {"timeout", set_timeout},
     };
 
     if (strcmp(name, "exit") == 0)

@@ -47,6 +47,14 @@ class Limits(Scripted):
             maker.answer()
         self.assertIn("raise the limit", answer)
 
+    def test_a_laggard_is_named_among_more_communicators_than_a_report_holds(self):
+        ranks = self.world(2, GDA_LIVENESS="5s")
+        for comm in range(1, 11):
+            self.all(ranks, f"split 0 {comm} 0")
+        self.all(ranks, "reduce 1 1")
+        ranks[1].tell("leave 1")
+        self.assertIn("rank 1 left early, and never entered", ranks[0].ask("reduce 1 1"))
+
     def test_threads_that_cannot_start_fail_the_communicator(self):
         ranks = self.world(2, GDA_BLOCKS="4")
         leave_memory(ranks[1], MIB)

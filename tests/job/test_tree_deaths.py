@@ -2,8 +2,10 @@
 deaths, and 1 tries them all."""
 
 import itertools
+import os
 import signal
 import sys
+import time
 
 from case import main
 from scripts import Scripted
@@ -44,6 +46,16 @@ class Leaders(Scripted):
 
 class IndependentLeaders(Leaders):
     independent = True
+
+    def test_a_stopped_parent_is_named_though_it_had_arrived(self):
+        _, parent, child = self.world(3, **ENV, GDA_LIVENESS="500ms")
+        self.all([parent, child], "timeout 0 3")
+        self.all([parent, child], "exclude 0 1 1 0")
+        parent.tell("share 1 1")
+        time.sleep(0.2)
+        parent.process.send_signal(signal.SIGSTOP)
+        os.waitpid(parent.process.pid, os.WUNTRACED)
+        self.assertIn("rank 0 did not arrive in time", child.ask("share 1 1"))
 
     def test_ranks_that_lose_all_successors_at_once_go_on_without_a_service(self):
         ranks = self.world(34, **ENV, GDA_BLOCKS="1")
