@@ -112,9 +112,10 @@ static void add_chunks(struct gda_traffic *traffic, const struct gda_schedule *s
         const struct gda_level *group = &schedule->levels[hop.level];
         for (int entry = 0; entry < group->size - 1; entry++) {
             int self = group->position, other = gda_position_in_turn(group, entry);
-            add_messages(traffic, gda_message_of(schedule, hop, chunk, self, other).bytes, times,
-                         channels);
-            traffic->signals += times * gda_sends_signature(schedule, hop, chunk, self, other);
+            uint64_t bytes = gda_message_of(schedule, hop, chunk, self, other).bytes;
+            add_messages(traffic, bytes, times, channels);
+            traffic->signals +=
+                times * gda_sends_signature(schedule, hop, chunk, self, other, bytes);
         }
     }
 }
@@ -128,12 +129,17 @@ static struct gda_traffic traffic_of(const struct gda_schedule *schedule, unsign
     uint64_t whole = sliced ? howmany(schedule->bytes, step) : schedule->bytes / step;
     struct gda_rail_chunk last = {
         .index = 1, .bytes = sliced ? 0 : MIN(schedule->bytes % step, schedule->span)};
+    struct gda_rail_chunk first = gda_rail_chunk_at(schedule, 0, 0);
+    struct gda_traffic signatures = {0};
 
-    add_chunks(&traffic, schedule, (struct gda_rail_chunk){0}, schedule->blocks, channels);
+    first.signs = true;
+    first.bytes = schedule->agrees_first ? 0 : first.bytes;
+    add_chunks(&signatures, schedule, first, schedule->blocks, channels);
+    traffic.signals = signatures.signals;
     add_chunks(&traffic, schedule, last, 1, channels);
     for (uint32_t pass = 0; pass < schedule->chunks / schedule->rounds; pass++)
-        add_chunks(&traffic, schedule, (struct gda_rail_chunk){0, 1, pass, schedule->span}, whole,
-                   channels);
+        add_chunks(&traffic, schedule, (struct gda_rail_chunk){0, 1, pass, .bytes = schedule->span},
+                   whole, channels);
     for (int level = 0; schedule->has_credits && level <= schedule->top; level++)
         traffic.signals += (uint64_t)schedule->blocks * schedule->chunks *
                            (unsigned)MAX(schedule->levels[level].size - 1, 0);

@@ -18,7 +18,7 @@
 #define ONE_TRIP_BYTES (64 * KIB)
 #define BATCHED_PIECE (16 * KIB) /* shorter pieces are staged and reduced together */
 #define SMALL_SLOTS 2U
-#define SMALL_SLOT_SHARE 4U
+#define SMALL_SLOT_SHARE 2U
 #define ALIGNMENT 16U
 
 struct gda_levels gda_levels_of(unsigned teams, unsigned radix)
@@ -117,24 +117,59 @@ static unsigned fifo_slots(const struct gda_levels *levels)
     return 2 * ((unsigned)levels->top + 1) + 2 + (levels->top > 0);
 }
 
+/* How a slot is shared out, whatever the call: to the rail's buffer, and to each level's inboxes.
+ */
+struct shares {
+    uint64_t buffer, levels[GDA_LEVELS], total;
+};
+
+/* A short call's parts are about as long at every level, and a long call's shrink. */
+static struct shares shares_of(const struct gda_levels *levels, bool has_credits)
+{
+    struct shares shares = {0};
+    uint64_t whole = 4096, owners = 1;
+
+    for (int level = 0; level <= levels->top; level++) {
+        uint64_t parts = levels->most[level] + 1;
+        owners *= level == levels->top && parts == 3 ? 1 : levels->fewest[level]; /* one trip */
+        shares.levels[level] = has_credits ? MAX(whole * parts / owners, whole / 32) : parts;
+        shares.total += shares.levels[level];
+    }
+    /* With so many teams a slot's size is set by a reduce-scatter of wide partial sums. */
+    shares.buffer = !has_credits ? shares.total : levels->pieces > 4096 ? whole * 3 / 2 : whole;
+    shares.total += shares.buffer;
+    return shares;
+}
+
+static uint64_t aligned_down(uint64_t bytes)
+{
+    return bytes / ALIGNMENT * ALIGNMENT;
+}
+
 /* Sets the parts and their inboxes for a rail buffer of `length`, or with slices for pieces of that
  * length. Returns the bytes that a slot then needs. */
 static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda_schedule *schedule)
 {
+    struct shares shares = shares_of(levels, schedule->has_credits);
     bool sliced = gda_has_slices(schedule);
-    uint64_t held = sliced ? length * levels->pieces : length, used;
+    uint64_t held = sliced ? length * levels->pieces : length;
+    uint64_t at = aligned_down(schedule->slot_bytes * shares.buffer / shares.total);
 
     schedule->span = (uint32_t)held;
     schedule->partials_at = schedule->wide * schedule->span;
-    used = schedule->partials_at + (held << schedule->wide);
+    uint64_t buffer = schedule->partials_at + (held << schedule->wide);
+    uint64_t needed = howmany(buffer * shares.total, shares.buffer);
     schedule->one_trip = false;
     for (int level = 0; level <= levels->top; level++) {
         struct gda_level *group = &schedule->levels[level];
-        uint64_t others = levels->most[level] - 1;
+        uint64_t others = levels->most[level] - 1, parts = levels->most[level] + 1;
         uint64_t owners = levels->fewest[level] - (!level && schedule->except >= 0);
-        uint64_t least = sliced                  ? 0
-                         : schedule->has_credits ? LEAST_UPPER_PART * (level > 0)
-                                                 : LEAST_MESSAGE;
+        uint64_t room =
+            aligned_down(schedule->slot_bytes * shares.levels[level] / shares.total / parts);
+        uint64_t least = sliced || (schedule->has_credits && !level) ? 0
+                         : schedule->has_credits
+                             ? MIN(LEAST_UPPER_PART, aligned_down(room >> schedule->wide))
+                             : LEAST_MESSAGE;
         if (level == levels->top && schedule->all_sign && !sliced)
             schedule->one_trip =
                 others == 1 || (!schedule->has_credits && others * held <= ONE_TRIP_BYTES);
@@ -143,10 +178,12 @@ static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda
         if (!gda_is_one_trip(schedule, level))
             held = MIN(held, part);
         group->part = (uint32_t)held;
-        group->inbox_at = (uint32_t)used;
-        used += gda_reduces(schedule) ? levels->most[level] * held << schedule->wide : 0;
+        group->inbox_at = (uint32_t)(at + room);
+        at += parts * room;
+        needed = MAX(
+            needed, howmany((parts * held << schedule->wide) * shares.total, shares.levels[level]));
     }
-    return used;
+    return schedule->agrees_first ? buffer : needed;
 }
 
 /* A slot holds a part for and from each of the first level's group. Parts stay long, so the slots
@@ -158,13 +195,14 @@ void gda_size_slots(struct gda_limits *limits)
 
     limits->levels = gda_levels_of(limits->shape.teams, limits->shape.radix);
     uint64_t parts = 2 * MIN(levels->most[0], GDA_TREE_RADIX);
-    uint64_t usual = (gpu ? 20 * MIB : 4 * MIB) / limits->net_blocks / (fifo_slots(levels) + 1);
+    uint64_t usual = (gpu ? 18 * MIB : 4 * MIB) / limits->net_blocks / (fifo_slots(levels) + 1);
     uint64_t least = MIN(16 * KIB, 128 * KIB / limits->net_blocks);
     uint64_t part = MIN(MAX(usual / parts, least), gpu ? 256 * KIB : 128 * KIB);
     uint64_t slot = parts * part + (levels->top ? parts * part / 16 : 0);
 
     /* The shortest piece of each team's slice must fit too, as a wide partial sum. */
-    struct gda_schedule shortest = {.except = -1, .wide = 1, .func = GDA_FUNC_REDUCE_SCATTER};
+    struct gda_schedule shortest = {
+        .except = -1, .wide = 1, .func = GDA_FUNC_REDUCE_SCATTER, .has_credits = true};
     limits->net_slot = (unsigned)roundup(MAX(slot, cut(levels, ALIGNMENT, &shortest)), 4 * KIB);
 }
 
@@ -230,6 +268,11 @@ static void place_rank(const struct gda_limits *limits, const struct gda_inter_r
         schedule->except = (int32_t)root.positions[0];
 }
 
+static bool only_copies(const struct gda_schedule *schedule)
+{
+    return schedule->func == GDA_FUNC_BROADCAST || schedule->func == GDA_FUNC_ALL_GATHER;
+}
+
 /* Whether the call fits a small slot as one chunk for each block. */
 static bool cut_small(const struct gda_limits *limits, uint64_t shares,
                       struct gda_schedule *schedule)
@@ -242,8 +285,17 @@ static bool cut_small(const struct gda_limits *limits, uint64_t shares,
     schedule->slots_at = gda_signatures_bytes(limits);
     if (gda_has_slices(schedule) && (length > limits->chunk || gda_passes(limits) > 1))
         return false;
-    return length <= schedule->slot_bytes &&
-           cut(&limits->levels, length, schedule) <= schedule->slot_bytes;
+    if (length > schedule->slot_bytes / 2)
+        return false;
+    /* A copy's owners hear from their whole group only where all sign, or only the first owns. */
+    bool hears_all = (schedule->all_sign && !schedule->top) ||
+                     (schedule->func == GDA_FUNC_BROADCAST && length <= LEAST_MESSAGE);
+    if ((hears_all || !only_copies(schedule)) &&
+        cut(&limits->levels, length, schedule) <= schedule->slot_bytes)
+        return true;
+    schedule->agrees_first = only_copies(schedule);
+    return schedule->agrees_first &&
+           cut(&limits->levels, length, schedule) <= schedule->slot_bytes / 2;
 }
 
 /* Takes the fewest chunks that fit a slot, and makes them equal. */
@@ -253,6 +305,7 @@ static void cut_large(const struct gda_limits *limits, uint64_t shares,
     uint64_t share = MAX(howmany(schedule->bytes, shares), 1), length = limits->net_slot;
 
     schedule->has_credits = true;
+    schedule->agrees_first = only_copies(schedule);
     schedule->slots_at += (uint64_t)SMALL_SLOTS * schedule->slot_bytes;
     schedule->slots = fifo_slots(&limits->levels);
     schedule->slot_bytes = limits->net_slot;
@@ -260,9 +313,9 @@ static void cut_large(const struct gda_limits *limits, uint64_t shares,
     if (schedule->func == GDA_FUNC_BROADCAST)
         length /= 2;
     if (gda_has_slices(schedule))
-        length = MIN(length / limits->levels.pieces, limits->chunk) / ALIGNMENT * ALIGNMENT;
+        length = aligned_down(MIN(length / limits->levels.pieces, limits->chunk));
     for (uint64_t used; (used = cut(&limits->levels, length, schedule)) > schedule->slot_bytes;)
-        length = length * schedule->slot_bytes / used / ALIGNMENT * ALIGNMENT;
+        length = aligned_down(length * schedule->slot_bytes / used);
     schedule->rounds = (uint32_t)howmany(share, length);
     cut(&limits->levels, roundup(howmany(share, schedule->rounds), ALIGNMENT), schedule);
 }

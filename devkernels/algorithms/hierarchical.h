@@ -112,18 +112,21 @@ GDA_OUTLINED void gda_hierarchical_collect(const struct gda_inter_call *call,
 }
 
 GDA_OUTLINED void gda_hierarchical_copy_in(const struct gda_inter_call *call,
-                                           struct gda_rail_chunk chunk, char *to){
-    GDA_COPY_EACH(piece, call -> schedule.pieces,
-                  {
-                      struct gda_byte_range range = gda_piece_of(call, chunk, (uint32_t)piece, 0);
-                      gda_list_copy(0, entry, to + (uint64_t)piece * call->schedule.piece,
-                                    call->large.common.send + range.at, range.bytes);
-                  })}
+                                           struct gda_rail_chunk chunk, char *to)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+
+    GDA_COPY_EACH(piece, schedule->pieces, {
+        struct gda_byte_range range = gda_piece_of(call, chunk, (uint32_t)piece, 0);
+        gda_list_copy(0, entry, to + (uint64_t)piece * schedule->piece,
+                      call->large.common.send + range.at, range.bytes);
+    })
+}
 
 /* The header exchange stands for the first batch's barrier. */
-GDA_DEVICE gda_status
-    gda_team_reduce(const struct gda_inter_call *call, struct gda_call_state *state,
-                    struct gda_rail_chunk chunk, struct gda_places places)
+GDA_DEVICE gda_status gda_team_reduce(const struct gda_inter_call *call,
+                                      struct gda_call_state *state, struct gda_rail_chunk chunk,
+                                      struct gda_places places)
 {
     const struct gda_schedule *schedule = &call->schedule;
     bool staged = !gda_members_mapped(&call->large.common).all_inputs;
@@ -202,6 +205,7 @@ GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
     char *slot = call->window.base + places.slot;
     bool listed = group->size <= GDA_MAX_TEAM;
     bool last = level == schedule->top;
+    int self = group->position;
 
     if (schedule->reduces_to_output)
         own.bytes = gda_clip(schedule->bytes, chunk.at, own.bytes);
@@ -220,17 +224,33 @@ GDA_OUTLINED void gda_level_reduce(const struct gda_inter_call *call, int level,
         return;
     const char *partial = slot + gda_partial_at(schedule, level, own.at);
     GDA_COPY_EACH(item, !listed,
-                  gda_list_copy(0, item, slot + gda_inbox_at(schedule, level, group->position),
-                                partial, own.bytes << schedule->wide))
+                  gda_list_copy(0, item, slot + gda_inbox_at(schedule, level, self, self), partial,
+                                own.bytes << schedule->wide))
     GDA_EACH_ENTRY (position, listed ? group->size : 1) {
-        operands->from[position] = listed && position == group->position
+        operands->from[position] = listed && position == self
                                        ? partial
-                                       : slot + gda_inbox_at(schedule, level, position);
+                                       : slot + gda_inbox_at(schedule, level, position, self);
         operands->to[position] = schedule->reduces_to_output
                                      ? common->recv + chunk.at
                                      : slot + gda_partial_at(schedule, level + 1, own.at);
     }
     gda_block_reduce(reduction);
+}
+
+/* Moves the part of a broadcast that this rank owns from its inbox to its rail buffer. */
+GDA_OUTLINED void gda_level_copy(const struct gda_inter_call *call, int level,
+                                 struct gda_rail_chunk chunk, struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_level *group = &schedule->levels[level];
+    struct gda_byte_range own = gda_held_at(schedule, level + 1, chunk);
+    char *slot = call->window.base + places.slot;
+
+    GDA_COPY_EACH(item,
+                  group->size && own.bytes && group->root >= 0 && group->root != group->position,
+                  gda_list_copy(0, item, slot + own.at,
+                                slot + gda_inbox_at(schedule, level, group->root, group->position),
+                                own.bytes))
 }
 
 /* Copies what this rank is to get of a chunk from its team's rails. */
@@ -252,13 +272,15 @@ GDA_OUTLINED void gda_hierarchical_gather(const struct gda_inter_call *call,
         int rail = (schedule->rail + item) % rails;
         uint32_t piece = (uint32_t)(item / rails);
         struct gda_byte_range range = gda_piece_of(call, chunk, piece, rail);
+        uint32_t at = scatters ? schedule->own_piece_at : piece * schedule->piece;
         if (scatters) {
             range.bytes = gda_clip(schedule->bytes, chunk.at, schedule->piece);
             range.at = range.bytes ? chunk.at : 0;
         }
-        gda_list_copy(0, entry, common->recv + range.at,
-                      gda_rail_buffer(rail, places) +
-                          (scatters ? schedule->own_piece_at : piece * schedule->piece),
+        if (schedule->func == GDA_FUNC_ALL_GATHER && !schedule->agrees_first &&
+            at != schedule->own_piece_at)
+            at += schedule->levels[0].inbox_at;
+        gda_list_copy(0, entry, common->recv + range.at, gda_rail_buffer(rail, places) + at,
                       range.bytes);
     })
 }
@@ -306,6 +328,8 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
                                        : gda_team_spread(call, state, chunk, places);
     else if (stage <= schedule->top + 1 && gda_reduces(schedule))
         gda_level_reduce(call, stage - 1, chunk, places);
+    else if (stage <= schedule->top + 1 && schedule->func == GDA_FUNC_BROADCAST && chunk.signs)
+        gda_level_copy(call, stage - 1, chunk, places);
     return status == GDA_OK ? gda_hop_exchange(call, stage, chunk, places, GDA_OUTGOING) : status;
 }
 
@@ -325,16 +349,18 @@ GDA_DEVICE gda_status gda_await_puts(const struct gda_common *call)
     return gda_group_status(gda_block(), status);
 }
 
-/* The second round tells each rank that the puts have reached all the others too. */
+/* A call that agrees first makes one round. A barrier's second tells each rank that the puts have
+ * reached all the others too. */
 GDA_DEVICE gda_status gda_barrier_of_teams(const struct gda_inter_call *call,
                                            struct gda_call_state *state)
 {
+    bool has_puts = call->schedule.func == GDA_FUNC_BARRIER;
     gda_status status = GDA_OK;
 
     GDA_NO_UNROLL
-    for (unsigned round = 0; status == GDA_OK && round < 2; round++) {
+    for (unsigned round = 0; status == GDA_OK && round <= has_puts; round++) {
         status = gda_teams_agree(call, state, round);
-        if (status == GDA_OK && !round && !state->block)
+        if (status == GDA_OK && has_puts && !round && !state->block)
             status = gda_await_puts(&call->large.common);
         if (status == GDA_OK)
             status = gda_inter_team_barrier(state, GDA_RELEASE);
@@ -366,8 +392,10 @@ GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,
     uint32_t stages = (uint32_t)gda_hops(schedule) + 1;
     gda_status status = gda_hierarchical_open(call, state);
 
-    if (status == GDA_OK && schedule->func == GDA_FUNC_BARRIER)
-        return gda_barrier_of_teams(call, state);
+    if (status == GDA_OK && (schedule->agrees_first || schedule->func == GDA_FUNC_BARRIER))
+        status = gda_barrier_of_teams(call, state);
+    if (schedule->func == GDA_FUNC_BARRIER)
+        return status;
     if (schedule->has_credits && state->group.rank == 0)
         gda_arch_store(turns, first_turn + schedule->chunks);
     if (status == GDA_OK && schedule->uses_outputs)

@@ -97,6 +97,28 @@ GDA_DEVICE bool gda_pairwise_signs(const struct gda_inter_call *call)
     return call->schedule.all_sign && !call->schedule.top;
 }
 
+/* Every rail reads the heads of varying parts, and so must know that their sender agrees. */
+GDA_DEVICE bool gda_pair_has_signature(const struct gda_inter_call *call,
+                                       struct gda_pair_chunk chunk)
+{
+    return !chunk.index && gda_pairwise_signs(call) &&
+           (!call->seat.member || gda_varies(&call->large));
+}
+
+GDA_DEVICE int gda_rail_peer(const struct gda_inter_call *call, int entry)
+{
+    return call->rail_peers[(call->seat.team + 1 + (uint32_t)entry) % call->teams];
+}
+
+/* Whether nothing has come of a peer's first chunk. */
+GDA_DEVICE bool gda_pair_is_late(const struct gda_inter_call *call, struct gda_pair_chunk chunk,
+                                 int peer, uint64_t signatures)
+{
+    if (gda_pair_has_signature(call, chunk))
+        return !gda_has_word(call, signatures + call->seats[peer].team * GDA_SIGNATURE_BYTES);
+    return !gda_has_arrived(gda_fifo_channel(&call->common.comm, peer, 0), GDA_SENT_UP);
+}
+
 /* One lane's work. Equal parts go as one message, and varying ones cell by cell. */
 GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
                                         struct gda_pair_chunk chunk, enum gda_side side, int peer,
@@ -111,7 +133,7 @@ GDA_DEVICE gda_status gda_pairwise_with(const struct gda_inter_call *call,
     bool sends = side == GDA_OUTGOING;
     gda_status status = GDA_OK;
 
-    if (!chunk.index && !own.member && gda_pairwise_signs(call))
+    if (gda_pair_has_signature(call, chunk))
         status =
             sends ? gda_signature_send(call, peer, signatures + own.team * GDA_SIGNATURE_BYTES)
                   : gda_signature_check(call, peer, signatures + theirs.team * GDA_SIGNATURE_BYTES);
@@ -141,11 +163,18 @@ GDA_OUTLINED gda_status gda_pairwise_exchange(const struct gda_inter_call *call,
                                               struct gda_pair_chunk chunk, enum gda_side side,
                                               uint64_t signatures)
 {
+    int others = (int)call->teams - 1;
     gda_status status = GDA_OK;
 
-    GDA_EACH_ENTRY (entry, status == GDA_OK ? (int)call->teams - 1 : 0) {
-        int peer = call->rail_peers[(call->seat.team + 1 + (uint32_t)entry) % call->teams];
-        if (peer >= 0)
+    GDA_EACH_ENTRY (entry, status == GDA_OK ? others : 0) {
+        int peer = gda_rail_peer(call, entry);
+        if (peer < 0)
+            continue;
+        GDA_WATCH_ENTRIES(status, &call->common, entry,
+                          side == GDA_INCOMING && !chunk.index ? others : 0, later,
+                          gda_rail_peer(call, later),
+                          gda_pair_is_late(call, chunk, gda_rail_peer(call, later), signatures))
+        if (status == GDA_OK)
             status = gda_pairwise_with(call, chunk, side, peer, signatures);
     }
     return gda_group_status(gda_block(), status);
@@ -212,9 +241,11 @@ GDA_DEVICE gda_status gda_pairwise_receive(const struct gda_inter_call *call,
                                            struct gda_call_state *state,
                                            struct gda_pair_chunk chunk, uint64_t *max_bytes)
 {
-    gda_status status =
-        chunk.index || gda_pairwise_signs(call) ? GDA_OK : gda_teams_agree(call, state, 0);
+    bool agrees = !chunk.index && !gda_pairwise_signs(call);
+    gda_status status = agrees ? gda_teams_agree(call, state, 0) : GDA_OK;
 
+    if (status == GDA_OK && agrees && gda_varies(&call->large))
+        status = gda_inter_team_barrier(state, GDA_READS_DONE);
     if (status == GDA_OK)
         status =
             gda_pairwise_exchange(call, chunk, GDA_INCOMING, gda_signatures_at(call, state, 0));

@@ -196,7 +196,7 @@ struct gda_large_call {
  *   then for each       small slot[2] | slot[]
  *   then for each       an all-to-all's slots, each with from[other team] | to[other team]
  *
- * A slot of the first kind is a rail buffer, and then an inbox for each level.
+ * A slot of the first kind is a rail buffer, and then each level's inboxes.
  */
 #define GDA_NET_BLOCKS 16U
 #define GDA_SIGNATURE_SETS 4U

@@ -9,6 +9,10 @@
  *
  * What would all go to a large group's first rank, or come from it, passes through relays instead:
  * the signatures, and the data of a call that is too short to cut. Relays only copy.
+ *
+ * Data may travel with the signatures, and so to a rank that disagrees and lays out its slots
+ * otherwise. Such data goes only to a level's inboxes, whose bounds no argument changes, and a rank
+ * touches those only once it knows that the level's whole group agrees.
  */
 #pragma once
 
@@ -25,7 +29,7 @@ struct gda_level {
     int32_t root;   /* the position that leads to the root's team, or -1 */
     int32_t fan;    /* every such position is the relay of those up to the next */
     uint32_t first; /* of its entries among the neighbours, and among the signatures */
-    uint32_t part, inbox_at; /* the parts that an owner reduces arrive there, in a slot */
+    uint32_t part, inbox_at; /* in a slot. The room for one part before it is the rank's own */
     uint32_t pass_bit;       /* is set in the passes that serve the rank beyond the owners */
     bool signs;              /* the rank sends or checks signatures at this level */
     bool relays_data;
@@ -45,6 +49,7 @@ struct gda_schedule {
     bool all_sign; /* at the top, every rank sends its signature to every other */
     bool one_trip; /* and its whole input too, so that nothing has to come back */
     bool has_credits;
+    bool agrees_first; /* it copies with no inboxes, and so only after all the signatures */
     /* The call only copies, between teams of one. From the first chunk that has had a credit of
      * this call, an output in a window takes the place of its rank's rail buffer. */
     bool uses_outputs;
@@ -80,6 +85,7 @@ struct gda_rail_chunk {
     uint64_t at; /* in the whole buffer, or in each slice */
     uint32_t index, pass;
     uint32_t bytes; /* in this rank's rail buffer */
+    bool signs;
 };
 
 struct gda_byte_range {
@@ -125,7 +131,8 @@ GDA_DEVICE struct gda_rail_chunk gda_rail_chunk_at(const struct gda_schedule *sc
                                                    unsigned block, uint32_t index)
 {
     uint64_t number = (uint64_t)(index % schedule->rounds) * schedule->blocks + block;
-    struct gda_rail_chunk chunk = {0, index, index / schedule->rounds, 0};
+    struct gda_rail_chunk chunk = {0, index, index / schedule->rounds, 0,
+                                   !index && !schedule->agrees_first};
 
     if (gda_has_slices(schedule)) {
         chunk.at = number * schedule->piece;
@@ -230,18 +237,36 @@ GDA_DEVICE struct gda_byte_range gda_message_of(const struct gda_schedule *sched
     return part;
 }
 
-/* Signatures go with a block's first chunk, by a route that no argument of the call can change: up
- * to each group's first rank, and down again. Where all sign, they go with the first data. */
+/* The first rail's signatures take a route that no argument of the call can change: up to each
+ * group's first rank, and down again. Where all sign, they go with the first data. So do those of
+ * other rails that have any, and an owner gets one with each part. */
 GDA_DEVICE bool gda_sends_signature(const struct gda_schedule *schedule, struct gda_hop hop,
-                                    struct gda_rail_chunk chunk, int from, int to)
+                                    struct gda_rail_chunk chunk, int from, int to, bool has_data)
 {
-    if (chunk.index || !schedule->levels[hop.level].signs)
-        return false;
-    if (schedule->all_sign && hop.level == schedule->top)
-        return hop.direction == (schedule->func == GDA_FUNC_ALL_GATHER ? GDA_DOWN : GDA_UP);
     const struct gda_level *group = &schedule->levels[hop.level];
-    return hop.direction == GDA_UP ? gda_is_parent(group, hop, to, from)
-                                   : gda_is_parent(group, hop, from, to);
+    bool on_route = group->signs && (!schedule->rail || chunk.bytes);
+    struct gda_hop leaves = {hop.level, hop.direction, true};
+
+    if (!chunk.signs)
+        return false;
+    if (on_route && schedule->all_sign && hop.level == schedule->top)
+        return hop.direction == (schedule->func == GDA_FUNC_ALL_GATHER && !schedule->agrees_first
+                                     ? GDA_DOWN
+                                     : GDA_UP);
+    if (hop.direction == GDA_DOWN)
+        return on_route && gda_is_parent(group, hop, from, to);
+    if (on_route && gda_is_parent(group, leaves, to, from))
+        return hop.to_leaves;
+    return (on_route && gda_is_parent(group, hop, to, from)) || (has_data && gda_reduces(schedule));
+}
+
+/* Where in a slot a position gets another's part. A relay's own comes just before its leaves'. */
+GDA_DEVICE uint64_t gda_inbox_at(const struct gda_schedule *schedule, int level, int from, int to)
+{
+    const struct gda_level *group = &schedule->levels[level];
+    uint32_t index = (uint32_t)(group->relays_data ? from - to - 1 : from);
+
+    return group->inbox_at + (index * group->part << schedule->wide);
 }
 
 /* A long message is striped over the channels. */

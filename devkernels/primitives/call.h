@@ -137,6 +137,23 @@ GDA_DEVICE enum gda_mismatch gda_signature_mismatch(uint64_t ours, uint64_t thei
                                   : GDA_MISMATCH_COUNT;
 }
 
+/* A CPU's lane waits for the members in turn, and a later one may have gone while `member` has yet
+ * to begin the call. Returns one that went without beginning it, or else `member`. */
+GDA_DEVICE int gda_member_in_vain(const struct gda_call_state *state, int member, uint64_t spins)
+{
+    const gda_dev_comm *comm = &state->call->comm;
+
+    for (int later = member + 1; !GDA_SLOW_HOST_READS && comm->independent &&
+                                 gda_looks_for_gone(spins + 1) && later < comm->members;
+         later++)
+        if (gda_rank_has_gone(comm->wait.host_abort_flag,
+                              (uint32_t)gda_member_of(comm, later).rank) &&
+            !gda_packet_has(gda_arch_load_pair(gda_packet_buffer(state, comm->control, later)),
+                            gda_packet_flag(state)))
+            return later;
+    return member;
+}
+
 /* Waits for `count` packets from a member. If the first is its signature, that is checked as soon
  * as it comes: a member that disagrees may send nothing more, and the fault ends every other
  * wait. */
@@ -165,8 +182,8 @@ GDA_DEVICE gda_status gda_packets_receive(const struct gda_call_state *state, in
                                       gda_signature_mismatch(call->signature, words[0]));
         if (!late)
             break;
-        gda_status status =
-            gda_spin_on_member(&spin, &call->comm, (enum gda_func)call->func, member);
+        gda_status status = gda_spin_on_member(&spin, &call->comm, (enum gda_func)call->func,
+                                               gda_member_in_vain(state, member, spin.spins));
         if (GDA_UNLIKELY(status != GDA_OK))
             return status;
         if (GDA_UNLIKELY(spin.spins == GDA_SPINS_PER_CHECK) && reports)

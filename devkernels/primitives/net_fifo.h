@@ -123,27 +123,59 @@ GDA_DEVICE gda_status gda_fifo_signal(const struct gda_common *call, int peer, u
     return gda_fifo_post(call, peer, turn, &trigger);
 }
 
+GDA_DEVICE bool gda_has_arrived(gda_channel channel, enum gda_arrival kind)
+{
+    unsigned signal = GDA_SIGNALS + gda_own_block();
+    uint64_t one = GDA_ONE_ARRIVAL(kind);
+
+    return (gda_arch_load(channel.signals_in + signal) - gda_arch_load(channel.consumed + signal)) &
+           ((one << GDA_ARRIVAL_BITS) - one);
+}
+
 GDA_OUTLINED gda_status gda_fifo_wait(const struct gda_common *call, int peer, uint32_t turn,
                                       enum gda_arrival kind)
 {
     gda_channel channel = gda_fifo_channel(&call->comm, peer, turn);
     unsigned signal = GDA_SIGNALS + gda_own_block();
-    uint64_t one = GDA_ONE_ARRIVAL(kind), mask = (one << GDA_ARRIVAL_BITS) - one;
     struct gda_spin spin = {0, 0};
     gda_status status = channel.status;
 
     if (status != GDA_OK)
         return gda_fifo_outcome(call, peer, status);
     uint64_t consumed = gda_arch_load(channel.consumed + signal);
-    while (status == GDA_OK && !((gda_arch_load(channel.signals_in + signal) - consumed) & mask))
+    while (status == GDA_OK && !gda_has_arrived(channel, kind))
         status = gda_spin_again(&spin, channel.wait, GDA_DEFAULT_TIMEOUT);
     /* Pairs with the release in gda_deliver_signal. */
     gda_observe(channel.signals_in + signal);
-    gda_arch_store(channel.consumed + signal, consumed + one);
+    gda_arch_store(channel.consumed + signal, consumed + GDA_ONE_ARRIVAL(kind));
     if (status == GDA_OK && channel.path == GDA_PATH_DIRECT && kind != GDA_CREDIT)
         status = gda_net_flush_gpu(channel);
     return gda_fifo_outcome(call, peer, status);
 }
+
+/*
+ * A lane with several entries waits for their ranks in turn, and a later one may have gone while an
+ * earlier has yet to begin the call. So this comes first, and ends when the entry `first` is no
+ * longer late, or a late one has gone. The last two are expressions of `entry`.
+ */
+#define GDA_WATCH_ENTRIES(status, call, first, count, entry, peer, is_late)                        \
+    for (struct gda_spin spin = {0, 0}; (call)->comm.independent && (status) == GDA_OK &&          \
+                                        (first) + (int)gda_block().size < (count);) {              \
+        int awaited = -1, end = gda_looks_for_gone(spin.spins + 1) ? (count) : (first) + 1;        \
+        GDA_NO_UNROLL                                                                              \
+        for (int entry = first; (entry) < end && ((entry) == (first) || awaited >= 0);             \
+             (entry) += (int)gda_block().size)                                                     \
+            if ((peer) >= 0 &&                                                                     \
+                ((entry) == (first) ||                                                             \
+                 gda_rank_has_gone((call)->comm.wait.host_abort_flag, (uint32_t)(peer))) &&        \
+                (is_late))                                                                         \
+                awaited = peer;                                                                    \
+        if (awaited < 0)                                                                           \
+            break;                                                                                 \
+        (status) = gda_fifo_outcome(                                                               \
+            call, awaited,                                                                         \
+            gda_spin_again(&spin, gda_wait_for((call)->comm.wait, awaited), GDA_DEFAULT_TIMEOUT)); \
+    }
 
 GDA_DEVICE uint64_t gda_in_net_window(const struct gda_inter_call *call, uint64_t offset)
 {
@@ -232,6 +264,11 @@ GDA_DEVICE gda_status gda_word_send(const struct gda_inter_call *call, int peer,
     return gda_fifo_post(&call->large.common, peer, 0, &trigger);
 }
 
+GDA_DEVICE bool gda_has_word(const struct gda_inter_call *call, uint64_t at)
+{
+    return gda_packet_has(gda_arch_load_pair((uint64_t *)(call->window.base + at)), 1);
+}
+
 GDA_DEVICE gda_status gda_word_wait(const struct gda_inter_call *call, int peer, uint64_t at,
                                     uint64_t *word)
 {
@@ -294,22 +331,15 @@ GDA_DEVICE bool gda_is_in_outputs(const struct gda_schedule *schedule, struct gd
     return schedule->uses_outputs && chunk.index >= schedule->slots;
 }
 
-/* Where in a slot an owner gets a position's part. */
-GDA_DEVICE uint64_t gda_inbox_at(const struct gda_schedule *schedule, int level, int position)
-{
-    const struct gda_level *group = &schedule->levels[level];
-    return group->inbox_at + ((uint64_t)position * group->part << schedule->wide);
-}
-
 /* Where in a slot the rank puts the partial result that it brings to a level, given its place in
- * the rail's buffer. In a single trip that is its own inbox, since the result would overwrite what
- * is still being sent, and so it is with relays. */
+ * the rail's buffer. In a single trip that is before the inboxes, since the result would overwrite
+ * what is still being sent, and so it is with relays. */
 GDA_DEVICE uint64_t gda_partial_at(const struct gda_schedule *schedule, int level, uint64_t at)
 {
     if (level > schedule->top)
         return at;
     if (gda_is_one_trip(schedule, level) || schedule->levels[level].relays_data)
-        return gda_inbox_at(schedule, level, schedule->levels[level].position);
+        return schedule->levels[level].inbox_at - (schedule->levels[level].part << schedule->wide);
     return schedule->partials_at + (at << schedule->wide);
 }
 
@@ -317,6 +347,26 @@ enum gda_side {
     GDA_INCOMING,
     GDA_OUTGOING,
 };
+
+/* A rank keeps its parent's signature in its own place. */
+GDA_DEVICE uint64_t gda_hop_signature_at(const struct gda_schedule *schedule, struct gda_hop hop,
+                                         struct gda_places places, int from, int to)
+{
+    bool by_sender = hop.direction == GDA_UP || (schedule->all_sign && hop.level == schedule->top);
+    return gda_signature_at(&schedule->levels[hop.level], places, by_sender ? from : to);
+}
+
+/* Whether a position's signature is due, and has not come. */
+GDA_DEVICE bool gda_hop_is_late(const struct gda_inter_call *call, struct gda_hop hop,
+                                struct gda_rail_chunk chunk, struct gda_places places, int from)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_level *group = &schedule->levels[hop.level];
+    bool has_data = gda_message_of(schedule, hop, chunk, from, group->position).bytes;
+
+    return gda_sends_signature(schedule, hop, chunk, from, group->position, has_data) &&
+           !gda_has_word(call, gda_hop_signature_at(schedule, hop, places, from, group->position));
+}
 
 /* One lane's message to or from a position. A neighbour's signature is checked first, since one
  * that disagrees may send nothing more. */
@@ -330,13 +380,13 @@ GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda
     int peer = call->neighbours[group->first + (uint32_t)other];
     int from = sends ? group->position : other, to = sends ? other : group->position;
     struct gda_byte_range range = gda_message_of(schedule, hop, chunk, from, to);
-    bool by_sender = up || (schedule->all_sign && hop.level == schedule->top);
-    uint64_t signature_at = gda_signature_at(group, places, by_sender ? from : to),
-             target = range.at;
+    uint64_t signature_at = gda_hop_signature_at(schedule, hop, places, from, to);
+    bool to_inbox = !schedule->agrees_first && (up || schedule->func == GDA_FUNC_ALL_GATHER);
+    uint64_t target = to_inbox ? gda_inbox_at(schedule, hop.level, from, to) : range.at;
     enum gda_arrival kind = (enum gda_arrival)hop.direction;
     gda_status status = GDA_OK;
 
-    if (gda_sends_signature(schedule, hop, chunk, from, to))
+    if (gda_sends_signature(schedule, hop, chunk, from, to, range.bytes))
         status = sends ? gda_signature_send(call, peer, signature_at)
                        : gda_signature_check(call, peer, signature_at);
     else if (!range.bytes)
@@ -344,7 +394,6 @@ GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda
     if (status != GDA_OK)
         return status;
     if (up && gda_reduces(schedule)) {
-        target = gda_inbox_at(schedule, hop.level, from);
         range.at = gda_partial_at(schedule, hop.level, range.at);
         range.bytes <<= schedule->wide;
     }
@@ -384,10 +433,17 @@ GDA_OUTLINED gda_status gda_hop_exchange(const struct gda_inter_call *call, int 
     for (int part = 0; status == GDA_OK && part < parts; part++) {
         hop.to_leaves = part != (up ? parts - 1 : 0);
         enum gda_side own = (enum gda_side)(side ^ part % 2);
-        GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size - 1 : 0)
-            status = gda_hop_with(call, hop, chunk, places, own,
-                                  own == GDA_OUTGOING ? gda_position_in_turn(group, entry)
-                                                      : entry + (entry >= group->position));
+        GDA_EACH_ENTRY (entry, status == GDA_OK ? group->size : 0) {
+            int other = own == GDA_OUTGOING ? gda_position_in_turn(group, entry) : entry;
+            if (other == group->position)
+                continue;
+            GDA_WATCH_ENTRIES(
+                status, &call->common, entry, own == GDA_INCOMING && chunk.signs ? group->size : 0,
+                from, call->neighbours[group->first + (uint32_t)from],
+                from != group->position && gda_hop_is_late(call, hop, chunk, places, from))
+            if (status == GDA_OK)
+                status = gda_hop_with(call, hop, chunk, places, own, other);
+        }
         status = gda_group_status(gda_block(), status);
     }
     return status;
@@ -398,7 +454,7 @@ GDA_OUTLINED gda_status gda_hop_exchange(const struct gda_inter_call *call, int 
 GDA_DEVICE gda_status gda_teams_agree(const struct gda_inter_call *call,
                                       const struct gda_call_state *state, unsigned round)
 {
-    struct gda_rail_chunk nothing = {0, 0, 0, 0};
+    struct gda_rail_chunk nothing = {0, 0, 0, 0, true};
     struct gda_places places = {0, gda_signatures_at(call, state, round)};
     gda_status status = GDA_OK;
 

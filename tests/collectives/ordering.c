@@ -169,21 +169,11 @@ static const struct mismatch {
         {GDA_FUNC_BARRIER, GDA_FUNC_BROADCAST, .text = "collective"},
         {GDA_FUNC_BARRIER, GDA_FUNC_ALL_TO_ALL, .text = "collective"},
         {GDA_FUNC_ALL_TO_ALL, GDA_FUNC_ALL_REDUCE, true, true, .text = "collective"},
+        {GDA_FUNC_BROADCAST, .more = 100, .text = "count"},
+        {GDA_FUNC_ALL_GATHER, .more = 100, .text = "count"},
+        {GDA_FUNC_ALL_REDUCE, .more = 100, .text = "count"},
 },
   *mismatch;
-
-/* Data travels with the signatures, so teams that disagree may write the same staging. */
-static void allow_races_in_staging(const struct rank *self)
-{
-#ifdef __SANITIZE_THREAD__
-    void AnnotateBenignRaceSized(const char *, int, const void *, size_t, const char *);
-    const struct gda_inter_call *inter = &self->comm->collectives.inter;
-
-    if (inter->pairs_at)
-        AnnotateBenignRaceSized(__FILE__, __LINE__, inter->window.base, inter->pairs_at, "staging");
-#endif
-    (void)self;
-}
 
 static void disagree(struct rank *self)
 {
@@ -197,7 +187,6 @@ static void disagree(struct rank *self)
 
     /* The same call first succeeds, and leaves its traces. */
     rig_try(self, &work);
-    allow_races_in_staging(self);
     ranks_barrier();
     /* Of many, each half agrees within itself, so a tree finds the difference only at its top. */
     if (self->size > 3 ? self->rank >= self->size / 2 : self->rank == 1)
@@ -383,7 +372,7 @@ int main(int argc, char **argv)
         TEST(an_abort_ends_a_collective_and_spares_other_communicators),
         TEST(another_thread_sees_which_call_is_stuck),
         TEST(bad_arguments_are_refused_and_harm_nothing),
-        TEST(ranks_that_disagree_all_get_an_error), /* last, since it allows some races */
+        TEST(ranks_that_disagree_all_get_an_error),
     };
     rig_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);

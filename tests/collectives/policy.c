@@ -156,6 +156,24 @@ static void staging_is_bounded_whatever_the_ranks(void)
     }
 }
 
+/* Whatever `other` is, it has the same inboxes if it has the same slots. No inbox may overlap what
+ * a rank writes itself. */
+static bool keeps_to_its_areas(const struct gda_schedule *own, const struct gda_schedule *other)
+{
+    uint64_t end = own->partials_at + ((uint64_t)own->span << own->wide);
+    bool holds = true;
+
+    for (int level = 0; !own->agrees_first && level <= own->top; level++) {
+        const struct gda_level *group = &own->levels[level];
+        uint64_t part = (uint64_t)group->part << own->wide;
+        holds &=
+            end + part <= group->inbox_at &&
+            (own->slots_at != other->slots_at || group->inbox_at == other->levels[level].inbox_at);
+        end = group->inbox_at + (uint64_t)group->size * part;
+    }
+    return holds && end <= own->slot_bytes;
+}
+
 /* Both ends must come to the same message, and it must lie in a slot. */
 static bool ends_agree(const struct gda_limits *limits, const struct gda_described_call *call,
                        unsigned team, uint32_t seed)
@@ -164,7 +182,7 @@ static bool ends_agree(const struct gda_limits *limits, const struct gda_describ
     struct gda_team_path path = gda_team_path_of(&limits->levels, team);
     struct gda_rail_chunk chunk = gda_rail_chunk_at(&own, seed % own.blocks, seed % own.chunks);
     uint64_t step = gda_has_slices(&own) ? own.piece : (uint64_t)own.rails * own.span;
-    bool holds = step * own.rounds * own.blocks >= call->bytes && own.span <= own.slot_bytes;
+    bool holds = step * own.rounds * own.blocks >= call->bytes;
 
     for (int number = 0; number < gda_hops(&own); number++) {
         struct gda_hop hop = gda_hop_at(&own, number);
@@ -178,20 +196,16 @@ static bool ends_agree(const struct gda_limits *limits, const struct gda_describ
             limits, call, gda_neighbour_team(&limits->levels, path, hop.level, (unsigned)to));
         struct gda_byte_range sent = gda_message_of(&own, hop, chunk, from, to);
         holds &= sent.bytes == gda_message_of(&theirs, hop, chunk, from, to).bytes &&
-                 gda_sends_signature(&own, hop, chunk, from, to) ==
-                     gda_sends_signature(&theirs, hop, chunk, from, to);
+                 gda_sends_signature(&own, hop, chunk, from, to, sent.bytes) ==
+                     gda_sends_signature(&theirs, hop, chunk, from, to, sent.bytes);
         holds &= !sent.bytes || (group->relays_data && hop.direction == GDA_UP
                                      ? sent.bytes <= (uint64_t)(group->size - from) * group->part
                                      : sent.at + sent.bytes <= own.span);
-        holds &= !gda_reduces(&own) ||
-                 group->inbox_at + (uint64_t)group->size * group->part <= own.slot_bytes;
     }
     struct gda_schedule mean = gda_schedule_of(
         limits, &(struct gda_inter_request){GDA_FUNC_REDUCE_SCATTER, 2, .self.team = team,
                                             .averages = true, .type = GDA_FLOAT16});
-    const struct gda_level *top = &mean.levels[mean.top];
-    return holds &&
-           top->inbox_at + ((uint64_t)top->size * top->part << mean.wide) <= mean.slot_bytes;
+    return holds && keeps_to_its_areas(&own, &mean) && keeps_to_its_areas(&mean, &mean);
 }
 
 static void schedules_agree_at_any_scale(void)

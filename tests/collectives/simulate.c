@@ -23,6 +23,7 @@
 
 /* More chunks than credits let a neighbour get ahead by. */
 #define RING 32U
+#define SIGNATURES ((struct gda_rail_chunk){.signs = true})
 
 /* In seconds and bytes. The switch does not block, and queues messages at their outgoing port. */
 static const struct network {
@@ -89,10 +90,10 @@ static void *allocate(size_t count, size_t size)
     return memory;
 }
 
-static struct arrivals *arrivals_of(const struct block *block, int hop, uint32_t index)
+static struct arrivals *arrivals_of(const struct block *block, int hop, struct gda_rail_chunk chunk)
 {
     uint32_t ring = MIN(teams->schedule.chunks, RING);
-    return &block->arrivals[(uint32_t)hop * ring + index % ring];
+    return &block->arrivals[(uint32_t)hop * (ring + 1) + (chunk.signs ? ring : chunk.index % ring)];
 }
 
 static void enqueue(struct link *link, struct message *message)
@@ -129,8 +130,8 @@ static bool is_mirrored(int level)
     return simulated < limits.shape.teams && level == limits.levels.top;
 }
 
-static void post(const struct block *block, int level, int position, int hop, uint32_t index,
-                 uint64_t bytes)
+static void post(const struct block *block, int level, int position, int hop,
+                 struct gda_rail_chunk chunk, uint64_t bytes)
 {
     struct team *team = &teams[block->team];
     struct message *message = allocate(1, sizeof *message);
@@ -139,7 +140,7 @@ static void post(const struct block *block, int level, int position, int hop, ui
                         : gda_neighbour_team(&limits.levels, team->path, level, (unsigned)position);
 
     message->to = &teams[peer].blocks[block->number];
-    message->arrivals = arrivals_of(message->to, hop, index);
+    message->arrivals = arrivals_of(message->to, hop, chunk);
     message->bytes = bytes + howmany(bytes, network->payload) * network->header + network->trailer;
     team->sent += bytes;
     messages++;
@@ -167,18 +168,17 @@ static void exchange(struct block *block, enum side side, int number, struct gda
             int other = gda_position_in_turn(group, entry);
             int from = side == SEND && !is_mirrored(level) ? group->position : other,
                 to = group->position + other - from;
-            uint64_t bytes = credits
-                                 ? 0
-                                 : gda_message_of(schedule, hop, chunk, from, to).bytes +
-                                       16U * gda_sends_signature(schedule, hop, chunk, from, to);
+            uint64_t bytes = credits ? 0 : gda_message_of(schedule, hop, chunk, from, to).bytes;
+            if (!credits && gda_sends_signature(schedule, hop, chunk, from, to, bytes))
+                bytes += 16;
             expected += credits || bytes;
             if (side == SEND && (credits || bytes))
-                post(block, level, other, number, chunk.index, bytes);
+                post(block, level, other, number, chunk, bytes);
         }
     }
     if (side == SEND || !expected)
         return;
-    struct arrivals *arrivals = arrivals_of(block, number, chunk.index);
+    struct arrivals *arrivals = arrivals_of(block, number, chunk);
     block->expected = expected;
     block->awaited = arrivals;
     if (arrivals->count < expected)
@@ -239,7 +239,7 @@ static void take_step(struct block *block, int stage, uint32_t index)
     } else if (schedule->has_credits) {
         if (index)
             exchange(block, RECEIVE, last, (struct gda_rail_chunk){.index = index - 1});
-        exchange(block, SEND, last, chunk);
+        exchange(block, SEND, last, (struct gda_rail_chunk){.index = index});
     }
 }
 
@@ -250,6 +250,10 @@ static void run_block(int argc, char **argv)
 
     (void)argc, (void)argv;
     sg_actor_sleep_for(network->launch);
+    for (uint32_t hop = 0; teams->schedule.agrees_first && hop + 1 < stages; hop++) {
+        take_hop(block, SEND, (int)hop, SIGNATURES);
+        take_hop(block, RECEIVE, (int)hop, SIGNATURES);
+    }
     for (uint32_t step = 0; step + 1 < chunks + stages; step++)
         for (uint32_t stage = 0; stage < stages; stage++)
             if (step - stage < chunks)
@@ -295,7 +299,8 @@ static void start_team(const struct gda_described_call *call, unsigned number)
     for (unsigned i = 0; i < team->schedule.blocks; i++, unfinished++) {
         size_t kinds = 2 * (size_t)gda_hops(&team->schedule) + 1;
         team->blocks[i] = (struct block){
-            number, i, allocate(kinds * MIN(team->schedule.chunks, RING), sizeof(struct arrivals)),
+            number, i,
+            allocate(kinds * (MIN(team->schedule.chunks, RING) + 1), sizeof(struct arrivals)),
             .complete = sg_sem_init(0)};
         start(host, run_block, &team->blocks[i]);
     }

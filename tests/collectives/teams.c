@@ -299,7 +299,7 @@ static void follow_the_plan(struct rank *self)
         CHECK(most.peers == plan.peers);
         /* A signature has 16 bytes. */
         CHECK(most.bytes >= plan.traffic.bytes &&
-              most.bytes <= plan.traffic.bytes + 16 * plan.peers);
+              most.bytes <= plan.traffic.bytes + 16 * MAX(plan.peers, plan.traffic.signals));
         CHECK(call.func == GDA_FUNC_ALL_TO_ALL || most.peers <= 5 || self->size == 10);
     }
 }
@@ -398,6 +398,48 @@ static void an_independent_rank_may_leave_as_soon_as_its_call_ends(void)
     on_gpu = chosen;
 }
 
+static enum gda_func func_in_vain;
+static int gone_rank;
+
+/* Of rank 1's two peers, the one that it waits for first makes no call, and the other has gone. */
+static void wait_in_vain(struct rank *self)
+{
+    struct rank own = *self;
+    gda_exchange exchange;
+    gda_comm_options options = stage_options(self, &exchange);
+
+    options.paths = self->comm->boot.options.paths;
+    options.independent = true;
+    MUST(gda_comm_create(&options, &own.comm));
+    char *data = stage_window(&own, 64);
+    struct workload work = {func_in_vain, GDA_INT8, .count = 8, .send = data, .recv = data + 32};
+    rig_try(&own, &work);
+    ranks_barrier();
+    if (self->rank == 1) {
+        gda_comm_lose(own.comm, gone_rank, "it has ended");
+        ranks_set_timeout(&own, 20 * GDA_SECOND);
+        CHECK_FAILS(rig_launch(&own, &work), GDA_ERR_ABORTED, "it has ended");
+    }
+    ranks_barrier();
+    gda_comm_destroy(own.comm);
+}
+
+static void a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone(void)
+{
+    bool chosen = on_gpu;
+
+    /* A GPU has a lane for each. */
+    on_gpu = false;
+    func_in_vain = GDA_FUNC_ALL_TO_ALL;
+    gone_rank = 0;
+    rig_run((struct rig){3, .body = wait_in_vain});
+    func_in_vain = GDA_FUNC_ALL_REDUCE;
+    gone_rank = 2;
+    rig_run((struct rig){3, .body = wait_in_vain});
+    ranks_run((struct world){3, wait_in_vain, .paths = GDA_PATH_MAPPED});
+    on_gpu = chosen;
+}
+
 static void in_parts(struct rank *self)
 {
     struct rank part = *self;
@@ -482,6 +524,7 @@ int main(int argc, char **argv)
         TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
         TEST(long_copies_go_straight_between_windows),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
+        TEST(a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

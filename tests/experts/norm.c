@@ -158,8 +158,7 @@ static void disagreeing(struct rank *self)
 
 static void bad_arguments_and_disagreement_are_errors(void)
 {
-    /* Between teams it is the all-reduce that compares the calls. */
-    rig_run((struct rig){3, disagreeing, .fails = true, .team_size = 3});
+    rig_run((struct rig){3, disagreeing, .fails = true});
 }
 
 int main(int argc, char **argv)
