@@ -18,7 +18,7 @@ add_library(gdactl-dataplane SHARED
   net/net.c net/tcp/failover.c net/tcp/sender.c net/tcp/tcp.c net/connect/failover.c net/connect/relay.c
   net/connect/addresses.c net/connect/connector.c net/connect/handshake.c net/connect/listener.c
   net/connect/contacts.c net/connect/records.c
-  engine/dispatch.c engine/open.c engine/progress.c engine/thread.c
+  engine/dispatch.c engine/exports.c engine/open.c engine/progress.c engine/thread.c
   rma/handle.c rma/host_calls.c rma/host_ops.c rma/messages.c rma/quiet.c rma/window.c)
 target_link_libraries(gdactl-dataplane
   PUBLIC dataplane-headers

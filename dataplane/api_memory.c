@@ -1,11 +1,23 @@
 /* The public calls of <gdactl/memory.h> that take a communicator. */
 #include "dataplane/comm.h"
+#include "dataplane/engine/exports.h"
 
 gda_status gda_buffer_register(gda_comm *comm, void *base, size_t bytes, gda_buffer **buffer)
 {
     if (!comm || !buffer)
         return gda_fail(GDA_ERR_INVALID, "gda_buffer_register: comm or buffer is NULL");
-    return gda_buffers_register(&comm->buffers, base, bytes, buffer);
+    GDA_TRY(gda_buffers_register(&comm->buffers, base, bytes, buffer));
+    gda_export_add(comm->engine, *buffer);
+    return GDA_OK;
+}
+
+gda_status gda_buffer_deregister(gda_buffer *buffer)
+{
+    if (!buffer)
+        return GDA_OK;
+    const gda_comm *comm = (gda_comm *)((char *)buffer->buffers - offsetof(gda_comm, buffers));
+    gda_export_remove(comm->engine, buffer);
+    return gda_buffers_deregister(buffer);
 }
 
 gda_status gda_comm_suspend(gda_comm *comm)

@@ -164,6 +164,11 @@ static gda_status stop_alone(gda_comm *comm)
         comm->device.backend->queue_drain(comm->device.queue);
     comm->engine->leave_by = gda_deadline(GDA_LEAVE_TIME);
     gda_rma_quiet(&comm->rma);
+    if (comm->boot.forwards) {
+        gda_engine_await_team(comm->engine);
+        comm->engine->leave_by = gda_deadline(GDA_LEAVE_TIME);
+        gda_rma_quiet(&comm->rma);
+    }
     gda_engine_stop(comm->engine);
     return gda_comm_status(comm);
 }

@@ -79,6 +79,8 @@ const struct setting job_settings[] = {
     {"graph-mixing", "GDA_GRAPH_MIXING", SETTING_CHOICE, CHOICES("on", "off"),
      COMM_FIELD(graph_mixing),
      .value = "STATE", HELP_AND_DEFAULT("order a graph's calls against those outside it", "on")},
+    {"cross-nic", "GDA_CROSS_NIC", SETTING_CHOICE, CHOICES("on", "off"), COMM_FIELD(cross_nic),
+     .value = "STATE", HELP_AND_DEFAULT("connect ranks of different rails", "on")},
     {"peer-access", "GDA_PEER_ACCESS", SETTING_CHOICE, CHOICES("auto", "off", "any"),
      COMM_FIELD(peer_access),
      .value = "MODE", HELP_AND_DEFAULT("which GPUs of a host map each other", "auto")},

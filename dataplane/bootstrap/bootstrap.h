@@ -15,6 +15,7 @@
 /* What a rank publishes at start-up. */
 struct gda_peer_info {
     uint32_t layout, gpu, channels, fixed_blocks, capacity, paths, team_size, failover, radix;
+    uint32_t cross_nic;
     int32_t rank, device, peer_count;
     uint32_t nics; /* or interfaces, to have a channel each; 0 if the channels were given */
     uint64_t process[2], edges, secret, timeout;
@@ -50,6 +51,9 @@ struct gda_bootstrap {
     int *host_of;        /* by rank: the lowest on its host to which a chain of peers there leads */
     int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
     int largest_team, smallest_team;
+    /* With cross-nic off: each rank's place in its team, and by team the rank with this one's. */
+    int *member_of, *rail_peers;
+    bool forwards; /* sends to other rails, whose ranks are no peers */
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
     int local_ranks[GDA_MAX_TEAM], local_count, local_self;
     const int *team; /* each member's rank; a slice of local_ranks */

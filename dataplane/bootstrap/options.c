@@ -31,6 +31,7 @@ static const struct {
     {FIELD(graph_register), GDA_GRAPH_REGISTER_AUTO, GDA_GRAPH_REGISTER_ON,
      "is not a gda_graph_register"},
     {FIELD(graph_mixing), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
+    {FIELD(cross_nic), GDA_SWITCH_ON, GDA_SWITCH_OFF, "is not a gda_switch"},
     {FIELD(queues), GDA_MEMORY_HOST, GDA_MEMORY_GPU, "is not a gda_memory"},
     {FIELD(mtu), GDA_MAX_MTU, GDA_MAX_MTU, "is not an MTU"},
     {FIELD(pkey), 0, UINT16_MAX, "is not a partition key"},
@@ -111,6 +112,7 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
     if (!boot->complete)
         free(boot->peers);
     free(boot->team_of);
+    free(boot->member_of);
     free(boot->host_of);
     free(boot->peer_info);
     free((void *)boot->options.nics);

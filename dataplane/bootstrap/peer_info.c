@@ -62,6 +62,7 @@ void gda_peer_info_write(const struct gda_bootstrap *boot, const gda_comm_option
     info->paths = boot->options.paths;
     info->team_size = given->team_size;
     info->failover = gda_fails_over(boot);
+    info->cross_nic = boot->options.cross_nic == GDA_SWITCH_ON;
     info->radix = gda_radix_of(&boot->options);
     info->rank = boot->rank;
     info->device = device->gpu;
@@ -98,6 +99,7 @@ static gda_status compare_all(const struct gda_bootstrap *boot)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d allow different paths", rank);
         GDA_TRY(same("the team size", all[0].team_size, rank, all[rank].team_size));
         GDA_TRY(same("failover", all[0].failover, rank, all[rank].failover));
+        GDA_TRY(same("cross-nic", all[0].cross_nic, rank, all[rank].cross_nic));
         if (all[rank].radix != all[0].radix)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on the reduce %s", rank,
                             all[rank].radix && all[0].radix ? "radix" : "order");
@@ -119,8 +121,9 @@ static gda_status compare(struct gda_bootstrap *boot)
 /* FNV-1a of what compare_all compares. */
 static uint64_t digest_of(const struct gda_peer_info *info)
 {
-    const uint32_t fields[] = {info->layout, info->channels,  info->fixed_blocks, info->paths,
-                               info->gpu,    info->team_size, info->failover,     info->radix};
+    const uint32_t fields[] = {info->layout,   info->channels, info->fixed_blocks,
+                               info->paths,    info->gpu,      info->team_size,
+                               info->failover, info->radix,    info->cross_nic};
     uint64_t digest = UINT64_C(0xcbf29ce484222325);
 
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)

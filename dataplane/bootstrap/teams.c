@@ -67,6 +67,31 @@ static void place_ranks(struct gda_bootstrap *boot, const int *group_of, int mos
     }
 }
 
+/* Leaves only the team and the rail as peers. */
+static gda_status keep_to_rail(struct gda_bootstrap *boot)
+{
+    size_t size = (size_t)boot->size;
+
+    if (boot->smallest_team != boot->largest_team)
+        return gda_fail(GDA_ERR_UNSUPPORTED,
+                        "with cross-nic off the teams must be equal, and they have %d to %d ranks",
+                        boot->smallest_team, boot->largest_team);
+    free(boot->member_of);
+    boot->member_of = calloc(size + 2 * (size_t)boot->teams, sizeof *boot->member_of);
+    if (!boot->member_of)
+        return gda_out_of_memory();
+    boot->rail_peers = boot->member_of + size;
+    int *placed = boot->rail_peers + boot->teams;
+    for (int rank = 0; rank < boot->size; rank++) {
+        int team = boot->team_of[rank], member = boot->member_of[rank] = placed[team]++;
+        if (member == boot->member)
+            boot->rail_peers[team] = rank;
+        boot->listed[rank] = member == boot->member || team == boot->team_of[boot->rank];
+    }
+    boot->forwards = boot->teams > 1 && boot->members > 1;
+    return GDA_OK;
+}
+
 gda_status gda_form_teams(struct gda_bootstrap *boot, const int *group_of)
 {
     const gda_comm_options *options = &boot->options;
@@ -97,5 +122,5 @@ gda_status gda_form_teams(struct gda_bootstrap *boot, const int *group_of)
             boot->members == most
                 ? "the team is full"
                 : "not every peer is on this host, as this user and in this network namespace");
-    return GDA_OK;
+    return options->cross_nic == GDA_SWITCH_OFF && boot->complete ? keep_to_rail(boot) : GDA_OK;
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "dataplane/collectives/collectives.h"
+#include "dataplane/engine/exports.h"
 
 gda_status gda_check_type(gda_type type)
 {
@@ -51,13 +52,22 @@ gda_status gda_check_buffer(struct gda_collectives *state, const char *name, con
 }
 
 /* Where the engine's copies stand in for a NIC, they could wait behind the kernel. */
-uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes)
+uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes,
+                         const int *writers, size_t count)
 {
     const gda_window *window =
         bytes ? gda_ranges_find(&state->windows->by_address, start, bytes) : NULL;
+    uint64_t address = 0;
+    int outer;
 
+    if (!window && gda_has_exports(state->rma->engine) &&
+        state->device->backend->enter(state->device->gpu, &outer) == GDA_OK) {
+        if (gda_buffers_hold_call(state->buffers))
+            address = gda_export_address(state->rma->engine, start, bytes, writers, count);
+        state->device->backend->leave(outer);
+    }
     if (!window || (window->on_gpu && state->rma->stage_on_host))
-        return 0;
+        return address;
     return GDA_ADDRESS(window->handle.number,
                        (uint64_t)((const char *)start - window->handle.base));
 }

@@ -111,8 +111,10 @@ gda_status gda_check_type(gda_type type);
 /* Checks that kernels can use the buffer. `mapping` may be NULL. */
 gda_status gda_check_buffer(struct gda_collectives *state, const char *name, const void *start,
                             size_t bytes, gda_type type, struct gda_mapping *mapping);
-/* The GDA_ADDRESS at which other teams can reach these bytes, or 0. The library has window 0. */
-uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes);
+/* The GDA_ADDRESS of bytes that this rank can put from, and `writers` to; or 0. The library has
+ * window 0. */
+uint64_t gda_net_address(const struct gda_collectives *state, const void *start, size_t bytes,
+                         const int *writers, size_t count);
 
 /* An argument that only this rank's kernel uses. An empty one may be anything. */
 struct gda_array {

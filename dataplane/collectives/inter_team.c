@@ -124,7 +124,7 @@ gda_status gda_inter_team_open(struct gda_collectives *state)
     return GDA_OK;
 }
 
-/* A barrier follows the program's own puts, which may go to any rank. */
+/* A barrier follows the program's own puts, which may go to any peer. */
 gda_status gda_inter_team_connect(struct gda_collectives *state, enum gda_func func)
 {
     bool exchanges = func == GDA_FUNC_ALL_TO_ALL || func == GDA_FUNC_ALL_TO_ALL_V;

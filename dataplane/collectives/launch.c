@@ -262,9 +262,13 @@ static void fill_inter(const struct gda_collectives *state, const struct gda_che
 
     fill_large(state, call, plan, &inter->large);
     inter->schedule = gda_schedule_of(&state->limits, &request);
-    inter->output = inter->schedule.uses_outputs
-                        ? gda_net_address(state, call->recv.start, call->recv.bytes)
+    /* The team reads a rail's share from wherever the network has put it. */
+    struct gda_peer_pointers output = peer_pointers(state, &call->recv, PEERS_USE);
+    inter->output = inter->schedule.uses_outputs && (output.views || output.offset)
+                        ? gda_net_address(state, call->recv.start, call->recv.bytes,
+                                          state->neighbours, state->neighbour_count)
                         : 0;
+    inter->large.recv = inter->output ? output : (struct gda_peer_pointers){0};
     if (inter->schedule.batch > 1)
         inter->large.send = (struct gda_peer_pointers){0};
 }

@@ -343,11 +343,6 @@ static void set_pieces(const struct gda_limits *limits, struct gda_schedule *sch
 /* For teams of one. Larger ones copy from each other's rails anyway. */
 static void take_shortcuts(const struct gda_inter_request *request, struct gda_schedule *schedule)
 {
-    /* With more than one level, slices are out of order. */
-    schedule->uses_outputs = request->reaches_windows && schedule->has_credits &&
-                             schedule->chunks > schedule->slots &&
-                             (request->func == GDA_FUNC_BROADCAST ||
-                              (request->func == GDA_FUNC_ALL_GATHER && !schedule->top));
     /* Even a reduction of one input saturates an infinite fp8. */
     schedule->copies_input =
         !request->scales && !schedule->wide && request->type != GDA_FLOAT8_E5M2;
@@ -402,6 +397,10 @@ struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
         cut_large(limits, rails * schedule.blocks, &schedule);
     }
     set_pieces(limits, &schedule);
+    /* With more than one level or pass, slices are out of order. */
+    schedule.uses_outputs =
+        request->reaches_windows && only_copies(&schedule) && schedule.chunks > schedule.slots &&
+        (request->func == GDA_FUNC_BROADCAST || (!schedule.top && gda_passes(limits) == 1));
     if (limits->shape.largest == 1)
         take_shortcuts(request, &schedule);
     return schedule;

@@ -41,7 +41,7 @@ struct gda_inter_request {
     struct gda_seat self, root;
     bool averages, scales; /* the second: its inputs are pre-multiplied */
     gda_type type;
-    bool reaches_windows; /* the network moves the program's windows with no staging */
+    bool reaches_windows; /* the network moves the program's memory with no staging */
 };
 
 /* Sets the limits' levels, and the sizes of what a block has in the net window. */

@@ -195,7 +195,8 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
         gda_signatures_bytes(limits) + limits->net_blocks * gda_inter_block_bytes(limits);
     if (pair_chunk)
         areas.inter_pairs = cells_of(limits) * (GDA_CELL_HEAD + pair_chunk);
-    areas.inter_pipes = 2 * ranks * limits->pipes * (GDA_PIPE_HEAD + limits->inter_ring);
+    areas.inter_pipes = roundup(
+        ranks * limits->pipes * (2 * (GDA_PIPE_HEAD + limits->inter_ring) + GDA_PIPE_COUNTS), 128);
     areas.inter_rooms = (uint64_t)limits->pipes * limits->room_bytes;
     return areas;
 }

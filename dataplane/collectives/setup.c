@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "dataplane/engine/exports.h"
+
 #define PAGE 4096
 
 size_t gda_collectives_lay_out(struct gda_collectives *state)
@@ -106,6 +108,8 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     gda_status status = gda_budget_share(state, &share);
     if (status == GDA_OK && state->boot->teams > 1)
         status = gda_inter_team_open(state);
+    if (status == GDA_OK && state->boot->teams > 1 && !state->rma->stage_on_host)
+        status = gda_exports_open(state->rma->engine, state->buffers);
     if (status == GDA_OK)
         status = gda_pinned_alloc(state->device->backend, PAGE, &state->activity,
                                   (void **)&state->large.common.activity);

@@ -25,13 +25,20 @@ static void offer_zero_copy(const struct gda_collectives *state, const struct gd
         listed->zero_copy = mapping->pointers; /* a graph's, which its kernel checks */
 }
 
-/* Gives a transfer between teams its own data as its room, if the network reaches that. */
-static void offer_window(const struct gda_collectives *state, struct gda_listed *listed)
+static bool is_long(const gda_dev_pipes *pipes, const struct gda_listed *listed)
 {
-    uint64_t address =
-        gda_net_address(state, listed->data, listed->count * GDA_SIZE_OF(listed->type));
+    return listed->count * GDA_SIZE_OF(listed->type) > 2 * (uint64_t)pipes->inter_bytes;
+}
 
-    listed->member = GDA_REMOTE;
+/* Gives a transfer between teams its own data as its room, if the network reaches that. */
+static void offer_room(const struct gda_collectives *state, struct gda_listed *listed)
+{
+    uint64_t bytes = listed->count * GDA_SIZE_OF(listed->type);
+    uint64_t address =
+        is_long(&state->pipes, listed)
+            ? gda_net_address(state, listed->data, bytes, &listed->peer, listed->receive)
+            : 0;
+
     listed->room = (struct gda_room){address, address ? GDA_ROOM_SLOTS * GDA_ZERO_COPY_PIECE : 0,
                                      address != 0};
 }
@@ -44,7 +51,9 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
     if (transfer.peer < 0 || transfer.peer >= state->boot->size)
         return gda_fail(GDA_ERR_INVALID, "the peer is %d, and there are %d ranks", transfer.peer,
                         state->boot->size);
-    GDA_TRY(gda_net_connect(state->rma->net, &transfer.peer, 1));
+    bool forwarded = state->boot->forwards && !gda_is_peer(state->boot, transfer.peer);
+    if (!forwarded)
+        GDA_TRY(gda_net_connect(state->rma->net, &transfer.peer, 1));
     GDA_TRY(gda_check_type(transfer.type));
     if (transfer.count && transfer.count <= SIZE_MAX / 8)
         GDA_TRY(gda_check_buffer(state, "data", transfer.data,
@@ -55,12 +64,13 @@ static gda_status check(struct gda_collectives *state, gda_transfer transfer,
                         transfer.count);
     *listed = (struct gda_listed){transfer.data, transfer.count, .peer = transfer.peer,
                                   .type = transfer.type & 0x7f, .receive = transfer.receive};
-    if (gda_peer_path(gda_peer_of(state->net, transfer.peer)) == GDA_PATH_MAPPED)
+    if (gda_peer_path(gda_peer_of(state->net, transfer.peer)) == GDA_PATH_MAPPED) {
         offer_zero_copy(state, &mapping, listed);
-    else if (options->signal_bytes)
-        listed->member = GDA_REMOTE;
-    else
-        offer_window(state, listed);
+        return GDA_OK;
+    }
+    listed->member = GDA_REMOTE;
+    if (!forwarded && !options->signal_bytes)
+        offer_room(state, listed);
     return GDA_OK;
 }
 
@@ -122,10 +132,12 @@ static uint32_t link_work_queues(struct gda_listed *given, size_t count, struct 
     return queues;
 }
 
-static bool wants_staging(const struct gda_send_recv_call *call, const struct gda_listed *listed)
+/* A forwarder's NIC reaches only the rings. */
+static bool wants_staging(const struct gda_collectives *state,
+                          const struct gda_send_recv_call *call, const struct gda_listed *listed)
 {
     return listed->member == GDA_REMOTE && !listed->room.in_place && !call->options.signal_bytes &&
-           listed->count * GDA_SIZE_OF(listed->type) > 2 * (uint64_t)call->pipes.inter_bytes;
+           is_long(&call->pipes, listed) && gda_is_peer(state->boot, listed->peer);
 }
 
 /* Divides the staging of long transfers among the work queues that have any. */
@@ -143,7 +155,7 @@ static void share_staging(const struct gda_collectives *state, struct gda_send_r
                                            state->rooms_at + (uint64_t)sharers * bytes);
             bool shares = false;
             for (struct gda_listed *one = first; one; one = one->next ? list + one->next : NULL) {
-                if (wants_staging(call, one)) {
+                if (wants_staging(state, call, one)) {
                     one->room = (struct gda_room){address, bytes, false};
                     shares = true;
                 }
@@ -205,8 +217,8 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
 {
     struct gda_send_recv_call *call = &launch->args.transfers;
     struct gda_listed *kept = (void *)(state->rma->handle.control + state->list_at);
-    bool is_long = call->count > GDA_LAUNCH_TRANSFERS;
-    struct gda_listed *list = is_long ? given + call->count : call->transfers;
+    bool long_list = call->count > GDA_LAUNCH_TRANSFERS;
+    struct gda_listed *list = long_list ? given + call->count : call->transfers;
 
     for (uint32_t i = 0; i < call->count; i++) {
         gda_status status = check(state, transfers[i], &call->options, given + i);
@@ -218,14 +230,14 @@ static gda_status plan_list(struct gda_collectives *state, struct gda_launch *la
     if (overlap == GDA_OVERLAP_REFUSED)
         GDA_TRY(check_overlap(given, call->count));
     call->activity = state->large.common.activity;
-    call->list = is_long ? kept : NULL;
+    call->list = long_list ? kept : NULL;
     call->overflow = (struct gda_work_queue *)(kept + GDA_MAX_TRANSFERS);
     call->queues = link_work_queues(given, call->count, list);
     if (state->boot->teams > 1)
         share_staging(state, call, list);
     size_call(state, launch, list);
     call->budget = (struct gda_budget){0};
-    if (is_long)
+    if (long_list)
         GDA_TRY(write_list(state, launch, list, stream));
     call->budget = gda_budget_of(state, launch->blocks);
     return GDA_OK;

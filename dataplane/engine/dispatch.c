@@ -1,7 +1,8 @@
 /* Decodes triggers from the rings into the endpoints' queues, and posts those to the transports. */
 #include <stdlib.h>
+#include <string.h>
 
-#include "dataplane/engine/engine.h"
+#include "dataplane/engine/exports.h"
 #include "dataplane/engine/pop.h"
 
 #define FIRST_CAPACITY 16U
@@ -124,36 +125,103 @@ static void enqueue_trigger(struct gda_endpoint *endpoint, struct gda_task *task
     }
 }
 
+/* Returns false where it must be tried again. */
+static bool dispatch(struct gda_engine *engine, const struct gda_trigger *trigger, bool trusted,
+                     uint64_t *finished, uint64_t sequence)
+{
+    struct gda_task task;
+    struct gda_endpoint *endpoint = decode(engine->net, trigger, &task);
+
+    if (!endpoint || (trigger->opcode == GDA_DO_MESSAGE && !trusted)) {
+        gda_net_fail(engine->net, NULL,
+                     GDA_FAIL(GDA_ERR_INVALID,
+                              "the engine was given a trigger that no call makes (opcode %u, "
+                              "endpoint %u); was its window freed?",
+                              trigger->opcode, trigger->endpoint));
+        return false;
+    }
+    if (!make_room(engine, endpoint, MOST_TASKS))
+        return false;
+    enqueue_trigger(endpoint, &task, trigger->opcode,
+                    finished ? finished + trigger->endpoint : NULL, sequence);
+    if (trigger->flags != GDA_DEFER || endpoint->queued - endpoint->taken >= MOST_DEFERRED)
+        make_due(engine, endpoint);
+    return true;
+}
+
+/* The local index of the teammate that is to post a trigger, or -1. See pipe_forward.h. */
+static int forwarder_of(const struct gda_bootstrap *boot, const struct gda_trigger *trigger)
+{
+    unsigned rank = boot->forwards ? trigger->endpoint / boot->channels : UINT32_MAX;
+
+    if (rank >= (unsigned)boot->size || boot->listed[rank])
+        return -1;
+    return boot->local_self - boot->member + boot->member_of[rank];
+}
+
+/* Where the forwarder has gone, the kernel finds that out for itself. */
+static bool hand_over(const struct gda_net *net, int local, const struct gda_trigger *trigger)
+{
+    struct gda_message message = {net->boot->rank, GDA_TO_FORWARD, sizeof *trigger, {0}};
+
+    memcpy(message.data, trigger, sizeof *trigger);
+    return gda_message_push(gda_host_control_of(net->control, local), &message) ||
+           gda_has_gone(net->control, net->boot->local_ranks[local]);
+}
+
+bool gda_engine_listen(struct gda_engine *engine)
+{
+    struct gda_message_queue *queue = &engine->net->control->own->for_engine;
+    unsigned taken = 0;
+
+    for (const struct gda_message *message; taken < BATCH && (message = gda_message_peek(queue));
+         taken++) {
+        struct gda_trigger trigger;
+        memcpy(&trigger, message->data, sizeof trigger);
+        if (!(message->channel == GDA_TO_FORWARD ? dispatch(engine, &trigger, false, NULL, 0)
+                                                 : gda_export_take(engine, message)))
+            break;
+        gda_message_drop(queue);
+    }
+    return taken;
+}
+
+bool gda_engine_tell(struct gda_engine *engine, int rank, const void *data, size_t bytes)
+{
+    struct gda_net *net = engine->net;
+    struct gda_net_peer *peer = gda_peer_of(net, rank);
+    struct gda_message *message = peer->channels && make_room(engine, peer->endpoints, MOST_TASKS)
+                                      ? malloc(sizeof *message)
+                                      : NULL;
+
+    if (!message)
+        return false;
+    *message = (struct gda_message){net->boot->rank, GDA_TO_ENGINE, (uint16_t)bytes, {0}};
+    memcpy(message->data, data, bytes);
+    gda_arch_add(&net->messages, 1);
+    enqueue(peer->endpoints, &(struct gda_task){.operand = (uintptr_t)message}, GDA_DO_MESSAGE);
+    make_due(engine, peer->endpoints);
+    return true; /* NOLINT(clang-analyzer-unix.Malloc): the task has the message */
+}
+
 static bool take_from(struct gda_engine *engine, enum gda_producer producer)
 {
     struct gda_ring ring = engine->rings[producer];
     uint64_t *position = &engine->positions[producer], start = *position;
     struct gda_popped popped = {{0}};
-    struct gda_task task;
+    bool trusted = producer == GDA_HOST_RING || engine->net->device->gpu < 0;
 
     for (unsigned taken = 0; taken < BATCH; taken++) {
         unsigned slots = gda_ring_pop(ring, *position, &popped);
         if (!slots)
             break;
         struct gda_trigger trigger = gda_ring_decode(&popped);
-        struct gda_endpoint *endpoint = decode(engine->net, &trigger, &task);
-        if (!endpoint || (trigger.opcode == GDA_DO_MESSAGE && producer != GDA_HOST_RING &&
-                          engine->net->device->gpu >= 0)) {
-            gda_net_fail(engine->net, NULL,
-                         GDA_FAIL(GDA_ERR_INVALID,
-                                  "the engine was given a trigger that no call makes (opcode %u, "
-                                  "endpoint %u); was its window freed?",
-                                  trigger.opcode, trigger.endpoint));
-            break;
-        }
+        int forwarder = forwarder_of(engine->net->boot, &trigger);
         /* A full endpoint stalls the ring, which is the producers' back-pressure. */
-        if (!make_room(engine, endpoint, MOST_TASKS))
+        if (!(forwarder < 0 ? dispatch(engine, &trigger, trusted, ring.finished, *position + slots)
+                            : hand_over(engine->net, forwarder, &trigger)))
             break;
         *position += slots;
-        enqueue_trigger(endpoint, &task, trigger.opcode, ring.finished + trigger.endpoint,
-                        *position);
-        if (trigger.flags != GDA_DEFER || endpoint->queued - endpoint->taken >= MOST_DEFERRED)
-            make_due(engine, endpoint);
     }
     if (*position != start)
         gda_ring_retire(ring, *position);

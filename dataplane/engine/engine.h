@@ -22,6 +22,8 @@ struct gda_engine {
     uint64_t positions[GDA_RINGS];
     struct gda_endpoint *first_due, **last_due;
 
+    struct gda_exports *exports; /* or NULL */
+
     uint64_t callers;  /* atomic: a host thread has run it since its thread last looked */
     uint64_t leave_by; /* if set, gda_engine_quiet gives up then, and fails nothing */
 
@@ -56,6 +58,9 @@ gda_status gda_engine_quiet(struct gda_engine *engine);
 /* The same up to a deadline, but it leaves the work to the engine's thread. So it makes no GPU
  * call, and waits for no lock. */
 void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline);
+/* For an independent rank that has made its quiet. Goes on forwarding for the team's other
+ * processes until they leave too. */
+void gda_engine_await_team(struct gda_engine *engine);
 /* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. */
 void gda_engine_stop(struct gda_engine *engine);
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
@@ -63,6 +68,10 @@ void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 /* dispatch.c, under the lock */
 /* Moves triggers from the rings to their endpoints. */
 bool gda_engine_take(struct gda_engine *engine);
+/* Takes what other engines have sent. */
+bool gda_engine_listen(struct gda_engine *engine);
+/* Queues a message to the engine of a rank that is connected. Returns false if there is no room. */
+bool gda_engine_tell(struct gda_engine *engine, int rank, const void *data, size_t bytes);
 /* Gives the endpoints that are due to their transports. */
 bool gda_engine_post(struct gda_engine *engine);
 /* Queues a quiet that only the engine waits for. Returns false if there is no room. */

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "dataplane/engine/engine.h"
+#include "dataplane/engine/exports.h"
 
 #define RING_ORDER 14U
 
@@ -98,6 +98,8 @@ void gda_engine_free(struct gda_engine *engine)
 {
     if (!engine)
         return;
+    gda_engine_stop(engine);
+    gda_exports_close(engine);
     close_transports(engine);
     gda_pinned_free(engine->net->device->backend, &engine->ring_memory);
     gda_device_free(engine->net->device, &engine->head_memory);

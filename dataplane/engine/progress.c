@@ -27,6 +27,7 @@ static bool progress(struct gda_engine *engine, bool receive)
         return false;
 
     bool busy = gda_engine_take(engine);
+    busy |= gda_engine_listen(engine);
     busy |= gda_engine_post(engine);
     GDA_EACH_TRANSPORT (each, engine->net)
         if (each->transport->progress)
@@ -88,8 +89,12 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
 {
     struct gda_net *net = engine->net;
     struct gda_net_peer *end = net->peers + net->boot->connected;
+    const struct gda_message_queue *heard = &net->control->own->for_engine;
     uint64_t deadline = gda_deadline(net->boot->timeout);
 
+    for (uint64_t sent = gda_arch_load(&heard->sent);
+         (int64_t)(sent - gda_arch_load(&heard->taken)) > 0;)
+        GDA_TRY(progress_or_wait(engine, net->own_peer, deadline));
     for (int ring = 0; ring < GDA_RINGS; ring++)
         while ((int64_t)(heads[ring] - engine->positions[ring]) > 0)
             GDA_TRY(progress_or_wait(
@@ -163,6 +168,24 @@ void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
         }
         if (!done)
             gda_sleep(50 * GDA_MICROSECOND);
+    }
+}
+
+/* One thread may be about to end all of its process's ranks in turn. */
+void gda_engine_await_team(struct gda_engine *engine)
+{
+    const struct gda_bootstrap *boot = engine->net->boot;
+    struct gda_control *control = engine->net->control;
+    uint64_t deadline = gda_deadline(boot->timeout);
+
+    /* Pairs with the acquire below. */
+    gda_arch_store_release(&control->own->leaving, 1);
+    for (int member = 0; member < boot->members; member++) {
+        int rank = boot->team[member], local = boot->local_self - boot->member + member;
+        while (!gda_arch_load_acquire(&gda_host_control_of(control, local)->leaving) &&
+               !gda_same_process(&boot->peer_info[rank], &boot->peer_info[boot->rank]) &&
+               !gda_has_gone(control, rank) && !gda_fault(control) && gda_now() < deadline)
+            gda_sleep(GDA_MILLISECOND);
     }
 }
 

@@ -175,10 +175,8 @@ gda_status gda_buffer_status(gda_buffer *buffer)
     return status;
 }
 
-gda_status gda_buffer_deregister(gda_buffer *buffer)
+gda_status gda_buffers_deregister(gda_buffer *buffer)
 {
-    if (!buffer)
-        return GDA_OK;
     struct gda_buffers *buffers = buffer->buffers;
     uint64_t deadline = gda_deadline(UNMAP_TIMEOUT);
     gda_status status = GDA_OK;
@@ -236,8 +234,19 @@ void gda_buffers_end_call(struct gda_buffers *buffers)
         return;
     pthread_mutex_lock(&buffers->lock);
     buffers->launches++;
-    if (buffers->busy)
+    if (buffers->busy || buffers->launch_awaited)
         pthread_cond_broadcast(&buffers->changed);
+    buffers->launch_awaited = false;
+    pthread_mutex_unlock(&buffers->lock);
+}
+
+void gda_buffers_await_launches(struct gda_buffers *buffers)
+{
+    pthread_mutex_lock(&buffers->lock);
+    for (uint64_t launches = buffers->launches; launches % 2 && launches == buffers->launches;) {
+        buffers->launch_awaited = true;
+        pthread_cond_wait(&buffers->changed, &buffers->lock);
+    }
     pthread_mutex_unlock(&buffers->lock);
 }
 
@@ -250,6 +259,17 @@ static void *graph_of_call(struct gda_buffers *buffers)
         buffers->call.graph = device->backend->queue_capture(device->queue, buffers->call.stream);
     buffers->call.asked = true;
     return buffers->call.graph;
+}
+
+bool gda_buffers_hold_call(struct gda_buffers *buffers)
+{
+    if (!buffers->call.open || graph_of_call(buffers))
+        return false;
+    pthread_mutex_lock(&buffers->lock);
+    buffers->launches |= 1;
+    buffers->call.found = true;
+    pthread_mutex_unlock(&buffers->lock);
+    return true;
 }
 
 bool gda_buffers_graph_allocates(struct gda_buffers *buffers, const char *start, size_t bytes)

@@ -74,6 +74,7 @@ struct gda_buffers {
     bool *taken; /* by slot */
     uint64_t made;
     uint64_t launches; /* odd from when a call is given a buffer until it has been launched */
+    bool launch_awaited;
     bool open, exporting, busy, stopping; /* the last three are said of the exporter */
     pthread_t exporter;
 };
@@ -86,6 +87,7 @@ gda_status gda_buffers_open(struct gda_buffers *buffers);
 void gda_buffers_close(struct gda_buffers *buffers);
 gda_status gda_buffers_register(struct gda_buffers *buffers, char *base, size_t bytes,
                                 gda_buffer **buffer);
+gda_status gda_buffers_deregister(gda_buffer *buffer);
 
 /* These two surround a call's checks and launches. Outside them nothing is found. */
 void gda_buffers_begin_call(struct gda_buffers *buffers, void *stream);
@@ -94,7 +96,12 @@ void gda_buffers_end_call(struct gda_buffers *buffers);
  * Under a graph capture it may register them. */
 bool gda_buffers_find(struct gda_buffers *buffers, const char *start, size_t bytes,
                       struct gda_mapping *mapping);
-/* Likewise. The runtime knows nothing of what a graph under capture will allocate. */
+/* Likewise. Whether the call runs once only, so that it can use what may be deregistered. If so,
+ * gda_buffers_await_launches waits for it from now on. */
+bool gda_buffers_hold_call(struct gda_buffers *buffers);
+/* Waits until a call that is using registered buffers has been launched. */
+void gda_buffers_await_launches(struct gda_buffers *buffers);
+/* As gda_buffers_find. The runtime knows nothing of what a graph under capture will allocate. */
 bool gda_buffers_graph_allocates(struct gda_buffers *buffers, const char *start, size_t bytes);
 
 /* With the lock held. Records gda_last_error() as the reason why calls on the buffer are staged. */
@@ -105,6 +112,9 @@ void gda_buffer_free(gda_buffer *buffer);
 /* The caller frees `allocations`. Host memory that stays in this process needs none. */
 gda_status gda_backing_read(const struct gda_buffers *buffers, const char *base, size_t bytes,
                             struct gda_backing *backing);
+/* The same for any memory, into an empty `backing`. */
+gda_status gda_backing_identify(const struct gda_device *device, const char *base, size_t bytes,
+                                struct gda_backing *backing);
 /* Whether these bytes are still in the same allocations. */
 bool gda_backing_holds(const struct gda_buffers *buffers, const struct gda_backing *backing,
                        const char *start, size_t bytes);

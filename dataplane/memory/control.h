@@ -17,6 +17,22 @@ struct gda_message {
     unsigned char data[GDA_MAX_MESSAGE];
 };
 
+/* The `channel` of a message that one engine sends another over the network, and of a trigger that
+ * it hands to a teammate's. */
+enum {
+    GDA_TO_ENGINE = UINT16_MAX,
+    GDA_TO_FORWARD = UINT16_MAX - 1,
+};
+
+struct gda_message_queue {
+    alignas(128) uint64_t sent;
+    alignas(128) uint64_t taken;
+    struct {
+        alignas(64) uint64_t number; /* one more than its position, once it is whole */
+        struct gda_message message;
+    } slots[GDA_MESSAGE_SLOTS];
+};
+
 /* Host memory that a rank shares with the other local ranks, and its engine with its kernels. */
 struct gda_host_control {
     alignas(128) uint64_t abort_flag; /* the fault, or 0 */
@@ -28,12 +44,8 @@ struct gda_host_control {
     char reason[GDA_ERROR_TEXT];
     alignas(128) uint64_t adding; /* a lock for engines that accumulate into this rank's GPU */
     uint64_t host_op_failure;     /* the status of a host op whose kernel failed */
-    alignas(128) uint64_t sent;
-    alignas(128) uint64_t taken;
-    struct {
-        alignas(64) uint64_t number; /* one more than its position, once it is whole */
-        struct gda_message message;
-    } messages[GDA_MESSAGE_SLOTS];
+    uint64_t leaving;             /* the rank has handed over all that its team is to forward */
+    struct gda_message_queue for_program, for_engine;
     alignas(128) uint64_t signals[]; /* GDA_NET_SIGNALS for each endpoint, if any is not mapped */
 };
 _Static_assert(offsetof(struct gda_host_control, late_waits) == 8 * (size_t)GDA_LATE_WAITS_AT,
@@ -82,7 +94,9 @@ gda_status gda_control_check_resumed(const struct gda_control *control);
 
 /* message_queue.c: many ranks may push at once, and one thread pop. False means "not now". */
 bool gda_message_push(struct gda_host_control *host_control, const struct gda_message *message);
-bool gda_message_pop(struct gda_host_control *host_control, struct gda_message *message);
+/* The next message, which stays until it is dropped; or NULL. */
+const struct gda_message *gda_message_peek(const struct gda_message_queue *queue);
+void gda_message_drop(struct gda_message_queue *queue);
 
 /* The fault, or 0. Pairs with the release in gda_fault_raise. */
 static inline uint64_t gda_fault(const struct gda_control *control)

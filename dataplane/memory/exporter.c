@@ -15,12 +15,9 @@ static gda_status identify(const struct gda_device *device, const char *pointer,
                            : device->backend->identify(pointer, allocation);
 }
 
-gda_status gda_backing_read(const struct gda_buffers *buffers, const char *base, size_t bytes,
-                            struct gda_backing *backing)
+gda_status gda_backing_identify(const struct gda_device *device, const char *base, size_t bytes,
+                                struct gda_backing *backing)
 {
-    *backing = (struct gda_backing){0};
-    if (buffers->device->gpu < 0 && !buffers->other_processes)
-        return GDA_OK;
     for (const char *at = base; at < base + bytes;) {
         struct gda_allocation *more =
             realloc(backing->allocations, (backing->count + 1) * sizeof *more);
@@ -28,10 +25,20 @@ gda_status gda_backing_read(const struct gda_buffers *buffers, const char *base,
             return gda_out_of_memory();
         backing->allocations = more;
         struct gda_allocation *next = more + backing->count;
-        GDA_TRY(identify(buffers->device, at, next));
+        GDA_TRY(identify(device, at, next));
         backing->count++;
         at = next->base + next->bytes;
     }
+    return GDA_OK;
+}
+
+gda_status gda_backing_read(const struct gda_buffers *buffers, const char *base, size_t bytes,
+                            struct gda_backing *backing)
+{
+    *backing = (struct gda_backing){0};
+    if (buffers->device->gpu < 0 && !buffers->other_processes)
+        return GDA_OK;
+    GDA_TRY(gda_backing_identify(buffers->device, base, bytes, backing));
     if (buffers->device->gpu < 0 && backing->count > 1)
         return gda_fail(GDA_ERR_UNSUPPORTED, "it spans several allocations of host memory");
     return GDA_OK;

@@ -109,7 +109,7 @@ static enum outcome take_message(struct gda_framer *framer, const struct gda_fra
         &framer->messages[(framer->first_held + framer->held) % GDA_CREDITS];
 
     if (framer->held + framer->owed >= GDA_CREDITS || frame->value > sizeof message->data ||
-        frame->channel >= framer->net->boot->channels)
+        (frame->channel >= framer->net->boot->channels && frame->channel != GDA_TO_ENGINE))
         return BAD;
     *message =
         (struct gda_message){framer->peer->rank, frame->channel, (uint16_t)frame->value, {0}};

@@ -86,7 +86,7 @@ gda_status gda_net_connect_one_sided(struct gda_net *net, int rank);
 
 enum gda_peer_set {
     /* Enough to show that the network works, and to carry a fault to every rank: one peer in the
-     * next team, or all where the program has listed them. */
+     * next team, or all where the program has listed them or the team forwards. */
     GDA_FIRST_PEERS,
     GDA_LOCAL_PEERS, /* this and the next also connect the team, for proxy fallbacks */
     GDA_ALL_PEERS,

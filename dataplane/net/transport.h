@@ -5,7 +5,7 @@
 
 #include <poll.h>
 
-#include <gdactl/device/rma/trigger_ring.h>
+#include <gdactl/device/rma/rdma_order.h>
 
 #include "dataplane/memory/windows.h"
 
@@ -156,6 +156,12 @@ struct gda_transport {
     gda_status (*add_window)(void *state, gda_window *window);
     /* Undoes as much of that as was done, also without the lock. */
     void (*remove_window)(void *state, gda_window *window);
+    /* For windows whose parts each rank sets alone: see engine/exports.h. The first two run without
+     * the lock. `keys` are GDA_MAX_NICS, and `peer` is an index. */
+    gda_status (*add_empty_windows)(void *state, gda_window *const *windows, unsigned count);
+    gda_status (*set_own_part)(void *state, gda_window *window, char *base, size_t bytes,
+                               struct gda_key *keys);
+    void (*set_peer_part)(gda_window *window, int peer, const struct gda_key *keys);
     /* As gda_engine_unacknowledged, and without the lock. One transport may have it. */
     uint64_t (*unacknowledged)(const void *state, int *rank);
     /* Adds what kernels have posted themselves on the direct path. Runs without the lock. */

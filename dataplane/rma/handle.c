@@ -37,13 +37,18 @@ static struct gda_peer entry_for(const struct gda_rma *rma, const struct gda_net
 static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host_control,
                         enum table_reader reader, struct gda_member *team)
 {
-    struct gda_peer *peers = (struct gda_peer *)(team + 2 * rma->boot->members);
+    const struct gda_bootstrap *boot = rma->boot;
+    struct gda_peer *peers = (struct gda_peer *)(team + 2 * boot->members);
 
     for (int i = 0; i < rma->boot->connected; i++) {
         const struct gda_net_peer *peer = &rma->net->peers[i];
         struct gda_peer entry = entry_for(rma, peer, host_control, reader);
         if (rma->boot->listed[peer->rank])
             peers[peer->rank] = entry;
+        else if (boot->forwards)
+            peers[peer->rank] =
+                (struct gda_peer){.index = (uint32_t)boot->rail_peers[boot->team_of[peer->rank]],
+                                  .member = (uint16_t)(1 + boot->member_of[peer->rank])};
         if (peer->path == GDA_PATH_MAPPED) {
             team[entry.member] = (struct gda_member){entry.words, peer->rank};
             team[rma->boot->members + entry.member].control =

@@ -34,18 +34,18 @@ gda_status gda_comm_on_message(gda_comm *comm, gda_handler *handler, void *conte
 
 void gda_handle_messages(struct gda_rma *rma)
 {
-    struct gda_host_control *host_control = rma->control->own;
-    struct gda_message message;
+    struct gda_message_queue *queue = &rma->control->own->for_program;
 
-    if (!__atomic_load_n(&rma->handler, __ATOMIC_RELAXED) ||
-        gda_arch_load(&host_control->sent) == gda_arch_load(&host_control->taken) ||
+    if (!__atomic_load_n(&rma->handler, __ATOMIC_RELAXED) || !gda_message_peek(queue) ||
         !try_lock_handler(rma))
         return;
-    for (unsigned i = 0;
-         i < GDA_MESSAGE_SLOTS && rma->handler && gda_message_pop(host_control, &message); i++)
+    for (unsigned i = 0; i < GDA_MESSAGE_SLOTS && rma->handler && gda_message_peek(queue); i++) {
+        struct gda_message message = *gda_message_peek(queue);
+        gda_message_drop(queue);
         rma->handler(rma->handler_context,
                      (gda_host_channel){rma->comm, message.source, message.channel}, message.data,
                      message.bytes);
+    }
     unlock_handler(rma);
 }
 

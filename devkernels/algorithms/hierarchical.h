@@ -32,9 +32,16 @@ GDA_DEVICE struct gda_byte_range gda_piece_of(const struct gda_inter_call *call,
     return range;
 }
 
-GDA_DEVICE char *gda_rail_buffer(int rail, struct gda_places places)
+/* Where a rail has the bytes that are `in_buffer` of its buffer, and `in_output` of an output. */
+GDA_DEVICE char *gda_rail_data(const struct gda_inter_call *call, struct gda_rail_chunk chunk,
+                               struct gda_places places, int rail, uint64_t in_buffer,
+                               uint64_t in_output)
 {
-    return gda_smem()->large.net_bases[rail] + places.slot;
+    uint64_t output = gda_smem()->large.headers[rail].recv;
+
+    return output && gda_is_in_outputs(&call->schedule, chunk)
+               ? (char *)(output + in_output)
+               : gda_smem()->large.net_bases[rail] + places.slot + in_buffer;
 }
 
 /* What a member has staged for a rail, before the team barrier of this count. */
@@ -161,17 +168,16 @@ GDA_OUTLINED void gda_hierarchical_push(const struct gda_inter_call *call,
     const struct gda_schedule *schedule = &call->schedule;
     bool gathers = gda_has_slices(schedule);
     const struct gda_common *common = &call->large.common;
-    bool in_output = call->output && gda_is_in_outputs(schedule, chunk);
 
     if (gathers ? chunk.pass != schedule->own_pass : schedule->rail != schedule->root_member)
         return;
     GDA_COPY_EACH(item, gathers ? 1 : schedule->rails, {
         uint64_t at = chunk.at + (uint64_t)item * schedule->span;
         uint64_t bytes = gda_clip(schedule->bytes, at, gathers ? schedule->piece : schedule->span);
-        char *to = gda_rail_buffer(gathers ? schedule->rail % schedule->rails : item, places) +
-                   schedule->own_piece_at;
-        if (in_output && bytes)
-            to = common->recv + (gathers ? (uint64_t)common->comm.rank * schedule->bytes : 0) + at;
+        char *to =
+            gda_rail_data(call, chunk, places, gathers ? schedule->rail % schedule->rails : item,
+                          schedule->own_piece_at,
+                          (gathers ? (uint64_t)common->comm.rank * schedule->bytes : 0) + at);
         gda_list_copy(0, entry, to, common->send + (bytes ? at : 0), bytes);
     })
 }
@@ -280,8 +286,8 @@ GDA_OUTLINED void gda_hierarchical_gather(const struct gda_inter_call *call,
         if (schedule->func == GDA_FUNC_ALL_GATHER && !schedule->agrees_first &&
             at != schedule->own_piece_at)
             at += schedule->levels[0].inbox_at;
-        gda_list_copy(0, entry, common->recv + range.at, gda_rail_buffer(rail, places) + at,
-                      range.bytes);
+        gda_list_copy(0, entry, common->recv + range.at,
+                      gda_rail_data(call, chunk, places, rail, at, range.at), range.bytes);
     })
 }
 
@@ -294,8 +300,7 @@ GDA_DEVICE gda_status gda_team_deliver(const struct gda_inter_call *call,
 
     if (status != GDA_OK)
         return status;
-    if (!call->schedule.reduces_to_output &&
-        !(call->output && gda_is_in_outputs(&call->schedule, chunk)))
+    if (!call->schedule.reduces_to_output)
         gda_hierarchical_gather(call, chunk, places);
     if (!call->schedule.has_credits)
         return GDA_OK;
@@ -342,7 +347,7 @@ GDA_DEVICE gda_status gda_await_puts(const struct gda_common *call)
     GDA_NO_UNROLL
     for (uint32_t turn = 0; turn < 2 * comm->channels; turn++) {
         GDA_EACH_ENTRY (peer, status == GDA_OK ? comm->size : 0)
-            if (gda_member_for(comm, peer) < 0)
+            if (gda_channel_to(comm, peer, 0).path & ~(unsigned)GDA_PATH_MAPPED)
                 status = turn < comm->channels ? gda_fifo_signal(call, peer, turn, GDA_PUTS_DONE)
                                                : gda_fifo_wait(call, peer, turn, GDA_PUTS_DONE);
     }
@@ -371,14 +376,11 @@ GDA_DEVICE gda_status gda_barrier_of_teams(const struct gda_inter_call *call,
 GDA_DEVICE gda_status gda_hierarchical_open(const struct gda_inter_call *call,
                                             struct gda_call_state *state)
 {
-    /* No member writes to another's output. */
-    struct gda_peer_pointers unmapped = {NULL, 0, 0};
-
     state->barriers++;
     if (gda_reduces(&call->schedule) && !call->schedule.copies_input)
         gda_hierarchical_stage(call, gda_rail_chunk_at(&call->schedule, state->block, 0), 0,
                                state->barriers);
-    return gda_buffers_exchange(&call->large, state, gda_smem()->large.send, unmapped);
+    return gda_buffers_exchange(&call->large, state, gda_smem()->large.send, call->large.recv);
 }
 
 GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,

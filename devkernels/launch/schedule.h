@@ -50,8 +50,8 @@ struct gda_schedule {
     bool one_trip; /* and its whole input too, so that nothing has to come back */
     bool has_credits;
     bool agrees_first; /* it copies with no inboxes, and so only after all the signatures */
-    /* The call only copies, between teams of one. From the first chunk that has had a credit of
-     * this call, an output in a window takes the place of its rank's rail buffer. */
+    /* The call only copies. From the first chunk that has had a credit of this call, an output
+     * that the network and the team reach takes the place of its rank's rail buffer. */
     bool uses_outputs;
     /* Shortcuts for teams of one: a rank's partial result is its input as it is; and what it
      * reduces at the top is all of its output. */

@@ -397,7 +397,8 @@ GDA_DEVICE gda_status gda_hop_with(const struct gda_inter_call *call, struct gda
         range.at = gda_partial_at(schedule, hop.level, range.at);
         range.bytes <<= schedule->wide;
     }
-    uint64_t output = 0, in_output = chunk.at + range.at;
+    uint64_t output = 0,
+             in_output = chunk.at + (uint64_t)schedule->rail * schedule->span + range.at;
     if (gda_is_in_outputs(schedule, chunk) && gda_has_slices(schedule)) {
         in_output =
             (uint64_t)(sends ? call->large.common.comm.rank : peer) * schedule->bytes + chunk.at;
@@ -518,11 +519,4 @@ GDA_OUTLINED gda_status gda_neighbours_step(const struct gda_inter_call *call,
         }
     }
     return gda_group_status(gda_block(), status);
-}
-
-/* The rank's place in this team, or -1. */
-GDA_DEVICE int gda_member_for(const gda_dev_comm *comm, int rank)
-{
-    uint64_t entry = gda_load_entry(comm->peers, rank).high;
-    return (uint16_t)(entry >> 32) == GDA_PATH_MAPPED ? (int)(entry >> 48) : -1;
 }

@@ -73,6 +73,7 @@ void rig_run(struct rig rig)
         .lanes = rig.lanes, .fails = rig.fails, .paths = rig_path,        .radix = rig.radix};
 
     current = rig;
+    world.separate_rails = rig.separate_rails;
     if (rig.hosts) {
         world = (struct world){rig.size, run_across_hosts, .paths = GDA_PATH_MAPPED};
     } else if (rig.team_size && rig_path != GDA_PATH_MAPPED) {
@@ -92,10 +93,28 @@ struct rig_memory rig_memory(struct rank *self, size_t bytes)
     return memory;
 }
 
+struct rig_memory rig_registered(struct rank *self, size_t bytes)
+{
+    struct rig_memory memory = {.window = stage_window(self, bytes)};
+
+    MUST(gda_mem_alloc(gda_comm_gpu(self->comm), bytes, (void **)&memory.ordinary));
+    MUST(gda_buffer_register(self->comm, memory.ordinary, bytes, &memory.buffer));
+    while (gda_buffer_status(memory.buffer) == GDA_PENDING)
+        ranks_sleep(100);
+    MUST(gda_buffer_status(memory.buffer));
+    ranks_barrier();
+    return memory;
+}
+
 void rig_free(struct rank *self, const struct rig_memory *memory)
 {
     ranks_barrier();
-    self->comm->device.backend->free(&memory->block);
+    if (memory->buffer) {
+        MUST(gda_buffer_deregister(memory->buffer));
+        MUST(gda_mem_free(memory->ordinary));
+    } else {
+        self->comm->device.backend->free(&memory->block);
+    }
     ranks_barrier();
 }
 

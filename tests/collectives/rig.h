@@ -21,6 +21,7 @@ struct rig {
     unsigned team_size;
     int hosts; /* the ranks are dealt out to this many, which seem unable to share memory */
     unsigned radix;
+    bool separate_rails;
 };
 
 void rig_run(struct rig rig);
@@ -29,9 +30,12 @@ void rig_run(struct rig rig);
 struct rig_memory {
     char *window, *ordinary;
     struct gda_block block;
+    gda_buffer *buffer;
 };
 
 struct rig_memory rig_memory(struct rank *self, size_t bytes);
+/* Makes `ordinary` a registered buffer, which the team has mapped when it returns. */
+struct rig_memory rig_registered(struct rank *self, size_t bytes);
 void rig_free(struct rank *self, const struct rig_memory *memory);
 
 /* Lets the process keep so many blocks, as if other communicators were open. */

@@ -95,6 +95,8 @@ static void a_barrier_covers_puts_to_other_teams(void)
     /* On host memory the host's puts are a kernel's. */
     on_gpu = false;
     rig_run((struct rig){4, put_then_barrier, .channels = 2, .team_size = 2});
+    rig_run(
+        (struct rig){6, put_then_barrier, .channels = 2, .team_size = 3, .separate_rails = true});
     on_gpu = chosen;
 }
 
@@ -337,9 +339,9 @@ static void an_all_to_all_connects_only_the_ranks_of_a_rail(void)
 /* Rank 1's output is in no window. Each call's buffers are overwritten as soon as it ends. */
 static void copy_between_windows(struct rank *self)
 {
-    const uint64_t bytes = on_gpu ? 120011 : 30011;
-    struct rig_memory memory = rig_memory(self, 2 * BYTES);
     const struct gda_collectives *state = &self->comm->collectives;
+    const uint64_t bytes = (on_gpu ? 120011 : 30011) / (state->boot->largest_team > 1 ? 4 : 1);
+    struct rig_memory memory = rig_memory(self, 2 * BYTES);
     const struct gda_schedule *schedule = &state->inter.schedule;
 
     rig_shrink(self);
@@ -355,8 +357,10 @@ static void copy_between_windows(struct rank *self)
         if (i % 4 >= 2)
             workload_in_place(&work, self->comm, work.recv);
         rig_try(self, &work);
-        rig_paint(self, base + BYTES, 5 * bytes);
-        bool direct = !self->comm->rma.stage_on_host && (i % 2 || !schedule->top);
+        rig_paint(self, base + BYTES, 6 * bytes);
+        bool direct =
+            !self->comm->rma.stage_on_host &&
+            (i % 2 || (!schedule->top && self->size % self->comm->boot.largest_team == 0));
         CHECK(schedule->uses_outputs == direct &&
               (state->inter.output != 0) == (direct && base == memory.window));
     }
@@ -369,6 +373,39 @@ static void long_copies_go_straight_between_windows(void)
 {
     rig_run((struct rig){3, copy_between_windows, .channels = 2, .blocks = 2});
     rig_run((struct rig){5, copy_between_windows, .radix = 2});
+    rig_run((struct rig){6, copy_between_windows, .team_size = 2, .blocks = 1});
+    rig_run((struct rig){5, copy_between_windows, .team_size = 3, .blocks = 1});
+}
+
+/* The first calls tell the neighbours of a buffer. The second buffer takes the first one's place.
+ */
+static void copy_between_buffers(struct rank *self)
+{
+    const uint64_t bytes = on_gpu ? 30011 : 7001;
+
+    rig_shrink(self);
+    for (uint64_t round = 0; round < 2; round++) {
+        struct rig_memory memory = rig_registered(self, 2 * BYTES);
+        uint64_t straight = 0;
+        for (uint64_t i = 0; i < 1000 && straight < 2; i++) {
+            bool own, all[GDA_MAX_TEAM];
+            rig_try(self, &(struct workload){
+                              i % 2 ? GDA_FUNC_BROADCAST : GDA_FUNC_ALL_GATHER, GDA_UINT8,
+                              .root = (int)(i % 2), .count = i % 2 ? 4 * bytes : bytes, .seed = i,
+                              .send = memory.ordinary, .recv = memory.ordinary + BYTES});
+            own = self->comm->collectives.inter.output || self->comm->rma.stage_on_host;
+            MUST(gda_comm_share(self->comm, &own, sizeof own, all));
+            straight += !memchr(all, false, (size_t)self->size);
+        }
+        CHECK(straight == 2);
+        rig_free(self, &memory);
+    }
+}
+
+static void long_copies_go_straight_between_registered_buffers(void)
+{
+    rig_run((struct rig){3, copy_between_buffers, .channels = 2, .blocks = 1});
+    rig_run((struct rig){4, copy_between_buffers, .team_size = 2, .blocks = 1});
 }
 
 /* The others then send their last credits to a rank that has gone. */
@@ -395,6 +432,40 @@ static void an_independent_rank_may_leave_as_soon_as_its_call_ends(void)
     /* Freeing a GPU's memory would wait for the other ranks' kernels. */
     on_gpu = false;
     rig_run((struct rig){3, .body = leave_at_once});
+    on_gpu = chosen;
+}
+
+/* Ranks 1 and 2 leave at once, and go on forwarding. */
+static void outlast_the_forwarders(struct rank *self)
+{
+    struct rank own = *self;
+    gda_exchange exchange;
+    gda_comm_options options = stage_options(self, &exchange);
+    int32_t value = self->rank;
+
+    options.paths = rig_path | GDA_PATH_MAPPED;
+    options.cross_nic = GDA_SWITCH_OFF;
+    options.independent = true;
+    options.team_size = 3;
+    CHECK_FAILS(gda_comm_create(&options, &own.comm), GDA_ERR_UNSUPPORTED, "must be equal");
+    options.team_size = 2;
+    MUST(gda_comm_create(&options, &own.comm));
+    if (self->rank % 3 == 0) {
+        ranks_sleep(50000);
+        MUST(gda_send_recv(&(gda_transfer){&value, 1, GDA_INT32, 3 - self->rank, !self->rank}, 1,
+                           NULL, own.comm, NULL));
+        CHECK(value == 3);
+    }
+    MUST(gda_comm_destroy(own.comm));
+}
+
+static void a_rank_that_leaves_forwards_until_its_team_has_left(void)
+{
+    bool chosen = on_gpu;
+
+    on_gpu = false;
+    if (as_processes)
+        rig_run((struct rig){4, .body = outlast_the_forwarders});
     on_gpu = chosen;
 }
 
@@ -523,8 +594,10 @@ int main(int argc, char **argv)
         TEST(a_call_connects_and_sends_what_its_plan_says),
         TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
         TEST(long_copies_go_straight_between_windows),
+        TEST(long_copies_go_straight_between_registered_buffers),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone),
+        TEST(a_rank_that_leaves_forwards_until_its_team_has_left),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

@@ -172,6 +172,37 @@ static void pass_long_transfers_on(struct rank *self)
     rig_free(self, &memory);
 }
 
+/* The first receives tell the sender of the buffer, and are staged until it has answered. */
+static void pass_registered_on(struct rank *self)
+{
+    const size_t bytes = 300003;
+    char *rooms = self->comm->collectives.pipes.net_window.base + self->comm->collectives.rooms_at;
+
+    self->comm->collectives.pipes.inter_bytes = 4096;
+    for (uint64_t round = 0; round < 2; round++) {
+        struct rig_memory memory = rig_registered(self, 2 * bytes + 2);
+        bool staged[2] = {true, true};
+        for (uint64_t seed = 0; seed < 1000 && (staged[0] || staged[1]); seed++) {
+            gda_transfer both[] = {sending(self, memory.ordinary, bytes, !self->rank, seed),
+                                   receiving(self, memory.ordinary + bytes, bytes, !self->rank)};
+            rig_paint(self, rooms, 4096);
+            ranks_barrier();
+            MUST(gda_send_recv(both, 2, NULL, self->comm, self->stream));
+            check_received(self, both[1], seed);
+            bool own = !rig_is_painted(self, rooms, 4096) && !self->comm->rma.stage_on_host;
+            MUST(gda_comm_share(self->comm, &own, sizeof own, staged));
+        }
+        CHECK(!staged[0] && !staged[1]);
+        rig_free(self, &memory);
+    }
+}
+
+static void long_transfers_stay_in_registered_buffers(void)
+{
+    if (rig_path != GDA_PATH_MAPPED)
+        rig_run((struct rig){2, pass_registered_on, .channels = 2});
+}
+
 static void long_transfers_between_teams_have_long_pieces_and_stay_in_windows(void)
 {
     if (rig_path != GDA_PATH_MAPPED)
@@ -328,6 +359,40 @@ static void ends_that_disagree_both_get_an_error(void)
     for (mismatch = disputes; mismatch < disputes + COUNT_OF(disputes); mismatch++)
         for (odd_one = 0; odd_one < 2; odd_one++)
             rig_run((struct rig){2, disagree, .fails = true});
+}
+
+/* Rank 1 forwards for rank 0, and rank 2 for rank 3, and neither makes a call. */
+static void send_across_rails(struct rank *self)
+{
+    struct rig_memory memory = rig_memory(self, 100000);
+    gda_transfer_options buffered = {sizeof buffered, .buffered = true};
+    int peer = 3 - self->rank;
+
+    self->comm->collectives.pipes.inter_bytes = 4096;
+    for (uint64_t i = 0; self->rank % 3 == 0 && i < 24; i++) {
+        size_t bytes = i % 12 < 10 ? 100 : 99999;
+        gda_transfer one = (i < 12) == !self->rank ? sending(self, memory.window, bytes, peer, i)
+                                                   : receiving(self, memory.window, bytes, peer);
+        MUST(gda_send_recv(&one, 1, &buffered, self->comm, self->stream));
+        MUST(gda_comm_sync(self->comm, self->stream));
+        if (one.receive)
+            check_received(self, one, i);
+    }
+    MUST(gda_comm_barrier(self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    CHECK(!gda_peer_of(&self->comm->net, peer)->established);
+    CHECK_FAILS(gda_host_flush((gda_host_channel){self->comm, peer, 0}), GDA_ERR_UNREACHABLE,
+                "not connected");
+    rig_free(self, &memory);
+}
+
+static void the_team_forwards_sends_to_other_rails(void)
+{
+    if (rig_path == GDA_PATH_MAPPED)
+        return;
+    rig_run((struct rig){4, send_across_rails, .team_size = 2, .separate_rails = true});
+    rig_run((struct rig){4, around_a_ring, .channels = 2, .team_size = 2, .separate_rails = true});
+    shuffle(2, 30000, (struct rig){9, .team_size = 3, .separate_rails = true});
 }
 
 static void wait_in_vain(struct rank *self)
@@ -609,6 +674,8 @@ int main(int argc, char **argv)
         TEST(a_group_cannot_deadlock_on_its_order),
         TEST(small_transfers_end_in_any_order),
         TEST(long_transfers_between_teams_have_long_pieces_and_stay_in_windows),
+        TEST(long_transfers_stay_in_registered_buffers),
+        TEST(the_team_forwards_sends_to_other_rails),
         TEST(a_send_from_a_window_is_read_where_it_lies),
         TEST(kernels_and_hosts_meet_with_any_options),
         TEST(ends_that_disagree_both_get_an_error),

@@ -243,19 +243,19 @@ static void messages_keep_their_order_across_the_wrap(void)
 {
     struct end *end = end_open(0, 1, 0);
     struct gda_host_control *host_control = end->control.own;
-    struct gda_message message = {0};
+    struct gda_message_queue *queue = &host_control->for_program;
     int taken = 0;
 
     /* As if the last lap had been delivered and taken. */
-    host_control->sent = host_control->taken = -(uint64_t)GDA_MESSAGE_SLOTS;
+    queue->sent = queue->taken = -(uint64_t)GDA_MESSAGE_SLOTS;
     for (unsigned i = 0; i < GDA_MESSAGE_SLOTS; i++)
-        host_control->messages[i].number = host_control->sent - GDA_MESSAGE_SLOTS + i + 1;
+        queue->slots[i].number = queue->sent - GDA_MESSAGE_SLOTS + i + 1;
     for (int sent = 0, lap = 0; lap < 3; lap++) {
         while (gda_message_push(host_control, &(struct gda_message){.source = sent}))
             sent++;
         CU_ASSERT_EQUAL(sent - taken, GDA_MESSAGE_SLOTS);
-        while (gda_message_pop(host_control, &message) && message.source == taken)
-            taken++;
+        for (; gda_message_peek(queue) && gda_message_peek(queue)->source == taken; taken++)
+            gda_message_drop(queue);
         CU_ASSERT_EQUAL(taken, sent);
     }
     end_close(end);

@@ -97,6 +97,7 @@ static void every_setting_reaches_its_field(void)
         {"nic-atomics", "off"},  {"gpudirect", "on"},     {"failover", "on"},
         {"peer-access", "off"},  {"queues", "gpu"},       {"reduce-order", "tree"},
         {"reduce-radix", "17"},  {"bootstrap", "tree"},   {"graph-mixing", "off"},
+        {"cross-nic", "off"},
     };
     const size_t count = sizeof values / sizeof *values;
     gda_job_options job = {0};
@@ -123,7 +124,7 @@ static void every_setting_reaches_its_field(void)
     CU_ASSERT(comm.graph_register == GDA_GRAPH_REGISTER_ON && comm.graph_mixing == GDA_SWITCH_OFF);
     CU_ASSERT(comm.mtu == 1500 && comm.pkey == 0x8002 && comm.retry_time == 15 * GDA_SECOND);
     CU_ASSERT(comm.nic_atomics == GDA_SWITCH_OFF && comm.gpudirect == GDA_SWITCH_ON);
-    CU_ASSERT_EQUAL(comm.failover, GDA_SWITCH_ON);
+    CU_ASSERT(comm.failover == GDA_SWITCH_ON && comm.cross_nic == GDA_SWITCH_OFF);
     CU_ASSERT_EQUAL(setting_parse(setting_find("pkey"), "", "8002", &job), GDA_ERR_INVALID);
     CU_ASSERT(comm.peer_access == GDA_PEER_ACCESS_OFF && comm.queues == GDA_MEMORY_GPU);
     CU_ASSERT(!comm.struct_size && !comm.nics);

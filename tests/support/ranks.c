@@ -239,6 +239,7 @@ void ranks_run(struct world world)
             .team_size = world.team_size,
             .reduce_order = world.radix ? GDA_REDUCE_ORDER_TREE : GDA_REDUCE_ORDER_DEFAULT,
             .reduce_radix = world.radix,
+            .cross_nic = world.separate_rails ? GDA_SWITCH_OFF : 0,
             .timeout = 60 * GDA_SECOND,
         };
         if (as_processes ? fork_rank(&ranks[rank]) < 0

@@ -24,7 +24,8 @@ struct world {
     unsigned lanes; /* of a CPU block in a collective */
     bool unjoined;  /* the body joins by itself */
     unsigned radix; /* of the tree order, or 0 for the sequential one */
-    bool fails;     /* the communicator is to end in an error */
+    bool separate_rails;
+    bool fails; /* the communicator is to end in an error */
 };
 
 extern bool on_gpu, as_processes;

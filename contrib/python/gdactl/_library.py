@@ -47,7 +47,7 @@ class JobOptions(ctypes.Structure):
         (c_uint, "debug graph_register"),
         (c_uint64, "retry_time"),
         (c_uint, "mtu pkey nic_atomics gpudirect failover peer_access queues"),
-        (c_uint, "reduce_order reduce_radix bootstrap graph_mixing"),
+        (c_uint, "reduce_order reduce_radix bootstrap graph_mixing cross_nic"),
     )
 
 

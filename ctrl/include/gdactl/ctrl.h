@@ -83,8 +83,8 @@ typedef struct gda_job_options {
     gda_memory queues;
     gda_reduce_order reduce_order;
     unsigned reduce_radix;
-    gda_bootstrap_shape bootstrap; /* the same on all ranks */
-    gda_switch graph_mixing;       /* as in gda_comm_options */
+    gda_bootstrap_shape bootstrap;      /* the same on all ranks */
+    gda_switch graph_mixing, cross_nic; /* as in gda_comm_options */
 } gda_job_options;
 
 /* Joins this process's job, and creates a communicator of all its ranks. Collective. `options` may

@@ -168,6 +168,9 @@ typedef struct gda_comm_options {
 
     /* Off: nothing orders a graph's calls against those outside it, so it needs no event nodes. */
     gda_switch graph_mixing;
+    /* Off: a rank connects only to those with its place in other teams, and its team forwards its
+     * sends to the rest. The same on all ranks. */
+    gda_switch cross_nic;
 } gda_comm_options;
 
 /* Creates a communicator. Collective. Two ranks on different hosts connect when one of them first

@@ -400,8 +400,9 @@ gda_status gda_net_connect_set(struct gda_net *net, enum gda_peer_set set)
     const struct gda_bootstrap *boot = net->boot;
 
     if (set == GDA_FIRST_PEERS)
-        return boot->complete ? gda_net_connect(net, &(int){next_on_rail(boot)}, 1)
-                              : gda_net_connect_all(net);
+        return boot->complete && !boot->forwards
+                   ? gda_net_connect(net, &(int){next_on_rail(boot)}, 1)
+                   : gda_net_connect_all(net);
     bool all = set == GDA_ALL_PEERS;
     return run_batch(&(struct batch){net, all ? boot->peers : boot->local_ranks,
                                      (size_t)(all ? boot->connected : boot->local_count),

@@ -23,6 +23,7 @@ static void rdma_close(void *state)
         if (peer != rdma->self)
             free(peer->info);
     }
+    gda_pinned_free(rdma->device->backend, &rdma->exported);
     rdma_direct_close(rdma);
     rdma_nics_close(rdma);
     pthread_mutex_destroy(&rdma->making);
@@ -236,5 +237,8 @@ const struct gda_transport gda_rdma_transport = {
     .send_fault = rdma_send_fault,
     .add_window = rdma_add_window,
     .remove_window = rdma_remove_window,
+    .add_empty_windows = rdma_add_empty_windows,
+    .set_own_part = rdma_set_own_part,
+    .set_peer_part = rdma_set_peer_part,
     .count = rdma_direct_count,
 };

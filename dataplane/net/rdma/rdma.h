@@ -107,7 +107,7 @@ struct rdma {
     struct gda_block signals; /* GDA_NET_SIGNALS for each endpoint */
     void *signals_device_ptr;
     struct rdma_region signal_region;
-    struct gda_block scratch;
+    struct gda_block scratch, exported;   /* the second holds the registrations of exports.c */
     const gda_window *staging;            /* if its keys come with the handshakes */
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
@@ -148,6 +148,12 @@ bool rdma_nics_have_data_direct(struct rdma *rdma);
 /* Registers the memory for signals with them, in place of any that there was. */
 gda_status rdma_signals_open(struct rdma *rdma, gda_memory memory);
 void rdma_nics_close(struct rdma *rdma);
+
+/* exports.c */
+gda_status rdma_add_empty_windows(void *state, gda_window *const *windows, unsigned count);
+gda_status rdma_set_own_part(void *state, gda_window *window, char *base, size_t bytes,
+                             struct gda_key *keys);
+void rdma_set_peer_part(gda_window *window, int peer, const struct gda_key *keys);
 
 /* keys.c */
 /* `device_ptr` is the address by which kernels and NICs will know the memory. */

@@ -118,7 +118,8 @@ static bool deliver_messages(struct rdma_qp *qp)
         struct gda_message message = {0};
         memcpy(&message, incoming(qp, qp->taken), qp->lengths[qp->taken % RDMA_SLOTS]);
         message.source = qp->peer->base->rank;
-        if (message.bytes > sizeof message.data || message.channel >= net->boot->channels)
+        if (message.bytes > sizeof message.data ||
+            (message.channel >= net->boot->channels && message.channel != GDA_TO_ENGINE))
             rdma_qp_fail(qp, IBV_WC_BAD_RESP_ERR);
         if (qp->error || !gda_message_push(net->control->own, &message))
             break;

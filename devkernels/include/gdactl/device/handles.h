@@ -12,6 +12,8 @@ struct gda_member {
     int32_t rank;
 };
 
+/* Of a rank that the team forwards to, `index` is its teammate on this rank's rail, and `member` is
+ * one more than the forwarder. */
 struct gda_peer {
     /* A member's control words, or where another peer's signals arrive. NULL if not connected. */
     uint64_t *words;

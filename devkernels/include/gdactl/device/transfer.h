@@ -37,6 +37,7 @@ typedef struct gda_transfer_options {
 #define GDA_MAX_PIPES 16U
 #define GDA_MIN_PIPE_BYTES 1024U
 #define GDA_PIPE_HEAD 64U
+#define GDA_PIPE_COUNTS 32U /* the bytes of a forwarded pipe's two packets */
 #define GDA_PIPE_CELLS 8U
 #define GDA_PIPE_STATE_WORDS 4U
 /* The longest send by packets, the cell that holds one, and a sender's cells. */

@@ -12,26 +12,8 @@
  */
 #pragma once
 
+#include <gdactl/device/rma/pipe_forward.h>
 #include <gdactl/device/rma/pipe_packets.h>
-
-/* In the net window a sender has a second ring, to put from. */
-enum gda_pipe_ring {
-    GDA_INCOMING_RING,
-    GDA_OUTGOING_RING,
-};
-
-/* Where a ring's header is in that window. */
-GDA_DEVICE uint64_t gda_pipe_net_offset(const gda_dev_pipes *pipes, unsigned block, int peer,
-                                        enum gda_pipe_ring ring)
-{
-    uint64_t index = 2 * ((uint64_t)peer * pipes->blocks + block) + ring;
-    return pipes->inter_at + index * (GDA_PIPE_HEAD + pipes->inter_bytes);
-}
-
-GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool credit)
-{
-    return GDA_ALL_SIGNALS - 2 * GDA_MAX_PIPES + 2 * block + credit;
-}
 
 /* Finds the ring, and within the team the signals too, which spares each poll the search. */
 GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pipe)
@@ -43,6 +25,9 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
         pipe->ring = pipes->net_window.base +
                      gda_pipe_net_offset(pipes, pipe->block, pipe->peer,
                                          pipe->receive ? GDA_INCOMING_RING : GDA_OUTGOING_RING);
+        if (!pipe->receive && gda_forwarder_of(comm, pipe->peer) >= 0)
+            pipe->ring = gda_forwarders_window(pipes, pipe->peer) +
+                         gda_forwarded_offset(pipes, pipe->block, pipe->peer);
         return;
     }
     struct gda_pair entry = gda_load_entry(comm->peers, pipe->peer);
@@ -194,6 +179,10 @@ GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct
 GDA_OUTLINED gda_status gda_pipe_net_test(gda_group group, const gda_dev_pipes *pipes,
                                           struct gda_pipe pipe)
 {
+    if (gda_forwarder_of(&pipes->comm, pipe.peer) >= 0)
+        return gda_group_status(
+            group,
+            group.rank ? GDA_OK : gda_forwarded_test(pipes, pipe.block, pipe.peer, !pipe.receive));
     return gda_test(group, gda_pipe_channel(pipes, &pipe, pipe.cursor.taken),
                     gda_next(gda_pipe_signal(pipe.block, !pipe.receive), 1));
 }
@@ -299,16 +288,20 @@ GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes
 {
     gda_channel channel = gda_pipe_channel(pipes, &pipe, pipe.cursor.moved);
     gda_increment increment = gda_by(gda_pipe_signal(pipe.block, pipe.receive), 1);
+    struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
+    uint64_t from = pipe.cursor.moved ? piece.at : pipe.at, bytes = piece.at + piece.bytes - from;
 
+    if (gda_forwarder_of(&pipes->comm, pipe.peer) >= 0)
+        return group.rank ? GDA_OK
+                          : gda_forwarded_post(pipes, pipe.block, pipe.peer, pipe.receive,
+                                               pipe.receive ? 0 : from, pipe.receive ? 0 : bytes);
     if (pipe.receive)
         return gda_signal(group, channel, increment, NULL);
-    struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
-    uint64_t from = pipe.cursor.moved ? piece.at : pipe.at;
     uint64_t theirs = gda_pipe_net_offset(pipes, pipe.block, pipes->comm.rank, GDA_INCOMING_RING);
     return gda_put_signal(
         group, channel, gda_at(pipes->net_window, theirs + from),
-        gda_at(pipes->net_window, (uint64_t)(pipe.ring - pipes->net_window.base) + from),
-        piece.at + piece.bytes - from, increment, NULL);
+        gda_at(pipes->net_window, (uint64_t)(pipe.ring - pipes->net_window.base) + from), bytes,
+        increment, NULL);
 }
 
 /* Tells the peer of the piece that has been copied, and follows a sync behind that copy. */
