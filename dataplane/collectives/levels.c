@@ -127,16 +127,17 @@ struct shares {
 static struct shares shares_of(const struct gda_levels *levels, bool has_credits)
 {
     struct shares shares = {0};
-    uint64_t whole = 4096, owners = 1;
+    uint64_t whole = 1 << 24, owners = 1;
 
-    for (int level = 0; level <= levels->top; level++) {
+    for (int level = 0; !level || level <= levels->top; level++) {
         uint64_t parts = levels->most[level] + 1;
         owners *= level == levels->top && parts == 3 ? 1 : levels->fewest[level]; /* one trip */
-        shares.levels[level] = has_credits ? MAX(whole * parts / owners, whole / 32) : parts;
+        shares.levels[level] =
+            has_credits ? MAX(whole * parts / owners, whole >> 5 * level) : parts;
         shares.total += shares.levels[level];
     }
     /* With so many teams a slot's size is set by a reduce-scatter of wide partial sums. */
-    shares.buffer = !has_credits ? shares.total : levels->pieces > 4096 ? whole * 3 / 2 : whole;
+    shares.buffer = !has_credits ? shares.total : levels->pieces > 16384 ? whole * 3 / 2 : whole;
     shares.total += shares.buffer;
     return shares;
 }
