@@ -20,6 +20,7 @@
 #define SMALL_SLOTS 2U
 #define SMALL_SLOT_SHARE 2U
 #define ALIGNMENT 16U
+#define NET_PACKET (4 * KIB)
 
 struct gda_levels gda_levels_of(unsigned teams, unsigned radix)
 {
@@ -188,7 +189,8 @@ static uint64_t cut(const struct gda_levels *levels, uint64_t length, struct gda
 }
 
 /* A slot holds a part for and from each of the first level's group. Parts stay long, so the slots
- * grow with the group, up to one of 64. */
+ * grow with the group, up to one of 64. But the links are idle while all blocks make their first
+ * chunk, so more blocks have shorter parts. */
 void gda_size_slots(struct gda_limits *limits)
 {
     const struct gda_levels *levels = &limits->levels;
@@ -197,7 +199,7 @@ void gda_size_slots(struct gda_limits *limits)
     limits->levels = gda_levels_of(limits->shape.teams, limits->shape.radix);
     uint64_t parts = 2 * MIN(levels->most[0], GDA_TREE_RADIX);
     uint64_t usual = (gpu ? 18 * MIB : 4 * MIB) / limits->net_blocks / (fifo_slots(levels) + 1);
-    uint64_t least = MIN(16 * KIB, 128 * KIB / limits->net_blocks);
+    uint64_t least = MIN(16 * KIB, 84 * KIB / limits->net_blocks);
     uint64_t part = MIN(MAX(usual / parts, least), gpu ? 256 * KIB : 128 * KIB);
     uint64_t slot = parts * part + (levels->top ? parts * part / 16 : 0);
 
@@ -317,6 +319,10 @@ static void cut_large(const struct gda_limits *limits, uint64_t shares,
         length = aligned_down(MIN(length / limits->levels.pieces, limits->chunk));
     for (uint64_t used; (used = cut(&limits->levels, length, schedule)) > schedule->slot_bytes;)
         length = aligned_down(length * schedule->slot_bytes / used);
+    /* A part that ended just beyond a packet would add a header for nothing. */
+    uint64_t part = schedule->levels[0].part;
+    if (part > NET_PACKET && part % NET_PACKET < NET_PACKET / 4 && !gda_has_slices(schedule))
+        length = aligned_down(length * (part / NET_PACKET * NET_PACKET) / part);
     schedule->rounds = (uint32_t)howmany(share, length);
     cut(&limits->levels, roundup(howmany(share, schedule->rounds), ALIGNMENT), schedule);
 }

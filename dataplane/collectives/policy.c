@@ -137,7 +137,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
 {
     /* Between teams fewer blocks make longer messages, but each member adds a NIC to keep up with.
      */
-    unsigned usual = !shape.gpu ? 1 : shape.teams == 1 ? USUAL_BLOCKS : shape.fewest > 4 ? 12 : 8;
+    unsigned usual = !shape.gpu ? 1 : shape.teams == 1 ? USUAL_BLOCKS : shape.fewest > 4 ? 10 : 8;
     unsigned packets = GDA_PACKET_ITEMS / shape.members;
     struct gda_limits limits = {
         .shape = shape,
