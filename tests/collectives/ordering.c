@@ -217,6 +217,58 @@ static void ranks_that_disagree_all_get_an_error(void)
                              .radix = mismatch->others_large ? 0 : 2});
 }
 
+static uint64_t dispute_seed;
+
+/* Counts of every magnitude give each half of the ranks another layout, or another algorithm. */
+static struct workload draw_call(const struct rank *self, uint64_t half, char *data)
+{
+    static const enum gda_func funcs[] = {GDA_FUNC_ALL_REDUCE, GDA_FUNC_REDUCE_SCATTER,
+                                          GDA_FUNC_ALL_GATHER, GDA_FUNC_BROADCAST,
+                                          GDA_FUNC_REDUCE,     GDA_FUNC_ALL_TO_ALL};
+    uint64_t random = reference_random(dispute_seed, half, 0);
+    struct workload work = {funcs[random % COUNT_OF(funcs)], GDA_INT8, .send = data,
+                            .recv = data + 32768};
+
+    work.count = 2 * ((random >> 8) % 16000 >> (random >> 32) % 3 * 5) /
+                     (workload_is_sliced(work.func) ? (uint64_t)self->size : 1) / 2 * 2 +
+                 half;
+    return work;
+}
+
+static void disagree_at_random(struct rank *self)
+{
+    uint64_t odd_ones = 1 + reference_random(dispute_seed, 2, 0) % ((1U << self->size) - 2);
+    /* Whole teams differ, since a team finds its own difference before it sends anything. */
+    bool is_odd =
+        self->comm->boot.members > 1 ? self->rank >= self->size / 2 : odd_ones >> self->rank & 1;
+    struct workload work = draw_call(self, is_odd, stage_window(self, 65536));
+
+    if (dispute_seed % 2)
+        rig_shrink(self);
+    rig_launch(self, &work);
+    CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_MISMATCH, "disagree on the");
+}
+
+/* Under TSan this also fails if what one rank sends can meet what another is using. GDA_TEST_SEED
+ * picks other calls. */
+static void teams_that_lay_out_their_slots_otherwise_get_an_error(void)
+{
+    static const struct rig rigs[] = {{3, .channels = 2},
+                                      {4, .team_size = 2},
+                                      {5, .radix = 2},
+                                      {9, .channels = 1},
+                                      {8, .team_size = 2, .radix = 2}};
+    const char *seed = getenv("GDA_TEST_SEED");
+
+    for (uint64_t i = 0; rig_path != GDA_PATH_MAPPED && i < 2 * COUNT_OF(rigs); i++) {
+        struct rig rig = rigs[i % COUNT_OF(rigs)];
+        dispute_seed = i + 100 * (seed ? strtoull(seed, NULL, 10) : 0);
+        rig.body = disagree_at_random;
+        rig.fails = true;
+        rig_run(rig);
+    }
+}
+
 static bool large_call;
 
 /* Rank 0 gives up and is free to reuse its input, so rank 1 must not take that for a result. */
@@ -373,6 +425,7 @@ int main(int argc, char **argv)
         TEST(another_thread_sees_which_call_is_stuck),
         TEST(bad_arguments_are_refused_and_harm_nothing),
         TEST(ranks_that_disagree_all_get_an_error),
+        TEST(teams_that_lay_out_their_slots_otherwise_get_an_error),
     };
     rig_choose(&argc, &argv);
     return SUITE_RUN(argc, argv, tests);
