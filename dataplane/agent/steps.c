@@ -1,4 +1,5 @@
 /* Takes requests through their stages. */
+#include <poll.h>
 #include <string.h>
 
 #include "dataplane/agent/agent.h"
@@ -113,6 +114,9 @@ bool agent_help(gda_agent_request *request, unsigned routes)
     }
     enum agent_stage stage = request->stage;
     bool copied = step(request, &routes);
+    /* While its kernel runs: a peer that has ended, unnoticed so far, must fail the request. */
+    if (request->quiet && stage != request->stage && gda_fd_wait(peer->streams->fd, POLLRDHUP, 0))
+        announce(request);
     bool alone =
         request->quiet && !request->watched && request->next == request->count && request->batches;
     if (!TAILQ_EMPTY(&peer->streams->out) || (peer->own_requests >= AGENT_OPEN_REQUESTS) ||

@@ -212,7 +212,42 @@ static void host_memory_that_no_gpu_takes_goes_by_a_socket_and_says_so(void)
     pool_free(gpu);
 }
 
-/* It gets no slot, as if others' kernels were running. */
+/* As if others' kernels were running in all of them. */
+static void hold_slots(gda_agent *agent, bool held)
+{
+    pthread_mutex_lock(&agent->lock);
+    for (unsigned i = 0; i < AGENT_DEPTH; i++)
+        agent->gpu->slots[i].launched = held ? UINT64_MAX : 0;
+    pthread_mutex_unlock(&agent->lock);
+}
+
+static void a_request_does_not_go_on_into_a_later_registration(void)
+{
+    if (rig_gpu < 0 || rig_path != GDA_PATH_MAPPED) {
+        puts("skipped");
+        return;
+    }
+    struct pair pair = pair_open(BOTH);
+    gda_agent_request *request = pages(pair, GDA_AGENT_READ, 0, 1);
+
+    MUST(rig_run(pages(pair, GDA_AGENT_READ, 0, 1), NULL));
+    pool_fill(pair.theirs, 0, PAGE, 1);
+    hold_slots(pair.a, true);
+    MUST(gda_agent_post(request, NULL, 0));
+    pthread_mutex_lock(&pair.a->lock);
+    request->announced = UINT64_MAX; /* so that it does not look at the addresses meanwhile */
+    pthread_mutex_unlock(&pair.a->lock);
+    MUST(gda_agent_deregister(pair.a, pair.ours.base));
+    MUST(gda_agent_register(pair.a, pair.ours.base, POOL, rig_gpu, 0));
+    hold_slots(pair.a, false);
+    pthread_mutex_lock(&pair.a->lock);
+    request->announced = 0;
+    pthread_mutex_unlock(&pair.a->lock);
+    FAILS(gda_agent_wait(request, PATIENCE), GDA_ERR_INVALID, "'a' has no registration");
+    CU_ASSERT(pool_holds(pair.ours, 0, PAGE, 0));
+    pair_close(pair);
+}
+
 static void the_target_learns_of_a_quiet_request_that_was_cut_off(void)
 {
     if (rig_gpu < 0 || rig_path != GDA_PATH_MAPPED) {
@@ -224,10 +259,7 @@ static void the_target_learns_of_a_quiet_request_that_was_cut_off(void)
     gda_agent_event *event;
 
     MUST(rig_run(pages(pair, GDA_AGENT_WRITE, 0, 1), NULL));
-    pthread_mutex_lock(&pair.a->lock);
-    for (unsigned i = 0; i < AGENT_DEPTH; i++)
-        pair.a->gpu->slots[i].launched = UINT64_MAX;
-    pthread_mutex_unlock(&pair.a->lock);
+    hold_slots(pair.a, true);
     MUST(gda_agent_post(request, NULL, 0));
     gda_agent_disconnect(pair.b, pair.to_a);
     FAILS(gda_agent_wait(request, PATIENCE), GDA_ERR_ABORTED, "disconnected");
@@ -607,6 +639,24 @@ static void garbage_ends_only_its_own_connection(void)
     pool_free(open);
 }
 
+static void a_peer_that_asks_and_never_reads_is_given_up(void)
+{
+    struct pair pair = pair_open(GDA_PEERS_READ);
+    struct {
+        struct agent_header header;
+        gda_agent_span span;
+    } get = {{AGENT_GET, .length = sizeof get.span}, pool_span(pair.theirs, 0, AGENT_BATCH_BYTES)};
+
+    pthread_mutex_lock(&pair.a->lock);
+    for (int i = 0; i < 100; i++)
+        send(TAILQ_FIRST(&pair.a->peers)->streams->fd, &get, sizeof get, MSG_NOSIGNAL);
+    gda_agent_event *left = rig_await(pair.b, GDA_EVENT_LEFT);
+    pthread_mutex_unlock(&pair.a->lock);
+    CU_ASSERT_EQUAL(left->status, GDA_ERR_INVALID);
+    gda_agent_event_free(left);
+    pair_close(pair);
+}
+
 static long switches(void)
 {
     struct rusage usage;
@@ -648,6 +698,7 @@ int main(int argc, char **argv)
         TEST(either_end_moves_any_length_at_any_alignment),
         TEST(a_list_may_mix_registrations_and_kinds_of_memory),
         TEST(host_memory_that_no_gpu_takes_goes_by_a_socket_and_says_so),
+        TEST(a_request_does_not_go_on_into_a_later_registration),
         TEST(the_target_learns_of_a_quiet_request_that_was_cut_off),
         TEST(a_process_that_may_not_be_read_takes_a_socket_and_says_so),
         TEST(notifications_hold_from_nothing_to_64_kib),
@@ -660,6 +711,7 @@ int main(int argc, char **argv)
         TEST(either_end_can_leave_and_come_back),
         TEST(only_the_key_and_a_fresh_blob_get_in),
         TEST(garbage_ends_only_its_own_connection),
+        TEST(a_peer_that_asks_and_never_reads_is_given_up),
         TEST(idle_peers_cost_no_thread_and_no_wake_up),
     };
 

@@ -28,7 +28,8 @@ static enum {
     RUNS,
     WILL_STOP,
     HAS_ANNOUNCED
-} trap; /* atomic */
+} trap;             /* atomic */
+static bool pauses; /* atomic: it holds this process's agents' threads */
 
 static void stop_if(bool condition)
 {
@@ -73,6 +74,8 @@ EXPORTED int epoll_wait(int poller, struct epoll_event *events, int most, int ti
 {
     int count = epoll_pwait(poller, events, most, timeout, NULL);
 
+    while (__atomic_load_n(&pauses, __ATOMIC_RELAXED))
+        gda_sleep(GDA_MILLISECOND);
     stop_if(rig_path != GDA_PATH_MAPPED);
     return count;
 }
@@ -171,6 +174,29 @@ static void lose_a_server(int signal, gda_status wanted, const char *words)
     CU_ASSERT_EQUAL(rig_reap(healthy.pid), 0);
     pool_free(pools[0]);
     pool_free(pools[1]);
+}
+
+/* The agent's thread has not seen the end of the connection yet. */
+static void a_write_to_a_peer_that_has_just_died_fails(void)
+{
+    gda_agent *agent = rig_agent("client", PATIENCE);
+    struct pool pool = pool_make(POOL, true);
+    struct server server = start_server(agent, false);
+    gda_agent_request *request =
+        rig_prepare(agent, server.peer, GDA_AGENT_WRITE, pool_span(pool, 0, POOL), server.pool);
+
+    MUST(gda_agent_register(agent, pool.base, POOL, rig_gpu, 0));
+    MUST(gda_agent_post(request, NULL, 0));
+    MUST(gda_agent_wait(request, PATIENCE));
+    __atomic_store_n(&pauses, true, __ATOMIC_RELAXED);
+    kill(server.pid, SIGKILL);
+    rig_reap(server.pid);
+    gda_agent_post(request, NULL, 0);
+    CU_ASSERT(gda_agent_wait(request, 50 * GDA_MILLISECOND) != GDA_OK);
+    __atomic_store_n(&pauses, false, __ATOMIC_RELAXED);
+    CU_ASSERT(gda_agent_wait(request, PATIENCE) > GDA_PENDING);
+    gda_agent_destroy(agent);
+    pool_free(pool);
 }
 
 static void a_killed_peer_fails_only_its_own_requests(void)
@@ -276,6 +302,7 @@ static void a_stopped_peer_cannot_touch_a_later_registration_of_the_addresses(vo
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
+        TEST(a_write_to_a_peer_that_has_just_died_fails),
         TEST(a_killed_peer_fails_only_its_own_requests),
         TEST(a_stopped_peer_fails_only_its_own_requests_by_the_deadline),
         TEST(the_target_learns_which_write_a_killed_peer_left),
