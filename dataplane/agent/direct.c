@@ -152,7 +152,8 @@ size_t agent_direct_connect(gda_agent_request *request)
     if (!peer->direct)
         tell_failure(peer, make_queues(peer));
     agent_ask(peer, 0);
-    if (!(peer = await_answers(request->agent, request->peer_id)))
+    peer = await_answers(request->agent, request->peer_id);
+    if (!peer)
         return 0;
     request->direct = peer->direct;
     __atomic_add_fetch(&peer->direct->users, 1, __ATOMIC_RELAXED);

@@ -41,8 +41,9 @@ class Planted(Case):
 
     def test_transfer_counts_a_page_that_is_left_out(self):
         words = "bench transfer --memory host -b 5 -e 5K -f 1024 --pages 9 --depth 2 -n 1".split()
-        for path in ("mapped", "tcp"):
-            document = json.loads(self.gdactl(*words, "--path", path, "--format", "json").stdout)
+        for path, *more in ("mapped", "--notify"), ("tcp", "--on-host", "1"):
+            done = self.gdactl(*words, *more, "--path", path, "--format", "json")
+            document = json.loads(done.stdout)
             found = [(row["page_bytes"], row["wrong"]) for row in document["rows"]]
             self.assertEqual((document["path"], found), (path, [(5, 0), (5120, 0)]))
         done = self.gdactl(*words, status=1, env={"FAULT": "unwritten"})

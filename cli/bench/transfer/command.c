@@ -35,6 +35,8 @@ static gda_status configure(const struct cli_args *args, struct transfer_config 
          .run_rank = transfer_run_rank,
          .fewest_ranks = 2},
         .depth = 1,
+        .on_host = 2,
+        .notifies = cli_value(args, "notify"),
     };
     GDA_TRY(take_page_size(args, "minbytes", &config->first));
     GDA_TRY(take_page_size(args, "maxbytes", &config->last));
@@ -49,6 +51,7 @@ static gda_status configure(const struct cli_args *args, struct transfer_config 
     GDA_TRY(bench_take_count(args, "iters", 1, INT_MAX, &config->iters));
     GDA_TRY(bench_take_count(args, "pages", 1, 1 << 20, &transfer->pages));
     GDA_TRY(bench_take_count(args, "depth", 1, TRANSFER_MOST_DEPTH, &transfer->depth));
+    GDA_TRY(bench_take_count(args, "on-host", 0, 1, &transfer->on_host));
     GDA_TRY(bench_take_count(args, "ranks", 2, 2, &(uint64_t){0}));
     config->ranks = 2;
     return bench_take_settings(args, &config->job);
@@ -76,6 +79,8 @@ static struct cli_option options[CLI_MAX_OPTIONS] = {
     {"stepfactor", 'f', "N", .help = "multiply the size by this (default 4)"},
     {"pages", 0, "N", .help = "in a request (default 4096, or as many as make 64M)"},
     {"depth", 0, "N", .help = "requests in flight (default 1)"},
+    {"notify", .help = "send a notification with each"},
+    {"on-host", 0, "RANK", .help = "keep this rank's pool in host memory, beside the other's GPU"},
     {"iters", 'n', "N", .help = "timed posts of each of them (default 10)"},
     {"ranks", 'g', "N", .help = "only 2"},
     CLI_FORMAT_OPTION,

@@ -139,13 +139,16 @@ static void scatter(struct transfer_run *run, uint64_t size)
 }
 
 /* Each request is posted again as soon as it has ended. */
-static gda_status post_rounds(gda_agent_request **requests, uint64_t depth, uint64_t rounds)
+static gda_status post_rounds(const struct transfer_config *config, gda_agent_request **requests,
+                              uint64_t rounds)
 {
+    uint64_t depth = config->depth;
+
     for (uint64_t i = 0; i < depth * (rounds + 1); i++) {
         if (i >= depth)
             GDA_TRY(gda_agent_wait(requests[i % depth], GDA_FOREVER));
         if (i < depth * rounds)
-            GDA_TRY(gda_agent_post(requests[i % depth], NULL, 0));
+            GDA_TRY(gda_agent_post(requests[i % depth], config->notifies ? "" : NULL, 0));
     }
     return GDA_OK;
 }
@@ -163,13 +166,28 @@ static gda_status time_requests(const struct transfer_run *run, unsigned way,
                                            run->order[rank] + i * row->pages, row->pages};
         GDA_TRY(gda_agent_prepare(run->agent, run->peer, way, lists, lists + 1, &requests[i]));
     }
-    GDA_TRY(post_rounds(requests, depth, 1));
+    GDA_TRY(post_rounds(run->config, requests, 1));
     uint64_t began = gda_now();
-    GDA_TRY(post_rounds(requests, depth, iters));
+    GDA_TRY(post_rounds(run->config, requests, iters));
     row->seconds[way] = (double)(gda_now() - began) / GDA_SECOND / (double)(depth * iters);
     for (uint64_t i = 0; i < depth; i++)
         gda_agent_release(requests[i]);
     return GDA_OK;
+}
+
+static gda_status take_notifications(const struct transfer_run *run)
+{
+    gda_agent_event *event = NULL;
+    gda_status status = GDA_OK;
+
+    for (uint64_t left = run->config->depth * (run->config->bench.iters + 1);
+         left && status == GDA_OK; gda_agent_event_free(event)) {
+        GDA_TRY(gda_agent_next_event(run->agent, GDA_FOREVER, &event));
+        left -= event->kind == GDA_EVENT_NOTIFIED;
+        if (event->kind == GDA_EVENT_LEFT || event->kind == GDA_EVENT_FAILED)
+            status = gda_fail(GDA_ERR_ABORTED, "rank 0 has failed: %s", event->cause);
+    }
+    return status;
 }
 
 /* Also counts the pages that no request names, unless they are still zero. */
@@ -198,6 +216,8 @@ static gda_status measure(struct transfer_run *run, unsigned way, struct transfe
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     if (run->rank == 0)
         GDA_TRY(time_requests(run, way, row));
+    else if (run->config->notifies)
+        GDA_TRY(take_notifications(run));
     GDA_TRY(gda_comm_share(run->comm, NULL, 0, NULL));
     if (receives)
         GDA_TRY(count_wrong(run, row->size, &wrong));
@@ -289,7 +309,7 @@ gda_status transfer_run_rank(const struct bench_config *config, const gda_job_op
     GDA_TRY(gda_job_join(job, &run.comm));
     *joined = true;
     run.rank = gda_comm_rank(run.comm);
-    run.gpu = gda_comm_gpu(run.comm);
+    run.gpu = run.config->on_host == (uint64_t)run.rank ? -1 : gda_comm_gpu(run.comm);
     run.runtime = gda_private_runtime(run.comm);
     run.report = (struct transfer_report){run.config, .peer.struct_size = sizeof run.report.peer,
                                           .on_gpu = run.gpu >= 0};

@@ -11,6 +11,8 @@ struct transfer_config {
     struct bench_config bench; /* first, for a cast; its sizes are a page's */
     uint64_t pages;            /* in a request; 0 chooses by size */
     uint64_t depth;            /* requests in flight */
+    uint64_t on_host;          /* the rank whose pool is in host memory in any case, or 2 */
+    bool notifies;
 };
 
 gda_status transfer_run_rank(const struct bench_config *config, const gda_job_options *job,
