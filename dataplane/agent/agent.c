@@ -74,7 +74,6 @@ gda_status gda_agent_create(const gda_agent_options *options, gda_agent **agent)
     TAILQ_INIT(&made->peers);
     TAILQ_INIT(&made->requests);
     TAILQ_INIT(&made->armed);
-    TAILQ_INIT(&made->regions);
     TAILQ_INIT(&made->events);
 
     gda_status status = open_agent(made, &known);
@@ -112,8 +111,8 @@ void gda_agent_destroy(gda_agent *agent)
     stop(agent);
     while (!TAILQ_EMPTY(&agent->requests))
         gda_agent_release(TAILQ_FIRST(&agent->requests));
-    while (!TAILQ_EMPTY(&agent->regions))
-        gda_agent_deregister(agent, (void *)TAILQ_FIRST(&agent->regions)->record.address);
+    while (agent->by_address.count)
+        gda_agent_deregister(agent, (void *)agent->by_address.sorted->start);
     for (gda_agent_event *event; gda_agent_next_event(agent, 0, &event) == GDA_OK;)
         gda_agent_event_free(event);
     agent_nics_close(agent);

@@ -46,8 +46,8 @@ struct agent_record {
 struct agent_region {
     struct agent_record record;
     uint64_t serial; /* from when it became known here, and later from when it was withdrawn */
-    TAILQ_ENTRY(agent_region) link;
-    struct rdma_region *with_nics; /* of this agent's */
+    TAILQ_ENTRY(agent_region) link; /* among a peer's withdrawn ones */
+    struct rdma_region *with_nics;  /* of this agent's */
 
     /* Where this agent's kernels have the record's address, or NULL. Host memory of this agent's is
      * pinned for that, and a peer's GPU memory mapped, when a list first needs it. */
@@ -203,7 +203,7 @@ struct agent_peer {
 
     /* Its registrations. Those that it has withdrawn wait for the batches that began before. */
     struct gda_ranges by_address;
-    struct agent_regions regions, withdrawn;
+    struct agent_regions withdrawn;
     uint64_t lists_asked, lists_answered;
 
     uint64_t told;        /* the serial up to which it knows this agent's registrations */
@@ -261,7 +261,7 @@ struct gda_agent_request {
 struct agent_gpu {
     bool bound;   /* the agent's thread has entered it */
     void *stream; /* for copies to and from sockets */
-    struct agent_chunk *chunks;
+    void *spare;  /* a list of pinned buffers for those, through their first words */
     struct gda_block host_lists, lists; /* a gda_copy_list for each slot, and its copy on the GPU */
     struct gda_copy_list *host_lists_device_ptr;
     bool crowded; /* a batch has found no slot since the agent's thread last looked */
@@ -298,9 +298,8 @@ struct gda_agent {
     TAILQ_HEAD(, agent_peer) peers;
     TAILQ_HEAD(, gda_agent_request) requests, armed;
     struct gda_ranges by_address;
-    struct agent_regions regions; /* oldest first */
-    uint64_t last_withdrawal;     /* its serial, by this agent or any peer */
-    bool withdraws;               /* a thread waits for batches to end */
+    uint64_t last_withdrawal; /* its serial, by this agent or any peer */
+    bool withdraws;           /* a thread waits for batches to end */
     struct agent_events events;
     size_t event_bytes;
     int has_events; /* an eventfd */
@@ -470,6 +469,8 @@ gda_status agent_gpu_bind(gda_agent *agent);
 gda_status agent_gpu_stage(gda_agent *agent, struct agent_batch *batch);
 gda_status agent_gpu_copy(gda_agent *agent, const struct agent_batch *batch, bool outwards);
 void agent_gpu_unstage(gda_agent *agent, struct agent_batch *batch);
+
+/* slots.c */
 /* Starts the kernel for a batch's slot. `uploads` says that the slot's list is new. */
 gda_status agent_gpu_launch(struct agent_batch *batch, bool uploads);
 /* Ends the batches whose kernels have. Returns when the agent's thread must look again. */

@@ -1,21 +1,8 @@
-/* An agent's GPU: it pins host memory, stages sockets' data, and runs the kernels that copy. */
+/* Opens an agent's GPU, and gives it host memory: registrations, and buffers for sockets' data. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "dataplane/agent/agent.h"
-#include "devkernels/launch/kernels.h"
-
-#define WARPS (GDA_GPU_LANES / 32)
-/* These fill the bus to host memory, and leave the other SMs to the program. */
-#define BLOCKS_FOR_HOST 16U
-
-/* A socket holds at most one in each direction, so a stopped peer takes none from the others. */
-struct agent_chunk {
-    struct gda_block block;
-    bool taken;
-    struct agent_chunk *next;
-};
 
 static gda_status open_parts(const struct gda_backend *backend, struct agent_gpu *gpu)
 {
@@ -77,10 +64,10 @@ static void *pin_wanted(void *argument)
 
     pthread_mutex_lock(&agent->registering); /* which keeps the region from being freed */
     pthread_mutex_lock(&agent->lock);
-    struct agent_region *region = TAILQ_FIRST(&agent->regions);
-    while (region && region->for_kernels != AGENT_WANTED)
-        region = TAILQ_NEXT(region, link);
-    if (region) {
+    for (size_t i = 0; i < agent->by_address.count; i++) {
+        struct agent_region *region = agent->by_address.sorted[i].item;
+        if (region->for_kernels != AGENT_WANTED)
+            continue;
         struct agent_record record = region->record;
         pthread_mutex_unlock(&agent->lock);
         if (pin(agent, &record, &region->pinned) != GDA_OK)
@@ -89,6 +76,7 @@ static void *pin_wanted(void *argument)
         pthread_mutex_lock(&agent->lock);
         region->view = region->pinned ? region->pinned->device_ptr : NULL;
         region->for_kernels = AGENT_TRIED;
+        break;
     }
     pthread_mutex_unlock(&agent->lock);
     pthread_mutex_unlock(&agent->registering);
@@ -105,6 +93,14 @@ gda_status agent_gpu_pin(struct agent_peer *peer, struct agent_region *here,
     return GDA_OK;
 }
 
+static char *take_spare(struct agent_gpu *gpu)
+{
+    void **buffer = gpu->spare;
+
+    gpu->spare = *buffer;
+    return (char *)buffer;
+}
+
 void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu)
 {
     if (gpu->stream)
@@ -115,10 +111,8 @@ void agent_gpu_close(const struct gda_backend *backend, struct agent_gpu *gpu)
         if (slot->event)
             backend->event_close(slot->event);
     }
-    for (struct agent_chunk *chunk; (chunk = gpu->chunks); free(chunk)) {
-        gpu->chunks = chunk->next;
-        gda_pinned_free(backend, &chunk->block);
-    }
+    while (gpu->spare)
+        gda_pinned_free(backend, &(struct gda_block){take_spare(gpu), AGENT_BATCH_BYTES, -1});
     gda_pinned_free(backend, &gpu->host_lists);
     if (gpu->lists.base)
         backend->free_own(&gpu->lists);
@@ -133,23 +127,15 @@ gda_status agent_gpu_bind(gda_agent *agent)
     return GDA_OK;
 }
 
+/* A socket holds at most one in each direction, so a stopped peer takes none from the others. */
 gda_status agent_gpu_stage(gda_agent *agent, struct agent_batch *batch)
 {
-    struct agent_chunk **link = &agent->gpu->chunks;
+    struct gda_block block = {0};
 
     GDA_TRY(agent_gpu_bind(agent));
-    while (*link && (*link)->taken)
-        link = &(*link)->next;
-    if (!*link)
-        *link = calloc(1, sizeof **link);
-    struct agent_chunk *chunk = *link;
-    if (!chunk)
-        return gda_out_of_memory();
-    if (!chunk->block.base)
-        GDA_TRY(gda_pinned_alloc(agent->device.backend, AGENT_BATCH_BYTES, &chunk->block,
-                                 &(void *){0}));
-    chunk->taken = true;
-    batch->staged = chunk->block.base;
+    if (!agent->gpu->spare)
+        GDA_TRY(gda_pinned_alloc(agent->device.backend, AGENT_BATCH_BYTES, &block, &(void *){0}));
+    batch->staged = block.base ? block.base : take_spare(agent->gpu);
     return GDA_OK;
 }
 
@@ -157,8 +143,8 @@ void agent_gpu_unstage(gda_agent *agent, struct agent_batch *batch)
 {
     if (!batch->staged)
         return;
-    for (struct agent_chunk *chunk = agent->gpu->chunks; chunk; chunk = chunk->next)
-        chunk->taken &= chunk->block.base != batch->staged;
+    *(void **)batch->staged = agent->gpu->spare;
+    agent->gpu->spare = batch->staged;
     batch->staged = NULL;
 }
 
@@ -175,103 +161,4 @@ gda_status agent_gpu_copy(gda_agent *agent, const struct agent_batch *batch, boo
                                       agent->gpu->stream);
     gda_status synced = backend->queue_sync(NULL, agent->gpu->stream);
     return status == GDA_OK ? synced : status;
-}
-
-static gda_status launch(const struct gda_backend *backend, struct agent_batch *batch, bool uploads)
-{
-    struct agent_gpu *gpu = batch->peer->agent->gpu;
-    struct agent_slot *slot = &gpu->slots[batch->channel];
-    struct gda_copy_list_call call = {agent_list_in(gpu->lists, batch), slot->count, batch->serial,
-                                      .done = &gpu->host_lists_device_ptr[batch->channel].done};
-    unsigned blocks = (slot->count + WARPS - 1) / WARPS;
-
-    agent_mapped_guard(batch, &call);
-    if (uploads)
-        GDA_TRY(backend->stream_copy(call.list->entries,
-                                     agent_list_in(gpu->host_lists, batch)->entries,
-                                     slot->count * sizeof(gda_entry), slot->stream));
-    GDA_TRY(backend->queue_launch(NULL, GDA_KERNEL_COPY_LIST,
-                                  batch->extent.on_host ? MIN(blocks, BLOCKS_FOR_HOST) : blocks,
-                                  GDA_GPU_LANES, &call, slot->stream));
-    slot->recorded = false;
-    slot->batch = batch;
-    slot->launched = gda_now();
-    return GDA_OK;
-}
-
-gda_status agent_gpu_launch(struct agent_batch *batch, bool uploads)
-{
-    const struct gda_device *device = &batch->peer->agent->device;
-    struct agent_slot *slot = &batch->peer->agent->gpu->slots[batch->channel];
-    int outer = -1;
-
-    gda_status status = device->backend->enter(device->gpu, &outer);
-    if (status == GDA_OK)
-        status = launch(device->backend, batch, uploads);
-    if (status != GDA_OK) {
-        device->backend->queue_sync(NULL, slot->stream);
-        slot->part.checked = 0;
-    }
-    device->backend->leave(outer);
-    return status;
-}
-
-/* Pairs with the release in gda_list_leave. */
-static uint64_t done_in(const struct agent_gpu *gpu, size_t slot)
-{
-    return __atomic_load_n(&((struct gda_copy_list *)gpu->host_lists.base)[slot].done,
-                           __ATOMIC_ACQUIRE);
-}
-
-uint64_t agent_gpu_progress(const struct agent_gpu *gpu)
-{
-    uint64_t sum = 0;
-
-    for (size_t slot = 0; slot < AGENT_DEPTH; slot++)
-        sum += done_in(gpu, slot);
-    return sum;
-}
-
-/* A kernel that has failed writes nothing, so the agent's thread asks after one that is slow. */
-static gda_status test_slot(gda_agent *agent, size_t index, uint64_t now)
-{
-    struct agent_slot *slot = &agent->gpu->slots[index];
-    const struct gda_backend *backend = agent->device.backend;
-
-    if (done_in(agent->gpu, index) == slot->batch->serial)
-        return agent_mapped_status(slot->batch->peer);
-    if (now < slot->launched + AGENT_QUIET_POLL || !pthread_equal(pthread_self(), agent->thread))
-        return GDA_PENDING;
-    gda_status status = agent_gpu_bind(agent);
-    if (status == GDA_OK && !slot->recorded)
-        status = backend->event_record(slot->event, slot->stream);
-    slot->recorded = true;
-    if (status == GDA_OK)
-        status = backend->event_test(slot->event);
-    if (status <= GDA_PENDING)
-        return GDA_PENDING;
-    agent_mapped_unmark(slot->batch);
-    slot->part.checked = 0;
-    return status;
-}
-
-uint64_t agent_gpu_poll(gda_agent *agent)
-{
-    uint64_t now = gda_now(), due = GDA_FOREVER;
-
-    for (size_t i = 0; i < AGENT_DEPTH; i++) {
-        struct agent_slot *slot = &agent->gpu->slots[i];
-        if (!slot->batch)
-            continue;
-        const gda_agent_request *request = slot->batch->request;
-        gda_status status = test_slot(agent, i, now);
-        if (status != GDA_PENDING) {
-            agent_batch_end(slot->batch, status);
-            slot->batch = NULL;
-        }
-        if (!request->quiet || request->watched || request->pinner || agent->gpu->crowded)
-            agent->polls_until = now + AGENT_POLL_TIME;
-        due = MIN(due, now < slot->launched + AGENT_POLL_TIME ? now + AGENT_QUIET_POLL : 0);
-    }
-    return due;
 }

@@ -99,8 +99,11 @@ static gda_status take_region(const struct agent_stream *stream)
         return gda_out_of_memory();
     region->record = record;
     region->serial = ++peer->agent->serial;
-    TAILQ_INSERT_TAIL(&peer->regions, region, link);
-    return gda_ranges_add(&peer->by_address, (void *)record.address, record.bytes, region);
+    gda_status status =
+        gda_ranges_add(&peer->by_address, (void *)record.address, record.bytes, region);
+    if (status != GDA_OK)
+        free(region);
+    return status;
 }
 
 static gda_status take_about_region(struct agent_stream *stream)
@@ -112,7 +115,6 @@ static gda_status take_about_region(struct agent_stream *stream)
         return refuse(stream);
     if (stream->header.kind == AGENT_WITHDRAW) {
         gda_ranges_remove(&peer->by_address, region);
-        TAILQ_REMOVE(&peer->regions, region, link);
         TAILQ_INSERT_TAIL(&peer->withdrawn, region, link);
         region->serial = agent_forget_checks(peer->agent);
         return GDA_OK;

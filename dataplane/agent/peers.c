@@ -23,7 +23,6 @@ struct agent_peer *agent_peer_make(gda_agent *agent)
     TAILQ_INIT(&peer->requests);
     TAILQ_INIT(&peer->batches);
     TAILQ_INIT(&peer->arriving);
-    TAILQ_INIT(&peer->regions);
     TAILQ_INIT(&peer->withdrawn);
     TAILQ_INSERT_HEAD(&agent->peers, peer, link);
     return peer;
@@ -106,8 +105,9 @@ void agent_peer_free(struct agent_peer *peer)
     agent_queues_close(peer);
     for (unsigned i = 0; i < GDA_ADDRESSES; i++)
         agent_stream_close(&peer->streams[i]);
-    TAILQ_CONCAT(&peer->regions, &peer->withdrawn, link);
-    for (struct agent_region *next, *each = TAILQ_FIRST(&peer->regions); each; each = next) {
+    for (size_t i = 0; i < peer->by_address.count; i++)
+        agent_region_free(peer->agent, peer->by_address.sorted[i].item);
+    for (struct agent_region *next, *each = TAILQ_FIRST(&peer->withdrawn); each; each = next) {
         next = TAILQ_NEXT(each, link);
         agent_region_free(peer->agent, each);
     }

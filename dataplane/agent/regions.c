@@ -54,7 +54,6 @@ static gda_status add(gda_agent *agent, struct agent_region *region)
     }
     GDA_TRY(gda_ranges_add(&agent->by_address, (void *)record->address, record->bytes, region));
     region->serial = ++agent->serial;
-    TAILQ_INSERT_TAIL(&agent->regions, region, link);
     return GDA_OK;
 }
 
@@ -92,7 +91,8 @@ void agent_list_regions(struct agent_peer *peer, uint64_t with_handle)
 {
     gda_agent *agent = peer->agent;
 
-    AGENT_EACH (const struct agent_region, region, &agent->regions, link) {
+    for (size_t i = 0; i < agent->by_address.count; i++) {
+        const struct agent_region *region = agent->by_address.sorted[i].item;
         const struct agent_record *record = &region->record;
         /* One that is new to the peer has only the address of the one that it means. */
         if (region->serial > peer->told)
@@ -135,7 +135,6 @@ static void withdraw(gda_agent *agent, struct agent_region *region)
     uint64_t deadline = gda_deadline(agent->boot.timeout);
 
     gda_ranges_remove(&agent->by_address, region);
-    TAILQ_REMOVE(&agent->regions, region, link);
     AGENT_EACH (struct agent_peer, peer, &agent->peers, link) {
         if (peer->told < region->serial)
             continue;

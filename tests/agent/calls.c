@@ -194,8 +194,8 @@ static void host_memory_that_no_gpu_takes_goes_by_a_socket_and_says_so(void)
         MUST(gda_agent_create(&options, &agents[i]));
     MUST(gda_agent_register(agents[0], gpu.base, gpu.bytes, rig_gpu, 0));
     MUST(gda_agent_register(agents[1], host.base, host.bytes, -1, BOTH));
-    *TAILQ_FIRST(&agents[0]->regions)->record.bus_id =
-        '?'; /* a GPU that is hidden from the other */
+    struct agent_region *region = agents[0]->by_address.sorted->item;
+    *region->record.bus_id = '?'; /* a GPU that is hidden from the other */
     gda_peer_id peer = rig_connect(agents[0], agents[1]);
     pool_fill(gpu, 0, gpu.bytes, 1);
     MUST(rig_run(rig_prepare(agents[0], peer, GDA_AGENT_WRITE, pool_span(gpu, 0, gpu.bytes),
