@@ -133,9 +133,11 @@ gda_status agent_gpu_stage(gda_agent *agent, struct agent_batch *batch)
     struct gda_block block = {0};
 
     GDA_TRY(agent_gpu_bind(agent));
-    if (!agent->gpu->spare)
+    if (agent->gpu->spare)
+        block.base = take_spare(agent->gpu);
+    else
         GDA_TRY(gda_pinned_alloc(agent->device.backend, AGENT_BATCH_BYTES, &block, &(void *){0}));
-    batch->staged = block.base ? block.base : take_spare(agent->gpu);
+    batch->staged = block.base;
     return GDA_OK;
 }
 

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -364,6 +365,65 @@ static void many_requests_are_waited_for_in_any_order_or_watched(void)
     pair_close(pair);
 }
 
+struct poster {
+    struct pair pair;
+    pthread_t thread;
+    uint64_t number, rounds, wrong; /* the second is atomic */
+    gda_status status;
+};
+
+/* Until the peer has gone. Odd ones poll, and have their pages in host memory. */
+static void *post_and_check(void *argument)
+{
+    struct poster *poster = argument;
+    struct pair pair = poster->pair;
+    uint64_t state = poster->number, at = poster->number * PAGE;
+    struct pool host = {calloc(1, at + PAGE), at + PAGE, .gpu = -1};
+
+    MUST(gda_agent_register(pair.a, host.base, host.bytes, -1, 0));
+    pair.ours = poster->number % 2 ? host : pair.ours;
+    gda_agent_request *request = pages(pair, GDA_AGENT_WRITE, poster->number, 1);
+    for (uint64_t seed = 1; poster->status == GDA_OK; seed++) {
+        pool_fill(pair.ours, at, PAGE, seed);
+        gda_agent_post(request, rig_random(&state) % 3 ? NULL : "", 0);
+        while ((poster->status = gda_agent_wait(request, poster->number % 2 ? 0 : PATIENCE)) ==
+               GDA_PENDING)
+            sched_yield();
+        poster->wrong += poster->status == GDA_OK && !pool_holds(pair.theirs, at, PAGE, seed);
+        __atomic_store_n(&poster->rounds, seed, __ATOMIC_RELAXED);
+    }
+    MUST(gda_agent_deregister(pair.a, host.base));
+    pool_free(host);
+    return NULL;
+}
+
+static void threads_post_at_once_while_memory_and_then_the_peer_go(void)
+{
+    struct pair pair = pair_open(BOTH);
+    struct poster posters[AGENT_DEPTH + 2];
+    static char spare;
+
+    for (unsigned i = 0; i < AGENT_DEPTH + 2; i++) {
+        posters[i] = (struct poster){pair, .number = i};
+        pthread_create(&posters[i].thread, NULL, post_and_check, posters + i);
+    }
+    uint64_t deadline = gda_deadline(PATIENCE);
+    for (unsigned i = 0; i < AGENT_DEPTH + 2; i++) {
+        while (__atomic_load_n(&posters[i].rounds, __ATOMIC_RELAXED) < 20 && gda_now() < deadline) {
+            MUST(gda_agent_register(pair.a, &spare, 1, -1, 0));
+            gda_sleep(GDA_MILLISECOND);
+            MUST(gda_agent_deregister(pair.a, &spare));
+        }
+    }
+    gda_agent_disconnect(pair.b, pair.to_a);
+    for (struct poster *each = posters; each < posters + AGENT_DEPTH + 2; each++) {
+        pthread_join(each->thread, NULL);
+        CU_ASSERT(each->rounds >= 20 && !each->wrong);
+        CU_ASSERT(each->status == GDA_ERR_ABORTED || each->status == GDA_ERR_UNREACHABLE);
+    }
+    pair_close(pair);
+}
+
 static gda_status post_as_kernel(uint64_t *trigger)
 {
     gda_trigger_post(gda_thread(), trigger);
@@ -703,6 +763,7 @@ int main(int argc, char **argv)
         TEST(a_process_that_may_not_be_read_takes_a_socket_and_says_so),
         TEST(notifications_hold_from_nothing_to_64_kib),
         TEST(many_requests_are_waited_for_in_any_order_or_watched),
+        TEST(threads_post_at_once_while_memory_and_then_the_peer_go),
         TEST(a_kernel_posts_an_armed_request),
         TEST(a_kernel_submits_its_list_to_the_nics_itself),
         TEST(a_bad_list_moves_nothing_and_both_ends_learn),
