@@ -61,7 +61,9 @@ GDA_DEVICE void adds(const struct kernel_args *args, gda_channel peer)
 {
     for (uint64_t round = 1; args->comm.rank == 0 && round <= args->rounds; round++) {
         DOES(gda_accumulate(gda_thread(), peer, word_at(args, 0), 1, NULL));
-        DOES(gda_signal(gda_thread(), peer, gda_by(0, 1), NULL));
+        DOES(round % 2 ? gda_signal(gda_thread(), peer, gda_by(0, 1), NULL)
+                       : gda_put_signal(gda_thread(), peer, word_at(args, 1), word_at(args, 1), 8,
+                                        gda_by(0, 1), NULL));
         DOES(gda_wait(gda_thread(), peer, gda_next(0, 1), GDA_DEFAULT_TIMEOUT));
     }
     for (uint64_t round = 1; args->comm.rank == 1 && round <= args->rounds; round++) {

@@ -7,7 +7,7 @@ enum test_kernel {
     KERNEL_NOTHING,
     KERNEL_SIGNALS,       /* one lane: data, then its signal */
     KERNEL_FENCES,        /* one lane: data, a fence, a put, then a flag */
-    KERNEL_ADDS,          /* one lane: an accumulate, then a signal */
+    KERNEL_ADDS,          /* one lane: an accumulate, then a signal or a put with one */
     KERNEL_BARRIERS,      /* one lane: a signal, then a barrier */
     KERNEL_FLOOD,         /* every lane puts words of its own through channel 0, in every way */
     KERNEL_RATE,          /* every lane puts 8 bytes, with the blocks spread over the channels */
