@@ -239,9 +239,10 @@ GDA_DEVICE enum gda_put_stage gda_direct_put(const struct gda_net_queues *net,
     struct gda_pair data = is_word ? gda_mlx5_inline(GDA_MLX5_INLINE_LENGTH(8), word, 0)
                                    : gda_mlx5_data(source, from.relaxed, (uint32_t)trigger.bytes);
     *first = slots.first;
-    if (GDA_UNLIKELY(gda_sq_before(slots.finished, slots.end - queue->depth) |
-                     gda_sq_before(slots.finished, fence_end) |
-                     gda_sq_before(slots.finished, accumulate_end)))
+    bool full = gda_sq_before(slots.finished, slots.end - queue->depth);
+    bool after_fence = gda_sq_before(slots.finished, fence_end);
+    bool follows_add = gda_sq_before(slots.finished, accumulate_end);
+    if (GDA_UNLIKELY(full | after_fence | follows_add))
         return GDA_PUT_RESERVED;
 
     uint64_t *requests = queue->requests;
