@@ -397,15 +397,16 @@ class CombineGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Any, experts: Experts, handle: Handle) -> Tensor:
         ctx.experts, ctx.handle, ctx.rows = experts, handle, len(rows)
-        ctx.save_for_backward(None if weights is None else rows, weights)
+        # The ids are saved so that PyTorch notices a change to them.
+        ctx.save_for_backward(None if weights is None else rows, weights, handle.ids)
         return experts.combine_values(rows, handle, weights)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        experts, handle, (rows, weights) = ctx.experts, ctx.handle, ctx.saved_tensors
+        experts, handle, (rows, weights, ids) = ctx.experts, ctx.handle, ctx.saved_tensors
         room = handle.capacity if experts.layout == "expert" else ctx.rows
-        back = experts.dispatch_values(gradient, handle.ids, weights, capacity=room, zeroed=True)
+        back = experts.dispatch_values(gradient, ids, weights, capacity=room, zeroed=True)
         spread = back.rows[: ctx.rows]
         if weights is None:
             return spread, None, None, None

@@ -14,7 +14,7 @@ GDA_API gda_status gda_norm_create(gda_comm *comm, unsigned hidden, unsigned max
 GDA_API gda_status gda_norm_destroy(gda_norm *norm);
 
 /* The arrays are in the communicator's kind of memory, and aligned to 16 bytes but for the scales.
- * Ranks must agree on `tokens` and `type`. */
+ * Ranks must agree on `tokens` and `type`. An output that is not in place overlaps nothing. */
 typedef struct gda_norm_args {
     size_t struct_size;
     size_t tokens;
