@@ -365,7 +365,7 @@ static gda_buffer *register_for_graph(struct gda_buffers *buffers, const char *s
         forget_captured(buffers, buffer);
     buffer = NULL;
     if (make_room_to_capture(buffers) &&
-        buffers->device->backend->check(start, bytes, GDA_AS_WINDOW) == GDA_OK &&
+        buffers->device->backend->check(start, bytes, GDA_AS_CAPTURED) == GDA_OK &&
         gda_backing_read(buffers, start, bytes, &backing) == GDA_OK && backing.count) {
         const struct gda_allocation *first = backing.allocations, *last = first + backing.count - 1;
         struct gda_block range = {first->base, (size_t)(last->base - first->base) + last->bytes,

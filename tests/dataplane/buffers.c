@@ -398,8 +398,23 @@ static void capture_unregistered(struct rank *self)
     backend->unmap(&segment, base);
 }
 
+/* Unlike virtual memory, this has a setting for NICs that a capture must leave alone. */
+static void capture_ordinary(struct rank *self)
+{
+    struct gda_block block;
+    char *base = ordinary(self, &block);
+
+    ranks_barrier();
+    void *graph = capture_sum(self, base);
+    CHECK(count_mapped(self) == !as_processes);
+    sum(self, base, graph);
+    backend_of(self)->graph_free(graph);
+    backend_of(self)->free(&block);
+}
+
 static void a_capture_registers_what_is_safe(void)
 {
+    ranks_run((struct world){2, .body = capture_ordinary});
     ranks_run((struct world){2, .body = capture_unregistered});
 }
 

@@ -105,7 +105,7 @@ gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
     if (owner == device && use == GDA_AS_WINDOW)
         GDA_TRY(gpu_adopt_window(base));
     if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
-        return use == GDA_AS_WINDOW ? find_allocations(base, bytes, &ipc) : GDA_OK;
+        return use != GDA_AS_BUFFER ? find_allocations(base, bytes, &ipc) : GDA_OK;
     if (use == GDA_AS_BUFFER &&
         (owner == GPU_NONE ? gpu_shares_page_tables() : gpu_reaches_peer(base)))
         return GDA_OK;
