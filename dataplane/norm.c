@@ -11,7 +11,7 @@
 #define MAX_KERNEL_BYTES (UINT64_C(1) << 30) /* a kernel counts vectors in 32 bits */
 /* The longest calls that are polled, and the most that a rank gets from all in a one-shot. */
 #define GPU_POLLED_BYTES (UINT64_C(512) << 10)
-#define GPU_ONE_SHOT_BYTES (UINT64_C(512) << 10)
+#define GPU_ONE_SHOT_BYTES (UINT64_C(1) << 20)
 #define CPU_POLLED_BYTES UINT64_C(4096)
 #define CPU_ONE_SHOT_BYTES UINT64_C(4096)
 
@@ -185,7 +185,7 @@ static gda_status launch(const gda_norm_args *args, gda_norm *norm, size_t first
     call.per_share = gda_divisor_of(call.share);
     call.polled_vectors = call.headers + (polled ? call.ranks * call.share : 0) +
                           (polled && !call.one_shot ? call.vectors : 0);
-    call.rows_at_once = MAX((polled ? 8192 : 16384) / call.hidden, 1);
+    call.rows_at_once = MAX((polled ? MAX_HIDDEN : 16384) / call.hidden, 1);
     call.grid = gda_grid_of(norm->comm, state->limits.blocks);
     if (call.ranks > 1 && !polled)
         call.input =

@@ -265,19 +265,27 @@ GDA_DEVICE void gda_norm_reduce(struct gda_norm_run *run)
 GDA_DEVICE void gda_norm_sum_all(struct gda_norm_run *run, struct gda_norm_loads loads,
                                  struct gda_vector *held)
 {
+    struct gda_vector parts[4 * GDA_HELD];
     struct gda_values sums[GDA_HELD];
 
+    loads.bits = 1;
+    loads.ranks = 2;
+    if (run->call->ranks == 2) {
+        gda_norm_poll(run, 0, loads, 2 * run->held, parts);
+        GDA_EACH_OF (i, run->held)
+            held[i] = gda_vector_sum(run->type, parts[2 * i], parts[2 * i + 1]);
+        return;
+    }
     GDA_EACH_OF (i, run->held)
         sums[i] = gda_no_values();
-    loads.bits = 1;
+    loads.bits = 2;
     GDA_NO_UNROLL
-    for (uint32_t rank = 0; rank < run->call->ranks; rank += 2) {
-        struct gda_vector parts[2 * GDA_HELD];
+    for (uint32_t rank = 0; rank < run->call->ranks; rank += 4) {
         loads.ranks = run->call->ranks - rank;
-        gda_norm_poll(run, rank, loads, 2 * run->held, parts);
-        GDA_EACH_OF (i, 2 * run->held)
-            if (i % 2 == 0 || loads.ranks > 1)
-                gda_values_add(&sums[i / 2], gda_values_of(run->type, parts[i]));
+        gda_norm_poll(run, rank, loads, 4 * run->held, parts);
+        GDA_EACH_OF (i, 4 * run->held)
+            if (i % 4 < loads.ranks)
+                gda_values_add(&sums[i / 4], gda_values_of(run->type, parts[i]));
     }
     GDA_EACH_OF (i, run->held)
         held[i] = gda_vector_of(run->type, sums[i]);
