@@ -241,6 +241,10 @@ static void try_to_shrink(struct service *service)
 
     if (!count || count < service->job.joined || count < service->grows_to)
         return;
+    if (service->grows_to && count > service->grows_to) {
+        refuse_shrinkers(service, GDA_ERR_INVALID, "it has more living ranks than that");
+        return;
+    }
     begin_generation(service);
     service->job.shrinks++;
 

@@ -136,6 +136,11 @@ class Shrinking(Case):
                 self.assertEqual(done.stderr.count("(Killed); restart "), restarts)
                 self.assertEqual("rank 0 will not be restarted" in done.stdout, 0 not in ranks)
 
+    def test_growing_to_fewer_ranks_than_live_is_refused(self):
+        done = self.launch(3, subject(steps=0, inside=0, shrink=5, grow=1), shrink=True)
+        self.assertEqual(done.stdout.count("it has more living ranks than that"), 2)
+        self.check_survivors(done, [1, 2])
+
     def test_a_stopped_rank_is_replaced(self):
         command = subject(steps=0, shrink=5, grow=2)
         job = self.start(2, command, restarts=1, dataplane={"liveness": "3s"})
