@@ -4,10 +4,7 @@
 
 #include "tests/nic/nic.h"
 
-enum {
-    SPANS_PER_QUEUE = MAX_BLOCKS * MLX5_SEND_WQE_BB / PIECE + 1,
-    QUEUES_AT_ONCE = MAX_SPANS / SPANS_PER_QUEUE,
-};
+#define QUEUES_AT_ONCE 64
 
 static const uint32_t *record_of(const struct qp *qp)
 {
@@ -57,27 +54,17 @@ static bool sound(const struct qp *qp, uint64_t value, uint16_t step, uint32_t r
     return true;
 }
 
-/* Lists a DevX queue's blocks from `first` on, as far as they have been rung. */
-static size_t spans_since(const struct qp *qp, uint64_t first, struct span *spans)
+/* How far a doorbell goes beyond the one before. With no segment count, its index is already that
+ * of the next free block. */
+static uint16_t step_of(const struct qp *qp, uint64_t value)
 {
-    size_t count = 0;
-
-    for (uint64_t blocks; first < qp->nic.rung && count < SPANS_PER_QUEUE; first += blocks) {
-        uint64_t place = first % qp->blocks;
-        size_t at = place * MLX5_SEND_WQE_BB;
-        blocks = MIN(MIN(qp->nic.rung - first, qp->blocks - place), PIECE / MLX5_SEND_WQE_BB);
-        spans[count++] =
-            (struct span){qp->send_ring + at, qp->devx_ring.at + at, blocks * MLX5_SEND_WQE_BB};
-    }
-    return count;
+    return (be64toh(value) >> 40) + blocks_of((uint8_t)be64toh(value)) - qp->nic.asked;
 }
 
 static void hear(struct qp *qp, uint64_t value, unsigned half)
 {
     struct progress *at = &qp->nic;
-    /* With no segment count, the index is already that of the next free block. */
-    uint16_t next = (be64toh(value) >> 40) + blocks_of((uint8_t)be64toh(value));
-    uint16_t step = next - at->asked;
+    uint16_t step = step_of(qp, value);
     uint32_t record = be32toh(LOAD(*record_of(qp)));
 
     dma_acquire(qp->record.base);
@@ -110,20 +97,24 @@ static void take(const struct qp *qp, uint64_t values[2])
     }
 }
 
-/* Returns how many spans of a DevX queue must now be copied. */
-static size_t hear_both(struct qp *qp, const uint64_t values[2], struct span *spans)
+/* Returns how far the queue had been rung before. */
+static uint64_t hear_both(struct qp *qp, const uint64_t values[2])
 {
     uint64_t before = qp->nic.rung;
 
     for (unsigned half = 0; half < 2; half++)
         if (values[half])
             hear(qp, values[half], half);
-    return qp->devx_ring.at ? spans_since(qp, before, spans) : 0;
+    return before;
+}
+
+static char *devx_block_at(const struct qp *qp, uint64_t index)
+{
+    return qp->devx_ring.at + (block_at(qp, index) - qp->send_ring);
 }
 
 bool doorbell_listen(struct qp *qp)
 {
-    struct span spans[SPANS_PER_QUEUE];
     uint64_t values[2];
 
     if (!doorbell_rang(qp) || qp->devx_ring.gpu)
@@ -133,38 +124,98 @@ bool doorbell_listen(struct qp *qp)
         dma_read(qp->record.base, qp->devx_record, 8);
         dma_acquire((uint32_t *)qp->devx_record.at + MLX5_SND_DBR);
     }
-    for (size_t i = 0, count = hear_both(qp, values, spans); i < count; i++)
-        dma_read(spans[i].to, (struct place){(char *)spans[i].from, NULL}, spans[i].bytes);
+    for (uint64_t at = hear_both(qp, values); qp->devx_ring.at && at < qp->nic.rung; at++)
+        dma_read(block_at(qp, at), (struct place){devx_block_at(qp, at), NULL}, MLX5_SEND_WQE_BB);
     return true;
 }
 
-/* One copy takes as long as a thousand requests, so the queues share theirs. Those of one umem
- * only, since nothing need lie between two. */
-void doorbells_listen_on_gpus(struct worker *worker)
-{
-    for (struct qp *qp = worker->qps; qp;) {
-        struct qp *rung[QUEUES_AT_ONCE];
-        struct span spans[MAX_SPANS];
-        uint64_t values[QUEUES_AT_ONCE][2];
-        size_t count = 0, listed = 0;
+/* Queues on a GPU whose doorbells have been taken. One copy takes as long as a thousand requests,
+ * so they share one of their records and one of their rings. */
+struct group {
+    struct qp *qps[QUEUES_AT_ONCE];
+    uint64_t values[QUEUES_AT_ONCE][2];
+    unsigned count;
+    struct range ranges[2];
+};
 
-        for (; qp && count < QUEUES_AT_ONCE; qp = qp->next) {
+static struct range joined(struct range range, const char *start, size_t bytes)
+{
+    return (struct range){range.start ? MIN(range.start, start) : start,
+                          MAX(range.end, start + bytes), NULL};
+}
+
+/* Those of one umem only, since nothing need lie between two. */
+static bool fits(const struct group *group, const struct qp *qp)
+{
+    struct range records = joined(group->ranges[0], qp->devx_record.at, 8);
+    struct range rings =
+        joined(group->ranges[1], qp->devx_ring.at, (size_t)qp->blocks * MLX5_SEND_WQE_BB);
+
+    return !group->count ||
+           (group->count < QUEUES_AT_ONCE && qp->umem == group->qps[0]->umem &&
+            records.end - records.start <= MOST_FETCHED && rings.end - rings.start <= MOST_FETCHED);
+}
+
+/* Asks for all the blocks that its doorbells could start. */
+static void add(struct group *group, struct qp *qp)
+{
+    uint64_t *values = group->values[group->count], step = 0;
+
+    group->qps[group->count++] = qp;
+    take(qp, values);
+    for (unsigned half = 0; half < 2; half++)
+        if (values[half] && step_of(qp, values[half]) <= MAX_BLOCKS)
+            step = MAX(step, step_of(qp, values[half]));
+    uint64_t first = qp->nic.rung, count = qp->nic.asked + step - first;
+    bool wraps = blocks_in_a_row(qp, first, first + count) < count;
+    group->ranges[0] = joined(group->ranges[0], qp->devx_record.at, 8);
+    group->ranges[1] = joined(group->ranges[1], devx_block_at(qp, wraps ? 0 : first),
+                              (wraps ? qp->blocks : count) * MLX5_SEND_WQE_BB);
+}
+
+static const char *copy_of(struct range range, const char *address)
+{
+    return range.copy + (address - range.start);
+}
+
+static void serve(struct worker *worker, struct group *group)
+{
+    if (!gpu_fetch(group->qps[0]->devx_ring.gpu, worker, group->ranges))
+        return;
+    for (unsigned i = 0; i < group->count; i++) {
+        struct qp *qp = group->qps[i];
+        memcpy(qp->record.base, copy_of(group->ranges[0], qp->devx_record.at), 8);
+        for (uint64_t at = hear_both(qp, group->values[i]), count; at < qp->nic.rung; at += count) {
+            const char *blocks = copy_of(group->ranges[1], devx_block_at(qp, at));
+            count = blocks_in_a_row(qp, at, qp->nic.rung);
+            uint64_t sunk = qp->nic.fetched == at ? requester_sink(worker, qp, blocks, count) : 0;
+            memcpy(block_at(qp, at + sunk), blocks + sunk * MLX5_SEND_WQE_BB,
+                   (count - sunk) * MLX5_SEND_WQE_BB);
+        }
+    }
+    worker->doorbells += group->count;
+}
+
+bool doorbells_listen_on_gpus(struct worker *worker)
+{
+    bool any = false;
+
+    for (struct qp *qp = worker->qps; qp;) {
+        struct group group;
+        group.count = 0;
+        group.ranges[0] = group.ranges[1] = (struct range){0};
+        for (; qp; qp = qp->next) {
             if (!qp->devx_ring.gpu || !doorbell_rang(qp))
                 continue;
-            if (count && qp->umem != rung[0]->umem)
+            if (!fits(&group, qp))
                 break;
-            take(qp, values[count]);
-            spans[count] = (struct span){qp->record.base, qp->devx_record.at, 8};
-            rung[count++] = qp;
+            add(&group, qp);
         }
-        if (!count)
-            return;
-        gpu_gather(rung[0]->devx_ring.gpu, worker, spans, count);
-        for (size_t i = 0; i < count; i++)
-            listed += hear_both(rung[i], values[i], spans + listed);
-        gpu_gather(rung[0]->devx_ring.gpu, worker, spans, listed);
-        worker->doorbells += count;
+        if (group.count)
+            serve(worker, &group);
+        any |= group.count != 0;
     }
+    return any;
 }
 
 /* Explains what would otherwise be a silent hang. */

@@ -14,10 +14,11 @@ enum {
     MEMORY_TYPE_DEVICE = 2,
     STREAM_NON_BLOCKING = 1,
     CAPTURE_MODE_RELAXED = 2,
+    ACCESS_ORDER_STREAM = 1,
 };
 
-/* Copying a gap of this size takes as long as starting another copy. */
-#define SMALL_GAP 65536
+/* Two ranges, and then the stores. */
+#define BOUNCE_BYTES (2 * (size_t)MOST_FETCHED + MAX_STORES * sizeof(uint64_t))
 
 #define EACH_CALL(X)                                                                               \
     X(cuPointerGetAttribute, void *, int, const void *)                                            \
@@ -35,6 +36,8 @@ enum {
 #define DECLARE(name, ...) int (*(name))(__VA_ARGS__);
 static struct {
     EACH_CALL(DECLARE)
+    /* From CUDA 13 on. */
+    int (*copy_batch)(void **, void **, size_t *, size_t, const int *, size_t *, size_t, void *);
 } driver;
 
 struct copier {
@@ -44,8 +47,8 @@ struct copier {
 
 static struct gpu {
     void *context;
-    struct copier shared;             /* once a region names the GPU, under the memory lock */
-    struct copier sinks[MAX_WORKERS]; /* each is its worker's */
+    struct copier shared; /* once a region names the GPU, under the memory lock */
+    struct copier workers[MAX_WORKERS];
 } gpus[64];
 
 static pthread_mutex_t preparing = PTHREAD_MUTEX_INITIALIZER;
@@ -62,6 +65,7 @@ static bool driver_found(void)
         return false;
 #define FIND(name, ...) *(void **)&driver.name = dlsym(library, #name);
     EACH_CALL(FIND)
+    *(void **)&driver.copy_batch = dlsym(library, "cuMemcpyBatchAsync_v2");
     return true;
 }
 
@@ -92,7 +96,7 @@ static bool copy(const struct gpu *gpu, struct copier *copier, void *device, siz
     if (!error && !copier->stream)
         error = driver.cuStreamCreate(&copier->stream, STREAM_NON_BLOCKING);
     if (!error && !copier->bounce)
-        error = driver.cuMemHostAlloc((void **)&copier->bounce, PIECE, 0);
+        error = driver.cuMemHostAlloc((void **)&copier->bounce, BOUNCE_BYTES, 0);
     if (!error)
         error = to_device
                     ? driver.cuMemcpyHtoDAsync_v2(device, copier->bounce, bytes, copier->stream)
@@ -116,8 +120,11 @@ static struct gpu *prepare(void *address)
     bool ready = gpu->shared.bounce || (!driver.cuDeviceGet(&device, (int)ordinal) &&
                                         !driver.cuDevicePrimaryCtxRetain(&gpu->context, device) &&
                                         copy(gpu, &gpu->shared, address, 1, false));
-    for (unsigned i = 0; ready && i < nic.set.sink; i++)
-        ready = gpu->sinks[i].bounce || copy(gpu, &gpu->sinks[i], address, 1, false);
+    /* Streams that outnumber the hardware's queues may wait for a kernel, so only sinks add any. */
+    if (!nic.set.sink && !gpu->workers->stream)
+        gpu->workers->stream = gpu->shared.stream;
+    for (unsigned i = 0; ready && (i < nic.set.sink || i == 0); i++)
+        ready = gpu->workers[i].bounce || copy(gpu, &gpu->workers[i], address, 1, false);
     return ready ? gpu : NULL;
 }
 
@@ -141,55 +148,25 @@ bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes)
     return copy(gpu, &gpu->shared, to, bytes, true);
 }
 
-static int by_source(const void *a, const void *b)
+bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2])
 {
-    const char *first = ((const struct span *)a)->from, *second = ((const struct span *)b)->from;
-    return (first > second) - (first < second);
-}
-
-/* Copies as many spans as fit in the buffer, and returns how many. */
-static size_t gather_some(const struct gpu *gpu, const struct copier *copier,
-                          const struct span *spans, size_t count)
-{
-    size_t places[MAX_SPANS], used = 0, taken = 0;
+    const struct copier *copier = &gpu->workers[worker - nic.workers];
+    char *to = copier->bounce;
     int mode, error = enter(gpu, &mode);
 
-    while (taken < count && used + spans[taken].bytes <= PIECE) {
-        const char *start = spans[taken].from, *end = start;
-        for (const struct span *next = spans + taken;
-             taken < count && next->from <= end + SMALL_GAP &&
-             used + (size_t)(next->from - start) + next->bytes <= PIECE;
-             next++) {
-            places[taken++] = used + (size_t)(next->from - start);
-            end = next->from + next->bytes;
-        }
-        if (!error)
-            error = driver.cuMemcpyDtoHAsync_v2(copier->bounce + used, start, (size_t)(end - start),
-                                                copier->stream);
-        used += (size_t)(end - start);
+    for (struct range *range = ranges; range < ranges + 2; range++) {
+        size_t bytes = (size_t)(range->end - range->start);
+        if (!error && bytes)
+            error = driver.cuMemcpyDtoHAsync_v2(to, range->start, bytes, copier->stream);
+        range->copy = to;
+        to += (bytes + 63) / 64 * 64;
     }
-    if (leave(copier, mode, error, spans->from))
-        for (size_t i = 0; i < taken; i++)
-            memcpy(spans[i].to, copier->bounce + places[i], spans[i].bytes);
-    return taken;
-}
-
-void gpu_gather(struct gpu *gpu, const struct worker *worker, struct span *spans, size_t count)
-{
-    const struct copier *copier = nic.set.sink ? &gpu->sinks[worker - nic.workers] : &gpu->shared;
-
-    qsort(spans, count, sizeof *spans, by_source);
-    if (!nic.set.sink)
-        pthread_mutex_lock(&nic.memory);
-    for (size_t done = 0; done < count;)
-        done += gather_some(gpu, copier, spans + done, count - done);
-    if (!nic.set.sink)
-        pthread_mutex_unlock(&nic.memory);
+    return leave(copier, mode, error, ranges->start);
 }
 
 void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value)
 {
-    if (worker->stores.gpu != gpu || worker->stores.count == MAX_SPANS)
+    if (worker->stores.gpu != gpu || worker->stores.count == MAX_STORES)
         gpu_store_now(worker);
     worker->stores.gpu = gpu;
     worker->stores.words[worker->stores.count] = word;
@@ -198,18 +175,26 @@ void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_
 
 void gpu_store_now(struct worker *worker)
 {
+    static const int attributes[6] = {ACCESS_ORDER_STREAM};
     unsigned count = worker->stores.count;
+    void **to = worker->stores.words, *from[MAX_STORES];
+    size_t sizes[MAX_STORES];
     int mode;
 
     if (!count)
         return;
-    const struct copier *copier = &worker->stores.gpu->sinks[worker - nic.workers];
+    const struct copier *copier = &worker->stores.gpu->workers[worker - nic.workers];
     int error = enter(worker->stores.gpu, &mode);
-    memcpy(copier->bounce, worker->stores.values, count * sizeof(uint64_t));
-    for (size_t i = 0; !error && i < count; i++)
-        error = driver.cuMemcpyHtoDAsync_v2(worker->stores.words[i],
-                                            copier->bounce + i * sizeof(uint64_t), sizeof(uint64_t),
-                                            copier->stream);
-    leave(copier, mode, error, worker->stores.words[0]);
+    for (size_t i = 0; i < count; i++) {
+        sizes[i] = sizeof(uint64_t);
+        from[i] = memcpy(copier->bounce + 2 * (size_t)MOST_FETCHED + i * sizes[i],
+                         worker->stores.values + i, sizes[i]);
+        if (!error && !driver.copy_batch)
+            error = driver.cuMemcpyHtoDAsync_v2(to[i], from[i], sizes[i], copier->stream);
+    }
+    if (!error && driver.copy_batch)
+        error =
+            driver.copy_batch(to, from, sizes, count, attributes, &(size_t){0}, 1, copier->stream);
+    leave(copier, mode, error, to[0]);
     worker->stores.count = 0;
 }

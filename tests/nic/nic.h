@@ -18,7 +18,8 @@ enum {
     PAGE = 4096,
     REGISTER_HALF = 256,
     PIECE = 1 << 20, /* the most that moves at once */
-    MAX_SPANS = 128, /* in one batch to or from a GPU */
+    MOST_FETCHED = MAX_BLOCKS * MLX5_SEND_WQE_BB,
+    MAX_STORES = 128, /* in one batch to a GPU */
     /* A queue pair's number is its process's slot, then its index there. */
     INDEX_BITS = 14,
     MAX_QPS = 1 << INDEX_BITS,
@@ -257,8 +258,8 @@ struct worker {
     struct {
         struct gpu *gpu;
         unsigned count;
-        void *words[MAX_SPANS];
-        uint64_t values[MAX_SPANS];
+        void *words[MAX_STORES];
+        uint64_t values[MAX_STORES];
     } stores; /* see gpu_store_later */
 };
 
@@ -281,6 +282,13 @@ extern struct nic nic;
 static inline struct context *context_of(struct ibv_context *verbs)
 {
     return (struct context *)((char *)verbs - offsetof(struct context, verbs.context));
+}
+
+/* How many of the blocks from `first` to `end` come before the ring wraps. */
+static inline uint64_t blocks_in_a_row(const struct qp *qp, uint64_t first, uint64_t end)
+{
+    uint64_t left = qp->blocks - (first & (qp->blocks - 1));
+    return end - first < left ? end - first : left;
 }
 
 static inline char *block_at(const struct qp *qp, uint64_t index)
@@ -368,17 +376,16 @@ bool list_move(const struct qp *qp, const struct mlx5_wqe_data_seg *list, unsign
                uint32_t offset, uint32_t bytes, char *staged, bool into_list);
 
 /* gpu.c */
-struct span {
-    char *to;
-    const char *from;
-    size_t bytes; /* at most PIECE */
+struct range {
+    const char *start, *end; /* at most MOST_FETCHED apart */
+    const char *copy;
 };
 
 struct gpu *gpu_holding(const void *address);
 bool gpu_read(struct gpu *gpu, void *to, const void *from, size_t bytes);
 bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes);
-/* Reads up to MAX_SPANS spans, in any order. */
-void gpu_gather(struct gpu *gpu, const struct worker *worker, struct span *spans, size_t count);
+/* The copies last until the worker's next fetch. */
+bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2]);
 /* A sink's stores go together, at the end of its pass. */
 void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value);
 void gpu_store_now(struct worker *worker);
@@ -423,7 +430,7 @@ int post_receive(struct ibv_qp *verbs, struct ibv_recv_wr *wr, struct ibv_recv_w
 bool doorbell_rang(const struct qp *qp);
 bool doorbell_listen(struct qp *qp);
 /* In its place, for all of the worker's queues in GPU memory. */
-void doorbells_listen_on_gpus(struct worker *worker);
+bool doorbells_listen_on_gpus(struct worker *worker);
 void doorbell_watch(struct qp *qp, uint64_t now);
 
 /* decode.c. A malformed request comes back with its syndrome set. */
@@ -432,6 +439,8 @@ bool request_unchanged(const struct qp *qp, const struct request *request);
 
 /* requester.c. Says whether anything moved. */
 bool requester_step(struct worker *worker, struct qp *qp);
+/* With SINK, completes what it can of the next `count` blocks, which lie at `blocks`. */
+uint64_t requester_sink(struct worker *worker, struct qp *qp, const char *blocks, uint64_t count);
 
 /* responder.c. `data` is the piece, on its way in or out. Returns 0, a syndrome, or "try again". */
 int respond(const struct packet *packet, char *data);

@@ -114,7 +114,7 @@ static bool enrol(struct qp *qp)
     STORE(nic.qps[index], qp);
 
     /* One worker serves all who share a completion queue, and neighbours on a GPU. */
-    size_t choice = cq->devx_ring.gpu ? (uintptr_t)cq->devx_ring.at / (PIECE / 4) : turn++;
+    size_t choice = cq->devx_ring.gpu ? (uintptr_t)cq->devx_ring.at / PIECE : turn++;
     if (!cq->worker)
         cq->worker = &nic.workers[choice % nic.worker_count];
     qp->next = cq->worker->qps;

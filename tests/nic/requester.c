@@ -274,31 +274,33 @@ static bool retire(struct qp *qp)
 }
 
 /* Completes relaxed writes from their first 32 bytes, up to the first request of another kind. */
-static bool sink(struct worker *worker, struct qp *qp)
+uint64_t requester_sink(struct worker *worker, struct qp *qp, const char *blocks, uint64_t count)
 {
     static const struct packet write = {.opcode = MLX5_OPCODE_RDMA_WRITE};
     struct progress *at = &qp->nic;
-    uint64_t start = at->fetched;
+    uint64_t first = at->fetched, done = 0;
 
-    if (at->first || at->admitted < SINK_AFTER || LOAD(qp->state) != IBV_QPS_RTS)
-        return false;
-    while (at->fetched < at->rung) {
-        const struct mlx5_wqe_ctrl_seg *control = (void *)block_at(qp, at->fetched);
+    if (!nic.set.sink || at->first || at->admitted < SINK_AFTER || LOAD(qp->state) != IBV_QPS_RTS)
+        return 0;
+    for (; done < count; done++) {
+        const struct mlx5_wqe_ctrl_seg *control = (const void *)(blocks + done * MLX5_SEND_WQE_BB);
         const struct mlx5_wqe_raddr_seg *remote = (const void *)(control + 1);
-        unsigned blocks = blocks_of(be32toh(control->qpn_ds) & 0xff);
+        uint64_t index = first + done;
 
-        __builtin_prefetch(block_at(qp, at->fetched + 8));
-        if (be32toh(control->opmod_idx_opcode) != ((at->fetched & 0xffff) << 8 | write.opcode) ||
-            !(be32toh(remote->rkey) & KEY_RELAXED) || !blocks || blocks > at->rung - at->fetched)
+        __builtin_prefetch((const char *)control + 2048);
+        /* Only those of one block, so that the next one's place need not wait for this load. */
+        if (be32toh(control->opmod_idx_opcode) != ((index & 0xffff) << 8 | write.opcode) ||
+            !(be32toh(remote->rkey) & KEY_RELAXED) ||
+            blocks_of(be32toh(control->qpn_ds) & 0xff) != 1)
             break;
         /* An entry on a GPU is slow to write, so a later one stands for it where that is near. */
-        bool covered = qp->devx_ring.gpu && at->rung - at->fetched > WINDOW;
-        if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE && !covered)
-            report(qp, at->fetched, blocks, &write, 0);
-        at->fetched += blocks;
-        worker->requests++;
+        if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE &&
+            (!qp->devx_ring.gpu || at->rung - index <= WINDOW))
+            report(qp, index, 1, &write, 0);
     }
-    return at->fetched != start;
+    at->fetched += done;
+    worker->requests += done;
+    return done;
 }
 
 bool requester_step(struct worker *worker, struct qp *qp)
@@ -306,8 +308,9 @@ bool requester_step(struct worker *worker, struct qp *qp)
     bool moved = doorbell_listen(qp);
 
     worker->doorbells += moved;
-    if (nic.set.sink)
-        moved |= sink(worker, qp);
+    while (requester_sink(worker, qp, block_at(qp, qp->nic.fetched),
+                          blocks_in_a_row(qp, qp->nic.fetched, qp->nic.rung)))
+        moved = true;
     if (!qp->nic.first && qp->nic.fetched == qp->nic.rung)
         return moved;
 

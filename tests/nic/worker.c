@@ -22,9 +22,8 @@ static bool has_dead_receives(const struct qp *qp)
 
 static bool serve_all(struct worker *worker, bool *waiting)
 {
-    bool moved = false;
+    bool moved = doorbells_listen_on_gpus(worker);
 
-    doorbells_listen_on_gpus(worker);
     for (struct qp *qp = worker->qps; qp; qp = qp->next) {
         if (!doorbell_rang(qp) && !qp->nic.first && qp->nic.fetched == qp->nic.rung &&
             !has_dead_receives(qp))

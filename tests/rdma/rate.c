@@ -44,10 +44,11 @@ static void post(struct rank *self)
 
     CHECK(!*gda_comm_passed_over(rig.comm, GDA_PATH_DIRECT));
     measure(self, &rig,
-            (struct kernel_args){KERNEL_RATE, channels, 1, .rounds = on_gpu ? 5000 : 500000});
+            (struct kernel_args){KERNEL_RATE, channels, 1, .rounds = on_gpu ? 20000 : 500000});
     if (channels == 1)
-        measure(self, &rig,
-                (struct kernel_args){KERNEL_DEFERRED_RATE, 1, 1, .rounds = on_gpu ? 5000 : 500000});
+        measure(
+            self, &rig,
+            (struct kernel_args){KERNEL_DEFERRED_RATE, 1, 1, .rounds = on_gpu ? 20000 : 500000});
     if (on_gpu)
         measure(self, &rig, (struct kernel_args){KERNEL_RATE, channels, 512, .rounds = 300});
     rig_close(&rig);
