@@ -355,6 +355,11 @@ static void take_shortcuts(const struct gda_inter_request *request, struct gda_s
         !request->scales && !schedule->wide && request->type != GDA_FLOAT8_E5M2;
     schedule->reduces_to_output = gda_reduces(schedule) && !schedule->top && schedule->all_sign &&
                                   (schedule->one_trip || gda_has_slices(schedule));
+    schedule->is_short = schedule->copies_input && schedule->blocks == 1 &&
+                         !schedule->has_credits &&
+                         (request->func == GDA_FUNC_ALL_GATHER
+                              ? !schedule->agrees_first
+                              : schedule->reduces_to_output && request->func != GDA_FUNC_REDUCE);
 }
 
 unsigned gda_schedule_blocks(const struct gda_limits *limits, enum gda_func func, uint64_t bytes)

@@ -383,12 +383,87 @@ GDA_DEVICE gda_status gda_hierarchical_open(const struct gda_inter_call *call,
     return gda_buffers_exchange(&call->large, state, gda_smem()->large.send, call->large.recv);
 }
 
+/* Sends a short call's messages from the start of the slot, and waits for the others'. */
+GDA_DEVICE gda_status gda_short_trip_exchange(const struct gda_inter_call *call,
+                                              struct gda_places places)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_level *group = &schedule->levels[0];
+    uint64_t stride = schedule->func == GDA_FUNC_REDUCE_SCATTER ? schedule->bytes : 0;
+    uint64_t inbox = places.slot + gda_inbox_at(schedule, 0, group->position, 0);
+    int others = group->size - 1;
+    gda_status status = GDA_OK;
+
+    GDA_EACH_ENTRY (entry, status == GDA_OK ? others : 0) {
+        int to = gda_position_in_turn(group, entry), peer = call->neighbours[to];
+        struct gda_byte_range from = {gda_in_net_window(call, places.slot + (uint32_t)to * stride),
+                                      schedule->bytes};
+        status = gda_signature_send(call, peer, gda_signature_at(group, places, group->position));
+        if (status == GDA_OK)
+            status =
+                gda_fifo_send(call, peer, 0, GDA_SENT_UP, gda_in_net_window(call, inbox), from);
+    }
+    status = gda_group_status(gda_block(), status);
+    GDA_EACH_ENTRY (entry, status == GDA_OK ? others : 0) {
+        int from = gda_position_in_turn(group, entry), peer = call->neighbours[from];
+        GDA_WATCH_ENTRIES(status, &call->common, entry, others, later,
+                          call->neighbours[gda_position_in_turn(group, later)],
+                          !gda_has_word(call, gda_signature_at(group, places,
+                                                               gda_position_in_turn(group, later))))
+        if (status == GDA_OK)
+            status = gda_signature_check(call, peer, gda_signature_at(group, places, from));
+        if (status == GDA_OK)
+            status = gda_fifo_receive(&call->common, peer, 0, GDA_SENT_UP, schedule->bytes, 0);
+    }
+    return gda_group_status(gda_block(), status);
+}
+
+/* A short call between teams of one. The steps above would make the same trip, but a GPU takes
+ * longer over their instructions than the network does over the messages. */
+GDA_DEVICE gda_status gda_short_trip(const struct gda_inter_call *call,
+                                     struct gda_call_state *state)
+{
+    const struct gda_schedule *schedule = &call->schedule;
+    const struct gda_common *common = &call->common;
+    const struct gda_level *group = &schedule->levels[0];
+    struct gda_places places = {schedule->slots_at + state->sequence % 2 * schedule->slot_bytes,
+                                gda_signatures_at(call, state, 0)};
+    char *slot = call->window.base + places.slot;
+    uint64_t bytes = schedule->bytes;
+    bool scatters = schedule->func == GDA_FUNC_REDUCE_SCATTER;
+    const char *own = common->send + (scatters ? (uint32_t)group->position * bytes : 0);
+
+    gda_call_report_start(state);
+    if (!state->fault)
+        gda_arch_copy(state->group, slot, common->send,
+                      scatters ? (uint32_t)group->size * bytes : bytes);
+    gda_status status = gda_group_status(state->group, GDA_FAULT_STATUS(state->fault));
+    if (status == GDA_OK)
+        status = gda_short_trip_exchange(call, places);
+    if (status != GDA_OK || !bytes)
+        return status;
+    GDA_EACH_ENTRY (from, group->size)
+        gda_list_copy(0, from, common->recv + (gda_reduces(schedule) ? 0 : (uint32_t)from * bytes),
+                      from == group->position ? own : slot + gda_inbox_at(schedule, 0, from, 0),
+                      bytes);
+    struct gda_reduction reduction = {
+        bytes, 0, group->size, 1, schedule->divisor, common->op, (gda_type)common->type};
+    if (gda_reduces(schedule))
+        gda_block_reduce(reduction);
+    else
+        gda_block_copy(group->size, gda_whole_work());
+    return GDA_OK;
+}
+
 GDA_DEVICE gda_status gda_hierarchical_run(const struct gda_inter_call *given,
                                            struct gda_call_state *state)
 {
     const struct gda_inter_call *call = gda_inter_team_begin(given, state);
     const struct gda_schedule *schedule = &call->schedule;
     const struct gda_common *common = &call->large.common;
+
+    if (schedule->is_short)
+        return gda_short_trip(call, state);
     uint64_t *turns = common->comm.control + GDA_FIFO_TURNS_AT(common->buffers_at, state->block);
     uint64_t first_turn = schedule->has_credits ? gda_arch_load(turns) : state->sequence;
     uint32_t stages = (uint32_t)gda_hops(schedule) + 1;

@@ -56,6 +56,7 @@ struct gda_schedule {
     /* Shortcuts for teams of one: a rank's partial result is its input as it is; and what it
      * reduces at the top is all of its output. */
     bool copies_input, reduces_to_output;
+    bool is_short; /* and all of the call is one message from every rank to every other */
 
     uint64_t bytes;          /* of the call's count */
     uint32_t blocks, chunks; /* the second for each block */

@@ -505,6 +505,8 @@ static void a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone(void)
     gone_rank = 0;
     rig_run((struct rig){3, .body = wait_in_vain});
     func_in_vain = GDA_FUNC_ALL_REDUCE;
+    rig_run((struct rig){3, .body = wait_in_vain});
+    func_in_vain = GDA_FUNC_REDUCE;
     gone_rank = 2;
     rig_run((struct rig){3, .body = wait_in_vain});
     ranks_run((struct world){3, wait_in_vain, .paths = GDA_PATH_MAPPED});
