@@ -58,6 +58,18 @@ gda_status gda_private_copy(const gda_comm *comm, void *to, const void *from, si
     return comm->device.backend->copy(to, from, bytes);
 }
 
+gda_status gda_private_isolate_copies(gda_comm *comm)
+{
+    int outer;
+
+    if (comm->device.gpu < 0 || !comm->rma.stage_on_host)
+        return GDA_OK;
+    GDA_TRY(comm->device.backend->enter(comm->device.gpu, &outer));
+    gda_status status = gda_net_isolate_copies(&comm->net);
+    comm->device.backend->leave(outer);
+    return status;
+}
+
 void gda_private_on_failure(gda_comm *comm, enum gda_failure_mode mode)
 {
     gda_arch_store(&comm->control.own->hold, mode == GDA_HOLD_STREAM);

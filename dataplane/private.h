@@ -85,6 +85,12 @@ GDA_API gda_status gda_private_copy(const gda_comm *comm, void *to, const void *
  * can hang behind that kernel. */
 GDA_API gda_status gda_private_stream_warm(gda_comm *comm, void *stream);
 
+/* Moves the engine's copies into a CUDA context of their own, if it makes any. In the program's
+ * they wait for a thread that is in cudaFree, loads a kernel, or copies pageable memory on the
+ * default stream. It comes before the first window, and all GPU windows must be from gda_mem_alloc.
+ */
+GDA_API gda_status gda_private_isolate_copies(gda_comm *comm);
+
 /* What the kernel of a failed call does. */
 enum gda_failure_mode {
     GDA_END_KERNEL,

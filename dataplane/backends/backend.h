@@ -126,6 +126,11 @@ struct gda_backend {
     bool (*orders_nic_writes)(void);
     /* At most 64, in order, each after all before it is visible. A GPU may leave this NULL too. */
     gda_status (*stream_store)(const struct gda_store *stores, unsigned count, void *stream);
+    /* CUDA's second context for the device, which lasts as long as the process, and in which the
+     * program holds nothing up. Between a push and a pop, the thread's calls are made there. */
+    gda_status (*context_find)(void **context);
+    void (*context_push)(void *context);
+    void (*context_pop)(void);
     gda_status (*event_open)(void **event);
     void (*event_close)(void *event);
     gda_status (*event_record)(void *event, void *stream);

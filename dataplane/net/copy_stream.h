@@ -18,6 +18,7 @@ static inline char *gda_buffer_address(struct gda_buffer_ref ref)
 
 struct gda_copy_stream {
     const struct gda_backend *backend; /* NULL until it is opened */
+    void *context;                     /* the stream's, unless that is the program's */
     void *stream, *event;
     uint64_t issued, marked, done; /* sequence numbers */
     gda_status failure;            /* sticky; gda_last_error() had its cause */
@@ -29,13 +30,17 @@ struct gda_copy_stream {
     unsigned store_count;
 };
 
-gda_status gda_copy_stream_open(struct gda_copy_stream *copies, const struct gda_backend *backend);
+gda_status gda_copy_stream_open(struct gda_copy_stream *copies, const struct gda_backend *backend,
+                                void *context);
 /* Waits for its copies. */
 void gda_copy_stream_close(struct gda_copy_stream *copies);
 /* Both return a sequence number. The second needs a back end with stream_store. */
 uint64_t gda_copy_stream_copy(struct gda_copy_stream *copies, struct gda_buffer_ref to,
                               struct gda_buffer_ref from, size_t bytes);
 uint64_t gda_copy_stream_store(struct gda_copy_stream *copies, void *word, uint64_t value);
+/* Waits for this copy, which does not join the batch. Either side may be any host memory. */
+gda_status gda_copy_stream_copy_now(struct gda_copy_stream *copies, void *to, const void *from,
+                                    size_t bytes);
 /* Starts the batch. */
 void gda_copy_stream_submit(struct gda_copy_stream *copies);
 /* True for sequence 0, and never for an operation that a failure has cut off. */

@@ -49,6 +49,8 @@ struct gda_net {
 gda_status gda_net_list_peers(struct gda_net *net);
 /* Collective. Opens the transports, registers the windows with them, and starts to listen. */
 gda_status gda_net_open(struct gda_net *net);
+/* As gda_private_isolate_copies. */
+gda_status gda_net_isolate_copies(struct gda_net *net);
 /* Undoes as much of that as was done, and drops the queued tasks. */
 void gda_net_close(struct gda_net *net);
 /* Gives the peer to the transport that is being opened, and gives it its endpoints. */

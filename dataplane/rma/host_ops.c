@@ -81,7 +81,7 @@ static gda_status enqueue(struct gda_rma *rma, const struct gda_host_op *op, boo
 
     if (!rma->host_ops.event) {
         gda_copy_stream_close(&rma->host_ops);
-        GDA_TRY(gda_copy_stream_open(&rma->host_ops, rma->device->backend));
+        GDA_TRY(gda_copy_stream_open(&rma->host_ops, rma->device->backend, NULL));
     }
     /* A stream's copies and kernels each end before the next begins. */
     if (mapped && opcode >= GDA_DO_FENCE)

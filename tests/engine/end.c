@@ -217,7 +217,7 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
         numbered[rank][i] = &end->windows[i];
     }
 
-    if (gda_copy_stream_open(&end->net.copy_stream, &gpu) != GDA_OK ||
+    if (gda_copy_stream_open(&end->net.copy_stream, &gpu, NULL) != GDA_OK ||
         gda_bounce_open(&end->net.bounce, &end->net.copy_stream) != GDA_OK ||
         gda_framer_open(&end->net, end->endpoint.peer, &end->ops, &end->framer) != GDA_OK)
         abort();

@@ -4,13 +4,16 @@ import gc
 import os
 import signal
 import threading
+import time
 import unittest
 import weakref
+from unittest import mock
 
 import cupy
 import gdactl
 import torch
 from forks import main
+from gdactl.experts import Experts
 
 SLEEP_CYCLES = 200_000_000
 
@@ -127,6 +130,25 @@ class OnGpu(unittest.TestCase):
         graph.replay()
         graph.replay()
         self.assertEqual(x.tolist(), [4] * 6)
+
+    def test_the_engine_copies_while_the_program_waits_in_the_driver(self):
+        def free():
+            cupy.cuda.runtime.free(cupy.cuda.runtime.malloc(4 << 20))
+
+        x = torch.full((1, 512), self.rank + 1.0, dtype=torch.bfloat16, device="cuda")
+        ids, wanted = torch.tensor([[1 - self.rank]], device="cuda"), [2 - self.rank] * 512
+        for path, load_a_kernel in ("tcp", x.sin), ("copy", x.tanh):
+            with (
+                mock.patch.dict("os.environ", GDA_PATH=path),
+                gdactl.join(memory="gpu", timeout=3) as comm,
+            ):
+                experts = Experts(comm, experts=2, top_k=1, hidden=512, max_tokens=1)
+                for wait_in_the_driver in x.cpu, x[0, 0].item, load_a_kernel, free:
+                    time.sleep(0.1 * self.rank)
+                    rows = experts.dispatch(x, ids).rows
+                    wait_in_the_driver()
+                    self.assertEqual(rows[0, 0].tolist(), wanted)
+                    comm.synchronize()
 
     def test_ctrl_c_ends_a_wait_for_the_stream(self):
         signal.signal(signal.SIGINT, signal.default_int_handler)

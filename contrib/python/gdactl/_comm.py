@@ -148,6 +148,7 @@ class Comm:
 
     def window(self, nbytes: int) -> Window:
         """Allocates a window. Collective; `nbytes` may differ by rank."""
+        self._isolate_copies()
         memory, handle = Memory(self._gpu, in_range("nbytes", nbytes, 2**63)), ctypes.c_void_p()
         self._windows[memory] = handle  # first, since Ctrl-C may follow a call that succeeded
         try:
@@ -163,6 +164,13 @@ class Comm:
                 self._wait(lib.gda_window_free, self._windows.pop(memory))
 
         return Window(memory, free)
+
+    def _isolate_copies(self) -> None:
+        """Comes before any memory for one-sided calls is made."""
+        if lib.gda_private_isolate_copies(self._open()):
+            why = lib.gda_last_error().decode(errors="replace")
+            text = f"gdactl: reading a tensor may hold up a kernel that waits for a peer: {why}"
+            warnings.warn(text, RuntimeWarning, 3)
 
     def split(self, color: int | None, key: int = 0) -> Comm | None:
         """Gives the ranks of each color a communicator, in the order of `key`. Collective."""

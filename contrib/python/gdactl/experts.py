@@ -85,6 +85,7 @@ class Resource:
     """A C object that its communicator frees, unless close does so first."""
 
     def __init__(self, comm: Comm) -> None:
+        comm._isolate_copies()
         self.comm, self._handle = comm, c_void_p()
         self.device = torch.device("cpu") if comm.gpu is None else torch.device("cuda", comm.gpu)
 

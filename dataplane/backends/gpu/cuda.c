@@ -44,6 +44,47 @@ bool gpu_thread_has_device(void)
     return gpu_driver()->cuCtxGetCurrent(&context) == CUDA_SUCCESS && context;
 }
 
+static gda_status create_context(int device, CUcontext *context)
+{
+    /* This call's arguments change between releases, so it is asked for as in CUDA 3.2. */
+    CUresult (*create)(CUcontext *, unsigned, CUdevice) = NULL;
+
+    cudaGetDriverEntryPointByVersion("cuCtxCreate", (void **)&create, 3020, 0, NULL);
+    if (!create)
+        return gda_fail(GDA_ERR_UNSUPPORTED, "the driver has no cuCtxCreate");
+    GDA_TRY(gpu_driver_status(create(context, 0, device), "cuCtxCreate"));
+    /* It runs no kernels, and their stacks are half of its memory. */
+    gpu_driver()->cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 0);
+    gpu_driver()->cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 0);
+    gpu_context_pop();
+    return GDA_OK;
+}
+
+gda_status gpu_context_find(void **context)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static CUcontext contexts[GPU_MAX_DEVICES];
+    int device = gpu_current();
+
+    if (device >= GPU_MAX_DEVICES || !gpu_granularity())
+        return gda_fail(GDA_ERR_UNSUPPORTED, "GPU %d has no memory that contexts share", device);
+    pthread_mutex_lock(&lock);
+    gda_status status = contexts[device] ? GDA_OK : create_context(device, &contexts[device]);
+    *context = contexts[device];
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+void gpu_context_push(void *context)
+{
+    gpu_driver()->cuCtxPushCurrent(context);
+}
+
+void gpu_context_pop(void)
+{
+    gpu_driver()->cuCtxPopCurrent(&(CUcontext){NULL});
+}
+
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info)
 {
     int mps = 0;

@@ -9,6 +9,9 @@
     X(cuGetErrorString)                                                                            \
     X(cuStreamBatchMemOp)                                                                          \
     X(cuCtxGetCurrent)                                                                             \
+    X(cuCtxPushCurrent)                                                                            \
+    X(cuCtxPopCurrent)                                                                             \
+    X(cuCtxSetLimit)                                                                               \
     X(cuDeviceGetAttribute)                                                                        \
     X(cuPointerGetAttribute)                                                                       \
     X(cuPointerGetAttributes)                                                                      \

@@ -4,19 +4,17 @@
 
 #include "dataplane/backends/gpu/runtime.h"
 
-#define MAX_DEVICES 128
-
 /* One for the whole process: streams that outnumber the hardware's queues wait for each other. */
 static gda_status side_stream(gpu_stream *stream)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static gpu_stream streams[MAX_DEVICES];
+    static gpu_stream streams[GPU_MAX_DEVICES];
     gda_status status = GDA_OK;
     int device;
 
     GPU_TRY(GetDevice, &device);
-    if (device >= MAX_DEVICES)
-        return GDA_FAIL(GDA_ERR_UNSUPPORTED, "only the first %d GPUs can be used", MAX_DEVICES);
+    if (device >= GPU_MAX_DEVICES)
+        return GDA_FAIL(GDA_ERR_UNSUPPORTED, "only the first %d GPUs can be used", GPU_MAX_DEVICES);
     pthread_mutex_lock(&lock);
     if (!streams[device])
         status = GPU_CALL(StreamCreateWithFlags, &streams[device], GPU(StreamNonBlocking));

@@ -64,6 +64,8 @@ gda_status gpu_queue_drain(struct gda_queue *queue);
 gda_status gpu_queue_sync(struct gda_queue *queue, void *stream);
 void gpu_queue_close(struct gda_queue *queue);
 
+#define GPU_MAX_DEVICES 128
+
 /* cuda.c and vmm.c, or hip.c: where the two differ by more than a name. */
 bool gpu_thread_has_device(void);
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
@@ -128,6 +130,9 @@ bool gpu_graph_allocates(void *graph, const char *start, size_t bytes);
 gda_status gpu_export_piece(const struct gda_block *block, const struct gda_ipc_handle *ipc,
                             struct gda_piece *piece, int *fd);
 gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
+gda_status gpu_context_find(void **context);
+void gpu_context_push(void *context);
+void gpu_context_pop(void);
 gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream);
 
 struct gpu_capture {

@@ -40,6 +40,25 @@ CUresult cuCtxGetCurrent(CUcontext *context)
     return CUDA_SUCCESS;
 }
 
+/* The model has no cuCtxCreate, so nothing reaches these three. */
+CUresult cuCtxPushCurrent(CUcontext context)
+{
+    (void)context;
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context)
+{
+    (void)context;
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value)
+{
+    (void)limit, (void)value;
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device)
 {
     (void)which, (void)device;
