@@ -64,15 +64,14 @@ def microseconds(comm, launch):
     return 1000 * start.elapsed_time(end) / TRIPS / 2
 
 
-def compare(comm, window, name, mapped_only, registers):
+def compare(comm, window, name, mapped_only):
     handles = gt.handle(comm), gt.handle(comm, window)
     words = torch.cat(handles).cpu().numpy()
     by_value = words.view([("words", words.dtype, len(words))])  # CuPy takes one element by value
     failure = torch.zeros(1, dtype=torch.int64, device="cuda")
     options = [f"-I{gdactl.PREFIX}/include"] + ["-DGDA_DEVICE_PATHS=GDA_PATH_MAPPED"] * mapped_only
-    options += [f"--maxrregcount={registers}"] if registers else []
     kernel = cupy.RawKernel(SOURCE, "ping_pong", tuple(options))
-    launch = {"extern_libs": gt.extern_libs(mapped_only=mapped_only), "maxnreg": registers}
+    launch = {"extern_libs": gt.extern_libs(mapped_only=mapped_only)}
 
     for size in SIZES:
 
@@ -98,9 +97,8 @@ def main():
         torch.cuda.set_device(comm.gpu)
         cupy.cuda.Device(comm.gpu).use()
         window = comm.window(2 * max(SIZES))
-        compare(comm, window, "mapped alone", True, None)
-        compare(comm, window, "every path", False, None)
-        compare(comm, window, "every path in 64 registers", False, 64)
+        compare(comm, window, "mapped alone", True)
+        compare(comm, window, "every path", False)
 
 
 if __name__ == "__main__":

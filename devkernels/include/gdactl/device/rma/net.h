@@ -175,7 +175,7 @@ GDA_DEVICE gda_status gda_net_post_to_engine(struct gda_post *post)
                                                            : status;
 }
 
-GDA_OUTLINED gda_status gda_net_post_any(struct gda_post *post)
+GDA_DEVICE gda_status gda_net_post_any(struct gda_post *post)
 {
     if (gda_left_out(GDA_PATH_DIRECT) || !post->direct)
         return gda_net_post_to_engine(post);
@@ -185,20 +185,13 @@ GDA_OUTLINED gda_status gda_net_post_any(struct gda_post *post)
     return GDA_LIKELY(status != GDA_PENDING) ? status : gda_direct_fall_back(post);
 }
 
-GDA_DEVICE gda_status gda_net_start(gda_channel channel, struct gda_trigger trigger, bool fallback,
-                                    bool delivers, gda_request *request)
+/* Posts are made out of line, so that all of a kernel's calls share one frame. */
+GDA_OUTLINED gda_status gda_net_go_on(gda_channel channel, struct gda_trigger trigger, bool direct,
+                                      bool delivers, enum gda_put_stage stage, uint64_t first,
+                                      gda_request *request)
 {
-    bool direct = !gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback;
-    enum gda_put_stage stage = GDA_PUT_NOT_BEGUN;
-    uint64_t first = 0;
-
-    trigger.endpoint = channel.first_endpoint + (fallback ? 0 : channel.index);
-    if (direct && (trigger.opcode == GDA_DO_PUT || trigger.opcode == GDA_DO_PUT_SIGNAL) && !request)
-        stage = gda_direct_put(channel.net, channel.wait.hook, trigger, &first);
-    if (stage == GDA_PUT_DONE)
-        return GDA_OK;
-
     struct gda_post post;
+
     gda_post_open(&post, channel);
     post.trigger = trigger;
     post.signals_out = channel.signals_out;
@@ -215,6 +208,21 @@ GDA_DEVICE gda_status gda_net_start(gda_channel channel, struct gda_trigger trig
     return status;
 }
 
+GDA_DEVICE gda_status gda_net_start(gda_channel channel, struct gda_trigger trigger, bool fallback,
+                                    bool delivers, gda_request *request)
+{
+    bool direct = !gda_left_out(GDA_PATH_DIRECT) && channel.path == GDA_PATH_DIRECT && !fallback;
+    enum gda_put_stage stage = GDA_PUT_NOT_BEGUN;
+    uint64_t first = 0;
+
+    trigger.endpoint = channel.first_endpoint + (fallback ? 0 : channel.index);
+    if (direct && (trigger.opcode == GDA_DO_PUT || trigger.opcode == GDA_DO_PUT_SIGNAL) && !request)
+        stage = gda_direct_put(channel.net, channel.wait.hook, trigger, &first);
+    if (stage == GDA_PUT_DONE)
+        return GDA_OK;
+    return gda_net_go_on(channel, trigger, direct, delivers, stage, first, request);
+}
+
 /* Posts a trigger. The request, if there is one, stands for it and all before it. */
 GDA_DEVICE gda_status gda_net_post(gda_channel channel, struct gda_trigger trigger, bool fallback,
                                    gda_request *request)
@@ -222,8 +230,8 @@ GDA_DEVICE gda_status gda_net_post(gda_channel channel, struct gda_trigger trigg
     return gda_net_start(channel, trigger, fallback, false, request);
 }
 
-GDA_DEVICE gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
-                                     enum gda_wait_mode mode)
+GDA_OUTLINED gda_status gda_net_finish(gda_channel channel, gda_request request, uint64_t timeout,
+                                       enum gda_wait_mode mode)
 {
     struct gda_post post;
 
@@ -242,7 +250,7 @@ GDA_DEVICE gda_status gda_net_finish(gda_channel channel, gda_request request, u
 }
 
 /* Follows a signal's arrival on a direct channel. */
-GDA_DEVICE gda_status gda_net_flush_gpu(gda_channel channel)
+GDA_OUTLINED gda_status gda_net_flush_gpu(gda_channel channel)
 {
     struct gda_post post;
 
@@ -252,7 +260,7 @@ GDA_DEVICE gda_status gda_net_flush_gpu(gda_channel channel)
     return gda_direct_flush_gpu(&post);
 }
 
-GDA_DEVICE gda_status gda_net_quiet(gda_channel channel)
+GDA_OUTLINED gda_status gda_net_quiet(gda_channel channel)
 {
     struct gda_post post;
 
