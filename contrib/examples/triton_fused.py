@@ -6,6 +6,9 @@ Each rank has TOKENS / ranks rows of the activations, and WIDTH / ranks of the w
 checks both kernels against PyTorch, and times them beside the collective and torch.matmul.
 """
 
+import functools
+import itertools
+import os
 import statistics
 import sys
 
@@ -20,7 +23,6 @@ ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  #
 HALF = tl.constexpr(COLUMNS.value // 2)
 ELEMENT = tl.constexpr(2)  # bytes
 FREE, SENT = tl.constexpr(0), tl.constexpr(1)  # signals
-PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; // $0")
 # Llama 3 8B's attention and feed-forward layers, and 70B's attention.
 SHAPES = "8192,4096,4096", "8192,4096,14336", "8192,8192,8192"
 
@@ -32,17 +34,35 @@ def note(failure, status):
 
 
 @triton.jit
-def say_free(comm, failure, rank, SIZE: tl.constexpr):
-    """This rank's last call has ended, so its peers may write to it again."""
-    if tl.program_id(0) == 0:
-        for step in range(1, SIZE):
-            note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), FREE))
+def signal_peers(comm, failure, rank, number, SIZE: tl.constexpr):
+    for step in range(1, SIZE):
+        note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), number))
 
 
 @triton.jit
-def first_tile(step, count, PROGRAMS: tl.constexpr):
-    """The programs take the tiles of all shards in turn, so that no shard leaves any idle."""
-    return (tl.program_id(0) + step * (PROGRAMS - count % PROGRAMS)) % PROGRAMS
+def await_peers(comm, failure, rank, number, value, SIZE: tl.constexpr):
+    for step in range(1, SIZE):
+        note(failure, gt.wait_until(gt.channel(comm, (rank + step) % SIZE), number, value))
+
+
+@triton.jit
+def begin(comm, failure, rank, call, SIZE: tl.constexpr):
+    """Once a peer's last call has ended, this rank may write to it again."""
+    if tl.program_id(0) == 0:
+        signal_peers(comm, failure, rank, FREE, SIZE)
+    await_peers(comm, failure, rank, FREE, call, SIZE)
+
+
+@triton.jit
+def end(comm, failure, rank, SIZE: tl.constexpr):
+    for step in range(1, SIZE):
+        note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
+
+
+@triton.jit
+def first_after(tiles, PROGRAMS: tl.constexpr):
+    """The programs go on in turn after a loop over `tiles`, so that none is left idle."""
+    return (tl.program_id(0) + PROGRAMS - tiles % PROGRAMS) % PROGRAMS
 
 
 @triton.jit
@@ -74,6 +94,13 @@ def store(out, row, column, total):
     out.store([row, column + HALF], right)
 
 
+@triton.jit
+def spread(targets, at, piece, wanted):
+    for each in tl.static_range(len(targets)):
+        places = tl.multiple_of(targets[each] + at + tl.arange(0, piece.numel), 16)
+        tl.store(places, piece, wanted & (targets[each].to(tl.int64) != 0))
+
+
 @triton.jit(do_not_specialize=["rank", "call"])
 def all_gather_matmul(
     comm, window, failure, x, w, memory, out, rank, call, m, n, k,
@@ -84,45 +111,42 @@ def all_gather_matmul(
     Each step of the product with those rows also stores a PIECE of them at every mapped peer.
     """
     count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * k
-    start, end = m * tl.program_id(0) // PROGRAMS, m * (tl.program_id(0) + 1) // PROGRAMS
-    say_free(comm, failure, rank, SIZE)
+    program, own = tl.program_id(0), gt.at(window, rank * length * ELEMENT)
+    begin(comm, failure, rank, call, SIZE)
+    start, stop = m * program // PROGRAMS, m * (program + 1) // PROGRAMS
+    share = gt.at(window, (rank * length + start.to(tl.int64) * k) * ELEMENT)
     for step in range(1, SIZE):
-        to = gt.channel(comm, (rank + SIZE - step) % SIZE)
-        share = gt.at(window, (rank * length + start.to(tl.int64) * k) * ELEMENT)
-        note(failure, gt.wait_until(to, FREE, call))
-        if gt.peer_pointer(to, share, 0, tl.bfloat16).to(tl.int64) == 0:
-            note(failure, gt.put(to, share, share, (end - start) * k * ELEMENT))
+        to = gt.channel(comm, (rank + step) % SIZE)
+        if gt.peer_pointer(to, own, 0, tl.bfloat16).to(tl.int64) == 0:
+            note(failure, gt.put(to, share, share, (stop - start) * k * ELEMENT))
 
     targets = ()  # type: tuple
-    own = gt.at(window, rank * length * ELEMENT)
     for other in tl.static_range(1, SIZE):
         peer = gt.channel(comm, (rank + other) % SIZE)
         targets += (gt.peer_pointer(peer, own, length * ELEMENT, tl.bfloat16),)
-    for tile in tl.range(tl.program_id(0), count, PROGRAMS, num_stages=3, flatten=True):
+    source, at, inside = memory + rank * length + tl.arange(0, PIECE), program * PIECE, m * k
+    piece = tl.load(source + at, at < inside)  # a step ahead, which hides the load's latency
+    for tile in tl.range(program, count, PROGRAMS, flatten=True):
         row, column = corner(tile, m, n)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for i in range(k // DEPTH):
             total = add_product(total, x, w, rank * m + row, column, i)
-            at = (tile * (k // DEPTH) + i).to(tl.int64) * PIECE + tl.arange(0, PIECE)
-            piece = tl.load(memory + rank * length + at, at < length)
-            for each in tl.static_range(SIZE - 1):
-                mapped = targets[each].to(tl.int64) != 0
-                tl.store(tl.multiple_of(targets[each] + at, 16), piece, (at < length) & mapped)
+            spread(targets, at, piece, at < inside)
+            at = tl.minimum(at + PROGRAMS * PIECE, inside)
+            piece = tl.load(source + tl.multiple_of(at, PIECE), at < inside)
         store(out, rank * m + row, column, total)
-    for step in range(1, SIZE):
-        note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), SENT))
+    for left in range(at, inside, PROGRAMS * PIECE):
+        spread(targets, left, tl.load(source + tl.multiple_of(left, PIECE)), True)
+    signal_peers(comm, failure, rank, SENT, SIZE)
 
-    for turn in tl.static_range(1, SIZE):  # Triton flattens only outermost loops
-        shard = (rank + turn) % SIZE
-        note(failure, gt.wait_until(gt.channel(comm, shard), SENT, call * PROGRAMS))
-        # Pairs with the descriptor's loads, which the wait's acquire does not cover.
-        tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
-        for tile in tl.range(first_tile(turn, count, PROGRAMS), count, PROGRAMS, flatten=True):
-            row, column = corner(tile, m, n)
-            store(out, shard * m + row, column, product(x, w, shard * m + row, column, k))
-
-    for step in range(1, SIZE):
-        note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
+    await_peers(comm, failure, rank, SENT, call * PROGRAMS, SIZE)
+    # Pairs with the descriptor's loads, which the wait's acquire does not cover.
+    tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
+    for tile in tl.range(first_after(count, PROGRAMS), (SIZE - 1) * count, PROGRAMS, flatten=True):
+        row, column = corner(tile % count, m, n)
+        row += (rank + 1 + tile // count) % SIZE * m
+        store(out, row, column, product(x, w, row, column, k))
+    end(comm, failure, rank, SIZE)
 
 
 @triton.jit
@@ -148,37 +172,38 @@ def matmul_reduce_scatter(
     """
     TILE: tl.constexpr = ROWS * COLUMNS
     count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * n
-    say_free(comm, failure, rank, SIZE)
-    for turn in tl.static_range(1, SIZE):
-        shard, slot = (rank + turn) % SIZE, turn * length
-        first, to = first_tile(turn, count, PROGRAMS), gt.channel(comm, shard)
-        note(failure, gt.wait_until(to, FREE, call))
-        theirs = gt.peer_pointer(to, gt.at(window, slot * ELEMENT), length * ELEMENT, tl.bfloat16)
-        mapped = theirs.to(tl.int64) != 0
-        target = tl.multiple_of(tl.where(mapped, theirs, memory + SIZE * length + slot), 16)
-        for tile in tl.range(first, count, PROGRAMS, flatten=True):
-            row, column = corner(tile, m, n)
-            part = product(x, w, shard * m + row, column, k).to(tl.bfloat16)
-            tl.store(target + tile * TILE + tl.arange(0, TILE), pack(part))
-        for tile in range(first, 0 if mapped else count, PROGRAMS):
-            offset = (slot + tile * TILE) * ELEMENT
-            source = gt.at(window, offset + SIZE * length * ELEMENT)
-            note(failure, gt.put(to, gt.at(window, offset), source, TILE * ELEMENT))
+    program, others = tl.program_id(0), (SIZE - 1) * count
+    begin(comm, failure, rank, call, SIZE)
+    targets = ()  # type: tuple
+    for other in tl.static_range(1, SIZE):
+        peer = gt.channel(comm, (rank + other) % SIZE)
+        theirs = gt.peer_pointer(peer, gt.at(window), SIZE * length * ELEMENT, tl.bfloat16)
+        targets += (tl.where(theirs.to(tl.int64) != 0, theirs, memory + SIZE * length),)
+    for tile in tl.range(program, others, PROGRAMS, flatten=True):
+        row, column = corner(tile % count, m, n)
+        part = product(x, w, (rank + 1 + tile // count) % SIZE * m + row, column, k)
+        target = targets[0]
+        for each in tl.static_range(1, SIZE - 1):
+            target = tl.where(tile // count == each, targets[each], target)
+        places = target + length + tile.to(tl.int64) * TILE + tl.arange(0, TILE)
+        tl.store(tl.multiple_of(places, 16), pack(part.to(tl.bfloat16)))
+    for step in range(1, SIZE):
+        to = gt.channel(comm, (rank + step) % SIZE)
+        if gt.peer_pointer(to, gt.at(window), 0, tl.bfloat16).to(tl.int64) == 0:
+            for tile in range(first_after((step - 1) * count, PROGRAMS), count, PROGRAMS):
+                offset = (step * length + tile.to(tl.int64) * TILE) * ELEMENT
+                source = gt.at(window, offset + SIZE * length * ELEMENT)
+                note(failure, gt.put(to, gt.at(window, offset), source, TILE * ELEMENT))
         note(failure, gt.signal(to, SENT))
 
-    for step in range(1, SIZE):
-        peer = gt.channel(comm, (rank + SIZE - step) % SIZE)
-        note(failure, gt.wait_until(peer, SENT, call * PROGRAMS))
-        note(failure, gt.flush(peer))
-    for tile in range(first_tile(SIZE, count, PROGRAMS), count, PROGRAMS):
-        for other in range(1, SIZE):
-            lines = memory + other * length + tile * TILE + tl.arange(0, TILE // 32) * 32
-            tl.inline_asm_elementwise(PREFETCH, "=r,l", [lines], tl.int32, False, 1)
+    await_peers(comm, failure, rank, SENT, call * PROGRAMS, SIZE)
+    for tile in tl.range(first_after(others, PROGRAMS), count, PROGRAMS, flatten=True):
         row, column = corner(tile, m, n)
         total = product(x, w, rank * m + row, column, k)
-        for other in range(1, SIZE):
-            total += unpack(tl.load(memory + other * length + tile * TILE + tl.arange(0, TILE)))
+        for slot in tl.static_range(1, SIZE):
+            total += unpack(tl.load(memory + slot * length + tile * TILE + tl.arange(0, TILE)))
         store(out, row, column, total)
+    end(comm, failure, rank, SIZE)
 
 
 def tiles(matrix, rows, columns):
@@ -191,6 +216,8 @@ class Layer:
     def __init__(self, job, m, n, k, elements):
         if m % ROWS.value or n % COLUMNS.value or k % DEPTH.value:
             sys.exit(f"{m} x {n} x {k} is not made of tiles of 128 x 256 x 64")
+        if m * max(n, k) >= 2**30:
+            sys.exit(f"{m} x {n} x {k} is too large for offsets of 32 bits")
         self.job, self.comm = job, job.comm
         self.window = job.comm.window(elements * ELEMENT.value)
         self.handle = gt.handle(job.comm, self.window)
@@ -198,16 +225,16 @@ class Layer:
         self.w = self.memory.new_empty(n, k)
         self.shape = m, n, k
 
+    @functools.cached_property
+    def arguments(self):
+        handles = self.job.handle, self.handle, self.job.failure
+        x, w = tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH)
+        return *handles, x, w, self.memory, tiles(self.out, ROWS, HALF), self.comm.rank
+
     def launch(self, kernel, **options):
         job = self.job
         job.calls += 1
-        kernel[(job.programs,)](
-            *(job.handle, self.handle, job.failure),
-            *(tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH), self.memory),
-            *(tiles(self.out, ROWS, HALF), job.comm.rank, job.calls, *self.shape),
-            **options,
-            **job.options,
-        )
+        kernel[(job.programs,)](*self.arguments, job.calls, *self.shape, **options, **job.options)
 
 
 class Gather(Layer):
@@ -227,8 +254,7 @@ class Gather(Layer):
 
     def fused(self):
         columns = len(self.w) // COLUMNS.value
-        piece = triton.next_power_of_2(triton.cdiv(ROWS.value * DEPTH.value, columns))
-        self.launch(all_gather_matmul, PIECE=max(piece, 2048))
+        self.launch(all_gather_matmul, PIECE=2048 if columns >= 4 else 4096)
 
     def unfused(self):
         self.comm.all_gather(self.own, self.x)
@@ -269,16 +295,19 @@ class Scatter(Layer):
 
 class Job:
     def __init__(self, comm):
+        if comm.size < 2:
+            sys.exit("this takes at least 2 ranks")
         self.comm, self.handle, self.calls = comm, gt.handle(comm), 0
         self.failure = torch.zeros(1, dtype=torch.int64, device="cuda")
         # Programs wait for other ranks' programs, so those of all ranks on a GPU must fit at once.
+        # Each rank also leaves an SM to the engine, whose copies within a GPU are kernels.
         gpu = torch.cuda.get_device_properties(comm.gpu)
         own = torch.tensor(list(gpu.uuid.bytes), device="cuda")
         everyone = own.new_empty(comm.size, len(own))
         comm.all_gather(own, everyone)
         programs = gpu.multi_processor_count // (everyone == own).all(1).sum(0, keepdim=True)
         comm.all_reduce(programs, op="min")
-        self.programs = int(programs)
+        self.programs = int(programs) - 1
         self.options = {"SIZE": comm.size, "PROGRAMS": self.programs, "num_warps": 8}
         self.options |= {"num_stages": 4, "extern_libs": gt.extern_libs()}
 
@@ -297,7 +326,7 @@ class Job:
         self.comm.barrier()
         self.comm.synchronize()
 
-    def microseconds(self, call, repeats=10):
+    def microseconds(self, call, repeats=20):
         """The slowest rank's mean."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.meet()
@@ -310,8 +339,17 @@ class Job:
         self.comm.all_reduce(taken, op="max")
         return float(taken)
 
+    def compare(self, *calls):
+        """Medians over every order of the calls, since a GPU's clock follows its recent power."""
+        times = {call: [] for call in calls}
+        for order in 2 * list(itertools.permutations(calls)):
+            for call in order:
+                times[call].append(self.microseconds(call))
+        return map(statistics.median, times.values())
+
 
 def main():
+    os.environ.setdefault("GDA_BLOCKS", "32")  # nothing runs beside the unfused collective
     with gdactl.join(memory="gpu") as comm:
         torch.cuda.set_device(comm.gpu)
         torch.manual_seed(1)
@@ -320,9 +358,7 @@ def main():
             for kind in Gather, Scatter:
                 layer = kind(job, *map(int, shape.split(",")))
                 job.check(layer)
-                calls = layer.fused, layer.unfused, layer.product
-                rounds = [[job.microseconds(call) for call in calls] for _ in range(5)]
-                times = map(statistics.median, zip(*rounds, strict=True))
+                times = job.compare(layer.fused, layer.unfused, layer.product)
                 text = "fused {:.0f} us, unfused {:.0f} us, the product alone {:.0f} us"
                 if comm.rank == 0:
                     print(kind.__name__, shape, "is right:", text.format(*times), flush=True)

@@ -9,7 +9,7 @@ here=$(dirname "$0") root=$(dirname "$0")/../..
 python3 -c "from importlib.util import find_spec as f; exit(not (f('torch') and f('triton')))" ||
     skip "PyTorch or Triton is not installed"
 PYTHONPATH=$(echo "$1"/lib/python*/site-packages):$root/contrib/examples
-export PYTHONPATH GDA_TIMEOUT=60s
+export PYTHONPATH GDA_TIMEOUT=${GDA_TIMEOUT:-60s}
 
 expect 0 "$root/tests/support/with-mps" "$1/bin/gdactl" run -n 3 -- python3 "$here/ranks.py"
 for path in mapped copy tcp verbs direct; do

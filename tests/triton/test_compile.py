@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -57,7 +58,11 @@ def build(module, name, types=None, constants=None, *, linked=True, mapped_only=
 
 class Compile(unittest.TestCase):
     def test_every_call_compiles_with_every_path(self):
-        self.assertIn("gda_direct_post", build("ranks", "calls", {"memory": "*u8"}))
+        report = build("ranks", "calls", {"memory": "*u8"})
+        self.assertIn("gda_direct_post", report)
+        # They share one frame, which fits a GPU's default stack.
+        (stack,) = re.findall(r"(\d+) bytes cumulative stack", report)
+        self.assertLessEqual(int(stack), 1024, report)
 
     def test_mapped_alone_calls_no_function(self):
         report = build("triton_latency", "ping_pong", mapped_only=True)
@@ -80,7 +85,7 @@ class Compile(unittest.TestCase):
     def test_the_fused_products_keep_the_tensor_cores_pipeline(self):
         tiles = {"x": "128, 64", "w": "256, 64", "out": "128, 128"}
         types = {name: f"tensordesc<bf16[{tile}]>" for name, tile in tiles.items()}
-        shape = {"SIZE": 2, "PROGRAMS": 33}
+        shape = {"SIZE": 3, "PROGRAMS": 32}
         types["memory"] = "*bf16"
         for name, more in ("all_gather_matmul", {"PIECE": 2048}), ("matmul_reduce_scatter", {}):
             report = build("triton_fused", name, types, shape | more, num_warps=8, num_stages=4)
