@@ -191,7 +191,7 @@ def matmul_reduce_scatter(
         to = gt.channel(comm, (rank + step) % SIZE)
         if gt.peer_pointer(to, gt.at(window), 0, tl.bfloat16).to(tl.int64) == 0:
             for tile in range(first_after((step - 1) * count, PROGRAMS), count, PROGRAMS):
-                offset = (step * length + tile.to(tl.int64) * TILE) * ELEMENT
+                offset = (step * length + tl.cast(tile, tl.int64) * TILE) * ELEMENT
                 source = gt.at(window, offset + SIZE * length * ELEMENT)
                 note(failure, gt.put(to, gt.at(window, offset), source, TILE * ELEMENT))
         note(failure, gt.signal(to, SENT))
