@@ -129,16 +129,24 @@ GDA_API gda_status gda_private_pack(const struct gda_pack_call *call, gda_comm *
  * timeout ends a wait only after a further call, so it must be made several times a second. */
 GDA_API void gda_private_awake(gda_comm *comm, uint64_t nanoseconds);
 
+/* A record for some ranks. `all` is by rank, and gets those that are addressed to this one. */
+struct gda_neighbor_gather {
+    const int *ranks;
+    int count;
+    const void *mine;
+    void *all;
+    size_t bytes;
+};
+
 /* What an exchange adds so that set-up grows linearly with the ranks. Its open_tree is collective,
- * and gives this to all ranks or to none. The first three are collective too. */
+ * and gives this to all ranks or to none. The first two are collective too. */
 struct gda_tree_exchange {
-    /* Sums the first word, and takes the least of each other one. */
-    gda_status (*all_reduce)(void *context, uint64_t *words, size_t count, uint64_t timeout);
+    /* Sums the first word, and takes the least of each other one. Any rank may add a gather, which
+     * drops the records of another size than its own. */
+    gda_status (*all_reduce)(void *context, uint64_t *words, size_t count,
+                             const struct gda_neighbor_gather *gather, uint64_t timeout);
     /* Gives, for each rank, the lowest rank that has the same key. */
     gda_status (*classify)(void *context, uint64_t key, int *lowest, uint64_t timeout);
-    /* As all_gather, but sends to `ranks`, and fills in the records of those that list this one. */
-    gda_status (*neighbor_all_gather)(void *context, const int *ranks, int count, const void *mine,
-                                      void *all, size_t bytes, uint64_t timeout);
     /* Publishes a record. Ranks that do so in the same order get the same key. */
     gda_status (*put)(void *context, const void *record, size_t bytes, unsigned *key);
     /* Fetches those of `ranks` in that order, and zeros for any that has not arrived. Any thread

@@ -293,6 +293,7 @@ gda_status client_prepare(void)
 static gda_status start(struct client *client, gda_status status, struct client **started)
 {
     client->heartbeat = heartbeat_start(client->welcome.liveness, client->identity.size);
+    client->heartbeat.next_due = gda_deadline(client->heartbeat.period);
     client->last_progress = gda_now();
     lock_clients();
     client->next = clients;

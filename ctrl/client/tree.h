@@ -33,7 +33,7 @@ struct tree {
 struct tree_round {
     struct bootstrap_group *group;
     uint32_t type;
-    uint64_t bytes, timeout; /* the first of each member's record */
+    uint64_t bytes, timeout; /* the first of each member's record, or of its words */
 
     gda_status status;
     char *data; /* what has been appended or received; aligned for any type */

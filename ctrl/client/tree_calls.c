@@ -5,17 +5,6 @@
 
 #include "ctrl/client/tree.h"
 
-/* Has member 0's data become every member's. */
-static void broadcast(struct tree_round *round)
-{
-    struct tree *tree = round->group->tree;
-
-    if (round->group->header.member)
-        tree_ask(round, round->data, round->size, 0);
-    for (int i = tree->child_count; i-- > 0;) /* the deepest first */
-        tree_send(round, &tree->children[i], round->data, round->size);
-}
-
 /* Whether the round goes on. It fails unless its data is of that size. */
 static bool has_size(struct tree_round *round, size_t size)
 {
@@ -23,24 +12,6 @@ static bool has_size(struct tree_round *round, size_t size)
         tree_fail(round, gda_fail(GDA_ERR_MISMATCH, "rank %d got set-up records of the wrong size",
                                   round->group->header.member));
     return round->status == GDA_OK;
-}
-
-static gda_status all_reduce(void *context, uint64_t *words, size_t count, uint64_t timeout)
-{
-    struct tree_round round = {context, MSG_ALL_REDUCE, count * sizeof *words, .timeout = timeout};
-    size_t parts = 1 + (size_t)round.group->tree->child_count;
-
-    tree_begin(&round, words, round.bytes);
-    if (has_size(&round, parts * round.bytes)) {
-        uint64_t *all = (uint64_t *)round.data;
-        for (size_t i = count; i < parts * count; i++)
-            all[i % count] = i % count ? MIN(all[i % count], all[i]) : all[0] + all[i];
-        round.size = round.bytes;
-    }
-    broadcast(&round);
-    if (has_size(&round, round.bytes))
-        memcpy(words, round.data, round.bytes);
-    return tree_end(&round);
 }
 
 /* Returns whether this is member 0, and has every member's record. */
@@ -57,6 +28,7 @@ static bool gather(struct tree_round *round, const void *mine)
 static gda_status share_records(struct tree_round *round, void *all, size_t bytes)
 {
     const struct gather *own = &round->group->header;
+    const struct tree *tree = round->group->tree;
     size_t size = (size_t)own->members * bytes;
 
     if (round->status == GDA_OK && !own->member) {
@@ -68,7 +40,10 @@ static gda_status share_records(struct tree_round *round, void *all, size_t byte
         free(round->data);
         round->data = (char *)code;
     }
-    broadcast(round);
+    if (own->member)
+        tree_ask(round, round->data, round->size, 0);
+    for (int i = tree->child_count; i-- > 0;) /* the deepest first */
+        tree_send(round, &tree->children[i], round->data, round->size);
     if (round->status == GDA_OK &&
         !runs_decode((const uint32_t *)round->data, round->size, all, size))
         has_size(round, SIZE_MAX);
@@ -115,39 +90,95 @@ static gda_status classify(void *context, uint64_t key, int *lowest, uint64_t ti
     return share_records(&round, lowest, sizeof *lowest);
 }
 
-/* A record on its way. It is followed by its bytes, padded to whole words. */
+/* A record on its way. It is followed by its bytes, padded to whole words. An all-reduce's words
+ * travel as one that is addressed to nobody. */
 struct addressed_record {
-    int32_t from, count, to[];
+    int32_t from;
+    uint32_t bytes, count;
+    int32_t to[];
 };
 
-static size_t size_of(const struct tree_round *round, size_t count)
+static size_t size_of(const struct addressed_record *record)
 {
-    return sizeof(struct addressed_record) + count * sizeof(int32_t) + roundup(round->bytes, 4);
+    return sizeof *record + record->count * sizeof *record->to + roundup((size_t)record->bytes, 4);
 }
 
-/* Copies the data's records that go to members inside a range, or else outside it, with only those
- * members. Returns their size. */
-static size_t select_records(const struct tree_round *round, int first, int end, bool inside,
-                             char *selected)
+static char *write_record(char *at, const struct addressed_record *head, const int *to,
+                          const void *bytes)
 {
-    size_t size = 0;
+    struct addressed_record *record = memcpy(at, head, sizeof *head);
 
-    for (size_t at = 0; round->status == GDA_OK && at + size_of(round, 0) <= round->size;) {
-        const struct addressed_record *record = (const void *)(round->data + at);
-        struct addressed_record *copy = (void *)(selected + size);
-        at += size_of(round, (uint32_t)record->count);
-        if (at > round->size)
-            break;
-        *copy = (struct addressed_record){record->from, 0};
-        for (int i = 0; i < record->count; i++)
-            if ((record->to[i] >= first && record->to[i] < end) == inside)
-                copy->to[copy->count++] = record->to[i];
-        if (!copy->count)
+    if (head->count)
+        memmove(record->to, to, head->count * sizeof *to);
+    memcpy(record->to + head->count, bytes, head->bytes);
+    return at + size_of(record);
+}
+
+/* The data's record at `*at`, which it advances, or NULL. */
+static const struct addressed_record *next_record(const struct tree_round *round, size_t *at)
+{
+    if (round->status != GDA_OK || *at + sizeof(struct addressed_record) > round->size)
+        return NULL;
+    const struct addressed_record *record = (const void *)(round->data + *at);
+    *at += size_of(record);
+    return *at <= round->size ? record : NULL;
+}
+
+/* Reduces the words of the data from `at` on. */
+static void reduce_words(const struct tree_round *round, size_t at, uint64_t *words)
+{
+    bool first = true;
+
+    for (const struct addressed_record *record; (record = next_record(round, &at));) {
+        if (record->count || record->bytes != round->bytes)
             continue;
-        memcpy(copy->to + copy->count, record->to + record->count, roundup(round->bytes, 4));
-        size += size_of(round, (size_t)copy->count);
+        for (size_t i = 0; i < round->bytes / sizeof *words; i++) {
+            uint64_t word;
+            memcpy(&word, record->to + 2 * i, sizeof word);
+            words[i] = first ? word : i ? MIN(words[i], word) : words[i] + word;
+        }
+        first = false;
     }
-    return size;
+}
+
+/* Writes the words, and then the data's records for the members of a link's far side, with only
+ * those members. Returns their size. */
+static size_t write_message(const struct tree_round *round, const struct tree_link *link,
+                            const uint64_t *words, char *message)
+{
+    const struct tree *tree = round->group->tree;
+    bool down = link != &tree->parent;
+    int first = down ? link->member : round->group->header.member;
+    int end = down ? link->end : tree->end;
+    size_t at = 0;
+
+    if (round->status != GDA_OK)
+        return 0;
+    char *next = write_record(message, &(struct addressed_record){.bytes = (uint32_t)round->bytes},
+                              NULL, words);
+    for (const struct addressed_record *record; (record = next_record(round, &at));) {
+        struct addressed_record head = {record->from, record->bytes, 0};
+        int32_t *to = (int32_t *)(next + sizeof head);
+        for (uint32_t i = 0; i < record->count; i++)
+            if ((record->to[i] >= first && record->to[i] < end) == down)
+                to[head.count++] = record->to[i];
+        if (head.count)
+            next = write_record(next, &head, to, record->to + record->count);
+    }
+    return (size_t)(next - message);
+}
+
+static void deliver(const struct tree_round *round, const struct gda_neighbor_gather *gather)
+{
+    const struct gather *own = &round->group->header;
+    size_t at = 0;
+
+    for (const struct addressed_record *record; (record = next_record(round, &at));)
+        for (uint32_t i = 0; i < record->count; i++)
+            if (record->to[i] == own->member && record->bytes == gather->bytes &&
+                record->from >= 0 && record->from < own->members)
+                memcpy((char *)gather->all + (size_t)record->from * gather->bytes,
+                       record->to + record->count, gather->bytes);
 }
 
 /* Frees `old`. NULL fails the round. */
@@ -162,42 +193,45 @@ static char *make_room(struct tree_round *round, char *old, size_t size)
 }
 
 /* A record goes up only as far as the subtree that holds all of its members. */
-static gda_status neighbor_all_gather(void *context, const int *members, int count,
-                                      const void *mine, void *all, size_t bytes, uint64_t timeout)
+static gda_status all_reduce(void *context, uint64_t *words, size_t count,
+                             const struct gda_neighbor_gather *gather, uint64_t timeout)
 {
-    struct tree_round round = {context, MSG_NEIGHBOR_ALL_GATHER, bytes, .timeout = timeout};
+    struct tree_round round = {context, MSG_ALL_REDUCE, count * sizeof *words, .timeout = timeout};
     struct tree *tree = round.group->tree;
     int self = round.group->header.member;
-    char *room = make_room(&round, NULL, size_of(&round, (size_t)count));
-    struct addressed_record *record = (struct addressed_record *)room;
+    struct addressed_record reduced = {self, (uint32_t)round.bytes, 0};
+    struct addressed_record own = {self, gather ? (uint32_t)gather->bytes : 0,
+                                   gather ? (uint32_t)gather->count : 0};
+    char *room = make_room(&round, NULL, size_of(&reduced) + size_of(&own));
 
-    if (!record)
+    if (!room)
         return tree_end(&round);
-    *record = (struct addressed_record){self, count};
-    memcpy(mempcpy(record->to, members, (size_t)count * sizeof *members), mine, bytes);
-    tree_begin(&round, record, size_of(&round, (size_t)count));
-    room = make_room(&round, room, round.size);
-    if (self)
-        tree_ask(&round, room, select_records(&round, self, tree->end, false, room), round.size);
-    room = make_room(&round, room, round.size);
-    for (const struct tree_link *child = tree->children + tree->child_count;
-         child-- > tree->children;)
-        tree_send(&round, child, room,
-                  select_records(&round, child->member, child->end, true, room));
-    size_t size = select_records(&round, self, self + 1, true, room);
-    for (size_t at = 0; at < size; at += size_of(&round, (size_t)record->count)) {
-        record = (struct addressed_record *)(room + at);
-        if (record->from >= 0 && record->from < round.group->header.members)
-            memcpy((char *)all + (size_t)record->from * bytes, record->to + record->count, bytes);
+    char *end = write_record(room, &reduced, NULL, words);
+    if (gather && own.count)
+        end = write_record(end, &own, gather->ranks, gather->mine);
+    tree_begin(&round, room, (size_t)(end - room));
+    reduce_words(&round, 0, words);
+    if (self) {
+        size_t kept = round.size;
+        room = make_room(&round, room, round.size);
+        tree_ask(&round, room, write_message(&round, &tree->parent, words, room), kept);
+        reduce_words(&round, kept, words);
     }
+    if (tree->child_count)
+        room = make_room(&round, room, round.size);
+    for (int i = tree->child_count; i-- > 0;)
+        tree_send(&round, &tree->children[i], room,
+                  write_message(&round, &tree->children[i], words, room));
+    if (gather)
+        deliver(&round, gather);
     free(room);
     return tree_end(&round);
 }
 
 gda_status tree_offer(void *context, uint64_t timeout, const struct gda_tree_exchange **offered)
 {
-    static const struct gda_tree_exchange calls = {all_reduce, classify, neighbor_all_gather,
-                                                   directory_put, directory_get};
+    static const struct gda_tree_exchange calls = {all_reduce, classify, directory_put,
+                                                   directory_get};
     struct bootstrap_group *group = context;
 
     GDA_TRY(tree_open(group, timeout));

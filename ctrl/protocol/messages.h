@@ -64,11 +64,11 @@ enum message_type {
     MSG_PUT,           /* struct record_request and a record */
     MSG_GET, /* struct record_request and members, as int32_t; the answer has a struct gathered */
 
-    /* Between ranks. Each begins with the size of a member's record, as uint64_t. */
+    /* Between ranks. Each begins with the size of a member's record or of its words, as uint64_t.
+     */
     MSG_ALL_GATHER,
     MSG_ALL_REDUCE,
     MSG_CLASSIFY,
-    MSG_NEIGHBOR_ALL_GATHER,
 };
 
 enum role {

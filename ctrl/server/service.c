@@ -243,7 +243,11 @@ static void tick(struct service *service)
     if (read(service->timer, &ticks, sizeof ticks) < 0)
         return;
     service->clock += gap > SHORTEST_PAUSE ? 0 : gap;
-    for (struct session *session = TAILQ_FIRST(&service->sessions), *next; session;
+    /* A large job's sessions are looked at as seldom as they send heartbeats. */
+    service->unchecked += passed;
+    passed = service->unchecked < service_heartbeat_period(service) / 32 ? 0 : service->unchecked;
+    service->unchecked -= passed;
+    for (struct session *session = TAILQ_FIRST(&service->sessions), *next; passed && session;
          session = next) {
         bool member = session->role == ROLE_RANK || session->role == ROLE_AGENT;
         next = TAILQ_NEXT(session, order);

@@ -43,7 +43,8 @@ struct service {
     gda_status failure;
     int poller, listener, discovery, timer;
     uint64_t started_at, last_tick;
-    uint64_t clock; /* the time for which it has run, so that no deadline counts a suspension */
+    uint64_t unchecked; /* time that is not yet in the sessions' silence */
+    uint64_t clock;     /* the time for which it has run, so that no deadline counts a suspension */
 
     TAILQ_HEAD(, session) sessions; /* oldest first */
     int unauthenticated;

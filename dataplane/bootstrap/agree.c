@@ -8,20 +8,6 @@
 
 #define FEW 256
 
-enum exchange_pattern {
-    ALL_GATHER,
-    /* Only with a tree */
-    NEIGHBOR_ALL_GATHER, /* of a struct neighbor_record */
-    ALL_REDUCE,
-    CLASSIFY,
-};
-
-struct neighbor_record {
-    const void *record;
-    const int *ranks;
-    int count;
-};
-
 struct outcome_record {
     uint16_t step, is_false;
     uint32_t status;
@@ -32,6 +18,12 @@ struct outcome_record {
 struct reduced_outcomes {
     uint64_t totals[GDA_TOTALS];
     uint64_t step_and_status[2], bytes[2], holds;
+};
+
+/* What a tree can carry along with the outcomes. Either may be NULL. */
+struct extras {
+    uint64_t *totals;
+    struct gda_neighbor_gather *among;
 };
 
 static const char *step_name(uint32_t step)
@@ -49,44 +41,36 @@ static const char *step_name(uint32_t step)
     }
 }
 
-static gda_status call_exchange(const struct gda_bootstrap *boot, enum exchange_pattern pattern,
-                                const void *mine, size_t bytes, void *all)
+static gda_status may_call(const struct gda_bootstrap *boot, const void *buffer)
 {
-    void *context = boot->exchange.context;
-    const struct neighbor_record *own = mine;
-
-    switch (pattern) {
-    case ALL_GATHER: return boot->exchange.all_gather(context, mine, all, bytes, boot->timeout);
-    case ALL_REDUCE: return boot->tree->all_reduce(context, all, bytes / 8, boot->timeout);
-    case CLASSIFY:
-        return boot->tree->classify(context, *(const uint64_t *)mine, all, boot->timeout);
-    default:
-        return boot->tree->neighbor_all_gather(context, own->ranks, own->count, own->record, all,
-                                               bytes, boot->timeout);
-    }
+    if (!buffer)
+        return gda_out_of_memory();
+    if (boot->exchange_broken)
+        return GDA_FAIL(GDA_ERR_ABORTED, "the exchange has failed before");
+    if (boot->size > 1)
+        gda_fail(GDA_OK, "the exchange's all_gather failed");
+    return GDA_OK;
 }
 
-/* Takes `bytes` from each rank. After a failure here the ranks may be at different steps, so the
- * exchange is not used again. */
-static gda_status collect(struct gda_bootstrap *boot, enum gda_step step,
-                          enum exchange_pattern pattern, const void *mine, size_t bytes, void *all)
+/* After a failure the ranks may be at different steps, so the exchange is not used again. */
+static gda_status check_call(struct gda_bootstrap *boot, enum gda_step step, gda_status status)
 {
-    gda_status status = GDA_OK;
-
-    if (!all) {
-        status = gda_out_of_memory();
-    } else if (boot->exchange_broken) {
-        status = GDA_FAIL(GDA_ERR_ABORTED, "the exchange has failed before");
-    } else if (boot->size == 1) {
-        memcpy(all, mine, bytes);
-    } else {
-        gda_fail(GDA_OK, "the exchange's all_gather failed");
-        status = call_exchange(boot, pattern, mine, bytes, all);
-    }
     if (status == GDA_OK)
         return GDA_OK;
     boot->exchange_broken = true;
     return GDA_FAIL(status, "%s: %s", step_name(step), gda_last_error());
+}
+
+static gda_status collect(struct gda_bootstrap *boot, enum gda_step step, const void *mine,
+                          size_t bytes, void *all)
+{
+    gda_status status = may_call(boot, all);
+
+    if (status == GDA_OK && all && boot->size == 1)
+        memcpy(all, mine, bytes);
+    else if (status == GDA_OK)
+        status = boot->exchange.all_gather(boot->exchange.context, mine, all, bytes, boot->timeout);
+    return check_call(boot, step, status);
 }
 
 static gda_status compare(struct gda_bootstrap *boot, const struct outcome_record *outcomes,
@@ -114,7 +98,7 @@ static gda_status compare(struct gda_bootstrap *boot, const struct outcome_recor
         memset(why, 0, GDA_ERROR_TEXT);
     char *reasons = calloc((size_t)size, GDA_ERROR_TEXT);
     gda_status status =
-        collect(boot, (enum gda_step)outcomes[0].step, ALL_GATHER, why, GDA_ERROR_TEXT, reasons);
+        collect(boot, (enum gda_step)outcomes[0].step, why, GDA_ERROR_TEXT, reasons);
     if (status == GDA_OK)
         status = gda_fail((gda_status)outcomes[failed].status, "rank %d: %.*s", failed,
                           GDA_ERROR_TEXT - 1, reasons + (size_t)failed * GDA_ERROR_TEXT);
@@ -125,14 +109,19 @@ static gda_status compare(struct gda_bootstrap *boot, const struct outcome_recor
 /* Gives GDA_PENDING unless all ranks have succeeded in the same step. Only their records tell more.
  */
 static gda_status reduce_outcomes(struct gda_bootstrap *boot, struct outcome_record own,
-                                  bool *holds, uint64_t *totals)
+                                  bool *holds, const struct extras *extras)
 {
     uint64_t word = (uint64_t)own.step << 32 | own.status;
     struct reduced_outcomes all = {{0}, {word, ~word}, {own.bytes, ~own.bytes}, !own.is_false};
+    uint64_t *totals = extras->totals;
+    gda_status status = may_call(boot, &all);
 
     if (totals)
         memcpy(all.totals, totals, sizeof all.totals);
-    GDA_TRY(collect(boot, (enum gda_step)own.step, ALL_REDUCE, &all, sizeof all, &all));
+    if (status == GDA_OK)
+        status = boot->tree->all_reduce(boot->exchange.context, (uint64_t *)&all, sizeof all / 8,
+                                        own.status == GDA_OK ? extras->among : NULL, boot->timeout);
+    GDA_TRY(check_call(boot, (enum gda_step)own.step, status));
     if (own.status != GDA_OK || all.step_and_status[0] != ~all.step_and_status[1] ||
         all.bytes[0] != ~all.bytes[1])
         return GDA_PENDING;
@@ -144,7 +133,7 @@ static gda_status reduce_outcomes(struct gda_bootstrap *boot, struct outcome_rec
 }
 
 static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                        size_t bytes, bool *holds, uint64_t *totals)
+                        size_t bytes, bool *holds, struct extras extras)
 {
     size_t size = (size_t)boot->size;
     struct outcome_record own = {(uint16_t)step, holds && !*holds, mine, bytes};
@@ -152,7 +141,7 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 
     if (mine != GDA_OK)
         snprintf(why, sizeof why, "%s", gda_last_error());
-    gda_status status = boot->tree ? reduce_outcomes(boot, own, holds, totals) : GDA_PENDING;
+    gda_status status = boot->tree ? reduce_outcomes(boot, own, holds, &extras) : GDA_PENDING;
     if (status == GDA_OK)
         return mine;
 
@@ -160,7 +149,7 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
     struct outcome_record few[FEW] = {{0}},
                           *outcomes = size <= FEW ? few : calloc(size, sizeof *outcomes);
     if (status == GDA_PENDING)
-        status = collect(boot, step, ALL_GATHER, &own, sizeof own, outcomes);
+        status = collect(boot, step, &own, sizeof own, outcomes);
     if (status == GDA_OK)
         status = compare(boot, outcomes, why);
     else if (mine != GDA_OK && status != GDA_ERR_ABORTED) /* a peer's death is the root cause */
@@ -173,25 +162,28 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 }
 
 static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                         enum exchange_pattern pattern, const void *record, size_t bytes,
-                         char **all, uint64_t *totals)
+                         const void *record, size_t bytes, char **all, struct extras extras)
 {
     char *records = mine == GDA_OK ? calloc((size_t)boot->size, bytes ? bytes : 1) : NULL;
     /* Short records are mostly alike, which a tree finds as the ranks agree. */
-    bool may_be_alike = boot->tree && pattern == ALL_GATHER && !totals && bytes <= 16;
+    bool may_be_alike = boot->tree && !extras.among && !extras.totals && bytes <= 16;
     uint64_t range[GDA_TOTALS] = {0};
 
     if (may_be_alike && records)
         memcpy(range + 1, record, bytes);
     range[3] = ~range[1];
     range[4] = ~range[2];
+    extras.totals = may_be_alike ? range : extras.totals;
+    if (extras.among)
+        *extras.among = (struct gda_neighbor_gather){extras.among->ranks, extras.among->count,
+                                                     record, records, bytes};
     gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
-                              bytes, NULL, may_be_alike ? range : totals);
+                              bytes, NULL, extras);
     bool alike = may_be_alike && records && range[1] == ~range[3] && range[2] == ~range[4];
     for (size_t rank = 0; status == GDA_OK && alike && rank < (size_t)boot->size; rank++)
         memcpy(records + rank * bytes, record, bytes);
-    if (status == GDA_OK && !alike)
-        status = collect(boot, step, pattern, record, bytes, records);
+    if (status == GDA_OK && !alike && !extras.among)
+        status = collect(boot, step, record, bytes, records);
     if (status == GDA_OK)
         *all = records;
     else
@@ -212,38 +204,38 @@ int gda_agreed_rank(void)
 
 gda_status gda_agree_on(struct gda_bootstrap *boot, enum gda_step step, gda_status mine)
 {
-    return agree(boot, step, mine, 0, NULL, NULL);
+    return agree(boot, step, mine, 0, NULL, (struct extras){0});
 }
 
 gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                         bool *holds)
 {
-    return agree(boot, step, mine, 0, holds, NULL);
+    return agree(boot, step, mine, 0, holds, (struct extras){0});
 }
 
 gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all)
 {
-    return gather(boot, step, mine, ALL_GATHER, record, bytes, all, NULL);
+    return gather(boot, step, mine, record, bytes, all, (struct extras){0});
 }
 
 gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
                                      gda_status mine, const void *record, size_t bytes, void *all,
                                      uint64_t totals[GDA_TOTALS])
 {
-    if (boot->near_count == boot->size)
-        return gather(boot, step, mine, ALL_GATHER, record, bytes, all, totals);
-    return gather(boot, step, mine, NEIGHBOR_ALL_GATHER,
-                  &(struct neighbor_record){record, boot->near, boot->near_count}, bytes, all,
-                  totals);
+    struct gda_neighbor_gather near = {boot->near, .count = boot->near_count};
+
+    return gather(boot, step, mine, record, bytes, all,
+                  (struct extras){totals, boot->near_count < boot->size ? &near : NULL});
 }
 
 gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
                                       gda_status mine, const int *ranks, int count,
                                       const void *record, size_t bytes, void *all)
 {
-    return gather(boot, step, mine, NEIGHBOR_ALL_GATHER,
-                  &(struct neighbor_record){record, ranks, count}, bytes, all, NULL);
+    struct gda_neighbor_gather among = {ranks, .count = count};
+
+    return gather(boot, step, mine, record, bytes, all, (struct extras){.among = &among});
 }
 
 gda_status gda_bootstrap_gather_peers(struct gda_bootstrap *boot, enum gda_step step,
@@ -261,8 +253,10 @@ gda_status gda_find_near(struct gda_bootstrap *boot, gda_status mine)
     char why[GDA_ERROR_TEXT];
 
     snprintf(why, sizeof why, "%s", gda_last_error());
-    if (boot->tree)
-        GDA_TRY(collect(boot, GDA_STEP_CREATE, CLASSIFY, &(uint64_t){gda_boot_id()}, 8, near));
+    gda_status status = boot->tree ? may_call(boot, near) : GDA_OK;
+    if (boot->tree && status == GDA_OK)
+        status = boot->tree->classify(boot->exchange.context, gda_boot_id(), near, boot->timeout);
+    GDA_TRY(check_call(boot, GDA_STEP_CREATE, status));
     for (int rank = 0, own = near ? near[boot->rank] : 0; near && rank < boot->size; rank++)
         if (near[rank] == own)
             near[boot->near_count++] = rank;

@@ -32,8 +32,8 @@
 
 struct logged_call {
     enum message_type type;
-    size_t bytes;
-    bool on_rail; /* its neighbours include the next host's rank, and the previous one's */
+    size_t bytes, words; /* of its record, and that it reduces */
+    int neighbours; /* its host's ranks, and then perhaps the next host's and the previous one's */
 };
 
 /* In memory that the processes share. */
@@ -101,25 +101,22 @@ static gda_status all_gather(void *group, const void *mine, void *all, size_t by
     return bootstrap_exchange(group).all_gather(group, mine, all, bytes, time);
 }
 
-static gda_status all_reduce(void *group, uint64_t *words, size_t count, uint64_t time)
+static gda_status all_reduce(void *group, uint64_t *words, size_t count,
+                             const struct gda_neighbor_gather *gather, uint64_t time)
 {
-    log_call(group, (struct logged_call){MSG_ALL_REDUCE, .bytes = count * sizeof *words});
-    return real->all_reduce(group, words, count, time);
+    int neighbours = gather ? gather->count : 0;
+
+    expect(!gather || (neighbours >= PER_HOST && neighbours <= PER_HOST + 2),
+           "a rank's neighbours");
+    log_call(group, (struct logged_call){MSG_ALL_REDUCE, gather ? gather->bytes : 0, count,
+                                         neighbours > PER_HOST ? PER_HOST + 2 : neighbours});
+    return real->all_reduce(group, words, count, gather, time);
 }
 
 static gda_status classify(void *group, uint64_t key, int *lowest, uint64_t time)
 {
     log_call(group, (struct logged_call){MSG_CLASSIFY, .bytes = sizeof key});
     return real->classify(group, key * (uint64_t)(rank_of(group) / PER_HOST * 2 + 1), lowest, time);
-}
-
-static gda_status neighbor_all_gather(void *group, const int *ranks, int count, const void *mine,
-                                      void *all, size_t bytes, uint64_t time)
-{
-    expect(count >= PER_HOST && count <= PER_HOST + 2, "a rank's neighbours");
-    log_call(group,
-             (struct logged_call){MSG_NEIGHBOR_ALL_GATHER, bytes, .on_rail = count > PER_HOST});
-    return real->neighbor_all_gather(group, ranks, count, mine, all, bytes, time);
 }
 
 static gda_status put(void *group, const void *record, size_t bytes, unsigned *key)
@@ -139,8 +136,7 @@ static gda_status get(void *group, unsigned key, const int *ranks, int count, vo
     return real->get(group, key, ranks, count, records, bytes, time);
 }
 
-static const struct gda_tree_exchange logged = {all_reduce, classify, neighbor_all_gather, put,
-                                                get};
+static const struct gda_tree_exchange logged = {all_reduce, classify, put, get};
 
 static gda_status open_tree(void *group, uint64_t time, const struct gda_tree_exchange **tree)
 {
@@ -153,30 +149,26 @@ static gda_status open_tree(void *group, uint64_t time, const struct gda_tree_ex
 
 static void replay_call(void *group, struct logged_call call, int *all)
 {
-    int rank = rank_of(group), first = rank - rank % PER_HOST, count = PER_HOST + 2 * call.on_rail;
+    int rank = rank_of(group), first = rank - rank % PER_HOST;
     int next = (rank + PER_HOST) % size, last_host = size - PER_HOST;
     int near[PER_HOST + 2] = {[PER_HOST] = next, (rank + last_host) % size};
     size_t words = call.bytes / sizeof *all;
-    union {
-        int numbers[MOST_BYTES / sizeof(int)];
-        uint64_t words[MOST_BYTES / 8];
-    } mine = {{rank + 1}};
+    int mine[MOST_BYTES / sizeof(int)] = {rank + 1};
+    uint64_t reduced[MOST_BYTES / 8] = {(uint64_t)rank + 1};
+    struct gda_neighbor_gather gather = {near, call.neighbours, mine, all, call.bytes};
     unsigned key;
 
     switch (call.type) {
     case MSG_ALL_REDUCE:
-        must(real->all_reduce(group, mine.words, call.bytes / 8, TIMEOUT));
-        expect(mine.words[0] == (uint64_t)size * (uint64_t)(size + 1) / 2, "a sum");
-        break;
-    case MSG_NEIGHBOR_ALL_GATHER:
         for (int i = 0; i < PER_HOST; i++)
             near[i] = first + i;
-        must(real->neighbor_all_gather(group, near, count, &mine, all, call.bytes, TIMEOUT));
-        for (int i = 0; i < count; i++)
+        must(real->all_reduce(group, reduced, call.words, gather.count ? &gather : NULL, TIMEOUT));
+        expect(reduced[0] == (uint64_t)size * (uint64_t)(size + 1) / 2, "a sum");
+        for (int i = 0; i < gather.count; i++)
             expect(all[(size_t)near[i] * words] == near[i] + 1, "a neighbour's record");
         break;
     case MSG_PUT:
-        must(real->put(group, &mine, call.bytes, &key));
+        must(real->put(group, mine, call.bytes, &key));
         contacts_key = key;
         contact_bytes = call.bytes;
         break;

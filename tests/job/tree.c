@@ -85,11 +85,15 @@ static void check_calls(struct bootstrap_group *group, uint32_t seed, int self, 
         least = hash(seed, rank) < least ? hash(seed, rank) : least;
         if (hash(seed + rank * self, rank + self) % 4 == 0) {
             neighbours[count++] = rank;
-            memset(wanted + rank * bytes, rank + 1, bytes);
+            memset(wanted + rank * bytes, rank == 1 || rank == 2 ? 0 : rank + 1, bytes);
         }
     }
-    MUST(tree->all_reduce(group, words, 2, TIMEOUT));
+    /* Rank 1's record is of another size, and rank 2 has none. */
+    memset(mine, self + 1, sizeof mine);
+    struct gda_neighbor_gather gather = {neighbours, count, mine, all, bytes + (self == 1)};
+    MUST(tree->all_reduce(group, words, 2, self == 2 ? NULL : &gather, TIMEOUT));
     CHECK(words[0] == sum && words[1] == least);
+    CHECK(self == 1 || self == 2 || memcmp(all, wanted, sizeof all) == 0);
 
     MUST(tree->classify(group, (uint64_t)(hash(seed, self) % 7) << 60, lowest, TIMEOUT));
     for (int rank = 0; rank < size; rank++) {
@@ -99,9 +103,6 @@ static void check_calls(struct bootstrap_group *group, uint32_t seed, int self, 
         CHECK(lowest[rank] == first);
     }
 
-    memset(mine, self + 1, sizeof mine);
-    MUST(tree->neighbor_all_gather(group, neighbours, count, mine, all, bytes, TIMEOUT));
-    CHECK(memcmp(all, wanted, sizeof all) == 0);
     MUST(tree_all_gather(group, mine, all, bytes, TIMEOUT));
     for (size_t i = 0; i < (size_t)size * bytes; i++)
         CHECK(all[i] == i / bytes + 1);
@@ -164,6 +165,7 @@ static void go_wrong(struct rank *self)
         bootstrap_release(group);
     if (!odd || odd_one >= MISCOUNTS)
         CHECK_FAILS(calls_of(group)->all_reduce(group, words, 1 + (odd && odd_one == MISCOUNTS),
+                                                NULL,
                                                 odd_one == STAYS_AWAY ? 3 * GDA_SECOND : TIMEOUT),
                     expected[odd_one].status, expected[odd_one].text);
     ranks_barrier();
@@ -193,7 +195,7 @@ static void wait_in_two_rounds(struct rank *self)
         bootstrap_send_request(group, MSG_GATHER, later, NULL);
         pthread_mutex_unlock(&group->client->lock);
     } else if (self->rank == 0) {
-        CHECK_FAILS(calls_of(group)->all_reduce(group, &word, 1, GDA_SECOND), GDA_ERR_TIMEOUT,
+        CHECK_FAILS(calls_of(group)->all_reduce(group, &word, 1, NULL, GDA_SECOND), GDA_ERR_TIMEOUT,
                     "2 did not arrive in time");
     }
     ranks_barrier();
