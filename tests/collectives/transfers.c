@@ -369,15 +369,21 @@ static void send_across_rails(struct rank *self)
     int peer = 3 - self->rank;
 
     self->comm->collectives.pipes.inter_bytes = 4096;
-    for (uint64_t i = 0; self->rank % 3 == 0 && i < 24; i++) {
+    for (uint64_t i = 0; i < 24; i++) {
         size_t bytes = i % 12 < 10 ? 100 : 99999;
         gda_transfer one = (i < 12) == !self->rank ? sending(self, memory.window, bytes, peer, i)
                                                    : receiving(self, memory.window, bytes, peer);
+        /* A GPU's copies can wait for kernels, which would be waiting for this rank. */
+        if (on_gpu)
+            ranks_barrier();
+        if (self->rank % 3)
+            continue;
         MUST(gda_send_recv(&one, 1, &buffered, self->comm, self->stream));
         MUST(gda_comm_sync(self->comm, self->stream));
         if (one.receive)
             check_received(self, one, i);
     }
+    ranks_barrier();
     MUST(gda_comm_barrier(self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
     CHECK(!gda_peer_of(&self->comm->net, peer)->established);
