@@ -61,7 +61,9 @@ void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline);
 /* For an independent rank that has made its quiet. Goes on forwarding for the team's other
  * processes until they leave too. */
 void gda_engine_await_team(struct gda_engine *engine);
-/* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. */
+/* Afterwards it touches no window and no peer. A fault gets a moment to be sent first. Any thread
+ * may call the first, and the second also gives up the engine's thread. */
+void gda_engine_halt(struct gda_engine *engine);
 void gda_engine_stop(struct gda_engine *engine);
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 

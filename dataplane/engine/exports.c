@@ -178,10 +178,8 @@ void gda_export_remove(struct gda_engine *engine, const gda_buffer *buffer)
         else if (net->device->queue)
             net->device->backend->queue_drain(net->device->queue);
         /* A call that has failed may have left tasks that use the buffer. */
-        pthread_mutex_lock(&engine->exports->changing);
-        if (gda_fault(net->control))
-            gda_engine_stop(engine);
-        pthread_mutex_unlock(&engine->exports->changing);
+        if (gda_fault_for_engine(net->control))
+            gda_engine_halt(engine);
     }
     set_own_part(net, export, NULL, 0);
 }

@@ -189,12 +189,8 @@ void gda_engine_await_team(struct gda_engine *engine)
     }
 }
 
-void gda_engine_stop(struct gda_engine *engine)
+void gda_engine_halt(struct gda_engine *engine)
 {
-    if (!engine || !engine->thread)
-        return;
-    gda_engine_detach(engine);
-
     gda_net_lock(engine->net);
     for (uint64_t end = gda_deadline(FAULT_SEND_TIME);
          gda_fault_for_engine(engine->net->control) && !engine->stopped && gda_now() < end;) {
@@ -205,6 +201,14 @@ void gda_engine_stop(struct gda_engine *engine)
     if (engine->net->copy_stream.stream)
         engine->net->device->backend->queue_sync(NULL, engine->net->copy_stream.stream);
     gda_net_unlock(engine->net);
+}
+
+void gda_engine_stop(struct gda_engine *engine)
+{
+    if (!engine || !engine->thread)
+        return;
+    gda_engine_detach(engine);
+    gda_engine_halt(engine);
 }
 
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)

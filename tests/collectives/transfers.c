@@ -197,10 +197,28 @@ static void pass_registered_on(struct rank *self)
     }
 }
 
+/* A send's buffer is offered at once, and its deregistration must outlast the failure. */
+static void free_after_a_timeout(struct rank *self)
+{
+    const size_t bytes = 300003;
+    struct rig_memory memory = rig_registered(self, bytes);
+    gda_transfer_options options = {sizeof options, .timeout = GDA_SECOND / 50};
+
+    self->comm->collectives.pipes.inter_bytes = 4096;
+    if (self->rank == 0) {
+        gda_send_recv(&(gda_transfer){memory.ordinary, bytes, GDA_UINT8, 1, false}, 1, &options,
+                      self->comm, self->stream);
+        CHECK_FAILS(gda_comm_sync(self->comm, self->stream), GDA_ERR_TIMEOUT, "rank 1");
+    }
+    rig_free(self, &memory);
+}
+
 static void long_transfers_stay_in_registered_buffers(void)
 {
-    if (rig_path != GDA_PATH_MAPPED)
-        rig_run((struct rig){2, pass_registered_on, .channels = 2});
+    if (rig_path == GDA_PATH_MAPPED)
+        return;
+    rig_run((struct rig){2, pass_registered_on, .channels = 2});
+    rig_run((struct rig){2, free_after_a_timeout, .fails = true});
 }
 
 static void long_transfers_between_teams_have_long_pieces_and_stay_in_windows(void)
