@@ -152,15 +152,14 @@ static void progress(struct client *client)
 }
 
 /* Until it has a communicator to watch, a rank of a large job has little to wake for. */
-static int sleep_ms(const struct client *client)
+static uint64_t sleep_time(const struct client *client)
 {
-    int usual = heartbeat_poll_ms(&client->heartbeat);
     uint64_t period = client->heartbeat.period;
+    bool idle = client->connection && period > GDA_SECOND;
 
     for (const struct bootstrap_group *group = client->groups; group; group = group->next)
-        if (group->comm)
-            return usual;
-    return client->connection && period > GDA_SECOND ? (int)(period / 2 / GDA_MILLISECOND) : usual;
+        idle &= !group->comm;
+    return idle ? period / 2 : (uint64_t)heartbeat_poll_ms(&client->heartbeat) * GDA_MILLISECOND;
 }
 
 uint64_t client_progress(struct client *client, struct pollfd *watched)
@@ -171,7 +170,7 @@ uint64_t client_progress(struct client *client, struct pollfd *watched)
     *watched = connection_watch(client->disconnected ? NULL : client->connection);
     if (client->failover && client->failover->call >= 0)
         *watched = (struct pollfd){client->failover->call, POLLOUT, 0};
-    uint64_t due = gda_deadline((uint64_t)sleep_ms(client) * GDA_MILLISECOND);
+    uint64_t due = gda_deadline(sleep_time(client));
     pthread_mutex_unlock(&client->lock);
     return due;
 }

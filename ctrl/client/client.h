@@ -105,8 +105,8 @@ gda_status client_open(const struct identity *identity, uint64_t liveness,
 /* The client with which an independent rank goes on after its first. Takes the failover. */
 gda_status client_open_next(const struct identity *identity, uint64_t liveness,
                             struct failover *failover, struct client **opened);
-/* Retains and counts such clients that have the rank, the size and the options of `first`. */
 #define OFFERED_JOBS 8
+/* Retains and counts such clients that have the rank, the size and the options of `first`. */
 int client_find_alike(const struct client *first, struct client *found[OFFERED_JOBS]);
 void client_retain(struct client *client);
 void client_release(struct client *client);

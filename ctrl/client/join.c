@@ -132,6 +132,8 @@ static gda_status read_options(const gda_job_options *given, gda_job_options *jo
     GDA_TRY(settings_from_environment(job));
     if (job->liveness && job->liveness < SHORTEST_LIVENESS)
         return gda_fail(GDA_ERR_INVALID, "liveness is in ns, and the least is half a second");
+    if ((unsigned)job->bootstrap > GDA_BOOTSTRAP_TREE)
+        return gda_fail(GDA_ERR_INVALID, "%d is not a gda_bootstrap_shape", (int)job->bootstrap);
     settings_from_defaults(job);
     debug_enable(job->debug);
     return GDA_OK;

@@ -268,16 +268,14 @@ static bool is_self_connected(int fd)
 static int connect_to(const struct sockaddr *ip, uint16_t port, uint64_t deadline)
 {
     uint64_t soon = gda_deadline(CONNECT_TIME);
-    int fd = tune(net_own(gda_tcp_connect(ip, port))), error = ETIMEDOUT;
+    int fd = tune(net_own(gda_tcp_connect(ip, port)));
 
     if (fd < 0)
         return fd;
-    if (gda_fd_wait(fd, POLLOUT, soon < deadline ? soon : deadline))
-        getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-    if (!error && !is_self_connected(fd))
+    errno = gda_fd_wait(fd, POLLOUT, soon < deadline ? soon : deadline) ? net_error(fd) : ETIMEDOUT;
+    if (!errno)
         return fd;
     net_close(fd);
-    errno = error ? error : ECONNREFUSED;
     return -1;
 }
 

@@ -112,6 +112,8 @@ static void disturb(const struct rank *self, const struct credentials *credentia
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_MISMATCH, "has 2 ranks, not 3");
     options.id = &(gda_job_id){{0}};
     CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_INVALID, "did not come from");
+    options.bootstrap = GDA_BOOTSTRAP_TREE + 1;
+    CHECK_FAILS(gda_job_join(&options, &comm), GDA_ERR_INVALID, "3 is not a gda_bootstrap_shape");
 }
 
 static void unauthenticated(struct rank *self)
