@@ -33,8 +33,8 @@ class Plan(ProgramCase):
         self.assertEqual(self.plan("barrier --hosts 1 --team-size 3")["teams"], 3)
         plan = self.plan("alltoall --hosts 3 --ranks-per-host 2 --path tcp --blocks 5")
         self.assertEqual((plan["algorithm"], plan["blocks"], plan["peers"]), ("pairwise", 5, 5))
-        barrier = "barrier --hosts 4"
-        self.assertEqual([self.plan(barrier + x)["peers"] for x in ("", " --cross-nic off")], [24, 3])
+        self.assertEqual(self.plan("barrier --hosts 4")["peers"], 24)
+        self.assertEqual(self.plan("barrier --hosts 4 --cross-nic off")["peers"], 3)
 
     def test_the_table_calls_its_time_an_estimate(self):
         self.assertRegex(self.gdactl("plan", "reduce").stdout, r"(?m)^Time .* us, estimated")
