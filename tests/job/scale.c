@@ -128,11 +128,12 @@ static gda_status put(void *group, const void *record, size_t bytes, unsigned *k
     return GDA_OK;
 }
 
+/* It is not logged, since a rank skips it if its peer has called first. A replay always makes it.
+ */
 static gda_status get(void *group, unsigned key, const int *ranks, int count, void *records,
                       size_t bytes, uint64_t time)
 {
     expect(count == 1, "the contacts that set-up fetches");
-    log_call(group, (struct logged_call){MSG_GET, .bytes = bytes});
     return real->get(group, key, ranks, count, records, bytes, time);
 }
 
@@ -171,10 +172,6 @@ static void replay_call(void *group, struct logged_call call, int *all)
         must(real->put(group, mine, call.bytes, &key));
         contacts_key = key;
         contact_bytes = call.bytes;
-        break;
-    case MSG_GET:
-        for (*all = 0; *all != next + 1;)
-            must(real->get(group, contacts_key, &next, 1, all, call.bytes, TIMEOUT));
         break;
     default: expect(false, "a call that reaches every rank, after the teams are known");
     }
@@ -241,6 +238,9 @@ static void *run_rank(void *number)
         find_team(&options, &boot);
     for (int i = calls_made; !creates && i < shared->count; i++)
         replay_call(group, shared->calls[i], all);
+    int next = (job.rank + PER_HOST) % size;
+    for (*all = 0; !creates && *all != next + 1;)
+        must(real->get(group, contacts_key, &next, 1, all, contact_bytes, TIMEOUT));
     pthread_barrier_wait(&shared->barrier);
     pthread_barrier_wait(&shared->barrier);
     fetch_neighbours(group, all);
