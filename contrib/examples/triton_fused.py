@@ -22,6 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)  # of a tile
 HALF = tl.constexpr(COLUMNS.value // 2)
 ELEMENT = tl.constexpr(2)  # bytes
+PIECE = tl.constexpr(2048)  # elements, of which each thread loads 16 bytes
 FREE, SENT = tl.constexpr(0), tl.constexpr(1)  # signals
 # Llama 3 8B's attention and feed-forward layers, and 70B's attention.
 SHAPES = "8192,4096,4096", "8192,4096,14336", "8192,8192,8192"
@@ -34,9 +35,11 @@ def note(failure, status):
 
 
 @triton.jit
-def signal_peers(comm, failure, rank, number, SIZE: tl.constexpr):
-    for step in range(1, SIZE):
-        note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), number))
+def say_free(comm, failure, rank, SIZE: tl.constexpr):
+    """This rank's last call has ended, so its peers may write to it again."""
+    if tl.program_id(0) == 0:
+        for step in range(1, SIZE):
+            note(failure, gt.signal(gt.channel(comm, (rank + step) % SIZE), FREE))
 
 
 @triton.jit
@@ -46,15 +49,7 @@ def await_peers(comm, failure, rank, number, value, SIZE: tl.constexpr):
 
 
 @triton.jit
-def begin(comm, failure, rank, call, SIZE: tl.constexpr):
-    """Once a peer's last call has ended, this rank may write to it again."""
-    if tl.program_id(0) == 0:
-        signal_peers(comm, failure, rank, FREE, SIZE)
-    await_peers(comm, failure, rank, FREE, call, SIZE)
-
-
-@triton.jit
-def end(comm, failure, rank, SIZE: tl.constexpr):
+def flush_peers(comm, failure, rank, SIZE: tl.constexpr):
     for step in range(1, SIZE):
         note(failure, gt.flush(gt.channel(comm, (rank + step) % SIZE)))
 
@@ -95,58 +90,57 @@ def store(out, row, column, total):
 
 
 @triton.jit
-def spread(targets, at, piece, wanted):
-    for each in tl.static_range(len(targets)):
-        places = tl.multiple_of(targets[each] + at + tl.arange(0, piece.numel), 16)
-        tl.store(places, piece, wanted & (targets[each].to(tl.int64) != 0))
+def store_piece(target, at, piece, end):
+    tl.store(tl.multiple_of(target + at + tl.arange(0, piece.numel), 16), piece, at < end)
 
 
 @triton.jit(do_not_specialize=["rank", "call"])
 def all_gather_matmul(
     comm, window, failure, x, w, memory, out, rank, call, m, n, k,
-    SIZE: tl.constexpr, PROGRAMS: tl.constexpr, PIECE: tl.constexpr,
+    SIZE: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """out = x @ w.T, where x and `memory` are the window, of which each rank holds m rows at first.
 
-    Each step of the product with those rows also stores a PIECE of them at every mapped peer.
+    While a rank multiplies one shard, it sends its own to the peer that needs it next. Each step of
+    the product stores a piece there, or a put takes it all if that peer is not mapped.
     """
-    count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * k
-    program, own = tl.program_id(0), gt.at(window, rank * length * ELEMENT)
-    begin(comm, failure, rank, call, SIZE)
-    start, stop = m * program // PROGRAMS, m * (program + 1) // PROGRAMS
-    share = gt.at(window, (rank * length + start.to(tl.int64) * k) * ELEMENT)
-    for step in range(1, SIZE):
-        to = gt.channel(comm, (rank + step) % SIZE)
-        if gt.peer_pointer(to, own, 0, tl.bfloat16).to(tl.int64) == 0:
-            note(failure, gt.put(to, share, share, (stop - start) * k * ELEMENT))
-
-    targets = ()  # type: tuple
-    for other in tl.static_range(1, SIZE):
-        peer = gt.channel(comm, (rank + other) % SIZE)
-        targets += (gt.peer_pointer(peer, own, length * ELEMENT, tl.bfloat16),)
-    source, at, inside = memory + rank * length + tl.arange(0, PIECE), program * PIECE, m * k
-    piece = tl.load(source + at, at < inside)  # a step ahead, which hides the load's latency
-    for tile in tl.range(program, count, PROGRAMS, flatten=True):
-        row, column = corner(tile, m, n)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for i in range(k // DEPTH):
-            total = add_product(total, x, w, rank * m + row, column, i)
-            spread(targets, at, piece, at < inside)
-            at = tl.minimum(at + PROGRAMS * PIECE, inside)
-            piece = tl.load(source + tl.multiple_of(at, PIECE), at < inside)
-        store(out, rank * m + row, column, total)
-    for left in range(at, inside, PROGRAMS * PIECE):
-        spread(targets, left, tl.load(source + tl.multiple_of(left, PIECE)), True)
-    signal_peers(comm, failure, rank, SENT, SIZE)
-
-    await_peers(comm, failure, rank, SENT, call * PROGRAMS, SIZE)
-    # Pairs with the descriptor's loads, which the wait's acquire does not cover.
-    tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
-    for tile in tl.range(first_after(count, PROGRAMS), (SIZE - 1) * count, PROGRAMS, flatten=True):
-        row, column = corner(tile % count, m, n)
-        row += (rank + 1 + tile // count) % SIZE * m
-        store(out, row, column, product(x, w, row, column, k))
-    end(comm, failure, rank, SIZE)
+    count, length, program = m // ROWS * (n // COLUMNS), m * k, tl.program_id(0)
+    start = rank * length.to(tl.int64)
+    source = memory + start + tl.arange(0, PIECE)
+    say_free(comm, failure, rank, SIZE)
+    for turn in tl.static_range(SIZE):  # Triton flattens only outermost loops
+        shard = (rank + turn) % SIZE
+        if turn > 0:
+            note(failure, gt.wait_until(gt.channel(comm, shard), SENT, call * PROGRAMS))
+            # Pairs with the descriptor's loads, which the wait's acquire does not cover.
+            tl.inline_asm_elementwise("fence.proxy.async; // $0", "=r", [], tl.int32, False, 1)
+        if turn < SIZE - 1:
+            to = gt.channel(comm, (rank + SIZE - 1 - turn) % SIZE)
+            note(failure, gt.wait_until(to, FREE, call))
+            own = gt.at(window, start * ELEMENT)
+            target = gt.peer_pointer(to, own, length * ELEMENT, tl.bfloat16)
+            at = program * PIECE
+            if target.to(tl.int64) == 0:
+                first, last = m * program // PROGRAMS, m * (program + 1) // PROGRAMS
+                share = gt.at(window, (start + first * k) * ELEMENT)
+                note(failure, gt.put(to, share, share, (last - first) * k * ELEMENT))
+                at = length
+            piece = tl.load(source + at, at < length)  # a step ahead, which hides its latency
+        for tile in tl.range(first_after(turn * count, PROGRAMS), count, PROGRAMS, flatten=True):
+            row, column = corner(tile, m, n)
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for i in range(k // DEPTH):
+                total = add_product(total, x, w, shard * m + row, column, i)
+                if turn < SIZE - 1:
+                    store_piece(target, at, piece, length)
+                    at = tl.minimum(at + PROGRAMS * PIECE, length)
+                    piece = tl.load(source + tl.multiple_of(at, PIECE), at < length)
+            store(out, shard * m + row, column, total)
+        if turn < SIZE - 1:
+            for left in range(at, length, PROGRAMS * PIECE):
+                store_piece(target, left, tl.load(source + tl.multiple_of(left, PIECE)), length)
+            note(failure, gt.signal(to, SENT))
+    flush_peers(comm, failure, rank, SIZE)
 
 
 @triton.jit
@@ -173,7 +167,8 @@ def matmul_reduce_scatter(
     TILE: tl.constexpr = ROWS * COLUMNS
     count, length = m // ROWS * (n // COLUMNS), m.to(tl.int64) * n
     program, others = tl.program_id(0), (SIZE - 1) * count
-    begin(comm, failure, rank, call, SIZE)
+    say_free(comm, failure, rank, SIZE)
+    await_peers(comm, failure, rank, FREE, call, SIZE)
     targets = ()  # type: tuple
     for other in tl.static_range(1, SIZE):
         peer = gt.channel(comm, (rank + other) % SIZE)
@@ -203,7 +198,7 @@ def matmul_reduce_scatter(
         for slot in tl.static_range(1, SIZE):
             total += unpack(tl.load(memory + slot * length + tile * TILE + tl.arange(0, TILE)))
         store(out, row, column, total)
-    end(comm, failure, rank, SIZE)
+    flush_peers(comm, failure, rank, SIZE)
 
 
 def tiles(matrix, rows, columns):
@@ -231,10 +226,10 @@ class Layer:
         x, w = tiles(self.x, ROWS, DEPTH), tiles(self.w, COLUMNS, DEPTH)
         return *handles, x, w, self.memory, tiles(self.out, ROWS, HALF), self.comm.rank
 
-    def launch(self, kernel, **options):
+    def launch(self, kernel):
         job = self.job
         job.calls += 1
-        kernel[(job.programs,)](*self.arguments, job.calls, *self.shape, **options, **job.options)
+        kernel[(job.programs,)](*self.arguments, job.calls, *self.shape, **job.options)
 
 
 class Gather(Layer):
@@ -253,8 +248,7 @@ class Gather(Layer):
         return whole.float() @ self.w.float().T
 
     def fused(self):
-        columns = len(self.w) // COLUMNS.value
-        self.launch(all_gather_matmul, PIECE=2048 if columns >= 4 else 4096)
+        self.launch(all_gather_matmul)
 
     def unfused(self):
         self.comm.all_gather(self.own, self.x)
@@ -309,7 +303,9 @@ class Job:
         comm.all_reduce(programs, op="min")
         self.programs = int(programs) - 1
         self.options = {"SIZE": comm.size, "PROGRAMS": self.programs, "num_warps": 8}
-        self.options |= {"num_stages": 4, "extern_libs": gt.extern_libs()}
+        # With the other paths' code, the product's loop would spill registers.
+        libraries = gt.extern_libs(mapped_only=gt.all_mapped(comm))
+        self.options |= {"num_stages": 4, "extern_libs": libraries}
 
     def check(self, layer):
         for call in layer.fused, layer.unfused, layer.fused:

@@ -30,9 +30,10 @@ def calls(comm, window, memory, statuses, rank, size, launch):
     theirs = gt.peer_pointer(to, gt.at(window, 5 * SLOT), SLOT, tl.uint8)
     if theirs.to(tl.int64) != 0:
         tl.store(theirs + lanes, tl.load(memory + lanes))
-    status |= gt.put_signal(to, gt.at(window, 4 * SLOT), source, 8, 1, 5)
+    # The fused example has signals 0 and 1.
+    status |= gt.put_signal(to, gt.at(window, 4 * SLOT), source, 8, 3, 5)
     status |= gt.flush(to)
-    status |= gt.wait_next(previous, 1, 5)
+    status |= gt.wait_next(previous, 3, 5)
     status |= gt.signal(to, 2)
     status |= gt.wait_until(previous, 2, launch, gt.FOREVER)
     # What the wait has acquired is read in this kernel, by other threads than the one that polled.
@@ -65,6 +66,7 @@ def expected(comm, launch, mapped):
 def check_calls(comm, mapped):
     window = comm.window(SLOTS * SLOT.value)
     handles, memory = (gt.handle(comm), gt.handle(comm, window)), window.torch(torch.uint8)
+    assert gt.all_mapped(comm) == mapped
     statuses = torch.zeros(4, dtype=torch.int64, device="cuda")
     for launch, mapped_only in (1, False), (2, False), (3, True):
         arguments = *handles, memory, statuses, comm.rank, comm.size, launch

@@ -87,8 +87,10 @@ class Compile(unittest.TestCase):
         types = {name: f"tensordesc<bf16[{tile}]>" for name, tile in tiles.items()}
         shape = {"SIZE": 3, "PROGRAMS": 32}
         types["memory"] = "*bf16"
-        for name, more in ("all_gather_matmul", {"PIECE": 2048}), ("matmul_reduce_scatter", {}):
-            report = build("triton_fused", name, types, shape | more, num_warps=8, num_stages=4)
+        options = {"num_warps": 8, "num_stages": 4, "mapped_only": True}
+        for name in "all_gather_matmul", "matmul_reduce_scatter":
+            report = build("triton_fused", name, types, shape, **options)
+            self.assertIn(" 0 bytes spill stores", report)
             self.assertNotIn("Performance Loss", report)
             self.assertLessEqual(int(report.split()[-3]), 227 * 1024, report)
 

@@ -52,6 +52,12 @@ def extern_libs(*, mapped_only: bool = False) -> dict[str, str]:
     return {"gdactl": _library("mapped" if mapped_only else "all")}
 
 
+def all_mapped(comm: Comm) -> bool:
+    """Whether every peer is on the mapped path, so that `mapped_only` will do. Follows `handle`."""
+    paths = (lib.gda_comm_path(ctypes.c_void_p(comm._open()), peer) for peer in range(comm.size))
+    return all(lib.gda_path_name(path) == b"mapped" for path in paths)
+
+
 def handle(comm: Comm, window: Window | None = None) -> Any:
     """Gives a tensor that stands for the communicator, or its window, as a kernel's argument.
 
