@@ -322,7 +322,7 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
                                 gda_signatures_at(call, state, 0)};
     gda_status status = GDA_OK;
 
-    if (stage)
+    if (stage && !gda_is_unused(schedule, stage - 1))
         status = gda_hop_exchange(call, stage - 1, chunk, places, GDA_INCOMING);
     if (status != GDA_OK)
         return status;
@@ -335,7 +335,9 @@ GDA_DEVICE gda_status gda_hierarchical_step(const struct gda_inter_call *call,
         gda_level_reduce(call, stage - 1, chunk, places);
     else if (stage <= schedule->top + 1 && schedule->func == GDA_FUNC_BROADCAST && chunk.signs)
         gda_level_copy(call, stage - 1, chunk, places);
-    return status == GDA_OK ? gda_hop_exchange(call, stage, chunk, places, GDA_OUTGOING) : status;
+    if (status != GDA_OK || gda_is_unused(schedule, stage))
+        return status;
+    return gda_hop_exchange(call, stage, chunk, places, GDA_OUTGOING);
 }
 
 /* Follows the user's puts to other teams with a signal on every channel, and waits for theirs. */

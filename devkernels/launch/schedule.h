@@ -189,6 +189,14 @@ GDA_DEVICE struct gda_byte_range gda_held_at(const struct gda_schedule *schedule
     return held;
 }
 
+/* Whether no message of the call takes a hop. A GPU would spend microseconds on finding that out.
+ */
+GDA_DEVICE bool gda_is_unused(const struct gda_schedule *schedule, int hop)
+{
+    return schedule->func == GDA_FUNC_ALL_GATHER ? !hop && !schedule->agrees_first
+                                                 : schedule->one_trip && hop == schedule->top + 1;
+}
+
 /* Whether a hop has a half between relays and leaves. It comes first going up, and last down. */
 GDA_DEVICE bool gda_has_leaves(const struct gda_schedule *schedule, struct gda_hop hop,
                                struct gda_rail_chunk chunk)
