@@ -4,7 +4,7 @@
 
 #include "tests/nic/nic.h"
 
-#define QUEUES_AT_ONCE 64
+#define QUEUES_AT_ONCE (MAX_STORES / 2)
 
 static const uint32_t *record_of(const struct qp *qp)
 {
@@ -130,12 +130,13 @@ bool doorbell_listen(struct qp *qp)
 }
 
 /* Queues on a GPU whose doorbells have been taken. One copy takes as long as a thousand requests,
- * so they share one of their records and one of their rings. */
+ * so they share their copies. */
 struct group {
     struct qp *qps[QUEUES_AT_ONCE];
     uint64_t values[QUEUES_AT_ONCE][2];
-    unsigned count;
+    unsigned count, span_count;
     struct range ranges[2];
+    struct span spans[MAX_STORES];
 };
 
 static struct range joined(struct range range, const char *start, size_t bytes)
@@ -166,11 +167,14 @@ static void add(struct group *group, struct qp *qp)
     for (unsigned half = 0; half < 2; half++)
         if (values[half] && step_of(qp, values[half]) <= MAX_BLOCKS)
             step = MAX(step, step_of(qp, values[half]));
-    uint64_t first = qp->nic.rung, count = qp->nic.asked + step - first;
-    bool wraps = blocks_in_a_row(qp, first, first + count) < count;
+    uint64_t end = MIN(qp->nic.asked + step, qp->nic.rung + qp->blocks);
     group->ranges[0] = joined(group->ranges[0], qp->devx_record.at, 8);
-    group->ranges[1] = joined(group->ranges[1], devx_block_at(qp, wraps ? 0 : first),
-                              (wraps ? qp->blocks : count) * MLX5_SEND_WQE_BB);
+    for (uint64_t at = qp->nic.rung, count; at < end; at += count) {
+        count = blocks_in_a_row(qp, at, end);
+        struct span span = {devx_block_at(qp, at), count * MLX5_SEND_WQE_BB};
+        group->spans[group->span_count++] = span;
+        group->ranges[1] = joined(group->ranges[1], span.start, span.bytes);
+    }
 }
 
 static const char *copy_of(struct range range, const char *address)
@@ -180,7 +184,8 @@ static const char *copy_of(struct range range, const char *address)
 
 static void serve(struct worker *worker, struct group *group)
 {
-    if (!gpu_fetch(group->qps[0]->devx_ring.gpu, worker, group->ranges))
+    if (!gpu_fetch(group->qps[0]->devx_ring.gpu, worker, group->ranges, group->spans,
+                   group->span_count))
         return;
     for (unsigned i = 0; i < group->count; i++) {
         struct qp *qp = group->qps[i];
@@ -202,7 +207,7 @@ bool doorbells_listen_on_gpus(struct worker *worker)
 
     for (struct qp *qp = worker->qps; qp;) {
         struct group group;
-        group.count = 0;
+        group.count = group.span_count = 0;
         group.ranges[0] = group.ranges[1] = (struct range){0};
         for (; qp; qp = qp->next) {
             if (!qp->devx_ring.gpu || !doorbell_rang(qp))

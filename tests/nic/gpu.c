@@ -17,6 +17,9 @@ enum {
     ACCESS_ORDER_STREAM = 1,
 };
 
+/* Fetching this much more costs as much as another copy in a batch. */
+#define SMALL_GAP 8192
+
 /* Two ranges, and then the stores. */
 #define BOUNCE_BYTES (2 * (size_t)MOST_FETCHED + MAX_STORES * sizeof(uint64_t))
 
@@ -148,20 +151,53 @@ bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes)
     return copy(gpu, &gpu->shared, to, bytes, true);
 }
 
-bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2])
+struct batch {
+    void *to[MAX_STORES + 1], *from[MAX_STORES + 1];
+    size_t bytes[MAX_STORES + 1], count;
+};
+
+static void batch_add(struct batch *batch, const void *to, const void *from, size_t bytes)
 {
-    const struct copier *copier = &gpu->workers[worker - nic.workers];
-    char *to = copier->bounce;
+    batch->to[batch->count] = (void *)to;
+    batch->from[batch->count] = (void *)from;
+    batch->bytes[batch->count] = bytes;
+    batch->count += bytes != 0;
+}
+
+/* One call takes a third of the time of many, which also wait for the other workers'. */
+static bool batch_run(const struct gpu *gpu, const struct copier *copier, struct batch *batch,
+                      bool to_device)
+{
+    static const int attributes[6] = {ACCESS_ORDER_STREAM};
     int mode, error = enter(gpu, &mode);
 
-    for (struct range *range = ranges; range < ranges + 2; range++) {
-        size_t bytes = (size_t)(range->end - range->start);
-        if (!error && bytes)
-            error = driver.cuMemcpyDtoHAsync_v2(to, range->start, bytes, copier->stream);
-        range->copy = to;
-        to += (bytes + 63) / 64 * 64;
-    }
-    return leave(copier, mode, error, ranges->start);
+    if (!error && driver.copy_batch)
+        error = driver.copy_batch(batch->to, batch->from, batch->bytes, batch->count, attributes,
+                                  &(size_t){0}, 1, copier->stream);
+    for (size_t i = 0; !error && !driver.copy_batch && i < batch->count; i++)
+        error = (to_device ? driver.cuMemcpyHtoDAsync_v2 : driver.cuMemcpyDtoHAsync_v2)(
+            batch->to[i], batch->from[i], batch->bytes[i], copier->stream);
+    return leave(copier, mode, error, to_device ? *batch->to : *batch->from);
+}
+
+bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2],
+               const struct span *spans, size_t count)
+{
+    const struct copier *copier = &gpu->workers[worker - nic.workers];
+    size_t needed = 0, whole = (size_t)(ranges[1].end - ranges[1].start);
+    struct batch batch = {.count = 0};
+
+    ranges[0].copy = copier->bounce;
+    ranges[1].copy = copier->bounce + MOST_FETCHED;
+    batch_add(&batch, ranges[0].copy, ranges[0].start, (size_t)(ranges[0].end - ranges[0].start));
+    for (size_t i = 0; i < count; i++)
+        needed += spans[i].bytes + SMALL_GAP;
+    if (needed >= whole)
+        batch_add(&batch, ranges[1].copy, ranges[1].start, whole);
+    for (const struct span *span = spans; needed < whole && span < spans + count; span++)
+        batch_add(&batch, ranges[1].copy + (span->start - ranges[1].start), span->start,
+                  span->bytes);
+    return batch_run(gpu, copier, &batch, false);
 }
 
 void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value)
@@ -175,26 +211,16 @@ void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_
 
 void gpu_store_now(struct worker *worker)
 {
-    static const int attributes[6] = {ACCESS_ORDER_STREAM};
-    unsigned count = worker->stores.count;
-    void **to = worker->stores.words, *from[MAX_STORES];
-    size_t sizes[MAX_STORES];
-    int mode;
-
-    if (!count)
+    if (!worker->stores.count)
         return;
+
     const struct copier *copier = &worker->stores.gpu->workers[worker - nic.workers];
-    int error = enter(worker->stores.gpu, &mode);
-    for (size_t i = 0; i < count; i++) {
-        sizes[i] = sizeof(uint64_t);
-        from[i] = memcpy(copier->bounce + 2 * (size_t)MOST_FETCHED + i * sizes[i],
-                         worker->stores.values + i, sizes[i]);
-        if (!error && !driver.copy_batch)
-            error = driver.cuMemcpyHtoDAsync_v2(to[i], from[i], sizes[i], copier->stream);
+    uint64_t *values = (uint64_t *)(copier->bounce + 2 * (size_t)MOST_FETCHED);
+    struct batch batch = {.count = 0};
+    for (size_t i = 0; i < worker->stores.count; i++) {
+        values[i] = worker->stores.values[i];
+        batch_add(&batch, worker->stores.words[i], values + i, sizeof *values);
     }
-    if (!error && driver.copy_batch)
-        error =
-            driver.copy_batch(to, from, sizes, count, attributes, &(size_t){0}, 1, copier->stream);
-    leave(copier, mode, error, to[0]);
+    batch_run(worker->stores.gpu, copier, &batch, true);
     worker->stores.count = 0;
 }

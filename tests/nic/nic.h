@@ -19,7 +19,7 @@ enum {
     REGISTER_HALF = 256,
     PIECE = 1 << 20, /* the most that moves at once */
     MOST_FETCHED = MAX_BLOCKS * MLX5_SEND_WQE_BB,
-    MAX_STORES = 128, /* in one batch to a GPU */
+    MAX_STORES = 128, /* in one batch to or from a GPU */
     /* A queue pair's number is its process's slot, then its index there. */
     INDEX_BITS = 14,
     MAX_QPS = 1 << INDEX_BITS,
@@ -381,11 +381,17 @@ struct range {
     const char *copy;
 };
 
+struct span {
+    const char *start;
+    size_t bytes;
+};
+
 struct gpu *gpu_holding(const void *address);
 bool gpu_read(struct gpu *gpu, void *to, const void *from, size_t bytes);
 bool gpu_write(struct gpu *gpu, void *to, const void *from, size_t bytes);
-/* The copies last until the worker's next fetch. */
-bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2]);
+/* Of the second range only the spans are needed. The copies last until the worker's next fetch. */
+bool gpu_fetch(struct gpu *gpu, const struct worker *worker, struct range ranges[2],
+               const struct span *spans, size_t count);
 /* A sink's stores go together, at the end of its pass. */
 void gpu_store_later(struct gpu *gpu, struct worker *worker, void *word, uint64_t value);
 void gpu_store_now(struct worker *worker);
