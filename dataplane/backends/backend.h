@@ -131,6 +131,9 @@ struct gda_backend {
     gda_status (*context_find)(void **context);
     void (*context_push)(void *context);
     void (*context_pop)(void);
+    /* As stream_copy of rows that are adjacent. Two or more from the host need no SM. */
+    gda_status (*stream_copy_rows)(void *to, const void *from, size_t width, size_t rows,
+                                   void *stream);
     gda_status (*event_open)(void **event);
     void (*event_close)(void *event);
     gda_status (*event_record)(void *event, void *stream);

@@ -49,6 +49,7 @@ uint64_t gda_bounce_deliver(struct gda_bounce *bounce, struct gda_buffer_ref to,
 {
     uint64_t sequence = gda_copy_stream_copy(bounce->copy_stream, to, receive_room(bounce), bytes);
 
+    bounce->copy_stream->from_bounce = true;
     bounce->filled += (bytes + 15) / 16 * 16;
     bounce->sequences[bounce->receiving] = sequence;
     return sequence;

@@ -1,7 +1,11 @@
 /* Batches copies and stores on a GPU stream, and tracks their completion with one event. */
 #include "dataplane/net/copy_stream.h"
 
+#include <string.h>
+
 #include "dataplane/base/error.h"
+
+#define SHORT_UPLOAD (64U << 10)
 
 static void enter(const struct gda_copy_stream *copies)
 {
@@ -40,33 +44,69 @@ void gda_copy_stream_close(struct gda_copy_stream *copies)
     *copies = (struct gda_copy_stream){0};
 }
 
+/* The driver gives a short copy from the host to the SMs, where a second context waits milliseconds
+ * for its turn. Rows go to a copy engine. They split no packet, nor a word that was put whole. */
+static gda_status upload_short(const struct gda_copy_stream *copies, char *to, const char *from,
+                               size_t bytes)
+{
+    const struct gda_backend *backend = copies->backend;
+    size_t tail = bytes % 16, head = bytes - tail;
+    struct gda_store last = {to + head, 0};
+
+    if (head)
+        GDA_TRY(backend->stream_copy_rows(to, from, head / 2, 2, copies->stream));
+    if (tail == sizeof last.value && (uintptr_t)last.word % sizeof last.value == 0) {
+        memcpy(&last.value, from + head, tail);
+        return backend->stream_store(&last, 1, copies->stream);
+    }
+    return tail ? backend->stream_copy_rows(to + head, from + head, 1, tail, copies->stream)
+                : GDA_OK;
+}
+
 void gda_copy_stream_submit(struct gda_copy_stream *copies)
 {
     if (!copies->bytes && !copies->store_count)
         return;
     enter(copies);
-    if (copies->bytes && copies->failure == GDA_OK)
-        copies->failure = copies->backend->stream_copy(gda_buffer_address(copies->to),
-                                                       gda_buffer_address(copies->from),
-                                                       copies->bytes, copies->stream);
+    if (copies->bytes && copies->failure == GDA_OK) {
+        char *to = gda_buffer_address(copies->to), *from = gda_buffer_address(copies->from);
+        copies->failure =
+            copies->context && copies->from_bounce && copies->bytes < SHORT_UPLOAD
+                ? upload_short(copies, to, from, copies->bytes)
+                : copies->backend->stream_copy(to, from, copies->bytes, copies->stream);
+    }
     if (copies->store_count && copies->failure == GDA_OK)
         copies->failure =
             copies->backend->stream_store(copies->stores, copies->store_count, copies->stream);
     leave(copies);
     copies->bytes = copies->store_count = 0;
+    copies->from_bounce = false;
 }
 
-gda_status gda_copy_stream_copy_now(struct gda_copy_stream *copies, void *to, const void *from,
-                                    size_t bytes)
+static gda_status add_in_stream(const struct gda_copy_stream *copies, void *word, uint64_t value)
 {
-    if (!copies->context)
-        return copies->backend->copy(to, from, bytes);
-    enter(copies);
-    gda_status status = copies->backend->stream_copy(to, from, bytes, copies->stream);
-    if (status == GDA_OK)
-        status = copies->backend->queue_sync(NULL, copies->stream);
-    leave(copies);
-    return status;
+    struct gda_store sum = {word, 0};
+
+    GDA_TRY(copies->backend->stream_copy(&sum.value, word, sizeof value, copies->stream));
+    GDA_TRY(copies->backend->queue_sync(NULL, copies->stream));
+    sum.value += value;
+    GDA_TRY(copies->backend->stream_store(&sum, 1, copies->stream));
+    return copies->backend->queue_sync(NULL, copies->stream);
+}
+
+gda_status gda_copy_stream_add(struct gda_copy_stream *copies, void *word, uint64_t value)
+{
+    uint64_t sum = 0;
+
+    if (copies->context) {
+        enter(copies);
+        gda_status status = add_in_stream(copies, word, value);
+        leave(copies);
+        return status;
+    }
+    GDA_TRY(copies->backend->copy(&sum, word, sizeof sum));
+    sum += value;
+    return copies->backend->copy(word, &sum, sizeof sum);
 }
 
 static bool follows(struct gda_buffer_ref next, struct gda_buffer_ref first, size_t bytes)

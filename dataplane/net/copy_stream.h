@@ -26,6 +26,7 @@ struct gda_copy_stream {
     /* A call to the GPU costs microseconds, so adjacent copies and stores are batched. */
     struct gda_buffer_ref to, from;
     size_t bytes;
+    bool from_bounce;
     struct gda_store stores[GDA_BATCHED_STORES];
     unsigned store_count;
 };
@@ -38,9 +39,8 @@ void gda_copy_stream_close(struct gda_copy_stream *copies);
 uint64_t gda_copy_stream_copy(struct gda_copy_stream *copies, struct gda_buffer_ref to,
                               struct gda_buffer_ref from, size_t bytes);
 uint64_t gda_copy_stream_store(struct gda_copy_stream *copies, void *word, uint64_t value);
-/* Waits for this copy, which does not join the batch. Either side may be any host memory. */
-gda_status gda_copy_stream_copy_now(struct gda_copy_stream *copies, void *to, const void *from,
-                                    size_t bytes);
+/* Adds to a word in GPU memory by reading and writing it, outside the batch, and waits for that. */
+gda_status gda_copy_stream_add(struct gda_copy_stream *copies, void *word, uint64_t value);
 /* Starts the batch. */
 void gda_copy_stream_submit(struct gda_copy_stream *copies);
 /* True for sequence 0, and never for an operation that a failure has cut off. */

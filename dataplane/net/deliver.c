@@ -11,8 +11,6 @@ void gda_deliver_signal(struct gda_host_control *host_control, uint32_t endpoint
 bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_control, char *word,
                             bool on_gpu, uint64_t value)
 {
-    uint64_t sum = 0;
-
     if (!on_gpu) {
         gda_arch_add((uint64_t *)word, value);
         return true;
@@ -21,10 +19,7 @@ bool gda_deliver_accumulate(struct gda_net *net, struct gda_host_control *host_c
      * this rank takes its lock; the acquire pairs with the release below. */
     if (__atomic_exchange_n(&host_control->adding, 1, __ATOMIC_ACQUIRE))
         return false;
-    gda_status status = gda_copy_stream_copy_now(&net->copy_stream, &sum, word, sizeof sum);
-    sum += value;
-    if (status == GDA_OK)
-        status = gda_copy_stream_copy_now(&net->copy_stream, word, &sum, sizeof sum);
+    gda_status status = gda_copy_stream_add(&net->copy_stream, word, value);
     gda_arch_store_release(&host_control->adding, 0);
     if (status != GDA_OK)
         gda_net_fail(net, NULL, status);

@@ -139,18 +139,12 @@ gda_status gda_net_isolate_copies(struct gda_net *net)
 {
     const struct gda_backend *backend = net->device->backend;
     struct gda_copy_stream spare = {0};
-    struct gda_bounce bounce = {0};
     void *context;
 
     if (!backend->context_find || net->copy_stream.context)
         return GDA_OK;
     GDA_TRY(backend->context_find(&context));
     gda_status status = gda_copy_stream_open(&spare, backend, context);
-    /* A copy runs in the context that pinned its memory. */
-    backend->context_push(context);
-    if (status == GDA_OK && net->bounce.memory.base)
-        status = gda_bounce_open(&bounce, &net->copy_stream);
-    backend->context_pop();
     gda_net_lock(net);
     if (status == GDA_OK && net->copy_stream.issued)
         status = gda_fail(GDA_ERR_UNSUPPORTED, "the engine has already copied GPU memory");
@@ -158,13 +152,9 @@ gda_status gda_net_isolate_copies(struct gda_net *net)
         struct gda_copy_stream unused = net->copy_stream;
         net->copy_stream = spare;
         spare = unused;
-        struct gda_bounce unfilled = net->bounce;
-        net->bounce = bounce;
-        bounce = unfilled;
     }
     gda_net_unlock(net);
     gda_copy_stream_close(&spare);
-    gda_pinned_free(backend, &bounce.memory);
     return status;
 }
 

@@ -10,6 +10,7 @@ struct copy {
     void *to;
     const void *from;
     size_t bytes;
+    uint64_t value; /* of a store, which has no source */
 };
 
 /* Both the stream and its event. */
@@ -46,7 +47,24 @@ static gda_status stream_copy(void *to, const void *from, size_t bytes, void *ha
     if (stream->count % 1024 == 0)
         stream->copies =
             must(realloc(stream->copies, (stream->count + 1024) * sizeof(struct copy)));
-    stream->copies[stream->count++] = (struct copy){to, from, bytes};
+    stream->copies[stream->count++] = (struct copy){to, from, bytes, 0};
+    return GDA_OK;
+}
+
+static gda_status stream_copy_rows(void *to, const void *from, size_t width, size_t rows,
+                                   void *stream)
+{
+    return stream_copy(to, from, width * rows, stream);
+}
+
+static gda_status stream_store(const struct gda_store *stores, unsigned count, void *handle)
+{
+    struct stream *stream = handle;
+
+    for (unsigned i = 0; i < count; i++) {
+        stream_copy(stores[i].word, NULL, sizeof stores[i].value, stream);
+        stream->copies[stream->count - 1].value = stores[i].value;
+    }
     return GDA_OK;
 }
 
@@ -54,7 +72,7 @@ static gda_status run_until(struct stream *stream, size_t end)
 {
     for (; stream->done < end; stream->done++) {
         struct copy copy = stream->copies[stream->done];
-        memcpy(copy.to, copy.from, copy.bytes);
+        memcpy(copy.to, copy.from ? copy.from : &copy.value, copy.bytes);
     }
     return GDA_OK;
 }
@@ -74,6 +92,10 @@ static gda_status event_open(void **event)
 static void ignore(void *object)
 {
     (void)object;
+}
+
+static void context_pop(void)
+{
 }
 
 static gda_status event_record(void *event, void *stream)
@@ -100,6 +122,10 @@ static const struct gda_backend gpu = {
     .stream_open = stream_open,
     .stream_close = stream_close,
     .stream_copy = stream_copy,
+    .stream_copy_rows = stream_copy_rows,
+    .stream_store = stream_store,
+    .context_push = ignore,
+    .context_pop = context_pop,
     .event_open = event_open,
     .event_close = ignore,
     .event_record = event_record,
@@ -217,7 +243,8 @@ struct end *end_open(int rank, size_t window_bytes, uint64_t seed)
         numbered[rank][i] = &end->windows[i];
     }
 
-    if (gda_copy_stream_open(&end->net.copy_stream, &gpu, NULL) != GDA_OK ||
+    /* Rank 0 copies as in a context of its own. */
+    if (gda_copy_stream_open(&end->net.copy_stream, &gpu, rank ? NULL : end) != GDA_OK ||
         gda_bounce_open(&end->net.bounce, &end->net.copy_stream) != GDA_OK ||
         gda_framer_open(&end->net, end->endpoint.peer, &end->ops, &end->framer) != GDA_OK)
         abort();

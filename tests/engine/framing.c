@@ -152,6 +152,31 @@ static void neighbouring_puts_are_one_copy_unless_a_fence_parts_them(void)
     CU_ASSERT_EQUAL(copies_for_two_puts(true), 2);
 }
 
+/* Rank 0 copies them in several parts. */
+static void short_puts_of_each_length_write_their_bytes_and_no_more(void)
+{
+    open_both(4);
+    gda_window *gpu = &ends[1]->windows[END_GPU], *host = &ends[1]->windows[END_HOST];
+    char *found = ends[0]->windows[END_GPU].base;
+    ends[0]->whole = true;
+    for (int i = 0; i < 64; i++)
+        host->base[i] = (char)(i + 1);
+    for (uint64_t offset = 7; offset <= 8; offset++) {
+        for (uint64_t bytes = 1; bytes <= 48; bytes++) {
+            char expected[64] = {0};
+            memcpy(expected + offset, host->base, bytes);
+            memset(found, 0, sizeof expected);
+            post(ends[1], (struct gda_task){GDA_DO_PUT, 0, gpu, host, offset, .bytes = bytes});
+            while (gda_framer_must_send(ends[1]->framer))
+                gda_framer_send(ends[1]->framer);
+            flush(ends[1]);
+            CU_ASSERT(memcmp(found, expected, sizeof expected) == 0);
+        }
+    }
+    end_close(ends[0]);
+    end_close(ends[1]);
+}
+
 static void a_fault_gets_past_messages_that_nobody_takes(void)
 {
     struct gda_message message = {0};
@@ -267,6 +292,7 @@ int main(int argc, char **argv)
         TEST(all_is_delivered_in_order_and_before_its_signal),
         TEST(more_gets_than_may_be_unanswered_wait_their_turn),
         TEST(neighbouring_puts_are_one_copy_unless_a_fence_parts_them),
+        TEST(short_puts_of_each_length_write_their_bytes_and_no_more),
         TEST(a_fault_gets_past_messages_that_nobody_takes),
         TEST(a_bad_frame_writes_nothing_and_names_its_sender),
         TEST(seeded_frames_stay_in_bounds),

@@ -71,7 +71,6 @@ def check_calls(comm, mapped):
     for launch, mapped_only in (1, False), (2, False), (3, True):
         arguments = *handles, memory, statuses, comm.rank, comm.size, launch
         calls[(1,)](*arguments, extern_libs=gt.extern_libs(mapped_only=mapped_only))
-        torch.cuda.synchronize()  # a copy that waits for the kernel could hold the engine's up
         if mapped_only and not mapped:
             assert int(statuses[0]) == UNREACHABLE, statuses
             break

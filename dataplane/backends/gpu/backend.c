@@ -244,6 +244,7 @@ const struct gda_backend gda_backend_table = {
     .export_piece = gpu_export_piece,
     .map_piece = gpu_map_piece,
     .stream_store = gpu_stream_store,
+    .stream_copy_rows = gpu_stream_copy_rows,
     .context_find = gpu_context_find,
     .context_push = gpu_context_push,
     .context_pop = gpu_context_pop,

@@ -325,6 +325,20 @@ bool gpu_shares_page_tables(void)
     return attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables) == 1;
 }
 
+gda_status gpu_stream_copy_rows(void *to, const void *from, size_t width, size_t rows, void *stream)
+{
+    CUDA_MEMCPY2D copy = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                          .srcDevice = (CUdeviceptr)from,
+                          .srcPitch = width,
+                          .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                          .dstDevice = (CUdeviceptr)to,
+                          .dstPitch = width,
+                          .WidthInBytes = width,
+                          .Height = rows};
+
+    return DRIVER(cuMemcpy2DAsync, &copy, stream);
+}
+
 gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream)
 {
     CUstreamBatchMemOpParams all[64];

@@ -8,6 +8,7 @@
 #define EACH_DRIVER_CALL(X)                                                                        \
     X(cuGetErrorString)                                                                            \
     X(cuStreamBatchMemOp)                                                                          \
+    X(cuMemcpy2DAsync)                                                                             \
     X(cuCtxGetCurrent)                                                                             \
     X(cuCtxPushCurrent)                                                                            \
     X(cuCtxPopCurrent)                                                                             \

@@ -133,6 +133,8 @@ gda_status gpu_map_piece(char *start, struct gda_piece piece, int fd);
 gda_status gpu_context_find(void **context);
 void gpu_context_push(void *context);
 void gpu_context_pop(void);
+gda_status gpu_stream_copy_rows(void *to, const void *from, size_t width, size_t rows,
+                                void *stream);
 gda_status gpu_stream_store(const struct gda_store *stores, unsigned count, void *stream);
 
 struct gpu_capture {

@@ -40,7 +40,13 @@ CUresult cuCtxGetCurrent(CUcontext *context)
     return CUDA_SUCCESS;
 }
 
-/* The model has no cuCtxCreate, so nothing reaches these three. */
+/* The model has no cuCtxCreate, so nothing reaches these four. */
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *copy, CUstream stream)
+{
+    (void)copy, (void)stream;
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
 CUresult cuCtxPushCurrent(CUcontext context)
 {
     (void)context;
