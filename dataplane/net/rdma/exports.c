@@ -2,6 +2,8 @@
  * change them with no GPU call. A kernel reads two for each long message. */
 #include <string.h>
 
+#include <gdactl/device.h>
+
 #include "dataplane/net/rdma/rdma.h"
 
 _Static_assert(sizeof(struct gda_registration) % sizeof(struct gda_key) == 0,
@@ -17,8 +19,8 @@ gda_status rdma_add_empty_windows(void *state, gda_window *const *windows, unsig
 
     GDA_TRY(gda_pinned_alloc(backend, count * bytes, &rdma->exported, &device_ptr));
     for (unsigned i = 0; i < count; i++) {
-        uint64_t entry =
-            (uintptr_t)device_ptr + i * bytes + offsetof(struct gda_registration, keys);
+        uint64_t entry = (uintptr_t)device_ptr + i * bytes +
+                         offsetof(struct gda_registration, keys) + GDA_KEYS_CHANGE;
         windows[i]->registration = (struct gda_registration *)(rdma->exported.base + i * bytes);
         if (rdma->queues)
             GDA_TRY(backend->copy((uint64_t *)rdma->window_table.base + windows[i]->handle.number,

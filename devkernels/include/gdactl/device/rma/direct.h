@@ -6,6 +6,9 @@
 
 /* Marks the keys of a window in host memory while the signals are on GPUs. */
 #define GDA_KEYS_HOST_RESIDENT 1U
+/* Marks those of registered buffers, which change while kernels run. No cache may serve them. */
+#define GDA_KEYS_CHANGE 2U
+#define GDA_KEY_MARKS (GDA_KEYS_HOST_RESIDENT | GDA_KEYS_CHANGE)
 
 GDA_DEVICE struct gda_sq *gda_direct_queue(const struct gda_post *post)
 {
@@ -48,14 +51,17 @@ GDA_DEVICE uint64_t gda_direct_keys(const struct gda_net_queues *net, uint64_t a
 GDA_DEVICE struct gda_key gda_direct_window_key(uint64_t keys, uint32_t place)
 {
     struct gda_pair pair =
-        gda_load_entry((const void *)(keys & ~(uint64_t)GDA_KEYS_HOST_RESIDENT), (int)place);
+        gda_load_entry((const void *)(keys & ~(uint64_t)GDA_KEY_MARKS), (int)place);
     struct gda_key key = {pair.low, (uint32_t)pair.high, (uint32_t)(pair.high >> 32)};
     return key;
 }
 
 GDA_DEVICE struct gda_key gda_direct_key(uint64_t keys, uint32_t place, uint64_t address)
 {
-    struct gda_key key = gda_direct_window_key(keys, place);
+    const uint64_t *table = (const uint64_t *)(keys & ~(uint64_t)GDA_KEY_MARKS);
+    struct gda_pair pair = keys & GDA_KEYS_CHANGE ? gda_arch_load_pair(table + 2 * place)
+                                                  : gda_load_entry(table, (int)place);
+    struct gda_key key = {pair.low, (uint32_t)pair.high, (uint32_t)(pair.high >> 32)};
 
     key.address += key.address ? GDA_ADDRESS_OFFSET(address) : 0;
     return key;
@@ -225,7 +231,7 @@ GDA_DEVICE enum gda_put_stage gda_direct_put(const struct gda_net_queues *net,
     bool fits = is_word | ((trigger.bytes > GDA_MLX5_INLINE) & (trigger.bytes <= queue->largest));
 
     if (GDA_UNLIKELY(!(gda_arch_is_alone() & fits & (to.relaxed != to.strict) &
-                       (from.address != 0) & !((theirs | ours) & GDA_KEYS_HOST_RESIDENT))))
+                       (from.address != 0) & !((theirs | ours) & GDA_KEY_MARKS))))
         return GDA_PUT_NOT_BEGUN;
     gda_arch_count_device(&queue->counts.operations, 1 + signals);
     gda_arch_count_device(&queue->counts.bytes, (uint32_t)trigger.bytes);
