@@ -14,7 +14,7 @@ _Static_assert(GDA_MAX_EXPERTS <= GDA_MAX_BUCKETS && GDA_MAX_TOP_K <= GDA_COMBIN
 #define MAX_INDEX (UINT64_C(1) << 30) /* kernels count rows, vectors and entries in 32 bits */
 #define LINE 128
 /* A GPU's dispatch with fewer bytes gains less by an offer than its second round of flags costs. */
-#define LEAST_OFFERED_BYTES (UINT64_C(512) << 10)
+#define LEAST_OFFERED_BYTES (UINT64_C(4) << 20)
 
 struct gda_experts {
     gda_comm *comm;

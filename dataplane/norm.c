@@ -9,11 +9,12 @@
 
 #define MAX_HIDDEN (GDA_NORM_GROUPS * GDA_SCALE_VALUES)
 #define MAX_KERNEL_BYTES (UINT64_C(1) << 30) /* a kernel counts vectors in 32 bits */
-/* The longest calls that are polled, and the most that a rank gets from all in a one-shot. */
+/* The longest calls of up to 4 ranks that are polled, and that take one trip. More ranks poll half
+ * as much, and always take two trips. Two ranks always take one. */
 #define GPU_POLLED_BYTES (UINT64_C(512) << 10)
-#define GPU_ONE_SHOT_BYTES (UINT64_C(1) << 20)
+#define GPU_ONE_SHOT_BYTES (UINT64_C(32) << 10)
 #define CPU_POLLED_BYTES UINT64_C(4096)
-#define CPU_ONE_SHOT_BYTES UINT64_C(4096)
+#define CPU_ONE_SHOT_BYTES UINT64_C(1024)
 
 struct gda_norm {
     gda_comm *comm;
@@ -35,7 +36,7 @@ static uint64_t lay_out(gda_norm *norm)
     uint64_t ranks = (uint64_t)norm->comm->boot.largest_team;
     uint64_t bytes = norm->max_tokens * call->hidden * 2;
     uint64_t polled = MAX(2 * ranks * share_of(MIN(bytes, norm->polled_bytes), ranks),
-                          MIN(ranks * bytes, norm->one_shot_bytes) / 16);
+                          ranks * MIN(bytes, norm->one_shot_bytes) / 16);
 
     call->flags_at = 2 * GDA_BARRIERS * sizeof(uint64_t);
     call->flags_bytes = GDA_BARRIERS * ranks * sizeof(uint64_t);
@@ -178,16 +179,17 @@ static gda_status launch(const gda_norm_args *args, gda_norm *norm, size_t first
         gda_note_bytes(state, bytes);
     }
     call.per_rank = gda_divisor_of(call.ranks);
-    call.one_shot = call.ranks > 1 && call.ranks * bytes <= norm->one_shot_bytes;
-    bool polled = call.one_shot || (call.ranks > 1 && bytes <= norm->polled_bytes);
+    call.one_shot =
+        call.ranks == 2 || (call.ranks > 2 && call.ranks <= 4 && bytes <= norm->one_shot_bytes);
+    bool polled = call.ranks > 1 && bytes <= norm->polled_bytes >> (call.ranks > 4);
     call.vectors = (uint32_t)(bytes / 16);
     call.share = call.one_shot ? call.vectors : (uint32_t)share_of(bytes, call.ranks);
     call.per_share = gda_divisor_of(call.share);
     call.polled_vectors = call.headers + (polled ? call.ranks * call.share : 0) +
                           (polled && !call.one_shot ? call.vectors : 0);
-    call.rows_at_once = MAX((polled ? MAX_HIDDEN : 16384) / call.hidden, 1);
+    call.rows_at_once = MAX_HIDDEN / call.hidden;
     call.grid = gda_grid_of(norm->comm, state->limits.blocks);
-    if (call.ranks > 1 && !polled)
+    if (call.ranks > 2 && !polled)
         call.input =
             gda_grid_pointers(norm->comm, &(struct gda_array){"send", call.send, bytes, 16, false});
     unsigned kernel =

@@ -26,6 +26,9 @@ GDA_DEVICE void gda_convert_rows(const struct gda_dispatch_call *call, struct gd
             GDA_EACH_OF (j, GDA_ADJACENT)
                 held[i][j] = gda_vector_take(call->send, (uint64_t)at * GDA_ADJACENT + j, at < end);
         }
+        uint32_t next = base + batch * (gda_block().size + gda_block().rank);
+        if (next < end)
+            gda_prefetch(call->send + (uint64_t)next * GDA_ADJACENT * 16);
         GDA_EACH_OF (i, batch) {
             uint32_t at = base + i * gda_block().size + gda_block().rank;
             uint32_t most =
@@ -48,8 +51,7 @@ GDA_DEVICE void gda_convert_rows(const struct gda_dispatch_call *call, struct gd
                     gda_vector_store(record, to, gda_vector_from(low, high));
                 for (uint32_t k = 0; k < fanout; k++)
                     if (targets[k])
-                        gda_store_streamed((struct gda_vector *)targets[k] + to,
-                                           gda_vector_from(low, high));
+                        gda_vector_store(targets[k], to, gda_vector_from(low, high));
             }
             if (column % parts == 0)
                 ((float *)(record + call->row_bytes))[column / parts] = scale.scale;

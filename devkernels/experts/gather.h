@@ -146,6 +146,30 @@ GDA_DEVICE void gda_store_choice(const struct gda_dispatch_call *call, uint32_t 
     call->recv_weights[row.row] = weight;
 }
 
+/* For rows of scales that are whole vectors. */
+GDA_DEVICE void gda_gather_scale_vectors(const struct gda_dispatch_call *call, uint32_t rows)
+{
+    uint32_t width = call->shape.hidden / GDA_SCALE_VALUES / 4, lanes = gda_block().size;
+
+    GDA_NO_UNROLL
+    for (uint32_t base = gda_block().rank; base < rows * width; base += 8 * lanes) {
+        struct gda_vector held[8];
+        uint64_t to[8];
+        GDA_EACH_OF (i, 8) {
+            uint32_t at = base + i * lanes, number = gda_divide(4 * at, call->shape.per_group);
+            struct gda_received row =
+                gda_experts_smem()->routing.received[gda_least(number, rows - 1)];
+            uint32_t column = at - number * width;
+            to[i] = (uint64_t)row.row * width + column;
+            held[i] =
+                gda_vector_load(gda_record_of(call, row) + call->row_bytes, column, number < rows);
+        }
+        GDA_EACH_OF (i, 8)
+            if (base + i * lanes < rows * width)
+                gda_vector_store(call->recv_scales, to[i], held[i]);
+    }
+}
+
 /* Neighbouring lanes store neighbouring scales, which if transposed are those of different rows. */
 GDA_DEVICE void gda_gather_scales(const struct gda_dispatch_call *call, uint32_t rows)
 {
@@ -154,6 +178,10 @@ GDA_DEVICE void gda_gather_scales(const struct gda_dispatch_call *call, uint32_t
     bool across = call->transposes || call->ue8m0;
     uint32_t spans = (rows + 7) / 8, end = across ? 8 * spans * groups : rows * groups;
 
+    if (!across && groups % 4 == 0 && (uintptr_t)call->recv_scales % 16 == 0) {
+        gda_gather_scale_vectors(call, rows);
+        return;
+    }
     GDA_NO_UNROLL
     for (uint32_t base = gda_block().rank; base < end; base += 8 * lanes) {
         uint32_t numbers[8], columns[8];

@@ -162,6 +162,15 @@ GDA_DEVICE void gda_store_streamed(struct gda_vector *to, struct gda_vector vect
 #endif
 }
 
+GDA_DEVICE void gda_prefetch(const char *line)
+{
+#ifdef __HIP__
+    (void)line;
+#else
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+#endif
+}
+
 /* A lane has all of its share of 7,168 bytes in flight. */
 GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gda_kept kept)
 {
@@ -224,7 +233,7 @@ GDA_DEVICE uint64_t gda_count_in_device(uint64_t *word)
 }
 
 #define gda_load_streamed(from) (*(from))
-#define gda_store_streamed(to, vector) (*(to) = (vector))
+#define gda_prefetch __builtin_prefetch
 
 GDA_DEVICE void gda_copy_row(char *to, const char *from, uint32_t bytes, enum gda_kept kept)
 {

@@ -130,12 +130,17 @@ GDA_DEVICE void gda_norm_poll(struct gda_norm_run *run, uint32_t share, struct g
     }
 }
 
+/* No rank may overwrite a flag that is still awaited, so calls of one stage take both in turn. */
 GDA_DEVICE struct gda_flags gda_norm_flags(const struct gda_norm_run *run, unsigned stage)
 {
     const struct gda_norm_call *call = run->call;
-    struct gda_flags flags = {
-        &call->comm, &call->window,  call->flags_at + stage * call->flags_bytes,
-        run->number, call->per_rank, GDA_FUNC_ALL_REDUCE_NORM};
+    struct gda_flags flags = {&call->comm,
+                              &call->window,
+                              call->flags_at +
+                                  (call->one_shot ? run->number % 2 : stage) * call->flags_bytes,
+                              run->number,
+                              call->per_rank,
+                              GDA_FUNC_ALL_REDUCE_NORM};
     return flags;
 }
 
@@ -182,7 +187,8 @@ GDA_DEVICE bool gda_norm_read_headers(const struct gda_norm_run *run, uint32_t b
     return gda_block_succeeds(&call->comm, status);
 }
 
-/* Writes each vector to the rank that sums it, or in a one-shot to all. */
+/* Writes each vector to the rank that sums it, or in a one-shot to all. One that is not polled has
+ * two ranks. */
 GDA_DEVICE void gda_norm_scatter(const struct gda_norm_run *run, struct gda_interval span,
                                  struct gda_vector *held)
 {
@@ -194,18 +200,24 @@ GDA_DEVICE void gda_norm_scatter(const struct gda_norm_run *run, struct gda_inte
         GDA_EACH_OF (i, run->held) {
             uint32_t at = span.begin + gda_place_held(i), owner = gda_divide(at, call->per_share);
             uint32_t to = (self - owner) * call->share + at;
-            if (at >= span.end || (!run->polled && owner == self))
+            if (at >= span.end || (!run->polled && !call->one_shot && owner == self))
                 continue;
             if (run->polled && call->one_shot)
                 gda_norm_store_at_all(run, to, held[i]);
             else
-                gda_norm_store(run, gda_data_in(run, owner), to, held[i]);
+                gda_norm_store(run, gda_data_in(run, call->one_shot ? 1 - self : owner), to,
+                               held[i]);
         }
         span.begin += run->held * gda_block().size;
         if (span.begin >= span.end)
             return;
         gda_load_held(call->send, span, run->held, held);
     }
+}
+
+GDA_DEVICE const char *gda_norm_staged(const struct gda_norm_run *run, uint32_t rank)
+{
+    return run->call->window.base + run->data_at + 16 * (uint64_t)rank * run->call->share;
 }
 
 /* Where a rank's part of this rank's slice is, in a call that is not polled. */
@@ -215,8 +227,7 @@ GDA_DEVICE const char *gda_norm_source(const struct gda_norm_run *run, uint32_t 
     uint32_t self = (uint32_t)call->comm.rank;
     const char *input = rank == self ? call->send : gda_experts_smem()->offers[rank].rows;
 
-    return input ? input + 16 * (uint64_t)self * call->share
-                 : call->window.base + run->data_at + 16 * (uint64_t)rank * call->share;
+    return input ? input + 16 * (uint64_t)self * call->share : gda_norm_staged(run, rank);
 }
 
 /* Sums this rank's slice. The result goes to every rank if the call is polled, and else stays. */
@@ -265,7 +276,7 @@ GDA_DEVICE void gda_norm_reduce(struct gda_norm_run *run)
 GDA_DEVICE void gda_norm_sum_all(struct gda_norm_run *run, struct gda_norm_loads loads,
                                  struct gda_vector *held)
 {
-    struct gda_vector parts[4 * GDA_HELD];
+    struct gda_vector parts[2 * GDA_HELD];
     struct gda_values sums[GDA_HELD];
 
     loads.bits = 1;
@@ -278,14 +289,13 @@ GDA_DEVICE void gda_norm_sum_all(struct gda_norm_run *run, struct gda_norm_loads
     }
     GDA_EACH_OF (i, run->held)
         sums[i] = gda_no_values();
-    loads.bits = 2;
     GDA_NO_UNROLL
-    for (uint32_t rank = 0; rank < run->call->ranks; rank += 4) {
+    for (uint32_t rank = 0; rank < run->call->ranks; rank += 2) {
         loads.ranks = run->call->ranks - rank;
-        gda_norm_poll(run, rank, loads, 4 * run->held, parts);
-        GDA_EACH_OF (i, 4 * run->held)
-            if (i % 4 < loads.ranks)
-                gda_values_add(&sums[i / 4], gda_values_of(run->type, parts[i]));
+        gda_norm_poll(run, rank, loads, 2 * run->held, parts);
+        GDA_EACH_OF (i, 2 * run->held)
+            if (i % 2 == 0 || loads.ranks > 1)
+                gda_values_add(&sums[i / 2], gda_values_of(run->type, parts[i]));
     }
     GDA_EACH_OF (i, run->held)
         held[i] = gda_vector_of(run->type, sums[i]);
@@ -308,6 +318,12 @@ GDA_DEVICE void gda_norm_gather(struct gda_norm_run *run, struct gda_interval sp
         uint32_t owner = at < span.end ? gda_divide(at, call->per_share) : 0;
         held[i] = gda_vector_load(gda_experts_smem()->norm.results[owner], at, at < span.end);
     }
+    if (run->polled || !call->one_shot)
+        return;
+    struct gda_vector own[GDA_HELD];
+    gda_load_held(call->send, span, run->held, own);
+    GDA_EACH_OF (i, run->held)
+        held[i] = gda_vector_sum(run->type, own[i], held[i]);
 }
 
 /* Adds the residual to the held vectors' sums, and notes each group's sum of squares. */
@@ -427,12 +443,15 @@ GDA_DEVICE void gda_norm_rows(struct gda_norm_run *run, uint32_t first_row, uint
 
     GDA_NO_UNROLL
     for (;; span.begin += step) {
-        gda_norm_load_gammas(run, span.begin, gammas);
+        if (run->polled)
+            gda_norm_load_gammas(run, span.begin, gammas);
         gda_norm_add(run, span, smem->norm.squares + (span.begin - begin) / GDA_GROUP_VECTORS,
                      held);
         if (span.end - span.begin <= step)
             break;
     }
+    if (!run->polled)
+        gda_norm_load_gammas(run, span.begin, gammas);
     gda_sync(gda_block());
     GDA_EACH (row, 0, rows)
         smem->norm.factors[row] = gda_norm_factor(call, smem->norm.squares + row * groups);
@@ -497,8 +516,9 @@ GDA_DEVICE bool gda_norm_exchange(struct gda_norm_run *run, struct gda_pair last
         if (!gda_flags_await(gda_norm_flags(run, 0), GDA_AWAIT_STAGING))
             return false;
     }
-    if (!call->one_shot)
-        gda_norm_reduce(run);
+    if (call->one_shot)
+        return true;
+    gda_norm_reduce(run);
     if (!run->polled)
         gda_flags_store(gda_norm_flags(run, 1), run->worker, 0, GDA_RELEASE);
     return run->polled || gda_flags_await(gda_norm_flags(run, 1), GDA_AWAIT_ALL);
@@ -523,8 +543,10 @@ GDA_DEVICE void gda_norm_work(struct gda_norm_run *run)
     if (!run->polled) {
         GDA_EACH (rank, 0, call->ranks)
             gda_experts_smem()->norm.results[rank] =
-                call->ranks > 1 ? gda_data_in(run, rank) + 16 * (uint64_t)call->ranks * call->share
-                                : call->send;
+                call->ranks == 1 ? call->send
+                : call->one_shot
+                    ? gda_norm_staged(run, 1 - (uint32_t)call->comm.rank)
+                    : gda_data_in(run, rank) + 16 * (uint64_t)call->ranks * call->share;
         gda_sync(gda_block());
     }
     if (!run->polled && call->ranks == 1)

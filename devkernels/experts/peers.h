@@ -157,10 +157,12 @@ GDA_DEVICE bool gda_offer_rows(const struct gda_experts_shape *shape, struct gda
     if (!pointers.views || (step.worker.index && !pointers.serial))
         return pointers.views;
     if (step.worker.index) {
-        for (uint64_t spins = 0;
-             gda_block().rank == 0 && (seen = gda_arch_load(decided)) / 2 != step.number; spins++)
-            gda_arch_relax(spins);
-        return gda_arch_any(gda_block(), seen % 2);
+        /* After a fault the workers may differ in their counts of calls. */
+        struct gda_spin spin = {0, 0};
+        while (gda_block().rank == 0 && (seen = gda_arch_load(decided)) / 2 != step.number &&
+               gda_spin_again(&spin, shape->comm.wait, GDA_FOREVER) == GDA_OK)
+            continue;
+        return gda_arch_any(gda_block(), seen == 2 * step.number + 1);
     }
     pointers = gda_pointers_now(pointers);
     if (gda_block().rank == 0)

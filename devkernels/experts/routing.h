@@ -84,13 +84,16 @@ GDA_DEVICE uint32_t gda_count_in_tile(uint32_t bucket)
     const struct gda_vector *tile = gda_experts_smem()->routing.tile;
     uint32_t lane = gda_block().rank, count = 0;
 
-    for (uint32_t at = 0; at < lane / 4; at++) {
+    /* A warp's lanes keep together, so that they read the same words. */
+    for (uint32_t at = 0; at < lane / GDA_WARP * GDA_WARP / 4; at++) {
         struct gda_vector four = tile[at];
         GDA_EACH_OF (i, 4)
             count += four.words[i] == bucket;
     }
-    for (uint32_t i = 0; i < lane % 4; i++)
-        count += tile[lane / 4].words[i] == bucket;
+    GDA_NO_UNROLL
+    for (uint32_t at = lane / GDA_WARP * GDA_WARP / 4; 4 * at < lane; at++)
+        GDA_EACH_OF (i, 4)
+            count += 4 * at + i < lane && tile[at].words[i] == bucket;
     return count;
 }
 

@@ -237,7 +237,7 @@ static struct expert_layer long_layer(gda_row_layout layout)
 {
     struct expert_layer layer = usual;
 
-    layer.options.hidden = on_gpu ? 16384 : 256;
+    layer.options.hidden = on_gpu ? 131072 : 256;
     layer.options.layout = layout;
     layer.options.alignment = layout == GDA_ROWS_PACKED ? 4 : 0;
     layer.capacity = 0;
@@ -252,6 +252,7 @@ static void in_place(struct rank *self)
         struct expert_layer layer = long_layer((gda_row_layout)(round % 3));
         layer.fp8 = round != 1;
         layer.sends_fp8 = round == 3;
+        layer.options.hidden *= round == 2 && !on_gpu ? 2 : 1; /* its scales are whole vectors */
         bool offers = layer.memory.registered = round < 3 || self->rank != 1;
         layer = open_layer(self, layer);
         gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
