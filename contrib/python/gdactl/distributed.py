@@ -306,7 +306,12 @@ class Calls:
             gpu = torch.cuda.current_device()
             chosen = gpu > 0 or torch.cuda.device_count() == 1
         votes = torch.tensor([gpu < 0, chosen], dtype=torch.uint8, device="cpu")
-        work = self.host.submit(lambda x: x.all_reduce(votes, op="max"), [], [], is_async(opts))
+
+        def call(comm: Comm) -> None:
+            comm.barrier()  # so that an error names the program's call
+            comm.all_reduce(votes, op="max")
+
+        work = self.host.submit(call, [], [], is_async(opts))
         if gpu >= 0 and votes.tolist() == [False, True]:
             self.gpu_queue(gpu)
         return work
