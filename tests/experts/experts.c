@@ -511,6 +511,23 @@ static enum {
     FAULTS
 } fault;
 
+/* The host cannot hold back the second call, which must end although the first has failed. */
+static void combine_twice_in_a_graph(struct rank *self, const struct expert_layer *layer)
+{
+    struct gda_runtime runtime = gda_private_runtime(self->comm);
+    gda_combine_args combine = expert_layer_combine(layer);
+    void *graph = NULL;
+
+    MUST(runtime.graph_begin(self->stream));
+    for (int i = 0; i < 2; i++)
+        MUST(gda_combine(&combine, layer->experts, self->stream));
+    MUST(runtime.graph_end(self->stream, &graph));
+    ranks_barrier();
+    MUST(runtime.graph_launch(graph, self->stream));
+    gda_comm_sync(self->comm, self->stream);
+    runtime.graph_free(graph);
+}
+
 static void faulty(struct rank *self)
 {
     static const struct {
@@ -533,7 +550,7 @@ static void faulty(struct rank *self)
         ranks_set_timeout(self, MASK_TIMEOUT);
     layer.fp8 = !(guilty && fault == OTHER_TYPE);
     layer.scale_flags = guilty && fault == OTHER_ROUNDING ? GDA_SCALES_ROUNDED : 0;
-    layer.memory.registered = fault == NO_REGISTERED_ROOM;
+    layer.memory.registered = fault == NO_REGISTERED_ROOM || fault == BAD_HANDLE;
     layer = open_layer(self, layer);
     gda_dispatch_args dispatch = expert_layer_dispatch(&layer);
     gda_combine_args combine = expert_layer_combine(&layer);
@@ -550,7 +567,9 @@ static void faulty(struct rank *self)
     gda_comm_sync(self->comm, self->stream);
     if (guilty && fault == BAD_HANDLE)
         rig_paint(self, dispatch.handle, gda_experts_handle_bytes(layer.experts));
-    if (!(guilty && fault == ABSENT))
+    if (on_gpu && fault == BAD_HANDLE)
+        combine_twice_in_a_graph(self, &layer);
+    else if (!(guilty && fault == ABSENT))
         gda_combine(&combine, layer.experts, self->stream);
     gda_comm_sync(self->comm, self->stream);
     for (int i = 0; i < 5000 && gda_comm_progress(self->comm) == GDA_OK; i++)
