@@ -71,6 +71,8 @@ def check_calls(comm, mapped):
     for launch, mapped_only in (1, False), (2, False), (3, True):
         arguments = *handles, memory, statuses, comm.rank, comm.size, launch
         calls[(1,)](*arguments, extern_libs=gt.extern_libs(mapped_only=mapped_only))
+        if os.environ["GDA_PATH"] in ("verbs", "direct"):
+            torch.cuda.synchronize()  # a copy to the host would hold up the NIC model's
         if mapped_only and not mapped:
             assert int(statuses[0]) == UNREACHABLE, statuses
             break
