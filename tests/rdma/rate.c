@@ -62,7 +62,8 @@ static void run(gda_memory memory, gda_doorbell ringer)
     doorbell = ringer;
     for (size_t i = 0; i < (on_gpu ? 3 : 1); i++) {
         channels = counts[i];
-        rig_run(GDA_PATH_DIRECT, channels > 1 ? "SINK=8" : "SINK=1", post);
+        /* A thread of the model serves a MiB of queues, and 128 of them reach into a ninth. */
+        rig_run(GDA_PATH_DIRECT, channels > 1 ? "SINK=9" : "SINK=1", post);
     }
 }
 
