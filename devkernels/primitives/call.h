@@ -143,9 +143,9 @@ GDA_DEVICE int gda_member_in_vain(const struct gda_call_state *state, int member
 {
     const gda_dev_comm *comm = &state->call->comm;
 
-    for (int later = member + 1; !GDA_SLOW_HOST_READS && comm->independent &&
-                                 gda_looks_for_gone(spins + 1) && later < comm->members;
-         later++)
+    if (!comm->independent || GDA_SLOW_HOST_READS || !gda_looks_for_gone(spins + 1))
+        return member;
+    for (int later = member + 1; later < comm->members; later++)
         if (gda_rank_has_gone(comm->wait.host_abort_flag,
                               (uint32_t)gda_member_of(comm, later).rank) &&
             !gda_packet_has(gda_arch_load_pair(gda_packet_buffer(state, comm->control, later)),
