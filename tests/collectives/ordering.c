@@ -243,6 +243,8 @@ static void disagree_at_random(struct rank *self)
         self->comm->boot.members > 1 ? self->rank >= self->size / 2 : odd_ones >> self->rank & 1;
     struct workload work = draw_call(self, is_odd, stage_window(self, 65536));
 
+    /* A GPU's copies can wait for kernels, which would be waiting for this rank. */
+    ranks_barrier();
     if (dispute_seed % 2)
         rig_shrink(self);
     rig_launch(self, &work);
