@@ -283,8 +283,10 @@ void gda_agent_release(gda_agent_request *request)
         return;
     gda_agent *agent = request->agent;
     pthread_mutex_lock(&agent->lock);
-    if (request->pinner)
+    if (request->pinner) {
+        agent_poll_triggers(agent); /* the NICs may be at work on a post that it has not seen */
         TAILQ_REMOVE(&agent->armed, request, in_armed);
+    }
     if (request->peer) {
         agent_request_fail(
             request, gda_fail(GDA_ERR_ABORTED, "'%s' has cancelled the request", agent->name));

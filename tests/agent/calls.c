@@ -495,13 +495,18 @@ static void a_kernel_submits_its_list_to_the_nics_itself(void)
     CU_ASSERT(at_a.direct_bytes == 3 * BYTES && !at_a.verbs_bytes);
     CU_ASSERT(at_b.direct_bytes == 2 * BYTES && at_b.verbs_bytes == BYTES);
 
+    pool_fill(pair.ours, 0, BYTES, 8);
+    gda_trigger_post(gda_thread(), triggers[1]);
+    gda_agent_release(read);
+    CU_ASSERT(pool_holds(pair.theirs, PAGE, BYTES, 8));
+
     /* As a kernel that had read the word just before the withdrawal. */
     MUST(gda_agent_deregister(pair.b, pair.theirs.base));
     pool_fill(pair.ours, 0, BYTES, 7);
     CU_ASSERT_EQUAL(triggers[0][GDA_TRIGGER_READY], 0);
     triggers[0][GDA_TRIGGER_READY] = 4;
     CU_ASSERT_EQUAL(post_as_kernel(triggers[0]), GDA_ERR_ABORTED);
-    CU_ASSERT(pool_holds(pair.theirs, PAGE, BYTES, 6));
+    CU_ASSERT(pool_holds(pair.theirs, PAGE, BYTES, 8));
     pair_close(pair);
 }
 
