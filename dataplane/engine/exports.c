@@ -94,6 +94,30 @@ void gda_exports_close(struct gda_engine *engine)
     engine->exports = NULL;
 }
 
+bool gda_exports_end(struct gda_engine *engine)
+{
+    bool unused = true;
+
+    pthread_mutex_lock(&engine->exports->changing);
+    engine->exports->ended = true;
+    pthread_mutex_unlock(&engine->exports->changing);
+    gda_net_lock(engine->net);
+    for (unsigned i = 0; i < engine->exports->count; i++)
+        unused &= !engine->exports->all[i].window.base;
+    gda_net_unlock(engine->net);
+    return unused;
+}
+
+void gda_exports_free_numbers(struct gda_engine *engine)
+{
+    for (unsigned i = 0; i < engine->exports->count; i++) {
+        gda_window *window = &engine->exports->all[i].window;
+        gda_window **entry = &engine->net->windows->numbered[window->handle.number];
+        if (*entry == window)
+            __atomic_store_n(entry, NULL, __ATOMIC_RELAXED);
+    }
+}
+
 static struct gda_export *free_export(struct gda_engine *engine)
 {
     struct gda_export *export = engine->exports->all, *end = export + engine->exports->count;
@@ -111,6 +135,8 @@ static gda_status add(struct gda_engine *engine, const gda_buffer *buffer)
     struct gda_net *net = engine->net;
     struct gda_export *export = free_export(engine);
 
+    if (engine->exports->ended)
+        return gda_fail(GDA_ERR_NO_MEMORY, "the communicator's windows have taken every number");
     if (!export)
         return gda_fail(GDA_ERR_NO_MEMORY, "the network has its %u buffers already",
                         engine->exports->count);

@@ -22,6 +22,7 @@ struct gda_export {
 struct gda_exports {
     const struct gda_buffers *buffers;
     pthread_mutex_t changing; /* is held while a buffer is added, and taken first */
+    bool ended;               /* no more are added; `changing` guards it */
     unsigned count, used;     /* the second is atomic */
     struct gda_export all[];
 };
@@ -30,6 +31,9 @@ struct gda_exports {
  */
 gda_status gda_exports_open(struct gda_engine *engine, const struct gda_buffers *buffers);
 void gda_exports_close(struct gda_engine *engine);
+/* Takes no more buffers, and tells whether it has none. If no rank has, all call the second. */
+bool gda_exports_end(struct gda_engine *engine);
+void gda_exports_free_numbers(struct gda_engine *engine);
 /* Logs why not, if it cannot. */
 void gda_export_add(struct gda_engine *engine, const gda_buffer *buffer);
 /* Waits for the calls that have been launched. */

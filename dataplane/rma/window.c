@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "dataplane/engine/exports.h"
 #include "dataplane/rma/rma.h"
 
 /* What a rank tells all others of its part. It is usually the same on all, and then cheap to send.
@@ -13,10 +14,32 @@ struct window_info {
     uint16_t native_atomics; /* its processor's atomics work in all its team's parts */
 };
 
+/* The same on every rank, as windows are made and freed together. */
+static unsigned free_number(const struct gda_rma *rma)
+{
+    unsigned number = 0;
+
+    while (gda_window_numbered(rma->windows, number))
+        number++;
+    return number;
+}
+
+/* A program that needs every number gets those of the exports too, unless a rank has a buffer. */
+static gda_status reclaim_numbers(struct gda_rma *rma)
+{
+    if (!rma->engine->exports || free_number(rma) < GDA_MAX_WINDOWS)
+        return GDA_OK;
+    bool unused = gda_exports_end(rma->engine);
+    GDA_TRY(gda_agree_if(rma->boot, GDA_STEP_WINDOW, GDA_OK, &unused));
+    if (unused)
+        gda_exports_free_numbers(rma->engine);
+    return GDA_OK;
+}
+
 static gda_status check_options(struct gda_rma *rma, gda_window *window,
                                 const gda_window_options *options)
 {
-    unsigned number = 0;
+    unsigned number = free_number(rma);
 
     if (options->flags & ~(unsigned)(GDA_WINDOW_ACCUMULATE | GDA_WINDOW_HOST))
         return gda_fail(GDA_ERR_INVALID, "%#x is not a set of window flags", options->flags);
@@ -27,8 +50,6 @@ static gda_status check_options(struct gda_rma *rma, gda_window *window,
         return gda_fail(options->base ? GDA_ERR_INVALID : GDA_ERR_NO_MEMORY,
                         "cannot allocate or register %zu bytes: a window holds less than 256 TiB",
                         options->bytes);
-    while (gda_window_numbered(rma->windows, number))
-        number++;
     if (number == GDA_MAX_WINDOWS)
         return gda_fail(GDA_ERR_NO_MEMORY, "a communicator holds at most %u windows", number);
     window->handle.number = (uint16_t)number;
@@ -44,6 +65,7 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     window->on_gpu = rma->device->gpu >= 0 && !(options->flags & GDA_WINDOW_HOST);
     window->memory.backend = window->on_gpu ? rma->device->backend : &gda_host_backend;
     window->memory.pinner = window->on_gpu || rma->device->gpu < 0 ? NULL : rma->device->backend;
+    GDA_TRY(reclaim_numbers(rma));
     gda_status status =
         gda_ipc_share(rma->ipc, GDA_STEP_WINDOW, check_options(rma, window, options), options->base,
                       options->bytes, &window->memory);

@@ -2,6 +2,8 @@
 #include <math.h>
 #include <sys/param.h>
 
+#include "dataplane/comm.h"
+#include "dataplane/engine/exports.h"
 #include "tests/collectives/rig.h"
 
 #define BYTES ((uint64_t)1 << 20)
@@ -408,6 +410,38 @@ static void long_copies_go_straight_between_registered_buffers(void)
     rig_run((struct rig){4, copy_between_buffers, .team_size = 2, .blocks = 1});
 }
 
+/* Making 32,767 windows takes a minute, so the free numbers are only marked as taken. */
+static void run_out_of_numbers(struct rank *self)
+{
+    static gda_window taken;
+    gda_window **numbered = self->comm->window_table.numbered, *window;
+    struct rig_memory memory = rig_registered(self, BYTES);
+    unsigned made = 0;
+
+    for (unsigned i = 0; i < GDA_MAX_WINDOWS; i++)
+        if (!numbered[i])
+            numbered[i] = &taken;
+    if (self->rank == 0)
+        MUST(gda_buffer_deregister(memory.buffer));
+    CHECK(gda_window_alloc(self->comm, 8, &window) == GDA_ERR_NO_MEMORY);
+    if (self->rank == 1)
+        MUST(gda_buffer_deregister(memory.buffer));
+    while (gda_window_alloc(self->comm, 8, &window) == GDA_OK)
+        made++;
+    CHECK(made == self->comm->engine->exports->count);
+
+    MUST(gda_buffer_register(self->comm, memory.ordinary, BYTES, &memory.buffer));
+    for (int turn = 0; turn < 3; turn++)
+        rig_try(self, &(struct workload){GDA_FUNC_BROADCAST, GDA_INT32, .count = BYTES / 4,
+                                         .send = memory.ordinary, .recv = memory.ordinary});
+    rig_free(self, &memory);
+}
+
+static void windows_take_the_last_numbers_unless_a_rank_has_a_buffer(void)
+{
+    rig_run((struct rig){2, .body = run_out_of_numbers});
+}
+
 /* The others then send their last credits to a rank that has gone. */
 static void leave_at_once(struct rank *self)
 {
@@ -597,6 +631,7 @@ int main(int argc, char **argv)
         TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
         TEST(long_copies_go_straight_between_windows),
         TEST(long_copies_go_straight_between_registered_buffers),
+        TEST(windows_take_the_last_numbers_unless_a_rank_has_a_buffer),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone),
         TEST(a_rank_that_leaves_forwards_until_its_team_has_left),
