@@ -428,7 +428,7 @@ static void run_out_of_numbers(struct rank *self)
         MUST(gda_buffer_deregister(memory.buffer));
     while (gda_window_alloc(self->comm, 8, &window) == GDA_OK)
         made++;
-    CHECK(made == self->comm->engine->exports->count);
+    CHECK(made == (self->comm->rma.stage_on_host ? 0 : self->comm->engine->exports->count));
 
     MUST(gda_buffer_register(self->comm, memory.ordinary, BYTES, &memory.buffer));
     for (int turn = 0; turn < 3; turn++)
