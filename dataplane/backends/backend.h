@@ -33,7 +33,7 @@ struct gda_store {
 enum gda_use {
     GDA_AS_BUFFER,
     GDA_AS_WINDOW,
-    GDA_AS_CAPTURED, /* as a window, but not readied for a NIC, which would break a capture */
+    GDA_AS_REGISTERED, /* a window that is not readied for NICs, as that breaks a capture */
 };
 
 /* Keeps one communicator's kernels in order across streams and graphs. */

@@ -19,6 +19,16 @@ gda_status gda_thread_start(void *(*run)(void *), void *argument, pthread_t *thr
     return error ? gda_fail_errno("cannot start a thread") : GDA_OK;
 }
 
+void gda_thread_run(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+
+    if (gda_thread_start(run, argument, &thread) == GDA_OK)
+        pthread_join(thread, NULL);
+    else
+        run(argument);
+}
+
 void gda_cond_init(pthread_cond_t *condition)
 {
     pthread_condattr_t attributes;

@@ -154,18 +154,31 @@ static gda_status add(struct gda_engine *engine, const gda_buffer *buffer)
     return GDA_OK;
 }
 
+struct addition {
+    struct gda_engine *engine;
+    const gda_buffer *buffer;
+};
+
+/* On a thread of its own: preparing GPU memory for a NIC would break an open graph capture. */
+static void *add_or_log(void *argument)
+{
+    const struct addition *addition = argument;
+    const gda_buffer *buffer = addition->buffer;
+    const struct gda_net *net = addition->engine->net;
+
+    if (net->device->backend->bind_thread(net->device->gpu) != GDA_OK ||
+        add(addition->engine, buffer) != GDA_OK)
+        gda_log(net->boot, "the %zu bytes registered at %p are staged between teams: %s",
+                buffer->bytes, (void *)buffer->base, gda_last_error());
+    return NULL;
+}
+
 void gda_export_add(struct gda_engine *engine, const gda_buffer *buffer)
 {
-    const struct gda_device *device = engine->net->device;
-    int outer = -1;
-
     if (!engine->exports || !buffer->bytes)
         return;
     pthread_mutex_lock(&engine->exports->changing);
-    if (device->backend->enter(device->gpu, &outer) != GDA_OK || add(engine, buffer) != GDA_OK)
-        gda_log(engine->net->boot, "the %zu bytes registered at %p are staged between teams: %s",
-                buffer->bytes, (void *)buffer->base, gda_last_error());
-    device->backend->leave(outer);
+    gda_thread_run(add_or_log, &(struct addition){engine, buffer});
     pthread_mutex_unlock(&engine->exports->changing);
 }
 
@@ -183,7 +196,6 @@ void gda_export_remove(struct gda_engine *engine, const gda_buffer *buffer)
 {
     struct gda_net *net = engine->net;
     struct gda_export *export = NULL;
-    pthread_t thread;
 
     if (!gda_has_exports(engine))
         return;
@@ -198,11 +210,8 @@ void gda_export_remove(struct gda_engine *engine, const gda_buffer *buffer)
     __atomic_fetch_sub(&engine->exports->used, 1, __ATOMIC_RELAXED);
     if (export->offered) {
         gda_buffers_await_launches(buffer->buffers);
-        if (net->device->queue &&
-            gda_thread_start(await_calls, (void *)net->device, &thread) == GDA_OK)
-            pthread_join(thread, NULL);
-        else if (net->device->queue)
-            net->device->backend->queue_drain(net->device->queue);
+        if (net->device->queue)
+            gda_thread_run(await_calls, (void *)net->device);
         /* A call that has failed may have left tasks that use the buffer. */
         if (gda_fault_for_engine(net->control))
             gda_engine_halt(engine);

@@ -129,11 +129,11 @@ static gda_status check_range(const struct gda_buffers *buffers, const char *bas
     struct gda_backing backing;
 
     GDA_TRY(backend->check(base, bytes, GDA_AS_BUFFER));
-    if (backend->check(base, 1, GDA_AS_WINDOW) != GDA_OK) {
+    if (backend->check(base, 1, GDA_AS_REGISTERED) != GDA_OK) {
         *shareable = gda_fail(GDA_ERR_UNSUPPORTED, "it is not in the GPU's own memory");
         return GDA_OK;
     }
-    GDA_TRY(backend->check(base, bytes, GDA_AS_WINDOW));
+    GDA_TRY(backend->check(base, bytes, GDA_AS_REGISTERED));
     *shareable = gda_backing_read(buffers, base, bytes, &backing);
     free(backing.allocations);
     return GDA_OK;
@@ -365,7 +365,7 @@ static gda_buffer *register_for_graph(struct gda_buffers *buffers, const char *s
         forget_captured(buffers, buffer);
     buffer = NULL;
     if (make_room_to_capture(buffers) &&
-        buffers->device->backend->check(start, bytes, GDA_AS_CAPTURED) == GDA_OK &&
+        buffers->device->backend->check(start, bytes, GDA_AS_REGISTERED) == GDA_OK &&
         gda_backing_read(buffers, start, bytes, &backing) == GDA_OK && backing.count) {
         const struct gda_allocation *first = backing.allocations, *last = first + backing.count - 1;
         struct gda_block range = {first->base, (size_t)(last->base - first->base) + last->bytes,

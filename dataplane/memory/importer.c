@@ -220,7 +220,6 @@ static void *unmap_all(void *argument)
 void gda_importer_close(struct gda_importer *importer)
 {
     struct gda_import_thread *thread = importer->thread;
-    pthread_t helper;
 
     if (!thread)
         return;
@@ -230,10 +229,8 @@ void gda_importer_close(struct gda_importer *importer)
     importer->busy = true;
     pthread_mutex_unlock(&lock);
     /* On the caller's own thread that would break another thread's graph capture. */
-    if (!LIST_EMPTY(&importer->imports) && gda_thread_start(unmap_all, importer, &helper) == GDA_OK)
-        pthread_join(helper, NULL);
-    else if (!LIST_EMPTY(&importer->imports))
-        unmap_all(importer);
+    if (!LIST_EMPTY(&importer->imports))
+        gda_thread_run(unmap_all, importer);
 
     pthread_mutex_lock(&lock);
     importer->thread = NULL;

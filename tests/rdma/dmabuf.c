@@ -1,4 +1,6 @@
 /* How NICs are given GPU memory, on the model of CUDA's runtime, whose dma-bufs they can read. */
+#include "dataplane/comm.h"
+#include "dataplane/engine/exports.h"
 #include "tests/nic/model.h"
 #include "tests/rdma/rig.h"
 
@@ -58,11 +60,36 @@ static void data_direct_takes_all_regions_or_says_why_not(void)
     CU_ASSERT(counts.dmabuf_regions != 0);
 }
 
+static void register_while_capturing(struct rank *self)
+{
+    struct rig rig = rig_open(self, (gda_comm_options){0}, RIG_BYTES);
+    const struct gda_backend *backend = rig.comm->device.backend;
+    struct gda_block block;
+    gda_buffer *buffer = NULL;
+    void *graph = NULL;
+
+    MUST(backend->alloc(RIG_BYTES, &block));
+    MUST(backend->graph_begin(self->stream));
+    MUST(gda_buffer_register(rig.comm, block.base, RIG_BYTES, &buffer));
+    MUST(backend->graph_end(self->stream, &graph));
+    CHECK(gda_has_exports(rig.comm->engine));
+    backend->graph_free(graph);
+    MUST(gda_buffer_deregister(buffer));
+    backend->free(&block);
+    rig_close(&rig);
+}
+
+static void a_buffer_reaches_the_nics_without_breaking_a_capture(void)
+{
+    rig_run(RIG_PATHS, "GPU=dmabuf", register_while_capturing);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(queues_and_windows_go_as_dmabufs_where_they_can),
         TEST(data_direct_takes_all_regions_or_says_why_not),
+        TEST(a_buffer_reaches_the_nics_without_breaking_a_capture),
     };
 
     ranks_choose(&argc, &argv);

@@ -102,9 +102,9 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
 
 /* Or cudaMemcpy and cudaMemset could return before a NIC or the engine can see their bytes. Only
  * memory from cudaMalloc has this switch. */
-gda_status gpu_adopt_window(const void *pointer)
+gda_status gpu_adopt_window(const void *pointer, bool for_nics)
 {
-    if (gpu_is_remappable(pointer))
+    if (!for_nics || gpu_is_remappable(pointer))
         return GDA_OK;
     return DRIVER(cuPointerSetAttribute, &(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                   (CUdeviceptr)pointer);

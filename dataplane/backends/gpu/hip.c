@@ -41,10 +41,11 @@ gda_status gpu_alloc_coherent(void **base, size_t bytes)
                     is_rocm_6() ? MALLOC_UNCACHED : hipDeviceMallocFinegrained);
 }
 
-gda_status gpu_adopt_window(const void *pointer)
+gda_status gpu_adopt_window(const void *pointer, bool for_nics)
 {
     hipPointerAttribute_t found;
 
+    (void)for_nics;
     GPU_TRY(PointerGetAttributes, &found, pointer);
     if (found.allocationFlags != hipDeviceMallocDefault || !is_rocm_6())
         return GDA_OK;

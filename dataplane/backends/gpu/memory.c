@@ -100,8 +100,8 @@ gda_status gpu_check(const void *base, size_t bytes, enum gda_use use)
     int device, owner = gpu_device_of(base);
 
     GPU_TRY(GetDevice, &device);
-    if (owner == device && use == GDA_AS_WINDOW)
-        GDA_TRY(gpu_adopt_window(base));
+    if (owner == device && use != GDA_AS_BUFFER)
+        GDA_TRY(gpu_adopt_window(base, use == GDA_AS_WINDOW));
     if (owner == device || (owner == GPU_PINNED && use == GDA_AS_BUFFER))
         return use != GDA_AS_BUFFER ? find_allocations(base, bytes, &ipc) : GDA_OK;
     if (use == GDA_AS_BUFFER &&

@@ -70,7 +70,7 @@ void gpu_queue_close(struct gda_queue *queue);
 bool gpu_thread_has_device(void);
 gda_status gpu_query_more(int device, const gpu_properties *properties, gda_gpu_info *info);
 gda_status gpu_alloc_coherent(void **base, size_t bytes);
-gda_status gpu_adopt_window(const void *pointer);
+gda_status gpu_adopt_window(const void *pointer, bool for_nics);
 /* The SMs that this thread's kernels can have. */
 gda_status gpu_processors(int device, int *processors);
 /* The device that holds the memory, GPU_PINNED for host memory that kernels reach, or GPU_NONE. */

@@ -126,6 +126,7 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr pointer, size_t
 CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute which, CUdeviceptr pointer)
 {
     REQUIRE(value && which == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+    REQUIRE(!model_captures()); /* the real one fails, and the capture with it */
     return model_find((void *)pointer).kind == MODEL_MALLOC ? CUDA_SUCCESS
                                                             : CUDA_ERROR_NOT_SUPPORTED;
 }

@@ -54,6 +54,9 @@ bool model_is_enabled(int device, int owner);
 bool model_reaches(int device, int owner);
 bool model_loses_writes(int device, int owner);
 
+/* streams.c: whether this thread does. */
+bool model_captures(void);
+
 /* mappings.c */
 /* A memfd that remembers its GPU. */
 int model_create(size_t bytes, int device);

@@ -35,6 +35,11 @@ static _Thread_local struct {
     gpu_node last;
 } capture;
 
+bool model_captures(void)
+{
+    return capture.graph != NULL;
+}
+
 static bool is_captured(gpu_stream stream)
 {
     return capture.graph && capture.stream == stream;
