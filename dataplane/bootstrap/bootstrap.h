@@ -51,8 +51,9 @@ struct gda_bootstrap {
     int *host_of;        /* by rank: the lowest on its host to which a chain of peers there leads */
     int *team_of, teams; /* by rank; teams are numbered in the order of their lowest ranks */
     int largest_team, smallest_team;
-    /* With cross-nic off: each rank's place in its team, and by team the rank with this one's. */
-    int *member_of, *rail_peers;
+    /* With cross-nic off: each rank's place in its team, and by team the rank with this one's. A
+     * place that a team lacks has a number behind the ranks: here `lacked_places` more than it. */
+    int *member_of, *rail_peers, lacked_places;
     bool forwards; /* sends to other rails, whose ranks are no peers */
     /* The ranks whose memory is mapped here: the team, and those that the copy path reaches. */
     int local_ranks[GDA_MAX_TEAM], local_count, local_self;

@@ -67,15 +67,11 @@ static void place_ranks(struct gda_bootstrap *boot, const int *group_of, int mos
     }
 }
 
-/* Leaves only the team and the rail as peers. */
+/* Leaves only the team and the rail as peers, and numbers the places that teams lack. */
 static gda_status keep_to_rail(struct gda_bootstrap *boot)
 {
     size_t size = (size_t)boot->size;
 
-    if (boot->smallest_team != boot->largest_team)
-        return gda_fail(GDA_ERR_UNSUPPORTED,
-                        "with cross-nic off the teams must be equal, and they have %d to %d ranks",
-                        boot->smallest_team, boot->largest_team);
     free(boot->member_of);
     boot->member_of = calloc(size + 2 * (size_t)boot->teams, sizeof *boot->member_of);
     if (!boot->member_of)
@@ -88,7 +84,14 @@ static gda_status keep_to_rail(struct gda_bootstrap *boot)
             boot->rail_peers[team] = rank;
         boot->listed[rank] = member == boot->member || team == boot->team_of[boot->rank];
     }
-    boot->forwards = boot->teams > 1 && boot->members > 1;
+    for (int team = 0, next = boot->size; team < boot->teams; team++) {
+        if (boot->member >= placed[team])
+            boot->rail_peers[team] = next + boot->member - placed[team];
+        if (team == boot->team_of[boot->rank])
+            boot->lacked_places = next - placed[team];
+        next += boot->largest_team - placed[team];
+    }
+    boot->forwards = boot->teams > 1 && boot->largest_team > 1;
     return GDA_OK;
 }
 

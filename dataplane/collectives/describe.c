@@ -37,6 +37,7 @@ struct gda_limits gda_described_limits(const struct gda_described_call *call)
         .fixed_blocks = call->options->blocks,
         .largest = largest,
         .radix = gda_radix_of(call->options),
+        .forwards = call->options->cross_nic == GDA_SWITCH_OFF && teams > 1 && largest > 1,
     });
     unsigned paths = call->options->paths;
 
@@ -186,7 +187,6 @@ unsigned gda_describe(const struct gda_described_call *call, struct gda_plan_sum
     struct gda_limits limits = gda_described_limits(call);
     unsigned channels = MAX(call->options->channels, 1);
     bool exchanges = call->func == GDA_FUNC_ALL_TO_ALL;
-    bool one_rail = call->options->cross_nic == GDA_SWITCH_OFF && limits.shape.largest > 1;
 
     if (exchanges && limits.shape.teams > 1 && !limits.all_to_all_chunk)
         return GDA_KERNELS;
@@ -210,10 +210,10 @@ unsigned gda_describe(const struct gda_described_call *call, struct gda_plan_sum
         summary->traffic.signals *= plan.blocks;
         add_pairs(&limits, call, &plan, summary);
     } else if (call->func == GDA_FUNC_BARRIER) {
-        summary->peers =
-            one_rail ? limits.shape.teams - 1 : limits.shape.ranks - limits.shape.fewest;
+        summary->peers = limits.shape.forwards ? limits.shape.teams - 1
+                                               : limits.shape.ranks - limits.shape.fewest;
         summary->traffic.signals += summary->traffic.signals + (uint64_t)summary->peers * channels;
     }
-    summary->peers = one_rail ? limits.shape.teams - 1 : summary->peers;
+    summary->peers = limits.shape.forwards ? limits.shape.teams - 1 : summary->peers;
     return plan.kernel;
 }

@@ -102,10 +102,16 @@ static unsigned fit_ring(struct gda_shape shape, uint64_t wanted, uint64_t count
         fit((struct gda_shape){.gpu = true}, GDA_BUFFERED_BYTES, count, GDA_PIPE_HEAD, budget));
 }
 
+/* Those that have rings between teams. See pipe_forward.h. */
+static uint64_t ring_peers(struct gda_shape shape)
+{
+    return shape.forwards ? (uint64_t)shape.teams * shape.largest : shape.ranks;
+}
+
 static void size_pipes(struct gda_limits *limits)
 {
     struct gda_shape shape = limits->shape;
-    uint64_t inter_rings = shape.teams > 1 ? 2 * (uint64_t)shape.ranks : 1, inter_budget = 12 * MIB;
+    uint64_t inter_rings = shape.teams > 1 ? 2 * ring_peers(shape) : 1, inter_budget = 12 * MIB;
     uint64_t usual = !shape.gpu ? 2 : shape.teams > 1 ? 4 : GDA_MAX_PIPES;
 
     limits->pipes = (unsigned)MIN(MAX(shape.fixed_blocks, usual), GDA_MAX_PIPES);
@@ -195,8 +201,10 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
         gda_signatures_bytes(limits) + limits->net_blocks * gda_inter_block_bytes(limits);
     if (pair_chunk)
         areas.inter_pairs = cells_of(limits) * (GDA_CELL_HEAD + pair_chunk);
-    areas.inter_pipes = roundup(
-        ranks * limits->pipes * (2 * (GDA_PIPE_HEAD + limits->inter_ring) + GDA_PIPE_COUNTS), 128);
+    uint64_t pipes = ring_peers(limits->shape) * limits->pipes;
+    if (limits->shape.forwards)
+        areas.inter_counts = roundup(pipes * GDA_PIPE_COUNTS, 128);
+    areas.inter_pipes = roundup(pipes * 2 * (GDA_PIPE_HEAD + limits->inter_ring), 128);
     areas.inter_rooms = (uint64_t)limits->pipes * limits->room_bytes;
     return areas;
 }
@@ -206,7 +214,7 @@ uint64_t gda_staging_bytes(const struct gda_limits *limits)
     struct gda_areas areas = gda_policy_areas(limits);
 
     return limits->staged_blocks * areas.intra_block + areas.inter_slots + areas.intra_pipes +
-           areas.inter_pairs + areas.inter_pipes + areas.inter_rooms;
+           areas.inter_pairs + areas.inter_counts + areas.inter_pipes + areas.inter_rooms;
 }
 
 unsigned gda_policy_blocks(const struct gda_limits *limits, uint64_t bytes)

@@ -18,6 +18,7 @@ struct gda_shape {
     unsigned fixed_blocks;    /* or 0 */
     unsigned largest;         /* the members of the largest team */
     unsigned radix;           /* the most teams that are reduced in one step, or 0 for all */
+    bool forwards;            /* sends keep to their rails */
 };
 
 struct gda_limits {
@@ -43,8 +44,8 @@ struct gda_limits {
 
 /* The bytes of each area of staging. */
 struct gda_areas {
-    uint64_t intra_block, intra_pipes;                           /* in the control words */
-    uint64_t inter_slots, inter_pairs, inter_pipes, inter_rooms; /* in a window */
+    uint64_t intra_block, intra_pipes; /* in the control words */
+    uint64_t inter_slots, inter_pairs, inter_counts, inter_pipes, inter_rooms; /* in a window */
 };
 
 /* One rank's share of a device, in blocks. */

@@ -23,6 +23,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .fixed_blocks = boot->options.blocks,
         .largest = (unsigned)boot->largest_team,
         .radix = gda_radix_of(&boot->options),
+        .forwards = boot->forwards,
     });
     const struct gda_limits *limits = &state->limits;
     struct gda_areas areas = gda_policy_areas(limits);
@@ -43,6 +44,7 @@ size_t gda_collectives_lay_out(struct gda_collectives *state)
         .intra_bytes = limits->intra_ring,
         .inter_bytes = limits->inter_ring,
         .share_bits = limits->pipe_share_bits,
+        .lacked_places = boot->lacked_places,
         .intra_at = intra_at + limits->staged_blocks * areas.intra_block,
     };
     state->pipes.states_at = (state->pipes.intra_at + areas.intra_pipes) / 8;
@@ -64,7 +66,7 @@ static gda_status open_inter_team_window(struct gda_collectives *state)
 
     if (state->boot->teams == 1)
         return GDA_OK;
-    state->pipes.inter_at = state->inter.pairs_at + areas.inter_pairs;
+    state->pipes.inter_at = state->inter.pairs_at + areas.inter_pairs + areas.inter_counts;
     state->rooms_at = state->pipes.inter_at + areas.inter_pipes;
     if (state->boot->connected > state->boot->members)
         options.bytes = state->rooms_at + areas.inter_rooms;

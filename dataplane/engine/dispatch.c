@@ -149,24 +149,54 @@ static bool dispatch(struct gda_engine *engine, const struct gda_trigger *trigge
     return true;
 }
 
-/* The local index of the teammate that is to post a trigger, or -1. See pipe_forward.h. */
+/* The member that is to post a trigger, or -1. See pipe_forward.h. */
 static int forwarder_of(const struct gda_bootstrap *boot, const struct gda_trigger *trigger)
 {
     unsigned rank = boot->forwards ? trigger->endpoint / boot->channels : UINT32_MAX;
 
-    if (rank >= (unsigned)boot->size || boot->listed[rank])
+    if (rank >= (unsigned)boot->size || boot->listed[rank] ||
+        boot->member_of[rank] >= boot->members)
         return -1;
-    return boot->local_self - boot->member + boot->member_of[rank];
+    return boot->member_of[rank];
+}
+
+static struct gda_host_control *control_of_member(const struct gda_net *net, int member)
+{
+    return gda_host_control_of(net->control, net->boot->local_self - net->boot->member + member);
 }
 
 /* Where the forwarder has gone, the kernel finds that out for itself. */
-static bool hand_over(const struct gda_net *net, int local, const struct gda_trigger *trigger)
+static bool hand_over(struct gda_engine *engine, int member, const struct gda_trigger *trigger)
 {
+    const struct gda_net *net = engine->net;
     struct gda_message message = {net->boot->rank, GDA_TO_FORWARD, sizeof *trigger, {0}};
 
     memcpy(message.data, trigger, sizeof *trigger);
-    return gda_message_push(gda_host_control_of(net->control, local), &message) ||
-           gda_has_gone(net->control, net->boot->local_ranks[local]);
+    engine->forwarders[member].used |= trigger->opcode != GDA_DO_QUIET;
+    return gda_message_push(control_of_member(net, member), &message) ||
+           gda_has_gone(net->control, net->boot->team[member]);
+}
+
+int gda_engine_late_forwarder(struct gda_engine *engine, bool first)
+{
+    const struct gda_bootstrap *boot = engine->net->boot;
+    int late = -1;
+
+    for (int member = 0; boot->forwards && member < boot->members; member++) {
+        struct gda_forwarder *forwarder = &engine->forwarders[member];
+        const struct gda_host_control *theirs = control_of_member(engine->net, member);
+        if (first && forwarder->used)
+            *forwarder = (struct gda_forwarder){
+                .quiet_due = true, .awaited = gda_arch_load(&theirs->for_engine.sent) + 1};
+        if (forwarder->quiet_due)
+            forwarder->quiet_due =
+                !hand_over(engine, member, &(struct gda_trigger){.opcode = GDA_DO_QUIET});
+        /* Pairs with the release in report_forwarded. */
+        if (gda_arch_load_acquire(&theirs->forwarded) < forwarder->awaited &&
+            !gda_has_gone(engine->net->control, boot->team[member]))
+            late = boot->team[member];
+    }
+    return late;
 }
 
 bool gda_engine_listen(struct gda_engine *engine)
@@ -177,9 +207,12 @@ bool gda_engine_listen(struct gda_engine *engine)
     for (const struct gda_message *message; taken < BATCH && (message = gda_message_peek(queue));
          taken++) {
         struct gda_trigger trigger;
+        bool handed = message->channel == GDA_TO_FORWARD;
         memcpy(&trigger, message->data, sizeof trigger);
-        if (!(message->channel == GDA_TO_FORWARD ? dispatch(engine, &trigger, false, NULL, 0)
-                                                 : gda_export_take(engine, message)))
+        if (handed && trigger.opcode == GDA_DO_QUIET)
+            engine->quiet_asked = gda_arch_load(&queue->taken) + 1;
+        else if (!(handed ? dispatch(engine, &trigger, false, NULL, 0)
+                          : gda_export_take(engine, message)))
             break;
         gda_message_drop(queue);
     }
@@ -219,7 +252,7 @@ static bool take_from(struct gda_engine *engine, enum gda_producer producer)
         int forwarder = forwarder_of(engine->net->boot, &trigger);
         /* A full endpoint stalls the ring, which is the producers' back-pressure. */
         if (!(forwarder < 0 ? dispatch(engine, &trigger, trusted, ring.finished, *position + slots)
-                            : hand_over(engine->net, forwarder, &trigger)))
+                            : hand_over(engine, forwarder, &trigger)))
             break;
         *position += slots;
     }

@@ -11,6 +11,13 @@ enum gda_producer {
     GDA_RINGS,
 };
 
+/* A teammate, as one whose engine this one hands triggers to. */
+struct gda_forwarder {
+    bool used;        /* since the last quiet */
+    bool quiet_due;   /* it has yet to be handed that quiet */
+    uint64_t awaited; /* of `forwarded` in its host control */
+};
+
 struct gda_engine {
     struct gda_progress_hook hook;
     struct gda_net *net;
@@ -23,6 +30,9 @@ struct gda_engine {
     struct gda_endpoint *first_due, **last_due;
 
     struct gda_exports *exports; /* or NULL */
+
+    struct gda_forwarder forwarders[GDA_MAX_TEAM];
+    uint64_t quiet_asked, quiet_begun; /* for teammates: where in the message queue it ends */
 
     uint64_t callers;  /* atomic: a host thread has run it since its thread last looked */
     uint64_t leave_by; /* if set, gda_engine_quiet gives up then, and fails nothing */
@@ -72,6 +82,8 @@ void gda_engine_remove_window(struct gda_engine *engine, gda_window *window);
 bool gda_engine_take(struct gda_engine *engine);
 /* Takes what other engines have sent. */
 bool gda_engine_listen(struct gda_engine *engine);
+/* A teammate that has not delivered all that it was handed before the `first` call, or -1. */
+int gda_engine_late_forwarder(struct gda_engine *engine, bool first);
 /* Queues a message to the engine of a rank that is connected. Returns false if there is no room. */
 bool gda_engine_tell(struct gda_engine *engine, int rank, const void *data, size_t bytes);
 /* Gives the endpoints that are due to their transports. */

@@ -17,6 +17,41 @@ static void send_fault(struct gda_engine *engine, uint64_t fault)
     engine->stopped = fault_sent;
 }
 
+/* Under the lock. The first time it queues a quiet behind all that has been pushed. */
+static bool has_delivered(struct gda_engine *engine, bool first)
+{
+    struct gda_net *net = engine->net;
+    bool delivered = true;
+
+    for (int batch = 0; first && batch < DELIVERY_BATCHES && gda_engine_take(engine); batch++)
+        continue;
+    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
+        for (unsigned i = 0; i < peer->channels && !gda_has_gone(net->control, peer->rank); i++) {
+            struct gda_endpoint *endpoint = &peer->endpoints[i];
+            if (first &&
+                (endpoint->quieted == endpoint->queued || gda_endpoint_quiet(engine, endpoint)))
+                endpoint->awaited = endpoint->queued;
+            delivered &= (int64_t)(endpoint->awaited - endpoint->quieted) <= 0;
+        }
+    }
+    return delivered;
+}
+
+/* Carries out the quiet that a teammate has handed over, and holds up nothing meanwhile. */
+static void report_forwarded(struct gda_engine *engine)
+{
+    uint64_t *forwarded = &engine->net->control->own->forwarded, asked = engine->quiet_asked;
+
+    if (!asked)
+        return;
+    if (has_delivered(engine, engine->quiet_begun != asked)) {
+        /* Pairs with the acquire in gda_engine_late_forwarder. */
+        gda_arch_store_release(forwarded, asked);
+        engine->quiet_asked = 0;
+    }
+    engine->quiet_begun = asked;
+}
+
 static bool progress(struct gda_engine *engine, bool receive)
 {
     uint64_t fault = gda_fault_for_engine(engine->net->control);
@@ -28,6 +63,7 @@ static bool progress(struct gda_engine *engine, bool receive)
 
     bool busy = gda_engine_take(engine);
     busy |= gda_engine_listen(engine);
+    report_forwarded(engine);
     busy |= gda_engine_post(engine);
     GDA_EACH_TRANSPORT (each, engine->net)
         if (each->transport->progress)
@@ -114,6 +150,9 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
             while (!gda_has_gone(net->control, peer->rank) &&
                    (int64_t)(endpoint->awaited - endpoint->quieted) > 0)
                 GDA_TRY(progress_or_wait(engine, peer, deadline));
+    for (int late = gda_engine_late_forwarder(engine, true); late >= 0;
+         late = gda_engine_late_forwarder(engine, false))
+        GDA_TRY(progress_or_wait(engine, gda_peer_of(net, late), deadline));
     return GDA_OK;
 }
 
@@ -134,26 +173,6 @@ gda_status gda_engine_quiet(struct gda_engine *engine)
     return status;
 }
 
-/* Under the lock. The first time it queues a quiet behind all that has been pushed. */
-static bool has_delivered(struct gda_engine *engine, bool first)
-{
-    struct gda_net *net = engine->net;
-    bool delivered = true;
-
-    for (int batch = 0; first && batch < DELIVERY_BATCHES && gda_engine_take(engine); batch++)
-        continue;
-    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
-        for (unsigned i = 0; i < peer->channels && !gda_has_gone(net->control, peer->rank); i++) {
-            struct gda_endpoint *endpoint = &peer->endpoints[i];
-            if (first &&
-                (endpoint->quieted == endpoint->queued || gda_endpoint_quiet(engine, endpoint)))
-                endpoint->awaited = endpoint->queued;
-            delivered &= (int64_t)(endpoint->awaited - endpoint->quieted) <= 0;
-        }
-    }
-    return delivered;
-}
-
 void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
 {
     /* Pairs with the release in start, in open.c. */
@@ -161,8 +180,11 @@ void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
 
     for (bool first = true; !done && gda_now() < deadline;) {
         if (gda_net_try_lock(engine->net)) {
-            done = engine->stopped || gda_fault_for_engine(engine->net->control) ||
-                   has_delivered(engine, first);
+            done = engine->stopped || gda_fault_for_engine(engine->net->control);
+            if (!done) {
+                done = has_delivered(engine, first);
+                done &= gda_engine_late_forwarder(engine, first) < 0;
+            }
             first = false;
             gda_net_unlock(engine->net);
         }
@@ -198,6 +220,7 @@ void gda_engine_halt(struct gda_engine *engine)
         gda_sleep(50 * GDA_MICROSECOND);
     }
     engine->stopped = true;
+    gda_arch_store(&engine->net->control->own->forwarded, UINT64_MAX); /* none is to wait for it */
     if (engine->net->copy_stream.stream)
         engine->net->device->backend->queue_sync(NULL, engine->net->copy_stream.stream);
     gda_net_unlock(engine->net);

@@ -45,6 +45,7 @@ struct gda_host_control {
     alignas(128) uint64_t adding; /* a lock for engines that accumulate into this rank's GPU */
     uint64_t host_op_failure;     /* the status of a host op whose kernel failed */
     uint64_t leaving;             /* the rank has handed over all that its team is to forward */
+    uint64_t forwarded;           /* the triggers up to here in `for_engine` have been delivered */
     struct gda_message_queue for_program, for_engine;
     alignas(128) uint64_t signals[]; /* GDA_NET_SIGNALS for each endpoint, if any is not mapped */
 };

@@ -35,6 +35,8 @@ class Plan(ProgramCase):
         self.assertEqual((plan["algorithm"], plan["blocks"], plan["peers"]), ("pairwise", 5, 5))
         self.assertEqual(self.plan("barrier --hosts 4")["peers"], 24)
         self.assertEqual(self.plan("barrier --hosts 4 --cross-nic off")["peers"], 3)
+        unequal = self.plan("alltoall --hosts 2 --team-size 3 --cross-nic off")
+        self.assertEqual((unequal["teams"], unequal["peers"]), (6, 5))
 
     def test_the_table_calls_its_time_an_estimate(self):
         self.assertRegex(self.gdactl("plan", "reduce").stdout, r"(?m)^Time .* us, estimated")

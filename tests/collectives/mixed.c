@@ -216,8 +216,9 @@ static void on_several_levels(void)
 
 static void with_teams_whose_ranks_alternate(void)
 {
-    run((struct rig){.size = 5, .hosts = 2}, 3, on_gpu ? 400000 : 12000, true);
-    run((struct rig){.size = 7, .team_size = 3, .hosts = 2}, 3, on_gpu ? 400000 : 12000, true);
+    run((struct rig){.size = 5, .hosts = "ababa"}, 3, on_gpu ? 400000 : 12000, true);
+    run((struct rig){.size = 7, .team_size = 3, .hosts = "abababa"}, 3, on_gpu ? 400000 : 12000,
+        true);
 }
 
 static void on_any_grid(void)

@@ -12,7 +12,7 @@
 static struct gda_limits one_team(bool gpu, unsigned members, unsigned fixed_blocks)
 {
     return gda_policy_limits(
-        (struct gda_shape){gpu, members, 1, members, members, fixed_blocks, members, 0});
+        (struct gda_shape){gpu, members, 1, members, members, fixed_blocks, members, 0, false});
 }
 
 static void the_ladder_rises_with_size(void)
@@ -151,7 +151,7 @@ static void staging_is_bounded_whatever_the_ranks(void)
             unsigned team = teams[i / 2 / COUNT_OF(pins)], members = team < ranks ? team : ranks;
             check_staging((struct gda_shape){i % 2, ranks, (ranks + members - 1) / members, members,
                                              (ranks - 1) % members + 1,
-                                             pins[i / 2 % COUNT_OF(pins)], members, 64});
+                                             pins[i / 2 % COUNT_OF(pins)], members, 64, ranks % 2});
         }
     }
 }

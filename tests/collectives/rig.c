@@ -39,12 +39,44 @@ static gda_status gather_across_hosts(void *context, const void *mine, void *all
         char *process = (char *)all + (size_t)rank * bytes + (named - (const char *)mine);
         char *ipc_address = process + offsetof(struct gda_peer_info, ipc_address) -
                             offsetof(struct gda_peer_info, process);
-        if (rank % current.hosts != outer->rank % current.hosts) {
+        if (current.hosts[rank] != current.hosts[outer->rank]) {
             process[0] ^= 1;
             ipc_address[1] = '!';
         }
     }
     return GDA_OK;
+}
+
+static int place_of(const int *team_of, int rank)
+{
+    int place = 0;
+
+    for (int lower = 0; lower < rank; lower++)
+        place += team_of[lower] == team_of[rank];
+    return place;
+}
+
+int rig_crossings(const struct rank *self)
+{
+    const int *team_of = self->comm->boot.team_of;
+    int crossings = 0;
+
+    for (int rank = 0; rank < self->size; rank++) {
+        const struct gda_net_peer *peer = gda_peer_of(&self->comm->net, rank);
+        crossings += team_of[rank] != team_of[self->rank] &&
+                     place_of(team_of, rank) != place_of(team_of, self->rank) &&
+                     (peer->state != GDA_PEER_IDLE || peer->channels);
+    }
+    return crossings;
+}
+
+static void run_body(struct rank *self)
+{
+    current.body(self);
+    if (!current.separate_rails)
+        return;
+    ranks_barrier();
+    CHECK(rig_crossings(self) == 0);
 }
 
 static void run_across_hosts(struct rank *self)
@@ -56,12 +88,20 @@ static void run_across_hosts(struct rank *self)
     outer = self;
     options.paths = rig_path | GDA_PATH_MAPPED;
     options.team_size = current.team_size;
+    options.channels = current.channels;
+    options.reduce_order = current.radix ? GDA_REDUCE_ORDER_TREE : GDA_REDUCE_ORDER_DEFAULT;
+    options.reduce_radix = current.radix;
+    options.cross_nic = current.separate_rails ? GDA_SWITCH_OFF : GDA_SWITCH_ON;
     exchange.all_gather = gather_across_hosts;
     MUST(gda_comm_create(&options, &inner.comm));
-    CHECK(inner.comm->boot.team_of[0] != inner.comm->boot.team_of[1] &&
-          inner.comm->boot.team_of[0] == inner.comm->boot.team_of[current.hosts]);
+    for (int rank = 0; rank < self->size; rank++) {
+        bool same_host = current.hosts[rank] == current.hosts[self->rank];
+        CHECK(inner.comm->boot.team_of[rank] == inner.comm->boot.team_of[self->rank]
+                  ? same_host
+                  : !same_host || current.team_size);
+    }
     ranks_barrier();
-    current.body(&inner);
+    run_body(&inner);
     ranks_barrier();
     MUST(gda_comm_destroy(inner.comm));
 }
@@ -69,7 +109,7 @@ static void run_across_hosts(struct rank *self)
 void rig_run(struct rig rig)
 {
     struct world world = {
-        rig.size,           rig.body,           .channels = rig.channels, .blocks = rig.blocks,
+        rig.size,           run_body,           .channels = rig.channels, .blocks = rig.blocks,
         .lanes = rig.lanes, .fails = rig.fails, .paths = rig_path,        .radix = rig.radix};
 
     current = rig;

@@ -19,12 +19,14 @@ struct rig {
     bool fails;
     /* On any path but `mapped`, a rank is a team of its own unless one of these is set. */
     unsigned team_size;
-    int hosts; /* the ranks are dealt out to this many, which seem unable to share memory */
+    const char *hosts; /* a letter for each rank's host. Hosts seem unable to share memory */
     unsigned radix;
-    bool separate_rails;
+    bool separate_rails; /* cross-nic is off, and no rank may end with rig_crossings */
 };
 
 void rig_run(struct rig rig);
+/* The ranks of other teams and places that this one has dialed, or been dialed by. */
+int rig_crossings(const struct rank *self);
 
 /* The same amount of memory in a window and outside any. */
 struct rig_memory {

@@ -338,6 +338,61 @@ static void an_all_to_all_connects_only_the_ranks_of_a_rail(void)
     rig_run((struct rig){9, exchange_along_rails, .team_size = 3});
 }
 
+static void call_each_collective(struct rank *self)
+{
+    static const enum gda_func funcs[] = {
+        GDA_FUNC_ALL_REDUCE, GDA_FUNC_REDUCE_SCATTER, GDA_FUNC_ALL_GATHER,  GDA_FUNC_BROADCAST,
+        GDA_FUNC_REDUCE,     GDA_FUNC_ALL_TO_ALL,     GDA_FUNC_ALL_TO_ALL_V};
+    char *data = stage_window(self, BYTES);
+
+    rig_shrink(self);
+    for (uint64_t i = 0; i < 2 * COUNT_OF(funcs); i++) {
+        uint64_t random = reference_random(i, (uint64_t)self->size, 0);
+        rig_try(self, &(struct workload){funcs[i / 2], GDA_INT32,
+                                         .root = i % 2 ? self->size - 1 : (int)(random % 3),
+                                         .count = i % 2 ? 600 + random % 400 : 1, .seed = i,
+                                         .send = data, .recv = data + BYTES / 4,
+                                         .parts = (uint64_t *)(data + BYTES / 2)});
+    }
+    MUST(gda_comm_barrier(self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+}
+
+/* Teams of 3 and 3 become 2 and 3, in reverse order, and one rank is left alone. */
+static void split_unequally(struct rank *self)
+{
+    struct rank part = *self;
+
+    MUST(gda_comm_split(self->comm, self->rank == 5, -self->rank, &part.comm));
+    part.rank = gda_comm_rank(part.comm);
+    part.size = gda_comm_size(part.comm);
+    if (part.size > 1) {
+        call_each_collective(&part);
+        CHECK(part.comm->boot.smallest_team == 2 && rig_crossings(&part) == 0);
+    }
+    ranks_barrier();
+    MUST(gda_comm_destroy(part.comm));
+}
+
+static void cross_rails(struct rank *self)
+{
+    MUST(gda_comm_barrier(self->comm, self->stream));
+    MUST(gda_comm_sync(self->comm, self->stream));
+    ranks_barrier();
+    CHECK(rig_crossings(self) == (self->rank == 2 ? 1 : self->rank));
+}
+
+static void collectives_keep_to_rails_between_unequal_teams(void)
+{
+    rig_run((struct rig){4, call_each_collective, .hosts = "abbb", .separate_rails = true});
+    rig_run((struct rig){9, call_each_collective, .team_size = 4, .separate_rails = true});
+    rig_run((struct rig){9, call_each_collective, .hosts = "abcbcacbc", .radix = 2,
+                         .separate_rails = true});
+    rig_run((struct rig){6, split_unequally, .team_size = 3, .separate_rails = true});
+    /* With cross-nic on, the rig's check would fail. */
+    rig_run((struct rig){3, cross_rails, .team_size = 2});
+}
+
 /* Rank 1's output is in no window. Each call's buffers are overwritten as soon as it ends. */
 static void copy_between_windows(struct rank *self)
 {
@@ -469,37 +524,91 @@ static void an_independent_rank_may_leave_as_soon_as_its_call_ends(void)
     on_gpu = chosen;
 }
 
-/* Ranks 1 and 2 leave at once, and go on forwarding. */
-static void outlast_the_forwarders(struct rank *self)
+/* An independent communicator of 3 and 1 ranks, in which rank 0 forwards for ranks 1 and 2. */
+static struct rank on_separate_rails(const struct rank *self)
 {
     struct rank own = *self;
     gda_exchange exchange;
     gda_comm_options options = stage_options(self, &exchange);
-    int32_t value = self->rank;
 
     options.paths = rig_path | GDA_PATH_MAPPED;
     options.cross_nic = GDA_SWITCH_OFF;
     options.independent = true;
     options.team_size = 3;
-    CHECK_FAILS(gda_comm_create(&options, &own.comm), GDA_ERR_UNSUPPORTED, "must be equal");
-    options.team_size = 2;
     MUST(gda_comm_create(&options, &own.comm));
-    if (self->rank % 3 == 0) {
+    return own;
+}
+
+/* Ranks 0 and 1 leave at once. */
+static void outlast_the_forwarder(struct rank *self)
+{
+    struct rank own = on_separate_rails(self);
+    int32_t values[2] = {self->rank, -1};
+    int peer = 5 - self->rank;
+    gda_transfer both[] = {{values, 1, GDA_INT32, peer, false},
+                           {values + 1, 1, GDA_INT32, peer, true}};
+
+    if (self->rank >= 2) {
         ranks_sleep(50000);
-        MUST(gda_send_recv(&(gda_transfer){&value, 1, GDA_INT32, 3 - self->rank, !self->rank}, 1,
-                           NULL, own.comm, NULL));
-        CHECK(value == 3);
+        MUST(gda_send_recv(both, 2, NULL, own.comm, NULL));
+        CHECK(values[1] == peer);
     }
     MUST(gda_comm_destroy(own.comm));
 }
 
-static void a_rank_that_leaves_forwards_until_its_team_has_left(void)
+/* The forwarder's engine stands still while rank 2 takes its data and leaves. A sender that waited
+ * for the credit would take rank 2 for lost, if that went first. */
+static void leave_behind_the_credit(struct rank *self)
+{
+    struct rank own = on_separate_rails(self);
+    gda_transfer_options buffered = {sizeof buffered, .buffered = true};
+    gda_transfer one = {&(int32_t){0}, 1, GDA_INT32, 5 - self->rank, self->rank == 2};
+    uint64_t time = 0, times[4];
+
+    if (self->rank == 3) {
+        MUST(gda_send_recv(&one, 1, &buffered, own.comm, NULL));
+        MUST(gda_comm_destroy(own.comm));
+    }
+    ranks_barrier();
+    if (self->rank == 0)
+        pthread_mutex_lock(&own.comm->net.lock);
+    ranks_barrier();
+    if (self->rank == 0) {
+        ranks_sleep(100000);
+        time = gda_now();
+        pthread_mutex_unlock(&own.comm->net.lock);
+    }
+    if (self->rank == 2)
+        MUST(gda_send_recv(&one, 1, &buffered, own.comm, NULL));
+    if (self->rank < 3)
+        MUST(gda_comm_destroy(own.comm));
+    time = time ? time : gda_now();
+    MUST(gda_comm_share(self->comm, &time, sizeof time, times));
+    CHECK(times[2] > times[0]);
+}
+
+static void lose_the_forwarder(struct rank *self)
+{
+    struct rank own = on_separate_rails(self);
+
+    if (self->rank >= 2) {
+        gda_comm_lose(own.comm, 0, "rank 0 has ended");
+        CHECK_FAILS(gda_recv(&(int32_t){0}, 1, GDA_INT32, 5 - self->rank, own.comm, NULL),
+                    GDA_ERR_ABORTED, "rank 0 has ended");
+    }
+    ranks_barrier();
+    gda_comm_destroy(own.comm);
+}
+
+static void forwarding_outlasts_a_rank_that_leaves_but_not_a_lost_one(void)
 {
     bool chosen = on_gpu;
 
     on_gpu = false;
     if (as_processes)
-        rig_run((struct rig){4, .body = outlast_the_forwarders});
+        rig_run((struct rig){4, .body = outlast_the_forwarder});
+    rig_run((struct rig){4, .body = leave_behind_the_credit});
+    rig_run((struct rig){4, .body = lose_the_forwarder});
     on_gpu = chosen;
 }
 
@@ -629,12 +738,13 @@ int main(int argc, char **argv)
         TEST(a_mean_fits_and_keeps_the_released_bits),
         TEST(a_call_connects_and_sends_what_its_plan_says),
         TEST(an_all_to_all_connects_only_the_ranks_of_a_rail),
+        TEST(collectives_keep_to_rails_between_unequal_teams),
         TEST(long_copies_go_straight_between_windows),
         TEST(long_copies_go_straight_between_registered_buffers),
         TEST(windows_take_the_last_numbers_unless_a_rank_has_a_buffer),
         TEST(an_independent_rank_may_leave_as_soon_as_its_call_ends),
         TEST(a_rank_that_waits_for_an_idle_one_finds_that_another_has_gone),
-        TEST(a_rank_that_leaves_forwards_until_its_team_has_left),
+        TEST(forwarding_outlasts_a_rank_that_leaves_but_not_a_lost_one),
         TEST(a_split_has_collectives_of_its_own),
         TEST(a_buffer_may_lie_in_or_run_past_registered_memory),
         TEST(a_rail_has_sends_but_no_collectives),

@@ -50,6 +50,9 @@ static void shuffled_group(struct rank *self)
     size_t *nths = calloc(count, sizeof *nths), next[2 * GDA_MAX_TEAM] = {0};
 
     MUST(transfers && nths ? GDA_OK : GDA_ERR_NO_MEMORY);
+    /* Pipes that shared a ring or a count would then meet in it many times. */
+    if (self->comm->boot.forwards)
+        self->comm->collectives.pipes.inter_bytes = 4096;
     for (size_t i = 0; i < count; i++) {
         size_t lane = reference_random(i / 8, (uint64_t)self->rank, 0) % lanes;
         while (next[lane] == messages)
@@ -379,12 +382,12 @@ static void ends_that_disagree_both_get_an_error(void)
             rig_run((struct rig){2, disagree, .fails = true});
 }
 
-/* Rank 1 forwards for rank 0, and rank 2 for rank 3, and neither makes a call. */
+/* The first rank and the last send to each other. Their forwarders make no call. */
 static void send_across_rails(struct rank *self)
 {
     struct rig_memory memory = rig_memory(self, 100000);
     gda_transfer_options buffered = {sizeof buffered, .buffered = true};
-    int peer = 3 - self->rank;
+    int last = self->size - 1, peer = last - self->rank;
 
     self->comm->collectives.pipes.inter_bytes = 4096;
     for (uint64_t i = 0; i < 24; i++) {
@@ -394,7 +397,7 @@ static void send_across_rails(struct rank *self)
         /* A GPU's copies can wait for kernels, which would be waiting for this rank. */
         if (on_gpu)
             ranks_barrier();
-        if (self->rank % 3)
+        if (self->rank % last)
             continue;
         MUST(gda_send_recv(&one, 1, &buffered, self->comm, self->stream));
         MUST(gda_comm_sync(self->comm, self->stream));
@@ -404,9 +407,9 @@ static void send_across_rails(struct rank *self)
     ranks_barrier();
     MUST(gda_comm_barrier(self->comm, self->stream));
     MUST(gda_comm_sync(self->comm, self->stream));
-    CHECK(!gda_peer_of(&self->comm->net, peer)->established);
-    CHECK_FAILS(gda_host_flush((gda_host_channel){self->comm, peer, 0}), GDA_ERR_UNREACHABLE,
-                "not connected");
+    if (self->rank % last == 0)
+        CHECK_FAILS(gda_host_flush((gda_host_channel){self->comm, peer, 0}), GDA_ERR_UNREACHABLE,
+                    "not connected");
     rig_free(self, &memory);
 }
 
@@ -417,6 +420,18 @@ static void the_team_forwards_sends_to_other_rails(void)
     rig_run((struct rig){4, send_across_rails, .team_size = 2, .separate_rails = true});
     rig_run((struct rig){4, around_a_ring, .channels = 2, .team_size = 2, .separate_rails = true});
     shuffle(2, 30000, (struct rig){9, .team_size = 3, .separate_rails = true});
+}
+
+static void sends_keep_to_rails_between_unequal_teams(void)
+{
+    if (rig_path == GDA_PATH_MAPPED)
+        return;
+    rig_run((struct rig){4, send_across_rails, .hosts = "abbb", .separate_rails = true});
+    /* Rank 2 has a team of its own. Its piece and its credit both go through rank 0. */
+    rig_run((struct rig){4, around_a_ring, .hosts = "aaba", .separate_rails = true});
+    shuffle(2, 30000, (struct rig){5, .channels = 2, .team_size = 3, .separate_rails = true});
+    shuffle(2, 20000, (struct rig){9, .team_size = 4, .separate_rails = true});
+    shuffle(2, 20000, (struct rig){9, .hosts = "abcbcacbc", .separate_rails = true});
 }
 
 static void wait_in_vain(struct rank *self)
@@ -700,6 +715,7 @@ int main(int argc, char **argv)
         TEST(long_transfers_between_teams_have_long_pieces_and_stay_in_windows),
         TEST(long_transfers_stay_in_registered_buffers),
         TEST(the_team_forwards_sends_to_other_rails),
+        TEST(sends_keep_to_rails_between_unequal_teams),
         TEST(a_send_from_a_window_is_read_where_it_lies),
         TEST(kernels_and_hosts_meet_with_any_options),
         TEST(ends_that_disagree_both_get_an_error),

@@ -12,8 +12,8 @@ struct gda_member {
     int32_t rank;
 };
 
-/* Of a rank that the team forwards to, `index` is its teammate on this rank's rail, and `member` is
- * one more than the forwarder. */
+/* Of a rank on another rail, `index` is the number of this rank's place in its team, as in
+ * pipe_forward.h, and `member` is one more than its own place. */
 struct gda_peer {
     /* A member's control words, or where another peer's signals arrive. NULL if not connected. */
     uint64_t *words;

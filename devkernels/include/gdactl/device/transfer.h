@@ -89,6 +89,7 @@ typedef struct gda_dev_pipes {
     uint64_t intra_at, inter_at;       /* in the control words, and in `net_window` */
     uint64_t states_at;                /* in the control words, by rank and block */
     uint32_t share_bits;               /* log2 of the least that is worth a block of its own */
+    int32_t lacked_places;             /* added to a place that this team lacks, gives its number */
     gda_dev_window net_window;
 } gda_dev_pipes;
 

@@ -22,12 +22,16 @@ GDA_DEVICE void gda_pipe_connect(const gda_dev_pipes *pipes, struct gda_pipe *pi
     gda_channel channel = gda_channel_to(comm, pipe->peer, 0);
 
     if (channel.path != GDA_PATH_MAPPED) {
-        pipe->ring = pipes->net_window.base +
-                     gda_pipe_net_offset(pipes, pipe->block, pipe->peer,
+        char *window = pipes->net_window.base;
+        int ring = pipe->peer;
+        if (gda_is_forwarded(comm, pipe->peer)) {
+            struct gda_pipe_route route = gda_pipe_route_of(pipes, pipe->peer, pipe->receive);
+            window = pipes->net_window.extents[route.local].base;
+            ring = route.local_ring;
+        }
+        pipe->ring =
+            window + gda_pipe_net_offset(pipes, pipe->block, ring,
                                          pipe->receive ? GDA_INCOMING_RING : GDA_OUTGOING_RING);
-        if (!pipe->receive && gda_forwarder_of(comm, pipe->peer) >= 0)
-            pipe->ring = gda_forwarders_window(pipes, pipe->peer) +
-                         gda_forwarded_offset(pipes, pipe->block, pipe->peer);
         return;
     }
     struct gda_pair entry = gda_load_entry(comm->peers, pipe->peer);
@@ -179,7 +183,7 @@ GDA_DEVICE gda_channel gda_pipe_channel(const gda_dev_pipes *pipes, const struct
 GDA_OUTLINED gda_status gda_pipe_net_test(gda_group group, const gda_dev_pipes *pipes,
                                           struct gda_pipe pipe)
 {
-    if (gda_forwarder_of(&pipes->comm, pipe.peer) >= 0)
+    if (gda_is_forwarded(&pipes->comm, pipe.peer))
         return gda_group_status(
             group,
             group.rank ? GDA_OK : gda_forwarded_test(pipes, pipe.block, pipe.peer, !pipe.receive));
@@ -291,7 +295,7 @@ GDA_OUTLINED gda_status gda_pipe_net_notify(gda_group group, const gda_dev_pipes
     struct gda_pipe_copy piece = gda_pipe_piece(&pipe);
     uint64_t from = pipe.cursor.moved ? piece.at : pipe.at, bytes = piece.at + piece.bytes - from;
 
-    if (gda_forwarder_of(&pipes->comm, pipe.peer) >= 0)
+    if (gda_is_forwarded(&pipes->comm, pipe.peer))
         return group.rank ? GDA_OK
                           : gda_forwarded_post(pipes, pipe.block, pipe.peer, pipe.receive,
                                                pipe.receive ? 0 : from, pipe.receive ? 0 : bytes);

@@ -102,8 +102,8 @@ GDA_DEVICE gda_status gda_pipes_check_and_run(gda_group group, const gda_dev_pip
     GDA_NO_UNROLL
     for (unsigned i = 0; i < count; i++) {
         gda_status status = gda_channel_to(&pipes->comm, transfers[i].peer, 0).status;
-        if (status != GDA_OK && (status != GDA_ERR_UNREACHABLE ||
-                                 gda_forwarder_of(&pipes->comm, transfers[i].peer) < 0))
+        if (status != GDA_OK &&
+            (status != GDA_ERR_UNREACHABLE || !gda_is_forwarded(&pipes->comm, transfers[i].peer)))
             return status;
         if (!gda_transfer_valid(transfers[i], options.signal_bytes))
             return GDA_ERR_INVALID;

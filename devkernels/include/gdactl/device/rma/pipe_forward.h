@@ -1,11 +1,16 @@
 /*
- * A pipe to a rank on another rail, where only the NICs of one rail reach each other. The member of
- * this team that is on the peer's rail forwards it. The sender fills a ring in that member's net
- * window, and its engine passes the triggers to that member's, which posts them as its own. So no
- * kernel of the forwarder takes part.
+ * A pipe to a rank on another rail, where only the NICs of one rail reach each other. It takes the
+ * receiver's rail if the sender's team has that, and else the sender's, which the receiver's larger
+ * team must have. Its rings and counts are in the net windows of that rail's two ranks, so one end
+ * uses those of a teammate, the forwarder. Its engine passes the triggers to the forwarder's, which
+ * posts them as its own. So no kernel of the forwarder takes part.
+ *
+ * A rank's ring for a peer carries what passes between their two teams with one end on this rail
+ * and the other in that peer's place. Each way only one pair of ranks can be so. The places that a
+ * team lacks, up to the size of the largest, are numbered behind the ranks and have rings too.
  *
  * A signal would seem to be the forwarder's, so packets carry the counts of pieces and of credits.
- * The receiver is on the forwarder's rail, and returns the credits there. Private.
+ * Private.
  */
 #pragma once
 
@@ -30,44 +35,37 @@ GDA_DEVICE unsigned gda_pipe_signal(unsigned block, bool credit)
     return GDA_ALL_SIGNALS - 2 * GDA_MAX_PIPES + 2 * block + credit;
 }
 
-/* The member that forwards to a peer, or -1. */
-GDA_DEVICE int gda_forwarder_of(const gda_dev_comm *comm, int peer)
+GDA_DEVICE bool gda_is_forwarded(const gda_dev_comm *comm, int peer)
 {
     uint64_t entry = gda_load_entry(comm->peers, peer).high;
-    return !gda_mapped_only() && (uint16_t)(entry >> 32) == GDA_PATH_NONE ? (int)(entry >> 48) - 1
-                                                                          : -1;
+    return !gda_mapped_only() && (uint16_t)(entry >> 32) == GDA_PATH_NONE && entry >> 48;
 }
 
-/* The ranks that forward to a peer, and from it. */
-GDA_DEVICE int gda_own_forwarder(const gda_dev_comm *comm, int peer)
+/* The rail's ranks in this team and in the peer's, and whose ring the pipe has at each. */
+struct gda_pipe_route {
+    int local, remote, local_ring, remote_ring;
+};
+
+GDA_DEVICE struct gda_pipe_route gda_pipe_route_of(const gda_dev_pipes *pipes, int peer,
+                                                   bool receive)
 {
-    return gda_member_of(comm, gda_forwarder_of(comm, peer)).rank;
+    const gda_dev_comm *comm = &pipes->comm;
+    uint64_t entry = gda_load_entry(comm->peers, peer).high;
+    int place = (int)(entry >> 48) - 1, rail_peer = (int)entry;
+    int teammate =
+        place < comm->members ? gda_member_of(comm, place).rank : pipes->lacked_places + place;
+    struct gda_pipe_route own_rail = {comm->rank, rail_peer, peer, teammate};
+    struct gda_pipe_route peers_rail = {teammate, peer, rail_peer, comm->rank};
+
+    return (receive ? rail_peer < comm->size : place >= comm->members) ? own_rail : peers_rail;
 }
 
-GDA_DEVICE int gda_peers_forwarder(const gda_dev_comm *comm, int peer)
-{
-    return (int)gda_load_entry(comm->peers, peer).high;
-}
-
-/* A sender takes the ring and the credits that its forwarder has for the receiver's forwarder. They
- * are free, since those two are on different rails as well. */
-GDA_DEVICE uint64_t gda_forwarded_offset(const gda_dev_pipes *pipes, unsigned block, int peer)
-{
-    return gda_pipe_net_offset(pipes, block, gda_peers_forwarder(&pipes->comm, peer),
-                               GDA_OUTGOING_RING);
-}
-
-GDA_DEVICE char *gda_forwarders_window(const gda_dev_pipes *pipes, int peer)
-{
-    return pipes->net_window.extents[gda_own_forwarder(&pipes->comm, peer)].base;
-}
-
-/* Where the packets from a rank arrive, behind the rings. */
-GDA_DEVICE uint64_t gda_forwarded_count_at(const gda_dev_pipes *pipes, unsigned block, int from,
+/* Where the packets for a ring arrive, in front of all rings. */
+GDA_DEVICE uint64_t gda_forwarded_count_at(const gda_dev_pipes *pipes, unsigned block, int ring,
                                            bool credit)
 {
-    return gda_pipe_net_offset(pipes, 0, pipes->comm.size, GDA_INCOMING_RING) +
-           ((uint64_t)from * pipes->blocks + block) * GDA_PIPE_COUNTS + 16U * credit;
+    return pipes->inter_at - ((uint64_t)ring * pipes->blocks + block + 1) * GDA_PIPE_COUNTS +
+           16U * credit;
 }
 
 /* The peer has no channels, so their words are free: for what has been taken, as usual, and below
@@ -84,11 +82,11 @@ GDA_DEVICE gda_status gda_forwarded_test(const gda_dev_pipes *pipes, unsigned bl
 {
     const gda_dev_comm *comm = &pipes->comm;
     uint64_t *taken = gda_forwarded_words(comm, peer) + gda_pipe_signal(block, credit);
-    int theirs = gda_peers_forwarder(comm, peer);
-    int forwarder = credit ? gda_own_forwarder(comm, peer) : theirs;
+    struct gda_pipe_route route = gda_pipe_route_of(pipes, peer, !credit);
+    int forwarder = route.local == comm->rank ? route.remote : route.local;
     const uint64_t *count =
-        (const uint64_t *)((credit ? gda_forwarders_window(pipes, peer) : pipes->net_window.base) +
-                           gda_forwarded_count_at(pipes, block, credit ? theirs : peer, credit));
+        (const uint64_t *)(pipes->net_window.extents[route.local].base +
+                           gda_forwarded_count_at(pipes, block, route.local_ring, credit));
     bool in_vain =
         comm->independent && gda_rank_has_gone(comm->wait.host_abort_flag, (uint32_t)forwarder);
 
@@ -115,13 +113,14 @@ GDA_DEVICE gda_status gda_forwarded_post(const gda_dev_pipes *pipes, unsigned bl
     uint64_t *sent = gda_forwarded_words(comm, peer) + 2 * block + credit;
     gda_channel channel = gda_channel_to(comm, peer, 0);
     struct gda_trigger trigger = gda_trigger_of(GDA_DO_PUT, NULL);
+    struct gda_pipe_route route = gda_pipe_route_of(pipes, peer, credit);
     gda_status status = GDA_OK;
 
-    channel.first_endpoint =
-        (uint32_t)(credit ? gda_peers_forwarder(comm, peer) : peer) * comm->channels;
-    trigger.to =
-        GDA_ADDRESS(window, gda_pipe_net_offset(pipes, block, comm->rank, GDA_INCOMING_RING) + at);
-    trigger.from = GDA_ADDRESS(window, gda_forwarded_offset(pipes, block, peer) + at);
+    channel.first_endpoint = (uint32_t)route.remote * comm->channels;
+    trigger.to = GDA_ADDRESS(
+        window, gda_pipe_net_offset(pipes, block, route.remote_ring, GDA_INCOMING_RING) + at);
+    trigger.from = GDA_ADDRESS(
+        window, gda_pipe_net_offset(pipes, block, route.local_ring, GDA_OUTGOING_RING) + at);
     trigger.bytes = bytes;
     trigger.operand = gda_arch_load(sent) + 1;
     gda_arch_store(sent, trigger.operand);
@@ -131,9 +130,7 @@ GDA_DEVICE gda_status gda_forwarded_post(const gda_dev_pipes *pipes, unsigned bl
         trigger.flags = step < 2 ? (unsigned)GDA_DEFER : 0;
         if (step == 2) {
             trigger.to = GDA_ADDRESS(
-                window, gda_forwarded_count_at(pipes, block,
-                                               credit ? gda_own_forwarder(comm, peer) : comm->rank,
-                                               credit));
+                window, gda_forwarded_count_at(pipes, block, route.remote_ring, credit));
             trigger.bytes = 1; /* the packet's flag */
         }
         status = gda_net_post(channel, trigger, GDA_FALLBACK, NULL);
