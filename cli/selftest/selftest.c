@@ -38,23 +38,29 @@ struct selftest {
 
 static const struct cli_option hosts_options[] = {HOSTS_OPTIONS, {0}};
 
-/* Overwrites what may be secret, should a program have repeated it. */
-static void hide(char *text, const char *secret)
+/* Overwrites what may be secret, should a program have repeated it. It searches the original,
+ * since one secret may be part of another. */
+static void hide(char *text, const char *original, const char *secret)
 {
-    for (char *at = text; secret && strlen(secret) > 3 && (at = strstr(at, secret)); at++)
-        memset(at, '*', strlen(secret));
+    for (const char *at = original; secret && strlen(secret) > 3 && (at = strstr(at, secret)); at++)
+        memset(text + (at - original), '*', strlen(secret));
 }
 
 static void hide_secrets(const struct selftest *test, char *text)
 {
     static const char *const marks[] = {"KEY", "TOKEN", "SECRET", "PASSW"};
+    static char original[MOST_OUTPUT];
 
-    hide(text, cli_value(test->args, "launcher-args"));
-    for (char **entry = environ; *entry; entry++)
-        for (size_t i = 0; i < sizeof marks / sizeof *marks; i++)
-            if (strchr(*entry, '=') &&
-                memmem(*entry, strcspn(*entry, "="), marks[i], strlen(marks[i])))
-                hide(text, strchr(*entry, '=') + 1);
+    memcpy(original, text, strlen(text) + 1);
+    hide(text, original, cli_value(test->args, "launcher-args"));
+    for (char **entry = environ; *entry; entry++) {
+        const char *equals = strchr(*entry, '=');
+        for (size_t i = 0; equals && i < sizeof marks / sizeof *marks; i++) {
+            const char *mark = strcasestr(*entry, marks[i]);
+            if (mark && mark < equals)
+                hide(text, original, equals + 1);
+        }
+    }
 }
 
 /* Returns how it ended, as waitpid does. Its output, or else why it did not start, goes to `log`.
@@ -118,10 +124,10 @@ static bool run_step(struct selftest *test, const char *name, enum place place,
         pread(log, output, sizeof output - 1, size < MOST_OUTPUT ? 0 : size - MOST_OUTPUT + 1);
     close(log);
     output[got > 0 ? got : 0] = '\0';
-    hide_secrets(test, output);
 
     bool lacking = optional &&
                    (strstr(output, "no allowed path leads") || strstr(output, "try --memory host"));
+    hide_secrets(test, output);
     const char *result = !ending ? "passed" : lacking ? "unavailable" : "failed";
     bool late = WIFSIGNALED(ending) && WTERMSIG(ending) == SIGALRM;
     fprintf(stderr, "%s\n", result);

@@ -7,7 +7,7 @@ from pathlib import Path
 from case import GDACTL, ProgramCase, main
 
 SUITE = """#!/bin/sh
-echo "$GDA_PATH $GDA_CHANNELS $* $MY_TOKEN $GDA_KEY"
+echo "$GDA_PATH $GDA_CHANNELS $* $MY_TOKEN $GDA_KEY $my_password"
 printf '\\033[2J\\n'
 [ "$GDA_PATH" != "$BROKEN" ]
 """
@@ -42,11 +42,12 @@ class Selftest(ProgramCase):
 
     def test_the_report_holds_no_secret_and_no_escape(self):
         secrets = {"MY_TOKEN": "a-token-of-mine", "GDA_KEY": "sixteen-letters-or-more"}
+        secrets["my_password"] = "a-token-of-mine-and-its-tail"
         flags = "--path=tcp", "--hosts=localhost,127.0.0.1"
         text = self.selftest(*flags, status=0, **secrets).stdout
         self.assertRegex(text, r"conformance on tcp +passed")
         self.assertRegex(text, r"host launched \*{15} ")
-        for hidden in *secrets.values(), "\033":
+        for hidden in *secrets.values(), "its-tail", "\033":
             self.assertNotIn(hidden, text)
 
     def test_what_it_cannot_do_is_refused_at_once(self):
