@@ -97,20 +97,13 @@ static bool is_unused_function(const struct discovery *discovery, const char *de
     return !addressed;
 }
 
-/* From ConnectX-8 on, a card has a device such as smi0 that carries only management packets. */
-static bool is_for_management(const char *device)
-{
-    uint64_t number = 0;
-
-    return text_starts(device, "smi") &&
-           text_whole_number(device + strlen("smi"), 10, INT_MAX, &number);
-}
-
 static void add_rdma_device(struct discovery *discovery, const char *device)
 {
     struct topo_node *nic = owner(discovery, SYSFS_RDMA, device);
 
-    if (is_for_management(device))
+    /* From ConnectX-8 on, an administrator adds a device that carries only management packets, and
+     * gives it a name such as smi0 or smi-mlx5_0. */
+    if (text_starts(device, "smi"))
         return;
     if (nic && is_unused_function(discovery, device)) {
         nic->kind = TOPO_OTHER;

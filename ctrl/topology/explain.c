@@ -102,6 +102,9 @@ static void explain_rejected(struct explanation *out)
             SAY(out, "is not an RDMA NIC");
         else if (map->nic_status[i] == TOPO_FILTERED)
             SAY(out, "is filtered out");
+        else if (map->nic_status[i] == TOPO_USABLE &&
+                 topo_bandwidth(map, out->gpu, nic) == out->choice->bandwidth)
+            SAY(out, "is not InfiniBand");
         else if (map->nic_status[i] == TOPO_USABLE && bandwidth)
             SAY(out, "gives only %s Gb/s", text_from_thousandths(bandwidth, number));
         else if (map->nic_status[i] == TOPO_USABLE)

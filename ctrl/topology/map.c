@@ -124,9 +124,15 @@ static void follow_pins(struct topo_map *map, const struct topo_node *gpu)
     choice->pinned = choice->count > 0;
 }
 
+int topo_merit(const struct topo_node *nic, int bandwidth)
+{
+    return 2 * bandwidth + (nic->port_count && nic->ports[0].layer == TOPO_INFINIBAND);
+}
+
 static void find_candidates(struct topo_map *map, const struct topo_node *gpu)
 {
     struct topo_choice *choice = &map->choices[gpu->order];
+    int best = 0;
 
     for (int i = 0; i < map->host->nic_count; i++) {
         const struct topo_node *nic = map->host->nics[i];
@@ -136,14 +142,15 @@ static void find_candidates(struct topo_map *map, const struct topo_node *gpu)
             choice->nearest = path;
         if (choice->pinned || map->nic_status[i] != TOPO_USABLE || topo_nearer(choice->path, path))
             continue;
-        int bandwidth = topo_bandwidth(map, gpu, nic);
-        if (topo_nearer(path, choice->path) || bandwidth > choice->bandwidth) {
+        int bandwidth = topo_bandwidth(map, gpu, nic), merit = topo_merit(nic, bandwidth);
+        if (topo_nearer(path, choice->path) || merit > best) {
+            best = merit;
             memset(choice->candidates, 0, sizeof(choice->candidates));
             choice->candidate_count = 0;
             choice->path = path;
             choice->bandwidth = bandwidth;
         }
-        if (bandwidth == choice->bandwidth) {
+        if (merit == best) {
             choice->candidates[i / 64] |= (uint64_t)1 << i % 64;
             choice->candidate_count++;
         }
@@ -233,19 +240,6 @@ static void move_off_shared_nics(struct topo_map *map, const struct topo_node *g
     }
 }
 
-/* A rank uses only the NICs that have the link layer of its first. */
-static void put_infiniband_first(struct topo_choice *choice)
-{
-    for (int i = 0, first = 0; i < choice->count; i++) {
-        const struct topo_node *nic = choice->nics[i];
-        if (!nic->port_count || nic->ports[0].layer != TOPO_INFINIBAND)
-            continue;
-        for (int j = i; j > first; j--)
-            choice->nics[j] = choice->nics[j - 1];
-        choice->nics[first++] = nic;
-    }
-}
-
 /* GPUs with fewer candidates choose first. Then the bus id decides: sources differ on indices. */
 static int compare_choice_order(const void *left, const void *right, void *context)
 {
@@ -284,10 +278,8 @@ void topo_map(struct topo_map *map, const struct topo_host *host, const struct t
     qsort_r(queue, waiting, sizeof(void *), compare_choice_order, map);
     for (size_t i = 0; i < waiting; i++)
         take_share(map, queue[i]);
-    while (waiting-- > 0) {
+    while (waiting-- > 0)
         move_off_shared_nics(map, queue[waiting]);
-        put_infiniband_first(&map->choices[queue[waiting]->order]);
-    }
 }
 
 bool topo_map_check(const struct topo_map *map, char *error, size_t size)

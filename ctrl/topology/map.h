@@ -58,6 +58,10 @@ bool topo_uses_port(const struct topo_map *map, const struct topo_node *gpu,
 int topo_bandwidth(const struct topo_map *map, const struct topo_node *gpu,
                    const struct topo_node *nic);
 
+/* Orders equally near NICs. InfiniBand wins a tie, or ranks would be shared between two networks.
+ */
+int topo_merit(const struct topo_node *nic, int bandwidth);
+
 /* Whether path a is nearer than path b. An unknown one is the farthest. */
 bool topo_nearer(enum topo_path a, enum topo_path b);
 

@@ -23,13 +23,15 @@ static struct topo_choice choose_for_host(const struct topo_map *map, int local_
 {
     const struct topo_node *fastest[TOPO_MAX_NICS];
     struct topo_choice choice = {0};
-    int count = 0, share = map->filter->wanted ? TOPO_MAX_NICS_PER_GPU : 1;
+    int count = 0, best = 0, share = map->filter->wanted ? TOPO_MAX_NICS_PER_GPU : 1;
 
     for (int i = 0; i < map->host->nic_count; i++) {
         int bandwidth = map->filter->wanted ? 0 : topo_bandwidth(map, NULL, map->host->nics[i]);
-        if (map->nic_status[i] != TOPO_USABLE || bandwidth < choice.bandwidth)
+        int merit = topo_merit(map->host->nics[i], bandwidth);
+        if (map->nic_status[i] != TOPO_USABLE || merit < best)
             continue;
-        count = bandwidth > choice.bandwidth ? 0 : count;
+        count = merit > best ? 0 : count;
+        best = merit;
         choice.bandwidth = bandwidth;
         fastest[count++] = map->host->nics[i];
     }

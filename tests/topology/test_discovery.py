@@ -22,8 +22,9 @@ class Discovery(OnServer):
     def test_devices_that_cannot_carry_traffic(self):
         machine = server(self.fresh())
         card = (machine.root / "sys/bus/pci/devices" / NICS[0]).resolve().relative_to(machine.root)
-        machine.put(f"{card}/infiniband/smi0/ports/1/state", "4: ACTIVE")
-        machine.link("sys/class/infiniband/smi0", f"{card}/infiniband/smi0")
+        for name in "smi0", "smi-mlx5_1":
+            machine.put(f"{card}/infiniband/{name}/ports/1/state", "4: ACTIVE")
+            machine.link(f"sys/class/infiniband/{name}", f"{card}/infiniband/{name}")
         for number in 1, 2:
             function = machine.device(f"{NICS[0][:-1]}{number}", CONNECTX, 0, card.parent)
             machine.rdma(function, f"mlx5_2{number}")
@@ -33,7 +34,7 @@ class Discovery(OnServer):
         self.assertEqual(uses(host)[0], ["mlx5_1", "mlx5_22"])
         self.assertEqual([port["name"] for port in host["nics"][0]["ports"]], ["mlx5_1"])
         machine.set_port("mlx5_22", link_layer="InfiniBand")
-        self.assertEqual(uses(self.host("--sysroot", machine.root))[0], ["mlx5_22", "mlx5_1"])
+        self.assertEqual(uses(self.host("--sysroot", machine.root))[0], ["mlx5_22"])
 
     def test_server(self):
         host = self.host(*self.where)
@@ -274,6 +275,15 @@ class Join(OnServer):
         self.machine.put("sys/devices/system/node/node0/cpumap", mask)
         self.assertEqual(self.join(GPUS[0])[1], {high})
         self.assertEqual(self.join("host")[1], allowed)
+
+    def test_ranks_are_not_shared_between_infiniband_and_roce(self):
+        self.machine.set_port(NAMES[0], state="1: DOWN")
+        self.machine.set_port(NAMES[1], state="1: DOWN")
+        self.machine.set_port(NAMES[3], link_layer="InfiniBand")
+        for rank in GPUS[0], GPUS[1], "host 0", "host 1":
+            self.assertEqual(self.join(rank)[0], f"{NAMES[3]}:1")
+        explained = self.show(*self.where, "--explain").stdout
+        self.assertIn("(SYS) is not InfiniBand", " ".join(explained.split()))
 
     def test_ranks_in_host_memory(self):
         self.assertEqual([self.join(f"host {n}")[0] for n in (1, 4)], ["mlx5_2:1", "mlx5_1:1"])
