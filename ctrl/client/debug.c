@@ -2,6 +2,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "ctrl/client/observe.h"
 #include "ctrl/files/text.h"
@@ -13,14 +14,13 @@ static _Atomic gda_debug chosen_level;
 static const struct {
     gda_path path;
     const char *why;
-} paths[] = {
+} paths[DEBUG_PATHS] = {
     {GDA_PATH_MAPPED, "they are in this rank's team, and map its memory"},
     {GDA_PATH_DIRECT, "kernels can post to the NICs that reach them"},
     {GDA_PATH_VERBS, "RDMA reaches them, and the engine must post"},
     {GDA_PATH_TCP, "no better path that is allowed reaches them"},
     {GDA_PATH_COPY, "they are on this host, and outside the team"},
 };
-#define PATHS (sizeof paths / sizeof *paths)
 
 void debug_print(gda_debug level, int rank, int size, const char *format, ...)
 {
@@ -54,9 +54,10 @@ void debug_enable(gda_debug level)
 #define SAY(comm, level, ...)                                                                      \
     debug_print(level, gda_comm_rank(comm), gda_comm_size(comm), __VA_ARGS__)
 
-static void explain_path(const gda_comm *comm, size_t index, unsigned newly_passed_over)
+static void explain_path(const gda_comm *comm, size_t index, size_t *passed_over)
 {
     gda_path path = paths[index].path;
+    const char *why = gda_comm_passed_over(comm, path);
     struct rank_ranges peers = {0};
 
     for (int peer = 0; peer < gda_comm_size(comm); peer++)
@@ -65,31 +66,19 @@ static void explain_path(const gda_comm *comm, size_t index, unsigned newly_pass
     if (peers.count)
         SAY(comm, GDA_DEBUG_INFO, "%s leads to %s: %s", gda_path_name(path),
             rank_ranges_text(&peers), paths[index].why);
-    if (newly_passed_over & path)
+    if (strlen(why) != passed_over[index])
         SAY(comm, report_is_fallback(comm, path) ? GDA_DEBUG_WARN : GDA_DEBUG_INFO, "%s %s: %s",
-            gda_path_name(path), peers.count ? "is limited" : "was passed over",
-            gda_comm_passed_over(comm, path));
+            gda_path_name(path), peers.count ? "is limited" : "was passed over", why);
+    passed_over[index] = strlen(why);
 }
 
-static unsigned passed_over_now(const gda_comm *comm)
+static void explain_paths(const gda_comm *comm, size_t *passed_over)
 {
-    unsigned found = 0;
-
-    for (size_t index = 0; index < PATHS; index++)
-        found |= *gda_comm_passed_over(comm, paths[index].path) ? paths[index].path : 0;
-    return found;
+    for (size_t index = 0; index < DEBUG_PATHS; index++)
+        explain_path(comm, index, passed_over);
 }
 
-static void explain_paths(const gda_comm *comm, unsigned *passed_over)
-{
-    unsigned known = *passed_over;
-
-    *passed_over = passed_over_now(comm);
-    for (size_t index = 0; index < PATHS; index++)
-        explain_path(comm, index, *passed_over & ~known);
-}
-
-void debug_explain_comm(const gda_comm *comm, unsigned *passed_over)
+void debug_explain_comm(const gda_comm *comm, size_t *passed_over)
 {
     if (!chosen_level)
         return;
@@ -99,10 +88,11 @@ void debug_explain_comm(const gda_comm *comm, unsigned *passed_over)
     explain_paths(comm, passed_over);
 }
 
-void debug_explain_changes(const gda_comm *comm, unsigned *passed_over)
+void debug_explain_changes(const gda_comm *comm, size_t *passed_over)
 {
-    if (chosen_level && passed_over_now(comm) != *passed_over)
-        explain_paths(comm, passed_over);
+    for (size_t index = 0; chosen_level && index < DEBUG_PATHS; index++)
+        if (strlen(gda_comm_passed_over(comm, paths[index].path)) != passed_over[index])
+            explain_paths(comm, passed_over);
 }
 
 void debug_explain_failure(gda_comm *comm)

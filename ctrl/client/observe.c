@@ -20,11 +20,11 @@ gda_status observe_set_trace(struct client *client, const char *path)
 void observe_comm(struct bootstrap_group *group, gda_comm *comm)
 {
     if (comm) {
-        debug_explain_comm(comm, &group->view.passed_over);
+        debug_explain_comm(comm, group->view.passed_over);
         trace_begin(group, comm);
     } else if (group->comm) {
         pthread_mutex_lock(&group->client->lock);
-        debug_explain_changes(group->comm, &group->view.passed_over);
+        debug_explain_changes(group->comm, group->view.passed_over);
         pthread_mutex_unlock(&group->client->lock);
         debug_explain_failure(group->comm);
         trace_end(group);
@@ -71,7 +71,7 @@ void observe_progress(struct client *client)
 {
     for (struct bootstrap_group *group = client->groups; group; group = group->next)
         if (group->comm)
-            debug_explain_changes(group->comm, &group->view.passed_over);
+            debug_explain_changes(group->comm, group->view.passed_over);
     serve_discovery(client);
     trace_progress(client);
 }

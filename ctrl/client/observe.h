@@ -21,11 +21,13 @@ struct client_view {
     bool tried_discovery;
 };
 
+#define DEBUG_PATHS 5
+
 struct group_view {
     uint64_t late_waits[GDA_LATE_WAITS], changed_at[GDA_LATE_WAITS];
-    unsigned passed_over;           /* the paths of which the debug log has said so */
-    uint64_t last_sent, last_ended; /* the numbers of traced calls */
-    uint64_t last_end;              /* on the service's clock */
+    size_t passed_over[DEBUG_PATHS]; /* the length of the reasons that the debug log has given */
+    uint64_t last_sent, last_ended;  /* the numbers of traced calls */
+    uint64_t last_end;               /* on the service's clock */
 };
 
 /* observe.c: the client's hooks. */
@@ -54,8 +56,8 @@ bool report_is_fallback(const gda_comm *comm, gda_path path);
 void debug_enable(gda_debug level);
 __attribute__((format(printf, 4, 5))) void debug_print(gda_debug level, int rank, int size,
                                                        const char *format, ...);
-void debug_explain_comm(const gda_comm *comm, unsigned *passed_over);
+void debug_explain_comm(const gda_comm *comm, size_t *passed_over);
 /* Explains the paths again if a later connection has added to those that were passed over. */
-void debug_explain_changes(const gda_comm *comm, unsigned *passed_over);
+void debug_explain_changes(const gda_comm *comm, size_t *passed_over);
 /* The cause and the last calls, if the communicator has failed. Sets gda_last_error. */
 void debug_explain_failure(gda_comm *comm);

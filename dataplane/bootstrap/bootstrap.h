@@ -62,8 +62,7 @@ struct gda_bootstrap {
     bool lacks_peer_access; /* between some GPUs of this host */
     bool stages_on_host;    /* so the one team has its control words in host memory */
 
-    char skip_reasons[GDA_PATHS][GDA_ERROR_TEXT / 2]; /* for gda_comm_passed_over */
-    char path_notes[GDA_PATHS][GDA_ERROR_TEXT / 2];
+    struct gda_reason *reasons[GDA_PATHS]; /* for gda_comm_passed_over */
 };
 
 /* Each collective step of setting up or tearing down, so that ranks out of step are told so. */
@@ -89,10 +88,12 @@ void gda_bootstrap_close(struct gda_bootstrap *boot);
 /* Records why a path was not taken, unless it has a reason already. Any thread may call these. */
 void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-/* Records how a path that is taken falls short. A reason to skip it takes precedence. */
+/* Records how a path that is taken falls short, once for each format. */
 void gda_note_path(struct gda_bootstrap *boot, gda_path path, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Why it was skipped, and then the notes. The text lasts until the next function is called. */
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path);
+void gda_forget_reasons(struct gda_bootstrap *boot);
 
 static inline bool gda_fails_over(const struct gda_bootstrap *boot)
 {

@@ -105,8 +105,23 @@ gda_status gda_bootstrap_configure(struct gda_bootstrap *boot, const gda_comm_op
     return kept ? GDA_OK : gda_out_of_memory();
 }
 
+/* Its text has those of the older ones in it. They are kept, since callers may still read them. */
+struct gda_reason {
+    struct gda_reason *older;
+    const char *kind; /* a note's format, or NULL for why the path was skipped */
+    char text[];
+};
+
+void gda_forget_reasons(struct gda_bootstrap *boot)
+{
+    for (struct gda_reason **list = boot->reasons; list < boot->reasons + GDA_PATHS; list++)
+        for (struct gda_reason *newest; (newest = *list); free(newest))
+            *list = newest->older;
+}
+
 void gda_bootstrap_close(struct gda_bootstrap *boot)
 {
+    gda_forget_reasons(boot);
     free(boot->near);
     free(boot->listed);
     if (!boot->complete)
@@ -120,15 +135,28 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
     free((void *)boot->options.gid);
 }
 
-/* A reason is written once, so one that has been seen may be read without the lock. */
 static pthread_mutex_t reasons_lock = PTHREAD_MUTEX_INITIALIZER;
 
-__attribute__((format(printf, 2, 0))) static void write_once(char text[GDA_ERROR_TEXT / 2],
+__attribute__((format(printf, 3, 0))) static void add_reason(struct gda_reason **list, bool skips,
                                                              const char *format, va_list args)
 {
+    const char *kind = skips ? NULL : format;
+    char text[GDA_ERROR_TEXT / 2];
+
+    vsnprintf(text, sizeof text, format, args);
     pthread_mutex_lock(&reasons_lock);
-    if (!*text)
-        vsnprintf(text, GDA_ERROR_TEXT / 2, format, args);
+    const struct gda_reason *same = *list;
+    while (same && same->kind != kind)
+        same = same->older;
+    const char *before = *list ? (*list)->text : "";
+    size_t bytes = strlen(before) + sizeof "; " + strlen(text);
+    struct gda_reason *made = same ? NULL : malloc(sizeof *made + bytes);
+    if (made) {
+        *made = (struct gda_reason){*list, kind};
+        snprintf(made->text, bytes, "%s%s%s", skips ? text : before, *before ? "; " : "",
+                 skips ? before : text);
+        *list = made;
+    }
     pthread_mutex_unlock(&reasons_lock);
 }
 
@@ -137,7 +165,7 @@ void gda_skip_path(struct gda_bootstrap *boot, gda_path path, const char *format
     va_list args;
 
     va_start(args, format);
-    write_once(boot->skip_reasons[__builtin_ctz(path)], format, args);
+    add_reason(&boot->reasons[__builtin_ctz(path)], true, format, args);
     va_end(args);
 }
 
@@ -146,17 +174,16 @@ void gda_note_path(struct gda_bootstrap *boot, gda_path path, const char *format
     va_list args;
 
     va_start(args, format);
-    write_once(boot->path_notes[__builtin_ctz(path)], format, args);
+    add_reason(&boot->reasons[__builtin_ctz(path)], false, format, args);
     va_end(args);
 }
 
 const char *gda_skip_reason(const struct gda_bootstrap *boot, gda_path path)
 {
-    const char *why = boot->skip_reasons[__builtin_ctz(path)];
-    const char *note = boot->path_notes[__builtin_ctz(path)];
-
     pthread_mutex_lock(&reasons_lock);
-    why = *why ? why : *note ? note : "";
+    const struct gda_reason *newest = boot->reasons[__builtin_ctz(path)];
     pthread_mutex_unlock(&reasons_lock);
-    return boot->options.paths & path ? why : "it is not among the allowed paths";
+    if (!(boot->options.paths & path))
+        return "it is not among the allowed paths";
+    return newest ? newest->text : "";
 }

@@ -3,7 +3,6 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "dataplane/memory/ipc.h"
 #include "devkernels/launch/kernels.h"
@@ -188,7 +187,7 @@ static gda_status regroup(struct access_trial *trial)
         return GDA_OK;
     boot->lacks_peer_access = islands > 1;
     if (islands > 1)
-        memset(boot->skip_reasons, 0, sizeof boot->skip_reasons);
+        gda_forget_reasons(boot);
     /* Host memory beats a socket, but not NICs between islands that have links of their own. */
     boot->stages_on_host = boot->teams == 1 && (!nics || islands == boot->size);
     if (boot->stages_on_host) {

@@ -43,6 +43,7 @@ static int look_up(struct device *device, const struct ibv_global_route *route)
         return EINVAL;
     if (device->set.gids == GIDS_POD && own.gid_index / 2 == 1)
         return ENODEV;
+    ADD(nic.counts.lookups, 1);
     if (ADD(device->lookups, 1) <= device->set.slow_lookups)
         return ETIMEDOUT;
     /* As for any route, it needs both ends in one address family. */

@@ -9,7 +9,7 @@ struct nic_model_counts {
     uint64_t live; /* device lists, contexts, domains, regions, channels and queues not released */
     uint64_t calls, failed_calls; /* set-up calls, and those that were made to fail */
     uint64_t violations;
-    uint64_t doorbells, requests;
+    uint64_t doorbells, requests, lookups;
     uint64_t overtakes;    /* requests that arrived before an earlier one of their queue */
     uint64_t lost_atomics; /* updates that another NIC overwrote */
     uint64_t dmabuf_regions, data_direct_regions, dmabuf_umems; /* made from nic_model_dmabufs */

@@ -155,6 +155,7 @@ struct ibv_mr *dmabuf_register(struct ibv_pd *pd, uint64_t offset, size_t length
     facts.unreachable = data_direct && settings_of(pd)->data_direct == DATA_DIRECT_UNREACHABLE;
     if (start) {
         facts.place.at = start + offset;
+        facts.unreachable |= settings_of(pd)->gpu == GPU_UNREACHABLE;
         ADD(*(data_direct ? &nic.counts.data_direct_regions : &nic.counts.dmabuf_regions), 1);
         return region_add(pd, length, facts);
     }

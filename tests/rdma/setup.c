@@ -118,11 +118,44 @@ static void what_falls_short_is_worked_around_and_reported(void)
          {BOTH_NICS, BOTH_NICS},
          .path = GDA_PATH_VERBS,
          .why = "not both InfiniBand or both RoCE"},
+        /* One reason does not hide the next, nor does an unallowed path hide either. */
+        {"PORT=down,up RELAXED=refused",
+         {BOTH_NICS, BOTH_NICS},
+         .path = GDA_PATH_DIRECT,
+         .why = "see gdactl doctor; writes are in strict order, which is slower: mlx5_1"},
     };
     for (size_t i = 0; i < sizeof fabrics / sizeof *fabrics; i++) {
         fabric = fabrics[i];
-        rig_run(RIG_PATHS, fabric.model, make_do);
+        rig_run(fabric.path | GDA_PATH_DIRECT, fabric.model, make_do);
     }
+}
+
+static void look_up_without_a_budget(struct rank *self)
+{
+    gda_comm *comm = NULL;
+
+    MUST(rig_try(self, (gda_comm_options){0}, &comm));
+    struct rdma *rdma = comm->net.opened[0].state;
+    CHECK(comm->net.opened[0].transport->repair && rdma->retry_budget < (int64_t)(30 * GDA_SECOND));
+    CHECK(strstr(gda_comm_passed_over(comm, GDA_PATH_VERBS), "accumulates, since a NIC cannot"));
+    __atomic_store_n(&rdma->retry_budget, 0, __ATOMIC_RELAXED);
+    ranks_barrier();
+    uint64_t before = nic_model_counts().lookups;
+    ranks_barrier();
+    MUST(gda_host_signal((gda_host_channel){comm, self->rank ^ 2, 0}, gda_by(0, 1), NULL));
+    MUST(gda_host_wait((gda_host_channel){comm, self->rank ^ 2, 0}, gda_until(0, 1), 0));
+    ranks_barrier();
+    CHECK(nic_model_counts().lookups - before == 2);
+    MUST(gda_comm_destroy(comm));
+}
+
+/* Two more pairs connect, and each gives up at its first lookup. */
+static void all_peers_draw_on_one_budget_for_slow_lookups(void)
+{
+    rig_path = GDA_PATH_VERBS | GDA_PATH_TCP;
+    setenv("NIC_MODEL_SLOW_LOOKUPS", "1000", 1);
+    ranks_run((struct world){4, look_up_without_a_budget, .paths = GDA_PATH_MAPPED});
+    unsetenv("NIC_MODEL_SLOW_LOOKUPS");
 }
 
 static void use_many_channels(struct rank *self)
@@ -326,6 +359,7 @@ int main(int argc, char **argv)
         TEST(awkward_fabrics_work),
         TEST(auto_says_why_it_passed_a_path_over),
         TEST(what_falls_short_is_worked_around_and_reported),
+        TEST(all_peers_draw_on_one_budget_for_slow_lookups),
         TEST(queues_share_doorbells_when_pages_run_short),
         TEST(a_collective_uses_each_nic_without_a_setting),
         TEST(on_rails_that_are_not_joined_only_a_call_across_them_takes_tcp),

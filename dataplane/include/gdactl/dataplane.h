@@ -225,8 +225,8 @@ GDA_API const char *gda_comm_nics(const gda_comm *comm);
  * be tried first. Returns GDA_PATH_NONE for a rank that is not a peer. */
 GDA_API gda_path gda_comm_path(const gda_comm *comm, int peer);
 /* Explains a fallback: why `path` was not used for some peer. Of a path that is used, it
- * tells what falls short, such as a NIC that is left out. Returns the reason, or an empty string.
- */
+ * tells what falls short, such as a NIC that is left out. Returns the reasons so far, joined by
+ * semicolons, or an empty string. The text lasts as long as the communicator. */
 GDA_API const char *gda_comm_passed_over(const gda_comm *comm, gda_path path);
 
 /* The mapped path's loads and stores are not counted. */

@@ -57,7 +57,10 @@ static gda_status register_with(const struct rdma *rdma, unsigned index, struct 
                                    : "the peer-memory module, since dma-buf failed");
     region->strict[index] = strict;
     region->relaxed[index] = register_as(nic, &memory, access | IBV_ACCESS_RELAXED_ORDERING);
-    /* Where that is refused the strict key serves for both, which is only slower. */
+    if (!region->relaxed[index]) {
+        rdma_verb_failed(nic, 0, "make a relaxed key");
+        RDMA_NOTE(rdma, "writes are in strict order, which is slower: %s", gda_last_error());
+    }
     const struct ibv_mr *relaxed = region->relaxed[index] ? region->relaxed[index] : strict;
     region->local[index] = (struct gda_key){memory.address, relaxed->lkey, strict->lkey};
     region->remote[index] = (struct gda_key){memory.address, relaxed->rkey, strict->rkey};

@@ -156,7 +156,7 @@ static gda_status open_named(struct rdma *rdma, const struct rdma_gid_filter *fi
     if (!info->nics)
         return gda_fail(GDA_ERR_UNSUPPORTED, "%s", why);
     if (*why)
-        gda_note_path(rdma->boot, GDA_PATH_VERBS, "a NIC is left out: %s", why);
+        RDMA_NOTE(rdma, "a NIC is left out: %s", why);
     return GDA_OK;
 }
 
@@ -176,9 +176,9 @@ bool rdma_nics_have_data_direct(struct rdma *rdma)
         const char *function = strrchr(path, '/');
         if (function && strtoul(function + 1, NULL, 16) == strtoul(gpu, NULL, 16))
             continue;
-        gda_note_path(rdma->boot, GDA_PATH_VERBS,
-                      "it does without Data Direct, since that of %s leads to another GPU than %s",
-                      nic->name, gpu);
+        RDMA_NOTE(rdma,
+                  "it does without Data Direct, since that of %s leads to another GPU than %s",
+                  nic->name, gpu);
         return false;
     }
     return true;

@@ -53,7 +53,7 @@ static gda_status reach_gpu(struct rdma *rdma)
     note_why(rdma);
     rdma->data_direct = false;
     GDA_TRY(open_signals_on_gpu(rdma));
-    gda_note_path(rdma->boot, GDA_PATH_VERBS, "it does without Data Direct: %s", rdma->why);
+    RDMA_NOTE(rdma, "it does without Data Direct: %s", rdma->why);
     *rdma->why = '\0';
     return GDA_OK;
 }
@@ -69,8 +69,10 @@ static gda_status open_signals(struct rdma *rdma)
                       rdma->why);
     }
     GDA_TRY(rdma_signals_open(rdma, GDA_MEMORY_HOST));
-    /* On host memory only accumulates need that, and the engine can do those. */
-    (void)rdma_connect_self(rdma);
+    /* On host memory only accumulates need that. */
+    if (rdma_connect_self(rdma) != GDA_OK)
+        RDMA_NOTE(rdma, "engines perform the accumulates, since a NIC cannot reach itself: %s",
+                  gda_last_error());
     return GDA_OK;
 }
 

@@ -140,6 +140,12 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
     return channel % info->nics;
 }
 
+/* What limits both paths is said of verbs, unless only direct is allowed. */
+#define RDMA_NOTE(rdma, ...)                                                                       \
+    gda_note_path((rdma)->boot,                                                                    \
+                  (rdma)->boot->options.paths &GDA_PATH_VERBS ? GDA_PATH_VERBS : GDA_PATH_DIRECT,  \
+                  __VA_ARGS__)
+
 /* nic.c */
 /* Opens the NICs that the options name. */
 gda_status rdma_nics_open(struct rdma *rdma, const struct rdma_gid_filter *filter);

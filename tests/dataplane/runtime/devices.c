@@ -100,6 +100,11 @@ gpu_error GPU(DeviceGetAttribute)(int *value, attribute which, int device)
 #ifndef GDA_HIP
     *value += which == cudaDevAttrMpsEnabled;
     *value += which == cudaDevAttrPageableMemoryAccessUsesHostPageTables && model_has("grace");
+    *value += which == cudaDevAttrHostNativeAtomicSupported && model_has("grace");
+    if (which == cudaDevAttrComputeCapabilityMajor)
+        *value = model_has("ampere") ? 8 : 9;
+    if (which == cudaDevAttrGPUDirectRDMAWritesOrdering)
+        *value = cudaGPUDirectRDMAWritesOrderingOwner;
     if (which == cudaDevAttrHostNumaId)
         *value = islower(gpus()[device]) ? gpus()[device] - 'a' : device;
 #endif

@@ -149,7 +149,7 @@ CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags)
 {
-    REQUIRE(WHOLE(bytes) && !flags);
+    REQUIRE(WHOLE(bytes) && !flags && properties->allocFlags.gpuDirectRDMACapable);
     if (bytes >> 36)
         return CUDA_ERROR_OUT_OF_MEMORY;
     *handle = (unsigned)model_create(bytes, properties->location.id);

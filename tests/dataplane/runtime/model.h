@@ -11,7 +11,8 @@
  *   hidden        only NVML can find another GPU by its bus id
  *   mig           the GPUs are parts of one, with one bus id
  *   no-atomics    atomics between GPUs are lost, as far as the start-up trial sees
- *   grace         kernels reach all host memory
+ *   grace         kernels reach all host memory, by a link with native atomics
+ *   ampere        the GPUs are older than Hopper
  *   pool          memory from Malloc is a pool's, which peer access does not open
  *   green         the context has 16 SMs
  *   fabric        virtual memory exports only fabric handles
