@@ -17,6 +17,11 @@ struct gda_comm_shape gda_private_shape(const gda_comm *comm)
                                    comm->collectives.limits.shape.radix};
 }
 
+bool gda_private_lacks_peer_access(const gda_comm *comm)
+{
+    return comm->boot.lacks_peer_access && comm->boot.options.paths & GDA_PATH_MAPPED;
+}
+
 uint64_t gda_private_estimate(const gda_comm *comm, enum gda_func func, uint64_t bytes)
 {
     return gda_plan_estimate(&comm->collectives.limits, func, bytes);

@@ -44,6 +44,8 @@ struct gda_comm_shape {
     unsigned radix;         /* the most teams that are reduced in one step, or 0 for all */
 };
 GDA_API struct gda_comm_shape gda_private_shape(const gda_comm *comm);
+/* For Python: whether the mapped path is allowed, and falls back for that reason. */
+GDA_API bool gda_private_lacks_peer_access(const gda_comm *comm);
 /* The blocks that the library would move this many bytes with. */
 GDA_API unsigned gda_private_blocks(const gda_comm *comm, uint64_t bytes);
 

@@ -76,15 +76,10 @@ static void warn_of_fallback(const gda_comm *inner, gda_path path)
         report_once("the %s path falls back: %s", gda_path_name(path), why);
 }
 
-static void report_start(const struct ncclComm *comm, const gda_comm *inner)
+void comm_warn_of_fallbacks(const struct ncclComm *comm, const gda_comm *inner)
 {
-    const char *name = comm->settings.name;
     struct gda_comm_shape shape = gda_private_shape(inner);
 
-    report_info("rank %d of %d%s%s runs on gdactl %s, in %s memory; its path to the next is %s",
-                comm->rank, comm->size, *name ? " in " : "", name, gda_version(),
-                comm->device < 0 ? "host" : "GPU",
-                gda_path_name(gda_comm_path(inner, (comm->rank + 1) % comm->size)));
     /* Other hosts are never mapped, and a team size is the user's own choice. */
     if (shape.lacks_peer_access ||
         (shape.team_of[shape.lowest_on_host] != shape.team_of[comm->rank] &&
@@ -92,6 +87,18 @@ static void report_start(const struct ncclComm *comm, const gda_comm *inner)
         warn_of_fallback(inner, GDA_PATH_MAPPED);
     warn_of_fallback(inner, *gda_comm_passed_over(inner, GDA_PATH_VERBS) ? GDA_PATH_VERBS
                                                                          : GDA_PATH_DIRECT);
+    warn_of_fallback(inner, GDA_PATH_TCP);
+}
+
+static void report_start(const struct ncclComm *comm, const gda_comm *inner)
+{
+    const char *name = comm->settings.name;
+
+    report_info("rank %d of %d%s%s runs on gdactl %s, in %s memory; its path to the next is %s",
+                comm->rank, comm->size, *name ? " in " : "", name, gda_version(),
+                comm->device < 0 ? "host" : "GPU",
+                gda_path_name(gda_comm_path(inner, (comm->rank + 1) % comm->size)));
+    comm_warn_of_fallbacks(comm, inner);
 }
 
 ncclResult_t comm_adopt(const char *call, struct ncclComm *comm, gda_comm *inner)

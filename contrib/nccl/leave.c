@@ -81,6 +81,8 @@ static ncclResult_t run_leave(struct task *task)
         report_info("rank %d of %d leaves after %llu collectives and %llu bytes", comm->rank,
                     comm->size, (unsigned long long)activity.started,
                     (unsigned long long)activity.bytes);
+    if (inner && !revoked)
+        comm_warn_of_fallbacks(comm, inner);
     gda_status status = gda_comm_destroy(inner);
     return revoked ? ncclSuccess : result_of(task->call, status);
 }

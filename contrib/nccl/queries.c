@@ -16,6 +16,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
     /* To revoke is to deal with any failure, and is none itself. */
     bool may_fail = comm->inner && !(comm->marks & COMM_REVOKED);
     *state = may_fail ? result_of(__func__, gda_comm_status(comm->inner)) : comm->state;
+    if (may_fail && *state == ncclSuccess)
+        comm_warn_of_fallbacks(comm, comm->inner);
     pthread_mutex_unlock(&comm->lock);
     return ncclSuccess;
 }

@@ -127,6 +127,8 @@ struct init_args {
     const ncclConfig_t *config;
 };
 ncclResult_t comm_init(const char *call, struct init_args args, ncclComm_t *out);
+/* Peers connect on first use, and links are lost later still, so this is asked again and again. */
+void comm_warn_of_fallbacks(const struct ncclComm *comm, const gda_comm *inner);
 /* A step of FNV-1a, which also takes whole numbers. */
 uint64_t hash_mix(uint64_t hash, uint64_t number);
 uint64_t hash_of_id(const gda_job_id *id);

@@ -13,11 +13,13 @@ target_include_directories(test-nccl-units
 target_compile_definitions(test-nccl-units PRIVATE getifaddrs=fake_list freeifaddrs=fake_free
   NIC_MODEL="${GDA_NIC_MODEL_DIR}" FAKE_HIP="$<TARGET_FILE:fake-libamdhip64>")
 
-foreach(name ranks alone)
+foreach(name ranks alone fallback)
   add_executable(test-nccl-${name} ${name}.c rig.c)
 endforeach()
 target_sources(test-nccl-ranks PRIVATE failures.c)
 target_link_libraries(test-nccl-ranks PRIVATE test-ranks gdactl-nccl)
+target_link_libraries(test-nccl-fallback PRIVATE test-ranks gdactl-nccl)
+gda_add_nic_test(nccl-fallback SETTINGS LINK=roce,ib COMMAND test-nccl-fallback host threads)
 # RCCL's library has all of NCCL's calls, so this tests both.
 target_link_libraries(test-nccl-alone PRIVATE test-ranks gdactl-rccl ${CMAKE_DL_LIBS})
 foreach(memory host gpu)

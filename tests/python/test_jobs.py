@@ -115,6 +115,13 @@ class Jobs(ProgramCase):
         for rank in reversed(ranks):
             self.assertRegex(self.last_words(rank), "RuntimeWarning: .* verbs path falls back: .+")
 
+    def test_so_is_a_change_of_teams(self):
+        told = "import gdactl; gdactl._library.lib.gda_private_lacks_peer_access = lambda _: True"
+        env = {"GDA_TEAM_SIZE": "1", "GDA_PATH": "mapped,tcp", "GDA_INTERFACE": "lo"}
+        ranks = [self.start(rank, told + WAITER, "", **env) for rank in (0, 1)]
+        for rank in reversed(ranks):
+            self.assertRegex(self.last_words(rank), "RuntimeWarning: .* mapped path falls back: .+")
+
     def test_a_death_is_named(self):
         waiter, peer = self.pair("comm.barrier()")
         peer.kill()

@@ -40,6 +40,7 @@ for tag, struct in ("gda_job_options", c.JobOptions), ("gda_transfer", c.Transfe
     for name, kind in struct._fields_:
         facts[f"offsetof({tag}, {name})"] = getattr(struct, name).offset
         facts[f"sizeof(({tag} *)0)->{name}"] = ctypes.sizeof(kind)
+facts["GDA_PATH_MAPPED"] = c.MAPPED_PATH
 facts["GDA_PATH_VERBS"], facts["GDA_PATH_DIRECT"] = c.RDMA_PATHS
 for name in "REDUCE_SCATTER ALL_REDUCE ALL_GATHER BROADCAST REDUCE ALL_TO_ALL".split():
     facts["GDA_FUNC_" + name] = getattr(c, name)

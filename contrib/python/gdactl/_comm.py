@@ -323,12 +323,14 @@ def create_job_id(host: str | None = None) -> bytes:
 
 
 def warn_of_fallback(handle: ctypes.c_void_p) -> None:
-    """Unless the user has chosen the paths. Python shows each text only once."""
-    for path in () if os.environ.get("GDA_PATH", "") not in ("", "auto") else _library.RDMA_PATHS:
-        if why := lib.gda_comm_passed_over(handle, path).decode(errors="replace"):
-            name = lib.gda_path_name(path).decode()
-            warnings.warn(f"gdactl: the {name} path falls back: {why}", RuntimeWarning, 3)
-            return
+    """Of RDMA, unless the user has chosen the paths. Python shows each text only once."""
+    paths = [_library.MAPPED_PATH] if lib.gda_private_lacks_peer_access(handle) else []
+    if os.environ.get("GDA_PATH", "") in ("", "auto"):
+        paths += [p for p in _library.RDMA_PATHS if lib.gda_comm_passed_over(handle, p)][:1]
+    for path in paths:
+        name = lib.gda_path_name(path).decode()
+        why = lib.gda_comm_passed_over(handle, path).decode(errors="replace")
+        warnings.warn(f"gdactl: the {name} path falls back: {why}", RuntimeWarning, 3)
 
 
 def join(

@@ -17,6 +17,7 @@ TYPES = (
 OPS = "sum", "prod", "max", "min", "avg"
 MEMORIES = None, "host", "gpu"
 REDUCE_SCATTER, ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, ALL_TO_ALL = range(5, 11)  # gda_func
+MAPPED_PATH = 1
 RDMA_PATHS = 4, 2  # verbs, and direct, which needs all that verbs does
 REDUCE_ORDER_TREE = 2
 JOB_ID_BYTES = 128
@@ -85,6 +86,7 @@ declare(c_char_p, "comm_passed_over", ptr, c_uint)
 declare(None, "comm_abort", ptr, c_char_p)
 declare(c_int, "comm_rank comm_size comm_gpu comm_status job_leave window_free mem_free", ptr)
 declare(c_int, "private_isolate_copies", ptr)
+declare(c_bool, "private_lacks_peer_access", ptr)
 declare(c_int, "job_id_create job_join comm_barrier comm_sync", ptr, ptr)
 declare(c_int, "comm_split", ptr, c_int, c_int, ptr)
 declare(c_int, "comm_share", ptr, ptr, c_size_t, ptr)
