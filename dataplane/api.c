@@ -85,8 +85,11 @@ const char *gda_comm_nics(const gda_comm *comm)
 
 gda_path gda_comm_path(const gda_comm *comm, int peer)
 {
-    return comm && gda_is_peer(&comm->boot, peer) ? gda_peer_path(gda_peer_of(&comm->net, peer))
-                                                  : GDA_PATH_NONE;
+    struct gda_net_peer spare;
+
+    if (!comm || !gda_is_peer(&comm->boot, peer))
+        return GDA_PATH_NONE;
+    return gda_peer_path(gda_net_peek_peer(&comm->net, gda_peer_index(&comm->boot, peer), &spare));
 }
 
 const char *gda_comm_passed_over(const gda_comm *comm, gda_path path)
@@ -102,7 +105,10 @@ gda_status gda_comm_counters(const gda_comm *comm, int peer, unsigned channel,
         return gda_fail(GDA_ERR_INVALID,
                         "gda_comm_counters: there is no channel %u to rank %d, or no struct_size",
                         channel, peer);
-    gda_counters found = gda_engine_counters(comm->engine, gda_peer_of(&comm->net, peer), channel);
+    struct gda_net_peer spare;
+    gda_counters found = gda_engine_counters(
+        comm->engine, gda_net_peek_peer(&comm->net, gda_peer_index(&comm->boot, peer), &spare),
+        channel);
     found.struct_size = counters->struct_size;
     memset(counters, 0, found.struct_size);
     memcpy(counters, &found, found.struct_size < sizeof found ? found.struct_size : sizeof found);

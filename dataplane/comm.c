@@ -27,8 +27,13 @@ static void assemble(gda_comm *comm)
     *device = (struct gda_device){&gda_host_backend, .gpu = -1};
     comm->ipc = (struct gda_ipc){boot, device};
     *control = (struct gda_control){&comm->ipc, .lock = PTHREAD_MUTEX_INITIALIZER};
-    comm->net = (struct gda_net){
-        boot, device, control, windows, .choices = transports, .lock = PTHREAD_MUTEX_INITIALIZER};
+    comm->net = (struct gda_net){boot,
+                                 device,
+                                 control,
+                                 windows,
+                                 .choices = transports,
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .adding = PTHREAD_MUTEX_INITIALIZER};
     comm->rma =
         (struct gda_rma){comm,    boot,    device,     &comm->ipc,
                          control, windows, &comm->net, .host_ops_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -48,8 +53,7 @@ static void release(gda_comm *comm)
     gda_rma_close(&comm->rma);
     gda_collectives_close(&comm->collectives);
     gda_engine_free(comm->engine);
-    free(comm->net.peers);
-    pthread_mutex_destroy(&comm->net.lock);
+    gda_net_free(&comm->net);
     free(comm->window_table.numbered);
     gda_control_close(&comm->control);
     pthread_mutex_destroy(&comm->control.lock);

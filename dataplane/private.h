@@ -205,6 +205,11 @@ struct gda_progress {
 };
 GDA_API void gda_private_progress(const gda_comm *comm, struct gda_progress *progress);
 
+/* The sum of gda_comm_counters' bytes, and the set of paths to other ranks. Both pass over the far
+ * ranks with which this one has had nothing to do, and so are quick in a large job. */
+GDA_API uint64_t gda_private_sent_bytes(const gda_comm *comm);
+GDA_API unsigned gda_private_paths(const gda_comm *comm);
+
 /* For how long a peer's host has not acknowledged resent data, and which peer; or 0. It makes a
  * system call for each socket. */
 GDA_API uint64_t gda_private_unacknowledged(const gda_comm *comm, int *peer);

@@ -147,7 +147,11 @@ struct gda_backend {
 
 extern const struct gda_backend gda_host_backend;
 
-/* Zeroed host memory that kernels see at `*device_ptr`. Freeing an empty block is fine. */
+/* As its alloc, but a page is taken only when it is first used. */
+gda_status gda_host_alloc_sparse(size_t bytes, struct gda_block *block);
+
+/* Zeroed host memory that kernels see at `*device_ptr`. For the CPU's it is sparse too. Freeing an
+ * empty block is fine. */
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr);
 void gda_pinned_free(const struct gda_backend *backend, struct gda_block *block);

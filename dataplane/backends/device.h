@@ -18,5 +18,8 @@ gda_status gda_device_open(struct gda_device *device, gda_memory memory, int gpu
 /* Allocates a block on the device, and fills it unless `data` is NULL. */
 gda_status gda_upload(const struct gda_device *device, const void *data, size_t bytes,
                       struct gda_block *block);
+/* Shows kernels a table that the caller keeps. A GPU's get a copy, and the CPU's need no block. */
+gda_status gda_mirror(const struct gda_device *device, const void *table, size_t bytes,
+                      struct gda_block *block, const char **device_ptr);
 /* Leaves the block empty. Freeing an empty block is fine. */
 void gda_device_free(const struct gda_device *device, struct gda_block *block);

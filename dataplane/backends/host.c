@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <gdactl/device/arch/arch.h>
@@ -23,12 +24,10 @@ static void leave(int outer)
     (void)outer;
 }
 
-/* Without a descriptor, only reserves the addresses. With one, leaves no page fault for later. */
-static gda_status map_at(char **start, size_t bytes, int fd)
+static gda_status map_at(char **start, size_t bytes, int flags, int fd)
 {
-    void *mapped = fd < 0 ? mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                          : mmap(*start, bytes, PROT_READ | PROT_WRITE,
-                                 MAP_SHARED | MAP_POPULATE | (*start ? MAP_FIXED : 0), fd, 0);
+    void *mapped = mmap(*start, bytes, flags & MAP_SHARED ? PROT_READ | PROT_WRITE : PROT_NONE,
+                        flags | (fd < 0 ? MAP_ANONYMOUS : 0), fd, 0);
 
     if (mapped == MAP_FAILED)
         return gda_fail_errno("cannot map %zu bytes", bytes);
@@ -36,10 +35,10 @@ static gda_status map_at(char **start, size_t bytes, int fd)
     return GDA_OK;
 }
 
-static gda_status alloc(size_t bytes, struct gda_block *block)
+static gda_status alloc_file(size_t bytes, bool sparse, struct gda_block *block)
 {
     /* Asking the kernel for more would not fail, but start its out-of-memory killer. */
-    uint64_t available = gda_available_memory();
+    uint64_t available = sparse ? UINT64_MAX : gda_available_memory();
     if (bytes > available)
         return gda_fail(GDA_ERR_NO_MEMORY,
                         "cannot allocate %zu bytes of host memory: %llu are available", bytes,
@@ -58,18 +57,30 @@ static gda_status alloc(size_t bytes, struct gda_block *block)
         return gda_fail_errno("cannot create shared memory");
     /* Taking the pages now puts them on their owner's NUMA node, and rules out a later SIGBUS. */
     do
-        error = posix_fallocate(fd, 0, (off_t)bytes);
+        error = !sparse                       ? posix_fallocate(fd, 0, (off_t)bytes)
+                : ftruncate(fd, (off_t)bytes) ? errno
+                                              : 0;
     while (error == EINTR);
     errno = error;
 
     char *base = NULL;
     gda_status status = error ? gda_fail_errno("cannot allocate %zu bytes of host memory", bytes)
-                              : map_at(&base, bytes, fd);
+                              : map_at(&base, bytes, MAP_SHARED | (sparse ? 0 : MAP_POPULATE), fd);
     if (status == GDA_OK)
         *block = (struct gda_block){base, bytes, fd};
     else
         close(fd);
     return status;
+}
+
+static gda_status alloc(size_t bytes, struct gda_block *block)
+{
+    return alloc_file(bytes, false, block);
+}
+
+gda_status gda_host_alloc_sparse(size_t bytes, struct gda_block *block)
+{
+    return alloc_file(bytes, true, block);
 }
 
 static void release(const struct gda_block *block)
@@ -82,9 +93,11 @@ static void release(const struct gda_block *block)
 gda_status gda_pinned_alloc(const struct gda_backend *backend, size_t bytes,
                             struct gda_block *block, void **device_ptr)
 {
-    struct gda_block made = {NULL, 0, -1};
+    struct gda_block made = {NULL, bytes, -1};
 
-    GDA_TRY(alloc(bytes, &made));
+    /* Shared, so that a fork cannot move what a NIC or a GPU has been given. */
+    GDA_TRY(backend == &gda_host_backend ? map_at(&made.base, bytes, MAP_SHARED, -1)
+                                         : alloc(bytes, &made));
     gda_close(&made.fd);
     gda_status status = backend->pin(made.base, bytes, device_ptr);
     if (status == GDA_OK)
@@ -146,13 +159,17 @@ static gda_status export_piece(const struct gda_block *block, const struct gda_i
 
 static gda_status map(const struct gda_ipc_handle *ipc, char **start)
 {
-    return map_at(start, ipc->span, -1);
+    return map_at(start, ipc->span, MAP_PRIVATE, -1);
 }
 
+/* Leaves no page fault for later, unless the owner has. */
 static gda_status map_piece(char *start, struct gda_piece piece, int fd)
 {
+    struct stat file;
+    bool sparse = fstat(fd, &file) == 0 && file.st_blocks * 512 < file.st_size;
+
     start += piece.offset;
-    return map_at(&start, piece.bytes, fd);
+    return map_at(&start, piece.bytes, MAP_SHARED | MAP_FIXED | (sparse ? 0 : MAP_POPULATE), fd);
 }
 
 static void unmap(const struct gda_ipc_handle *ipc, char *start)

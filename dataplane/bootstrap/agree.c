@@ -161,28 +161,43 @@ static gda_status agree(struct gda_bootstrap *boot, enum gda_step step, gda_stat
     return status == GDA_OK ? mine : status;
 }
 
-static gda_status gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
-                         const void *record, size_t bytes, char **all, struct extras extras)
+static gda_status gather_some(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                              const void *record, size_t bytes, char **all, struct extras extras)
 {
-    char *records = mine == GDA_OK ? calloc((size_t)boot->size, bytes ? bytes : 1) : NULL;
-    /* Short records are mostly alike, which a tree finds as the ranks agree. */
-    bool may_be_alike = boot->tree && !extras.among && !extras.totals && bytes <= 16;
-    uint64_t range[GDA_TOTALS] = {0};
+    char *records = mine == GDA_OK ? gda_sparse_alloc((size_t)boot->size, bytes) : NULL;
 
-    if (may_be_alike && records)
-        memcpy(range + 1, record, bytes);
-    range[3] = ~range[1];
-    range[4] = ~range[2];
-    extras.totals = may_be_alike ? range : extras.totals;
     if (extras.among)
         *extras.among = (struct gda_neighbor_gather){extras.among->ranks, extras.among->count,
                                                      record, records, bytes};
     gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
                               bytes, NULL, extras);
-    bool alike = may_be_alike && records && range[1] == ~range[3] && range[2] == ~range[4];
-    for (size_t rank = 0; status == GDA_OK && alike && rank < (size_t)boot->size; rank++)
-        memcpy(records + rank * bytes, record, bytes);
-    if (status == GDA_OK && !alike && !extras.among)
+    if (status == GDA_OK && !extras.among)
+        status = collect(boot, step, record, bytes, records);
+    if (status == GDA_OK)
+        *all = records;
+    else
+        gda_sparse_free(records);
+    return status;
+}
+
+/* Short records are mostly alike, which a tree finds as the ranks agree. */
+static gda_status gather_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
+                             const void *record, size_t bytes, char **all, bool *alike)
+{
+    char *records = mine == GDA_OK ? malloc((size_t)boot->size * bytes + 1) : NULL;
+    bool may_be_alike = boot->tree && bytes <= 16 && records;
+    uint64_t range[GDA_TOTALS] = {0};
+
+    if (may_be_alike)
+        memcpy(range + 1, record, bytes);
+    range[3] = ~range[1];
+    range[4] = ~range[2];
+    gda_status status = agree(boot, step, mine == GDA_OK && !records ? gda_out_of_memory() : mine,
+                              bytes, NULL, (struct extras){.totals = range});
+    *alike = may_be_alike && range[1] == ~range[3] && range[2] == ~range[4];
+    if (status == GDA_OK && *alike)
+        memcpy(records, record, bytes);
+    else if (status == GDA_OK)
         status = collect(boot, step, record, bytes, records);
     if (status == GDA_OK)
         *all = records;
@@ -216,7 +231,23 @@ gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all)
 {
-    return gather(boot, step, mine, record, bytes, all, (struct extras){0});
+    bool alike = false;
+
+    GDA_TRY(gather_all(boot, step, mine, record, bytes, all, &alike));
+    for (size_t rank = 1; alike && rank < (size_t)boot->size; rank++)
+        memcpy(*(char **)all + rank * bytes, record, bytes);
+    return GDA_OK;
+}
+
+gda_status gda_bootstrap_gather_alike(struct gda_bootstrap *boot, enum gda_step step,
+                                      gda_status mine, const void *record, size_t bytes, void *all,
+                                      int *count)
+{
+    bool alike = false;
+
+    GDA_TRY(gather_all(boot, step, mine, record, bytes, all, &alike));
+    *count = alike ? 1 : boot->size;
+    return GDA_OK;
 }
 
 gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
@@ -225,8 +256,8 @@ gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step s
 {
     struct gda_neighbor_gather near = {boot->near, .count = boot->near_count};
 
-    return gather(boot, step, mine, record, bytes, all,
-                  (struct extras){totals, boot->near_count < boot->size ? &near : NULL});
+    return gather_some(boot, step, mine, record, bytes, all,
+                       (struct extras){totals, boot->near_count < boot->size ? &near : NULL});
 }
 
 gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step step,
@@ -235,14 +266,14 @@ gda_status gda_bootstrap_gather_among(struct gda_bootstrap *boot, enum gda_step 
 {
     struct gda_neighbor_gather among = {ranks, .count = count};
 
-    return gather(boot, step, mine, record, bytes, all, (struct extras){.among = &among});
+    return gather_some(boot, step, mine, record, bytes, all, (struct extras){.among = &among});
 }
 
 gda_status gda_bootstrap_gather_peers(struct gda_bootstrap *boot, enum gda_step step,
                                       gda_status mine, const void *record, size_t bytes, void *all)
 {
     if (!boot->tree || boot->most_connected > boot->size / 2)
-        return gda_bootstrap_gather(boot, step, mine, record, bytes, all);
+        return gather_some(boot, step, mine, record, bytes, all, (struct extras){0});
     return gda_bootstrap_gather_among(boot, step, mine, boot->peers, boot->connected, record, bytes,
                                       all);
 }

@@ -7,6 +7,7 @@
 #include "dataplane/base/clock.h"
 #include "dataplane/base/options.h"
 #include "dataplane/base/socket.h"
+#include "dataplane/base/sparse.h"
 #include "dataplane/private.h"
 
 #define GDA_PATHS 5
@@ -115,8 +116,14 @@ gda_status gda_agree_if(struct gda_bootstrap *boot, enum gda_step step, gda_stat
 /* All-gather. Allocates `*all`, with a record for each rank, unless it fails. */
 gda_status gda_bootstrap_gather(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                                 const void *record, size_t bytes, void *all);
-/* The same, but only the near ranks' records are filled in. With a tree, it also sums the first of
- * `totals` over all ranks and takes the least of the others. They may be NULL. */
+/* The same for records that are mostly alike. If a tree finds that they are, `*count` is 1 and
+ * one stands for all. Otherwise it is the number of ranks. */
+gda_status gda_bootstrap_gather_alike(struct gda_bootstrap *boot, enum gda_step step,
+                                      gda_status mine, const void *record, size_t bytes, void *all,
+                                      int *count);
+/* An all-gather of which only the near ranks' records are filled in. With a tree, it also sums the
+ * first of `totals` over all ranks and takes the least of the others. They may be NULL. This and
+ * the next two give a table for gda_sparse_free. */
 #define GDA_TOTALS 6
 gda_status gda_bootstrap_gather_near(struct gda_bootstrap *boot, enum gda_step step,
                                      gda_status mine, const void *record, size_t bytes, void *all,

@@ -129,7 +129,7 @@ void gda_bootstrap_close(struct gda_bootstrap *boot)
     free(boot->team_of);
     free(boot->member_of);
     free(boot->host_of);
-    free(boot->peer_info);
+    gda_sparse_free(boot->peer_info);
     free((void *)boot->options.nics);
     free((void *)boot->options.interface);
     free((void *)boot->options.gid);

@@ -157,10 +157,10 @@ gda_status gda_peer_info_gather(struct gda_bootstrap *boot, gda_status mine,
     if (totals[4] == ~totals[5])
         return GDA_OK;
     /* Some ranks disagree, and it takes all records to say which. */
-    free(boot->peer_info);
-    boot->peer_info = NULL;
-    GDA_TRY(
-        gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, own, sizeof *own, &boot->peer_info));
+    struct gda_peer_info *all = NULL;
+    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_CREATE, GDA_OK, own, sizeof *own, &all));
+    memcpy(boot->peer_info, all, (size_t)boot->size * sizeof *all);
+    free(all);
     return compare(boot);
 }
 

@@ -29,14 +29,18 @@ gda_status gda_list_peers(struct gda_bootstrap *boot, const gda_comm_options *gi
     boot->listed = calloc((size_t)boot->size, sizeof *boot->listed);
     if (!boot->listed)
         return gda_out_of_memory();
-    for (int i = 0; i < count; i++) {
-        int peer = given->peers ? given->peers[i] : i;
+    if (!given->peers)
+        memset(boot->listed, true, (size_t)boot->size);
+    for (int i = 0; given->peers && i < count; i++) {
+        int peer = given->peers[i];
         if (peer < 0 || peer >= boot->size || boot->listed[peer])
             return gda_fail(GDA_ERR_INVALID, "peer %d is listed twice, or is not one of %d ranks",
                             peer, boot->size);
         boot->listed[peer] = true;
-        info->edges += edge_digest(boot->rank, peer);
     }
+    /* All pairs together add up to zero too, so the missing edges tell as much. */
+    for (int peer = 0; given->peers && peer < boot->size; peer++)
+        info->edges += boot->listed[peer] ? 0 : edge_digest(boot->rank, peer);
     info->peer_count = count;
     if (!boot->listed[boot->rank])
         return gda_fail(GDA_ERR_INVALID, "a rank must be in its own set of peers");
@@ -68,7 +72,7 @@ static gda_status find_asymmetry(struct gda_bootstrap *boot)
                               "its peer, rank %d, gives another set of peers, without rank %d",
                               rank, boot->rank);
     free(counts);
-    free(lists_us);
+    (boot->tree ? gda_sparse_free : free)(lists_us);
     return gda_agree_on(boot, GDA_STEP_CREATE, status);
 }
 

@@ -34,7 +34,8 @@ static struct gda_sharers count_sharers(const struct gda_collectives *state)
     struct gda_sharers sharers = {0};
     const struct gda_collectives *other;
 
-    for (const struct gda_peer_info *peer = all; peer < all + state->boot->size; peer++) {
+    for (int i = 0; i < state->boot->near_count; i++) {
+        const struct gda_peer_info *peer = &all[state->boot->near[i]];
         bool shares = memcmp(own->uuid, peer->uuid, sizeof own->uuid) == 0;
         sharers.all += shares;
         sharers.in_process += shares && !memcmp(own->process, peer->process, sizeof own->process);

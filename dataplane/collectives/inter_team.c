@@ -1,6 +1,5 @@
 /* Turns the levels of teams into tables of ranks, and connects those that a collective needs. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "dataplane/collectives/collectives.h"
 
@@ -81,7 +80,8 @@ static void list_rail_peers(struct gda_collectives *state, struct team_table tab
     }
 }
 
-/* The kernels' tables are neighbours | slice owners | rail peers | seats. */
+/* The kernels' tables are seats | neighbours | slice owners | rail peers. The host's lists follow.
+ */
 gda_status gda_inter_team_open(struct gda_collectives *state)
 {
     const struct gda_limits *limits = &state->limits;
@@ -90,32 +90,32 @@ gda_status gda_inter_team_open(struct gda_collectives *state)
     size_t positions = limits->levels.first[limits->levels.top + 1];
     size_t peers_at =
         positions + (size_t)gda_passes(limits) * limits->levels.pieces * limits->shape.fewest;
-    size_t seats_at = peers_at + teams, seat_bytes = ranks * sizeof *state->seats;
-    size_t entries = seats_at + seat_bytes / sizeof(int32_t);
-    int32_t *tables = calloc(entries + ranks + teams + 1, sizeof *tables);
+    size_t seat_bytes = ranks * sizeof *state->seats;
+    size_t bytes = seat_bytes + (peers_at + teams) * sizeof(int32_t);
+    int *sorted = calloc(ranks + teams + 1, sizeof *sorted);
+    const char *shown = NULL;
 
-    state->seats = malloc(seat_bytes + (positions + teams) * sizeof(int));
-    if (!tables || !state->seats) {
-        free(tables);
+    state->seats = calloc(1, bytes + (positions + teams) * sizeof(int));
+    if (!sorted || !state->seats) {
+        free(sorted);
         return gda_out_of_memory();
     }
-    struct team_table table = {tables + entries, tables + entries + ranks};
-    state->neighbours = (int *)(state->seats + ranks);
+    struct team_table table = {sorted, sorted + ranks};
+    int32_t *tables = (int32_t *)(state->seats + ranks);
+    state->neighbours = tables + peers_at + teams;
     state->rail_peers = state->neighbours + positions;
     sort_ranks(state, table);
     inter->seat = state->seats[state->boot->rank];
     list_neighbours(state, table, tables);
     list_slice_owners(limits, table, tables + positions);
     list_rail_peers(state, table, tables + peers_at);
-    memcpy(tables + seats_at, state->seats, seat_bytes);
-    gda_status status = gda_upload(state->device, tables, entries * sizeof *tables, &state->tables);
-    free(tables);
-    GDA_TRY(status);
+    free(sorted);
+    GDA_TRY(gda_mirror(state->device, state->seats, bytes, &state->tables, &shown));
 
-    inter->neighbours = (const int32_t *)state->tables.base;
+    inter->seats = (const struct gda_seat *)shown;
+    inter->neighbours = (const int32_t *)(shown + seat_bytes);
     inter->slice_owners = inter->neighbours + positions;
     inter->rail_peers = inter->neighbours + peers_at;
-    inter->seats = (const struct gda_seat *)(inter->neighbours + seats_at);
     inter->block_bytes = gda_inter_block_bytes(limits);
     inter->signature_set_bytes = gda_signature_set_bytes(limits);
     inter->pairs_at = gda_policy_areas(limits).inter_slots;

@@ -83,6 +83,8 @@ static bool is_one_gpu(const struct gda_bootstrap *boot)
 {
     const struct gda_peer_info *all = boot->peer_info;
 
+    if (boot->near_count < boot->size)
+        return false;
     for (int rank = 1; rank < boot->size; rank++)
         if (memcmp(all[0].uuid, all[rank].uuid, sizeof all->uuid) != 0)
             return false;
@@ -104,6 +106,7 @@ gda_status gda_collectives_open(struct gda_collectives *state)
 {
     struct gda_limits *limits = &state->limits;
     struct gda_share share, *shares = NULL;
+    int count = 0;
 
     if (state->rma->stage_on_host)
         gda_policy_stage_on_host(limits);
@@ -115,9 +118,9 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     if (status == GDA_OK)
         status = gda_pinned_alloc(state->device->backend, PAGE, &state->activity,
                                   (void **)&state->large.common.activity);
-    GDA_TRY(
-        gda_bootstrap_gather(state->boot, GDA_STEP_CREATE, status, &share, sizeof share, &shares));
-    for (int rank = 0; rank < state->boot->size; rank++)
+    GDA_TRY(gda_bootstrap_gather_alike(state->boot, GDA_STEP_CREATE, status, &share, sizeof share,
+                                       &shares, &count));
+    for (int rank = 0; rank < count; rank++)
         gda_policy_lower(limits, shares[rank]);
     free(shares);
     widen_staging(state);

@@ -37,6 +37,10 @@ struct gda_engine {
     uint64_t callers;  /* atomic: a host thread has run it since its thread last looked */
     uint64_t leave_by; /* if set, gda_engine_quiet gives up then, and fails nothing */
 
+    struct gda_idle_engine idle_calls;
+    bool idle;              /* atomic: only its descriptors can bring it work */
+    pthread_mutex_t moving; /* from one thread to another */
+
     struct gda_engine_thread *thread; /* or NULL; the rest is that thread's */
     LIST_ENTRY(gda_engine) entry;
     uint64_t spin_until, next_visit, next_receive;
@@ -56,9 +60,15 @@ gda_counters gda_engine_counters(const struct gda_engine *engine, const struct g
 uint64_t gda_engine_unacknowledged(const struct gda_engine *engine, int *rank);
 void gda_engine_free(struct gda_engine *engine);
 
-/* thread.c, without the lock: has the process's thread serve it, or no longer. */
-gda_status gda_engine_attach(struct gda_engine *engine);
-void gda_engine_detach(struct gda_engine *engine);
+/* thread.c, without the lock */
+/* Makes the calls that end its idleness. */
+struct gda_idle_engine gda_engine_idle_calls(void);
+/* Has the process's thread serve it. `unused` says that nothing has asked for it yet. */
+gda_status gda_engine_attach(struct gda_engine *engine, bool unused);
+/* Once it is open. */
+void gda_engine_begin(struct gda_engine *engine);
+/* False if no thread served it. */
+bool gda_engine_detach(struct gda_engine *engine);
 
 /* progress.c, without the lock */
 bool gda_engine_try_progress(struct gda_engine *engine, bool receive);

@@ -43,6 +43,10 @@ gda_status gda_exports_open(struct gda_engine *engine, const struct gda_buffers 
     exports->buffers = buffers;
     pthread_mutex_init(&exports->changing, NULL);
     engine->exports = exports;
+    size_t bytes = ranks * (sizeof(struct gda_extent) + 2 * sizeof *exports->all->told);
+    exports->tables = gda_sparse_alloc(count, bytes);
+    if (!exports->tables)
+        return gda_out_of_memory();
 
     gda_window *windows[MOST];
     while (exports->count < count) {
@@ -50,9 +54,7 @@ gda_status gda_exports_open(struct gda_engine *engine, const struct gda_buffers 
         gda_window *window = windows[exports->count++] = &export->window;
         window->on_gpu = net->device->gpu >= 0;
         window->handle.number = (uint16_t)(GDA_MAX_WINDOWS - exports->count);
-        window->extents = calloc(ranks, sizeof *window->extents + 2 * sizeof *export->told);
-        if (!window->extents)
-            return gda_out_of_memory();
+        window->extents = (struct gda_extent *)(exports->tables + (exports->count - 1) * bytes);
         export->told = (uint64_t *)(window->extents + ranks);
         export->known = export->told + ranks;
         /* Pairs with the acquire in gda_window_numbered. */
@@ -86,10 +88,11 @@ void gda_exports_close(struct gda_engine *engine)
         if (exports->all[i].buffer)
             set_own_part(engine->net, &exports->all[i], NULL, 0);
         free(exports->all[i].backing.allocations);
-        free(exports->all[i].window.extents);
     }
-    if (exports)
+    if (exports) {
+        gda_sparse_free(exports->tables);
         pthread_mutex_destroy(&exports->changing);
+    }
     free(exports);
     engine->exports = NULL;
 }
@@ -124,7 +127,7 @@ static struct gda_export *free_export(struct gda_engine *engine)
 
     gda_net_lock(engine->net);
     while (export < end && export->window.base)
-        export++;
+        export ++;
     gda_net_unlock(engine->net);
     return export < end ? export : NULL;
 }
@@ -246,7 +249,7 @@ uint64_t gda_export_address(struct gda_engine *engine, const char *start, size_t
     gda_net_lock(engine->net);
     for (unsigned i = 0; !address && i < exports->count; i++) {
         struct gda_export *export = &exports->all[i];
-        uint64_t offset = (uintptr_t)start - (uintptr_t)export->window.base;
+        uint64_t offset = (uintptr_t)start - (uintptr_t) export->window.base;
         if (export->buffer &&
             gda_window_has(&export->window, engine->net->boot->rank, offset, bytes) &&
             gda_backing_holds(exports->buffers, &export->backing, start, bytes) &&

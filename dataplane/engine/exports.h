@@ -20,6 +20,7 @@ struct gda_export {
 
 /* The engine's lock guards it. */
 struct gda_exports {
+    char *tables; /* sparse: each one's by rank */
     const struct gda_buffers *buffers;
     pthread_mutex_t changing; /* is held while a buffer is added, and taken first */
     bool ended;               /* no more are added; `changing` guards it */

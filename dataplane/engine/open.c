@@ -26,6 +26,9 @@ gda_status gda_engine_make(struct gda_net *net, struct gda_engine **made)
         return gda_out_of_memory();
     engine->hook.run = gda_engine_drive;
     engine->net = net;
+    engine->idle_calls = gda_engine_idle_calls();
+    net->control->idle_engine = &engine->idle_calls;
+    pthread_mutex_init(&engine->moving, NULL);
     engine->last_due = &engine->first_due;
     GDA_TRY(gda_pinned_alloc(net->device->backend, 8 * rings * words, &engine->ring_memory,
                              &device_ptr));
@@ -64,7 +67,8 @@ static gda_status start(struct gda_engine *engine, enum gda_peer_set peers)
     struct gda_net *net = engine->net;
 
     GDA_TRY(gda_net_open(net));
-    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_engine_attach(engine)));
+    GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT,
+                         gda_engine_attach(engine, peers == GDA_FIRST_PEERS)));
     gda_status status = connect_set(net, peers);
     if (status == GDA_ERR_UNREACHABLE && peers == GDA_FIRST_PEERS)
         status = gda_net_connect_by_exchange(net, status);
@@ -74,6 +78,7 @@ static gda_status start(struct gda_engine *engine, enum gda_peer_set peers)
     net->in_use = true;
     /* Pairs with the acquire in gda_engine_drive and gda_engine_counters. */
     __atomic_store_n(&engine->open, true, __ATOMIC_RELEASE);
+    gda_engine_begin(engine);
     return GDA_OK;
 }
 
@@ -81,6 +86,7 @@ gda_status gda_engine_open(struct gda_engine *engine, enum gda_peer_set peers)
 {
     char why[GDA_ERROR_TEXT];
 
+    gda_use_engine(engine->net->control);
     if (engine->open)
         return connect_set(engine->net, peers);
     gda_status status = start(engine, peers);
@@ -103,6 +109,8 @@ void gda_engine_free(struct gda_engine *engine)
     close_transports(engine);
     gda_pinned_free(engine->net->device->backend, &engine->ring_memory);
     gda_device_free(engine->net->device, &engine->head_memory);
+    engine->net->control->idle_engine = NULL;
+    pthread_mutex_destroy(&engine->moving);
     free(engine);
 }
 

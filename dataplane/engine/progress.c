@@ -25,7 +25,7 @@ static bool has_delivered(struct gda_engine *engine, bool first)
 
     for (int batch = 0; first && batch < DELIVERY_BATCHES && gda_engine_take(engine); batch++)
         continue;
-    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
+    GDA_EACH_PEER (peer, net) {
         for (unsigned i = 0; i < peer->channels && !gda_has_gone(net->control, peer->rank); i++) {
             struct gda_endpoint *endpoint = &peer->endpoints[i];
             if (first &&
@@ -124,7 +124,6 @@ static gda_status progress_or_wait(struct gda_engine *engine, struct gda_net_pee
 static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_RINGS])
 {
     struct gda_net *net = engine->net;
-    struct gda_net_peer *end = net->peers + net->boot->connected;
     const struct gda_message_queue *heard = &net->control->own->for_engine;
     uint64_t deadline = gda_deadline(net->boot->timeout);
 
@@ -135,7 +134,7 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
         while ((int64_t)(heads[ring] - engine->positions[ring]) > 0)
             GDA_TRY(progress_or_wait(
                 engine, engine->first_due ? engine->first_due->peer : net->own_peer, deadline));
-    for (struct gda_net_peer *peer = net->peers; peer < end; peer++) {
+    GDA_EACH_PEER (peer, net) {
         for (unsigned channel = 0; channel < peer->channels; channel++) {
             struct gda_endpoint *endpoint = &peer->endpoints[channel];
             while (!gda_has_gone(net->control, peer->rank) &&
@@ -144,7 +143,7 @@ static gda_status quiet_all(struct gda_engine *engine, const uint64_t heads[GDA_
             endpoint->awaited = endpoint->queued;
         }
     }
-    for (struct gda_net_peer *peer = net->peers; peer < end; peer++)
+    GDA_EACH_PEER (peer, net)
         for (struct gda_endpoint *endpoint = peer->endpoints;
              endpoint < peer->endpoints + peer->channels; endpoint++)
             while (!gda_has_gone(net->control, peer->rank) &&
@@ -228,10 +227,8 @@ void gda_engine_halt(struct gda_engine *engine)
 
 void gda_engine_stop(struct gda_engine *engine)
 {
-    if (!engine || !engine->thread)
-        return;
-    gda_engine_detach(engine);
-    gda_engine_halt(engine);
+    if (engine && gda_engine_detach(engine))
+        gda_engine_halt(engine);
 }
 
 void gda_engine_remove_window(struct gda_engine *engine, gda_window *window)

@@ -1,10 +1,13 @@
 /* The engine's thread, which serves all of a process's communicators on one device. It spins on
- * those that have had traffic, and looks at the others now and then. */
+ * those that have had traffic, and looks at the others now and then. An engine on the CPU whose
+ * transports all have descriptors starts idle: until it is used, it is not polled. */
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/base/thread.h"
 #include "dataplane/engine/engine.h"
 
@@ -27,6 +30,7 @@ struct gda_engine_thread {
     pthread_t handle;
     LIST_ENTRY(gda_engine_thread) entry;
     unsigned users; /* under threads_lock */
+    int wake_fd;    /* ends a sleep; -1 in a thread that never has idle engines */
 
     pthread_mutex_t lock; /* guards the rest; the thread gives it up only while it is wanted */
     pthread_cond_t changed;
@@ -42,6 +46,23 @@ struct gda_engine_thread {
 static pthread_mutex_t threads_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, gda_engine_thread) threads;
 
+static bool is_idle(const struct gda_engine *engine)
+{
+    return __atomic_load_n(&engine->idle, __ATOMIC_RELAXED) && !gda_fault(engine->net->control);
+}
+
+/* Pairs with the release in start, in open.c. */
+static bool is_open(const struct gda_engine *engine)
+{
+    return __atomic_load_n(&engine->open, __ATOMIC_ACQUIRE);
+}
+
+static void wake_thread(const struct gda_engine_thread *thread)
+{
+    if (thread->wake_fd >= 0)
+        eventfd_write(thread->wake_fd, 1);
+}
+
 /* Makes progress once, and decides when to do so next. */
 static void visit(struct gda_engine *engine, uint64_t now)
 {
@@ -49,6 +70,8 @@ static void visit(struct gda_engine *engine, uint64_t now)
     bool busy = gda_engine_try_progress(engine, receive);
     bool driven = gda_arch_load(&engine->callers);
 
+    if (busy || engine->woken)
+        __atomic_store_n(&engine->idle, false, __ATOMIC_RELAXED);
     if (driven) {
         gda_arch_store(&engine->callers, 0);
         engine->spin_until = 0;
@@ -95,27 +118,36 @@ static bool needs_polling(const struct gda_net *net)
 /* Sleeps until a descriptor is readable or an engine is due, and then visits them all. */
 static void sleep_and_visit(struct gda_engine_thread *thread)
 {
-    struct pollfd watched[MOST_WATCHED + GDA_WATCHED];
+    struct pollfd watched[MOST_WATCHED + GDA_WATCHED] = {{thread->wake_fd, POLLIN, 0}};
     struct gda_engine *owners[MOST_WATCHED + GDA_WATCHED];
-    uint64_t now = gda_now(), until = now + IDLE_SLEEP;
-    unsigned count = 0;
+    uint64_t now = gda_now(), until = thread->wake_fd < 0 ? now + IDLE_SLEEP : UINT64_MAX;
+    unsigned count = 1;
 
     GDA_EACH_ENGINE (engine, thread) {
-        until = MIN(until, engine->next_visit);
-        if (!engine->watched || count >= MOST_WATCHED || !gda_net_try_lock(engine->net))
+        if (is_idle(engine) && !is_open(engine))
             continue;
+        bool watches = engine->watched && count < MOST_WATCHED && gda_net_try_lock(engine->net);
+        if (!watches || !is_idle(engine))
+            until = MIN(until, engine->next_visit);
+        if (!watches) {
+            engine->silent = false;
+            continue;
+        }
         for (unsigned end = count + gda_net_descriptors(engine->net, watched + count); count < end;)
             owners[count++] = engine;
         gda_net_unlock(engine->net);
         engine->silent = !needs_polling(engine->net);
     }
     struct timespec time = gda_timespec(until > now ? until - now : 0);
-    if (ppoll(watched, count, &time, NULL) > 0)
-        for (unsigned i = 0; i < count; i++)
+    if (ppoll(watched, count, until == UINT64_MAX ? NULL : &time, NULL) > 0)
+        for (unsigned i = 1; i < count; i++)
             owners[i]->woken |= watched[i].revents != 0;
+    if (watched->revents)
+        eventfd_read(thread->wake_fd, &(eventfd_t){0});
     now = gda_now();
     GDA_EACH_ENGINE (engine, thread)
-        visit(engine, now);
+        if (!is_idle(engine) || engine->woken || (!engine->silent && is_open(engine)))
+            visit(engine, now);
 }
 
 static void *run_thread(void *argument)
@@ -142,6 +174,7 @@ static void *run_thread(void *argument)
 static void lock(struct gda_engine_thread *thread)
 {
     gda_arch_add(&thread->wanted, 1);
+    wake_thread(thread);
     pthread_mutex_lock(&thread->lock);
     gda_arch_add(&thread->wanted, UINT64_MAX);
 }
@@ -175,11 +208,16 @@ static gda_status start_thread(struct gda_engine *engine, int position)
                                          engine->net->device->gpu,
                                          position,
                                          engine->net->device->backend,
+                                         .wake_fd = -1,
                                          .lock = PTHREAD_MUTEX_INITIALIZER,
                                          .changed = PTHREAD_COND_INITIALIZER};
+    /* Without one, it polls idle engines like the rest. */
+    if (thread->gpu < 0 && !position)
+        thread->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     LIST_INSERT_HEAD(&thread->engines, engine, entry);
     gda_status status = gda_thread_start(run_thread, thread, &thread->handle);
     if (status != GDA_OK) {
+        gda_close(&thread->wake_fd);
         free(thread);
         return status;
     }
@@ -190,9 +228,8 @@ static gda_status start_thread(struct gda_engine *engine, int position)
     return GDA_OK;
 }
 
-gda_status gda_engine_attach(struct gda_engine *engine)
+static gda_status attach(struct gda_engine *engine, int position)
 {
-    int position = position_of(engine->net->boot);
     gda_status status = GDA_OK;
 
     pthread_mutex_lock(&threads_lock);
@@ -200,21 +237,22 @@ gda_status gda_engine_attach(struct gda_engine *engine)
     while (thread && (thread->process != getpid() || thread->gpu != engine->net->device->gpu ||
                       thread->position != position))
         thread = LIST_NEXT(thread, entry);
-    if (thread)
+    if (thread) {
         thread->users++;
-    else
+        engine->thread = thread;
+    } else {
         status = start_thread(engine, position);
+    }
     pthread_mutex_unlock(&threads_lock);
     if (!thread)
         return status;
     lock(thread);
     LIST_INSERT_HEAD(&thread->engines, engine, entry);
     unlock(thread);
-    engine->thread = thread;
     return GDA_OK;
 }
 
-void gda_engine_detach(struct gda_engine *engine)
+static void detach(struct gda_engine *engine)
 {
     struct gda_engine_thread *thread = engine->thread;
 
@@ -224,13 +262,91 @@ void gda_engine_detach(struct gda_engine *engine)
     bool last = thread->ending = --thread->users == 0;
     if (last)
         LIST_REMOVE(thread, entry);
+    engine->thread = NULL;
     pthread_mutex_unlock(&threads_lock);
     unlock(thread);
-    engine->thread = NULL;
     if (!last)
         return;
     pthread_join(thread->handle, NULL);
+    gda_close(&thread->wake_fd);
     pthread_cond_destroy(&thread->changed);
     pthread_mutex_destroy(&thread->lock);
     free(thread);
+}
+
+/* Idle ones all share the first thread. A listed peer may hear of a fault only from this rank, and
+ * a teammate that raises one or forwards through it wakes nobody. */
+gda_status gda_engine_attach(struct gda_engine *engine, bool unused)
+{
+    const struct gda_net *net = engine->net;
+    const struct gda_bootstrap *boot = net->boot;
+    bool idle = unused && net->device->gpu < 0 && boot->complete && !boot->forwards &&
+                !gda_fails_over(boot) && !needs_polling(net);
+
+    __atomic_store_n(&engine->idle, idle, __ATOMIC_RELAXED);
+    return attach(engine, idle ? 0 : position_of(boot));
+}
+
+/* The lock keeps the thread from ending. */
+static void wake_thread_of(const struct gda_engine *engine)
+{
+    pthread_mutex_lock(&threads_lock);
+    if (engine->thread)
+        wake_thread(engine->thread);
+    pthread_mutex_unlock(&threads_lock);
+}
+
+void gda_engine_begin(struct gda_engine *engine)
+{
+    if (engine->thread->position != position_of(engine->net->boot) || is_idle(engine))
+        __atomic_store_n(&engine->idle_calls.unused, true, __ATOMIC_RELAXED);
+    wake_thread_of(engine);
+}
+
+bool gda_engine_detach(struct gda_engine *engine)
+{
+    pthread_mutex_lock(&engine->moving);
+    bool attached = engine->thread;
+    if (attached)
+        detach(engine);
+    pthread_mutex_unlock(&engine->moving);
+    return attached;
+}
+
+static struct gda_engine *engine_of(struct gda_idle_engine *calls)
+{
+    return (struct gda_engine *)((char *)calls - offsetof(struct gda_engine, idle_calls));
+}
+
+static void wake(struct gda_idle_engine *calls)
+{
+    struct gda_engine *engine = engine_of(calls);
+
+    if (is_open(engine) && __atomic_exchange_n(&engine->idle, false, __ATOMIC_RELAXED))
+        wake_thread_of(engine);
+}
+
+static void use(struct gda_idle_engine *calls)
+{
+    struct gda_engine *engine = engine_of(calls);
+    int position = position_of(engine->net->boot);
+    gda_status status = GDA_OK;
+
+    wake(calls);
+    pthread_mutex_lock(&engine->moving);
+    if (engine->thread && engine->thread->position != position) {
+        detach(engine);
+        status = attach(engine, position);
+    }
+    __atomic_store_n(&calls->unused, false, __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&engine->moving);
+    if (status == GDA_OK)
+        return;
+    gda_fault_raise_own(engine->net->control, status, GDA_FUNC_TRANSPORT, gda_last_error());
+    gda_engine_halt(engine);
+}
+
+struct gda_idle_engine gda_engine_idle_calls(void)
+{
+    return (struct gda_idle_engine){.use = use, .wake = wake};
 }

@@ -13,10 +13,12 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
     if (ipc->boot->options.independent) {
         control->gone.bits_at = bytes / 8;
         bytes += ((size_t)ipc->boot->size + 63) / 64 * 8;
-        control->gone.causes = calloc((size_t)ipc->boot->size, sizeof *control->gone.causes);
+        control->gone.causes =
+            gda_sparse_alloc((size_t)ipc->boot->size, sizeof *control->gone.causes);
         mine = mine != GDA_OK || control->gone.causes ? mine : gda_out_of_memory();
     }
     control->host.backend = &gda_host_backend;
+    control->host.sparse = ipc->boot->teams > 1;
     control->host.pinner = ipc->device->gpu < 0 ? NULL : ipc->device->backend;
     GDA_TRY(gda_ipc_share(ipc, GDA_STEP_CREATE, mine, NULL, (bytes + 4095) / 4096 * 4096,
                           &control->host));
@@ -26,6 +28,7 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
         control->words = (struct gda_shared){&gda_host_backend, .pinner = backend};
     else
         control->words.backend = backend;
+    control->words.sparse = control->host.sparse;
     control->can_suspend = 8 * words >= GDA_LARGE_BLOCK && control->words.backend->can_discard &&
                            backend->can_discard();
     return gda_ipc_share(ipc, GDA_STEP_CREATE, GDA_OK, NULL, 8 * words, &control->words);
@@ -33,10 +36,10 @@ gda_status gda_control_open(struct gda_control *control, gda_status mine, size_t
 
 void gda_control_close(struct gda_control *control)
 {
-    for (int rank = 0; control->gone.causes && rank < control->ipc->boot->size; rank++)
+    for (int rank = 0; control->gone.any && rank < control->ipc->boot->size; rank++)
         free(control->gone.causes[rank]);
-    free(control->gone.causes);
-    control->gone.causes = NULL;
+    gda_sparse_free(control->gone.causes);
+    control->gone = (struct gda_gone){0};
     free(control->saved);
     gda_shared_release(control->ipc, &control->words);
     gda_shared_release(control->ipc, &control->host);

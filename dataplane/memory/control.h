@@ -60,6 +60,17 @@ struct gda_gone {
     char **causes;               /* by rank; NULL unless the communicator is independent */
     size_t bits_at;              /* a bit for each rank, in words from the host's abort flag */
     uint64_t latest, idle_since; /* `latest` is 0 once the waits know of every cause */
+    bool any;
+};
+
+/* The engine of a communicator that has not been used sleeps until something arrives, or until the
+ * parts below it call these. See engine/thread.c. */
+struct gda_idle_engine {
+    bool unused; /* atomic: `use` has not been called */
+    /* Before this rank first gives it work. Without any lock; it may fail the communicator. */
+    void (*use)(struct gda_idle_engine *idle);
+    /* After a fault or a new connection, from any thread. */
+    void (*wake)(struct gda_idle_engine *idle);
 };
 
 struct gda_control {
@@ -73,6 +84,8 @@ struct gda_control {
     gda_status failure;
     char cause[GDA_ERROR_TEXT];
     struct gda_gone gone;
+
+    struct gda_idle_engine *idle_engine; /* or NULL */
 };
 
 /* control.c */
@@ -85,6 +98,18 @@ static inline struct gda_host_control *gda_host_control_of(const struct gda_cont
                                                            int local)
 {
     return (struct gda_host_control *)control->host.parts[local].base;
+}
+
+static inline void gda_use_engine(const struct gda_control *control)
+{
+    if (control->idle_engine && __atomic_load_n(&control->idle_engine->unused, __ATOMIC_RELAXED))
+        control->idle_engine->use(control->idle_engine);
+}
+
+static inline void gda_wake_engine(const struct gda_control *control)
+{
+    if (control->idle_engine)
+        control->idle_engine->wake(control->idle_engine);
 }
 
 /* suspend.c. The first two are collective, and no rank's kernels may be running. */

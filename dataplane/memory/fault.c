@@ -139,6 +139,7 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
                                         __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     }
     pthread_mutex_unlock(&control->lock);
+    gda_wake_engine(control);
 }
 
 void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,

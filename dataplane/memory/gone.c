@@ -38,6 +38,7 @@ void gda_fault_lose(struct gda_control *control, int rank, const char *cause, en
     if (copy) {
         free(gone->causes[rank]);
         gone->causes[rank] = copy;
+        gone->any = true;
     }
     if (boot->team_of[rank] == boot->team_of[boot->rank] || !gone->causes[rank]) {
         tell_waits(control, rank);

@@ -251,7 +251,7 @@ static gda_status exchange_parts(struct gda_ipc *ipc, enum gda_step step, gda_st
         mine = pass_descriptors(ipc, step, mine, (struct fd_round){exports, .listener = listener},
                                 totals, shared);
     gda_close(&listener);
-    free(exports);
+    gda_sparse_free(exports);
     return mine;
 }
 

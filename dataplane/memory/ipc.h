@@ -40,6 +40,9 @@ struct gda_shared {
     /* If set, a part that cannot be shared is no error. It is left with no device_ptr or with too
      * few pieces, and the first cause goes here. */
     char *first_failure;
+    /* Between teams it has areas for every rank, and most are never used. So host memory that no
+     * GPU pins is taken page by page. */
+    bool sparse;
 };
 
 /* Collective. Shares the caller's `base`, or allocates when it is NULL. Whatever happens,

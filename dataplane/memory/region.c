@@ -40,14 +40,16 @@ static void share_pin(struct gda_region *region)
     pthread_mutex_unlock(&lock);
 }
 
-static gda_status fill(struct gda_region *region, const struct gda_backend *pinner)
+static gda_status fill(struct gda_region *region, const struct gda_shared *shared)
 {
+    const struct gda_backend *pinner = shared->pinner;
+    bool sparse = shared->sparse && shared->backend == &gda_host_backend && !pinner;
     struct gda_block *block = &region->block;
 
     if (block->base) {
         GDA_TRY(region->backend->check(block->base, block->bytes, GDA_AS_WINDOW));
     } else {
-        GDA_TRY(region->backend->alloc_own(block->bytes, block));
+        GDA_TRY((sparse ? gda_host_alloc_sparse : region->backend->alloc_own)(block->bytes, block));
         region->owned = true;
     }
     region->device_ptr = block->base;
@@ -72,7 +74,7 @@ gda_status gda_region_make(const struct gda_shared *shared, int device, void *ba
     if (!made)
         return gda_out_of_memory();
     *made = (struct gda_region){shared->backend, NULL, device, {base, bytes, -1}, .references = 1};
-    gda_status status = fill(made, shared->pinner);
+    gda_status status = fill(made, shared);
     if (status != GDA_OK) {
         destroy(made);
         return status;

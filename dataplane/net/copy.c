@@ -39,7 +39,7 @@ static gda_status copy_open(struct gda_net *net, void **state)
         bool wanted =
             peer->path == GDA_PATH_NONE || (last && (allowed || local == net->boot->local_self));
         if (!peer->transport && wanted)
-            status = gda_net_claim(net, peer, GDA_PATH_COPY);
+            gda_net_claim(net, peer, GDA_PATH_COPY);
     }
     if (allowed && net->boot->local_count < net->boot->connected)
         gda_skip_path(net->boot, GDA_PATH_COPY, "not every peer's memory can be mapped");

@@ -11,12 +11,14 @@
 gda_status gda_net_list_peers(struct gda_net *net)
 {
     const struct gda_bootstrap *boot = net->boot;
+    size_t count = (size_t)boot->connected;
 
-    net->peers = calloc((size_t)boot->connected, sizeof *net->peers);
+    net->peers = gda_sparse_alloc(
+        count, sizeof *net->peers + boot->channels * sizeof *net->endpoints + sizeof(bool));
     if (!net->peers)
         return gda_out_of_memory();
-    for (int i = 0; i < boot->connected; i++)
-        net->peers[i] = (struct gda_net_peer){.rank = boot->peers[i], .local_index = -1};
+    net->endpoints = (struct gda_endpoint *)(net->peers + count);
+    net->is_known = (bool *)(net->endpoints + count * boot->channels);
     for (int local = 0; local < boot->local_count; local++) {
         struct gda_net_peer *peer = gda_peer_of(net, boot->local_ranks[local]);
         peer->local_index = local;
@@ -42,14 +44,23 @@ void gda_net_unlock(struct gda_net *net)
     pthread_mutex_unlock(&net->lock);
 }
 
-gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path)
+static void assign(const struct gda_open_transport *opened, struct gda_net_peer *peer,
+                   gda_path path)
 {
-    const struct gda_open_transport *opening = &net->opened[net->transports];
+    peer->transport = opened->transport;
+    peer->shared = &opened->state;
+    peer->on_network = opened->transport->connect != NULL;
+    if (peer->path != GDA_PATH_MAPPED) {
+        peer->path = path;
+        peer->ready = !peer->on_network;
+    }
+}
+
+static void make_endpoints(struct gda_net *net, struct gda_net_peer *peer)
+{
     unsigned channels = peer->path == GDA_PATH_MAPPED ? 1 : net->boot->channels;
 
-    peer->endpoints = calloc(channels, sizeof *peer->endpoints);
-    if (!peer->endpoints)
-        return gda_out_of_memory();
+    peer->endpoints = net->endpoints + gda_endpoint_number(net, peer, 0);
     for (unsigned channel = 0; channel < channels; channel++)
         peer->endpoints[channel] = (struct gda_endpoint){
             .peer = peer,
@@ -59,15 +70,55 @@ gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_pat
             .finished = FIRST_SERIAL,
             .quieted = FIRST_SERIAL,
         };
-    peer->transport = opening->transport;
-    peer->shared = &opening->state;
-    peer->on_network = opening->transport->connect != NULL;
-    peer->channels = peer->on_network ? 0 : channels;
-    if (peer->path != GDA_PATH_MAPPED) {
-        peer->path = path;
-        peer->ready = !peer->on_network;
+    if (!peer->on_network)
+        peer->channels = channels;
+}
+
+void gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path)
+{
+    assign(&net->opened[net->transports], peer, path);
+    make_endpoints(net, peer);
+}
+
+/* Field by field, since the engine reads `channels` for any number that a trigger has. */
+static void describe(const struct gda_net *net, int index, struct gda_net_peer *peer)
+{
+    peer->rank = net->boot->peers[index];
+    peer->local_index = -1;
+    GDA_EACH_TRANSPORT (each, net) {
+        gda_path path = peer->transport || !each->transport->expect
+                            ? GDA_PATH_NONE
+                            : each->transport->expect(each->state, peer);
+        if (path != GDA_PATH_NONE)
+            assign(each, peer, path);
     }
-    return GDA_OK;
+}
+
+void gda_net_add_peer(struct gda_net *net, int index)
+{
+    struct gda_net_peer *peer = &net->peers[index];
+
+    pthread_mutex_lock(&net->adding);
+    if (!net->is_known[index]) {
+        describe(net, index, peer);
+        if (peer->transport)
+            make_endpoints(net, peer);
+        peer->next = net->newest_peer;
+        /* These pair with the acquires in GDA_EACH_PEER and gda_peer_is_known. */
+        __atomic_store_n(&net->newest_peer, peer, __ATOMIC_RELEASE);
+        __atomic_store_n(&net->is_known[index], true, __ATOMIC_RELEASE);
+    }
+    pthread_mutex_unlock(&net->adding);
+}
+
+const struct gda_net_peer *gda_net_peek_peer(const struct gda_net *net, int index,
+                                             struct gda_net_peer *spare)
+{
+    if (gda_peer_is_known(net, index))
+        return &net->peers[index];
+    *spare = (struct gda_net_peer){0};
+    describe(net, index, spare);
+    return spare;
 }
 
 /* What does not change is not written, since other threads read it without the lock. */
@@ -86,6 +137,7 @@ void gda_net_adopt(struct gda_net *net, struct gda_net_peer *peer, const void *s
     /* Pairs with the acquire in gda_engine_counters. */
     __atomic_store_n(&peer->channels, mapped || path == GDA_PATH_DIRECT ? 1 : net->boot->channels,
                      __ATOMIC_RELEASE);
+    gda_wake_engine(net->control);
 }
 
 unsigned gda_net_descriptors(const struct gda_net *net, struct pollfd watched[GDA_WATCHED])
@@ -99,11 +151,13 @@ unsigned gda_net_descriptors(const struct gda_net *net, struct pollfd watched[GD
 /* A peer outside the team cannot do without a path, so its rank learns why each one failed. */
 static gda_status check_peers(const struct gda_net *net)
 {
-    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
-         peer++) {
-        char why[GDA_ERROR_TEXT] = "";
+    struct gda_net_peer spare;
+
+    for (int i = 0; !(net->boot->options.paths & GDA_PATH_TCP) && i < net->boot->connected; i++) {
+        const struct gda_net_peer *peer = gda_net_peek_peer(net, i, &spare);
         if (peer->path != GDA_PATH_NONE || !net->boot->listed[peer->rank])
             continue;
+        char why[GDA_ERROR_TEXT] = "";
         for (unsigned path = 1; gda_path_name(path); path *= 2)
             if (net->boot->options.paths & path)
                 snprintf(why + strlen(why), sizeof why - strlen(why), "; %s: %s",
@@ -129,9 +183,11 @@ static gda_status name_far_hosts(struct gda_net *net)
 /* A handshake that a peer begins makes no GPU call, so the buffers are pinned beforehand. */
 static gda_status open_bounce(struct gda_net *net)
 {
+    struct gda_net_peer spare;
+
     for (int i = 0; net->device->gpu >= 0 && i < net->boot->connected; i++)
-        if (net->peers[i].on_network && !net->bounce.memory.base)
-            GDA_TRY(gda_bounce_open(&net->bounce, &net->copy_stream));
+        if (gda_net_peek_peer(net, i, &spare)->on_network)
+            return gda_bounce_open(&net->bounce, &net->copy_stream);
     return GDA_OK;
 }
 
@@ -161,6 +217,7 @@ gda_status gda_net_isolate_copies(struct gda_net *net)
 gda_status gda_net_open(struct gda_net *net)
 {
     gda_status status = GDA_OK;
+    bool may_have_failed = net->device->gpu >= 0;
 
     if (net->device->gpu >= 0)
         status = gda_copy_stream_open(&net->copy_stream, net->device->backend, NULL);
@@ -168,8 +225,9 @@ gda_status gda_net_open(struct gda_net *net)
         const struct gda_transport *transport = net->choices[i].transport;
         if (!(net->boot->options.paths & net->choices[i].paths))
             continue;
-        if (!transport->opens_alone)
+        if (!transport->opens_alone && may_have_failed)
             GDA_TRY(gda_agree_on(net->boot, GDA_STEP_CONNECT, status));
+        may_have_failed = transport->opens_alone;
         if (status != GDA_OK)
             continue;
         struct gda_open_transport *next = &net->opened[net->transports];
@@ -224,13 +282,12 @@ void gda_net_close(struct gda_net *net)
         const struct gda_open_transport *last = &net->opened[--net->transports];
         last->transport->close(last->state);
     }
-    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++) {
+    GDA_EACH_PEER (peer, net) {
         for (unsigned channel = 0; channel < peer->channels; channel++) {
             while (gda_endpoint_peek(&peer->endpoints[channel]))
                 gda_endpoint_pop(net, &peer->endpoints[channel]);
             free(peer->endpoints[channel].tasks);
         }
-        free(peer->endpoints);
         peer->endpoints = NULL;
         peer->channels = 0;
         peer->transport = NULL;
@@ -243,4 +300,11 @@ void gda_net_close(struct gda_net *net)
     }
     gda_copy_stream_close(&net->copy_stream); /* first, since its copies use the bounce buffers */
     gda_pinned_free(net->device->backend, &net->bounce.memory);
+}
+
+void gda_net_free(struct gda_net *net)
+{
+    gda_sparse_free(net->peers);
+    pthread_mutex_destroy(&net->adding);
+    pthread_mutex_destroy(&net->lock);
 }

@@ -22,7 +22,14 @@ struct gda_net {
     pthread_mutex_t lock; /* the engine's: guards its rings' positions, endpoints and transports */
     uint64_t wanted;      /* atomic: the threads that wait for it */
 
-    struct gda_net_peer *peers, *own_peer; /* in the order of boot->peers */
+    /* In the order of boot->peers. A large job has many that are never used, so an entry is zeros
+     * until it is first asked for, which makes it known. */
+    struct gda_net_peer *peers, *own_peer;
+    struct gda_endpoint *endpoints;   /* the peers', by number */
+    bool *is_known;                   /* atomic, and in that order too */
+    struct gda_net_peer *newest_peer; /* atomic */
+    pthread_mutex_t adding;           /* for writing those; no other lock is taken under it */
+
     struct gda_connector *connector;
     bool all_ready;       /* atomic */
     uint64_t repairs_due; /* when gda_net_start_repairs has something to look at, or 0 */
@@ -44,6 +51,17 @@ struct gda_net {
     for (const struct gda_open_transport *each = (net)->opened;                                    \
          (each) < (net)->opened + (net)->transports; (each)++)
 
+/* The known ones. Pairs with the release in gda_net_add_peer. */
+#define GDA_EACH_PEER(each, net)                                                                   \
+    for (struct gda_net_peer *each = __atomic_load_n(&(net)->newest_peer, __ATOMIC_ACQUIRE); each; \
+         (each) = (each)->next)
+
+/* net.c, with or without the engine's lock */
+void gda_net_add_peer(struct gda_net *net, int index);
+/* The peer if it is known. Otherwise it stays unknown, and `spare` says what it would be. */
+const struct gda_net_peer *gda_net_peek_peer(const struct gda_net *net, int index,
+                                             struct gda_net_peer *spare);
+
 /* net.c, without the engine's lock */
 /* Lists the peers, once the teams are known. Only the team has a path so far. */
 gda_status gda_net_list_peers(struct gda_net *net);
@@ -53,8 +71,10 @@ gda_status gda_net_open(struct gda_net *net);
 gda_status gda_net_isolate_copies(struct gda_net *net);
 /* Undoes as much of that as was done, and drops the queued tasks. */
 void gda_net_close(struct gda_net *net);
+/* Afterwards there are no peers. */
+void gda_net_free(struct gda_net *net);
 /* Gives the peer to the transport that is being opened, and gives it its endpoints. */
-gda_status gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path);
+void gda_net_claim(struct gda_net *net, struct gda_net_peer *peer, gda_path path);
 gda_status gda_net_add_window(struct gda_net *net, gda_window *window);
 void gda_net_remove_window(struct gda_net *net, gda_window *window);
 
@@ -99,10 +119,19 @@ gda_status gda_net_connect_set(struct gda_net *net, enum gda_peer_set set);
  * all have RDMA, and otherwise returns the failure. */
 gda_status gda_net_connect_by_exchange(struct gda_net *net, gda_status failure);
 
-/* NULL for a rank that is not in boot->peers. */
+/* Pairs with the release in gda_net_add_peer. */
+static inline bool gda_peer_is_known(const struct gda_net *net, int index)
+{
+    return __atomic_load_n(&net->is_known[index], __ATOMIC_ACQUIRE);
+}
+
+/* Makes it known. NULL for a rank that is not in boot->peers. */
 static inline struct gda_net_peer *gda_peer_of(const struct gda_net *net, int rank)
 {
     int index = gda_peer_index(net->boot, rank);
+
+    if (index >= 0 && !gda_peer_is_known(net, index))
+        gda_net_add_peer((struct gda_net *)net, index);
     return index < 0 ? NULL : &net->peers[index];
 }
 

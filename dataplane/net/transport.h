@@ -65,6 +65,8 @@ struct gda_net_peer {
     void *const *shared; /* the transport's state for all its peers */
     struct gda_endpoint *endpoints;
     unsigned channels;
+
+    struct gda_net_peer *next; /* of the known ones */
 };
 
 /* Pairs with the release in prepare_peer. */
@@ -127,15 +129,19 @@ struct gda_net;
 struct gda_transport {
     bool opens_alone;
     /*
-     * Collective unless it opens alone, and without the lock. Calls gda_net_claim for each peer
-     * that has no transport yet and that this one expects to serve, as must that peer, and says
-     * with gda_skip_path why not the others. Sets `*state` early if there is anything to close,
-     * even when it fails.
+     * Collective unless it opens alone, and without the lock. Calls gda_net_claim for each known
+     * peer that has no transport yet and that this one expects to serve, as must that peer, and
+     * says with gda_skip_path why not the others. Sets `*state` early if there is anything to
+     * close, even when it fails.
      */
     gda_status (*open)(struct gda_net *net, void **state);
     /* Pops as many tasks as there is room for. It is called again until the endpoint is empty. */
     bool (*post)(void *state, struct gda_endpoint *endpoint);
     void (*close)(void *state);
+
+    /* The same choice for a peer that becomes known later: its path, or GDA_PATH_NONE. It runs on
+     * any thread, and writes nothing but the peer, which may be a temporary one. */
+    gda_path (*expect)(const void *state, struct gda_net_peer *peer);
 
     /* Runs at both ends, without the lock. Ends with gda_net_adopt, or leaves nothing behind, so
      * that the next transport can try. A transport without it serves its peers from the start. */

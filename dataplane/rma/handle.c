@@ -22,26 +22,32 @@ static struct gda_peer entry_for(const struct gda_rma *rma, const struct gda_net
                                  struct gda_host_control *host_control, enum table_reader reader)
 {
     struct gda_peer entry = {reader == FOR_HOST ? peer->host_signals : peer->signals,
-                             (uint32_t)(peer - rma->net->peers), (uint16_t)peer->path, 0};
+                             (uint32_t)gda_peer_index(rma->boot, peer->rank), (uint16_t)peer->path,
+                             0};
 
     if (peer->path == GDA_PATH_MAPPED) {
         entry.member = (uint16_t)(rma->boot->local_ranks + peer->local_index - rma->boot->team);
         entry.words = (uint64_t *)rma->control->words.parts[peer->local_index].device_ptr;
     } else if (!entry.words) {
-        entry.words = host_control->signals +
-                      (size_t)gda_endpoint_number(rma->net, peer, 0) * GDA_NET_SIGNALS;
+        entry.words =
+            host_control->signals + (size_t)entry.index * rma->boot->channels * GDA_NET_SIGNALS;
     }
     return entry;
 }
 
+/* On the CPU, a peer that is not known yet gets its entry when it is connected. That would cost a
+ * GPU a copy. */
 static void fill_tables(const struct gda_rma *rma, struct gda_host_control *host_control,
                         enum table_reader reader, struct gda_member *team)
 {
     const struct gda_bootstrap *boot = rma->boot;
     struct gda_peer *peers = (struct gda_peer *)(team + 2 * boot->members);
+    struct gda_net_peer spare;
 
     for (int i = 0; i < rma->boot->connected; i++) {
-        const struct gda_net_peer *peer = &rma->net->peers[i];
+        if (rma->device->gpu < 0 && !boot->forwards && !gda_peer_is_known(rma->net, i))
+            continue;
+        const struct gda_net_peer *peer = gda_net_peek_peer(rma->net, i, &spare);
         struct gda_peer entry = entry_for(rma, peer, host_control, reader);
         if (rma->boot->listed[peer->rank])
             peers[peer->rank] = entry;
@@ -106,19 +112,21 @@ static gda_status write_tables(struct gda_rma *rma)
 
     GDA_TRY(gda_upload(rma->device, NULL, TEAM_AT + table_bytes(rma), &rma->tables));
     make_handle(rma);
-    struct gda_member *team = calloc(1, table_bytes(rma));
     *host = *handle;
-    host->team = team;
-    if (rma->device->gpu >= 0)
-        rma->consumed = calloc(gda_endpoint_count(rma->boot) * GDA_SIGNALS, sizeof *rma->consumed);
-    if (!team || (rma->device->gpu >= 0 && !rma->consumed))
-        return gda_out_of_memory();
-
-    fill_tables(rma, (struct gda_host_control *)handle->wait.host_abort_flag, FOR_KERNELS, team);
     GDA_TRY(rma->device->backend->copy((void *)handle->net, &queues, sizeof queues));
-    GDA_TRY(rma->device->backend->copy((void *)handle->team, team, table_bytes(rma)));
-    if (rma->device->gpu < 0)
+    if (rma->device->gpu < 0) {
+        fill_tables(rma, host_control, FOR_KERNELS, (struct gda_member *)handle->team);
         return GDA_OK;
+    }
+
+    struct gda_member *team = calloc(1, table_bytes(rma));
+    host->team = team;
+    rma->consumed =
+        gda_sparse_alloc(gda_endpoint_count(rma->boot) * GDA_SIGNALS, sizeof *rma->consumed);
+    if (!team || !rma->consumed)
+        return gda_out_of_memory();
+    fill_tables(rma, (struct gda_host_control *)handle->wait.host_abort_flag, FOR_KERNELS, team);
+    GDA_TRY(rma->device->backend->copy((void *)handle->team, team, table_bytes(rma)));
 
     fill_tables(rma, host_control, FOR_HOST, team);
     rma->host_queues =
@@ -138,9 +146,11 @@ gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, mine, &one_team));
     if (!one_team)
         GDA_TRY(gda_engine_open(rma->engine, GDA_FIRST_PEERS));
-    for (int i = 0; i < boot->connected; i++)
-        reach_gpu &= rma->net->peers[i].path == GDA_PATH_MAPPED || !boot->listed[boot->peers[i]] ||
-                     rma->net->peers[i].reaches_gpu;
+    for (int i = 0; rma->device->gpu >= 0 && reach_gpu && i < boot->connected; i++) {
+        struct gda_net_peer spare;
+        const struct gda_net_peer *peer = gda_net_peek_peer(rma->net, i, &spare);
+        reach_gpu = peer->path == GDA_PATH_MAPPED || !boot->listed[peer->rank] || peer->reaches_gpu;
+    }
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, write_tables(rma), &reach_gpu));
     rma->net->update_tables = update_tables;
     rma->net->tables_owner = rma;
@@ -155,6 +165,7 @@ void gda_rma_close(struct gda_rma *rma)
         gda_rma_window_release(rma, rma->windows->newest);
     gda_device_free(rma->device, &rma->tables);
     pthread_mutex_destroy(&rma->host_ops_lock);
-    free((void *)rma->host_handle.team);
-    free(rma->consumed);
+    if (rma->host_handle.team != rma->handle.team)
+        free((void *)rma->host_handle.team);
+    gda_sparse_free(rma->consumed);
 }

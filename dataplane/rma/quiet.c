@@ -37,12 +37,14 @@ static gda_status flush_direct_queues(struct gda_rma *rma)
         status = rma->device->backend->copy(copy, queues, count * sizeof *copy);
         queues = copy;
     }
-    for (size_t i = 0; status == GDA_OK && i < count; i++) {
-        const struct gda_net_peer *peer = &rma->net->peers[i / channels];
-        if (gda_peer_ready(peer) && peer->path == GDA_PATH_DIRECT &&
-            !gda_has_gone(rma->control, peer->rank) &&
-            gda_arch_load(&queues[i].finished) != gda_arch_load(&queues[i].reserved))
-            status = flush(rma, (gda_host_channel){rma->comm, peer->rank, i % channels});
+    GDA_EACH_PEER (peer, rma->net) {
+        for (unsigned channel = 0; status == GDA_OK && queues && channel < channels; channel++) {
+            const struct gda_sq *queue = &queues[gda_endpoint_number(rma->net, peer, channel)];
+            if (gda_peer_ready(peer) && peer->path == GDA_PATH_DIRECT &&
+                !gda_has_gone(rma->control, peer->rank) &&
+                gda_arch_load(&queue->finished) != gda_arch_load(&queue->reserved))
+                status = flush(rma, (gda_host_channel){rma->comm, peer->rank, channel});
+        }
     }
     free(copy);
     return status;
@@ -68,10 +70,12 @@ gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t win
 {
     gda_status status = gda_rma_quiet(rma);
     uint64_t *all = NULL;
+    int count = 0;
 
     GDA_TRY(gda_fault_status(rma->control));
-    GDA_TRY(gda_bootstrap_gather(rma->boot, step, status, &window, sizeof window, &all));
-    for (int rank = 1; status == GDA_OK && rank < rma->boot->size; rank++)
+    GDA_TRY(
+        gda_bootstrap_gather_alike(rma->boot, step, status, &window, sizeof window, &all, &count));
+    for (int rank = 1; status == GDA_OK && rank < count; rank++)
         if (all[rank] != all[0])
             status = gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d free different windows", rank);
     free(all);

@@ -65,6 +65,7 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     window->on_gpu = rma->device->gpu >= 0 && !(options->flags & GDA_WINDOW_HOST);
     window->memory.backend = window->on_gpu ? rma->device->backend : &gda_host_backend;
     window->memory.pinner = window->on_gpu || rma->device->gpu < 0 ? NULL : rma->device->backend;
+    window->memory.sparse = rma->windows->for_staging;
     GDA_TRY(reclaim_numbers(rma));
     gda_status status =
         gda_ipc_share(rma->ipc, GDA_STEP_WINDOW, check_options(rma, window, options), options->base,
@@ -105,14 +106,16 @@ static bool has_atomics(const struct gda_rma *rma, const gda_window *window)
     return !window->memory.pinner; /* a GPU's atomics are not atomic in host memory */
 }
 
-/* `bases` has, for each near rank, where it has mapped each member's part. */
+/* There are `count` infos, as from gda_bootstrap_gather_alike. `bases` has, for each near rank,
+ * where it has mapped each member's part. */
 static gda_status write_table(struct gda_rma *rma, gda_window *window,
-                              const struct window_info *infos, const uint64_t *bases)
+                              const struct window_info *infos, int count, const uint64_t *bases)
 {
     struct gda_bootstrap *boot = rma->boot;
     int size = boot->size, members = boot->members;
+    const char *table = NULL;
 
-    for (int rank = 1; rank < size; rank++)
+    for (int rank = 1; rank < count; rank++)
         if (infos[rank].flags != infos[0].flags)
             return gda_fail(GDA_ERR_MISMATCH, "ranks 0 and %d disagree on a window's flags", rank);
 
@@ -122,26 +125,26 @@ static gda_status write_table(struct gda_rma *rma, gda_window *window,
     if (!extents)
         return gda_out_of_memory();
     for (int i = 0; i < boot->connected; i++) {
-        const struct gda_net_peer *peer = &rma->net->peers[i];
-        const struct window_info *info = &infos[peer->rank];
-        char *device_ptr =
-            peer->local_index < 0 ? NULL : window->memory.parts[peer->local_index].device_ptr;
-        extents[peer->rank] = (struct gda_extent){
-            device_ptr ? device_ptr : (char *)(4096 + (uintptr_t)info->start), info->bytes};
+        const struct window_info *info = &infos[count > 1 ? boot->peers[i] : 0];
+        extents[boot->peers[i]] =
+            (struct gda_extent){(char *)(4096 + (uintptr_t)info->start), info->bytes};
     }
+    for (int local = 0; local < boot->local_count; local++)
+        if (window->memory.parts[local].device_ptr)
+            extents[boot->local_ranks[local]].base = window->memory.parts[local].device_ptr;
     uint64_t *views = (uint64_t *)(extents + size);
     for (int member = 0; member < members; member++)
         views[member] = bases[(size_t)boot->team[member] * boot->largest_team + boot->member];
-    GDA_TRY(gda_upload(rma->device, extents, bytes, &window->table));
+    GDA_TRY(gda_mirror(rma->device, extents, bytes, &window->table, &table));
 
     const struct gda_part *own = &window->memory.parts[boot->local_self];
     window->base = own->base;
-    window->views = (const uint64_t *)(window->table.base + views_at);
+    window->views = (const uint64_t *)(table + views_at);
     window->handle.layout = GDA_LAYOUT;
     window->handle.base = own->device_ptr;
     window->handle.bytes = own->bytes;
     window->handle.owner = rma->handle.control;
-    window->handle.extents = (const struct gda_extent *)window->table.base;
+    window->handle.extents = (const struct gda_extent *)table;
     return GDA_OK;
 }
 
@@ -182,6 +185,7 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
     struct window_info info = {options->bytes, .flags = options->flags}, *infos = NULL;
     uint64_t own_bases[GDA_MAX_TEAM] = {0}, *bases = NULL;
     bool accumulates = options->flags & GDA_WINDOW_ACCUMULATE, by_processors = true;
+    int count = 0;
 
     GDA_TRY(share(rma, window, options));
     const struct gda_part *parts = window->memory.parts + (boot->team - boot->local_ranks);
@@ -190,7 +194,8 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
                           boot->members == boot->connected && has_atomics(rma, window);
     for (int member = 0; member < boot->members; member++)
         own_bases[member] = (uintptr_t)parts[member].device_ptr;
-    GDA_TRY(gda_bootstrap_gather(boot, GDA_STEP_WINDOW, GDA_OK, &info, sizeof info, &infos));
+    GDA_TRY(gda_bootstrap_gather_alike(boot, GDA_STEP_WINDOW, GDA_OK, &info, sizeof info, &infos,
+                                       &count));
     gda_status status =
         gda_bootstrap_gather_near(boot, GDA_STEP_WINDOW, GDA_OK, own_bases,
                                   (size_t)boot->largest_team * sizeof *bases, &bases, NULL);
@@ -198,11 +203,11 @@ static gda_status set_up(struct gda_rma *rma, gda_window *window, const gda_wind
         free(infos);
         return status;
     }
-    status = write_table(rma, window, infos, bases);
-    for (int rank = 0; rank < boot->size; rank++)
+    status = write_table(rma, window, infos, count, bases);
+    for (int rank = 0; rank < count; rank++)
         by_processors &= infos[rank].native_atomics != 0;
     free(infos);
-    free(bases);
+    gda_sparse_free(bases);
     if (status == GDA_OK && options->bytes)
         status =
             gda_ranges_add(&rma->windows->by_address, window->handle.base, options->bytes, window);

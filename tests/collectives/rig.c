@@ -62,7 +62,7 @@ int rig_crossings(const struct rank *self)
     int crossings = 0;
 
     for (int rank = 0; rank < self->size; rank++) {
-        const struct gda_net_peer *peer = gda_peer_of(&self->comm->net, rank);
+        const struct gda_net_peer *peer = &self->comm->net.peers[rank];
         crossings += team_of[rank] != team_of[self->rank] &&
                      place_of(team_of, rank) != place_of(team_of, self->rank) &&
                      (peer->state != GDA_PEER_IDLE || peer->channels);

@@ -269,7 +269,9 @@ static struct usage usage_so_far(struct rank *self)
     for (int peer = 0; peer < self->size; peer++) {
         gda_counters counters = {.struct_size = sizeof counters};
         if (gda_comm_path(self->comm, peer) == GDA_PATH_MAPPED ||
-            !__atomic_load_n(&gda_peer_of(&self->comm->net, peer)->channels, __ATOMIC_ACQUIRE))
+            !__atomic_load_n(
+                &self->comm->net.peers[gda_peer_index(&self->comm->boot, peer)].channels,
+                __ATOMIC_ACQUIRE))
             continue;
         MUST(gda_comm_counters(self->comm, peer, 0, &counters));
         usage.peers++;

@@ -1,6 +1,7 @@
 /* Which pairs of ranks connect, when, and what a process's communicators share. */
 #include <dirent.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -57,7 +58,7 @@ static void run_on_each_network(struct world world)
 static bool is_connected(gda_comm *comm, int rank)
 {
     pthread_mutex_lock(&comm->net.connector->lock);
-    bool connected = gda_peer_of(&comm->net, rank)->state != GDA_PEER_IDLE;
+    bool connected = comm->net.peers[gda_peer_index(&comm->boot, rank)].state != GDA_PEER_IDLE;
     pthread_mutex_unlock(&comm->net.connector->lock);
     return connected;
 }
@@ -333,6 +334,58 @@ static int threads_named(const char *wanted)
     return count;
 }
 
+static size_t resident_bytes(const struct gda_part *part)
+{
+    size_t page = (size_t)getpagesize(), bytes = 0;
+    unsigned char state = 0;
+
+    for (size_t at = 0; at < part->bytes; at += page)
+        bytes += mincore(part->base + at, 1, &state) == 0 && !(state & 1) ? 0 : page;
+    return bytes;
+}
+
+/* Only ranks 0 and 3 make calls. The others' engines must still serve them, and pass a fault on. */
+static void leave_unused(struct rank *self)
+{
+    struct spy spy = {0};
+    gda_comm *comm = NULL;
+    int opposite = (self->rank + 3) % 6;
+
+    MUST(create(self, &spy, NULL, 0, &comm));
+    CHECK(gda_comm_path(comm, opposite) == GDA_PATH_TCP && gda_private_paths(comm) == GDA_PATH_TCP);
+    CHECK(!gda_private_sent_bytes(comm) && !gda_peer_is_known(&comm->net, opposite));
+    CHECK(__atomic_load_n(&comm->engine->idle, __ATOMIC_RELAXED));
+    CHECK(threads_named("gdactl-engine") == 1);
+    const struct gda_part *staging = comm->window_table.newest->memory.parts;
+    CHECK(staging->bytes > 1 << 20 && resident_bytes(staging) == 0);
+    ranks_barrier();
+    for (int peer = 1; self->rank == 0 && peer < 3; peer++) {
+        gda_host_channel channel = {comm, peer, 0};
+        MUST(gda_host_signal(channel, gda_by(0, 1), NULL));
+        MUST(gda_host_flush(channel));
+    }
+    uint64_t end = gda_deadline(60 * GDA_SECOND);
+    if (self->rank == 1 || self->rank == 2) {
+        const uint64_t *from_first = comm->control.own->signals;
+        while (!__atomic_load_n(from_first, __ATOMIC_RELAXED) && gda_now() < end)
+            gda_sleep(GDA_MILLISECOND);
+        CHECK(__atomic_load_n(from_first, __ATOMIC_RELAXED) == 1);
+    }
+    ranks_barrier();
+    if (self->rank == 3)
+        gda_comm_abort(comm, "on purpose");
+    while (!gda_comm_status(comm) && gda_now() < end)
+        gda_sleep(GDA_MILLISECOND);
+    CHECK(gda_comm_status(comm) == GDA_ERR_ABORTED && strstr(gda_last_error(), "on purpose"));
+    ranks_barrier();
+    gda_comm_destroy(comm);
+}
+
+static void an_unused_communicator_takes_no_staging_and_no_polling(void)
+{
+    run((struct world){6, .body = leave_unused}, GDA_PATH_TCP, 0);
+}
+
 /* The two ranks are threads, so they even share the limit. */
 static void make_many(struct rank *self)
 {
@@ -373,6 +426,7 @@ int main(int argc, char **argv)
         TEST(a_failed_connection_names_both_ranks_and_hosts_on_every_rank),
         TEST(rdma_needs_no_tcp_route),
         TEST(an_independent_rank_that_has_gone_fails_only_the_calls_to_it),
+        TEST(an_unused_communicator_takes_no_staging_and_no_polling),
         TEST(communicators_share_a_thread_a_listener_and_a_nic),
     };
     ranks_choose(&argc, &argv);

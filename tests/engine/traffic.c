@@ -127,7 +127,7 @@ void traffic_await_return(const struct traffic *traffic)
 
     for (uint64_t end = gda_deadline(60 * GDA_SECOND); due && gda_now() < end; ranks_sleep(5000)) {
         pthread_mutex_lock(&net->lock);
-        due = gda_peer_of(net, traffic->peer)->repair_due;
+        due = net->peers[traffic->peer].repair_due;
         pthread_mutex_unlock(&net->lock);
     }
     CHECK(!due);

@@ -326,12 +326,15 @@ static gda_status run_batch(struct batch *batch)
     (void)gda_contacts_fetch(batch->net, batch->ranks, batch->count);
     /* Each rank starts elsewhere, or all would call the same peer at once. */
     batch->first = (size_t)batch->net->boot->rank + 1;
-    while (started < wanted &&
+    bool here = wanted == 1 && batch->net->device->gpu < 0;
+    if (here)
+        connect_batch(batch);
+    while (!here && started < wanted &&
            (status = gda_thread_start(connect_batch, batch, &threads[started])) == GDA_OK)
         started++;
     for (unsigned i = 0; i < started; i++)
         pthread_join(threads[i], NULL);
-    if (!started)
+    if (!here && !started)
         return status;
     return batch->failure == GDA_OK ? GDA_OK : gda_fail(batch->failure, "%s", batch->cause);
 }
@@ -348,6 +351,7 @@ static gda_status connect_ranks(struct gda_net *net, const int *ranks, size_t co
 {
     bool ready = true;
 
+    gda_use_engine(net->control);
     for (size_t i = 0; i < count; i++) {
         if (!gda_is_peer(net->boot, ranks[i]))
             return gda_fail(GDA_ERR_UNREACHABLE,
@@ -375,6 +379,7 @@ gda_status gda_net_connect_all(struct gda_net *net)
     /* Pairs with the release below. */
     if (__atomic_load_n(&net->all_ready, __ATOMIC_ACQUIRE))
         return GDA_OK;
+    gda_use_engine(net->control);
     struct batch batch = {net, boot->peers, .count = (size_t)boot->connected};
     GDA_TRY(fail_if_gone(net, run_batch(&batch)));
     __atomic_store_n(&net->all_ready, true, __ATOMIC_RELEASE);
@@ -415,8 +420,9 @@ static gda_status start_listening(struct gda_connector *connector)
     const gda_comm_options *options = &net->boot->options;
     bool any = false, one_host = true;
 
-    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected;
-         peer++) {
+    for (int i = 0; (one_host || !any) && i < net->boot->connected; i++) {
+        struct gda_net_peer spare;
+        const struct gda_net_peer *peer = gda_net_peek_peer(net, i, &spare);
         any |= gda_has_handshake(net, peer);
         one_host &= gda_on_this_host(net, peer);
     }
@@ -467,7 +473,7 @@ void gda_connector_close(struct gda_net *net)
     pthread_cond_destroy(&connector->changed);
     pthread_mutex_destroy(&connector->preparing);
     pthread_mutex_destroy(&connector->lock);
-    free(connector->contacts);
+    gda_sparse_free(connector->contacts);
     free(connector);
     net->connector = NULL;
 }

@@ -50,7 +50,7 @@ static gda_status publish(struct gda_net *net, gda_status mine, struct gda_conta
     struct gda_bootstrap *boot = net->boot;
     struct published_contact own;
 
-    *contacts = calloc((size_t)boot->size, sizeof **contacts);
+    *contacts = gda_sparse_alloc((size_t)boot->size, sizeof **contacts);
     /* First, so that all ranks publish or none does, and their keys stay the same. */
     GDA_TRY(gda_agree_on(boot, GDA_STEP_CONNECT,
                          mine != GDA_OK || *contacts ? mine : gda_out_of_memory()));
@@ -62,10 +62,10 @@ gda_status gda_contacts_share(struct gda_net *net, gda_status mine)
 {
     struct gda_connector *connector = net->connector;
     struct gda_contact *contacts = NULL;
-    gda_status status = net->boot->tree
-                            ? publish(net, mine, &contacts)
-                            : gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, mine,
-                                                   &connector->own, sizeof *contacts, &contacts);
+    gda_status status =
+        net->boot->tree ? publish(net, mine, &contacts)
+                        : gda_bootstrap_gather_peers(net->boot, GDA_STEP_CONNECT, mine,
+                                                     &connector->own, sizeof *contacts, &contacts);
 
     pthread_mutex_lock(&connector->lock);
     connector->contacts = contacts;

@@ -118,7 +118,7 @@ void gda_net_start_repairs(struct gda_net *net)
     if (now < net->repairs_due)
         return;
     net->repairs_due = 0;
-    for (struct gda_net_peer *peer = net->peers; peer < net->peers + net->boot->connected; peer++)
+    GDA_EACH_PEER (peer, net)
         schedule(net, peer,
                  peer->repair_due && peer->repair_due <= now ? attend(net, peer, now)
                                                              : peer->repair_due);

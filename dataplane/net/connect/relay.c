@@ -88,15 +88,17 @@ gda_status gda_net_connect_by_exchange(struct gda_net *net, gda_status failure)
 
     snprintf(why, sizeof why, "%s", gda_last_error());
     gda_connector_wait(net);
-    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + boot->connected; peer++)
-        may_help &= !is_remote(net, peer) ||
-                    (peer->path != GDA_PATH_TCP && state_of(net, peer) != GDA_PEER_FAILED);
+    for (int i = 0; may_help && i < boot->connected; i++) {
+        const struct gda_net_peer *peer = gda_peer_of(net, boot->peers[i]);
+        may_help = !is_remote(net, peer) ||
+                   (peer->path != GDA_PATH_TCP && state_of(net, peer) != GDA_PEER_FAILED);
+    }
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CONNECT, GDA_OK, &may_help));
     if (!may_help)
         return gda_fail(failure, "%s", why);
     for (int round = 0; round < boot->size; round++)
         GDA_TRY(shake_with(net, (round + boot->size - boot->rank) % boot->size));
-    for (const struct gda_net_peer *peer = net->peers; peer < net->peers + boot->connected; peer++)
+    GDA_EACH_PEER (peer, net)
         if (is_remote(net, peer))
             gda_note_path(boot, peer->path,
                           "its handshakes went through the exchange, which is slow: %s", why);

@@ -97,10 +97,12 @@ static void fail(struct rdma *rdma, struct rdma_peer *peer, unsigned channel,
     /* Independent ranks go on, and another peer's error may have come at the same time. */
     peer->lost = true;
     rdma->failed = NULL;
-    for (const struct rdma_peer *other = rdma->peers; other < rdma->end; other++)
+    GDA_EACH_PEER (each, rdma->net) {
+        const struct rdma_peer *other = rdma_peer_of(rdma, each);
         for (struct rdma_qp *qp = other->qps; other->connected && qp <= other->stream; qp++)
             if (qp->error)
                 rdma_qp_fail(qp, qp->error);
+    }
 }
 
 /* An idle queue pair has no completion by which to learn that its NIC has failed. */
@@ -155,7 +157,8 @@ bool rdma_send_fault(void *state, uint64_t fault, const char *reason)
     bool fault_sent = true;
 
     rdma_poll(rdma);
-    for (const struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
+    GDA_EACH_PEER (base, rdma->net) {
+        const struct rdma_peer *peer = rdma_peer_of(rdma, base);
         const struct rdma_qp *stream = peer->stream;
         if (peer->connected && !stream->error && peer != rdma->self)
             fault_sent &= gda_framer_send_fault(stream->framer, fault, reason) &&

@@ -395,7 +395,7 @@ static gda_status pass_over(struct rdma_peer *peer, gda_status status)
 gda_status rdma_connect(void *state, struct gda_handshake *handshake)
 {
     struct rdma *rdma = state;
-    struct rdma_peer *peer = &rdma->peers[handshake->peer - rdma->net->peers];
+    struct rdma_peer *peer = rdma_peer_open(rdma, handshake->peer);
     struct rdma_info *info = peer->info = malloc(sizeof *info), unused;
     gda_status status = gda_handshake_swap(handshake, info ? GDA_OK : gda_out_of_memory(),
                                            &rdma->info, info ? info : &unused, sizeof *info);

@@ -144,7 +144,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
                     error                                    ? verbs.ibv_wc_status_str(error)
                     : words[RESULT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
-                    : rdma->engine_rings ? "no answer to the doorbell"
+                    : rdma->engine_rings                     ? "no answer to the doorbell"
                                          : "no answer to the doorbell; try doorbell=engine");
 }
 
@@ -154,7 +154,7 @@ static gda_status open_with(struct rdma *rdma, gda_memory memory)
     struct rdma_qp_address addresses[GDA_MAX_NICS];
 
     rdma->pinned.backend = rdma->device->backend;
-    rdma->queues = calloc(rdma->endpoints, sizeof *rdma->queues);
+    rdma->queues = gda_sparse_alloc(rdma->endpoints, sizeof *rdma->queues);
     if (!rdma->queues)
         return gda_out_of_memory();
     rdma->engine_rings = rdma->boot->options.doorbell == GDA_DOORBELL_ENGINE;
@@ -210,13 +210,13 @@ void rdma_direct_close(struct rdma *rdma)
 {
     if (!rdma->queues)
         return;
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        rdma_queues_destroy(peer);
+    GDA_EACH_PEER (base, rdma->net)
+        rdma_queues_destroy(rdma_peer_of(rdma, base));
     rdma_gpu_queues_close(rdma);
     rdma_pinned_free(&rdma->pinned);
     gda_device_free(rdma->device, &rdma->queue_table);
     gda_device_free(rdma->device, &rdma->window_table);
-    free(rdma->queues);
+    gda_sparse_free(rdma->queues);
     rdma->queues = rdma->prepared = rdma->next_to_check = rdma->next_to_query = NULL;
     rdma->engine_rings = false;
     rdma->net->direct = (struct gda_direct){0};

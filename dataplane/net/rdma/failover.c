@@ -258,7 +258,7 @@ static gda_status move(const struct repair *repair)
 gda_status rdma_repair(void *state, struct gda_handshake *handshake)
 {
     struct rdma *rdma = state;
-    struct rdma_peer *peer = &rdma->peers[handshake->peer - rdma->net->peers];
+    struct rdma_peer *peer = rdma_peer_of(rdma, handshake->peer);
     struct repair repair = {peer, handshake, .routes = MAX(rdma->info.nics, peer->info->nics)};
     enum gda_repair outcome = GDA_RESTORED;
     bool any = false;

@@ -85,8 +85,8 @@ void rdma_gpu_queues_close(struct rdma *rdma)
     rdma_deregister(&all->region);
     gda_device_free(rdma->device, &all->block);
     *all = (struct rdma_gpu_queues){0};
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        peer->gpu_queues_end = 0;
+    GDA_EACH_PEER (base, rdma->net)
+        rdma_peer_of(rdma, base)->gpu_queues_end = 0;
 }
 
 /* A peer keeps its place for a second handshake, unless the first has posted to its queues. */

@@ -129,7 +129,7 @@ static size_t key_bytes(const struct rdma *rdma)
 /* GPU memory that no NIC takes is left without keys, and staged. */
 static gda_status register_window(struct rdma *rdma, gda_window *window)
 {
-    struct gda_registration *made = calloc(1, sizeof *made + key_bytes(rdma));
+    struct gda_registration *made = gda_sparse_alloc(1, sizeof *made + key_bytes(rdma));
 
     window->registration = made;
     if (!made)
@@ -150,10 +150,12 @@ static gda_status register_window(struct rdma *rdma, gda_window *window)
 static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *window)
 {
     struct gda_registration *registration = window->registration;
+    const char *table = NULL;
 
-    GDA_TRY(gda_upload(rdma->device, registration->keys, key_bytes(rdma), &registration->table));
-    uint64_t entry = (uintptr_t)registration->table.base |
-                     (rdma->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_HOST_RESIDENT : 0);
+    GDA_TRY(gda_mirror(rdma->device, registration->keys, key_bytes(rdma), &registration->table,
+                       &table));
+    uint64_t entry =
+        (uintptr_t)table | (rdma->device->gpu >= 0 && !window->on_gpu ? GDA_KEYS_HOST_RESIDENT : 0);
     return rdma->device->backend->copy((uint64_t *)rdma->window_table.base + window->handle.number,
                                        &entry, sizeof entry);
 }
@@ -162,8 +164,8 @@ static gda_status show_to_kernels(const struct rdma *rdma, const gda_window *win
  * been connected for a window that accumulates. */
 static bool serves_every_peer(const struct rdma *rdma)
 {
-    for (const struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++)
-        if (rdma->boot->listed[peer->base->rank] && !peer->connected)
+    for (int i = 0; i < rdma->boot->connected; i++)
+        if (rdma->boot->listed[rdma->boot->peers[i]] && !rdma->peers[i].connected)
             return false;
     return true;
 }
@@ -173,14 +175,14 @@ static bool serves_every_peer(const struct rdma *rdma)
 static gda_status gather_staging_keys(struct rdma *rdma, gda_status mine, const gda_window *window,
                                       const struct gda_key *own, struct gda_key **all)
 {
-    int *ranks = calloc((size_t)rdma->boot->connected, sizeof *ranks), count = 0;
+    int *ranks = malloc((size_t)rdma->boot->connected * sizeof *ranks), count = 0;
 
     memcpy(rdma->info.staging, own, sizeof rdma->info.staging);
     rdma->staging = window;
     gda_connector_wait(rdma->net); /* whose lock shows that to later handshakes */
-    for (const struct rdma_peer *peer = rdma->peers; ranks && peer < rdma->end; peer++)
-        if (peer->connected || peer->base->path == GDA_PATH_MAPPED)
-            ranks[count++] = peer->base->rank;
+    GDA_EACH_PEER (base, rdma->net)
+        if (ranks && (rdma_peer_of(rdma, base)->connected || base->path == GDA_PATH_MAPPED))
+            ranks[count++] = base->rank;
     gda_status status = gda_bootstrap_gather_among(
         rdma->boot, GDA_STEP_WINDOW, mine != GDA_OK || ranks ? mine : gda_out_of_memory(), ranks,
         count, own, rdma->most_nics * sizeof *own, all);
@@ -191,7 +193,7 @@ static gda_status gather_staging_keys(struct rdma *rdma, gda_status mine, const 
 gda_status rdma_prepare(void *state, struct gda_net_peer *base)
 {
     struct rdma *rdma = state;
-    const struct rdma_peer *peer = &rdma->peers[base - rdma->net->peers];
+    const struct rdma_peer *peer = rdma_peer_of(rdma, base);
 
     if (rdma->staging && peer->info->staging->address) {
         struct gda_registration *registration = rdma->staging->registration;
@@ -213,14 +215,16 @@ gda_status rdma_add_window(void *state, gda_window *window)
 
     if (status == GDA_OK)
         memcpy(own, window->registration->region.remote, sizeof own);
-    if (rdma->boot->tree && rdma->net->windows->for_staging)
+    bool few = rdma->boot->tree && rdma->net->windows->for_staging;
+    if (few)
         GDA_TRY(gather_staging_keys(rdma, status, window, own, &all));
     else
         GDA_TRY(gda_bootstrap_gather_peers(rdma->boot, GDA_STEP_WINDOW, status, own, bytes, &all));
     for (int i = 0; i < rdma->boot->connected; i++)
-        memcpy(window->registration->keys + RDMA_KEY_AT(i, 0),
-               all + (size_t)rdma->boot->peers[i] * rdma->most_nics, bytes);
-    free(all);
+        if (!few || gda_peer_is_known(rdma->net, i))
+            memcpy(window->registration->keys + RDMA_KEY_AT(i, 0),
+                   all + (size_t)rdma->boot->peers[i] * rdma->most_nics, bytes);
+    gda_sparse_free(all);
 
     bool everywhere = window->handle.atomics == GDA_ATOMICS_ENGINE &&
                       (own[0].address || !window->handle.bytes) && serves_every_peer(rdma);
@@ -240,6 +244,6 @@ void rdma_remove_window(void *state, gda_window *window)
         return;
     rdma_deregister(&registration->region);
     gda_device_free(rdma->device, &registration->table);
-    free(registration);
+    gda_sparse_free(registration);
     window->registration = NULL;
 }

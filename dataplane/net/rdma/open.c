@@ -9,7 +9,7 @@
 #define RETRY_BUDGET (30 * GDA_SECOND)
 
 /* All that every rank learns of every other's NICs. Peers swap the rest when they connect. */
-struct summary {
+struct rdma_summary {
     uint8_t nics;
     bool on_gpu, direct, atomics;
 };
@@ -18,8 +18,10 @@ static void rdma_close(void *state)
 {
     struct rdma *rdma = state;
 
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
-        rdma_disconnect(peer);
+    GDA_EACH_PEER (base, rdma->net) {
+        struct rdma_peer *peer = rdma_peer_of(rdma, base);
+        if (peer->rdma)
+            rdma_disconnect(peer);
         if (peer != rdma->self)
             free(peer->info);
     }
@@ -27,7 +29,8 @@ static void rdma_close(void *state)
     rdma_direct_close(rdma);
     rdma_nics_close(rdma);
     pthread_mutex_destroy(&rdma->making);
-    free(rdma);
+    free(rdma->summaries);
+    gda_sparse_free(rdma);
 }
 
 static void note_why(struct rdma *rdma)
@@ -77,7 +80,7 @@ static gda_status open_signals(struct rdma *rdma)
 }
 
 /* Only a bad setting is an error. Any other failure goes in `why`, and rules a path out. */
-static gda_status open_locally(struct rdma *rdma, bool direct, struct summary *summary)
+static gda_status open_locally(struct rdma *rdma, bool direct, struct rdma_summary *summary)
 {
     struct rdma_info *info = &rdma->info;
     struct rdma_gid_filter filter;
@@ -96,8 +99,8 @@ static gda_status open_locally(struct rdma *rdma, bool direct, struct summary *s
         info->nics = 0;
     if (status != GDA_OK)
         note_why(rdma);
-    *summary = (struct summary){(uint8_t)info->nics, info->on_gpu, direct && !*rdma->why,
-                                info->nics && rdma->self->qps && info->ports[0].atomics};
+    *summary = (struct rdma_summary){(uint8_t)info->nics, info->on_gpu, direct && !*rdma->why,
+                                     info->nics && rdma->self->qps && info->ports[0].atomics};
     return status == GDA_ERR_INVALID ? status : GDA_OK;
 }
 
@@ -121,51 +124,64 @@ static gda_status share_reason(struct rdma *rdma, gda_path path, int lacking, bo
     return GDA_OK;
 }
 
-static gda_status claim(struct rdma_peer *peer, const struct summary *theirs)
+static const struct rdma_summary *summary_of(const struct rdma *rdma, int rank)
 {
-    struct rdma *rdma = peer->rdma;
-    struct gda_net_peer *base = peer->base;
+    return &rdma->summaries[rdma->summary_count > 1 ? rank : 0];
+}
 
-    GDA_TRY(gda_net_claim(rdma->net, base, rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS));
+/* Both ends of a pair come to the same answer. */
+static gda_path rdma_expect(const void *state, struct gda_net_peer *base)
+{
+    const struct rdma *rdma = state;
+    const struct rdma_summary *theirs = summary_of(rdma, base->rank);
+    bool remote_allowed = rdma->queues || rdma->boot->options.paths & GDA_PATH_VERBS;
+
+    if (!rdma->info.nics || !theirs->nics || (base->path != GDA_PATH_MAPPED && !remote_allowed) ||
+        (base == rdma->net->own_peer && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
+        return GDA_PATH_NONE;
     if (base->path != GDA_PATH_MAPPED) {
-        size_t first = (size_t)gda_endpoint_number(rdma->net, base, 0) * GDA_NET_SIGNALS;
+        size_t first =
+            (size_t)gda_peer_index(rdma->boot, base->rank) * rdma->boot->channels * GDA_NET_SIGNALS;
         base->signals = (uint64_t *)rdma->signals_device_ptr + first;
         base->host_signals = (uint64_t *)rdma->signals.base + first;
         base->signals_on_gpu = rdma->info.on_gpu;
         base->reaches_gpu = rdma->info.on_gpu && theirs->on_gpu;
     }
-    return GDA_OK;
+    return rdma->queues ? GDA_PATH_DIRECT : GDA_PATH_VERBS;
 }
 
-/* Both ends of a pair come to the same answer. */
-static gda_status claim_peers(struct rdma *rdma, const struct summary *all, bool *unused)
+/* Returns whether it serves any peer, known or not. */
+static bool claim_peers(struct rdma *rdma)
 {
-    bool remote_allowed = rdma->queues || rdma->boot->options.paths & GDA_PATH_VERBS;
+    struct gda_net *net = rdma->net;
+    bool any = false;
 
-    for (struct rdma_peer *peer = rdma->peers; rdma->info.nics && peer < rdma->end; peer++) {
-        const struct summary *theirs = &all[peer->base->rank];
-        if (peer->base->transport || !theirs->nics ||
-            (peer->base->path != GDA_PATH_MAPPED && !remote_allowed) ||
-            (peer == rdma->self && rdma->atomic_domain == GDA_ATOMICS_ENGINE))
+    GDA_EACH_PEER (base, net) {
+        gda_path path = base->transport ? GDA_PATH_NONE : rdma_expect(rdma, base);
+        if (path == GDA_PATH_NONE)
             continue;
-        *unused = false;
-        GDA_TRY(claim(peer, theirs));
-        if (peer == rdma->self)
-            rdma_adopt(peer);
+        any = true;
+        gda_net_claim(net, base, path);
+        if (base == net->own_peer)
+            rdma_adopt(rdma->self);
     }
-    return GDA_OK;
+    for (int i = 0; !any && rdma->info.nics && i < rdma->boot->connected; i++)
+        any = !gda_peer_is_known(net, i) &&
+              rdma_expect(rdma, &(struct gda_net_peer){.rank = rdma->boot->peers[i]}) !=
+                  GDA_PATH_NONE;
+    return any;
 }
 
-static gda_status choose_paths(struct rdma *rdma, const struct summary *all, bool direct,
-                               bool *unused)
+static gda_status choose_paths(struct rdma *rdma, bool direct, bool *unused)
 {
-    const struct summary *own = &all[rdma->boot->rank];
+    const struct rdma_summary *all = rdma->summaries, *own = summary_of(rdma, rdma->boot->rank);
+    int each = rdma->boot->size / rdma->summary_count; /* the ranks for which one stands */
     int without_nics = 0, without_direct = 0;
     bool atomics = !gda_fails_over(rdma->boot); /* one that is lost may or may not have happened */
 
-    for (const struct summary *one = all; one < all + rdma->boot->size; one++) {
-        without_nics += !one->nics;
-        without_direct += !one->direct;
+    for (const struct rdma_summary *one = all; one < all + rdma->summary_count; one++) {
+        without_nics += one->nics ? 0 : each;
+        without_direct += one->direct ? 0 : each;
         atomics &= one->atomics;
         rdma->most_nics = MAX(rdma->most_nics, MIN(one->nics, GDA_MAX_NICS));
     }
@@ -177,7 +193,20 @@ static gda_status choose_paths(struct rdma *rdma, const struct summary *all, boo
     rdma->atomic_domain = !atomics              ? GDA_ATOMICS_ENGINE
                           : rdma->most_nics > 1 ? GDA_ATOMICS_FIRST_CHANNEL
                                                 : GDA_ATOMICS_NIC;
-    return gda_agree_if(rdma->boot, GDA_STEP_CONNECT, claim_peers(rdma, all, unused), unused);
+    *unused = !claim_peers(rdma);
+    return without_nics == rdma->boot->size
+               ? GDA_OK
+               : gda_agree_if(rdma->boot, GDA_STEP_CONNECT, GDA_OK, unused);
+}
+
+struct rdma_peer *rdma_peer_open(struct rdma *rdma, struct gda_net_peer *base)
+{
+    struct rdma_peer *peer = rdma_peer_of(rdma, base);
+
+    peer->rdma = rdma;
+    peer->base = base;
+    peer->number = (unsigned)(peer - rdma->peers);
+    return peer;
 }
 
 static void initialise(struct rdma *rdma, struct gda_net *net)
@@ -190,12 +219,7 @@ static void initialise(struct rdma *rdma, struct gda_net *net)
     rdma->mtu = IBV_MTU_4096;
     rdma->endpoints = gda_endpoint_count(net->boot);
     pthread_mutex_init(&rdma->making, NULL);
-    rdma->end = rdma->peers + net->boot->connected;
-    for (struct rdma_peer *peer = rdma->peers; peer < rdma->end; peer++) {
-        unsigned number = (unsigned)(peer - rdma->peers);
-        *peer = (struct rdma_peer){rdma, &net->peers[number], .number = number};
-    }
-    rdma->self = rdma->peers + (net->own_peer - net->peers);
+    rdma->self = rdma_peer_open(rdma, net->own_peer);
     rdma->self->info = &rdma->info;
     net->own_peer->index_there = (int)rdma->self->number;
 }
@@ -203,23 +227,23 @@ static void initialise(struct rdma *rdma, struct gda_net *net)
 static gda_status rdma_open(struct gda_net *net, void **state)
 {
     size_t count = (size_t)net->boot->connected;
-    struct rdma *rdma = *state = calloc(1, sizeof *rdma + count * sizeof *rdma->peers);
-    struct summary own = {0}, *all = NULL;
+    struct rdma *rdma = *state = gda_sparse_alloc(1, sizeof *rdma + count * sizeof *rdma->peers);
+    struct rdma_summary own = {0};
     bool all_served = true, unused = true;
 
     if (!rdma)
         return gda_agree_on(net->boot, GDA_STEP_CONNECT, gda_out_of_memory());
     initialise(rdma, net);
-    for (size_t i = 0; i < count; i++)
-        all_served &= net->peers[i].path != GDA_PATH_NONE;
+    for (int i = 0; all_served && i < net->boot->connected; i++)
+        all_served = gda_peer_is_known(net, i) && net->peers[i].path != GDA_PATH_NONE;
     GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &all_served));
 
     /* A team's proxy fallbacks go through the engine, and need no raw queues. */
     bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;
-    GDA_TRY(gda_bootstrap_gather(net->boot, GDA_STEP_CONNECT, open_locally(rdma, direct, &own),
-                                 &own, sizeof own, &all));
-    gda_status status = choose_paths(rdma, all, direct, &unused);
-    free(all);
+    GDA_TRY(gda_bootstrap_gather_alike(net->boot, GDA_STEP_CONNECT,
+                                       open_locally(rdma, direct, &own), &own, sizeof own,
+                                       &rdma->summaries, &rdma->summary_count));
+    gda_status status = choose_paths(rdma, direct, &unused);
     /* A rank without NICs stays while others use theirs, to take its part in making windows. */
     if (status == GDA_OK && unused) {
         rdma_close(rdma);
@@ -230,6 +254,7 @@ static gda_status rdma_open(struct gda_net *net, void **state)
 
 const struct gda_transport gda_rdma_transport = {
     .open = rdma_open,
+    .expect = rdma_expect,
     .post = rdma_post,
     .close = rdma_close,
     .connect = rdma_connect,

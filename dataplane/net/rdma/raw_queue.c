@@ -226,7 +226,7 @@ static gda_status prepare_queue(struct rdma_peer *peer, unsigned channel)
 gda_status rdma_queues_prepare(void *state, struct gda_net_peer *base)
 {
     struct rdma *rdma = state;
-    struct rdma_peer *peer = &rdma->peers[base - rdma->net->peers];
+    struct rdma_peer *peer = rdma_peer_of(rdma, base);
 
     for (unsigned channel = 0; channel < peer->queue_count; channel++)
         GDA_TRY(prepare_queue(peer, channel));

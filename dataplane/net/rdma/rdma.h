@@ -111,7 +111,10 @@ struct rdma {
     const gda_window *staging;            /* if its keys come with the handshakes */
     enum gda_atomic_domain atomic_domain; /* of the windows that every NIC has taken */
 
-    struct rdma_peer *self, *end; /* among `peers`, and after the last */
+    struct rdma_summary *summaries; /* by rank; if there is one, it stands for all */
+    int summary_count;
+
+    struct rdma_peer *self; /* among `peers` */
     pthread_mutex_t making; /* guards room for queues and completions; comes before the engine's */
     int64_t retry_budget;   /* atomic: the time that is left for slow address lookups */
     uint8_t mtu;            /* atomic: the most that a new peer tries */
@@ -131,8 +134,13 @@ struct rdma {
     struct rdma_queue *next_to_query;
     bool engine_rings;
 
-    struct rdma_peer peers[]; /* in the order of net->peers */
+    struct rdma_peer peers[]; /* in the order of net->peers; zeros until a handshake */
 };
+
+static inline struct rdma_peer *rdma_peer_of(struct rdma *rdma, const struct gda_net_peer *base)
+{
+    return &rdma->peers[base - rdma->net->peers];
+}
 
 /* Channel 0 is on the first NIC at both ends. */
 static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channel)
@@ -145,6 +153,10 @@ static inline unsigned rdma_nic_of(const struct rdma_info *info, unsigned channe
     gda_note_path((rdma)->boot,                                                                    \
                   (rdma)->boot->options.paths &GDA_PATH_VERBS ? GDA_PATH_VERBS : GDA_PATH_DIRECT,  \
                   __VA_ARGS__)
+
+/* open.c */
+/* Fills in the peer's entry, before its first handshake. */
+struct rdma_peer *rdma_peer_open(struct rdma *rdma, struct gda_net_peer *base);
 
 /* nic.c */
 /* Opens the NICs that the options name. */

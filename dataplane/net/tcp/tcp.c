@@ -374,8 +374,8 @@ static bool has_spare_core(const struct gda_net *net)
     cpu_set_t allowed;
     int needed = 0;
 
-    for (int rank = 0; rank < boot->size; rank++)
-        needed += 3 * (boot->host_of[rank] == boot->host_of[boot->rank]);
+    for (int i = 0; i < boot->near_count; i++)
+        needed += 3 * (boot->host_of[boot->near[i]] == boot->host_of[boot->rank]);
     return net->device->gpu >= 0 && sched_getaffinity(0, sizeof allowed, &allowed) == 0 &&
            CPU_COUNT(&allowed) >= needed;
 }
@@ -384,20 +384,26 @@ static bool has_spare_core(const struct gda_net *net)
 static gda_status tcp_open(struct gda_net *net, void **state)
 {
     struct tcp *tcp = *state = malloc(sizeof *tcp);
-    gda_status status = tcp ? GDA_OK : gda_out_of_memory();
 
-    if (tcp)
-        *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net)};
-    for (struct gda_net_peer *peer = net->peers;
-         status == GDA_OK && peer < net->peers + net->boot->connected; peer++)
+    if (!tcp)
+        return gda_out_of_memory();
+    *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net)};
+    GDA_EACH_PEER (peer, net)
         if (!peer->transport && peer != net->own_peer)
-            status = gda_net_claim(net, peer, GDA_PATH_TCP);
-    return status;
+            gda_net_claim(net, peer, GDA_PATH_TCP);
+    return GDA_OK;
+}
+
+static gda_path tcp_expect(const void *state, struct gda_net_peer *peer)
+{
+    (void)state, (void)peer;
+    return GDA_PATH_TCP;
 }
 
 const struct gda_transport gda_tcp_transport = {
     .opens_alone = true,
     .open = tcp_open,
+    .expect = tcp_expect,
     .post = tcp_post,
     .close = tcp_close,
     .connect = tcp_connect,
