@@ -5,6 +5,7 @@
 #include <sys/param.h>
 
 #include "ctrl/client/tree.h"
+#include "dataplane/base/sparse.h"
 #include "dataplane/private.h"
 
 void bootstrap_fail(struct bootstrap_group *group, gda_status status, const char *cause)
@@ -280,9 +281,9 @@ void bootstrap_release(void *context)
     free(group->tree);
     for (struct exclusion *each; (each = group->exclusions); free(each))
         group->exclusions = each->next;
-    for (int member = 0; group->gone && member < group->header.members; member++)
+    for (int member = 0; group->first_gone && member < group->header.members; member++)
         free(group->gone[member]);
-    free(group->gone);
+    gda_sparse_free(group->gone);
     free(group->peers);
     free(group->options);
     free(group);

@@ -124,7 +124,7 @@ static gda_status check_service(struct client *client)
     return GDA_OK;
 }
 
-static void progress(struct client *client)
+static void progress(struct client *client, bool may_be_ready)
 {
     uint64_t gap = gda_now() - client->last_progress;
     struct message message;
@@ -133,8 +133,14 @@ static void progress(struct client *client)
     client->awake = gap > SHORTEST_PAUSE ? 0 : client->awake + gap;
     if (client->connection)
         connection_flush(client->connection);
-    while (client->connection && connection_receive(client->connection, &message))
+    /* A silence is judged only after a recent read. */
+    bool reads = may_be_ready || gda_now() >= client->next_read;
+    if (reads)
+        client->next_read = gda_deadline(client->heartbeat.period / 2);
+    while (reads && client->connection && connection_receive(client->connection, &message)) {
         handle_message(client, &message);
+        reads = client->connection && !connection_is_drained(client->connection);
+    }
     gda_status status = client->disconnected ? GDA_OK : check_service(client);
     if (status != GDA_OK)
         disconnect(client, status, gda_last_error());
@@ -155,18 +161,19 @@ static void progress(struct client *client)
 static uint64_t sleep_time(const struct client *client)
 {
     uint64_t period = client->heartbeat.period;
-    bool idle = client->connection && period > GDA_SECOND;
+    bool watched = client->connection || (client->failover && client->failover->call >= 0);
+    bool idle = watched && period > GDA_SECOND;
 
     for (const struct bootstrap_group *group = client->groups; group; group = group->next)
         idle &= !group->comm;
     return idle ? period / 2 : (uint64_t)heartbeat_poll_ms(&client->heartbeat) * GDA_MILLISECOND;
 }
 
-uint64_t client_progress(struct client *client, struct pollfd *watched)
+uint64_t client_progress(struct client *client, bool may_be_ready, struct pollfd *watched)
 {
     pthread_mutex_lock(&client->lock);
     if (!client->disconnected)
-        progress(client);
+        progress(client, may_be_ready);
     *watched = connection_watch(client->disconnected ? NULL : client->connection);
     if (client->failover && client->failover->call >= 0)
         *watched = (struct pollfd){client->failover->call, POLLOUT, 0};

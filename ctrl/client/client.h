@@ -60,6 +60,7 @@ struct failover {
     int place, host; /* the rank that runs the service, or will, and its place in the succession */
     int call;        /* a connection to it that is being made, or -1 */
     uint64_t call_until;
+    unsigned calls; /* that it has made */
     bool host_is_paused, has_losses;
     bool is_orphaned; /* every rank that it knew of has gone */
     uint64_t served;  /* the time for which services have answered */
@@ -81,7 +82,8 @@ struct client {
     struct connection *connection; /* NULL between two services */
     struct failover *failover;     /* or NULL */
     uint64_t awake, last_progress; /* how long the process has run without a pause */
-    struct welcome welcome;        /* kept at the newest generation */
+    uint64_t next_read;
+    struct welcome welcome; /* kept at the newest generation */
     struct heartbeat heartbeat;
     struct bootstrap_group *groups;
     struct traffic past; /* of the communicators that are gone */
@@ -115,7 +117,7 @@ void client_release(struct client *client);
 struct bootstrap_group *client_find_group(const gda_comm *comm);
 
 /* For its thread. Says what to wait for, and returns until when. */
-uint64_t client_progress(struct client *client, struct pollfd *watched);
+uint64_t client_progress(struct client *client, bool may_be_ready, struct pollfd *watched);
 
 /* With the lock held. */
 void client_send(struct client *client, uint32_t type, const void *head, size_t head_size,

@@ -8,9 +8,10 @@
 #include <string.h>
 
 #include "ctrl/client/client.h"
+#include "dataplane/base/sparse.h"
 
-/* A call that takes longer is made again. */
-#define ATTEMPT_TIME (500 * GDA_MILLISECOND)
+/* A call that takes longer is made again. A service takes that long to accept so many ranks. */
+#define ATTEMPT_TIME(ranks) (500 * GDA_MILLISECOND + 250 * GDA_MICROSECOND * (uint64_t)(ranks))
 /* A service that has run this long after a message has passed it on. */
 #define RESEND_TIME (60 * GDA_SECOND)
 
@@ -205,7 +206,8 @@ static gda_status attempt(struct client *client)
             GDA_TRY(start_service(client));
         struct address address = standby_address(&failover->standbys[failover->host],
                                                  &client->identity.credentials.address);
-        failover->call_until = gda_deadline(ATTEMPT_TIME);
+        failover->call_until = gda_deadline(ATTEMPT_TIME(client->identity.size));
+        failover->calls++;
         failover->call = net_start_connecting(&address);
         if (failover->call < 0)
             return take_call(client, errno);
@@ -271,8 +273,8 @@ void failover_resign(struct client *client)
 
 struct failover *failover_create(int size, bool is_tree)
 {
-    struct failover *failover =
-        calloc(1, sizeof *failover + (size_t)size * (sizeof(struct standby) + sizeof(char *)));
+    struct failover *failover = gda_sparse_alloc(
+        1, sizeof *failover + (size_t)size * (sizeof(struct standby) + sizeof(char *)));
 
     if (failover)
         *failover = (struct failover){.succession = succession_of(size, is_tree),
@@ -292,5 +294,5 @@ void failover_free(struct failover *failover)
     for (int rank = 0; failover->has_losses && rank < failover->succession.size; rank++)
         if (failover->causes[rank] != no_cause)
             free(failover->causes[rank]);
-    free(failover);
+    gda_sparse_free(failover);
 }

@@ -2,8 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "ctrl/client/tree.h"
+#include "dataplane/base/sparse.h"
 
 /* With the lock held. */
 static void add_to_client(struct bootstrap_group *group)
@@ -22,7 +24,7 @@ static struct bootstrap_group *allocate(struct client *client, struct gather hea
     *group = (struct bootstrap_group){
         .client = client, .header = header, .ranks = ranks ? (int32_t *)(group + 1) : NULL};
     if (client->failover)
-        group->gone = calloc((size_t)header.members + 1, sizeof *group->gone);
+        group->gone = gda_sparse_alloc((size_t)header.members + 1, sizeof *group->gone);
     if (client->failover && !group->gone) {
         free(group);
         return NULL;
@@ -194,6 +196,10 @@ gda_status bootstrap_join(const struct identity *identity, uint64_t liveness, ui
     unsigned joins = 0;
     bool retry;
 
+    /* A large job's ranks wait long for their handshakes. */
+    if (!identity->cancel && liveness)
+        patience.period =
+            MAX(patience.period, MIN(heartbeat_period(liveness, identity->size) / 2, timeout / 4));
     GDA_TRY(client_open(identity, liveness, &patience, &client, &joins));
     GDA_TRY(open_whole(client, FIRST_GROUP + joins, &group));
     group->cancel = identity->cancel;

@@ -37,28 +37,6 @@ const char *bootstrap_note_activity(struct bootstrap_group *group)
     return activity.call;
 }
 
-/* A peer's path may change when it is first connected. */
-static unsigned paths_taken(const gda_comm *comm)
-{
-    unsigned paths = 0;
-
-    for (int peer = 0; peer < gda_comm_size(comm); peer++)
-        paths |= peer == gda_comm_rank(comm) ? 0 : gda_comm_path(comm, peer);
-    return paths;
-}
-
-static uint64_t count_sent(const struct bootstrap_group *group)
-{
-    gda_counters counters = {.struct_size = sizeof counters};
-    uint64_t bytes = 0;
-
-    for (int peer = 0; peer < group->header.members; peer++)
-        for (unsigned channel = 0;
-             gda_comm_counters(group->comm, peer, channel, &counters) == GDA_OK; channel++)
-            bytes += counters.bytes;
-    return bytes;
-}
-
 void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *traffic)
 {
     gda_activity activity = {.struct_size = sizeof activity};
@@ -68,7 +46,7 @@ void bootstrap_add_traffic(const struct bootstrap_group *group, struct traffic *
     gda_private_progress(group->comm, &progress);
     traffic->collectives += activity.started;
     traffic->collective_bytes += activity.bytes;
-    traffic->sent_bytes += count_sent(group) + progress.mapped_bytes;
+    traffic->sent_bytes += gda_private_sent_bytes(group->comm) + progress.mapped_bytes;
     traffic->waited += progress.waited;
 }
 
@@ -170,7 +148,7 @@ void client_send_heartbeat(struct client *client)
             continue;
         report.gpu = gda_comm_gpu(group->comm);
         snprintf(report.nics, sizeof report.nics, "%s", gda_comm_nics(group->comm));
-        report.paths |= paths_taken(group->comm);
+        report.paths |= gda_private_paths(group->comm);
         note_fallback(group->comm, &report.fallback);
         bootstrap_add_traffic(group, &report.traffic);
         const char *call = bootstrap_note_activity(group);

@@ -12,6 +12,7 @@
 struct client_slot {
     struct client *client; /* or NULL */
     struct pollfd watched;
+    bool polled;
 };
 
 struct client_thread {
@@ -24,20 +25,22 @@ struct client_thread {
 };
 
 /* A socket that the poller refuses is still read, whenever its client is due. */
-static uint64_t visit(struct client_thread *thread, unsigned number)
+static uint64_t visit(struct client_thread *thread, unsigned number, bool ready)
 {
     struct client_slot *slot = &thread->slots[number];
+    const struct failover *failover = slot->client->failover;
     struct pollfd before = slot->watched;
-    uint64_t due = client_progress(slot->client, &slot->watched);
+    unsigned calls = failover ? failover->calls : 0;
+    uint64_t due = client_progress(slot->client, ready || !slot->polled, &slot->watched);
     struct epoll_event event = {(uint32_t)slot->watched.events, {.u32 = number}};
 
     /* An independent rank's next socket may have the number of the one that it has closed. */
     if (slot->watched.fd >= 0 &&
-        (slot->client->failover || slot->watched.fd != before.fd ||
-         slot->watched.events != before.events) &&
-        epoll_ctl(thread->poller, EPOLL_CTL_MOD, slot->watched.fd, &event) != 0)
-        epoll_ctl(thread->poller, EPOLL_CTL_ADD, slot->watched.fd, &event);
-    if (slot->watched.fd < 0 && before.fd >= 0 && !slot->client->failover)
+        ((failover && failover->calls != calls) || slot->watched.fd != before.fd ||
+         slot->watched.events != before.events))
+        slot->polled = epoll_ctl(thread->poller, EPOLL_CTL_MOD, slot->watched.fd, &event) == 0 ||
+                       epoll_ctl(thread->poller, EPOLL_CTL_ADD, slot->watched.fd, &event) == 0;
+    if (slot->watched.fd < 0 && before.fd >= 0 && !failover)
         epoll_ctl(thread->poller, EPOLL_CTL_DEL, before.fd, NULL);
     return due;
 }
@@ -60,7 +63,7 @@ static void *serve(void *argument)
             struct client *client = thread->slots[i].client;
             if (woken && client && atomic_exchange(&client->woken, false))
                 ready[i] = true;
-            uint64_t next = client && (all || ready[i]) ? visit(thread, i) : due;
+            uint64_t next = client && (all || ready[i]) ? visit(thread, i, ready[i]) : due;
             due = MIN(due, next);
         }
         pthread_mutex_unlock(&thread->lock);
@@ -94,7 +97,7 @@ static gda_status start(struct client *client)
     if (!thread)
         return gda_out_of_memory();
     *thread = (struct client_thread){
-        .lock = PTHREAD_MUTEX_INITIALIZER, .count = 1, .slots = {{client, {.fd = -1}}}};
+        .lock = PTHREAD_MUTEX_INITIALIZER, .count = 1, .slots = {{client, .watched.fd = -1}}};
     thread->poller = net_own(epoll_create1(EPOLL_CLOEXEC));
     thread->wake_fd = net_own(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     gda_status status = thread->poller < 0 || thread->wake_fd < 0 ||
@@ -125,7 +128,7 @@ gda_status client_attach(struct client *client, const struct client *others)
 
     struct client_thread *thread = client->thread = others->thread;
     pthread_mutex_lock(&thread->lock);
-    *slot_of(thread, NULL) = (struct client_slot){client, {.fd = -1}};
+    *slot_of(thread, NULL) = (struct client_slot){client, .watched.fd = -1};
     thread->count++;
     pthread_mutex_unlock(&thread->lock);
     client_wake(client);

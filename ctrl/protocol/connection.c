@@ -67,6 +67,7 @@ static int receive_bytes(struct connection *connection, char *data, int size)
     ssize_t got = recv(connection->fd, data, (size_t)size, 0);
 
     connection->had_input |= got > 0;
+    connection->emptied = got < size;
     return (int)got;
 }
 
@@ -404,6 +405,11 @@ bool connection_receive(struct connection *connection, struct message *message)
     bool received = receive(connection, message);
     leave_openssl();
     return received;
+}
+
+bool connection_is_drained(const struct connection *connection)
+{
+    return connection->emptied && connection->ssl && !SSL_has_pending(connection->ssl);
 }
 
 struct pollfd connection_watch(const struct connection *connection)

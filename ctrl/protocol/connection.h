@@ -47,7 +47,7 @@ struct connection {
     /* The rest is for connection.c alone. */
     struct ssl_st *ssl;
     struct key key;
-    bool handshake_done, had_input, unwritable;
+    bool handshake_done, had_input, emptied, unwritable;
 
     struct queued *first, *last;
     size_t sent;
@@ -88,6 +88,9 @@ void connection_flush(struct connection *connection);
 
 /* False when no whole message has come. Call it until then before polling the socket again. */
 bool connection_receive(struct connection *connection, struct message *message);
+
+/* After a message: the next call would only find the socket empty, so polling may come first. */
+bool connection_is_drained(const struct connection *connection);
 
 /* What to poll for. Takes NULL. */
 struct pollfd connection_watch(const struct connection *connection);

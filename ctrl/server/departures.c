@@ -6,8 +6,8 @@
 
 #include "ctrl/server/state.h"
 
-/* Most ranks find a new service sooner than this, and are spared a probe. */
-#define PROBE_DELAY (100 * GDA_MILLISECOND)
+/* The ranks that are absent are probed once none has found the service for this long. */
+#define PROBE_DELAY(ranks) (100 * GDA_MILLISECOND + 100 * GDA_MICROSECOND * (uint64_t)(ranks))
 
 void departures_add(struct service *service, struct departures *list, int index, const char *why)
 {
@@ -171,8 +171,10 @@ void departures_stop_probe(struct rank_entry *entry)
 
 void departures_tick(struct service *service)
 {
-    for (int rank = 0; service->absent && service->clock > PROBE_DELAY && rank < service->job.size;
-         rank++)
+    bool overdue =
+        service->absent && service->clock - service->last_arrival > PROBE_DELAY(service->job.size);
+
+    for (int rank = 0; overdue && rank < service->job.size; rank++)
         if (service->entries[rank].summary.state == RANK_ABSENT)
             probe(service, rank, service->clock);
     if (service->out_of_memory)

@@ -178,6 +178,7 @@ gda_status membership_admit(struct service *service, struct session *session,
     service->absent--;
     service->job.joined++;
     service->used = true;
+    service->last_arrival = service->clock;
     if (!service->welcome.liveness)
         service->welcome.liveness = hello->liveness ? hello->liveness : DEFAULT_LIVENESS;
     departures_stop_probe(entry);

@@ -186,8 +186,11 @@ static void serve(struct service *service, struct session *session)
     bool valid = true;
 
     connection_flush(session->connection);
-    while (valid && connection_receive(session->connection, &message))
+    while (valid && connection_receive(session->connection, &message)) {
         valid = session->closing || handle_message(service, session, &message);
+        if (connection_is_drained(session->connection))
+            break;
+    }
     if (connection_had_input(session->connection) && session->role != ROLE_UNAUTHENTICATED)
         session->silence = 0;
     if (!valid || is_finished(session))

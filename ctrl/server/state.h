@@ -57,7 +57,7 @@ struct service {
     bool used;      /* a rank has joined; a launcher's command need not join at all */
     bool abandoned; /* a deadline has passed, so absent ranks are no longer waited for */
     bool stopped;
-    uint64_t shrink_deadline, last_needed;
+    uint64_t shrink_deadline, last_needed, last_arrival;
     struct service_group *groups[GROUP_BUCKETS];
     struct observer observer;
 
