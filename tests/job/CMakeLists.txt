@@ -12,12 +12,11 @@ target_link_libraries(test-job-tree PRIVATE test-ranks ctrl-client)
 gda_add_nic_test(job-tree COMMAND test-job-tree host threads)
 
 if(NOT GDA_SANITIZE)
-  file(GLOB bootstrap ${PROJECT_SOURCE_DIR}/dataplane/bootstrap/*.c) # which the library hides
-  list(FILTER bootstrap EXCLUDE REGEX log.c$)
-  add_executable(job-scale scale.c ${bootstrap})
+  add_executable(job-scale scale.c)
   target_link_libraries(job-scale PRIVATE ctrl-client)
   target_link_options(job-scale PRIVATE LINKER:--wrap=send)
-  gda_add_nic_test(job-scale COMMAND env GDA_NICS=mlx5_0 $<TARGET_FILE:job-scale> independent 136)
+  gda_add_test(job-scale job-scale independent 136)
+  gda_add_nic_test(job-scale-rdma COMMAND env GDA_NICS=mlx5_0 $<TARGET_FILE:job-scale> create 24)
 endif()
 
 add_executable(job-subject subject.c)
