@@ -81,6 +81,15 @@ static gda_status open_locally(gda_comm *comm, const gda_comm_options *given,
     return gda_importer_open(&comm->buffers.importer, info);
 }
 
+/* The parts that need the teams, but no other rank. */
+static gda_status make_parts(gda_comm *comm)
+{
+    GDA_TRY(gda_net_list_peers(&comm->net));
+    GDA_TRY(gda_engine_make(&comm->net, &comm->engine));
+    comm->rma.engine = comm->engine;
+    return gda_buffers_open(&comm->buffers);
+}
+
 static gda_status form_teams(gda_comm *comm)
 {
     gda_status status = gda_form_teams(&comm->boot, comm->boot.host_of);
@@ -88,9 +97,10 @@ static gda_status form_teams(gda_comm *comm)
     if (comm->device.gpu >= 0)
         GDA_TRY(gda_try_peer_access(&comm->ipc, status));
     gda_choose_channels(&comm->boot);
-    size_t words = status == GDA_OK ? gda_collectives_lay_out(&comm->collectives) : 0;
-
-    return gda_control_open(&comm->control, status, words);
+    if (status != GDA_OK)
+        return gda_control_open(&comm->control, status, 0);
+    size_t words = gda_collectives_lay_out(&comm->collectives);
+    return gda_control_open(&comm->control, make_parts(comm), words);
 }
 
 /* Collective. Opens the parts from the bottom up. */
@@ -110,13 +120,7 @@ static gda_status open_parts(gda_comm *comm, const gda_comm_options *given, int 
     GDA_TRY(gda_find_hosts(boot, status));
     GDA_TRY(gda_number_peers(boot));
     GDA_TRY(form_teams(comm));
-    status = gda_net_list_peers(&comm->net);
-    if (status == GDA_OK)
-        status = gda_engine_make(&comm->net, &comm->engine);
-    if (status == GDA_OK)
-        status = gda_buffers_open(&comm->buffers);
-    comm->rma.engine = comm->engine;
-    GDA_TRY(gda_rma_open(&comm->rma, status));
+    GDA_TRY(gda_rma_open(&comm->rma));
     return gda_collectives_open(&comm->collectives);
 }
 

@@ -137,13 +137,14 @@ static gda_status write_tables(struct gda_rma *rma)
     return GDA_OK;
 }
 
-gda_status gda_rma_open(struct gda_rma *rma, gda_status mine)
+gda_status gda_rma_open(struct gda_rma *rma)
 {
     struct gda_bootstrap *boot = rma->boot;
     bool one_team = boot->members == boot->connected, reach_gpu = true;
 
     gda_host_ops_open(rma);
-    GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, mine, &one_team));
+    if (!boot->complete) /* or it is the same on all ranks */
+        GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, GDA_OK, &one_team));
     if (!one_team)
         GDA_TRY(gda_engine_open(rma->engine, GDA_FIRST_PEERS));
     for (int i = 0; rma->device->gpu >= 0 && reach_gpu && i < boot->connected; i++) {

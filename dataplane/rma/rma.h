@@ -40,7 +40,7 @@ static inline struct gda_rma *gda_rma_of(gda_comm *comm)
 
 /* handle.c */
 /* Collective. Opens the engine if any peer needs it, and makes the handles. */
-gda_status gda_rma_open(struct gda_rma *rma, gda_status mine);
+gda_status gda_rma_open(struct gda_rma *rma);
 /* Undoes as much as was done, and releases the windows. The engine must have stopped. */
 void gda_rma_close(struct gda_rma *rma);
 

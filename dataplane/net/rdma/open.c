@@ -236,7 +236,8 @@ static gda_status rdma_open(struct gda_net *net, void **state)
     initialise(rdma, net);
     for (int i = 0; all_served && i < net->boot->connected; i++)
         all_served = gda_peer_is_known(net, i) && net->peers[i].path != GDA_PATH_NONE;
-    GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &all_served));
+    if (!net->boot->complete) /* or it is the same on all ranks */
+        GDA_TRY(gda_agree_if(net->boot, GDA_STEP_CONNECT, GDA_OK, &all_served));
 
     /* A team's proxy fallbacks go through the engine, and need no raw queues. */
     bool direct = !all_served && net->boot->options.paths & GDA_PATH_DIRECT;
