@@ -11,18 +11,24 @@ struct header {
     alignas(max_align_t) size_t bytes;
 };
 
+static void *map(size_t bytes)
+{
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    if (start == MAP_FAILED)
+        return NULL;
+    madvise(start, bytes, MADV_NOHUGEPAGE); /* or one entry could take 2 MiB */
+    return start;
+}
+
 void *gda_sparse_alloc(size_t count, size_t bytes)
 {
     size_t size = sizeof(struct header) + count * bytes;
-    struct header *header = size < LARGE ? calloc(1, size)
-                                         : mmap(NULL, size, PROT_READ | PROT_WRITE,
-                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    struct header *header = size < LARGE ? calloc(1, size) : map(size);
 
-    if (!header || header == MAP_FAILED)
+    if (!header)
         return NULL;
-    /* One entry would otherwise take a huge page. */
-    if (size >= LARGE)
-        madvise(header, size, MADV_NOHUGEPAGE);
     header->bytes = size;
     return header + 1;
 }

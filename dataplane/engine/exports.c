@@ -127,7 +127,7 @@ static struct gda_export *free_export(struct gda_engine *engine)
 
     gda_net_lock(engine->net);
     while (export < end && export->window.base)
-        export ++;
+        export++;
     gda_net_unlock(engine->net);
     return export < end ? export : NULL;
 }
@@ -249,7 +249,7 @@ uint64_t gda_export_address(struct gda_engine *engine, const char *start, size_t
     gda_net_lock(engine->net);
     for (unsigned i = 0; !address && i < exports->count; i++) {
         struct gda_export *export = &exports->all[i];
-        uint64_t offset = (uintptr_t)start - (uintptr_t) export->window.base;
+        uint64_t offset = (uintptr_t)start - (uintptr_t)export->window.base;
         if (export->buffer &&
             gda_window_has(&export->window, engine->net->boot->rank, offset, bytes) &&
             gda_backing_holds(exports->buffers, &export->backing, start, bytes) &&

@@ -35,7 +35,7 @@ static struct measurement {
     pthread_barrier_t barrier;
     atomic_ullong bytes, service_bytes, resident_kib, cpu_time;
     atomic_uint rounds;
-} * shared;
+} *shared;
 
 static gda_job_id id;
 static int size, per_process;

@@ -400,7 +400,7 @@ gda_status rdma_connect(void *state, struct gda_handshake *handshake)
     gda_status status = gda_handshake_swap(handshake, info ? GDA_OK : gda_out_of_memory(),
                                            &rdma->info, info ? info : &unused, sizeof *info);
 
-    if (status == GDA_OK)
+    if (status == GDA_OK && info)
         status = connect_with_any_mtu(peer, handshake);
     if (status != GDA_OK)
         return pass_over(peer, status);

@@ -144,7 +144,7 @@ static gda_status check_nic(struct rdma *rdma, unsigned nic)
     return gda_fail(GDA_ERR_UNSUPPORTED, "%s failed the loopback check: %s", rdma->nics[nic].name,
                     error                                    ? verbs.ibv_wc_status_str(error)
                     : words[RESULT] == 1U + GDA_ERR_MISMATCH ? "the data was wrong"
-                    : rdma->engine_rings                     ? "no answer to the doorbell"
+                    : rdma->engine_rings ? "no answer to the doorbell"
                                          : "no answer to the doorbell; try doorbell=engine");
 }
 
