@@ -76,7 +76,7 @@ static void play_twice(struct rank *self)
     gda_window_options options = {sizeof options, NULL, SCENARIO_BYTES, 0};
     gda_window *window = NULL;
 
-    if (memory == FROM_MALLOC && (has_fallback || !as_processes))
+    if (memory == FROM_MALLOC && (has_fallback || !(as_processes || by_launcher)))
         options.base = calloc(1, SCENARIO_BYTES);
     /* A GPU's kernels cannot add into host memory, so that takes an engine. */
     if (memory != ALLOCATED && (!on_gpu || has_fallback || scenario != SCENARIO_ACCUMULATE))

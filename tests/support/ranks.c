@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-bool on_gpu, as_processes;
+bool on_gpu, as_processes, by_launcher;
 
 /* In memory that child processes share. */
 static struct tally {
@@ -137,7 +137,7 @@ void ranks_choose(int *argc, char ***argv)
     }
     on_gpu = strcmp((*argv)[1], "gpu") == 0;
     as_processes = strcmp((*argv)[2], "processes") == 0;
-    bool by_launcher = strcmp((*argv)[2], "launched") == 0;
+    by_launcher = strcmp((*argv)[2], "launched") == 0;
     (*argv)[2] = **argv;
     *argv += 2;
     *argc -= 2;

@@ -28,7 +28,7 @@ struct world {
     bool fails; /* the communicator is to end in an error */
 };
 
-extern bool on_gpu, as_processes;
+extern bool on_gpu, as_processes, by_launcher;
 
 /* Takes "host|gpu threads|processes|launched" off the front of the arguments, and skips without a
  * GPU. With the last, the ranks are threads, spread over the processes of this job. */
