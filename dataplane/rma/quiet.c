@@ -4,21 +4,37 @@
 #include "dataplane/base/backoff.h"
 #include "dataplane/rma/rma.h"
 
+static gda_status await_host_op(struct gda_rma *rma, uint64_t sequence)
+{
+    struct gda_backoff backoff = {UINT64_MAX, 0}; /* its kernel has a deadline of its own */
+    gda_status status;
+
+    while ((status = gda_host_op_test(rma, sequence)) == GDA_PENDING)
+        gda_backoff(&backoff);
+    return status;
+}
+
+/* Other threads may go on launching on their stream. Under compute-sanitizer, its synchronisation
+ * would wait for those too, and hold up every copy meanwhile. */
+static gda_status await_host_ops(struct gda_rma *rma)
+{
+    pthread_mutex_lock(&rma->host_ops_lock);
+    uint64_t issued = rma->host_ops.issued;
+    pthread_mutex_unlock(&rma->host_ops_lock);
+    return issued ? await_host_op(rma, issued) : GDA_OK;
+}
+
 /* Unlike gda_host_flush, it runs no message handler. */
 static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
 {
     struct gda_host_op op = {.opcode = GDA_DO_FLUSH};
-    struct gda_backoff backoff = {UINT64_MAX, 0}; /* the kernel has a deadline of its own */
     gda_request request;
-    gda_status status;
 
     GDA_TRY(gda_host_open(channel, &op.channel));
     if (rma->device->gpu < 0)
         return gda_host_explain(channel, gda_host_op_run(&op, NULL));
     GDA_TRY(gda_host_op_post(rma, op, NULL, NULL, &request));
-    while ((status = gda_host_op_test(rma, request.ticket)) == GDA_PENDING)
-        gda_backoff(&backoff);
-    return status;
+    return await_host_op(rma, request.ticket);
 }
 
 /* Flushes what kernels have posted to NICs themselves. On a GPU each flush takes a kernel, so one
@@ -56,8 +72,7 @@ gda_status gda_rma_quiet(struct gda_rma *rma)
 
     if (device->queue)
         GDA_TRY(device->backend->queue_drain(device->queue));
-    if (rma->host_ops.stream)
-        GDA_TRY(device->backend->queue_sync(device->queue, rma->host_ops.stream));
+    GDA_TRY(await_host_ops(rma));
     if (!rma->engine->open)
         return GDA_OK;
     if (gda_fault_for_engine(rma->control))
