@@ -15,7 +15,8 @@ add_library(gdactl-dataplane SHARED
   memory/allocations.c memory/buffers.c memory/exporter.c memory/importer.c memory/ranges.c
   memory/peer_access.c memory/suspend.c
   net/bounce.c net/copy.c net/copy_stream.c net/deliver.c net/framing_recv.c net/framing_send.c
-  net/net.c net/tcp/failover.c net/tcp/sender.c net/tcp/tcp.c net/connect/failover.c net/connect/relay.c
+  net/net.c net/tcp/failover.c net/tcp/sender.c net/tcp/tcp.c net/tcp/zero_copy.c
+  net/connect/failover.c net/connect/relay.c
   net/connect/addresses.c net/connect/connector.c net/connect/handshake.c net/connect/listener.c
   net/connect/contacts.c net/connect/records.c
   engine/dispatch.c engine/exports.c engine/open.c engine/progress.c engine/thread.c

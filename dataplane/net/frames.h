@@ -38,7 +38,8 @@ struct gda_batch {
     size_t used, staged, total;
     unsigned count, next;
     char *chunk;
-    uint64_t ready; /* the sequence number of the last copy into the chunk */
+    uint64_t ready;    /* the sequence number of the last copy into the chunk */
+    uint64_t in_place; /* as in gda_parts_out */
     struct iovec parts[GDA_BATCH_PARTS];
     char bytes[GDA_BATCH_BYTES];
 };
@@ -52,8 +53,14 @@ struct gda_outstanding {
 struct gda_range {
     struct gda_buffer_ref start;
     uint64_t bytes;
-    bool on_gpu;
+    bool on_gpu, allocated; /* as in the window */
 };
+
+static inline struct gda_range gda_range_in(const gda_window *window, uint64_t offset,
+                                            uint64_t bytes)
+{
+    return (struct gda_range){{window->base, offset}, bytes, window->on_gpu, window->allocated};
+}
 
 struct gda_framer {
     struct gda_net *net;

@@ -6,10 +6,17 @@
 
 #include "dataplane/net/net.h"
 
+/* What a write offers. */
+struct gda_parts_out {
+    const struct iovec *list;
+    unsigned count;
+    uint64_t in_place; /* a bit for each that a stream may read until the other end has it */
+};
+
 /* Both return the bytes that they moved, which is 0 for "not now". A broken stream fails the
  * communicator itself, when it is read. */
 struct gda_stream_ops {
-    size_t (*write)(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count);
+    size_t (*write)(struct gda_stream_ops *ops, struct gda_parts_out parts);
     size_t (*read)(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count);
 };
 

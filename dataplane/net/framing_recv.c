@@ -26,7 +26,7 @@ static bool find_range(const struct gda_framer *framer, const struct gda_frame *
     if (!window || !bytes || bytes > GDA_CHUNK_BYTES ||
         !gda_window_has(window, net->boot->rank, frame->offset, bytes))
         return false;
-    *range = (struct gda_range){{window->base, frame->offset}, bytes, window->on_gpu};
+    *range = gda_range_in(window, frame->offset, bytes);
     return frame->kind != GDA_FRAME_ACCUMULATE || window->handle.atomics != GDA_ATOMICS_NONE;
 }
 
@@ -53,8 +53,7 @@ static enum outcome take_reply(struct gda_framer *framer, const struct gda_frame
         (data && frame->value != task->bytes))
         return BAD;
     if (data)
-        framer->payload =
-            (struct gda_range){{task->to->base, task->to_offset}, task->bytes, task->to->on_gpu};
+        framer->payload = gda_range_in(task->to, task->to_offset, task->bytes);
     else if (request->endpoint)
         gda_endpoint_finish(request->endpoint, task);
     else

@@ -27,21 +27,24 @@ gda_status gda_framer_open(struct gda_net *net, struct gda_net_peer *peer,
     return GDA_OK;
 }
 
-static void add_part(struct gda_batch *batch, char *start, size_t bytes)
+static void add_part(struct gda_batch *batch, char *start, size_t bytes, bool in_place)
 {
     struct iovec *last = batch->count ? &batch->parts[batch->count - 1] : NULL;
 
-    if (last && (char *)last->iov_base + last->iov_len == start)
+    if (last && (char *)last->iov_base + last->iov_len == start &&
+        batch->in_place >> (batch->count - 1) == in_place) {
         last->iov_len += bytes;
-    else
+    } else {
+        batch->in_place |= (uint64_t)in_place << batch->count;
         batch->parts[batch->count++] = (struct iovec){start, bytes};
+    }
     batch->total += bytes;
 }
 
 static void add_copy(struct gda_batch *batch, const void *from, size_t bytes)
 {
     memcpy(batch->bytes + batch->used, from, bytes);
-    add_part(batch, batch->bytes + batch->used, bytes);
+    add_part(batch, batch->bytes + batch->used, bytes, false);
     batch->used += bytes;
 }
 
@@ -69,9 +72,10 @@ static bool add_frame(struct gda_framer *framer, struct gda_frame frame, struct 
         batch->ready =
             gda_copy_stream_copy(&framer->net->copy_stream, staged, payload.start, payload.bytes);
         batch->staged += (payload.bytes + 15) / 16 * 16;
-        add_part(batch, gda_buffer_address(staged), payload.bytes);
+        add_part(batch, gda_buffer_address(staged), payload.bytes, false);
     } else if (payload.bytes > SMALL) {
-        add_part(batch, gda_buffer_address(payload.start), payload.bytes);
+        /* After a failure, a program could change its own memory before the other end has it. */
+        add_part(batch, gda_buffer_address(payload.start), payload.bytes, payload.allocated);
     } else if (payload.bytes) {
         add_copy(batch, gda_buffer_address(payload.start), payload.bytes);
     }
@@ -128,9 +132,7 @@ static bool add_piece(struct gda_framer *framer, struct gda_endpoint *endpoint,
                      (struct gda_frame){GDA_FRAME_PUT, piece->to->handle.number,
                                         .offset = piece->to_offset, .value = piece->bytes},
                      piece->has_word ? body(&piece->word, 8)
-                                     : (struct gda_range){{piece->from->base, piece->from_offset},
-                                                          piece->bytes,
-                                                          piece->from->on_gpu});
+                                     : gda_range_in(piece->from, piece->from_offset, piece->bytes));
 }
 
 static bool add_transfer(struct gda_framer *framer, struct gda_endpoint *endpoint,
@@ -204,8 +206,9 @@ static bool write_batch(struct gda_framer *framer, struct gda_batch *batch, bool
 {
     if (batch->next < batch->count &&
         gda_copy_stream_done(&framer->net->copy_stream, batch->ready)) {
-        size_t wrote =
-            framer->ops->write(framer->ops, batch->parts + batch->next, batch->count - batch->next);
+        struct gda_parts_out parts = {batch->parts + batch->next, batch->count - batch->next,
+                                      batch->in_place >> batch->next};
+        size_t wrote = framer->ops->write(framer->ops, parts);
         *busy |= wrote > 0;
         while (wrote) {
             struct iovec *part = &batch->parts[batch->next];

@@ -183,16 +183,16 @@ static size_t some(struct end *end, size_t most)
     return bytes < most && !end->whole ? bytes : most;
 }
 
-static size_t end_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
+static size_t end_write(struct gda_stream_ops *ops, struct gda_parts_out parts)
 {
     struct end *end = (struct end *)ops;
     size_t room = some(end, end->other ? PIPE_BYTES - end->other->unread_bytes : SIZE_MAX),
            wrote = 0;
 
-    for (unsigned i = 0; i < count; i++) {
-        size_t bytes = parts[i].iov_len < room - wrote ? parts[i].iov_len : room - wrote;
+    for (unsigned i = 0; i < parts.count; i++) {
+        size_t bytes = parts.list[i].iov_len < room - wrote ? parts.list[i].iov_len : room - wrote;
         if (end->other)
-            end_feed(end->other, parts[i].iov_base, bytes);
+            end_feed(end->other, parts.list[i].iov_base, bytes);
         wrote += bytes;
     }
     return wrote;

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
+#include <signal.h>
 #include <unistd.h>
 
 #include "dataplane/net/tcp/tcp.h"
@@ -127,26 +128,31 @@ static void a_shared_subnet_is_tried_first_and_ones_own_address_never(void)
     CU_ASSERT_EQUAL(gda_tcp_routes(&theirs, &theirs, false, 0, routes), 0);
 }
 
-/* Whatever the memory and the cores. */
-static const struct tcp *allow_sender(gda_comm *comm)
+static struct tcp *tcp_of(const gda_comm *comm)
 {
-    struct tcp *tcp = comm->net.opened[0].state;
-
-    pthread_mutex_lock(&comm->net.lock);
-    tcp->may_have_sender = true;
-    pthread_mutex_unlock(&comm->net.lock);
-    return tcp;
+    return comm->net.opened[0].state;
 }
 
-/* Both ranks write more than the sockets hold, in long and short puts, and reuse the source. */
-static void put_both_ways(struct rank *self)
+/* Whatever the memory and the cores. */
+static void allow_sender(gda_comm *comm)
 {
-    const size_t bytes = 12 << 20;
-    const struct tcp *tcp = allow_sender(self->comm);
+    pthread_mutex_lock(&comm->net.lock);
+    tcp_of(comm)->may_have_sender = true;
+    pthread_mutex_unlock(&comm->net.lock);
+}
+
+#define BOTH_WAYS ((size_t)12 << 20)
+
+/* Both ranks write more than the sockets hold, in long and short puts, and reuse the source. */
+static void put_both_ways(struct rank *self, void *memory)
+{
+    const size_t bytes = BOTH_WAYS;
     gda_host_channel channel = {self->comm, !self->rank, 0};
     gda_window *window = NULL;
 
-    MUST(gda_window_alloc(self->comm, 2 * bytes, &window));
+    MUST(gda_window_create(self->comm,
+                           &(gda_window_options){sizeof(gda_window_options), memory, 2 * bytes, 0},
+                           &window));
     uint32_t *source = gda_window_base(window), *target = source + bytes / 4, wrong = 0;
     for (uint32_t round = 1; round <= 2; round++) {
         for (uint32_t i = 0; i < bytes / 4; i += 61)
@@ -157,17 +163,80 @@ static void put_both_ways(struct rank *self)
                               length < bytes - at ? length : bytes - at, NULL));
         MUST(gda_host_signal(channel, (gda_increment){0, 1}, NULL));
         MUST(gda_host_flush(channel));
-        MUST(gda_host_wait(channel, (gda_condition){0, false, round}, 0));
+        MUST(gda_host_wait(channel, (gda_condition){0, true, 1}, 0));
         for (uint32_t i = 0; i < bytes / 4; i += 61)
             wrong += target[i] != i * round + (uint32_t)channel.peer;
         ranks_barrier();
     }
-    CHECK(wrong == 0 && __atomic_load_n(&tcp->sender, __ATOMIC_RELAXED));
+    CHECK(wrong == 0);
+    MUST(gda_window_free(window));
+}
+
+static void put_by_the_sender(struct rank *self)
+{
+    allow_sender(self->comm);
+    put_both_ways(self, NULL);
+    CHECK(__atomic_load_n(&tcp_of(self->comm)->sender, __ATOMIC_RELAXED));
 }
 
 static void long_writes_keep_their_order_on_the_senders_thread(void)
 {
-    ranks_run((struct world){2, put_both_ways, .paths = GDA_PATH_TCP});
+    ranks_run((struct world){2, put_by_the_sender, .paths = GDA_PATH_TCP});
+}
+
+static void put_in_place(struct rank *self)
+{
+    struct tcp_pipe *pipe = &tcp_of(self->comm)->pipe;
+    void *own = calloc(2, BOTH_WAYS);
+
+    put_both_ways(self, own);
+    free(own);
+    CHECK(pipe->null < 0);
+    put_both_ways(self, NULL);
+    CHECK(pipe->null >= 0 && !*gda_comm_passed_over(self->comm, GDA_PATH_TCP));
+
+    /* As where a container forbids vmsplice. */
+    pthread_mutex_lock(&self->comm->net.lock);
+    dup2(pipe->null, pipe->ends[1]);
+    pthread_mutex_unlock(&self->comm->net.lock);
+    put_both_ways(self, NULL);
+    CHECK(strstr(gda_comm_passed_over(self->comm, GDA_PATH_TCP), "long writes are copied"));
+}
+
+static void only_the_librarys_windows_are_written_without_a_copy(void)
+{
+    ranks_run((struct world){2, put_in_place, .paths = GDA_PATH_TCP});
+}
+
+/* The write is this thread's own, so SIGPIPE would end the process. */
+static void write_to_a_shut_socket(struct rank *self)
+{
+    gda_host_channel channel = {self->comm, 1, 0};
+    gda_host_place start = {NULL, 0};
+    struct gda_net *net = &self->comm->net;
+    sigset_t blocked;
+
+    MUST(gda_window_alloc(self->comm, 1 << 20, &start.window));
+    if (self->rank == 0) {
+        MUST(gda_host_flush(channel));
+        pthread_mutex_lock(&net->lock);
+        struct tcp_socket *sock = tcp_of(self->comm)->sockets;
+        struct iovec part = {gda_window_base(start.window), 1 << 20};
+        shutdown(sock->fd, SHUT_WR);
+        CHECK(sock->ops.write(&sock->ops, (struct gda_parts_out){&part, 1, 1}) == 0 &&
+              sock->broken);
+        pthread_mutex_unlock(&net->lock);
+        pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+        CHECK(!sigismember(&blocked, SIGPIPE));
+    }
+    channel.peer = !self->rank;
+    CHECK(gda_host_wait(channel, (gda_condition){0, false, 1}, GDA_FOREVER) == GDA_ERR_ABORTED);
+}
+
+static void a_broken_socket_raises_no_signal(void)
+{
+    signal(SIGPIPE, SIG_DFL);
+    ranks_run((struct world){2, write_to_a_shut_socket, .paths = GDA_PATH_TCP, .fails = true});
 }
 
 /* With no exchange to say so, the sockets alone must tell. Rank 2 shuts them in mid-transfer. */
@@ -212,6 +281,8 @@ int main(int argc, char **argv)
         TEST(the_interface_and_the_ports_can_be_set),
         TEST(a_shared_subnet_is_tried_first_and_ones_own_address_never),
         TEST(long_writes_keep_their_order_on_the_senders_thread),
+        TEST(only_the_librarys_windows_are_written_without_a_copy),
+        TEST(a_broken_socket_raises_no_signal),
         TEST(a_peer_that_vanishes_is_named),
     };
     ranks_choose(&argc, &argv);

@@ -143,7 +143,7 @@ void ranks_choose(int *argc, char ***argv)
     *argc -= 2;
     tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     /* Threads need a hardware queue each, and processes share 96 under MPS. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", as_processes ? "8" : "32", 1);
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", as_processes ? "8" : "32", 0);
     if (by_launcher)
         join_job();
     if (!on_gpu)

@@ -66,13 +66,13 @@ static size_t copy_parts(char *slot, size_t room, const struct iovec *parts, uns
     return copied;
 }
 
-static size_t stream_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
+static size_t stream_write(struct gda_stream_ops *ops, struct gda_parts_out parts)
 {
     struct rdma_qp *qp = (struct rdma_qp *)ops;
     size_t wrote = 0;
 
     for (char *slot; !qp->error && (slot = rdma_send_slot(qp));) {
-        size_t bytes = copy_parts(slot, qp->slot_bytes, parts, count, wrote, TO_SLOT);
+        size_t bytes = copy_parts(slot, qp->slot_bytes, parts.list, parts.count, wrote, TO_SLOT);
         if (!bytes)
             break;
         rdma_send(qp, bytes);

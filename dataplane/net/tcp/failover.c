@@ -75,7 +75,7 @@ bool tcp_resend_flush(struct tcp_socket *sock)
     return wrote > 0;
 }
 
-static size_t keep(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
+static size_t keep(struct gda_stream_ops *ops, struct gda_parts_out parts)
 {
     struct tcp_socket *sock = (struct tcp_socket *)ops;
     struct tcp_resend *resend = sock->resend;
@@ -85,7 +85,7 @@ static size_t keep(struct gda_stream_ops *ops, const struct iovec *parts, unsign
         return 0;
     if (start - resend->acknowledged > KEPT / 2)
         count_acknowledged(sock);
-    for (const struct iovec *part = parts; part < parts + count; part++) {
+    for (const struct iovec *part = parts.list; part < parts.list + parts.count; part++) {
         size_t bytes = MIN(part->iov_len, resend->acknowledged + KEPT - resend->written);
         size_t at = resend->written % KEPT, first = MIN(bytes, KEPT - at);
         memcpy(resend->kept + at, part->iov_base, first);

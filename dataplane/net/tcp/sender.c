@@ -40,7 +40,7 @@ static void *run_sender(void *argument)
 
     for (struct tcp_socket *sock; (sock = next_socket(sender));) {
         gda_arch_store(&sock->write.state, TCP_WRITING);
-        sock->write.result = sendmsg(sock->fd, &sock->write.message, MSG_NOSIGNAL);
+        sock->write.result = tcp_write_long(sock, sock->write.parts);
         sock->write.error = errno;
         /* These pair with the acquires in tcp_write_state and tcp_sender_drain. */
         gda_arch_store_release(&sock->write.state, TCP_WRITTEN);
@@ -68,7 +68,7 @@ static bool start_sender(struct tcp *tcp)
     return true;
 }
 
-bool tcp_sender_take(struct tcp_socket *sock, struct msghdr message)
+bool tcp_sender_take(struct tcp_socket *sock, struct gda_parts_out parts)
 {
     struct tcp *tcp = sock->tcp;
 
@@ -76,7 +76,7 @@ bool tcp_sender_take(struct tcp_socket *sock, struct msghdr message)
         tcp->may_have_sender = start_sender(tcp);
     if (!tcp->sender)
         return false;
-    sock->write.message = message;
+    sock->write.parts = parts;
     gda_arch_store(&sock->write.state, TCP_QUEUED);
     pthread_mutex_lock(&tcp->sender->lock);
     STAILQ_INSERT_TAIL(&tcp->sender->queue, sock, write.entry);

@@ -17,20 +17,34 @@
 #define BULK 16384
 #define LONG_WRITE 49152U
 
-static bool is_long(const struct iovec *parts, unsigned count)
+static bool is_long(struct gda_parts_out parts)
 {
     size_t bytes = 0;
 
-    while (count)
-        bytes += parts[--count].iov_len;
+    while (parts.count)
+        bytes += parts.list[--parts.count].iov_len;
     return bytes >= LONG_WRITE;
 }
 
+static ssize_t write_short(const struct tcp_socket *sock, struct gda_parts_out parts)
+{
+    struct msghdr message = {.msg_iov = (struct iovec *)parts.list, .msg_iovlen = parts.count};
+
+    return parts.count == 1
+               ? send(sock->fd, parts.list->iov_base, parts.list->iov_len, MSG_NOSIGNAL)
+               : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
+}
+
+/* A long write costs much even if the socket takes none of it. */
+static bool is_still_full(const struct tcp_socket *sock)
+{
+    return sock->full && poll(&(struct pollfd){sock->fd, POLLOUT, 0}, 1, 0) == 0;
+}
+
 /* The framer offers the same parts again until some have been taken. */
-static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts, unsigned count)
+static size_t socket_write(struct gda_stream_ops *ops, struct gda_parts_out parts)
 {
     struct tcp_socket *sock = (struct tcp_socket *)ops;
-    struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
     uint64_t state = tcp_write_state(sock);
     ssize_t wrote;
 
@@ -38,12 +52,12 @@ static size_t socket_write(struct gda_stream_ops *ops, const struct iovec *parts
         wrote = sock->write.result;
         errno = sock->write.error;
         gda_arch_store(&sock->write.state, TCP_NO_WRITE);
-    } else if (state != TCP_NO_WRITE ||
-               (!sock->full && is_long(parts, count) && tcp_sender_take(sock, message))) {
+    } else if (state == TCP_NO_WRITE && !is_long(parts)) {
+        wrote = write_short(sock, parts);
+    } else if (state != TCP_NO_WRITE || is_still_full(sock) || tcp_sender_take(sock, parts)) {
         return 0;
     } else {
-        wrote = count == 1 ? send(sock->fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
-                           : sendmsg(sock->fd, &message, MSG_NOSIGNAL);
+        wrote = tcp_write_long(sock, parts);
     }
     /* The next read reports it, after any fault that the peer has sent, which says more. */
     sock->broken |= wrote < 0 && errno != EAGAIN && errno != EINTR;
@@ -241,6 +255,7 @@ static void tcp_close(void *state)
 
     tcp_sender_stop(tcp->sender);
     close_sockets(tcp->sockets);
+    tcp_pipe_close(&tcp->pipe);
     gda_close(&tcp->poller);
     free(tcp);
 }
@@ -387,7 +402,8 @@ static gda_status tcp_open(struct gda_net *net, void **state)
 
     if (!tcp)
         return gda_out_of_memory();
-    *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net)};
+    *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net),
+                        .pipe = {{-1, -1}, -1}};
     GDA_EACH_PEER (peer, net)
         if (!peer->transport && peer != net->own_peer)
             gda_net_claim(net, peer, GDA_PATH_TCP);

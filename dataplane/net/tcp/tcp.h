@@ -16,7 +16,7 @@ enum tcp_write_state {
 /* A write that the sender's thread has been given. */
 struct tcp_write {
     uint64_t state; /* atomic */
-    struct msghdr message;
+    struct gda_parts_out parts;
     ssize_t result;
     int error;
     STAILQ_ENTRY(tcp_socket) entry;
@@ -36,6 +36,12 @@ struct tcp_socket {
     struct tcp_socket *next, *next_active;
 };
 
+/* Made for the first long write of a window. Only the sender uses it, if there is one. */
+struct tcp_pipe {
+    int ends[2], null; /* /dev/null takes what a socket has no room for */
+    bool failed;
+};
+
 struct tcp {
     struct gda_net *net;
     struct tcp_socket *sockets;
@@ -46,6 +52,7 @@ struct tcp {
     bool bulk;          /* the last read or write was a long one */
     bool may_have_sender;
     struct tcp_sender *sender; /* from the first long write on */
+    struct tcp_pipe pipe;
 };
 
 /* tcp.c, under the engine's lock */
@@ -59,7 +66,7 @@ unsigned tcp_sockets_for(const struct gda_net *net, const struct gda_net_peer *p
 
 /* sender.c */
 /* Under the engine's lock. False if the caller must write for itself. */
-bool tcp_sender_take(struct tcp_socket *sock, struct msghdr message);
+bool tcp_sender_take(struct tcp_socket *sock, struct gda_parts_out parts);
 /* The transport's remove_window. */
 void tcp_sender_drain(void *state, gda_window *window);
 void tcp_sender_stop(struct tcp_sender *sender);
@@ -69,6 +76,11 @@ static inline uint64_t tcp_write_state(const struct tcp_socket *sock)
 {
     return gda_arch_load_acquire(&sock->write.state);
 }
+
+/* zero_copy.c */
+/* Like sendmsg. */
+ssize_t tcp_write_long(struct tcp_socket *sock, struct gda_parts_out parts);
+void tcp_pipe_close(struct tcp_pipe *pipe);
 
 /* failover.c, under the engine's lock but for the first and the last */
 gda_status tcp_resend_open(struct tcp_socket *sock);
