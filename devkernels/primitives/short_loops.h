@@ -6,7 +6,7 @@
 
 #include "devkernels/primitives/reduce_copy.h"
 
-static_assert(GDA_SHORT_MEMBERS * GDA_WARP <= GDA_GPU_LANES, "each member's run is whole warps");
+static_assert(GDA_SHORT_MEMBERS * 64 <= GDA_GPU_LANES, "each member gets one of the widest warps");
 
 typedef struct {
     uint64_t words[2];

@@ -1,13 +1,20 @@
 /* HIP's part of the GPU arch. */
 #pragma once
 
-#define GDA_WARP ((unsigned)warpSize)
+#define GDA_WARP gda_arch_warp_size()
 #define GDA_GRID_CONSTANT
 #define GDA_KERNEL_END_RELEASES 0 /* it may stay in a cache that peers do not read through */
 #define GDA_PRIVATE_CACHES 0
 #define GDA_ASSUME_GLOBAL(pointer) (void)(pointer)
 
 #include <gdactl/device/arch/atomics.h>
+
+/* A function, since warpSize is no constant expression from ROCm 7 on, and code that takes it for
+ * one should fail with every version. */
+GDA_DEVICE unsigned gda_arch_warp_size(void)
+{
+    return (unsigned)warpSize;
+}
 
 GDA_DEVICE bool gda_arch_warp_any(unsigned lanes, bool vote)
 {
