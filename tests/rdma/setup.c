@@ -163,6 +163,7 @@ static void use_many_channels(struct rank *self)
     struct rig rig = rig_open(self, (gda_comm_options){.channels = 32}, RIG_BYTES * 8);
 
     rig_exercise(&rig);
+    CHECK(strstr(gda_comm_passed_over(rig.comm, GDA_PATH_DIRECT), "share doorbells, since mlx5_"));
     rig_close(&rig);
 }
 

@@ -156,7 +156,7 @@ static void reserve_plain_doorbells(const struct rdma_device *device)
     verbs.ibv_destroy_cq(cq);
 }
 
-struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic)
+struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic, bool *refused)
 {
     struct rdma_device *device = nic->device;
     struct ibv_td *chosen = NULL;
@@ -166,6 +166,7 @@ struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic)
         reserve_plain_doorbells(device);
     if (device->thread_domain_count < THREAD_DOMAINS)
         chosen = ibv_alloc_td(device->context, &(struct ibv_td_init_attr){0});
+    *refused = !chosen && device->thread_domain_count < THREAD_DOMAINS;
     if (chosen)
         device->thread_domains[device->thread_domain_count++] = chosen;
     else if (device->thread_domain_count)

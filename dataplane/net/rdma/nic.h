@@ -124,8 +124,9 @@ void rdma_device_close(struct rdma_nic *nic);
  */
 bool rdma_device_event(const struct rdma_nic *nic, enum ibv_event_type *type);
 bool rdma_device_failed(const struct rdma_nic *nic);
-/* For a raw queue: it gives a doorbell, which other queues may share. NULL if none can be had. */
-struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic);
+/* For a raw queue: it gives a doorbell, which other queues may share. NULL if none can be had.
+ * `*refused` says that the NIC had no page for a new one. */
+struct ibv_td *rdma_thread_domain(const struct rdma_nic *nic, bool *refused);
 
 /* gid.c */
 struct rdma_gid_filter {

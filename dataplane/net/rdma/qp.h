@@ -163,6 +163,7 @@ struct rdma_queue {
     struct gda_sq_shadow *shadow;
     void *page; /* the doorbell's, while kernels have it mapped */
     uint64_t rung, checked, errors;
+    bool lacks_page;         /* for a doorbell of its own, so it shares one */
     struct rdma_queue *next; /* among the prepared ones */
 };
 

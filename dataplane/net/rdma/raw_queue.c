@@ -20,7 +20,7 @@ static gda_status make_domain(struct rdma_pinned *pinned, const struct rdma_nic 
 {
     struct ibv_parent_domain_init_attr attributes = {
         .pd = nic->domain,
-        .td = rdma_thread_domain(nic),
+        .td = rdma_thread_domain(nic, &queue->lacks_page),
         .comp_mask =
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
         .alloc = allocate,
@@ -118,6 +118,10 @@ static gda_status make_queues(struct rdma_peer *peer)
         } else {
             GDA_TRY(rdma_queue_make(&rdma->pinned, nic, rdma->depth, queue));
         }
+        if (queue->lacks_page)
+            gda_note_path(rdma->boot, GDA_PATH_DIRECT,
+                          "its queues share doorbells, since %s has no more pages for them",
+                          nic->name);
     }
     return GDA_OK;
 }
