@@ -115,6 +115,16 @@ class Jobs(ProgramCase):
         for rank in reversed(ranks):
             self.assertRegex(self.last_words(rank), "RuntimeWarning: .* verbs path falls back: .+")
 
+    def test_close_warns_of_a_later_one_and_repeats_none(self):
+        lose = (
+            "lib = gdactl._library.lib; real = lib.gda_comm_passed_over; "
+            "lib.gda_comm_passed_over = lambda h, path: b'lost' if path == 8 else real(h, path)"
+        )
+        for rank in reversed(self.pair(lose, GDA_TEAM_SIZE="1", GDA_INTERFACE="lo")):
+            said = rank.communicate(timeout=20)[1]
+            self.assertEqual(said.count("the tcp path falls back: lost"), 1, said)
+            self.assertLessEqual(said.count("the verbs path falls back"), 1, said)
+
     def test_so_is_a_change_of_teams(self):
         told = "import gdactl; gdactl._library.lib.gda_private_lacks_peer_access = lambda _: True"
         env = {"GDA_TEAM_SIZE": "1", "GDA_PATH": "mapped,tcp", "GDA_INTERFACE": "lo"}

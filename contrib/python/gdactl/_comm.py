@@ -22,6 +22,7 @@ Array = Any
 Pairs = Iterable[tuple[Array, int]]
 Op = Literal["sum", "prod", "max", "min", "avg"]
 OP_NUMBERS = {name: number for number, name in enumerate(_library.OPS)}
+WARNED: set[str] = set()  # Python would repeat a text for each line that caused it
 
 
 def in_range(name: str, value: int, end: int = 2**31, start: int = 0) -> int:
@@ -217,9 +218,17 @@ class Comm:
             self.abort("it was interrupted while leaving")
             self._leave()
             raise
+        fallbacks = fallbacks_of(self._handle)  # most peers have connected since join
         status = self._leave()
         if healthy:
             check(status)
+            self._warn(fallbacks)
+
+    def _warn(self, texts: list[str]) -> None:
+        for text in texts:
+            if text not in WARNED:
+                WARNED.add(text)
+                warnings.warn(text, RuntimeWarning, 3)
 
     def _leave(self) -> int:
         if self._host and self._host._handle:
@@ -322,15 +331,17 @@ def create_job_id(host: str | None = None) -> bytes:
     return found.raw
 
 
-def warn_of_fallback(handle: ctypes.c_void_p) -> None:
-    """Of RDMA, unless the user has chosen the paths. Python shows each text only once."""
+def fallbacks_of(handle: int | None) -> list[str]:
+    """Those of RDMA are left out if the user has chosen the paths."""
     paths = [_library.MAPPED_PATH] if lib.gda_private_lacks_peer_access(handle) else []
     if os.environ.get("GDA_PATH", "") in ("", "auto"):
         paths += [p for p in _library.RDMA_PATHS if lib.gda_comm_passed_over(handle, p)][:1]
-    for path in paths:
-        name = lib.gda_path_name(path).decode()
-        why = lib.gda_comm_passed_over(handle, path).decode(errors="replace")
-        warnings.warn(f"gdactl: the {name} path falls back: {why}", RuntimeWarning, 3)
+        paths += [_library.TCP_PATH]
+    return [
+        f"gdactl: the {lib.gda_path_name(path).decode()} path falls back: {why}"
+        for path in paths
+        if (why := lib.gda_comm_passed_over(handle, path).decode(errors="replace"))
+    ]
 
 
 def join(
@@ -380,7 +391,7 @@ def join(
 
     comm = create(lib.gda_job_join)
     with aborted_on_error(comm):
-        warn_of_fallback(handle)
+        comm._warn(fallbacks_of(comm._handle))
         if comm.gpu is not None and not memory and os.environ.get("GDA_MEMORY") != "gpu":
             options.memory = _library.MEMORIES.index("host")
             comm._host = create(lib.gda_job_exclude, comm._handle, None, 0)
