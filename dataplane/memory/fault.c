@@ -138,8 +138,9 @@ void gda_fault_raise(struct gda_control *control, uint64_t fault, const char *re
             __atomic_compare_exchange_n(&each->abort_flag, &(uint64_t){0}, fault, false,
                                         __ATOMIC_RELEASE, __ATOMIC_RELAXED);
     }
-    pthread_mutex_unlock(&control->lock);
+    /* A thread that sees the fault may free the communicator once it has had the lock. */
     gda_wake_engine(control);
+    pthread_mutex_unlock(&control->lock);
 }
 
 void gda_fault_raise_own(struct gda_control *control, gda_status status, enum gda_func func,
