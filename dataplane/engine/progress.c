@@ -96,7 +96,11 @@ bool gda_engine_drive(struct gda_progress_hook *hook, bool receive)
         return false;
     if (!gda_arch_load(&engine->callers))
         gda_arch_store(&engine->callers, 1);
-    return gda_engine_try_progress(engine, receive);
+    bool busy = gda_engine_try_progress(engine, receive);
+    /* Its thread no longer sees what this one has read, and the caller may leave work undone. */
+    if (busy && __atomic_load_n(&engine->idle, __ATOMIC_RELAXED))
+        gda_wake_engine(engine->net->control);
+    return busy;
 }
 
 /* Makes progress once, for a caller that holds the lock and waits for `peer`. */

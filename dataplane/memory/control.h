@@ -69,7 +69,7 @@ struct gda_idle_engine {
     bool unused; /* atomic: `use` has not been called */
     /* Before this rank first gives it work. Without any lock; it may fail the communicator. */
     void (*use)(struct gda_idle_engine *idle);
-    /* After a fault or a new connection, from any thread. */
+    /* After a fault, a new connection or traffic that a caller took, from any thread. */
     void (*wake)(struct gda_idle_engine *idle);
 };
 

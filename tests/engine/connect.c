@@ -386,6 +386,39 @@ static void an_unused_communicator_takes_no_staging_and_no_polling(void)
     run((struct world){6, .body = leave_unused}, GDA_PATH_TCP, 0);
 }
 
+/* Rank 1 races its engine's thread for the signal. Either way the engine must be polled afterwards,
+ * or the rest of a long reply would never be sent. */
+static void take_first_arrival(struct rank *self)
+{
+    for (int round = 0; round < 20; round++) {
+        struct spy spy = {0};
+        gda_comm *comm = NULL;
+
+        MUST(create(self, &spy, NULL, 0, &comm));
+        ranks_barrier();
+        uint64_t end = gda_deadline(60 * GDA_SECOND);
+        if (self->rank == 0) {
+            gda_host_channel channel = {comm, 1, 0};
+            gda_sleep(5 * GDA_MILLISECOND);
+            MUST(gda_host_signal(channel, gda_by(0, 1), NULL));
+        } else {
+            const uint64_t *from_first = comm->control.own->signals;
+            while (!__atomic_load_n(from_first, __ATOMIC_RELAXED) && gda_now() < end)
+                MUST(gda_comm_progress(comm));
+            while (__atomic_load_n(&comm->engine->idle, __ATOMIC_RELAXED) && gda_now() < end)
+                gda_sleep(GDA_MILLISECOND);
+            CHECK(!__atomic_load_n(&comm->engine->idle, __ATOMIC_RELAXED));
+        }
+        ranks_barrier();
+        MUST(gda_comm_destroy(comm));
+    }
+}
+
+static void traffic_that_a_caller_takes_ends_the_engines_idleness(void)
+{
+    run((struct world){2, .body = take_first_arrival}, GDA_PATH_TCP, 0);
+}
+
 /* The two ranks are threads, so they even share the limit. */
 static void make_many(struct rank *self)
 {
@@ -427,6 +460,7 @@ int main(int argc, char **argv)
         TEST(rdma_needs_no_tcp_route),
         TEST(an_independent_rank_that_has_gone_fails_only_the_calls_to_it),
         TEST(an_unused_communicator_takes_no_staging_and_no_polling),
+        TEST(traffic_that_a_caller_takes_ends_the_engines_idleness),
         TEST(communicators_share_a_thread_a_listener_and_a_nic),
     };
     ranks_choose(&argc, &argv);
