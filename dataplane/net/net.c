@@ -69,6 +69,7 @@ static void make_endpoints(struct gda_net *net, struct gda_net_peer *peer)
             .taken = FIRST_SERIAL,
             .finished = FIRST_SERIAL,
             .quieted = FIRST_SERIAL,
+            .awaited = FIRST_SERIAL,
         };
     if (!peer->on_network)
         peer->channels = channels;

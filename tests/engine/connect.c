@@ -86,6 +86,9 @@ static void connect_to_passive(struct rank *self)
     }
     ranks_barrier();
     CHECK(is_connected(comm, opposite) == (self->rank % 2 == 0));
+    /* A quiet that was under way when rank 0 called would have nothing to wait for there. */
+    CHECK(self->rank != 2 ||
+          comm->net.peers->endpoints->awaited == comm->net.peers->endpoints->quieted);
     ranks_barrier();
 
     /* Ranks 1 and 3 now call each other at once. */
