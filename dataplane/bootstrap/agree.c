@@ -184,7 +184,8 @@ static gda_status gather_some(struct gda_bootstrap *boot, enum gda_step step, gd
 static gda_status gather_all(struct gda_bootstrap *boot, enum gda_step step, gda_status mine,
                              const void *record, size_t bytes, char **all, bool *alike)
 {
-    char *records = mine == GDA_OK ? malloc((size_t)boot->size * bytes + 1) : NULL;
+    bool fits = bytes < SIZE_MAX / (size_t)boot->size;
+    char *records = mine == GDA_OK && fits ? malloc((size_t)boot->size * bytes + 1) : NULL;
     bool may_be_alike = boot->tree && bytes <= 16 && records;
     uint64_t range[GDA_TOTALS] = {0};
 

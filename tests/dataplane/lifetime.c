@@ -101,6 +101,8 @@ static void uneven_windows(struct rank *self)
     CHECK_FAILS(self->rank ? gda_window_alloc(self->comm, 8, &window)
                            : gda_comm_share(self->comm, NULL, 0, NULL),
                 GDA_ERR_MISMATCH, "is creating a window");
+    CHECK_FAILS(gda_comm_share(self->comm, &wrong, SIZE_MAX / (size_t)self->size + 1, &wrong),
+                GDA_ERR_NO_MEMORY, "memory");
     CHECK(window == NULL);
     stage_scatter(self, &(struct scatter){GDA_INT8, GDA_SUM, 8, 1, stage_window(self, 64), NULL});
 }
