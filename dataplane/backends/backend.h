@@ -147,7 +147,7 @@ struct gda_backend {
 
 extern const struct gda_backend gda_host_backend;
 
-/* As its alloc, but a page is taken only when it is first used. */
+/* As its alloc, but a page is taken only when it is first used, if the kernel overcommits. */
 gda_status gda_host_alloc_sparse(size_t bytes, struct gda_block *block);
 
 /* Zeroed host memory that kernels see at `*device_ptr`. For the CPU's it is sparse too. Freeing an

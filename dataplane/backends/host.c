@@ -78,9 +78,10 @@ static gda_status alloc(size_t bytes, struct gda_block *block)
     return alloc_file(bytes, false, block);
 }
 
+/* A file's page is committed when it is first touched, and a refusal then is a SIGBUS. */
 gda_status gda_host_alloc_sparse(size_t bytes, struct gda_block *block)
 {
-    return alloc_file(bytes, true, block);
+    return alloc_file(bytes, !gda_commits_strictly(), block);
 }
 
 static void release(const struct gda_block *block)

@@ -78,6 +78,11 @@ uint64_t gda_available_memory(void)
     return bytes;
 }
 
+bool gda_commits_strictly(void)
+{
+    return read_number("/proc/sys/vm", "overcommit_memory", "", 0) == 2;
+}
+
 uint64_t gda_reserve_descriptors(size_t count)
 {
     struct rlimit limit;

@@ -1,11 +1,15 @@
 /* Free memory, the boot id, random bytes and descriptors, from the kernel. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "dataplane/base/error.h"
 
 /* The bytes of host memory that can be had without swapping, and within this process's cgroups, or
  * UINT64_MAX if that is unknown. */
 uint64_t gda_available_memory(void);
+/* Whether the kernel refuses memory beyond its commit limit. */
+bool gda_commits_strictly(void);
 
 /* Raises the soft limit on open files to the hard one, if this many more would take much of it.
  * Returns at most how many more can be opened. */

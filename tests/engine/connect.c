@@ -7,6 +7,7 @@
 
 #include <gdactl/device.h>
 
+#include "dataplane/base/system.h"
 #include "dataplane/net/connect/handshake.h"
 #include "dataplane/net/rdma/rdma.h"
 #include "tests/engine/spy.h"
@@ -360,7 +361,7 @@ static void leave_unused(struct rank *self)
     CHECK(__atomic_load_n(&comm->engine->idle, __ATOMIC_RELAXED));
     CHECK(threads_named("gdactl-engine") == 1);
     const struct gda_part *staging = comm->window_table.newest->memory.parts;
-    CHECK(staging->bytes > 1 << 20 && resident_bytes(staging) == 0);
+    CHECK(staging->bytes > 1 << 20 && (gda_commits_strictly() || resident_bytes(staging) == 0));
     ranks_barrier();
     for (int peer = 1; self->rank == 0 && peer < 3; peer++) {
         gda_host_channel channel = {comm, peer, 0};
