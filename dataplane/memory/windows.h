@@ -11,7 +11,7 @@ struct gda_window {
     struct gda_shared memory;
     char *base;
     bool on_gpu;
-    bool allocated; /* by the library, so nothing can write its pages once it is freed */
+    bool staging; /* the collectives', which write nothing over what a peer may yet read */
     struct gda_extent *extents; /* by rank, and after them the views */
     struct gda_block table;     /* the same for kernels */
     const uint64_t *views;      /* there, by member: where it has mapped this rank's part */

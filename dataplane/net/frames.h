@@ -53,13 +53,13 @@ struct gda_outstanding {
 struct gda_range {
     struct gda_buffer_ref start;
     uint64_t bytes;
-    bool on_gpu, allocated; /* as in the window */
+    bool on_gpu, staging; /* as in the window */
 };
 
 static inline struct gda_range gda_range_in(const gda_window *window, uint64_t offset,
                                             uint64_t bytes)
 {
-    return (struct gda_range){{window->base, offset}, bytes, window->on_gpu, window->allocated};
+    return (struct gda_range){{window->base, offset}, bytes, window->on_gpu, window->staging};
 }
 
 struct gda_framer {

@@ -63,10 +63,9 @@ static gda_status share(struct gda_rma *rma, gda_window *window, const gda_windo
     char why[GDA_ERROR_TEXT];
 
     window->on_gpu = rma->device->gpu >= 0 && !(options->flags & GDA_WINDOW_HOST);
-    window->allocated = !options->base;
     window->memory.backend = window->on_gpu ? rma->device->backend : &gda_host_backend;
     window->memory.pinner = window->on_gpu || rma->device->gpu < 0 ? NULL : rma->device->backend;
-    window->memory.sparse = rma->windows->for_staging;
+    window->staging = window->memory.sparse = rma->windows->for_staging;
     GDA_TRY(reclaim_numbers(rma));
     gda_status status =
         gda_ipc_share(rma->ipc, GDA_STEP_WINDOW, check_options(rma, window, options), options->base,

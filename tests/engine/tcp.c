@@ -141,18 +141,17 @@ static void allow_sender(gda_comm *comm)
     pthread_mutex_unlock(&comm->net.lock);
 }
 
-#define BOTH_WAYS ((size_t)12 << 20)
-
 /* Both ranks write more than the sockets hold, in long and short puts, and reuse the source. */
-static void put_both_ways(struct rank *self, void *memory)
+static void put_both_ways(struct rank *self, bool as_staging)
 {
-    const size_t bytes = BOTH_WAYS;
+    const size_t bytes = 12 << 20;
     gda_host_channel channel = {self->comm, !self->rank, 0};
     gda_window *window = NULL;
 
-    MUST(gda_window_create(self->comm,
-                           &(gda_window_options){sizeof(gda_window_options), memory, 2 * bytes, 0},
-                           &window));
+    MUST(gda_window_alloc(self->comm, 2 * bytes, &window));
+    pthread_mutex_lock(&self->comm->net.lock);
+    window->staging = as_staging;
+    pthread_mutex_unlock(&self->comm->net.lock);
     uint32_t *source = gda_window_base(window), *target = source + bytes / 4, wrong = 0;
     for (uint32_t round = 1; round <= 2; round++) {
         for (uint32_t i = 0; i < bytes / 4; i += 61)
@@ -175,7 +174,7 @@ static void put_both_ways(struct rank *self, void *memory)
 static void put_by_the_sender(struct rank *self)
 {
     allow_sender(self->comm);
-    put_both_ways(self, NULL);
+    put_both_ways(self, true);
     CHECK(__atomic_load_n(&tcp_of(self->comm)->sender, __ATOMIC_RELAXED));
 }
 
@@ -187,23 +186,25 @@ static void long_writes_keep_their_order_on_the_senders_thread(void)
 static void put_in_place(struct rank *self)
 {
     struct tcp_pipe *pipe = &tcp_of(self->comm)->pipe;
-    void *own = calloc(2, BOTH_WAYS);
+    float *sums = calloc(1 << 20, sizeof *sums);
 
-    put_both_ways(self, own);
-    free(own);
+    put_both_ways(self, false);
     CHECK(pipe->null < 0);
-    put_both_ways(self, NULL);
-    CHECK(pipe->null >= 0 && !*gda_comm_passed_over(self->comm, GDA_PATH_TCP));
+    MUST(gda_all_reduce(sums, sums, 1 << 20, GDA_FLOAT32, GDA_SUM, self->comm, NULL));
+    free(sums);
+    CHECK(pipe->null >= 0);
+    put_both_ways(self, true);
+    CHECK(!*gda_comm_passed_over(self->comm, GDA_PATH_TCP));
 
     /* As where a container forbids vmsplice. */
     pthread_mutex_lock(&self->comm->net.lock);
     dup2(pipe->null, pipe->ends[1]);
     pthread_mutex_unlock(&self->comm->net.lock);
-    put_both_ways(self, NULL);
+    put_both_ways(self, true);
     CHECK(strstr(gda_comm_passed_over(self->comm, GDA_PATH_TCP), "long writes are copied"));
 }
 
-static void only_the_librarys_windows_are_written_without_a_copy(void)
+static void only_the_staging_is_written_without_a_copy(void)
 {
     ranks_run((struct world){2, put_in_place, .paths = GDA_PATH_TCP});
 }
@@ -281,7 +282,7 @@ int main(int argc, char **argv)
         TEST(the_interface_and_the_ports_can_be_set),
         TEST(a_shared_subnet_is_tried_first_and_ones_own_address_never),
         TEST(long_writes_keep_their_order_on_the_senders_thread),
-        TEST(only_the_librarys_windows_are_written_without_a_copy),
+        TEST(only_the_staging_is_written_without_a_copy),
         TEST(a_broken_socket_raises_no_signal),
         TEST(a_peer_that_vanishes_is_named),
     };

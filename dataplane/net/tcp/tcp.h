@@ -36,7 +36,7 @@ struct tcp_socket {
     struct tcp_socket *next, *next_active;
 };
 
-/* Made for the first long write of a window. Only the sender uses it, if there is one. */
+/* Made for the first long write of staging. Only the sender uses it, if there is one. */
 struct tcp_pipe {
     int ends[2], null; /* /dev/null takes what a socket has no room for */
     bool failed;

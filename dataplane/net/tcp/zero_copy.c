@@ -1,4 +1,4 @@
-/* Long writes that give the socket a window's pages, and not a copy of them. They pass through a
+/* Long writes that give the socket the staging's pages, and not a copy. They pass through a
  * pipe, since MSG_ZEROCOPY copies on loopback and pins against the limit on locked memory. */
 #include <errno.h>
 #include <fcntl.h>
@@ -9,7 +9,7 @@
 #include "dataplane/net/tcp/tcp.h"
 
 /* Below this, the further system calls cost as much as the copy. */
-#define LONG_PART 32768U
+#define LONG_PART 65536U
 #define PIPE_BYTES 262144
 
 void tcp_pipe_close(struct tcp_pipe *pipe)
@@ -64,7 +64,7 @@ static ssize_t send_pages(struct tcp_socket *sock, struct iovec part, bool more,
     ssize_t piped = vmsplice(pipe->ends[1], &part, 1, SPLICE_F_NONBLOCK);
 
     if (piped <= 0) {
-        give_up(sock->tcp, "splice a window's pages");
+        give_up(sock->tcp, "splice pages to a pipe");
         return 0;
     }
     *offered = (size_t)piped;
@@ -75,7 +75,11 @@ static ssize_t send_pages(struct tcp_socket *sock, struct iovec part, bool more,
     if (left && splice(pipe->ends[0], NULL, pipe->null, NULL, (size_t)left, 0) != left)
         give_up(sock->tcp, "empty a pipe");
     errno = error;
-    return wrote;
+    if (wrote >= 0 || (error != EINVAL && error != EPERM && error != ENOSYS))
+        return wrote;
+    give_up(sock->tcp, "splice to a socket");
+    *offered = 0;
+    return 0;
 }
 
 static bool goes_in_place(struct tcp *tcp, struct gda_parts_out parts, unsigned part)
