@@ -186,7 +186,8 @@ void gda_engine_deliver(struct gda_engine *engine, uint64_t deadline)
             done = engine->stopped || gda_fault_for_engine(engine->net->control);
             if (!done) {
                 done = has_delivered(engine, first);
-                done &= gda_engine_late_forwarder(engine, first) < 0;
+                gda_engine_take(engine); /* a full forwarder may have stalled the ring */
+                done &= gda_engine_late_forwarder(engine, true) < 0;
             }
             first = false;
             gda_net_unlock(engine->net);

@@ -4,37 +4,40 @@
 #include "dataplane/base/backoff.h"
 #include "dataplane/rma/rma.h"
 
-static gda_status await_host_op(struct gda_rma *rma, uint64_t sequence)
-{
-    struct gda_backoff backoff = {UINT64_MAX, 0}; /* its kernel has a deadline of its own */
-    gda_status status;
-
-    while ((status = gda_host_op_test(rma, sequence)) == GDA_PENDING)
-        gda_backoff(&backoff);
-    return status;
-}
-
 /* Other threads may go on launching on their stream. Under compute-sanitizer, its synchronisation
- * would wait for those too, and hold up every copy meanwhile. */
+ * would wait for those too, and hold up every copy meanwhile. An op's own failure is not one here. */
 static gda_status await_host_ops(struct gda_rma *rma)
 {
+    struct gda_backoff backoff = {UINT64_MAX, 0}; /* their kernels have deadlines of their own */
+    struct gda_copy_stream *ops = &rma->host_ops;
+
     pthread_mutex_lock(&rma->host_ops_lock);
-    uint64_t issued = rma->host_ops.issued;
+    for (uint64_t issued = ops->issued;
+         !gda_copy_stream_done(ops, issued) && ops->failure == GDA_OK;) {
+        pthread_mutex_unlock(&rma->host_ops_lock);
+        gda_backoff(&backoff);
+        pthread_mutex_lock(&rma->host_ops_lock);
+    }
+    gda_status status = ops->failure;
     pthread_mutex_unlock(&rma->host_ops_lock);
-    return issued ? await_host_op(rma, issued) : GDA_OK;
+    return status;
 }
 
 /* Unlike gda_host_flush, it runs no message handler. */
 static gda_status flush(struct gda_rma *rma, gda_host_channel channel)
 {
     struct gda_host_op op = {.opcode = GDA_DO_FLUSH};
+    struct gda_backoff backoff = {UINT64_MAX, 0}; /* the kernel has a deadline of its own */
     gda_request request;
+    gda_status status;
 
     GDA_TRY(gda_host_open(channel, &op.channel));
     if (rma->device->gpu < 0)
         return gda_host_explain(channel, gda_host_op_run(&op, NULL));
     GDA_TRY(gda_host_op_post(rma, op, NULL, NULL, &request));
-    return await_host_op(rma, request.ticket);
+    while ((status = gda_host_op_test(rma, request.ticket)) == GDA_PENDING)
+        gda_backoff(&backoff);
+    return status;
 }
 
 /* Flushes what kernels have posted to NICs themselves. On a GPU each flush takes a kernel, so one
@@ -77,8 +80,10 @@ gda_status gda_rma_quiet(struct gda_rma *rma)
         return GDA_OK;
     if (gda_fault_for_engine(rma->control))
         return gda_fault_status(rma->control);
-    GDA_TRY(flush_direct_queues(rma));
-    return gda_engine_quiet(rma->engine);
+    /* An independent rank that has failed still owes its other peers what the engine holds. */
+    gda_status flushed = flush_direct_queues(rma);
+    GDA_TRY(gda_engine_quiet(rma->engine));
+    return flushed;
 }
 
 gda_status gda_rma_quiesce(struct gda_rma *rma, enum gda_step step, uint64_t window)
