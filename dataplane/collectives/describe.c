@@ -40,11 +40,10 @@ struct gda_limits gda_described_limits(const struct gda_described_call *call)
         .forwards = call->options->cross_nic == GDA_SWITCH_OFF && teams > 1 && largest > 1,
     });
     unsigned paths = call->options->paths;
+    bool on_sockets = paths & GDA_PATH_TCP && !(paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS));
 
-    if (limits.shape.gpu &&
-        (call->options->gpudirect == GDA_SWITCH_OFF ||
-         (paths & GDA_PATH_TCP && !(paths & (GDA_PATH_DIRECT | GDA_PATH_VERBS)))))
-        gda_policy_stage_on_host(&limits);
+    if (limits.shape.gpu && (call->options->gpudirect == GDA_SWITCH_OFF || on_sockets))
+        gda_policy_stage_on_host(&limits, on_sockets);
     if (limits.shape.gpu)
         gda_policy_lower(&limits, gda_policy_share(limits.shape, H100_BLOCKS, 1));
     return limits;

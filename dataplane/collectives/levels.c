@@ -415,5 +415,8 @@ struct gda_schedule gda_schedule_of(const struct gda_limits *limits,
         (request->func == GDA_FUNC_BROADCAST || (!schedule.top && gda_passes(limits) == 1));
     if (limits->shape.largest == 1)
         take_shortcuts(request, &schedule);
+    else /* between equal teams, a rail reduces its own rank's slice */
+        schedule.reduces_to_output = request->func == GDA_FUNC_REDUCE_SCATTER && !schedule.top &&
+                                     schedule.all_sign && gda_passes(limits) == 1;
     return schedule;
 }

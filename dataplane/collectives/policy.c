@@ -62,6 +62,32 @@ static uint64_t packet_areas(unsigned members)
     return members * (uint64_t)GDA_PIPE_PACKET_AREA;
 }
 
+/* For the chunks that a team's members stage for each other, where there are several teams. */
+static uint64_t team_room(struct gda_shape shape)
+{
+    return 8 * MIB - packet_areas(shape.largest) / 2;
+}
+
+/* A team's staging is laid out for this before the paths are known. */
+static unsigned longest_all_to_all_chunk(const struct gda_limits *limits)
+{
+    struct gda_shape shape = limits->shape;
+
+    return fit(shape, 256 * KIB, (uint64_t)limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest,
+               0, team_room(shape));
+}
+
+static void size_all_to_all(struct gda_limits *limits, unsigned blocks)
+{
+    struct gda_shape shape = limits->shape;
+
+    while (blocks > 1 && (uint64_t)blocks * shape.ranks > 2 * KIB)
+        blocks /= 2;
+    limits->all_to_all_blocks = blocks;
+    limits->all_to_all_chunk = fit(shape, longest_all_to_all_chunk(limits), cells_of(limits),
+                                   GDA_CELL_HEAD, 10 * MIB * MIN(howmany(shape.teams, 16), 4));
+}
+
 /* The budgets in these two add up to less than GDA_STAGING_LIMIT. */
 static void size_chunks(struct gda_limits *limits)
 {
@@ -78,20 +104,11 @@ static void size_chunks(struct gda_limits *limits)
         return;
     }
     /* Teams of all sizes cut their chunks alike. */
-    uint64_t room = 8 * MIB - packet_areas(shape.largest) / 2;
-    limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, room);
+    limits->chunk = fit(shape, 256 * KIB, blocks * 2 * shape.fewest, 0, team_room(shape));
     limits->net_blocks = limits->staged_blocks;
     gda_size_slots(limits);
-
     /* An all-to-all needs long messages more than it needs the blocks. Four keep up with a NIC. */
-    blocks = shape.fixed_blocks ? blocks : MIN(blocks, 4);
-    while (blocks > 1 && blocks * ranks > 2 * KIB)
-        blocks /= 2;
-    unsigned chunk =
-        fit(shape, 256 * KIB, limits->staged_blocks * GDA_PAIR_SLOTS * shape.largest, 0, room);
-    limits->all_to_all_blocks = (unsigned)blocks;
-    limits->all_to_all_chunk = fit(shape, chunk, cells_of(limits), GDA_CELL_HEAD,
-                                   10 * MIB * MIN(howmany(shape.teams, 16), 4));
+    size_all_to_all(limits, (unsigned)(shape.fixed_blocks ? blocks : MIN(blocks, 4)));
 }
 
 /* The same for a pipe's ring, which on the host too holds a buffered send if there is room. */
@@ -168,13 +185,18 @@ struct gda_limits gda_policy_limits(struct gda_shape shape)
     return limits;
 }
 
-/* A few blocks fill the PCIe link, and a socket gains from their longer messages. */
-void gda_policy_stage_on_host(struct gda_limits *limits)
+/* A few blocks fill the PCIe link. One outruns a socket, which gains from its longer messages, but
+ * a larger team needs more for its own work. */
+void gda_policy_stage_on_host(struct gda_limits *limits, bool on_sockets)
 {
-    if (limits->shape.teams == 1 || limits->shape.fixed_blocks)
+    struct gda_shape shape = limits->shape;
+
+    if (shape.teams == 1 || shape.fixed_blocks)
         return;
-    limits->net_blocks = limits->shape.fewest > 2 ? 4 : 2;
+    limits->net_blocks = shape.fewest > 2 ? 4 : on_sockets && shape.ranks > 4 ? 1 : 2;
     gda_size_slots(limits);
+    if (on_sockets && shape.largest <= 2)
+        size_all_to_all(limits, 1);
 }
 
 struct gda_areas gda_policy_areas(const struct gda_limits *limits)
@@ -193,8 +215,9 @@ struct gda_areas gda_policy_areas(const struct gda_limits *limits)
         return areas;
     }
     uint64_t pair_chunk = limits->all_to_all_chunk;
+    uint64_t longest = pair_chunk ? longest_all_to_all_chunk(limits) : 0;
     areas.intra_block = roundup(MAX(UINT64_C(2) * limits->shape.fewest * limits->chunk,
-                                    GDA_PAIR_SLOTS * limits->shape.members * pair_chunk) +
+                                    GDA_PAIR_SLOTS * limits->shape.members * longest) +
                                     (pair_chunk ? parts : 0),
                                 128);
     areas.inter_slots =

@@ -62,7 +62,7 @@ struct gda_limits gda_policy_limits(struct gda_shape shape);
 /* The caller then does this with every rank's share, each of which has at least one block. */
 void gda_policy_lower(struct gda_limits *limits, struct gda_share share);
 /* For a GPU whose staging between teams turns out to be in host memory. */
-void gda_policy_stage_on_host(struct gda_limits *limits);
+void gda_policy_stage_on_host(struct gda_limits *limits, bool on_sockets);
 struct gda_areas gda_policy_areas(const struct gda_limits *limits);
 uint64_t gda_staging_bytes(const struct gda_limits *limits);
 

@@ -109,7 +109,7 @@ gda_status gda_collectives_open(struct gda_collectives *state)
     int count = 0;
 
     if (state->rma->stage_on_host)
-        gda_policy_stage_on_host(limits);
+        gda_policy_stage_on_host(limits, state->rma->on_sockets);
     gda_status status = gda_budget_share(state, &share);
     if (status == GDA_OK && state->boot->teams > 1)
         status = gda_inter_team_open(state);

@@ -140,22 +140,28 @@ static gda_status write_tables(struct gda_rma *rma)
 gda_status gda_rma_open(struct gda_rma *rma)
 {
     struct gda_bootstrap *boot = rma->boot;
-    bool one_team = boot->members == boot->connected, reach_gpu = true;
+    bool one_team = boot->members == boot->connected, reach_gpu = true, no_sockets = true;
 
     gda_host_ops_open(rma);
     if (!boot->complete) /* or it is the same on all ranks */
         GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, GDA_OK, &one_team));
     if (!one_team)
         GDA_TRY(gda_engine_open(rma->engine, GDA_FIRST_PEERS));
-    for (int i = 0; rma->device->gpu >= 0 && reach_gpu && i < boot->connected; i++) {
+    for (int i = 0; rma->device->gpu >= 0 && no_sockets && i < boot->connected; i++) {
         struct gda_net_peer spare;
         const struct gda_net_peer *peer = gda_net_peek_peer(rma->net, i, &spare);
-        reach_gpu = peer->path == GDA_PATH_MAPPED || !boot->listed[peer->rank] || peer->reaches_gpu;
+        if (peer->path == GDA_PATH_MAPPED || !boot->listed[peer->rank])
+            continue;
+        reach_gpu &= peer->reaches_gpu;
+        no_sockets = peer->path != GDA_PATH_TCP;
     }
     GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, write_tables(rma), &reach_gpu));
     rma->net->update_tables = update_tables;
     rma->net->tables_owner = rma;
     rma->stage_on_host = rma->device->gpu >= 0 && !reach_gpu;
+    if (rma->stage_on_host)
+        GDA_TRY(gda_agree_if(boot, GDA_STEP_CREATE, GDA_OK, &no_sockets));
+    rma->on_sockets = !no_sockets;
     return GDA_OK;
 }
 

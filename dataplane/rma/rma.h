@@ -17,6 +17,7 @@ struct gda_rma {
     gda_dev_comm handle;
     struct gda_block tables; /* what the handle points to */
     bool stage_on_host;      /* on a GPU, some rank has a path that cannot reach its memory */
+    bool on_sockets;         /* and some rank's is tcp */
 
     /* The same for the host's calls, with host addresses for all that a CPU reads. */
     gda_dev_comm host_handle;

@@ -53,7 +53,7 @@ struct gda_schedule {
     /* The call only copies. From the first chunk that has had a credit of this call, an output
      * that the network and the team reach takes the place of its rank's rail buffer. */
     bool uses_outputs;
-    /* Shortcuts for teams of one: a rank's partial result is its input as it is; and what it
+    /* Shortcuts: in a team of one, a rank's partial result is its input as it is; and what a rank
      * reduces at the top is all of its output. */
     bool copies_input, reduces_to_output;
     bool is_short; /* and all of the call is one message from every rank to every other */

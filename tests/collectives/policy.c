@@ -134,6 +134,14 @@ static void check_staging(struct gda_shape shape)
     CU_ASSERT(shape.ranks > 4096 ||
               ((shape.teams == 1 || limits.all_to_all_chunk >= 256) && limits.pipes));
 
+    /* A team's own staging is laid out before the paths are known. */
+    for (int on_sockets = 0; shape.gpu && on_sockets < 2; on_sockets++) {
+        struct gda_limits later = limits;
+        gda_policy_stage_on_host(&later, on_sockets);
+        CU_ASSERT(gda_policy_areas(&later).intra_block == gda_policy_areas(&limits).intra_block);
+        CU_ASSERT(shape.teams > 16 || gda_staging_bytes(&later) <= GDA_STAGING_LIMIT);
+    }
+
     /* Teams of other sizes must lay out what they share in the same way. */
     shape.members = shape.fewest;
     struct gda_limits other = gda_policy_limits(shape);
