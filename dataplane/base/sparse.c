@@ -7,7 +7,7 @@
 
 #define LARGE ((size_t)64 << 10)
 
-struct header {
+struct table_head {
     alignas(max_align_t) size_t bytes;
 };
 
@@ -24,8 +24,8 @@ static void *map(size_t bytes)
 
 void *gda_sparse_alloc(size_t count, size_t bytes)
 {
-    size_t size = sizeof(struct header) + count * bytes;
-    struct header *header = size < LARGE ? calloc(1, size) : map(size);
+    size_t size = sizeof(struct table_head) + count * bytes;
+    struct table_head *header = size < LARGE ? calloc(1, size) : map(size);
 
     if (!header)
         return NULL;
@@ -35,7 +35,7 @@ void *gda_sparse_alloc(size_t count, size_t bytes)
 
 void gda_sparse_free(void *table)
 {
-    struct header *header = table ? (struct header *)table - 1 : NULL;
+    struct table_head *header = table ? (struct table_head *)table - 1 : NULL;
 
     if (header && header->bytes >= LARGE)
         munmap(header, header->bytes);

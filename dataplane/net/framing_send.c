@@ -74,7 +74,7 @@ static bool add_frame(struct gda_framer *framer, struct gda_frame frame, struct 
         batch->staged += (payload.bytes + 15) / 16 * 16;
         add_part(batch, gda_buffer_address(staged), payload.bytes, false);
     } else if (payload.bytes > SMALL) {
-        /* After a failure, a program could change a window of its own before the other end has it. */
+        /* After a failure, a program could change its own window before the other end has it. */
         add_part(batch, gda_buffer_address(payload.start), payload.bytes, payload.staging);
     } else if (payload.bytes) {
         add_copy(batch, gda_buffer_address(payload.start), payload.bytes);

@@ -5,7 +5,7 @@
 #include "dataplane/rma/rma.h"
 
 /* Other threads may go on launching on their stream. Under compute-sanitizer, its synchronisation
- * would wait for those too, and hold up every copy meanwhile. An op's own failure is not one here. */
+ * would wait for those too, and hold up every copy meanwhile. An op may have failed. */
 static gda_status await_host_ops(struct gda_rma *rma)
 {
     struct gda_backoff backoff = {UINT64_MAX, 0}; /* their kernels have deadlines of their own */

@@ -193,6 +193,8 @@ static void put_in_place(struct rank *self)
     MUST(gda_all_reduce(sums, sums, 1 << 20, GDA_FLOAT32, GDA_SUM, self->comm, NULL));
     free(sums);
     CHECK(pipe->null >= 0);
+    if (pipe->null < 0)
+        return;
     put_both_ways(self, true);
     CHECK(!*gda_comm_passed_over(self->comm, GDA_PATH_TCP));
 

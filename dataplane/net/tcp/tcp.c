@@ -403,7 +403,7 @@ static gda_status tcp_open(struct gda_net *net, void **state)
     if (!tcp)
         return gda_out_of_memory();
     *tcp = (struct tcp){net, .poller = -1, .may_have_sender = has_spare_core(net),
-                        .pipe = {{-1, -1}, -1}};
+                        .pipe = {{-1, -1}, .null = -1}};
     GDA_EACH_PEER (peer, net)
         if (!peer->transport && peer != net->own_peer)
             gda_net_claim(net, peer, GDA_PATH_TCP);

@@ -31,10 +31,11 @@ static bool has_pipe(struct tcp *tcp)
 {
     struct tcp_pipe *pipe = &tcp->pipe;
 
-    if (pipe->null < 0 && !pipe->failed &&
-        (pipe2(pipe->ends, O_CLOEXEC | O_NONBLOCK) ||
-         fcntl(pipe->ends[0], F_SETPIPE_SZ, PIPE_BYTES) < 0 ||
-         (pipe->null = open("/dev/null", O_WRONLY | O_CLOEXEC)) < 0))
+    if (pipe->null >= 0 || pipe->failed)
+        return !pipe->failed;
+    pipe->null = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    if (pipe->null < 0 || pipe2(pipe->ends, O_CLOEXEC | O_NONBLOCK) ||
+        fcntl(pipe->ends[0], F_SETPIPE_SZ, PIPE_BYTES) < 0)
         give_up(tcp, "make a pipe");
     return !pipe->failed;
 }
