@@ -252,6 +252,8 @@ static gda_status find_signal(const gda_comm *comm, uint32_t *signal)
 static gda_status make_window(gda_experts *made, const gda_experts_options *options, bool mapped)
 {
     made->shape = shape_of(made->comm, options, mapped);
+    if (options->mask_timeout)
+        gda_arch_store(&made->comm->collectives.masks, 1);
     return gda_window_alloc(made->comm, lay_out(made->comm, options, &made->shape), &made->window);
 }
 

@@ -202,6 +202,7 @@ struct gda_progress {
     uint64_t late_waits[GDA_LATE_WAITS]; /* each changes for as long as its wait goes on */
     struct gda_call_record calls[8];     /* the last, newest first, and then zeros */
     uint64_t finished;                   /* as in gda_activity */
+    bool may_mask; /* it is in a dispatch or combine that may go on without a late rank */
 };
 GDA_API void gda_private_progress(const gda_comm *comm, struct gda_progress *progress);
 

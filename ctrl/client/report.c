@@ -151,12 +151,15 @@ void client_send_heartbeat(struct client *client)
         report.paths |= gda_private_paths(group->comm);
         note_fallback(group->comm, &report.fallback);
         bootstrap_add_traffic(group, &report.traffic);
+        /* Read first, or a masking call that has just ended could be reported as another kind. */
+        struct gda_progress progress;
+        gda_private_progress(group->comm, &progress);
         const char *call = bootstrap_note_activity(group);
         if (group->header.generation != client->welcome.generation)
             continue;
         consider_activity(&client->view, group);
         struct group_report entry = {group->header.group, group->started,
-                                     gda_now() - group->started_at, ""};
+                                     gda_now() - group->started_at, "", progress.may_mask};
         snprintf(entry.collective, sizeof entry.collective, "%s", call ? call : "");
         if (count < REPORTED_GROUPS)
             report.groups[count++] = entry;

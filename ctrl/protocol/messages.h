@@ -158,6 +158,7 @@ struct group_report {
     uint64_t group, started;
     uint64_t unchanged;  /* ns since `started` last grew */
     char collective[24]; /* the collective that it is in, or empty */
+    uint64_t may_mask;   /* that call can end without a member that is late */
 };
 
 struct traffic {

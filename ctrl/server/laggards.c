@@ -91,7 +91,7 @@ bool laggards_wait_in(const struct service *service, const struct service_group 
         if (own->waits_in == round && is_behind(group, member, lead)) {
             rank_list_add(&behind, member);
             leaving &= own->leaving;
-        } else if (report && report->started == lead && *report->collective) {
+        } else if (report && report->started == lead && *report->collective && !report->may_mask) {
             rank_list_add(&ahead, member);
             collective = report->collective;
         }

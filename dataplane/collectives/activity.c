@@ -155,4 +155,6 @@ void gda_progress_read(const struct gda_collectives *state, struct gda_progress 
         progress->calls[age] = (struct gda_call_record){number, label};
     }
     progress->finished = activity.finished;
+    progress->may_mask =
+        LOAD(&state->masks) && LOAD(words_of(state) + GDA_ACTIVITY_EXPERTS) & GDA_BUSY;
 }

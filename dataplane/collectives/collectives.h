@@ -47,6 +47,7 @@ struct gda_collectives {
 
     struct gda_block tables, activity;
     uint64_t bytes, mapped_bytes; /* for gda_activity and gda_progress */
+    uint64_t masks;               /* atomic: some experts have had a mask_timeout */
     struct gda_trace *trace;
     uint64_t *trace_ring; /* as kernels see it, or NULL */
     struct gda_premul *premuls;

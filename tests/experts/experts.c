@@ -436,12 +436,13 @@ static void a_stuck_rank_is_masked_and_can_return(void)
     rig_run((struct rig){4, stuck, .team_size = 2});
 }
 
-/* Rank 0 has masked rank 2, and so goes on to wait for rank 1, which is waiting for rank 2. */
+/* Rank 0 has masked rank 2, and so goes on to wait for rank 1, which is waiting for rank 2. That
+ * one leaves meanwhile, and for longer than the service would allow beside another collective. */
 static void behind_a_waiter(struct rank *self)
 {
     struct expert_layer layer = usual;
 
-    layer.options.mask_timeout = 5 * MASK_TIMEOUT;
+    layer.options.mask_timeout = 8 * MASK_TIMEOUT;
     layer = open_layer(self, layer);
     layer.masked = 4;
     MUST(expert_layer_fill(&layer));
@@ -460,7 +461,13 @@ static void behind_a_waiter(struct rank *self)
         check(self, &layer);
         CHECK(mask_of(self, &layer) == 4);
     }
-    free_arrays(self, &layer);
+    if (on_gpu) { /* where freeing would hold up the others' launches */
+        free_arrays(self, &layer);
+        return;
+    }
+    layer_free(self->comm, &layer.memory);
+    MUST(gda_job_leave(self->comm));
+    self->comm = NULL;
 }
 
 static void a_rank_that_waits_for_a_stuck_one_is_not_masked(void)
